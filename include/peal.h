@@ -45,7 +45,7 @@ typedef peal_detail::declared<void(int(int64_t)), long long>::type int64_t;
  * Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
  * refused.
  */
-#define PEAL_LAYOUT 6
+#define PEAL_LAYOUT 7
 
 /**
  * How many numbered barriers a group has for its kernels.

@@ -16,7 +16,7 @@ use crate::{GroupHandle, LocalHandle, PathSet, PeerHandle, RemoteHandle, Status}
 
 /// Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
 /// refused.
-pub const LAYOUT: u32 = 6;
+pub const LAYOUT: u32 = 7;
 
 /// The flags in the low bits of [`Descriptor::gen_flags`].
 #[repr(transparent)]

@@ -46,6 +46,7 @@ impl<T> Sealed for WithPaths<T> {}
 
 impl<T: Team> Team for WithPaths<T> {
     const ALONE: bool = T::ALONE;
+    const IS_THREAD: bool = T::IS_THREAD;
     const IS_BLOCK: bool = T::IS_BLOCK;
     const LOADS_IN_FLIGHT: usize = T::LOADS_IN_FLIGHT;
     const LOADS_OVER_PCIE: usize = T::LOADS_OVER_PCIE;

@@ -19,6 +19,9 @@ pub trait Team: Copy + Sealed {
     /// Whether each thread calls for itself, so that lanes may arrive with different arguments.
     #[doc(hidden)]
     const ALONE: bool;
+    /// Whether it never has more than one thread.
+    #[doc(hidden)]
+    const IS_THREAD: bool = Self::ALONE;
     /// Whether it is a block or a warpgroup.
     #[doc(hidden)]
     const IS_BLOCK: bool = false;
@@ -481,6 +484,7 @@ pub(crate) fn posting<T>(team: T) -> Posting<T> {
 
 impl<T: Team, const LOADS_ALONE: usize> Team for Posting<T, LOADS_ALONE> {
     const ALONE: bool = T::ALONE;
+    const IS_THREAD: bool = T::IS_THREAD;
     const LOADS_IN_FLIGHT: usize = if T::ALONE { LOADS_ALONE } else { 2 };
 
     #[inline(always)]

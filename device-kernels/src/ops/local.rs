@@ -41,10 +41,14 @@ impl Compare {
     /// Whether a signal that holds `seen` ends a wait for `value`.
     #[inline(always)]
     pub const fn holds(self, seen: u64, value: u64) -> bool {
-        // Three bits for each variant say whether it accepts less, equal and greater. A `match` would be a jump table.
-        const ACCEPTS: u32 = 0b011_001_110_100_101_010;
-        let accepts = ACCEPTS >> (3 * self as u32);
-        (accepts & 1 != 0) & (seen < value) | (accepts & 2 != 0) & (seen == value) | (accepts & 4 != 0) & (seen > value)
+        // Each variant is one comparison or its opposite, so a constant leaves only that. A `match` would be a jump table.
+        let bit = 1 << self as u32;
+        let (is_equality, is_strict, is_opposite) = (bit & 0b00_0011 != 0, bit & 0b10_0100 != 0, bit & 0b11_0010 != 0);
+        let is_order = !is_equality;
+        (is_equality & (seen == value)
+            | is_order & is_strict & (seen > value)
+            | is_order & !is_strict & (seen >= value))
+            != is_opposite
     }
 }
 

@@ -76,6 +76,16 @@ impl Fragment {
         slot.fill(transfer.opcode, WqeFlags::empty(), &transfer.remote, Operands::Buffer { address, key, bytes });
     }
 
+    /// # Safety
+    /// As for [`inline_words`], of the fragment.
+    #[inline(always)]
+    unsafe fn fill_inline(self, slot: WqeSlot, transfer: &Transfer) {
+        let bytes = sys::not_before(self.bytes);
+        // SAFETY: the caller upholds this function's contract.
+        let words = unsafe { inline_words(self.address, bytes) };
+        slot.fill(Opcode::Write, WqeFlags::empty(), &transfer.remote, Operands::Inline { words, bytes });
+    }
+
     /// Finishes the fragment's post: frees its staging chunk if the post failed, and otherwise rings the doorbell if
     /// that is needed.
     ///
@@ -114,10 +124,36 @@ pub(super) unsafe fn send<T: Team>(
     let is_from_host = (transfer.opcode == Opcode::Write) & transfer.local.has(DescriptorFlags::CONSUMER_READS);
     // Fast path: skip staging and splitting when the NIC can read the source. One thread has no other warps to hide
     // this latency.
-    let is_unusual = transfer.local.has(DescriptorFlags::NIC_REFUSED)
+    let is_unusual = transfer.remote.has(DescriptorFlags::STAGED | DescriptorFlags::TWO_PATHS)
+        | transfer.local.has(DescriptorFlags::NIC_REFUSED)
         | is_from_host
         | (transfer.bytes > u64::from(MAX_REQUEST_BYTES));
-    if transfer.remote.has(DescriptorFlags::STAGED | DescriptorFlags::TWO_PATHS) | is_unusual {
+    // A single thread begins its usual post here, since the jumps to the general one below take a tenth of its time.
+    let (is_one_wqe, mut begun) = (T::IS_THREAD && signal.is_none(), None);
+    if is_one_wqe && !sys::ON_GPU && transfer.payload_mode::<T>() == PayloadMode::Inline {
+        (payload_mode, ring_db) = (PayloadMode::Inline, ring_db | transfer.remote.never_defers());
+        // SAFETY: the bytes are whole, aligned words of the checked local span.
+        let write = inlined(
+            #[inline(always)]
+            |slot| unsafe { fragment.fill_inline(slot, &transfer) },
+        );
+        match queue.begin_post(1, ring_db, &write) {
+            post if post.is_complete() => return Ok(()),
+            post => begun = Some(post),
+        }
+    } else if is_one_wqe && !is_unusual & (transfer.bytes != 0) {
+        match queue.begin_post(
+            1,
+            ring_db,
+            &inlined(
+                #[inline(always)]
+                |slot| fragment.fill(slot, &transfer),
+            ),
+        ) {
+            post if post.is_complete() => return Ok(()),
+            post => begun = Some(post),
+        }
+    } else if is_unusual {
         if transfer.local.has(DescriptorFlags::NIC_REFUSED)
             & !transfer.remote.has(DescriptorFlags::STAGED)
             & (transfer.bytes != 0)
@@ -174,35 +210,34 @@ pub(super) unsafe fn send<T: Team>(
                 if signal.is_some() {
                     queue.fence_before_signal();
                 }
-                queue.post(
-                    team.paths(),
-                    T::ALONE,
-                    count,
-                    ring_db,
+                let write = inlined(
                     #[inline(always)]
                     |slot| match signal {
                         Some(signal) if slot.nth >= data_wqes => {
                             signal.fill(slot, (data_wqes, count), queue, RESULT_CELLS)
                         }
-                        _ if payload_mode == PayloadMode::Inline => {
-                            let (address, bytes) = (fragment.address, sys::not_before(fragment.bytes));
-                            // SAFETY: the bytes are whole, aligned words of the checked local span.
-                            let words = unsafe { inline_words(address, bytes) };
-                            slot.fill(
-                                Opcode::Write,
-                                WqeFlags::empty(),
-                                &transfer.remote,
-                                Operands::Inline { words, bytes },
-                            );
-                        }
+                        // SAFETY: the bytes are whole, aligned words of the checked local span.
+                        _ if payload_mode == PayloadMode::Inline => unsafe { fragment.fill_inline(slot, &transfer) },
                         _ => fragment.fill(slot, &transfer),
                     },
-                )
+                );
+                if T::ALONE {
+                    let begun = if let Some(begun) = begun { begun } else { queue.begin_post(count, ring_db, &write) };
+                    queue.finish_post(team.paths(), count, begun, &write)
+                } else {
+                    queue.post(team.paths(), false, count, ring_db, write)
+                }
             };
             // SAFETY: as above.
             unsafe { fragment.conclude(queue, payload_mode, posted) }
         },
     )
+}
+
+/// Gives a closure its type, and a place for its attribute, which only an argument can have.
+#[inline(always)]
+fn inlined<F: Fn(WqeSlot)>(write: F) -> F {
+    write
 }
 
 /// # Safety

@@ -52,6 +52,7 @@ impl crate::team::Sealed for Tile {}
 impl Team for Tile {
     // Single lanes that arrive together can then reserve their slots with one atomic.
     const ALONE: bool = true;
+    const IS_THREAD: bool = false;
 
     #[inline(always)]
     fn rank(self) -> u32 {

@@ -3,7 +3,7 @@
 use super::Queue;
 use super::progress::Progress;
 use super::state::QueueState;
-use crate::sys::{Order, before, not_before_wide};
+use crate::sys::{Order, before, not_before_wide, split};
 
 /// Only a fence after it orders the caller behind the WQEs that it shows to have completed.
 #[derive(Clone, Copy)]
@@ -28,6 +28,12 @@ impl Glance {
         !self.progress.has_failed() & !((self.state.backlog() != 0) & ring_db)
     }
 
+    /// Gives 0 only if the queue [has finished](Self::has_finished), and nearly always then, in fewer instructions.
+    #[inline(always)]
+    pub fn unless_idle(self) -> u32 {
+        (self.progress.done() ^ self.state.reserved()) | split(self.progress.0)[1]
+    }
+
     /// Whether every WQE has completed, on a channel that has not failed.
     #[inline(always)]
     pub fn has_finished(self) -> bool {
@@ -38,7 +44,7 @@ impl Glance {
 impl Queue {
     #[inline(always)]
     pub(crate) fn glance(&self) -> Glance {
-        let (state, progress) = (self.state.load(Order::Relaxed), self.progress.load(Order::Relaxed));
+        let (state, progress) = (self.state.load(Order::Relaxed), self.progress.word.load(Order::Relaxed));
         Glance { state: QueueState(state), progress: Progress(progress) }
     }
 

@@ -109,13 +109,19 @@ pub struct Queue {
     nic: NicState,
     /// A [`SignalFlush`], which the host may raise at any time.
     signal_flush: Word32,
-    /// Set by the host once a signal may announce stores that a fence of the GPU's scope does not cover.
-    needs_sys_fence: Word32,
     /// See [`Queue::twin`].
     twin: Word64,
-    /// `[first failure:32][a lower bound on the count of completed WQEs:32]`
-    progress: Line<Word64>,
+    progress: Line<ProgressLine>,
     claims: Line<Claims>,
+}
+
+#[repr(C)]
+struct ProgressLine {
+    /// `[first failure:32][a lower bound on the count of completed WQEs:32]`
+    word: Word64,
+    /// Set by the host once a signal may announce stores that a fence of the GPU's scope does not cover. Here the puts
+    /// before a signal have brought it into the L2 cache.
+    needs_sys_fence: Word32,
 }
 
 #[derive(Default)]
@@ -151,7 +157,7 @@ impl Queue {
 
     /// Where the host stores 1, as a `u32`, before it hands out a mapping of memory outside the posting threads' GPU,
     /// or lets a NIC read what those threads write there.
-    pub const NEEDS_SYS_FENCE_OFFSET: usize = offset_of!(Self, needs_sys_fence);
+    pub const NEEDS_SYS_FENCE_OFFSET: usize = offset_of!(Self, progress) + offset_of!(ProgressLine, needs_sys_fence);
 
     /// An empty queue whose first index is `start`.
     ///
@@ -166,9 +172,8 @@ impl Queue {
             links,
             nic: NicState::NONE,
             signal_flush: Word32::new(SignalFlush::Never as u32),
-            needs_sys_fence: Word32::new(0),
             twin: Word64::new(0),
-            progress: Line(progress),
+            progress: Line(ProgressLine { word: progress, needs_sys_fence: Word32::new(0) }),
             claims: Line(Claims { flushed: Word64::new(join(start, 1)), ..Claims::default() }),
         }
     }
@@ -211,7 +216,7 @@ impl Queue {
 
     #[inline(always)]
     pub(crate) fn sys_fence_word(&self) -> u32 {
-        self.needs_sys_fence.load(Order::Relaxed)
+        self.progress.needs_sys_fence.load(Order::Relaxed)
     }
 
     #[inline(always)]

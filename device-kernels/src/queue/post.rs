@@ -94,16 +94,23 @@ impl Reservation {
     }
 }
 
-/// Reserves slots. If they fit, it posts and returns from the caller; otherwise it gives the reservation. It is a macro
-/// because, for a GPU, LLVM does not optimise away the `Result` that a function would return.
-macro_rules! post_at_once {
-    ($queue:expr, $group:expr, $each:expr, $ring_db:expr, $write:expr) => {{
-        let reservation = $queue.reserve($group, $each, $ring_db);
-        if reservation.fits($group, $each) {
-            return $queue.post_whole($group, $each, reservation, $write);
-        }
-        reservation
-    }};
+/// How far a post has come without waiting.
+#[derive(Clone, Copy)]
+pub(crate) struct BegunPost {
+    /// The lanes that reserved together, and their slots.
+    lanes: Warp,
+    reservation: Reservation,
+    /// Whether the slots were free, so that the WQEs are written and `outcome` holds.
+    is_posted: bool,
+    outcome: PostOutcome,
+}
+
+impl BegunPost {
+    /// Whether the caller has nothing left to do.
+    #[inline(always)]
+    pub fn is_complete(&self) -> bool {
+        self.is_posted & !self.outcome.must_publish
+    }
 }
 
 impl Queue {
@@ -121,6 +128,13 @@ impl Queue {
         if !gather {
             return self.post_in_parts(Thread.with_paths(paths), count, self.reserve(Thread, count, ring_db), &write);
         }
+        self.finish_post(paths, count, self.begin_post(count, ring_db, &write), &write)
+    }
+
+    /// The part of a gathering [post](Queue::post) that never waits. It is short, so a caller can have a copy of it for
+    /// its usual case. [`Queue::finish_post`] must follow, unless the post is complete.
+    #[inline(always)]
+    pub(crate) fn begin_post(&self, count: u32, ring_db: bool, write: &impl Fn(WqeSlot)) -> BegunPost {
         let mut lanes = Warp::arriving();
         if !lanes.is_one_lane() {
             // The low bits of a queue's address are free, and only lanes with equal counts can go together.
@@ -129,22 +143,55 @@ impl Queue {
         }
         // A warp instruction is slow unless its mask is a constant, and a single lane needs none, so there are three
         // fast paths. They share the wait for room, which is nearly all of the code.
-        let reservation = if lanes.is_one_lane() {
-            post_at_once!(self, Thread, count, ring_db, &write)
+        if lanes.is_one_lane() {
+            self.begin_post_as(Thread, lanes, count, ring_db, write)
         } else if lanes.is_whole() {
-            post_at_once!(self, Warp::WHOLE, count, ring_db, &write)
+            self.begin_post_as(Warp::WHOLE, lanes, count, ring_db, write)
         } else {
-            post_at_once!(self, lanes, count, ring_db, &write)
+            self.begin_post_as(lanes, lanes, count, ring_db, write)
+        }
+    }
+
+    /// Reserves slots for `group`, which is `lanes`, and posts if they fit.
+    #[inline(always)]
+    fn begin_post_as(
+        &self,
+        group: impl Team,
+        lanes: Warp,
+        each: u32,
+        ring_db: bool,
+        write: &impl Fn(WqeSlot),
+    ) -> BegunPost {
+        let reservation = self.reserve(group, each, ring_db);
+        let is_posted = reservation.fits(group, each);
+        let outcome = match is_posted {
+            true => self.post_whole(group, each, reservation, write),
+            false => PostOutcome { status: Status::Ok, end: 0, must_publish: false },
         };
-        self.post_in_parts(lanes.with_paths(paths), count, reservation, &write)
+        BegunPost { lanes, reservation, is_posted, outcome }
+    }
+
+    /// Waits for room if the post has to. `count` is as it began, and `write` writes the same WQEs.
+    #[inline(always)]
+    pub(crate) fn finish_post(
+        &self,
+        paths: PathSet,
+        count: u32,
+        begun: BegunPost,
+        write: &impl Fn(WqeSlot),
+    ) -> PostOutcome {
+        if begun.is_posted {
+            return begun.outcome;
+        }
+        self.post_in_parts(begun.lanes.with_paths(paths), count, begun.reservation, write)
     }
 
     /// Posts `each` WQEs for every thread of `group`, as [`Queue::post`] does for the lanes that it finds. Only tests
     /// and loom models call it: a CPU's warp has one lane, so they have no other way to post as a group.
     #[inline(always)]
     pub fn post_as<G: Team>(&self, group: G, each: u32, ring_db: bool, write: &impl Fn(WqeSlot)) -> PostOutcome {
-        let reservation = post_at_once!(self, group, each, ring_db, write);
-        self.post_in_parts(group, each, reservation, write)
+        let begun = self.begin_post_as(group, Warp::own_lane(), each, ring_db, write);
+        if begun.is_posted { begun.outcome } else { self.post_in_parts(group, each, begun.reservation, write) }
     }
 
     /// Reserves `each` slots for every thread of `group`. Here and below, the leader updates the queue for the whole

@@ -41,13 +41,13 @@ impl Queue {
     #[inline(always)]
     pub(super) fn progress(&self) -> Progress {
         // Pairs with the release in `read_completion`: the consumer is done with every slot below `done`.
-        Progress(self.progress.load(Order::Acquire))
+        Progress(self.progress.word.load(Order::Acquire))
     }
 
     /// Returns an error if the channel has failed.
     #[inline(always)]
     pub fn check(&self) -> Result<(), Status> {
-        Progress(self.progress.load(Order::Relaxed)).check()
+        Progress(self.progress.word.load(Order::Relaxed)).check()
     }
 
     /// Like [`Queue::check`], with acquire ordering. With `polls_cqe`, it first polls the CQE and the host's flag for a
@@ -79,11 +79,11 @@ impl Queue {
     /// Fails the channel permanently. Returns `cause`, or the earlier failure if there is one.
     #[inline(always)]
     pub fn fail(&self, cause: Status) -> Status {
-        let mut seen = self.progress.load(Order::Relaxed);
+        let mut seen = self.progress.word.load(Order::Relaxed);
         while !Progress(seen).has_failed() {
             let expected = seen;
             // Pairs with the acquire in `progress`: whoever sees a loss also sees how many WQEs completed before it.
-            seen = self.progress.compare_swap(expected, expected | join(0, cause as u32), Order::Release);
+            seen = self.progress.word.compare_swap(expected, expected | join(0, cause as u32), Order::Release);
             if seen == expected {
                 return cause;
             }
@@ -116,7 +116,7 @@ impl Queue {
                 let gain = finished.wrapping_sub(known.done() as u16);
                 if gain != 0 {
                     let raised = join(known.done().wrapping_add(u32::from(gain)), 0);
-                    self.progress.compare_swap(known.0, raised, Order::Release);
+                    self.progress.word.compare_swap(known.0, raised, Order::Release);
                 }
             }
             // The host stops a lost peer's QPs, and the error CQEs that follow do not show the cause.

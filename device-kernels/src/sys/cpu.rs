@@ -240,16 +240,26 @@ impl BlockScratch {
     }
 }
 
+/// If `is_wanted`, reads a word, and otherwise gives 0.
+///
 /// # Safety
-/// If it is wanted, the word is live and aligned.
+/// If it is wanted, the word is aligned and readable.
 #[inline(always)]
-pub unsafe fn acquire_if(is_wanted: bool, address: u64) -> u64 {
+pub unsafe fn load_if(is_wanted: bool, address: u64) -> u64 {
     // SAFETY: the caller upholds this function's contract.
-    if is_wanted { unsafe { &*(address as *const Word64) }.load(Order::SysAcquire) } else { 0 }
+    if is_wanted { unsafe { <u64 as Unit>::load(address) } } else { 0 }
 }
 
 /// # Safety
-/// As for [`acquire_if`].
+/// The word is live and aligned.
+#[inline(always)]
+pub unsafe fn poll(address: u64) -> u64 {
+    // SAFETY: the caller upholds this function's contract.
+    unsafe { &*(address as *const Word64) }.load(Order::SysRelaxed)
+}
+
+/// # Safety
+/// If it is wanted, the word is live and aligned.
 #[inline(always)]
 pub unsafe fn update_if(is_wanted: bool, is_add: bool, address: u64, value: u64) {
     if is_wanted {

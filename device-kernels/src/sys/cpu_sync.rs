@@ -94,6 +94,13 @@ pub fn fence(_system: bool) {
     atomic::fence(Ordering::AcqRel);
 }
 
+/// Makes the earlier calls of `poll` acquire.
+#[inline(always)]
+pub fn acquire_polled() {
+    fence_after_device_write();
+    atomic::fence(Ordering::Acquire);
+}
+
 /// Keeps later accesses behind the load of a word that a device may have written, such as a CQE.
 #[inline(always)]
 fn fence_after_device_write() {

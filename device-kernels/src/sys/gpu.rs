@@ -84,6 +84,28 @@ pub unsafe fn store_vector(address: u64, [a, b, c, d]: [u32; 4]) {
     }
 }
 
+/// If `is_wanted`, reads a word, and otherwise gives 0. It has no branch.
+///
+/// # Safety
+/// If it is wanted, the word is aligned, readable global memory.
+#[inline(always)]
+pub unsafe fn load_if(is_wanted: bool, address: u64) -> u64 {
+    let mut value = 0;
+    // SAFETY: the caller upholds this function's contract.
+    unsafe {
+        asm!("{{ .reg .pred wanted; setp.ne.u32 wanted, {2}, 0; @wanted ld.global.u64 {0}, [{1}]; }}",
+            inout(reg64) value, in(reg64) address, in(reg32) u32::from(is_wanted))
+    };
+    value
+}
+
+/// Asks for the line at this address of global memory to be brought into the L2 cache.
+#[inline(always)]
+pub fn prefetch(address: u64) {
+    // SAFETY: a hint, which changes no memory.
+    unsafe { asm!("prefetch.global.L2 [{}];", in(reg64) address) }
+}
+
 /// Reads two words past the L1 cache, so that a running kernel sees what the host has written since it began.
 ///
 /// # Safety

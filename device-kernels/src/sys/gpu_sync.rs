@@ -140,6 +140,13 @@ pub fn fence(system: bool) {
     unsafe { if system { asm!("fence.acq_rel.sys;") } else { asm!("fence.acq_rel.gpu;") } }
 }
 
+/// PTX 8.6 for sm_90 and later. The header generator takes it out of its comment when C++ is compiled for those.
+macro_rules! on_ptx_86 {
+    ($ptx:literal) => {
+        concat!("/* peal.ptx_86 ", $ptx, " */")
+    };
+}
+
 /// A fence for the whole system that also keeps earlier stores ahead of later loads.
 #[inline(always)]
 pub fn fence_seq_cst() {
@@ -167,25 +174,35 @@ pub fn pause(waited_ns: u64) {
     }
 }
 
-/// If `is_wanted`, reads a word with an acquire of system scope, and otherwise gives 0. It has no branch.
+/// Reads a word at system scope. It and a later [`acquire_polled`] together acquire: this does, unless that can do it
+/// once for many polls.
 ///
 /// # Safety
-/// If it is wanted, the word is live, aligned and in global memory.
+/// The word is live, aligned and in global memory.
 #[inline(always)]
-pub unsafe fn acquire_if(is_wanted: bool, address: u64) -> u64 {
-    let mut value = 0;
+pub unsafe fn poll(address: u64) -> u64 {
+    let value;
     // SAFETY: the caller upholds this function's contract.
     unsafe {
-        asm!("{{ .reg .pred wanted; setp.ne.u32 wanted, {2}, 0; @wanted ld.acquire.sys.global.u64 {0}, [{1}]; }}",
-            inout(reg64) value, in(reg64) address, in(reg32) u32::from(is_wanted))
+        asm!("{{ .reg .pred acquires; setp.eq.u32 acquires, 0, 0;",
+            on_ptx_86!("ld.relaxed.sys.global.u64 {0}, [{1}]; setp.ne.u32 acquires, 0, 0;"),
+            "@acquires ld.acquire.sys.global.u64 {0}, [{1}]; }}",
+            out(reg64) value, in(reg64) address)
     };
     value
+}
+
+/// See [`poll`].
+#[inline(always)]
+pub fn acquire_polled() {
+    // SAFETY: a fence has no operands.
+    unsafe { asm!(on_ptx_86!("fence.acquire.sys;")) }
 }
 
 /// If `is_wanted`, adds `value` to a word, or without `is_add` stores it, relaxed at system scope. It has no branch.
 ///
 /// # Safety
-/// As for [`acquire_if`].
+/// If it is wanted, the word is live, aligned and in global memory.
 #[inline(always)]
 pub unsafe fn update_if(is_wanted: bool, is_add: bool, address: u64, value: u64) {
     // SAFETY: the caller upholds this function's contract.

@@ -126,6 +126,13 @@ pub fn fence(system: bool) {
 }
 
 #[track_caller]
+pub fn acquire_polled() {
+    if fault_here().is_none() {
+        atomic::fence(Ordering::Acquire);
+    }
+}
+
+#[track_caller]
 pub fn fence_seq_cst() {
     if fault_here().is_none() {
         atomic::fence(Ordering::SeqCst);

@@ -4,1095 +4,1096 @@ PEAL_DEVICE peal_status_t peal_fetch_add(peal_remote_t dst, uint64_t offset, uin
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<1021>;.reg .b16 _s<35>;.reg .b32 _r<2797>;.reg .b64 _d<1777>;mov.b64 _d194,%3;mov.b64 _d1,%4;
-shr.u64 _d190,_d1,59;setp.ne.b64 _p3,_d190,6;setp.ne.b64 _p4,_d190,0;selp.b32 _r301,11,1,_p4;selp.b32 _r2795,_r301,1,_p3;and.b64 _d191,_d1,-72057594037927936;setp.ne.b64 _p5,_d191,3891110078048108544;
-setp.eq.b64 _p6,_d194,0;mov.b64 _d1776,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;mov.b32 _r300,%7;mov.b64 _d188,%5;ld.relaxed.gpu.global.v2.u64 {_d192,_d193},[_d194];add.s64 _d197,_d194,16;
-ld.relaxed.gpu.global.v2.u64 {_d195,_d196},[_d197];add.s64 _d200,_d194,32;ld.relaxed.gpu.global.v2.u64 {_d198,_d199},[_d200];add.s64 _d201,_d194,64;ld.relaxed.gpu.global.u32 _r302,[_d201];
-add.s64 _d2,_d192,_d188;and.b64 _d203,_d2,7;setp.eq.b64 _p9,_d203,0;shr.u64 _d204,_d196,41;cvt.u32.u64 _r303,_d204;cvt.u32.u64 _r304,_d1;setp.eq.b32 _p10,_r303,_r304;shr.u64 _d205,_d196,40;
-cvt.u32.u64 _r305,_d205;shl.b32 _r306,_r304,1;setp.eq.b32 _p11,_r305,_r306;selp.b32 _r307,3,1,_p11;setp.ge.u64 _p12,_d193,_d188;sub.s64 _d206,_d193,_d188;setp.gt.u64 _p13,_d206,7;
-selp.b32 _r308,_r307,2,_p10;shr.u64 _d207,_d1,48;cvt.u32.u64 _r309,_d207;and.b32 _r310,_r309,255;setp.gt.u32 _p14,_r300,_r310;selp.b32 _r311,5,26,_p14;selp.b32 _r312,_r311,4,_p9;
-selp.b32 _r313,_r312,_r308,_p11;selp.b32 _r314,_r313,_r308,_p13;selp.b32 _r2795,_r314,_r308,_p12;setp.ne.b32 _p15,_r2795,26;@_p15 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d196; }
-mul.wide.u32 _d208,_r300,640;add.s64 _d4,_d195,_d208;and.b32 _r2,_r1,2;setp.eq.b32 _p16,_r2,0;and.b32 _r4,_r1,32;mov.pred _p994,0;mov.pred _p993,_p994;@_p16 bra _L1;add.s64 _d209,_d4,276;
-and.b32 _r3,_r1,4;setp.eq.b32 _p17,_r3,0;ld.relaxed.gpu.global.u32 _r315,[_d209];or.b32 _r316,_r315,_r4;setp.ne.b32 _p18,_r316,0;or.pred _p993,_p17,_p18;_L1: setp.eq.b64 _p8,_d198,0;
-add.s64 _d202,_d198,_d188;and.b32 _r317,_r1,128;setp.eq.b32 _p19,_r317,0;@_p19 bra _L2;ld.b64 _d210,[_d4+200];setp.ne.b64 _p994,_d210,0;_L2: mov.b64 _d189,%6;selp.b64 _d3,0,_d202,_p8;mov.pred _p995,0;
-mov.b64 _d1775,0;mov.b64 _d1703,_d4;_L3: .pragma "nounroll";setp.eq.b32 _p20,_r4,0;mov.pred _p996,-1;mov.b64 _d1704,_d1703;@_p20 bra _L4;add.s64 _d212,_d1703,280;
-ld.relaxed.gpu.global.u64 _d211,[_d212];and.b64 _d1704,_d211,-2;mov.pred _p996,0;bra.uni _L4;_L5: mov.pred _p996,-1;mov.b32 _r2794,26;mov.b64 _d1704,_d1703;@_p1 bra _L6;_L4: .pragma "nounroll";
-mov.pred _p1,_p996;not.pred _p2,_p1;or.pred _p21,_p994,_p2;not.pred _p22,_p21;setp.ne.b32 _p991,_r2,0;add.s64 _d1701,_d1704,528;add.s64 _d1702,_d1704,536;@_p22 bra _L7;ld.b32 _r318,[_d1704+248];
-setp.eq.b32 _p23,_r318,0;mov.b32 _r2794,0;@_p23 bra _L8;add.s64 _d5,_d1704,384;mov.b32 _r2627,0;mov.b64 _d1705,100000;_L9: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d213,[_d1704];
-{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d213; }mov.u64 _d214,%%globaltimer;ld.b64 _d6,[_d1704+192];mov.pred _p997,0;mov.pred _p998,_p997;_L10: .pragma "nounroll";add.s64 _d216,_d1704,512;
-ld.relaxed.gpu.global.u64 _d215,[_d216];add.s64 _d217,_d1704,548;ld.relaxed.gpu.global.u32 _r319,[_d217];setp.eq.b32 _p24,_r319,0;selp.b64 _d220,252,248,_p24;add.s64 _d221,_d1704,_d220;
-ld.b32 _r320,[_d221];ld.relaxed.gpu.global.u64 _d218,[_d1704];ld.acquire.gpu.global.u64 _d219,[_d5];shr.u64 _d222,_d219,32;setp.ne.b64 _p25,_d222,0;@_p25 bra _L11;cvt.u64.u32 _d7,_r320;
-cvt.u32.u64 _r321,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r322},_d215; }cvt.u32.u64 _r323,_d215;sub.s32 _r324,_r322,_r323;setp.lt.u32 _p26,_r324,_r321;sub.s32 _r325,_r322,_r5;
-{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d218; }sub.s32 _r326,_r8,_r5;setp.gt.u32 _p27,_r325,_r326;or.pred _p28,_p26,_p27;@_p28 bra _L12;_L11: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d219; }
-setp.gt.u64 _p119,_d219,111669149695;selp.b32 _r9,24,_r7,_p119;setp.eq.b32 _p120,_r9,0;@_p120 bra _L13;mov.b32 _r2645,7;setp.eq.b32 _p121,_r9,6;@_p121 bra _L14;setp.eq.b32 _p122,_r9,10;
-@_p122 bra _L14;mov.b32 _r2645,_r9;bra.uni _L14;_L13: mov.b32 _r2645,26;_L14: setp.eq.b32 _p123,_r2645,26;selp.b32 _r2646,0,_r2645,_p123;_L15: setp.eq.b32 _p124,_r2646,26;setp.ne.b32 _p125,_r2646,26;
-or.pred _p126,_p125,_p997;or.pred _p997,_p124,_p997;add.s64 _d29,_d1704,544;@_p126 bra _L16;mov.b32 _r575,1;atom.relaxed.gpu.global.add.u32 _r574,[_d29],_r575;mov.pred _p997,-1;_L16:
-or.pred _p127,_p998,_p125;selp.b32 _r2647,_r2646,6,_p125;@_p127 bra _L17;mov.u64 _d360,%%globaltimer;sub.s64 _d30,_d360,_d214;min.u64 _d361,_d1705,3000;setp.gt.u64 _p128,_d361,_d30;@_p128 bra _L18;
-shr.u64 _d362,_d360,17;cvt.u32.u64 _r576,_d362;or.b32 _r580,_r576,1;add.s64 _d363,_d6,32;ld.relaxed.gpu.global.u32 _r579,[_d363];sub.s32 _r577,_r579,_r580;setp.lt.u32 _p129,_r577,3;@_p129 bra _L18;
-setp.ne.b32 _p130,_r579,0;@_p130 bra _L19;bra.uni _L20;_L19: atom.relaxed.gpu.global.cas.b32 _r578,[_d363],_r579,_r580;setp.eq.b32 _p131,_r578,_r579;@_p131 bra _L20;bra.uni _L18;_L20:
-ld.b64 _d31,[_d6+24];setp.eq.b64 _p132,_d31,0;mov.pred _p999,0;@_p132 bra _L21;ld.relaxed.sys.global.u32 _r581,[_d31];setp.ne.b32 _p999,_r581,0;_L21: setp.eq.b32 _p133,_r579,0;
-xor.pred _p134,_p133,_p999;not.pred _p135,_p134;@_p135 bra _L22;selp.b32 _r582,0,_r580,_p999;st.relaxed.gpu.global.u32 [_d363],_r582;_L22: mov.b32 _r2647,10;@_p999 bra _L17;_L18:
-setp.ge.u64 _p998,_d30,_d1705;setp.lt.u64 _p136,_d30,32001;@_p136 bra _L10;shr.u64 _d364,_d30,7;min.u64 _d365,_d364,4000;cvt.u32.u64 _r583,_d365;nanosleep.u32 _r583;bra.uni _L10;_L12:
-add.s32 _r10,_r321,_r8;cvt.u32.u64 _r327,_d219;add.s64 _d9,_d1704,160;ld.b32 _r328,[_d1704+160];sub.s32 _r329,_r327,_r10;add.s32 _r11,_r329,_r328;setp.gt.s32 _p29,_r11,-1;@_p29 bra _L23;bra.uni _L24;
-_L23: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d232,_d13,_d218;atom.relaxed.gpu.global.cas.b64 _d231,[_d1704],_d218,_d232;setp.ne.b64 _p43,_d231,_d218;mov.b32 _r2646,26;@_p43 bra _L15;
-neg.s32 _r6,_r320;shr.u64 _d8,_d218,32;cvt.u64.u32 _d234,_r10;shl.b64 _d235,_d234,32;or.b64 _d233,_d235,_d8;st.relaxed.gpu.global.u64 [_d216],_d233;ld.v2.b64 {_d14,_d15},[_d1704+128];
-ld.v2.b64 {_d16,_d17},[_d1704+144];ld.v4.b32 {_r14,_r15,_r16,_r341},[_d9];setp.eq.b32 _p44,_r321,0;add.s32 _r2622,_r14,-1;@_p44 bra _L25;setp.eq.b32 _p45,_r321,1;and.b32 _r352,_r2622,_r8;
-mul.wide.u32 _d239,_r352,64;add.s64 _d236,_d14,_d239;ld.b32 _r353,[_d1704+248];sub.s32 _r354,_r353,_r321;ld.b64 _d240,[_d1704+240];mul.wide.u32 _d241,_r354,32;add.s64 _d242,_d240,_d241;
-ld.b64 _d243,[_d242];ld.b64 _d244,[_d242+8];ld.v2.b32 {_r355,_r356},[_d242+16];ld.b32 _r357,[_d242+24];setp.eq.b32 _p46,_r357,0;selp.b32 _r343,1744830464,1610612736,_p45;cvt.u32.u64 _r358,_d244;
-{ .reg .b32 tmp; mov.b64 {tmp,_r359},_d244; }prmt.b32 _r349,_r356,0,0x123U;prmt.b32 _r350,_r359,0,0x123U;prmt.b32 _r351,_r358,0,0x123U;shl.b32 _r17,_r8,8;and.b32 _r360,_r17,16776960;
-selp.b32 _r361,16,8,_p46;or.b32 _r362,_r361,_r360;cvt.u32.u64 _r363,_d243;{ .reg .b32 tmp; mov.b64 {tmp,_r364},_d243; }shl.b32 _r365,_r15,8;or.b32 _r366,_r365,3;prmt.b32 _r342,_r362,0,0x123U;
-prmt.b32 _r394,_r366,0,0x123U;mov.b32 _r344,0;st.global.v4.u32 [_d236],{_r342,_r394,_r343,_r344};add.s64 _d237,_d236,16;prmt.b32 _r345,_r364,0,0x123U;prmt.b32 _r346,_r363,0,0x123U;
-prmt.b32 _r347,_r355,0,0x123U;st.global.v4.u32 [_d237],{_r345,_r346,_r347,_r344};add.s64 _d238,_d236,32;mov.b32 _r348,134217728;st.global.v4.u32 [_d238],{_r348,_r349,_r350,_r351};@_p45 bra _L25;
-mov.b32 _r2630,1;setp.eq.b32 _p47,_r321,2;@_p47 bra _L26;sub.s32 _r2629,1,_r321;add.s32 _r2628,_r17,256;mov.b32 _r2630,1;_L27: .pragma "nounroll";add.s32 _r377,_r8,_r2630;add.s32 _r2630,_r2630,1;
-add.s32 _r18,_r2629,1;setp.eq.b32 _p48,_r18,0;selp.b32 _r378,134217728,0,_p48;and.b32 _r379,_r377,_r2622;mul.wide.u32 _d248,_r379,64;add.s64 _d245,_d14,_d248;ld.b32 _r380,[_d1704+248];
-add.s32 _r381,_r2629,_r380;ld.b64 _d249,[_d1704+240];mul.wide.u32 _d250,_r381,32;add.s64 _d251,_d249,_d250;ld.b64 _d252,[_d251];ld.b64 _d253,[_d251+8];ld.v2.b32 {_r382,_r383},[_d251+16];
-ld.b32 _r384,[_d251+24];setp.eq.b32 _p49,_r384,0;selp.b32 _r385,0,-2147483648,_p49;or.b32 _r368,_r385,_r378;cvt.u32.u64 _r386,_d253;{ .reg .b32 tmp; mov.b64 {tmp,_r387},_d253; }
-prmt.b32 _r374,_r383,0,0x123U;prmt.b32 _r375,_r387,0,0x123U;prmt.b32 _r376,_r386,0,0x123U;and.b32 _r388,_r2628,16776960;selp.b32 _r389,16,8,_p49;or.b32 _r390,_r389,_r388;cvt.u32.u64 _r391,_d252;
-{ .reg .b32 tmp; mov.b64 {tmp,_r392},_d252; }prmt.b32 _r367,_r390,0,0x123U;mov.b32 _r369,0;st.global.v4.u32 [_d245],{_r367,_r394,_r368,_r369};add.s64 _d246,_d245,16;prmt.b32 _r370,_r392,0,0x123U;
-prmt.b32 _r371,_r391,0,0x123U;prmt.b32 _r372,_r382,0,0x123U;st.global.v4.u32 [_d246],{_r370,_r371,_r372,_r369};add.s64 _d247,_d245,32;mov.b32 _r373,134217728;
-st.global.v4.u32 [_d247],{_r373,_r374,_r375,_r376};add.s32 _r2628,_r2628,256;setp.ne.b32 _p50,_r18,-1;mov.b32 _r2629,_r18;@_p50 bra _L27;_L26: add.s32 _r404,_r2630,_r8;add.s32 _r405,_r2630,1;
-setp.eq.b32 _p51,_r405,_r321;selp.b32 _r406,134217728,0,_p51;and.b32 _r407,_r404,_r2622;mul.wide.u32 _d257,_r407,64;add.s64 _d254,_d14,_d257;sub.s32 _r408,_r2630,_r321;ld.b32 _r409,[_d1704+248];
-add.s32 _r410,_r408,_r409;ld.b64 _d258,[_d1704+240];mul.wide.u32 _d259,_r410,32;add.s64 _d260,_d258,_d259;ld.b64 _d261,[_d260];ld.b64 _d262,[_d260+8];ld.v2.b32 {_r411,_r412},[_d260+16];
-ld.b32 _r413,[_d260+24];setp.eq.b32 _p52,_r413,0;selp.b32 _r414,0,-2147483648,_p52;or.b32 _r395,_r414,_r406;cvt.u32.u64 _r415,_d262;{ .reg .b32 tmp; mov.b64 {tmp,_r416},_d262; }
-prmt.b32 _r401,_r412,0,0x123U;prmt.b32 _r402,_r416,0,0x123U;prmt.b32 _r403,_r415,0,0x123U;shl.b32 _r417,_r404,8;and.b32 _r418,_r417,16776960;selp.b32 _r419,16,8,_p52;or.b32 _r420,_r419,_r418;
-cvt.u32.u64 _r421,_d261;{ .reg .b32 tmp; mov.b64 {tmp,_r422},_d261; }prmt.b32 _r393,_r420,0,0x123U;mov.b32 _r396,0;st.global.v4.u32 [_d254],{_r393,_r394,_r395,_r396};add.s64 _d255,_d254,16;
-prmt.b32 _r397,_r422,0,0x123U;prmt.b32 _r398,_r421,0,0x123U;prmt.b32 _r399,_r411,0,0x123U;st.global.v4.u32 [_d255],{_r397,_r398,_r399,_r396};add.s64 _d256,_d254,32;mov.b32 _r400,134217728;
-st.global.v4.u32 [_d256],{_r400,_r401,_r402,_r403};_L25: and.b64 _d18,_d218,4294967295;setp.eq.b64 _p53,_d18,0;and.b32 _r2623,_r16,1;and.b32 _r2624,_r6,31;cvt.u32.u64 _r2625,_d8;add.s32 _r2626,_r8,32;
-@_p53 bra _L28;setp.ne.b32 _p54,_r2623,0;not.pred _p55,_p54;@_p55 bra _L29;bra.uni _L30;_L29: fence.acq_rel.gpu;bra.uni _L31;_L24: ld.b32 _r330,[_d1704+168];and.b32 _r12,_r330,1;
-setp.eq.b32 _p30,_r12,0;@_p30 bra _L32;bra.uni _L33;_L32: ld.b64 _d10,[_d1704+176];add.s64 _d223,_d10,60;ld.acquire.sys.global.u32 _r334,[_d223];prmt.b32 _r13,_r334,0,0x123U;and.b32 _r335,_r13,240;
-setp.ne.b32 _p33,_r335,208;@_p33 bra _L34;add.s64 _d228,_d10,52;ld.relaxed.sys.global.u32 _r337,[_d228];ld.b64 _d11,[_d1704+264];setp.eq.b64 _p35,_d11,0;@_p35 bra _L35;
-ld.acquire.sys.global.u32 _r339,[_d11];setp.ne.b32 _p36,_r339,0;mov.b64 _d1706,34359738368;@_p36 bra _L36;_L35: shr.u32 _r338,_r337,24;cvt.u16.u32 _s1,_r338;add.s16 _s12,_s1,-18;
-setp.lt.u16 _p37,_s12,2;@_p37 bra _L37;mov.b64 _d1706,34359738368;setp.eq.b16 _p38,_s1,240;@_p38 bra _L36;setp.ne.b16 _p39,_s1,21;@_p39 bra _L38;bra.uni _L36;_L38: mov.b64 _d1706,30064771072;
-bra.uni _L36;_L33: ld.relaxed.gpu.global.u32 _r331,[_d1702];setp.eq.b32 _p31,_r331,0;@_p31 bra _L39;bra.uni _L40;_L39: mov.b32 _r333,1;atom.relaxed.gpu.global.or.b32 _r332,[_d1702],_r333;
-setp.eq.b32 _p32,_r332,0;@_p32 bra _L32;bra.uni _L40;_L28: and.b64 _d263,_d218,-4294967296;add.s64 _d19,_d263,_d13;or.b64 _d265,_d19,1;atom.relaxed.gpu.global.cas.b64 _d264,[_d1704],_d19,_d265;
-setp.eq.b32 _p56,_r2623,0;@_p56 bra _L41;bra.uni _L42;_L41: fence.acq_rel.gpu;bra.uni _L43;_L34: add.s32 _r336,_r13,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r336; }cvt.u16.u64 _s10,_d219;
-setp.eq.b16 _p34,_s9,_s10;@_p34 bra _L44;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d224,_s11;add.s64 _d225,_d219,_d224;and.b64 _d227,_d225,4294967295;atom.release.gpu.global.cas.b64 _d226,[_d5],_d219,_d227;
-bra.uni _L44;_L30: fence.acq_rel.sys;bra.uni _L31;_L42: fence.acq_rel.sys;_L43: setp.ne.b64 _p57,_d264,_d19;@_p57 bra _L31;mov.b32 _r559,-1;shr.u32 _r560,_r559,_r2624;cvt.u64.u32 _d344,_r560;
-and.b32 _r561,_r2625,31;shl.b64 _d345,_d344,_r561;shr.u64 _d350,_d345,32;and.b32 _r562,_r2622,_r8;shr.u32 _r563,_r562,5;mul.wide.u32 _d346,_r563,8;add.s64 _d342,_d15,_d346;
-and.b64 _d343,_d345,4294967295;atom.relaxed.gpu.global.xor.b64 _d341,[_d342],_d343;setp.lt.u32 _p114,_r321,2;setp.eq.b64 _p115,_d350,0;or.pred _p116,_p114,_p115;@_p116 bra _L45;
-and.b32 _r564,_r2622,_r2626;shr.u32 _r565,_r564,5;mul.wide.u32 _d347,_r565,8;add.s64 _d349,_d15,_d347;atom.relaxed.gpu.global.xor.b64 _d348,[_d349],_d350;_L45:
-{ .reg .b32 tmp; mov.b64 {tmp,_r567},_d19; }and.b32 _r568,_r567,65535;prmt.b32 _r566,_r568,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r566;setp.eq.b64 _p117,_d17,0;@_p117 bra _L46;@_p56 bra _L47;
-bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L31: mov.b32 _r423,-1;shr.u32 _r424,_r423,_r2624;cvt.u64.u32 _d269,_r424;and.b32 _r425,_r2625,31;shl.b64 _d20,_d269,_r425;shr.u64 _d21,_d20,32;
-and.b32 _r426,_r2622,_r8;shr.u32 _r427,_r426,5;mul.wide.u32 _d270,_r427,8;add.s64 _d267,_d15,_d270;and.b64 _d268,_d20,4294967295;atom.relaxed.gpu.global.xor.b64 _d266,[_d267],_d268;
-setp.lt.u32 _p58,_r321,2;setp.eq.b64 _p59,_d21,0;or.pred _p60,_p58,_p59;and.b32 _r428,_r2622,_r2626;shr.u32 _r429,_r428,5;mul.wide.u32 _d271,_r429,8;add.s64 _d279,_d15,_d271;mov.b32 _r2631,0;
-@_p60 bra _L50;atom.relaxed.gpu.global.xor.b64 _d272,[_d279],_d21;{ .reg .b32 tmp; mov.b64 {tmp,_r2631},_d272; }_L50: shr.u64 _d273,_d266,32;and.b64 _d274,_d273,_d20;setp.ne.b64 _p61,_d274,0;
-@_p61 bra _L51;bra.uni _L52;_L51: shl.b64 _d275,_d274,32;not.b64 _d277,_d275;atom.relaxed.gpu.global.and.b64 _d276,[_d267],_d277;_L52: cvt.u32.u64 _r430,_d21;and.b32 _r19,_r2631,_r430;
-setp.eq.b32 _p62,_r19,0;@_p62 bra _L53;cvt.u64.u32 _d281,_r19;shl.b64 _d282,_d281,32;not.b64 _d280,_d282;atom.relaxed.gpu.global.and.b64 _d278,[_d279],_d280;bra.uni _L53;_L37:
-mov.b64 _d1706,38654705664;_L36: ld.relaxed.gpu.global.u64 _d1707,[_d5];_L54: .pragma "nounroll";setp.gt.u64 _p40,_d1707,4294967295;@_p40 bra _L44;or.b64 _d229,_d1707,_d1706;
-atom.release.gpu.global.cas.b64 _d12,[_d5],_d1707,_d229;setp.eq.b64 _p41,_d12,_d1707;mov.b64 _d1707,_d12;@_p41 bra _L44;bra.uni _L54;_L44: @_p30 bra _L40;mov.b32 _r340,0;
-st.relaxed.gpu.global.u32 [_d1702],_r340;_L40: and.b64 _d230,_d218,4294967288;setp.eq.b64 _p42,_d230,0;mov.b32 _r2644,26;@_p42 bra _L55;_L53: ld.b64 _d22,[_d1704+136];
-ld.v2.b64 {_d23,_d24},[_d1704+144];ld.v4.b32 {_r20,_r21,_r22,_r431},[_d9];mov.b64 _d284,2;atom.release.gpu.global.or.b64 _d283,[_d1704],_d284;and.b64 _d285,_d283,2;setp.ne.b64 _p63,_d285,0;
-mov.b32 _r2644,26;@_p63 bra _L55;and.b64 _d286,_d283,1;setp.ne.b64 _p64,_d286,0;not.pred _p65,_p64;@_p65 bra _L56;mov.u64 _d1708,%%globaltimer;ld.relaxed.gpu.global.u64 _d287,[_d1704];
-and.b64 _d288,_d287,1;setp.ne.b64 _p66,_d288,0;not.pred _p67,_p66;@_p67 bra _L56;bra.uni _L57;_L56: mov.b64 _d300,3;atom.acquire.gpu.global.xor.b64 _d299,[_d1704],_d300;
-{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d299; }cvt.u32.u64 _r434,_d299;shr.u32 _r435,_r434,3;sub.s32 _r24,_r23,_r435;shr.u64 _d301,_d299,2;and.b64 _d302,_d301,1;setp.ne.b64 _p78,_d302,0;
-setp.eq.b32 _p79,_r435,0;or.pred _p80,_p78,_p79;mov.b32 _r2637,_r24;@_p80 bra _L58;bra.uni _L59;_L58: setp.eq.b32 _p111,_r2637,_r24;@_p111 bra _L60;and.b32 _r44,_r22,1;setp.eq.b32 _p112,_r44,0;
-@_p112 bra _L61;bra.uni _L62;_L61: fence.acq_rel.gpu;bra.uni _L63;_L64: setp.eq.b32 _p109,_r2634,0;@_p109 bra _L58;add.s32 _r2637,_r2634,_r2637;sub.s32 _r2635,_r2637,_r23;_L65:
-setp.lt.s32 _p110,_r2635,0;@_p110 bra _L59;bra.uni _L58;_L59: .pragma "nounroll";add.s32 _r26,_r20,-1;and.b32 _r436,_r2637,_r26;shr.u32 _r437,_r436,5;mul.wide.u32 _d319,_r437,8;
-add.s64 _d304,_d22,_d319;ld.relaxed.gpu.global.u64 _d303,[_d304];add.s32 _r438,_r2637,32;and.b32 _r439,_r438,_r26;shr.u32 _r440,_r439,5;mul.wide.u32 _d320,_r440,8;add.s64 _d306,_d22,_d320;
-ld.relaxed.gpu.global.u64 _d305,[_d306];add.s32 _r441,_r2637,64;and.b32 _r442,_r441,_r26;shr.u32 _r443,_r442,5;mul.wide.u32 _d321,_r443,8;add.s64 _d308,_d22,_d321;
-ld.relaxed.gpu.global.u64 _d307,[_d308];add.s32 _r444,_r2637,96;and.b32 _r445,_r444,_r26;shr.u32 _r446,_r445,5;mul.wide.u32 _d322,_r446,8;add.s64 _d310,_d22,_d322;
-ld.relaxed.gpu.global.u64 _d309,[_d310];add.s32 _r447,_r2637,128;and.b32 _r448,_r447,_r26;shr.u32 _r449,_r448,5;mul.wide.u32 _d323,_r449,8;add.s64 _d312,_d22,_d323;
-ld.relaxed.gpu.global.u64 _d311,[_d312];add.s32 _r450,_r2637,160;and.b32 _r451,_r450,_r26;shr.u32 _r452,_r451,5;mul.wide.u32 _d324,_r452,8;add.s64 _d314,_d22,_d324;
-ld.relaxed.gpu.global.u64 _d313,[_d314];add.s32 _r453,_r2637,192;and.b32 _r454,_r453,_r26;shr.u32 _r455,_r454,5;mul.wide.u32 _d325,_r455,8;add.s64 _d316,_d22,_d325;
-ld.relaxed.gpu.global.u64 _d315,[_d316];add.s32 _r456,_r2637,224;and.b32 _r457,_r456,_r26;shr.u32 _r458,_r457,5;mul.wide.u32 _d326,_r458,8;add.s64 _d318,_d22,_d326;
-ld.relaxed.gpu.global.u64 _d317,[_d318];cvt.u32.u64 _r459,_d303;max.u32 _r34,_r20,32;and.b32 _r460,_r2637,_r34;setp.ne.b32 _p81,_r460,0;selp.b32 _r461,-1,0,_p81;xor.b32 _r462,_r459,_r461;
-and.b32 _r463,_r2637,31;shr.u32 _r464,_r462,_r463;not.b32 _r35,_r464;setp.eq.b32 _p82,_r35,0;mov.b32 _r2633,32;@_p82 bra _L66;add.s32 _r465,_r35,-1;not.b32 _r466,_r35;and.b32 _r467,_r466,_r465;
-popc.b32 _r2633,_r467;_L66: and.b32 _r33,_r2637,-32;add.s32 _r2637,_r2633,_r2637;sub.s32 _r468,_r2637,_r33;add.s32 _r469,_r468,-32;setp.lt.s32 _p83,_r469,0;@_p83 bra _L67;cvt.u32.u64 _r470,_d305;
-and.b32 _r471,_r2637,_r34;setp.ne.b32 _p84,_r471,0;selp.b32 _r472,-1,0,_p84;xor.b32 _r473,_r470,_r472;and.b32 _r474,_r2637,31;shr.u32 _r475,_r473,_r474;not.b32 _r37,_r475;setp.eq.b32 _p85,_r37,0;
-mov.b32 _r2636,32;@_p85 bra _L68;add.s32 _r476,_r37,-1;not.b32 _r477,_r37;and.b32 _r478,_r477,_r476;popc.b32 _r2636,_r478;_L68: add.s32 _r2637,_r2636,_r2637;_L67: sub.s32 _r479,_r2637,_r33;
-add.s32 _r480,_r479,-64;setp.lt.s32 _p86,_r480,0;@_p86 bra _L69;cvt.u32.u64 _r27,_d307;and.b32 _r481,_r2637,_r34;setp.ne.b32 _p87,_r481,0;selp.b32 _r482,-1,0,_p87;xor.b32 _r483,_r27,_r482;
-and.b32 _r484,_r2637,31;shr.u32 _r485,_r483,_r484;not.b32 _r38,_r485;setp.eq.b32 _p88,_r38,0;mov.b32 _r2638,32;@_p88 bra _L70;add.s32 _r486,_r38,-1;not.b32 _r487,_r38;and.b32 _r488,_r487,_r486;
-popc.b32 _r2638,_r488;_L70: add.s32 _r2637,_r2638,_r2637;_L69: sub.s32 _r489,_r2637,_r33;add.s32 _r490,_r489,-96;setp.lt.s32 _p89,_r490,0;@_p89 bra _L71;cvt.u32.u64 _r28,_d309;
-and.b32 _r491,_r2637,_r34;setp.ne.b32 _p90,_r491,0;selp.b32 _r492,-1,0,_p90;xor.b32 _r493,_r28,_r492;and.b32 _r494,_r2637,31;shr.u32 _r495,_r493,_r494;not.b32 _r39,_r495;setp.eq.b32 _p91,_r39,0;
-mov.b32 _r2639,32;@_p91 bra _L72;add.s32 _r496,_r39,-1;not.b32 _r497,_r39;and.b32 _r498,_r497,_r496;popc.b32 _r2639,_r498;_L72: add.s32 _r2637,_r2639,_r2637;_L71: sub.s32 _r499,_r2637,_r33;
-add.s32 _r500,_r499,-128;setp.lt.s32 _p92,_r500,0;@_p92 bra _L73;cvt.u32.u64 _r29,_d311;and.b32 _r501,_r2637,_r34;setp.ne.b32 _p93,_r501,0;selp.b32 _r502,-1,0,_p93;xor.b32 _r503,_r29,_r502;
-and.b32 _r504,_r2637,31;shr.u32 _r505,_r503,_r504;not.b32 _r40,_r505;setp.eq.b32 _p94,_r40,0;mov.b32 _r2640,32;@_p94 bra _L74;add.s32 _r506,_r40,-1;not.b32 _r507,_r40;and.b32 _r508,_r507,_r506;
-popc.b32 _r2640,_r508;_L74: add.s32 _r2637,_r2640,_r2637;_L73: sub.s32 _r509,_r2637,_r33;add.s32 _r510,_r509,-160;setp.lt.s32 _p95,_r510,0;@_p95 bra _L75;cvt.u32.u64 _r30,_d313;
-and.b32 _r511,_r2637,_r34;setp.ne.b32 _p96,_r511,0;selp.b32 _r512,-1,0,_p96;xor.b32 _r513,_r30,_r512;and.b32 _r514,_r2637,31;shr.u32 _r515,_r513,_r514;not.b32 _r41,_r515;setp.eq.b32 _p97,_r41,0;
-mov.b32 _r2641,32;@_p97 bra _L76;add.s32 _r516,_r41,-1;not.b32 _r517,_r41;and.b32 _r518,_r517,_r516;popc.b32 _r2641,_r518;_L76: add.s32 _r2637,_r2641,_r2637;_L75: sub.s32 _r519,_r2637,_r33;
-add.s32 _r520,_r519,-192;setp.lt.s32 _p98,_r520,0;@_p98 bra _L77;cvt.u32.u64 _r31,_d315;and.b32 _r521,_r2637,_r34;setp.ne.b32 _p99,_r521,0;selp.b32 _r522,-1,0,_p99;xor.b32 _r523,_r31,_r522;
-and.b32 _r524,_r2637,31;shr.u32 _r525,_r523,_r524;not.b32 _r42,_r525;setp.eq.b32 _p100,_r42,0;mov.b32 _r2642,32;@_p100 bra _L78;add.s32 _r526,_r42,-1;not.b32 _r527,_r42;and.b32 _r528,_r527,_r526;
-popc.b32 _r2642,_r528;_L78: add.s32 _r2637,_r2642,_r2637;_L77: sub.s32 _r529,_r2637,_r33;add.s32 _r530,_r529,-224;setp.lt.s32 _p101,_r530,0;@_p101 bra _L79;cvt.u32.u64 _r32,_d317;
-and.b32 _r531,_r2637,_r34;setp.ne.b32 _p102,_r531,0;selp.b32 _r532,-1,0,_p102;xor.b32 _r533,_r32,_r532;and.b32 _r534,_r2637,31;shr.u32 _r535,_r533,_r534;not.b32 _r43,_r535;setp.eq.b32 _p103,_r43,0;
-mov.b32 _r2643,32;@_p103 bra _L80;add.s32 _r536,_r43,-1;not.b32 _r537,_r43;and.b32 _r538,_r537,_r536;popc.b32 _r2643,_r538;_L80: add.s32 _r2637,_r2643,_r2637;_L79: add.s32 _r539,_r33,256;
-setp.ne.b32 _p104,_r2637,_r539;sub.s32 _r2635,_r2637,_r23;setp.lt.s32 _p105,_r2635,0;and.pred _p106,_p104,_p105;@_p106 bra _L81;bra.uni _L65;_L81: and.b32 _r540,_r2637,31;or.b32 _r541,_r540,32;
-mov.b64 _d330,1;shl.b64 _d329,_d330,_r541;and.b32 _r542,_r2637,_r26;shr.u32 _r543,_r542,5;mul.wide.u32 _d331,_r543,8;add.s64 _d328,_d22,_d331;atom.relaxed.gpu.global.or.b64 _d327,[_d328],_d329;
-and.b32 _r544,_r2637,_r34;setp.ne.b32 _p107,_r544,0;cvt.u32.u64 _r545,_d327;selp.b32 _r546,-1,0,_p107;xor.b32 _r547,_r545,_r546;shr.u32 _r548,_r547,_r540;not.b32 _r36,_r548;setp.eq.b32 _p108,_r36,0;
-mov.b32 _r2634,32;@_p108 bra _L64;add.s32 _r549,_r36,-1;not.b32 _r550,_r36;and.b32 _r551,_r550,_r549;popc.b32 _r2634,_r551;bra.uni _L64;_L57: mov.b32 _r2632,0;bra.uni _L82;_L83:
-ld.relaxed.gpu.global.u64 _d294,[_d1704];and.b64 _d295,_d294,1;setp.ne.b64 _p71,_d295,0;not.pred _p72,_p71;@_p72 bra _L56;_L82: .pragma "nounroll";mov.u64 _d25,%%globaltimer;sub.s64 _d26,_d25,_d1708;
-ld.b64 _d289,[_d1704+192];ld.b64 _d290,[_d289];shr.u64 _d291,_d290,3;setp.le.u64 _p68,_d26,_d291;@_p68 bra _L84;add.s32 _r2632,_r2632,1;setp.eq.b32 _p69,_r2632,8;mov.b64 _d1708,_d25;@_p69 bra _L85;
-_L84: setp.gt.u64 _p70,_d26,32000;@_p70 bra _L86;bra.uni _L83;_L86: shr.u64 _d292,_d26,7;min.u64 _d293,_d292,4000;cvt.u32.u64 _r432,_d293;nanosleep.u32 _r432;bra.uni _L83;_L62: fence.acq_rel.sys;_L63:
-and.b32 _r553,_r2637,65535;prmt.b32 _r552,_r553,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r552;setp.eq.b64 _p113,_d24,0;@_p113 bra _L60;@_p112 bra _L87;bra.uni _L88;_L87: fence.acq_rel.gpu;
-bra.uni _L89;_L88: fence.acq_rel.sys;_L89: shr.u32 _r554,_r552,8;prmt.b32 _r555,_r21,0,0x123U;shr.u32 _r556,_r555,8;cvt.u64.u32 _d333,_r556;shl.b64 _d334,_d333,32;cvt.u64.u32 _d335,_r554;
-or.b64 _d332,_d334,_d335;st.mmio.relaxed.sys.global.u64 [_d24],_d332;_L60: sub.s32 _r558,_r2637,_r24;mul.wide.u32 _d338,_r558,8;not.b64 _d339,_d338;mov.u32 _r557,%%lanemask_lt; shr.u32 _r557,_r557,31;
-cvt.u64.u32 _d340,_r557;or.b64 _d337,_d340,_d339;atom.release.gpu.global.add.u64 _d336,[_d1704],_d337;bra.uni _L55;_L85: ld.relaxed.gpu.global.u64 _d1709,[_d5];_L90: .pragma "nounroll";
-shr.u64 _d27,_d1709,32;setp.ne.b64 _p73,_d27,0;@_p73 bra _L91;or.b64 _d296,_d1709,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d1709,_d296;setp.eq.b64 _p77,_d28,_d1709;mov.b32 _r2644,6;
-mov.b64 _d1709,_d28;@_p77 bra _L92;bra.uni _L90;_L48: fence.acq_rel.sys;_L49: shr.u32 _r569,_r566,8;prmt.b32 _r570,_r15,0,0x123U;shr.u32 _r571,_r570,8;cvt.u64.u32 _d352,_r571;shl.b64 _d353,_d352,32;
-cvt.u64.u32 _d354,_r569;or.b64 _d351,_d353,_d354;st.mmio.relaxed.sys.global.u64 [_d17],_d351;_L46: shl.b64 _d357,_d7,3;not.b64 _d358,_d357;mov.u32 _r572,%%lanemask_lt; shr.u32 _r572,_r572,31;
-cvt.u64.u32 _d359,_r572;or.b64 _d356,_d359,_d358;atom.release.gpu.global.add.u64 _d355,[_d1704],_d356;mov.b32 _r2644,26;bra.uni _L55;_L91: cvt.u32.u64 _r433,_d27;setp.gt.u64 _p74,_d1709,111669149695;
-selp.b32 _r25,24,_r433,_p74;mov.b32 _r2644,7;setp.eq.b32 _p75,_r25,6;@_p75 bra _L92;setp.eq.b32 _p76,_r25,10;@_p76 bra _L92;mov.b32 _r2644,_r25;_L92: mov.b64 _d298,4;
-atom.relaxed.gpu.global.or.b64 _d297,[_d1704],_d298;_L55: selp.b32 _r573,0,26,_p29;setp.eq.b32 _p118,_r2644,26;selp.b32 _r2646,_r573,_r2644,_p118;bra.uni _L15;_L17: mov.u64 _d366,%%globaltimer;
-sub.s64 _d368,_d366,_d214;setp.lt.u64 _p138,_d368,50000;@_p138 bra _L93;atom.relaxed.gpu.global.add.u64 _d367,[_d1701],_d368;_L93: not.pred _p139,_p997;@_p139 bra _L94;mov.b32 _r585,-1;
-atom.relaxed.gpu.global.add.u32 _r584,[_d29],_r585;_L94: setp.gt.u32 _p137,_r2647,25;selp.b32 _r2651,24,_r2647,_p137;setp.eq.b32 _p140,_r2651,0;mov.b32 _r2794,0;@_p140 bra _L8;
-ld.b64 _d369,[_d1704+184];setp.eq.b64 _p141,_d369,0;mov.b32 _r2649,0;mov.b32 _r2648,_r2649;@_p141 bra _L95;ld.relaxed.sys.global.u32 _r2648,[_d369];_L95: ld.b64 _d370,[_d1704+192];
-ld.b64 _d371,[_d370+8];setp.eq.b64 _p142,_d371,0;@_p142 bra _L96;ld.relaxed.sys.global.u32 _r586,[_d371];shl.b32 _r587,_r586,4;and.b32 _r2649,_r587,65520;_L96: ld.acquire.gpu.global.u64 _d372,[_d5];
-cvt.u32.u64 _r588,_d372;add.s32 _r589,_r2648,_r588;shl.b32 _r590,_r589,17;or.b32 _r591,_r590,_r2649;or.b32 _r2650,_r591,65536;xor.b32 _r592,_r2650,_r2627;setp.gt.u32 _p143,_r592,65535;@_p143 bra _L97;
-setp.gt.u32 _p144,_r592,15;or.pred _p145,_p142,_p144;and.b32 _r593,_r2627,15;selp.b32 _r594,1,0,_p145;add.s32 _r595,_r593,_r594;or.b32 _r2650,_r595,_r2650;_L97: shr.u32 _r596,_r2650,3;
-and.b32 _r597,_r596,1;setp.ne.b32 _p146,_r597,0;setp.ne.b32 _p147,_r2651,6;or.pred _p148,_p147,_p146;ld.b64 _d32,[_d1704+192];@_p148 bra _L98;ld.b64 _d373,[_d32];shr.u64 _d1705,_d373,3;
-mov.b32 _r2627,_r2650;bra.uni _L9;_L98: ld.b64 _d374,[_d32+96];setp.eq.b64 _p149,_d374,0;@_p149 bra _L99;add.s64 _d375,_d32,104;mov.b32 _r599,1;atom.relaxed.gpu.global.add.u32 _r598,[_d375],_r599;
-add.s32 _r45,_r598,1;and.b32 _r46,_r45,15;shl.b32 _r601,_r599,_r46;add.s64 _d389,_d32,108;atom.acquire.gpu.global.or.b32 _r600,[_d389],_r601;and.b32 _r602,_r601,_r600;setp.ne.b32 _p150,_r602,0;
-@_p150 bra _L99;ld.b64 _d390,[_d32+96];mul.wide.u32 _d391,_r46,64;add.s64 _d376,_d390,_d391;mov.b64 _d377,0;st.relaxed.sys.global.u64 [_d376],_d377;fence.acq_rel.sys;
-ld.relaxed.gpu.global.u64 _d378,[_d1704];shr.u64 _d383,_d378,32;ld.acquire.gpu.global.u64 _d379,[_d5];and.b64 _d381,_d379,4294967295;add.s64 _d380,_d376,40;st.relaxed.sys.global.u64 [_d380],_d381;
-add.s64 _d382,_d376,32;st.relaxed.sys.global.u64 [_d382],_d383;add.s64 _d384,_d376,24;st.relaxed.sys.global.u64 [_d384],_d377;add.s64 _d385,_d376,16;st.relaxed.sys.global.u64 [_d385],_d1704;
-shl.b32 _r610,_r2651,16;or.b32 _r611,_r610,774;mov.u32 _r603,%%ctaid.x;mov.u32 _r604,%%ctaid.y;mov.u32 _r605,%%ctaid.z;mov.u32 _r606,%%nctaid.y;mad.lo.s32 _r612,_r606,_r605,_r604;
-mov.u32 _r607,%%nctaid.x;mad.lo.s32 _r613,_r612,_r607,_r603;cvt.u64.u32 _d392,_r613;shl.b64 _d393,_d392,32;cvt.u64.u32 _d394,_r611;or.b64 _d387,_d393,_d394;add.s64 _d386,_d376,8;
-st.relaxed.sys.global.u64 [_d386],_d387;cvt.u64.u32 _d388,_r45;st.release.sys.global.u64 [_d376],_d388;not.b32 _r609,_r601;atom.release.gpu.global.and.b32 _r608,[_d389],_r609;_L99:
-ld.relaxed.gpu.global.u64 _d1710,[_d5];_L100: .pragma "nounroll";shr.u64 _d33,_d1710,32;setp.ne.b64 _p151,_d33,0;@_p151 bra _L101;cvt.u64.u32 _d396,_r2651;shl.b64 _d397,_d396,32;
-or.b64 _d395,_d1710,_d397;atom.release.gpu.global.cas.b64 _d34,[_d5],_d1710,_d395;setp.eq.b64 _p155,_d34,_d1710;mov.b64 _d1710,_d34;@_p155 bra _L102;bra.uni _L100;_L101: cvt.u32.u64 _r614,_d33;
-setp.gt.u64 _p152,_d1710,111669149695;selp.b32 _r47,24,_r614,_p152;mov.b32 _r2651,7;setp.eq.b32 _p153,_r47,6;@_p153 bra _L102;setp.eq.b32 _p154,_r47,10;@_p154 bra _L102;mov.b32 _r2651,_r47;_L102:
-mov.b64 _d399,4;atom.relaxed.gpu.global.or.b64 _d398,[_d1704],_d399;mov.b32 _r2794,_r2651;_L8: setp.eq.b32 _p156,_r2794,0;@_p156 bra _L7;bra.uni _L6;_L7: or.pred _p157,_p991,_p994;
-or.pred _p158,_p157,_p2;@_p158 bra _L103;bra.uni _L5;_L103: ld.relaxed.gpu.global.u64 _d400,[_d1704];{ .reg .b32 tmp; mov.b64 {tmp,_r48},_d400; }add.s64 _d402,_d1704,384;
-ld.acquire.gpu.global.u64 _d401,[_d402];setp.lt.u64 _p159,_d401,4294967296;cvt.u32.u64 _r615,_d401;sub.s32 _r616,_r615,_r48;setp.gt.s32 _p160,_r616,-1;and.pred _p161,_p159,_p160;@_p161 bra _L5;
-mov.b32 _r2652,0;mov.b64 _d1711,100000;_L104: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d403,[_d1704];cvt.u32.u64 _r617,_d403;shr.u32 _r618,_r617,3;setp.ne.b32 _p162,_r618,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r619},_d403; }sub.s32 _r620,_r619,_r618;and.b32 _r621,_r620,31;setp.eq.b32 _p163,_r621,0;selp.b32 _r622,-31,0,_p163;selp.b32 _r623,_r622,0,_p162;
-add.s32 _r624,_r618,_r48;sub.s32 _r625,_r619,_r624;add.s32 _r626,_r625,_r623;setp.gt.s32 _p164,_r626,-1;mov.b32 _r2665,26;@_p164 bra _L105;ld.b64 _d35,[_d1704+136];ld.v2.b64 {_d36,_d37},[_d1704+144];
-ld.v4.b32 {_r49,_r50,_r51,_r627},[_d1704+160];mov.b64 _d405,2;atom.release.gpu.global.or.b64 _d404,[_d1704],_d405;and.b64 _d406,_d404,2;setp.ne.b64 _p165,_d406,0;@_p165 bra _L105;
-and.b64 _d407,_d404,1;setp.ne.b64 _p166,_d407,0;not.pred _p167,_p166;@_p167 bra _L106;mov.u64 _d1712,%%globaltimer;ld.relaxed.gpu.global.u64 _d408,[_d1704];and.b64 _d409,_d408,1;
-setp.ne.b64 _p168,_d409,0;not.pred _p169,_p168;@_p169 bra _L106;bra.uni _L107;_L106: mov.b64 _d421,3;atom.acquire.gpu.global.xor.b64 _d420,[_d1704],_d421;{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d420; }
-cvt.u32.u64 _r630,_d420;shr.u32 _r631,_r630,3;sub.s32 _r53,_r52,_r631;shr.u64 _d422,_d420,2;and.b64 _d423,_d422,1;setp.ne.b64 _p180,_d423,0;setp.eq.b32 _p181,_r631,0;or.pred _p182,_p180,_p181;
-mov.b32 _r2658,_r53;@_p182 bra _L108;bra.uni _L109;_L108: setp.eq.b32 _p213,_r2658,_r53;@_p213 bra _L110;and.b32 _r73,_r51,1;setp.eq.b32 _p214,_r73,0;@_p214 bra _L111;bra.uni _L112;_L111:
-fence.acq_rel.gpu;bra.uni _L113;_L114: setp.eq.b32 _p211,_r2655,0;@_p211 bra _L108;add.s32 _r2658,_r2655,_r2658;sub.s32 _r2656,_r2658,_r52;_L115: setp.lt.s32 _p212,_r2656,0;@_p212 bra _L109;
-bra.uni _L108;_L109: .pragma "nounroll";add.s32 _r55,_r49,-1;and.b32 _r632,_r2658,_r55;shr.u32 _r633,_r632,5;mul.wide.u32 _d440,_r633,8;add.s64 _d425,_d35,_d440;
-ld.relaxed.gpu.global.u64 _d424,[_d425];add.s32 _r634,_r2658,32;and.b32 _r635,_r634,_r55;shr.u32 _r636,_r635,5;mul.wide.u32 _d441,_r636,8;add.s64 _d427,_d35,_d441;
-ld.relaxed.gpu.global.u64 _d426,[_d427];add.s32 _r637,_r2658,64;and.b32 _r638,_r637,_r55;shr.u32 _r639,_r638,5;mul.wide.u32 _d442,_r639,8;add.s64 _d429,_d35,_d442;
-ld.relaxed.gpu.global.u64 _d428,[_d429];add.s32 _r640,_r2658,96;and.b32 _r641,_r640,_r55;shr.u32 _r642,_r641,5;mul.wide.u32 _d443,_r642,8;add.s64 _d431,_d35,_d443;
-ld.relaxed.gpu.global.u64 _d430,[_d431];add.s32 _r643,_r2658,128;and.b32 _r644,_r643,_r55;shr.u32 _r645,_r644,5;mul.wide.u32 _d444,_r645,8;add.s64 _d433,_d35,_d444;
-ld.relaxed.gpu.global.u64 _d432,[_d433];add.s32 _r646,_r2658,160;and.b32 _r647,_r646,_r55;shr.u32 _r648,_r647,5;mul.wide.u32 _d445,_r648,8;add.s64 _d435,_d35,_d445;
-ld.relaxed.gpu.global.u64 _d434,[_d435];add.s32 _r649,_r2658,192;and.b32 _r650,_r649,_r55;shr.u32 _r651,_r650,5;mul.wide.u32 _d446,_r651,8;add.s64 _d437,_d35,_d446;
-ld.relaxed.gpu.global.u64 _d436,[_d437];add.s32 _r652,_r2658,224;and.b32 _r653,_r652,_r55;shr.u32 _r654,_r653,5;mul.wide.u32 _d447,_r654,8;add.s64 _d439,_d35,_d447;
-ld.relaxed.gpu.global.u64 _d438,[_d439];cvt.u32.u64 _r655,_d424;max.u32 _r63,_r49,32;and.b32 _r656,_r2658,_r63;setp.ne.b32 _p183,_r656,0;selp.b32 _r657,-1,0,_p183;xor.b32 _r658,_r655,_r657;
-and.b32 _r659,_r2658,31;shr.u32 _r660,_r658,_r659;not.b32 _r64,_r660;setp.eq.b32 _p184,_r64,0;mov.b32 _r2654,32;@_p184 bra _L116;add.s32 _r661,_r64,-1;not.b32 _r662,_r64;and.b32 _r663,_r662,_r661;
-popc.b32 _r2654,_r663;_L116: and.b32 _r62,_r2658,-32;add.s32 _r2658,_r2654,_r2658;sub.s32 _r664,_r2658,_r62;add.s32 _r665,_r664,-32;setp.lt.s32 _p185,_r665,0;@_p185 bra _L117;cvt.u32.u64 _r666,_d426;
-and.b32 _r667,_r2658,_r63;setp.ne.b32 _p186,_r667,0;selp.b32 _r668,-1,0,_p186;xor.b32 _r669,_r666,_r668;and.b32 _r670,_r2658,31;shr.u32 _r671,_r669,_r670;not.b32 _r66,_r671;setp.eq.b32 _p187,_r66,0;
-mov.b32 _r2657,32;@_p187 bra _L118;add.s32 _r672,_r66,-1;not.b32 _r673,_r66;and.b32 _r674,_r673,_r672;popc.b32 _r2657,_r674;_L118: add.s32 _r2658,_r2657,_r2658;_L117: sub.s32 _r675,_r2658,_r62;
-add.s32 _r676,_r675,-64;setp.lt.s32 _p188,_r676,0;@_p188 bra _L119;cvt.u32.u64 _r56,_d428;and.b32 _r677,_r2658,_r63;setp.ne.b32 _p189,_r677,0;selp.b32 _r678,-1,0,_p189;xor.b32 _r679,_r56,_r678;
-and.b32 _r680,_r2658,31;shr.u32 _r681,_r679,_r680;not.b32 _r67,_r681;setp.eq.b32 _p190,_r67,0;mov.b32 _r2659,32;@_p190 bra _L120;add.s32 _r682,_r67,-1;not.b32 _r683,_r67;and.b32 _r684,_r683,_r682;
-popc.b32 _r2659,_r684;_L120: add.s32 _r2658,_r2659,_r2658;_L119: sub.s32 _r685,_r2658,_r62;add.s32 _r686,_r685,-96;setp.lt.s32 _p191,_r686,0;@_p191 bra _L121;cvt.u32.u64 _r57,_d430;
-and.b32 _r687,_r2658,_r63;setp.ne.b32 _p192,_r687,0;selp.b32 _r688,-1,0,_p192;xor.b32 _r689,_r57,_r688;and.b32 _r690,_r2658,31;shr.u32 _r691,_r689,_r690;not.b32 _r68,_r691;setp.eq.b32 _p193,_r68,0;
-mov.b32 _r2660,32;@_p193 bra _L122;add.s32 _r692,_r68,-1;not.b32 _r693,_r68;and.b32 _r694,_r693,_r692;popc.b32 _r2660,_r694;_L122: add.s32 _r2658,_r2660,_r2658;_L121: sub.s32 _r695,_r2658,_r62;
-add.s32 _r696,_r695,-128;setp.lt.s32 _p194,_r696,0;@_p194 bra _L123;cvt.u32.u64 _r58,_d432;and.b32 _r697,_r2658,_r63;setp.ne.b32 _p195,_r697,0;selp.b32 _r698,-1,0,_p195;xor.b32 _r699,_r58,_r698;
-and.b32 _r700,_r2658,31;shr.u32 _r701,_r699,_r700;not.b32 _r69,_r701;setp.eq.b32 _p196,_r69,0;mov.b32 _r2661,32;@_p196 bra _L124;add.s32 _r702,_r69,-1;not.b32 _r703,_r69;and.b32 _r704,_r703,_r702;
-popc.b32 _r2661,_r704;_L124: add.s32 _r2658,_r2661,_r2658;_L123: sub.s32 _r705,_r2658,_r62;add.s32 _r706,_r705,-160;setp.lt.s32 _p197,_r706,0;@_p197 bra _L125;cvt.u32.u64 _r59,_d434;
-and.b32 _r707,_r2658,_r63;setp.ne.b32 _p198,_r707,0;selp.b32 _r708,-1,0,_p198;xor.b32 _r709,_r59,_r708;and.b32 _r710,_r2658,31;shr.u32 _r711,_r709,_r710;not.b32 _r70,_r711;setp.eq.b32 _p199,_r70,0;
-mov.b32 _r2662,32;@_p199 bra _L126;add.s32 _r712,_r70,-1;not.b32 _r713,_r70;and.b32 _r714,_r713,_r712;popc.b32 _r2662,_r714;_L126: add.s32 _r2658,_r2662,_r2658;_L125: sub.s32 _r715,_r2658,_r62;
-add.s32 _r716,_r715,-192;setp.lt.s32 _p200,_r716,0;@_p200 bra _L127;cvt.u32.u64 _r60,_d436;and.b32 _r717,_r2658,_r63;setp.ne.b32 _p201,_r717,0;selp.b32 _r718,-1,0,_p201;xor.b32 _r719,_r60,_r718;
-and.b32 _r720,_r2658,31;shr.u32 _r721,_r719,_r720;not.b32 _r71,_r721;setp.eq.b32 _p202,_r71,0;mov.b32 _r2663,32;@_p202 bra _L128;add.s32 _r722,_r71,-1;not.b32 _r723,_r71;and.b32 _r724,_r723,_r722;
-popc.b32 _r2663,_r724;_L128: add.s32 _r2658,_r2663,_r2658;_L127: sub.s32 _r725,_r2658,_r62;add.s32 _r726,_r725,-224;setp.lt.s32 _p203,_r726,0;@_p203 bra _L129;cvt.u32.u64 _r61,_d438;
-and.b32 _r727,_r2658,_r63;setp.ne.b32 _p204,_r727,0;selp.b32 _r728,-1,0,_p204;xor.b32 _r729,_r61,_r728;and.b32 _r730,_r2658,31;shr.u32 _r731,_r729,_r730;not.b32 _r72,_r731;setp.eq.b32 _p205,_r72,0;
-mov.b32 _r2664,32;@_p205 bra _L130;add.s32 _r732,_r72,-1;not.b32 _r733,_r72;and.b32 _r734,_r733,_r732;popc.b32 _r2664,_r734;_L130: add.s32 _r2658,_r2664,_r2658;_L129: add.s32 _r735,_r62,256;
-setp.ne.b32 _p206,_r2658,_r735;sub.s32 _r2656,_r2658,_r52;setp.lt.s32 _p207,_r2656,0;and.pred _p208,_p206,_p207;@_p208 bra _L131;bra.uni _L115;_L131: and.b32 _r736,_r2658,31;or.b32 _r737,_r736,32;
-mov.b64 _d451,1;shl.b64 _d450,_d451,_r737;and.b32 _r738,_r2658,_r55;shr.u32 _r739,_r738,5;mul.wide.u32 _d452,_r739,8;add.s64 _d449,_d35,_d452;atom.relaxed.gpu.global.or.b64 _d448,[_d449],_d450;
-and.b32 _r740,_r2658,_r63;setp.ne.b32 _p209,_r740,0;cvt.u32.u64 _r741,_d448;selp.b32 _r742,-1,0,_p209;xor.b32 _r743,_r741,_r742;shr.u32 _r744,_r743,_r736;not.b32 _r65,_r744;setp.eq.b32 _p210,_r65,0;
-mov.b32 _r2655,32;@_p210 bra _L114;add.s32 _r745,_r65,-1;not.b32 _r746,_r65;and.b32 _r747,_r746,_r745;popc.b32 _r2655,_r747;bra.uni _L114;_L107: mov.b32 _r2653,0;bra.uni _L132;_L133:
-ld.relaxed.gpu.global.u64 _d415,[_d1704];and.b64 _d416,_d415,1;setp.ne.b64 _p173,_d416,0;not.pred _p174,_p173;@_p174 bra _L106;_L132: .pragma "nounroll";mov.u64 _d38,%%globaltimer;
-sub.s64 _d39,_d38,_d1712;ld.b64 _d410,[_d1704+192];ld.b64 _d411,[_d410];shr.u64 _d412,_d411,3;setp.le.u64 _p170,_d39,_d412;@_p170 bra _L134;add.s32 _r2653,_r2653,1;setp.eq.b32 _p171,_r2653,8;
-mov.b64 _d1712,_d38;@_p171 bra _L135;_L134: setp.gt.u64 _p172,_d39,32000;@_p172 bra _L136;bra.uni _L133;_L136: shr.u64 _d413,_d39,7;min.u64 _d414,_d413,4000;cvt.u32.u64 _r628,_d414;
-nanosleep.u32 _r628;bra.uni _L133;_L112: fence.acq_rel.sys;_L113: and.b32 _r749,_r2658,65535;prmt.b32 _r748,_r749,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r748;setp.eq.b64 _p215,_d37,0;
-@_p215 bra _L110;@_p214 bra _L137;bra.uni _L138;_L137: fence.acq_rel.gpu;bra.uni _L139;_L138: fence.acq_rel.sys;_L139: shr.u32 _r750,_r748,8;prmt.b32 _r751,_r50,0,0x123U;shr.u32 _r752,_r751,8;
-cvt.u64.u32 _d454,_r752;shl.b64 _d455,_d454,32;cvt.u64.u32 _d456,_r750;or.b64 _d453,_d455,_d456;st.mmio.relaxed.sys.global.u64 [_d37],_d453;_L110: sub.s32 _r754,_r2658,_r53;mul.wide.u32 _d459,_r754,8;
-not.b64 _d460,_d459;mov.u32 _r753,%%lanemask_lt; shr.u32 _r753,_r753,31;cvt.u64.u32 _d461,_r753;or.b64 _d458,_d461,_d460;atom.release.gpu.global.add.u64 _d457,[_d1704],_d458;_L105:
-mov.u64 _d462,%%globaltimer;ld.b64 _d42,[_d1704+192];add.s64 _d43,_d1704,216;mov.b64 _d1714,0;mov.b32 _r75,1;mov.b32 _r74,0;mov.pred _p1000,0;bra.uni _L140;_L141: mov.u64 _d601,%%globaltimer;
-shr.u64 _d605,_d601,18;cvt.u32.u64 _r887,_d605;add.s64 _d602,_d603,44;st.relaxed.gpu.global.u32 [_d602],_r887;ld.relaxed.gpu.global.u32 _r888,[_d603];add.s32 _r889,_r888,1;ld.b64 _d606,[_d603+24];
-add.s64 _d604,_d606,384;st.relaxed.sys.global.u32 [_d604],_r889;st.release.gpu.global.u32 [_d603],_r889;and.b64 _d607,_d1718,-9223090561878065152;setp.eq.b64 _p310,_d607,-9223090561878065152;
-selp.b32 _r75,_r889,1,_p310;mov.b64 _d1714,0;mov.b32 _r74,0;_L140: .pragma "nounroll";setp.ne.b32 _p216,_r2665,26;mov.b32 _r2668,_r2665;@_p216 bra _L142;ld.acquire.gpu.global.u64 _d1717,[_d402];
-setp.gt.u64 _p217,_d1717,4294967295;cvt.u32.u64 _r755,_d1717;sub.s32 _r2666,_r755,_r48;setp.gt.s32 _p218,_r2666,-1;or.pred _p219,_p217,_p218;@_p219 bra _L143;ld.b32 _r756,[_d1704+168];
-and.b32 _r76,_r756,1;setp.eq.b32 _p220,_r76,0;@_p220 bra _L144;bra.uni _L145;_L144: ld.b64 _d44,[_d1704+176];add.s64 _d463,_d44,60;ld.acquire.sys.global.u32 _r760,[_d463];prmt.b32 _r77,_r760,0,0x123U;
-and.b32 _r761,_r77,240;setp.ne.b32 _p223,_r761,208;@_p223 bra _L146;add.s64 _d468,_d44,52;ld.relaxed.sys.global.u32 _r763,[_d468];ld.b64 _d45,[_d1704+264];setp.eq.b64 _p225,_d45,0;@_p225 bra _L147;
-ld.acquire.sys.global.u32 _r765,[_d45];setp.ne.b32 _p226,_r765,0;mov.b64 _d1715,34359738368;@_p226 bra _L148;_L147: shr.u32 _r764,_r763,24;cvt.u16.u32 _s2,_r764;add.s16 _s16,_s2,-18;
-setp.lt.u16 _p227,_s16,2;@_p227 bra _L149;mov.b64 _d1715,34359738368;setp.eq.b16 _p228,_s2,240;@_p228 bra _L148;setp.ne.b16 _p229,_s2,21;@_p229 bra _L150;bra.uni _L148;_L150:
-mov.b64 _d1715,30064771072;bra.uni _L148;_L145: ld.relaxed.gpu.global.u32 _r757,[_d1702];setp.eq.b32 _p221,_r757,0;@_p221 bra _L151;bra.uni _L152;_L151: mov.b32 _r759,1;
-atom.relaxed.gpu.global.or.b32 _r758,[_d1702],_r759;setp.eq.b32 _p222,_r758,0;@_p222 bra _L144;bra.uni _L152;_L146: add.s32 _r762,_r77,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r762; }
-cvt.u16.u64 _s14,_d1717;setp.eq.b16 _p224,_s13,_s14;@_p224 bra _L153;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d464,_s15;add.s64 _d465,_d1717,_d464;and.b64 _d467,_d465,4294967295;
-atom.release.gpu.global.cas.b64 _d466,[_d402],_d1717,_d467;bra.uni _L153;_L149: mov.b64 _d1715,38654705664;_L148: ld.relaxed.gpu.global.u64 _d1716,[_d402];_L154: .pragma "nounroll";
-setp.gt.u64 _p230,_d1716,4294967295;@_p230 bra _L153;or.b64 _d469,_d1716,_d1715;atom.release.gpu.global.cas.b64 _d46,[_d402],_d1716,_d469;setp.eq.b64 _p231,_d46,_d1716;mov.b64 _d1716,_d46;
-@_p231 bra _L153;bra.uni _L154;_L153: @_p220 bra _L152;mov.b32 _r766,0;st.relaxed.gpu.global.u32 [_d1702],_r766;_L152: ld.acquire.gpu.global.u64 _d1717,[_d402];cvt.u32.u64 _r767,_d1717;
-sub.s32 _r2666,_r767,_r48;_L143: setp.lt.u64 _p232,_d1717,4294967296;setp.lt.s32 _p233,_r2666,0;mov.b32 _r2668,26;and.pred _p234,_p232,_p233;@_p234 bra _L142;
-{ .reg .b32 tmp; mov.b64 {tmp,_r768},_d1717; }setp.gt.u64 _p235,_d1717,111669149695;selp.b32 _r78,24,_r768,_p235;mov.b32 _r2667,7;setp.eq.b32 _p236,_r78,10;@_p236 bra _L155;setp.eq.b32 _p237,_r78,6;
-@_p237 bra _L155;setp.ne.b32 _p238,_r78,0;@_p238 bra _L156;mov.b32 _r2667,26;bra.uni _L155;_L156: mov.b32 _r2667,_r78;_L155: setp.eq.b32 _p239,_r2667,26;selp.b32 _r2668,0,_r2667,_p239;_L142:
-setp.eq.b32 _p240,_r2668,26;@_p240 bra _L157;bra.uni _L158;_L157: mov.b64 _d1718,6;mov.pred _p241,-1;not.pred _p242,_p1000;mov.pred _p1000,_p241;@_p242 bra _L159;bra.uni _L160;_L159:
-mov.u64 _d470,%%globaltimer;sub.s64 _d47,_d470,_d462;setp.ge.u64 _p1000,_d47,_d1711;min.u64 _d471,_d1711,3000;setp.gt.u64 _p243,_d471,_d47;@_p243 bra _L161;shr.u64 _d472,_d470,17;
-cvt.u32.u64 _r769,_d472;or.b32 _r773,_r769,1;add.s64 _d473,_d42,32;ld.relaxed.gpu.global.u32 _r772,[_d473];sub.s32 _r770,_r772,_r773;setp.lt.u32 _p244,_r770,3;@_p244 bra _L162;
-setp.ne.b32 _p245,_r772,0;@_p245 bra _L163;bra.uni _L164;_L163: atom.relaxed.gpu.global.cas.b32 _r771,[_d473],_r772,_r773;setp.eq.b32 _p246,_r771,_r772;@_p246 bra _L164;bra.uni _L162;_L164:
-ld.b64 _d48,[_d42+24];setp.eq.b64 _p247,_d48,0;mov.pred _p1001,0;@_p247 bra _L165;ld.relaxed.sys.global.u32 _r774,[_d48];setp.ne.b32 _p1001,_r774,0;_L165: setp.eq.b32 _p248,_r772,0;
-xor.pred _p249,_p248,_p1001;not.pred _p250,_p249;@_p250 bra _L166;selp.b32 _r775,0,_r773,_p1001;st.relaxed.gpu.global.u32 [_d473],_r775;_L166: mov.b64 _d1718,10;@_p1001 bra _L160;_L162:
-setp.eq.b64 _p251,_d1714,0;@_p251 bra _L167;_L168: setp.eq.b64 _p255,_d1714,0;@_p255 bra _L169;add.s64 _d478,_d1714,8;ld.relaxed.gpu.global.u64 _d477,[_d478];add.s64 _d481,_d1714,16;
-ld.relaxed.gpu.global.u64 _d1719,[_d481];ld.b64 _d479,[_d1714+24];ld.acquire.sys.global.u64 _d482,[_d479];and.b64 _d480,_d477,281474976710656;setp.ne.b64 _p256,_d480,0;@_p256 bra _L170;
-setp.eq.b64 _p257,_d482,_d477;@_p257 bra _L169;bra.uni _L171;_L169: ld.b64 _d49,[_d43];setp.eq.b64 _p261,_d49,0;@_p261 bra _L161;shr.u64 _d500,_d47,18;cvt.u32.u64 _r79,_d500;
-setp.eq.b32 _p263,_r74,_r79;mov.pred _p262,0;mov.b64 _d1721,0;mov.pred _p1003,_p262;@_p263 bra _L172;and.b32 _r795,_r75,1;setp.ne.b32 _p264,_r795,0;@_p264 bra _L173;or.b32 _r797,_r75,1;
-atom.acquire.gpu.global.cas.b32 _r796,[_d49],_r75,_r797;setp.ne.b32 _p265,_r796,_r75;@_p265 bra _L173;ld.b64 _d505,[_d49+24];add.s64 _d501,_d505,384;st.relaxed.sys.global.u32 [_d501],_r797;
-add.s64 _d503,_d49,8;ld.relaxed.gpu.global.u64 _d502,[_d503];add.s64 _d507,_d49,16;ld.relaxed.gpu.global.u64 _d1720,[_d507];ld.b64 _d504,[_d49+24];ld.acquire.sys.global.u64 _d508,[_d504];
-and.b64 _d506,_d502,281474976710656;setp.ne.b64 _p266,_d506,0;@_p266 bra _L174;setp.eq.b64 _p267,_d508,_d502;mov.pred _p1002,0;mov.b64 _d1721,0;@_p267 bra _L175;
-st.relaxed.gpu.global.u64 [_d507],_d508;mov.b64 _d1720,_d508;_L174: cvt.u32.u64 _r798,_d1720;cvt.u32.u64 _r799,_d502;sub.s32 _r800,_r798,_r799;and.b32 _r801,_r800,65535;min.u32 _r802,_r801,512;
-shr.u32 _r803,_r798,16;shr.u64 _d509,_d502,16;cvt.u32.u64 _r804,_d509;sub.s32 _r805,_r803,_r804;and.b32 _r806,_r805,65535;min.u32 _r807,_r806,8;setp.lt.u32 _p268,_r801,513;setp.lt.u32 _p269,_r806,9;
-{ .reg .b32 tmp; mov.b64 {tmp,_r808},_d1720; }{ .reg .b32 tmp; mov.b64 {tmp,_r809},_d502; }sub.s32 _r810,_r808,_r809;and.b32 _r811,_r810,65535;min.u32 _r812,_r811,512;cvt.u64.u32 _d510,_r812;
-shl.b64 _d511,_d510,32;selp.b64 _d512,_d511,0,_p269;selp.b64 _d513,_d512,0,_p268;cvt.u64.u32 _d514,_r802;add.s64 _d515,_d502,_d514;and.b64 _d516,_d515,65535;cvt.u64.u32 _d517,_r807;
-add.s64 _d518,_d509,_d517;shl.b64 _d519,_d518,16;and.b64 _d520,_d519,4294901760;or.b64 _d521,_d520,_d516;add.s64 _d522,_d513,_d502;and.b64 _d523,_d522,281470681743360;or.b64 _d524,_d521,_d523;
-setp.eq.b64 _p270,_d524,_d1720;or.b64 _d525,_d524,281474976710656;selp.b64 _d1721,_d524,_d525,_p270;mov.pred _p1002,-1;_L175: mov.pred _p1003,-1;mov.b32 _r74,_r79;@_p1002 bra _L172;
-mov.u64 _d526,%%globaltimer;shr.u64 _d529,_d526,18;cvt.u32.u64 _r813,_d529;add.s64 _d527,_d49,44;st.relaxed.gpu.global.u32 [_d527],_r813;ld.relaxed.gpu.global.u32 _r814,[_d49];add.s32 _r815,_r814,1;
-ld.b64 _d530,[_d49+24];add.s64 _d528,_d530,384;st.relaxed.sys.global.u32 [_d528],_r815;st.release.gpu.global.u32 [_d49],_r815;_L173: ld.relaxed.gpu.global.u32 _r75,[_d49];mov.b32 _r74,_r79;
-mov.b64 _d1721,0;mov.pred _p1003,_p262;_L172: not.pred _p271,_p1003;@_p271 bra _L161;or.b64 _d1718,_d1721,-9223372036854775808;bra.uni _L160;_L158: cvt.u64.u32 _d1718,_r2668;_L160:
-setp.eq.b64 _p273,_d1714,0;@_p273 bra _L176;mov.u64 _d533,%%globaltimer;shr.u64 _d536,_d533,18;cvt.u32.u64 _r817,_d536;add.s64 _d534,_d1714,44;st.relaxed.gpu.global.u32 [_d534],_r817;
-ld.relaxed.gpu.global.u32 _r818,[_d1714];add.s32 _r819,_r818,1;ld.b64 _d537,[_d1714+24];add.s64 _d535,_d537,384;st.relaxed.sys.global.u32 [_d535],_r819;st.release.gpu.global.u32 [_d1714],_r819;_L176:
-setp.eq.b64 _p274,_d1718,0;mov.b32 _r2681,0;@_p274 bra _L177;setp.gt.u64 _p275,_d1718,4611686018427387903;cvt.u32.u64 _r2621,_d1718;@_p275 bra _L178;bra.uni _L179;_L178:
-and.b64 _d540,_d1718,4611686018427387904;setp.eq.b64 _p276,_d540,0;add.s64 _d541,_d42,16;selp.b64 _d542,_d43,_d541,_p276;ld.b64 _d603,[_d542];add.s64 _d539,_d603,8;
-ld.relaxed.gpu.global.u64 _d538,[_d539];shr.u32 _r820,_r2621,16;shr.u64 _d543,_d538,16;cvt.u32.u64 _r80,_d543;sub.s32 _r821,_r820,_r80;and.b32 _r81,_r821,65535;setp.eq.b32 _p277,_r81,0;
-@_p277 bra _L180;mov.b32 _r2669,0;bra.uni _L181;_L182: add.s32 _r2669,_r2669,1;setp.ne.b32 _p289,_r2669,_r81;@_p289 bra _L181;bra.uni _L180;_L181: .pragma "nounroll";ld.b32 _r830,[_d603+4];
-and.b32 _r831,_r80,65535;add.s32 _r832,_r2669,_r831;add.s32 _r833,_r830,2147483647;and.b32 _r834,_r833,_r832;add.s32 _r835,_r834,_r830;ld.b64 _d546,[_d603+32];mul.wide.u32 _d547,_r835,32;
-add.s64 _d544,_d546,_d547;ld.global.v4.u32 {_r822,_r823,_r824,_r825},[_d544];add.s64 _d545,_d544,16;ld.global.v4.u32 {_r826,_r827,_r828,_r829},[_d545];cvt.u64.u32 _d548,_r823;shl.b64 _d549,_d548,32;
-cvt.u64.u32 _d550,_r822;or.b64 _d51,_d549,_d550;cvt.u64.u32 _d551,_r825;shl.b64 _d552,_d551,32;cvt.u64.u32 _d553,_r824;or.b64 _d52,_d552,_d553;neg.s32 _r836,_r822;and.b32 _r837,_r836,15;
-min.u32 _r82,_r826,_r837;sub.s32 _r83,_r826,_r82;and.b32 _r2673,_r83,-16;or.b32 _r838,_r822,_r824;or.b32 _r84,_r838,_r826;and.b32 _r839,_r84,7;setp.ne.b32 _p278,_r839,0;@_p278 bra _L183;bra.uni _L184;
-_L183: and.b32 _r840,_r84,3;setp.eq.b32 _p279,_r840,0;setp.eq.b32 _p992,_r826,_r2673;@_p279 bra _L185;@_p992 bra _L186;sub.s32 _r86,_r826,_r2673;mov.b32 _r2671,0;_L187: .pragma "nounroll";
-setp.lt.u32 _p280,_r2671,_r82;selp.b32 _r842,0,_r2673,_p280;add.s32 _r843,_r842,_r2671;cvt.u64.u32 _d556,_r843;add.s64 _d555,_d51,_d556;add.s64 _d554,_d52,_d556;ld.global.u8 _r841,[_d554];
-st.global.u8 [_d555],_r841;add.s32 _r2671,_r2671,1;setp.eq.b32 _p281,_r86,_r2671;@_p281 bra _L186;bra.uni _L187;_L184: setp.eq.b32 _p284,_r826,_r2673;@_p284 bra _L186;sub.s32 _r85,_r826,_r2673;
-mov.b32 _r2670,0;_L188: .pragma "nounroll";setp.lt.u32 _p285,_r2670,_r82;selp.b32 _r847,0,_r2673,_p285;add.s32 _r848,_r847,_r2670;cvt.u64.u32 _d563,_r848;add.s64 _d562,_d51,_d563;
-add.s64 _d561,_d52,_d563;ld.global.u64 _d560,[_d561];st.global.u64 [_d562],_d560;add.s32 _r2670,_r2670,8;setp.lt.u32 _p286,_r2670,_r85;@_p286 bra _L188;bra.uni _L186;_L185: @_p992 bra _L186;
-sub.s32 _r87,_r826,_r2673;mov.b32 _r2672,0;_L189: .pragma "nounroll";setp.lt.u32 _p282,_r2672,_r82;selp.b32 _r845,0,_r2673,_p282;add.s32 _r846,_r845,_r2672;cvt.u64.u32 _d559,_r846;
-add.s64 _d558,_d51,_d559;add.s64 _d557,_d52,_d559;ld.global.u32 _r844,[_d557];st.global.u32 [_d558],_r844;add.s32 _r2672,_r2672,4;setp.lt.u32 _p283,_r2672,_r87;@_p283 bra _L189;_L186:
-setp.lt.s32 _p287,_r83,16;@_p287 bra _L182;cvt.u64.u32 _d564,_r82;add.s64 _d1723,_d52,_d564;add.s64 _d1722,_d51,_d564;_L190: .pragma "nounroll";ld.global.v4.u32 {_r849,_r850,_r851,_r852},[_d1723];
-add.s64 _d1723,_d1723,16;st.global.v4.u32 [_d1722],{_r849,_r850,_r851,_r852};add.s64 _d1722,_d1722,16;add.s32 _r2673,_r2673,-16;setp.gt.s32 _p288,_r2673,0;@_p288 bra _L190;bra.uni _L182;_L180:
-and.b64 _d50,_d1718,4611686018427387903;mov.b32 _r853,0;mov.b32 _r2674,_r853;bra.uni _L191;_L192: st.global.u64 [_d54],_d53;_L193: add.s32 _r2674,_r2674,1;setp.lt.u32 _p297,_r2674,_r89;
-@_p297 bra _L191;bra.uni _L194;_L191: .pragma "nounroll";cvt.u32.u64 _r88,_d538;sub.s32 _r854,_r2621,_r88;and.b32 _r89,_r854,65535;setp.ge.u32 _p290,_r2674,_r89;mov.b64 _d53,0;mov.b64 _d54,_d53;
-mov.b32 _r2675,_r853;@_p290 bra _L195;and.b32 _r862,_r88,65535;add.s32 _r863,_r2674,_r862;ld.b32 _r864,[_d603+4];add.s32 _r865,_r864,2147483647;and.b32 _r866,_r865,_r863;ld.b64 _d567,[_d603+32];
-mul.wide.u32 _d568,_r866,32;add.s64 _d565,_d567,_d568;ld.global.v4.u32 {_r855,_r856,_r857,_r858},[_d565];add.s64 _d566,_d565,16;ld.global.v4.u32 {_r2675,_r859,_r860,_r861},[_d566];
-cvt.u64.u32 _d569,_r856;shl.b64 _d570,_d569,32;cvt.u64.u32 _d571,_r855;or.b64 _d54,_d570,_d571;cvt.u64.u32 _d572,_r858;shl.b64 _d573,_d572,32;cvt.u64.u32 _d574,_r857;or.b64 _d53,_d573,_d574;_L195:
-setp.eq.b32 _p291,_r2675,4;@_p291 bra _L196;setp.ne.b32 _p292,_r2675,8;@_p292 bra _L197;and.b64 _d576,_d54,7;setp.ne.b64 _p294,_d576,0;@_p294 bra _L197;bra.uni _L192;_L196: and.b64 _d575,_d54,3;
-setp.eq.b64 _p293,_d575,0;@_p293 bra _L198;_L197: setp.eq.b32 _p295,_r2675,0;@_p295 bra _L193;cvt.u64.u32 _d1724,_r2675;_L199: .pragma "nounroll";cvt.u32.u64 _r868,_d53;st.global.u8 [_d54],_r868;
-add.s64 _d54,_d54,1;shr.u64 _d53,_d53,8;add.s64 _d1724,_d1724,-1;setp.ne.b64 _p296,_d1724,0;@_p296 bra _L199;bra.uni _L193;_L198: cvt.u32.u64 _r867,_d53;st.global.u32 [_d54],_r867;bra.uni _L193;_L194:
-{ .reg .b32 tmp; mov.b64 {tmp,_r869},_d1718; }{ .reg .b32 tmp; mov.b64 {tmp,_r870},_d538; }sub.s32 _r871,_r869,_r870;and.b32 _r2677,_r871,65535;setp.eq.b32 _p298,_r2677,0;@_p298 bra _L200;
-shr.u64 _d55,_d538,32;cvt.u32.u64 _r872,_d55;and.b32 _r2676,_r872,65535;bra.uni _L201;_L202: add.s32 _r2677,_r2677,-1;add.s32 _r2676,_r2676,1;setp.eq.b32 _p308,_r2677,0;@_p308 bra _L200;_L201:
-.pragma "nounroll";ld.b32 _r881,[_d603+4];shl.b32 _r882,_r881,1;add.s32 _r883,_r881,2147483647;and.b32 _r884,_r883,_r2676;add.s32 _r885,_r884,_r882;ld.b64 _d579,[_d603+32];mul.wide.u32 _d580,_r885,32;
-add.s64 _d577,_d579,_d580;ld.global.v4.u32 {_r873,_r874,_r875,_r876},[_d577];add.s64 _d578,_d577,16;ld.global.v4.u32 {_r877,_r878,_r879,_r880},[_d578];cvt.u64.u32 _d61,_r879;and.b64 _d590,_d61,4;
-setp.ne.b64 _p301,_d590,0;@_p301 bra _L203;fence.acq_rel.gpu;bra.uni _L204;_L203: fence.acq_rel.sys;_L204: cvt.u64.u32 _d581,_r874;shl.b64 _d56,_d581,32;cvt.u64.u32 _d57,_r873;cvt.u64.u32 _d582,_r876;
-shl.b64 _d583,_d582,32;cvt.u64.u32 _d584,_r875;or.b64 _d58,_d583,_d584;cvt.u64.u32 _d585,_r878;shl.b64 _d586,_d585,32;cvt.u64.u32 _d587,_r877;or.b64 _d59,_d586,_d587;cvt.u64.u32 _d588,_r880;
-shl.b64 _d60,_d588,32;and.b64 _d589,_d61,3;setp.eq.b64 _p299,_d589,1;selp.b16 _s17,1,2,_p299;setp.eq.b64 _p300,_d589,0;selp.b16 _s3,0,_s17,_p300;and.b64 _d591,_d57,4294967294;or.b64 _d62,_d56,_d591;
-and.b64 _d592,_d57,1;setp.ne.b64 _p302,_d592,0;@_p302 bra _L205;setp.eq.b16 _p305,_s3,0;@_p305 bra _L206;setp.eq.b16 _p306,_s3,1;@_p306 bra _L207;bra.uni _L208;_L207:
-atom.relaxed.sys.global.add.u64 _d1725,[_d62],_d58;bra.uni _L209;_L205: setp.eq.b16 _p303,_s3,2;@_p303 bra _L210;setp.eq.b16 _p304,_s3,1;@_p304 bra _L211;bra.uni _L212;_L211:
-atom.relaxed.gpu.global.add.u64 _d1725,[_d62],_d58;bra.uni _L209;_L206: st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1725,0;bra.uni _L209;_L210:
-atom.relaxed.gpu.global.cas.b64 _d1725,[_d62],_d59,_d58;bra.uni _L209;_L208: atom.relaxed.sys.global.cas.b64 _d1725,[_d62],_d59,_d58;bra.uni _L209;_L212: st.relaxed.sys.global.u64 [_d62],_d58;
-mov.b64 _d1725,0;_L209: and.b64 _d593,_d61,4294967288;or.b64 _d594,_d60,_d593;setp.eq.b64 _p307,_d594,0;@_p307 bra _L202;st.relaxed.sys.global.u64 [_d594],_d1725;bra.uni _L202;_L200:
-mov.u64 _d595,%%globaltimer;shr.u64 _d597,_d595,18;cvt.u32.u64 _r886,_d597;add.s64 _d596,_d603,40;st.relaxed.gpu.global.u32 [_d596],_r886;st.relaxed.gpu.global.u64 [_d539],_d50;
-and.b64 _d598,_d1718,281474976710656;setp.ne.b64 _p309,_d598,0;@_p309 bra _L141;fence.acq_rel.sys;ld.b64 _d600,[_d603+24];add.s64 _d599,_d600,256;st.relaxed.sys.global.u64 [_d599],_d50;bra.uni _L141;
-_L161: setp.gt.u64 _p272,_d47,32000;@_p272 bra _L213;bra.uni _L140;_L213: shr.u64 _d531,_d47,7;min.u64 _d532,_d531,4000;cvt.u32.u64 _r816,_d532;nanosleep.u32 _r816;bra.uni _L140;_L167:
-ld.b64 _d474,[_d42+16];setp.eq.b64 _p252,_d474,0;mov.b64 _d1714,0;@_p252 bra _L168;ld.relaxed.gpu.global.u32 _r778,[_d474];and.b32 _r776,_r778,1;setp.ne.b32 _p253,_r776,0;@_p253 bra _L168;
-or.b32 _r779,_r778,1;atom.acquire.gpu.global.cas.b32 _r777,[_d474],_r778,_r779;setp.ne.b32 _p254,_r777,_r778;@_p254 bra _L168;ld.b64 _d476,[_d474+24];add.s64 _d475,_d476,384;
-st.relaxed.sys.global.u32 [_d475],_r779;mov.b64 _d1714,_d474;bra.uni _L168;_L171: st.relaxed.gpu.global.u64 [_d481],_d482;mov.b64 _d1719,_d482;_L170: cvt.u32.u64 _r780,_d1719;cvt.u32.u64 _r781,_d477;
-sub.s32 _r782,_r780,_r781;and.b32 _r783,_r782,65535;min.u32 _r784,_r783,512;shr.u32 _r785,_r780,16;shr.u64 _d483,_d477,16;cvt.u32.u64 _r786,_d483;sub.s32 _r787,_r785,_r786;and.b32 _r788,_r787,65535;
-min.u32 _r789,_r788,8;setp.lt.u32 _p258,_r783,513;setp.lt.u32 _p259,_r788,9;{ .reg .b32 tmp; mov.b64 {tmp,_r790},_d1719; }{ .reg .b32 tmp; mov.b64 {tmp,_r791},_d477; }sub.s32 _r792,_r790,_r791;
-and.b32 _r793,_r792,65535;min.u32 _r794,_r793,512;cvt.u64.u32 _d484,_r794;shl.b64 _d485,_d484,32;selp.b64 _d486,_d485,0,_p259;selp.b64 _d487,_d486,0,_p258;cvt.u64.u32 _d488,_r784;
-add.s64 _d489,_d477,_d488;and.b64 _d490,_d489,65535;cvt.u64.u32 _d491,_r789;add.s64 _d492,_d483,_d491;shl.b64 _d493,_d492,16;and.b64 _d494,_d493,4294901760;or.b64 _d495,_d494,_d490;
-add.s64 _d496,_d487,_d477;and.b64 _d497,_d496,281470681743360;or.b64 _d498,_d495,_d497;setp.eq.b64 _p260,_d498,_d1719;selp.b64 _d499,4611686018427387904,4611967493404098560,_p260;
-or.b64 _d1718,_d499,_d498;bra.uni _L176;_L179: setp.gt.u64 _p311,_d1718,25;selp.b32 _r2681,24,_r2621,_p311;_L177: mov.u64 _d608,%%globaltimer;sub.s64 _d610,_d608,_d462;setp.lt.u64 _p312,_d610,50000;
-@_p312 bra _L214;atom.relaxed.gpu.global.add.u64 _d609,[_d1701],_d610;_L214: setp.eq.b32 _p313,_r2681,0;mov.b32 _r2682,0;@_p313 bra _L215;ld.b64 _d611,[_d1704+184];setp.eq.b64 _p314,_d611,0;
-mov.b32 _r2679,0;mov.b32 _r2678,_r2679;@_p314 bra _L216;ld.relaxed.sys.global.u32 _r2678,[_d611];_L216: ld.b64 _d612,[_d1704+192];ld.b64 _d613,[_d612+8];setp.eq.b64 _p315,_d613,0;@_p315 bra _L217;
-ld.relaxed.sys.global.u32 _r890,[_d613];shl.b32 _r891,_r890,4;and.b32 _r2679,_r891,65520;_L217: ld.acquire.gpu.global.u64 _d614,[_d402];cvt.u32.u64 _r892,_d614;add.s32 _r893,_r2678,_r892;
-shl.b32 _r894,_r893,17;or.b32 _r895,_r894,_r2679;or.b32 _r2680,_r895,65536;xor.b32 _r896,_r2680,_r2652;setp.gt.u32 _p316,_r896,65535;@_p316 bra _L218;setp.gt.u32 _p317,_r896,15;
-or.pred _p318,_p315,_p317;and.b32 _r897,_r2652,15;selp.b32 _r898,1,0,_p318;add.s32 _r899,_r897,_r898;or.b32 _r2680,_r899,_r2680;_L218: shr.u32 _r900,_r2680,3;and.b32 _r901,_r900,1;
-setp.ne.b32 _p319,_r901,0;setp.ne.b32 _p320,_r2681,6;or.pred _p321,_p320,_p319;ld.b64 _d63,[_d1704+192];@_p321 bra _L219;ld.b64 _d615,[_d63];shr.u64 _d1711,_d615,3;mov.b32 _r2652,_r2680;bra.uni _L104;
-_L135: ld.relaxed.gpu.global.u64 _d1713,[_d402];_L220: .pragma "nounroll";shr.u64 _d40,_d1713,32;setp.ne.b64 _p175,_d40,0;@_p175 bra _L221;or.b64 _d417,_d1713,25769803776;
-atom.release.gpu.global.cas.b64 _d41,[_d402],_d1713,_d417;setp.eq.b64 _p179,_d41,_d1713;mov.b32 _r2665,6;mov.b64 _d1713,_d41;@_p179 bra _L222;bra.uni _L220;_L221: cvt.u32.u64 _r629,_d40;
-setp.gt.u64 _p176,_d1713,111669149695;selp.b32 _r54,24,_r629,_p176;mov.b32 _r2665,7;setp.eq.b32 _p177,_r54,6;@_p177 bra _L222;setp.eq.b32 _p178,_r54,10;@_p178 bra _L222;mov.b32 _r2665,_r54;_L222:
-mov.b64 _d419,4;atom.relaxed.gpu.global.or.b64 _d418,[_d1704],_d419;bra.uni _L105;_L219: ld.b64 _d616,[_d63+96];setp.eq.b64 _p322,_d616,0;@_p322 bra _L223;add.s64 _d617,_d63,104;mov.b32 _r903,1;
-atom.relaxed.gpu.global.add.u32 _r902,[_d617],_r903;add.s32 _r90,_r902,1;and.b32 _r91,_r90,15;shl.b32 _r905,_r903,_r91;add.s64 _d631,_d63,108;atom.acquire.gpu.global.or.b32 _r904,[_d631],_r905;
-and.b32 _r906,_r905,_r904;setp.ne.b32 _p323,_r906,0;@_p323 bra _L223;ld.b64 _d632,[_d63+96];mul.wide.u32 _d633,_r91,64;add.s64 _d618,_d632,_d633;mov.b64 _d619,0;
-st.relaxed.sys.global.u64 [_d618],_d619;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d620,[_d1704];shr.u64 _d625,_d620,32;ld.acquire.gpu.global.u64 _d621,[_d402];and.b64 _d623,_d621,4294967295;
-add.s64 _d622,_d618,40;st.relaxed.sys.global.u64 [_d622],_d623;add.s64 _d624,_d618,32;st.relaxed.sys.global.u64 [_d624],_d625;add.s64 _d626,_d618,24;st.relaxed.sys.global.u64 [_d626],_d619;
-add.s64 _d627,_d618,16;st.relaxed.sys.global.u64 [_d627],_d1704;shl.b32 _r914,_r2681,16;or.b32 _r915,_r914,774;mov.u32 _r907,%%ctaid.x;mov.u32 _r908,%%ctaid.y;mov.u32 _r909,%%ctaid.z;
-mov.u32 _r910,%%nctaid.y;mad.lo.s32 _r916,_r910,_r909,_r908;mov.u32 _r911,%%nctaid.x;mad.lo.s32 _r917,_r916,_r911,_r907;cvt.u64.u32 _d634,_r917;shl.b64 _d635,_d634,32;cvt.u64.u32 _d636,_r915;
-or.b64 _d629,_d635,_d636;add.s64 _d628,_d618,8;st.relaxed.sys.global.u64 [_d628],_d629;cvt.u64.u32 _d630,_r90;st.release.sys.global.u64 [_d618],_d630;not.b32 _r913,_r905;
-atom.release.gpu.global.and.b32 _r912,[_d631],_r913;_L223: ld.relaxed.gpu.global.u64 _d1726,[_d402];_L224: .pragma "nounroll";shr.u64 _d64,_d1726,32;setp.ne.b64 _p324,_d64,0;@_p324 bra _L225;
-cvt.u64.u32 _d638,_r2681;shl.b64 _d639,_d638,32;or.b64 _d637,_d1726,_d639;atom.release.gpu.global.cas.b64 _d65,[_d402],_d1726,_d637;setp.eq.b64 _p328,_d65,_d1726;mov.b64 _d1726,_d65;@_p328 bra _L226;
-bra.uni _L224;_L225: cvt.u32.u64 _r918,_d64;setp.gt.u64 _p325,_d1726,111669149695;selp.b32 _r92,24,_r918,_p325;mov.b32 _r2681,7;setp.eq.b32 _p326,_r92,6;@_p326 bra _L226;setp.eq.b32 _p327,_r92,10;
-@_p327 bra _L226;mov.b32 _r2681,_r92;_L226: mov.b64 _d641,4;atom.relaxed.gpu.global.or.b64 _d640,[_d1704],_d641;mov.b32 _r2682,_r2681;_L215: setp.ne.b32 _p329,_r2682,0;selp.b32 _r2794,_r2682,26,_p329;
-or.pred _p330,_p1,_p329;mov.pred _p996,-1;not.pred _p331,_p330;mov.b64 _d1704,_d1703;@_p331 bra _L4;_L6: setp.ne.b32 _p1020,_r2794,26;or.pred _p332,_p995,_p1020;@_p332 bra _L227;@_p991 bra _L228;
-@_p994 bra _L229;bra.uni _L230;_L229: ld.b64 _d642,[_d1703+200];setp.eq.b64 _p333,_d642,0;selp.b64 _d1703,_d1703,_d642,_p333;_L230: mov.b64 _d1727,100000;mov.b32 _r919,0;mov.b32 _r2684,_r919;
-mov.b32 _r2683,_r919;_L231: .pragma "nounroll";mov.u64 _d643,%%globaltimer;ld.b64 _d67,[_d1703+192];add.s64 _d68,_d1703,216;mov.b64 _d1728,0;mov.b32 _r94,1;mov.pred _p1004,0;mov.b32 _r93,_r919;
-bra.uni _L232;_L233: mov.u64 _d778,%%globaltimer;shr.u64 _d782,_d778,18;cvt.u32.u64 _r1045,_d782;add.s64 _d779,_d780,44;st.relaxed.gpu.global.u32 [_d779],_r1045;
-ld.relaxed.gpu.global.u32 _r1046,[_d780];add.s32 _r1047,_r1046,1;ld.b64 _d783,[_d780+24];add.s64 _d781,_d783,384;st.relaxed.sys.global.u32 [_d781],_r1047;st.release.gpu.global.u32 [_d780],_r1047;
-and.b64 _d784,_d1729,-9223090561878065152;setp.eq.b64 _p411,_d784,-9223090561878065152;selp.b32 _r94,_r1047,1,_p411;mov.b64 _d1728,0;mov.b32 _r93,0;mov.b32 _r2684,_r2700;_L232: .pragma "nounroll";
-add.s64 _d645,_d1703,384;ld.relaxed.gpu.global.u64 _d644,[_d645];{ .reg .b32 tmp; mov.b64 {tmp,_r920},_d644; }setp.gt.u64 _p334,_d644,111669149695;selp.b32 _r95,24,_r920,_p334;
-setp.eq.b32 _p335,_r95,0;@_p335 bra _L234;mov.b32 _r2685,7;setp.eq.b32 _p336,_r95,10;@_p336 bra _L235;setp.ne.b32 _p337,_r95,6;@_p337 bra _L236;bra.uni _L235;_L236: mov.b32 _r2685,_r95;bra.uni _L235;
-_L234: mov.b32 _r2685,26;_L235: setp.eq.b32 _p338,_r2685,26;mov.b32 _r2700,_r2684;@_p338 bra _L237;bra.uni _L238;_L237: add.s64 _d646,_d1703,540;ld.relaxed.gpu.global.u32 _r2686,[_d646];_L239:
-.pragma "nounroll";setp.eq.b32 _p339,_r2686,-1;mov.b32 _r2685,26;mov.b32 _r2700,_r2684;@_p339 bra _L238;not.b32 _r922,_r2686;add.s32 _r923,_r922,-1;and.b32 _r924,_r2686,_r923;popc.b32 _r2700,_r924;
-mov.b32 _r925,1;shl.b32 _r921,_r925,_r2700;atom.acquire.gpu.global.or.b32 _r2686,[_d646],_r921;and.b32 _r926,_r2686,_r921;setp.ne.b32 _p340,_r926,0;mov.b32 _r2685,0;@_p340 bra _L239;_L238:
-setp.eq.b32 _p341,_r2685,26;@_p341 bra _L240;bra.uni _L241;_L240: mov.b64 _d1729,6;mov.pred _p342,-1;not.pred _p343,_p1004;mov.pred _p1004,_p342;@_p343 bra _L242;bra.uni _L243;_L242:
-mov.u64 _d647,%%globaltimer;sub.s64 _d69,_d647,_d643;setp.ge.u64 _p1004,_d69,_d1727;min.u64 _d648,_d1727,3000;setp.gt.u64 _p344,_d648,_d69;@_p344 bra _L244;shr.u64 _d649,_d647,17;
-cvt.u32.u64 _r927,_d649;or.b32 _r931,_r927,1;add.s64 _d650,_d67,32;ld.relaxed.gpu.global.u32 _r930,[_d650];sub.s32 _r928,_r930,_r931;setp.lt.u32 _p345,_r928,3;@_p345 bra _L245;
-setp.ne.b32 _p346,_r930,0;@_p346 bra _L246;bra.uni _L247;_L246: atom.relaxed.gpu.global.cas.b32 _r929,[_d650],_r930,_r931;setp.eq.b32 _p347,_r929,_r930;@_p347 bra _L247;bra.uni _L245;_L247:
-ld.b64 _d70,[_d67+24];setp.eq.b64 _p348,_d70,0;mov.pred _p1005,0;@_p348 bra _L248;ld.relaxed.sys.global.u32 _r932,[_d70];setp.ne.b32 _p1005,_r932,0;_L248: setp.eq.b32 _p349,_r930,0;
-xor.pred _p350,_p349,_p1005;not.pred _p351,_p350;@_p351 bra _L249;selp.b32 _r933,0,_r931,_p1005;st.relaxed.gpu.global.u32 [_d650],_r933;_L249: mov.b64 _d1729,10;@_p1005 bra _L243;_L245:
-setp.eq.b64 _p352,_d1728,0;@_p352 bra _L250;_L251: setp.eq.b64 _p356,_d1728,0;@_p356 bra _L252;add.s64 _d655,_d1728,8;ld.relaxed.gpu.global.u64 _d654,[_d655];add.s64 _d658,_d1728,16;
-ld.relaxed.gpu.global.u64 _d1730,[_d658];ld.b64 _d656,[_d1728+24];ld.acquire.sys.global.u64 _d659,[_d656];and.b64 _d657,_d654,281474976710656;setp.ne.b64 _p357,_d657,0;@_p357 bra _L253;
-setp.eq.b64 _p358,_d659,_d654;@_p358 bra _L252;bra.uni _L254;_L252: ld.b64 _d71,[_d68];setp.eq.b64 _p362,_d71,0;@_p362 bra _L244;shr.u64 _d677,_d69,18;cvt.u32.u64 _r96,_d677;
-setp.eq.b32 _p364,_r93,_r96;mov.pred _p363,0;mov.b64 _d1732,0;mov.pred _p1007,_p363;@_p364 bra _L255;and.b32 _r953,_r94,1;setp.ne.b32 _p365,_r953,0;@_p365 bra _L256;or.b32 _r955,_r94,1;
-atom.acquire.gpu.global.cas.b32 _r954,[_d71],_r94,_r955;setp.ne.b32 _p366,_r954,_r94;@_p366 bra _L256;ld.b64 _d682,[_d71+24];add.s64 _d678,_d682,384;st.relaxed.sys.global.u32 [_d678],_r955;
-add.s64 _d680,_d71,8;ld.relaxed.gpu.global.u64 _d679,[_d680];add.s64 _d684,_d71,16;ld.relaxed.gpu.global.u64 _d1731,[_d684];ld.b64 _d681,[_d71+24];ld.acquire.sys.global.u64 _d685,[_d681];
-and.b64 _d683,_d679,281474976710656;setp.ne.b64 _p367,_d683,0;@_p367 bra _L257;setp.eq.b64 _p368,_d685,_d679;mov.pred _p1006,0;mov.b64 _d1732,0;@_p368 bra _L258;
-st.relaxed.gpu.global.u64 [_d684],_d685;mov.b64 _d1731,_d685;_L257: cvt.u32.u64 _r956,_d1731;cvt.u32.u64 _r957,_d679;sub.s32 _r958,_r956,_r957;and.b32 _r959,_r958,65535;min.u32 _r960,_r959,512;
-shr.u32 _r961,_r956,16;shr.u64 _d686,_d679,16;cvt.u32.u64 _r962,_d686;sub.s32 _r963,_r961,_r962;and.b32 _r964,_r963,65535;min.u32 _r965,_r964,8;setp.lt.u32 _p369,_r959,513;setp.lt.u32 _p370,_r964,9;
-{ .reg .b32 tmp; mov.b64 {tmp,_r966},_d1731; }{ .reg .b32 tmp; mov.b64 {tmp,_r967},_d679; }sub.s32 _r968,_r966,_r967;and.b32 _r969,_r968,65535;min.u32 _r970,_r969,512;cvt.u64.u32 _d687,_r970;
-shl.b64 _d688,_d687,32;selp.b64 _d689,_d688,0,_p370;selp.b64 _d690,_d689,0,_p369;cvt.u64.u32 _d691,_r960;add.s64 _d692,_d679,_d691;and.b64 _d693,_d692,65535;cvt.u64.u32 _d694,_r965;
-add.s64 _d695,_d686,_d694;shl.b64 _d696,_d695,16;and.b64 _d697,_d696,4294901760;or.b64 _d698,_d697,_d693;add.s64 _d699,_d690,_d679;and.b64 _d700,_d699,281470681743360;or.b64 _d701,_d698,_d700;
-setp.eq.b64 _p371,_d701,_d1731;or.b64 _d702,_d701,281474976710656;selp.b64 _d1732,_d701,_d702,_p371;mov.pred _p1006,-1;_L258: mov.pred _p1007,-1;mov.b32 _r93,_r96;@_p1006 bra _L255;
-mov.u64 _d703,%%globaltimer;shr.u64 _d706,_d703,18;cvt.u32.u64 _r971,_d706;add.s64 _d704,_d71,44;st.relaxed.gpu.global.u32 [_d704],_r971;ld.relaxed.gpu.global.u32 _r972,[_d71];add.s32 _r973,_r972,1;
-ld.b64 _d707,[_d71+24];add.s64 _d705,_d707,384;st.relaxed.sys.global.u32 [_d705],_r973;st.release.gpu.global.u32 [_d71],_r973;_L256: ld.relaxed.gpu.global.u32 _r94,[_d71];mov.b32 _r93,_r96;
-mov.b64 _d1732,0;mov.pred _p1007,_p363;_L255: not.pred _p372,_p1007;@_p372 bra _L244;or.b64 _d1729,_d1732,-9223372036854775808;bra.uni _L243;_L241: cvt.u64.u32 _d1729,_r2685;_L243:
-setp.eq.b64 _p374,_d1728,0;@_p374 bra _L259;mov.u64 _d710,%%globaltimer;shr.u64 _d713,_d710,18;cvt.u32.u64 _r975,_d713;add.s64 _d711,_d1728,44;st.relaxed.gpu.global.u32 [_d711],_r975;
-ld.relaxed.gpu.global.u32 _r976,[_d1728];add.s32 _r977,_r976,1;ld.b64 _d714,[_d1728+24];add.s64 _d712,_d714,384;st.relaxed.sys.global.u32 [_d712],_r977;st.release.gpu.global.u32 [_d1728],_r977;_L259:
-setp.eq.b64 _p375,_d1729,0;mov.b32 _r2696,0;@_p375 bra _L260;setp.gt.u64 _p376,_d1729,4611686018427387903;cvt.u32.u64 _r2696,_d1729;@_p376 bra _L261;bra.uni _L260;_L261:
-and.b64 _d717,_d1729,4611686018427387904;setp.eq.b64 _p377,_d717,0;add.s64 _d718,_d67,16;selp.b64 _d719,_d68,_d718,_p377;ld.b64 _d780,[_d719];add.s64 _d716,_d780,8;
-ld.relaxed.gpu.global.u64 _d715,[_d716];shr.u32 _r978,_r2696,16;shr.u64 _d720,_d715,16;cvt.u32.u64 _r97,_d720;sub.s32 _r979,_r978,_r97;and.b32 _r98,_r979,65535;setp.eq.b32 _p378,_r98,0;
-@_p378 bra _L262;mov.b32 _r2687,0;bra.uni _L263;_L264: add.s32 _r2687,_r2687,1;setp.ne.b32 _p392,_r2687,_r98;@_p392 bra _L263;bra.uni _L262;_L263: .pragma "nounroll";ld.b32 _r988,[_d780+4];
-and.b32 _r989,_r97,65535;add.s32 _r990,_r2687,_r989;add.s32 _r991,_r988,2147483647;and.b32 _r992,_r991,_r990;add.s32 _r993,_r992,_r988;ld.b64 _d723,[_d780+32];mul.wide.u32 _d724,_r993,32;
-add.s64 _d721,_d723,_d724;ld.global.v4.u32 {_r980,_r981,_r982,_r983},[_d721];add.s64 _d722,_d721,16;ld.global.v4.u32 {_r984,_r985,_r986,_r987},[_d722];cvt.u64.u32 _d725,_r981;shl.b64 _d726,_d725,32;
-cvt.u64.u32 _d727,_r980;or.b64 _d73,_d726,_d727;cvt.u64.u32 _d728,_r983;shl.b64 _d729,_d728,32;cvt.u64.u32 _d730,_r982;or.b64 _d74,_d729,_d730;neg.s32 _r994,_r980;and.b32 _r995,_r994,15;
-min.u32 _r99,_r984,_r995;sub.s32 _r100,_r984,_r99;and.b32 _r2691,_r100,-16;or.b32 _r996,_r980,_r982;or.b32 _r101,_r996,_r984;and.b32 _r997,_r101,7;setp.ne.b32 _p379,_r997,0;@_p379 bra _L265;
-bra.uni _L266;_L265: and.b32 _r998,_r101,3;setp.eq.b32 _p380,_r998,0;@_p380 bra _L267;setp.eq.b32 _p381,_r984,_r2691;@_p381 bra _L268;sub.s32 _r103,_r984,_r2691;mov.b32 _r2689,0;_L269:
-.pragma "nounroll";setp.lt.u32 _p382,_r2689,_r99;selp.b32 _r1000,0,_r2691,_p382;add.s32 _r1001,_r1000,_r2689;cvt.u64.u32 _d733,_r1001;add.s64 _d732,_d73,_d733;add.s64 _d731,_d74,_d733;
-ld.global.u8 _r999,[_d731];st.global.u8 [_d732],_r999;add.s32 _r2689,_r2689,1;setp.eq.b32 _p383,_r103,_r2689;@_p383 bra _L268;bra.uni _L269;_L266: setp.eq.b32 _p387,_r984,_r2691;@_p387 bra _L268;
-sub.s32 _r102,_r984,_r2691;mov.b32 _r2688,0;_L270: .pragma "nounroll";setp.lt.u32 _p388,_r2688,_r99;selp.b32 _r1005,0,_r2691,_p388;add.s32 _r1006,_r1005,_r2688;cvt.u64.u32 _d740,_r1006;
-add.s64 _d739,_d73,_d740;add.s64 _d738,_d74,_d740;ld.global.u64 _d737,[_d738];st.global.u64 [_d739],_d737;add.s32 _r2688,_r2688,8;setp.lt.u32 _p389,_r2688,_r102;@_p389 bra _L270;bra.uni _L268;_L267:
-setp.eq.b32 _p384,_r984,_r2691;@_p384 bra _L268;sub.s32 _r104,_r984,_r2691;mov.b32 _r2690,0;_L271: .pragma "nounroll";setp.lt.u32 _p385,_r2690,_r99;selp.b32 _r1003,0,_r2691,_p385;
-add.s32 _r1004,_r1003,_r2690;cvt.u64.u32 _d736,_r1004;add.s64 _d735,_d73,_d736;add.s64 _d734,_d74,_d736;ld.global.u32 _r1002,[_d734];st.global.u32 [_d735],_r1002;add.s32 _r2690,_r2690,4;
-setp.lt.u32 _p386,_r2690,_r104;@_p386 bra _L271;_L268: setp.lt.s32 _p390,_r100,16;@_p390 bra _L264;cvt.u64.u32 _d741,_r99;add.s64 _d1734,_d74,_d741;add.s64 _d1733,_d73,_d741;_L272: .pragma "nounroll";
-ld.global.v4.u32 {_r1007,_r1008,_r1009,_r1010},[_d1734];add.s64 _d1734,_d1734,16;st.global.v4.u32 [_d1733],{_r1007,_r1008,_r1009,_r1010};add.s64 _d1733,_d1733,16;add.s32 _r2691,_r2691,-16;
-setp.gt.s32 _p391,_r2691,0;@_p391 bra _L272;bra.uni _L264;_L262: and.b64 _d72,_d1729,4611686018427387903;mov.b32 _r1011,0;mov.b32 _r2692,_r1011;bra.uni _L273;_L274: st.global.u64 [_d76],_d75;_L275:
-add.s32 _r2692,_r2692,1;setp.lt.u32 _p400,_r2692,_r106;@_p400 bra _L273;bra.uni _L276;_L273: .pragma "nounroll";cvt.u32.u64 _r105,_d715;sub.s32 _r1012,_r2696,_r105;and.b32 _r106,_r1012,65535;
-setp.ge.u32 _p393,_r2692,_r106;mov.b64 _d75,0;mov.b64 _d76,_d75;mov.b32 _r2693,_r1011;@_p393 bra _L277;and.b32 _r1020,_r105,65535;add.s32 _r1021,_r2692,_r1020;ld.b32 _r1022,[_d780+4];
-add.s32 _r1023,_r1022,2147483647;and.b32 _r1024,_r1023,_r1021;ld.b64 _d744,[_d780+32];mul.wide.u32 _d745,_r1024,32;add.s64 _d742,_d744,_d745;ld.global.v4.u32 {_r1013,_r1014,_r1015,_r1016},[_d742];
-add.s64 _d743,_d742,16;ld.global.v4.u32 {_r2693,_r1017,_r1018,_r1019},[_d743];cvt.u64.u32 _d746,_r1014;shl.b64 _d747,_d746,32;cvt.u64.u32 _d748,_r1013;or.b64 _d76,_d747,_d748;cvt.u64.u32 _d749,_r1016;
-shl.b64 _d750,_d749,32;cvt.u64.u32 _d751,_r1015;or.b64 _d75,_d750,_d751;_L277: setp.eq.b32 _p394,_r2693,4;@_p394 bra _L278;setp.ne.b32 _p395,_r2693,8;@_p395 bra _L279;and.b64 _d753,_d76,7;
-setp.ne.b64 _p397,_d753,0;@_p397 bra _L279;bra.uni _L274;_L278: and.b64 _d752,_d76,3;setp.eq.b64 _p396,_d752,0;@_p396 bra _L280;_L279: setp.eq.b32 _p398,_r2693,0;@_p398 bra _L275;
-cvt.u64.u32 _d1735,_r2693;_L281: .pragma "nounroll";cvt.u32.u64 _r1026,_d75;st.global.u8 [_d76],_r1026;add.s64 _d76,_d76,1;shr.u64 _d75,_d75,8;add.s64 _d1735,_d1735,-1;setp.ne.b64 _p399,_d1735,0;
-@_p399 bra _L281;bra.uni _L275;_L280: cvt.u32.u64 _r1025,_d75;st.global.u32 [_d76],_r1025;bra.uni _L275;_L276: { .reg .b32 tmp; mov.b64 {tmp,_r1027},_d1729; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1028},_d715; }sub.s32 _r1029,_r1027,_r1028;and.b32 _r2695,_r1029,65535;setp.eq.b32 _p401,_r2695,0;@_p401 bra _L282;shr.u64 _d77,_d715,32;cvt.u32.u64 _r1030,_d77;
-and.b32 _r2694,_r1030,65535;bra.uni _L283;_L284: add.s32 _r2695,_r2695,-1;add.s32 _r2694,_r2694,1;setp.eq.b32 _p409,_r2695,0;@_p409 bra _L282;_L283: .pragma "nounroll";ld.b32 _r1039,[_d780+4];
-shl.b32 _r1040,_r1039,1;add.s32 _r1041,_r1039,2147483647;and.b32 _r1042,_r1041,_r2694;add.s32 _r1043,_r1042,_r1040;ld.b64 _d756,[_d780+32];mul.wide.u32 _d757,_r1043,32;add.s64 _d754,_d756,_d757;
-ld.global.v4.u32 {_r1031,_r1032,_r1033,_r1034},[_d754];add.s64 _d755,_d754,16;ld.global.v4.u32 {_r1035,_r1036,_r1037,_r1038},[_d755];cvt.u64.u32 _d83,_r1037;and.b64 _d767,_d83,4;
-setp.ne.b64 _p404,_d767,0;@_p404 bra _L285;fence.acq_rel.gpu;bra.uni _L286;_L285: fence.acq_rel.sys;_L286: cvt.u64.u32 _d758,_r1032;shl.b64 _d78,_d758,32;cvt.u64.u32 _d79,_r1031;
-cvt.u64.u32 _d759,_r1034;shl.b64 _d760,_d759,32;cvt.u64.u32 _d761,_r1033;or.b64 _d80,_d760,_d761;cvt.u64.u32 _d762,_r1036;shl.b64 _d763,_d762,32;cvt.u64.u32 _d764,_r1035;or.b64 _d81,_d763,_d764;
-cvt.u64.u32 _d765,_r1038;shl.b64 _d82,_d765,32;and.b64 _d766,_d83,3;setp.eq.b64 _p402,_d766,1;selp.b16 _s18,1,2,_p402;setp.eq.b64 _p403,_d766,0;selp.b16 _s4,0,_s18,_p403;and.b64 _d768,_d79,4294967294;
-or.b64 _d84,_d78,_d768;and.b64 _d769,_d79,1;setp.ne.b64 _p405,_d769,0;setp.eq.b16 _p977,_s4,2;@_p405 bra _L287;@_p977 bra _L288;setp.eq.b16 _p407,_s4,1;@_p407 bra _L289;bra.uni _L290;_L289:
-atom.relaxed.sys.global.add.u64 _d1736,[_d84],_d80;bra.uni _L291;_L287: @_p977 bra _L292;setp.eq.b16 _p406,_s4,1;@_p406 bra _L293;bra.uni _L294;_L293:
-atom.relaxed.gpu.global.add.u64 _d1736,[_d84],_d80;bra.uni _L291;_L288: atom.relaxed.sys.global.cas.b64 _d1736,[_d84],_d81,_d80;bra.uni _L291;_L292:
-atom.relaxed.gpu.global.cas.b64 _d1736,[_d84],_d81,_d80;bra.uni _L291;_L290: st.relaxed.sys.global.u64 [_d84],_d80;mov.b64 _d1736,0;bra.uni _L291;_L294: st.relaxed.sys.global.u64 [_d84],_d80;
-mov.b64 _d1736,0;_L291: and.b64 _d770,_d83,4294967288;or.b64 _d771,_d82,_d770;setp.eq.b64 _p408,_d771,0;@_p408 bra _L284;st.relaxed.sys.global.u64 [_d771],_d1736;bra.uni _L284;_L282:
-mov.u64 _d772,%%globaltimer;shr.u64 _d774,_d772,18;cvt.u32.u64 _r1044,_d774;add.s64 _d773,_d780,40;st.relaxed.gpu.global.u32 [_d773],_r1044;st.relaxed.gpu.global.u64 [_d716],_d72;
-and.b64 _d775,_d1729,281474976710656;setp.ne.b64 _p410,_d775,0;@_p410 bra _L233;fence.acq_rel.sys;ld.b64 _d777,[_d780+24];add.s64 _d776,_d777,256;st.relaxed.sys.global.u64 [_d776],_d72;bra.uni _L233;
-_L244: setp.gt.u64 _p373,_d69,32000;mov.b32 _r2684,_r2700;@_p373 bra _L295;bra.uni _L232;_L295: shr.u64 _d708,_d69,7;min.u64 _d709,_d708,4000;cvt.u32.u64 _r974,_d709;nanosleep.u32 _r974;
-mov.b32 _r2684,_r2700;bra.uni _L232;_L250: ld.b64 _d651,[_d67+16];setp.eq.b64 _p353,_d651,0;mov.b64 _d1728,0;@_p353 bra _L251;ld.relaxed.gpu.global.u32 _r936,[_d651];and.b32 _r934,_r936,1;
-setp.ne.b32 _p354,_r934,0;@_p354 bra _L251;or.b32 _r937,_r936,1;atom.acquire.gpu.global.cas.b32 _r935,[_d651],_r936,_r937;setp.ne.b32 _p355,_r935,_r936;@_p355 bra _L251;ld.b64 _d653,[_d651+24];
-add.s64 _d652,_d653,384;st.relaxed.sys.global.u32 [_d652],_r937;mov.b64 _d1728,_d651;bra.uni _L251;_L254: st.relaxed.gpu.global.u64 [_d658],_d659;mov.b64 _d1730,_d659;_L253: cvt.u32.u64 _r938,_d1730;
-cvt.u32.u64 _r939,_d654;sub.s32 _r940,_r938,_r939;and.b32 _r941,_r940,65535;min.u32 _r942,_r941,512;shr.u32 _r943,_r938,16;shr.u64 _d660,_d654,16;cvt.u32.u64 _r944,_d660;sub.s32 _r945,_r943,_r944;
-and.b32 _r946,_r945,65535;min.u32 _r947,_r946,8;setp.lt.u32 _p359,_r941,513;setp.lt.u32 _p360,_r946,9;{ .reg .b32 tmp; mov.b64 {tmp,_r948},_d1730; }{ .reg .b32 tmp; mov.b64 {tmp,_r949},_d654; }
-sub.s32 _r950,_r948,_r949;and.b32 _r951,_r950,65535;min.u32 _r952,_r951,512;cvt.u64.u32 _d661,_r952;shl.b64 _d662,_d661,32;selp.b64 _d663,_d662,0,_p360;selp.b64 _d664,_d663,0,_p359;
-cvt.u64.u32 _d665,_r942;add.s64 _d666,_d654,_d665;and.b64 _d667,_d666,65535;cvt.u64.u32 _d668,_r947;add.s64 _d669,_d660,_d668;shl.b64 _d670,_d669,16;and.b64 _d671,_d670,4294901760;
-or.b64 _d672,_d671,_d667;add.s64 _d673,_d664,_d654;and.b64 _d674,_d673,281470681743360;or.b64 _d675,_d672,_d674;setp.eq.b64 _p361,_d675,_d1730;
-selp.b64 _d676,4611686018427387904,4611967493404098560,_p361;or.b64 _d1729,_d676,_d675;bra.uni _L259;_L260: mov.u64 _d785,%%globaltimer;sub.s64 _d787,_d785,_d643;setp.lt.u64 _p412,_d787,50000;
-add.s64 _d85,_d1703,528;@_p412 bra _L296;atom.relaxed.gpu.global.add.u64 _d786,[_d85],_d787;_L296: setp.eq.b32 _p413,_r2696,0;mov.pred _p1020,-1;mov.pred _p1008,_p1020;@_p413 bra _L297;
-ld.b64 _d788,[_d1703+184];setp.eq.b64 _p414,_d788,0;mov.b32 _r2698,0;mov.b32 _r2697,_r2698;@_p414 bra _L298;ld.relaxed.sys.global.u32 _r2697,[_d788];_L298: ld.b64 _d789,[_d1703+192];
-ld.b64 _d790,[_d789+8];setp.eq.b64 _p415,_d790,0;@_p415 bra _L299;ld.relaxed.sys.global.u32 _r1048,[_d790];shl.b32 _r1049,_r1048,4;and.b32 _r2698,_r1049,65520;_L299:
-ld.acquire.gpu.global.u64 _d791,[_d645];cvt.u32.u64 _r1050,_d791;add.s32 _r1051,_r2697,_r1050;shl.b32 _r1052,_r1051,17;or.b32 _r1053,_r1052,_r2698;or.b32 _r2699,_r1053,65536;
-xor.b32 _r1054,_r2699,_r2683;setp.gt.u32 _p416,_r1054,65535;@_p416 bra _L300;setp.gt.u32 _p417,_r1054,15;or.pred _p418,_p415,_p417;and.b32 _r1055,_r2683,15;selp.b32 _r1056,1,0,_p418;
-add.s32 _r1057,_r1055,_r1056;or.b32 _r2699,_r1057,_r2699;_L300: shr.u32 _r1058,_r2699,3;and.b32 _r1059,_r1058,1;setp.ne.b32 _p419,_r1059,0;setp.ne.b32 _p420,_r2696,6;or.pred _p421,_p420,_p419;
-ld.b64 _d86,[_d1703+192];@_p421 bra _L301;ld.b64 _d792,[_d86];shr.u64 _d1727,_d792,3;mov.b32 _r2684,_r2700;mov.b32 _r2683,_r2699;bra.uni _L231;_L301: ld.b64 _d793,[_d86+96];setp.eq.b64 _p422,_d793,0;
-@_p422 bra _L302;add.s64 _d794,_d86,104;mov.b32 _r1061,1;atom.relaxed.gpu.global.add.u32 _r1060,[_d794],_r1061;add.s32 _r107,_r1060,1;and.b32 _r108,_r107,15;shl.b32 _r1063,_r1061,_r108;
-add.s64 _d808,_d86,108;atom.acquire.gpu.global.or.b32 _r1062,[_d808],_r1063;and.b32 _r1064,_r1063,_r1062;setp.ne.b32 _p423,_r1064,0;@_p423 bra _L302;ld.b64 _d809,[_d86+96];mul.wide.u32 _d810,_r108,64;
-add.s64 _d795,_d809,_d810;mov.b64 _d796,0;st.relaxed.sys.global.u64 [_d795],_d796;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d797,[_d1703];shr.u64 _d802,_d797,32;
-ld.acquire.gpu.global.u64 _d798,[_d645];and.b64 _d800,_d798,4294967295;add.s64 _d799,_d795,40;st.relaxed.sys.global.u64 [_d799],_d800;add.s64 _d801,_d795,32;st.relaxed.sys.global.u64 [_d801],_d802;
-add.s64 _d803,_d795,24;st.relaxed.sys.global.u64 [_d803],_d796;add.s64 _d804,_d795,16;st.relaxed.sys.global.u64 [_d804],_d1703;shl.b32 _r1072,_r2696,16;or.b32 _r1073,_r1072,774;
-mov.u32 _r1065,%%ctaid.x;mov.u32 _r1066,%%ctaid.y;mov.u32 _r1067,%%ctaid.z;mov.u32 _r1068,%%nctaid.y;mad.lo.s32 _r1074,_r1068,_r1067,_r1066;mov.u32 _r1069,%%nctaid.x;
-mad.lo.s32 _r1075,_r1074,_r1069,_r1065;cvt.u64.u32 _d811,_r1075;shl.b64 _d812,_d811,32;cvt.u64.u32 _d813,_r1073;or.b64 _d806,_d812,_d813;add.s64 _d805,_d795,8;st.relaxed.sys.global.u64 [_d805],_d806;
-cvt.u64.u32 _d807,_r107;st.release.sys.global.u64 [_d795],_d807;not.b32 _r1071,_r1063;atom.release.gpu.global.and.b32 _r1070,[_d808],_r1071;_L302: add.s64 _d814,_d1703,552;mov.b32 _r1076,1;
-st.relaxed.gpu.global.u32 [_d814],_r1076;ld.relaxed.gpu.global.u64 _d1737,[_d645];_L303: .pragma "nounroll";shr.u64 _d87,_d1737,32;setp.ne.b64 _p424,_d87,0;@_p424 bra _L304;cvt.u64.u32 _d816,_r2696;
-shl.b64 _d817,_d816,32;or.b64 _d815,_d1737,_d817;atom.release.gpu.global.cas.b64 _d88,[_d645],_d1737,_d815;setp.eq.b64 _p428,_d88,_d1737;mov.pred _p1008,0;mov.b64 _d1737,_d88;mov.b32 _r2700,_r2696;
-@_p428 bra _L297;bra.uni _L303;_L304: cvt.u32.u64 _r1077,_d87;setp.gt.u64 _p425,_d1737,111669149695;selp.b32 _r109,24,_r1077,_p425;mov.b32 _r2700,7;mov.pred _p1008,0;setp.eq.b32 _p426,_r109,6;
-@_p426 bra _L297;setp.eq.b32 _p427,_r109,10;@_p427 bra _L297;mov.b32 _r2700,_r109;_L297: not.pred _p429,_p1008;mov.b64 _d1775,0;mov.b32 _r2794,_r2700;@_p429 bra _L227;add.s64 _d818,_d1703,272;
-ld.relaxed.gpu.global.u32 _r1078,[_d818];setp.lt.u32 _p430,_r1078,2;mov.b32 _r110,1;@_p430 bra _L305;ld.b32 _r1079,[_d1703+252];add.s32 _r110,_r1079,1;_L305: setp.eq.b32 _p431,_r2700,32;
-mov.b32 _r111,0;@_p431 bra _L306;ld.b32 _r111,[_d1703+256];_L306: add.s64 _d819,_d1703,276;ld.relaxed.gpu.global.u32 _r1080,[_d819];setp.ne.b32 _p432,_r1080,0;@_p432 bra _L307;bra.uni _L308;_L307:
-ld.b32 _r1081,[_d1703+168];and.b32 _r1082,_r1081,1;setp.ne.b32 _p433,_r1082,0;@_p433 bra _L308;fence.acq_rel.sys;_L308: add.s32 _r112,_r111,_r110;activemask.b32 _r113;add.s32 _r1083,_r113,-1;
-and.b32 _r1084,_r113,_r1083;setp.eq.b32 _p434,_r1084,0;@_p434 bra _L309;cvt.u64.u32 _d821,_r112;or.b64 _d820,_d821,_d1703;match.any.sync.b64 _r1085,_d820,_r113;setp.gt.u32 _p435,_r112,2;
-mov.b32 _r113,_r1085;@_p435 bra _L310;bra.uni _L309;_L310: mov.u32 _r1086,%%lanemask_lt;add.s32 _r113,_r1086,1;_L309: popc.b32 _r114,_r113;setp.lt.u32 _p436,_r114,2;setp.eq.b32 _p980,_r113,0;
-setp.eq.b32 _p982,_r112,0;setp.ne.b32 _p983,_r111,0;setp.eq.b32 _p984,_r110,0;setp.eq.b32 _p985,_r112,1;add.s64 _d1696,_d1703,548;cvt.u32.u64 _r2608,_d189;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2609},_d189; }cvt.u32.u64 _r2610,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r2611},_d2; }prmt.b32 _r2612,_r302,0,0x123U;mul.wide.u32 _d1697,_r2700,8;add.s64 _d1698,_d1703,536;
-@_p436 bra _L311;bra.uni _L312;_L311: add.s64 _d979,_d1703,128;ld.global.v4.u32 {_r1471,_r1472,_r1473,_r1474},[_d979];add.s64 _d980,_d1703,144;ld.global.v4.u32 {_r1475,_r1476,_r1477,_r1478},[_d980];
-add.s64 _d981,_d1703,160;ld.global.v4.u32 {_r138,_r139,_r140,_r1479},[_d981];cvt.u64.u32 _d984,_r1471;cvt.u64.u32 _d985,_r1472;shl.b64 _d986,_d985,32;or.b64 _d99,_d986,_d984;cvt.u64.u32 _d987,_r1473;
-cvt.u64.u32 _d988,_r1474;shl.b64 _d989,_d988,32;or.b64 _d100,_d989,_d987;cvt.u64.u32 _d990,_r1475;cvt.u64.u32 _d991,_r1476;shl.b64 _d992,_d991,32;or.b64 _d101,_d992,_d990;cvt.u64.u32 _d993,_r1477;
-cvt.u64.u32 _d994,_r1478;shl.b64 _d995,_d994,32;or.b64 _d102,_d995,_d993;cvt.u64.u32 _d89,_r112;mul.lo.s64 _d90,_d89,4294967304;mov.u32 _r1480,%%lanemask_lt; shr.u32 _r1480,_r1480,31;
-cvt.u64.u32 _d91,_r1480;or.b64 _d983,_d90,_d91;atom.relaxed.gpu.global.add.u64 _d982,[_d1703],_d983;ld.acquire.gpu.global.u64 _d103,[_d645];{ .reg .b32 tmp; mov.b64 {tmp,_r2704},_d982; }
-and.b64 _d93,_d982,4294967295;setp.eq.b64 _p512,_d93,0;selp.b16 _s34,1,0,_p512;setp.gt.u64 _p513,_d103,4294967295;cvt.u32.u64 _r1481,_d103;add.s32 _r2749,_r112,_r2704;add.s32 _r1482,_r138,_r1481;
-sub.s32 _r1483,_r1482,_r2749;setp.lt.s32 _p514,_r1483,0;setp.gt.u32 _p515,_r112,32;or.pred _p516,_p513,_p515;mov.b16 _s33,1;or.pred _p517,_p516,_p514;@_p517 bra _L313;add.s32 _r2617,_r138,-1;
-@_p982 bra _L314;selp.b32 _r115,8,0,_p985;and.b32 _r1983,_r2617,_r2704;mul.wide.u32 _d1314,_r1983,64;add.s64 _d94,_d99,_d1314;and.pred _p730,_p983,_p984;shl.b32 _r2615,_r2704,8;shl.b32 _r2616,_r139,8;
-add.s64 _d1699,_d94,16;add.s64 _d1700,_d94,32;@_p730 bra _L315;bra.uni _L316;_L315: ld.b64 _d1323,[_d1703+240];ld.b64 _d1324,[_d1323];ld.b64 _d1325,[_d1323+8];ld.v2.b32 {_r2043,_r2044},[_d1323+16];
-ld.b32 _r2045,[_d1323+24];setp.eq.b32 _p735,_r2045,0;selp.b32 _r2046,0,128,_p735;or.b32 _r2047,_r2046,_r115;cvt.u32.u64 _r2048,_d1325;{ .reg .b32 tmp; mov.b64 {tmp,_r2049},_d1325; }
-prmt.b32 _r2040,_r2044,0,0x123U;prmt.b32 _r2041,_r2049,0,0x123U;prmt.b32 _r2042,_r2048,0,0x123U;and.b32 _r2050,_r2615,16776960;selp.b32 _r2051,16,8,_p735;or.b32 _r2052,_r2051,_r2050;
-cvt.u32.u64 _r2053,_d1324;{ .reg .b32 tmp; mov.b64 {tmp,_r2054},_d1324; }or.b32 _r2055,_r2616,3;prmt.b32 _r2032,_r2052,0,0x123U;prmt.b32 _r2033,_r2055,0,0x123U;shl.b32 _r2034,_r2047,24;
-mov.b32 _r2035,0;st.global.v4.u32 [_d94],{_r2032,_r2033,_r2034,_r2035};prmt.b32 _r2036,_r2054,0,0x123U;prmt.b32 _r2037,_r2053,0,0x123U;prmt.b32 _r2038,_r2043,0,0x123U;
-st.global.v4.u32 [_d1699],{_r2036,_r2037,_r2038,_r2035};mov.b32 _r2039,134217728;st.global.v4.u32 [_d1700],{_r2039,_r2040,_r2041,_r2042};bra.uni _L317;_L312: setp.eq.b32 _p437,_r113,-1;
-add.s64 _d822,_d1703,128;ld.global.v4.u32 {_r1087,_r1088,_r1089,_r1090},[_d822];add.s64 _d823,_d1703,144;ld.global.v4.u32 {_r1091,_r1092,_r1093,_r1094},[_d823];add.s64 _d824,_d1703,160;
-ld.global.v4.u32 {_r138,_r139,_r140,_r1095},[_d824];cvt.u64.u32 _d825,_r1087;cvt.u64.u32 _d826,_r1088;shl.b64 _d827,_d826,32;or.b64 _d99,_d827,_d825;cvt.u64.u32 _d828,_r1089;cvt.u64.u32 _d829,_r1090;
-shl.b64 _d830,_d829,32;or.b64 _d100,_d830,_d828;cvt.u64.u32 _d831,_r1091;cvt.u64.u32 _d832,_r1092;shl.b64 _d833,_d832,32;or.b64 _d101,_d833,_d831;cvt.u64.u32 _d834,_r1093;cvt.u64.u32 _d835,_r1094;
-shl.b64 _d836,_d835,32;or.b64 _d102,_d836,_d834;mov.u32 _r1096,%%lanemask_lt;@_p437 bra _L318;and.b32 _r199,_r1096,_r113;setp.ne.b32 _p438,_r199,0;mul.lo.s32 _r201,_r114,_r112;mov.b64 _d103,0;
-mov.b64 _d1756,_d103;@_p438 bra _L319;cvt.u64.u32 _d838,_r201;mul.lo.s64 _d839,_d838,4294967304;mov.u32 _r1097,%%lanemask_lt; shr.u32 _r1097,_r1097,31;cvt.u64.u32 _d840,_r1097;
-or.b64 _d837,_d839,_d840;atom.relaxed.gpu.global.add.u64 _d1756,[_d1703],_d837;ld.acquire.gpu.global.u64 _d103,[_d645];_L319: mov.b32 _r1099,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r1099,0; vote.sync.ballot.b32 _r1098,vote,_r113; }{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d1756; }mov.b32 _r2741,32;@_p980 bra _L320;add.s32 _r1100,_r113,-1;
-not.b32 _r1101,_r113;and.b32 _r1102,_r1101,_r1100;popc.b32 _r2741,_r1102;_L320: setp.ne.b32 _p439,_r1098,0;setp.eq.b32 _p440,_r199,0;shfl.sync.idx.b32 _r2704,_r202,_r2741,31,_r113;
-cvt.u32.u64 _r1105,_d1756;setp.eq.b32 _p441,_r1105,0;selp.b16 _s33,1,0,_p439;selp.b16 _s34,1,0,_p441;bar.warp.sync _r113;setp.gt.u64 _p442,_d103,4294967295;cvt.u32.u64 _r1106,_d103;
-add.s32 _r1107,_r138,_r1106;add.s32 _r1108,_r201,_r2704;sub.s32 _r1109,_r1107,_r1108;setp.lt.s32 _p443,_r1109,0;setp.gt.u32 _p444,_r201,32;or.pred _p445,_p442,_p444;or.pred _p446,_p445,_p443;
-and.pred _p447,_p440,_p446;selp.b32 _r1104,1,0,_p447;{ .reg .pred vote; setp.ne.u32 vote,_r1104,0; vote.sync.ballot.b32 _r1103,vote,_r113; }setp.eq.b32 _p448,_r1103,0;@_p448 bra _L321;bra.uni _L313;
-_L321: popc.b32 _r200,_r199;mul.lo.s32 _r219,_r200,_r112;@_p982 bra _L322;add.s32 _r220,_r219,_r2704;add.s32 _r1110,_r219,1;setp.eq.b32 _p449,_r1110,_r201;selp.b32 _r221,8,0,_p449;
-add.s32 _r222,_r138,-1;and.b32 _r1111,_r220,_r222;mul.wide.u32 _d841,_r1111,64;add.s64 _d146,_d99,_d841;and.pred _p450,_p983,_p984;add.s32 _r2591,_r110,-1;shl.b32 _r2592,_r139,8;
-shl.b32 _r2594,_r220,8;add.s64 _d1688,_d146,16;add.s64 _d1689,_d146,32;@_p450 bra _L323;bra.uni _L324;_L323: ld.b64 _d850,[_d1703+240];ld.b64 _d851,[_d850];ld.b64 _d852,[_d850+8];
-ld.v2.b32 {_r1171,_r1172},[_d850+16];ld.b32 _r1173,[_d850+24];setp.eq.b32 _p455,_r1173,0;selp.b32 _r1174,0,128,_p455;or.b32 _r1175,_r1174,_r221;cvt.u32.u64 _r1176,_d852;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1177},_d852; }prmt.b32 _r1168,_r1172,0,0x123U;prmt.b32 _r1169,_r1177,0,0x123U;prmt.b32 _r1170,_r1176,0,0x123U;and.b32 _r1178,_r2594,16776960;selp.b32 _r1179,16,8,_p455;
-or.b32 _r1180,_r1179,_r1178;cvt.u32.u64 _r1181,_d851;{ .reg .b32 tmp; mov.b64 {tmp,_r1182},_d851; }or.b32 _r1183,_r2592,3;prmt.b32 _r1160,_r1180,0,0x123U;prmt.b32 _r1161,_r1183,0,0x123U;
-shl.b32 _r1162,_r1175,24;mov.b32 _r1163,0;st.global.v4.u32 [_d146],{_r1160,_r1161,_r1162,_r1163};prmt.b32 _r1164,_r1182,0,0x123U;prmt.b32 _r1165,_r1181,0,0x123U;prmt.b32 _r1166,_r1171,0,0x123U;
-st.global.v4.u32 [_d1688],{_r1164,_r1165,_r1166,_r1163};mov.b32 _r1167,134217728;st.global.v4.u32 [_d1689],{_r1167,_r1168,_r1169,_r1170};bra.uni _L325;_L318: setp.ne.b32 _p475,_r1096,0;
-shl.b32 _r198,_r112,5;mov.b64 _d103,0;mov.b64 _d1755,_d103;@_p475 bra _L326;cvt.u64.u32 _d909,_r198;mul.lo.s64 _d910,_d909,4294967304;mov.u32 _r1282,%%lanemask_lt; shr.u32 _r1282,_r1282,31;
-cvt.u64.u32 _d911,_r1282;or.b64 _d908,_d910,_d911;atom.relaxed.gpu.global.add.u64 _d1755,[_d1703],_d908;ld.acquire.gpu.global.u64 _d103,[_d645];_L326: setp.eq.b32 _p476,_r1096,0;mov.b32 _r1284,1;
-mov.b32 _r1285,-1;{ .reg .pred vote; setp.ne.u32 vote,_r1284,0; vote.sync.ballot.b32 _r1283,vote,_r1285; }setp.ne.b32 _p477,_r1283,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1286},_d1755; }mov.b32 _r1287,0;
-shfl.sync.idx.b32 _r2704,_r1286,_r1287,31,_r1285;cvt.u32.u64 _r1290,_d1755;setp.eq.b32 _p478,_r1290,0;selp.b16 _s33,1,0,_p477;selp.b16 _s34,1,0,_p478;bar.warp.sync _r1285;
-setp.gt.u64 _p479,_d103,4294967295;cvt.u32.u64 _r1291,_d103;add.s32 _r1292,_r138,_r1291;add.s32 _r1293,_r198,_r2704;sub.s32 _r1294,_r1292,_r1293;setp.lt.s32 _p480,_r1294,0;setp.gt.u32 _p481,_r198,32;
-or.pred _p482,_p479,_p481;or.pred _p483,_p482,_p480;and.pred _p484,_p476,_p483;selp.b32 _r1289,1,0,_p484;{ .reg .pred vote; setp.ne.u32 vote,_r1289,0; vote.sync.ballot.b32 _r1288,vote,_r1285; }
-setp.eq.b32 _p485,_r1288,0;@_p485 bra _L327;_L313: mul.lo.s32 _r126,_r114,_r112;mov.u32 _r1484,%%lanemask_lt;and.b32 _r127,_r1484,_r113;popc.b32 _r1486,_r127;mul.lo.s32 _r128,_r1486,_r112;
-add.s32 _r1487,_r2704,_r128;add.s32 _r2749,_r1487,_r112;sub.s32 _r129,-2,_r128;add.s32 _r130,_r1487,1;shl.b32 _r131,_r130,8;add.s32 _r134,_r110,-1;add.s32 _r132,_r134,_r111;neg.s32 _r133,_r110;
-mov.b32 _r1485,0;mov.pred _p1014,0;mov.pred _p1009,_p1014;mov.b32 _r135,_r1485;bra.uni _L328;_L329: bar.warp.sync _r113;@_p518 bra _L330;_L331: add.s32 _r135,_r137,_r135;setp.eq.b32 _p722,_r135,_r126;
-@_p722 bra _L332;_L328: .pragma "nounroll";sub.s32 _r1488,_r126,_r135;min.u32 _r136,_r138,_r1488;min.u32 _r137,_r136,32;setp.eq.b32 _p518,_r127,0;mov.b32 _r2705,_r1485;@_p518 bra _L333;bra.uni _L334;
-_L333: setp.lt.u64 _p519,_d103,4294967296;cvt.u32.u64 _r1489,_d103;sub.s32 _r1490,_r2704,_r138;add.s32 _r1491,_r1490,_r135;add.s32 _r142,_r1491,_r137;sub.s32 _r1492,_r1489,_r142;
-setp.gt.s32 _p520,_r1492,-1;and.pred _p521,_p519,_p520;mov.b32 _r2705,_r1485;@_p521 bra _L334;mov.b32 _r2707,0;mov.b64 _d1738,100000;_L335: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d996,[_d1703];
-cvt.u32.u64 _r1493,_d996;shr.u32 _r1494,_r1493,3;setp.ne.b32 _p522,_r1494,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1495},_d996; }sub.s32 _r1496,_r1495,_r1494;and.b32 _r1497,_r1496,31;
-setp.eq.b32 _p523,_r1497,0;selp.b32 _r1498,-31,0,_p523;selp.b32 _r1499,_r1498,0,_p522;add.s32 _r1500,_r142,_r1494;sub.s32 _r1501,_r1495,_r1500;add.s32 _r1502,_r1501,_r1499;setp.gt.s32 _p524,_r1502,-1;
-mov.b32 _r2720,26;@_p524 bra _L336;ld.b64 _d104,[_d1703+136];ld.v2.b64 {_d105,_d106},[_d1703+144];ld.v4.b32 {_r143,_r144,_r145,_r1503},[_d1703+160];mov.b64 _d998,2;
-atom.release.gpu.global.or.b64 _d997,[_d1703],_d998;and.b64 _d999,_d997,2;setp.ne.b64 _p525,_d999,0;@_p525 bra _L336;and.b64 _d1000,_d997,1;setp.ne.b64 _p526,_d1000,0;not.pred _p527,_p526;
-@_p527 bra _L337;mov.u64 _d1739,%%globaltimer;ld.relaxed.gpu.global.u64 _d1001,[_d1703];and.b64 _d1002,_d1001,1;setp.ne.b64 _p528,_d1002,0;not.pred _p529,_p528;@_p529 bra _L337;bra.uni _L338;_L337:
-mov.b64 _d1014,3;atom.acquire.gpu.global.xor.b64 _d1013,[_d1703],_d1014;{ .reg .b32 tmp; mov.b64 {tmp,_r146},_d1013; }cvt.u32.u64 _r1506,_d1013;shr.u32 _r1507,_r1506,3;sub.s32 _r147,_r146,_r1507;
-shr.u64 _d1015,_d1013,2;and.b64 _d1016,_d1015,1;setp.ne.b64 _p540,_d1016,0;setp.eq.b32 _p541,_r1507,0;or.pred _p542,_p540,_p541;mov.b32 _r2713,_r147;@_p542 bra _L339;bra.uni _L340;_L339:
-setp.eq.b32 _p573,_r2713,_r147;@_p573 bra _L341;and.b32 _r167,_r145,1;setp.eq.b32 _p574,_r167,0;@_p574 bra _L342;bra.uni _L343;_L342: fence.acq_rel.gpu;bra.uni _L344;_L345: setp.eq.b32 _p571,_r2710,0;
-@_p571 bra _L339;add.s32 _r2713,_r2710,_r2713;sub.s32 _r2711,_r2713,_r146;_L346: setp.lt.s32 _p572,_r2711,0;@_p572 bra _L340;bra.uni _L339;_L340: .pragma "nounroll";add.s32 _r149,_r143,-1;
-and.b32 _r1508,_r2713,_r149;shr.u32 _r1509,_r1508,5;mul.wide.u32 _d1033,_r1509,8;add.s64 _d1018,_d104,_d1033;ld.relaxed.gpu.global.u64 _d1017,[_d1018];add.s32 _r1510,_r2713,32;
-and.b32 _r1511,_r1510,_r149;shr.u32 _r1512,_r1511,5;mul.wide.u32 _d1034,_r1512,8;add.s64 _d1020,_d104,_d1034;ld.relaxed.gpu.global.u64 _d1019,[_d1020];add.s32 _r1513,_r2713,64;
-and.b32 _r1514,_r1513,_r149;shr.u32 _r1515,_r1514,5;mul.wide.u32 _d1035,_r1515,8;add.s64 _d1022,_d104,_d1035;ld.relaxed.gpu.global.u64 _d1021,[_d1022];add.s32 _r1516,_r2713,96;
-and.b32 _r1517,_r1516,_r149;shr.u32 _r1518,_r1517,5;mul.wide.u32 _d1036,_r1518,8;add.s64 _d1024,_d104,_d1036;ld.relaxed.gpu.global.u64 _d1023,[_d1024];add.s32 _r1519,_r2713,128;
-and.b32 _r1520,_r1519,_r149;shr.u32 _r1521,_r1520,5;mul.wide.u32 _d1037,_r1521,8;add.s64 _d1026,_d104,_d1037;ld.relaxed.gpu.global.u64 _d1025,[_d1026];add.s32 _r1522,_r2713,160;
-and.b32 _r1523,_r1522,_r149;shr.u32 _r1524,_r1523,5;mul.wide.u32 _d1038,_r1524,8;add.s64 _d1028,_d104,_d1038;ld.relaxed.gpu.global.u64 _d1027,[_d1028];add.s32 _r1525,_r2713,192;
-and.b32 _r1526,_r1525,_r149;shr.u32 _r1527,_r1526,5;mul.wide.u32 _d1039,_r1527,8;add.s64 _d1030,_d104,_d1039;ld.relaxed.gpu.global.u64 _d1029,[_d1030];add.s32 _r1528,_r2713,224;
-and.b32 _r1529,_r1528,_r149;shr.u32 _r1530,_r1529,5;mul.wide.u32 _d1040,_r1530,8;add.s64 _d1032,_d104,_d1040;ld.relaxed.gpu.global.u64 _d1031,[_d1032];cvt.u32.u64 _r1531,_d1017;max.u32 _r157,_r143,32;
-and.b32 _r1532,_r2713,_r157;setp.ne.b32 _p543,_r1532,0;selp.b32 _r1533,-1,0,_p543;xor.b32 _r1534,_r1531,_r1533;and.b32 _r1535,_r2713,31;shr.u32 _r1536,_r1534,_r1535;not.b32 _r158,_r1536;
-setp.eq.b32 _p544,_r158,0;mov.b32 _r2709,32;@_p544 bra _L347;add.s32 _r1537,_r158,-1;not.b32 _r1538,_r158;and.b32 _r1539,_r1538,_r1537;popc.b32 _r2709,_r1539;_L347: and.b32 _r156,_r2713,-32;
-add.s32 _r2713,_r2709,_r2713;sub.s32 _r1540,_r2713,_r156;add.s32 _r1541,_r1540,-32;setp.lt.s32 _p545,_r1541,0;@_p545 bra _L348;cvt.u32.u64 _r1542,_d1019;and.b32 _r1543,_r2713,_r157;
-setp.ne.b32 _p546,_r1543,0;selp.b32 _r1544,-1,0,_p546;xor.b32 _r1545,_r1542,_r1544;and.b32 _r1546,_r2713,31;shr.u32 _r1547,_r1545,_r1546;not.b32 _r160,_r1547;setp.eq.b32 _p547,_r160,0;
-mov.b32 _r2712,32;@_p547 bra _L349;add.s32 _r1548,_r160,-1;not.b32 _r1549,_r160;and.b32 _r1550,_r1549,_r1548;popc.b32 _r2712,_r1550;_L349: add.s32 _r2713,_r2712,_r2713;_L348:
-sub.s32 _r1551,_r2713,_r156;add.s32 _r1552,_r1551,-64;setp.lt.s32 _p548,_r1552,0;@_p548 bra _L350;cvt.u32.u64 _r150,_d1021;and.b32 _r1553,_r2713,_r157;setp.ne.b32 _p549,_r1553,0;
-selp.b32 _r1554,-1,0,_p549;xor.b32 _r1555,_r150,_r1554;and.b32 _r1556,_r2713,31;shr.u32 _r1557,_r1555,_r1556;not.b32 _r161,_r1557;setp.eq.b32 _p550,_r161,0;mov.b32 _r2714,32;@_p550 bra _L351;
-add.s32 _r1558,_r161,-1;not.b32 _r1559,_r161;and.b32 _r1560,_r1559,_r1558;popc.b32 _r2714,_r1560;_L351: add.s32 _r2713,_r2714,_r2713;_L350: sub.s32 _r1561,_r2713,_r156;add.s32 _r1562,_r1561,-96;
-setp.lt.s32 _p551,_r1562,0;@_p551 bra _L352;cvt.u32.u64 _r151,_d1023;and.b32 _r1563,_r2713,_r157;setp.ne.b32 _p552,_r1563,0;selp.b32 _r1564,-1,0,_p552;xor.b32 _r1565,_r151,_r1564;
-and.b32 _r1566,_r2713,31;shr.u32 _r1567,_r1565,_r1566;not.b32 _r162,_r1567;setp.eq.b32 _p553,_r162,0;mov.b32 _r2715,32;@_p553 bra _L353;add.s32 _r1568,_r162,-1;not.b32 _r1569,_r162;
-and.b32 _r1570,_r1569,_r1568;popc.b32 _r2715,_r1570;_L353: add.s32 _r2713,_r2715,_r2713;_L352: sub.s32 _r1571,_r2713,_r156;add.s32 _r1572,_r1571,-128;setp.lt.s32 _p554,_r1572,0;@_p554 bra _L354;
-cvt.u32.u64 _r152,_d1025;and.b32 _r1573,_r2713,_r157;setp.ne.b32 _p555,_r1573,0;selp.b32 _r1574,-1,0,_p555;xor.b32 _r1575,_r152,_r1574;and.b32 _r1576,_r2713,31;shr.u32 _r1577,_r1575,_r1576;
-not.b32 _r163,_r1577;setp.eq.b32 _p556,_r163,0;mov.b32 _r2716,32;@_p556 bra _L355;add.s32 _r1578,_r163,-1;not.b32 _r1579,_r163;and.b32 _r1580,_r1579,_r1578;popc.b32 _r2716,_r1580;_L355:
-add.s32 _r2713,_r2716,_r2713;_L354: sub.s32 _r1581,_r2713,_r156;add.s32 _r1582,_r1581,-160;setp.lt.s32 _p557,_r1582,0;@_p557 bra _L356;cvt.u32.u64 _r153,_d1027;and.b32 _r1583,_r2713,_r157;
-setp.ne.b32 _p558,_r1583,0;selp.b32 _r1584,-1,0,_p558;xor.b32 _r1585,_r153,_r1584;and.b32 _r1586,_r2713,31;shr.u32 _r1587,_r1585,_r1586;not.b32 _r164,_r1587;setp.eq.b32 _p559,_r164,0;
-mov.b32 _r2717,32;@_p559 bra _L357;add.s32 _r1588,_r164,-1;not.b32 _r1589,_r164;and.b32 _r1590,_r1589,_r1588;popc.b32 _r2717,_r1590;_L357: add.s32 _r2713,_r2717,_r2713;_L356:
-sub.s32 _r1591,_r2713,_r156;add.s32 _r1592,_r1591,-192;setp.lt.s32 _p560,_r1592,0;@_p560 bra _L358;cvt.u32.u64 _r154,_d1029;and.b32 _r1593,_r2713,_r157;setp.ne.b32 _p561,_r1593,0;
-selp.b32 _r1594,-1,0,_p561;xor.b32 _r1595,_r154,_r1594;and.b32 _r1596,_r2713,31;shr.u32 _r1597,_r1595,_r1596;not.b32 _r165,_r1597;setp.eq.b32 _p562,_r165,0;mov.b32 _r2718,32;@_p562 bra _L359;
-add.s32 _r1598,_r165,-1;not.b32 _r1599,_r165;and.b32 _r1600,_r1599,_r1598;popc.b32 _r2718,_r1600;_L359: add.s32 _r2713,_r2718,_r2713;_L358: sub.s32 _r1601,_r2713,_r156;add.s32 _r1602,_r1601,-224;
-setp.lt.s32 _p563,_r1602,0;@_p563 bra _L360;cvt.u32.u64 _r155,_d1031;and.b32 _r1603,_r2713,_r157;setp.ne.b32 _p564,_r1603,0;selp.b32 _r1604,-1,0,_p564;xor.b32 _r1605,_r155,_r1604;
-and.b32 _r1606,_r2713,31;shr.u32 _r1607,_r1605,_r1606;not.b32 _r166,_r1607;setp.eq.b32 _p565,_r166,0;mov.b32 _r2719,32;@_p565 bra _L361;add.s32 _r1608,_r166,-1;not.b32 _r1609,_r166;
-and.b32 _r1610,_r1609,_r1608;popc.b32 _r2719,_r1610;_L361: add.s32 _r2713,_r2719,_r2713;_L360: add.s32 _r1611,_r156,256;setp.ne.b32 _p566,_r2713,_r1611;sub.s32 _r2711,_r2713,_r146;
-setp.lt.s32 _p567,_r2711,0;and.pred _p568,_p566,_p567;@_p568 bra _L362;bra.uni _L346;_L362: and.b32 _r1612,_r2713,31;or.b32 _r1613,_r1612,32;mov.b64 _d1044,1;shl.b64 _d1043,_d1044,_r1613;
-and.b32 _r1614,_r2713,_r149;shr.u32 _r1615,_r1614,5;mul.wide.u32 _d1045,_r1615,8;add.s64 _d1042,_d104,_d1045;atom.relaxed.gpu.global.or.b64 _d1041,[_d1042],_d1043;and.b32 _r1616,_r2713,_r157;
-setp.ne.b32 _p569,_r1616,0;cvt.u32.u64 _r1617,_d1041;selp.b32 _r1618,-1,0,_p569;xor.b32 _r1619,_r1617,_r1618;shr.u32 _r1620,_r1619,_r1612;not.b32 _r159,_r1620;setp.eq.b32 _p570,_r159,0;
-mov.b32 _r2710,32;@_p570 bra _L345;add.s32 _r1621,_r159,-1;not.b32 _r1622,_r159;and.b32 _r1623,_r1622,_r1621;popc.b32 _r2710,_r1623;bra.uni _L345;_L338: mov.b32 _r2708,0;bra.uni _L363;_L364:
-ld.relaxed.gpu.global.u64 _d1008,[_d1703];and.b64 _d1009,_d1008,1;setp.ne.b64 _p533,_d1009,0;not.pred _p534,_p533;@_p534 bra _L337;_L363: .pragma "nounroll";mov.u64 _d107,%%globaltimer;
-sub.s64 _d108,_d107,_d1739;ld.b64 _d1003,[_d1703+192];ld.b64 _d1004,[_d1003];shr.u64 _d1005,_d1004,3;setp.le.u64 _p530,_d108,_d1005;@_p530 bra _L365;add.s32 _r2708,_r2708,1;setp.eq.b32 _p531,_r2708,8;
-mov.b64 _d1739,_d107;@_p531 bra _L366;_L365: setp.gt.u64 _p532,_d108,32000;@_p532 bra _L367;bra.uni _L364;_L367: shr.u64 _d1006,_d108,7;min.u64 _d1007,_d1006,4000;cvt.u32.u64 _r1504,_d1007;
-nanosleep.u32 _r1504;bra.uni _L364;_L343: fence.acq_rel.sys;_L344: and.b32 _r1625,_r2713,65535;prmt.b32 _r1624,_r1625,0,0x123U;st.relaxed.sys.global.u32 [_d105],_r1624;setp.eq.b64 _p575,_d106,0;
-@_p575 bra _L341;@_p574 bra _L368;bra.uni _L369;_L368: fence.acq_rel.gpu;bra.uni _L370;_L369: fence.acq_rel.sys;_L370: shr.u32 _r1626,_r1624,8;prmt.b32 _r1627,_r144,0,0x123U;shr.u32 _r1628,_r1627,8;
-cvt.u64.u32 _d1047,_r1628;shl.b64 _d1048,_d1047,32;cvt.u64.u32 _d1049,_r1626;or.b64 _d1046,_d1048,_d1049;st.mmio.relaxed.sys.global.u64 [_d106],_d1046;_L341: sub.s32 _r1630,_r2713,_r147;
-mul.wide.u32 _d1052,_r1630,8;not.b64 _d1053,_d1052;mov.u32 _r1629,%%lanemask_lt; shr.u32 _r1629,_r1629,31;cvt.u64.u32 _d1054,_r1629;or.b64 _d1051,_d1054,_d1053;
-atom.release.gpu.global.add.u64 _d1050,[_d1703],_d1051;_L336: mov.u64 _d1055,%%globaltimer;ld.b64 _d111,[_d1703+192];mov.b64 _d1741,0;mov.b32 _r169,1;mov.b32 _r168,0;mov.pred _p1010,0;bra.uni _L371;
-_L372: mov.u64 _d1194,%%globaltimer;shr.u64 _d1198,_d1194,18;cvt.u32.u64 _r1763,_d1198;add.s64 _d1195,_d1196,44;st.relaxed.gpu.global.u32 [_d1195],_r1763;ld.relaxed.gpu.global.u32 _r1764,[_d1196];
-add.s32 _r1765,_r1764,1;ld.b64 _d1199,[_d1196+24];add.s64 _d1197,_d1199,384;st.relaxed.sys.global.u32 [_d1197],_r1765;st.release.gpu.global.u32 [_d1196],_r1765;
-and.b64 _d1200,_d1745,-9223090561878065152;setp.eq.b64 _p668,_d1200,-9223090561878065152;selp.b32 _r169,_r1765,1,_p668;mov.b64 _d1741,0;mov.b32 _r168,0;_L371: .pragma "nounroll";
-setp.ne.b32 _p576,_r2720,26;mov.b32 _r2723,_r2720;@_p576 bra _L373;ld.acquire.gpu.global.u64 _d1744,[_d645];setp.gt.u64 _p577,_d1744,4294967295;cvt.u32.u64 _r1631,_d1744;sub.s32 _r2721,_r1631,_r142;
-setp.gt.s32 _p578,_r2721,-1;or.pred _p579,_p577,_p578;@_p579 bra _L374;ld.b32 _r1632,[_d1703+168];and.b32 _r170,_r1632,1;setp.eq.b32 _p580,_r170,0;@_p580 bra _L375;bra.uni _L376;_L375:
-ld.b64 _d112,[_d1703+176];add.s64 _d1056,_d112,60;ld.acquire.sys.global.u32 _r1636,[_d1056];prmt.b32 _r171,_r1636,0,0x123U;and.b32 _r1637,_r171,240;setp.ne.b32 _p583,_r1637,208;@_p583 bra _L377;
-add.s64 _d1061,_d112,52;ld.relaxed.sys.global.u32 _r1639,[_d1061];ld.b64 _d113,[_d1703+264];setp.eq.b64 _p585,_d113,0;@_p585 bra _L378;ld.acquire.sys.global.u32 _r1641,[_d113];
-setp.ne.b32 _p586,_r1641,0;mov.b64 _d1742,34359738368;@_p586 bra _L379;_L378: shr.u32 _r1640,_r1639,24;cvt.u16.u32 _s5,_r1640;add.s16 _s24,_s5,-18;setp.lt.u16 _p587,_s24,2;@_p587 bra _L380;
-mov.b64 _d1742,34359738368;setp.eq.b16 _p588,_s5,240;@_p588 bra _L379;setp.ne.b16 _p589,_s5,21;@_p589 bra _L381;bra.uni _L379;_L381: mov.b64 _d1742,30064771072;bra.uni _L379;_L376:
-ld.relaxed.gpu.global.u32 _r1633,[_d1698];setp.eq.b32 _p581,_r1633,0;@_p581 bra _L382;bra.uni _L383;_L382: mov.b32 _r1635,1;atom.relaxed.gpu.global.or.b32 _r1634,[_d1698],_r1635;
-setp.eq.b32 _p582,_r1634,0;@_p582 bra _L375;bra.uni _L383;_L377: add.s32 _r1638,_r171,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s21},_r1638; }cvt.u16.u64 _s22,_d1744;setp.eq.b16 _p584,_s21,_s22;
-@_p584 bra _L384;sub.s16 _s23,_s21,_s22;cvt.u64.u16 _d1057,_s23;add.s64 _d1058,_d1744,_d1057;and.b64 _d1060,_d1058,4294967295;atom.release.gpu.global.cas.b64 _d1059,[_d645],_d1744,_d1060;
-bra.uni _L384;_L380: mov.b64 _d1742,38654705664;_L379: ld.relaxed.gpu.global.u64 _d1743,[_d645];_L385: .pragma "nounroll";setp.gt.u64 _p590,_d1743,4294967295;@_p590 bra _L384;
-or.b64 _d1062,_d1743,_d1742;atom.release.gpu.global.cas.b64 _d114,[_d645],_d1743,_d1062;setp.eq.b64 _p591,_d114,_d1743;mov.b64 _d1743,_d114;@_p591 bra _L384;bra.uni _L385;_L384: @_p580 bra _L383;
-mov.b32 _r1642,0;st.relaxed.gpu.global.u32 [_d1698],_r1642;_L383: ld.acquire.gpu.global.u64 _d1744,[_d645];cvt.u32.u64 _r1643,_d1744;sub.s32 _r2721,_r1643,_r142;_L374:
-setp.lt.u64 _p592,_d1744,4294967296;setp.lt.s32 _p593,_r2721,0;mov.b32 _r2723,26;and.pred _p594,_p592,_p593;@_p594 bra _L373;{ .reg .b32 tmp; mov.b64 {tmp,_r1644},_d1744; }
-setp.gt.u64 _p595,_d1744,111669149695;selp.b32 _r172,24,_r1644,_p595;mov.b32 _r2722,7;setp.eq.b32 _p596,_r172,10;@_p596 bra _L386;setp.eq.b32 _p597,_r172,6;@_p597 bra _L386;setp.ne.b32 _p598,_r172,0;
-@_p598 bra _L387;mov.b32 _r2722,26;bra.uni _L386;_L387: mov.b32 _r2722,_r172;_L386: setp.eq.b32 _p599,_r2722,26;selp.b32 _r2723,0,_r2722,_p599;_L373: setp.eq.b32 _p600,_r2723,26;@_p600 bra _L388;
-bra.uni _L389;_L388: mov.b64 _d1745,6;mov.pred _p601,-1;not.pred _p602,_p1010;mov.pred _p1010,_p601;@_p602 bra _L390;bra.uni _L391;_L390: mov.u64 _d1063,%%globaltimer;sub.s64 _d115,_d1063,_d1055;
-setp.ge.u64 _p1010,_d115,_d1738;min.u64 _d1064,_d1738,3000;setp.gt.u64 _p603,_d1064,_d115;@_p603 bra _L392;shr.u64 _d1065,_d1063,17;cvt.u32.u64 _r1645,_d1065;or.b32 _r1649,_r1645,1;
-add.s64 _d1066,_d111,32;ld.relaxed.gpu.global.u32 _r1648,[_d1066];sub.s32 _r1646,_r1648,_r1649;setp.lt.u32 _p604,_r1646,3;@_p604 bra _L393;setp.ne.b32 _p605,_r1648,0;@_p605 bra _L394;bra.uni _L395;
-_L394: atom.relaxed.gpu.global.cas.b32 _r1647,[_d1066],_r1648,_r1649;setp.eq.b32 _p606,_r1647,_r1648;@_p606 bra _L395;bra.uni _L393;_L395: ld.b64 _d116,[_d111+24];setp.eq.b64 _p607,_d116,0;
-mov.pred _p1011,0;@_p607 bra _L396;ld.relaxed.sys.global.u32 _r1650,[_d116];setp.ne.b32 _p1011,_r1650,0;_L396: setp.eq.b32 _p608,_r1648,0;xor.pred _p609,_p608,_p1011;not.pred _p610,_p609;
-@_p610 bra _L397;selp.b32 _r1651,0,_r1649,_p1011;st.relaxed.gpu.global.u32 [_d1066],_r1651;_L397: mov.b64 _d1745,10;@_p1011 bra _L391;_L393: setp.eq.b64 _p611,_d1741,0;@_p611 bra _L398;_L399:
-setp.eq.b64 _p615,_d1741,0;@_p615 bra _L400;add.s64 _d1071,_d1741,8;ld.relaxed.gpu.global.u64 _d1070,[_d1071];add.s64 _d1074,_d1741,16;ld.relaxed.gpu.global.u64 _d1746,[_d1074];
-ld.b64 _d1072,[_d1741+24];ld.acquire.sys.global.u64 _d1075,[_d1072];and.b64 _d1073,_d1070,281474976710656;setp.ne.b64 _p616,_d1073,0;@_p616 bra _L401;setp.eq.b64 _p617,_d1075,_d1070;@_p617 bra _L400;
-bra.uni _L402;_L400: ld.b64 _d117,[_d68];setp.eq.b64 _p621,_d117,0;@_p621 bra _L392;shr.u64 _d1093,_d115,18;cvt.u32.u64 _r173,_d1093;setp.eq.b32 _p623,_r168,_r173;mov.pred _p622,0;mov.b64 _d1748,0;
-mov.pred _p1013,_p622;@_p623 bra _L403;and.b32 _r1671,_r169,1;setp.ne.b32 _p624,_r1671,0;@_p624 bra _L404;or.b32 _r1673,_r169,1;atom.acquire.gpu.global.cas.b32 _r1672,[_d117],_r169,_r1673;
-setp.ne.b32 _p625,_r1672,_r169;@_p625 bra _L404;ld.b64 _d1098,[_d117+24];add.s64 _d1094,_d1098,384;st.relaxed.sys.global.u32 [_d1094],_r1673;add.s64 _d1096,_d117,8;
-ld.relaxed.gpu.global.u64 _d1095,[_d1096];add.s64 _d1100,_d117,16;ld.relaxed.gpu.global.u64 _d1747,[_d1100];ld.b64 _d1097,[_d117+24];ld.acquire.sys.global.u64 _d1101,[_d1097];
-and.b64 _d1099,_d1095,281474976710656;setp.ne.b64 _p626,_d1099,0;@_p626 bra _L405;setp.eq.b64 _p627,_d1101,_d1095;mov.pred _p1012,0;mov.b64 _d1748,0;@_p627 bra _L406;
-st.relaxed.gpu.global.u64 [_d1100],_d1101;mov.b64 _d1747,_d1101;_L405: cvt.u32.u64 _r1674,_d1747;cvt.u32.u64 _r1675,_d1095;sub.s32 _r1676,_r1674,_r1675;and.b32 _r1677,_r1676,65535;
-min.u32 _r1678,_r1677,512;shr.u32 _r1679,_r1674,16;shr.u64 _d1102,_d1095,16;cvt.u32.u64 _r1680,_d1102;sub.s32 _r1681,_r1679,_r1680;and.b32 _r1682,_r1681,65535;min.u32 _r1683,_r1682,8;
-setp.lt.u32 _p628,_r1677,513;setp.lt.u32 _p629,_r1682,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1684},_d1747; }{ .reg .b32 tmp; mov.b64 {tmp,_r1685},_d1095; }sub.s32 _r1686,_r1684,_r1685;
-and.b32 _r1687,_r1686,65535;min.u32 _r1688,_r1687,512;cvt.u64.u32 _d1103,_r1688;shl.b64 _d1104,_d1103,32;selp.b64 _d1105,_d1104,0,_p629;selp.b64 _d1106,_d1105,0,_p628;cvt.u64.u32 _d1107,_r1678;
-add.s64 _d1108,_d1095,_d1107;and.b64 _d1109,_d1108,65535;cvt.u64.u32 _d1110,_r1683;add.s64 _d1111,_d1102,_d1110;shl.b64 _d1112,_d1111,16;and.b64 _d1113,_d1112,4294901760;or.b64 _d1114,_d1113,_d1109;
-add.s64 _d1115,_d1106,_d1095;and.b64 _d1116,_d1115,281470681743360;or.b64 _d1117,_d1114,_d1116;setp.eq.b64 _p630,_d1117,_d1747;or.b64 _d1118,_d1117,281474976710656;selp.b64 _d1748,_d1117,_d1118,_p630;
-mov.pred _p1012,-1;_L406: mov.pred _p1013,-1;mov.b32 _r168,_r173;@_p1012 bra _L403;mov.u64 _d1119,%%globaltimer;shr.u64 _d1122,_d1119,18;cvt.u32.u64 _r1689,_d1122;add.s64 _d1120,_d117,44;
-st.relaxed.gpu.global.u32 [_d1120],_r1689;ld.relaxed.gpu.global.u32 _r1690,[_d117];add.s32 _r1691,_r1690,1;ld.b64 _d1123,[_d117+24];add.s64 _d1121,_d1123,384;st.relaxed.sys.global.u32 [_d1121],_r1691;
-st.release.gpu.global.u32 [_d117],_r1691;_L404: ld.relaxed.gpu.global.u32 _r169,[_d117];mov.b32 _r168,_r173;mov.b64 _d1748,0;mov.pred _p1013,_p622;_L403: not.pred _p631,_p1013;@_p631 bra _L392;
-or.b64 _d1745,_d1748,-9223372036854775808;bra.uni _L391;_L389: cvt.u64.u32 _d1745,_r2723;_L391: setp.eq.b64 _p633,_d1741,0;@_p633 bra _L407;mov.u64 _d1126,%%globaltimer;shr.u64 _d1129,_d1126,18;
-cvt.u32.u64 _r1693,_d1129;add.s64 _d1127,_d1741,44;st.relaxed.gpu.global.u32 [_d1127],_r1693;ld.relaxed.gpu.global.u32 _r1694,[_d1741];add.s32 _r1695,_r1694,1;ld.b64 _d1130,[_d1741+24];
-add.s64 _d1128,_d1130,384;st.relaxed.sys.global.u32 [_d1128],_r1695;st.release.gpu.global.u32 [_d1741],_r1695;_L407: setp.eq.b64 _p634,_d1745,0;mov.b32 _r2736,0;@_p634 bra _L408;
-setp.gt.u64 _p635,_d1745,4611686018427387903;cvt.u32.u64 _r2613,_d1745;@_p635 bra _L409;bra.uni _L410;_L409: and.b64 _d1133,_d1745,4611686018427387904;setp.eq.b64 _p636,_d1133,0;
-add.s64 _d1134,_d111,16;selp.b64 _d1135,_d68,_d1134,_p636;ld.b64 _d1196,[_d1135];add.s64 _d1132,_d1196,8;ld.relaxed.gpu.global.u64 _d1131,[_d1132];shr.u32 _r1696,_r2613,16;shr.u64 _d1136,_d1131,16;
-cvt.u32.u64 _r174,_d1136;sub.s32 _r1697,_r1696,_r174;and.b32 _r175,_r1697,65535;setp.eq.b32 _p637,_r175,0;@_p637 bra _L411;mov.b32 _r2724,0;bra.uni _L412;_L413: add.s32 _r2724,_r2724,1;
-setp.ne.b32 _p649,_r2724,_r175;@_p649 bra _L412;bra.uni _L411;_L412: .pragma "nounroll";ld.b32 _r1706,[_d1196+4];and.b32 _r1707,_r174,65535;add.s32 _r1708,_r2724,_r1707;
-add.s32 _r1709,_r1706,2147483647;and.b32 _r1710,_r1709,_r1708;add.s32 _r1711,_r1710,_r1706;ld.b64 _d1139,[_d1196+32];mul.wide.u32 _d1140,_r1711,32;add.s64 _d1137,_d1139,_d1140;
-ld.global.v4.u32 {_r1698,_r1699,_r1700,_r1701},[_d1137];add.s64 _d1138,_d1137,16;ld.global.v4.u32 {_r1702,_r1703,_r1704,_r1705},[_d1138];cvt.u64.u32 _d1141,_r1699;shl.b64 _d1142,_d1141,32;
-cvt.u64.u32 _d1143,_r1698;or.b64 _d119,_d1142,_d1143;cvt.u64.u32 _d1144,_r1701;shl.b64 _d1145,_d1144,32;cvt.u64.u32 _d1146,_r1700;or.b64 _d120,_d1145,_d1146;neg.s32 _r1712,_r1698;
-and.b32 _r1713,_r1712,15;min.u32 _r176,_r1702,_r1713;sub.s32 _r177,_r1702,_r176;and.b32 _r2728,_r177,-16;or.b32 _r1714,_r1698,_r1700;or.b32 _r178,_r1714,_r1702;and.b32 _r1715,_r178,7;
-setp.ne.b32 _p638,_r1715,0;@_p638 bra _L414;bra.uni _L415;_L414: and.b32 _r1716,_r178,3;setp.eq.b32 _p639,_r1716,0;setp.eq.b32 _p986,_r1702,_r2728;@_p639 bra _L416;@_p986 bra _L417;
-sub.s32 _r180,_r1702,_r2728;mov.b32 _r2726,0;_L418: .pragma "nounroll";setp.lt.u32 _p640,_r2726,_r176;selp.b32 _r1718,0,_r2728,_p640;add.s32 _r1719,_r1718,_r2726;cvt.u64.u32 _d1149,_r1719;
-add.s64 _d1148,_d119,_d1149;add.s64 _d1147,_d120,_d1149;ld.global.u8 _r1717,[_d1147];st.global.u8 [_d1148],_r1717;add.s32 _r2726,_r2726,1;setp.eq.b32 _p641,_r180,_r2726;@_p641 bra _L417;bra.uni _L418;
-_L415: setp.eq.b32 _p644,_r1702,_r2728;@_p644 bra _L417;sub.s32 _r179,_r1702,_r2728;mov.b32 _r2725,0;_L419: .pragma "nounroll";setp.lt.u32 _p645,_r2725,_r176;selp.b32 _r1723,0,_r2728,_p645;
-add.s32 _r1724,_r1723,_r2725;cvt.u64.u32 _d1156,_r1724;add.s64 _d1155,_d119,_d1156;add.s64 _d1154,_d120,_d1156;ld.global.u64 _d1153,[_d1154];st.global.u64 [_d1155],_d1153;add.s32 _r2725,_r2725,8;
-setp.lt.u32 _p646,_r2725,_r179;@_p646 bra _L419;bra.uni _L417;_L416: @_p986 bra _L417;sub.s32 _r181,_r1702,_r2728;mov.b32 _r2727,0;_L420: .pragma "nounroll";setp.lt.u32 _p642,_r2727,_r176;
-selp.b32 _r1721,0,_r2728,_p642;add.s32 _r1722,_r1721,_r2727;cvt.u64.u32 _d1152,_r1722;add.s64 _d1151,_d119,_d1152;add.s64 _d1150,_d120,_d1152;ld.global.u32 _r1720,[_d1150];
-st.global.u32 [_d1151],_r1720;add.s32 _r2727,_r2727,4;setp.lt.u32 _p643,_r2727,_r181;@_p643 bra _L420;_L417: setp.lt.s32 _p647,_r177,16;@_p647 bra _L413;cvt.u64.u32 _d1157,_r176;
-add.s64 _d1750,_d120,_d1157;add.s64 _d1749,_d119,_d1157;_L421: .pragma "nounroll";ld.global.v4.u32 {_r1725,_r1726,_r1727,_r1728},[_d1750];add.s64 _d1750,_d1750,16;
-st.global.v4.u32 [_d1749],{_r1725,_r1726,_r1727,_r1728};add.s64 _d1749,_d1749,16;add.s32 _r2728,_r2728,-16;setp.gt.s32 _p648,_r2728,0;@_p648 bra _L421;bra.uni _L413;_L411:
-and.b64 _d118,_d1745,4611686018427387903;mov.b32 _r1729,0;mov.b32 _r2729,_r1729;bra.uni _L422;_L423: st.global.u64 [_d122],_d121;_L424: add.s32 _r2729,_r2729,1;setp.lt.u32 _p657,_r2729,_r183;
-@_p657 bra _L422;bra.uni _L425;_L422: .pragma "nounroll";cvt.u32.u64 _r182,_d1131;sub.s32 _r1730,_r2613,_r182;and.b32 _r183,_r1730,65535;setp.ge.u32 _p650,_r2729,_r183;mov.b64 _d121,0;
-mov.b64 _d122,_d121;mov.b32 _r2730,_r1729;@_p650 bra _L426;and.b32 _r1738,_r182,65535;add.s32 _r1739,_r2729,_r1738;ld.b32 _r1740,[_d1196+4];add.s32 _r1741,_r1740,2147483647;
-and.b32 _r1742,_r1741,_r1739;ld.b64 _d1160,[_d1196+32];mul.wide.u32 _d1161,_r1742,32;add.s64 _d1158,_d1160,_d1161;ld.global.v4.u32 {_r1731,_r1732,_r1733,_r1734},[_d1158];add.s64 _d1159,_d1158,16;
-ld.global.v4.u32 {_r2730,_r1735,_r1736,_r1737},[_d1159];cvt.u64.u32 _d1162,_r1732;shl.b64 _d1163,_d1162,32;cvt.u64.u32 _d1164,_r1731;or.b64 _d122,_d1163,_d1164;cvt.u64.u32 _d1165,_r1734;
-shl.b64 _d1166,_d1165,32;cvt.u64.u32 _d1167,_r1733;or.b64 _d121,_d1166,_d1167;_L426: setp.eq.b32 _p651,_r2730,4;@_p651 bra _L427;setp.ne.b32 _p652,_r2730,8;@_p652 bra _L428;and.b64 _d1169,_d122,7;
-setp.ne.b64 _p654,_d1169,0;@_p654 bra _L428;bra.uni _L423;_L427: and.b64 _d1168,_d122,3;setp.eq.b64 _p653,_d1168,0;@_p653 bra _L429;_L428: setp.eq.b32 _p655,_r2730,0;@_p655 bra _L424;
-cvt.u64.u32 _d1751,_r2730;_L430: .pragma "nounroll";cvt.u32.u64 _r1744,_d121;st.global.u8 [_d122],_r1744;add.s64 _d122,_d122,1;shr.u64 _d121,_d121,8;add.s64 _d1751,_d1751,-1;
-setp.ne.b64 _p656,_d1751,0;@_p656 bra _L430;bra.uni _L424;_L429: cvt.u32.u64 _r1743,_d121;st.global.u32 [_d122],_r1743;bra.uni _L424;_L425: { .reg .b32 tmp; mov.b64 {tmp,_r1745},_d1745; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1746},_d1131; }sub.s32 _r1747,_r1745,_r1746;and.b32 _r2732,_r1747,65535;setp.eq.b32 _p658,_r2732,0;@_p658 bra _L431;shr.u64 _d123,_d1131,32;cvt.u32.u64 _r1748,_d123;
-and.b32 _r2731,_r1748,65535;bra.uni _L432;_L433: add.s32 _r2732,_r2732,-1;add.s32 _r2731,_r2731,1;setp.eq.b32 _p666,_r2732,0;@_p666 bra _L431;_L432: .pragma "nounroll";ld.b32 _r1757,[_d1196+4];
-shl.b32 _r1758,_r1757,1;add.s32 _r1759,_r1757,2147483647;and.b32 _r1760,_r1759,_r2731;add.s32 _r1761,_r1760,_r1758;ld.b64 _d1172,[_d1196+32];mul.wide.u32 _d1173,_r1761,32;add.s64 _d1170,_d1172,_d1173;
-ld.global.v4.u32 {_r1749,_r1750,_r1751,_r1752},[_d1170];add.s64 _d1171,_d1170,16;ld.global.v4.u32 {_r1753,_r1754,_r1755,_r1756},[_d1171];cvt.u64.u32 _d129,_r1755;and.b64 _d1183,_d129,4;
-setp.ne.b64 _p661,_d1183,0;@_p661 bra _L434;fence.acq_rel.gpu;bra.uni _L435;_L434: fence.acq_rel.sys;_L435: cvt.u64.u32 _d1174,_r1750;shl.b64 _d124,_d1174,32;cvt.u64.u32 _d125,_r1749;
-cvt.u64.u32 _d1175,_r1752;shl.b64 _d1176,_d1175,32;cvt.u64.u32 _d1177,_r1751;or.b64 _d126,_d1176,_d1177;cvt.u64.u32 _d1178,_r1754;shl.b64 _d1179,_d1178,32;cvt.u64.u32 _d1180,_r1753;
-or.b64 _d127,_d1179,_d1180;cvt.u64.u32 _d1181,_r1756;shl.b64 _d128,_d1181,32;and.b64 _d1182,_d129,3;setp.eq.b64 _p659,_d1182,1;selp.b16 _s25,1,2,_p659;setp.eq.b64 _p660,_d1182,0;
-selp.b16 _s6,0,_s25,_p660;and.b64 _d1184,_d125,4294967294;or.b64 _d130,_d124,_d1184;and.b64 _d1185,_d125,1;setp.ne.b64 _p662,_d1185,0;setp.eq.b16 _p987,_s6,2;@_p662 bra _L436;@_p987 bra _L437;
-setp.eq.b16 _p664,_s6,1;@_p664 bra _L438;bra.uni _L439;_L438: atom.relaxed.sys.global.add.u64 _d1752,[_d130],_d126;bra.uni _L440;_L436: @_p987 bra _L441;setp.eq.b16 _p663,_s6,1;@_p663 bra _L442;
-bra.uni _L443;_L442: atom.relaxed.gpu.global.add.u64 _d1752,[_d130],_d126;bra.uni _L440;_L437: atom.relaxed.sys.global.cas.b64 _d1752,[_d130],_d127,_d126;bra.uni _L440;_L441:
-atom.relaxed.gpu.global.cas.b64 _d1752,[_d130],_d127,_d126;bra.uni _L440;_L439: st.relaxed.sys.global.u64 [_d130],_d126;mov.b64 _d1752,0;bra.uni _L440;_L443: st.relaxed.sys.global.u64 [_d130],_d126;
-mov.b64 _d1752,0;_L440: and.b64 _d1186,_d129,4294967288;or.b64 _d1187,_d128,_d1186;setp.eq.b64 _p665,_d1187,0;@_p665 bra _L433;st.relaxed.sys.global.u64 [_d1187],_d1752;bra.uni _L433;_L431:
-mov.u64 _d1188,%%globaltimer;shr.u64 _d1190,_d1188,18;cvt.u32.u64 _r1762,_d1190;add.s64 _d1189,_d1196,40;st.relaxed.gpu.global.u32 [_d1189],_r1762;st.relaxed.gpu.global.u64 [_d1132],_d118;
-and.b64 _d1191,_d1745,281474976710656;setp.ne.b64 _p667,_d1191,0;@_p667 bra _L372;fence.acq_rel.sys;ld.b64 _d1193,[_d1196+24];add.s64 _d1192,_d1193,256;st.relaxed.sys.global.u64 [_d1192],_d118;
-bra.uni _L372;_L392: setp.gt.u64 _p632,_d115,32000;@_p632 bra _L444;bra.uni _L371;_L444: shr.u64 _d1124,_d115,7;min.u64 _d1125,_d1124,4000;cvt.u32.u64 _r1692,_d1125;nanosleep.u32 _r1692;bra.uni _L371;
-_L398: ld.b64 _d1067,[_d111+16];setp.eq.b64 _p612,_d1067,0;mov.b64 _d1741,0;@_p612 bra _L399;ld.relaxed.gpu.global.u32 _r1654,[_d1067];and.b32 _r1652,_r1654,1;setp.ne.b32 _p613,_r1652,0;
-@_p613 bra _L399;or.b32 _r1655,_r1654,1;atom.acquire.gpu.global.cas.b32 _r1653,[_d1067],_r1654,_r1655;setp.ne.b32 _p614,_r1653,_r1654;@_p614 bra _L399;ld.b64 _d1069,[_d1067+24];
-add.s64 _d1068,_d1069,384;st.relaxed.sys.global.u32 [_d1068],_r1655;mov.b64 _d1741,_d1067;bra.uni _L399;_L402: st.relaxed.gpu.global.u64 [_d1074],_d1075;mov.b64 _d1746,_d1075;_L401:
-cvt.u32.u64 _r1656,_d1746;cvt.u32.u64 _r1657,_d1070;sub.s32 _r1658,_r1656,_r1657;and.b32 _r1659,_r1658,65535;min.u32 _r1660,_r1659,512;shr.u32 _r1661,_r1656,16;shr.u64 _d1076,_d1070,16;
-cvt.u32.u64 _r1662,_d1076;sub.s32 _r1663,_r1661,_r1662;and.b32 _r1664,_r1663,65535;min.u32 _r1665,_r1664,8;setp.lt.u32 _p618,_r1659,513;setp.lt.u32 _p619,_r1664,9;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1666},_d1746; }{ .reg .b32 tmp; mov.b64 {tmp,_r1667},_d1070; }sub.s32 _r1668,_r1666,_r1667;and.b32 _r1669,_r1668,65535;min.u32 _r1670,_r1669,512;
-cvt.u64.u32 _d1077,_r1670;shl.b64 _d1078,_d1077,32;selp.b64 _d1079,_d1078,0,_p619;selp.b64 _d1080,_d1079,0,_p618;cvt.u64.u32 _d1081,_r1660;add.s64 _d1082,_d1070,_d1081;and.b64 _d1083,_d1082,65535;
-cvt.u64.u32 _d1084,_r1665;add.s64 _d1085,_d1076,_d1084;shl.b64 _d1086,_d1085,16;and.b64 _d1087,_d1086,4294901760;or.b64 _d1088,_d1087,_d1083;add.s64 _d1089,_d1080,_d1070;
-and.b64 _d1090,_d1089,281470681743360;or.b64 _d1091,_d1088,_d1090;setp.eq.b64 _p620,_d1091,_d1746;selp.b64 _d1092,4611686018427387904,4611967493404098560,_p620;or.b64 _d1745,_d1092,_d1091;
-bra.uni _L407;_L410: setp.gt.u64 _p669,_d1745,25;selp.b32 _r2736,24,_r2613,_p669;_L408: mov.u64 _d1201,%%globaltimer;sub.s64 _d1203,_d1201,_d1055;setp.lt.u64 _p670,_d1203,50000;@_p670 bra _L445;
-atom.relaxed.gpu.global.add.u64 _d1202,[_d85],_d1203;_L445: setp.eq.b32 _p671,_r2736,0;mov.b32 _r2705,0;@_p671 bra _L446;ld.b64 _d1204,[_d1703+184];setp.eq.b64 _p672,_d1204,0;mov.b32 _r2734,0;
-mov.b32 _r2733,_r2734;@_p672 bra _L447;ld.relaxed.sys.global.u32 _r2733,[_d1204];_L447: ld.b64 _d1205,[_d1703+192];ld.b64 _d1206,[_d1205+8];setp.eq.b64 _p673,_d1206,0;@_p673 bra _L448;
-ld.relaxed.sys.global.u32 _r1766,[_d1206];shl.b32 _r1767,_r1766,4;and.b32 _r2734,_r1767,65520;_L448: ld.acquire.gpu.global.u64 _d1207,[_d645];cvt.u32.u64 _r1768,_d1207;add.s32 _r1769,_r2733,_r1768;
-shl.b32 _r1770,_r1769,17;or.b32 _r1771,_r1770,_r2734;or.b32 _r2735,_r1771,65536;xor.b32 _r1772,_r2735,_r2707;setp.gt.u32 _p674,_r1772,65535;@_p674 bra _L449;setp.gt.u32 _p675,_r1772,15;
-or.pred _p676,_p673,_p675;and.b32 _r1773,_r2707,15;selp.b32 _r1774,1,0,_p676;add.s32 _r1775,_r1773,_r1774;or.b32 _r2735,_r1775,_r2735;_L449: shr.u32 _r1776,_r2735,3;and.b32 _r1777,_r1776,1;
-setp.ne.b32 _p677,_r1777,0;setp.ne.b32 _p678,_r2736,6;or.pred _p679,_p678,_p677;ld.b64 _d131,[_d1703+192];@_p679 bra _L450;ld.b64 _d1208,[_d131];shr.u64 _d1738,_d1208,3;mov.b32 _r2707,_r2735;
-bra.uni _L335;_L366: ld.relaxed.gpu.global.u64 _d1740,[_d645];_L451: .pragma "nounroll";shr.u64 _d109,_d1740,32;setp.ne.b64 _p535,_d109,0;@_p535 bra _L452;or.b64 _d1010,_d1740,25769803776;
-atom.release.gpu.global.cas.b64 _d110,[_d645],_d1740,_d1010;setp.eq.b64 _p539,_d110,_d1740;mov.b32 _r2720,6;mov.b64 _d1740,_d110;@_p539 bra _L453;bra.uni _L451;_L452: cvt.u32.u64 _r1505,_d109;
-setp.gt.u64 _p536,_d1740,111669149695;selp.b32 _r148,24,_r1505,_p536;mov.b32 _r2720,7;setp.eq.b32 _p537,_r148,6;@_p537 bra _L453;setp.eq.b32 _p538,_r148,10;@_p538 bra _L453;mov.b32 _r2720,_r148;_L453:
-mov.b64 _d1012,4;atom.relaxed.gpu.global.or.b64 _d1011,[_d1703],_d1012;bra.uni _L336;_L330: add.s32 _r194,_r135,_r2704;and.b16 _s26,_s34,_s33;setp.ne.b16 _p705,_s26,0;setp.eq.b32 _p706,_r135,0;
-and.pred _p707,_p705,_p706;and.b32 _r2603,_r140,1;neg.s32 _r2604,_r137;add.s32 _r2605,_r138,-1;setp.lt.u32 _p981,_r136,2;@_p707 bra _L454;bra.uni _L455;_L454: cvt.u64.u32 _d1267,_r194;
-shl.b64 _d1268,_d1267,32;cvt.u64.u32 _d136,_r137;mad.lo.s64 _d137,_d136,4294967304,_d1268;or.b64 _d1270,_d137,1;atom.relaxed.gpu.global.cas.b64 _d1269,[_d1703],_d137,_d1270;setp.eq.b32 _p710,_r2603,0;
-@_p710 bra _L456;bra.uni _L457;_L456: fence.acq_rel.gpu;bra.uni _L458;_L455: setp.ne.b32 _p708,_r2603,0;not.pred _p709,_p708;@_p709 bra _L459;bra.uni _L460;_L459: fence.acq_rel.gpu;bra.uni _L461;
-_L450: ld.b64 _d1209,[_d131+96];setp.eq.b64 _p680,_d1209,0;@_p680 bra _L462;add.s64 _d1210,_d131,104;mov.b32 _r1779,1;atom.relaxed.gpu.global.add.u32 _r1778,[_d1210],_r1779;add.s32 _r184,_r1778,1;
-and.b32 _r185,_r184,15;shl.b32 _r1781,_r1779,_r185;add.s64 _d1224,_d131,108;atom.acquire.gpu.global.or.b32 _r1780,[_d1224],_r1781;and.b32 _r1782,_r1781,_r1780;setp.ne.b32 _p681,_r1782,0;
-@_p681 bra _L462;ld.b64 _d1225,[_d131+96];mul.wide.u32 _d1226,_r185,64;add.s64 _d1211,_d1225,_d1226;mov.b64 _d1212,0;st.relaxed.sys.global.u64 [_d1211],_d1212;fence.acq_rel.sys;
-ld.relaxed.gpu.global.u64 _d1213,[_d1703];shr.u64 _d1218,_d1213,32;ld.acquire.gpu.global.u64 _d1214,[_d645];and.b64 _d1216,_d1214,4294967295;add.s64 _d1215,_d1211,40;
-st.relaxed.sys.global.u64 [_d1215],_d1216;add.s64 _d1217,_d1211,32;st.relaxed.sys.global.u64 [_d1217],_d1218;add.s64 _d1219,_d1211,24;st.relaxed.sys.global.u64 [_d1219],_d1212;
-add.s64 _d1220,_d1211,16;st.relaxed.sys.global.u64 [_d1220],_d1703;shl.b32 _r1790,_r2736,16;or.b32 _r1791,_r1790,774;mov.u32 _r1783,%%ctaid.x;mov.u32 _r1784,%%ctaid.y;mov.u32 _r1785,%%ctaid.z;
-mov.u32 _r1786,%%nctaid.y;mad.lo.s32 _r1792,_r1786,_r1785,_r1784;mov.u32 _r1787,%%nctaid.x;mad.lo.s32 _r1793,_r1792,_r1787,_r1783;cvt.u64.u32 _d1227,_r1793;shl.b64 _d1228,_d1227,32;
-cvt.u64.u32 _d1229,_r1791;or.b64 _d1222,_d1228,_d1229;add.s64 _d1221,_d1211,8;st.relaxed.sys.global.u64 [_d1221],_d1222;cvt.u64.u32 _d1223,_r184;st.release.sys.global.u64 [_d1211],_d1223;
-not.b32 _r1789,_r1781;atom.release.gpu.global.and.b32 _r1788,[_d1224],_r1789;_L462: ld.relaxed.gpu.global.u64 _d1753,[_d645];_L463: .pragma "nounroll";shr.u64 _d132,_d1753,32;
-setp.ne.b64 _p682,_d132,0;@_p682 bra _L464;cvt.u64.u32 _d1231,_r2736;shl.b64 _d1232,_d1231,32;or.b64 _d1230,_d1753,_d1232;atom.release.gpu.global.cas.b64 _d133,[_d645],_d1753,_d1230;
-setp.eq.b64 _p686,_d133,_d1753;mov.b64 _d1753,_d133;@_p686 bra _L465;bra.uni _L463;_L457: fence.acq_rel.sys;_L458: setp.ne.b64 _p711,_d1269,_d137;@_p711 bra _L461;and.b32 _r1961,_r2604,31;
-mov.b32 _r1962,-1;shr.u32 _r1963,_r1962,_r1961;cvt.u64.u32 _d1292,_r1963;and.b32 _r1964,_r2704,31;shl.b64 _d1293,_d1292,_r1964;shr.u64 _d1298,_d1293,32;and.b32 _r1965,_r2605,_r2704;
-shr.u32 _r1966,_r1965,5;mul.wide.u32 _d1294,_r1966,8;add.s64 _d1290,_d100,_d1294;and.b64 _d1291,_d1293,4294967295;atom.relaxed.gpu.global.xor.b64 _d1289,[_d1290],_d1291;setp.eq.b64 _p719,_d1298,0;
-or.pred _p720,_p981,_p719;@_p720 bra _L466;add.s32 _r1967,_r2704,32;and.b32 _r1968,_r2605,_r1967;shr.u32 _r1969,_r1968,5;mul.wide.u32 _d1295,_r1969,8;add.s64 _d1297,_d100,_d1295;
-atom.relaxed.gpu.global.xor.b64 _d1296,[_d1297],_d1298;_L466: { .reg .b32 tmp; mov.b64 {tmp,_r1971},_d137; }and.b32 _r1972,_r1971,65535;prmt.b32 _r1970,_r1972,0,0x123U;
-st.relaxed.sys.global.u32 [_d101],_r1970;setp.eq.b64 _p721,_d102,0;@_p721 bra _L467;@_p710 bra _L468;bra.uni _L469;_L468: fence.acq_rel.gpu;bra.uni _L470;_L460: fence.acq_rel.sys;_L461:
-and.b32 _r1950,_r2604,31;mov.b32 _r1951,-1;shr.u32 _r1952,_r1951,_r1950;cvt.u64.u32 _d1274,_r1952;and.b32 _r1953,_r194,31;shl.b64 _d138,_d1274,_r1953;shr.u64 _d1275,_d138,32;
-and.b32 _r1954,_r2605,_r194;shr.u32 _r1955,_r1954,5;mul.wide.u32 _d1276,_r1955,8;add.s64 _d1272,_d100,_d1276;and.b64 _d1273,_d138,4294967295;atom.relaxed.gpu.global.xor.b64 _d1271,[_d1272],_d1273;
-setp.eq.b64 _p712,_d1275,0;or.pred _p713,_p981,_p712;add.s32 _r1956,_r194,32;and.b32 _r1957,_r2605,_r1956;shr.u32 _r1958,_r1957,5;mul.wide.u32 _d1277,_r1958,8;add.s64 _d1285,_d100,_d1277;
-mov.b32 _r2739,0;@_p713 bra _L471;atom.relaxed.gpu.global.xor.b64 _d1278,[_d1285],_d1275;{ .reg .b32 tmp; mov.b64 {tmp,_r2739},_d1278; }_L471: shr.u64 _d1279,_d1271,32;and.b64 _d1280,_d1279,_d138;
-setp.ne.b64 _p714,_d1280,0;@_p714 bra _L472;bra.uni _L473;_L472: shl.b64 _d1281,_d1280,32;not.b64 _d1283,_d1281;atom.relaxed.gpu.global.and.b64 _d1282,[_d1272],_d1283;_L473: cvt.u32.u64 _r1959,_d1275;
-and.b32 _r196,_r2739,_r1959;setp.eq.b32 _p715,_r196,0;@_p715 bra _L474;cvt.u64.u32 _d1287,_r196;shl.b64 _d1288,_d1287,32;not.b64 _d1286,_d1288;atom.relaxed.gpu.global.and.b64 _d1284,[_d1285],_d1286;
-_L474: cvt.u32.u64 _r195,_d1280;or.b32 _r1960,_r196,_r195;setp.ne.b32 _p716,_r1960,0;and.b16 _s27,_s33,1;setp.ne.b16 _p717,_s27,0;or.pred _p718,_p716,_p717;or.pred _p1014,_p1014,_p718;bra.uni _L331;
-_L464: cvt.u32.u64 _r1794,_d132;setp.gt.u64 _p683,_d1753,111669149695;selp.b32 _r186,24,_r1794,_p683;mov.b32 _r2736,7;setp.eq.b32 _p684,_r186,6;@_p684 bra _L465;setp.eq.b32 _p685,_r186,10;
-@_p685 bra _L465;mov.b32 _r2736,_r186;_L465: mov.b64 _d1234,4;atom.relaxed.gpu.global.or.b64 _d1233,[_d1703],_d1234;mov.b32 _r2705,_r2736;_L446: ld.v2.b64 {_d99,_d100},[_d1703+128];
-ld.v2.b64 {_d101,_d102},[_d1703+144];ld.v4.b32 {_r138,_r139,_r140,_r1795},[_d1703+160];cvt.u64.u32 _d103,_r142;mov.pred _p1009,-1;_L334: bar.warp.sync _r113;mov.b32 _r2706,32;@_p980 bra _L475;
-add.s32 _r1796,_r113,-1;not.b32 _r1797,_r113;and.b32 _r1798,_r1797,_r1796;popc.b32 _r2706,_r1798;_L475: shfl.sync.idx.b32 _r1799,_r2705,_r2706,31,_r113;setp.gt.u32 _p687,_r1799,25;
-selp.b32 _r141,24,_r1799,_p687;setp.eq.b32 _p688,_r141,0;@_p688 bra _L476;bra.uni _L477;_L476: sub.s32 _r1800,_r128,_r135;setp.lt.u32 _p690,_r1800,_r137;@_p690 bra _L478;bra.uni _L329;_L478:
-@_p982 bra _L329;add.s32 _r187,_r137,_r135;add.s32 _r188,_r128,_r2704;add.s32 _r1801,_r128,1;setp.eq.b32 _p691,_r1801,_r187;selp.b32 _r189,8,0,_p691;add.s32 _r190,_r138,-1;and.b32 _r1802,_r188,_r190;
-mul.wide.u32 _d1235,_r1802,64;add.s64 _d134,_d99,_d1235;and.pred _p692,_p983,_p984;shl.b32 _r2607,_r139,8;@_p692 bra _L479;bra.uni _L480;_L479: ld.b64 _d1246,[_d1703+240];ld.b64 _d1247,[_d1246];
-ld.b64 _d1248,[_d1246+8];ld.v2.b32 {_r1862,_r1863},[_d1246+16];ld.b32 _r1864,[_d1246+24];setp.eq.b32 _p697,_r1864,0;selp.b32 _r1865,0,128,_p697;or.b32 _r1866,_r1865,_r189;cvt.u32.u64 _r1867,_d1248;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1868},_d1248; }prmt.b32 _r1859,_r1863,0,0x123U;prmt.b32 _r1860,_r1868,0,0x123U;prmt.b32 _r1861,_r1867,0,0x123U;shl.b32 _r1869,_r188,8;and.b32 _r1870,_r1869,16776960;
-selp.b32 _r1871,16,8,_p697;or.b32 _r1872,_r1871,_r1870;cvt.u32.u64 _r1873,_d1247;{ .reg .b32 tmp; mov.b64 {tmp,_r1874},_d1247; }or.b32 _r1875,_r2607,3;prmt.b32 _r1851,_r1872,0,0x123U;
-prmt.b32 _r1852,_r1875,0,0x123U;shl.b32 _r1853,_r1866,24;mov.b32 _r1854,0;st.global.v4.u32 [_d134],{_r1851,_r1852,_r1853,_r1854};add.s64 _d1244,_d134,16;prmt.b32 _r1855,_r1874,0,0x123U;
-prmt.b32 _r1856,_r1873,0,0x123U;prmt.b32 _r1857,_r1862,0,0x123U;st.global.v4.u32 [_d1244],{_r1855,_r1856,_r1857,_r1854};add.s64 _d1245,_d134,32;mov.b32 _r1858,134217728;
-st.global.v4.u32 [_d1245],{_r1858,_r1859,_r1860,_r1861};bra.uni _L481;_L480: setp.eq.b32 _p693,_r134,0;shl.b32 _r2606,_r188,8;add.s64 _d1694,_d134,16;add.s64 _d1695,_d134,32;@_p693 bra _L482;
-ld.b32 _r1814,[_d1703+248];sub.s32 _r1815,_r1814,_r134;ld.b64 _d1236,[_d1703+240];mul.wide.u32 _d1237,_r1815,32;add.s64 _d1238,_d1236,_d1237;ld.b64 _d1239,[_d1238];ld.b64 _d1240,[_d1238+8];
-ld.v2.b32 {_r1816,_r1817},[_d1238+16];ld.b32 _r1818,[_d1238+24];setp.eq.b32 _p694,_r1818,0;cvt.u32.u64 _r1819,_d1240;{ .reg .b32 tmp; mov.b64 {tmp,_r1820},_d1240; }prmt.b32 _r1811,_r1817,0,0x123U;
-prmt.b32 _r1812,_r1820,0,0x123U;prmt.b32 _r1813,_r1819,0,0x123U;and.b32 _r1821,_r2606,16776960;selp.b32 _r1822,16,8,_p694;or.b32 _r1823,_r1822,_r1821;cvt.u32.u64 _r1824,_d1239;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1825},_d1239; }or.b32 _r1826,_r2607,3;prmt.b32 _r1803,_r1823,0,0x123U;prmt.b32 _r1804,_r1826,0,0x123U;shl.b32 _r1827,_r189,24;or.b32 _r1805,_r1827,1610612736;
-mov.b32 _r1806,0;st.global.v4.u32 [_d134],{_r1803,_r1804,_r1805,_r1806};prmt.b32 _r1807,_r1825,0,0x123U;prmt.b32 _r1808,_r1824,0,0x123U;prmt.b32 _r1809,_r1816,0,0x123U;
-st.global.v4.u32 [_d1694],{_r1807,_r1808,_r1809,_r1806};mov.b32 _r1810,134217728;st.global.v4.u32 [_d1695],{_r1810,_r1811,_r1812,_r1813};bra.uni _L481;_L482: ld.b64 _d1242,[_d1703+224];
-ld.b32 _r1841,[_d1703+232];ld.relaxed.gpu.global.u32 _r1828,[_d1696];ld.b32 _r1842,[_d1703+248];setp.eq.b32 _p695,_r1842,0;setp.ne.b32 _p696,_r1828,0;selp.b32 _r1843,128,0,_p695;
-selp.b32 _r1844,128,_r1843,_p696;or.b32 _r1845,_r1844,_r189;prmt.b32 _r1835,_r2609,0,0x123U;prmt.b32 _r1836,_r2608,0,0x123U;and.b32 _r1846,_r2606,16776960;or.b32 _r1847,_r1846,18;
-or.b32 _r1848,_r2607,4;prmt.b32 _r1829,_r1847,0,0x123U;prmt.b32 _r1830,_r1848,0,0x123U;shl.b32 _r1831,_r1845,24;mov.b32 _r1832,0;st.global.v4.u32 [_d134],{_r1829,_r1830,_r1831,_r1832};
-prmt.b32 _r1833,_r2611,0,0x123U;prmt.b32 _r1834,_r2610,0,0x123U;st.global.v4.u32 [_d1694],{_r1833,_r1834,_r2612,_r1832};st.global.v4.u32 [_d1695],{_r1835,_r1836,_r1832,_r1832};add.s64 _d1241,_d134,48;
-add.s64 _d1243,_d1242,_d1697;cvt.u32.u64 _r1849,_d1243;prmt.b32 _r1840,_r1849,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1850},_d1243; }prmt.b32 _r1839,_r1850,0,0x123U;prmt.b32 _r1838,_r1841,0,0x123U;
-mov.b32 _r1837,134217728;st.global.v4.u32 [_d1241],{_r1837,_r1838,_r1839,_r1840};_L481: @_p985 bra _L329;add.s32 _r1876,_r129,_r135;add.s32 _r191,_r1876,_r137;mov.b32 _r2738,0;mov.b32 _r2737,_r131;
-bra.uni _L483;_L484: ld.b64 _d1264,[_d1703+240];ld.b64 _d1265,[_d1264];ld.b64 _d1266,[_d1264+8];ld.v2.b32 {_r1937,_r1938},[_d1264+16];ld.b32 _r1939,[_d1264+24];setp.eq.b32 _p703,_r1939,0;
-selp.b32 _r1940,0,128,_p703;or.b32 _r1941,_r1940,_r192;cvt.u32.u64 _r1942,_d1266;{ .reg .b32 tmp; mov.b64 {tmp,_r1943},_d1266; }prmt.b32 _r1934,_r1938,0,0x123U;prmt.b32 _r1935,_r1943,0,0x123U;
-prmt.b32 _r1936,_r1942,0,0x123U;and.b32 _r1944,_r2737,16776960;selp.b32 _r1945,16,8,_p703;or.b32 _r1946,_r1945,_r1944;cvt.u32.u64 _r1947,_d1265;{ .reg .b32 tmp; mov.b64 {tmp,_r1948},_d1265; }
-or.b32 _r1949,_r2607,3;prmt.b32 _r1926,_r1946,0,0x123U;prmt.b32 _r1927,_r1949,0,0x123U;shl.b32 _r1928,_r1941,24;mov.b32 _r1929,0;st.global.v4.u32 [_d135],{_r1926,_r1927,_r1928,_r1929};
-add.s64 _d1262,_d135,16;prmt.b32 _r1930,_r1948,0,0x123U;prmt.b32 _r1931,_r1947,0,0x123U;prmt.b32 _r1932,_r1937,0,0x123U;st.global.v4.u32 [_d1262],{_r1930,_r1931,_r1932,_r1929};add.s64 _d1263,_d135,32;
-mov.b32 _r1933,134217728;st.global.v4.u32 [_d1263],{_r1933,_r1934,_r1935,_r1936};_L485: add.s32 _r2738,_r2738,1;add.s32 _r2737,_r2737,256;setp.ne.b32 _p704,_r132,_r2738;@_p704 bra _L483;bra.uni _L329;
-_L483: .pragma "nounroll";add.s32 _r1877,_r130,_r2738;setp.eq.b32 _p698,_r191,_r2738;selp.b32 _r192,8,0,_p698;and.b32 _r1878,_r1877,_r190;mul.wide.u32 _d1249,_r1878,64;add.s64 _d135,_d99,_d1249;
-setp.eq.b32 _p699,_r134,_r2738;and.pred _p700,_p983,_p699;@_p700 bra _L484;add.s32 _r193,_r133,_r2738;setp.eq.b32 _p701,_r193,-2;@_p701 bra _L486;ld.b32 _r1890,[_d1703+248];
-add.s32 _r1891,_r193,_r1890;add.s32 _r1892,_r1891,2;ld.b64 _d1252,[_d1703+240];mul.wide.u32 _d1253,_r1892,32;add.s64 _d1254,_d1252,_d1253;ld.b64 _d1255,[_d1254];ld.b64 _d1256,[_d1254+8];
-ld.v2.b32 {_r1893,_r1894},[_d1254+16];ld.b32 _r1895,[_d1254+24];setp.eq.b32 _p702,_r1895,0;selp.b32 _r1896,0,128,_p702;or.b32 _r1897,_r1896,_r192;cvt.u32.u64 _r1898,_d1256;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1899},_d1256; }prmt.b32 _r1887,_r1894,0,0x123U;prmt.b32 _r1888,_r1899,0,0x123U;prmt.b32 _r1889,_r1898,0,0x123U;and.b32 _r1900,_r2737,16776960;
-selp.b32 _r1901,16,8,_p702;or.b32 _r1902,_r1901,_r1900;cvt.u32.u64 _r1903,_d1255;{ .reg .b32 tmp; mov.b64 {tmp,_r1904},_d1255; }or.b32 _r1905,_r2607,3;prmt.b32 _r1879,_r1902,0,0x123U;
-prmt.b32 _r1880,_r1905,0,0x123U;shl.b32 _r1881,_r1897,24;mov.b32 _r1882,0;st.global.v4.u32 [_d135],{_r1879,_r1880,_r1881,_r1882};add.s64 _d1250,_d135,16;prmt.b32 _r1883,_r1904,0,0x123U;
-prmt.b32 _r1884,_r1903,0,0x123U;prmt.b32 _r1885,_r1893,0,0x123U;st.global.v4.u32 [_d1250],{_r1883,_r1884,_r1885,_r1882};add.s64 _d1251,_d135,32;mov.b32 _r1886,134217728;
-st.global.v4.u32 [_d1251],{_r1886,_r1887,_r1888,_r1889};bra.uni _L485;_L486: ld.b64 _d1260,[_d1703+224];ld.b32 _r1919,[_d1703+232];ld.relaxed.gpu.global.u32 _r1906,[_d1696];
-prmt.b32 _r1913,_r2609,0,0x123U;prmt.b32 _r1914,_r2608,0,0x123U;and.b32 _r1920,_r2737,16776960;or.b32 _r1921,_r1920,18;or.b32 _r1922,_r2607,4;prmt.b32 _r1907,_r1921,0,0x123U;
-prmt.b32 _r1908,_r1922,0,0x123U;shl.b32 _r1923,_r192,24;or.b32 _r1909,_r1923,-2147483648;mov.b32 _r1910,0;st.global.v4.u32 [_d135],{_r1907,_r1908,_r1909,_r1910};add.s64 _d1257,_d135,16;
-prmt.b32 _r1911,_r2611,0,0x123U;prmt.b32 _r1912,_r2610,0,0x123U;st.global.v4.u32 [_d1257],{_r1911,_r1912,_r2612,_r1910};add.s64 _d1258,_d135,32;st.global.v4.u32 [_d1258],{_r1913,_r1914,_r1910,_r1910};
-add.s64 _d1259,_d135,48;add.s64 _d1261,_d1260,_d1697;cvt.u32.u64 _r1924,_d1261;prmt.b32 _r1918,_r1924,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1925},_d1261; }prmt.b32 _r1917,_r1925,0,0x123U;
-prmt.b32 _r1916,_r1919,0,0x123U;mov.b32 _r1915,134217728;st.global.v4.u32 [_d1259],{_r1915,_r1916,_r1917,_r1918};bra.uni _L485;_L469: fence.acq_rel.sys;_L470: shr.u32 _r1973,_r1970,8;
-prmt.b32 _r1974,_r139,0,0x123U;shr.u32 _r1975,_r1974,8;cvt.u64.u32 _d1300,_r1975;shl.b64 _d1301,_d1300,32;cvt.u64.u32 _d1302,_r1973;or.b64 _d1299,_d1301,_d1302;
-st.mmio.relaxed.sys.global.u64 [_d102],_d1299;_L467: shl.b64 _d1305,_d136,3;not.b64 _d1306,_d1305;mov.u32 _r1976,%%lanemask_lt; shr.u32 _r1976,_r1976,31;cvt.u64.u32 _d1307,_r1976;
-or.b64 _d1304,_d1307,_d1306;atom.release.gpu.global.add.u64 _d1303,[_d1703],_d1304;bra.uni _L331;_L477: setp.lt.u32 _p689,_r128,_r135;selp.b32 _r2748,0,_r141,_p689;bra.uni _L487;_L332:
-selp.b32 _r1978,1,0,_p1009;{ .reg .pred vote; setp.ne.u32 vote,_r1978,0; vote.sync.ballot.b32 _r1977,vote,_r113; }setp.eq.b32 _p723,_r1977,0;mov.b32 _r2748,0;@_p723 bra _L487;
-ld.b32 _r1979,[_d1703+248];setp.eq.b32 _p724,_r1979,0;@_p724 bra _L487;mov.u64 _d1754,%%globaltimer;add.s64 _d1313,_d1703,544;ld.relaxed.gpu.global.u32 _r1980,[_d1313];setp.eq.b32 _p725,_r1980,0;
-@_p725 bra _L487;mov.b32 _r2740,0;bra.uni _L488;_L489: ld.relaxed.gpu.global.u32 _r1982,[_d1313];setp.eq.b32 _p729,_r1982,0;mov.b32 _r2748,0;@_p729 bra _L487;_L488: .pragma "nounroll";
-mov.u64 _d139,%%globaltimer;sub.s64 _d140,_d139,_d1754;ld.b64 _d1308,[_d1703+192];ld.b64 _d1309,[_d1308];shr.u64 _d1310,_d1309,3;setp.le.u64 _p726,_d140,_d1310;@_p726 bra _L490;
-add.s32 _r2740,_r2740,1;setp.eq.b32 _p727,_r2740,8;mov.b32 _r2748,0;mov.b64 _d1754,_d139;@_p727 bra _L487;_L490: setp.gt.u64 _p728,_d140,32000;@_p728 bra _L491;bra.uni _L489;_L491:
-shr.u64 _d1311,_d140,7;min.u64 _d1312,_d1311,4000;cvt.u32.u64 _r1981,_d1312;nanosleep.u32 _r1981;bra.uni _L489;_L316: add.s32 _r116,_r110,-1;setp.eq.b32 _p731,_r116,0;@_p731 bra _L492;
-ld.b32 _r1995,[_d1703+248];sub.s32 _r1996,_r1995,_r116;ld.b64 _d1315,[_d1703+240];mul.wide.u32 _d1316,_r1996,32;add.s64 _d1317,_d1315,_d1316;ld.b64 _d1318,[_d1317];ld.b64 _d1319,[_d1317+8];
-ld.v2.b32 {_r1997,_r1998},[_d1317+16];ld.b32 _r1999,[_d1317+24];setp.eq.b32 _p732,_r1999,0;cvt.u32.u64 _r2000,_d1319;{ .reg .b32 tmp; mov.b64 {tmp,_r2001},_d1319; }prmt.b32 _r1992,_r1998,0,0x123U;
-prmt.b32 _r1993,_r2001,0,0x123U;prmt.b32 _r1994,_r2000,0,0x123U;and.b32 _r2002,_r2615,16776960;selp.b32 _r2003,16,8,_p732;or.b32 _r2004,_r2003,_r2002;cvt.u32.u64 _r2005,_d1318;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2006},_d1318; }or.b32 _r2007,_r2616,3;prmt.b32 _r1984,_r2004,0,0x123U;prmt.b32 _r1985,_r2007,0,0x123U;shl.b32 _r2008,_r115,24;or.b32 _r1986,_r2008,1610612736;
-mov.b32 _r1987,0;st.global.v4.u32 [_d94],{_r1984,_r1985,_r1986,_r1987};prmt.b32 _r1988,_r2006,0,0x123U;prmt.b32 _r1989,_r2005,0,0x123U;prmt.b32 _r1990,_r1997,0,0x123U;
-st.global.v4.u32 [_d1699],{_r1988,_r1989,_r1990,_r1987};mov.b32 _r1991,134217728;st.global.v4.u32 [_d1700],{_r1991,_r1992,_r1993,_r1994};bra.uni _L317;_L327: popc.b32 _r197,_r1096;
-mul.lo.s32 _r204,_r197,_r112;@_p982 bra _L493;add.s32 _r205,_r204,_r2704;add.s32 _r1295,_r204,1;setp.eq.b32 _p486,_r1295,_r198;selp.b32 _r206,8,0,_p486;add.s32 _r207,_r138,-1;
-and.b32 _r1296,_r205,_r207;mul.wide.u32 _d912,_r1296,64;add.s64 _d141,_d99,_d912;and.pred _p487,_p983,_p984;shl.b32 _r2600,_r205,8;add.s64 _d1692,_d141,16;add.s64 _d1693,_d141,32;@_p487 bra _L494;
-bra.uni _L495;_L494: ld.b64 _d921,[_d1703+240];ld.b64 _d922,[_d921];ld.b64 _d923,[_d921+8];ld.v2.b32 {_r1358,_r1359},[_d921+16];ld.b32 _r1360,[_d921+24];setp.eq.b32 _p492,_r1360,0;
-selp.b32 _r1361,0,128,_p492;or.b32 _r1362,_r1361,_r206;cvt.u32.u64 _r1363,_d923;{ .reg .b32 tmp; mov.b64 {tmp,_r1364},_d923; }prmt.b32 _r1355,_r1359,0,0x123U;prmt.b32 _r1356,_r1364,0,0x123U;
-prmt.b32 _r1357,_r1363,0,0x123U;and.b32 _r1365,_r2600,16776960;selp.b32 _r1366,16,8,_p492;or.b32 _r1367,_r1366,_r1365;cvt.u32.u64 _r1368,_d922;{ .reg .b32 tmp; mov.b64 {tmp,_r1369},_d922; }
-shl.b32 _r1370,_r139,8;or.b32 _r1371,_r1370,3;prmt.b32 _r1347,_r1367,0,0x123U;prmt.b32 _r1348,_r1371,0,0x123U;shl.b32 _r1349,_r1362,24;mov.b32 _r1350,0;
-st.global.v4.u32 [_d141],{_r1347,_r1348,_r1349,_r1350};prmt.b32 _r1351,_r1369,0,0x123U;prmt.b32 _r1352,_r1368,0,0x123U;prmt.b32 _r1353,_r1358,0,0x123U;
-st.global.v4.u32 [_d1692],{_r1351,_r1352,_r1353,_r1350};mov.b32 _r1354,134217728;st.global.v4.u32 [_d1693],{_r1354,_r1355,_r1356,_r1357};bra.uni _L496;_L324: setp.eq.b32 _p451,_r2591,0;
-@_p451 bra _L497;ld.b32 _r1123,[_d1703+248];sub.s32 _r1124,_r1123,_r2591;ld.b64 _d842,[_d1703+240];mul.wide.u32 _d843,_r1124,32;add.s64 _d844,_d842,_d843;ld.b64 _d845,[_d844];ld.b64 _d846,[_d844+8];
-ld.v2.b32 {_r1125,_r1126},[_d844+16];ld.b32 _r1127,[_d844+24];setp.eq.b32 _p452,_r1127,0;cvt.u32.u64 _r1128,_d846;{ .reg .b32 tmp; mov.b64 {tmp,_r1129},_d846; }prmt.b32 _r1120,_r1126,0,0x123U;
-prmt.b32 _r1121,_r1129,0,0x123U;prmt.b32 _r1122,_r1128,0,0x123U;and.b32 _r1130,_r2594,16776960;selp.b32 _r1131,16,8,_p452;or.b32 _r1132,_r1131,_r1130;cvt.u32.u64 _r1133,_d845;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1134},_d845; }or.b32 _r1135,_r2592,3;prmt.b32 _r1112,_r1132,0,0x123U;prmt.b32 _r1113,_r1135,0,0x123U;shl.b32 _r1136,_r221,24;or.b32 _r1114,_r1136,1610612736;
-mov.b32 _r1115,0;st.global.v4.u32 [_d146],{_r1112,_r1113,_r1114,_r1115};prmt.b32 _r1116,_r1134,0,0x123U;prmt.b32 _r1117,_r1133,0,0x123U;prmt.b32 _r1118,_r1125,0,0x123U;
-st.global.v4.u32 [_d1688],{_r1116,_r1117,_r1118,_r1115};mov.b32 _r1119,134217728;st.global.v4.u32 [_d1689],{_r1119,_r1120,_r1121,_r1122};bra.uni _L325;_L492: ld.b64 _d1321,[_d1703+224];
-ld.b32 _r2022,[_d1703+232];ld.relaxed.gpu.global.u32 _r2009,[_d1696];ld.b32 _r2023,[_d1703+248];setp.eq.b32 _p733,_r2023,0;setp.ne.b32 _p734,_r2009,0;selp.b32 _r2024,128,0,_p733;
-selp.b32 _r2025,128,_r2024,_p734;or.b32 _r2026,_r2025,_r115;prmt.b32 _r2016,_r2609,0,0x123U;prmt.b32 _r2017,_r2608,0,0x123U;and.b32 _r2027,_r2615,16776960;or.b32 _r2028,_r2027,18;
-or.b32 _r2029,_r2616,4;prmt.b32 _r2010,_r2028,0,0x123U;prmt.b32 _r2011,_r2029,0,0x123U;shl.b32 _r2012,_r2026,24;mov.b32 _r2013,0;st.global.v4.u32 [_d94],{_r2010,_r2011,_r2012,_r2013};
-prmt.b32 _r2014,_r2611,0,0x123U;prmt.b32 _r2015,_r2610,0,0x123U;st.global.v4.u32 [_d1699],{_r2014,_r2015,_r2612,_r2013};st.global.v4.u32 [_d1700],{_r2016,_r2017,_r2013,_r2013};add.s64 _d1320,_d94,48;
-add.s64 _d1322,_d1321,_d1697;cvt.u32.u64 _r2030,_d1322;prmt.b32 _r2021,_r2030,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r2031},_d1322; }prmt.b32 _r2020,_r2031,0,0x123U;prmt.b32 _r2019,_r2022,0,0x123U;
-mov.b32 _r2018,134217728;st.global.v4.u32 [_d1320],{_r2018,_r2019,_r2020,_r2021};_L317: @_p985 bra _L314;bra.uni _L498;_L314: shr.u64 _d92,_d982,32;neg.s32 _r2618,_r112;cvt.u32.u64 _r2619,_d92;
-setp.lt.u32 _p990,_r112,2;add.s32 _r2620,_r2704,32;@_p512 bra _L499;and.b32 _r2129,_r140,1;setp.ne.b32 _p743,_r2129,0;not.pred _p744,_p743;@_p744 bra _L500;bra.uni _L501;_L500: fence.acq_rel.gpu;
-bra.uni _L502;_L499: and.b64 _d1344,_d982,-4294967296;add.s64 _d96,_d1344,_d90;or.b64 _d1346,_d96,1;atom.relaxed.gpu.global.cas.b64 _d1345,[_d1703],_d96,_d1346;and.b32 _r124,_r140,1;
-setp.eq.b32 _p745,_r124,0;@_p745 bra _L503;bra.uni _L504;_L503: fence.acq_rel.gpu;bra.uni _L505;_L498: add.s32 _r2702,_r2615,256;add.s32 _r117,_r2704,1;add.s32 _r118,_r112,-2;neg.s32 _r119,_r110;
-add.s32 _r120,_r110,-1;add.s32 _r121,_r112,-1;mov.b32 _r2701,0;bra.uni _L506;_L507: ld.b64 _d1341,[_d1703+240];ld.b64 _d1342,[_d1341];ld.b64 _d1343,[_d1341+8];ld.v2.b32 {_r2116,_r2117},[_d1341+16];
-ld.b32 _r2118,[_d1341+24];setp.eq.b32 _p741,_r2118,0;selp.b32 _r2119,0,128,_p741;or.b32 _r2120,_r2119,_r122;cvt.u32.u64 _r2121,_d1343;{ .reg .b32 tmp; mov.b64 {tmp,_r2122},_d1343; }
-prmt.b32 _r2113,_r2117,0,0x123U;prmt.b32 _r2114,_r2122,0,0x123U;prmt.b32 _r2115,_r2121,0,0x123U;and.b32 _r2123,_r2702,16776960;selp.b32 _r2124,16,8,_p741;or.b32 _r2125,_r2124,_r2123;
-cvt.u32.u64 _r2126,_d1342;{ .reg .b32 tmp; mov.b64 {tmp,_r2127},_d1342; }or.b32 _r2128,_r2616,3;prmt.b32 _r2105,_r2125,0,0x123U;prmt.b32 _r2106,_r2128,0,0x123U;shl.b32 _r2107,_r2120,24;
-mov.b32 _r2108,0;st.global.v4.u32 [_d95],{_r2105,_r2106,_r2107,_r2108};add.s64 _d1339,_d95,16;prmt.b32 _r2109,_r2127,0,0x123U;prmt.b32 _r2110,_r2126,0,0x123U;prmt.b32 _r2111,_r2116,0,0x123U;
-st.global.v4.u32 [_d1339],{_r2109,_r2110,_r2111,_r2108};add.s64 _d1340,_d95,32;mov.b32 _r2112,134217728;st.global.v4.u32 [_d1340],{_r2112,_r2113,_r2114,_r2115};_L508: add.s32 _r2702,_r2702,256;
-add.s32 _r2701,_r2701,1;setp.ne.b32 _p742,_r121,_r2701;@_p742 bra _L506;bra.uni _L314;_L506: .pragma "nounroll";add.s32 _r2056,_r117,_r2701;setp.eq.b32 _p736,_r118,_r2701;selp.b32 _r122,8,0,_p736;
-and.b32 _r2057,_r2056,_r2617;mul.wide.u32 _d1326,_r2057,64;add.s64 _d95,_d99,_d1326;setp.eq.b32 _p737,_r120,_r2701;and.pred _p738,_p983,_p737;@_p738 bra _L507;add.s32 _r123,_r119,_r2701;
-setp.eq.b32 _p739,_r123,-2;@_p739 bra _L509;ld.b32 _r2069,[_d1703+248];add.s32 _r2070,_r123,_r2069;add.s32 _r2071,_r2070,2;ld.b64 _d1329,[_d1703+240];mul.wide.u32 _d1330,_r2071,32;
-add.s64 _d1331,_d1329,_d1330;ld.b64 _d1332,[_d1331];ld.b64 _d1333,[_d1331+8];ld.v2.b32 {_r2072,_r2073},[_d1331+16];ld.b32 _r2074,[_d1331+24];setp.eq.b32 _p740,_r2074,0;selp.b32 _r2075,0,128,_p740;
-or.b32 _r2076,_r2075,_r122;cvt.u32.u64 _r2077,_d1333;{ .reg .b32 tmp; mov.b64 {tmp,_r2078},_d1333; }prmt.b32 _r2066,_r2073,0,0x123U;prmt.b32 _r2067,_r2078,0,0x123U;prmt.b32 _r2068,_r2077,0,0x123U;
-and.b32 _r2079,_r2702,16776960;selp.b32 _r2080,16,8,_p740;or.b32 _r2081,_r2080,_r2079;cvt.u32.u64 _r2082,_d1332;{ .reg .b32 tmp; mov.b64 {tmp,_r2083},_d1332; }or.b32 _r2084,_r2616,3;
-prmt.b32 _r2058,_r2081,0,0x123U;prmt.b32 _r2059,_r2084,0,0x123U;shl.b32 _r2060,_r2076,24;mov.b32 _r2061,0;st.global.v4.u32 [_d95],{_r2058,_r2059,_r2060,_r2061};add.s64 _d1327,_d95,16;
-prmt.b32 _r2062,_r2083,0,0x123U;prmt.b32 _r2063,_r2082,0,0x123U;prmt.b32 _r2064,_r2072,0,0x123U;st.global.v4.u32 [_d1327],{_r2062,_r2063,_r2064,_r2061};add.s64 _d1328,_d95,32;mov.b32 _r2065,134217728;
-st.global.v4.u32 [_d1328],{_r2065,_r2066,_r2067,_r2068};bra.uni _L508;_L509: ld.b64 _d1337,[_d1703+224];ld.b32 _r2098,[_d1703+232];ld.relaxed.gpu.global.u32 _r2085,[_d1696];
-prmt.b32 _r2092,_r2609,0,0x123U;prmt.b32 _r2093,_r2608,0,0x123U;and.b32 _r2099,_r2702,16776960;or.b32 _r2100,_r2099,18;or.b32 _r2101,_r2616,4;prmt.b32 _r2086,_r2100,0,0x123U;
-prmt.b32 _r2087,_r2101,0,0x123U;shl.b32 _r2102,_r122,24;or.b32 _r2088,_r2102,-2147483648;mov.b32 _r2089,0;st.global.v4.u32 [_d95],{_r2086,_r2087,_r2088,_r2089};add.s64 _d1334,_d95,16;
-prmt.b32 _r2090,_r2611,0,0x123U;prmt.b32 _r2091,_r2610,0,0x123U;st.global.v4.u32 [_d1334],{_r2090,_r2091,_r2612,_r2089};add.s64 _d1335,_d95,32;st.global.v4.u32 [_d1335],{_r2092,_r2093,_r2089,_r2089};
-add.s64 _d1336,_d95,48;add.s64 _d1338,_d1337,_d1697;cvt.u32.u64 _r2103,_d1338;prmt.b32 _r2097,_r2103,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r2104},_d1338; }prmt.b32 _r2096,_r2104,0,0x123U;
-prmt.b32 _r2095,_r2098,0,0x123U;mov.b32 _r2094,134217728;st.global.v4.u32 [_d1336],{_r2094,_r2095,_r2096,_r2097};bra.uni _L508;_L501: fence.acq_rel.sys;bra.uni _L502;_L504: fence.acq_rel.sys;_L505:
-setp.ne.b64 _p746,_d1345,_d96;@_p746 bra _L502;and.b32 _r2139,_r2618,31;mov.b32 _r2140,-1;shr.u32 _r2141,_r2140,_r2139;cvt.u64.u32 _d1367,_r2141;and.b32 _r2142,_r2619,31;shl.b64 _d1368,_d1367,_r2142;
-shr.u64 _d1373,_d1368,32;and.b32 _r2143,_r2617,_r2704;shr.u32 _r2144,_r2143,5;mul.wide.u32 _d1369,_r2144,8;add.s64 _d1365,_d100,_d1369;and.b64 _d1366,_d1368,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d1364,[_d1365],_d1366;setp.eq.b64 _p751,_d1373,0;or.pred _p752,_p990,_p751;@_p752 bra _L510;and.b32 _r2145,_r2620,_r2617;shr.u32 _r2146,_r2145,5;
-mul.wide.u32 _d1370,_r2146,8;add.s64 _d1372,_d100,_d1370;atom.relaxed.gpu.global.xor.b64 _d1371,[_d1372],_d1373;_L510: { .reg .b32 tmp; mov.b64 {tmp,_r2148},_d96; }and.b32 _r2149,_r2148,65535;
-prmt.b32 _r2147,_r2149,0,0x123U;st.relaxed.sys.global.u32 [_d101],_r2147;setp.eq.b64 _p753,_d102,0;@_p753 bra _L511;@_p745 bra _L512;bra.uni _L513;_L512: fence.acq_rel.gpu;bra.uni _L514;_L502:
-and.b32 _r2130,_r2618,31;mov.b32 _r2131,-1;shr.u32 _r2132,_r2131,_r2130;cvt.u64.u32 _d1350,_r2132;and.b32 _r2133,_r2619,31;shl.b64 _d97,_d1350,_r2133;shr.u64 _d98,_d97,32;and.b32 _r2134,_r2617,_r2704;
-shr.u32 _r2135,_r2134,5;mul.wide.u32 _d1351,_r2135,8;add.s64 _d1348,_d100,_d1351;and.b64 _d1349,_d97,4294967295;atom.relaxed.gpu.global.xor.b64 _d1347,[_d1348],_d1349;setp.eq.b64 _p747,_d98,0;
-or.pred _p748,_p990,_p747;and.b32 _r2136,_r2620,_r2617;shr.u32 _r2137,_r2136,5;mul.wide.u32 _d1352,_r2137,8;add.s64 _d1360,_d100,_d1352;mov.b32 _r2703,0;@_p748 bra _L515;
-atom.relaxed.gpu.global.xor.b64 _d1353,[_d1360],_d98;{ .reg .b32 tmp; mov.b64 {tmp,_r2703},_d1353; }_L515: shr.u64 _d1354,_d1347,32;and.b64 _d1355,_d1354,_d97;setp.ne.b64 _p749,_d1355,0;
-@_p749 bra _L516;bra.uni _L517;_L516: shl.b64 _d1356,_d1355,32;not.b64 _d1358,_d1356;atom.relaxed.gpu.global.and.b64 _d1357,[_d1348],_d1358;_L517: cvt.u32.u64 _r2138,_d98;and.b32 _r125,_r2703,_r2138;
-setp.eq.b32 _p750,_r125,0;mov.pred _p1014,-1;mov.b32 _r2748,0;@_p750 bra _L487;cvt.u64.u32 _d1362,_r125;shl.b64 _d1363,_d1362,32;not.b64 _d1361,_d1363;
-atom.relaxed.gpu.global.and.b64 _d1359,[_d1360],_d1361;bra.uni _L487;_L495: add.s32 _r208,_r110,-1;setp.eq.b32 _p488,_r208,0;@_p488 bra _L518;ld.b32 _r1308,[_d1703+248];sub.s32 _r1309,_r1308,_r208;
-ld.b64 _d913,[_d1703+240];mul.wide.u32 _d914,_r1309,32;add.s64 _d915,_d913,_d914;ld.b64 _d916,[_d915];ld.b64 _d917,[_d915+8];ld.v2.b32 {_r1310,_r1311},[_d915+16];ld.b32 _r1312,[_d915+24];
-setp.eq.b32 _p489,_r1312,0;cvt.u32.u64 _r1313,_d917;{ .reg .b32 tmp; mov.b64 {tmp,_r1314},_d917; }prmt.b32 _r1305,_r1311,0,0x123U;prmt.b32 _r1306,_r1314,0,0x123U;prmt.b32 _r1307,_r1313,0,0x123U;
-and.b32 _r1315,_r2600,16776960;selp.b32 _r1316,16,8,_p489;or.b32 _r1317,_r1316,_r1315;cvt.u32.u64 _r1318,_d916;{ .reg .b32 tmp; mov.b64 {tmp,_r1319},_d916; }shl.b32 _r1320,_r139,8;
-or.b32 _r1321,_r1320,3;prmt.b32 _r1297,_r1317,0,0x123U;prmt.b32 _r1298,_r1321,0,0x123U;shl.b32 _r1322,_r206,24;or.b32 _r1299,_r1322,1610612736;mov.b32 _r1300,0;
-st.global.v4.u32 [_d141],{_r1297,_r1298,_r1299,_r1300};prmt.b32 _r1301,_r1319,0,0x123U;prmt.b32 _r1302,_r1318,0,0x123U;prmt.b32 _r1303,_r1310,0,0x123U;
-st.global.v4.u32 [_d1692],{_r1301,_r1302,_r1303,_r1300};mov.b32 _r1304,134217728;st.global.v4.u32 [_d1693],{_r1304,_r1305,_r1306,_r1307};bra.uni _L496;_L513: fence.acq_rel.sys;_L514:
-shr.u32 _r2150,_r2147,8;prmt.b32 _r2151,_r139,0,0x123U;shr.u32 _r2152,_r2151,8;cvt.u64.u32 _d1375,_r2152;shl.b64 _d1376,_d1375,32;cvt.u64.u32 _d1377,_r2150;or.b64 _d1374,_d1376,_d1377;
-st.mmio.relaxed.sys.global.u64 [_d102],_d1374;_L511: shl.b64 _d1380,_d89,3;not.b64 _d1381,_d1380;or.b64 _d1379,_d91,_d1381;atom.release.gpu.global.add.u64 _d1378,[_d1703],_d1379;mov.pred _p1014,0;
-mov.b32 _r2748,0;bra.uni _L487;_L497: ld.b64 _d848,[_d1703+224];ld.b32 _r1150,[_d1703+232];ld.relaxed.gpu.global.u32 _r1137,[_d1696];ld.b32 _r1151,[_d1703+248];setp.eq.b32 _p453,_r1151,0;
-setp.ne.b32 _p454,_r1137,0;selp.b32 _r1152,128,0,_p453;selp.b32 _r1153,128,_r1152,_p454;or.b32 _r1154,_r1153,_r221;prmt.b32 _r1144,_r2609,0,0x123U;prmt.b32 _r1145,_r2608,0,0x123U;
-and.b32 _r1155,_r2594,16776960;or.b32 _r1156,_r1155,18;or.b32 _r1157,_r2592,4;prmt.b32 _r1138,_r1156,0,0x123U;prmt.b32 _r1139,_r1157,0,0x123U;shl.b32 _r1140,_r1154,24;mov.b32 _r1141,0;
-st.global.v4.u32 [_d146],{_r1138,_r1139,_r1140,_r1141};prmt.b32 _r1142,_r2611,0,0x123U;prmt.b32 _r1143,_r2610,0,0x123U;st.global.v4.u32 [_d1688],{_r1142,_r1143,_r2612,_r1141};
-st.global.v4.u32 [_d1689],{_r1144,_r1145,_r1141,_r1141};add.s64 _d847,_d146,48;add.s64 _d849,_d848,_d1697;cvt.u32.u64 _r1158,_d849;prmt.b32 _r1149,_r1158,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1159},_d849; }prmt.b32 _r1148,_r1159,0,0x123U;prmt.b32 _r1147,_r1150,0,0x123U;mov.b32 _r1146,134217728;st.global.v4.u32 [_d847],{_r1146,_r1147,_r1148,_r1149};_L325:
-@_p985 bra _L322;bra.uni _L519;_L322: bar.warp.sync _r113;mov.pred _p1014,0;@_p438 bra _L520;neg.s32 _r203,_r201;and.b16 _s19,_s33,_s34;setp.ne.b16 _p463,_s19,0;and.b32 _r2595,_r203,31;
-and.b32 _r2596,_r2704,31;setp.lt.u32 _p978,_r201,2;add.s32 _r2597,_r2704,32;and.b32 _r2598,_r140,1;@_p463 bra _L521;bra.uni _L522;_L521: cvt.u64.u32 _d867,_r2704;shl.b64 _d868,_d867,32;
-cvt.u64.u32 _d148,_r201;mad.lo.s64 _d149,_d148,4294967304,_d868;or.b64 _d870,_d149,1;atom.relaxed.gpu.global.cas.b64 _d869,[_d1703],_d149,_d870;setp.eq.b32 _p464,_r2598,0;@_p464 bra _L523;
-bra.uni _L524;_L523: fence.acq_rel.gpu;bra.uni _L525;_L519: sub.s32 _r1184,_r114,_r200;mad.lo.s32 _r223,_r112,_r1184,-2;add.s32 _r1185,_r2704,_r219;add.s32 _r224,_r1185,1;shl.b32 _r2745,_r224,8;
-add.s32 _r225,_r2591,_r111;neg.s32 _r226,_r110;mov.b32 _r2746,0;bra.uni _L526;_L527: ld.b64 _d864,[_d1703+240];ld.b64 _d865,[_d864];ld.b64 _d866,[_d864+8];ld.v2.b32 {_r1244,_r1245},[_d864+16];
-ld.b32 _r1246,[_d864+24];setp.eq.b32 _p461,_r1246,0;selp.b32 _r1247,0,128,_p461;or.b32 _r1248,_r1247,_r227;cvt.u32.u64 _r1249,_d866;{ .reg .b32 tmp; mov.b64 {tmp,_r1250},_d866; }
-prmt.b32 _r1241,_r1245,0,0x123U;prmt.b32 _r1242,_r1250,0,0x123U;prmt.b32 _r1243,_r1249,0,0x123U;and.b32 _r1251,_r2745,16776960;selp.b32 _r1252,16,8,_p461;or.b32 _r1253,_r1252,_r1251;
-cvt.u32.u64 _r1254,_d865;{ .reg .b32 tmp; mov.b64 {tmp,_r1255},_d865; }or.b32 _r1256,_r2592,3;prmt.b32 _r1233,_r1253,0,0x123U;prmt.b32 _r1234,_r1256,0,0x123U;shl.b32 _r1235,_r1248,24;mov.b32 _r1236,0;
-st.global.v4.u32 [_d147],{_r1233,_r1234,_r1235,_r1236};add.s64 _d862,_d147,16;prmt.b32 _r1237,_r1255,0,0x123U;prmt.b32 _r1238,_r1254,0,0x123U;prmt.b32 _r1239,_r1244,0,0x123U;
-st.global.v4.u32 [_d862],{_r1237,_r1238,_r1239,_r1236};add.s64 _d863,_d147,32;mov.b32 _r1240,134217728;st.global.v4.u32 [_d863],{_r1240,_r1241,_r1242,_r1243};_L528: add.s32 _r2746,_r2746,1;
-add.s32 _r2745,_r2745,256;setp.ne.b32 _p462,_r225,_r2746;@_p462 bra _L526;bra.uni _L322;_L526: .pragma "nounroll";add.s32 _r1186,_r224,_r2746;setp.eq.b32 _p456,_r223,_r2746;selp.b32 _r227,8,0,_p456;
-and.b32 _r1187,_r1186,_r222;mul.wide.u32 _d853,_r1187,64;add.s64 _d147,_d99,_d853;setp.eq.b32 _p457,_r2591,_r2746;and.pred _p458,_p983,_p457;@_p458 bra _L527;add.s32 _r228,_r226,_r2746;
-setp.eq.b32 _p459,_r228,-2;and.b32 _r2593,_r2745,16776960;add.s64 _d1686,_d147,16;add.s64 _d1687,_d147,32;@_p459 bra _L529;ld.b32 _r1199,[_d1703+248];add.s32 _r1200,_r228,_r1199;
-add.s32 _r1201,_r1200,2;ld.b64 _d854,[_d1703+240];mul.wide.u32 _d855,_r1201,32;add.s64 _d856,_d854,_d855;ld.b64 _d857,[_d856];ld.b64 _d858,[_d856+8];ld.v2.b32 {_r1202,_r1203},[_d856+16];
-ld.b32 _r1204,[_d856+24];setp.eq.b32 _p460,_r1204,0;selp.b32 _r1205,0,128,_p460;or.b32 _r1206,_r1205,_r227;cvt.u32.u64 _r1207,_d858;{ .reg .b32 tmp; mov.b64 {tmp,_r1208},_d858; }
-prmt.b32 _r1196,_r1203,0,0x123U;prmt.b32 _r1197,_r1208,0,0x123U;prmt.b32 _r1198,_r1207,0,0x123U;selp.b32 _r1209,16,8,_p460;or.b32 _r1210,_r1209,_r2593;cvt.u32.u64 _r1211,_d857;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1212},_d857; }or.b32 _r1213,_r2592,3;prmt.b32 _r1188,_r1210,0,0x123U;prmt.b32 _r1189,_r1213,0,0x123U;shl.b32 _r1190,_r1206,24;mov.b32 _r1191,0;
-st.global.v4.u32 [_d147],{_r1188,_r1189,_r1190,_r1191};prmt.b32 _r1192,_r1212,0,0x123U;prmt.b32 _r1193,_r1211,0,0x123U;prmt.b32 _r1194,_r1202,0,0x123U;
-st.global.v4.u32 [_d1686],{_r1192,_r1193,_r1194,_r1191};mov.b32 _r1195,134217728;st.global.v4.u32 [_d1687],{_r1195,_r1196,_r1197,_r1198};bra.uni _L528;_L529: ld.b64 _d860,[_d1703+224];
-ld.b32 _r1227,[_d1703+232];ld.relaxed.gpu.global.u32 _r1214,[_d1696];prmt.b32 _r1221,_r2609,0,0x123U;prmt.b32 _r1222,_r2608,0,0x123U;or.b32 _r1228,_r2593,18;or.b32 _r1229,_r2592,4;
-prmt.b32 _r1215,_r1228,0,0x123U;prmt.b32 _r1216,_r1229,0,0x123U;shl.b32 _r1230,_r227,24;or.b32 _r1217,_r1230,-2147483648;mov.b32 _r1218,0;st.global.v4.u32 [_d147],{_r1215,_r1216,_r1217,_r1218};
-prmt.b32 _r1219,_r2611,0,0x123U;prmt.b32 _r1220,_r2610,0,0x123U;st.global.v4.u32 [_d1686],{_r1219,_r1220,_r2612,_r1218};st.global.v4.u32 [_d1687],{_r1221,_r1222,_r1218,_r1218};add.s64 _d859,_d147,48;
-add.s64 _d861,_d860,_d1697;cvt.u32.u64 _r1231,_d861;prmt.b32 _r1226,_r1231,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1232},_d861; }prmt.b32 _r1225,_r1232,0,0x123U;prmt.b32 _r1224,_r1227,0,0x123U;
-mov.b32 _r1223,134217728;st.global.v4.u32 [_d859],{_r1223,_r1224,_r1225,_r1226};bra.uni _L528;_L522: setp.ne.b32 _p469,_r2598,0;not.pred _p470,_p469;@_p470 bra _L530;bra.uni _L531;_L530:
-fence.acq_rel.gpu;bra.uni _L532;_L524: fence.acq_rel.sys;_L525: setp.ne.b64 _p465,_d869,_d149;@_p465 bra _L532;mov.b32 _r1257,-1;shr.u32 _r1258,_r1257,_r2595;cvt.u64.u32 _d874,_r1258;
-shl.b64 _d875,_d874,_r2596;shr.u64 _d880,_d875,32;add.s32 _r1259,_r138,-1;and.b32 _r1260,_r2704,_r1259;shr.u32 _r1261,_r1260,5;mul.wide.u32 _d876,_r1261,8;add.s64 _d872,_d100,_d876;
-and.b64 _d873,_d875,4294967295;atom.relaxed.gpu.global.xor.b64 _d871,[_d872],_d873;setp.eq.b64 _p466,_d880,0;or.pred _p467,_p978,_p466;@_p467 bra _L533;and.b32 _r1262,_r2597,_r1259;
-shr.u32 _r1263,_r1262,5;mul.wide.u32 _d877,_r1263,8;add.s64 _d879,_d100,_d877;atom.relaxed.gpu.global.xor.b64 _d878,[_d879],_d880;_L533: { .reg .b32 tmp; mov.b64 {tmp,_r1265},_d149; }
-and.b32 _r1266,_r1265,65535;prmt.b32 _r1264,_r1266,0,0x123U;st.relaxed.sys.global.u32 [_d101],_r1264;setp.eq.b64 _p468,_d102,0;@_p468 bra _L534;@_p464 bra _L535;bra.uni _L536;_L535: fence.acq_rel.gpu;
-bra.uni _L537;_L518: ld.b64 _d919,[_d1703+224];ld.b32 _r1336,[_d1703+232];ld.relaxed.gpu.global.u32 _r1323,[_d1696];ld.b32 _r1337,[_d1703+248];setp.eq.b32 _p490,_r1337,0;setp.ne.b32 _p491,_r1323,0;
-selp.b32 _r1338,128,0,_p490;selp.b32 _r1339,128,_r1338,_p491;or.b32 _r1340,_r1339,_r206;prmt.b32 _r1330,_r2609,0,0x123U;prmt.b32 _r1331,_r2608,0,0x123U;and.b32 _r1341,_r2600,16776960;
-or.b32 _r1342,_r1341,18;shl.b32 _r1343,_r139,8;or.b32 _r1344,_r1343,4;prmt.b32 _r1324,_r1342,0,0x123U;prmt.b32 _r1325,_r1344,0,0x123U;shl.b32 _r1326,_r1340,24;mov.b32 _r1327,0;
-st.global.v4.u32 [_d141],{_r1324,_r1325,_r1326,_r1327};prmt.b32 _r1328,_r2611,0,0x123U;prmt.b32 _r1329,_r2610,0,0x123U;st.global.v4.u32 [_d1692],{_r1328,_r1329,_r2612,_r1327};
-st.global.v4.u32 [_d1693],{_r1330,_r1331,_r1327,_r1327};add.s64 _d918,_d141,48;add.s64 _d920,_d919,_d1697;cvt.u32.u64 _r1345,_d920;prmt.b32 _r1335,_r1345,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1346},_d920; }prmt.b32 _r1334,_r1346,0,0x123U;prmt.b32 _r1333,_r1336,0,0x123U;mov.b32 _r1332,134217728;st.global.v4.u32 [_d918],{_r1332,_r1333,_r1334,_r1335};_L496:
-@_p985 bra _L493;bra.uni _L538;_L493: mov.b32 _r1448,-1;bar.warp.sync _r1448;mov.pred _p1014,0;@_p475 bra _L539;and.b16 _s20,_s33,_s34;setp.ne.b16 _p500,_s20,0;and.b32 _r2601,_r2704,31;
-setp.eq.b32 _p979,_r198,0;add.s32 _r2602,_r2704,32;@_p500 bra _L540;bra.uni _L541;_L540: cvt.u64.u32 _d938,_r2704;shl.b64 _d939,_d938,32;cvt.u64.u32 _d143,_r198;
-mad.lo.s64 _d144,_d143,4294967304,_d939;or.b64 _d941,_d144,1;atom.relaxed.gpu.global.cas.b64 _d940,[_d1703],_d144,_d941;and.b32 _r216,_r140,1;setp.eq.b32 _p501,_r216,0;@_p501 bra _L542;bra.uni _L543;
-_L542: fence.acq_rel.gpu;bra.uni _L544;_L538: sub.s32 _r1372,32,_r197;mad.lo.s32 _r209,_r112,_r1372,-2;add.s32 _r1373,_r2704,_r204;add.s32 _r210,_r1373,1;shl.b32 _r2742,_r210,8;add.s32 _r213,_r110,-1;
-add.s32 _r211,_r213,_r111;neg.s32 _r212,_r110;mov.b32 _r2743,0;bra.uni _L545;_L546: ld.b64 _d935,[_d1703+240];ld.b64 _d936,[_d935];ld.b64 _d937,[_d935+8];ld.v2.b32 {_r1434,_r1435},[_d935+16];
-ld.b32 _r1436,[_d935+24];setp.eq.b32 _p498,_r1436,0;selp.b32 _r1437,0,128,_p498;or.b32 _r1438,_r1437,_r214;cvt.u32.u64 _r1439,_d937;{ .reg .b32 tmp; mov.b64 {tmp,_r1440},_d937; }
-prmt.b32 _r1431,_r1435,0,0x123U;prmt.b32 _r1432,_r1440,0,0x123U;prmt.b32 _r1433,_r1439,0,0x123U;and.b32 _r1441,_r2742,16776960;selp.b32 _r1442,16,8,_p498;or.b32 _r1443,_r1442,_r1441;
-cvt.u32.u64 _r1444,_d936;{ .reg .b32 tmp; mov.b64 {tmp,_r1445},_d936; }shl.b32 _r1446,_r139,8;or.b32 _r1447,_r1446,3;prmt.b32 _r1423,_r1443,0,0x123U;prmt.b32 _r1424,_r1447,0,0x123U;
-shl.b32 _r1425,_r1438,24;mov.b32 _r1426,0;st.global.v4.u32 [_d142],{_r1423,_r1424,_r1425,_r1426};add.s64 _d933,_d142,16;prmt.b32 _r1427,_r1445,0,0x123U;prmt.b32 _r1428,_r1444,0,0x123U;
-prmt.b32 _r1429,_r1434,0,0x123U;st.global.v4.u32 [_d933],{_r1427,_r1428,_r1429,_r1426};add.s64 _d934,_d142,32;mov.b32 _r1430,134217728;st.global.v4.u32 [_d934],{_r1430,_r1431,_r1432,_r1433};_L547:
-add.s32 _r2743,_r2743,1;add.s32 _r2742,_r2742,256;setp.ne.b32 _p499,_r211,_r2743;@_p499 bra _L545;bra.uni _L493;_L545: .pragma "nounroll";add.s32 _r1374,_r210,_r2743;setp.eq.b32 _p493,_r209,_r2743;
-selp.b32 _r214,8,0,_p493;and.b32 _r1375,_r1374,_r207;mul.wide.u32 _d924,_r1375,64;add.s64 _d142,_d99,_d924;setp.eq.b32 _p494,_r213,_r2743;and.pred _p495,_p983,_p494;@_p495 bra _L546;
-add.s32 _r215,_r212,_r2743;setp.eq.b32 _p496,_r215,-2;and.b32 _r2599,_r2742,16776960;add.s64 _d1690,_d142,16;add.s64 _d1691,_d142,32;@_p496 bra _L548;ld.b32 _r1387,[_d1703+248];
-add.s32 _r1388,_r215,_r1387;add.s32 _r1389,_r1388,2;ld.b64 _d925,[_d1703+240];mul.wide.u32 _d926,_r1389,32;add.s64 _d927,_d925,_d926;ld.b64 _d928,[_d927];ld.b64 _d929,[_d927+8];
-ld.v2.b32 {_r1390,_r1391},[_d927+16];ld.b32 _r1392,[_d927+24];setp.eq.b32 _p497,_r1392,0;selp.b32 _r1393,0,128,_p497;or.b32 _r1394,_r1393,_r214;cvt.u32.u64 _r1395,_d929;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1396},_d929; }prmt.b32 _r1384,_r1391,0,0x123U;prmt.b32 _r1385,_r1396,0,0x123U;prmt.b32 _r1386,_r1395,0,0x123U;selp.b32 _r1397,16,8,_p497;or.b32 _r1398,_r1397,_r2599;
-cvt.u32.u64 _r1399,_d928;{ .reg .b32 tmp; mov.b64 {tmp,_r1400},_d928; }shl.b32 _r1401,_r139,8;or.b32 _r1402,_r1401,3;prmt.b32 _r1376,_r1398,0,0x123U;prmt.b32 _r1377,_r1402,0,0x123U;
-shl.b32 _r1378,_r1394,24;mov.b32 _r1379,0;st.global.v4.u32 [_d142],{_r1376,_r1377,_r1378,_r1379};prmt.b32 _r1380,_r1400,0,0x123U;prmt.b32 _r1381,_r1399,0,0x123U;prmt.b32 _r1382,_r1390,0,0x123U;
-st.global.v4.u32 [_d1690],{_r1380,_r1381,_r1382,_r1379};mov.b32 _r1383,134217728;st.global.v4.u32 [_d1691],{_r1383,_r1384,_r1385,_r1386};bra.uni _L547;_L548: ld.b64 _d931,[_d1703+224];
-ld.b32 _r1416,[_d1703+232];ld.relaxed.gpu.global.u32 _r1403,[_d1696];prmt.b32 _r1410,_r2609,0,0x123U;prmt.b32 _r1411,_r2608,0,0x123U;or.b32 _r1417,_r2599,18;shl.b32 _r1418,_r139,8;
-or.b32 _r1419,_r1418,4;prmt.b32 _r1404,_r1417,0,0x123U;prmt.b32 _r1405,_r1419,0,0x123U;shl.b32 _r1420,_r214,24;or.b32 _r1406,_r1420,-2147483648;mov.b32 _r1407,0;
-st.global.v4.u32 [_d142],{_r1404,_r1405,_r1406,_r1407};prmt.b32 _r1408,_r2611,0,0x123U;prmt.b32 _r1409,_r2610,0,0x123U;st.global.v4.u32 [_d1690],{_r1408,_r1409,_r2612,_r1407};
-st.global.v4.u32 [_d1691],{_r1410,_r1411,_r1407,_r1407};add.s64 _d930,_d142,48;add.s64 _d932,_d931,_d1697;cvt.u32.u64 _r1421,_d932;prmt.b32 _r1415,_r1421,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1422},_d932; }prmt.b32 _r1414,_r1422,0,0x123U;prmt.b32 _r1413,_r1416,0,0x123U;mov.b32 _r1412,134217728;st.global.v4.u32 [_d930],{_r1412,_r1413,_r1414,_r1415};
-bra.uni _L547;_L541: and.b32 _r1461,_r140,1;setp.ne.b32 _p506,_r1461,0;not.pred _p507,_p506;@_p507 bra _L549;bra.uni _L550;_L549: fence.acq_rel.gpu;bra.uni _L551;_L531: fence.acq_rel.sys;_L532:
-mov.b32 _r1271,-1;shr.u32 _r1272,_r1271,_r2595;cvt.u64.u32 _d893,_r1272;shl.b64 _d150,_d893,_r2596;shr.u64 _d894,_d150,32;add.s32 _r1273,_r138,-1;and.b32 _r1274,_r2704,_r1273;shr.u32 _r1275,_r1274,5;
-mul.wide.u32 _d895,_r1275,8;add.s64 _d891,_d100,_d895;and.b64 _d892,_d150,4294967295;atom.relaxed.gpu.global.xor.b64 _d890,[_d891],_d892;setp.eq.b64 _p471,_d894,0;or.pred _p472,_p978,_p471;
-and.b32 _r1276,_r2597,_r1273;shr.u32 _r1277,_r1276,5;mul.wide.u32 _d896,_r1277,8;add.s64 _d904,_d100,_d896;mov.b32 _r2747,0;@_p472 bra _L552;atom.relaxed.gpu.global.xor.b64 _d897,[_d904],_d894;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2747},_d897; }_L552: shr.u64 _d898,_d890,32;and.b64 _d899,_d898,_d150;setp.ne.b64 _p473,_d899,0;@_p473 bra _L553;bra.uni _L554;_L553: shl.b64 _d900,_d899,32;
-not.b64 _d902,_d900;atom.relaxed.gpu.global.and.b64 _d901,[_d891],_d902;_L554: cvt.u32.u64 _r1278,_d894;and.b32 _r230,_r2747,_r1278;setp.eq.b32 _p474,_r230,0;@_p474 bra _L555;cvt.u64.u32 _d906,_r230;
-shl.b64 _d907,_d906,32;not.b64 _d905,_d907;atom.relaxed.gpu.global.and.b64 _d903,[_d904],_d905;_L555: cvt.u32.u64 _r229,_d899;or.b32 _r1279,_r230,_r229;or.b32 _r1280,_r1279,_r1098;
-setp.ne.b32 _p1014,_r1280,0;bra.uni _L520;_L543: fence.acq_rel.sys;_L544: setp.ne.b64 _p502,_d940,_d144;@_p502 bra _L551;mov.b64 _d945,4294967295;shl.b64 _d946,_d945,_r2601;shr.u64 _d951,_d946,32;
-add.s32 _r1449,_r138,-1;and.b32 _r1450,_r2704,_r1449;shr.u32 _r1451,_r1450,5;mul.wide.u32 _d947,_r1451,8;add.s64 _d943,_d100,_d947;and.b64 _d944,_d946,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d942,[_d943],_d944;setp.eq.b64 _p503,_d951,0;or.pred _p504,_p979,_p503;@_p504 bra _L556;and.b32 _r1452,_r2602,_r1449;shr.u32 _r1453,_r1452,5;
-mul.wide.u32 _d948,_r1453,8;add.s64 _d950,_d100,_d948;atom.relaxed.gpu.global.xor.b64 _d949,[_d950],_d951;_L556: { .reg .b32 tmp; mov.b64 {tmp,_r1455},_d144; }and.b32 _r1456,_r1455,65535;
-prmt.b32 _r1454,_r1456,0,0x123U;st.relaxed.sys.global.u32 [_d101],_r1454;setp.eq.b64 _p505,_d102,0;@_p505 bra _L557;@_p501 bra _L558;bra.uni _L559;_L558: fence.acq_rel.gpu;bra.uni _L560;_L550:
-fence.acq_rel.sys;_L551: mov.b64 _d964,4294967295;shl.b64 _d145,_d964,_r2601;shr.u64 _d965,_d145,32;add.s32 _r1462,_r138,-1;and.b32 _r1463,_r2704,_r1462;shr.u32 _r1464,_r1463,5;
-mul.wide.u32 _d966,_r1464,8;add.s64 _d962,_d100,_d966;and.b64 _d963,_d145,4294967295;atom.relaxed.gpu.global.xor.b64 _d961,[_d962],_d963;setp.eq.b64 _p508,_d965,0;or.pred _p509,_p979,_p508;
-and.b32 _r1465,_r2602,_r1462;shr.u32 _r1466,_r1465,5;mul.wide.u32 _d967,_r1466,8;add.s64 _d975,_d100,_d967;mov.b32 _r2744,0;@_p509 bra _L561;atom.relaxed.gpu.global.xor.b64 _d968,[_d975],_d965;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2744},_d968; }_L561: shr.u64 _d969,_d961,32;and.b64 _d970,_d969,_d145;setp.ne.b64 _p510,_d970,0;@_p510 bra _L562;bra.uni _L563;_L562: shl.b64 _d971,_d970,32;
-not.b64 _d973,_d971;atom.relaxed.gpu.global.and.b64 _d972,[_d962],_d973;_L563: cvt.u32.u64 _r1467,_d965;and.b32 _r218,_r2744,_r1467;setp.eq.b32 _p511,_r218,0;@_p511 bra _L564;cvt.u64.u32 _d977,_r218;
-shl.b64 _d978,_d977,32;not.b64 _d976,_d978;atom.relaxed.gpu.global.and.b64 _d974,[_d975],_d976;_L564: cvt.u32.u64 _r217,_d970;or.b32 _r1468,_r218,_r217;or.b32 _r1469,_r1468,_r1283;
-setp.ne.b32 _p1014,_r1469,0;bra.uni _L539;_L536: fence.acq_rel.sys;_L537: shr.u32 _r1267,_r1264,8;prmt.b32 _r1268,_r139,0,0x123U;shr.u32 _r1269,_r1268,8;cvt.u64.u32 _d882,_r1269;
-shl.b64 _d883,_d882,32;cvt.u64.u32 _d884,_r1267;or.b64 _d881,_d883,_d884;st.mmio.relaxed.sys.global.u64 [_d102],_d881;_L534: shl.b64 _d887,_d148,3;not.b64 _d888,_d887;
-mov.u32 _r1270,%%lanemask_lt; shr.u32 _r1270,_r1270,31;cvt.u64.u32 _d889,_r1270;or.b64 _d886,_d889,_d888;atom.release.gpu.global.add.u64 _d885,[_d1703],_d886;_L520: add.s32 _r1281,_r219,_r112;
-add.s32 _r2749,_r1281,_r2704;mov.b32 _r2748,0;bra.uni _L487;_L559: fence.acq_rel.sys;_L560: shr.u32 _r1457,_r1454,8;prmt.b32 _r1458,_r139,0,0x123U;shr.u32 _r1459,_r1458,8;cvt.u64.u32 _d953,_r1459;
-shl.b64 _d954,_d953,32;cvt.u64.u32 _d955,_r1457;or.b64 _d952,_d954,_d955;st.mmio.relaxed.sys.global.u64 [_d102],_d952;_L557: shl.b64 _d958,_d143,3;not.b64 _d959,_d958;
-mov.u32 _r1460,%%lanemask_lt; shr.u32 _r1460,_r1460,31;cvt.u64.u32 _d960,_r1460;or.b64 _d957,_d960,_d959;atom.release.gpu.global.add.u64 _d956,[_d1703],_d957;_L539: add.s32 _r1470,_r204,_r112;
-add.s32 _r2749,_r1470,_r2704;mov.b32 _r2748,0;_L487: setp.ne.b32 _p1015,_r2748,0;not.pred _p754,_p1014;or.pred _p755,_p1015,_p754;selp.b32 _r2794,_r2748,_r2749,_p1015;@_p755 bra _L565;
-ld.b64 _d151,[_d1703+136];ld.v2.b64 {_d152,_d153},[_d1703+144];ld.v4.b32 {_r231,_r232,_r233,_r2153},[_d1703+160];mov.b64 _d1383,2;atom.release.gpu.global.or.b64 _d1382,[_d1703],_d1383;
-and.b64 _d1384,_d1382,2;setp.ne.b64 _p756,_d1384,0;mov.b32 _r2751,26;@_p756 bra _L566;and.b64 _d1385,_d1382,1;setp.ne.b64 _p757,_d1385,0;not.pred _p758,_p757;@_p758 bra _L567;
-mov.u64 _d1757,%%globaltimer;ld.relaxed.gpu.global.u64 _d1386,[_d1703];and.b64 _d1387,_d1386,1;setp.ne.b64 _p759,_d1387,0;not.pred _p760,_p759;@_p760 bra _L567;bra.uni _L568;_L567: mov.b64 _d1399,3;
-atom.acquire.gpu.global.xor.b64 _d1398,[_d1703],_d1399;{ .reg .b32 tmp; mov.b64 {tmp,_r234},_d1398; }cvt.u32.u64 _r2156,_d1398;shr.u32 _r2157,_r2156,3;sub.s32 _r235,_r234,_r2157;
-shr.u64 _d1400,_d1398,2;and.b64 _d1401,_d1400,1;setp.ne.b64 _p771,_d1401,0;setp.eq.b32 _p772,_r2157,0;or.pred _p773,_p771,_p772;mov.b32 _r2756,_r235;@_p773 bra _L569;bra.uni _L570;_L569:
-setp.eq.b32 _p804,_r2756,_r235;@_p804 bra _L571;and.b32 _r255,_r233,1;setp.eq.b32 _p805,_r255,0;@_p805 bra _L572;bra.uni _L573;_L572: fence.acq_rel.gpu;bra.uni _L574;_L575: setp.lt.s32 _p803,_r2754,0;
-@_p803 bra _L570;bra.uni _L569;_L570: .pragma "nounroll";add.s32 _r237,_r231,-1;and.b32 _r2158,_r2756,_r237;shr.u32 _r2159,_r2158,5;mul.wide.u32 _d1418,_r2159,8;add.s64 _d1403,_d151,_d1418;
-ld.relaxed.gpu.global.u64 _d1402,[_d1403];add.s32 _r2160,_r2756,32;and.b32 _r2161,_r2160,_r237;shr.u32 _r2162,_r2161,5;mul.wide.u32 _d1419,_r2162,8;add.s64 _d1405,_d151,_d1419;
-ld.relaxed.gpu.global.u64 _d1404,[_d1405];add.s32 _r2163,_r2756,64;and.b32 _r2164,_r2163,_r237;shr.u32 _r2165,_r2164,5;mul.wide.u32 _d1420,_r2165,8;add.s64 _d1407,_d151,_d1420;
-ld.relaxed.gpu.global.u64 _d1406,[_d1407];add.s32 _r2166,_r2756,96;and.b32 _r2167,_r2166,_r237;shr.u32 _r2168,_r2167,5;mul.wide.u32 _d1421,_r2168,8;add.s64 _d1409,_d151,_d1421;
-ld.relaxed.gpu.global.u64 _d1408,[_d1409];add.s32 _r2169,_r2756,128;and.b32 _r2170,_r2169,_r237;shr.u32 _r2171,_r2170,5;mul.wide.u32 _d1422,_r2171,8;add.s64 _d1411,_d151,_d1422;
-ld.relaxed.gpu.global.u64 _d1410,[_d1411];add.s32 _r2172,_r2756,160;and.b32 _r2173,_r2172,_r237;shr.u32 _r2174,_r2173,5;mul.wide.u32 _d1423,_r2174,8;add.s64 _d1413,_d151,_d1423;
-ld.relaxed.gpu.global.u64 _d1412,[_d1413];add.s32 _r2175,_r2756,192;and.b32 _r2176,_r2175,_r237;shr.u32 _r2177,_r2176,5;mul.wide.u32 _d1424,_r2177,8;add.s64 _d1415,_d151,_d1424;
-ld.relaxed.gpu.global.u64 _d1414,[_d1415];add.s32 _r2178,_r2756,224;and.b32 _r2179,_r2178,_r237;shr.u32 _r2180,_r2179,5;mul.wide.u32 _d1425,_r2180,8;add.s64 _d1417,_d151,_d1425;
-ld.relaxed.gpu.global.u64 _d1416,[_d1417];cvt.u32.u64 _r2181,_d1402;max.u32 _r245,_r231,32;and.b32 _r2182,_r2756,_r245;setp.ne.b32 _p774,_r2182,0;selp.b32 _r2183,-1,0,_p774;
-xor.b32 _r2184,_r2181,_r2183;and.b32 _r2185,_r2756,31;shr.u32 _r2186,_r2184,_r2185;not.b32 _r246,_r2186;setp.eq.b32 _p775,_r246,0;mov.b32 _r2752,32;@_p775 bra _L576;add.s32 _r2187,_r246,-1;
-not.b32 _r2188,_r246;and.b32 _r2189,_r2188,_r2187;popc.b32 _r2752,_r2189;_L576: and.b32 _r244,_r2756,-32;add.s32 _r2756,_r2752,_r2756;sub.s32 _r2190,_r2756,_r244;add.s32 _r2191,_r2190,-32;
-setp.lt.s32 _p776,_r2191,0;@_p776 bra _L577;cvt.u32.u64 _r2192,_d1404;and.b32 _r2193,_r2756,_r245;setp.ne.b32 _p777,_r2193,0;selp.b32 _r2194,-1,0,_p777;xor.b32 _r2195,_r2192,_r2194;
-and.b32 _r2196,_r2756,31;shr.u32 _r2197,_r2195,_r2196;not.b32 _r248,_r2197;setp.eq.b32 _p778,_r248,0;mov.b32 _r2755,32;@_p778 bra _L578;add.s32 _r2198,_r248,-1;not.b32 _r2199,_r248;
-and.b32 _r2200,_r2199,_r2198;popc.b32 _r2755,_r2200;_L578: add.s32 _r2756,_r2755,_r2756;_L577: sub.s32 _r2201,_r2756,_r244;add.s32 _r2202,_r2201,-64;setp.lt.s32 _p779,_r2202,0;@_p779 bra _L579;
-cvt.u32.u64 _r238,_d1406;and.b32 _r2203,_r2756,_r245;setp.ne.b32 _p780,_r2203,0;selp.b32 _r2204,-1,0,_p780;xor.b32 _r2205,_r238,_r2204;and.b32 _r2206,_r2756,31;shr.u32 _r2207,_r2205,_r2206;
-not.b32 _r249,_r2207;setp.eq.b32 _p781,_r249,0;mov.b32 _r2757,32;@_p781 bra _L580;add.s32 _r2208,_r249,-1;not.b32 _r2209,_r249;and.b32 _r2210,_r2209,_r2208;popc.b32 _r2757,_r2210;_L580:
-add.s32 _r2756,_r2757,_r2756;_L579: sub.s32 _r2211,_r2756,_r244;add.s32 _r2212,_r2211,-96;setp.lt.s32 _p782,_r2212,0;@_p782 bra _L581;cvt.u32.u64 _r239,_d1408;and.b32 _r2213,_r2756,_r245;
-setp.ne.b32 _p783,_r2213,0;selp.b32 _r2214,-1,0,_p783;xor.b32 _r2215,_r239,_r2214;and.b32 _r2216,_r2756,31;shr.u32 _r2217,_r2215,_r2216;not.b32 _r250,_r2217;setp.eq.b32 _p784,_r250,0;
-mov.b32 _r2758,32;@_p784 bra _L582;add.s32 _r2218,_r250,-1;not.b32 _r2219,_r250;and.b32 _r2220,_r2219,_r2218;popc.b32 _r2758,_r2220;_L582: add.s32 _r2756,_r2758,_r2756;_L581:
-sub.s32 _r2221,_r2756,_r244;add.s32 _r2222,_r2221,-128;setp.lt.s32 _p785,_r2222,0;@_p785 bra _L583;cvt.u32.u64 _r240,_d1410;and.b32 _r2223,_r2756,_r245;setp.ne.b32 _p786,_r2223,0;
-selp.b32 _r2224,-1,0,_p786;xor.b32 _r2225,_r240,_r2224;and.b32 _r2226,_r2756,31;shr.u32 _r2227,_r2225,_r2226;not.b32 _r251,_r2227;setp.eq.b32 _p787,_r251,0;mov.b32 _r2759,32;@_p787 bra _L584;
-add.s32 _r2228,_r251,-1;not.b32 _r2229,_r251;and.b32 _r2230,_r2229,_r2228;popc.b32 _r2759,_r2230;_L584: add.s32 _r2756,_r2759,_r2756;_L583: sub.s32 _r2231,_r2756,_r244;add.s32 _r2232,_r2231,-160;
-setp.lt.s32 _p788,_r2232,0;@_p788 bra _L585;cvt.u32.u64 _r241,_d1412;and.b32 _r2233,_r2756,_r245;setp.ne.b32 _p789,_r2233,0;selp.b32 _r2234,-1,0,_p789;xor.b32 _r2235,_r241,_r2234;
-and.b32 _r2236,_r2756,31;shr.u32 _r2237,_r2235,_r2236;not.b32 _r252,_r2237;setp.eq.b32 _p790,_r252,0;mov.b32 _r2760,32;@_p790 bra _L586;add.s32 _r2238,_r252,-1;not.b32 _r2239,_r252;
-and.b32 _r2240,_r2239,_r2238;popc.b32 _r2760,_r2240;_L586: add.s32 _r2756,_r2760,_r2756;_L585: sub.s32 _r2241,_r2756,_r244;add.s32 _r2242,_r2241,-192;setp.lt.s32 _p791,_r2242,0;@_p791 bra _L587;
-cvt.u32.u64 _r242,_d1414;and.b32 _r2243,_r2756,_r245;setp.ne.b32 _p792,_r2243,0;selp.b32 _r2244,-1,0,_p792;xor.b32 _r2245,_r242,_r2244;and.b32 _r2246,_r2756,31;shr.u32 _r2247,_r2245,_r2246;
-not.b32 _r253,_r2247;setp.eq.b32 _p793,_r253,0;mov.b32 _r2761,32;@_p793 bra _L588;add.s32 _r2248,_r253,-1;not.b32 _r2249,_r253;and.b32 _r2250,_r2249,_r2248;popc.b32 _r2761,_r2250;_L588:
-add.s32 _r2756,_r2761,_r2756;_L587: sub.s32 _r2251,_r2756,_r244;add.s32 _r2252,_r2251,-224;setp.lt.s32 _p794,_r2252,0;@_p794 bra _L589;cvt.u32.u64 _r243,_d1416;and.b32 _r2253,_r2756,_r245;
-setp.ne.b32 _p795,_r2253,0;selp.b32 _r2254,-1,0,_p795;xor.b32 _r2255,_r243,_r2254;and.b32 _r2256,_r2756,31;shr.u32 _r2257,_r2255,_r2256;not.b32 _r254,_r2257;setp.eq.b32 _p796,_r254,0;
-mov.b32 _r2762,32;@_p796 bra _L590;add.s32 _r2258,_r254,-1;not.b32 _r2259,_r254;and.b32 _r2260,_r2259,_r2258;popc.b32 _r2762,_r2260;_L590: add.s32 _r2756,_r2762,_r2756;_L589: add.s32 _r2261,_r244,256;
-setp.ne.b32 _p797,_r2756,_r2261;sub.s32 _r2754,_r2756,_r234;setp.lt.s32 _p798,_r2754,0;and.pred _p799,_p797,_p798;@_p799 bra _L591;bra.uni _L575;_L591: and.b32 _r2262,_r2756,31;
-or.b32 _r2263,_r2262,32;mov.b64 _d1429,1;shl.b64 _d1428,_d1429,_r2263;and.b32 _r2264,_r2756,_r237;shr.u32 _r2265,_r2264,5;mul.wide.u32 _d1430,_r2265,8;add.s64 _d1427,_d151,_d1430;
-atom.relaxed.gpu.global.or.b64 _d1426,[_d1427],_d1428;and.b32 _r2266,_r2756,_r245;setp.ne.b32 _p800,_r2266,0;cvt.u32.u64 _r2267,_d1426;selp.b32 _r2268,-1,0,_p800;xor.b32 _r2269,_r2267,_r2268;
-shr.u32 _r2270,_r2269,_r2262;not.b32 _r247,_r2270;setp.eq.b32 _p801,_r247,0;mov.b32 _r2753,32;@_p801 bra _L592;add.s32 _r2271,_r247,-1;not.b32 _r2272,_r247;and.b32 _r2273,_r2272,_r2271;
-popc.b32 _r2753,_r2273;_L592: setp.eq.b32 _p802,_r2753,0;@_p802 bra _L569;add.s32 _r2756,_r2753,_r2756;sub.s32 _r2754,_r2756,_r234;bra.uni _L575;_L568: mov.b32 _r2750,0;bra.uni _L593;_L594:
-ld.relaxed.gpu.global.u64 _d1393,[_d1703];and.b64 _d1394,_d1393,1;setp.ne.b64 _p764,_d1394,0;not.pred _p765,_p764;@_p765 bra _L567;_L593: .pragma "nounroll";mov.u64 _d154,%%globaltimer;
-sub.s64 _d155,_d154,_d1757;ld.b64 _d1388,[_d1703+192];ld.b64 _d1389,[_d1388];shr.u64 _d1390,_d1389,3;setp.le.u64 _p761,_d155,_d1390;@_p761 bra _L595;add.s32 _r2750,_r2750,1;setp.eq.b32 _p762,_r2750,8;
-mov.b64 _d1757,_d154;@_p762 bra _L596;_L595: setp.gt.u64 _p763,_d155,32000;@_p763 bra _L597;bra.uni _L594;_L597: shr.u64 _d1391,_d155,7;min.u64 _d1392,_d1391,4000;cvt.u32.u64 _r2154,_d1392;
-nanosleep.u32 _r2154;bra.uni _L594;_L573: fence.acq_rel.sys;_L574: and.b32 _r2275,_r2756,65535;prmt.b32 _r2274,_r2275,0,0x123U;st.relaxed.sys.global.u32 [_d152],_r2274;setp.eq.b64 _p806,_d153,0;
-@_p806 bra _L571;@_p805 bra _L598;bra.uni _L599;_L598: fence.acq_rel.gpu;bra.uni _L600;_L599: fence.acq_rel.sys;_L600: shr.u32 _r2276,_r2274,8;prmt.b32 _r2277,_r232,0,0x123U;shr.u32 _r2278,_r2277,8;
-cvt.u64.u32 _d1432,_r2278;shl.b64 _d1433,_d1432,32;cvt.u64.u32 _d1434,_r2276;or.b64 _d1431,_d1433,_d1434;st.mmio.relaxed.sys.global.u64 [_d153],_d1431;_L571: sub.s32 _r2280,_r2756,_r235;
-mul.wide.u32 _d1437,_r2280,8;not.b64 _d1438,_d1437;mov.u32 _r2279,%%lanemask_lt; shr.u32 _r2279,_r2279,31;cvt.u64.u32 _d1439,_r2279;or.b64 _d1436,_d1439,_d1438;
-atom.release.gpu.global.add.u64 _d1435,[_d1703],_d1436;_L566: setp.ne.b32 _p1015,_r2751,26;selp.b32 _r2794,_r2751,_r2749,_p1015;_L565: mov.b64 _d1775,0;@_p1015 bra _L227;mov.b32 _r2763,0;
-mov.b64 _d1759,100000;_L601: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d1440,[_d1703];cvt.u32.u64 _r2281,_d1440;shr.u32 _r2282,_r2281,3;setp.ne.b32 _p807,_r2282,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2283},_d1440; }sub.s32 _r2284,_r2283,_r2282;and.b32 _r2285,_r2284,31;setp.eq.b32 _p808,_r2285,0;selp.b32 _r2286,-31,0,_p808;selp.b32 _r2287,_r2286,0,_p807;
-add.s32 _r2288,_r2794,_r2282;sub.s32 _r2289,_r2283,_r2288;add.s32 _r2290,_r2289,_r2287;setp.gt.s32 _p809,_r2290,-1;mov.b32 _r2776,26;@_p809 bra _L602;ld.b64 _d158,[_d1703+136];
-ld.v2.b64 {_d159,_d160},[_d1703+144];ld.v4.b32 {_r256,_r257,_r258,_r2291},[_d1703+160];mov.b64 _d1442,2;atom.release.gpu.global.or.b64 _d1441,[_d1703],_d1442;and.b64 _d1443,_d1441,2;
-setp.ne.b64 _p810,_d1443,0;@_p810 bra _L602;and.b64 _d1444,_d1441,1;setp.ne.b64 _p811,_d1444,0;not.pred _p812,_p811;@_p812 bra _L603;mov.u64 _d1760,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d1445,[_d1703];and.b64 _d1446,_d1445,1;setp.ne.b64 _p813,_d1446,0;not.pred _p814,_p813;@_p814 bra _L603;bra.uni _L604;_L603: mov.b64 _d1458,3;
-atom.acquire.gpu.global.xor.b64 _d1457,[_d1703],_d1458;{ .reg .b32 tmp; mov.b64 {tmp,_r259},_d1457; }cvt.u32.u64 _r2294,_d1457;shr.u32 _r2295,_r2294,3;sub.s32 _r260,_r259,_r2295;
-shr.u64 _d1459,_d1457,2;and.b64 _d1460,_d1459,1;setp.ne.b64 _p825,_d1460,0;setp.eq.b32 _p826,_r2295,0;or.pred _p827,_p825,_p826;mov.b32 _r2769,_r260;@_p827 bra _L605;bra.uni _L606;_L605:
-setp.eq.b32 _p858,_r2769,_r260;@_p858 bra _L607;and.b32 _r280,_r258,1;setp.eq.b32 _p859,_r280,0;@_p859 bra _L608;bra.uni _L609;_L608: fence.acq_rel.gpu;bra.uni _L610;_L611: setp.eq.b32 _p856,_r2766,0;
-@_p856 bra _L605;add.s32 _r2769,_r2766,_r2769;sub.s32 _r2767,_r2769,_r259;_L612: setp.lt.s32 _p857,_r2767,0;@_p857 bra _L606;bra.uni _L605;_L606: .pragma "nounroll";add.s32 _r262,_r256,-1;
-and.b32 _r2296,_r2769,_r262;shr.u32 _r2297,_r2296,5;mul.wide.u32 _d1477,_r2297,8;add.s64 _d1462,_d158,_d1477;ld.relaxed.gpu.global.u64 _d1461,[_d1462];add.s32 _r2298,_r2769,32;
-and.b32 _r2299,_r2298,_r262;shr.u32 _r2300,_r2299,5;mul.wide.u32 _d1478,_r2300,8;add.s64 _d1464,_d158,_d1478;ld.relaxed.gpu.global.u64 _d1463,[_d1464];add.s32 _r2301,_r2769,64;
-and.b32 _r2302,_r2301,_r262;shr.u32 _r2303,_r2302,5;mul.wide.u32 _d1479,_r2303,8;add.s64 _d1466,_d158,_d1479;ld.relaxed.gpu.global.u64 _d1465,[_d1466];add.s32 _r2304,_r2769,96;
-and.b32 _r2305,_r2304,_r262;shr.u32 _r2306,_r2305,5;mul.wide.u32 _d1480,_r2306,8;add.s64 _d1468,_d158,_d1480;ld.relaxed.gpu.global.u64 _d1467,[_d1468];add.s32 _r2307,_r2769,128;
-and.b32 _r2308,_r2307,_r262;shr.u32 _r2309,_r2308,5;mul.wide.u32 _d1481,_r2309,8;add.s64 _d1470,_d158,_d1481;ld.relaxed.gpu.global.u64 _d1469,[_d1470];add.s32 _r2310,_r2769,160;
-and.b32 _r2311,_r2310,_r262;shr.u32 _r2312,_r2311,5;mul.wide.u32 _d1482,_r2312,8;add.s64 _d1472,_d158,_d1482;ld.relaxed.gpu.global.u64 _d1471,[_d1472];add.s32 _r2313,_r2769,192;
-and.b32 _r2314,_r2313,_r262;shr.u32 _r2315,_r2314,5;mul.wide.u32 _d1483,_r2315,8;add.s64 _d1474,_d158,_d1483;ld.relaxed.gpu.global.u64 _d1473,[_d1474];add.s32 _r2316,_r2769,224;
-and.b32 _r2317,_r2316,_r262;shr.u32 _r2318,_r2317,5;mul.wide.u32 _d1484,_r2318,8;add.s64 _d1476,_d158,_d1484;ld.relaxed.gpu.global.u64 _d1475,[_d1476];cvt.u32.u64 _r2319,_d1461;max.u32 _r270,_r256,32;
-and.b32 _r2320,_r2769,_r270;setp.ne.b32 _p828,_r2320,0;selp.b32 _r2321,-1,0,_p828;xor.b32 _r2322,_r2319,_r2321;and.b32 _r2323,_r2769,31;shr.u32 _r2324,_r2322,_r2323;not.b32 _r271,_r2324;
-setp.eq.b32 _p829,_r271,0;mov.b32 _r2765,32;@_p829 bra _L613;add.s32 _r2325,_r271,-1;not.b32 _r2326,_r271;and.b32 _r2327,_r2326,_r2325;popc.b32 _r2765,_r2327;_L613: and.b32 _r269,_r2769,-32;
-add.s32 _r2769,_r2765,_r2769;sub.s32 _r2328,_r2769,_r269;add.s32 _r2329,_r2328,-32;setp.lt.s32 _p830,_r2329,0;@_p830 bra _L614;cvt.u32.u64 _r2330,_d1463;and.b32 _r2331,_r2769,_r270;
-setp.ne.b32 _p831,_r2331,0;selp.b32 _r2332,-1,0,_p831;xor.b32 _r2333,_r2330,_r2332;and.b32 _r2334,_r2769,31;shr.u32 _r2335,_r2333,_r2334;not.b32 _r273,_r2335;setp.eq.b32 _p832,_r273,0;
-mov.b32 _r2768,32;@_p832 bra _L615;add.s32 _r2336,_r273,-1;not.b32 _r2337,_r273;and.b32 _r2338,_r2337,_r2336;popc.b32 _r2768,_r2338;_L615: add.s32 _r2769,_r2768,_r2769;_L614:
-sub.s32 _r2339,_r2769,_r269;add.s32 _r2340,_r2339,-64;setp.lt.s32 _p833,_r2340,0;@_p833 bra _L616;cvt.u32.u64 _r263,_d1465;and.b32 _r2341,_r2769,_r270;setp.ne.b32 _p834,_r2341,0;
-selp.b32 _r2342,-1,0,_p834;xor.b32 _r2343,_r263,_r2342;and.b32 _r2344,_r2769,31;shr.u32 _r2345,_r2343,_r2344;not.b32 _r274,_r2345;setp.eq.b32 _p835,_r274,0;mov.b32 _r2770,32;@_p835 bra _L617;
-add.s32 _r2346,_r274,-1;not.b32 _r2347,_r274;and.b32 _r2348,_r2347,_r2346;popc.b32 _r2770,_r2348;_L617: add.s32 _r2769,_r2770,_r2769;_L616: sub.s32 _r2349,_r2769,_r269;add.s32 _r2350,_r2349,-96;
-setp.lt.s32 _p836,_r2350,0;@_p836 bra _L618;cvt.u32.u64 _r264,_d1467;and.b32 _r2351,_r2769,_r270;setp.ne.b32 _p837,_r2351,0;selp.b32 _r2352,-1,0,_p837;xor.b32 _r2353,_r264,_r2352;
-and.b32 _r2354,_r2769,31;shr.u32 _r2355,_r2353,_r2354;not.b32 _r275,_r2355;setp.eq.b32 _p838,_r275,0;mov.b32 _r2771,32;@_p838 bra _L619;add.s32 _r2356,_r275,-1;not.b32 _r2357,_r275;
-and.b32 _r2358,_r2357,_r2356;popc.b32 _r2771,_r2358;_L619: add.s32 _r2769,_r2771,_r2769;_L618: sub.s32 _r2359,_r2769,_r269;add.s32 _r2360,_r2359,-128;setp.lt.s32 _p839,_r2360,0;@_p839 bra _L620;
-cvt.u32.u64 _r265,_d1469;and.b32 _r2361,_r2769,_r270;setp.ne.b32 _p840,_r2361,0;selp.b32 _r2362,-1,0,_p840;xor.b32 _r2363,_r265,_r2362;and.b32 _r2364,_r2769,31;shr.u32 _r2365,_r2363,_r2364;
-not.b32 _r276,_r2365;setp.eq.b32 _p841,_r276,0;mov.b32 _r2772,32;@_p841 bra _L621;add.s32 _r2366,_r276,-1;not.b32 _r2367,_r276;and.b32 _r2368,_r2367,_r2366;popc.b32 _r2772,_r2368;_L621:
-add.s32 _r2769,_r2772,_r2769;_L620: sub.s32 _r2369,_r2769,_r269;add.s32 _r2370,_r2369,-160;setp.lt.s32 _p842,_r2370,0;@_p842 bra _L622;cvt.u32.u64 _r266,_d1471;and.b32 _r2371,_r2769,_r270;
-setp.ne.b32 _p843,_r2371,0;selp.b32 _r2372,-1,0,_p843;xor.b32 _r2373,_r266,_r2372;and.b32 _r2374,_r2769,31;shr.u32 _r2375,_r2373,_r2374;not.b32 _r277,_r2375;setp.eq.b32 _p844,_r277,0;
-mov.b32 _r2773,32;@_p844 bra _L623;add.s32 _r2376,_r277,-1;not.b32 _r2377,_r277;and.b32 _r2378,_r2377,_r2376;popc.b32 _r2773,_r2378;_L623: add.s32 _r2769,_r2773,_r2769;_L622:
-sub.s32 _r2379,_r2769,_r269;add.s32 _r2380,_r2379,-192;setp.lt.s32 _p845,_r2380,0;@_p845 bra _L624;cvt.u32.u64 _r267,_d1473;and.b32 _r2381,_r2769,_r270;setp.ne.b32 _p846,_r2381,0;
-selp.b32 _r2382,-1,0,_p846;xor.b32 _r2383,_r267,_r2382;and.b32 _r2384,_r2769,31;shr.u32 _r2385,_r2383,_r2384;not.b32 _r278,_r2385;setp.eq.b32 _p847,_r278,0;mov.b32 _r2774,32;@_p847 bra _L625;
-add.s32 _r2386,_r278,-1;not.b32 _r2387,_r278;and.b32 _r2388,_r2387,_r2386;popc.b32 _r2774,_r2388;_L625: add.s32 _r2769,_r2774,_r2769;_L624: sub.s32 _r2389,_r2769,_r269;add.s32 _r2390,_r2389,-224;
-setp.lt.s32 _p848,_r2390,0;@_p848 bra _L626;cvt.u32.u64 _r268,_d1475;and.b32 _r2391,_r2769,_r270;setp.ne.b32 _p849,_r2391,0;selp.b32 _r2392,-1,0,_p849;xor.b32 _r2393,_r268,_r2392;
-and.b32 _r2394,_r2769,31;shr.u32 _r2395,_r2393,_r2394;not.b32 _r279,_r2395;setp.eq.b32 _p850,_r279,0;mov.b32 _r2775,32;@_p850 bra _L627;add.s32 _r2396,_r279,-1;not.b32 _r2397,_r279;
-and.b32 _r2398,_r2397,_r2396;popc.b32 _r2775,_r2398;_L627: add.s32 _r2769,_r2775,_r2769;_L626: add.s32 _r2399,_r269,256;setp.ne.b32 _p851,_r2769,_r2399;sub.s32 _r2767,_r2769,_r259;
-setp.lt.s32 _p852,_r2767,0;and.pred _p853,_p851,_p852;@_p853 bra _L628;bra.uni _L612;_L628: and.b32 _r2400,_r2769,31;or.b32 _r2401,_r2400,32;mov.b64 _d1488,1;shl.b64 _d1487,_d1488,_r2401;
-and.b32 _r2402,_r2769,_r262;shr.u32 _r2403,_r2402,5;mul.wide.u32 _d1489,_r2403,8;add.s64 _d1486,_d158,_d1489;atom.relaxed.gpu.global.or.b64 _d1485,[_d1486],_d1487;and.b32 _r2404,_r2769,_r270;
-setp.ne.b32 _p854,_r2404,0;cvt.u32.u64 _r2405,_d1485;selp.b32 _r2406,-1,0,_p854;xor.b32 _r2407,_r2405,_r2406;shr.u32 _r2408,_r2407,_r2400;not.b32 _r272,_r2408;setp.eq.b32 _p855,_r272,0;
-mov.b32 _r2766,32;@_p855 bra _L611;add.s32 _r2409,_r272,-1;not.b32 _r2410,_r272;and.b32 _r2411,_r2410,_r2409;popc.b32 _r2766,_r2411;bra.uni _L611;_L604: mov.b32 _r2764,0;bra.uni _L629;_L630:
-ld.relaxed.gpu.global.u64 _d1452,[_d1703];and.b64 _d1453,_d1452,1;setp.ne.b64 _p818,_d1453,0;not.pred _p819,_p818;@_p819 bra _L603;_L629: .pragma "nounroll";mov.u64 _d161,%%globaltimer;
-sub.s64 _d162,_d161,_d1760;ld.b64 _d1447,[_d1703+192];ld.b64 _d1448,[_d1447];shr.u64 _d1449,_d1448,3;setp.le.u64 _p815,_d162,_d1449;@_p815 bra _L631;add.s32 _r2764,_r2764,1;setp.eq.b32 _p816,_r2764,8;
-mov.b64 _d1760,_d161;@_p816 bra _L632;_L631: setp.gt.u64 _p817,_d162,32000;@_p817 bra _L633;bra.uni _L630;_L633: shr.u64 _d1450,_d162,7;min.u64 _d1451,_d1450,4000;cvt.u32.u64 _r2292,_d1451;
-nanosleep.u32 _r2292;bra.uni _L630;_L609: fence.acq_rel.sys;_L610: and.b32 _r2413,_r2769,65535;prmt.b32 _r2412,_r2413,0,0x123U;st.relaxed.sys.global.u32 [_d159],_r2412;setp.eq.b64 _p860,_d160,0;
-@_p860 bra _L607;@_p859 bra _L634;bra.uni _L635;_L634: fence.acq_rel.gpu;bra.uni _L636;_L635: fence.acq_rel.sys;_L636: shr.u32 _r2414,_r2412,8;prmt.b32 _r2415,_r257,0,0x123U;shr.u32 _r2416,_r2415,8;
-cvt.u64.u32 _d1491,_r2416;shl.b64 _d1492,_d1491,32;cvt.u64.u32 _d1493,_r2414;or.b64 _d1490,_d1492,_d1493;st.mmio.relaxed.sys.global.u64 [_d160],_d1490;_L607: sub.s32 _r2418,_r2769,_r260;
-mul.wide.u32 _d1496,_r2418,8;not.b64 _d1497,_d1496;mov.u32 _r2417,%%lanemask_lt; shr.u32 _r2417,_r2417,31;cvt.u64.u32 _d1498,_r2417;or.b64 _d1495,_d1498,_d1497;
-atom.release.gpu.global.add.u64 _d1494,[_d1703],_d1495;_L602: mov.u64 _d1499,%%globaltimer;ld.b64 _d165,[_d1703+192];mov.b64 _d1762,0;mov.pred _p1016,0;mov.b32 _r282,0;mov.b32 _r281,1;bra.uni _L637;
-_L638: mov.u64 _d1638,%%globaltimer;shr.u64 _d1642,_d1638,18;cvt.u32.u64 _r2551,_d1642;add.s64 _d1639,_d1640,44;st.relaxed.gpu.global.u32 [_d1639],_r2551;ld.relaxed.gpu.global.u32 _r2552,[_d1640];
-add.s32 _r2553,_r2552,1;ld.b64 _d1643,[_d1640+24];add.s64 _d1641,_d1643,384;st.relaxed.sys.global.u32 [_d1641],_r2553;st.release.gpu.global.u32 [_d1640],_r2553;
-and.b64 _d1644,_d1766,-9223090561878065152;setp.eq.b64 _p952,_d1644,-9223090561878065152;selp.b32 _r281,_r2553,1,_p952;mov.b64 _d1762,0;mov.b32 _r282,0;_L637: .pragma "nounroll";
-setp.ne.b32 _p861,_r2776,26;mov.b32 _r2779,_r2776;@_p861 bra _L639;ld.acquire.gpu.global.u64 _d1765,[_d645];setp.gt.u64 _p862,_d1765,4294967295;cvt.u32.u64 _r2419,_d1765;sub.s32 _r2777,_r2419,_r2794;
-setp.gt.s32 _p863,_r2777,-1;or.pred _p864,_p862,_p863;@_p864 bra _L640;ld.b32 _r2420,[_d1703+168];and.b32 _r283,_r2420,1;setp.eq.b32 _p865,_r283,0;@_p865 bra _L641;bra.uni _L642;_L641:
-ld.b64 _d166,[_d1703+176];add.s64 _d1500,_d166,60;ld.acquire.sys.global.u32 _r2424,[_d1500];prmt.b32 _r284,_r2424,0,0x123U;and.b32 _r2425,_r284,240;setp.ne.b32 _p868,_r2425,208;@_p868 bra _L643;
-add.s64 _d1505,_d166,52;ld.relaxed.sys.global.u32 _r2427,[_d1505];ld.b64 _d167,[_d1703+264];setp.eq.b64 _p870,_d167,0;@_p870 bra _L644;ld.acquire.sys.global.u32 _r2429,[_d167];
-setp.ne.b32 _p871,_r2429,0;mov.b64 _d1763,34359738368;@_p871 bra _L645;_L644: shr.u32 _r2428,_r2427,24;cvt.u16.u32 _s7,_r2428;add.s16 _s31,_s7,-18;setp.lt.u16 _p872,_s31,2;@_p872 bra _L646;
-mov.b64 _d1763,34359738368;setp.eq.b16 _p873,_s7,240;@_p873 bra _L645;setp.ne.b16 _p874,_s7,21;@_p874 bra _L647;bra.uni _L645;_L647: mov.b64 _d1763,30064771072;bra.uni _L645;_L642:
-ld.relaxed.gpu.global.u32 _r2421,[_d1698];setp.eq.b32 _p866,_r2421,0;@_p866 bra _L648;bra.uni _L649;_L648: mov.b32 _r2423,1;atom.relaxed.gpu.global.or.b32 _r2422,[_d1698],_r2423;
-setp.eq.b32 _p867,_r2422,0;@_p867 bra _L641;bra.uni _L649;_L643: add.s32 _r2426,_r284,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s28},_r2426; }cvt.u16.u64 _s29,_d1765;setp.eq.b16 _p869,_s28,_s29;
-@_p869 bra _L650;sub.s16 _s30,_s28,_s29;cvt.u64.u16 _d1501,_s30;add.s64 _d1502,_d1765,_d1501;and.b64 _d1504,_d1502,4294967295;atom.release.gpu.global.cas.b64 _d1503,[_d645],_d1765,_d1504;
-bra.uni _L650;_L646: mov.b64 _d1763,38654705664;_L645: ld.relaxed.gpu.global.u64 _d1764,[_d645];_L651: .pragma "nounroll";setp.gt.u64 _p875,_d1764,4294967295;@_p875 bra _L650;
-or.b64 _d1506,_d1764,_d1763;atom.release.gpu.global.cas.b64 _d168,[_d645],_d1764,_d1506;setp.eq.b64 _p876,_d168,_d1764;mov.b64 _d1764,_d168;@_p876 bra _L650;bra.uni _L651;_L650: @_p865 bra _L649;
-mov.b32 _r2430,0;st.relaxed.gpu.global.u32 [_d1698],_r2430;_L649: ld.acquire.gpu.global.u64 _d1765,[_d645];cvt.u32.u64 _r2431,_d1765;sub.s32 _r2777,_r2431,_r2794;_L640:
-setp.lt.u64 _p877,_d1765,4294967296;setp.lt.s32 _p878,_r2777,0;mov.b32 _r2779,26;and.pred _p879,_p877,_p878;@_p879 bra _L639;{ .reg .b32 tmp; mov.b64 {tmp,_r2432},_d1765; }
-setp.gt.u64 _p880,_d1765,111669149695;selp.b32 _r285,24,_r2432,_p880;mov.b32 _r2778,7;setp.eq.b32 _p881,_r285,10;@_p881 bra _L652;setp.eq.b32 _p882,_r285,6;@_p882 bra _L652;setp.ne.b32 _p883,_r285,0;
-@_p883 bra _L653;mov.b32 _r2778,26;bra.uni _L652;_L653: mov.b32 _r2778,_r285;_L652: setp.eq.b32 _p884,_r2778,26;selp.b32 _r2779,0,_r2778,_p884;_L639: setp.eq.b32 _p885,_r2779,26;@_p885 bra _L654;
-bra.uni _L655;_L654: mov.b64 _d1766,6;mov.pred _p886,-1;not.pred _p887,_p1016;mov.pred _p1016,_p886;@_p887 bra _L656;bra.uni _L657;_L656: mov.u64 _d1507,%%globaltimer;sub.s64 _d169,_d1507,_d1499;
-setp.ge.u64 _p1016,_d169,_d1759;min.u64 _d1508,_d1759,3000;setp.gt.u64 _p888,_d1508,_d169;@_p888 bra _L658;shr.u64 _d1509,_d1507,17;cvt.u32.u64 _r2433,_d1509;or.b32 _r2437,_r2433,1;
-add.s64 _d1510,_d165,32;ld.relaxed.gpu.global.u32 _r2436,[_d1510];sub.s32 _r2434,_r2436,_r2437;setp.lt.u32 _p889,_r2434,3;@_p889 bra _L659;setp.ne.b32 _p890,_r2436,0;@_p890 bra _L660;bra.uni _L661;
-_L660: atom.relaxed.gpu.global.cas.b32 _r2435,[_d1510],_r2436,_r2437;setp.eq.b32 _p891,_r2435,_r2436;@_p891 bra _L661;bra.uni _L659;_L661: ld.b64 _d170,[_d165+24];setp.eq.b64 _p892,_d170,0;
-mov.pred _p1017,0;@_p892 bra _L662;ld.relaxed.sys.global.u32 _r2438,[_d170];setp.ne.b32 _p1017,_r2438,0;_L662: setp.eq.b32 _p893,_r2436,0;xor.pred _p894,_p893,_p1017;not.pred _p895,_p894;
-@_p895 bra _L663;selp.b32 _r2439,0,_r2437,_p1017;st.relaxed.gpu.global.u32 [_d1510],_r2439;_L663: mov.b64 _d1766,10;@_p1017 bra _L657;_L659: setp.eq.b64 _p896,_d1762,0;@_p896 bra _L664;_L665:
-setp.eq.b64 _p900,_d1762,0;@_p900 bra _L666;add.s64 _d1515,_d1762,8;ld.relaxed.gpu.global.u64 _d1514,[_d1515];add.s64 _d1518,_d1762,16;ld.relaxed.gpu.global.u64 _d1767,[_d1518];
-ld.b64 _d1516,[_d1762+24];ld.acquire.sys.global.u64 _d1519,[_d1516];and.b64 _d1517,_d1514,281474976710656;setp.ne.b64 _p901,_d1517,0;@_p901 bra _L667;setp.eq.b64 _p902,_d1519,_d1514;@_p902 bra _L666;
-bra.uni _L668;_L666: ld.b64 _d171,[_d68];setp.eq.b64 _p906,_d171,0;@_p906 bra _L658;shr.u64 _d1537,_d169,18;cvt.u32.u64 _r286,_d1537;setp.eq.b32 _p908,_r282,_r286;mov.pred _p907,0;mov.b64 _d1769,0;
-mov.pred _p1019,_p907;@_p908 bra _L669;and.b32 _r2459,_r281,1;setp.ne.b32 _p909,_r2459,0;@_p909 bra _L670;or.b32 _r2461,_r281,1;atom.acquire.gpu.global.cas.b32 _r2460,[_d171],_r281,_r2461;
-setp.ne.b32 _p910,_r2460,_r281;@_p910 bra _L670;ld.b64 _d1542,[_d171+24];add.s64 _d1538,_d1542,384;st.relaxed.sys.global.u32 [_d1538],_r2461;add.s64 _d1540,_d171,8;
-ld.relaxed.gpu.global.u64 _d1539,[_d1540];add.s64 _d1544,_d171,16;ld.relaxed.gpu.global.u64 _d1768,[_d1544];ld.b64 _d1541,[_d171+24];ld.acquire.sys.global.u64 _d1545,[_d1541];
-and.b64 _d1543,_d1539,281474976710656;setp.ne.b64 _p911,_d1543,0;@_p911 bra _L671;setp.eq.b64 _p912,_d1545,_d1539;mov.pred _p1018,0;mov.b64 _d1769,0;@_p912 bra _L672;
-st.relaxed.gpu.global.u64 [_d1544],_d1545;mov.b64 _d1768,_d1545;_L671: cvt.u32.u64 _r2462,_d1768;cvt.u32.u64 _r2463,_d1539;sub.s32 _r2464,_r2462,_r2463;and.b32 _r2465,_r2464,65535;
-min.u32 _r2466,_r2465,512;shr.u32 _r2467,_r2462,16;shr.u64 _d1546,_d1539,16;cvt.u32.u64 _r2468,_d1546;sub.s32 _r2469,_r2467,_r2468;and.b32 _r2470,_r2469,65535;min.u32 _r2471,_r2470,8;
-setp.lt.u32 _p913,_r2465,513;setp.lt.u32 _p914,_r2470,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2472},_d1768; }{ .reg .b32 tmp; mov.b64 {tmp,_r2473},_d1539; }sub.s32 _r2474,_r2472,_r2473;
-and.b32 _r2475,_r2474,65535;min.u32 _r2476,_r2475,512;cvt.u64.u32 _d1547,_r2476;shl.b64 _d1548,_d1547,32;selp.b64 _d1549,_d1548,0,_p914;selp.b64 _d1550,_d1549,0,_p913;cvt.u64.u32 _d1551,_r2466;
-add.s64 _d1552,_d1539,_d1551;and.b64 _d1553,_d1552,65535;cvt.u64.u32 _d1554,_r2471;add.s64 _d1555,_d1546,_d1554;shl.b64 _d1556,_d1555,16;and.b64 _d1557,_d1556,4294901760;or.b64 _d1558,_d1557,_d1553;
-add.s64 _d1559,_d1550,_d1539;and.b64 _d1560,_d1559,281470681743360;or.b64 _d1561,_d1558,_d1560;setp.eq.b64 _p915,_d1561,_d1768;or.b64 _d1562,_d1561,281474976710656;selp.b64 _d1769,_d1561,_d1562,_p915;
-mov.pred _p1018,-1;_L672: mov.pred _p1019,-1;mov.b32 _r282,_r286;@_p1018 bra _L669;mov.u64 _d1563,%%globaltimer;shr.u64 _d1566,_d1563,18;cvt.u32.u64 _r2477,_d1566;add.s64 _d1564,_d171,44;
-st.relaxed.gpu.global.u32 [_d1564],_r2477;ld.relaxed.gpu.global.u32 _r2478,[_d171];add.s32 _r2479,_r2478,1;ld.b64 _d1567,[_d171+24];add.s64 _d1565,_d1567,384;st.relaxed.sys.global.u32 [_d1565],_r2479;
-st.release.gpu.global.u32 [_d171],_r2479;_L670: ld.relaxed.gpu.global.u32 _r281,[_d171];mov.b32 _r282,_r286;mov.b64 _d1769,0;mov.pred _p1019,_p907;_L669: not.pred _p916,_p1019;@_p916 bra _L658;
-or.b64 _d1766,_d1769,-9223372036854775808;bra.uni _L657;_L655: cvt.u64.u32 _d1766,_r2779;_L657: setp.eq.b64 _p918,_d1762,0;@_p918 bra _L673;mov.u64 _d1570,%%globaltimer;shr.u64 _d1573,_d1570,18;
-cvt.u32.u64 _r2481,_d1573;add.s64 _d1571,_d1762,44;st.relaxed.gpu.global.u32 [_d1571],_r2481;ld.relaxed.gpu.global.u32 _r2482,[_d1762];add.s32 _r2483,_r2482,1;ld.b64 _d1574,[_d1762+24];
-add.s64 _d1572,_d1574,384;st.relaxed.sys.global.u32 [_d1572],_r2483;st.release.gpu.global.u32 [_d1762],_r2483;_L673: setp.eq.b64 _p919,_d1766,0;mov.b32 _r2792,0;@_p919 bra _L674;
-setp.gt.u64 _p920,_d1766,4611686018427387903;cvt.u32.u64 _r2614,_d1766;@_p920 bra _L675;bra.uni _L676;_L675: and.b64 _d1577,_d1766,4611686018427387904;setp.eq.b64 _p921,_d1577,0;
-add.s64 _d1578,_d165,16;selp.b64 _d1579,_d68,_d1578,_p921;ld.b64 _d1640,[_d1579];add.s64 _d1576,_d1640,8;ld.relaxed.gpu.global.u64 _d1575,[_d1576];shr.u32 _r2484,_r2614,16;shr.u64 _d1580,_d1575,16;
-cvt.u32.u64 _r287,_d1580;sub.s32 _r2485,_r2484,_r287;and.b32 _r288,_r2485,65535;setp.eq.b32 _p922,_r288,0;@_p922 bra _L677;mov.b32 _r2780,0;bra.uni _L678;_L679: add.s32 _r2780,_r2780,1;
-setp.ne.b32 _p933,_r2780,_r288;@_p933 bra _L678;bra.uni _L677;_L678: .pragma "nounroll";ld.b32 _r2494,[_d1640+4];and.b32 _r2495,_r287,65535;add.s32 _r2496,_r2780,_r2495;
-add.s32 _r2497,_r2494,2147483647;and.b32 _r2498,_r2497,_r2496;add.s32 _r2499,_r2498,_r2494;ld.b64 _d1583,[_d1640+32];mul.wide.u32 _d1584,_r2499,32;add.s64 _d1581,_d1583,_d1584;
-ld.global.v4.u32 {_r2486,_r2487,_r2488,_r2489},[_d1581];add.s64 _d1582,_d1581,16;ld.global.v4.u32 {_r2490,_r2491,_r2492,_r2493},[_d1582];cvt.u64.u32 _d1585,_r2487;shl.b64 _d1586,_d1585,32;
-cvt.u64.u32 _d1587,_r2486;or.b64 _d173,_d1586,_d1587;cvt.u64.u32 _d1588,_r2489;shl.b64 _d1589,_d1588,32;cvt.u64.u32 _d1590,_r2488;or.b64 _d174,_d1589,_d1590;neg.s32 _r2500,_r2486;
-and.b32 _r2501,_r2500,15;min.u32 _r289,_r2490,_r2501;sub.s32 _r290,_r2490,_r289;and.b32 _r2784,_r290,-16;or.b32 _r2502,_r2486,_r2488;or.b32 _r291,_r2502,_r2490;and.b32 _r2503,_r291,7;
-setp.ne.b32 _p923,_r2503,0;setp.eq.b32 _p988,_r2490,_r2784;@_p923 bra _L680;bra.uni _L681;_L680: and.b32 _r2504,_r291,3;setp.eq.b32 _p924,_r2504,0;@_p924 bra _L682;@_p988 bra _L683;
-sub.s32 _r293,_r2490,_r2784;mov.b32 _r2782,0;_L684: .pragma "nounroll";setp.lt.u32 _p925,_r2782,_r289;selp.b32 _r2506,0,_r2784,_p925;add.s32 _r2507,_r2506,_r2782;cvt.u64.u32 _d1593,_r2507;
-add.s64 _d1592,_d173,_d1593;add.s64 _d1591,_d174,_d1593;ld.global.u8 _r2505,[_d1591];st.global.u8 [_d1592],_r2505;add.s32 _r2782,_r2782,1;setp.eq.b32 _p926,_r293,_r2782;@_p926 bra _L683;bra.uni _L684;
-_L681: @_p988 bra _L683;sub.s32 _r292,_r2490,_r2784;mov.b32 _r2781,0;_L685: .pragma "nounroll";setp.lt.u32 _p929,_r2781,_r289;selp.b32 _r2511,0,_r2784,_p929;add.s32 _r2512,_r2511,_r2781;
-cvt.u64.u32 _d1600,_r2512;add.s64 _d1599,_d173,_d1600;add.s64 _d1598,_d174,_d1600;ld.global.u64 _d1597,[_d1598];st.global.u64 [_d1599],_d1597;add.s32 _r2781,_r2781,8;setp.lt.u32 _p930,_r2781,_r292;
-@_p930 bra _L685;bra.uni _L683;_L682: @_p988 bra _L683;sub.s32 _r294,_r2490,_r2784;mov.b32 _r2783,0;_L686: .pragma "nounroll";setp.lt.u32 _p927,_r2783,_r289;selp.b32 _r2509,0,_r2784,_p927;
-add.s32 _r2510,_r2509,_r2783;cvt.u64.u32 _d1596,_r2510;add.s64 _d1595,_d173,_d1596;add.s64 _d1594,_d174,_d1596;ld.global.u32 _r2508,[_d1594];st.global.u32 [_d1595],_r2508;add.s32 _r2783,_r2783,4;
-setp.lt.u32 _p928,_r2783,_r294;@_p928 bra _L686;_L683: setp.lt.s32 _p931,_r290,16;@_p931 bra _L679;cvt.u64.u32 _d1601,_r289;add.s64 _d1771,_d174,_d1601;add.s64 _d1770,_d173,_d1601;_L687:
-.pragma "nounroll";ld.global.v4.u32 {_r2513,_r2514,_r2515,_r2516},[_d1771];add.s64 _d1771,_d1771,16;st.global.v4.u32 [_d1770],{_r2513,_r2514,_r2515,_r2516};add.s64 _d1770,_d1770,16;
-add.s32 _r2784,_r2784,-16;setp.gt.s32 _p932,_r2784,0;@_p932 bra _L687;bra.uni _L679;_L677: and.b64 _d172,_d1766,4611686018427387903;mov.b32 _r2517,0;mov.b32 _r2785,_r2517;bra.uni _L688;_L689:
-st.global.u64 [_d176],_d175;_L690: add.s32 _r2785,_r2785,1;setp.lt.u32 _p941,_r2785,_r296;@_p941 bra _L688;bra.uni _L691;_L688: .pragma "nounroll";cvt.u32.u64 _r295,_d1575;sub.s32 _r2518,_r2614,_r295;
-and.b32 _r296,_r2518,65535;setp.ge.u32 _p934,_r2785,_r296;mov.b64 _d175,0;mov.b64 _d176,_d175;mov.b32 _r2786,_r2517;@_p934 bra _L692;and.b32 _r2526,_r295,65535;add.s32 _r2527,_r2785,_r2526;
-ld.b32 _r2528,[_d1640+4];add.s32 _r2529,_r2528,2147483647;and.b32 _r2530,_r2529,_r2527;ld.b64 _d1604,[_d1640+32];mul.wide.u32 _d1605,_r2530,32;add.s64 _d1602,_d1604,_d1605;
-ld.global.v4.u32 {_r2519,_r2520,_r2521,_r2522},[_d1602];add.s64 _d1603,_d1602,16;ld.global.v4.u32 {_r2786,_r2523,_r2524,_r2525},[_d1603];cvt.u64.u32 _d1606,_r2520;shl.b64 _d1607,_d1606,32;
-cvt.u64.u32 _d1608,_r2519;or.b64 _d176,_d1607,_d1608;cvt.u64.u32 _d1609,_r2522;shl.b64 _d1610,_d1609,32;cvt.u64.u32 _d1611,_r2521;or.b64 _d175,_d1610,_d1611;_L692: setp.eq.b32 _p935,_r2786,4;
-@_p935 bra _L693;setp.ne.b32 _p936,_r2786,8;@_p936 bra _L694;and.b64 _d1613,_d176,7;setp.ne.b64 _p938,_d1613,0;@_p938 bra _L694;bra.uni _L689;_L693: and.b64 _d1612,_d176,3;setp.eq.b64 _p937,_d1612,0;
-@_p937 bra _L695;_L694: setp.eq.b32 _p939,_r2786,0;@_p939 bra _L690;cvt.u64.u32 _d1772,_r2786;_L696: .pragma "nounroll";cvt.u32.u64 _r2532,_d175;st.global.u8 [_d176],_r2532;add.s64 _d176,_d176,1;
-shr.u64 _d175,_d175,8;add.s64 _d1772,_d1772,-1;setp.ne.b64 _p940,_d1772,0;@_p940 bra _L696;bra.uni _L690;_L695: cvt.u32.u64 _r2531,_d175;st.global.u32 [_d176],_r2531;bra.uni _L690;_L691:
-{ .reg .b32 tmp; mov.b64 {tmp,_r2533},_d1766; }{ .reg .b32 tmp; mov.b64 {tmp,_r2534},_d1575; }sub.s32 _r2535,_r2533,_r2534;and.b32 _r2788,_r2535,65535;setp.eq.b32 _p942,_r2788,0;@_p942 bra _L697;
-shr.u64 _d177,_d1575,32;cvt.u32.u64 _r2536,_d177;and.b32 _r2787,_r2536,65535;bra.uni _L698;_L699: add.s32 _r2788,_r2788,-1;add.s32 _r2787,_r2787,1;setp.eq.b32 _p950,_r2788,0;@_p950 bra _L697;_L698:
-.pragma "nounroll";ld.b32 _r2545,[_d1640+4];shl.b32 _r2546,_r2545,1;add.s32 _r2547,_r2545,2147483647;and.b32 _r2548,_r2547,_r2787;add.s32 _r2549,_r2548,_r2546;ld.b64 _d1616,[_d1640+32];
-mul.wide.u32 _d1617,_r2549,32;add.s64 _d1614,_d1616,_d1617;ld.global.v4.u32 {_r2537,_r2538,_r2539,_r2540},[_d1614];add.s64 _d1615,_d1614,16;ld.global.v4.u32 {_r2541,_r2542,_r2543,_r2544},[_d1615];
-cvt.u64.u32 _d183,_r2543;and.b64 _d1627,_d183,4;setp.ne.b64 _p945,_d1627,0;@_p945 bra _L700;fence.acq_rel.gpu;bra.uni _L701;_L700: fence.acq_rel.sys;_L701: cvt.u64.u32 _d1618,_r2538;
-shl.b64 _d178,_d1618,32;cvt.u64.u32 _d179,_r2537;cvt.u64.u32 _d1619,_r2540;shl.b64 _d1620,_d1619,32;cvt.u64.u32 _d1621,_r2539;or.b64 _d180,_d1620,_d1621;cvt.u64.u32 _d1622,_r2542;
-shl.b64 _d1623,_d1622,32;cvt.u64.u32 _d1624,_r2541;or.b64 _d181,_d1623,_d1624;cvt.u64.u32 _d1625,_r2544;shl.b64 _d182,_d1625,32;and.b64 _d1626,_d183,3;setp.eq.b64 _p943,_d1626,1;
-selp.b16 _s32,1,2,_p943;setp.eq.b64 _p944,_d1626,0;selp.b16 _s8,0,_s32,_p944;and.b64 _d1628,_d179,4294967294;or.b64 _d184,_d178,_d1628;and.b64 _d1629,_d179,1;setp.ne.b64 _p946,_d1629,0;
-setp.eq.b16 _p989,_s8,2;@_p946 bra _L702;@_p989 bra _L703;setp.eq.b16 _p948,_s8,1;@_p948 bra _L704;bra.uni _L705;_L704: atom.relaxed.sys.global.add.u64 _d1773,[_d184],_d180;bra.uni _L706;_L702:
-@_p989 bra _L707;setp.eq.b16 _p947,_s8,1;@_p947 bra _L708;bra.uni _L709;_L708: atom.relaxed.gpu.global.add.u64 _d1773,[_d184],_d180;bra.uni _L706;_L703:
-atom.relaxed.sys.global.cas.b64 _d1773,[_d184],_d181,_d180;bra.uni _L706;_L707: atom.relaxed.gpu.global.cas.b64 _d1773,[_d184],_d181,_d180;bra.uni _L706;_L705: st.relaxed.sys.global.u64 [_d184],_d180;
-mov.b64 _d1773,0;bra.uni _L706;_L709: st.relaxed.sys.global.u64 [_d184],_d180;mov.b64 _d1773,0;_L706: and.b64 _d1630,_d183,4294967288;or.b64 _d1631,_d182,_d1630;setp.eq.b64 _p949,_d1631,0;
-@_p949 bra _L699;st.relaxed.sys.global.u64 [_d1631],_d1773;bra.uni _L699;_L697: mov.u64 _d1632,%%globaltimer;shr.u64 _d1634,_d1632,18;cvt.u32.u64 _r2550,_d1634;add.s64 _d1633,_d1640,40;
-st.relaxed.gpu.global.u32 [_d1633],_r2550;st.relaxed.gpu.global.u64 [_d1576],_d172;and.b64 _d1635,_d1766,281474976710656;setp.ne.b64 _p951,_d1635,0;@_p951 bra _L638;fence.acq_rel.sys;
-ld.b64 _d1637,[_d1640+24];add.s64 _d1636,_d1637,256;st.relaxed.sys.global.u64 [_d1636],_d172;bra.uni _L638;_L658: setp.gt.u64 _p917,_d169,32000;@_p917 bra _L710;bra.uni _L637;_L710:
-shr.u64 _d1568,_d169,7;min.u64 _d1569,_d1568,4000;cvt.u32.u64 _r2480,_d1569;nanosleep.u32 _r2480;bra.uni _L637;_L664: ld.b64 _d1511,[_d165+16];setp.eq.b64 _p897,_d1511,0;mov.b64 _d1762,0;
-@_p897 bra _L665;ld.relaxed.gpu.global.u32 _r2442,[_d1511];and.b32 _r2440,_r2442,1;setp.ne.b32 _p898,_r2440,0;@_p898 bra _L665;or.b32 _r2443,_r2442,1;
-atom.acquire.gpu.global.cas.b32 _r2441,[_d1511],_r2442,_r2443;setp.ne.b32 _p899,_r2441,_r2442;@_p899 bra _L665;ld.b64 _d1513,[_d1511+24];add.s64 _d1512,_d1513,384;
-st.relaxed.sys.global.u32 [_d1512],_r2443;mov.b64 _d1762,_d1511;bra.uni _L665;_L668: st.relaxed.gpu.global.u64 [_d1518],_d1519;mov.b64 _d1767,_d1519;_L667: cvt.u32.u64 _r2444,_d1767;
-cvt.u32.u64 _r2445,_d1514;sub.s32 _r2446,_r2444,_r2445;and.b32 _r2447,_r2446,65535;min.u32 _r2448,_r2447,512;shr.u32 _r2449,_r2444,16;shr.u64 _d1520,_d1514,16;cvt.u32.u64 _r2450,_d1520;
-sub.s32 _r2451,_r2449,_r2450;and.b32 _r2452,_r2451,65535;min.u32 _r2453,_r2452,8;setp.lt.u32 _p903,_r2447,513;setp.lt.u32 _p904,_r2452,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2454},_d1767; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r2455},_d1514; }sub.s32 _r2456,_r2454,_r2455;and.b32 _r2457,_r2456,65535;min.u32 _r2458,_r2457,512;cvt.u64.u32 _d1521,_r2458;shl.b64 _d1522,_d1521,32;
-selp.b64 _d1523,_d1522,0,_p904;selp.b64 _d1524,_d1523,0,_p903;cvt.u64.u32 _d1525,_r2448;add.s64 _d1526,_d1514,_d1525;and.b64 _d1527,_d1526,65535;cvt.u64.u32 _d1528,_r2453;add.s64 _d1529,_d1520,_d1528;
-shl.b64 _d1530,_d1529,16;and.b64 _d1531,_d1530,4294901760;or.b64 _d1532,_d1531,_d1527;add.s64 _d1533,_d1524,_d1514;and.b64 _d1534,_d1533,281470681743360;or.b64 _d1535,_d1532,_d1534;
-setp.eq.b64 _p905,_d1535,_d1767;selp.b64 _d1536,4611686018427387904,4611967493404098560,_p905;or.b64 _d1766,_d1536,_d1535;bra.uni _L673;_L676: setp.gt.u64 _p953,_d1766,25;
-selp.b32 _r2792,24,_r2614,_p953;_L674: mov.u64 _d1645,%%globaltimer;sub.s64 _d1647,_d1645,_d1499;setp.lt.u64 _p954,_d1647,50000;@_p954 bra _L711;atom.relaxed.gpu.global.add.u64 _d1646,[_d85],_d1647;
-_L711: setp.eq.b32 _p955,_r2792,0;mov.b32 _r2793,0;@_p955 bra _L712;ld.b64 _d1648,[_d1703+184];setp.eq.b64 _p956,_d1648,0;mov.b32 _r2790,0;mov.b32 _r2789,_r2790;@_p956 bra _L713;
-ld.relaxed.sys.global.u32 _r2789,[_d1648];_L713: ld.b64 _d1649,[_d1703+192];ld.b64 _d1650,[_d1649+8];setp.eq.b64 _p957,_d1650,0;@_p957 bra _L714;ld.relaxed.sys.global.u32 _r2554,[_d1650];
-shl.b32 _r2555,_r2554,4;and.b32 _r2790,_r2555,65520;_L714: ld.acquire.gpu.global.u64 _d1651,[_d645];cvt.u32.u64 _r2556,_d1651;add.s32 _r2557,_r2789,_r2556;shl.b32 _r2558,_r2557,17;
-or.b32 _r2559,_r2558,_r2790;or.b32 _r2791,_r2559,65536;xor.b32 _r2560,_r2791,_r2763;setp.gt.u32 _p958,_r2560,65535;@_p958 bra _L715;setp.gt.u32 _p959,_r2560,15;or.pred _p960,_p957,_p959;
-and.b32 _r2561,_r2763,15;selp.b32 _r2562,1,0,_p960;add.s32 _r2563,_r2561,_r2562;or.b32 _r2791,_r2563,_r2791;_L715: shr.u32 _r2564,_r2791,3;and.b32 _r2565,_r2564,1;setp.ne.b32 _p961,_r2565,0;
-setp.ne.b32 _p962,_r2792,6;or.pred _p963,_p962,_p961;ld.b64 _d185,[_d1703+192];@_p963 bra _L716;ld.b64 _d1652,[_d185];shr.u64 _d1759,_d1652,3;mov.b32 _r2763,_r2791;bra.uni _L601;_L632:
-ld.relaxed.gpu.global.u64 _d1761,[_d645];_L717: .pragma "nounroll";shr.u64 _d163,_d1761,32;setp.ne.b64 _p820,_d163,0;@_p820 bra _L718;or.b64 _d1454,_d1761,25769803776;
-atom.release.gpu.global.cas.b64 _d164,[_d645],_d1761,_d1454;setp.eq.b64 _p824,_d164,_d1761;mov.b32 _r2776,6;mov.b64 _d1761,_d164;@_p824 bra _L719;bra.uni _L717;_L718: cvt.u32.u64 _r2293,_d163;
-setp.gt.u64 _p821,_d1761,111669149695;selp.b32 _r261,24,_r2293,_p821;mov.b32 _r2776,7;setp.eq.b32 _p822,_r261,6;@_p822 bra _L719;setp.eq.b32 _p823,_r261,10;@_p823 bra _L719;mov.b32 _r2776,_r261;_L719:
-mov.b64 _d1456,4;atom.relaxed.gpu.global.or.b64 _d1455,[_d1703],_d1456;bra.uni _L602;_L716: ld.b64 _d1653,[_d185+96];setp.eq.b64 _p964,_d1653,0;@_p964 bra _L720;add.s64 _d1654,_d185,104;
-mov.b32 _r2567,1;atom.relaxed.gpu.global.add.u32 _r2566,[_d1654],_r2567;add.s32 _r297,_r2566,1;and.b32 _r298,_r297,15;shl.b32 _r2569,_r2567,_r298;add.s64 _d1668,_d185,108;
-atom.acquire.gpu.global.or.b32 _r2568,[_d1668],_r2569;and.b32 _r2570,_r2569,_r2568;setp.ne.b32 _p965,_r2570,0;@_p965 bra _L720;ld.b64 _d1669,[_d185+96];mul.wide.u32 _d1670,_r298,64;
-add.s64 _d1655,_d1669,_d1670;mov.b64 _d1656,0;st.relaxed.sys.global.u64 [_d1655],_d1656;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d1657,[_d1703];shr.u64 _d1662,_d1657,32;
-ld.acquire.gpu.global.u64 _d1658,[_d645];and.b64 _d1660,_d1658,4294967295;add.s64 _d1659,_d1655,40;st.relaxed.sys.global.u64 [_d1659],_d1660;add.s64 _d1661,_d1655,32;
-st.relaxed.sys.global.u64 [_d1661],_d1662;add.s64 _d1663,_d1655,24;st.relaxed.sys.global.u64 [_d1663],_d1656;add.s64 _d1664,_d1655,16;st.relaxed.sys.global.u64 [_d1664],_d1703;
-shl.b32 _r2578,_r2792,16;or.b32 _r2579,_r2578,774;mov.u32 _r2571,%%ctaid.x;mov.u32 _r2572,%%ctaid.y;mov.u32 _r2573,%%ctaid.z;mov.u32 _r2574,%%nctaid.y;mad.lo.s32 _r2580,_r2574,_r2573,_r2572;
-mov.u32 _r2575,%%nctaid.x;mad.lo.s32 _r2581,_r2580,_r2575,_r2571;cvt.u64.u32 _d1671,_r2581;shl.b64 _d1672,_d1671,32;cvt.u64.u32 _d1673,_r2579;or.b64 _d1666,_d1672,_d1673;add.s64 _d1665,_d1655,8;
-st.relaxed.sys.global.u64 [_d1665],_d1666;cvt.u64.u32 _d1667,_r297;st.release.sys.global.u64 [_d1655],_d1667;not.b32 _r2577,_r2569;atom.release.gpu.global.and.b32 _r2576,[_d1668],_r2577;_L720:
-ld.relaxed.gpu.global.u64 _d1774,[_d645];_L721: .pragma "nounroll";shr.u64 _d186,_d1774,32;setp.ne.b64 _p966,_d186,0;@_p966 bra _L722;cvt.u64.u32 _d1675,_r2792;shl.b64 _d1676,_d1675,32;
-or.b64 _d1674,_d1774,_d1676;atom.release.gpu.global.cas.b64 _d187,[_d645],_d1774,_d1674;setp.eq.b64 _p970,_d187,_d1774;mov.b64 _d1774,_d187;@_p970 bra _L723;bra.uni _L721;_L722:
-cvt.u32.u64 _r2582,_d186;setp.gt.u64 _p967,_d1774,111669149695;selp.b32 _r299,24,_r2582,_p967;mov.b32 _r2792,7;setp.eq.b32 _p968,_r299,6;@_p968 bra _L723;setp.eq.b32 _p969,_r299,10;@_p969 bra _L723;
-mov.b32 _r2792,_r299;_L723: mov.b64 _d1678,4;atom.relaxed.gpu.global.or.b64 _d1677,[_d1703],_d1678;mov.b32 _r2793,_r2792;_L712: setp.ne.b32 _p971,_r2793,0;mov.b64 _d1775,0;mov.b32 _r2794,_r2793;
-@_p971 bra _L227;ld.b64 _d1681,[_d1703+224];add.s64 _d1679,_d1681,_d1697;ld.relaxed.sys.global.u64 _d1775,[_d1679];and.b32 _r2585,_r2700,31;mov.b32 _r2586,1;shl.b32 _r2587,_r2586,_r2585;
-not.b32 _r2584,_r2587;add.s64 _d1680,_d1703,540;atom.release.gpu.global.and.b32 _r2583,[_d1680],_r2584;mov.pred _p1020,0;mov.pred _p995,-1;mov.b32 _r2794,0;@_p994 bra _L3;bra.uni _L227;_L596:
-ld.relaxed.gpu.global.u64 _d1758,[_d645];_L724: .pragma "nounroll";shr.u64 _d156,_d1758,32;setp.ne.b64 _p766,_d156,0;@_p766 bra _L725;or.b64 _d1395,_d1758,25769803776;
-atom.release.gpu.global.cas.b64 _d157,[_d645],_d1758,_d1395;setp.eq.b64 _p770,_d157,_d1758;mov.b32 _r2751,6;mov.b64 _d1758,_d157;@_p770 bra _L726;bra.uni _L724;_L725: cvt.u32.u64 _r2155,_d156;
-setp.gt.u64 _p767,_d1758,111669149695;selp.b32 _r236,24,_r2155,_p767;mov.b32 _r2751,7;setp.eq.b32 _p768,_r236,6;@_p768 bra _L726;setp.eq.b32 _p769,_r236,10;@_p769 bra _L726;mov.b32 _r2751,_r236;_L726:
-mov.b64 _d1397,4;atom.relaxed.gpu.global.or.b64 _d1396,[_d1703],_d1397;bra.uni _L566;_L228: mov.u32 _r2588,%%lanemask_lt; shr.u32 _r2588,_r2588,31;cvt.u64.u32 _d1682,_r2588;or.b64 _d66,_d189,_d1682;
-@_p993 bra _L727;bra.uni _L728;_L727: fence.acq_rel.sys;bra.uni _L729;_L728: fence.acq_rel.gpu;_L729: atom.relaxed.sys.global.add.u64 _d1775,[_d3],_d66;add.s64 _d1683,_d4,520;mov.b64 _d1684,0;
-st.relaxed.gpu.global.u64 [_d1683],_d1684;@_p993 bra _L730;bra.uni _L731;_L730: fence.acq_rel.sys;mov.pred _p1020,0;mov.b32 _r2794,0;bra.uni _L227;_L731: fence.acq_rel.gpu;mov.pred _p1020,0;
-mov.b32 _r2794,0;_L227: selp.b64 _d1776,0,_d1775,_p1020;selp.b32 _r2795,_r2794,26,_p1020;_L0: setp.eq.b32 _p972,_r2795,26;selp.b32 _r2589,0,_r2795,_p972;setp.gt.u32 _p973,_r2589,25;
-selp.b32 _r2796,24,_r2589,_p973;setp.ne.b32 _p974,_r2796,0;@_p974 bra _L732;mov.b64 _d1685,%8;setp.eq.b64 _p975,_d1685,0;mov.b32 _r2796,26;@_p975 bra _L732;mov.b64 _out,_d1776;mov.b32 _wrote,1;_L732:
-setp.eq.b32 _p976,_r2796,26;selp.b32 _r2590,0,_r2796,_p976;mov.b32 _v0,_r2590;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<1024>;.reg .b16 _s<35>;.reg .b32 _r<2795>;.reg .b64 _d<1775>;mov.b64 _d192,%3;mov.b64 _d1,%4;
+shr.u64 _d188,_d1,59;setp.ne.b64 _p3,_d188,7;setp.ne.b64 _p4,_d188,0;selp.b32 _r299,11,1,_p4;selp.b32 _r2793,_r299,1,_p3;and.b64 _d189,_d1,-72057594037927936;setp.ne.b64 _p5,_d189,4467570830351532032;
+setp.eq.b64 _p6,_d192,0;mov.b64 _d1774,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;mov.b32 _r298,%7;mov.b64 _d186,%5;ld.relaxed.gpu.global.v2.u64 {_d190,_d191},[_d192];add.s64 _d195,_d192,16;
+ld.relaxed.gpu.global.v2.u64 {_d193,_d194},[_d195];add.s64 _d198,_d192,32;ld.relaxed.gpu.global.v2.u64 {_d196,_d197},[_d198];add.s64 _d199,_d192,64;ld.relaxed.gpu.global.u32 _r300,[_d199];
+add.s64 _d2,_d190,_d186;and.b64 _d201,_d2,7;setp.eq.b64 _p9,_d201,0;shr.u64 _d202,_d194,41;cvt.u32.u64 _r301,_d202;cvt.u32.u64 _r302,_d1;setp.eq.b32 _p10,_r301,_r302;shr.u64 _d203,_d194,40;
+cvt.u32.u64 _r303,_d203;shl.b32 _r304,_r302,1;setp.eq.b32 _p11,_r303,_r304;selp.b32 _r305,3,1,_p11;setp.ge.u64 _p12,_d191,_d186;sub.s64 _d204,_d191,_d186;setp.gt.u64 _p13,_d204,7;
+selp.b32 _r306,_r305,2,_p10;shr.u64 _d205,_d1,48;cvt.u32.u64 _r307,_d205;and.b32 _r308,_r307,255;setp.gt.u32 _p14,_r298,_r308;selp.b32 _r309,5,26,_p14;selp.b32 _r310,_r309,4,_p9;
+selp.b32 _r311,_r310,_r306,_p11;selp.b32 _r312,_r311,_r306,_p13;selp.b32 _r2793,_r312,_r306,_p12;setp.ne.b32 _p15,_r2793,26;@_p15 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d194; }
+mul.wide.u32 _d206,_r298,640;add.s64 _d4,_d193,_d206;and.b32 _r2,_r1,2;setp.eq.b32 _p16,_r2,0;and.b32 _r4,_r1,32;mov.pred _p996,0;mov.pred _p995,_p996;@_p16 bra _L1;add.s64 _d207,_d4,392;
+and.b32 _r3,_r1,4;setp.eq.b32 _p17,_r3,0;ld.relaxed.gpu.global.u32 _r313,[_d207];or.b32 _r314,_r313,_r4;setp.ne.b32 _p18,_r314,0;or.pred _p995,_p17,_p18;_L1: setp.eq.b64 _p8,_d196,0;
+add.s64 _d200,_d196,_d186;and.b32 _r315,_r1,128;setp.eq.b32 _p19,_r315,0;@_p19 bra _L2;ld.b64 _d208,[_d4+200];setp.ne.b64 _p996,_d208,0;_L2: mov.b64 _d187,%6;selp.b64 _d3,0,_d200,_p8;mov.pred _p997,0;
+mov.b64 _d1773,0;mov.b64 _d1700,_d4;_L3: .pragma "nounroll";setp.eq.b32 _p20,_r4,0;mov.pred _p998,-1;mov.b64 _d1701,_d1700;@_p20 bra _L4;add.s64 _d210,_d1700,280;
+ld.relaxed.gpu.global.u64 _d209,[_d210];and.b64 _d1701,_d209,-2;mov.pred _p998,0;bra.uni _L4;_L5: mov.pred _p998,-1;mov.b32 _r2792,26;mov.b64 _d1701,_d1700;@_p1 bra _L6;_L4: .pragma "nounroll";
+mov.pred _p1,_p998;not.pred _p2,_p1;or.pred _p21,_p996,_p2;not.pred _p22,_p21;setp.ne.b32 _p993,_r2,0;add.s64 _d1698,_d1701,528;add.s64 _d1699,_d1701,536;@_p22 bra _L7;ld.b32 _r316,[_d1701+248];
+setp.eq.b32 _p23,_r316,0;mov.b32 _r2792,0;@_p23 bra _L8;add.s64 _d5,_d1701,384;mov.b32 _r2622,0;mov.b64 _d1702,100000;_L9: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d211,[_d1701];
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d211; }mov.u64 _d212,%%globaltimer;ld.b64 _d6,[_d1701+192];mov.pred _p999,0;mov.pred _p1000,_p999;_L10: .pragma "nounroll";add.s64 _d214,_d1701,512;
+ld.relaxed.gpu.global.u64 _d213,[_d214];add.s64 _d215,_d1701,548;ld.relaxed.gpu.global.u32 _r317,[_d215];setp.eq.b32 _p24,_r317,0;selp.b64 _d218,252,248,_p24;add.s64 _d219,_d1701,_d218;
+ld.b32 _r318,[_d219];ld.relaxed.gpu.global.u64 _d216,[_d1701];ld.acquire.gpu.global.u64 _d217,[_d5];shr.u64 _d220,_d217,32;setp.ne.b64 _p25,_d220,0;@_p25 bra _L11;cvt.u64.u32 _d7,_r318;
+cvt.u32.u64 _r319,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r320},_d213; }cvt.u32.u64 _r321,_d213;sub.s32 _r322,_r320,_r321;setp.lt.u32 _p26,_r322,_r319;sub.s32 _r323,_r320,_r5;
+{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d216; }sub.s32 _r324,_r8,_r5;setp.gt.u32 _p27,_r323,_r324;or.pred _p28,_p26,_p27;@_p28 bra _L12;_L11: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d217; }
+setp.gt.u64 _p119,_d217,111669149695;selp.b32 _r9,24,_r7,_p119;setp.eq.b32 _p120,_r9,0;@_p120 bra _L13;mov.b32 _r2640,7;setp.eq.b32 _p121,_r9,6;@_p121 bra _L14;setp.eq.b32 _p122,_r9,10;
+@_p122 bra _L14;mov.b32 _r2640,_r9;bra.uni _L14;_L13: mov.b32 _r2640,26;_L14: setp.eq.b32 _p123,_r2640,26;selp.b32 _r2641,0,_r2640,_p123;_L15: setp.eq.b32 _p124,_r2641,26;setp.ne.b32 _p125,_r2641,26;
+or.pred _p126,_p125,_p999;or.pred _p999,_p124,_p999;add.s64 _d29,_d1701,544;@_p126 bra _L16;mov.b32 _r573,1;atom.relaxed.gpu.global.add.u32 _r572,[_d29],_r573;mov.pred _p999,-1;_L16:
+or.pred _p127,_p1000,_p125;selp.b32 _r2642,_r2641,6,_p125;@_p127 bra _L17;mov.u64 _d358,%%globaltimer;sub.s64 _d30,_d358,_d212;min.u64 _d359,_d1702,3000;setp.gt.u64 _p128,_d359,_d30;@_p128 bra _L18;
+shr.u64 _d360,_d358,17;cvt.u32.u64 _r574,_d360;or.b32 _r578,_r574,1;add.s64 _d361,_d6,32;ld.relaxed.gpu.global.u32 _r577,[_d361];sub.s32 _r575,_r577,_r578;setp.lt.u32 _p129,_r575,3;@_p129 bra _L18;
+setp.ne.b32 _p130,_r577,0;@_p130 bra _L19;bra.uni _L20;_L19: atom.relaxed.gpu.global.cas.b32 _r576,[_d361],_r577,_r578;setp.eq.b32 _p131,_r576,_r577;@_p131 bra _L20;bra.uni _L18;_L20:
+ld.b64 _d31,[_d6+24];setp.eq.b64 _p132,_d31,0;mov.pred _p1001,0;@_p132 bra _L21;ld.relaxed.sys.global.u32 _r579,[_d31];setp.ne.b32 _p1001,_r579,0;_L21: setp.eq.b32 _p133,_r577,0;
+xor.pred _p134,_p133,_p1001;not.pred _p135,_p134;@_p135 bra _L22;selp.b32 _r580,0,_r578,_p1001;st.relaxed.gpu.global.u32 [_d361],_r580;_L22: mov.b32 _r2642,10;@_p1001 bra _L17;_L18:
+setp.ge.u64 _p1000,_d30,_d1702;setp.lt.u64 _p136,_d30,32001;@_p136 bra _L10;shr.u64 _d362,_d30,7;min.u64 _d363,_d362,4000;cvt.u32.u64 _r581,_d363;nanosleep.u32 _r581;bra.uni _L10;_L12:
+add.s32 _r10,_r319,_r8;cvt.u32.u64 _r325,_d217;add.s64 _d9,_d1701,160;ld.b32 _r326,[_d1701+160];sub.s32 _r327,_r325,_r10;add.s32 _r11,_r327,_r326;setp.gt.s32 _p29,_r11,-1;@_p29 bra _L23;bra.uni _L24;
+_L23: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d230,_d13,_d216;atom.relaxed.gpu.global.cas.b64 _d229,[_d1701],_d216,_d230;setp.ne.b64 _p43,_d229,_d216;mov.b32 _r2641,26;@_p43 bra _L15;
+neg.s32 _r6,_r318;shr.u64 _d8,_d216,32;cvt.u64.u32 _d232,_r10;shl.b64 _d233,_d232,32;or.b64 _d231,_d233,_d8;st.relaxed.gpu.global.u64 [_d214],_d231;ld.v2.b64 {_d14,_d15},[_d1701+128];
+ld.v2.b64 {_d16,_d17},[_d1701+144];ld.v4.b32 {_r14,_r15,_r16,_r339},[_d9];setp.eq.b32 _p44,_r319,0;add.s32 _r2617,_r14,-1;@_p44 bra _L25;setp.eq.b32 _p45,_r319,1;and.b32 _r350,_r2617,_r8;
+mul.wide.u32 _d237,_r350,64;add.s64 _d234,_d14,_d237;ld.b32 _r351,[_d1701+248];sub.s32 _r352,_r351,_r319;ld.b64 _d238,[_d1701+240];mul.wide.u32 _d239,_r352,32;add.s64 _d240,_d238,_d239;
+ld.b64 _d241,[_d240];ld.b64 _d242,[_d240+8];ld.v2.b32 {_r353,_r354},[_d240+16];ld.b32 _r355,[_d240+24];setp.eq.b32 _p46,_r355,0;selp.b32 _r341,1744830464,1610612736,_p45;cvt.u32.u64 _r356,_d242;
+{ .reg .b32 tmp; mov.b64 {tmp,_r357},_d242; }prmt.b32 _r347,_r354,0,0x123U;prmt.b32 _r348,_r357,0,0x123U;prmt.b32 _r349,_r356,0,0x123U;shl.b32 _r17,_r8,8;and.b32 _r358,_r17,16776960;
+selp.b32 _r359,16,8,_p46;or.b32 _r360,_r359,_r358;cvt.u32.u64 _r361,_d241;{ .reg .b32 tmp; mov.b64 {tmp,_r362},_d241; }shl.b32 _r363,_r15,8;or.b32 _r364,_r363,3;prmt.b32 _r340,_r360,0,0x123U;
+prmt.b32 _r392,_r364,0,0x123U;mov.b32 _r342,0;st.global.v4.u32 [_d234],{_r340,_r392,_r341,_r342};add.s64 _d235,_d234,16;prmt.b32 _r343,_r362,0,0x123U;prmt.b32 _r344,_r361,0,0x123U;
+prmt.b32 _r345,_r353,0,0x123U;st.global.v4.u32 [_d235],{_r343,_r344,_r345,_r342};add.s64 _d236,_d234,32;mov.b32 _r346,134217728;st.global.v4.u32 [_d236],{_r346,_r347,_r348,_r349};@_p45 bra _L25;
+mov.b32 _r2625,1;setp.eq.b32 _p47,_r319,2;@_p47 bra _L26;sub.s32 _r2624,1,_r319;add.s32 _r2623,_r17,256;mov.b32 _r2625,1;_L27: .pragma "nounroll";add.s32 _r375,_r8,_r2625;add.s32 _r2625,_r2625,1;
+add.s32 _r18,_r2624,1;setp.eq.b32 _p48,_r18,0;selp.b32 _r376,134217728,0,_p48;and.b32 _r377,_r375,_r2617;mul.wide.u32 _d246,_r377,64;add.s64 _d243,_d14,_d246;ld.b32 _r378,[_d1701+248];
+add.s32 _r379,_r2624,_r378;ld.b64 _d247,[_d1701+240];mul.wide.u32 _d248,_r379,32;add.s64 _d249,_d247,_d248;ld.b64 _d250,[_d249];ld.b64 _d251,[_d249+8];ld.v2.b32 {_r380,_r381},[_d249+16];
+ld.b32 _r382,[_d249+24];setp.eq.b32 _p49,_r382,0;selp.b32 _r383,0,-2147483648,_p49;or.b32 _r366,_r383,_r376;cvt.u32.u64 _r384,_d251;{ .reg .b32 tmp; mov.b64 {tmp,_r385},_d251; }
+prmt.b32 _r372,_r381,0,0x123U;prmt.b32 _r373,_r385,0,0x123U;prmt.b32 _r374,_r384,0,0x123U;and.b32 _r386,_r2623,16776960;selp.b32 _r387,16,8,_p49;or.b32 _r388,_r387,_r386;cvt.u32.u64 _r389,_d250;
+{ .reg .b32 tmp; mov.b64 {tmp,_r390},_d250; }prmt.b32 _r365,_r388,0,0x123U;mov.b32 _r367,0;st.global.v4.u32 [_d243],{_r365,_r392,_r366,_r367};add.s64 _d244,_d243,16;prmt.b32 _r368,_r390,0,0x123U;
+prmt.b32 _r369,_r389,0,0x123U;prmt.b32 _r370,_r380,0,0x123U;st.global.v4.u32 [_d244],{_r368,_r369,_r370,_r367};add.s64 _d245,_d243,32;mov.b32 _r371,134217728;
+st.global.v4.u32 [_d245],{_r371,_r372,_r373,_r374};add.s32 _r2623,_r2623,256;setp.ne.b32 _p50,_r18,-1;mov.b32 _r2624,_r18;@_p50 bra _L27;_L26: add.s32 _r402,_r2625,_r8;add.s32 _r403,_r2625,1;
+setp.eq.b32 _p51,_r403,_r319;selp.b32 _r404,134217728,0,_p51;and.b32 _r405,_r402,_r2617;mul.wide.u32 _d255,_r405,64;add.s64 _d252,_d14,_d255;sub.s32 _r406,_r2625,_r319;ld.b32 _r407,[_d1701+248];
+add.s32 _r408,_r406,_r407;ld.b64 _d256,[_d1701+240];mul.wide.u32 _d257,_r408,32;add.s64 _d258,_d256,_d257;ld.b64 _d259,[_d258];ld.b64 _d260,[_d258+8];ld.v2.b32 {_r409,_r410},[_d258+16];
+ld.b32 _r411,[_d258+24];setp.eq.b32 _p52,_r411,0;selp.b32 _r412,0,-2147483648,_p52;or.b32 _r393,_r412,_r404;cvt.u32.u64 _r413,_d260;{ .reg .b32 tmp; mov.b64 {tmp,_r414},_d260; }
+prmt.b32 _r399,_r410,0,0x123U;prmt.b32 _r400,_r414,0,0x123U;prmt.b32 _r401,_r413,0,0x123U;shl.b32 _r415,_r402,8;and.b32 _r416,_r415,16776960;selp.b32 _r417,16,8,_p52;or.b32 _r418,_r417,_r416;
+cvt.u32.u64 _r419,_d259;{ .reg .b32 tmp; mov.b64 {tmp,_r420},_d259; }prmt.b32 _r391,_r418,0,0x123U;mov.b32 _r394,0;st.global.v4.u32 [_d252],{_r391,_r392,_r393,_r394};add.s64 _d253,_d252,16;
+prmt.b32 _r395,_r420,0,0x123U;prmt.b32 _r396,_r419,0,0x123U;prmt.b32 _r397,_r409,0,0x123U;st.global.v4.u32 [_d253],{_r395,_r396,_r397,_r394};add.s64 _d254,_d252,32;mov.b32 _r398,134217728;
+st.global.v4.u32 [_d254],{_r398,_r399,_r400,_r401};_L25: and.b64 _d18,_d216,4294967295;setp.eq.b64 _p53,_d18,0;and.b32 _r2618,_r16,1;and.b32 _r2619,_r6,31;cvt.u32.u64 _r2620,_d8;add.s32 _r2621,_r8,32;
+@_p53 bra _L28;setp.ne.b32 _p54,_r2618,0;not.pred _p55,_p54;@_p55 bra _L29;bra.uni _L30;_L29: fence.acq_rel.gpu;bra.uni _L31;_L24: ld.b32 _r328,[_d1701+168];and.b32 _r12,_r328,1;
+setp.eq.b32 _p30,_r12,0;@_p30 bra _L32;bra.uni _L33;_L32: ld.b64 _d10,[_d1701+176];add.s64 _d221,_d10,60;ld.acquire.sys.global.u32 _r332,[_d221];prmt.b32 _r13,_r332,0,0x123U;and.b32 _r333,_r13,240;
+setp.ne.b32 _p33,_r333,208;@_p33 bra _L34;add.s64 _d226,_d10,52;ld.relaxed.sys.global.u32 _r335,[_d226];ld.b64 _d11,[_d1701+264];setp.eq.b64 _p35,_d11,0;@_p35 bra _L35;
+ld.acquire.sys.global.u32 _r337,[_d11];setp.ne.b32 _p36,_r337,0;mov.b64 _d1703,34359738368;@_p36 bra _L36;_L35: shr.u32 _r336,_r335,24;cvt.u16.u32 _s1,_r336;add.s16 _s12,_s1,-18;
+setp.lt.u16 _p37,_s12,2;@_p37 bra _L37;mov.b64 _d1703,34359738368;setp.eq.b16 _p38,_s1,240;@_p38 bra _L36;setp.ne.b16 _p39,_s1,21;@_p39 bra _L38;bra.uni _L36;_L38: mov.b64 _d1703,30064771072;
+bra.uni _L36;_L33: ld.relaxed.gpu.global.u32 _r329,[_d1699];setp.eq.b32 _p31,_r329,0;@_p31 bra _L39;bra.uni _L40;_L39: mov.b32 _r331,1;atom.relaxed.gpu.global.or.b32 _r330,[_d1699],_r331;
+setp.eq.b32 _p32,_r330,0;@_p32 bra _L32;bra.uni _L40;_L28: and.b64 _d261,_d216,-4294967296;add.s64 _d19,_d261,_d13;or.b64 _d263,_d19,1;atom.relaxed.gpu.global.cas.b64 _d262,[_d1701],_d19,_d263;
+setp.eq.b32 _p56,_r2618,0;@_p56 bra _L41;bra.uni _L42;_L41: fence.acq_rel.gpu;bra.uni _L43;_L34: add.s32 _r334,_r13,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r334; }cvt.u16.u64 _s10,_d217;
+setp.eq.b16 _p34,_s9,_s10;@_p34 bra _L44;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d222,_s11;add.s64 _d223,_d217,_d222;and.b64 _d225,_d223,4294967295;atom.release.gpu.global.cas.b64 _d224,[_d5],_d217,_d225;
+bra.uni _L44;_L30: fence.acq_rel.sys;bra.uni _L31;_L42: fence.acq_rel.sys;_L43: setp.ne.b64 _p57,_d262,_d19;@_p57 bra _L31;mov.b32 _r557,-1;shr.u32 _r558,_r557,_r2619;cvt.u64.u32 _d342,_r558;
+and.b32 _r559,_r2620,31;shl.b64 _d343,_d342,_r559;shr.u64 _d348,_d343,32;and.b32 _r560,_r2617,_r8;shr.u32 _r561,_r560,5;mul.wide.u32 _d344,_r561,8;add.s64 _d340,_d15,_d344;
+and.b64 _d341,_d343,4294967295;atom.relaxed.gpu.global.xor.b64 _d339,[_d340],_d341;setp.lt.u32 _p114,_r319,2;setp.eq.b64 _p115,_d348,0;or.pred _p116,_p114,_p115;@_p116 bra _L45;
+and.b32 _r562,_r2617,_r2621;shr.u32 _r563,_r562,5;mul.wide.u32 _d345,_r563,8;add.s64 _d347,_d15,_d345;atom.relaxed.gpu.global.xor.b64 _d346,[_d347],_d348;_L45:
+{ .reg .b32 tmp; mov.b64 {tmp,_r565},_d19; }and.b32 _r566,_r565,65535;prmt.b32 _r564,_r566,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r564;setp.eq.b64 _p117,_d17,0;@_p117 bra _L46;@_p56 bra _L47;
+bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L31: mov.b32 _r421,-1;shr.u32 _r422,_r421,_r2619;cvt.u64.u32 _d267,_r422;and.b32 _r423,_r2620,31;shl.b64 _d20,_d267,_r423;shr.u64 _d21,_d20,32;
+and.b32 _r424,_r2617,_r8;shr.u32 _r425,_r424,5;mul.wide.u32 _d268,_r425,8;add.s64 _d265,_d15,_d268;and.b64 _d266,_d20,4294967295;atom.relaxed.gpu.global.xor.b64 _d264,[_d265],_d266;
+setp.lt.u32 _p58,_r319,2;setp.eq.b64 _p59,_d21,0;or.pred _p60,_p58,_p59;and.b32 _r426,_r2617,_r2621;shr.u32 _r427,_r426,5;mul.wide.u32 _d269,_r427,8;add.s64 _d277,_d15,_d269;mov.b32 _r2626,0;
+@_p60 bra _L50;atom.relaxed.gpu.global.xor.b64 _d270,[_d277],_d21;{ .reg .b32 tmp; mov.b64 {tmp,_r2626},_d270; }_L50: shr.u64 _d271,_d264,32;and.b64 _d272,_d271,_d20;setp.ne.b64 _p61,_d272,0;
+@_p61 bra _L51;bra.uni _L52;_L51: shl.b64 _d273,_d272,32;not.b64 _d275,_d273;atom.relaxed.gpu.global.and.b64 _d274,[_d265],_d275;_L52: cvt.u32.u64 _r428,_d21;and.b32 _r19,_r2626,_r428;
+setp.eq.b32 _p62,_r19,0;@_p62 bra _L53;cvt.u64.u32 _d279,_r19;shl.b64 _d280,_d279,32;not.b64 _d278,_d280;atom.relaxed.gpu.global.and.b64 _d276,[_d277],_d278;bra.uni _L53;_L37:
+mov.b64 _d1703,38654705664;_L36: ld.relaxed.gpu.global.u64 _d1704,[_d5];_L54: .pragma "nounroll";setp.gt.u64 _p40,_d1704,4294967295;@_p40 bra _L44;or.b64 _d227,_d1704,_d1703;
+atom.release.gpu.global.cas.b64 _d12,[_d5],_d1704,_d227;setp.eq.b64 _p41,_d12,_d1704;mov.b64 _d1704,_d12;@_p41 bra _L44;bra.uni _L54;_L44: @_p30 bra _L40;mov.b32 _r338,0;
+st.relaxed.gpu.global.u32 [_d1699],_r338;_L40: and.b64 _d228,_d216,4294967288;setp.eq.b64 _p42,_d228,0;mov.b32 _r2639,26;@_p42 bra _L55;_L53: ld.b64 _d22,[_d1701+136];
+ld.v2.b64 {_d23,_d24},[_d1701+144];ld.v4.b32 {_r20,_r21,_r22,_r429},[_d9];mov.b64 _d282,2;atom.release.gpu.global.or.b64 _d281,[_d1701],_d282;and.b64 _d283,_d281,2;setp.ne.b64 _p63,_d283,0;
+mov.b32 _r2639,26;@_p63 bra _L55;and.b64 _d284,_d281,1;setp.ne.b64 _p64,_d284,0;not.pred _p65,_p64;@_p65 bra _L56;mov.u64 _d1705,%%globaltimer;ld.relaxed.gpu.global.u64 _d285,[_d1701];
+and.b64 _d286,_d285,1;setp.ne.b64 _p66,_d286,0;not.pred _p67,_p66;@_p67 bra _L56;bra.uni _L57;_L56: mov.b64 _d298,3;atom.acquire.gpu.global.xor.b64 _d297,[_d1701],_d298;
+{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d297; }cvt.u32.u64 _r432,_d297;shr.u32 _r433,_r432,3;sub.s32 _r24,_r23,_r433;shr.u64 _d299,_d297,2;and.b64 _d300,_d299,1;setp.ne.b64 _p78,_d300,0;
+setp.eq.b32 _p79,_r433,0;or.pred _p80,_p78,_p79;mov.b32 _r2632,_r24;@_p80 bra _L58;bra.uni _L59;_L58: setp.eq.b32 _p111,_r2632,_r24;@_p111 bra _L60;and.b32 _r44,_r22,1;setp.eq.b32 _p112,_r44,0;
+@_p112 bra _L61;bra.uni _L62;_L61: fence.acq_rel.gpu;bra.uni _L63;_L64: setp.eq.b32 _p109,_r2629,0;@_p109 bra _L58;add.s32 _r2632,_r2629,_r2632;sub.s32 _r2630,_r2632,_r23;_L65:
+setp.lt.s32 _p110,_r2630,0;@_p110 bra _L59;bra.uni _L58;_L59: .pragma "nounroll";add.s32 _r26,_r20,-1;and.b32 _r434,_r2632,_r26;shr.u32 _r435,_r434,5;mul.wide.u32 _d317,_r435,8;
+add.s64 _d302,_d22,_d317;ld.relaxed.gpu.global.u64 _d301,[_d302];add.s32 _r436,_r2632,32;and.b32 _r437,_r436,_r26;shr.u32 _r438,_r437,5;mul.wide.u32 _d318,_r438,8;add.s64 _d304,_d22,_d318;
+ld.relaxed.gpu.global.u64 _d303,[_d304];add.s32 _r439,_r2632,64;and.b32 _r440,_r439,_r26;shr.u32 _r441,_r440,5;mul.wide.u32 _d319,_r441,8;add.s64 _d306,_d22,_d319;
+ld.relaxed.gpu.global.u64 _d305,[_d306];add.s32 _r442,_r2632,96;and.b32 _r443,_r442,_r26;shr.u32 _r444,_r443,5;mul.wide.u32 _d320,_r444,8;add.s64 _d308,_d22,_d320;
+ld.relaxed.gpu.global.u64 _d307,[_d308];add.s32 _r445,_r2632,128;and.b32 _r446,_r445,_r26;shr.u32 _r447,_r446,5;mul.wide.u32 _d321,_r447,8;add.s64 _d310,_d22,_d321;
+ld.relaxed.gpu.global.u64 _d309,[_d310];add.s32 _r448,_r2632,160;and.b32 _r449,_r448,_r26;shr.u32 _r450,_r449,5;mul.wide.u32 _d322,_r450,8;add.s64 _d312,_d22,_d322;
+ld.relaxed.gpu.global.u64 _d311,[_d312];add.s32 _r451,_r2632,192;and.b32 _r452,_r451,_r26;shr.u32 _r453,_r452,5;mul.wide.u32 _d323,_r453,8;add.s64 _d314,_d22,_d323;
+ld.relaxed.gpu.global.u64 _d313,[_d314];add.s32 _r454,_r2632,224;and.b32 _r455,_r454,_r26;shr.u32 _r456,_r455,5;mul.wide.u32 _d324,_r456,8;add.s64 _d316,_d22,_d324;
+ld.relaxed.gpu.global.u64 _d315,[_d316];cvt.u32.u64 _r457,_d301;max.u32 _r34,_r20,32;and.b32 _r458,_r2632,_r34;setp.ne.b32 _p81,_r458,0;selp.b32 _r459,-1,0,_p81;xor.b32 _r460,_r457,_r459;
+and.b32 _r461,_r2632,31;shr.u32 _r462,_r460,_r461;not.b32 _r35,_r462;setp.eq.b32 _p82,_r35,0;mov.b32 _r2628,32;@_p82 bra _L66;add.s32 _r463,_r35,-1;not.b32 _r464,_r35;and.b32 _r465,_r464,_r463;
+popc.b32 _r2628,_r465;_L66: and.b32 _r33,_r2632,-32;add.s32 _r2632,_r2628,_r2632;sub.s32 _r466,_r2632,_r33;add.s32 _r467,_r466,-32;setp.lt.s32 _p83,_r467,0;@_p83 bra _L67;cvt.u32.u64 _r468,_d303;
+and.b32 _r469,_r2632,_r34;setp.ne.b32 _p84,_r469,0;selp.b32 _r470,-1,0,_p84;xor.b32 _r471,_r468,_r470;and.b32 _r472,_r2632,31;shr.u32 _r473,_r471,_r472;not.b32 _r37,_r473;setp.eq.b32 _p85,_r37,0;
+mov.b32 _r2631,32;@_p85 bra _L68;add.s32 _r474,_r37,-1;not.b32 _r475,_r37;and.b32 _r476,_r475,_r474;popc.b32 _r2631,_r476;_L68: add.s32 _r2632,_r2631,_r2632;_L67: sub.s32 _r477,_r2632,_r33;
+add.s32 _r478,_r477,-64;setp.lt.s32 _p86,_r478,0;@_p86 bra _L69;cvt.u32.u64 _r27,_d305;and.b32 _r479,_r2632,_r34;setp.ne.b32 _p87,_r479,0;selp.b32 _r480,-1,0,_p87;xor.b32 _r481,_r27,_r480;
+and.b32 _r482,_r2632,31;shr.u32 _r483,_r481,_r482;not.b32 _r38,_r483;setp.eq.b32 _p88,_r38,0;mov.b32 _r2633,32;@_p88 bra _L70;add.s32 _r484,_r38,-1;not.b32 _r485,_r38;and.b32 _r486,_r485,_r484;
+popc.b32 _r2633,_r486;_L70: add.s32 _r2632,_r2633,_r2632;_L69: sub.s32 _r487,_r2632,_r33;add.s32 _r488,_r487,-96;setp.lt.s32 _p89,_r488,0;@_p89 bra _L71;cvt.u32.u64 _r28,_d307;
+and.b32 _r489,_r2632,_r34;setp.ne.b32 _p90,_r489,0;selp.b32 _r490,-1,0,_p90;xor.b32 _r491,_r28,_r490;and.b32 _r492,_r2632,31;shr.u32 _r493,_r491,_r492;not.b32 _r39,_r493;setp.eq.b32 _p91,_r39,0;
+mov.b32 _r2634,32;@_p91 bra _L72;add.s32 _r494,_r39,-1;not.b32 _r495,_r39;and.b32 _r496,_r495,_r494;popc.b32 _r2634,_r496;_L72: add.s32 _r2632,_r2634,_r2632;_L71: sub.s32 _r497,_r2632,_r33;
+add.s32 _r498,_r497,-128;setp.lt.s32 _p92,_r498,0;@_p92 bra _L73;cvt.u32.u64 _r29,_d309;and.b32 _r499,_r2632,_r34;setp.ne.b32 _p93,_r499,0;selp.b32 _r500,-1,0,_p93;xor.b32 _r501,_r29,_r500;
+and.b32 _r502,_r2632,31;shr.u32 _r503,_r501,_r502;not.b32 _r40,_r503;setp.eq.b32 _p94,_r40,0;mov.b32 _r2635,32;@_p94 bra _L74;add.s32 _r504,_r40,-1;not.b32 _r505,_r40;and.b32 _r506,_r505,_r504;
+popc.b32 _r2635,_r506;_L74: add.s32 _r2632,_r2635,_r2632;_L73: sub.s32 _r507,_r2632,_r33;add.s32 _r508,_r507,-160;setp.lt.s32 _p95,_r508,0;@_p95 bra _L75;cvt.u32.u64 _r30,_d311;
+and.b32 _r509,_r2632,_r34;setp.ne.b32 _p96,_r509,0;selp.b32 _r510,-1,0,_p96;xor.b32 _r511,_r30,_r510;and.b32 _r512,_r2632,31;shr.u32 _r513,_r511,_r512;not.b32 _r41,_r513;setp.eq.b32 _p97,_r41,0;
+mov.b32 _r2636,32;@_p97 bra _L76;add.s32 _r514,_r41,-1;not.b32 _r515,_r41;and.b32 _r516,_r515,_r514;popc.b32 _r2636,_r516;_L76: add.s32 _r2632,_r2636,_r2632;_L75: sub.s32 _r517,_r2632,_r33;
+add.s32 _r518,_r517,-192;setp.lt.s32 _p98,_r518,0;@_p98 bra _L77;cvt.u32.u64 _r31,_d313;and.b32 _r519,_r2632,_r34;setp.ne.b32 _p99,_r519,0;selp.b32 _r520,-1,0,_p99;xor.b32 _r521,_r31,_r520;
+and.b32 _r522,_r2632,31;shr.u32 _r523,_r521,_r522;not.b32 _r42,_r523;setp.eq.b32 _p100,_r42,0;mov.b32 _r2637,32;@_p100 bra _L78;add.s32 _r524,_r42,-1;not.b32 _r525,_r42;and.b32 _r526,_r525,_r524;
+popc.b32 _r2637,_r526;_L78: add.s32 _r2632,_r2637,_r2632;_L77: sub.s32 _r527,_r2632,_r33;add.s32 _r528,_r527,-224;setp.lt.s32 _p101,_r528,0;@_p101 bra _L79;cvt.u32.u64 _r32,_d315;
+and.b32 _r529,_r2632,_r34;setp.ne.b32 _p102,_r529,0;selp.b32 _r530,-1,0,_p102;xor.b32 _r531,_r32,_r530;and.b32 _r532,_r2632,31;shr.u32 _r533,_r531,_r532;not.b32 _r43,_r533;setp.eq.b32 _p103,_r43,0;
+mov.b32 _r2638,32;@_p103 bra _L80;add.s32 _r534,_r43,-1;not.b32 _r535,_r43;and.b32 _r536,_r535,_r534;popc.b32 _r2638,_r536;_L80: add.s32 _r2632,_r2638,_r2632;_L79: add.s32 _r537,_r33,256;
+setp.ne.b32 _p104,_r2632,_r537;sub.s32 _r2630,_r2632,_r23;setp.lt.s32 _p105,_r2630,0;and.pred _p106,_p104,_p105;@_p106 bra _L81;bra.uni _L65;_L81: and.b32 _r538,_r2632,31;or.b32 _r539,_r538,32;
+mov.b64 _d328,1;shl.b64 _d327,_d328,_r539;and.b32 _r540,_r2632,_r26;shr.u32 _r541,_r540,5;mul.wide.u32 _d329,_r541,8;add.s64 _d326,_d22,_d329;atom.relaxed.gpu.global.or.b64 _d325,[_d326],_d327;
+and.b32 _r542,_r2632,_r34;setp.ne.b32 _p107,_r542,0;cvt.u32.u64 _r543,_d325;selp.b32 _r544,-1,0,_p107;xor.b32 _r545,_r543,_r544;shr.u32 _r546,_r545,_r538;not.b32 _r36,_r546;setp.eq.b32 _p108,_r36,0;
+mov.b32 _r2629,32;@_p108 bra _L64;add.s32 _r547,_r36,-1;not.b32 _r548,_r36;and.b32 _r549,_r548,_r547;popc.b32 _r2629,_r549;bra.uni _L64;_L57: mov.b32 _r2627,0;bra.uni _L82;_L83:
+ld.relaxed.gpu.global.u64 _d292,[_d1701];and.b64 _d293,_d292,1;setp.ne.b64 _p71,_d293,0;not.pred _p72,_p71;@_p72 bra _L56;_L82: .pragma "nounroll";mov.u64 _d25,%%globaltimer;sub.s64 _d26,_d25,_d1705;
+ld.b64 _d287,[_d1701+192];ld.b64 _d288,[_d287];shr.u64 _d289,_d288,3;setp.le.u64 _p68,_d26,_d289;@_p68 bra _L84;add.s32 _r2627,_r2627,1;setp.eq.b32 _p69,_r2627,8;mov.b64 _d1705,_d25;@_p69 bra _L85;
+_L84: setp.gt.u64 _p70,_d26,32000;@_p70 bra _L86;bra.uni _L83;_L86: shr.u64 _d290,_d26,7;min.u64 _d291,_d290,4000;cvt.u32.u64 _r430,_d291;nanosleep.u32 _r430;bra.uni _L83;_L62: fence.acq_rel.sys;_L63:
+and.b32 _r551,_r2632,65535;prmt.b32 _r550,_r551,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r550;setp.eq.b64 _p113,_d24,0;@_p113 bra _L60;@_p112 bra _L87;bra.uni _L88;_L87: fence.acq_rel.gpu;
+bra.uni _L89;_L88: fence.acq_rel.sys;_L89: shr.u32 _r552,_r550,8;prmt.b32 _r553,_r21,0,0x123U;shr.u32 _r554,_r553,8;cvt.u64.u32 _d331,_r554;shl.b64 _d332,_d331,32;cvt.u64.u32 _d333,_r552;
+or.b64 _d330,_d332,_d333;st.mmio.relaxed.sys.global.u64 [_d24],_d330;_L60: sub.s32 _r556,_r2632,_r24;mul.wide.u32 _d336,_r556,8;not.b64 _d337,_d336;mov.u32 _r555,%%lanemask_lt; shr.u32 _r555,_r555,31;
+cvt.u64.u32 _d338,_r555;or.b64 _d335,_d338,_d337;atom.release.gpu.global.add.u64 _d334,[_d1701],_d335;bra.uni _L55;_L85: ld.relaxed.gpu.global.u64 _d1706,[_d5];_L90: .pragma "nounroll";
+shr.u64 _d27,_d1706,32;setp.ne.b64 _p73,_d27,0;@_p73 bra _L91;or.b64 _d294,_d1706,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d1706,_d294;setp.eq.b64 _p77,_d28,_d1706;mov.b32 _r2639,6;
+mov.b64 _d1706,_d28;@_p77 bra _L92;bra.uni _L90;_L48: fence.acq_rel.sys;_L49: shr.u32 _r567,_r564,8;prmt.b32 _r568,_r15,0,0x123U;shr.u32 _r569,_r568,8;cvt.u64.u32 _d350,_r569;shl.b64 _d351,_d350,32;
+cvt.u64.u32 _d352,_r567;or.b64 _d349,_d351,_d352;st.mmio.relaxed.sys.global.u64 [_d17],_d349;_L46: shl.b64 _d355,_d7,3;not.b64 _d356,_d355;mov.u32 _r570,%%lanemask_lt; shr.u32 _r570,_r570,31;
+cvt.u64.u32 _d357,_r570;or.b64 _d354,_d357,_d356;atom.release.gpu.global.add.u64 _d353,[_d1701],_d354;mov.b32 _r2639,26;bra.uni _L55;_L91: cvt.u32.u64 _r431,_d27;setp.gt.u64 _p74,_d1706,111669149695;
+selp.b32 _r25,24,_r431,_p74;mov.b32 _r2639,7;setp.eq.b32 _p75,_r25,6;@_p75 bra _L92;setp.eq.b32 _p76,_r25,10;@_p76 bra _L92;mov.b32 _r2639,_r25;_L92: mov.b64 _d296,4;
+atom.relaxed.gpu.global.or.b64 _d295,[_d1701],_d296;_L55: selp.b32 _r571,0,26,_p29;setp.eq.b32 _p118,_r2639,26;selp.b32 _r2641,_r571,_r2639,_p118;bra.uni _L15;_L17: mov.u64 _d364,%%globaltimer;
+sub.s64 _d366,_d364,_d212;setp.lt.u64 _p138,_d366,50000;@_p138 bra _L93;atom.relaxed.gpu.global.add.u64 _d365,[_d1698],_d366;_L93: not.pred _p139,_p999;@_p139 bra _L94;mov.b32 _r583,-1;
+atom.relaxed.gpu.global.add.u32 _r582,[_d29],_r583;_L94: setp.gt.u32 _p137,_r2642,25;selp.b32 _r2646,24,_r2642,_p137;setp.eq.b32 _p140,_r2646,0;mov.b32 _r2792,0;@_p140 bra _L8;
+ld.b64 _d367,[_d1701+184];setp.eq.b64 _p141,_d367,0;mov.b32 _r2644,0;mov.b32 _r2643,_r2644;@_p141 bra _L95;ld.relaxed.sys.global.u32 _r2643,[_d367];_L95: ld.b64 _d368,[_d1701+192];
+ld.b64 _d369,[_d368+8];setp.eq.b64 _p142,_d369,0;@_p142 bra _L96;ld.relaxed.sys.global.u32 _r584,[_d369];shl.b32 _r585,_r584,4;and.b32 _r2644,_r585,65520;_L96: ld.acquire.gpu.global.u64 _d370,[_d5];
+cvt.u32.u64 _r586,_d370;add.s32 _r587,_r2643,_r586;shl.b32 _r588,_r587,17;or.b32 _r589,_r588,_r2644;or.b32 _r2645,_r589,65536;xor.b32 _r590,_r2645,_r2622;setp.gt.u32 _p143,_r590,65535;@_p143 bra _L97;
+setp.gt.u32 _p144,_r590,15;or.pred _p145,_p142,_p144;and.b32 _r591,_r2622,15;selp.b32 _r592,1,0,_p145;add.s32 _r593,_r591,_r592;or.b32 _r2645,_r593,_r2645;_L97: shr.u32 _r594,_r2645,3;
+and.b32 _r595,_r594,1;setp.ne.b32 _p146,_r595,0;setp.ne.b32 _p147,_r2646,6;or.pred _p148,_p147,_p146;ld.b64 _d32,[_d1701+192];@_p148 bra _L98;ld.b64 _d371,[_d32];shr.u64 _d1702,_d371,3;
+mov.b32 _r2622,_r2645;bra.uni _L9;_L98: ld.b64 _d372,[_d32+96];setp.eq.b64 _p149,_d372,0;@_p149 bra _L99;add.s64 _d373,_d32,104;mov.b32 _r597,1;atom.relaxed.gpu.global.add.u32 _r596,[_d373],_r597;
+add.s32 _r45,_r596,1;and.b32 _r46,_r45,15;shl.b32 _r599,_r597,_r46;add.s64 _d387,_d32,108;atom.acquire.gpu.global.or.b32 _r598,[_d387],_r599;and.b32 _r600,_r599,_r598;setp.ne.b32 _p150,_r600,0;
+@_p150 bra _L99;ld.b64 _d388,[_d32+96];mul.wide.u32 _d389,_r46,64;add.s64 _d374,_d388,_d389;mov.b64 _d375,0;st.relaxed.sys.global.u64 [_d374],_d375;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d376,[_d1701];shr.u64 _d381,_d376,32;ld.acquire.gpu.global.u64 _d377,[_d5];and.b64 _d379,_d377,4294967295;add.s64 _d378,_d374,40;st.relaxed.sys.global.u64 [_d378],_d379;
+add.s64 _d380,_d374,32;st.relaxed.sys.global.u64 [_d380],_d381;add.s64 _d382,_d374,24;st.relaxed.sys.global.u64 [_d382],_d375;add.s64 _d383,_d374,16;st.relaxed.sys.global.u64 [_d383],_d1701;
+shl.b32 _r608,_r2646,16;or.b32 _r609,_r608,774;mov.u32 _r601,%%ctaid.x;mov.u32 _r602,%%ctaid.y;mov.u32 _r603,%%ctaid.z;mov.u32 _r604,%%nctaid.y;mad.lo.s32 _r610,_r604,_r603,_r602;
+mov.u32 _r605,%%nctaid.x;mad.lo.s32 _r611,_r610,_r605,_r601;cvt.u64.u32 _d390,_r611;shl.b64 _d391,_d390,32;cvt.u64.u32 _d392,_r609;or.b64 _d385,_d391,_d392;add.s64 _d384,_d374,8;
+st.relaxed.sys.global.u64 [_d384],_d385;cvt.u64.u32 _d386,_r45;st.release.sys.global.u64 [_d374],_d386;not.b32 _r607,_r599;atom.release.gpu.global.and.b32 _r606,[_d387],_r607;_L99:
+ld.relaxed.gpu.global.u64 _d1707,[_d5];_L100: .pragma "nounroll";shr.u64 _d33,_d1707,32;setp.ne.b64 _p151,_d33,0;@_p151 bra _L101;cvt.u64.u32 _d394,_r2646;shl.b64 _d395,_d394,32;
+or.b64 _d393,_d1707,_d395;atom.release.gpu.global.cas.b64 _d34,[_d5],_d1707,_d393;setp.eq.b64 _p155,_d34,_d1707;mov.b64 _d1707,_d34;@_p155 bra _L102;bra.uni _L100;_L101: cvt.u32.u64 _r612,_d33;
+setp.gt.u64 _p152,_d1707,111669149695;selp.b32 _r47,24,_r612,_p152;mov.b32 _r2646,7;setp.eq.b32 _p153,_r47,6;@_p153 bra _L102;setp.eq.b32 _p154,_r47,10;@_p154 bra _L102;mov.b32 _r2646,_r47;_L102:
+mov.b64 _d397,4;atom.relaxed.gpu.global.or.b64 _d396,[_d1701],_d397;mov.b32 _r2792,_r2646;_L8: setp.eq.b32 _p156,_r2792,0;@_p156 bra _L7;bra.uni _L6;_L7: or.pred _p157,_p993,_p996;
+or.pred _p158,_p157,_p2;@_p158 bra _L103;bra.uni _L5;_L103: ld.relaxed.gpu.global.u64 _d398,[_d1701];{ .reg .b32 tmp; mov.b64 {tmp,_r48},_d398; }add.s64 _d400,_d1701,384;
+ld.acquire.gpu.global.u64 _d399,[_d400];setp.lt.u64 _p159,_d399,4294967296;cvt.u32.u64 _r613,_d399;sub.s32 _r614,_r613,_r48;setp.gt.s32 _p160,_r614,-1;and.pred _p161,_p159,_p160;@_p161 bra _L5;
+mov.b32 _r2647,0;mov.b64 _d1708,100000;_L104: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d401,[_d1701];cvt.u32.u64 _r615,_d401;shr.u32 _r616,_r615,3;setp.ne.b32 _p162,_r616,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r617},_d401; }sub.s32 _r618,_r617,_r616;and.b32 _r619,_r618,31;setp.eq.b32 _p163,_r619,0;selp.b32 _r620,-31,0,_p163;selp.b32 _r621,_r620,0,_p162;
+add.s32 _r622,_r616,_r48;sub.s32 _r623,_r617,_r622;add.s32 _r624,_r623,_r621;setp.gt.s32 _p164,_r624,-1;mov.b32 _r2660,26;@_p164 bra _L105;ld.b64 _d35,[_d1701+136];ld.v2.b64 {_d36,_d37},[_d1701+144];
+ld.v4.b32 {_r49,_r50,_r51,_r625},[_d1701+160];mov.b64 _d403,2;atom.release.gpu.global.or.b64 _d402,[_d1701],_d403;and.b64 _d404,_d402,2;setp.ne.b64 _p165,_d404,0;@_p165 bra _L105;
+and.b64 _d405,_d402,1;setp.ne.b64 _p166,_d405,0;not.pred _p167,_p166;@_p167 bra _L106;mov.u64 _d1709,%%globaltimer;ld.relaxed.gpu.global.u64 _d406,[_d1701];and.b64 _d407,_d406,1;
+setp.ne.b64 _p168,_d407,0;not.pred _p169,_p168;@_p169 bra _L106;bra.uni _L107;_L106: mov.b64 _d419,3;atom.acquire.gpu.global.xor.b64 _d418,[_d1701],_d419;{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d418; }
+cvt.u32.u64 _r628,_d418;shr.u32 _r629,_r628,3;sub.s32 _r53,_r52,_r629;shr.u64 _d420,_d418,2;and.b64 _d421,_d420,1;setp.ne.b64 _p180,_d421,0;setp.eq.b32 _p181,_r629,0;or.pred _p182,_p180,_p181;
+mov.b32 _r2653,_r53;@_p182 bra _L108;bra.uni _L109;_L108: setp.eq.b32 _p213,_r2653,_r53;@_p213 bra _L110;and.b32 _r73,_r51,1;setp.eq.b32 _p214,_r73,0;@_p214 bra _L111;bra.uni _L112;_L111:
+fence.acq_rel.gpu;bra.uni _L113;_L114: setp.eq.b32 _p211,_r2650,0;@_p211 bra _L108;add.s32 _r2653,_r2650,_r2653;sub.s32 _r2651,_r2653,_r52;_L115: setp.lt.s32 _p212,_r2651,0;@_p212 bra _L109;
+bra.uni _L108;_L109: .pragma "nounroll";add.s32 _r55,_r49,-1;and.b32 _r630,_r2653,_r55;shr.u32 _r631,_r630,5;mul.wide.u32 _d438,_r631,8;add.s64 _d423,_d35,_d438;
+ld.relaxed.gpu.global.u64 _d422,[_d423];add.s32 _r632,_r2653,32;and.b32 _r633,_r632,_r55;shr.u32 _r634,_r633,5;mul.wide.u32 _d439,_r634,8;add.s64 _d425,_d35,_d439;
+ld.relaxed.gpu.global.u64 _d424,[_d425];add.s32 _r635,_r2653,64;and.b32 _r636,_r635,_r55;shr.u32 _r637,_r636,5;mul.wide.u32 _d440,_r637,8;add.s64 _d427,_d35,_d440;
+ld.relaxed.gpu.global.u64 _d426,[_d427];add.s32 _r638,_r2653,96;and.b32 _r639,_r638,_r55;shr.u32 _r640,_r639,5;mul.wide.u32 _d441,_r640,8;add.s64 _d429,_d35,_d441;
+ld.relaxed.gpu.global.u64 _d428,[_d429];add.s32 _r641,_r2653,128;and.b32 _r642,_r641,_r55;shr.u32 _r643,_r642,5;mul.wide.u32 _d442,_r643,8;add.s64 _d431,_d35,_d442;
+ld.relaxed.gpu.global.u64 _d430,[_d431];add.s32 _r644,_r2653,160;and.b32 _r645,_r644,_r55;shr.u32 _r646,_r645,5;mul.wide.u32 _d443,_r646,8;add.s64 _d433,_d35,_d443;
+ld.relaxed.gpu.global.u64 _d432,[_d433];add.s32 _r647,_r2653,192;and.b32 _r648,_r647,_r55;shr.u32 _r649,_r648,5;mul.wide.u32 _d444,_r649,8;add.s64 _d435,_d35,_d444;
+ld.relaxed.gpu.global.u64 _d434,[_d435];add.s32 _r650,_r2653,224;and.b32 _r651,_r650,_r55;shr.u32 _r652,_r651,5;mul.wide.u32 _d445,_r652,8;add.s64 _d437,_d35,_d445;
+ld.relaxed.gpu.global.u64 _d436,[_d437];cvt.u32.u64 _r653,_d422;max.u32 _r63,_r49,32;and.b32 _r654,_r2653,_r63;setp.ne.b32 _p183,_r654,0;selp.b32 _r655,-1,0,_p183;xor.b32 _r656,_r653,_r655;
+and.b32 _r657,_r2653,31;shr.u32 _r658,_r656,_r657;not.b32 _r64,_r658;setp.eq.b32 _p184,_r64,0;mov.b32 _r2649,32;@_p184 bra _L116;add.s32 _r659,_r64,-1;not.b32 _r660,_r64;and.b32 _r661,_r660,_r659;
+popc.b32 _r2649,_r661;_L116: and.b32 _r62,_r2653,-32;add.s32 _r2653,_r2649,_r2653;sub.s32 _r662,_r2653,_r62;add.s32 _r663,_r662,-32;setp.lt.s32 _p185,_r663,0;@_p185 bra _L117;cvt.u32.u64 _r664,_d424;
+and.b32 _r665,_r2653,_r63;setp.ne.b32 _p186,_r665,0;selp.b32 _r666,-1,0,_p186;xor.b32 _r667,_r664,_r666;and.b32 _r668,_r2653,31;shr.u32 _r669,_r667,_r668;not.b32 _r66,_r669;setp.eq.b32 _p187,_r66,0;
+mov.b32 _r2652,32;@_p187 bra _L118;add.s32 _r670,_r66,-1;not.b32 _r671,_r66;and.b32 _r672,_r671,_r670;popc.b32 _r2652,_r672;_L118: add.s32 _r2653,_r2652,_r2653;_L117: sub.s32 _r673,_r2653,_r62;
+add.s32 _r674,_r673,-64;setp.lt.s32 _p188,_r674,0;@_p188 bra _L119;cvt.u32.u64 _r56,_d426;and.b32 _r675,_r2653,_r63;setp.ne.b32 _p189,_r675,0;selp.b32 _r676,-1,0,_p189;xor.b32 _r677,_r56,_r676;
+and.b32 _r678,_r2653,31;shr.u32 _r679,_r677,_r678;not.b32 _r67,_r679;setp.eq.b32 _p190,_r67,0;mov.b32 _r2654,32;@_p190 bra _L120;add.s32 _r680,_r67,-1;not.b32 _r681,_r67;and.b32 _r682,_r681,_r680;
+popc.b32 _r2654,_r682;_L120: add.s32 _r2653,_r2654,_r2653;_L119: sub.s32 _r683,_r2653,_r62;add.s32 _r684,_r683,-96;setp.lt.s32 _p191,_r684,0;@_p191 bra _L121;cvt.u32.u64 _r57,_d428;
+and.b32 _r685,_r2653,_r63;setp.ne.b32 _p192,_r685,0;selp.b32 _r686,-1,0,_p192;xor.b32 _r687,_r57,_r686;and.b32 _r688,_r2653,31;shr.u32 _r689,_r687,_r688;not.b32 _r68,_r689;setp.eq.b32 _p193,_r68,0;
+mov.b32 _r2655,32;@_p193 bra _L122;add.s32 _r690,_r68,-1;not.b32 _r691,_r68;and.b32 _r692,_r691,_r690;popc.b32 _r2655,_r692;_L122: add.s32 _r2653,_r2655,_r2653;_L121: sub.s32 _r693,_r2653,_r62;
+add.s32 _r694,_r693,-128;setp.lt.s32 _p194,_r694,0;@_p194 bra _L123;cvt.u32.u64 _r58,_d430;and.b32 _r695,_r2653,_r63;setp.ne.b32 _p195,_r695,0;selp.b32 _r696,-1,0,_p195;xor.b32 _r697,_r58,_r696;
+and.b32 _r698,_r2653,31;shr.u32 _r699,_r697,_r698;not.b32 _r69,_r699;setp.eq.b32 _p196,_r69,0;mov.b32 _r2656,32;@_p196 bra _L124;add.s32 _r700,_r69,-1;not.b32 _r701,_r69;and.b32 _r702,_r701,_r700;
+popc.b32 _r2656,_r702;_L124: add.s32 _r2653,_r2656,_r2653;_L123: sub.s32 _r703,_r2653,_r62;add.s32 _r704,_r703,-160;setp.lt.s32 _p197,_r704,0;@_p197 bra _L125;cvt.u32.u64 _r59,_d432;
+and.b32 _r705,_r2653,_r63;setp.ne.b32 _p198,_r705,0;selp.b32 _r706,-1,0,_p198;xor.b32 _r707,_r59,_r706;and.b32 _r708,_r2653,31;shr.u32 _r709,_r707,_r708;not.b32 _r70,_r709;setp.eq.b32 _p199,_r70,0;
+mov.b32 _r2657,32;@_p199 bra _L126;add.s32 _r710,_r70,-1;not.b32 _r711,_r70;and.b32 _r712,_r711,_r710;popc.b32 _r2657,_r712;_L126: add.s32 _r2653,_r2657,_r2653;_L125: sub.s32 _r713,_r2653,_r62;
+add.s32 _r714,_r713,-192;setp.lt.s32 _p200,_r714,0;@_p200 bra _L127;cvt.u32.u64 _r60,_d434;and.b32 _r715,_r2653,_r63;setp.ne.b32 _p201,_r715,0;selp.b32 _r716,-1,0,_p201;xor.b32 _r717,_r60,_r716;
+and.b32 _r718,_r2653,31;shr.u32 _r719,_r717,_r718;not.b32 _r71,_r719;setp.eq.b32 _p202,_r71,0;mov.b32 _r2658,32;@_p202 bra _L128;add.s32 _r720,_r71,-1;not.b32 _r721,_r71;and.b32 _r722,_r721,_r720;
+popc.b32 _r2658,_r722;_L128: add.s32 _r2653,_r2658,_r2653;_L127: sub.s32 _r723,_r2653,_r62;add.s32 _r724,_r723,-224;setp.lt.s32 _p203,_r724,0;@_p203 bra _L129;cvt.u32.u64 _r61,_d436;
+and.b32 _r725,_r2653,_r63;setp.ne.b32 _p204,_r725,0;selp.b32 _r726,-1,0,_p204;xor.b32 _r727,_r61,_r726;and.b32 _r728,_r2653,31;shr.u32 _r729,_r727,_r728;not.b32 _r72,_r729;setp.eq.b32 _p205,_r72,0;
+mov.b32 _r2659,32;@_p205 bra _L130;add.s32 _r730,_r72,-1;not.b32 _r731,_r72;and.b32 _r732,_r731,_r730;popc.b32 _r2659,_r732;_L130: add.s32 _r2653,_r2659,_r2653;_L129: add.s32 _r733,_r62,256;
+setp.ne.b32 _p206,_r2653,_r733;sub.s32 _r2651,_r2653,_r52;setp.lt.s32 _p207,_r2651,0;and.pred _p208,_p206,_p207;@_p208 bra _L131;bra.uni _L115;_L131: and.b32 _r734,_r2653,31;or.b32 _r735,_r734,32;
+mov.b64 _d449,1;shl.b64 _d448,_d449,_r735;and.b32 _r736,_r2653,_r55;shr.u32 _r737,_r736,5;mul.wide.u32 _d450,_r737,8;add.s64 _d447,_d35,_d450;atom.relaxed.gpu.global.or.b64 _d446,[_d447],_d448;
+and.b32 _r738,_r2653,_r63;setp.ne.b32 _p209,_r738,0;cvt.u32.u64 _r739,_d446;selp.b32 _r740,-1,0,_p209;xor.b32 _r741,_r739,_r740;shr.u32 _r742,_r741,_r734;not.b32 _r65,_r742;setp.eq.b32 _p210,_r65,0;
+mov.b32 _r2650,32;@_p210 bra _L114;add.s32 _r743,_r65,-1;not.b32 _r744,_r65;and.b32 _r745,_r744,_r743;popc.b32 _r2650,_r745;bra.uni _L114;_L107: mov.b32 _r2648,0;bra.uni _L132;_L133:
+ld.relaxed.gpu.global.u64 _d413,[_d1701];and.b64 _d414,_d413,1;setp.ne.b64 _p173,_d414,0;not.pred _p174,_p173;@_p174 bra _L106;_L132: .pragma "nounroll";mov.u64 _d38,%%globaltimer;
+sub.s64 _d39,_d38,_d1709;ld.b64 _d408,[_d1701+192];ld.b64 _d409,[_d408];shr.u64 _d410,_d409,3;setp.le.u64 _p170,_d39,_d410;@_p170 bra _L134;add.s32 _r2648,_r2648,1;setp.eq.b32 _p171,_r2648,8;
+mov.b64 _d1709,_d38;@_p171 bra _L135;_L134: setp.gt.u64 _p172,_d39,32000;@_p172 bra _L136;bra.uni _L133;_L136: shr.u64 _d411,_d39,7;min.u64 _d412,_d411,4000;cvt.u32.u64 _r626,_d412;
+nanosleep.u32 _r626;bra.uni _L133;_L112: fence.acq_rel.sys;_L113: and.b32 _r747,_r2653,65535;prmt.b32 _r746,_r747,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r746;setp.eq.b64 _p215,_d37,0;
+@_p215 bra _L110;@_p214 bra _L137;bra.uni _L138;_L137: fence.acq_rel.gpu;bra.uni _L139;_L138: fence.acq_rel.sys;_L139: shr.u32 _r748,_r746,8;prmt.b32 _r749,_r50,0,0x123U;shr.u32 _r750,_r749,8;
+cvt.u64.u32 _d452,_r750;shl.b64 _d453,_d452,32;cvt.u64.u32 _d454,_r748;or.b64 _d451,_d453,_d454;st.mmio.relaxed.sys.global.u64 [_d37],_d451;_L110: sub.s32 _r752,_r2653,_r53;mul.wide.u32 _d457,_r752,8;
+not.b64 _d458,_d457;mov.u32 _r751,%%lanemask_lt; shr.u32 _r751,_r751,31;cvt.u64.u32 _d459,_r751;or.b64 _d456,_d459,_d458;atom.release.gpu.global.add.u64 _d455,[_d1701],_d456;_L105:
+mov.u64 _d460,%%globaltimer;ld.b64 _d42,[_d1701+192];add.s64 _d43,_d1701,216;mov.b64 _d1711,0;mov.b32 _r75,1;mov.b32 _r74,0;mov.pred _p1002,0;bra.uni _L140;_L141: mov.u64 _d599,%%globaltimer;
+shr.u64 _d603,_d599,18;cvt.u32.u64 _r885,_d603;add.s64 _d600,_d601,44;st.relaxed.gpu.global.u32 [_d600],_r885;ld.relaxed.gpu.global.u32 _r886,[_d601];add.s32 _r887,_r886,1;ld.b64 _d604,[_d601+24];
+add.s64 _d602,_d604,384;st.relaxed.sys.global.u32 [_d602],_r887;st.release.gpu.global.u32 [_d601],_r887;and.b64 _d605,_d1715,-9223090561878065152;setp.eq.b64 _p310,_d605,-9223090561878065152;
+selp.b32 _r75,_r887,1,_p310;mov.b64 _d1711,0;mov.b32 _r74,0;_L140: .pragma "nounroll";setp.ne.b32 _p216,_r2660,26;mov.b32 _r2663,_r2660;@_p216 bra _L142;ld.acquire.gpu.global.u64 _d1714,[_d400];
+setp.gt.u64 _p217,_d1714,4294967295;cvt.u32.u64 _r753,_d1714;sub.s32 _r2661,_r753,_r48;setp.gt.s32 _p218,_r2661,-1;or.pred _p219,_p217,_p218;@_p219 bra _L143;ld.b32 _r754,[_d1701+168];
+and.b32 _r76,_r754,1;setp.eq.b32 _p220,_r76,0;@_p220 bra _L144;bra.uni _L145;_L144: ld.b64 _d44,[_d1701+176];add.s64 _d461,_d44,60;ld.acquire.sys.global.u32 _r758,[_d461];prmt.b32 _r77,_r758,0,0x123U;
+and.b32 _r759,_r77,240;setp.ne.b32 _p223,_r759,208;@_p223 bra _L146;add.s64 _d466,_d44,52;ld.relaxed.sys.global.u32 _r761,[_d466];ld.b64 _d45,[_d1701+264];setp.eq.b64 _p225,_d45,0;@_p225 bra _L147;
+ld.acquire.sys.global.u32 _r763,[_d45];setp.ne.b32 _p226,_r763,0;mov.b64 _d1712,34359738368;@_p226 bra _L148;_L147: shr.u32 _r762,_r761,24;cvt.u16.u32 _s2,_r762;add.s16 _s16,_s2,-18;
+setp.lt.u16 _p227,_s16,2;@_p227 bra _L149;mov.b64 _d1712,34359738368;setp.eq.b16 _p228,_s2,240;@_p228 bra _L148;setp.ne.b16 _p229,_s2,21;@_p229 bra _L150;bra.uni _L148;_L150:
+mov.b64 _d1712,30064771072;bra.uni _L148;_L145: ld.relaxed.gpu.global.u32 _r755,[_d1699];setp.eq.b32 _p221,_r755,0;@_p221 bra _L151;bra.uni _L152;_L151: mov.b32 _r757,1;
+atom.relaxed.gpu.global.or.b32 _r756,[_d1699],_r757;setp.eq.b32 _p222,_r756,0;@_p222 bra _L144;bra.uni _L152;_L146: add.s32 _r760,_r77,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r760; }
+cvt.u16.u64 _s14,_d1714;setp.eq.b16 _p224,_s13,_s14;@_p224 bra _L153;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d462,_s15;add.s64 _d463,_d1714,_d462;and.b64 _d465,_d463,4294967295;
+atom.release.gpu.global.cas.b64 _d464,[_d400],_d1714,_d465;bra.uni _L153;_L149: mov.b64 _d1712,38654705664;_L148: ld.relaxed.gpu.global.u64 _d1713,[_d400];_L154: .pragma "nounroll";
+setp.gt.u64 _p230,_d1713,4294967295;@_p230 bra _L153;or.b64 _d467,_d1713,_d1712;atom.release.gpu.global.cas.b64 _d46,[_d400],_d1713,_d467;setp.eq.b64 _p231,_d46,_d1713;mov.b64 _d1713,_d46;
+@_p231 bra _L153;bra.uni _L154;_L153: @_p220 bra _L152;mov.b32 _r764,0;st.relaxed.gpu.global.u32 [_d1699],_r764;_L152: ld.acquire.gpu.global.u64 _d1714,[_d400];cvt.u32.u64 _r765,_d1714;
+sub.s32 _r2661,_r765,_r48;_L143: setp.lt.u64 _p232,_d1714,4294967296;setp.lt.s32 _p233,_r2661,0;mov.b32 _r2663,26;and.pred _p234,_p232,_p233;@_p234 bra _L142;
+{ .reg .b32 tmp; mov.b64 {tmp,_r766},_d1714; }setp.gt.u64 _p235,_d1714,111669149695;selp.b32 _r78,24,_r766,_p235;mov.b32 _r2662,7;setp.eq.b32 _p236,_r78,10;@_p236 bra _L155;setp.eq.b32 _p237,_r78,6;
+@_p237 bra _L155;setp.ne.b32 _p238,_r78,0;@_p238 bra _L156;mov.b32 _r2662,26;bra.uni _L155;_L156: mov.b32 _r2662,_r78;_L155: setp.eq.b32 _p239,_r2662,26;selp.b32 _r2663,0,_r2662,_p239;_L142:
+setp.eq.b32 _p240,_r2663,26;@_p240 bra _L157;bra.uni _L158;_L157: mov.b64 _d1715,6;mov.pred _p241,-1;not.pred _p242,_p1002;mov.pred _p1002,_p241;@_p242 bra _L159;bra.uni _L160;_L159:
+mov.u64 _d468,%%globaltimer;sub.s64 _d47,_d468,_d460;setp.ge.u64 _p1002,_d47,_d1708;min.u64 _d469,_d1708,3000;setp.gt.u64 _p243,_d469,_d47;@_p243 bra _L161;shr.u64 _d470,_d468,17;
+cvt.u32.u64 _r767,_d470;or.b32 _r771,_r767,1;add.s64 _d471,_d42,32;ld.relaxed.gpu.global.u32 _r770,[_d471];sub.s32 _r768,_r770,_r771;setp.lt.u32 _p244,_r768,3;@_p244 bra _L162;
+setp.ne.b32 _p245,_r770,0;@_p245 bra _L163;bra.uni _L164;_L163: atom.relaxed.gpu.global.cas.b32 _r769,[_d471],_r770,_r771;setp.eq.b32 _p246,_r769,_r770;@_p246 bra _L164;bra.uni _L162;_L164:
+ld.b64 _d48,[_d42+24];setp.eq.b64 _p247,_d48,0;mov.pred _p1003,0;@_p247 bra _L165;ld.relaxed.sys.global.u32 _r772,[_d48];setp.ne.b32 _p1003,_r772,0;_L165: setp.eq.b32 _p248,_r770,0;
+xor.pred _p249,_p248,_p1003;not.pred _p250,_p249;@_p250 bra _L166;selp.b32 _r773,0,_r771,_p1003;st.relaxed.gpu.global.u32 [_d471],_r773;_L166: mov.b64 _d1715,10;@_p1003 bra _L160;_L162:
+setp.eq.b64 _p251,_d1711,0;@_p251 bra _L167;_L168: setp.eq.b64 _p255,_d1711,0;@_p255 bra _L169;add.s64 _d476,_d1711,8;ld.relaxed.gpu.global.u64 _d475,[_d476];add.s64 _d479,_d1711,16;
+ld.relaxed.gpu.global.u64 _d1716,[_d479];ld.b64 _d477,[_d1711+24];ld.acquire.sys.global.u64 _d480,[_d477];and.b64 _d478,_d475,281474976710656;setp.ne.b64 _p256,_d478,0;@_p256 bra _L170;
+setp.eq.b64 _p257,_d480,_d475;@_p257 bra _L169;bra.uni _L171;_L169: ld.b64 _d49,[_d43];setp.eq.b64 _p261,_d49,0;@_p261 bra _L161;shr.u64 _d498,_d47,18;cvt.u32.u64 _r79,_d498;
+setp.eq.b32 _p263,_r74,_r79;mov.pred _p262,0;mov.b64 _d1718,0;mov.pred _p1005,_p262;@_p263 bra _L172;and.b32 _r793,_r75,1;setp.ne.b32 _p264,_r793,0;@_p264 bra _L173;or.b32 _r795,_r75,1;
+atom.acquire.gpu.global.cas.b32 _r794,[_d49],_r75,_r795;setp.ne.b32 _p265,_r794,_r75;@_p265 bra _L173;ld.b64 _d503,[_d49+24];add.s64 _d499,_d503,384;st.relaxed.sys.global.u32 [_d499],_r795;
+add.s64 _d501,_d49,8;ld.relaxed.gpu.global.u64 _d500,[_d501];add.s64 _d505,_d49,16;ld.relaxed.gpu.global.u64 _d1717,[_d505];ld.b64 _d502,[_d49+24];ld.acquire.sys.global.u64 _d506,[_d502];
+and.b64 _d504,_d500,281474976710656;setp.ne.b64 _p266,_d504,0;@_p266 bra _L174;setp.eq.b64 _p267,_d506,_d500;mov.pred _p1004,0;mov.b64 _d1718,0;@_p267 bra _L175;
+st.relaxed.gpu.global.u64 [_d505],_d506;mov.b64 _d1717,_d506;_L174: cvt.u32.u64 _r796,_d1717;cvt.u32.u64 _r797,_d500;sub.s32 _r798,_r796,_r797;and.b32 _r799,_r798,65535;min.u32 _r800,_r799,512;
+shr.u32 _r801,_r796,16;shr.u64 _d507,_d500,16;cvt.u32.u64 _r802,_d507;sub.s32 _r803,_r801,_r802;and.b32 _r804,_r803,65535;min.u32 _r805,_r804,8;setp.lt.u32 _p268,_r799,513;setp.lt.u32 _p269,_r804,9;
+{ .reg .b32 tmp; mov.b64 {tmp,_r806},_d1717; }{ .reg .b32 tmp; mov.b64 {tmp,_r807},_d500; }sub.s32 _r808,_r806,_r807;and.b32 _r809,_r808,65535;min.u32 _r810,_r809,512;cvt.u64.u32 _d508,_r810;
+shl.b64 _d509,_d508,32;selp.b64 _d510,_d509,0,_p269;selp.b64 _d511,_d510,0,_p268;cvt.u64.u32 _d512,_r800;add.s64 _d513,_d500,_d512;and.b64 _d514,_d513,65535;cvt.u64.u32 _d515,_r805;
+add.s64 _d516,_d507,_d515;shl.b64 _d517,_d516,16;and.b64 _d518,_d517,4294901760;or.b64 _d519,_d518,_d514;add.s64 _d520,_d511,_d500;and.b64 _d521,_d520,281470681743360;or.b64 _d522,_d519,_d521;
+setp.eq.b64 _p270,_d522,_d1717;or.b64 _d523,_d522,281474976710656;selp.b64 _d1718,_d522,_d523,_p270;mov.pred _p1004,-1;_L175: mov.pred _p1005,-1;mov.b32 _r74,_r79;@_p1004 bra _L172;
+mov.u64 _d524,%%globaltimer;shr.u64 _d527,_d524,18;cvt.u32.u64 _r811,_d527;add.s64 _d525,_d49,44;st.relaxed.gpu.global.u32 [_d525],_r811;ld.relaxed.gpu.global.u32 _r812,[_d49];add.s32 _r813,_r812,1;
+ld.b64 _d528,[_d49+24];add.s64 _d526,_d528,384;st.relaxed.sys.global.u32 [_d526],_r813;st.release.gpu.global.u32 [_d49],_r813;_L173: ld.relaxed.gpu.global.u32 _r75,[_d49];mov.b32 _r74,_r79;
+mov.b64 _d1718,0;mov.pred _p1005,_p262;_L172: not.pred _p271,_p1005;@_p271 bra _L161;or.b64 _d1715,_d1718,-9223372036854775808;bra.uni _L160;_L158: cvt.u64.u32 _d1715,_r2663;_L160:
+setp.eq.b64 _p273,_d1711,0;@_p273 bra _L176;mov.u64 _d531,%%globaltimer;shr.u64 _d534,_d531,18;cvt.u32.u64 _r815,_d534;add.s64 _d532,_d1711,44;st.relaxed.gpu.global.u32 [_d532],_r815;
+ld.relaxed.gpu.global.u32 _r816,[_d1711];add.s32 _r817,_r816,1;ld.b64 _d535,[_d1711+24];add.s64 _d533,_d535,384;st.relaxed.sys.global.u32 [_d533],_r817;st.release.gpu.global.u32 [_d1711],_r817;_L176:
+setp.eq.b64 _p274,_d1715,0;mov.b32 _r2676,0;@_p274 bra _L177;setp.gt.u64 _p275,_d1715,4611686018427387903;cvt.u32.u64 _r2616,_d1715;@_p275 bra _L178;bra.uni _L179;_L178:
+and.b64 _d538,_d1715,4611686018427387904;setp.eq.b64 _p276,_d538,0;add.s64 _d539,_d42,16;selp.b64 _d540,_d43,_d539,_p276;ld.b64 _d601,[_d540];add.s64 _d537,_d601,8;
+ld.relaxed.gpu.global.u64 _d536,[_d537];shr.u32 _r818,_r2616,16;shr.u64 _d541,_d536,16;cvt.u32.u64 _r80,_d541;sub.s32 _r819,_r818,_r80;and.b32 _r81,_r819,65535;setp.eq.b32 _p277,_r81,0;
+@_p277 bra _L180;mov.b32 _r2664,0;bra.uni _L181;_L182: add.s32 _r2664,_r2664,1;setp.ne.b32 _p289,_r2664,_r81;@_p289 bra _L181;bra.uni _L180;_L181: .pragma "nounroll";ld.b32 _r828,[_d601+4];
+and.b32 _r829,_r80,65535;add.s32 _r830,_r2664,_r829;add.s32 _r831,_r828,2147483647;and.b32 _r832,_r831,_r830;add.s32 _r833,_r832,_r828;ld.b64 _d544,[_d601+32];mul.wide.u32 _d545,_r833,32;
+add.s64 _d542,_d544,_d545;ld.global.v4.u32 {_r820,_r821,_r822,_r823},[_d542];add.s64 _d543,_d542,16;ld.global.v4.u32 {_r824,_r825,_r826,_r827},[_d543];cvt.u64.u32 _d546,_r821;shl.b64 _d547,_d546,32;
+cvt.u64.u32 _d548,_r820;or.b64 _d51,_d547,_d548;cvt.u64.u32 _d549,_r823;shl.b64 _d550,_d549,32;cvt.u64.u32 _d551,_r822;or.b64 _d52,_d550,_d551;neg.s32 _r834,_r820;and.b32 _r835,_r834,15;
+min.u32 _r82,_r824,_r835;sub.s32 _r83,_r824,_r82;and.b32 _r2668,_r83,-16;or.b32 _r836,_r820,_r822;or.b32 _r84,_r836,_r824;and.b32 _r837,_r84,7;setp.ne.b32 _p278,_r837,0;@_p278 bra _L183;bra.uni _L184;
+_L183: and.b32 _r838,_r84,3;setp.eq.b32 _p279,_r838,0;setp.eq.b32 _p994,_r824,_r2668;@_p279 bra _L185;@_p994 bra _L186;sub.s32 _r86,_r824,_r2668;mov.b32 _r2666,0;_L187: .pragma "nounroll";
+setp.lt.u32 _p280,_r2666,_r82;selp.b32 _r840,0,_r2668,_p280;add.s32 _r841,_r840,_r2666;cvt.u64.u32 _d554,_r841;add.s64 _d553,_d51,_d554;add.s64 _d552,_d52,_d554;ld.global.u8 _r839,[_d552];
+st.global.u8 [_d553],_r839;add.s32 _r2666,_r2666,1;setp.eq.b32 _p281,_r86,_r2666;@_p281 bra _L186;bra.uni _L187;_L184: setp.eq.b32 _p284,_r824,_r2668;@_p284 bra _L186;sub.s32 _r85,_r824,_r2668;
+mov.b32 _r2665,0;_L188: .pragma "nounroll";setp.lt.u32 _p285,_r2665,_r82;selp.b32 _r845,0,_r2668,_p285;add.s32 _r846,_r845,_r2665;cvt.u64.u32 _d561,_r846;add.s64 _d560,_d51,_d561;
+add.s64 _d559,_d52,_d561;ld.global.u64 _d558,[_d559];st.global.u64 [_d560],_d558;add.s32 _r2665,_r2665,8;setp.lt.u32 _p286,_r2665,_r85;@_p286 bra _L188;bra.uni _L186;_L185: @_p994 bra _L186;
+sub.s32 _r87,_r824,_r2668;mov.b32 _r2667,0;_L189: .pragma "nounroll";setp.lt.u32 _p282,_r2667,_r82;selp.b32 _r843,0,_r2668,_p282;add.s32 _r844,_r843,_r2667;cvt.u64.u32 _d557,_r844;
+add.s64 _d556,_d51,_d557;add.s64 _d555,_d52,_d557;ld.global.u32 _r842,[_d555];st.global.u32 [_d556],_r842;add.s32 _r2667,_r2667,4;setp.lt.u32 _p283,_r2667,_r87;@_p283 bra _L189;_L186:
+setp.lt.s32 _p287,_r83,16;@_p287 bra _L182;cvt.u64.u32 _d562,_r82;add.s64 _d1720,_d52,_d562;add.s64 _d1719,_d51,_d562;_L190: .pragma "nounroll";ld.global.v4.u32 {_r847,_r848,_r849,_r850},[_d1720];
+add.s64 _d1720,_d1720,16;st.global.v4.u32 [_d1719],{_r847,_r848,_r849,_r850};add.s64 _d1719,_d1719,16;add.s32 _r2668,_r2668,-16;setp.gt.s32 _p288,_r2668,0;@_p288 bra _L190;bra.uni _L182;_L180:
+and.b64 _d50,_d1715,4611686018427387903;mov.b32 _r851,0;mov.b32 _r2669,_r851;bra.uni _L191;_L192: st.global.u64 [_d54],_d53;_L193: add.s32 _r2669,_r2669,1;setp.lt.u32 _p297,_r2669,_r89;
+@_p297 bra _L191;bra.uni _L194;_L191: .pragma "nounroll";cvt.u32.u64 _r88,_d536;sub.s32 _r852,_r2616,_r88;and.b32 _r89,_r852,65535;setp.ge.u32 _p290,_r2669,_r89;mov.b64 _d53,0;mov.b64 _d54,_d53;
+mov.b32 _r2670,_r851;@_p290 bra _L195;and.b32 _r860,_r88,65535;add.s32 _r861,_r2669,_r860;ld.b32 _r862,[_d601+4];add.s32 _r863,_r862,2147483647;and.b32 _r864,_r863,_r861;ld.b64 _d565,[_d601+32];
+mul.wide.u32 _d566,_r864,32;add.s64 _d563,_d565,_d566;ld.global.v4.u32 {_r853,_r854,_r855,_r856},[_d563];add.s64 _d564,_d563,16;ld.global.v4.u32 {_r2670,_r857,_r858,_r859},[_d564];
+cvt.u64.u32 _d567,_r854;shl.b64 _d568,_d567,32;cvt.u64.u32 _d569,_r853;or.b64 _d54,_d568,_d569;cvt.u64.u32 _d570,_r856;shl.b64 _d571,_d570,32;cvt.u64.u32 _d572,_r855;or.b64 _d53,_d571,_d572;_L195:
+setp.eq.b32 _p291,_r2670,4;@_p291 bra _L196;setp.ne.b32 _p292,_r2670,8;@_p292 bra _L197;and.b64 _d574,_d54,7;setp.ne.b64 _p294,_d574,0;@_p294 bra _L197;bra.uni _L192;_L196: and.b64 _d573,_d54,3;
+setp.eq.b64 _p293,_d573,0;@_p293 bra _L198;_L197: setp.eq.b32 _p295,_r2670,0;@_p295 bra _L193;cvt.u64.u32 _d1721,_r2670;_L199: .pragma "nounroll";cvt.u32.u64 _r866,_d53;st.global.u8 [_d54],_r866;
+add.s64 _d54,_d54,1;shr.u64 _d53,_d53,8;add.s64 _d1721,_d1721,-1;setp.ne.b64 _p296,_d1721,0;@_p296 bra _L199;bra.uni _L193;_L198: cvt.u32.u64 _r865,_d53;st.global.u32 [_d54],_r865;bra.uni _L193;_L194:
+{ .reg .b32 tmp; mov.b64 {tmp,_r867},_d1715; }{ .reg .b32 tmp; mov.b64 {tmp,_r868},_d536; }sub.s32 _r869,_r867,_r868;and.b32 _r2672,_r869,65535;setp.eq.b32 _p298,_r2672,0;@_p298 bra _L200;
+shr.u64 _d55,_d536,32;cvt.u32.u64 _r870,_d55;and.b32 _r2671,_r870,65535;bra.uni _L201;_L202: add.s32 _r2672,_r2672,-1;add.s32 _r2671,_r2671,1;setp.eq.b32 _p308,_r2672,0;@_p308 bra _L200;_L201:
+.pragma "nounroll";ld.b32 _r879,[_d601+4];shl.b32 _r880,_r879,1;add.s32 _r881,_r879,2147483647;and.b32 _r882,_r881,_r2671;add.s32 _r883,_r882,_r880;ld.b64 _d577,[_d601+32];mul.wide.u32 _d578,_r883,32;
+add.s64 _d575,_d577,_d578;ld.global.v4.u32 {_r871,_r872,_r873,_r874},[_d575];add.s64 _d576,_d575,16;ld.global.v4.u32 {_r875,_r876,_r877,_r878},[_d576];cvt.u64.u32 _d61,_r877;and.b64 _d588,_d61,4;
+setp.ne.b64 _p301,_d588,0;@_p301 bra _L203;fence.acq_rel.gpu;bra.uni _L204;_L203: fence.acq_rel.sys;_L204: cvt.u64.u32 _d579,_r872;shl.b64 _d56,_d579,32;cvt.u64.u32 _d57,_r871;cvt.u64.u32 _d580,_r874;
+shl.b64 _d581,_d580,32;cvt.u64.u32 _d582,_r873;or.b64 _d58,_d581,_d582;cvt.u64.u32 _d583,_r876;shl.b64 _d584,_d583,32;cvt.u64.u32 _d585,_r875;or.b64 _d59,_d584,_d585;cvt.u64.u32 _d586,_r878;
+shl.b64 _d60,_d586,32;and.b64 _d587,_d61,3;setp.eq.b64 _p299,_d587,1;selp.b16 _s17,1,2,_p299;setp.eq.b64 _p300,_d587,0;selp.b16 _s3,0,_s17,_p300;and.b64 _d589,_d57,4294967294;or.b64 _d62,_d56,_d589;
+and.b64 _d590,_d57,1;setp.ne.b64 _p302,_d590,0;@_p302 bra _L205;setp.eq.b16 _p305,_s3,0;@_p305 bra _L206;setp.eq.b16 _p306,_s3,1;@_p306 bra _L207;bra.uni _L208;_L207:
+atom.relaxed.sys.global.add.u64 _d1722,[_d62],_d58;bra.uni _L209;_L205: setp.eq.b16 _p303,_s3,2;@_p303 bra _L210;setp.eq.b16 _p304,_s3,1;@_p304 bra _L211;bra.uni _L212;_L211:
+atom.relaxed.gpu.global.add.u64 _d1722,[_d62],_d58;bra.uni _L209;_L206: st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1722,0;bra.uni _L209;_L210:
+atom.relaxed.gpu.global.cas.b64 _d1722,[_d62],_d59,_d58;bra.uni _L209;_L208: atom.relaxed.sys.global.cas.b64 _d1722,[_d62],_d59,_d58;bra.uni _L209;_L212: st.relaxed.sys.global.u64 [_d62],_d58;
+mov.b64 _d1722,0;_L209: and.b64 _d591,_d61,4294967288;or.b64 _d592,_d60,_d591;setp.eq.b64 _p307,_d592,0;@_p307 bra _L202;st.relaxed.sys.global.u64 [_d592],_d1722;bra.uni _L202;_L200:
+mov.u64 _d593,%%globaltimer;shr.u64 _d595,_d593,18;cvt.u32.u64 _r884,_d595;add.s64 _d594,_d601,40;st.relaxed.gpu.global.u32 [_d594],_r884;st.relaxed.gpu.global.u64 [_d537],_d50;
+and.b64 _d596,_d1715,281474976710656;setp.ne.b64 _p309,_d596,0;@_p309 bra _L141;fence.acq_rel.sys;ld.b64 _d598,[_d601+24];add.s64 _d597,_d598,256;st.relaxed.sys.global.u64 [_d597],_d50;bra.uni _L141;
+_L161: setp.gt.u64 _p272,_d47,32000;@_p272 bra _L213;bra.uni _L140;_L213: shr.u64 _d529,_d47,7;min.u64 _d530,_d529,4000;cvt.u32.u64 _r814,_d530;nanosleep.u32 _r814;bra.uni _L140;_L167:
+ld.b64 _d472,[_d42+16];setp.eq.b64 _p252,_d472,0;mov.b64 _d1711,0;@_p252 bra _L168;ld.relaxed.gpu.global.u32 _r776,[_d472];and.b32 _r774,_r776,1;setp.ne.b32 _p253,_r774,0;@_p253 bra _L168;
+or.b32 _r777,_r776,1;atom.acquire.gpu.global.cas.b32 _r775,[_d472],_r776,_r777;setp.ne.b32 _p254,_r775,_r776;@_p254 bra _L168;ld.b64 _d474,[_d472+24];add.s64 _d473,_d474,384;
+st.relaxed.sys.global.u32 [_d473],_r777;mov.b64 _d1711,_d472;bra.uni _L168;_L171: st.relaxed.gpu.global.u64 [_d479],_d480;mov.b64 _d1716,_d480;_L170: cvt.u32.u64 _r778,_d1716;cvt.u32.u64 _r779,_d475;
+sub.s32 _r780,_r778,_r779;and.b32 _r781,_r780,65535;min.u32 _r782,_r781,512;shr.u32 _r783,_r778,16;shr.u64 _d481,_d475,16;cvt.u32.u64 _r784,_d481;sub.s32 _r785,_r783,_r784;and.b32 _r786,_r785,65535;
+min.u32 _r787,_r786,8;setp.lt.u32 _p258,_r781,513;setp.lt.u32 _p259,_r786,9;{ .reg .b32 tmp; mov.b64 {tmp,_r788},_d1716; }{ .reg .b32 tmp; mov.b64 {tmp,_r789},_d475; }sub.s32 _r790,_r788,_r789;
+and.b32 _r791,_r790,65535;min.u32 _r792,_r791,512;cvt.u64.u32 _d482,_r792;shl.b64 _d483,_d482,32;selp.b64 _d484,_d483,0,_p259;selp.b64 _d485,_d484,0,_p258;cvt.u64.u32 _d486,_r782;
+add.s64 _d487,_d475,_d486;and.b64 _d488,_d487,65535;cvt.u64.u32 _d489,_r787;add.s64 _d490,_d481,_d489;shl.b64 _d491,_d490,16;and.b64 _d492,_d491,4294901760;or.b64 _d493,_d492,_d488;
+add.s64 _d494,_d485,_d475;and.b64 _d495,_d494,281470681743360;or.b64 _d496,_d493,_d495;setp.eq.b64 _p260,_d496,_d1716;selp.b64 _d497,4611686018427387904,4611967493404098560,_p260;
+or.b64 _d1715,_d497,_d496;bra.uni _L176;_L179: setp.gt.u64 _p311,_d1715,25;selp.b32 _r2676,24,_r2616,_p311;_L177: mov.u64 _d606,%%globaltimer;sub.s64 _d608,_d606,_d460;setp.lt.u64 _p312,_d608,50000;
+@_p312 bra _L214;atom.relaxed.gpu.global.add.u64 _d607,[_d1698],_d608;_L214: setp.eq.b32 _p313,_r2676,0;mov.b32 _r2677,0;@_p313 bra _L215;ld.b64 _d609,[_d1701+184];setp.eq.b64 _p314,_d609,0;
+mov.b32 _r2674,0;mov.b32 _r2673,_r2674;@_p314 bra _L216;ld.relaxed.sys.global.u32 _r2673,[_d609];_L216: ld.b64 _d610,[_d1701+192];ld.b64 _d611,[_d610+8];setp.eq.b64 _p315,_d611,0;@_p315 bra _L217;
+ld.relaxed.sys.global.u32 _r888,[_d611];shl.b32 _r889,_r888,4;and.b32 _r2674,_r889,65520;_L217: ld.acquire.gpu.global.u64 _d612,[_d400];cvt.u32.u64 _r890,_d612;add.s32 _r891,_r2673,_r890;
+shl.b32 _r892,_r891,17;or.b32 _r893,_r892,_r2674;or.b32 _r2675,_r893,65536;xor.b32 _r894,_r2675,_r2647;setp.gt.u32 _p316,_r894,65535;@_p316 bra _L218;setp.gt.u32 _p317,_r894,15;
+or.pred _p318,_p315,_p317;and.b32 _r895,_r2647,15;selp.b32 _r896,1,0,_p318;add.s32 _r897,_r895,_r896;or.b32 _r2675,_r897,_r2675;_L218: shr.u32 _r898,_r2675,3;and.b32 _r899,_r898,1;
+setp.ne.b32 _p319,_r899,0;setp.ne.b32 _p320,_r2676,6;or.pred _p321,_p320,_p319;ld.b64 _d63,[_d1701+192];@_p321 bra _L219;ld.b64 _d613,[_d63];shr.u64 _d1708,_d613,3;mov.b32 _r2647,_r2675;bra.uni _L104;
+_L135: ld.relaxed.gpu.global.u64 _d1710,[_d400];_L220: .pragma "nounroll";shr.u64 _d40,_d1710,32;setp.ne.b64 _p175,_d40,0;@_p175 bra _L221;or.b64 _d415,_d1710,25769803776;
+atom.release.gpu.global.cas.b64 _d41,[_d400],_d1710,_d415;setp.eq.b64 _p179,_d41,_d1710;mov.b32 _r2660,6;mov.b64 _d1710,_d41;@_p179 bra _L222;bra.uni _L220;_L221: cvt.u32.u64 _r627,_d40;
+setp.gt.u64 _p176,_d1710,111669149695;selp.b32 _r54,24,_r627,_p176;mov.b32 _r2660,7;setp.eq.b32 _p177,_r54,6;@_p177 bra _L222;setp.eq.b32 _p178,_r54,10;@_p178 bra _L222;mov.b32 _r2660,_r54;_L222:
+mov.b64 _d417,4;atom.relaxed.gpu.global.or.b64 _d416,[_d1701],_d417;bra.uni _L105;_L219: ld.b64 _d614,[_d63+96];setp.eq.b64 _p322,_d614,0;@_p322 bra _L223;add.s64 _d615,_d63,104;mov.b32 _r901,1;
+atom.relaxed.gpu.global.add.u32 _r900,[_d615],_r901;add.s32 _r90,_r900,1;and.b32 _r91,_r90,15;shl.b32 _r903,_r901,_r91;add.s64 _d629,_d63,108;atom.acquire.gpu.global.or.b32 _r902,[_d629],_r903;
+and.b32 _r904,_r903,_r902;setp.ne.b32 _p323,_r904,0;@_p323 bra _L223;ld.b64 _d630,[_d63+96];mul.wide.u32 _d631,_r91,64;add.s64 _d616,_d630,_d631;mov.b64 _d617,0;
+st.relaxed.sys.global.u64 [_d616],_d617;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d618,[_d1701];shr.u64 _d623,_d618,32;ld.acquire.gpu.global.u64 _d619,[_d400];and.b64 _d621,_d619,4294967295;
+add.s64 _d620,_d616,40;st.relaxed.sys.global.u64 [_d620],_d621;add.s64 _d622,_d616,32;st.relaxed.sys.global.u64 [_d622],_d623;add.s64 _d624,_d616,24;st.relaxed.sys.global.u64 [_d624],_d617;
+add.s64 _d625,_d616,16;st.relaxed.sys.global.u64 [_d625],_d1701;shl.b32 _r912,_r2676,16;or.b32 _r913,_r912,774;mov.u32 _r905,%%ctaid.x;mov.u32 _r906,%%ctaid.y;mov.u32 _r907,%%ctaid.z;
+mov.u32 _r908,%%nctaid.y;mad.lo.s32 _r914,_r908,_r907,_r906;mov.u32 _r909,%%nctaid.x;mad.lo.s32 _r915,_r914,_r909,_r905;cvt.u64.u32 _d632,_r915;shl.b64 _d633,_d632,32;cvt.u64.u32 _d634,_r913;
+or.b64 _d627,_d633,_d634;add.s64 _d626,_d616,8;st.relaxed.sys.global.u64 [_d626],_d627;cvt.u64.u32 _d628,_r90;st.release.sys.global.u64 [_d616],_d628;not.b32 _r911,_r903;
+atom.release.gpu.global.and.b32 _r910,[_d629],_r911;_L223: ld.relaxed.gpu.global.u64 _d1723,[_d400];_L224: .pragma "nounroll";shr.u64 _d64,_d1723,32;setp.ne.b64 _p324,_d64,0;@_p324 bra _L225;
+cvt.u64.u32 _d636,_r2676;shl.b64 _d637,_d636,32;or.b64 _d635,_d1723,_d637;atom.release.gpu.global.cas.b64 _d65,[_d400],_d1723,_d635;setp.eq.b64 _p328,_d65,_d1723;mov.b64 _d1723,_d65;@_p328 bra _L226;
+bra.uni _L224;_L225: cvt.u32.u64 _r916,_d64;setp.gt.u64 _p325,_d1723,111669149695;selp.b32 _r92,24,_r916,_p325;mov.b32 _r2676,7;setp.eq.b32 _p326,_r92,6;@_p326 bra _L226;setp.eq.b32 _p327,_r92,10;
+@_p327 bra _L226;mov.b32 _r2676,_r92;_L226: mov.b64 _d639,4;atom.relaxed.gpu.global.or.b64 _d638,[_d1701],_d639;mov.b32 _r2677,_r2676;_L215: setp.ne.b32 _p329,_r2677,0;selp.b32 _r2792,_r2677,26,_p329;
+or.pred _p330,_p1,_p329;mov.pred _p998,-1;not.pred _p331,_p330;mov.b64 _d1701,_d1700;@_p331 bra _L4;_L6: setp.ne.b32 _p1023,_r2792,26;or.pred _p332,_p997,_p1023;@_p332 bra _L227;@_p993 bra _L228;
+@_p996 bra _L229;bra.uni _L230;_L229: ld.b64 _d640,[_d1700+200];setp.eq.b64 _p333,_d640,0;selp.b64 _d1700,_d1700,_d640,_p333;_L230: mov.b64 _d1724,100000;mov.b32 _r917,0;mov.b32 _r2679,_r917;
+mov.b32 _r2678,_r917;_L231: .pragma "nounroll";mov.u64 _d641,%%globaltimer;ld.b64 _d67,[_d1700+192];add.s64 _d68,_d1700,216;mov.b64 _d1725,0;mov.pred _p1006,0;mov.b32 _r94,1;mov.b32 _r93,_r917;
+bra.uni _L232;_L233: mov.u64 _d776,%%globaltimer;shr.u64 _d780,_d776,18;cvt.u32.u64 _r1043,_d780;add.s64 _d777,_d778,44;st.relaxed.gpu.global.u32 [_d777],_r1043;
+ld.relaxed.gpu.global.u32 _r1044,[_d778];add.s32 _r1045,_r1044,1;ld.b64 _d781,[_d778+24];add.s64 _d779,_d781,384;st.relaxed.sys.global.u32 [_d779],_r1045;st.release.gpu.global.u32 [_d778],_r1045;
+and.b64 _d782,_d1726,-9223090561878065152;setp.eq.b64 _p411,_d782,-9223090561878065152;selp.b32 _r94,_r1045,1,_p411;mov.b64 _d1725,0;mov.b32 _r93,0;mov.b32 _r2679,_r2695;_L232: .pragma "nounroll";
+add.s64 _d643,_d1700,384;ld.relaxed.gpu.global.u64 _d642,[_d643];{ .reg .b32 tmp; mov.b64 {tmp,_r918},_d642; }setp.gt.u64 _p334,_d642,111669149695;selp.b32 _r95,24,_r918,_p334;
+setp.eq.b32 _p335,_r95,0;@_p335 bra _L234;mov.b32 _r2680,7;setp.eq.b32 _p336,_r95,10;@_p336 bra _L235;setp.ne.b32 _p337,_r95,6;@_p337 bra _L236;bra.uni _L235;_L236: mov.b32 _r2680,_r95;bra.uni _L235;
+_L234: mov.b32 _r2680,26;_L235: setp.eq.b32 _p338,_r2680,26;mov.b32 _r2695,_r2679;@_p338 bra _L237;bra.uni _L238;_L237: add.s64 _d644,_d1700,540;ld.relaxed.gpu.global.u32 _r2681,[_d644];_L239:
+.pragma "nounroll";setp.eq.b32 _p339,_r2681,-1;mov.b32 _r2680,26;mov.b32 _r2695,_r2679;@_p339 bra _L238;not.b32 _r920,_r2681;add.s32 _r921,_r920,-1;and.b32 _r922,_r2681,_r921;popc.b32 _r2695,_r922;
+mov.b32 _r923,1;shl.b32 _r919,_r923,_r2695;atom.acquire.gpu.global.or.b32 _r2681,[_d644],_r919;and.b32 _r924,_r2681,_r919;setp.ne.b32 _p340,_r924,0;mov.b32 _r2680,0;@_p340 bra _L239;_L238:
+setp.eq.b32 _p341,_r2680,26;@_p341 bra _L240;bra.uni _L241;_L240: mov.b64 _d1726,6;mov.pred _p342,-1;not.pred _p343,_p1006;mov.pred _p1006,_p342;@_p343 bra _L242;bra.uni _L243;_L242:
+mov.u64 _d645,%%globaltimer;sub.s64 _d69,_d645,_d641;setp.ge.u64 _p1006,_d69,_d1724;min.u64 _d646,_d1724,3000;setp.gt.u64 _p344,_d646,_d69;@_p344 bra _L244;shr.u64 _d647,_d645,17;
+cvt.u32.u64 _r925,_d647;or.b32 _r929,_r925,1;add.s64 _d648,_d67,32;ld.relaxed.gpu.global.u32 _r928,[_d648];sub.s32 _r926,_r928,_r929;setp.lt.u32 _p345,_r926,3;@_p345 bra _L245;
+setp.ne.b32 _p346,_r928,0;@_p346 bra _L246;bra.uni _L247;_L246: atom.relaxed.gpu.global.cas.b32 _r927,[_d648],_r928,_r929;setp.eq.b32 _p347,_r927,_r928;@_p347 bra _L247;bra.uni _L245;_L247:
+ld.b64 _d70,[_d67+24];setp.eq.b64 _p348,_d70,0;mov.pred _p1007,0;@_p348 bra _L248;ld.relaxed.sys.global.u32 _r930,[_d70];setp.ne.b32 _p1007,_r930,0;_L248: setp.eq.b32 _p349,_r928,0;
+xor.pred _p350,_p349,_p1007;not.pred _p351,_p350;@_p351 bra _L249;selp.b32 _r931,0,_r929,_p1007;st.relaxed.gpu.global.u32 [_d648],_r931;_L249: mov.b64 _d1726,10;@_p1007 bra _L243;_L245:
+setp.eq.b64 _p352,_d1725,0;@_p352 bra _L250;_L251: setp.eq.b64 _p356,_d1725,0;@_p356 bra _L252;add.s64 _d653,_d1725,8;ld.relaxed.gpu.global.u64 _d652,[_d653];add.s64 _d656,_d1725,16;
+ld.relaxed.gpu.global.u64 _d1727,[_d656];ld.b64 _d654,[_d1725+24];ld.acquire.sys.global.u64 _d657,[_d654];and.b64 _d655,_d652,281474976710656;setp.ne.b64 _p357,_d655,0;@_p357 bra _L253;
+setp.eq.b64 _p358,_d657,_d652;@_p358 bra _L252;bra.uni _L254;_L252: ld.b64 _d71,[_d68];setp.eq.b64 _p362,_d71,0;@_p362 bra _L244;shr.u64 _d675,_d69,18;cvt.u32.u64 _r96,_d675;
+setp.eq.b32 _p364,_r93,_r96;mov.pred _p363,0;mov.b64 _d1729,0;mov.pred _p1009,_p363;@_p364 bra _L255;and.b32 _r951,_r94,1;setp.ne.b32 _p365,_r951,0;@_p365 bra _L256;or.b32 _r953,_r94,1;
+atom.acquire.gpu.global.cas.b32 _r952,[_d71],_r94,_r953;setp.ne.b32 _p366,_r952,_r94;@_p366 bra _L256;ld.b64 _d680,[_d71+24];add.s64 _d676,_d680,384;st.relaxed.sys.global.u32 [_d676],_r953;
+add.s64 _d678,_d71,8;ld.relaxed.gpu.global.u64 _d677,[_d678];add.s64 _d682,_d71,16;ld.relaxed.gpu.global.u64 _d1728,[_d682];ld.b64 _d679,[_d71+24];ld.acquire.sys.global.u64 _d683,[_d679];
+and.b64 _d681,_d677,281474976710656;setp.ne.b64 _p367,_d681,0;@_p367 bra _L257;setp.eq.b64 _p368,_d683,_d677;mov.pred _p1008,0;mov.b64 _d1729,0;@_p368 bra _L258;
+st.relaxed.gpu.global.u64 [_d682],_d683;mov.b64 _d1728,_d683;_L257: cvt.u32.u64 _r954,_d1728;cvt.u32.u64 _r955,_d677;sub.s32 _r956,_r954,_r955;and.b32 _r957,_r956,65535;min.u32 _r958,_r957,512;
+shr.u32 _r959,_r954,16;shr.u64 _d684,_d677,16;cvt.u32.u64 _r960,_d684;sub.s32 _r961,_r959,_r960;and.b32 _r962,_r961,65535;min.u32 _r963,_r962,8;setp.lt.u32 _p369,_r957,513;setp.lt.u32 _p370,_r962,9;
+{ .reg .b32 tmp; mov.b64 {tmp,_r964},_d1728; }{ .reg .b32 tmp; mov.b64 {tmp,_r965},_d677; }sub.s32 _r966,_r964,_r965;and.b32 _r967,_r966,65535;min.u32 _r968,_r967,512;cvt.u64.u32 _d685,_r968;
+shl.b64 _d686,_d685,32;selp.b64 _d687,_d686,0,_p370;selp.b64 _d688,_d687,0,_p369;cvt.u64.u32 _d689,_r958;add.s64 _d690,_d677,_d689;and.b64 _d691,_d690,65535;cvt.u64.u32 _d692,_r963;
+add.s64 _d693,_d684,_d692;shl.b64 _d694,_d693,16;and.b64 _d695,_d694,4294901760;or.b64 _d696,_d695,_d691;add.s64 _d697,_d688,_d677;and.b64 _d698,_d697,281470681743360;or.b64 _d699,_d696,_d698;
+setp.eq.b64 _p371,_d699,_d1728;or.b64 _d700,_d699,281474976710656;selp.b64 _d1729,_d699,_d700,_p371;mov.pred _p1008,-1;_L258: mov.pred _p1009,-1;mov.b32 _r93,_r96;@_p1008 bra _L255;
+mov.u64 _d701,%%globaltimer;shr.u64 _d704,_d701,18;cvt.u32.u64 _r969,_d704;add.s64 _d702,_d71,44;st.relaxed.gpu.global.u32 [_d702],_r969;ld.relaxed.gpu.global.u32 _r970,[_d71];add.s32 _r971,_r970,1;
+ld.b64 _d705,[_d71+24];add.s64 _d703,_d705,384;st.relaxed.sys.global.u32 [_d703],_r971;st.release.gpu.global.u32 [_d71],_r971;_L256: ld.relaxed.gpu.global.u32 _r94,[_d71];mov.b32 _r93,_r96;
+mov.b64 _d1729,0;mov.pred _p1009,_p363;_L255: not.pred _p372,_p1009;@_p372 bra _L244;or.b64 _d1726,_d1729,-9223372036854775808;bra.uni _L243;_L241: cvt.u64.u32 _d1726,_r2680;_L243:
+setp.eq.b64 _p374,_d1725,0;@_p374 bra _L259;mov.u64 _d708,%%globaltimer;shr.u64 _d711,_d708,18;cvt.u32.u64 _r973,_d711;add.s64 _d709,_d1725,44;st.relaxed.gpu.global.u32 [_d709],_r973;
+ld.relaxed.gpu.global.u32 _r974,[_d1725];add.s32 _r975,_r974,1;ld.b64 _d712,[_d1725+24];add.s64 _d710,_d712,384;st.relaxed.sys.global.u32 [_d710],_r975;st.release.gpu.global.u32 [_d1725],_r975;_L259:
+setp.eq.b64 _p375,_d1726,0;mov.b32 _r2691,0;@_p375 bra _L260;setp.gt.u64 _p376,_d1726,4611686018427387903;cvt.u32.u64 _r2691,_d1726;@_p376 bra _L261;bra.uni _L260;_L261:
+and.b64 _d715,_d1726,4611686018427387904;setp.eq.b64 _p377,_d715,0;add.s64 _d716,_d67,16;selp.b64 _d717,_d68,_d716,_p377;ld.b64 _d778,[_d717];add.s64 _d714,_d778,8;
+ld.relaxed.gpu.global.u64 _d713,[_d714];shr.u32 _r976,_r2691,16;shr.u64 _d718,_d713,16;cvt.u32.u64 _r97,_d718;sub.s32 _r977,_r976,_r97;and.b32 _r98,_r977,65535;setp.eq.b32 _p378,_r98,0;
+@_p378 bra _L262;mov.b32 _r2682,0;bra.uni _L263;_L264: add.s32 _r2682,_r2682,1;setp.ne.b32 _p392,_r2682,_r98;@_p392 bra _L263;bra.uni _L262;_L263: .pragma "nounroll";ld.b32 _r986,[_d778+4];
+and.b32 _r987,_r97,65535;add.s32 _r988,_r2682,_r987;add.s32 _r989,_r986,2147483647;and.b32 _r990,_r989,_r988;add.s32 _r991,_r990,_r986;ld.b64 _d721,[_d778+32];mul.wide.u32 _d722,_r991,32;
+add.s64 _d719,_d721,_d722;ld.global.v4.u32 {_r978,_r979,_r980,_r981},[_d719];add.s64 _d720,_d719,16;ld.global.v4.u32 {_r982,_r983,_r984,_r985},[_d720];cvt.u64.u32 _d723,_r979;shl.b64 _d724,_d723,32;
+cvt.u64.u32 _d725,_r978;or.b64 _d73,_d724,_d725;cvt.u64.u32 _d726,_r981;shl.b64 _d727,_d726,32;cvt.u64.u32 _d728,_r980;or.b64 _d74,_d727,_d728;neg.s32 _r992,_r978;and.b32 _r993,_r992,15;
+min.u32 _r99,_r982,_r993;sub.s32 _r100,_r982,_r99;and.b32 _r2686,_r100,-16;or.b32 _r994,_r978,_r980;or.b32 _r101,_r994,_r982;and.b32 _r995,_r101,7;setp.ne.b32 _p379,_r995,0;@_p379 bra _L265;
+bra.uni _L266;_L265: and.b32 _r996,_r101,3;setp.eq.b32 _p380,_r996,0;@_p380 bra _L267;setp.eq.b32 _p381,_r982,_r2686;@_p381 bra _L268;sub.s32 _r103,_r982,_r2686;mov.b32 _r2684,0;_L269:
+.pragma "nounroll";setp.lt.u32 _p382,_r2684,_r99;selp.b32 _r998,0,_r2686,_p382;add.s32 _r999,_r998,_r2684;cvt.u64.u32 _d731,_r999;add.s64 _d730,_d73,_d731;add.s64 _d729,_d74,_d731;
+ld.global.u8 _r997,[_d729];st.global.u8 [_d730],_r997;add.s32 _r2684,_r2684,1;setp.eq.b32 _p383,_r103,_r2684;@_p383 bra _L268;bra.uni _L269;_L266: setp.eq.b32 _p387,_r982,_r2686;@_p387 bra _L268;
+sub.s32 _r102,_r982,_r2686;mov.b32 _r2683,0;_L270: .pragma "nounroll";setp.lt.u32 _p388,_r2683,_r99;selp.b32 _r1003,0,_r2686,_p388;add.s32 _r1004,_r1003,_r2683;cvt.u64.u32 _d738,_r1004;
+add.s64 _d737,_d73,_d738;add.s64 _d736,_d74,_d738;ld.global.u64 _d735,[_d736];st.global.u64 [_d737],_d735;add.s32 _r2683,_r2683,8;setp.lt.u32 _p389,_r2683,_r102;@_p389 bra _L270;bra.uni _L268;_L267:
+setp.eq.b32 _p384,_r982,_r2686;@_p384 bra _L268;sub.s32 _r104,_r982,_r2686;mov.b32 _r2685,0;_L271: .pragma "nounroll";setp.lt.u32 _p385,_r2685,_r99;selp.b32 _r1001,0,_r2686,_p385;
+add.s32 _r1002,_r1001,_r2685;cvt.u64.u32 _d734,_r1002;add.s64 _d733,_d73,_d734;add.s64 _d732,_d74,_d734;ld.global.u32 _r1000,[_d732];st.global.u32 [_d733],_r1000;add.s32 _r2685,_r2685,4;
+setp.lt.u32 _p386,_r2685,_r104;@_p386 bra _L271;_L268: setp.lt.s32 _p390,_r100,16;@_p390 bra _L264;cvt.u64.u32 _d739,_r99;add.s64 _d1731,_d74,_d739;add.s64 _d1730,_d73,_d739;_L272: .pragma "nounroll";
+ld.global.v4.u32 {_r1005,_r1006,_r1007,_r1008},[_d1731];add.s64 _d1731,_d1731,16;st.global.v4.u32 [_d1730],{_r1005,_r1006,_r1007,_r1008};add.s64 _d1730,_d1730,16;add.s32 _r2686,_r2686,-16;
+setp.gt.s32 _p391,_r2686,0;@_p391 bra _L272;bra.uni _L264;_L262: and.b64 _d72,_d1726,4611686018427387903;mov.b32 _r1009,0;mov.b32 _r2687,_r1009;bra.uni _L273;_L274: st.global.u64 [_d76],_d75;_L275:
+add.s32 _r2687,_r2687,1;setp.lt.u32 _p400,_r2687,_r106;@_p400 bra _L273;bra.uni _L276;_L273: .pragma "nounroll";cvt.u32.u64 _r105,_d713;sub.s32 _r1010,_r2691,_r105;and.b32 _r106,_r1010,65535;
+setp.ge.u32 _p393,_r2687,_r106;mov.b64 _d75,0;mov.b64 _d76,_d75;mov.b32 _r2688,_r1009;@_p393 bra _L277;and.b32 _r1018,_r105,65535;add.s32 _r1019,_r2687,_r1018;ld.b32 _r1020,[_d778+4];
+add.s32 _r1021,_r1020,2147483647;and.b32 _r1022,_r1021,_r1019;ld.b64 _d742,[_d778+32];mul.wide.u32 _d743,_r1022,32;add.s64 _d740,_d742,_d743;ld.global.v4.u32 {_r1011,_r1012,_r1013,_r1014},[_d740];
+add.s64 _d741,_d740,16;ld.global.v4.u32 {_r2688,_r1015,_r1016,_r1017},[_d741];cvt.u64.u32 _d744,_r1012;shl.b64 _d745,_d744,32;cvt.u64.u32 _d746,_r1011;or.b64 _d76,_d745,_d746;cvt.u64.u32 _d747,_r1014;
+shl.b64 _d748,_d747,32;cvt.u64.u32 _d749,_r1013;or.b64 _d75,_d748,_d749;_L277: setp.eq.b32 _p394,_r2688,4;@_p394 bra _L278;setp.ne.b32 _p395,_r2688,8;@_p395 bra _L279;and.b64 _d751,_d76,7;
+setp.ne.b64 _p397,_d751,0;@_p397 bra _L279;bra.uni _L274;_L278: and.b64 _d750,_d76,3;setp.eq.b64 _p396,_d750,0;@_p396 bra _L280;_L279: setp.eq.b32 _p398,_r2688,0;@_p398 bra _L275;
+cvt.u64.u32 _d1732,_r2688;_L281: .pragma "nounroll";cvt.u32.u64 _r1024,_d75;st.global.u8 [_d76],_r1024;add.s64 _d76,_d76,1;shr.u64 _d75,_d75,8;add.s64 _d1732,_d1732,-1;setp.ne.b64 _p399,_d1732,0;
+@_p399 bra _L281;bra.uni _L275;_L280: cvt.u32.u64 _r1023,_d75;st.global.u32 [_d76],_r1023;bra.uni _L275;_L276: { .reg .b32 tmp; mov.b64 {tmp,_r1025},_d1726; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1026},_d713; }sub.s32 _r1027,_r1025,_r1026;and.b32 _r2690,_r1027,65535;setp.eq.b32 _p401,_r2690,0;@_p401 bra _L282;shr.u64 _d77,_d713,32;cvt.u32.u64 _r1028,_d77;
+and.b32 _r2689,_r1028,65535;bra.uni _L283;_L284: add.s32 _r2690,_r2690,-1;add.s32 _r2689,_r2689,1;setp.eq.b32 _p409,_r2690,0;@_p409 bra _L282;_L283: .pragma "nounroll";ld.b32 _r1037,[_d778+4];
+shl.b32 _r1038,_r1037,1;add.s32 _r1039,_r1037,2147483647;and.b32 _r1040,_r1039,_r2689;add.s32 _r1041,_r1040,_r1038;ld.b64 _d754,[_d778+32];mul.wide.u32 _d755,_r1041,32;add.s64 _d752,_d754,_d755;
+ld.global.v4.u32 {_r1029,_r1030,_r1031,_r1032},[_d752];add.s64 _d753,_d752,16;ld.global.v4.u32 {_r1033,_r1034,_r1035,_r1036},[_d753];cvt.u64.u32 _d83,_r1035;and.b64 _d765,_d83,4;
+setp.ne.b64 _p404,_d765,0;@_p404 bra _L285;fence.acq_rel.gpu;bra.uni _L286;_L285: fence.acq_rel.sys;_L286: cvt.u64.u32 _d756,_r1030;shl.b64 _d78,_d756,32;cvt.u64.u32 _d79,_r1029;
+cvt.u64.u32 _d757,_r1032;shl.b64 _d758,_d757,32;cvt.u64.u32 _d759,_r1031;or.b64 _d80,_d758,_d759;cvt.u64.u32 _d760,_r1034;shl.b64 _d761,_d760,32;cvt.u64.u32 _d762,_r1033;or.b64 _d81,_d761,_d762;
+cvt.u64.u32 _d763,_r1036;shl.b64 _d82,_d763,32;and.b64 _d764,_d83,3;setp.eq.b64 _p402,_d764,1;selp.b16 _s18,1,2,_p402;setp.eq.b64 _p403,_d764,0;selp.b16 _s4,0,_s18,_p403;and.b64 _d766,_d79,4294967294;
+or.b64 _d84,_d78,_d766;and.b64 _d767,_d79,1;setp.ne.b64 _p405,_d767,0;setp.eq.b16 _p981,_s4,2;@_p405 bra _L287;@_p981 bra _L288;setp.eq.b16 _p407,_s4,1;@_p407 bra _L289;bra.uni _L290;_L289:
+atom.relaxed.sys.global.add.u64 _d1733,[_d84],_d80;bra.uni _L291;_L287: @_p981 bra _L292;setp.eq.b16 _p406,_s4,1;@_p406 bra _L293;bra.uni _L294;_L293:
+atom.relaxed.gpu.global.add.u64 _d1733,[_d84],_d80;bra.uni _L291;_L288: atom.relaxed.sys.global.cas.b64 _d1733,[_d84],_d81,_d80;bra.uni _L291;_L292:
+atom.relaxed.gpu.global.cas.b64 _d1733,[_d84],_d81,_d80;bra.uni _L291;_L290: st.relaxed.sys.global.u64 [_d84],_d80;mov.b64 _d1733,0;bra.uni _L291;_L294: st.relaxed.sys.global.u64 [_d84],_d80;
+mov.b64 _d1733,0;_L291: and.b64 _d768,_d83,4294967288;or.b64 _d769,_d82,_d768;setp.eq.b64 _p408,_d769,0;@_p408 bra _L284;st.relaxed.sys.global.u64 [_d769],_d1733;bra.uni _L284;_L282:
+mov.u64 _d770,%%globaltimer;shr.u64 _d772,_d770,18;cvt.u32.u64 _r1042,_d772;add.s64 _d771,_d778,40;st.relaxed.gpu.global.u32 [_d771],_r1042;st.relaxed.gpu.global.u64 [_d714],_d72;
+and.b64 _d773,_d1726,281474976710656;setp.ne.b64 _p410,_d773,0;@_p410 bra _L233;fence.acq_rel.sys;ld.b64 _d775,[_d778+24];add.s64 _d774,_d775,256;st.relaxed.sys.global.u64 [_d774],_d72;bra.uni _L233;
+_L244: setp.gt.u64 _p373,_d69,32000;mov.b32 _r2679,_r2695;@_p373 bra _L295;bra.uni _L232;_L295: shr.u64 _d706,_d69,7;min.u64 _d707,_d706,4000;cvt.u32.u64 _r972,_d707;nanosleep.u32 _r972;
+mov.b32 _r2679,_r2695;bra.uni _L232;_L250: ld.b64 _d649,[_d67+16];setp.eq.b64 _p353,_d649,0;mov.b64 _d1725,0;@_p353 bra _L251;ld.relaxed.gpu.global.u32 _r934,[_d649];and.b32 _r932,_r934,1;
+setp.ne.b32 _p354,_r932,0;@_p354 bra _L251;or.b32 _r935,_r934,1;atom.acquire.gpu.global.cas.b32 _r933,[_d649],_r934,_r935;setp.ne.b32 _p355,_r933,_r934;@_p355 bra _L251;ld.b64 _d651,[_d649+24];
+add.s64 _d650,_d651,384;st.relaxed.sys.global.u32 [_d650],_r935;mov.b64 _d1725,_d649;bra.uni _L251;_L254: st.relaxed.gpu.global.u64 [_d656],_d657;mov.b64 _d1727,_d657;_L253: cvt.u32.u64 _r936,_d1727;
+cvt.u32.u64 _r937,_d652;sub.s32 _r938,_r936,_r937;and.b32 _r939,_r938,65535;min.u32 _r940,_r939,512;shr.u32 _r941,_r936,16;shr.u64 _d658,_d652,16;cvt.u32.u64 _r942,_d658;sub.s32 _r943,_r941,_r942;
+and.b32 _r944,_r943,65535;min.u32 _r945,_r944,8;setp.lt.u32 _p359,_r939,513;setp.lt.u32 _p360,_r944,9;{ .reg .b32 tmp; mov.b64 {tmp,_r946},_d1727; }{ .reg .b32 tmp; mov.b64 {tmp,_r947},_d652; }
+sub.s32 _r948,_r946,_r947;and.b32 _r949,_r948,65535;min.u32 _r950,_r949,512;cvt.u64.u32 _d659,_r950;shl.b64 _d660,_d659,32;selp.b64 _d661,_d660,0,_p360;selp.b64 _d662,_d661,0,_p359;
+cvt.u64.u32 _d663,_r940;add.s64 _d664,_d652,_d663;and.b64 _d665,_d664,65535;cvt.u64.u32 _d666,_r945;add.s64 _d667,_d658,_d666;shl.b64 _d668,_d667,16;and.b64 _d669,_d668,4294901760;
+or.b64 _d670,_d669,_d665;add.s64 _d671,_d662,_d652;and.b64 _d672,_d671,281470681743360;or.b64 _d673,_d670,_d672;setp.eq.b64 _p361,_d673,_d1727;
+selp.b64 _d674,4611686018427387904,4611967493404098560,_p361;or.b64 _d1726,_d674,_d673;bra.uni _L259;_L260: mov.u64 _d783,%%globaltimer;sub.s64 _d785,_d783,_d641;setp.lt.u64 _p412,_d785,50000;
+add.s64 _d85,_d1700,528;@_p412 bra _L296;atom.relaxed.gpu.global.add.u64 _d784,[_d85],_d785;_L296: setp.eq.b32 _p413,_r2691,0;mov.pred _p1023,-1;mov.pred _p1010,_p1023;@_p413 bra _L297;
+ld.b64 _d786,[_d1700+184];setp.eq.b64 _p414,_d786,0;mov.b32 _r2693,0;mov.b32 _r2692,_r2693;@_p414 bra _L298;ld.relaxed.sys.global.u32 _r2692,[_d786];_L298: ld.b64 _d787,[_d1700+192];
+ld.b64 _d788,[_d787+8];setp.eq.b64 _p415,_d788,0;@_p415 bra _L299;ld.relaxed.sys.global.u32 _r1046,[_d788];shl.b32 _r1047,_r1046,4;and.b32 _r2693,_r1047,65520;_L299:
+ld.acquire.gpu.global.u64 _d789,[_d643];cvt.u32.u64 _r1048,_d789;add.s32 _r1049,_r2692,_r1048;shl.b32 _r1050,_r1049,17;or.b32 _r1051,_r1050,_r2693;or.b32 _r2694,_r1051,65536;
+xor.b32 _r1052,_r2694,_r2678;setp.gt.u32 _p416,_r1052,65535;@_p416 bra _L300;setp.gt.u32 _p417,_r1052,15;or.pred _p418,_p415,_p417;and.b32 _r1053,_r2678,15;selp.b32 _r1054,1,0,_p418;
+add.s32 _r1055,_r1053,_r1054;or.b32 _r2694,_r1055,_r2694;_L300: shr.u32 _r1056,_r2694,3;and.b32 _r1057,_r1056,1;setp.ne.b32 _p419,_r1057,0;setp.ne.b32 _p420,_r2691,6;or.pred _p421,_p420,_p419;
+ld.b64 _d86,[_d1700+192];@_p421 bra _L301;ld.b64 _d790,[_d86];shr.u64 _d1724,_d790,3;mov.b32 _r2679,_r2695;mov.b32 _r2678,_r2694;bra.uni _L231;_L301: ld.b64 _d791,[_d86+96];setp.eq.b64 _p422,_d791,0;
+@_p422 bra _L302;add.s64 _d792,_d86,104;mov.b32 _r1059,1;atom.relaxed.gpu.global.add.u32 _r1058,[_d792],_r1059;add.s32 _r107,_r1058,1;and.b32 _r108,_r107,15;shl.b32 _r1061,_r1059,_r108;
+add.s64 _d806,_d86,108;atom.acquire.gpu.global.or.b32 _r1060,[_d806],_r1061;and.b32 _r1062,_r1061,_r1060;setp.ne.b32 _p423,_r1062,0;@_p423 bra _L302;ld.b64 _d807,[_d86+96];mul.wide.u32 _d808,_r108,64;
+add.s64 _d793,_d807,_d808;mov.b64 _d794,0;st.relaxed.sys.global.u64 [_d793],_d794;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d795,[_d1700];shr.u64 _d800,_d795,32;
+ld.acquire.gpu.global.u64 _d796,[_d643];and.b64 _d798,_d796,4294967295;add.s64 _d797,_d793,40;st.relaxed.sys.global.u64 [_d797],_d798;add.s64 _d799,_d793,32;st.relaxed.sys.global.u64 [_d799],_d800;
+add.s64 _d801,_d793,24;st.relaxed.sys.global.u64 [_d801],_d794;add.s64 _d802,_d793,16;st.relaxed.sys.global.u64 [_d802],_d1700;shl.b32 _r1070,_r2691,16;or.b32 _r1071,_r1070,774;
+mov.u32 _r1063,%%ctaid.x;mov.u32 _r1064,%%ctaid.y;mov.u32 _r1065,%%ctaid.z;mov.u32 _r1066,%%nctaid.y;mad.lo.s32 _r1072,_r1066,_r1065,_r1064;mov.u32 _r1067,%%nctaid.x;
+mad.lo.s32 _r1073,_r1072,_r1067,_r1063;cvt.u64.u32 _d809,_r1073;shl.b64 _d810,_d809,32;cvt.u64.u32 _d811,_r1071;or.b64 _d804,_d810,_d811;add.s64 _d803,_d793,8;st.relaxed.sys.global.u64 [_d803],_d804;
+cvt.u64.u32 _d805,_r107;st.release.sys.global.u64 [_d793],_d805;not.b32 _r1069,_r1061;atom.release.gpu.global.and.b32 _r1068,[_d806],_r1069;_L302: add.s64 _d812,_d1700,552;mov.b32 _r1074,1;
+st.relaxed.gpu.global.u32 [_d812],_r1074;ld.relaxed.gpu.global.u64 _d1734,[_d643];_L303: .pragma "nounroll";shr.u64 _d87,_d1734,32;setp.ne.b64 _p424,_d87,0;@_p424 bra _L304;cvt.u64.u32 _d814,_r2691;
+shl.b64 _d815,_d814,32;or.b64 _d813,_d1734,_d815;atom.release.gpu.global.cas.b64 _d88,[_d643],_d1734,_d813;setp.eq.b64 _p428,_d88,_d1734;mov.pred _p1010,0;mov.b64 _d1734,_d88;mov.b32 _r2695,_r2691;
+@_p428 bra _L297;bra.uni _L303;_L304: cvt.u32.u64 _r1075,_d87;setp.gt.u64 _p425,_d1734,111669149695;selp.b32 _r109,24,_r1075,_p425;mov.b32 _r2695,7;mov.pred _p1010,0;setp.eq.b32 _p426,_r109,6;
+@_p426 bra _L297;setp.eq.b32 _p427,_r109,10;@_p427 bra _L297;mov.b32 _r2695,_r109;_L297: not.pred _p429,_p1010;mov.b64 _d1773,0;mov.b32 _r2792,_r2695;@_p429 bra _L227;add.s64 _d816,_d1700,272;
+ld.relaxed.gpu.global.u32 _r1076,[_d816];setp.lt.u32 _p430,_r1076,2;mov.b32 _r2696,1;@_p430 bra _L305;ld.b32 _r1077,[_d1700+252];add.s32 _r2696,_r1077,1;_L305: setp.eq.b32 _p431,_r2695,32;
+mov.b32 _r2697,0;@_p431 bra _L306;ld.b32 _r2697,[_d1700+256];_L306: add.s64 _d817,_d1700,392;ld.relaxed.gpu.global.u32 _r1078,[_d817];setp.ne.b32 _p432,_r1078,0;@_p432 bra _L307;bra.uni _L308;_L307:
+ld.b32 _r1079,[_d1700+168];and.b32 _r1080,_r1079,1;setp.ne.b32 _p433,_r1080,0;@_p433 bra _L308;fence.acq_rel.sys;_L308: add.s32 _r110,_r2697,_r2696;activemask.b32 _r2708;add.s32 _r1081,_r2708,-1;
+and.b32 _r1082,_r2708,_r1081;setp.eq.b32 _p434,_r1082,0;@_p434 bra _L309;cvt.u64.u32 _d819,_r110;or.b64 _d818,_d819,_d1700;match.any.sync.b64 _r1083,_d818,_r2708;setp.gt.u32 _p435,_r110,2;
+mov.b32 _r2708,_r1083;@_p435 bra _L310;bra.uni _L309;_L310: mov.u32 _r1084,%%lanemask_lt;add.s32 _r2708,_r1084,1;_L309: popc.b32 _r111,_r2708;setp.lt.u32 _p436,_r111,2;setp.eq.b32 _p985,_r110,0;
+setp.ne.b32 _p986,_r2697,0;setp.eq.b32 _p987,_r2696,0;setp.eq.b32 _p988,_r110,1;add.s64 _d1691,_d1700,548;cvt.u32.u64 _r2602,_d187;{ .reg .b32 tmp; mov.b64 {tmp,_r2603},_d187; }cvt.u32.u64 _r2605,_d2;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2606},_d2; }prmt.b32 _r2607,_r300,0,0x123U;mul.wide.u32 _d1694,_r2695,8;@_p436 bra _L311;bra.uni _L312;_L311: add.s64 _d977,_d1700,128;
+ld.global.v4.u32 {_r1466,_r1467,_r1468,_r1469},[_d977];add.s64 _d978,_d1700,144;ld.global.v4.u32 {_r1470,_r1471,_r1472,_r1473},[_d978];add.s64 _d979,_d1700,160;
+ld.global.v4.u32 {_r170,_r171,_r172,_r1474},[_d979];cvt.u64.u32 _d982,_r1466;cvt.u64.u32 _d983,_r1467;shl.b64 _d984,_d983,32;or.b64 _d108,_d984,_d982;cvt.u64.u32 _d985,_r1468;cvt.u64.u32 _d986,_r1469;
+shl.b64 _d987,_d986,32;or.b64 _d109,_d987,_d985;cvt.u64.u32 _d988,_r1470;cvt.u64.u32 _d989,_r1471;shl.b64 _d990,_d989,32;or.b64 _d110,_d990,_d988;cvt.u64.u32 _d991,_r1472;cvt.u64.u32 _d992,_r1473;
+shl.b64 _d993,_d992,32;or.b64 _d111,_d993,_d991;cvt.u64.u32 _d89,_r110;mul.lo.s64 _d90,_d89,4294967304;mov.u32 _r1475,%%lanemask_lt; shr.u32 _r1475,_r1475,31;cvt.u64.u32 _d91,_r1475;
+or.b64 _d981,_d90,_d91;atom.relaxed.gpu.global.add.u64 _d980,[_d1700],_d981;ld.acquire.gpu.global.u64 _d1737,[_d643];{ .reg .b32 tmp; mov.b64 {tmp,_r2710},_d980; }and.b64 _d93,_d980,4294967295;
+setp.eq.b64 _p513,_d93,0;selp.b16 _s34,1,0,_p513;setp.gt.u64 _p514,_d1737,4294967295;cvt.u32.u64 _r1476,_d1737;add.s32 _r112,_r110,_r2710;add.s32 _r1477,_r170,_r1476;sub.s32 _r1478,_r1477,_r112;
+setp.lt.s32 _p515,_r1478,0;setp.gt.u32 _p516,_r110,32;or.pred _p517,_p514,_p516;mov.b16 _s33,1;mov.pred _p1017,0;mov.b32 _r2709,0;or.pred _p518,_p517,_p515;mov.pred _p1011,_p1017;@_p518 bra _L313;
+add.s32 _r2612,_r170,-1;@_p985 bra _L314;selp.b32 _r113,8,0,_p988;and.b32 _r1479,_r2612,_r2710;mul.wide.u32 _d994,_r1479,64;add.s64 _d94,_d108,_d994;and.pred _p519,_p986,_p987;shl.b32 _r2610,_r2710,8;
+shl.b32 _r2611,_r171,8;add.s64 _d1696,_d94,16;add.s64 _d1697,_d94,32;@_p519 bra _L315;bra.uni _L316;_L315: ld.b64 _d1003,[_d1700+240];ld.b64 _d1004,[_d1003];ld.b64 _d1005,[_d1003+8];
+ld.v2.b32 {_r1539,_r1540},[_d1003+16];ld.b32 _r1541,[_d1003+24];setp.eq.b32 _p524,_r1541,0;selp.b32 _r1542,0,128,_p524;or.b32 _r1543,_r1542,_r113;cvt.u32.u64 _r1544,_d1005;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1545},_d1005; }prmt.b32 _r1536,_r1540,0,0x123U;prmt.b32 _r1537,_r1545,0,0x123U;prmt.b32 _r1538,_r1544,0,0x123U;and.b32 _r1546,_r2610,16776960;
+selp.b32 _r1547,16,8,_p524;or.b32 _r1548,_r1547,_r1546;cvt.u32.u64 _r1549,_d1004;{ .reg .b32 tmp; mov.b64 {tmp,_r1550},_d1004; }or.b32 _r1551,_r2611,3;prmt.b32 _r1528,_r1548,0,0x123U;
+prmt.b32 _r1529,_r1551,0,0x123U;shl.b32 _r1530,_r1543,24;mov.b32 _r1531,0;st.global.v4.u32 [_d94],{_r1528,_r1529,_r1530,_r1531};prmt.b32 _r1532,_r1550,0,0x123U;prmt.b32 _r1533,_r1549,0,0x123U;
+prmt.b32 _r1534,_r1539,0,0x123U;st.global.v4.u32 [_d1696],{_r1532,_r1533,_r1534,_r1531};mov.b32 _r1535,134217728;st.global.v4.u32 [_d1697],{_r1535,_r1536,_r1537,_r1538};bra.uni _L317;_L312:
+setp.eq.b32 _p437,_r2708,-1;add.s64 _d820,_d1700,128;ld.global.v4.u32 {_r1085,_r1086,_r1087,_r1088},[_d820];add.s64 _d821,_d1700,144;ld.global.v4.u32 {_r1089,_r1090,_r1091,_r1092},[_d821];
+add.s64 _d822,_d1700,160;ld.global.v4.u32 {_r170,_r171,_r172,_r1093},[_d822];cvt.u64.u32 _d823,_r1085;cvt.u64.u32 _d824,_r1086;shl.b64 _d825,_d824,32;or.b64 _d108,_d825,_d823;cvt.u64.u32 _d826,_r1087;
+cvt.u64.u32 _d827,_r1088;shl.b64 _d828,_d827,32;or.b64 _d109,_d828,_d826;cvt.u64.u32 _d829,_r1089;cvt.u64.u32 _d830,_r1090;shl.b64 _d831,_d830,32;or.b64 _d110,_d831,_d829;cvt.u64.u32 _d832,_r1091;
+cvt.u64.u32 _d833,_r1092;shl.b64 _d834,_d833,32;or.b64 _d111,_d834,_d832;mov.u32 _r1094,%%lanemask_lt;@_p437 bra _L318;and.b32 _r126,_r1094,_r2708;setp.ne.b32 _p438,_r126,0;
+mul.lo.s32 _r128,_r111,_r110;mov.b64 _d1737,0;mov.b64 _d1736,_d1737;@_p438 bra _L319;cvt.u64.u32 _d836,_r128;mul.lo.s64 _d837,_d836,4294967304;mov.u32 _r1095,%%lanemask_lt; shr.u32 _r1095,_r1095,31;
+cvt.u64.u32 _d838,_r1095;or.b64 _d835,_d837,_d838;atom.relaxed.gpu.global.add.u64 _d1736,[_d1700],_d835;ld.acquire.gpu.global.u64 _d1737,[_d643];_L319: mov.b32 _r1097,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r1097,0; vote.sync.ballot.b32 _r1096,vote,_r2708; }{ .reg .b32 tmp; mov.b64 {tmp,_r129},_d1736; }setp.eq.b32 _p439,_r2708,0;mov.b32 _r2701,32;@_p439 bra _L320;
+add.s32 _r1098,_r2708,-1;not.b32 _r1099,_r2708;and.b32 _r1100,_r1099,_r1098;popc.b32 _r2701,_r1100;_L320: setp.ne.b32 _p440,_r1096,0;setp.eq.b32 _p441,_r126,0;
+shfl.sync.idx.b32 _r2710,_r129,_r2701,31,_r2708;cvt.u32.u64 _r1103,_d1736;setp.eq.b32 _p442,_r1103,0;selp.b16 _s33,1,0,_p440;selp.b16 _s34,1,0,_p442;bar.warp.sync _r2708;
+setp.gt.u64 _p443,_d1737,4294967295;cvt.u32.u64 _r1104,_d1737;add.s32 _r1105,_r170,_r1104;add.s32 _r1106,_r128,_r2710;sub.s32 _r1107,_r1105,_r1106;setp.lt.s32 _p444,_r1107,0;
+setp.gt.u32 _p445,_r128,32;or.pred _p446,_p443,_p445;or.pred _p447,_p446,_p444;and.pred _p448,_p441,_p447;selp.b32 _r1102,1,0,_p448;
+{ .reg .pred vote; setp.ne.u32 vote,_r1102,0; vote.sync.ballot.b32 _r1101,vote,_r2708; }setp.eq.b32 _p449,_r1101,0;mov.pred _p1017,0;mov.b32 _r2709,0;mov.pred _p1011,_p1017;@_p449 bra _L321;
+bra.uni _L313;_L321: popc.b32 _r127,_r126;mul.lo.s32 _r146,_r127,_r110;@_p985 bra _L322;add.s32 _r147,_r146,_r2710;add.s32 _r1108,_r146,1;setp.eq.b32 _p450,_r1108,_r128;selp.b32 _r148,8,0,_p450;
+add.s32 _r149,_r170,-1;and.b32 _r1109,_r147,_r149;mul.wide.u32 _d839,_r1109,64;add.s64 _d103,_d108,_d839;and.pred _p451,_p986,_p987;add.s32 _r2585,_r2696,-1;shl.b32 _r2586,_r171,8;
+shl.b32 _r2588,_r147,8;add.s64 _d1683,_d103,16;add.s64 _d1684,_d103,32;@_p451 bra _L323;bra.uni _L324;_L323: ld.b64 _d848,[_d1700+240];ld.b64 _d849,[_d848];ld.b64 _d850,[_d848+8];
+ld.v2.b32 {_r1169,_r1170},[_d848+16];ld.b32 _r1171,[_d848+24];setp.eq.b32 _p456,_r1171,0;selp.b32 _r1172,0,128,_p456;or.b32 _r1173,_r1172,_r148;cvt.u32.u64 _r1174,_d850;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1175},_d850; }prmt.b32 _r1166,_r1170,0,0x123U;prmt.b32 _r1167,_r1175,0,0x123U;prmt.b32 _r1168,_r1174,0,0x123U;and.b32 _r1176,_r2588,16776960;selp.b32 _r1177,16,8,_p456;
+or.b32 _r1178,_r1177,_r1176;cvt.u32.u64 _r1179,_d849;{ .reg .b32 tmp; mov.b64 {tmp,_r1180},_d849; }or.b32 _r1181,_r2586,3;prmt.b32 _r1158,_r1178,0,0x123U;prmt.b32 _r1159,_r1181,0,0x123U;
+shl.b32 _r1160,_r1173,24;mov.b32 _r1161,0;st.global.v4.u32 [_d103],{_r1158,_r1159,_r1160,_r1161};prmt.b32 _r1162,_r1180,0,0x123U;prmt.b32 _r1163,_r1179,0,0x123U;prmt.b32 _r1164,_r1169,0,0x123U;
+st.global.v4.u32 [_d1683],{_r1162,_r1163,_r1164,_r1161};mov.b32 _r1165,134217728;st.global.v4.u32 [_d1684],{_r1165,_r1166,_r1167,_r1168};bra.uni _L325;_L318: setp.ne.b32 _p476,_r1094,0;
+shl.b32 _r125,_r110,5;mov.b64 _d1737,0;mov.b64 _d1735,_d1737;@_p476 bra _L326;cvt.u64.u32 _d907,_r125;mul.lo.s64 _d908,_d907,4294967304;mov.u32 _r1280,%%lanemask_lt; shr.u32 _r1280,_r1280,31;
+cvt.u64.u32 _d909,_r1280;or.b64 _d906,_d908,_d909;atom.relaxed.gpu.global.add.u64 _d1735,[_d1700],_d906;ld.acquire.gpu.global.u64 _d1737,[_d643];_L326: setp.eq.b32 _p477,_r1094,0;mov.b32 _r1282,1;
+mov.b32 _r2708,-1;{ .reg .pred vote; setp.ne.u32 vote,_r1282,0; vote.sync.ballot.b32 _r1281,vote,_r2708; }setp.ne.b32 _p478,_r1281,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1283},_d1735; }mov.b32 _r2709,0;
+shfl.sync.idx.b32 _r2710,_r1283,_r2709,31,_r2708;cvt.u32.u64 _r1286,_d1735;setp.eq.b32 _p479,_r1286,0;selp.b16 _s33,1,0,_p478;selp.b16 _s34,1,0,_p479;bar.warp.sync _r2708;
+setp.gt.u64 _p480,_d1737,4294967295;cvt.u32.u64 _r1287,_d1737;add.s32 _r1288,_r170,_r1287;add.s32 _r1289,_r125,_r2710;sub.s32 _r1290,_r1288,_r1289;setp.lt.s32 _p481,_r1290,0;
+setp.gt.u32 _p482,_r125,32;or.pred _p483,_p480,_p482;or.pred _p484,_p483,_p481;and.pred _p485,_p477,_p484;selp.b32 _r1285,1,0,_p485;
+{ .reg .pred vote; setp.ne.u32 vote,_r1285,0; vote.sync.ballot.b32 _r1284,vote,_r2708; }setp.eq.b32 _p486,_r1284,0;mov.pred _p1017,0;mov.pred _p1011,_p1017;@_p486 bra _L327;bra.uni _L313;_L327:
+popc.b32 _r124,_r1094;mul.lo.s32 _r131,_r124,_r110;@_p985 bra _L328;add.s32 _r132,_r131,_r2710;add.s32 _r1291,_r131,1;setp.eq.b32 _p487,_r1291,_r125;selp.b32 _r133,8,0,_p487;add.s32 _r134,_r170,-1;
+and.b32 _r1292,_r132,_r134;mul.wide.u32 _d910,_r1292,64;add.s64 _d98,_d108,_d910;and.pred _p488,_p986,_p987;shl.b32 _r2594,_r132,8;add.s64 _d1687,_d98,16;add.s64 _d1688,_d98,32;@_p488 bra _L329;
+bra.uni _L330;_L329: ld.b64 _d919,[_d1700+240];ld.b64 _d920,[_d919];ld.b64 _d921,[_d919+8];ld.v2.b32 {_r1354,_r1355},[_d919+16];ld.b32 _r1356,[_d919+24];setp.eq.b32 _p493,_r1356,0;
+selp.b32 _r1357,0,128,_p493;or.b32 _r1358,_r1357,_r133;cvt.u32.u64 _r1359,_d921;{ .reg .b32 tmp; mov.b64 {tmp,_r1360},_d921; }prmt.b32 _r1351,_r1355,0,0x123U;prmt.b32 _r1352,_r1360,0,0x123U;
+prmt.b32 _r1353,_r1359,0,0x123U;and.b32 _r1361,_r2594,16776960;selp.b32 _r1362,16,8,_p493;or.b32 _r1363,_r1362,_r1361;cvt.u32.u64 _r1364,_d920;{ .reg .b32 tmp; mov.b64 {tmp,_r1365},_d920; }
+shl.b32 _r1366,_r171,8;or.b32 _r1367,_r1366,3;prmt.b32 _r1343,_r1363,0,0x123U;prmt.b32 _r1344,_r1367,0,0x123U;shl.b32 _r1345,_r1358,24;mov.b32 _r1346,0;
+st.global.v4.u32 [_d98],{_r1343,_r1344,_r1345,_r1346};prmt.b32 _r1347,_r1365,0,0x123U;prmt.b32 _r1348,_r1364,0,0x123U;prmt.b32 _r1349,_r1354,0,0x123U;
+st.global.v4.u32 [_d1687],{_r1347,_r1348,_r1349,_r1346};mov.b32 _r1350,134217728;st.global.v4.u32 [_d1688],{_r1350,_r1351,_r1352,_r1353};bra.uni _L331;_L316: add.s32 _r114,_r2696,-1;
+setp.eq.b32 _p520,_r114,0;@_p520 bra _L332;ld.b32 _r1491,[_d1700+248];sub.s32 _r1492,_r1491,_r114;ld.b64 _d995,[_d1700+240];mul.wide.u32 _d996,_r1492,32;add.s64 _d997,_d995,_d996;ld.b64 _d998,[_d997];
+ld.b64 _d999,[_d997+8];ld.v2.b32 {_r1493,_r1494},[_d997+16];ld.b32 _r1495,[_d997+24];setp.eq.b32 _p521,_r1495,0;cvt.u32.u64 _r1496,_d999;{ .reg .b32 tmp; mov.b64 {tmp,_r1497},_d999; }
+prmt.b32 _r1488,_r1494,0,0x123U;prmt.b32 _r1489,_r1497,0,0x123U;prmt.b32 _r1490,_r1496,0,0x123U;and.b32 _r1498,_r2610,16776960;selp.b32 _r1499,16,8,_p521;or.b32 _r1500,_r1499,_r1498;
+cvt.u32.u64 _r1501,_d998;{ .reg .b32 tmp; mov.b64 {tmp,_r1502},_d998; }or.b32 _r1503,_r2611,3;prmt.b32 _r1480,_r1500,0,0x123U;prmt.b32 _r1481,_r1503,0,0x123U;shl.b32 _r1504,_r113,24;
+or.b32 _r1482,_r1504,1610612736;mov.b32 _r1483,0;st.global.v4.u32 [_d94],{_r1480,_r1481,_r1482,_r1483};prmt.b32 _r1484,_r1502,0,0x123U;prmt.b32 _r1485,_r1501,0,0x123U;prmt.b32 _r1486,_r1493,0,0x123U;
+st.global.v4.u32 [_d1696],{_r1484,_r1485,_r1486,_r1483};mov.b32 _r1487,134217728;st.global.v4.u32 [_d1697],{_r1487,_r1488,_r1489,_r1490};bra.uni _L317;_L324: setp.eq.b32 _p452,_r2585,0;
+@_p452 bra _L333;ld.b32 _r1121,[_d1700+248];sub.s32 _r1122,_r1121,_r2585;ld.b64 _d840,[_d1700+240];mul.wide.u32 _d841,_r1122,32;add.s64 _d842,_d840,_d841;ld.b64 _d843,[_d842];ld.b64 _d844,[_d842+8];
+ld.v2.b32 {_r1123,_r1124},[_d842+16];ld.b32 _r1125,[_d842+24];setp.eq.b32 _p453,_r1125,0;cvt.u32.u64 _r1126,_d844;{ .reg .b32 tmp; mov.b64 {tmp,_r1127},_d844; }prmt.b32 _r1118,_r1124,0,0x123U;
+prmt.b32 _r1119,_r1127,0,0x123U;prmt.b32 _r1120,_r1126,0,0x123U;and.b32 _r1128,_r2588,16776960;selp.b32 _r1129,16,8,_p453;or.b32 _r1130,_r1129,_r1128;cvt.u32.u64 _r1131,_d843;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1132},_d843; }or.b32 _r1133,_r2586,3;prmt.b32 _r1110,_r1130,0,0x123U;prmt.b32 _r1111,_r1133,0,0x123U;shl.b32 _r1134,_r148,24;or.b32 _r1112,_r1134,1610612736;
+mov.b32 _r1113,0;st.global.v4.u32 [_d103],{_r1110,_r1111,_r1112,_r1113};prmt.b32 _r1114,_r1132,0,0x123U;prmt.b32 _r1115,_r1131,0,0x123U;prmt.b32 _r1116,_r1123,0,0x123U;
+st.global.v4.u32 [_d1683],{_r1114,_r1115,_r1116,_r1113};mov.b32 _r1117,134217728;st.global.v4.u32 [_d1684],{_r1117,_r1118,_r1119,_r1120};bra.uni _L325;_L332: ld.b64 _d1001,[_d1700+224];
+ld.b32 _r1518,[_d1700+232];ld.relaxed.gpu.global.u32 _r1505,[_d1691];ld.b32 _r1519,[_d1700+248];setp.eq.b32 _p522,_r1519,0;setp.ne.b32 _p523,_r1505,0;selp.b32 _r1520,128,0,_p522;
+selp.b32 _r1521,128,_r1520,_p523;or.b32 _r1522,_r1521,_r113;prmt.b32 _r1512,_r2603,0,0x123U;prmt.b32 _r1513,_r2602,0,0x123U;and.b32 _r1523,_r2610,16776960;or.b32 _r1524,_r1523,18;
+or.b32 _r1525,_r2611,4;prmt.b32 _r1506,_r1524,0,0x123U;prmt.b32 _r1507,_r1525,0,0x123U;shl.b32 _r1508,_r1522,24;mov.b32 _r1509,0;st.global.v4.u32 [_d94],{_r1506,_r1507,_r1508,_r1509};
+prmt.b32 _r1510,_r2606,0,0x123U;prmt.b32 _r1511,_r2605,0,0x123U;st.global.v4.u32 [_d1696],{_r1510,_r1511,_r2607,_r1509};st.global.v4.u32 [_d1697],{_r1512,_r1513,_r1509,_r1509};add.s64 _d1000,_d94,48;
+add.s64 _d1002,_d1001,_d1694;cvt.u32.u64 _r1526,_d1002;prmt.b32 _r1517,_r1526,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1527},_d1002; }prmt.b32 _r1516,_r1527,0,0x123U;prmt.b32 _r1515,_r1518,0,0x123U;
+mov.b32 _r1514,134217728;st.global.v4.u32 [_d1000],{_r1514,_r1515,_r1516,_r1517};_L317: @_p988 bra _L314;bra.uni _L334;_L314: shr.u64 _d92,_d980,32;neg.s32 _r2613,_r110;cvt.u32.u64 _r2614,_d92;
+setp.lt.u32 _p992,_r110,2;add.s32 _r2615,_r2710,32;@_p513 bra _L335;and.b32 _r1625,_r172,1;setp.ne.b32 _p532,_r1625,0;not.pred _p533,_p532;@_p533 bra _L336;bra.uni _L337;_L336: fence.acq_rel.gpu;
+bra.uni _L338;_L335: and.b64 _d1024,_d980,-4294967296;add.s64 _d96,_d1024,_d90;or.b64 _d1026,_d96,1;atom.relaxed.gpu.global.cas.b64 _d1025,[_d1700],_d96,_d1026;and.b32 _r122,_r172,1;
+setp.eq.b32 _p534,_r122,0;@_p534 bra _L339;bra.uni _L340;_L339: fence.acq_rel.gpu;bra.uni _L341;_L334: add.s32 _r2699,_r2610,256;add.s32 _r115,_r2710,1;add.s32 _r116,_r110,-2;neg.s32 _r117,_r2696;
+add.s32 _r118,_r2696,-1;add.s32 _r119,_r110,-1;mov.b32 _r2698,0;bra.uni _L342;_L343: ld.b64 _d1021,[_d1700+240];ld.b64 _d1022,[_d1021];ld.b64 _d1023,[_d1021+8];ld.v2.b32 {_r1612,_r1613},[_d1021+16];
+ld.b32 _r1614,[_d1021+24];setp.eq.b32 _p530,_r1614,0;selp.b32 _r1615,0,128,_p530;or.b32 _r1616,_r1615,_r120;cvt.u32.u64 _r1617,_d1023;{ .reg .b32 tmp; mov.b64 {tmp,_r1618},_d1023; }
+prmt.b32 _r1609,_r1613,0,0x123U;prmt.b32 _r1610,_r1618,0,0x123U;prmt.b32 _r1611,_r1617,0,0x123U;and.b32 _r1619,_r2699,16776960;selp.b32 _r1620,16,8,_p530;or.b32 _r1621,_r1620,_r1619;
+cvt.u32.u64 _r1622,_d1022;{ .reg .b32 tmp; mov.b64 {tmp,_r1623},_d1022; }or.b32 _r1624,_r2611,3;prmt.b32 _r1601,_r1621,0,0x123U;prmt.b32 _r1602,_r1624,0,0x123U;shl.b32 _r1603,_r1616,24;
+mov.b32 _r1604,0;st.global.v4.u32 [_d95],{_r1601,_r1602,_r1603,_r1604};add.s64 _d1019,_d95,16;prmt.b32 _r1605,_r1623,0,0x123U;prmt.b32 _r1606,_r1622,0,0x123U;prmt.b32 _r1607,_r1612,0,0x123U;
+st.global.v4.u32 [_d1019],{_r1605,_r1606,_r1607,_r1604};add.s64 _d1020,_d95,32;mov.b32 _r1608,134217728;st.global.v4.u32 [_d1020],{_r1608,_r1609,_r1610,_r1611};_L344: add.s32 _r2699,_r2699,256;
+add.s32 _r2698,_r2698,1;setp.ne.b32 _p531,_r119,_r2698;@_p531 bra _L342;bra.uni _L314;_L342: .pragma "nounroll";add.s32 _r1552,_r115,_r2698;setp.eq.b32 _p525,_r116,_r2698;selp.b32 _r120,8,0,_p525;
+and.b32 _r1553,_r1552,_r2612;mul.wide.u32 _d1006,_r1553,64;add.s64 _d95,_d108,_d1006;setp.eq.b32 _p526,_r118,_r2698;and.pred _p527,_p986,_p526;@_p527 bra _L343;add.s32 _r121,_r117,_r2698;
+setp.eq.b32 _p528,_r121,-2;@_p528 bra _L345;ld.b32 _r1565,[_d1700+248];add.s32 _r1566,_r121,_r1565;add.s32 _r1567,_r1566,2;ld.b64 _d1009,[_d1700+240];mul.wide.u32 _d1010,_r1567,32;
+add.s64 _d1011,_d1009,_d1010;ld.b64 _d1012,[_d1011];ld.b64 _d1013,[_d1011+8];ld.v2.b32 {_r1568,_r1569},[_d1011+16];ld.b32 _r1570,[_d1011+24];setp.eq.b32 _p529,_r1570,0;selp.b32 _r1571,0,128,_p529;
+or.b32 _r1572,_r1571,_r120;cvt.u32.u64 _r1573,_d1013;{ .reg .b32 tmp; mov.b64 {tmp,_r1574},_d1013; }prmt.b32 _r1562,_r1569,0,0x123U;prmt.b32 _r1563,_r1574,0,0x123U;prmt.b32 _r1564,_r1573,0,0x123U;
+and.b32 _r1575,_r2699,16776960;selp.b32 _r1576,16,8,_p529;or.b32 _r1577,_r1576,_r1575;cvt.u32.u64 _r1578,_d1012;{ .reg .b32 tmp; mov.b64 {tmp,_r1579},_d1012; }or.b32 _r1580,_r2611,3;
+prmt.b32 _r1554,_r1577,0,0x123U;prmt.b32 _r1555,_r1580,0,0x123U;shl.b32 _r1556,_r1572,24;mov.b32 _r1557,0;st.global.v4.u32 [_d95],{_r1554,_r1555,_r1556,_r1557};add.s64 _d1007,_d95,16;
+prmt.b32 _r1558,_r1579,0,0x123U;prmt.b32 _r1559,_r1578,0,0x123U;prmt.b32 _r1560,_r1568,0,0x123U;st.global.v4.u32 [_d1007],{_r1558,_r1559,_r1560,_r1557};add.s64 _d1008,_d95,32;mov.b32 _r1561,134217728;
+st.global.v4.u32 [_d1008],{_r1561,_r1562,_r1563,_r1564};bra.uni _L344;_L345: ld.b64 _d1017,[_d1700+224];ld.b32 _r1594,[_d1700+232];ld.relaxed.gpu.global.u32 _r1581,[_d1691];
+prmt.b32 _r1588,_r2603,0,0x123U;prmt.b32 _r1589,_r2602,0,0x123U;and.b32 _r1595,_r2699,16776960;or.b32 _r1596,_r1595,18;or.b32 _r1597,_r2611,4;prmt.b32 _r1582,_r1596,0,0x123U;
+prmt.b32 _r1583,_r1597,0,0x123U;shl.b32 _r1598,_r120,24;or.b32 _r1584,_r1598,-2147483648;mov.b32 _r1585,0;st.global.v4.u32 [_d95],{_r1582,_r1583,_r1584,_r1585};add.s64 _d1014,_d95,16;
+prmt.b32 _r1586,_r2606,0,0x123U;prmt.b32 _r1587,_r2605,0,0x123U;st.global.v4.u32 [_d1014],{_r1586,_r1587,_r2607,_r1585};add.s64 _d1015,_d95,32;st.global.v4.u32 [_d1015],{_r1588,_r1589,_r1585,_r1585};
+add.s64 _d1016,_d95,48;add.s64 _d1018,_d1017,_d1694;cvt.u32.u64 _r1599,_d1018;prmt.b32 _r1593,_r1599,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1600},_d1018; }prmt.b32 _r1592,_r1600,0,0x123U;
+prmt.b32 _r1591,_r1594,0,0x123U;mov.b32 _r1590,134217728;st.global.v4.u32 [_d1016],{_r1590,_r1591,_r1592,_r1593};bra.uni _L344;_L337: fence.acq_rel.sys;bra.uni _L338;_L340: fence.acq_rel.sys;_L341:
+setp.ne.b64 _p535,_d1025,_d96;@_p535 bra _L338;and.b32 _r1635,_r2613,31;mov.b32 _r1636,-1;shr.u32 _r1637,_r1636,_r1635;cvt.u64.u32 _d1048,_r1637;and.b32 _r1638,_r2614,31;shl.b64 _d1049,_d1048,_r1638;
+shr.u64 _d1054,_d1049,32;and.b32 _r1639,_r2612,_r2710;shr.u32 _r1640,_r1639,5;mul.wide.u32 _d1050,_r1640,8;add.s64 _d1046,_d109,_d1050;and.b64 _d1047,_d1049,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d1045,[_d1046],_d1047;setp.eq.b64 _p540,_d1054,0;or.pred _p541,_p992,_p540;@_p541 bra _L346;and.b32 _r1641,_r2615,_r2612;shr.u32 _r1642,_r1641,5;
+mul.wide.u32 _d1051,_r1642,8;add.s64 _d1053,_d109,_d1051;atom.relaxed.gpu.global.xor.b64 _d1052,[_d1053],_d1054;_L346: { .reg .b32 tmp; mov.b64 {tmp,_r1644},_d96; }and.b32 _r1645,_r1644,65535;
+prmt.b32 _r1643,_r1645,0,0x123U;st.relaxed.sys.global.u32 [_d110],_r1643;setp.eq.b64 _p542,_d111,0;@_p542 bra _L347;@_p534 bra _L348;bra.uni _L349;_L348: fence.acq_rel.gpu;bra.uni _L350;_L338:
+and.b32 _r1626,_r2613,31;mov.b32 _r1627,-1;shr.u32 _r1628,_r1627,_r1626;cvt.u64.u32 _d1030,_r1628;and.b32 _r1629,_r2614,31;shl.b64 _d97,_d1030,_r1629;shr.u64 _d1034,_d97,32;
+and.b32 _r1630,_r2612,_r2710;shr.u32 _r1631,_r1630,5;mul.wide.u32 _d1031,_r1631,8;add.s64 _d1028,_d109,_d1031;and.b64 _d1029,_d97,4294967295;atom.relaxed.gpu.global.xor.b64 _d1027,[_d1028],_d1029;
+setp.eq.b64 _p536,_d1034,0;or.pred _p537,_p992,_p536;and.b32 _r1632,_r2615,_r2612;shr.u32 _r1633,_r1632,5;mul.wide.u32 _d1032,_r1633,8;add.s64 _d1041,_d109,_d1032;mov.b32 _r2700,0;@_p537 bra _L351;
+atom.relaxed.gpu.global.xor.b64 _d1033,[_d1041],_d1034;{ .reg .b32 tmp; mov.b64 {tmp,_r2700},_d1033; }_L351: cvt.u32.u64 _r1634,_d1034;shr.u64 _d1035,_d1027,32;and.b64 _d1036,_d1035,_d97;
+setp.ne.b64 _p538,_d1036,0;@_p538 bra _L352;bra.uni _L353;_L352: shl.b64 _d1037,_d1036,32;not.b64 _d1039,_d1037;atom.relaxed.gpu.global.and.b64 _d1038,[_d1028],_d1039;_L353:
+and.b32 _r123,_r2700,_r1634;setp.eq.b32 _p539,_r123,0;mov.pred _p1017,-1;mov.b32 _r2709,_r112;mov.pred _p1011,_p1017;@_p539 bra _L313;cvt.u64.u32 _d1043,_r123;shl.b64 _d1044,_d1043,32;
+not.b64 _d1042,_d1044;atom.relaxed.gpu.global.and.b64 _d1040,[_d1041],_d1042;mov.b32 _r2709,_r112;mov.pred _p1011,_p1017;bra.uni _L313;_L330: add.s32 _r135,_r2696,-1;setp.eq.b32 _p489,_r135,0;
+@_p489 bra _L354;ld.b32 _r1304,[_d1700+248];sub.s32 _r1305,_r1304,_r135;ld.b64 _d911,[_d1700+240];mul.wide.u32 _d912,_r1305,32;add.s64 _d913,_d911,_d912;ld.b64 _d914,[_d913];ld.b64 _d915,[_d913+8];
+ld.v2.b32 {_r1306,_r1307},[_d913+16];ld.b32 _r1308,[_d913+24];setp.eq.b32 _p490,_r1308,0;cvt.u32.u64 _r1309,_d915;{ .reg .b32 tmp; mov.b64 {tmp,_r1310},_d915; }prmt.b32 _r1301,_r1307,0,0x123U;
+prmt.b32 _r1302,_r1310,0,0x123U;prmt.b32 _r1303,_r1309,0,0x123U;and.b32 _r1311,_r2594,16776960;selp.b32 _r1312,16,8,_p490;or.b32 _r1313,_r1312,_r1311;cvt.u32.u64 _r1314,_d914;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1315},_d914; }shl.b32 _r1316,_r171,8;or.b32 _r1317,_r1316,3;prmt.b32 _r1293,_r1313,0,0x123U;prmt.b32 _r1294,_r1317,0,0x123U;shl.b32 _r1318,_r133,24;
+or.b32 _r1295,_r1318,1610612736;mov.b32 _r1296,0;st.global.v4.u32 [_d98],{_r1293,_r1294,_r1295,_r1296};prmt.b32 _r1297,_r1315,0,0x123U;prmt.b32 _r1298,_r1314,0,0x123U;prmt.b32 _r1299,_r1306,0,0x123U;
+st.global.v4.u32 [_d1687],{_r1297,_r1298,_r1299,_r1296};mov.b32 _r1300,134217728;st.global.v4.u32 [_d1688],{_r1300,_r1301,_r1302,_r1303};bra.uni _L331;_L349: fence.acq_rel.sys;_L350:
+shr.u32 _r1646,_r1643,8;prmt.b32 _r1647,_r171,0,0x123U;shr.u32 _r1648,_r1647,8;cvt.u64.u32 _d1056,_r1648;shl.b64 _d1057,_d1056,32;cvt.u64.u32 _d1058,_r1646;or.b64 _d1055,_d1057,_d1058;
+st.mmio.relaxed.sys.global.u64 [_d111],_d1055;_L347: shl.b64 _d1061,_d89,3;not.b64 _d1062,_d1061;or.b64 _d1060,_d91,_d1062;atom.release.gpu.global.add.u64 _d1059,[_d1700],_d1060;mov.b16 _s33,1;
+mov.pred _p1011,-1;mov.b32 _r2709,_r112;mov.b16 _s34,_s33;bra.uni _L313;_L333: ld.b64 _d846,[_d1700+224];ld.b32 _r1148,[_d1700+232];ld.relaxed.gpu.global.u32 _r1135,[_d1691];
+ld.b32 _r1149,[_d1700+248];setp.eq.b32 _p454,_r1149,0;setp.ne.b32 _p455,_r1135,0;selp.b32 _r1150,128,0,_p454;selp.b32 _r1151,128,_r1150,_p455;or.b32 _r1152,_r1151,_r148;
+prmt.b32 _r1142,_r2603,0,0x123U;prmt.b32 _r1143,_r2602,0,0x123U;and.b32 _r1153,_r2588,16776960;or.b32 _r1154,_r1153,18;or.b32 _r1155,_r2586,4;prmt.b32 _r1136,_r1154,0,0x123U;
+prmt.b32 _r1137,_r1155,0,0x123U;shl.b32 _r1138,_r1152,24;mov.b32 _r1139,0;st.global.v4.u32 [_d103],{_r1136,_r1137,_r1138,_r1139};prmt.b32 _r1140,_r2606,0,0x123U;prmt.b32 _r1141,_r2605,0,0x123U;
+st.global.v4.u32 [_d1683],{_r1140,_r1141,_r2607,_r1139};st.global.v4.u32 [_d1684],{_r1142,_r1143,_r1139,_r1139};add.s64 _d845,_d103,48;add.s64 _d847,_d846,_d1694;cvt.u32.u64 _r1156,_d847;
+prmt.b32 _r1147,_r1156,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1157},_d847; }prmt.b32 _r1146,_r1157,0,0x123U;prmt.b32 _r1145,_r1148,0,0x123U;mov.b32 _r1144,134217728;
+st.global.v4.u32 [_d845],{_r1144,_r1145,_r1146,_r1147};_L325: @_p988 bra _L322;bra.uni _L355;_L322: bar.warp.sync _r2708;mov.pred _p1017,0;@_p438 bra _L356;neg.s32 _r130,_r128;and.b16 _s19,_s33,_s34;
+setp.ne.b16 _p464,_s19,0;and.b32 _r2589,_r130,31;and.b32 _r2590,_r2710,31;setp.lt.u32 _p982,_r128,2;add.s32 _r2591,_r2710,32;and.b32 _r2592,_r172,1;@_p464 bra _L357;bra.uni _L358;_L357:
+cvt.u64.u32 _d865,_r2710;shl.b64 _d866,_d865,32;cvt.u64.u32 _d105,_r128;mad.lo.s64 _d106,_d105,4294967304,_d866;or.b64 _d868,_d106,1;atom.relaxed.gpu.global.cas.b64 _d867,[_d1700],_d106,_d868;
+setp.eq.b32 _p465,_r2592,0;@_p465 bra _L359;bra.uni _L360;_L359: fence.acq_rel.gpu;bra.uni _L361;_L355: sub.s32 _r1182,_r111,_r127;mad.lo.s32 _r150,_r110,_r1182,-2;add.s32 _r1183,_r2710,_r146;
+add.s32 _r151,_r1183,1;shl.b32 _r2705,_r151,8;add.s32 _r152,_r2585,_r2697;neg.s32 _r153,_r2696;mov.b32 _r2706,0;bra.uni _L362;_L363: ld.b64 _d862,[_d1700+240];ld.b64 _d863,[_d862];
+ld.b64 _d864,[_d862+8];ld.v2.b32 {_r1242,_r1243},[_d862+16];ld.b32 _r1244,[_d862+24];setp.eq.b32 _p462,_r1244,0;selp.b32 _r1245,0,128,_p462;or.b32 _r1246,_r1245,_r154;cvt.u32.u64 _r1247,_d864;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1248},_d864; }prmt.b32 _r1239,_r1243,0,0x123U;prmt.b32 _r1240,_r1248,0,0x123U;prmt.b32 _r1241,_r1247,0,0x123U;and.b32 _r1249,_r2705,16776960;selp.b32 _r1250,16,8,_p462;
+or.b32 _r1251,_r1250,_r1249;cvt.u32.u64 _r1252,_d863;{ .reg .b32 tmp; mov.b64 {tmp,_r1253},_d863; }or.b32 _r1254,_r2586,3;prmt.b32 _r1231,_r1251,0,0x123U;prmt.b32 _r1232,_r1254,0,0x123U;
+shl.b32 _r1233,_r1246,24;mov.b32 _r1234,0;st.global.v4.u32 [_d104],{_r1231,_r1232,_r1233,_r1234};add.s64 _d860,_d104,16;prmt.b32 _r1235,_r1253,0,0x123U;prmt.b32 _r1236,_r1252,0,0x123U;
+prmt.b32 _r1237,_r1242,0,0x123U;st.global.v4.u32 [_d860],{_r1235,_r1236,_r1237,_r1234};add.s64 _d861,_d104,32;mov.b32 _r1238,134217728;st.global.v4.u32 [_d861],{_r1238,_r1239,_r1240,_r1241};_L364:
+add.s32 _r2706,_r2706,1;add.s32 _r2705,_r2705,256;setp.ne.b32 _p463,_r152,_r2706;@_p463 bra _L362;bra.uni _L322;_L362: .pragma "nounroll";add.s32 _r1184,_r151,_r2706;setp.eq.b32 _p457,_r150,_r2706;
+selp.b32 _r154,8,0,_p457;and.b32 _r1185,_r1184,_r149;mul.wide.u32 _d851,_r1185,64;add.s64 _d104,_d108,_d851;setp.eq.b32 _p458,_r2585,_r2706;and.pred _p459,_p986,_p458;@_p459 bra _L363;
+add.s32 _r155,_r153,_r2706;setp.eq.b32 _p460,_r155,-2;and.b32 _r2587,_r2705,16776960;add.s64 _d1681,_d104,16;add.s64 _d1682,_d104,32;@_p460 bra _L365;ld.b32 _r1197,[_d1700+248];
+add.s32 _r1198,_r155,_r1197;add.s32 _r1199,_r1198,2;ld.b64 _d852,[_d1700+240];mul.wide.u32 _d853,_r1199,32;add.s64 _d854,_d852,_d853;ld.b64 _d855,[_d854];ld.b64 _d856,[_d854+8];
+ld.v2.b32 {_r1200,_r1201},[_d854+16];ld.b32 _r1202,[_d854+24];setp.eq.b32 _p461,_r1202,0;selp.b32 _r1203,0,128,_p461;or.b32 _r1204,_r1203,_r154;cvt.u32.u64 _r1205,_d856;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1206},_d856; }prmt.b32 _r1194,_r1201,0,0x123U;prmt.b32 _r1195,_r1206,0,0x123U;prmt.b32 _r1196,_r1205,0,0x123U;selp.b32 _r1207,16,8,_p461;or.b32 _r1208,_r1207,_r2587;
+cvt.u32.u64 _r1209,_d855;{ .reg .b32 tmp; mov.b64 {tmp,_r1210},_d855; }or.b32 _r1211,_r2586,3;prmt.b32 _r1186,_r1208,0,0x123U;prmt.b32 _r1187,_r1211,0,0x123U;shl.b32 _r1188,_r1204,24;mov.b32 _r1189,0;
+st.global.v4.u32 [_d104],{_r1186,_r1187,_r1188,_r1189};prmt.b32 _r1190,_r1210,0,0x123U;prmt.b32 _r1191,_r1209,0,0x123U;prmt.b32 _r1192,_r1200,0,0x123U;
+st.global.v4.u32 [_d1681],{_r1190,_r1191,_r1192,_r1189};mov.b32 _r1193,134217728;st.global.v4.u32 [_d1682],{_r1193,_r1194,_r1195,_r1196};bra.uni _L364;_L365: ld.b64 _d858,[_d1700+224];
+ld.b32 _r1225,[_d1700+232];ld.relaxed.gpu.global.u32 _r1212,[_d1691];prmt.b32 _r1219,_r2603,0,0x123U;prmt.b32 _r1220,_r2602,0,0x123U;or.b32 _r1226,_r2587,18;or.b32 _r1227,_r2586,4;
+prmt.b32 _r1213,_r1226,0,0x123U;prmt.b32 _r1214,_r1227,0,0x123U;shl.b32 _r1228,_r154,24;or.b32 _r1215,_r1228,-2147483648;mov.b32 _r1216,0;st.global.v4.u32 [_d104],{_r1213,_r1214,_r1215,_r1216};
+prmt.b32 _r1217,_r2606,0,0x123U;prmt.b32 _r1218,_r2605,0,0x123U;st.global.v4.u32 [_d1681],{_r1217,_r1218,_r2607,_r1216};st.global.v4.u32 [_d1682],{_r1219,_r1220,_r1216,_r1216};add.s64 _d857,_d104,48;
+add.s64 _d859,_d858,_d1694;cvt.u32.u64 _r1229,_d859;prmt.b32 _r1224,_r1229,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1230},_d859; }prmt.b32 _r1223,_r1230,0,0x123U;prmt.b32 _r1222,_r1225,0,0x123U;
+mov.b32 _r1221,134217728;st.global.v4.u32 [_d857],{_r1221,_r1222,_r1223,_r1224};bra.uni _L364;_L358: setp.ne.b32 _p470,_r2592,0;not.pred _p471,_p470;@_p471 bra _L366;bra.uni _L367;_L366:
+fence.acq_rel.gpu;bra.uni _L368;_L360: fence.acq_rel.sys;_L361: setp.ne.b64 _p466,_d867,_d106;@_p466 bra _L368;mov.b32 _r1255,-1;shr.u32 _r1256,_r1255,_r2589;cvt.u64.u32 _d872,_r1256;
+shl.b64 _d873,_d872,_r2590;shr.u64 _d878,_d873,32;add.s32 _r1257,_r170,-1;and.b32 _r1258,_r2710,_r1257;shr.u32 _r1259,_r1258,5;mul.wide.u32 _d874,_r1259,8;add.s64 _d870,_d109,_d874;
+and.b64 _d871,_d873,4294967295;atom.relaxed.gpu.global.xor.b64 _d869,[_d870],_d871;setp.eq.b64 _p467,_d878,0;or.pred _p468,_p982,_p467;@_p468 bra _L369;and.b32 _r1260,_r2591,_r1257;
+shr.u32 _r1261,_r1260,5;mul.wide.u32 _d875,_r1261,8;add.s64 _d877,_d109,_d875;atom.relaxed.gpu.global.xor.b64 _d876,[_d877],_d878;_L369: { .reg .b32 tmp; mov.b64 {tmp,_r1263},_d106; }
+and.b32 _r1264,_r1263,65535;prmt.b32 _r1262,_r1264,0,0x123U;st.relaxed.sys.global.u32 [_d110],_r1262;setp.eq.b64 _p469,_d111,0;@_p469 bra _L370;@_p465 bra _L371;bra.uni _L372;_L371: fence.acq_rel.gpu;
+bra.uni _L373;_L354: ld.b64 _d917,[_d1700+224];ld.b32 _r1332,[_d1700+232];ld.relaxed.gpu.global.u32 _r1319,[_d1691];ld.b32 _r1333,[_d1700+248];setp.eq.b32 _p491,_r1333,0;setp.ne.b32 _p492,_r1319,0;
+selp.b32 _r1334,128,0,_p491;selp.b32 _r1335,128,_r1334,_p492;or.b32 _r1336,_r1335,_r133;prmt.b32 _r1326,_r2603,0,0x123U;prmt.b32 _r1327,_r2602,0,0x123U;and.b32 _r1337,_r2594,16776960;
+or.b32 _r1338,_r1337,18;shl.b32 _r1339,_r171,8;or.b32 _r1340,_r1339,4;prmt.b32 _r1320,_r1338,0,0x123U;prmt.b32 _r1321,_r1340,0,0x123U;shl.b32 _r1322,_r1336,24;mov.b32 _r1323,0;
+st.global.v4.u32 [_d98],{_r1320,_r1321,_r1322,_r1323};prmt.b32 _r1324,_r2606,0,0x123U;prmt.b32 _r1325,_r2605,0,0x123U;st.global.v4.u32 [_d1687],{_r1324,_r1325,_r2607,_r1323};
+st.global.v4.u32 [_d1688],{_r1326,_r1327,_r1323,_r1323};add.s64 _d916,_d98,48;add.s64 _d918,_d917,_d1694;cvt.u32.u64 _r1341,_d918;prmt.b32 _r1331,_r1341,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1342},_d918; }prmt.b32 _r1330,_r1342,0,0x123U;prmt.b32 _r1329,_r1332,0,0x123U;mov.b32 _r1328,134217728;st.global.v4.u32 [_d916],{_r1328,_r1329,_r1330,_r1331};_L331:
+@_p988 bra _L328;bra.uni _L374;_L328: mov.b32 _r2708,-1;bar.warp.sync _r2708;mov.pred _p1017,0;@_p476 bra _L375;and.b16 _s20,_s33,_s34;setp.ne.b16 _p501,_s20,0;and.b32 _r2595,_r2710,31;
+setp.eq.b32 _p983,_r125,0;add.s32 _r2596,_r2710,32;@_p501 bra _L376;bra.uni _L377;_L376: cvt.u64.u32 _d936,_r2710;shl.b64 _d937,_d936,32;cvt.u64.u32 _d100,_r125;
+mad.lo.s64 _d101,_d100,4294967304,_d937;or.b64 _d939,_d101,1;atom.relaxed.gpu.global.cas.b64 _d938,[_d1700],_d101,_d939;and.b32 _r143,_r172,1;setp.eq.b32 _p502,_r143,0;@_p502 bra _L378;bra.uni _L379;
+_L378: fence.acq_rel.gpu;bra.uni _L380;_L374: sub.s32 _r1368,32,_r124;mad.lo.s32 _r136,_r110,_r1368,-2;add.s32 _r1369,_r2710,_r131;add.s32 _r137,_r1369,1;shl.b32 _r2702,_r137,8;
+add.s32 _r140,_r2696,-1;add.s32 _r138,_r140,_r2697;neg.s32 _r139,_r2696;mov.b32 _r2703,0;bra.uni _L381;_L382: ld.b64 _d933,[_d1700+240];ld.b64 _d934,[_d933];ld.b64 _d935,[_d933+8];
+ld.v2.b32 {_r1430,_r1431},[_d933+16];ld.b32 _r1432,[_d933+24];setp.eq.b32 _p499,_r1432,0;selp.b32 _r1433,0,128,_p499;or.b32 _r1434,_r1433,_r141;cvt.u32.u64 _r1435,_d935;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1436},_d935; }prmt.b32 _r1427,_r1431,0,0x123U;prmt.b32 _r1428,_r1436,0,0x123U;prmt.b32 _r1429,_r1435,0,0x123U;and.b32 _r1437,_r2702,16776960;selp.b32 _r1438,16,8,_p499;
+or.b32 _r1439,_r1438,_r1437;cvt.u32.u64 _r1440,_d934;{ .reg .b32 tmp; mov.b64 {tmp,_r1441},_d934; }shl.b32 _r1442,_r171,8;or.b32 _r1443,_r1442,3;prmt.b32 _r1419,_r1439,0,0x123U;
+prmt.b32 _r1420,_r1443,0,0x123U;shl.b32 _r1421,_r1434,24;mov.b32 _r1422,0;st.global.v4.u32 [_d99],{_r1419,_r1420,_r1421,_r1422};add.s64 _d931,_d99,16;prmt.b32 _r1423,_r1441,0,0x123U;
+prmt.b32 _r1424,_r1440,0,0x123U;prmt.b32 _r1425,_r1430,0,0x123U;st.global.v4.u32 [_d931],{_r1423,_r1424,_r1425,_r1422};add.s64 _d932,_d99,32;mov.b32 _r1426,134217728;
+st.global.v4.u32 [_d932],{_r1426,_r1427,_r1428,_r1429};_L383: add.s32 _r2703,_r2703,1;add.s32 _r2702,_r2702,256;setp.ne.b32 _p500,_r138,_r2703;@_p500 bra _L381;bra.uni _L328;_L381: .pragma "nounroll";
+add.s32 _r1370,_r137,_r2703;setp.eq.b32 _p494,_r136,_r2703;selp.b32 _r141,8,0,_p494;and.b32 _r1371,_r1370,_r134;mul.wide.u32 _d922,_r1371,64;add.s64 _d99,_d108,_d922;setp.eq.b32 _p495,_r140,_r2703;
+and.pred _p496,_p986,_p495;@_p496 bra _L382;add.s32 _r142,_r139,_r2703;setp.eq.b32 _p497,_r142,-2;and.b32 _r2593,_r2702,16776960;add.s64 _d1685,_d99,16;add.s64 _d1686,_d99,32;@_p497 bra _L384;
+ld.b32 _r1383,[_d1700+248];add.s32 _r1384,_r142,_r1383;add.s32 _r1385,_r1384,2;ld.b64 _d923,[_d1700+240];mul.wide.u32 _d924,_r1385,32;add.s64 _d925,_d923,_d924;ld.b64 _d926,[_d925];
+ld.b64 _d927,[_d925+8];ld.v2.b32 {_r1386,_r1387},[_d925+16];ld.b32 _r1388,[_d925+24];setp.eq.b32 _p498,_r1388,0;selp.b32 _r1389,0,128,_p498;or.b32 _r1390,_r1389,_r141;cvt.u32.u64 _r1391,_d927;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1392},_d927; }prmt.b32 _r1380,_r1387,0,0x123U;prmt.b32 _r1381,_r1392,0,0x123U;prmt.b32 _r1382,_r1391,0,0x123U;selp.b32 _r1393,16,8,_p498;or.b32 _r1394,_r1393,_r2593;
+cvt.u32.u64 _r1395,_d926;{ .reg .b32 tmp; mov.b64 {tmp,_r1396},_d926; }shl.b32 _r1397,_r171,8;or.b32 _r1398,_r1397,3;prmt.b32 _r1372,_r1394,0,0x123U;prmt.b32 _r1373,_r1398,0,0x123U;
+shl.b32 _r1374,_r1390,24;mov.b32 _r1375,0;st.global.v4.u32 [_d99],{_r1372,_r1373,_r1374,_r1375};prmt.b32 _r1376,_r1396,0,0x123U;prmt.b32 _r1377,_r1395,0,0x123U;prmt.b32 _r1378,_r1386,0,0x123U;
+st.global.v4.u32 [_d1685],{_r1376,_r1377,_r1378,_r1375};mov.b32 _r1379,134217728;st.global.v4.u32 [_d1686],{_r1379,_r1380,_r1381,_r1382};bra.uni _L383;_L384: ld.b64 _d929,[_d1700+224];
+ld.b32 _r1412,[_d1700+232];ld.relaxed.gpu.global.u32 _r1399,[_d1691];prmt.b32 _r1406,_r2603,0,0x123U;prmt.b32 _r1407,_r2602,0,0x123U;or.b32 _r1413,_r2593,18;shl.b32 _r1414,_r171,8;
+or.b32 _r1415,_r1414,4;prmt.b32 _r1400,_r1413,0,0x123U;prmt.b32 _r1401,_r1415,0,0x123U;shl.b32 _r1416,_r141,24;or.b32 _r1402,_r1416,-2147483648;mov.b32 _r1403,0;
+st.global.v4.u32 [_d99],{_r1400,_r1401,_r1402,_r1403};prmt.b32 _r1404,_r2606,0,0x123U;prmt.b32 _r1405,_r2605,0,0x123U;st.global.v4.u32 [_d1685],{_r1404,_r1405,_r2607,_r1403};
+st.global.v4.u32 [_d1686],{_r1406,_r1407,_r1403,_r1403};add.s64 _d928,_d99,48;add.s64 _d930,_d929,_d1694;cvt.u32.u64 _r1417,_d930;prmt.b32 _r1411,_r1417,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1418},_d930; }prmt.b32 _r1410,_r1418,0,0x123U;prmt.b32 _r1409,_r1412,0,0x123U;mov.b32 _r1408,134217728;st.global.v4.u32 [_d928],{_r1408,_r1409,_r1410,_r1411};
+bra.uni _L383;_L377: and.b32 _r1456,_r172,1;setp.ne.b32 _p507,_r1456,0;not.pred _p508,_p507;@_p508 bra _L385;bra.uni _L386;_L385: fence.acq_rel.gpu;bra.uni _L387;_L367: fence.acq_rel.sys;_L368:
+mov.b32 _r1269,-1;shr.u32 _r1270,_r1269,_r2589;cvt.u64.u32 _d891,_r1270;shl.b64 _d107,_d891,_r2590;shr.u64 _d892,_d107,32;add.s32 _r1271,_r170,-1;and.b32 _r1272,_r2710,_r1271;shr.u32 _r1273,_r1272,5;
+mul.wide.u32 _d893,_r1273,8;add.s64 _d889,_d109,_d893;and.b64 _d890,_d107,4294967295;atom.relaxed.gpu.global.xor.b64 _d888,[_d889],_d890;setp.eq.b64 _p472,_d892,0;or.pred _p473,_p982,_p472;
+and.b32 _r1274,_r2591,_r1271;shr.u32 _r1275,_r1274,5;mul.wide.u32 _d894,_r1275,8;add.s64 _d902,_d109,_d894;mov.b32 _r2707,0;@_p473 bra _L388;atom.relaxed.gpu.global.xor.b64 _d895,[_d902],_d892;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2707},_d895; }_L388: shr.u64 _d896,_d888,32;and.b64 _d897,_d896,_d107;setp.ne.b64 _p474,_d897,0;@_p474 bra _L389;bra.uni _L390;_L389: shl.b64 _d898,_d897,32;
+not.b64 _d900,_d898;atom.relaxed.gpu.global.and.b64 _d899,[_d889],_d900;_L390: cvt.u32.u64 _r1276,_d892;and.b32 _r157,_r2707,_r1276;setp.eq.b32 _p475,_r157,0;@_p475 bra _L391;cvt.u64.u32 _d904,_r157;
+shl.b64 _d905,_d904,32;not.b64 _d903,_d905;atom.relaxed.gpu.global.and.b64 _d901,[_d902],_d903;_L391: cvt.u32.u64 _r156,_d897;or.b32 _r1277,_r157,_r156;or.b32 _r1278,_r1277,_r1096;
+setp.ne.b32 _p1017,_r1278,0;bra.uni _L356;_L379: fence.acq_rel.sys;_L380: setp.ne.b64 _p503,_d938,_d101;@_p503 bra _L387;mov.b64 _d943,4294967295;shl.b64 _d944,_d943,_r2595;shr.u64 _d949,_d944,32;
+add.s32 _r1444,_r170,-1;and.b32 _r1445,_r2710,_r1444;shr.u32 _r1446,_r1445,5;mul.wide.u32 _d945,_r1446,8;add.s64 _d941,_d109,_d945;and.b64 _d942,_d944,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d940,[_d941],_d942;setp.eq.b64 _p504,_d949,0;or.pred _p505,_p983,_p504;@_p505 bra _L392;and.b32 _r1447,_r2596,_r1444;shr.u32 _r1448,_r1447,5;
+mul.wide.u32 _d946,_r1448,8;add.s64 _d948,_d109,_d946;atom.relaxed.gpu.global.xor.b64 _d947,[_d948],_d949;_L392: { .reg .b32 tmp; mov.b64 {tmp,_r1450},_d101; }and.b32 _r1451,_r1450,65535;
+prmt.b32 _r1449,_r1451,0,0x123U;st.relaxed.sys.global.u32 [_d110],_r1449;setp.eq.b64 _p506,_d111,0;@_p506 bra _L393;@_p502 bra _L394;bra.uni _L395;_L394: fence.acq_rel.gpu;bra.uni _L396;_L386:
+fence.acq_rel.sys;_L387: mov.b64 _d962,4294967295;shl.b64 _d102,_d962,_r2595;shr.u64 _d963,_d102,32;add.s32 _r1457,_r170,-1;and.b32 _r1458,_r2710,_r1457;shr.u32 _r1459,_r1458,5;
+mul.wide.u32 _d964,_r1459,8;add.s64 _d960,_d109,_d964;and.b64 _d961,_d102,4294967295;atom.relaxed.gpu.global.xor.b64 _d959,[_d960],_d961;setp.eq.b64 _p509,_d963,0;or.pred _p510,_p983,_p509;
+and.b32 _r1460,_r2596,_r1457;shr.u32 _r1461,_r1460,5;mul.wide.u32 _d965,_r1461,8;add.s64 _d973,_d109,_d965;mov.b32 _r2704,0;@_p510 bra _L397;atom.relaxed.gpu.global.xor.b64 _d966,[_d973],_d963;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2704},_d966; }_L397: shr.u64 _d967,_d959,32;and.b64 _d968,_d967,_d102;setp.ne.b64 _p511,_d968,0;@_p511 bra _L398;bra.uni _L399;_L398: shl.b64 _d969,_d968,32;
+not.b64 _d971,_d969;atom.relaxed.gpu.global.and.b64 _d970,[_d960],_d971;_L399: cvt.u32.u64 _r1462,_d963;and.b32 _r145,_r2704,_r1462;setp.eq.b32 _p512,_r145,0;@_p512 bra _L400;cvt.u64.u32 _d975,_r145;
+shl.b64 _d976,_d975,32;not.b64 _d974,_d976;atom.relaxed.gpu.global.and.b64 _d972,[_d973],_d974;_L400: cvt.u32.u64 _r144,_d968;or.b32 _r1463,_r145,_r144;or.b32 _r1464,_r1463,_r1281;
+setp.ne.b32 _p1017,_r1464,0;bra.uni _L375;_L372: fence.acq_rel.sys;_L373: shr.u32 _r1265,_r1262,8;prmt.b32 _r1266,_r171,0,0x123U;shr.u32 _r1267,_r1266,8;cvt.u64.u32 _d880,_r1267;
+shl.b64 _d881,_d880,32;cvt.u64.u32 _d882,_r1265;or.b64 _d879,_d881,_d882;st.mmio.relaxed.sys.global.u64 [_d111],_d879;_L370: shl.b64 _d885,_d105,3;not.b64 _d886,_d885;
+mov.u32 _r1268,%%lanemask_lt; shr.u32 _r1268,_r1268,31;cvt.u64.u32 _d887,_r1268;or.b64 _d884,_d887,_d886;atom.release.gpu.global.add.u64 _d883,[_d1700],_d884;_L356: add.s32 _r1279,_r146,_r110;
+add.s32 _r2709,_r1279,_r2710;mov.pred _p1011,-1;bra.uni _L313;_L395: fence.acq_rel.sys;_L396: shr.u32 _r1452,_r1449,8;prmt.b32 _r1453,_r171,0,0x123U;shr.u32 _r1454,_r1453,8;cvt.u64.u32 _d951,_r1454;
+shl.b64 _d952,_d951,32;cvt.u64.u32 _d953,_r1452;or.b64 _d950,_d952,_d953;st.mmio.relaxed.sys.global.u64 [_d111],_d950;_L393: shl.b64 _d956,_d100,3;not.b64 _d957,_d956;
+mov.u32 _r1455,%%lanemask_lt; shr.u32 _r1455,_r1455,31;cvt.u64.u32 _d958,_r1455;or.b64 _d955,_d958,_d957;atom.release.gpu.global.add.u64 _d954,[_d1700],_d955;_L375: add.s32 _r1465,_r131,_r110;
+add.s32 _r2709,_r1465,_r2710;mov.pred _p1011,-1;_L313: mov.b32 _r2747,0;add.s64 _d1695,_d1700,536;@_p1011 bra _L401;popc.b32 _r1651,_r2708;mul.lo.s32 _r158,_r1651,_r110;mov.u32 _r1649,%%lanemask_lt;
+and.b32 _r159,_r1649,_r2708;popc.b32 _r1652,_r159;mul.lo.s32 _r160,_r1652,_r110;add.s32 _r1653,_r2710,_r160;add.s32 _r2709,_r1653,_r110;sub.s32 _r161,-2,_r160;add.s32 _r162,_r1653,1;
+shl.b32 _r163,_r162,8;add.s32 _r166,_r2696,-1;add.s32 _r164,_r166,_r2697;neg.s32 _r165,_r2696;mov.b32 _r1650,0;mov.pred _p1017,0;mov.pred _p1012,_p1017;mov.b32 _r167,_r1650;bra.uni _L402;_L403:
+bar.warp.sync _r2708;@_p543 bra _L404;_L405: add.s32 _r167,_r169,_r167;setp.eq.b32 _p750,_r167,_r158;@_p750 bra _L406;_L402: .pragma "nounroll";sub.s32 _r1654,_r158,_r167;min.u32 _r168,_r170,_r1654;
+min.u32 _r169,_r168,32;setp.eq.b32 _p543,_r159,0;mov.b32 _r2711,_r1650;@_p543 bra _L407;bra.uni _L408;_L407: setp.lt.u64 _p544,_d1737,4294967296;cvt.u32.u64 _r1655,_d1737;sub.s32 _r1656,_r2710,_r170;
+add.s32 _r1657,_r1656,_r167;add.s32 _r174,_r1657,_r169;sub.s32 _r1658,_r1655,_r174;setp.gt.s32 _p545,_r1658,-1;and.pred _p546,_p544,_p545;mov.b32 _r2711,_r1650;@_p546 bra _L408;mov.b32 _r2713,0;
+mov.b64 _d1738,100000;_L409: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d1063,[_d1700];cvt.u32.u64 _r1659,_d1063;shr.u32 _r1660,_r1659,3;setp.ne.b32 _p547,_r1660,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1661},_d1063; }sub.s32 _r1662,_r1661,_r1660;and.b32 _r1663,_r1662,31;setp.eq.b32 _p548,_r1663,0;selp.b32 _r1664,-31,0,_p548;selp.b32 _r1665,_r1664,0,_p547;
+add.s32 _r1666,_r174,_r1660;sub.s32 _r1667,_r1661,_r1666;add.s32 _r1668,_r1667,_r1665;setp.gt.s32 _p549,_r1668,-1;mov.b32 _r2726,26;@_p549 bra _L410;ld.b64 _d112,[_d1700+136];
+ld.v2.b64 {_d113,_d114},[_d1700+144];ld.v4.b32 {_r175,_r176,_r177,_r1669},[_d1700+160];mov.b64 _d1065,2;atom.release.gpu.global.or.b64 _d1064,[_d1700],_d1065;and.b64 _d1066,_d1064,2;
+setp.ne.b64 _p550,_d1066,0;@_p550 bra _L410;and.b64 _d1067,_d1064,1;setp.ne.b64 _p551,_d1067,0;not.pred _p552,_p551;@_p552 bra _L411;mov.u64 _d1739,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d1068,[_d1700];and.b64 _d1069,_d1068,1;setp.ne.b64 _p553,_d1069,0;not.pred _p554,_p553;@_p554 bra _L411;bra.uni _L412;_L411: mov.b64 _d1081,3;
+atom.acquire.gpu.global.xor.b64 _d1080,[_d1700],_d1081;{ .reg .b32 tmp; mov.b64 {tmp,_r178},_d1080; }cvt.u32.u64 _r1672,_d1080;shr.u32 _r1673,_r1672,3;sub.s32 _r179,_r178,_r1673;
+shr.u64 _d1082,_d1080,2;and.b64 _d1083,_d1082,1;setp.ne.b64 _p565,_d1083,0;setp.eq.b32 _p566,_r1673,0;or.pred _p567,_p565,_p566;mov.b32 _r2719,_r179;@_p567 bra _L413;bra.uni _L414;_L413:
+setp.eq.b32 _p598,_r2719,_r179;@_p598 bra _L415;and.b32 _r199,_r177,1;setp.eq.b32 _p599,_r199,0;@_p599 bra _L416;bra.uni _L417;_L416: fence.acq_rel.gpu;bra.uni _L418;_L419: setp.eq.b32 _p596,_r2716,0;
+@_p596 bra _L413;add.s32 _r2719,_r2716,_r2719;sub.s32 _r2717,_r2719,_r178;_L420: setp.lt.s32 _p597,_r2717,0;@_p597 bra _L414;bra.uni _L413;_L414: .pragma "nounroll";add.s32 _r181,_r175,-1;
+and.b32 _r1674,_r2719,_r181;shr.u32 _r1675,_r1674,5;mul.wide.u32 _d1100,_r1675,8;add.s64 _d1085,_d112,_d1100;ld.relaxed.gpu.global.u64 _d1084,[_d1085];add.s32 _r1676,_r2719,32;
+and.b32 _r1677,_r1676,_r181;shr.u32 _r1678,_r1677,5;mul.wide.u32 _d1101,_r1678,8;add.s64 _d1087,_d112,_d1101;ld.relaxed.gpu.global.u64 _d1086,[_d1087];add.s32 _r1679,_r2719,64;
+and.b32 _r1680,_r1679,_r181;shr.u32 _r1681,_r1680,5;mul.wide.u32 _d1102,_r1681,8;add.s64 _d1089,_d112,_d1102;ld.relaxed.gpu.global.u64 _d1088,[_d1089];add.s32 _r1682,_r2719,96;
+and.b32 _r1683,_r1682,_r181;shr.u32 _r1684,_r1683,5;mul.wide.u32 _d1103,_r1684,8;add.s64 _d1091,_d112,_d1103;ld.relaxed.gpu.global.u64 _d1090,[_d1091];add.s32 _r1685,_r2719,128;
+and.b32 _r1686,_r1685,_r181;shr.u32 _r1687,_r1686,5;mul.wide.u32 _d1104,_r1687,8;add.s64 _d1093,_d112,_d1104;ld.relaxed.gpu.global.u64 _d1092,[_d1093];add.s32 _r1688,_r2719,160;
+and.b32 _r1689,_r1688,_r181;shr.u32 _r1690,_r1689,5;mul.wide.u32 _d1105,_r1690,8;add.s64 _d1095,_d112,_d1105;ld.relaxed.gpu.global.u64 _d1094,[_d1095];add.s32 _r1691,_r2719,192;
+and.b32 _r1692,_r1691,_r181;shr.u32 _r1693,_r1692,5;mul.wide.u32 _d1106,_r1693,8;add.s64 _d1097,_d112,_d1106;ld.relaxed.gpu.global.u64 _d1096,[_d1097];add.s32 _r1694,_r2719,224;
+and.b32 _r1695,_r1694,_r181;shr.u32 _r1696,_r1695,5;mul.wide.u32 _d1107,_r1696,8;add.s64 _d1099,_d112,_d1107;ld.relaxed.gpu.global.u64 _d1098,[_d1099];cvt.u32.u64 _r1697,_d1084;max.u32 _r189,_r175,32;
+and.b32 _r1698,_r2719,_r189;setp.ne.b32 _p568,_r1698,0;selp.b32 _r1699,-1,0,_p568;xor.b32 _r1700,_r1697,_r1699;and.b32 _r1701,_r2719,31;shr.u32 _r1702,_r1700,_r1701;not.b32 _r190,_r1702;
+setp.eq.b32 _p569,_r190,0;mov.b32 _r2715,32;@_p569 bra _L421;add.s32 _r1703,_r190,-1;not.b32 _r1704,_r190;and.b32 _r1705,_r1704,_r1703;popc.b32 _r2715,_r1705;_L421: and.b32 _r188,_r2719,-32;
+add.s32 _r2719,_r2715,_r2719;sub.s32 _r1706,_r2719,_r188;add.s32 _r1707,_r1706,-32;setp.lt.s32 _p570,_r1707,0;@_p570 bra _L422;cvt.u32.u64 _r1708,_d1086;and.b32 _r1709,_r2719,_r189;
+setp.ne.b32 _p571,_r1709,0;selp.b32 _r1710,-1,0,_p571;xor.b32 _r1711,_r1708,_r1710;and.b32 _r1712,_r2719,31;shr.u32 _r1713,_r1711,_r1712;not.b32 _r192,_r1713;setp.eq.b32 _p572,_r192,0;
+mov.b32 _r2718,32;@_p572 bra _L423;add.s32 _r1714,_r192,-1;not.b32 _r1715,_r192;and.b32 _r1716,_r1715,_r1714;popc.b32 _r2718,_r1716;_L423: add.s32 _r2719,_r2718,_r2719;_L422:
+sub.s32 _r1717,_r2719,_r188;add.s32 _r1718,_r1717,-64;setp.lt.s32 _p573,_r1718,0;@_p573 bra _L424;cvt.u32.u64 _r182,_d1088;and.b32 _r1719,_r2719,_r189;setp.ne.b32 _p574,_r1719,0;
+selp.b32 _r1720,-1,0,_p574;xor.b32 _r1721,_r182,_r1720;and.b32 _r1722,_r2719,31;shr.u32 _r1723,_r1721,_r1722;not.b32 _r193,_r1723;setp.eq.b32 _p575,_r193,0;mov.b32 _r2720,32;@_p575 bra _L425;
+add.s32 _r1724,_r193,-1;not.b32 _r1725,_r193;and.b32 _r1726,_r1725,_r1724;popc.b32 _r2720,_r1726;_L425: add.s32 _r2719,_r2720,_r2719;_L424: sub.s32 _r1727,_r2719,_r188;add.s32 _r1728,_r1727,-96;
+setp.lt.s32 _p576,_r1728,0;@_p576 bra _L426;cvt.u32.u64 _r183,_d1090;and.b32 _r1729,_r2719,_r189;setp.ne.b32 _p577,_r1729,0;selp.b32 _r1730,-1,0,_p577;xor.b32 _r1731,_r183,_r1730;
+and.b32 _r1732,_r2719,31;shr.u32 _r1733,_r1731,_r1732;not.b32 _r194,_r1733;setp.eq.b32 _p578,_r194,0;mov.b32 _r2721,32;@_p578 bra _L427;add.s32 _r1734,_r194,-1;not.b32 _r1735,_r194;
+and.b32 _r1736,_r1735,_r1734;popc.b32 _r2721,_r1736;_L427: add.s32 _r2719,_r2721,_r2719;_L426: sub.s32 _r1737,_r2719,_r188;add.s32 _r1738,_r1737,-128;setp.lt.s32 _p579,_r1738,0;@_p579 bra _L428;
+cvt.u32.u64 _r184,_d1092;and.b32 _r1739,_r2719,_r189;setp.ne.b32 _p580,_r1739,0;selp.b32 _r1740,-1,0,_p580;xor.b32 _r1741,_r184,_r1740;and.b32 _r1742,_r2719,31;shr.u32 _r1743,_r1741,_r1742;
+not.b32 _r195,_r1743;setp.eq.b32 _p581,_r195,0;mov.b32 _r2722,32;@_p581 bra _L429;add.s32 _r1744,_r195,-1;not.b32 _r1745,_r195;and.b32 _r1746,_r1745,_r1744;popc.b32 _r2722,_r1746;_L429:
+add.s32 _r2719,_r2722,_r2719;_L428: sub.s32 _r1747,_r2719,_r188;add.s32 _r1748,_r1747,-160;setp.lt.s32 _p582,_r1748,0;@_p582 bra _L430;cvt.u32.u64 _r185,_d1094;and.b32 _r1749,_r2719,_r189;
+setp.ne.b32 _p583,_r1749,0;selp.b32 _r1750,-1,0,_p583;xor.b32 _r1751,_r185,_r1750;and.b32 _r1752,_r2719,31;shr.u32 _r1753,_r1751,_r1752;not.b32 _r196,_r1753;setp.eq.b32 _p584,_r196,0;
+mov.b32 _r2723,32;@_p584 bra _L431;add.s32 _r1754,_r196,-1;not.b32 _r1755,_r196;and.b32 _r1756,_r1755,_r1754;popc.b32 _r2723,_r1756;_L431: add.s32 _r2719,_r2723,_r2719;_L430:
+sub.s32 _r1757,_r2719,_r188;add.s32 _r1758,_r1757,-192;setp.lt.s32 _p585,_r1758,0;@_p585 bra _L432;cvt.u32.u64 _r186,_d1096;and.b32 _r1759,_r2719,_r189;setp.ne.b32 _p586,_r1759,0;
+selp.b32 _r1760,-1,0,_p586;xor.b32 _r1761,_r186,_r1760;and.b32 _r1762,_r2719,31;shr.u32 _r1763,_r1761,_r1762;not.b32 _r197,_r1763;setp.eq.b32 _p587,_r197,0;mov.b32 _r2724,32;@_p587 bra _L433;
+add.s32 _r1764,_r197,-1;not.b32 _r1765,_r197;and.b32 _r1766,_r1765,_r1764;popc.b32 _r2724,_r1766;_L433: add.s32 _r2719,_r2724,_r2719;_L432: sub.s32 _r1767,_r2719,_r188;add.s32 _r1768,_r1767,-224;
+setp.lt.s32 _p588,_r1768,0;@_p588 bra _L434;cvt.u32.u64 _r187,_d1098;and.b32 _r1769,_r2719,_r189;setp.ne.b32 _p589,_r1769,0;selp.b32 _r1770,-1,0,_p589;xor.b32 _r1771,_r187,_r1770;
+and.b32 _r1772,_r2719,31;shr.u32 _r1773,_r1771,_r1772;not.b32 _r198,_r1773;setp.eq.b32 _p590,_r198,0;mov.b32 _r2725,32;@_p590 bra _L435;add.s32 _r1774,_r198,-1;not.b32 _r1775,_r198;
+and.b32 _r1776,_r1775,_r1774;popc.b32 _r2725,_r1776;_L435: add.s32 _r2719,_r2725,_r2719;_L434: add.s32 _r1777,_r188,256;setp.ne.b32 _p591,_r2719,_r1777;sub.s32 _r2717,_r2719,_r178;
+setp.lt.s32 _p592,_r2717,0;and.pred _p593,_p591,_p592;@_p593 bra _L436;bra.uni _L420;_L436: and.b32 _r1778,_r2719,31;or.b32 _r1779,_r1778,32;mov.b64 _d1111,1;shl.b64 _d1110,_d1111,_r1779;
+and.b32 _r1780,_r2719,_r181;shr.u32 _r1781,_r1780,5;mul.wide.u32 _d1112,_r1781,8;add.s64 _d1109,_d112,_d1112;atom.relaxed.gpu.global.or.b64 _d1108,[_d1109],_d1110;and.b32 _r1782,_r2719,_r189;
+setp.ne.b32 _p594,_r1782,0;cvt.u32.u64 _r1783,_d1108;selp.b32 _r1784,-1,0,_p594;xor.b32 _r1785,_r1783,_r1784;shr.u32 _r1786,_r1785,_r1778;not.b32 _r191,_r1786;setp.eq.b32 _p595,_r191,0;
+mov.b32 _r2716,32;@_p595 bra _L419;add.s32 _r1787,_r191,-1;not.b32 _r1788,_r191;and.b32 _r1789,_r1788,_r1787;popc.b32 _r2716,_r1789;bra.uni _L419;_L412: mov.b32 _r2714,0;bra.uni _L437;_L438:
+ld.relaxed.gpu.global.u64 _d1075,[_d1700];and.b64 _d1076,_d1075,1;setp.ne.b64 _p558,_d1076,0;not.pred _p559,_p558;@_p559 bra _L411;_L437: .pragma "nounroll";mov.u64 _d115,%%globaltimer;
+sub.s64 _d116,_d115,_d1739;ld.b64 _d1070,[_d1700+192];ld.b64 _d1071,[_d1070];shr.u64 _d1072,_d1071,3;setp.le.u64 _p555,_d116,_d1072;@_p555 bra _L439;add.s32 _r2714,_r2714,1;setp.eq.b32 _p556,_r2714,8;
+mov.b64 _d1739,_d115;@_p556 bra _L440;_L439: setp.gt.u64 _p557,_d116,32000;@_p557 bra _L441;bra.uni _L438;_L441: shr.u64 _d1073,_d116,7;min.u64 _d1074,_d1073,4000;cvt.u32.u64 _r1670,_d1074;
+nanosleep.u32 _r1670;bra.uni _L438;_L417: fence.acq_rel.sys;_L418: and.b32 _r1791,_r2719,65535;prmt.b32 _r1790,_r1791,0,0x123U;st.relaxed.sys.global.u32 [_d113],_r1790;setp.eq.b64 _p600,_d114,0;
+@_p600 bra _L415;@_p599 bra _L442;bra.uni _L443;_L442: fence.acq_rel.gpu;bra.uni _L444;_L443: fence.acq_rel.sys;_L444: shr.u32 _r1792,_r1790,8;prmt.b32 _r1793,_r176,0,0x123U;shr.u32 _r1794,_r1793,8;
+cvt.u64.u32 _d1114,_r1794;shl.b64 _d1115,_d1114,32;cvt.u64.u32 _d1116,_r1792;or.b64 _d1113,_d1115,_d1116;st.mmio.relaxed.sys.global.u64 [_d114],_d1113;_L415: sub.s32 _r1796,_r2719,_r179;
+mul.wide.u32 _d1119,_r1796,8;not.b64 _d1120,_d1119;mov.u32 _r1795,%%lanemask_lt; shr.u32 _r1795,_r1795,31;cvt.u64.u32 _d1121,_r1795;or.b64 _d1118,_d1121,_d1120;
+atom.release.gpu.global.add.u64 _d1117,[_d1700],_d1118;_L410: mov.u64 _d1122,%%globaltimer;ld.b64 _d119,[_d1700+192];mov.b64 _d1741,0;mov.b32 _r201,1;mov.b32 _r200,0;mov.pred _p1013,0;bra.uni _L445;
+_L446: mov.u64 _d1261,%%globaltimer;shr.u64 _d1265,_d1261,18;cvt.u32.u64 _r1929,_d1265;add.s64 _d1262,_d1263,44;st.relaxed.gpu.global.u32 [_d1262],_r1929;ld.relaxed.gpu.global.u32 _r1930,[_d1263];
+add.s32 _r1931,_r1930,1;ld.b64 _d1266,[_d1263+24];add.s64 _d1264,_d1266,384;st.relaxed.sys.global.u32 [_d1264],_r1931;st.release.gpu.global.u32 [_d1263],_r1931;
+and.b64 _d1267,_d1745,-9223090561878065152;setp.eq.b64 _p695,_d1267,-9223090561878065152;selp.b32 _r201,_r1931,1,_p695;mov.b64 _d1741,0;mov.b32 _r200,0;_L445: .pragma "nounroll";
+setp.ne.b32 _p601,_r2726,26;mov.b32 _r2729,_r2726;@_p601 bra _L447;ld.acquire.gpu.global.u64 _d1744,[_d643];setp.gt.u64 _p602,_d1744,4294967295;cvt.u32.u64 _r1797,_d1744;sub.s32 _r2727,_r1797,_r174;
+setp.gt.s32 _p603,_r2727,-1;or.pred _p604,_p602,_p603;@_p604 bra _L448;ld.b32 _r1798,[_d1700+168];and.b32 _r202,_r1798,1;setp.eq.b32 _p605,_r202,0;@_p605 bra _L449;bra.uni _L450;_L449:
+ld.b64 _d120,[_d1700+176];add.s64 _d1123,_d120,60;ld.acquire.sys.global.u32 _r1802,[_d1123];prmt.b32 _r203,_r1802,0,0x123U;and.b32 _r1803,_r203,240;setp.ne.b32 _p608,_r1803,208;@_p608 bra _L451;
+add.s64 _d1128,_d120,52;ld.relaxed.sys.global.u32 _r1805,[_d1128];ld.b64 _d121,[_d1700+264];setp.eq.b64 _p610,_d121,0;@_p610 bra _L452;ld.acquire.sys.global.u32 _r1807,[_d121];
+setp.ne.b32 _p611,_r1807,0;mov.b64 _d1742,34359738368;@_p611 bra _L453;_L452: shr.u32 _r1806,_r1805,24;cvt.u16.u32 _s5,_r1806;add.s16 _s24,_s5,-18;setp.lt.u16 _p612,_s24,2;@_p612 bra _L454;
+mov.b64 _d1742,34359738368;setp.eq.b16 _p613,_s5,240;@_p613 bra _L453;setp.ne.b16 _p614,_s5,21;@_p614 bra _L455;bra.uni _L453;_L455: mov.b64 _d1742,30064771072;bra.uni _L453;_L450:
+ld.relaxed.gpu.global.u32 _r1799,[_d1695];setp.eq.b32 _p606,_r1799,0;@_p606 bra _L456;bra.uni _L457;_L456: mov.b32 _r1801,1;atom.relaxed.gpu.global.or.b32 _r1800,[_d1695],_r1801;
+setp.eq.b32 _p607,_r1800,0;@_p607 bra _L449;bra.uni _L457;_L451: add.s32 _r1804,_r203,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s21},_r1804; }cvt.u16.u64 _s22,_d1744;setp.eq.b16 _p609,_s21,_s22;
+@_p609 bra _L458;sub.s16 _s23,_s21,_s22;cvt.u64.u16 _d1124,_s23;add.s64 _d1125,_d1744,_d1124;and.b64 _d1127,_d1125,4294967295;atom.release.gpu.global.cas.b64 _d1126,[_d643],_d1744,_d1127;
+bra.uni _L458;_L454: mov.b64 _d1742,38654705664;_L453: ld.relaxed.gpu.global.u64 _d1743,[_d643];_L459: .pragma "nounroll";setp.gt.u64 _p615,_d1743,4294967295;@_p615 bra _L458;
+or.b64 _d1129,_d1743,_d1742;atom.release.gpu.global.cas.b64 _d122,[_d643],_d1743,_d1129;setp.eq.b64 _p616,_d122,_d1743;mov.b64 _d1743,_d122;@_p616 bra _L458;bra.uni _L459;_L458: @_p605 bra _L457;
+mov.b32 _r1808,0;st.relaxed.gpu.global.u32 [_d1695],_r1808;_L457: ld.acquire.gpu.global.u64 _d1744,[_d643];cvt.u32.u64 _r1809,_d1744;sub.s32 _r2727,_r1809,_r174;_L448:
+setp.lt.u64 _p617,_d1744,4294967296;setp.lt.s32 _p618,_r2727,0;mov.b32 _r2729,26;and.pred _p619,_p617,_p618;@_p619 bra _L447;{ .reg .b32 tmp; mov.b64 {tmp,_r1810},_d1744; }
+setp.gt.u64 _p620,_d1744,111669149695;selp.b32 _r204,24,_r1810,_p620;mov.b32 _r2728,7;setp.eq.b32 _p621,_r204,10;@_p621 bra _L460;setp.eq.b32 _p622,_r204,6;@_p622 bra _L460;setp.ne.b32 _p623,_r204,0;
+@_p623 bra _L461;mov.b32 _r2728,26;bra.uni _L460;_L461: mov.b32 _r2728,_r204;_L460: setp.eq.b32 _p624,_r2728,26;selp.b32 _r2729,0,_r2728,_p624;_L447: setp.eq.b32 _p625,_r2729,26;@_p625 bra _L462;
+bra.uni _L463;_L462: mov.b64 _d1745,6;mov.pred _p626,-1;not.pred _p627,_p1013;mov.pred _p1013,_p626;@_p627 bra _L464;bra.uni _L465;_L464: mov.u64 _d1130,%%globaltimer;sub.s64 _d123,_d1130,_d1122;
+setp.ge.u64 _p1013,_d123,_d1738;min.u64 _d1131,_d1738,3000;setp.gt.u64 _p628,_d1131,_d123;@_p628 bra _L466;shr.u64 _d1132,_d1130,17;cvt.u32.u64 _r1811,_d1132;or.b32 _r1815,_r1811,1;
+add.s64 _d1133,_d119,32;ld.relaxed.gpu.global.u32 _r1814,[_d1133];sub.s32 _r1812,_r1814,_r1815;setp.lt.u32 _p629,_r1812,3;@_p629 bra _L467;setp.ne.b32 _p630,_r1814,0;@_p630 bra _L468;bra.uni _L469;
+_L468: atom.relaxed.gpu.global.cas.b32 _r1813,[_d1133],_r1814,_r1815;setp.eq.b32 _p631,_r1813,_r1814;@_p631 bra _L469;bra.uni _L467;_L469: ld.b64 _d124,[_d119+24];setp.eq.b64 _p632,_d124,0;
+mov.pred _p1014,0;@_p632 bra _L470;ld.relaxed.sys.global.u32 _r1816,[_d124];setp.ne.b32 _p1014,_r1816,0;_L470: setp.eq.b32 _p633,_r1814,0;xor.pred _p634,_p633,_p1014;not.pred _p635,_p634;
+@_p635 bra _L471;selp.b32 _r1817,0,_r1815,_p1014;st.relaxed.gpu.global.u32 [_d1133],_r1817;_L471: mov.b64 _d1745,10;@_p1014 bra _L465;_L467: setp.eq.b64 _p636,_d1741,0;@_p636 bra _L472;_L473:
+setp.eq.b64 _p640,_d1741,0;@_p640 bra _L474;add.s64 _d1138,_d1741,8;ld.relaxed.gpu.global.u64 _d1137,[_d1138];add.s64 _d1141,_d1741,16;ld.relaxed.gpu.global.u64 _d1746,[_d1141];
+ld.b64 _d1139,[_d1741+24];ld.acquire.sys.global.u64 _d1142,[_d1139];and.b64 _d1140,_d1137,281474976710656;setp.ne.b64 _p641,_d1140,0;@_p641 bra _L475;setp.eq.b64 _p642,_d1142,_d1137;@_p642 bra _L474;
+bra.uni _L476;_L474: ld.b64 _d125,[_d68];setp.eq.b64 _p646,_d125,0;@_p646 bra _L466;shr.u64 _d1160,_d123,18;cvt.u32.u64 _r205,_d1160;setp.eq.b32 _p648,_r200,_r205;mov.pred _p647,0;mov.b64 _d1748,0;
+mov.pred _p1016,_p647;@_p648 bra _L477;and.b32 _r1837,_r201,1;setp.ne.b32 _p649,_r1837,0;@_p649 bra _L478;or.b32 _r1839,_r201,1;atom.acquire.gpu.global.cas.b32 _r1838,[_d125],_r201,_r1839;
+setp.ne.b32 _p650,_r1838,_r201;@_p650 bra _L478;ld.b64 _d1165,[_d125+24];add.s64 _d1161,_d1165,384;st.relaxed.sys.global.u32 [_d1161],_r1839;add.s64 _d1163,_d125,8;
+ld.relaxed.gpu.global.u64 _d1162,[_d1163];add.s64 _d1167,_d125,16;ld.relaxed.gpu.global.u64 _d1747,[_d1167];ld.b64 _d1164,[_d125+24];ld.acquire.sys.global.u64 _d1168,[_d1164];
+and.b64 _d1166,_d1162,281474976710656;setp.ne.b64 _p651,_d1166,0;@_p651 bra _L479;setp.eq.b64 _p652,_d1168,_d1162;mov.pred _p1015,0;mov.b64 _d1748,0;@_p652 bra _L480;
+st.relaxed.gpu.global.u64 [_d1167],_d1168;mov.b64 _d1747,_d1168;_L479: cvt.u32.u64 _r1840,_d1747;cvt.u32.u64 _r1841,_d1162;sub.s32 _r1842,_r1840,_r1841;and.b32 _r1843,_r1842,65535;
+min.u32 _r1844,_r1843,512;shr.u32 _r1845,_r1840,16;shr.u64 _d1169,_d1162,16;cvt.u32.u64 _r1846,_d1169;sub.s32 _r1847,_r1845,_r1846;and.b32 _r1848,_r1847,65535;min.u32 _r1849,_r1848,8;
+setp.lt.u32 _p653,_r1843,513;setp.lt.u32 _p654,_r1848,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1850},_d1747; }{ .reg .b32 tmp; mov.b64 {tmp,_r1851},_d1162; }sub.s32 _r1852,_r1850,_r1851;
+and.b32 _r1853,_r1852,65535;min.u32 _r1854,_r1853,512;cvt.u64.u32 _d1170,_r1854;shl.b64 _d1171,_d1170,32;selp.b64 _d1172,_d1171,0,_p654;selp.b64 _d1173,_d1172,0,_p653;cvt.u64.u32 _d1174,_r1844;
+add.s64 _d1175,_d1162,_d1174;and.b64 _d1176,_d1175,65535;cvt.u64.u32 _d1177,_r1849;add.s64 _d1178,_d1169,_d1177;shl.b64 _d1179,_d1178,16;and.b64 _d1180,_d1179,4294901760;or.b64 _d1181,_d1180,_d1176;
+add.s64 _d1182,_d1173,_d1162;and.b64 _d1183,_d1182,281470681743360;or.b64 _d1184,_d1181,_d1183;setp.eq.b64 _p655,_d1184,_d1747;or.b64 _d1185,_d1184,281474976710656;selp.b64 _d1748,_d1184,_d1185,_p655;
+mov.pred _p1015,-1;_L480: mov.pred _p1016,-1;mov.b32 _r200,_r205;@_p1015 bra _L477;mov.u64 _d1186,%%globaltimer;shr.u64 _d1189,_d1186,18;cvt.u32.u64 _r1855,_d1189;add.s64 _d1187,_d125,44;
+st.relaxed.gpu.global.u32 [_d1187],_r1855;ld.relaxed.gpu.global.u32 _r1856,[_d125];add.s32 _r1857,_r1856,1;ld.b64 _d1190,[_d125+24];add.s64 _d1188,_d1190,384;st.relaxed.sys.global.u32 [_d1188],_r1857;
+st.release.gpu.global.u32 [_d125],_r1857;_L478: ld.relaxed.gpu.global.u32 _r201,[_d125];mov.b32 _r200,_r205;mov.b64 _d1748,0;mov.pred _p1016,_p647;_L477: not.pred _p656,_p1016;@_p656 bra _L466;
+or.b64 _d1745,_d1748,-9223372036854775808;bra.uni _L465;_L463: cvt.u64.u32 _d1745,_r2729;_L465: setp.eq.b64 _p658,_d1741,0;@_p658 bra _L481;mov.u64 _d1193,%%globaltimer;shr.u64 _d1196,_d1193,18;
+cvt.u32.u64 _r1859,_d1196;add.s64 _d1194,_d1741,44;st.relaxed.gpu.global.u32 [_d1194],_r1859;ld.relaxed.gpu.global.u32 _r1860,[_d1741];add.s32 _r1861,_r1860,1;ld.b64 _d1197,[_d1741+24];
+add.s64 _d1195,_d1197,384;st.relaxed.sys.global.u32 [_d1195],_r1861;st.release.gpu.global.u32 [_d1741],_r1861;_L481: setp.eq.b64 _p659,_d1745,0;mov.b32 _r2742,0;@_p659 bra _L482;
+setp.gt.u64 _p660,_d1745,4611686018427387903;cvt.u32.u64 _r2608,_d1745;@_p660 bra _L483;bra.uni _L484;_L483: and.b64 _d1200,_d1745,4611686018427387904;setp.eq.b64 _p661,_d1200,0;
+add.s64 _d1201,_d119,16;selp.b64 _d1202,_d68,_d1201,_p661;ld.b64 _d1263,[_d1202];add.s64 _d1199,_d1263,8;ld.relaxed.gpu.global.u64 _d1198,[_d1199];shr.u32 _r1862,_r2608,16;shr.u64 _d1203,_d1198,16;
+cvt.u32.u64 _r206,_d1203;sub.s32 _r1863,_r1862,_r206;and.b32 _r207,_r1863,65535;setp.eq.b32 _p662,_r207,0;@_p662 bra _L485;mov.b32 _r2730,0;bra.uni _L486;_L487: add.s32 _r2730,_r2730,1;
+setp.ne.b32 _p676,_r2730,_r207;@_p676 bra _L486;bra.uni _L485;_L486: .pragma "nounroll";ld.b32 _r1872,[_d1263+4];and.b32 _r1873,_r206,65535;add.s32 _r1874,_r2730,_r1873;
+add.s32 _r1875,_r1872,2147483647;and.b32 _r1876,_r1875,_r1874;add.s32 _r1877,_r1876,_r1872;ld.b64 _d1206,[_d1263+32];mul.wide.u32 _d1207,_r1877,32;add.s64 _d1204,_d1206,_d1207;
+ld.global.v4.u32 {_r1864,_r1865,_r1866,_r1867},[_d1204];add.s64 _d1205,_d1204,16;ld.global.v4.u32 {_r1868,_r1869,_r1870,_r1871},[_d1205];cvt.u64.u32 _d1208,_r1865;shl.b64 _d1209,_d1208,32;
+cvt.u64.u32 _d1210,_r1864;or.b64 _d127,_d1209,_d1210;cvt.u64.u32 _d1211,_r1867;shl.b64 _d1212,_d1211,32;cvt.u64.u32 _d1213,_r1866;or.b64 _d128,_d1212,_d1213;neg.s32 _r1878,_r1864;
+and.b32 _r1879,_r1878,15;min.u32 _r208,_r1868,_r1879;sub.s32 _r209,_r1868,_r208;and.b32 _r2734,_r209,-16;or.b32 _r1880,_r1864,_r1866;or.b32 _r210,_r1880,_r1868;and.b32 _r1881,_r210,7;
+setp.ne.b32 _p663,_r1881,0;@_p663 bra _L488;bra.uni _L489;_L488: and.b32 _r1882,_r210,3;setp.eq.b32 _p664,_r1882,0;@_p664 bra _L490;setp.eq.b32 _p665,_r1868,_r2734;@_p665 bra _L491;
+sub.s32 _r212,_r1868,_r2734;mov.b32 _r2732,0;_L492: .pragma "nounroll";setp.lt.u32 _p666,_r2732,_r208;selp.b32 _r1884,0,_r2734,_p666;add.s32 _r1885,_r1884,_r2732;cvt.u64.u32 _d1216,_r1885;
+add.s64 _d1215,_d127,_d1216;add.s64 _d1214,_d128,_d1216;ld.global.u8 _r1883,[_d1214];st.global.u8 [_d1215],_r1883;add.s32 _r2732,_r2732,1;setp.eq.b32 _p667,_r212,_r2732;@_p667 bra _L491;bra.uni _L492;
+_L489: setp.eq.b32 _p671,_r1868,_r2734;@_p671 bra _L491;sub.s32 _r211,_r1868,_r2734;mov.b32 _r2731,0;_L493: .pragma "nounroll";setp.lt.u32 _p672,_r2731,_r208;selp.b32 _r1889,0,_r2734,_p672;
+add.s32 _r1890,_r1889,_r2731;cvt.u64.u32 _d1223,_r1890;add.s64 _d1222,_d127,_d1223;add.s64 _d1221,_d128,_d1223;ld.global.u64 _d1220,[_d1221];st.global.u64 [_d1222],_d1220;add.s32 _r2731,_r2731,8;
+setp.lt.u32 _p673,_r2731,_r211;@_p673 bra _L493;bra.uni _L491;_L490: setp.eq.b32 _p668,_r1868,_r2734;@_p668 bra _L491;sub.s32 _r213,_r1868,_r2734;mov.b32 _r2733,0;_L494: .pragma "nounroll";
+setp.lt.u32 _p669,_r2733,_r208;selp.b32 _r1887,0,_r2734,_p669;add.s32 _r1888,_r1887,_r2733;cvt.u64.u32 _d1219,_r1888;add.s64 _d1218,_d127,_d1219;add.s64 _d1217,_d128,_d1219;
+ld.global.u32 _r1886,[_d1217];st.global.u32 [_d1218],_r1886;add.s32 _r2733,_r2733,4;setp.lt.u32 _p670,_r2733,_r213;@_p670 bra _L494;_L491: setp.lt.s32 _p674,_r209,16;@_p674 bra _L487;
+cvt.u64.u32 _d1224,_r208;add.s64 _d1750,_d128,_d1224;add.s64 _d1749,_d127,_d1224;_L495: .pragma "nounroll";ld.global.v4.u32 {_r1891,_r1892,_r1893,_r1894},[_d1750];add.s64 _d1750,_d1750,16;
+st.global.v4.u32 [_d1749],{_r1891,_r1892,_r1893,_r1894};add.s64 _d1749,_d1749,16;add.s32 _r2734,_r2734,-16;setp.gt.s32 _p675,_r2734,0;@_p675 bra _L495;bra.uni _L487;_L485:
+and.b64 _d126,_d1745,4611686018427387903;mov.b32 _r1895,0;mov.b32 _r2735,_r1895;bra.uni _L496;_L497: st.global.u64 [_d130],_d129;_L498: add.s32 _r2735,_r2735,1;setp.lt.u32 _p684,_r2735,_r215;
+@_p684 bra _L496;bra.uni _L499;_L496: .pragma "nounroll";cvt.u32.u64 _r214,_d1198;sub.s32 _r1896,_r2608,_r214;and.b32 _r215,_r1896,65535;setp.ge.u32 _p677,_r2735,_r215;mov.b64 _d129,0;
+mov.b64 _d130,_d129;mov.b32 _r2736,_r1895;@_p677 bra _L500;and.b32 _r1904,_r214,65535;add.s32 _r1905,_r2735,_r1904;ld.b32 _r1906,[_d1263+4];add.s32 _r1907,_r1906,2147483647;
+and.b32 _r1908,_r1907,_r1905;ld.b64 _d1227,[_d1263+32];mul.wide.u32 _d1228,_r1908,32;add.s64 _d1225,_d1227,_d1228;ld.global.v4.u32 {_r1897,_r1898,_r1899,_r1900},[_d1225];add.s64 _d1226,_d1225,16;
+ld.global.v4.u32 {_r2736,_r1901,_r1902,_r1903},[_d1226];cvt.u64.u32 _d1229,_r1898;shl.b64 _d1230,_d1229,32;cvt.u64.u32 _d1231,_r1897;or.b64 _d130,_d1230,_d1231;cvt.u64.u32 _d1232,_r1900;
+shl.b64 _d1233,_d1232,32;cvt.u64.u32 _d1234,_r1899;or.b64 _d129,_d1233,_d1234;_L500: setp.eq.b32 _p678,_r2736,4;@_p678 bra _L501;setp.ne.b32 _p679,_r2736,8;@_p679 bra _L502;and.b64 _d1236,_d130,7;
+setp.ne.b64 _p681,_d1236,0;@_p681 bra _L502;bra.uni _L497;_L501: and.b64 _d1235,_d130,3;setp.eq.b64 _p680,_d1235,0;@_p680 bra _L503;_L502: setp.eq.b32 _p682,_r2736,0;@_p682 bra _L498;
+cvt.u64.u32 _d1751,_r2736;_L504: .pragma "nounroll";cvt.u32.u64 _r1910,_d129;st.global.u8 [_d130],_r1910;add.s64 _d130,_d130,1;shr.u64 _d129,_d129,8;add.s64 _d1751,_d1751,-1;
+setp.ne.b64 _p683,_d1751,0;@_p683 bra _L504;bra.uni _L498;_L503: cvt.u32.u64 _r1909,_d129;st.global.u32 [_d130],_r1909;bra.uni _L498;_L499: { .reg .b32 tmp; mov.b64 {tmp,_r1911},_d1745; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1912},_d1198; }sub.s32 _r1913,_r1911,_r1912;and.b32 _r2738,_r1913,65535;setp.eq.b32 _p685,_r2738,0;@_p685 bra _L505;shr.u64 _d131,_d1198,32;cvt.u32.u64 _r1914,_d131;
+and.b32 _r2737,_r1914,65535;bra.uni _L506;_L507: add.s32 _r2738,_r2738,-1;add.s32 _r2737,_r2737,1;setp.eq.b32 _p693,_r2738,0;@_p693 bra _L505;_L506: .pragma "nounroll";ld.b32 _r1923,[_d1263+4];
+shl.b32 _r1924,_r1923,1;add.s32 _r1925,_r1923,2147483647;and.b32 _r1926,_r1925,_r2737;add.s32 _r1927,_r1926,_r1924;ld.b64 _d1239,[_d1263+32];mul.wide.u32 _d1240,_r1927,32;add.s64 _d1237,_d1239,_d1240;
+ld.global.v4.u32 {_r1915,_r1916,_r1917,_r1918},[_d1237];add.s64 _d1238,_d1237,16;ld.global.v4.u32 {_r1919,_r1920,_r1921,_r1922},[_d1238];cvt.u64.u32 _d137,_r1921;and.b64 _d1250,_d137,4;
+setp.ne.b64 _p688,_d1250,0;@_p688 bra _L508;fence.acq_rel.gpu;bra.uni _L509;_L508: fence.acq_rel.sys;_L509: cvt.u64.u32 _d1241,_r1916;shl.b64 _d132,_d1241,32;cvt.u64.u32 _d133,_r1915;
+cvt.u64.u32 _d1242,_r1918;shl.b64 _d1243,_d1242,32;cvt.u64.u32 _d1244,_r1917;or.b64 _d134,_d1243,_d1244;cvt.u64.u32 _d1245,_r1920;shl.b64 _d1246,_d1245,32;cvt.u64.u32 _d1247,_r1919;
+or.b64 _d135,_d1246,_d1247;cvt.u64.u32 _d1248,_r1922;shl.b64 _d136,_d1248,32;and.b64 _d1249,_d137,3;setp.eq.b64 _p686,_d1249,1;selp.b16 _s25,1,2,_p686;setp.eq.b64 _p687,_d1249,0;
+selp.b16 _s6,0,_s25,_p687;and.b64 _d1251,_d133,4294967294;or.b64 _d138,_d132,_d1251;and.b64 _d1252,_d133,1;setp.ne.b64 _p689,_d1252,0;setp.eq.b16 _p989,_s6,2;@_p689 bra _L510;@_p989 bra _L511;
+setp.eq.b16 _p691,_s6,1;@_p691 bra _L512;bra.uni _L513;_L512: atom.relaxed.sys.global.add.u64 _d1752,[_d138],_d134;bra.uni _L514;_L510: @_p989 bra _L515;setp.eq.b16 _p690,_s6,1;@_p690 bra _L516;
+bra.uni _L517;_L516: atom.relaxed.gpu.global.add.u64 _d1752,[_d138],_d134;bra.uni _L514;_L511: atom.relaxed.sys.global.cas.b64 _d1752,[_d138],_d135,_d134;bra.uni _L514;_L515:
+atom.relaxed.gpu.global.cas.b64 _d1752,[_d138],_d135,_d134;bra.uni _L514;_L513: st.relaxed.sys.global.u64 [_d138],_d134;mov.b64 _d1752,0;bra.uni _L514;_L517: st.relaxed.sys.global.u64 [_d138],_d134;
+mov.b64 _d1752,0;_L514: and.b64 _d1253,_d137,4294967288;or.b64 _d1254,_d136,_d1253;setp.eq.b64 _p692,_d1254,0;@_p692 bra _L507;st.relaxed.sys.global.u64 [_d1254],_d1752;bra.uni _L507;_L505:
+mov.u64 _d1255,%%globaltimer;shr.u64 _d1257,_d1255,18;cvt.u32.u64 _r1928,_d1257;add.s64 _d1256,_d1263,40;st.relaxed.gpu.global.u32 [_d1256],_r1928;st.relaxed.gpu.global.u64 [_d1199],_d126;
+and.b64 _d1258,_d1745,281474976710656;setp.ne.b64 _p694,_d1258,0;@_p694 bra _L446;fence.acq_rel.sys;ld.b64 _d1260,[_d1263+24];add.s64 _d1259,_d1260,256;st.relaxed.sys.global.u64 [_d1259],_d126;
+bra.uni _L446;_L466: setp.gt.u64 _p657,_d123,32000;@_p657 bra _L518;bra.uni _L445;_L518: shr.u64 _d1191,_d123,7;min.u64 _d1192,_d1191,4000;cvt.u32.u64 _r1858,_d1192;nanosleep.u32 _r1858;bra.uni _L445;
+_L472: ld.b64 _d1134,[_d119+16];setp.eq.b64 _p637,_d1134,0;mov.b64 _d1741,0;@_p637 bra _L473;ld.relaxed.gpu.global.u32 _r1820,[_d1134];and.b32 _r1818,_r1820,1;setp.ne.b32 _p638,_r1818,0;
+@_p638 bra _L473;or.b32 _r1821,_r1820,1;atom.acquire.gpu.global.cas.b32 _r1819,[_d1134],_r1820,_r1821;setp.ne.b32 _p639,_r1819,_r1820;@_p639 bra _L473;ld.b64 _d1136,[_d1134+24];
+add.s64 _d1135,_d1136,384;st.relaxed.sys.global.u32 [_d1135],_r1821;mov.b64 _d1741,_d1134;bra.uni _L473;_L476: st.relaxed.gpu.global.u64 [_d1141],_d1142;mov.b64 _d1746,_d1142;_L475:
+cvt.u32.u64 _r1822,_d1746;cvt.u32.u64 _r1823,_d1137;sub.s32 _r1824,_r1822,_r1823;and.b32 _r1825,_r1824,65535;min.u32 _r1826,_r1825,512;shr.u32 _r1827,_r1822,16;shr.u64 _d1143,_d1137,16;
+cvt.u32.u64 _r1828,_d1143;sub.s32 _r1829,_r1827,_r1828;and.b32 _r1830,_r1829,65535;min.u32 _r1831,_r1830,8;setp.lt.u32 _p643,_r1825,513;setp.lt.u32 _p644,_r1830,9;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1832},_d1746; }{ .reg .b32 tmp; mov.b64 {tmp,_r1833},_d1137; }sub.s32 _r1834,_r1832,_r1833;and.b32 _r1835,_r1834,65535;min.u32 _r1836,_r1835,512;
+cvt.u64.u32 _d1144,_r1836;shl.b64 _d1145,_d1144,32;selp.b64 _d1146,_d1145,0,_p644;selp.b64 _d1147,_d1146,0,_p643;cvt.u64.u32 _d1148,_r1826;add.s64 _d1149,_d1137,_d1148;and.b64 _d1150,_d1149,65535;
+cvt.u64.u32 _d1151,_r1831;add.s64 _d1152,_d1143,_d1151;shl.b64 _d1153,_d1152,16;and.b64 _d1154,_d1153,4294901760;or.b64 _d1155,_d1154,_d1150;add.s64 _d1156,_d1147,_d1137;
+and.b64 _d1157,_d1156,281470681743360;or.b64 _d1158,_d1155,_d1157;setp.eq.b64 _p645,_d1158,_d1746;selp.b64 _d1159,4611686018427387904,4611967493404098560,_p645;or.b64 _d1745,_d1159,_d1158;
+bra.uni _L481;_L484: setp.gt.u64 _p696,_d1745,25;selp.b32 _r2742,24,_r2608,_p696;_L482: mov.u64 _d1268,%%globaltimer;sub.s64 _d1270,_d1268,_d1122;setp.lt.u64 _p697,_d1270,50000;@_p697 bra _L519;
+atom.relaxed.gpu.global.add.u64 _d1269,[_d85],_d1270;_L519: setp.eq.b32 _p698,_r2742,0;mov.b32 _r2711,0;@_p698 bra _L520;ld.b64 _d1271,[_d1700+184];setp.eq.b64 _p699,_d1271,0;mov.b32 _r2740,0;
+mov.b32 _r2739,_r2740;@_p699 bra _L521;ld.relaxed.sys.global.u32 _r2739,[_d1271];_L521: ld.b64 _d1272,[_d1700+192];ld.b64 _d1273,[_d1272+8];setp.eq.b64 _p700,_d1273,0;@_p700 bra _L522;
+ld.relaxed.sys.global.u32 _r1932,[_d1273];shl.b32 _r1933,_r1932,4;and.b32 _r2740,_r1933,65520;_L522: ld.acquire.gpu.global.u64 _d1274,[_d643];cvt.u32.u64 _r1934,_d1274;add.s32 _r1935,_r2739,_r1934;
+shl.b32 _r1936,_r1935,17;or.b32 _r1937,_r1936,_r2740;or.b32 _r2741,_r1937,65536;xor.b32 _r1938,_r2741,_r2713;setp.gt.u32 _p701,_r1938,65535;@_p701 bra _L523;setp.gt.u32 _p702,_r1938,15;
+or.pred _p703,_p700,_p702;and.b32 _r1939,_r2713,15;selp.b32 _r1940,1,0,_p703;add.s32 _r1941,_r1939,_r1940;or.b32 _r2741,_r1941,_r2741;_L523: shr.u32 _r1942,_r2741,3;and.b32 _r1943,_r1942,1;
+setp.ne.b32 _p704,_r1943,0;setp.ne.b32 _p705,_r2742,6;or.pred _p706,_p705,_p704;ld.b64 _d139,[_d1700+192];@_p706 bra _L524;ld.b64 _d1275,[_d139];shr.u64 _d1738,_d1275,3;mov.b32 _r2713,_r2741;
+bra.uni _L409;_L440: ld.relaxed.gpu.global.u64 _d1740,[_d643];_L525: .pragma "nounroll";shr.u64 _d117,_d1740,32;setp.ne.b64 _p560,_d117,0;@_p560 bra _L526;or.b64 _d1077,_d1740,25769803776;
+atom.release.gpu.global.cas.b64 _d118,[_d643],_d1740,_d1077;setp.eq.b64 _p564,_d118,_d1740;mov.b32 _r2726,6;mov.b64 _d1740,_d118;@_p564 bra _L527;bra.uni _L525;_L526: cvt.u32.u64 _r1671,_d117;
+setp.gt.u64 _p561,_d1740,111669149695;selp.b32 _r180,24,_r1671,_p561;mov.b32 _r2726,7;setp.eq.b32 _p562,_r180,6;@_p562 bra _L527;setp.eq.b32 _p563,_r180,10;@_p563 bra _L527;mov.b32 _r2726,_r180;_L527:
+mov.b64 _d1079,4;atom.relaxed.gpu.global.or.b64 _d1078,[_d1700],_d1079;bra.uni _L410;_L404: add.s32 _r226,_r167,_r2710;and.b16 _s26,_s34,_s33;setp.ne.b16 _p733,_s26,0;setp.eq.b32 _p734,_r167,0;
+and.pred _p735,_p733,_p734;and.b32 _r2597,_r172,1;neg.s32 _r2598,_r169;add.s32 _r2599,_r170,-1;setp.lt.u32 _p984,_r168,2;@_p735 bra _L528;bra.uni _L529;_L528: cvt.u64.u32 _d1330,_r226;
+shl.b64 _d1331,_d1330,32;cvt.u64.u32 _d144,_r169;mad.lo.s64 _d145,_d144,4294967304,_d1331;or.b64 _d1333,_d145,1;atom.relaxed.gpu.global.cas.b64 _d1332,[_d1700],_d145,_d1333;setp.eq.b32 _p738,_r2597,0;
+@_p738 bra _L530;bra.uni _L531;_L530: fence.acq_rel.gpu;bra.uni _L532;_L529: setp.ne.b32 _p736,_r2597,0;not.pred _p737,_p736;@_p737 bra _L533;bra.uni _L534;_L533: fence.acq_rel.gpu;bra.uni _L535;
+_L524: ld.b64 _d1276,[_d139+96];setp.eq.b64 _p707,_d1276,0;@_p707 bra _L536;add.s64 _d1277,_d139,104;mov.b32 _r1945,1;atom.relaxed.gpu.global.add.u32 _r1944,[_d1277],_r1945;add.s32 _r216,_r1944,1;
+and.b32 _r217,_r216,15;shl.b32 _r1947,_r1945,_r217;add.s64 _d1291,_d139,108;atom.acquire.gpu.global.or.b32 _r1946,[_d1291],_r1947;and.b32 _r1948,_r1947,_r1946;setp.ne.b32 _p708,_r1948,0;
+@_p708 bra _L536;ld.b64 _d1292,[_d139+96];mul.wide.u32 _d1293,_r217,64;add.s64 _d1278,_d1292,_d1293;mov.b64 _d1279,0;st.relaxed.sys.global.u64 [_d1278],_d1279;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d1280,[_d1700];shr.u64 _d1285,_d1280,32;ld.acquire.gpu.global.u64 _d1281,[_d643];and.b64 _d1283,_d1281,4294967295;add.s64 _d1282,_d1278,40;
+st.relaxed.sys.global.u64 [_d1282],_d1283;add.s64 _d1284,_d1278,32;st.relaxed.sys.global.u64 [_d1284],_d1285;add.s64 _d1286,_d1278,24;st.relaxed.sys.global.u64 [_d1286],_d1279;
+add.s64 _d1287,_d1278,16;st.relaxed.sys.global.u64 [_d1287],_d1700;shl.b32 _r1956,_r2742,16;or.b32 _r1957,_r1956,774;mov.u32 _r1949,%%ctaid.x;mov.u32 _r1950,%%ctaid.y;mov.u32 _r1951,%%ctaid.z;
+mov.u32 _r1952,%%nctaid.y;mad.lo.s32 _r1958,_r1952,_r1951,_r1950;mov.u32 _r1953,%%nctaid.x;mad.lo.s32 _r1959,_r1958,_r1953,_r1949;cvt.u64.u32 _d1294,_r1959;shl.b64 _d1295,_d1294,32;
+cvt.u64.u32 _d1296,_r1957;or.b64 _d1289,_d1295,_d1296;add.s64 _d1288,_d1278,8;st.relaxed.sys.global.u64 [_d1288],_d1289;cvt.u64.u32 _d1290,_r216;st.release.sys.global.u64 [_d1278],_d1290;
+not.b32 _r1955,_r1947;atom.release.gpu.global.and.b32 _r1954,[_d1291],_r1955;_L536: ld.relaxed.gpu.global.u64 _d1753,[_d643];_L537: .pragma "nounroll";shr.u64 _d140,_d1753,32;
+setp.ne.b64 _p709,_d140,0;@_p709 bra _L538;cvt.u64.u32 _d1298,_r2742;shl.b64 _d1299,_d1298,32;or.b64 _d1297,_d1753,_d1299;atom.release.gpu.global.cas.b64 _d141,[_d643],_d1753,_d1297;
+setp.eq.b64 _p713,_d141,_d1753;mov.b64 _d1753,_d141;@_p713 bra _L539;bra.uni _L537;_L531: fence.acq_rel.sys;_L532: setp.ne.b64 _p739,_d1332,_d145;@_p739 bra _L535;and.b32 _r2125,_r2598,31;
+mov.b32 _r2126,-1;shr.u32 _r2127,_r2126,_r2125;cvt.u64.u32 _d1355,_r2127;and.b32 _r2128,_r2710,31;shl.b64 _d1356,_d1355,_r2128;shr.u64 _d1361,_d1356,32;and.b32 _r2129,_r2599,_r2710;
+shr.u32 _r2130,_r2129,5;mul.wide.u32 _d1357,_r2130,8;add.s64 _d1353,_d109,_d1357;and.b64 _d1354,_d1356,4294967295;atom.relaxed.gpu.global.xor.b64 _d1352,[_d1353],_d1354;setp.eq.b64 _p747,_d1361,0;
+or.pred _p748,_p984,_p747;@_p748 bra _L540;add.s32 _r2131,_r2710,32;and.b32 _r2132,_r2599,_r2131;shr.u32 _r2133,_r2132,5;mul.wide.u32 _d1358,_r2133,8;add.s64 _d1360,_d109,_d1358;
+atom.relaxed.gpu.global.xor.b64 _d1359,[_d1360],_d1361;_L540: { .reg .b32 tmp; mov.b64 {tmp,_r2135},_d145; }and.b32 _r2136,_r2135,65535;prmt.b32 _r2134,_r2136,0,0x123U;
+st.relaxed.sys.global.u32 [_d110],_r2134;setp.eq.b64 _p749,_d111,0;@_p749 bra _L541;@_p738 bra _L542;bra.uni _L543;_L542: fence.acq_rel.gpu;bra.uni _L544;_L534: fence.acq_rel.sys;_L535:
+and.b32 _r2114,_r2598,31;mov.b32 _r2115,-1;shr.u32 _r2116,_r2115,_r2114;cvt.u64.u32 _d1337,_r2116;and.b32 _r2117,_r226,31;shl.b64 _d146,_d1337,_r2117;shr.u64 _d1338,_d146,32;
+and.b32 _r2118,_r2599,_r226;shr.u32 _r2119,_r2118,5;mul.wide.u32 _d1339,_r2119,8;add.s64 _d1335,_d109,_d1339;and.b64 _d1336,_d146,4294967295;atom.relaxed.gpu.global.xor.b64 _d1334,[_d1335],_d1336;
+setp.eq.b64 _p740,_d1338,0;or.pred _p741,_p984,_p740;add.s32 _r2120,_r226,32;and.b32 _r2121,_r2599,_r2120;shr.u32 _r2122,_r2121,5;mul.wide.u32 _d1340,_r2122,8;add.s64 _d1348,_d109,_d1340;
+mov.b32 _r2745,0;@_p741 bra _L545;atom.relaxed.gpu.global.xor.b64 _d1341,[_d1348],_d1338;{ .reg .b32 tmp; mov.b64 {tmp,_r2745},_d1341; }_L545: shr.u64 _d1342,_d1334,32;and.b64 _d1343,_d1342,_d146;
+setp.ne.b64 _p742,_d1343,0;@_p742 bra _L546;bra.uni _L547;_L546: shl.b64 _d1344,_d1343,32;not.b64 _d1346,_d1344;atom.relaxed.gpu.global.and.b64 _d1345,[_d1335],_d1346;_L547: cvt.u32.u64 _r2123,_d1338;
+and.b32 _r228,_r2745,_r2123;setp.eq.b32 _p743,_r228,0;@_p743 bra _L548;cvt.u64.u32 _d1350,_r228;shl.b64 _d1351,_d1350,32;not.b64 _d1349,_d1351;atom.relaxed.gpu.global.and.b64 _d1347,[_d1348],_d1349;
+_L548: cvt.u32.u64 _r227,_d1343;or.b32 _r2124,_r228,_r227;setp.ne.b32 _p744,_r2124,0;and.b16 _s27,_s33,1;setp.ne.b16 _p745,_s27,0;or.pred _p746,_p744,_p745;or.pred _p1017,_p1017,_p746;bra.uni _L405;
+_L538: cvt.u32.u64 _r1960,_d140;setp.gt.u64 _p710,_d1753,111669149695;selp.b32 _r218,24,_r1960,_p710;mov.b32 _r2742,7;setp.eq.b32 _p711,_r218,6;@_p711 bra _L539;setp.eq.b32 _p712,_r218,10;
+@_p712 bra _L539;mov.b32 _r2742,_r218;_L539: mov.b64 _d1301,4;atom.relaxed.gpu.global.or.b64 _d1300,[_d1700],_d1301;mov.b32 _r2711,_r2742;_L520: ld.v2.b64 {_d108,_d109},[_d1700+128];
+ld.v2.b64 {_d110,_d111},[_d1700+144];ld.v4.b32 {_r170,_r171,_r172,_r1961},[_d1700+160];cvt.u64.u32 _d1737,_r174;mov.pred _p1012,-1;_L408: bar.warp.sync _r2708;setp.eq.b32 _p714,_r2708,0;
+mov.b32 _r2712,32;@_p714 bra _L549;add.s32 _r1962,_r2708,-1;not.b32 _r1963,_r2708;and.b32 _r1964,_r1963,_r1962;popc.b32 _r2712,_r1964;_L549: shfl.sync.idx.b32 _r1965,_r2711,_r2712,31,_r2708;
+setp.gt.u32 _p715,_r1965,25;selp.b32 _r173,24,_r1965,_p715;setp.eq.b32 _p716,_r173,0;@_p716 bra _L550;bra.uni _L551;_L550: sub.s32 _r1966,_r160,_r167;setp.lt.u32 _p718,_r1966,_r169;@_p718 bra _L552;
+bra.uni _L403;_L552: @_p985 bra _L403;add.s32 _r219,_r169,_r167;add.s32 _r220,_r160,_r2710;add.s32 _r1967,_r160,1;setp.eq.b32 _p719,_r1967,_r219;selp.b32 _r221,8,0,_p719;add.s32 _r222,_r170,-1;
+and.b32 _r1968,_r220,_r222;mul.wide.u32 _d1302,_r1968,64;add.s64 _d142,_d108,_d1302;and.pred _p720,_p986,_p987;shl.b32 _r2601,_r171,8;@_p720 bra _L553;bra.uni _L554;_L553: ld.b64 _d1313,[_d1700+240];
+ld.b64 _d1314,[_d1313];ld.b64 _d1315,[_d1313+8];ld.v2.b32 {_r2028,_r2029},[_d1313+16];ld.b32 _r2030,[_d1313+24];setp.eq.b32 _p725,_r2030,0;selp.b32 _r2031,0,128,_p725;or.b32 _r2032,_r2031,_r221;
+cvt.u32.u64 _r2033,_d1315;{ .reg .b32 tmp; mov.b64 {tmp,_r2034},_d1315; }prmt.b32 _r2025,_r2029,0,0x123U;prmt.b32 _r2026,_r2034,0,0x123U;prmt.b32 _r2027,_r2033,0,0x123U;shl.b32 _r2035,_r220,8;
+and.b32 _r2036,_r2035,16776960;selp.b32 _r2037,16,8,_p725;or.b32 _r2038,_r2037,_r2036;cvt.u32.u64 _r2039,_d1314;{ .reg .b32 tmp; mov.b64 {tmp,_r2040},_d1314; }or.b32 _r2041,_r2601,3;
+prmt.b32 _r2017,_r2038,0,0x123U;prmt.b32 _r2018,_r2041,0,0x123U;shl.b32 _r2019,_r2032,24;mov.b32 _r2020,0;st.global.v4.u32 [_d142],{_r2017,_r2018,_r2019,_r2020};add.s64 _d1311,_d142,16;
+prmt.b32 _r2021,_r2040,0,0x123U;prmt.b32 _r2022,_r2039,0,0x123U;prmt.b32 _r2023,_r2028,0,0x123U;st.global.v4.u32 [_d1311],{_r2021,_r2022,_r2023,_r2020};add.s64 _d1312,_d142,32;
+mov.b32 _r2024,134217728;st.global.v4.u32 [_d1312],{_r2024,_r2025,_r2026,_r2027};bra.uni _L555;_L554: setp.eq.b32 _p721,_r166,0;shl.b32 _r2600,_r220,8;add.s64 _d1689,_d142,16;add.s64 _d1690,_d142,32;
+@_p721 bra _L556;ld.b32 _r1980,[_d1700+248];sub.s32 _r1981,_r1980,_r166;ld.b64 _d1303,[_d1700+240];mul.wide.u32 _d1304,_r1981,32;add.s64 _d1305,_d1303,_d1304;ld.b64 _d1306,[_d1305];
+ld.b64 _d1307,[_d1305+8];ld.v2.b32 {_r1982,_r1983},[_d1305+16];ld.b32 _r1984,[_d1305+24];setp.eq.b32 _p722,_r1984,0;cvt.u32.u64 _r1985,_d1307;{ .reg .b32 tmp; mov.b64 {tmp,_r1986},_d1307; }
+prmt.b32 _r1977,_r1983,0,0x123U;prmt.b32 _r1978,_r1986,0,0x123U;prmt.b32 _r1979,_r1985,0,0x123U;and.b32 _r1987,_r2600,16776960;selp.b32 _r1988,16,8,_p722;or.b32 _r1989,_r1988,_r1987;
+cvt.u32.u64 _r1990,_d1306;{ .reg .b32 tmp; mov.b64 {tmp,_r1991},_d1306; }or.b32 _r1992,_r2601,3;prmt.b32 _r1969,_r1989,0,0x123U;prmt.b32 _r1970,_r1992,0,0x123U;shl.b32 _r1993,_r221,24;
+or.b32 _r1971,_r1993,1610612736;mov.b32 _r1972,0;st.global.v4.u32 [_d142],{_r1969,_r1970,_r1971,_r1972};prmt.b32 _r1973,_r1991,0,0x123U;prmt.b32 _r1974,_r1990,0,0x123U;prmt.b32 _r1975,_r1982,0,0x123U;
+st.global.v4.u32 [_d1689],{_r1973,_r1974,_r1975,_r1972};mov.b32 _r1976,134217728;st.global.v4.u32 [_d1690],{_r1976,_r1977,_r1978,_r1979};bra.uni _L555;_L556: ld.b64 _d1309,[_d1700+224];
+ld.b32 _r2007,[_d1700+232];ld.relaxed.gpu.global.u32 _r1994,[_d1691];ld.b32 _r2008,[_d1700+248];setp.eq.b32 _p723,_r2008,0;setp.ne.b32 _p724,_r1994,0;selp.b32 _r2009,128,0,_p723;
+selp.b32 _r2010,128,_r2009,_p724;or.b32 _r2011,_r2010,_r221;prmt.b32 _r2001,_r2603,0,0x123U;prmt.b32 _r2002,_r2602,0,0x123U;and.b32 _r2012,_r2600,16776960;or.b32 _r2013,_r2012,18;
+or.b32 _r2014,_r2601,4;prmt.b32 _r1995,_r2013,0,0x123U;prmt.b32 _r1996,_r2014,0,0x123U;shl.b32 _r1997,_r2011,24;mov.b32 _r1998,0;st.global.v4.u32 [_d142],{_r1995,_r1996,_r1997,_r1998};
+prmt.b32 _r1999,_r2606,0,0x123U;prmt.b32 _r2000,_r2605,0,0x123U;st.global.v4.u32 [_d1689],{_r1999,_r2000,_r2607,_r1998};st.global.v4.u32 [_d1690],{_r2001,_r2002,_r1998,_r1998};add.s64 _d1308,_d142,48;
+add.s64 _d1310,_d1309,_d1694;cvt.u32.u64 _r2015,_d1310;prmt.b32 _r2006,_r2015,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r2016},_d1310; }prmt.b32 _r2005,_r2016,0,0x123U;prmt.b32 _r2004,_r2007,0,0x123U;
+mov.b32 _r2003,134217728;st.global.v4.u32 [_d1308],{_r2003,_r2004,_r2005,_r2006};_L555: @_p988 bra _L403;add.s32 _r2042,_r161,_r167;add.s32 _r223,_r2042,_r169;mov.b32 _r2744,0;mov.b32 _r2743,_r163;
+bra.uni _L557;_L558: ld.b64 _d1327,[_d1700+240];ld.b64 _d1328,[_d1327];ld.b64 _d1329,[_d1327+8];ld.v2.b32 {_r2101,_r2102},[_d1327+16];ld.b32 _r2103,[_d1327+24];setp.eq.b32 _p731,_r2103,0;
+selp.b32 _r2104,0,128,_p731;or.b32 _r2105,_r2104,_r224;cvt.u32.u64 _r2106,_d1329;{ .reg .b32 tmp; mov.b64 {tmp,_r2107},_d1329; }prmt.b32 _r2098,_r2102,0,0x123U;prmt.b32 _r2099,_r2107,0,0x123U;
+prmt.b32 _r2100,_r2106,0,0x123U;and.b32 _r2108,_r2743,16776960;selp.b32 _r2109,16,8,_p731;or.b32 _r2110,_r2109,_r2108;cvt.u32.u64 _r2111,_d1328;{ .reg .b32 tmp; mov.b64 {tmp,_r2112},_d1328; }
+or.b32 _r2113,_r2601,3;prmt.b32 _r2090,_r2110,0,0x123U;prmt.b32 _r2091,_r2113,0,0x123U;shl.b32 _r2092,_r2105,24;mov.b32 _r2093,0;st.global.v4.u32 [_d143],{_r2090,_r2091,_r2092,_r2093};
+add.s64 _d1325,_d143,16;prmt.b32 _r2094,_r2112,0,0x123U;prmt.b32 _r2095,_r2111,0,0x123U;prmt.b32 _r2096,_r2101,0,0x123U;st.global.v4.u32 [_d1325],{_r2094,_r2095,_r2096,_r2093};add.s64 _d1326,_d143,32;
+mov.b32 _r2097,134217728;st.global.v4.u32 [_d1326],{_r2097,_r2098,_r2099,_r2100};_L559: add.s32 _r2744,_r2744,1;add.s32 _r2743,_r2743,256;setp.ne.b32 _p732,_r164,_r2744;@_p732 bra _L557;bra.uni _L403;
+_L557: .pragma "nounroll";add.s32 _r2043,_r162,_r2744;setp.eq.b32 _p726,_r223,_r2744;selp.b32 _r224,8,0,_p726;and.b32 _r2044,_r2043,_r222;mul.wide.u32 _d1316,_r2044,64;add.s64 _d143,_d108,_d1316;
+setp.eq.b32 _p727,_r166,_r2744;and.pred _p728,_p986,_p727;@_p728 bra _L558;add.s32 _r225,_r165,_r2744;setp.eq.b32 _p729,_r225,-2;and.b32 _r2604,_r2743,16776960;add.s64 _d1692,_d143,16;
+add.s64 _d1693,_d143,32;@_p729 bra _L560;ld.b32 _r2056,[_d1700+248];add.s32 _r2057,_r225,_r2056;add.s32 _r2058,_r2057,2;ld.b64 _d1317,[_d1700+240];mul.wide.u32 _d1318,_r2058,32;
+add.s64 _d1319,_d1317,_d1318;ld.b64 _d1320,[_d1319];ld.b64 _d1321,[_d1319+8];ld.v2.b32 {_r2059,_r2060},[_d1319+16];ld.b32 _r2061,[_d1319+24];setp.eq.b32 _p730,_r2061,0;selp.b32 _r2062,0,128,_p730;
+or.b32 _r2063,_r2062,_r224;cvt.u32.u64 _r2064,_d1321;{ .reg .b32 tmp; mov.b64 {tmp,_r2065},_d1321; }prmt.b32 _r2053,_r2060,0,0x123U;prmt.b32 _r2054,_r2065,0,0x123U;prmt.b32 _r2055,_r2064,0,0x123U;
+selp.b32 _r2066,16,8,_p730;or.b32 _r2067,_r2066,_r2604;cvt.u32.u64 _r2068,_d1320;{ .reg .b32 tmp; mov.b64 {tmp,_r2069},_d1320; }or.b32 _r2070,_r2601,3;prmt.b32 _r2045,_r2067,0,0x123U;
+prmt.b32 _r2046,_r2070,0,0x123U;shl.b32 _r2047,_r2063,24;mov.b32 _r2048,0;st.global.v4.u32 [_d143],{_r2045,_r2046,_r2047,_r2048};prmt.b32 _r2049,_r2069,0,0x123U;prmt.b32 _r2050,_r2068,0,0x123U;
+prmt.b32 _r2051,_r2059,0,0x123U;st.global.v4.u32 [_d1692],{_r2049,_r2050,_r2051,_r2048};mov.b32 _r2052,134217728;st.global.v4.u32 [_d1693],{_r2052,_r2053,_r2054,_r2055};bra.uni _L559;_L560:
+ld.b64 _d1323,[_d1700+224];ld.b32 _r2084,[_d1700+232];ld.relaxed.gpu.global.u32 _r2071,[_d1691];prmt.b32 _r2078,_r2603,0,0x123U;prmt.b32 _r2079,_r2602,0,0x123U;or.b32 _r2085,_r2604,18;
+or.b32 _r2086,_r2601,4;prmt.b32 _r2072,_r2085,0,0x123U;prmt.b32 _r2073,_r2086,0,0x123U;shl.b32 _r2087,_r224,24;or.b32 _r2074,_r2087,-2147483648;mov.b32 _r2075,0;
+st.global.v4.u32 [_d143],{_r2072,_r2073,_r2074,_r2075};prmt.b32 _r2076,_r2606,0,0x123U;prmt.b32 _r2077,_r2605,0,0x123U;st.global.v4.u32 [_d1692],{_r2076,_r2077,_r2607,_r2075};
+st.global.v4.u32 [_d1693],{_r2078,_r2079,_r2075,_r2075};add.s64 _d1322,_d143,48;add.s64 _d1324,_d1323,_d1694;cvt.u32.u64 _r2088,_d1324;prmt.b32 _r2083,_r2088,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2089},_d1324; }prmt.b32 _r2082,_r2089,0,0x123U;prmt.b32 _r2081,_r2084,0,0x123U;mov.b32 _r2080,134217728;st.global.v4.u32 [_d1322],{_r2080,_r2081,_r2082,_r2083};
+bra.uni _L559;_L543: fence.acq_rel.sys;_L544: shr.u32 _r2137,_r2134,8;prmt.b32 _r2138,_r171,0,0x123U;shr.u32 _r2139,_r2138,8;cvt.u64.u32 _d1363,_r2139;shl.b64 _d1364,_d1363,32;
+cvt.u64.u32 _d1365,_r2137;or.b64 _d1362,_d1364,_d1365;st.mmio.relaxed.sys.global.u64 [_d111],_d1362;_L541: shl.b64 _d1368,_d144,3;not.b64 _d1369,_d1368;
+mov.u32 _r2140,%%lanemask_lt; shr.u32 _r2140,_r2140,31;cvt.u64.u32 _d1370,_r2140;or.b64 _d1367,_d1370,_d1369;atom.release.gpu.global.add.u64 _d1366,[_d1700],_d1367;bra.uni _L405;_L551:
+setp.lt.u32 _p717,_r160,_r167;selp.b32 _r2747,0,_r173,_p717;bra.uni _L401;_L406: selp.b32 _r2142,1,0,_p1012;{ .reg .pred vote; setp.ne.u32 vote,_r2142,0; vote.sync.ballot.b32 _r2141,vote,_r2708; }
+setp.eq.b32 _p751,_r2141,0;mov.b32 _r2747,0;@_p751 bra _L401;ld.b32 _r2143,[_d1700+248];setp.eq.b32 _p752,_r2143,0;@_p752 bra _L401;mov.u64 _d1754,%%globaltimer;add.s64 _d1376,_d1700,544;
+ld.relaxed.gpu.global.u32 _r2144,[_d1376];setp.eq.b32 _p753,_r2144,0;@_p753 bra _L401;mov.b32 _r2746,0;bra.uni _L561;_L562: ld.relaxed.gpu.global.u32 _r2146,[_d1376];setp.eq.b32 _p757,_r2146,0;
+mov.b32 _r2747,0;@_p757 bra _L401;_L561: .pragma "nounroll";mov.u64 _d147,%%globaltimer;sub.s64 _d148,_d147,_d1754;ld.b64 _d1371,[_d1700+192];ld.b64 _d1372,[_d1371];shr.u64 _d1373,_d1372,3;
+setp.le.u64 _p754,_d148,_d1373;@_p754 bra _L563;add.s32 _r2746,_r2746,1;setp.eq.b32 _p755,_r2746,8;mov.b32 _r2747,0;mov.b64 _d1754,_d147;@_p755 bra _L401;_L563: setp.gt.u64 _p756,_d148,32000;
+@_p756 bra _L564;bra.uni _L562;_L564: shr.u64 _d1374,_d148,7;min.u64 _d1375,_d1374,4000;cvt.u32.u64 _r2145,_d1375;nanosleep.u32 _r2145;bra.uni _L562;_L401: setp.ne.b32 _p1018,_r2747,0;
+not.pred _p758,_p1017;or.pred _p759,_p1018,_p758;selp.b32 _r2792,_r2747,_r2709,_p1018;@_p759 bra _L565;ld.b64 _d149,[_d1700+136];ld.v2.b64 {_d150,_d151},[_d1700+144];
+ld.v4.b32 {_r229,_r230,_r231,_r2147},[_d1700+160];mov.b64 _d1378,2;atom.release.gpu.global.or.b64 _d1377,[_d1700],_d1378;and.b64 _d1379,_d1377,2;setp.ne.b64 _p760,_d1379,0;mov.b32 _r2749,26;
+@_p760 bra _L566;and.b64 _d1380,_d1377,1;setp.ne.b64 _p761,_d1380,0;not.pred _p762,_p761;@_p762 bra _L567;mov.u64 _d1755,%%globaltimer;ld.relaxed.gpu.global.u64 _d1381,[_d1700];
+and.b64 _d1382,_d1381,1;setp.ne.b64 _p763,_d1382,0;not.pred _p764,_p763;@_p764 bra _L567;bra.uni _L568;_L567: mov.b64 _d1394,3;atom.acquire.gpu.global.xor.b64 _d1393,[_d1700],_d1394;
+{ .reg .b32 tmp; mov.b64 {tmp,_r232},_d1393; }cvt.u32.u64 _r2150,_d1393;shr.u32 _r2151,_r2150,3;sub.s32 _r233,_r232,_r2151;shr.u64 _d1395,_d1393,2;and.b64 _d1396,_d1395,1;setp.ne.b64 _p775,_d1396,0;
+setp.eq.b32 _p776,_r2151,0;or.pred _p777,_p775,_p776;mov.b32 _r2754,_r233;@_p777 bra _L569;bra.uni _L570;_L569: setp.eq.b32 _p808,_r2754,_r233;@_p808 bra _L571;and.b32 _r253,_r231,1;
+setp.eq.b32 _p809,_r253,0;@_p809 bra _L572;bra.uni _L573;_L572: fence.acq_rel.gpu;bra.uni _L574;_L575: setp.lt.s32 _p807,_r2752,0;@_p807 bra _L570;bra.uni _L569;_L570: .pragma "nounroll";
+add.s32 _r235,_r229,-1;and.b32 _r2152,_r2754,_r235;shr.u32 _r2153,_r2152,5;mul.wide.u32 _d1413,_r2153,8;add.s64 _d1398,_d149,_d1413;ld.relaxed.gpu.global.u64 _d1397,[_d1398];add.s32 _r2154,_r2754,32;
+and.b32 _r2155,_r2154,_r235;shr.u32 _r2156,_r2155,5;mul.wide.u32 _d1414,_r2156,8;add.s64 _d1400,_d149,_d1414;ld.relaxed.gpu.global.u64 _d1399,[_d1400];add.s32 _r2157,_r2754,64;
+and.b32 _r2158,_r2157,_r235;shr.u32 _r2159,_r2158,5;mul.wide.u32 _d1415,_r2159,8;add.s64 _d1402,_d149,_d1415;ld.relaxed.gpu.global.u64 _d1401,[_d1402];add.s32 _r2160,_r2754,96;
+and.b32 _r2161,_r2160,_r235;shr.u32 _r2162,_r2161,5;mul.wide.u32 _d1416,_r2162,8;add.s64 _d1404,_d149,_d1416;ld.relaxed.gpu.global.u64 _d1403,[_d1404];add.s32 _r2163,_r2754,128;
+and.b32 _r2164,_r2163,_r235;shr.u32 _r2165,_r2164,5;mul.wide.u32 _d1417,_r2165,8;add.s64 _d1406,_d149,_d1417;ld.relaxed.gpu.global.u64 _d1405,[_d1406];add.s32 _r2166,_r2754,160;
+and.b32 _r2167,_r2166,_r235;shr.u32 _r2168,_r2167,5;mul.wide.u32 _d1418,_r2168,8;add.s64 _d1408,_d149,_d1418;ld.relaxed.gpu.global.u64 _d1407,[_d1408];add.s32 _r2169,_r2754,192;
+and.b32 _r2170,_r2169,_r235;shr.u32 _r2171,_r2170,5;mul.wide.u32 _d1419,_r2171,8;add.s64 _d1410,_d149,_d1419;ld.relaxed.gpu.global.u64 _d1409,[_d1410];add.s32 _r2172,_r2754,224;
+and.b32 _r2173,_r2172,_r235;shr.u32 _r2174,_r2173,5;mul.wide.u32 _d1420,_r2174,8;add.s64 _d1412,_d149,_d1420;ld.relaxed.gpu.global.u64 _d1411,[_d1412];cvt.u32.u64 _r2175,_d1397;max.u32 _r243,_r229,32;
+and.b32 _r2176,_r2754,_r243;setp.ne.b32 _p778,_r2176,0;selp.b32 _r2177,-1,0,_p778;xor.b32 _r2178,_r2175,_r2177;and.b32 _r2179,_r2754,31;shr.u32 _r2180,_r2178,_r2179;not.b32 _r244,_r2180;
+setp.eq.b32 _p779,_r244,0;mov.b32 _r2750,32;@_p779 bra _L576;add.s32 _r2181,_r244,-1;not.b32 _r2182,_r244;and.b32 _r2183,_r2182,_r2181;popc.b32 _r2750,_r2183;_L576: and.b32 _r242,_r2754,-32;
+add.s32 _r2754,_r2750,_r2754;sub.s32 _r2184,_r2754,_r242;add.s32 _r2185,_r2184,-32;setp.lt.s32 _p780,_r2185,0;@_p780 bra _L577;cvt.u32.u64 _r2186,_d1399;and.b32 _r2187,_r2754,_r243;
+setp.ne.b32 _p781,_r2187,0;selp.b32 _r2188,-1,0,_p781;xor.b32 _r2189,_r2186,_r2188;and.b32 _r2190,_r2754,31;shr.u32 _r2191,_r2189,_r2190;not.b32 _r246,_r2191;setp.eq.b32 _p782,_r246,0;
+mov.b32 _r2753,32;@_p782 bra _L578;add.s32 _r2192,_r246,-1;not.b32 _r2193,_r246;and.b32 _r2194,_r2193,_r2192;popc.b32 _r2753,_r2194;_L578: add.s32 _r2754,_r2753,_r2754;_L577:
+sub.s32 _r2195,_r2754,_r242;add.s32 _r2196,_r2195,-64;setp.lt.s32 _p783,_r2196,0;@_p783 bra _L579;cvt.u32.u64 _r236,_d1401;and.b32 _r2197,_r2754,_r243;setp.ne.b32 _p784,_r2197,0;
+selp.b32 _r2198,-1,0,_p784;xor.b32 _r2199,_r236,_r2198;and.b32 _r2200,_r2754,31;shr.u32 _r2201,_r2199,_r2200;not.b32 _r247,_r2201;setp.eq.b32 _p785,_r247,0;mov.b32 _r2755,32;@_p785 bra _L580;
+add.s32 _r2202,_r247,-1;not.b32 _r2203,_r247;and.b32 _r2204,_r2203,_r2202;popc.b32 _r2755,_r2204;_L580: add.s32 _r2754,_r2755,_r2754;_L579: sub.s32 _r2205,_r2754,_r242;add.s32 _r2206,_r2205,-96;
+setp.lt.s32 _p786,_r2206,0;@_p786 bra _L581;cvt.u32.u64 _r237,_d1403;and.b32 _r2207,_r2754,_r243;setp.ne.b32 _p787,_r2207,0;selp.b32 _r2208,-1,0,_p787;xor.b32 _r2209,_r237,_r2208;
+and.b32 _r2210,_r2754,31;shr.u32 _r2211,_r2209,_r2210;not.b32 _r248,_r2211;setp.eq.b32 _p788,_r248,0;mov.b32 _r2756,32;@_p788 bra _L582;add.s32 _r2212,_r248,-1;not.b32 _r2213,_r248;
+and.b32 _r2214,_r2213,_r2212;popc.b32 _r2756,_r2214;_L582: add.s32 _r2754,_r2756,_r2754;_L581: sub.s32 _r2215,_r2754,_r242;add.s32 _r2216,_r2215,-128;setp.lt.s32 _p789,_r2216,0;@_p789 bra _L583;
+cvt.u32.u64 _r238,_d1405;and.b32 _r2217,_r2754,_r243;setp.ne.b32 _p790,_r2217,0;selp.b32 _r2218,-1,0,_p790;xor.b32 _r2219,_r238,_r2218;and.b32 _r2220,_r2754,31;shr.u32 _r2221,_r2219,_r2220;
+not.b32 _r249,_r2221;setp.eq.b32 _p791,_r249,0;mov.b32 _r2757,32;@_p791 bra _L584;add.s32 _r2222,_r249,-1;not.b32 _r2223,_r249;and.b32 _r2224,_r2223,_r2222;popc.b32 _r2757,_r2224;_L584:
+add.s32 _r2754,_r2757,_r2754;_L583: sub.s32 _r2225,_r2754,_r242;add.s32 _r2226,_r2225,-160;setp.lt.s32 _p792,_r2226,0;@_p792 bra _L585;cvt.u32.u64 _r239,_d1407;and.b32 _r2227,_r2754,_r243;
+setp.ne.b32 _p793,_r2227,0;selp.b32 _r2228,-1,0,_p793;xor.b32 _r2229,_r239,_r2228;and.b32 _r2230,_r2754,31;shr.u32 _r2231,_r2229,_r2230;not.b32 _r250,_r2231;setp.eq.b32 _p794,_r250,0;
+mov.b32 _r2758,32;@_p794 bra _L586;add.s32 _r2232,_r250,-1;not.b32 _r2233,_r250;and.b32 _r2234,_r2233,_r2232;popc.b32 _r2758,_r2234;_L586: add.s32 _r2754,_r2758,_r2754;_L585:
+sub.s32 _r2235,_r2754,_r242;add.s32 _r2236,_r2235,-192;setp.lt.s32 _p795,_r2236,0;@_p795 bra _L587;cvt.u32.u64 _r240,_d1409;and.b32 _r2237,_r2754,_r243;setp.ne.b32 _p796,_r2237,0;
+selp.b32 _r2238,-1,0,_p796;xor.b32 _r2239,_r240,_r2238;and.b32 _r2240,_r2754,31;shr.u32 _r2241,_r2239,_r2240;not.b32 _r251,_r2241;setp.eq.b32 _p797,_r251,0;mov.b32 _r2759,32;@_p797 bra _L588;
+add.s32 _r2242,_r251,-1;not.b32 _r2243,_r251;and.b32 _r2244,_r2243,_r2242;popc.b32 _r2759,_r2244;_L588: add.s32 _r2754,_r2759,_r2754;_L587: sub.s32 _r2245,_r2754,_r242;add.s32 _r2246,_r2245,-224;
+setp.lt.s32 _p798,_r2246,0;@_p798 bra _L589;cvt.u32.u64 _r241,_d1411;and.b32 _r2247,_r2754,_r243;setp.ne.b32 _p799,_r2247,0;selp.b32 _r2248,-1,0,_p799;xor.b32 _r2249,_r241,_r2248;
+and.b32 _r2250,_r2754,31;shr.u32 _r2251,_r2249,_r2250;not.b32 _r252,_r2251;setp.eq.b32 _p800,_r252,0;mov.b32 _r2760,32;@_p800 bra _L590;add.s32 _r2252,_r252,-1;not.b32 _r2253,_r252;
+and.b32 _r2254,_r2253,_r2252;popc.b32 _r2760,_r2254;_L590: add.s32 _r2754,_r2760,_r2754;_L589: add.s32 _r2255,_r242,256;setp.ne.b32 _p801,_r2754,_r2255;sub.s32 _r2752,_r2754,_r232;
+setp.lt.s32 _p802,_r2752,0;and.pred _p803,_p801,_p802;@_p803 bra _L591;bra.uni _L575;_L591: and.b32 _r2256,_r2754,31;or.b32 _r2257,_r2256,32;mov.b64 _d1424,1;shl.b64 _d1423,_d1424,_r2257;
+and.b32 _r2258,_r2754,_r235;shr.u32 _r2259,_r2258,5;mul.wide.u32 _d1425,_r2259,8;add.s64 _d1422,_d149,_d1425;atom.relaxed.gpu.global.or.b64 _d1421,[_d1422],_d1423;and.b32 _r2260,_r2754,_r243;
+setp.ne.b32 _p804,_r2260,0;cvt.u32.u64 _r2261,_d1421;selp.b32 _r2262,-1,0,_p804;xor.b32 _r2263,_r2261,_r2262;shr.u32 _r2264,_r2263,_r2256;not.b32 _r245,_r2264;setp.eq.b32 _p805,_r245,0;
+mov.b32 _r2751,32;@_p805 bra _L592;add.s32 _r2265,_r245,-1;not.b32 _r2266,_r245;and.b32 _r2267,_r2266,_r2265;popc.b32 _r2751,_r2267;_L592: setp.eq.b32 _p806,_r2751,0;@_p806 bra _L569;
+add.s32 _r2754,_r2751,_r2754;sub.s32 _r2752,_r2754,_r232;bra.uni _L575;_L568: mov.b32 _r2748,0;bra.uni _L593;_L594: ld.relaxed.gpu.global.u64 _d1388,[_d1700];and.b64 _d1389,_d1388,1;
+setp.ne.b64 _p768,_d1389,0;not.pred _p769,_p768;@_p769 bra _L567;_L593: .pragma "nounroll";mov.u64 _d152,%%globaltimer;sub.s64 _d153,_d152,_d1755;ld.b64 _d1383,[_d1700+192];ld.b64 _d1384,[_d1383];
+shr.u64 _d1385,_d1384,3;setp.le.u64 _p765,_d153,_d1385;@_p765 bra _L595;add.s32 _r2748,_r2748,1;setp.eq.b32 _p766,_r2748,8;mov.b64 _d1755,_d152;@_p766 bra _L596;_L595: setp.gt.u64 _p767,_d153,32000;
+@_p767 bra _L597;bra.uni _L594;_L597: shr.u64 _d1386,_d153,7;min.u64 _d1387,_d1386,4000;cvt.u32.u64 _r2148,_d1387;nanosleep.u32 _r2148;bra.uni _L594;_L573: fence.acq_rel.sys;_L574:
+and.b32 _r2269,_r2754,65535;prmt.b32 _r2268,_r2269,0,0x123U;st.relaxed.sys.global.u32 [_d150],_r2268;setp.eq.b64 _p810,_d151,0;@_p810 bra _L571;@_p809 bra _L598;bra.uni _L599;_L598: fence.acq_rel.gpu;
+bra.uni _L600;_L599: fence.acq_rel.sys;_L600: shr.u32 _r2270,_r2268,8;prmt.b32 _r2271,_r230,0,0x123U;shr.u32 _r2272,_r2271,8;cvt.u64.u32 _d1427,_r2272;shl.b64 _d1428,_d1427,32;
+cvt.u64.u32 _d1429,_r2270;or.b64 _d1426,_d1428,_d1429;st.mmio.relaxed.sys.global.u64 [_d151],_d1426;_L571: sub.s32 _r2274,_r2754,_r233;mul.wide.u32 _d1432,_r2274,8;not.b64 _d1433,_d1432;
+mov.u32 _r2273,%%lanemask_lt; shr.u32 _r2273,_r2273,31;cvt.u64.u32 _d1434,_r2273;or.b64 _d1431,_d1434,_d1433;atom.release.gpu.global.add.u64 _d1430,[_d1700],_d1431;_L566: setp.ne.b32 _p1018,_r2749,26;
+selp.b32 _r2792,_r2749,_r2709,_p1018;_L565: mov.b64 _d1773,0;@_p1018 bra _L227;mov.b32 _r2761,0;mov.b64 _d1757,100000;_L601: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d1435,[_d1700];
+cvt.u32.u64 _r2275,_d1435;shr.u32 _r2276,_r2275,3;setp.ne.b32 _p811,_r2276,0;{ .reg .b32 tmp; mov.b64 {tmp,_r2277},_d1435; }sub.s32 _r2278,_r2277,_r2276;and.b32 _r2279,_r2278,31;
+setp.eq.b32 _p812,_r2279,0;selp.b32 _r2280,-31,0,_p812;selp.b32 _r2281,_r2280,0,_p811;add.s32 _r2282,_r2792,_r2276;sub.s32 _r2283,_r2277,_r2282;add.s32 _r2284,_r2283,_r2281;
+setp.gt.s32 _p813,_r2284,-1;mov.b32 _r2774,26;@_p813 bra _L602;ld.b64 _d156,[_d1700+136];ld.v2.b64 {_d157,_d158},[_d1700+144];ld.v4.b32 {_r254,_r255,_r256,_r2285},[_d1700+160];mov.b64 _d1437,2;
+atom.release.gpu.global.or.b64 _d1436,[_d1700],_d1437;and.b64 _d1438,_d1436,2;setp.ne.b64 _p814,_d1438,0;@_p814 bra _L602;and.b64 _d1439,_d1436,1;setp.ne.b64 _p815,_d1439,0;not.pred _p816,_p815;
+@_p816 bra _L603;mov.u64 _d1758,%%globaltimer;ld.relaxed.gpu.global.u64 _d1440,[_d1700];and.b64 _d1441,_d1440,1;setp.ne.b64 _p817,_d1441,0;not.pred _p818,_p817;@_p818 bra _L603;bra.uni _L604;_L603:
+mov.b64 _d1453,3;atom.acquire.gpu.global.xor.b64 _d1452,[_d1700],_d1453;{ .reg .b32 tmp; mov.b64 {tmp,_r257},_d1452; }cvt.u32.u64 _r2288,_d1452;shr.u32 _r2289,_r2288,3;sub.s32 _r258,_r257,_r2289;
+shr.u64 _d1454,_d1452,2;and.b64 _d1455,_d1454,1;setp.ne.b64 _p829,_d1455,0;setp.eq.b32 _p830,_r2289,0;or.pred _p831,_p829,_p830;mov.b32 _r2767,_r258;@_p831 bra _L605;bra.uni _L606;_L605:
+setp.eq.b32 _p862,_r2767,_r258;@_p862 bra _L607;and.b32 _r278,_r256,1;setp.eq.b32 _p863,_r278,0;@_p863 bra _L608;bra.uni _L609;_L608: fence.acq_rel.gpu;bra.uni _L610;_L611: setp.eq.b32 _p860,_r2764,0;
+@_p860 bra _L605;add.s32 _r2767,_r2764,_r2767;sub.s32 _r2765,_r2767,_r257;_L612: setp.lt.s32 _p861,_r2765,0;@_p861 bra _L606;bra.uni _L605;_L606: .pragma "nounroll";add.s32 _r260,_r254,-1;
+and.b32 _r2290,_r2767,_r260;shr.u32 _r2291,_r2290,5;mul.wide.u32 _d1472,_r2291,8;add.s64 _d1457,_d156,_d1472;ld.relaxed.gpu.global.u64 _d1456,[_d1457];add.s32 _r2292,_r2767,32;
+and.b32 _r2293,_r2292,_r260;shr.u32 _r2294,_r2293,5;mul.wide.u32 _d1473,_r2294,8;add.s64 _d1459,_d156,_d1473;ld.relaxed.gpu.global.u64 _d1458,[_d1459];add.s32 _r2295,_r2767,64;
+and.b32 _r2296,_r2295,_r260;shr.u32 _r2297,_r2296,5;mul.wide.u32 _d1474,_r2297,8;add.s64 _d1461,_d156,_d1474;ld.relaxed.gpu.global.u64 _d1460,[_d1461];add.s32 _r2298,_r2767,96;
+and.b32 _r2299,_r2298,_r260;shr.u32 _r2300,_r2299,5;mul.wide.u32 _d1475,_r2300,8;add.s64 _d1463,_d156,_d1475;ld.relaxed.gpu.global.u64 _d1462,[_d1463];add.s32 _r2301,_r2767,128;
+and.b32 _r2302,_r2301,_r260;shr.u32 _r2303,_r2302,5;mul.wide.u32 _d1476,_r2303,8;add.s64 _d1465,_d156,_d1476;ld.relaxed.gpu.global.u64 _d1464,[_d1465];add.s32 _r2304,_r2767,160;
+and.b32 _r2305,_r2304,_r260;shr.u32 _r2306,_r2305,5;mul.wide.u32 _d1477,_r2306,8;add.s64 _d1467,_d156,_d1477;ld.relaxed.gpu.global.u64 _d1466,[_d1467];add.s32 _r2307,_r2767,192;
+and.b32 _r2308,_r2307,_r260;shr.u32 _r2309,_r2308,5;mul.wide.u32 _d1478,_r2309,8;add.s64 _d1469,_d156,_d1478;ld.relaxed.gpu.global.u64 _d1468,[_d1469];add.s32 _r2310,_r2767,224;
+and.b32 _r2311,_r2310,_r260;shr.u32 _r2312,_r2311,5;mul.wide.u32 _d1479,_r2312,8;add.s64 _d1471,_d156,_d1479;ld.relaxed.gpu.global.u64 _d1470,[_d1471];cvt.u32.u64 _r2313,_d1456;max.u32 _r268,_r254,32;
+and.b32 _r2314,_r2767,_r268;setp.ne.b32 _p832,_r2314,0;selp.b32 _r2315,-1,0,_p832;xor.b32 _r2316,_r2313,_r2315;and.b32 _r2317,_r2767,31;shr.u32 _r2318,_r2316,_r2317;not.b32 _r269,_r2318;
+setp.eq.b32 _p833,_r269,0;mov.b32 _r2763,32;@_p833 bra _L613;add.s32 _r2319,_r269,-1;not.b32 _r2320,_r269;and.b32 _r2321,_r2320,_r2319;popc.b32 _r2763,_r2321;_L613: and.b32 _r267,_r2767,-32;
+add.s32 _r2767,_r2763,_r2767;sub.s32 _r2322,_r2767,_r267;add.s32 _r2323,_r2322,-32;setp.lt.s32 _p834,_r2323,0;@_p834 bra _L614;cvt.u32.u64 _r2324,_d1458;and.b32 _r2325,_r2767,_r268;
+setp.ne.b32 _p835,_r2325,0;selp.b32 _r2326,-1,0,_p835;xor.b32 _r2327,_r2324,_r2326;and.b32 _r2328,_r2767,31;shr.u32 _r2329,_r2327,_r2328;not.b32 _r271,_r2329;setp.eq.b32 _p836,_r271,0;
+mov.b32 _r2766,32;@_p836 bra _L615;add.s32 _r2330,_r271,-1;not.b32 _r2331,_r271;and.b32 _r2332,_r2331,_r2330;popc.b32 _r2766,_r2332;_L615: add.s32 _r2767,_r2766,_r2767;_L614:
+sub.s32 _r2333,_r2767,_r267;add.s32 _r2334,_r2333,-64;setp.lt.s32 _p837,_r2334,0;@_p837 bra _L616;cvt.u32.u64 _r261,_d1460;and.b32 _r2335,_r2767,_r268;setp.ne.b32 _p838,_r2335,0;
+selp.b32 _r2336,-1,0,_p838;xor.b32 _r2337,_r261,_r2336;and.b32 _r2338,_r2767,31;shr.u32 _r2339,_r2337,_r2338;not.b32 _r272,_r2339;setp.eq.b32 _p839,_r272,0;mov.b32 _r2768,32;@_p839 bra _L617;
+add.s32 _r2340,_r272,-1;not.b32 _r2341,_r272;and.b32 _r2342,_r2341,_r2340;popc.b32 _r2768,_r2342;_L617: add.s32 _r2767,_r2768,_r2767;_L616: sub.s32 _r2343,_r2767,_r267;add.s32 _r2344,_r2343,-96;
+setp.lt.s32 _p840,_r2344,0;@_p840 bra _L618;cvt.u32.u64 _r262,_d1462;and.b32 _r2345,_r2767,_r268;setp.ne.b32 _p841,_r2345,0;selp.b32 _r2346,-1,0,_p841;xor.b32 _r2347,_r262,_r2346;
+and.b32 _r2348,_r2767,31;shr.u32 _r2349,_r2347,_r2348;not.b32 _r273,_r2349;setp.eq.b32 _p842,_r273,0;mov.b32 _r2769,32;@_p842 bra _L619;add.s32 _r2350,_r273,-1;not.b32 _r2351,_r273;
+and.b32 _r2352,_r2351,_r2350;popc.b32 _r2769,_r2352;_L619: add.s32 _r2767,_r2769,_r2767;_L618: sub.s32 _r2353,_r2767,_r267;add.s32 _r2354,_r2353,-128;setp.lt.s32 _p843,_r2354,0;@_p843 bra _L620;
+cvt.u32.u64 _r263,_d1464;and.b32 _r2355,_r2767,_r268;setp.ne.b32 _p844,_r2355,0;selp.b32 _r2356,-1,0,_p844;xor.b32 _r2357,_r263,_r2356;and.b32 _r2358,_r2767,31;shr.u32 _r2359,_r2357,_r2358;
+not.b32 _r274,_r2359;setp.eq.b32 _p845,_r274,0;mov.b32 _r2770,32;@_p845 bra _L621;add.s32 _r2360,_r274,-1;not.b32 _r2361,_r274;and.b32 _r2362,_r2361,_r2360;popc.b32 _r2770,_r2362;_L621:
+add.s32 _r2767,_r2770,_r2767;_L620: sub.s32 _r2363,_r2767,_r267;add.s32 _r2364,_r2363,-160;setp.lt.s32 _p846,_r2364,0;@_p846 bra _L622;cvt.u32.u64 _r264,_d1466;and.b32 _r2365,_r2767,_r268;
+setp.ne.b32 _p847,_r2365,0;selp.b32 _r2366,-1,0,_p847;xor.b32 _r2367,_r264,_r2366;and.b32 _r2368,_r2767,31;shr.u32 _r2369,_r2367,_r2368;not.b32 _r275,_r2369;setp.eq.b32 _p848,_r275,0;
+mov.b32 _r2771,32;@_p848 bra _L623;add.s32 _r2370,_r275,-1;not.b32 _r2371,_r275;and.b32 _r2372,_r2371,_r2370;popc.b32 _r2771,_r2372;_L623: add.s32 _r2767,_r2771,_r2767;_L622:
+sub.s32 _r2373,_r2767,_r267;add.s32 _r2374,_r2373,-192;setp.lt.s32 _p849,_r2374,0;@_p849 bra _L624;cvt.u32.u64 _r265,_d1468;and.b32 _r2375,_r2767,_r268;setp.ne.b32 _p850,_r2375,0;
+selp.b32 _r2376,-1,0,_p850;xor.b32 _r2377,_r265,_r2376;and.b32 _r2378,_r2767,31;shr.u32 _r2379,_r2377,_r2378;not.b32 _r276,_r2379;setp.eq.b32 _p851,_r276,0;mov.b32 _r2772,32;@_p851 bra _L625;
+add.s32 _r2380,_r276,-1;not.b32 _r2381,_r276;and.b32 _r2382,_r2381,_r2380;popc.b32 _r2772,_r2382;_L625: add.s32 _r2767,_r2772,_r2767;_L624: sub.s32 _r2383,_r2767,_r267;add.s32 _r2384,_r2383,-224;
+setp.lt.s32 _p852,_r2384,0;@_p852 bra _L626;cvt.u32.u64 _r266,_d1470;and.b32 _r2385,_r2767,_r268;setp.ne.b32 _p853,_r2385,0;selp.b32 _r2386,-1,0,_p853;xor.b32 _r2387,_r266,_r2386;
+and.b32 _r2388,_r2767,31;shr.u32 _r2389,_r2387,_r2388;not.b32 _r277,_r2389;setp.eq.b32 _p854,_r277,0;mov.b32 _r2773,32;@_p854 bra _L627;add.s32 _r2390,_r277,-1;not.b32 _r2391,_r277;
+and.b32 _r2392,_r2391,_r2390;popc.b32 _r2773,_r2392;_L627: add.s32 _r2767,_r2773,_r2767;_L626: add.s32 _r2393,_r267,256;setp.ne.b32 _p855,_r2767,_r2393;sub.s32 _r2765,_r2767,_r257;
+setp.lt.s32 _p856,_r2765,0;and.pred _p857,_p855,_p856;@_p857 bra _L628;bra.uni _L612;_L628: and.b32 _r2394,_r2767,31;or.b32 _r2395,_r2394,32;mov.b64 _d1483,1;shl.b64 _d1482,_d1483,_r2395;
+and.b32 _r2396,_r2767,_r260;shr.u32 _r2397,_r2396,5;mul.wide.u32 _d1484,_r2397,8;add.s64 _d1481,_d156,_d1484;atom.relaxed.gpu.global.or.b64 _d1480,[_d1481],_d1482;and.b32 _r2398,_r2767,_r268;
+setp.ne.b32 _p858,_r2398,0;cvt.u32.u64 _r2399,_d1480;selp.b32 _r2400,-1,0,_p858;xor.b32 _r2401,_r2399,_r2400;shr.u32 _r2402,_r2401,_r2394;not.b32 _r270,_r2402;setp.eq.b32 _p859,_r270,0;
+mov.b32 _r2764,32;@_p859 bra _L611;add.s32 _r2403,_r270,-1;not.b32 _r2404,_r270;and.b32 _r2405,_r2404,_r2403;popc.b32 _r2764,_r2405;bra.uni _L611;_L604: mov.b32 _r2762,0;bra.uni _L629;_L630:
+ld.relaxed.gpu.global.u64 _d1447,[_d1700];and.b64 _d1448,_d1447,1;setp.ne.b64 _p822,_d1448,0;not.pred _p823,_p822;@_p823 bra _L603;_L629: .pragma "nounroll";mov.u64 _d159,%%globaltimer;
+sub.s64 _d160,_d159,_d1758;ld.b64 _d1442,[_d1700+192];ld.b64 _d1443,[_d1442];shr.u64 _d1444,_d1443,3;setp.le.u64 _p819,_d160,_d1444;@_p819 bra _L631;add.s32 _r2762,_r2762,1;setp.eq.b32 _p820,_r2762,8;
+mov.b64 _d1758,_d159;@_p820 bra _L632;_L631: setp.gt.u64 _p821,_d160,32000;@_p821 bra _L633;bra.uni _L630;_L633: shr.u64 _d1445,_d160,7;min.u64 _d1446,_d1445,4000;cvt.u32.u64 _r2286,_d1446;
+nanosleep.u32 _r2286;bra.uni _L630;_L609: fence.acq_rel.sys;_L610: and.b32 _r2407,_r2767,65535;prmt.b32 _r2406,_r2407,0,0x123U;st.relaxed.sys.global.u32 [_d157],_r2406;setp.eq.b64 _p864,_d158,0;
+@_p864 bra _L607;@_p863 bra _L634;bra.uni _L635;_L634: fence.acq_rel.gpu;bra.uni _L636;_L635: fence.acq_rel.sys;_L636: shr.u32 _r2408,_r2406,8;prmt.b32 _r2409,_r255,0,0x123U;shr.u32 _r2410,_r2409,8;
+cvt.u64.u32 _d1486,_r2410;shl.b64 _d1487,_d1486,32;cvt.u64.u32 _d1488,_r2408;or.b64 _d1485,_d1487,_d1488;st.mmio.relaxed.sys.global.u64 [_d158],_d1485;_L607: sub.s32 _r2412,_r2767,_r258;
+mul.wide.u32 _d1491,_r2412,8;not.b64 _d1492,_d1491;mov.u32 _r2411,%%lanemask_lt; shr.u32 _r2411,_r2411,31;cvt.u64.u32 _d1493,_r2411;or.b64 _d1490,_d1493,_d1492;
+atom.release.gpu.global.add.u64 _d1489,[_d1700],_d1490;_L602: mov.u64 _d1494,%%globaltimer;ld.b64 _d163,[_d1700+192];mov.b64 _d1760,0;mov.pred _p1019,0;mov.b32 _r280,0;mov.b32 _r279,1;bra.uni _L637;
+_L638: mov.u64 _d1633,%%globaltimer;shr.u64 _d1637,_d1633,18;cvt.u32.u64 _r2545,_d1637;add.s64 _d1634,_d1635,44;st.relaxed.gpu.global.u32 [_d1634],_r2545;ld.relaxed.gpu.global.u32 _r2546,[_d1635];
+add.s32 _r2547,_r2546,1;ld.b64 _d1638,[_d1635+24];add.s64 _d1636,_d1638,384;st.relaxed.sys.global.u32 [_d1636],_r2547;st.release.gpu.global.u32 [_d1635],_r2547;
+and.b64 _d1639,_d1764,-9223090561878065152;setp.eq.b64 _p956,_d1639,-9223090561878065152;selp.b32 _r279,_r2547,1,_p956;mov.b64 _d1760,0;mov.b32 _r280,0;_L637: .pragma "nounroll";
+setp.ne.b32 _p865,_r2774,26;mov.b32 _r2777,_r2774;@_p865 bra _L639;ld.acquire.gpu.global.u64 _d1763,[_d643];setp.gt.u64 _p866,_d1763,4294967295;cvt.u32.u64 _r2413,_d1763;sub.s32 _r2775,_r2413,_r2792;
+setp.gt.s32 _p867,_r2775,-1;or.pred _p868,_p866,_p867;@_p868 bra _L640;ld.b32 _r2414,[_d1700+168];and.b32 _r281,_r2414,1;setp.eq.b32 _p869,_r281,0;@_p869 bra _L641;bra.uni _L642;_L641:
+ld.b64 _d164,[_d1700+176];add.s64 _d1495,_d164,60;ld.acquire.sys.global.u32 _r2418,[_d1495];prmt.b32 _r282,_r2418,0,0x123U;and.b32 _r2419,_r282,240;setp.ne.b32 _p872,_r2419,208;@_p872 bra _L643;
+add.s64 _d1500,_d164,52;ld.relaxed.sys.global.u32 _r2421,[_d1500];ld.b64 _d165,[_d1700+264];setp.eq.b64 _p874,_d165,0;@_p874 bra _L644;ld.acquire.sys.global.u32 _r2423,[_d165];
+setp.ne.b32 _p875,_r2423,0;mov.b64 _d1761,34359738368;@_p875 bra _L645;_L644: shr.u32 _r2422,_r2421,24;cvt.u16.u32 _s7,_r2422;add.s16 _s31,_s7,-18;setp.lt.u16 _p876,_s31,2;@_p876 bra _L646;
+mov.b64 _d1761,34359738368;setp.eq.b16 _p877,_s7,240;@_p877 bra _L645;setp.ne.b16 _p878,_s7,21;@_p878 bra _L647;bra.uni _L645;_L647: mov.b64 _d1761,30064771072;bra.uni _L645;_L642:
+ld.relaxed.gpu.global.u32 _r2415,[_d1695];setp.eq.b32 _p870,_r2415,0;@_p870 bra _L648;bra.uni _L649;_L648: mov.b32 _r2417,1;atom.relaxed.gpu.global.or.b32 _r2416,[_d1695],_r2417;
+setp.eq.b32 _p871,_r2416,0;@_p871 bra _L641;bra.uni _L649;_L643: add.s32 _r2420,_r282,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s28},_r2420; }cvt.u16.u64 _s29,_d1763;setp.eq.b16 _p873,_s28,_s29;
+@_p873 bra _L650;sub.s16 _s30,_s28,_s29;cvt.u64.u16 _d1496,_s30;add.s64 _d1497,_d1763,_d1496;and.b64 _d1499,_d1497,4294967295;atom.release.gpu.global.cas.b64 _d1498,[_d643],_d1763,_d1499;
+bra.uni _L650;_L646: mov.b64 _d1761,38654705664;_L645: ld.relaxed.gpu.global.u64 _d1762,[_d643];_L651: .pragma "nounroll";setp.gt.u64 _p879,_d1762,4294967295;@_p879 bra _L650;
+or.b64 _d1501,_d1762,_d1761;atom.release.gpu.global.cas.b64 _d166,[_d643],_d1762,_d1501;setp.eq.b64 _p880,_d166,_d1762;mov.b64 _d1762,_d166;@_p880 bra _L650;bra.uni _L651;_L650: @_p869 bra _L649;
+mov.b32 _r2424,0;st.relaxed.gpu.global.u32 [_d1695],_r2424;_L649: ld.acquire.gpu.global.u64 _d1763,[_d643];cvt.u32.u64 _r2425,_d1763;sub.s32 _r2775,_r2425,_r2792;_L640:
+setp.lt.u64 _p881,_d1763,4294967296;setp.lt.s32 _p882,_r2775,0;mov.b32 _r2777,26;and.pred _p883,_p881,_p882;@_p883 bra _L639;{ .reg .b32 tmp; mov.b64 {tmp,_r2426},_d1763; }
+setp.gt.u64 _p884,_d1763,111669149695;selp.b32 _r283,24,_r2426,_p884;mov.b32 _r2776,7;setp.eq.b32 _p885,_r283,10;@_p885 bra _L652;setp.eq.b32 _p886,_r283,6;@_p886 bra _L652;setp.ne.b32 _p887,_r283,0;
+@_p887 bra _L653;mov.b32 _r2776,26;bra.uni _L652;_L653: mov.b32 _r2776,_r283;_L652: setp.eq.b32 _p888,_r2776,26;selp.b32 _r2777,0,_r2776,_p888;_L639: setp.eq.b32 _p889,_r2777,26;@_p889 bra _L654;
+bra.uni _L655;_L654: mov.b64 _d1764,6;mov.pred _p890,-1;not.pred _p891,_p1019;mov.pred _p1019,_p890;@_p891 bra _L656;bra.uni _L657;_L656: mov.u64 _d1502,%%globaltimer;sub.s64 _d167,_d1502,_d1494;
+setp.ge.u64 _p1019,_d167,_d1757;min.u64 _d1503,_d1757,3000;setp.gt.u64 _p892,_d1503,_d167;@_p892 bra _L658;shr.u64 _d1504,_d1502,17;cvt.u32.u64 _r2427,_d1504;or.b32 _r2431,_r2427,1;
+add.s64 _d1505,_d163,32;ld.relaxed.gpu.global.u32 _r2430,[_d1505];sub.s32 _r2428,_r2430,_r2431;setp.lt.u32 _p893,_r2428,3;@_p893 bra _L659;setp.ne.b32 _p894,_r2430,0;@_p894 bra _L660;bra.uni _L661;
+_L660: atom.relaxed.gpu.global.cas.b32 _r2429,[_d1505],_r2430,_r2431;setp.eq.b32 _p895,_r2429,_r2430;@_p895 bra _L661;bra.uni _L659;_L661: ld.b64 _d168,[_d163+24];setp.eq.b64 _p896,_d168,0;
+mov.pred _p1020,0;@_p896 bra _L662;ld.relaxed.sys.global.u32 _r2432,[_d168];setp.ne.b32 _p1020,_r2432,0;_L662: setp.eq.b32 _p897,_r2430,0;xor.pred _p898,_p897,_p1020;not.pred _p899,_p898;
+@_p899 bra _L663;selp.b32 _r2433,0,_r2431,_p1020;st.relaxed.gpu.global.u32 [_d1505],_r2433;_L663: mov.b64 _d1764,10;@_p1020 bra _L657;_L659: setp.eq.b64 _p900,_d1760,0;@_p900 bra _L664;_L665:
+setp.eq.b64 _p904,_d1760,0;@_p904 bra _L666;add.s64 _d1510,_d1760,8;ld.relaxed.gpu.global.u64 _d1509,[_d1510];add.s64 _d1513,_d1760,16;ld.relaxed.gpu.global.u64 _d1765,[_d1513];
+ld.b64 _d1511,[_d1760+24];ld.acquire.sys.global.u64 _d1514,[_d1511];and.b64 _d1512,_d1509,281474976710656;setp.ne.b64 _p905,_d1512,0;@_p905 bra _L667;setp.eq.b64 _p906,_d1514,_d1509;@_p906 bra _L666;
+bra.uni _L668;_L666: ld.b64 _d169,[_d68];setp.eq.b64 _p910,_d169,0;@_p910 bra _L658;shr.u64 _d1532,_d167,18;cvt.u32.u64 _r284,_d1532;setp.eq.b32 _p912,_r280,_r284;mov.pred _p911,0;mov.b64 _d1767,0;
+mov.pred _p1022,_p911;@_p912 bra _L669;and.b32 _r2453,_r279,1;setp.ne.b32 _p913,_r2453,0;@_p913 bra _L670;or.b32 _r2455,_r279,1;atom.acquire.gpu.global.cas.b32 _r2454,[_d169],_r279,_r2455;
+setp.ne.b32 _p914,_r2454,_r279;@_p914 bra _L670;ld.b64 _d1537,[_d169+24];add.s64 _d1533,_d1537,384;st.relaxed.sys.global.u32 [_d1533],_r2455;add.s64 _d1535,_d169,8;
+ld.relaxed.gpu.global.u64 _d1534,[_d1535];add.s64 _d1539,_d169,16;ld.relaxed.gpu.global.u64 _d1766,[_d1539];ld.b64 _d1536,[_d169+24];ld.acquire.sys.global.u64 _d1540,[_d1536];
+and.b64 _d1538,_d1534,281474976710656;setp.ne.b64 _p915,_d1538,0;@_p915 bra _L671;setp.eq.b64 _p916,_d1540,_d1534;mov.pred _p1021,0;mov.b64 _d1767,0;@_p916 bra _L672;
+st.relaxed.gpu.global.u64 [_d1539],_d1540;mov.b64 _d1766,_d1540;_L671: cvt.u32.u64 _r2456,_d1766;cvt.u32.u64 _r2457,_d1534;sub.s32 _r2458,_r2456,_r2457;and.b32 _r2459,_r2458,65535;
+min.u32 _r2460,_r2459,512;shr.u32 _r2461,_r2456,16;shr.u64 _d1541,_d1534,16;cvt.u32.u64 _r2462,_d1541;sub.s32 _r2463,_r2461,_r2462;and.b32 _r2464,_r2463,65535;min.u32 _r2465,_r2464,8;
+setp.lt.u32 _p917,_r2459,513;setp.lt.u32 _p918,_r2464,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2466},_d1766; }{ .reg .b32 tmp; mov.b64 {tmp,_r2467},_d1534; }sub.s32 _r2468,_r2466,_r2467;
+and.b32 _r2469,_r2468,65535;min.u32 _r2470,_r2469,512;cvt.u64.u32 _d1542,_r2470;shl.b64 _d1543,_d1542,32;selp.b64 _d1544,_d1543,0,_p918;selp.b64 _d1545,_d1544,0,_p917;cvt.u64.u32 _d1546,_r2460;
+add.s64 _d1547,_d1534,_d1546;and.b64 _d1548,_d1547,65535;cvt.u64.u32 _d1549,_r2465;add.s64 _d1550,_d1541,_d1549;shl.b64 _d1551,_d1550,16;and.b64 _d1552,_d1551,4294901760;or.b64 _d1553,_d1552,_d1548;
+add.s64 _d1554,_d1545,_d1534;and.b64 _d1555,_d1554,281470681743360;or.b64 _d1556,_d1553,_d1555;setp.eq.b64 _p919,_d1556,_d1766;or.b64 _d1557,_d1556,281474976710656;selp.b64 _d1767,_d1556,_d1557,_p919;
+mov.pred _p1021,-1;_L672: mov.pred _p1022,-1;mov.b32 _r280,_r284;@_p1021 bra _L669;mov.u64 _d1558,%%globaltimer;shr.u64 _d1561,_d1558,18;cvt.u32.u64 _r2471,_d1561;add.s64 _d1559,_d169,44;
+st.relaxed.gpu.global.u32 [_d1559],_r2471;ld.relaxed.gpu.global.u32 _r2472,[_d169];add.s32 _r2473,_r2472,1;ld.b64 _d1562,[_d169+24];add.s64 _d1560,_d1562,384;st.relaxed.sys.global.u32 [_d1560],_r2473;
+st.release.gpu.global.u32 [_d169],_r2473;_L670: ld.relaxed.gpu.global.u32 _r279,[_d169];mov.b32 _r280,_r284;mov.b64 _d1767,0;mov.pred _p1022,_p911;_L669: not.pred _p920,_p1022;@_p920 bra _L658;
+or.b64 _d1764,_d1767,-9223372036854775808;bra.uni _L657;_L655: cvt.u64.u32 _d1764,_r2777;_L657: setp.eq.b64 _p922,_d1760,0;@_p922 bra _L673;mov.u64 _d1565,%%globaltimer;shr.u64 _d1568,_d1565,18;
+cvt.u32.u64 _r2475,_d1568;add.s64 _d1566,_d1760,44;st.relaxed.gpu.global.u32 [_d1566],_r2475;ld.relaxed.gpu.global.u32 _r2476,[_d1760];add.s32 _r2477,_r2476,1;ld.b64 _d1569,[_d1760+24];
+add.s64 _d1567,_d1569,384;st.relaxed.sys.global.u32 [_d1567],_r2477;st.release.gpu.global.u32 [_d1760],_r2477;_L673: setp.eq.b64 _p923,_d1764,0;mov.b32 _r2790,0;@_p923 bra _L674;
+setp.gt.u64 _p924,_d1764,4611686018427387903;cvt.u32.u64 _r2609,_d1764;@_p924 bra _L675;bra.uni _L676;_L675: and.b64 _d1572,_d1764,4611686018427387904;setp.eq.b64 _p925,_d1572,0;
+add.s64 _d1573,_d163,16;selp.b64 _d1574,_d68,_d1573,_p925;ld.b64 _d1635,[_d1574];add.s64 _d1571,_d1635,8;ld.relaxed.gpu.global.u64 _d1570,[_d1571];shr.u32 _r2478,_r2609,16;shr.u64 _d1575,_d1570,16;
+cvt.u32.u64 _r285,_d1575;sub.s32 _r2479,_r2478,_r285;and.b32 _r286,_r2479,65535;setp.eq.b32 _p926,_r286,0;@_p926 bra _L677;mov.b32 _r2778,0;bra.uni _L678;_L679: add.s32 _r2778,_r2778,1;
+setp.ne.b32 _p937,_r2778,_r286;@_p937 bra _L678;bra.uni _L677;_L678: .pragma "nounroll";ld.b32 _r2488,[_d1635+4];and.b32 _r2489,_r285,65535;add.s32 _r2490,_r2778,_r2489;
+add.s32 _r2491,_r2488,2147483647;and.b32 _r2492,_r2491,_r2490;add.s32 _r2493,_r2492,_r2488;ld.b64 _d1578,[_d1635+32];mul.wide.u32 _d1579,_r2493,32;add.s64 _d1576,_d1578,_d1579;
+ld.global.v4.u32 {_r2480,_r2481,_r2482,_r2483},[_d1576];add.s64 _d1577,_d1576,16;ld.global.v4.u32 {_r2484,_r2485,_r2486,_r2487},[_d1577];cvt.u64.u32 _d1580,_r2481;shl.b64 _d1581,_d1580,32;
+cvt.u64.u32 _d1582,_r2480;or.b64 _d171,_d1581,_d1582;cvt.u64.u32 _d1583,_r2483;shl.b64 _d1584,_d1583,32;cvt.u64.u32 _d1585,_r2482;or.b64 _d172,_d1584,_d1585;neg.s32 _r2494,_r2480;
+and.b32 _r2495,_r2494,15;min.u32 _r287,_r2484,_r2495;sub.s32 _r288,_r2484,_r287;and.b32 _r2782,_r288,-16;or.b32 _r2496,_r2480,_r2482;or.b32 _r289,_r2496,_r2484;and.b32 _r2497,_r289,7;
+setp.ne.b32 _p927,_r2497,0;setp.eq.b32 _p990,_r2484,_r2782;@_p927 bra _L680;bra.uni _L681;_L680: and.b32 _r2498,_r289,3;setp.eq.b32 _p928,_r2498,0;@_p928 bra _L682;@_p990 bra _L683;
+sub.s32 _r291,_r2484,_r2782;mov.b32 _r2780,0;_L684: .pragma "nounroll";setp.lt.u32 _p929,_r2780,_r287;selp.b32 _r2500,0,_r2782,_p929;add.s32 _r2501,_r2500,_r2780;cvt.u64.u32 _d1588,_r2501;
+add.s64 _d1587,_d171,_d1588;add.s64 _d1586,_d172,_d1588;ld.global.u8 _r2499,[_d1586];st.global.u8 [_d1587],_r2499;add.s32 _r2780,_r2780,1;setp.eq.b32 _p930,_r291,_r2780;@_p930 bra _L683;bra.uni _L684;
+_L681: @_p990 bra _L683;sub.s32 _r290,_r2484,_r2782;mov.b32 _r2779,0;_L685: .pragma "nounroll";setp.lt.u32 _p933,_r2779,_r287;selp.b32 _r2505,0,_r2782,_p933;add.s32 _r2506,_r2505,_r2779;
+cvt.u64.u32 _d1595,_r2506;add.s64 _d1594,_d171,_d1595;add.s64 _d1593,_d172,_d1595;ld.global.u64 _d1592,[_d1593];st.global.u64 [_d1594],_d1592;add.s32 _r2779,_r2779,8;setp.lt.u32 _p934,_r2779,_r290;
+@_p934 bra _L685;bra.uni _L683;_L682: @_p990 bra _L683;sub.s32 _r292,_r2484,_r2782;mov.b32 _r2781,0;_L686: .pragma "nounroll";setp.lt.u32 _p931,_r2781,_r287;selp.b32 _r2503,0,_r2782,_p931;
+add.s32 _r2504,_r2503,_r2781;cvt.u64.u32 _d1591,_r2504;add.s64 _d1590,_d171,_d1591;add.s64 _d1589,_d172,_d1591;ld.global.u32 _r2502,[_d1589];st.global.u32 [_d1590],_r2502;add.s32 _r2781,_r2781,4;
+setp.lt.u32 _p932,_r2781,_r292;@_p932 bra _L686;_L683: setp.lt.s32 _p935,_r288,16;@_p935 bra _L679;cvt.u64.u32 _d1596,_r287;add.s64 _d1769,_d172,_d1596;add.s64 _d1768,_d171,_d1596;_L687:
+.pragma "nounroll";ld.global.v4.u32 {_r2507,_r2508,_r2509,_r2510},[_d1769];add.s64 _d1769,_d1769,16;st.global.v4.u32 [_d1768],{_r2507,_r2508,_r2509,_r2510};add.s64 _d1768,_d1768,16;
+add.s32 _r2782,_r2782,-16;setp.gt.s32 _p936,_r2782,0;@_p936 bra _L687;bra.uni _L679;_L677: and.b64 _d170,_d1764,4611686018427387903;mov.b32 _r2511,0;mov.b32 _r2783,_r2511;bra.uni _L688;_L689:
+st.global.u64 [_d174],_d173;_L690: add.s32 _r2783,_r2783,1;setp.lt.u32 _p945,_r2783,_r294;@_p945 bra _L688;bra.uni _L691;_L688: .pragma "nounroll";cvt.u32.u64 _r293,_d1570;sub.s32 _r2512,_r2609,_r293;
+and.b32 _r294,_r2512,65535;setp.ge.u32 _p938,_r2783,_r294;mov.b64 _d173,0;mov.b64 _d174,_d173;mov.b32 _r2784,_r2511;@_p938 bra _L692;and.b32 _r2520,_r293,65535;add.s32 _r2521,_r2783,_r2520;
+ld.b32 _r2522,[_d1635+4];add.s32 _r2523,_r2522,2147483647;and.b32 _r2524,_r2523,_r2521;ld.b64 _d1599,[_d1635+32];mul.wide.u32 _d1600,_r2524,32;add.s64 _d1597,_d1599,_d1600;
+ld.global.v4.u32 {_r2513,_r2514,_r2515,_r2516},[_d1597];add.s64 _d1598,_d1597,16;ld.global.v4.u32 {_r2784,_r2517,_r2518,_r2519},[_d1598];cvt.u64.u32 _d1601,_r2514;shl.b64 _d1602,_d1601,32;
+cvt.u64.u32 _d1603,_r2513;or.b64 _d174,_d1602,_d1603;cvt.u64.u32 _d1604,_r2516;shl.b64 _d1605,_d1604,32;cvt.u64.u32 _d1606,_r2515;or.b64 _d173,_d1605,_d1606;_L692: setp.eq.b32 _p939,_r2784,4;
+@_p939 bra _L693;setp.ne.b32 _p940,_r2784,8;@_p940 bra _L694;and.b64 _d1608,_d174,7;setp.ne.b64 _p942,_d1608,0;@_p942 bra _L694;bra.uni _L689;_L693: and.b64 _d1607,_d174,3;setp.eq.b64 _p941,_d1607,0;
+@_p941 bra _L695;_L694: setp.eq.b32 _p943,_r2784,0;@_p943 bra _L690;cvt.u64.u32 _d1770,_r2784;_L696: .pragma "nounroll";cvt.u32.u64 _r2526,_d173;st.global.u8 [_d174],_r2526;add.s64 _d174,_d174,1;
+shr.u64 _d173,_d173,8;add.s64 _d1770,_d1770,-1;setp.ne.b64 _p944,_d1770,0;@_p944 bra _L696;bra.uni _L690;_L695: cvt.u32.u64 _r2525,_d173;st.global.u32 [_d174],_r2525;bra.uni _L690;_L691:
+{ .reg .b32 tmp; mov.b64 {tmp,_r2527},_d1764; }{ .reg .b32 tmp; mov.b64 {tmp,_r2528},_d1570; }sub.s32 _r2529,_r2527,_r2528;and.b32 _r2786,_r2529,65535;setp.eq.b32 _p946,_r2786,0;@_p946 bra _L697;
+shr.u64 _d175,_d1570,32;cvt.u32.u64 _r2530,_d175;and.b32 _r2785,_r2530,65535;bra.uni _L698;_L699: add.s32 _r2786,_r2786,-1;add.s32 _r2785,_r2785,1;setp.eq.b32 _p954,_r2786,0;@_p954 bra _L697;_L698:
+.pragma "nounroll";ld.b32 _r2539,[_d1635+4];shl.b32 _r2540,_r2539,1;add.s32 _r2541,_r2539,2147483647;and.b32 _r2542,_r2541,_r2785;add.s32 _r2543,_r2542,_r2540;ld.b64 _d1611,[_d1635+32];
+mul.wide.u32 _d1612,_r2543,32;add.s64 _d1609,_d1611,_d1612;ld.global.v4.u32 {_r2531,_r2532,_r2533,_r2534},[_d1609];add.s64 _d1610,_d1609,16;ld.global.v4.u32 {_r2535,_r2536,_r2537,_r2538},[_d1610];
+cvt.u64.u32 _d181,_r2537;and.b64 _d1622,_d181,4;setp.ne.b64 _p949,_d1622,0;@_p949 bra _L700;fence.acq_rel.gpu;bra.uni _L701;_L700: fence.acq_rel.sys;_L701: cvt.u64.u32 _d1613,_r2532;
+shl.b64 _d176,_d1613,32;cvt.u64.u32 _d177,_r2531;cvt.u64.u32 _d1614,_r2534;shl.b64 _d1615,_d1614,32;cvt.u64.u32 _d1616,_r2533;or.b64 _d178,_d1615,_d1616;cvt.u64.u32 _d1617,_r2536;
+shl.b64 _d1618,_d1617,32;cvt.u64.u32 _d1619,_r2535;or.b64 _d179,_d1618,_d1619;cvt.u64.u32 _d1620,_r2538;shl.b64 _d180,_d1620,32;and.b64 _d1621,_d181,3;setp.eq.b64 _p947,_d1621,1;
+selp.b16 _s32,1,2,_p947;setp.eq.b64 _p948,_d1621,0;selp.b16 _s8,0,_s32,_p948;and.b64 _d1623,_d177,4294967294;or.b64 _d182,_d176,_d1623;and.b64 _d1624,_d177,1;setp.ne.b64 _p950,_d1624,0;
+setp.eq.b16 _p991,_s8,2;@_p950 bra _L702;@_p991 bra _L703;setp.eq.b16 _p952,_s8,1;@_p952 bra _L704;bra.uni _L705;_L704: atom.relaxed.sys.global.add.u64 _d1771,[_d182],_d178;bra.uni _L706;_L702:
+@_p991 bra _L707;setp.eq.b16 _p951,_s8,1;@_p951 bra _L708;bra.uni _L709;_L708: atom.relaxed.gpu.global.add.u64 _d1771,[_d182],_d178;bra.uni _L706;_L703:
+atom.relaxed.sys.global.cas.b64 _d1771,[_d182],_d179,_d178;bra.uni _L706;_L707: atom.relaxed.gpu.global.cas.b64 _d1771,[_d182],_d179,_d178;bra.uni _L706;_L705: st.relaxed.sys.global.u64 [_d182],_d178;
+mov.b64 _d1771,0;bra.uni _L706;_L709: st.relaxed.sys.global.u64 [_d182],_d178;mov.b64 _d1771,0;_L706: and.b64 _d1625,_d181,4294967288;or.b64 _d1626,_d180,_d1625;setp.eq.b64 _p953,_d1626,0;
+@_p953 bra _L699;st.relaxed.sys.global.u64 [_d1626],_d1771;bra.uni _L699;_L697: mov.u64 _d1627,%%globaltimer;shr.u64 _d1629,_d1627,18;cvt.u32.u64 _r2544,_d1629;add.s64 _d1628,_d1635,40;
+st.relaxed.gpu.global.u32 [_d1628],_r2544;st.relaxed.gpu.global.u64 [_d1571],_d170;and.b64 _d1630,_d1764,281474976710656;setp.ne.b64 _p955,_d1630,0;@_p955 bra _L638;fence.acq_rel.sys;
+ld.b64 _d1632,[_d1635+24];add.s64 _d1631,_d1632,256;st.relaxed.sys.global.u64 [_d1631],_d170;bra.uni _L638;_L658: setp.gt.u64 _p921,_d167,32000;@_p921 bra _L710;bra.uni _L637;_L710:
+shr.u64 _d1563,_d167,7;min.u64 _d1564,_d1563,4000;cvt.u32.u64 _r2474,_d1564;nanosleep.u32 _r2474;bra.uni _L637;_L664: ld.b64 _d1506,[_d163+16];setp.eq.b64 _p901,_d1506,0;mov.b64 _d1760,0;
+@_p901 bra _L665;ld.relaxed.gpu.global.u32 _r2436,[_d1506];and.b32 _r2434,_r2436,1;setp.ne.b32 _p902,_r2434,0;@_p902 bra _L665;or.b32 _r2437,_r2436,1;
+atom.acquire.gpu.global.cas.b32 _r2435,[_d1506],_r2436,_r2437;setp.ne.b32 _p903,_r2435,_r2436;@_p903 bra _L665;ld.b64 _d1508,[_d1506+24];add.s64 _d1507,_d1508,384;
+st.relaxed.sys.global.u32 [_d1507],_r2437;mov.b64 _d1760,_d1506;bra.uni _L665;_L668: st.relaxed.gpu.global.u64 [_d1513],_d1514;mov.b64 _d1765,_d1514;_L667: cvt.u32.u64 _r2438,_d1765;
+cvt.u32.u64 _r2439,_d1509;sub.s32 _r2440,_r2438,_r2439;and.b32 _r2441,_r2440,65535;min.u32 _r2442,_r2441,512;shr.u32 _r2443,_r2438,16;shr.u64 _d1515,_d1509,16;cvt.u32.u64 _r2444,_d1515;
+sub.s32 _r2445,_r2443,_r2444;and.b32 _r2446,_r2445,65535;min.u32 _r2447,_r2446,8;setp.lt.u32 _p907,_r2441,513;setp.lt.u32 _p908,_r2446,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2448},_d1765; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r2449},_d1509; }sub.s32 _r2450,_r2448,_r2449;and.b32 _r2451,_r2450,65535;min.u32 _r2452,_r2451,512;cvt.u64.u32 _d1516,_r2452;shl.b64 _d1517,_d1516,32;
+selp.b64 _d1518,_d1517,0,_p908;selp.b64 _d1519,_d1518,0,_p907;cvt.u64.u32 _d1520,_r2442;add.s64 _d1521,_d1509,_d1520;and.b64 _d1522,_d1521,65535;cvt.u64.u32 _d1523,_r2447;add.s64 _d1524,_d1515,_d1523;
+shl.b64 _d1525,_d1524,16;and.b64 _d1526,_d1525,4294901760;or.b64 _d1527,_d1526,_d1522;add.s64 _d1528,_d1519,_d1509;and.b64 _d1529,_d1528,281470681743360;or.b64 _d1530,_d1527,_d1529;
+setp.eq.b64 _p909,_d1530,_d1765;selp.b64 _d1531,4611686018427387904,4611967493404098560,_p909;or.b64 _d1764,_d1531,_d1530;bra.uni _L673;_L676: setp.gt.u64 _p957,_d1764,25;
+selp.b32 _r2790,24,_r2609,_p957;_L674: mov.u64 _d1640,%%globaltimer;sub.s64 _d1642,_d1640,_d1494;setp.lt.u64 _p958,_d1642,50000;@_p958 bra _L711;atom.relaxed.gpu.global.add.u64 _d1641,[_d85],_d1642;
+_L711: setp.eq.b32 _p959,_r2790,0;mov.b32 _r2791,0;@_p959 bra _L712;ld.b64 _d1643,[_d1700+184];setp.eq.b64 _p960,_d1643,0;mov.b32 _r2788,0;mov.b32 _r2787,_r2788;@_p960 bra _L713;
+ld.relaxed.sys.global.u32 _r2787,[_d1643];_L713: ld.b64 _d1644,[_d1700+192];ld.b64 _d1645,[_d1644+8];setp.eq.b64 _p961,_d1645,0;@_p961 bra _L714;ld.relaxed.sys.global.u32 _r2548,[_d1645];
+shl.b32 _r2549,_r2548,4;and.b32 _r2788,_r2549,65520;_L714: ld.acquire.gpu.global.u64 _d1646,[_d643];cvt.u32.u64 _r2550,_d1646;add.s32 _r2551,_r2787,_r2550;shl.b32 _r2552,_r2551,17;
+or.b32 _r2553,_r2552,_r2788;or.b32 _r2789,_r2553,65536;xor.b32 _r2554,_r2789,_r2761;setp.gt.u32 _p962,_r2554,65535;@_p962 bra _L715;setp.gt.u32 _p963,_r2554,15;or.pred _p964,_p961,_p963;
+and.b32 _r2555,_r2761,15;selp.b32 _r2556,1,0,_p964;add.s32 _r2557,_r2555,_r2556;or.b32 _r2789,_r2557,_r2789;_L715: shr.u32 _r2558,_r2789,3;and.b32 _r2559,_r2558,1;setp.ne.b32 _p965,_r2559,0;
+setp.ne.b32 _p966,_r2790,6;or.pred _p967,_p966,_p965;ld.b64 _d183,[_d1700+192];@_p967 bra _L716;ld.b64 _d1647,[_d183];shr.u64 _d1757,_d1647,3;mov.b32 _r2761,_r2789;bra.uni _L601;_L632:
+ld.relaxed.gpu.global.u64 _d1759,[_d643];_L717: .pragma "nounroll";shr.u64 _d161,_d1759,32;setp.ne.b64 _p824,_d161,0;@_p824 bra _L718;or.b64 _d1449,_d1759,25769803776;
+atom.release.gpu.global.cas.b64 _d162,[_d643],_d1759,_d1449;setp.eq.b64 _p828,_d162,_d1759;mov.b32 _r2774,6;mov.b64 _d1759,_d162;@_p828 bra _L719;bra.uni _L717;_L718: cvt.u32.u64 _r2287,_d161;
+setp.gt.u64 _p825,_d1759,111669149695;selp.b32 _r259,24,_r2287,_p825;mov.b32 _r2774,7;setp.eq.b32 _p826,_r259,6;@_p826 bra _L719;setp.eq.b32 _p827,_r259,10;@_p827 bra _L719;mov.b32 _r2774,_r259;_L719:
+mov.b64 _d1451,4;atom.relaxed.gpu.global.or.b64 _d1450,[_d1700],_d1451;bra.uni _L602;_L716: ld.b64 _d1648,[_d183+96];setp.eq.b64 _p968,_d1648,0;@_p968 bra _L720;add.s64 _d1649,_d183,104;
+mov.b32 _r2561,1;atom.relaxed.gpu.global.add.u32 _r2560,[_d1649],_r2561;add.s32 _r295,_r2560,1;and.b32 _r296,_r295,15;shl.b32 _r2563,_r2561,_r296;add.s64 _d1663,_d183,108;
+atom.acquire.gpu.global.or.b32 _r2562,[_d1663],_r2563;and.b32 _r2564,_r2563,_r2562;setp.ne.b32 _p969,_r2564,0;@_p969 bra _L720;ld.b64 _d1664,[_d183+96];mul.wide.u32 _d1665,_r296,64;
+add.s64 _d1650,_d1664,_d1665;mov.b64 _d1651,0;st.relaxed.sys.global.u64 [_d1650],_d1651;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d1652,[_d1700];shr.u64 _d1657,_d1652,32;
+ld.acquire.gpu.global.u64 _d1653,[_d643];and.b64 _d1655,_d1653,4294967295;add.s64 _d1654,_d1650,40;st.relaxed.sys.global.u64 [_d1654],_d1655;add.s64 _d1656,_d1650,32;
+st.relaxed.sys.global.u64 [_d1656],_d1657;add.s64 _d1658,_d1650,24;st.relaxed.sys.global.u64 [_d1658],_d1651;add.s64 _d1659,_d1650,16;st.relaxed.sys.global.u64 [_d1659],_d1700;
+shl.b32 _r2572,_r2790,16;or.b32 _r2573,_r2572,774;mov.u32 _r2565,%%ctaid.x;mov.u32 _r2566,%%ctaid.y;mov.u32 _r2567,%%ctaid.z;mov.u32 _r2568,%%nctaid.y;mad.lo.s32 _r2574,_r2568,_r2567,_r2566;
+mov.u32 _r2569,%%nctaid.x;mad.lo.s32 _r2575,_r2574,_r2569,_r2565;cvt.u64.u32 _d1666,_r2575;shl.b64 _d1667,_d1666,32;cvt.u64.u32 _d1668,_r2573;or.b64 _d1661,_d1667,_d1668;add.s64 _d1660,_d1650,8;
+st.relaxed.sys.global.u64 [_d1660],_d1661;cvt.u64.u32 _d1662,_r295;st.release.sys.global.u64 [_d1650],_d1662;not.b32 _r2571,_r2563;atom.release.gpu.global.and.b32 _r2570,[_d1663],_r2571;_L720:
+ld.relaxed.gpu.global.u64 _d1772,[_d643];_L721: .pragma "nounroll";shr.u64 _d184,_d1772,32;setp.ne.b64 _p970,_d184,0;@_p970 bra _L722;cvt.u64.u32 _d1670,_r2790;shl.b64 _d1671,_d1670,32;
+or.b64 _d1669,_d1772,_d1671;atom.release.gpu.global.cas.b64 _d185,[_d643],_d1772,_d1669;setp.eq.b64 _p974,_d185,_d1772;mov.b64 _d1772,_d185;@_p974 bra _L723;bra.uni _L721;_L722:
+cvt.u32.u64 _r2576,_d184;setp.gt.u64 _p971,_d1772,111669149695;selp.b32 _r297,24,_r2576,_p971;mov.b32 _r2790,7;setp.eq.b32 _p972,_r297,6;@_p972 bra _L723;setp.eq.b32 _p973,_r297,10;@_p973 bra _L723;
+mov.b32 _r2790,_r297;_L723: mov.b64 _d1673,4;atom.relaxed.gpu.global.or.b64 _d1672,[_d1700],_d1673;mov.b32 _r2791,_r2790;_L712: setp.ne.b32 _p975,_r2791,0;mov.b64 _d1773,0;mov.b32 _r2792,_r2791;
+@_p975 bra _L227;ld.b64 _d1676,[_d1700+224];add.s64 _d1674,_d1676,_d1694;ld.relaxed.sys.global.u64 _d1773,[_d1674];and.b32 _r2579,_r2695,31;mov.b32 _r2580,1;shl.b32 _r2581,_r2580,_r2579;
+not.b32 _r2578,_r2581;add.s64 _d1675,_d1700,540;atom.release.gpu.global.and.b32 _r2577,[_d1675],_r2578;mov.pred _p1023,0;mov.pred _p997,-1;mov.b32 _r2792,0;@_p996 bra _L3;bra.uni _L227;_L596:
+ld.relaxed.gpu.global.u64 _d1756,[_d643];_L724: .pragma "nounroll";shr.u64 _d154,_d1756,32;setp.ne.b64 _p770,_d154,0;@_p770 bra _L725;or.b64 _d1390,_d1756,25769803776;
+atom.release.gpu.global.cas.b64 _d155,[_d643],_d1756,_d1390;setp.eq.b64 _p774,_d155,_d1756;mov.b32 _r2749,6;mov.b64 _d1756,_d155;@_p774 bra _L726;bra.uni _L724;_L725: cvt.u32.u64 _r2149,_d154;
+setp.gt.u64 _p771,_d1756,111669149695;selp.b32 _r234,24,_r2149,_p771;mov.b32 _r2749,7;setp.eq.b32 _p772,_r234,6;@_p772 bra _L726;setp.eq.b32 _p773,_r234,10;@_p773 bra _L726;mov.b32 _r2749,_r234;_L726:
+mov.b64 _d1392,4;atom.relaxed.gpu.global.or.b64 _d1391,[_d1700],_d1392;bra.uni _L566;_L228: mov.u32 _r2582,%%lanemask_lt; shr.u32 _r2582,_r2582,31;cvt.u64.u32 _d1677,_r2582;or.b64 _d66,_d187,_d1677;
+@_p995 bra _L727;bra.uni _L728;_L727: fence.acq_rel.sys;bra.uni _L729;_L728: fence.acq_rel.gpu;_L729: atom.relaxed.sys.global.add.u64 _d1773,[_d3],_d66;add.s64 _d1678,_d4,520;mov.b64 _d1679,0;
+st.relaxed.gpu.global.u64 [_d1678],_d1679;@_p995 bra _L730;bra.uni _L731;_L730: fence.acq_rel.sys;mov.pred _p1023,0;mov.b32 _r2792,0;bra.uni _L227;_L731: fence.acq_rel.gpu;mov.pred _p1023,0;
+mov.b32 _r2792,0;_L227: selp.b64 _d1774,0,_d1773,_p1023;selp.b32 _r2793,_r2792,26,_p1023;_L0: setp.eq.b32 _p976,_r2793,26;selp.b32 _r2583,0,_r2793,_p976;setp.gt.u32 _p977,_r2583,25;
+selp.b32 _r2794,24,_r2583,_p977;setp.ne.b32 _p978,_r2794,0;@_p978 bra _L732;mov.b64 _d1680,%8;setp.eq.b64 _p979,_d1680,0;mov.b32 _r2794,26;@_p979 bra _L732;mov.b64 _out,_d1774;mov.b32 _wrote,1;_L732:
+setp.eq.b32 _p980,_r2794,26;selp.b32 _r2584,0,_r2794,_p980;mov.b32 _v0,_r2584;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr))
         : "memory");
@@ -1106,15 +1107,15 @@ PEAL_DEVICE peal_status_t peal_fetch_add_warp(peal_remote_t dst, uint64_t offset
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<902>;.reg .b16 _s<29>;.reg .b32 _r<2144>;.reg .b64 _d<1521>;mov.b32 _r239,1;mov.b32 _r240,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r239,0; vote.sync.ballot.b32 _r1,vote,_r240; }bar.warp.sync _r1;mov.u32 _r241,%%lanemask_lt;and.b32 _r242,_r241,_r1;setp.ne.b32 _p4,_r242,0;mov.b32 _r2141,0;
-mov.b64 _d1520,0;@_p4 bra _L0;mov.b64 _d177,%3;mov.b64 _d1,%4;shr.u64 _d173,_d1,59;setp.ne.b64 _p5,_d173,6;setp.ne.b64 _p6,_d173,0;selp.b32 _r243,11,1,_p6;selp.b32 _r2140,_r243,1,_p5;
-and.b64 _d174,_d1,-72057594037927936;setp.ne.b64 _p7,_d174,3891110078048108544;setp.eq.b64 _p8,_d177,0;mov.b64 _d1520,0;or.pred _p9,_p7,_p8;@_p9 bra _L1;mov.b32 _r238,%7;mov.b64 _d171,%5;
+mov.b64 _d1520,0;@_p4 bra _L0;mov.b64 _d177,%3;mov.b64 _d1,%4;shr.u64 _d173,_d1,59;setp.ne.b64 _p5,_d173,7;setp.ne.b64 _p6,_d173,0;selp.b32 _r243,11,1,_p6;selp.b32 _r2140,_r243,1,_p5;
+and.b64 _d174,_d1,-72057594037927936;setp.ne.b64 _p7,_d174,4467570830351532032;setp.eq.b64 _p8,_d177,0;mov.b64 _d1520,0;or.pred _p9,_p7,_p8;@_p9 bra _L1;mov.b32 _r238,%7;mov.b64 _d171,%5;
 ld.relaxed.gpu.global.v2.u64 {_d175,_d176},[_d177];add.s64 _d180,_d177,16;ld.relaxed.gpu.global.v2.u64 {_d178,_d179},[_d180];add.s64 _d183,_d177,32;ld.relaxed.gpu.global.v2.u64 {_d181,_d182},[_d183];
 add.s64 _d184,_d177,64;ld.relaxed.gpu.global.u32 _r244,[_d184];add.s64 _d2,_d175,_d171;and.b64 _d186,_d2,7;setp.eq.b64 _p11,_d186,0;shr.u64 _d187,_d179,41;cvt.u32.u64 _r245,_d187;
 cvt.u32.u64 _r246,_d1;setp.eq.b32 _p12,_r245,_r246;shr.u64 _d188,_d179,40;cvt.u32.u64 _r247,_d188;shl.b32 _r248,_r246,1;setp.eq.b32 _p13,_r247,_r248;selp.b32 _r249,3,1,_p13;
 setp.ge.u64 _p14,_d176,_d171;sub.s64 _d189,_d176,_d171;setp.gt.u64 _p15,_d189,7;selp.b32 _r250,_r249,2,_p12;shr.u64 _d190,_d1,48;cvt.u32.u64 _r251,_d190;and.b32 _r252,_r251,255;
 setp.gt.u32 _p16,_r238,_r252;selp.b32 _r253,5,26,_p16;selp.b32 _r254,_r253,4,_p11;selp.b32 _r255,_r254,_r250,_p13;selp.b32 _r256,_r255,_r250,_p15;selp.b32 _r2140,_r256,_r250,_p14;
 setp.ne.b32 _p17,_r2140,26;@_p17 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d179; }mul.wide.u32 _d191,_r238,640;add.s64 _d4,_d178,_d191;and.b32 _r3,_r2,2;setp.eq.b32 _p18,_r3,0;and.b32 _r5,_r2,32;
-mov.pred _p876,0;mov.pred _p875,_p876;@_p18 bra _L2;add.s64 _d192,_d4,276;and.b32 _r4,_r2,4;setp.eq.b32 _p19,_r4,0;ld.relaxed.gpu.global.u32 _r257,[_d192];or.b32 _r258,_r257,_r5;
+mov.pred _p876,0;mov.pred _p875,_p876;@_p18 bra _L2;add.s64 _d192,_d4,392;and.b32 _r4,_r2,4;setp.eq.b32 _p19,_r4,0;ld.relaxed.gpu.global.u32 _r257,[_d192];or.b32 _r258,_r257,_r5;
 setp.ne.b32 _p20,_r258,0;or.pred _p875,_p19,_p20;_L2: setp.eq.b64 _p10,_d181,0;add.s64 _d185,_d181,_d171;and.b32 _r259,_r2,128;setp.eq.b32 _p21,_r259,0;@_p21 bra _L3;ld.b64 _d193,[_d4+200];
 setp.ne.b64 _p876,_d193,0;_L3: mov.b64 _d172,%6;selp.b64 _d3,0,_d185,_p10;mov.pred _p877,0;mov.b64 _d1519,0;mov.b64 _d1448,_d4;_L4: .pragma "nounroll";setp.eq.b32 _p22,_r5,0;mov.pred _p878,-1;
 mov.b64 _d1449,_d1448;@_p22 bra _L5;add.s64 _d195,_d1448,280;ld.relaxed.gpu.global.u64 _d194,[_d195];and.b64 _d1449,_d194,-2;mov.pred _p878,0;bra.uni _L5;_L6: mov.pred _p878,-1;mov.b32 _r2139,26;
@@ -1519,7 +1520,7 @@ shl.b64 _d800,_d799,32;or.b64 _d798,_d1482,_d800;atom.release.gpu.global.cas.b64
 @_p430 bra _L298;bra.uni _L304;_L305: cvt.u32.u64 _r1019,_d87;setp.gt.u64 _p427,_d1482,111669149695;selp.b32 _r110,24,_r1019,_p427;mov.b32 _r2054,7;mov.pred _p890,0;setp.eq.b32 _p428,_r110,6;
 @_p428 bra _L298;setp.eq.b32 _p429,_r110,10;@_p429 bra _L298;mov.b32 _r2054,_r110;_L298: not.pred _p431,_p890;mov.b64 _d1519,0;mov.b32 _r2139,_r2054;@_p431 bra _L228;add.s64 _d801,_d1448,272;
 ld.relaxed.gpu.global.u32 _r1020,[_d801];setp.lt.u32 _p432,_r1020,2;mov.b32 _r2055,1;@_p432 bra _L306;ld.b32 _r1021,[_d1448+252];add.s32 _r2055,_r1021,1;_L306: setp.eq.b32 _p433,_r2054,32;
-mov.b32 _r2056,0;@_p433 bra _L307;ld.b32 _r2056,[_d1448+256];_L307: add.s64 _d802,_d1448,276;ld.relaxed.gpu.global.u32 _r1022,[_d802];setp.ne.b32 _p434,_r1022,0;@_p434 bra _L308;bra.uni _L309;_L308:
+mov.b32 _r2056,0;@_p433 bra _L307;ld.b32 _r2056,[_d1448+256];_L307: add.s64 _d802,_d1448,392;ld.relaxed.gpu.global.u32 _r1022,[_d802];setp.ne.b32 _p434,_r1022,0;@_p434 bra _L308;bra.uni _L309;_L308:
 ld.b32 _r1023,[_d1448+168];and.b32 _r1024,_r1023,1;setp.ne.b32 _p435,_r1024,0;@_p435 bra _L309;fence.acq_rel.sys;_L309: add.s32 _r1035,_r2056,_r2055;add.s64 _d803,_d1448,128;
 ld.global.v4.u32 {_r1025,_r1026,_r1027,_r1028},[_d803];add.s64 _d804,_d1448,144;ld.global.v4.u32 {_r1029,_r1030,_r1031,_r1032},[_d804];add.s64 _d805,_d1448,160;
 ld.global.v4.u32 {_r2057,_r114,_r2058,_r1033},[_d805];cvt.u64.u32 _d809,_r1025;cvt.u64.u32 _d810,_r1026;shl.b64 _d811,_d810,32;or.b64 _d1483,_d811,_d809;cvt.u64.u32 _d812,_r1027;
@@ -2014,15 +2015,15 @@ shr.u32 _r3,_r1,5;mov.b32 _r267,0;mov.b32 _r2010,_r267;mov.b32 _r2011,_r267;_L4:
 { .reg .pred vote,part; setp.ne.u32 vote,_r266,0; setp.ne.u32 part,_r267,0;@part barrier.red.popc.u32 _r265,_r267,_r267,vote; @!part barrier.red.popc.u32 _r265,0,vote; }setp.lt.u32 _p9,_r2011,_r3;
 selp.b32 _r268,_r265,0,_p9;add.s32 _r2012,_r268,_r2012;add.s32 _r2011,_r2011,1;add.s32 _r2010,_r2010,32;setp.lt.u32 _p10,_r2010,_r2;@_p10 bra _L4;_L3: mov.u32 _r2013,%9;mov.b32 _r2015,_r2014;_L2:
 mov.b32 _r270,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r270,0; setp.ne.u32 part,_r2014,0;@part barrier.red.popc.u32 _r269,_r2015,_r2014,vote; @!part barrier.red.popc.u32 _r269,0,vote; }
-setp.ne.b32 _p11,_r2012,0;mov.b64 _d1517,0;mov.b32 _r2176,_r270;@_p11 bra _L5;mov.b64 _d177,%3;mov.b64 _d1,%4;shr.u64 _d173,_d1,59;setp.ne.b64 _p12,_d173,6;setp.ne.b64 _p13,_d173,0;
-selp.b32 _r271,11,1,_p13;selp.b32 _r2175,_r271,1,_p12;and.b64 _d174,_d1,-72057594037927936;setp.ne.b64 _p14,_d174,3891110078048108544;setp.eq.b64 _p15,_d177,0;mov.b64 _d1517,0;or.pred _p16,_p14,_p15;
+setp.ne.b32 _p11,_r2012,0;mov.b64 _d1517,0;mov.b32 _r2176,_r270;@_p11 bra _L5;mov.b64 _d177,%3;mov.b64 _d1,%4;shr.u64 _d173,_d1,59;setp.ne.b64 _p12,_d173,7;setp.ne.b64 _p13,_d173,0;
+selp.b32 _r271,11,1,_p13;selp.b32 _r2175,_r271,1,_p12;and.b64 _d174,_d1,-72057594037927936;setp.ne.b64 _p14,_d174,4467570830351532032;setp.eq.b64 _p15,_d177,0;mov.b64 _d1517,0;or.pred _p16,_p14,_p15;
 @_p16 bra _L6;mov.b32 _r240,%7;mov.b64 _d171,%5;ld.relaxed.gpu.global.v2.u64 {_d175,_d176},[_d177];add.s64 _d180,_d177,16;ld.relaxed.gpu.global.v2.u64 {_d178,_d179},[_d180];add.s64 _d183,_d177,32;
 ld.relaxed.gpu.global.v2.u64 {_d181,_d182},[_d183];add.s64 _d184,_d177,64;ld.relaxed.gpu.global.u32 _r272,[_d184];add.s64 _d2,_d175,_d171;and.b64 _d186,_d2,7;setp.eq.b64 _p18,_d186,0;
 shr.u64 _d187,_d179,41;cvt.u32.u64 _r273,_d187;cvt.u32.u64 _r274,_d1;setp.eq.b32 _p19,_r273,_r274;shr.u64 _d188,_d179,40;cvt.u32.u64 _r275,_d188;shl.b32 _r276,_r274,1;setp.eq.b32 _p20,_r275,_r276;
 selp.b32 _r277,3,1,_p20;setp.ge.u64 _p21,_d176,_d171;sub.s64 _d189,_d176,_d171;setp.gt.u64 _p22,_d189,7;selp.b32 _r278,_r277,2,_p19;shr.u64 _d190,_d1,48;cvt.u32.u64 _r279,_d190;
 and.b32 _r280,_r279,255;setp.gt.u32 _p23,_r240,_r280;selp.b32 _r281,5,26,_p23;selp.b32 _r282,_r281,4,_p18;selp.b32 _r283,_r282,_r278,_p20;selp.b32 _r284,_r283,_r278,_p22;
 selp.b32 _r2175,_r284,_r278,_p21;setp.ne.b32 _p24,_r2175,26;@_p24 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d179; }mul.wide.u32 _d191,_r240,640;add.s64 _d4,_d178,_d191;and.b32 _r5,_r4,2;
-setp.eq.b32 _p25,_r5,0;and.b32 _r7,_r4,32;mov.pred _p883,0;mov.pred _p882,_p883;@_p25 bra _L7;add.s64 _d192,_d4,276;and.b32 _r6,_r4,4;setp.eq.b32 _p26,_r6,0;ld.relaxed.gpu.global.u32 _r285,[_d192];
+setp.eq.b32 _p25,_r5,0;and.b32 _r7,_r4,32;mov.pred _p883,0;mov.pred _p882,_p883;@_p25 bra _L7;add.s64 _d192,_d4,392;and.b32 _r6,_r4,4;setp.eq.b32 _p26,_r6,0;ld.relaxed.gpu.global.u32 _r285,[_d192];
 or.b32 _r286,_r285,_r7;setp.ne.b32 _p27,_r286,0;or.pred _p882,_p26,_p27;_L7: setp.eq.b64 _p17,_d181,0;add.s64 _d185,_d181,_d171;and.b32 _r287,_r4,128;setp.eq.b32 _p28,_r287,0;@_p28 bra _L8;
 ld.b64 _d193,[_d4+200];setp.ne.b64 _p883,_d193,0;_L8: mov.b64 _d172,%6;selp.b64 _d3,0,_d185,_p17;mov.pred _p884,0;mov.b64 _d1516,0;mov.b64 _d1445,_d4;_L9: .pragma "nounroll";setp.eq.b32 _p29,_r7,0;
 mov.pred _p885,-1;mov.b64 _d1446,_d1445;@_p29 bra _L10;add.s64 _d195,_d1445,280;ld.relaxed.gpu.global.u64 _d194,[_d195];and.b64 _d1446,_d194,-2;mov.pred _p885,0;bra.uni _L10;_L11: mov.pred _p885,-1;
@@ -2427,7 +2428,7 @@ shl.b64 _d800,_d799,32;or.b64 _d798,_d1479,_d800;atom.release.gpu.global.cas.b64
 @_p437 bra _L303;bra.uni _L309;_L310: cvt.u32.u64 _r1047,_d87;setp.gt.u64 _p434,_d1479,111669149695;selp.b32 _r112,24,_r1047,_p434;mov.b32 _r2089,7;mov.pred _p897,0;setp.eq.b32 _p435,_r112,6;
 @_p435 bra _L303;setp.eq.b32 _p436,_r112,10;@_p436 bra _L303;mov.b32 _r2089,_r112;_L303: not.pred _p438,_p897;mov.b64 _d1516,0;mov.b32 _r2174,_r2089;@_p438 bra _L233;add.s64 _d801,_d1445,272;
 ld.relaxed.gpu.global.u32 _r1048,[_d801];setp.lt.u32 _p439,_r1048,2;mov.b32 _r2090,1;@_p439 bra _L311;ld.b32 _r1049,[_d1445+252];add.s32 _r2090,_r1049,1;_L311: setp.eq.b32 _p440,_r2089,32;
-mov.b32 _r2091,0;@_p440 bra _L312;ld.b32 _r2091,[_d1445+256];_L312: add.s64 _d802,_d1445,276;ld.relaxed.gpu.global.u32 _r1050,[_d802];setp.ne.b32 _p441,_r1050,0;@_p441 bra _L313;bra.uni _L314;_L313:
+mov.b32 _r2091,0;@_p440 bra _L312;ld.b32 _r2091,[_d1445+256];_L312: add.s64 _d802,_d1445,392;ld.relaxed.gpu.global.u32 _r1050,[_d802];setp.ne.b32 _p441,_r1050,0;@_p441 bra _L313;bra.uni _L314;_L313:
 ld.b32 _r1051,[_d1445+168];and.b32 _r1052,_r1051,1;setp.ne.b32 _p442,_r1052,0;@_p442 bra _L314;fence.acq_rel.sys;_L314: add.s32 _r1063,_r2091,_r2090;add.s64 _d803,_d1445,128;
 ld.global.v4.u32 {_r1053,_r1054,_r1055,_r1056},[_d803];add.s64 _d804,_d1445,144;ld.global.v4.u32 {_r1057,_r1058,_r1059,_r1060},[_d804];add.s64 _d805,_d1445,160;
 ld.global.v4.u32 {_r2092,_r116,_r2093,_r1061},[_d805];cvt.u64.u32 _d809,_r1053;cvt.u64.u32 _d810,_r1054;shl.b64 _d811,_d810,32;or.b64 _d1480,_d811,_d809;cvt.u64.u32 _d812,_r1055;
@@ -2921,1038 +2922,1040 @@ PEAL_DEVICE peal_status_t peal_compare_swap(peal_remote_t dst, uint64_t offset, 
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<1009>;.reg .b16 _s<35>;.reg .b32 _r<2568>;.reg .b64 _d<1729>;mov.b64 _d191,%3;mov.b64 _d1,%4;
-shr.u64 _d187,_d1,59;setp.ne.b64 _p3,_d187,6;setp.ne.b64 _p4,_d187,0;selp.b32 _r283,11,1,_p4;selp.b32 _r2566,_r283,1,_p3;and.b64 _d188,_d1,-72057594037927936;setp.ne.b64 _p5,_d188,3891110078048108544;
-setp.eq.b64 _p6,_d191,0;mov.b64 _d1728,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;mov.b32 _r282,%8;mov.b64 _d185,%5;ld.relaxed.gpu.global.v2.u64 {_d189,_d190},[_d191];add.s64 _d194,_d191,16;
-ld.relaxed.gpu.global.v2.u64 {_d192,_d193},[_d194];add.s64 _d197,_d191,32;ld.relaxed.gpu.global.v2.u64 {_d195,_d196},[_d197];add.s64 _d198,_d191,64;ld.relaxed.gpu.global.u32 _r284,[_d198];
-add.s64 _d2,_d189,_d185;and.b64 _d200,_d2,7;setp.eq.b64 _p9,_d200,0;shr.u64 _d201,_d193,41;cvt.u32.u64 _r285,_d201;cvt.u32.u64 _r286,_d1;setp.eq.b32 _p10,_r285,_r286;shr.u64 _d202,_d193,40;
-cvt.u32.u64 _r287,_d202;shl.b32 _r288,_r286,1;setp.eq.b32 _p11,_r287,_r288;selp.b32 _r289,3,1,_p11;setp.ge.u64 _p12,_d190,_d185;sub.s64 _d203,_d190,_d185;setp.gt.u64 _p13,_d203,7;
-selp.b32 _r290,_r289,2,_p10;shr.u64 _d204,_d1,48;cvt.u32.u64 _r291,_d204;and.b32 _r292,_r291,255;setp.gt.u32 _p14,_r282,_r292;selp.b32 _r293,5,26,_p14;selp.b32 _r294,_r293,4,_p9;
-selp.b32 _r295,_r294,_r290,_p11;selp.b32 _r296,_r295,_r290,_p13;selp.b32 _r2566,_r296,_r290,_p12;setp.ne.b32 _p15,_r2566,26;@_p15 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d193; }
-mul.wide.u32 _d205,_r282,640;add.s64 _d4,_d192,_d205;and.b32 _r2,_r1,2;setp.eq.b32 _p16,_r2,0;and.b32 _r4,_r1,32;mov.pred _p982,0;mov.pred _p981,_p982;@_p16 bra _L1;add.s64 _d206,_d4,276;
-and.b32 _r3,_r1,4;setp.eq.b32 _p17,_r3,0;ld.relaxed.gpu.global.u32 _r297,[_d206];or.b32 _r298,_r297,_r4;setp.ne.b32 _p18,_r298,0;or.pred _p981,_p17,_p18;_L1: setp.eq.b64 _p8,_d195,0;
-add.s64 _d199,_d195,_d185;and.b32 _r299,_r1,128;setp.eq.b32 _p19,_r299,0;@_p19 bra _L2;ld.b64 _d207,[_d4+200];setp.ne.b64 _p982,_d207,0;_L2: mov.b64 _d186,%7;mov.b64 _d1638,%6;
-selp.b64 _d3,0,_d199,_p8;mov.pred _p983,0;mov.b64 _d1727,0;mov.b64 _d1655,_d4;_L3: .pragma "nounroll";setp.eq.b32 _p20,_r4,0;mov.pred _p984,-1;mov.b64 _d1656,_d1655;@_p20 bra _L4;
-add.s64 _d209,_d1655,280;ld.relaxed.gpu.global.u64 _d208,[_d209];and.b64 _d1656,_d208,-2;mov.pred _p984,0;bra.uni _L4;_L5: mov.pred _p984,-1;mov.b32 _r2565,26;mov.b64 _d1656,_d1655;@_p1 bra _L6;_L4:
-.pragma "nounroll";mov.pred _p1,_p984;not.pred _p2,_p1;or.pred _p21,_p982,_p2;not.pred _p22,_p21;setp.ne.b32 _p979,_r2,0;add.s64 _d1653,_d1656,528;add.s64 _d1654,_d1656,536;@_p22 bra _L7;
-ld.b32 _r300,[_d1656+248];setp.eq.b32 _p23,_r300,0;mov.b32 _r2565,0;@_p23 bra _L8;add.s64 _d5,_d1656,384;mov.b32 _r2398,0;mov.b64 _d1657,100000;_L9: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d210,[_d1656];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d210; }mov.u64 _d211,%%globaltimer;ld.b64 _d6,[_d1656+192];mov.pred _p985,0;mov.pred _p986,_p985;_L10: .pragma "nounroll";
-add.s64 _d213,_d1656,512;ld.relaxed.gpu.global.u64 _d212,[_d213];add.s64 _d214,_d1656,548;ld.relaxed.gpu.global.u32 _r301,[_d214];setp.eq.b32 _p24,_r301,0;selp.b64 _d217,252,248,_p24;
-add.s64 _d218,_d1656,_d217;ld.b32 _r302,[_d218];ld.relaxed.gpu.global.u64 _d215,[_d1656];ld.acquire.gpu.global.u64 _d216,[_d5];shr.u64 _d219,_d216,32;setp.ne.b64 _p25,_d219,0;@_p25 bra _L11;
-cvt.u64.u32 _d7,_r302;cvt.u32.u64 _r303,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r304},_d212; }cvt.u32.u64 _r305,_d212;sub.s32 _r306,_r304,_r305;setp.lt.u32 _p26,_r306,_r303;sub.s32 _r307,_r304,_r5;
-{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d215; }sub.s32 _r308,_r8,_r5;setp.gt.u32 _p27,_r307,_r308;or.pred _p28,_p26,_p27;@_p28 bra _L12;_L11: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d216; }
-setp.gt.u64 _p119,_d216,111669149695;selp.b32 _r9,24,_r7,_p119;setp.eq.b32 _p120,_r9,0;@_p120 bra _L13;mov.b32 _r2416,7;setp.eq.b32 _p121,_r9,6;@_p121 bra _L14;setp.eq.b32 _p122,_r9,10;
-@_p122 bra _L14;mov.b32 _r2416,_r9;bra.uni _L14;_L13: mov.b32 _r2416,26;_L14: setp.eq.b32 _p123,_r2416,26;selp.b32 _r2417,0,_r2416,_p123;_L15: setp.eq.b32 _p124,_r2417,26;setp.ne.b32 _p125,_r2417,26;
-or.pred _p126,_p125,_p985;or.pred _p985,_p124,_p985;add.s64 _d29,_d1656,544;@_p126 bra _L16;mov.b32 _r557,1;atom.relaxed.gpu.global.add.u32 _r556,[_d29],_r557;mov.pred _p985,-1;_L16:
-or.pred _p127,_p986,_p125;selp.b32 _r2418,_r2417,6,_p125;@_p127 bra _L17;mov.u64 _d357,%%globaltimer;sub.s64 _d30,_d357,_d211;min.u64 _d358,_d1657,3000;setp.gt.u64 _p128,_d358,_d30;@_p128 bra _L18;
-shr.u64 _d359,_d357,17;cvt.u32.u64 _r558,_d359;or.b32 _r562,_r558,1;add.s64 _d360,_d6,32;ld.relaxed.gpu.global.u32 _r561,[_d360];sub.s32 _r559,_r561,_r562;setp.lt.u32 _p129,_r559,3;@_p129 bra _L18;
-setp.ne.b32 _p130,_r561,0;@_p130 bra _L19;bra.uni _L20;_L19: atom.relaxed.gpu.global.cas.b32 _r560,[_d360],_r561,_r562;setp.eq.b32 _p131,_r560,_r561;@_p131 bra _L20;bra.uni _L18;_L20:
-ld.b64 _d31,[_d6+24];setp.eq.b64 _p132,_d31,0;mov.pred _p987,0;@_p132 bra _L21;ld.relaxed.sys.global.u32 _r563,[_d31];setp.ne.b32 _p987,_r563,0;_L21: setp.eq.b32 _p133,_r561,0;
-xor.pred _p134,_p133,_p987;not.pred _p135,_p134;@_p135 bra _L22;selp.b32 _r564,0,_r562,_p987;st.relaxed.gpu.global.u32 [_d360],_r564;_L22: mov.b32 _r2418,10;@_p987 bra _L17;_L18:
-setp.ge.u64 _p986,_d30,_d1657;setp.lt.u64 _p136,_d30,32001;@_p136 bra _L10;shr.u64 _d361,_d30,7;min.u64 _d362,_d361,4000;cvt.u32.u64 _r565,_d362;nanosleep.u32 _r565;bra.uni _L10;_L12:
-add.s32 _r10,_r303,_r8;cvt.u32.u64 _r309,_d216;add.s64 _d9,_d1656,160;ld.b32 _r310,[_d1656+160];sub.s32 _r311,_r309,_r10;add.s32 _r11,_r311,_r310;setp.gt.s32 _p29,_r11,-1;@_p29 bra _L23;bra.uni _L24;
-_L23: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d229,_d13,_d215;atom.relaxed.gpu.global.cas.b64 _d228,[_d1656],_d215,_d229;setp.ne.b64 _p43,_d228,_d215;mov.b32 _r2417,26;@_p43 bra _L15;
-neg.s32 _r6,_r302;shr.u64 _d8,_d215,32;cvt.u64.u32 _d231,_r10;shl.b64 _d232,_d231,32;or.b64 _d230,_d232,_d8;st.relaxed.gpu.global.u64 [_d213],_d230;ld.v2.b64 {_d14,_d15},[_d1656+128];
-ld.v2.b64 {_d16,_d17},[_d1656+144];ld.v4.b32 {_r14,_r15,_r16,_r323},[_d9];setp.eq.b32 _p44,_r303,0;add.s32 _r2393,_r14,-1;@_p44 bra _L25;setp.eq.b32 _p45,_r303,1;and.b32 _r334,_r2393,_r8;
-mul.wide.u32 _d236,_r334,64;add.s64 _d233,_d14,_d236;ld.b32 _r335,[_d1656+248];sub.s32 _r336,_r335,_r303;ld.b64 _d237,[_d1656+240];mul.wide.u32 _d238,_r336,32;add.s64 _d239,_d237,_d238;
-ld.b64 _d240,[_d239];ld.b64 _d241,[_d239+8];ld.v2.b32 {_r337,_r338},[_d239+16];ld.b32 _r339,[_d239+24];setp.eq.b32 _p46,_r339,0;selp.b32 _r325,1744830464,1610612736,_p45;cvt.u32.u64 _r340,_d241;
-{ .reg .b32 tmp; mov.b64 {tmp,_r341},_d241; }prmt.b32 _r331,_r338,0,0x123U;prmt.b32 _r332,_r341,0,0x123U;prmt.b32 _r333,_r340,0,0x123U;shl.b32 _r17,_r8,8;and.b32 _r342,_r17,16776960;
-selp.b32 _r343,16,8,_p46;or.b32 _r344,_r343,_r342;cvt.u32.u64 _r345,_d240;{ .reg .b32 tmp; mov.b64 {tmp,_r346},_d240; }shl.b32 _r347,_r15,8;or.b32 _r348,_r347,3;prmt.b32 _r324,_r344,0,0x123U;
-prmt.b32 _r376,_r348,0,0x123U;mov.b32 _r326,0;st.global.v4.u32 [_d233],{_r324,_r376,_r325,_r326};add.s64 _d234,_d233,16;prmt.b32 _r327,_r346,0,0x123U;prmt.b32 _r328,_r345,0,0x123U;
-prmt.b32 _r329,_r337,0,0x123U;st.global.v4.u32 [_d234],{_r327,_r328,_r329,_r326};add.s64 _d235,_d233,32;mov.b32 _r330,134217728;st.global.v4.u32 [_d235],{_r330,_r331,_r332,_r333};@_p45 bra _L25;
-mov.b32 _r2401,1;setp.eq.b32 _p47,_r303,2;@_p47 bra _L26;sub.s32 _r2400,1,_r303;add.s32 _r2399,_r17,256;mov.b32 _r2401,1;_L27: .pragma "nounroll";add.s32 _r359,_r8,_r2401;add.s32 _r2401,_r2401,1;
-add.s32 _r18,_r2400,1;setp.eq.b32 _p48,_r18,0;selp.b32 _r360,134217728,0,_p48;and.b32 _r361,_r359,_r2393;mul.wide.u32 _d245,_r361,64;add.s64 _d242,_d14,_d245;ld.b32 _r362,[_d1656+248];
-add.s32 _r363,_r2400,_r362;ld.b64 _d246,[_d1656+240];mul.wide.u32 _d247,_r363,32;add.s64 _d248,_d246,_d247;ld.b64 _d249,[_d248];ld.b64 _d250,[_d248+8];ld.v2.b32 {_r364,_r365},[_d248+16];
-ld.b32 _r366,[_d248+24];setp.eq.b32 _p49,_r366,0;selp.b32 _r367,0,-2147483648,_p49;or.b32 _r350,_r367,_r360;cvt.u32.u64 _r368,_d250;{ .reg .b32 tmp; mov.b64 {tmp,_r369},_d250; }
-prmt.b32 _r356,_r365,0,0x123U;prmt.b32 _r357,_r369,0,0x123U;prmt.b32 _r358,_r368,0,0x123U;and.b32 _r370,_r2399,16776960;selp.b32 _r371,16,8,_p49;or.b32 _r372,_r371,_r370;cvt.u32.u64 _r373,_d249;
-{ .reg .b32 tmp; mov.b64 {tmp,_r374},_d249; }prmt.b32 _r349,_r372,0,0x123U;mov.b32 _r351,0;st.global.v4.u32 [_d242],{_r349,_r376,_r350,_r351};add.s64 _d243,_d242,16;prmt.b32 _r352,_r374,0,0x123U;
-prmt.b32 _r353,_r373,0,0x123U;prmt.b32 _r354,_r364,0,0x123U;st.global.v4.u32 [_d243],{_r352,_r353,_r354,_r351};add.s64 _d244,_d242,32;mov.b32 _r355,134217728;
-st.global.v4.u32 [_d244],{_r355,_r356,_r357,_r358};add.s32 _r2399,_r2399,256;setp.ne.b32 _p50,_r18,-1;mov.b32 _r2400,_r18;@_p50 bra _L27;_L26: add.s32 _r386,_r2401,_r8;add.s32 _r387,_r2401,1;
-setp.eq.b32 _p51,_r387,_r303;selp.b32 _r388,134217728,0,_p51;and.b32 _r389,_r386,_r2393;mul.wide.u32 _d254,_r389,64;add.s64 _d251,_d14,_d254;sub.s32 _r390,_r2401,_r303;ld.b32 _r391,[_d1656+248];
-add.s32 _r392,_r390,_r391;ld.b64 _d255,[_d1656+240];mul.wide.u32 _d256,_r392,32;add.s64 _d257,_d255,_d256;ld.b64 _d258,[_d257];ld.b64 _d259,[_d257+8];ld.v2.b32 {_r393,_r394},[_d257+16];
-ld.b32 _r395,[_d257+24];setp.eq.b32 _p52,_r395,0;selp.b32 _r396,0,-2147483648,_p52;or.b32 _r377,_r396,_r388;cvt.u32.u64 _r397,_d259;{ .reg .b32 tmp; mov.b64 {tmp,_r398},_d259; }
-prmt.b32 _r383,_r394,0,0x123U;prmt.b32 _r384,_r398,0,0x123U;prmt.b32 _r385,_r397,0,0x123U;shl.b32 _r399,_r386,8;and.b32 _r400,_r399,16776960;selp.b32 _r401,16,8,_p52;or.b32 _r402,_r401,_r400;
-cvt.u32.u64 _r403,_d258;{ .reg .b32 tmp; mov.b64 {tmp,_r404},_d258; }prmt.b32 _r375,_r402,0,0x123U;mov.b32 _r378,0;st.global.v4.u32 [_d251],{_r375,_r376,_r377,_r378};add.s64 _d252,_d251,16;
-prmt.b32 _r379,_r404,0,0x123U;prmt.b32 _r380,_r403,0,0x123U;prmt.b32 _r381,_r393,0,0x123U;st.global.v4.u32 [_d252],{_r379,_r380,_r381,_r378};add.s64 _d253,_d251,32;mov.b32 _r382,134217728;
-st.global.v4.u32 [_d253],{_r382,_r383,_r384,_r385};_L25: and.b64 _d18,_d215,4294967295;setp.eq.b64 _p53,_d18,0;and.b32 _r2394,_r16,1;and.b32 _r2395,_r6,31;cvt.u32.u64 _r2396,_d8;add.s32 _r2397,_r8,32;
-@_p53 bra _L28;setp.ne.b32 _p54,_r2394,0;not.pred _p55,_p54;@_p55 bra _L29;bra.uni _L30;_L29: fence.acq_rel.gpu;bra.uni _L31;_L24: ld.b32 _r312,[_d1656+168];and.b32 _r12,_r312,1;
-setp.eq.b32 _p30,_r12,0;@_p30 bra _L32;bra.uni _L33;_L32: ld.b64 _d10,[_d1656+176];add.s64 _d220,_d10,60;ld.acquire.sys.global.u32 _r316,[_d220];prmt.b32 _r13,_r316,0,0x123U;and.b32 _r317,_r13,240;
-setp.ne.b32 _p33,_r317,208;@_p33 bra _L34;add.s64 _d225,_d10,52;ld.relaxed.sys.global.u32 _r319,[_d225];ld.b64 _d11,[_d1656+264];setp.eq.b64 _p35,_d11,0;@_p35 bra _L35;
-ld.acquire.sys.global.u32 _r321,[_d11];setp.ne.b32 _p36,_r321,0;mov.b64 _d1658,34359738368;@_p36 bra _L36;_L35: shr.u32 _r320,_r319,24;cvt.u16.u32 _s1,_r320;add.s16 _s12,_s1,-18;
-setp.lt.u16 _p37,_s12,2;@_p37 bra _L37;mov.b64 _d1658,34359738368;setp.eq.b16 _p38,_s1,240;@_p38 bra _L36;setp.ne.b16 _p39,_s1,21;@_p39 bra _L38;bra.uni _L36;_L38: mov.b64 _d1658,30064771072;
-bra.uni _L36;_L33: ld.relaxed.gpu.global.u32 _r313,[_d1654];setp.eq.b32 _p31,_r313,0;@_p31 bra _L39;bra.uni _L40;_L39: mov.b32 _r315,1;atom.relaxed.gpu.global.or.b32 _r314,[_d1654],_r315;
-setp.eq.b32 _p32,_r314,0;@_p32 bra _L32;bra.uni _L40;_L28: and.b64 _d260,_d215,-4294967296;add.s64 _d19,_d260,_d13;or.b64 _d262,_d19,1;atom.relaxed.gpu.global.cas.b64 _d261,[_d1656],_d19,_d262;
-setp.eq.b32 _p56,_r2394,0;@_p56 bra _L41;bra.uni _L42;_L41: fence.acq_rel.gpu;bra.uni _L43;_L34: add.s32 _r318,_r13,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r318; }cvt.u16.u64 _s10,_d216;
-setp.eq.b16 _p34,_s9,_s10;@_p34 bra _L44;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d221,_s11;add.s64 _d222,_d216,_d221;and.b64 _d224,_d222,4294967295;atom.release.gpu.global.cas.b64 _d223,[_d5],_d216,_d224;
-bra.uni _L44;_L30: fence.acq_rel.sys;bra.uni _L31;_L42: fence.acq_rel.sys;_L43: setp.ne.b64 _p57,_d261,_d19;@_p57 bra _L31;mov.b32 _r541,-1;shr.u32 _r542,_r541,_r2395;cvt.u64.u32 _d341,_r542;
-and.b32 _r543,_r2396,31;shl.b64 _d342,_d341,_r543;shr.u64 _d347,_d342,32;and.b32 _r544,_r2393,_r8;shr.u32 _r545,_r544,5;mul.wide.u32 _d343,_r545,8;add.s64 _d339,_d15,_d343;
-and.b64 _d340,_d342,4294967295;atom.relaxed.gpu.global.xor.b64 _d338,[_d339],_d340;setp.lt.u32 _p114,_r303,2;setp.eq.b64 _p115,_d347,0;or.pred _p116,_p114,_p115;@_p116 bra _L45;
-and.b32 _r546,_r2393,_r2397;shr.u32 _r547,_r546,5;mul.wide.u32 _d344,_r547,8;add.s64 _d346,_d15,_d344;atom.relaxed.gpu.global.xor.b64 _d345,[_d346],_d347;_L45:
-{ .reg .b32 tmp; mov.b64 {tmp,_r549},_d19; }and.b32 _r550,_r549,65535;prmt.b32 _r548,_r550,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r548;setp.eq.b64 _p117,_d17,0;@_p117 bra _L46;@_p56 bra _L47;
-bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L31: mov.b32 _r405,-1;shr.u32 _r406,_r405,_r2395;cvt.u64.u32 _d266,_r406;and.b32 _r407,_r2396,31;shl.b64 _d20,_d266,_r407;shr.u64 _d21,_d20,32;
-and.b32 _r408,_r2393,_r8;shr.u32 _r409,_r408,5;mul.wide.u32 _d267,_r409,8;add.s64 _d264,_d15,_d267;and.b64 _d265,_d20,4294967295;atom.relaxed.gpu.global.xor.b64 _d263,[_d264],_d265;
-setp.lt.u32 _p58,_r303,2;setp.eq.b64 _p59,_d21,0;or.pred _p60,_p58,_p59;and.b32 _r410,_r2393,_r2397;shr.u32 _r411,_r410,5;mul.wide.u32 _d268,_r411,8;add.s64 _d276,_d15,_d268;mov.b32 _r2402,0;
-@_p60 bra _L50;atom.relaxed.gpu.global.xor.b64 _d269,[_d276],_d21;{ .reg .b32 tmp; mov.b64 {tmp,_r2402},_d269; }_L50: shr.u64 _d270,_d263,32;and.b64 _d271,_d270,_d20;setp.ne.b64 _p61,_d271,0;
-@_p61 bra _L51;bra.uni _L52;_L51: shl.b64 _d272,_d271,32;not.b64 _d274,_d272;atom.relaxed.gpu.global.and.b64 _d273,[_d264],_d274;_L52: cvt.u32.u64 _r412,_d21;and.b32 _r19,_r2402,_r412;
-setp.eq.b32 _p62,_r19,0;@_p62 bra _L53;cvt.u64.u32 _d278,_r19;shl.b64 _d279,_d278,32;not.b64 _d277,_d279;atom.relaxed.gpu.global.and.b64 _d275,[_d276],_d277;bra.uni _L53;_L37:
-mov.b64 _d1658,38654705664;_L36: ld.relaxed.gpu.global.u64 _d1659,[_d5];_L54: .pragma "nounroll";setp.gt.u64 _p40,_d1659,4294967295;@_p40 bra _L44;or.b64 _d226,_d1659,_d1658;
-atom.release.gpu.global.cas.b64 _d12,[_d5],_d1659,_d226;setp.eq.b64 _p41,_d12,_d1659;mov.b64 _d1659,_d12;@_p41 bra _L44;bra.uni _L54;_L44: @_p30 bra _L40;mov.b32 _r322,0;
-st.relaxed.gpu.global.u32 [_d1654],_r322;_L40: and.b64 _d227,_d215,4294967288;setp.eq.b64 _p42,_d227,0;mov.b32 _r2415,26;@_p42 bra _L55;_L53: ld.b64 _d22,[_d1656+136];
-ld.v2.b64 {_d23,_d24},[_d1656+144];ld.v4.b32 {_r20,_r21,_r22,_r413},[_d9];mov.b64 _d281,2;atom.release.gpu.global.or.b64 _d280,[_d1656],_d281;and.b64 _d282,_d280,2;setp.ne.b64 _p63,_d282,0;
-mov.b32 _r2415,26;@_p63 bra _L55;and.b64 _d283,_d280,1;setp.ne.b64 _p64,_d283,0;not.pred _p65,_p64;@_p65 bra _L56;mov.u64 _d1660,%%globaltimer;ld.relaxed.gpu.global.u64 _d284,[_d1656];
-and.b64 _d285,_d284,1;setp.ne.b64 _p66,_d285,0;not.pred _p67,_p66;@_p67 bra _L56;bra.uni _L57;_L56: mov.b64 _d297,3;atom.acquire.gpu.global.xor.b64 _d296,[_d1656],_d297;
-{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d296; }cvt.u32.u64 _r416,_d296;shr.u32 _r417,_r416,3;sub.s32 _r24,_r23,_r417;shr.u64 _d298,_d296,2;and.b64 _d299,_d298,1;setp.ne.b64 _p78,_d299,0;
-setp.eq.b32 _p79,_r417,0;or.pred _p80,_p78,_p79;mov.b32 _r2408,_r24;@_p80 bra _L58;bra.uni _L59;_L58: setp.eq.b32 _p111,_r2408,_r24;@_p111 bra _L60;and.b32 _r44,_r22,1;setp.eq.b32 _p112,_r44,0;
-@_p112 bra _L61;bra.uni _L62;_L61: fence.acq_rel.gpu;bra.uni _L63;_L64: setp.eq.b32 _p109,_r2405,0;@_p109 bra _L58;add.s32 _r2408,_r2405,_r2408;sub.s32 _r2406,_r2408,_r23;_L65:
-setp.lt.s32 _p110,_r2406,0;@_p110 bra _L59;bra.uni _L58;_L59: .pragma "nounroll";add.s32 _r26,_r20,-1;and.b32 _r418,_r2408,_r26;shr.u32 _r419,_r418,5;mul.wide.u32 _d316,_r419,8;
-add.s64 _d301,_d22,_d316;ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r420,_r2408,32;and.b32 _r421,_r420,_r26;shr.u32 _r422,_r421,5;mul.wide.u32 _d317,_r422,8;add.s64 _d303,_d22,_d317;
-ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r423,_r2408,64;and.b32 _r424,_r423,_r26;shr.u32 _r425,_r424,5;mul.wide.u32 _d318,_r425,8;add.s64 _d305,_d22,_d318;
-ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r426,_r2408,96;and.b32 _r427,_r426,_r26;shr.u32 _r428,_r427,5;mul.wide.u32 _d319,_r428,8;add.s64 _d307,_d22,_d319;
-ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r429,_r2408,128;and.b32 _r430,_r429,_r26;shr.u32 _r431,_r430,5;mul.wide.u32 _d320,_r431,8;add.s64 _d309,_d22,_d320;
-ld.relaxed.gpu.global.u64 _d308,[_d309];add.s32 _r432,_r2408,160;and.b32 _r433,_r432,_r26;shr.u32 _r434,_r433,5;mul.wide.u32 _d321,_r434,8;add.s64 _d311,_d22,_d321;
-ld.relaxed.gpu.global.u64 _d310,[_d311];add.s32 _r435,_r2408,192;and.b32 _r436,_r435,_r26;shr.u32 _r437,_r436,5;mul.wide.u32 _d322,_r437,8;add.s64 _d313,_d22,_d322;
-ld.relaxed.gpu.global.u64 _d312,[_d313];add.s32 _r438,_r2408,224;and.b32 _r439,_r438,_r26;shr.u32 _r440,_r439,5;mul.wide.u32 _d323,_r440,8;add.s64 _d315,_d22,_d323;
-ld.relaxed.gpu.global.u64 _d314,[_d315];cvt.u32.u64 _r441,_d300;max.u32 _r34,_r20,32;and.b32 _r442,_r2408,_r34;setp.ne.b32 _p81,_r442,0;selp.b32 _r443,-1,0,_p81;xor.b32 _r444,_r441,_r443;
-and.b32 _r445,_r2408,31;shr.u32 _r446,_r444,_r445;not.b32 _r35,_r446;setp.eq.b32 _p82,_r35,0;mov.b32 _r2404,32;@_p82 bra _L66;add.s32 _r447,_r35,-1;not.b32 _r448,_r35;and.b32 _r449,_r448,_r447;
-popc.b32 _r2404,_r449;_L66: and.b32 _r33,_r2408,-32;add.s32 _r2408,_r2404,_r2408;sub.s32 _r450,_r2408,_r33;add.s32 _r451,_r450,-32;setp.lt.s32 _p83,_r451,0;@_p83 bra _L67;cvt.u32.u64 _r452,_d302;
-and.b32 _r453,_r2408,_r34;setp.ne.b32 _p84,_r453,0;selp.b32 _r454,-1,0,_p84;xor.b32 _r455,_r452,_r454;and.b32 _r456,_r2408,31;shr.u32 _r457,_r455,_r456;not.b32 _r37,_r457;setp.eq.b32 _p85,_r37,0;
-mov.b32 _r2407,32;@_p85 bra _L68;add.s32 _r458,_r37,-1;not.b32 _r459,_r37;and.b32 _r460,_r459,_r458;popc.b32 _r2407,_r460;_L68: add.s32 _r2408,_r2407,_r2408;_L67: sub.s32 _r461,_r2408,_r33;
-add.s32 _r462,_r461,-64;setp.lt.s32 _p86,_r462,0;@_p86 bra _L69;cvt.u32.u64 _r27,_d304;and.b32 _r463,_r2408,_r34;setp.ne.b32 _p87,_r463,0;selp.b32 _r464,-1,0,_p87;xor.b32 _r465,_r27,_r464;
-and.b32 _r466,_r2408,31;shr.u32 _r467,_r465,_r466;not.b32 _r38,_r467;setp.eq.b32 _p88,_r38,0;mov.b32 _r2409,32;@_p88 bra _L70;add.s32 _r468,_r38,-1;not.b32 _r469,_r38;and.b32 _r470,_r469,_r468;
-popc.b32 _r2409,_r470;_L70: add.s32 _r2408,_r2409,_r2408;_L69: sub.s32 _r471,_r2408,_r33;add.s32 _r472,_r471,-96;setp.lt.s32 _p89,_r472,0;@_p89 bra _L71;cvt.u32.u64 _r28,_d306;
-and.b32 _r473,_r2408,_r34;setp.ne.b32 _p90,_r473,0;selp.b32 _r474,-1,0,_p90;xor.b32 _r475,_r28,_r474;and.b32 _r476,_r2408,31;shr.u32 _r477,_r475,_r476;not.b32 _r39,_r477;setp.eq.b32 _p91,_r39,0;
-mov.b32 _r2410,32;@_p91 bra _L72;add.s32 _r478,_r39,-1;not.b32 _r479,_r39;and.b32 _r480,_r479,_r478;popc.b32 _r2410,_r480;_L72: add.s32 _r2408,_r2410,_r2408;_L71: sub.s32 _r481,_r2408,_r33;
-add.s32 _r482,_r481,-128;setp.lt.s32 _p92,_r482,0;@_p92 bra _L73;cvt.u32.u64 _r29,_d308;and.b32 _r483,_r2408,_r34;setp.ne.b32 _p93,_r483,0;selp.b32 _r484,-1,0,_p93;xor.b32 _r485,_r29,_r484;
-and.b32 _r486,_r2408,31;shr.u32 _r487,_r485,_r486;not.b32 _r40,_r487;setp.eq.b32 _p94,_r40,0;mov.b32 _r2411,32;@_p94 bra _L74;add.s32 _r488,_r40,-1;not.b32 _r489,_r40;and.b32 _r490,_r489,_r488;
-popc.b32 _r2411,_r490;_L74: add.s32 _r2408,_r2411,_r2408;_L73: sub.s32 _r491,_r2408,_r33;add.s32 _r492,_r491,-160;setp.lt.s32 _p95,_r492,0;@_p95 bra _L75;cvt.u32.u64 _r30,_d310;
-and.b32 _r493,_r2408,_r34;setp.ne.b32 _p96,_r493,0;selp.b32 _r494,-1,0,_p96;xor.b32 _r495,_r30,_r494;and.b32 _r496,_r2408,31;shr.u32 _r497,_r495,_r496;not.b32 _r41,_r497;setp.eq.b32 _p97,_r41,0;
-mov.b32 _r2412,32;@_p97 bra _L76;add.s32 _r498,_r41,-1;not.b32 _r499,_r41;and.b32 _r500,_r499,_r498;popc.b32 _r2412,_r500;_L76: add.s32 _r2408,_r2412,_r2408;_L75: sub.s32 _r501,_r2408,_r33;
-add.s32 _r502,_r501,-192;setp.lt.s32 _p98,_r502,0;@_p98 bra _L77;cvt.u32.u64 _r31,_d312;and.b32 _r503,_r2408,_r34;setp.ne.b32 _p99,_r503,0;selp.b32 _r504,-1,0,_p99;xor.b32 _r505,_r31,_r504;
-and.b32 _r506,_r2408,31;shr.u32 _r507,_r505,_r506;not.b32 _r42,_r507;setp.eq.b32 _p100,_r42,0;mov.b32 _r2413,32;@_p100 bra _L78;add.s32 _r508,_r42,-1;not.b32 _r509,_r42;and.b32 _r510,_r509,_r508;
-popc.b32 _r2413,_r510;_L78: add.s32 _r2408,_r2413,_r2408;_L77: sub.s32 _r511,_r2408,_r33;add.s32 _r512,_r511,-224;setp.lt.s32 _p101,_r512,0;@_p101 bra _L79;cvt.u32.u64 _r32,_d314;
-and.b32 _r513,_r2408,_r34;setp.ne.b32 _p102,_r513,0;selp.b32 _r514,-1,0,_p102;xor.b32 _r515,_r32,_r514;and.b32 _r516,_r2408,31;shr.u32 _r517,_r515,_r516;not.b32 _r43,_r517;setp.eq.b32 _p103,_r43,0;
-mov.b32 _r2414,32;@_p103 bra _L80;add.s32 _r518,_r43,-1;not.b32 _r519,_r43;and.b32 _r520,_r519,_r518;popc.b32 _r2414,_r520;_L80: add.s32 _r2408,_r2414,_r2408;_L79: add.s32 _r521,_r33,256;
-setp.ne.b32 _p104,_r2408,_r521;sub.s32 _r2406,_r2408,_r23;setp.lt.s32 _p105,_r2406,0;and.pred _p106,_p104,_p105;@_p106 bra _L81;bra.uni _L65;_L81: and.b32 _r522,_r2408,31;or.b32 _r523,_r522,32;
-mov.b64 _d327,1;shl.b64 _d326,_d327,_r523;and.b32 _r524,_r2408,_r26;shr.u32 _r525,_r524,5;mul.wide.u32 _d328,_r525,8;add.s64 _d325,_d22,_d328;atom.relaxed.gpu.global.or.b64 _d324,[_d325],_d326;
-and.b32 _r526,_r2408,_r34;setp.ne.b32 _p107,_r526,0;cvt.u32.u64 _r527,_d324;selp.b32 _r528,-1,0,_p107;xor.b32 _r529,_r527,_r528;shr.u32 _r530,_r529,_r522;not.b32 _r36,_r530;setp.eq.b32 _p108,_r36,0;
-mov.b32 _r2405,32;@_p108 bra _L64;add.s32 _r531,_r36,-1;not.b32 _r532,_r36;and.b32 _r533,_r532,_r531;popc.b32 _r2405,_r533;bra.uni _L64;_L57: mov.b32 _r2403,0;bra.uni _L82;_L83:
-ld.relaxed.gpu.global.u64 _d291,[_d1656];and.b64 _d292,_d291,1;setp.ne.b64 _p71,_d292,0;not.pred _p72,_p71;@_p72 bra _L56;_L82: .pragma "nounroll";mov.u64 _d25,%%globaltimer;sub.s64 _d26,_d25,_d1660;
-ld.b64 _d286,[_d1656+192];ld.b64 _d287,[_d286];shr.u64 _d288,_d287,3;setp.le.u64 _p68,_d26,_d288;@_p68 bra _L84;add.s32 _r2403,_r2403,1;setp.eq.b32 _p69,_r2403,8;mov.b64 _d1660,_d25;@_p69 bra _L85;
-_L84: setp.gt.u64 _p70,_d26,32000;@_p70 bra _L86;bra.uni _L83;_L86: shr.u64 _d289,_d26,7;min.u64 _d290,_d289,4000;cvt.u32.u64 _r414,_d290;nanosleep.u32 _r414;bra.uni _L83;_L62: fence.acq_rel.sys;_L63:
-and.b32 _r535,_r2408,65535;prmt.b32 _r534,_r535,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r534;setp.eq.b64 _p113,_d24,0;@_p113 bra _L60;@_p112 bra _L87;bra.uni _L88;_L87: fence.acq_rel.gpu;
-bra.uni _L89;_L88: fence.acq_rel.sys;_L89: shr.u32 _r536,_r534,8;prmt.b32 _r537,_r21,0,0x123U;shr.u32 _r538,_r537,8;cvt.u64.u32 _d330,_r538;shl.b64 _d331,_d330,32;cvt.u64.u32 _d332,_r536;
-or.b64 _d329,_d331,_d332;st.mmio.relaxed.sys.global.u64 [_d24],_d329;_L60: sub.s32 _r540,_r2408,_r24;mul.wide.u32 _d335,_r540,8;not.b64 _d336,_d335;mov.u32 _r539,%%lanemask_lt; shr.u32 _r539,_r539,31;
-cvt.u64.u32 _d337,_r539;or.b64 _d334,_d337,_d336;atom.release.gpu.global.add.u64 _d333,[_d1656],_d334;bra.uni _L55;_L85: ld.relaxed.gpu.global.u64 _d1661,[_d5];_L90: .pragma "nounroll";
-shr.u64 _d27,_d1661,32;setp.ne.b64 _p73,_d27,0;@_p73 bra _L91;or.b64 _d293,_d1661,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d1661,_d293;setp.eq.b64 _p77,_d28,_d1661;mov.b32 _r2415,6;
-mov.b64 _d1661,_d28;@_p77 bra _L92;bra.uni _L90;_L48: fence.acq_rel.sys;_L49: shr.u32 _r551,_r548,8;prmt.b32 _r552,_r15,0,0x123U;shr.u32 _r553,_r552,8;cvt.u64.u32 _d349,_r553;shl.b64 _d350,_d349,32;
-cvt.u64.u32 _d351,_r551;or.b64 _d348,_d350,_d351;st.mmio.relaxed.sys.global.u64 [_d17],_d348;_L46: shl.b64 _d354,_d7,3;not.b64 _d355,_d354;mov.u32 _r554,%%lanemask_lt; shr.u32 _r554,_r554,31;
-cvt.u64.u32 _d356,_r554;or.b64 _d353,_d356,_d355;atom.release.gpu.global.add.u64 _d352,[_d1656],_d353;mov.b32 _r2415,26;bra.uni _L55;_L91: cvt.u32.u64 _r415,_d27;setp.gt.u64 _p74,_d1661,111669149695;
-selp.b32 _r25,24,_r415,_p74;mov.b32 _r2415,7;setp.eq.b32 _p75,_r25,6;@_p75 bra _L92;setp.eq.b32 _p76,_r25,10;@_p76 bra _L92;mov.b32 _r2415,_r25;_L92: mov.b64 _d295,4;
-atom.relaxed.gpu.global.or.b64 _d294,[_d1656],_d295;_L55: selp.b32 _r555,0,26,_p29;setp.eq.b32 _p118,_r2415,26;selp.b32 _r2417,_r555,_r2415,_p118;bra.uni _L15;_L17: mov.u64 _d363,%%globaltimer;
-sub.s64 _d365,_d363,_d211;setp.lt.u64 _p138,_d365,50000;@_p138 bra _L93;atom.relaxed.gpu.global.add.u64 _d364,[_d1653],_d365;_L93: not.pred _p139,_p985;@_p139 bra _L94;mov.b32 _r567,-1;
-atom.relaxed.gpu.global.add.u32 _r566,[_d29],_r567;_L94: setp.gt.u32 _p137,_r2418,25;selp.b32 _r2422,24,_r2418,_p137;setp.eq.b32 _p140,_r2422,0;mov.b32 _r2565,0;@_p140 bra _L8;
-ld.b64 _d366,[_d1656+184];setp.eq.b64 _p141,_d366,0;mov.b32 _r2420,0;mov.b32 _r2419,_r2420;@_p141 bra _L95;ld.relaxed.sys.global.u32 _r2419,[_d366];_L95: ld.b64 _d367,[_d1656+192];
-ld.b64 _d368,[_d367+8];setp.eq.b64 _p142,_d368,0;@_p142 bra _L96;ld.relaxed.sys.global.u32 _r568,[_d368];shl.b32 _r569,_r568,4;and.b32 _r2420,_r569,65520;_L96: ld.acquire.gpu.global.u64 _d369,[_d5];
-cvt.u32.u64 _r570,_d369;add.s32 _r571,_r2419,_r570;shl.b32 _r572,_r571,17;or.b32 _r573,_r572,_r2420;or.b32 _r2421,_r573,65536;xor.b32 _r574,_r2421,_r2398;setp.gt.u32 _p143,_r574,65535;@_p143 bra _L97;
-setp.gt.u32 _p144,_r574,15;or.pred _p145,_p142,_p144;and.b32 _r575,_r2398,15;selp.b32 _r576,1,0,_p145;add.s32 _r577,_r575,_r576;or.b32 _r2421,_r577,_r2421;_L97: shr.u32 _r578,_r2421,3;
-and.b32 _r579,_r578,1;setp.ne.b32 _p146,_r579,0;setp.ne.b32 _p147,_r2422,6;or.pred _p148,_p147,_p146;ld.b64 _d32,[_d1656+192];@_p148 bra _L98;ld.b64 _d370,[_d32];shr.u64 _d1657,_d370,3;
-mov.b32 _r2398,_r2421;bra.uni _L9;_L98: ld.b64 _d371,[_d32+96];setp.eq.b64 _p149,_d371,0;@_p149 bra _L99;add.s64 _d372,_d32,104;mov.b32 _r581,1;atom.relaxed.gpu.global.add.u32 _r580,[_d372],_r581;
-add.s32 _r45,_r580,1;and.b32 _r46,_r45,15;shl.b32 _r583,_r581,_r46;add.s64 _d386,_d32,108;atom.acquire.gpu.global.or.b32 _r582,[_d386],_r583;and.b32 _r584,_r583,_r582;setp.ne.b32 _p150,_r584,0;
-@_p150 bra _L99;ld.b64 _d387,[_d32+96];mul.wide.u32 _d388,_r46,64;add.s64 _d373,_d387,_d388;mov.b64 _d374,0;st.relaxed.sys.global.u64 [_d373],_d374;fence.acq_rel.sys;
-ld.relaxed.gpu.global.u64 _d375,[_d1656];shr.u64 _d380,_d375,32;ld.acquire.gpu.global.u64 _d376,[_d5];and.b64 _d378,_d376,4294967295;add.s64 _d377,_d373,40;st.relaxed.sys.global.u64 [_d377],_d378;
-add.s64 _d379,_d373,32;st.relaxed.sys.global.u64 [_d379],_d380;add.s64 _d381,_d373,24;st.relaxed.sys.global.u64 [_d381],_d374;add.s64 _d382,_d373,16;st.relaxed.sys.global.u64 [_d382],_d1656;
-shl.b32 _r592,_r2422,16;or.b32 _r593,_r592,774;mov.u32 _r585,%%ctaid.x;mov.u32 _r586,%%ctaid.y;mov.u32 _r587,%%ctaid.z;mov.u32 _r588,%%nctaid.y;mad.lo.s32 _r594,_r588,_r587,_r586;
-mov.u32 _r589,%%nctaid.x;mad.lo.s32 _r595,_r594,_r589,_r585;cvt.u64.u32 _d389,_r595;shl.b64 _d390,_d389,32;cvt.u64.u32 _d391,_r593;or.b64 _d384,_d390,_d391;add.s64 _d383,_d373,8;
-st.relaxed.sys.global.u64 [_d383],_d384;cvt.u64.u32 _d385,_r45;st.release.sys.global.u64 [_d373],_d385;not.b32 _r591,_r583;atom.release.gpu.global.and.b32 _r590,[_d386],_r591;_L99:
-ld.relaxed.gpu.global.u64 _d1662,[_d5];_L100: .pragma "nounroll";shr.u64 _d33,_d1662,32;setp.ne.b64 _p151,_d33,0;@_p151 bra _L101;cvt.u64.u32 _d393,_r2422;shl.b64 _d394,_d393,32;
-or.b64 _d392,_d1662,_d394;atom.release.gpu.global.cas.b64 _d34,[_d5],_d1662,_d392;setp.eq.b64 _p155,_d34,_d1662;mov.b64 _d1662,_d34;@_p155 bra _L102;bra.uni _L100;_L101: cvt.u32.u64 _r596,_d33;
-setp.gt.u64 _p152,_d1662,111669149695;selp.b32 _r47,24,_r596,_p152;mov.b32 _r2422,7;setp.eq.b32 _p153,_r47,6;@_p153 bra _L102;setp.eq.b32 _p154,_r47,10;@_p154 bra _L102;mov.b32 _r2422,_r47;_L102:
-mov.b64 _d396,4;atom.relaxed.gpu.global.or.b64 _d395,[_d1656],_d396;mov.b32 _r2565,_r2422;_L8: setp.eq.b32 _p156,_r2565,0;@_p156 bra _L7;bra.uni _L6;_L7: or.pred _p157,_p979,_p982;
-or.pred _p158,_p157,_p2;@_p158 bra _L103;bra.uni _L5;_L103: ld.relaxed.gpu.global.u64 _d397,[_d1656];{ .reg .b32 tmp; mov.b64 {tmp,_r48},_d397; }add.s64 _d399,_d1656,384;
-ld.acquire.gpu.global.u64 _d398,[_d399];setp.lt.u64 _p159,_d398,4294967296;cvt.u32.u64 _r597,_d398;sub.s32 _r598,_r597,_r48;setp.gt.s32 _p160,_r598,-1;and.pred _p161,_p159,_p160;@_p161 bra _L5;
-mov.b32 _r2423,0;mov.b64 _d1663,100000;_L104: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d400,[_d1656];cvt.u32.u64 _r599,_d400;shr.u32 _r600,_r599,3;setp.ne.b32 _p162,_r600,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r601},_d400; }sub.s32 _r602,_r601,_r600;and.b32 _r603,_r602,31;setp.eq.b32 _p163,_r603,0;selp.b32 _r604,-31,0,_p163;selp.b32 _r605,_r604,0,_p162;
-add.s32 _r606,_r600,_r48;sub.s32 _r607,_r601,_r606;add.s32 _r608,_r607,_r605;setp.gt.s32 _p164,_r608,-1;mov.b32 _r2436,26;@_p164 bra _L105;ld.b64 _d35,[_d1656+136];ld.v2.b64 {_d36,_d37},[_d1656+144];
-ld.v4.b32 {_r49,_r50,_r51,_r609},[_d1656+160];mov.b64 _d402,2;atom.release.gpu.global.or.b64 _d401,[_d1656],_d402;and.b64 _d403,_d401,2;setp.ne.b64 _p165,_d403,0;@_p165 bra _L105;
-and.b64 _d404,_d401,1;setp.ne.b64 _p166,_d404,0;not.pred _p167,_p166;@_p167 bra _L106;mov.u64 _d1664,%%globaltimer;ld.relaxed.gpu.global.u64 _d405,[_d1656];and.b64 _d406,_d405,1;
-setp.ne.b64 _p168,_d406,0;not.pred _p169,_p168;@_p169 bra _L106;bra.uni _L107;_L106: mov.b64 _d418,3;atom.acquire.gpu.global.xor.b64 _d417,[_d1656],_d418;{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d417; }
-cvt.u32.u64 _r612,_d417;shr.u32 _r613,_r612,3;sub.s32 _r53,_r52,_r613;shr.u64 _d419,_d417,2;and.b64 _d420,_d419,1;setp.ne.b64 _p180,_d420,0;setp.eq.b32 _p181,_r613,0;or.pred _p182,_p180,_p181;
-mov.b32 _r2429,_r53;@_p182 bra _L108;bra.uni _L109;_L108: setp.eq.b32 _p213,_r2429,_r53;@_p213 bra _L110;and.b32 _r73,_r51,1;setp.eq.b32 _p214,_r73,0;@_p214 bra _L111;bra.uni _L112;_L111:
-fence.acq_rel.gpu;bra.uni _L113;_L114: setp.eq.b32 _p211,_r2426,0;@_p211 bra _L108;add.s32 _r2429,_r2426,_r2429;sub.s32 _r2427,_r2429,_r52;_L115: setp.lt.s32 _p212,_r2427,0;@_p212 bra _L109;
-bra.uni _L108;_L109: .pragma "nounroll";add.s32 _r55,_r49,-1;and.b32 _r614,_r2429,_r55;shr.u32 _r615,_r614,5;mul.wide.u32 _d437,_r615,8;add.s64 _d422,_d35,_d437;
-ld.relaxed.gpu.global.u64 _d421,[_d422];add.s32 _r616,_r2429,32;and.b32 _r617,_r616,_r55;shr.u32 _r618,_r617,5;mul.wide.u32 _d438,_r618,8;add.s64 _d424,_d35,_d438;
-ld.relaxed.gpu.global.u64 _d423,[_d424];add.s32 _r619,_r2429,64;and.b32 _r620,_r619,_r55;shr.u32 _r621,_r620,5;mul.wide.u32 _d439,_r621,8;add.s64 _d426,_d35,_d439;
-ld.relaxed.gpu.global.u64 _d425,[_d426];add.s32 _r622,_r2429,96;and.b32 _r623,_r622,_r55;shr.u32 _r624,_r623,5;mul.wide.u32 _d440,_r624,8;add.s64 _d428,_d35,_d440;
-ld.relaxed.gpu.global.u64 _d427,[_d428];add.s32 _r625,_r2429,128;and.b32 _r626,_r625,_r55;shr.u32 _r627,_r626,5;mul.wide.u32 _d441,_r627,8;add.s64 _d430,_d35,_d441;
-ld.relaxed.gpu.global.u64 _d429,[_d430];add.s32 _r628,_r2429,160;and.b32 _r629,_r628,_r55;shr.u32 _r630,_r629,5;mul.wide.u32 _d442,_r630,8;add.s64 _d432,_d35,_d442;
-ld.relaxed.gpu.global.u64 _d431,[_d432];add.s32 _r631,_r2429,192;and.b32 _r632,_r631,_r55;shr.u32 _r633,_r632,5;mul.wide.u32 _d443,_r633,8;add.s64 _d434,_d35,_d443;
-ld.relaxed.gpu.global.u64 _d433,[_d434];add.s32 _r634,_r2429,224;and.b32 _r635,_r634,_r55;shr.u32 _r636,_r635,5;mul.wide.u32 _d444,_r636,8;add.s64 _d436,_d35,_d444;
-ld.relaxed.gpu.global.u64 _d435,[_d436];cvt.u32.u64 _r637,_d421;max.u32 _r63,_r49,32;and.b32 _r638,_r2429,_r63;setp.ne.b32 _p183,_r638,0;selp.b32 _r639,-1,0,_p183;xor.b32 _r640,_r637,_r639;
-and.b32 _r641,_r2429,31;shr.u32 _r642,_r640,_r641;not.b32 _r64,_r642;setp.eq.b32 _p184,_r64,0;mov.b32 _r2425,32;@_p184 bra _L116;add.s32 _r643,_r64,-1;not.b32 _r644,_r64;and.b32 _r645,_r644,_r643;
-popc.b32 _r2425,_r645;_L116: and.b32 _r62,_r2429,-32;add.s32 _r2429,_r2425,_r2429;sub.s32 _r646,_r2429,_r62;add.s32 _r647,_r646,-32;setp.lt.s32 _p185,_r647,0;@_p185 bra _L117;cvt.u32.u64 _r648,_d423;
-and.b32 _r649,_r2429,_r63;setp.ne.b32 _p186,_r649,0;selp.b32 _r650,-1,0,_p186;xor.b32 _r651,_r648,_r650;and.b32 _r652,_r2429,31;shr.u32 _r653,_r651,_r652;not.b32 _r66,_r653;setp.eq.b32 _p187,_r66,0;
-mov.b32 _r2428,32;@_p187 bra _L118;add.s32 _r654,_r66,-1;not.b32 _r655,_r66;and.b32 _r656,_r655,_r654;popc.b32 _r2428,_r656;_L118: add.s32 _r2429,_r2428,_r2429;_L117: sub.s32 _r657,_r2429,_r62;
-add.s32 _r658,_r657,-64;setp.lt.s32 _p188,_r658,0;@_p188 bra _L119;cvt.u32.u64 _r56,_d425;and.b32 _r659,_r2429,_r63;setp.ne.b32 _p189,_r659,0;selp.b32 _r660,-1,0,_p189;xor.b32 _r661,_r56,_r660;
-and.b32 _r662,_r2429,31;shr.u32 _r663,_r661,_r662;not.b32 _r67,_r663;setp.eq.b32 _p190,_r67,0;mov.b32 _r2430,32;@_p190 bra _L120;add.s32 _r664,_r67,-1;not.b32 _r665,_r67;and.b32 _r666,_r665,_r664;
-popc.b32 _r2430,_r666;_L120: add.s32 _r2429,_r2430,_r2429;_L119: sub.s32 _r667,_r2429,_r62;add.s32 _r668,_r667,-96;setp.lt.s32 _p191,_r668,0;@_p191 bra _L121;cvt.u32.u64 _r57,_d427;
-and.b32 _r669,_r2429,_r63;setp.ne.b32 _p192,_r669,0;selp.b32 _r670,-1,0,_p192;xor.b32 _r671,_r57,_r670;and.b32 _r672,_r2429,31;shr.u32 _r673,_r671,_r672;not.b32 _r68,_r673;setp.eq.b32 _p193,_r68,0;
-mov.b32 _r2431,32;@_p193 bra _L122;add.s32 _r674,_r68,-1;not.b32 _r675,_r68;and.b32 _r676,_r675,_r674;popc.b32 _r2431,_r676;_L122: add.s32 _r2429,_r2431,_r2429;_L121: sub.s32 _r677,_r2429,_r62;
-add.s32 _r678,_r677,-128;setp.lt.s32 _p194,_r678,0;@_p194 bra _L123;cvt.u32.u64 _r58,_d429;and.b32 _r679,_r2429,_r63;setp.ne.b32 _p195,_r679,0;selp.b32 _r680,-1,0,_p195;xor.b32 _r681,_r58,_r680;
-and.b32 _r682,_r2429,31;shr.u32 _r683,_r681,_r682;not.b32 _r69,_r683;setp.eq.b32 _p196,_r69,0;mov.b32 _r2432,32;@_p196 bra _L124;add.s32 _r684,_r69,-1;not.b32 _r685,_r69;and.b32 _r686,_r685,_r684;
-popc.b32 _r2432,_r686;_L124: add.s32 _r2429,_r2432,_r2429;_L123: sub.s32 _r687,_r2429,_r62;add.s32 _r688,_r687,-160;setp.lt.s32 _p197,_r688,0;@_p197 bra _L125;cvt.u32.u64 _r59,_d431;
-and.b32 _r689,_r2429,_r63;setp.ne.b32 _p198,_r689,0;selp.b32 _r690,-1,0,_p198;xor.b32 _r691,_r59,_r690;and.b32 _r692,_r2429,31;shr.u32 _r693,_r691,_r692;not.b32 _r70,_r693;setp.eq.b32 _p199,_r70,0;
-mov.b32 _r2433,32;@_p199 bra _L126;add.s32 _r694,_r70,-1;not.b32 _r695,_r70;and.b32 _r696,_r695,_r694;popc.b32 _r2433,_r696;_L126: add.s32 _r2429,_r2433,_r2429;_L125: sub.s32 _r697,_r2429,_r62;
-add.s32 _r698,_r697,-192;setp.lt.s32 _p200,_r698,0;@_p200 bra _L127;cvt.u32.u64 _r60,_d433;and.b32 _r699,_r2429,_r63;setp.ne.b32 _p201,_r699,0;selp.b32 _r700,-1,0,_p201;xor.b32 _r701,_r60,_r700;
-and.b32 _r702,_r2429,31;shr.u32 _r703,_r701,_r702;not.b32 _r71,_r703;setp.eq.b32 _p202,_r71,0;mov.b32 _r2434,32;@_p202 bra _L128;add.s32 _r704,_r71,-1;not.b32 _r705,_r71;and.b32 _r706,_r705,_r704;
-popc.b32 _r2434,_r706;_L128: add.s32 _r2429,_r2434,_r2429;_L127: sub.s32 _r707,_r2429,_r62;add.s32 _r708,_r707,-224;setp.lt.s32 _p203,_r708,0;@_p203 bra _L129;cvt.u32.u64 _r61,_d435;
-and.b32 _r709,_r2429,_r63;setp.ne.b32 _p204,_r709,0;selp.b32 _r710,-1,0,_p204;xor.b32 _r711,_r61,_r710;and.b32 _r712,_r2429,31;shr.u32 _r713,_r711,_r712;not.b32 _r72,_r713;setp.eq.b32 _p205,_r72,0;
-mov.b32 _r2435,32;@_p205 bra _L130;add.s32 _r714,_r72,-1;not.b32 _r715,_r72;and.b32 _r716,_r715,_r714;popc.b32 _r2435,_r716;_L130: add.s32 _r2429,_r2435,_r2429;_L129: add.s32 _r717,_r62,256;
-setp.ne.b32 _p206,_r2429,_r717;sub.s32 _r2427,_r2429,_r52;setp.lt.s32 _p207,_r2427,0;and.pred _p208,_p206,_p207;@_p208 bra _L131;bra.uni _L115;_L131: and.b32 _r718,_r2429,31;or.b32 _r719,_r718,32;
-mov.b64 _d448,1;shl.b64 _d447,_d448,_r719;and.b32 _r720,_r2429,_r55;shr.u32 _r721,_r720,5;mul.wide.u32 _d449,_r721,8;add.s64 _d446,_d35,_d449;atom.relaxed.gpu.global.or.b64 _d445,[_d446],_d447;
-and.b32 _r722,_r2429,_r63;setp.ne.b32 _p209,_r722,0;cvt.u32.u64 _r723,_d445;selp.b32 _r724,-1,0,_p209;xor.b32 _r725,_r723,_r724;shr.u32 _r726,_r725,_r718;not.b32 _r65,_r726;setp.eq.b32 _p210,_r65,0;
-mov.b32 _r2426,32;@_p210 bra _L114;add.s32 _r727,_r65,-1;not.b32 _r728,_r65;and.b32 _r729,_r728,_r727;popc.b32 _r2426,_r729;bra.uni _L114;_L107: mov.b32 _r2424,0;bra.uni _L132;_L133:
-ld.relaxed.gpu.global.u64 _d412,[_d1656];and.b64 _d413,_d412,1;setp.ne.b64 _p173,_d413,0;not.pred _p174,_p173;@_p174 bra _L106;_L132: .pragma "nounroll";mov.u64 _d38,%%globaltimer;
-sub.s64 _d39,_d38,_d1664;ld.b64 _d407,[_d1656+192];ld.b64 _d408,[_d407];shr.u64 _d409,_d408,3;setp.le.u64 _p170,_d39,_d409;@_p170 bra _L134;add.s32 _r2424,_r2424,1;setp.eq.b32 _p171,_r2424,8;
-mov.b64 _d1664,_d38;@_p171 bra _L135;_L134: setp.gt.u64 _p172,_d39,32000;@_p172 bra _L136;bra.uni _L133;_L136: shr.u64 _d410,_d39,7;min.u64 _d411,_d410,4000;cvt.u32.u64 _r610,_d411;
-nanosleep.u32 _r610;bra.uni _L133;_L112: fence.acq_rel.sys;_L113: and.b32 _r731,_r2429,65535;prmt.b32 _r730,_r731,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r730;setp.eq.b64 _p215,_d37,0;
-@_p215 bra _L110;@_p214 bra _L137;bra.uni _L138;_L137: fence.acq_rel.gpu;bra.uni _L139;_L138: fence.acq_rel.sys;_L139: shr.u32 _r732,_r730,8;prmt.b32 _r733,_r50,0,0x123U;shr.u32 _r734,_r733,8;
-cvt.u64.u32 _d451,_r734;shl.b64 _d452,_d451,32;cvt.u64.u32 _d453,_r732;or.b64 _d450,_d452,_d453;st.mmio.relaxed.sys.global.u64 [_d37],_d450;_L110: sub.s32 _r736,_r2429,_r53;mul.wide.u32 _d456,_r736,8;
-not.b64 _d457,_d456;mov.u32 _r735,%%lanemask_lt; shr.u32 _r735,_r735,31;cvt.u64.u32 _d458,_r735;or.b64 _d455,_d458,_d457;atom.release.gpu.global.add.u64 _d454,[_d1656],_d455;_L105:
-mov.u64 _d459,%%globaltimer;ld.b64 _d42,[_d1656+192];add.s64 _d43,_d1656,216;mov.b64 _d1666,0;mov.b32 _r75,1;mov.b32 _r74,0;mov.pred _p988,0;bra.uni _L140;_L141: mov.u64 _d598,%%globaltimer;
-shr.u64 _d602,_d598,18;cvt.u32.u64 _r869,_d602;add.s64 _d599,_d600,44;st.relaxed.gpu.global.u32 [_d599],_r869;ld.relaxed.gpu.global.u32 _r870,[_d600];add.s32 _r871,_r870,1;ld.b64 _d603,[_d600+24];
-add.s64 _d601,_d603,384;st.relaxed.sys.global.u32 [_d601],_r871;st.release.gpu.global.u32 [_d600],_r871;and.b64 _d604,_d1670,-9223090561878065152;setp.eq.b64 _p310,_d604,-9223090561878065152;
-selp.b32 _r75,_r871,1,_p310;mov.b64 _d1666,0;mov.b32 _r74,0;_L140: .pragma "nounroll";setp.ne.b32 _p216,_r2436,26;mov.b32 _r2439,_r2436;@_p216 bra _L142;ld.acquire.gpu.global.u64 _d1669,[_d399];
-setp.gt.u64 _p217,_d1669,4294967295;cvt.u32.u64 _r737,_d1669;sub.s32 _r2437,_r737,_r48;setp.gt.s32 _p218,_r2437,-1;or.pred _p219,_p217,_p218;@_p219 bra _L143;ld.b32 _r738,[_d1656+168];
-and.b32 _r76,_r738,1;setp.eq.b32 _p220,_r76,0;@_p220 bra _L144;bra.uni _L145;_L144: ld.b64 _d44,[_d1656+176];add.s64 _d460,_d44,60;ld.acquire.sys.global.u32 _r742,[_d460];prmt.b32 _r77,_r742,0,0x123U;
-and.b32 _r743,_r77,240;setp.ne.b32 _p223,_r743,208;@_p223 bra _L146;add.s64 _d465,_d44,52;ld.relaxed.sys.global.u32 _r745,[_d465];ld.b64 _d45,[_d1656+264];setp.eq.b64 _p225,_d45,0;@_p225 bra _L147;
-ld.acquire.sys.global.u32 _r747,[_d45];setp.ne.b32 _p226,_r747,0;mov.b64 _d1667,34359738368;@_p226 bra _L148;_L147: shr.u32 _r746,_r745,24;cvt.u16.u32 _s2,_r746;add.s16 _s16,_s2,-18;
-setp.lt.u16 _p227,_s16,2;@_p227 bra _L149;mov.b64 _d1667,34359738368;setp.eq.b16 _p228,_s2,240;@_p228 bra _L148;setp.ne.b16 _p229,_s2,21;@_p229 bra _L150;bra.uni _L148;_L150:
-mov.b64 _d1667,30064771072;bra.uni _L148;_L145: ld.relaxed.gpu.global.u32 _r739,[_d1654];setp.eq.b32 _p221,_r739,0;@_p221 bra _L151;bra.uni _L152;_L151: mov.b32 _r741,1;
-atom.relaxed.gpu.global.or.b32 _r740,[_d1654],_r741;setp.eq.b32 _p222,_r740,0;@_p222 bra _L144;bra.uni _L152;_L146: add.s32 _r744,_r77,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r744; }
-cvt.u16.u64 _s14,_d1669;setp.eq.b16 _p224,_s13,_s14;@_p224 bra _L153;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d461,_s15;add.s64 _d462,_d1669,_d461;and.b64 _d464,_d462,4294967295;
-atom.release.gpu.global.cas.b64 _d463,[_d399],_d1669,_d464;bra.uni _L153;_L149: mov.b64 _d1667,38654705664;_L148: ld.relaxed.gpu.global.u64 _d1668,[_d399];_L154: .pragma "nounroll";
-setp.gt.u64 _p230,_d1668,4294967295;@_p230 bra _L153;or.b64 _d466,_d1668,_d1667;atom.release.gpu.global.cas.b64 _d46,[_d399],_d1668,_d466;setp.eq.b64 _p231,_d46,_d1668;mov.b64 _d1668,_d46;
-@_p231 bra _L153;bra.uni _L154;_L153: @_p220 bra _L152;mov.b32 _r748,0;st.relaxed.gpu.global.u32 [_d1654],_r748;_L152: ld.acquire.gpu.global.u64 _d1669,[_d399];cvt.u32.u64 _r749,_d1669;
-sub.s32 _r2437,_r749,_r48;_L143: setp.lt.u64 _p232,_d1669,4294967296;setp.lt.s32 _p233,_r2437,0;mov.b32 _r2439,26;and.pred _p234,_p232,_p233;@_p234 bra _L142;
-{ .reg .b32 tmp; mov.b64 {tmp,_r750},_d1669; }setp.gt.u64 _p235,_d1669,111669149695;selp.b32 _r78,24,_r750,_p235;mov.b32 _r2438,7;setp.eq.b32 _p236,_r78,10;@_p236 bra _L155;setp.eq.b32 _p237,_r78,6;
-@_p237 bra _L155;setp.ne.b32 _p238,_r78,0;@_p238 bra _L156;mov.b32 _r2438,26;bra.uni _L155;_L156: mov.b32 _r2438,_r78;_L155: setp.eq.b32 _p239,_r2438,26;selp.b32 _r2439,0,_r2438,_p239;_L142:
-setp.eq.b32 _p240,_r2439,26;@_p240 bra _L157;bra.uni _L158;_L157: mov.b64 _d1670,6;mov.pred _p241,-1;not.pred _p242,_p988;mov.pred _p988,_p241;@_p242 bra _L159;bra.uni _L160;_L159:
-mov.u64 _d467,%%globaltimer;sub.s64 _d47,_d467,_d459;setp.ge.u64 _p988,_d47,_d1663;min.u64 _d468,_d1663,3000;setp.gt.u64 _p243,_d468,_d47;@_p243 bra _L161;shr.u64 _d469,_d467,17;
-cvt.u32.u64 _r751,_d469;or.b32 _r755,_r751,1;add.s64 _d470,_d42,32;ld.relaxed.gpu.global.u32 _r754,[_d470];sub.s32 _r752,_r754,_r755;setp.lt.u32 _p244,_r752,3;@_p244 bra _L162;
-setp.ne.b32 _p245,_r754,0;@_p245 bra _L163;bra.uni _L164;_L163: atom.relaxed.gpu.global.cas.b32 _r753,[_d470],_r754,_r755;setp.eq.b32 _p246,_r753,_r754;@_p246 bra _L164;bra.uni _L162;_L164:
-ld.b64 _d48,[_d42+24];setp.eq.b64 _p247,_d48,0;mov.pred _p989,0;@_p247 bra _L165;ld.relaxed.sys.global.u32 _r756,[_d48];setp.ne.b32 _p989,_r756,0;_L165: setp.eq.b32 _p248,_r754,0;
-xor.pred _p249,_p248,_p989;not.pred _p250,_p249;@_p250 bra _L166;selp.b32 _r757,0,_r755,_p989;st.relaxed.gpu.global.u32 [_d470],_r757;_L166: mov.b64 _d1670,10;@_p989 bra _L160;_L162:
-setp.eq.b64 _p251,_d1666,0;@_p251 bra _L167;_L168: setp.eq.b64 _p255,_d1666,0;@_p255 bra _L169;add.s64 _d475,_d1666,8;ld.relaxed.gpu.global.u64 _d474,[_d475];add.s64 _d478,_d1666,16;
-ld.relaxed.gpu.global.u64 _d1671,[_d478];ld.b64 _d476,[_d1666+24];ld.acquire.sys.global.u64 _d479,[_d476];and.b64 _d477,_d474,281474976710656;setp.ne.b64 _p256,_d477,0;@_p256 bra _L170;
-setp.eq.b64 _p257,_d479,_d474;@_p257 bra _L169;bra.uni _L171;_L169: ld.b64 _d49,[_d43];setp.eq.b64 _p261,_d49,0;@_p261 bra _L161;shr.u64 _d497,_d47,18;cvt.u32.u64 _r79,_d497;
-setp.eq.b32 _p263,_r74,_r79;mov.pred _p262,0;mov.b64 _d1673,0;mov.pred _p991,_p262;@_p263 bra _L172;and.b32 _r777,_r75,1;setp.ne.b32 _p264,_r777,0;@_p264 bra _L173;or.b32 _r779,_r75,1;
-atom.acquire.gpu.global.cas.b32 _r778,[_d49],_r75,_r779;setp.ne.b32 _p265,_r778,_r75;@_p265 bra _L173;ld.b64 _d502,[_d49+24];add.s64 _d498,_d502,384;st.relaxed.sys.global.u32 [_d498],_r779;
-add.s64 _d500,_d49,8;ld.relaxed.gpu.global.u64 _d499,[_d500];add.s64 _d504,_d49,16;ld.relaxed.gpu.global.u64 _d1672,[_d504];ld.b64 _d501,[_d49+24];ld.acquire.sys.global.u64 _d505,[_d501];
-and.b64 _d503,_d499,281474976710656;setp.ne.b64 _p266,_d503,0;@_p266 bra _L174;setp.eq.b64 _p267,_d505,_d499;mov.pred _p990,0;mov.b64 _d1673,0;@_p267 bra _L175;st.relaxed.gpu.global.u64 [_d504],_d505;
-mov.b64 _d1672,_d505;_L174: cvt.u32.u64 _r780,_d1672;cvt.u32.u64 _r781,_d499;sub.s32 _r782,_r780,_r781;and.b32 _r783,_r782,65535;min.u32 _r784,_r783,512;shr.u32 _r785,_r780,16;shr.u64 _d506,_d499,16;
-cvt.u32.u64 _r786,_d506;sub.s32 _r787,_r785,_r786;and.b32 _r788,_r787,65535;min.u32 _r789,_r788,8;setp.lt.u32 _p268,_r783,513;setp.lt.u32 _p269,_r788,9;{ .reg .b32 tmp; mov.b64 {tmp,_r790},_d1672; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r791},_d499; }sub.s32 _r792,_r790,_r791;and.b32 _r793,_r792,65535;min.u32 _r794,_r793,512;cvt.u64.u32 _d507,_r794;shl.b64 _d508,_d507,32;selp.b64 _d509,_d508,0,_p269;
-selp.b64 _d510,_d509,0,_p268;cvt.u64.u32 _d511,_r784;add.s64 _d512,_d499,_d511;and.b64 _d513,_d512,65535;cvt.u64.u32 _d514,_r789;add.s64 _d515,_d506,_d514;shl.b64 _d516,_d515,16;
-and.b64 _d517,_d516,4294901760;or.b64 _d518,_d517,_d513;add.s64 _d519,_d510,_d499;and.b64 _d520,_d519,281470681743360;or.b64 _d521,_d518,_d520;setp.eq.b64 _p270,_d521,_d1672;
-or.b64 _d522,_d521,281474976710656;selp.b64 _d1673,_d521,_d522,_p270;mov.pred _p990,-1;_L175: mov.pred _p991,-1;mov.b32 _r74,_r79;@_p990 bra _L172;mov.u64 _d523,%%globaltimer;shr.u64 _d526,_d523,18;
-cvt.u32.u64 _r795,_d526;add.s64 _d524,_d49,44;st.relaxed.gpu.global.u32 [_d524],_r795;ld.relaxed.gpu.global.u32 _r796,[_d49];add.s32 _r797,_r796,1;ld.b64 _d527,[_d49+24];add.s64 _d525,_d527,384;
-st.relaxed.sys.global.u32 [_d525],_r797;st.release.gpu.global.u32 [_d49],_r797;_L173: ld.relaxed.gpu.global.u32 _r75,[_d49];mov.b32 _r74,_r79;mov.b64 _d1673,0;mov.pred _p991,_p262;_L172:
-not.pred _p271,_p991;@_p271 bra _L161;or.b64 _d1670,_d1673,-9223372036854775808;bra.uni _L160;_L158: cvt.u64.u32 _d1670,_r2439;_L160: setp.eq.b64 _p273,_d1666,0;@_p273 bra _L176;
-mov.u64 _d530,%%globaltimer;shr.u64 _d533,_d530,18;cvt.u32.u64 _r799,_d533;add.s64 _d531,_d1666,44;st.relaxed.gpu.global.u32 [_d531],_r799;ld.relaxed.gpu.global.u32 _r800,[_d1666];
-add.s32 _r801,_r800,1;ld.b64 _d534,[_d1666+24];add.s64 _d532,_d534,384;st.relaxed.sys.global.u32 [_d532],_r801;st.release.gpu.global.u32 [_d1666],_r801;_L176: setp.eq.b64 _p274,_d1670,0;
-mov.b32 _r2452,0;@_p274 bra _L177;setp.gt.u64 _p275,_d1670,4611686018427387903;cvt.u32.u64 _r2392,_d1670;@_p275 bra _L178;bra.uni _L179;_L178: and.b64 _d537,_d1670,4611686018427387904;
-setp.eq.b64 _p276,_d537,0;add.s64 _d538,_d42,16;selp.b64 _d539,_d43,_d538,_p276;ld.b64 _d600,[_d539];add.s64 _d536,_d600,8;ld.relaxed.gpu.global.u64 _d535,[_d536];shr.u32 _r802,_r2392,16;
-shr.u64 _d540,_d535,16;cvt.u32.u64 _r80,_d540;sub.s32 _r803,_r802,_r80;and.b32 _r81,_r803,65535;setp.eq.b32 _p277,_r81,0;@_p277 bra _L180;mov.b32 _r2440,0;bra.uni _L181;_L182: add.s32 _r2440,_r2440,1;
-setp.ne.b32 _p289,_r2440,_r81;@_p289 bra _L181;bra.uni _L180;_L181: .pragma "nounroll";ld.b32 _r812,[_d600+4];and.b32 _r813,_r80,65535;add.s32 _r814,_r2440,_r813;add.s32 _r815,_r812,2147483647;
-and.b32 _r816,_r815,_r814;add.s32 _r817,_r816,_r812;ld.b64 _d543,[_d600+32];mul.wide.u32 _d544,_r817,32;add.s64 _d541,_d543,_d544;ld.global.v4.u32 {_r804,_r805,_r806,_r807},[_d541];
-add.s64 _d542,_d541,16;ld.global.v4.u32 {_r808,_r809,_r810,_r811},[_d542];cvt.u64.u32 _d545,_r805;shl.b64 _d546,_d545,32;cvt.u64.u32 _d547,_r804;or.b64 _d51,_d546,_d547;cvt.u64.u32 _d548,_r807;
-shl.b64 _d549,_d548,32;cvt.u64.u32 _d550,_r806;or.b64 _d52,_d549,_d550;neg.s32 _r818,_r804;and.b32 _r819,_r818,15;min.u32 _r82,_r808,_r819;sub.s32 _r83,_r808,_r82;and.b32 _r2444,_r83,-16;
-or.b32 _r820,_r804,_r806;or.b32 _r84,_r820,_r808;and.b32 _r821,_r84,7;setp.ne.b32 _p278,_r821,0;@_p278 bra _L183;bra.uni _L184;_L183: and.b32 _r822,_r84,3;setp.eq.b32 _p279,_r822,0;
-setp.eq.b32 _p980,_r808,_r2444;@_p279 bra _L185;@_p980 bra _L186;sub.s32 _r86,_r808,_r2444;mov.b32 _r2442,0;_L187: .pragma "nounroll";setp.lt.u32 _p280,_r2442,_r82;selp.b32 _r824,0,_r2444,_p280;
-add.s32 _r825,_r824,_r2442;cvt.u64.u32 _d553,_r825;add.s64 _d552,_d51,_d553;add.s64 _d551,_d52,_d553;ld.global.u8 _r823,[_d551];st.global.u8 [_d552],_r823;add.s32 _r2442,_r2442,1;
-setp.eq.b32 _p281,_r86,_r2442;@_p281 bra _L186;bra.uni _L187;_L184: setp.eq.b32 _p284,_r808,_r2444;@_p284 bra _L186;sub.s32 _r85,_r808,_r2444;mov.b32 _r2441,0;_L188: .pragma "nounroll";
-setp.lt.u32 _p285,_r2441,_r82;selp.b32 _r829,0,_r2444,_p285;add.s32 _r830,_r829,_r2441;cvt.u64.u32 _d560,_r830;add.s64 _d559,_d51,_d560;add.s64 _d558,_d52,_d560;ld.global.u64 _d557,[_d558];
-st.global.u64 [_d559],_d557;add.s32 _r2441,_r2441,8;setp.lt.u32 _p286,_r2441,_r85;@_p286 bra _L188;bra.uni _L186;_L185: @_p980 bra _L186;sub.s32 _r87,_r808,_r2444;mov.b32 _r2443,0;_L189:
-.pragma "nounroll";setp.lt.u32 _p282,_r2443,_r82;selp.b32 _r827,0,_r2444,_p282;add.s32 _r828,_r827,_r2443;cvt.u64.u32 _d556,_r828;add.s64 _d555,_d51,_d556;add.s64 _d554,_d52,_d556;
-ld.global.u32 _r826,[_d554];st.global.u32 [_d555],_r826;add.s32 _r2443,_r2443,4;setp.lt.u32 _p283,_r2443,_r87;@_p283 bra _L189;_L186: setp.lt.s32 _p287,_r83,16;@_p287 bra _L182;cvt.u64.u32 _d561,_r82;
-add.s64 _d1675,_d52,_d561;add.s64 _d1674,_d51,_d561;_L190: .pragma "nounroll";ld.global.v4.u32 {_r831,_r832,_r833,_r834},[_d1675];add.s64 _d1675,_d1675,16;
-st.global.v4.u32 [_d1674],{_r831,_r832,_r833,_r834};add.s64 _d1674,_d1674,16;add.s32 _r2444,_r2444,-16;setp.gt.s32 _p288,_r2444,0;@_p288 bra _L190;bra.uni _L182;_L180:
-and.b64 _d50,_d1670,4611686018427387903;mov.b32 _r835,0;mov.b32 _r2445,_r835;bra.uni _L191;_L192: st.global.u64 [_d54],_d53;_L193: add.s32 _r2445,_r2445,1;setp.lt.u32 _p297,_r2445,_r89;
-@_p297 bra _L191;bra.uni _L194;_L191: .pragma "nounroll";cvt.u32.u64 _r88,_d535;sub.s32 _r836,_r2392,_r88;and.b32 _r89,_r836,65535;setp.ge.u32 _p290,_r2445,_r89;mov.b64 _d53,0;mov.b64 _d54,_d53;
-mov.b32 _r2446,_r835;@_p290 bra _L195;and.b32 _r844,_r88,65535;add.s32 _r845,_r2445,_r844;ld.b32 _r846,[_d600+4];add.s32 _r847,_r846,2147483647;and.b32 _r848,_r847,_r845;ld.b64 _d564,[_d600+32];
-mul.wide.u32 _d565,_r848,32;add.s64 _d562,_d564,_d565;ld.global.v4.u32 {_r837,_r838,_r839,_r840},[_d562];add.s64 _d563,_d562,16;ld.global.v4.u32 {_r2446,_r841,_r842,_r843},[_d563];
-cvt.u64.u32 _d566,_r838;shl.b64 _d567,_d566,32;cvt.u64.u32 _d568,_r837;or.b64 _d54,_d567,_d568;cvt.u64.u32 _d569,_r840;shl.b64 _d570,_d569,32;cvt.u64.u32 _d571,_r839;or.b64 _d53,_d570,_d571;_L195:
-setp.eq.b32 _p291,_r2446,4;@_p291 bra _L196;setp.ne.b32 _p292,_r2446,8;@_p292 bra _L197;and.b64 _d573,_d54,7;setp.ne.b64 _p294,_d573,0;@_p294 bra _L197;bra.uni _L192;_L196: and.b64 _d572,_d54,3;
-setp.eq.b64 _p293,_d572,0;@_p293 bra _L198;_L197: setp.eq.b32 _p295,_r2446,0;@_p295 bra _L193;cvt.u64.u32 _d1676,_r2446;_L199: .pragma "nounroll";cvt.u32.u64 _r850,_d53;st.global.u8 [_d54],_r850;
-add.s64 _d54,_d54,1;shr.u64 _d53,_d53,8;add.s64 _d1676,_d1676,-1;setp.ne.b64 _p296,_d1676,0;@_p296 bra _L199;bra.uni _L193;_L198: cvt.u32.u64 _r849,_d53;st.global.u32 [_d54],_r849;bra.uni _L193;_L194:
-{ .reg .b32 tmp; mov.b64 {tmp,_r851},_d1670; }{ .reg .b32 tmp; mov.b64 {tmp,_r852},_d535; }sub.s32 _r853,_r851,_r852;and.b32 _r2448,_r853,65535;setp.eq.b32 _p298,_r2448,0;@_p298 bra _L200;
-shr.u64 _d55,_d535,32;cvt.u32.u64 _r854,_d55;and.b32 _r2447,_r854,65535;bra.uni _L201;_L202: add.s32 _r2448,_r2448,-1;add.s32 _r2447,_r2447,1;setp.eq.b32 _p308,_r2448,0;@_p308 bra _L200;_L201:
-.pragma "nounroll";ld.b32 _r863,[_d600+4];shl.b32 _r864,_r863,1;add.s32 _r865,_r863,2147483647;and.b32 _r866,_r865,_r2447;add.s32 _r867,_r866,_r864;ld.b64 _d576,[_d600+32];mul.wide.u32 _d577,_r867,32;
-add.s64 _d574,_d576,_d577;ld.global.v4.u32 {_r855,_r856,_r857,_r858},[_d574];add.s64 _d575,_d574,16;ld.global.v4.u32 {_r859,_r860,_r861,_r862},[_d575];cvt.u64.u32 _d61,_r861;and.b64 _d587,_d61,4;
-setp.ne.b64 _p301,_d587,0;@_p301 bra _L203;fence.acq_rel.gpu;bra.uni _L204;_L203: fence.acq_rel.sys;_L204: cvt.u64.u32 _d578,_r856;shl.b64 _d56,_d578,32;cvt.u64.u32 _d57,_r855;cvt.u64.u32 _d579,_r858;
-shl.b64 _d580,_d579,32;cvt.u64.u32 _d581,_r857;or.b64 _d58,_d580,_d581;cvt.u64.u32 _d582,_r860;shl.b64 _d583,_d582,32;cvt.u64.u32 _d584,_r859;or.b64 _d59,_d583,_d584;cvt.u64.u32 _d585,_r862;
-shl.b64 _d60,_d585,32;and.b64 _d586,_d61,3;setp.eq.b64 _p299,_d586,1;selp.b16 _s17,1,2,_p299;setp.eq.b64 _p300,_d586,0;selp.b16 _s3,0,_s17,_p300;and.b64 _d588,_d57,4294967294;or.b64 _d62,_d56,_d588;
-and.b64 _d589,_d57,1;setp.ne.b64 _p302,_d589,0;@_p302 bra _L205;setp.eq.b16 _p305,_s3,0;@_p305 bra _L206;setp.eq.b16 _p306,_s3,1;@_p306 bra _L207;bra.uni _L208;_L207:
-atom.relaxed.sys.global.add.u64 _d1677,[_d62],_d58;bra.uni _L209;_L205: setp.eq.b16 _p303,_s3,2;@_p303 bra _L210;setp.eq.b16 _p304,_s3,1;@_p304 bra _L211;bra.uni _L212;_L211:
-atom.relaxed.gpu.global.add.u64 _d1677,[_d62],_d58;bra.uni _L209;_L206: st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1677,0;bra.uni _L209;_L210:
-atom.relaxed.gpu.global.cas.b64 _d1677,[_d62],_d59,_d58;bra.uni _L209;_L208: atom.relaxed.sys.global.cas.b64 _d1677,[_d62],_d59,_d58;bra.uni _L209;_L212: st.relaxed.sys.global.u64 [_d62],_d58;
-mov.b64 _d1677,0;_L209: and.b64 _d590,_d61,4294967288;or.b64 _d591,_d60,_d590;setp.eq.b64 _p307,_d591,0;@_p307 bra _L202;st.relaxed.sys.global.u64 [_d591],_d1677;bra.uni _L202;_L200:
-mov.u64 _d592,%%globaltimer;shr.u64 _d594,_d592,18;cvt.u32.u64 _r868,_d594;add.s64 _d593,_d600,40;st.relaxed.gpu.global.u32 [_d593],_r868;st.relaxed.gpu.global.u64 [_d536],_d50;
-and.b64 _d595,_d1670,281474976710656;setp.ne.b64 _p309,_d595,0;@_p309 bra _L141;fence.acq_rel.sys;ld.b64 _d597,[_d600+24];add.s64 _d596,_d597,256;st.relaxed.sys.global.u64 [_d596],_d50;bra.uni _L141;
-_L161: setp.gt.u64 _p272,_d47,32000;@_p272 bra _L213;bra.uni _L140;_L213: shr.u64 _d528,_d47,7;min.u64 _d529,_d528,4000;cvt.u32.u64 _r798,_d529;nanosleep.u32 _r798;bra.uni _L140;_L167:
-ld.b64 _d471,[_d42+16];setp.eq.b64 _p252,_d471,0;mov.b64 _d1666,0;@_p252 bra _L168;ld.relaxed.gpu.global.u32 _r760,[_d471];and.b32 _r758,_r760,1;setp.ne.b32 _p253,_r758,0;@_p253 bra _L168;
-or.b32 _r761,_r760,1;atom.acquire.gpu.global.cas.b32 _r759,[_d471],_r760,_r761;setp.ne.b32 _p254,_r759,_r760;@_p254 bra _L168;ld.b64 _d473,[_d471+24];add.s64 _d472,_d473,384;
-st.relaxed.sys.global.u32 [_d472],_r761;mov.b64 _d1666,_d471;bra.uni _L168;_L171: st.relaxed.gpu.global.u64 [_d478],_d479;mov.b64 _d1671,_d479;_L170: cvt.u32.u64 _r762,_d1671;cvt.u32.u64 _r763,_d474;
-sub.s32 _r764,_r762,_r763;and.b32 _r765,_r764,65535;min.u32 _r766,_r765,512;shr.u32 _r767,_r762,16;shr.u64 _d480,_d474,16;cvt.u32.u64 _r768,_d480;sub.s32 _r769,_r767,_r768;and.b32 _r770,_r769,65535;
-min.u32 _r771,_r770,8;setp.lt.u32 _p258,_r765,513;setp.lt.u32 _p259,_r770,9;{ .reg .b32 tmp; mov.b64 {tmp,_r772},_d1671; }{ .reg .b32 tmp; mov.b64 {tmp,_r773},_d474; }sub.s32 _r774,_r772,_r773;
-and.b32 _r775,_r774,65535;min.u32 _r776,_r775,512;cvt.u64.u32 _d481,_r776;shl.b64 _d482,_d481,32;selp.b64 _d483,_d482,0,_p259;selp.b64 _d484,_d483,0,_p258;cvt.u64.u32 _d485,_r766;
-add.s64 _d486,_d474,_d485;and.b64 _d487,_d486,65535;cvt.u64.u32 _d488,_r771;add.s64 _d489,_d480,_d488;shl.b64 _d490,_d489,16;and.b64 _d491,_d490,4294901760;or.b64 _d492,_d491,_d487;
-add.s64 _d493,_d484,_d474;and.b64 _d494,_d493,281470681743360;or.b64 _d495,_d492,_d494;setp.eq.b64 _p260,_d495,_d1671;selp.b64 _d496,4611686018427387904,4611967493404098560,_p260;
-or.b64 _d1670,_d496,_d495;bra.uni _L176;_L179: setp.gt.u64 _p311,_d1670,25;selp.b32 _r2452,24,_r2392,_p311;_L177: mov.u64 _d605,%%globaltimer;sub.s64 _d607,_d605,_d459;setp.lt.u64 _p312,_d607,50000;
-@_p312 bra _L214;atom.relaxed.gpu.global.add.u64 _d606,[_d1653],_d607;_L214: setp.eq.b32 _p313,_r2452,0;mov.b32 _r2453,0;@_p313 bra _L215;ld.b64 _d608,[_d1656+184];setp.eq.b64 _p314,_d608,0;
-mov.b32 _r2450,0;mov.b32 _r2449,_r2450;@_p314 bra _L216;ld.relaxed.sys.global.u32 _r2449,[_d608];_L216: ld.b64 _d609,[_d1656+192];ld.b64 _d610,[_d609+8];setp.eq.b64 _p315,_d610,0;@_p315 bra _L217;
-ld.relaxed.sys.global.u32 _r872,[_d610];shl.b32 _r873,_r872,4;and.b32 _r2450,_r873,65520;_L217: ld.acquire.gpu.global.u64 _d611,[_d399];cvt.u32.u64 _r874,_d611;add.s32 _r875,_r2449,_r874;
-shl.b32 _r876,_r875,17;or.b32 _r877,_r876,_r2450;or.b32 _r2451,_r877,65536;xor.b32 _r878,_r2451,_r2423;setp.gt.u32 _p316,_r878,65535;@_p316 bra _L218;setp.gt.u32 _p317,_r878,15;
-or.pred _p318,_p315,_p317;and.b32 _r879,_r2423,15;selp.b32 _r880,1,0,_p318;add.s32 _r881,_r879,_r880;or.b32 _r2451,_r881,_r2451;_L218: shr.u32 _r882,_r2451,3;and.b32 _r883,_r882,1;
-setp.ne.b32 _p319,_r883,0;setp.ne.b32 _p320,_r2452,6;or.pred _p321,_p320,_p319;ld.b64 _d63,[_d1656+192];@_p321 bra _L219;ld.b64 _d612,[_d63];shr.u64 _d1663,_d612,3;mov.b32 _r2423,_r2451;bra.uni _L104;
-_L135: ld.relaxed.gpu.global.u64 _d1665,[_d399];_L220: .pragma "nounroll";shr.u64 _d40,_d1665,32;setp.ne.b64 _p175,_d40,0;@_p175 bra _L221;or.b64 _d414,_d1665,25769803776;
-atom.release.gpu.global.cas.b64 _d41,[_d399],_d1665,_d414;setp.eq.b64 _p179,_d41,_d1665;mov.b32 _r2436,6;mov.b64 _d1665,_d41;@_p179 bra _L222;bra.uni _L220;_L221: cvt.u32.u64 _r611,_d40;
-setp.gt.u64 _p176,_d1665,111669149695;selp.b32 _r54,24,_r611,_p176;mov.b32 _r2436,7;setp.eq.b32 _p177,_r54,6;@_p177 bra _L222;setp.eq.b32 _p178,_r54,10;@_p178 bra _L222;mov.b32 _r2436,_r54;_L222:
-mov.b64 _d416,4;atom.relaxed.gpu.global.or.b64 _d415,[_d1656],_d416;bra.uni _L105;_L219: ld.b64 _d613,[_d63+96];setp.eq.b64 _p322,_d613,0;@_p322 bra _L223;add.s64 _d614,_d63,104;mov.b32 _r885,1;
-atom.relaxed.gpu.global.add.u32 _r884,[_d614],_r885;add.s32 _r90,_r884,1;and.b32 _r91,_r90,15;shl.b32 _r887,_r885,_r91;add.s64 _d628,_d63,108;atom.acquire.gpu.global.or.b32 _r886,[_d628],_r887;
-and.b32 _r888,_r887,_r886;setp.ne.b32 _p323,_r888,0;@_p323 bra _L223;ld.b64 _d629,[_d63+96];mul.wide.u32 _d630,_r91,64;add.s64 _d615,_d629,_d630;mov.b64 _d616,0;
-st.relaxed.sys.global.u64 [_d615],_d616;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d617,[_d1656];shr.u64 _d622,_d617,32;ld.acquire.gpu.global.u64 _d618,[_d399];and.b64 _d620,_d618,4294967295;
-add.s64 _d619,_d615,40;st.relaxed.sys.global.u64 [_d619],_d620;add.s64 _d621,_d615,32;st.relaxed.sys.global.u64 [_d621],_d622;add.s64 _d623,_d615,24;st.relaxed.sys.global.u64 [_d623],_d616;
-add.s64 _d624,_d615,16;st.relaxed.sys.global.u64 [_d624],_d1656;shl.b32 _r896,_r2452,16;or.b32 _r897,_r896,774;mov.u32 _r889,%%ctaid.x;mov.u32 _r890,%%ctaid.y;mov.u32 _r891,%%ctaid.z;
-mov.u32 _r892,%%nctaid.y;mad.lo.s32 _r898,_r892,_r891,_r890;mov.u32 _r893,%%nctaid.x;mad.lo.s32 _r899,_r898,_r893,_r889;cvt.u64.u32 _d631,_r899;shl.b64 _d632,_d631,32;cvt.u64.u32 _d633,_r897;
-or.b64 _d626,_d632,_d633;add.s64 _d625,_d615,8;st.relaxed.sys.global.u64 [_d625],_d626;cvt.u64.u32 _d627,_r90;st.release.sys.global.u64 [_d615],_d627;not.b32 _r895,_r887;
-atom.release.gpu.global.and.b32 _r894,[_d628],_r895;_L223: ld.relaxed.gpu.global.u64 _d1678,[_d399];_L224: .pragma "nounroll";shr.u64 _d64,_d1678,32;setp.ne.b64 _p324,_d64,0;@_p324 bra _L225;
-cvt.u64.u32 _d635,_r2452;shl.b64 _d636,_d635,32;or.b64 _d634,_d1678,_d636;atom.release.gpu.global.cas.b64 _d65,[_d399],_d1678,_d634;setp.eq.b64 _p328,_d65,_d1678;mov.b64 _d1678,_d65;@_p328 bra _L226;
-bra.uni _L224;_L225: cvt.u32.u64 _r900,_d64;setp.gt.u64 _p325,_d1678,111669149695;selp.b32 _r92,24,_r900,_p325;mov.b32 _r2452,7;setp.eq.b32 _p326,_r92,6;@_p326 bra _L226;setp.eq.b32 _p327,_r92,10;
-@_p327 bra _L226;mov.b32 _r2452,_r92;_L226: mov.b64 _d638,4;atom.relaxed.gpu.global.or.b64 _d637,[_d1656],_d638;mov.b32 _r2453,_r2452;_L215: setp.ne.b32 _p329,_r2453,0;selp.b32 _r2565,_r2453,26,_p329;
-or.pred _p330,_p1,_p329;mov.pred _p984,-1;not.pred _p331,_p330;mov.b64 _d1656,_d1655;@_p331 bra _L4;_L6: setp.ne.b32 _p1008,_r2565,26;or.pred _p332,_p983,_p1008;@_p332 bra _L227;@_p979 bra _L228;
-@_p982 bra _L229;bra.uni _L230;_L229: ld.b64 _d639,[_d1655+200];setp.eq.b64 _p333,_d639,0;selp.b64 _d1655,_d1655,_d639,_p333;_L230: mov.b64 _d1679,100000;mov.b32 _r901,0;mov.b32 _r2455,_r901;
-mov.b32 _r2454,_r901;_L231: .pragma "nounroll";mov.u64 _d640,%%globaltimer;ld.b64 _d67,[_d1655+192];add.s64 _d68,_d1655,216;mov.b64 _d1680,0;mov.b32 _r94,1;mov.pred _p992,0;mov.b32 _r93,_r901;
-bra.uni _L232;_L233: mov.u64 _d775,%%globaltimer;shr.u64 _d779,_d775,18;cvt.u32.u64 _r1027,_d779;add.s64 _d776,_d777,44;st.relaxed.gpu.global.u32 [_d776],_r1027;
-ld.relaxed.gpu.global.u32 _r1028,[_d777];add.s32 _r1029,_r1028,1;ld.b64 _d780,[_d777+24];add.s64 _d778,_d780,384;st.relaxed.sys.global.u32 [_d778],_r1029;st.release.gpu.global.u32 [_d777],_r1029;
-and.b64 _d781,_d1681,-9223090561878065152;setp.eq.b64 _p411,_d781,-9223090561878065152;selp.b32 _r94,_r1029,1,_p411;mov.b64 _d1680,0;mov.b32 _r93,0;mov.b32 _r2455,_r2471;_L232: .pragma "nounroll";
-add.s64 _d642,_d1655,384;ld.relaxed.gpu.global.u64 _d641,[_d642];{ .reg .b32 tmp; mov.b64 {tmp,_r902},_d641; }setp.gt.u64 _p334,_d641,111669149695;selp.b32 _r95,24,_r902,_p334;
-setp.eq.b32 _p335,_r95,0;@_p335 bra _L234;mov.b32 _r2456,7;setp.eq.b32 _p336,_r95,10;@_p336 bra _L235;setp.ne.b32 _p337,_r95,6;@_p337 bra _L236;bra.uni _L235;_L236: mov.b32 _r2456,_r95;bra.uni _L235;
-_L234: mov.b32 _r2456,26;_L235: setp.eq.b32 _p338,_r2456,26;mov.b32 _r2471,_r2455;@_p338 bra _L237;bra.uni _L238;_L237: add.s64 _d643,_d1655,540;ld.relaxed.gpu.global.u32 _r2457,[_d643];_L239:
-.pragma "nounroll";setp.eq.b32 _p339,_r2457,-1;mov.b32 _r2456,26;mov.b32 _r2471,_r2455;@_p339 bra _L238;not.b32 _r904,_r2457;add.s32 _r905,_r904,-1;and.b32 _r906,_r2457,_r905;popc.b32 _r2471,_r906;
-mov.b32 _r907,1;shl.b32 _r903,_r907,_r2471;atom.acquire.gpu.global.or.b32 _r2457,[_d643],_r903;and.b32 _r908,_r2457,_r903;setp.ne.b32 _p340,_r908,0;mov.b32 _r2456,0;@_p340 bra _L239;_L238:
-setp.eq.b32 _p341,_r2456,26;@_p341 bra _L240;bra.uni _L241;_L240: mov.b64 _d1681,6;mov.pred _p342,-1;not.pred _p343,_p992;mov.pred _p992,_p342;@_p343 bra _L242;bra.uni _L243;_L242:
-mov.u64 _d644,%%globaltimer;sub.s64 _d69,_d644,_d640;setp.ge.u64 _p992,_d69,_d1679;min.u64 _d645,_d1679,3000;setp.gt.u64 _p344,_d645,_d69;@_p344 bra _L244;shr.u64 _d646,_d644,17;
-cvt.u32.u64 _r909,_d646;or.b32 _r913,_r909,1;add.s64 _d647,_d67,32;ld.relaxed.gpu.global.u32 _r912,[_d647];sub.s32 _r910,_r912,_r913;setp.lt.u32 _p345,_r910,3;@_p345 bra _L245;
-setp.ne.b32 _p346,_r912,0;@_p346 bra _L246;bra.uni _L247;_L246: atom.relaxed.gpu.global.cas.b32 _r911,[_d647],_r912,_r913;setp.eq.b32 _p347,_r911,_r912;@_p347 bra _L247;bra.uni _L245;_L247:
-ld.b64 _d70,[_d67+24];setp.eq.b64 _p348,_d70,0;mov.pred _p993,0;@_p348 bra _L248;ld.relaxed.sys.global.u32 _r914,[_d70];setp.ne.b32 _p993,_r914,0;_L248: setp.eq.b32 _p349,_r912,0;
-xor.pred _p350,_p349,_p993;not.pred _p351,_p350;@_p351 bra _L249;selp.b32 _r915,0,_r913,_p993;st.relaxed.gpu.global.u32 [_d647],_r915;_L249: mov.b64 _d1681,10;@_p993 bra _L243;_L245:
-setp.eq.b64 _p352,_d1680,0;@_p352 bra _L250;_L251: setp.eq.b64 _p356,_d1680,0;@_p356 bra _L252;add.s64 _d652,_d1680,8;ld.relaxed.gpu.global.u64 _d651,[_d652];add.s64 _d655,_d1680,16;
-ld.relaxed.gpu.global.u64 _d1682,[_d655];ld.b64 _d653,[_d1680+24];ld.acquire.sys.global.u64 _d656,[_d653];and.b64 _d654,_d651,281474976710656;setp.ne.b64 _p357,_d654,0;@_p357 bra _L253;
-setp.eq.b64 _p358,_d656,_d651;@_p358 bra _L252;bra.uni _L254;_L252: ld.b64 _d71,[_d68];setp.eq.b64 _p362,_d71,0;@_p362 bra _L244;shr.u64 _d674,_d69,18;cvt.u32.u64 _r96,_d674;
-setp.eq.b32 _p364,_r93,_r96;mov.pred _p363,0;mov.b64 _d1684,0;mov.pred _p995,_p363;@_p364 bra _L255;and.b32 _r935,_r94,1;setp.ne.b32 _p365,_r935,0;@_p365 bra _L256;or.b32 _r937,_r94,1;
-atom.acquire.gpu.global.cas.b32 _r936,[_d71],_r94,_r937;setp.ne.b32 _p366,_r936,_r94;@_p366 bra _L256;ld.b64 _d679,[_d71+24];add.s64 _d675,_d679,384;st.relaxed.sys.global.u32 [_d675],_r937;
-add.s64 _d677,_d71,8;ld.relaxed.gpu.global.u64 _d676,[_d677];add.s64 _d681,_d71,16;ld.relaxed.gpu.global.u64 _d1683,[_d681];ld.b64 _d678,[_d71+24];ld.acquire.sys.global.u64 _d682,[_d678];
-and.b64 _d680,_d676,281474976710656;setp.ne.b64 _p367,_d680,0;@_p367 bra _L257;setp.eq.b64 _p368,_d682,_d676;mov.pred _p994,0;mov.b64 _d1684,0;@_p368 bra _L258;st.relaxed.gpu.global.u64 [_d681],_d682;
-mov.b64 _d1683,_d682;_L257: cvt.u32.u64 _r938,_d1683;cvt.u32.u64 _r939,_d676;sub.s32 _r940,_r938,_r939;and.b32 _r941,_r940,65535;min.u32 _r942,_r941,512;shr.u32 _r943,_r938,16;shr.u64 _d683,_d676,16;
-cvt.u32.u64 _r944,_d683;sub.s32 _r945,_r943,_r944;and.b32 _r946,_r945,65535;min.u32 _r947,_r946,8;setp.lt.u32 _p369,_r941,513;setp.lt.u32 _p370,_r946,9;{ .reg .b32 tmp; mov.b64 {tmp,_r948},_d1683; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r949},_d676; }sub.s32 _r950,_r948,_r949;and.b32 _r951,_r950,65535;min.u32 _r952,_r951,512;cvt.u64.u32 _d684,_r952;shl.b64 _d685,_d684,32;selp.b64 _d686,_d685,0,_p370;
-selp.b64 _d687,_d686,0,_p369;cvt.u64.u32 _d688,_r942;add.s64 _d689,_d676,_d688;and.b64 _d690,_d689,65535;cvt.u64.u32 _d691,_r947;add.s64 _d692,_d683,_d691;shl.b64 _d693,_d692,16;
-and.b64 _d694,_d693,4294901760;or.b64 _d695,_d694,_d690;add.s64 _d696,_d687,_d676;and.b64 _d697,_d696,281470681743360;or.b64 _d698,_d695,_d697;setp.eq.b64 _p371,_d698,_d1683;
-or.b64 _d699,_d698,281474976710656;selp.b64 _d1684,_d698,_d699,_p371;mov.pred _p994,-1;_L258: mov.pred _p995,-1;mov.b32 _r93,_r96;@_p994 bra _L255;mov.u64 _d700,%%globaltimer;shr.u64 _d703,_d700,18;
-cvt.u32.u64 _r953,_d703;add.s64 _d701,_d71,44;st.relaxed.gpu.global.u32 [_d701],_r953;ld.relaxed.gpu.global.u32 _r954,[_d71];add.s32 _r955,_r954,1;ld.b64 _d704,[_d71+24];add.s64 _d702,_d704,384;
-st.relaxed.sys.global.u32 [_d702],_r955;st.release.gpu.global.u32 [_d71],_r955;_L256: ld.relaxed.gpu.global.u32 _r94,[_d71];mov.b32 _r93,_r96;mov.b64 _d1684,0;mov.pred _p995,_p363;_L255:
-not.pred _p372,_p995;@_p372 bra _L244;or.b64 _d1681,_d1684,-9223372036854775808;bra.uni _L243;_L241: cvt.u64.u32 _d1681,_r2456;_L243: setp.eq.b64 _p374,_d1680,0;@_p374 bra _L259;
-mov.u64 _d707,%%globaltimer;shr.u64 _d710,_d707,18;cvt.u32.u64 _r957,_d710;add.s64 _d708,_d1680,44;st.relaxed.gpu.global.u32 [_d708],_r957;ld.relaxed.gpu.global.u32 _r958,[_d1680];
-add.s32 _r959,_r958,1;ld.b64 _d711,[_d1680+24];add.s64 _d709,_d711,384;st.relaxed.sys.global.u32 [_d709],_r959;st.release.gpu.global.u32 [_d1680],_r959;_L259: setp.eq.b64 _p375,_d1681,0;
-mov.b32 _r2467,0;@_p375 bra _L260;setp.gt.u64 _p376,_d1681,4611686018427387903;cvt.u32.u64 _r2467,_d1681;@_p376 bra _L261;bra.uni _L260;_L261: and.b64 _d714,_d1681,4611686018427387904;
-setp.eq.b64 _p377,_d714,0;add.s64 _d715,_d67,16;selp.b64 _d716,_d68,_d715,_p377;ld.b64 _d777,[_d716];add.s64 _d713,_d777,8;ld.relaxed.gpu.global.u64 _d712,[_d713];shr.u32 _r960,_r2467,16;
-shr.u64 _d717,_d712,16;cvt.u32.u64 _r97,_d717;sub.s32 _r961,_r960,_r97;and.b32 _r98,_r961,65535;setp.eq.b32 _p378,_r98,0;@_p378 bra _L262;mov.b32 _r2458,0;bra.uni _L263;_L264: add.s32 _r2458,_r2458,1;
-setp.ne.b32 _p392,_r2458,_r98;@_p392 bra _L263;bra.uni _L262;_L263: .pragma "nounroll";ld.b32 _r970,[_d777+4];and.b32 _r971,_r97,65535;add.s32 _r972,_r2458,_r971;add.s32 _r973,_r970,2147483647;
-and.b32 _r974,_r973,_r972;add.s32 _r975,_r974,_r970;ld.b64 _d720,[_d777+32];mul.wide.u32 _d721,_r975,32;add.s64 _d718,_d720,_d721;ld.global.v4.u32 {_r962,_r963,_r964,_r965},[_d718];
-add.s64 _d719,_d718,16;ld.global.v4.u32 {_r966,_r967,_r968,_r969},[_d719];cvt.u64.u32 _d722,_r963;shl.b64 _d723,_d722,32;cvt.u64.u32 _d724,_r962;or.b64 _d73,_d723,_d724;cvt.u64.u32 _d725,_r965;
-shl.b64 _d726,_d725,32;cvt.u64.u32 _d727,_r964;or.b64 _d74,_d726,_d727;neg.s32 _r976,_r962;and.b32 _r977,_r976,15;min.u32 _r99,_r966,_r977;sub.s32 _r100,_r966,_r99;and.b32 _r2462,_r100,-16;
-or.b32 _r978,_r962,_r964;or.b32 _r101,_r978,_r966;and.b32 _r979,_r101,7;setp.ne.b32 _p379,_r979,0;@_p379 bra _L265;bra.uni _L266;_L265: and.b32 _r980,_r101,3;setp.eq.b32 _p380,_r980,0;
-@_p380 bra _L267;setp.eq.b32 _p381,_r966,_r2462;@_p381 bra _L268;sub.s32 _r103,_r966,_r2462;mov.b32 _r2460,0;_L269: .pragma "nounroll";setp.lt.u32 _p382,_r2460,_r99;selp.b32 _r982,0,_r2462,_p382;
-add.s32 _r983,_r982,_r2460;cvt.u64.u32 _d730,_r983;add.s64 _d729,_d73,_d730;add.s64 _d728,_d74,_d730;ld.global.u8 _r981,[_d728];st.global.u8 [_d729],_r981;add.s32 _r2460,_r2460,1;
-setp.eq.b32 _p383,_r103,_r2460;@_p383 bra _L268;bra.uni _L269;_L266: setp.eq.b32 _p387,_r966,_r2462;@_p387 bra _L268;sub.s32 _r102,_r966,_r2462;mov.b32 _r2459,0;_L270: .pragma "nounroll";
-setp.lt.u32 _p388,_r2459,_r99;selp.b32 _r987,0,_r2462,_p388;add.s32 _r988,_r987,_r2459;cvt.u64.u32 _d737,_r988;add.s64 _d736,_d73,_d737;add.s64 _d735,_d74,_d737;ld.global.u64 _d734,[_d735];
-st.global.u64 [_d736],_d734;add.s32 _r2459,_r2459,8;setp.lt.u32 _p389,_r2459,_r102;@_p389 bra _L270;bra.uni _L268;_L267: setp.eq.b32 _p384,_r966,_r2462;@_p384 bra _L268;sub.s32 _r104,_r966,_r2462;
-mov.b32 _r2461,0;_L271: .pragma "nounroll";setp.lt.u32 _p385,_r2461,_r99;selp.b32 _r985,0,_r2462,_p385;add.s32 _r986,_r985,_r2461;cvt.u64.u32 _d733,_r986;add.s64 _d732,_d73,_d733;
-add.s64 _d731,_d74,_d733;ld.global.u32 _r984,[_d731];st.global.u32 [_d732],_r984;add.s32 _r2461,_r2461,4;setp.lt.u32 _p386,_r2461,_r104;@_p386 bra _L271;_L268: setp.lt.s32 _p390,_r100,16;
-@_p390 bra _L264;cvt.u64.u32 _d738,_r99;add.s64 _d1686,_d74,_d738;add.s64 _d1685,_d73,_d738;_L272: .pragma "nounroll";ld.global.v4.u32 {_r989,_r990,_r991,_r992},[_d1686];add.s64 _d1686,_d1686,16;
-st.global.v4.u32 [_d1685],{_r989,_r990,_r991,_r992};add.s64 _d1685,_d1685,16;add.s32 _r2462,_r2462,-16;setp.gt.s32 _p391,_r2462,0;@_p391 bra _L272;bra.uni _L264;_L262:
-and.b64 _d72,_d1681,4611686018427387903;mov.b32 _r993,0;mov.b32 _r2463,_r993;bra.uni _L273;_L274: st.global.u64 [_d76],_d75;_L275: add.s32 _r2463,_r2463,1;setp.lt.u32 _p400,_r2463,_r106;
-@_p400 bra _L273;bra.uni _L276;_L273: .pragma "nounroll";cvt.u32.u64 _r105,_d712;sub.s32 _r994,_r2467,_r105;and.b32 _r106,_r994,65535;setp.ge.u32 _p393,_r2463,_r106;mov.b64 _d75,0;mov.b64 _d76,_d75;
-mov.b32 _r2464,_r993;@_p393 bra _L277;and.b32 _r1002,_r105,65535;add.s32 _r1003,_r2463,_r1002;ld.b32 _r1004,[_d777+4];add.s32 _r1005,_r1004,2147483647;and.b32 _r1006,_r1005,_r1003;
-ld.b64 _d741,[_d777+32];mul.wide.u32 _d742,_r1006,32;add.s64 _d739,_d741,_d742;ld.global.v4.u32 {_r995,_r996,_r997,_r998},[_d739];add.s64 _d740,_d739,16;
-ld.global.v4.u32 {_r2464,_r999,_r1000,_r1001},[_d740];cvt.u64.u32 _d743,_r996;shl.b64 _d744,_d743,32;cvt.u64.u32 _d745,_r995;or.b64 _d76,_d744,_d745;cvt.u64.u32 _d746,_r998;shl.b64 _d747,_d746,32;
-cvt.u64.u32 _d748,_r997;or.b64 _d75,_d747,_d748;_L277: setp.eq.b32 _p394,_r2464,4;@_p394 bra _L278;setp.ne.b32 _p395,_r2464,8;@_p395 bra _L279;and.b64 _d750,_d76,7;setp.ne.b64 _p397,_d750,0;
-@_p397 bra _L279;bra.uni _L274;_L278: and.b64 _d749,_d76,3;setp.eq.b64 _p396,_d749,0;@_p396 bra _L280;_L279: setp.eq.b32 _p398,_r2464,0;@_p398 bra _L275;cvt.u64.u32 _d1687,_r2464;_L281:
-.pragma "nounroll";cvt.u32.u64 _r1008,_d75;st.global.u8 [_d76],_r1008;add.s64 _d76,_d76,1;shr.u64 _d75,_d75,8;add.s64 _d1687,_d1687,-1;setp.ne.b64 _p399,_d1687,0;@_p399 bra _L281;bra.uni _L275;_L280:
-cvt.u32.u64 _r1007,_d75;st.global.u32 [_d76],_r1007;bra.uni _L275;_L276: { .reg .b32 tmp; mov.b64 {tmp,_r1009},_d1681; }{ .reg .b32 tmp; mov.b64 {tmp,_r1010},_d712; }sub.s32 _r1011,_r1009,_r1010;
-and.b32 _r2466,_r1011,65535;setp.eq.b32 _p401,_r2466,0;@_p401 bra _L282;shr.u64 _d77,_d712,32;cvt.u32.u64 _r1012,_d77;and.b32 _r2465,_r1012,65535;bra.uni _L283;_L284: add.s32 _r2466,_r2466,-1;
-add.s32 _r2465,_r2465,1;setp.eq.b32 _p409,_r2466,0;@_p409 bra _L282;_L283: .pragma "nounroll";ld.b32 _r1021,[_d777+4];shl.b32 _r1022,_r1021,1;add.s32 _r1023,_r1021,2147483647;
-and.b32 _r1024,_r1023,_r2465;add.s32 _r1025,_r1024,_r1022;ld.b64 _d753,[_d777+32];mul.wide.u32 _d754,_r1025,32;add.s64 _d751,_d753,_d754;ld.global.v4.u32 {_r1013,_r1014,_r1015,_r1016},[_d751];
-add.s64 _d752,_d751,16;ld.global.v4.u32 {_r1017,_r1018,_r1019,_r1020},[_d752];cvt.u64.u32 _d83,_r1019;and.b64 _d764,_d83,4;setp.ne.b64 _p404,_d764,0;@_p404 bra _L285;fence.acq_rel.gpu;bra.uni _L286;
-_L285: fence.acq_rel.sys;_L286: cvt.u64.u32 _d755,_r1014;shl.b64 _d78,_d755,32;cvt.u64.u32 _d79,_r1013;cvt.u64.u32 _d756,_r1016;shl.b64 _d757,_d756,32;cvt.u64.u32 _d758,_r1015;or.b64 _d80,_d757,_d758;
-cvt.u64.u32 _d759,_r1018;shl.b64 _d760,_d759,32;cvt.u64.u32 _d761,_r1017;or.b64 _d81,_d760,_d761;cvt.u64.u32 _d762,_r1020;shl.b64 _d82,_d762,32;and.b64 _d763,_d83,3;setp.eq.b64 _p402,_d763,1;
-selp.b16 _s18,1,2,_p402;setp.eq.b64 _p403,_d763,0;selp.b16 _s4,0,_s18,_p403;and.b64 _d765,_d79,4294967294;or.b64 _d84,_d78,_d765;and.b64 _d766,_d79,1;setp.ne.b64 _p405,_d766,0;setp.eq.b16 _p967,_s4,2;
-@_p405 bra _L287;@_p967 bra _L288;setp.eq.b16 _p407,_s4,1;@_p407 bra _L289;bra.uni _L290;_L289: atom.relaxed.sys.global.add.u64 _d1688,[_d84],_d80;bra.uni _L291;_L287: @_p967 bra _L292;
-setp.eq.b16 _p406,_s4,1;@_p406 bra _L293;bra.uni _L294;_L293: atom.relaxed.gpu.global.add.u64 _d1688,[_d84],_d80;bra.uni _L291;_L288: atom.relaxed.sys.global.cas.b64 _d1688,[_d84],_d81,_d80;
-bra.uni _L291;_L292: atom.relaxed.gpu.global.cas.b64 _d1688,[_d84],_d81,_d80;bra.uni _L291;_L290: st.relaxed.sys.global.u64 [_d84],_d80;mov.b64 _d1688,0;bra.uni _L291;_L294:
-st.relaxed.sys.global.u64 [_d84],_d80;mov.b64 _d1688,0;_L291: and.b64 _d767,_d83,4294967288;or.b64 _d768,_d82,_d767;setp.eq.b64 _p408,_d768,0;@_p408 bra _L284;st.relaxed.sys.global.u64 [_d768],_d1688;
-bra.uni _L284;_L282: mov.u64 _d769,%%globaltimer;shr.u64 _d771,_d769,18;cvt.u32.u64 _r1026,_d771;add.s64 _d770,_d777,40;st.relaxed.gpu.global.u32 [_d770],_r1026;st.relaxed.gpu.global.u64 [_d713],_d72;
-and.b64 _d772,_d1681,281474976710656;setp.ne.b64 _p410,_d772,0;@_p410 bra _L233;fence.acq_rel.sys;ld.b64 _d774,[_d777+24];add.s64 _d773,_d774,256;st.relaxed.sys.global.u64 [_d773],_d72;bra.uni _L233;
-_L244: setp.gt.u64 _p373,_d69,32000;mov.b32 _r2455,_r2471;@_p373 bra _L295;bra.uni _L232;_L295: shr.u64 _d705,_d69,7;min.u64 _d706,_d705,4000;cvt.u32.u64 _r956,_d706;nanosleep.u32 _r956;
-mov.b32 _r2455,_r2471;bra.uni _L232;_L250: ld.b64 _d648,[_d67+16];setp.eq.b64 _p353,_d648,0;mov.b64 _d1680,0;@_p353 bra _L251;ld.relaxed.gpu.global.u32 _r918,[_d648];and.b32 _r916,_r918,1;
-setp.ne.b32 _p354,_r916,0;@_p354 bra _L251;or.b32 _r919,_r918,1;atom.acquire.gpu.global.cas.b32 _r917,[_d648],_r918,_r919;setp.ne.b32 _p355,_r917,_r918;@_p355 bra _L251;ld.b64 _d650,[_d648+24];
-add.s64 _d649,_d650,384;st.relaxed.sys.global.u32 [_d649],_r919;mov.b64 _d1680,_d648;bra.uni _L251;_L254: st.relaxed.gpu.global.u64 [_d655],_d656;mov.b64 _d1682,_d656;_L253: cvt.u32.u64 _r920,_d1682;
-cvt.u32.u64 _r921,_d651;sub.s32 _r922,_r920,_r921;and.b32 _r923,_r922,65535;min.u32 _r924,_r923,512;shr.u32 _r925,_r920,16;shr.u64 _d657,_d651,16;cvt.u32.u64 _r926,_d657;sub.s32 _r927,_r925,_r926;
-and.b32 _r928,_r927,65535;min.u32 _r929,_r928,8;setp.lt.u32 _p359,_r923,513;setp.lt.u32 _p360,_r928,9;{ .reg .b32 tmp; mov.b64 {tmp,_r930},_d1682; }{ .reg .b32 tmp; mov.b64 {tmp,_r931},_d651; }
-sub.s32 _r932,_r930,_r931;and.b32 _r933,_r932,65535;min.u32 _r934,_r933,512;cvt.u64.u32 _d658,_r934;shl.b64 _d659,_d658,32;selp.b64 _d660,_d659,0,_p360;selp.b64 _d661,_d660,0,_p359;
-cvt.u64.u32 _d662,_r924;add.s64 _d663,_d651,_d662;and.b64 _d664,_d663,65535;cvt.u64.u32 _d665,_r929;add.s64 _d666,_d657,_d665;shl.b64 _d667,_d666,16;and.b64 _d668,_d667,4294901760;
-or.b64 _d669,_d668,_d664;add.s64 _d670,_d661,_d651;and.b64 _d671,_d670,281470681743360;or.b64 _d672,_d669,_d671;setp.eq.b64 _p361,_d672,_d1682;
-selp.b64 _d673,4611686018427387904,4611967493404098560,_p361;or.b64 _d1681,_d673,_d672;bra.uni _L259;_L260: mov.u64 _d782,%%globaltimer;sub.s64 _d784,_d782,_d640;setp.lt.u64 _p412,_d784,50000;
-add.s64 _d85,_d1655,528;@_p412 bra _L296;atom.relaxed.gpu.global.add.u64 _d783,[_d85],_d784;_L296: setp.eq.b32 _p413,_r2467,0;mov.pred _p1008,-1;mov.pred _p996,_p1008;@_p413 bra _L297;
-ld.b64 _d785,[_d1655+184];setp.eq.b64 _p414,_d785,0;mov.b32 _r2469,0;mov.b32 _r2468,_r2469;@_p414 bra _L298;ld.relaxed.sys.global.u32 _r2468,[_d785];_L298: ld.b64 _d786,[_d1655+192];
-ld.b64 _d787,[_d786+8];setp.eq.b64 _p415,_d787,0;@_p415 bra _L299;ld.relaxed.sys.global.u32 _r1030,[_d787];shl.b32 _r1031,_r1030,4;and.b32 _r2469,_r1031,65520;_L299:
-ld.acquire.gpu.global.u64 _d788,[_d642];cvt.u32.u64 _r1032,_d788;add.s32 _r1033,_r2468,_r1032;shl.b32 _r1034,_r1033,17;or.b32 _r1035,_r1034,_r2469;or.b32 _r2470,_r1035,65536;
-xor.b32 _r1036,_r2470,_r2454;setp.gt.u32 _p416,_r1036,65535;@_p416 bra _L300;setp.gt.u32 _p417,_r1036,15;or.pred _p418,_p415,_p417;and.b32 _r1037,_r2454,15;selp.b32 _r1038,1,0,_p418;
-add.s32 _r1039,_r1037,_r1038;or.b32 _r2470,_r1039,_r2470;_L300: shr.u32 _r1040,_r2470,3;and.b32 _r1041,_r1040,1;setp.ne.b32 _p419,_r1041,0;setp.ne.b32 _p420,_r2467,6;or.pred _p421,_p420,_p419;
-ld.b64 _d86,[_d1655+192];@_p421 bra _L301;ld.b64 _d789,[_d86];shr.u64 _d1679,_d789,3;mov.b32 _r2455,_r2471;mov.b32 _r2454,_r2470;bra.uni _L231;_L301: ld.b64 _d790,[_d86+96];setp.eq.b64 _p422,_d790,0;
-@_p422 bra _L302;add.s64 _d791,_d86,104;mov.b32 _r1043,1;atom.relaxed.gpu.global.add.u32 _r1042,[_d791],_r1043;add.s32 _r107,_r1042,1;and.b32 _r108,_r107,15;shl.b32 _r1045,_r1043,_r108;
-add.s64 _d805,_d86,108;atom.acquire.gpu.global.or.b32 _r1044,[_d805],_r1045;and.b32 _r1046,_r1045,_r1044;setp.ne.b32 _p423,_r1046,0;@_p423 bra _L302;ld.b64 _d806,[_d86+96];mul.wide.u32 _d807,_r108,64;
-add.s64 _d792,_d806,_d807;mov.b64 _d793,0;st.relaxed.sys.global.u64 [_d792],_d793;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d794,[_d1655];shr.u64 _d799,_d794,32;
-ld.acquire.gpu.global.u64 _d795,[_d642];and.b64 _d797,_d795,4294967295;add.s64 _d796,_d792,40;st.relaxed.sys.global.u64 [_d796],_d797;add.s64 _d798,_d792,32;st.relaxed.sys.global.u64 [_d798],_d799;
-add.s64 _d800,_d792,24;st.relaxed.sys.global.u64 [_d800],_d793;add.s64 _d801,_d792,16;st.relaxed.sys.global.u64 [_d801],_d1655;shl.b32 _r1054,_r2467,16;or.b32 _r1055,_r1054,774;
-mov.u32 _r1047,%%ctaid.x;mov.u32 _r1048,%%ctaid.y;mov.u32 _r1049,%%ctaid.z;mov.u32 _r1050,%%nctaid.y;mad.lo.s32 _r1056,_r1050,_r1049,_r1048;mov.u32 _r1051,%%nctaid.x;
-mad.lo.s32 _r1057,_r1056,_r1051,_r1047;cvt.u64.u32 _d808,_r1057;shl.b64 _d809,_d808,32;cvt.u64.u32 _d810,_r1055;or.b64 _d803,_d809,_d810;add.s64 _d802,_d792,8;st.relaxed.sys.global.u64 [_d802],_d803;
-cvt.u64.u32 _d804,_r107;st.release.sys.global.u64 [_d792],_d804;not.b32 _r1053,_r1045;atom.release.gpu.global.and.b32 _r1052,[_d805],_r1053;_L302: add.s64 _d811,_d1655,552;mov.b32 _r1058,1;
-st.relaxed.gpu.global.u32 [_d811],_r1058;ld.relaxed.gpu.global.u64 _d1689,[_d642];_L303: .pragma "nounroll";shr.u64 _d87,_d1689,32;setp.ne.b64 _p424,_d87,0;@_p424 bra _L304;cvt.u64.u32 _d813,_r2467;
-shl.b64 _d814,_d813,32;or.b64 _d812,_d1689,_d814;atom.release.gpu.global.cas.b64 _d88,[_d642],_d1689,_d812;setp.eq.b64 _p428,_d88,_d1689;mov.pred _p996,0;mov.b64 _d1689,_d88;mov.b32 _r2471,_r2467;
-@_p428 bra _L297;bra.uni _L303;_L304: cvt.u32.u64 _r1059,_d87;setp.gt.u64 _p425,_d1689,111669149695;selp.b32 _r109,24,_r1059,_p425;mov.b32 _r2471,7;mov.pred _p996,0;setp.eq.b32 _p426,_r109,6;
-@_p426 bra _L297;setp.eq.b32 _p427,_r109,10;@_p427 bra _L297;mov.b32 _r2471,_r109;_L297: not.pred _p429,_p996;mov.b64 _d1727,0;mov.b32 _r2565,_r2471;@_p429 bra _L227;add.s64 _d815,_d1655,272;
-ld.relaxed.gpu.global.u32 _r1060,[_d815];setp.lt.u32 _p430,_r1060,2;mov.b32 _r110,1;@_p430 bra _L305;ld.b32 _r1061,[_d1655+252];add.s32 _r110,_r1061,1;_L305: setp.eq.b32 _p431,_r2471,32;
-mov.b32 _r111,0;@_p431 bra _L306;ld.b32 _r111,[_d1655+256];_L306: add.s64 _d816,_d1655,276;ld.relaxed.gpu.global.u32 _r1062,[_d816];setp.ne.b32 _p432,_r1062,0;@_p432 bra _L307;bra.uni _L308;_L307:
-ld.b32 _r1063,[_d1655+168];and.b32 _r1064,_r1063,1;setp.ne.b32 _p433,_r1064,0;@_p433 bra _L308;fence.acq_rel.sys;_L308: add.s32 _r112,_r111,_r110;activemask.b32 _r113;add.s32 _r1065,_r113,-1;
-and.b32 _r1066,_r113,_r1065;setp.eq.b32 _p434,_r1066,0;@_p434 bra _L309;cvt.u64.u32 _d818,_r112;or.b64 _d817,_d818,_d1655;match.any.sync.b64 _r1067,_d817,_r113;setp.gt.u32 _p435,_r112,2;
-mov.b32 _r113,_r1067;@_p435 bra _L310;bra.uni _L309;_L310: mov.u32 _r1068,%%lanemask_lt;add.s32 _r113,_r1068,1;_L309: popc.b32 _r114,_r113;setp.lt.u32 _p436,_r114,2;setp.eq.b32 _p970,_r113,0;
-setp.eq.b32 _p972,_r112,0;setp.ne.b32 _p973,_r111,0;add.s64 _d1646,_d1655,548;cvt.u32.u64 _r2374,_d186;{ .reg .b32 tmp; mov.b64 {tmp,_r2375},_d186; }cvt.u32.u64 _r2376,_d1638;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2377},_d1638; }cvt.u32.u64 _r2379,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r2380},_d2; }prmt.b32 _r2382,_r284,0,0x123U;mul.wide.u32 _d1649,_r2471,8;add.s64 _d1650,_d1655,536;
-@_p436 bra _L311;bra.uni _L312;_L311: add.s64 _d952,_d1655,128;ld.global.v4.u32 {_r1307,_r1308,_r1309,_r1310},[_d952];add.s64 _d953,_d1655,144;ld.global.v4.u32 {_r1311,_r1312,_r1313,_r1314},[_d953];
-add.s64 _d954,_d1655,160;ld.global.v4.u32 {_r134,_r135,_r136,_r1315},[_d954];cvt.u64.u32 _d957,_r1307;cvt.u64.u32 _d958,_r1308;shl.b64 _d959,_d958,32;or.b64 _d99,_d959,_d957;cvt.u64.u32 _d960,_r1309;
-cvt.u64.u32 _d961,_r1310;shl.b64 _d962,_d961,32;or.b64 _d100,_d962,_d960;cvt.u64.u32 _d963,_r1311;cvt.u64.u32 _d964,_r1312;shl.b64 _d965,_d964,32;or.b64 _d101,_d965,_d963;cvt.u64.u32 _d966,_r1313;
-cvt.u64.u32 _d967,_r1314;shl.b64 _d968,_d967,32;or.b64 _d102,_d968,_d966;cvt.u64.u32 _d89,_r112;mul.lo.s64 _d90,_d89,4294967304;mov.u32 _r1316,%%lanemask_lt; shr.u32 _r1316,_r1316,31;
-cvt.u64.u32 _d91,_r1316;or.b64 _d956,_d90,_d91;atom.relaxed.gpu.global.add.u64 _d955,[_d1655],_d956;ld.acquire.gpu.global.u64 _d103,[_d642];{ .reg .b32 tmp; mov.b64 {tmp,_r2475},_d955; }
-and.b64 _d93,_d955,4294967295;setp.eq.b64 _p504,_d93,0;selp.b16 _s34,1,0,_p504;setp.gt.u64 _p505,_d103,4294967295;cvt.u32.u64 _r1317,_d103;add.s32 _r2520,_r112,_r2475;add.s32 _r1318,_r134,_r1317;
-sub.s32 _r1319,_r1318,_r2520;setp.lt.s32 _p506,_r1319,0;setp.gt.u32 _p507,_r112,32;or.pred _p508,_p505,_p507;mov.b16 _s33,1;or.pred _p509,_p508,_p506;@_p509 bra _L313;add.s32 _r2388,_r134,-1;
-@_p972 bra _L314;setp.eq.b32 _p718,_r112,1;selp.b32 _r115,8,0,_p718;and.b32 _r1749,_r2388,_r2475;mul.wide.u32 _d1269,_r1749,64;add.s64 _d94,_d99,_d1269;setp.eq.b32 _p719,_r110,0;
-and.pred _p720,_p973,_p719;shl.b32 _r2385,_r2475,8;add.s32 _r2386,_r110,-1;shl.b32 _r2387,_r135,8;add.s64 _d1651,_d94,16;add.s64 _d1652,_d94,32;@_p720 bra _L315;bra.uni _L316;_L315:
-ld.b64 _d1278,[_d1655+240];ld.b64 _d1279,[_d1278];ld.b64 _d1280,[_d1278+8];ld.v2.b32 {_r1811,_r1812},[_d1278+16];ld.b32 _r1813,[_d1278+24];setp.eq.b32 _p725,_r1813,0;selp.b32 _r1814,0,128,_p725;
-or.b32 _r1815,_r1814,_r115;cvt.u32.u64 _r1816,_d1280;{ .reg .b32 tmp; mov.b64 {tmp,_r1817},_d1280; }prmt.b32 _r1808,_r1812,0,0x123U;prmt.b32 _r1809,_r1817,0,0x123U;prmt.b32 _r1810,_r1816,0,0x123U;
-and.b32 _r1818,_r2385,16776960;selp.b32 _r1819,16,8,_p725;or.b32 _r1820,_r1819,_r1818;cvt.u32.u64 _r1821,_d1279;{ .reg .b32 tmp; mov.b64 {tmp,_r1822},_d1279; }or.b32 _r1823,_r2387,3;
-prmt.b32 _r1800,_r1820,0,0x123U;prmt.b32 _r1801,_r1823,0,0x123U;shl.b32 _r1802,_r1815,24;mov.b32 _r1803,0;st.global.v4.u32 [_d94],{_r1800,_r1801,_r1802,_r1803};prmt.b32 _r1804,_r1822,0,0x123U;
-prmt.b32 _r1805,_r1821,0,0x123U;prmt.b32 _r1806,_r1811,0,0x123U;st.global.v4.u32 [_d1651],{_r1804,_r1805,_r1806,_r1803};mov.b32 _r1807,134217728;
-st.global.v4.u32 [_d1652],{_r1807,_r1808,_r1809,_r1810};bra.uni _L317;_L312: setp.eq.b32 _p437,_r113,-1;add.s64 _d819,_d1655,128;ld.global.v4.u32 {_r1069,_r1070,_r1071,_r1072},[_d819];
-add.s64 _d820,_d1655,144;ld.global.v4.u32 {_r1073,_r1074,_r1075,_r1076},[_d820];add.s64 _d821,_d1655,160;ld.global.v4.u32 {_r134,_r135,_r136,_r1077},[_d821];cvt.u64.u32 _d822,_r1069;
-cvt.u64.u32 _d823,_r1070;shl.b64 _d824,_d823,32;or.b64 _d99,_d824,_d822;cvt.u64.u32 _d825,_r1071;cvt.u64.u32 _d826,_r1072;shl.b64 _d827,_d826,32;or.b64 _d100,_d827,_d825;cvt.u64.u32 _d828,_r1073;
-cvt.u64.u32 _d829,_r1074;shl.b64 _d830,_d829,32;or.b64 _d101,_d830,_d828;cvt.u64.u32 _d831,_r1075;cvt.u64.u32 _d832,_r1076;shl.b64 _d833,_d832,32;or.b64 _d102,_d833,_d831;mov.u32 _r1078,%%lanemask_lt;
-add.s32 _r2366,_r134,-1;shl.b32 _r2367,_r135,8;@_p437 bra _L318;and.b32 _r191,_r1078,_r113;setp.ne.b32 _p438,_r191,0;mul.lo.s32 _r193,_r114,_r112;mov.b64 _d103,0;mov.b64 _d1708,_d103;@_p438 bra _L319;
-cvt.u64.u32 _d835,_r193;mul.lo.s64 _d836,_d835,4294967304;mov.u32 _r1079,%%lanemask_lt; shr.u32 _r1079,_r1079,31;cvt.u64.u32 _d837,_r1079;or.b64 _d834,_d836,_d837;
-atom.relaxed.gpu.global.add.u64 _d1708,[_d1655],_d834;ld.acquire.gpu.global.u64 _d103,[_d642];_L319: mov.b32 _r1081,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r1081,0; vote.sync.ballot.b32 _r1080,vote,_r113; }{ .reg .b32 tmp; mov.b64 {tmp,_r194},_d1708; }mov.b32 _r2512,32;@_p970 bra _L320;add.s32 _r1082,_r113,-1;
-not.b32 _r1083,_r113;and.b32 _r1084,_r1083,_r1082;popc.b32 _r2512,_r1084;_L320: setp.ne.b32 _p439,_r1080,0;setp.eq.b32 _p440,_r191,0;shfl.sync.idx.b32 _r2475,_r194,_r2512,31,_r113;
-cvt.u32.u64 _r1087,_d1708;setp.eq.b32 _p441,_r1087,0;selp.b16 _s33,1,0,_p439;selp.b16 _s34,1,0,_p441;bar.warp.sync _r113;setp.gt.u64 _p442,_d103,4294967295;cvt.u32.u64 _r1088,_d103;
-add.s32 _r1089,_r134,_r1088;add.s32 _r1090,_r193,_r2475;sub.s32 _r1091,_r1089,_r1090;setp.lt.s32 _p443,_r1091,0;setp.gt.u32 _p444,_r193,32;or.pred _p445,_p442,_p444;or.pred _p446,_p445,_p443;
-and.pred _p447,_p440,_p446;selp.b32 _r1086,1,0,_p447;{ .reg .pred vote; setp.ne.u32 vote,_r1086,0; vote.sync.ballot.b32 _r1085,vote,_r113; }setp.eq.b32 _p448,_r1085,0;@_p448 bra _L321;bra.uni _L313;
-_L321: popc.b32 _r192,_r191;mul.lo.s32 _r205,_r192,_r112;@_p972 bra _L322;sub.s32 _r1092,_r114,_r192;mad.lo.s32 _r206,_r112,_r1092,-1;add.s32 _r207,_r2475,_r205;shl.b32 _r2516,_r207,8;
-neg.s32 _r208,_r110;mov.b32 _r2517,0;bra.uni _L323;_L324: ld.b64 _d849,[_d1655+240];ld.b64 _d850,[_d849];ld.b64 _d851,[_d849+8];ld.v2.b32 {_r1158,_r1159},[_d849+16];ld.b32 _r1160,[_d849+24];
-setp.eq.b32 _p457,_r1160,0;selp.b32 _r1161,0,128,_p457;or.b32 _r1162,_r1161,_r210;cvt.u32.u64 _r1163,_d851;{ .reg .b32 tmp; mov.b64 {tmp,_r1164},_d851; }prmt.b32 _r1155,_r1159,0,0x123U;
-prmt.b32 _r1156,_r1164,0,0x123U;prmt.b32 _r1157,_r1163,0,0x123U;and.b32 _r1165,_r2516,16776960;selp.b32 _r1166,16,8,_p457;or.b32 _r1167,_r1166,_r1165;cvt.u32.u64 _r1168,_d850;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1169},_d850; }or.b32 _r1170,_r2367,3;prmt.b32 _r1147,_r1167,0,0x123U;prmt.b32 _r1148,_r1170,0,0x123U;shl.b32 _r1149,_r1162,24;mov.b32 _r1150,0;
-st.global.v4.u32 [_d144],{_r1147,_r1148,_r1149,_r1150};add.s64 _d847,_d144,16;prmt.b32 _r1151,_r1169,0,0x123U;prmt.b32 _r1152,_r1168,0,0x123U;prmt.b32 _r1153,_r1158,0,0x123U;
-st.global.v4.u32 [_d847],{_r1151,_r1152,_r1153,_r1150};add.s64 _d848,_d144,32;mov.b32 _r1154,134217728;st.global.v4.u32 [_d848],{_r1154,_r1155,_r1156,_r1157};_L325: add.s32 _r2517,_r2517,1;
-add.s32 _r2516,_r2516,256;setp.ne.b32 _p458,_r112,_r2517;@_p458 bra _L323;bra.uni _L322;_L323: .pragma "nounroll";add.s32 _r209,_r208,_r2517;add.s32 _r1093,_r207,_r2517;setp.eq.b32 _p449,_r206,_r2517;
-selp.b32 _r210,8,0,_p449;and.b32 _r1094,_r1093,_r2366;mul.wide.u32 _d838,_r1094,64;add.s64 _d144,_d99,_d838;setp.eq.b32 _p450,_r209,0;and.pred _p451,_p973,_p450;@_p451 bra _L324;
-setp.eq.b32 _p452,_r209,-1;and.b32 _r2361,_r2516,16776960;add.s64 _d1642,_d144,16;add.s64 _d1643,_d144,32;@_p452 bra _L326;setp.eq.b32 _p453,_r2517,0;ld.b32 _r1106,[_d1655+248];
-add.s32 _r1107,_r209,_r1106;add.s32 _r1108,_r1107,1;ld.b64 _d839,[_d1655+240];mul.wide.u32 _d840,_r1108,32;add.s64 _d841,_d839,_d840;ld.b64 _d842,[_d841];ld.b64 _d843,[_d841+8];
-ld.v2.b32 {_r1109,_r1110},[_d841+16];ld.b32 _r1111,[_d841+24];setp.eq.b32 _p454,_r1111,0;selp.b32 _r1112,0,128,_p454;selp.b32 _r1113,96,_r1112,_p453;or.b32 _r1114,_r1113,_r210;
-cvt.u32.u64 _r1115,_d843;{ .reg .b32 tmp; mov.b64 {tmp,_r1116},_d843; }prmt.b32 _r1103,_r1110,0,0x123U;prmt.b32 _r1104,_r1116,0,0x123U;prmt.b32 _r1105,_r1115,0,0x123U;selp.b32 _r1117,16,8,_p454;
-or.b32 _r1118,_r1117,_r2361;cvt.u32.u64 _r1119,_d842;{ .reg .b32 tmp; mov.b64 {tmp,_r1120},_d842; }or.b32 _r1121,_r2367,3;prmt.b32 _r1095,_r1118,0,0x123U;prmt.b32 _r1096,_r1121,0,0x123U;
-shl.b32 _r1097,_r1114,24;mov.b32 _r1098,0;st.global.v4.u32 [_d144],{_r1095,_r1096,_r1097,_r1098};prmt.b32 _r1099,_r1120,0,0x123U;prmt.b32 _r1100,_r1119,0,0x123U;prmt.b32 _r1101,_r1109,0,0x123U;
-st.global.v4.u32 [_d1642],{_r1099,_r1100,_r1101,_r1098};mov.b32 _r1102,134217728;st.global.v4.u32 [_d1643],{_r1102,_r1103,_r1104,_r1105};bra.uni _L325;_L326: ld.b64 _d845,[_d1655+224];
-ld.b32 _r1137,[_d1655+232];ld.relaxed.gpu.global.u32 _r1122,[_d1646];ld.b32 _r1138,[_d1655+248];setp.eq.b32 _p455,_r1138,0;or.b32 _r1139,_r1122,_r2517;setp.ne.b32 _p456,_r1139,0;
-selp.b32 _r1140,128,0,_p455;selp.b32 _r1141,128,_r1140,_p456;or.b32 _r1142,_r1141,_r210;prmt.b32 _r1129,_r2375,0,0x123U;prmt.b32 _r1130,_r2374,0,0x123U;prmt.b32 _r1131,_r2377,0,0x123U;
-prmt.b32 _r1132,_r2376,0,0x123U;or.b32 _r1143,_r2361,17;or.b32 _r1144,_r2367,4;prmt.b32 _r1123,_r1143,0,0x123U;prmt.b32 _r1124,_r1144,0,0x123U;shl.b32 _r1125,_r1142,24;mov.b32 _r1126,0;
-st.global.v4.u32 [_d144],{_r1123,_r1124,_r1125,_r1126};prmt.b32 _r1127,_r2380,0,0x123U;prmt.b32 _r1128,_r2379,0,0x123U;st.global.v4.u32 [_d1642],{_r1127,_r1128,_r2382,_r1126};
-st.global.v4.u32 [_d1643],{_r1129,_r1130,_r1131,_r1132};add.s64 _d844,_d144,48;add.s64 _d846,_d845,_d1649;cvt.u32.u64 _r1145,_d846;prmt.b32 _r1136,_r1145,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1146},_d846; }prmt.b32 _r1135,_r1146,0,0x123U;prmt.b32 _r1134,_r1137,0,0x123U;mov.b32 _r1133,134217728;st.global.v4.u32 [_d844],{_r1133,_r1134,_r1135,_r1136};
-bra.uni _L325;_L318: setp.ne.b32 _p471,_r1078,0;shl.b32 _r190,_r112,5;mov.b64 _d103,0;mov.b64 _d1707,_d103;@_p471 bra _L327;cvt.u64.u32 _d894,_r190;mul.lo.s64 _d895,_d894,4294967304;
-mov.u32 _r1194,%%lanemask_lt; shr.u32 _r1194,_r1194,31;cvt.u64.u32 _d896,_r1194;or.b64 _d893,_d895,_d896;atom.relaxed.gpu.global.add.u64 _d1707,[_d1655],_d893;ld.acquire.gpu.global.u64 _d103,[_d642];
-_L327: setp.eq.b32 _p472,_r1078,0;mov.b32 _r1196,1;mov.b32 _r1197,-1;{ .reg .pred vote; setp.ne.u32 vote,_r1196,0; vote.sync.ballot.b32 _r1195,vote,_r1197; }setp.ne.b32 _p473,_r1195,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1198},_d1707; }mov.b32 _r1199,0;shfl.sync.idx.b32 _r2475,_r1198,_r1199,31,_r1197;cvt.u32.u64 _r1202,_d1707;setp.eq.b32 _p474,_r1202,0;selp.b16 _s33,1,0,_p473;
-selp.b16 _s34,1,0,_p474;bar.warp.sync _r1197;setp.gt.u64 _p475,_d103,4294967295;cvt.u32.u64 _r1203,_d103;add.s32 _r1204,_r134,_r1203;add.s32 _r1205,_r190,_r2475;sub.s32 _r1206,_r1204,_r1205;
-setp.lt.s32 _p476,_r1206,0;setp.gt.u32 _p477,_r190,32;or.pred _p478,_p475,_p477;or.pred _p479,_p478,_p476;and.pred _p480,_p472,_p479;selp.b32 _r1201,1,0,_p480;
-{ .reg .pred vote; setp.ne.u32 vote,_r1201,0; vote.sync.ballot.b32 _r1200,vote,_r1197; }setp.eq.b32 _p481,_r1200,0;@_p481 bra _L328;_L313: mul.lo.s32 _r124,_r114,_r112;mov.u32 _r1320,%%lanemask_lt;
-and.b32 _r125,_r1320,_r113;popc.b32 _r1322,_r125;mul.lo.s32 _r126,_r1322,_r112;add.s32 _r128,_r2475,_r126;add.s32 _r2520,_r128,_r112;not.b32 _r127,_r126;shl.b32 _r129,_r128,8;neg.s32 _r130,_r110;
-mov.b32 _r1321,0;mov.pred _p1002,0;mov.pred _p997,_p1002;mov.b32 _r131,_r1321;bra.uni _L329;_L330: bar.warp.sync _r113;@_p510 bra _L331;_L332: add.s32 _r131,_r133,_r131;setp.eq.b32 _p710,_r131,_r124;
-@_p710 bra _L333;_L329: .pragma "nounroll";sub.s32 _r1323,_r124,_r131;min.u32 _r132,_r134,_r1323;min.u32 _r133,_r132,32;setp.eq.b32 _p510,_r125,0;mov.b32 _r2476,_r1321;@_p510 bra _L334;bra.uni _L335;
-_L334: setp.lt.u64 _p511,_d103,4294967296;cvt.u32.u64 _r1324,_d103;sub.s32 _r1325,_r2475,_r134;add.s32 _r1326,_r1325,_r131;add.s32 _r138,_r1326,_r133;sub.s32 _r1327,_r1324,_r138;
-setp.gt.s32 _p512,_r1327,-1;and.pred _p513,_p511,_p512;mov.b32 _r2476,_r1321;@_p513 bra _L335;mov.b32 _r2478,0;mov.b64 _d1690,100000;_L336: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d969,[_d1655];
-cvt.u32.u64 _r1328,_d969;shr.u32 _r1329,_r1328,3;setp.ne.b32 _p514,_r1329,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1330},_d969; }sub.s32 _r1331,_r1330,_r1329;and.b32 _r1332,_r1331,31;
-setp.eq.b32 _p515,_r1332,0;selp.b32 _r1333,-31,0,_p515;selp.b32 _r1334,_r1333,0,_p514;add.s32 _r1335,_r138,_r1329;sub.s32 _r1336,_r1330,_r1335;add.s32 _r1337,_r1336,_r1334;setp.gt.s32 _p516,_r1337,-1;
-mov.b32 _r2491,26;@_p516 bra _L337;ld.b64 _d104,[_d1655+136];ld.v2.b64 {_d105,_d106},[_d1655+144];ld.v4.b32 {_r139,_r140,_r141,_r1338},[_d1655+160];mov.b64 _d971,2;
-atom.release.gpu.global.or.b64 _d970,[_d1655],_d971;and.b64 _d972,_d970,2;setp.ne.b64 _p517,_d972,0;@_p517 bra _L337;and.b64 _d973,_d970,1;setp.ne.b64 _p518,_d973,0;not.pred _p519,_p518;
-@_p519 bra _L338;mov.u64 _d1691,%%globaltimer;ld.relaxed.gpu.global.u64 _d974,[_d1655];and.b64 _d975,_d974,1;setp.ne.b64 _p520,_d975,0;not.pred _p521,_p520;@_p521 bra _L338;bra.uni _L339;_L338:
-mov.b64 _d987,3;atom.acquire.gpu.global.xor.b64 _d986,[_d1655],_d987;{ .reg .b32 tmp; mov.b64 {tmp,_r142},_d986; }cvt.u32.u64 _r1341,_d986;shr.u32 _r1342,_r1341,3;sub.s32 _r143,_r142,_r1342;
-shr.u64 _d988,_d986,2;and.b64 _d989,_d988,1;setp.ne.b64 _p532,_d989,0;setp.eq.b32 _p533,_r1342,0;or.pred _p534,_p532,_p533;mov.b32 _r2484,_r143;@_p534 bra _L340;bra.uni _L341;_L340:
-setp.eq.b32 _p565,_r2484,_r143;@_p565 bra _L342;and.b32 _r163,_r141,1;setp.eq.b32 _p566,_r163,0;@_p566 bra _L343;bra.uni _L344;_L343: fence.acq_rel.gpu;bra.uni _L345;_L346: setp.eq.b32 _p563,_r2481,0;
-@_p563 bra _L340;add.s32 _r2484,_r2481,_r2484;sub.s32 _r2482,_r2484,_r142;_L347: setp.lt.s32 _p564,_r2482,0;@_p564 bra _L341;bra.uni _L340;_L341: .pragma "nounroll";add.s32 _r145,_r139,-1;
-and.b32 _r1343,_r2484,_r145;shr.u32 _r1344,_r1343,5;mul.wide.u32 _d1006,_r1344,8;add.s64 _d991,_d104,_d1006;ld.relaxed.gpu.global.u64 _d990,[_d991];add.s32 _r1345,_r2484,32;
-and.b32 _r1346,_r1345,_r145;shr.u32 _r1347,_r1346,5;mul.wide.u32 _d1007,_r1347,8;add.s64 _d993,_d104,_d1007;ld.relaxed.gpu.global.u64 _d992,[_d993];add.s32 _r1348,_r2484,64;
-and.b32 _r1349,_r1348,_r145;shr.u32 _r1350,_r1349,5;mul.wide.u32 _d1008,_r1350,8;add.s64 _d995,_d104,_d1008;ld.relaxed.gpu.global.u64 _d994,[_d995];add.s32 _r1351,_r2484,96;
-and.b32 _r1352,_r1351,_r145;shr.u32 _r1353,_r1352,5;mul.wide.u32 _d1009,_r1353,8;add.s64 _d997,_d104,_d1009;ld.relaxed.gpu.global.u64 _d996,[_d997];add.s32 _r1354,_r2484,128;
-and.b32 _r1355,_r1354,_r145;shr.u32 _r1356,_r1355,5;mul.wide.u32 _d1010,_r1356,8;add.s64 _d999,_d104,_d1010;ld.relaxed.gpu.global.u64 _d998,[_d999];add.s32 _r1357,_r2484,160;
-and.b32 _r1358,_r1357,_r145;shr.u32 _r1359,_r1358,5;mul.wide.u32 _d1011,_r1359,8;add.s64 _d1001,_d104,_d1011;ld.relaxed.gpu.global.u64 _d1000,[_d1001];add.s32 _r1360,_r2484,192;
-and.b32 _r1361,_r1360,_r145;shr.u32 _r1362,_r1361,5;mul.wide.u32 _d1012,_r1362,8;add.s64 _d1003,_d104,_d1012;ld.relaxed.gpu.global.u64 _d1002,[_d1003];add.s32 _r1363,_r2484,224;
-and.b32 _r1364,_r1363,_r145;shr.u32 _r1365,_r1364,5;mul.wide.u32 _d1013,_r1365,8;add.s64 _d1005,_d104,_d1013;ld.relaxed.gpu.global.u64 _d1004,[_d1005];cvt.u32.u64 _r1366,_d990;max.u32 _r153,_r139,32;
-and.b32 _r1367,_r2484,_r153;setp.ne.b32 _p535,_r1367,0;selp.b32 _r1368,-1,0,_p535;xor.b32 _r1369,_r1366,_r1368;and.b32 _r1370,_r2484,31;shr.u32 _r1371,_r1369,_r1370;not.b32 _r154,_r1371;
-setp.eq.b32 _p536,_r154,0;mov.b32 _r2480,32;@_p536 bra _L348;add.s32 _r1372,_r154,-1;not.b32 _r1373,_r154;and.b32 _r1374,_r1373,_r1372;popc.b32 _r2480,_r1374;_L348: and.b32 _r152,_r2484,-32;
-add.s32 _r2484,_r2480,_r2484;sub.s32 _r1375,_r2484,_r152;add.s32 _r1376,_r1375,-32;setp.lt.s32 _p537,_r1376,0;@_p537 bra _L349;cvt.u32.u64 _r1377,_d992;and.b32 _r1378,_r2484,_r153;
-setp.ne.b32 _p538,_r1378,0;selp.b32 _r1379,-1,0,_p538;xor.b32 _r1380,_r1377,_r1379;and.b32 _r1381,_r2484,31;shr.u32 _r1382,_r1380,_r1381;not.b32 _r156,_r1382;setp.eq.b32 _p539,_r156,0;
-mov.b32 _r2483,32;@_p539 bra _L350;add.s32 _r1383,_r156,-1;not.b32 _r1384,_r156;and.b32 _r1385,_r1384,_r1383;popc.b32 _r2483,_r1385;_L350: add.s32 _r2484,_r2483,_r2484;_L349:
-sub.s32 _r1386,_r2484,_r152;add.s32 _r1387,_r1386,-64;setp.lt.s32 _p540,_r1387,0;@_p540 bra _L351;cvt.u32.u64 _r146,_d994;and.b32 _r1388,_r2484,_r153;setp.ne.b32 _p541,_r1388,0;
-selp.b32 _r1389,-1,0,_p541;xor.b32 _r1390,_r146,_r1389;and.b32 _r1391,_r2484,31;shr.u32 _r1392,_r1390,_r1391;not.b32 _r157,_r1392;setp.eq.b32 _p542,_r157,0;mov.b32 _r2485,32;@_p542 bra _L352;
-add.s32 _r1393,_r157,-1;not.b32 _r1394,_r157;and.b32 _r1395,_r1394,_r1393;popc.b32 _r2485,_r1395;_L352: add.s32 _r2484,_r2485,_r2484;_L351: sub.s32 _r1396,_r2484,_r152;add.s32 _r1397,_r1396,-96;
-setp.lt.s32 _p543,_r1397,0;@_p543 bra _L353;cvt.u32.u64 _r147,_d996;and.b32 _r1398,_r2484,_r153;setp.ne.b32 _p544,_r1398,0;selp.b32 _r1399,-1,0,_p544;xor.b32 _r1400,_r147,_r1399;
-and.b32 _r1401,_r2484,31;shr.u32 _r1402,_r1400,_r1401;not.b32 _r158,_r1402;setp.eq.b32 _p545,_r158,0;mov.b32 _r2486,32;@_p545 bra _L354;add.s32 _r1403,_r158,-1;not.b32 _r1404,_r158;
-and.b32 _r1405,_r1404,_r1403;popc.b32 _r2486,_r1405;_L354: add.s32 _r2484,_r2486,_r2484;_L353: sub.s32 _r1406,_r2484,_r152;add.s32 _r1407,_r1406,-128;setp.lt.s32 _p546,_r1407,0;@_p546 bra _L355;
-cvt.u32.u64 _r148,_d998;and.b32 _r1408,_r2484,_r153;setp.ne.b32 _p547,_r1408,0;selp.b32 _r1409,-1,0,_p547;xor.b32 _r1410,_r148,_r1409;and.b32 _r1411,_r2484,31;shr.u32 _r1412,_r1410,_r1411;
-not.b32 _r159,_r1412;setp.eq.b32 _p548,_r159,0;mov.b32 _r2487,32;@_p548 bra _L356;add.s32 _r1413,_r159,-1;not.b32 _r1414,_r159;and.b32 _r1415,_r1414,_r1413;popc.b32 _r2487,_r1415;_L356:
-add.s32 _r2484,_r2487,_r2484;_L355: sub.s32 _r1416,_r2484,_r152;add.s32 _r1417,_r1416,-160;setp.lt.s32 _p549,_r1417,0;@_p549 bra _L357;cvt.u32.u64 _r149,_d1000;and.b32 _r1418,_r2484,_r153;
-setp.ne.b32 _p550,_r1418,0;selp.b32 _r1419,-1,0,_p550;xor.b32 _r1420,_r149,_r1419;and.b32 _r1421,_r2484,31;shr.u32 _r1422,_r1420,_r1421;not.b32 _r160,_r1422;setp.eq.b32 _p551,_r160,0;
-mov.b32 _r2488,32;@_p551 bra _L358;add.s32 _r1423,_r160,-1;not.b32 _r1424,_r160;and.b32 _r1425,_r1424,_r1423;popc.b32 _r2488,_r1425;_L358: add.s32 _r2484,_r2488,_r2484;_L357:
-sub.s32 _r1426,_r2484,_r152;add.s32 _r1427,_r1426,-192;setp.lt.s32 _p552,_r1427,0;@_p552 bra _L359;cvt.u32.u64 _r150,_d1002;and.b32 _r1428,_r2484,_r153;setp.ne.b32 _p553,_r1428,0;
-selp.b32 _r1429,-1,0,_p553;xor.b32 _r1430,_r150,_r1429;and.b32 _r1431,_r2484,31;shr.u32 _r1432,_r1430,_r1431;not.b32 _r161,_r1432;setp.eq.b32 _p554,_r161,0;mov.b32 _r2489,32;@_p554 bra _L360;
-add.s32 _r1433,_r161,-1;not.b32 _r1434,_r161;and.b32 _r1435,_r1434,_r1433;popc.b32 _r2489,_r1435;_L360: add.s32 _r2484,_r2489,_r2484;_L359: sub.s32 _r1436,_r2484,_r152;add.s32 _r1437,_r1436,-224;
-setp.lt.s32 _p555,_r1437,0;@_p555 bra _L361;cvt.u32.u64 _r151,_d1004;and.b32 _r1438,_r2484,_r153;setp.ne.b32 _p556,_r1438,0;selp.b32 _r1439,-1,0,_p556;xor.b32 _r1440,_r151,_r1439;
-and.b32 _r1441,_r2484,31;shr.u32 _r1442,_r1440,_r1441;not.b32 _r162,_r1442;setp.eq.b32 _p557,_r162,0;mov.b32 _r2490,32;@_p557 bra _L362;add.s32 _r1443,_r162,-1;not.b32 _r1444,_r162;
-and.b32 _r1445,_r1444,_r1443;popc.b32 _r2490,_r1445;_L362: add.s32 _r2484,_r2490,_r2484;_L361: add.s32 _r1446,_r152,256;setp.ne.b32 _p558,_r2484,_r1446;sub.s32 _r2482,_r2484,_r142;
-setp.lt.s32 _p559,_r2482,0;and.pred _p560,_p558,_p559;@_p560 bra _L363;bra.uni _L347;_L363: and.b32 _r1447,_r2484,31;or.b32 _r1448,_r1447,32;mov.b64 _d1017,1;shl.b64 _d1016,_d1017,_r1448;
-and.b32 _r1449,_r2484,_r145;shr.u32 _r1450,_r1449,5;mul.wide.u32 _d1018,_r1450,8;add.s64 _d1015,_d104,_d1018;atom.relaxed.gpu.global.or.b64 _d1014,[_d1015],_d1016;and.b32 _r1451,_r2484,_r153;
-setp.ne.b32 _p561,_r1451,0;cvt.u32.u64 _r1452,_d1014;selp.b32 _r1453,-1,0,_p561;xor.b32 _r1454,_r1452,_r1453;shr.u32 _r1455,_r1454,_r1447;not.b32 _r155,_r1455;setp.eq.b32 _p562,_r155,0;
-mov.b32 _r2481,32;@_p562 bra _L346;add.s32 _r1456,_r155,-1;not.b32 _r1457,_r155;and.b32 _r1458,_r1457,_r1456;popc.b32 _r2481,_r1458;bra.uni _L346;_L339: mov.b32 _r2479,0;bra.uni _L364;_L365:
-ld.relaxed.gpu.global.u64 _d981,[_d1655];and.b64 _d982,_d981,1;setp.ne.b64 _p525,_d982,0;not.pred _p526,_p525;@_p526 bra _L338;_L364: .pragma "nounroll";mov.u64 _d107,%%globaltimer;
-sub.s64 _d108,_d107,_d1691;ld.b64 _d976,[_d1655+192];ld.b64 _d977,[_d976];shr.u64 _d978,_d977,3;setp.le.u64 _p522,_d108,_d978;@_p522 bra _L366;add.s32 _r2479,_r2479,1;setp.eq.b32 _p523,_r2479,8;
-mov.b64 _d1691,_d107;@_p523 bra _L367;_L366: setp.gt.u64 _p524,_d108,32000;@_p524 bra _L368;bra.uni _L365;_L368: shr.u64 _d979,_d108,7;min.u64 _d980,_d979,4000;cvt.u32.u64 _r1339,_d980;
-nanosleep.u32 _r1339;bra.uni _L365;_L344: fence.acq_rel.sys;_L345: and.b32 _r1460,_r2484,65535;prmt.b32 _r1459,_r1460,0,0x123U;st.relaxed.sys.global.u32 [_d105],_r1459;setp.eq.b64 _p567,_d106,0;
-@_p567 bra _L342;@_p566 bra _L369;bra.uni _L370;_L369: fence.acq_rel.gpu;bra.uni _L371;_L370: fence.acq_rel.sys;_L371: shr.u32 _r1461,_r1459,8;prmt.b32 _r1462,_r140,0,0x123U;shr.u32 _r1463,_r1462,8;
-cvt.u64.u32 _d1020,_r1463;shl.b64 _d1021,_d1020,32;cvt.u64.u32 _d1022,_r1461;or.b64 _d1019,_d1021,_d1022;st.mmio.relaxed.sys.global.u64 [_d106],_d1019;_L342: sub.s32 _r1465,_r2484,_r143;
-mul.wide.u32 _d1025,_r1465,8;not.b64 _d1026,_d1025;mov.u32 _r1464,%%lanemask_lt; shr.u32 _r1464,_r1464,31;cvt.u64.u32 _d1027,_r1464;or.b64 _d1024,_d1027,_d1026;
-atom.release.gpu.global.add.u64 _d1023,[_d1655],_d1024;_L337: mov.u64 _d1028,%%globaltimer;ld.b64 _d111,[_d1655+192];mov.b64 _d1693,0;mov.b32 _r165,1;mov.b32 _r164,0;mov.pred _p998,0;bra.uni _L372;
-_L373: mov.u64 _d1167,%%globaltimer;shr.u64 _d1171,_d1167,18;cvt.u32.u64 _r1598,_d1171;add.s64 _d1168,_d1169,44;st.relaxed.gpu.global.u32 [_d1168],_r1598;ld.relaxed.gpu.global.u32 _r1599,[_d1169];
-add.s32 _r1600,_r1599,1;ld.b64 _d1172,[_d1169+24];add.s64 _d1170,_d1172,384;st.relaxed.sys.global.u32 [_d1170],_r1600;st.release.gpu.global.u32 [_d1169],_r1600;
-and.b64 _d1173,_d1697,-9223090561878065152;setp.eq.b64 _p660,_d1173,-9223090561878065152;selp.b32 _r165,_r1600,1,_p660;mov.b64 _d1693,0;mov.b32 _r164,0;_L372: .pragma "nounroll";
-setp.ne.b32 _p568,_r2491,26;mov.b32 _r2494,_r2491;@_p568 bra _L374;ld.acquire.gpu.global.u64 _d1696,[_d642];setp.gt.u64 _p569,_d1696,4294967295;cvt.u32.u64 _r1466,_d1696;sub.s32 _r2492,_r1466,_r138;
-setp.gt.s32 _p570,_r2492,-1;or.pred _p571,_p569,_p570;@_p571 bra _L375;ld.b32 _r1467,[_d1655+168];and.b32 _r166,_r1467,1;setp.eq.b32 _p572,_r166,0;@_p572 bra _L376;bra.uni _L377;_L376:
-ld.b64 _d112,[_d1655+176];add.s64 _d1029,_d112,60;ld.acquire.sys.global.u32 _r1471,[_d1029];prmt.b32 _r167,_r1471,0,0x123U;and.b32 _r1472,_r167,240;setp.ne.b32 _p575,_r1472,208;@_p575 bra _L378;
-add.s64 _d1034,_d112,52;ld.relaxed.sys.global.u32 _r1474,[_d1034];ld.b64 _d113,[_d1655+264];setp.eq.b64 _p577,_d113,0;@_p577 bra _L379;ld.acquire.sys.global.u32 _r1476,[_d113];
-setp.ne.b32 _p578,_r1476,0;mov.b64 _d1694,34359738368;@_p578 bra _L380;_L379: shr.u32 _r1475,_r1474,24;cvt.u16.u32 _s5,_r1475;add.s16 _s24,_s5,-18;setp.lt.u16 _p579,_s24,2;@_p579 bra _L381;
-mov.b64 _d1694,34359738368;setp.eq.b16 _p580,_s5,240;@_p580 bra _L380;setp.ne.b16 _p581,_s5,21;@_p581 bra _L382;bra.uni _L380;_L382: mov.b64 _d1694,30064771072;bra.uni _L380;_L377:
-ld.relaxed.gpu.global.u32 _r1468,[_d1650];setp.eq.b32 _p573,_r1468,0;@_p573 bra _L383;bra.uni _L384;_L383: mov.b32 _r1470,1;atom.relaxed.gpu.global.or.b32 _r1469,[_d1650],_r1470;
-setp.eq.b32 _p574,_r1469,0;@_p574 bra _L376;bra.uni _L384;_L378: add.s32 _r1473,_r167,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s21},_r1473; }cvt.u16.u64 _s22,_d1696;setp.eq.b16 _p576,_s21,_s22;
-@_p576 bra _L385;sub.s16 _s23,_s21,_s22;cvt.u64.u16 _d1030,_s23;add.s64 _d1031,_d1696,_d1030;and.b64 _d1033,_d1031,4294967295;atom.release.gpu.global.cas.b64 _d1032,[_d642],_d1696,_d1033;
-bra.uni _L385;_L381: mov.b64 _d1694,38654705664;_L380: ld.relaxed.gpu.global.u64 _d1695,[_d642];_L386: .pragma "nounroll";setp.gt.u64 _p582,_d1695,4294967295;@_p582 bra _L385;
-or.b64 _d1035,_d1695,_d1694;atom.release.gpu.global.cas.b64 _d114,[_d642],_d1695,_d1035;setp.eq.b64 _p583,_d114,_d1695;mov.b64 _d1695,_d114;@_p583 bra _L385;bra.uni _L386;_L385: @_p572 bra _L384;
-mov.b32 _r1477,0;st.relaxed.gpu.global.u32 [_d1650],_r1477;_L384: ld.acquire.gpu.global.u64 _d1696,[_d642];cvt.u32.u64 _r1478,_d1696;sub.s32 _r2492,_r1478,_r138;_L375:
-setp.lt.u64 _p584,_d1696,4294967296;setp.lt.s32 _p585,_r2492,0;mov.b32 _r2494,26;and.pred _p586,_p584,_p585;@_p586 bra _L374;{ .reg .b32 tmp; mov.b64 {tmp,_r1479},_d1696; }
-setp.gt.u64 _p587,_d1696,111669149695;selp.b32 _r168,24,_r1479,_p587;mov.b32 _r2493,7;setp.eq.b32 _p588,_r168,10;@_p588 bra _L387;setp.eq.b32 _p589,_r168,6;@_p589 bra _L387;setp.ne.b32 _p590,_r168,0;
-@_p590 bra _L388;mov.b32 _r2493,26;bra.uni _L387;_L388: mov.b32 _r2493,_r168;_L387: setp.eq.b32 _p591,_r2493,26;selp.b32 _r2494,0,_r2493,_p591;_L374: setp.eq.b32 _p592,_r2494,26;@_p592 bra _L389;
-bra.uni _L390;_L389: mov.b64 _d1697,6;mov.pred _p593,-1;not.pred _p594,_p998;mov.pred _p998,_p593;@_p594 bra _L391;bra.uni _L392;_L391: mov.u64 _d1036,%%globaltimer;sub.s64 _d115,_d1036,_d1028;
-setp.ge.u64 _p998,_d115,_d1690;min.u64 _d1037,_d1690,3000;setp.gt.u64 _p595,_d1037,_d115;@_p595 bra _L393;shr.u64 _d1038,_d1036,17;cvt.u32.u64 _r1480,_d1038;or.b32 _r1484,_r1480,1;
-add.s64 _d1039,_d111,32;ld.relaxed.gpu.global.u32 _r1483,[_d1039];sub.s32 _r1481,_r1483,_r1484;setp.lt.u32 _p596,_r1481,3;@_p596 bra _L394;setp.ne.b32 _p597,_r1483,0;@_p597 bra _L395;bra.uni _L396;
-_L395: atom.relaxed.gpu.global.cas.b32 _r1482,[_d1039],_r1483,_r1484;setp.eq.b32 _p598,_r1482,_r1483;@_p598 bra _L396;bra.uni _L394;_L396: ld.b64 _d116,[_d111+24];setp.eq.b64 _p599,_d116,0;
-mov.pred _p999,0;@_p599 bra _L397;ld.relaxed.sys.global.u32 _r1485,[_d116];setp.ne.b32 _p999,_r1485,0;_L397: setp.eq.b32 _p600,_r1483,0;xor.pred _p601,_p600,_p999;not.pred _p602,_p601;
-@_p602 bra _L398;selp.b32 _r1486,0,_r1484,_p999;st.relaxed.gpu.global.u32 [_d1039],_r1486;_L398: mov.b64 _d1697,10;@_p999 bra _L392;_L394: setp.eq.b64 _p603,_d1693,0;@_p603 bra _L399;_L400:
-setp.eq.b64 _p607,_d1693,0;@_p607 bra _L401;add.s64 _d1044,_d1693,8;ld.relaxed.gpu.global.u64 _d1043,[_d1044];add.s64 _d1047,_d1693,16;ld.relaxed.gpu.global.u64 _d1698,[_d1047];
-ld.b64 _d1045,[_d1693+24];ld.acquire.sys.global.u64 _d1048,[_d1045];and.b64 _d1046,_d1043,281474976710656;setp.ne.b64 _p608,_d1046,0;@_p608 bra _L402;setp.eq.b64 _p609,_d1048,_d1043;@_p609 bra _L401;
-bra.uni _L403;_L401: ld.b64 _d117,[_d68];setp.eq.b64 _p613,_d117,0;@_p613 bra _L393;shr.u64 _d1066,_d115,18;cvt.u32.u64 _r169,_d1066;setp.eq.b32 _p615,_r164,_r169;mov.pred _p614,0;mov.b64 _d1700,0;
-mov.pred _p1001,_p614;@_p615 bra _L404;and.b32 _r1506,_r165,1;setp.ne.b32 _p616,_r1506,0;@_p616 bra _L405;or.b32 _r1508,_r165,1;atom.acquire.gpu.global.cas.b32 _r1507,[_d117],_r165,_r1508;
-setp.ne.b32 _p617,_r1507,_r165;@_p617 bra _L405;ld.b64 _d1071,[_d117+24];add.s64 _d1067,_d1071,384;st.relaxed.sys.global.u32 [_d1067],_r1508;add.s64 _d1069,_d117,8;
-ld.relaxed.gpu.global.u64 _d1068,[_d1069];add.s64 _d1073,_d117,16;ld.relaxed.gpu.global.u64 _d1699,[_d1073];ld.b64 _d1070,[_d117+24];ld.acquire.sys.global.u64 _d1074,[_d1070];
-and.b64 _d1072,_d1068,281474976710656;setp.ne.b64 _p618,_d1072,0;@_p618 bra _L406;setp.eq.b64 _p619,_d1074,_d1068;mov.pred _p1000,0;mov.b64 _d1700,0;@_p619 bra _L407;
-st.relaxed.gpu.global.u64 [_d1073],_d1074;mov.b64 _d1699,_d1074;_L406: cvt.u32.u64 _r1509,_d1699;cvt.u32.u64 _r1510,_d1068;sub.s32 _r1511,_r1509,_r1510;and.b32 _r1512,_r1511,65535;
-min.u32 _r1513,_r1512,512;shr.u32 _r1514,_r1509,16;shr.u64 _d1075,_d1068,16;cvt.u32.u64 _r1515,_d1075;sub.s32 _r1516,_r1514,_r1515;and.b32 _r1517,_r1516,65535;min.u32 _r1518,_r1517,8;
-setp.lt.u32 _p620,_r1512,513;setp.lt.u32 _p621,_r1517,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1519},_d1699; }{ .reg .b32 tmp; mov.b64 {tmp,_r1520},_d1068; }sub.s32 _r1521,_r1519,_r1520;
-and.b32 _r1522,_r1521,65535;min.u32 _r1523,_r1522,512;cvt.u64.u32 _d1076,_r1523;shl.b64 _d1077,_d1076,32;selp.b64 _d1078,_d1077,0,_p621;selp.b64 _d1079,_d1078,0,_p620;cvt.u64.u32 _d1080,_r1513;
-add.s64 _d1081,_d1068,_d1080;and.b64 _d1082,_d1081,65535;cvt.u64.u32 _d1083,_r1518;add.s64 _d1084,_d1075,_d1083;shl.b64 _d1085,_d1084,16;and.b64 _d1086,_d1085,4294901760;or.b64 _d1087,_d1086,_d1082;
-add.s64 _d1088,_d1079,_d1068;and.b64 _d1089,_d1088,281470681743360;or.b64 _d1090,_d1087,_d1089;setp.eq.b64 _p622,_d1090,_d1699;or.b64 _d1091,_d1090,281474976710656;selp.b64 _d1700,_d1090,_d1091,_p622;
-mov.pred _p1000,-1;_L407: mov.pred _p1001,-1;mov.b32 _r164,_r169;@_p1000 bra _L404;mov.u64 _d1092,%%globaltimer;shr.u64 _d1095,_d1092,18;cvt.u32.u64 _r1524,_d1095;add.s64 _d1093,_d117,44;
-st.relaxed.gpu.global.u32 [_d1093],_r1524;ld.relaxed.gpu.global.u32 _r1525,[_d117];add.s32 _r1526,_r1525,1;ld.b64 _d1096,[_d117+24];add.s64 _d1094,_d1096,384;st.relaxed.sys.global.u32 [_d1094],_r1526;
-st.release.gpu.global.u32 [_d117],_r1526;_L405: ld.relaxed.gpu.global.u32 _r165,[_d117];mov.b32 _r164,_r169;mov.b64 _d1700,0;mov.pred _p1001,_p614;_L404: not.pred _p623,_p1001;@_p623 bra _L393;
-or.b64 _d1697,_d1700,-9223372036854775808;bra.uni _L392;_L390: cvt.u64.u32 _d1697,_r2494;_L392: setp.eq.b64 _p625,_d1693,0;@_p625 bra _L408;mov.u64 _d1099,%%globaltimer;shr.u64 _d1102,_d1099,18;
-cvt.u32.u64 _r1528,_d1102;add.s64 _d1100,_d1693,44;st.relaxed.gpu.global.u32 [_d1100],_r1528;ld.relaxed.gpu.global.u32 _r1529,[_d1693];add.s32 _r1530,_r1529,1;ld.b64 _d1103,[_d1693+24];
-add.s64 _d1101,_d1103,384;st.relaxed.sys.global.u32 [_d1101],_r1530;st.release.gpu.global.u32 [_d1693],_r1530;_L408: setp.eq.b64 _p626,_d1697,0;mov.b32 _r2507,0;@_p626 bra _L409;
-setp.gt.u64 _p627,_d1697,4611686018427387903;cvt.u32.u64 _r2383,_d1697;@_p627 bra _L410;bra.uni _L411;_L410: and.b64 _d1106,_d1697,4611686018427387904;setp.eq.b64 _p628,_d1106,0;
-add.s64 _d1107,_d111,16;selp.b64 _d1108,_d68,_d1107,_p628;ld.b64 _d1169,[_d1108];add.s64 _d1105,_d1169,8;ld.relaxed.gpu.global.u64 _d1104,[_d1105];shr.u32 _r1531,_r2383,16;shr.u64 _d1109,_d1104,16;
-cvt.u32.u64 _r170,_d1109;sub.s32 _r1532,_r1531,_r170;and.b32 _r171,_r1532,65535;setp.eq.b32 _p629,_r171,0;@_p629 bra _L412;mov.b32 _r2495,0;bra.uni _L413;_L414: add.s32 _r2495,_r2495,1;
-setp.ne.b32 _p641,_r2495,_r171;@_p641 bra _L413;bra.uni _L412;_L413: .pragma "nounroll";ld.b32 _r1541,[_d1169+4];and.b32 _r1542,_r170,65535;add.s32 _r1543,_r2495,_r1542;
-add.s32 _r1544,_r1541,2147483647;and.b32 _r1545,_r1544,_r1543;add.s32 _r1546,_r1545,_r1541;ld.b64 _d1112,[_d1169+32];mul.wide.u32 _d1113,_r1546,32;add.s64 _d1110,_d1112,_d1113;
-ld.global.v4.u32 {_r1533,_r1534,_r1535,_r1536},[_d1110];add.s64 _d1111,_d1110,16;ld.global.v4.u32 {_r1537,_r1538,_r1539,_r1540},[_d1111];cvt.u64.u32 _d1114,_r1534;shl.b64 _d1115,_d1114,32;
-cvt.u64.u32 _d1116,_r1533;or.b64 _d119,_d1115,_d1116;cvt.u64.u32 _d1117,_r1536;shl.b64 _d1118,_d1117,32;cvt.u64.u32 _d1119,_r1535;or.b64 _d120,_d1118,_d1119;neg.s32 _r1547,_r1533;
-and.b32 _r1548,_r1547,15;min.u32 _r172,_r1537,_r1548;sub.s32 _r173,_r1537,_r172;and.b32 _r2499,_r173,-16;or.b32 _r1549,_r1533,_r1535;or.b32 _r174,_r1549,_r1537;and.b32 _r1550,_r174,7;
-setp.ne.b32 _p630,_r1550,0;@_p630 bra _L415;bra.uni _L416;_L415: and.b32 _r1551,_r174,3;setp.eq.b32 _p631,_r1551,0;setp.eq.b32 _p974,_r1537,_r2499;@_p631 bra _L417;@_p974 bra _L418;
-sub.s32 _r176,_r1537,_r2499;mov.b32 _r2497,0;_L419: .pragma "nounroll";setp.lt.u32 _p632,_r2497,_r172;selp.b32 _r1553,0,_r2499,_p632;add.s32 _r1554,_r1553,_r2497;cvt.u64.u32 _d1122,_r1554;
-add.s64 _d1121,_d119,_d1122;add.s64 _d1120,_d120,_d1122;ld.global.u8 _r1552,[_d1120];st.global.u8 [_d1121],_r1552;add.s32 _r2497,_r2497,1;setp.eq.b32 _p633,_r176,_r2497;@_p633 bra _L418;bra.uni _L419;
-_L416: setp.eq.b32 _p636,_r1537,_r2499;@_p636 bra _L418;sub.s32 _r175,_r1537,_r2499;mov.b32 _r2496,0;_L420: .pragma "nounroll";setp.lt.u32 _p637,_r2496,_r172;selp.b32 _r1558,0,_r2499,_p637;
-add.s32 _r1559,_r1558,_r2496;cvt.u64.u32 _d1129,_r1559;add.s64 _d1128,_d119,_d1129;add.s64 _d1127,_d120,_d1129;ld.global.u64 _d1126,[_d1127];st.global.u64 [_d1128],_d1126;add.s32 _r2496,_r2496,8;
-setp.lt.u32 _p638,_r2496,_r175;@_p638 bra _L420;bra.uni _L418;_L417: @_p974 bra _L418;sub.s32 _r177,_r1537,_r2499;mov.b32 _r2498,0;_L421: .pragma "nounroll";setp.lt.u32 _p634,_r2498,_r172;
-selp.b32 _r1556,0,_r2499,_p634;add.s32 _r1557,_r1556,_r2498;cvt.u64.u32 _d1125,_r1557;add.s64 _d1124,_d119,_d1125;add.s64 _d1123,_d120,_d1125;ld.global.u32 _r1555,[_d1123];
-st.global.u32 [_d1124],_r1555;add.s32 _r2498,_r2498,4;setp.lt.u32 _p635,_r2498,_r177;@_p635 bra _L421;_L418: setp.lt.s32 _p639,_r173,16;@_p639 bra _L414;cvt.u64.u32 _d1130,_r172;
-add.s64 _d1702,_d120,_d1130;add.s64 _d1701,_d119,_d1130;_L422: .pragma "nounroll";ld.global.v4.u32 {_r1560,_r1561,_r1562,_r1563},[_d1702];add.s64 _d1702,_d1702,16;
-st.global.v4.u32 [_d1701],{_r1560,_r1561,_r1562,_r1563};add.s64 _d1701,_d1701,16;add.s32 _r2499,_r2499,-16;setp.gt.s32 _p640,_r2499,0;@_p640 bra _L422;bra.uni _L414;_L412:
-and.b64 _d118,_d1697,4611686018427387903;mov.b32 _r1564,0;mov.b32 _r2500,_r1564;bra.uni _L423;_L424: st.global.u64 [_d122],_d121;_L425: add.s32 _r2500,_r2500,1;setp.lt.u32 _p649,_r2500,_r179;
-@_p649 bra _L423;bra.uni _L426;_L423: .pragma "nounroll";cvt.u32.u64 _r178,_d1104;sub.s32 _r1565,_r2383,_r178;and.b32 _r179,_r1565,65535;setp.ge.u32 _p642,_r2500,_r179;mov.b64 _d121,0;
-mov.b64 _d122,_d121;mov.b32 _r2501,_r1564;@_p642 bra _L427;and.b32 _r1573,_r178,65535;add.s32 _r1574,_r2500,_r1573;ld.b32 _r1575,[_d1169+4];add.s32 _r1576,_r1575,2147483647;
-and.b32 _r1577,_r1576,_r1574;ld.b64 _d1133,[_d1169+32];mul.wide.u32 _d1134,_r1577,32;add.s64 _d1131,_d1133,_d1134;ld.global.v4.u32 {_r1566,_r1567,_r1568,_r1569},[_d1131];add.s64 _d1132,_d1131,16;
-ld.global.v4.u32 {_r2501,_r1570,_r1571,_r1572},[_d1132];cvt.u64.u32 _d1135,_r1567;shl.b64 _d1136,_d1135,32;cvt.u64.u32 _d1137,_r1566;or.b64 _d122,_d1136,_d1137;cvt.u64.u32 _d1138,_r1569;
-shl.b64 _d1139,_d1138,32;cvt.u64.u32 _d1140,_r1568;or.b64 _d121,_d1139,_d1140;_L427: setp.eq.b32 _p643,_r2501,4;@_p643 bra _L428;setp.ne.b32 _p644,_r2501,8;@_p644 bra _L429;and.b64 _d1142,_d122,7;
-setp.ne.b64 _p646,_d1142,0;@_p646 bra _L429;bra.uni _L424;_L428: and.b64 _d1141,_d122,3;setp.eq.b64 _p645,_d1141,0;@_p645 bra _L430;_L429: setp.eq.b32 _p647,_r2501,0;@_p647 bra _L425;
-cvt.u64.u32 _d1703,_r2501;_L431: .pragma "nounroll";cvt.u32.u64 _r1579,_d121;st.global.u8 [_d122],_r1579;add.s64 _d122,_d122,1;shr.u64 _d121,_d121,8;add.s64 _d1703,_d1703,-1;
-setp.ne.b64 _p648,_d1703,0;@_p648 bra _L431;bra.uni _L425;_L430: cvt.u32.u64 _r1578,_d121;st.global.u32 [_d122],_r1578;bra.uni _L425;_L426: { .reg .b32 tmp; mov.b64 {tmp,_r1580},_d1697; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1581},_d1104; }sub.s32 _r1582,_r1580,_r1581;and.b32 _r2503,_r1582,65535;setp.eq.b32 _p650,_r2503,0;@_p650 bra _L432;shr.u64 _d123,_d1104,32;cvt.u32.u64 _r1583,_d123;
-and.b32 _r2502,_r1583,65535;bra.uni _L433;_L434: add.s32 _r2503,_r2503,-1;add.s32 _r2502,_r2502,1;setp.eq.b32 _p658,_r2503,0;@_p658 bra _L432;_L433: .pragma "nounroll";ld.b32 _r1592,[_d1169+4];
-shl.b32 _r1593,_r1592,1;add.s32 _r1594,_r1592,2147483647;and.b32 _r1595,_r1594,_r2502;add.s32 _r1596,_r1595,_r1593;ld.b64 _d1145,[_d1169+32];mul.wide.u32 _d1146,_r1596,32;add.s64 _d1143,_d1145,_d1146;
-ld.global.v4.u32 {_r1584,_r1585,_r1586,_r1587},[_d1143];add.s64 _d1144,_d1143,16;ld.global.v4.u32 {_r1588,_r1589,_r1590,_r1591},[_d1144];cvt.u64.u32 _d129,_r1590;and.b64 _d1156,_d129,4;
-setp.ne.b64 _p653,_d1156,0;@_p653 bra _L435;fence.acq_rel.gpu;bra.uni _L436;_L435: fence.acq_rel.sys;_L436: cvt.u64.u32 _d1147,_r1585;shl.b64 _d124,_d1147,32;cvt.u64.u32 _d125,_r1584;
-cvt.u64.u32 _d1148,_r1587;shl.b64 _d1149,_d1148,32;cvt.u64.u32 _d1150,_r1586;or.b64 _d126,_d1149,_d1150;cvt.u64.u32 _d1151,_r1589;shl.b64 _d1152,_d1151,32;cvt.u64.u32 _d1153,_r1588;
-or.b64 _d127,_d1152,_d1153;cvt.u64.u32 _d1154,_r1591;shl.b64 _d128,_d1154,32;and.b64 _d1155,_d129,3;setp.eq.b64 _p651,_d1155,1;selp.b16 _s25,1,2,_p651;setp.eq.b64 _p652,_d1155,0;
-selp.b16 _s6,0,_s25,_p652;and.b64 _d1157,_d125,4294967294;or.b64 _d130,_d124,_d1157;and.b64 _d1158,_d125,1;setp.ne.b64 _p654,_d1158,0;setp.eq.b16 _p975,_s6,2;@_p654 bra _L437;@_p975 bra _L438;
-setp.eq.b16 _p656,_s6,1;@_p656 bra _L439;bra.uni _L440;_L439: atom.relaxed.sys.global.add.u64 _d1704,[_d130],_d126;bra.uni _L441;_L437: @_p975 bra _L442;setp.eq.b16 _p655,_s6,1;@_p655 bra _L443;
-bra.uni _L444;_L443: atom.relaxed.gpu.global.add.u64 _d1704,[_d130],_d126;bra.uni _L441;_L438: atom.relaxed.sys.global.cas.b64 _d1704,[_d130],_d127,_d126;bra.uni _L441;_L442:
-atom.relaxed.gpu.global.cas.b64 _d1704,[_d130],_d127,_d126;bra.uni _L441;_L440: st.relaxed.sys.global.u64 [_d130],_d126;mov.b64 _d1704,0;bra.uni _L441;_L444: st.relaxed.sys.global.u64 [_d130],_d126;
-mov.b64 _d1704,0;_L441: and.b64 _d1159,_d129,4294967288;or.b64 _d1160,_d128,_d1159;setp.eq.b64 _p657,_d1160,0;@_p657 bra _L434;st.relaxed.sys.global.u64 [_d1160],_d1704;bra.uni _L434;_L432:
-mov.u64 _d1161,%%globaltimer;shr.u64 _d1163,_d1161,18;cvt.u32.u64 _r1597,_d1163;add.s64 _d1162,_d1169,40;st.relaxed.gpu.global.u32 [_d1162],_r1597;st.relaxed.gpu.global.u64 [_d1105],_d118;
-and.b64 _d1164,_d1697,281474976710656;setp.ne.b64 _p659,_d1164,0;@_p659 bra _L373;fence.acq_rel.sys;ld.b64 _d1166,[_d1169+24];add.s64 _d1165,_d1166,256;st.relaxed.sys.global.u64 [_d1165],_d118;
-bra.uni _L373;_L393: setp.gt.u64 _p624,_d115,32000;@_p624 bra _L445;bra.uni _L372;_L445: shr.u64 _d1097,_d115,7;min.u64 _d1098,_d1097,4000;cvt.u32.u64 _r1527,_d1098;nanosleep.u32 _r1527;bra.uni _L372;
-_L399: ld.b64 _d1040,[_d111+16];setp.eq.b64 _p604,_d1040,0;mov.b64 _d1693,0;@_p604 bra _L400;ld.relaxed.gpu.global.u32 _r1489,[_d1040];and.b32 _r1487,_r1489,1;setp.ne.b32 _p605,_r1487,0;
-@_p605 bra _L400;or.b32 _r1490,_r1489,1;atom.acquire.gpu.global.cas.b32 _r1488,[_d1040],_r1489,_r1490;setp.ne.b32 _p606,_r1488,_r1489;@_p606 bra _L400;ld.b64 _d1042,[_d1040+24];
-add.s64 _d1041,_d1042,384;st.relaxed.sys.global.u32 [_d1041],_r1490;mov.b64 _d1693,_d1040;bra.uni _L400;_L403: st.relaxed.gpu.global.u64 [_d1047],_d1048;mov.b64 _d1698,_d1048;_L402:
-cvt.u32.u64 _r1491,_d1698;cvt.u32.u64 _r1492,_d1043;sub.s32 _r1493,_r1491,_r1492;and.b32 _r1494,_r1493,65535;min.u32 _r1495,_r1494,512;shr.u32 _r1496,_r1491,16;shr.u64 _d1049,_d1043,16;
-cvt.u32.u64 _r1497,_d1049;sub.s32 _r1498,_r1496,_r1497;and.b32 _r1499,_r1498,65535;min.u32 _r1500,_r1499,8;setp.lt.u32 _p610,_r1494,513;setp.lt.u32 _p611,_r1499,9;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1501},_d1698; }{ .reg .b32 tmp; mov.b64 {tmp,_r1502},_d1043; }sub.s32 _r1503,_r1501,_r1502;and.b32 _r1504,_r1503,65535;min.u32 _r1505,_r1504,512;
-cvt.u64.u32 _d1050,_r1505;shl.b64 _d1051,_d1050,32;selp.b64 _d1052,_d1051,0,_p611;selp.b64 _d1053,_d1052,0,_p610;cvt.u64.u32 _d1054,_r1495;add.s64 _d1055,_d1043,_d1054;and.b64 _d1056,_d1055,65535;
-cvt.u64.u32 _d1057,_r1500;add.s64 _d1058,_d1049,_d1057;shl.b64 _d1059,_d1058,16;and.b64 _d1060,_d1059,4294901760;or.b64 _d1061,_d1060,_d1056;add.s64 _d1062,_d1053,_d1043;
-and.b64 _d1063,_d1062,281470681743360;or.b64 _d1064,_d1061,_d1063;setp.eq.b64 _p612,_d1064,_d1698;selp.b64 _d1065,4611686018427387904,4611967493404098560,_p612;or.b64 _d1697,_d1065,_d1064;
-bra.uni _L408;_L411: setp.gt.u64 _p661,_d1697,25;selp.b32 _r2507,24,_r2383,_p661;_L409: mov.u64 _d1174,%%globaltimer;sub.s64 _d1176,_d1174,_d1028;setp.lt.u64 _p662,_d1176,50000;@_p662 bra _L446;
-atom.relaxed.gpu.global.add.u64 _d1175,[_d85],_d1176;_L446: setp.eq.b32 _p663,_r2507,0;mov.b32 _r2476,0;@_p663 bra _L447;ld.b64 _d1177,[_d1655+184];setp.eq.b64 _p664,_d1177,0;mov.b32 _r2505,0;
-mov.b32 _r2504,_r2505;@_p664 bra _L448;ld.relaxed.sys.global.u32 _r2504,[_d1177];_L448: ld.b64 _d1178,[_d1655+192];ld.b64 _d1179,[_d1178+8];setp.eq.b64 _p665,_d1179,0;@_p665 bra _L449;
-ld.relaxed.sys.global.u32 _r1601,[_d1179];shl.b32 _r1602,_r1601,4;and.b32 _r2505,_r1602,65520;_L449: ld.acquire.gpu.global.u64 _d1180,[_d642];cvt.u32.u64 _r1603,_d1180;add.s32 _r1604,_r2504,_r1603;
-shl.b32 _r1605,_r1604,17;or.b32 _r1606,_r1605,_r2505;or.b32 _r2506,_r1606,65536;xor.b32 _r1607,_r2506,_r2478;setp.gt.u32 _p666,_r1607,65535;@_p666 bra _L450;setp.gt.u32 _p667,_r1607,15;
-or.pred _p668,_p665,_p667;and.b32 _r1608,_r2478,15;selp.b32 _r1609,1,0,_p668;add.s32 _r1610,_r1608,_r1609;or.b32 _r2506,_r1610,_r2506;_L450: shr.u32 _r1611,_r2506,3;and.b32 _r1612,_r1611,1;
-setp.ne.b32 _p669,_r1612,0;setp.ne.b32 _p670,_r2507,6;or.pred _p671,_p670,_p669;ld.b64 _d131,[_d1655+192];@_p671 bra _L451;ld.b64 _d1181,[_d131];shr.u64 _d1690,_d1181,3;mov.b32 _r2478,_r2506;
-bra.uni _L336;_L367: ld.relaxed.gpu.global.u64 _d1692,[_d642];_L452: .pragma "nounroll";shr.u64 _d109,_d1692,32;setp.ne.b64 _p527,_d109,0;@_p527 bra _L453;or.b64 _d983,_d1692,25769803776;
-atom.release.gpu.global.cas.b64 _d110,[_d642],_d1692,_d983;setp.eq.b64 _p531,_d110,_d1692;mov.b32 _r2491,6;mov.b64 _d1692,_d110;@_p531 bra _L454;bra.uni _L452;_L453: cvt.u32.u64 _r1340,_d109;
-setp.gt.u64 _p528,_d1692,111669149695;selp.b32 _r144,24,_r1340,_p528;mov.b32 _r2491,7;setp.eq.b32 _p529,_r144,6;@_p529 bra _L454;setp.eq.b32 _p530,_r144,10;@_p530 bra _L454;mov.b32 _r2491,_r144;_L454:
-mov.b64 _d985,4;atom.relaxed.gpu.global.or.b64 _d984,[_d1655],_d985;bra.uni _L337;_L331: add.s32 _r186,_r131,_r2475;and.b16 _s26,_s34,_s33;setp.ne.b16 _p693,_s26,0;setp.eq.b32 _p694,_r131,0;
-and.pred _p695,_p693,_p694;and.b32 _r2371,_r136,1;neg.s32 _r2372,_r133;setp.lt.u32 _p971,_r132,2;@_p695 bra _L455;bra.uni _L456;_L455: cvt.u64.u32 _d1222,_r186;shl.b64 _d1223,_d1222,32;
-cvt.u64.u32 _d135,_r133;mad.lo.s64 _d136,_d135,4294967304,_d1223;or.b64 _d1225,_d136,1;atom.relaxed.gpu.global.cas.b64 _d1224,[_d1655],_d136,_d1225;setp.eq.b32 _p698,_r2371,0;@_p698 bra _L457;
-bra.uni _L458;_L457: fence.acq_rel.gpu;bra.uni _L459;_L456: setp.ne.b32 _p696,_r2371,0;not.pred _p697,_p696;@_p697 bra _L460;bra.uni _L461;_L460: fence.acq_rel.gpu;bra.uni _L462;_L451:
-ld.b64 _d1182,[_d131+96];setp.eq.b64 _p672,_d1182,0;@_p672 bra _L463;add.s64 _d1183,_d131,104;mov.b32 _r1614,1;atom.relaxed.gpu.global.add.u32 _r1613,[_d1183],_r1614;add.s32 _r180,_r1613,1;
-and.b32 _r181,_r180,15;shl.b32 _r1616,_r1614,_r181;add.s64 _d1197,_d131,108;atom.acquire.gpu.global.or.b32 _r1615,[_d1197],_r1616;and.b32 _r1617,_r1616,_r1615;setp.ne.b32 _p673,_r1617,0;
-@_p673 bra _L463;ld.b64 _d1198,[_d131+96];mul.wide.u32 _d1199,_r181,64;add.s64 _d1184,_d1198,_d1199;mov.b64 _d1185,0;st.relaxed.sys.global.u64 [_d1184],_d1185;fence.acq_rel.sys;
-ld.relaxed.gpu.global.u64 _d1186,[_d1655];shr.u64 _d1191,_d1186,32;ld.acquire.gpu.global.u64 _d1187,[_d642];and.b64 _d1189,_d1187,4294967295;add.s64 _d1188,_d1184,40;
-st.relaxed.sys.global.u64 [_d1188],_d1189;add.s64 _d1190,_d1184,32;st.relaxed.sys.global.u64 [_d1190],_d1191;add.s64 _d1192,_d1184,24;st.relaxed.sys.global.u64 [_d1192],_d1185;
-add.s64 _d1193,_d1184,16;st.relaxed.sys.global.u64 [_d1193],_d1655;shl.b32 _r1625,_r2507,16;or.b32 _r1626,_r1625,774;mov.u32 _r1618,%%ctaid.x;mov.u32 _r1619,%%ctaid.y;mov.u32 _r1620,%%ctaid.z;
-mov.u32 _r1621,%%nctaid.y;mad.lo.s32 _r1627,_r1621,_r1620,_r1619;mov.u32 _r1622,%%nctaid.x;mad.lo.s32 _r1628,_r1627,_r1622,_r1618;cvt.u64.u32 _d1200,_r1628;shl.b64 _d1201,_d1200,32;
-cvt.u64.u32 _d1202,_r1626;or.b64 _d1195,_d1201,_d1202;add.s64 _d1194,_d1184,8;st.relaxed.sys.global.u64 [_d1194],_d1195;cvt.u64.u32 _d1196,_r180;st.release.sys.global.u64 [_d1184],_d1196;
-not.b32 _r1624,_r1616;atom.release.gpu.global.and.b32 _r1623,[_d1197],_r1624;_L463: ld.relaxed.gpu.global.u64 _d1705,[_d642];_L464: .pragma "nounroll";shr.u64 _d132,_d1705,32;
-setp.ne.b64 _p674,_d132,0;@_p674 bra _L465;cvt.u64.u32 _d1204,_r2507;shl.b64 _d1205,_d1204,32;or.b64 _d1203,_d1705,_d1205;atom.release.gpu.global.cas.b64 _d133,[_d642],_d1705,_d1203;
-setp.eq.b64 _p678,_d133,_d1705;mov.b64 _d1705,_d133;@_p678 bra _L466;bra.uni _L464;_L458: fence.acq_rel.sys;_L459: setp.ne.b64 _p699,_d1224,_d136;@_p699 bra _L462;and.b32 _r1727,_r2372,31;
-mov.b32 _r1728,-1;shr.u32 _r1729,_r1728,_r1727;cvt.u64.u32 _d1247,_r1729;and.b32 _r1730,_r2475,31;shl.b64 _d1248,_d1247,_r1730;shr.u64 _d1253,_d1248,32;and.b32 _r1731,_r2373,_r2475;
-shr.u32 _r1732,_r1731,5;mul.wide.u32 _d1249,_r1732,8;add.s64 _d1245,_d100,_d1249;and.b64 _d1246,_d1248,4294967295;atom.relaxed.gpu.global.xor.b64 _d1244,[_d1245],_d1246;setp.eq.b64 _p707,_d1253,0;
-or.pred _p708,_p971,_p707;@_p708 bra _L467;add.s32 _r1733,_r2475,32;and.b32 _r1734,_r2373,_r1733;shr.u32 _r1735,_r1734,5;mul.wide.u32 _d1250,_r1735,8;add.s64 _d1252,_d100,_d1250;
-atom.relaxed.gpu.global.xor.b64 _d1251,[_d1252],_d1253;_L467: { .reg .b32 tmp; mov.b64 {tmp,_r1737},_d136; }and.b32 _r1738,_r1737,65535;prmt.b32 _r1736,_r1738,0,0x123U;
-st.relaxed.sys.global.u32 [_d101],_r1736;setp.eq.b64 _p709,_d102,0;@_p709 bra _L468;@_p698 bra _L469;bra.uni _L470;_L469: fence.acq_rel.gpu;bra.uni _L471;_L461: fence.acq_rel.sys;_L462:
-and.b32 _r1716,_r2372,31;mov.b32 _r1717,-1;shr.u32 _r1718,_r1717,_r1716;cvt.u64.u32 _d1229,_r1718;and.b32 _r1719,_r186,31;shl.b64 _d137,_d1229,_r1719;shr.u64 _d1230,_d137,32;
-and.b32 _r1720,_r2373,_r186;shr.u32 _r1721,_r1720,5;mul.wide.u32 _d1231,_r1721,8;add.s64 _d1227,_d100,_d1231;and.b64 _d1228,_d137,4294967295;atom.relaxed.gpu.global.xor.b64 _d1226,[_d1227],_d1228;
-setp.eq.b64 _p700,_d1230,0;or.pred _p701,_p971,_p700;add.s32 _r1722,_r186,32;and.b32 _r1723,_r2373,_r1722;shr.u32 _r1724,_r1723,5;mul.wide.u32 _d1232,_r1724,8;add.s64 _d1240,_d100,_d1232;
-mov.b32 _r2510,0;@_p701 bra _L472;atom.relaxed.gpu.global.xor.b64 _d1233,[_d1240],_d1230;{ .reg .b32 tmp; mov.b64 {tmp,_r2510},_d1233; }_L472: shr.u64 _d1234,_d1226,32;and.b64 _d1235,_d1234,_d137;
-setp.ne.b64 _p702,_d1235,0;@_p702 bra _L473;bra.uni _L474;_L473: shl.b64 _d1236,_d1235,32;not.b64 _d1238,_d1236;atom.relaxed.gpu.global.and.b64 _d1237,[_d1227],_d1238;_L474: cvt.u32.u64 _r1725,_d1230;
-and.b32 _r188,_r2510,_r1725;setp.eq.b32 _p703,_r188,0;@_p703 bra _L475;cvt.u64.u32 _d1242,_r188;shl.b64 _d1243,_d1242,32;not.b64 _d1241,_d1243;atom.relaxed.gpu.global.and.b64 _d1239,[_d1240],_d1241;
-_L475: cvt.u32.u64 _r187,_d1235;or.b32 _r1726,_r188,_r187;setp.ne.b32 _p704,_r1726,0;and.b16 _s27,_s33,1;setp.ne.b16 _p705,_s27,0;or.pred _p706,_p704,_p705;or.pred _p1002,_p1002,_p706;bra.uni _L332;
-_L465: cvt.u32.u64 _r1629,_d132;setp.gt.u64 _p675,_d1705,111669149695;selp.b32 _r182,24,_r1629,_p675;mov.b32 _r2507,7;setp.eq.b32 _p676,_r182,6;@_p676 bra _L466;setp.eq.b32 _p677,_r182,10;
-@_p677 bra _L466;mov.b32 _r2507,_r182;_L466: mov.b64 _d1207,4;atom.relaxed.gpu.global.or.b64 _d1206,[_d1655],_d1207;mov.b32 _r2476,_r2507;_L447: ld.v2.b64 {_d99,_d100},[_d1655+128];
-ld.v2.b64 {_d101,_d102},[_d1655+144];ld.v4.b32 {_r134,_r135,_r136,_r1630},[_d1655+160];cvt.u64.u32 _d103,_r138;mov.pred _p997,-1;_L335: bar.warp.sync _r113;mov.b32 _r2477,32;@_p970 bra _L476;
-add.s32 _r1631,_r113,-1;not.b32 _r1632,_r113;and.b32 _r1633,_r1632,_r1631;popc.b32 _r2477,_r1633;_L476: shfl.sync.idx.b32 _r1634,_r2476,_r2477,31,_r113;setp.gt.u32 _p679,_r1634,25;
-selp.b32 _r137,24,_r1634,_p679;setp.eq.b32 _p680,_r137,0;@_p680 bra _L477;bra.uni _L478;_L477: sub.s32 _r1635,_r126,_r131;setp.lt.u32 _p682,_r1635,_r133;add.s32 _r2373,_r134,-1;@_p682 bra _L479;
-bra.uni _L330;_L479: @_p972 bra _L330;add.s32 _r1636,_r127,_r131;add.s32 _r183,_r1636,_r133;mov.b32 _r2509,0;mov.b32 _r2508,_r129;bra.uni _L480;_L481: ld.b64 _d1219,[_d1655+240];
-ld.b64 _d1220,[_d1219];ld.b64 _d1221,[_d1219+8];ld.v2.b32 {_r1702,_r1703},[_d1219+16];ld.b32 _r1704,[_d1219+24];setp.eq.b32 _p691,_r1704,0;selp.b32 _r1705,0,128,_p691;or.b32 _r1706,_r1705,_r185;
-cvt.u32.u64 _r1707,_d1221;{ .reg .b32 tmp; mov.b64 {tmp,_r1708},_d1221; }prmt.b32 _r1699,_r1703,0,0x123U;prmt.b32 _r1700,_r1708,0,0x123U;prmt.b32 _r1701,_r1707,0,0x123U;and.b32 _r1709,_r2508,16776960;
-selp.b32 _r1710,16,8,_p691;or.b32 _r1711,_r1710,_r1709;cvt.u32.u64 _r1712,_d1220;{ .reg .b32 tmp; mov.b64 {tmp,_r1713},_d1220; }shl.b32 _r1714,_r135,8;or.b32 _r1715,_r1714,3;
-prmt.b32 _r1691,_r1711,0,0x123U;prmt.b32 _r1692,_r1715,0,0x123U;shl.b32 _r1693,_r1706,24;mov.b32 _r1694,0;st.global.v4.u32 [_d134],{_r1691,_r1692,_r1693,_r1694};add.s64 _d1217,_d134,16;
-prmt.b32 _r1695,_r1713,0,0x123U;prmt.b32 _r1696,_r1712,0,0x123U;prmt.b32 _r1697,_r1702,0,0x123U;st.global.v4.u32 [_d1217],{_r1695,_r1696,_r1697,_r1694};add.s64 _d1218,_d134,32;
-mov.b32 _r1698,134217728;st.global.v4.u32 [_d1218],{_r1698,_r1699,_r1700,_r1701};_L482: add.s32 _r2509,_r2509,1;add.s32 _r2508,_r2508,256;setp.ne.b32 _p692,_r112,_r2509;@_p692 bra _L480;bra.uni _L330;
-_L480: .pragma "nounroll";add.s32 _r184,_r130,_r2509;add.s32 _r1637,_r128,_r2509;setp.eq.b32 _p683,_r183,_r2509;selp.b32 _r185,8,0,_p683;and.b32 _r1638,_r1637,_r2373;mul.wide.u32 _d1208,_r1638,64;
-add.s64 _d134,_d99,_d1208;setp.eq.b32 _p684,_r184,0;and.pred _p685,_p973,_p684;@_p685 bra _L481;setp.eq.b32 _p686,_r184,-1;and.b32 _r2378,_r2508,16776960;shl.b32 _r2381,_r135,8;
-add.s64 _d1647,_d134,16;add.s64 _d1648,_d134,32;@_p686 bra _L483;setp.eq.b32 _p687,_r2509,0;ld.b32 _r1650,[_d1655+248];add.s32 _r1651,_r184,_r1650;add.s32 _r1652,_r1651,1;ld.b64 _d1209,[_d1655+240];
-mul.wide.u32 _d1210,_r1652,32;add.s64 _d1211,_d1209,_d1210;ld.b64 _d1212,[_d1211];ld.b64 _d1213,[_d1211+8];ld.v2.b32 {_r1653,_r1654},[_d1211+16];ld.b32 _r1655,[_d1211+24];setp.eq.b32 _p688,_r1655,0;
-selp.b32 _r1656,0,128,_p688;selp.b32 _r1657,96,_r1656,_p687;or.b32 _r1658,_r1657,_r185;cvt.u32.u64 _r1659,_d1213;{ .reg .b32 tmp; mov.b64 {tmp,_r1660},_d1213; }prmt.b32 _r1647,_r1654,0,0x123U;
-prmt.b32 _r1648,_r1660,0,0x123U;prmt.b32 _r1649,_r1659,0,0x123U;selp.b32 _r1661,16,8,_p688;or.b32 _r1662,_r1661,_r2378;cvt.u32.u64 _r1663,_d1212;{ .reg .b32 tmp; mov.b64 {tmp,_r1664},_d1212; }
-or.b32 _r1665,_r2381,3;prmt.b32 _r1639,_r1662,0,0x123U;prmt.b32 _r1640,_r1665,0,0x123U;shl.b32 _r1641,_r1658,24;mov.b32 _r1642,0;st.global.v4.u32 [_d134],{_r1639,_r1640,_r1641,_r1642};
-prmt.b32 _r1643,_r1664,0,0x123U;prmt.b32 _r1644,_r1663,0,0x123U;prmt.b32 _r1645,_r1653,0,0x123U;st.global.v4.u32 [_d1647],{_r1643,_r1644,_r1645,_r1642};mov.b32 _r1646,134217728;
-st.global.v4.u32 [_d1648],{_r1646,_r1647,_r1648,_r1649};bra.uni _L482;_L483: ld.b64 _d1215,[_d1655+224];ld.b32 _r1681,[_d1655+232];ld.relaxed.gpu.global.u32 _r1666,[_d1646];ld.b32 _r1682,[_d1655+248];
-setp.eq.b32 _p689,_r1682,0;or.b32 _r1683,_r1666,_r2509;setp.ne.b32 _p690,_r1683,0;selp.b32 _r1684,128,0,_p689;selp.b32 _r1685,128,_r1684,_p690;or.b32 _r1686,_r1685,_r185;
-prmt.b32 _r1673,_r2375,0,0x123U;prmt.b32 _r1674,_r2374,0,0x123U;prmt.b32 _r1675,_r2377,0,0x123U;prmt.b32 _r1676,_r2376,0,0x123U;or.b32 _r1687,_r2378,17;or.b32 _r1688,_r2381,4;
-prmt.b32 _r1667,_r1687,0,0x123U;prmt.b32 _r1668,_r1688,0,0x123U;shl.b32 _r1669,_r1686,24;mov.b32 _r1670,0;st.global.v4.u32 [_d134],{_r1667,_r1668,_r1669,_r1670};prmt.b32 _r1671,_r2380,0,0x123U;
-prmt.b32 _r1672,_r2379,0,0x123U;st.global.v4.u32 [_d1647],{_r1671,_r1672,_r2382,_r1670};st.global.v4.u32 [_d1648],{_r1673,_r1674,_r1675,_r1676};add.s64 _d1214,_d134,48;add.s64 _d1216,_d1215,_d1649;
-cvt.u32.u64 _r1689,_d1216;prmt.b32 _r1680,_r1689,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1690},_d1216; }prmt.b32 _r1679,_r1690,0,0x123U;prmt.b32 _r1678,_r1681,0,0x123U;mov.b32 _r1677,134217728;
-st.global.v4.u32 [_d1214],{_r1677,_r1678,_r1679,_r1680};bra.uni _L482;_L470: fence.acq_rel.sys;_L471: shr.u32 _r1739,_r1736,8;prmt.b32 _r1740,_r135,0,0x123U;shr.u32 _r1741,_r1740,8;
-cvt.u64.u32 _d1255,_r1741;shl.b64 _d1256,_d1255,32;cvt.u64.u32 _d1257,_r1739;or.b64 _d1254,_d1256,_d1257;st.mmio.relaxed.sys.global.u64 [_d102],_d1254;_L468: shl.b64 _d1260,_d135,3;
-not.b64 _d1261,_d1260;mov.u32 _r1742,%%lanemask_lt; shr.u32 _r1742,_r1742,31;cvt.u64.u32 _d1262,_r1742;or.b64 _d1259,_d1262,_d1261;atom.release.gpu.global.add.u64 _d1258,[_d1655],_d1259;bra.uni _L332;
-_L478: setp.lt.u32 _p681,_r126,_r131;selp.b32 _r2519,0,_r137,_p681;bra.uni _L484;_L333: selp.b32 _r1744,1,0,_p997;
-{ .reg .pred vote; setp.ne.u32 vote,_r1744,0; vote.sync.ballot.b32 _r1743,vote,_r113; }setp.eq.b32 _p711,_r1743,0;mov.b32 _r2519,0;@_p711 bra _L484;ld.b32 _r1745,[_d1655+248];
-setp.eq.b32 _p712,_r1745,0;@_p712 bra _L484;mov.u64 _d1706,%%globaltimer;add.s64 _d1268,_d1655,544;ld.relaxed.gpu.global.u32 _r1746,[_d1268];setp.eq.b32 _p713,_r1746,0;@_p713 bra _L484;
-mov.b32 _r2511,0;bra.uni _L485;_L486: ld.relaxed.gpu.global.u32 _r1748,[_d1268];setp.eq.b32 _p717,_r1748,0;mov.b32 _r2519,0;@_p717 bra _L484;_L485: .pragma "nounroll";mov.u64 _d138,%%globaltimer;
-sub.s64 _d139,_d138,_d1706;ld.b64 _d1263,[_d1655+192];ld.b64 _d1264,[_d1263];shr.u64 _d1265,_d1264,3;setp.le.u64 _p714,_d139,_d1265;@_p714 bra _L487;add.s32 _r2511,_r2511,1;setp.eq.b32 _p715,_r2511,8;
-mov.b32 _r2519,0;mov.b64 _d1706,_d138;@_p715 bra _L484;_L487: setp.gt.u64 _p716,_d139,32000;@_p716 bra _L488;bra.uni _L486;_L488: shr.u64 _d1266,_d139,7;min.u64 _d1267,_d1266,4000;
-cvt.u32.u64 _r1747,_d1267;nanosleep.u32 _r1747;bra.uni _L486;_L322: bar.warp.sync _r113;mov.pred _p1002,0;@_p438 bra _L489;neg.s32 _r195,_r193;and.b16 _s19,_s33,_s34;setp.ne.b16 _p459,_s19,0;
-and.b32 _r2362,_r195,31;and.b32 _r2363,_r2475,31;setp.lt.u32 _p968,_r193,2;add.s32 _r2364,_r2475,32;and.b32 _r2365,_r136,1;@_p459 bra _L490;bra.uni _L491;_L490: cvt.u64.u32 _d852,_r2475;
-shl.b64 _d853,_d852,32;cvt.u64.u32 _d145,_r193;mad.lo.s64 _d146,_d145,4294967304,_d853;or.b64 _d855,_d146,1;atom.relaxed.gpu.global.cas.b64 _d854,[_d1655],_d146,_d855;setp.eq.b32 _p460,_r2365,0;
-@_p460 bra _L492;bra.uni _L493;_L492: fence.acq_rel.gpu;bra.uni _L494;_L316: setp.eq.b32 _p721,_r2386,0;@_p721 bra _L495;ld.b32 _r1761,[_d1655+248];sub.s32 _r1762,_r1761,_r2386;
-ld.b64 _d1270,[_d1655+240];mul.wide.u32 _d1271,_r1762,32;add.s64 _d1272,_d1270,_d1271;ld.b64 _d1273,[_d1272];ld.b64 _d1274,[_d1272+8];ld.v2.b32 {_r1763,_r1764},[_d1272+16];ld.b32 _r1765,[_d1272+24];
-setp.eq.b32 _p722,_r1765,0;cvt.u32.u64 _r1766,_d1274;{ .reg .b32 tmp; mov.b64 {tmp,_r1767},_d1274; }prmt.b32 _r1758,_r1764,0,0x123U;prmt.b32 _r1759,_r1767,0,0x123U;prmt.b32 _r1760,_r1766,0,0x123U;
-and.b32 _r1768,_r2385,16776960;selp.b32 _r1769,16,8,_p722;or.b32 _r1770,_r1769,_r1768;cvt.u32.u64 _r1771,_d1273;{ .reg .b32 tmp; mov.b64 {tmp,_r1772},_d1273; }or.b32 _r1773,_r2387,3;
-prmt.b32 _r1750,_r1770,0,0x123U;prmt.b32 _r1751,_r1773,0,0x123U;shl.b32 _r1774,_r115,24;or.b32 _r1752,_r1774,1610612736;mov.b32 _r1753,0;st.global.v4.u32 [_d94],{_r1750,_r1751,_r1752,_r1753};
-prmt.b32 _r1754,_r1772,0,0x123U;prmt.b32 _r1755,_r1771,0,0x123U;prmt.b32 _r1756,_r1763,0,0x123U;st.global.v4.u32 [_d1651],{_r1754,_r1755,_r1756,_r1753};mov.b32 _r1757,134217728;
-st.global.v4.u32 [_d1652],{_r1757,_r1758,_r1759,_r1760};bra.uni _L317;_L328: popc.b32 _r189,_r1078;mul.lo.s32 _r196,_r189,_r112;@_p972 bra _L496;sub.s32 _r1207,32,_r189;
-mad.lo.s32 _r197,_r112,_r1207,-1;add.s32 _r198,_r2475,_r196;shl.b32 _r2513,_r198,8;neg.s32 _r199,_r110;mov.b32 _r2514,0;bra.uni _L497;_L498: ld.b64 _d908,[_d1655+240];ld.b64 _d909,[_d908];
-ld.b64 _d910,[_d908+8];ld.v2.b32 {_r1273,_r1274},[_d908+16];ld.b32 _r1275,[_d908+24];setp.eq.b32 _p490,_r1275,0;selp.b32 _r1276,0,128,_p490;or.b32 _r1277,_r1276,_r201;cvt.u32.u64 _r1278,_d910;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1279},_d910; }prmt.b32 _r1270,_r1274,0,0x123U;prmt.b32 _r1271,_r1279,0,0x123U;prmt.b32 _r1272,_r1278,0,0x123U;and.b32 _r1280,_r2513,16776960;selp.b32 _r1281,16,8,_p490;
-or.b32 _r1282,_r1281,_r1280;cvt.u32.u64 _r1283,_d909;{ .reg .b32 tmp; mov.b64 {tmp,_r1284},_d909; }or.b32 _r1285,_r2367,3;prmt.b32 _r1262,_r1282,0,0x123U;prmt.b32 _r1263,_r1285,0,0x123U;
-shl.b32 _r1264,_r1277,24;mov.b32 _r1265,0;st.global.v4.u32 [_d140],{_r1262,_r1263,_r1264,_r1265};add.s64 _d906,_d140,16;prmt.b32 _r1266,_r1284,0,0x123U;prmt.b32 _r1267,_r1283,0,0x123U;
-prmt.b32 _r1268,_r1273,0,0x123U;st.global.v4.u32 [_d906],{_r1266,_r1267,_r1268,_r1265};add.s64 _d907,_d140,32;mov.b32 _r1269,134217728;st.global.v4.u32 [_d907],{_r1269,_r1270,_r1271,_r1272};_L499:
-add.s32 _r2514,_r2514,1;add.s32 _r2513,_r2513,256;setp.ne.b32 _p491,_r112,_r2514;@_p491 bra _L497;bra.uni _L496;_L497: .pragma "nounroll";add.s32 _r200,_r199,_r2514;add.s32 _r1208,_r198,_r2514;
-setp.eq.b32 _p482,_r197,_r2514;selp.b32 _r201,8,0,_p482;and.b32 _r1209,_r1208,_r2366;mul.wide.u32 _d897,_r1209,64;add.s64 _d140,_d99,_d897;setp.eq.b32 _p483,_r200,0;and.pred _p484,_p973,_p483;
-@_p484 bra _L498;setp.eq.b32 _p485,_r200,-1;and.b32 _r2368,_r2513,16776960;add.s64 _d1644,_d140,16;add.s64 _d1645,_d140,32;@_p485 bra _L500;setp.eq.b32 _p486,_r2514,0;ld.b32 _r1221,[_d1655+248];
-add.s32 _r1222,_r200,_r1221;add.s32 _r1223,_r1222,1;ld.b64 _d898,[_d1655+240];mul.wide.u32 _d899,_r1223,32;add.s64 _d900,_d898,_d899;ld.b64 _d901,[_d900];ld.b64 _d902,[_d900+8];
-ld.v2.b32 {_r1224,_r1225},[_d900+16];ld.b32 _r1226,[_d900+24];setp.eq.b32 _p487,_r1226,0;selp.b32 _r1227,0,128,_p487;selp.b32 _r1228,96,_r1227,_p486;or.b32 _r1229,_r1228,_r201;
-cvt.u32.u64 _r1230,_d902;{ .reg .b32 tmp; mov.b64 {tmp,_r1231},_d902; }prmt.b32 _r1218,_r1225,0,0x123U;prmt.b32 _r1219,_r1231,0,0x123U;prmt.b32 _r1220,_r1230,0,0x123U;selp.b32 _r1232,16,8,_p487;
-or.b32 _r1233,_r1232,_r2368;cvt.u32.u64 _r1234,_d901;{ .reg .b32 tmp; mov.b64 {tmp,_r1235},_d901; }or.b32 _r1236,_r2367,3;prmt.b32 _r1210,_r1233,0,0x123U;prmt.b32 _r1211,_r1236,0,0x123U;
-shl.b32 _r1212,_r1229,24;mov.b32 _r1213,0;st.global.v4.u32 [_d140],{_r1210,_r1211,_r1212,_r1213};prmt.b32 _r1214,_r1235,0,0x123U;prmt.b32 _r1215,_r1234,0,0x123U;prmt.b32 _r1216,_r1224,0,0x123U;
-st.global.v4.u32 [_d1644],{_r1214,_r1215,_r1216,_r1213};mov.b32 _r1217,134217728;st.global.v4.u32 [_d1645],{_r1217,_r1218,_r1219,_r1220};bra.uni _L499;_L500: ld.b64 _d904,[_d1655+224];
-ld.b32 _r1252,[_d1655+232];ld.relaxed.gpu.global.u32 _r1237,[_d1646];ld.b32 _r1253,[_d1655+248];setp.eq.b32 _p488,_r1253,0;or.b32 _r1254,_r1237,_r2514;setp.ne.b32 _p489,_r1254,0;
-selp.b32 _r1255,128,0,_p488;selp.b32 _r1256,128,_r1255,_p489;or.b32 _r1257,_r1256,_r201;prmt.b32 _r1244,_r2375,0,0x123U;prmt.b32 _r1245,_r2374,0,0x123U;prmt.b32 _r1246,_r2377,0,0x123U;
-prmt.b32 _r1247,_r2376,0,0x123U;or.b32 _r1258,_r2368,17;or.b32 _r1259,_r2367,4;prmt.b32 _r1238,_r1258,0,0x123U;prmt.b32 _r1239,_r1259,0,0x123U;shl.b32 _r1240,_r1257,24;mov.b32 _r1241,0;
-st.global.v4.u32 [_d140],{_r1238,_r1239,_r1240,_r1241};prmt.b32 _r1242,_r2380,0,0x123U;prmt.b32 _r1243,_r2379,0,0x123U;st.global.v4.u32 [_d1644],{_r1242,_r1243,_r2382,_r1241};
-st.global.v4.u32 [_d1645],{_r1244,_r1245,_r1246,_r1247};add.s64 _d903,_d140,48;add.s64 _d905,_d904,_d1649;cvt.u32.u64 _r1260,_d905;prmt.b32 _r1251,_r1260,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1261},_d905; }prmt.b32 _r1250,_r1261,0,0x123U;prmt.b32 _r1249,_r1252,0,0x123U;mov.b32 _r1248,134217728;st.global.v4.u32 [_d903],{_r1248,_r1249,_r1250,_r1251};
-bra.uni _L499;_L496: mov.b32 _r1286,-1;bar.warp.sync _r1286;mov.pred _p1002,0;@_p471 bra _L501;and.b16 _s20,_s33,_s34;setp.ne.b16 _p492,_s20,0;and.b32 _r2369,_r2475,31;setp.eq.b32 _p969,_r190,0;
-add.s32 _r2370,_r2475,32;@_p492 bra _L502;bra.uni _L503;_L502: cvt.u64.u32 _d911,_r2475;shl.b64 _d912,_d911,32;cvt.u64.u32 _d141,_r190;mad.lo.s64 _d142,_d141,4294967304,_d912;or.b64 _d914,_d142,1;
-atom.relaxed.gpu.global.cas.b64 _d913,[_d1655],_d142,_d914;and.b32 _r202,_r136,1;setp.eq.b32 _p493,_r202,0;@_p493 bra _L504;bra.uni _L505;_L504: fence.acq_rel.gpu;bra.uni _L506;_L495:
-ld.b64 _d1276,[_d1655+224];ld.b32 _r1790,[_d1655+232];ld.relaxed.gpu.global.u32 _r1775,[_d1646];ld.b32 _r1791,[_d1655+248];setp.eq.b32 _p723,_r1791,0;setp.ne.b32 _p724,_r1775,0;
-selp.b32 _r1792,128,0,_p723;selp.b32 _r1793,128,_r1792,_p724;or.b32 _r1794,_r1793,_r115;prmt.b32 _r1782,_r2375,0,0x123U;prmt.b32 _r1783,_r2374,0,0x123U;prmt.b32 _r1784,_r2377,0,0x123U;
-prmt.b32 _r1785,_r2376,0,0x123U;and.b32 _r1795,_r2385,16776960;or.b32 _r1796,_r1795,17;or.b32 _r1797,_r2387,4;prmt.b32 _r1776,_r1796,0,0x123U;prmt.b32 _r1777,_r1797,0,0x123U;shl.b32 _r1778,_r1794,24;
-mov.b32 _r1779,0;st.global.v4.u32 [_d94],{_r1776,_r1777,_r1778,_r1779};prmt.b32 _r1780,_r2380,0,0x123U;prmt.b32 _r1781,_r2379,0,0x123U;st.global.v4.u32 [_d1651],{_r1780,_r1781,_r2382,_r1779};
-st.global.v4.u32 [_d1652],{_r1782,_r1783,_r1784,_r1785};add.s64 _d1275,_d94,48;add.s64 _d1277,_d1276,_d1649;cvt.u32.u64 _r1798,_d1277;prmt.b32 _r1789,_r1798,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1799},_d1277; }prmt.b32 _r1788,_r1799,0,0x123U;prmt.b32 _r1787,_r1790,0,0x123U;mov.b32 _r1786,134217728;st.global.v4.u32 [_d1275],{_r1786,_r1787,_r1788,_r1789};_L317:
-@_p718 bra _L314;bra.uni _L507;_L314: shr.u64 _d92,_d955,32;neg.s32 _r2389,_r112;cvt.u32.u64 _r2390,_d92;setp.lt.u32 _p978,_r112,2;add.s32 _r2391,_r2475,32;@_p504 bra _L508;and.b32 _r1899,_r136,1;
-setp.ne.b32 _p733,_r1899,0;not.pred _p734,_p733;@_p734 bra _L509;bra.uni _L510;_L509: fence.acq_rel.gpu;bra.uni _L511;_L508: and.b64 _d1299,_d955,-4294967296;add.s64 _d96,_d1299,_d90;
-or.b64 _d1301,_d96,1;atom.relaxed.gpu.global.cas.b64 _d1300,[_d1655],_d96,_d1301;and.b32 _r122,_r136,1;setp.eq.b32 _p735,_r122,0;@_p735 bra _L512;bra.uni _L513;_L512: fence.acq_rel.gpu;bra.uni _L514;
-_L507: add.s32 _r2473,_r2385,256;add.s32 _r116,_r2475,1;add.s32 _r117,_r112,-2;neg.s32 _r118,_r110;add.s32 _r119,_r112,-1;mov.b32 _r2472,0;bra.uni _L515;_L516: ld.b64 _d1296,[_d1655+240];
-ld.b64 _d1297,[_d1296];ld.b64 _d1298,[_d1296+8];ld.v2.b32 {_r1886,_r1887},[_d1296+16];ld.b32 _r1888,[_d1296+24];setp.eq.b32 _p731,_r1888,0;selp.b32 _r1889,0,128,_p731;or.b32 _r1890,_r1889,_r120;
-cvt.u32.u64 _r1891,_d1298;{ .reg .b32 tmp; mov.b64 {tmp,_r1892},_d1298; }prmt.b32 _r1883,_r1887,0,0x123U;prmt.b32 _r1884,_r1892,0,0x123U;prmt.b32 _r1885,_r1891,0,0x123U;and.b32 _r1893,_r2473,16776960;
-selp.b32 _r1894,16,8,_p731;or.b32 _r1895,_r1894,_r1893;cvt.u32.u64 _r1896,_d1297;{ .reg .b32 tmp; mov.b64 {tmp,_r1897},_d1297; }or.b32 _r1898,_r2387,3;prmt.b32 _r1875,_r1895,0,0x123U;
-prmt.b32 _r1876,_r1898,0,0x123U;shl.b32 _r1877,_r1890,24;mov.b32 _r1878,0;st.global.v4.u32 [_d95],{_r1875,_r1876,_r1877,_r1878};add.s64 _d1294,_d95,16;prmt.b32 _r1879,_r1897,0,0x123U;
-prmt.b32 _r1880,_r1896,0,0x123U;prmt.b32 _r1881,_r1886,0,0x123U;st.global.v4.u32 [_d1294],{_r1879,_r1880,_r1881,_r1878};add.s64 _d1295,_d95,32;mov.b32 _r1882,134217728;
-st.global.v4.u32 [_d1295],{_r1882,_r1883,_r1884,_r1885};_L517: add.s32 _r2473,_r2473,256;add.s32 _r2472,_r2472,1;setp.ne.b32 _p732,_r119,_r2472;@_p732 bra _L515;bra.uni _L314;_L515: .pragma "nounroll";
-add.s32 _r1824,_r116,_r2472;setp.eq.b32 _p726,_r117,_r2472;selp.b32 _r120,8,0,_p726;and.b32 _r1825,_r1824,_r2388;mul.wide.u32 _d1281,_r1825,64;add.s64 _d95,_d99,_d1281;setp.eq.b32 _p727,_r2386,_r2472;
-and.pred _p728,_p973,_p727;@_p728 bra _L516;add.s32 _r121,_r118,_r2472;setp.eq.b32 _p729,_r121,-2;@_p729 bra _L518;ld.b32 _r1837,[_d1655+248];add.s32 _r1838,_r121,_r1837;add.s32 _r1839,_r1838,2;
-ld.b64 _d1284,[_d1655+240];mul.wide.u32 _d1285,_r1839,32;add.s64 _d1286,_d1284,_d1285;ld.b64 _d1287,[_d1286];ld.b64 _d1288,[_d1286+8];ld.v2.b32 {_r1840,_r1841},[_d1286+16];ld.b32 _r1842,[_d1286+24];
-setp.eq.b32 _p730,_r1842,0;selp.b32 _r1843,0,128,_p730;or.b32 _r1844,_r1843,_r120;cvt.u32.u64 _r1845,_d1288;{ .reg .b32 tmp; mov.b64 {tmp,_r1846},_d1288; }prmt.b32 _r1834,_r1841,0,0x123U;
-prmt.b32 _r1835,_r1846,0,0x123U;prmt.b32 _r1836,_r1845,0,0x123U;and.b32 _r1847,_r2473,16776960;selp.b32 _r1848,16,8,_p730;or.b32 _r1849,_r1848,_r1847;cvt.u32.u64 _r1850,_d1287;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1851},_d1287; }or.b32 _r1852,_r2387,3;prmt.b32 _r1826,_r1849,0,0x123U;prmt.b32 _r1827,_r1852,0,0x123U;shl.b32 _r1828,_r1844,24;mov.b32 _r1829,0;
-st.global.v4.u32 [_d95],{_r1826,_r1827,_r1828,_r1829};add.s64 _d1282,_d95,16;prmt.b32 _r1830,_r1851,0,0x123U;prmt.b32 _r1831,_r1850,0,0x123U;prmt.b32 _r1832,_r1840,0,0x123U;
-st.global.v4.u32 [_d1282],{_r1830,_r1831,_r1832,_r1829};add.s64 _d1283,_d95,32;mov.b32 _r1833,134217728;st.global.v4.u32 [_d1283],{_r1833,_r1834,_r1835,_r1836};bra.uni _L517;_L518:
-ld.b64 _d1292,[_d1655+224];ld.b32 _r1868,[_d1655+232];ld.relaxed.gpu.global.u32 _r1853,[_d1646];prmt.b32 _r1860,_r2375,0,0x123U;prmt.b32 _r1861,_r2374,0,0x123U;prmt.b32 _r1862,_r2377,0,0x123U;
-prmt.b32 _r1863,_r2376,0,0x123U;and.b32 _r1869,_r2473,16776960;or.b32 _r1870,_r1869,17;or.b32 _r1871,_r2387,4;prmt.b32 _r1854,_r1870,0,0x123U;prmt.b32 _r1855,_r1871,0,0x123U;shl.b32 _r1872,_r120,24;
-or.b32 _r1856,_r1872,-2147483648;mov.b32 _r1857,0;st.global.v4.u32 [_d95],{_r1854,_r1855,_r1856,_r1857};add.s64 _d1289,_d95,16;prmt.b32 _r1858,_r2380,0,0x123U;prmt.b32 _r1859,_r2379,0,0x123U;
-st.global.v4.u32 [_d1289],{_r1858,_r1859,_r2382,_r1857};add.s64 _d1290,_d95,32;st.global.v4.u32 [_d1290],{_r1860,_r1861,_r1862,_r1863};add.s64 _d1291,_d95,48;add.s64 _d1293,_d1292,_d1649;
-cvt.u32.u64 _r1873,_d1293;prmt.b32 _r1867,_r1873,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1874},_d1293; }prmt.b32 _r1866,_r1874,0,0x123U;prmt.b32 _r1865,_r1868,0,0x123U;mov.b32 _r1864,134217728;
-st.global.v4.u32 [_d1291],{_r1864,_r1865,_r1866,_r1867};bra.uni _L517;_L510: fence.acq_rel.sys;bra.uni _L511;_L513: fence.acq_rel.sys;_L514: setp.ne.b64 _p736,_d1300,_d96;@_p736 bra _L511;
-and.b32 _r1909,_r2389,31;mov.b32 _r1910,-1;shr.u32 _r1911,_r1910,_r1909;cvt.u64.u32 _d1322,_r1911;and.b32 _r1912,_r2390,31;shl.b64 _d1323,_d1322,_r1912;shr.u64 _d1328,_d1323,32;
-and.b32 _r1913,_r2388,_r2475;shr.u32 _r1914,_r1913,5;mul.wide.u32 _d1324,_r1914,8;add.s64 _d1320,_d100,_d1324;and.b64 _d1321,_d1323,4294967295;atom.relaxed.gpu.global.xor.b64 _d1319,[_d1320],_d1321;
-setp.eq.b64 _p741,_d1328,0;or.pred _p742,_p978,_p741;@_p742 bra _L519;and.b32 _r1915,_r2391,_r2388;shr.u32 _r1916,_r1915,5;mul.wide.u32 _d1325,_r1916,8;add.s64 _d1327,_d100,_d1325;
-atom.relaxed.gpu.global.xor.b64 _d1326,[_d1327],_d1328;_L519: { .reg .b32 tmp; mov.b64 {tmp,_r1918},_d96; }and.b32 _r1919,_r1918,65535;prmt.b32 _r1917,_r1919,0,0x123U;
-st.relaxed.sys.global.u32 [_d101],_r1917;setp.eq.b64 _p743,_d102,0;@_p743 bra _L520;@_p735 bra _L521;bra.uni _L522;_L521: fence.acq_rel.gpu;bra.uni _L523;_L511: and.b32 _r1900,_r2389,31;
-mov.b32 _r1901,-1;shr.u32 _r1902,_r1901,_r1900;cvt.u64.u32 _d1305,_r1902;and.b32 _r1903,_r2390,31;shl.b64 _d97,_d1305,_r1903;shr.u64 _d98,_d97,32;and.b32 _r1904,_r2388,_r2475;shr.u32 _r1905,_r1904,5;
-mul.wide.u32 _d1306,_r1905,8;add.s64 _d1303,_d100,_d1306;and.b64 _d1304,_d97,4294967295;atom.relaxed.gpu.global.xor.b64 _d1302,[_d1303],_d1304;setp.eq.b64 _p737,_d98,0;or.pred _p738,_p978,_p737;
-and.b32 _r1906,_r2391,_r2388;shr.u32 _r1907,_r1906,5;mul.wide.u32 _d1307,_r1907,8;add.s64 _d1315,_d100,_d1307;mov.b32 _r2474,0;@_p738 bra _L524;atom.relaxed.gpu.global.xor.b64 _d1308,[_d1315],_d98;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2474},_d1308; }_L524: shr.u64 _d1309,_d1302,32;and.b64 _d1310,_d1309,_d97;setp.ne.b64 _p739,_d1310,0;@_p739 bra _L525;bra.uni _L526;_L525: shl.b64 _d1311,_d1310,32;
-not.b64 _d1313,_d1311;atom.relaxed.gpu.global.and.b64 _d1312,[_d1303],_d1313;_L526: cvt.u32.u64 _r1908,_d98;and.b32 _r123,_r2474,_r1908;setp.eq.b32 _p740,_r123,0;mov.pred _p1002,-1;mov.b32 _r2519,0;
-@_p740 bra _L484;cvt.u64.u32 _d1317,_r123;shl.b64 _d1318,_d1317,32;not.b64 _d1316,_d1318;atom.relaxed.gpu.global.and.b64 _d1314,[_d1315],_d1316;bra.uni _L484;_L491: setp.ne.b32 _p465,_r2365,0;
-not.pred _p466,_p465;@_p466 bra _L527;bra.uni _L528;_L527: fence.acq_rel.gpu;bra.uni _L529;_L522: fence.acq_rel.sys;_L523: shr.u32 _r1920,_r1917,8;prmt.b32 _r1921,_r135,0,0x123U;
-shr.u32 _r1922,_r1921,8;cvt.u64.u32 _d1330,_r1922;shl.b64 _d1331,_d1330,32;cvt.u64.u32 _d1332,_r1920;or.b64 _d1329,_d1331,_d1332;st.mmio.relaxed.sys.global.u64 [_d102],_d1329;_L520:
-shl.b64 _d1335,_d89,3;not.b64 _d1336,_d1335;or.b64 _d1334,_d91,_d1336;atom.release.gpu.global.add.u64 _d1333,[_d1655],_d1334;mov.pred _p1002,0;mov.b32 _r2519,0;bra.uni _L484;_L493: fence.acq_rel.sys;
-_L494: setp.ne.b64 _p461,_d854,_d146;@_p461 bra _L529;mov.b32 _r1171,-1;shr.u32 _r1172,_r1171,_r2362;cvt.u64.u32 _d859,_r1172;shl.b64 _d860,_d859,_r2363;shr.u64 _d865,_d860,32;
-and.b32 _r1173,_r2475,_r2366;shr.u32 _r1174,_r1173,5;mul.wide.u32 _d861,_r1174,8;add.s64 _d857,_d100,_d861;and.b64 _d858,_d860,4294967295;atom.relaxed.gpu.global.xor.b64 _d856,[_d857],_d858;
-setp.eq.b64 _p462,_d865,0;or.pred _p463,_p968,_p462;@_p463 bra _L530;and.b32 _r1175,_r2364,_r2366;shr.u32 _r1176,_r1175,5;mul.wide.u32 _d862,_r1176,8;add.s64 _d864,_d100,_d862;
-atom.relaxed.gpu.global.xor.b64 _d863,[_d864],_d865;_L530: { .reg .b32 tmp; mov.b64 {tmp,_r1178},_d146; }and.b32 _r1179,_r1178,65535;prmt.b32 _r1177,_r1179,0,0x123U;
-st.relaxed.sys.global.u32 [_d101],_r1177;setp.eq.b64 _p464,_d102,0;@_p464 bra _L531;@_p460 bra _L532;bra.uni _L533;_L532: fence.acq_rel.gpu;bra.uni _L534;_L503: and.b32 _r1298,_r136,1;
-setp.ne.b32 _p498,_r1298,0;not.pred _p499,_p498;@_p499 bra _L535;bra.uni _L536;_L535: fence.acq_rel.gpu;bra.uni _L537;_L505: fence.acq_rel.sys;_L506: setp.ne.b64 _p494,_d913,_d142;@_p494 bra _L537;
-mov.b64 _d918,4294967295;shl.b64 _d919,_d918,_r2369;shr.u64 _d924,_d919,32;and.b32 _r1287,_r2475,_r2366;shr.u32 _r1288,_r1287,5;mul.wide.u32 _d920,_r1288,8;add.s64 _d916,_d100,_d920;
-and.b64 _d917,_d919,4294967295;atom.relaxed.gpu.global.xor.b64 _d915,[_d916],_d917;setp.eq.b64 _p495,_d924,0;or.pred _p496,_p969,_p495;@_p496 bra _L538;and.b32 _r1289,_r2370,_r2366;
-shr.u32 _r1290,_r1289,5;mul.wide.u32 _d921,_r1290,8;add.s64 _d923,_d100,_d921;atom.relaxed.gpu.global.xor.b64 _d922,[_d923],_d924;_L538: { .reg .b32 tmp; mov.b64 {tmp,_r1292},_d142; }
-and.b32 _r1293,_r1292,65535;prmt.b32 _r1291,_r1293,0,0x123U;st.relaxed.sys.global.u32 [_d101],_r1291;setp.eq.b64 _p497,_d102,0;@_p497 bra _L539;@_p493 bra _L540;bra.uni _L541;_L540: fence.acq_rel.gpu;
-bra.uni _L542;_L528: fence.acq_rel.sys;_L529: mov.b32 _r1184,-1;shr.u32 _r1185,_r1184,_r2362;cvt.u64.u32 _d878,_r1185;shl.b64 _d147,_d878,_r2363;shr.u64 _d879,_d147,32;and.b32 _r1186,_r2475,_r2366;
-shr.u32 _r1187,_r1186,5;mul.wide.u32 _d880,_r1187,8;add.s64 _d876,_d100,_d880;and.b64 _d877,_d147,4294967295;atom.relaxed.gpu.global.xor.b64 _d875,[_d876],_d877;setp.eq.b64 _p467,_d879,0;
-or.pred _p468,_p968,_p467;and.b32 _r1188,_r2364,_r2366;shr.u32 _r1189,_r1188,5;mul.wide.u32 _d881,_r1189,8;add.s64 _d889,_d100,_d881;mov.b32 _r2518,0;@_p468 bra _L543;
-atom.relaxed.gpu.global.xor.b64 _d882,[_d889],_d879;{ .reg .b32 tmp; mov.b64 {tmp,_r2518},_d882; }_L543: shr.u64 _d883,_d875,32;and.b64 _d884,_d883,_d147;setp.ne.b64 _p469,_d884,0;@_p469 bra _L544;
-bra.uni _L545;_L544: shl.b64 _d885,_d884,32;not.b64 _d887,_d885;atom.relaxed.gpu.global.and.b64 _d886,[_d876],_d887;_L545: cvt.u32.u64 _r1190,_d879;and.b32 _r212,_r2518,_r1190;
-setp.eq.b32 _p470,_r212,0;@_p470 bra _L546;cvt.u64.u32 _d891,_r212;shl.b64 _d892,_d891,32;not.b64 _d890,_d892;atom.relaxed.gpu.global.and.b64 _d888,[_d889],_d890;_L546: cvt.u32.u64 _r211,_d884;
-or.b32 _r1191,_r212,_r211;or.b32 _r1192,_r1191,_r1080;setp.ne.b32 _p1002,_r1192,0;bra.uni _L489;_L536: fence.acq_rel.sys;_L537: mov.b64 _d937,4294967295;shl.b64 _d143,_d937,_r2369;
-shr.u64 _d938,_d143,32;and.b32 _r1299,_r2475,_r2366;shr.u32 _r1300,_r1299,5;mul.wide.u32 _d939,_r1300,8;add.s64 _d935,_d100,_d939;and.b64 _d936,_d143,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d934,[_d935],_d936;setp.eq.b64 _p500,_d938,0;or.pred _p501,_p969,_p500;and.b32 _r1301,_r2370,_r2366;shr.u32 _r1302,_r1301,5;mul.wide.u32 _d940,_r1302,8;
-add.s64 _d948,_d100,_d940;mov.b32 _r2515,0;@_p501 bra _L547;atom.relaxed.gpu.global.xor.b64 _d941,[_d948],_d938;{ .reg .b32 tmp; mov.b64 {tmp,_r2515},_d941; }_L547: shr.u64 _d942,_d934,32;
-and.b64 _d943,_d942,_d143;setp.ne.b64 _p502,_d943,0;@_p502 bra _L548;bra.uni _L549;_L548: shl.b64 _d944,_d943,32;not.b64 _d946,_d944;atom.relaxed.gpu.global.and.b64 _d945,[_d935],_d946;_L549:
-cvt.u32.u64 _r1303,_d938;and.b32 _r204,_r2515,_r1303;setp.eq.b32 _p503,_r204,0;@_p503 bra _L550;cvt.u64.u32 _d950,_r204;shl.b64 _d951,_d950,32;not.b64 _d949,_d951;
-atom.relaxed.gpu.global.and.b64 _d947,[_d948],_d949;_L550: cvt.u32.u64 _r203,_d943;or.b32 _r1304,_r204,_r203;or.b32 _r1305,_r1304,_r1195;setp.ne.b32 _p1002,_r1305,0;bra.uni _L501;_L533:
-fence.acq_rel.sys;_L534: shr.u32 _r1180,_r1177,8;prmt.b32 _r1181,_r135,0,0x123U;shr.u32 _r1182,_r1181,8;cvt.u64.u32 _d867,_r1182;shl.b64 _d868,_d867,32;cvt.u64.u32 _d869,_r1180;
-or.b64 _d866,_d868,_d869;st.mmio.relaxed.sys.global.u64 [_d102],_d866;_L531: shl.b64 _d872,_d145,3;not.b64 _d873,_d872;mov.u32 _r1183,%%lanemask_lt; shr.u32 _r1183,_r1183,31;cvt.u64.u32 _d874,_r1183;
-or.b64 _d871,_d874,_d873;atom.release.gpu.global.add.u64 _d870,[_d1655],_d871;_L489: add.s32 _r1193,_r205,_r112;add.s32 _r2520,_r1193,_r2475;mov.b32 _r2519,0;bra.uni _L484;_L541: fence.acq_rel.sys;
-_L542: shr.u32 _r1294,_r1291,8;prmt.b32 _r1295,_r135,0,0x123U;shr.u32 _r1296,_r1295,8;cvt.u64.u32 _d926,_r1296;shl.b64 _d927,_d926,32;cvt.u64.u32 _d928,_r1294;or.b64 _d925,_d927,_d928;
-st.mmio.relaxed.sys.global.u64 [_d102],_d925;_L539: shl.b64 _d931,_d141,3;not.b64 _d932,_d931;mov.u32 _r1297,%%lanemask_lt; shr.u32 _r1297,_r1297,31;cvt.u64.u32 _d933,_r1297;or.b64 _d930,_d933,_d932;
-atom.release.gpu.global.add.u64 _d929,[_d1655],_d930;_L501: add.s32 _r1306,_r196,_r112;add.s32 _r2520,_r1306,_r2475;mov.b32 _r2519,0;_L484: setp.ne.b32 _p1003,_r2519,0;not.pred _p744,_p1002;
-or.pred _p745,_p1003,_p744;selp.b32 _r2565,_r2519,_r2520,_p1003;@_p745 bra _L551;ld.b64 _d148,[_d1655+136];ld.v2.b64 {_d149,_d150},[_d1655+144];ld.v4.b32 {_r213,_r214,_r215,_r1923},[_d1655+160];
-mov.b64 _d1338,2;atom.release.gpu.global.or.b64 _d1337,[_d1655],_d1338;and.b64 _d1339,_d1337,2;setp.ne.b64 _p746,_d1339,0;mov.b32 _r2522,26;@_p746 bra _L552;and.b64 _d1340,_d1337,1;
-setp.ne.b64 _p747,_d1340,0;not.pred _p748,_p747;@_p748 bra _L553;mov.u64 _d1709,%%globaltimer;ld.relaxed.gpu.global.u64 _d1341,[_d1655];and.b64 _d1342,_d1341,1;setp.ne.b64 _p749,_d1342,0;
-not.pred _p750,_p749;@_p750 bra _L553;bra.uni _L554;_L553: mov.b64 _d1354,3;atom.acquire.gpu.global.xor.b64 _d1353,[_d1655],_d1354;{ .reg .b32 tmp; mov.b64 {tmp,_r216},_d1353; }
-cvt.u32.u64 _r1926,_d1353;shr.u32 _r1927,_r1926,3;sub.s32 _r217,_r216,_r1927;shr.u64 _d1355,_d1353,2;and.b64 _d1356,_d1355,1;setp.ne.b64 _p761,_d1356,0;setp.eq.b32 _p762,_r1927,0;
-or.pred _p763,_p761,_p762;mov.b32 _r2527,_r217;@_p763 bra _L555;bra.uni _L556;_L555: setp.eq.b32 _p794,_r2527,_r217;@_p794 bra _L557;and.b32 _r237,_r215,1;setp.eq.b32 _p795,_r237,0;@_p795 bra _L558;
-bra.uni _L559;_L558: fence.acq_rel.gpu;bra.uni _L560;_L561: setp.lt.s32 _p793,_r2525,0;@_p793 bra _L556;bra.uni _L555;_L556: .pragma "nounroll";add.s32 _r219,_r213,-1;and.b32 _r1928,_r2527,_r219;
-shr.u32 _r1929,_r1928,5;mul.wide.u32 _d1373,_r1929,8;add.s64 _d1358,_d148,_d1373;ld.relaxed.gpu.global.u64 _d1357,[_d1358];add.s32 _r1930,_r2527,32;and.b32 _r1931,_r1930,_r219;shr.u32 _r1932,_r1931,5;
-mul.wide.u32 _d1374,_r1932,8;add.s64 _d1360,_d148,_d1374;ld.relaxed.gpu.global.u64 _d1359,[_d1360];add.s32 _r1933,_r2527,64;and.b32 _r1934,_r1933,_r219;shr.u32 _r1935,_r1934,5;
-mul.wide.u32 _d1375,_r1935,8;add.s64 _d1362,_d148,_d1375;ld.relaxed.gpu.global.u64 _d1361,[_d1362];add.s32 _r1936,_r2527,96;and.b32 _r1937,_r1936,_r219;shr.u32 _r1938,_r1937,5;
-mul.wide.u32 _d1376,_r1938,8;add.s64 _d1364,_d148,_d1376;ld.relaxed.gpu.global.u64 _d1363,[_d1364];add.s32 _r1939,_r2527,128;and.b32 _r1940,_r1939,_r219;shr.u32 _r1941,_r1940,5;
-mul.wide.u32 _d1377,_r1941,8;add.s64 _d1366,_d148,_d1377;ld.relaxed.gpu.global.u64 _d1365,[_d1366];add.s32 _r1942,_r2527,160;and.b32 _r1943,_r1942,_r219;shr.u32 _r1944,_r1943,5;
-mul.wide.u32 _d1378,_r1944,8;add.s64 _d1368,_d148,_d1378;ld.relaxed.gpu.global.u64 _d1367,[_d1368];add.s32 _r1945,_r2527,192;and.b32 _r1946,_r1945,_r219;shr.u32 _r1947,_r1946,5;
-mul.wide.u32 _d1379,_r1947,8;add.s64 _d1370,_d148,_d1379;ld.relaxed.gpu.global.u64 _d1369,[_d1370];add.s32 _r1948,_r2527,224;and.b32 _r1949,_r1948,_r219;shr.u32 _r1950,_r1949,5;
-mul.wide.u32 _d1380,_r1950,8;add.s64 _d1372,_d148,_d1380;ld.relaxed.gpu.global.u64 _d1371,[_d1372];cvt.u32.u64 _r1951,_d1357;max.u32 _r227,_r213,32;and.b32 _r1952,_r2527,_r227;
-setp.ne.b32 _p764,_r1952,0;selp.b32 _r1953,-1,0,_p764;xor.b32 _r1954,_r1951,_r1953;and.b32 _r1955,_r2527,31;shr.u32 _r1956,_r1954,_r1955;not.b32 _r228,_r1956;setp.eq.b32 _p765,_r228,0;
-mov.b32 _r2523,32;@_p765 bra _L562;add.s32 _r1957,_r228,-1;not.b32 _r1958,_r228;and.b32 _r1959,_r1958,_r1957;popc.b32 _r2523,_r1959;_L562: and.b32 _r226,_r2527,-32;add.s32 _r2527,_r2523,_r2527;
-sub.s32 _r1960,_r2527,_r226;add.s32 _r1961,_r1960,-32;setp.lt.s32 _p766,_r1961,0;@_p766 bra _L563;cvt.u32.u64 _r1962,_d1359;and.b32 _r1963,_r2527,_r227;setp.ne.b32 _p767,_r1963,0;
-selp.b32 _r1964,-1,0,_p767;xor.b32 _r1965,_r1962,_r1964;and.b32 _r1966,_r2527,31;shr.u32 _r1967,_r1965,_r1966;not.b32 _r230,_r1967;setp.eq.b32 _p768,_r230,0;mov.b32 _r2526,32;@_p768 bra _L564;
-add.s32 _r1968,_r230,-1;not.b32 _r1969,_r230;and.b32 _r1970,_r1969,_r1968;popc.b32 _r2526,_r1970;_L564: add.s32 _r2527,_r2526,_r2527;_L563: sub.s32 _r1971,_r2527,_r226;add.s32 _r1972,_r1971,-64;
-setp.lt.s32 _p769,_r1972,0;@_p769 bra _L565;cvt.u32.u64 _r220,_d1361;and.b32 _r1973,_r2527,_r227;setp.ne.b32 _p770,_r1973,0;selp.b32 _r1974,-1,0,_p770;xor.b32 _r1975,_r220,_r1974;
-and.b32 _r1976,_r2527,31;shr.u32 _r1977,_r1975,_r1976;not.b32 _r231,_r1977;setp.eq.b32 _p771,_r231,0;mov.b32 _r2528,32;@_p771 bra _L566;add.s32 _r1978,_r231,-1;not.b32 _r1979,_r231;
-and.b32 _r1980,_r1979,_r1978;popc.b32 _r2528,_r1980;_L566: add.s32 _r2527,_r2528,_r2527;_L565: sub.s32 _r1981,_r2527,_r226;add.s32 _r1982,_r1981,-96;setp.lt.s32 _p772,_r1982,0;@_p772 bra _L567;
-cvt.u32.u64 _r221,_d1363;and.b32 _r1983,_r2527,_r227;setp.ne.b32 _p773,_r1983,0;selp.b32 _r1984,-1,0,_p773;xor.b32 _r1985,_r221,_r1984;and.b32 _r1986,_r2527,31;shr.u32 _r1987,_r1985,_r1986;
-not.b32 _r232,_r1987;setp.eq.b32 _p774,_r232,0;mov.b32 _r2529,32;@_p774 bra _L568;add.s32 _r1988,_r232,-1;not.b32 _r1989,_r232;and.b32 _r1990,_r1989,_r1988;popc.b32 _r2529,_r1990;_L568:
-add.s32 _r2527,_r2529,_r2527;_L567: sub.s32 _r1991,_r2527,_r226;add.s32 _r1992,_r1991,-128;setp.lt.s32 _p775,_r1992,0;@_p775 bra _L569;cvt.u32.u64 _r222,_d1365;and.b32 _r1993,_r2527,_r227;
-setp.ne.b32 _p776,_r1993,0;selp.b32 _r1994,-1,0,_p776;xor.b32 _r1995,_r222,_r1994;and.b32 _r1996,_r2527,31;shr.u32 _r1997,_r1995,_r1996;not.b32 _r233,_r1997;setp.eq.b32 _p777,_r233,0;
-mov.b32 _r2530,32;@_p777 bra _L570;add.s32 _r1998,_r233,-1;not.b32 _r1999,_r233;and.b32 _r2000,_r1999,_r1998;popc.b32 _r2530,_r2000;_L570: add.s32 _r2527,_r2530,_r2527;_L569:
-sub.s32 _r2001,_r2527,_r226;add.s32 _r2002,_r2001,-160;setp.lt.s32 _p778,_r2002,0;@_p778 bra _L571;cvt.u32.u64 _r223,_d1367;and.b32 _r2003,_r2527,_r227;setp.ne.b32 _p779,_r2003,0;
-selp.b32 _r2004,-1,0,_p779;xor.b32 _r2005,_r223,_r2004;and.b32 _r2006,_r2527,31;shr.u32 _r2007,_r2005,_r2006;not.b32 _r234,_r2007;setp.eq.b32 _p780,_r234,0;mov.b32 _r2531,32;@_p780 bra _L572;
-add.s32 _r2008,_r234,-1;not.b32 _r2009,_r234;and.b32 _r2010,_r2009,_r2008;popc.b32 _r2531,_r2010;_L572: add.s32 _r2527,_r2531,_r2527;_L571: sub.s32 _r2011,_r2527,_r226;add.s32 _r2012,_r2011,-192;
-setp.lt.s32 _p781,_r2012,0;@_p781 bra _L573;cvt.u32.u64 _r224,_d1369;and.b32 _r2013,_r2527,_r227;setp.ne.b32 _p782,_r2013,0;selp.b32 _r2014,-1,0,_p782;xor.b32 _r2015,_r224,_r2014;
-and.b32 _r2016,_r2527,31;shr.u32 _r2017,_r2015,_r2016;not.b32 _r235,_r2017;setp.eq.b32 _p783,_r235,0;mov.b32 _r2532,32;@_p783 bra _L574;add.s32 _r2018,_r235,-1;not.b32 _r2019,_r235;
-and.b32 _r2020,_r2019,_r2018;popc.b32 _r2532,_r2020;_L574: add.s32 _r2527,_r2532,_r2527;_L573: sub.s32 _r2021,_r2527,_r226;add.s32 _r2022,_r2021,-224;setp.lt.s32 _p784,_r2022,0;@_p784 bra _L575;
-cvt.u32.u64 _r225,_d1371;and.b32 _r2023,_r2527,_r227;setp.ne.b32 _p785,_r2023,0;selp.b32 _r2024,-1,0,_p785;xor.b32 _r2025,_r225,_r2024;and.b32 _r2026,_r2527,31;shr.u32 _r2027,_r2025,_r2026;
-not.b32 _r236,_r2027;setp.eq.b32 _p786,_r236,0;mov.b32 _r2533,32;@_p786 bra _L576;add.s32 _r2028,_r236,-1;not.b32 _r2029,_r236;and.b32 _r2030,_r2029,_r2028;popc.b32 _r2533,_r2030;_L576:
-add.s32 _r2527,_r2533,_r2527;_L575: add.s32 _r2031,_r226,256;setp.ne.b32 _p787,_r2527,_r2031;sub.s32 _r2525,_r2527,_r216;setp.lt.s32 _p788,_r2525,0;and.pred _p789,_p787,_p788;@_p789 bra _L577;
-bra.uni _L561;_L577: and.b32 _r2032,_r2527,31;or.b32 _r2033,_r2032,32;mov.b64 _d1384,1;shl.b64 _d1383,_d1384,_r2033;and.b32 _r2034,_r2527,_r219;shr.u32 _r2035,_r2034,5;mul.wide.u32 _d1385,_r2035,8;
-add.s64 _d1382,_d148,_d1385;atom.relaxed.gpu.global.or.b64 _d1381,[_d1382],_d1383;and.b32 _r2036,_r2527,_r227;setp.ne.b32 _p790,_r2036,0;cvt.u32.u64 _r2037,_d1381;selp.b32 _r2038,-1,0,_p790;
-xor.b32 _r2039,_r2037,_r2038;shr.u32 _r2040,_r2039,_r2032;not.b32 _r229,_r2040;setp.eq.b32 _p791,_r229,0;mov.b32 _r2524,32;@_p791 bra _L578;add.s32 _r2041,_r229,-1;not.b32 _r2042,_r229;
-and.b32 _r2043,_r2042,_r2041;popc.b32 _r2524,_r2043;_L578: setp.eq.b32 _p792,_r2524,0;@_p792 bra _L555;add.s32 _r2527,_r2524,_r2527;sub.s32 _r2525,_r2527,_r216;bra.uni _L561;_L554: mov.b32 _r2521,0;
-bra.uni _L579;_L580: ld.relaxed.gpu.global.u64 _d1348,[_d1655];and.b64 _d1349,_d1348,1;setp.ne.b64 _p754,_d1349,0;not.pred _p755,_p754;@_p755 bra _L553;_L579: .pragma "nounroll";
-mov.u64 _d151,%%globaltimer;sub.s64 _d152,_d151,_d1709;ld.b64 _d1343,[_d1655+192];ld.b64 _d1344,[_d1343];shr.u64 _d1345,_d1344,3;setp.le.u64 _p751,_d152,_d1345;@_p751 bra _L581;
-add.s32 _r2521,_r2521,1;setp.eq.b32 _p752,_r2521,8;mov.b64 _d1709,_d151;@_p752 bra _L582;_L581: setp.gt.u64 _p753,_d152,32000;@_p753 bra _L583;bra.uni _L580;_L583: shr.u64 _d1346,_d152,7;
-min.u64 _d1347,_d1346,4000;cvt.u32.u64 _r1924,_d1347;nanosleep.u32 _r1924;bra.uni _L580;_L559: fence.acq_rel.sys;_L560: and.b32 _r2045,_r2527,65535;prmt.b32 _r2044,_r2045,0,0x123U;
-st.relaxed.sys.global.u32 [_d149],_r2044;setp.eq.b64 _p796,_d150,0;@_p796 bra _L557;@_p795 bra _L584;bra.uni _L585;_L584: fence.acq_rel.gpu;bra.uni _L586;_L585: fence.acq_rel.sys;_L586:
-shr.u32 _r2046,_r2044,8;prmt.b32 _r2047,_r214,0,0x123U;shr.u32 _r2048,_r2047,8;cvt.u64.u32 _d1387,_r2048;shl.b64 _d1388,_d1387,32;cvt.u64.u32 _d1389,_r2046;or.b64 _d1386,_d1388,_d1389;
-st.mmio.relaxed.sys.global.u64 [_d150],_d1386;_L557: sub.s32 _r2050,_r2527,_r217;mul.wide.u32 _d1392,_r2050,8;not.b64 _d1393,_d1392;mov.u32 _r2049,%%lanemask_lt; shr.u32 _r2049,_r2049,31;
-cvt.u64.u32 _d1394,_r2049;or.b64 _d1391,_d1394,_d1393;atom.release.gpu.global.add.u64 _d1390,[_d1655],_d1391;_L552: setp.ne.b32 _p1003,_r2522,26;selp.b32 _r2565,_r2522,_r2520,_p1003;_L551:
-mov.b64 _d1727,0;@_p1003 bra _L227;mov.b32 _r2534,0;mov.b64 _d1711,100000;_L587: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d1395,[_d1655];cvt.u32.u64 _r2051,_d1395;shr.u32 _r2052,_r2051,3;
-setp.ne.b32 _p797,_r2052,0;{ .reg .b32 tmp; mov.b64 {tmp,_r2053},_d1395; }sub.s32 _r2054,_r2053,_r2052;and.b32 _r2055,_r2054,31;setp.eq.b32 _p798,_r2055,0;selp.b32 _r2056,-31,0,_p798;
-selp.b32 _r2057,_r2056,0,_p797;add.s32 _r2058,_r2565,_r2052;sub.s32 _r2059,_r2053,_r2058;add.s32 _r2060,_r2059,_r2057;setp.gt.s32 _p799,_r2060,-1;mov.b32 _r2547,26;@_p799 bra _L588;
-ld.b64 _d155,[_d1655+136];ld.v2.b64 {_d156,_d157},[_d1655+144];ld.v4.b32 {_r238,_r239,_r240,_r2061},[_d1655+160];mov.b64 _d1397,2;atom.release.gpu.global.or.b64 _d1396,[_d1655],_d1397;
-and.b64 _d1398,_d1396,2;setp.ne.b64 _p800,_d1398,0;@_p800 bra _L588;and.b64 _d1399,_d1396,1;setp.ne.b64 _p801,_d1399,0;not.pred _p802,_p801;@_p802 bra _L589;mov.u64 _d1712,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d1400,[_d1655];and.b64 _d1401,_d1400,1;setp.ne.b64 _p803,_d1401,0;not.pred _p804,_p803;@_p804 bra _L589;bra.uni _L590;_L589: mov.b64 _d1413,3;
-atom.acquire.gpu.global.xor.b64 _d1412,[_d1655],_d1413;{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d1412; }cvt.u32.u64 _r2064,_d1412;shr.u32 _r2065,_r2064,3;sub.s32 _r242,_r241,_r2065;
-shr.u64 _d1414,_d1412,2;and.b64 _d1415,_d1414,1;setp.ne.b64 _p815,_d1415,0;setp.eq.b32 _p816,_r2065,0;or.pred _p817,_p815,_p816;mov.b32 _r2540,_r242;@_p817 bra _L591;bra.uni _L592;_L591:
-setp.eq.b32 _p848,_r2540,_r242;@_p848 bra _L593;and.b32 _r262,_r240,1;setp.eq.b32 _p849,_r262,0;@_p849 bra _L594;bra.uni _L595;_L594: fence.acq_rel.gpu;bra.uni _L596;_L597: setp.eq.b32 _p846,_r2537,0;
-@_p846 bra _L591;add.s32 _r2540,_r2537,_r2540;sub.s32 _r2538,_r2540,_r241;_L598: setp.lt.s32 _p847,_r2538,0;@_p847 bra _L592;bra.uni _L591;_L592: .pragma "nounroll";add.s32 _r244,_r238,-1;
-and.b32 _r2066,_r2540,_r244;shr.u32 _r2067,_r2066,5;mul.wide.u32 _d1432,_r2067,8;add.s64 _d1417,_d155,_d1432;ld.relaxed.gpu.global.u64 _d1416,[_d1417];add.s32 _r2068,_r2540,32;
-and.b32 _r2069,_r2068,_r244;shr.u32 _r2070,_r2069,5;mul.wide.u32 _d1433,_r2070,8;add.s64 _d1419,_d155,_d1433;ld.relaxed.gpu.global.u64 _d1418,[_d1419];add.s32 _r2071,_r2540,64;
-and.b32 _r2072,_r2071,_r244;shr.u32 _r2073,_r2072,5;mul.wide.u32 _d1434,_r2073,8;add.s64 _d1421,_d155,_d1434;ld.relaxed.gpu.global.u64 _d1420,[_d1421];add.s32 _r2074,_r2540,96;
-and.b32 _r2075,_r2074,_r244;shr.u32 _r2076,_r2075,5;mul.wide.u32 _d1435,_r2076,8;add.s64 _d1423,_d155,_d1435;ld.relaxed.gpu.global.u64 _d1422,[_d1423];add.s32 _r2077,_r2540,128;
-and.b32 _r2078,_r2077,_r244;shr.u32 _r2079,_r2078,5;mul.wide.u32 _d1436,_r2079,8;add.s64 _d1425,_d155,_d1436;ld.relaxed.gpu.global.u64 _d1424,[_d1425];add.s32 _r2080,_r2540,160;
-and.b32 _r2081,_r2080,_r244;shr.u32 _r2082,_r2081,5;mul.wide.u32 _d1437,_r2082,8;add.s64 _d1427,_d155,_d1437;ld.relaxed.gpu.global.u64 _d1426,[_d1427];add.s32 _r2083,_r2540,192;
-and.b32 _r2084,_r2083,_r244;shr.u32 _r2085,_r2084,5;mul.wide.u32 _d1438,_r2085,8;add.s64 _d1429,_d155,_d1438;ld.relaxed.gpu.global.u64 _d1428,[_d1429];add.s32 _r2086,_r2540,224;
-and.b32 _r2087,_r2086,_r244;shr.u32 _r2088,_r2087,5;mul.wide.u32 _d1439,_r2088,8;add.s64 _d1431,_d155,_d1439;ld.relaxed.gpu.global.u64 _d1430,[_d1431];cvt.u32.u64 _r2089,_d1416;max.u32 _r252,_r238,32;
-and.b32 _r2090,_r2540,_r252;setp.ne.b32 _p818,_r2090,0;selp.b32 _r2091,-1,0,_p818;xor.b32 _r2092,_r2089,_r2091;and.b32 _r2093,_r2540,31;shr.u32 _r2094,_r2092,_r2093;not.b32 _r253,_r2094;
-setp.eq.b32 _p819,_r253,0;mov.b32 _r2536,32;@_p819 bra _L599;add.s32 _r2095,_r253,-1;not.b32 _r2096,_r253;and.b32 _r2097,_r2096,_r2095;popc.b32 _r2536,_r2097;_L599: and.b32 _r251,_r2540,-32;
-add.s32 _r2540,_r2536,_r2540;sub.s32 _r2098,_r2540,_r251;add.s32 _r2099,_r2098,-32;setp.lt.s32 _p820,_r2099,0;@_p820 bra _L600;cvt.u32.u64 _r2100,_d1418;and.b32 _r2101,_r2540,_r252;
-setp.ne.b32 _p821,_r2101,0;selp.b32 _r2102,-1,0,_p821;xor.b32 _r2103,_r2100,_r2102;and.b32 _r2104,_r2540,31;shr.u32 _r2105,_r2103,_r2104;not.b32 _r255,_r2105;setp.eq.b32 _p822,_r255,0;
-mov.b32 _r2539,32;@_p822 bra _L601;add.s32 _r2106,_r255,-1;not.b32 _r2107,_r255;and.b32 _r2108,_r2107,_r2106;popc.b32 _r2539,_r2108;_L601: add.s32 _r2540,_r2539,_r2540;_L600:
-sub.s32 _r2109,_r2540,_r251;add.s32 _r2110,_r2109,-64;setp.lt.s32 _p823,_r2110,0;@_p823 bra _L602;cvt.u32.u64 _r245,_d1420;and.b32 _r2111,_r2540,_r252;setp.ne.b32 _p824,_r2111,0;
-selp.b32 _r2112,-1,0,_p824;xor.b32 _r2113,_r245,_r2112;and.b32 _r2114,_r2540,31;shr.u32 _r2115,_r2113,_r2114;not.b32 _r256,_r2115;setp.eq.b32 _p825,_r256,0;mov.b32 _r2541,32;@_p825 bra _L603;
-add.s32 _r2116,_r256,-1;not.b32 _r2117,_r256;and.b32 _r2118,_r2117,_r2116;popc.b32 _r2541,_r2118;_L603: add.s32 _r2540,_r2541,_r2540;_L602: sub.s32 _r2119,_r2540,_r251;add.s32 _r2120,_r2119,-96;
-setp.lt.s32 _p826,_r2120,0;@_p826 bra _L604;cvt.u32.u64 _r246,_d1422;and.b32 _r2121,_r2540,_r252;setp.ne.b32 _p827,_r2121,0;selp.b32 _r2122,-1,0,_p827;xor.b32 _r2123,_r246,_r2122;
-and.b32 _r2124,_r2540,31;shr.u32 _r2125,_r2123,_r2124;not.b32 _r257,_r2125;setp.eq.b32 _p828,_r257,0;mov.b32 _r2542,32;@_p828 bra _L605;add.s32 _r2126,_r257,-1;not.b32 _r2127,_r257;
-and.b32 _r2128,_r2127,_r2126;popc.b32 _r2542,_r2128;_L605: add.s32 _r2540,_r2542,_r2540;_L604: sub.s32 _r2129,_r2540,_r251;add.s32 _r2130,_r2129,-128;setp.lt.s32 _p829,_r2130,0;@_p829 bra _L606;
-cvt.u32.u64 _r247,_d1424;and.b32 _r2131,_r2540,_r252;setp.ne.b32 _p830,_r2131,0;selp.b32 _r2132,-1,0,_p830;xor.b32 _r2133,_r247,_r2132;and.b32 _r2134,_r2540,31;shr.u32 _r2135,_r2133,_r2134;
-not.b32 _r258,_r2135;setp.eq.b32 _p831,_r258,0;mov.b32 _r2543,32;@_p831 bra _L607;add.s32 _r2136,_r258,-1;not.b32 _r2137,_r258;and.b32 _r2138,_r2137,_r2136;popc.b32 _r2543,_r2138;_L607:
-add.s32 _r2540,_r2543,_r2540;_L606: sub.s32 _r2139,_r2540,_r251;add.s32 _r2140,_r2139,-160;setp.lt.s32 _p832,_r2140,0;@_p832 bra _L608;cvt.u32.u64 _r248,_d1426;and.b32 _r2141,_r2540,_r252;
-setp.ne.b32 _p833,_r2141,0;selp.b32 _r2142,-1,0,_p833;xor.b32 _r2143,_r248,_r2142;and.b32 _r2144,_r2540,31;shr.u32 _r2145,_r2143,_r2144;not.b32 _r259,_r2145;setp.eq.b32 _p834,_r259,0;
-mov.b32 _r2544,32;@_p834 bra _L609;add.s32 _r2146,_r259,-1;not.b32 _r2147,_r259;and.b32 _r2148,_r2147,_r2146;popc.b32 _r2544,_r2148;_L609: add.s32 _r2540,_r2544,_r2540;_L608:
-sub.s32 _r2149,_r2540,_r251;add.s32 _r2150,_r2149,-192;setp.lt.s32 _p835,_r2150,0;@_p835 bra _L610;cvt.u32.u64 _r249,_d1428;and.b32 _r2151,_r2540,_r252;setp.ne.b32 _p836,_r2151,0;
-selp.b32 _r2152,-1,0,_p836;xor.b32 _r2153,_r249,_r2152;and.b32 _r2154,_r2540,31;shr.u32 _r2155,_r2153,_r2154;not.b32 _r260,_r2155;setp.eq.b32 _p837,_r260,0;mov.b32 _r2545,32;@_p837 bra _L611;
-add.s32 _r2156,_r260,-1;not.b32 _r2157,_r260;and.b32 _r2158,_r2157,_r2156;popc.b32 _r2545,_r2158;_L611: add.s32 _r2540,_r2545,_r2540;_L610: sub.s32 _r2159,_r2540,_r251;add.s32 _r2160,_r2159,-224;
-setp.lt.s32 _p838,_r2160,0;@_p838 bra _L612;cvt.u32.u64 _r250,_d1430;and.b32 _r2161,_r2540,_r252;setp.ne.b32 _p839,_r2161,0;selp.b32 _r2162,-1,0,_p839;xor.b32 _r2163,_r250,_r2162;
-and.b32 _r2164,_r2540,31;shr.u32 _r2165,_r2163,_r2164;not.b32 _r261,_r2165;setp.eq.b32 _p840,_r261,0;mov.b32 _r2546,32;@_p840 bra _L613;add.s32 _r2166,_r261,-1;not.b32 _r2167,_r261;
-and.b32 _r2168,_r2167,_r2166;popc.b32 _r2546,_r2168;_L613: add.s32 _r2540,_r2546,_r2540;_L612: add.s32 _r2169,_r251,256;setp.ne.b32 _p841,_r2540,_r2169;sub.s32 _r2538,_r2540,_r241;
-setp.lt.s32 _p842,_r2538,0;and.pred _p843,_p841,_p842;@_p843 bra _L614;bra.uni _L598;_L614: and.b32 _r2170,_r2540,31;or.b32 _r2171,_r2170,32;mov.b64 _d1443,1;shl.b64 _d1442,_d1443,_r2171;
-and.b32 _r2172,_r2540,_r244;shr.u32 _r2173,_r2172,5;mul.wide.u32 _d1444,_r2173,8;add.s64 _d1441,_d155,_d1444;atom.relaxed.gpu.global.or.b64 _d1440,[_d1441],_d1442;and.b32 _r2174,_r2540,_r252;
-setp.ne.b32 _p844,_r2174,0;cvt.u32.u64 _r2175,_d1440;selp.b32 _r2176,-1,0,_p844;xor.b32 _r2177,_r2175,_r2176;shr.u32 _r2178,_r2177,_r2170;not.b32 _r254,_r2178;setp.eq.b32 _p845,_r254,0;
-mov.b32 _r2537,32;@_p845 bra _L597;add.s32 _r2179,_r254,-1;not.b32 _r2180,_r254;and.b32 _r2181,_r2180,_r2179;popc.b32 _r2537,_r2181;bra.uni _L597;_L590: mov.b32 _r2535,0;bra.uni _L615;_L616:
-ld.relaxed.gpu.global.u64 _d1407,[_d1655];and.b64 _d1408,_d1407,1;setp.ne.b64 _p808,_d1408,0;not.pred _p809,_p808;@_p809 bra _L589;_L615: .pragma "nounroll";mov.u64 _d158,%%globaltimer;
-sub.s64 _d159,_d158,_d1712;ld.b64 _d1402,[_d1655+192];ld.b64 _d1403,[_d1402];shr.u64 _d1404,_d1403,3;setp.le.u64 _p805,_d159,_d1404;@_p805 bra _L617;add.s32 _r2535,_r2535,1;setp.eq.b32 _p806,_r2535,8;
-mov.b64 _d1712,_d158;@_p806 bra _L618;_L617: setp.gt.u64 _p807,_d159,32000;@_p807 bra _L619;bra.uni _L616;_L619: shr.u64 _d1405,_d159,7;min.u64 _d1406,_d1405,4000;cvt.u32.u64 _r2062,_d1406;
-nanosleep.u32 _r2062;bra.uni _L616;_L595: fence.acq_rel.sys;_L596: and.b32 _r2183,_r2540,65535;prmt.b32 _r2182,_r2183,0,0x123U;st.relaxed.sys.global.u32 [_d156],_r2182;setp.eq.b64 _p850,_d157,0;
-@_p850 bra _L593;@_p849 bra _L620;bra.uni _L621;_L620: fence.acq_rel.gpu;bra.uni _L622;_L621: fence.acq_rel.sys;_L622: shr.u32 _r2184,_r2182,8;prmt.b32 _r2185,_r239,0,0x123U;shr.u32 _r2186,_r2185,8;
-cvt.u64.u32 _d1446,_r2186;shl.b64 _d1447,_d1446,32;cvt.u64.u32 _d1448,_r2184;or.b64 _d1445,_d1447,_d1448;st.mmio.relaxed.sys.global.u64 [_d157],_d1445;_L593: sub.s32 _r2188,_r2540,_r242;
-mul.wide.u32 _d1451,_r2188,8;not.b64 _d1452,_d1451;mov.u32 _r2187,%%lanemask_lt; shr.u32 _r2187,_r2187,31;cvt.u64.u32 _d1453,_r2187;or.b64 _d1450,_d1453,_d1452;
-atom.release.gpu.global.add.u64 _d1449,[_d1655],_d1450;_L588: mov.u64 _d1454,%%globaltimer;ld.b64 _d162,[_d1655+192];mov.b64 _d1714,0;mov.pred _p1004,0;mov.b32 _r264,0;mov.b32 _r263,1;bra.uni _L623;
-_L624: mov.u64 _d1593,%%globaltimer;shr.u64 _d1597,_d1593,18;cvt.u32.u64 _r2321,_d1597;add.s64 _d1594,_d1595,44;st.relaxed.gpu.global.u32 [_d1594],_r2321;ld.relaxed.gpu.global.u32 _r2322,[_d1595];
-add.s32 _r2323,_r2322,1;ld.b64 _d1598,[_d1595+24];add.s64 _d1596,_d1598,384;st.relaxed.sys.global.u32 [_d1596],_r2323;st.release.gpu.global.u32 [_d1595],_r2323;
-and.b64 _d1599,_d1718,-9223090561878065152;setp.eq.b64 _p942,_d1599,-9223090561878065152;selp.b32 _r263,_r2323,1,_p942;mov.b64 _d1714,0;mov.b32 _r264,0;_L623: .pragma "nounroll";
-setp.ne.b32 _p851,_r2547,26;mov.b32 _r2550,_r2547;@_p851 bra _L625;ld.acquire.gpu.global.u64 _d1717,[_d642];setp.gt.u64 _p852,_d1717,4294967295;cvt.u32.u64 _r2189,_d1717;sub.s32 _r2548,_r2189,_r2565;
-setp.gt.s32 _p853,_r2548,-1;or.pred _p854,_p852,_p853;@_p854 bra _L626;ld.b32 _r2190,[_d1655+168];and.b32 _r265,_r2190,1;setp.eq.b32 _p855,_r265,0;@_p855 bra _L627;bra.uni _L628;_L627:
-ld.b64 _d163,[_d1655+176];add.s64 _d1455,_d163,60;ld.acquire.sys.global.u32 _r2194,[_d1455];prmt.b32 _r266,_r2194,0,0x123U;and.b32 _r2195,_r266,240;setp.ne.b32 _p858,_r2195,208;@_p858 bra _L629;
-add.s64 _d1460,_d163,52;ld.relaxed.sys.global.u32 _r2197,[_d1460];ld.b64 _d164,[_d1655+264];setp.eq.b64 _p860,_d164,0;@_p860 bra _L630;ld.acquire.sys.global.u32 _r2199,[_d164];
-setp.ne.b32 _p861,_r2199,0;mov.b64 _d1715,34359738368;@_p861 bra _L631;_L630: shr.u32 _r2198,_r2197,24;cvt.u16.u32 _s7,_r2198;add.s16 _s31,_s7,-18;setp.lt.u16 _p862,_s31,2;@_p862 bra _L632;
-mov.b64 _d1715,34359738368;setp.eq.b16 _p863,_s7,240;@_p863 bra _L631;setp.ne.b16 _p864,_s7,21;@_p864 bra _L633;bra.uni _L631;_L633: mov.b64 _d1715,30064771072;bra.uni _L631;_L628:
-ld.relaxed.gpu.global.u32 _r2191,[_d1650];setp.eq.b32 _p856,_r2191,0;@_p856 bra _L634;bra.uni _L635;_L634: mov.b32 _r2193,1;atom.relaxed.gpu.global.or.b32 _r2192,[_d1650],_r2193;
-setp.eq.b32 _p857,_r2192,0;@_p857 bra _L627;bra.uni _L635;_L629: add.s32 _r2196,_r266,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s28},_r2196; }cvt.u16.u64 _s29,_d1717;setp.eq.b16 _p859,_s28,_s29;
-@_p859 bra _L636;sub.s16 _s30,_s28,_s29;cvt.u64.u16 _d1456,_s30;add.s64 _d1457,_d1717,_d1456;and.b64 _d1459,_d1457,4294967295;atom.release.gpu.global.cas.b64 _d1458,[_d642],_d1717,_d1459;
-bra.uni _L636;_L632: mov.b64 _d1715,38654705664;_L631: ld.relaxed.gpu.global.u64 _d1716,[_d642];_L637: .pragma "nounroll";setp.gt.u64 _p865,_d1716,4294967295;@_p865 bra _L636;
-or.b64 _d1461,_d1716,_d1715;atom.release.gpu.global.cas.b64 _d165,[_d642],_d1716,_d1461;setp.eq.b64 _p866,_d165,_d1716;mov.b64 _d1716,_d165;@_p866 bra _L636;bra.uni _L637;_L636: @_p855 bra _L635;
-mov.b32 _r2200,0;st.relaxed.gpu.global.u32 [_d1650],_r2200;_L635: ld.acquire.gpu.global.u64 _d1717,[_d642];cvt.u32.u64 _r2201,_d1717;sub.s32 _r2548,_r2201,_r2565;_L626:
-setp.lt.u64 _p867,_d1717,4294967296;setp.lt.s32 _p868,_r2548,0;mov.b32 _r2550,26;and.pred _p869,_p867,_p868;@_p869 bra _L625;{ .reg .b32 tmp; mov.b64 {tmp,_r2202},_d1717; }
-setp.gt.u64 _p870,_d1717,111669149695;selp.b32 _r267,24,_r2202,_p870;mov.b32 _r2549,7;setp.eq.b32 _p871,_r267,10;@_p871 bra _L638;setp.eq.b32 _p872,_r267,6;@_p872 bra _L638;setp.ne.b32 _p873,_r267,0;
-@_p873 bra _L639;mov.b32 _r2549,26;bra.uni _L638;_L639: mov.b32 _r2549,_r267;_L638: setp.eq.b32 _p874,_r2549,26;selp.b32 _r2550,0,_r2549,_p874;_L625: setp.eq.b32 _p875,_r2550,26;@_p875 bra _L640;
-bra.uni _L641;_L640: mov.b64 _d1718,6;mov.pred _p876,-1;not.pred _p877,_p1004;mov.pred _p1004,_p876;@_p877 bra _L642;bra.uni _L643;_L642: mov.u64 _d1462,%%globaltimer;sub.s64 _d166,_d1462,_d1454;
-setp.ge.u64 _p1004,_d166,_d1711;min.u64 _d1463,_d1711,3000;setp.gt.u64 _p878,_d1463,_d166;@_p878 bra _L644;shr.u64 _d1464,_d1462,17;cvt.u32.u64 _r2203,_d1464;or.b32 _r2207,_r2203,1;
-add.s64 _d1465,_d162,32;ld.relaxed.gpu.global.u32 _r2206,[_d1465];sub.s32 _r2204,_r2206,_r2207;setp.lt.u32 _p879,_r2204,3;@_p879 bra _L645;setp.ne.b32 _p880,_r2206,0;@_p880 bra _L646;bra.uni _L647;
-_L646: atom.relaxed.gpu.global.cas.b32 _r2205,[_d1465],_r2206,_r2207;setp.eq.b32 _p881,_r2205,_r2206;@_p881 bra _L647;bra.uni _L645;_L647: ld.b64 _d167,[_d162+24];setp.eq.b64 _p882,_d167,0;
-mov.pred _p1005,0;@_p882 bra _L648;ld.relaxed.sys.global.u32 _r2208,[_d167];setp.ne.b32 _p1005,_r2208,0;_L648: setp.eq.b32 _p883,_r2206,0;xor.pred _p884,_p883,_p1005;not.pred _p885,_p884;
-@_p885 bra _L649;selp.b32 _r2209,0,_r2207,_p1005;st.relaxed.gpu.global.u32 [_d1465],_r2209;_L649: mov.b64 _d1718,10;@_p1005 bra _L643;_L645: setp.eq.b64 _p886,_d1714,0;@_p886 bra _L650;_L651:
-setp.eq.b64 _p890,_d1714,0;@_p890 bra _L652;add.s64 _d1470,_d1714,8;ld.relaxed.gpu.global.u64 _d1469,[_d1470];add.s64 _d1473,_d1714,16;ld.relaxed.gpu.global.u64 _d1719,[_d1473];
-ld.b64 _d1471,[_d1714+24];ld.acquire.sys.global.u64 _d1474,[_d1471];and.b64 _d1472,_d1469,281474976710656;setp.ne.b64 _p891,_d1472,0;@_p891 bra _L653;setp.eq.b64 _p892,_d1474,_d1469;@_p892 bra _L652;
-bra.uni _L654;_L652: ld.b64 _d168,[_d68];setp.eq.b64 _p896,_d168,0;@_p896 bra _L644;shr.u64 _d1492,_d166,18;cvt.u32.u64 _r268,_d1492;setp.eq.b32 _p898,_r264,_r268;mov.pred _p897,0;mov.b64 _d1721,0;
-mov.pred _p1007,_p897;@_p898 bra _L655;and.b32 _r2229,_r263,1;setp.ne.b32 _p899,_r2229,0;@_p899 bra _L656;or.b32 _r2231,_r263,1;atom.acquire.gpu.global.cas.b32 _r2230,[_d168],_r263,_r2231;
-setp.ne.b32 _p900,_r2230,_r263;@_p900 bra _L656;ld.b64 _d1497,[_d168+24];add.s64 _d1493,_d1497,384;st.relaxed.sys.global.u32 [_d1493],_r2231;add.s64 _d1495,_d168,8;
-ld.relaxed.gpu.global.u64 _d1494,[_d1495];add.s64 _d1499,_d168,16;ld.relaxed.gpu.global.u64 _d1720,[_d1499];ld.b64 _d1496,[_d168+24];ld.acquire.sys.global.u64 _d1500,[_d1496];
-and.b64 _d1498,_d1494,281474976710656;setp.ne.b64 _p901,_d1498,0;@_p901 bra _L657;setp.eq.b64 _p902,_d1500,_d1494;mov.pred _p1006,0;mov.b64 _d1721,0;@_p902 bra _L658;
-st.relaxed.gpu.global.u64 [_d1499],_d1500;mov.b64 _d1720,_d1500;_L657: cvt.u32.u64 _r2232,_d1720;cvt.u32.u64 _r2233,_d1494;sub.s32 _r2234,_r2232,_r2233;and.b32 _r2235,_r2234,65535;
-min.u32 _r2236,_r2235,512;shr.u32 _r2237,_r2232,16;shr.u64 _d1501,_d1494,16;cvt.u32.u64 _r2238,_d1501;sub.s32 _r2239,_r2237,_r2238;and.b32 _r2240,_r2239,65535;min.u32 _r2241,_r2240,8;
-setp.lt.u32 _p903,_r2235,513;setp.lt.u32 _p904,_r2240,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2242},_d1720; }{ .reg .b32 tmp; mov.b64 {tmp,_r2243},_d1494; }sub.s32 _r2244,_r2242,_r2243;
-and.b32 _r2245,_r2244,65535;min.u32 _r2246,_r2245,512;cvt.u64.u32 _d1502,_r2246;shl.b64 _d1503,_d1502,32;selp.b64 _d1504,_d1503,0,_p904;selp.b64 _d1505,_d1504,0,_p903;cvt.u64.u32 _d1506,_r2236;
-add.s64 _d1507,_d1494,_d1506;and.b64 _d1508,_d1507,65535;cvt.u64.u32 _d1509,_r2241;add.s64 _d1510,_d1501,_d1509;shl.b64 _d1511,_d1510,16;and.b64 _d1512,_d1511,4294901760;or.b64 _d1513,_d1512,_d1508;
-add.s64 _d1514,_d1505,_d1494;and.b64 _d1515,_d1514,281470681743360;or.b64 _d1516,_d1513,_d1515;setp.eq.b64 _p905,_d1516,_d1720;or.b64 _d1517,_d1516,281474976710656;selp.b64 _d1721,_d1516,_d1517,_p905;
-mov.pred _p1006,-1;_L658: mov.pred _p1007,-1;mov.b32 _r264,_r268;@_p1006 bra _L655;mov.u64 _d1518,%%globaltimer;shr.u64 _d1521,_d1518,18;cvt.u32.u64 _r2247,_d1521;add.s64 _d1519,_d168,44;
-st.relaxed.gpu.global.u32 [_d1519],_r2247;ld.relaxed.gpu.global.u32 _r2248,[_d168];add.s32 _r2249,_r2248,1;ld.b64 _d1522,[_d168+24];add.s64 _d1520,_d1522,384;st.relaxed.sys.global.u32 [_d1520],_r2249;
-st.release.gpu.global.u32 [_d168],_r2249;_L656: ld.relaxed.gpu.global.u32 _r263,[_d168];mov.b32 _r264,_r268;mov.b64 _d1721,0;mov.pred _p1007,_p897;_L655: not.pred _p906,_p1007;@_p906 bra _L644;
-or.b64 _d1718,_d1721,-9223372036854775808;bra.uni _L643;_L641: cvt.u64.u32 _d1718,_r2550;_L643: setp.eq.b64 _p908,_d1714,0;@_p908 bra _L659;mov.u64 _d1525,%%globaltimer;shr.u64 _d1528,_d1525,18;
-cvt.u32.u64 _r2251,_d1528;add.s64 _d1526,_d1714,44;st.relaxed.gpu.global.u32 [_d1526],_r2251;ld.relaxed.gpu.global.u32 _r2252,[_d1714];add.s32 _r2253,_r2252,1;ld.b64 _d1529,[_d1714+24];
-add.s64 _d1527,_d1529,384;st.relaxed.sys.global.u32 [_d1527],_r2253;st.release.gpu.global.u32 [_d1714],_r2253;_L659: setp.eq.b64 _p909,_d1718,0;mov.b32 _r2563,0;@_p909 bra _L660;
-setp.gt.u64 _p910,_d1718,4611686018427387903;cvt.u32.u64 _r2384,_d1718;@_p910 bra _L661;bra.uni _L662;_L661: and.b64 _d1532,_d1718,4611686018427387904;setp.eq.b64 _p911,_d1532,0;
-add.s64 _d1533,_d162,16;selp.b64 _d1534,_d68,_d1533,_p911;ld.b64 _d1595,[_d1534];add.s64 _d1531,_d1595,8;ld.relaxed.gpu.global.u64 _d1530,[_d1531];shr.u32 _r2254,_r2384,16;shr.u64 _d1535,_d1530,16;
-cvt.u32.u64 _r269,_d1535;sub.s32 _r2255,_r2254,_r269;and.b32 _r270,_r2255,65535;setp.eq.b32 _p912,_r270,0;@_p912 bra _L663;mov.b32 _r2551,0;bra.uni _L664;_L665: add.s32 _r2551,_r2551,1;
-setp.ne.b32 _p923,_r2551,_r270;@_p923 bra _L664;bra.uni _L663;_L664: .pragma "nounroll";ld.b32 _r2264,[_d1595+4];and.b32 _r2265,_r269,65535;add.s32 _r2266,_r2551,_r2265;
-add.s32 _r2267,_r2264,2147483647;and.b32 _r2268,_r2267,_r2266;add.s32 _r2269,_r2268,_r2264;ld.b64 _d1538,[_d1595+32];mul.wide.u32 _d1539,_r2269,32;add.s64 _d1536,_d1538,_d1539;
-ld.global.v4.u32 {_r2256,_r2257,_r2258,_r2259},[_d1536];add.s64 _d1537,_d1536,16;ld.global.v4.u32 {_r2260,_r2261,_r2262,_r2263},[_d1537];cvt.u64.u32 _d1540,_r2257;shl.b64 _d1541,_d1540,32;
-cvt.u64.u32 _d1542,_r2256;or.b64 _d170,_d1541,_d1542;cvt.u64.u32 _d1543,_r2259;shl.b64 _d1544,_d1543,32;cvt.u64.u32 _d1545,_r2258;or.b64 _d171,_d1544,_d1545;neg.s32 _r2270,_r2256;
-and.b32 _r2271,_r2270,15;min.u32 _r271,_r2260,_r2271;sub.s32 _r272,_r2260,_r271;and.b32 _r2555,_r272,-16;or.b32 _r2272,_r2256,_r2258;or.b32 _r273,_r2272,_r2260;and.b32 _r2273,_r273,7;
-setp.ne.b32 _p913,_r2273,0;setp.eq.b32 _p976,_r2260,_r2555;@_p913 bra _L666;bra.uni _L667;_L666: and.b32 _r2274,_r273,3;setp.eq.b32 _p914,_r2274,0;@_p914 bra _L668;@_p976 bra _L669;
-sub.s32 _r275,_r2260,_r2555;mov.b32 _r2553,0;_L670: .pragma "nounroll";setp.lt.u32 _p915,_r2553,_r271;selp.b32 _r2276,0,_r2555,_p915;add.s32 _r2277,_r2276,_r2553;cvt.u64.u32 _d1548,_r2277;
-add.s64 _d1547,_d170,_d1548;add.s64 _d1546,_d171,_d1548;ld.global.u8 _r2275,[_d1546];st.global.u8 [_d1547],_r2275;add.s32 _r2553,_r2553,1;setp.eq.b32 _p916,_r275,_r2553;@_p916 bra _L669;bra.uni _L670;
-_L667: @_p976 bra _L669;sub.s32 _r274,_r2260,_r2555;mov.b32 _r2552,0;_L671: .pragma "nounroll";setp.lt.u32 _p919,_r2552,_r271;selp.b32 _r2281,0,_r2555,_p919;add.s32 _r2282,_r2281,_r2552;
-cvt.u64.u32 _d1555,_r2282;add.s64 _d1554,_d170,_d1555;add.s64 _d1553,_d171,_d1555;ld.global.u64 _d1552,[_d1553];st.global.u64 [_d1554],_d1552;add.s32 _r2552,_r2552,8;setp.lt.u32 _p920,_r2552,_r274;
-@_p920 bra _L671;bra.uni _L669;_L668: @_p976 bra _L669;sub.s32 _r276,_r2260,_r2555;mov.b32 _r2554,0;_L672: .pragma "nounroll";setp.lt.u32 _p917,_r2554,_r271;selp.b32 _r2279,0,_r2555,_p917;
-add.s32 _r2280,_r2279,_r2554;cvt.u64.u32 _d1551,_r2280;add.s64 _d1550,_d170,_d1551;add.s64 _d1549,_d171,_d1551;ld.global.u32 _r2278,[_d1549];st.global.u32 [_d1550],_r2278;add.s32 _r2554,_r2554,4;
-setp.lt.u32 _p918,_r2554,_r276;@_p918 bra _L672;_L669: setp.lt.s32 _p921,_r272,16;@_p921 bra _L665;cvt.u64.u32 _d1556,_r271;add.s64 _d1723,_d171,_d1556;add.s64 _d1722,_d170,_d1556;_L673:
-.pragma "nounroll";ld.global.v4.u32 {_r2283,_r2284,_r2285,_r2286},[_d1723];add.s64 _d1723,_d1723,16;st.global.v4.u32 [_d1722],{_r2283,_r2284,_r2285,_r2286};add.s64 _d1722,_d1722,16;
-add.s32 _r2555,_r2555,-16;setp.gt.s32 _p922,_r2555,0;@_p922 bra _L673;bra.uni _L665;_L663: and.b64 _d169,_d1718,4611686018427387903;mov.b32 _r2287,0;mov.b32 _r2556,_r2287;bra.uni _L674;_L675:
-st.global.u64 [_d173],_d172;_L676: add.s32 _r2556,_r2556,1;setp.lt.u32 _p931,_r2556,_r278;@_p931 bra _L674;bra.uni _L677;_L674: .pragma "nounroll";cvt.u32.u64 _r277,_d1530;sub.s32 _r2288,_r2384,_r277;
-and.b32 _r278,_r2288,65535;setp.ge.u32 _p924,_r2556,_r278;mov.b64 _d172,0;mov.b64 _d173,_d172;mov.b32 _r2557,_r2287;@_p924 bra _L678;and.b32 _r2296,_r277,65535;add.s32 _r2297,_r2556,_r2296;
-ld.b32 _r2298,[_d1595+4];add.s32 _r2299,_r2298,2147483647;and.b32 _r2300,_r2299,_r2297;ld.b64 _d1559,[_d1595+32];mul.wide.u32 _d1560,_r2300,32;add.s64 _d1557,_d1559,_d1560;
-ld.global.v4.u32 {_r2289,_r2290,_r2291,_r2292},[_d1557];add.s64 _d1558,_d1557,16;ld.global.v4.u32 {_r2557,_r2293,_r2294,_r2295},[_d1558];cvt.u64.u32 _d1561,_r2290;shl.b64 _d1562,_d1561,32;
-cvt.u64.u32 _d1563,_r2289;or.b64 _d173,_d1562,_d1563;cvt.u64.u32 _d1564,_r2292;shl.b64 _d1565,_d1564,32;cvt.u64.u32 _d1566,_r2291;or.b64 _d172,_d1565,_d1566;_L678: setp.eq.b32 _p925,_r2557,4;
-@_p925 bra _L679;setp.ne.b32 _p926,_r2557,8;@_p926 bra _L680;and.b64 _d1568,_d173,7;setp.ne.b64 _p928,_d1568,0;@_p928 bra _L680;bra.uni _L675;_L679: and.b64 _d1567,_d173,3;setp.eq.b64 _p927,_d1567,0;
-@_p927 bra _L681;_L680: setp.eq.b32 _p929,_r2557,0;@_p929 bra _L676;cvt.u64.u32 _d1724,_r2557;_L682: .pragma "nounroll";cvt.u32.u64 _r2302,_d172;st.global.u8 [_d173],_r2302;add.s64 _d173,_d173,1;
-shr.u64 _d172,_d172,8;add.s64 _d1724,_d1724,-1;setp.ne.b64 _p930,_d1724,0;@_p930 bra _L682;bra.uni _L676;_L681: cvt.u32.u64 _r2301,_d172;st.global.u32 [_d173],_r2301;bra.uni _L676;_L677:
-{ .reg .b32 tmp; mov.b64 {tmp,_r2303},_d1718; }{ .reg .b32 tmp; mov.b64 {tmp,_r2304},_d1530; }sub.s32 _r2305,_r2303,_r2304;and.b32 _r2559,_r2305,65535;setp.eq.b32 _p932,_r2559,0;@_p932 bra _L683;
-shr.u64 _d174,_d1530,32;cvt.u32.u64 _r2306,_d174;and.b32 _r2558,_r2306,65535;bra.uni _L684;_L685: add.s32 _r2559,_r2559,-1;add.s32 _r2558,_r2558,1;setp.eq.b32 _p940,_r2559,0;@_p940 bra _L683;_L684:
-.pragma "nounroll";ld.b32 _r2315,[_d1595+4];shl.b32 _r2316,_r2315,1;add.s32 _r2317,_r2315,2147483647;and.b32 _r2318,_r2317,_r2558;add.s32 _r2319,_r2318,_r2316;ld.b64 _d1571,[_d1595+32];
-mul.wide.u32 _d1572,_r2319,32;add.s64 _d1569,_d1571,_d1572;ld.global.v4.u32 {_r2307,_r2308,_r2309,_r2310},[_d1569];add.s64 _d1570,_d1569,16;ld.global.v4.u32 {_r2311,_r2312,_r2313,_r2314},[_d1570];
-cvt.u64.u32 _d180,_r2313;and.b64 _d1582,_d180,4;setp.ne.b64 _p935,_d1582,0;@_p935 bra _L686;fence.acq_rel.gpu;bra.uni _L687;_L686: fence.acq_rel.sys;_L687: cvt.u64.u32 _d1573,_r2308;
-shl.b64 _d175,_d1573,32;cvt.u64.u32 _d176,_r2307;cvt.u64.u32 _d1574,_r2310;shl.b64 _d1575,_d1574,32;cvt.u64.u32 _d1576,_r2309;or.b64 _d177,_d1575,_d1576;cvt.u64.u32 _d1577,_r2312;
-shl.b64 _d1578,_d1577,32;cvt.u64.u32 _d1579,_r2311;or.b64 _d178,_d1578,_d1579;cvt.u64.u32 _d1580,_r2314;shl.b64 _d179,_d1580,32;and.b64 _d1581,_d180,3;setp.eq.b64 _p933,_d1581,1;
-selp.b16 _s32,1,2,_p933;setp.eq.b64 _p934,_d1581,0;selp.b16 _s8,0,_s32,_p934;and.b64 _d1583,_d176,4294967294;or.b64 _d181,_d175,_d1583;and.b64 _d1584,_d176,1;setp.ne.b64 _p936,_d1584,0;
-setp.eq.b16 _p977,_s8,2;@_p936 bra _L688;@_p977 bra _L689;setp.eq.b16 _p938,_s8,1;@_p938 bra _L690;bra.uni _L691;_L690: atom.relaxed.sys.global.add.u64 _d1725,[_d181],_d177;bra.uni _L692;_L688:
-@_p977 bra _L693;setp.eq.b16 _p937,_s8,1;@_p937 bra _L694;bra.uni _L695;_L694: atom.relaxed.gpu.global.add.u64 _d1725,[_d181],_d177;bra.uni _L692;_L689:
-atom.relaxed.sys.global.cas.b64 _d1725,[_d181],_d178,_d177;bra.uni _L692;_L693: atom.relaxed.gpu.global.cas.b64 _d1725,[_d181],_d178,_d177;bra.uni _L692;_L691: st.relaxed.sys.global.u64 [_d181],_d177;
-mov.b64 _d1725,0;bra.uni _L692;_L695: st.relaxed.sys.global.u64 [_d181],_d177;mov.b64 _d1725,0;_L692: and.b64 _d1585,_d180,4294967288;or.b64 _d1586,_d179,_d1585;setp.eq.b64 _p939,_d1586,0;
-@_p939 bra _L685;st.relaxed.sys.global.u64 [_d1586],_d1725;bra.uni _L685;_L683: mov.u64 _d1587,%%globaltimer;shr.u64 _d1589,_d1587,18;cvt.u32.u64 _r2320,_d1589;add.s64 _d1588,_d1595,40;
-st.relaxed.gpu.global.u32 [_d1588],_r2320;st.relaxed.gpu.global.u64 [_d1531],_d169;and.b64 _d1590,_d1718,281474976710656;setp.ne.b64 _p941,_d1590,0;@_p941 bra _L624;fence.acq_rel.sys;
-ld.b64 _d1592,[_d1595+24];add.s64 _d1591,_d1592,256;st.relaxed.sys.global.u64 [_d1591],_d169;bra.uni _L624;_L644: setp.gt.u64 _p907,_d166,32000;@_p907 bra _L696;bra.uni _L623;_L696:
-shr.u64 _d1523,_d166,7;min.u64 _d1524,_d1523,4000;cvt.u32.u64 _r2250,_d1524;nanosleep.u32 _r2250;bra.uni _L623;_L650: ld.b64 _d1466,[_d162+16];setp.eq.b64 _p887,_d1466,0;mov.b64 _d1714,0;
-@_p887 bra _L651;ld.relaxed.gpu.global.u32 _r2212,[_d1466];and.b32 _r2210,_r2212,1;setp.ne.b32 _p888,_r2210,0;@_p888 bra _L651;or.b32 _r2213,_r2212,1;
-atom.acquire.gpu.global.cas.b32 _r2211,[_d1466],_r2212,_r2213;setp.ne.b32 _p889,_r2211,_r2212;@_p889 bra _L651;ld.b64 _d1468,[_d1466+24];add.s64 _d1467,_d1468,384;
-st.relaxed.sys.global.u32 [_d1467],_r2213;mov.b64 _d1714,_d1466;bra.uni _L651;_L654: st.relaxed.gpu.global.u64 [_d1473],_d1474;mov.b64 _d1719,_d1474;_L653: cvt.u32.u64 _r2214,_d1719;
-cvt.u32.u64 _r2215,_d1469;sub.s32 _r2216,_r2214,_r2215;and.b32 _r2217,_r2216,65535;min.u32 _r2218,_r2217,512;shr.u32 _r2219,_r2214,16;shr.u64 _d1475,_d1469,16;cvt.u32.u64 _r2220,_d1475;
-sub.s32 _r2221,_r2219,_r2220;and.b32 _r2222,_r2221,65535;min.u32 _r2223,_r2222,8;setp.lt.u32 _p893,_r2217,513;setp.lt.u32 _p894,_r2222,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2224},_d1719; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r2225},_d1469; }sub.s32 _r2226,_r2224,_r2225;and.b32 _r2227,_r2226,65535;min.u32 _r2228,_r2227,512;cvt.u64.u32 _d1476,_r2228;shl.b64 _d1477,_d1476,32;
-selp.b64 _d1478,_d1477,0,_p894;selp.b64 _d1479,_d1478,0,_p893;cvt.u64.u32 _d1480,_r2218;add.s64 _d1481,_d1469,_d1480;and.b64 _d1482,_d1481,65535;cvt.u64.u32 _d1483,_r2223;add.s64 _d1484,_d1475,_d1483;
-shl.b64 _d1485,_d1484,16;and.b64 _d1486,_d1485,4294901760;or.b64 _d1487,_d1486,_d1482;add.s64 _d1488,_d1479,_d1469;and.b64 _d1489,_d1488,281470681743360;or.b64 _d1490,_d1487,_d1489;
-setp.eq.b64 _p895,_d1490,_d1719;selp.b64 _d1491,4611686018427387904,4611967493404098560,_p895;or.b64 _d1718,_d1491,_d1490;bra.uni _L659;_L662: setp.gt.u64 _p943,_d1718,25;
-selp.b32 _r2563,24,_r2384,_p943;_L660: mov.u64 _d1600,%%globaltimer;sub.s64 _d1602,_d1600,_d1454;setp.lt.u64 _p944,_d1602,50000;@_p944 bra _L697;atom.relaxed.gpu.global.add.u64 _d1601,[_d85],_d1602;
-_L697: setp.eq.b32 _p945,_r2563,0;mov.b32 _r2564,0;@_p945 bra _L698;ld.b64 _d1603,[_d1655+184];setp.eq.b64 _p946,_d1603,0;mov.b32 _r2561,0;mov.b32 _r2560,_r2561;@_p946 bra _L699;
-ld.relaxed.sys.global.u32 _r2560,[_d1603];_L699: ld.b64 _d1604,[_d1655+192];ld.b64 _d1605,[_d1604+8];setp.eq.b64 _p947,_d1605,0;@_p947 bra _L700;ld.relaxed.sys.global.u32 _r2324,[_d1605];
-shl.b32 _r2325,_r2324,4;and.b32 _r2561,_r2325,65520;_L700: ld.acquire.gpu.global.u64 _d1606,[_d642];cvt.u32.u64 _r2326,_d1606;add.s32 _r2327,_r2560,_r2326;shl.b32 _r2328,_r2327,17;
-or.b32 _r2329,_r2328,_r2561;or.b32 _r2562,_r2329,65536;xor.b32 _r2330,_r2562,_r2534;setp.gt.u32 _p948,_r2330,65535;@_p948 bra _L701;setp.gt.u32 _p949,_r2330,15;or.pred _p950,_p947,_p949;
-and.b32 _r2331,_r2534,15;selp.b32 _r2332,1,0,_p950;add.s32 _r2333,_r2331,_r2332;or.b32 _r2562,_r2333,_r2562;_L701: shr.u32 _r2334,_r2562,3;and.b32 _r2335,_r2334,1;setp.ne.b32 _p951,_r2335,0;
-setp.ne.b32 _p952,_r2563,6;or.pred _p953,_p952,_p951;ld.b64 _d182,[_d1655+192];@_p953 bra _L702;ld.b64 _d1607,[_d182];shr.u64 _d1711,_d1607,3;mov.b32 _r2534,_r2562;bra.uni _L587;_L618:
-ld.relaxed.gpu.global.u64 _d1713,[_d642];_L703: .pragma "nounroll";shr.u64 _d160,_d1713,32;setp.ne.b64 _p810,_d160,0;@_p810 bra _L704;or.b64 _d1409,_d1713,25769803776;
-atom.release.gpu.global.cas.b64 _d161,[_d642],_d1713,_d1409;setp.eq.b64 _p814,_d161,_d1713;mov.b32 _r2547,6;mov.b64 _d1713,_d161;@_p814 bra _L705;bra.uni _L703;_L704: cvt.u32.u64 _r2063,_d160;
-setp.gt.u64 _p811,_d1713,111669149695;selp.b32 _r243,24,_r2063,_p811;mov.b32 _r2547,7;setp.eq.b32 _p812,_r243,6;@_p812 bra _L705;setp.eq.b32 _p813,_r243,10;@_p813 bra _L705;mov.b32 _r2547,_r243;_L705:
-mov.b64 _d1411,4;atom.relaxed.gpu.global.or.b64 _d1410,[_d1655],_d1411;bra.uni _L588;_L702: ld.b64 _d1608,[_d182+96];setp.eq.b64 _p954,_d1608,0;@_p954 bra _L706;add.s64 _d1609,_d182,104;
-mov.b32 _r2337,1;atom.relaxed.gpu.global.add.u32 _r2336,[_d1609],_r2337;add.s32 _r279,_r2336,1;and.b32 _r280,_r279,15;shl.b32 _r2339,_r2337,_r280;add.s64 _d1623,_d182,108;
-atom.acquire.gpu.global.or.b32 _r2338,[_d1623],_r2339;and.b32 _r2340,_r2339,_r2338;setp.ne.b32 _p955,_r2340,0;@_p955 bra _L706;ld.b64 _d1624,[_d182+96];mul.wide.u32 _d1625,_r280,64;
-add.s64 _d1610,_d1624,_d1625;mov.b64 _d1611,0;st.relaxed.sys.global.u64 [_d1610],_d1611;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d1612,[_d1655];shr.u64 _d1617,_d1612,32;
-ld.acquire.gpu.global.u64 _d1613,[_d642];and.b64 _d1615,_d1613,4294967295;add.s64 _d1614,_d1610,40;st.relaxed.sys.global.u64 [_d1614],_d1615;add.s64 _d1616,_d1610,32;
-st.relaxed.sys.global.u64 [_d1616],_d1617;add.s64 _d1618,_d1610,24;st.relaxed.sys.global.u64 [_d1618],_d1611;add.s64 _d1619,_d1610,16;st.relaxed.sys.global.u64 [_d1619],_d1655;
-shl.b32 _r2348,_r2563,16;or.b32 _r2349,_r2348,774;mov.u32 _r2341,%%ctaid.x;mov.u32 _r2342,%%ctaid.y;mov.u32 _r2343,%%ctaid.z;mov.u32 _r2344,%%nctaid.y;mad.lo.s32 _r2350,_r2344,_r2343,_r2342;
-mov.u32 _r2345,%%nctaid.x;mad.lo.s32 _r2351,_r2350,_r2345,_r2341;cvt.u64.u32 _d1626,_r2351;shl.b64 _d1627,_d1626,32;cvt.u64.u32 _d1628,_r2349;or.b64 _d1621,_d1627,_d1628;add.s64 _d1620,_d1610,8;
-st.relaxed.sys.global.u64 [_d1620],_d1621;cvt.u64.u32 _d1622,_r279;st.release.sys.global.u64 [_d1610],_d1622;not.b32 _r2347,_r2339;atom.release.gpu.global.and.b32 _r2346,[_d1623],_r2347;_L706:
-ld.relaxed.gpu.global.u64 _d1726,[_d642];_L707: .pragma "nounroll";shr.u64 _d183,_d1726,32;setp.ne.b64 _p956,_d183,0;@_p956 bra _L708;cvt.u64.u32 _d1630,_r2563;shl.b64 _d1631,_d1630,32;
-or.b64 _d1629,_d1726,_d1631;atom.release.gpu.global.cas.b64 _d184,[_d642],_d1726,_d1629;setp.eq.b64 _p960,_d184,_d1726;mov.b64 _d1726,_d184;@_p960 bra _L709;bra.uni _L707;_L708:
-cvt.u32.u64 _r2352,_d183;setp.gt.u64 _p957,_d1726,111669149695;selp.b32 _r281,24,_r2352,_p957;mov.b32 _r2563,7;setp.eq.b32 _p958,_r281,6;@_p958 bra _L709;setp.eq.b32 _p959,_r281,10;@_p959 bra _L709;
-mov.b32 _r2563,_r281;_L709: mov.b64 _d1633,4;atom.relaxed.gpu.global.or.b64 _d1632,[_d1655],_d1633;mov.b32 _r2564,_r2563;_L698: setp.ne.b32 _p961,_r2564,0;mov.b64 _d1727,0;mov.b32 _r2565,_r2564;
-@_p961 bra _L227;ld.b64 _d1636,[_d1655+224];add.s64 _d1634,_d1636,_d1649;ld.relaxed.sys.global.u64 _d1727,[_d1634];and.b32 _r2355,_r2471,31;mov.b32 _r2356,1;shl.b32 _r2357,_r2356,_r2355;
-not.b32 _r2354,_r2357;add.s64 _d1635,_d1655,540;atom.release.gpu.global.and.b32 _r2353,[_d1635],_r2354;mov.pred _p1008,0;mov.pred _p983,-1;mov.b32 _r2565,0;@_p982 bra _L3;bra.uni _L227;_L582:
-ld.relaxed.gpu.global.u64 _d1710,[_d642];_L710: .pragma "nounroll";shr.u64 _d153,_d1710,32;setp.ne.b64 _p756,_d153,0;@_p756 bra _L711;or.b64 _d1350,_d1710,25769803776;
-atom.release.gpu.global.cas.b64 _d154,[_d642],_d1710,_d1350;setp.eq.b64 _p760,_d154,_d1710;mov.b32 _r2522,6;mov.b64 _d1710,_d154;@_p760 bra _L712;bra.uni _L710;_L711: cvt.u32.u64 _r1925,_d153;
-setp.gt.u64 _p757,_d1710,111669149695;selp.b32 _r218,24,_r1925,_p757;mov.b32 _r2522,7;setp.eq.b32 _p758,_r218,6;@_p758 bra _L712;setp.eq.b32 _p759,_r218,10;@_p759 bra _L712;mov.b32 _r2522,_r218;_L712:
-mov.b64 _d1352,4;atom.relaxed.gpu.global.or.b64 _d1351,[_d1655],_d1352;bra.uni _L552;_L228: mov.u32 _r2358,%%lanemask_lt; shr.u32 _r2358,_r2358,31;cvt.u64.u32 _d1637,_r2358;or.b64 _d66,_d186,_d1637;
-@_p981 bra _L713;bra.uni _L714;_L713: fence.acq_rel.sys;bra.uni _L715;_L714: fence.acq_rel.gpu;_L715: atom.relaxed.sys.global.cas.b64 _d1727,[_d3],_d1638,_d66;add.s64 _d1639,_d4,520;mov.b64 _d1640,0;
-st.relaxed.gpu.global.u64 [_d1639],_d1640;@_p981 bra _L716;bra.uni _L717;_L716: fence.acq_rel.sys;mov.pred _p1008,0;mov.b32 _r2565,0;bra.uni _L227;_L717: fence.acq_rel.gpu;mov.pred _p1008,0;
-mov.b32 _r2565,0;_L227: selp.b64 _d1728,0,_d1727,_p1008;selp.b32 _r2566,_r2565,26,_p1008;_L0: setp.eq.b32 _p962,_r2566,26;selp.b32 _r2359,0,_r2566,_p962;setp.gt.u32 _p963,_r2359,25;
-selp.b32 _r2567,24,_r2359,_p963;setp.ne.b32 _p964,_r2567,0;@_p964 bra _L718;mov.b64 _d1641,%9;setp.eq.b64 _p965,_d1641,0;mov.b32 _r2567,26;@_p965 bra _L718;mov.b64 _out,_d1728;mov.b32 _wrote,1;_L718:
-setp.eq.b32 _p966,_r2567,26;selp.b32 _r2360,0,_r2567,_p966;mov.b32 _v0,_r2360;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<1012>;.reg .b16 _s<35>;.reg .b32 _r<2565>;.reg .b64 _d<1727>;mov.b64 _d189,%3;mov.b64 _d1,%4;
+shr.u64 _d185,_d1,59;setp.ne.b64 _p3,_d185,7;setp.ne.b64 _p4,_d185,0;selp.b32 _r282,11,1,_p4;selp.b32 _r2563,_r282,1,_p3;and.b64 _d186,_d1,-72057594037927936;setp.ne.b64 _p5,_d186,4467570830351532032;
+setp.eq.b64 _p6,_d189,0;mov.b64 _d1726,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;mov.b32 _r281,%8;mov.b64 _d183,%5;ld.relaxed.gpu.global.v2.u64 {_d187,_d188},[_d189];add.s64 _d192,_d189,16;
+ld.relaxed.gpu.global.v2.u64 {_d190,_d191},[_d192];add.s64 _d195,_d189,32;ld.relaxed.gpu.global.v2.u64 {_d193,_d194},[_d195];add.s64 _d196,_d189,64;ld.relaxed.gpu.global.u32 _r283,[_d196];
+add.s64 _d2,_d187,_d183;and.b64 _d198,_d2,7;setp.eq.b64 _p9,_d198,0;shr.u64 _d199,_d191,41;cvt.u32.u64 _r284,_d199;cvt.u32.u64 _r285,_d1;setp.eq.b32 _p10,_r284,_r285;shr.u64 _d200,_d191,40;
+cvt.u32.u64 _r286,_d200;shl.b32 _r287,_r285,1;setp.eq.b32 _p11,_r286,_r287;selp.b32 _r288,3,1,_p11;setp.ge.u64 _p12,_d188,_d183;sub.s64 _d201,_d188,_d183;setp.gt.u64 _p13,_d201,7;
+selp.b32 _r289,_r288,2,_p10;shr.u64 _d202,_d1,48;cvt.u32.u64 _r290,_d202;and.b32 _r291,_r290,255;setp.gt.u32 _p14,_r281,_r291;selp.b32 _r292,5,26,_p14;selp.b32 _r293,_r292,4,_p9;
+selp.b32 _r294,_r293,_r289,_p11;selp.b32 _r295,_r294,_r289,_p13;selp.b32 _r2563,_r295,_r289,_p12;setp.ne.b32 _p15,_r2563,26;@_p15 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d191; }
+mul.wide.u32 _d203,_r281,640;add.s64 _d4,_d190,_d203;and.b32 _r2,_r1,2;setp.eq.b32 _p16,_r2,0;and.b32 _r4,_r1,32;mov.pred _p984,0;mov.pred _p983,_p984;@_p16 bra _L1;add.s64 _d204,_d4,392;
+and.b32 _r3,_r1,4;setp.eq.b32 _p17,_r3,0;ld.relaxed.gpu.global.u32 _r296,[_d204];or.b32 _r297,_r296,_r4;setp.ne.b32 _p18,_r297,0;or.pred _p983,_p17,_p18;_L1: setp.eq.b64 _p8,_d193,0;
+add.s64 _d197,_d193,_d183;and.b32 _r298,_r1,128;setp.eq.b32 _p19,_r298,0;@_p19 bra _L2;ld.b64 _d205,[_d4+200];setp.ne.b64 _p984,_d205,0;_L2: mov.b64 _d184,%7;mov.b64 _d1635,%6;
+selp.b64 _d3,0,_d197,_p8;mov.pred _p985,0;mov.b64 _d1725,0;mov.b64 _d1652,_d4;_L3: .pragma "nounroll";setp.eq.b32 _p20,_r4,0;mov.pred _p986,-1;mov.b64 _d1653,_d1652;@_p20 bra _L4;
+add.s64 _d207,_d1652,280;ld.relaxed.gpu.global.u64 _d206,[_d207];and.b64 _d1653,_d206,-2;mov.pred _p986,0;bra.uni _L4;_L5: mov.pred _p986,-1;mov.b32 _r2562,26;mov.b64 _d1653,_d1652;@_p1 bra _L6;_L4:
+.pragma "nounroll";mov.pred _p1,_p986;not.pred _p2,_p1;or.pred _p21,_p984,_p2;not.pred _p22,_p21;setp.ne.b32 _p981,_r2,0;add.s64 _d1650,_d1653,528;add.s64 _d1651,_d1653,536;@_p22 bra _L7;
+ld.b32 _r299,[_d1653+248];setp.eq.b32 _p23,_r299,0;mov.b32 _r2562,0;@_p23 bra _L8;add.s64 _d5,_d1653,384;mov.b32 _r2393,0;mov.b64 _d1654,100000;_L9: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d208,[_d1653];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d208; }mov.u64 _d209,%%globaltimer;ld.b64 _d6,[_d1653+192];mov.pred _p987,0;mov.pred _p988,_p987;_L10: .pragma "nounroll";
+add.s64 _d211,_d1653,512;ld.relaxed.gpu.global.u64 _d210,[_d211];add.s64 _d212,_d1653,548;ld.relaxed.gpu.global.u32 _r300,[_d212];setp.eq.b32 _p24,_r300,0;selp.b64 _d215,252,248,_p24;
+add.s64 _d216,_d1653,_d215;ld.b32 _r301,[_d216];ld.relaxed.gpu.global.u64 _d213,[_d1653];ld.acquire.gpu.global.u64 _d214,[_d5];shr.u64 _d217,_d214,32;setp.ne.b64 _p25,_d217,0;@_p25 bra _L11;
+cvt.u64.u32 _d7,_r301;cvt.u32.u64 _r302,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r303},_d210; }cvt.u32.u64 _r304,_d210;sub.s32 _r305,_r303,_r304;setp.lt.u32 _p26,_r305,_r302;sub.s32 _r306,_r303,_r5;
+{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d213; }sub.s32 _r307,_r8,_r5;setp.gt.u32 _p27,_r306,_r307;or.pred _p28,_p26,_p27;@_p28 bra _L12;_L11: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d214; }
+setp.gt.u64 _p119,_d214,111669149695;selp.b32 _r9,24,_r7,_p119;setp.eq.b32 _p120,_r9,0;@_p120 bra _L13;mov.b32 _r2411,7;setp.eq.b32 _p121,_r9,6;@_p121 bra _L14;setp.eq.b32 _p122,_r9,10;
+@_p122 bra _L14;mov.b32 _r2411,_r9;bra.uni _L14;_L13: mov.b32 _r2411,26;_L14: setp.eq.b32 _p123,_r2411,26;selp.b32 _r2412,0,_r2411,_p123;_L15: setp.eq.b32 _p124,_r2412,26;setp.ne.b32 _p125,_r2412,26;
+or.pred _p126,_p125,_p987;or.pred _p987,_p124,_p987;add.s64 _d29,_d1653,544;@_p126 bra _L16;mov.b32 _r556,1;atom.relaxed.gpu.global.add.u32 _r555,[_d29],_r556;mov.pred _p987,-1;_L16:
+or.pred _p127,_p988,_p125;selp.b32 _r2413,_r2412,6,_p125;@_p127 bra _L17;mov.u64 _d355,%%globaltimer;sub.s64 _d30,_d355,_d209;min.u64 _d356,_d1654,3000;setp.gt.u64 _p128,_d356,_d30;@_p128 bra _L18;
+shr.u64 _d357,_d355,17;cvt.u32.u64 _r557,_d357;or.b32 _r561,_r557,1;add.s64 _d358,_d6,32;ld.relaxed.gpu.global.u32 _r560,[_d358];sub.s32 _r558,_r560,_r561;setp.lt.u32 _p129,_r558,3;@_p129 bra _L18;
+setp.ne.b32 _p130,_r560,0;@_p130 bra _L19;bra.uni _L20;_L19: atom.relaxed.gpu.global.cas.b32 _r559,[_d358],_r560,_r561;setp.eq.b32 _p131,_r559,_r560;@_p131 bra _L20;bra.uni _L18;_L20:
+ld.b64 _d31,[_d6+24];setp.eq.b64 _p132,_d31,0;mov.pred _p989,0;@_p132 bra _L21;ld.relaxed.sys.global.u32 _r562,[_d31];setp.ne.b32 _p989,_r562,0;_L21: setp.eq.b32 _p133,_r560,0;
+xor.pred _p134,_p133,_p989;not.pred _p135,_p134;@_p135 bra _L22;selp.b32 _r563,0,_r561,_p989;st.relaxed.gpu.global.u32 [_d358],_r563;_L22: mov.b32 _r2413,10;@_p989 bra _L17;_L18:
+setp.ge.u64 _p988,_d30,_d1654;setp.lt.u64 _p136,_d30,32001;@_p136 bra _L10;shr.u64 _d359,_d30,7;min.u64 _d360,_d359,4000;cvt.u32.u64 _r564,_d360;nanosleep.u32 _r564;bra.uni _L10;_L12:
+add.s32 _r10,_r302,_r8;cvt.u32.u64 _r308,_d214;add.s64 _d9,_d1653,160;ld.b32 _r309,[_d1653+160];sub.s32 _r310,_r308,_r10;add.s32 _r11,_r310,_r309;setp.gt.s32 _p29,_r11,-1;@_p29 bra _L23;bra.uni _L24;
+_L23: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d227,_d13,_d213;atom.relaxed.gpu.global.cas.b64 _d226,[_d1653],_d213,_d227;setp.ne.b64 _p43,_d226,_d213;mov.b32 _r2412,26;@_p43 bra _L15;
+neg.s32 _r6,_r301;shr.u64 _d8,_d213,32;cvt.u64.u32 _d229,_r10;shl.b64 _d230,_d229,32;or.b64 _d228,_d230,_d8;st.relaxed.gpu.global.u64 [_d211],_d228;ld.v2.b64 {_d14,_d15},[_d1653+128];
+ld.v2.b64 {_d16,_d17},[_d1653+144];ld.v4.b32 {_r14,_r15,_r16,_r322},[_d9];setp.eq.b32 _p44,_r302,0;add.s32 _r2388,_r14,-1;@_p44 bra _L25;setp.eq.b32 _p45,_r302,1;and.b32 _r333,_r2388,_r8;
+mul.wide.u32 _d234,_r333,64;add.s64 _d231,_d14,_d234;ld.b32 _r334,[_d1653+248];sub.s32 _r335,_r334,_r302;ld.b64 _d235,[_d1653+240];mul.wide.u32 _d236,_r335,32;add.s64 _d237,_d235,_d236;
+ld.b64 _d238,[_d237];ld.b64 _d239,[_d237+8];ld.v2.b32 {_r336,_r337},[_d237+16];ld.b32 _r338,[_d237+24];setp.eq.b32 _p46,_r338,0;selp.b32 _r324,1744830464,1610612736,_p45;cvt.u32.u64 _r339,_d239;
+{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d239; }prmt.b32 _r330,_r337,0,0x123U;prmt.b32 _r331,_r340,0,0x123U;prmt.b32 _r332,_r339,0,0x123U;shl.b32 _r17,_r8,8;and.b32 _r341,_r17,16776960;
+selp.b32 _r342,16,8,_p46;or.b32 _r343,_r342,_r341;cvt.u32.u64 _r344,_d238;{ .reg .b32 tmp; mov.b64 {tmp,_r345},_d238; }shl.b32 _r346,_r15,8;or.b32 _r347,_r346,3;prmt.b32 _r323,_r343,0,0x123U;
+prmt.b32 _r375,_r347,0,0x123U;mov.b32 _r325,0;st.global.v4.u32 [_d231],{_r323,_r375,_r324,_r325};add.s64 _d232,_d231,16;prmt.b32 _r326,_r345,0,0x123U;prmt.b32 _r327,_r344,0,0x123U;
+prmt.b32 _r328,_r336,0,0x123U;st.global.v4.u32 [_d232],{_r326,_r327,_r328,_r325};add.s64 _d233,_d231,32;mov.b32 _r329,134217728;st.global.v4.u32 [_d233],{_r329,_r330,_r331,_r332};@_p45 bra _L25;
+mov.b32 _r2396,1;setp.eq.b32 _p47,_r302,2;@_p47 bra _L26;sub.s32 _r2395,1,_r302;add.s32 _r2394,_r17,256;mov.b32 _r2396,1;_L27: .pragma "nounroll";add.s32 _r358,_r8,_r2396;add.s32 _r2396,_r2396,1;
+add.s32 _r18,_r2395,1;setp.eq.b32 _p48,_r18,0;selp.b32 _r359,134217728,0,_p48;and.b32 _r360,_r358,_r2388;mul.wide.u32 _d243,_r360,64;add.s64 _d240,_d14,_d243;ld.b32 _r361,[_d1653+248];
+add.s32 _r362,_r2395,_r361;ld.b64 _d244,[_d1653+240];mul.wide.u32 _d245,_r362,32;add.s64 _d246,_d244,_d245;ld.b64 _d247,[_d246];ld.b64 _d248,[_d246+8];ld.v2.b32 {_r363,_r364},[_d246+16];
+ld.b32 _r365,[_d246+24];setp.eq.b32 _p49,_r365,0;selp.b32 _r366,0,-2147483648,_p49;or.b32 _r349,_r366,_r359;cvt.u32.u64 _r367,_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r368},_d248; }
+prmt.b32 _r355,_r364,0,0x123U;prmt.b32 _r356,_r368,0,0x123U;prmt.b32 _r357,_r367,0,0x123U;and.b32 _r369,_r2394,16776960;selp.b32 _r370,16,8,_p49;or.b32 _r371,_r370,_r369;cvt.u32.u64 _r372,_d247;
+{ .reg .b32 tmp; mov.b64 {tmp,_r373},_d247; }prmt.b32 _r348,_r371,0,0x123U;mov.b32 _r350,0;st.global.v4.u32 [_d240],{_r348,_r375,_r349,_r350};add.s64 _d241,_d240,16;prmt.b32 _r351,_r373,0,0x123U;
+prmt.b32 _r352,_r372,0,0x123U;prmt.b32 _r353,_r363,0,0x123U;st.global.v4.u32 [_d241],{_r351,_r352,_r353,_r350};add.s64 _d242,_d240,32;mov.b32 _r354,134217728;
+st.global.v4.u32 [_d242],{_r354,_r355,_r356,_r357};add.s32 _r2394,_r2394,256;setp.ne.b32 _p50,_r18,-1;mov.b32 _r2395,_r18;@_p50 bra _L27;_L26: add.s32 _r385,_r2396,_r8;add.s32 _r386,_r2396,1;
+setp.eq.b32 _p51,_r386,_r302;selp.b32 _r387,134217728,0,_p51;and.b32 _r388,_r385,_r2388;mul.wide.u32 _d252,_r388,64;add.s64 _d249,_d14,_d252;sub.s32 _r389,_r2396,_r302;ld.b32 _r390,[_d1653+248];
+add.s32 _r391,_r389,_r390;ld.b64 _d253,[_d1653+240];mul.wide.u32 _d254,_r391,32;add.s64 _d255,_d253,_d254;ld.b64 _d256,[_d255];ld.b64 _d257,[_d255+8];ld.v2.b32 {_r392,_r393},[_d255+16];
+ld.b32 _r394,[_d255+24];setp.eq.b32 _p52,_r394,0;selp.b32 _r395,0,-2147483648,_p52;or.b32 _r376,_r395,_r387;cvt.u32.u64 _r396,_d257;{ .reg .b32 tmp; mov.b64 {tmp,_r397},_d257; }
+prmt.b32 _r382,_r393,0,0x123U;prmt.b32 _r383,_r397,0,0x123U;prmt.b32 _r384,_r396,0,0x123U;shl.b32 _r398,_r385,8;and.b32 _r399,_r398,16776960;selp.b32 _r400,16,8,_p52;or.b32 _r401,_r400,_r399;
+cvt.u32.u64 _r402,_d256;{ .reg .b32 tmp; mov.b64 {tmp,_r403},_d256; }prmt.b32 _r374,_r401,0,0x123U;mov.b32 _r377,0;st.global.v4.u32 [_d249],{_r374,_r375,_r376,_r377};add.s64 _d250,_d249,16;
+prmt.b32 _r378,_r403,0,0x123U;prmt.b32 _r379,_r402,0,0x123U;prmt.b32 _r380,_r392,0,0x123U;st.global.v4.u32 [_d250],{_r378,_r379,_r380,_r377};add.s64 _d251,_d249,32;mov.b32 _r381,134217728;
+st.global.v4.u32 [_d251],{_r381,_r382,_r383,_r384};_L25: and.b64 _d18,_d213,4294967295;setp.eq.b64 _p53,_d18,0;and.b32 _r2389,_r16,1;and.b32 _r2390,_r6,31;cvt.u32.u64 _r2391,_d8;add.s32 _r2392,_r8,32;
+@_p53 bra _L28;setp.ne.b32 _p54,_r2389,0;not.pred _p55,_p54;@_p55 bra _L29;bra.uni _L30;_L29: fence.acq_rel.gpu;bra.uni _L31;_L24: ld.b32 _r311,[_d1653+168];and.b32 _r12,_r311,1;
+setp.eq.b32 _p30,_r12,0;@_p30 bra _L32;bra.uni _L33;_L32: ld.b64 _d10,[_d1653+176];add.s64 _d218,_d10,60;ld.acquire.sys.global.u32 _r315,[_d218];prmt.b32 _r13,_r315,0,0x123U;and.b32 _r316,_r13,240;
+setp.ne.b32 _p33,_r316,208;@_p33 bra _L34;add.s64 _d223,_d10,52;ld.relaxed.sys.global.u32 _r318,[_d223];ld.b64 _d11,[_d1653+264];setp.eq.b64 _p35,_d11,0;@_p35 bra _L35;
+ld.acquire.sys.global.u32 _r320,[_d11];setp.ne.b32 _p36,_r320,0;mov.b64 _d1655,34359738368;@_p36 bra _L36;_L35: shr.u32 _r319,_r318,24;cvt.u16.u32 _s1,_r319;add.s16 _s12,_s1,-18;
+setp.lt.u16 _p37,_s12,2;@_p37 bra _L37;mov.b64 _d1655,34359738368;setp.eq.b16 _p38,_s1,240;@_p38 bra _L36;setp.ne.b16 _p39,_s1,21;@_p39 bra _L38;bra.uni _L36;_L38: mov.b64 _d1655,30064771072;
+bra.uni _L36;_L33: ld.relaxed.gpu.global.u32 _r312,[_d1651];setp.eq.b32 _p31,_r312,0;@_p31 bra _L39;bra.uni _L40;_L39: mov.b32 _r314,1;atom.relaxed.gpu.global.or.b32 _r313,[_d1651],_r314;
+setp.eq.b32 _p32,_r313,0;@_p32 bra _L32;bra.uni _L40;_L28: and.b64 _d258,_d213,-4294967296;add.s64 _d19,_d258,_d13;or.b64 _d260,_d19,1;atom.relaxed.gpu.global.cas.b64 _d259,[_d1653],_d19,_d260;
+setp.eq.b32 _p56,_r2389,0;@_p56 bra _L41;bra.uni _L42;_L41: fence.acq_rel.gpu;bra.uni _L43;_L34: add.s32 _r317,_r13,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r317; }cvt.u16.u64 _s10,_d214;
+setp.eq.b16 _p34,_s9,_s10;@_p34 bra _L44;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d219,_s11;add.s64 _d220,_d214,_d219;and.b64 _d222,_d220,4294967295;atom.release.gpu.global.cas.b64 _d221,[_d5],_d214,_d222;
+bra.uni _L44;_L30: fence.acq_rel.sys;bra.uni _L31;_L42: fence.acq_rel.sys;_L43: setp.ne.b64 _p57,_d259,_d19;@_p57 bra _L31;mov.b32 _r540,-1;shr.u32 _r541,_r540,_r2390;cvt.u64.u32 _d339,_r541;
+and.b32 _r542,_r2391,31;shl.b64 _d340,_d339,_r542;shr.u64 _d345,_d340,32;and.b32 _r543,_r2388,_r8;shr.u32 _r544,_r543,5;mul.wide.u32 _d341,_r544,8;add.s64 _d337,_d15,_d341;
+and.b64 _d338,_d340,4294967295;atom.relaxed.gpu.global.xor.b64 _d336,[_d337],_d338;setp.lt.u32 _p114,_r302,2;setp.eq.b64 _p115,_d345,0;or.pred _p116,_p114,_p115;@_p116 bra _L45;
+and.b32 _r545,_r2388,_r2392;shr.u32 _r546,_r545,5;mul.wide.u32 _d342,_r546,8;add.s64 _d344,_d15,_d342;atom.relaxed.gpu.global.xor.b64 _d343,[_d344],_d345;_L45:
+{ .reg .b32 tmp; mov.b64 {tmp,_r548},_d19; }and.b32 _r549,_r548,65535;prmt.b32 _r547,_r549,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r547;setp.eq.b64 _p117,_d17,0;@_p117 bra _L46;@_p56 bra _L47;
+bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L31: mov.b32 _r404,-1;shr.u32 _r405,_r404,_r2390;cvt.u64.u32 _d264,_r405;and.b32 _r406,_r2391,31;shl.b64 _d20,_d264,_r406;shr.u64 _d21,_d20,32;
+and.b32 _r407,_r2388,_r8;shr.u32 _r408,_r407,5;mul.wide.u32 _d265,_r408,8;add.s64 _d262,_d15,_d265;and.b64 _d263,_d20,4294967295;atom.relaxed.gpu.global.xor.b64 _d261,[_d262],_d263;
+setp.lt.u32 _p58,_r302,2;setp.eq.b64 _p59,_d21,0;or.pred _p60,_p58,_p59;and.b32 _r409,_r2388,_r2392;shr.u32 _r410,_r409,5;mul.wide.u32 _d266,_r410,8;add.s64 _d274,_d15,_d266;mov.b32 _r2397,0;
+@_p60 bra _L50;atom.relaxed.gpu.global.xor.b64 _d267,[_d274],_d21;{ .reg .b32 tmp; mov.b64 {tmp,_r2397},_d267; }_L50: shr.u64 _d268,_d261,32;and.b64 _d269,_d268,_d20;setp.ne.b64 _p61,_d269,0;
+@_p61 bra _L51;bra.uni _L52;_L51: shl.b64 _d270,_d269,32;not.b64 _d272,_d270;atom.relaxed.gpu.global.and.b64 _d271,[_d262],_d272;_L52: cvt.u32.u64 _r411,_d21;and.b32 _r19,_r2397,_r411;
+setp.eq.b32 _p62,_r19,0;@_p62 bra _L53;cvt.u64.u32 _d276,_r19;shl.b64 _d277,_d276,32;not.b64 _d275,_d277;atom.relaxed.gpu.global.and.b64 _d273,[_d274],_d275;bra.uni _L53;_L37:
+mov.b64 _d1655,38654705664;_L36: ld.relaxed.gpu.global.u64 _d1656,[_d5];_L54: .pragma "nounroll";setp.gt.u64 _p40,_d1656,4294967295;@_p40 bra _L44;or.b64 _d224,_d1656,_d1655;
+atom.release.gpu.global.cas.b64 _d12,[_d5],_d1656,_d224;setp.eq.b64 _p41,_d12,_d1656;mov.b64 _d1656,_d12;@_p41 bra _L44;bra.uni _L54;_L44: @_p30 bra _L40;mov.b32 _r321,0;
+st.relaxed.gpu.global.u32 [_d1651],_r321;_L40: and.b64 _d225,_d213,4294967288;setp.eq.b64 _p42,_d225,0;mov.b32 _r2410,26;@_p42 bra _L55;_L53: ld.b64 _d22,[_d1653+136];
+ld.v2.b64 {_d23,_d24},[_d1653+144];ld.v4.b32 {_r20,_r21,_r22,_r412},[_d9];mov.b64 _d279,2;atom.release.gpu.global.or.b64 _d278,[_d1653],_d279;and.b64 _d280,_d278,2;setp.ne.b64 _p63,_d280,0;
+mov.b32 _r2410,26;@_p63 bra _L55;and.b64 _d281,_d278,1;setp.ne.b64 _p64,_d281,0;not.pred _p65,_p64;@_p65 bra _L56;mov.u64 _d1657,%%globaltimer;ld.relaxed.gpu.global.u64 _d282,[_d1653];
+and.b64 _d283,_d282,1;setp.ne.b64 _p66,_d283,0;not.pred _p67,_p66;@_p67 bra _L56;bra.uni _L57;_L56: mov.b64 _d295,3;atom.acquire.gpu.global.xor.b64 _d294,[_d1653],_d295;
+{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d294; }cvt.u32.u64 _r415,_d294;shr.u32 _r416,_r415,3;sub.s32 _r24,_r23,_r416;shr.u64 _d296,_d294,2;and.b64 _d297,_d296,1;setp.ne.b64 _p78,_d297,0;
+setp.eq.b32 _p79,_r416,0;or.pred _p80,_p78,_p79;mov.b32 _r2403,_r24;@_p80 bra _L58;bra.uni _L59;_L58: setp.eq.b32 _p111,_r2403,_r24;@_p111 bra _L60;and.b32 _r44,_r22,1;setp.eq.b32 _p112,_r44,0;
+@_p112 bra _L61;bra.uni _L62;_L61: fence.acq_rel.gpu;bra.uni _L63;_L64: setp.eq.b32 _p109,_r2400,0;@_p109 bra _L58;add.s32 _r2403,_r2400,_r2403;sub.s32 _r2401,_r2403,_r23;_L65:
+setp.lt.s32 _p110,_r2401,0;@_p110 bra _L59;bra.uni _L58;_L59: .pragma "nounroll";add.s32 _r26,_r20,-1;and.b32 _r417,_r2403,_r26;shr.u32 _r418,_r417,5;mul.wide.u32 _d314,_r418,8;
+add.s64 _d299,_d22,_d314;ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r419,_r2403,32;and.b32 _r420,_r419,_r26;shr.u32 _r421,_r420,5;mul.wide.u32 _d315,_r421,8;add.s64 _d301,_d22,_d315;
+ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r422,_r2403,64;and.b32 _r423,_r422,_r26;shr.u32 _r424,_r423,5;mul.wide.u32 _d316,_r424,8;add.s64 _d303,_d22,_d316;
+ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r425,_r2403,96;and.b32 _r426,_r425,_r26;shr.u32 _r427,_r426,5;mul.wide.u32 _d317,_r427,8;add.s64 _d305,_d22,_d317;
+ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r428,_r2403,128;and.b32 _r429,_r428,_r26;shr.u32 _r430,_r429,5;mul.wide.u32 _d318,_r430,8;add.s64 _d307,_d22,_d318;
+ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r431,_r2403,160;and.b32 _r432,_r431,_r26;shr.u32 _r433,_r432,5;mul.wide.u32 _d319,_r433,8;add.s64 _d309,_d22,_d319;
+ld.relaxed.gpu.global.u64 _d308,[_d309];add.s32 _r434,_r2403,192;and.b32 _r435,_r434,_r26;shr.u32 _r436,_r435,5;mul.wide.u32 _d320,_r436,8;add.s64 _d311,_d22,_d320;
+ld.relaxed.gpu.global.u64 _d310,[_d311];add.s32 _r437,_r2403,224;and.b32 _r438,_r437,_r26;shr.u32 _r439,_r438,5;mul.wide.u32 _d321,_r439,8;add.s64 _d313,_d22,_d321;
+ld.relaxed.gpu.global.u64 _d312,[_d313];cvt.u32.u64 _r440,_d298;max.u32 _r34,_r20,32;and.b32 _r441,_r2403,_r34;setp.ne.b32 _p81,_r441,0;selp.b32 _r442,-1,0,_p81;xor.b32 _r443,_r440,_r442;
+and.b32 _r444,_r2403,31;shr.u32 _r445,_r443,_r444;not.b32 _r35,_r445;setp.eq.b32 _p82,_r35,0;mov.b32 _r2399,32;@_p82 bra _L66;add.s32 _r446,_r35,-1;not.b32 _r447,_r35;and.b32 _r448,_r447,_r446;
+popc.b32 _r2399,_r448;_L66: and.b32 _r33,_r2403,-32;add.s32 _r2403,_r2399,_r2403;sub.s32 _r449,_r2403,_r33;add.s32 _r450,_r449,-32;setp.lt.s32 _p83,_r450,0;@_p83 bra _L67;cvt.u32.u64 _r451,_d300;
+and.b32 _r452,_r2403,_r34;setp.ne.b32 _p84,_r452,0;selp.b32 _r453,-1,0,_p84;xor.b32 _r454,_r451,_r453;and.b32 _r455,_r2403,31;shr.u32 _r456,_r454,_r455;not.b32 _r37,_r456;setp.eq.b32 _p85,_r37,0;
+mov.b32 _r2402,32;@_p85 bra _L68;add.s32 _r457,_r37,-1;not.b32 _r458,_r37;and.b32 _r459,_r458,_r457;popc.b32 _r2402,_r459;_L68: add.s32 _r2403,_r2402,_r2403;_L67: sub.s32 _r460,_r2403,_r33;
+add.s32 _r461,_r460,-64;setp.lt.s32 _p86,_r461,0;@_p86 bra _L69;cvt.u32.u64 _r27,_d302;and.b32 _r462,_r2403,_r34;setp.ne.b32 _p87,_r462,0;selp.b32 _r463,-1,0,_p87;xor.b32 _r464,_r27,_r463;
+and.b32 _r465,_r2403,31;shr.u32 _r466,_r464,_r465;not.b32 _r38,_r466;setp.eq.b32 _p88,_r38,0;mov.b32 _r2404,32;@_p88 bra _L70;add.s32 _r467,_r38,-1;not.b32 _r468,_r38;and.b32 _r469,_r468,_r467;
+popc.b32 _r2404,_r469;_L70: add.s32 _r2403,_r2404,_r2403;_L69: sub.s32 _r470,_r2403,_r33;add.s32 _r471,_r470,-96;setp.lt.s32 _p89,_r471,0;@_p89 bra _L71;cvt.u32.u64 _r28,_d304;
+and.b32 _r472,_r2403,_r34;setp.ne.b32 _p90,_r472,0;selp.b32 _r473,-1,0,_p90;xor.b32 _r474,_r28,_r473;and.b32 _r475,_r2403,31;shr.u32 _r476,_r474,_r475;not.b32 _r39,_r476;setp.eq.b32 _p91,_r39,0;
+mov.b32 _r2405,32;@_p91 bra _L72;add.s32 _r477,_r39,-1;not.b32 _r478,_r39;and.b32 _r479,_r478,_r477;popc.b32 _r2405,_r479;_L72: add.s32 _r2403,_r2405,_r2403;_L71: sub.s32 _r480,_r2403,_r33;
+add.s32 _r481,_r480,-128;setp.lt.s32 _p92,_r481,0;@_p92 bra _L73;cvt.u32.u64 _r29,_d306;and.b32 _r482,_r2403,_r34;setp.ne.b32 _p93,_r482,0;selp.b32 _r483,-1,0,_p93;xor.b32 _r484,_r29,_r483;
+and.b32 _r485,_r2403,31;shr.u32 _r486,_r484,_r485;not.b32 _r40,_r486;setp.eq.b32 _p94,_r40,0;mov.b32 _r2406,32;@_p94 bra _L74;add.s32 _r487,_r40,-1;not.b32 _r488,_r40;and.b32 _r489,_r488,_r487;
+popc.b32 _r2406,_r489;_L74: add.s32 _r2403,_r2406,_r2403;_L73: sub.s32 _r490,_r2403,_r33;add.s32 _r491,_r490,-160;setp.lt.s32 _p95,_r491,0;@_p95 bra _L75;cvt.u32.u64 _r30,_d308;
+and.b32 _r492,_r2403,_r34;setp.ne.b32 _p96,_r492,0;selp.b32 _r493,-1,0,_p96;xor.b32 _r494,_r30,_r493;and.b32 _r495,_r2403,31;shr.u32 _r496,_r494,_r495;not.b32 _r41,_r496;setp.eq.b32 _p97,_r41,0;
+mov.b32 _r2407,32;@_p97 bra _L76;add.s32 _r497,_r41,-1;not.b32 _r498,_r41;and.b32 _r499,_r498,_r497;popc.b32 _r2407,_r499;_L76: add.s32 _r2403,_r2407,_r2403;_L75: sub.s32 _r500,_r2403,_r33;
+add.s32 _r501,_r500,-192;setp.lt.s32 _p98,_r501,0;@_p98 bra _L77;cvt.u32.u64 _r31,_d310;and.b32 _r502,_r2403,_r34;setp.ne.b32 _p99,_r502,0;selp.b32 _r503,-1,0,_p99;xor.b32 _r504,_r31,_r503;
+and.b32 _r505,_r2403,31;shr.u32 _r506,_r504,_r505;not.b32 _r42,_r506;setp.eq.b32 _p100,_r42,0;mov.b32 _r2408,32;@_p100 bra _L78;add.s32 _r507,_r42,-1;not.b32 _r508,_r42;and.b32 _r509,_r508,_r507;
+popc.b32 _r2408,_r509;_L78: add.s32 _r2403,_r2408,_r2403;_L77: sub.s32 _r510,_r2403,_r33;add.s32 _r511,_r510,-224;setp.lt.s32 _p101,_r511,0;@_p101 bra _L79;cvt.u32.u64 _r32,_d312;
+and.b32 _r512,_r2403,_r34;setp.ne.b32 _p102,_r512,0;selp.b32 _r513,-1,0,_p102;xor.b32 _r514,_r32,_r513;and.b32 _r515,_r2403,31;shr.u32 _r516,_r514,_r515;not.b32 _r43,_r516;setp.eq.b32 _p103,_r43,0;
+mov.b32 _r2409,32;@_p103 bra _L80;add.s32 _r517,_r43,-1;not.b32 _r518,_r43;and.b32 _r519,_r518,_r517;popc.b32 _r2409,_r519;_L80: add.s32 _r2403,_r2409,_r2403;_L79: add.s32 _r520,_r33,256;
+setp.ne.b32 _p104,_r2403,_r520;sub.s32 _r2401,_r2403,_r23;setp.lt.s32 _p105,_r2401,0;and.pred _p106,_p104,_p105;@_p106 bra _L81;bra.uni _L65;_L81: and.b32 _r521,_r2403,31;or.b32 _r522,_r521,32;
+mov.b64 _d325,1;shl.b64 _d324,_d325,_r522;and.b32 _r523,_r2403,_r26;shr.u32 _r524,_r523,5;mul.wide.u32 _d326,_r524,8;add.s64 _d323,_d22,_d326;atom.relaxed.gpu.global.or.b64 _d322,[_d323],_d324;
+and.b32 _r525,_r2403,_r34;setp.ne.b32 _p107,_r525,0;cvt.u32.u64 _r526,_d322;selp.b32 _r527,-1,0,_p107;xor.b32 _r528,_r526,_r527;shr.u32 _r529,_r528,_r521;not.b32 _r36,_r529;setp.eq.b32 _p108,_r36,0;
+mov.b32 _r2400,32;@_p108 bra _L64;add.s32 _r530,_r36,-1;not.b32 _r531,_r36;and.b32 _r532,_r531,_r530;popc.b32 _r2400,_r532;bra.uni _L64;_L57: mov.b32 _r2398,0;bra.uni _L82;_L83:
+ld.relaxed.gpu.global.u64 _d289,[_d1653];and.b64 _d290,_d289,1;setp.ne.b64 _p71,_d290,0;not.pred _p72,_p71;@_p72 bra _L56;_L82: .pragma "nounroll";mov.u64 _d25,%%globaltimer;sub.s64 _d26,_d25,_d1657;
+ld.b64 _d284,[_d1653+192];ld.b64 _d285,[_d284];shr.u64 _d286,_d285,3;setp.le.u64 _p68,_d26,_d286;@_p68 bra _L84;add.s32 _r2398,_r2398,1;setp.eq.b32 _p69,_r2398,8;mov.b64 _d1657,_d25;@_p69 bra _L85;
+_L84: setp.gt.u64 _p70,_d26,32000;@_p70 bra _L86;bra.uni _L83;_L86: shr.u64 _d287,_d26,7;min.u64 _d288,_d287,4000;cvt.u32.u64 _r413,_d288;nanosleep.u32 _r413;bra.uni _L83;_L62: fence.acq_rel.sys;_L63:
+and.b32 _r534,_r2403,65535;prmt.b32 _r533,_r534,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r533;setp.eq.b64 _p113,_d24,0;@_p113 bra _L60;@_p112 bra _L87;bra.uni _L88;_L87: fence.acq_rel.gpu;
+bra.uni _L89;_L88: fence.acq_rel.sys;_L89: shr.u32 _r535,_r533,8;prmt.b32 _r536,_r21,0,0x123U;shr.u32 _r537,_r536,8;cvt.u64.u32 _d328,_r537;shl.b64 _d329,_d328,32;cvt.u64.u32 _d330,_r535;
+or.b64 _d327,_d329,_d330;st.mmio.relaxed.sys.global.u64 [_d24],_d327;_L60: sub.s32 _r539,_r2403,_r24;mul.wide.u32 _d333,_r539,8;not.b64 _d334,_d333;mov.u32 _r538,%%lanemask_lt; shr.u32 _r538,_r538,31;
+cvt.u64.u32 _d335,_r538;or.b64 _d332,_d335,_d334;atom.release.gpu.global.add.u64 _d331,[_d1653],_d332;bra.uni _L55;_L85: ld.relaxed.gpu.global.u64 _d1658,[_d5];_L90: .pragma "nounroll";
+shr.u64 _d27,_d1658,32;setp.ne.b64 _p73,_d27,0;@_p73 bra _L91;or.b64 _d291,_d1658,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d1658,_d291;setp.eq.b64 _p77,_d28,_d1658;mov.b32 _r2410,6;
+mov.b64 _d1658,_d28;@_p77 bra _L92;bra.uni _L90;_L48: fence.acq_rel.sys;_L49: shr.u32 _r550,_r547,8;prmt.b32 _r551,_r15,0,0x123U;shr.u32 _r552,_r551,8;cvt.u64.u32 _d347,_r552;shl.b64 _d348,_d347,32;
+cvt.u64.u32 _d349,_r550;or.b64 _d346,_d348,_d349;st.mmio.relaxed.sys.global.u64 [_d17],_d346;_L46: shl.b64 _d352,_d7,3;not.b64 _d353,_d352;mov.u32 _r553,%%lanemask_lt; shr.u32 _r553,_r553,31;
+cvt.u64.u32 _d354,_r553;or.b64 _d351,_d354,_d353;atom.release.gpu.global.add.u64 _d350,[_d1653],_d351;mov.b32 _r2410,26;bra.uni _L55;_L91: cvt.u32.u64 _r414,_d27;setp.gt.u64 _p74,_d1658,111669149695;
+selp.b32 _r25,24,_r414,_p74;mov.b32 _r2410,7;setp.eq.b32 _p75,_r25,6;@_p75 bra _L92;setp.eq.b32 _p76,_r25,10;@_p76 bra _L92;mov.b32 _r2410,_r25;_L92: mov.b64 _d293,4;
+atom.relaxed.gpu.global.or.b64 _d292,[_d1653],_d293;_L55: selp.b32 _r554,0,26,_p29;setp.eq.b32 _p118,_r2410,26;selp.b32 _r2412,_r554,_r2410,_p118;bra.uni _L15;_L17: mov.u64 _d361,%%globaltimer;
+sub.s64 _d363,_d361,_d209;setp.lt.u64 _p138,_d363,50000;@_p138 bra _L93;atom.relaxed.gpu.global.add.u64 _d362,[_d1650],_d363;_L93: not.pred _p139,_p987;@_p139 bra _L94;mov.b32 _r566,-1;
+atom.relaxed.gpu.global.add.u32 _r565,[_d29],_r566;_L94: setp.gt.u32 _p137,_r2413,25;selp.b32 _r2417,24,_r2413,_p137;setp.eq.b32 _p140,_r2417,0;mov.b32 _r2562,0;@_p140 bra _L8;
+ld.b64 _d364,[_d1653+184];setp.eq.b64 _p141,_d364,0;mov.b32 _r2415,0;mov.b32 _r2414,_r2415;@_p141 bra _L95;ld.relaxed.sys.global.u32 _r2414,[_d364];_L95: ld.b64 _d365,[_d1653+192];
+ld.b64 _d366,[_d365+8];setp.eq.b64 _p142,_d366,0;@_p142 bra _L96;ld.relaxed.sys.global.u32 _r567,[_d366];shl.b32 _r568,_r567,4;and.b32 _r2415,_r568,65520;_L96: ld.acquire.gpu.global.u64 _d367,[_d5];
+cvt.u32.u64 _r569,_d367;add.s32 _r570,_r2414,_r569;shl.b32 _r571,_r570,17;or.b32 _r572,_r571,_r2415;or.b32 _r2416,_r572,65536;xor.b32 _r573,_r2416,_r2393;setp.gt.u32 _p143,_r573,65535;@_p143 bra _L97;
+setp.gt.u32 _p144,_r573,15;or.pred _p145,_p142,_p144;and.b32 _r574,_r2393,15;selp.b32 _r575,1,0,_p145;add.s32 _r576,_r574,_r575;or.b32 _r2416,_r576,_r2416;_L97: shr.u32 _r577,_r2416,3;
+and.b32 _r578,_r577,1;setp.ne.b32 _p146,_r578,0;setp.ne.b32 _p147,_r2417,6;or.pred _p148,_p147,_p146;ld.b64 _d32,[_d1653+192];@_p148 bra _L98;ld.b64 _d368,[_d32];shr.u64 _d1654,_d368,3;
+mov.b32 _r2393,_r2416;bra.uni _L9;_L98: ld.b64 _d369,[_d32+96];setp.eq.b64 _p149,_d369,0;@_p149 bra _L99;add.s64 _d370,_d32,104;mov.b32 _r580,1;atom.relaxed.gpu.global.add.u32 _r579,[_d370],_r580;
+add.s32 _r45,_r579,1;and.b32 _r46,_r45,15;shl.b32 _r582,_r580,_r46;add.s64 _d384,_d32,108;atom.acquire.gpu.global.or.b32 _r581,[_d384],_r582;and.b32 _r583,_r582,_r581;setp.ne.b32 _p150,_r583,0;
+@_p150 bra _L99;ld.b64 _d385,[_d32+96];mul.wide.u32 _d386,_r46,64;add.s64 _d371,_d385,_d386;mov.b64 _d372,0;st.relaxed.sys.global.u64 [_d371],_d372;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d373,[_d1653];shr.u64 _d378,_d373,32;ld.acquire.gpu.global.u64 _d374,[_d5];and.b64 _d376,_d374,4294967295;add.s64 _d375,_d371,40;st.relaxed.sys.global.u64 [_d375],_d376;
+add.s64 _d377,_d371,32;st.relaxed.sys.global.u64 [_d377],_d378;add.s64 _d379,_d371,24;st.relaxed.sys.global.u64 [_d379],_d372;add.s64 _d380,_d371,16;st.relaxed.sys.global.u64 [_d380],_d1653;
+shl.b32 _r591,_r2417,16;or.b32 _r592,_r591,774;mov.u32 _r584,%%ctaid.x;mov.u32 _r585,%%ctaid.y;mov.u32 _r586,%%ctaid.z;mov.u32 _r587,%%nctaid.y;mad.lo.s32 _r593,_r587,_r586,_r585;
+mov.u32 _r588,%%nctaid.x;mad.lo.s32 _r594,_r593,_r588,_r584;cvt.u64.u32 _d387,_r594;shl.b64 _d388,_d387,32;cvt.u64.u32 _d389,_r592;or.b64 _d382,_d388,_d389;add.s64 _d381,_d371,8;
+st.relaxed.sys.global.u64 [_d381],_d382;cvt.u64.u32 _d383,_r45;st.release.sys.global.u64 [_d371],_d383;not.b32 _r590,_r582;atom.release.gpu.global.and.b32 _r589,[_d384],_r590;_L99:
+ld.relaxed.gpu.global.u64 _d1659,[_d5];_L100: .pragma "nounroll";shr.u64 _d33,_d1659,32;setp.ne.b64 _p151,_d33,0;@_p151 bra _L101;cvt.u64.u32 _d391,_r2417;shl.b64 _d392,_d391,32;
+or.b64 _d390,_d1659,_d392;atom.release.gpu.global.cas.b64 _d34,[_d5],_d1659,_d390;setp.eq.b64 _p155,_d34,_d1659;mov.b64 _d1659,_d34;@_p155 bra _L102;bra.uni _L100;_L101: cvt.u32.u64 _r595,_d33;
+setp.gt.u64 _p152,_d1659,111669149695;selp.b32 _r47,24,_r595,_p152;mov.b32 _r2417,7;setp.eq.b32 _p153,_r47,6;@_p153 bra _L102;setp.eq.b32 _p154,_r47,10;@_p154 bra _L102;mov.b32 _r2417,_r47;_L102:
+mov.b64 _d394,4;atom.relaxed.gpu.global.or.b64 _d393,[_d1653],_d394;mov.b32 _r2562,_r2417;_L8: setp.eq.b32 _p156,_r2562,0;@_p156 bra _L7;bra.uni _L6;_L7: or.pred _p157,_p981,_p984;
+or.pred _p158,_p157,_p2;@_p158 bra _L103;bra.uni _L5;_L103: ld.relaxed.gpu.global.u64 _d395,[_d1653];{ .reg .b32 tmp; mov.b64 {tmp,_r48},_d395; }add.s64 _d397,_d1653,384;
+ld.acquire.gpu.global.u64 _d396,[_d397];setp.lt.u64 _p159,_d396,4294967296;cvt.u32.u64 _r596,_d396;sub.s32 _r597,_r596,_r48;setp.gt.s32 _p160,_r597,-1;and.pred _p161,_p159,_p160;@_p161 bra _L5;
+mov.b32 _r2418,0;mov.b64 _d1660,100000;_L104: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d398,[_d1653];cvt.u32.u64 _r598,_d398;shr.u32 _r599,_r598,3;setp.ne.b32 _p162,_r599,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r600},_d398; }sub.s32 _r601,_r600,_r599;and.b32 _r602,_r601,31;setp.eq.b32 _p163,_r602,0;selp.b32 _r603,-31,0,_p163;selp.b32 _r604,_r603,0,_p162;
+add.s32 _r605,_r599,_r48;sub.s32 _r606,_r600,_r605;add.s32 _r607,_r606,_r604;setp.gt.s32 _p164,_r607,-1;mov.b32 _r2431,26;@_p164 bra _L105;ld.b64 _d35,[_d1653+136];ld.v2.b64 {_d36,_d37},[_d1653+144];
+ld.v4.b32 {_r49,_r50,_r51,_r608},[_d1653+160];mov.b64 _d400,2;atom.release.gpu.global.or.b64 _d399,[_d1653],_d400;and.b64 _d401,_d399,2;setp.ne.b64 _p165,_d401,0;@_p165 bra _L105;
+and.b64 _d402,_d399,1;setp.ne.b64 _p166,_d402,0;not.pred _p167,_p166;@_p167 bra _L106;mov.u64 _d1661,%%globaltimer;ld.relaxed.gpu.global.u64 _d403,[_d1653];and.b64 _d404,_d403,1;
+setp.ne.b64 _p168,_d404,0;not.pred _p169,_p168;@_p169 bra _L106;bra.uni _L107;_L106: mov.b64 _d416,3;atom.acquire.gpu.global.xor.b64 _d415,[_d1653],_d416;{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d415; }
+cvt.u32.u64 _r611,_d415;shr.u32 _r612,_r611,3;sub.s32 _r53,_r52,_r612;shr.u64 _d417,_d415,2;and.b64 _d418,_d417,1;setp.ne.b64 _p180,_d418,0;setp.eq.b32 _p181,_r612,0;or.pred _p182,_p180,_p181;
+mov.b32 _r2424,_r53;@_p182 bra _L108;bra.uni _L109;_L108: setp.eq.b32 _p213,_r2424,_r53;@_p213 bra _L110;and.b32 _r73,_r51,1;setp.eq.b32 _p214,_r73,0;@_p214 bra _L111;bra.uni _L112;_L111:
+fence.acq_rel.gpu;bra.uni _L113;_L114: setp.eq.b32 _p211,_r2421,0;@_p211 bra _L108;add.s32 _r2424,_r2421,_r2424;sub.s32 _r2422,_r2424,_r52;_L115: setp.lt.s32 _p212,_r2422,0;@_p212 bra _L109;
+bra.uni _L108;_L109: .pragma "nounroll";add.s32 _r55,_r49,-1;and.b32 _r613,_r2424,_r55;shr.u32 _r614,_r613,5;mul.wide.u32 _d435,_r614,8;add.s64 _d420,_d35,_d435;
+ld.relaxed.gpu.global.u64 _d419,[_d420];add.s32 _r615,_r2424,32;and.b32 _r616,_r615,_r55;shr.u32 _r617,_r616,5;mul.wide.u32 _d436,_r617,8;add.s64 _d422,_d35,_d436;
+ld.relaxed.gpu.global.u64 _d421,[_d422];add.s32 _r618,_r2424,64;and.b32 _r619,_r618,_r55;shr.u32 _r620,_r619,5;mul.wide.u32 _d437,_r620,8;add.s64 _d424,_d35,_d437;
+ld.relaxed.gpu.global.u64 _d423,[_d424];add.s32 _r621,_r2424,96;and.b32 _r622,_r621,_r55;shr.u32 _r623,_r622,5;mul.wide.u32 _d438,_r623,8;add.s64 _d426,_d35,_d438;
+ld.relaxed.gpu.global.u64 _d425,[_d426];add.s32 _r624,_r2424,128;and.b32 _r625,_r624,_r55;shr.u32 _r626,_r625,5;mul.wide.u32 _d439,_r626,8;add.s64 _d428,_d35,_d439;
+ld.relaxed.gpu.global.u64 _d427,[_d428];add.s32 _r627,_r2424,160;and.b32 _r628,_r627,_r55;shr.u32 _r629,_r628,5;mul.wide.u32 _d440,_r629,8;add.s64 _d430,_d35,_d440;
+ld.relaxed.gpu.global.u64 _d429,[_d430];add.s32 _r630,_r2424,192;and.b32 _r631,_r630,_r55;shr.u32 _r632,_r631,5;mul.wide.u32 _d441,_r632,8;add.s64 _d432,_d35,_d441;
+ld.relaxed.gpu.global.u64 _d431,[_d432];add.s32 _r633,_r2424,224;and.b32 _r634,_r633,_r55;shr.u32 _r635,_r634,5;mul.wide.u32 _d442,_r635,8;add.s64 _d434,_d35,_d442;
+ld.relaxed.gpu.global.u64 _d433,[_d434];cvt.u32.u64 _r636,_d419;max.u32 _r63,_r49,32;and.b32 _r637,_r2424,_r63;setp.ne.b32 _p183,_r637,0;selp.b32 _r638,-1,0,_p183;xor.b32 _r639,_r636,_r638;
+and.b32 _r640,_r2424,31;shr.u32 _r641,_r639,_r640;not.b32 _r64,_r641;setp.eq.b32 _p184,_r64,0;mov.b32 _r2420,32;@_p184 bra _L116;add.s32 _r642,_r64,-1;not.b32 _r643,_r64;and.b32 _r644,_r643,_r642;
+popc.b32 _r2420,_r644;_L116: and.b32 _r62,_r2424,-32;add.s32 _r2424,_r2420,_r2424;sub.s32 _r645,_r2424,_r62;add.s32 _r646,_r645,-32;setp.lt.s32 _p185,_r646,0;@_p185 bra _L117;cvt.u32.u64 _r647,_d421;
+and.b32 _r648,_r2424,_r63;setp.ne.b32 _p186,_r648,0;selp.b32 _r649,-1,0,_p186;xor.b32 _r650,_r647,_r649;and.b32 _r651,_r2424,31;shr.u32 _r652,_r650,_r651;not.b32 _r66,_r652;setp.eq.b32 _p187,_r66,0;
+mov.b32 _r2423,32;@_p187 bra _L118;add.s32 _r653,_r66,-1;not.b32 _r654,_r66;and.b32 _r655,_r654,_r653;popc.b32 _r2423,_r655;_L118: add.s32 _r2424,_r2423,_r2424;_L117: sub.s32 _r656,_r2424,_r62;
+add.s32 _r657,_r656,-64;setp.lt.s32 _p188,_r657,0;@_p188 bra _L119;cvt.u32.u64 _r56,_d423;and.b32 _r658,_r2424,_r63;setp.ne.b32 _p189,_r658,0;selp.b32 _r659,-1,0,_p189;xor.b32 _r660,_r56,_r659;
+and.b32 _r661,_r2424,31;shr.u32 _r662,_r660,_r661;not.b32 _r67,_r662;setp.eq.b32 _p190,_r67,0;mov.b32 _r2425,32;@_p190 bra _L120;add.s32 _r663,_r67,-1;not.b32 _r664,_r67;and.b32 _r665,_r664,_r663;
+popc.b32 _r2425,_r665;_L120: add.s32 _r2424,_r2425,_r2424;_L119: sub.s32 _r666,_r2424,_r62;add.s32 _r667,_r666,-96;setp.lt.s32 _p191,_r667,0;@_p191 bra _L121;cvt.u32.u64 _r57,_d425;
+and.b32 _r668,_r2424,_r63;setp.ne.b32 _p192,_r668,0;selp.b32 _r669,-1,0,_p192;xor.b32 _r670,_r57,_r669;and.b32 _r671,_r2424,31;shr.u32 _r672,_r670,_r671;not.b32 _r68,_r672;setp.eq.b32 _p193,_r68,0;
+mov.b32 _r2426,32;@_p193 bra _L122;add.s32 _r673,_r68,-1;not.b32 _r674,_r68;and.b32 _r675,_r674,_r673;popc.b32 _r2426,_r675;_L122: add.s32 _r2424,_r2426,_r2424;_L121: sub.s32 _r676,_r2424,_r62;
+add.s32 _r677,_r676,-128;setp.lt.s32 _p194,_r677,0;@_p194 bra _L123;cvt.u32.u64 _r58,_d427;and.b32 _r678,_r2424,_r63;setp.ne.b32 _p195,_r678,0;selp.b32 _r679,-1,0,_p195;xor.b32 _r680,_r58,_r679;
+and.b32 _r681,_r2424,31;shr.u32 _r682,_r680,_r681;not.b32 _r69,_r682;setp.eq.b32 _p196,_r69,0;mov.b32 _r2427,32;@_p196 bra _L124;add.s32 _r683,_r69,-1;not.b32 _r684,_r69;and.b32 _r685,_r684,_r683;
+popc.b32 _r2427,_r685;_L124: add.s32 _r2424,_r2427,_r2424;_L123: sub.s32 _r686,_r2424,_r62;add.s32 _r687,_r686,-160;setp.lt.s32 _p197,_r687,0;@_p197 bra _L125;cvt.u32.u64 _r59,_d429;
+and.b32 _r688,_r2424,_r63;setp.ne.b32 _p198,_r688,0;selp.b32 _r689,-1,0,_p198;xor.b32 _r690,_r59,_r689;and.b32 _r691,_r2424,31;shr.u32 _r692,_r690,_r691;not.b32 _r70,_r692;setp.eq.b32 _p199,_r70,0;
+mov.b32 _r2428,32;@_p199 bra _L126;add.s32 _r693,_r70,-1;not.b32 _r694,_r70;and.b32 _r695,_r694,_r693;popc.b32 _r2428,_r695;_L126: add.s32 _r2424,_r2428,_r2424;_L125: sub.s32 _r696,_r2424,_r62;
+add.s32 _r697,_r696,-192;setp.lt.s32 _p200,_r697,0;@_p200 bra _L127;cvt.u32.u64 _r60,_d431;and.b32 _r698,_r2424,_r63;setp.ne.b32 _p201,_r698,0;selp.b32 _r699,-1,0,_p201;xor.b32 _r700,_r60,_r699;
+and.b32 _r701,_r2424,31;shr.u32 _r702,_r700,_r701;not.b32 _r71,_r702;setp.eq.b32 _p202,_r71,0;mov.b32 _r2429,32;@_p202 bra _L128;add.s32 _r703,_r71,-1;not.b32 _r704,_r71;and.b32 _r705,_r704,_r703;
+popc.b32 _r2429,_r705;_L128: add.s32 _r2424,_r2429,_r2424;_L127: sub.s32 _r706,_r2424,_r62;add.s32 _r707,_r706,-224;setp.lt.s32 _p203,_r707,0;@_p203 bra _L129;cvt.u32.u64 _r61,_d433;
+and.b32 _r708,_r2424,_r63;setp.ne.b32 _p204,_r708,0;selp.b32 _r709,-1,0,_p204;xor.b32 _r710,_r61,_r709;and.b32 _r711,_r2424,31;shr.u32 _r712,_r710,_r711;not.b32 _r72,_r712;setp.eq.b32 _p205,_r72,0;
+mov.b32 _r2430,32;@_p205 bra _L130;add.s32 _r713,_r72,-1;not.b32 _r714,_r72;and.b32 _r715,_r714,_r713;popc.b32 _r2430,_r715;_L130: add.s32 _r2424,_r2430,_r2424;_L129: add.s32 _r716,_r62,256;
+setp.ne.b32 _p206,_r2424,_r716;sub.s32 _r2422,_r2424,_r52;setp.lt.s32 _p207,_r2422,0;and.pred _p208,_p206,_p207;@_p208 bra _L131;bra.uni _L115;_L131: and.b32 _r717,_r2424,31;or.b32 _r718,_r717,32;
+mov.b64 _d446,1;shl.b64 _d445,_d446,_r718;and.b32 _r719,_r2424,_r55;shr.u32 _r720,_r719,5;mul.wide.u32 _d447,_r720,8;add.s64 _d444,_d35,_d447;atom.relaxed.gpu.global.or.b64 _d443,[_d444],_d445;
+and.b32 _r721,_r2424,_r63;setp.ne.b32 _p209,_r721,0;cvt.u32.u64 _r722,_d443;selp.b32 _r723,-1,0,_p209;xor.b32 _r724,_r722,_r723;shr.u32 _r725,_r724,_r717;not.b32 _r65,_r725;setp.eq.b32 _p210,_r65,0;
+mov.b32 _r2421,32;@_p210 bra _L114;add.s32 _r726,_r65,-1;not.b32 _r727,_r65;and.b32 _r728,_r727,_r726;popc.b32 _r2421,_r728;bra.uni _L114;_L107: mov.b32 _r2419,0;bra.uni _L132;_L133:
+ld.relaxed.gpu.global.u64 _d410,[_d1653];and.b64 _d411,_d410,1;setp.ne.b64 _p173,_d411,0;not.pred _p174,_p173;@_p174 bra _L106;_L132: .pragma "nounroll";mov.u64 _d38,%%globaltimer;
+sub.s64 _d39,_d38,_d1661;ld.b64 _d405,[_d1653+192];ld.b64 _d406,[_d405];shr.u64 _d407,_d406,3;setp.le.u64 _p170,_d39,_d407;@_p170 bra _L134;add.s32 _r2419,_r2419,1;setp.eq.b32 _p171,_r2419,8;
+mov.b64 _d1661,_d38;@_p171 bra _L135;_L134: setp.gt.u64 _p172,_d39,32000;@_p172 bra _L136;bra.uni _L133;_L136: shr.u64 _d408,_d39,7;min.u64 _d409,_d408,4000;cvt.u32.u64 _r609,_d409;
+nanosleep.u32 _r609;bra.uni _L133;_L112: fence.acq_rel.sys;_L113: and.b32 _r730,_r2424,65535;prmt.b32 _r729,_r730,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r729;setp.eq.b64 _p215,_d37,0;
+@_p215 bra _L110;@_p214 bra _L137;bra.uni _L138;_L137: fence.acq_rel.gpu;bra.uni _L139;_L138: fence.acq_rel.sys;_L139: shr.u32 _r731,_r729,8;prmt.b32 _r732,_r50,0,0x123U;shr.u32 _r733,_r732,8;
+cvt.u64.u32 _d449,_r733;shl.b64 _d450,_d449,32;cvt.u64.u32 _d451,_r731;or.b64 _d448,_d450,_d451;st.mmio.relaxed.sys.global.u64 [_d37],_d448;_L110: sub.s32 _r735,_r2424,_r53;mul.wide.u32 _d454,_r735,8;
+not.b64 _d455,_d454;mov.u32 _r734,%%lanemask_lt; shr.u32 _r734,_r734,31;cvt.u64.u32 _d456,_r734;or.b64 _d453,_d456,_d455;atom.release.gpu.global.add.u64 _d452,[_d1653],_d453;_L105:
+mov.u64 _d457,%%globaltimer;ld.b64 _d42,[_d1653+192];add.s64 _d43,_d1653,216;mov.b64 _d1663,0;mov.b32 _r75,1;mov.b32 _r74,0;mov.pred _p990,0;bra.uni _L140;_L141: mov.u64 _d596,%%globaltimer;
+shr.u64 _d600,_d596,18;cvt.u32.u64 _r868,_d600;add.s64 _d597,_d598,44;st.relaxed.gpu.global.u32 [_d597],_r868;ld.relaxed.gpu.global.u32 _r869,[_d598];add.s32 _r870,_r869,1;ld.b64 _d601,[_d598+24];
+add.s64 _d599,_d601,384;st.relaxed.sys.global.u32 [_d599],_r870;st.release.gpu.global.u32 [_d598],_r870;and.b64 _d602,_d1667,-9223090561878065152;setp.eq.b64 _p310,_d602,-9223090561878065152;
+selp.b32 _r75,_r870,1,_p310;mov.b64 _d1663,0;mov.b32 _r74,0;_L140: .pragma "nounroll";setp.ne.b32 _p216,_r2431,26;mov.b32 _r2434,_r2431;@_p216 bra _L142;ld.acquire.gpu.global.u64 _d1666,[_d397];
+setp.gt.u64 _p217,_d1666,4294967295;cvt.u32.u64 _r736,_d1666;sub.s32 _r2432,_r736,_r48;setp.gt.s32 _p218,_r2432,-1;or.pred _p219,_p217,_p218;@_p219 bra _L143;ld.b32 _r737,[_d1653+168];
+and.b32 _r76,_r737,1;setp.eq.b32 _p220,_r76,0;@_p220 bra _L144;bra.uni _L145;_L144: ld.b64 _d44,[_d1653+176];add.s64 _d458,_d44,60;ld.acquire.sys.global.u32 _r741,[_d458];prmt.b32 _r77,_r741,0,0x123U;
+and.b32 _r742,_r77,240;setp.ne.b32 _p223,_r742,208;@_p223 bra _L146;add.s64 _d463,_d44,52;ld.relaxed.sys.global.u32 _r744,[_d463];ld.b64 _d45,[_d1653+264];setp.eq.b64 _p225,_d45,0;@_p225 bra _L147;
+ld.acquire.sys.global.u32 _r746,[_d45];setp.ne.b32 _p226,_r746,0;mov.b64 _d1664,34359738368;@_p226 bra _L148;_L147: shr.u32 _r745,_r744,24;cvt.u16.u32 _s2,_r745;add.s16 _s16,_s2,-18;
+setp.lt.u16 _p227,_s16,2;@_p227 bra _L149;mov.b64 _d1664,34359738368;setp.eq.b16 _p228,_s2,240;@_p228 bra _L148;setp.ne.b16 _p229,_s2,21;@_p229 bra _L150;bra.uni _L148;_L150:
+mov.b64 _d1664,30064771072;bra.uni _L148;_L145: ld.relaxed.gpu.global.u32 _r738,[_d1651];setp.eq.b32 _p221,_r738,0;@_p221 bra _L151;bra.uni _L152;_L151: mov.b32 _r740,1;
+atom.relaxed.gpu.global.or.b32 _r739,[_d1651],_r740;setp.eq.b32 _p222,_r739,0;@_p222 bra _L144;bra.uni _L152;_L146: add.s32 _r743,_r77,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r743; }
+cvt.u16.u64 _s14,_d1666;setp.eq.b16 _p224,_s13,_s14;@_p224 bra _L153;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d459,_s15;add.s64 _d460,_d1666,_d459;and.b64 _d462,_d460,4294967295;
+atom.release.gpu.global.cas.b64 _d461,[_d397],_d1666,_d462;bra.uni _L153;_L149: mov.b64 _d1664,38654705664;_L148: ld.relaxed.gpu.global.u64 _d1665,[_d397];_L154: .pragma "nounroll";
+setp.gt.u64 _p230,_d1665,4294967295;@_p230 bra _L153;or.b64 _d464,_d1665,_d1664;atom.release.gpu.global.cas.b64 _d46,[_d397],_d1665,_d464;setp.eq.b64 _p231,_d46,_d1665;mov.b64 _d1665,_d46;
+@_p231 bra _L153;bra.uni _L154;_L153: @_p220 bra _L152;mov.b32 _r747,0;st.relaxed.gpu.global.u32 [_d1651],_r747;_L152: ld.acquire.gpu.global.u64 _d1666,[_d397];cvt.u32.u64 _r748,_d1666;
+sub.s32 _r2432,_r748,_r48;_L143: setp.lt.u64 _p232,_d1666,4294967296;setp.lt.s32 _p233,_r2432,0;mov.b32 _r2434,26;and.pred _p234,_p232,_p233;@_p234 bra _L142;
+{ .reg .b32 tmp; mov.b64 {tmp,_r749},_d1666; }setp.gt.u64 _p235,_d1666,111669149695;selp.b32 _r78,24,_r749,_p235;mov.b32 _r2433,7;setp.eq.b32 _p236,_r78,10;@_p236 bra _L155;setp.eq.b32 _p237,_r78,6;
+@_p237 bra _L155;setp.ne.b32 _p238,_r78,0;@_p238 bra _L156;mov.b32 _r2433,26;bra.uni _L155;_L156: mov.b32 _r2433,_r78;_L155: setp.eq.b32 _p239,_r2433,26;selp.b32 _r2434,0,_r2433,_p239;_L142:
+setp.eq.b32 _p240,_r2434,26;@_p240 bra _L157;bra.uni _L158;_L157: mov.b64 _d1667,6;mov.pred _p241,-1;not.pred _p242,_p990;mov.pred _p990,_p241;@_p242 bra _L159;bra.uni _L160;_L159:
+mov.u64 _d465,%%globaltimer;sub.s64 _d47,_d465,_d457;setp.ge.u64 _p990,_d47,_d1660;min.u64 _d466,_d1660,3000;setp.gt.u64 _p243,_d466,_d47;@_p243 bra _L161;shr.u64 _d467,_d465,17;
+cvt.u32.u64 _r750,_d467;or.b32 _r754,_r750,1;add.s64 _d468,_d42,32;ld.relaxed.gpu.global.u32 _r753,[_d468];sub.s32 _r751,_r753,_r754;setp.lt.u32 _p244,_r751,3;@_p244 bra _L162;
+setp.ne.b32 _p245,_r753,0;@_p245 bra _L163;bra.uni _L164;_L163: atom.relaxed.gpu.global.cas.b32 _r752,[_d468],_r753,_r754;setp.eq.b32 _p246,_r752,_r753;@_p246 bra _L164;bra.uni _L162;_L164:
+ld.b64 _d48,[_d42+24];setp.eq.b64 _p247,_d48,0;mov.pred _p991,0;@_p247 bra _L165;ld.relaxed.sys.global.u32 _r755,[_d48];setp.ne.b32 _p991,_r755,0;_L165: setp.eq.b32 _p248,_r753,0;
+xor.pred _p249,_p248,_p991;not.pred _p250,_p249;@_p250 bra _L166;selp.b32 _r756,0,_r754,_p991;st.relaxed.gpu.global.u32 [_d468],_r756;_L166: mov.b64 _d1667,10;@_p991 bra _L160;_L162:
+setp.eq.b64 _p251,_d1663,0;@_p251 bra _L167;_L168: setp.eq.b64 _p255,_d1663,0;@_p255 bra _L169;add.s64 _d473,_d1663,8;ld.relaxed.gpu.global.u64 _d472,[_d473];add.s64 _d476,_d1663,16;
+ld.relaxed.gpu.global.u64 _d1668,[_d476];ld.b64 _d474,[_d1663+24];ld.acquire.sys.global.u64 _d477,[_d474];and.b64 _d475,_d472,281474976710656;setp.ne.b64 _p256,_d475,0;@_p256 bra _L170;
+setp.eq.b64 _p257,_d477,_d472;@_p257 bra _L169;bra.uni _L171;_L169: ld.b64 _d49,[_d43];setp.eq.b64 _p261,_d49,0;@_p261 bra _L161;shr.u64 _d495,_d47,18;cvt.u32.u64 _r79,_d495;
+setp.eq.b32 _p263,_r74,_r79;mov.pred _p262,0;mov.b64 _d1670,0;mov.pred _p993,_p262;@_p263 bra _L172;and.b32 _r776,_r75,1;setp.ne.b32 _p264,_r776,0;@_p264 bra _L173;or.b32 _r778,_r75,1;
+atom.acquire.gpu.global.cas.b32 _r777,[_d49],_r75,_r778;setp.ne.b32 _p265,_r777,_r75;@_p265 bra _L173;ld.b64 _d500,[_d49+24];add.s64 _d496,_d500,384;st.relaxed.sys.global.u32 [_d496],_r778;
+add.s64 _d498,_d49,8;ld.relaxed.gpu.global.u64 _d497,[_d498];add.s64 _d502,_d49,16;ld.relaxed.gpu.global.u64 _d1669,[_d502];ld.b64 _d499,[_d49+24];ld.acquire.sys.global.u64 _d503,[_d499];
+and.b64 _d501,_d497,281474976710656;setp.ne.b64 _p266,_d501,0;@_p266 bra _L174;setp.eq.b64 _p267,_d503,_d497;mov.pred _p992,0;mov.b64 _d1670,0;@_p267 bra _L175;st.relaxed.gpu.global.u64 [_d502],_d503;
+mov.b64 _d1669,_d503;_L174: cvt.u32.u64 _r779,_d1669;cvt.u32.u64 _r780,_d497;sub.s32 _r781,_r779,_r780;and.b32 _r782,_r781,65535;min.u32 _r783,_r782,512;shr.u32 _r784,_r779,16;shr.u64 _d504,_d497,16;
+cvt.u32.u64 _r785,_d504;sub.s32 _r786,_r784,_r785;and.b32 _r787,_r786,65535;min.u32 _r788,_r787,8;setp.lt.u32 _p268,_r782,513;setp.lt.u32 _p269,_r787,9;{ .reg .b32 tmp; mov.b64 {tmp,_r789},_d1669; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r790},_d497; }sub.s32 _r791,_r789,_r790;and.b32 _r792,_r791,65535;min.u32 _r793,_r792,512;cvt.u64.u32 _d505,_r793;shl.b64 _d506,_d505,32;selp.b64 _d507,_d506,0,_p269;
+selp.b64 _d508,_d507,0,_p268;cvt.u64.u32 _d509,_r783;add.s64 _d510,_d497,_d509;and.b64 _d511,_d510,65535;cvt.u64.u32 _d512,_r788;add.s64 _d513,_d504,_d512;shl.b64 _d514,_d513,16;
+and.b64 _d515,_d514,4294901760;or.b64 _d516,_d515,_d511;add.s64 _d517,_d508,_d497;and.b64 _d518,_d517,281470681743360;or.b64 _d519,_d516,_d518;setp.eq.b64 _p270,_d519,_d1669;
+or.b64 _d520,_d519,281474976710656;selp.b64 _d1670,_d519,_d520,_p270;mov.pred _p992,-1;_L175: mov.pred _p993,-1;mov.b32 _r74,_r79;@_p992 bra _L172;mov.u64 _d521,%%globaltimer;shr.u64 _d524,_d521,18;
+cvt.u32.u64 _r794,_d524;add.s64 _d522,_d49,44;st.relaxed.gpu.global.u32 [_d522],_r794;ld.relaxed.gpu.global.u32 _r795,[_d49];add.s32 _r796,_r795,1;ld.b64 _d525,[_d49+24];add.s64 _d523,_d525,384;
+st.relaxed.sys.global.u32 [_d523],_r796;st.release.gpu.global.u32 [_d49],_r796;_L173: ld.relaxed.gpu.global.u32 _r75,[_d49];mov.b32 _r74,_r79;mov.b64 _d1670,0;mov.pred _p993,_p262;_L172:
+not.pred _p271,_p993;@_p271 bra _L161;or.b64 _d1667,_d1670,-9223372036854775808;bra.uni _L160;_L158: cvt.u64.u32 _d1667,_r2434;_L160: setp.eq.b64 _p273,_d1663,0;@_p273 bra _L176;
+mov.u64 _d528,%%globaltimer;shr.u64 _d531,_d528,18;cvt.u32.u64 _r798,_d531;add.s64 _d529,_d1663,44;st.relaxed.gpu.global.u32 [_d529],_r798;ld.relaxed.gpu.global.u32 _r799,[_d1663];
+add.s32 _r800,_r799,1;ld.b64 _d532,[_d1663+24];add.s64 _d530,_d532,384;st.relaxed.sys.global.u32 [_d530],_r800;st.release.gpu.global.u32 [_d1663],_r800;_L176: setp.eq.b64 _p274,_d1667,0;
+mov.b32 _r2447,0;@_p274 bra _L177;setp.gt.u64 _p275,_d1667,4611686018427387903;cvt.u32.u64 _r2387,_d1667;@_p275 bra _L178;bra.uni _L179;_L178: and.b64 _d535,_d1667,4611686018427387904;
+setp.eq.b64 _p276,_d535,0;add.s64 _d536,_d42,16;selp.b64 _d537,_d43,_d536,_p276;ld.b64 _d598,[_d537];add.s64 _d534,_d598,8;ld.relaxed.gpu.global.u64 _d533,[_d534];shr.u32 _r801,_r2387,16;
+shr.u64 _d538,_d533,16;cvt.u32.u64 _r80,_d538;sub.s32 _r802,_r801,_r80;and.b32 _r81,_r802,65535;setp.eq.b32 _p277,_r81,0;@_p277 bra _L180;mov.b32 _r2435,0;bra.uni _L181;_L182: add.s32 _r2435,_r2435,1;
+setp.ne.b32 _p289,_r2435,_r81;@_p289 bra _L181;bra.uni _L180;_L181: .pragma "nounroll";ld.b32 _r811,[_d598+4];and.b32 _r812,_r80,65535;add.s32 _r813,_r2435,_r812;add.s32 _r814,_r811,2147483647;
+and.b32 _r815,_r814,_r813;add.s32 _r816,_r815,_r811;ld.b64 _d541,[_d598+32];mul.wide.u32 _d542,_r816,32;add.s64 _d539,_d541,_d542;ld.global.v4.u32 {_r803,_r804,_r805,_r806},[_d539];
+add.s64 _d540,_d539,16;ld.global.v4.u32 {_r807,_r808,_r809,_r810},[_d540];cvt.u64.u32 _d543,_r804;shl.b64 _d544,_d543,32;cvt.u64.u32 _d545,_r803;or.b64 _d51,_d544,_d545;cvt.u64.u32 _d546,_r806;
+shl.b64 _d547,_d546,32;cvt.u64.u32 _d548,_r805;or.b64 _d52,_d547,_d548;neg.s32 _r817,_r803;and.b32 _r818,_r817,15;min.u32 _r82,_r807,_r818;sub.s32 _r83,_r807,_r82;and.b32 _r2439,_r83,-16;
+or.b32 _r819,_r803,_r805;or.b32 _r84,_r819,_r807;and.b32 _r820,_r84,7;setp.ne.b32 _p278,_r820,0;@_p278 bra _L183;bra.uni _L184;_L183: and.b32 _r821,_r84,3;setp.eq.b32 _p279,_r821,0;
+setp.eq.b32 _p982,_r807,_r2439;@_p279 bra _L185;@_p982 bra _L186;sub.s32 _r86,_r807,_r2439;mov.b32 _r2437,0;_L187: .pragma "nounroll";setp.lt.u32 _p280,_r2437,_r82;selp.b32 _r823,0,_r2439,_p280;
+add.s32 _r824,_r823,_r2437;cvt.u64.u32 _d551,_r824;add.s64 _d550,_d51,_d551;add.s64 _d549,_d52,_d551;ld.global.u8 _r822,[_d549];st.global.u8 [_d550],_r822;add.s32 _r2437,_r2437,1;
+setp.eq.b32 _p281,_r86,_r2437;@_p281 bra _L186;bra.uni _L187;_L184: setp.eq.b32 _p284,_r807,_r2439;@_p284 bra _L186;sub.s32 _r85,_r807,_r2439;mov.b32 _r2436,0;_L188: .pragma "nounroll";
+setp.lt.u32 _p285,_r2436,_r82;selp.b32 _r828,0,_r2439,_p285;add.s32 _r829,_r828,_r2436;cvt.u64.u32 _d558,_r829;add.s64 _d557,_d51,_d558;add.s64 _d556,_d52,_d558;ld.global.u64 _d555,[_d556];
+st.global.u64 [_d557],_d555;add.s32 _r2436,_r2436,8;setp.lt.u32 _p286,_r2436,_r85;@_p286 bra _L188;bra.uni _L186;_L185: @_p982 bra _L186;sub.s32 _r87,_r807,_r2439;mov.b32 _r2438,0;_L189:
+.pragma "nounroll";setp.lt.u32 _p282,_r2438,_r82;selp.b32 _r826,0,_r2439,_p282;add.s32 _r827,_r826,_r2438;cvt.u64.u32 _d554,_r827;add.s64 _d553,_d51,_d554;add.s64 _d552,_d52,_d554;
+ld.global.u32 _r825,[_d552];st.global.u32 [_d553],_r825;add.s32 _r2438,_r2438,4;setp.lt.u32 _p283,_r2438,_r87;@_p283 bra _L189;_L186: setp.lt.s32 _p287,_r83,16;@_p287 bra _L182;cvt.u64.u32 _d559,_r82;
+add.s64 _d1672,_d52,_d559;add.s64 _d1671,_d51,_d559;_L190: .pragma "nounroll";ld.global.v4.u32 {_r830,_r831,_r832,_r833},[_d1672];add.s64 _d1672,_d1672,16;
+st.global.v4.u32 [_d1671],{_r830,_r831,_r832,_r833};add.s64 _d1671,_d1671,16;add.s32 _r2439,_r2439,-16;setp.gt.s32 _p288,_r2439,0;@_p288 bra _L190;bra.uni _L182;_L180:
+and.b64 _d50,_d1667,4611686018427387903;mov.b32 _r834,0;mov.b32 _r2440,_r834;bra.uni _L191;_L192: st.global.u64 [_d54],_d53;_L193: add.s32 _r2440,_r2440,1;setp.lt.u32 _p297,_r2440,_r89;
+@_p297 bra _L191;bra.uni _L194;_L191: .pragma "nounroll";cvt.u32.u64 _r88,_d533;sub.s32 _r835,_r2387,_r88;and.b32 _r89,_r835,65535;setp.ge.u32 _p290,_r2440,_r89;mov.b64 _d53,0;mov.b64 _d54,_d53;
+mov.b32 _r2441,_r834;@_p290 bra _L195;and.b32 _r843,_r88,65535;add.s32 _r844,_r2440,_r843;ld.b32 _r845,[_d598+4];add.s32 _r846,_r845,2147483647;and.b32 _r847,_r846,_r844;ld.b64 _d562,[_d598+32];
+mul.wide.u32 _d563,_r847,32;add.s64 _d560,_d562,_d563;ld.global.v4.u32 {_r836,_r837,_r838,_r839},[_d560];add.s64 _d561,_d560,16;ld.global.v4.u32 {_r2441,_r840,_r841,_r842},[_d561];
+cvt.u64.u32 _d564,_r837;shl.b64 _d565,_d564,32;cvt.u64.u32 _d566,_r836;or.b64 _d54,_d565,_d566;cvt.u64.u32 _d567,_r839;shl.b64 _d568,_d567,32;cvt.u64.u32 _d569,_r838;or.b64 _d53,_d568,_d569;_L195:
+setp.eq.b32 _p291,_r2441,4;@_p291 bra _L196;setp.ne.b32 _p292,_r2441,8;@_p292 bra _L197;and.b64 _d571,_d54,7;setp.ne.b64 _p294,_d571,0;@_p294 bra _L197;bra.uni _L192;_L196: and.b64 _d570,_d54,3;
+setp.eq.b64 _p293,_d570,0;@_p293 bra _L198;_L197: setp.eq.b32 _p295,_r2441,0;@_p295 bra _L193;cvt.u64.u32 _d1673,_r2441;_L199: .pragma "nounroll";cvt.u32.u64 _r849,_d53;st.global.u8 [_d54],_r849;
+add.s64 _d54,_d54,1;shr.u64 _d53,_d53,8;add.s64 _d1673,_d1673,-1;setp.ne.b64 _p296,_d1673,0;@_p296 bra _L199;bra.uni _L193;_L198: cvt.u32.u64 _r848,_d53;st.global.u32 [_d54],_r848;bra.uni _L193;_L194:
+{ .reg .b32 tmp; mov.b64 {tmp,_r850},_d1667; }{ .reg .b32 tmp; mov.b64 {tmp,_r851},_d533; }sub.s32 _r852,_r850,_r851;and.b32 _r2443,_r852,65535;setp.eq.b32 _p298,_r2443,0;@_p298 bra _L200;
+shr.u64 _d55,_d533,32;cvt.u32.u64 _r853,_d55;and.b32 _r2442,_r853,65535;bra.uni _L201;_L202: add.s32 _r2443,_r2443,-1;add.s32 _r2442,_r2442,1;setp.eq.b32 _p308,_r2443,0;@_p308 bra _L200;_L201:
+.pragma "nounroll";ld.b32 _r862,[_d598+4];shl.b32 _r863,_r862,1;add.s32 _r864,_r862,2147483647;and.b32 _r865,_r864,_r2442;add.s32 _r866,_r865,_r863;ld.b64 _d574,[_d598+32];mul.wide.u32 _d575,_r866,32;
+add.s64 _d572,_d574,_d575;ld.global.v4.u32 {_r854,_r855,_r856,_r857},[_d572];add.s64 _d573,_d572,16;ld.global.v4.u32 {_r858,_r859,_r860,_r861},[_d573];cvt.u64.u32 _d61,_r860;and.b64 _d585,_d61,4;
+setp.ne.b64 _p301,_d585,0;@_p301 bra _L203;fence.acq_rel.gpu;bra.uni _L204;_L203: fence.acq_rel.sys;_L204: cvt.u64.u32 _d576,_r855;shl.b64 _d56,_d576,32;cvt.u64.u32 _d57,_r854;cvt.u64.u32 _d577,_r857;
+shl.b64 _d578,_d577,32;cvt.u64.u32 _d579,_r856;or.b64 _d58,_d578,_d579;cvt.u64.u32 _d580,_r859;shl.b64 _d581,_d580,32;cvt.u64.u32 _d582,_r858;or.b64 _d59,_d581,_d582;cvt.u64.u32 _d583,_r861;
+shl.b64 _d60,_d583,32;and.b64 _d584,_d61,3;setp.eq.b64 _p299,_d584,1;selp.b16 _s17,1,2,_p299;setp.eq.b64 _p300,_d584,0;selp.b16 _s3,0,_s17,_p300;and.b64 _d586,_d57,4294967294;or.b64 _d62,_d56,_d586;
+and.b64 _d587,_d57,1;setp.ne.b64 _p302,_d587,0;@_p302 bra _L205;setp.eq.b16 _p305,_s3,0;@_p305 bra _L206;setp.eq.b16 _p306,_s3,1;@_p306 bra _L207;bra.uni _L208;_L207:
+atom.relaxed.sys.global.add.u64 _d1674,[_d62],_d58;bra.uni _L209;_L205: setp.eq.b16 _p303,_s3,2;@_p303 bra _L210;setp.eq.b16 _p304,_s3,1;@_p304 bra _L211;bra.uni _L212;_L211:
+atom.relaxed.gpu.global.add.u64 _d1674,[_d62],_d58;bra.uni _L209;_L206: st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1674,0;bra.uni _L209;_L210:
+atom.relaxed.gpu.global.cas.b64 _d1674,[_d62],_d59,_d58;bra.uni _L209;_L208: atom.relaxed.sys.global.cas.b64 _d1674,[_d62],_d59,_d58;bra.uni _L209;_L212: st.relaxed.sys.global.u64 [_d62],_d58;
+mov.b64 _d1674,0;_L209: and.b64 _d588,_d61,4294967288;or.b64 _d589,_d60,_d588;setp.eq.b64 _p307,_d589,0;@_p307 bra _L202;st.relaxed.sys.global.u64 [_d589],_d1674;bra.uni _L202;_L200:
+mov.u64 _d590,%%globaltimer;shr.u64 _d592,_d590,18;cvt.u32.u64 _r867,_d592;add.s64 _d591,_d598,40;st.relaxed.gpu.global.u32 [_d591],_r867;st.relaxed.gpu.global.u64 [_d534],_d50;
+and.b64 _d593,_d1667,281474976710656;setp.ne.b64 _p309,_d593,0;@_p309 bra _L141;fence.acq_rel.sys;ld.b64 _d595,[_d598+24];add.s64 _d594,_d595,256;st.relaxed.sys.global.u64 [_d594],_d50;bra.uni _L141;
+_L161: setp.gt.u64 _p272,_d47,32000;@_p272 bra _L213;bra.uni _L140;_L213: shr.u64 _d526,_d47,7;min.u64 _d527,_d526,4000;cvt.u32.u64 _r797,_d527;nanosleep.u32 _r797;bra.uni _L140;_L167:
+ld.b64 _d469,[_d42+16];setp.eq.b64 _p252,_d469,0;mov.b64 _d1663,0;@_p252 bra _L168;ld.relaxed.gpu.global.u32 _r759,[_d469];and.b32 _r757,_r759,1;setp.ne.b32 _p253,_r757,0;@_p253 bra _L168;
+or.b32 _r760,_r759,1;atom.acquire.gpu.global.cas.b32 _r758,[_d469],_r759,_r760;setp.ne.b32 _p254,_r758,_r759;@_p254 bra _L168;ld.b64 _d471,[_d469+24];add.s64 _d470,_d471,384;
+st.relaxed.sys.global.u32 [_d470],_r760;mov.b64 _d1663,_d469;bra.uni _L168;_L171: st.relaxed.gpu.global.u64 [_d476],_d477;mov.b64 _d1668,_d477;_L170: cvt.u32.u64 _r761,_d1668;cvt.u32.u64 _r762,_d472;
+sub.s32 _r763,_r761,_r762;and.b32 _r764,_r763,65535;min.u32 _r765,_r764,512;shr.u32 _r766,_r761,16;shr.u64 _d478,_d472,16;cvt.u32.u64 _r767,_d478;sub.s32 _r768,_r766,_r767;and.b32 _r769,_r768,65535;
+min.u32 _r770,_r769,8;setp.lt.u32 _p258,_r764,513;setp.lt.u32 _p259,_r769,9;{ .reg .b32 tmp; mov.b64 {tmp,_r771},_d1668; }{ .reg .b32 tmp; mov.b64 {tmp,_r772},_d472; }sub.s32 _r773,_r771,_r772;
+and.b32 _r774,_r773,65535;min.u32 _r775,_r774,512;cvt.u64.u32 _d479,_r775;shl.b64 _d480,_d479,32;selp.b64 _d481,_d480,0,_p259;selp.b64 _d482,_d481,0,_p258;cvt.u64.u32 _d483,_r765;
+add.s64 _d484,_d472,_d483;and.b64 _d485,_d484,65535;cvt.u64.u32 _d486,_r770;add.s64 _d487,_d478,_d486;shl.b64 _d488,_d487,16;and.b64 _d489,_d488,4294901760;or.b64 _d490,_d489,_d485;
+add.s64 _d491,_d482,_d472;and.b64 _d492,_d491,281470681743360;or.b64 _d493,_d490,_d492;setp.eq.b64 _p260,_d493,_d1668;selp.b64 _d494,4611686018427387904,4611967493404098560,_p260;
+or.b64 _d1667,_d494,_d493;bra.uni _L176;_L179: setp.gt.u64 _p311,_d1667,25;selp.b32 _r2447,24,_r2387,_p311;_L177: mov.u64 _d603,%%globaltimer;sub.s64 _d605,_d603,_d457;setp.lt.u64 _p312,_d605,50000;
+@_p312 bra _L214;atom.relaxed.gpu.global.add.u64 _d604,[_d1650],_d605;_L214: setp.eq.b32 _p313,_r2447,0;mov.b32 _r2448,0;@_p313 bra _L215;ld.b64 _d606,[_d1653+184];setp.eq.b64 _p314,_d606,0;
+mov.b32 _r2445,0;mov.b32 _r2444,_r2445;@_p314 bra _L216;ld.relaxed.sys.global.u32 _r2444,[_d606];_L216: ld.b64 _d607,[_d1653+192];ld.b64 _d608,[_d607+8];setp.eq.b64 _p315,_d608,0;@_p315 bra _L217;
+ld.relaxed.sys.global.u32 _r871,[_d608];shl.b32 _r872,_r871,4;and.b32 _r2445,_r872,65520;_L217: ld.acquire.gpu.global.u64 _d609,[_d397];cvt.u32.u64 _r873,_d609;add.s32 _r874,_r2444,_r873;
+shl.b32 _r875,_r874,17;or.b32 _r876,_r875,_r2445;or.b32 _r2446,_r876,65536;xor.b32 _r877,_r2446,_r2418;setp.gt.u32 _p316,_r877,65535;@_p316 bra _L218;setp.gt.u32 _p317,_r877,15;
+or.pred _p318,_p315,_p317;and.b32 _r878,_r2418,15;selp.b32 _r879,1,0,_p318;add.s32 _r880,_r878,_r879;or.b32 _r2446,_r880,_r2446;_L218: shr.u32 _r881,_r2446,3;and.b32 _r882,_r881,1;
+setp.ne.b32 _p319,_r882,0;setp.ne.b32 _p320,_r2447,6;or.pred _p321,_p320,_p319;ld.b64 _d63,[_d1653+192];@_p321 bra _L219;ld.b64 _d610,[_d63];shr.u64 _d1660,_d610,3;mov.b32 _r2418,_r2446;bra.uni _L104;
+_L135: ld.relaxed.gpu.global.u64 _d1662,[_d397];_L220: .pragma "nounroll";shr.u64 _d40,_d1662,32;setp.ne.b64 _p175,_d40,0;@_p175 bra _L221;or.b64 _d412,_d1662,25769803776;
+atom.release.gpu.global.cas.b64 _d41,[_d397],_d1662,_d412;setp.eq.b64 _p179,_d41,_d1662;mov.b32 _r2431,6;mov.b64 _d1662,_d41;@_p179 bra _L222;bra.uni _L220;_L221: cvt.u32.u64 _r610,_d40;
+setp.gt.u64 _p176,_d1662,111669149695;selp.b32 _r54,24,_r610,_p176;mov.b32 _r2431,7;setp.eq.b32 _p177,_r54,6;@_p177 bra _L222;setp.eq.b32 _p178,_r54,10;@_p178 bra _L222;mov.b32 _r2431,_r54;_L222:
+mov.b64 _d414,4;atom.relaxed.gpu.global.or.b64 _d413,[_d1653],_d414;bra.uni _L105;_L219: ld.b64 _d611,[_d63+96];setp.eq.b64 _p322,_d611,0;@_p322 bra _L223;add.s64 _d612,_d63,104;mov.b32 _r884,1;
+atom.relaxed.gpu.global.add.u32 _r883,[_d612],_r884;add.s32 _r90,_r883,1;and.b32 _r91,_r90,15;shl.b32 _r886,_r884,_r91;add.s64 _d626,_d63,108;atom.acquire.gpu.global.or.b32 _r885,[_d626],_r886;
+and.b32 _r887,_r886,_r885;setp.ne.b32 _p323,_r887,0;@_p323 bra _L223;ld.b64 _d627,[_d63+96];mul.wide.u32 _d628,_r91,64;add.s64 _d613,_d627,_d628;mov.b64 _d614,0;
+st.relaxed.sys.global.u64 [_d613],_d614;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d615,[_d1653];shr.u64 _d620,_d615,32;ld.acquire.gpu.global.u64 _d616,[_d397];and.b64 _d618,_d616,4294967295;
+add.s64 _d617,_d613,40;st.relaxed.sys.global.u64 [_d617],_d618;add.s64 _d619,_d613,32;st.relaxed.sys.global.u64 [_d619],_d620;add.s64 _d621,_d613,24;st.relaxed.sys.global.u64 [_d621],_d614;
+add.s64 _d622,_d613,16;st.relaxed.sys.global.u64 [_d622],_d1653;shl.b32 _r895,_r2447,16;or.b32 _r896,_r895,774;mov.u32 _r888,%%ctaid.x;mov.u32 _r889,%%ctaid.y;mov.u32 _r890,%%ctaid.z;
+mov.u32 _r891,%%nctaid.y;mad.lo.s32 _r897,_r891,_r890,_r889;mov.u32 _r892,%%nctaid.x;mad.lo.s32 _r898,_r897,_r892,_r888;cvt.u64.u32 _d629,_r898;shl.b64 _d630,_d629,32;cvt.u64.u32 _d631,_r896;
+or.b64 _d624,_d630,_d631;add.s64 _d623,_d613,8;st.relaxed.sys.global.u64 [_d623],_d624;cvt.u64.u32 _d625,_r90;st.release.sys.global.u64 [_d613],_d625;not.b32 _r894,_r886;
+atom.release.gpu.global.and.b32 _r893,[_d626],_r894;_L223: ld.relaxed.gpu.global.u64 _d1675,[_d397];_L224: .pragma "nounroll";shr.u64 _d64,_d1675,32;setp.ne.b64 _p324,_d64,0;@_p324 bra _L225;
+cvt.u64.u32 _d633,_r2447;shl.b64 _d634,_d633,32;or.b64 _d632,_d1675,_d634;atom.release.gpu.global.cas.b64 _d65,[_d397],_d1675,_d632;setp.eq.b64 _p328,_d65,_d1675;mov.b64 _d1675,_d65;@_p328 bra _L226;
+bra.uni _L224;_L225: cvt.u32.u64 _r899,_d64;setp.gt.u64 _p325,_d1675,111669149695;selp.b32 _r92,24,_r899,_p325;mov.b32 _r2447,7;setp.eq.b32 _p326,_r92,6;@_p326 bra _L226;setp.eq.b32 _p327,_r92,10;
+@_p327 bra _L226;mov.b32 _r2447,_r92;_L226: mov.b64 _d636,4;atom.relaxed.gpu.global.or.b64 _d635,[_d1653],_d636;mov.b32 _r2448,_r2447;_L215: setp.ne.b32 _p329,_r2448,0;selp.b32 _r2562,_r2448,26,_p329;
+or.pred _p330,_p1,_p329;mov.pred _p986,-1;not.pred _p331,_p330;mov.b64 _d1653,_d1652;@_p331 bra _L4;_L6: setp.ne.b32 _p1011,_r2562,26;or.pred _p332,_p985,_p1011;@_p332 bra _L227;@_p981 bra _L228;
+@_p984 bra _L229;bra.uni _L230;_L229: ld.b64 _d637,[_d1652+200];setp.eq.b64 _p333,_d637,0;selp.b64 _d1652,_d1652,_d637,_p333;_L230: mov.b64 _d1676,100000;mov.b32 _r900,0;mov.b32 _r2450,_r900;
+mov.b32 _r2449,_r900;_L231: .pragma "nounroll";mov.u64 _d638,%%globaltimer;ld.b64 _d67,[_d1652+192];add.s64 _d68,_d1652,216;mov.b64 _d1677,0;mov.pred _p994,0;mov.b32 _r94,1;mov.b32 _r93,_r900;
+bra.uni _L232;_L233: mov.u64 _d773,%%globaltimer;shr.u64 _d777,_d773,18;cvt.u32.u64 _r1026,_d777;add.s64 _d774,_d775,44;st.relaxed.gpu.global.u32 [_d774],_r1026;
+ld.relaxed.gpu.global.u32 _r1027,[_d775];add.s32 _r1028,_r1027,1;ld.b64 _d778,[_d775+24];add.s64 _d776,_d778,384;st.relaxed.sys.global.u32 [_d776],_r1028;st.release.gpu.global.u32 [_d775],_r1028;
+and.b64 _d779,_d1678,-9223090561878065152;setp.eq.b64 _p411,_d779,-9223090561878065152;selp.b32 _r94,_r1028,1,_p411;mov.b64 _d1677,0;mov.b32 _r93,0;mov.b32 _r2450,_r2466;_L232: .pragma "nounroll";
+add.s64 _d640,_d1652,384;ld.relaxed.gpu.global.u64 _d639,[_d640];{ .reg .b32 tmp; mov.b64 {tmp,_r901},_d639; }setp.gt.u64 _p334,_d639,111669149695;selp.b32 _r95,24,_r901,_p334;
+setp.eq.b32 _p335,_r95,0;@_p335 bra _L234;mov.b32 _r2451,7;setp.eq.b32 _p336,_r95,10;@_p336 bra _L235;setp.ne.b32 _p337,_r95,6;@_p337 bra _L236;bra.uni _L235;_L236: mov.b32 _r2451,_r95;bra.uni _L235;
+_L234: mov.b32 _r2451,26;_L235: setp.eq.b32 _p338,_r2451,26;mov.b32 _r2466,_r2450;@_p338 bra _L237;bra.uni _L238;_L237: add.s64 _d641,_d1652,540;ld.relaxed.gpu.global.u32 _r2452,[_d641];_L239:
+.pragma "nounroll";setp.eq.b32 _p339,_r2452,-1;mov.b32 _r2451,26;mov.b32 _r2466,_r2450;@_p339 bra _L238;not.b32 _r903,_r2452;add.s32 _r904,_r903,-1;and.b32 _r905,_r2452,_r904;popc.b32 _r2466,_r905;
+mov.b32 _r906,1;shl.b32 _r902,_r906,_r2466;atom.acquire.gpu.global.or.b32 _r2452,[_d641],_r902;and.b32 _r907,_r2452,_r902;setp.ne.b32 _p340,_r907,0;mov.b32 _r2451,0;@_p340 bra _L239;_L238:
+setp.eq.b32 _p341,_r2451,26;@_p341 bra _L240;bra.uni _L241;_L240: mov.b64 _d1678,6;mov.pred _p342,-1;not.pred _p343,_p994;mov.pred _p994,_p342;@_p343 bra _L242;bra.uni _L243;_L242:
+mov.u64 _d642,%%globaltimer;sub.s64 _d69,_d642,_d638;setp.ge.u64 _p994,_d69,_d1676;min.u64 _d643,_d1676,3000;setp.gt.u64 _p344,_d643,_d69;@_p344 bra _L244;shr.u64 _d644,_d642,17;
+cvt.u32.u64 _r908,_d644;or.b32 _r912,_r908,1;add.s64 _d645,_d67,32;ld.relaxed.gpu.global.u32 _r911,[_d645];sub.s32 _r909,_r911,_r912;setp.lt.u32 _p345,_r909,3;@_p345 bra _L245;
+setp.ne.b32 _p346,_r911,0;@_p346 bra _L246;bra.uni _L247;_L246: atom.relaxed.gpu.global.cas.b32 _r910,[_d645],_r911,_r912;setp.eq.b32 _p347,_r910,_r911;@_p347 bra _L247;bra.uni _L245;_L247:
+ld.b64 _d70,[_d67+24];setp.eq.b64 _p348,_d70,0;mov.pred _p995,0;@_p348 bra _L248;ld.relaxed.sys.global.u32 _r913,[_d70];setp.ne.b32 _p995,_r913,0;_L248: setp.eq.b32 _p349,_r911,0;
+xor.pred _p350,_p349,_p995;not.pred _p351,_p350;@_p351 bra _L249;selp.b32 _r914,0,_r912,_p995;st.relaxed.gpu.global.u32 [_d645],_r914;_L249: mov.b64 _d1678,10;@_p995 bra _L243;_L245:
+setp.eq.b64 _p352,_d1677,0;@_p352 bra _L250;_L251: setp.eq.b64 _p356,_d1677,0;@_p356 bra _L252;add.s64 _d650,_d1677,8;ld.relaxed.gpu.global.u64 _d649,[_d650];add.s64 _d653,_d1677,16;
+ld.relaxed.gpu.global.u64 _d1679,[_d653];ld.b64 _d651,[_d1677+24];ld.acquire.sys.global.u64 _d654,[_d651];and.b64 _d652,_d649,281474976710656;setp.ne.b64 _p357,_d652,0;@_p357 bra _L253;
+setp.eq.b64 _p358,_d654,_d649;@_p358 bra _L252;bra.uni _L254;_L252: ld.b64 _d71,[_d68];setp.eq.b64 _p362,_d71,0;@_p362 bra _L244;shr.u64 _d672,_d69,18;cvt.u32.u64 _r96,_d672;
+setp.eq.b32 _p364,_r93,_r96;mov.pred _p363,0;mov.b64 _d1681,0;mov.pred _p997,_p363;@_p364 bra _L255;and.b32 _r934,_r94,1;setp.ne.b32 _p365,_r934,0;@_p365 bra _L256;or.b32 _r936,_r94,1;
+atom.acquire.gpu.global.cas.b32 _r935,[_d71],_r94,_r936;setp.ne.b32 _p366,_r935,_r94;@_p366 bra _L256;ld.b64 _d677,[_d71+24];add.s64 _d673,_d677,384;st.relaxed.sys.global.u32 [_d673],_r936;
+add.s64 _d675,_d71,8;ld.relaxed.gpu.global.u64 _d674,[_d675];add.s64 _d679,_d71,16;ld.relaxed.gpu.global.u64 _d1680,[_d679];ld.b64 _d676,[_d71+24];ld.acquire.sys.global.u64 _d680,[_d676];
+and.b64 _d678,_d674,281474976710656;setp.ne.b64 _p367,_d678,0;@_p367 bra _L257;setp.eq.b64 _p368,_d680,_d674;mov.pred _p996,0;mov.b64 _d1681,0;@_p368 bra _L258;st.relaxed.gpu.global.u64 [_d679],_d680;
+mov.b64 _d1680,_d680;_L257: cvt.u32.u64 _r937,_d1680;cvt.u32.u64 _r938,_d674;sub.s32 _r939,_r937,_r938;and.b32 _r940,_r939,65535;min.u32 _r941,_r940,512;shr.u32 _r942,_r937,16;shr.u64 _d681,_d674,16;
+cvt.u32.u64 _r943,_d681;sub.s32 _r944,_r942,_r943;and.b32 _r945,_r944,65535;min.u32 _r946,_r945,8;setp.lt.u32 _p369,_r940,513;setp.lt.u32 _p370,_r945,9;{ .reg .b32 tmp; mov.b64 {tmp,_r947},_d1680; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r948},_d674; }sub.s32 _r949,_r947,_r948;and.b32 _r950,_r949,65535;min.u32 _r951,_r950,512;cvt.u64.u32 _d682,_r951;shl.b64 _d683,_d682,32;selp.b64 _d684,_d683,0,_p370;
+selp.b64 _d685,_d684,0,_p369;cvt.u64.u32 _d686,_r941;add.s64 _d687,_d674,_d686;and.b64 _d688,_d687,65535;cvt.u64.u32 _d689,_r946;add.s64 _d690,_d681,_d689;shl.b64 _d691,_d690,16;
+and.b64 _d692,_d691,4294901760;or.b64 _d693,_d692,_d688;add.s64 _d694,_d685,_d674;and.b64 _d695,_d694,281470681743360;or.b64 _d696,_d693,_d695;setp.eq.b64 _p371,_d696,_d1680;
+or.b64 _d697,_d696,281474976710656;selp.b64 _d1681,_d696,_d697,_p371;mov.pred _p996,-1;_L258: mov.pred _p997,-1;mov.b32 _r93,_r96;@_p996 bra _L255;mov.u64 _d698,%%globaltimer;shr.u64 _d701,_d698,18;
+cvt.u32.u64 _r952,_d701;add.s64 _d699,_d71,44;st.relaxed.gpu.global.u32 [_d699],_r952;ld.relaxed.gpu.global.u32 _r953,[_d71];add.s32 _r954,_r953,1;ld.b64 _d702,[_d71+24];add.s64 _d700,_d702,384;
+st.relaxed.sys.global.u32 [_d700],_r954;st.release.gpu.global.u32 [_d71],_r954;_L256: ld.relaxed.gpu.global.u32 _r94,[_d71];mov.b32 _r93,_r96;mov.b64 _d1681,0;mov.pred _p997,_p363;_L255:
+not.pred _p372,_p997;@_p372 bra _L244;or.b64 _d1678,_d1681,-9223372036854775808;bra.uni _L243;_L241: cvt.u64.u32 _d1678,_r2451;_L243: setp.eq.b64 _p374,_d1677,0;@_p374 bra _L259;
+mov.u64 _d705,%%globaltimer;shr.u64 _d708,_d705,18;cvt.u32.u64 _r956,_d708;add.s64 _d706,_d1677,44;st.relaxed.gpu.global.u32 [_d706],_r956;ld.relaxed.gpu.global.u32 _r957,[_d1677];
+add.s32 _r958,_r957,1;ld.b64 _d709,[_d1677+24];add.s64 _d707,_d709,384;st.relaxed.sys.global.u32 [_d707],_r958;st.release.gpu.global.u32 [_d1677],_r958;_L259: setp.eq.b64 _p375,_d1678,0;
+mov.b32 _r2462,0;@_p375 bra _L260;setp.gt.u64 _p376,_d1678,4611686018427387903;cvt.u32.u64 _r2462,_d1678;@_p376 bra _L261;bra.uni _L260;_L261: and.b64 _d712,_d1678,4611686018427387904;
+setp.eq.b64 _p377,_d712,0;add.s64 _d713,_d67,16;selp.b64 _d714,_d68,_d713,_p377;ld.b64 _d775,[_d714];add.s64 _d711,_d775,8;ld.relaxed.gpu.global.u64 _d710,[_d711];shr.u32 _r959,_r2462,16;
+shr.u64 _d715,_d710,16;cvt.u32.u64 _r97,_d715;sub.s32 _r960,_r959,_r97;and.b32 _r98,_r960,65535;setp.eq.b32 _p378,_r98,0;@_p378 bra _L262;mov.b32 _r2453,0;bra.uni _L263;_L264: add.s32 _r2453,_r2453,1;
+setp.ne.b32 _p392,_r2453,_r98;@_p392 bra _L263;bra.uni _L262;_L263: .pragma "nounroll";ld.b32 _r969,[_d775+4];and.b32 _r970,_r97,65535;add.s32 _r971,_r2453,_r970;add.s32 _r972,_r969,2147483647;
+and.b32 _r973,_r972,_r971;add.s32 _r974,_r973,_r969;ld.b64 _d718,[_d775+32];mul.wide.u32 _d719,_r974,32;add.s64 _d716,_d718,_d719;ld.global.v4.u32 {_r961,_r962,_r963,_r964},[_d716];
+add.s64 _d717,_d716,16;ld.global.v4.u32 {_r965,_r966,_r967,_r968},[_d717];cvt.u64.u32 _d720,_r962;shl.b64 _d721,_d720,32;cvt.u64.u32 _d722,_r961;or.b64 _d73,_d721,_d722;cvt.u64.u32 _d723,_r964;
+shl.b64 _d724,_d723,32;cvt.u64.u32 _d725,_r963;or.b64 _d74,_d724,_d725;neg.s32 _r975,_r961;and.b32 _r976,_r975,15;min.u32 _r99,_r965,_r976;sub.s32 _r100,_r965,_r99;and.b32 _r2457,_r100,-16;
+or.b32 _r977,_r961,_r963;or.b32 _r101,_r977,_r965;and.b32 _r978,_r101,7;setp.ne.b32 _p379,_r978,0;@_p379 bra _L265;bra.uni _L266;_L265: and.b32 _r979,_r101,3;setp.eq.b32 _p380,_r979,0;
+@_p380 bra _L267;setp.eq.b32 _p381,_r965,_r2457;@_p381 bra _L268;sub.s32 _r103,_r965,_r2457;mov.b32 _r2455,0;_L269: .pragma "nounroll";setp.lt.u32 _p382,_r2455,_r99;selp.b32 _r981,0,_r2457,_p382;
+add.s32 _r982,_r981,_r2455;cvt.u64.u32 _d728,_r982;add.s64 _d727,_d73,_d728;add.s64 _d726,_d74,_d728;ld.global.u8 _r980,[_d726];st.global.u8 [_d727],_r980;add.s32 _r2455,_r2455,1;
+setp.eq.b32 _p383,_r103,_r2455;@_p383 bra _L268;bra.uni _L269;_L266: setp.eq.b32 _p387,_r965,_r2457;@_p387 bra _L268;sub.s32 _r102,_r965,_r2457;mov.b32 _r2454,0;_L270: .pragma "nounroll";
+setp.lt.u32 _p388,_r2454,_r99;selp.b32 _r986,0,_r2457,_p388;add.s32 _r987,_r986,_r2454;cvt.u64.u32 _d735,_r987;add.s64 _d734,_d73,_d735;add.s64 _d733,_d74,_d735;ld.global.u64 _d732,[_d733];
+st.global.u64 [_d734],_d732;add.s32 _r2454,_r2454,8;setp.lt.u32 _p389,_r2454,_r102;@_p389 bra _L270;bra.uni _L268;_L267: setp.eq.b32 _p384,_r965,_r2457;@_p384 bra _L268;sub.s32 _r104,_r965,_r2457;
+mov.b32 _r2456,0;_L271: .pragma "nounroll";setp.lt.u32 _p385,_r2456,_r99;selp.b32 _r984,0,_r2457,_p385;add.s32 _r985,_r984,_r2456;cvt.u64.u32 _d731,_r985;add.s64 _d730,_d73,_d731;
+add.s64 _d729,_d74,_d731;ld.global.u32 _r983,[_d729];st.global.u32 [_d730],_r983;add.s32 _r2456,_r2456,4;setp.lt.u32 _p386,_r2456,_r104;@_p386 bra _L271;_L268: setp.lt.s32 _p390,_r100,16;
+@_p390 bra _L264;cvt.u64.u32 _d736,_r99;add.s64 _d1683,_d74,_d736;add.s64 _d1682,_d73,_d736;_L272: .pragma "nounroll";ld.global.v4.u32 {_r988,_r989,_r990,_r991},[_d1683];add.s64 _d1683,_d1683,16;
+st.global.v4.u32 [_d1682],{_r988,_r989,_r990,_r991};add.s64 _d1682,_d1682,16;add.s32 _r2457,_r2457,-16;setp.gt.s32 _p391,_r2457,0;@_p391 bra _L272;bra.uni _L264;_L262:
+and.b64 _d72,_d1678,4611686018427387903;mov.b32 _r992,0;mov.b32 _r2458,_r992;bra.uni _L273;_L274: st.global.u64 [_d76],_d75;_L275: add.s32 _r2458,_r2458,1;setp.lt.u32 _p400,_r2458,_r106;
+@_p400 bra _L273;bra.uni _L276;_L273: .pragma "nounroll";cvt.u32.u64 _r105,_d710;sub.s32 _r993,_r2462,_r105;and.b32 _r106,_r993,65535;setp.ge.u32 _p393,_r2458,_r106;mov.b64 _d75,0;mov.b64 _d76,_d75;
+mov.b32 _r2459,_r992;@_p393 bra _L277;and.b32 _r1001,_r105,65535;add.s32 _r1002,_r2458,_r1001;ld.b32 _r1003,[_d775+4];add.s32 _r1004,_r1003,2147483647;and.b32 _r1005,_r1004,_r1002;
+ld.b64 _d739,[_d775+32];mul.wide.u32 _d740,_r1005,32;add.s64 _d737,_d739,_d740;ld.global.v4.u32 {_r994,_r995,_r996,_r997},[_d737];add.s64 _d738,_d737,16;
+ld.global.v4.u32 {_r2459,_r998,_r999,_r1000},[_d738];cvt.u64.u32 _d741,_r995;shl.b64 _d742,_d741,32;cvt.u64.u32 _d743,_r994;or.b64 _d76,_d742,_d743;cvt.u64.u32 _d744,_r997;shl.b64 _d745,_d744,32;
+cvt.u64.u32 _d746,_r996;or.b64 _d75,_d745,_d746;_L277: setp.eq.b32 _p394,_r2459,4;@_p394 bra _L278;setp.ne.b32 _p395,_r2459,8;@_p395 bra _L279;and.b64 _d748,_d76,7;setp.ne.b64 _p397,_d748,0;
+@_p397 bra _L279;bra.uni _L274;_L278: and.b64 _d747,_d76,3;setp.eq.b64 _p396,_d747,0;@_p396 bra _L280;_L279: setp.eq.b32 _p398,_r2459,0;@_p398 bra _L275;cvt.u64.u32 _d1684,_r2459;_L281:
+.pragma "nounroll";cvt.u32.u64 _r1007,_d75;st.global.u8 [_d76],_r1007;add.s64 _d76,_d76,1;shr.u64 _d75,_d75,8;add.s64 _d1684,_d1684,-1;setp.ne.b64 _p399,_d1684,0;@_p399 bra _L281;bra.uni _L275;_L280:
+cvt.u32.u64 _r1006,_d75;st.global.u32 [_d76],_r1006;bra.uni _L275;_L276: { .reg .b32 tmp; mov.b64 {tmp,_r1008},_d1678; }{ .reg .b32 tmp; mov.b64 {tmp,_r1009},_d710; }sub.s32 _r1010,_r1008,_r1009;
+and.b32 _r2461,_r1010,65535;setp.eq.b32 _p401,_r2461,0;@_p401 bra _L282;shr.u64 _d77,_d710,32;cvt.u32.u64 _r1011,_d77;and.b32 _r2460,_r1011,65535;bra.uni _L283;_L284: add.s32 _r2461,_r2461,-1;
+add.s32 _r2460,_r2460,1;setp.eq.b32 _p409,_r2461,0;@_p409 bra _L282;_L283: .pragma "nounroll";ld.b32 _r1020,[_d775+4];shl.b32 _r1021,_r1020,1;add.s32 _r1022,_r1020,2147483647;
+and.b32 _r1023,_r1022,_r2460;add.s32 _r1024,_r1023,_r1021;ld.b64 _d751,[_d775+32];mul.wide.u32 _d752,_r1024,32;add.s64 _d749,_d751,_d752;ld.global.v4.u32 {_r1012,_r1013,_r1014,_r1015},[_d749];
+add.s64 _d750,_d749,16;ld.global.v4.u32 {_r1016,_r1017,_r1018,_r1019},[_d750];cvt.u64.u32 _d83,_r1018;and.b64 _d762,_d83,4;setp.ne.b64 _p404,_d762,0;@_p404 bra _L285;fence.acq_rel.gpu;bra.uni _L286;
+_L285: fence.acq_rel.sys;_L286: cvt.u64.u32 _d753,_r1013;shl.b64 _d78,_d753,32;cvt.u64.u32 _d79,_r1012;cvt.u64.u32 _d754,_r1015;shl.b64 _d755,_d754,32;cvt.u64.u32 _d756,_r1014;or.b64 _d80,_d755,_d756;
+cvt.u64.u32 _d757,_r1017;shl.b64 _d758,_d757,32;cvt.u64.u32 _d759,_r1016;or.b64 _d81,_d758,_d759;cvt.u64.u32 _d760,_r1019;shl.b64 _d82,_d760,32;and.b64 _d761,_d83,3;setp.eq.b64 _p402,_d761,1;
+selp.b16 _s18,1,2,_p402;setp.eq.b64 _p403,_d761,0;selp.b16 _s4,0,_s18,_p403;and.b64 _d763,_d79,4294967294;or.b64 _d84,_d78,_d763;and.b64 _d764,_d79,1;setp.ne.b64 _p405,_d764,0;setp.eq.b16 _p971,_s4,2;
+@_p405 bra _L287;@_p971 bra _L288;setp.eq.b16 _p407,_s4,1;@_p407 bra _L289;bra.uni _L290;_L289: atom.relaxed.sys.global.add.u64 _d1685,[_d84],_d80;bra.uni _L291;_L287: @_p971 bra _L292;
+setp.eq.b16 _p406,_s4,1;@_p406 bra _L293;bra.uni _L294;_L293: atom.relaxed.gpu.global.add.u64 _d1685,[_d84],_d80;bra.uni _L291;_L288: atom.relaxed.sys.global.cas.b64 _d1685,[_d84],_d81,_d80;
+bra.uni _L291;_L292: atom.relaxed.gpu.global.cas.b64 _d1685,[_d84],_d81,_d80;bra.uni _L291;_L290: st.relaxed.sys.global.u64 [_d84],_d80;mov.b64 _d1685,0;bra.uni _L291;_L294:
+st.relaxed.sys.global.u64 [_d84],_d80;mov.b64 _d1685,0;_L291: and.b64 _d765,_d83,4294967288;or.b64 _d766,_d82,_d765;setp.eq.b64 _p408,_d766,0;@_p408 bra _L284;st.relaxed.sys.global.u64 [_d766],_d1685;
+bra.uni _L284;_L282: mov.u64 _d767,%%globaltimer;shr.u64 _d769,_d767,18;cvt.u32.u64 _r1025,_d769;add.s64 _d768,_d775,40;st.relaxed.gpu.global.u32 [_d768],_r1025;st.relaxed.gpu.global.u64 [_d711],_d72;
+and.b64 _d770,_d1678,281474976710656;setp.ne.b64 _p410,_d770,0;@_p410 bra _L233;fence.acq_rel.sys;ld.b64 _d772,[_d775+24];add.s64 _d771,_d772,256;st.relaxed.sys.global.u64 [_d771],_d72;bra.uni _L233;
+_L244: setp.gt.u64 _p373,_d69,32000;mov.b32 _r2450,_r2466;@_p373 bra _L295;bra.uni _L232;_L295: shr.u64 _d703,_d69,7;min.u64 _d704,_d703,4000;cvt.u32.u64 _r955,_d704;nanosleep.u32 _r955;
+mov.b32 _r2450,_r2466;bra.uni _L232;_L250: ld.b64 _d646,[_d67+16];setp.eq.b64 _p353,_d646,0;mov.b64 _d1677,0;@_p353 bra _L251;ld.relaxed.gpu.global.u32 _r917,[_d646];and.b32 _r915,_r917,1;
+setp.ne.b32 _p354,_r915,0;@_p354 bra _L251;or.b32 _r918,_r917,1;atom.acquire.gpu.global.cas.b32 _r916,[_d646],_r917,_r918;setp.ne.b32 _p355,_r916,_r917;@_p355 bra _L251;ld.b64 _d648,[_d646+24];
+add.s64 _d647,_d648,384;st.relaxed.sys.global.u32 [_d647],_r918;mov.b64 _d1677,_d646;bra.uni _L251;_L254: st.relaxed.gpu.global.u64 [_d653],_d654;mov.b64 _d1679,_d654;_L253: cvt.u32.u64 _r919,_d1679;
+cvt.u32.u64 _r920,_d649;sub.s32 _r921,_r919,_r920;and.b32 _r922,_r921,65535;min.u32 _r923,_r922,512;shr.u32 _r924,_r919,16;shr.u64 _d655,_d649,16;cvt.u32.u64 _r925,_d655;sub.s32 _r926,_r924,_r925;
+and.b32 _r927,_r926,65535;min.u32 _r928,_r927,8;setp.lt.u32 _p359,_r922,513;setp.lt.u32 _p360,_r927,9;{ .reg .b32 tmp; mov.b64 {tmp,_r929},_d1679; }{ .reg .b32 tmp; mov.b64 {tmp,_r930},_d649; }
+sub.s32 _r931,_r929,_r930;and.b32 _r932,_r931,65535;min.u32 _r933,_r932,512;cvt.u64.u32 _d656,_r933;shl.b64 _d657,_d656,32;selp.b64 _d658,_d657,0,_p360;selp.b64 _d659,_d658,0,_p359;
+cvt.u64.u32 _d660,_r923;add.s64 _d661,_d649,_d660;and.b64 _d662,_d661,65535;cvt.u64.u32 _d663,_r928;add.s64 _d664,_d655,_d663;shl.b64 _d665,_d664,16;and.b64 _d666,_d665,4294901760;
+or.b64 _d667,_d666,_d662;add.s64 _d668,_d659,_d649;and.b64 _d669,_d668,281470681743360;or.b64 _d670,_d667,_d669;setp.eq.b64 _p361,_d670,_d1679;
+selp.b64 _d671,4611686018427387904,4611967493404098560,_p361;or.b64 _d1678,_d671,_d670;bra.uni _L259;_L260: mov.u64 _d780,%%globaltimer;sub.s64 _d782,_d780,_d638;setp.lt.u64 _p412,_d782,50000;
+add.s64 _d85,_d1652,528;@_p412 bra _L296;atom.relaxed.gpu.global.add.u64 _d781,[_d85],_d782;_L296: setp.eq.b32 _p413,_r2462,0;mov.pred _p1011,-1;mov.pred _p998,_p1011;@_p413 bra _L297;
+ld.b64 _d783,[_d1652+184];setp.eq.b64 _p414,_d783,0;mov.b32 _r2464,0;mov.b32 _r2463,_r2464;@_p414 bra _L298;ld.relaxed.sys.global.u32 _r2463,[_d783];_L298: ld.b64 _d784,[_d1652+192];
+ld.b64 _d785,[_d784+8];setp.eq.b64 _p415,_d785,0;@_p415 bra _L299;ld.relaxed.sys.global.u32 _r1029,[_d785];shl.b32 _r1030,_r1029,4;and.b32 _r2464,_r1030,65520;_L299:
+ld.acquire.gpu.global.u64 _d786,[_d640];cvt.u32.u64 _r1031,_d786;add.s32 _r1032,_r2463,_r1031;shl.b32 _r1033,_r1032,17;or.b32 _r1034,_r1033,_r2464;or.b32 _r2465,_r1034,65536;
+xor.b32 _r1035,_r2465,_r2449;setp.gt.u32 _p416,_r1035,65535;@_p416 bra _L300;setp.gt.u32 _p417,_r1035,15;or.pred _p418,_p415,_p417;and.b32 _r1036,_r2449,15;selp.b32 _r1037,1,0,_p418;
+add.s32 _r1038,_r1036,_r1037;or.b32 _r2465,_r1038,_r2465;_L300: shr.u32 _r1039,_r2465,3;and.b32 _r1040,_r1039,1;setp.ne.b32 _p419,_r1040,0;setp.ne.b32 _p420,_r2462,6;or.pred _p421,_p420,_p419;
+ld.b64 _d86,[_d1652+192];@_p421 bra _L301;ld.b64 _d787,[_d86];shr.u64 _d1676,_d787,3;mov.b32 _r2450,_r2466;mov.b32 _r2449,_r2465;bra.uni _L231;_L301: ld.b64 _d788,[_d86+96];setp.eq.b64 _p422,_d788,0;
+@_p422 bra _L302;add.s64 _d789,_d86,104;mov.b32 _r1042,1;atom.relaxed.gpu.global.add.u32 _r1041,[_d789],_r1042;add.s32 _r107,_r1041,1;and.b32 _r108,_r107,15;shl.b32 _r1044,_r1042,_r108;
+add.s64 _d803,_d86,108;atom.acquire.gpu.global.or.b32 _r1043,[_d803],_r1044;and.b32 _r1045,_r1044,_r1043;setp.ne.b32 _p423,_r1045,0;@_p423 bra _L302;ld.b64 _d804,[_d86+96];mul.wide.u32 _d805,_r108,64;
+add.s64 _d790,_d804,_d805;mov.b64 _d791,0;st.relaxed.sys.global.u64 [_d790],_d791;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d792,[_d1652];shr.u64 _d797,_d792,32;
+ld.acquire.gpu.global.u64 _d793,[_d640];and.b64 _d795,_d793,4294967295;add.s64 _d794,_d790,40;st.relaxed.sys.global.u64 [_d794],_d795;add.s64 _d796,_d790,32;st.relaxed.sys.global.u64 [_d796],_d797;
+add.s64 _d798,_d790,24;st.relaxed.sys.global.u64 [_d798],_d791;add.s64 _d799,_d790,16;st.relaxed.sys.global.u64 [_d799],_d1652;shl.b32 _r1053,_r2462,16;or.b32 _r1054,_r1053,774;
+mov.u32 _r1046,%%ctaid.x;mov.u32 _r1047,%%ctaid.y;mov.u32 _r1048,%%ctaid.z;mov.u32 _r1049,%%nctaid.y;mad.lo.s32 _r1055,_r1049,_r1048,_r1047;mov.u32 _r1050,%%nctaid.x;
+mad.lo.s32 _r1056,_r1055,_r1050,_r1046;cvt.u64.u32 _d806,_r1056;shl.b64 _d807,_d806,32;cvt.u64.u32 _d808,_r1054;or.b64 _d801,_d807,_d808;add.s64 _d800,_d790,8;st.relaxed.sys.global.u64 [_d800],_d801;
+cvt.u64.u32 _d802,_r107;st.release.sys.global.u64 [_d790],_d802;not.b32 _r1052,_r1044;atom.release.gpu.global.and.b32 _r1051,[_d803],_r1052;_L302: add.s64 _d809,_d1652,552;mov.b32 _r1057,1;
+st.relaxed.gpu.global.u32 [_d809],_r1057;ld.relaxed.gpu.global.u64 _d1686,[_d640];_L303: .pragma "nounroll";shr.u64 _d87,_d1686,32;setp.ne.b64 _p424,_d87,0;@_p424 bra _L304;cvt.u64.u32 _d811,_r2462;
+shl.b64 _d812,_d811,32;or.b64 _d810,_d1686,_d812;atom.release.gpu.global.cas.b64 _d88,[_d640],_d1686,_d810;setp.eq.b64 _p428,_d88,_d1686;mov.pred _p998,0;mov.b64 _d1686,_d88;mov.b32 _r2466,_r2462;
+@_p428 bra _L297;bra.uni _L303;_L304: cvt.u32.u64 _r1058,_d87;setp.gt.u64 _p425,_d1686,111669149695;selp.b32 _r109,24,_r1058,_p425;mov.b32 _r2466,7;mov.pred _p998,0;setp.eq.b32 _p426,_r109,6;
+@_p426 bra _L297;setp.eq.b32 _p427,_r109,10;@_p427 bra _L297;mov.b32 _r2466,_r109;_L297: not.pred _p429,_p998;mov.b64 _d1725,0;mov.b32 _r2562,_r2466;@_p429 bra _L227;add.s64 _d813,_d1652,272;
+ld.relaxed.gpu.global.u32 _r1059,[_d813];setp.lt.u32 _p430,_r1059,2;mov.b32 _r2467,1;@_p430 bra _L305;ld.b32 _r1060,[_d1652+252];add.s32 _r2467,_r1060,1;_L305: setp.eq.b32 _p431,_r2466,32;
+mov.b32 _r110,0;@_p431 bra _L306;ld.b32 _r110,[_d1652+256];_L306: add.s64 _d814,_d1652,392;ld.relaxed.gpu.global.u32 _r1061,[_d814];setp.ne.b32 _p432,_r1061,0;@_p432 bra _L307;bra.uni _L308;_L307:
+ld.b32 _r1062,[_d1652+168];and.b32 _r1063,_r1062,1;setp.ne.b32 _p433,_r1063,0;@_p433 bra _L308;fence.acq_rel.sys;_L308: add.s32 _r111,_r110,_r2467;activemask.b32 _r2478;add.s32 _r1064,_r2478,-1;
+and.b32 _r1065,_r2478,_r1064;setp.eq.b32 _p434,_r1065,0;@_p434 bra _L309;cvt.u64.u32 _d816,_r111;or.b64 _d815,_d816,_d1652;match.any.sync.b64 _r1066,_d815,_r2478;setp.gt.u32 _p435,_r111,2;
+mov.b32 _r2478,_r1066;@_p435 bra _L310;bra.uni _L309;_L310: mov.u32 _r1067,%%lanemask_lt;add.s32 _r2478,_r1067,1;_L309: popc.b32 _r112,_r2478;setp.lt.u32 _p436,_r112,2;setp.eq.b32 _p975,_r111,0;
+setp.ne.b32 _p976,_r110,0;add.s64 _d1643,_d1652,548;cvt.u32.u64 _r2369,_d184;{ .reg .b32 tmp; mov.b64 {tmp,_r2370},_d184; }cvt.u32.u64 _r2371,_d1635;{ .reg .b32 tmp; mov.b64 {tmp,_r2372},_d1635; }
+cvt.u32.u64 _r2373,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r2374},_d2; }prmt.b32 _r2375,_r283,0,0x123U;mul.wide.u32 _d1644,_r2466,8;@_p436 bra _L311;bra.uni _L312;_L311: add.s64 _d950,_d1652,128;
+ld.global.v4.u32 {_r1303,_r1304,_r1305,_r1306},[_d950];add.s64 _d951,_d1652,144;ld.global.v4.u32 {_r1307,_r1308,_r1309,_r1310},[_d951];add.s64 _d952,_d1652,160;
+ld.global.v4.u32 {_r157,_r158,_r159,_r1311},[_d952];cvt.u64.u32 _d955,_r1303;cvt.u64.u32 _d956,_r1304;shl.b64 _d957,_d956,32;or.b64 _d106,_d957,_d955;cvt.u64.u32 _d958,_r1305;cvt.u64.u32 _d959,_r1306;
+shl.b64 _d960,_d959,32;or.b64 _d107,_d960,_d958;cvt.u64.u32 _d961,_r1307;cvt.u64.u32 _d962,_r1308;shl.b64 _d963,_d962,32;or.b64 _d108,_d963,_d961;cvt.u64.u32 _d964,_r1309;cvt.u64.u32 _d965,_r1310;
+shl.b64 _d966,_d965,32;or.b64 _d109,_d966,_d964;cvt.u64.u32 _d89,_r111;mul.lo.s64 _d90,_d89,4294967304;mov.u32 _r1312,%%lanemask_lt; shr.u32 _r1312,_r1312,31;cvt.u64.u32 _d91,_r1312;
+or.b64 _d954,_d90,_d91;atom.relaxed.gpu.global.add.u64 _d953,[_d1652],_d954;ld.acquire.gpu.global.u64 _d1689,[_d640];{ .reg .b32 tmp; mov.b64 {tmp,_r2480},_d953; }and.b64 _d93,_d953,4294967295;
+setp.eq.b64 _p505,_d93,0;selp.b16 _s34,1,0,_p505;setp.gt.u64 _p506,_d1689,4294967295;cvt.u32.u64 _r1313,_d1689;add.s32 _r113,_r111,_r2480;add.s32 _r1314,_r157,_r1313;sub.s32 _r1315,_r1314,_r113;
+setp.lt.s32 _p507,_r1315,0;setp.gt.u32 _p508,_r111,32;or.pred _p509,_p506,_p508;mov.b16 _s33,1;mov.pred _p1005,0;mov.b32 _r2479,0;or.pred _p510,_p509,_p507;mov.pred _p999,_p1005;@_p510 bra _L313;
+add.s32 _r2383,_r157,-1;@_p975 bra _L314;setp.eq.b32 _p511,_r111,1;selp.b32 _r114,8,0,_p511;and.b32 _r1316,_r2383,_r2480;mul.wide.u32 _d967,_r1316,64;add.s64 _d94,_d106,_d967;
+setp.eq.b32 _p512,_r2467,0;and.pred _p513,_p976,_p512;shl.b32 _r2380,_r2480,8;add.s32 _r2381,_r2467,-1;shl.b32 _r2382,_r158,8;add.s64 _d1648,_d94,16;add.s64 _d1649,_d94,32;@_p513 bra _L315;
+bra.uni _L316;_L315: ld.b64 _d976,[_d1652+240];ld.b64 _d977,[_d976];ld.b64 _d978,[_d976+8];ld.v2.b32 {_r1378,_r1379},[_d976+16];ld.b32 _r1380,[_d976+24];setp.eq.b32 _p518,_r1380,0;
+selp.b32 _r1381,0,128,_p518;or.b32 _r1382,_r1381,_r114;cvt.u32.u64 _r1383,_d978;{ .reg .b32 tmp; mov.b64 {tmp,_r1384},_d978; }prmt.b32 _r1375,_r1379,0,0x123U;prmt.b32 _r1376,_r1384,0,0x123U;
+prmt.b32 _r1377,_r1383,0,0x123U;and.b32 _r1385,_r2380,16776960;selp.b32 _r1386,16,8,_p518;or.b32 _r1387,_r1386,_r1385;cvt.u32.u64 _r1388,_d977;{ .reg .b32 tmp; mov.b64 {tmp,_r1389},_d977; }
+or.b32 _r1390,_r2382,3;prmt.b32 _r1367,_r1387,0,0x123U;prmt.b32 _r1368,_r1390,0,0x123U;shl.b32 _r1369,_r1382,24;mov.b32 _r1370,0;st.global.v4.u32 [_d94],{_r1367,_r1368,_r1369,_r1370};
+prmt.b32 _r1371,_r1389,0,0x123U;prmt.b32 _r1372,_r1388,0,0x123U;prmt.b32 _r1373,_r1378,0,0x123U;st.global.v4.u32 [_d1648],{_r1371,_r1372,_r1373,_r1370};mov.b32 _r1374,134217728;
+st.global.v4.u32 [_d1649],{_r1374,_r1375,_r1376,_r1377};bra.uni _L317;_L312: setp.eq.b32 _p437,_r2478,-1;add.s64 _d817,_d1652,128;ld.global.v4.u32 {_r1068,_r1069,_r1070,_r1071},[_d817];
+add.s64 _d818,_d1652,144;ld.global.v4.u32 {_r1072,_r1073,_r1074,_r1075},[_d818];add.s64 _d819,_d1652,160;ld.global.v4.u32 {_r157,_r158,_r159,_r1076},[_d819];cvt.u64.u32 _d820,_r1068;
+cvt.u64.u32 _d821,_r1069;shl.b64 _d822,_d821,32;or.b64 _d106,_d822,_d820;cvt.u64.u32 _d823,_r1070;cvt.u64.u32 _d824,_r1071;shl.b64 _d825,_d824,32;or.b64 _d107,_d825,_d823;cvt.u64.u32 _d826,_r1072;
+cvt.u64.u32 _d827,_r1073;shl.b64 _d828,_d827,32;or.b64 _d108,_d828,_d826;cvt.u64.u32 _d829,_r1074;cvt.u64.u32 _d830,_r1075;shl.b64 _d831,_d830,32;or.b64 _d109,_d831,_d829;mov.u32 _r1077,%%lanemask_lt;
+add.s32 _r2361,_r157,-1;shl.b32 _r2362,_r158,8;@_p437 bra _L318;and.b32 _r125,_r1077,_r2478;setp.ne.b32 _p438,_r125,0;mul.lo.s32 _r127,_r112,_r111;mov.b64 _d1689,0;mov.b64 _d1688,_d1689;
+@_p438 bra _L319;cvt.u64.u32 _d833,_r127;mul.lo.s64 _d834,_d833,4294967304;mov.u32 _r1078,%%lanemask_lt; shr.u32 _r1078,_r1078,31;cvt.u64.u32 _d835,_r1078;or.b64 _d832,_d834,_d835;
+atom.relaxed.gpu.global.add.u64 _d1688,[_d1652],_d832;ld.acquire.gpu.global.u64 _d1689,[_d640];_L319: mov.b32 _r1080,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r1080,0; vote.sync.ballot.b32 _r1079,vote,_r2478; }{ .reg .b32 tmp; mov.b64 {tmp,_r128},_d1688; }setp.eq.b32 _p439,_r2478,0;mov.b32 _r2471,32;@_p439 bra _L320;
+add.s32 _r1081,_r2478,-1;not.b32 _r1082,_r2478;and.b32 _r1083,_r1082,_r1081;popc.b32 _r2471,_r1083;_L320: setp.ne.b32 _p440,_r1079,0;setp.eq.b32 _p441,_r125,0;
+shfl.sync.idx.b32 _r2480,_r128,_r2471,31,_r2478;cvt.u32.u64 _r1086,_d1688;setp.eq.b32 _p442,_r1086,0;selp.b16 _s33,1,0,_p440;selp.b16 _s34,1,0,_p442;bar.warp.sync _r2478;
+setp.gt.u64 _p443,_d1689,4294967295;cvt.u32.u64 _r1087,_d1689;add.s32 _r1088,_r157,_r1087;add.s32 _r1089,_r127,_r2480;sub.s32 _r1090,_r1088,_r1089;setp.lt.s32 _p444,_r1090,0;
+setp.gt.u32 _p445,_r127,32;or.pred _p446,_p443,_p445;or.pred _p447,_p446,_p444;and.pred _p448,_p441,_p447;selp.b32 _r1085,1,0,_p448;
+{ .reg .pred vote; setp.ne.u32 vote,_r1085,0; vote.sync.ballot.b32 _r1084,vote,_r2478; }setp.eq.b32 _p449,_r1084,0;mov.pred _p1005,0;mov.b32 _r2479,0;mov.pred _p999,_p1005;@_p449 bra _L321;
+bra.uni _L313;_L321: popc.b32 _r126,_r125;mul.lo.s32 _r139,_r126,_r111;@_p975 bra _L322;sub.s32 _r1091,_r112,_r126;mad.lo.s32 _r140,_r111,_r1091,-1;add.s32 _r141,_r2480,_r139;shl.b32 _r2475,_r141,8;
+neg.s32 _r142,_r2467;mov.b32 _r2476,0;bra.uni _L323;_L324: ld.b64 _d847,[_d1652+240];ld.b64 _d848,[_d847];ld.b64 _d849,[_d847+8];ld.v2.b32 {_r1157,_r1158},[_d847+16];ld.b32 _r1159,[_d847+24];
+setp.eq.b32 _p458,_r1159,0;selp.b32 _r1160,0,128,_p458;or.b32 _r1161,_r1160,_r144;cvt.u32.u64 _r1162,_d849;{ .reg .b32 tmp; mov.b64 {tmp,_r1163},_d849; }prmt.b32 _r1154,_r1158,0,0x123U;
+prmt.b32 _r1155,_r1163,0,0x123U;prmt.b32 _r1156,_r1162,0,0x123U;and.b32 _r1164,_r2475,16776960;selp.b32 _r1165,16,8,_p458;or.b32 _r1166,_r1165,_r1164;cvt.u32.u64 _r1167,_d848;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1168},_d848; }or.b32 _r1169,_r2362,3;prmt.b32 _r1146,_r1166,0,0x123U;prmt.b32 _r1147,_r1169,0,0x123U;shl.b32 _r1148,_r1161,24;mov.b32 _r1149,0;
+st.global.v4.u32 [_d102],{_r1146,_r1147,_r1148,_r1149};add.s64 _d845,_d102,16;prmt.b32 _r1150,_r1168,0,0x123U;prmt.b32 _r1151,_r1167,0,0x123U;prmt.b32 _r1152,_r1157,0,0x123U;
+st.global.v4.u32 [_d845],{_r1150,_r1151,_r1152,_r1149};add.s64 _d846,_d102,32;mov.b32 _r1153,134217728;st.global.v4.u32 [_d846],{_r1153,_r1154,_r1155,_r1156};_L325: add.s32 _r2476,_r2476,1;
+add.s32 _r2475,_r2475,256;setp.ne.b32 _p459,_r111,_r2476;@_p459 bra _L323;bra.uni _L322;_L323: .pragma "nounroll";add.s32 _r143,_r142,_r2476;add.s32 _r1092,_r141,_r2476;setp.eq.b32 _p450,_r140,_r2476;
+selp.b32 _r144,8,0,_p450;and.b32 _r1093,_r1092,_r2361;mul.wide.u32 _d836,_r1093,64;add.s64 _d102,_d106,_d836;setp.eq.b32 _p451,_r143,0;and.pred _p452,_p976,_p451;@_p452 bra _L324;
+setp.eq.b32 _p453,_r143,-1;and.b32 _r2356,_r2475,16776960;add.s64 _d1639,_d102,16;add.s64 _d1640,_d102,32;@_p453 bra _L326;setp.eq.b32 _p454,_r2476,0;ld.b32 _r1105,[_d1652+248];
+add.s32 _r1106,_r143,_r1105;add.s32 _r1107,_r1106,1;ld.b64 _d837,[_d1652+240];mul.wide.u32 _d838,_r1107,32;add.s64 _d839,_d837,_d838;ld.b64 _d840,[_d839];ld.b64 _d841,[_d839+8];
+ld.v2.b32 {_r1108,_r1109},[_d839+16];ld.b32 _r1110,[_d839+24];setp.eq.b32 _p455,_r1110,0;selp.b32 _r1111,0,128,_p455;selp.b32 _r1112,96,_r1111,_p454;or.b32 _r1113,_r1112,_r144;
+cvt.u32.u64 _r1114,_d841;{ .reg .b32 tmp; mov.b64 {tmp,_r1115},_d841; }prmt.b32 _r1102,_r1109,0,0x123U;prmt.b32 _r1103,_r1115,0,0x123U;prmt.b32 _r1104,_r1114,0,0x123U;selp.b32 _r1116,16,8,_p455;
+or.b32 _r1117,_r1116,_r2356;cvt.u32.u64 _r1118,_d840;{ .reg .b32 tmp; mov.b64 {tmp,_r1119},_d840; }or.b32 _r1120,_r2362,3;prmt.b32 _r1094,_r1117,0,0x123U;prmt.b32 _r1095,_r1120,0,0x123U;
+shl.b32 _r1096,_r1113,24;mov.b32 _r1097,0;st.global.v4.u32 [_d102],{_r1094,_r1095,_r1096,_r1097};prmt.b32 _r1098,_r1119,0,0x123U;prmt.b32 _r1099,_r1118,0,0x123U;prmt.b32 _r1100,_r1108,0,0x123U;
+st.global.v4.u32 [_d1639],{_r1098,_r1099,_r1100,_r1097};mov.b32 _r1101,134217728;st.global.v4.u32 [_d1640],{_r1101,_r1102,_r1103,_r1104};bra.uni _L325;_L326: ld.b64 _d843,[_d1652+224];
+ld.b32 _r1136,[_d1652+232];ld.relaxed.gpu.global.u32 _r1121,[_d1643];ld.b32 _r1137,[_d1652+248];setp.eq.b32 _p456,_r1137,0;or.b32 _r1138,_r1121,_r2476;setp.ne.b32 _p457,_r1138,0;
+selp.b32 _r1139,128,0,_p456;selp.b32 _r1140,128,_r1139,_p457;or.b32 _r1141,_r1140,_r144;prmt.b32 _r1128,_r2370,0,0x123U;prmt.b32 _r1129,_r2369,0,0x123U;prmt.b32 _r1130,_r2372,0,0x123U;
+prmt.b32 _r1131,_r2371,0,0x123U;or.b32 _r1142,_r2356,17;or.b32 _r1143,_r2362,4;prmt.b32 _r1122,_r1142,0,0x123U;prmt.b32 _r1123,_r1143,0,0x123U;shl.b32 _r1124,_r1141,24;mov.b32 _r1125,0;
+st.global.v4.u32 [_d102],{_r1122,_r1123,_r1124,_r1125};prmt.b32 _r1126,_r2374,0,0x123U;prmt.b32 _r1127,_r2373,0,0x123U;st.global.v4.u32 [_d1639],{_r1126,_r1127,_r2375,_r1125};
+st.global.v4.u32 [_d1640],{_r1128,_r1129,_r1130,_r1131};add.s64 _d842,_d102,48;add.s64 _d844,_d843,_d1644;cvt.u32.u64 _r1144,_d844;prmt.b32 _r1135,_r1144,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1145},_d844; }prmt.b32 _r1134,_r1145,0,0x123U;prmt.b32 _r1133,_r1136,0,0x123U;mov.b32 _r1132,134217728;st.global.v4.u32 [_d842],{_r1132,_r1133,_r1134,_r1135};
+bra.uni _L325;_L318: setp.ne.b32 _p472,_r1077,0;shl.b32 _r124,_r111,5;mov.b64 _d1689,0;mov.b64 _d1687,_d1689;@_p472 bra _L327;cvt.u64.u32 _d892,_r124;mul.lo.s64 _d893,_d892,4294967304;
+mov.u32 _r1193,%%lanemask_lt; shr.u32 _r1193,_r1193,31;cvt.u64.u32 _d894,_r1193;or.b64 _d891,_d893,_d894;atom.relaxed.gpu.global.add.u64 _d1687,[_d1652],_d891;ld.acquire.gpu.global.u64 _d1689,[_d640];
+_L327: setp.eq.b32 _p473,_r1077,0;mov.b32 _r1195,1;mov.b32 _r2478,-1;{ .reg .pred vote; setp.ne.u32 vote,_r1195,0; vote.sync.ballot.b32 _r1194,vote,_r2478; }setp.ne.b32 _p474,_r1194,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1196},_d1687; }mov.b32 _r2479,0;shfl.sync.idx.b32 _r2480,_r1196,_r2479,31,_r2478;cvt.u32.u64 _r1199,_d1687;setp.eq.b32 _p475,_r1199,0;selp.b16 _s33,1,0,_p474;
+selp.b16 _s34,1,0,_p475;bar.warp.sync _r2478;setp.gt.u64 _p476,_d1689,4294967295;cvt.u32.u64 _r1200,_d1689;add.s32 _r1201,_r157,_r1200;add.s32 _r1202,_r124,_r2480;sub.s32 _r1203,_r1201,_r1202;
+setp.lt.s32 _p477,_r1203,0;setp.gt.u32 _p478,_r124,32;or.pred _p479,_p476,_p478;or.pred _p480,_p479,_p477;and.pred _p481,_p473,_p480;selp.b32 _r1198,1,0,_p481;
+{ .reg .pred vote; setp.ne.u32 vote,_r1198,0; vote.sync.ballot.b32 _r1197,vote,_r2478; }setp.eq.b32 _p482,_r1197,0;mov.pred _p1005,0;mov.pred _p999,_p1005;@_p482 bra _L328;bra.uni _L313;_L328:
+popc.b32 _r123,_r1077;mul.lo.s32 _r130,_r123,_r111;@_p975 bra _L329;sub.s32 _r1204,32,_r123;mad.lo.s32 _r131,_r111,_r1204,-1;add.s32 _r132,_r2480,_r130;shl.b32 _r2472,_r132,8;neg.s32 _r133,_r2467;
+mov.b32 _r2473,0;bra.uni _L330;_L331: ld.b64 _d906,[_d1652+240];ld.b64 _d907,[_d906];ld.b64 _d908,[_d906+8];ld.v2.b32 {_r1270,_r1271},[_d906+16];ld.b32 _r1272,[_d906+24];setp.eq.b32 _p491,_r1272,0;
+selp.b32 _r1273,0,128,_p491;or.b32 _r1274,_r1273,_r135;cvt.u32.u64 _r1275,_d908;{ .reg .b32 tmp; mov.b64 {tmp,_r1276},_d908; }prmt.b32 _r1267,_r1271,0,0x123U;prmt.b32 _r1268,_r1276,0,0x123U;
+prmt.b32 _r1269,_r1275,0,0x123U;and.b32 _r1277,_r2472,16776960;selp.b32 _r1278,16,8,_p491;or.b32 _r1279,_r1278,_r1277;cvt.u32.u64 _r1280,_d907;{ .reg .b32 tmp; mov.b64 {tmp,_r1281},_d907; }
+or.b32 _r1282,_r2362,3;prmt.b32 _r1259,_r1279,0,0x123U;prmt.b32 _r1260,_r1282,0,0x123U;shl.b32 _r1261,_r1274,24;mov.b32 _r1262,0;st.global.v4.u32 [_d98],{_r1259,_r1260,_r1261,_r1262};
+add.s64 _d904,_d98,16;prmt.b32 _r1263,_r1281,0,0x123U;prmt.b32 _r1264,_r1280,0,0x123U;prmt.b32 _r1265,_r1270,0,0x123U;st.global.v4.u32 [_d904],{_r1263,_r1264,_r1265,_r1262};add.s64 _d905,_d98,32;
+mov.b32 _r1266,134217728;st.global.v4.u32 [_d905],{_r1266,_r1267,_r1268,_r1269};_L332: add.s32 _r2473,_r2473,1;add.s32 _r2472,_r2472,256;setp.ne.b32 _p492,_r111,_r2473;@_p492 bra _L330;bra.uni _L329;
+_L330: .pragma "nounroll";add.s32 _r134,_r133,_r2473;add.s32 _r1205,_r132,_r2473;setp.eq.b32 _p483,_r131,_r2473;selp.b32 _r135,8,0,_p483;and.b32 _r1206,_r1205,_r2361;mul.wide.u32 _d895,_r1206,64;
+add.s64 _d98,_d106,_d895;setp.eq.b32 _p484,_r134,0;and.pred _p485,_p976,_p484;@_p485 bra _L331;setp.eq.b32 _p486,_r134,-1;and.b32 _r2363,_r2472,16776960;add.s64 _d1641,_d98,16;add.s64 _d1642,_d98,32;
+@_p486 bra _L333;setp.eq.b32 _p487,_r2473,0;ld.b32 _r1218,[_d1652+248];add.s32 _r1219,_r134,_r1218;add.s32 _r1220,_r1219,1;ld.b64 _d896,[_d1652+240];mul.wide.u32 _d897,_r1220,32;
+add.s64 _d898,_d896,_d897;ld.b64 _d899,[_d898];ld.b64 _d900,[_d898+8];ld.v2.b32 {_r1221,_r1222},[_d898+16];ld.b32 _r1223,[_d898+24];setp.eq.b32 _p488,_r1223,0;selp.b32 _r1224,0,128,_p488;
+selp.b32 _r1225,96,_r1224,_p487;or.b32 _r1226,_r1225,_r135;cvt.u32.u64 _r1227,_d900;{ .reg .b32 tmp; mov.b64 {tmp,_r1228},_d900; }prmt.b32 _r1215,_r1222,0,0x123U;prmt.b32 _r1216,_r1228,0,0x123U;
+prmt.b32 _r1217,_r1227,0,0x123U;selp.b32 _r1229,16,8,_p488;or.b32 _r1230,_r1229,_r2363;cvt.u32.u64 _r1231,_d899;{ .reg .b32 tmp; mov.b64 {tmp,_r1232},_d899; }or.b32 _r1233,_r2362,3;
+prmt.b32 _r1207,_r1230,0,0x123U;prmt.b32 _r1208,_r1233,0,0x123U;shl.b32 _r1209,_r1226,24;mov.b32 _r1210,0;st.global.v4.u32 [_d98],{_r1207,_r1208,_r1209,_r1210};prmt.b32 _r1211,_r1232,0,0x123U;
+prmt.b32 _r1212,_r1231,0,0x123U;prmt.b32 _r1213,_r1221,0,0x123U;st.global.v4.u32 [_d1641],{_r1211,_r1212,_r1213,_r1210};mov.b32 _r1214,134217728;
+st.global.v4.u32 [_d1642],{_r1214,_r1215,_r1216,_r1217};bra.uni _L332;_L333: ld.b64 _d902,[_d1652+224];ld.b32 _r1249,[_d1652+232];ld.relaxed.gpu.global.u32 _r1234,[_d1643];ld.b32 _r1250,[_d1652+248];
+setp.eq.b32 _p489,_r1250,0;or.b32 _r1251,_r1234,_r2473;setp.ne.b32 _p490,_r1251,0;selp.b32 _r1252,128,0,_p489;selp.b32 _r1253,128,_r1252,_p490;or.b32 _r1254,_r1253,_r135;
+prmt.b32 _r1241,_r2370,0,0x123U;prmt.b32 _r1242,_r2369,0,0x123U;prmt.b32 _r1243,_r2372,0,0x123U;prmt.b32 _r1244,_r2371,0,0x123U;or.b32 _r1255,_r2363,17;or.b32 _r1256,_r2362,4;
+prmt.b32 _r1235,_r1255,0,0x123U;prmt.b32 _r1236,_r1256,0,0x123U;shl.b32 _r1237,_r1254,24;mov.b32 _r1238,0;st.global.v4.u32 [_d98],{_r1235,_r1236,_r1237,_r1238};prmt.b32 _r1239,_r2374,0,0x123U;
+prmt.b32 _r1240,_r2373,0,0x123U;st.global.v4.u32 [_d1641],{_r1239,_r1240,_r2375,_r1238};st.global.v4.u32 [_d1642],{_r1241,_r1242,_r1243,_r1244};add.s64 _d901,_d98,48;add.s64 _d903,_d902,_d1644;
+cvt.u32.u64 _r1257,_d903;prmt.b32 _r1248,_r1257,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1258},_d903; }prmt.b32 _r1247,_r1258,0,0x123U;prmt.b32 _r1246,_r1249,0,0x123U;mov.b32 _r1245,134217728;
+st.global.v4.u32 [_d901],{_r1245,_r1246,_r1247,_r1248};bra.uni _L332;_L322: bar.warp.sync _r2478;mov.pred _p1005,0;@_p438 bra _L334;neg.s32 _r129,_r127;and.b16 _s19,_s33,_s34;setp.ne.b16 _p460,_s19,0;
+and.b32 _r2357,_r129,31;and.b32 _r2358,_r2480,31;setp.lt.u32 _p972,_r127,2;add.s32 _r2359,_r2480,32;and.b32 _r2360,_r159,1;@_p460 bra _L335;bra.uni _L336;_L335: cvt.u64.u32 _d850,_r2480;
+shl.b64 _d851,_d850,32;cvt.u64.u32 _d103,_r127;mad.lo.s64 _d104,_d103,4294967304,_d851;or.b64 _d853,_d104,1;atom.relaxed.gpu.global.cas.b64 _d852,[_d1652],_d104,_d853;setp.eq.b32 _p461,_r2360,0;
+@_p461 bra _L337;bra.uni _L338;_L337: fence.acq_rel.gpu;bra.uni _L339;_L316: setp.eq.b32 _p514,_r2381,0;@_p514 bra _L340;ld.b32 _r1328,[_d1652+248];sub.s32 _r1329,_r1328,_r2381;
+ld.b64 _d968,[_d1652+240];mul.wide.u32 _d969,_r1329,32;add.s64 _d970,_d968,_d969;ld.b64 _d971,[_d970];ld.b64 _d972,[_d970+8];ld.v2.b32 {_r1330,_r1331},[_d970+16];ld.b32 _r1332,[_d970+24];
+setp.eq.b32 _p515,_r1332,0;cvt.u32.u64 _r1333,_d972;{ .reg .b32 tmp; mov.b64 {tmp,_r1334},_d972; }prmt.b32 _r1325,_r1331,0,0x123U;prmt.b32 _r1326,_r1334,0,0x123U;prmt.b32 _r1327,_r1333,0,0x123U;
+and.b32 _r1335,_r2380,16776960;selp.b32 _r1336,16,8,_p515;or.b32 _r1337,_r1336,_r1335;cvt.u32.u64 _r1338,_d971;{ .reg .b32 tmp; mov.b64 {tmp,_r1339},_d971; }or.b32 _r1340,_r2382,3;
+prmt.b32 _r1317,_r1337,0,0x123U;prmt.b32 _r1318,_r1340,0,0x123U;shl.b32 _r1341,_r114,24;or.b32 _r1319,_r1341,1610612736;mov.b32 _r1320,0;st.global.v4.u32 [_d94],{_r1317,_r1318,_r1319,_r1320};
+prmt.b32 _r1321,_r1339,0,0x123U;prmt.b32 _r1322,_r1338,0,0x123U;prmt.b32 _r1323,_r1330,0,0x123U;st.global.v4.u32 [_d1648],{_r1321,_r1322,_r1323,_r1320};mov.b32 _r1324,134217728;
+st.global.v4.u32 [_d1649],{_r1324,_r1325,_r1326,_r1327};bra.uni _L317;_L329: mov.b32 _r2478,-1;bar.warp.sync _r2478;mov.pred _p1005,0;@_p472 bra _L341;and.b16 _s20,_s33,_s34;setp.ne.b16 _p493,_s20,0;
+and.b32 _r2364,_r2480,31;setp.eq.b32 _p973,_r124,0;add.s32 _r2365,_r2480,32;@_p493 bra _L342;bra.uni _L343;_L342: cvt.u64.u32 _d909,_r2480;shl.b64 _d910,_d909,32;cvt.u64.u32 _d99,_r124;
+mad.lo.s64 _d100,_d99,4294967304,_d910;or.b64 _d912,_d100,1;atom.relaxed.gpu.global.cas.b64 _d911,[_d1652],_d100,_d912;and.b32 _r136,_r159,1;setp.eq.b32 _p494,_r136,0;@_p494 bra _L344;bra.uni _L345;
+_L344: fence.acq_rel.gpu;bra.uni _L346;_L340: ld.b64 _d974,[_d1652+224];ld.b32 _r1357,[_d1652+232];ld.relaxed.gpu.global.u32 _r1342,[_d1643];ld.b32 _r1358,[_d1652+248];setp.eq.b32 _p516,_r1358,0;
+setp.ne.b32 _p517,_r1342,0;selp.b32 _r1359,128,0,_p516;selp.b32 _r1360,128,_r1359,_p517;or.b32 _r1361,_r1360,_r114;prmt.b32 _r1349,_r2370,0,0x123U;prmt.b32 _r1350,_r2369,0,0x123U;
+prmt.b32 _r1351,_r2372,0,0x123U;prmt.b32 _r1352,_r2371,0,0x123U;and.b32 _r1362,_r2380,16776960;or.b32 _r1363,_r1362,17;or.b32 _r1364,_r2382,4;prmt.b32 _r1343,_r1363,0,0x123U;
+prmt.b32 _r1344,_r1364,0,0x123U;shl.b32 _r1345,_r1361,24;mov.b32 _r1346,0;st.global.v4.u32 [_d94],{_r1343,_r1344,_r1345,_r1346};prmt.b32 _r1347,_r2374,0,0x123U;prmt.b32 _r1348,_r2373,0,0x123U;
+st.global.v4.u32 [_d1648],{_r1347,_r1348,_r2375,_r1346};st.global.v4.u32 [_d1649],{_r1349,_r1350,_r1351,_r1352};add.s64 _d973,_d94,48;add.s64 _d975,_d974,_d1644;cvt.u32.u64 _r1365,_d975;
+prmt.b32 _r1356,_r1365,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1366},_d975; }prmt.b32 _r1355,_r1366,0,0x123U;prmt.b32 _r1354,_r1357,0,0x123U;mov.b32 _r1353,134217728;
+st.global.v4.u32 [_d973],{_r1353,_r1354,_r1355,_r1356};_L317: @_p511 bra _L314;bra.uni _L347;_L314: shr.u64 _d92,_d953,32;neg.s32 _r2384,_r111;cvt.u32.u64 _r2385,_d92;setp.lt.u32 _p980,_r111,2;
+add.s32 _r2386,_r2480,32;@_p505 bra _L348;and.b32 _r1466,_r159,1;setp.ne.b32 _p526,_r1466,0;not.pred _p527,_p526;@_p527 bra _L349;bra.uni _L350;_L349: fence.acq_rel.gpu;bra.uni _L351;_L348:
+and.b64 _d997,_d953,-4294967296;add.s64 _d96,_d997,_d90;or.b64 _d999,_d96,1;atom.relaxed.gpu.global.cas.b64 _d998,[_d1652],_d96,_d999;and.b32 _r121,_r159,1;setp.eq.b32 _p528,_r121,0;@_p528 bra _L352;
+bra.uni _L353;_L352: fence.acq_rel.gpu;bra.uni _L354;_L347: add.s32 _r2469,_r2380,256;add.s32 _r115,_r2480,1;add.s32 _r116,_r111,-2;neg.s32 _r117,_r2467;add.s32 _r118,_r111,-1;mov.b32 _r2468,0;
+bra.uni _L355;_L356: ld.b64 _d994,[_d1652+240];ld.b64 _d995,[_d994];ld.b64 _d996,[_d994+8];ld.v2.b32 {_r1453,_r1454},[_d994+16];ld.b32 _r1455,[_d994+24];setp.eq.b32 _p524,_r1455,0;
+selp.b32 _r1456,0,128,_p524;or.b32 _r1457,_r1456,_r119;cvt.u32.u64 _r1458,_d996;{ .reg .b32 tmp; mov.b64 {tmp,_r1459},_d996; }prmt.b32 _r1450,_r1454,0,0x123U;prmt.b32 _r1451,_r1459,0,0x123U;
+prmt.b32 _r1452,_r1458,0,0x123U;and.b32 _r1460,_r2469,16776960;selp.b32 _r1461,16,8,_p524;or.b32 _r1462,_r1461,_r1460;cvt.u32.u64 _r1463,_d995;{ .reg .b32 tmp; mov.b64 {tmp,_r1464},_d995; }
+or.b32 _r1465,_r2382,3;prmt.b32 _r1442,_r1462,0,0x123U;prmt.b32 _r1443,_r1465,0,0x123U;shl.b32 _r1444,_r1457,24;mov.b32 _r1445,0;st.global.v4.u32 [_d95],{_r1442,_r1443,_r1444,_r1445};
+add.s64 _d992,_d95,16;prmt.b32 _r1446,_r1464,0,0x123U;prmt.b32 _r1447,_r1463,0,0x123U;prmt.b32 _r1448,_r1453,0,0x123U;st.global.v4.u32 [_d992],{_r1446,_r1447,_r1448,_r1445};add.s64 _d993,_d95,32;
+mov.b32 _r1449,134217728;st.global.v4.u32 [_d993],{_r1449,_r1450,_r1451,_r1452};_L357: add.s32 _r2469,_r2469,256;add.s32 _r2468,_r2468,1;setp.ne.b32 _p525,_r118,_r2468;@_p525 bra _L355;bra.uni _L314;
+_L355: .pragma "nounroll";add.s32 _r1391,_r115,_r2468;setp.eq.b32 _p519,_r116,_r2468;selp.b32 _r119,8,0,_p519;and.b32 _r1392,_r1391,_r2383;mul.wide.u32 _d979,_r1392,64;add.s64 _d95,_d106,_d979;
+setp.eq.b32 _p520,_r2381,_r2468;and.pred _p521,_p976,_p520;@_p521 bra _L356;add.s32 _r120,_r117,_r2468;setp.eq.b32 _p522,_r120,-2;@_p522 bra _L358;ld.b32 _r1404,[_d1652+248];
+add.s32 _r1405,_r120,_r1404;add.s32 _r1406,_r1405,2;ld.b64 _d982,[_d1652+240];mul.wide.u32 _d983,_r1406,32;add.s64 _d984,_d982,_d983;ld.b64 _d985,[_d984];ld.b64 _d986,[_d984+8];
+ld.v2.b32 {_r1407,_r1408},[_d984+16];ld.b32 _r1409,[_d984+24];setp.eq.b32 _p523,_r1409,0;selp.b32 _r1410,0,128,_p523;or.b32 _r1411,_r1410,_r119;cvt.u32.u64 _r1412,_d986;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1413},_d986; }prmt.b32 _r1401,_r1408,0,0x123U;prmt.b32 _r1402,_r1413,0,0x123U;prmt.b32 _r1403,_r1412,0,0x123U;and.b32 _r1414,_r2469,16776960;selp.b32 _r1415,16,8,_p523;
+or.b32 _r1416,_r1415,_r1414;cvt.u32.u64 _r1417,_d985;{ .reg .b32 tmp; mov.b64 {tmp,_r1418},_d985; }or.b32 _r1419,_r2382,3;prmt.b32 _r1393,_r1416,0,0x123U;prmt.b32 _r1394,_r1419,0,0x123U;
+shl.b32 _r1395,_r1411,24;mov.b32 _r1396,0;st.global.v4.u32 [_d95],{_r1393,_r1394,_r1395,_r1396};add.s64 _d980,_d95,16;prmt.b32 _r1397,_r1418,0,0x123U;prmt.b32 _r1398,_r1417,0,0x123U;
+prmt.b32 _r1399,_r1407,0,0x123U;st.global.v4.u32 [_d980],{_r1397,_r1398,_r1399,_r1396};add.s64 _d981,_d95,32;mov.b32 _r1400,134217728;st.global.v4.u32 [_d981],{_r1400,_r1401,_r1402,_r1403};
+bra.uni _L357;_L358: ld.b64 _d990,[_d1652+224];ld.b32 _r1435,[_d1652+232];ld.relaxed.gpu.global.u32 _r1420,[_d1643];prmt.b32 _r1427,_r2370,0,0x123U;prmt.b32 _r1428,_r2369,0,0x123U;
+prmt.b32 _r1429,_r2372,0,0x123U;prmt.b32 _r1430,_r2371,0,0x123U;and.b32 _r1436,_r2469,16776960;or.b32 _r1437,_r1436,17;or.b32 _r1438,_r2382,4;prmt.b32 _r1421,_r1437,0,0x123U;
+prmt.b32 _r1422,_r1438,0,0x123U;shl.b32 _r1439,_r119,24;or.b32 _r1423,_r1439,-2147483648;mov.b32 _r1424,0;st.global.v4.u32 [_d95],{_r1421,_r1422,_r1423,_r1424};add.s64 _d987,_d95,16;
+prmt.b32 _r1425,_r2374,0,0x123U;prmt.b32 _r1426,_r2373,0,0x123U;st.global.v4.u32 [_d987],{_r1425,_r1426,_r2375,_r1424};add.s64 _d988,_d95,32;st.global.v4.u32 [_d988],{_r1427,_r1428,_r1429,_r1430};
+add.s64 _d989,_d95,48;add.s64 _d991,_d990,_d1644;cvt.u32.u64 _r1440,_d991;prmt.b32 _r1434,_r1440,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1441},_d991; }prmt.b32 _r1433,_r1441,0,0x123U;
+prmt.b32 _r1432,_r1435,0,0x123U;mov.b32 _r1431,134217728;st.global.v4.u32 [_d989],{_r1431,_r1432,_r1433,_r1434};bra.uni _L357;_L350: fence.acq_rel.sys;bra.uni _L351;_L353: fence.acq_rel.sys;_L354:
+setp.ne.b64 _p529,_d998,_d96;@_p529 bra _L351;and.b32 _r1476,_r2384,31;mov.b32 _r1477,-1;shr.u32 _r1478,_r1477,_r1476;cvt.u64.u32 _d1021,_r1478;and.b32 _r1479,_r2385,31;shl.b64 _d1022,_d1021,_r1479;
+shr.u64 _d1027,_d1022,32;and.b32 _r1480,_r2383,_r2480;shr.u32 _r1481,_r1480,5;mul.wide.u32 _d1023,_r1481,8;add.s64 _d1019,_d107,_d1023;and.b64 _d1020,_d1022,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d1018,[_d1019],_d1020;setp.eq.b64 _p534,_d1027,0;or.pred _p535,_p980,_p534;@_p535 bra _L359;and.b32 _r1482,_r2386,_r2383;shr.u32 _r1483,_r1482,5;
+mul.wide.u32 _d1024,_r1483,8;add.s64 _d1026,_d107,_d1024;atom.relaxed.gpu.global.xor.b64 _d1025,[_d1026],_d1027;_L359: { .reg .b32 tmp; mov.b64 {tmp,_r1485},_d96; }and.b32 _r1486,_r1485,65535;
+prmt.b32 _r1484,_r1486,0,0x123U;st.relaxed.sys.global.u32 [_d108],_r1484;setp.eq.b64 _p536,_d109,0;@_p536 bra _L360;@_p528 bra _L361;bra.uni _L362;_L361: fence.acq_rel.gpu;bra.uni _L363;_L351:
+and.b32 _r1467,_r2384,31;mov.b32 _r1468,-1;shr.u32 _r1469,_r1468,_r1467;cvt.u64.u32 _d1003,_r1469;and.b32 _r1470,_r2385,31;shl.b64 _d97,_d1003,_r1470;shr.u64 _d1007,_d97,32;
+and.b32 _r1471,_r2383,_r2480;shr.u32 _r1472,_r1471,5;mul.wide.u32 _d1004,_r1472,8;add.s64 _d1001,_d107,_d1004;and.b64 _d1002,_d97,4294967295;atom.relaxed.gpu.global.xor.b64 _d1000,[_d1001],_d1002;
+setp.eq.b64 _p530,_d1007,0;or.pred _p531,_p980,_p530;and.b32 _r1473,_r2386,_r2383;shr.u32 _r1474,_r1473,5;mul.wide.u32 _d1005,_r1474,8;add.s64 _d1014,_d107,_d1005;mov.b32 _r2470,0;@_p531 bra _L364;
+atom.relaxed.gpu.global.xor.b64 _d1006,[_d1014],_d1007;{ .reg .b32 tmp; mov.b64 {tmp,_r2470},_d1006; }_L364: cvt.u32.u64 _r1475,_d1007;shr.u64 _d1008,_d1000,32;and.b64 _d1009,_d1008,_d97;
+setp.ne.b64 _p532,_d1009,0;@_p532 bra _L365;bra.uni _L366;_L365: shl.b64 _d1010,_d1009,32;not.b64 _d1012,_d1010;atom.relaxed.gpu.global.and.b64 _d1011,[_d1001],_d1012;_L366:
+and.b32 _r122,_r2470,_r1475;setp.eq.b32 _p533,_r122,0;mov.pred _p1005,-1;mov.b32 _r2479,_r113;mov.pred _p999,_p1005;@_p533 bra _L313;cvt.u64.u32 _d1016,_r122;shl.b64 _d1017,_d1016,32;
+not.b64 _d1015,_d1017;atom.relaxed.gpu.global.and.b64 _d1013,[_d1014],_d1015;mov.b32 _r2479,_r113;mov.pred _p999,_p1005;bra.uni _L313;_L336: setp.ne.b32 _p466,_r2360,0;not.pred _p467,_p466;
+@_p467 bra _L367;bra.uni _L368;_L367: fence.acq_rel.gpu;bra.uni _L369;_L362: fence.acq_rel.sys;_L363: shr.u32 _r1487,_r1484,8;prmt.b32 _r1488,_r158,0,0x123U;shr.u32 _r1489,_r1488,8;
+cvt.u64.u32 _d1029,_r1489;shl.b64 _d1030,_d1029,32;cvt.u64.u32 _d1031,_r1487;or.b64 _d1028,_d1030,_d1031;st.mmio.relaxed.sys.global.u64 [_d109],_d1028;_L360: shl.b64 _d1034,_d89,3;
+not.b64 _d1035,_d1034;or.b64 _d1033,_d91,_d1035;atom.release.gpu.global.add.u64 _d1032,[_d1652],_d1033;mov.b16 _s33,1;mov.pred _p999,-1;mov.b32 _r2479,_r113;mov.b16 _s34,_s33;bra.uni _L313;_L338:
+fence.acq_rel.sys;_L339: setp.ne.b64 _p462,_d852,_d104;@_p462 bra _L369;mov.b32 _r1170,-1;shr.u32 _r1171,_r1170,_r2357;cvt.u64.u32 _d857,_r1171;shl.b64 _d858,_d857,_r2358;shr.u64 _d863,_d858,32;
+and.b32 _r1172,_r2480,_r2361;shr.u32 _r1173,_r1172,5;mul.wide.u32 _d859,_r1173,8;add.s64 _d855,_d107,_d859;and.b64 _d856,_d858,4294967295;atom.relaxed.gpu.global.xor.b64 _d854,[_d855],_d856;
+setp.eq.b64 _p463,_d863,0;or.pred _p464,_p972,_p463;@_p464 bra _L370;and.b32 _r1174,_r2359,_r2361;shr.u32 _r1175,_r1174,5;mul.wide.u32 _d860,_r1175,8;add.s64 _d862,_d107,_d860;
+atom.relaxed.gpu.global.xor.b64 _d861,[_d862],_d863;_L370: { .reg .b32 tmp; mov.b64 {tmp,_r1177},_d104; }and.b32 _r1178,_r1177,65535;prmt.b32 _r1176,_r1178,0,0x123U;
+st.relaxed.sys.global.u32 [_d108],_r1176;setp.eq.b64 _p465,_d109,0;@_p465 bra _L371;@_p461 bra _L372;bra.uni _L373;_L372: fence.acq_rel.gpu;bra.uni _L374;_L343: and.b32 _r1294,_r159,1;
+setp.ne.b32 _p499,_r1294,0;not.pred _p500,_p499;@_p500 bra _L375;bra.uni _L376;_L375: fence.acq_rel.gpu;bra.uni _L377;_L345: fence.acq_rel.sys;_L346: setp.ne.b64 _p495,_d911,_d100;@_p495 bra _L377;
+mov.b64 _d916,4294967295;shl.b64 _d917,_d916,_r2364;shr.u64 _d922,_d917,32;and.b32 _r1283,_r2480,_r2361;shr.u32 _r1284,_r1283,5;mul.wide.u32 _d918,_r1284,8;add.s64 _d914,_d107,_d918;
+and.b64 _d915,_d917,4294967295;atom.relaxed.gpu.global.xor.b64 _d913,[_d914],_d915;setp.eq.b64 _p496,_d922,0;or.pred _p497,_p973,_p496;@_p497 bra _L378;and.b32 _r1285,_r2365,_r2361;
+shr.u32 _r1286,_r1285,5;mul.wide.u32 _d919,_r1286,8;add.s64 _d921,_d107,_d919;atom.relaxed.gpu.global.xor.b64 _d920,[_d921],_d922;_L378: { .reg .b32 tmp; mov.b64 {tmp,_r1288},_d100; }
+and.b32 _r1289,_r1288,65535;prmt.b32 _r1287,_r1289,0,0x123U;st.relaxed.sys.global.u32 [_d108],_r1287;setp.eq.b64 _p498,_d109,0;@_p498 bra _L379;@_p494 bra _L380;bra.uni _L381;_L380: fence.acq_rel.gpu;
+bra.uni _L382;_L368: fence.acq_rel.sys;_L369: mov.b32 _r1183,-1;shr.u32 _r1184,_r1183,_r2357;cvt.u64.u32 _d876,_r1184;shl.b64 _d105,_d876,_r2358;shr.u64 _d877,_d105,32;and.b32 _r1185,_r2480,_r2361;
+shr.u32 _r1186,_r1185,5;mul.wide.u32 _d878,_r1186,8;add.s64 _d874,_d107,_d878;and.b64 _d875,_d105,4294967295;atom.relaxed.gpu.global.xor.b64 _d873,[_d874],_d875;setp.eq.b64 _p468,_d877,0;
+or.pred _p469,_p972,_p468;and.b32 _r1187,_r2359,_r2361;shr.u32 _r1188,_r1187,5;mul.wide.u32 _d879,_r1188,8;add.s64 _d887,_d107,_d879;mov.b32 _r2477,0;@_p469 bra _L383;
+atom.relaxed.gpu.global.xor.b64 _d880,[_d887],_d877;{ .reg .b32 tmp; mov.b64 {tmp,_r2477},_d880; }_L383: shr.u64 _d881,_d873,32;and.b64 _d882,_d881,_d105;setp.ne.b64 _p470,_d882,0;@_p470 bra _L384;
+bra.uni _L385;_L384: shl.b64 _d883,_d882,32;not.b64 _d885,_d883;atom.relaxed.gpu.global.and.b64 _d884,[_d874],_d885;_L385: cvt.u32.u64 _r1189,_d877;and.b32 _r146,_r2477,_r1189;
+setp.eq.b32 _p471,_r146,0;@_p471 bra _L386;cvt.u64.u32 _d889,_r146;shl.b64 _d890,_d889,32;not.b64 _d888,_d890;atom.relaxed.gpu.global.and.b64 _d886,[_d887],_d888;_L386: cvt.u32.u64 _r145,_d882;
+or.b32 _r1190,_r146,_r145;or.b32 _r1191,_r1190,_r1079;setp.ne.b32 _p1005,_r1191,0;bra.uni _L334;_L376: fence.acq_rel.sys;_L377: mov.b64 _d935,4294967295;shl.b64 _d101,_d935,_r2364;
+shr.u64 _d936,_d101,32;and.b32 _r1295,_r2480,_r2361;shr.u32 _r1296,_r1295,5;mul.wide.u32 _d937,_r1296,8;add.s64 _d933,_d107,_d937;and.b64 _d934,_d101,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d932,[_d933],_d934;setp.eq.b64 _p501,_d936,0;or.pred _p502,_p973,_p501;and.b32 _r1297,_r2365,_r2361;shr.u32 _r1298,_r1297,5;mul.wide.u32 _d938,_r1298,8;
+add.s64 _d946,_d107,_d938;mov.b32 _r2474,0;@_p502 bra _L387;atom.relaxed.gpu.global.xor.b64 _d939,[_d946],_d936;{ .reg .b32 tmp; mov.b64 {tmp,_r2474},_d939; }_L387: shr.u64 _d940,_d932,32;
+and.b64 _d941,_d940,_d101;setp.ne.b64 _p503,_d941,0;@_p503 bra _L388;bra.uni _L389;_L388: shl.b64 _d942,_d941,32;not.b64 _d944,_d942;atom.relaxed.gpu.global.and.b64 _d943,[_d933],_d944;_L389:
+cvt.u32.u64 _r1299,_d936;and.b32 _r138,_r2474,_r1299;setp.eq.b32 _p504,_r138,0;@_p504 bra _L390;cvt.u64.u32 _d948,_r138;shl.b64 _d949,_d948,32;not.b64 _d947,_d949;
+atom.relaxed.gpu.global.and.b64 _d945,[_d946],_d947;_L390: cvt.u32.u64 _r137,_d941;or.b32 _r1300,_r138,_r137;or.b32 _r1301,_r1300,_r1194;setp.ne.b32 _p1005,_r1301,0;bra.uni _L341;_L373:
+fence.acq_rel.sys;_L374: shr.u32 _r1179,_r1176,8;prmt.b32 _r1180,_r158,0,0x123U;shr.u32 _r1181,_r1180,8;cvt.u64.u32 _d865,_r1181;shl.b64 _d866,_d865,32;cvt.u64.u32 _d867,_r1179;
+or.b64 _d864,_d866,_d867;st.mmio.relaxed.sys.global.u64 [_d109],_d864;_L371: shl.b64 _d870,_d103,3;not.b64 _d871,_d870;mov.u32 _r1182,%%lanemask_lt; shr.u32 _r1182,_r1182,31;cvt.u64.u32 _d872,_r1182;
+or.b64 _d869,_d872,_d871;atom.release.gpu.global.add.u64 _d868,[_d1652],_d869;_L334: add.s32 _r1192,_r139,_r111;add.s32 _r2479,_r1192,_r2480;mov.pred _p999,-1;bra.uni _L313;_L381: fence.acq_rel.sys;
+_L382: shr.u32 _r1290,_r1287,8;prmt.b32 _r1291,_r158,0,0x123U;shr.u32 _r1292,_r1291,8;cvt.u64.u32 _d924,_r1292;shl.b64 _d925,_d924,32;cvt.u64.u32 _d926,_r1290;or.b64 _d923,_d925,_d926;
+st.mmio.relaxed.sys.global.u64 [_d109],_d923;_L379: shl.b64 _d929,_d99,3;not.b64 _d930,_d929;mov.u32 _r1293,%%lanemask_lt; shr.u32 _r1293,_r1293,31;cvt.u64.u32 _d931,_r1293;or.b64 _d928,_d931,_d930;
+atom.release.gpu.global.add.u64 _d927,[_d1652],_d928;_L341: add.s32 _r1302,_r130,_r111;add.s32 _r2479,_r1302,_r2480;mov.pred _p999,-1;_L313: mov.b32 _r2517,0;add.s64 _d1647,_d1652,536;
+@_p999 bra _L391;popc.b32 _r1492,_r2478;mul.lo.s32 _r147,_r1492,_r111;mov.u32 _r1490,%%lanemask_lt;and.b32 _r148,_r1490,_r2478;popc.b32 _r1493,_r148;mul.lo.s32 _r149,_r1493,_r111;
+add.s32 _r151,_r2480,_r149;add.s32 _r2479,_r151,_r111;not.b32 _r150,_r149;shl.b32 _r152,_r151,8;neg.s32 _r153,_r2467;mov.b32 _r1491,0;mov.pred _p1005,0;mov.pred _p1000,_p1005;mov.b32 _r154,_r1491;
+bra.uni _L392;_L393: bar.warp.sync _r2478;@_p537 bra _L394;_L395: add.s32 _r154,_r156,_r154;setp.eq.b32 _p740,_r154,_r147;@_p740 bra _L396;_L392: .pragma "nounroll";sub.s32 _r1494,_r147,_r154;
+min.u32 _r155,_r157,_r1494;min.u32 _r156,_r155,32;setp.eq.b32 _p537,_r148,0;mov.b32 _r2481,_r1491;@_p537 bra _L397;bra.uni _L398;_L397: setp.lt.u64 _p538,_d1689,4294967296;cvt.u32.u64 _r1495,_d1689;
+sub.s32 _r1496,_r2480,_r157;add.s32 _r1497,_r1496,_r154;add.s32 _r161,_r1497,_r156;sub.s32 _r1498,_r1495,_r161;setp.gt.s32 _p539,_r1498,-1;and.pred _p540,_p538,_p539;mov.b32 _r2481,_r1491;
+@_p540 bra _L398;mov.b32 _r2483,0;mov.b64 _d1690,100000;_L399: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d1036,[_d1652];cvt.u32.u64 _r1499,_d1036;shr.u32 _r1500,_r1499,3;
+setp.ne.b32 _p541,_r1500,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1501},_d1036; }sub.s32 _r1502,_r1501,_r1500;and.b32 _r1503,_r1502,31;setp.eq.b32 _p542,_r1503,0;selp.b32 _r1504,-31,0,_p542;
+selp.b32 _r1505,_r1504,0,_p541;add.s32 _r1506,_r161,_r1500;sub.s32 _r1507,_r1501,_r1506;add.s32 _r1508,_r1507,_r1505;setp.gt.s32 _p543,_r1508,-1;mov.b32 _r2496,26;@_p543 bra _L400;
+ld.b64 _d110,[_d1652+136];ld.v2.b64 {_d111,_d112},[_d1652+144];ld.v4.b32 {_r162,_r163,_r164,_r1509},[_d1652+160];mov.b64 _d1038,2;atom.release.gpu.global.or.b64 _d1037,[_d1652],_d1038;
+and.b64 _d1039,_d1037,2;setp.ne.b64 _p544,_d1039,0;@_p544 bra _L400;and.b64 _d1040,_d1037,1;setp.ne.b64 _p545,_d1040,0;not.pred _p546,_p545;@_p546 bra _L401;mov.u64 _d1691,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d1041,[_d1652];and.b64 _d1042,_d1041,1;setp.ne.b64 _p547,_d1042,0;not.pred _p548,_p547;@_p548 bra _L401;bra.uni _L402;_L401: mov.b64 _d1054,3;
+atom.acquire.gpu.global.xor.b64 _d1053,[_d1652],_d1054;{ .reg .b32 tmp; mov.b64 {tmp,_r165},_d1053; }cvt.u32.u64 _r1512,_d1053;shr.u32 _r1513,_r1512,3;sub.s32 _r166,_r165,_r1513;
+shr.u64 _d1055,_d1053,2;and.b64 _d1056,_d1055,1;setp.ne.b64 _p559,_d1056,0;setp.eq.b32 _p560,_r1513,0;or.pred _p561,_p559,_p560;mov.b32 _r2489,_r166;@_p561 bra _L403;bra.uni _L404;_L403:
+setp.eq.b32 _p592,_r2489,_r166;@_p592 bra _L405;and.b32 _r186,_r164,1;setp.eq.b32 _p593,_r186,0;@_p593 bra _L406;bra.uni _L407;_L406: fence.acq_rel.gpu;bra.uni _L408;_L409: setp.eq.b32 _p590,_r2486,0;
+@_p590 bra _L403;add.s32 _r2489,_r2486,_r2489;sub.s32 _r2487,_r2489,_r165;_L410: setp.lt.s32 _p591,_r2487,0;@_p591 bra _L404;bra.uni _L403;_L404: .pragma "nounroll";add.s32 _r168,_r162,-1;
+and.b32 _r1514,_r2489,_r168;shr.u32 _r1515,_r1514,5;mul.wide.u32 _d1073,_r1515,8;add.s64 _d1058,_d110,_d1073;ld.relaxed.gpu.global.u64 _d1057,[_d1058];add.s32 _r1516,_r2489,32;
+and.b32 _r1517,_r1516,_r168;shr.u32 _r1518,_r1517,5;mul.wide.u32 _d1074,_r1518,8;add.s64 _d1060,_d110,_d1074;ld.relaxed.gpu.global.u64 _d1059,[_d1060];add.s32 _r1519,_r2489,64;
+and.b32 _r1520,_r1519,_r168;shr.u32 _r1521,_r1520,5;mul.wide.u32 _d1075,_r1521,8;add.s64 _d1062,_d110,_d1075;ld.relaxed.gpu.global.u64 _d1061,[_d1062];add.s32 _r1522,_r2489,96;
+and.b32 _r1523,_r1522,_r168;shr.u32 _r1524,_r1523,5;mul.wide.u32 _d1076,_r1524,8;add.s64 _d1064,_d110,_d1076;ld.relaxed.gpu.global.u64 _d1063,[_d1064];add.s32 _r1525,_r2489,128;
+and.b32 _r1526,_r1525,_r168;shr.u32 _r1527,_r1526,5;mul.wide.u32 _d1077,_r1527,8;add.s64 _d1066,_d110,_d1077;ld.relaxed.gpu.global.u64 _d1065,[_d1066];add.s32 _r1528,_r2489,160;
+and.b32 _r1529,_r1528,_r168;shr.u32 _r1530,_r1529,5;mul.wide.u32 _d1078,_r1530,8;add.s64 _d1068,_d110,_d1078;ld.relaxed.gpu.global.u64 _d1067,[_d1068];add.s32 _r1531,_r2489,192;
+and.b32 _r1532,_r1531,_r168;shr.u32 _r1533,_r1532,5;mul.wide.u32 _d1079,_r1533,8;add.s64 _d1070,_d110,_d1079;ld.relaxed.gpu.global.u64 _d1069,[_d1070];add.s32 _r1534,_r2489,224;
+and.b32 _r1535,_r1534,_r168;shr.u32 _r1536,_r1535,5;mul.wide.u32 _d1080,_r1536,8;add.s64 _d1072,_d110,_d1080;ld.relaxed.gpu.global.u64 _d1071,[_d1072];cvt.u32.u64 _r1537,_d1057;max.u32 _r176,_r162,32;
+and.b32 _r1538,_r2489,_r176;setp.ne.b32 _p562,_r1538,0;selp.b32 _r1539,-1,0,_p562;xor.b32 _r1540,_r1537,_r1539;and.b32 _r1541,_r2489,31;shr.u32 _r1542,_r1540,_r1541;not.b32 _r177,_r1542;
+setp.eq.b32 _p563,_r177,0;mov.b32 _r2485,32;@_p563 bra _L411;add.s32 _r1543,_r177,-1;not.b32 _r1544,_r177;and.b32 _r1545,_r1544,_r1543;popc.b32 _r2485,_r1545;_L411: and.b32 _r175,_r2489,-32;
+add.s32 _r2489,_r2485,_r2489;sub.s32 _r1546,_r2489,_r175;add.s32 _r1547,_r1546,-32;setp.lt.s32 _p564,_r1547,0;@_p564 bra _L412;cvt.u32.u64 _r1548,_d1059;and.b32 _r1549,_r2489,_r176;
+setp.ne.b32 _p565,_r1549,0;selp.b32 _r1550,-1,0,_p565;xor.b32 _r1551,_r1548,_r1550;and.b32 _r1552,_r2489,31;shr.u32 _r1553,_r1551,_r1552;not.b32 _r179,_r1553;setp.eq.b32 _p566,_r179,0;
+mov.b32 _r2488,32;@_p566 bra _L413;add.s32 _r1554,_r179,-1;not.b32 _r1555,_r179;and.b32 _r1556,_r1555,_r1554;popc.b32 _r2488,_r1556;_L413: add.s32 _r2489,_r2488,_r2489;_L412:
+sub.s32 _r1557,_r2489,_r175;add.s32 _r1558,_r1557,-64;setp.lt.s32 _p567,_r1558,0;@_p567 bra _L414;cvt.u32.u64 _r169,_d1061;and.b32 _r1559,_r2489,_r176;setp.ne.b32 _p568,_r1559,0;
+selp.b32 _r1560,-1,0,_p568;xor.b32 _r1561,_r169,_r1560;and.b32 _r1562,_r2489,31;shr.u32 _r1563,_r1561,_r1562;not.b32 _r180,_r1563;setp.eq.b32 _p569,_r180,0;mov.b32 _r2490,32;@_p569 bra _L415;
+add.s32 _r1564,_r180,-1;not.b32 _r1565,_r180;and.b32 _r1566,_r1565,_r1564;popc.b32 _r2490,_r1566;_L415: add.s32 _r2489,_r2490,_r2489;_L414: sub.s32 _r1567,_r2489,_r175;add.s32 _r1568,_r1567,-96;
+setp.lt.s32 _p570,_r1568,0;@_p570 bra _L416;cvt.u32.u64 _r170,_d1063;and.b32 _r1569,_r2489,_r176;setp.ne.b32 _p571,_r1569,0;selp.b32 _r1570,-1,0,_p571;xor.b32 _r1571,_r170,_r1570;
+and.b32 _r1572,_r2489,31;shr.u32 _r1573,_r1571,_r1572;not.b32 _r181,_r1573;setp.eq.b32 _p572,_r181,0;mov.b32 _r2491,32;@_p572 bra _L417;add.s32 _r1574,_r181,-1;not.b32 _r1575,_r181;
+and.b32 _r1576,_r1575,_r1574;popc.b32 _r2491,_r1576;_L417: add.s32 _r2489,_r2491,_r2489;_L416: sub.s32 _r1577,_r2489,_r175;add.s32 _r1578,_r1577,-128;setp.lt.s32 _p573,_r1578,0;@_p573 bra _L418;
+cvt.u32.u64 _r171,_d1065;and.b32 _r1579,_r2489,_r176;setp.ne.b32 _p574,_r1579,0;selp.b32 _r1580,-1,0,_p574;xor.b32 _r1581,_r171,_r1580;and.b32 _r1582,_r2489,31;shr.u32 _r1583,_r1581,_r1582;
+not.b32 _r182,_r1583;setp.eq.b32 _p575,_r182,0;mov.b32 _r2492,32;@_p575 bra _L419;add.s32 _r1584,_r182,-1;not.b32 _r1585,_r182;and.b32 _r1586,_r1585,_r1584;popc.b32 _r2492,_r1586;_L419:
+add.s32 _r2489,_r2492,_r2489;_L418: sub.s32 _r1587,_r2489,_r175;add.s32 _r1588,_r1587,-160;setp.lt.s32 _p576,_r1588,0;@_p576 bra _L420;cvt.u32.u64 _r172,_d1067;and.b32 _r1589,_r2489,_r176;
+setp.ne.b32 _p577,_r1589,0;selp.b32 _r1590,-1,0,_p577;xor.b32 _r1591,_r172,_r1590;and.b32 _r1592,_r2489,31;shr.u32 _r1593,_r1591,_r1592;not.b32 _r183,_r1593;setp.eq.b32 _p578,_r183,0;
+mov.b32 _r2493,32;@_p578 bra _L421;add.s32 _r1594,_r183,-1;not.b32 _r1595,_r183;and.b32 _r1596,_r1595,_r1594;popc.b32 _r2493,_r1596;_L421: add.s32 _r2489,_r2493,_r2489;_L420:
+sub.s32 _r1597,_r2489,_r175;add.s32 _r1598,_r1597,-192;setp.lt.s32 _p579,_r1598,0;@_p579 bra _L422;cvt.u32.u64 _r173,_d1069;and.b32 _r1599,_r2489,_r176;setp.ne.b32 _p580,_r1599,0;
+selp.b32 _r1600,-1,0,_p580;xor.b32 _r1601,_r173,_r1600;and.b32 _r1602,_r2489,31;shr.u32 _r1603,_r1601,_r1602;not.b32 _r184,_r1603;setp.eq.b32 _p581,_r184,0;mov.b32 _r2494,32;@_p581 bra _L423;
+add.s32 _r1604,_r184,-1;not.b32 _r1605,_r184;and.b32 _r1606,_r1605,_r1604;popc.b32 _r2494,_r1606;_L423: add.s32 _r2489,_r2494,_r2489;_L422: sub.s32 _r1607,_r2489,_r175;add.s32 _r1608,_r1607,-224;
+setp.lt.s32 _p582,_r1608,0;@_p582 bra _L424;cvt.u32.u64 _r174,_d1071;and.b32 _r1609,_r2489,_r176;setp.ne.b32 _p583,_r1609,0;selp.b32 _r1610,-1,0,_p583;xor.b32 _r1611,_r174,_r1610;
+and.b32 _r1612,_r2489,31;shr.u32 _r1613,_r1611,_r1612;not.b32 _r185,_r1613;setp.eq.b32 _p584,_r185,0;mov.b32 _r2495,32;@_p584 bra _L425;add.s32 _r1614,_r185,-1;not.b32 _r1615,_r185;
+and.b32 _r1616,_r1615,_r1614;popc.b32 _r2495,_r1616;_L425: add.s32 _r2489,_r2495,_r2489;_L424: add.s32 _r1617,_r175,256;setp.ne.b32 _p585,_r2489,_r1617;sub.s32 _r2487,_r2489,_r165;
+setp.lt.s32 _p586,_r2487,0;and.pred _p587,_p585,_p586;@_p587 bra _L426;bra.uni _L410;_L426: and.b32 _r1618,_r2489,31;or.b32 _r1619,_r1618,32;mov.b64 _d1084,1;shl.b64 _d1083,_d1084,_r1619;
+and.b32 _r1620,_r2489,_r168;shr.u32 _r1621,_r1620,5;mul.wide.u32 _d1085,_r1621,8;add.s64 _d1082,_d110,_d1085;atom.relaxed.gpu.global.or.b64 _d1081,[_d1082],_d1083;and.b32 _r1622,_r2489,_r176;
+setp.ne.b32 _p588,_r1622,0;cvt.u32.u64 _r1623,_d1081;selp.b32 _r1624,-1,0,_p588;xor.b32 _r1625,_r1623,_r1624;shr.u32 _r1626,_r1625,_r1618;not.b32 _r178,_r1626;setp.eq.b32 _p589,_r178,0;
+mov.b32 _r2486,32;@_p589 bra _L409;add.s32 _r1627,_r178,-1;not.b32 _r1628,_r178;and.b32 _r1629,_r1628,_r1627;popc.b32 _r2486,_r1629;bra.uni _L409;_L402: mov.b32 _r2484,0;bra.uni _L427;_L428:
+ld.relaxed.gpu.global.u64 _d1048,[_d1652];and.b64 _d1049,_d1048,1;setp.ne.b64 _p552,_d1049,0;not.pred _p553,_p552;@_p553 bra _L401;_L427: .pragma "nounroll";mov.u64 _d113,%%globaltimer;
+sub.s64 _d114,_d113,_d1691;ld.b64 _d1043,[_d1652+192];ld.b64 _d1044,[_d1043];shr.u64 _d1045,_d1044,3;setp.le.u64 _p549,_d114,_d1045;@_p549 bra _L429;add.s32 _r2484,_r2484,1;setp.eq.b32 _p550,_r2484,8;
+mov.b64 _d1691,_d113;@_p550 bra _L430;_L429: setp.gt.u64 _p551,_d114,32000;@_p551 bra _L431;bra.uni _L428;_L431: shr.u64 _d1046,_d114,7;min.u64 _d1047,_d1046,4000;cvt.u32.u64 _r1510,_d1047;
+nanosleep.u32 _r1510;bra.uni _L428;_L407: fence.acq_rel.sys;_L408: and.b32 _r1631,_r2489,65535;prmt.b32 _r1630,_r1631,0,0x123U;st.relaxed.sys.global.u32 [_d111],_r1630;setp.eq.b64 _p594,_d112,0;
+@_p594 bra _L405;@_p593 bra _L432;bra.uni _L433;_L432: fence.acq_rel.gpu;bra.uni _L434;_L433: fence.acq_rel.sys;_L434: shr.u32 _r1632,_r1630,8;prmt.b32 _r1633,_r163,0,0x123U;shr.u32 _r1634,_r1633,8;
+cvt.u64.u32 _d1087,_r1634;shl.b64 _d1088,_d1087,32;cvt.u64.u32 _d1089,_r1632;or.b64 _d1086,_d1088,_d1089;st.mmio.relaxed.sys.global.u64 [_d112],_d1086;_L405: sub.s32 _r1636,_r2489,_r166;
+mul.wide.u32 _d1092,_r1636,8;not.b64 _d1093,_d1092;mov.u32 _r1635,%%lanemask_lt; shr.u32 _r1635,_r1635,31;cvt.u64.u32 _d1094,_r1635;or.b64 _d1091,_d1094,_d1093;
+atom.release.gpu.global.add.u64 _d1090,[_d1652],_d1091;_L400: mov.u64 _d1095,%%globaltimer;ld.b64 _d117,[_d1652+192];mov.b64 _d1693,0;mov.b32 _r188,1;mov.b32 _r187,0;mov.pred _p1001,0;bra.uni _L435;
+_L436: mov.u64 _d1234,%%globaltimer;shr.u64 _d1238,_d1234,18;cvt.u32.u64 _r1769,_d1238;add.s64 _d1235,_d1236,44;st.relaxed.gpu.global.u32 [_d1235],_r1769;ld.relaxed.gpu.global.u32 _r1770,[_d1236];
+add.s32 _r1771,_r1770,1;ld.b64 _d1239,[_d1236+24];add.s64 _d1237,_d1239,384;st.relaxed.sys.global.u32 [_d1237],_r1771;st.release.gpu.global.u32 [_d1236],_r1771;
+and.b64 _d1240,_d1697,-9223090561878065152;setp.eq.b64 _p689,_d1240,-9223090561878065152;selp.b32 _r188,_r1771,1,_p689;mov.b64 _d1693,0;mov.b32 _r187,0;_L435: .pragma "nounroll";
+setp.ne.b32 _p595,_r2496,26;mov.b32 _r2499,_r2496;@_p595 bra _L437;ld.acquire.gpu.global.u64 _d1696,[_d640];setp.gt.u64 _p596,_d1696,4294967295;cvt.u32.u64 _r1637,_d1696;sub.s32 _r2497,_r1637,_r161;
+setp.gt.s32 _p597,_r2497,-1;or.pred _p598,_p596,_p597;@_p598 bra _L438;ld.b32 _r1638,[_d1652+168];and.b32 _r189,_r1638,1;setp.eq.b32 _p599,_r189,0;@_p599 bra _L439;bra.uni _L440;_L439:
+ld.b64 _d118,[_d1652+176];add.s64 _d1096,_d118,60;ld.acquire.sys.global.u32 _r1642,[_d1096];prmt.b32 _r190,_r1642,0,0x123U;and.b32 _r1643,_r190,240;setp.ne.b32 _p602,_r1643,208;@_p602 bra _L441;
+add.s64 _d1101,_d118,52;ld.relaxed.sys.global.u32 _r1645,[_d1101];ld.b64 _d119,[_d1652+264];setp.eq.b64 _p604,_d119,0;@_p604 bra _L442;ld.acquire.sys.global.u32 _r1647,[_d119];
+setp.ne.b32 _p605,_r1647,0;mov.b64 _d1694,34359738368;@_p605 bra _L443;_L442: shr.u32 _r1646,_r1645,24;cvt.u16.u32 _s5,_r1646;add.s16 _s24,_s5,-18;setp.lt.u16 _p606,_s24,2;@_p606 bra _L444;
+mov.b64 _d1694,34359738368;setp.eq.b16 _p607,_s5,240;@_p607 bra _L443;setp.ne.b16 _p608,_s5,21;@_p608 bra _L445;bra.uni _L443;_L445: mov.b64 _d1694,30064771072;bra.uni _L443;_L440:
+ld.relaxed.gpu.global.u32 _r1639,[_d1647];setp.eq.b32 _p600,_r1639,0;@_p600 bra _L446;bra.uni _L447;_L446: mov.b32 _r1641,1;atom.relaxed.gpu.global.or.b32 _r1640,[_d1647],_r1641;
+setp.eq.b32 _p601,_r1640,0;@_p601 bra _L439;bra.uni _L447;_L441: add.s32 _r1644,_r190,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s21},_r1644; }cvt.u16.u64 _s22,_d1696;setp.eq.b16 _p603,_s21,_s22;
+@_p603 bra _L448;sub.s16 _s23,_s21,_s22;cvt.u64.u16 _d1097,_s23;add.s64 _d1098,_d1696,_d1097;and.b64 _d1100,_d1098,4294967295;atom.release.gpu.global.cas.b64 _d1099,[_d640],_d1696,_d1100;
+bra.uni _L448;_L444: mov.b64 _d1694,38654705664;_L443: ld.relaxed.gpu.global.u64 _d1695,[_d640];_L449: .pragma "nounroll";setp.gt.u64 _p609,_d1695,4294967295;@_p609 bra _L448;
+or.b64 _d1102,_d1695,_d1694;atom.release.gpu.global.cas.b64 _d120,[_d640],_d1695,_d1102;setp.eq.b64 _p610,_d120,_d1695;mov.b64 _d1695,_d120;@_p610 bra _L448;bra.uni _L449;_L448: @_p599 bra _L447;
+mov.b32 _r1648,0;st.relaxed.gpu.global.u32 [_d1647],_r1648;_L447: ld.acquire.gpu.global.u64 _d1696,[_d640];cvt.u32.u64 _r1649,_d1696;sub.s32 _r2497,_r1649,_r161;_L438:
+setp.lt.u64 _p611,_d1696,4294967296;setp.lt.s32 _p612,_r2497,0;mov.b32 _r2499,26;and.pred _p613,_p611,_p612;@_p613 bra _L437;{ .reg .b32 tmp; mov.b64 {tmp,_r1650},_d1696; }
+setp.gt.u64 _p614,_d1696,111669149695;selp.b32 _r191,24,_r1650,_p614;mov.b32 _r2498,7;setp.eq.b32 _p615,_r191,10;@_p615 bra _L450;setp.eq.b32 _p616,_r191,6;@_p616 bra _L450;setp.ne.b32 _p617,_r191,0;
+@_p617 bra _L451;mov.b32 _r2498,26;bra.uni _L450;_L451: mov.b32 _r2498,_r191;_L450: setp.eq.b32 _p618,_r2498,26;selp.b32 _r2499,0,_r2498,_p618;_L437: setp.eq.b32 _p619,_r2499,26;@_p619 bra _L452;
+bra.uni _L453;_L452: mov.b64 _d1697,6;mov.pred _p620,-1;not.pred _p621,_p1001;mov.pred _p1001,_p620;@_p621 bra _L454;bra.uni _L455;_L454: mov.u64 _d1103,%%globaltimer;sub.s64 _d121,_d1103,_d1095;
+setp.ge.u64 _p1001,_d121,_d1690;min.u64 _d1104,_d1690,3000;setp.gt.u64 _p622,_d1104,_d121;@_p622 bra _L456;shr.u64 _d1105,_d1103,17;cvt.u32.u64 _r1651,_d1105;or.b32 _r1655,_r1651,1;
+add.s64 _d1106,_d117,32;ld.relaxed.gpu.global.u32 _r1654,[_d1106];sub.s32 _r1652,_r1654,_r1655;setp.lt.u32 _p623,_r1652,3;@_p623 bra _L457;setp.ne.b32 _p624,_r1654,0;@_p624 bra _L458;bra.uni _L459;
+_L458: atom.relaxed.gpu.global.cas.b32 _r1653,[_d1106],_r1654,_r1655;setp.eq.b32 _p625,_r1653,_r1654;@_p625 bra _L459;bra.uni _L457;_L459: ld.b64 _d122,[_d117+24];setp.eq.b64 _p626,_d122,0;
+mov.pred _p1002,0;@_p626 bra _L460;ld.relaxed.sys.global.u32 _r1656,[_d122];setp.ne.b32 _p1002,_r1656,0;_L460: setp.eq.b32 _p627,_r1654,0;xor.pred _p628,_p627,_p1002;not.pred _p629,_p628;
+@_p629 bra _L461;selp.b32 _r1657,0,_r1655,_p1002;st.relaxed.gpu.global.u32 [_d1106],_r1657;_L461: mov.b64 _d1697,10;@_p1002 bra _L455;_L457: setp.eq.b64 _p630,_d1693,0;@_p630 bra _L462;_L463:
+setp.eq.b64 _p634,_d1693,0;@_p634 bra _L464;add.s64 _d1111,_d1693,8;ld.relaxed.gpu.global.u64 _d1110,[_d1111];add.s64 _d1114,_d1693,16;ld.relaxed.gpu.global.u64 _d1698,[_d1114];
+ld.b64 _d1112,[_d1693+24];ld.acquire.sys.global.u64 _d1115,[_d1112];and.b64 _d1113,_d1110,281474976710656;setp.ne.b64 _p635,_d1113,0;@_p635 bra _L465;setp.eq.b64 _p636,_d1115,_d1110;@_p636 bra _L464;
+bra.uni _L466;_L464: ld.b64 _d123,[_d68];setp.eq.b64 _p640,_d123,0;@_p640 bra _L456;shr.u64 _d1133,_d121,18;cvt.u32.u64 _r192,_d1133;setp.eq.b32 _p642,_r187,_r192;mov.pred _p641,0;mov.b64 _d1700,0;
+mov.pred _p1004,_p641;@_p642 bra _L467;and.b32 _r1677,_r188,1;setp.ne.b32 _p643,_r1677,0;@_p643 bra _L468;or.b32 _r1679,_r188,1;atom.acquire.gpu.global.cas.b32 _r1678,[_d123],_r188,_r1679;
+setp.ne.b32 _p644,_r1678,_r188;@_p644 bra _L468;ld.b64 _d1138,[_d123+24];add.s64 _d1134,_d1138,384;st.relaxed.sys.global.u32 [_d1134],_r1679;add.s64 _d1136,_d123,8;
+ld.relaxed.gpu.global.u64 _d1135,[_d1136];add.s64 _d1140,_d123,16;ld.relaxed.gpu.global.u64 _d1699,[_d1140];ld.b64 _d1137,[_d123+24];ld.acquire.sys.global.u64 _d1141,[_d1137];
+and.b64 _d1139,_d1135,281474976710656;setp.ne.b64 _p645,_d1139,0;@_p645 bra _L469;setp.eq.b64 _p646,_d1141,_d1135;mov.pred _p1003,0;mov.b64 _d1700,0;@_p646 bra _L470;
+st.relaxed.gpu.global.u64 [_d1140],_d1141;mov.b64 _d1699,_d1141;_L469: cvt.u32.u64 _r1680,_d1699;cvt.u32.u64 _r1681,_d1135;sub.s32 _r1682,_r1680,_r1681;and.b32 _r1683,_r1682,65535;
+min.u32 _r1684,_r1683,512;shr.u32 _r1685,_r1680,16;shr.u64 _d1142,_d1135,16;cvt.u32.u64 _r1686,_d1142;sub.s32 _r1687,_r1685,_r1686;and.b32 _r1688,_r1687,65535;min.u32 _r1689,_r1688,8;
+setp.lt.u32 _p647,_r1683,513;setp.lt.u32 _p648,_r1688,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1690},_d1699; }{ .reg .b32 tmp; mov.b64 {tmp,_r1691},_d1135; }sub.s32 _r1692,_r1690,_r1691;
+and.b32 _r1693,_r1692,65535;min.u32 _r1694,_r1693,512;cvt.u64.u32 _d1143,_r1694;shl.b64 _d1144,_d1143,32;selp.b64 _d1145,_d1144,0,_p648;selp.b64 _d1146,_d1145,0,_p647;cvt.u64.u32 _d1147,_r1684;
+add.s64 _d1148,_d1135,_d1147;and.b64 _d1149,_d1148,65535;cvt.u64.u32 _d1150,_r1689;add.s64 _d1151,_d1142,_d1150;shl.b64 _d1152,_d1151,16;and.b64 _d1153,_d1152,4294901760;or.b64 _d1154,_d1153,_d1149;
+add.s64 _d1155,_d1146,_d1135;and.b64 _d1156,_d1155,281470681743360;or.b64 _d1157,_d1154,_d1156;setp.eq.b64 _p649,_d1157,_d1699;or.b64 _d1158,_d1157,281474976710656;selp.b64 _d1700,_d1157,_d1158,_p649;
+mov.pred _p1003,-1;_L470: mov.pred _p1004,-1;mov.b32 _r187,_r192;@_p1003 bra _L467;mov.u64 _d1159,%%globaltimer;shr.u64 _d1162,_d1159,18;cvt.u32.u64 _r1695,_d1162;add.s64 _d1160,_d123,44;
+st.relaxed.gpu.global.u32 [_d1160],_r1695;ld.relaxed.gpu.global.u32 _r1696,[_d123];add.s32 _r1697,_r1696,1;ld.b64 _d1163,[_d123+24];add.s64 _d1161,_d1163,384;st.relaxed.sys.global.u32 [_d1161],_r1697;
+st.release.gpu.global.u32 [_d123],_r1697;_L468: ld.relaxed.gpu.global.u32 _r188,[_d123];mov.b32 _r187,_r192;mov.b64 _d1700,0;mov.pred _p1004,_p641;_L467: not.pred _p650,_p1004;@_p650 bra _L456;
+or.b64 _d1697,_d1700,-9223372036854775808;bra.uni _L455;_L453: cvt.u64.u32 _d1697,_r2499;_L455: setp.eq.b64 _p652,_d1693,0;@_p652 bra _L471;mov.u64 _d1166,%%globaltimer;shr.u64 _d1169,_d1166,18;
+cvt.u32.u64 _r1699,_d1169;add.s64 _d1167,_d1693,44;st.relaxed.gpu.global.u32 [_d1167],_r1699;ld.relaxed.gpu.global.u32 _r1700,[_d1693];add.s32 _r1701,_r1700,1;ld.b64 _d1170,[_d1693+24];
+add.s64 _d1168,_d1170,384;st.relaxed.sys.global.u32 [_d1168],_r1701;st.release.gpu.global.u32 [_d1693],_r1701;_L471: setp.eq.b64 _p653,_d1697,0;mov.b32 _r2512,0;@_p653 bra _L472;
+setp.gt.u64 _p654,_d1697,4611686018427387903;cvt.u32.u64 _r2378,_d1697;@_p654 bra _L473;bra.uni _L474;_L473: and.b64 _d1173,_d1697,4611686018427387904;setp.eq.b64 _p655,_d1173,0;
+add.s64 _d1174,_d117,16;selp.b64 _d1175,_d68,_d1174,_p655;ld.b64 _d1236,[_d1175];add.s64 _d1172,_d1236,8;ld.relaxed.gpu.global.u64 _d1171,[_d1172];shr.u32 _r1702,_r2378,16;shr.u64 _d1176,_d1171,16;
+cvt.u32.u64 _r193,_d1176;sub.s32 _r1703,_r1702,_r193;and.b32 _r194,_r1703,65535;setp.eq.b32 _p656,_r194,0;@_p656 bra _L475;mov.b32 _r2500,0;bra.uni _L476;_L477: add.s32 _r2500,_r2500,1;
+setp.ne.b32 _p670,_r2500,_r194;@_p670 bra _L476;bra.uni _L475;_L476: .pragma "nounroll";ld.b32 _r1712,[_d1236+4];and.b32 _r1713,_r193,65535;add.s32 _r1714,_r2500,_r1713;
+add.s32 _r1715,_r1712,2147483647;and.b32 _r1716,_r1715,_r1714;add.s32 _r1717,_r1716,_r1712;ld.b64 _d1179,[_d1236+32];mul.wide.u32 _d1180,_r1717,32;add.s64 _d1177,_d1179,_d1180;
+ld.global.v4.u32 {_r1704,_r1705,_r1706,_r1707},[_d1177];add.s64 _d1178,_d1177,16;ld.global.v4.u32 {_r1708,_r1709,_r1710,_r1711},[_d1178];cvt.u64.u32 _d1181,_r1705;shl.b64 _d1182,_d1181,32;
+cvt.u64.u32 _d1183,_r1704;or.b64 _d125,_d1182,_d1183;cvt.u64.u32 _d1184,_r1707;shl.b64 _d1185,_d1184,32;cvt.u64.u32 _d1186,_r1706;or.b64 _d126,_d1185,_d1186;neg.s32 _r1718,_r1704;
+and.b32 _r1719,_r1718,15;min.u32 _r195,_r1708,_r1719;sub.s32 _r196,_r1708,_r195;and.b32 _r2504,_r196,-16;or.b32 _r1720,_r1704,_r1706;or.b32 _r197,_r1720,_r1708;and.b32 _r1721,_r197,7;
+setp.ne.b32 _p657,_r1721,0;@_p657 bra _L478;bra.uni _L479;_L478: and.b32 _r1722,_r197,3;setp.eq.b32 _p658,_r1722,0;@_p658 bra _L480;setp.eq.b32 _p659,_r1708,_r2504;@_p659 bra _L481;
+sub.s32 _r199,_r1708,_r2504;mov.b32 _r2502,0;_L482: .pragma "nounroll";setp.lt.u32 _p660,_r2502,_r195;selp.b32 _r1724,0,_r2504,_p660;add.s32 _r1725,_r1724,_r2502;cvt.u64.u32 _d1189,_r1725;
+add.s64 _d1188,_d125,_d1189;add.s64 _d1187,_d126,_d1189;ld.global.u8 _r1723,[_d1187];st.global.u8 [_d1188],_r1723;add.s32 _r2502,_r2502,1;setp.eq.b32 _p661,_r199,_r2502;@_p661 bra _L481;bra.uni _L482;
+_L479: setp.eq.b32 _p665,_r1708,_r2504;@_p665 bra _L481;sub.s32 _r198,_r1708,_r2504;mov.b32 _r2501,0;_L483: .pragma "nounroll";setp.lt.u32 _p666,_r2501,_r195;selp.b32 _r1729,0,_r2504,_p666;
+add.s32 _r1730,_r1729,_r2501;cvt.u64.u32 _d1196,_r1730;add.s64 _d1195,_d125,_d1196;add.s64 _d1194,_d126,_d1196;ld.global.u64 _d1193,[_d1194];st.global.u64 [_d1195],_d1193;add.s32 _r2501,_r2501,8;
+setp.lt.u32 _p667,_r2501,_r198;@_p667 bra _L483;bra.uni _L481;_L480: setp.eq.b32 _p662,_r1708,_r2504;@_p662 bra _L481;sub.s32 _r200,_r1708,_r2504;mov.b32 _r2503,0;_L484: .pragma "nounroll";
+setp.lt.u32 _p663,_r2503,_r195;selp.b32 _r1727,0,_r2504,_p663;add.s32 _r1728,_r1727,_r2503;cvt.u64.u32 _d1192,_r1728;add.s64 _d1191,_d125,_d1192;add.s64 _d1190,_d126,_d1192;
+ld.global.u32 _r1726,[_d1190];st.global.u32 [_d1191],_r1726;add.s32 _r2503,_r2503,4;setp.lt.u32 _p664,_r2503,_r200;@_p664 bra _L484;_L481: setp.lt.s32 _p668,_r196,16;@_p668 bra _L477;
+cvt.u64.u32 _d1197,_r195;add.s64 _d1702,_d126,_d1197;add.s64 _d1701,_d125,_d1197;_L485: .pragma "nounroll";ld.global.v4.u32 {_r1731,_r1732,_r1733,_r1734},[_d1702];add.s64 _d1702,_d1702,16;
+st.global.v4.u32 [_d1701],{_r1731,_r1732,_r1733,_r1734};add.s64 _d1701,_d1701,16;add.s32 _r2504,_r2504,-16;setp.gt.s32 _p669,_r2504,0;@_p669 bra _L485;bra.uni _L477;_L475:
+and.b64 _d124,_d1697,4611686018427387903;mov.b32 _r1735,0;mov.b32 _r2505,_r1735;bra.uni _L486;_L487: st.global.u64 [_d128],_d127;_L488: add.s32 _r2505,_r2505,1;setp.lt.u32 _p678,_r2505,_r202;
+@_p678 bra _L486;bra.uni _L489;_L486: .pragma "nounroll";cvt.u32.u64 _r201,_d1171;sub.s32 _r1736,_r2378,_r201;and.b32 _r202,_r1736,65535;setp.ge.u32 _p671,_r2505,_r202;mov.b64 _d127,0;
+mov.b64 _d128,_d127;mov.b32 _r2506,_r1735;@_p671 bra _L490;and.b32 _r1744,_r201,65535;add.s32 _r1745,_r2505,_r1744;ld.b32 _r1746,[_d1236+4];add.s32 _r1747,_r1746,2147483647;
+and.b32 _r1748,_r1747,_r1745;ld.b64 _d1200,[_d1236+32];mul.wide.u32 _d1201,_r1748,32;add.s64 _d1198,_d1200,_d1201;ld.global.v4.u32 {_r1737,_r1738,_r1739,_r1740},[_d1198];add.s64 _d1199,_d1198,16;
+ld.global.v4.u32 {_r2506,_r1741,_r1742,_r1743},[_d1199];cvt.u64.u32 _d1202,_r1738;shl.b64 _d1203,_d1202,32;cvt.u64.u32 _d1204,_r1737;or.b64 _d128,_d1203,_d1204;cvt.u64.u32 _d1205,_r1740;
+shl.b64 _d1206,_d1205,32;cvt.u64.u32 _d1207,_r1739;or.b64 _d127,_d1206,_d1207;_L490: setp.eq.b32 _p672,_r2506,4;@_p672 bra _L491;setp.ne.b32 _p673,_r2506,8;@_p673 bra _L492;and.b64 _d1209,_d128,7;
+setp.ne.b64 _p675,_d1209,0;@_p675 bra _L492;bra.uni _L487;_L491: and.b64 _d1208,_d128,3;setp.eq.b64 _p674,_d1208,0;@_p674 bra _L493;_L492: setp.eq.b32 _p676,_r2506,0;@_p676 bra _L488;
+cvt.u64.u32 _d1703,_r2506;_L494: .pragma "nounroll";cvt.u32.u64 _r1750,_d127;st.global.u8 [_d128],_r1750;add.s64 _d128,_d128,1;shr.u64 _d127,_d127,8;add.s64 _d1703,_d1703,-1;
+setp.ne.b64 _p677,_d1703,0;@_p677 bra _L494;bra.uni _L488;_L493: cvt.u32.u64 _r1749,_d127;st.global.u32 [_d128],_r1749;bra.uni _L488;_L489: { .reg .b32 tmp; mov.b64 {tmp,_r1751},_d1697; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1752},_d1171; }sub.s32 _r1753,_r1751,_r1752;and.b32 _r2508,_r1753,65535;setp.eq.b32 _p679,_r2508,0;@_p679 bra _L495;shr.u64 _d129,_d1171,32;cvt.u32.u64 _r1754,_d129;
+and.b32 _r2507,_r1754,65535;bra.uni _L496;_L497: add.s32 _r2508,_r2508,-1;add.s32 _r2507,_r2507,1;setp.eq.b32 _p687,_r2508,0;@_p687 bra _L495;_L496: .pragma "nounroll";ld.b32 _r1763,[_d1236+4];
+shl.b32 _r1764,_r1763,1;add.s32 _r1765,_r1763,2147483647;and.b32 _r1766,_r1765,_r2507;add.s32 _r1767,_r1766,_r1764;ld.b64 _d1212,[_d1236+32];mul.wide.u32 _d1213,_r1767,32;add.s64 _d1210,_d1212,_d1213;
+ld.global.v4.u32 {_r1755,_r1756,_r1757,_r1758},[_d1210];add.s64 _d1211,_d1210,16;ld.global.v4.u32 {_r1759,_r1760,_r1761,_r1762},[_d1211];cvt.u64.u32 _d135,_r1761;and.b64 _d1223,_d135,4;
+setp.ne.b64 _p682,_d1223,0;@_p682 bra _L498;fence.acq_rel.gpu;bra.uni _L499;_L498: fence.acq_rel.sys;_L499: cvt.u64.u32 _d1214,_r1756;shl.b64 _d130,_d1214,32;cvt.u64.u32 _d131,_r1755;
+cvt.u64.u32 _d1215,_r1758;shl.b64 _d1216,_d1215,32;cvt.u64.u32 _d1217,_r1757;or.b64 _d132,_d1216,_d1217;cvt.u64.u32 _d1218,_r1760;shl.b64 _d1219,_d1218,32;cvt.u64.u32 _d1220,_r1759;
+or.b64 _d133,_d1219,_d1220;cvt.u64.u32 _d1221,_r1762;shl.b64 _d134,_d1221,32;and.b64 _d1222,_d135,3;setp.eq.b64 _p680,_d1222,1;selp.b16 _s25,1,2,_p680;setp.eq.b64 _p681,_d1222,0;
+selp.b16 _s6,0,_s25,_p681;and.b64 _d1224,_d131,4294967294;or.b64 _d136,_d130,_d1224;and.b64 _d1225,_d131,1;setp.ne.b64 _p683,_d1225,0;setp.eq.b16 _p977,_s6,2;@_p683 bra _L500;@_p977 bra _L501;
+setp.eq.b16 _p685,_s6,1;@_p685 bra _L502;bra.uni _L503;_L502: atom.relaxed.sys.global.add.u64 _d1704,[_d136],_d132;bra.uni _L504;_L500: @_p977 bra _L505;setp.eq.b16 _p684,_s6,1;@_p684 bra _L506;
+bra.uni _L507;_L506: atom.relaxed.gpu.global.add.u64 _d1704,[_d136],_d132;bra.uni _L504;_L501: atom.relaxed.sys.global.cas.b64 _d1704,[_d136],_d133,_d132;bra.uni _L504;_L505:
+atom.relaxed.gpu.global.cas.b64 _d1704,[_d136],_d133,_d132;bra.uni _L504;_L503: st.relaxed.sys.global.u64 [_d136],_d132;mov.b64 _d1704,0;bra.uni _L504;_L507: st.relaxed.sys.global.u64 [_d136],_d132;
+mov.b64 _d1704,0;_L504: and.b64 _d1226,_d135,4294967288;or.b64 _d1227,_d134,_d1226;setp.eq.b64 _p686,_d1227,0;@_p686 bra _L497;st.relaxed.sys.global.u64 [_d1227],_d1704;bra.uni _L497;_L495:
+mov.u64 _d1228,%%globaltimer;shr.u64 _d1230,_d1228,18;cvt.u32.u64 _r1768,_d1230;add.s64 _d1229,_d1236,40;st.relaxed.gpu.global.u32 [_d1229],_r1768;st.relaxed.gpu.global.u64 [_d1172],_d124;
+and.b64 _d1231,_d1697,281474976710656;setp.ne.b64 _p688,_d1231,0;@_p688 bra _L436;fence.acq_rel.sys;ld.b64 _d1233,[_d1236+24];add.s64 _d1232,_d1233,256;st.relaxed.sys.global.u64 [_d1232],_d124;
+bra.uni _L436;_L456: setp.gt.u64 _p651,_d121,32000;@_p651 bra _L508;bra.uni _L435;_L508: shr.u64 _d1164,_d121,7;min.u64 _d1165,_d1164,4000;cvt.u32.u64 _r1698,_d1165;nanosleep.u32 _r1698;bra.uni _L435;
+_L462: ld.b64 _d1107,[_d117+16];setp.eq.b64 _p631,_d1107,0;mov.b64 _d1693,0;@_p631 bra _L463;ld.relaxed.gpu.global.u32 _r1660,[_d1107];and.b32 _r1658,_r1660,1;setp.ne.b32 _p632,_r1658,0;
+@_p632 bra _L463;or.b32 _r1661,_r1660,1;atom.acquire.gpu.global.cas.b32 _r1659,[_d1107],_r1660,_r1661;setp.ne.b32 _p633,_r1659,_r1660;@_p633 bra _L463;ld.b64 _d1109,[_d1107+24];
+add.s64 _d1108,_d1109,384;st.relaxed.sys.global.u32 [_d1108],_r1661;mov.b64 _d1693,_d1107;bra.uni _L463;_L466: st.relaxed.gpu.global.u64 [_d1114],_d1115;mov.b64 _d1698,_d1115;_L465:
+cvt.u32.u64 _r1662,_d1698;cvt.u32.u64 _r1663,_d1110;sub.s32 _r1664,_r1662,_r1663;and.b32 _r1665,_r1664,65535;min.u32 _r1666,_r1665,512;shr.u32 _r1667,_r1662,16;shr.u64 _d1116,_d1110,16;
+cvt.u32.u64 _r1668,_d1116;sub.s32 _r1669,_r1667,_r1668;and.b32 _r1670,_r1669,65535;min.u32 _r1671,_r1670,8;setp.lt.u32 _p637,_r1665,513;setp.lt.u32 _p638,_r1670,9;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1672},_d1698; }{ .reg .b32 tmp; mov.b64 {tmp,_r1673},_d1110; }sub.s32 _r1674,_r1672,_r1673;and.b32 _r1675,_r1674,65535;min.u32 _r1676,_r1675,512;
+cvt.u64.u32 _d1117,_r1676;shl.b64 _d1118,_d1117,32;selp.b64 _d1119,_d1118,0,_p638;selp.b64 _d1120,_d1119,0,_p637;cvt.u64.u32 _d1121,_r1666;add.s64 _d1122,_d1110,_d1121;and.b64 _d1123,_d1122,65535;
+cvt.u64.u32 _d1124,_r1671;add.s64 _d1125,_d1116,_d1124;shl.b64 _d1126,_d1125,16;and.b64 _d1127,_d1126,4294901760;or.b64 _d1128,_d1127,_d1123;add.s64 _d1129,_d1120,_d1110;
+and.b64 _d1130,_d1129,281470681743360;or.b64 _d1131,_d1128,_d1130;setp.eq.b64 _p639,_d1131,_d1698;selp.b64 _d1132,4611686018427387904,4611967493404098560,_p639;or.b64 _d1697,_d1132,_d1131;
+bra.uni _L471;_L474: setp.gt.u64 _p690,_d1697,25;selp.b32 _r2512,24,_r2378,_p690;_L472: mov.u64 _d1241,%%globaltimer;sub.s64 _d1243,_d1241,_d1095;setp.lt.u64 _p691,_d1243,50000;@_p691 bra _L509;
+atom.relaxed.gpu.global.add.u64 _d1242,[_d85],_d1243;_L509: setp.eq.b32 _p692,_r2512,0;mov.b32 _r2481,0;@_p692 bra _L510;ld.b64 _d1244,[_d1652+184];setp.eq.b64 _p693,_d1244,0;mov.b32 _r2510,0;
+mov.b32 _r2509,_r2510;@_p693 bra _L511;ld.relaxed.sys.global.u32 _r2509,[_d1244];_L511: ld.b64 _d1245,[_d1652+192];ld.b64 _d1246,[_d1245+8];setp.eq.b64 _p694,_d1246,0;@_p694 bra _L512;
+ld.relaxed.sys.global.u32 _r1772,[_d1246];shl.b32 _r1773,_r1772,4;and.b32 _r2510,_r1773,65520;_L512: ld.acquire.gpu.global.u64 _d1247,[_d640];cvt.u32.u64 _r1774,_d1247;add.s32 _r1775,_r2509,_r1774;
+shl.b32 _r1776,_r1775,17;or.b32 _r1777,_r1776,_r2510;or.b32 _r2511,_r1777,65536;xor.b32 _r1778,_r2511,_r2483;setp.gt.u32 _p695,_r1778,65535;@_p695 bra _L513;setp.gt.u32 _p696,_r1778,15;
+or.pred _p697,_p694,_p696;and.b32 _r1779,_r2483,15;selp.b32 _r1780,1,0,_p697;add.s32 _r1781,_r1779,_r1780;or.b32 _r2511,_r1781,_r2511;_L513: shr.u32 _r1782,_r2511,3;and.b32 _r1783,_r1782,1;
+setp.ne.b32 _p698,_r1783,0;setp.ne.b32 _p699,_r2512,6;or.pred _p700,_p699,_p698;ld.b64 _d137,[_d1652+192];@_p700 bra _L514;ld.b64 _d1248,[_d137];shr.u64 _d1690,_d1248,3;mov.b32 _r2483,_r2511;
+bra.uni _L399;_L430: ld.relaxed.gpu.global.u64 _d1692,[_d640];_L515: .pragma "nounroll";shr.u64 _d115,_d1692,32;setp.ne.b64 _p554,_d115,0;@_p554 bra _L516;or.b64 _d1050,_d1692,25769803776;
+atom.release.gpu.global.cas.b64 _d116,[_d640],_d1692,_d1050;setp.eq.b64 _p558,_d116,_d1692;mov.b32 _r2496,6;mov.b64 _d1692,_d116;@_p558 bra _L517;bra.uni _L515;_L516: cvt.u32.u64 _r1511,_d115;
+setp.gt.u64 _p555,_d1692,111669149695;selp.b32 _r167,24,_r1511,_p555;mov.b32 _r2496,7;setp.eq.b32 _p556,_r167,6;@_p556 bra _L517;setp.eq.b32 _p557,_r167,10;@_p557 bra _L517;mov.b32 _r2496,_r167;_L517:
+mov.b64 _d1052,4;atom.relaxed.gpu.global.or.b64 _d1051,[_d1652],_d1052;bra.uni _L400;_L394: add.s32 _r209,_r154,_r2480;and.b16 _s26,_s34,_s33;setp.ne.b16 _p723,_s26,0;setp.eq.b32 _p724,_r154,0;
+and.pred _p725,_p723,_p724;and.b32 _r2366,_r159,1;neg.s32 _r2367,_r156;setp.lt.u32 _p974,_r155,2;@_p725 bra _L518;bra.uni _L519;_L518: cvt.u64.u32 _d1287,_r209;shl.b64 _d1288,_d1287,32;
+cvt.u64.u32 _d141,_r156;mad.lo.s64 _d142,_d141,4294967304,_d1288;or.b64 _d1290,_d142,1;atom.relaxed.gpu.global.cas.b64 _d1289,[_d1652],_d142,_d1290;setp.eq.b32 _p728,_r2366,0;@_p728 bra _L520;
+bra.uni _L521;_L520: fence.acq_rel.gpu;bra.uni _L522;_L519: setp.ne.b32 _p726,_r2366,0;not.pred _p727,_p726;@_p727 bra _L523;bra.uni _L524;_L523: fence.acq_rel.gpu;bra.uni _L525;_L514:
+ld.b64 _d1249,[_d137+96];setp.eq.b64 _p701,_d1249,0;@_p701 bra _L526;add.s64 _d1250,_d137,104;mov.b32 _r1785,1;atom.relaxed.gpu.global.add.u32 _r1784,[_d1250],_r1785;add.s32 _r203,_r1784,1;
+and.b32 _r204,_r203,15;shl.b32 _r1787,_r1785,_r204;add.s64 _d1264,_d137,108;atom.acquire.gpu.global.or.b32 _r1786,[_d1264],_r1787;and.b32 _r1788,_r1787,_r1786;setp.ne.b32 _p702,_r1788,0;
+@_p702 bra _L526;ld.b64 _d1265,[_d137+96];mul.wide.u32 _d1266,_r204,64;add.s64 _d1251,_d1265,_d1266;mov.b64 _d1252,0;st.relaxed.sys.global.u64 [_d1251],_d1252;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d1253,[_d1652];shr.u64 _d1258,_d1253,32;ld.acquire.gpu.global.u64 _d1254,[_d640];and.b64 _d1256,_d1254,4294967295;add.s64 _d1255,_d1251,40;
+st.relaxed.sys.global.u64 [_d1255],_d1256;add.s64 _d1257,_d1251,32;st.relaxed.sys.global.u64 [_d1257],_d1258;add.s64 _d1259,_d1251,24;st.relaxed.sys.global.u64 [_d1259],_d1252;
+add.s64 _d1260,_d1251,16;st.relaxed.sys.global.u64 [_d1260],_d1652;shl.b32 _r1796,_r2512,16;or.b32 _r1797,_r1796,774;mov.u32 _r1789,%%ctaid.x;mov.u32 _r1790,%%ctaid.y;mov.u32 _r1791,%%ctaid.z;
+mov.u32 _r1792,%%nctaid.y;mad.lo.s32 _r1798,_r1792,_r1791,_r1790;mov.u32 _r1793,%%nctaid.x;mad.lo.s32 _r1799,_r1798,_r1793,_r1789;cvt.u64.u32 _d1267,_r1799;shl.b64 _d1268,_d1267,32;
+cvt.u64.u32 _d1269,_r1797;or.b64 _d1262,_d1268,_d1269;add.s64 _d1261,_d1251,8;st.relaxed.sys.global.u64 [_d1261],_d1262;cvt.u64.u32 _d1263,_r203;st.release.sys.global.u64 [_d1251],_d1263;
+not.b32 _r1795,_r1787;atom.release.gpu.global.and.b32 _r1794,[_d1264],_r1795;_L526: ld.relaxed.gpu.global.u64 _d1705,[_d640];_L527: .pragma "nounroll";shr.u64 _d138,_d1705,32;
+setp.ne.b64 _p703,_d138,0;@_p703 bra _L528;cvt.u64.u32 _d1271,_r2512;shl.b64 _d1272,_d1271,32;or.b64 _d1270,_d1705,_d1272;atom.release.gpu.global.cas.b64 _d139,[_d640],_d1705,_d1270;
+setp.eq.b64 _p707,_d139,_d1705;mov.b64 _d1705,_d139;@_p707 bra _L529;bra.uni _L527;_L521: fence.acq_rel.sys;_L522: setp.ne.b64 _p729,_d1289,_d142;@_p729 bra _L525;and.b32 _r1896,_r2367,31;
+mov.b32 _r1897,-1;shr.u32 _r1898,_r1897,_r1896;cvt.u64.u32 _d1312,_r1898;and.b32 _r1899,_r2480,31;shl.b64 _d1313,_d1312,_r1899;shr.u64 _d1318,_d1313,32;and.b32 _r1900,_r2368,_r2480;
+shr.u32 _r1901,_r1900,5;mul.wide.u32 _d1314,_r1901,8;add.s64 _d1310,_d107,_d1314;and.b64 _d1311,_d1313,4294967295;atom.relaxed.gpu.global.xor.b64 _d1309,[_d1310],_d1311;setp.eq.b64 _p737,_d1318,0;
+or.pred _p738,_p974,_p737;@_p738 bra _L530;add.s32 _r1902,_r2480,32;and.b32 _r1903,_r2368,_r1902;shr.u32 _r1904,_r1903,5;mul.wide.u32 _d1315,_r1904,8;add.s64 _d1317,_d107,_d1315;
+atom.relaxed.gpu.global.xor.b64 _d1316,[_d1317],_d1318;_L530: { .reg .b32 tmp; mov.b64 {tmp,_r1906},_d142; }and.b32 _r1907,_r1906,65535;prmt.b32 _r1905,_r1907,0,0x123U;
+st.relaxed.sys.global.u32 [_d108],_r1905;setp.eq.b64 _p739,_d109,0;@_p739 bra _L531;@_p728 bra _L532;bra.uni _L533;_L532: fence.acq_rel.gpu;bra.uni _L534;_L524: fence.acq_rel.sys;_L525:
+and.b32 _r1885,_r2367,31;mov.b32 _r1886,-1;shr.u32 _r1887,_r1886,_r1885;cvt.u64.u32 _d1294,_r1887;and.b32 _r1888,_r209,31;shl.b64 _d143,_d1294,_r1888;shr.u64 _d1295,_d143,32;
+and.b32 _r1889,_r2368,_r209;shr.u32 _r1890,_r1889,5;mul.wide.u32 _d1296,_r1890,8;add.s64 _d1292,_d107,_d1296;and.b64 _d1293,_d143,4294967295;atom.relaxed.gpu.global.xor.b64 _d1291,[_d1292],_d1293;
+setp.eq.b64 _p730,_d1295,0;or.pred _p731,_p974,_p730;add.s32 _r1891,_r209,32;and.b32 _r1892,_r2368,_r1891;shr.u32 _r1893,_r1892,5;mul.wide.u32 _d1297,_r1893,8;add.s64 _d1305,_d107,_d1297;
+mov.b32 _r2515,0;@_p731 bra _L535;atom.relaxed.gpu.global.xor.b64 _d1298,[_d1305],_d1295;{ .reg .b32 tmp; mov.b64 {tmp,_r2515},_d1298; }_L535: shr.u64 _d1299,_d1291,32;and.b64 _d1300,_d1299,_d143;
+setp.ne.b64 _p732,_d1300,0;@_p732 bra _L536;bra.uni _L537;_L536: shl.b64 _d1301,_d1300,32;not.b64 _d1303,_d1301;atom.relaxed.gpu.global.and.b64 _d1302,[_d1292],_d1303;_L537: cvt.u32.u64 _r1894,_d1295;
+and.b32 _r211,_r2515,_r1894;setp.eq.b32 _p733,_r211,0;@_p733 bra _L538;cvt.u64.u32 _d1307,_r211;shl.b64 _d1308,_d1307,32;not.b64 _d1306,_d1308;atom.relaxed.gpu.global.and.b64 _d1304,[_d1305],_d1306;
+_L538: cvt.u32.u64 _r210,_d1300;or.b32 _r1895,_r211,_r210;setp.ne.b32 _p734,_r1895,0;and.b16 _s27,_s33,1;setp.ne.b16 _p735,_s27,0;or.pred _p736,_p734,_p735;or.pred _p1005,_p1005,_p736;bra.uni _L395;
+_L528: cvt.u32.u64 _r1800,_d138;setp.gt.u64 _p704,_d1705,111669149695;selp.b32 _r205,24,_r1800,_p704;mov.b32 _r2512,7;setp.eq.b32 _p705,_r205,6;@_p705 bra _L529;setp.eq.b32 _p706,_r205,10;
+@_p706 bra _L529;mov.b32 _r2512,_r205;_L529: mov.b64 _d1274,4;atom.relaxed.gpu.global.or.b64 _d1273,[_d1652],_d1274;mov.b32 _r2481,_r2512;_L510: ld.v2.b64 {_d106,_d107},[_d1652+128];
+ld.v2.b64 {_d108,_d109},[_d1652+144];ld.v4.b32 {_r157,_r158,_r159,_r1801},[_d1652+160];cvt.u64.u32 _d1689,_r161;mov.pred _p1000,-1;_L398: bar.warp.sync _r2478;setp.eq.b32 _p708,_r2478,0;
+mov.b32 _r2482,32;@_p708 bra _L539;add.s32 _r1802,_r2478,-1;not.b32 _r1803,_r2478;and.b32 _r1804,_r1803,_r1802;popc.b32 _r2482,_r1804;_L539: shfl.sync.idx.b32 _r1805,_r2481,_r2482,31,_r2478;
+setp.gt.u32 _p709,_r1805,25;selp.b32 _r160,24,_r1805,_p709;setp.eq.b32 _p710,_r160,0;@_p710 bra _L540;bra.uni _L541;_L540: sub.s32 _r1806,_r149,_r154;setp.lt.u32 _p712,_r1806,_r156;
+add.s32 _r2368,_r157,-1;@_p712 bra _L542;bra.uni _L393;_L542: @_p975 bra _L393;add.s32 _r1807,_r150,_r154;add.s32 _r206,_r1807,_r156;mov.b32 _r2514,0;mov.b32 _r2513,_r152;bra.uni _L543;_L544:
+ld.b64 _d1284,[_d1652+240];ld.b64 _d1285,[_d1284];ld.b64 _d1286,[_d1284+8];ld.v2.b32 {_r1873,_r1874},[_d1284+16];ld.b32 _r1875,[_d1284+24];setp.eq.b32 _p721,_r1875,0;selp.b32 _r1876,0,128,_p721;
+or.b32 _r1877,_r1876,_r208;cvt.u32.u64 _r1878,_d1286;{ .reg .b32 tmp; mov.b64 {tmp,_r1879},_d1286; }prmt.b32 _r1870,_r1874,0,0x123U;prmt.b32 _r1871,_r1879,0,0x123U;prmt.b32 _r1872,_r1878,0,0x123U;
+selp.b32 _r1880,16,8,_p721;or.b32 _r1881,_r1880,_r2376;cvt.u32.u64 _r1882,_d1285;{ .reg .b32 tmp; mov.b64 {tmp,_r1883},_d1285; }or.b32 _r1884,_r2377,3;prmt.b32 _r1862,_r1881,0,0x123U;
+prmt.b32 _r1863,_r1884,0,0x123U;shl.b32 _r1864,_r1877,24;mov.b32 _r1865,0;st.global.v4.u32 [_d140],{_r1862,_r1863,_r1864,_r1865};prmt.b32 _r1866,_r1883,0,0x123U;prmt.b32 _r1867,_r1882,0,0x123U;
+prmt.b32 _r1868,_r1873,0,0x123U;st.global.v4.u32 [_d1645],{_r1866,_r1867,_r1868,_r1865};mov.b32 _r1869,134217728;st.global.v4.u32 [_d1646],{_r1869,_r1870,_r1871,_r1872};_L545: add.s32 _r2514,_r2514,1;
+add.s32 _r2513,_r2513,256;setp.ne.b32 _p722,_r111,_r2514;@_p722 bra _L543;bra.uni _L393;_L543: .pragma "nounroll";add.s32 _r207,_r153,_r2514;add.s32 _r1808,_r151,_r2514;setp.eq.b32 _p713,_r206,_r2514;
+selp.b32 _r208,8,0,_p713;and.b32 _r1809,_r1808,_r2368;mul.wide.u32 _d1275,_r1809,64;add.s64 _d140,_d106,_d1275;setp.eq.b32 _p714,_r207,0;and.pred _p715,_p976,_p714;and.b32 _r2376,_r2513,16776960;
+shl.b32 _r2377,_r158,8;add.s64 _d1645,_d140,16;add.s64 _d1646,_d140,32;@_p715 bra _L544;setp.eq.b32 _p716,_r207,-1;@_p716 bra _L546;setp.eq.b32 _p717,_r2514,0;ld.b32 _r1821,[_d1652+248];
+add.s32 _r1822,_r207,_r1821;add.s32 _r1823,_r1822,1;ld.b64 _d1276,[_d1652+240];mul.wide.u32 _d1277,_r1823,32;add.s64 _d1278,_d1276,_d1277;ld.b64 _d1279,[_d1278];ld.b64 _d1280,[_d1278+8];
+ld.v2.b32 {_r1824,_r1825},[_d1278+16];ld.b32 _r1826,[_d1278+24];setp.eq.b32 _p718,_r1826,0;selp.b32 _r1827,0,128,_p718;selp.b32 _r1828,96,_r1827,_p717;or.b32 _r1829,_r1828,_r208;
+cvt.u32.u64 _r1830,_d1280;{ .reg .b32 tmp; mov.b64 {tmp,_r1831},_d1280; }prmt.b32 _r1818,_r1825,0,0x123U;prmt.b32 _r1819,_r1831,0,0x123U;prmt.b32 _r1820,_r1830,0,0x123U;selp.b32 _r1832,16,8,_p718;
+or.b32 _r1833,_r1832,_r2376;cvt.u32.u64 _r1834,_d1279;{ .reg .b32 tmp; mov.b64 {tmp,_r1835},_d1279; }or.b32 _r1836,_r2377,3;prmt.b32 _r1810,_r1833,0,0x123U;prmt.b32 _r1811,_r1836,0,0x123U;
+shl.b32 _r1812,_r1829,24;mov.b32 _r1813,0;st.global.v4.u32 [_d140],{_r1810,_r1811,_r1812,_r1813};prmt.b32 _r1814,_r1835,0,0x123U;prmt.b32 _r1815,_r1834,0,0x123U;prmt.b32 _r1816,_r1824,0,0x123U;
+st.global.v4.u32 [_d1645],{_r1814,_r1815,_r1816,_r1813};mov.b32 _r1817,134217728;st.global.v4.u32 [_d1646],{_r1817,_r1818,_r1819,_r1820};bra.uni _L545;_L546: ld.b64 _d1282,[_d1652+224];
+ld.b32 _r1852,[_d1652+232];ld.relaxed.gpu.global.u32 _r1837,[_d1643];ld.b32 _r1853,[_d1652+248];setp.eq.b32 _p719,_r1853,0;or.b32 _r1854,_r1837,_r2514;setp.ne.b32 _p720,_r1854,0;
+selp.b32 _r1855,128,0,_p719;selp.b32 _r1856,128,_r1855,_p720;or.b32 _r1857,_r1856,_r208;prmt.b32 _r1844,_r2370,0,0x123U;prmt.b32 _r1845,_r2369,0,0x123U;prmt.b32 _r1846,_r2372,0,0x123U;
+prmt.b32 _r1847,_r2371,0,0x123U;or.b32 _r1858,_r2376,17;or.b32 _r1859,_r2377,4;prmt.b32 _r1838,_r1858,0,0x123U;prmt.b32 _r1839,_r1859,0,0x123U;shl.b32 _r1840,_r1857,24;mov.b32 _r1841,0;
+st.global.v4.u32 [_d140],{_r1838,_r1839,_r1840,_r1841};prmt.b32 _r1842,_r2374,0,0x123U;prmt.b32 _r1843,_r2373,0,0x123U;st.global.v4.u32 [_d1645],{_r1842,_r1843,_r2375,_r1841};
+st.global.v4.u32 [_d1646],{_r1844,_r1845,_r1846,_r1847};add.s64 _d1281,_d140,48;add.s64 _d1283,_d1282,_d1644;cvt.u32.u64 _r1860,_d1283;prmt.b32 _r1851,_r1860,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1861},_d1283; }prmt.b32 _r1850,_r1861,0,0x123U;prmt.b32 _r1849,_r1852,0,0x123U;mov.b32 _r1848,134217728;st.global.v4.u32 [_d1281],{_r1848,_r1849,_r1850,_r1851};
+bra.uni _L545;_L533: fence.acq_rel.sys;_L534: shr.u32 _r1908,_r1905,8;prmt.b32 _r1909,_r158,0,0x123U;shr.u32 _r1910,_r1909,8;cvt.u64.u32 _d1320,_r1910;shl.b64 _d1321,_d1320,32;
+cvt.u64.u32 _d1322,_r1908;or.b64 _d1319,_d1321,_d1322;st.mmio.relaxed.sys.global.u64 [_d109],_d1319;_L531: shl.b64 _d1325,_d141,3;not.b64 _d1326,_d1325;
+mov.u32 _r1911,%%lanemask_lt; shr.u32 _r1911,_r1911,31;cvt.u64.u32 _d1327,_r1911;or.b64 _d1324,_d1327,_d1326;atom.release.gpu.global.add.u64 _d1323,[_d1652],_d1324;bra.uni _L395;_L541:
+setp.lt.u32 _p711,_r149,_r154;selp.b32 _r2517,0,_r160,_p711;bra.uni _L391;_L396: selp.b32 _r1913,1,0,_p1000;{ .reg .pred vote; setp.ne.u32 vote,_r1913,0; vote.sync.ballot.b32 _r1912,vote,_r2478; }
+setp.eq.b32 _p741,_r1912,0;mov.b32 _r2517,0;@_p741 bra _L391;ld.b32 _r1914,[_d1652+248];setp.eq.b32 _p742,_r1914,0;@_p742 bra _L391;mov.u64 _d1706,%%globaltimer;add.s64 _d1333,_d1652,544;
+ld.relaxed.gpu.global.u32 _r1915,[_d1333];setp.eq.b32 _p743,_r1915,0;@_p743 bra _L391;mov.b32 _r2516,0;bra.uni _L547;_L548: ld.relaxed.gpu.global.u32 _r1917,[_d1333];setp.eq.b32 _p747,_r1917,0;
+mov.b32 _r2517,0;@_p747 bra _L391;_L547: .pragma "nounroll";mov.u64 _d144,%%globaltimer;sub.s64 _d145,_d144,_d1706;ld.b64 _d1328,[_d1652+192];ld.b64 _d1329,[_d1328];shr.u64 _d1330,_d1329,3;
+setp.le.u64 _p744,_d145,_d1330;@_p744 bra _L549;add.s32 _r2516,_r2516,1;setp.eq.b32 _p745,_r2516,8;mov.b32 _r2517,0;mov.b64 _d1706,_d144;@_p745 bra _L391;_L549: setp.gt.u64 _p746,_d145,32000;
+@_p746 bra _L550;bra.uni _L548;_L550: shr.u64 _d1331,_d145,7;min.u64 _d1332,_d1331,4000;cvt.u32.u64 _r1916,_d1332;nanosleep.u32 _r1916;bra.uni _L548;_L391: setp.ne.b32 _p1006,_r2517,0;
+not.pred _p748,_p1005;or.pred _p749,_p1006,_p748;selp.b32 _r2562,_r2517,_r2479,_p1006;@_p749 bra _L551;ld.b64 _d146,[_d1652+136];ld.v2.b64 {_d147,_d148},[_d1652+144];
+ld.v4.b32 {_r212,_r213,_r214,_r1918},[_d1652+160];mov.b64 _d1335,2;atom.release.gpu.global.or.b64 _d1334,[_d1652],_d1335;and.b64 _d1336,_d1334,2;setp.ne.b64 _p750,_d1336,0;mov.b32 _r2519,26;
+@_p750 bra _L552;and.b64 _d1337,_d1334,1;setp.ne.b64 _p751,_d1337,0;not.pred _p752,_p751;@_p752 bra _L553;mov.u64 _d1707,%%globaltimer;ld.relaxed.gpu.global.u64 _d1338,[_d1652];
+and.b64 _d1339,_d1338,1;setp.ne.b64 _p753,_d1339,0;not.pred _p754,_p753;@_p754 bra _L553;bra.uni _L554;_L553: mov.b64 _d1351,3;atom.acquire.gpu.global.xor.b64 _d1350,[_d1652],_d1351;
+{ .reg .b32 tmp; mov.b64 {tmp,_r215},_d1350; }cvt.u32.u64 _r1921,_d1350;shr.u32 _r1922,_r1921,3;sub.s32 _r216,_r215,_r1922;shr.u64 _d1352,_d1350,2;and.b64 _d1353,_d1352,1;setp.ne.b64 _p765,_d1353,0;
+setp.eq.b32 _p766,_r1922,0;or.pred _p767,_p765,_p766;mov.b32 _r2524,_r216;@_p767 bra _L555;bra.uni _L556;_L555: setp.eq.b32 _p798,_r2524,_r216;@_p798 bra _L557;and.b32 _r236,_r214,1;
+setp.eq.b32 _p799,_r236,0;@_p799 bra _L558;bra.uni _L559;_L558: fence.acq_rel.gpu;bra.uni _L560;_L561: setp.lt.s32 _p797,_r2522,0;@_p797 bra _L556;bra.uni _L555;_L556: .pragma "nounroll";
+add.s32 _r218,_r212,-1;and.b32 _r1923,_r2524,_r218;shr.u32 _r1924,_r1923,5;mul.wide.u32 _d1370,_r1924,8;add.s64 _d1355,_d146,_d1370;ld.relaxed.gpu.global.u64 _d1354,[_d1355];add.s32 _r1925,_r2524,32;
+and.b32 _r1926,_r1925,_r218;shr.u32 _r1927,_r1926,5;mul.wide.u32 _d1371,_r1927,8;add.s64 _d1357,_d146,_d1371;ld.relaxed.gpu.global.u64 _d1356,[_d1357];add.s32 _r1928,_r2524,64;
+and.b32 _r1929,_r1928,_r218;shr.u32 _r1930,_r1929,5;mul.wide.u32 _d1372,_r1930,8;add.s64 _d1359,_d146,_d1372;ld.relaxed.gpu.global.u64 _d1358,[_d1359];add.s32 _r1931,_r2524,96;
+and.b32 _r1932,_r1931,_r218;shr.u32 _r1933,_r1932,5;mul.wide.u32 _d1373,_r1933,8;add.s64 _d1361,_d146,_d1373;ld.relaxed.gpu.global.u64 _d1360,[_d1361];add.s32 _r1934,_r2524,128;
+and.b32 _r1935,_r1934,_r218;shr.u32 _r1936,_r1935,5;mul.wide.u32 _d1374,_r1936,8;add.s64 _d1363,_d146,_d1374;ld.relaxed.gpu.global.u64 _d1362,[_d1363];add.s32 _r1937,_r2524,160;
+and.b32 _r1938,_r1937,_r218;shr.u32 _r1939,_r1938,5;mul.wide.u32 _d1375,_r1939,8;add.s64 _d1365,_d146,_d1375;ld.relaxed.gpu.global.u64 _d1364,[_d1365];add.s32 _r1940,_r2524,192;
+and.b32 _r1941,_r1940,_r218;shr.u32 _r1942,_r1941,5;mul.wide.u32 _d1376,_r1942,8;add.s64 _d1367,_d146,_d1376;ld.relaxed.gpu.global.u64 _d1366,[_d1367];add.s32 _r1943,_r2524,224;
+and.b32 _r1944,_r1943,_r218;shr.u32 _r1945,_r1944,5;mul.wide.u32 _d1377,_r1945,8;add.s64 _d1369,_d146,_d1377;ld.relaxed.gpu.global.u64 _d1368,[_d1369];cvt.u32.u64 _r1946,_d1354;max.u32 _r226,_r212,32;
+and.b32 _r1947,_r2524,_r226;setp.ne.b32 _p768,_r1947,0;selp.b32 _r1948,-1,0,_p768;xor.b32 _r1949,_r1946,_r1948;and.b32 _r1950,_r2524,31;shr.u32 _r1951,_r1949,_r1950;not.b32 _r227,_r1951;
+setp.eq.b32 _p769,_r227,0;mov.b32 _r2520,32;@_p769 bra _L562;add.s32 _r1952,_r227,-1;not.b32 _r1953,_r227;and.b32 _r1954,_r1953,_r1952;popc.b32 _r2520,_r1954;_L562: and.b32 _r225,_r2524,-32;
+add.s32 _r2524,_r2520,_r2524;sub.s32 _r1955,_r2524,_r225;add.s32 _r1956,_r1955,-32;setp.lt.s32 _p770,_r1956,0;@_p770 bra _L563;cvt.u32.u64 _r1957,_d1356;and.b32 _r1958,_r2524,_r226;
+setp.ne.b32 _p771,_r1958,0;selp.b32 _r1959,-1,0,_p771;xor.b32 _r1960,_r1957,_r1959;and.b32 _r1961,_r2524,31;shr.u32 _r1962,_r1960,_r1961;not.b32 _r229,_r1962;setp.eq.b32 _p772,_r229,0;
+mov.b32 _r2523,32;@_p772 bra _L564;add.s32 _r1963,_r229,-1;not.b32 _r1964,_r229;and.b32 _r1965,_r1964,_r1963;popc.b32 _r2523,_r1965;_L564: add.s32 _r2524,_r2523,_r2524;_L563:
+sub.s32 _r1966,_r2524,_r225;add.s32 _r1967,_r1966,-64;setp.lt.s32 _p773,_r1967,0;@_p773 bra _L565;cvt.u32.u64 _r219,_d1358;and.b32 _r1968,_r2524,_r226;setp.ne.b32 _p774,_r1968,0;
+selp.b32 _r1969,-1,0,_p774;xor.b32 _r1970,_r219,_r1969;and.b32 _r1971,_r2524,31;shr.u32 _r1972,_r1970,_r1971;not.b32 _r230,_r1972;setp.eq.b32 _p775,_r230,0;mov.b32 _r2525,32;@_p775 bra _L566;
+add.s32 _r1973,_r230,-1;not.b32 _r1974,_r230;and.b32 _r1975,_r1974,_r1973;popc.b32 _r2525,_r1975;_L566: add.s32 _r2524,_r2525,_r2524;_L565: sub.s32 _r1976,_r2524,_r225;add.s32 _r1977,_r1976,-96;
+setp.lt.s32 _p776,_r1977,0;@_p776 bra _L567;cvt.u32.u64 _r220,_d1360;and.b32 _r1978,_r2524,_r226;setp.ne.b32 _p777,_r1978,0;selp.b32 _r1979,-1,0,_p777;xor.b32 _r1980,_r220,_r1979;
+and.b32 _r1981,_r2524,31;shr.u32 _r1982,_r1980,_r1981;not.b32 _r231,_r1982;setp.eq.b32 _p778,_r231,0;mov.b32 _r2526,32;@_p778 bra _L568;add.s32 _r1983,_r231,-1;not.b32 _r1984,_r231;
+and.b32 _r1985,_r1984,_r1983;popc.b32 _r2526,_r1985;_L568: add.s32 _r2524,_r2526,_r2524;_L567: sub.s32 _r1986,_r2524,_r225;add.s32 _r1987,_r1986,-128;setp.lt.s32 _p779,_r1987,0;@_p779 bra _L569;
+cvt.u32.u64 _r221,_d1362;and.b32 _r1988,_r2524,_r226;setp.ne.b32 _p780,_r1988,0;selp.b32 _r1989,-1,0,_p780;xor.b32 _r1990,_r221,_r1989;and.b32 _r1991,_r2524,31;shr.u32 _r1992,_r1990,_r1991;
+not.b32 _r232,_r1992;setp.eq.b32 _p781,_r232,0;mov.b32 _r2527,32;@_p781 bra _L570;add.s32 _r1993,_r232,-1;not.b32 _r1994,_r232;and.b32 _r1995,_r1994,_r1993;popc.b32 _r2527,_r1995;_L570:
+add.s32 _r2524,_r2527,_r2524;_L569: sub.s32 _r1996,_r2524,_r225;add.s32 _r1997,_r1996,-160;setp.lt.s32 _p782,_r1997,0;@_p782 bra _L571;cvt.u32.u64 _r222,_d1364;and.b32 _r1998,_r2524,_r226;
+setp.ne.b32 _p783,_r1998,0;selp.b32 _r1999,-1,0,_p783;xor.b32 _r2000,_r222,_r1999;and.b32 _r2001,_r2524,31;shr.u32 _r2002,_r2000,_r2001;not.b32 _r233,_r2002;setp.eq.b32 _p784,_r233,0;
+mov.b32 _r2528,32;@_p784 bra _L572;add.s32 _r2003,_r233,-1;not.b32 _r2004,_r233;and.b32 _r2005,_r2004,_r2003;popc.b32 _r2528,_r2005;_L572: add.s32 _r2524,_r2528,_r2524;_L571:
+sub.s32 _r2006,_r2524,_r225;add.s32 _r2007,_r2006,-192;setp.lt.s32 _p785,_r2007,0;@_p785 bra _L573;cvt.u32.u64 _r223,_d1366;and.b32 _r2008,_r2524,_r226;setp.ne.b32 _p786,_r2008,0;
+selp.b32 _r2009,-1,0,_p786;xor.b32 _r2010,_r223,_r2009;and.b32 _r2011,_r2524,31;shr.u32 _r2012,_r2010,_r2011;not.b32 _r234,_r2012;setp.eq.b32 _p787,_r234,0;mov.b32 _r2529,32;@_p787 bra _L574;
+add.s32 _r2013,_r234,-1;not.b32 _r2014,_r234;and.b32 _r2015,_r2014,_r2013;popc.b32 _r2529,_r2015;_L574: add.s32 _r2524,_r2529,_r2524;_L573: sub.s32 _r2016,_r2524,_r225;add.s32 _r2017,_r2016,-224;
+setp.lt.s32 _p788,_r2017,0;@_p788 bra _L575;cvt.u32.u64 _r224,_d1368;and.b32 _r2018,_r2524,_r226;setp.ne.b32 _p789,_r2018,0;selp.b32 _r2019,-1,0,_p789;xor.b32 _r2020,_r224,_r2019;
+and.b32 _r2021,_r2524,31;shr.u32 _r2022,_r2020,_r2021;not.b32 _r235,_r2022;setp.eq.b32 _p790,_r235,0;mov.b32 _r2530,32;@_p790 bra _L576;add.s32 _r2023,_r235,-1;not.b32 _r2024,_r235;
+and.b32 _r2025,_r2024,_r2023;popc.b32 _r2530,_r2025;_L576: add.s32 _r2524,_r2530,_r2524;_L575: add.s32 _r2026,_r225,256;setp.ne.b32 _p791,_r2524,_r2026;sub.s32 _r2522,_r2524,_r215;
+setp.lt.s32 _p792,_r2522,0;and.pred _p793,_p791,_p792;@_p793 bra _L577;bra.uni _L561;_L577: and.b32 _r2027,_r2524,31;or.b32 _r2028,_r2027,32;mov.b64 _d1381,1;shl.b64 _d1380,_d1381,_r2028;
+and.b32 _r2029,_r2524,_r218;shr.u32 _r2030,_r2029,5;mul.wide.u32 _d1382,_r2030,8;add.s64 _d1379,_d146,_d1382;atom.relaxed.gpu.global.or.b64 _d1378,[_d1379],_d1380;and.b32 _r2031,_r2524,_r226;
+setp.ne.b32 _p794,_r2031,0;cvt.u32.u64 _r2032,_d1378;selp.b32 _r2033,-1,0,_p794;xor.b32 _r2034,_r2032,_r2033;shr.u32 _r2035,_r2034,_r2027;not.b32 _r228,_r2035;setp.eq.b32 _p795,_r228,0;
+mov.b32 _r2521,32;@_p795 bra _L578;add.s32 _r2036,_r228,-1;not.b32 _r2037,_r228;and.b32 _r2038,_r2037,_r2036;popc.b32 _r2521,_r2038;_L578: setp.eq.b32 _p796,_r2521,0;@_p796 bra _L555;
+add.s32 _r2524,_r2521,_r2524;sub.s32 _r2522,_r2524,_r215;bra.uni _L561;_L554: mov.b32 _r2518,0;bra.uni _L579;_L580: ld.relaxed.gpu.global.u64 _d1345,[_d1652];and.b64 _d1346,_d1345,1;
+setp.ne.b64 _p758,_d1346,0;not.pred _p759,_p758;@_p759 bra _L553;_L579: .pragma "nounroll";mov.u64 _d149,%%globaltimer;sub.s64 _d150,_d149,_d1707;ld.b64 _d1340,[_d1652+192];ld.b64 _d1341,[_d1340];
+shr.u64 _d1342,_d1341,3;setp.le.u64 _p755,_d150,_d1342;@_p755 bra _L581;add.s32 _r2518,_r2518,1;setp.eq.b32 _p756,_r2518,8;mov.b64 _d1707,_d149;@_p756 bra _L582;_L581: setp.gt.u64 _p757,_d150,32000;
+@_p757 bra _L583;bra.uni _L580;_L583: shr.u64 _d1343,_d150,7;min.u64 _d1344,_d1343,4000;cvt.u32.u64 _r1919,_d1344;nanosleep.u32 _r1919;bra.uni _L580;_L559: fence.acq_rel.sys;_L560:
+and.b32 _r2040,_r2524,65535;prmt.b32 _r2039,_r2040,0,0x123U;st.relaxed.sys.global.u32 [_d147],_r2039;setp.eq.b64 _p800,_d148,0;@_p800 bra _L557;@_p799 bra _L584;bra.uni _L585;_L584: fence.acq_rel.gpu;
+bra.uni _L586;_L585: fence.acq_rel.sys;_L586: shr.u32 _r2041,_r2039,8;prmt.b32 _r2042,_r213,0,0x123U;shr.u32 _r2043,_r2042,8;cvt.u64.u32 _d1384,_r2043;shl.b64 _d1385,_d1384,32;
+cvt.u64.u32 _d1386,_r2041;or.b64 _d1383,_d1385,_d1386;st.mmio.relaxed.sys.global.u64 [_d148],_d1383;_L557: sub.s32 _r2045,_r2524,_r216;mul.wide.u32 _d1389,_r2045,8;not.b64 _d1390,_d1389;
+mov.u32 _r2044,%%lanemask_lt; shr.u32 _r2044,_r2044,31;cvt.u64.u32 _d1391,_r2044;or.b64 _d1388,_d1391,_d1390;atom.release.gpu.global.add.u64 _d1387,[_d1652],_d1388;_L552: setp.ne.b32 _p1006,_r2519,26;
+selp.b32 _r2562,_r2519,_r2479,_p1006;_L551: mov.b64 _d1725,0;@_p1006 bra _L227;mov.b32 _r2531,0;mov.b64 _d1709,100000;_L587: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d1392,[_d1652];
+cvt.u32.u64 _r2046,_d1392;shr.u32 _r2047,_r2046,3;setp.ne.b32 _p801,_r2047,0;{ .reg .b32 tmp; mov.b64 {tmp,_r2048},_d1392; }sub.s32 _r2049,_r2048,_r2047;and.b32 _r2050,_r2049,31;
+setp.eq.b32 _p802,_r2050,0;selp.b32 _r2051,-31,0,_p802;selp.b32 _r2052,_r2051,0,_p801;add.s32 _r2053,_r2562,_r2047;sub.s32 _r2054,_r2048,_r2053;add.s32 _r2055,_r2054,_r2052;
+setp.gt.s32 _p803,_r2055,-1;mov.b32 _r2544,26;@_p803 bra _L588;ld.b64 _d153,[_d1652+136];ld.v2.b64 {_d154,_d155},[_d1652+144];ld.v4.b32 {_r237,_r238,_r239,_r2056},[_d1652+160];mov.b64 _d1394,2;
+atom.release.gpu.global.or.b64 _d1393,[_d1652],_d1394;and.b64 _d1395,_d1393,2;setp.ne.b64 _p804,_d1395,0;@_p804 bra _L588;and.b64 _d1396,_d1393,1;setp.ne.b64 _p805,_d1396,0;not.pred _p806,_p805;
+@_p806 bra _L589;mov.u64 _d1710,%%globaltimer;ld.relaxed.gpu.global.u64 _d1397,[_d1652];and.b64 _d1398,_d1397,1;setp.ne.b64 _p807,_d1398,0;not.pred _p808,_p807;@_p808 bra _L589;bra.uni _L590;_L589:
+mov.b64 _d1410,3;atom.acquire.gpu.global.xor.b64 _d1409,[_d1652],_d1410;{ .reg .b32 tmp; mov.b64 {tmp,_r240},_d1409; }cvt.u32.u64 _r2059,_d1409;shr.u32 _r2060,_r2059,3;sub.s32 _r241,_r240,_r2060;
+shr.u64 _d1411,_d1409,2;and.b64 _d1412,_d1411,1;setp.ne.b64 _p819,_d1412,0;setp.eq.b32 _p820,_r2060,0;or.pred _p821,_p819,_p820;mov.b32 _r2537,_r241;@_p821 bra _L591;bra.uni _L592;_L591:
+setp.eq.b32 _p852,_r2537,_r241;@_p852 bra _L593;and.b32 _r261,_r239,1;setp.eq.b32 _p853,_r261,0;@_p853 bra _L594;bra.uni _L595;_L594: fence.acq_rel.gpu;bra.uni _L596;_L597: setp.eq.b32 _p850,_r2534,0;
+@_p850 bra _L591;add.s32 _r2537,_r2534,_r2537;sub.s32 _r2535,_r2537,_r240;_L598: setp.lt.s32 _p851,_r2535,0;@_p851 bra _L592;bra.uni _L591;_L592: .pragma "nounroll";add.s32 _r243,_r237,-1;
+and.b32 _r2061,_r2537,_r243;shr.u32 _r2062,_r2061,5;mul.wide.u32 _d1429,_r2062,8;add.s64 _d1414,_d153,_d1429;ld.relaxed.gpu.global.u64 _d1413,[_d1414];add.s32 _r2063,_r2537,32;
+and.b32 _r2064,_r2063,_r243;shr.u32 _r2065,_r2064,5;mul.wide.u32 _d1430,_r2065,8;add.s64 _d1416,_d153,_d1430;ld.relaxed.gpu.global.u64 _d1415,[_d1416];add.s32 _r2066,_r2537,64;
+and.b32 _r2067,_r2066,_r243;shr.u32 _r2068,_r2067,5;mul.wide.u32 _d1431,_r2068,8;add.s64 _d1418,_d153,_d1431;ld.relaxed.gpu.global.u64 _d1417,[_d1418];add.s32 _r2069,_r2537,96;
+and.b32 _r2070,_r2069,_r243;shr.u32 _r2071,_r2070,5;mul.wide.u32 _d1432,_r2071,8;add.s64 _d1420,_d153,_d1432;ld.relaxed.gpu.global.u64 _d1419,[_d1420];add.s32 _r2072,_r2537,128;
+and.b32 _r2073,_r2072,_r243;shr.u32 _r2074,_r2073,5;mul.wide.u32 _d1433,_r2074,8;add.s64 _d1422,_d153,_d1433;ld.relaxed.gpu.global.u64 _d1421,[_d1422];add.s32 _r2075,_r2537,160;
+and.b32 _r2076,_r2075,_r243;shr.u32 _r2077,_r2076,5;mul.wide.u32 _d1434,_r2077,8;add.s64 _d1424,_d153,_d1434;ld.relaxed.gpu.global.u64 _d1423,[_d1424];add.s32 _r2078,_r2537,192;
+and.b32 _r2079,_r2078,_r243;shr.u32 _r2080,_r2079,5;mul.wide.u32 _d1435,_r2080,8;add.s64 _d1426,_d153,_d1435;ld.relaxed.gpu.global.u64 _d1425,[_d1426];add.s32 _r2081,_r2537,224;
+and.b32 _r2082,_r2081,_r243;shr.u32 _r2083,_r2082,5;mul.wide.u32 _d1436,_r2083,8;add.s64 _d1428,_d153,_d1436;ld.relaxed.gpu.global.u64 _d1427,[_d1428];cvt.u32.u64 _r2084,_d1413;max.u32 _r251,_r237,32;
+and.b32 _r2085,_r2537,_r251;setp.ne.b32 _p822,_r2085,0;selp.b32 _r2086,-1,0,_p822;xor.b32 _r2087,_r2084,_r2086;and.b32 _r2088,_r2537,31;shr.u32 _r2089,_r2087,_r2088;not.b32 _r252,_r2089;
+setp.eq.b32 _p823,_r252,0;mov.b32 _r2533,32;@_p823 bra _L599;add.s32 _r2090,_r252,-1;not.b32 _r2091,_r252;and.b32 _r2092,_r2091,_r2090;popc.b32 _r2533,_r2092;_L599: and.b32 _r250,_r2537,-32;
+add.s32 _r2537,_r2533,_r2537;sub.s32 _r2093,_r2537,_r250;add.s32 _r2094,_r2093,-32;setp.lt.s32 _p824,_r2094,0;@_p824 bra _L600;cvt.u32.u64 _r2095,_d1415;and.b32 _r2096,_r2537,_r251;
+setp.ne.b32 _p825,_r2096,0;selp.b32 _r2097,-1,0,_p825;xor.b32 _r2098,_r2095,_r2097;and.b32 _r2099,_r2537,31;shr.u32 _r2100,_r2098,_r2099;not.b32 _r254,_r2100;setp.eq.b32 _p826,_r254,0;
+mov.b32 _r2536,32;@_p826 bra _L601;add.s32 _r2101,_r254,-1;not.b32 _r2102,_r254;and.b32 _r2103,_r2102,_r2101;popc.b32 _r2536,_r2103;_L601: add.s32 _r2537,_r2536,_r2537;_L600:
+sub.s32 _r2104,_r2537,_r250;add.s32 _r2105,_r2104,-64;setp.lt.s32 _p827,_r2105,0;@_p827 bra _L602;cvt.u32.u64 _r244,_d1417;and.b32 _r2106,_r2537,_r251;setp.ne.b32 _p828,_r2106,0;
+selp.b32 _r2107,-1,0,_p828;xor.b32 _r2108,_r244,_r2107;and.b32 _r2109,_r2537,31;shr.u32 _r2110,_r2108,_r2109;not.b32 _r255,_r2110;setp.eq.b32 _p829,_r255,0;mov.b32 _r2538,32;@_p829 bra _L603;
+add.s32 _r2111,_r255,-1;not.b32 _r2112,_r255;and.b32 _r2113,_r2112,_r2111;popc.b32 _r2538,_r2113;_L603: add.s32 _r2537,_r2538,_r2537;_L602: sub.s32 _r2114,_r2537,_r250;add.s32 _r2115,_r2114,-96;
+setp.lt.s32 _p830,_r2115,0;@_p830 bra _L604;cvt.u32.u64 _r245,_d1419;and.b32 _r2116,_r2537,_r251;setp.ne.b32 _p831,_r2116,0;selp.b32 _r2117,-1,0,_p831;xor.b32 _r2118,_r245,_r2117;
+and.b32 _r2119,_r2537,31;shr.u32 _r2120,_r2118,_r2119;not.b32 _r256,_r2120;setp.eq.b32 _p832,_r256,0;mov.b32 _r2539,32;@_p832 bra _L605;add.s32 _r2121,_r256,-1;not.b32 _r2122,_r256;
+and.b32 _r2123,_r2122,_r2121;popc.b32 _r2539,_r2123;_L605: add.s32 _r2537,_r2539,_r2537;_L604: sub.s32 _r2124,_r2537,_r250;add.s32 _r2125,_r2124,-128;setp.lt.s32 _p833,_r2125,0;@_p833 bra _L606;
+cvt.u32.u64 _r246,_d1421;and.b32 _r2126,_r2537,_r251;setp.ne.b32 _p834,_r2126,0;selp.b32 _r2127,-1,0,_p834;xor.b32 _r2128,_r246,_r2127;and.b32 _r2129,_r2537,31;shr.u32 _r2130,_r2128,_r2129;
+not.b32 _r257,_r2130;setp.eq.b32 _p835,_r257,0;mov.b32 _r2540,32;@_p835 bra _L607;add.s32 _r2131,_r257,-1;not.b32 _r2132,_r257;and.b32 _r2133,_r2132,_r2131;popc.b32 _r2540,_r2133;_L607:
+add.s32 _r2537,_r2540,_r2537;_L606: sub.s32 _r2134,_r2537,_r250;add.s32 _r2135,_r2134,-160;setp.lt.s32 _p836,_r2135,0;@_p836 bra _L608;cvt.u32.u64 _r247,_d1423;and.b32 _r2136,_r2537,_r251;
+setp.ne.b32 _p837,_r2136,0;selp.b32 _r2137,-1,0,_p837;xor.b32 _r2138,_r247,_r2137;and.b32 _r2139,_r2537,31;shr.u32 _r2140,_r2138,_r2139;not.b32 _r258,_r2140;setp.eq.b32 _p838,_r258,0;
+mov.b32 _r2541,32;@_p838 bra _L609;add.s32 _r2141,_r258,-1;not.b32 _r2142,_r258;and.b32 _r2143,_r2142,_r2141;popc.b32 _r2541,_r2143;_L609: add.s32 _r2537,_r2541,_r2537;_L608:
+sub.s32 _r2144,_r2537,_r250;add.s32 _r2145,_r2144,-192;setp.lt.s32 _p839,_r2145,0;@_p839 bra _L610;cvt.u32.u64 _r248,_d1425;and.b32 _r2146,_r2537,_r251;setp.ne.b32 _p840,_r2146,0;
+selp.b32 _r2147,-1,0,_p840;xor.b32 _r2148,_r248,_r2147;and.b32 _r2149,_r2537,31;shr.u32 _r2150,_r2148,_r2149;not.b32 _r259,_r2150;setp.eq.b32 _p841,_r259,0;mov.b32 _r2542,32;@_p841 bra _L611;
+add.s32 _r2151,_r259,-1;not.b32 _r2152,_r259;and.b32 _r2153,_r2152,_r2151;popc.b32 _r2542,_r2153;_L611: add.s32 _r2537,_r2542,_r2537;_L610: sub.s32 _r2154,_r2537,_r250;add.s32 _r2155,_r2154,-224;
+setp.lt.s32 _p842,_r2155,0;@_p842 bra _L612;cvt.u32.u64 _r249,_d1427;and.b32 _r2156,_r2537,_r251;setp.ne.b32 _p843,_r2156,0;selp.b32 _r2157,-1,0,_p843;xor.b32 _r2158,_r249,_r2157;
+and.b32 _r2159,_r2537,31;shr.u32 _r2160,_r2158,_r2159;not.b32 _r260,_r2160;setp.eq.b32 _p844,_r260,0;mov.b32 _r2543,32;@_p844 bra _L613;add.s32 _r2161,_r260,-1;not.b32 _r2162,_r260;
+and.b32 _r2163,_r2162,_r2161;popc.b32 _r2543,_r2163;_L613: add.s32 _r2537,_r2543,_r2537;_L612: add.s32 _r2164,_r250,256;setp.ne.b32 _p845,_r2537,_r2164;sub.s32 _r2535,_r2537,_r240;
+setp.lt.s32 _p846,_r2535,0;and.pred _p847,_p845,_p846;@_p847 bra _L614;bra.uni _L598;_L614: and.b32 _r2165,_r2537,31;or.b32 _r2166,_r2165,32;mov.b64 _d1440,1;shl.b64 _d1439,_d1440,_r2166;
+and.b32 _r2167,_r2537,_r243;shr.u32 _r2168,_r2167,5;mul.wide.u32 _d1441,_r2168,8;add.s64 _d1438,_d153,_d1441;atom.relaxed.gpu.global.or.b64 _d1437,[_d1438],_d1439;and.b32 _r2169,_r2537,_r251;
+setp.ne.b32 _p848,_r2169,0;cvt.u32.u64 _r2170,_d1437;selp.b32 _r2171,-1,0,_p848;xor.b32 _r2172,_r2170,_r2171;shr.u32 _r2173,_r2172,_r2165;not.b32 _r253,_r2173;setp.eq.b32 _p849,_r253,0;
+mov.b32 _r2534,32;@_p849 bra _L597;add.s32 _r2174,_r253,-1;not.b32 _r2175,_r253;and.b32 _r2176,_r2175,_r2174;popc.b32 _r2534,_r2176;bra.uni _L597;_L590: mov.b32 _r2532,0;bra.uni _L615;_L616:
+ld.relaxed.gpu.global.u64 _d1404,[_d1652];and.b64 _d1405,_d1404,1;setp.ne.b64 _p812,_d1405,0;not.pred _p813,_p812;@_p813 bra _L589;_L615: .pragma "nounroll";mov.u64 _d156,%%globaltimer;
+sub.s64 _d157,_d156,_d1710;ld.b64 _d1399,[_d1652+192];ld.b64 _d1400,[_d1399];shr.u64 _d1401,_d1400,3;setp.le.u64 _p809,_d157,_d1401;@_p809 bra _L617;add.s32 _r2532,_r2532,1;setp.eq.b32 _p810,_r2532,8;
+mov.b64 _d1710,_d156;@_p810 bra _L618;_L617: setp.gt.u64 _p811,_d157,32000;@_p811 bra _L619;bra.uni _L616;_L619: shr.u64 _d1402,_d157,7;min.u64 _d1403,_d1402,4000;cvt.u32.u64 _r2057,_d1403;
+nanosleep.u32 _r2057;bra.uni _L616;_L595: fence.acq_rel.sys;_L596: and.b32 _r2178,_r2537,65535;prmt.b32 _r2177,_r2178,0,0x123U;st.relaxed.sys.global.u32 [_d154],_r2177;setp.eq.b64 _p854,_d155,0;
+@_p854 bra _L593;@_p853 bra _L620;bra.uni _L621;_L620: fence.acq_rel.gpu;bra.uni _L622;_L621: fence.acq_rel.sys;_L622: shr.u32 _r2179,_r2177,8;prmt.b32 _r2180,_r238,0,0x123U;shr.u32 _r2181,_r2180,8;
+cvt.u64.u32 _d1443,_r2181;shl.b64 _d1444,_d1443,32;cvt.u64.u32 _d1445,_r2179;or.b64 _d1442,_d1444,_d1445;st.mmio.relaxed.sys.global.u64 [_d155],_d1442;_L593: sub.s32 _r2183,_r2537,_r241;
+mul.wide.u32 _d1448,_r2183,8;not.b64 _d1449,_d1448;mov.u32 _r2182,%%lanemask_lt; shr.u32 _r2182,_r2182,31;cvt.u64.u32 _d1450,_r2182;or.b64 _d1447,_d1450,_d1449;
+atom.release.gpu.global.add.u64 _d1446,[_d1652],_d1447;_L588: mov.u64 _d1451,%%globaltimer;ld.b64 _d160,[_d1652+192];mov.b64 _d1712,0;mov.pred _p1007,0;mov.b32 _r263,0;mov.b32 _r262,1;bra.uni _L623;
+_L624: mov.u64 _d1590,%%globaltimer;shr.u64 _d1594,_d1590,18;cvt.u32.u64 _r2316,_d1594;add.s64 _d1591,_d1592,44;st.relaxed.gpu.global.u32 [_d1591],_r2316;ld.relaxed.gpu.global.u32 _r2317,[_d1592];
+add.s32 _r2318,_r2317,1;ld.b64 _d1595,[_d1592+24];add.s64 _d1593,_d1595,384;st.relaxed.sys.global.u32 [_d1593],_r2318;st.release.gpu.global.u32 [_d1592],_r2318;
+and.b64 _d1596,_d1716,-9223090561878065152;setp.eq.b64 _p946,_d1596,-9223090561878065152;selp.b32 _r262,_r2318,1,_p946;mov.b64 _d1712,0;mov.b32 _r263,0;_L623: .pragma "nounroll";
+setp.ne.b32 _p855,_r2544,26;mov.b32 _r2547,_r2544;@_p855 bra _L625;ld.acquire.gpu.global.u64 _d1715,[_d640];setp.gt.u64 _p856,_d1715,4294967295;cvt.u32.u64 _r2184,_d1715;sub.s32 _r2545,_r2184,_r2562;
+setp.gt.s32 _p857,_r2545,-1;or.pred _p858,_p856,_p857;@_p858 bra _L626;ld.b32 _r2185,[_d1652+168];and.b32 _r264,_r2185,1;setp.eq.b32 _p859,_r264,0;@_p859 bra _L627;bra.uni _L628;_L627:
+ld.b64 _d161,[_d1652+176];add.s64 _d1452,_d161,60;ld.acquire.sys.global.u32 _r2189,[_d1452];prmt.b32 _r265,_r2189,0,0x123U;and.b32 _r2190,_r265,240;setp.ne.b32 _p862,_r2190,208;@_p862 bra _L629;
+add.s64 _d1457,_d161,52;ld.relaxed.sys.global.u32 _r2192,[_d1457];ld.b64 _d162,[_d1652+264];setp.eq.b64 _p864,_d162,0;@_p864 bra _L630;ld.acquire.sys.global.u32 _r2194,[_d162];
+setp.ne.b32 _p865,_r2194,0;mov.b64 _d1713,34359738368;@_p865 bra _L631;_L630: shr.u32 _r2193,_r2192,24;cvt.u16.u32 _s7,_r2193;add.s16 _s31,_s7,-18;setp.lt.u16 _p866,_s31,2;@_p866 bra _L632;
+mov.b64 _d1713,34359738368;setp.eq.b16 _p867,_s7,240;@_p867 bra _L631;setp.ne.b16 _p868,_s7,21;@_p868 bra _L633;bra.uni _L631;_L633: mov.b64 _d1713,30064771072;bra.uni _L631;_L628:
+ld.relaxed.gpu.global.u32 _r2186,[_d1647];setp.eq.b32 _p860,_r2186,0;@_p860 bra _L634;bra.uni _L635;_L634: mov.b32 _r2188,1;atom.relaxed.gpu.global.or.b32 _r2187,[_d1647],_r2188;
+setp.eq.b32 _p861,_r2187,0;@_p861 bra _L627;bra.uni _L635;_L629: add.s32 _r2191,_r265,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s28},_r2191; }cvt.u16.u64 _s29,_d1715;setp.eq.b16 _p863,_s28,_s29;
+@_p863 bra _L636;sub.s16 _s30,_s28,_s29;cvt.u64.u16 _d1453,_s30;add.s64 _d1454,_d1715,_d1453;and.b64 _d1456,_d1454,4294967295;atom.release.gpu.global.cas.b64 _d1455,[_d640],_d1715,_d1456;
+bra.uni _L636;_L632: mov.b64 _d1713,38654705664;_L631: ld.relaxed.gpu.global.u64 _d1714,[_d640];_L637: .pragma "nounroll";setp.gt.u64 _p869,_d1714,4294967295;@_p869 bra _L636;
+or.b64 _d1458,_d1714,_d1713;atom.release.gpu.global.cas.b64 _d163,[_d640],_d1714,_d1458;setp.eq.b64 _p870,_d163,_d1714;mov.b64 _d1714,_d163;@_p870 bra _L636;bra.uni _L637;_L636: @_p859 bra _L635;
+mov.b32 _r2195,0;st.relaxed.gpu.global.u32 [_d1647],_r2195;_L635: ld.acquire.gpu.global.u64 _d1715,[_d640];cvt.u32.u64 _r2196,_d1715;sub.s32 _r2545,_r2196,_r2562;_L626:
+setp.lt.u64 _p871,_d1715,4294967296;setp.lt.s32 _p872,_r2545,0;mov.b32 _r2547,26;and.pred _p873,_p871,_p872;@_p873 bra _L625;{ .reg .b32 tmp; mov.b64 {tmp,_r2197},_d1715; }
+setp.gt.u64 _p874,_d1715,111669149695;selp.b32 _r266,24,_r2197,_p874;mov.b32 _r2546,7;setp.eq.b32 _p875,_r266,10;@_p875 bra _L638;setp.eq.b32 _p876,_r266,6;@_p876 bra _L638;setp.ne.b32 _p877,_r266,0;
+@_p877 bra _L639;mov.b32 _r2546,26;bra.uni _L638;_L639: mov.b32 _r2546,_r266;_L638: setp.eq.b32 _p878,_r2546,26;selp.b32 _r2547,0,_r2546,_p878;_L625: setp.eq.b32 _p879,_r2547,26;@_p879 bra _L640;
+bra.uni _L641;_L640: mov.b64 _d1716,6;mov.pred _p880,-1;not.pred _p881,_p1007;mov.pred _p1007,_p880;@_p881 bra _L642;bra.uni _L643;_L642: mov.u64 _d1459,%%globaltimer;sub.s64 _d164,_d1459,_d1451;
+setp.ge.u64 _p1007,_d164,_d1709;min.u64 _d1460,_d1709,3000;setp.gt.u64 _p882,_d1460,_d164;@_p882 bra _L644;shr.u64 _d1461,_d1459,17;cvt.u32.u64 _r2198,_d1461;or.b32 _r2202,_r2198,1;
+add.s64 _d1462,_d160,32;ld.relaxed.gpu.global.u32 _r2201,[_d1462];sub.s32 _r2199,_r2201,_r2202;setp.lt.u32 _p883,_r2199,3;@_p883 bra _L645;setp.ne.b32 _p884,_r2201,0;@_p884 bra _L646;bra.uni _L647;
+_L646: atom.relaxed.gpu.global.cas.b32 _r2200,[_d1462],_r2201,_r2202;setp.eq.b32 _p885,_r2200,_r2201;@_p885 bra _L647;bra.uni _L645;_L647: ld.b64 _d165,[_d160+24];setp.eq.b64 _p886,_d165,0;
+mov.pred _p1008,0;@_p886 bra _L648;ld.relaxed.sys.global.u32 _r2203,[_d165];setp.ne.b32 _p1008,_r2203,0;_L648: setp.eq.b32 _p887,_r2201,0;xor.pred _p888,_p887,_p1008;not.pred _p889,_p888;
+@_p889 bra _L649;selp.b32 _r2204,0,_r2202,_p1008;st.relaxed.gpu.global.u32 [_d1462],_r2204;_L649: mov.b64 _d1716,10;@_p1008 bra _L643;_L645: setp.eq.b64 _p890,_d1712,0;@_p890 bra _L650;_L651:
+setp.eq.b64 _p894,_d1712,0;@_p894 bra _L652;add.s64 _d1467,_d1712,8;ld.relaxed.gpu.global.u64 _d1466,[_d1467];add.s64 _d1470,_d1712,16;ld.relaxed.gpu.global.u64 _d1717,[_d1470];
+ld.b64 _d1468,[_d1712+24];ld.acquire.sys.global.u64 _d1471,[_d1468];and.b64 _d1469,_d1466,281474976710656;setp.ne.b64 _p895,_d1469,0;@_p895 bra _L653;setp.eq.b64 _p896,_d1471,_d1466;@_p896 bra _L652;
+bra.uni _L654;_L652: ld.b64 _d166,[_d68];setp.eq.b64 _p900,_d166,0;@_p900 bra _L644;shr.u64 _d1489,_d164,18;cvt.u32.u64 _r267,_d1489;setp.eq.b32 _p902,_r263,_r267;mov.pred _p901,0;mov.b64 _d1719,0;
+mov.pred _p1010,_p901;@_p902 bra _L655;and.b32 _r2224,_r262,1;setp.ne.b32 _p903,_r2224,0;@_p903 bra _L656;or.b32 _r2226,_r262,1;atom.acquire.gpu.global.cas.b32 _r2225,[_d166],_r262,_r2226;
+setp.ne.b32 _p904,_r2225,_r262;@_p904 bra _L656;ld.b64 _d1494,[_d166+24];add.s64 _d1490,_d1494,384;st.relaxed.sys.global.u32 [_d1490],_r2226;add.s64 _d1492,_d166,8;
+ld.relaxed.gpu.global.u64 _d1491,[_d1492];add.s64 _d1496,_d166,16;ld.relaxed.gpu.global.u64 _d1718,[_d1496];ld.b64 _d1493,[_d166+24];ld.acquire.sys.global.u64 _d1497,[_d1493];
+and.b64 _d1495,_d1491,281474976710656;setp.ne.b64 _p905,_d1495,0;@_p905 bra _L657;setp.eq.b64 _p906,_d1497,_d1491;mov.pred _p1009,0;mov.b64 _d1719,0;@_p906 bra _L658;
+st.relaxed.gpu.global.u64 [_d1496],_d1497;mov.b64 _d1718,_d1497;_L657: cvt.u32.u64 _r2227,_d1718;cvt.u32.u64 _r2228,_d1491;sub.s32 _r2229,_r2227,_r2228;and.b32 _r2230,_r2229,65535;
+min.u32 _r2231,_r2230,512;shr.u32 _r2232,_r2227,16;shr.u64 _d1498,_d1491,16;cvt.u32.u64 _r2233,_d1498;sub.s32 _r2234,_r2232,_r2233;and.b32 _r2235,_r2234,65535;min.u32 _r2236,_r2235,8;
+setp.lt.u32 _p907,_r2230,513;setp.lt.u32 _p908,_r2235,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2237},_d1718; }{ .reg .b32 tmp; mov.b64 {tmp,_r2238},_d1491; }sub.s32 _r2239,_r2237,_r2238;
+and.b32 _r2240,_r2239,65535;min.u32 _r2241,_r2240,512;cvt.u64.u32 _d1499,_r2241;shl.b64 _d1500,_d1499,32;selp.b64 _d1501,_d1500,0,_p908;selp.b64 _d1502,_d1501,0,_p907;cvt.u64.u32 _d1503,_r2231;
+add.s64 _d1504,_d1491,_d1503;and.b64 _d1505,_d1504,65535;cvt.u64.u32 _d1506,_r2236;add.s64 _d1507,_d1498,_d1506;shl.b64 _d1508,_d1507,16;and.b64 _d1509,_d1508,4294901760;or.b64 _d1510,_d1509,_d1505;
+add.s64 _d1511,_d1502,_d1491;and.b64 _d1512,_d1511,281470681743360;or.b64 _d1513,_d1510,_d1512;setp.eq.b64 _p909,_d1513,_d1718;or.b64 _d1514,_d1513,281474976710656;selp.b64 _d1719,_d1513,_d1514,_p909;
+mov.pred _p1009,-1;_L658: mov.pred _p1010,-1;mov.b32 _r263,_r267;@_p1009 bra _L655;mov.u64 _d1515,%%globaltimer;shr.u64 _d1518,_d1515,18;cvt.u32.u64 _r2242,_d1518;add.s64 _d1516,_d166,44;
+st.relaxed.gpu.global.u32 [_d1516],_r2242;ld.relaxed.gpu.global.u32 _r2243,[_d166];add.s32 _r2244,_r2243,1;ld.b64 _d1519,[_d166+24];add.s64 _d1517,_d1519,384;st.relaxed.sys.global.u32 [_d1517],_r2244;
+st.release.gpu.global.u32 [_d166],_r2244;_L656: ld.relaxed.gpu.global.u32 _r262,[_d166];mov.b32 _r263,_r267;mov.b64 _d1719,0;mov.pred _p1010,_p901;_L655: not.pred _p910,_p1010;@_p910 bra _L644;
+or.b64 _d1716,_d1719,-9223372036854775808;bra.uni _L643;_L641: cvt.u64.u32 _d1716,_r2547;_L643: setp.eq.b64 _p912,_d1712,0;@_p912 bra _L659;mov.u64 _d1522,%%globaltimer;shr.u64 _d1525,_d1522,18;
+cvt.u32.u64 _r2246,_d1525;add.s64 _d1523,_d1712,44;st.relaxed.gpu.global.u32 [_d1523],_r2246;ld.relaxed.gpu.global.u32 _r2247,[_d1712];add.s32 _r2248,_r2247,1;ld.b64 _d1526,[_d1712+24];
+add.s64 _d1524,_d1526,384;st.relaxed.sys.global.u32 [_d1524],_r2248;st.release.gpu.global.u32 [_d1712],_r2248;_L659: setp.eq.b64 _p913,_d1716,0;mov.b32 _r2560,0;@_p913 bra _L660;
+setp.gt.u64 _p914,_d1716,4611686018427387903;cvt.u32.u64 _r2379,_d1716;@_p914 bra _L661;bra.uni _L662;_L661: and.b64 _d1529,_d1716,4611686018427387904;setp.eq.b64 _p915,_d1529,0;
+add.s64 _d1530,_d160,16;selp.b64 _d1531,_d68,_d1530,_p915;ld.b64 _d1592,[_d1531];add.s64 _d1528,_d1592,8;ld.relaxed.gpu.global.u64 _d1527,[_d1528];shr.u32 _r2249,_r2379,16;shr.u64 _d1532,_d1527,16;
+cvt.u32.u64 _r268,_d1532;sub.s32 _r2250,_r2249,_r268;and.b32 _r269,_r2250,65535;setp.eq.b32 _p916,_r269,0;@_p916 bra _L663;mov.b32 _r2548,0;bra.uni _L664;_L665: add.s32 _r2548,_r2548,1;
+setp.ne.b32 _p927,_r2548,_r269;@_p927 bra _L664;bra.uni _L663;_L664: .pragma "nounroll";ld.b32 _r2259,[_d1592+4];and.b32 _r2260,_r268,65535;add.s32 _r2261,_r2548,_r2260;
+add.s32 _r2262,_r2259,2147483647;and.b32 _r2263,_r2262,_r2261;add.s32 _r2264,_r2263,_r2259;ld.b64 _d1535,[_d1592+32];mul.wide.u32 _d1536,_r2264,32;add.s64 _d1533,_d1535,_d1536;
+ld.global.v4.u32 {_r2251,_r2252,_r2253,_r2254},[_d1533];add.s64 _d1534,_d1533,16;ld.global.v4.u32 {_r2255,_r2256,_r2257,_r2258},[_d1534];cvt.u64.u32 _d1537,_r2252;shl.b64 _d1538,_d1537,32;
+cvt.u64.u32 _d1539,_r2251;or.b64 _d168,_d1538,_d1539;cvt.u64.u32 _d1540,_r2254;shl.b64 _d1541,_d1540,32;cvt.u64.u32 _d1542,_r2253;or.b64 _d169,_d1541,_d1542;neg.s32 _r2265,_r2251;
+and.b32 _r2266,_r2265,15;min.u32 _r270,_r2255,_r2266;sub.s32 _r271,_r2255,_r270;and.b32 _r2552,_r271,-16;or.b32 _r2267,_r2251,_r2253;or.b32 _r272,_r2267,_r2255;and.b32 _r2268,_r272,7;
+setp.ne.b32 _p917,_r2268,0;setp.eq.b32 _p978,_r2255,_r2552;@_p917 bra _L666;bra.uni _L667;_L666: and.b32 _r2269,_r272,3;setp.eq.b32 _p918,_r2269,0;@_p918 bra _L668;@_p978 bra _L669;
+sub.s32 _r274,_r2255,_r2552;mov.b32 _r2550,0;_L670: .pragma "nounroll";setp.lt.u32 _p919,_r2550,_r270;selp.b32 _r2271,0,_r2552,_p919;add.s32 _r2272,_r2271,_r2550;cvt.u64.u32 _d1545,_r2272;
+add.s64 _d1544,_d168,_d1545;add.s64 _d1543,_d169,_d1545;ld.global.u8 _r2270,[_d1543];st.global.u8 [_d1544],_r2270;add.s32 _r2550,_r2550,1;setp.eq.b32 _p920,_r274,_r2550;@_p920 bra _L669;bra.uni _L670;
+_L667: @_p978 bra _L669;sub.s32 _r273,_r2255,_r2552;mov.b32 _r2549,0;_L671: .pragma "nounroll";setp.lt.u32 _p923,_r2549,_r270;selp.b32 _r2276,0,_r2552,_p923;add.s32 _r2277,_r2276,_r2549;
+cvt.u64.u32 _d1552,_r2277;add.s64 _d1551,_d168,_d1552;add.s64 _d1550,_d169,_d1552;ld.global.u64 _d1549,[_d1550];st.global.u64 [_d1551],_d1549;add.s32 _r2549,_r2549,8;setp.lt.u32 _p924,_r2549,_r273;
+@_p924 bra _L671;bra.uni _L669;_L668: @_p978 bra _L669;sub.s32 _r275,_r2255,_r2552;mov.b32 _r2551,0;_L672: .pragma "nounroll";setp.lt.u32 _p921,_r2551,_r270;selp.b32 _r2274,0,_r2552,_p921;
+add.s32 _r2275,_r2274,_r2551;cvt.u64.u32 _d1548,_r2275;add.s64 _d1547,_d168,_d1548;add.s64 _d1546,_d169,_d1548;ld.global.u32 _r2273,[_d1546];st.global.u32 [_d1547],_r2273;add.s32 _r2551,_r2551,4;
+setp.lt.u32 _p922,_r2551,_r275;@_p922 bra _L672;_L669: setp.lt.s32 _p925,_r271,16;@_p925 bra _L665;cvt.u64.u32 _d1553,_r270;add.s64 _d1721,_d169,_d1553;add.s64 _d1720,_d168,_d1553;_L673:
+.pragma "nounroll";ld.global.v4.u32 {_r2278,_r2279,_r2280,_r2281},[_d1721];add.s64 _d1721,_d1721,16;st.global.v4.u32 [_d1720],{_r2278,_r2279,_r2280,_r2281};add.s64 _d1720,_d1720,16;
+add.s32 _r2552,_r2552,-16;setp.gt.s32 _p926,_r2552,0;@_p926 bra _L673;bra.uni _L665;_L663: and.b64 _d167,_d1716,4611686018427387903;mov.b32 _r2282,0;mov.b32 _r2553,_r2282;bra.uni _L674;_L675:
+st.global.u64 [_d171],_d170;_L676: add.s32 _r2553,_r2553,1;setp.lt.u32 _p935,_r2553,_r277;@_p935 bra _L674;bra.uni _L677;_L674: .pragma "nounroll";cvt.u32.u64 _r276,_d1527;sub.s32 _r2283,_r2379,_r276;
+and.b32 _r277,_r2283,65535;setp.ge.u32 _p928,_r2553,_r277;mov.b64 _d170,0;mov.b64 _d171,_d170;mov.b32 _r2554,_r2282;@_p928 bra _L678;and.b32 _r2291,_r276,65535;add.s32 _r2292,_r2553,_r2291;
+ld.b32 _r2293,[_d1592+4];add.s32 _r2294,_r2293,2147483647;and.b32 _r2295,_r2294,_r2292;ld.b64 _d1556,[_d1592+32];mul.wide.u32 _d1557,_r2295,32;add.s64 _d1554,_d1556,_d1557;
+ld.global.v4.u32 {_r2284,_r2285,_r2286,_r2287},[_d1554];add.s64 _d1555,_d1554,16;ld.global.v4.u32 {_r2554,_r2288,_r2289,_r2290},[_d1555];cvt.u64.u32 _d1558,_r2285;shl.b64 _d1559,_d1558,32;
+cvt.u64.u32 _d1560,_r2284;or.b64 _d171,_d1559,_d1560;cvt.u64.u32 _d1561,_r2287;shl.b64 _d1562,_d1561,32;cvt.u64.u32 _d1563,_r2286;or.b64 _d170,_d1562,_d1563;_L678: setp.eq.b32 _p929,_r2554,4;
+@_p929 bra _L679;setp.ne.b32 _p930,_r2554,8;@_p930 bra _L680;and.b64 _d1565,_d171,7;setp.ne.b64 _p932,_d1565,0;@_p932 bra _L680;bra.uni _L675;_L679: and.b64 _d1564,_d171,3;setp.eq.b64 _p931,_d1564,0;
+@_p931 bra _L681;_L680: setp.eq.b32 _p933,_r2554,0;@_p933 bra _L676;cvt.u64.u32 _d1722,_r2554;_L682: .pragma "nounroll";cvt.u32.u64 _r2297,_d170;st.global.u8 [_d171],_r2297;add.s64 _d171,_d171,1;
+shr.u64 _d170,_d170,8;add.s64 _d1722,_d1722,-1;setp.ne.b64 _p934,_d1722,0;@_p934 bra _L682;bra.uni _L676;_L681: cvt.u32.u64 _r2296,_d170;st.global.u32 [_d171],_r2296;bra.uni _L676;_L677:
+{ .reg .b32 tmp; mov.b64 {tmp,_r2298},_d1716; }{ .reg .b32 tmp; mov.b64 {tmp,_r2299},_d1527; }sub.s32 _r2300,_r2298,_r2299;and.b32 _r2556,_r2300,65535;setp.eq.b32 _p936,_r2556,0;@_p936 bra _L683;
+shr.u64 _d172,_d1527,32;cvt.u32.u64 _r2301,_d172;and.b32 _r2555,_r2301,65535;bra.uni _L684;_L685: add.s32 _r2556,_r2556,-1;add.s32 _r2555,_r2555,1;setp.eq.b32 _p944,_r2556,0;@_p944 bra _L683;_L684:
+.pragma "nounroll";ld.b32 _r2310,[_d1592+4];shl.b32 _r2311,_r2310,1;add.s32 _r2312,_r2310,2147483647;and.b32 _r2313,_r2312,_r2555;add.s32 _r2314,_r2313,_r2311;ld.b64 _d1568,[_d1592+32];
+mul.wide.u32 _d1569,_r2314,32;add.s64 _d1566,_d1568,_d1569;ld.global.v4.u32 {_r2302,_r2303,_r2304,_r2305},[_d1566];add.s64 _d1567,_d1566,16;ld.global.v4.u32 {_r2306,_r2307,_r2308,_r2309},[_d1567];
+cvt.u64.u32 _d178,_r2308;and.b64 _d1579,_d178,4;setp.ne.b64 _p939,_d1579,0;@_p939 bra _L686;fence.acq_rel.gpu;bra.uni _L687;_L686: fence.acq_rel.sys;_L687: cvt.u64.u32 _d1570,_r2303;
+shl.b64 _d173,_d1570,32;cvt.u64.u32 _d174,_r2302;cvt.u64.u32 _d1571,_r2305;shl.b64 _d1572,_d1571,32;cvt.u64.u32 _d1573,_r2304;or.b64 _d175,_d1572,_d1573;cvt.u64.u32 _d1574,_r2307;
+shl.b64 _d1575,_d1574,32;cvt.u64.u32 _d1576,_r2306;or.b64 _d176,_d1575,_d1576;cvt.u64.u32 _d1577,_r2309;shl.b64 _d177,_d1577,32;and.b64 _d1578,_d178,3;setp.eq.b64 _p937,_d1578,1;
+selp.b16 _s32,1,2,_p937;setp.eq.b64 _p938,_d1578,0;selp.b16 _s8,0,_s32,_p938;and.b64 _d1580,_d174,4294967294;or.b64 _d179,_d173,_d1580;and.b64 _d1581,_d174,1;setp.ne.b64 _p940,_d1581,0;
+setp.eq.b16 _p979,_s8,2;@_p940 bra _L688;@_p979 bra _L689;setp.eq.b16 _p942,_s8,1;@_p942 bra _L690;bra.uni _L691;_L690: atom.relaxed.sys.global.add.u64 _d1723,[_d179],_d175;bra.uni _L692;_L688:
+@_p979 bra _L693;setp.eq.b16 _p941,_s8,1;@_p941 bra _L694;bra.uni _L695;_L694: atom.relaxed.gpu.global.add.u64 _d1723,[_d179],_d175;bra.uni _L692;_L689:
+atom.relaxed.sys.global.cas.b64 _d1723,[_d179],_d176,_d175;bra.uni _L692;_L693: atom.relaxed.gpu.global.cas.b64 _d1723,[_d179],_d176,_d175;bra.uni _L692;_L691: st.relaxed.sys.global.u64 [_d179],_d175;
+mov.b64 _d1723,0;bra.uni _L692;_L695: st.relaxed.sys.global.u64 [_d179],_d175;mov.b64 _d1723,0;_L692: and.b64 _d1582,_d178,4294967288;or.b64 _d1583,_d177,_d1582;setp.eq.b64 _p943,_d1583,0;
+@_p943 bra _L685;st.relaxed.sys.global.u64 [_d1583],_d1723;bra.uni _L685;_L683: mov.u64 _d1584,%%globaltimer;shr.u64 _d1586,_d1584,18;cvt.u32.u64 _r2315,_d1586;add.s64 _d1585,_d1592,40;
+st.relaxed.gpu.global.u32 [_d1585],_r2315;st.relaxed.gpu.global.u64 [_d1528],_d167;and.b64 _d1587,_d1716,281474976710656;setp.ne.b64 _p945,_d1587,0;@_p945 bra _L624;fence.acq_rel.sys;
+ld.b64 _d1589,[_d1592+24];add.s64 _d1588,_d1589,256;st.relaxed.sys.global.u64 [_d1588],_d167;bra.uni _L624;_L644: setp.gt.u64 _p911,_d164,32000;@_p911 bra _L696;bra.uni _L623;_L696:
+shr.u64 _d1520,_d164,7;min.u64 _d1521,_d1520,4000;cvt.u32.u64 _r2245,_d1521;nanosleep.u32 _r2245;bra.uni _L623;_L650: ld.b64 _d1463,[_d160+16];setp.eq.b64 _p891,_d1463,0;mov.b64 _d1712,0;
+@_p891 bra _L651;ld.relaxed.gpu.global.u32 _r2207,[_d1463];and.b32 _r2205,_r2207,1;setp.ne.b32 _p892,_r2205,0;@_p892 bra _L651;or.b32 _r2208,_r2207,1;
+atom.acquire.gpu.global.cas.b32 _r2206,[_d1463],_r2207,_r2208;setp.ne.b32 _p893,_r2206,_r2207;@_p893 bra _L651;ld.b64 _d1465,[_d1463+24];add.s64 _d1464,_d1465,384;
+st.relaxed.sys.global.u32 [_d1464],_r2208;mov.b64 _d1712,_d1463;bra.uni _L651;_L654: st.relaxed.gpu.global.u64 [_d1470],_d1471;mov.b64 _d1717,_d1471;_L653: cvt.u32.u64 _r2209,_d1717;
+cvt.u32.u64 _r2210,_d1466;sub.s32 _r2211,_r2209,_r2210;and.b32 _r2212,_r2211,65535;min.u32 _r2213,_r2212,512;shr.u32 _r2214,_r2209,16;shr.u64 _d1472,_d1466,16;cvt.u32.u64 _r2215,_d1472;
+sub.s32 _r2216,_r2214,_r2215;and.b32 _r2217,_r2216,65535;min.u32 _r2218,_r2217,8;setp.lt.u32 _p897,_r2212,513;setp.lt.u32 _p898,_r2217,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2219},_d1717; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r2220},_d1466; }sub.s32 _r2221,_r2219,_r2220;and.b32 _r2222,_r2221,65535;min.u32 _r2223,_r2222,512;cvt.u64.u32 _d1473,_r2223;shl.b64 _d1474,_d1473,32;
+selp.b64 _d1475,_d1474,0,_p898;selp.b64 _d1476,_d1475,0,_p897;cvt.u64.u32 _d1477,_r2213;add.s64 _d1478,_d1466,_d1477;and.b64 _d1479,_d1478,65535;cvt.u64.u32 _d1480,_r2218;add.s64 _d1481,_d1472,_d1480;
+shl.b64 _d1482,_d1481,16;and.b64 _d1483,_d1482,4294901760;or.b64 _d1484,_d1483,_d1479;add.s64 _d1485,_d1476,_d1466;and.b64 _d1486,_d1485,281470681743360;or.b64 _d1487,_d1484,_d1486;
+setp.eq.b64 _p899,_d1487,_d1717;selp.b64 _d1488,4611686018427387904,4611967493404098560,_p899;or.b64 _d1716,_d1488,_d1487;bra.uni _L659;_L662: setp.gt.u64 _p947,_d1716,25;
+selp.b32 _r2560,24,_r2379,_p947;_L660: mov.u64 _d1597,%%globaltimer;sub.s64 _d1599,_d1597,_d1451;setp.lt.u64 _p948,_d1599,50000;@_p948 bra _L697;atom.relaxed.gpu.global.add.u64 _d1598,[_d85],_d1599;
+_L697: setp.eq.b32 _p949,_r2560,0;mov.b32 _r2561,0;@_p949 bra _L698;ld.b64 _d1600,[_d1652+184];setp.eq.b64 _p950,_d1600,0;mov.b32 _r2558,0;mov.b32 _r2557,_r2558;@_p950 bra _L699;
+ld.relaxed.sys.global.u32 _r2557,[_d1600];_L699: ld.b64 _d1601,[_d1652+192];ld.b64 _d1602,[_d1601+8];setp.eq.b64 _p951,_d1602,0;@_p951 bra _L700;ld.relaxed.sys.global.u32 _r2319,[_d1602];
+shl.b32 _r2320,_r2319,4;and.b32 _r2558,_r2320,65520;_L700: ld.acquire.gpu.global.u64 _d1603,[_d640];cvt.u32.u64 _r2321,_d1603;add.s32 _r2322,_r2557,_r2321;shl.b32 _r2323,_r2322,17;
+or.b32 _r2324,_r2323,_r2558;or.b32 _r2559,_r2324,65536;xor.b32 _r2325,_r2559,_r2531;setp.gt.u32 _p952,_r2325,65535;@_p952 bra _L701;setp.gt.u32 _p953,_r2325,15;or.pred _p954,_p951,_p953;
+and.b32 _r2326,_r2531,15;selp.b32 _r2327,1,0,_p954;add.s32 _r2328,_r2326,_r2327;or.b32 _r2559,_r2328,_r2559;_L701: shr.u32 _r2329,_r2559,3;and.b32 _r2330,_r2329,1;setp.ne.b32 _p955,_r2330,0;
+setp.ne.b32 _p956,_r2560,6;or.pred _p957,_p956,_p955;ld.b64 _d180,[_d1652+192];@_p957 bra _L702;ld.b64 _d1604,[_d180];shr.u64 _d1709,_d1604,3;mov.b32 _r2531,_r2559;bra.uni _L587;_L618:
+ld.relaxed.gpu.global.u64 _d1711,[_d640];_L703: .pragma "nounroll";shr.u64 _d158,_d1711,32;setp.ne.b64 _p814,_d158,0;@_p814 bra _L704;or.b64 _d1406,_d1711,25769803776;
+atom.release.gpu.global.cas.b64 _d159,[_d640],_d1711,_d1406;setp.eq.b64 _p818,_d159,_d1711;mov.b32 _r2544,6;mov.b64 _d1711,_d159;@_p818 bra _L705;bra.uni _L703;_L704: cvt.u32.u64 _r2058,_d158;
+setp.gt.u64 _p815,_d1711,111669149695;selp.b32 _r242,24,_r2058,_p815;mov.b32 _r2544,7;setp.eq.b32 _p816,_r242,6;@_p816 bra _L705;setp.eq.b32 _p817,_r242,10;@_p817 bra _L705;mov.b32 _r2544,_r242;_L705:
+mov.b64 _d1408,4;atom.relaxed.gpu.global.or.b64 _d1407,[_d1652],_d1408;bra.uni _L588;_L702: ld.b64 _d1605,[_d180+96];setp.eq.b64 _p958,_d1605,0;@_p958 bra _L706;add.s64 _d1606,_d180,104;
+mov.b32 _r2332,1;atom.relaxed.gpu.global.add.u32 _r2331,[_d1606],_r2332;add.s32 _r278,_r2331,1;and.b32 _r279,_r278,15;shl.b32 _r2334,_r2332,_r279;add.s64 _d1620,_d180,108;
+atom.acquire.gpu.global.or.b32 _r2333,[_d1620],_r2334;and.b32 _r2335,_r2334,_r2333;setp.ne.b32 _p959,_r2335,0;@_p959 bra _L706;ld.b64 _d1621,[_d180+96];mul.wide.u32 _d1622,_r279,64;
+add.s64 _d1607,_d1621,_d1622;mov.b64 _d1608,0;st.relaxed.sys.global.u64 [_d1607],_d1608;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d1609,[_d1652];shr.u64 _d1614,_d1609,32;
+ld.acquire.gpu.global.u64 _d1610,[_d640];and.b64 _d1612,_d1610,4294967295;add.s64 _d1611,_d1607,40;st.relaxed.sys.global.u64 [_d1611],_d1612;add.s64 _d1613,_d1607,32;
+st.relaxed.sys.global.u64 [_d1613],_d1614;add.s64 _d1615,_d1607,24;st.relaxed.sys.global.u64 [_d1615],_d1608;add.s64 _d1616,_d1607,16;st.relaxed.sys.global.u64 [_d1616],_d1652;
+shl.b32 _r2343,_r2560,16;or.b32 _r2344,_r2343,774;mov.u32 _r2336,%%ctaid.x;mov.u32 _r2337,%%ctaid.y;mov.u32 _r2338,%%ctaid.z;mov.u32 _r2339,%%nctaid.y;mad.lo.s32 _r2345,_r2339,_r2338,_r2337;
+mov.u32 _r2340,%%nctaid.x;mad.lo.s32 _r2346,_r2345,_r2340,_r2336;cvt.u64.u32 _d1623,_r2346;shl.b64 _d1624,_d1623,32;cvt.u64.u32 _d1625,_r2344;or.b64 _d1618,_d1624,_d1625;add.s64 _d1617,_d1607,8;
+st.relaxed.sys.global.u64 [_d1617],_d1618;cvt.u64.u32 _d1619,_r278;st.release.sys.global.u64 [_d1607],_d1619;not.b32 _r2342,_r2334;atom.release.gpu.global.and.b32 _r2341,[_d1620],_r2342;_L706:
+ld.relaxed.gpu.global.u64 _d1724,[_d640];_L707: .pragma "nounroll";shr.u64 _d181,_d1724,32;setp.ne.b64 _p960,_d181,0;@_p960 bra _L708;cvt.u64.u32 _d1627,_r2560;shl.b64 _d1628,_d1627,32;
+or.b64 _d1626,_d1724,_d1628;atom.release.gpu.global.cas.b64 _d182,[_d640],_d1724,_d1626;setp.eq.b64 _p964,_d182,_d1724;mov.b64 _d1724,_d182;@_p964 bra _L709;bra.uni _L707;_L708:
+cvt.u32.u64 _r2347,_d181;setp.gt.u64 _p961,_d1724,111669149695;selp.b32 _r280,24,_r2347,_p961;mov.b32 _r2560,7;setp.eq.b32 _p962,_r280,6;@_p962 bra _L709;setp.eq.b32 _p963,_r280,10;@_p963 bra _L709;
+mov.b32 _r2560,_r280;_L709: mov.b64 _d1630,4;atom.relaxed.gpu.global.or.b64 _d1629,[_d1652],_d1630;mov.b32 _r2561,_r2560;_L698: setp.ne.b32 _p965,_r2561,0;mov.b64 _d1725,0;mov.b32 _r2562,_r2561;
+@_p965 bra _L227;ld.b64 _d1633,[_d1652+224];add.s64 _d1631,_d1633,_d1644;ld.relaxed.sys.global.u64 _d1725,[_d1631];and.b32 _r2350,_r2466,31;mov.b32 _r2351,1;shl.b32 _r2352,_r2351,_r2350;
+not.b32 _r2349,_r2352;add.s64 _d1632,_d1652,540;atom.release.gpu.global.and.b32 _r2348,[_d1632],_r2349;mov.pred _p1011,0;mov.pred _p985,-1;mov.b32 _r2562,0;@_p984 bra _L3;bra.uni _L227;_L582:
+ld.relaxed.gpu.global.u64 _d1708,[_d640];_L710: .pragma "nounroll";shr.u64 _d151,_d1708,32;setp.ne.b64 _p760,_d151,0;@_p760 bra _L711;or.b64 _d1347,_d1708,25769803776;
+atom.release.gpu.global.cas.b64 _d152,[_d640],_d1708,_d1347;setp.eq.b64 _p764,_d152,_d1708;mov.b32 _r2519,6;mov.b64 _d1708,_d152;@_p764 bra _L712;bra.uni _L710;_L711: cvt.u32.u64 _r1920,_d151;
+setp.gt.u64 _p761,_d1708,111669149695;selp.b32 _r217,24,_r1920,_p761;mov.b32 _r2519,7;setp.eq.b32 _p762,_r217,6;@_p762 bra _L712;setp.eq.b32 _p763,_r217,10;@_p763 bra _L712;mov.b32 _r2519,_r217;_L712:
+mov.b64 _d1349,4;atom.relaxed.gpu.global.or.b64 _d1348,[_d1652],_d1349;bra.uni _L552;_L228: mov.u32 _r2353,%%lanemask_lt; shr.u32 _r2353,_r2353,31;cvt.u64.u32 _d1634,_r2353;or.b64 _d66,_d184,_d1634;
+@_p983 bra _L713;bra.uni _L714;_L713: fence.acq_rel.sys;bra.uni _L715;_L714: fence.acq_rel.gpu;_L715: atom.relaxed.sys.global.cas.b64 _d1725,[_d3],_d1635,_d66;add.s64 _d1636,_d4,520;mov.b64 _d1637,0;
+st.relaxed.gpu.global.u64 [_d1636],_d1637;@_p983 bra _L716;bra.uni _L717;_L716: fence.acq_rel.sys;mov.pred _p1011,0;mov.b32 _r2562,0;bra.uni _L227;_L717: fence.acq_rel.gpu;mov.pred _p1011,0;
+mov.b32 _r2562,0;_L227: selp.b64 _d1726,0,_d1725,_p1011;selp.b32 _r2563,_r2562,26,_p1011;_L0: setp.eq.b32 _p966,_r2563,26;selp.b32 _r2354,0,_r2563,_p966;setp.gt.u32 _p967,_r2354,25;
+selp.b32 _r2564,24,_r2354,_p967;setp.ne.b32 _p968,_r2564,0;@_p968 bra _L718;mov.b64 _d1638,%9;setp.eq.b64 _p969,_d1638,0;mov.b32 _r2564,26;@_p969 bra _L718;mov.b64 _out,_d1726;mov.b32 _wrote,1;_L718:
+setp.eq.b32 _p970,_r2564,26;selp.b32 _r2355,0,_r2564,_p970;mov.b32 _v0,_r2355;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)expected), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr))
         : "memory");
@@ -3966,15 +3969,15 @@ PEAL_DEVICE peal_status_t peal_compare_swap_warp(peal_remote_t dst, uint64_t off
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<902>;.reg .b16 _s<29>;.reg .b32 _r<2150>;.reg .b64 _d<1522>;mov.b32 _r239,1;mov.b32 _r240,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r239,0; vote.sync.ballot.b32 _r1,vote,_r240; }bar.warp.sync _r1;mov.u32 _r241,%%lanemask_lt;and.b32 _r242,_r241,_r1;setp.ne.b32 _p4,_r242,0;mov.b32 _r2147,0;
-mov.b64 _d1521,0;@_p4 bra _L0;mov.b64 _d177,%3;mov.b64 _d1,%4;shr.u64 _d173,_d1,59;setp.ne.b64 _p5,_d173,6;setp.ne.b64 _p6,_d173,0;selp.b32 _r243,11,1,_p6;selp.b32 _r2146,_r243,1,_p5;
-and.b64 _d174,_d1,-72057594037927936;setp.ne.b64 _p7,_d174,3891110078048108544;setp.eq.b64 _p8,_d177,0;mov.b64 _d1521,0;or.pred _p9,_p7,_p8;@_p9 bra _L1;mov.b32 _r238,%8;mov.b64 _d171,%5;
+mov.b64 _d1521,0;@_p4 bra _L0;mov.b64 _d177,%3;mov.b64 _d1,%4;shr.u64 _d173,_d1,59;setp.ne.b64 _p5,_d173,7;setp.ne.b64 _p6,_d173,0;selp.b32 _r243,11,1,_p6;selp.b32 _r2146,_r243,1,_p5;
+and.b64 _d174,_d1,-72057594037927936;setp.ne.b64 _p7,_d174,4467570830351532032;setp.eq.b64 _p8,_d177,0;mov.b64 _d1521,0;or.pred _p9,_p7,_p8;@_p9 bra _L1;mov.b32 _r238,%8;mov.b64 _d171,%5;
 ld.relaxed.gpu.global.v2.u64 {_d175,_d176},[_d177];add.s64 _d180,_d177,16;ld.relaxed.gpu.global.v2.u64 {_d178,_d179},[_d180];add.s64 _d183,_d177,32;ld.relaxed.gpu.global.v2.u64 {_d181,_d182},[_d183];
 add.s64 _d184,_d177,64;ld.relaxed.gpu.global.u32 _r244,[_d184];add.s64 _d2,_d175,_d171;and.b64 _d186,_d2,7;setp.eq.b64 _p11,_d186,0;shr.u64 _d187,_d179,41;cvt.u32.u64 _r245,_d187;
 cvt.u32.u64 _r246,_d1;setp.eq.b32 _p12,_r245,_r246;shr.u64 _d188,_d179,40;cvt.u32.u64 _r247,_d188;shl.b32 _r248,_r246,1;setp.eq.b32 _p13,_r247,_r248;selp.b32 _r249,3,1,_p13;
 setp.ge.u64 _p14,_d176,_d171;sub.s64 _d189,_d176,_d171;setp.gt.u64 _p15,_d189,7;selp.b32 _r250,_r249,2,_p12;shr.u64 _d190,_d1,48;cvt.u32.u64 _r251,_d190;and.b32 _r252,_r251,255;
 setp.gt.u32 _p16,_r238,_r252;selp.b32 _r253,5,26,_p16;selp.b32 _r254,_r253,4,_p11;selp.b32 _r255,_r254,_r250,_p13;selp.b32 _r256,_r255,_r250,_p15;selp.b32 _r2146,_r256,_r250,_p14;
 setp.ne.b32 _p17,_r2146,26;@_p17 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d179; }mul.wide.u32 _d191,_r238,640;add.s64 _d4,_d178,_d191;and.b32 _r3,_r2,2;setp.eq.b32 _p18,_r3,0;and.b32 _r5,_r2,32;
-mov.pred _p876,0;mov.pred _p875,_p876;@_p18 bra _L2;add.s64 _d192,_d4,276;and.b32 _r4,_r2,4;setp.eq.b32 _p19,_r4,0;ld.relaxed.gpu.global.u32 _r257,[_d192];or.b32 _r258,_r257,_r5;
+mov.pred _p876,0;mov.pred _p875,_p876;@_p18 bra _L2;add.s64 _d192,_d4,392;and.b32 _r4,_r2,4;setp.eq.b32 _p19,_r4,0;ld.relaxed.gpu.global.u32 _r257,[_d192];or.b32 _r258,_r257,_r5;
 setp.ne.b32 _p20,_r258,0;or.pred _p875,_p19,_p20;_L2: setp.eq.b64 _p10,_d181,0;add.s64 _d185,_d181,_d171;and.b32 _r259,_r2,128;setp.eq.b32 _p21,_r259,0;@_p21 bra _L3;ld.b64 _d193,[_d4+200];
 setp.ne.b64 _p876,_d193,0;_L3: mov.b64 _d172,%7;mov.b64 _d1434,%6;selp.b64 _d3,0,_d185,_p10;mov.pred _p877,0;mov.b64 _d1520,0;mov.b64 _d1449,_d4;_L4: .pragma "nounroll";setp.eq.b32 _p22,_r5,0;
 mov.pred _p878,-1;mov.b64 _d1450,_d1449;@_p22 bra _L5;add.s64 _d195,_d1449,280;ld.relaxed.gpu.global.u64 _d194,[_d195];and.b64 _d1450,_d194,-2;mov.pred _p878,0;bra.uni _L5;_L6: mov.pred _p878,-1;
@@ -4379,7 +4382,7 @@ shl.b64 _d800,_d799,32;or.b64 _d798,_d1483,_d800;atom.release.gpu.global.cas.b64
 @_p430 bra _L298;bra.uni _L304;_L305: cvt.u32.u64 _r1019,_d87;setp.gt.u64 _p427,_d1483,111669149695;selp.b32 _r110,24,_r1019,_p427;mov.b32 _r2060,7;mov.pred _p890,0;setp.eq.b32 _p428,_r110,6;
 @_p428 bra _L298;setp.eq.b32 _p429,_r110,10;@_p429 bra _L298;mov.b32 _r2060,_r110;_L298: not.pred _p431,_p890;mov.b64 _d1520,0;mov.b32 _r2145,_r2060;@_p431 bra _L228;add.s64 _d801,_d1449,272;
 ld.relaxed.gpu.global.u32 _r1020,[_d801];setp.lt.u32 _p432,_r1020,2;mov.b32 _r2061,1;@_p432 bra _L306;ld.b32 _r1021,[_d1449+252];add.s32 _r2061,_r1021,1;_L306: setp.eq.b32 _p433,_r2060,32;
-mov.b32 _r2062,0;@_p433 bra _L307;ld.b32 _r2062,[_d1449+256];_L307: add.s64 _d802,_d1449,276;ld.relaxed.gpu.global.u32 _r1022,[_d802];setp.ne.b32 _p434,_r1022,0;@_p434 bra _L308;bra.uni _L309;_L308:
+mov.b32 _r2062,0;@_p433 bra _L307;ld.b32 _r2062,[_d1449+256];_L307: add.s64 _d802,_d1449,392;ld.relaxed.gpu.global.u32 _r1022,[_d802];setp.ne.b32 _p434,_r1022,0;@_p434 bra _L308;bra.uni _L309;_L308:
 ld.b32 _r1023,[_d1449+168];and.b32 _r1024,_r1023,1;setp.ne.b32 _p435,_r1024,0;@_p435 bra _L309;fence.acq_rel.sys;_L309: add.s32 _r1035,_r2062,_r2061;add.s64 _d803,_d1449,128;
 ld.global.v4.u32 {_r1025,_r1026,_r1027,_r1028},[_d803];add.s64 _d804,_d1449,144;ld.global.v4.u32 {_r1029,_r1030,_r1031,_r1032},[_d804];add.s64 _d805,_d1449,160;
 ld.global.v4.u32 {_r2063,_r114,_r2064,_r1033},[_d805];cvt.u64.u32 _d809,_r1025;cvt.u64.u32 _d810,_r1026;shl.b64 _d811,_d810,32;or.b64 _d1484,_d811,_d809;cvt.u64.u32 _d812,_r1027;
@@ -4874,15 +4877,15 @@ shr.u32 _r3,_r1,5;mov.b32 _r267,0;mov.b32 _r2016,_r267;mov.b32 _r2017,_r267;_L4:
 { .reg .pred vote,part; setp.ne.u32 vote,_r266,0; setp.ne.u32 part,_r267,0;@part barrier.red.popc.u32 _r265,_r267,_r267,vote; @!part barrier.red.popc.u32 _r265,0,vote; }setp.lt.u32 _p9,_r2017,_r3;
 selp.b32 _r268,_r265,0,_p9;add.s32 _r2018,_r268,_r2018;add.s32 _r2017,_r2017,1;add.s32 _r2016,_r2016,32;setp.lt.u32 _p10,_r2016,_r2;@_p10 bra _L4;_L3: mov.u32 _r2019,%10;mov.b32 _r2021,_r2020;_L2:
 mov.b32 _r270,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r270,0; setp.ne.u32 part,_r2020,0;@part barrier.red.popc.u32 _r269,_r2021,_r2020,vote; @!part barrier.red.popc.u32 _r269,0,vote; }
-setp.ne.b32 _p11,_r2018,0;mov.b64 _d1518,0;mov.b32 _r2182,_r270;@_p11 bra _L5;mov.b64 _d177,%3;mov.b64 _d1,%4;shr.u64 _d173,_d1,59;setp.ne.b64 _p12,_d173,6;setp.ne.b64 _p13,_d173,0;
-selp.b32 _r271,11,1,_p13;selp.b32 _r2181,_r271,1,_p12;and.b64 _d174,_d1,-72057594037927936;setp.ne.b64 _p14,_d174,3891110078048108544;setp.eq.b64 _p15,_d177,0;mov.b64 _d1518,0;or.pred _p16,_p14,_p15;
+setp.ne.b32 _p11,_r2018,0;mov.b64 _d1518,0;mov.b32 _r2182,_r270;@_p11 bra _L5;mov.b64 _d177,%3;mov.b64 _d1,%4;shr.u64 _d173,_d1,59;setp.ne.b64 _p12,_d173,7;setp.ne.b64 _p13,_d173,0;
+selp.b32 _r271,11,1,_p13;selp.b32 _r2181,_r271,1,_p12;and.b64 _d174,_d1,-72057594037927936;setp.ne.b64 _p14,_d174,4467570830351532032;setp.eq.b64 _p15,_d177,0;mov.b64 _d1518,0;or.pred _p16,_p14,_p15;
 @_p16 bra _L6;mov.b32 _r240,%8;mov.b64 _d171,%5;ld.relaxed.gpu.global.v2.u64 {_d175,_d176},[_d177];add.s64 _d180,_d177,16;ld.relaxed.gpu.global.v2.u64 {_d178,_d179},[_d180];add.s64 _d183,_d177,32;
 ld.relaxed.gpu.global.v2.u64 {_d181,_d182},[_d183];add.s64 _d184,_d177,64;ld.relaxed.gpu.global.u32 _r272,[_d184];add.s64 _d2,_d175,_d171;and.b64 _d186,_d2,7;setp.eq.b64 _p18,_d186,0;
 shr.u64 _d187,_d179,41;cvt.u32.u64 _r273,_d187;cvt.u32.u64 _r274,_d1;setp.eq.b32 _p19,_r273,_r274;shr.u64 _d188,_d179,40;cvt.u32.u64 _r275,_d188;shl.b32 _r276,_r274,1;setp.eq.b32 _p20,_r275,_r276;
 selp.b32 _r277,3,1,_p20;setp.ge.u64 _p21,_d176,_d171;sub.s64 _d189,_d176,_d171;setp.gt.u64 _p22,_d189,7;selp.b32 _r278,_r277,2,_p19;shr.u64 _d190,_d1,48;cvt.u32.u64 _r279,_d190;
 and.b32 _r280,_r279,255;setp.gt.u32 _p23,_r240,_r280;selp.b32 _r281,5,26,_p23;selp.b32 _r282,_r281,4,_p18;selp.b32 _r283,_r282,_r278,_p20;selp.b32 _r284,_r283,_r278,_p22;
 selp.b32 _r2181,_r284,_r278,_p21;setp.ne.b32 _p24,_r2181,26;@_p24 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d179; }mul.wide.u32 _d191,_r240,640;add.s64 _d4,_d178,_d191;and.b32 _r5,_r4,2;
-setp.eq.b32 _p25,_r5,0;and.b32 _r7,_r4,32;mov.pred _p883,0;mov.pred _p882,_p883;@_p25 bra _L7;add.s64 _d192,_d4,276;and.b32 _r6,_r4,4;setp.eq.b32 _p26,_r6,0;ld.relaxed.gpu.global.u32 _r285,[_d192];
+setp.eq.b32 _p25,_r5,0;and.b32 _r7,_r4,32;mov.pred _p883,0;mov.pred _p882,_p883;@_p25 bra _L7;add.s64 _d192,_d4,392;and.b32 _r6,_r4,4;setp.eq.b32 _p26,_r6,0;ld.relaxed.gpu.global.u32 _r285,[_d192];
 or.b32 _r286,_r285,_r7;setp.ne.b32 _p27,_r286,0;or.pred _p882,_p26,_p27;_L7: setp.eq.b64 _p17,_d181,0;add.s64 _d185,_d181,_d171;and.b32 _r287,_r4,128;setp.eq.b32 _p28,_r287,0;@_p28 bra _L8;
 ld.b64 _d193,[_d4+200];setp.ne.b64 _p883,_d193,0;_L8: mov.b64 _d172,%7;mov.b64 _d1434,%6;selp.b64 _d3,0,_d185,_p17;mov.pred _p884,0;mov.b64 _d1517,0;mov.b64 _d1446,_d4;_L9: .pragma "nounroll";
 setp.eq.b32 _p29,_r7,0;mov.pred _p885,-1;mov.b64 _d1447,_d1446;@_p29 bra _L10;add.s64 _d195,_d1446,280;ld.relaxed.gpu.global.u64 _d194,[_d195];and.b64 _d1447,_d194,-2;mov.pred _p885,0;bra.uni _L10;
@@ -5287,7 +5290,7 @@ shl.b64 _d800,_d799,32;or.b64 _d798,_d1480,_d800;atom.release.gpu.global.cas.b64
 @_p437 bra _L303;bra.uni _L309;_L310: cvt.u32.u64 _r1047,_d87;setp.gt.u64 _p434,_d1480,111669149695;selp.b32 _r112,24,_r1047,_p434;mov.b32 _r2095,7;mov.pred _p897,0;setp.eq.b32 _p435,_r112,6;
 @_p435 bra _L303;setp.eq.b32 _p436,_r112,10;@_p436 bra _L303;mov.b32 _r2095,_r112;_L303: not.pred _p438,_p897;mov.b64 _d1517,0;mov.b32 _r2180,_r2095;@_p438 bra _L233;add.s64 _d801,_d1446,272;
 ld.relaxed.gpu.global.u32 _r1048,[_d801];setp.lt.u32 _p439,_r1048,2;mov.b32 _r2096,1;@_p439 bra _L311;ld.b32 _r1049,[_d1446+252];add.s32 _r2096,_r1049,1;_L311: setp.eq.b32 _p440,_r2095,32;
-mov.b32 _r2097,0;@_p440 bra _L312;ld.b32 _r2097,[_d1446+256];_L312: add.s64 _d802,_d1446,276;ld.relaxed.gpu.global.u32 _r1050,[_d802];setp.ne.b32 _p441,_r1050,0;@_p441 bra _L313;bra.uni _L314;_L313:
+mov.b32 _r2097,0;@_p440 bra _L312;ld.b32 _r2097,[_d1446+256];_L312: add.s64 _d802,_d1446,392;ld.relaxed.gpu.global.u32 _r1050,[_d802];setp.ne.b32 _p441,_r1050,0;@_p441 bra _L313;bra.uni _L314;_L313:
 ld.b32 _r1051,[_d1446+168];and.b32 _r1052,_r1051,1;setp.ne.b32 _p442,_r1052,0;@_p442 bra _L314;fence.acq_rel.sys;_L314: add.s32 _r1063,_r2097,_r2096;add.s64 _d803,_d1446,128;
 ld.global.v4.u32 {_r1053,_r1054,_r1055,_r1056},[_d803];add.s64 _d804,_d1446,144;ld.global.v4.u32 {_r1057,_r1058,_r1059,_r1060},[_d804];add.s64 _d805,_d1446,160;
 ld.global.v4.u32 {_r2098,_r116,_r2099,_r1061},[_d805];cvt.u64.u32 _d809,_r1053;cvt.u64.u32 _d810,_r1054;shl.b64 _d811,_d810,32;or.b64 _d1481,_d811,_d809;cvt.u64.u32 _d812,_r1055;

@@ -2,8 +2,8 @@
 
 PEAL_DEVICE peal_status_t peal_flush(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<659>;.reg .b16 _s<25>;.reg .b32 _r<1404>;.reg .b64 _d<1114>;mov.b64 _d128,%1;mov.b64 _d1,%2;shr.u64 _d124,_d1,59;setp.ne.b64 _p4,_d124,6;setp.ne.b64 _p5,_d124,0;
-selp.b32 _r172,11,1,_p5;selp.b32 _r1359,_r172,1,_p4;and.b64 _d125,_d1,-72057594037927936;setp.ne.b64 _p6,_d125,3746994889972252672;setp.eq.b64 _p7,_d128,0;or.pred _p8,_p6,_p7;@_p8 bra _L0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<659>;.reg .b16 _s<25>;.reg .b32 _r<1404>;.reg .b64 _d<1114>;mov.b64 _d128,%1;mov.b64 _d1,%2;shr.u64 _d124,_d1,59;setp.ne.b64 _p4,_d124,7;setp.ne.b64 _p5,_d124,0;
+selp.b32 _r172,11,1,_p5;selp.b32 _r1359,_r172,1,_p4;and.b64 _d125,_d1,-72057594037927936;setp.ne.b64 _p6,_d125,4323455642275676160;setp.eq.b64 _p7,_d128,0;or.pred _p8,_p6,_p7;@_p8 bra _L0;
 ld.relaxed.gpu.global.v2.u64 {_d126,_d127},[_d128];add.s64 _d131,_d128,16;ld.relaxed.gpu.global.v2.u64 {_d129,_d130},[_d131];shr.u64 _d132,_d130,41;cvt.u32.u64 _r173,_d132;cvt.u32.u64 _r174,_d1;
 setp.ne.b32 _p9,_r173,_r174;mov.b32 _r1359,2;@_p9 bra _L0;add.s64 _d134,_d127,137438945264;shr.u64 _d135,_d134,5;cvt.u32.u64 _r1,_d135;mov.u64 _d133,%%globaltimer;setp.eq.b32 _p10,_r1,0;
 mov.b32 _r175,26;mov.b32 _r1359,_r175;@_p10 bra _L1;mov.b64 _d123,%3;add.s64 _d2,_d126,8208;not.b64 _d136,_d123;min.u64 _d137,_d133,_d136;add.s64 _d3,_d137,_d123;mov.pred _p634,0;mov.b32 _r1287,0;
@@ -610,8 +610,8 @@ fence.acq_rel.sys;mov.b32 _r1359,26;_L0: setp.eq.b32 _p629,_r1359,26;selp.b32 _r
 PEAL_DEVICE peal_status_t peal_flush_warp(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<632>;.reg .b16 _s<17>;.reg .b32 _r<1461>;.reg .b64 _d<958>;mov.b64 _d105,%1;mov.b64 _d1,%2;mov.b32 _r205,1;mov.b32 _r206,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r205,0; vote.sync.ballot.b32 _r204,vote,_r206; }bar.warp.sync _r204;shr.u64 _d101,_d1,59;setp.ne.b64 _p6,_d101,6;setp.ne.b64 _p7,_d101,0;selp.b32 _r207,11,1,_p7;
-selp.b32 _r1428,_r207,1,_p6;and.b64 _d102,_d1,-72057594037927936;setp.ne.b64 _p8,_d102,3746994889972252672;setp.eq.b64 _p9,_d105,0;or.pred _p10,_p8,_p9;@_p10 bra _L0;
+{ .reg .pred vote; setp.ne.u32 vote,_r205,0; vote.sync.ballot.b32 _r204,vote,_r206; }bar.warp.sync _r204;shr.u64 _d101,_d1,59;setp.ne.b64 _p6,_d101,7;setp.ne.b64 _p7,_d101,0;selp.b32 _r207,11,1,_p7;
+selp.b32 _r1428,_r207,1,_p6;and.b64 _d102,_d1,-72057594037927936;setp.ne.b64 _p8,_d102,4323455642275676160;setp.eq.b64 _p9,_d105,0;or.pred _p10,_p8,_p9;@_p10 bra _L0;
 ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d105];add.s64 _d108,_d105,16;ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];shr.u64 _d109,_d107,41;cvt.u32.u64 _r208,_d109;cvt.u32.u64 _r209,_d1;
 setp.eq.b32 _p11,_r208,_r209;setp.eq.b32 _p607,_r204,0;@_p11 bra _L1;bra.uni _L2;_L1: mov.b32 _r218,0;{ .reg .pred vote; setp.ne.u32 vote,_r218,0; vote.sync.ballot.b32 _r217,vote,_r204; }
 setp.eq.b32 _p14,_r217,0;mov.b32 _r1428,26;@_p14 bra _L3;mov.b32 _r1364,32;@_p607 bra _L4;add.s32 _r219,_r204,-1;not.b32 _r220,_r204;and.b32 _r221,_r220,_r219;popc.b32 _r1364,_r221;_L4:
@@ -1198,7 +1198,7 @@ shr.u32 _r3,_r1,5;mov.b32 _r227,0;mov.b32 _r1381,_r227;mov.b32 _r1382,_r227;_L4:
 { .reg .pred vote,part; setp.ne.u32 vote,_r226,0; setp.ne.u32 part,_r227,0;@part barrier.red.popc.u32 _r225,_r227,_r227,vote; @!part barrier.red.popc.u32 _r225,0,vote; }setp.lt.u32 _p11,_r1382,_r3;
 selp.b32 _r228,_r225,0,_p11;add.s32 _r1383,_r228,_r1383;add.s32 _r1382,_r1382,1;add.s32 _r1381,_r1381,32;setp.lt.u32 _p12,_r1381,_r2;@_p12 bra _L4;_L3: mov.u32 _r1384,%4;mov.b32 _r1386,_r1385;_L2:
 mov.b32 _r230,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r230,0; setp.ne.u32 part,_r1385,0;@part barrier.red.popc.u32 _r229,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r229,0,vote; }
-shr.u64 _d97,_d1,59;setp.ne.b64 _p13,_d97,6;setp.ne.b64 _p14,_d97,0;selp.b32 _r231,11,1,_p14;selp.b32 _r1448,_r231,1,_p13;and.b64 _d98,_d1,-72057594037927936;setp.ne.b64 _p15,_d98,3746994889972252672;
+shr.u64 _d97,_d1,59;setp.ne.b64 _p13,_d97,7;setp.ne.b64 _p14,_d97,0;selp.b32 _r231,11,1,_p14;selp.b32 _r1448,_r231,1,_p13;and.b64 _d98,_d1,-72057594037927936;setp.ne.b64 _p15,_d98,4323455642275676160;
 setp.eq.b64 _p16,_d101,0;or.pred _p17,_p15,_p16;@_p17 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d104,_d101,16;ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];
 shr.u64 _d105,_d103,41;cvt.u32.u64 _r234,_d105;cvt.u32.u64 _r235,_d1;setp.ne.b32 _p18,_r234,_r235;selp.b32 _r1448,2,26,_p18;selp.b32 _r233,1,0,_p18;
 { .reg .pred vote,part; setp.ne.u32 vote,_r233,0; setp.ne.u32 part,_r1385,0;@part barrier.red.popc.u32 _r232,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r232,0,vote; }setp.eq.b32 _p19,_r232,0;
@@ -1796,8 +1796,8 @@ PEAL_DEVICE peal_status_t peal_flush_warpgroup(peal_group_t group, uint64_t time
 
 PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<1207>;.reg .b16 _s<44>;.reg .b32 _r<2482>;.reg .b64 _d<2067>;mov.b64 _d241,%1;mov.b32 _r289,%3;mov.b64 _d1,%2;shr.u64 _d238,_d1,59;setp.ne.b64 _p6,_d238,6;
-setp.ne.b64 _p7,_d238,0;selp.b32 _r290,11,1,_p7;selp.b32 _r291,_r290,1,_p6;and.b64 _d239,_d1,-72057594037927936;setp.eq.b64 _p8,_d239,3746994889972252672;setp.ne.b64 _p9,_d241,0;and.pred _p10,_p8,_p9;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<1207>;.reg .b16 _s<44>;.reg .b32 _r<2482>;.reg .b64 _d<2067>;mov.b64 _d241,%1;mov.b32 _r289,%3;mov.b64 _d1,%2;shr.u64 _d238,_d1,59;setp.ne.b64 _p6,_d238,7;
+setp.ne.b64 _p7,_d238,0;selp.b32 _r290,11,1,_p7;selp.b32 _r291,_r290,1,_p6;and.b64 _d239,_d1,-72057594037927936;setp.eq.b64 _p8,_d239,4323455642275676160;setp.ne.b64 _p9,_d241,0;and.pred _p10,_p8,_p9;
 setp.lt.u32 _p11,_r289,1024;selp.b32 _r292,26,1,_p11;selp.b32 _r2355,_r292,_r291,_p10;and.pred _p12,_p11,_p10;not.pred _p13,_p12;@_p13 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d240},[_d241];
 add.s64 _d244,_d241,16;ld.relaxed.gpu.global.v2.u64 {_d242,_d243},[_d244];shr.u64 _d245,_d243,41;cvt.u32.u64 _r293,_d245;cvt.u32.u64 _r294,_d1;setp.ne.b32 _p14,_r293,_r294;mov.b32 _r2355,2;
 @_p14 bra _L0;add.s64 _d3,_d2,8208;add.s64 _d248,_d240,137438945264;shr.u64 _d249,_d248,5;cvt.u32.u64 _r1,_d249;ld.b64 _d5,[_d2+8192];ld.b64 _d253,[_d2+8200];mul.wide.u32 _d255,_r289,8;
@@ -1808,7 +1808,7 @@ or.pred _p1162,_p1163,_p1169;and.b32 _r361,_r3,4;setp.eq.b32 _p64,_r361,0;or.pre
 mov.pred _p1163,_p1162;@_p66 bra _L1;_L2: .pragma "nounroll";mul.wide.u32 _d265,_r2277,32;add.s64 _d266,_d3,_d265;ld.v2.b64 {_d259,_d8},[_d266+16];ld.relaxed.gpu.global.v2.u64 {_d257,_d258},[_d259];
 add.s64 _d261,_d259,16;ld.relaxed.gpu.global.v2.u64 {_d9,_d260},[_d261];add.s64 _d264,_d259,32;ld.relaxed.gpu.global.v2.u64 {_d262,_d263},[_d264];shr.u64 _d267,_d260,41;cvt.u32.u64 _r300,_d267;
 cvt.u32.u64 _r301,_d8;setp.ne.b32 _p16,_r300,_r301;mov.pred _p1162,-1;@_p16 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d260; }setp.ge.u32 _p17,_r2,_r1;and.b32 _r4,_r3,32;setp.eq.b32 _p18,_r4,0;
-add.s64 _d268,_d9,276;ld.relaxed.gpu.global.u32 _r302,[_d268];and.pred _p20,_p17,_p18;@_p20 bra _L6;bra.uni _L7;_L6: ld.b32 _r352,[_d9+248];setp.ne.b32 _p56,_r352,0;
+add.s64 _d268,_d9,392;ld.relaxed.gpu.global.u32 _r302,[_d268];and.pred _p20,_p17,_p18;@_p20 bra _L6;bra.uni _L7;_L6: ld.b32 _r352,[_d9+248];setp.ne.b32 _p56,_r352,0;
 ld.relaxed.gpu.global.u64 _d322,[_d9];add.s64 _d324,_d9,384;ld.acquire.gpu.global.u64 _d323,[_d324];shr.u64 _d14,_d322,32;{ .reg .b32 tmp; mov.b64 {tmp,_r353},_d322; }
 setp.lt.u64 _p57,_d323,4294967296;cvt.u32.u64 _r354,_d323;sub.s32 _r355,_r354,_r353;setp.gt.s32 _p58,_r355,-1;and.pred _p1168,_p57,_p58;and.pred _p59,_p56,_p1168;@_p59 bra _L8;bra.uni _L9;_L8:
 add.s64 _d326,_d9,512;ld.relaxed.gpu.global.u64 _d325,[_d326];cvt.u32.u64 _r357,_d325;shr.u64 _d328,_d325,32;{ .reg .b32 tmp; mov.b64 {tmp,_r358},_d325; }setp.eq.b64 _p60,_d328,_d14;
@@ -2609,7 +2609,7 @@ cvt.u32.u64 _r1489,_d1320;shr.u64 _d1323,_d1320,32;{ .reg .b32 tmp; mov.b64 {tmp
 ld.relaxed.gpu.global.u32 _r1488,[_d1322];setp.eq.b32 _p739,_r1488,0;selp.b64 _d1324,252,248,_p739;add.s64 _d1325,_d1301,_d1324;ld.b32 _r1492,[_d1325];setp.lt.u32 _p740,_r1491,_r1492;
 or.pred _p741,_p738,_p740;@_p741 bra _L634;_L635: st.relaxed.sys.global.u64 [_d141],_d17;add.s64 _d1713,_d1301,520;mov.b64 _d1714,0;st.relaxed.gpu.global.u64 [_d1713],_d1714;bra.uni _L623;_L634:
 add.s64 _d1326,_d1301,272;ld.relaxed.gpu.global.u32 _r1493,[_d1326];add.s32 _r1494,_r1493,-1;setp.gt.u32 _p742,_r1494,-3;mov.b32 _r186,1;@_p742 bra _L636;ld.b32 _r1495,[_d1301+252];
-add.s32 _r186,_r1495,1;_L636: add.s64 _d1327,_d1301,276;ld.relaxed.gpu.global.u32 _r1496,[_d1327];setp.ne.b32 _p743,_r1496,0;@_p743 bra _L637;bra.uni _L638;_L637: ld.b32 _r1497,[_d1301+168];
+add.s32 _r186,_r1495,1;_L636: add.s64 _d1327,_d1301,392;ld.relaxed.gpu.global.u32 _r1496,[_d1327];setp.ne.b32 _p743,_r1496,0;@_p743 bra _L637;bra.uni _L638;_L637: ld.b32 _r1497,[_d1301+168];
 and.b32 _r1498,_r1497,1;setp.ne.b32 _p744,_r1498,0;@_p744 bra _L638;fence.acq_rel.sys;_L638: add.s64 _d1328,_d1301,128;ld.global.v4.u32 {_r1499,_r1500,_r1501,_r1502},[_d1328];
 add.s64 _d1329,_d1301,144;ld.global.v4.u32 {_r1503,_r1504,_r1505,_r1506},[_d1329];add.s64 _d1330,_d1301,160;ld.global.v4.u32 {_r2401,_r190,_r191,_r1507},[_d1330];cvt.u64.u32 _d1334,_r1499;
 cvt.u64.u32 _d1335,_r1500;shl.b64 _d1336,_d1335,32;or.b64 _d2018,_d1336,_d1334;cvt.u64.u32 _d1337,_r1501;cvt.u64.u32 _d1338,_r1502;shl.b64 _d1339,_d1338,32;or.b64 _d148,_d1339,_d1337;
@@ -2911,7 +2911,7 @@ add.s64 _d1954,_d1932,_d1933;mov.b64 _d2063,0;st.relaxed.sys.global.u64 [_d1954]
 _L838: .pragma "nounroll";mov.b64 _d235,_d2063;cvt.u32.u64 _r2246,_d234;cvt.u32.u64 _r2247,_d235;setp.eq.b32 _p1143,_r2246,_r2247;mov.b64 _d2064,_d234;@_p1143 bra _L839;
 ld.acquire.sys.global.u64 _d1934,[_d2062];setp.gt.u64 _p1144,_d1934,_d16;add.s64 _d2063,_d235,1;add.s64 _d2062,_d2062,8;mov.b64 _d2064,_d235;@_p1144 bra _L838;_L839: shl.b64 _d1935,_d2064,3;
 add.s64 _d1950,_d6,_d1935;ld.relaxed.sys.global.u64 _d1947,[_d1950];shl.b64 _d1936,_d2064,5;add.s64 _d1937,_d3,_d1936;ld.v2.b64 {_d1941,_d236},[_d1937];and.b64 _d1938,_d236,-72057594037927936;
-setp.ne.b64 _p1145,_d1938,3963167672086036480;setp.eq.b64 _p1146,_d1941,0;mov.b64 _d2065,0;or.pred _p1147,_p1146,_p1145;@_p1147 bra _L840;ld.relaxed.gpu.global.v2.u64 {_d1939,_d1940},[_d1941];
+setp.ne.b64 _p1145,_d1938,4539628424389459968;setp.eq.b64 _p1146,_d1941,0;mov.b64 _d2065,0;or.pred _p1147,_p1146,_p1145;@_p1147 bra _L840;ld.relaxed.gpu.global.v2.u64 {_d1939,_d1940},[_d1941];
 add.s64 _d1944,_d1941,16;ld.relaxed.gpu.global.v2.u64 {_d1942,_d1943},[_d1944];shr.u64 _d1945,_d1943,41;cvt.u32.u64 _r2248,_d1945;cvt.u32.u64 _r2249,_d236;setp.eq.b32 _p1148,_r2248,_r2249;
 selp.b64 _d2065,_d1942,0,_p1148;_L840: add.s64 _d1946,_d1954,40;st.relaxed.sys.global.u64 [_d1946],_d1947;add.s64 _d1948,_d1954,32;st.relaxed.sys.global.u64 [_d1948],_d17;add.s64 _d1949,_d1954,24;
 st.relaxed.sys.global.u64 [_d1949],_d1950;add.s64 _d1951,_d1954,16;st.relaxed.sys.global.u64 [_d1951],_d2065;shl.b32 _r2257,_r2481,16;or.b32 _r2258,_r2257,772;mov.u32 _r2250,%%ctaid.x;
@@ -2929,8 +2929,8 @@ _L0: setp.eq.b32 _p1151,_r2355,26;selp.b32 _r2261,0,_r2355,_p1151;mov.b32 _v0,_r
 PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<1161>;.reg .b16 _s<33>;.reg .b32 _r<2544>;.reg .b64 _d<1818>;mov.b64 _d208,%1;mov.b32 _r333,%3;mov.b64 _d1,%2;mov.b32 _r335,1;mov.b32 _r336,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r335,0; vote.sync.ballot.b32 _r334,vote,_r336; }bar.warp.sync _r334;shr.u64 _d205,_d1,59;setp.ne.b64 _p8,_d205,6;setp.ne.b64 _p9,_d205,0;selp.b32 _r337,11,1,_p9;
-selp.b32 _r338,_r337,1,_p8;and.b64 _d206,_d1,-72057594037927936;setp.eq.b64 _p10,_d206,3746994889972252672;setp.ne.b64 _p11,_d208,0;and.pred _p12,_p10,_p11;setp.lt.u32 _p13,_r333,1024;
+{ .reg .pred vote; setp.ne.u32 vote,_r335,0; vote.sync.ballot.b32 _r334,vote,_r336; }bar.warp.sync _r334;shr.u64 _d205,_d1,59;setp.ne.b64 _p8,_d205,7;setp.ne.b64 _p9,_d205,0;selp.b32 _r337,11,1,_p9;
+selp.b32 _r338,_r337,1,_p8;and.b64 _d206,_d1,-72057594037927936;setp.eq.b64 _p10,_d206,4323455642275676160;setp.ne.b64 _p11,_d208,0;and.pred _p12,_p10,_p11;setp.lt.u32 _p13,_r333,1024;
 selp.b32 _r339,26,1,_p13;selp.b32 _r2437,_r339,_r338,_p12;and.pred _p14,_p13,_p12;not.pred _p15,_p14;@_p15 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d207},[_d208];add.s64 _d211,_d208,16;
 ld.relaxed.gpu.global.v2.u64 {_d209,_d210},[_d211];shr.u64 _d212,_d210,41;cvt.u32.u64 _r340,_d212;cvt.u32.u64 _r341,_d1;setp.eq.b32 _p16,_r340,_r341;@_p16 bra _L1;bra.uni _L2;_L1: mov.b32 _r350,0;
 { .reg .pred vote; setp.ne.u32 vote,_r350,0; vote.sync.ballot.b32 _r349,vote,_r334; }setp.eq.b32 _p20,_r349,0;mov.b32 _r2437,26;@_p20 bra _L3;setp.eq.b32 _p21,_r334,0;mov.b32 _r2367,32;@_p21 bra _L4;
@@ -2947,7 +2947,7 @@ setp.ne.b32 _p29,_r369,2;or.pred _p1121,_p1121,_p29;setp.ne.b32 _p73,_r368,0;or.
 or.pred _p1120,_p1120,_p75;_L11: add.s32 _r2368,_r2368,_r4;setp.lt.u32 _p76,_r2368,_r1;mov.pred _p1122,_p1119;@_p76 bra _L8;bra.uni _L7;_L8: .pragma "nounroll";mul.wide.u32 _d231,_r2368,32;
 add.s64 _d232,_d3,_d231;ld.v2.b64 {_d225,_d9},[_d232+16];ld.relaxed.gpu.global.v2.u64 {_d223,_d224},[_d225];add.s64 _d227,_d225,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d226},[_d227];
 add.s64 _d230,_d225,32;ld.relaxed.gpu.global.v2.u64 {_d228,_d229},[_d230];shr.u64 _d233,_d226,41;cvt.u32.u64 _r366,_d233;cvt.u32.u64 _r367,_d9;setp.eq.b32 _p27,_r366,_r367;mov.pred _p1119,-1;
-@_p27 bra _L12;bra.uni _L11;_L12: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d226; }and.b32 _r8,_r7,32;setp.eq.b32 _p28,_r8,0;add.s64 _d234,_d10,276;ld.relaxed.gpu.global.u32 _r368,[_d234];
+@_p27 bra _L12;bra.uni _L11;_L12: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d226; }and.b32 _r8,_r7,32;setp.eq.b32 _p28,_r8,0;add.s64 _d234,_d10,392;ld.relaxed.gpu.global.u32 _r368,[_d234];
 and.pred _p30,_p25,_p28;@_p30 bra _L13;bra.uni _L14;_L13: mul.wide.u32 _d292,_r6,640;add.s64 _d289,_d10,_d292;ld.b32 _r418,[_d289+248];setp.ne.b32 _p66,_r418,0;ld.relaxed.gpu.global.u64 _d288,[_d289];
 add.s64 _d291,_d289,384;ld.acquire.gpu.global.u64 _d290,[_d291];shr.u64 _d15,_d288,32;{ .reg .b32 tmp; mov.b64 {tmp,_r419},_d288; }setp.lt.u64 _p67,_d290,4294967296;cvt.u32.u64 _r420,_d290;
 sub.s32 _r421,_r420,_r419;setp.gt.s32 _p68,_r421,-1;and.pred _p1127,_p67,_p68;and.pred _p69,_p66,_p1127;@_p69 bra _L15;bra.uni _L16;_L15: add.s64 _d294,_d289,512;
@@ -3591,7 +3591,7 @@ add.s64 _d1151,_d1131,512;ld.relaxed.gpu.global.u64 _d1150,[_d1151];cvt.u32.u64 
 sub.s32 _r1585,_r1584,_r1583;add.s64 _d1152,_d1131,548;ld.relaxed.gpu.global.u32 _r1582,[_d1152];setp.eq.b32 _p715,_r1582,0;selp.b64 _d1154,252,248,_p715;add.s64 _d1155,_d1131,_d1154;
 ld.b32 _r1586,[_d1155];setp.lt.u32 _p716,_r1585,_r1586;or.pred _p717,_p714,_p716;@_p717 bra _L476;_L477: st.relaxed.sys.global.u64 [_d117],_d18;add.s64 _d1543,_d1131,520;mov.b64 _d1544,0;
 st.relaxed.gpu.global.u64 [_d1543],_d1544;bra.uni _L466;_L476: add.s64 _d1156,_d1131,272;ld.relaxed.gpu.global.u32 _r1587,[_d1156];add.s32 _r1588,_r1587,-1;setp.gt.u32 _p718,_r1588,-3;mov.b32 _r219,1;
-@_p718 bra _L478;ld.b32 _r1589,[_d1131+252];add.s32 _r219,_r1589,1;_L478: add.s64 _d1157,_d1131,276;ld.relaxed.gpu.global.u32 _r1590,[_d1157];setp.ne.b32 _p719,_r1590,0;@_p719 bra _L479;bra.uni _L480;
+@_p718 bra _L478;ld.b32 _r1589,[_d1131+252];add.s32 _r219,_r1589,1;_L478: add.s64 _d1157,_d1131,392;ld.relaxed.gpu.global.u32 _r1590,[_d1157];setp.ne.b32 _p719,_r1590,0;@_p719 bra _L479;bra.uni _L480;
 _L479: ld.b32 _r1591,[_d1131+168];and.b32 _r1592,_r1591,1;setp.ne.b32 _p720,_r1592,0;@_p720 bra _L480;fence.acq_rel.sys;_L480: add.s64 _d1158,_d1131,128;
 ld.global.v4.u32 {_r1593,_r1594,_r1595,_r1596},[_d1158];add.s64 _d1159,_d1131,144;ld.global.v4.u32 {_r1597,_r1598,_r1599,_r1600},[_d1159];add.s64 _d1160,_d1131,160;
 ld.global.v4.u32 {_r2471,_r223,_r224,_r1601},[_d1160];cvt.u64.u32 _d1164,_r1593;cvt.u64.u32 _d1165,_r1594;shl.b64 _d1166,_d1165,32;or.b64 _d1773,_d1166,_d1164;cvt.u64.u32 _d1167,_r1595;
@@ -3991,7 +3991,7 @@ ld.b64 _d1696,[_d209+96];mul.wide.u32 _d1697,_r332,64;add.s64 _d1718,_d1696,_d16
 add.s32 _r2334,_r2333,-1;cvt.u64.u32 _d201,_r2334;mov.b64 _d1813,_d6;_L767: .pragma "nounroll";mov.b64 _d202,_d1814;cvt.u32.u64 _r2335,_d201;cvt.u32.u64 _r2336,_d202;setp.eq.b32 _p1103,_r2335,_r2336;
 mov.b64 _d1815,_d201;@_p1103 bra _L768;ld.acquire.sys.global.u64 _d1698,[_d1813];setp.gt.u64 _p1104,_d1698,_d17;add.s64 _d1814,_d202,1;add.s64 _d1813,_d1813,8;mov.b64 _d1815,_d202;@_p1104 bra _L767;
 _L768: shl.b64 _d1699,_d1815,3;add.s64 _d1714,_d6,_d1699;ld.relaxed.sys.global.u64 _d1711,[_d1714];shl.b64 _d1700,_d1815,5;add.s64 _d1701,_d3,_d1700;ld.v2.b64 {_d1705,_d203},[_d1701];
-and.b64 _d1702,_d203,-72057594037927936;setp.ne.b64 _p1105,_d1702,3963167672086036480;setp.eq.b64 _p1106,_d1705,0;mov.b64 _d1816,0;or.pred _p1107,_p1106,_p1105;@_p1107 bra _L769;
+and.b64 _d1702,_d203,-72057594037927936;setp.ne.b64 _p1105,_d1702,4539628424389459968;setp.eq.b64 _p1106,_d1705,0;mov.b64 _d1816,0;or.pred _p1107,_p1106,_p1105;@_p1107 bra _L769;
 ld.relaxed.gpu.global.v2.u64 {_d1703,_d1704},[_d1705];add.s64 _d1708,_d1705,16;ld.relaxed.gpu.global.v2.u64 {_d1706,_d1707},[_d1708];shr.u64 _d1709,_d1707,41;cvt.u32.u64 _r2337,_d1709;
 cvt.u32.u64 _r2338,_d203;setp.eq.b32 _p1108,_r2337,_r2338;selp.b64 _d1816,_d1706,0,_p1108;_L769: add.s64 _d1710,_d1718,40;st.relaxed.sys.global.u64 [_d1710],_d1711;add.s64 _d1712,_d1718,32;
 st.relaxed.sys.global.u64 [_d1712],_d18;add.s64 _d1713,_d1718,24;st.relaxed.sys.global.u64 [_d1713],_d1714;add.s64 _d1715,_d1718,16;st.relaxed.sys.global.u64 [_d1715],_d1816;shl.b32 _r2346,_r2539,16;
@@ -4021,8 +4021,8 @@ setp.eq.b32 _p12,_r3,_r2411;selp.b32 _r362,1,0,_p12;{ .reg .pred vote,part; setp
 @part barrier.red.popc.u32 _r361,_r363,_r363,vote; @!part barrier.red.popc.u32 _r361,0,vote; }setp.lt.u32 _p13,_r2411,_r3;selp.b32 _r364,_r361,0,_p13;add.s32 _r2412,_r364,_r2412;
 add.s32 _r2411,_r2411,1;add.s32 _r2410,_r2410,32;setp.lt.u32 _p14,_r2410,_r2;@_p14 bra _L4;_L3: mov.u32 _r4,%5;mov.b32 _r2414,_r2413;_L2: mov.b32 _r338,%3;mov.b64 _d203,%1;mov.b64 _d1,%2;
 setp.eq.b32 _p15,_r339,0;@_p15 bra _L5;mov.b32 _r366,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r366,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r365,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r365,0,vote; }_L5: shr.u64 _d200,_d1,59;setp.ne.b64 _p16,_d200,6;setp.ne.b64 _p17,_d200,0;selp.b32 _r367,11,1,_p17;
-selp.b32 _r368,_r367,1,_p16;and.b64 _d201,_d1,-72057594037927936;setp.eq.b64 _p18,_d201,3746994889972252672;setp.ne.b64 _p19,_d203,0;and.pred _p20,_p18,_p19;setp.lt.u32 _p21,_r338,1024;
+@part barrier.red.popc.u32 _r365,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r365,0,vote; }_L5: shr.u64 _d200,_d1,59;setp.ne.b64 _p16,_d200,7;setp.ne.b64 _p17,_d200,0;selp.b32 _r367,11,1,_p17;
+selp.b32 _r368,_r367,1,_p16;and.b64 _d201,_d1,-72057594037927936;setp.eq.b64 _p18,_d201,4323455642275676160;setp.ne.b64 _p19,_d203,0;and.pred _p20,_p18,_p19;setp.lt.u32 _p21,_r338,1024;
 selp.b32 _r369,26,1,_p21;selp.b32 _r2484,_r369,_r368,_p20;and.pred _p22,_p21,_p20;not.pred _p23,_p22;@_p23 bra _L6;ld.relaxed.gpu.global.v2.u64 {_d2,_d202},[_d203];add.s64 _d206,_d203,16;
 ld.relaxed.gpu.global.v2.u64 {_d204,_d205},[_d206];shr.u64 _d207,_d205,41;cvt.u32.u64 _r372,_d207;cvt.u32.u64 _r373,_d1;setp.ne.b32 _p24,_r372,_r373;selp.b32 _r2484,2,26,_p24;selp.b32 _r371,1,0,_p24;
 { .reg .pred vote,part; setp.ne.u32 vote,_r371,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r370,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r370,0,vote; }setp.eq.b32 _p25,_r370,0;
@@ -4038,7 +4038,7 @@ not.pred _p1124,_p1123;_L13: and.b32 _r392,_r9,34;setp.ne.b32 _p32,_r392,2;or.pr
 setp.eq.b32 _p77,_r450,0;or.pred _p78,_p77,_p76;or.pred _p1116,_p1116,_p78;_L14: add.s32 _r2415,_r2415,_r5;setp.lt.u32 _p79,_r2415,_r6;mov.pred _p1118,_p1115;@_p79 bra _L11;bra.uni _L10;_L11:
 .pragma "nounroll";mul.wide.u32 _d226,_r2415,32;add.s64 _d227,_d3,_d226;ld.v2.b64 {_d220,_d9},[_d227+16];ld.relaxed.gpu.global.v2.u64 {_d218,_d219},[_d220];add.s64 _d222,_d220,16;
 ld.relaxed.gpu.global.v2.u64 {_d10,_d221},[_d222];add.s64 _d225,_d220,32;ld.relaxed.gpu.global.v2.u64 {_d223,_d224},[_d225];shr.u64 _d228,_d221,41;cvt.u32.u64 _r389,_d228;cvt.u32.u64 _r390,_d9;
-setp.eq.b32 _p30,_r389,_r390;mov.pred _p1115,-1;@_p30 bra _L15;bra.uni _L14;_L15: { .reg .b32 tmp; mov.b64 {tmp,_r9},_d221; }and.b32 _r10,_r9,32;setp.eq.b32 _p31,_r10,0;add.s64 _d229,_d10,276;
+setp.eq.b32 _p30,_r389,_r390;mov.pred _p1115,-1;@_p30 bra _L15;bra.uni _L14;_L15: { .reg .b32 tmp; mov.b64 {tmp,_r9},_d221; }and.b32 _r10,_r9,32;setp.eq.b32 _p31,_r10,0;add.s64 _d229,_d10,392;
 ld.relaxed.gpu.global.u32 _r391,[_d229];and.pred _p33,_p28,_p31;@_p33 bra _L16;bra.uni _L17;_L16: mul.wide.u32 _d287,_r8,640;add.s64 _d284,_d10,_d287;ld.b32 _r441,[_d284+248];setp.ne.b32 _p69,_r441,0;
 ld.relaxed.gpu.global.u64 _d283,[_d284];add.s64 _d286,_d284,384;ld.acquire.gpu.global.u64 _d285,[_d286];shr.u64 _d15,_d283,32;{ .reg .b32 tmp; mov.b64 {tmp,_r442},_d283; }
 setp.lt.u64 _p70,_d285,4294967296;cvt.u32.u64 _r443,_d285;sub.s32 _r444,_r443,_r442;setp.gt.s32 _p71,_r444,-1;and.pred _p1123,_p70,_p71;and.pred _p72,_p69,_p1123;@_p72 bra _L18;bra.uni _L19;_L18:
@@ -4706,7 +4706,7 @@ add.s64 _d1142,_d1122,512;ld.relaxed.gpu.global.u64 _d1141,[_d1142];cvt.u32.u64 
 sub.s32 _r1617,_r1616,_r1615;add.s64 _d1143,_d1122,548;ld.relaxed.gpu.global.u32 _r1614,[_d1143];setp.eq.b32 _p712,_r1614,0;selp.b64 _d1145,252,248,_p712;add.s64 _d1146,_d1122,_d1145;
 ld.b32 _r1618,[_d1146];setp.lt.u32 _p713,_r1617,_r1618;or.pred _p714,_p711,_p713;@_p714 bra _L480;_L481: st.relaxed.sys.global.u64 [_d115],_d18;add.s64 _d1534,_d1122,520;mov.b64 _d1535,0;
 st.relaxed.gpu.global.u64 [_d1534],_d1535;bra.uni _L470;_L480: add.s64 _d1147,_d1122,272;ld.relaxed.gpu.global.u32 _r1619,[_d1147];add.s32 _r1620,_r1619,-1;setp.gt.u32 _p715,_r1620,-3;mov.b32 _r221,1;
-@_p715 bra _L482;ld.b32 _r1621,[_d1122+252];add.s32 _r221,_r1621,1;_L482: add.s64 _d1148,_d1122,276;ld.relaxed.gpu.global.u32 _r1622,[_d1148];setp.ne.b32 _p716,_r1622,0;@_p716 bra _L483;bra.uni _L484;
+@_p715 bra _L482;ld.b32 _r1621,[_d1122+252];add.s32 _r221,_r1621,1;_L482: add.s64 _d1148,_d1122,392;ld.relaxed.gpu.global.u32 _r1622,[_d1148];setp.ne.b32 _p716,_r1622,0;@_p716 bra _L483;bra.uni _L484;
 _L483: ld.b32 _r1623,[_d1122+168];and.b32 _r1624,_r1623,1;setp.ne.b32 _p717,_r1624,0;@_p717 bra _L484;fence.acq_rel.sys;_L484: add.s64 _d1149,_d1122,128;
 ld.global.v4.u32 {_r1625,_r1626,_r1627,_r1628},[_d1149];add.s64 _d1150,_d1122,144;ld.global.v4.u32 {_r1629,_r1630,_r1631,_r1632},[_d1150];add.s64 _d1151,_d1122,160;
 ld.global.v4.u32 {_r2518,_r225,_r226,_r1633},[_d1151];cvt.u64.u32 _d1155,_r1625;cvt.u64.u32 _d1156,_r1626;shl.b64 _d1157,_d1156,32;or.b64 _d1766,_d1157,_d1155;cvt.u64.u32 _d1158,_r1627;
@@ -5110,7 +5110,7 @@ add.s64 _d1711,_d1689,_d1690;mov.b64 _d1807,0;st.relaxed.sys.global.u64 [_d1711]
 _L772: .pragma "nounroll";mov.b64 _d197,_d1807;cvt.u32.u64 _r2372,_d196;cvt.u32.u64 _r2373,_d197;setp.eq.b32 _p1099,_r2372,_r2373;mov.b64 _d1808,_d196;@_p1099 bra _L773;
 ld.acquire.sys.global.u64 _d1691,[_d1806];setp.gt.u64 _p1100,_d1691,_d17;add.s64 _d1807,_d197,1;add.s64 _d1806,_d1806,8;mov.b64 _d1808,_d197;@_p1100 bra _L772;_L773: shl.b64 _d1692,_d1808,3;
 add.s64 _d1707,_d6,_d1692;ld.relaxed.sys.global.u64 _d1704,[_d1707];shl.b64 _d1693,_d1808,5;add.s64 _d1694,_d3,_d1693;ld.v2.b64 {_d1698,_d198},[_d1694];and.b64 _d1695,_d198,-72057594037927936;
-setp.ne.b64 _p1101,_d1695,3963167672086036480;setp.eq.b64 _p1102,_d1698,0;mov.b64 _d1809,0;or.pred _p1103,_p1102,_p1101;@_p1103 bra _L774;ld.relaxed.gpu.global.v2.u64 {_d1696,_d1697},[_d1698];
+setp.ne.b64 _p1101,_d1695,4539628424389459968;setp.eq.b64 _p1102,_d1698,0;mov.b64 _d1809,0;or.pred _p1103,_p1102,_p1101;@_p1103 bra _L774;ld.relaxed.gpu.global.v2.u64 {_d1696,_d1697},[_d1698];
 add.s64 _d1701,_d1698,16;ld.relaxed.gpu.global.v2.u64 {_d1699,_d1700},[_d1701];shr.u64 _d1702,_d1700,41;cvt.u32.u64 _r2374,_d1702;cvt.u32.u64 _r2375,_d198;setp.eq.b32 _p1104,_r2374,_r2375;
 selp.b64 _d1809,_d1699,0,_p1104;_L774: add.s64 _d1703,_d1711,40;st.relaxed.sys.global.u64 [_d1703],_d1704;add.s64 _d1705,_d1711,32;st.relaxed.sys.global.u64 [_d1705],_d18;add.s64 _d1706,_d1711,24;
 st.relaxed.sys.global.u64 [_d1706],_d1707;add.s64 _d1708,_d1711,16;st.relaxed.sys.global.u64 [_d1708],_d1809;shl.b32 _r2383,_r2586,16;or.b32 _r2384,_r2383,772;mov.u32 _r2376,%%ctaid.x;

@@ -2,8 +2,8 @@
 
 PEAL_DEVICE peal_status_t peal_flush(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<557>;.reg .b16 _s<25>;.reg .b32 _r<1174>;.reg .b64 _d<965>;mov.b64 _d114,%1;mov.b64 _d1,%2;shr.u64 _d110,_d1,59;setp.ne.b64 _p4,_d110,6;setp.ne.b64 _p5,_d110,0;
-selp.b32 _r140,11,1,_p5;selp.b32 _r1129,_r140,1,_p4;and.b64 _d111,_d1,-72057594037927936;setp.ne.b64 _p6,_d111,3963167672086036480;setp.eq.b64 _p7,_d114,0;or.pred _p8,_p6,_p7;@_p8 bra _L0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<557>;.reg .b16 _s<25>;.reg .b32 _r<1174>;.reg .b64 _d<965>;mov.b64 _d114,%1;mov.b64 _d1,%2;shr.u64 _d110,_d1,59;setp.ne.b64 _p4,_d110,7;setp.ne.b64 _p5,_d110,0;
+selp.b32 _r140,11,1,_p5;selp.b32 _r1129,_r140,1,_p4;and.b64 _d111,_d1,-72057594037927936;setp.ne.b64 _p6,_d111,4539628424389459968;setp.eq.b64 _p7,_d114,0;or.pred _p8,_p6,_p7;@_p8 bra _L0;
 mov.b32 _r139,%3;ld.relaxed.gpu.global.v2.u64 {_d112,_d113},[_d114];add.s64 _d116,_d114,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d115},[_d116];setp.eq.b32 _p9,_r139,-1;shr.u64 _d117,_d1,48;
 cvt.u32.u64 _r141,_d117;and.b32 _r2,_r141,255;selp.b32 _r4,_r2,_r139,_p9;shr.u64 _d118,_d115,41;cvt.u32.u64 _r5,_d118;cvt.u32.u64 _r6,_d1;setp.ne.b32 _p10,_r5,_r6;setp.gt.u32 _p11,_r4,_r2;
 selp.b32 _r142,5,26,_p11;selp.b32 _r1129,2,_r142,_p10;setp.ne.b32 _p12,_r1129,26;@_p12 bra _L0;mov.b64 _d109,%4;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d115; }selp.b32 _r3,0,_r139,_p9;
@@ -523,8 +523,8 @@ selp.b32 _r1064,0,_r1129,_p534;mov.b32 _v0,_r1064;_end: mov.b32 %0,_v0;})ptx"
 PEAL_DEVICE peal_status_t peal_flush_warp(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<516>;.reg .b16 _s<17>;.reg .b32 _r<1205>;.reg .b64 _d<807>;mov.b64 _d92,%1;mov.b64 _d1,%2;mov.b32 _r172,1;mov.b32 _r173,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r172,0; vote.sync.ballot.b32 _r174,vote,_r173; }bar.warp.sync _r174;shr.u64 _d88,_d1,59;setp.ne.b64 _p4,_d88,6;setp.ne.b64 _p5,_d88,0;selp.b32 _r175,11,1,_p5;
-selp.b32 _r1171,_r175,1,_p4;and.b64 _d89,_d1,-72057594037927936;setp.ne.b64 _p6,_d89,3963167672086036480;setp.eq.b64 _p7,_d92,0;or.pred _p8,_p6,_p7;@_p8 bra _L0;mov.b32 _r171,%3;
+{ .reg .pred vote; setp.ne.u32 vote,_r172,0; vote.sync.ballot.b32 _r174,vote,_r173; }bar.warp.sync _r174;shr.u64 _d88,_d1,59;setp.ne.b64 _p4,_d88,7;setp.ne.b64 _p5,_d88,0;selp.b32 _r175,11,1,_p5;
+selp.b32 _r1171,_r175,1,_p4;and.b64 _d89,_d1,-72057594037927936;setp.ne.b64 _p6,_d89,4539628424389459968;setp.eq.b64 _p7,_d92,0;or.pred _p8,_p6,_p7;@_p8 bra _L0;mov.b32 _r171,%3;
 ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];add.s64 _d94,_d92,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d93},[_d94];setp.eq.b32 _p9,_r171,-1;shr.u64 _d95,_d1,48;cvt.u32.u64 _r178,_d95;
 and.b32 _r2,_r178,255;selp.b32 _r4,_r2,_r171,_p9;shr.u64 _d96,_d93,41;cvt.u32.u64 _r5,_d96;cvt.u32.u64 _r6,_d1;setp.ne.b32 _p10,_r5,_r6;setp.gt.u32 _p11,_r4,_r2;selp.b32 _r179,5,26,_p11;
 selp.b32 _r1171,2,_r179,_p10;or.pred _p12,_p10,_p11;selp.b32 _r177,1,0,_p12;{ .reg .pred vote; setp.ne.u32 vote,_r177,0; vote.sync.ballot.b32 _r176,vote,_r174; }setp.eq.b32 _p13,_r176,0;
@@ -1015,7 +1015,7 @@ shr.u32 _r3,_r1,5;mov.b32 _r191,0;mov.b32 _r1147,_r191;mov.b32 _r1148,_r191;_L4:
 { .reg .pred vote,part; setp.ne.u32 vote,_r190,0; setp.ne.u32 part,_r191,0;@part barrier.red.popc.u32 _r189,_r191,_r191,vote; @!part barrier.red.popc.u32 _r189,0,vote; }setp.lt.u32 _p9,_r1148,_r3;
 selp.b32 _r192,_r189,0,_p9;add.s32 _r1149,_r192,_r1149;add.s32 _r1148,_r1148,1;add.s32 _r1147,_r1147,32;setp.lt.u32 _p10,_r1147,_r2;@_p10 bra _L4;_L3: mov.u32 _r1150,%5;mov.b32 _r1152,_r1151;_L2:
 mov.b32 _r194,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r194,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r193,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r193,0,vote; }
-shr.u64 _d84,_d1,59;setp.ne.b64 _p11,_d84,6;setp.ne.b64 _p12,_d84,0;selp.b32 _r195,11,1,_p12;selp.b32 _r1200,_r195,1,_p11;and.b64 _d85,_d1,-72057594037927936;setp.ne.b64 _p13,_d85,3963167672086036480;
+shr.u64 _d84,_d1,59;setp.ne.b64 _p11,_d84,7;setp.ne.b64 _p12,_d84,0;selp.b32 _r195,11,1,_p12;selp.b32 _r1200,_r195,1,_p11;and.b64 _d85,_d1,-72057594037927936;setp.ne.b64 _p13,_d85,4539628424389459968;
 setp.eq.b64 _p14,_d88,0;or.pred _p15,_p13,_p14;@_p15 bra _L5;mov.b32 _r166,%3;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d90,_d88,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d89},[_d90];
 setp.eq.b32 _p16,_r166,-1;shr.u64 _d91,_d1,48;cvt.u32.u64 _r198,_d91;and.b32 _r5,_r198,255;selp.b32 _r7,_r5,_r166,_p16;shr.u64 _d92,_d89,41;cvt.u32.u64 _r8,_d92;cvt.u32.u64 _r9,_d1;
 setp.ne.b32 _p17,_r8,_r9;setp.gt.u32 _p18,_r7,_r5;selp.b32 _r199,5,26,_p18;selp.b32 _r1200,2,_r199,_p17;or.pred _p19,_p17,_p18;selp.b32 _r197,1,0,_p19;
@@ -1515,128 +1515,128 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_t signal, uint64_t offset,
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<166>;.reg .b16 _s<8>;.reg .b32 _r<214>;.reg .b64 _d<269>;mov.b32 _r21,%6;setp.gt.u32 _p1,_r21,5;
-mov.pred _p165,-1;mov.b32 _r213,1;mov.b64 _d252,0;@_p1 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p2,_d34,3819052484010180608;setp.ne.b64 _p3,_d1,0;
-and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d33,%5;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d1];add.s64 _d40,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d249,_d39},[_d40];
-add.s64 _d250,_d37,_d33;and.b64 _d41,_d250,7;setp.eq.b64 _p7,_d41,0;shr.u64 _d42,_d39,41;cvt.u32.u64 _r22,_d42;cvt.u32.u64 _r23,_d2;setp.eq.b32 _p8,_r22,_r23;setp.ge.u64 _p9,_d38,_d33;
-sub.s64 _d43,_d38,_d33;setp.gt.u64 _p10,_d43,7;selp.b32 _r24,26,4,_p7;selp.b32 _r25,_r24,3,_p10;selp.b32 _r26,_r25,3,_p9;selp.b32 _r2,_r26,2,_p8;setp.eq.b32 _p11,_r2,26;@_p11 bra _L3;
-cvt.u64.u32 _d249,_r2;mov.b64 _d250,0;bra.uni _L3;_L2: shr.u64 _d35,_d2,59;setp.ne.b64 _p5,_d35,6;setp.ne.b64 _p6,_d35,0;selp.b64 _d36,11,1,_p6;selp.b64 _d249,_d36,1,_p5;mov.b64 _d250,0;_L3:
-setp.ne.b64 _p12,_d250,0;@_p12 bra _L4;bra.uni _L5;_L4: mov.b64 _d253,%8;mov.b64 _d236,%7;ld.acquire.sys.global.u64 _d252,[_d250];mul.lo.s32 _r27,_r21,3;mov.b32 _r28,105770;shr.u32 _r29,_r28,_r27;
-and.b32 _r3,_r29,1;setp.ne.b32 _p15,_r3,0;setp.lt.u64 _p16,_d252,_d236;and.pred _p17,_p15,_p16;shr.u32 _r30,_r29,1;and.b32 _r31,_r30,1;setp.ne.b32 _p18,_r31,0;setp.eq.b64 _p19,_d252,_d236;
-and.pred _p20,_p18,_p19;or.pred _p21,_p17,_p20;shr.u32 _r32,_r29,2;and.b32 _r33,_r32,1;setp.ne.b32 _p22,_r33,0;setp.gt.u64 _p23,_d252,_d236;and.pred _p24,_p22,_p23;or.pred _p25,_p24,_p21;
-mov.pred _p14,-1;mov.pred _p161,_p14;@_p25 bra _L6;mov.u64 _d45,%%globaltimer;ld.b64 _d4,[_d249+16];setp.eq.b64 _p26,_d4,0;mov.b64 _d251,0;@_p26 bra _L7;shr.u64 _d48,_d45,18;cvt.u32.u64 _r36,_d48;
-add.s64 _d46,_d4,40;ld.relaxed.gpu.global.u32 _r34,[_d46];sub.s32 _r37,_r36,_r34;setp.gt.u32 _p27,_r37,255;add.s64 _d47,_d4,44;ld.relaxed.gpu.global.u32 _r35,[_d47];sub.s32 _r38,_r36,_r35;
-setp.lt.u32 _p28,_r38,4;max.u64 _d49,_d253,1;add.s64 _d50,_d49,-1;min.u64 _d51,_d50,30000;selp.b64 _d52,_d51,0,_p28;selp.b64 _d251,_d52,0,_p27;_L7: sub.s64 _d253,_d253,_d251;
-mov.u64 _d53,%%globaltimer;sub.s64 _d54,_d53,_d45;setp.ge.u64 _p30,_d54,_d251;mov.pred _p29,0;mov.pred _p161,_p29;@_p30 bra _L6;and.b32 _r4,_r29,2;and.b32 _r5,_r29,4;_L8: .pragma "nounroll";
-setp.ne.b32 _p31,_r5,0;setp.ne.b32 _p32,_r4,0;ld.acquire.sys.global.u64 _d252,[_d250];setp.lt.u64 _p33,_d252,_d236;and.pred _p34,_p15,_p33;setp.eq.b64 _p35,_d252,_d236;and.pred _p36,_p32,_p35;
-or.pred _p37,_p34,_p36;setp.gt.u64 _p38,_d252,_d236;and.pred _p39,_p31,_p38;or.pred _p40,_p39,_p37;not.pred _p41,_p40;mov.pred _p161,_p14;@_p41 bra _L9;bra.uni _L6;_L9: mov.u64 _d55,%%globaltimer;
-sub.s64 _d56,_d55,_d45;setp.ge.u64 _p42,_d56,_d251;mov.pred _p161,_p29;@_p42 bra _L6;bra.uni _L8;_L6: mov.b32 _r213,26;@_p161 bra _L10;setp.eq.b64 _p13,_d250,0;and.b64 _d44,_d249,4294967295;
-selp.b32 _r1,1,_r21,_p1;selp.b64 _d3,_d44,_d249,_p13;mov.b64 _d254,0;mov.pred _p162,0;mov.u64 _d57,%%globaltimer;bra.uni _L11;_L12: mov.u64 _d225,%%globaltimer;shr.u64 _d228,_d225,18;
-cvt.u32.u64 _r169,_d228;add.s64 _d226,_d261,44;st.relaxed.gpu.global.u32 [_d226],_r169;ld.relaxed.gpu.global.u32 _r170,[_d261];add.s32 _r171,_r170,1;ld.b64 _d229,[_d261+24];add.s64 _d227,_d229,384;
-st.relaxed.sys.global.u32 [_d227],_r171;st.release.gpu.global.u32 [_d261],_r171;mov.b64 _d254,0;_L11: .pragma "nounroll";ld.acquire.sys.global.u64 _d252,[_d250];mul.lo.s32 _r39,_r1,3;
-mov.b32 _r40,105770;shr.u32 _r41,_r40,_r39;and.b32 _r42,_r41,1;setp.ne.b32 _p43,_r42,0;setp.lt.u64 _p44,_d252,_d236;and.pred _p45,_p43,_p44;shr.u32 _r43,_r41,1;and.b32 _r44,_r43,1;
-setp.ne.b32 _p46,_r44,0;setp.eq.b64 _p47,_d252,_d236;and.pred _p48,_p46,_p47;or.pred _p49,_p45,_p48;shr.u32 _r45,_r41,2;and.b32 _r46,_r45,1;setp.ne.b32 _p50,_r46,0;setp.gt.u64 _p51,_d252,_d236;
-and.pred _p52,_p50,_p51;or.pred _p53,_p52,_p49;or.pred _p54,_p53,_p162;not.pred _p55,_p53;or.pred _p162,_p55,_p162;selp.b64 _d10,0,6,_p53;not.pred _p56,_p54;@_p56 bra _L13;_L14:
-setp.eq.b64 _p97,_d254,0;@_p97 bra _L15;mov.u64 _d136,%%globaltimer;shr.u64 _d139,_d136,18;cvt.u32.u64 _r79,_d139;add.s64 _d137,_d254,44;st.relaxed.gpu.global.u32 [_d137],_r79;
-ld.relaxed.gpu.global.u32 _r80,[_d254];add.s32 _r81,_r80,1;ld.b64 _d140,[_d254+24];add.s64 _d138,_d140,384;st.relaxed.sys.global.u32 [_d138],_r81;st.release.gpu.global.u32 [_d254],_r81;_L15:
-setp.eq.b64 _p98,_d10,0;mov.b32 _r212,0;@_p98 bra _L16;setp.gt.u64 _p99,_d10,4611686018427387903;@_p99 bra _L17;bra.uni _L18;_L17: and.b64 _d141,_d10,4611686018427387904;setp.eq.b64 _p100,_d141,0;
-mov.b64 _d261,0;@_p100 bra _L19;ld.b64 _d261,[_d3+16];_L19: add.s64 _d143,_d261,8;ld.relaxed.gpu.global.u64 _d142,[_d143];cvt.u32.u64 _r6,_d10;shr.u32 _r82,_r6,16;shr.u64 _d144,_d142,16;
-cvt.u32.u64 _r7,_d144;sub.s32 _r83,_r82,_r7;and.b32 _r8,_r83,65535;setp.eq.b32 _p101,_r8,0;@_p101 bra _L20;mov.b32 _r191,0;bra.uni _L21;_L22: add.s32 _r191,_r191,1;setp.ne.b32 _p119,_r191,_r8;
-@_p119 bra _L21;bra.uni _L20;_L21: .pragma "nounroll";ld.b32 _r92,[_d261+4];and.b32 _r93,_r7,65535;add.s32 _r94,_r191,_r93;add.s32 _r95,_r92,2147483647;and.b32 _r96,_r95,_r94;add.s32 _r97,_r96,_r92;
-ld.b64 _d147,[_d261+32];mul.wide.u32 _d148,_r97,32;add.s64 _d145,_d147,_d148;ld.global.v4.u32 {_r84,_r85,_r86,_r87},[_d145];add.s64 _d146,_d145,16;ld.global.v4.u32 {_r88,_r89,_r90,_r91},[_d146];
-cvt.u64.u32 _d149,_r85;shl.b64 _d12,_d149,32;cvt.u64.u32 _d13,_r84;or.b64 _d14,_d12,_d13;cvt.u64.u32 _d150,_r87;shl.b64 _d15,_d150,32;cvt.u64.u32 _d16,_r86;or.b64 _d17,_d15,_d16;neg.s32 _r98,_r84;
-and.b32 _r99,_r98,15;min.u32 _r9,_r88,_r99;sub.s32 _r10,_r88,_r9;and.b32 _r195,_r10,-16;or.b32 _r100,_r84,_r86;or.b32 _r11,_r100,_r88;and.b32 _r101,_r11,7;setp.ne.b32 _p102,_r101,0;@_p102 bra _L23;
-bra.uni _L24;_L23: and.b32 _r102,_r11,3;setp.eq.b32 _p103,_r102,0;setp.eq.b32 _p159,_r88,_r195;@_p103 bra _L25;@_p159 bra _L26;sub.s32 _r13,_r88,_r195;mov.b32 _r193,0;_L27: .pragma "nounroll";
-setp.lt.u32 _p104,_r193,_r9;selp.b32 _r104,0,_r195,_p104;add.s32 _r105,_r104,_r193;cvt.u64.u32 _d153,_r105;add.s64 _d152,_d14,_d153;add.s64 _d151,_d17,_d153;ld.global.u8 _r103,[_d151];
-st.global.u8 [_d152],_r103;add.s32 _r193,_r193,1;setp.eq.b32 _p105,_r13,_r193;@_p105 bra _L26;bra.uni _L27;_L24: setp.eq.b32 _p108,_r88,_r195;@_p108 bra _L26;sub.s32 _r12,_r88,_r195;mov.b32 _r192,0;
-_L28: .pragma "nounroll";setp.lt.u32 _p109,_r192,_r9;selp.b32 _r109,0,_r195,_p109;add.s32 _r110,_r109,_r192;cvt.u64.u32 _d160,_r110;add.s64 _d159,_d14,_d160;add.s64 _d158,_d17,_d160;
-ld.global.u64 _d157,[_d158];st.global.u64 [_d159],_d157;add.s32 _r192,_r192,8;setp.lt.u32 _p110,_r192,_r12;@_p110 bra _L28;bra.uni _L26;_L25: @_p159 bra _L26;sub.s32 _r14,_r88,_r195;mov.b32 _r194,0;
-_L29: .pragma "nounroll";setp.lt.u32 _p106,_r194,_r9;selp.b32 _r107,0,_r195,_p106;add.s32 _r108,_r107,_r194;cvt.u64.u32 _d156,_r108;add.s64 _d155,_d14,_d156;add.s64 _d154,_d17,_d156;
-ld.global.u32 _r106,[_d154];st.global.u32 [_d155],_r106;add.s32 _r194,_r194,4;setp.lt.u32 _p107,_r194,_r14;@_p107 bra _L29;_L26: setp.lt.s32 _p111,_r10,16;@_p111 bra _L22;cvt.u64.u32 _d262,_r9;
-add.s64 _d18,_d12,_d13;add.s64 _d19,_d15,_d16;bra.uni _L30;_L31: add.s32 _r195,_r195,-64;add.s64 _d262,_d262,64;setp.gt.s32 _p118,_r195,0;@_p118 bra _L30;bra.uni _L22;_L30: .pragma "nounroll";
-add.s64 _d161,_d19,_d262;ld.global.v4.u32 {_r111,_r112,_r113,_r114},[_d161];setp.gt.s32 _p112,_r195,16;mov.b32 _r200,0;mov.b32 _r196,_r200;mov.b32 _r197,_r200;mov.b32 _r198,_r200;mov.b32 _r199,_r200;
-@_p112 bra _L32;bra.uni _L33;_L32: add.s64 _d162,_d161,16;ld.global.v4.u32 {_r199,_r198,_r197,_r196},[_d162];_L33: setp.lt.s32 _p113,_r195,33;mov.b32 _r201,_r200;mov.b32 _r202,_r200;
-mov.b32 _r203,_r200;@_p113 bra _L34;add.s64 _d163,_d161,32;ld.global.v4.u32 {_r203,_r202,_r201,_r200},[_d163];_L34: setp.lt.s32 _p114,_r195,49;mov.b32 _r204,0;mov.b32 _r205,_r204;mov.b32 _r206,_r204;
-mov.b32 _r207,_r204;@_p114 bra _L35;add.s64 _d164,_d161,48;ld.global.v4.u32 {_r207,_r206,_r205,_r204},[_d164];_L35: add.s64 _d20,_d18,_d262;st.global.v4.u32 [_d20],{_r111,_r112,_r113,_r114};
-add.s32 _r115,_r195,-16;setp.gt.s32 _p115,_r115,0;@_p115 bra _L36;bra.uni _L37;_L36: add.s64 _d165,_d20,16;st.global.v4.u32 [_d165],{_r199,_r198,_r197,_r196};_L37: add.s32 _r116,_r195,-32;
-setp.lt.s32 _p116,_r116,1;@_p116 bra _L38;add.s64 _d166,_d20,32;st.global.v4.u32 [_d166],{_r203,_r202,_r201,_r200};_L38: add.s32 _r117,_r195,-48;setp.lt.s32 _p117,_r117,1;@_p117 bra _L31;
-add.s64 _d167,_d20,48;st.global.v4.u32 [_d167],{_r207,_r206,_r205,_r204};bra.uni _L31;_L20: and.b64 _d11,_d10,4611686018427387903;mov.b32 _r118,0;mov.b64 _d168,0;mov.b64 _d264,_d168;
-mov.b64 _d23,_d168;mov.b64 _d263,_d168;mov.b64 _d265,_d168;mov.b32 _r208,_r118;bra.uni _L39;_L40: st.global.u64 [_d22],_d21;_L41: add.s32 _r208,_r208,1;setp.lt.u32 _p129,_r208,_r16;@_p129 bra _L39;
-bra.uni _L42;_L39: .pragma "nounroll";cvt.u32.u64 _r15,_d142;sub.s32 _r119,_r6,_r15;and.b32 _r16,_r119,65535;setp.ge.u32 _p120,_r208,_r16;mov.b64 _d21,_d168;mov.b64 _d22,_d168;mov.b32 _r209,_r118;
-@_p120 bra _L43;and.b32 _r127,_r15,65535;add.s32 _r128,_r208,_r127;ld.b32 _r129,[_d261+4];add.s32 _r130,_r129,2147483647;and.b32 _r131,_r130,_r128;ld.b64 _d171,[_d261+32];mul.wide.u32 _d172,_r131,32;
-add.s64 _d169,_d171,_d172;ld.global.v4.u32 {_r120,_r121,_r122,_r123},[_d169];add.s64 _d170,_d169,16;ld.global.v4.u32 {_r209,_r124,_r125,_r126},[_d170];cvt.u64.u32 _d173,_r121;shl.b64 _d174,_d173,32;
-cvt.u64.u32 _d175,_r120;or.b64 _d22,_d174,_d175;cvt.u64.u32 _d176,_r123;shl.b64 _d177,_d176,32;cvt.u64.u32 _d178,_r122;or.b64 _d21,_d177,_d178;_L43: setp.ne.b32 _p121,_r208,0;@_p121 bra _L44;
-{ .reg .b32 tmp; mov.b64 {tmp,_r132},_d10; }{ .reg .b32 tmp; mov.b64 {tmp,_r17},_d142; }sub.s32 _r133,_r132,_r17;cvt.u16.u32 _s5,_r133;setp.eq.b16 _p122,_s5,0;@_p122 bra _L44;ld.b32 _r142,[_d261+4];
-shl.b32 _r143,_r142,1;add.s32 _r144,_r142,-1;and.b32 _r145,_r17,_r144;and.b32 _r146,_r145,65535;add.s32 _r147,_r146,_r143;ld.b64 _d181,[_d261+32];mul.wide.u32 _d182,_r147,32;add.s64 _d179,_d181,_d182;
-ld.global.v4.u32 {_r134,_r135,_r136,_r137},[_d179];add.s64 _d180,_d179,16;ld.global.v4.u32 {_r138,_r139,_r140,_r141},[_d180];cvt.u64.u32 _d183,_r135;shl.b64 _d184,_d183,32;cvt.u64.u32 _d185,_r134;
-or.b64 _d264,_d184,_d185;cvt.u64.u32 _d186,_r137;shl.b64 _d187,_d186,32;cvt.u64.u32 _d188,_r136;or.b64 _d23,_d187,_d188;cvt.u64.u32 _d189,_r139;shl.b64 _d190,_d189,32;cvt.u64.u32 _d191,_r138;
-or.b64 _d263,_d190,_d191;cvt.u64.u32 _d192,_r141;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r140;or.b64 _d265,_d193,_d194;_L44: setp.eq.b32 _p123,_r209,4;@_p123 bra _L45;setp.ne.b32 _p124,_r209,8;
-@_p124 bra _L46;and.b64 _d196,_d22,7;setp.ne.b64 _p126,_d196,0;@_p126 bra _L46;bra.uni _L40;_L45: and.b64 _d195,_d22,3;setp.eq.b64 _p125,_d195,0;@_p125 bra _L47;_L46: setp.eq.b32 _p127,_r209,0;
-@_p127 bra _L41;cvt.u64.u32 _d266,_r209;_L48: .pragma "nounroll";cvt.u32.u64 _r149,_d21;st.global.u8 [_d22],_r149;add.s64 _d22,_d22,1;shr.u64 _d21,_d21,8;add.s64 _d266,_d266,-1;
-setp.ne.b64 _p128,_d266,0;@_p128 bra _L48;bra.uni _L41;_L47: cvt.u32.u64 _r148,_d21;st.global.u32 [_d22],_r148;bra.uni _L41;_L42: { .reg .b32 tmp; mov.b64 {tmp,_r150},_d10; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r151},_d142; }sub.s32 _r152,_r150,_r151;and.b32 _r18,_r152,65535;setp.eq.b32 _p130,_r18,0;@_p130 bra _L49;and.b64 _d198,_d265,4;setp.eq.b64 _p133,_d198,0;
-@_p133 bra _L50;bra.uni _L51;_L50: fence.acq_rel.gpu;bra.uni _L52;_L13: mov.u64 _d58,%%globaltimer;sub.s64 _d5,_d58,_d57;setp.ge.u64 _p162,_d5,_d253;min.u64 _d59,_d253,3000;setp.gt.u64 _p57,_d59,_d5;
-@_p57 bra _L53;shr.u64 _d60,_d58,17;cvt.u32.u64 _r47,_d60;or.b32 _r51,_r47,1;add.s64 _d61,_d3,32;ld.relaxed.gpu.global.u32 _r50,[_d61];sub.s32 _r48,_r50,_r51;setp.lt.u32 _p58,_r48,3;@_p58 bra _L54;
-setp.ne.b32 _p59,_r50,0;@_p59 bra _L55;bra.uni _L56;_L55: atom.relaxed.gpu.global.cas.b32 _r49,[_d61],_r50,_r51;setp.eq.b32 _p60,_r49,_r50;@_p60 bra _L56;bra.uni _L54;_L56: ld.b64 _d6,[_d3+24];
-setp.eq.b64 _p61,_d6,0;mov.pred _p163,0;@_p61 bra _L57;ld.relaxed.sys.global.u32 _r52,[_d6];setp.ne.b32 _p163,_r52,0;_L57: setp.eq.b32 _p62,_r50,0;xor.pred _p63,_p62,_p163;not.pred _p64,_p63;
-@_p64 bra _L58;selp.b32 _r53,0,_r51,_p163;st.relaxed.gpu.global.u32 [_d61],_r53;_L58: mov.b64 _d10,10;@_p163 bra _L14;_L54: setp.eq.b64 _p65,_d254,0;@_p65 bra _L59;_L60: setp.eq.b64 _p69,_d254,0;
-mov.b64 _d260,0;mov.b64 _d10,-1;@_p69 bra _L61;add.s64 _d128,_d254,8;ld.relaxed.gpu.global.u64 _d65,[_d128];ld.b64 _d76,[_d254+24];add.s64 _d68,_d76,128;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<176>;.reg .b16 _s<8>;.reg .b32 _r<204>;.reg .b64 _d<269>;mov.b32 _r20,%6;setp.gt.u32 _p3,_r20,5;
+mov.pred _p175,-1;mov.b32 _r203,1;mov.b64 _d252,0;@_p3 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p4,_d34,4395513236313604096;setp.ne.b64 _p5,_d1,0;
+and.pred _p6,_p4,_p5;@_p6 bra _L1;bra.uni _L2;_L1: mov.b64 _d33,%5;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d1];add.s64 _d40,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d249,_d39},[_d40];
+add.s64 _d250,_d37,_d33;and.b64 _d41,_d250,7;setp.eq.b64 _p9,_d41,0;shr.u64 _d42,_d39,41;cvt.u32.u64 _r21,_d42;cvt.u32.u64 _r22,_d2;setp.eq.b32 _p10,_r21,_r22;setp.ge.u64 _p11,_d38,_d33;
+sub.s64 _d43,_d38,_d33;setp.gt.u64 _p12,_d43,7;selp.b32 _r23,26,4,_p9;selp.b32 _r24,_r23,3,_p12;selp.b32 _r25,_r24,3,_p11;selp.b32 _r2,_r25,2,_p10;setp.eq.b32 _p13,_r2,26;@_p13 bra _L3;
+cvt.u64.u32 _d249,_r2;mov.b64 _d250,0;bra.uni _L3;_L2: shr.u64 _d35,_d2,59;setp.ne.b64 _p7,_d35,7;setp.ne.b64 _p8,_d35,0;selp.b64 _d36,11,1,_p8;selp.b64 _d249,_d36,1,_p7;mov.b64 _d250,0;_L3:
+setp.ne.b64 _p14,_d250,0;@_p14 bra _L4;bra.uni _L5;_L4: mov.b64 _d253,%8;mov.b64 _d236,%7;ld.acquire.sys.global.u64 _d252,[_d250];mov.b32 _r26,1;shl.b32 _r27,_r26,_r20;setp.gt.u32 _p1,_r20,1;
+setp.lt.u32 _p17,_r20,2;and.b32 _r3,_r27,36;setp.ne.b32 _p18,_r3,0;and.b32 _r4,_r27,50;setp.ne.b32 _p19,_r4,0;setp.eq.b64 _p20,_d252,_d236;and.pred _p21,_p17,_p20;setp.gt.u64 _p22,_d252,_d236;
+and.pred _p23,_p22,_p1;and.pred _p24,_p18,_p23;or.pred _p25,_p21,_p24;setp.ge.u64 _p26,_d252,_d236;or.pred _p27,_p17,_p18;not.pred _p2,_p27;and.pred _p28,_p26,_p2;or.pred _p29,_p28,_p25;
+xor.pred _p30,_p19,_p29;mov.pred _p16,-1;mov.pred _p171,_p16;@_p30 bra _L6;mov.u64 _d45,%%globaltimer;ld.b64 _d4,[_d249+16];setp.eq.b64 _p31,_d4,0;mov.b64 _d251,0;@_p31 bra _L7;shr.u64 _d48,_d45,18;
+cvt.u32.u64 _r30,_d48;add.s64 _d46,_d4,40;ld.relaxed.gpu.global.u32 _r28,[_d46];sub.s32 _r31,_r30,_r28;setp.gt.u32 _p32,_r31,255;add.s64 _d47,_d4,44;ld.relaxed.gpu.global.u32 _r29,[_d47];
+sub.s32 _r32,_r30,_r29;setp.lt.u32 _p33,_r32,4;max.u64 _d49,_d253,1;add.s64 _d50,_d49,-1;min.u64 _d51,_d50,30000;selp.b64 _d52,_d51,0,_p33;selp.b64 _d251,_d52,0,_p32;_L7: sub.s64 _d253,_d253,_d251;
+mov.u64 _d53,%%globaltimer;sub.s64 _d54,_d53,_d45;setp.ge.u64 _p35,_d54,_d251;mov.pred _p34,0;mov.pred _p171,_p34;@_p35 bra _L6;_L8: .pragma "nounroll";ld.acquire.sys.global.u64 _d252,[_d250];
+setp.eq.b64 _p36,_d252,_d236;and.pred _p37,_p17,_p36;setp.gt.u64 _p38,_d252,_d236;and.pred _p39,_p38,_p1;and.pred _p40,_p18,_p39;or.pred _p41,_p37,_p40;setp.ge.u64 _p42,_d252,_d236;
+and.pred _p43,_p42,_p2;or.pred _p44,_p43,_p41;xor.pred _p45,_p19,_p44;not.pred _p46,_p45;mov.pred _p171,_p16;@_p46 bra _L9;bra.uni _L6;_L9: mov.u64 _d55,%%globaltimer;sub.s64 _d56,_d55,_d45;
+setp.ge.u64 _p47,_d56,_d251;mov.pred _p171,_p34;@_p47 bra _L6;bra.uni _L8;_L6: mov.b32 _r203,26;@_p171 bra _L10;setp.eq.b64 _p15,_d250,0;and.b64 _d44,_d249,4294967295;selp.b32 _r1,1,_r20,_p3;
+selp.b64 _d3,_d44,_d249,_p15;mov.b64 _d254,0;mov.pred _p172,0;mov.u64 _d57,%%globaltimer;bra.uni _L11;_L12: mov.u64 _d225,%%globaltimer;shr.u64 _d228,_d225,18;cvt.u32.u64 _r159,_d228;
+add.s64 _d226,_d261,44;st.relaxed.gpu.global.u32 [_d226],_r159;ld.relaxed.gpu.global.u32 _r160,[_d261];add.s32 _r161,_r160,1;ld.b64 _d229,[_d261+24];add.s64 _d227,_d229,384;
+st.relaxed.sys.global.u32 [_d227],_r161;st.release.gpu.global.u32 [_d261],_r161;mov.b64 _d254,0;_L11: .pragma "nounroll";ld.acquire.sys.global.u64 _d252,[_d250];mov.b32 _r33,1;shl.b32 _r34,_r33,_r1;
+setp.gt.u32 _p48,_r1,1;setp.lt.u32 _p49,_r1,2;and.b32 _r35,_r34,36;setp.ne.b32 _p50,_r35,0;and.b32 _r36,_r34,50;setp.ne.b32 _p51,_r36,0;setp.eq.b64 _p52,_d252,_d236;and.pred _p53,_p49,_p52;
+setp.gt.u64 _p54,_d252,_d236;and.pred _p55,_p54,_p48;and.pred _p56,_p50,_p55;or.pred _p57,_p53,_p56;setp.ge.u64 _p58,_d252,_d236;or.pred _p59,_p49,_p50;not.pred _p60,_p59;and.pred _p61,_p58,_p60;
+or.pred _p62,_p61,_p57;xor.pred _p63,_p51,_p62;or.pred _p64,_p63,_p172;not.pred _p65,_p63;or.pred _p172,_p65,_p172;selp.b64 _d10,0,6,_p63;not.pred _p66,_p64;@_p66 bra _L13;_L14:
+setp.eq.b64 _p107,_d254,0;@_p107 bra _L15;mov.u64 _d136,%%globaltimer;shr.u64 _d139,_d136,18;cvt.u32.u64 _r69,_d139;add.s64 _d137,_d254,44;st.relaxed.gpu.global.u32 [_d137],_r69;
+ld.relaxed.gpu.global.u32 _r70,[_d254];add.s32 _r71,_r70,1;ld.b64 _d140,[_d254+24];add.s64 _d138,_d140,384;st.relaxed.sys.global.u32 [_d138],_r71;st.release.gpu.global.u32 [_d254],_r71;_L15:
+setp.eq.b64 _p108,_d10,0;mov.b32 _r202,0;@_p108 bra _L16;setp.gt.u64 _p109,_d10,4611686018427387903;@_p109 bra _L17;bra.uni _L18;_L17: and.b64 _d141,_d10,4611686018427387904;setp.eq.b64 _p110,_d141,0;
+mov.b64 _d261,0;@_p110 bra _L19;ld.b64 _d261,[_d3+16];_L19: add.s64 _d143,_d261,8;ld.relaxed.gpu.global.u64 _d142,[_d143];cvt.u32.u64 _r5,_d10;shr.u32 _r72,_r5,16;shr.u64 _d144,_d142,16;
+cvt.u32.u64 _r6,_d144;sub.s32 _r73,_r72,_r6;and.b32 _r7,_r73,65535;setp.eq.b32 _p111,_r7,0;@_p111 bra _L20;mov.b32 _r181,0;bra.uni _L21;_L22: add.s32 _r181,_r181,1;setp.ne.b32 _p129,_r181,_r7;
+@_p129 bra _L21;bra.uni _L20;_L21: .pragma "nounroll";ld.b32 _r82,[_d261+4];and.b32 _r83,_r6,65535;add.s32 _r84,_r181,_r83;add.s32 _r85,_r82,2147483647;and.b32 _r86,_r85,_r84;add.s32 _r87,_r86,_r82;
+ld.b64 _d147,[_d261+32];mul.wide.u32 _d148,_r87,32;add.s64 _d145,_d147,_d148;ld.global.v4.u32 {_r74,_r75,_r76,_r77},[_d145];add.s64 _d146,_d145,16;ld.global.v4.u32 {_r78,_r79,_r80,_r81},[_d146];
+cvt.u64.u32 _d149,_r75;shl.b64 _d12,_d149,32;cvt.u64.u32 _d13,_r74;or.b64 _d14,_d12,_d13;cvt.u64.u32 _d150,_r77;shl.b64 _d15,_d150,32;cvt.u64.u32 _d16,_r76;or.b64 _d17,_d15,_d16;neg.s32 _r88,_r74;
+and.b32 _r89,_r88,15;min.u32 _r8,_r78,_r89;sub.s32 _r9,_r78,_r8;and.b32 _r185,_r9,-16;or.b32 _r90,_r74,_r76;or.b32 _r10,_r90,_r78;and.b32 _r91,_r10,7;setp.ne.b32 _p112,_r91,0;@_p112 bra _L23;
+bra.uni _L24;_L23: and.b32 _r92,_r10,3;setp.eq.b32 _p113,_r92,0;setp.eq.b32 _p169,_r78,_r185;@_p113 bra _L25;@_p169 bra _L26;sub.s32 _r12,_r78,_r185;mov.b32 _r183,0;_L27: .pragma "nounroll";
+setp.lt.u32 _p114,_r183,_r8;selp.b32 _r94,0,_r185,_p114;add.s32 _r95,_r94,_r183;cvt.u64.u32 _d153,_r95;add.s64 _d152,_d14,_d153;add.s64 _d151,_d17,_d153;ld.global.u8 _r93,[_d151];
+st.global.u8 [_d152],_r93;add.s32 _r183,_r183,1;setp.eq.b32 _p115,_r12,_r183;@_p115 bra _L26;bra.uni _L27;_L24: setp.eq.b32 _p118,_r78,_r185;@_p118 bra _L26;sub.s32 _r11,_r78,_r185;mov.b32 _r182,0;
+_L28: .pragma "nounroll";setp.lt.u32 _p119,_r182,_r8;selp.b32 _r99,0,_r185,_p119;add.s32 _r100,_r99,_r182;cvt.u64.u32 _d160,_r100;add.s64 _d159,_d14,_d160;add.s64 _d158,_d17,_d160;
+ld.global.u64 _d157,[_d158];st.global.u64 [_d159],_d157;add.s32 _r182,_r182,8;setp.lt.u32 _p120,_r182,_r11;@_p120 bra _L28;bra.uni _L26;_L25: @_p169 bra _L26;sub.s32 _r13,_r78,_r185;mov.b32 _r184,0;
+_L29: .pragma "nounroll";setp.lt.u32 _p116,_r184,_r8;selp.b32 _r97,0,_r185,_p116;add.s32 _r98,_r97,_r184;cvt.u64.u32 _d156,_r98;add.s64 _d155,_d14,_d156;add.s64 _d154,_d17,_d156;
+ld.global.u32 _r96,[_d154];st.global.u32 [_d155],_r96;add.s32 _r184,_r184,4;setp.lt.u32 _p117,_r184,_r13;@_p117 bra _L29;_L26: setp.lt.s32 _p121,_r9,16;@_p121 bra _L22;cvt.u64.u32 _d262,_r8;
+add.s64 _d18,_d12,_d13;add.s64 _d19,_d15,_d16;bra.uni _L30;_L31: add.s32 _r185,_r185,-64;add.s64 _d262,_d262,64;setp.gt.s32 _p128,_r185,0;@_p128 bra _L30;bra.uni _L22;_L30: .pragma "nounroll";
+add.s64 _d161,_d19,_d262;ld.global.v4.u32 {_r101,_r102,_r103,_r104},[_d161];setp.gt.s32 _p122,_r185,16;mov.b32 _r190,0;mov.b32 _r186,_r190;mov.b32 _r187,_r190;mov.b32 _r188,_r190;mov.b32 _r189,_r190;
+@_p122 bra _L32;bra.uni _L33;_L32: add.s64 _d162,_d161,16;ld.global.v4.u32 {_r189,_r188,_r187,_r186},[_d162];_L33: setp.lt.s32 _p123,_r185,33;mov.b32 _r191,_r190;mov.b32 _r192,_r190;
+mov.b32 _r193,_r190;@_p123 bra _L34;add.s64 _d163,_d161,32;ld.global.v4.u32 {_r193,_r192,_r191,_r190},[_d163];_L34: setp.lt.s32 _p124,_r185,49;mov.b32 _r194,0;mov.b32 _r195,_r194;mov.b32 _r196,_r194;
+mov.b32 _r197,_r194;@_p124 bra _L35;add.s64 _d164,_d161,48;ld.global.v4.u32 {_r197,_r196,_r195,_r194},[_d164];_L35: add.s64 _d20,_d18,_d262;st.global.v4.u32 [_d20],{_r101,_r102,_r103,_r104};
+add.s32 _r105,_r185,-16;setp.gt.s32 _p125,_r105,0;@_p125 bra _L36;bra.uni _L37;_L36: add.s64 _d165,_d20,16;st.global.v4.u32 [_d165],{_r189,_r188,_r187,_r186};_L37: add.s32 _r106,_r185,-32;
+setp.lt.s32 _p126,_r106,1;@_p126 bra _L38;add.s64 _d166,_d20,32;st.global.v4.u32 [_d166],{_r193,_r192,_r191,_r190};_L38: add.s32 _r107,_r185,-48;setp.lt.s32 _p127,_r107,1;@_p127 bra _L31;
+add.s64 _d167,_d20,48;st.global.v4.u32 [_d167],{_r197,_r196,_r195,_r194};bra.uni _L31;_L20: and.b64 _d11,_d10,4611686018427387903;mov.b32 _r108,0;mov.b64 _d168,0;mov.b64 _d264,_d168;
+mov.b64 _d23,_d168;mov.b64 _d263,_d168;mov.b64 _d265,_d168;mov.b32 _r198,_r108;bra.uni _L39;_L40: st.global.u64 [_d22],_d21;_L41: add.s32 _r198,_r198,1;setp.lt.u32 _p139,_r198,_r15;@_p139 bra _L39;
+bra.uni _L42;_L39: .pragma "nounroll";cvt.u32.u64 _r14,_d142;sub.s32 _r109,_r5,_r14;and.b32 _r15,_r109,65535;setp.ge.u32 _p130,_r198,_r15;mov.b64 _d21,_d168;mov.b64 _d22,_d168;mov.b32 _r199,_r108;
+@_p130 bra _L43;and.b32 _r117,_r14,65535;add.s32 _r118,_r198,_r117;ld.b32 _r119,[_d261+4];add.s32 _r120,_r119,2147483647;and.b32 _r121,_r120,_r118;ld.b64 _d171,[_d261+32];mul.wide.u32 _d172,_r121,32;
+add.s64 _d169,_d171,_d172;ld.global.v4.u32 {_r110,_r111,_r112,_r113},[_d169];add.s64 _d170,_d169,16;ld.global.v4.u32 {_r199,_r114,_r115,_r116},[_d170];cvt.u64.u32 _d173,_r111;shl.b64 _d174,_d173,32;
+cvt.u64.u32 _d175,_r110;or.b64 _d22,_d174,_d175;cvt.u64.u32 _d176,_r113;shl.b64 _d177,_d176,32;cvt.u64.u32 _d178,_r112;or.b64 _d21,_d177,_d178;_L43: setp.ne.b32 _p131,_r198,0;@_p131 bra _L44;
+{ .reg .b32 tmp; mov.b64 {tmp,_r122},_d10; }{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d142; }sub.s32 _r123,_r122,_r16;cvt.u16.u32 _s5,_r123;setp.eq.b16 _p132,_s5,0;@_p132 bra _L44;ld.b32 _r132,[_d261+4];
+shl.b32 _r133,_r132,1;add.s32 _r134,_r132,-1;and.b32 _r135,_r16,_r134;and.b32 _r136,_r135,65535;add.s32 _r137,_r136,_r133;ld.b64 _d181,[_d261+32];mul.wide.u32 _d182,_r137,32;add.s64 _d179,_d181,_d182;
+ld.global.v4.u32 {_r124,_r125,_r126,_r127},[_d179];add.s64 _d180,_d179,16;ld.global.v4.u32 {_r128,_r129,_r130,_r131},[_d180];cvt.u64.u32 _d183,_r125;shl.b64 _d184,_d183,32;cvt.u64.u32 _d185,_r124;
+or.b64 _d264,_d184,_d185;cvt.u64.u32 _d186,_r127;shl.b64 _d187,_d186,32;cvt.u64.u32 _d188,_r126;or.b64 _d23,_d187,_d188;cvt.u64.u32 _d189,_r129;shl.b64 _d190,_d189,32;cvt.u64.u32 _d191,_r128;
+or.b64 _d263,_d190,_d191;cvt.u64.u32 _d192,_r131;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r130;or.b64 _d265,_d193,_d194;_L44: setp.eq.b32 _p133,_r199,4;@_p133 bra _L45;setp.ne.b32 _p134,_r199,8;
+@_p134 bra _L46;and.b64 _d196,_d22,7;setp.ne.b64 _p136,_d196,0;@_p136 bra _L46;bra.uni _L40;_L45: and.b64 _d195,_d22,3;setp.eq.b64 _p135,_d195,0;@_p135 bra _L47;_L46: setp.eq.b32 _p137,_r199,0;
+@_p137 bra _L41;cvt.u64.u32 _d266,_r199;_L48: .pragma "nounroll";cvt.u32.u64 _r139,_d21;st.global.u8 [_d22],_r139;add.s64 _d22,_d22,1;shr.u64 _d21,_d21,8;add.s64 _d266,_d266,-1;
+setp.ne.b64 _p138,_d266,0;@_p138 bra _L48;bra.uni _L41;_L47: cvt.u32.u64 _r138,_d21;st.global.u32 [_d22],_r138;bra.uni _L41;_L42: { .reg .b32 tmp; mov.b64 {tmp,_r140},_d10; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r141},_d142; }sub.s32 _r142,_r140,_r141;and.b32 _r17,_r142,65535;setp.eq.b32 _p140,_r17,0;@_p140 bra _L49;and.b64 _d198,_d265,4;setp.eq.b64 _p143,_d198,0;
+@_p143 bra _L50;bra.uni _L51;_L50: fence.acq_rel.gpu;bra.uni _L52;_L13: mov.u64 _d58,%%globaltimer;sub.s64 _d5,_d58,_d57;setp.ge.u64 _p172,_d5,_d253;min.u64 _d59,_d253,3000;setp.gt.u64 _p67,_d59,_d5;
+@_p67 bra _L53;shr.u64 _d60,_d58,17;cvt.u32.u64 _r37,_d60;or.b32 _r41,_r37,1;add.s64 _d61,_d3,32;ld.relaxed.gpu.global.u32 _r40,[_d61];sub.s32 _r38,_r40,_r41;setp.lt.u32 _p68,_r38,3;@_p68 bra _L54;
+setp.ne.b32 _p69,_r40,0;@_p69 bra _L55;bra.uni _L56;_L55: atom.relaxed.gpu.global.cas.b32 _r39,[_d61],_r40,_r41;setp.eq.b32 _p70,_r39,_r40;@_p70 bra _L56;bra.uni _L54;_L56: ld.b64 _d6,[_d3+24];
+setp.eq.b64 _p71,_d6,0;mov.pred _p173,0;@_p71 bra _L57;ld.relaxed.sys.global.u32 _r42,[_d6];setp.ne.b32 _p173,_r42,0;_L57: setp.eq.b32 _p72,_r40,0;xor.pred _p73,_p72,_p173;not.pred _p74,_p73;
+@_p74 bra _L58;selp.b32 _r43,0,_r41,_p173;st.relaxed.gpu.global.u32 [_d61],_r43;_L58: mov.b64 _d10,10;@_p173 bra _L14;_L54: setp.eq.b64 _p75,_d254,0;@_p75 bra _L59;_L60: setp.eq.b64 _p79,_d254,0;
+mov.b64 _d260,0;mov.b64 _d10,-1;@_p79 bra _L61;add.s64 _d128,_d254,8;ld.relaxed.gpu.global.u64 _d65,[_d128];ld.b64 _d76,[_d254+24];add.s64 _d68,_d76,128;
 ld.relaxed.sys.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d76,160;ld.relaxed.sys.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d74,_d76,192;ld.relaxed.sys.global.v2.u64 {_d72,_d73},[_d74];
-add.s64 _d78,_d254,16;ld.relaxed.gpu.global.u64 _d255,[_d78];ld.b64 _d75,[_d254+24];ld.acquire.sys.global.u64 _d79,[_d75];and.b64 _d77,_d65,281474976710656;setp.ne.b64 _p70,_d77,0;@_p70 bra _L62;
-setp.eq.b64 _p71,_d79,_d65;mov.pred _p164,0;mov.b64 _d259,0;@_p71 bra _L63;st.relaxed.gpu.global.u64 [_d78],_d79;mov.b64 _d255,_d79;_L62: cvt.u32.u64 _r58,_d255;cvt.u32.u64 _r59,_d65;
-sub.s32 _r60,_r58,_r59;and.b32 _r61,_r60,65535;min.u32 _r62,_r61,512;shr.u32 _r63,_r58,16;shr.u64 _d80,_d65,16;cvt.u32.u64 _r64,_d80;sub.s32 _r65,_r63,_r64;and.b32 _r66,_r65,65535;min.u32 _r67,_r66,8;
-setp.lt.u32 _p72,_r61,513;setp.lt.u32 _p73,_r66,9;{ .reg .b32 tmp; mov.b64 {tmp,_r68},_d255; }{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d65; }sub.s32 _r70,_r68,_r69;and.b32 _r71,_r70,65535;
-min.u32 _r72,_r71,512;cvt.u64.u32 _d81,_r72;shl.b64 _d82,_d81,32;selp.b64 _d83,_d82,0,_p73;selp.b64 _d84,_d83,0,_p72;cvt.u64.u32 _d85,_r62;add.s64 _d86,_d65,_d85;and.b64 _d87,_d86,65535;
-cvt.u64.u32 _d88,_r67;add.s64 _d89,_d80,_d88;shl.b64 _d90,_d89,16;and.b64 _d91,_d90,4294901760;or.b64 _d92,_d91,_d87;add.s64 _d93,_d84,_d65;and.b64 _d94,_d93,281470681743360;or.b64 _d95,_d92,_d94;
-setp.eq.b64 _p74,_d95,_d255;or.b64 _d96,_d95,281474976710656;selp.b64 _d259,_d95,_d96,_p74;mov.pred _p164,-1;_L63: mov.b64 _d260,0;not.pred _p75,_p164;@_p75 bra _L64;xor.b64 _d97,_d66,_d67;
+add.s64 _d78,_d254,16;ld.relaxed.gpu.global.u64 _d255,[_d78];ld.b64 _d75,[_d254+24];ld.acquire.sys.global.u64 _d79,[_d75];and.b64 _d77,_d65,281474976710656;setp.ne.b64 _p80,_d77,0;@_p80 bra _L62;
+setp.eq.b64 _p81,_d79,_d65;mov.pred _p174,0;mov.b64 _d259,0;@_p81 bra _L63;st.relaxed.gpu.global.u64 [_d78],_d79;mov.b64 _d255,_d79;_L62: cvt.u32.u64 _r48,_d255;cvt.u32.u64 _r49,_d65;
+sub.s32 _r50,_r48,_r49;and.b32 _r51,_r50,65535;min.u32 _r52,_r51,512;shr.u32 _r53,_r48,16;shr.u64 _d80,_d65,16;cvt.u32.u64 _r54,_d80;sub.s32 _r55,_r53,_r54;and.b32 _r56,_r55,65535;min.u32 _r57,_r56,8;
+setp.lt.u32 _p82,_r51,513;setp.lt.u32 _p83,_r56,9;{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d255; }{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d65; }sub.s32 _r60,_r58,_r59;and.b32 _r61,_r60,65535;
+min.u32 _r62,_r61,512;cvt.u64.u32 _d81,_r62;shl.b64 _d82,_d81,32;selp.b64 _d83,_d82,0,_p83;selp.b64 _d84,_d83,0,_p82;cvt.u64.u32 _d85,_r52;add.s64 _d86,_d65,_d85;and.b64 _d87,_d86,65535;
+cvt.u64.u32 _d88,_r57;add.s64 _d89,_d80,_d88;shl.b64 _d90,_d89,16;and.b64 _d91,_d90,4294901760;or.b64 _d92,_d91,_d87;add.s64 _d93,_d84,_d65;and.b64 _d94,_d93,281470681743360;or.b64 _d95,_d92,_d94;
+setp.eq.b64 _p84,_d95,_d255;or.b64 _d96,_d95,281474976710656;selp.b64 _d259,_d95,_d96,_p84;mov.pred _p174,-1;_L63: mov.b64 _d260,0;not.pred _p85,_p174;@_p85 bra _L64;xor.b64 _d97,_d66,_d67;
 xor.b64 _d98,_d69,_d66;or.b64 _d99,_d98,_d97;xor.b64 _d100,_d70,_d66;or.b64 _d101,_d99,_d100;xor.b64 _d102,_d72,_d66;or.b64 _d103,_d101,_d102;xor.b64 _d104,_d73,_d66;or.b64 _d105,_d103,_d104;
-setp.lt.s64 _p76,_d105,0;and.b64 _d106,_d66,144396663052566527;or.b64 _d107,_d65,144115188075855872;setp.ne.b64 _p77,_d106,_d107;mov.b64 _d260,2;or.pred _p78,_p77,_p76;@_p78 bra _L64;
+setp.lt.s64 _p86,_d105,0;and.b64 _d106,_d66,144396663052566527;or.b64 _d107,_d65,144115188075855872;setp.ne.b64 _p87,_d106,_d107;mov.b64 _d260,2;or.pred _p88,_p87,_p86;@_p88 bra _L64;
 and.b64 _d257,_d69,9223372036854775807;and.b64 _d108,_d70,9223372036854775807;shl.b64 _d109,_d66,8;and.b64 _d110,_d109,-9223372036854775808;or.b64 _d258,_d108,_d110;shr.u64 _d7,_d66,48;
-cvt.u32.u64 _r74,_d7;and.b32 _r73,_r74,15;setp.eq.b32 _p79,_r73,4;@_p79 bra _L65;setp.ne.b32 _p80,_r73,8;@_p80 bra _L66;and.b64 _d112,_d69,7;setp.ne.b64 _p82,_d112,0;@_p82 bra _L66;
-st.global.u64 [_d257],_d258;bra.uni _L67;_L51: fence.acq_rel.sys;_L52: and.b64 _d197,_d265,3;setp.eq.b64 _p131,_d197,1;selp.b16 _s6,1,2,_p131;setp.eq.b64 _p132,_d197,0;selp.b16 _s2,0,_s6,_p132;
-and.b64 _d25,_d264,-2;and.b64 _d199,_d264,1;setp.ne.b64 _p134,_d199,0;not.pred _p135,_p134;setp.eq.b16 _p160,_s2,0;@_p135 bra _L68;bra.uni _L69;_L68: @_p160 bra _L70;setp.eq.b16 _p137,_s2,1;
-@_p137 bra _L71;bra.uni _L72;_L71: atom.relaxed.sys.global.add.u64 _d267,[_d25],_d23;bra.uni _L73;_L69: @_p160 bra _L74;setp.eq.b16 _p136,_s2,1;@_p136 bra _L75;bra.uni _L76;_L75:
-atom.relaxed.gpu.global.add.u64 _d267,[_d25],_d23;bra.uni _L73;_L59: ld.b64 _d62,[_d3+16];setp.eq.b64 _p66,_d62,0;mov.b64 _d254,0;@_p66 bra _L60;ld.relaxed.gpu.global.u32 _r56,[_d62];
-and.b32 _r54,_r56,1;setp.ne.b32 _p67,_r54,0;@_p67 bra _L60;or.b32 _r57,_r56,1;atom.acquire.gpu.global.cas.b32 _r55,[_d62],_r56,_r57;setp.ne.b32 _p68,_r55,_r56;@_p68 bra _L60;ld.b64 _d64,[_d62+24];
-add.s64 _d63,_d64,384;st.relaxed.sys.global.u32 [_d63],_r57;mov.b64 _d254,_d62;bra.uni _L60;_L70: st.relaxed.sys.global.u64 [_d25],_d23;mov.b64 _d267,0;bra.uni _L73;_L74:
+cvt.u32.u64 _r64,_d7;and.b32 _r63,_r64,15;setp.eq.b32 _p89,_r63,4;@_p89 bra _L65;setp.ne.b32 _p90,_r63,8;@_p90 bra _L66;and.b64 _d112,_d69,7;setp.ne.b64 _p92,_d112,0;@_p92 bra _L66;
+st.global.u64 [_d257],_d258;bra.uni _L67;_L51: fence.acq_rel.sys;_L52: and.b64 _d197,_d265,3;setp.eq.b64 _p141,_d197,1;selp.b16 _s6,1,2,_p141;setp.eq.b64 _p142,_d197,0;selp.b16 _s2,0,_s6,_p142;
+and.b64 _d25,_d264,-2;and.b64 _d199,_d264,1;setp.ne.b64 _p144,_d199,0;not.pred _p145,_p144;setp.eq.b16 _p170,_s2,0;@_p145 bra _L68;bra.uni _L69;_L68: @_p170 bra _L70;setp.eq.b16 _p147,_s2,1;
+@_p147 bra _L71;bra.uni _L72;_L71: atom.relaxed.sys.global.add.u64 _d267,[_d25],_d23;bra.uni _L73;_L69: @_p170 bra _L74;setp.eq.b16 _p146,_s2,1;@_p146 bra _L75;bra.uni _L76;_L75:
+atom.relaxed.gpu.global.add.u64 _d267,[_d25],_d23;bra.uni _L73;_L59: ld.b64 _d62,[_d3+16];setp.eq.b64 _p76,_d62,0;mov.b64 _d254,0;@_p76 bra _L60;ld.relaxed.gpu.global.u32 _r46,[_d62];
+and.b32 _r44,_r46,1;setp.ne.b32 _p77,_r44,0;@_p77 bra _L60;or.b32 _r47,_r46,1;atom.acquire.gpu.global.cas.b32 _r45,[_d62],_r46,_r47;setp.ne.b32 _p78,_r45,_r46;@_p78 bra _L60;ld.b64 _d64,[_d62+24];
+add.s64 _d63,_d64,384;st.relaxed.sys.global.u32 [_d63],_r47;mov.b64 _d254,_d62;bra.uni _L60;_L70: st.relaxed.sys.global.u64 [_d25],_d23;mov.b64 _d267,0;bra.uni _L73;_L74:
 st.relaxed.sys.global.u64 [_d25],_d23;mov.b64 _d267,0;bra.uni _L73;_L72: atom.relaxed.sys.global.cas.b64 _d267,[_d25],_d263,_d23;bra.uni _L73;_L76:
-atom.relaxed.gpu.global.cas.b64 _d267,[_d25],_d263,_d23;_L73: and.b64 _d200,_d265,-8;setp.eq.b64 _p138,_d200,0;@_p138 bra _L77;st.relaxed.sys.global.u64 [_d200],_d267;_L77: setp.eq.b32 _p139,_r18,1;
-@_p139 bra _L49;bra.uni _L78;_L49: mov.u64 _d219,%%globaltimer;shr.u64 _d221,_d219,18;cvt.u32.u64 _r168,_d221;add.s64 _d220,_d261,40;st.relaxed.gpu.global.u32 [_d220],_r168;
-st.relaxed.gpu.global.u64 [_d143],_d11;and.b64 _d222,_d10,281474976710656;setp.eq.b64 _p150,_d222,0;@_p150 bra _L79;bra.uni _L12;_L79: fence.acq_rel.sys;ld.b64 _d224,[_d261+24];
-add.s64 _d223,_d224,256;st.relaxed.sys.global.u64 [_d223],_d11;bra.uni _L12;_L78: shr.u64 _d24,_d142,32;sub.s32 _r211,1,_r18;cvt.u32.u64 _r153,_d24;and.b32 _r154,_r153,65535;add.s32 _r210,_r154,1;
-bra.uni _L80;_L81: add.s32 _r211,_r211,1;setp.eq.b32 _p149,_r211,0;add.s32 _r210,_r210,1;@_p149 bra _L49;_L80: .pragma "nounroll";ld.b32 _r163,[_d261+4];shl.b32 _r164,_r163,1;
-add.s32 _r165,_r163,2147483647;and.b32 _r166,_r165,_r210;add.s32 _r167,_r166,_r164;ld.b64 _d203,[_d261+32];mul.wide.u32 _d204,_r167,32;add.s64 _d201,_d203,_d204;
-ld.global.v4.u32 {_r155,_r156,_r157,_r158},[_d201];add.s64 _d202,_d201,16;ld.global.v4.u32 {_r159,_r160,_r161,_r162},[_d202];cvt.u64.u32 _d31,_r161;and.b64 _d214,_d31,4;setp.eq.b64 _p142,_d214,0;
-@_p142 bra _L82;bra.uni _L83;_L82: fence.acq_rel.gpu;bra.uni _L84;_L83: fence.acq_rel.sys;_L84: cvt.u64.u32 _d205,_r156;shl.b64 _d26,_d205,32;cvt.u64.u32 _d27,_r155;cvt.u64.u32 _d206,_r158;
-shl.b64 _d207,_d206,32;cvt.u64.u32 _d208,_r157;or.b64 _d28,_d207,_d208;cvt.u64.u32 _d209,_r160;shl.b64 _d210,_d209,32;cvt.u64.u32 _d211,_r159;or.b64 _d29,_d210,_d211;cvt.u64.u32 _d212,_r162;
-shl.b64 _d30,_d212,32;and.b64 _d213,_d31,3;setp.eq.b64 _p140,_d213,1;selp.b16 _s7,1,2,_p140;setp.eq.b64 _p141,_d213,0;selp.b16 _s3,0,_s7,_p141;and.b64 _d215,_d27,4294967294;or.b64 _d32,_d26,_d215;
-and.b64 _d216,_d27,1;setp.ne.b64 _p143,_d216,0;@_p143 bra _L85;setp.eq.b16 _p146,_s3,2;@_p146 bra _L86;setp.eq.b16 _p147,_s3,1;@_p147 bra _L87;bra.uni _L88;_L87:
-atom.relaxed.sys.global.add.u64 _d268,[_d32],_d28;bra.uni _L89;_L85: setp.eq.b16 _p144,_s3,2;@_p144 bra _L90;setp.eq.b16 _p145,_s3,1;@_p145 bra _L91;bra.uni _L92;_L91:
+atom.relaxed.gpu.global.cas.b64 _d267,[_d25],_d263,_d23;_L73: and.b64 _d200,_d265,-8;setp.eq.b64 _p148,_d200,0;@_p148 bra _L77;st.relaxed.sys.global.u64 [_d200],_d267;_L77: setp.eq.b32 _p149,_r17,1;
+@_p149 bra _L49;bra.uni _L78;_L49: mov.u64 _d219,%%globaltimer;shr.u64 _d221,_d219,18;cvt.u32.u64 _r158,_d221;add.s64 _d220,_d261,40;st.relaxed.gpu.global.u32 [_d220],_r158;
+st.relaxed.gpu.global.u64 [_d143],_d11;and.b64 _d222,_d10,281474976710656;setp.eq.b64 _p160,_d222,0;@_p160 bra _L79;bra.uni _L12;_L79: fence.acq_rel.sys;ld.b64 _d224,[_d261+24];
+add.s64 _d223,_d224,256;st.relaxed.sys.global.u64 [_d223],_d11;bra.uni _L12;_L78: shr.u64 _d24,_d142,32;sub.s32 _r201,1,_r17;cvt.u32.u64 _r143,_d24;and.b32 _r144,_r143,65535;add.s32 _r200,_r144,1;
+bra.uni _L80;_L81: add.s32 _r201,_r201,1;setp.eq.b32 _p159,_r201,0;add.s32 _r200,_r200,1;@_p159 bra _L49;_L80: .pragma "nounroll";ld.b32 _r153,[_d261+4];shl.b32 _r154,_r153,1;
+add.s32 _r155,_r153,2147483647;and.b32 _r156,_r155,_r200;add.s32 _r157,_r156,_r154;ld.b64 _d203,[_d261+32];mul.wide.u32 _d204,_r157,32;add.s64 _d201,_d203,_d204;
+ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d201];add.s64 _d202,_d201,16;ld.global.v4.u32 {_r149,_r150,_r151,_r152},[_d202];cvt.u64.u32 _d31,_r151;and.b64 _d214,_d31,4;setp.eq.b64 _p152,_d214,0;
+@_p152 bra _L82;bra.uni _L83;_L82: fence.acq_rel.gpu;bra.uni _L84;_L83: fence.acq_rel.sys;_L84: cvt.u64.u32 _d205,_r146;shl.b64 _d26,_d205,32;cvt.u64.u32 _d27,_r145;cvt.u64.u32 _d206,_r148;
+shl.b64 _d207,_d206,32;cvt.u64.u32 _d208,_r147;or.b64 _d28,_d207,_d208;cvt.u64.u32 _d209,_r150;shl.b64 _d210,_d209,32;cvt.u64.u32 _d211,_r149;or.b64 _d29,_d210,_d211;cvt.u64.u32 _d212,_r152;
+shl.b64 _d30,_d212,32;and.b64 _d213,_d31,3;setp.eq.b64 _p150,_d213,1;selp.b16 _s7,1,2,_p150;setp.eq.b64 _p151,_d213,0;selp.b16 _s3,0,_s7,_p151;and.b64 _d215,_d27,4294967294;or.b64 _d32,_d26,_d215;
+and.b64 _d216,_d27,1;setp.ne.b64 _p153,_d216,0;@_p153 bra _L85;setp.eq.b16 _p156,_s3,2;@_p156 bra _L86;setp.eq.b16 _p157,_s3,1;@_p157 bra _L87;bra.uni _L88;_L87:
+atom.relaxed.sys.global.add.u64 _d268,[_d32],_d28;bra.uni _L89;_L85: setp.eq.b16 _p154,_s3,2;@_p154 bra _L90;setp.eq.b16 _p155,_s3,1;@_p155 bra _L91;bra.uni _L92;_L91:
 atom.relaxed.gpu.global.add.u64 _d268,[_d32],_d28;bra.uni _L89;_L86: atom.relaxed.sys.global.cas.b64 _d268,[_d32],_d29,_d28;bra.uni _L89;_L90: atom.relaxed.gpu.global.cas.b64 _d268,[_d32],_d29,_d28;
 bra.uni _L89;_L88: st.relaxed.sys.global.u64 [_d32],_d28;mov.b64 _d268,0;bra.uni _L89;_L92: st.relaxed.sys.global.u64 [_d32],_d28;mov.b64 _d268,0;_L89: and.b64 _d217,_d31,4294967288;
-or.b64 _d218,_d30,_d217;setp.eq.b64 _p148,_d218,0;@_p148 bra _L81;st.relaxed.sys.global.u64 [_d218],_d268;bra.uni _L81;_L65: and.b64 _d111,_d69,3;setp.eq.b64 _p81,_d111,0;@_p81 bra _L93;_L66:
-and.b64 _d256,_d7,15;setp.eq.b64 _p83,_d256,0;@_p83 bra _L67;_L94: .pragma "nounroll";cvt.u32.u64 _r76,_d258;st.global.u8 [_d257],_r76;add.s64 _d257,_d257,1;shr.u64 _d258,_d258,8;
-add.s64 _d256,_d256,-1;setp.ne.b64 _p84,_d256,0;@_p84 bra _L94;bra.uni _L67;_L93: cvt.u32.u64 _r75,_d70;st.global.u32 [_d257],_r75;_L67: and.b64 _d118,_d66,18014398509481984;setp.ne.b64 _p87,_d118,0;
-@_p87 bra _L95;fence.acq_rel.gpu;bra.uni _L96;_L95: fence.acq_rel.sys;_L96: and.b64 _d113,_d73,9223372036854775807;shl.b64 _d114,_d66,7;and.b64 _d115,_d114,-9223372036854775808;or.b64 _d8,_d113,_d115;
-shr.u64 _d116,_d66,52;and.b64 _d117,_d116,3;setp.eq.b64 _p85,_d117,1;selp.b16 _s4,1,2,_p85;setp.eq.b64 _p86,_d117,0;selp.b16 _s1,0,_s4,_p86;and.b64 _d9,_d72,9223372036854775806;and.b64 _d119,_d72,1;
-setp.ne.b64 _p88,_d119,0;@_p88 bra _L97;setp.eq.b16 _p91,_s1,0;@_p91 bra _L98;setp.eq.b16 _p92,_s1,1;@_p92 bra _L99;bra.uni _L100;_L99: atom.relaxed.sys.global.add.u64 _d125,[_d9],_d8;bra.uni _L101;
-_L97: setp.eq.b16 _p89,_s1,2;@_p89 bra _L102;setp.eq.b16 _p90,_s1,1;@_p90 bra _L103;bra.uni _L104;_L103: atom.relaxed.gpu.global.add.u64 _d122,[_d9],_d8;bra.uni _L101;_L98:
+or.b64 _d218,_d30,_d217;setp.eq.b64 _p158,_d218,0;@_p158 bra _L81;st.relaxed.sys.global.u64 [_d218],_d268;bra.uni _L81;_L65: and.b64 _d111,_d69,3;setp.eq.b64 _p91,_d111,0;@_p91 bra _L93;_L66:
+and.b64 _d256,_d7,15;setp.eq.b64 _p93,_d256,0;@_p93 bra _L67;_L94: .pragma "nounroll";cvt.u32.u64 _r66,_d258;st.global.u8 [_d257],_r66;add.s64 _d257,_d257,1;shr.u64 _d258,_d258,8;
+add.s64 _d256,_d256,-1;setp.ne.b64 _p94,_d256,0;@_p94 bra _L94;bra.uni _L67;_L93: cvt.u32.u64 _r65,_d70;st.global.u32 [_d257],_r65;_L67: and.b64 _d118,_d66,18014398509481984;setp.ne.b64 _p97,_d118,0;
+@_p97 bra _L95;fence.acq_rel.gpu;bra.uni _L96;_L95: fence.acq_rel.sys;_L96: and.b64 _d113,_d73,9223372036854775807;shl.b64 _d114,_d66,7;and.b64 _d115,_d114,-9223372036854775808;or.b64 _d8,_d113,_d115;
+shr.u64 _d116,_d66,52;and.b64 _d117,_d116,3;setp.eq.b64 _p95,_d117,1;selp.b16 _s4,1,2,_p95;setp.eq.b64 _p96,_d117,0;selp.b16 _s1,0,_s4,_p96;and.b64 _d9,_d72,9223372036854775806;and.b64 _d119,_d72,1;
+setp.ne.b64 _p98,_d119,0;@_p98 bra _L97;setp.eq.b16 _p101,_s1,0;@_p101 bra _L98;setp.eq.b16 _p102,_s1,1;@_p102 bra _L99;bra.uni _L100;_L99: atom.relaxed.sys.global.add.u64 _d125,[_d9],_d8;
+bra.uni _L101;_L97: setp.eq.b16 _p99,_s1,2;@_p99 bra _L102;setp.eq.b16 _p100,_s1,1;@_p100 bra _L103;bra.uni _L104;_L103: atom.relaxed.gpu.global.add.u64 _d122,[_d9],_d8;bra.uni _L101;_L98:
 st.relaxed.sys.global.u64 [_d9],_d8;bra.uni _L101;_L102: mov.b64 _d121,0;atom.relaxed.gpu.global.cas.b64 _d120,[_d9],_d121,_d8;bra.uni _L101;_L100: mov.b64 _d124,0;
 atom.relaxed.sys.global.cas.b64 _d123,[_d9],_d124,_d8;bra.uni _L101;_L104: st.relaxed.sys.global.u64 [_d9],_d8;_L101: and.b64 _d132,_d67,9223372036854775807;mov.u64 _d126,%%globaltimer;
-shr.u64 _d129,_d126,18;cvt.u32.u64 _r77,_d129;add.s64 _d127,_d254,40;st.relaxed.gpu.global.u32 [_d127],_r77;st.relaxed.gpu.global.u64 [_d128],_d132;and.b64 _d130,_d67,281474976710656;
-setp.ne.b64 _p93,_d130,0;mov.b64 _d260,1;mov.b64 _d259,0;@_p93 bra _L64;fence.acq_rel.sys;ld.b64 _d133,[_d254+24];add.s64 _d131,_d133,256;st.relaxed.sys.global.u64 [_d131],_d132;mov.b64 _d259,0;_L64:
-or.b64 _d10,_d259,4611686018427387904;_L61: setp.eq.b64 _p94,_d260,0;@_p94 bra _L53;setp.eq.b64 _p95,_d260,1;@_p95 bra _L11;bra.uni _L15;_L53: setp.gt.u64 _p96,_d5,32000;@_p96 bra _L105;bra.uni _L11;
-_L105: shr.u64 _d134,_d5,7;min.u64 _d135,_d134,4000;cvt.u32.u64 _r78,_d135;nanosleep.u32 _r78;bra.uni _L11;_L5: cvt.u32.u64 _r213,_d249;mov.b64 _d252,0;bra.uni _L0;_L18: cvt.u32.u64 _r212,_d10;_L16:
-setp.eq.b32 _p151,_r212,0;setp.eq.b64 _p152,_d253,0;or.pred _p153,_p152,_p151;@_p153 bra _L106;ld.b64 _d230,[_d3+96];setp.eq.b64 _p154,_d230,0;@_p154 bra _L106;add.s64 _d231,_d3,104;mov.b32 _r173,1;
-atom.relaxed.gpu.global.add.u32 _r172,[_d231],_r173;add.s32 _r19,_r172,1;and.b32 _r20,_r19,15;shl.b32 _r175,_r173,_r20;add.s64 _d242,_d3,108;atom.acquire.gpu.global.or.b32 _r174,[_d242],_r175;
-and.b32 _r176,_r175,_r174;setp.ne.b32 _p155,_r176,0;@_p155 bra _L106;ld.b64 _d243,[_d3+96];mul.wide.u32 _d244,_r20,64;add.s64 _d232,_d243,_d244;mov.b64 _d233,0;st.relaxed.sys.global.u64 [_d232],_d233;
-fence.acq_rel.sys;add.s64 _d234,_d232,40;st.relaxed.sys.global.u64 [_d234],_d252;add.s64 _d235,_d232,32;st.relaxed.sys.global.u64 [_d235],_d236;add.s64 _d237,_d232,24;
-st.relaxed.sys.global.u64 [_d237],_d250;add.s64 _d238,_d232,16;st.relaxed.sys.global.u64 [_d238],_d233;shl.b32 _r184,_r1,8;shl.b32 _r185,_r212,16;or.b32 _r186,_r185,_r184;or.b32 _r187,_r186,1;
-mov.u32 _r177,%%ctaid.x;mov.u32 _r178,%%ctaid.y;mov.u32 _r179,%%ctaid.z;mov.u32 _r180,%%nctaid.y;mad.lo.s32 _r188,_r180,_r179,_r178;mov.u32 _r181,%%nctaid.x;mad.lo.s32 _r189,_r188,_r181,_r177;
-cvt.u64.u32 _d245,_r189;shl.b64 _d246,_d245,32;cvt.u64.u32 _d247,_r187;or.b64 _d240,_d246,_d247;add.s64 _d239,_d232,8;st.relaxed.sys.global.u64 [_d239],_d240;cvt.u64.u32 _d241,_r19;
-st.release.sys.global.u64 [_d232],_d241;not.b32 _r183,_r175;atom.release.gpu.global.and.b32 _r182,[_d242],_r183;_L106: setp.ne.b32 _p156,_r212,0;selp.b32 _r213,_r212,26,_p156;_L10:
-setp.ne.b32 _p165,_r213,26;_L0: @_p165 bra _L107;mov.b64 _d248,%9;setp.eq.b64 _p157,_d248,0;mov.b32 _r213,26;@_p157 bra _L107;mov.b64 _out,_d252;mov.b32 _wrote,1;_L107: setp.eq.b32 _p158,_r213,26;
-selp.b32 _r190,0,_r213,_p158;mov.b32 _v0,_r190;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+shr.u64 _d129,_d126,18;cvt.u32.u64 _r67,_d129;add.s64 _d127,_d254,40;st.relaxed.gpu.global.u32 [_d127],_r67;st.relaxed.gpu.global.u64 [_d128],_d132;and.b64 _d130,_d67,281474976710656;
+setp.ne.b64 _p103,_d130,0;mov.b64 _d260,1;mov.b64 _d259,0;@_p103 bra _L64;fence.acq_rel.sys;ld.b64 _d133,[_d254+24];add.s64 _d131,_d133,256;st.relaxed.sys.global.u64 [_d131],_d132;mov.b64 _d259,0;
+_L64: or.b64 _d10,_d259,4611686018427387904;_L61: setp.eq.b64 _p104,_d260,0;@_p104 bra _L53;setp.eq.b64 _p105,_d260,1;@_p105 bra _L11;bra.uni _L15;_L53: setp.gt.u64 _p106,_d5,32000;@_p106 bra _L105;
+bra.uni _L11;_L105: shr.u64 _d134,_d5,7;min.u64 _d135,_d134,4000;cvt.u32.u64 _r68,_d135;nanosleep.u32 _r68;bra.uni _L11;_L5: cvt.u32.u64 _r203,_d249;mov.b64 _d252,0;bra.uni _L0;_L18:
+cvt.u32.u64 _r202,_d10;_L16: setp.eq.b32 _p161,_r202,0;setp.eq.b64 _p162,_d253,0;or.pred _p163,_p162,_p161;@_p163 bra _L106;ld.b64 _d230,[_d3+96];setp.eq.b64 _p164,_d230,0;@_p164 bra _L106;
+add.s64 _d231,_d3,104;mov.b32 _r163,1;atom.relaxed.gpu.global.add.u32 _r162,[_d231],_r163;add.s32 _r18,_r162,1;and.b32 _r19,_r18,15;shl.b32 _r165,_r163,_r19;add.s64 _d242,_d3,108;
+atom.acquire.gpu.global.or.b32 _r164,[_d242],_r165;and.b32 _r166,_r165,_r164;setp.ne.b32 _p165,_r166,0;@_p165 bra _L106;ld.b64 _d243,[_d3+96];mul.wide.u32 _d244,_r19,64;add.s64 _d232,_d243,_d244;
+mov.b64 _d233,0;st.relaxed.sys.global.u64 [_d232],_d233;fence.acq_rel.sys;add.s64 _d234,_d232,40;st.relaxed.sys.global.u64 [_d234],_d252;add.s64 _d235,_d232,32;st.relaxed.sys.global.u64 [_d235],_d236;
+add.s64 _d237,_d232,24;st.relaxed.sys.global.u64 [_d237],_d250;add.s64 _d238,_d232,16;st.relaxed.sys.global.u64 [_d238],_d233;shl.b32 _r174,_r1,8;shl.b32 _r175,_r202,16;or.b32 _r176,_r175,_r174;
+or.b32 _r177,_r176,1;mov.u32 _r167,%%ctaid.x;mov.u32 _r168,%%ctaid.y;mov.u32 _r169,%%ctaid.z;mov.u32 _r170,%%nctaid.y;mad.lo.s32 _r178,_r170,_r169,_r168;mov.u32 _r171,%%nctaid.x;
+mad.lo.s32 _r179,_r178,_r171,_r167;cvt.u64.u32 _d245,_r179;shl.b64 _d246,_d245,32;cvt.u64.u32 _d247,_r177;or.b64 _d240,_d246,_d247;add.s64 _d239,_d232,8;st.relaxed.sys.global.u64 [_d239],_d240;
+cvt.u64.u32 _d241,_r18;st.release.sys.global.u64 [_d232],_d241;not.b32 _r173,_r165;atom.release.gpu.global.and.b32 _r172,[_d242],_r173;_L106: setp.ne.b32 _p166,_r202,0;selp.b32 _r203,_r202,26,_p166;
+_L10: setp.ne.b32 _p175,_r203,26;_L0: @_p175 bra _L107;mov.b64 _d248,%9;setp.eq.b64 _p167,_d248,0;mov.b32 _r203,26;@_p167 bra _L107;mov.b64 _out,_d252;mov.b32 _wrote,1;_L107:
+setp.eq.b32 _p168,_r203,26;selp.b32 _r180,0,_r203,_p168;mov.b32 _v0,_r180;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1648,147 +1648,147 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_t signal, uint64_t of
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<186>;.reg .b16 _s<7>;.reg .b32 _r<273>;.reg .b64 _d<283>;mov.b32 _r41,%6;setp.gt.u32 _p1,_r41,5;
-mov.pred _p185,-1;mov.b32 _r272,1;mov.b64 _d282,0;@_p1 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.b32 _r42,1;mov.b32 _r43,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r2,vote,_r43; }bar.warp.sync _r2;and.b64 _d32,_d2,-72057594037927936;setp.eq.b64 _p2,_d32,3819052484010180608;setp.ne.b64 _p3,_d1,0;
-and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d31,%5;ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d1];add.s64 _d38,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d253,_d37},[_d38];
-add.s64 _d254,_d35,_d31;and.b64 _d39,_d254,7;setp.eq.b64 _p7,_d39,0;shr.u64 _d40,_d37,41;cvt.u32.u64 _r46,_d40;cvt.u32.u64 _r47,_d2;setp.eq.b32 _p8,_r46,_r47;setp.ge.u64 _p9,_d36,_d31;
-sub.s64 _d41,_d36,_d31;setp.gt.u64 _p10,_d41,7;selp.b32 _r48,26,4,_p7;selp.b32 _r49,_r48,3,_p10;selp.b32 _r50,_r49,3,_p9;selp.b32 _r248,_r50,2,_p8;setp.ne.b32 _p11,_r248,26;selp.b32 _r45,1,0,_p11;
-{ .reg .pred vote; setp.ne.u32 vote,_r45,0; vote.sync.ballot.b32 _r44,vote,_r2; }setp.eq.b32 _p12,_r44,0;@_p12 bra _L3;setp.eq.b32 _p13,_r248,26;selp.b32 _r55,2,_r248,_p13;setp.eq.b32 _p14,_r2,0;
-mov.b32 _r247,32;@_p14 bra _L4;add.s32 _r51,_r2,-1;not.b32 _r52,_r2;and.b32 _r53,_r52,_r51;popc.b32 _r247,_r53;_L4: shfl.sync.idx.b32 _r54,_r55,_r247,31,_r2;setp.gt.u32 _p15,_r54,25;
-selp.b32 _r248,24,_r54,_p15;_L3: setp.eq.b32 _p16,_r248,26;@_p16 bra _L5;cvt.u64.u32 _d253,_r248;mov.b64 _d254,0;bra.uni _L5;_L2: shr.u64 _d33,_d2,59;setp.ne.b64 _p5,_d33,6;setp.ne.b64 _p6,_d33,0;
-selp.b64 _d34,11,1,_p6;selp.b64 _d253,_d34,1,_p5;mov.b64 _d254,0;_L5: setp.ne.b64 _p17,_d254,0;@_p17 bra _L6;bra.uni _L7;_L6: mov.b64 _d281,%8;mov.b64 _d237,%7;mov.u32 _r56,%%lanemask_lt;
-and.b32 _r3,_r56,_r2;setp.eq.b32 _p19,_r3,0;mov.b32 _r57,0;mov.b64 _d280,0;mov.b32 _r270,_r57;@_p19 bra _L8;bra.uni _L9;_L8: ld.acquire.sys.global.u64 _d280,[_d254];mul.lo.s32 _r59,_r41,3;
-mov.b32 _r60,105770;shr.u32 _r61,_r60,_r59;and.b32 _r36,_r61,1;setp.ne.b32 _p20,_r36,0;setp.lt.u64 _p21,_d280,_d237;and.pred _p22,_p20,_p21;shr.u32 _r62,_r61,1;and.b32 _r63,_r62,1;
-setp.ne.b32 _p23,_r63,0;setp.eq.b64 _p24,_d280,_d237;and.pred _p25,_p23,_p24;or.pred _p26,_p22,_p25;shr.u32 _r64,_r61,2;and.b32 _r65,_r64,1;setp.ne.b32 _p27,_r65,0;setp.gt.u64 _p28,_d280,_d237;
-and.pred _p29,_p27,_p28;or.pred _p30,_p29,_p26;mov.b32 _r58,1;mov.b32 _r270,_r58;@_p30 bra _L9;mov.u64 _d43,%%globaltimer;ld.b64 _d30,[_d253+16];setp.eq.b64 _p31,_d30,0;mov.b64 _d279,0;@_p31 bra _L10;
-shr.u64 _d46,_d43,18;cvt.u32.u64 _r68,_d46;add.s64 _d44,_d30,40;ld.relaxed.gpu.global.u32 _r66,[_d44];sub.s32 _r69,_r68,_r66;setp.gt.u32 _p32,_r69,255;add.s64 _d45,_d30,44;
-ld.relaxed.gpu.global.u32 _r67,[_d45];sub.s32 _r70,_r68,_r67;setp.lt.u32 _p33,_r70,4;max.u64 _d47,_d281,1;add.s64 _d48,_d47,-1;min.u64 _d49,_d48,30000;selp.b64 _d50,_d49,0,_p33;
-selp.b64 _d279,_d50,0,_p32;_L10: sub.s64 _d281,_d281,_d279;mov.u64 _d51,%%globaltimer;sub.s64 _d52,_d51,_d43;setp.ge.u64 _p34,_d52,_d279;mov.b32 _r270,_r57;@_p34 bra _L9;and.b32 _r37,_r61,2;
-and.b32 _r38,_r61,4;_L11: .pragma "nounroll";setp.ne.b32 _p35,_r38,0;setp.ne.b32 _p36,_r37,0;ld.acquire.sys.global.u64 _d280,[_d254];setp.lt.u64 _p37,_d280,_d237;and.pred _p38,_p20,_p37;
-setp.eq.b64 _p39,_d280,_d237;and.pred _p40,_p36,_p39;or.pred _p41,_p38,_p40;setp.gt.u64 _p42,_d280,_d237;and.pred _p43,_p35,_p42;or.pred _p44,_p43,_p41;not.pred _p45,_p44;mov.b32 _r270,_r58;
-@_p45 bra _L12;bra.uni _L9;_L12: mov.u64 _d53,%%globaltimer;sub.s64 _d54,_d53,_d43;setp.ge.u64 _p46,_d54,_d279;mov.b32 _r270,_r57;@_p46 bra _L9;bra.uni _L11;_L9: bar.warp.sync _r2;
-{ .reg .pred vote; setp.ne.u32 vote,_r270,0; vote.sync.ballot.b32 _r71,vote,_r2; }setp.eq.b32 _p47,_r71,0;mov.b32 _r272,26;setp.eq.b32 _p180,_r2,0;@_p47 bra _L13;bra.uni _L14;_L13:
-setp.eq.b64 _p18,_d254,0;and.b64 _d42,_d253,4294967295;selp.b32 _r1,1,_r41,_p1;selp.b64 _d3,_d42,_d253,_p18;mov.pred _p182,0;mov.u64 _d55,%%globaltimer;bra.uni _L15;_L16: mov.u64 _d226,%%globaltimer;
-shr.u64 _d229,_d226,18;cvt.u32.u64 _r216,_d229;add.s64 _d227,_d263,44;st.relaxed.gpu.global.u32 [_d227],_r216;ld.relaxed.gpu.global.u32 _r217,[_d263];add.s32 _r218,_r217,1;ld.b64 _d230,[_d263+24];
-add.s64 _d228,_d230,384;st.relaxed.sys.global.u32 [_d228],_r218;st.release.gpu.global.u32 [_d263],_r218;_L15: .pragma "nounroll";mov.b64 _d255,0;popc.b32 _r246,_r2;@_p19 bra _L17;bra.uni _L18;_L17:
-mov.b64 _d256,0;bra.uni _L19;_L20: setp.eq.b64 _p100,_d262,1;@_p100 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";ld.acquire.sys.global.u64 _d280,[_d254];mul.lo.s32 _r72,_r1,3;mov.b32 _r73,105770;
-shr.u32 _r74,_r73,_r72;and.b32 _r75,_r74,1;setp.ne.b32 _p48,_r75,0;setp.lt.u64 _p49,_d280,_d237;and.pred _p50,_p48,_p49;shr.u32 _r76,_r74,1;and.b32 _r77,_r76,1;setp.ne.b32 _p51,_r77,0;
-setp.eq.b64 _p52,_d280,_d237;and.pred _p53,_p51,_p52;or.pred _p54,_p50,_p53;shr.u32 _r78,_r74,2;and.b32 _r79,_r78,1;setp.ne.b32 _p55,_r79,0;setp.gt.u64 _p56,_d280,_d237;and.pred _p57,_p55,_p56;
-or.pred _p58,_p57,_p54;or.pred _p59,_p58,_p182;not.pred _p60,_p58;or.pred _p182,_p60,_p182;selp.b64 _d255,0,6,_p58;not.pred _p61,_p59;@_p61 bra _L21;bra.uni _L22;_L21: mov.u64 _d56,%%globaltimer;
-sub.s64 _d4,_d56,_d55;setp.ge.u64 _p182,_d4,_d281;min.u64 _d57,_d281,3000;setp.gt.u64 _p62,_d57,_d4;@_p62 bra _L23;shr.u64 _d58,_d56,17;cvt.u32.u64 _r80,_d58;or.b32 _r84,_r80,1;add.s64 _d59,_d3,32;
-ld.relaxed.gpu.global.u32 _r83,[_d59];sub.s32 _r81,_r83,_r84;setp.lt.u32 _p63,_r81,3;@_p63 bra _L24;setp.ne.b32 _p64,_r83,0;@_p64 bra _L25;bra.uni _L26;_L25:
-atom.relaxed.gpu.global.cas.b32 _r82,[_d59],_r83,_r84;setp.eq.b32 _p65,_r82,_r83;@_p65 bra _L26;bra.uni _L24;_L26: ld.b64 _d5,[_d3+24];setp.eq.b64 _p66,_d5,0;mov.pred _p183,0;@_p66 bra _L27;
-ld.relaxed.sys.global.u32 _r85,[_d5];setp.ne.b32 _p183,_r85,0;_L27: setp.eq.b32 _p67,_r83,0;xor.pred _p68,_p67,_p183;not.pred _p69,_p68;@_p69 bra _L28;selp.b32 _r86,0,_r84,_p183;
-st.relaxed.gpu.global.u32 [_d59],_r86;_L28: mov.b64 _d255,10;@_p183 bra _L22;_L24: setp.eq.b64 _p70,_d256,0;@_p70 bra _L29;_L30: setp.eq.b64 _p74,_d256,0;mov.b64 _d262,0;mov.b64 _d255,-1;
-@_p74 bra _L31;add.s64 _d126,_d256,8;ld.relaxed.gpu.global.u64 _d63,[_d126];ld.b64 _d74,[_d256+24];add.s64 _d66,_d74,128;ld.relaxed.sys.global.v2.u64 {_d64,_d65},[_d66];add.s64 _d69,_d74,160;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<196>;.reg .b16 _s<7>;.reg .b32 _r<262>;.reg .b64 _d<283>;mov.b32 _r40,%6;setp.gt.u32 _p3,_r40,5;
+mov.pred _p195,-1;mov.b32 _r261,1;mov.b64 _d282,0;@_p3 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.b32 _r41,1;mov.b32 _r42,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r41,0; vote.sync.ballot.b32 _r2,vote,_r42; }bar.warp.sync _r2;and.b64 _d32,_d2,-72057594037927936;setp.eq.b64 _p4,_d32,4395513236313604096;setp.ne.b64 _p5,_d1,0;
+and.pred _p6,_p4,_p5;@_p6 bra _L1;bra.uni _L2;_L1: mov.b64 _d31,%5;ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d1];add.s64 _d38,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d253,_d37},[_d38];
+add.s64 _d254,_d35,_d31;and.b64 _d39,_d254,7;setp.eq.b64 _p9,_d39,0;shr.u64 _d40,_d37,41;cvt.u32.u64 _r45,_d40;cvt.u32.u64 _r46,_d2;setp.eq.b32 _p10,_r45,_r46;setp.ge.u64 _p11,_d36,_d31;
+sub.s64 _d41,_d36,_d31;setp.gt.u64 _p12,_d41,7;selp.b32 _r47,26,4,_p9;selp.b32 _r48,_r47,3,_p12;selp.b32 _r49,_r48,3,_p11;selp.b32 _r237,_r49,2,_p10;setp.ne.b32 _p13,_r237,26;selp.b32 _r44,1,0,_p13;
+{ .reg .pred vote; setp.ne.u32 vote,_r44,0; vote.sync.ballot.b32 _r43,vote,_r2; }setp.eq.b32 _p14,_r43,0;@_p14 bra _L3;setp.eq.b32 _p15,_r237,26;selp.b32 _r54,2,_r237,_p15;setp.eq.b32 _p16,_r2,0;
+mov.b32 _r236,32;@_p16 bra _L4;add.s32 _r50,_r2,-1;not.b32 _r51,_r2;and.b32 _r52,_r51,_r50;popc.b32 _r236,_r52;_L4: shfl.sync.idx.b32 _r53,_r54,_r236,31,_r2;setp.gt.u32 _p17,_r53,25;
+selp.b32 _r237,24,_r53,_p17;_L3: setp.eq.b32 _p18,_r237,26;@_p18 bra _L5;cvt.u64.u32 _d253,_r237;mov.b64 _d254,0;bra.uni _L5;_L2: shr.u64 _d33,_d2,59;setp.ne.b64 _p7,_d33,7;setp.ne.b64 _p8,_d33,0;
+selp.b64 _d34,11,1,_p8;selp.b64 _d253,_d34,1,_p7;mov.b64 _d254,0;_L5: setp.ne.b64 _p19,_d254,0;@_p19 bra _L6;bra.uni _L7;_L6: mov.b64 _d281,%8;mov.b64 _d237,%7;mov.u32 _r55,%%lanemask_lt;
+and.b32 _r3,_r55,_r2;setp.eq.b32 _p21,_r3,0;mov.b32 _r56,0;mov.b64 _d280,0;mov.b32 _r259,_r56;@_p21 bra _L8;bra.uni _L9;_L8: ld.acquire.sys.global.u64 _d280,[_d254];mov.b32 _r57,1;
+shl.b32 _r58,_r57,_r40;setp.gt.u32 _p1,_r40,1;setp.lt.u32 _p22,_r40,2;and.b32 _r36,_r58,36;setp.ne.b32 _p23,_r36,0;and.b32 _r37,_r58,50;setp.ne.b32 _p24,_r37,0;setp.eq.b64 _p25,_d280,_d237;
+and.pred _p26,_p22,_p25;setp.gt.u64 _p27,_d280,_d237;and.pred _p28,_p27,_p1;and.pred _p29,_p23,_p28;or.pred _p30,_p26,_p29;setp.ge.u64 _p31,_d280,_d237;or.pred _p32,_p22,_p23;not.pred _p2,_p32;
+and.pred _p33,_p31,_p2;or.pred _p34,_p33,_p30;xor.pred _p35,_p24,_p34;mov.b32 _r259,_r57;@_p35 bra _L9;mov.u64 _d43,%%globaltimer;ld.b64 _d30,[_d253+16];setp.eq.b64 _p36,_d30,0;mov.b64 _d279,0;
+@_p36 bra _L10;shr.u64 _d46,_d43,18;cvt.u32.u64 _r61,_d46;add.s64 _d44,_d30,40;ld.relaxed.gpu.global.u32 _r59,[_d44];sub.s32 _r62,_r61,_r59;setp.gt.u32 _p37,_r62,255;add.s64 _d45,_d30,44;
+ld.relaxed.gpu.global.u32 _r60,[_d45];sub.s32 _r63,_r61,_r60;setp.lt.u32 _p38,_r63,4;max.u64 _d47,_d281,1;add.s64 _d48,_d47,-1;min.u64 _d49,_d48,30000;selp.b64 _d50,_d49,0,_p38;
+selp.b64 _d279,_d50,0,_p37;_L10: sub.s64 _d281,_d281,_d279;mov.u64 _d51,%%globaltimer;sub.s64 _d52,_d51,_d43;setp.ge.u64 _p39,_d52,_d279;mov.b32 _r259,_r56;@_p39 bra _L9;_L11: .pragma "nounroll";
+ld.acquire.sys.global.u64 _d280,[_d254];setp.eq.b64 _p40,_d280,_d237;and.pred _p41,_p22,_p40;setp.gt.u64 _p42,_d280,_d237;and.pred _p43,_p42,_p1;and.pred _p44,_p23,_p43;or.pred _p45,_p41,_p44;
+setp.ge.u64 _p46,_d280,_d237;and.pred _p47,_p46,_p2;or.pred _p48,_p47,_p45;xor.pred _p49,_p24,_p48;not.pred _p50,_p49;mov.b32 _r259,_r57;@_p50 bra _L12;bra.uni _L9;_L12: mov.u64 _d53,%%globaltimer;
+sub.s64 _d54,_d53,_d43;setp.ge.u64 _p51,_d54,_d279;mov.b32 _r259,_r56;@_p51 bra _L9;bra.uni _L11;_L9: bar.warp.sync _r2;
+{ .reg .pred vote; setp.ne.u32 vote,_r259,0; vote.sync.ballot.b32 _r64,vote,_r2; }setp.eq.b32 _p52,_r64,0;mov.b32 _r261,26;setp.eq.b32 _p190,_r2,0;@_p52 bra _L13;bra.uni _L14;_L13:
+setp.eq.b64 _p20,_d254,0;and.b64 _d42,_d253,4294967295;selp.b32 _r1,1,_r40,_p3;selp.b64 _d3,_d42,_d253,_p20;mov.pred _p192,0;mov.u64 _d55,%%globaltimer;bra.uni _L15;_L16: mov.u64 _d226,%%globaltimer;
+shr.u64 _d229,_d226,18;cvt.u32.u64 _r205,_d229;add.s64 _d227,_d263,44;st.relaxed.gpu.global.u32 [_d227],_r205;ld.relaxed.gpu.global.u32 _r206,[_d263];add.s32 _r207,_r206,1;ld.b64 _d230,[_d263+24];
+add.s64 _d228,_d230,384;st.relaxed.sys.global.u32 [_d228],_r207;st.release.gpu.global.u32 [_d263],_r207;_L15: .pragma "nounroll";mov.b64 _d255,0;popc.b32 _r235,_r2;@_p21 bra _L17;bra.uni _L18;_L17:
+mov.b64 _d256,0;bra.uni _L19;_L20: setp.eq.b64 _p110,_d262,1;@_p110 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";ld.acquire.sys.global.u64 _d280,[_d254];mov.b32 _r65,1;shl.b32 _r66,_r65,_r1;
+setp.gt.u32 _p53,_r1,1;setp.lt.u32 _p54,_r1,2;and.b32 _r67,_r66,36;setp.ne.b32 _p55,_r67,0;and.b32 _r68,_r66,50;setp.ne.b32 _p56,_r68,0;setp.eq.b64 _p57,_d280,_d237;and.pred _p58,_p54,_p57;
+setp.gt.u64 _p59,_d280,_d237;and.pred _p60,_p59,_p53;and.pred _p61,_p55,_p60;or.pred _p62,_p58,_p61;setp.ge.u64 _p63,_d280,_d237;or.pred _p64,_p54,_p55;not.pred _p65,_p64;and.pred _p66,_p63,_p65;
+or.pred _p67,_p66,_p62;xor.pred _p68,_p56,_p67;or.pred _p69,_p68,_p192;not.pred _p70,_p68;or.pred _p192,_p70,_p192;selp.b64 _d255,0,6,_p68;not.pred _p71,_p69;@_p71 bra _L21;bra.uni _L22;_L21:
+mov.u64 _d56,%%globaltimer;sub.s64 _d4,_d56,_d55;setp.ge.u64 _p192,_d4,_d281;min.u64 _d57,_d281,3000;setp.gt.u64 _p72,_d57,_d4;@_p72 bra _L23;shr.u64 _d58,_d56,17;cvt.u32.u64 _r69,_d58;
+or.b32 _r73,_r69,1;add.s64 _d59,_d3,32;ld.relaxed.gpu.global.u32 _r72,[_d59];sub.s32 _r70,_r72,_r73;setp.lt.u32 _p73,_r70,3;@_p73 bra _L24;setp.ne.b32 _p74,_r72,0;@_p74 bra _L25;bra.uni _L26;_L25:
+atom.relaxed.gpu.global.cas.b32 _r71,[_d59],_r72,_r73;setp.eq.b32 _p75,_r71,_r72;@_p75 bra _L26;bra.uni _L24;_L26: ld.b64 _d5,[_d3+24];setp.eq.b64 _p76,_d5,0;mov.pred _p193,0;@_p76 bra _L27;
+ld.relaxed.sys.global.u32 _r74,[_d5];setp.ne.b32 _p193,_r74,0;_L27: setp.eq.b32 _p77,_r72,0;xor.pred _p78,_p77,_p193;not.pred _p79,_p78;@_p79 bra _L28;selp.b32 _r75,0,_r73,_p193;
+st.relaxed.gpu.global.u32 [_d59],_r75;_L28: mov.b64 _d255,10;@_p193 bra _L22;_L24: setp.eq.b64 _p80,_d256,0;@_p80 bra _L29;_L30: setp.eq.b64 _p84,_d256,0;mov.b64 _d262,0;mov.b64 _d255,-1;
+@_p84 bra _L31;add.s64 _d126,_d256,8;ld.relaxed.gpu.global.u64 _d63,[_d126];ld.b64 _d74,[_d256+24];add.s64 _d66,_d74,128;ld.relaxed.sys.global.v2.u64 {_d64,_d65},[_d66];add.s64 _d69,_d74,160;
 ld.relaxed.sys.global.v2.u64 {_d67,_d68},[_d69];add.s64 _d72,_d74,192;ld.relaxed.sys.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d76,_d256,16;ld.relaxed.gpu.global.u64 _d257,[_d76];
-ld.b64 _d73,[_d256+24];ld.acquire.sys.global.u64 _d77,[_d73];and.b64 _d75,_d63,281474976710656;setp.ne.b64 _p75,_d75,0;@_p75 bra _L32;setp.eq.b64 _p76,_d77,_d63;mov.pred _p184,0;mov.b64 _d261,0;
-@_p76 bra _L33;st.relaxed.gpu.global.u64 [_d76],_d77;mov.b64 _d257,_d77;_L32: cvt.u32.u64 _r91,_d257;cvt.u32.u64 _r92,_d63;sub.s32 _r93,_r91,_r92;and.b32 _r94,_r93,65535;shl.b32 _r95,_r246,9;
-min.u32 _r96,_r95,_r94;shr.u32 _r97,_r91,16;shr.u64 _d78,_d63,16;cvt.u32.u64 _r98,_d78;sub.s32 _r99,_r97,_r98;and.b32 _r100,_r99,65535;shl.b32 _r101,_r246,3;min.u32 _r102,_r101,_r100;
-setp.ge.u32 _p77,_r95,_r94;setp.ge.u32 _p78,_r101,_r100;{ .reg .b32 tmp; mov.b64 {tmp,_r103},_d257; }{ .reg .b32 tmp; mov.b64 {tmp,_r104},_d63; }sub.s32 _r105,_r103,_r104;and.b32 _r106,_r105,65535;
-min.u32 _r107,_r106,512;cvt.u64.u32 _d79,_r107;shl.b64 _d80,_d79,32;selp.b64 _d81,_d80,0,_p78;selp.b64 _d82,_d81,0,_p77;cvt.u64.u32 _d83,_r96;add.s64 _d84,_d63,_d83;and.b64 _d85,_d84,65535;
-cvt.u64.u32 _d86,_r102;add.s64 _d87,_d78,_d86;shl.b64 _d88,_d87,16;and.b64 _d89,_d88,4294901760;or.b64 _d90,_d89,_d85;add.s64 _d91,_d82,_d63;and.b64 _d92,_d91,281470681743360;or.b64 _d93,_d90,_d92;
-setp.eq.b64 _p79,_d93,_d257;or.b64 _d94,_d93,281474976710656;selp.b64 _d261,_d93,_d94,_p79;mov.pred _p184,-1;_L33: mov.b64 _d262,0;not.pred _p80,_p184;@_p80 bra _L34;xor.b64 _d95,_d64,_d65;
+ld.b64 _d73,[_d256+24];ld.acquire.sys.global.u64 _d77,[_d73];and.b64 _d75,_d63,281474976710656;setp.ne.b64 _p85,_d75,0;@_p85 bra _L32;setp.eq.b64 _p86,_d77,_d63;mov.pred _p194,0;mov.b64 _d261,0;
+@_p86 bra _L33;st.relaxed.gpu.global.u64 [_d76],_d77;mov.b64 _d257,_d77;_L32: cvt.u32.u64 _r80,_d257;cvt.u32.u64 _r81,_d63;sub.s32 _r82,_r80,_r81;and.b32 _r83,_r82,65535;shl.b32 _r84,_r235,9;
+min.u32 _r85,_r84,_r83;shr.u32 _r86,_r80,16;shr.u64 _d78,_d63,16;cvt.u32.u64 _r87,_d78;sub.s32 _r88,_r86,_r87;and.b32 _r89,_r88,65535;shl.b32 _r90,_r235,3;min.u32 _r91,_r90,_r89;
+setp.ge.u32 _p87,_r84,_r83;setp.ge.u32 _p88,_r90,_r89;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d257; }{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d63; }sub.s32 _r94,_r92,_r93;and.b32 _r95,_r94,65535;
+min.u32 _r96,_r95,512;cvt.u64.u32 _d79,_r96;shl.b64 _d80,_d79,32;selp.b64 _d81,_d80,0,_p88;selp.b64 _d82,_d81,0,_p87;cvt.u64.u32 _d83,_r85;add.s64 _d84,_d63,_d83;and.b64 _d85,_d84,65535;
+cvt.u64.u32 _d86,_r91;add.s64 _d87,_d78,_d86;shl.b64 _d88,_d87,16;and.b64 _d89,_d88,4294901760;or.b64 _d90,_d89,_d85;add.s64 _d91,_d82,_d63;and.b64 _d92,_d91,281470681743360;or.b64 _d93,_d90,_d92;
+setp.eq.b64 _p89,_d93,_d257;or.b64 _d94,_d93,281474976710656;selp.b64 _d261,_d93,_d94,_p89;mov.pred _p194,-1;_L33: mov.b64 _d262,0;not.pred _p90,_p194;@_p90 bra _L34;xor.b64 _d95,_d64,_d65;
 xor.b64 _d96,_d67,_d64;or.b64 _d97,_d96,_d95;xor.b64 _d98,_d68,_d64;or.b64 _d99,_d97,_d98;xor.b64 _d100,_d70,_d64;or.b64 _d101,_d99,_d100;xor.b64 _d102,_d71,_d64;or.b64 _d103,_d101,_d102;
-setp.lt.s64 _p81,_d103,0;and.b64 _d104,_d64,144396663052566527;or.b64 _d105,_d63,144115188075855872;setp.ne.b64 _p82,_d104,_d105;mov.b64 _d262,2;or.pred _p83,_p82,_p81;@_p83 bra _L34;
+setp.lt.s64 _p91,_d103,0;and.b64 _d104,_d64,144396663052566527;or.b64 _d105,_d63,144115188075855872;setp.ne.b64 _p92,_d104,_d105;mov.b64 _d262,2;or.pred _p93,_p92,_p91;@_p93 bra _L34;
 and.b64 _d259,_d67,9223372036854775807;and.b64 _d106,_d68,9223372036854775807;shl.b64 _d107,_d64,8;and.b64 _d108,_d107,-9223372036854775808;or.b64 _d260,_d106,_d108;shr.u64 _d6,_d64,48;
-cvt.u32.u64 _r109,_d6;and.b32 _r108,_r109,15;setp.eq.b32 _p84,_r108,4;@_p84 bra _L35;setp.ne.b32 _p85,_r108,8;@_p85 bra _L36;and.b64 _d110,_d67,7;setp.ne.b64 _p87,_d110,0;@_p87 bra _L36;
-st.global.u64 [_d259],_d260;bra.uni _L37;_L29: ld.b64 _d60,[_d3+16];setp.eq.b64 _p71,_d60,0;mov.b64 _d256,0;@_p71 bra _L30;ld.relaxed.gpu.global.u32 _r89,[_d60];and.b32 _r87,_r89,1;
-setp.ne.b32 _p72,_r87,0;@_p72 bra _L30;or.b32 _r90,_r89,1;atom.acquire.gpu.global.cas.b32 _r88,[_d60],_r89,_r90;setp.ne.b32 _p73,_r88,_r89;@_p73 bra _L30;ld.b64 _d62,[_d60+24];add.s64 _d61,_d62,384;
-st.relaxed.sys.global.u32 [_d61],_r90;mov.b64 _d256,_d60;bra.uni _L30;_L35: and.b64 _d109,_d67,3;setp.eq.b64 _p86,_d109,0;@_p86 bra _L38;_L36: and.b64 _d258,_d6,15;setp.eq.b64 _p88,_d258,0;
-@_p88 bra _L37;_L39: .pragma "nounroll";cvt.u32.u64 _r111,_d260;st.global.u8 [_d259],_r111;add.s64 _d259,_d259,1;shr.u64 _d260,_d260,8;add.s64 _d258,_d258,-1;setp.ne.b64 _p89,_d258,0;@_p89 bra _L39;
-bra.uni _L37;_L38: cvt.u32.u64 _r110,_d68;st.global.u32 [_d259],_r110;_L37: and.b64 _d116,_d64,18014398509481984;setp.ne.b64 _p92,_d116,0;@_p92 bra _L40;fence.acq_rel.gpu;bra.uni _L41;_L40:
+cvt.u32.u64 _r98,_d6;and.b32 _r97,_r98,15;setp.eq.b32 _p94,_r97,4;@_p94 bra _L35;setp.ne.b32 _p95,_r97,8;@_p95 bra _L36;and.b64 _d110,_d67,7;setp.ne.b64 _p97,_d110,0;@_p97 bra _L36;
+st.global.u64 [_d259],_d260;bra.uni _L37;_L29: ld.b64 _d60,[_d3+16];setp.eq.b64 _p81,_d60,0;mov.b64 _d256,0;@_p81 bra _L30;ld.relaxed.gpu.global.u32 _r78,[_d60];and.b32 _r76,_r78,1;
+setp.ne.b32 _p82,_r76,0;@_p82 bra _L30;or.b32 _r79,_r78,1;atom.acquire.gpu.global.cas.b32 _r77,[_d60],_r78,_r79;setp.ne.b32 _p83,_r77,_r78;@_p83 bra _L30;ld.b64 _d62,[_d60+24];add.s64 _d61,_d62,384;
+st.relaxed.sys.global.u32 [_d61],_r79;mov.b64 _d256,_d60;bra.uni _L30;_L35: and.b64 _d109,_d67,3;setp.eq.b64 _p96,_d109,0;@_p96 bra _L38;_L36: and.b64 _d258,_d6,15;setp.eq.b64 _p98,_d258,0;
+@_p98 bra _L37;_L39: .pragma "nounroll";cvt.u32.u64 _r100,_d260;st.global.u8 [_d259],_r100;add.s64 _d259,_d259,1;shr.u64 _d260,_d260,8;add.s64 _d258,_d258,-1;setp.ne.b64 _p99,_d258,0;@_p99 bra _L39;
+bra.uni _L37;_L38: cvt.u32.u64 _r99,_d68;st.global.u32 [_d259],_r99;_L37: and.b64 _d116,_d64,18014398509481984;setp.ne.b64 _p102,_d116,0;@_p102 bra _L40;fence.acq_rel.gpu;bra.uni _L41;_L40:
 fence.acq_rel.sys;_L41: and.b64 _d111,_d71,9223372036854775807;shl.b64 _d112,_d64,7;and.b64 _d113,_d112,-9223372036854775808;or.b64 _d7,_d111,_d113;shr.u64 _d114,_d64,52;and.b64 _d115,_d114,3;
-setp.eq.b64 _p90,_d115,1;selp.b16 _s4,1,2,_p90;setp.eq.b64 _p91,_d115,0;selp.b16 _s1,0,_s4,_p91;and.b64 _d8,_d70,9223372036854775806;and.b64 _d117,_d70,1;setp.ne.b64 _p93,_d117,0;@_p93 bra _L42;
-setp.eq.b16 _p96,_s1,0;@_p96 bra _L43;setp.eq.b16 _p97,_s1,1;@_p97 bra _L44;bra.uni _L45;_L44: atom.relaxed.sys.global.add.u64 _d123,[_d8],_d7;bra.uni _L46;_L42: setp.eq.b16 _p94,_s1,2;@_p94 bra _L47;
-setp.eq.b16 _p95,_s1,1;@_p95 bra _L48;bra.uni _L49;_L48: atom.relaxed.gpu.global.add.u64 _d120,[_d8],_d7;bra.uni _L46;_L43: st.relaxed.sys.global.u64 [_d8],_d7;bra.uni _L46;_L47: mov.b64 _d119,0;
-atom.relaxed.gpu.global.cas.b64 _d118,[_d8],_d119,_d7;bra.uni _L46;_L45: mov.b64 _d122,0;atom.relaxed.sys.global.cas.b64 _d121,[_d8],_d122,_d7;bra.uni _L46;_L49: st.relaxed.sys.global.u64 [_d8],_d7;
-_L46: and.b64 _d130,_d65,9223372036854775807;mov.u64 _d124,%%globaltimer;shr.u64 _d127,_d124,18;cvt.u32.u64 _r112,_d127;add.s64 _d125,_d256,40;st.relaxed.gpu.global.u32 [_d125],_r112;
-st.relaxed.gpu.global.u64 [_d126],_d130;and.b64 _d128,_d65,281474976710656;setp.ne.b64 _p98,_d128,0;mov.b64 _d262,1;mov.b64 _d261,0;@_p98 bra _L34;fence.acq_rel.sys;ld.b64 _d131,[_d256+24];
-add.s64 _d129,_d131,256;st.relaxed.sys.global.u64 [_d129],_d130;mov.b64 _d261,0;_L34: or.b64 _d255,_d261,4611686018427387904;_L31: setp.eq.b64 _p99,_d262,0;@_p99 bra _L23;bra.uni _L20;_L23:
-setp.gt.u64 _p101,_d4,32000;@_p101 bra _L50;bra.uni _L19;_L50: shr.u64 _d132,_d4,7;min.u64 _d133,_d132,4000;cvt.u32.u64 _r113,_d133;nanosleep.u32 _r113;bra.uni _L19;_L22: setp.eq.b64 _p102,_d256,0;
-@_p102 bra _L18;mov.u64 _d134,%%globaltimer;shr.u64 _d137,_d134,18;cvt.u32.u64 _r114,_d137;add.s64 _d135,_d256,44;st.relaxed.gpu.global.u32 [_d135],_r114;ld.relaxed.gpu.global.u32 _r115,[_d256];
-add.s32 _r116,_r115,1;ld.b64 _d138,[_d256+24];add.s64 _d136,_d138,384;st.relaxed.sys.global.u32 [_d136],_r116;st.release.gpu.global.u32 [_d256],_r116;_L18: setp.ne.b64 _p103,_d255,0;bar.warp.sync _r2;
-selp.b32 _r118,1,0,_p103;{ .reg .pred vote; setp.ne.u32 vote,_r118,0; vote.sync.ballot.b32 _r117,vote,_r2; }setp.eq.b32 _p104,_r117,0;mov.b32 _r269,0;@_p104 bra _L51;mov.b32 _r249,32;@_p180 bra _L52;
-add.s32 _r119,_r2,-1;not.b32 _r120,_r2;and.b32 _r121,_r120,_r119;popc.b32 _r249,_r121;_L52: cvt.u32.u64 _r5,_d255;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d255; }shfl.sync.idx.b32 _r122,_r5,_r249,31,_r2;
-shfl.sync.idx.b32 _r123,_r6,_r249,31,_r2;cvt.u64.u32 _d11,_r122;setp.gt.u32 _p105,_r123,1073741823;cvt.u32.u64 _r245,_d11;@_p105 bra _L53;bra.uni _L54;_L53: cvt.u64.u32 _d9,_r123;
-and.b64 _d139,_d9,1073741824;setp.eq.b64 _p106,_d139,0;mov.b64 _d263,0;@_p106 bra _L55;ld.b64 _d263,[_d3+16];_L55: popc.b32 _r4,_r3;add.s64 _d141,_d263,8;ld.relaxed.gpu.global.u64 _d140,[_d141];
-setp.eq.b32 _p107,_r3,-1;selp.b32 _r250,1,0,_p107;shr.u32 _r124,_r245,16;shr.u64 _d143,_d140,16;cvt.u32.u64 _r8,_d143;sub.s32 _r125,_r124,_r8;and.b32 _r9,_r125,65535;setp.le.u32 _p108,_r9,_r250;
-or.pred _p109,_p107,_p108;@_p109 bra _L56;bra.uni _L57;_L56: shl.b64 _d10,_d9,32;and.b64 _d142,_d10,4611686014132420608;or.b64 _d12,_d142,_d11;setp.eq.b32 _p130,_r2,-1;selp.b32 _r18,32,1,_p130;
-mov.b64 _d167,0;mov.b64 _d274,_d167;mov.b64 _d275,_d167;mov.b64 _d276,_d167;mov.b64 _d277,_d167;mov.b32 _r267,_r4;bra.uni _L58;_L59: st.global.u64 [_d26],_d25;_L60: add.s32 _r267,_r267,_r246;
-setp.lt.u32 _p142,_r267,_r29;@_p142 bra _L58;bra.uni _L61;_L58: .pragma "nounroll";cvt.u32.u64 _r28,_d140;sub.s32 _r162,_r245,_r28;and.b32 _r29,_r162,65535;setp.ge.u32 _p131,_r267,_r29;
-mov.b32 _r268,0;mov.b64 _d25,_d167;mov.b64 _d26,_d167;@_p131 bra _L62;and.b32 _r170,_r28,65535;add.s32 _r171,_r267,_r170;ld.b32 _r172,[_d263+4];add.s32 _r173,_r172,-1;and.b32 _r174,_r173,_r171;
-ld.b64 _d170,[_d263+32];mul.wide.u32 _d171,_r174,32;add.s64 _d168,_d170,_d171;ld.global.v4.u32 {_r163,_r164,_r165,_r166},[_d168];add.s64 _d169,_d168,16;
-ld.global.v4.u32 {_r268,_r167,_r168,_r169},[_d169];cvt.u64.u32 _d172,_r164;shl.b64 _d173,_d172,32;cvt.u64.u32 _d174,_r163;or.b64 _d26,_d173,_d174;cvt.u64.u32 _d175,_r166;shl.b64 _d176,_d175,32;
-cvt.u64.u32 _d177,_r165;or.b64 _d25,_d176,_d177;_L62: setp.ne.b32 _p132,_r267,_r4;setp.ge.u32 _p133,_r4,_r18;or.pred _p134,_p132,_p133;@_p134 bra _L63;cvt.u32.u64 _r175,_d9;
-{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d140; }sub.s32 _r176,_r175,_r30;and.b32 _r177,_r176,65535;setp.ge.u32 _p135,_r4,_r177;@_p135 bra _L63;ld.b32 _r186,[_d263+4];shl.b32 _r187,_r186,1;
-and.b32 _r188,_r30,65535;add.s32 _r189,_r188,_r4;add.s32 _r190,_r186,-1;and.b32 _r191,_r190,_r189;add.s32 _r192,_r191,_r187;ld.b64 _d180,[_d263+32];mul.wide.u32 _d181,_r192,32;
-add.s64 _d178,_d180,_d181;ld.global.v4.u32 {_r178,_r179,_r180,_r181},[_d178];add.s64 _d179,_d178,16;ld.global.v4.u32 {_r182,_r183,_r184,_r185},[_d179];cvt.u64.u32 _d182,_r179;shl.b64 _d183,_d182,32;
-cvt.u64.u32 _d184,_r178;or.b64 _d274,_d183,_d184;cvt.u64.u32 _d185,_r181;shl.b64 _d186,_d185,32;cvt.u64.u32 _d187,_r180;or.b64 _d275,_d186,_d187;cvt.u64.u32 _d188,_r183;shl.b64 _d189,_d188,32;
-cvt.u64.u32 _d190,_r182;or.b64 _d276,_d189,_d190;cvt.u64.u32 _d191,_r185;shl.b64 _d192,_d191,32;cvt.u64.u32 _d193,_r184;or.b64 _d277,_d192,_d193;_L63: setp.eq.b32 _p136,_r268,4;@_p136 bra _L64;
-setp.ne.b32 _p137,_r268,8;@_p137 bra _L65;and.b64 _d195,_d26,7;setp.ne.b64 _p139,_d195,0;@_p139 bra _L65;bra.uni _L59;_L64: and.b64 _d194,_d26,3;setp.eq.b64 _p138,_d194,0;@_p138 bra _L66;_L65:
-setp.eq.b32 _p140,_r268,0;@_p140 bra _L60;cvt.u64.u32 _d272,_r268;_L67: .pragma "nounroll";cvt.u32.u64 _r194,_d25;st.global.u8 [_d26],_r194;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;
-add.s64 _d272,_d272,-1;setp.ne.b64 _p141,_d272,0;@_p141 bra _L67;bra.uni _L60;_L66: cvt.u32.u64 _r193,_d25;st.global.u32 [_d26],_r193;bra.uni _L60;_L61: cvt.u32.u64 _r195,_d9;
-{ .reg .b32 tmp; mov.b64 {tmp,_r196},_d140; }sub.s32 _r197,_r195,_r196;and.b32 _r31,_r197,65535;setp.eq.b32 _p143,_r31,0;@_p143 bra _L68;setp.ne.b32 _p144,_r3,0;bar.warp.sync _r2;@_p144 bra _L69;
-and.b64 _d197,_d277,4;setp.eq.b64 _p147,_d197,0;@_p147 bra _L70;bra.uni _L71;_L70: fence.acq_rel.gpu;bra.uni _L72;_L57: and.b32 _r7,_r4,31;shl.b32 _r10,_r7,2;shl.b32 _r11,_r246,2;shl.b32 _r12,_r7,3;
-shl.b32 _r13,_r246,3;shl.b32 _r14,_r7,4;mul.wide.u32 _d13,_r246,64;mul.wide.u32 _d14,_r246,48;mul.wide.u32 _d15,_r246,32;mul.wide.u32 _d16,_r246,16;shl.b32 _r15,_r246,6;shl.b32 _r126,_r246,5;
-neg.s32 _r16,_r126;shl.b32 _r127,_r246,4;neg.s32 _r17,_r127;bra.uni _L73;_L74: add.s32 _r250,_r250,1;setp.eq.b32 _p129,_r250,_r9;@_p129 bra _L56;_L73: .pragma "nounroll";ld.b32 _r136,[_d263+4];
-and.b32 _r137,_r8,65535;add.s32 _r138,_r250,_r137;add.s32 _r139,_r136,2147483647;and.b32 _r140,_r139,_r138;add.s32 _r141,_r140,_r136;ld.b64 _d146,[_d263+32];mul.wide.u32 _d147,_r141,32;
-add.s64 _d144,_d146,_d147;ld.global.v4.u32 {_r128,_r129,_r130,_r131},[_d144];add.s64 _d145,_d144,16;ld.global.v4.u32 {_r132,_r133,_r134,_r135},[_d145];cvt.u64.u32 _d148,_r129;shl.b64 _d17,_d148,32;
-cvt.u64.u32 _d18,_r128;or.b64 _d19,_d17,_d18;cvt.u64.u32 _d149,_r131;shl.b64 _d20,_d149,32;cvt.u64.u32 _d21,_r130;or.b64 _d22,_d20,_d21;neg.s32 _r142,_r128;and.b32 _r143,_r142,15;
-min.u32 _r19,_r132,_r143;sub.s32 _r20,_r132,_r19;and.b32 _r21,_r20,-16;or.b32 _r144,_r128,_r130;or.b32 _r22,_r144,_r132;and.b32 _r145,_r22,7;setp.eq.b32 _p110,_r145,0;@_p110 bra _L75;
-and.b32 _r146,_r22,3;setp.eq.b32 _p111,_r146,0;@_p111 bra _L76;sub.s32 _r23,_r132,_r21;setp.ge.u32 _p112,_r7,_r23;mov.b32 _r252,_r7;@_p112 bra _L77;_L78: .pragma "nounroll";
-setp.lt.u32 _p113,_r252,_r19;selp.b32 _r148,0,_r21,_p113;add.s32 _r149,_r148,_r252;cvt.u64.u32 _d152,_r149;add.s64 _d151,_d19,_d152;add.s64 _d150,_d22,_d152;ld.global.u8 _r147,[_d150];
-st.global.u8 [_d151],_r147;add.s32 _r252,_r252,_r246;setp.lt.u32 _p114,_r252,_r23;@_p114 bra _L78;bra.uni _L77;_L75: sub.s32 _r24,_r132,_r21;setp.ge.u32 _p118,_r12,_r24;@_p118 bra _L77;
-mov.b32 _r251,_r12;_L79: .pragma "nounroll";setp.lt.u32 _p119,_r251,_r19;selp.b32 _r153,0,_r21,_p119;add.s32 _r154,_r153,_r251;cvt.u64.u32 _d159,_r154;add.s64 _d158,_d19,_d159;
-add.s64 _d157,_d22,_d159;ld.global.u64 _d156,[_d157];st.global.u64 [_d158],_d156;add.s32 _r251,_r251,_r13;setp.lt.u32 _p120,_r251,_r24;@_p120 bra _L79;bra.uni _L77;_L76: sub.s32 _r25,_r132,_r21;
-setp.ge.u32 _p115,_r10,_r25;@_p115 bra _L77;mov.b32 _r253,_r10;_L80: .pragma "nounroll";setp.lt.u32 _p116,_r253,_r19;selp.b32 _r151,0,_r21,_p116;add.s32 _r152,_r151,_r253;cvt.u64.u32 _d155,_r152;
-add.s64 _d154,_d19,_d155;add.s64 _d153,_d22,_d155;ld.global.u32 _r150,[_d153];st.global.u32 [_d154],_r150;add.s32 _r253,_r253,_r11;setp.lt.u32 _p117,_r253,_r25;@_p117 bra _L80;_L77:
-sub.s32 _r26,_r20,_r14;setp.lt.s32 _p121,_r26,16;@_p121 bra _L74;and.b32 _r254,_r26,2147483632;add.s32 _r155,_r14,_r19;cvt.u64.u32 _d23,_r155;add.s64 _d271,_d17,_d18;add.s64 _d270,_d271,_d14;
+setp.eq.b64 _p100,_d115,1;selp.b16 _s4,1,2,_p100;setp.eq.b64 _p101,_d115,0;selp.b16 _s1,0,_s4,_p101;and.b64 _d8,_d70,9223372036854775806;and.b64 _d117,_d70,1;setp.ne.b64 _p103,_d117,0;@_p103 bra _L42;
+setp.eq.b16 _p106,_s1,0;@_p106 bra _L43;setp.eq.b16 _p107,_s1,1;@_p107 bra _L44;bra.uni _L45;_L44: atom.relaxed.sys.global.add.u64 _d123,[_d8],_d7;bra.uni _L46;_L42: setp.eq.b16 _p104,_s1,2;
+@_p104 bra _L47;setp.eq.b16 _p105,_s1,1;@_p105 bra _L48;bra.uni _L49;_L48: atom.relaxed.gpu.global.add.u64 _d120,[_d8],_d7;bra.uni _L46;_L43: st.relaxed.sys.global.u64 [_d8],_d7;bra.uni _L46;_L47:
+mov.b64 _d119,0;atom.relaxed.gpu.global.cas.b64 _d118,[_d8],_d119,_d7;bra.uni _L46;_L45: mov.b64 _d122,0;atom.relaxed.sys.global.cas.b64 _d121,[_d8],_d122,_d7;bra.uni _L46;_L49:
+st.relaxed.sys.global.u64 [_d8],_d7;_L46: and.b64 _d130,_d65,9223372036854775807;mov.u64 _d124,%%globaltimer;shr.u64 _d127,_d124,18;cvt.u32.u64 _r101,_d127;add.s64 _d125,_d256,40;
+st.relaxed.gpu.global.u32 [_d125],_r101;st.relaxed.gpu.global.u64 [_d126],_d130;and.b64 _d128,_d65,281474976710656;setp.ne.b64 _p108,_d128,0;mov.b64 _d262,1;mov.b64 _d261,0;@_p108 bra _L34;
+fence.acq_rel.sys;ld.b64 _d131,[_d256+24];add.s64 _d129,_d131,256;st.relaxed.sys.global.u64 [_d129],_d130;mov.b64 _d261,0;_L34: or.b64 _d255,_d261,4611686018427387904;_L31: setp.eq.b64 _p109,_d262,0;
+@_p109 bra _L23;bra.uni _L20;_L23: setp.gt.u64 _p111,_d4,32000;@_p111 bra _L50;bra.uni _L19;_L50: shr.u64 _d132,_d4,7;min.u64 _d133,_d132,4000;cvt.u32.u64 _r102,_d133;nanosleep.u32 _r102;bra.uni _L19;
+_L22: setp.eq.b64 _p112,_d256,0;@_p112 bra _L18;mov.u64 _d134,%%globaltimer;shr.u64 _d137,_d134,18;cvt.u32.u64 _r103,_d137;add.s64 _d135,_d256,44;st.relaxed.gpu.global.u32 [_d135],_r103;
+ld.relaxed.gpu.global.u32 _r104,[_d256];add.s32 _r105,_r104,1;ld.b64 _d138,[_d256+24];add.s64 _d136,_d138,384;st.relaxed.sys.global.u32 [_d136],_r105;st.release.gpu.global.u32 [_d256],_r105;_L18:
+setp.ne.b64 _p113,_d255,0;bar.warp.sync _r2;selp.b32 _r107,1,0,_p113;{ .reg .pred vote; setp.ne.u32 vote,_r107,0; vote.sync.ballot.b32 _r106,vote,_r2; }setp.eq.b32 _p114,_r106,0;mov.b32 _r258,0;
+@_p114 bra _L51;mov.b32 _r238,32;@_p190 bra _L52;add.s32 _r108,_r2,-1;not.b32 _r109,_r2;and.b32 _r110,_r109,_r108;popc.b32 _r238,_r110;_L52: cvt.u32.u64 _r5,_d255;
+{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d255; }shfl.sync.idx.b32 _r111,_r5,_r238,31,_r2;shfl.sync.idx.b32 _r112,_r6,_r238,31,_r2;cvt.u64.u32 _d11,_r111;setp.gt.u32 _p115,_r112,1073741823;
+cvt.u32.u64 _r234,_d11;@_p115 bra _L53;bra.uni _L54;_L53: cvt.u64.u32 _d9,_r112;and.b64 _d139,_d9,1073741824;setp.eq.b64 _p116,_d139,0;mov.b64 _d263,0;@_p116 bra _L55;ld.b64 _d263,[_d3+16];_L55:
+popc.b32 _r4,_r3;add.s64 _d141,_d263,8;ld.relaxed.gpu.global.u64 _d140,[_d141];setp.eq.b32 _p117,_r3,-1;selp.b32 _r239,1,0,_p117;shr.u32 _r113,_r234,16;shr.u64 _d143,_d140,16;cvt.u32.u64 _r8,_d143;
+sub.s32 _r114,_r113,_r8;and.b32 _r9,_r114,65535;setp.le.u32 _p118,_r9,_r239;or.pred _p119,_p117,_p118;@_p119 bra _L56;bra.uni _L57;_L56: shl.b64 _d10,_d9,32;and.b64 _d142,_d10,4611686014132420608;
+or.b64 _d12,_d142,_d11;setp.eq.b32 _p140,_r2,-1;selp.b32 _r18,32,1,_p140;mov.b64 _d167,0;mov.b64 _d274,_d167;mov.b64 _d275,_d167;mov.b64 _d276,_d167;mov.b64 _d277,_d167;mov.b32 _r256,_r4;bra.uni _L58;
+_L59: st.global.u64 [_d26],_d25;_L60: add.s32 _r256,_r256,_r235;setp.lt.u32 _p152,_r256,_r29;@_p152 bra _L58;bra.uni _L61;_L58: .pragma "nounroll";cvt.u32.u64 _r28,_d140;sub.s32 _r151,_r234,_r28;
+and.b32 _r29,_r151,65535;setp.ge.u32 _p141,_r256,_r29;mov.b32 _r257,0;mov.b64 _d25,_d167;mov.b64 _d26,_d167;@_p141 bra _L62;and.b32 _r159,_r28,65535;add.s32 _r160,_r256,_r159;ld.b32 _r161,[_d263+4];
+add.s32 _r162,_r161,-1;and.b32 _r163,_r162,_r160;ld.b64 _d170,[_d263+32];mul.wide.u32 _d171,_r163,32;add.s64 _d168,_d170,_d171;ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d168];
+add.s64 _d169,_d168,16;ld.global.v4.u32 {_r257,_r156,_r157,_r158},[_d169];cvt.u64.u32 _d172,_r153;shl.b64 _d173,_d172,32;cvt.u64.u32 _d174,_r152;or.b64 _d26,_d173,_d174;cvt.u64.u32 _d175,_r155;
+shl.b64 _d176,_d175,32;cvt.u64.u32 _d177,_r154;or.b64 _d25,_d176,_d177;_L62: setp.ne.b32 _p142,_r256,_r4;setp.ge.u32 _p143,_r4,_r18;or.pred _p144,_p142,_p143;@_p144 bra _L63;cvt.u32.u64 _r164,_d9;
+{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d140; }sub.s32 _r165,_r164,_r30;and.b32 _r166,_r165,65535;setp.ge.u32 _p145,_r4,_r166;@_p145 bra _L63;ld.b32 _r175,[_d263+4];shl.b32 _r176,_r175,1;
+and.b32 _r177,_r30,65535;add.s32 _r178,_r177,_r4;add.s32 _r179,_r175,-1;and.b32 _r180,_r179,_r178;add.s32 _r181,_r180,_r176;ld.b64 _d180,[_d263+32];mul.wide.u32 _d181,_r181,32;
+add.s64 _d178,_d180,_d181;ld.global.v4.u32 {_r167,_r168,_r169,_r170},[_d178];add.s64 _d179,_d178,16;ld.global.v4.u32 {_r171,_r172,_r173,_r174},[_d179];cvt.u64.u32 _d182,_r168;shl.b64 _d183,_d182,32;
+cvt.u64.u32 _d184,_r167;or.b64 _d274,_d183,_d184;cvt.u64.u32 _d185,_r170;shl.b64 _d186,_d185,32;cvt.u64.u32 _d187,_r169;or.b64 _d275,_d186,_d187;cvt.u64.u32 _d188,_r172;shl.b64 _d189,_d188,32;
+cvt.u64.u32 _d190,_r171;or.b64 _d276,_d189,_d190;cvt.u64.u32 _d191,_r174;shl.b64 _d192,_d191,32;cvt.u64.u32 _d193,_r173;or.b64 _d277,_d192,_d193;_L63: setp.eq.b32 _p146,_r257,4;@_p146 bra _L64;
+setp.ne.b32 _p147,_r257,8;@_p147 bra _L65;and.b64 _d195,_d26,7;setp.ne.b64 _p149,_d195,0;@_p149 bra _L65;bra.uni _L59;_L64: and.b64 _d194,_d26,3;setp.eq.b64 _p148,_d194,0;@_p148 bra _L66;_L65:
+setp.eq.b32 _p150,_r257,0;@_p150 bra _L60;cvt.u64.u32 _d272,_r257;_L67: .pragma "nounroll";cvt.u32.u64 _r183,_d25;st.global.u8 [_d26],_r183;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;
+add.s64 _d272,_d272,-1;setp.ne.b64 _p151,_d272,0;@_p151 bra _L67;bra.uni _L60;_L66: cvt.u32.u64 _r182,_d25;st.global.u32 [_d26],_r182;bra.uni _L60;_L61: cvt.u32.u64 _r184,_d9;
+{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d140; }sub.s32 _r186,_r184,_r185;and.b32 _r31,_r186,65535;setp.eq.b32 _p153,_r31,0;@_p153 bra _L68;setp.ne.b32 _p154,_r3,0;bar.warp.sync _r2;@_p154 bra _L69;
+and.b64 _d197,_d277,4;setp.eq.b64 _p157,_d197,0;@_p157 bra _L70;bra.uni _L71;_L70: fence.acq_rel.gpu;bra.uni _L72;_L57: and.b32 _r7,_r4,31;shl.b32 _r10,_r7,2;shl.b32 _r11,_r235,2;shl.b32 _r12,_r7,3;
+shl.b32 _r13,_r235,3;shl.b32 _r14,_r7,4;mul.wide.u32 _d13,_r235,64;mul.wide.u32 _d14,_r235,48;mul.wide.u32 _d15,_r235,32;mul.wide.u32 _d16,_r235,16;shl.b32 _r15,_r235,6;shl.b32 _r115,_r235,5;
+neg.s32 _r16,_r115;shl.b32 _r116,_r235,4;neg.s32 _r17,_r116;bra.uni _L73;_L74: add.s32 _r239,_r239,1;setp.eq.b32 _p139,_r239,_r9;@_p139 bra _L56;_L73: .pragma "nounroll";ld.b32 _r125,[_d263+4];
+and.b32 _r126,_r8,65535;add.s32 _r127,_r239,_r126;add.s32 _r128,_r125,2147483647;and.b32 _r129,_r128,_r127;add.s32 _r130,_r129,_r125;ld.b64 _d146,[_d263+32];mul.wide.u32 _d147,_r130,32;
+add.s64 _d144,_d146,_d147;ld.global.v4.u32 {_r117,_r118,_r119,_r120},[_d144];add.s64 _d145,_d144,16;ld.global.v4.u32 {_r121,_r122,_r123,_r124},[_d145];cvt.u64.u32 _d148,_r118;shl.b64 _d17,_d148,32;
+cvt.u64.u32 _d18,_r117;or.b64 _d19,_d17,_d18;cvt.u64.u32 _d149,_r120;shl.b64 _d20,_d149,32;cvt.u64.u32 _d21,_r119;or.b64 _d22,_d20,_d21;neg.s32 _r131,_r117;and.b32 _r132,_r131,15;
+min.u32 _r19,_r121,_r132;sub.s32 _r20,_r121,_r19;and.b32 _r21,_r20,-16;or.b32 _r133,_r117,_r119;or.b32 _r22,_r133,_r121;and.b32 _r134,_r22,7;setp.eq.b32 _p120,_r134,0;@_p120 bra _L75;
+and.b32 _r135,_r22,3;setp.eq.b32 _p121,_r135,0;@_p121 bra _L76;sub.s32 _r23,_r121,_r21;setp.ge.u32 _p122,_r7,_r23;mov.b32 _r241,_r7;@_p122 bra _L77;_L78: .pragma "nounroll";
+setp.lt.u32 _p123,_r241,_r19;selp.b32 _r137,0,_r21,_p123;add.s32 _r138,_r137,_r241;cvt.u64.u32 _d152,_r138;add.s64 _d151,_d19,_d152;add.s64 _d150,_d22,_d152;ld.global.u8 _r136,[_d150];
+st.global.u8 [_d151],_r136;add.s32 _r241,_r241,_r235;setp.lt.u32 _p124,_r241,_r23;@_p124 bra _L78;bra.uni _L77;_L75: sub.s32 _r24,_r121,_r21;setp.ge.u32 _p128,_r12,_r24;@_p128 bra _L77;
+mov.b32 _r240,_r12;_L79: .pragma "nounroll";setp.lt.u32 _p129,_r240,_r19;selp.b32 _r142,0,_r21,_p129;add.s32 _r143,_r142,_r240;cvt.u64.u32 _d159,_r143;add.s64 _d158,_d19,_d159;
+add.s64 _d157,_d22,_d159;ld.global.u64 _d156,[_d157];st.global.u64 [_d158],_d156;add.s32 _r240,_r240,_r13;setp.lt.u32 _p130,_r240,_r24;@_p130 bra _L79;bra.uni _L77;_L76: sub.s32 _r25,_r121,_r21;
+setp.ge.u32 _p125,_r10,_r25;@_p125 bra _L77;mov.b32 _r242,_r10;_L80: .pragma "nounroll";setp.lt.u32 _p126,_r242,_r19;selp.b32 _r140,0,_r21,_p126;add.s32 _r141,_r140,_r242;cvt.u64.u32 _d155,_r141;
+add.s64 _d154,_d19,_d155;add.s64 _d153,_d22,_d155;ld.global.u32 _r139,[_d153];st.global.u32 [_d154],_r139;add.s32 _r242,_r242,_r11;setp.lt.u32 _p127,_r242,_r25;@_p127 bra _L80;_L77:
+sub.s32 _r26,_r20,_r14;setp.lt.s32 _p131,_r26,16;@_p131 bra _L74;and.b32 _r243,_r26,2147483632;add.s32 _r144,_r14,_r19;cvt.u64.u32 _d23,_r144;add.s64 _d271,_d17,_d18;add.s64 _d270,_d271,_d14;
 add.s64 _d269,_d271,_d15;add.s64 _d268,_d271,_d16;add.s64 _d267,_d20,_d21;add.s64 _d266,_d267,_d14;add.s64 _d265,_d267,_d15;add.s64 _d264,_d267,_d16;bra.uni _L81;_L82: add.s64 _d271,_d271,_d13;
-add.s64 _d270,_d270,_d13;add.s64 _d269,_d269,_d13;add.s64 _d268,_d268,_d13;add.s64 _d267,_d267,_d13;add.s64 _d266,_d266,_d13;add.s64 _d265,_d265,_d13;add.s64 _d264,_d264,_d13;sub.s32 _r254,_r254,_r15;
-setp.gt.s32 _p128,_r254,0;@_p128 bra _L81;bra.uni _L74;_L81: .pragma "nounroll";add.s64 _d160,_d23,_d267;ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d160];setp.gt.s32 _p122,_r254,_r127;
-mov.b32 _r259,0;mov.b32 _r255,_r259;mov.b32 _r256,_r259;mov.b32 _r257,_r259;mov.b32 _r258,_r259;@_p122 bra _L83;bra.uni _L84;_L83: add.s64 _d161,_d23,_d264;
-ld.global.v4.u32 {_r258,_r257,_r256,_r255},[_d161];_L84: setp.le.s32 _p123,_r254,_r126;mov.b32 _r260,_r259;mov.b32 _r261,_r259;mov.b32 _r262,_r259;@_p123 bra _L85;add.s64 _d162,_d23,_d265;
-ld.global.v4.u32 {_r262,_r261,_r260,_r259},[_d162];_L85: mul.lo.s32 _r160,_r246,48;setp.le.s32 _p124,_r254,_r160;mov.b32 _r263,0;mov.b32 _r264,_r263;mov.b32 _r265,_r263;mov.b32 _r266,_r263;
-@_p124 bra _L86;add.s64 _d163,_d23,_d266;ld.global.v4.u32 {_r266,_r265,_r264,_r263},[_d163];_L86: add.s64 _d24,_d23,_d271;st.global.v4.u32 [_d24],{_r156,_r157,_r158,_r159};add.s32 _r161,_r17,_r254;
-setp.gt.s32 _p125,_r161,0;@_p125 bra _L87;bra.uni _L88;_L87: add.s64 _d164,_d23,_d268;st.global.v4.u32 [_d164],{_r258,_r257,_r256,_r255};_L88: add.s32 _r27,_r16,_r254;setp.lt.s32 _p126,_r27,1;
-@_p126 bra _L89;add.s64 _d165,_d23,_d269;st.global.v4.u32 [_d165],{_r262,_r261,_r260,_r259};_L89: setp.le.s32 _p127,_r27,_r127;@_p127 bra _L82;add.s64 _d166,_d23,_d270;
-st.global.v4.u32 [_d166],{_r266,_r265,_r264,_r263};bra.uni _L82;_L71: fence.acq_rel.sys;_L72: and.b64 _d196,_d277,3;setp.eq.b64 _p145,_d196,1;selp.b16 _s5,1,2,_p145;setp.eq.b64 _p146,_d196,0;
-selp.b16 _s2,0,_s5,_p146;and.b64 _d28,_d274,-2;and.b64 _d198,_d274,1;setp.ne.b64 _p148,_d198,0;not.pred _p149,_p148;setp.eq.b16 _p181,_s2,0;@_p149 bra _L90;bra.uni _L91;_L90: @_p181 bra _L92;
-setp.eq.b16 _p151,_s2,1;@_p151 bra _L93;bra.uni _L94;_L93: atom.relaxed.sys.global.add.u64 _d273,[_d28],_d275;bra.uni _L95;_L91: @_p181 bra _L96;setp.eq.b16 _p150,_s2,1;@_p150 bra _L97;bra.uni _L98;
+add.s64 _d270,_d270,_d13;add.s64 _d269,_d269,_d13;add.s64 _d268,_d268,_d13;add.s64 _d267,_d267,_d13;add.s64 _d266,_d266,_d13;add.s64 _d265,_d265,_d13;add.s64 _d264,_d264,_d13;sub.s32 _r243,_r243,_r15;
+setp.gt.s32 _p138,_r243,0;@_p138 bra _L81;bra.uni _L74;_L81: .pragma "nounroll";add.s64 _d160,_d23,_d267;ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d160];setp.gt.s32 _p132,_r243,_r116;
+mov.b32 _r248,0;mov.b32 _r244,_r248;mov.b32 _r245,_r248;mov.b32 _r246,_r248;mov.b32 _r247,_r248;@_p132 bra _L83;bra.uni _L84;_L83: add.s64 _d161,_d23,_d264;
+ld.global.v4.u32 {_r247,_r246,_r245,_r244},[_d161];_L84: setp.le.s32 _p133,_r243,_r115;mov.b32 _r249,_r248;mov.b32 _r250,_r248;mov.b32 _r251,_r248;@_p133 bra _L85;add.s64 _d162,_d23,_d265;
+ld.global.v4.u32 {_r251,_r250,_r249,_r248},[_d162];_L85: mul.lo.s32 _r149,_r235,48;setp.le.s32 _p134,_r243,_r149;mov.b32 _r252,0;mov.b32 _r253,_r252;mov.b32 _r254,_r252;mov.b32 _r255,_r252;
+@_p134 bra _L86;add.s64 _d163,_d23,_d266;ld.global.v4.u32 {_r255,_r254,_r253,_r252},[_d163];_L86: add.s64 _d24,_d23,_d271;st.global.v4.u32 [_d24],{_r145,_r146,_r147,_r148};add.s32 _r150,_r17,_r243;
+setp.gt.s32 _p135,_r150,0;@_p135 bra _L87;bra.uni _L88;_L87: add.s64 _d164,_d23,_d268;st.global.v4.u32 [_d164],{_r247,_r246,_r245,_r244};_L88: add.s32 _r27,_r16,_r243;setp.lt.s32 _p136,_r27,1;
+@_p136 bra _L89;add.s64 _d165,_d23,_d269;st.global.v4.u32 [_d165],{_r251,_r250,_r249,_r248};_L89: setp.le.s32 _p137,_r27,_r116;@_p137 bra _L82;add.s64 _d166,_d23,_d270;
+st.global.v4.u32 [_d166],{_r255,_r254,_r253,_r252};bra.uni _L82;_L71: fence.acq_rel.sys;_L72: and.b64 _d196,_d277,3;setp.eq.b64 _p155,_d196,1;selp.b16 _s5,1,2,_p155;setp.eq.b64 _p156,_d196,0;
+selp.b16 _s2,0,_s5,_p156;and.b64 _d28,_d274,-2;and.b64 _d198,_d274,1;setp.ne.b64 _p158,_d198,0;not.pred _p159,_p158;setp.eq.b16 _p191,_s2,0;@_p159 bra _L90;bra.uni _L91;_L90: @_p191 bra _L92;
+setp.eq.b16 _p161,_s2,1;@_p161 bra _L93;bra.uni _L94;_L93: atom.relaxed.sys.global.add.u64 _d273,[_d28],_d275;bra.uni _L95;_L91: @_p191 bra _L96;setp.eq.b16 _p160,_s2,1;@_p160 bra _L97;bra.uni _L98;
 _L97: atom.relaxed.gpu.global.add.u64 _d273,[_d28],_d275;bra.uni _L95;_L92: st.relaxed.sys.global.u64 [_d28],_d275;mov.b64 _d273,0;bra.uni _L95;_L96: st.relaxed.sys.global.u64 [_d28],_d275;
 mov.b64 _d273,0;bra.uni _L95;_L94: atom.relaxed.sys.global.cas.b64 _d273,[_d28],_d276,_d275;bra.uni _L95;_L98: atom.relaxed.gpu.global.cas.b64 _d273,[_d28],_d276,_d275;_L95: and.b64 _d199,_d277,-8;
-setp.eq.b64 _p152,_d199,0;@_p152 bra _L69;st.relaxed.sys.global.u64 [_d199],_d273;_L69: setp.eq.b32 _p153,_r31,1;@_p153 bra _L68;bra.uni _L99;_L68: bar.warp.sync _r2;@_p19 bra _L100;bra.uni _L15;
-_L100: mov.u64 _d220,%%globaltimer;shr.u64 _d222,_d220,18;cvt.u32.u64 _r215,_d222;add.s64 _d221,_d263,40;st.relaxed.gpu.global.u32 [_d221],_r215;st.relaxed.gpu.global.u64 [_d141],_d12;
-and.b64 _d223,_d9,65536;setp.ne.b64 _p169,_d223,0;@_p169 bra _L16;fence.acq_rel.sys;ld.b64 _d225,[_d263+24];add.s64 _d224,_d225,256;st.relaxed.sys.global.u64 [_d224],_d12;bra.uni _L16;_L99:
-shr.u64 _d27,_d140,32;add.s32 _r32,_r18,-1;cvt.u32.u64 _r198,_d27;and.b32 _r199,_r198,65535;add.s32 _r33,_r4,_r199;mov.b32 _r34,1;bra.uni _L101;_L102: add.s32 _r34,_r34,1;setp.eq.b32 _p168,_r31,_r34;
-@_p168 bra _L68;_L101: .pragma "nounroll";setp.lt.u32 _p154,_r4,_r18;and.b32 _r35,_r34,_r32;setp.eq.b32 _p155,_r35,0;and.pred _p156,_p155,_p154;@_p156 bra _L103;bra.uni _L104;_L103:
-add.s32 _r200,_r4,_r34;setp.ge.u32 _p157,_r200,_r31;@_p157 bra _L104;ld.b32 _r209,[_d263+4];shl.b32 _r210,_r209,1;add.s32 _r211,_r33,_r34;add.s32 _r212,_r209,2147483647;and.b32 _r213,_r212,_r211;
-add.s32 _r214,_r213,_r210;ld.b64 _d202,[_d263+32];mul.wide.u32 _d203,_r214,32;add.s64 _d200,_d202,_d203;ld.global.v4.u32 {_r201,_r202,_r203,_r204},[_d200];add.s64 _d201,_d200,16;
-ld.global.v4.u32 {_r205,_r206,_r207,_r208},[_d201];cvt.u64.u32 _d204,_r202;shl.b64 _d205,_d204,32;cvt.u64.u32 _d206,_r201;or.b64 _d274,_d205,_d206;cvt.u64.u32 _d207,_r204;shl.b64 _d208,_d207,32;
-cvt.u64.u32 _d209,_r203;or.b64 _d275,_d208,_d209;cvt.u64.u32 _d210,_r206;shl.b64 _d211,_d210,32;cvt.u64.u32 _d212,_r205;or.b64 _d276,_d211,_d212;cvt.u64.u32 _d213,_r208;shl.b64 _d214,_d213,32;
-cvt.u64.u32 _d215,_r207;or.b64 _d277,_d214,_d215;_L104: bar.warp.sync _r2;setp.eq.b32 _p158,_r4,_r35;@_p158 bra _L105;bra.uni _L102;_L105: and.b64 _d217,_d277,4;setp.ne.b64 _p161,_d217,0;
-@_p161 bra _L106;fence.acq_rel.gpu;bra.uni _L107;_L106: fence.acq_rel.sys;_L107: and.b64 _d216,_d277,3;setp.eq.b64 _p159,_d216,1;selp.b16 _s6,1,2,_p159;setp.eq.b64 _p160,_d216,0;
-selp.b16 _s3,0,_s6,_p160;and.b64 _d29,_d274,-2;and.b64 _d218,_d274,1;setp.ne.b64 _p162,_d218,0;@_p162 bra _L108;setp.eq.b16 _p165,_s3,2;@_p165 bra _L109;setp.eq.b16 _p166,_s3,1;@_p166 bra _L110;
-bra.uni _L111;_L110: atom.relaxed.sys.global.add.u64 _d278,[_d29],_d275;bra.uni _L112;_L108: setp.eq.b16 _p163,_s3,2;@_p163 bra _L113;setp.eq.b16 _p164,_s3,1;@_p164 bra _L114;bra.uni _L115;_L114:
+setp.eq.b64 _p162,_d199,0;@_p162 bra _L69;st.relaxed.sys.global.u64 [_d199],_d273;_L69: setp.eq.b32 _p163,_r31,1;@_p163 bra _L68;bra.uni _L99;_L68: bar.warp.sync _r2;@_p21 bra _L100;bra.uni _L15;
+_L100: mov.u64 _d220,%%globaltimer;shr.u64 _d222,_d220,18;cvt.u32.u64 _r204,_d222;add.s64 _d221,_d263,40;st.relaxed.gpu.global.u32 [_d221],_r204;st.relaxed.gpu.global.u64 [_d141],_d12;
+and.b64 _d223,_d9,65536;setp.ne.b64 _p179,_d223,0;@_p179 bra _L16;fence.acq_rel.sys;ld.b64 _d225,[_d263+24];add.s64 _d224,_d225,256;st.relaxed.sys.global.u64 [_d224],_d12;bra.uni _L16;_L99:
+shr.u64 _d27,_d140,32;add.s32 _r32,_r18,-1;cvt.u32.u64 _r187,_d27;and.b32 _r188,_r187,65535;add.s32 _r33,_r4,_r188;mov.b32 _r34,1;bra.uni _L101;_L102: add.s32 _r34,_r34,1;setp.eq.b32 _p178,_r31,_r34;
+@_p178 bra _L68;_L101: .pragma "nounroll";setp.lt.u32 _p164,_r4,_r18;and.b32 _r35,_r34,_r32;setp.eq.b32 _p165,_r35,0;and.pred _p166,_p165,_p164;@_p166 bra _L103;bra.uni _L104;_L103:
+add.s32 _r189,_r4,_r34;setp.ge.u32 _p167,_r189,_r31;@_p167 bra _L104;ld.b32 _r198,[_d263+4];shl.b32 _r199,_r198,1;add.s32 _r200,_r33,_r34;add.s32 _r201,_r198,2147483647;and.b32 _r202,_r201,_r200;
+add.s32 _r203,_r202,_r199;ld.b64 _d202,[_d263+32];mul.wide.u32 _d203,_r203,32;add.s64 _d200,_d202,_d203;ld.global.v4.u32 {_r190,_r191,_r192,_r193},[_d200];add.s64 _d201,_d200,16;
+ld.global.v4.u32 {_r194,_r195,_r196,_r197},[_d201];cvt.u64.u32 _d204,_r191;shl.b64 _d205,_d204,32;cvt.u64.u32 _d206,_r190;or.b64 _d274,_d205,_d206;cvt.u64.u32 _d207,_r193;shl.b64 _d208,_d207,32;
+cvt.u64.u32 _d209,_r192;or.b64 _d275,_d208,_d209;cvt.u64.u32 _d210,_r195;shl.b64 _d211,_d210,32;cvt.u64.u32 _d212,_r194;or.b64 _d276,_d211,_d212;cvt.u64.u32 _d213,_r197;shl.b64 _d214,_d213,32;
+cvt.u64.u32 _d215,_r196;or.b64 _d277,_d214,_d215;_L104: bar.warp.sync _r2;setp.eq.b32 _p168,_r4,_r35;@_p168 bra _L105;bra.uni _L102;_L105: and.b64 _d217,_d277,4;setp.ne.b64 _p171,_d217,0;
+@_p171 bra _L106;fence.acq_rel.gpu;bra.uni _L107;_L106: fence.acq_rel.sys;_L107: and.b64 _d216,_d277,3;setp.eq.b64 _p169,_d216,1;selp.b16 _s6,1,2,_p169;setp.eq.b64 _p170,_d216,0;
+selp.b16 _s3,0,_s6,_p170;and.b64 _d29,_d274,-2;and.b64 _d218,_d274,1;setp.ne.b64 _p172,_d218,0;@_p172 bra _L108;setp.eq.b16 _p175,_s3,2;@_p175 bra _L109;setp.eq.b16 _p176,_s3,1;@_p176 bra _L110;
+bra.uni _L111;_L110: atom.relaxed.sys.global.add.u64 _d278,[_d29],_d275;bra.uni _L112;_L108: setp.eq.b16 _p173,_s3,2;@_p173 bra _L113;setp.eq.b16 _p174,_s3,1;@_p174 bra _L114;bra.uni _L115;_L114:
 atom.relaxed.gpu.global.add.u64 _d278,[_d29],_d275;bra.uni _L112;_L109: atom.relaxed.sys.global.cas.b64 _d278,[_d29],_d276,_d275;bra.uni _L112;_L113:
 atom.relaxed.gpu.global.cas.b64 _d278,[_d29],_d276,_d275;bra.uni _L112;_L111: st.relaxed.sys.global.u64 [_d29],_d275;mov.b64 _d278,0;bra.uni _L112;_L115: st.relaxed.sys.global.u64 [_d29],_d275;
-mov.b64 _d278,0;_L112: and.b64 _d219,_d277,-8;setp.eq.b64 _p167,_d219,0;@_p167 bra _L102;st.relaxed.sys.global.u64 [_d219],_d278;bra.uni _L102;_L7: cvt.u32.u64 _r272,_d253;mov.b64 _d282,0;bra.uni _L0;
-_L54: setp.gt.u32 _p170,_r245,25;selp.b32 _r269,24,_r245,_p170;_L51: setp.ne.b32 _p171,_r269,0;setp.ne.b64 _p172,_d281,0;and.pred _p173,_p172,_p171;and.pred _p174,_p173,_p19;@_p174 bra _L116;
-bra.uni _L117;_L116: ld.b64 _d231,[_d3+96];setp.eq.b64 _p175,_d231,0;@_p175 bra _L117;add.s64 _d232,_d3,104;mov.b32 _r220,1;atom.relaxed.gpu.global.add.u32 _r219,[_d232],_r220;add.s32 _r39,_r219,1;
-and.b32 _r40,_r39,15;shl.b32 _r222,_r220,_r40;add.s64 _d243,_d3,108;atom.acquire.gpu.global.or.b32 _r221,[_d243],_r222;and.b32 _r223,_r222,_r221;setp.ne.b32 _p176,_r223,0;@_p176 bra _L117;
-ld.b64 _d244,[_d3+96];mul.wide.u32 _d245,_r40,64;add.s64 _d233,_d244,_d245;mov.b64 _d234,0;st.relaxed.sys.global.u64 [_d233],_d234;fence.acq_rel.sys;add.s64 _d235,_d233,40;
+mov.b64 _d278,0;_L112: and.b64 _d219,_d277,-8;setp.eq.b64 _p177,_d219,0;@_p177 bra _L102;st.relaxed.sys.global.u64 [_d219],_d278;bra.uni _L102;_L7: cvt.u32.u64 _r261,_d253;mov.b64 _d282,0;bra.uni _L0;
+_L54: setp.gt.u32 _p180,_r234,25;selp.b32 _r258,24,_r234,_p180;_L51: setp.ne.b32 _p181,_r258,0;setp.ne.b64 _p182,_d281,0;and.pred _p183,_p182,_p181;and.pred _p184,_p183,_p21;@_p184 bra _L116;
+bra.uni _L117;_L116: ld.b64 _d231,[_d3+96];setp.eq.b64 _p185,_d231,0;@_p185 bra _L117;add.s64 _d232,_d3,104;mov.b32 _r209,1;atom.relaxed.gpu.global.add.u32 _r208,[_d232],_r209;add.s32 _r38,_r208,1;
+and.b32 _r39,_r38,15;shl.b32 _r211,_r209,_r39;add.s64 _d243,_d3,108;atom.acquire.gpu.global.or.b32 _r210,[_d243],_r211;and.b32 _r212,_r211,_r210;setp.ne.b32 _p186,_r212,0;@_p186 bra _L117;
+ld.b64 _d244,[_d3+96];mul.wide.u32 _d245,_r39,64;add.s64 _d233,_d244,_d245;mov.b64 _d234,0;st.relaxed.sys.global.u64 [_d233],_d234;fence.acq_rel.sys;add.s64 _d235,_d233,40;
 st.relaxed.sys.global.u64 [_d235],_d280;add.s64 _d236,_d233,32;st.relaxed.sys.global.u64 [_d236],_d237;add.s64 _d238,_d233,24;st.relaxed.sys.global.u64 [_d238],_d254;add.s64 _d239,_d233,16;
-st.relaxed.sys.global.u64 [_d239],_d234;shl.b32 _r231,_r1,8;shl.b32 _r232,_r269,16;or.b32 _r233,_r232,_r231;or.b32 _r234,_r233,1;mov.u32 _r224,%%ctaid.x;mov.u32 _r225,%%ctaid.y;
-mov.u32 _r226,%%ctaid.z;mov.u32 _r227,%%nctaid.y;mad.lo.s32 _r235,_r227,_r226,_r225;mov.u32 _r228,%%nctaid.x;mad.lo.s32 _r236,_r235,_r228,_r224;cvt.u64.u32 _d246,_r236;shl.b64 _d247,_d246,32;
-cvt.u64.u32 _d248,_r234;or.b64 _d241,_d247,_d248;add.s64 _d240,_d233,8;st.relaxed.sys.global.u64 [_d240],_d241;cvt.u64.u32 _d242,_r39;st.release.sys.global.u64 [_d233],_d242;not.b32 _r230,_r222;
-atom.release.gpu.global.and.b32 _r229,[_d243],_r230;_L117: selp.b32 _r272,_r269,26,_p171;_L14: setp.ne.b32 _p177,_r272,26;mov.b64 _d282,0;@_p177 bra _L0;cvt.u32.u64 _r241,_d280;
-{ .reg .b32 tmp; mov.b64 {tmp,_r243},_d280; }mov.b32 _r271,32;@_p180 bra _L118;add.s32 _r237,_r2,-1;not.b32 _r238,_r2;and.b32 _r239,_r238,_r237;popc.b32 _r271,_r239;_L118:
-shfl.sync.idx.b32 _r240,_r241,_r271,31,_r2;shfl.sync.idx.b32 _r242,_r243,_r271,31,_r2;cvt.u64.u32 _d249,_r242;shl.b64 _d250,_d249,32;cvt.u64.u32 _d251,_r240;or.b64 _d282,_d250,_d251;mov.pred _p185,0;
-mov.b32 _r272,0;_L0: @_p185 bra _L119;mov.b64 _d252,%9;setp.eq.b64 _p178,_d252,0;mov.b32 _r272,26;@_p178 bra _L119;mov.b64 _out,_d282;mov.b32 _wrote,1;_L119: setp.eq.b32 _p179,_r272,26;
-selp.b32 _r244,0,_r272,_p179;mov.b32 _v0,_r244;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+st.relaxed.sys.global.u64 [_d239],_d234;shl.b32 _r220,_r1,8;shl.b32 _r221,_r258,16;or.b32 _r222,_r221,_r220;or.b32 _r223,_r222,1;mov.u32 _r213,%%ctaid.x;mov.u32 _r214,%%ctaid.y;
+mov.u32 _r215,%%ctaid.z;mov.u32 _r216,%%nctaid.y;mad.lo.s32 _r224,_r216,_r215,_r214;mov.u32 _r217,%%nctaid.x;mad.lo.s32 _r225,_r224,_r217,_r213;cvt.u64.u32 _d246,_r225;shl.b64 _d247,_d246,32;
+cvt.u64.u32 _d248,_r223;or.b64 _d241,_d247,_d248;add.s64 _d240,_d233,8;st.relaxed.sys.global.u64 [_d240],_d241;cvt.u64.u32 _d242,_r38;st.release.sys.global.u64 [_d233],_d242;not.b32 _r219,_r211;
+atom.release.gpu.global.and.b32 _r218,[_d243],_r219;_L117: selp.b32 _r261,_r258,26,_p181;_L14: setp.ne.b32 _p187,_r261,26;mov.b64 _d282,0;@_p187 bra _L0;cvt.u32.u64 _r230,_d280;
+{ .reg .b32 tmp; mov.b64 {tmp,_r232},_d280; }mov.b32 _r260,32;@_p190 bra _L118;add.s32 _r226,_r2,-1;not.b32 _r227,_r2;and.b32 _r228,_r227,_r226;popc.b32 _r260,_r228;_L118:
+shfl.sync.idx.b32 _r229,_r230,_r260,31,_r2;shfl.sync.idx.b32 _r231,_r232,_r260,31,_r2;cvt.u64.u32 _d249,_r231;shl.b64 _d250,_d249,32;cvt.u64.u32 _d251,_r229;or.b64 _d282,_d250,_d251;mov.pred _p195,0;
+mov.b32 _r261,0;_L0: @_p195 bra _L119;mov.b64 _d252,%9;setp.eq.b64 _p188,_d252,0;mov.b32 _r261,26;@_p188 bra _L119;mov.b64 _out,_d282;mov.b32 _wrote,1;_L119: setp.eq.b32 _p189,_r261,26;
+selp.b32 _r233,0,_r261,_p189;mov.b32 _v0,_r233;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1801,174 +1801,173 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block(peal_
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<198>;.reg .b16 _s<9>;.reg .b32 _r<330>;.reg .b64 _d<294>;mov.b32 _r45,%6;setp.gt.u32 _p1,_r45,5;
-mov.pred _p197,-1;mov.b32 _r329,1;mov.b64 _d293,0;@_p1 bra _L0;mov.u32 _r46,%11;setp.ne.b32 _p2,_r46,0;mov.u32 _r47,%%ntid.x;mov.u32 _r48,%%ntid.y;mov.u32 _r49,%%tid.z;mov.u32 _r50,%%tid.y;
-mad.lo.s32 _r53,_r49,_r48,_r50;mov.u32 _r51,%%tid.x;mad.lo.s32 _r2,_r53,_r47,_r51;mul.lo.s32 _r54,_r48,_r47;mov.u32 _r52,%%ntid.z;mul.lo.s32 _r3,_r54,_r52;@_p2 bra _L1;bra.uni _L2;_L1:
-and.b32 _r56,_r2,-128;sub.s32 _r57,_r3,_r56;min.u32 _r5,_r57,128;and.b32 _r58,_r5,31;setp.eq.b32 _p3,_r58,0;and.b32 _r59,_r5,224;add.s32 _r60,_r59,32;selp.b32 _r293,_r5,_r60,_p3;shr.u32 _r61,_r2,7;
-sub.s32 _r294,15,_r61;and.b32 _r291,_r2,127;mov.u32 _r55,%10;shl.b32 _r62,_r61,3;add.s32 _r292,_r62,_r55;bra.uni _L3;_L2: mov.b32 _r63,1;mov.b32 _r293,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r5,_r293,_r293,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p4,_r5,_r3;
-mov.b32 _r291,_r2;@_p4 bra _L4;mov.b32 _r65,-1;{ .reg .pred vote; setp.ne.u32 vote,_r63,0; vote.sync.ballot.b32 _r64,vote,_r65; }mov.u32 _r66,%%lanemask_lt;and.b32 _r67,_r66,_r64;popc.b32 _r291,_r67;
-setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r70,0;mov.b32 _r289,_r70;mov.b32 _r290,_r70;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r290;selp.b32 _r69,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r69,0; setp.ne.u32 part,_r70,0;@part barrier.red.popc.u32 _r68,_r70,_r70,vote; @!part barrier.red.popc.u32 _r68,0,vote; }setp.lt.u32 _p7,_r290,_r4;
-selp.b32 _r71,_r68,0,_p7;add.s32 _r291,_r71,_r291;add.s32 _r290,_r290,1;add.s32 _r289,_r289,32;setp.lt.u32 _p8,_r289,_r3;@_p8 bra _L5;_L4: mov.u32 _r292,%10;mov.b32 _r294,_r293;_L3: mov.b64 _d1,%3;
-mov.b64 _d2,%4;setp.eq.b32 _p9,_r46,0;@_p9 bra _L6;mov.b32 _r73,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r293,0;
-@part barrier.red.popc.u32 _r72,_r294,_r293,vote; @!part barrier.red.popc.u32 _r72,0,vote; }_L6: and.b64 _d32,_d2,-72057594037927936;setp.eq.b64 _p10,_d32,3819052484010180608;setp.ne.b64 _p11,_d1,0;
-and.pred _p12,_p10,_p11;@_p12 bra _L7;bra.uni _L8;_L7: mov.b64 _d31,%5;ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d1];add.s64 _d38,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d259,_d37},[_d38];
-add.s64 _d258,_d35,_d31;and.b64 _d39,_d258,7;setp.eq.b64 _p15,_d39,0;shr.u64 _d40,_d37,41;cvt.u32.u64 _r76,_d40;cvt.u32.u64 _r77,_d2;setp.eq.b32 _p16,_r76,_r77;setp.ge.u64 _p17,_d36,_d31;
-sub.s64 _d41,_d36,_d31;setp.gt.u64 _p18,_d41,7;selp.b32 _r78,26,4,_p15;selp.b32 _r79,_r78,3,_p18;selp.b32 _r80,_r79,3,_p17;selp.b32 _r295,_r80,2,_p16;setp.ne.b32 _p19,_r295,26;selp.b32 _r75,1,0,_p19;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r75,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r74,_r294,_r293,vote; @!part barrier.red.popc.u32 _r74,0,vote; }setp.eq.b32 _p20,_r74,0;
-@_p20 bra _L9;setp.ne.b32 _p21,_r291,0;@_p21 bra _L10;setp.eq.b32 _p22,_r295,26;selp.b32 _r81,2,_r295,_p22;st.shared.u32 [_r292],_r81;_L10: setp.eq.b32 _p23,_r291,0;selp.b32 _r83,1,0,_p23;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r83,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r82,_r294,_r293,vote; @!part barrier.red.popc.u32 _r82,0,vote; }ld.shared.u32 _r84,[_r292];
-mov.b32 _r86,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r86,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r85,_r294,_r293,vote; @!part barrier.red.popc.u32 _r85,0,vote; }
-setp.gt.u32 _p24,_r84,25;selp.b32 _r295,24,_r84,_p24;_L9: setp.eq.b32 _p25,_r295,26;@_p25 bra _L11;cvt.u64.u32 _d259,_r295;mov.b64 _d258,0;bra.uni _L11;_L8: shr.u64 _d33,_d2,59;
-setp.ne.b64 _p13,_d33,6;setp.ne.b64 _p14,_d33,0;selp.b64 _d34,11,1,_p14;selp.b64 _d259,_d34,1,_p13;mov.b64 _d258,0;_L11: setp.ne.b64 _p26,_d258,0;@_p26 bra _L12;bra.uni _L13;_L12: mov.b64 _d292,%8;
-mov.b64 _d245,%7;setp.eq.b32 _p28,_r291,0;mov.b32 _r87,0;mov.b64 _d291,0;mov.b32 _r328,_r87;@_p28 bra _L14;bra.uni _L15;_L14: ld.acquire.sys.global.u64 _d291,[_d258];mul.lo.s32 _r89,_r45,3;
-mov.b32 _r90,105770;shr.u32 _r91,_r90,_r89;and.b32 _r40,_r91,1;setp.ne.b32 _p29,_r40,0;setp.lt.u64 _p30,_d291,_d245;and.pred _p31,_p29,_p30;shr.u32 _r92,_r91,1;and.b32 _r93,_r92,1;
-setp.ne.b32 _p32,_r93,0;setp.eq.b64 _p33,_d291,_d245;and.pred _p34,_p32,_p33;or.pred _p35,_p31,_p34;shr.u32 _r94,_r91,2;and.b32 _r95,_r94,1;setp.ne.b32 _p36,_r95,0;setp.gt.u64 _p37,_d291,_d245;
-and.pred _p38,_p36,_p37;or.pred _p39,_p38,_p35;mov.b32 _r88,1;mov.b32 _r328,_r88;@_p39 bra _L15;mov.u64 _d43,%%globaltimer;ld.b64 _d30,[_d259+16];setp.eq.b64 _p40,_d30,0;mov.b64 _d290,0;
-@_p40 bra _L16;shr.u64 _d46,_d43,18;cvt.u32.u64 _r98,_d46;add.s64 _d44,_d30,40;ld.relaxed.gpu.global.u32 _r96,[_d44];sub.s32 _r99,_r98,_r96;setp.gt.u32 _p41,_r99,255;add.s64 _d45,_d30,44;
-ld.relaxed.gpu.global.u32 _r97,[_d45];sub.s32 _r100,_r98,_r97;setp.lt.u32 _p42,_r100,4;max.u64 _d47,_d292,1;add.s64 _d48,_d47,-1;min.u64 _d49,_d48,30000;selp.b64 _d50,_d49,0,_p42;
-selp.b64 _d290,_d50,0,_p41;_L16: sub.s64 _d292,_d292,_d290;mov.u64 _d51,%%globaltimer;sub.s64 _d52,_d51,_d43;setp.ge.u64 _p43,_d52,_d290;mov.b32 _r328,_r87;@_p43 bra _L15;and.b32 _r41,_r91,2;
-and.b32 _r42,_r91,4;_L17: .pragma "nounroll";setp.ne.b32 _p44,_r42,0;setp.ne.b32 _p45,_r41,0;ld.acquire.sys.global.u64 _d291,[_d258];setp.lt.u64 _p46,_d291,_d245;and.pred _p47,_p29,_p46;
-setp.eq.b64 _p48,_d291,_d245;and.pred _p49,_p45,_p48;or.pred _p50,_p47,_p49;setp.gt.u64 _p51,_d291,_d245;and.pred _p52,_p44,_p51;or.pred _p53,_p52,_p50;not.pred _p54,_p53;mov.b32 _r328,_r88;
-@_p54 bra _L18;bra.uni _L15;_L18: mov.u64 _d53,%%globaltimer;sub.s64 _d54,_d53,_d43;setp.ge.u64 _p55,_d54,_d290;mov.b32 _r328,_r87;@_p55 bra _L15;bra.uni _L17;_L15:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r328,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r101,_r294,_r293,vote; @!part barrier.red.popc.u32 _r101,0,vote; }setp.eq.b32 _p56,_r101,0;
-mov.b32 _r329,26;setp.ne.b32 _p192,_r291,0;@_p56 bra _L19;bra.uni _L20;_L19: setp.eq.b64 _p27,_d258,0;and.b64 _d42,_d259,4294967295;selp.b32 _r1,1,_r45,_p1;selp.b64 _d3,_d42,_d259,_p27;
-mov.u64 _d55,%%globaltimer;min.u32 _r6,_r5,32;cvt.u16.u32 _s4,_r291;and.b16 _s5,_s4,31;mul.wide.u16 _r7,_s5,4;shl.b32 _r8,_r6,2;mul.wide.u16 _r9,_s5,8;shl.b32 _r10,_r6,3;mul.wide.u16 _r11,_s5,16;
-cvt.u64.u32 _d56,_r5;min.u64 _d57,_d56,32;mul.lo.s64 _d4,_d57,112;mul.lo.s64 _d5,_d57,96;mul.lo.s64 _d6,_d57,80;shl.b64 _d7,_d57,6;mul.lo.s64 _d8,_d57,48;shl.b64 _d9,_d57,5;shl.b64 _d10,_d57,4;
-mul.lo.s32 _r12,_r6,-80;mul.lo.s32 _r13,_r6,112;shl.b32 _r102,_r6,6;neg.s32 _r14,_r102;mul.lo.s32 _r15,_r6,-48;shl.b32 _r103,_r6,5;neg.s32 _r16,_r103;shl.b32 _r104,_r6,4;neg.s32 _r17,_r104;
-mov.pred _p194,0;bra.uni _L21;_L22: mov.u64 _d234,%%globaltimer;shr.u64 _d237,_d234,18;cvt.u32.u64 _r262,_d237;add.s64 _d235,_d268,44;st.relaxed.gpu.global.u32 [_d235],_r262;
-ld.relaxed.gpu.global.u32 _r263,[_d268];add.s32 _r264,_r263,1;ld.b64 _d238,[_d268+24];add.s64 _d236,_d238,384;st.relaxed.sys.global.u32 [_d236],_r264;st.release.gpu.global.u32 [_d268],_r264;_L21:
-.pragma "nounroll";mov.b64 _d260,0;@_p192 bra _L23;mov.b64 _d261,0;bra.uni _L24;_L25: setp.eq.b64 _p109,_d267,1;@_p109 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";
-ld.acquire.sys.global.u64 _d291,[_d258];mul.lo.s32 _r105,_r1,3;mov.b32 _r106,105770;shr.u32 _r107,_r106,_r105;and.b32 _r108,_r107,1;setp.ne.b32 _p57,_r108,0;setp.lt.u64 _p58,_d291,_d245;
-and.pred _p59,_p57,_p58;shr.u32 _r109,_r107,1;and.b32 _r110,_r109,1;setp.ne.b32 _p60,_r110,0;setp.eq.b64 _p61,_d291,_d245;and.pred _p62,_p60,_p61;or.pred _p63,_p59,_p62;shr.u32 _r111,_r107,2;
-and.b32 _r112,_r111,1;setp.ne.b32 _p64,_r112,0;setp.gt.u64 _p65,_d291,_d245;and.pred _p66,_p64,_p65;or.pred _p67,_p66,_p63;or.pred _p68,_p67,_p194;not.pred _p69,_p67;or.pred _p194,_p69,_p194;
-selp.b64 _d260,0,6,_p67;not.pred _p70,_p68;@_p70 bra _L26;bra.uni _L27;_L26: mov.u64 _d58,%%globaltimer;sub.s64 _d11,_d58,_d55;setp.ge.u64 _p194,_d11,_d292;min.u64 _d59,_d292,3000;
-setp.gt.u64 _p71,_d59,_d11;@_p71 bra _L28;shr.u64 _d60,_d58,17;cvt.u32.u64 _r113,_d60;or.b32 _r117,_r113,1;add.s64 _d61,_d3,32;ld.relaxed.gpu.global.u32 _r116,[_d61];sub.s32 _r114,_r116,_r117;
-setp.lt.u32 _p72,_r114,3;@_p72 bra _L29;setp.ne.b32 _p73,_r116,0;@_p73 bra _L30;bra.uni _L31;_L30: atom.relaxed.gpu.global.cas.b32 _r115,[_d61],_r116,_r117;setp.eq.b32 _p74,_r115,_r116;@_p74 bra _L31;
-bra.uni _L29;_L31: ld.b64 _d12,[_d3+24];setp.eq.b64 _p75,_d12,0;mov.pred _p195,0;@_p75 bra _L32;ld.relaxed.sys.global.u32 _r118,[_d12];setp.ne.b32 _p195,_r118,0;_L32: setp.eq.b32 _p76,_r116,0;
-xor.pred _p77,_p76,_p195;not.pred _p78,_p77;@_p78 bra _L33;selp.b32 _r119,0,_r117,_p195;st.relaxed.gpu.global.u32 [_d61],_r119;_L33: mov.b64 _d260,10;@_p195 bra _L27;_L29: setp.eq.b64 _p79,_d261,0;
-@_p79 bra _L34;_L35: setp.eq.b64 _p83,_d261,0;mov.b64 _d267,0;mov.b64 _d260,-1;@_p83 bra _L36;add.s64 _d128,_d261,8;ld.relaxed.gpu.global.u64 _d65,[_d128];ld.b64 _d76,[_d261+24];add.s64 _d68,_d76,128;
-ld.relaxed.sys.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d76,160;ld.relaxed.sys.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d74,_d76,192;ld.relaxed.sys.global.v2.u64 {_d72,_d73},[_d74];
-add.s64 _d78,_d261,16;ld.relaxed.gpu.global.u64 _d262,[_d78];ld.b64 _d75,[_d261+24];ld.acquire.sys.global.u64 _d79,[_d75];and.b64 _d77,_d65,281474976710656;setp.ne.b64 _p84,_d77,0;@_p84 bra _L37;
-setp.eq.b64 _p85,_d79,_d65;mov.pred _p196,0;mov.b64 _d266,0;@_p85 bra _L38;st.relaxed.gpu.global.u64 [_d78],_d79;mov.b64 _d262,_d79;_L37: cvt.u32.u64 _r124,_d262;cvt.u32.u64 _r125,_d65;
-sub.s32 _r126,_r124,_r125;and.b32 _r127,_r126,65535;shl.b32 _r128,_r5,9;min.u32 _r129,_r128,_r127;shr.u32 _r130,_r124,16;shr.u64 _d80,_d65,16;cvt.u32.u64 _r131,_d80;sub.s32 _r132,_r130,_r131;
-and.b32 _r133,_r132,65535;shl.b32 _r134,_r5,3;min.u32 _r135,_r134,_r133;setp.ge.u32 _p86,_r128,_r127;setp.ge.u32 _p87,_r134,_r133;{ .reg .b32 tmp; mov.b64 {tmp,_r136},_d262; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r137},_d65; }sub.s32 _r138,_r136,_r137;and.b32 _r139,_r138,65535;min.u32 _r140,_r139,512;cvt.u64.u32 _d81,_r140;shl.b64 _d82,_d81,32;selp.b64 _d83,_d82,0,_p87;
-selp.b64 _d84,_d83,0,_p86;cvt.u64.u32 _d85,_r129;add.s64 _d86,_d65,_d85;and.b64 _d87,_d86,65535;cvt.u64.u32 _d88,_r135;add.s64 _d89,_d80,_d88;shl.b64 _d90,_d89,16;and.b64 _d91,_d90,4294901760;
-or.b64 _d92,_d91,_d87;add.s64 _d93,_d84,_d65;and.b64 _d94,_d93,281470681743360;or.b64 _d95,_d92,_d94;setp.eq.b64 _p88,_d95,_d262;or.b64 _d96,_d95,281474976710656;selp.b64 _d266,_d95,_d96,_p88;
-mov.pred _p196,-1;_L38: mov.b64 _d267,0;not.pred _p89,_p196;@_p89 bra _L39;xor.b64 _d97,_d66,_d67;xor.b64 _d98,_d69,_d66;or.b64 _d99,_d98,_d97;xor.b64 _d100,_d70,_d66;or.b64 _d101,_d99,_d100;
-xor.b64 _d102,_d72,_d66;or.b64 _d103,_d101,_d102;xor.b64 _d104,_d73,_d66;or.b64 _d105,_d103,_d104;setp.lt.s64 _p90,_d105,0;and.b64 _d106,_d66,144396663052566527;or.b64 _d107,_d65,144115188075855872;
-setp.ne.b64 _p91,_d106,_d107;mov.b64 _d267,2;or.pred _p92,_p91,_p90;@_p92 bra _L39;and.b64 _d264,_d69,9223372036854775807;and.b64 _d108,_d70,9223372036854775807;shl.b64 _d109,_d66,8;
-and.b64 _d110,_d109,-9223372036854775808;or.b64 _d265,_d108,_d110;shr.u64 _d13,_d66,48;cvt.u32.u64 _r142,_d13;and.b32 _r141,_r142,15;setp.eq.b32 _p93,_r141,4;@_p93 bra _L40;setp.ne.b32 _p94,_r141,8;
-@_p94 bra _L41;and.b64 _d112,_d69,7;setp.ne.b64 _p96,_d112,0;@_p96 bra _L41;st.global.u64 [_d264],_d265;bra.uni _L42;_L34: ld.b64 _d62,[_d3+16];setp.eq.b64 _p80,_d62,0;mov.b64 _d261,0;@_p80 bra _L35;
-ld.relaxed.gpu.global.u32 _r122,[_d62];and.b32 _r120,_r122,1;setp.ne.b32 _p81,_r120,0;@_p81 bra _L35;or.b32 _r123,_r122,1;atom.acquire.gpu.global.cas.b32 _r121,[_d62],_r122,_r123;
-setp.ne.b32 _p82,_r121,_r122;@_p82 bra _L35;ld.b64 _d64,[_d62+24];add.s64 _d63,_d64,384;st.relaxed.sys.global.u32 [_d63],_r123;mov.b64 _d261,_d62;bra.uni _L35;_L40: and.b64 _d111,_d69,3;
-setp.eq.b64 _p95,_d111,0;@_p95 bra _L43;_L41: and.b64 _d263,_d13,15;setp.eq.b64 _p97,_d263,0;@_p97 bra _L42;_L44: .pragma "nounroll";cvt.u32.u64 _r144,_d265;st.global.u8 [_d264],_r144;
-add.s64 _d264,_d264,1;shr.u64 _d265,_d265,8;add.s64 _d263,_d263,-1;setp.ne.b64 _p98,_d263,0;@_p98 bra _L44;bra.uni _L42;_L43: cvt.u32.u64 _r143,_d70;st.global.u32 [_d264],_r143;_L42:
-and.b64 _d118,_d66,18014398509481984;setp.ne.b64 _p101,_d118,0;@_p101 bra _L45;fence.acq_rel.gpu;bra.uni _L46;_L45: fence.acq_rel.sys;_L46: and.b64 _d113,_d73,9223372036854775807;shl.b64 _d114,_d66,7;
-and.b64 _d115,_d114,-9223372036854775808;or.b64 _d14,_d113,_d115;shr.u64 _d116,_d66,52;and.b64 _d117,_d116,3;setp.eq.b64 _p99,_d117,1;selp.b16 _s6,1,2,_p99;setp.eq.b64 _p100,_d117,0;
-selp.b16 _s1,0,_s6,_p100;and.b64 _d15,_d72,9223372036854775806;and.b64 _d119,_d72,1;setp.ne.b64 _p102,_d119,0;@_p102 bra _L47;setp.eq.b16 _p105,_s1,0;@_p105 bra _L48;setp.eq.b16 _p106,_s1,1;
-@_p106 bra _L49;bra.uni _L50;_L49: atom.relaxed.sys.global.add.u64 _d125,[_d15],_d14;bra.uni _L51;_L47: setp.eq.b16 _p103,_s1,2;@_p103 bra _L52;setp.eq.b16 _p104,_s1,1;@_p104 bra _L53;bra.uni _L54;
-_L53: atom.relaxed.gpu.global.add.u64 _d122,[_d15],_d14;bra.uni _L51;_L48: st.relaxed.sys.global.u64 [_d15],_d14;bra.uni _L51;_L52: mov.b64 _d121,0;
-atom.relaxed.gpu.global.cas.b64 _d120,[_d15],_d121,_d14;bra.uni _L51;_L50: mov.b64 _d124,0;atom.relaxed.sys.global.cas.b64 _d123,[_d15],_d124,_d14;bra.uni _L51;_L54:
-st.relaxed.sys.global.u64 [_d15],_d14;_L51: and.b64 _d132,_d67,9223372036854775807;mov.u64 _d126,%%globaltimer;shr.u64 _d129,_d126,18;cvt.u32.u64 _r145,_d129;add.s64 _d127,_d261,40;
-st.relaxed.gpu.global.u32 [_d127],_r145;st.relaxed.gpu.global.u64 [_d128],_d132;and.b64 _d130,_d67,281474976710656;setp.ne.b64 _p107,_d130,0;mov.b64 _d267,1;mov.b64 _d266,0;@_p107 bra _L39;
-fence.acq_rel.sys;ld.b64 _d133,[_d261+24];add.s64 _d131,_d133,256;st.relaxed.sys.global.u64 [_d131],_d132;mov.b64 _d266,0;_L39: or.b64 _d260,_d266,4611686018427387904;_L36: setp.eq.b64 _p108,_d267,0;
-@_p108 bra _L28;bra.uni _L25;_L28: setp.gt.u64 _p110,_d11,32000;@_p110 bra _L55;bra.uni _L24;_L55: shr.u64 _d134,_d11,7;min.u64 _d135,_d134,4000;cvt.u32.u64 _r146,_d135;nanosleep.u32 _r146;
-bra.uni _L24;_L27: setp.eq.b64 _p111,_d261,0;@_p111 bra _L23;mov.u64 _d136,%%globaltimer;shr.u64 _d139,_d136,18;cvt.u32.u64 _r147,_d139;add.s64 _d137,_d261,44;st.relaxed.gpu.global.u32 [_d137],_r147;
-ld.relaxed.gpu.global.u32 _r148,[_d261];add.s32 _r149,_r148,1;ld.b64 _d140,[_d261+24];add.s64 _d138,_d140,384;st.relaxed.sys.global.u32 [_d138],_r149;st.release.gpu.global.u32 [_d261],_r149;_L23:
-setp.ne.b64 _p112,_d260,0;selp.b32 _r151,1,0,_p112;{ .reg .pred vote,part; setp.ne.u32 vote,_r151,0; setp.ne.u32 part,_r293,0;
-@part barrier.red.popc.u32 _r150,_r294,_r293,vote; @!part barrier.red.popc.u32 _r150,0,vote; }setp.eq.b32 _p113,_r150,0;mov.b32 _r327,0;@_p113 bra _L56;@_p192 bra _L57;st.shared.u64 [_r292],_d260;
-_L57: selp.b32 _r153,1,0,_p28;{ .reg .pred vote,part; setp.ne.u32 vote,_r153,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r152,_r294,_r293,vote; @!part barrier.red.popc.u32 _r152,0,vote; }
-ld.shared.u64 _d141,[_r292];mov.b32 _r155,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r155,0; setp.ne.u32 part,_r293,0;
-@part barrier.red.popc.u32 _r154,_r294,_r293,vote; @!part barrier.red.popc.u32 _r154,0,vote; }setp.gt.u64 _p114,_d141,4611686018427387903;cvt.u32.u64 _r288,_d141;@_p114 bra _L58;bra.uni _L59;_L58:
-and.b64 _d142,_d141,4611686018427387904;setp.eq.b64 _p115,_d142,0;mov.b64 _d268,0;@_p115 bra _L60;ld.b64 _d268,[_d3+16];_L60: add.s64 _d144,_d268,8;ld.relaxed.gpu.global.u64 _d143,[_d144];
-shr.u32 _r156,_r5,5;max.u32 _r18,_r156,1;shr.u32 _r296,_r291,5;shr.u32 _r157,_r288,16;shr.u64 _d145,_d143,16;cvt.u32.u64 _r20,_d145;sub.s32 _r158,_r157,_r20;and.b32 _r21,_r158,65535;
-min.u32 _r159,_r18,_r21;setp.le.u32 _p116,_r159,_r296;@_p116 bra _L61;and.b32 _r19,_r291,31;bra.uni _L62;_L63: add.s32 _r296,_r296,_r18;setp.lt.u32 _p142,_r296,_r21;@_p142 bra _L62;bra.uni _L61;_L62:
-.pragma "nounroll";ld.b32 _r168,[_d268+4];and.b32 _r169,_r20,65535;add.s32 _r170,_r296,_r169;add.s32 _r171,_r168,2147483647;and.b32 _r172,_r171,_r170;add.s32 _r173,_r172,_r168;ld.b64 _d148,[_d268+32];
-mul.wide.u32 _d149,_r173,32;add.s64 _d146,_d148,_d149;ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d146];add.s64 _d147,_d146,16;ld.global.v4.u32 {_r164,_r165,_r166,_r167},[_d147];
-cvt.u64.u32 _d150,_r161;shl.b64 _d17,_d150,32;cvt.u64.u32 _d18,_r160;or.b64 _d19,_d17,_d18;cvt.u64.u32 _d151,_r163;shl.b64 _d20,_d151,32;cvt.u64.u32 _d21,_r162;or.b64 _d22,_d20,_d21;
-neg.s32 _r174,_r160;and.b32 _r175,_r174,15;min.u32 _r23,_r164,_r175;sub.s32 _r24,_r164,_r23;and.b32 _r25,_r24,-16;or.b32 _r176,_r160,_r162;or.b32 _r26,_r176,_r164;and.b32 _r177,_r26,7;
-setp.eq.b32 _p117,_r177,0;@_p117 bra _L64;and.b32 _r178,_r26,3;setp.eq.b32 _p118,_r178,0;@_p118 bra _L65;sub.s32 _r27,_r164,_r25;setp.ge.u32 _p119,_r19,_r27;mov.b32 _r298,_r19;@_p119 bra _L66;_L67:
-.pragma "nounroll";setp.lt.u32 _p120,_r298,_r23;selp.b32 _r180,0,_r25,_p120;add.s32 _r181,_r180,_r298;cvt.u64.u32 _d154,_r181;add.s64 _d153,_d19,_d154;add.s64 _d152,_d22,_d154;
-ld.global.u8 _r179,[_d152];st.global.u8 [_d153],_r179;add.s32 _r298,_r298,_r6;setp.lt.u32 _p121,_r298,_r27;@_p121 bra _L67;bra.uni _L66;_L64: shl.b32 _r186,_r19,3;sub.s32 _r28,_r164,_r25;
-setp.ge.u32 _p125,_r186,_r28;@_p125 bra _L66;mov.b32 _r297,_r9;_L68: .pragma "nounroll";setp.lt.u32 _p126,_r297,_r23;selp.b32 _r187,0,_r25,_p126;add.s32 _r188,_r187,_r297;cvt.u64.u32 _d161,_r188;
-add.s64 _d160,_d19,_d161;add.s64 _d159,_d22,_d161;ld.global.u64 _d158,[_d159];st.global.u64 [_d160],_d158;add.s32 _r297,_r297,_r10;setp.lt.u32 _p127,_r297,_r28;@_p127 bra _L68;bra.uni _L66;_L65:
-shl.b32 _r182,_r19,2;sub.s32 _r29,_r164,_r25;setp.ge.u32 _p122,_r182,_r29;@_p122 bra _L66;mov.b32 _r299,_r7;_L69: .pragma "nounroll";setp.lt.u32 _p123,_r299,_r23;selp.b32 _r184,0,_r25,_p123;
-add.s32 _r185,_r184,_r299;cvt.u64.u32 _d157,_r185;add.s64 _d156,_d19,_d157;add.s64 _d155,_d22,_d157;ld.global.u32 _r183,[_d155];st.global.u32 [_d156],_r183;add.s32 _r299,_r299,_r8;
-setp.lt.u32 _p124,_r299,_r29;@_p124 bra _L69;_L66: shl.b32 _r189,_r19,4;sub.s32 _r30,_r24,_r189;setp.lt.s32 _p128,_r30,16;@_p128 bra _L63;and.b32 _r300,_r30,2147483632;add.s32 _r190,_r11,_r23;
-cvt.u64.u32 _d23,_r190;add.s64 _d282,_d17,_d18;add.s64 _d281,_d282,_d5;add.s64 _d280,_d282,_d6;add.s64 _d279,_d282,_d7;add.s64 _d278,_d282,_d8;add.s64 _d277,_d282,_d9;add.s64 _d276,_d282,_d10;
-add.s64 _d275,_d20,_d21;add.s64 _d274,_d275,_d5;add.s64 _d273,_d275,_d6;add.s64 _d272,_d275,_d7;add.s64 _d271,_d275,_d8;add.s64 _d270,_d275,_d9;add.s64 _d269,_d275,_d10;bra.uni _L70;_L71:
-add.s64 _d282,_d282,_d4;add.s64 _d281,_d281,_d4;add.s64 _d280,_d280,_d4;add.s64 _d279,_d279,_d4;add.s64 _d278,_d278,_d4;add.s64 _d277,_d277,_d4;add.s64 _d276,_d276,_d4;add.s64 _d275,_d275,_d4;
-add.s64 _d274,_d274,_d4;add.s64 _d273,_d273,_d4;add.s64 _d272,_d272,_d4;add.s64 _d271,_d271,_d4;add.s64 _d270,_d270,_d4;add.s64 _d269,_d269,_d4;sub.s32 _r300,_r300,_r13;setp.gt.s32 _p141,_r300,0;
-@_p141 bra _L70;bra.uni _L63;_L70: .pragma "nounroll";add.s64 _d162,_d23,_d275;ld.global.v4.u32 {_r191,_r192,_r193,_r194},[_d162];setp.gt.s32 _p129,_r300,_r104;mov.b32 _r305,0;mov.b32 _r301,_r305;
-mov.b32 _r302,_r305;mov.b32 _r303,_r305;mov.b32 _r304,_r305;@_p129 bra _L72;bra.uni _L73;_L72: add.s64 _d163,_d23,_d269;ld.global.v4.u32 {_r304,_r303,_r302,_r301},[_d163];_L73:
-setp.le.s32 _p130,_r300,_r103;mov.b32 _r306,_r305;mov.b32 _r307,_r305;mov.b32 _r308,_r305;@_p130 bra _L74;add.s64 _d164,_d23,_d270;ld.global.v4.u32 {_r308,_r307,_r306,_r305},[_d164];_L74:
-mul.lo.s32 _r195,_r6,48;setp.le.s32 _p131,_r300,_r195;mov.b32 _r313,0;mov.b32 _r309,_r313;mov.b32 _r310,_r313;mov.b32 _r311,_r313;mov.b32 _r312,_r313;@_p131 bra _L75;add.s64 _d165,_d23,_d271;
-ld.global.v4.u32 {_r312,_r311,_r310,_r309},[_d165];_L75: setp.le.s32 _p132,_r300,_r102;mov.b32 _r314,_r313;mov.b32 _r315,_r313;mov.b32 _r316,_r313;@_p132 bra _L76;add.s64 _d166,_d23,_d272;
-ld.global.v4.u32 {_r316,_r315,_r314,_r313},[_d166];_L76: mul.lo.s32 _r196,_r6,80;setp.le.s32 _p133,_r300,_r196;mov.b32 _r321,0;mov.b32 _r317,_r321;mov.b32 _r318,_r321;mov.b32 _r319,_r321;
-mov.b32 _r320,_r321;@_p133 bra _L77;add.s64 _d167,_d23,_d273;ld.global.v4.u32 {_r320,_r319,_r318,_r317},[_d167];_L77: mul.lo.s32 _r197,_r6,96;setp.le.s32 _p134,_r300,_r197;mov.b32 _r322,_r321;
-mov.b32 _r323,_r321;mov.b32 _r324,_r321;@_p134 bra _L78;add.s64 _d168,_d23,_d274;ld.global.v4.u32 {_r324,_r323,_r322,_r321},[_d168];_L78: add.s64 _d24,_d23,_d282;
-st.global.v4.u32 [_d24],{_r191,_r192,_r193,_r194};add.s32 _r198,_r17,_r300;setp.gt.s32 _p135,_r198,0;@_p135 bra _L79;bra.uni _L80;_L79: add.s64 _d169,_d23,_d276;
-st.global.v4.u32 [_d169],{_r304,_r303,_r302,_r301};_L80: add.s32 _r199,_r16,_r300;setp.lt.s32 _p136,_r199,1;@_p136 bra _L81;add.s64 _d170,_d23,_d277;st.global.v4.u32 [_d170],{_r308,_r307,_r306,_r305};
-_L81: add.s32 _r200,_r15,_r300;setp.lt.s32 _p137,_r200,1;@_p137 bra _L82;add.s64 _d171,_d23,_d278;st.global.v4.u32 [_d171],{_r312,_r311,_r310,_r309};_L82: add.s32 _r201,_r14,_r300;
-setp.lt.s32 _p138,_r201,1;@_p138 bra _L83;add.s64 _d172,_d23,_d279;st.global.v4.u32 [_d172],{_r316,_r315,_r314,_r313};_L83: add.s32 _r31,_r12,_r300;setp.lt.s32 _p139,_r31,1;@_p139 bra _L84;
-add.s64 _d173,_d23,_d280;st.global.v4.u32 [_d173],{_r320,_r319,_r318,_r317};_L84: setp.le.s32 _p140,_r31,_r104;@_p140 bra _L71;add.s64 _d174,_d23,_d281;
-st.global.v4.u32 [_d174],{_r324,_r323,_r322,_r321};bra.uni _L71;_L61: and.b64 _d16,_d141,4611686018427387903;setp.lt.u32 _p143,_r5,32;selp.b32 _r22,1,32,_p143;mov.b64 _d175,0;mov.b64 _d285,_d175;
-mov.b64 _d286,_d175;mov.b64 _d287,_d175;mov.b64 _d288,_d175;mov.b32 _r325,_r291;bra.uni _L85;_L86: st.global.u64 [_d26],_d25;_L87: add.s32 _r325,_r325,_r5;setp.lt.u32 _p155,_r325,_r33;@_p155 bra _L85;
-bra.uni _L88;_L85: .pragma "nounroll";cvt.u32.u64 _r32,_d143;sub.s32 _r202,_r288,_r32;and.b32 _r33,_r202,65535;setp.ge.u32 _p144,_r325,_r33;mov.b32 _r326,0;mov.b64 _d25,_d175;mov.b64 _d26,_d175;
-@_p144 bra _L89;and.b32 _r210,_r32,65535;add.s32 _r211,_r325,_r210;ld.b32 _r212,[_d268+4];add.s32 _r213,_r212,-1;and.b32 _r214,_r213,_r211;ld.b64 _d178,[_d268+32];mul.wide.u32 _d179,_r214,32;
-add.s64 _d176,_d178,_d179;ld.global.v4.u32 {_r203,_r204,_r205,_r206},[_d176];add.s64 _d177,_d176,16;ld.global.v4.u32 {_r326,_r207,_r208,_r209},[_d177];cvt.u64.u32 _d180,_r204;shl.b64 _d181,_d180,32;
-cvt.u64.u32 _d182,_r203;or.b64 _d26,_d181,_d182;cvt.u64.u32 _d183,_r206;shl.b64 _d184,_d183,32;cvt.u64.u32 _d185,_r205;or.b64 _d25,_d184,_d185;_L89: setp.ne.b32 _p145,_r325,_r291;
-setp.ge.u32 _p146,_r291,_r22;or.pred _p147,_p145,_p146;@_p147 bra _L90;{ .reg .b32 tmp; mov.b64 {tmp,_r215},_d141; }{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d143; }sub.s32 _r216,_r215,_r34;
-and.b32 _r217,_r216,65535;setp.ge.u32 _p148,_r291,_r217;@_p148 bra _L90;ld.b32 _r226,[_d268+4];shl.b32 _r227,_r226,1;and.b32 _r228,_r34,65535;add.s32 _r229,_r228,_r291;add.s32 _r230,_r226,-1;
-and.b32 _r231,_r230,_r229;add.s32 _r232,_r231,_r227;ld.b64 _d188,[_d268+32];mul.wide.u32 _d189,_r232,32;add.s64 _d186,_d188,_d189;ld.global.v4.u32 {_r218,_r219,_r220,_r221},[_d186];
-add.s64 _d187,_d186,16;ld.global.v4.u32 {_r222,_r223,_r224,_r225},[_d187];cvt.u64.u32 _d190,_r219;shl.b64 _d191,_d190,32;cvt.u64.u32 _d192,_r218;or.b64 _d285,_d191,_d192;cvt.u64.u32 _d193,_r221;
-shl.b64 _d194,_d193,32;cvt.u64.u32 _d195,_r220;or.b64 _d286,_d194,_d195;cvt.u64.u32 _d196,_r223;shl.b64 _d197,_d196,32;cvt.u64.u32 _d198,_r222;or.b64 _d287,_d197,_d198;cvt.u64.u32 _d199,_r225;
-shl.b64 _d200,_d199,32;cvt.u64.u32 _d201,_r224;or.b64 _d288,_d200,_d201;_L90: setp.eq.b32 _p149,_r326,4;@_p149 bra _L91;setp.ne.b32 _p150,_r326,8;@_p150 bra _L92;and.b64 _d203,_d26,7;
-setp.ne.b64 _p152,_d203,0;@_p152 bra _L92;bra.uni _L86;_L91: and.b64 _d202,_d26,3;setp.eq.b64 _p151,_d202,0;@_p151 bra _L93;_L92: setp.eq.b32 _p153,_r326,0;@_p153 bra _L87;cvt.u64.u32 _d283,_r326;
-_L94: .pragma "nounroll";cvt.u32.u64 _r234,_d25;st.global.u8 [_d26],_r234;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;add.s64 _d283,_d283,-1;setp.ne.b64 _p154,_d283,0;@_p154 bra _L94;bra.uni _L87;_L93:
-cvt.u32.u64 _r233,_d25;st.global.u32 [_d26],_r233;bra.uni _L87;_L88: { .reg .b32 tmp; mov.b64 {tmp,_r235},_d141; }{ .reg .b32 tmp; mov.b64 {tmp,_r236},_d143; }sub.s32 _r237,_r235,_r236;
-and.b32 _r35,_r237,65535;setp.eq.b32 _p156,_r35,0;@_p156 bra _L95;mov.b32 _r239,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r293,0;
-@part barrier.red.popc.u32 _r238,_r294,_r293,vote; @!part barrier.red.popc.u32 _r238,0,vote; }@_p192 bra _L96;and.b64 _d205,_d288,4;setp.eq.b64 _p159,_d205,0;@_p159 bra _L97;bra.uni _L98;_L97:
-fence.acq_rel.gpu;bra.uni _L99;_L98: fence.acq_rel.sys;_L99: and.b64 _d204,_d288,3;setp.eq.b64 _p157,_d204,1;selp.b16 _s7,1,2,_p157;setp.eq.b64 _p158,_d204,0;selp.b16 _s2,0,_s7,_p158;
-and.b64 _d28,_d285,-2;and.b64 _d206,_d285,1;setp.ne.b64 _p160,_d206,0;not.pred _p161,_p160;setp.eq.b16 _p193,_s2,0;@_p161 bra _L100;bra.uni _L101;_L100: @_p193 bra _L102;setp.eq.b16 _p163,_s2,1;
-@_p163 bra _L103;bra.uni _L104;_L103: atom.relaxed.sys.global.add.u64 _d284,[_d28],_d286;bra.uni _L105;_L101: @_p193 bra _L106;setp.eq.b16 _p162,_s2,1;@_p162 bra _L107;bra.uni _L108;_L107:
-atom.relaxed.gpu.global.add.u64 _d284,[_d28],_d286;bra.uni _L105;_L102: st.relaxed.sys.global.u64 [_d28],_d286;mov.b64 _d284,0;bra.uni _L105;_L106: st.relaxed.sys.global.u64 [_d28],_d286;
-mov.b64 _d284,0;bra.uni _L105;_L104: atom.relaxed.sys.global.cas.b64 _d284,[_d28],_d287,_d286;bra.uni _L105;_L108: atom.relaxed.gpu.global.cas.b64 _d284,[_d28],_d287,_d286;_L105:
-and.b64 _d207,_d288,-8;setp.eq.b64 _p164,_d207,0;@_p164 bra _L96;st.relaxed.sys.global.u64 [_d207],_d284;_L96: setp.eq.b32 _p165,_r35,1;@_p165 bra _L95;bra.uni _L109;_L95: mov.b32 _r260,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r260,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r259,_r294,_r293,vote; @!part barrier.red.popc.u32 _r259,0,vote; }@_p28 bra _L110;bra.uni _L21;
-_L110: mov.u64 _d228,%%globaltimer;shr.u64 _d230,_d228,18;cvt.u32.u64 _r261,_d230;add.s64 _d229,_d268,40;st.relaxed.gpu.global.u32 [_d229],_r261;st.relaxed.gpu.global.u64 [_d144],_d16;
-and.b64 _d231,_d141,281474976710656;setp.ne.b64 _p181,_d231,0;@_p181 bra _L22;fence.acq_rel.sys;ld.b64 _d233,[_d268+24];add.s64 _d232,_d233,256;st.relaxed.sys.global.u64 [_d232],_d16;bra.uni _L22;
-_L109: shr.u64 _d27,_d143,32;add.s32 _r36,_r22,-1;cvt.u32.u64 _r240,_d27;and.b32 _r241,_r240,65535;add.s32 _r37,_r291,_r241;mov.b32 _r38,1;bra.uni _L111;_L112: add.s32 _r38,_r38,1;
-setp.eq.b32 _p180,_r35,_r38;@_p180 bra _L95;_L111: .pragma "nounroll";setp.lt.u32 _p166,_r291,_r22;and.b32 _r39,_r38,_r36;setp.eq.b32 _p167,_r39,0;and.pred _p168,_p167,_p166;@_p168 bra _L113;
-bra.uni _L114;_L113: add.s32 _r242,_r291,_r38;setp.ge.u32 _p169,_r242,_r35;@_p169 bra _L114;ld.b32 _r251,[_d268+4];shl.b32 _r252,_r251,1;add.s32 _r253,_r37,_r38;add.s32 _r254,_r251,-1;
-and.b32 _r255,_r254,_r253;add.s32 _r256,_r255,_r252;ld.b64 _d210,[_d268+32];mul.wide.u32 _d211,_r256,32;add.s64 _d208,_d210,_d211;ld.global.v4.u32 {_r243,_r244,_r245,_r246},[_d208];
-add.s64 _d209,_d208,16;ld.global.v4.u32 {_r247,_r248,_r249,_r250},[_d209];cvt.u64.u32 _d212,_r244;shl.b64 _d213,_d212,32;cvt.u64.u32 _d214,_r243;or.b64 _d285,_d213,_d214;cvt.u64.u32 _d215,_r246;
-shl.b64 _d216,_d215,32;cvt.u64.u32 _d217,_r245;or.b64 _d286,_d216,_d217;cvt.u64.u32 _d218,_r248;shl.b64 _d219,_d218,32;cvt.u64.u32 _d220,_r247;or.b64 _d287,_d219,_d220;cvt.u64.u32 _d221,_r250;
-shl.b64 _d222,_d221,32;cvt.u64.u32 _d223,_r249;or.b64 _d288,_d222,_d223;_L114: mov.b32 _r258,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r258,0; setp.ne.u32 part,_r293,0;
-@part barrier.red.popc.u32 _r257,_r294,_r293,vote; @!part barrier.red.popc.u32 _r257,0,vote; }setp.eq.b32 _p170,_r291,_r39;@_p170 bra _L115;bra.uni _L112;_L115: and.b64 _d225,_d288,4;
-setp.ne.b64 _p173,_d225,0;@_p173 bra _L116;fence.acq_rel.gpu;bra.uni _L117;_L116: fence.acq_rel.sys;_L117: and.b64 _d224,_d288,3;setp.eq.b64 _p171,_d224,1;selp.b16 _s8,1,2,_p171;
-setp.eq.b64 _p172,_d224,0;selp.b16 _s3,0,_s8,_p172;and.b64 _d29,_d285,-2;and.b64 _d226,_d285,1;setp.ne.b64 _p174,_d226,0;@_p174 bra _L118;setp.eq.b16 _p177,_s3,2;@_p177 bra _L119;
-setp.eq.b16 _p178,_s3,1;@_p178 bra _L120;bra.uni _L121;_L120: atom.relaxed.sys.global.add.u64 _d289,[_d29],_d286;bra.uni _L122;_L118: setp.eq.b16 _p175,_s3,2;@_p175 bra _L123;setp.eq.b16 _p176,_s3,1;
-@_p176 bra _L124;bra.uni _L125;_L124: atom.relaxed.gpu.global.add.u64 _d289,[_d29],_d286;bra.uni _L122;_L119: atom.relaxed.sys.global.cas.b64 _d289,[_d29],_d287,_d286;bra.uni _L122;_L123:
-atom.relaxed.gpu.global.cas.b64 _d289,[_d29],_d287,_d286;bra.uni _L122;_L121: st.relaxed.sys.global.u64 [_d29],_d286;mov.b64 _d289,0;bra.uni _L122;_L125: st.relaxed.sys.global.u64 [_d29],_d286;
-mov.b64 _d289,0;_L122: and.b64 _d227,_d288,-8;setp.eq.b64 _p179,_d227,0;@_p179 bra _L112;st.relaxed.sys.global.u64 [_d227],_d289;bra.uni _L112;_L13: cvt.u32.u64 _r329,_d259;mov.b64 _d293,0;
-bra.uni _L0;_L59: setp.gt.u32 _p182,_r288,25;selp.b32 _r327,24,_r288,_p182;_L56: setp.ne.b32 _p183,_r327,0;setp.ne.b64 _p184,_d292,0;and.pred _p185,_p184,_p183;and.pred _p186,_p185,_p28;
-@_p186 bra _L126;bra.uni _L127;_L126: ld.b64 _d239,[_d3+96];setp.eq.b64 _p187,_d239,0;@_p187 bra _L127;add.s64 _d240,_d3,104;mov.b32 _r266,1;atom.relaxed.gpu.global.add.u32 _r265,[_d240],_r266;
-add.s32 _r43,_r265,1;and.b32 _r44,_r43,15;shl.b32 _r268,_r266,_r44;add.s64 _d251,_d3,108;atom.acquire.gpu.global.or.b32 _r267,[_d251],_r268;and.b32 _r269,_r268,_r267;setp.ne.b32 _p188,_r269,0;
-@_p188 bra _L127;ld.b64 _d252,[_d3+96];mul.wide.u32 _d253,_r44,64;add.s64 _d241,_d252,_d253;mov.b64 _d242,0;st.relaxed.sys.global.u64 [_d241],_d242;fence.acq_rel.sys;add.s64 _d243,_d241,40;
-st.relaxed.sys.global.u64 [_d243],_d291;add.s64 _d244,_d241,32;st.relaxed.sys.global.u64 [_d244],_d245;add.s64 _d246,_d241,24;st.relaxed.sys.global.u64 [_d246],_d258;add.s64 _d247,_d241,16;
-st.relaxed.sys.global.u64 [_d247],_d242;shl.b32 _r277,_r1,8;shl.b32 _r278,_r327,16;or.b32 _r279,_r278,_r277;or.b32 _r280,_r279,1;mov.u32 _r270,%%ctaid.x;mov.u32 _r271,%%ctaid.y;
-mov.u32 _r272,%%ctaid.z;mov.u32 _r273,%%nctaid.y;mad.lo.s32 _r281,_r273,_r272,_r271;mov.u32 _r274,%%nctaid.x;mad.lo.s32 _r282,_r281,_r274,_r270;cvt.u64.u32 _d254,_r282;shl.b64 _d255,_d254,32;
-cvt.u64.u32 _d256,_r280;or.b64 _d249,_d255,_d256;add.s64 _d248,_d241,8;st.relaxed.sys.global.u64 [_d248],_d249;cvt.u64.u32 _d250,_r43;st.release.sys.global.u64 [_d241],_d250;not.b32 _r276,_r268;
-atom.release.gpu.global.and.b32 _r275,[_d251],_r276;_L127: selp.b32 _r329,_r327,26,_p183;_L20: setp.ne.b32 _p189,_r329,26;mov.b64 _d293,0;@_p189 bra _L0;@_p192 bra _L128;st.shared.u64 [_r292],_d291;
-_L128: selp.b32 _r284,1,0,_p28;{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r283,_r294,_r293,vote; @!part barrier.red.popc.u32 _r283,0,vote; }
-ld.shared.u64 _d293,[_r292];mov.b32 _r286,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r286,0; setp.ne.u32 part,_r293,0;
-@part barrier.red.popc.u32 _r285,_r294,_r293,vote; @!part barrier.red.popc.u32 _r285,0,vote; }mov.pred _p197,0;mov.b32 _r329,0;_L0: @_p197 bra _L129;mov.b64 _d257,%9;setp.eq.b64 _p190,_d257,0;
-mov.b32 _r329,26;@_p190 bra _L129;mov.b64 _out,_d293;mov.b32 _wrote,1;_L129: setp.eq.b32 _p191,_r329,26;selp.b32 _r287,0,_r329,_p191;mov.b32 _v0,_r287;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
-mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<208>;.reg .b16 _s<9>;.reg .b32 _r<319>;.reg .b64 _d<294>;mov.b32 _r44,%6;setp.gt.u32 _p3,_r44,5;
+mov.pred _p207,-1;mov.b32 _r318,1;mov.b64 _d293,0;@_p3 bra _L0;mov.u32 _r45,%11;setp.ne.b32 _p4,_r45,0;mov.u32 _r46,%%ntid.x;mov.u32 _r47,%%ntid.y;mov.u32 _r48,%%tid.z;mov.u32 _r49,%%tid.y;
+mad.lo.s32 _r52,_r48,_r47,_r49;mov.u32 _r50,%%tid.x;mad.lo.s32 _r2,_r52,_r46,_r50;mul.lo.s32 _r53,_r47,_r46;mov.u32 _r51,%%ntid.z;mul.lo.s32 _r3,_r53,_r51;@_p4 bra _L1;bra.uni _L2;_L1:
+and.b32 _r55,_r2,-128;sub.s32 _r56,_r3,_r55;min.u32 _r5,_r56,128;and.b32 _r57,_r5,31;setp.eq.b32 _p5,_r57,0;and.b32 _r58,_r5,224;add.s32 _r59,_r58,32;selp.b32 _r282,_r5,_r59,_p5;shr.u32 _r60,_r2,7;
+sub.s32 _r283,15,_r60;and.b32 _r280,_r2,127;mov.u32 _r54,%10;shl.b32 _r61,_r60,3;add.s32 _r281,_r61,_r54;bra.uni _L3;_L2: mov.b32 _r62,1;mov.b32 _r282,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r62,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r5,_r282,_r282,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p6,_r5,_r3;
+mov.b32 _r280,_r2;@_p6 bra _L4;mov.b32 _r64,-1;{ .reg .pred vote; setp.ne.u32 vote,_r62,0; vote.sync.ballot.b32 _r63,vote,_r64; }mov.u32 _r65,%%lanemask_lt;and.b32 _r66,_r65,_r63;popc.b32 _r280,_r66;
+setp.eq.b32 _p7,_r3,0;@_p7 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r69,0;mov.b32 _r278,_r69;mov.b32 _r279,_r69;_L5: .pragma "nounroll";setp.eq.b32 _p8,_r4,_r279;selp.b32 _r68,1,0,_p8;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r69,0;@part barrier.red.popc.u32 _r67,_r69,_r69,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.lt.u32 _p9,_r279,_r4;
+selp.b32 _r70,_r67,0,_p9;add.s32 _r280,_r70,_r280;add.s32 _r279,_r279,1;add.s32 _r278,_r278,32;setp.lt.u32 _p10,_r278,_r3;@_p10 bra _L5;_L4: mov.u32 _r281,%10;mov.b32 _r283,_r282;_L3: mov.b64 _d1,%3;
+mov.b64 _d2,%4;setp.eq.b32 _p11,_r45,0;@_p11 bra _L6;mov.b32 _r72,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r72,0; setp.ne.u32 part,_r282,0;
+@part barrier.red.popc.u32 _r71,_r283,_r282,vote; @!part barrier.red.popc.u32 _r71,0,vote; }_L6: and.b64 _d32,_d2,-72057594037927936;setp.eq.b64 _p12,_d32,4395513236313604096;setp.ne.b64 _p13,_d1,0;
+and.pred _p14,_p12,_p13;@_p14 bra _L7;bra.uni _L8;_L7: mov.b64 _d31,%5;ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d1];add.s64 _d38,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d259,_d37},[_d38];
+add.s64 _d258,_d35,_d31;and.b64 _d39,_d258,7;setp.eq.b64 _p17,_d39,0;shr.u64 _d40,_d37,41;cvt.u32.u64 _r75,_d40;cvt.u32.u64 _r76,_d2;setp.eq.b32 _p18,_r75,_r76;setp.ge.u64 _p19,_d36,_d31;
+sub.s64 _d41,_d36,_d31;setp.gt.u64 _p20,_d41,7;selp.b32 _r77,26,4,_p17;selp.b32 _r78,_r77,3,_p20;selp.b32 _r79,_r78,3,_p19;selp.b32 _r284,_r79,2,_p18;setp.ne.b32 _p21,_r284,26;selp.b32 _r74,1,0,_p21;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r74,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r73,_r283,_r282,vote; @!part barrier.red.popc.u32 _r73,0,vote; }setp.eq.b32 _p22,_r73,0;
+@_p22 bra _L9;setp.ne.b32 _p23,_r280,0;@_p23 bra _L10;setp.eq.b32 _p24,_r284,26;selp.b32 _r80,2,_r284,_p24;st.shared.u32 [_r281],_r80;_L10: setp.eq.b32 _p25,_r280,0;selp.b32 _r82,1,0,_p25;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r82,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r81,_r283,_r282,vote; @!part barrier.red.popc.u32 _r81,0,vote; }ld.shared.u32 _r83,[_r281];
+mov.b32 _r85,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r85,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r84,_r283,_r282,vote; @!part barrier.red.popc.u32 _r84,0,vote; }
+setp.gt.u32 _p26,_r83,25;selp.b32 _r284,24,_r83,_p26;_L9: setp.eq.b32 _p27,_r284,26;@_p27 bra _L11;cvt.u64.u32 _d259,_r284;mov.b64 _d258,0;bra.uni _L11;_L8: shr.u64 _d33,_d2,59;
+setp.ne.b64 _p15,_d33,7;setp.ne.b64 _p16,_d33,0;selp.b64 _d34,11,1,_p16;selp.b64 _d259,_d34,1,_p15;mov.b64 _d258,0;_L11: setp.ne.b64 _p28,_d258,0;@_p28 bra _L12;bra.uni _L13;_L12: mov.b64 _d292,%8;
+mov.b64 _d245,%7;setp.eq.b32 _p30,_r280,0;mov.b32 _r86,0;mov.b64 _d291,0;mov.b32 _r317,_r86;@_p30 bra _L14;bra.uni _L15;_L14: ld.acquire.sys.global.u64 _d291,[_d258];mov.b32 _r87,1;
+shl.b32 _r88,_r87,_r44;setp.gt.u32 _p1,_r44,1;setp.lt.u32 _p31,_r44,2;and.b32 _r40,_r88,36;setp.ne.b32 _p32,_r40,0;and.b32 _r41,_r88,50;setp.ne.b32 _p33,_r41,0;setp.eq.b64 _p34,_d291,_d245;
+and.pred _p35,_p31,_p34;setp.gt.u64 _p36,_d291,_d245;and.pred _p37,_p36,_p1;and.pred _p38,_p32,_p37;or.pred _p39,_p35,_p38;setp.ge.u64 _p40,_d291,_d245;or.pred _p41,_p31,_p32;not.pred _p2,_p41;
+and.pred _p42,_p40,_p2;or.pred _p43,_p42,_p39;xor.pred _p44,_p33,_p43;mov.b32 _r317,_r87;@_p44 bra _L15;mov.u64 _d43,%%globaltimer;ld.b64 _d30,[_d259+16];setp.eq.b64 _p45,_d30,0;mov.b64 _d290,0;
+@_p45 bra _L16;shr.u64 _d46,_d43,18;cvt.u32.u64 _r91,_d46;add.s64 _d44,_d30,40;ld.relaxed.gpu.global.u32 _r89,[_d44];sub.s32 _r92,_r91,_r89;setp.gt.u32 _p46,_r92,255;add.s64 _d45,_d30,44;
+ld.relaxed.gpu.global.u32 _r90,[_d45];sub.s32 _r93,_r91,_r90;setp.lt.u32 _p47,_r93,4;max.u64 _d47,_d292,1;add.s64 _d48,_d47,-1;min.u64 _d49,_d48,30000;selp.b64 _d50,_d49,0,_p47;
+selp.b64 _d290,_d50,0,_p46;_L16: sub.s64 _d292,_d292,_d290;mov.u64 _d51,%%globaltimer;sub.s64 _d52,_d51,_d43;setp.ge.u64 _p48,_d52,_d290;mov.b32 _r317,_r86;@_p48 bra _L15;_L17: .pragma "nounroll";
+ld.acquire.sys.global.u64 _d291,[_d258];setp.eq.b64 _p49,_d291,_d245;and.pred _p50,_p31,_p49;setp.gt.u64 _p51,_d291,_d245;and.pred _p52,_p51,_p1;and.pred _p53,_p32,_p52;or.pred _p54,_p50,_p53;
+setp.ge.u64 _p55,_d291,_d245;and.pred _p56,_p55,_p2;or.pred _p57,_p56,_p54;xor.pred _p58,_p33,_p57;not.pred _p59,_p58;mov.b32 _r317,_r87;@_p59 bra _L18;bra.uni _L15;_L18: mov.u64 _d53,%%globaltimer;
+sub.s64 _d54,_d53,_d43;setp.ge.u64 _p60,_d54,_d290;mov.b32 _r317,_r86;@_p60 bra _L15;bra.uni _L17;_L15: { .reg .pred vote,part; setp.ne.u32 vote,_r317,0; setp.ne.u32 part,_r282,0;
+@part barrier.red.popc.u32 _r94,_r283,_r282,vote; @!part barrier.red.popc.u32 _r94,0,vote; }setp.eq.b32 _p61,_r94,0;mov.b32 _r318,26;setp.ne.b32 _p202,_r280,0;@_p61 bra _L19;bra.uni _L20;_L19:
+setp.eq.b64 _p29,_d258,0;and.b64 _d42,_d259,4294967295;selp.b32 _r1,1,_r44,_p3;selp.b64 _d3,_d42,_d259,_p29;mov.u64 _d55,%%globaltimer;min.u32 _r6,_r5,32;cvt.u16.u32 _s4,_r280;and.b16 _s5,_s4,31;
+mul.wide.u16 _r7,_s5,4;shl.b32 _r8,_r6,2;mul.wide.u16 _r9,_s5,8;shl.b32 _r10,_r6,3;mul.wide.u16 _r11,_s5,16;cvt.u64.u32 _d56,_r5;min.u64 _d57,_d56,32;mul.lo.s64 _d4,_d57,112;mul.lo.s64 _d5,_d57,96;
+mul.lo.s64 _d6,_d57,80;shl.b64 _d7,_d57,6;mul.lo.s64 _d8,_d57,48;shl.b64 _d9,_d57,5;shl.b64 _d10,_d57,4;mul.lo.s32 _r12,_r6,-80;mul.lo.s32 _r13,_r6,112;shl.b32 _r95,_r6,6;neg.s32 _r14,_r95;
+mul.lo.s32 _r15,_r6,-48;shl.b32 _r96,_r6,5;neg.s32 _r16,_r96;shl.b32 _r97,_r6,4;neg.s32 _r17,_r97;mov.pred _p204,0;bra.uni _L21;_L22: mov.u64 _d234,%%globaltimer;shr.u64 _d237,_d234,18;
+cvt.u32.u64 _r251,_d237;add.s64 _d235,_d268,44;st.relaxed.gpu.global.u32 [_d235],_r251;ld.relaxed.gpu.global.u32 _r252,[_d268];add.s32 _r253,_r252,1;ld.b64 _d238,[_d268+24];add.s64 _d236,_d238,384;
+st.relaxed.sys.global.u32 [_d236],_r253;st.release.gpu.global.u32 [_d268],_r253;_L21: .pragma "nounroll";mov.b64 _d260,0;@_p202 bra _L23;mov.b64 _d261,0;bra.uni _L24;_L25: setp.eq.b64 _p119,_d267,1;
+@_p119 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";ld.acquire.sys.global.u64 _d291,[_d258];mov.b32 _r98,1;shl.b32 _r99,_r98,_r1;setp.gt.u32 _p62,_r1,1;setp.lt.u32 _p63,_r1,2;and.b32 _r100,_r99,36;
+setp.ne.b32 _p64,_r100,0;and.b32 _r101,_r99,50;setp.ne.b32 _p65,_r101,0;setp.eq.b64 _p66,_d291,_d245;and.pred _p67,_p63,_p66;setp.gt.u64 _p68,_d291,_d245;and.pred _p69,_p68,_p62;
+and.pred _p70,_p64,_p69;or.pred _p71,_p67,_p70;setp.ge.u64 _p72,_d291,_d245;or.pred _p73,_p63,_p64;not.pred _p74,_p73;and.pred _p75,_p72,_p74;or.pred _p76,_p75,_p71;xor.pred _p77,_p65,_p76;
+or.pred _p78,_p77,_p204;not.pred _p79,_p77;or.pred _p204,_p79,_p204;selp.b64 _d260,0,6,_p77;not.pred _p80,_p78;@_p80 bra _L26;bra.uni _L27;_L26: mov.u64 _d58,%%globaltimer;sub.s64 _d11,_d58,_d55;
+setp.ge.u64 _p204,_d11,_d292;min.u64 _d59,_d292,3000;setp.gt.u64 _p81,_d59,_d11;@_p81 bra _L28;shr.u64 _d60,_d58,17;cvt.u32.u64 _r102,_d60;or.b32 _r106,_r102,1;add.s64 _d61,_d3,32;
+ld.relaxed.gpu.global.u32 _r105,[_d61];sub.s32 _r103,_r105,_r106;setp.lt.u32 _p82,_r103,3;@_p82 bra _L29;setp.ne.b32 _p83,_r105,0;@_p83 bra _L30;bra.uni _L31;_L30:
+atom.relaxed.gpu.global.cas.b32 _r104,[_d61],_r105,_r106;setp.eq.b32 _p84,_r104,_r105;@_p84 bra _L31;bra.uni _L29;_L31: ld.b64 _d12,[_d3+24];setp.eq.b64 _p85,_d12,0;mov.pred _p205,0;@_p85 bra _L32;
+ld.relaxed.sys.global.u32 _r107,[_d12];setp.ne.b32 _p205,_r107,0;_L32: setp.eq.b32 _p86,_r105,0;xor.pred _p87,_p86,_p205;not.pred _p88,_p87;@_p88 bra _L33;selp.b32 _r108,0,_r106,_p205;
+st.relaxed.gpu.global.u32 [_d61],_r108;_L33: mov.b64 _d260,10;@_p205 bra _L27;_L29: setp.eq.b64 _p89,_d261,0;@_p89 bra _L34;_L35: setp.eq.b64 _p93,_d261,0;mov.b64 _d267,0;mov.b64 _d260,-1;
+@_p93 bra _L36;add.s64 _d128,_d261,8;ld.relaxed.gpu.global.u64 _d65,[_d128];ld.b64 _d76,[_d261+24];add.s64 _d68,_d76,128;ld.relaxed.sys.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d76,160;
+ld.relaxed.sys.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d74,_d76,192;ld.relaxed.sys.global.v2.u64 {_d72,_d73},[_d74];add.s64 _d78,_d261,16;ld.relaxed.gpu.global.u64 _d262,[_d78];
+ld.b64 _d75,[_d261+24];ld.acquire.sys.global.u64 _d79,[_d75];and.b64 _d77,_d65,281474976710656;setp.ne.b64 _p94,_d77,0;@_p94 bra _L37;setp.eq.b64 _p95,_d79,_d65;mov.pred _p206,0;mov.b64 _d266,0;
+@_p95 bra _L38;st.relaxed.gpu.global.u64 [_d78],_d79;mov.b64 _d262,_d79;_L37: cvt.u32.u64 _r113,_d262;cvt.u32.u64 _r114,_d65;sub.s32 _r115,_r113,_r114;and.b32 _r116,_r115,65535;shl.b32 _r117,_r5,9;
+min.u32 _r118,_r117,_r116;shr.u32 _r119,_r113,16;shr.u64 _d80,_d65,16;cvt.u32.u64 _r120,_d80;sub.s32 _r121,_r119,_r120;and.b32 _r122,_r121,65535;shl.b32 _r123,_r5,3;min.u32 _r124,_r123,_r122;
+setp.ge.u32 _p96,_r117,_r116;setp.ge.u32 _p97,_r123,_r122;{ .reg .b32 tmp; mov.b64 {tmp,_r125},_d262; }{ .reg .b32 tmp; mov.b64 {tmp,_r126},_d65; }sub.s32 _r127,_r125,_r126;and.b32 _r128,_r127,65535;
+min.u32 _r129,_r128,512;cvt.u64.u32 _d81,_r129;shl.b64 _d82,_d81,32;selp.b64 _d83,_d82,0,_p97;selp.b64 _d84,_d83,0,_p96;cvt.u64.u32 _d85,_r118;add.s64 _d86,_d65,_d85;and.b64 _d87,_d86,65535;
+cvt.u64.u32 _d88,_r124;add.s64 _d89,_d80,_d88;shl.b64 _d90,_d89,16;and.b64 _d91,_d90,4294901760;or.b64 _d92,_d91,_d87;add.s64 _d93,_d84,_d65;and.b64 _d94,_d93,281470681743360;or.b64 _d95,_d92,_d94;
+setp.eq.b64 _p98,_d95,_d262;or.b64 _d96,_d95,281474976710656;selp.b64 _d266,_d95,_d96,_p98;mov.pred _p206,-1;_L38: mov.b64 _d267,0;not.pred _p99,_p206;@_p99 bra _L39;xor.b64 _d97,_d66,_d67;
+xor.b64 _d98,_d69,_d66;or.b64 _d99,_d98,_d97;xor.b64 _d100,_d70,_d66;or.b64 _d101,_d99,_d100;xor.b64 _d102,_d72,_d66;or.b64 _d103,_d101,_d102;xor.b64 _d104,_d73,_d66;or.b64 _d105,_d103,_d104;
+setp.lt.s64 _p100,_d105,0;and.b64 _d106,_d66,144396663052566527;or.b64 _d107,_d65,144115188075855872;setp.ne.b64 _p101,_d106,_d107;mov.b64 _d267,2;or.pred _p102,_p101,_p100;@_p102 bra _L39;
+and.b64 _d264,_d69,9223372036854775807;and.b64 _d108,_d70,9223372036854775807;shl.b64 _d109,_d66,8;and.b64 _d110,_d109,-9223372036854775808;or.b64 _d265,_d108,_d110;shr.u64 _d13,_d66,48;
+cvt.u32.u64 _r131,_d13;and.b32 _r130,_r131,15;setp.eq.b32 _p103,_r130,4;@_p103 bra _L40;setp.ne.b32 _p104,_r130,8;@_p104 bra _L41;and.b64 _d112,_d69,7;setp.ne.b64 _p106,_d112,0;@_p106 bra _L41;
+st.global.u64 [_d264],_d265;bra.uni _L42;_L34: ld.b64 _d62,[_d3+16];setp.eq.b64 _p90,_d62,0;mov.b64 _d261,0;@_p90 bra _L35;ld.relaxed.gpu.global.u32 _r111,[_d62];and.b32 _r109,_r111,1;
+setp.ne.b32 _p91,_r109,0;@_p91 bra _L35;or.b32 _r112,_r111,1;atom.acquire.gpu.global.cas.b32 _r110,[_d62],_r111,_r112;setp.ne.b32 _p92,_r110,_r111;@_p92 bra _L35;ld.b64 _d64,[_d62+24];
+add.s64 _d63,_d64,384;st.relaxed.sys.global.u32 [_d63],_r112;mov.b64 _d261,_d62;bra.uni _L35;_L40: and.b64 _d111,_d69,3;setp.eq.b64 _p105,_d111,0;@_p105 bra _L43;_L41: and.b64 _d263,_d13,15;
+setp.eq.b64 _p107,_d263,0;@_p107 bra _L42;_L44: .pragma "nounroll";cvt.u32.u64 _r133,_d265;st.global.u8 [_d264],_r133;add.s64 _d264,_d264,1;shr.u64 _d265,_d265,8;add.s64 _d263,_d263,-1;
+setp.ne.b64 _p108,_d263,0;@_p108 bra _L44;bra.uni _L42;_L43: cvt.u32.u64 _r132,_d70;st.global.u32 [_d264],_r132;_L42: and.b64 _d118,_d66,18014398509481984;setp.ne.b64 _p111,_d118,0;@_p111 bra _L45;
+fence.acq_rel.gpu;bra.uni _L46;_L45: fence.acq_rel.sys;_L46: and.b64 _d113,_d73,9223372036854775807;shl.b64 _d114,_d66,7;and.b64 _d115,_d114,-9223372036854775808;or.b64 _d14,_d113,_d115;
+shr.u64 _d116,_d66,52;and.b64 _d117,_d116,3;setp.eq.b64 _p109,_d117,1;selp.b16 _s6,1,2,_p109;setp.eq.b64 _p110,_d117,0;selp.b16 _s1,0,_s6,_p110;and.b64 _d15,_d72,9223372036854775806;
+and.b64 _d119,_d72,1;setp.ne.b64 _p112,_d119,0;@_p112 bra _L47;setp.eq.b16 _p115,_s1,0;@_p115 bra _L48;setp.eq.b16 _p116,_s1,1;@_p116 bra _L49;bra.uni _L50;_L49:
+atom.relaxed.sys.global.add.u64 _d125,[_d15],_d14;bra.uni _L51;_L47: setp.eq.b16 _p113,_s1,2;@_p113 bra _L52;setp.eq.b16 _p114,_s1,1;@_p114 bra _L53;bra.uni _L54;_L53:
+atom.relaxed.gpu.global.add.u64 _d122,[_d15],_d14;bra.uni _L51;_L48: st.relaxed.sys.global.u64 [_d15],_d14;bra.uni _L51;_L52: mov.b64 _d121,0;atom.relaxed.gpu.global.cas.b64 _d120,[_d15],_d121,_d14;
+bra.uni _L51;_L50: mov.b64 _d124,0;atom.relaxed.sys.global.cas.b64 _d123,[_d15],_d124,_d14;bra.uni _L51;_L54: st.relaxed.sys.global.u64 [_d15],_d14;_L51: and.b64 _d132,_d67,9223372036854775807;
+mov.u64 _d126,%%globaltimer;shr.u64 _d129,_d126,18;cvt.u32.u64 _r134,_d129;add.s64 _d127,_d261,40;st.relaxed.gpu.global.u32 [_d127],_r134;st.relaxed.gpu.global.u64 [_d128],_d132;
+and.b64 _d130,_d67,281474976710656;setp.ne.b64 _p117,_d130,0;mov.b64 _d267,1;mov.b64 _d266,0;@_p117 bra _L39;fence.acq_rel.sys;ld.b64 _d133,[_d261+24];add.s64 _d131,_d133,256;
+st.relaxed.sys.global.u64 [_d131],_d132;mov.b64 _d266,0;_L39: or.b64 _d260,_d266,4611686018427387904;_L36: setp.eq.b64 _p118,_d267,0;@_p118 bra _L28;bra.uni _L25;_L28: setp.gt.u64 _p120,_d11,32000;
+@_p120 bra _L55;bra.uni _L24;_L55: shr.u64 _d134,_d11,7;min.u64 _d135,_d134,4000;cvt.u32.u64 _r135,_d135;nanosleep.u32 _r135;bra.uni _L24;_L27: setp.eq.b64 _p121,_d261,0;@_p121 bra _L23;
+mov.u64 _d136,%%globaltimer;shr.u64 _d139,_d136,18;cvt.u32.u64 _r136,_d139;add.s64 _d137,_d261,44;st.relaxed.gpu.global.u32 [_d137],_r136;ld.relaxed.gpu.global.u32 _r137,[_d261];add.s32 _r138,_r137,1;
+ld.b64 _d140,[_d261+24];add.s64 _d138,_d140,384;st.relaxed.sys.global.u32 [_d138],_r138;st.release.gpu.global.u32 [_d261],_r138;_L23: setp.ne.b64 _p122,_d260,0;selp.b32 _r140,1,0,_p122;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r140,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r139,_r283,_r282,vote; @!part barrier.red.popc.u32 _r139,0,vote; }setp.eq.b32 _p123,_r139,0;
+mov.b32 _r316,0;@_p123 bra _L56;@_p202 bra _L57;st.shared.u64 [_r281],_d260;_L57: selp.b32 _r142,1,0,_p30;{ .reg .pred vote,part; setp.ne.u32 vote,_r142,0; setp.ne.u32 part,_r282,0;
+@part barrier.red.popc.u32 _r141,_r283,_r282,vote; @!part barrier.red.popc.u32 _r141,0,vote; }ld.shared.u64 _d141,[_r281];mov.b32 _r144,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r143,_r283,_r282,vote; @!part barrier.red.popc.u32 _r143,0,vote; }
+setp.gt.u64 _p124,_d141,4611686018427387903;cvt.u32.u64 _r277,_d141;@_p124 bra _L58;bra.uni _L59;_L58: and.b64 _d142,_d141,4611686018427387904;setp.eq.b64 _p125,_d142,0;mov.b64 _d268,0;
+@_p125 bra _L60;ld.b64 _d268,[_d3+16];_L60: add.s64 _d144,_d268,8;ld.relaxed.gpu.global.u64 _d143,[_d144];shr.u32 _r145,_r5,5;max.u32 _r18,_r145,1;shr.u32 _r285,_r280,5;shr.u32 _r146,_r277,16;
+shr.u64 _d145,_d143,16;cvt.u32.u64 _r20,_d145;sub.s32 _r147,_r146,_r20;and.b32 _r21,_r147,65535;min.u32 _r148,_r18,_r21;setp.le.u32 _p126,_r148,_r285;@_p126 bra _L61;and.b32 _r19,_r280,31;
+bra.uni _L62;_L63: add.s32 _r285,_r285,_r18;setp.lt.u32 _p152,_r285,_r21;@_p152 bra _L62;bra.uni _L61;_L62: .pragma "nounroll";ld.b32 _r157,[_d268+4];and.b32 _r158,_r20,65535;
+add.s32 _r159,_r285,_r158;add.s32 _r160,_r157,2147483647;and.b32 _r161,_r160,_r159;add.s32 _r162,_r161,_r157;ld.b64 _d148,[_d268+32];mul.wide.u32 _d149,_r162,32;add.s64 _d146,_d148,_d149;
+ld.global.v4.u32 {_r149,_r150,_r151,_r152},[_d146];add.s64 _d147,_d146,16;ld.global.v4.u32 {_r153,_r154,_r155,_r156},[_d147];cvt.u64.u32 _d150,_r150;shl.b64 _d17,_d150,32;cvt.u64.u32 _d18,_r149;
+or.b64 _d19,_d17,_d18;cvt.u64.u32 _d151,_r152;shl.b64 _d20,_d151,32;cvt.u64.u32 _d21,_r151;or.b64 _d22,_d20,_d21;neg.s32 _r163,_r149;and.b32 _r164,_r163,15;min.u32 _r23,_r153,_r164;
+sub.s32 _r24,_r153,_r23;and.b32 _r25,_r24,-16;or.b32 _r165,_r149,_r151;or.b32 _r26,_r165,_r153;and.b32 _r166,_r26,7;setp.eq.b32 _p127,_r166,0;@_p127 bra _L64;and.b32 _r167,_r26,3;
+setp.eq.b32 _p128,_r167,0;@_p128 bra _L65;sub.s32 _r27,_r153,_r25;setp.ge.u32 _p129,_r19,_r27;mov.b32 _r287,_r19;@_p129 bra _L66;_L67: .pragma "nounroll";setp.lt.u32 _p130,_r287,_r23;
+selp.b32 _r169,0,_r25,_p130;add.s32 _r170,_r169,_r287;cvt.u64.u32 _d154,_r170;add.s64 _d153,_d19,_d154;add.s64 _d152,_d22,_d154;ld.global.u8 _r168,[_d152];st.global.u8 [_d153],_r168;
+add.s32 _r287,_r287,_r6;setp.lt.u32 _p131,_r287,_r27;@_p131 bra _L67;bra.uni _L66;_L64: shl.b32 _r175,_r19,3;sub.s32 _r28,_r153,_r25;setp.ge.u32 _p135,_r175,_r28;@_p135 bra _L66;mov.b32 _r286,_r9;
+_L68: .pragma "nounroll";setp.lt.u32 _p136,_r286,_r23;selp.b32 _r176,0,_r25,_p136;add.s32 _r177,_r176,_r286;cvt.u64.u32 _d161,_r177;add.s64 _d160,_d19,_d161;add.s64 _d159,_d22,_d161;
+ld.global.u64 _d158,[_d159];st.global.u64 [_d160],_d158;add.s32 _r286,_r286,_r10;setp.lt.u32 _p137,_r286,_r28;@_p137 bra _L68;bra.uni _L66;_L65: shl.b32 _r171,_r19,2;sub.s32 _r29,_r153,_r25;
+setp.ge.u32 _p132,_r171,_r29;@_p132 bra _L66;mov.b32 _r288,_r7;_L69: .pragma "nounroll";setp.lt.u32 _p133,_r288,_r23;selp.b32 _r173,0,_r25,_p133;add.s32 _r174,_r173,_r288;cvt.u64.u32 _d157,_r174;
+add.s64 _d156,_d19,_d157;add.s64 _d155,_d22,_d157;ld.global.u32 _r172,[_d155];st.global.u32 [_d156],_r172;add.s32 _r288,_r288,_r8;setp.lt.u32 _p134,_r288,_r29;@_p134 bra _L69;_L66:
+shl.b32 _r178,_r19,4;sub.s32 _r30,_r24,_r178;setp.lt.s32 _p138,_r30,16;@_p138 bra _L63;and.b32 _r289,_r30,2147483632;add.s32 _r179,_r11,_r23;cvt.u64.u32 _d23,_r179;add.s64 _d282,_d17,_d18;
+add.s64 _d281,_d282,_d5;add.s64 _d280,_d282,_d6;add.s64 _d279,_d282,_d7;add.s64 _d278,_d282,_d8;add.s64 _d277,_d282,_d9;add.s64 _d276,_d282,_d10;add.s64 _d275,_d20,_d21;add.s64 _d274,_d275,_d5;
+add.s64 _d273,_d275,_d6;add.s64 _d272,_d275,_d7;add.s64 _d271,_d275,_d8;add.s64 _d270,_d275,_d9;add.s64 _d269,_d275,_d10;bra.uni _L70;_L71: add.s64 _d282,_d282,_d4;add.s64 _d281,_d281,_d4;
+add.s64 _d280,_d280,_d4;add.s64 _d279,_d279,_d4;add.s64 _d278,_d278,_d4;add.s64 _d277,_d277,_d4;add.s64 _d276,_d276,_d4;add.s64 _d275,_d275,_d4;add.s64 _d274,_d274,_d4;add.s64 _d273,_d273,_d4;
+add.s64 _d272,_d272,_d4;add.s64 _d271,_d271,_d4;add.s64 _d270,_d270,_d4;add.s64 _d269,_d269,_d4;sub.s32 _r289,_r289,_r13;setp.gt.s32 _p151,_r289,0;@_p151 bra _L70;bra.uni _L63;_L70: .pragma "nounroll";
+add.s64 _d162,_d23,_d275;ld.global.v4.u32 {_r180,_r181,_r182,_r183},[_d162];setp.gt.s32 _p139,_r289,_r97;mov.b32 _r294,0;mov.b32 _r290,_r294;mov.b32 _r291,_r294;mov.b32 _r292,_r294;
+mov.b32 _r293,_r294;@_p139 bra _L72;bra.uni _L73;_L72: add.s64 _d163,_d23,_d269;ld.global.v4.u32 {_r293,_r292,_r291,_r290},[_d163];_L73: setp.le.s32 _p140,_r289,_r96;mov.b32 _r295,_r294;
+mov.b32 _r296,_r294;mov.b32 _r297,_r294;@_p140 bra _L74;add.s64 _d164,_d23,_d270;ld.global.v4.u32 {_r297,_r296,_r295,_r294},[_d164];_L74: mul.lo.s32 _r184,_r6,48;setp.le.s32 _p141,_r289,_r184;
+mov.b32 _r302,0;mov.b32 _r298,_r302;mov.b32 _r299,_r302;mov.b32 _r300,_r302;mov.b32 _r301,_r302;@_p141 bra _L75;add.s64 _d165,_d23,_d271;ld.global.v4.u32 {_r301,_r300,_r299,_r298},[_d165];_L75:
+setp.le.s32 _p142,_r289,_r95;mov.b32 _r303,_r302;mov.b32 _r304,_r302;mov.b32 _r305,_r302;@_p142 bra _L76;add.s64 _d166,_d23,_d272;ld.global.v4.u32 {_r305,_r304,_r303,_r302},[_d166];_L76:
+mul.lo.s32 _r185,_r6,80;setp.le.s32 _p143,_r289,_r185;mov.b32 _r310,0;mov.b32 _r306,_r310;mov.b32 _r307,_r310;mov.b32 _r308,_r310;mov.b32 _r309,_r310;@_p143 bra _L77;add.s64 _d167,_d23,_d273;
+ld.global.v4.u32 {_r309,_r308,_r307,_r306},[_d167];_L77: mul.lo.s32 _r186,_r6,96;setp.le.s32 _p144,_r289,_r186;mov.b32 _r311,_r310;mov.b32 _r312,_r310;mov.b32 _r313,_r310;@_p144 bra _L78;
+add.s64 _d168,_d23,_d274;ld.global.v4.u32 {_r313,_r312,_r311,_r310},[_d168];_L78: add.s64 _d24,_d23,_d282;st.global.v4.u32 [_d24],{_r180,_r181,_r182,_r183};add.s32 _r187,_r17,_r289;
+setp.gt.s32 _p145,_r187,0;@_p145 bra _L79;bra.uni _L80;_L79: add.s64 _d169,_d23,_d276;st.global.v4.u32 [_d169],{_r293,_r292,_r291,_r290};_L80: add.s32 _r188,_r16,_r289;setp.lt.s32 _p146,_r188,1;
+@_p146 bra _L81;add.s64 _d170,_d23,_d277;st.global.v4.u32 [_d170],{_r297,_r296,_r295,_r294};_L81: add.s32 _r189,_r15,_r289;setp.lt.s32 _p147,_r189,1;@_p147 bra _L82;add.s64 _d171,_d23,_d278;
+st.global.v4.u32 [_d171],{_r301,_r300,_r299,_r298};_L82: add.s32 _r190,_r14,_r289;setp.lt.s32 _p148,_r190,1;@_p148 bra _L83;add.s64 _d172,_d23,_d279;st.global.v4.u32 [_d172],{_r305,_r304,_r303,_r302};
+_L83: add.s32 _r31,_r12,_r289;setp.lt.s32 _p149,_r31,1;@_p149 bra _L84;add.s64 _d173,_d23,_d280;st.global.v4.u32 [_d173],{_r309,_r308,_r307,_r306};_L84: setp.le.s32 _p150,_r31,_r97;@_p150 bra _L71;
+add.s64 _d174,_d23,_d281;st.global.v4.u32 [_d174],{_r313,_r312,_r311,_r310};bra.uni _L71;_L61: and.b64 _d16,_d141,4611686018427387903;setp.lt.u32 _p153,_r5,32;selp.b32 _r22,1,32,_p153;mov.b64 _d175,0;
+mov.b64 _d285,_d175;mov.b64 _d286,_d175;mov.b64 _d287,_d175;mov.b64 _d288,_d175;mov.b32 _r314,_r280;bra.uni _L85;_L86: st.global.u64 [_d26],_d25;_L87: add.s32 _r314,_r314,_r5;
+setp.lt.u32 _p165,_r314,_r33;@_p165 bra _L85;bra.uni _L88;_L85: .pragma "nounroll";cvt.u32.u64 _r32,_d143;sub.s32 _r191,_r277,_r32;and.b32 _r33,_r191,65535;setp.ge.u32 _p154,_r314,_r33;
+mov.b32 _r315,0;mov.b64 _d25,_d175;mov.b64 _d26,_d175;@_p154 bra _L89;and.b32 _r199,_r32,65535;add.s32 _r200,_r314,_r199;ld.b32 _r201,[_d268+4];add.s32 _r202,_r201,-1;and.b32 _r203,_r202,_r200;
+ld.b64 _d178,[_d268+32];mul.wide.u32 _d179,_r203,32;add.s64 _d176,_d178,_d179;ld.global.v4.u32 {_r192,_r193,_r194,_r195},[_d176];add.s64 _d177,_d176,16;
+ld.global.v4.u32 {_r315,_r196,_r197,_r198},[_d177];cvt.u64.u32 _d180,_r193;shl.b64 _d181,_d180,32;cvt.u64.u32 _d182,_r192;or.b64 _d26,_d181,_d182;cvt.u64.u32 _d183,_r195;shl.b64 _d184,_d183,32;
+cvt.u64.u32 _d185,_r194;or.b64 _d25,_d184,_d185;_L89: setp.ne.b32 _p155,_r314,_r280;setp.ge.u32 _p156,_r280,_r22;or.pred _p157,_p155,_p156;@_p157 bra _L90;{ .reg .b32 tmp; mov.b64 {tmp,_r204},_d141; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d143; }sub.s32 _r205,_r204,_r34;and.b32 _r206,_r205,65535;setp.ge.u32 _p158,_r280,_r206;@_p158 bra _L90;ld.b32 _r215,[_d268+4];shl.b32 _r216,_r215,1;
+and.b32 _r217,_r34,65535;add.s32 _r218,_r217,_r280;add.s32 _r219,_r215,-1;and.b32 _r220,_r219,_r218;add.s32 _r221,_r220,_r216;ld.b64 _d188,[_d268+32];mul.wide.u32 _d189,_r221,32;
+add.s64 _d186,_d188,_d189;ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d186];add.s64 _d187,_d186,16;ld.global.v4.u32 {_r211,_r212,_r213,_r214},[_d187];cvt.u64.u32 _d190,_r208;shl.b64 _d191,_d190,32;
+cvt.u64.u32 _d192,_r207;or.b64 _d285,_d191,_d192;cvt.u64.u32 _d193,_r210;shl.b64 _d194,_d193,32;cvt.u64.u32 _d195,_r209;or.b64 _d286,_d194,_d195;cvt.u64.u32 _d196,_r212;shl.b64 _d197,_d196,32;
+cvt.u64.u32 _d198,_r211;or.b64 _d287,_d197,_d198;cvt.u64.u32 _d199,_r214;shl.b64 _d200,_d199,32;cvt.u64.u32 _d201,_r213;or.b64 _d288,_d200,_d201;_L90: setp.eq.b32 _p159,_r315,4;@_p159 bra _L91;
+setp.ne.b32 _p160,_r315,8;@_p160 bra _L92;and.b64 _d203,_d26,7;setp.ne.b64 _p162,_d203,0;@_p162 bra _L92;bra.uni _L86;_L91: and.b64 _d202,_d26,3;setp.eq.b64 _p161,_d202,0;@_p161 bra _L93;_L92:
+setp.eq.b32 _p163,_r315,0;@_p163 bra _L87;cvt.u64.u32 _d283,_r315;_L94: .pragma "nounroll";cvt.u32.u64 _r223,_d25;st.global.u8 [_d26],_r223;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;
+add.s64 _d283,_d283,-1;setp.ne.b64 _p164,_d283,0;@_p164 bra _L94;bra.uni _L87;_L93: cvt.u32.u64 _r222,_d25;st.global.u32 [_d26],_r222;bra.uni _L87;_L88: { .reg .b32 tmp; mov.b64 {tmp,_r224},_d141; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r225},_d143; }sub.s32 _r226,_r224,_r225;and.b32 _r35,_r226,65535;setp.eq.b32 _p166,_r35,0;@_p166 bra _L95;mov.b32 _r228,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r228,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r227,_r283,_r282,vote; @!part barrier.red.popc.u32 _r227,0,vote; }@_p202 bra _L96;
+and.b64 _d205,_d288,4;setp.eq.b64 _p169,_d205,0;@_p169 bra _L97;bra.uni _L98;_L97: fence.acq_rel.gpu;bra.uni _L99;_L98: fence.acq_rel.sys;_L99: and.b64 _d204,_d288,3;setp.eq.b64 _p167,_d204,1;
+selp.b16 _s7,1,2,_p167;setp.eq.b64 _p168,_d204,0;selp.b16 _s2,0,_s7,_p168;and.b64 _d28,_d285,-2;and.b64 _d206,_d285,1;setp.ne.b64 _p170,_d206,0;not.pred _p171,_p170;setp.eq.b16 _p203,_s2,0;
+@_p171 bra _L100;bra.uni _L101;_L100: @_p203 bra _L102;setp.eq.b16 _p173,_s2,1;@_p173 bra _L103;bra.uni _L104;_L103: atom.relaxed.sys.global.add.u64 _d284,[_d28],_d286;bra.uni _L105;_L101:
+@_p203 bra _L106;setp.eq.b16 _p172,_s2,1;@_p172 bra _L107;bra.uni _L108;_L107: atom.relaxed.gpu.global.add.u64 _d284,[_d28],_d286;bra.uni _L105;_L102: st.relaxed.sys.global.u64 [_d28],_d286;
+mov.b64 _d284,0;bra.uni _L105;_L106: st.relaxed.sys.global.u64 [_d28],_d286;mov.b64 _d284,0;bra.uni _L105;_L104: atom.relaxed.sys.global.cas.b64 _d284,[_d28],_d287,_d286;bra.uni _L105;_L108:
+atom.relaxed.gpu.global.cas.b64 _d284,[_d28],_d287,_d286;_L105: and.b64 _d207,_d288,-8;setp.eq.b64 _p174,_d207,0;@_p174 bra _L96;st.relaxed.sys.global.u64 [_d207],_d284;_L96: setp.eq.b32 _p175,_r35,1;
+@_p175 bra _L95;bra.uni _L109;_L95: mov.b32 _r249,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r249,0; setp.ne.u32 part,_r282,0;
+@part barrier.red.popc.u32 _r248,_r283,_r282,vote; @!part barrier.red.popc.u32 _r248,0,vote; }@_p30 bra _L110;bra.uni _L21;_L110: mov.u64 _d228,%%globaltimer;shr.u64 _d230,_d228,18;
+cvt.u32.u64 _r250,_d230;add.s64 _d229,_d268,40;st.relaxed.gpu.global.u32 [_d229],_r250;st.relaxed.gpu.global.u64 [_d144],_d16;and.b64 _d231,_d141,281474976710656;setp.ne.b64 _p191,_d231,0;
+@_p191 bra _L22;fence.acq_rel.sys;ld.b64 _d233,[_d268+24];add.s64 _d232,_d233,256;st.relaxed.sys.global.u64 [_d232],_d16;bra.uni _L22;_L109: shr.u64 _d27,_d143,32;add.s32 _r36,_r22,-1;
+cvt.u32.u64 _r229,_d27;and.b32 _r230,_r229,65535;add.s32 _r37,_r280,_r230;mov.b32 _r38,1;bra.uni _L111;_L112: add.s32 _r38,_r38,1;setp.eq.b32 _p190,_r35,_r38;@_p190 bra _L95;_L111: .pragma "nounroll";
+setp.lt.u32 _p176,_r280,_r22;and.b32 _r39,_r38,_r36;setp.eq.b32 _p177,_r39,0;and.pred _p178,_p177,_p176;@_p178 bra _L113;bra.uni _L114;_L113: add.s32 _r231,_r280,_r38;setp.ge.u32 _p179,_r231,_r35;
+@_p179 bra _L114;ld.b32 _r240,[_d268+4];shl.b32 _r241,_r240,1;add.s32 _r242,_r37,_r38;add.s32 _r243,_r240,-1;and.b32 _r244,_r243,_r242;add.s32 _r245,_r244,_r241;ld.b64 _d210,[_d268+32];
+mul.wide.u32 _d211,_r245,32;add.s64 _d208,_d210,_d211;ld.global.v4.u32 {_r232,_r233,_r234,_r235},[_d208];add.s64 _d209,_d208,16;ld.global.v4.u32 {_r236,_r237,_r238,_r239},[_d209];
+cvt.u64.u32 _d212,_r233;shl.b64 _d213,_d212,32;cvt.u64.u32 _d214,_r232;or.b64 _d285,_d213,_d214;cvt.u64.u32 _d215,_r235;shl.b64 _d216,_d215,32;cvt.u64.u32 _d217,_r234;or.b64 _d286,_d216,_d217;
+cvt.u64.u32 _d218,_r237;shl.b64 _d219,_d218,32;cvt.u64.u32 _d220,_r236;or.b64 _d287,_d219,_d220;cvt.u64.u32 _d221,_r239;shl.b64 _d222,_d221,32;cvt.u64.u32 _d223,_r238;or.b64 _d288,_d222,_d223;_L114:
+mov.b32 _r247,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r247,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r246,_r283,_r282,vote; @!part barrier.red.popc.u32 _r246,0,vote; }
+setp.eq.b32 _p180,_r280,_r39;@_p180 bra _L115;bra.uni _L112;_L115: and.b64 _d225,_d288,4;setp.ne.b64 _p183,_d225,0;@_p183 bra _L116;fence.acq_rel.gpu;bra.uni _L117;_L116: fence.acq_rel.sys;_L117:
+and.b64 _d224,_d288,3;setp.eq.b64 _p181,_d224,1;selp.b16 _s8,1,2,_p181;setp.eq.b64 _p182,_d224,0;selp.b16 _s3,0,_s8,_p182;and.b64 _d29,_d285,-2;and.b64 _d226,_d285,1;setp.ne.b64 _p184,_d226,0;
+@_p184 bra _L118;setp.eq.b16 _p187,_s3,2;@_p187 bra _L119;setp.eq.b16 _p188,_s3,1;@_p188 bra _L120;bra.uni _L121;_L120: atom.relaxed.sys.global.add.u64 _d289,[_d29],_d286;bra.uni _L122;_L118:
+setp.eq.b16 _p185,_s3,2;@_p185 bra _L123;setp.eq.b16 _p186,_s3,1;@_p186 bra _L124;bra.uni _L125;_L124: atom.relaxed.gpu.global.add.u64 _d289,[_d29],_d286;bra.uni _L122;_L119:
+atom.relaxed.sys.global.cas.b64 _d289,[_d29],_d287,_d286;bra.uni _L122;_L123: atom.relaxed.gpu.global.cas.b64 _d289,[_d29],_d287,_d286;bra.uni _L122;_L121: st.relaxed.sys.global.u64 [_d29],_d286;
+mov.b64 _d289,0;bra.uni _L122;_L125: st.relaxed.sys.global.u64 [_d29],_d286;mov.b64 _d289,0;_L122: and.b64 _d227,_d288,-8;setp.eq.b64 _p189,_d227,0;@_p189 bra _L112;
+st.relaxed.sys.global.u64 [_d227],_d289;bra.uni _L112;_L13: cvt.u32.u64 _r318,_d259;mov.b64 _d293,0;bra.uni _L0;_L59: setp.gt.u32 _p192,_r277,25;selp.b32 _r316,24,_r277,_p192;_L56:
+setp.ne.b32 _p193,_r316,0;setp.ne.b64 _p194,_d292,0;and.pred _p195,_p194,_p193;and.pred _p196,_p195,_p30;@_p196 bra _L126;bra.uni _L127;_L126: ld.b64 _d239,[_d3+96];setp.eq.b64 _p197,_d239,0;
+@_p197 bra _L127;add.s64 _d240,_d3,104;mov.b32 _r255,1;atom.relaxed.gpu.global.add.u32 _r254,[_d240],_r255;add.s32 _r42,_r254,1;and.b32 _r43,_r42,15;shl.b32 _r257,_r255,_r43;add.s64 _d251,_d3,108;
+atom.acquire.gpu.global.or.b32 _r256,[_d251],_r257;and.b32 _r258,_r257,_r256;setp.ne.b32 _p198,_r258,0;@_p198 bra _L127;ld.b64 _d252,[_d3+96];mul.wide.u32 _d253,_r43,64;add.s64 _d241,_d252,_d253;
+mov.b64 _d242,0;st.relaxed.sys.global.u64 [_d241],_d242;fence.acq_rel.sys;add.s64 _d243,_d241,40;st.relaxed.sys.global.u64 [_d243],_d291;add.s64 _d244,_d241,32;st.relaxed.sys.global.u64 [_d244],_d245;
+add.s64 _d246,_d241,24;st.relaxed.sys.global.u64 [_d246],_d258;add.s64 _d247,_d241,16;st.relaxed.sys.global.u64 [_d247],_d242;shl.b32 _r266,_r1,8;shl.b32 _r267,_r316,16;or.b32 _r268,_r267,_r266;
+or.b32 _r269,_r268,1;mov.u32 _r259,%%ctaid.x;mov.u32 _r260,%%ctaid.y;mov.u32 _r261,%%ctaid.z;mov.u32 _r262,%%nctaid.y;mad.lo.s32 _r270,_r262,_r261,_r260;mov.u32 _r263,%%nctaid.x;
+mad.lo.s32 _r271,_r270,_r263,_r259;cvt.u64.u32 _d254,_r271;shl.b64 _d255,_d254,32;cvt.u64.u32 _d256,_r269;or.b64 _d249,_d255,_d256;add.s64 _d248,_d241,8;st.relaxed.sys.global.u64 [_d248],_d249;
+cvt.u64.u32 _d250,_r42;st.release.sys.global.u64 [_d241],_d250;not.b32 _r265,_r257;atom.release.gpu.global.and.b32 _r264,[_d251],_r265;_L127: selp.b32 _r318,_r316,26,_p193;_L20:
+setp.ne.b32 _p199,_r318,26;mov.b64 _d293,0;@_p199 bra _L0;@_p202 bra _L128;st.shared.u64 [_r281],_d291;_L128: selp.b32 _r273,1,0,_p30;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r273,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r272,_r283,_r282,vote; @!part barrier.red.popc.u32 _r272,0,vote; }ld.shared.u64 _d293,[_r281];
+mov.b32 _r275,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r275,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r274,_r283,_r282,vote; @!part barrier.red.popc.u32 _r274,0,vote; }
+mov.pred _p207,0;mov.b32 _r318,0;_L0: @_p207 bra _L129;mov.b64 _d257,%9;setp.eq.b64 _p200,_d257,0;mov.b32 _r318,26;@_p200 bra _L129;mov.b64 _out,_d293;mov.b32 _wrote,1;_L129:
+setp.eq.b32 _p201,_r318,26;selp.b32 _r276,0,_r318,_p201;mov.b32 _v0,_r276;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1987,152 +1986,151 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_t signal, uint64_t offset,
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<196>;.reg .b16 _s<13>;.reg .b32 _r<249>;.reg .b64 _d<312>;mov.b32 _r26,%6;setp.gt.u32 _p1,_r26,5;
-mov.b32 _r248,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;shr.u64 _d40,_d4,59;setp.ne.b64 _p2,_d40,6;setp.ne.b64 _p3,_d40,0;selp.b32 _r27,11,1,_p3;selp.b32 _r28,_r27,1,_p2;
-and.b64 _d41,_d4,-72057594037927936;setp.eq.b64 _p4,_d41,3963167672086036480;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d42,_d4,_d2;and.b64 _d43,_d42,281470681743360;setp.eq.b64 _p7,_d43,0;
-selp.b32 _r29,26,1,_p7;selp.b32 _r247,_r29,_r28,_p6;and.pred _p8,_p6,_p7;mov.pred _p195,-1;not.pred _p9,_p8;mov.b64 _d291,0;@_p9 bra _L1;mov.b64 _d1,%3;and.b64 _d44,_d2,-72057594037927936;
-setp.eq.b64 _p10,_d44,3819052484010180608;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d39,%5;ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d1];
-add.s64 _d50,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d288,_d49},[_d50];add.s64 _d289,_d47,_d39;and.b64 _d51,_d289,7;setp.eq.b64 _p15,_d51,0;shr.u64 _d52,_d49,41;cvt.u32.u64 _r30,_d52;
-cvt.u32.u64 _r31,_d2;setp.eq.b32 _p16,_r30,_r31;setp.ge.u64 _p17,_d48,_d39;sub.s64 _d53,_d48,_d39;setp.gt.u64 _p18,_d53,7;selp.b32 _r32,26,4,_p15;selp.b32 _r33,_r32,3,_p18;selp.b32 _r34,_r33,3,_p17;
-selp.b32 _r2,_r34,2,_p16;setp.eq.b32 _p19,_r2,26;@_p19 bra _L4;cvt.u64.u32 _d288,_r2;mov.b64 _d289,0;bra.uni _L4;_L3: shr.u64 _d45,_d2,59;setp.ne.b64 _p13,_d45,6;setp.ne.b64 _p14,_d45,0;
-selp.b64 _d46,11,1,_p14;selp.b64 _d288,_d46,1,_p13;mov.b64 _d289,0;_L4: setp.ne.b64 _p20,_d289,0;@_p20 bra _L5;bra.uni _L6;_L5: mov.b64 _d292,%10;mov.b64 _d273,%7;
-ld.acquire.sys.global.u64 _d291,[_d289];mul.lo.s32 _r35,_r26,3;mov.b32 _r36,105770;shr.u32 _r37,_r36,_r35;and.b32 _r3,_r37,1;setp.ne.b32 _p23,_r3,0;setp.lt.u64 _p24,_d291,_d273;
-and.pred _p25,_p23,_p24;shr.u32 _r38,_r37,1;and.b32 _r39,_r38,1;setp.ne.b32 _p26,_r39,0;setp.eq.b64 _p27,_d291,_d273;and.pred _p28,_p26,_p27;or.pred _p29,_p25,_p28;shr.u32 _r40,_r37,2;
-and.b32 _r41,_r40,1;setp.ne.b32 _p30,_r41,0;setp.gt.u64 _p31,_d291,_d273;and.pred _p32,_p30,_p31;or.pred _p33,_p32,_p29;mov.pred _p22,-1;mov.pred _p191,_p22;@_p33 bra _L7;mov.u64 _d55,%%globaltimer;
-ld.b64 _d6,[_d288+16];setp.eq.b64 _p34,_d6,0;mov.b64 _d290,0;@_p34 bra _L8;shr.u64 _d58,_d55,18;cvt.u32.u64 _r44,_d58;add.s64 _d56,_d6,40;ld.relaxed.gpu.global.u32 _r42,[_d56];sub.s32 _r45,_r44,_r42;
-setp.gt.u32 _p35,_r45,255;add.s64 _d57,_d6,44;ld.relaxed.gpu.global.u32 _r43,[_d57];sub.s32 _r46,_r44,_r43;setp.lt.u32 _p36,_r46,4;max.u64 _d59,_d292,1;add.s64 _d60,_d59,-1;min.u64 _d61,_d60,30000;
-selp.b64 _d62,_d61,0,_p36;selp.b64 _d290,_d62,0,_p35;_L8: sub.s64 _d292,_d292,_d290;mov.u64 _d63,%%globaltimer;sub.s64 _d64,_d63,_d55;setp.ge.u64 _p38,_d64,_d290;mov.pred _p37,0;mov.pred _p191,_p37;
-@_p38 bra _L7;and.b32 _r4,_r37,2;and.b32 _r5,_r37,4;_L9: .pragma "nounroll";setp.ne.b32 _p39,_r5,0;setp.ne.b32 _p40,_r4,0;ld.acquire.sys.global.u64 _d291,[_d289];setp.lt.u64 _p41,_d291,_d273;
-and.pred _p42,_p23,_p41;setp.eq.b64 _p43,_d291,_d273;and.pred _p44,_p40,_p43;or.pred _p45,_p42,_p44;setp.gt.u64 _p46,_d291,_d273;and.pred _p47,_p39,_p46;or.pred _p48,_p47,_p45;not.pred _p49,_p48;
-mov.pred _p191,_p22;@_p49 bra _L10;bra.uni _L7;_L10: mov.u64 _d65,%%globaltimer;sub.s64 _d66,_d65,_d55;setp.ge.u64 _p50,_d66,_d290;mov.pred _p191,_p37;@_p50 bra _L7;bra.uni _L9;_L7: mov.b32 _r247,26;
-@_p191 bra _L11;setp.eq.b64 _p21,_d289,0;and.b64 _d54,_d288,4294967295;selp.b32 _r1,1,_r26,_p1;selp.b64 _d5,_d54,_d288,_p21;mov.u64 _d67,%%globaltimer;shr.u64 _d68,_d4,48;cvt.u32.u64 _r47,_d68;
-and.b32 _r6,_r47,255;mov.b64 _d293,0;mov.pred _p192,0;mov.b32 _r222,0;bra.uni _L12;_L13: mov.u64 _d256,%%globaltimer;shr.u64 _d259,_d256,18;cvt.u32.u64 _r199,_d259;add.s64 _d257,_d304,44;
-st.relaxed.gpu.global.u32 [_d257],_r199;ld.relaxed.gpu.global.u32 _r200,[_d304];add.s32 _r201,_r200,1;ld.b64 _d260,[_d304+24];add.s64 _d258,_d260,384;st.relaxed.sys.global.u32 [_d258],_r201;
-st.release.gpu.global.u32 [_d304],_r201;mov.b64 _d293,0;_L12: .pragma "nounroll";add.s32 _r222,_r222,1;and.b32 _r48,_r222,31;setp.ne.b32 _p51,_r48,0;mov.b32 _r224,26;@_p51 bra _L14;
-ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d3];add.s64 _d73,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];shr.u64 _d74,_d72,41;cvt.u32.u64 _r49,_d74;cvt.u32.u64 _r50,_d4;
-setp.ne.b32 _p52,_r49,_r50;mov.b32 _r224,2;@_p52 bra _L14;mov.b32 _r223,0;_L15: .pragma "nounroll";mul.wide.u32 _d77,_r223,640;add.s64 _d7,_d71,_d77;add.s64 _d76,_d7,384;
-ld.acquire.gpu.global.u64 _d75,[_d76];ld.b32 _r51,[_d7+168];and.b32 _r7,_r51,1;setp.eq.b32 _p53,_r7,0;add.s64 _d85,_d7,536;@_p53 bra _L16;bra.uni _L17;_L16: ld.b64 _d8,[_d7+176];add.s64 _d78,_d8,60;
-ld.acquire.sys.global.u32 _r55,[_d78];prmt.b32 _r8,_r55,0,0x123U;and.b32 _r56,_r8,240;setp.ne.b32 _p56,_r56,208;@_p56 bra _L18;add.s64 _d83,_d8,52;ld.relaxed.sys.global.u32 _r58,[_d83];
-ld.b64 _d9,[_d7+264];setp.eq.b64 _p58,_d9,0;@_p58 bra _L19;ld.acquire.sys.global.u32 _r60,[_d9];setp.ne.b32 _p59,_r60,0;mov.b64 _d294,34359738368;@_p59 bra _L20;_L19: shr.u32 _r59,_r58,24;
-cvt.u16.u32 _s1,_r59;add.s16 _s8,_s1,-18;setp.lt.u16 _p60,_s8,2;@_p60 bra _L21;mov.b64 _d294,34359738368;setp.eq.b16 _p61,_s1,240;@_p61 bra _L20;setp.ne.b16 _p62,_s1,21;@_p62 bra _L22;bra.uni _L20;
-_L22: mov.b64 _d294,30064771072;bra.uni _L20;_L17: ld.relaxed.gpu.global.u32 _r52,[_d85];setp.eq.b32 _p54,_r52,0;@_p54 bra _L23;bra.uni _L24;_L23: mov.b32 _r54,1;
-atom.relaxed.gpu.global.or.b32 _r53,[_d85],_r54;setp.eq.b32 _p55,_r53,0;@_p55 bra _L16;bra.uni _L24;_L18: add.s32 _r57,_r8,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r57; }cvt.u16.u64 _s6,_d75;
-setp.eq.b16 _p57,_s5,_s6;@_p57 bra _L25;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d79,_s7;add.s64 _d80,_d75,_d79;and.b64 _d82,_d80,4294967295;atom.release.gpu.global.cas.b64 _d81,[_d76],_d75,_d82;bra.uni _L25;
-_L21: mov.b64 _d294,38654705664;_L20: ld.relaxed.gpu.global.u64 _d295,[_d76];_L26: .pragma "nounroll";setp.gt.u64 _p63,_d295,4294967295;@_p63 bra _L25;or.b64 _d84,_d295,_d294;
-atom.release.gpu.global.cas.b64 _d10,[_d76],_d295,_d84;setp.eq.b64 _p64,_d10,_d295;mov.b64 _d295,_d10;@_p64 bra _L25;bra.uni _L26;_L25: @_p53 bra _L24;mov.b32 _r61,0;
-st.relaxed.gpu.global.u32 [_d85],_r61;_L24: ld.b64 _d86,[_d7+264];setp.eq.b64 _p65,_d86,0;@_p65 bra _L27;ld.acquire.sys.global.u32 _r62,[_d86];setp.ne.b32 _p66,_r62,0;@_p66 bra _L28;bra.uni _L27;_L28:
-ld.relaxed.gpu.global.u64 _d296,[_d76];_L29: .pragma "nounroll";setp.gt.u64 _p67,_d296,4294967295;@_p67 bra _L27;or.b64 _d87,_d296,34359738368;atom.release.gpu.global.cas.b64 _d11,[_d76],_d296,_d87;
-setp.eq.b64 _p68,_d11,_d296;mov.b64 _d296,_d11;@_p68 bra _L27;bra.uni _L29;_L27: ld.acquire.gpu.global.u64 _d88,[_d76];{ .reg .b32 tmp; mov.b64 {tmp,_r63},_d88; }setp.gt.u64 _p69,_d88,111669149695;
-selp.b32 _r9,24,_r63,_p69;setp.eq.b32 _p70,_r9,0;@_p70 bra _L30;mov.b32 _r224,7;setp.eq.b32 _p71,_r9,6;@_p71 bra _L31;setp.eq.b32 _p72,_r9,10;@_p72 bra _L31;mov.b32 _r224,_r9;bra.uni _L31;_L30:
-mov.b32 _r224,26;_L31: setp.eq.b32 _p73,_r224,8;@_p73 bra _L14;setp.eq.b32 _p74,_r224,26;@_p74 bra _L14;add.s32 _r10,_r223,1;setp.ne.b32 _p75,_r223,_r6;mov.b32 _r223,_r10;@_p75 bra _L15;_L14:
-ld.acquire.sys.global.u64 _d291,[_d289];mul.lo.s32 _r64,_r1,3;mov.b32 _r65,105770;shr.u32 _r66,_r65,_r64;and.b32 _r67,_r66,1;setp.ne.b32 _p76,_r67,0;setp.lt.u64 _p77,_d291,_d273;shr.u32 _r68,_r66,1;
-and.b32 _r69,_r68,1;setp.ne.b32 _p78,_r69,0;setp.eq.b64 _p79,_d291,_d273;shr.u32 _r70,_r66,2;and.b32 _r71,_r70,1;setp.ne.b32 _p80,_r71,0;setp.gt.u64 _p81,_d291,_d273;selp.b32 _r72,0,_r224,_p79;
-selp.b32 _r73,_r72,_r224,_p78;selp.b32 _r74,0,_r73,_p77;selp.b32 _r75,_r74,_r73,_p76;selp.b32 _r76,0,_r75,_p81;selp.b32 _r11,_r76,_r75,_p80;setp.eq.b32 _p82,_r11,26;@_p82 bra _L32;bra.uni _L33;_L32:
-mov.b64 _d297,6;mov.pred _p83,-1;not.pred _p84,_p192;mov.pred _p192,_p83;@_p84 bra _L34;bra.uni _L35;_L34: mov.u64 _d89,%%globaltimer;sub.s64 _d12,_d89,_d67;setp.ge.u64 _p192,_d12,_d292;
-min.u64 _d90,_d292,3000;setp.gt.u64 _p85,_d90,_d12;@_p85 bra _L36;shr.u64 _d91,_d89,17;cvt.u32.u64 _r77,_d91;or.b32 _r81,_r77,1;add.s64 _d92,_d5,32;ld.relaxed.gpu.global.u32 _r80,[_d92];
-sub.s32 _r78,_r80,_r81;setp.lt.u32 _p86,_r78,3;@_p86 bra _L37;setp.ne.b32 _p87,_r80,0;@_p87 bra _L38;bra.uni _L39;_L38: atom.relaxed.gpu.global.cas.b32 _r79,[_d92],_r80,_r81;
-setp.eq.b32 _p88,_r79,_r80;@_p88 bra _L39;bra.uni _L37;_L39: ld.b64 _d13,[_d5+24];setp.eq.b64 _p89,_d13,0;mov.pred _p193,0;@_p89 bra _L40;ld.relaxed.sys.global.u32 _r82,[_d13];
-setp.ne.b32 _p193,_r82,0;_L40: setp.eq.b32 _p90,_r80,0;xor.pred _p91,_p90,_p193;not.pred _p92,_p91;@_p92 bra _L41;selp.b32 _r83,0,_r81,_p193;st.relaxed.gpu.global.u32 [_d92],_r83;_L41:
-mov.b64 _d297,10;@_p193 bra _L35;_L37: setp.eq.b64 _p93,_d293,0;@_p93 bra _L42;_L43: setp.eq.b64 _p97,_d293,0;mov.b64 _d303,0;mov.b64 _d297,-1;@_p97 bra _L44;add.s64 _d159,_d293,8;
-ld.relaxed.gpu.global.u64 _d96,[_d159];ld.b64 _d107,[_d293+24];add.s64 _d99,_d107,128;ld.relaxed.sys.global.v2.u64 {_d97,_d98},[_d99];add.s64 _d102,_d107,160;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<211>;.reg .b16 _s<13>;.reg .b32 _r<234>;.reg .b64 _d<312>;mov.b32 _r25,%6;setp.gt.u32 _p3,_r25,5;
+mov.b32 _r233,1;@_p3 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;shr.u64 _d40,_d4,59;setp.ne.b64 _p4,_d40,7;setp.ne.b64 _p5,_d40,0;selp.b32 _r26,11,1,_p5;selp.b32 _r27,_r26,1,_p4;
+and.b64 _d41,_d4,-72057594037927936;setp.eq.b64 _p6,_d41,4539628424389459968;setp.ne.b64 _p7,_d3,0;and.pred _p8,_p6,_p7;xor.b64 _d42,_d4,_d2;and.b64 _d43,_d42,281470681743360;setp.eq.b64 _p9,_d43,0;
+selp.b32 _r28,26,1,_p9;selp.b32 _r232,_r28,_r27,_p8;and.pred _p10,_p8,_p9;mov.pred _p210,-1;not.pred _p11,_p10;mov.b64 _d291,0;@_p11 bra _L1;mov.b64 _d1,%3;and.b64 _d44,_d2,-72057594037927936;
+setp.eq.b64 _p12,_d44,4395513236313604096;setp.ne.b64 _p13,_d1,0;and.pred _p14,_p12,_p13;@_p14 bra _L2;bra.uni _L3;_L2: mov.b64 _d39,%5;ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d1];
+add.s64 _d50,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d288,_d49},[_d50];add.s64 _d289,_d47,_d39;and.b64 _d51,_d289,7;setp.eq.b64 _p17,_d51,0;shr.u64 _d52,_d49,41;cvt.u32.u64 _r29,_d52;
+cvt.u32.u64 _r30,_d2;setp.eq.b32 _p18,_r29,_r30;setp.ge.u64 _p19,_d48,_d39;sub.s64 _d53,_d48,_d39;setp.gt.u64 _p20,_d53,7;selp.b32 _r31,26,4,_p17;selp.b32 _r32,_r31,3,_p20;selp.b32 _r33,_r32,3,_p19;
+selp.b32 _r2,_r33,2,_p18;setp.eq.b32 _p21,_r2,26;@_p21 bra _L4;cvt.u64.u32 _d288,_r2;mov.b64 _d289,0;bra.uni _L4;_L3: shr.u64 _d45,_d2,59;setp.ne.b64 _p15,_d45,7;setp.ne.b64 _p16,_d45,0;
+selp.b64 _d46,11,1,_p16;selp.b64 _d288,_d46,1,_p15;mov.b64 _d289,0;_L4: setp.ne.b64 _p22,_d289,0;@_p22 bra _L5;bra.uni _L6;_L5: mov.b64 _d292,%10;mov.b64 _d273,%7;
+ld.acquire.sys.global.u64 _d291,[_d289];mov.b32 _r34,1;shl.b32 _r35,_r34,_r25;setp.gt.u32 _p1,_r25,1;setp.lt.u32 _p25,_r25,2;and.b32 _r3,_r35,36;setp.ne.b32 _p26,_r3,0;and.b32 _r4,_r35,50;
+setp.ne.b32 _p27,_r4,0;setp.eq.b64 _p28,_d291,_d273;and.pred _p29,_p25,_p28;setp.gt.u64 _p30,_d291,_d273;and.pred _p31,_p30,_p1;and.pred _p32,_p26,_p31;or.pred _p33,_p29,_p32;
+setp.ge.u64 _p34,_d291,_d273;or.pred _p35,_p25,_p26;not.pred _p2,_p35;and.pred _p36,_p34,_p2;or.pred _p37,_p36,_p33;xor.pred _p38,_p27,_p37;mov.pred _p24,-1;mov.pred _p206,_p24;@_p38 bra _L7;
+mov.u64 _d55,%%globaltimer;ld.b64 _d6,[_d288+16];setp.eq.b64 _p39,_d6,0;mov.b64 _d290,0;@_p39 bra _L8;shr.u64 _d58,_d55,18;cvt.u32.u64 _r38,_d58;add.s64 _d56,_d6,40;
+ld.relaxed.gpu.global.u32 _r36,[_d56];sub.s32 _r39,_r38,_r36;setp.gt.u32 _p40,_r39,255;add.s64 _d57,_d6,44;ld.relaxed.gpu.global.u32 _r37,[_d57];sub.s32 _r40,_r38,_r37;setp.lt.u32 _p41,_r40,4;
+max.u64 _d59,_d292,1;add.s64 _d60,_d59,-1;min.u64 _d61,_d60,30000;selp.b64 _d62,_d61,0,_p41;selp.b64 _d290,_d62,0,_p40;_L8: sub.s64 _d292,_d292,_d290;mov.u64 _d63,%%globaltimer;sub.s64 _d64,_d63,_d55;
+setp.ge.u64 _p43,_d64,_d290;mov.pred _p42,0;mov.pred _p206,_p42;@_p43 bra _L7;_L9: .pragma "nounroll";ld.acquire.sys.global.u64 _d291,[_d289];setp.eq.b64 _p44,_d291,_d273;and.pred _p45,_p25,_p44;
+setp.gt.u64 _p46,_d291,_d273;and.pred _p47,_p46,_p1;and.pred _p48,_p26,_p47;or.pred _p49,_p45,_p48;setp.ge.u64 _p50,_d291,_d273;and.pred _p51,_p50,_p2;or.pred _p52,_p51,_p49;xor.pred _p53,_p27,_p52;
+not.pred _p54,_p53;mov.pred _p206,_p24;@_p54 bra _L10;bra.uni _L7;_L10: mov.u64 _d65,%%globaltimer;sub.s64 _d66,_d65,_d55;setp.ge.u64 _p55,_d66,_d290;mov.pred _p206,_p42;@_p55 bra _L7;bra.uni _L9;_L7:
+mov.b32 _r232,26;@_p206 bra _L11;setp.eq.b64 _p23,_d289,0;and.b64 _d54,_d288,4294967295;selp.b32 _r1,1,_r25,_p3;selp.b64 _d5,_d54,_d288,_p23;mov.u64 _d67,%%globaltimer;shr.u64 _d68,_d4,48;
+cvt.u32.u64 _r41,_d68;and.b32 _r5,_r41,255;mov.b64 _d293,0;mov.pred _p207,0;mov.b32 _r207,0;bra.uni _L12;_L13: mov.u64 _d256,%%globaltimer;shr.u64 _d259,_d256,18;cvt.u32.u64 _r184,_d259;
+add.s64 _d257,_d304,44;st.relaxed.gpu.global.u32 [_d257],_r184;ld.relaxed.gpu.global.u32 _r185,[_d304];add.s32 _r186,_r185,1;ld.b64 _d260,[_d304+24];add.s64 _d258,_d260,384;
+st.relaxed.sys.global.u32 [_d258],_r186;st.release.gpu.global.u32 [_d304],_r186;mov.b64 _d293,0;_L12: .pragma "nounroll";add.s32 _r207,_r207,1;and.b32 _r42,_r207,31;setp.ne.b32 _p56,_r42,0;
+mov.b32 _r209,26;@_p56 bra _L14;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d3];add.s64 _d73,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];shr.u64 _d74,_d72,41;cvt.u32.u64 _r43,_d74;
+cvt.u32.u64 _r44,_d4;setp.ne.b32 _p57,_r43,_r44;mov.b32 _r209,2;@_p57 bra _L14;mov.b32 _r208,0;_L15: .pragma "nounroll";mul.wide.u32 _d77,_r208,640;add.s64 _d7,_d71,_d77;add.s64 _d76,_d7,384;
+ld.acquire.gpu.global.u64 _d75,[_d76];ld.b32 _r45,[_d7+168];and.b32 _r6,_r45,1;setp.eq.b32 _p58,_r6,0;add.s64 _d85,_d7,536;@_p58 bra _L16;bra.uni _L17;_L16: ld.b64 _d8,[_d7+176];add.s64 _d78,_d8,60;
+ld.acquire.sys.global.u32 _r49,[_d78];prmt.b32 _r7,_r49,0,0x123U;and.b32 _r50,_r7,240;setp.ne.b32 _p61,_r50,208;@_p61 bra _L18;add.s64 _d83,_d8,52;ld.relaxed.sys.global.u32 _r52,[_d83];
+ld.b64 _d9,[_d7+264];setp.eq.b64 _p63,_d9,0;@_p63 bra _L19;ld.acquire.sys.global.u32 _r54,[_d9];setp.ne.b32 _p64,_r54,0;mov.b64 _d294,34359738368;@_p64 bra _L20;_L19: shr.u32 _r53,_r52,24;
+cvt.u16.u32 _s1,_r53;add.s16 _s8,_s1,-18;setp.lt.u16 _p65,_s8,2;@_p65 bra _L21;mov.b64 _d294,34359738368;setp.eq.b16 _p66,_s1,240;@_p66 bra _L20;setp.ne.b16 _p67,_s1,21;@_p67 bra _L22;bra.uni _L20;
+_L22: mov.b64 _d294,30064771072;bra.uni _L20;_L17: ld.relaxed.gpu.global.u32 _r46,[_d85];setp.eq.b32 _p59,_r46,0;@_p59 bra _L23;bra.uni _L24;_L23: mov.b32 _r48,1;
+atom.relaxed.gpu.global.or.b32 _r47,[_d85],_r48;setp.eq.b32 _p60,_r47,0;@_p60 bra _L16;bra.uni _L24;_L18: add.s32 _r51,_r7,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r51; }cvt.u16.u64 _s6,_d75;
+setp.eq.b16 _p62,_s5,_s6;@_p62 bra _L25;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d79,_s7;add.s64 _d80,_d75,_d79;and.b64 _d82,_d80,4294967295;atom.release.gpu.global.cas.b64 _d81,[_d76],_d75,_d82;bra.uni _L25;
+_L21: mov.b64 _d294,38654705664;_L20: ld.relaxed.gpu.global.u64 _d295,[_d76];_L26: .pragma "nounroll";setp.gt.u64 _p68,_d295,4294967295;@_p68 bra _L25;or.b64 _d84,_d295,_d294;
+atom.release.gpu.global.cas.b64 _d10,[_d76],_d295,_d84;setp.eq.b64 _p69,_d10,_d295;mov.b64 _d295,_d10;@_p69 bra _L25;bra.uni _L26;_L25: @_p58 bra _L24;mov.b32 _r55,0;
+st.relaxed.gpu.global.u32 [_d85],_r55;_L24: ld.b64 _d86,[_d7+264];setp.eq.b64 _p70,_d86,0;@_p70 bra _L27;ld.acquire.sys.global.u32 _r56,[_d86];setp.ne.b32 _p71,_r56,0;@_p71 bra _L28;bra.uni _L27;_L28:
+ld.relaxed.gpu.global.u64 _d296,[_d76];_L29: .pragma "nounroll";setp.gt.u64 _p72,_d296,4294967295;@_p72 bra _L27;or.b64 _d87,_d296,34359738368;atom.release.gpu.global.cas.b64 _d11,[_d76],_d296,_d87;
+setp.eq.b64 _p73,_d11,_d296;mov.b64 _d296,_d11;@_p73 bra _L27;bra.uni _L29;_L27: ld.acquire.gpu.global.u64 _d88,[_d76];{ .reg .b32 tmp; mov.b64 {tmp,_r57},_d88; }setp.gt.u64 _p74,_d88,111669149695;
+selp.b32 _r8,24,_r57,_p74;setp.eq.b32 _p75,_r8,0;@_p75 bra _L30;mov.b32 _r209,7;setp.eq.b32 _p76,_r8,6;@_p76 bra _L31;setp.eq.b32 _p77,_r8,10;@_p77 bra _L31;mov.b32 _r209,_r8;bra.uni _L31;_L30:
+mov.b32 _r209,26;_L31: setp.eq.b32 _p78,_r209,8;@_p78 bra _L14;setp.eq.b32 _p79,_r209,26;@_p79 bra _L14;add.s32 _r9,_r208,1;setp.ne.b32 _p80,_r208,_r5;mov.b32 _r208,_r9;@_p80 bra _L15;_L14:
+ld.acquire.sys.global.u64 _d291,[_d289];mov.b32 _r58,1;shl.b32 _r59,_r58,_r1;setp.gt.u32 _p81,_r1,1;setp.lt.u32 _p82,_r1,2;and.b32 _r60,_r59,36;setp.ne.b32 _p83,_r60,0;and.b32 _r61,_r59,50;
+setp.ne.b32 _p84,_r61,0;setp.eq.b64 _p85,_d291,_d273;and.pred _p86,_p82,_p85;setp.gt.u64 _p87,_d291,_d273;and.pred _p88,_p87,_p81;and.pred _p89,_p83,_p88;or.pred _p90,_p86,_p89;
+setp.ge.u64 _p91,_d291,_d273;or.pred _p92,_p82,_p83;not.pred _p93,_p92;and.pred _p94,_p91,_p93;or.pred _p95,_p94,_p90;xor.pred _p96,_p84,_p95;selp.b32 _r10,0,_r209,_p96;setp.eq.b32 _p97,_r10,26;
+@_p97 bra _L32;bra.uni _L33;_L32: mov.b64 _d297,6;mov.pred _p98,-1;not.pred _p99,_p207;mov.pred _p207,_p98;@_p99 bra _L34;bra.uni _L35;_L34: mov.u64 _d89,%%globaltimer;sub.s64 _d12,_d89,_d67;
+setp.ge.u64 _p207,_d12,_d292;min.u64 _d90,_d292,3000;setp.gt.u64 _p100,_d90,_d12;@_p100 bra _L36;shr.u64 _d91,_d89,17;cvt.u32.u64 _r62,_d91;or.b32 _r66,_r62,1;add.s64 _d92,_d5,32;
+ld.relaxed.gpu.global.u32 _r65,[_d92];sub.s32 _r63,_r65,_r66;setp.lt.u32 _p101,_r63,3;@_p101 bra _L37;setp.ne.b32 _p102,_r65,0;@_p102 bra _L38;bra.uni _L39;_L38:
+atom.relaxed.gpu.global.cas.b32 _r64,[_d92],_r65,_r66;setp.eq.b32 _p103,_r64,_r65;@_p103 bra _L39;bra.uni _L37;_L39: ld.b64 _d13,[_d5+24];setp.eq.b64 _p104,_d13,0;mov.pred _p208,0;@_p104 bra _L40;
+ld.relaxed.sys.global.u32 _r67,[_d13];setp.ne.b32 _p208,_r67,0;_L40: setp.eq.b32 _p105,_r65,0;xor.pred _p106,_p105,_p208;not.pred _p107,_p106;@_p107 bra _L41;selp.b32 _r68,0,_r66,_p208;
+st.relaxed.gpu.global.u32 [_d92],_r68;_L41: mov.b64 _d297,10;@_p208 bra _L35;_L37: setp.eq.b64 _p108,_d293,0;@_p108 bra _L42;_L43: setp.eq.b64 _p112,_d293,0;mov.b64 _d303,0;mov.b64 _d297,-1;
+@_p112 bra _L44;add.s64 _d159,_d293,8;ld.relaxed.gpu.global.u64 _d96,[_d159];ld.b64 _d107,[_d293+24];add.s64 _d99,_d107,128;ld.relaxed.sys.global.v2.u64 {_d97,_d98},[_d99];add.s64 _d102,_d107,160;
 ld.relaxed.sys.global.v2.u64 {_d100,_d101},[_d102];add.s64 _d105,_d107,192;ld.relaxed.sys.global.v2.u64 {_d103,_d104},[_d105];add.s64 _d109,_d293,16;ld.relaxed.gpu.global.u64 _d298,[_d109];
-ld.b64 _d106,[_d293+24];ld.acquire.sys.global.u64 _d110,[_d106];and.b64 _d108,_d96,281474976710656;setp.ne.b64 _p98,_d108,0;@_p98 bra _L45;setp.eq.b64 _p99,_d110,_d96;mov.pred _p194,0;mov.b64 _d302,0;
-@_p99 bra _L46;st.relaxed.gpu.global.u64 [_d109],_d110;mov.b64 _d298,_d110;_L45: cvt.u32.u64 _r88,_d298;cvt.u32.u64 _r89,_d96;sub.s32 _r90,_r88,_r89;and.b32 _r91,_r90,65535;min.u32 _r92,_r91,512;
-shr.u32 _r93,_r88,16;shr.u64 _d111,_d96,16;cvt.u32.u64 _r94,_d111;sub.s32 _r95,_r93,_r94;and.b32 _r96,_r95,65535;min.u32 _r97,_r96,8;setp.lt.u32 _p100,_r91,513;setp.lt.u32 _p101,_r96,9;
-{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d298; }{ .reg .b32 tmp; mov.b64 {tmp,_r99},_d96; }sub.s32 _r100,_r98,_r99;and.b32 _r101,_r100,65535;min.u32 _r102,_r101,512;cvt.u64.u32 _d112,_r102;
-shl.b64 _d113,_d112,32;selp.b64 _d114,_d113,0,_p101;selp.b64 _d115,_d114,0,_p100;cvt.u64.u32 _d116,_r92;add.s64 _d117,_d96,_d116;and.b64 _d118,_d117,65535;cvt.u64.u32 _d119,_r97;
-add.s64 _d120,_d111,_d119;shl.b64 _d121,_d120,16;and.b64 _d122,_d121,4294901760;or.b64 _d123,_d122,_d118;add.s64 _d124,_d115,_d96;and.b64 _d125,_d124,281470681743360;or.b64 _d126,_d123,_d125;
-setp.eq.b64 _p102,_d126,_d298;or.b64 _d127,_d126,281474976710656;selp.b64 _d302,_d126,_d127,_p102;mov.pred _p194,-1;_L46: mov.b64 _d303,0;not.pred _p103,_p194;@_p103 bra _L47;xor.b64 _d128,_d97,_d98;
-xor.b64 _d129,_d100,_d97;or.b64 _d130,_d129,_d128;xor.b64 _d131,_d101,_d97;or.b64 _d132,_d130,_d131;xor.b64 _d133,_d103,_d97;or.b64 _d134,_d132,_d133;xor.b64 _d135,_d104,_d97;or.b64 _d136,_d134,_d135;
-setp.lt.s64 _p104,_d136,0;and.b64 _d137,_d97,144396663052566527;or.b64 _d138,_d96,144115188075855872;setp.ne.b64 _p105,_d137,_d138;mov.b64 _d303,2;or.pred _p106,_p105,_p104;@_p106 bra _L47;
-and.b64 _d300,_d100,9223372036854775807;and.b64 _d139,_d101,9223372036854775807;shl.b64 _d140,_d97,8;and.b64 _d141,_d140,-9223372036854775808;or.b64 _d301,_d139,_d141;shr.u64 _d14,_d97,48;
-cvt.u32.u64 _r104,_d14;and.b32 _r103,_r104,15;setp.eq.b32 _p107,_r103,4;@_p107 bra _L48;setp.ne.b32 _p108,_r103,8;@_p108 bra _L49;and.b64 _d143,_d100,7;setp.ne.b64 _p110,_d143,0;@_p110 bra _L49;
-st.global.u64 [_d300],_d301;bra.uni _L50;_L33: cvt.u64.u32 _d297,_r11;_L35: setp.eq.b64 _p125,_d293,0;@_p125 bra _L51;mov.u64 _d167,%%globaltimer;shr.u64 _d170,_d167,18;cvt.u32.u64 _r109,_d170;
-add.s64 _d168,_d293,44;st.relaxed.gpu.global.u32 [_d168],_r109;ld.relaxed.gpu.global.u32 _r110,[_d293];add.s32 _r111,_r110,1;ld.b64 _d171,[_d293+24];add.s64 _d169,_d171,384;
-st.relaxed.sys.global.u32 [_d169],_r111;st.release.gpu.global.u32 [_d293],_r111;_L51: setp.eq.b64 _p126,_d297,0;mov.b32 _r246,0;@_p126 bra _L52;setp.gt.u64 _p127,_d297,4611686018427387903;
-cvt.u32.u64 _r246,_d297;@_p127 bra _L53;bra.uni _L52;_L53: and.b64 _d172,_d297,4611686018427387904;setp.eq.b64 _p128,_d172,0;mov.b64 _d304,0;@_p128 bra _L54;ld.b64 _d304,[_d5+16];_L54:
-add.s64 _d174,_d304,8;ld.relaxed.gpu.global.u64 _d173,[_d174];shr.u32 _r112,_r246,16;shr.u64 _d175,_d173,16;cvt.u32.u64 _r12,_d175;sub.s32 _r113,_r112,_r12;and.b32 _r13,_r113,65535;
-setp.eq.b32 _p129,_r13,0;@_p129 bra _L55;mov.b32 _r225,0;bra.uni _L56;_L57: add.s32 _r225,_r225,1;setp.ne.b32 _p147,_r225,_r13;@_p147 bra _L56;bra.uni _L55;_L56: .pragma "nounroll";
-ld.b32 _r122,[_d304+4];and.b32 _r123,_r12,65535;add.s32 _r124,_r225,_r123;add.s32 _r125,_r122,2147483647;and.b32 _r126,_r125,_r124;add.s32 _r127,_r126,_r122;ld.b64 _d178,[_d304+32];
-mul.wide.u32 _d179,_r127,32;add.s64 _d176,_d178,_d179;ld.global.v4.u32 {_r114,_r115,_r116,_r117},[_d176];add.s64 _d177,_d176,16;ld.global.v4.u32 {_r118,_r119,_r120,_r121},[_d177];
-cvt.u64.u32 _d180,_r115;shl.b64 _d18,_d180,32;cvt.u64.u32 _d19,_r114;or.b64 _d20,_d18,_d19;cvt.u64.u32 _d181,_r117;shl.b64 _d21,_d181,32;cvt.u64.u32 _d22,_r116;or.b64 _d23,_d21,_d22;
-neg.s32 _r128,_r114;and.b32 _r129,_r128,15;min.u32 _r14,_r118,_r129;sub.s32 _r15,_r118,_r14;and.b32 _r229,_r15,-16;or.b32 _r130,_r114,_r116;or.b32 _r16,_r130,_r118;and.b32 _r131,_r16,7;
-setp.ne.b32 _p130,_r131,0;@_p130 bra _L58;bra.uni _L59;_L58: and.b32 _r132,_r16,3;setp.eq.b32 _p131,_r132,0;setp.eq.b32 _p189,_r118,_r229;@_p131 bra _L60;@_p189 bra _L61;sub.s32 _r18,_r118,_r229;
-mov.b32 _r227,0;_L62: .pragma "nounroll";setp.lt.u32 _p132,_r227,_r14;selp.b32 _r134,0,_r229,_p132;add.s32 _r135,_r134,_r227;cvt.u64.u32 _d184,_r135;add.s64 _d183,_d20,_d184;add.s64 _d182,_d23,_d184;
-ld.global.u8 _r133,[_d182];st.global.u8 [_d183],_r133;add.s32 _r227,_r227,1;setp.eq.b32 _p133,_r18,_r227;@_p133 bra _L61;bra.uni _L62;_L59: setp.eq.b32 _p136,_r118,_r229;@_p136 bra _L61;
-sub.s32 _r17,_r118,_r229;mov.b32 _r226,0;_L63: .pragma "nounroll";setp.lt.u32 _p137,_r226,_r14;selp.b32 _r139,0,_r229,_p137;add.s32 _r140,_r139,_r226;cvt.u64.u32 _d191,_r140;add.s64 _d190,_d20,_d191;
-add.s64 _d189,_d23,_d191;ld.global.u64 _d188,[_d189];st.global.u64 [_d190],_d188;add.s32 _r226,_r226,8;setp.lt.u32 _p138,_r226,_r17;@_p138 bra _L63;bra.uni _L61;_L60: @_p189 bra _L61;
-sub.s32 _r19,_r118,_r229;mov.b32 _r228,0;_L64: .pragma "nounroll";setp.lt.u32 _p134,_r228,_r14;selp.b32 _r137,0,_r229,_p134;add.s32 _r138,_r137,_r228;cvt.u64.u32 _d187,_r138;add.s64 _d186,_d20,_d187;
-add.s64 _d185,_d23,_d187;ld.global.u32 _r136,[_d185];st.global.u32 [_d186],_r136;add.s32 _r228,_r228,4;setp.lt.u32 _p135,_r228,_r19;@_p135 bra _L64;_L61: setp.lt.s32 _p139,_r15,16;@_p139 bra _L57;
-cvt.u64.u32 _d305,_r14;add.s64 _d24,_d18,_d19;add.s64 _d25,_d21,_d22;bra.uni _L65;_L66: add.s32 _r229,_r229,-64;add.s64 _d305,_d305,64;setp.gt.s32 _p146,_r229,0;@_p146 bra _L65;bra.uni _L57;_L65:
-.pragma "nounroll";add.s64 _d192,_d25,_d305;ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d192];setp.gt.s32 _p140,_r229,16;mov.b32 _r234,0;mov.b32 _r230,_r234;mov.b32 _r231,_r234;mov.b32 _r232,_r234;
-mov.b32 _r233,_r234;@_p140 bra _L67;bra.uni _L68;_L67: add.s64 _d193,_d192,16;ld.global.v4.u32 {_r233,_r232,_r231,_r230},[_d193];_L68: setp.lt.s32 _p141,_r229,33;mov.b32 _r235,_r234;
-mov.b32 _r236,_r234;mov.b32 _r237,_r234;@_p141 bra _L69;add.s64 _d194,_d192,32;ld.global.v4.u32 {_r237,_r236,_r235,_r234},[_d194];_L69: setp.lt.s32 _p142,_r229,49;mov.b32 _r238,0;mov.b32 _r239,_r238;
-mov.b32 _r240,_r238;mov.b32 _r241,_r238;@_p142 bra _L70;add.s64 _d195,_d192,48;ld.global.v4.u32 {_r241,_r240,_r239,_r238},[_d195];_L70: add.s64 _d26,_d24,_d305;
-st.global.v4.u32 [_d26],{_r141,_r142,_r143,_r144};add.s32 _r145,_r229,-16;setp.gt.s32 _p143,_r145,0;@_p143 bra _L71;bra.uni _L72;_L71: add.s64 _d196,_d26,16;
-st.global.v4.u32 [_d196],{_r233,_r232,_r231,_r230};_L72: add.s32 _r146,_r229,-32;setp.lt.s32 _p144,_r146,1;@_p144 bra _L73;add.s64 _d197,_d26,32;st.global.v4.u32 [_d197],{_r237,_r236,_r235,_r234};
-_L73: add.s32 _r147,_r229,-48;setp.lt.s32 _p145,_r147,1;@_p145 bra _L66;add.s64 _d198,_d26,48;st.global.v4.u32 [_d198],{_r241,_r240,_r239,_r238};bra.uni _L66;_L55:
-and.b64 _d17,_d297,4611686018427387903;mov.b32 _r148,0;mov.b64 _d199,0;mov.b64 _d307,_d199;mov.b64 _d29,_d199;mov.b64 _d306,_d199;mov.b64 _d308,_d199;mov.b32 _r242,_r148;bra.uni _L74;_L75:
-st.global.u64 [_d28],_d27;_L76: add.s32 _r242,_r242,1;setp.lt.u32 _p157,_r242,_r21;@_p157 bra _L74;bra.uni _L77;_L74: .pragma "nounroll";cvt.u32.u64 _r20,_d173;sub.s32 _r149,_r246,_r20;
-and.b32 _r21,_r149,65535;setp.ge.u32 _p148,_r242,_r21;mov.b64 _d27,_d199;mov.b64 _d28,_d199;mov.b32 _r243,_r148;@_p148 bra _L78;and.b32 _r157,_r20,65535;add.s32 _r158,_r242,_r157;
-ld.b32 _r159,[_d304+4];add.s32 _r160,_r159,2147483647;and.b32 _r161,_r160,_r158;ld.b64 _d202,[_d304+32];mul.wide.u32 _d203,_r161,32;add.s64 _d200,_d202,_d203;
-ld.global.v4.u32 {_r150,_r151,_r152,_r153},[_d200];add.s64 _d201,_d200,16;ld.global.v4.u32 {_r243,_r154,_r155,_r156},[_d201];cvt.u64.u32 _d204,_r151;shl.b64 _d205,_d204,32;cvt.u64.u32 _d206,_r150;
-or.b64 _d28,_d205,_d206;cvt.u64.u32 _d207,_r153;shl.b64 _d208,_d207,32;cvt.u64.u32 _d209,_r152;or.b64 _d27,_d208,_d209;_L78: setp.ne.b32 _p149,_r242,0;@_p149 bra _L79;
-{ .reg .b32 tmp; mov.b64 {tmp,_r162},_d297; }{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d173; }sub.s32 _r163,_r162,_r22;cvt.u16.u32 _s10,_r163;setp.eq.b16 _p150,_s10,0;@_p150 bra _L79;
-ld.b32 _r172,[_d304+4];shl.b32 _r173,_r172,1;add.s32 _r174,_r172,-1;and.b32 _r175,_r22,_r174;and.b32 _r176,_r175,65535;add.s32 _r177,_r176,_r173;ld.b64 _d212,[_d304+32];mul.wide.u32 _d213,_r177,32;
-add.s64 _d210,_d212,_d213;ld.global.v4.u32 {_r164,_r165,_r166,_r167},[_d210];add.s64 _d211,_d210,16;ld.global.v4.u32 {_r168,_r169,_r170,_r171},[_d211];cvt.u64.u32 _d214,_r165;shl.b64 _d215,_d214,32;
-cvt.u64.u32 _d216,_r164;or.b64 _d307,_d215,_d216;cvt.u64.u32 _d217,_r167;shl.b64 _d218,_d217,32;cvt.u64.u32 _d219,_r166;or.b64 _d29,_d218,_d219;cvt.u64.u32 _d220,_r169;shl.b64 _d221,_d220,32;
-cvt.u64.u32 _d222,_r168;or.b64 _d306,_d221,_d222;cvt.u64.u32 _d223,_r171;shl.b64 _d224,_d223,32;cvt.u64.u32 _d225,_r170;or.b64 _d308,_d224,_d225;_L79: setp.eq.b32 _p151,_r243,4;@_p151 bra _L80;
-setp.ne.b32 _p152,_r243,8;@_p152 bra _L81;and.b64 _d227,_d28,7;setp.ne.b64 _p154,_d227,0;@_p154 bra _L81;bra.uni _L75;_L80: and.b64 _d226,_d28,3;setp.eq.b64 _p153,_d226,0;@_p153 bra _L82;_L81:
-setp.eq.b32 _p155,_r243,0;@_p155 bra _L76;cvt.u64.u32 _d309,_r243;_L83: .pragma "nounroll";cvt.u32.u64 _r179,_d27;st.global.u8 [_d28],_r179;add.s64 _d28,_d28,1;shr.u64 _d27,_d27,8;
-add.s64 _d309,_d309,-1;setp.ne.b64 _p156,_d309,0;@_p156 bra _L83;bra.uni _L76;_L82: cvt.u32.u64 _r178,_d27;st.global.u32 [_d28],_r178;bra.uni _L76;_L77: { .reg .b32 tmp; mov.b64 {tmp,_r180},_d297; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r181},_d173; }sub.s32 _r182,_r180,_r181;and.b32 _r23,_r182,65535;setp.eq.b32 _p158,_r23,0;@_p158 bra _L84;and.b64 _d229,_d308,4;setp.eq.b64 _p161,_d229,0;
-@_p161 bra _L85;bra.uni _L86;_L85: fence.acq_rel.gpu;bra.uni _L87;_L86: fence.acq_rel.sys;_L87: and.b64 _d228,_d308,3;setp.eq.b64 _p159,_d228,1;selp.b16 _s11,1,2,_p159;setp.eq.b64 _p160,_d228,0;
-selp.b16 _s3,0,_s11,_p160;and.b64 _d31,_d307,-2;and.b64 _d230,_d307,1;setp.ne.b64 _p162,_d230,0;not.pred _p163,_p162;setp.eq.b16 _p190,_s3,0;@_p163 bra _L88;bra.uni _L89;_L88: @_p190 bra _L90;
-setp.eq.b16 _p165,_s3,1;@_p165 bra _L91;bra.uni _L92;_L91: atom.relaxed.sys.global.add.u64 _d310,[_d31],_d29;bra.uni _L93;_L89: @_p190 bra _L94;setp.eq.b16 _p164,_s3,1;@_p164 bra _L95;bra.uni _L96;
+ld.b64 _d106,[_d293+24];ld.acquire.sys.global.u64 _d110,[_d106];and.b64 _d108,_d96,281474976710656;setp.ne.b64 _p113,_d108,0;@_p113 bra _L45;setp.eq.b64 _p114,_d110,_d96;mov.pred _p209,0;
+mov.b64 _d302,0;@_p114 bra _L46;st.relaxed.gpu.global.u64 [_d109],_d110;mov.b64 _d298,_d110;_L45: cvt.u32.u64 _r73,_d298;cvt.u32.u64 _r74,_d96;sub.s32 _r75,_r73,_r74;and.b32 _r76,_r75,65535;
+min.u32 _r77,_r76,512;shr.u32 _r78,_r73,16;shr.u64 _d111,_d96,16;cvt.u32.u64 _r79,_d111;sub.s32 _r80,_r78,_r79;and.b32 _r81,_r80,65535;min.u32 _r82,_r81,8;setp.lt.u32 _p115,_r76,513;
+setp.lt.u32 _p116,_r81,9;{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d298; }{ .reg .b32 tmp; mov.b64 {tmp,_r84},_d96; }sub.s32 _r85,_r83,_r84;and.b32 _r86,_r85,65535;min.u32 _r87,_r86,512;
+cvt.u64.u32 _d112,_r87;shl.b64 _d113,_d112,32;selp.b64 _d114,_d113,0,_p116;selp.b64 _d115,_d114,0,_p115;cvt.u64.u32 _d116,_r77;add.s64 _d117,_d96,_d116;and.b64 _d118,_d117,65535;
+cvt.u64.u32 _d119,_r82;add.s64 _d120,_d111,_d119;shl.b64 _d121,_d120,16;and.b64 _d122,_d121,4294901760;or.b64 _d123,_d122,_d118;add.s64 _d124,_d115,_d96;and.b64 _d125,_d124,281470681743360;
+or.b64 _d126,_d123,_d125;setp.eq.b64 _p117,_d126,_d298;or.b64 _d127,_d126,281474976710656;selp.b64 _d302,_d126,_d127,_p117;mov.pred _p209,-1;_L46: mov.b64 _d303,0;not.pred _p118,_p209;@_p118 bra _L47;
+xor.b64 _d128,_d97,_d98;xor.b64 _d129,_d100,_d97;or.b64 _d130,_d129,_d128;xor.b64 _d131,_d101,_d97;or.b64 _d132,_d130,_d131;xor.b64 _d133,_d103,_d97;or.b64 _d134,_d132,_d133;xor.b64 _d135,_d104,_d97;
+or.b64 _d136,_d134,_d135;setp.lt.s64 _p119,_d136,0;and.b64 _d137,_d97,144396663052566527;or.b64 _d138,_d96,144115188075855872;setp.ne.b64 _p120,_d137,_d138;mov.b64 _d303,2;or.pred _p121,_p120,_p119;
+@_p121 bra _L47;and.b64 _d300,_d100,9223372036854775807;and.b64 _d139,_d101,9223372036854775807;shl.b64 _d140,_d97,8;and.b64 _d141,_d140,-9223372036854775808;or.b64 _d301,_d139,_d141;
+shr.u64 _d14,_d97,48;cvt.u32.u64 _r89,_d14;and.b32 _r88,_r89,15;setp.eq.b32 _p122,_r88,4;@_p122 bra _L48;setp.ne.b32 _p123,_r88,8;@_p123 bra _L49;and.b64 _d143,_d100,7;setp.ne.b64 _p125,_d143,0;
+@_p125 bra _L49;st.global.u64 [_d300],_d301;bra.uni _L50;_L33: cvt.u64.u32 _d297,_r10;_L35: setp.eq.b64 _p140,_d293,0;@_p140 bra _L51;mov.u64 _d167,%%globaltimer;shr.u64 _d170,_d167,18;
+cvt.u32.u64 _r94,_d170;add.s64 _d168,_d293,44;st.relaxed.gpu.global.u32 [_d168],_r94;ld.relaxed.gpu.global.u32 _r95,[_d293];add.s32 _r96,_r95,1;ld.b64 _d171,[_d293+24];add.s64 _d169,_d171,384;
+st.relaxed.sys.global.u32 [_d169],_r96;st.release.gpu.global.u32 [_d293],_r96;_L51: setp.eq.b64 _p141,_d297,0;mov.b32 _r231,0;@_p141 bra _L52;setp.gt.u64 _p142,_d297,4611686018427387903;
+cvt.u32.u64 _r231,_d297;@_p142 bra _L53;bra.uni _L52;_L53: and.b64 _d172,_d297,4611686018427387904;setp.eq.b64 _p143,_d172,0;mov.b64 _d304,0;@_p143 bra _L54;ld.b64 _d304,[_d5+16];_L54:
+add.s64 _d174,_d304,8;ld.relaxed.gpu.global.u64 _d173,[_d174];shr.u32 _r97,_r231,16;shr.u64 _d175,_d173,16;cvt.u32.u64 _r11,_d175;sub.s32 _r98,_r97,_r11;and.b32 _r12,_r98,65535;
+setp.eq.b32 _p144,_r12,0;@_p144 bra _L55;mov.b32 _r210,0;bra.uni _L56;_L57: add.s32 _r210,_r210,1;setp.ne.b32 _p162,_r210,_r12;@_p162 bra _L56;bra.uni _L55;_L56: .pragma "nounroll";
+ld.b32 _r107,[_d304+4];and.b32 _r108,_r11,65535;add.s32 _r109,_r210,_r108;add.s32 _r110,_r107,2147483647;and.b32 _r111,_r110,_r109;add.s32 _r112,_r111,_r107;ld.b64 _d178,[_d304+32];
+mul.wide.u32 _d179,_r112,32;add.s64 _d176,_d178,_d179;ld.global.v4.u32 {_r99,_r100,_r101,_r102},[_d176];add.s64 _d177,_d176,16;ld.global.v4.u32 {_r103,_r104,_r105,_r106},[_d177];
+cvt.u64.u32 _d180,_r100;shl.b64 _d18,_d180,32;cvt.u64.u32 _d19,_r99;or.b64 _d20,_d18,_d19;cvt.u64.u32 _d181,_r102;shl.b64 _d21,_d181,32;cvt.u64.u32 _d22,_r101;or.b64 _d23,_d21,_d22;neg.s32 _r113,_r99;
+and.b32 _r114,_r113,15;min.u32 _r13,_r103,_r114;sub.s32 _r14,_r103,_r13;and.b32 _r214,_r14,-16;or.b32 _r115,_r99,_r101;or.b32 _r15,_r115,_r103;and.b32 _r116,_r15,7;setp.ne.b32 _p145,_r116,0;
+@_p145 bra _L58;bra.uni _L59;_L58: and.b32 _r117,_r15,3;setp.eq.b32 _p146,_r117,0;setp.eq.b32 _p204,_r103,_r214;@_p146 bra _L60;@_p204 bra _L61;sub.s32 _r17,_r103,_r214;mov.b32 _r212,0;_L62:
+.pragma "nounroll";setp.lt.u32 _p147,_r212,_r13;selp.b32 _r119,0,_r214,_p147;add.s32 _r120,_r119,_r212;cvt.u64.u32 _d184,_r120;add.s64 _d183,_d20,_d184;add.s64 _d182,_d23,_d184;
+ld.global.u8 _r118,[_d182];st.global.u8 [_d183],_r118;add.s32 _r212,_r212,1;setp.eq.b32 _p148,_r17,_r212;@_p148 bra _L61;bra.uni _L62;_L59: setp.eq.b32 _p151,_r103,_r214;@_p151 bra _L61;
+sub.s32 _r16,_r103,_r214;mov.b32 _r211,0;_L63: .pragma "nounroll";setp.lt.u32 _p152,_r211,_r13;selp.b32 _r124,0,_r214,_p152;add.s32 _r125,_r124,_r211;cvt.u64.u32 _d191,_r125;add.s64 _d190,_d20,_d191;
+add.s64 _d189,_d23,_d191;ld.global.u64 _d188,[_d189];st.global.u64 [_d190],_d188;add.s32 _r211,_r211,8;setp.lt.u32 _p153,_r211,_r16;@_p153 bra _L63;bra.uni _L61;_L60: @_p204 bra _L61;
+sub.s32 _r18,_r103,_r214;mov.b32 _r213,0;_L64: .pragma "nounroll";setp.lt.u32 _p149,_r213,_r13;selp.b32 _r122,0,_r214,_p149;add.s32 _r123,_r122,_r213;cvt.u64.u32 _d187,_r123;add.s64 _d186,_d20,_d187;
+add.s64 _d185,_d23,_d187;ld.global.u32 _r121,[_d185];st.global.u32 [_d186],_r121;add.s32 _r213,_r213,4;setp.lt.u32 _p150,_r213,_r18;@_p150 bra _L64;_L61: setp.lt.s32 _p154,_r14,16;@_p154 bra _L57;
+cvt.u64.u32 _d305,_r13;add.s64 _d24,_d18,_d19;add.s64 _d25,_d21,_d22;bra.uni _L65;_L66: add.s32 _r214,_r214,-64;add.s64 _d305,_d305,64;setp.gt.s32 _p161,_r214,0;@_p161 bra _L65;bra.uni _L57;_L65:
+.pragma "nounroll";add.s64 _d192,_d25,_d305;ld.global.v4.u32 {_r126,_r127,_r128,_r129},[_d192];setp.gt.s32 _p155,_r214,16;mov.b32 _r219,0;mov.b32 _r215,_r219;mov.b32 _r216,_r219;mov.b32 _r217,_r219;
+mov.b32 _r218,_r219;@_p155 bra _L67;bra.uni _L68;_L67: add.s64 _d193,_d192,16;ld.global.v4.u32 {_r218,_r217,_r216,_r215},[_d193];_L68: setp.lt.s32 _p156,_r214,33;mov.b32 _r220,_r219;
+mov.b32 _r221,_r219;mov.b32 _r222,_r219;@_p156 bra _L69;add.s64 _d194,_d192,32;ld.global.v4.u32 {_r222,_r221,_r220,_r219},[_d194];_L69: setp.lt.s32 _p157,_r214,49;mov.b32 _r223,0;mov.b32 _r224,_r223;
+mov.b32 _r225,_r223;mov.b32 _r226,_r223;@_p157 bra _L70;add.s64 _d195,_d192,48;ld.global.v4.u32 {_r226,_r225,_r224,_r223},[_d195];_L70: add.s64 _d26,_d24,_d305;
+st.global.v4.u32 [_d26],{_r126,_r127,_r128,_r129};add.s32 _r130,_r214,-16;setp.gt.s32 _p158,_r130,0;@_p158 bra _L71;bra.uni _L72;_L71: add.s64 _d196,_d26,16;
+st.global.v4.u32 [_d196],{_r218,_r217,_r216,_r215};_L72: add.s32 _r131,_r214,-32;setp.lt.s32 _p159,_r131,1;@_p159 bra _L73;add.s64 _d197,_d26,32;st.global.v4.u32 [_d197],{_r222,_r221,_r220,_r219};
+_L73: add.s32 _r132,_r214,-48;setp.lt.s32 _p160,_r132,1;@_p160 bra _L66;add.s64 _d198,_d26,48;st.global.v4.u32 [_d198],{_r226,_r225,_r224,_r223};bra.uni _L66;_L55:
+and.b64 _d17,_d297,4611686018427387903;mov.b32 _r133,0;mov.b64 _d199,0;mov.b64 _d307,_d199;mov.b64 _d29,_d199;mov.b64 _d306,_d199;mov.b64 _d308,_d199;mov.b32 _r227,_r133;bra.uni _L74;_L75:
+st.global.u64 [_d28],_d27;_L76: add.s32 _r227,_r227,1;setp.lt.u32 _p172,_r227,_r20;@_p172 bra _L74;bra.uni _L77;_L74: .pragma "nounroll";cvt.u32.u64 _r19,_d173;sub.s32 _r134,_r231,_r19;
+and.b32 _r20,_r134,65535;setp.ge.u32 _p163,_r227,_r20;mov.b64 _d27,_d199;mov.b64 _d28,_d199;mov.b32 _r228,_r133;@_p163 bra _L78;and.b32 _r142,_r19,65535;add.s32 _r143,_r227,_r142;
+ld.b32 _r144,[_d304+4];add.s32 _r145,_r144,2147483647;and.b32 _r146,_r145,_r143;ld.b64 _d202,[_d304+32];mul.wide.u32 _d203,_r146,32;add.s64 _d200,_d202,_d203;
+ld.global.v4.u32 {_r135,_r136,_r137,_r138},[_d200];add.s64 _d201,_d200,16;ld.global.v4.u32 {_r228,_r139,_r140,_r141},[_d201];cvt.u64.u32 _d204,_r136;shl.b64 _d205,_d204,32;cvt.u64.u32 _d206,_r135;
+or.b64 _d28,_d205,_d206;cvt.u64.u32 _d207,_r138;shl.b64 _d208,_d207,32;cvt.u64.u32 _d209,_r137;or.b64 _d27,_d208,_d209;_L78: setp.ne.b32 _p164,_r227,0;@_p164 bra _L79;
+{ .reg .b32 tmp; mov.b64 {tmp,_r147},_d297; }{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d173; }sub.s32 _r148,_r147,_r21;cvt.u16.u32 _s10,_r148;setp.eq.b16 _p165,_s10,0;@_p165 bra _L79;
+ld.b32 _r157,[_d304+4];shl.b32 _r158,_r157,1;add.s32 _r159,_r157,-1;and.b32 _r160,_r21,_r159;and.b32 _r161,_r160,65535;add.s32 _r162,_r161,_r158;ld.b64 _d212,[_d304+32];mul.wide.u32 _d213,_r162,32;
+add.s64 _d210,_d212,_d213;ld.global.v4.u32 {_r149,_r150,_r151,_r152},[_d210];add.s64 _d211,_d210,16;ld.global.v4.u32 {_r153,_r154,_r155,_r156},[_d211];cvt.u64.u32 _d214,_r150;shl.b64 _d215,_d214,32;
+cvt.u64.u32 _d216,_r149;or.b64 _d307,_d215,_d216;cvt.u64.u32 _d217,_r152;shl.b64 _d218,_d217,32;cvt.u64.u32 _d219,_r151;or.b64 _d29,_d218,_d219;cvt.u64.u32 _d220,_r154;shl.b64 _d221,_d220,32;
+cvt.u64.u32 _d222,_r153;or.b64 _d306,_d221,_d222;cvt.u64.u32 _d223,_r156;shl.b64 _d224,_d223,32;cvt.u64.u32 _d225,_r155;or.b64 _d308,_d224,_d225;_L79: setp.eq.b32 _p166,_r228,4;@_p166 bra _L80;
+setp.ne.b32 _p167,_r228,8;@_p167 bra _L81;and.b64 _d227,_d28,7;setp.ne.b64 _p169,_d227,0;@_p169 bra _L81;bra.uni _L75;_L80: and.b64 _d226,_d28,3;setp.eq.b64 _p168,_d226,0;@_p168 bra _L82;_L81:
+setp.eq.b32 _p170,_r228,0;@_p170 bra _L76;cvt.u64.u32 _d309,_r228;_L83: .pragma "nounroll";cvt.u32.u64 _r164,_d27;st.global.u8 [_d28],_r164;add.s64 _d28,_d28,1;shr.u64 _d27,_d27,8;
+add.s64 _d309,_d309,-1;setp.ne.b64 _p171,_d309,0;@_p171 bra _L83;bra.uni _L76;_L82: cvt.u32.u64 _r163,_d27;st.global.u32 [_d28],_r163;bra.uni _L76;_L77: { .reg .b32 tmp; mov.b64 {tmp,_r165},_d297; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r166},_d173; }sub.s32 _r167,_r165,_r166;and.b32 _r22,_r167,65535;setp.eq.b32 _p173,_r22,0;@_p173 bra _L84;and.b64 _d229,_d308,4;setp.eq.b64 _p176,_d229,0;
+@_p176 bra _L85;bra.uni _L86;_L85: fence.acq_rel.gpu;bra.uni _L87;_L86: fence.acq_rel.sys;_L87: and.b64 _d228,_d308,3;setp.eq.b64 _p174,_d228,1;selp.b16 _s11,1,2,_p174;setp.eq.b64 _p175,_d228,0;
+selp.b16 _s3,0,_s11,_p175;and.b64 _d31,_d307,-2;and.b64 _d230,_d307,1;setp.ne.b64 _p177,_d230,0;not.pred _p178,_p177;setp.eq.b16 _p205,_s3,0;@_p178 bra _L88;bra.uni _L89;_L88: @_p205 bra _L90;
+setp.eq.b16 _p180,_s3,1;@_p180 bra _L91;bra.uni _L92;_L91: atom.relaxed.sys.global.add.u64 _d310,[_d31],_d29;bra.uni _L93;_L89: @_p205 bra _L94;setp.eq.b16 _p179,_s3,1;@_p179 bra _L95;bra.uni _L96;
 _L95: atom.relaxed.gpu.global.add.u64 _d310,[_d31],_d29;bra.uni _L93;_L90: st.relaxed.sys.global.u64 [_d31],_d29;mov.b64 _d310,0;bra.uni _L93;_L94: st.relaxed.sys.global.u64 [_d31],_d29;
 mov.b64 _d310,0;bra.uni _L93;_L92: atom.relaxed.sys.global.cas.b64 _d310,[_d31],_d306,_d29;bra.uni _L93;_L96: atom.relaxed.gpu.global.cas.b64 _d310,[_d31],_d306,_d29;_L93: and.b64 _d231,_d308,-8;
-setp.eq.b64 _p166,_d231,0;@_p166 bra _L97;st.relaxed.sys.global.u64 [_d231],_d310;_L97: setp.eq.b32 _p167,_r23,1;@_p167 bra _L84;bra.uni _L98;_L84: mov.u64 _d250,%%globaltimer;shr.u64 _d252,_d250,18;
-cvt.u32.u64 _r198,_d252;add.s64 _d251,_d304,40;st.relaxed.gpu.global.u32 [_d251],_r198;st.relaxed.gpu.global.u64 [_d174],_d17;and.b64 _d253,_d297,281474976710656;setp.eq.b64 _p178,_d253,0;
-@_p178 bra _L99;bra.uni _L13;_L99: fence.acq_rel.sys;ld.b64 _d255,[_d304+24];add.s64 _d254,_d255,256;st.relaxed.sys.global.u64 [_d254],_d17;bra.uni _L13;_L98: shr.u64 _d30,_d173,32;
-sub.s32 _r245,1,_r23;cvt.u32.u64 _r183,_d30;and.b32 _r184,_r183,65535;add.s32 _r244,_r184,1;bra.uni _L100;_L101: add.s32 _r245,_r245,1;setp.eq.b32 _p177,_r245,0;add.s32 _r244,_r244,1;@_p177 bra _L84;
-_L100: .pragma "nounroll";ld.b32 _r193,[_d304+4];shl.b32 _r194,_r193,1;add.s32 _r195,_r193,2147483647;and.b32 _r196,_r195,_r244;add.s32 _r197,_r196,_r194;ld.b64 _d234,[_d304+32];
-mul.wide.u32 _d235,_r197,32;add.s64 _d232,_d234,_d235;ld.global.v4.u32 {_r185,_r186,_r187,_r188},[_d232];add.s64 _d233,_d232,16;ld.global.v4.u32 {_r189,_r190,_r191,_r192},[_d233];
-cvt.u64.u32 _d37,_r191;and.b64 _d245,_d37,4;setp.eq.b64 _p170,_d245,0;@_p170 bra _L102;bra.uni _L103;_L102: fence.acq_rel.gpu;bra.uni _L104;_L103: fence.acq_rel.sys;_L104: cvt.u64.u32 _d236,_r186;
-shl.b64 _d32,_d236,32;cvt.u64.u32 _d33,_r185;cvt.u64.u32 _d237,_r188;shl.b64 _d238,_d237,32;cvt.u64.u32 _d239,_r187;or.b64 _d34,_d238,_d239;cvt.u64.u32 _d240,_r190;shl.b64 _d241,_d240,32;
-cvt.u64.u32 _d242,_r189;or.b64 _d35,_d241,_d242;cvt.u64.u32 _d243,_r192;shl.b64 _d36,_d243,32;and.b64 _d244,_d37,3;setp.eq.b64 _p168,_d244,1;selp.b16 _s12,1,2,_p168;setp.eq.b64 _p169,_d244,0;
-selp.b16 _s4,0,_s12,_p169;and.b64 _d246,_d33,4294967294;or.b64 _d38,_d32,_d246;and.b64 _d247,_d33,1;setp.ne.b64 _p171,_d247,0;@_p171 bra _L105;setp.eq.b16 _p174,_s4,2;@_p174 bra _L106;
-setp.eq.b16 _p175,_s4,1;@_p175 bra _L107;bra.uni _L108;_L107: atom.relaxed.sys.global.add.u64 _d311,[_d38],_d34;bra.uni _L109;_L105: setp.eq.b16 _p172,_s4,2;@_p172 bra _L110;setp.eq.b16 _p173,_s4,1;
-@_p173 bra _L111;bra.uni _L112;_L111: atom.relaxed.gpu.global.add.u64 _d311,[_d38],_d34;bra.uni _L109;_L106: atom.relaxed.sys.global.cas.b64 _d311,[_d38],_d35,_d34;bra.uni _L109;_L110:
+setp.eq.b64 _p181,_d231,0;@_p181 bra _L97;st.relaxed.sys.global.u64 [_d231],_d310;_L97: setp.eq.b32 _p182,_r22,1;@_p182 bra _L84;bra.uni _L98;_L84: mov.u64 _d250,%%globaltimer;shr.u64 _d252,_d250,18;
+cvt.u32.u64 _r183,_d252;add.s64 _d251,_d304,40;st.relaxed.gpu.global.u32 [_d251],_r183;st.relaxed.gpu.global.u64 [_d174],_d17;and.b64 _d253,_d297,281474976710656;setp.eq.b64 _p193,_d253,0;
+@_p193 bra _L99;bra.uni _L13;_L99: fence.acq_rel.sys;ld.b64 _d255,[_d304+24];add.s64 _d254,_d255,256;st.relaxed.sys.global.u64 [_d254],_d17;bra.uni _L13;_L98: shr.u64 _d30,_d173,32;
+sub.s32 _r230,1,_r22;cvt.u32.u64 _r168,_d30;and.b32 _r169,_r168,65535;add.s32 _r229,_r169,1;bra.uni _L100;_L101: add.s32 _r230,_r230,1;setp.eq.b32 _p192,_r230,0;add.s32 _r229,_r229,1;@_p192 bra _L84;
+_L100: .pragma "nounroll";ld.b32 _r178,[_d304+4];shl.b32 _r179,_r178,1;add.s32 _r180,_r178,2147483647;and.b32 _r181,_r180,_r229;add.s32 _r182,_r181,_r179;ld.b64 _d234,[_d304+32];
+mul.wide.u32 _d235,_r182,32;add.s64 _d232,_d234,_d235;ld.global.v4.u32 {_r170,_r171,_r172,_r173},[_d232];add.s64 _d233,_d232,16;ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d233];
+cvt.u64.u32 _d37,_r176;and.b64 _d245,_d37,4;setp.eq.b64 _p185,_d245,0;@_p185 bra _L102;bra.uni _L103;_L102: fence.acq_rel.gpu;bra.uni _L104;_L103: fence.acq_rel.sys;_L104: cvt.u64.u32 _d236,_r171;
+shl.b64 _d32,_d236,32;cvt.u64.u32 _d33,_r170;cvt.u64.u32 _d237,_r173;shl.b64 _d238,_d237,32;cvt.u64.u32 _d239,_r172;or.b64 _d34,_d238,_d239;cvt.u64.u32 _d240,_r175;shl.b64 _d241,_d240,32;
+cvt.u64.u32 _d242,_r174;or.b64 _d35,_d241,_d242;cvt.u64.u32 _d243,_r177;shl.b64 _d36,_d243,32;and.b64 _d244,_d37,3;setp.eq.b64 _p183,_d244,1;selp.b16 _s12,1,2,_p183;setp.eq.b64 _p184,_d244,0;
+selp.b16 _s4,0,_s12,_p184;and.b64 _d246,_d33,4294967294;or.b64 _d38,_d32,_d246;and.b64 _d247,_d33,1;setp.ne.b64 _p186,_d247,0;@_p186 bra _L105;setp.eq.b16 _p189,_s4,2;@_p189 bra _L106;
+setp.eq.b16 _p190,_s4,1;@_p190 bra _L107;bra.uni _L108;_L107: atom.relaxed.sys.global.add.u64 _d311,[_d38],_d34;bra.uni _L109;_L105: setp.eq.b16 _p187,_s4,2;@_p187 bra _L110;setp.eq.b16 _p188,_s4,1;
+@_p188 bra _L111;bra.uni _L112;_L111: atom.relaxed.gpu.global.add.u64 _d311,[_d38],_d34;bra.uni _L109;_L106: atom.relaxed.sys.global.cas.b64 _d311,[_d38],_d35,_d34;bra.uni _L109;_L110:
 atom.relaxed.gpu.global.cas.b64 _d311,[_d38],_d35,_d34;bra.uni _L109;_L108: st.relaxed.sys.global.u64 [_d38],_d34;mov.b64 _d311,0;bra.uni _L109;_L112: st.relaxed.sys.global.u64 [_d38],_d34;
-mov.b64 _d311,0;_L109: and.b64 _d248,_d37,4294967288;or.b64 _d249,_d36,_d248;setp.eq.b64 _p176,_d249,0;@_p176 bra _L101;st.relaxed.sys.global.u64 [_d249],_d311;bra.uni _L101;_L42: ld.b64 _d93,[_d5+16];
-setp.eq.b64 _p94,_d93,0;mov.b64 _d293,0;@_p94 bra _L43;ld.relaxed.gpu.global.u32 _r86,[_d93];and.b32 _r84,_r86,1;setp.ne.b32 _p95,_r84,0;@_p95 bra _L43;or.b32 _r87,_r86,1;
-atom.acquire.gpu.global.cas.b32 _r85,[_d93],_r86,_r87;setp.ne.b32 _p96,_r85,_r86;@_p96 bra _L43;ld.b64 _d95,[_d93+24];add.s64 _d94,_d95,384;st.relaxed.sys.global.u32 [_d94],_r87;mov.b64 _d293,_d93;
-bra.uni _L43;_L48: and.b64 _d142,_d100,3;setp.eq.b64 _p109,_d142,0;@_p109 bra _L113;_L49: and.b64 _d299,_d14,15;setp.eq.b64 _p111,_d299,0;@_p111 bra _L50;_L114: .pragma "nounroll";
-cvt.u32.u64 _r106,_d301;st.global.u8 [_d300],_r106;add.s64 _d300,_d300,1;shr.u64 _d301,_d301,8;add.s64 _d299,_d299,-1;setp.ne.b64 _p112,_d299,0;@_p112 bra _L114;bra.uni _L50;_L113:
-cvt.u32.u64 _r105,_d101;st.global.u32 [_d300],_r105;_L50: and.b64 _d149,_d97,18014398509481984;setp.ne.b64 _p115,_d149,0;@_p115 bra _L115;fence.acq_rel.gpu;bra.uni _L116;_L115: fence.acq_rel.sys;
-_L116: and.b64 _d144,_d104,9223372036854775807;shl.b64 _d145,_d97,7;and.b64 _d146,_d145,-9223372036854775808;or.b64 _d15,_d144,_d146;shr.u64 _d147,_d97,52;and.b64 _d148,_d147,3;
-setp.eq.b64 _p113,_d148,1;selp.b16 _s9,1,2,_p113;setp.eq.b64 _p114,_d148,0;selp.b16 _s2,0,_s9,_p114;and.b64 _d16,_d103,9223372036854775806;and.b64 _d150,_d103,1;setp.ne.b64 _p116,_d150,0;
-@_p116 bra _L117;setp.eq.b16 _p119,_s2,0;@_p119 bra _L118;setp.eq.b16 _p120,_s2,1;@_p120 bra _L119;bra.uni _L120;_L119: atom.relaxed.sys.global.add.u64 _d156,[_d16],_d15;bra.uni _L121;_L117:
-setp.eq.b16 _p117,_s2,2;@_p117 bra _L122;setp.eq.b16 _p118,_s2,1;@_p118 bra _L123;bra.uni _L124;_L123: atom.relaxed.gpu.global.add.u64 _d153,[_d16],_d15;bra.uni _L121;_L118:
-st.relaxed.sys.global.u64 [_d16],_d15;bra.uni _L121;_L122: mov.b64 _d152,0;atom.relaxed.gpu.global.cas.b64 _d151,[_d16],_d152,_d15;bra.uni _L121;_L120: mov.b64 _d155,0;
-atom.relaxed.sys.global.cas.b64 _d154,[_d16],_d155,_d15;bra.uni _L121;_L124: st.relaxed.sys.global.u64 [_d16],_d15;_L121: and.b64 _d163,_d98,9223372036854775807;mov.u64 _d157,%%globaltimer;
-shr.u64 _d160,_d157,18;cvt.u32.u64 _r107,_d160;add.s64 _d158,_d293,40;st.relaxed.gpu.global.u32 [_d158],_r107;st.relaxed.gpu.global.u64 [_d159],_d163;and.b64 _d161,_d98,281474976710656;
-setp.ne.b64 _p121,_d161,0;mov.b64 _d303,1;mov.b64 _d302,0;@_p121 bra _L47;fence.acq_rel.sys;ld.b64 _d164,[_d293+24];add.s64 _d162,_d164,256;st.relaxed.sys.global.u64 [_d162],_d163;mov.b64 _d302,0;
-_L47: or.b64 _d297,_d302,4611686018427387904;_L44: setp.eq.b64 _p122,_d303,0;@_p122 bra _L36;setp.eq.b64 _p123,_d303,1;@_p123 bra _L12;bra.uni _L51;_L36: setp.gt.u64 _p124,_d12,32000;@_p124 bra _L125;
-bra.uni _L12;_L125: shr.u64 _d165,_d12,7;min.u64 _d166,_d165,4000;cvt.u32.u64 _r108,_d166;nanosleep.u32 _r108;bra.uni _L12;_L6: cvt.u32.u64 _r247,_d288;mov.b64 _d291,0;bra.uni _L1;_L52:
-setp.eq.b32 _p179,_r246,0;setp.eq.b64 _p180,_d292,0;or.pred _p181,_p180,_p179;@_p181 bra _L126;ld.b64 _d261,[_d5+96];setp.eq.b64 _p182,_d261,0;@_p182 bra _L126;add.s64 _d262,_d5,104;mov.b32 _r203,1;
-atom.relaxed.gpu.global.add.u32 _r202,[_d262],_r203;add.s32 _r24,_r202,1;and.b32 _r25,_r24,15;shl.b32 _r205,_r203,_r25;add.s64 _d280,_d5,108;atom.acquire.gpu.global.or.b32 _r204,[_d280],_r205;
-and.b32 _r206,_r205,_r204;setp.ne.b32 _p183,_r206,0;@_p183 bra _L126;ld.b64 _d281,[_d5+96];mul.wide.u32 _d282,_r25,64;add.s64 _d263,_d281,_d282;mov.b64 _d264,0;st.relaxed.sys.global.u64 [_d263],_d264;
-fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d271,[_d289];ld.relaxed.gpu.global.v2.u64 {_d265,_d266},[_d3];add.s64 _d269,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d267,_d268},[_d269];
-shr.u64 _d283,_d268,41;cvt.u32.u64 _r214,_d283;cvt.u32.u64 _r215,_d4;setp.eq.b32 _p184,_r214,_r215;selp.b64 _d276,_d267,0,_p184;add.s64 _d270,_d263,40;st.relaxed.sys.global.u64 [_d270],_d271;
-add.s64 _d272,_d263,32;st.relaxed.sys.global.u64 [_d272],_d273;add.s64 _d274,_d263,24;st.relaxed.sys.global.u64 [_d274],_d289;add.s64 _d275,_d263,16;st.relaxed.sys.global.u64 [_d275],_d276;
-shl.b32 _r216,_r1,8;shl.b32 _r217,_r246,16;or.b32 _r218,_r217,_r216;or.b32 _r219,_r218,1;mov.u32 _r207,%%ctaid.x;mov.u32 _r208,%%ctaid.y;mov.u32 _r209,%%ctaid.z;mov.u32 _r210,%%nctaid.y;
-mad.lo.s32 _r220,_r210,_r209,_r208;mov.u32 _r211,%%nctaid.x;mad.lo.s32 _r221,_r220,_r211,_r207;cvt.u64.u32 _d284,_r221;shl.b64 _d285,_d284,32;cvt.u64.u32 _d286,_r219;or.b64 _d278,_d285,_d286;
-add.s64 _d277,_d263,8;st.relaxed.sys.global.u64 [_d277],_d278;cvt.u64.u32 _d279,_r24;st.release.sys.global.u64 [_d263],_d279;not.b32 _r213,_r205;atom.release.gpu.global.and.b32 _r212,[_d280],_r213;
-_L126: setp.ne.b32 _p185,_r246,0;selp.b32 _r247,_r246,26,_p185;_L11: setp.ne.b32 _p186,_r247,26;mov.pred _p195,-1;@_p186 bra _L1;mov.pred _p195,0;mov.b32 _r247,0;_L1: @_p195 bra _L127;
-mov.b64 _d287,%11;setp.eq.b64 _p187,_d287,0;mov.b32 _r247,26;@_p187 bra _L127;mov.b64 _out,_d291;mov.b32 _wrote,1;_L127: setp.eq.b32 _p188,_r247,26;selp.b32 _r248,0,_r247,_p188;_L0: mov.b32 _v0,_r248;
-_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+mov.b64 _d311,0;_L109: and.b64 _d248,_d37,4294967288;or.b64 _d249,_d36,_d248;setp.eq.b64 _p191,_d249,0;@_p191 bra _L101;st.relaxed.sys.global.u64 [_d249],_d311;bra.uni _L101;_L42: ld.b64 _d93,[_d5+16];
+setp.eq.b64 _p109,_d93,0;mov.b64 _d293,0;@_p109 bra _L43;ld.relaxed.gpu.global.u32 _r71,[_d93];and.b32 _r69,_r71,1;setp.ne.b32 _p110,_r69,0;@_p110 bra _L43;or.b32 _r72,_r71,1;
+atom.acquire.gpu.global.cas.b32 _r70,[_d93],_r71,_r72;setp.ne.b32 _p111,_r70,_r71;@_p111 bra _L43;ld.b64 _d95,[_d93+24];add.s64 _d94,_d95,384;st.relaxed.sys.global.u32 [_d94],_r72;mov.b64 _d293,_d93;
+bra.uni _L43;_L48: and.b64 _d142,_d100,3;setp.eq.b64 _p124,_d142,0;@_p124 bra _L113;_L49: and.b64 _d299,_d14,15;setp.eq.b64 _p126,_d299,0;@_p126 bra _L50;_L114: .pragma "nounroll";
+cvt.u32.u64 _r91,_d301;st.global.u8 [_d300],_r91;add.s64 _d300,_d300,1;shr.u64 _d301,_d301,8;add.s64 _d299,_d299,-1;setp.ne.b64 _p127,_d299,0;@_p127 bra _L114;bra.uni _L50;_L113:
+cvt.u32.u64 _r90,_d101;st.global.u32 [_d300],_r90;_L50: and.b64 _d149,_d97,18014398509481984;setp.ne.b64 _p130,_d149,0;@_p130 bra _L115;fence.acq_rel.gpu;bra.uni _L116;_L115: fence.acq_rel.sys;_L116:
+and.b64 _d144,_d104,9223372036854775807;shl.b64 _d145,_d97,7;and.b64 _d146,_d145,-9223372036854775808;or.b64 _d15,_d144,_d146;shr.u64 _d147,_d97,52;and.b64 _d148,_d147,3;setp.eq.b64 _p128,_d148,1;
+selp.b16 _s9,1,2,_p128;setp.eq.b64 _p129,_d148,0;selp.b16 _s2,0,_s9,_p129;and.b64 _d16,_d103,9223372036854775806;and.b64 _d150,_d103,1;setp.ne.b64 _p131,_d150,0;@_p131 bra _L117;
+setp.eq.b16 _p134,_s2,0;@_p134 bra _L118;setp.eq.b16 _p135,_s2,1;@_p135 bra _L119;bra.uni _L120;_L119: atom.relaxed.sys.global.add.u64 _d156,[_d16],_d15;bra.uni _L121;_L117: setp.eq.b16 _p132,_s2,2;
+@_p132 bra _L122;setp.eq.b16 _p133,_s2,1;@_p133 bra _L123;bra.uni _L124;_L123: atom.relaxed.gpu.global.add.u64 _d153,[_d16],_d15;bra.uni _L121;_L118: st.relaxed.sys.global.u64 [_d16],_d15;
+bra.uni _L121;_L122: mov.b64 _d152,0;atom.relaxed.gpu.global.cas.b64 _d151,[_d16],_d152,_d15;bra.uni _L121;_L120: mov.b64 _d155,0;atom.relaxed.sys.global.cas.b64 _d154,[_d16],_d155,_d15;bra.uni _L121;
+_L124: st.relaxed.sys.global.u64 [_d16],_d15;_L121: and.b64 _d163,_d98,9223372036854775807;mov.u64 _d157,%%globaltimer;shr.u64 _d160,_d157,18;cvt.u32.u64 _r92,_d160;add.s64 _d158,_d293,40;
+st.relaxed.gpu.global.u32 [_d158],_r92;st.relaxed.gpu.global.u64 [_d159],_d163;and.b64 _d161,_d98,281474976710656;setp.ne.b64 _p136,_d161,0;mov.b64 _d303,1;mov.b64 _d302,0;@_p136 bra _L47;
+fence.acq_rel.sys;ld.b64 _d164,[_d293+24];add.s64 _d162,_d164,256;st.relaxed.sys.global.u64 [_d162],_d163;mov.b64 _d302,0;_L47: or.b64 _d297,_d302,4611686018427387904;_L44: setp.eq.b64 _p137,_d303,0;
+@_p137 bra _L36;setp.eq.b64 _p138,_d303,1;@_p138 bra _L12;bra.uni _L51;_L36: setp.gt.u64 _p139,_d12,32000;@_p139 bra _L125;bra.uni _L12;_L125: shr.u64 _d165,_d12,7;min.u64 _d166,_d165,4000;
+cvt.u32.u64 _r93,_d166;nanosleep.u32 _r93;bra.uni _L12;_L6: cvt.u32.u64 _r232,_d288;mov.b64 _d291,0;bra.uni _L1;_L52: setp.eq.b32 _p194,_r231,0;setp.eq.b64 _p195,_d292,0;or.pred _p196,_p195,_p194;
+@_p196 bra _L126;ld.b64 _d261,[_d5+96];setp.eq.b64 _p197,_d261,0;@_p197 bra _L126;add.s64 _d262,_d5,104;mov.b32 _r188,1;atom.relaxed.gpu.global.add.u32 _r187,[_d262],_r188;add.s32 _r23,_r187,1;
+and.b32 _r24,_r23,15;shl.b32 _r190,_r188,_r24;add.s64 _d280,_d5,108;atom.acquire.gpu.global.or.b32 _r189,[_d280],_r190;and.b32 _r191,_r190,_r189;setp.ne.b32 _p198,_r191,0;@_p198 bra _L126;
+ld.b64 _d281,[_d5+96];mul.wide.u32 _d282,_r24,64;add.s64 _d263,_d281,_d282;mov.b64 _d264,0;st.relaxed.sys.global.u64 [_d263],_d264;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d271,[_d289];
+ld.relaxed.gpu.global.v2.u64 {_d265,_d266},[_d3];add.s64 _d269,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d267,_d268},[_d269];shr.u64 _d283,_d268,41;cvt.u32.u64 _r199,_d283;cvt.u32.u64 _r200,_d4;
+setp.eq.b32 _p199,_r199,_r200;selp.b64 _d276,_d267,0,_p199;add.s64 _d270,_d263,40;st.relaxed.sys.global.u64 [_d270],_d271;add.s64 _d272,_d263,32;st.relaxed.sys.global.u64 [_d272],_d273;
+add.s64 _d274,_d263,24;st.relaxed.sys.global.u64 [_d274],_d289;add.s64 _d275,_d263,16;st.relaxed.sys.global.u64 [_d275],_d276;shl.b32 _r201,_r1,8;shl.b32 _r202,_r231,16;or.b32 _r203,_r202,_r201;
+or.b32 _r204,_r203,1;mov.u32 _r192,%%ctaid.x;mov.u32 _r193,%%ctaid.y;mov.u32 _r194,%%ctaid.z;mov.u32 _r195,%%nctaid.y;mad.lo.s32 _r205,_r195,_r194,_r193;mov.u32 _r196,%%nctaid.x;
+mad.lo.s32 _r206,_r205,_r196,_r192;cvt.u64.u32 _d284,_r206;shl.b64 _d285,_d284,32;cvt.u64.u32 _d286,_r204;or.b64 _d278,_d285,_d286;add.s64 _d277,_d263,8;st.relaxed.sys.global.u64 [_d277],_d278;
+cvt.u64.u32 _d279,_r23;st.release.sys.global.u64 [_d263],_d279;not.b32 _r198,_r190;atom.release.gpu.global.and.b32 _r197,[_d280],_r198;_L126: setp.ne.b32 _p200,_r231,0;selp.b32 _r232,_r231,26,_p200;
+_L11: setp.ne.b32 _p201,_r232,26;mov.pred _p210,-1;@_p201 bra _L1;mov.pred _p210,0;mov.b32 _r232,0;_L1: @_p210 bra _L127;mov.b64 _d287,%11;setp.eq.b64 _p202,_d287,0;mov.b32 _r232,26;@_p202 bra _L127;
+mov.b64 _out,_d291;mov.b32 _wrote,1;_L127: setp.eq.b32 _p203,_r232,26;selp.b32 _r233,0,_r232,_p203;_L0: mov.b32 _v0,_r233;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -2144,170 +2142,170 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_t signal, uint64_t of
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<215>;.reg .b16 _s<12>;.reg .b32 _r<308>;.reg .b64 _d<325>;mov.b32 _r47,%6;setp.gt.u32 _p1,_r47,5;
-mov.b32 _r307,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.b32 _r48,1;mov.b32 _r49,-1;{ .reg .pred vote; setp.ne.u32 vote,_r48,0; vote.sync.ballot.b32 _r2,vote,_r49; }
-bar.warp.sync _r2;shr.u64 _d39,_d4,59;setp.ne.b64 _p2,_d39,6;setp.ne.b64 _p3,_d39,0;selp.b32 _r50,11,1,_p3;selp.b32 _r51,_r50,1,_p2;and.b64 _d40,_d4,-72057594037927936;
-setp.eq.b64 _p4,_d40,3963167672086036480;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d41,_d4,_d2;and.b64 _d42,_d41,281470681743360;setp.eq.b64 _p7,_d42,0;selp.b32 _r52,26,1,_p7;
-selp.b32 _r306,_r52,_r51,_p6;and.pred _p8,_p6,_p7;mov.pred _p214,-1;not.pred _p9,_p8;mov.b64 _d324,0;@_p9 bra _L1;mov.b64 _d1,%3;and.b64 _d43,_d2,-72057594037927936;
-setp.eq.b64 _p10,_d43,3819052484010180608;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d38,%5;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d1];
-add.s64 _d49,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d292,_d48},[_d49];add.s64 _d293,_d46,_d38;and.b64 _d50,_d293,7;setp.eq.b64 _p15,_d50,0;shr.u64 _d51,_d48,41;cvt.u32.u64 _r55,_d51;
-cvt.u32.u64 _r56,_d2;setp.eq.b32 _p16,_r55,_r56;setp.ge.u64 _p17,_d47,_d38;sub.s64 _d52,_d47,_d38;setp.gt.u64 _p18,_d52,7;selp.b32 _r57,26,4,_p15;selp.b32 _r58,_r57,3,_p18;selp.b32 _r59,_r58,3,_p17;
-selp.b32 _r279,_r59,2,_p16;setp.ne.b32 _p19,_r279,26;selp.b32 _r54,1,0,_p19;{ .reg .pred vote; setp.ne.u32 vote,_r54,0; vote.sync.ballot.b32 _r53,vote,_r2; }setp.eq.b32 _p20,_r53,0;@_p20 bra _L4;
-setp.eq.b32 _p21,_r279,26;selp.b32 _r64,2,_r279,_p21;setp.eq.b32 _p22,_r2,0;mov.b32 _r278,32;@_p22 bra _L5;add.s32 _r60,_r2,-1;not.b32 _r61,_r2;and.b32 _r62,_r61,_r60;popc.b32 _r278,_r62;_L5:
-shfl.sync.idx.b32 _r63,_r64,_r278,31,_r2;setp.gt.u32 _p23,_r63,25;selp.b32 _r279,24,_r63,_p23;_L4: setp.eq.b32 _p24,_r279,26;@_p24 bra _L6;cvt.u64.u32 _d292,_r279;mov.b64 _d293,0;bra.uni _L6;_L3:
-shr.u64 _d44,_d2,59;setp.ne.b64 _p13,_d44,6;setp.ne.b64 _p14,_d44,0;selp.b64 _d45,11,1,_p14;selp.b64 _d292,_d45,1,_p13;mov.b64 _d293,0;_L6: setp.ne.b64 _p25,_d293,0;@_p25 bra _L7;bra.uni _L8;_L7:
-mov.b64 _d323,%10;mov.b64 _d273,%7;mov.u32 _r65,%%lanemask_lt;and.b32 _r3,_r65,_r2;setp.eq.b32 _p27,_r3,0;mov.b32 _r66,0;mov.b64 _d322,0;mov.b32 _r304,_r66;@_p27 bra _L9;bra.uni _L10;_L9:
-ld.acquire.sys.global.u64 _d322,[_d293];mul.lo.s32 _r68,_r47,3;mov.b32 _r69,105770;shr.u32 _r70,_r69,_r68;and.b32 _r42,_r70,1;setp.ne.b32 _p28,_r42,0;setp.lt.u64 _p29,_d322,_d273;
-and.pred _p30,_p28,_p29;shr.u32 _r71,_r70,1;and.b32 _r72,_r71,1;setp.ne.b32 _p31,_r72,0;setp.eq.b64 _p32,_d322,_d273;and.pred _p33,_p31,_p32;or.pred _p34,_p30,_p33;shr.u32 _r73,_r70,2;
-and.b32 _r74,_r73,1;setp.ne.b32 _p35,_r74,0;setp.gt.u64 _p36,_d322,_d273;and.pred _p37,_p35,_p36;or.pred _p38,_p37,_p34;mov.b32 _r67,1;mov.b32 _r304,_r67;@_p38 bra _L10;mov.u64 _d54,%%globaltimer;
-ld.b64 _d37,[_d292+16];setp.eq.b64 _p39,_d37,0;mov.b64 _d321,0;@_p39 bra _L11;shr.u64 _d57,_d54,18;cvt.u32.u64 _r77,_d57;add.s64 _d55,_d37,40;ld.relaxed.gpu.global.u32 _r75,[_d55];
-sub.s32 _r78,_r77,_r75;setp.gt.u32 _p40,_r78,255;add.s64 _d56,_d37,44;ld.relaxed.gpu.global.u32 _r76,[_d56];sub.s32 _r79,_r77,_r76;setp.lt.u32 _p41,_r79,4;max.u64 _d58,_d323,1;add.s64 _d59,_d58,-1;
-min.u64 _d60,_d59,30000;selp.b64 _d61,_d60,0,_p41;selp.b64 _d321,_d61,0,_p40;_L11: sub.s64 _d323,_d323,_d321;mov.u64 _d62,%%globaltimer;sub.s64 _d63,_d62,_d54;setp.ge.u64 _p42,_d63,_d321;
-mov.b32 _r304,_r66;@_p42 bra _L10;and.b32 _r43,_r70,2;and.b32 _r44,_r70,4;_L12: .pragma "nounroll";setp.ne.b32 _p43,_r44,0;setp.ne.b32 _p44,_r43,0;ld.acquire.sys.global.u64 _d322,[_d293];
-setp.lt.u64 _p45,_d322,_d273;and.pred _p46,_p28,_p45;setp.eq.b64 _p47,_d322,_d273;and.pred _p48,_p44,_p47;or.pred _p49,_p46,_p48;setp.gt.u64 _p50,_d322,_d273;and.pred _p51,_p43,_p50;
-or.pred _p52,_p51,_p49;not.pred _p53,_p52;mov.b32 _r304,_r67;@_p53 bra _L13;bra.uni _L10;_L13: mov.u64 _d64,%%globaltimer;sub.s64 _d65,_d64,_d54;setp.ge.u64 _p54,_d65,_d321;mov.b32 _r304,_r66;
-@_p54 bra _L10;bra.uni _L12;_L10: bar.warp.sync _r2;{ .reg .pred vote; setp.ne.u32 vote,_r304,0; vote.sync.ballot.b32 _r80,vote,_r2; }setp.eq.b32 _p55,_r80,0;mov.b32 _r306,26;setp.eq.b32 _p209,_r2,0;
-@_p55 bra _L14;bra.uni _L15;_L14: setp.eq.b64 _p26,_d293,0;and.b64 _d53,_d292,4294967295;selp.b32 _r1,1,_r47,_p1;selp.b64 _d5,_d53,_d292,_p26;mov.u64 _d66,%%globaltimer;shr.u64 _d67,_d4,48;
-cvt.u32.u64 _r81,_d67;and.b32 _r4,_r81,255;mov.pred _p211,0;mov.b32 _r280,0;bra.uni _L16;_L17: mov.u64 _d257,%%globaltimer;shr.u64 _d260,_d257,18;cvt.u32.u64 _r246,_d260;add.s64 _d258,_d305,44;
-st.relaxed.gpu.global.u32 [_d258],_r246;ld.relaxed.gpu.global.u32 _r247,[_d305];add.s32 _r248,_r247,1;ld.b64 _d261,[_d305+24];add.s64 _d259,_d261,384;st.relaxed.sys.global.u32 [_d259],_r248;
-st.release.gpu.global.u32 [_d305],_r248;_L16: .pragma "nounroll";mov.b64 _d294,0;popc.b32 _r276,_r2;add.s64 _d291,_d3,16;cvt.u32.u64 _r277,_d4;@_p27 bra _L18;bra.uni _L19;_L18: mov.b64 _d298,0;
-bra.uni _L20;_L21: setp.eq.b64 _p128,_d304,1;@_p128 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";add.s32 _r280,_r280,1;and.b32 _r82,_r280,31;setp.ne.b32 _p56,_r82,0;mov.b32 _r282,26;@_p56 bra _L22;
-ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d3];ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d291];shr.u64 _d72,_d71,41;cvt.u32.u64 _r83,_d72;setp.ne.b32 _p57,_r83,_r277;mov.b32 _r282,2;@_p57 bra _L22;
-mov.b32 _r281,0;_L23: .pragma "nounroll";mul.wide.u32 _d75,_r281,640;add.s64 _d6,_d70,_d75;add.s64 _d74,_d6,384;ld.acquire.gpu.global.u64 _d73,[_d74];ld.b32 _r84,[_d6+168];and.b32 _r6,_r84,1;
-setp.eq.b32 _p58,_r6,0;add.s64 _d83,_d6,536;@_p58 bra _L24;bra.uni _L25;_L24: ld.b64 _d7,[_d6+176];add.s64 _d76,_d7,60;ld.acquire.sys.global.u32 _r88,[_d76];prmt.b32 _r7,_r88,0,0x123U;
-and.b32 _r89,_r7,240;setp.ne.b32 _p61,_r89,208;@_p61 bra _L26;add.s64 _d81,_d7,52;ld.relaxed.sys.global.u32 _r91,[_d81];ld.b64 _d8,[_d6+264];setp.eq.b64 _p63,_d8,0;@_p63 bra _L27;
-ld.acquire.sys.global.u32 _r93,[_d8];setp.ne.b32 _p64,_r93,0;mov.b64 _d295,34359738368;@_p64 bra _L28;_L27: shr.u32 _r92,_r91,24;cvt.u16.u32 _s1,_r92;add.s16 _s8,_s1,-18;setp.lt.u16 _p65,_s8,2;
-@_p65 bra _L29;mov.b64 _d295,34359738368;setp.eq.b16 _p66,_s1,240;@_p66 bra _L28;setp.ne.b16 _p67,_s1,21;@_p67 bra _L30;bra.uni _L28;_L30: mov.b64 _d295,30064771072;bra.uni _L28;_L25:
-ld.relaxed.gpu.global.u32 _r85,[_d83];setp.eq.b32 _p59,_r85,0;@_p59 bra _L31;bra.uni _L32;_L31: mov.b32 _r87,1;atom.relaxed.gpu.global.or.b32 _r86,[_d83],_r87;setp.eq.b32 _p60,_r86,0;@_p60 bra _L24;
-bra.uni _L32;_L26: add.s32 _r90,_r7,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r90; }cvt.u16.u64 _s6,_d73;setp.eq.b16 _p62,_s5,_s6;@_p62 bra _L33;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d77,_s7;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<230>;.reg .b16 _s<12>;.reg .b32 _r<292>;.reg .b64 _d<325>;mov.b32 _r46,%6;setp.gt.u32 _p3,_r46,5;
+mov.b32 _r291,1;@_p3 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.b32 _r47,1;mov.b32 _r48,-1;{ .reg .pred vote; setp.ne.u32 vote,_r47,0; vote.sync.ballot.b32 _r2,vote,_r48; }
+bar.warp.sync _r2;shr.u64 _d39,_d4,59;setp.ne.b64 _p4,_d39,7;setp.ne.b64 _p5,_d39,0;selp.b32 _r49,11,1,_p5;selp.b32 _r50,_r49,1,_p4;and.b64 _d40,_d4,-72057594037927936;
+setp.eq.b64 _p6,_d40,4539628424389459968;setp.ne.b64 _p7,_d3,0;and.pred _p8,_p6,_p7;xor.b64 _d41,_d4,_d2;and.b64 _d42,_d41,281470681743360;setp.eq.b64 _p9,_d42,0;selp.b32 _r51,26,1,_p9;
+selp.b32 _r290,_r51,_r50,_p8;and.pred _p10,_p8,_p9;mov.pred _p229,-1;not.pred _p11,_p10;mov.b64 _d324,0;@_p11 bra _L1;mov.b64 _d1,%3;and.b64 _d43,_d2,-72057594037927936;
+setp.eq.b64 _p12,_d43,4395513236313604096;setp.ne.b64 _p13,_d1,0;and.pred _p14,_p12,_p13;@_p14 bra _L2;bra.uni _L3;_L2: mov.b64 _d38,%5;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d1];
+add.s64 _d49,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d292,_d48},[_d49];add.s64 _d293,_d46,_d38;and.b64 _d50,_d293,7;setp.eq.b64 _p17,_d50,0;shr.u64 _d51,_d48,41;cvt.u32.u64 _r54,_d51;
+cvt.u32.u64 _r55,_d2;setp.eq.b32 _p18,_r54,_r55;setp.ge.u64 _p19,_d47,_d38;sub.s64 _d52,_d47,_d38;setp.gt.u64 _p20,_d52,7;selp.b32 _r56,26,4,_p17;selp.b32 _r57,_r56,3,_p20;selp.b32 _r58,_r57,3,_p19;
+selp.b32 _r263,_r58,2,_p18;setp.ne.b32 _p21,_r263,26;selp.b32 _r53,1,0,_p21;{ .reg .pred vote; setp.ne.u32 vote,_r53,0; vote.sync.ballot.b32 _r52,vote,_r2; }setp.eq.b32 _p22,_r52,0;@_p22 bra _L4;
+setp.eq.b32 _p23,_r263,26;selp.b32 _r63,2,_r263,_p23;setp.eq.b32 _p24,_r2,0;mov.b32 _r262,32;@_p24 bra _L5;add.s32 _r59,_r2,-1;not.b32 _r60,_r2;and.b32 _r61,_r60,_r59;popc.b32 _r262,_r61;_L5:
+shfl.sync.idx.b32 _r62,_r63,_r262,31,_r2;setp.gt.u32 _p25,_r62,25;selp.b32 _r263,24,_r62,_p25;_L4: setp.eq.b32 _p26,_r263,26;@_p26 bra _L6;cvt.u64.u32 _d292,_r263;mov.b64 _d293,0;bra.uni _L6;_L3:
+shr.u64 _d44,_d2,59;setp.ne.b64 _p15,_d44,7;setp.ne.b64 _p16,_d44,0;selp.b64 _d45,11,1,_p16;selp.b64 _d292,_d45,1,_p15;mov.b64 _d293,0;_L6: setp.ne.b64 _p27,_d293,0;@_p27 bra _L7;bra.uni _L8;_L7:
+mov.b64 _d323,%10;mov.b64 _d273,%7;mov.u32 _r64,%%lanemask_lt;and.b32 _r3,_r64,_r2;setp.eq.b32 _p29,_r3,0;mov.b32 _r65,0;mov.b64 _d322,0;mov.b32 _r288,_r65;@_p29 bra _L9;bra.uni _L10;_L9:
+ld.acquire.sys.global.u64 _d322,[_d293];mov.b32 _r66,1;shl.b32 _r67,_r66,_r46;setp.gt.u32 _p1,_r46,1;setp.lt.u32 _p30,_r46,2;and.b32 _r42,_r67,36;setp.ne.b32 _p31,_r42,0;and.b32 _r43,_r67,50;
+setp.ne.b32 _p32,_r43,0;setp.eq.b64 _p33,_d322,_d273;and.pred _p34,_p30,_p33;setp.gt.u64 _p35,_d322,_d273;and.pred _p36,_p35,_p1;and.pred _p37,_p31,_p36;or.pred _p38,_p34,_p37;
+setp.ge.u64 _p39,_d322,_d273;or.pred _p40,_p30,_p31;not.pred _p2,_p40;and.pred _p41,_p39,_p2;or.pred _p42,_p41,_p38;xor.pred _p43,_p32,_p42;mov.b32 _r288,_r66;@_p43 bra _L10;
+mov.u64 _d54,%%globaltimer;ld.b64 _d37,[_d292+16];setp.eq.b64 _p44,_d37,0;mov.b64 _d321,0;@_p44 bra _L11;shr.u64 _d57,_d54,18;cvt.u32.u64 _r70,_d57;add.s64 _d55,_d37,40;
+ld.relaxed.gpu.global.u32 _r68,[_d55];sub.s32 _r71,_r70,_r68;setp.gt.u32 _p45,_r71,255;add.s64 _d56,_d37,44;ld.relaxed.gpu.global.u32 _r69,[_d56];sub.s32 _r72,_r70,_r69;setp.lt.u32 _p46,_r72,4;
+max.u64 _d58,_d323,1;add.s64 _d59,_d58,-1;min.u64 _d60,_d59,30000;selp.b64 _d61,_d60,0,_p46;selp.b64 _d321,_d61,0,_p45;_L11: sub.s64 _d323,_d323,_d321;mov.u64 _d62,%%globaltimer;
+sub.s64 _d63,_d62,_d54;setp.ge.u64 _p47,_d63,_d321;mov.b32 _r288,_r65;@_p47 bra _L10;_L12: .pragma "nounroll";ld.acquire.sys.global.u64 _d322,[_d293];setp.eq.b64 _p48,_d322,_d273;
+and.pred _p49,_p30,_p48;setp.gt.u64 _p50,_d322,_d273;and.pred _p51,_p50,_p1;and.pred _p52,_p31,_p51;or.pred _p53,_p49,_p52;setp.ge.u64 _p54,_d322,_d273;and.pred _p55,_p54,_p2;or.pred _p56,_p55,_p53;
+xor.pred _p57,_p32,_p56;not.pred _p58,_p57;mov.b32 _r288,_r66;@_p58 bra _L13;bra.uni _L10;_L13: mov.u64 _d64,%%globaltimer;sub.s64 _d65,_d64,_d54;setp.ge.u64 _p59,_d65,_d321;mov.b32 _r288,_r65;
+@_p59 bra _L10;bra.uni _L12;_L10: bar.warp.sync _r2;{ .reg .pred vote; setp.ne.u32 vote,_r288,0; vote.sync.ballot.b32 _r73,vote,_r2; }setp.eq.b32 _p60,_r73,0;mov.b32 _r290,26;setp.eq.b32 _p224,_r2,0;
+@_p60 bra _L14;bra.uni _L15;_L14: setp.eq.b64 _p28,_d293,0;and.b64 _d53,_d292,4294967295;selp.b32 _r1,1,_r46,_p3;selp.b64 _d5,_d53,_d292,_p28;mov.u64 _d66,%%globaltimer;shr.u64 _d67,_d4,48;
+cvt.u32.u64 _r74,_d67;and.b32 _r4,_r74,255;mov.pred _p226,0;mov.b32 _r264,0;bra.uni _L16;_L17: mov.u64 _d257,%%globaltimer;shr.u64 _d260,_d257,18;cvt.u32.u64 _r230,_d260;add.s64 _d258,_d305,44;
+st.relaxed.gpu.global.u32 [_d258],_r230;ld.relaxed.gpu.global.u32 _r231,[_d305];add.s32 _r232,_r231,1;ld.b64 _d261,[_d305+24];add.s64 _d259,_d261,384;st.relaxed.sys.global.u32 [_d259],_r232;
+st.release.gpu.global.u32 [_d305],_r232;_L16: .pragma "nounroll";mov.b64 _d294,0;popc.b32 _r260,_r2;add.s64 _d291,_d3,16;cvt.u32.u64 _r261,_d4;@_p29 bra _L18;bra.uni _L19;_L18: mov.b64 _d298,0;
+bra.uni _L20;_L21: setp.eq.b64 _p143,_d304,1;@_p143 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";add.s32 _r264,_r264,1;and.b32 _r75,_r264,31;setp.ne.b32 _p61,_r75,0;mov.b32 _r266,26;@_p61 bra _L22;
+ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d3];ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d291];shr.u64 _d72,_d71,41;cvt.u32.u64 _r76,_d72;setp.ne.b32 _p62,_r76,_r261;mov.b32 _r266,2;@_p62 bra _L22;
+mov.b32 _r265,0;_L23: .pragma "nounroll";mul.wide.u32 _d75,_r265,640;add.s64 _d6,_d70,_d75;add.s64 _d74,_d6,384;ld.acquire.gpu.global.u64 _d73,[_d74];ld.b32 _r77,[_d6+168];and.b32 _r6,_r77,1;
+setp.eq.b32 _p63,_r6,0;add.s64 _d83,_d6,536;@_p63 bra _L24;bra.uni _L25;_L24: ld.b64 _d7,[_d6+176];add.s64 _d76,_d7,60;ld.acquire.sys.global.u32 _r81,[_d76];prmt.b32 _r7,_r81,0,0x123U;
+and.b32 _r82,_r7,240;setp.ne.b32 _p66,_r82,208;@_p66 bra _L26;add.s64 _d81,_d7,52;ld.relaxed.sys.global.u32 _r84,[_d81];ld.b64 _d8,[_d6+264];setp.eq.b64 _p68,_d8,0;@_p68 bra _L27;
+ld.acquire.sys.global.u32 _r86,[_d8];setp.ne.b32 _p69,_r86,0;mov.b64 _d295,34359738368;@_p69 bra _L28;_L27: shr.u32 _r85,_r84,24;cvt.u16.u32 _s1,_r85;add.s16 _s8,_s1,-18;setp.lt.u16 _p70,_s8,2;
+@_p70 bra _L29;mov.b64 _d295,34359738368;setp.eq.b16 _p71,_s1,240;@_p71 bra _L28;setp.ne.b16 _p72,_s1,21;@_p72 bra _L30;bra.uni _L28;_L30: mov.b64 _d295,30064771072;bra.uni _L28;_L25:
+ld.relaxed.gpu.global.u32 _r78,[_d83];setp.eq.b32 _p64,_r78,0;@_p64 bra _L31;bra.uni _L32;_L31: mov.b32 _r80,1;atom.relaxed.gpu.global.or.b32 _r79,[_d83],_r80;setp.eq.b32 _p65,_r79,0;@_p65 bra _L24;
+bra.uni _L32;_L26: add.s32 _r83,_r7,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r83; }cvt.u16.u64 _s6,_d73;setp.eq.b16 _p67,_s5,_s6;@_p67 bra _L33;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d77,_s7;
 add.s64 _d78,_d73,_d77;and.b64 _d80,_d78,4294967295;atom.release.gpu.global.cas.b64 _d79,[_d74],_d73,_d80;bra.uni _L33;_L29: mov.b64 _d295,38654705664;_L28: ld.relaxed.gpu.global.u64 _d296,[_d74];
-_L34: .pragma "nounroll";setp.gt.u64 _p68,_d296,4294967295;@_p68 bra _L33;or.b64 _d82,_d296,_d295;atom.release.gpu.global.cas.b64 _d9,[_d74],_d296,_d82;setp.eq.b64 _p69,_d9,_d296;mov.b64 _d296,_d9;
-@_p69 bra _L33;bra.uni _L34;_L33: @_p58 bra _L32;mov.b32 _r94,0;st.relaxed.gpu.global.u32 [_d83],_r94;_L32: ld.b64 _d84,[_d6+264];setp.eq.b64 _p70,_d84,0;@_p70 bra _L35;
-ld.acquire.sys.global.u32 _r95,[_d84];setp.ne.b32 _p71,_r95,0;@_p71 bra _L36;bra.uni _L35;_L36: ld.relaxed.gpu.global.u64 _d297,[_d74];_L37: .pragma "nounroll";setp.gt.u64 _p72,_d297,4294967295;
-@_p72 bra _L35;or.b64 _d85,_d297,34359738368;atom.release.gpu.global.cas.b64 _d10,[_d74],_d297,_d85;setp.eq.b64 _p73,_d10,_d297;mov.b64 _d297,_d10;@_p73 bra _L35;bra.uni _L37;_L35:
-ld.acquire.gpu.global.u64 _d86,[_d74];{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d86; }setp.gt.u64 _p74,_d86,111669149695;selp.b32 _r8,24,_r96,_p74;setp.eq.b32 _p75,_r8,0;@_p75 bra _L38;mov.b32 _r282,7;
-setp.eq.b32 _p76,_r8,6;@_p76 bra _L39;setp.eq.b32 _p77,_r8,10;@_p77 bra _L39;mov.b32 _r282,_r8;bra.uni _L39;_L38: mov.b32 _r282,26;_L39: setp.eq.b32 _p78,_r282,8;@_p78 bra _L22;
-setp.eq.b32 _p79,_r282,26;@_p79 bra _L22;add.s32 _r9,_r281,1;setp.ne.b32 _p80,_r281,_r4;mov.b32 _r281,_r9;@_p80 bra _L23;_L22: ld.acquire.sys.global.u64 _d322,[_d293];mul.lo.s32 _r97,_r1,3;
-mov.b32 _r98,105770;shr.u32 _r99,_r98,_r97;and.b32 _r100,_r99,1;setp.ne.b32 _p81,_r100,0;setp.lt.u64 _p82,_d322,_d273;shr.u32 _r101,_r99,1;and.b32 _r102,_r101,1;setp.ne.b32 _p83,_r102,0;
-setp.eq.b64 _p84,_d322,_d273;shr.u32 _r103,_r99,2;and.b32 _r104,_r103,1;setp.ne.b32 _p85,_r104,0;setp.gt.u64 _p86,_d322,_d273;selp.b32 _r105,0,_r282,_p84;selp.b32 _r106,_r105,_r282,_p83;
-selp.b32 _r107,0,_r106,_p82;selp.b32 _r108,_r107,_r106,_p81;selp.b32 _r109,0,_r108,_p86;selp.b32 _r10,_r109,_r108,_p85;setp.eq.b32 _p87,_r10,26;@_p87 bra _L40;bra.uni _L41;_L40: mov.b64 _d294,6;
-mov.pred _p88,-1;not.pred _p89,_p211;mov.pred _p211,_p88;@_p89 bra _L42;bra.uni _L43;_L42: mov.u64 _d87,%%globaltimer;sub.s64 _d11,_d87,_d66;setp.ge.u64 _p211,_d11,_d323;min.u64 _d88,_d323,3000;
-setp.gt.u64 _p90,_d88,_d11;@_p90 bra _L44;shr.u64 _d89,_d87,17;cvt.u32.u64 _r110,_d89;or.b32 _r114,_r110,1;add.s64 _d90,_d5,32;ld.relaxed.gpu.global.u32 _r113,[_d90];sub.s32 _r111,_r113,_r114;
-setp.lt.u32 _p91,_r111,3;@_p91 bra _L45;setp.ne.b32 _p92,_r113,0;@_p92 bra _L46;bra.uni _L47;_L46: atom.relaxed.gpu.global.cas.b32 _r112,[_d90],_r113,_r114;setp.eq.b32 _p93,_r112,_r113;@_p93 bra _L47;
-bra.uni _L45;_L47: ld.b64 _d12,[_d5+24];setp.eq.b64 _p94,_d12,0;mov.pred _p212,0;@_p94 bra _L48;ld.relaxed.sys.global.u32 _r115,[_d12];setp.ne.b32 _p212,_r115,0;_L48: setp.eq.b32 _p95,_r113,0;
-xor.pred _p96,_p95,_p212;not.pred _p97,_p96;@_p97 bra _L49;selp.b32 _r116,0,_r114,_p212;st.relaxed.gpu.global.u32 [_d90],_r116;_L49: mov.b64 _d294,10;@_p212 bra _L43;_L45: setp.eq.b64 _p98,_d298,0;
-@_p98 bra _L50;_L51: setp.eq.b64 _p102,_d298,0;mov.b64 _d304,0;mov.b64 _d294,-1;@_p102 bra _L52;add.s64 _d157,_d298,8;ld.relaxed.gpu.global.u64 _d94,[_d157];ld.b64 _d105,[_d298+24];
-add.s64 _d97,_d105,128;ld.relaxed.sys.global.v2.u64 {_d95,_d96},[_d97];add.s64 _d100,_d105,160;ld.relaxed.sys.global.v2.u64 {_d98,_d99},[_d100];add.s64 _d103,_d105,192;
+_L34: .pragma "nounroll";setp.gt.u64 _p73,_d296,4294967295;@_p73 bra _L33;or.b64 _d82,_d296,_d295;atom.release.gpu.global.cas.b64 _d9,[_d74],_d296,_d82;setp.eq.b64 _p74,_d9,_d296;mov.b64 _d296,_d9;
+@_p74 bra _L33;bra.uni _L34;_L33: @_p63 bra _L32;mov.b32 _r87,0;st.relaxed.gpu.global.u32 [_d83],_r87;_L32: ld.b64 _d84,[_d6+264];setp.eq.b64 _p75,_d84,0;@_p75 bra _L35;
+ld.acquire.sys.global.u32 _r88,[_d84];setp.ne.b32 _p76,_r88,0;@_p76 bra _L36;bra.uni _L35;_L36: ld.relaxed.gpu.global.u64 _d297,[_d74];_L37: .pragma "nounroll";setp.gt.u64 _p77,_d297,4294967295;
+@_p77 bra _L35;or.b64 _d85,_d297,34359738368;atom.release.gpu.global.cas.b64 _d10,[_d74],_d297,_d85;setp.eq.b64 _p78,_d10,_d297;mov.b64 _d297,_d10;@_p78 bra _L35;bra.uni _L37;_L35:
+ld.acquire.gpu.global.u64 _d86,[_d74];{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d86; }setp.gt.u64 _p79,_d86,111669149695;selp.b32 _r8,24,_r89,_p79;setp.eq.b32 _p80,_r8,0;@_p80 bra _L38;mov.b32 _r266,7;
+setp.eq.b32 _p81,_r8,6;@_p81 bra _L39;setp.eq.b32 _p82,_r8,10;@_p82 bra _L39;mov.b32 _r266,_r8;bra.uni _L39;_L38: mov.b32 _r266,26;_L39: setp.eq.b32 _p83,_r266,8;@_p83 bra _L22;
+setp.eq.b32 _p84,_r266,26;@_p84 bra _L22;add.s32 _r9,_r265,1;setp.ne.b32 _p85,_r265,_r4;mov.b32 _r265,_r9;@_p85 bra _L23;_L22: ld.acquire.sys.global.u64 _d322,[_d293];mov.b32 _r90,1;
+shl.b32 _r91,_r90,_r1;setp.gt.u32 _p86,_r1,1;setp.lt.u32 _p87,_r1,2;and.b32 _r92,_r91,36;setp.ne.b32 _p88,_r92,0;and.b32 _r93,_r91,50;setp.ne.b32 _p89,_r93,0;setp.eq.b64 _p90,_d322,_d273;
+and.pred _p91,_p87,_p90;setp.gt.u64 _p92,_d322,_d273;and.pred _p93,_p92,_p86;and.pred _p94,_p88,_p93;or.pred _p95,_p91,_p94;setp.ge.u64 _p96,_d322,_d273;or.pred _p97,_p87,_p88;not.pred _p98,_p97;
+and.pred _p99,_p96,_p98;or.pred _p100,_p99,_p95;xor.pred _p101,_p89,_p100;selp.b32 _r10,0,_r266,_p101;setp.eq.b32 _p102,_r10,26;@_p102 bra _L40;bra.uni _L41;_L40: mov.b64 _d294,6;mov.pred _p103,-1;
+not.pred _p104,_p226;mov.pred _p226,_p103;@_p104 bra _L42;bra.uni _L43;_L42: mov.u64 _d87,%%globaltimer;sub.s64 _d11,_d87,_d66;setp.ge.u64 _p226,_d11,_d323;min.u64 _d88,_d323,3000;
+setp.gt.u64 _p105,_d88,_d11;@_p105 bra _L44;shr.u64 _d89,_d87,17;cvt.u32.u64 _r94,_d89;or.b32 _r98,_r94,1;add.s64 _d90,_d5,32;ld.relaxed.gpu.global.u32 _r97,[_d90];sub.s32 _r95,_r97,_r98;
+setp.lt.u32 _p106,_r95,3;@_p106 bra _L45;setp.ne.b32 _p107,_r97,0;@_p107 bra _L46;bra.uni _L47;_L46: atom.relaxed.gpu.global.cas.b32 _r96,[_d90],_r97,_r98;setp.eq.b32 _p108,_r96,_r97;@_p108 bra _L47;
+bra.uni _L45;_L47: ld.b64 _d12,[_d5+24];setp.eq.b64 _p109,_d12,0;mov.pred _p227,0;@_p109 bra _L48;ld.relaxed.sys.global.u32 _r99,[_d12];setp.ne.b32 _p227,_r99,0;_L48: setp.eq.b32 _p110,_r97,0;
+xor.pred _p111,_p110,_p227;not.pred _p112,_p111;@_p112 bra _L49;selp.b32 _r100,0,_r98,_p227;st.relaxed.gpu.global.u32 [_d90],_r100;_L49: mov.b64 _d294,10;@_p227 bra _L43;_L45:
+setp.eq.b64 _p113,_d298,0;@_p113 bra _L50;_L51: setp.eq.b64 _p117,_d298,0;mov.b64 _d304,0;mov.b64 _d294,-1;@_p117 bra _L52;add.s64 _d157,_d298,8;ld.relaxed.gpu.global.u64 _d94,[_d157];
+ld.b64 _d105,[_d298+24];add.s64 _d97,_d105,128;ld.relaxed.sys.global.v2.u64 {_d95,_d96},[_d97];add.s64 _d100,_d105,160;ld.relaxed.sys.global.v2.u64 {_d98,_d99},[_d100];add.s64 _d103,_d105,192;
 ld.relaxed.sys.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d107,_d298,16;ld.relaxed.gpu.global.u64 _d299,[_d107];ld.b64 _d104,[_d298+24];ld.acquire.sys.global.u64 _d108,[_d104];
-and.b64 _d106,_d94,281474976710656;setp.ne.b64 _p103,_d106,0;@_p103 bra _L53;setp.eq.b64 _p104,_d108,_d94;mov.pred _p213,0;mov.b64 _d303,0;@_p104 bra _L54;st.relaxed.gpu.global.u64 [_d107],_d108;
-mov.b64 _d299,_d108;_L53: cvt.u32.u64 _r121,_d299;cvt.u32.u64 _r122,_d94;sub.s32 _r123,_r121,_r122;and.b32 _r124,_r123,65535;shl.b32 _r125,_r276,9;min.u32 _r126,_r125,_r124;shr.u32 _r127,_r121,16;
-shr.u64 _d109,_d94,16;cvt.u32.u64 _r128,_d109;sub.s32 _r129,_r127,_r128;and.b32 _r130,_r129,65535;shl.b32 _r131,_r276,3;min.u32 _r132,_r131,_r130;setp.ge.u32 _p105,_r125,_r124;
-setp.ge.u32 _p106,_r131,_r130;{ .reg .b32 tmp; mov.b64 {tmp,_r133},_d299; }{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d94; }sub.s32 _r135,_r133,_r134;and.b32 _r136,_r135,65535;min.u32 _r137,_r136,512;
-cvt.u64.u32 _d110,_r137;shl.b64 _d111,_d110,32;selp.b64 _d112,_d111,0,_p106;selp.b64 _d113,_d112,0,_p105;cvt.u64.u32 _d114,_r126;add.s64 _d115,_d94,_d114;and.b64 _d116,_d115,65535;
-cvt.u64.u32 _d117,_r132;add.s64 _d118,_d109,_d117;shl.b64 _d119,_d118,16;and.b64 _d120,_d119,4294901760;or.b64 _d121,_d120,_d116;add.s64 _d122,_d113,_d94;and.b64 _d123,_d122,281470681743360;
-or.b64 _d124,_d121,_d123;setp.eq.b64 _p107,_d124,_d299;or.b64 _d125,_d124,281474976710656;selp.b64 _d303,_d124,_d125,_p107;mov.pred _p213,-1;_L54: mov.b64 _d304,0;not.pred _p108,_p213;@_p108 bra _L55;
+and.b64 _d106,_d94,281474976710656;setp.ne.b64 _p118,_d106,0;@_p118 bra _L53;setp.eq.b64 _p119,_d108,_d94;mov.pred _p228,0;mov.b64 _d303,0;@_p119 bra _L54;st.relaxed.gpu.global.u64 [_d107],_d108;
+mov.b64 _d299,_d108;_L53: cvt.u32.u64 _r105,_d299;cvt.u32.u64 _r106,_d94;sub.s32 _r107,_r105,_r106;and.b32 _r108,_r107,65535;shl.b32 _r109,_r260,9;min.u32 _r110,_r109,_r108;shr.u32 _r111,_r105,16;
+shr.u64 _d109,_d94,16;cvt.u32.u64 _r112,_d109;sub.s32 _r113,_r111,_r112;and.b32 _r114,_r113,65535;shl.b32 _r115,_r260,3;min.u32 _r116,_r115,_r114;setp.ge.u32 _p120,_r109,_r108;
+setp.ge.u32 _p121,_r115,_r114;{ .reg .b32 tmp; mov.b64 {tmp,_r117},_d299; }{ .reg .b32 tmp; mov.b64 {tmp,_r118},_d94; }sub.s32 _r119,_r117,_r118;and.b32 _r120,_r119,65535;min.u32 _r121,_r120,512;
+cvt.u64.u32 _d110,_r121;shl.b64 _d111,_d110,32;selp.b64 _d112,_d111,0,_p121;selp.b64 _d113,_d112,0,_p120;cvt.u64.u32 _d114,_r110;add.s64 _d115,_d94,_d114;and.b64 _d116,_d115,65535;
+cvt.u64.u32 _d117,_r116;add.s64 _d118,_d109,_d117;shl.b64 _d119,_d118,16;and.b64 _d120,_d119,4294901760;or.b64 _d121,_d120,_d116;add.s64 _d122,_d113,_d94;and.b64 _d123,_d122,281470681743360;
+or.b64 _d124,_d121,_d123;setp.eq.b64 _p122,_d124,_d299;or.b64 _d125,_d124,281474976710656;selp.b64 _d303,_d124,_d125,_p122;mov.pred _p228,-1;_L54: mov.b64 _d304,0;not.pred _p123,_p228;@_p123 bra _L55;
 xor.b64 _d126,_d95,_d96;xor.b64 _d127,_d98,_d95;or.b64 _d128,_d127,_d126;xor.b64 _d129,_d99,_d95;or.b64 _d130,_d128,_d129;xor.b64 _d131,_d101,_d95;or.b64 _d132,_d130,_d131;xor.b64 _d133,_d102,_d95;
-or.b64 _d134,_d132,_d133;setp.lt.s64 _p109,_d134,0;and.b64 _d135,_d95,144396663052566527;or.b64 _d136,_d94,144115188075855872;setp.ne.b64 _p110,_d135,_d136;mov.b64 _d304,2;or.pred _p111,_p110,_p109;
-@_p111 bra _L55;and.b64 _d301,_d98,9223372036854775807;and.b64 _d137,_d99,9223372036854775807;shl.b64 _d138,_d95,8;and.b64 _d139,_d138,-9223372036854775808;or.b64 _d302,_d137,_d139;
-shr.u64 _d13,_d95,48;cvt.u32.u64 _r139,_d13;and.b32 _r138,_r139,15;setp.eq.b32 _p112,_r138,4;@_p112 bra _L56;setp.ne.b32 _p113,_r138,8;@_p113 bra _L57;and.b64 _d141,_d98,7;setp.ne.b64 _p115,_d141,0;
-@_p115 bra _L57;st.global.u64 [_d301],_d302;bra.uni _L58;_L50: ld.b64 _d91,[_d5+16];setp.eq.b64 _p99,_d91,0;mov.b64 _d298,0;@_p99 bra _L51;ld.relaxed.gpu.global.u32 _r119,[_d91];and.b32 _r117,_r119,1;
-setp.ne.b32 _p100,_r117,0;@_p100 bra _L51;or.b32 _r120,_r119,1;atom.acquire.gpu.global.cas.b32 _r118,[_d91],_r119,_r120;setp.ne.b32 _p101,_r118,_r119;@_p101 bra _L51;ld.b64 _d93,[_d91+24];
-add.s64 _d92,_d93,384;st.relaxed.sys.global.u32 [_d92],_r120;mov.b64 _d298,_d91;bra.uni _L51;_L56: and.b64 _d140,_d98,3;setp.eq.b64 _p114,_d140,0;@_p114 bra _L59;_L57: and.b64 _d300,_d13,15;
-setp.eq.b64 _p116,_d300,0;@_p116 bra _L58;_L60: .pragma "nounroll";cvt.u32.u64 _r141,_d302;st.global.u8 [_d301],_r141;add.s64 _d301,_d301,1;shr.u64 _d302,_d302,8;add.s64 _d300,_d300,-1;
-setp.ne.b64 _p117,_d300,0;@_p117 bra _L60;bra.uni _L58;_L59: cvt.u32.u64 _r140,_d99;st.global.u32 [_d301],_r140;_L58: and.b64 _d147,_d95,18014398509481984;setp.ne.b64 _p120,_d147,0;@_p120 bra _L61;
-fence.acq_rel.gpu;bra.uni _L62;_L61: fence.acq_rel.sys;_L62: and.b64 _d142,_d102,9223372036854775807;shl.b64 _d143,_d95,7;and.b64 _d144,_d143,-9223372036854775808;or.b64 _d14,_d142,_d144;
-shr.u64 _d145,_d95,52;and.b64 _d146,_d145,3;setp.eq.b64 _p118,_d146,1;selp.b16 _s9,1,2,_p118;setp.eq.b64 _p119,_d146,0;selp.b16 _s2,0,_s9,_p119;and.b64 _d15,_d101,9223372036854775806;
-and.b64 _d148,_d101,1;setp.ne.b64 _p121,_d148,0;@_p121 bra _L63;setp.eq.b16 _p124,_s2,0;@_p124 bra _L64;setp.eq.b16 _p125,_s2,1;@_p125 bra _L65;bra.uni _L66;_L65:
-atom.relaxed.sys.global.add.u64 _d154,[_d15],_d14;bra.uni _L67;_L63: setp.eq.b16 _p122,_s2,2;@_p122 bra _L68;setp.eq.b16 _p123,_s2,1;@_p123 bra _L69;bra.uni _L70;_L69:
-atom.relaxed.gpu.global.add.u64 _d151,[_d15],_d14;bra.uni _L67;_L64: st.relaxed.sys.global.u64 [_d15],_d14;bra.uni _L67;_L68: mov.b64 _d150,0;atom.relaxed.gpu.global.cas.b64 _d149,[_d15],_d150,_d14;
-bra.uni _L67;_L66: mov.b64 _d153,0;atom.relaxed.sys.global.cas.b64 _d152,[_d15],_d153,_d14;bra.uni _L67;_L70: st.relaxed.sys.global.u64 [_d15],_d14;_L67: and.b64 _d161,_d96,9223372036854775807;
-mov.u64 _d155,%%globaltimer;shr.u64 _d158,_d155,18;cvt.u32.u64 _r142,_d158;add.s64 _d156,_d298,40;st.relaxed.gpu.global.u32 [_d156],_r142;st.relaxed.gpu.global.u64 [_d157],_d161;
-and.b64 _d159,_d96,281474976710656;setp.ne.b64 _p126,_d159,0;mov.b64 _d304,1;mov.b64 _d303,0;@_p126 bra _L55;fence.acq_rel.sys;ld.b64 _d162,[_d298+24];add.s64 _d160,_d162,256;
-st.relaxed.sys.global.u64 [_d160],_d161;mov.b64 _d303,0;_L55: or.b64 _d294,_d303,4611686018427387904;_L52: setp.eq.b64 _p127,_d304,0;@_p127 bra _L44;bra.uni _L21;_L44: setp.gt.u64 _p129,_d11,32000;
-@_p129 bra _L71;bra.uni _L20;_L71: shr.u64 _d163,_d11,7;min.u64 _d164,_d163,4000;cvt.u32.u64 _r143,_d164;nanosleep.u32 _r143;bra.uni _L20;_L41: cvt.u64.u32 _d294,_r10;_L43: setp.eq.b64 _p130,_d298,0;
-@_p130 bra _L19;mov.u64 _d165,%%globaltimer;shr.u64 _d168,_d165,18;cvt.u32.u64 _r144,_d168;add.s64 _d166,_d298,44;st.relaxed.gpu.global.u32 [_d166],_r144;ld.relaxed.gpu.global.u32 _r145,[_d298];
-add.s32 _r146,_r145,1;ld.b64 _d169,[_d298+24];add.s64 _d167,_d169,384;st.relaxed.sys.global.u32 [_d167],_r146;st.release.gpu.global.u32 [_d298],_r146;_L19: setp.ne.b64 _p131,_d294,0;bar.warp.sync _r2;
-selp.b32 _r148,1,0,_p131;{ .reg .pred vote; setp.ne.u32 vote,_r148,0; vote.sync.ballot.b32 _r147,vote,_r2; }setp.eq.b32 _p132,_r147,0;mov.b32 _r303,0;@_p132 bra _L72;mov.b32 _r283,32;@_p209 bra _L73;
-add.s32 _r149,_r2,-1;not.b32 _r150,_r2;and.b32 _r151,_r150,_r149;popc.b32 _r283,_r151;_L73: cvt.u32.u64 _r11,_d294;{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d294; }
-shfl.sync.idx.b32 _r152,_r11,_r283,31,_r2;shfl.sync.idx.b32 _r153,_r12,_r283,31,_r2;cvt.u64.u32 _d18,_r152;setp.gt.u32 _p133,_r153,1073741823;cvt.u32.u64 _r275,_d18;@_p133 bra _L74;bra.uni _L75;_L74:
-cvt.u64.u32 _d16,_r153;and.b64 _d170,_d16,1073741824;setp.eq.b64 _p134,_d170,0;mov.b64 _d305,0;@_p134 bra _L76;ld.b64 _d305,[_d5+16];_L76: popc.b32 _r5,_r3;add.s64 _d172,_d305,8;
-ld.relaxed.gpu.global.u64 _d171,[_d172];setp.eq.b32 _p135,_r3,-1;selp.b32 _r284,1,0,_p135;shr.u32 _r154,_r275,16;shr.u64 _d174,_d171,16;cvt.u32.u64 _r14,_d174;sub.s32 _r155,_r154,_r14;
-and.b32 _r15,_r155,65535;setp.le.u32 _p136,_r15,_r284;or.pred _p137,_p135,_p136;@_p137 bra _L77;bra.uni _L78;_L77: shl.b64 _d17,_d16,32;and.b64 _d173,_d17,4611686014132420608;or.b64 _d19,_d173,_d18;
-setp.eq.b32 _p158,_r2,-1;selp.b32 _r24,32,1,_p158;mov.b64 _d198,0;mov.b64 _d316,_d198;mov.b64 _d317,_d198;mov.b64 _d318,_d198;mov.b64 _d319,_d198;mov.b32 _r301,_r5;bra.uni _L79;_L80:
-st.global.u64 [_d33],_d32;_L81: add.s32 _r301,_r301,_r276;setp.lt.u32 _p170,_r301,_r35;@_p170 bra _L79;bra.uni _L82;_L79: .pragma "nounroll";cvt.u32.u64 _r34,_d171;sub.s32 _r192,_r275,_r34;
-and.b32 _r35,_r192,65535;setp.ge.u32 _p159,_r301,_r35;mov.b32 _r302,0;mov.b64 _d32,_d198;mov.b64 _d33,_d198;@_p159 bra _L83;and.b32 _r200,_r34,65535;add.s32 _r201,_r301,_r200;ld.b32 _r202,[_d305+4];
-add.s32 _r203,_r202,-1;and.b32 _r204,_r203,_r201;ld.b64 _d201,[_d305+32];mul.wide.u32 _d202,_r204,32;add.s64 _d199,_d201,_d202;ld.global.v4.u32 {_r193,_r194,_r195,_r196},[_d199];
-add.s64 _d200,_d199,16;ld.global.v4.u32 {_r302,_r197,_r198,_r199},[_d200];cvt.u64.u32 _d203,_r194;shl.b64 _d204,_d203,32;cvt.u64.u32 _d205,_r193;or.b64 _d33,_d204,_d205;cvt.u64.u32 _d206,_r196;
-shl.b64 _d207,_d206,32;cvt.u64.u32 _d208,_r195;or.b64 _d32,_d207,_d208;_L83: setp.ne.b32 _p160,_r301,_r5;setp.ge.u32 _p161,_r5,_r24;or.pred _p162,_p160,_p161;@_p162 bra _L84;cvt.u32.u64 _r205,_d16;
-{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d171; }sub.s32 _r206,_r205,_r36;and.b32 _r207,_r206,65535;setp.ge.u32 _p163,_r5,_r207;@_p163 bra _L84;ld.b32 _r216,[_d305+4];shl.b32 _r217,_r216,1;
-and.b32 _r218,_r36,65535;add.s32 _r219,_r218,_r5;add.s32 _r220,_r216,-1;and.b32 _r221,_r220,_r219;add.s32 _r222,_r221,_r217;ld.b64 _d211,[_d305+32];mul.wide.u32 _d212,_r222,32;
-add.s64 _d209,_d211,_d212;ld.global.v4.u32 {_r208,_r209,_r210,_r211},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r212,_r213,_r214,_r215},[_d210];cvt.u64.u32 _d213,_r209;shl.b64 _d214,_d213,32;
-cvt.u64.u32 _d215,_r208;or.b64 _d316,_d214,_d215;cvt.u64.u32 _d216,_r211;shl.b64 _d217,_d216,32;cvt.u64.u32 _d218,_r210;or.b64 _d317,_d217,_d218;cvt.u64.u32 _d219,_r213;shl.b64 _d220,_d219,32;
-cvt.u64.u32 _d221,_r212;or.b64 _d318,_d220,_d221;cvt.u64.u32 _d222,_r215;shl.b64 _d223,_d222,32;cvt.u64.u32 _d224,_r214;or.b64 _d319,_d223,_d224;_L84: setp.eq.b32 _p164,_r302,4;@_p164 bra _L85;
-setp.ne.b32 _p165,_r302,8;@_p165 bra _L86;and.b64 _d226,_d33,7;setp.ne.b64 _p167,_d226,0;@_p167 bra _L86;bra.uni _L80;_L85: and.b64 _d225,_d33,3;setp.eq.b64 _p166,_d225,0;@_p166 bra _L87;_L86:
-setp.eq.b32 _p168,_r302,0;@_p168 bra _L81;cvt.u64.u32 _d314,_r302;_L88: .pragma "nounroll";cvt.u32.u64 _r224,_d32;st.global.u8 [_d33],_r224;add.s64 _d33,_d33,1;shr.u64 _d32,_d32,8;
-add.s64 _d314,_d314,-1;setp.ne.b64 _p169,_d314,0;@_p169 bra _L88;bra.uni _L81;_L87: cvt.u32.u64 _r223,_d32;st.global.u32 [_d33],_r223;bra.uni _L81;_L82: cvt.u32.u64 _r225,_d16;
-{ .reg .b32 tmp; mov.b64 {tmp,_r226},_d171; }sub.s32 _r227,_r225,_r226;and.b32 _r37,_r227,65535;setp.eq.b32 _p171,_r37,0;@_p171 bra _L89;setp.ne.b32 _p172,_r3,0;bar.warp.sync _r2;@_p172 bra _L90;
-and.b64 _d228,_d319,4;setp.eq.b64 _p175,_d228,0;@_p175 bra _L91;bra.uni _L92;_L91: fence.acq_rel.gpu;bra.uni _L93;_L78: and.b32 _r13,_r5,31;shl.b32 _r16,_r13,2;shl.b32 _r17,_r276,2;
-shl.b32 _r18,_r13,3;shl.b32 _r19,_r276,3;shl.b32 _r20,_r13,4;mul.wide.u32 _d20,_r276,64;mul.wide.u32 _d21,_r276,48;mul.wide.u32 _d22,_r276,32;mul.wide.u32 _d23,_r276,16;shl.b32 _r21,_r276,6;
-shl.b32 _r156,_r276,5;neg.s32 _r22,_r156;shl.b32 _r157,_r276,4;neg.s32 _r23,_r157;bra.uni _L94;_L95: add.s32 _r284,_r284,1;setp.eq.b32 _p157,_r284,_r15;@_p157 bra _L77;_L94: .pragma "nounroll";
-ld.b32 _r166,[_d305+4];and.b32 _r167,_r14,65535;add.s32 _r168,_r284,_r167;add.s32 _r169,_r166,2147483647;and.b32 _r170,_r169,_r168;add.s32 _r171,_r170,_r166;ld.b64 _d177,[_d305+32];
-mul.wide.u32 _d178,_r171,32;add.s64 _d175,_d177,_d178;ld.global.v4.u32 {_r158,_r159,_r160,_r161},[_d175];add.s64 _d176,_d175,16;ld.global.v4.u32 {_r162,_r163,_r164,_r165},[_d176];
-cvt.u64.u32 _d179,_r159;shl.b64 _d24,_d179,32;cvt.u64.u32 _d25,_r158;or.b64 _d26,_d24,_d25;cvt.u64.u32 _d180,_r161;shl.b64 _d27,_d180,32;cvt.u64.u32 _d28,_r160;or.b64 _d29,_d27,_d28;
-neg.s32 _r172,_r158;and.b32 _r173,_r172,15;min.u32 _r25,_r162,_r173;sub.s32 _r26,_r162,_r25;and.b32 _r27,_r26,-16;or.b32 _r174,_r158,_r160;or.b32 _r28,_r174,_r162;and.b32 _r175,_r28,7;
-setp.eq.b32 _p138,_r175,0;@_p138 bra _L96;and.b32 _r176,_r28,3;setp.eq.b32 _p139,_r176,0;@_p139 bra _L97;sub.s32 _r29,_r162,_r27;setp.ge.u32 _p140,_r13,_r29;mov.b32 _r286,_r13;@_p140 bra _L98;_L99:
-.pragma "nounroll";setp.lt.u32 _p141,_r286,_r25;selp.b32 _r178,0,_r27,_p141;add.s32 _r179,_r178,_r286;cvt.u64.u32 _d183,_r179;add.s64 _d182,_d26,_d183;add.s64 _d181,_d29,_d183;
-ld.global.u8 _r177,[_d181];st.global.u8 [_d182],_r177;add.s32 _r286,_r286,_r276;setp.lt.u32 _p142,_r286,_r29;@_p142 bra _L99;bra.uni _L98;_L96: sub.s32 _r30,_r162,_r27;setp.ge.u32 _p146,_r18,_r30;
-@_p146 bra _L98;mov.b32 _r285,_r18;_L100: .pragma "nounroll";setp.lt.u32 _p147,_r285,_r25;selp.b32 _r183,0,_r27,_p147;add.s32 _r184,_r183,_r285;cvt.u64.u32 _d190,_r184;add.s64 _d189,_d26,_d190;
-add.s64 _d188,_d29,_d190;ld.global.u64 _d187,[_d188];st.global.u64 [_d189],_d187;add.s32 _r285,_r285,_r19;setp.lt.u32 _p148,_r285,_r30;@_p148 bra _L100;bra.uni _L98;_L97: sub.s32 _r31,_r162,_r27;
-setp.ge.u32 _p143,_r16,_r31;@_p143 bra _L98;mov.b32 _r287,_r16;_L101: .pragma "nounroll";setp.lt.u32 _p144,_r287,_r25;selp.b32 _r181,0,_r27,_p144;add.s32 _r182,_r181,_r287;cvt.u64.u32 _d186,_r182;
-add.s64 _d185,_d26,_d186;add.s64 _d184,_d29,_d186;ld.global.u32 _r180,[_d184];st.global.u32 [_d185],_r180;add.s32 _r287,_r287,_r17;setp.lt.u32 _p145,_r287,_r31;@_p145 bra _L101;_L98:
-sub.s32 _r32,_r26,_r20;setp.lt.s32 _p149,_r32,16;@_p149 bra _L95;and.b32 _r288,_r32,2147483632;add.s32 _r185,_r20,_r25;cvt.u64.u32 _d30,_r185;add.s64 _d313,_d24,_d25;add.s64 _d312,_d313,_d21;
-add.s64 _d311,_d313,_d22;add.s64 _d310,_d313,_d23;add.s64 _d309,_d27,_d28;add.s64 _d308,_d309,_d21;add.s64 _d307,_d309,_d22;add.s64 _d306,_d309,_d23;bra.uni _L102;_L103: add.s64 _d313,_d313,_d20;
-add.s64 _d312,_d312,_d20;add.s64 _d311,_d311,_d20;add.s64 _d310,_d310,_d20;add.s64 _d309,_d309,_d20;add.s64 _d308,_d308,_d20;add.s64 _d307,_d307,_d20;add.s64 _d306,_d306,_d20;sub.s32 _r288,_r288,_r21;
-setp.gt.s32 _p156,_r288,0;@_p156 bra _L102;bra.uni _L95;_L102: .pragma "nounroll";add.s64 _d191,_d30,_d309;ld.global.v4.u32 {_r186,_r187,_r188,_r189},[_d191];setp.gt.s32 _p150,_r288,_r157;
-mov.b32 _r293,0;mov.b32 _r289,_r293;mov.b32 _r290,_r293;mov.b32 _r291,_r293;mov.b32 _r292,_r293;@_p150 bra _L104;bra.uni _L105;_L104: add.s64 _d192,_d30,_d306;
-ld.global.v4.u32 {_r292,_r291,_r290,_r289},[_d192];_L105: setp.le.s32 _p151,_r288,_r156;mov.b32 _r294,_r293;mov.b32 _r295,_r293;mov.b32 _r296,_r293;@_p151 bra _L106;add.s64 _d193,_d30,_d307;
-ld.global.v4.u32 {_r296,_r295,_r294,_r293},[_d193];_L106: mul.lo.s32 _r190,_r276,48;setp.le.s32 _p152,_r288,_r190;mov.b32 _r297,0;mov.b32 _r298,_r297;mov.b32 _r299,_r297;mov.b32 _r300,_r297;
-@_p152 bra _L107;add.s64 _d194,_d30,_d308;ld.global.v4.u32 {_r300,_r299,_r298,_r297},[_d194];_L107: add.s64 _d31,_d30,_d313;st.global.v4.u32 [_d31],{_r186,_r187,_r188,_r189};add.s32 _r191,_r23,_r288;
-setp.gt.s32 _p153,_r191,0;@_p153 bra _L108;bra.uni _L109;_L108: add.s64 _d195,_d30,_d310;st.global.v4.u32 [_d195],{_r292,_r291,_r290,_r289};_L109: add.s32 _r33,_r22,_r288;setp.lt.s32 _p154,_r33,1;
-@_p154 bra _L110;add.s64 _d196,_d30,_d311;st.global.v4.u32 [_d196],{_r296,_r295,_r294,_r293};_L110: setp.le.s32 _p155,_r33,_r157;@_p155 bra _L103;add.s64 _d197,_d30,_d312;
-st.global.v4.u32 [_d197],{_r300,_r299,_r298,_r297};bra.uni _L103;_L92: fence.acq_rel.sys;_L93: and.b64 _d227,_d319,3;setp.eq.b64 _p173,_d227,1;selp.b16 _s10,1,2,_p173;setp.eq.b64 _p174,_d227,0;
-selp.b16 _s3,0,_s10,_p174;and.b64 _d35,_d316,-2;and.b64 _d229,_d316,1;setp.ne.b64 _p176,_d229,0;not.pred _p177,_p176;setp.eq.b16 _p210,_s3,0;@_p177 bra _L111;bra.uni _L112;_L111: @_p210 bra _L113;
-setp.eq.b16 _p179,_s3,1;@_p179 bra _L114;bra.uni _L115;_L114: atom.relaxed.sys.global.add.u64 _d315,[_d35],_d317;bra.uni _L116;_L112: @_p210 bra _L117;setp.eq.b16 _p178,_s3,1;@_p178 bra _L118;
-bra.uni _L119;_L118: atom.relaxed.gpu.global.add.u64 _d315,[_d35],_d317;bra.uni _L116;_L113: st.relaxed.sys.global.u64 [_d35],_d317;mov.b64 _d315,0;bra.uni _L116;_L117:
-st.relaxed.sys.global.u64 [_d35],_d317;mov.b64 _d315,0;bra.uni _L116;_L115: atom.relaxed.sys.global.cas.b64 _d315,[_d35],_d318,_d317;bra.uni _L116;_L119:
-atom.relaxed.gpu.global.cas.b64 _d315,[_d35],_d318,_d317;_L116: and.b64 _d230,_d319,-8;setp.eq.b64 _p180,_d230,0;@_p180 bra _L90;st.relaxed.sys.global.u64 [_d230],_d315;_L90: setp.eq.b32 _p181,_r37,1;
-@_p181 bra _L89;bra.uni _L120;_L89: bar.warp.sync _r2;@_p27 bra _L121;bra.uni _L16;_L121: mov.u64 _d251,%%globaltimer;shr.u64 _d253,_d251,18;cvt.u32.u64 _r245,_d253;add.s64 _d252,_d305,40;
-st.relaxed.gpu.global.u32 [_d252],_r245;st.relaxed.gpu.global.u64 [_d172],_d19;and.b64 _d254,_d16,65536;setp.ne.b64 _p197,_d254,0;@_p197 bra _L17;fence.acq_rel.sys;ld.b64 _d256,[_d305+24];
-add.s64 _d255,_d256,256;st.relaxed.sys.global.u64 [_d255],_d19;bra.uni _L17;_L120: shr.u64 _d34,_d171,32;add.s32 _r38,_r24,-1;cvt.u32.u64 _r228,_d34;and.b32 _r229,_r228,65535;add.s32 _r39,_r5,_r229;
-mov.b32 _r40,1;bra.uni _L122;_L123: add.s32 _r40,_r40,1;setp.eq.b32 _p196,_r37,_r40;@_p196 bra _L89;_L122: .pragma "nounroll";setp.lt.u32 _p182,_r5,_r24;and.b32 _r41,_r40,_r38;
-setp.eq.b32 _p183,_r41,0;and.pred _p184,_p183,_p182;@_p184 bra _L124;bra.uni _L125;_L124: add.s32 _r230,_r5,_r40;setp.ge.u32 _p185,_r230,_r37;@_p185 bra _L125;ld.b32 _r239,[_d305+4];
-shl.b32 _r240,_r239,1;add.s32 _r241,_r39,_r40;add.s32 _r242,_r239,2147483647;and.b32 _r243,_r242,_r241;add.s32 _r244,_r243,_r240;ld.b64 _d233,[_d305+32];mul.wide.u32 _d234,_r244,32;
-add.s64 _d231,_d233,_d234;ld.global.v4.u32 {_r231,_r232,_r233,_r234},[_d231];add.s64 _d232,_d231,16;ld.global.v4.u32 {_r235,_r236,_r237,_r238},[_d232];cvt.u64.u32 _d235,_r232;shl.b64 _d236,_d235,32;
-cvt.u64.u32 _d237,_r231;or.b64 _d316,_d236,_d237;cvt.u64.u32 _d238,_r234;shl.b64 _d239,_d238,32;cvt.u64.u32 _d240,_r233;or.b64 _d317,_d239,_d240;cvt.u64.u32 _d241,_r236;shl.b64 _d242,_d241,32;
-cvt.u64.u32 _d243,_r235;or.b64 _d318,_d242,_d243;cvt.u64.u32 _d244,_r238;shl.b64 _d245,_d244,32;cvt.u64.u32 _d246,_r237;or.b64 _d319,_d245,_d246;_L125: bar.warp.sync _r2;setp.eq.b32 _p186,_r5,_r41;
-@_p186 bra _L126;bra.uni _L123;_L126: and.b64 _d248,_d319,4;setp.ne.b64 _p189,_d248,0;@_p189 bra _L127;fence.acq_rel.gpu;bra.uni _L128;_L127: fence.acq_rel.sys;_L128: and.b64 _d247,_d319,3;
-setp.eq.b64 _p187,_d247,1;selp.b16 _s11,1,2,_p187;setp.eq.b64 _p188,_d247,0;selp.b16 _s4,0,_s11,_p188;and.b64 _d36,_d316,-2;and.b64 _d249,_d316,1;setp.ne.b64 _p190,_d249,0;@_p190 bra _L129;
-setp.eq.b16 _p193,_s4,2;@_p193 bra _L130;setp.eq.b16 _p194,_s4,1;@_p194 bra _L131;bra.uni _L132;_L131: atom.relaxed.sys.global.add.u64 _d320,[_d36],_d317;bra.uni _L133;_L129: setp.eq.b16 _p191,_s4,2;
-@_p191 bra _L134;setp.eq.b16 _p192,_s4,1;@_p192 bra _L135;bra.uni _L136;_L135: atom.relaxed.gpu.global.add.u64 _d320,[_d36],_d317;bra.uni _L133;_L130:
-atom.relaxed.sys.global.cas.b64 _d320,[_d36],_d318,_d317;bra.uni _L133;_L134: atom.relaxed.gpu.global.cas.b64 _d320,[_d36],_d318,_d317;bra.uni _L133;_L132: st.relaxed.sys.global.u64 [_d36],_d317;
-mov.b64 _d320,0;bra.uni _L133;_L136: st.relaxed.sys.global.u64 [_d36],_d317;mov.b64 _d320,0;_L133: and.b64 _d250,_d319,-8;setp.eq.b64 _p195,_d250,0;@_p195 bra _L123;
-st.relaxed.sys.global.u64 [_d250],_d320;bra.uni _L123;_L8: cvt.u32.u64 _r306,_d292;mov.b64 _d324,0;bra.uni _L1;_L75: setp.gt.u32 _p198,_r275,25;selp.b32 _r303,24,_r275,_p198;_L72:
-setp.ne.b32 _p199,_r303,0;setp.ne.b64 _p200,_d323,0;and.pred _p201,_p200,_p199;and.pred _p202,_p201,_p27;@_p202 bra _L137;bra.uni _L138;_L137: ld.b64 _d262,[_d5+96];setp.eq.b64 _p203,_d262,0;
-@_p203 bra _L138;add.s64 _d263,_d5,104;mov.b32 _r250,1;atom.relaxed.gpu.global.add.u32 _r249,[_d263],_r250;add.s32 _r45,_r249,1;and.b32 _r46,_r45,15;shl.b32 _r252,_r250,_r46;add.s64 _d280,_d5,108;
-atom.acquire.gpu.global.or.b32 _r251,[_d280],_r252;and.b32 _r253,_r252,_r251;setp.ne.b32 _p204,_r253,0;@_p204 bra _L138;ld.b64 _d281,[_d5+96];mul.wide.u32 _d282,_r46,64;add.s64 _d264,_d281,_d282;
-mov.b64 _d265,0;st.relaxed.sys.global.u64 [_d264],_d265;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d271,[_d293];ld.relaxed.gpu.global.v2.u64 {_d266,_d267},[_d3];
-ld.relaxed.gpu.global.v2.u64 {_d268,_d269},[_d291];shr.u64 _d283,_d269,41;cvt.u32.u64 _r261,_d283;setp.eq.b32 _p205,_r261,_r277;selp.b64 _d276,_d268,0,_p205;add.s64 _d270,_d264,40;
-st.relaxed.sys.global.u64 [_d270],_d271;add.s64 _d272,_d264,32;st.relaxed.sys.global.u64 [_d272],_d273;add.s64 _d274,_d264,24;st.relaxed.sys.global.u64 [_d274],_d293;add.s64 _d275,_d264,16;
-st.relaxed.sys.global.u64 [_d275],_d276;shl.b32 _r262,_r1,8;shl.b32 _r263,_r303,16;or.b32 _r264,_r263,_r262;or.b32 _r265,_r264,1;mov.u32 _r254,%%ctaid.x;mov.u32 _r255,%%ctaid.y;
-mov.u32 _r256,%%ctaid.z;mov.u32 _r257,%%nctaid.y;mad.lo.s32 _r266,_r257,_r256,_r255;mov.u32 _r258,%%nctaid.x;mad.lo.s32 _r267,_r266,_r258,_r254;cvt.u64.u32 _d284,_r267;shl.b64 _d285,_d284,32;
-cvt.u64.u32 _d286,_r265;or.b64 _d278,_d285,_d286;add.s64 _d277,_d264,8;st.relaxed.sys.global.u64 [_d277],_d278;cvt.u64.u32 _d279,_r45;st.release.sys.global.u64 [_d264],_d279;not.b32 _r260,_r252;
-atom.release.gpu.global.and.b32 _r259,[_d280],_r260;_L138: selp.b32 _r306,_r303,26,_p199;_L15: setp.ne.b32 _p206,_r306,26;mov.b64 _d324,0;@_p206 bra _L1;cvt.u32.u64 _r272,_d322;
-{ .reg .b32 tmp; mov.b64 {tmp,_r274},_d322; }mov.b32 _r305,32;@_p209 bra _L139;add.s32 _r268,_r2,-1;not.b32 _r269,_r2;and.b32 _r270,_r269,_r268;popc.b32 _r305,_r270;_L139:
-shfl.sync.idx.b32 _r271,_r272,_r305,31,_r2;shfl.sync.idx.b32 _r273,_r274,_r305,31,_r2;cvt.u64.u32 _d287,_r273;shl.b64 _d288,_d287,32;cvt.u64.u32 _d289,_r271;or.b64 _d324,_d288,_d289;mov.pred _p214,0;
-mov.b32 _r306,0;_L1: @_p214 bra _L140;mov.b64 _d290,%11;setp.eq.b64 _p207,_d290,0;mov.b32 _r306,26;@_p207 bra _L140;mov.b64 _out,_d324;mov.b32 _wrote,1;_L140: setp.eq.b32 _p208,_r306,26;
-selp.b32 _r307,0,_r306,_p208;_L0: mov.b32 _v0,_r307;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+or.b64 _d134,_d132,_d133;setp.lt.s64 _p124,_d134,0;and.b64 _d135,_d95,144396663052566527;or.b64 _d136,_d94,144115188075855872;setp.ne.b64 _p125,_d135,_d136;mov.b64 _d304,2;or.pred _p126,_p125,_p124;
+@_p126 bra _L55;and.b64 _d301,_d98,9223372036854775807;and.b64 _d137,_d99,9223372036854775807;shl.b64 _d138,_d95,8;and.b64 _d139,_d138,-9223372036854775808;or.b64 _d302,_d137,_d139;
+shr.u64 _d13,_d95,48;cvt.u32.u64 _r123,_d13;and.b32 _r122,_r123,15;setp.eq.b32 _p127,_r122,4;@_p127 bra _L56;setp.ne.b32 _p128,_r122,8;@_p128 bra _L57;and.b64 _d141,_d98,7;setp.ne.b64 _p130,_d141,0;
+@_p130 bra _L57;st.global.u64 [_d301],_d302;bra.uni _L58;_L50: ld.b64 _d91,[_d5+16];setp.eq.b64 _p114,_d91,0;mov.b64 _d298,0;@_p114 bra _L51;ld.relaxed.gpu.global.u32 _r103,[_d91];
+and.b32 _r101,_r103,1;setp.ne.b32 _p115,_r101,0;@_p115 bra _L51;or.b32 _r104,_r103,1;atom.acquire.gpu.global.cas.b32 _r102,[_d91],_r103,_r104;setp.ne.b32 _p116,_r102,_r103;@_p116 bra _L51;
+ld.b64 _d93,[_d91+24];add.s64 _d92,_d93,384;st.relaxed.sys.global.u32 [_d92],_r104;mov.b64 _d298,_d91;bra.uni _L51;_L56: and.b64 _d140,_d98,3;setp.eq.b64 _p129,_d140,0;@_p129 bra _L59;_L57:
+and.b64 _d300,_d13,15;setp.eq.b64 _p131,_d300,0;@_p131 bra _L58;_L60: .pragma "nounroll";cvt.u32.u64 _r125,_d302;st.global.u8 [_d301],_r125;add.s64 _d301,_d301,1;shr.u64 _d302,_d302,8;
+add.s64 _d300,_d300,-1;setp.ne.b64 _p132,_d300,0;@_p132 bra _L60;bra.uni _L58;_L59: cvt.u32.u64 _r124,_d99;st.global.u32 [_d301],_r124;_L58: and.b64 _d147,_d95,18014398509481984;
+setp.ne.b64 _p135,_d147,0;@_p135 bra _L61;fence.acq_rel.gpu;bra.uni _L62;_L61: fence.acq_rel.sys;_L62: and.b64 _d142,_d102,9223372036854775807;shl.b64 _d143,_d95,7;
+and.b64 _d144,_d143,-9223372036854775808;or.b64 _d14,_d142,_d144;shr.u64 _d145,_d95,52;and.b64 _d146,_d145,3;setp.eq.b64 _p133,_d146,1;selp.b16 _s9,1,2,_p133;setp.eq.b64 _p134,_d146,0;
+selp.b16 _s2,0,_s9,_p134;and.b64 _d15,_d101,9223372036854775806;and.b64 _d148,_d101,1;setp.ne.b64 _p136,_d148,0;@_p136 bra _L63;setp.eq.b16 _p139,_s2,0;@_p139 bra _L64;setp.eq.b16 _p140,_s2,1;
+@_p140 bra _L65;bra.uni _L66;_L65: atom.relaxed.sys.global.add.u64 _d154,[_d15],_d14;bra.uni _L67;_L63: setp.eq.b16 _p137,_s2,2;@_p137 bra _L68;setp.eq.b16 _p138,_s2,1;@_p138 bra _L69;bra.uni _L70;
+_L69: atom.relaxed.gpu.global.add.u64 _d151,[_d15],_d14;bra.uni _L67;_L64: st.relaxed.sys.global.u64 [_d15],_d14;bra.uni _L67;_L68: mov.b64 _d150,0;
+atom.relaxed.gpu.global.cas.b64 _d149,[_d15],_d150,_d14;bra.uni _L67;_L66: mov.b64 _d153,0;atom.relaxed.sys.global.cas.b64 _d152,[_d15],_d153,_d14;bra.uni _L67;_L70:
+st.relaxed.sys.global.u64 [_d15],_d14;_L67: and.b64 _d161,_d96,9223372036854775807;mov.u64 _d155,%%globaltimer;shr.u64 _d158,_d155,18;cvt.u32.u64 _r126,_d158;add.s64 _d156,_d298,40;
+st.relaxed.gpu.global.u32 [_d156],_r126;st.relaxed.gpu.global.u64 [_d157],_d161;and.b64 _d159,_d96,281474976710656;setp.ne.b64 _p141,_d159,0;mov.b64 _d304,1;mov.b64 _d303,0;@_p141 bra _L55;
+fence.acq_rel.sys;ld.b64 _d162,[_d298+24];add.s64 _d160,_d162,256;st.relaxed.sys.global.u64 [_d160],_d161;mov.b64 _d303,0;_L55: or.b64 _d294,_d303,4611686018427387904;_L52: setp.eq.b64 _p142,_d304,0;
+@_p142 bra _L44;bra.uni _L21;_L44: setp.gt.u64 _p144,_d11,32000;@_p144 bra _L71;bra.uni _L20;_L71: shr.u64 _d163,_d11,7;min.u64 _d164,_d163,4000;cvt.u32.u64 _r127,_d164;nanosleep.u32 _r127;
+bra.uni _L20;_L41: cvt.u64.u32 _d294,_r10;_L43: setp.eq.b64 _p145,_d298,0;@_p145 bra _L19;mov.u64 _d165,%%globaltimer;shr.u64 _d168,_d165,18;cvt.u32.u64 _r128,_d168;add.s64 _d166,_d298,44;
+st.relaxed.gpu.global.u32 [_d166],_r128;ld.relaxed.gpu.global.u32 _r129,[_d298];add.s32 _r130,_r129,1;ld.b64 _d169,[_d298+24];add.s64 _d167,_d169,384;st.relaxed.sys.global.u32 [_d167],_r130;
+st.release.gpu.global.u32 [_d298],_r130;_L19: setp.ne.b64 _p146,_d294,0;bar.warp.sync _r2;selp.b32 _r132,1,0,_p146;{ .reg .pred vote; setp.ne.u32 vote,_r132,0; vote.sync.ballot.b32 _r131,vote,_r2; }
+setp.eq.b32 _p147,_r131,0;mov.b32 _r287,0;@_p147 bra _L72;mov.b32 _r267,32;@_p224 bra _L73;add.s32 _r133,_r2,-1;not.b32 _r134,_r2;and.b32 _r135,_r134,_r133;popc.b32 _r267,_r135;_L73:
+cvt.u32.u64 _r11,_d294;{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d294; }shfl.sync.idx.b32 _r136,_r11,_r267,31,_r2;shfl.sync.idx.b32 _r137,_r12,_r267,31,_r2;cvt.u64.u32 _d18,_r136;
+setp.gt.u32 _p148,_r137,1073741823;cvt.u32.u64 _r259,_d18;@_p148 bra _L74;bra.uni _L75;_L74: cvt.u64.u32 _d16,_r137;and.b64 _d170,_d16,1073741824;setp.eq.b64 _p149,_d170,0;mov.b64 _d305,0;
+@_p149 bra _L76;ld.b64 _d305,[_d5+16];_L76: popc.b32 _r5,_r3;add.s64 _d172,_d305,8;ld.relaxed.gpu.global.u64 _d171,[_d172];setp.eq.b32 _p150,_r3,-1;selp.b32 _r268,1,0,_p150;shr.u32 _r138,_r259,16;
+shr.u64 _d174,_d171,16;cvt.u32.u64 _r14,_d174;sub.s32 _r139,_r138,_r14;and.b32 _r15,_r139,65535;setp.le.u32 _p151,_r15,_r268;or.pred _p152,_p150,_p151;@_p152 bra _L77;bra.uni _L78;_L77:
+shl.b64 _d17,_d16,32;and.b64 _d173,_d17,4611686014132420608;or.b64 _d19,_d173,_d18;setp.eq.b32 _p173,_r2,-1;selp.b32 _r24,32,1,_p173;mov.b64 _d198,0;mov.b64 _d316,_d198;mov.b64 _d317,_d198;
+mov.b64 _d318,_d198;mov.b64 _d319,_d198;mov.b32 _r285,_r5;bra.uni _L79;_L80: st.global.u64 [_d33],_d32;_L81: add.s32 _r285,_r285,_r260;setp.lt.u32 _p185,_r285,_r35;@_p185 bra _L79;bra.uni _L82;_L79:
+.pragma "nounroll";cvt.u32.u64 _r34,_d171;sub.s32 _r176,_r259,_r34;and.b32 _r35,_r176,65535;setp.ge.u32 _p174,_r285,_r35;mov.b32 _r286,0;mov.b64 _d32,_d198;mov.b64 _d33,_d198;@_p174 bra _L83;
+and.b32 _r184,_r34,65535;add.s32 _r185,_r285,_r184;ld.b32 _r186,[_d305+4];add.s32 _r187,_r186,-1;and.b32 _r188,_r187,_r185;ld.b64 _d201,[_d305+32];mul.wide.u32 _d202,_r188,32;
+add.s64 _d199,_d201,_d202;ld.global.v4.u32 {_r177,_r178,_r179,_r180},[_d199];add.s64 _d200,_d199,16;ld.global.v4.u32 {_r286,_r181,_r182,_r183},[_d200];cvt.u64.u32 _d203,_r178;shl.b64 _d204,_d203,32;
+cvt.u64.u32 _d205,_r177;or.b64 _d33,_d204,_d205;cvt.u64.u32 _d206,_r180;shl.b64 _d207,_d206,32;cvt.u64.u32 _d208,_r179;or.b64 _d32,_d207,_d208;_L83: setp.ne.b32 _p175,_r285,_r5;
+setp.ge.u32 _p176,_r5,_r24;or.pred _p177,_p175,_p176;@_p177 bra _L84;cvt.u32.u64 _r189,_d16;{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d171; }sub.s32 _r190,_r189,_r36;and.b32 _r191,_r190,65535;
+setp.ge.u32 _p178,_r5,_r191;@_p178 bra _L84;ld.b32 _r200,[_d305+4];shl.b32 _r201,_r200,1;and.b32 _r202,_r36,65535;add.s32 _r203,_r202,_r5;add.s32 _r204,_r200,-1;and.b32 _r205,_r204,_r203;
+add.s32 _r206,_r205,_r201;ld.b64 _d211,[_d305+32];mul.wide.u32 _d212,_r206,32;add.s64 _d209,_d211,_d212;ld.global.v4.u32 {_r192,_r193,_r194,_r195},[_d209];add.s64 _d210,_d209,16;
+ld.global.v4.u32 {_r196,_r197,_r198,_r199},[_d210];cvt.u64.u32 _d213,_r193;shl.b64 _d214,_d213,32;cvt.u64.u32 _d215,_r192;or.b64 _d316,_d214,_d215;cvt.u64.u32 _d216,_r195;shl.b64 _d217,_d216,32;
+cvt.u64.u32 _d218,_r194;or.b64 _d317,_d217,_d218;cvt.u64.u32 _d219,_r197;shl.b64 _d220,_d219,32;cvt.u64.u32 _d221,_r196;or.b64 _d318,_d220,_d221;cvt.u64.u32 _d222,_r199;shl.b64 _d223,_d222,32;
+cvt.u64.u32 _d224,_r198;or.b64 _d319,_d223,_d224;_L84: setp.eq.b32 _p179,_r286,4;@_p179 bra _L85;setp.ne.b32 _p180,_r286,8;@_p180 bra _L86;and.b64 _d226,_d33,7;setp.ne.b64 _p182,_d226,0;
+@_p182 bra _L86;bra.uni _L80;_L85: and.b64 _d225,_d33,3;setp.eq.b64 _p181,_d225,0;@_p181 bra _L87;_L86: setp.eq.b32 _p183,_r286,0;@_p183 bra _L81;cvt.u64.u32 _d314,_r286;_L88: .pragma "nounroll";
+cvt.u32.u64 _r208,_d32;st.global.u8 [_d33],_r208;add.s64 _d33,_d33,1;shr.u64 _d32,_d32,8;add.s64 _d314,_d314,-1;setp.ne.b64 _p184,_d314,0;@_p184 bra _L88;bra.uni _L81;_L87: cvt.u32.u64 _r207,_d32;
+st.global.u32 [_d33],_r207;bra.uni _L81;_L82: cvt.u32.u64 _r209,_d16;{ .reg .b32 tmp; mov.b64 {tmp,_r210},_d171; }sub.s32 _r211,_r209,_r210;and.b32 _r37,_r211,65535;setp.eq.b32 _p186,_r37,0;
+@_p186 bra _L89;setp.ne.b32 _p187,_r3,0;bar.warp.sync _r2;@_p187 bra _L90;and.b64 _d228,_d319,4;setp.eq.b64 _p190,_d228,0;@_p190 bra _L91;bra.uni _L92;_L91: fence.acq_rel.gpu;bra.uni _L93;_L78:
+and.b32 _r13,_r5,31;shl.b32 _r16,_r13,2;shl.b32 _r17,_r260,2;shl.b32 _r18,_r13,3;shl.b32 _r19,_r260,3;shl.b32 _r20,_r13,4;mul.wide.u32 _d20,_r260,64;mul.wide.u32 _d21,_r260,48;
+mul.wide.u32 _d22,_r260,32;mul.wide.u32 _d23,_r260,16;shl.b32 _r21,_r260,6;shl.b32 _r140,_r260,5;neg.s32 _r22,_r140;shl.b32 _r141,_r260,4;neg.s32 _r23,_r141;bra.uni _L94;_L95: add.s32 _r268,_r268,1;
+setp.eq.b32 _p172,_r268,_r15;@_p172 bra _L77;_L94: .pragma "nounroll";ld.b32 _r150,[_d305+4];and.b32 _r151,_r14,65535;add.s32 _r152,_r268,_r151;add.s32 _r153,_r150,2147483647;
+and.b32 _r154,_r153,_r152;add.s32 _r155,_r154,_r150;ld.b64 _d177,[_d305+32];mul.wide.u32 _d178,_r155,32;add.s64 _d175,_d177,_d178;ld.global.v4.u32 {_r142,_r143,_r144,_r145},[_d175];
+add.s64 _d176,_d175,16;ld.global.v4.u32 {_r146,_r147,_r148,_r149},[_d176];cvt.u64.u32 _d179,_r143;shl.b64 _d24,_d179,32;cvt.u64.u32 _d25,_r142;or.b64 _d26,_d24,_d25;cvt.u64.u32 _d180,_r145;
+shl.b64 _d27,_d180,32;cvt.u64.u32 _d28,_r144;or.b64 _d29,_d27,_d28;neg.s32 _r156,_r142;and.b32 _r157,_r156,15;min.u32 _r25,_r146,_r157;sub.s32 _r26,_r146,_r25;and.b32 _r27,_r26,-16;
+or.b32 _r158,_r142,_r144;or.b32 _r28,_r158,_r146;and.b32 _r159,_r28,7;setp.eq.b32 _p153,_r159,0;@_p153 bra _L96;and.b32 _r160,_r28,3;setp.eq.b32 _p154,_r160,0;@_p154 bra _L97;sub.s32 _r29,_r146,_r27;
+setp.ge.u32 _p155,_r13,_r29;mov.b32 _r270,_r13;@_p155 bra _L98;_L99: .pragma "nounroll";setp.lt.u32 _p156,_r270,_r25;selp.b32 _r162,0,_r27,_p156;add.s32 _r163,_r162,_r270;cvt.u64.u32 _d183,_r163;
+add.s64 _d182,_d26,_d183;add.s64 _d181,_d29,_d183;ld.global.u8 _r161,[_d181];st.global.u8 [_d182],_r161;add.s32 _r270,_r270,_r260;setp.lt.u32 _p157,_r270,_r29;@_p157 bra _L99;bra.uni _L98;_L96:
+sub.s32 _r30,_r146,_r27;setp.ge.u32 _p161,_r18,_r30;@_p161 bra _L98;mov.b32 _r269,_r18;_L100: .pragma "nounroll";setp.lt.u32 _p162,_r269,_r25;selp.b32 _r167,0,_r27,_p162;add.s32 _r168,_r167,_r269;
+cvt.u64.u32 _d190,_r168;add.s64 _d189,_d26,_d190;add.s64 _d188,_d29,_d190;ld.global.u64 _d187,[_d188];st.global.u64 [_d189],_d187;add.s32 _r269,_r269,_r19;setp.lt.u32 _p163,_r269,_r30;
+@_p163 bra _L100;bra.uni _L98;_L97: sub.s32 _r31,_r146,_r27;setp.ge.u32 _p158,_r16,_r31;@_p158 bra _L98;mov.b32 _r271,_r16;_L101: .pragma "nounroll";setp.lt.u32 _p159,_r271,_r25;
+selp.b32 _r165,0,_r27,_p159;add.s32 _r166,_r165,_r271;cvt.u64.u32 _d186,_r166;add.s64 _d185,_d26,_d186;add.s64 _d184,_d29,_d186;ld.global.u32 _r164,[_d184];st.global.u32 [_d185],_r164;
+add.s32 _r271,_r271,_r17;setp.lt.u32 _p160,_r271,_r31;@_p160 bra _L101;_L98: sub.s32 _r32,_r26,_r20;setp.lt.s32 _p164,_r32,16;@_p164 bra _L95;and.b32 _r272,_r32,2147483632;add.s32 _r169,_r20,_r25;
+cvt.u64.u32 _d30,_r169;add.s64 _d313,_d24,_d25;add.s64 _d312,_d313,_d21;add.s64 _d311,_d313,_d22;add.s64 _d310,_d313,_d23;add.s64 _d309,_d27,_d28;add.s64 _d308,_d309,_d21;add.s64 _d307,_d309,_d22;
+add.s64 _d306,_d309,_d23;bra.uni _L102;_L103: add.s64 _d313,_d313,_d20;add.s64 _d312,_d312,_d20;add.s64 _d311,_d311,_d20;add.s64 _d310,_d310,_d20;add.s64 _d309,_d309,_d20;add.s64 _d308,_d308,_d20;
+add.s64 _d307,_d307,_d20;add.s64 _d306,_d306,_d20;sub.s32 _r272,_r272,_r21;setp.gt.s32 _p171,_r272,0;@_p171 bra _L102;bra.uni _L95;_L102: .pragma "nounroll";add.s64 _d191,_d30,_d309;
+ld.global.v4.u32 {_r170,_r171,_r172,_r173},[_d191];setp.gt.s32 _p165,_r272,_r141;mov.b32 _r277,0;mov.b32 _r273,_r277;mov.b32 _r274,_r277;mov.b32 _r275,_r277;mov.b32 _r276,_r277;@_p165 bra _L104;
+bra.uni _L105;_L104: add.s64 _d192,_d30,_d306;ld.global.v4.u32 {_r276,_r275,_r274,_r273},[_d192];_L105: setp.le.s32 _p166,_r272,_r140;mov.b32 _r278,_r277;mov.b32 _r279,_r277;mov.b32 _r280,_r277;
+@_p166 bra _L106;add.s64 _d193,_d30,_d307;ld.global.v4.u32 {_r280,_r279,_r278,_r277},[_d193];_L106: mul.lo.s32 _r174,_r260,48;setp.le.s32 _p167,_r272,_r174;mov.b32 _r281,0;mov.b32 _r282,_r281;
+mov.b32 _r283,_r281;mov.b32 _r284,_r281;@_p167 bra _L107;add.s64 _d194,_d30,_d308;ld.global.v4.u32 {_r284,_r283,_r282,_r281},[_d194];_L107: add.s64 _d31,_d30,_d313;
+st.global.v4.u32 [_d31],{_r170,_r171,_r172,_r173};add.s32 _r175,_r23,_r272;setp.gt.s32 _p168,_r175,0;@_p168 bra _L108;bra.uni _L109;_L108: add.s64 _d195,_d30,_d310;
+st.global.v4.u32 [_d195],{_r276,_r275,_r274,_r273};_L109: add.s32 _r33,_r22,_r272;setp.lt.s32 _p169,_r33,1;@_p169 bra _L110;add.s64 _d196,_d30,_d311;st.global.v4.u32 [_d196],{_r280,_r279,_r278,_r277};
+_L110: setp.le.s32 _p170,_r33,_r141;@_p170 bra _L103;add.s64 _d197,_d30,_d312;st.global.v4.u32 [_d197],{_r284,_r283,_r282,_r281};bra.uni _L103;_L92: fence.acq_rel.sys;_L93: and.b64 _d227,_d319,3;
+setp.eq.b64 _p188,_d227,1;selp.b16 _s10,1,2,_p188;setp.eq.b64 _p189,_d227,0;selp.b16 _s3,0,_s10,_p189;and.b64 _d35,_d316,-2;and.b64 _d229,_d316,1;setp.ne.b64 _p191,_d229,0;not.pred _p192,_p191;
+setp.eq.b16 _p225,_s3,0;@_p192 bra _L111;bra.uni _L112;_L111: @_p225 bra _L113;setp.eq.b16 _p194,_s3,1;@_p194 bra _L114;bra.uni _L115;_L114: atom.relaxed.sys.global.add.u64 _d315,[_d35],_d317;
+bra.uni _L116;_L112: @_p225 bra _L117;setp.eq.b16 _p193,_s3,1;@_p193 bra _L118;bra.uni _L119;_L118: atom.relaxed.gpu.global.add.u64 _d315,[_d35],_d317;bra.uni _L116;_L113:
+st.relaxed.sys.global.u64 [_d35],_d317;mov.b64 _d315,0;bra.uni _L116;_L117: st.relaxed.sys.global.u64 [_d35],_d317;mov.b64 _d315,0;bra.uni _L116;_L115:
+atom.relaxed.sys.global.cas.b64 _d315,[_d35],_d318,_d317;bra.uni _L116;_L119: atom.relaxed.gpu.global.cas.b64 _d315,[_d35],_d318,_d317;_L116: and.b64 _d230,_d319,-8;setp.eq.b64 _p195,_d230,0;
+@_p195 bra _L90;st.relaxed.sys.global.u64 [_d230],_d315;_L90: setp.eq.b32 _p196,_r37,1;@_p196 bra _L89;bra.uni _L120;_L89: bar.warp.sync _r2;@_p29 bra _L121;bra.uni _L16;_L121:
+mov.u64 _d251,%%globaltimer;shr.u64 _d253,_d251,18;cvt.u32.u64 _r229,_d253;add.s64 _d252,_d305,40;st.relaxed.gpu.global.u32 [_d252],_r229;st.relaxed.gpu.global.u64 [_d172],_d19;
+and.b64 _d254,_d16,65536;setp.ne.b64 _p212,_d254,0;@_p212 bra _L17;fence.acq_rel.sys;ld.b64 _d256,[_d305+24];add.s64 _d255,_d256,256;st.relaxed.sys.global.u64 [_d255],_d19;bra.uni _L17;_L120:
+shr.u64 _d34,_d171,32;add.s32 _r38,_r24,-1;cvt.u32.u64 _r212,_d34;and.b32 _r213,_r212,65535;add.s32 _r39,_r5,_r213;mov.b32 _r40,1;bra.uni _L122;_L123: add.s32 _r40,_r40,1;setp.eq.b32 _p211,_r37,_r40;
+@_p211 bra _L89;_L122: .pragma "nounroll";setp.lt.u32 _p197,_r5,_r24;and.b32 _r41,_r40,_r38;setp.eq.b32 _p198,_r41,0;and.pred _p199,_p198,_p197;@_p199 bra _L124;bra.uni _L125;_L124:
+add.s32 _r214,_r5,_r40;setp.ge.u32 _p200,_r214,_r37;@_p200 bra _L125;ld.b32 _r223,[_d305+4];shl.b32 _r224,_r223,1;add.s32 _r225,_r39,_r40;add.s32 _r226,_r223,2147483647;and.b32 _r227,_r226,_r225;
+add.s32 _r228,_r227,_r224;ld.b64 _d233,[_d305+32];mul.wide.u32 _d234,_r228,32;add.s64 _d231,_d233,_d234;ld.global.v4.u32 {_r215,_r216,_r217,_r218},[_d231];add.s64 _d232,_d231,16;
+ld.global.v4.u32 {_r219,_r220,_r221,_r222},[_d232];cvt.u64.u32 _d235,_r216;shl.b64 _d236,_d235,32;cvt.u64.u32 _d237,_r215;or.b64 _d316,_d236,_d237;cvt.u64.u32 _d238,_r218;shl.b64 _d239,_d238,32;
+cvt.u64.u32 _d240,_r217;or.b64 _d317,_d239,_d240;cvt.u64.u32 _d241,_r220;shl.b64 _d242,_d241,32;cvt.u64.u32 _d243,_r219;or.b64 _d318,_d242,_d243;cvt.u64.u32 _d244,_r222;shl.b64 _d245,_d244,32;
+cvt.u64.u32 _d246,_r221;or.b64 _d319,_d245,_d246;_L125: bar.warp.sync _r2;setp.eq.b32 _p201,_r5,_r41;@_p201 bra _L126;bra.uni _L123;_L126: and.b64 _d248,_d319,4;setp.ne.b64 _p204,_d248,0;
+@_p204 bra _L127;fence.acq_rel.gpu;bra.uni _L128;_L127: fence.acq_rel.sys;_L128: and.b64 _d247,_d319,3;setp.eq.b64 _p202,_d247,1;selp.b16 _s11,1,2,_p202;setp.eq.b64 _p203,_d247,0;
+selp.b16 _s4,0,_s11,_p203;and.b64 _d36,_d316,-2;and.b64 _d249,_d316,1;setp.ne.b64 _p205,_d249,0;@_p205 bra _L129;setp.eq.b16 _p208,_s4,2;@_p208 bra _L130;setp.eq.b16 _p209,_s4,1;@_p209 bra _L131;
+bra.uni _L132;_L131: atom.relaxed.sys.global.add.u64 _d320,[_d36],_d317;bra.uni _L133;_L129: setp.eq.b16 _p206,_s4,2;@_p206 bra _L134;setp.eq.b16 _p207,_s4,1;@_p207 bra _L135;bra.uni _L136;_L135:
+atom.relaxed.gpu.global.add.u64 _d320,[_d36],_d317;bra.uni _L133;_L130: atom.relaxed.sys.global.cas.b64 _d320,[_d36],_d318,_d317;bra.uni _L133;_L134:
+atom.relaxed.gpu.global.cas.b64 _d320,[_d36],_d318,_d317;bra.uni _L133;_L132: st.relaxed.sys.global.u64 [_d36],_d317;mov.b64 _d320,0;bra.uni _L133;_L136: st.relaxed.sys.global.u64 [_d36],_d317;
+mov.b64 _d320,0;_L133: and.b64 _d250,_d319,-8;setp.eq.b64 _p210,_d250,0;@_p210 bra _L123;st.relaxed.sys.global.u64 [_d250],_d320;bra.uni _L123;_L8: cvt.u32.u64 _r290,_d292;mov.b64 _d324,0;bra.uni _L1;
+_L75: setp.gt.u32 _p213,_r259,25;selp.b32 _r287,24,_r259,_p213;_L72: setp.ne.b32 _p214,_r287,0;setp.ne.b64 _p215,_d323,0;and.pred _p216,_p215,_p214;and.pred _p217,_p216,_p29;@_p217 bra _L137;
+bra.uni _L138;_L137: ld.b64 _d262,[_d5+96];setp.eq.b64 _p218,_d262,0;@_p218 bra _L138;add.s64 _d263,_d5,104;mov.b32 _r234,1;atom.relaxed.gpu.global.add.u32 _r233,[_d263],_r234;add.s32 _r44,_r233,1;
+and.b32 _r45,_r44,15;shl.b32 _r236,_r234,_r45;add.s64 _d280,_d5,108;atom.acquire.gpu.global.or.b32 _r235,[_d280],_r236;and.b32 _r237,_r236,_r235;setp.ne.b32 _p219,_r237,0;@_p219 bra _L138;
+ld.b64 _d281,[_d5+96];mul.wide.u32 _d282,_r45,64;add.s64 _d264,_d281,_d282;mov.b64 _d265,0;st.relaxed.sys.global.u64 [_d264],_d265;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d271,[_d293];
+ld.relaxed.gpu.global.v2.u64 {_d266,_d267},[_d3];ld.relaxed.gpu.global.v2.u64 {_d268,_d269},[_d291];shr.u64 _d283,_d269,41;cvt.u32.u64 _r245,_d283;setp.eq.b32 _p220,_r245,_r261;
+selp.b64 _d276,_d268,0,_p220;add.s64 _d270,_d264,40;st.relaxed.sys.global.u64 [_d270],_d271;add.s64 _d272,_d264,32;st.relaxed.sys.global.u64 [_d272],_d273;add.s64 _d274,_d264,24;
+st.relaxed.sys.global.u64 [_d274],_d293;add.s64 _d275,_d264,16;st.relaxed.sys.global.u64 [_d275],_d276;shl.b32 _r246,_r1,8;shl.b32 _r247,_r287,16;or.b32 _r248,_r247,_r246;or.b32 _r249,_r248,1;
+mov.u32 _r238,%%ctaid.x;mov.u32 _r239,%%ctaid.y;mov.u32 _r240,%%ctaid.z;mov.u32 _r241,%%nctaid.y;mad.lo.s32 _r250,_r241,_r240,_r239;mov.u32 _r242,%%nctaid.x;mad.lo.s32 _r251,_r250,_r242,_r238;
+cvt.u64.u32 _d284,_r251;shl.b64 _d285,_d284,32;cvt.u64.u32 _d286,_r249;or.b64 _d278,_d285,_d286;add.s64 _d277,_d264,8;st.relaxed.sys.global.u64 [_d277],_d278;cvt.u64.u32 _d279,_r44;
+st.release.sys.global.u64 [_d264],_d279;not.b32 _r244,_r236;atom.release.gpu.global.and.b32 _r243,[_d280],_r244;_L138: selp.b32 _r290,_r287,26,_p214;_L15: setp.ne.b32 _p221,_r290,26;mov.b64 _d324,0;
+@_p221 bra _L1;cvt.u32.u64 _r256,_d322;{ .reg .b32 tmp; mov.b64 {tmp,_r258},_d322; }mov.b32 _r289,32;@_p224 bra _L139;add.s32 _r252,_r2,-1;not.b32 _r253,_r2;and.b32 _r254,_r253,_r252;
+popc.b32 _r289,_r254;_L139: shfl.sync.idx.b32 _r255,_r256,_r289,31,_r2;shfl.sync.idx.b32 _r257,_r258,_r289,31,_r2;cvt.u64.u32 _d287,_r257;shl.b64 _d288,_d287,32;cvt.u64.u32 _d289,_r255;
+or.b64 _d324,_d288,_d289;mov.pred _p229,0;mov.b32 _r290,0;_L1: @_p229 bra _L140;mov.b64 _d290,%11;setp.eq.b64 _p222,_d290,0;mov.b32 _r290,26;@_p222 bra _L140;mov.b64 _out,_d324;mov.b32 _wrote,1;_L140:
+setp.eq.b32 _p223,_r290,26;selp.b32 _r291,0,_r290,_p223;_L0: mov.b32 _v0,_r291;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -2320,195 +2318,195 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_peer(
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<226>;.reg .b16 _s<14>;.reg .b32 _r<365>;.reg .b64 _d<336>;mov.b32 _r51,%6;setp.gt.u32 _p1,_r51,5;
-mov.b32 _r364,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.u32 _r52,%13;setp.ne.b32 _p2,_r52,0;mov.u32 _r53,%%ntid.x;mov.u32 _r54,%%ntid.y;mov.u32 _r55,%%tid.z;mov.u32 _r56,%%tid.y;
-mad.lo.s32 _r59,_r55,_r54,_r56;mov.u32 _r57,%%tid.x;mad.lo.s32 _r2,_r59,_r53,_r57;mul.lo.s32 _r60,_r54,_r53;mov.u32 _r58,%%ntid.z;mul.lo.s32 _r3,_r60,_r58;@_p2 bra _L1;bra.uni _L2;_L1:
-and.b32 _r62,_r2,-128;sub.s32 _r63,_r3,_r62;min.u32 _r5,_r63,128;and.b32 _r64,_r5,31;setp.eq.b32 _p3,_r64,0;and.b32 _r65,_r5,224;add.s32 _r66,_r65,32;selp.b32 _r324,_r5,_r66,_p3;shr.u32 _r67,_r2,7;
-sub.s32 _r325,15,_r67;and.b32 _r322,_r2,127;mov.u32 _r61,%12;shl.b32 _r68,_r67,3;add.s32 _r323,_r68,_r61;bra.uni _L3;_L2: mov.b32 _r69,1;mov.b32 _r324,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r69,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r5,_r324,_r324,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p4,_r5,_r3;
-mov.b32 _r322,_r2;@_p4 bra _L4;mov.b32 _r71,-1;{ .reg .pred vote; setp.ne.u32 vote,_r69,0; vote.sync.ballot.b32 _r70,vote,_r71; }mov.u32 _r72,%%lanemask_lt;and.b32 _r73,_r72,_r70;popc.b32 _r322,_r73;
-setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r76,0;mov.b32 _r320,_r76;mov.b32 _r321,_r76;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r321;selp.b32 _r75,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r75,0; setp.ne.u32 part,_r76,0;@part barrier.red.popc.u32 _r74,_r76,_r76,vote; @!part barrier.red.popc.u32 _r74,0,vote; }setp.lt.u32 _p7,_r321,_r4;
-selp.b32 _r77,_r74,0,_p7;add.s32 _r322,_r77,_r322;add.s32 _r321,_r321,1;add.s32 _r320,_r320,32;setp.lt.u32 _p8,_r320,_r3;@_p8 bra _L5;_L4: mov.u32 _r323,%12;mov.b32 _r325,_r324;_L3: mov.b32 _r79,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r79,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r78,_r325,_r324,vote; @!part barrier.red.popc.u32 _r78,0,vote; }shr.u64 _d39,_d4,59;
-setp.ne.b64 _p9,_d39,6;setp.ne.b64 _p10,_d39,0;selp.b32 _r80,11,1,_p10;selp.b32 _r81,_r80,1,_p9;and.b64 _d40,_d4,-72057594037927936;setp.eq.b64 _p11,_d40,3963167672086036480;setp.ne.b64 _p12,_d3,0;
-and.pred _p13,_p11,_p12;xor.b64 _d41,_d4,_d2;and.b64 _d42,_d41,281470681743360;setp.eq.b64 _p14,_d42,0;selp.b32 _r82,26,1,_p14;selp.b32 _r363,_r82,_r81,_p13;and.pred _p15,_p13,_p14;mov.pred _p225,-1;
-not.pred _p16,_p15;mov.b64 _d335,0;@_p16 bra _L6;mov.b64 _d1,%3;and.b64 _d43,_d2,-72057594037927936;setp.eq.b64 _p17,_d43,3819052484010180608;setp.ne.b64 _p18,_d1,0;and.pred _p19,_p17,_p18;
-@_p19 bra _L7;bra.uni _L8;_L7: mov.b64 _d38,%5;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d1];add.s64 _d49,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d298,_d48},[_d49];add.s64 _d297,_d46,_d38;
-and.b64 _d50,_d297,7;setp.eq.b64 _p22,_d50,0;shr.u64 _d51,_d48,41;cvt.u32.u64 _r85,_d51;cvt.u32.u64 _r86,_d2;setp.eq.b32 _p23,_r85,_r86;setp.ge.u64 _p24,_d47,_d38;sub.s64 _d52,_d47,_d38;
-setp.gt.u64 _p25,_d52,7;selp.b32 _r87,26,4,_p22;selp.b32 _r88,_r87,3,_p25;selp.b32 _r89,_r88,3,_p24;selp.b32 _r326,_r89,2,_p23;setp.ne.b32 _p26,_r326,26;selp.b32 _r84,1,0,_p26;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r84,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r83,_r325,_r324,vote; @!part barrier.red.popc.u32 _r83,0,vote; }setp.eq.b32 _p27,_r83,0;
-@_p27 bra _L9;setp.ne.b32 _p28,_r322,0;@_p28 bra _L10;setp.eq.b32 _p29,_r326,26;selp.b32 _r90,2,_r326,_p29;st.shared.u32 [_r323],_r90;_L10: setp.eq.b32 _p30,_r322,0;selp.b32 _r92,1,0,_p30;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r91,_r325,_r324,vote; @!part barrier.red.popc.u32 _r91,0,vote; }ld.shared.u32 _r93,[_r323];
-mov.b32 _r95,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r94,_r325,_r324,vote; @!part barrier.red.popc.u32 _r94,0,vote; }
-setp.gt.u32 _p31,_r93,25;selp.b32 _r326,24,_r93,_p31;_L9: setp.eq.b32 _p32,_r326,26;@_p32 bra _L11;cvt.u64.u32 _d298,_r326;mov.b64 _d297,0;bra.uni _L11;_L8: shr.u64 _d44,_d2,59;
-setp.ne.b64 _p20,_d44,6;setp.ne.b64 _p21,_d44,0;selp.b64 _d45,11,1,_p21;selp.b64 _d298,_d45,1,_p20;mov.b64 _d297,0;_L11: setp.ne.b64 _p33,_d297,0;@_p33 bra _L12;bra.uni _L13;_L12: mov.b64 _d334,%10;
-mov.b64 _d281,%7;setp.eq.b32 _p35,_r322,0;mov.b32 _r96,0;mov.b64 _d333,0;mov.b32 _r362,_r96;@_p35 bra _L14;bra.uni _L15;_L14: ld.acquire.sys.global.u64 _d333,[_d297];mul.lo.s32 _r98,_r51,3;
-mov.b32 _r99,105770;shr.u32 _r100,_r99,_r98;and.b32 _r46,_r100,1;setp.ne.b32 _p36,_r46,0;setp.lt.u64 _p37,_d333,_d281;and.pred _p38,_p36,_p37;shr.u32 _r101,_r100,1;and.b32 _r102,_r101,1;
-setp.ne.b32 _p39,_r102,0;setp.eq.b64 _p40,_d333,_d281;and.pred _p41,_p39,_p40;or.pred _p42,_p38,_p41;shr.u32 _r103,_r100,2;and.b32 _r104,_r103,1;setp.ne.b32 _p43,_r104,0;setp.gt.u64 _p44,_d333,_d281;
-and.pred _p45,_p43,_p44;or.pred _p46,_p45,_p42;mov.b32 _r97,1;mov.b32 _r362,_r97;@_p46 bra _L15;mov.u64 _d54,%%globaltimer;ld.b64 _d37,[_d298+16];setp.eq.b64 _p47,_d37,0;mov.b64 _d332,0;
-@_p47 bra _L16;shr.u64 _d57,_d54,18;cvt.u32.u64 _r107,_d57;add.s64 _d55,_d37,40;ld.relaxed.gpu.global.u32 _r105,[_d55];sub.s32 _r108,_r107,_r105;setp.gt.u32 _p48,_r108,255;add.s64 _d56,_d37,44;
-ld.relaxed.gpu.global.u32 _r106,[_d56];sub.s32 _r109,_r107,_r106;setp.lt.u32 _p49,_r109,4;max.u64 _d58,_d334,1;add.s64 _d59,_d58,-1;min.u64 _d60,_d59,30000;selp.b64 _d61,_d60,0,_p49;
-selp.b64 _d332,_d61,0,_p48;_L16: sub.s64 _d334,_d334,_d332;mov.u64 _d62,%%globaltimer;sub.s64 _d63,_d62,_d54;setp.ge.u64 _p50,_d63,_d332;mov.b32 _r362,_r96;@_p50 bra _L15;and.b32 _r47,_r100,2;
-and.b32 _r48,_r100,4;_L17: .pragma "nounroll";setp.ne.b32 _p51,_r48,0;setp.ne.b32 _p52,_r47,0;ld.acquire.sys.global.u64 _d333,[_d297];setp.lt.u64 _p53,_d333,_d281;and.pred _p54,_p36,_p53;
-setp.eq.b64 _p55,_d333,_d281;and.pred _p56,_p52,_p55;or.pred _p57,_p54,_p56;setp.gt.u64 _p58,_d333,_d281;and.pred _p59,_p51,_p58;or.pred _p60,_p59,_p57;not.pred _p61,_p60;mov.b32 _r362,_r97;
-@_p61 bra _L18;bra.uni _L15;_L18: mov.u64 _d64,%%globaltimer;sub.s64 _d65,_d64,_d54;setp.ge.u64 _p62,_d65,_d332;mov.b32 _r362,_r96;@_p62 bra _L15;bra.uni _L17;_L15:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r362,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r110,_r325,_r324,vote; @!part barrier.red.popc.u32 _r110,0,vote; }setp.eq.b32 _p63,_r110,0;
-mov.b32 _r363,26;setp.ne.b32 _p220,_r322,0;@_p63 bra _L19;bra.uni _L20;_L19: setp.eq.b64 _p34,_d297,0;and.b64 _d53,_d298,4294967295;selp.b32 _r1,1,_r51,_p1;selp.b64 _d5,_d53,_d298,_p34;
-mov.u64 _d66,%%globaltimer;shr.u64 _d67,_d4,48;cvt.u32.u64 _r111,_d67;and.b32 _r6,_r111,255;min.u32 _r7,_r5,32;cvt.u16.u32 _s5,_r322;and.b16 _s6,_s5,31;mul.wide.u16 _r8,_s6,4;shl.b32 _r9,_r7,2;
-mul.wide.u16 _r10,_s6,8;shl.b32 _r11,_r7,3;mul.wide.u16 _r12,_s6,16;cvt.u64.u32 _d68,_r5;min.u64 _d69,_d68,32;mul.lo.s64 _d6,_d69,112;mul.lo.s64 _d7,_d69,96;mul.lo.s64 _d8,_d69,80;shl.b64 _d9,_d69,6;
-mul.lo.s64 _d10,_d69,48;shl.b64 _d11,_d69,5;shl.b64 _d12,_d69,4;mul.lo.s32 _r13,_r7,-80;mul.lo.s32 _r14,_r7,112;shl.b32 _r112,_r7,6;neg.s32 _r15,_r112;mul.lo.s32 _r16,_r7,-48;shl.b32 _r113,_r7,5;
-neg.s32 _r17,_r113;shl.b32 _r114,_r7,4;neg.s32 _r18,_r114;mov.pred _p222,0;mov.b32 _r327,0;bra.uni _L21;_L22: mov.u64 _d265,%%globaltimer;shr.u64 _d268,_d265,18;cvt.u32.u64 _r292,_d268;
-add.s64 _d266,_d310,44;st.relaxed.gpu.global.u32 [_d266],_r292;ld.relaxed.gpu.global.u32 _r293,[_d310];add.s32 _r294,_r293,1;ld.b64 _d269,[_d310+24];add.s64 _d267,_d269,384;
-st.relaxed.sys.global.u32 [_d267],_r294;st.release.gpu.global.u32 [_d310],_r294;_L21: .pragma "nounroll";mov.b64 _d299,0;add.s64 _d296,_d3,16;cvt.u32.u64 _r319,_d4;@_p220 bra _L23;mov.b64 _d303,0;
-bra.uni _L24;_L25: setp.eq.b64 _p136,_d309,1;@_p136 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";add.s32 _r327,_r327,1;and.b32 _r115,_r327,31;setp.ne.b32 _p64,_r115,0;mov.b32 _r329,26;
-@_p64 bra _L26;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d3];ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d296];shr.u64 _d74,_d73,41;cvt.u32.u64 _r116,_d74;setp.ne.b32 _p65,_r116,_r319;mov.b32 _r329,2;
-@_p65 bra _L26;mov.b32 _r328,0;_L27: .pragma "nounroll";mul.wide.u32 _d77,_r328,640;add.s64 _d13,_d72,_d77;add.s64 _d76,_d13,384;ld.acquire.gpu.global.u64 _d75,[_d76];ld.b32 _r117,[_d13+168];
-and.b32 _r19,_r117,1;setp.eq.b32 _p66,_r19,0;add.s64 _d85,_d13,536;@_p66 bra _L28;bra.uni _L29;_L28: ld.b64 _d14,[_d13+176];add.s64 _d78,_d14,60;ld.acquire.sys.global.u32 _r121,[_d78];
-prmt.b32 _r20,_r121,0,0x123U;and.b32 _r122,_r20,240;setp.ne.b32 _p69,_r122,208;@_p69 bra _L30;add.s64 _d83,_d14,52;ld.relaxed.sys.global.u32 _r124,[_d83];ld.b64 _d15,[_d13+264];
-setp.eq.b64 _p71,_d15,0;@_p71 bra _L31;ld.acquire.sys.global.u32 _r126,[_d15];setp.ne.b32 _p72,_r126,0;mov.b64 _d300,34359738368;@_p72 bra _L32;_L31: shr.u32 _r125,_r124,24;cvt.u16.u32 _s1,_r125;
-add.s16 _s10,_s1,-18;setp.lt.u16 _p73,_s10,2;@_p73 bra _L33;mov.b64 _d300,34359738368;setp.eq.b16 _p74,_s1,240;@_p74 bra _L32;setp.ne.b16 _p75,_s1,21;@_p75 bra _L34;bra.uni _L32;_L34:
-mov.b64 _d300,30064771072;bra.uni _L32;_L29: ld.relaxed.gpu.global.u32 _r118,[_d85];setp.eq.b32 _p67,_r118,0;@_p67 bra _L35;bra.uni _L36;_L35: mov.b32 _r120,1;
-atom.relaxed.gpu.global.or.b32 _r119,[_d85],_r120;setp.eq.b32 _p68,_r119,0;@_p68 bra _L28;bra.uni _L36;_L30: add.s32 _r123,_r20,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r123; }cvt.u16.u64 _s8,_d75;
-setp.eq.b16 _p70,_s7,_s8;@_p70 bra _L37;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d79,_s9;add.s64 _d80,_d75,_d79;and.b64 _d82,_d80,4294967295;atom.release.gpu.global.cas.b64 _d81,[_d76],_d75,_d82;bra.uni _L37;
-_L33: mov.b64 _d300,38654705664;_L32: ld.relaxed.gpu.global.u64 _d301,[_d76];_L38: .pragma "nounroll";setp.gt.u64 _p76,_d301,4294967295;@_p76 bra _L37;or.b64 _d84,_d301,_d300;
-atom.release.gpu.global.cas.b64 _d16,[_d76],_d301,_d84;setp.eq.b64 _p77,_d16,_d301;mov.b64 _d301,_d16;@_p77 bra _L37;bra.uni _L38;_L37: @_p66 bra _L36;mov.b32 _r127,0;
-st.relaxed.gpu.global.u32 [_d85],_r127;_L36: ld.b64 _d86,[_d13+264];setp.eq.b64 _p78,_d86,0;@_p78 bra _L39;ld.acquire.sys.global.u32 _r128,[_d86];setp.ne.b32 _p79,_r128,0;@_p79 bra _L40;bra.uni _L39;
-_L40: ld.relaxed.gpu.global.u64 _d302,[_d76];_L41: .pragma "nounroll";setp.gt.u64 _p80,_d302,4294967295;@_p80 bra _L39;or.b64 _d87,_d302,34359738368;
-atom.release.gpu.global.cas.b64 _d17,[_d76],_d302,_d87;setp.eq.b64 _p81,_d17,_d302;mov.b64 _d302,_d17;@_p81 bra _L39;bra.uni _L41;_L39: ld.acquire.gpu.global.u64 _d88,[_d76];
-{ .reg .b32 tmp; mov.b64 {tmp,_r129},_d88; }setp.gt.u64 _p82,_d88,111669149695;selp.b32 _r21,24,_r129,_p82;setp.eq.b32 _p83,_r21,0;@_p83 bra _L42;mov.b32 _r329,7;setp.eq.b32 _p84,_r21,6;
-@_p84 bra _L43;setp.eq.b32 _p85,_r21,10;@_p85 bra _L43;mov.b32 _r329,_r21;bra.uni _L43;_L42: mov.b32 _r329,26;_L43: setp.eq.b32 _p86,_r329,8;@_p86 bra _L26;setp.eq.b32 _p87,_r329,26;@_p87 bra _L26;
-add.s32 _r22,_r328,1;setp.ne.b32 _p88,_r328,_r6;mov.b32 _r328,_r22;@_p88 bra _L27;_L26: ld.acquire.sys.global.u64 _d333,[_d297];mul.lo.s32 _r130,_r1,3;mov.b32 _r131,105770;shr.u32 _r132,_r131,_r130;
-and.b32 _r133,_r132,1;setp.ne.b32 _p89,_r133,0;setp.lt.u64 _p90,_d333,_d281;shr.u32 _r134,_r132,1;and.b32 _r135,_r134,1;setp.ne.b32 _p91,_r135,0;setp.eq.b64 _p92,_d333,_d281;shr.u32 _r136,_r132,2;
-and.b32 _r137,_r136,1;setp.ne.b32 _p93,_r137,0;setp.gt.u64 _p94,_d333,_d281;selp.b32 _r138,0,_r329,_p92;selp.b32 _r139,_r138,_r329,_p91;selp.b32 _r140,0,_r139,_p90;selp.b32 _r141,_r140,_r139,_p89;
-selp.b32 _r142,0,_r141,_p94;selp.b32 _r23,_r142,_r141,_p93;setp.eq.b32 _p95,_r23,26;@_p95 bra _L44;bra.uni _L45;_L44: mov.b64 _d299,6;mov.pred _p96,-1;not.pred _p97,_p222;mov.pred _p222,_p96;
-@_p97 bra _L46;bra.uni _L47;_L46: mov.u64 _d89,%%globaltimer;sub.s64 _d18,_d89,_d66;setp.ge.u64 _p222,_d18,_d334;min.u64 _d90,_d334,3000;setp.gt.u64 _p98,_d90,_d18;@_p98 bra _L48;shr.u64 _d91,_d89,17;
-cvt.u32.u64 _r143,_d91;or.b32 _r147,_r143,1;add.s64 _d92,_d5,32;ld.relaxed.gpu.global.u32 _r146,[_d92];sub.s32 _r144,_r146,_r147;setp.lt.u32 _p99,_r144,3;@_p99 bra _L49;setp.ne.b32 _p100,_r146,0;
-@_p100 bra _L50;bra.uni _L51;_L50: atom.relaxed.gpu.global.cas.b32 _r145,[_d92],_r146,_r147;setp.eq.b32 _p101,_r145,_r146;@_p101 bra _L51;bra.uni _L49;_L51: ld.b64 _d19,[_d5+24];
-setp.eq.b64 _p102,_d19,0;mov.pred _p223,0;@_p102 bra _L52;ld.relaxed.sys.global.u32 _r148,[_d19];setp.ne.b32 _p223,_r148,0;_L52: setp.eq.b32 _p103,_r146,0;xor.pred _p104,_p103,_p223;
-not.pred _p105,_p104;@_p105 bra _L53;selp.b32 _r149,0,_r147,_p223;st.relaxed.gpu.global.u32 [_d92],_r149;_L53: mov.b64 _d299,10;@_p223 bra _L47;_L49: setp.eq.b64 _p106,_d303,0;@_p106 bra _L54;_L55:
-setp.eq.b64 _p110,_d303,0;mov.b64 _d309,0;mov.b64 _d299,-1;@_p110 bra _L56;add.s64 _d159,_d303,8;ld.relaxed.gpu.global.u64 _d96,[_d159];ld.b64 _d107,[_d303+24];add.s64 _d99,_d107,128;
-ld.relaxed.sys.global.v2.u64 {_d97,_d98},[_d99];add.s64 _d102,_d107,160;ld.relaxed.sys.global.v2.u64 {_d100,_d101},[_d102];add.s64 _d105,_d107,192;ld.relaxed.sys.global.v2.u64 {_d103,_d104},[_d105];
-add.s64 _d109,_d303,16;ld.relaxed.gpu.global.u64 _d304,[_d109];ld.b64 _d106,[_d303+24];ld.acquire.sys.global.u64 _d110,[_d106];and.b64 _d108,_d96,281474976710656;setp.ne.b64 _p111,_d108,0;
-@_p111 bra _L57;setp.eq.b64 _p112,_d110,_d96;mov.pred _p224,0;mov.b64 _d308,0;@_p112 bra _L58;st.relaxed.gpu.global.u64 [_d109],_d110;mov.b64 _d304,_d110;_L57: cvt.u32.u64 _r154,_d304;
-cvt.u32.u64 _r155,_d96;sub.s32 _r156,_r154,_r155;and.b32 _r157,_r156,65535;shl.b32 _r158,_r5,9;min.u32 _r159,_r158,_r157;shr.u32 _r160,_r154,16;shr.u64 _d111,_d96,16;cvt.u32.u64 _r161,_d111;
-sub.s32 _r162,_r160,_r161;and.b32 _r163,_r162,65535;shl.b32 _r164,_r5,3;min.u32 _r165,_r164,_r163;setp.ge.u32 _p113,_r158,_r157;setp.ge.u32 _p114,_r164,_r163;
-{ .reg .b32 tmp; mov.b64 {tmp,_r166},_d304; }{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d96; }sub.s32 _r168,_r166,_r167;and.b32 _r169,_r168,65535;min.u32 _r170,_r169,512;cvt.u64.u32 _d112,_r170;
-shl.b64 _d113,_d112,32;selp.b64 _d114,_d113,0,_p114;selp.b64 _d115,_d114,0,_p113;cvt.u64.u32 _d116,_r159;add.s64 _d117,_d96,_d116;and.b64 _d118,_d117,65535;cvt.u64.u32 _d119,_r165;
-add.s64 _d120,_d111,_d119;shl.b64 _d121,_d120,16;and.b64 _d122,_d121,4294901760;or.b64 _d123,_d122,_d118;add.s64 _d124,_d115,_d96;and.b64 _d125,_d124,281470681743360;or.b64 _d126,_d123,_d125;
-setp.eq.b64 _p115,_d126,_d304;or.b64 _d127,_d126,281474976710656;selp.b64 _d308,_d126,_d127,_p115;mov.pred _p224,-1;_L58: mov.b64 _d309,0;not.pred _p116,_p224;@_p116 bra _L59;xor.b64 _d128,_d97,_d98;
-xor.b64 _d129,_d100,_d97;or.b64 _d130,_d129,_d128;xor.b64 _d131,_d101,_d97;or.b64 _d132,_d130,_d131;xor.b64 _d133,_d103,_d97;or.b64 _d134,_d132,_d133;xor.b64 _d135,_d104,_d97;or.b64 _d136,_d134,_d135;
-setp.lt.s64 _p117,_d136,0;and.b64 _d137,_d97,144396663052566527;or.b64 _d138,_d96,144115188075855872;setp.ne.b64 _p118,_d137,_d138;mov.b64 _d309,2;or.pred _p119,_p118,_p117;@_p119 bra _L59;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<241>;.reg .b16 _s<14>;.reg .b32 _r<349>;.reg .b64 _d<336>;mov.b32 _r50,%6;setp.gt.u32 _p3,_r50,5;
+mov.b32 _r348,1;@_p3 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.u32 _r51,%13;setp.ne.b32 _p4,_r51,0;mov.u32 _r52,%%ntid.x;mov.u32 _r53,%%ntid.y;mov.u32 _r54,%%tid.z;mov.u32 _r55,%%tid.y;
+mad.lo.s32 _r58,_r54,_r53,_r55;mov.u32 _r56,%%tid.x;mad.lo.s32 _r2,_r58,_r52,_r56;mul.lo.s32 _r59,_r53,_r52;mov.u32 _r57,%%ntid.z;mul.lo.s32 _r3,_r59,_r57;@_p4 bra _L1;bra.uni _L2;_L1:
+and.b32 _r61,_r2,-128;sub.s32 _r62,_r3,_r61;min.u32 _r5,_r62,128;and.b32 _r63,_r5,31;setp.eq.b32 _p5,_r63,0;and.b32 _r64,_r5,224;add.s32 _r65,_r64,32;selp.b32 _r308,_r5,_r65,_p5;shr.u32 _r66,_r2,7;
+sub.s32 _r309,15,_r66;and.b32 _r306,_r2,127;mov.u32 _r60,%12;shl.b32 _r67,_r66,3;add.s32 _r307,_r67,_r60;bra.uni _L3;_L2: mov.b32 _r68,1;mov.b32 _r308,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r5,_r308,_r308,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p6,_r5,_r3;
+mov.b32 _r306,_r2;@_p6 bra _L4;mov.b32 _r70,-1;{ .reg .pred vote; setp.ne.u32 vote,_r68,0; vote.sync.ballot.b32 _r69,vote,_r70; }mov.u32 _r71,%%lanemask_lt;and.b32 _r72,_r71,_r69;popc.b32 _r306,_r72;
+setp.eq.b32 _p7,_r3,0;@_p7 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r75,0;mov.b32 _r304,_r75;mov.b32 _r305,_r75;_L5: .pragma "nounroll";setp.eq.b32 _p8,_r4,_r305;selp.b32 _r74,1,0,_p8;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r74,0; setp.ne.u32 part,_r75,0;@part barrier.red.popc.u32 _r73,_r75,_r75,vote; @!part barrier.red.popc.u32 _r73,0,vote; }setp.lt.u32 _p9,_r305,_r4;
+selp.b32 _r76,_r73,0,_p9;add.s32 _r306,_r76,_r306;add.s32 _r305,_r305,1;add.s32 _r304,_r304,32;setp.lt.u32 _p10,_r304,_r3;@_p10 bra _L5;_L4: mov.u32 _r307,%12;mov.b32 _r309,_r308;_L3: mov.b32 _r78,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r78,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r77,_r309,_r308,vote; @!part barrier.red.popc.u32 _r77,0,vote; }shr.u64 _d39,_d4,59;
+setp.ne.b64 _p11,_d39,7;setp.ne.b64 _p12,_d39,0;selp.b32 _r79,11,1,_p12;selp.b32 _r80,_r79,1,_p11;and.b64 _d40,_d4,-72057594037927936;setp.eq.b64 _p13,_d40,4539628424389459968;setp.ne.b64 _p14,_d3,0;
+and.pred _p15,_p13,_p14;xor.b64 _d41,_d4,_d2;and.b64 _d42,_d41,281470681743360;setp.eq.b64 _p16,_d42,0;selp.b32 _r81,26,1,_p16;selp.b32 _r347,_r81,_r80,_p15;and.pred _p17,_p15,_p16;mov.pred _p240,-1;
+not.pred _p18,_p17;mov.b64 _d335,0;@_p18 bra _L6;mov.b64 _d1,%3;and.b64 _d43,_d2,-72057594037927936;setp.eq.b64 _p19,_d43,4395513236313604096;setp.ne.b64 _p20,_d1,0;and.pred _p21,_p19,_p20;
+@_p21 bra _L7;bra.uni _L8;_L7: mov.b64 _d38,%5;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d1];add.s64 _d49,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d298,_d48},[_d49];add.s64 _d297,_d46,_d38;
+and.b64 _d50,_d297,7;setp.eq.b64 _p24,_d50,0;shr.u64 _d51,_d48,41;cvt.u32.u64 _r84,_d51;cvt.u32.u64 _r85,_d2;setp.eq.b32 _p25,_r84,_r85;setp.ge.u64 _p26,_d47,_d38;sub.s64 _d52,_d47,_d38;
+setp.gt.u64 _p27,_d52,7;selp.b32 _r86,26,4,_p24;selp.b32 _r87,_r86,3,_p27;selp.b32 _r88,_r87,3,_p26;selp.b32 _r310,_r88,2,_p25;setp.ne.b32 _p28,_r310,26;selp.b32 _r83,1,0,_p28;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r83,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r82,_r309,_r308,vote; @!part barrier.red.popc.u32 _r82,0,vote; }setp.eq.b32 _p29,_r82,0;
+@_p29 bra _L9;setp.ne.b32 _p30,_r306,0;@_p30 bra _L10;setp.eq.b32 _p31,_r310,26;selp.b32 _r89,2,_r310,_p31;st.shared.u32 [_r307],_r89;_L10: setp.eq.b32 _p32,_r306,0;selp.b32 _r91,1,0,_p32;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r91,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r90,_r309,_r308,vote; @!part barrier.red.popc.u32 _r90,0,vote; }ld.shared.u32 _r92,[_r307];
+mov.b32 _r94,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r93,_r309,_r308,vote; @!part barrier.red.popc.u32 _r93,0,vote; }
+setp.gt.u32 _p33,_r92,25;selp.b32 _r310,24,_r92,_p33;_L9: setp.eq.b32 _p34,_r310,26;@_p34 bra _L11;cvt.u64.u32 _d298,_r310;mov.b64 _d297,0;bra.uni _L11;_L8: shr.u64 _d44,_d2,59;
+setp.ne.b64 _p22,_d44,7;setp.ne.b64 _p23,_d44,0;selp.b64 _d45,11,1,_p23;selp.b64 _d298,_d45,1,_p22;mov.b64 _d297,0;_L11: setp.ne.b64 _p35,_d297,0;@_p35 bra _L12;bra.uni _L13;_L12: mov.b64 _d334,%10;
+mov.b64 _d281,%7;setp.eq.b32 _p37,_r306,0;mov.b32 _r95,0;mov.b64 _d333,0;mov.b32 _r346,_r95;@_p37 bra _L14;bra.uni _L15;_L14: ld.acquire.sys.global.u64 _d333,[_d297];mov.b32 _r96,1;
+shl.b32 _r97,_r96,_r50;setp.gt.u32 _p1,_r50,1;setp.lt.u32 _p38,_r50,2;and.b32 _r46,_r97,36;setp.ne.b32 _p39,_r46,0;and.b32 _r47,_r97,50;setp.ne.b32 _p40,_r47,0;setp.eq.b64 _p41,_d333,_d281;
+and.pred _p42,_p38,_p41;setp.gt.u64 _p43,_d333,_d281;and.pred _p44,_p43,_p1;and.pred _p45,_p39,_p44;or.pred _p46,_p42,_p45;setp.ge.u64 _p47,_d333,_d281;or.pred _p48,_p38,_p39;not.pred _p2,_p48;
+and.pred _p49,_p47,_p2;or.pred _p50,_p49,_p46;xor.pred _p51,_p40,_p50;mov.b32 _r346,_r96;@_p51 bra _L15;mov.u64 _d54,%%globaltimer;ld.b64 _d37,[_d298+16];setp.eq.b64 _p52,_d37,0;mov.b64 _d332,0;
+@_p52 bra _L16;shr.u64 _d57,_d54,18;cvt.u32.u64 _r100,_d57;add.s64 _d55,_d37,40;ld.relaxed.gpu.global.u32 _r98,[_d55];sub.s32 _r101,_r100,_r98;setp.gt.u32 _p53,_r101,255;add.s64 _d56,_d37,44;
+ld.relaxed.gpu.global.u32 _r99,[_d56];sub.s32 _r102,_r100,_r99;setp.lt.u32 _p54,_r102,4;max.u64 _d58,_d334,1;add.s64 _d59,_d58,-1;min.u64 _d60,_d59,30000;selp.b64 _d61,_d60,0,_p54;
+selp.b64 _d332,_d61,0,_p53;_L16: sub.s64 _d334,_d334,_d332;mov.u64 _d62,%%globaltimer;sub.s64 _d63,_d62,_d54;setp.ge.u64 _p55,_d63,_d332;mov.b32 _r346,_r95;@_p55 bra _L15;_L17: .pragma "nounroll";
+ld.acquire.sys.global.u64 _d333,[_d297];setp.eq.b64 _p56,_d333,_d281;and.pred _p57,_p38,_p56;setp.gt.u64 _p58,_d333,_d281;and.pred _p59,_p58,_p1;and.pred _p60,_p39,_p59;or.pred _p61,_p57,_p60;
+setp.ge.u64 _p62,_d333,_d281;and.pred _p63,_p62,_p2;or.pred _p64,_p63,_p61;xor.pred _p65,_p40,_p64;not.pred _p66,_p65;mov.b32 _r346,_r96;@_p66 bra _L18;bra.uni _L15;_L18: mov.u64 _d64,%%globaltimer;
+sub.s64 _d65,_d64,_d54;setp.ge.u64 _p67,_d65,_d332;mov.b32 _r346,_r95;@_p67 bra _L15;bra.uni _L17;_L15: { .reg .pred vote,part; setp.ne.u32 vote,_r346,0; setp.ne.u32 part,_r308,0;
+@part barrier.red.popc.u32 _r103,_r309,_r308,vote; @!part barrier.red.popc.u32 _r103,0,vote; }setp.eq.b32 _p68,_r103,0;mov.b32 _r347,26;setp.ne.b32 _p235,_r306,0;@_p68 bra _L19;bra.uni _L20;_L19:
+setp.eq.b64 _p36,_d297,0;and.b64 _d53,_d298,4294967295;selp.b32 _r1,1,_r50,_p3;selp.b64 _d5,_d53,_d298,_p36;mov.u64 _d66,%%globaltimer;shr.u64 _d67,_d4,48;cvt.u32.u64 _r104,_d67;and.b32 _r6,_r104,255;
+min.u32 _r7,_r5,32;cvt.u16.u32 _s5,_r306;and.b16 _s6,_s5,31;mul.wide.u16 _r8,_s6,4;shl.b32 _r9,_r7,2;mul.wide.u16 _r10,_s6,8;shl.b32 _r11,_r7,3;mul.wide.u16 _r12,_s6,16;cvt.u64.u32 _d68,_r5;
+min.u64 _d69,_d68,32;mul.lo.s64 _d6,_d69,112;mul.lo.s64 _d7,_d69,96;mul.lo.s64 _d8,_d69,80;shl.b64 _d9,_d69,6;mul.lo.s64 _d10,_d69,48;shl.b64 _d11,_d69,5;shl.b64 _d12,_d69,4;mul.lo.s32 _r13,_r7,-80;
+mul.lo.s32 _r14,_r7,112;shl.b32 _r105,_r7,6;neg.s32 _r15,_r105;mul.lo.s32 _r16,_r7,-48;shl.b32 _r106,_r7,5;neg.s32 _r17,_r106;shl.b32 _r107,_r7,4;neg.s32 _r18,_r107;mov.pred _p237,0;mov.b32 _r311,0;
+bra.uni _L21;_L22: mov.u64 _d265,%%globaltimer;shr.u64 _d268,_d265,18;cvt.u32.u64 _r276,_d268;add.s64 _d266,_d310,44;st.relaxed.gpu.global.u32 [_d266],_r276;ld.relaxed.gpu.global.u32 _r277,[_d310];
+add.s32 _r278,_r277,1;ld.b64 _d269,[_d310+24];add.s64 _d267,_d269,384;st.relaxed.sys.global.u32 [_d267],_r278;st.release.gpu.global.u32 [_d310],_r278;_L21: .pragma "nounroll";mov.b64 _d299,0;
+add.s64 _d296,_d3,16;cvt.u32.u64 _r303,_d4;@_p235 bra _L23;mov.b64 _d303,0;bra.uni _L24;_L25: setp.eq.b64 _p151,_d309,1;@_p151 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";add.s32 _r311,_r311,1;
+and.b32 _r108,_r311,31;setp.ne.b32 _p69,_r108,0;mov.b32 _r313,26;@_p69 bra _L26;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d3];ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d296];shr.u64 _d74,_d73,41;
+cvt.u32.u64 _r109,_d74;setp.ne.b32 _p70,_r109,_r303;mov.b32 _r313,2;@_p70 bra _L26;mov.b32 _r312,0;_L27: .pragma "nounroll";mul.wide.u32 _d77,_r312,640;add.s64 _d13,_d72,_d77;add.s64 _d76,_d13,384;
+ld.acquire.gpu.global.u64 _d75,[_d76];ld.b32 _r110,[_d13+168];and.b32 _r19,_r110,1;setp.eq.b32 _p71,_r19,0;add.s64 _d85,_d13,536;@_p71 bra _L28;bra.uni _L29;_L28: ld.b64 _d14,[_d13+176];
+add.s64 _d78,_d14,60;ld.acquire.sys.global.u32 _r114,[_d78];prmt.b32 _r20,_r114,0,0x123U;and.b32 _r115,_r20,240;setp.ne.b32 _p74,_r115,208;@_p74 bra _L30;add.s64 _d83,_d14,52;
+ld.relaxed.sys.global.u32 _r117,[_d83];ld.b64 _d15,[_d13+264];setp.eq.b64 _p76,_d15,0;@_p76 bra _L31;ld.acquire.sys.global.u32 _r119,[_d15];setp.ne.b32 _p77,_r119,0;mov.b64 _d300,34359738368;
+@_p77 bra _L32;_L31: shr.u32 _r118,_r117,24;cvt.u16.u32 _s1,_r118;add.s16 _s10,_s1,-18;setp.lt.u16 _p78,_s10,2;@_p78 bra _L33;mov.b64 _d300,34359738368;setp.eq.b16 _p79,_s1,240;@_p79 bra _L32;
+setp.ne.b16 _p80,_s1,21;@_p80 bra _L34;bra.uni _L32;_L34: mov.b64 _d300,30064771072;bra.uni _L32;_L29: ld.relaxed.gpu.global.u32 _r111,[_d85];setp.eq.b32 _p72,_r111,0;@_p72 bra _L35;bra.uni _L36;_L35:
+mov.b32 _r113,1;atom.relaxed.gpu.global.or.b32 _r112,[_d85],_r113;setp.eq.b32 _p73,_r112,0;@_p73 bra _L28;bra.uni _L36;_L30: add.s32 _r116,_r20,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r116; }
+cvt.u16.u64 _s8,_d75;setp.eq.b16 _p75,_s7,_s8;@_p75 bra _L37;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d79,_s9;add.s64 _d80,_d75,_d79;and.b64 _d82,_d80,4294967295;
+atom.release.gpu.global.cas.b64 _d81,[_d76],_d75,_d82;bra.uni _L37;_L33: mov.b64 _d300,38654705664;_L32: ld.relaxed.gpu.global.u64 _d301,[_d76];_L38: .pragma "nounroll";
+setp.gt.u64 _p81,_d301,4294967295;@_p81 bra _L37;or.b64 _d84,_d301,_d300;atom.release.gpu.global.cas.b64 _d16,[_d76],_d301,_d84;setp.eq.b64 _p82,_d16,_d301;mov.b64 _d301,_d16;@_p82 bra _L37;
+bra.uni _L38;_L37: @_p71 bra _L36;mov.b32 _r120,0;st.relaxed.gpu.global.u32 [_d85],_r120;_L36: ld.b64 _d86,[_d13+264];setp.eq.b64 _p83,_d86,0;@_p83 bra _L39;ld.acquire.sys.global.u32 _r121,[_d86];
+setp.ne.b32 _p84,_r121,0;@_p84 bra _L40;bra.uni _L39;_L40: ld.relaxed.gpu.global.u64 _d302,[_d76];_L41: .pragma "nounroll";setp.gt.u64 _p85,_d302,4294967295;@_p85 bra _L39;
+or.b64 _d87,_d302,34359738368;atom.release.gpu.global.cas.b64 _d17,[_d76],_d302,_d87;setp.eq.b64 _p86,_d17,_d302;mov.b64 _d302,_d17;@_p86 bra _L39;bra.uni _L41;_L39:
+ld.acquire.gpu.global.u64 _d88,[_d76];{ .reg .b32 tmp; mov.b64 {tmp,_r122},_d88; }setp.gt.u64 _p87,_d88,111669149695;selp.b32 _r21,24,_r122,_p87;setp.eq.b32 _p88,_r21,0;@_p88 bra _L42;mov.b32 _r313,7;
+setp.eq.b32 _p89,_r21,6;@_p89 bra _L43;setp.eq.b32 _p90,_r21,10;@_p90 bra _L43;mov.b32 _r313,_r21;bra.uni _L43;_L42: mov.b32 _r313,26;_L43: setp.eq.b32 _p91,_r313,8;@_p91 bra _L26;
+setp.eq.b32 _p92,_r313,26;@_p92 bra _L26;add.s32 _r22,_r312,1;setp.ne.b32 _p93,_r312,_r6;mov.b32 _r312,_r22;@_p93 bra _L27;_L26: ld.acquire.sys.global.u64 _d333,[_d297];mov.b32 _r123,1;
+shl.b32 _r124,_r123,_r1;setp.gt.u32 _p94,_r1,1;setp.lt.u32 _p95,_r1,2;and.b32 _r125,_r124,36;setp.ne.b32 _p96,_r125,0;and.b32 _r126,_r124,50;setp.ne.b32 _p97,_r126,0;setp.eq.b64 _p98,_d333,_d281;
+and.pred _p99,_p95,_p98;setp.gt.u64 _p100,_d333,_d281;and.pred _p101,_p100,_p94;and.pred _p102,_p96,_p101;or.pred _p103,_p99,_p102;setp.ge.u64 _p104,_d333,_d281;or.pred _p105,_p95,_p96;
+not.pred _p106,_p105;and.pred _p107,_p104,_p106;or.pred _p108,_p107,_p103;xor.pred _p109,_p97,_p108;selp.b32 _r23,0,_r313,_p109;setp.eq.b32 _p110,_r23,26;@_p110 bra _L44;bra.uni _L45;_L44:
+mov.b64 _d299,6;mov.pred _p111,-1;not.pred _p112,_p237;mov.pred _p237,_p111;@_p112 bra _L46;bra.uni _L47;_L46: mov.u64 _d89,%%globaltimer;sub.s64 _d18,_d89,_d66;setp.ge.u64 _p237,_d18,_d334;
+min.u64 _d90,_d334,3000;setp.gt.u64 _p113,_d90,_d18;@_p113 bra _L48;shr.u64 _d91,_d89,17;cvt.u32.u64 _r127,_d91;or.b32 _r131,_r127,1;add.s64 _d92,_d5,32;ld.relaxed.gpu.global.u32 _r130,[_d92];
+sub.s32 _r128,_r130,_r131;setp.lt.u32 _p114,_r128,3;@_p114 bra _L49;setp.ne.b32 _p115,_r130,0;@_p115 bra _L50;bra.uni _L51;_L50: atom.relaxed.gpu.global.cas.b32 _r129,[_d92],_r130,_r131;
+setp.eq.b32 _p116,_r129,_r130;@_p116 bra _L51;bra.uni _L49;_L51: ld.b64 _d19,[_d5+24];setp.eq.b64 _p117,_d19,0;mov.pred _p238,0;@_p117 bra _L52;ld.relaxed.sys.global.u32 _r132,[_d19];
+setp.ne.b32 _p238,_r132,0;_L52: setp.eq.b32 _p118,_r130,0;xor.pred _p119,_p118,_p238;not.pred _p120,_p119;@_p120 bra _L53;selp.b32 _r133,0,_r131,_p238;st.relaxed.gpu.global.u32 [_d92],_r133;_L53:
+mov.b64 _d299,10;@_p238 bra _L47;_L49: setp.eq.b64 _p121,_d303,0;@_p121 bra _L54;_L55: setp.eq.b64 _p125,_d303,0;mov.b64 _d309,0;mov.b64 _d299,-1;@_p125 bra _L56;add.s64 _d159,_d303,8;
+ld.relaxed.gpu.global.u64 _d96,[_d159];ld.b64 _d107,[_d303+24];add.s64 _d99,_d107,128;ld.relaxed.sys.global.v2.u64 {_d97,_d98},[_d99];add.s64 _d102,_d107,160;
+ld.relaxed.sys.global.v2.u64 {_d100,_d101},[_d102];add.s64 _d105,_d107,192;ld.relaxed.sys.global.v2.u64 {_d103,_d104},[_d105];add.s64 _d109,_d303,16;ld.relaxed.gpu.global.u64 _d304,[_d109];
+ld.b64 _d106,[_d303+24];ld.acquire.sys.global.u64 _d110,[_d106];and.b64 _d108,_d96,281474976710656;setp.ne.b64 _p126,_d108,0;@_p126 bra _L57;setp.eq.b64 _p127,_d110,_d96;mov.pred _p239,0;
+mov.b64 _d308,0;@_p127 bra _L58;st.relaxed.gpu.global.u64 [_d109],_d110;mov.b64 _d304,_d110;_L57: cvt.u32.u64 _r138,_d304;cvt.u32.u64 _r139,_d96;sub.s32 _r140,_r138,_r139;and.b32 _r141,_r140,65535;
+shl.b32 _r142,_r5,9;min.u32 _r143,_r142,_r141;shr.u32 _r144,_r138,16;shr.u64 _d111,_d96,16;cvt.u32.u64 _r145,_d111;sub.s32 _r146,_r144,_r145;and.b32 _r147,_r146,65535;shl.b32 _r148,_r5,3;
+min.u32 _r149,_r148,_r147;setp.ge.u32 _p128,_r142,_r141;setp.ge.u32 _p129,_r148,_r147;{ .reg .b32 tmp; mov.b64 {tmp,_r150},_d304; }{ .reg .b32 tmp; mov.b64 {tmp,_r151},_d96; }
+sub.s32 _r152,_r150,_r151;and.b32 _r153,_r152,65535;min.u32 _r154,_r153,512;cvt.u64.u32 _d112,_r154;shl.b64 _d113,_d112,32;selp.b64 _d114,_d113,0,_p129;selp.b64 _d115,_d114,0,_p128;
+cvt.u64.u32 _d116,_r143;add.s64 _d117,_d96,_d116;and.b64 _d118,_d117,65535;cvt.u64.u32 _d119,_r149;add.s64 _d120,_d111,_d119;shl.b64 _d121,_d120,16;and.b64 _d122,_d121,4294901760;
+or.b64 _d123,_d122,_d118;add.s64 _d124,_d115,_d96;and.b64 _d125,_d124,281470681743360;or.b64 _d126,_d123,_d125;setp.eq.b64 _p130,_d126,_d304;or.b64 _d127,_d126,281474976710656;
+selp.b64 _d308,_d126,_d127,_p130;mov.pred _p239,-1;_L58: mov.b64 _d309,0;not.pred _p131,_p239;@_p131 bra _L59;xor.b64 _d128,_d97,_d98;xor.b64 _d129,_d100,_d97;or.b64 _d130,_d129,_d128;
+xor.b64 _d131,_d101,_d97;or.b64 _d132,_d130,_d131;xor.b64 _d133,_d103,_d97;or.b64 _d134,_d132,_d133;xor.b64 _d135,_d104,_d97;or.b64 _d136,_d134,_d135;setp.lt.s64 _p132,_d136,0;
+and.b64 _d137,_d97,144396663052566527;or.b64 _d138,_d96,144115188075855872;setp.ne.b64 _p133,_d137,_d138;mov.b64 _d309,2;or.pred _p134,_p133,_p132;@_p134 bra _L59;
 and.b64 _d306,_d100,9223372036854775807;and.b64 _d139,_d101,9223372036854775807;shl.b64 _d140,_d97,8;and.b64 _d141,_d140,-9223372036854775808;or.b64 _d307,_d139,_d141;shr.u64 _d20,_d97,48;
-cvt.u32.u64 _r172,_d20;and.b32 _r171,_r172,15;setp.eq.b32 _p120,_r171,4;@_p120 bra _L60;setp.ne.b32 _p121,_r171,8;@_p121 bra _L61;and.b64 _d143,_d100,7;setp.ne.b64 _p123,_d143,0;@_p123 bra _L61;
-st.global.u64 [_d306],_d307;bra.uni _L62;_L54: ld.b64 _d93,[_d5+16];setp.eq.b64 _p107,_d93,0;mov.b64 _d303,0;@_p107 bra _L55;ld.relaxed.gpu.global.u32 _r152,[_d93];and.b32 _r150,_r152,1;
-setp.ne.b32 _p108,_r150,0;@_p108 bra _L55;or.b32 _r153,_r152,1;atom.acquire.gpu.global.cas.b32 _r151,[_d93],_r152,_r153;setp.ne.b32 _p109,_r151,_r152;@_p109 bra _L55;ld.b64 _d95,[_d93+24];
-add.s64 _d94,_d95,384;st.relaxed.sys.global.u32 [_d94],_r153;mov.b64 _d303,_d93;bra.uni _L55;_L60: and.b64 _d142,_d100,3;setp.eq.b64 _p122,_d142,0;@_p122 bra _L63;_L61: and.b64 _d305,_d20,15;
-setp.eq.b64 _p124,_d305,0;@_p124 bra _L62;_L64: .pragma "nounroll";cvt.u32.u64 _r174,_d307;st.global.u8 [_d306],_r174;add.s64 _d306,_d306,1;shr.u64 _d307,_d307,8;add.s64 _d305,_d305,-1;
-setp.ne.b64 _p125,_d305,0;@_p125 bra _L64;bra.uni _L62;_L63: cvt.u32.u64 _r173,_d101;st.global.u32 [_d306],_r173;_L62: and.b64 _d149,_d97,18014398509481984;setp.ne.b64 _p128,_d149,0;@_p128 bra _L65;
+cvt.u32.u64 _r156,_d20;and.b32 _r155,_r156,15;setp.eq.b32 _p135,_r155,4;@_p135 bra _L60;setp.ne.b32 _p136,_r155,8;@_p136 bra _L61;and.b64 _d143,_d100,7;setp.ne.b64 _p138,_d143,0;@_p138 bra _L61;
+st.global.u64 [_d306],_d307;bra.uni _L62;_L54: ld.b64 _d93,[_d5+16];setp.eq.b64 _p122,_d93,0;mov.b64 _d303,0;@_p122 bra _L55;ld.relaxed.gpu.global.u32 _r136,[_d93];and.b32 _r134,_r136,1;
+setp.ne.b32 _p123,_r134,0;@_p123 bra _L55;or.b32 _r137,_r136,1;atom.acquire.gpu.global.cas.b32 _r135,[_d93],_r136,_r137;setp.ne.b32 _p124,_r135,_r136;@_p124 bra _L55;ld.b64 _d95,[_d93+24];
+add.s64 _d94,_d95,384;st.relaxed.sys.global.u32 [_d94],_r137;mov.b64 _d303,_d93;bra.uni _L55;_L60: and.b64 _d142,_d100,3;setp.eq.b64 _p137,_d142,0;@_p137 bra _L63;_L61: and.b64 _d305,_d20,15;
+setp.eq.b64 _p139,_d305,0;@_p139 bra _L62;_L64: .pragma "nounroll";cvt.u32.u64 _r158,_d307;st.global.u8 [_d306],_r158;add.s64 _d306,_d306,1;shr.u64 _d307,_d307,8;add.s64 _d305,_d305,-1;
+setp.ne.b64 _p140,_d305,0;@_p140 bra _L64;bra.uni _L62;_L63: cvt.u32.u64 _r157,_d101;st.global.u32 [_d306],_r157;_L62: and.b64 _d149,_d97,18014398509481984;setp.ne.b64 _p143,_d149,0;@_p143 bra _L65;
 fence.acq_rel.gpu;bra.uni _L66;_L65: fence.acq_rel.sys;_L66: and.b64 _d144,_d104,9223372036854775807;shl.b64 _d145,_d97,7;and.b64 _d146,_d145,-9223372036854775808;or.b64 _d21,_d144,_d146;
-shr.u64 _d147,_d97,52;and.b64 _d148,_d147,3;setp.eq.b64 _p126,_d148,1;selp.b16 _s11,1,2,_p126;setp.eq.b64 _p127,_d148,0;selp.b16 _s2,0,_s11,_p127;and.b64 _d22,_d103,9223372036854775806;
-and.b64 _d150,_d103,1;setp.ne.b64 _p129,_d150,0;@_p129 bra _L67;setp.eq.b16 _p132,_s2,0;@_p132 bra _L68;setp.eq.b16 _p133,_s2,1;@_p133 bra _L69;bra.uni _L70;_L69:
-atom.relaxed.sys.global.add.u64 _d156,[_d22],_d21;bra.uni _L71;_L67: setp.eq.b16 _p130,_s2,2;@_p130 bra _L72;setp.eq.b16 _p131,_s2,1;@_p131 bra _L73;bra.uni _L74;_L73:
+shr.u64 _d147,_d97,52;and.b64 _d148,_d147,3;setp.eq.b64 _p141,_d148,1;selp.b16 _s11,1,2,_p141;setp.eq.b64 _p142,_d148,0;selp.b16 _s2,0,_s11,_p142;and.b64 _d22,_d103,9223372036854775806;
+and.b64 _d150,_d103,1;setp.ne.b64 _p144,_d150,0;@_p144 bra _L67;setp.eq.b16 _p147,_s2,0;@_p147 bra _L68;setp.eq.b16 _p148,_s2,1;@_p148 bra _L69;bra.uni _L70;_L69:
+atom.relaxed.sys.global.add.u64 _d156,[_d22],_d21;bra.uni _L71;_L67: setp.eq.b16 _p145,_s2,2;@_p145 bra _L72;setp.eq.b16 _p146,_s2,1;@_p146 bra _L73;bra.uni _L74;_L73:
 atom.relaxed.gpu.global.add.u64 _d153,[_d22],_d21;bra.uni _L71;_L68: st.relaxed.sys.global.u64 [_d22],_d21;bra.uni _L71;_L72: mov.b64 _d152,0;atom.relaxed.gpu.global.cas.b64 _d151,[_d22],_d152,_d21;
 bra.uni _L71;_L70: mov.b64 _d155,0;atom.relaxed.sys.global.cas.b64 _d154,[_d22],_d155,_d21;bra.uni _L71;_L74: st.relaxed.sys.global.u64 [_d22],_d21;_L71: and.b64 _d163,_d98,9223372036854775807;
-mov.u64 _d157,%%globaltimer;shr.u64 _d160,_d157,18;cvt.u32.u64 _r175,_d160;add.s64 _d158,_d303,40;st.relaxed.gpu.global.u32 [_d158],_r175;st.relaxed.gpu.global.u64 [_d159],_d163;
-and.b64 _d161,_d98,281474976710656;setp.ne.b64 _p134,_d161,0;mov.b64 _d309,1;mov.b64 _d308,0;@_p134 bra _L59;fence.acq_rel.sys;ld.b64 _d164,[_d303+24];add.s64 _d162,_d164,256;
-st.relaxed.sys.global.u64 [_d162],_d163;mov.b64 _d308,0;_L59: or.b64 _d299,_d308,4611686018427387904;_L56: setp.eq.b64 _p135,_d309,0;@_p135 bra _L48;bra.uni _L25;_L48: setp.gt.u64 _p137,_d18,32000;
-@_p137 bra _L75;bra.uni _L24;_L75: shr.u64 _d165,_d18,7;min.u64 _d166,_d165,4000;cvt.u32.u64 _r176,_d166;nanosleep.u32 _r176;bra.uni _L24;_L45: cvt.u64.u32 _d299,_r23;_L47: setp.eq.b64 _p138,_d303,0;
-@_p138 bra _L23;mov.u64 _d167,%%globaltimer;shr.u64 _d170,_d167,18;cvt.u32.u64 _r177,_d170;add.s64 _d168,_d303,44;st.relaxed.gpu.global.u32 [_d168],_r177;ld.relaxed.gpu.global.u32 _r178,[_d303];
-add.s32 _r179,_r178,1;ld.b64 _d171,[_d303+24];add.s64 _d169,_d171,384;st.relaxed.sys.global.u32 [_d169],_r179;st.release.gpu.global.u32 [_d303],_r179;_L23: setp.ne.b64 _p139,_d299,0;
-selp.b32 _r181,1,0,_p139;{ .reg .pred vote,part; setp.ne.u32 vote,_r181,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r180,_r325,_r324,vote; @!part barrier.red.popc.u32 _r180,0,vote; }
-setp.eq.b32 _p140,_r180,0;mov.b32 _r361,0;@_p140 bra _L76;@_p220 bra _L77;st.shared.u64 [_r323],_d299;_L77: selp.b32 _r183,1,0,_p35;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r183,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r182,_r325,_r324,vote; @!part barrier.red.popc.u32 _r182,0,vote; }ld.shared.u64 _d172,[_r323];
-mov.b32 _r185,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r185,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r184,_r325,_r324,vote; @!part barrier.red.popc.u32 _r184,0,vote; }
-setp.gt.u64 _p141,_d172,4611686018427387903;cvt.u32.u64 _r318,_d172;@_p141 bra _L78;bra.uni _L79;_L78: and.b64 _d173,_d172,4611686018427387904;setp.eq.b64 _p142,_d173,0;mov.b64 _d310,0;
-@_p142 bra _L80;ld.b64 _d310,[_d5+16];_L80: add.s64 _d175,_d310,8;ld.relaxed.gpu.global.u64 _d174,[_d175];shr.u32 _r186,_r5,5;max.u32 _r24,_r186,1;shr.u32 _r330,_r322,5;shr.u32 _r187,_r318,16;
-shr.u64 _d176,_d174,16;cvt.u32.u64 _r26,_d176;sub.s32 _r188,_r187,_r26;and.b32 _r27,_r188,65535;min.u32 _r189,_r24,_r27;setp.le.u32 _p143,_r189,_r330;@_p143 bra _L81;and.b32 _r25,_r322,31;
-bra.uni _L82;_L83: add.s32 _r330,_r330,_r24;setp.lt.u32 _p169,_r330,_r27;@_p169 bra _L82;bra.uni _L81;_L82: .pragma "nounroll";ld.b32 _r198,[_d310+4];and.b32 _r199,_r26,65535;
-add.s32 _r200,_r330,_r199;add.s32 _r201,_r198,2147483647;and.b32 _r202,_r201,_r200;add.s32 _r203,_r202,_r198;ld.b64 _d179,[_d310+32];mul.wide.u32 _d180,_r203,32;add.s64 _d177,_d179,_d180;
-ld.global.v4.u32 {_r190,_r191,_r192,_r193},[_d177];add.s64 _d178,_d177,16;ld.global.v4.u32 {_r194,_r195,_r196,_r197},[_d178];cvt.u64.u32 _d181,_r191;shl.b64 _d24,_d181,32;cvt.u64.u32 _d25,_r190;
-or.b64 _d26,_d24,_d25;cvt.u64.u32 _d182,_r193;shl.b64 _d27,_d182,32;cvt.u64.u32 _d28,_r192;or.b64 _d29,_d27,_d28;neg.s32 _r204,_r190;and.b32 _r205,_r204,15;min.u32 _r29,_r194,_r205;
-sub.s32 _r30,_r194,_r29;and.b32 _r31,_r30,-16;or.b32 _r206,_r190,_r192;or.b32 _r32,_r206,_r194;and.b32 _r207,_r32,7;setp.eq.b32 _p144,_r207,0;@_p144 bra _L84;and.b32 _r208,_r32,3;
-setp.eq.b32 _p145,_r208,0;@_p145 bra _L85;sub.s32 _r33,_r194,_r31;setp.ge.u32 _p146,_r25,_r33;mov.b32 _r332,_r25;@_p146 bra _L86;_L87: .pragma "nounroll";setp.lt.u32 _p147,_r332,_r29;
-selp.b32 _r210,0,_r31,_p147;add.s32 _r211,_r210,_r332;cvt.u64.u32 _d185,_r211;add.s64 _d184,_d26,_d185;add.s64 _d183,_d29,_d185;ld.global.u8 _r209,[_d183];st.global.u8 [_d184],_r209;
-add.s32 _r332,_r332,_r7;setp.lt.u32 _p148,_r332,_r33;@_p148 bra _L87;bra.uni _L86;_L84: shl.b32 _r216,_r25,3;sub.s32 _r34,_r194,_r31;setp.ge.u32 _p152,_r216,_r34;@_p152 bra _L86;mov.b32 _r331,_r10;
-_L88: .pragma "nounroll";setp.lt.u32 _p153,_r331,_r29;selp.b32 _r217,0,_r31,_p153;add.s32 _r218,_r217,_r331;cvt.u64.u32 _d192,_r218;add.s64 _d191,_d26,_d192;add.s64 _d190,_d29,_d192;
-ld.global.u64 _d189,[_d190];st.global.u64 [_d191],_d189;add.s32 _r331,_r331,_r11;setp.lt.u32 _p154,_r331,_r34;@_p154 bra _L88;bra.uni _L86;_L85: shl.b32 _r212,_r25,2;sub.s32 _r35,_r194,_r31;
-setp.ge.u32 _p149,_r212,_r35;@_p149 bra _L86;mov.b32 _r333,_r8;_L89: .pragma "nounroll";setp.lt.u32 _p150,_r333,_r29;selp.b32 _r214,0,_r31,_p150;add.s32 _r215,_r214,_r333;cvt.u64.u32 _d188,_r215;
-add.s64 _d187,_d26,_d188;add.s64 _d186,_d29,_d188;ld.global.u32 _r213,[_d186];st.global.u32 [_d187],_r213;add.s32 _r333,_r333,_r9;setp.lt.u32 _p151,_r333,_r35;@_p151 bra _L89;_L86:
-shl.b32 _r219,_r25,4;sub.s32 _r36,_r30,_r219;setp.lt.s32 _p155,_r36,16;@_p155 bra _L83;and.b32 _r334,_r36,2147483632;add.s32 _r220,_r12,_r29;cvt.u64.u32 _d30,_r220;add.s64 _d324,_d24,_d25;
+mov.u64 _d157,%%globaltimer;shr.u64 _d160,_d157,18;cvt.u32.u64 _r159,_d160;add.s64 _d158,_d303,40;st.relaxed.gpu.global.u32 [_d158],_r159;st.relaxed.gpu.global.u64 [_d159],_d163;
+and.b64 _d161,_d98,281474976710656;setp.ne.b64 _p149,_d161,0;mov.b64 _d309,1;mov.b64 _d308,0;@_p149 bra _L59;fence.acq_rel.sys;ld.b64 _d164,[_d303+24];add.s64 _d162,_d164,256;
+st.relaxed.sys.global.u64 [_d162],_d163;mov.b64 _d308,0;_L59: or.b64 _d299,_d308,4611686018427387904;_L56: setp.eq.b64 _p150,_d309,0;@_p150 bra _L48;bra.uni _L25;_L48: setp.gt.u64 _p152,_d18,32000;
+@_p152 bra _L75;bra.uni _L24;_L75: shr.u64 _d165,_d18,7;min.u64 _d166,_d165,4000;cvt.u32.u64 _r160,_d166;nanosleep.u32 _r160;bra.uni _L24;_L45: cvt.u64.u32 _d299,_r23;_L47: setp.eq.b64 _p153,_d303,0;
+@_p153 bra _L23;mov.u64 _d167,%%globaltimer;shr.u64 _d170,_d167,18;cvt.u32.u64 _r161,_d170;add.s64 _d168,_d303,44;st.relaxed.gpu.global.u32 [_d168],_r161;ld.relaxed.gpu.global.u32 _r162,[_d303];
+add.s32 _r163,_r162,1;ld.b64 _d171,[_d303+24];add.s64 _d169,_d171,384;st.relaxed.sys.global.u32 [_d169],_r163;st.release.gpu.global.u32 [_d303],_r163;_L23: setp.ne.b64 _p154,_d299,0;
+selp.b32 _r165,1,0,_p154;{ .reg .pred vote,part; setp.ne.u32 vote,_r165,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r164,_r309,_r308,vote; @!part barrier.red.popc.u32 _r164,0,vote; }
+setp.eq.b32 _p155,_r164,0;mov.b32 _r345,0;@_p155 bra _L76;@_p235 bra _L77;st.shared.u64 [_r307],_d299;_L77: selp.b32 _r167,1,0,_p37;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r167,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r166,_r309,_r308,vote; @!part barrier.red.popc.u32 _r166,0,vote; }ld.shared.u64 _d172,[_r307];
+mov.b32 _r169,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r168,_r309,_r308,vote; @!part barrier.red.popc.u32 _r168,0,vote; }
+setp.gt.u64 _p156,_d172,4611686018427387903;cvt.u32.u64 _r302,_d172;@_p156 bra _L78;bra.uni _L79;_L78: and.b64 _d173,_d172,4611686018427387904;setp.eq.b64 _p157,_d173,0;mov.b64 _d310,0;
+@_p157 bra _L80;ld.b64 _d310,[_d5+16];_L80: add.s64 _d175,_d310,8;ld.relaxed.gpu.global.u64 _d174,[_d175];shr.u32 _r170,_r5,5;max.u32 _r24,_r170,1;shr.u32 _r314,_r306,5;shr.u32 _r171,_r302,16;
+shr.u64 _d176,_d174,16;cvt.u32.u64 _r26,_d176;sub.s32 _r172,_r171,_r26;and.b32 _r27,_r172,65535;min.u32 _r173,_r24,_r27;setp.le.u32 _p158,_r173,_r314;@_p158 bra _L81;and.b32 _r25,_r306,31;
+bra.uni _L82;_L83: add.s32 _r314,_r314,_r24;setp.lt.u32 _p184,_r314,_r27;@_p184 bra _L82;bra.uni _L81;_L82: .pragma "nounroll";ld.b32 _r182,[_d310+4];and.b32 _r183,_r26,65535;
+add.s32 _r184,_r314,_r183;add.s32 _r185,_r182,2147483647;and.b32 _r186,_r185,_r184;add.s32 _r187,_r186,_r182;ld.b64 _d179,[_d310+32];mul.wide.u32 _d180,_r187,32;add.s64 _d177,_d179,_d180;
+ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d177];add.s64 _d178,_d177,16;ld.global.v4.u32 {_r178,_r179,_r180,_r181},[_d178];cvt.u64.u32 _d181,_r175;shl.b64 _d24,_d181,32;cvt.u64.u32 _d25,_r174;
+or.b64 _d26,_d24,_d25;cvt.u64.u32 _d182,_r177;shl.b64 _d27,_d182,32;cvt.u64.u32 _d28,_r176;or.b64 _d29,_d27,_d28;neg.s32 _r188,_r174;and.b32 _r189,_r188,15;min.u32 _r29,_r178,_r189;
+sub.s32 _r30,_r178,_r29;and.b32 _r31,_r30,-16;or.b32 _r190,_r174,_r176;or.b32 _r32,_r190,_r178;and.b32 _r191,_r32,7;setp.eq.b32 _p159,_r191,0;@_p159 bra _L84;and.b32 _r192,_r32,3;
+setp.eq.b32 _p160,_r192,0;@_p160 bra _L85;sub.s32 _r33,_r178,_r31;setp.ge.u32 _p161,_r25,_r33;mov.b32 _r316,_r25;@_p161 bra _L86;_L87: .pragma "nounroll";setp.lt.u32 _p162,_r316,_r29;
+selp.b32 _r194,0,_r31,_p162;add.s32 _r195,_r194,_r316;cvt.u64.u32 _d185,_r195;add.s64 _d184,_d26,_d185;add.s64 _d183,_d29,_d185;ld.global.u8 _r193,[_d183];st.global.u8 [_d184],_r193;
+add.s32 _r316,_r316,_r7;setp.lt.u32 _p163,_r316,_r33;@_p163 bra _L87;bra.uni _L86;_L84: shl.b32 _r200,_r25,3;sub.s32 _r34,_r178,_r31;setp.ge.u32 _p167,_r200,_r34;@_p167 bra _L86;mov.b32 _r315,_r10;
+_L88: .pragma "nounroll";setp.lt.u32 _p168,_r315,_r29;selp.b32 _r201,0,_r31,_p168;add.s32 _r202,_r201,_r315;cvt.u64.u32 _d192,_r202;add.s64 _d191,_d26,_d192;add.s64 _d190,_d29,_d192;
+ld.global.u64 _d189,[_d190];st.global.u64 [_d191],_d189;add.s32 _r315,_r315,_r11;setp.lt.u32 _p169,_r315,_r34;@_p169 bra _L88;bra.uni _L86;_L85: shl.b32 _r196,_r25,2;sub.s32 _r35,_r178,_r31;
+setp.ge.u32 _p164,_r196,_r35;@_p164 bra _L86;mov.b32 _r317,_r8;_L89: .pragma "nounroll";setp.lt.u32 _p165,_r317,_r29;selp.b32 _r198,0,_r31,_p165;add.s32 _r199,_r198,_r317;cvt.u64.u32 _d188,_r199;
+add.s64 _d187,_d26,_d188;add.s64 _d186,_d29,_d188;ld.global.u32 _r197,[_d186];st.global.u32 [_d187],_r197;add.s32 _r317,_r317,_r9;setp.lt.u32 _p166,_r317,_r35;@_p166 bra _L89;_L86:
+shl.b32 _r203,_r25,4;sub.s32 _r36,_r30,_r203;setp.lt.s32 _p170,_r36,16;@_p170 bra _L83;and.b32 _r318,_r36,2147483632;add.s32 _r204,_r12,_r29;cvt.u64.u32 _d30,_r204;add.s64 _d324,_d24,_d25;
 add.s64 _d323,_d324,_d7;add.s64 _d322,_d324,_d8;add.s64 _d321,_d324,_d9;add.s64 _d320,_d324,_d10;add.s64 _d319,_d324,_d11;add.s64 _d318,_d324,_d12;add.s64 _d317,_d27,_d28;add.s64 _d316,_d317,_d7;
 add.s64 _d315,_d317,_d8;add.s64 _d314,_d317,_d9;add.s64 _d313,_d317,_d10;add.s64 _d312,_d317,_d11;add.s64 _d311,_d317,_d12;bra.uni _L90;_L91: add.s64 _d324,_d324,_d6;add.s64 _d323,_d323,_d6;
 add.s64 _d322,_d322,_d6;add.s64 _d321,_d321,_d6;add.s64 _d320,_d320,_d6;add.s64 _d319,_d319,_d6;add.s64 _d318,_d318,_d6;add.s64 _d317,_d317,_d6;add.s64 _d316,_d316,_d6;add.s64 _d315,_d315,_d6;
-add.s64 _d314,_d314,_d6;add.s64 _d313,_d313,_d6;add.s64 _d312,_d312,_d6;add.s64 _d311,_d311,_d6;sub.s32 _r334,_r334,_r14;setp.gt.s32 _p168,_r334,0;@_p168 bra _L90;bra.uni _L83;_L90: .pragma "nounroll";
-add.s64 _d193,_d30,_d317;ld.global.v4.u32 {_r221,_r222,_r223,_r224},[_d193];setp.gt.s32 _p156,_r334,_r114;mov.b32 _r339,0;mov.b32 _r335,_r339;mov.b32 _r336,_r339;mov.b32 _r337,_r339;
-mov.b32 _r338,_r339;@_p156 bra _L92;bra.uni _L93;_L92: add.s64 _d194,_d30,_d311;ld.global.v4.u32 {_r338,_r337,_r336,_r335},[_d194];_L93: setp.le.s32 _p157,_r334,_r113;mov.b32 _r340,_r339;
-mov.b32 _r341,_r339;mov.b32 _r342,_r339;@_p157 bra _L94;add.s64 _d195,_d30,_d312;ld.global.v4.u32 {_r342,_r341,_r340,_r339},[_d195];_L94: mul.lo.s32 _r225,_r7,48;setp.le.s32 _p158,_r334,_r225;
-mov.b32 _r347,0;mov.b32 _r343,_r347;mov.b32 _r344,_r347;mov.b32 _r345,_r347;mov.b32 _r346,_r347;@_p158 bra _L95;add.s64 _d196,_d30,_d313;ld.global.v4.u32 {_r346,_r345,_r344,_r343},[_d196];_L95:
-setp.le.s32 _p159,_r334,_r112;mov.b32 _r348,_r347;mov.b32 _r349,_r347;mov.b32 _r350,_r347;@_p159 bra _L96;add.s64 _d197,_d30,_d314;ld.global.v4.u32 {_r350,_r349,_r348,_r347},[_d197];_L96:
-mul.lo.s32 _r226,_r7,80;setp.le.s32 _p160,_r334,_r226;mov.b32 _r355,0;mov.b32 _r351,_r355;mov.b32 _r352,_r355;mov.b32 _r353,_r355;mov.b32 _r354,_r355;@_p160 bra _L97;add.s64 _d198,_d30,_d315;
-ld.global.v4.u32 {_r354,_r353,_r352,_r351},[_d198];_L97: mul.lo.s32 _r227,_r7,96;setp.le.s32 _p161,_r334,_r227;mov.b32 _r356,_r355;mov.b32 _r357,_r355;mov.b32 _r358,_r355;@_p161 bra _L98;
-add.s64 _d199,_d30,_d316;ld.global.v4.u32 {_r358,_r357,_r356,_r355},[_d199];_L98: add.s64 _d31,_d30,_d324;st.global.v4.u32 [_d31],{_r221,_r222,_r223,_r224};add.s32 _r228,_r18,_r334;
-setp.gt.s32 _p162,_r228,0;@_p162 bra _L99;bra.uni _L100;_L99: add.s64 _d200,_d30,_d318;st.global.v4.u32 [_d200],{_r338,_r337,_r336,_r335};_L100: add.s32 _r229,_r17,_r334;setp.lt.s32 _p163,_r229,1;
-@_p163 bra _L101;add.s64 _d201,_d30,_d319;st.global.v4.u32 [_d201],{_r342,_r341,_r340,_r339};_L101: add.s32 _r230,_r16,_r334;setp.lt.s32 _p164,_r230,1;@_p164 bra _L102;add.s64 _d202,_d30,_d320;
-st.global.v4.u32 [_d202],{_r346,_r345,_r344,_r343};_L102: add.s32 _r231,_r15,_r334;setp.lt.s32 _p165,_r231,1;@_p165 bra _L103;add.s64 _d203,_d30,_d321;
-st.global.v4.u32 [_d203],{_r350,_r349,_r348,_r347};_L103: add.s32 _r37,_r13,_r334;setp.lt.s32 _p166,_r37,1;@_p166 bra _L104;add.s64 _d204,_d30,_d322;st.global.v4.u32 [_d204],{_r354,_r353,_r352,_r351};
-_L104: setp.le.s32 _p167,_r37,_r114;@_p167 bra _L91;add.s64 _d205,_d30,_d323;st.global.v4.u32 [_d205],{_r358,_r357,_r356,_r355};bra.uni _L91;_L81: and.b64 _d23,_d172,4611686018427387903;
-setp.lt.u32 _p170,_r5,32;selp.b32 _r28,1,32,_p170;mov.b64 _d206,0;mov.b64 _d327,_d206;mov.b64 _d328,_d206;mov.b64 _d329,_d206;mov.b64 _d330,_d206;mov.b32 _r359,_r322;bra.uni _L105;_L106:
-st.global.u64 [_d33],_d32;_L107: add.s32 _r359,_r359,_r5;setp.lt.u32 _p182,_r359,_r39;@_p182 bra _L105;bra.uni _L108;_L105: .pragma "nounroll";cvt.u32.u64 _r38,_d174;sub.s32 _r232,_r318,_r38;
-and.b32 _r39,_r232,65535;setp.ge.u32 _p171,_r359,_r39;mov.b32 _r360,0;mov.b64 _d32,_d206;mov.b64 _d33,_d206;@_p171 bra _L109;and.b32 _r240,_r38,65535;add.s32 _r241,_r359,_r240;ld.b32 _r242,[_d310+4];
-add.s32 _r243,_r242,-1;and.b32 _r244,_r243,_r241;ld.b64 _d209,[_d310+32];mul.wide.u32 _d210,_r244,32;add.s64 _d207,_d209,_d210;ld.global.v4.u32 {_r233,_r234,_r235,_r236},[_d207];
-add.s64 _d208,_d207,16;ld.global.v4.u32 {_r360,_r237,_r238,_r239},[_d208];cvt.u64.u32 _d211,_r234;shl.b64 _d212,_d211,32;cvt.u64.u32 _d213,_r233;or.b64 _d33,_d212,_d213;cvt.u64.u32 _d214,_r236;
-shl.b64 _d215,_d214,32;cvt.u64.u32 _d216,_r235;or.b64 _d32,_d215,_d216;_L109: setp.ne.b32 _p172,_r359,_r322;setp.ge.u32 _p173,_r322,_r28;or.pred _p174,_p172,_p173;@_p174 bra _L110;
-{ .reg .b32 tmp; mov.b64 {tmp,_r245},_d172; }{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d174; }sub.s32 _r246,_r245,_r40;and.b32 _r247,_r246,65535;setp.ge.u32 _p175,_r322,_r247;@_p175 bra _L110;
-ld.b32 _r256,[_d310+4];shl.b32 _r257,_r256,1;and.b32 _r258,_r40,65535;add.s32 _r259,_r258,_r322;add.s32 _r260,_r256,-1;and.b32 _r261,_r260,_r259;add.s32 _r262,_r261,_r257;ld.b64 _d219,[_d310+32];
-mul.wide.u32 _d220,_r262,32;add.s64 _d217,_d219,_d220;ld.global.v4.u32 {_r248,_r249,_r250,_r251},[_d217];add.s64 _d218,_d217,16;ld.global.v4.u32 {_r252,_r253,_r254,_r255},[_d218];
-cvt.u64.u32 _d221,_r249;shl.b64 _d222,_d221,32;cvt.u64.u32 _d223,_r248;or.b64 _d327,_d222,_d223;cvt.u64.u32 _d224,_r251;shl.b64 _d225,_d224,32;cvt.u64.u32 _d226,_r250;or.b64 _d328,_d225,_d226;
-cvt.u64.u32 _d227,_r253;shl.b64 _d228,_d227,32;cvt.u64.u32 _d229,_r252;or.b64 _d329,_d228,_d229;cvt.u64.u32 _d230,_r255;shl.b64 _d231,_d230,32;cvt.u64.u32 _d232,_r254;or.b64 _d330,_d231,_d232;_L110:
-setp.eq.b32 _p176,_r360,4;@_p176 bra _L111;setp.ne.b32 _p177,_r360,8;@_p177 bra _L112;and.b64 _d234,_d33,7;setp.ne.b64 _p179,_d234,0;@_p179 bra _L112;bra.uni _L106;_L111: and.b64 _d233,_d33,3;
-setp.eq.b64 _p178,_d233,0;@_p178 bra _L113;_L112: setp.eq.b32 _p180,_r360,0;@_p180 bra _L107;cvt.u64.u32 _d325,_r360;_L114: .pragma "nounroll";cvt.u32.u64 _r264,_d32;st.global.u8 [_d33],_r264;
-add.s64 _d33,_d33,1;shr.u64 _d32,_d32,8;add.s64 _d325,_d325,-1;setp.ne.b64 _p181,_d325,0;@_p181 bra _L114;bra.uni _L107;_L113: cvt.u32.u64 _r263,_d32;st.global.u32 [_d33],_r263;bra.uni _L107;_L108:
-{ .reg .b32 tmp; mov.b64 {tmp,_r265},_d172; }{ .reg .b32 tmp; mov.b64 {tmp,_r266},_d174; }sub.s32 _r267,_r265,_r266;and.b32 _r41,_r267,65535;setp.eq.b32 _p183,_r41,0;@_p183 bra _L115;mov.b32 _r269,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r269,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r268,_r325,_r324,vote; @!part barrier.red.popc.u32 _r268,0,vote; }@_p220 bra _L116;
-and.b64 _d236,_d330,4;setp.eq.b64 _p186,_d236,0;@_p186 bra _L117;bra.uni _L118;_L117: fence.acq_rel.gpu;bra.uni _L119;_L118: fence.acq_rel.sys;_L119: and.b64 _d235,_d330,3;setp.eq.b64 _p184,_d235,1;
-selp.b16 _s12,1,2,_p184;setp.eq.b64 _p185,_d235,0;selp.b16 _s3,0,_s12,_p185;and.b64 _d35,_d327,-2;and.b64 _d237,_d327,1;setp.ne.b64 _p187,_d237,0;not.pred _p188,_p187;setp.eq.b16 _p221,_s3,0;
-@_p188 bra _L120;bra.uni _L121;_L120: @_p221 bra _L122;setp.eq.b16 _p190,_s3,1;@_p190 bra _L123;bra.uni _L124;_L123: atom.relaxed.sys.global.add.u64 _d326,[_d35],_d328;bra.uni _L125;_L121:
-@_p221 bra _L126;setp.eq.b16 _p189,_s3,1;@_p189 bra _L127;bra.uni _L128;_L127: atom.relaxed.gpu.global.add.u64 _d326,[_d35],_d328;bra.uni _L125;_L122: st.relaxed.sys.global.u64 [_d35],_d328;
+add.s64 _d314,_d314,_d6;add.s64 _d313,_d313,_d6;add.s64 _d312,_d312,_d6;add.s64 _d311,_d311,_d6;sub.s32 _r318,_r318,_r14;setp.gt.s32 _p183,_r318,0;@_p183 bra _L90;bra.uni _L83;_L90: .pragma "nounroll";
+add.s64 _d193,_d30,_d317;ld.global.v4.u32 {_r205,_r206,_r207,_r208},[_d193];setp.gt.s32 _p171,_r318,_r107;mov.b32 _r323,0;mov.b32 _r319,_r323;mov.b32 _r320,_r323;mov.b32 _r321,_r323;
+mov.b32 _r322,_r323;@_p171 bra _L92;bra.uni _L93;_L92: add.s64 _d194,_d30,_d311;ld.global.v4.u32 {_r322,_r321,_r320,_r319},[_d194];_L93: setp.le.s32 _p172,_r318,_r106;mov.b32 _r324,_r323;
+mov.b32 _r325,_r323;mov.b32 _r326,_r323;@_p172 bra _L94;add.s64 _d195,_d30,_d312;ld.global.v4.u32 {_r326,_r325,_r324,_r323},[_d195];_L94: mul.lo.s32 _r209,_r7,48;setp.le.s32 _p173,_r318,_r209;
+mov.b32 _r331,0;mov.b32 _r327,_r331;mov.b32 _r328,_r331;mov.b32 _r329,_r331;mov.b32 _r330,_r331;@_p173 bra _L95;add.s64 _d196,_d30,_d313;ld.global.v4.u32 {_r330,_r329,_r328,_r327},[_d196];_L95:
+setp.le.s32 _p174,_r318,_r105;mov.b32 _r332,_r331;mov.b32 _r333,_r331;mov.b32 _r334,_r331;@_p174 bra _L96;add.s64 _d197,_d30,_d314;ld.global.v4.u32 {_r334,_r333,_r332,_r331},[_d197];_L96:
+mul.lo.s32 _r210,_r7,80;setp.le.s32 _p175,_r318,_r210;mov.b32 _r339,0;mov.b32 _r335,_r339;mov.b32 _r336,_r339;mov.b32 _r337,_r339;mov.b32 _r338,_r339;@_p175 bra _L97;add.s64 _d198,_d30,_d315;
+ld.global.v4.u32 {_r338,_r337,_r336,_r335},[_d198];_L97: mul.lo.s32 _r211,_r7,96;setp.le.s32 _p176,_r318,_r211;mov.b32 _r340,_r339;mov.b32 _r341,_r339;mov.b32 _r342,_r339;@_p176 bra _L98;
+add.s64 _d199,_d30,_d316;ld.global.v4.u32 {_r342,_r341,_r340,_r339},[_d199];_L98: add.s64 _d31,_d30,_d324;st.global.v4.u32 [_d31],{_r205,_r206,_r207,_r208};add.s32 _r212,_r18,_r318;
+setp.gt.s32 _p177,_r212,0;@_p177 bra _L99;bra.uni _L100;_L99: add.s64 _d200,_d30,_d318;st.global.v4.u32 [_d200],{_r322,_r321,_r320,_r319};_L100: add.s32 _r213,_r17,_r318;setp.lt.s32 _p178,_r213,1;
+@_p178 bra _L101;add.s64 _d201,_d30,_d319;st.global.v4.u32 [_d201],{_r326,_r325,_r324,_r323};_L101: add.s32 _r214,_r16,_r318;setp.lt.s32 _p179,_r214,1;@_p179 bra _L102;add.s64 _d202,_d30,_d320;
+st.global.v4.u32 [_d202],{_r330,_r329,_r328,_r327};_L102: add.s32 _r215,_r15,_r318;setp.lt.s32 _p180,_r215,1;@_p180 bra _L103;add.s64 _d203,_d30,_d321;
+st.global.v4.u32 [_d203],{_r334,_r333,_r332,_r331};_L103: add.s32 _r37,_r13,_r318;setp.lt.s32 _p181,_r37,1;@_p181 bra _L104;add.s64 _d204,_d30,_d322;st.global.v4.u32 [_d204],{_r338,_r337,_r336,_r335};
+_L104: setp.le.s32 _p182,_r37,_r107;@_p182 bra _L91;add.s64 _d205,_d30,_d323;st.global.v4.u32 [_d205],{_r342,_r341,_r340,_r339};bra.uni _L91;_L81: and.b64 _d23,_d172,4611686018427387903;
+setp.lt.u32 _p185,_r5,32;selp.b32 _r28,1,32,_p185;mov.b64 _d206,0;mov.b64 _d327,_d206;mov.b64 _d328,_d206;mov.b64 _d329,_d206;mov.b64 _d330,_d206;mov.b32 _r343,_r306;bra.uni _L105;_L106:
+st.global.u64 [_d33],_d32;_L107: add.s32 _r343,_r343,_r5;setp.lt.u32 _p197,_r343,_r39;@_p197 bra _L105;bra.uni _L108;_L105: .pragma "nounroll";cvt.u32.u64 _r38,_d174;sub.s32 _r216,_r302,_r38;
+and.b32 _r39,_r216,65535;setp.ge.u32 _p186,_r343,_r39;mov.b32 _r344,0;mov.b64 _d32,_d206;mov.b64 _d33,_d206;@_p186 bra _L109;and.b32 _r224,_r38,65535;add.s32 _r225,_r343,_r224;ld.b32 _r226,[_d310+4];
+add.s32 _r227,_r226,-1;and.b32 _r228,_r227,_r225;ld.b64 _d209,[_d310+32];mul.wide.u32 _d210,_r228,32;add.s64 _d207,_d209,_d210;ld.global.v4.u32 {_r217,_r218,_r219,_r220},[_d207];
+add.s64 _d208,_d207,16;ld.global.v4.u32 {_r344,_r221,_r222,_r223},[_d208];cvt.u64.u32 _d211,_r218;shl.b64 _d212,_d211,32;cvt.u64.u32 _d213,_r217;or.b64 _d33,_d212,_d213;cvt.u64.u32 _d214,_r220;
+shl.b64 _d215,_d214,32;cvt.u64.u32 _d216,_r219;or.b64 _d32,_d215,_d216;_L109: setp.ne.b32 _p187,_r343,_r306;setp.ge.u32 _p188,_r306,_r28;or.pred _p189,_p187,_p188;@_p189 bra _L110;
+{ .reg .b32 tmp; mov.b64 {tmp,_r229},_d172; }{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d174; }sub.s32 _r230,_r229,_r40;and.b32 _r231,_r230,65535;setp.ge.u32 _p190,_r306,_r231;@_p190 bra _L110;
+ld.b32 _r240,[_d310+4];shl.b32 _r241,_r240,1;and.b32 _r242,_r40,65535;add.s32 _r243,_r242,_r306;add.s32 _r244,_r240,-1;and.b32 _r245,_r244,_r243;add.s32 _r246,_r245,_r241;ld.b64 _d219,[_d310+32];
+mul.wide.u32 _d220,_r246,32;add.s64 _d217,_d219,_d220;ld.global.v4.u32 {_r232,_r233,_r234,_r235},[_d217];add.s64 _d218,_d217,16;ld.global.v4.u32 {_r236,_r237,_r238,_r239},[_d218];
+cvt.u64.u32 _d221,_r233;shl.b64 _d222,_d221,32;cvt.u64.u32 _d223,_r232;or.b64 _d327,_d222,_d223;cvt.u64.u32 _d224,_r235;shl.b64 _d225,_d224,32;cvt.u64.u32 _d226,_r234;or.b64 _d328,_d225,_d226;
+cvt.u64.u32 _d227,_r237;shl.b64 _d228,_d227,32;cvt.u64.u32 _d229,_r236;or.b64 _d329,_d228,_d229;cvt.u64.u32 _d230,_r239;shl.b64 _d231,_d230,32;cvt.u64.u32 _d232,_r238;or.b64 _d330,_d231,_d232;_L110:
+setp.eq.b32 _p191,_r344,4;@_p191 bra _L111;setp.ne.b32 _p192,_r344,8;@_p192 bra _L112;and.b64 _d234,_d33,7;setp.ne.b64 _p194,_d234,0;@_p194 bra _L112;bra.uni _L106;_L111: and.b64 _d233,_d33,3;
+setp.eq.b64 _p193,_d233,0;@_p193 bra _L113;_L112: setp.eq.b32 _p195,_r344,0;@_p195 bra _L107;cvt.u64.u32 _d325,_r344;_L114: .pragma "nounroll";cvt.u32.u64 _r248,_d32;st.global.u8 [_d33],_r248;
+add.s64 _d33,_d33,1;shr.u64 _d32,_d32,8;add.s64 _d325,_d325,-1;setp.ne.b64 _p196,_d325,0;@_p196 bra _L114;bra.uni _L107;_L113: cvt.u32.u64 _r247,_d32;st.global.u32 [_d33],_r247;bra.uni _L107;_L108:
+{ .reg .b32 tmp; mov.b64 {tmp,_r249},_d172; }{ .reg .b32 tmp; mov.b64 {tmp,_r250},_d174; }sub.s32 _r251,_r249,_r250;and.b32 _r41,_r251,65535;setp.eq.b32 _p198,_r41,0;@_p198 bra _L115;mov.b32 _r253,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r253,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r252,_r309,_r308,vote; @!part barrier.red.popc.u32 _r252,0,vote; }@_p235 bra _L116;
+and.b64 _d236,_d330,4;setp.eq.b64 _p201,_d236,0;@_p201 bra _L117;bra.uni _L118;_L117: fence.acq_rel.gpu;bra.uni _L119;_L118: fence.acq_rel.sys;_L119: and.b64 _d235,_d330,3;setp.eq.b64 _p199,_d235,1;
+selp.b16 _s12,1,2,_p199;setp.eq.b64 _p200,_d235,0;selp.b16 _s3,0,_s12,_p200;and.b64 _d35,_d327,-2;and.b64 _d237,_d327,1;setp.ne.b64 _p202,_d237,0;not.pred _p203,_p202;setp.eq.b16 _p236,_s3,0;
+@_p203 bra _L120;bra.uni _L121;_L120: @_p236 bra _L122;setp.eq.b16 _p205,_s3,1;@_p205 bra _L123;bra.uni _L124;_L123: atom.relaxed.sys.global.add.u64 _d326,[_d35],_d328;bra.uni _L125;_L121:
+@_p236 bra _L126;setp.eq.b16 _p204,_s3,1;@_p204 bra _L127;bra.uni _L128;_L127: atom.relaxed.gpu.global.add.u64 _d326,[_d35],_d328;bra.uni _L125;_L122: st.relaxed.sys.global.u64 [_d35],_d328;
 mov.b64 _d326,0;bra.uni _L125;_L126: st.relaxed.sys.global.u64 [_d35],_d328;mov.b64 _d326,0;bra.uni _L125;_L124: atom.relaxed.sys.global.cas.b64 _d326,[_d35],_d329,_d328;bra.uni _L125;_L128:
-atom.relaxed.gpu.global.cas.b64 _d326,[_d35],_d329,_d328;_L125: and.b64 _d238,_d330,-8;setp.eq.b64 _p191,_d238,0;@_p191 bra _L116;st.relaxed.sys.global.u64 [_d238],_d326;_L116:
-setp.eq.b32 _p192,_r41,1;@_p192 bra _L115;bra.uni _L129;_L115: mov.b32 _r290,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r290,0; setp.ne.u32 part,_r324,0;
-@part barrier.red.popc.u32 _r289,_r325,_r324,vote; @!part barrier.red.popc.u32 _r289,0,vote; }@_p35 bra _L130;bra.uni _L21;_L130: mov.u64 _d259,%%globaltimer;shr.u64 _d261,_d259,18;
-cvt.u32.u64 _r291,_d261;add.s64 _d260,_d310,40;st.relaxed.gpu.global.u32 [_d260],_r291;st.relaxed.gpu.global.u64 [_d175],_d23;and.b64 _d262,_d172,281474976710656;setp.ne.b64 _p208,_d262,0;
-@_p208 bra _L22;fence.acq_rel.sys;ld.b64 _d264,[_d310+24];add.s64 _d263,_d264,256;st.relaxed.sys.global.u64 [_d263],_d23;bra.uni _L22;_L129: shr.u64 _d34,_d174,32;add.s32 _r42,_r28,-1;
-cvt.u32.u64 _r270,_d34;and.b32 _r271,_r270,65535;add.s32 _r43,_r322,_r271;mov.b32 _r44,1;bra.uni _L131;_L132: add.s32 _r44,_r44,1;setp.eq.b32 _p207,_r41,_r44;@_p207 bra _L115;_L131: .pragma "nounroll";
-setp.lt.u32 _p193,_r322,_r28;and.b32 _r45,_r44,_r42;setp.eq.b32 _p194,_r45,0;and.pred _p195,_p194,_p193;@_p195 bra _L133;bra.uni _L134;_L133: add.s32 _r272,_r322,_r44;setp.ge.u32 _p196,_r272,_r41;
-@_p196 bra _L134;ld.b32 _r281,[_d310+4];shl.b32 _r282,_r281,1;add.s32 _r283,_r43,_r44;add.s32 _r284,_r281,-1;and.b32 _r285,_r284,_r283;add.s32 _r286,_r285,_r282;ld.b64 _d241,[_d310+32];
-mul.wide.u32 _d242,_r286,32;add.s64 _d239,_d241,_d242;ld.global.v4.u32 {_r273,_r274,_r275,_r276},[_d239];add.s64 _d240,_d239,16;ld.global.v4.u32 {_r277,_r278,_r279,_r280},[_d240];
-cvt.u64.u32 _d243,_r274;shl.b64 _d244,_d243,32;cvt.u64.u32 _d245,_r273;or.b64 _d327,_d244,_d245;cvt.u64.u32 _d246,_r276;shl.b64 _d247,_d246,32;cvt.u64.u32 _d248,_r275;or.b64 _d328,_d247,_d248;
-cvt.u64.u32 _d249,_r278;shl.b64 _d250,_d249,32;cvt.u64.u32 _d251,_r277;or.b64 _d329,_d250,_d251;cvt.u64.u32 _d252,_r280;shl.b64 _d253,_d252,32;cvt.u64.u32 _d254,_r279;or.b64 _d330,_d253,_d254;_L134:
-mov.b32 _r288,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r288,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r287,_r325,_r324,vote; @!part barrier.red.popc.u32 _r287,0,vote; }
-setp.eq.b32 _p197,_r322,_r45;@_p197 bra _L135;bra.uni _L132;_L135: and.b64 _d256,_d330,4;setp.ne.b64 _p200,_d256,0;@_p200 bra _L136;fence.acq_rel.gpu;bra.uni _L137;_L136: fence.acq_rel.sys;_L137:
-and.b64 _d255,_d330,3;setp.eq.b64 _p198,_d255,1;selp.b16 _s13,1,2,_p198;setp.eq.b64 _p199,_d255,0;selp.b16 _s4,0,_s13,_p199;and.b64 _d36,_d327,-2;and.b64 _d257,_d327,1;setp.ne.b64 _p201,_d257,0;
-@_p201 bra _L138;setp.eq.b16 _p204,_s4,2;@_p204 bra _L139;setp.eq.b16 _p205,_s4,1;@_p205 bra _L140;bra.uni _L141;_L140: atom.relaxed.sys.global.add.u64 _d331,[_d36],_d328;bra.uni _L142;_L138:
-setp.eq.b16 _p202,_s4,2;@_p202 bra _L143;setp.eq.b16 _p203,_s4,1;@_p203 bra _L144;bra.uni _L145;_L144: atom.relaxed.gpu.global.add.u64 _d331,[_d36],_d328;bra.uni _L142;_L139:
+atom.relaxed.gpu.global.cas.b64 _d326,[_d35],_d329,_d328;_L125: and.b64 _d238,_d330,-8;setp.eq.b64 _p206,_d238,0;@_p206 bra _L116;st.relaxed.sys.global.u64 [_d238],_d326;_L116:
+setp.eq.b32 _p207,_r41,1;@_p207 bra _L115;bra.uni _L129;_L115: mov.b32 _r274,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r274,0; setp.ne.u32 part,_r308,0;
+@part barrier.red.popc.u32 _r273,_r309,_r308,vote; @!part barrier.red.popc.u32 _r273,0,vote; }@_p37 bra _L130;bra.uni _L21;_L130: mov.u64 _d259,%%globaltimer;shr.u64 _d261,_d259,18;
+cvt.u32.u64 _r275,_d261;add.s64 _d260,_d310,40;st.relaxed.gpu.global.u32 [_d260],_r275;st.relaxed.gpu.global.u64 [_d175],_d23;and.b64 _d262,_d172,281474976710656;setp.ne.b64 _p223,_d262,0;
+@_p223 bra _L22;fence.acq_rel.sys;ld.b64 _d264,[_d310+24];add.s64 _d263,_d264,256;st.relaxed.sys.global.u64 [_d263],_d23;bra.uni _L22;_L129: shr.u64 _d34,_d174,32;add.s32 _r42,_r28,-1;
+cvt.u32.u64 _r254,_d34;and.b32 _r255,_r254,65535;add.s32 _r43,_r306,_r255;mov.b32 _r44,1;bra.uni _L131;_L132: add.s32 _r44,_r44,1;setp.eq.b32 _p222,_r41,_r44;@_p222 bra _L115;_L131: .pragma "nounroll";
+setp.lt.u32 _p208,_r306,_r28;and.b32 _r45,_r44,_r42;setp.eq.b32 _p209,_r45,0;and.pred _p210,_p209,_p208;@_p210 bra _L133;bra.uni _L134;_L133: add.s32 _r256,_r306,_r44;setp.ge.u32 _p211,_r256,_r41;
+@_p211 bra _L134;ld.b32 _r265,[_d310+4];shl.b32 _r266,_r265,1;add.s32 _r267,_r43,_r44;add.s32 _r268,_r265,-1;and.b32 _r269,_r268,_r267;add.s32 _r270,_r269,_r266;ld.b64 _d241,[_d310+32];
+mul.wide.u32 _d242,_r270,32;add.s64 _d239,_d241,_d242;ld.global.v4.u32 {_r257,_r258,_r259,_r260},[_d239];add.s64 _d240,_d239,16;ld.global.v4.u32 {_r261,_r262,_r263,_r264},[_d240];
+cvt.u64.u32 _d243,_r258;shl.b64 _d244,_d243,32;cvt.u64.u32 _d245,_r257;or.b64 _d327,_d244,_d245;cvt.u64.u32 _d246,_r260;shl.b64 _d247,_d246,32;cvt.u64.u32 _d248,_r259;or.b64 _d328,_d247,_d248;
+cvt.u64.u32 _d249,_r262;shl.b64 _d250,_d249,32;cvt.u64.u32 _d251,_r261;or.b64 _d329,_d250,_d251;cvt.u64.u32 _d252,_r264;shl.b64 _d253,_d252,32;cvt.u64.u32 _d254,_r263;or.b64 _d330,_d253,_d254;_L134:
+mov.b32 _r272,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r272,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r271,_r309,_r308,vote; @!part barrier.red.popc.u32 _r271,0,vote; }
+setp.eq.b32 _p212,_r306,_r45;@_p212 bra _L135;bra.uni _L132;_L135: and.b64 _d256,_d330,4;setp.ne.b64 _p215,_d256,0;@_p215 bra _L136;fence.acq_rel.gpu;bra.uni _L137;_L136: fence.acq_rel.sys;_L137:
+and.b64 _d255,_d330,3;setp.eq.b64 _p213,_d255,1;selp.b16 _s13,1,2,_p213;setp.eq.b64 _p214,_d255,0;selp.b16 _s4,0,_s13,_p214;and.b64 _d36,_d327,-2;and.b64 _d257,_d327,1;setp.ne.b64 _p216,_d257,0;
+@_p216 bra _L138;setp.eq.b16 _p219,_s4,2;@_p219 bra _L139;setp.eq.b16 _p220,_s4,1;@_p220 bra _L140;bra.uni _L141;_L140: atom.relaxed.sys.global.add.u64 _d331,[_d36],_d328;bra.uni _L142;_L138:
+setp.eq.b16 _p217,_s4,2;@_p217 bra _L143;setp.eq.b16 _p218,_s4,1;@_p218 bra _L144;bra.uni _L145;_L144: atom.relaxed.gpu.global.add.u64 _d331,[_d36],_d328;bra.uni _L142;_L139:
 atom.relaxed.sys.global.cas.b64 _d331,[_d36],_d329,_d328;bra.uni _L142;_L143: atom.relaxed.gpu.global.cas.b64 _d331,[_d36],_d329,_d328;bra.uni _L142;_L141: st.relaxed.sys.global.u64 [_d36],_d328;
-mov.b64 _d331,0;bra.uni _L142;_L145: st.relaxed.sys.global.u64 [_d36],_d328;mov.b64 _d331,0;_L142: and.b64 _d258,_d330,-8;setp.eq.b64 _p206,_d258,0;@_p206 bra _L132;
-st.relaxed.sys.global.u64 [_d258],_d331;bra.uni _L132;_L13: cvt.u32.u64 _r363,_d298;mov.b64 _d335,0;bra.uni _L6;_L79: setp.gt.u32 _p209,_r318,25;selp.b32 _r361,24,_r318,_p209;_L76:
-setp.ne.b32 _p210,_r361,0;setp.ne.b64 _p211,_d334,0;and.pred _p212,_p211,_p210;and.pred _p213,_p212,_p35;@_p213 bra _L146;bra.uni _L147;_L146: ld.b64 _d270,[_d5+96];setp.eq.b64 _p214,_d270,0;
-@_p214 bra _L147;add.s64 _d271,_d5,104;mov.b32 _r296,1;atom.relaxed.gpu.global.add.u32 _r295,[_d271],_r296;add.s32 _r49,_r295,1;and.b32 _r50,_r49,15;shl.b32 _r298,_r296,_r50;add.s64 _d288,_d5,108;
-atom.acquire.gpu.global.or.b32 _r297,[_d288],_r298;and.b32 _r299,_r298,_r297;setp.ne.b32 _p215,_r299,0;@_p215 bra _L147;ld.b64 _d289,[_d5+96];mul.wide.u32 _d290,_r50,64;add.s64 _d272,_d289,_d290;
+mov.b64 _d331,0;bra.uni _L142;_L145: st.relaxed.sys.global.u64 [_d36],_d328;mov.b64 _d331,0;_L142: and.b64 _d258,_d330,-8;setp.eq.b64 _p221,_d258,0;@_p221 bra _L132;
+st.relaxed.sys.global.u64 [_d258],_d331;bra.uni _L132;_L13: cvt.u32.u64 _r347,_d298;mov.b64 _d335,0;bra.uni _L6;_L79: setp.gt.u32 _p224,_r302,25;selp.b32 _r345,24,_r302,_p224;_L76:
+setp.ne.b32 _p225,_r345,0;setp.ne.b64 _p226,_d334,0;and.pred _p227,_p226,_p225;and.pred _p228,_p227,_p37;@_p228 bra _L146;bra.uni _L147;_L146: ld.b64 _d270,[_d5+96];setp.eq.b64 _p229,_d270,0;
+@_p229 bra _L147;add.s64 _d271,_d5,104;mov.b32 _r280,1;atom.relaxed.gpu.global.add.u32 _r279,[_d271],_r280;add.s32 _r48,_r279,1;and.b32 _r49,_r48,15;shl.b32 _r282,_r280,_r49;add.s64 _d288,_d5,108;
+atom.acquire.gpu.global.or.b32 _r281,[_d288],_r282;and.b32 _r283,_r282,_r281;setp.ne.b32 _p230,_r283,0;@_p230 bra _L147;ld.b64 _d289,[_d5+96];mul.wide.u32 _d290,_r49,64;add.s64 _d272,_d289,_d290;
 mov.b64 _d273,0;st.relaxed.sys.global.u64 [_d272],_d273;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d279,[_d297];ld.relaxed.gpu.global.v2.u64 {_d274,_d275},[_d3];
-ld.relaxed.gpu.global.v2.u64 {_d276,_d277},[_d296];shr.u64 _d291,_d277,41;cvt.u32.u64 _r307,_d291;setp.eq.b32 _p216,_r307,_r319;selp.b64 _d284,_d276,0,_p216;add.s64 _d278,_d272,40;
+ld.relaxed.gpu.global.v2.u64 {_d276,_d277},[_d296];shr.u64 _d291,_d277,41;cvt.u32.u64 _r291,_d291;setp.eq.b32 _p231,_r291,_r303;selp.b64 _d284,_d276,0,_p231;add.s64 _d278,_d272,40;
 st.relaxed.sys.global.u64 [_d278],_d279;add.s64 _d280,_d272,32;st.relaxed.sys.global.u64 [_d280],_d281;add.s64 _d282,_d272,24;st.relaxed.sys.global.u64 [_d282],_d297;add.s64 _d283,_d272,16;
-st.relaxed.sys.global.u64 [_d283],_d284;shl.b32 _r308,_r1,8;shl.b32 _r309,_r361,16;or.b32 _r310,_r309,_r308;or.b32 _r311,_r310,1;mov.u32 _r300,%%ctaid.x;mov.u32 _r301,%%ctaid.y;
-mov.u32 _r302,%%ctaid.z;mov.u32 _r303,%%nctaid.y;mad.lo.s32 _r312,_r303,_r302,_r301;mov.u32 _r304,%%nctaid.x;mad.lo.s32 _r313,_r312,_r304,_r300;cvt.u64.u32 _d292,_r313;shl.b64 _d293,_d292,32;
-cvt.u64.u32 _d294,_r311;or.b64 _d286,_d293,_d294;add.s64 _d285,_d272,8;st.relaxed.sys.global.u64 [_d285],_d286;cvt.u64.u32 _d287,_r49;st.release.sys.global.u64 [_d272],_d287;not.b32 _r306,_r298;
-atom.release.gpu.global.and.b32 _r305,[_d288],_r306;_L147: selp.b32 _r363,_r361,26,_p210;_L20: setp.ne.b32 _p217,_r363,26;mov.b64 _d335,0;@_p217 bra _L6;@_p220 bra _L148;st.shared.u64 [_r323],_d333;
-_L148: selp.b32 _r315,1,0,_p35;{ .reg .pred vote,part; setp.ne.u32 vote,_r315,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r314,_r325,_r324,vote; @!part barrier.red.popc.u32 _r314,0,vote; }
-ld.shared.u64 _d335,[_r323];mov.b32 _r317,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r317,0; setp.ne.u32 part,_r324,0;
-@part barrier.red.popc.u32 _r316,_r325,_r324,vote; @!part barrier.red.popc.u32 _r316,0,vote; }mov.pred _p225,0;mov.b32 _r363,0;_L6: @_p225 bra _L149;mov.b64 _d295,%11;setp.eq.b64 _p218,_d295,0;
-mov.b32 _r363,26;@_p218 bra _L149;mov.b64 _out,_d335;mov.b32 _wrote,1;_L149: setp.eq.b32 _p219,_r363,26;selp.b32 _r364,0,_r363,_p219;_L0: mov.b32 _v0,_r364;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
+st.relaxed.sys.global.u64 [_d283],_d284;shl.b32 _r292,_r1,8;shl.b32 _r293,_r345,16;or.b32 _r294,_r293,_r292;or.b32 _r295,_r294,1;mov.u32 _r284,%%ctaid.x;mov.u32 _r285,%%ctaid.y;
+mov.u32 _r286,%%ctaid.z;mov.u32 _r287,%%nctaid.y;mad.lo.s32 _r296,_r287,_r286,_r285;mov.u32 _r288,%%nctaid.x;mad.lo.s32 _r297,_r296,_r288,_r284;cvt.u64.u32 _d292,_r297;shl.b64 _d293,_d292,32;
+cvt.u64.u32 _d294,_r295;or.b64 _d286,_d293,_d294;add.s64 _d285,_d272,8;st.relaxed.sys.global.u64 [_d285],_d286;cvt.u64.u32 _d287,_r48;st.release.sys.global.u64 [_d272],_d287;not.b32 _r290,_r282;
+atom.release.gpu.global.and.b32 _r289,[_d288],_r290;_L147: selp.b32 _r347,_r345,26,_p225;_L20: setp.ne.b32 _p232,_r347,26;mov.b64 _d335,0;@_p232 bra _L6;@_p235 bra _L148;st.shared.u64 [_r307],_d333;
+_L148: selp.b32 _r299,1,0,_p37;{ .reg .pred vote,part; setp.ne.u32 vote,_r299,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r298,_r309,_r308,vote; @!part barrier.red.popc.u32 _r298,0,vote; }
+ld.shared.u64 _d335,[_r307];mov.b32 _r301,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r301,0; setp.ne.u32 part,_r308,0;
+@part barrier.red.popc.u32 _r300,_r309,_r308,vote; @!part barrier.red.popc.u32 _r300,0,vote; }mov.pred _p240,0;mov.b32 _r347,0;_L6: @_p240 bra _L149;mov.b64 _d295,%11;setp.eq.b64 _p233,_d295,0;
+mov.b32 _r347,26;@_p233 bra _L149;mov.b64 _out,_d335;mov.b32 _wrote,1;_L149: setp.eq.b32 _p234,_r347,26;selp.b32 _r348,0,_r347,_p234;_L0: mov.b32 _v0,_r348;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
 mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -2528,156 +2526,155 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_window_t window, uint64_t offset
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<198>;.reg .b16 _s<13>;.reg .b32 _r<255>;.reg .b64 _d<315>;mov.b32 _r26,%10;setp.gt.u32 _p1,_r26,5;
-mov.b32 _r254,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;and.b64 _d41,_d4,-72057594037927936;setp.eq.b64 _p2,_d41,3819052484010180608;setp.ne.b64 _p3,_d3,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<213>;.reg .b16 _s<13>;.reg .b32 _r<240>;.reg .b64 _d<315>;mov.b32 _r25,%10;setp.gt.u32 _p3,_r25,5;
+mov.b32 _r239,1;@_p3 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;and.b64 _d41,_d4,-72057594037927936;setp.eq.b64 _p4,_d41,4395513236313604096;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;@_p6 bra _L1;
 bra.uni _L2;_L1: mov.b64 _d40,%9;ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d3];add.s64 _d47,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d290,_d46},[_d47];add.s64 _d291,_d44,_d40;and.b64 _d48,_d291,7;
-setp.eq.b64 _p7,_d48,0;shr.u64 _d49,_d46,41;cvt.u32.u64 _r27,_d49;cvt.u32.u64 _r28,_d4;setp.eq.b32 _p8,_r27,_r28;setp.ge.u64 _p9,_d45,_d40;sub.s64 _d50,_d45,_d40;setp.gt.u64 _p10,_d50,7;
-selp.b32 _r29,26,4,_p7;selp.b32 _r30,_r29,3,_p10;selp.b32 _r31,_r30,3,_p9;selp.b32 _r2,_r31,2,_p8;setp.eq.b32 _p11,_r2,26;@_p11 bra _L3;cvt.u64.u32 _d290,_r2;mov.b64 _d291,0;bra.uni _L3;_L2:
-shr.u64 _d42,_d4,59;setp.ne.b64 _p5,_d42,6;setp.ne.b64 _p6,_d42,0;selp.b64 _d43,11,1,_p6;selp.b64 _d290,_d43,1,_p5;mov.b64 _d291,0;_L3: setp.ne.b64 _p12,_d291,0;@_p12 bra _L4;bra.uni _L5;_L4:
-mov.b64 _d294,%12;mov.b64 _d277,%11;ld.acquire.sys.global.u64 _d293,[_d291];mul.lo.s32 _r32,_r26,3;mov.b32 _r33,105770;shr.u32 _r34,_r33,_r32;and.b32 _r3,_r34,1;setp.ne.b32 _p15,_r3,0;
-setp.lt.u64 _p16,_d293,_d277;and.pred _p17,_p15,_p16;shr.u32 _r35,_r34,1;and.b32 _r36,_r35,1;setp.ne.b32 _p18,_r36,0;setp.eq.b64 _p19,_d293,_d277;and.pred _p20,_p18,_p19;or.pred _p21,_p17,_p20;
-shr.u32 _r37,_r34,2;and.b32 _r38,_r37,1;setp.ne.b32 _p22,_r38,0;setp.gt.u64 _p23,_d293,_d277;and.pred _p24,_p22,_p23;or.pred _p25,_p24,_p21;mov.pred _p14,-1;mov.pred _p192,_p14;@_p25 bra _L6;
-mov.u64 _d52,%%globaltimer;ld.b64 _d6,[_d290+16];setp.eq.b64 _p26,_d6,0;mov.b64 _d292,0;@_p26 bra _L7;shr.u64 _d55,_d52,18;cvt.u32.u64 _r41,_d55;add.s64 _d53,_d6,40;
-ld.relaxed.gpu.global.u32 _r39,[_d53];sub.s32 _r42,_r41,_r39;setp.gt.u32 _p27,_r42,255;add.s64 _d54,_d6,44;ld.relaxed.gpu.global.u32 _r40,[_d54];sub.s32 _r43,_r41,_r40;setp.lt.u32 _p28,_r43,4;
-max.u64 _d56,_d294,1;add.s64 _d57,_d56,-1;min.u64 _d58,_d57,30000;selp.b64 _d59,_d58,0,_p28;selp.b64 _d292,_d59,0,_p27;_L7: sub.s64 _d294,_d294,_d292;mov.u64 _d60,%%globaltimer;sub.s64 _d61,_d60,_d52;
-setp.ge.u64 _p30,_d61,_d292;mov.pred _p29,0;mov.pred _p192,_p29;@_p30 bra _L6;and.b32 _r4,_r34,2;and.b32 _r5,_r34,4;_L8: .pragma "nounroll";setp.ne.b32 _p31,_r5,0;setp.ne.b32 _p32,_r4,0;
-ld.acquire.sys.global.u64 _d293,[_d291];setp.lt.u64 _p33,_d293,_d277;and.pred _p34,_p15,_p33;setp.eq.b64 _p35,_d293,_d277;and.pred _p36,_p32,_p35;or.pred _p37,_p34,_p36;setp.gt.u64 _p38,_d293,_d277;
-and.pred _p39,_p31,_p38;or.pred _p40,_p39,_p37;not.pred _p41,_p40;mov.pred _p192,_p14;@_p41 bra _L9;bra.uni _L6;_L9: mov.u64 _d62,%%globaltimer;sub.s64 _d63,_d62,_d52;setp.ge.u64 _p42,_d63,_d292;
-mov.pred _p192,_p29;@_p42 bra _L6;bra.uni _L8;_L6: mov.b32 _r253,26;@_p192 bra _L10;setp.eq.b64 _p13,_d291,0;and.b64 _d51,_d290,4294967295;mov.b64 _d1,%3;mov.b64 _d2,%4;selp.b32 _r1,1,_r26,_p1;
-selp.b64 _d5,_d51,_d290,_p13;mov.b64 _d296,0;mov.pred _p193,0;mov.b32 _r223,0;mov.u64 _d64,%%globaltimer;mov.b32 _r224,0;mov.b64 _d295,0;mov.b32 _r225,0;bra.uni _L11;_L12: mov.u64 _d265,%%globaltimer;
-shr.u64 _d268,_d265,18;cvt.u32.u64 _r201,_d268;add.s64 _d266,_d307,44;st.relaxed.gpu.global.u32 [_d266],_r201;ld.relaxed.gpu.global.u32 _r202,[_d307];add.s32 _r203,_r202,1;ld.b64 _d269,[_d307+24];
-add.s64 _d267,_d269,384;st.relaxed.sys.global.u32 [_d267],_r203;st.release.gpu.global.u32 [_d307],_r203;mov.b64 _d296,0;_L11: .pragma "nounroll";add.s32 _r223,_r223,1;and.b32 _r45,_r223,31;
-setp.ne.b32 _p43,_r45,0;mov.b32 _r44,26;mov.b32 _r230,_r44;@_p43 bra _L13;shr.u64 _d65,_d2,59;setp.ne.b64 _p44,_d65,6;setp.ne.b64 _p45,_d65,0;selp.b32 _r46,11,1,_p45;selp.b32 _r226,_r46,1,_p44;
-and.b64 _d66,_d2,-72057594037927936;setp.ne.b64 _p46,_d66,3746994889972252672;setp.eq.b64 _p47,_d1,0;mov.pred _p194,-1;or.pred _p48,_p46,_p47;mov.b32 _r227,_r225;@_p48 bra _L14;
-ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d1];add.s64 _d71,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];shr.u64 _d72,_d70,41;cvt.u32.u64 _r47,_d72;cvt.u32.u64 _r48,_d2;
-setp.ne.b32 _p194,_r47,_r48;shr.u64 _d73,_d68,5;cvt.u32.u64 _r49,_d73;selp.b32 _r226,2,_r224,_p194;selp.b64 _d295,_d295,_d67,_p194;selp.b32 _r227,_r225,_r49,_p194;mov.b32 _r225,_r227;_L14:
-mov.b32 _r224,_r226;mov.b32 _r230,_r224;@_p194 bra _L13;setp.eq.b32 _p49,_r227,0;mov.b32 _r225,0;mov.b32 _r230,_r44;@_p49 bra _L13;mov.b32 _r228,0;bra.uni _L15;_L16: setp.eq.b32 _p74,_r230,26;
-add.s32 _r228,_r228,1;setp.ne.b32 _p75,_r228,_r227;and.pred _p76,_p74,_p75;mov.b32 _r225,_r227;@_p76 bra _L15;bra.uni _L13;_L15: .pragma "nounroll";mul.wide.u32 _d80,_r228,32;add.s64 _d81,_d295,_d80;
-ld.v2.b64 {_d76,_d7},[_d81];ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];add.s64 _d79,_d76,16;ld.relaxed.gpu.global.v2.u64 {_d77,_d78},[_d79];shr.u64 _d82,_d78,41;cvt.u32.u64 _r50,_d82;
-cvt.u32.u64 _r51,_d7;setp.ne.b32 _p50,_r50,_r51;mov.b32 _r230,2;@_p50 bra _L16;shr.u64 _d83,_d7,48;cvt.u32.u64 _r52,_d83;and.b32 _r6,_r52,255;mov.b32 _r229,0;_L17: .pragma "nounroll";
-mul.wide.u32 _d86,_r229,640;add.s64 _d8,_d77,_d86;add.s64 _d85,_d8,384;ld.acquire.gpu.global.u64 _d84,[_d85];ld.b32 _r53,[_d8+168];and.b32 _r7,_r53,1;setp.eq.b32 _p51,_r7,0;add.s64 _d94,_d8,536;
-@_p51 bra _L18;bra.uni _L19;_L18: ld.b64 _d9,[_d8+176];add.s64 _d87,_d9,60;ld.acquire.sys.global.u32 _r57,[_d87];prmt.b32 _r8,_r57,0,0x123U;and.b32 _r58,_r8,240;setp.ne.b32 _p54,_r58,208;
-@_p54 bra _L20;add.s64 _d92,_d9,52;ld.relaxed.sys.global.u32 _r60,[_d92];ld.b64 _d10,[_d8+264];setp.eq.b64 _p56,_d10,0;@_p56 bra _L21;ld.acquire.sys.global.u32 _r62,[_d10];setp.ne.b32 _p57,_r62,0;
-mov.b64 _d297,34359738368;@_p57 bra _L22;_L21: shr.u32 _r61,_r60,24;cvt.u16.u32 _s1,_r61;add.s16 _s8,_s1,-18;setp.lt.u16 _p58,_s8,2;@_p58 bra _L23;mov.b64 _d297,34359738368;setp.eq.b16 _p59,_s1,240;
-@_p59 bra _L22;setp.ne.b16 _p60,_s1,21;@_p60 bra _L24;bra.uni _L22;_L24: mov.b64 _d297,30064771072;bra.uni _L22;_L19: ld.relaxed.gpu.global.u32 _r54,[_d94];setp.eq.b32 _p52,_r54,0;@_p52 bra _L25;
-bra.uni _L26;_L25: mov.b32 _r56,1;atom.relaxed.gpu.global.or.b32 _r55,[_d94],_r56;setp.eq.b32 _p53,_r55,0;@_p53 bra _L18;bra.uni _L26;_L20: add.s32 _r59,_r8,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r59; }cvt.u16.u64 _s6,_d84;setp.eq.b16 _p55,_s5,_s6;@_p55 bra _L27;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d88,_s7;add.s64 _d89,_d84,_d88;and.b64 _d91,_d89,4294967295;
+setp.eq.b64 _p9,_d48,0;shr.u64 _d49,_d46,41;cvt.u32.u64 _r26,_d49;cvt.u32.u64 _r27,_d4;setp.eq.b32 _p10,_r26,_r27;setp.ge.u64 _p11,_d45,_d40;sub.s64 _d50,_d45,_d40;setp.gt.u64 _p12,_d50,7;
+selp.b32 _r28,26,4,_p9;selp.b32 _r29,_r28,3,_p12;selp.b32 _r30,_r29,3,_p11;selp.b32 _r2,_r30,2,_p10;setp.eq.b32 _p13,_r2,26;@_p13 bra _L3;cvt.u64.u32 _d290,_r2;mov.b64 _d291,0;bra.uni _L3;_L2:
+shr.u64 _d42,_d4,59;setp.ne.b64 _p7,_d42,7;setp.ne.b64 _p8,_d42,0;selp.b64 _d43,11,1,_p8;selp.b64 _d290,_d43,1,_p7;mov.b64 _d291,0;_L3: setp.ne.b64 _p14,_d291,0;@_p14 bra _L4;bra.uni _L5;_L4:
+mov.b64 _d294,%12;mov.b64 _d277,%11;ld.acquire.sys.global.u64 _d293,[_d291];mov.b32 _r31,1;shl.b32 _r32,_r31,_r25;setp.gt.u32 _p1,_r25,1;setp.lt.u32 _p17,_r25,2;and.b32 _r3,_r32,36;
+setp.ne.b32 _p18,_r3,0;and.b32 _r4,_r32,50;setp.ne.b32 _p19,_r4,0;setp.eq.b64 _p20,_d293,_d277;and.pred _p21,_p17,_p20;setp.gt.u64 _p22,_d293,_d277;and.pred _p23,_p22,_p1;and.pred _p24,_p18,_p23;
+or.pred _p25,_p21,_p24;setp.ge.u64 _p26,_d293,_d277;or.pred _p27,_p17,_p18;not.pred _p2,_p27;and.pred _p28,_p26,_p2;or.pred _p29,_p28,_p25;xor.pred _p30,_p19,_p29;mov.pred _p16,-1;mov.pred _p207,_p16;
+@_p30 bra _L6;mov.u64 _d52,%%globaltimer;ld.b64 _d6,[_d290+16];setp.eq.b64 _p31,_d6,0;mov.b64 _d292,0;@_p31 bra _L7;shr.u64 _d55,_d52,18;cvt.u32.u64 _r35,_d55;add.s64 _d53,_d6,40;
+ld.relaxed.gpu.global.u32 _r33,[_d53];sub.s32 _r36,_r35,_r33;setp.gt.u32 _p32,_r36,255;add.s64 _d54,_d6,44;ld.relaxed.gpu.global.u32 _r34,[_d54];sub.s32 _r37,_r35,_r34;setp.lt.u32 _p33,_r37,4;
+max.u64 _d56,_d294,1;add.s64 _d57,_d56,-1;min.u64 _d58,_d57,30000;selp.b64 _d59,_d58,0,_p33;selp.b64 _d292,_d59,0,_p32;_L7: sub.s64 _d294,_d294,_d292;mov.u64 _d60,%%globaltimer;sub.s64 _d61,_d60,_d52;
+setp.ge.u64 _p35,_d61,_d292;mov.pred _p34,0;mov.pred _p207,_p34;@_p35 bra _L6;_L8: .pragma "nounroll";ld.acquire.sys.global.u64 _d293,[_d291];setp.eq.b64 _p36,_d293,_d277;and.pred _p37,_p17,_p36;
+setp.gt.u64 _p38,_d293,_d277;and.pred _p39,_p38,_p1;and.pred _p40,_p18,_p39;or.pred _p41,_p37,_p40;setp.ge.u64 _p42,_d293,_d277;and.pred _p43,_p42,_p2;or.pred _p44,_p43,_p41;xor.pred _p45,_p19,_p44;
+not.pred _p46,_p45;mov.pred _p207,_p16;@_p46 bra _L9;bra.uni _L6;_L9: mov.u64 _d62,%%globaltimer;sub.s64 _d63,_d62,_d52;setp.ge.u64 _p47,_d63,_d292;mov.pred _p207,_p34;@_p47 bra _L6;bra.uni _L8;_L6:
+mov.b32 _r238,26;@_p207 bra _L10;setp.eq.b64 _p15,_d291,0;and.b64 _d51,_d290,4294967295;mov.b64 _d1,%3;mov.b64 _d2,%4;selp.b32 _r1,1,_r25,_p3;selp.b64 _d5,_d51,_d290,_p15;mov.b64 _d296,0;
+mov.pred _p208,0;mov.b32 _r208,0;mov.u64 _d64,%%globaltimer;mov.b32 _r209,0;mov.b64 _d295,0;mov.b32 _r210,0;bra.uni _L11;_L12: mov.u64 _d265,%%globaltimer;shr.u64 _d268,_d265,18;
+cvt.u32.u64 _r186,_d268;add.s64 _d266,_d307,44;st.relaxed.gpu.global.u32 [_d266],_r186;ld.relaxed.gpu.global.u32 _r187,[_d307];add.s32 _r188,_r187,1;ld.b64 _d269,[_d307+24];add.s64 _d267,_d269,384;
+st.relaxed.sys.global.u32 [_d267],_r188;st.release.gpu.global.u32 [_d307],_r188;mov.b64 _d296,0;_L11: .pragma "nounroll";add.s32 _r208,_r208,1;and.b32 _r39,_r208,31;setp.ne.b32 _p48,_r39,0;
+mov.b32 _r38,26;mov.b32 _r215,_r38;@_p48 bra _L13;shr.u64 _d65,_d2,59;setp.ne.b64 _p49,_d65,7;setp.ne.b64 _p50,_d65,0;selp.b32 _r40,11,1,_p50;selp.b32 _r211,_r40,1,_p49;
+and.b64 _d66,_d2,-72057594037927936;setp.ne.b64 _p51,_d66,4323455642275676160;setp.eq.b64 _p52,_d1,0;mov.pred _p209,-1;or.pred _p53,_p51,_p52;mov.b32 _r212,_r210;@_p53 bra _L14;
+ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d1];add.s64 _d71,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];shr.u64 _d72,_d70,41;cvt.u32.u64 _r41,_d72;cvt.u32.u64 _r42,_d2;
+setp.ne.b32 _p209,_r41,_r42;shr.u64 _d73,_d68,5;cvt.u32.u64 _r43,_d73;selp.b32 _r211,2,_r209,_p209;selp.b64 _d295,_d295,_d67,_p209;selp.b32 _r212,_r210,_r43,_p209;mov.b32 _r210,_r212;_L14:
+mov.b32 _r209,_r211;mov.b32 _r215,_r209;@_p209 bra _L13;setp.eq.b32 _p54,_r212,0;mov.b32 _r210,0;mov.b32 _r215,_r38;@_p54 bra _L13;mov.b32 _r213,0;bra.uni _L15;_L16: setp.eq.b32 _p79,_r215,26;
+add.s32 _r213,_r213,1;setp.ne.b32 _p80,_r213,_r212;and.pred _p81,_p79,_p80;mov.b32 _r210,_r212;@_p81 bra _L15;bra.uni _L13;_L15: .pragma "nounroll";mul.wide.u32 _d80,_r213,32;add.s64 _d81,_d295,_d80;
+ld.v2.b64 {_d76,_d7},[_d81];ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];add.s64 _d79,_d76,16;ld.relaxed.gpu.global.v2.u64 {_d77,_d78},[_d79];shr.u64 _d82,_d78,41;cvt.u32.u64 _r44,_d82;
+cvt.u32.u64 _r45,_d7;setp.ne.b32 _p55,_r44,_r45;mov.b32 _r215,2;@_p55 bra _L16;shr.u64 _d83,_d7,48;cvt.u32.u64 _r46,_d83;and.b32 _r5,_r46,255;mov.b32 _r214,0;_L17: .pragma "nounroll";
+mul.wide.u32 _d86,_r214,640;add.s64 _d8,_d77,_d86;add.s64 _d85,_d8,384;ld.acquire.gpu.global.u64 _d84,[_d85];ld.b32 _r47,[_d8+168];and.b32 _r6,_r47,1;setp.eq.b32 _p56,_r6,0;add.s64 _d94,_d8,536;
+@_p56 bra _L18;bra.uni _L19;_L18: ld.b64 _d9,[_d8+176];add.s64 _d87,_d9,60;ld.acquire.sys.global.u32 _r51,[_d87];prmt.b32 _r7,_r51,0,0x123U;and.b32 _r52,_r7,240;setp.ne.b32 _p59,_r52,208;
+@_p59 bra _L20;add.s64 _d92,_d9,52;ld.relaxed.sys.global.u32 _r54,[_d92];ld.b64 _d10,[_d8+264];setp.eq.b64 _p61,_d10,0;@_p61 bra _L21;ld.acquire.sys.global.u32 _r56,[_d10];setp.ne.b32 _p62,_r56,0;
+mov.b64 _d297,34359738368;@_p62 bra _L22;_L21: shr.u32 _r55,_r54,24;cvt.u16.u32 _s1,_r55;add.s16 _s8,_s1,-18;setp.lt.u16 _p63,_s8,2;@_p63 bra _L23;mov.b64 _d297,34359738368;setp.eq.b16 _p64,_s1,240;
+@_p64 bra _L22;setp.ne.b16 _p65,_s1,21;@_p65 bra _L24;bra.uni _L22;_L24: mov.b64 _d297,30064771072;bra.uni _L22;_L19: ld.relaxed.gpu.global.u32 _r48,[_d94];setp.eq.b32 _p57,_r48,0;@_p57 bra _L25;
+bra.uni _L26;_L25: mov.b32 _r50,1;atom.relaxed.gpu.global.or.b32 _r49,[_d94],_r50;setp.eq.b32 _p58,_r49,0;@_p58 bra _L18;bra.uni _L26;_L20: add.s32 _r53,_r7,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r53; }cvt.u16.u64 _s6,_d84;setp.eq.b16 _p60,_s5,_s6;@_p60 bra _L27;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d88,_s7;add.s64 _d89,_d84,_d88;and.b64 _d91,_d89,4294967295;
 atom.release.gpu.global.cas.b64 _d90,[_d85],_d84,_d91;bra.uni _L27;_L23: mov.b64 _d297,38654705664;_L22: ld.relaxed.gpu.global.u64 _d298,[_d85];_L28: .pragma "nounroll";
-setp.gt.u64 _p61,_d298,4294967295;@_p61 bra _L27;or.b64 _d93,_d298,_d297;atom.release.gpu.global.cas.b64 _d11,[_d85],_d298,_d93;setp.eq.b64 _p62,_d11,_d298;mov.b64 _d298,_d11;@_p62 bra _L27;
-bra.uni _L28;_L27: @_p51 bra _L26;mov.b32 _r63,0;st.relaxed.gpu.global.u32 [_d94],_r63;_L26: ld.b64 _d95,[_d8+264];setp.eq.b64 _p63,_d95,0;@_p63 bra _L29;ld.acquire.sys.global.u32 _r64,[_d95];
-setp.ne.b32 _p64,_r64,0;@_p64 bra _L30;bra.uni _L29;_L30: ld.relaxed.gpu.global.u64 _d299,[_d85];_L31: .pragma "nounroll";setp.gt.u64 _p65,_d299,4294967295;@_p65 bra _L29;
-or.b64 _d96,_d299,34359738368;atom.release.gpu.global.cas.b64 _d12,[_d85],_d299,_d96;setp.eq.b64 _p66,_d12,_d299;mov.b64 _d299,_d12;@_p66 bra _L29;bra.uni _L31;_L29:
-ld.acquire.gpu.global.u64 _d97,[_d85];{ .reg .b32 tmp; mov.b64 {tmp,_r65},_d97; }setp.gt.u64 _p67,_d97,111669149695;selp.b32 _r9,24,_r65,_p67;setp.eq.b32 _p68,_r9,0;@_p68 bra _L32;mov.b32 _r230,7;
-setp.eq.b32 _p69,_r9,6;@_p69 bra _L33;setp.eq.b32 _p70,_r9,10;@_p70 bra _L33;mov.b32 _r230,_r9;bra.uni _L33;_L32: mov.b32 _r230,26;_L33: setp.eq.b32 _p71,_r230,8;@_p71 bra _L16;
-setp.eq.b32 _p72,_r230,26;@_p72 bra _L16;add.s32 _r10,_r229,1;setp.ne.b32 _p73,_r229,_r6;mov.b32 _r229,_r10;@_p73 bra _L17;bra.uni _L16;_L13: ld.acquire.sys.global.u64 _d293,[_d291];
-mul.lo.s32 _r66,_r1,3;mov.b32 _r67,105770;shr.u32 _r68,_r67,_r66;and.b32 _r69,_r68,1;setp.ne.b32 _p77,_r69,0;setp.lt.u64 _p78,_d293,_d277;shr.u32 _r70,_r68,1;and.b32 _r71,_r70,1;
-setp.ne.b32 _p79,_r71,0;setp.eq.b64 _p80,_d293,_d277;shr.u32 _r72,_r68,2;and.b32 _r73,_r72,1;setp.ne.b32 _p81,_r73,0;setp.gt.u64 _p82,_d293,_d277;selp.b32 _r74,0,_r230,_p80;
-selp.b32 _r75,_r74,_r230,_p79;selp.b32 _r76,0,_r75,_p78;selp.b32 _r77,_r76,_r75,_p77;selp.b32 _r78,0,_r77,_p82;selp.b32 _r11,_r78,_r77,_p81;setp.eq.b32 _p83,_r11,26;@_p83 bra _L34;bra.uni _L35;_L34:
-mov.b64 _d300,6;mov.pred _p84,-1;not.pred _p85,_p193;mov.pred _p193,_p84;@_p85 bra _L36;bra.uni _L37;_L36: mov.u64 _d98,%%globaltimer;sub.s64 _d13,_d98,_d64;setp.ge.u64 _p193,_d13,_d294;
-min.u64 _d99,_d294,3000;setp.gt.u64 _p86,_d99,_d13;@_p86 bra _L38;shr.u64 _d100,_d98,17;cvt.u32.u64 _r79,_d100;or.b32 _r83,_r79,1;add.s64 _d101,_d5,32;ld.relaxed.gpu.global.u32 _r82,[_d101];
-sub.s32 _r80,_r82,_r83;setp.lt.u32 _p87,_r80,3;@_p87 bra _L39;setp.ne.b32 _p88,_r82,0;@_p88 bra _L40;bra.uni _L41;_L40: atom.relaxed.gpu.global.cas.b32 _r81,[_d101],_r82,_r83;
-setp.eq.b32 _p89,_r81,_r82;@_p89 bra _L41;bra.uni _L39;_L41: ld.b64 _d14,[_d5+24];setp.eq.b64 _p90,_d14,0;mov.pred _p195,0;@_p90 bra _L42;ld.relaxed.sys.global.u32 _r84,[_d14];
-setp.ne.b32 _p195,_r84,0;_L42: setp.eq.b32 _p91,_r82,0;xor.pred _p92,_p91,_p195;not.pred _p93,_p92;@_p93 bra _L43;selp.b32 _r85,0,_r83,_p195;st.relaxed.gpu.global.u32 [_d101],_r85;_L43:
-mov.b64 _d300,10;@_p195 bra _L37;_L39: setp.eq.b64 _p94,_d296,0;@_p94 bra _L44;_L45: setp.eq.b64 _p98,_d296,0;mov.b64 _d306,0;mov.b64 _d300,-1;@_p98 bra _L46;add.s64 _d168,_d296,8;
-ld.relaxed.gpu.global.u64 _d105,[_d168];ld.b64 _d116,[_d296+24];add.s64 _d108,_d116,128;ld.relaxed.sys.global.v2.u64 {_d106,_d107},[_d108];add.s64 _d111,_d116,160;
-ld.relaxed.sys.global.v2.u64 {_d109,_d110},[_d111];add.s64 _d114,_d116,192;ld.relaxed.sys.global.v2.u64 {_d112,_d113},[_d114];add.s64 _d118,_d296,16;ld.relaxed.gpu.global.u64 _d301,[_d118];
-ld.b64 _d115,[_d296+24];ld.acquire.sys.global.u64 _d119,[_d115];and.b64 _d117,_d105,281474976710656;setp.ne.b64 _p99,_d117,0;@_p99 bra _L47;setp.eq.b64 _p100,_d119,_d105;mov.pred _p196,0;
-mov.b64 _d305,0;@_p100 bra _L48;st.relaxed.gpu.global.u64 [_d118],_d119;mov.b64 _d301,_d119;_L47: cvt.u32.u64 _r90,_d301;cvt.u32.u64 _r91,_d105;sub.s32 _r92,_r90,_r91;and.b32 _r93,_r92,65535;
-min.u32 _r94,_r93,512;shr.u32 _r95,_r90,16;shr.u64 _d120,_d105,16;cvt.u32.u64 _r96,_d120;sub.s32 _r97,_r95,_r96;and.b32 _r98,_r97,65535;min.u32 _r99,_r98,8;setp.lt.u32 _p101,_r93,513;
-setp.lt.u32 _p102,_r98,9;{ .reg .b32 tmp; mov.b64 {tmp,_r100},_d301; }{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d105; }sub.s32 _r102,_r100,_r101;and.b32 _r103,_r102,65535;min.u32 _r104,_r103,512;
-cvt.u64.u32 _d121,_r104;shl.b64 _d122,_d121,32;selp.b64 _d123,_d122,0,_p102;selp.b64 _d124,_d123,0,_p101;cvt.u64.u32 _d125,_r94;add.s64 _d126,_d105,_d125;and.b64 _d127,_d126,65535;
-cvt.u64.u32 _d128,_r99;add.s64 _d129,_d120,_d128;shl.b64 _d130,_d129,16;and.b64 _d131,_d130,4294901760;or.b64 _d132,_d131,_d127;add.s64 _d133,_d124,_d105;and.b64 _d134,_d133,281470681743360;
-or.b64 _d135,_d132,_d134;setp.eq.b64 _p103,_d135,_d301;or.b64 _d136,_d135,281474976710656;selp.b64 _d305,_d135,_d136,_p103;mov.pred _p196,-1;_L48: mov.b64 _d306,0;not.pred _p104,_p196;@_p104 bra _L49;
-xor.b64 _d137,_d106,_d107;xor.b64 _d138,_d109,_d106;or.b64 _d139,_d138,_d137;xor.b64 _d140,_d110,_d106;or.b64 _d141,_d139,_d140;xor.b64 _d142,_d112,_d106;or.b64 _d143,_d141,_d142;
-xor.b64 _d144,_d113,_d106;or.b64 _d145,_d143,_d144;setp.lt.s64 _p105,_d145,0;and.b64 _d146,_d106,144396663052566527;or.b64 _d147,_d105,144115188075855872;setp.ne.b64 _p106,_d146,_d147;mov.b64 _d306,2;
-or.pred _p107,_p106,_p105;@_p107 bra _L49;and.b64 _d303,_d109,9223372036854775807;and.b64 _d148,_d110,9223372036854775807;shl.b64 _d149,_d106,8;and.b64 _d150,_d149,-9223372036854775808;
-or.b64 _d304,_d148,_d150;shr.u64 _d15,_d106,48;cvt.u32.u64 _r106,_d15;and.b32 _r105,_r106,15;setp.eq.b32 _p108,_r105,4;@_p108 bra _L50;setp.ne.b32 _p109,_r105,8;@_p109 bra _L51;and.b64 _d152,_d109,7;
-setp.ne.b64 _p111,_d152,0;@_p111 bra _L51;st.global.u64 [_d303],_d304;bra.uni _L52;_L35: cvt.u64.u32 _d300,_r11;_L37: setp.eq.b64 _p126,_d296,0;@_p126 bra _L53;mov.u64 _d176,%%globaltimer;
-shr.u64 _d179,_d176,18;cvt.u32.u64 _r111,_d179;add.s64 _d177,_d296,44;st.relaxed.gpu.global.u32 [_d177],_r111;ld.relaxed.gpu.global.u32 _r112,[_d296];add.s32 _r113,_r112,1;ld.b64 _d180,[_d296+24];
-add.s64 _d178,_d180,384;st.relaxed.sys.global.u32 [_d178],_r113;st.release.gpu.global.u32 [_d296],_r113;_L53: setp.eq.b64 _p127,_d300,0;mov.b32 _r252,0;@_p127 bra _L54;
-setp.gt.u64 _p128,_d300,4611686018427387903;cvt.u32.u64 _r222,_d300;@_p128 bra _L55;bra.uni _L56;_L55: and.b64 _d181,_d300,4611686018427387904;setp.eq.b64 _p129,_d181,0;mov.b64 _d307,0;
-@_p129 bra _L57;ld.b64 _d307,[_d5+16];_L57: add.s64 _d183,_d307,8;ld.relaxed.gpu.global.u64 _d182,[_d183];shr.u32 _r114,_r222,16;shr.u64 _d184,_d182,16;cvt.u32.u64 _r12,_d184;sub.s32 _r115,_r114,_r12;
-and.b32 _r13,_r115,65535;setp.eq.b32 _p130,_r13,0;@_p130 bra _L58;mov.b32 _r231,0;bra.uni _L59;_L60: add.s32 _r231,_r231,1;setp.ne.b32 _p148,_r231,_r13;@_p148 bra _L59;bra.uni _L58;_L59:
-.pragma "nounroll";ld.b32 _r124,[_d307+4];and.b32 _r125,_r12,65535;add.s32 _r126,_r231,_r125;add.s32 _r127,_r124,2147483647;and.b32 _r128,_r127,_r126;add.s32 _r129,_r128,_r124;ld.b64 _d187,[_d307+32];
-mul.wide.u32 _d188,_r129,32;add.s64 _d185,_d187,_d188;ld.global.v4.u32 {_r116,_r117,_r118,_r119},[_d185];add.s64 _d186,_d185,16;ld.global.v4.u32 {_r120,_r121,_r122,_r123},[_d186];
-cvt.u64.u32 _d189,_r117;shl.b64 _d19,_d189,32;cvt.u64.u32 _d20,_r116;or.b64 _d21,_d19,_d20;cvt.u64.u32 _d190,_r119;shl.b64 _d22,_d190,32;cvt.u64.u32 _d23,_r118;or.b64 _d24,_d22,_d23;
-neg.s32 _r130,_r116;and.b32 _r131,_r130,15;min.u32 _r14,_r120,_r131;sub.s32 _r15,_r120,_r14;and.b32 _r235,_r15,-16;or.b32 _r132,_r116,_r118;or.b32 _r16,_r132,_r120;and.b32 _r133,_r16,7;
-setp.ne.b32 _p131,_r133,0;@_p131 bra _L61;bra.uni _L62;_L61: and.b32 _r134,_r16,3;setp.eq.b32 _p132,_r134,0;setp.eq.b32 _p190,_r120,_r235;@_p132 bra _L63;@_p190 bra _L64;sub.s32 _r18,_r120,_r235;
-mov.b32 _r233,0;_L65: .pragma "nounroll";setp.lt.u32 _p133,_r233,_r14;selp.b32 _r136,0,_r235,_p133;add.s32 _r137,_r136,_r233;cvt.u64.u32 _d193,_r137;add.s64 _d192,_d21,_d193;add.s64 _d191,_d24,_d193;
-ld.global.u8 _r135,[_d191];st.global.u8 [_d192],_r135;add.s32 _r233,_r233,1;setp.eq.b32 _p134,_r18,_r233;@_p134 bra _L64;bra.uni _L65;_L62: setp.eq.b32 _p137,_r120,_r235;@_p137 bra _L64;
-sub.s32 _r17,_r120,_r235;mov.b32 _r232,0;_L66: .pragma "nounroll";setp.lt.u32 _p138,_r232,_r14;selp.b32 _r141,0,_r235,_p138;add.s32 _r142,_r141,_r232;cvt.u64.u32 _d200,_r142;add.s64 _d199,_d21,_d200;
-add.s64 _d198,_d24,_d200;ld.global.u64 _d197,[_d198];st.global.u64 [_d199],_d197;add.s32 _r232,_r232,8;setp.lt.u32 _p139,_r232,_r17;@_p139 bra _L66;bra.uni _L64;_L63: @_p190 bra _L64;
-sub.s32 _r19,_r120,_r235;mov.b32 _r234,0;_L67: .pragma "nounroll";setp.lt.u32 _p135,_r234,_r14;selp.b32 _r139,0,_r235,_p135;add.s32 _r140,_r139,_r234;cvt.u64.u32 _d196,_r140;add.s64 _d195,_d21,_d196;
-add.s64 _d194,_d24,_d196;ld.global.u32 _r138,[_d194];st.global.u32 [_d195],_r138;add.s32 _r234,_r234,4;setp.lt.u32 _p136,_r234,_r19;@_p136 bra _L67;_L64: setp.lt.s32 _p140,_r15,16;@_p140 bra _L60;
-cvt.u64.u32 _d308,_r14;add.s64 _d25,_d19,_d20;add.s64 _d26,_d22,_d23;bra.uni _L68;_L69: add.s32 _r235,_r235,-64;add.s64 _d308,_d308,64;setp.gt.s32 _p147,_r235,0;@_p147 bra _L68;bra.uni _L60;_L68:
-.pragma "nounroll";add.s64 _d201,_d26,_d308;ld.global.v4.u32 {_r143,_r144,_r145,_r146},[_d201];setp.gt.s32 _p141,_r235,16;mov.b32 _r240,0;mov.b32 _r236,_r240;mov.b32 _r237,_r240;mov.b32 _r238,_r240;
-mov.b32 _r239,_r240;@_p141 bra _L70;bra.uni _L71;_L70: add.s64 _d202,_d201,16;ld.global.v4.u32 {_r239,_r238,_r237,_r236},[_d202];_L71: setp.lt.s32 _p142,_r235,33;mov.b32 _r241,_r240;
-mov.b32 _r242,_r240;mov.b32 _r243,_r240;@_p142 bra _L72;add.s64 _d203,_d201,32;ld.global.v4.u32 {_r243,_r242,_r241,_r240},[_d203];_L72: setp.lt.s32 _p143,_r235,49;mov.b32 _r244,0;mov.b32 _r245,_r244;
-mov.b32 _r246,_r244;mov.b32 _r247,_r244;@_p143 bra _L73;add.s64 _d204,_d201,48;ld.global.v4.u32 {_r247,_r246,_r245,_r244},[_d204];_L73: add.s64 _d27,_d25,_d308;
-st.global.v4.u32 [_d27],{_r143,_r144,_r145,_r146};add.s32 _r147,_r235,-16;setp.gt.s32 _p144,_r147,0;@_p144 bra _L74;bra.uni _L75;_L74: add.s64 _d205,_d27,16;
-st.global.v4.u32 [_d205],{_r239,_r238,_r237,_r236};_L75: add.s32 _r148,_r235,-32;setp.lt.s32 _p145,_r148,1;@_p145 bra _L76;add.s64 _d206,_d27,32;st.global.v4.u32 [_d206],{_r243,_r242,_r241,_r240};
-_L76: add.s32 _r149,_r235,-48;setp.lt.s32 _p146,_r149,1;@_p146 bra _L69;add.s64 _d207,_d27,48;st.global.v4.u32 [_d207],{_r247,_r246,_r245,_r244};bra.uni _L69;_L58:
-and.b64 _d18,_d300,4611686018427387903;mov.b32 _r150,0;mov.b64 _d208,0;mov.b64 _d310,_d208;mov.b64 _d30,_d208;mov.b64 _d309,_d208;mov.b64 _d311,_d208;mov.b32 _r248,_r150;bra.uni _L77;_L78:
-st.global.u64 [_d29],_d28;_L79: add.s32 _r248,_r248,1;setp.lt.u32 _p158,_r248,_r21;@_p158 bra _L77;bra.uni _L80;_L77: .pragma "nounroll";cvt.u32.u64 _r20,_d182;sub.s32 _r151,_r222,_r20;
-and.b32 _r21,_r151,65535;setp.ge.u32 _p149,_r248,_r21;mov.b64 _d28,_d208;mov.b64 _d29,_d208;mov.b32 _r249,_r150;@_p149 bra _L81;and.b32 _r159,_r20,65535;add.s32 _r160,_r248,_r159;
-ld.b32 _r161,[_d307+4];add.s32 _r162,_r161,2147483647;and.b32 _r163,_r162,_r160;ld.b64 _d211,[_d307+32];mul.wide.u32 _d212,_r163,32;add.s64 _d209,_d211,_d212;
-ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r249,_r156,_r157,_r158},[_d210];cvt.u64.u32 _d213,_r153;shl.b64 _d214,_d213,32;cvt.u64.u32 _d215,_r152;
-or.b64 _d29,_d214,_d215;cvt.u64.u32 _d216,_r155;shl.b64 _d217,_d216,32;cvt.u64.u32 _d218,_r154;or.b64 _d28,_d217,_d218;_L81: setp.ne.b32 _p150,_r248,0;@_p150 bra _L82;
-{ .reg .b32 tmp; mov.b64 {tmp,_r164},_d300; }{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d182; }sub.s32 _r165,_r164,_r22;cvt.u16.u32 _s10,_r165;setp.eq.b16 _p151,_s10,0;@_p151 bra _L82;
-ld.b32 _r174,[_d307+4];shl.b32 _r175,_r174,1;add.s32 _r176,_r174,-1;and.b32 _r177,_r22,_r176;and.b32 _r178,_r177,65535;add.s32 _r179,_r178,_r175;ld.b64 _d221,[_d307+32];mul.wide.u32 _d222,_r179,32;
-add.s64 _d219,_d221,_d222;ld.global.v4.u32 {_r166,_r167,_r168,_r169},[_d219];add.s64 _d220,_d219,16;ld.global.v4.u32 {_r170,_r171,_r172,_r173},[_d220];cvt.u64.u32 _d223,_r167;shl.b64 _d224,_d223,32;
-cvt.u64.u32 _d225,_r166;or.b64 _d310,_d224,_d225;cvt.u64.u32 _d226,_r169;shl.b64 _d227,_d226,32;cvt.u64.u32 _d228,_r168;or.b64 _d30,_d227,_d228;cvt.u64.u32 _d229,_r171;shl.b64 _d230,_d229,32;
-cvt.u64.u32 _d231,_r170;or.b64 _d309,_d230,_d231;cvt.u64.u32 _d232,_r173;shl.b64 _d233,_d232,32;cvt.u64.u32 _d234,_r172;or.b64 _d311,_d233,_d234;_L82: setp.eq.b32 _p152,_r249,4;@_p152 bra _L83;
-setp.ne.b32 _p153,_r249,8;@_p153 bra _L84;and.b64 _d236,_d29,7;setp.ne.b64 _p155,_d236,0;@_p155 bra _L84;bra.uni _L78;_L83: and.b64 _d235,_d29,3;setp.eq.b64 _p154,_d235,0;@_p154 bra _L85;_L84:
-setp.eq.b32 _p156,_r249,0;@_p156 bra _L79;cvt.u64.u32 _d312,_r249;_L86: .pragma "nounroll";cvt.u32.u64 _r181,_d28;st.global.u8 [_d29],_r181;add.s64 _d29,_d29,1;shr.u64 _d28,_d28,8;
-add.s64 _d312,_d312,-1;setp.ne.b64 _p157,_d312,0;@_p157 bra _L86;bra.uni _L79;_L85: cvt.u32.u64 _r180,_d28;st.global.u32 [_d29],_r180;bra.uni _L79;_L80: { .reg .b32 tmp; mov.b64 {tmp,_r182},_d300; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r183},_d182; }sub.s32 _r184,_r182,_r183;and.b32 _r23,_r184,65535;setp.eq.b32 _p159,_r23,0;@_p159 bra _L87;and.b64 _d238,_d311,4;setp.eq.b64 _p162,_d238,0;
-@_p162 bra _L88;bra.uni _L89;_L88: fence.acq_rel.gpu;bra.uni _L90;_L89: fence.acq_rel.sys;_L90: and.b64 _d237,_d311,3;setp.eq.b64 _p160,_d237,1;selp.b16 _s11,1,2,_p160;setp.eq.b64 _p161,_d237,0;
-selp.b16 _s3,0,_s11,_p161;and.b64 _d32,_d310,-2;and.b64 _d239,_d310,1;setp.ne.b64 _p163,_d239,0;not.pred _p164,_p163;setp.eq.b16 _p191,_s3,0;@_p164 bra _L91;bra.uni _L92;_L91: @_p191 bra _L93;
-setp.eq.b16 _p166,_s3,1;@_p166 bra _L94;bra.uni _L95;_L94: atom.relaxed.sys.global.add.u64 _d313,[_d32],_d30;bra.uni _L96;_L92: @_p191 bra _L97;setp.eq.b16 _p165,_s3,1;@_p165 bra _L98;bra.uni _L99;
+setp.gt.u64 _p66,_d298,4294967295;@_p66 bra _L27;or.b64 _d93,_d298,_d297;atom.release.gpu.global.cas.b64 _d11,[_d85],_d298,_d93;setp.eq.b64 _p67,_d11,_d298;mov.b64 _d298,_d11;@_p67 bra _L27;
+bra.uni _L28;_L27: @_p56 bra _L26;mov.b32 _r57,0;st.relaxed.gpu.global.u32 [_d94],_r57;_L26: ld.b64 _d95,[_d8+264];setp.eq.b64 _p68,_d95,0;@_p68 bra _L29;ld.acquire.sys.global.u32 _r58,[_d95];
+setp.ne.b32 _p69,_r58,0;@_p69 bra _L30;bra.uni _L29;_L30: ld.relaxed.gpu.global.u64 _d299,[_d85];_L31: .pragma "nounroll";setp.gt.u64 _p70,_d299,4294967295;@_p70 bra _L29;
+or.b64 _d96,_d299,34359738368;atom.release.gpu.global.cas.b64 _d12,[_d85],_d299,_d96;setp.eq.b64 _p71,_d12,_d299;mov.b64 _d299,_d12;@_p71 bra _L29;bra.uni _L31;_L29:
+ld.acquire.gpu.global.u64 _d97,[_d85];{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d97; }setp.gt.u64 _p72,_d97,111669149695;selp.b32 _r8,24,_r59,_p72;setp.eq.b32 _p73,_r8,0;@_p73 bra _L32;mov.b32 _r215,7;
+setp.eq.b32 _p74,_r8,6;@_p74 bra _L33;setp.eq.b32 _p75,_r8,10;@_p75 bra _L33;mov.b32 _r215,_r8;bra.uni _L33;_L32: mov.b32 _r215,26;_L33: setp.eq.b32 _p76,_r215,8;@_p76 bra _L16;
+setp.eq.b32 _p77,_r215,26;@_p77 bra _L16;add.s32 _r9,_r214,1;setp.ne.b32 _p78,_r214,_r5;mov.b32 _r214,_r9;@_p78 bra _L17;bra.uni _L16;_L13: ld.acquire.sys.global.u64 _d293,[_d291];mov.b32 _r60,1;
+shl.b32 _r61,_r60,_r1;setp.gt.u32 _p82,_r1,1;setp.lt.u32 _p83,_r1,2;and.b32 _r62,_r61,36;setp.ne.b32 _p84,_r62,0;and.b32 _r63,_r61,50;setp.ne.b32 _p85,_r63,0;setp.eq.b64 _p86,_d293,_d277;
+and.pred _p87,_p83,_p86;setp.gt.u64 _p88,_d293,_d277;and.pred _p89,_p88,_p82;and.pred _p90,_p84,_p89;or.pred _p91,_p87,_p90;setp.ge.u64 _p92,_d293,_d277;or.pred _p93,_p83,_p84;not.pred _p94,_p93;
+and.pred _p95,_p92,_p94;or.pred _p96,_p95,_p91;xor.pred _p97,_p85,_p96;selp.b32 _r10,0,_r215,_p97;setp.eq.b32 _p98,_r10,26;@_p98 bra _L34;bra.uni _L35;_L34: mov.b64 _d300,6;mov.pred _p99,-1;
+not.pred _p100,_p208;mov.pred _p208,_p99;@_p100 bra _L36;bra.uni _L37;_L36: mov.u64 _d98,%%globaltimer;sub.s64 _d13,_d98,_d64;setp.ge.u64 _p208,_d13,_d294;min.u64 _d99,_d294,3000;
+setp.gt.u64 _p101,_d99,_d13;@_p101 bra _L38;shr.u64 _d100,_d98,17;cvt.u32.u64 _r64,_d100;or.b32 _r68,_r64,1;add.s64 _d101,_d5,32;ld.relaxed.gpu.global.u32 _r67,[_d101];sub.s32 _r65,_r67,_r68;
+setp.lt.u32 _p102,_r65,3;@_p102 bra _L39;setp.ne.b32 _p103,_r67,0;@_p103 bra _L40;bra.uni _L41;_L40: atom.relaxed.gpu.global.cas.b32 _r66,[_d101],_r67,_r68;setp.eq.b32 _p104,_r66,_r67;@_p104 bra _L41;
+bra.uni _L39;_L41: ld.b64 _d14,[_d5+24];setp.eq.b64 _p105,_d14,0;mov.pred _p210,0;@_p105 bra _L42;ld.relaxed.sys.global.u32 _r69,[_d14];setp.ne.b32 _p210,_r69,0;_L42: setp.eq.b32 _p106,_r67,0;
+xor.pred _p107,_p106,_p210;not.pred _p108,_p107;@_p108 bra _L43;selp.b32 _r70,0,_r68,_p210;st.relaxed.gpu.global.u32 [_d101],_r70;_L43: mov.b64 _d300,10;@_p210 bra _L37;_L39: setp.eq.b64 _p109,_d296,0;
+@_p109 bra _L44;_L45: setp.eq.b64 _p113,_d296,0;mov.b64 _d306,0;mov.b64 _d300,-1;@_p113 bra _L46;add.s64 _d168,_d296,8;ld.relaxed.gpu.global.u64 _d105,[_d168];ld.b64 _d116,[_d296+24];
+add.s64 _d108,_d116,128;ld.relaxed.sys.global.v2.u64 {_d106,_d107},[_d108];add.s64 _d111,_d116,160;ld.relaxed.sys.global.v2.u64 {_d109,_d110},[_d111];add.s64 _d114,_d116,192;
+ld.relaxed.sys.global.v2.u64 {_d112,_d113},[_d114];add.s64 _d118,_d296,16;ld.relaxed.gpu.global.u64 _d301,[_d118];ld.b64 _d115,[_d296+24];ld.acquire.sys.global.u64 _d119,[_d115];
+and.b64 _d117,_d105,281474976710656;setp.ne.b64 _p114,_d117,0;@_p114 bra _L47;setp.eq.b64 _p115,_d119,_d105;mov.pred _p211,0;mov.b64 _d305,0;@_p115 bra _L48;st.relaxed.gpu.global.u64 [_d118],_d119;
+mov.b64 _d301,_d119;_L47: cvt.u32.u64 _r75,_d301;cvt.u32.u64 _r76,_d105;sub.s32 _r77,_r75,_r76;and.b32 _r78,_r77,65535;min.u32 _r79,_r78,512;shr.u32 _r80,_r75,16;shr.u64 _d120,_d105,16;
+cvt.u32.u64 _r81,_d120;sub.s32 _r82,_r80,_r81;and.b32 _r83,_r82,65535;min.u32 _r84,_r83,8;setp.lt.u32 _p116,_r78,513;setp.lt.u32 _p117,_r83,9;{ .reg .b32 tmp; mov.b64 {tmp,_r85},_d301; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r86},_d105; }sub.s32 _r87,_r85,_r86;and.b32 _r88,_r87,65535;min.u32 _r89,_r88,512;cvt.u64.u32 _d121,_r89;shl.b64 _d122,_d121,32;selp.b64 _d123,_d122,0,_p117;
+selp.b64 _d124,_d123,0,_p116;cvt.u64.u32 _d125,_r79;add.s64 _d126,_d105,_d125;and.b64 _d127,_d126,65535;cvt.u64.u32 _d128,_r84;add.s64 _d129,_d120,_d128;shl.b64 _d130,_d129,16;
+and.b64 _d131,_d130,4294901760;or.b64 _d132,_d131,_d127;add.s64 _d133,_d124,_d105;and.b64 _d134,_d133,281470681743360;or.b64 _d135,_d132,_d134;setp.eq.b64 _p118,_d135,_d301;
+or.b64 _d136,_d135,281474976710656;selp.b64 _d305,_d135,_d136,_p118;mov.pred _p211,-1;_L48: mov.b64 _d306,0;not.pred _p119,_p211;@_p119 bra _L49;xor.b64 _d137,_d106,_d107;xor.b64 _d138,_d109,_d106;
+or.b64 _d139,_d138,_d137;xor.b64 _d140,_d110,_d106;or.b64 _d141,_d139,_d140;xor.b64 _d142,_d112,_d106;or.b64 _d143,_d141,_d142;xor.b64 _d144,_d113,_d106;or.b64 _d145,_d143,_d144;
+setp.lt.s64 _p120,_d145,0;and.b64 _d146,_d106,144396663052566527;or.b64 _d147,_d105,144115188075855872;setp.ne.b64 _p121,_d146,_d147;mov.b64 _d306,2;or.pred _p122,_p121,_p120;@_p122 bra _L49;
+and.b64 _d303,_d109,9223372036854775807;and.b64 _d148,_d110,9223372036854775807;shl.b64 _d149,_d106,8;and.b64 _d150,_d149,-9223372036854775808;or.b64 _d304,_d148,_d150;shr.u64 _d15,_d106,48;
+cvt.u32.u64 _r91,_d15;and.b32 _r90,_r91,15;setp.eq.b32 _p123,_r90,4;@_p123 bra _L50;setp.ne.b32 _p124,_r90,8;@_p124 bra _L51;and.b64 _d152,_d109,7;setp.ne.b64 _p126,_d152,0;@_p126 bra _L51;
+st.global.u64 [_d303],_d304;bra.uni _L52;_L35: cvt.u64.u32 _d300,_r10;_L37: setp.eq.b64 _p141,_d296,0;@_p141 bra _L53;mov.u64 _d176,%%globaltimer;shr.u64 _d179,_d176,18;cvt.u32.u64 _r96,_d179;
+add.s64 _d177,_d296,44;st.relaxed.gpu.global.u32 [_d177],_r96;ld.relaxed.gpu.global.u32 _r97,[_d296];add.s32 _r98,_r97,1;ld.b64 _d180,[_d296+24];add.s64 _d178,_d180,384;
+st.relaxed.sys.global.u32 [_d178],_r98;st.release.gpu.global.u32 [_d296],_r98;_L53: setp.eq.b64 _p142,_d300,0;mov.b32 _r237,0;@_p142 bra _L54;setp.gt.u64 _p143,_d300,4611686018427387903;
+cvt.u32.u64 _r207,_d300;@_p143 bra _L55;bra.uni _L56;_L55: and.b64 _d181,_d300,4611686018427387904;setp.eq.b64 _p144,_d181,0;mov.b64 _d307,0;@_p144 bra _L57;ld.b64 _d307,[_d5+16];_L57:
+add.s64 _d183,_d307,8;ld.relaxed.gpu.global.u64 _d182,[_d183];shr.u32 _r99,_r207,16;shr.u64 _d184,_d182,16;cvt.u32.u64 _r11,_d184;sub.s32 _r100,_r99,_r11;and.b32 _r12,_r100,65535;
+setp.eq.b32 _p145,_r12,0;@_p145 bra _L58;mov.b32 _r216,0;bra.uni _L59;_L60: add.s32 _r216,_r216,1;setp.ne.b32 _p163,_r216,_r12;@_p163 bra _L59;bra.uni _L58;_L59: .pragma "nounroll";
+ld.b32 _r109,[_d307+4];and.b32 _r110,_r11,65535;add.s32 _r111,_r216,_r110;add.s32 _r112,_r109,2147483647;and.b32 _r113,_r112,_r111;add.s32 _r114,_r113,_r109;ld.b64 _d187,[_d307+32];
+mul.wide.u32 _d188,_r114,32;add.s64 _d185,_d187,_d188;ld.global.v4.u32 {_r101,_r102,_r103,_r104},[_d185];add.s64 _d186,_d185,16;ld.global.v4.u32 {_r105,_r106,_r107,_r108},[_d186];
+cvt.u64.u32 _d189,_r102;shl.b64 _d19,_d189,32;cvt.u64.u32 _d20,_r101;or.b64 _d21,_d19,_d20;cvt.u64.u32 _d190,_r104;shl.b64 _d22,_d190,32;cvt.u64.u32 _d23,_r103;or.b64 _d24,_d22,_d23;
+neg.s32 _r115,_r101;and.b32 _r116,_r115,15;min.u32 _r13,_r105,_r116;sub.s32 _r14,_r105,_r13;and.b32 _r220,_r14,-16;or.b32 _r117,_r101,_r103;or.b32 _r15,_r117,_r105;and.b32 _r118,_r15,7;
+setp.ne.b32 _p146,_r118,0;@_p146 bra _L61;bra.uni _L62;_L61: and.b32 _r119,_r15,3;setp.eq.b32 _p147,_r119,0;setp.eq.b32 _p205,_r105,_r220;@_p147 bra _L63;@_p205 bra _L64;sub.s32 _r17,_r105,_r220;
+mov.b32 _r218,0;_L65: .pragma "nounroll";setp.lt.u32 _p148,_r218,_r13;selp.b32 _r121,0,_r220,_p148;add.s32 _r122,_r121,_r218;cvt.u64.u32 _d193,_r122;add.s64 _d192,_d21,_d193;add.s64 _d191,_d24,_d193;
+ld.global.u8 _r120,[_d191];st.global.u8 [_d192],_r120;add.s32 _r218,_r218,1;setp.eq.b32 _p149,_r17,_r218;@_p149 bra _L64;bra.uni _L65;_L62: setp.eq.b32 _p152,_r105,_r220;@_p152 bra _L64;
+sub.s32 _r16,_r105,_r220;mov.b32 _r217,0;_L66: .pragma "nounroll";setp.lt.u32 _p153,_r217,_r13;selp.b32 _r126,0,_r220,_p153;add.s32 _r127,_r126,_r217;cvt.u64.u32 _d200,_r127;add.s64 _d199,_d21,_d200;
+add.s64 _d198,_d24,_d200;ld.global.u64 _d197,[_d198];st.global.u64 [_d199],_d197;add.s32 _r217,_r217,8;setp.lt.u32 _p154,_r217,_r16;@_p154 bra _L66;bra.uni _L64;_L63: @_p205 bra _L64;
+sub.s32 _r18,_r105,_r220;mov.b32 _r219,0;_L67: .pragma "nounroll";setp.lt.u32 _p150,_r219,_r13;selp.b32 _r124,0,_r220,_p150;add.s32 _r125,_r124,_r219;cvt.u64.u32 _d196,_r125;add.s64 _d195,_d21,_d196;
+add.s64 _d194,_d24,_d196;ld.global.u32 _r123,[_d194];st.global.u32 [_d195],_r123;add.s32 _r219,_r219,4;setp.lt.u32 _p151,_r219,_r18;@_p151 bra _L67;_L64: setp.lt.s32 _p155,_r14,16;@_p155 bra _L60;
+cvt.u64.u32 _d308,_r13;add.s64 _d25,_d19,_d20;add.s64 _d26,_d22,_d23;bra.uni _L68;_L69: add.s32 _r220,_r220,-64;add.s64 _d308,_d308,64;setp.gt.s32 _p162,_r220,0;@_p162 bra _L68;bra.uni _L60;_L68:
+.pragma "nounroll";add.s64 _d201,_d26,_d308;ld.global.v4.u32 {_r128,_r129,_r130,_r131},[_d201];setp.gt.s32 _p156,_r220,16;mov.b32 _r225,0;mov.b32 _r221,_r225;mov.b32 _r222,_r225;mov.b32 _r223,_r225;
+mov.b32 _r224,_r225;@_p156 bra _L70;bra.uni _L71;_L70: add.s64 _d202,_d201,16;ld.global.v4.u32 {_r224,_r223,_r222,_r221},[_d202];_L71: setp.lt.s32 _p157,_r220,33;mov.b32 _r226,_r225;
+mov.b32 _r227,_r225;mov.b32 _r228,_r225;@_p157 bra _L72;add.s64 _d203,_d201,32;ld.global.v4.u32 {_r228,_r227,_r226,_r225},[_d203];_L72: setp.lt.s32 _p158,_r220,49;mov.b32 _r229,0;mov.b32 _r230,_r229;
+mov.b32 _r231,_r229;mov.b32 _r232,_r229;@_p158 bra _L73;add.s64 _d204,_d201,48;ld.global.v4.u32 {_r232,_r231,_r230,_r229},[_d204];_L73: add.s64 _d27,_d25,_d308;
+st.global.v4.u32 [_d27],{_r128,_r129,_r130,_r131};add.s32 _r132,_r220,-16;setp.gt.s32 _p159,_r132,0;@_p159 bra _L74;bra.uni _L75;_L74: add.s64 _d205,_d27,16;
+st.global.v4.u32 [_d205],{_r224,_r223,_r222,_r221};_L75: add.s32 _r133,_r220,-32;setp.lt.s32 _p160,_r133,1;@_p160 bra _L76;add.s64 _d206,_d27,32;st.global.v4.u32 [_d206],{_r228,_r227,_r226,_r225};
+_L76: add.s32 _r134,_r220,-48;setp.lt.s32 _p161,_r134,1;@_p161 bra _L69;add.s64 _d207,_d27,48;st.global.v4.u32 [_d207],{_r232,_r231,_r230,_r229};bra.uni _L69;_L58:
+and.b64 _d18,_d300,4611686018427387903;mov.b32 _r135,0;mov.b64 _d208,0;mov.b64 _d310,_d208;mov.b64 _d30,_d208;mov.b64 _d309,_d208;mov.b64 _d311,_d208;mov.b32 _r233,_r135;bra.uni _L77;_L78:
+st.global.u64 [_d29],_d28;_L79: add.s32 _r233,_r233,1;setp.lt.u32 _p173,_r233,_r20;@_p173 bra _L77;bra.uni _L80;_L77: .pragma "nounroll";cvt.u32.u64 _r19,_d182;sub.s32 _r136,_r207,_r19;
+and.b32 _r20,_r136,65535;setp.ge.u32 _p164,_r233,_r20;mov.b64 _d28,_d208;mov.b64 _d29,_d208;mov.b32 _r234,_r135;@_p164 bra _L81;and.b32 _r144,_r19,65535;add.s32 _r145,_r233,_r144;
+ld.b32 _r146,[_d307+4];add.s32 _r147,_r146,2147483647;and.b32 _r148,_r147,_r145;ld.b64 _d211,[_d307+32];mul.wide.u32 _d212,_r148,32;add.s64 _d209,_d211,_d212;
+ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r234,_r141,_r142,_r143},[_d210];cvt.u64.u32 _d213,_r138;shl.b64 _d214,_d213,32;cvt.u64.u32 _d215,_r137;
+or.b64 _d29,_d214,_d215;cvt.u64.u32 _d216,_r140;shl.b64 _d217,_d216,32;cvt.u64.u32 _d218,_r139;or.b64 _d28,_d217,_d218;_L81: setp.ne.b32 _p165,_r233,0;@_p165 bra _L82;
+{ .reg .b32 tmp; mov.b64 {tmp,_r149},_d300; }{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d182; }sub.s32 _r150,_r149,_r21;cvt.u16.u32 _s10,_r150;setp.eq.b16 _p166,_s10,0;@_p166 bra _L82;
+ld.b32 _r159,[_d307+4];shl.b32 _r160,_r159,1;add.s32 _r161,_r159,-1;and.b32 _r162,_r21,_r161;and.b32 _r163,_r162,65535;add.s32 _r164,_r163,_r160;ld.b64 _d221,[_d307+32];mul.wide.u32 _d222,_r164,32;
+add.s64 _d219,_d221,_d222;ld.global.v4.u32 {_r151,_r152,_r153,_r154},[_d219];add.s64 _d220,_d219,16;ld.global.v4.u32 {_r155,_r156,_r157,_r158},[_d220];cvt.u64.u32 _d223,_r152;shl.b64 _d224,_d223,32;
+cvt.u64.u32 _d225,_r151;or.b64 _d310,_d224,_d225;cvt.u64.u32 _d226,_r154;shl.b64 _d227,_d226,32;cvt.u64.u32 _d228,_r153;or.b64 _d30,_d227,_d228;cvt.u64.u32 _d229,_r156;shl.b64 _d230,_d229,32;
+cvt.u64.u32 _d231,_r155;or.b64 _d309,_d230,_d231;cvt.u64.u32 _d232,_r158;shl.b64 _d233,_d232,32;cvt.u64.u32 _d234,_r157;or.b64 _d311,_d233,_d234;_L82: setp.eq.b32 _p167,_r234,4;@_p167 bra _L83;
+setp.ne.b32 _p168,_r234,8;@_p168 bra _L84;and.b64 _d236,_d29,7;setp.ne.b64 _p170,_d236,0;@_p170 bra _L84;bra.uni _L78;_L83: and.b64 _d235,_d29,3;setp.eq.b64 _p169,_d235,0;@_p169 bra _L85;_L84:
+setp.eq.b32 _p171,_r234,0;@_p171 bra _L79;cvt.u64.u32 _d312,_r234;_L86: .pragma "nounroll";cvt.u32.u64 _r166,_d28;st.global.u8 [_d29],_r166;add.s64 _d29,_d29,1;shr.u64 _d28,_d28,8;
+add.s64 _d312,_d312,-1;setp.ne.b64 _p172,_d312,0;@_p172 bra _L86;bra.uni _L79;_L85: cvt.u32.u64 _r165,_d28;st.global.u32 [_d29],_r165;bra.uni _L79;_L80: { .reg .b32 tmp; mov.b64 {tmp,_r167},_d300; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r168},_d182; }sub.s32 _r169,_r167,_r168;and.b32 _r22,_r169,65535;setp.eq.b32 _p174,_r22,0;@_p174 bra _L87;and.b64 _d238,_d311,4;setp.eq.b64 _p177,_d238,0;
+@_p177 bra _L88;bra.uni _L89;_L88: fence.acq_rel.gpu;bra.uni _L90;_L89: fence.acq_rel.sys;_L90: and.b64 _d237,_d311,3;setp.eq.b64 _p175,_d237,1;selp.b16 _s11,1,2,_p175;setp.eq.b64 _p176,_d237,0;
+selp.b16 _s3,0,_s11,_p176;and.b64 _d32,_d310,-2;and.b64 _d239,_d310,1;setp.ne.b64 _p178,_d239,0;not.pred _p179,_p178;setp.eq.b16 _p206,_s3,0;@_p179 bra _L91;bra.uni _L92;_L91: @_p206 bra _L93;
+setp.eq.b16 _p181,_s3,1;@_p181 bra _L94;bra.uni _L95;_L94: atom.relaxed.sys.global.add.u64 _d313,[_d32],_d30;bra.uni _L96;_L92: @_p206 bra _L97;setp.eq.b16 _p180,_s3,1;@_p180 bra _L98;bra.uni _L99;
 _L98: atom.relaxed.gpu.global.add.u64 _d313,[_d32],_d30;bra.uni _L96;_L93: st.relaxed.sys.global.u64 [_d32],_d30;mov.b64 _d313,0;bra.uni _L96;_L97: st.relaxed.sys.global.u64 [_d32],_d30;
 mov.b64 _d313,0;bra.uni _L96;_L95: atom.relaxed.sys.global.cas.b64 _d313,[_d32],_d309,_d30;bra.uni _L96;_L99: atom.relaxed.gpu.global.cas.b64 _d313,[_d32],_d309,_d30;_L96: and.b64 _d240,_d311,-8;
-setp.eq.b64 _p167,_d240,0;@_p167 bra _L100;st.relaxed.sys.global.u64 [_d240],_d313;_L100: setp.eq.b32 _p168,_r23,1;@_p168 bra _L87;bra.uni _L101;_L87: mov.u64 _d259,%%globaltimer;
-shr.u64 _d261,_d259,18;cvt.u32.u64 _r200,_d261;add.s64 _d260,_d307,40;st.relaxed.gpu.global.u32 [_d260],_r200;st.relaxed.gpu.global.u64 [_d183],_d18;and.b64 _d262,_d300,281474976710656;
-setp.eq.b64 _p179,_d262,0;@_p179 bra _L102;bra.uni _L12;_L102: fence.acq_rel.sys;ld.b64 _d264,[_d307+24];add.s64 _d263,_d264,256;st.relaxed.sys.global.u64 [_d263],_d18;bra.uni _L12;_L101:
-shr.u64 _d31,_d182,32;sub.s32 _r251,1,_r23;cvt.u32.u64 _r185,_d31;and.b32 _r186,_r185,65535;add.s32 _r250,_r186,1;bra.uni _L103;_L104: add.s32 _r251,_r251,1;setp.eq.b32 _p178,_r251,0;
-add.s32 _r250,_r250,1;@_p178 bra _L87;_L103: .pragma "nounroll";ld.b32 _r195,[_d307+4];shl.b32 _r196,_r195,1;add.s32 _r197,_r195,2147483647;and.b32 _r198,_r197,_r250;add.s32 _r199,_r198,_r196;
-ld.b64 _d243,[_d307+32];mul.wide.u32 _d244,_r199,32;add.s64 _d241,_d243,_d244;ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d241];add.s64 _d242,_d241,16;
-ld.global.v4.u32 {_r191,_r192,_r193,_r194},[_d242];cvt.u64.u32 _d38,_r193;and.b64 _d254,_d38,4;setp.eq.b64 _p171,_d254,0;@_p171 bra _L105;bra.uni _L106;_L105: fence.acq_rel.gpu;bra.uni _L107;_L106:
-fence.acq_rel.sys;_L107: cvt.u64.u32 _d245,_r188;shl.b64 _d33,_d245,32;cvt.u64.u32 _d34,_r187;cvt.u64.u32 _d246,_r190;shl.b64 _d247,_d246,32;cvt.u64.u32 _d248,_r189;or.b64 _d35,_d247,_d248;
-cvt.u64.u32 _d249,_r192;shl.b64 _d250,_d249,32;cvt.u64.u32 _d251,_r191;or.b64 _d36,_d250,_d251;cvt.u64.u32 _d252,_r194;shl.b64 _d37,_d252,32;and.b64 _d253,_d38,3;setp.eq.b64 _p169,_d253,1;
-selp.b16 _s12,1,2,_p169;setp.eq.b64 _p170,_d253,0;selp.b16 _s4,0,_s12,_p170;and.b64 _d255,_d34,4294967294;or.b64 _d39,_d33,_d255;and.b64 _d256,_d34,1;setp.ne.b64 _p172,_d256,0;@_p172 bra _L108;
-setp.eq.b16 _p175,_s4,2;@_p175 bra _L109;setp.eq.b16 _p176,_s4,1;@_p176 bra _L110;bra.uni _L111;_L110: atom.relaxed.sys.global.add.u64 _d314,[_d39],_d35;bra.uni _L112;_L108: setp.eq.b16 _p173,_s4,2;
-@_p173 bra _L113;setp.eq.b16 _p174,_s4,1;@_p174 bra _L114;bra.uni _L115;_L114: atom.relaxed.gpu.global.add.u64 _d314,[_d39],_d35;bra.uni _L112;_L109:
+setp.eq.b64 _p182,_d240,0;@_p182 bra _L100;st.relaxed.sys.global.u64 [_d240],_d313;_L100: setp.eq.b32 _p183,_r22,1;@_p183 bra _L87;bra.uni _L101;_L87: mov.u64 _d259,%%globaltimer;
+shr.u64 _d261,_d259,18;cvt.u32.u64 _r185,_d261;add.s64 _d260,_d307,40;st.relaxed.gpu.global.u32 [_d260],_r185;st.relaxed.gpu.global.u64 [_d183],_d18;and.b64 _d262,_d300,281474976710656;
+setp.eq.b64 _p194,_d262,0;@_p194 bra _L102;bra.uni _L12;_L102: fence.acq_rel.sys;ld.b64 _d264,[_d307+24];add.s64 _d263,_d264,256;st.relaxed.sys.global.u64 [_d263],_d18;bra.uni _L12;_L101:
+shr.u64 _d31,_d182,32;sub.s32 _r236,1,_r22;cvt.u32.u64 _r170,_d31;and.b32 _r171,_r170,65535;add.s32 _r235,_r171,1;bra.uni _L103;_L104: add.s32 _r236,_r236,1;setp.eq.b32 _p193,_r236,0;
+add.s32 _r235,_r235,1;@_p193 bra _L87;_L103: .pragma "nounroll";ld.b32 _r180,[_d307+4];shl.b32 _r181,_r180,1;add.s32 _r182,_r180,2147483647;and.b32 _r183,_r182,_r235;add.s32 _r184,_r183,_r181;
+ld.b64 _d243,[_d307+32];mul.wide.u32 _d244,_r184,32;add.s64 _d241,_d243,_d244;ld.global.v4.u32 {_r172,_r173,_r174,_r175},[_d241];add.s64 _d242,_d241,16;
+ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d242];cvt.u64.u32 _d38,_r178;and.b64 _d254,_d38,4;setp.eq.b64 _p186,_d254,0;@_p186 bra _L105;bra.uni _L106;_L105: fence.acq_rel.gpu;bra.uni _L107;_L106:
+fence.acq_rel.sys;_L107: cvt.u64.u32 _d245,_r173;shl.b64 _d33,_d245,32;cvt.u64.u32 _d34,_r172;cvt.u64.u32 _d246,_r175;shl.b64 _d247,_d246,32;cvt.u64.u32 _d248,_r174;or.b64 _d35,_d247,_d248;
+cvt.u64.u32 _d249,_r177;shl.b64 _d250,_d249,32;cvt.u64.u32 _d251,_r176;or.b64 _d36,_d250,_d251;cvt.u64.u32 _d252,_r179;shl.b64 _d37,_d252,32;and.b64 _d253,_d38,3;setp.eq.b64 _p184,_d253,1;
+selp.b16 _s12,1,2,_p184;setp.eq.b64 _p185,_d253,0;selp.b16 _s4,0,_s12,_p185;and.b64 _d255,_d34,4294967294;or.b64 _d39,_d33,_d255;and.b64 _d256,_d34,1;setp.ne.b64 _p187,_d256,0;@_p187 bra _L108;
+setp.eq.b16 _p190,_s4,2;@_p190 bra _L109;setp.eq.b16 _p191,_s4,1;@_p191 bra _L110;bra.uni _L111;_L110: atom.relaxed.sys.global.add.u64 _d314,[_d39],_d35;bra.uni _L112;_L108: setp.eq.b16 _p188,_s4,2;
+@_p188 bra _L113;setp.eq.b16 _p189,_s4,1;@_p189 bra _L114;bra.uni _L115;_L114: atom.relaxed.gpu.global.add.u64 _d314,[_d39],_d35;bra.uni _L112;_L109:
 atom.relaxed.sys.global.cas.b64 _d314,[_d39],_d36,_d35;bra.uni _L112;_L113: atom.relaxed.gpu.global.cas.b64 _d314,[_d39],_d36,_d35;bra.uni _L112;_L111: st.relaxed.sys.global.u64 [_d39],_d35;
-mov.b64 _d314,0;bra.uni _L112;_L115: st.relaxed.sys.global.u64 [_d39],_d35;mov.b64 _d314,0;_L112: and.b64 _d257,_d38,4294967288;or.b64 _d258,_d37,_d257;setp.eq.b64 _p177,_d258,0;@_p177 bra _L104;
-st.relaxed.sys.global.u64 [_d258],_d314;bra.uni _L104;_L44: ld.b64 _d102,[_d5+16];setp.eq.b64 _p95,_d102,0;mov.b64 _d296,0;@_p95 bra _L45;ld.relaxed.gpu.global.u32 _r88,[_d102];and.b32 _r86,_r88,1;
-setp.ne.b32 _p96,_r86,0;@_p96 bra _L45;or.b32 _r89,_r88,1;atom.acquire.gpu.global.cas.b32 _r87,[_d102],_r88,_r89;setp.ne.b32 _p97,_r87,_r88;@_p97 bra _L45;ld.b64 _d104,[_d102+24];
-add.s64 _d103,_d104,384;st.relaxed.sys.global.u32 [_d103],_r89;mov.b64 _d296,_d102;bra.uni _L45;_L50: and.b64 _d151,_d109,3;setp.eq.b64 _p110,_d151,0;@_p110 bra _L116;_L51: and.b64 _d302,_d15,15;
-setp.eq.b64 _p112,_d302,0;@_p112 bra _L52;_L117: .pragma "nounroll";cvt.u32.u64 _r108,_d304;st.global.u8 [_d303],_r108;add.s64 _d303,_d303,1;shr.u64 _d304,_d304,8;add.s64 _d302,_d302,-1;
-setp.ne.b64 _p113,_d302,0;@_p113 bra _L117;bra.uni _L52;_L116: cvt.u32.u64 _r107,_d110;st.global.u32 [_d303],_r107;_L52: and.b64 _d158,_d106,18014398509481984;setp.ne.b64 _p116,_d158,0;
-@_p116 bra _L118;fence.acq_rel.gpu;bra.uni _L119;_L118: fence.acq_rel.sys;_L119: and.b64 _d153,_d113,9223372036854775807;shl.b64 _d154,_d106,7;and.b64 _d155,_d154,-9223372036854775808;
-or.b64 _d16,_d153,_d155;shr.u64 _d156,_d106,52;and.b64 _d157,_d156,3;setp.eq.b64 _p114,_d157,1;selp.b16 _s9,1,2,_p114;setp.eq.b64 _p115,_d157,0;selp.b16 _s2,0,_s9,_p115;
-and.b64 _d17,_d112,9223372036854775806;and.b64 _d159,_d112,1;setp.ne.b64 _p117,_d159,0;@_p117 bra _L120;setp.eq.b16 _p120,_s2,0;@_p120 bra _L121;setp.eq.b16 _p121,_s2,1;@_p121 bra _L122;bra.uni _L123;
-_L122: atom.relaxed.sys.global.add.u64 _d165,[_d17],_d16;bra.uni _L124;_L120: setp.eq.b16 _p118,_s2,2;@_p118 bra _L125;setp.eq.b16 _p119,_s2,1;@_p119 bra _L126;bra.uni _L127;_L126:
+mov.b64 _d314,0;bra.uni _L112;_L115: st.relaxed.sys.global.u64 [_d39],_d35;mov.b64 _d314,0;_L112: and.b64 _d257,_d38,4294967288;or.b64 _d258,_d37,_d257;setp.eq.b64 _p192,_d258,0;@_p192 bra _L104;
+st.relaxed.sys.global.u64 [_d258],_d314;bra.uni _L104;_L44: ld.b64 _d102,[_d5+16];setp.eq.b64 _p110,_d102,0;mov.b64 _d296,0;@_p110 bra _L45;ld.relaxed.gpu.global.u32 _r73,[_d102];and.b32 _r71,_r73,1;
+setp.ne.b32 _p111,_r71,0;@_p111 bra _L45;or.b32 _r74,_r73,1;atom.acquire.gpu.global.cas.b32 _r72,[_d102],_r73,_r74;setp.ne.b32 _p112,_r72,_r73;@_p112 bra _L45;ld.b64 _d104,[_d102+24];
+add.s64 _d103,_d104,384;st.relaxed.sys.global.u32 [_d103],_r74;mov.b64 _d296,_d102;bra.uni _L45;_L50: and.b64 _d151,_d109,3;setp.eq.b64 _p125,_d151,0;@_p125 bra _L116;_L51: and.b64 _d302,_d15,15;
+setp.eq.b64 _p127,_d302,0;@_p127 bra _L52;_L117: .pragma "nounroll";cvt.u32.u64 _r93,_d304;st.global.u8 [_d303],_r93;add.s64 _d303,_d303,1;shr.u64 _d304,_d304,8;add.s64 _d302,_d302,-1;
+setp.ne.b64 _p128,_d302,0;@_p128 bra _L117;bra.uni _L52;_L116: cvt.u32.u64 _r92,_d110;st.global.u32 [_d303],_r92;_L52: and.b64 _d158,_d106,18014398509481984;setp.ne.b64 _p131,_d158,0;@_p131 bra _L118;
+fence.acq_rel.gpu;bra.uni _L119;_L118: fence.acq_rel.sys;_L119: and.b64 _d153,_d113,9223372036854775807;shl.b64 _d154,_d106,7;and.b64 _d155,_d154,-9223372036854775808;or.b64 _d16,_d153,_d155;
+shr.u64 _d156,_d106,52;and.b64 _d157,_d156,3;setp.eq.b64 _p129,_d157,1;selp.b16 _s9,1,2,_p129;setp.eq.b64 _p130,_d157,0;selp.b16 _s2,0,_s9,_p130;and.b64 _d17,_d112,9223372036854775806;
+and.b64 _d159,_d112,1;setp.ne.b64 _p132,_d159,0;@_p132 bra _L120;setp.eq.b16 _p135,_s2,0;@_p135 bra _L121;setp.eq.b16 _p136,_s2,1;@_p136 bra _L122;bra.uni _L123;_L122:
+atom.relaxed.sys.global.add.u64 _d165,[_d17],_d16;bra.uni _L124;_L120: setp.eq.b16 _p133,_s2,2;@_p133 bra _L125;setp.eq.b16 _p134,_s2,1;@_p134 bra _L126;bra.uni _L127;_L126:
 atom.relaxed.gpu.global.add.u64 _d162,[_d17],_d16;bra.uni _L124;_L121: st.relaxed.sys.global.u64 [_d17],_d16;bra.uni _L124;_L125: mov.b64 _d161,0;
 atom.relaxed.gpu.global.cas.b64 _d160,[_d17],_d161,_d16;bra.uni _L124;_L123: mov.b64 _d164,0;atom.relaxed.sys.global.cas.b64 _d163,[_d17],_d164,_d16;bra.uni _L124;_L127:
-st.relaxed.sys.global.u64 [_d17],_d16;_L124: and.b64 _d172,_d107,9223372036854775807;mov.u64 _d166,%%globaltimer;shr.u64 _d169,_d166,18;cvt.u32.u64 _r109,_d169;add.s64 _d167,_d296,40;
-st.relaxed.gpu.global.u32 [_d167],_r109;st.relaxed.gpu.global.u64 [_d168],_d172;and.b64 _d170,_d107,281474976710656;setp.ne.b64 _p122,_d170,0;mov.b64 _d306,1;mov.b64 _d305,0;@_p122 bra _L49;
-fence.acq_rel.sys;ld.b64 _d173,[_d296+24];add.s64 _d171,_d173,256;st.relaxed.sys.global.u64 [_d171],_d172;mov.b64 _d305,0;_L49: or.b64 _d300,_d305,4611686018427387904;_L46: setp.eq.b64 _p123,_d306,0;
-@_p123 bra _L38;setp.eq.b64 _p124,_d306,1;@_p124 bra _L11;bra.uni _L53;_L38: setp.gt.u64 _p125,_d13,32000;@_p125 bra _L128;bra.uni _L11;_L128: shr.u64 _d174,_d13,7;min.u64 _d175,_d174,4000;
-cvt.u32.u64 _r110,_d175;nanosleep.u32 _r110;bra.uni _L11;_L5: cvt.u32.u64 _r253,_d290;mov.pred _p197,-1;mov.b64 _d293,0;bra.uni _L129;_L56: setp.gt.u64 _p180,_d300,25;selp.b32 _r252,24,_r222,_p180;
-_L54: setp.eq.b32 _p181,_r252,0;setp.eq.b64 _p182,_d294,0;or.pred _p183,_p182,_p181;@_p183 bra _L130;ld.b64 _d270,[_d5+96];setp.eq.b64 _p184,_d270,0;@_p184 bra _L130;add.s64 _d271,_d5,104;
-mov.b32 _r205,1;atom.relaxed.gpu.global.add.u32 _r204,[_d271],_r205;add.s32 _r24,_r204,1;and.b32 _r25,_r24,15;shl.b32 _r207,_r205,_r25;add.s64 _d283,_d5,108;
-atom.acquire.gpu.global.or.b32 _r206,[_d283],_r207;and.b32 _r208,_r207,_r206;setp.ne.b32 _p185,_r208,0;@_p185 bra _L130;ld.b64 _d284,[_d5+96];mul.wide.u32 _d285,_r25,64;add.s64 _d272,_d284,_d285;
-mov.b64 _d273,0;st.relaxed.sys.global.u64 [_d272],_d273;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d275,[_d291];add.s64 _d274,_d272,40;st.relaxed.sys.global.u64 [_d274],_d275;add.s64 _d276,_d272,32;
-st.relaxed.sys.global.u64 [_d276],_d277;add.s64 _d278,_d272,24;st.relaxed.sys.global.u64 [_d278],_d291;add.s64 _d279,_d272,16;st.relaxed.sys.global.u64 [_d279],_d273;shl.b32 _r216,_r1,8;
-shl.b32 _r217,_r252,16;or.b32 _r218,_r217,_r216;or.b32 _r219,_r218,1;mov.u32 _r209,%%ctaid.x;mov.u32 _r210,%%ctaid.y;mov.u32 _r211,%%ctaid.z;mov.u32 _r212,%%nctaid.y;
-mad.lo.s32 _r220,_r212,_r211,_r210;mov.u32 _r213,%%nctaid.x;mad.lo.s32 _r221,_r220,_r213,_r209;cvt.u64.u32 _d286,_r221;shl.b64 _d287,_d286,32;cvt.u64.u32 _d288,_r219;or.b64 _d281,_d287,_d288;
-add.s64 _d280,_d272,8;st.relaxed.sys.global.u64 [_d280],_d281;cvt.u64.u32 _d282,_r24;st.release.sys.global.u64 [_d272],_d282;not.b32 _r215,_r207;atom.release.gpu.global.and.b32 _r214,[_d283],_r215;
-_L130: setp.ne.b32 _p186,_r252,0;selp.b32 _r253,_r252,26,_p186;_L10: setp.ne.b32 _p187,_r253,26;mov.pred _p197,-1;@_p187 bra _L129;mov.pred _p197,0;mov.b32 _r253,0;_L129: @_p197 bra _L131;
-mov.b64 _d289,%13;setp.eq.b64 _p188,_d289,0;mov.b32 _r253,26;@_p188 bra _L131;mov.b64 _out,_d293;mov.b32 _wrote,1;_L131: setp.eq.b32 _p189,_r253,26;selp.b32 _r254,0,_r253,_p189;_L0: mov.b32 _v0,_r254;
-_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+st.relaxed.sys.global.u64 [_d17],_d16;_L124: and.b64 _d172,_d107,9223372036854775807;mov.u64 _d166,%%globaltimer;shr.u64 _d169,_d166,18;cvt.u32.u64 _r94,_d169;add.s64 _d167,_d296,40;
+st.relaxed.gpu.global.u32 [_d167],_r94;st.relaxed.gpu.global.u64 [_d168],_d172;and.b64 _d170,_d107,281474976710656;setp.ne.b64 _p137,_d170,0;mov.b64 _d306,1;mov.b64 _d305,0;@_p137 bra _L49;
+fence.acq_rel.sys;ld.b64 _d173,[_d296+24];add.s64 _d171,_d173,256;st.relaxed.sys.global.u64 [_d171],_d172;mov.b64 _d305,0;_L49: or.b64 _d300,_d305,4611686018427387904;_L46: setp.eq.b64 _p138,_d306,0;
+@_p138 bra _L38;setp.eq.b64 _p139,_d306,1;@_p139 bra _L11;bra.uni _L53;_L38: setp.gt.u64 _p140,_d13,32000;@_p140 bra _L128;bra.uni _L11;_L128: shr.u64 _d174,_d13,7;min.u64 _d175,_d174,4000;
+cvt.u32.u64 _r95,_d175;nanosleep.u32 _r95;bra.uni _L11;_L5: cvt.u32.u64 _r238,_d290;mov.pred _p212,-1;mov.b64 _d293,0;bra.uni _L129;_L56: setp.gt.u64 _p195,_d300,25;selp.b32 _r237,24,_r207,_p195;_L54:
+setp.eq.b32 _p196,_r237,0;setp.eq.b64 _p197,_d294,0;or.pred _p198,_p197,_p196;@_p198 bra _L130;ld.b64 _d270,[_d5+96];setp.eq.b64 _p199,_d270,0;@_p199 bra _L130;add.s64 _d271,_d5,104;mov.b32 _r190,1;
+atom.relaxed.gpu.global.add.u32 _r189,[_d271],_r190;add.s32 _r23,_r189,1;and.b32 _r24,_r23,15;shl.b32 _r192,_r190,_r24;add.s64 _d283,_d5,108;atom.acquire.gpu.global.or.b32 _r191,[_d283],_r192;
+and.b32 _r193,_r192,_r191;setp.ne.b32 _p200,_r193,0;@_p200 bra _L130;ld.b64 _d284,[_d5+96];mul.wide.u32 _d285,_r24,64;add.s64 _d272,_d284,_d285;mov.b64 _d273,0;st.relaxed.sys.global.u64 [_d272],_d273;
+fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d275,[_d291];add.s64 _d274,_d272,40;st.relaxed.sys.global.u64 [_d274],_d275;add.s64 _d276,_d272,32;st.relaxed.sys.global.u64 [_d276],_d277;
+add.s64 _d278,_d272,24;st.relaxed.sys.global.u64 [_d278],_d291;add.s64 _d279,_d272,16;st.relaxed.sys.global.u64 [_d279],_d273;shl.b32 _r201,_r1,8;shl.b32 _r202,_r237,16;or.b32 _r203,_r202,_r201;
+or.b32 _r204,_r203,1;mov.u32 _r194,%%ctaid.x;mov.u32 _r195,%%ctaid.y;mov.u32 _r196,%%ctaid.z;mov.u32 _r197,%%nctaid.y;mad.lo.s32 _r205,_r197,_r196,_r195;mov.u32 _r198,%%nctaid.x;
+mad.lo.s32 _r206,_r205,_r198,_r194;cvt.u64.u32 _d286,_r206;shl.b64 _d287,_d286,32;cvt.u64.u32 _d288,_r204;or.b64 _d281,_d287,_d288;add.s64 _d280,_d272,8;st.relaxed.sys.global.u64 [_d280],_d281;
+cvt.u64.u32 _d282,_r23;st.release.sys.global.u64 [_d272],_d282;not.b32 _r200,_r192;atom.release.gpu.global.and.b32 _r199,[_d283],_r200;_L130: setp.ne.b32 _p201,_r237,0;selp.b32 _r238,_r237,26,_p201;
+_L10: setp.ne.b32 _p202,_r238,26;mov.pred _p212,-1;@_p202 bra _L129;mov.pred _p212,0;mov.b32 _r238,0;_L129: @_p212 bra _L131;mov.b64 _d289,%13;setp.eq.b64 _p203,_d289,0;mov.b32 _r238,26;
+@_p203 bra _L131;mov.b64 _out,_d293;mov.b32 _wrote,1;_L131: setp.eq.b32 _p204,_r238,26;selp.b32 _r239,0,_r238,_p204;_L0: mov.b32 _v0,_r239;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(window, 0)), "l"(peal_detail::word(window, 1)), "l"(peal_detail::word(window, 2)), "l"(peal_detail::word(window, 3)), "l"(peal_detail::word(window, 4)), "l"(peal_detail::word(window, 5)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -2689,173 +2686,173 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_window_t window, uint64_t o
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<215>;.reg .b16 _s<12>;.reg .b32 _r<313>;.reg .b64 _d<329>;mov.b32 _r45,%10;setp.gt.u32 _p1,_r45,5;
-mov.b32 _r312,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.b32 _r46,1;mov.b32 _r47,-1;{ .reg .pred vote; setp.ne.u32 vote,_r46,0; vote.sync.ballot.b32 _r2,vote,_r47; }bar.warp.sync _r2;
-and.b64 _d40,_d4,-72057594037927936;setp.eq.b64 _p2,_d40,3819052484010180608;setp.ne.b64 _p3,_d3,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d39,%9;
-ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d3];add.s64 _d46,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d295,_d45},[_d46];add.s64 _d296,_d43,_d39;and.b64 _d47,_d296,7;setp.eq.b64 _p7,_d47,0;
-shr.u64 _d48,_d45,41;cvt.u32.u64 _r50,_d48;cvt.u32.u64 _r51,_d4;setp.eq.b32 _p8,_r50,_r51;setp.ge.u64 _p9,_d44,_d39;sub.s64 _d49,_d44,_d39;setp.gt.u64 _p10,_d49,7;selp.b32 _r52,26,4,_p7;
-selp.b32 _r53,_r52,3,_p10;selp.b32 _r54,_r53,3,_p9;selp.b32 _r279,_r54,2,_p8;setp.ne.b32 _p11,_r279,26;selp.b32 _r49,1,0,_p11;
-{ .reg .pred vote; setp.ne.u32 vote,_r49,0; vote.sync.ballot.b32 _r48,vote,_r2; }setp.eq.b32 _p12,_r48,0;@_p12 bra _L3;setp.eq.b32 _p13,_r279,26;selp.b32 _r59,2,_r279,_p13;setp.eq.b32 _p14,_r2,0;
-mov.b32 _r278,32;@_p14 bra _L4;add.s32 _r55,_r2,-1;not.b32 _r56,_r2;and.b32 _r57,_r56,_r55;popc.b32 _r278,_r57;_L4: shfl.sync.idx.b32 _r58,_r59,_r278,31,_r2;setp.gt.u32 _p15,_r58,25;
-selp.b32 _r279,24,_r58,_p15;_L3: setp.eq.b32 _p16,_r279,26;@_p16 bra _L5;cvt.u64.u32 _d295,_r279;mov.b64 _d296,0;bra.uni _L5;_L2: shr.u64 _d41,_d4,59;setp.ne.b64 _p5,_d41,6;setp.ne.b64 _p6,_d41,0;
-selp.b64 _d42,11,1,_p6;selp.b64 _d295,_d42,1,_p5;mov.b64 _d296,0;_L5: setp.ne.b64 _p17,_d296,0;@_p17 bra _L6;bra.uni _L7;_L6: mov.b64 _d327,%12;mov.b64 _d279,%11;mov.u32 _r60,%%lanemask_lt;
-and.b32 _r3,_r60,_r2;setp.eq.b32 _p19,_r3,0;mov.b32 _r61,0;mov.b64 _d326,0;mov.b32 _r309,_r61;@_p19 bra _L8;bra.uni _L9;_L8: ld.acquire.sys.global.u64 _d326,[_d296];mul.lo.s32 _r63,_r45,3;
-mov.b32 _r64,105770;shr.u32 _r65,_r64,_r63;and.b32 _r40,_r65,1;setp.ne.b32 _p20,_r40,0;setp.lt.u64 _p21,_d326,_d279;and.pred _p22,_p20,_p21;shr.u32 _r66,_r65,1;and.b32 _r67,_r66,1;
-setp.ne.b32 _p23,_r67,0;setp.eq.b64 _p24,_d326,_d279;and.pred _p25,_p23,_p24;or.pred _p26,_p22,_p25;shr.u32 _r68,_r65,2;and.b32 _r69,_r68,1;setp.ne.b32 _p27,_r69,0;setp.gt.u64 _p28,_d326,_d279;
-and.pred _p29,_p27,_p28;or.pred _p30,_p29,_p26;mov.b32 _r62,1;mov.b32 _r309,_r62;@_p30 bra _L9;mov.u64 _d51,%%globaltimer;ld.b64 _d38,[_d295+16];setp.eq.b64 _p31,_d38,0;mov.b64 _d325,0;@_p31 bra _L10;
-shr.u64 _d54,_d51,18;cvt.u32.u64 _r72,_d54;add.s64 _d52,_d38,40;ld.relaxed.gpu.global.u32 _r70,[_d52];sub.s32 _r73,_r72,_r70;setp.gt.u32 _p32,_r73,255;add.s64 _d53,_d38,44;
-ld.relaxed.gpu.global.u32 _r71,[_d53];sub.s32 _r74,_r72,_r71;setp.lt.u32 _p33,_r74,4;max.u64 _d55,_d327,1;add.s64 _d56,_d55,-1;min.u64 _d57,_d56,30000;selp.b64 _d58,_d57,0,_p33;
-selp.b64 _d325,_d58,0,_p32;_L10: sub.s64 _d327,_d327,_d325;mov.u64 _d59,%%globaltimer;sub.s64 _d60,_d59,_d51;setp.ge.u64 _p34,_d60,_d325;mov.b32 _r309,_r61;@_p34 bra _L9;and.b32 _r41,_r65,2;
-and.b32 _r42,_r65,4;_L11: .pragma "nounroll";setp.ne.b32 _p35,_r42,0;setp.ne.b32 _p36,_r41,0;ld.acquire.sys.global.u64 _d326,[_d296];setp.lt.u64 _p37,_d326,_d279;and.pred _p38,_p20,_p37;
-setp.eq.b64 _p39,_d326,_d279;and.pred _p40,_p36,_p39;or.pred _p41,_p38,_p40;setp.gt.u64 _p42,_d326,_d279;and.pred _p43,_p35,_p42;or.pred _p44,_p43,_p41;not.pred _p45,_p44;mov.b32 _r309,_r62;
-@_p45 bra _L12;bra.uni _L9;_L12: mov.u64 _d61,%%globaltimer;sub.s64 _d62,_d61,_d51;setp.ge.u64 _p46,_d62,_d325;mov.b32 _r309,_r61;@_p46 bra _L9;bra.uni _L11;_L9: bar.warp.sync _r2;
-{ .reg .pred vote; setp.ne.u32 vote,_r309,0; vote.sync.ballot.b32 _r75,vote,_r2; }setp.eq.b32 _p47,_r75,0;mov.b32 _r311,26;setp.eq.b32 _p207,_r2,0;@_p47 bra _L13;bra.uni _L14;_L13:
-setp.eq.b64 _p18,_d296,0;and.b64 _d50,_d295,4294967295;mov.b64 _d1,%3;mov.b64 _d2,%4;selp.b32 _r1,1,_r45,_p1;selp.b64 _d5,_d50,_d295,_p18;mov.pred _p210,0;mov.b32 _r280,0;mov.u64 _d63,%%globaltimer;
-mov.b32 _r281,0;mov.b64 _d297,0;mov.b32 _r282,0;bra.uni _L15;_L16: mov.u64 _d267,%%globaltimer;shr.u64 _d270,_d267,18;cvt.u32.u64 _r247,_d270;add.s64 _d268,_d309,44;
-st.relaxed.gpu.global.u32 [_d268],_r247;ld.relaxed.gpu.global.u32 _r248,[_d309];add.s32 _r249,_r248,1;ld.b64 _d271,[_d309+24];add.s64 _d269,_d271,384;st.relaxed.sys.global.u32 [_d269],_r249;
-st.release.gpu.global.u32 [_d309],_r249;_L15: .pragma "nounroll";mov.b64 _d298,0;popc.b32 _r277,_r2;@_p19 bra _L17;bra.uni _L18;_L17: mov.b64 _d302,0;bra.uni _L19;_L20: setp.eq.b64 _p129,_d308,1;
-@_p129 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";add.s32 _r280,_r280,1;and.b32 _r77,_r280,31;setp.ne.b32 _p48,_r77,0;mov.b32 _r76,26;mov.b32 _r287,_r76;@_p48 bra _L21;shr.u64 _d64,_d2,59;
-setp.ne.b64 _p49,_d64,6;setp.ne.b64 _p50,_d64,0;selp.b32 _r78,11,1,_p50;selp.b32 _r283,_r78,1,_p49;and.b64 _d65,_d2,-72057594037927936;setp.ne.b64 _p51,_d65,3746994889972252672;setp.eq.b64 _p52,_d1,0;
-mov.pred _p211,-1;or.pred _p53,_p51,_p52;mov.b32 _r284,_r282;@_p53 bra _L22;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d1];add.s64 _d70,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];
-shr.u64 _d71,_d69,41;cvt.u32.u64 _r79,_d71;cvt.u32.u64 _r80,_d2;setp.ne.b32 _p211,_r79,_r80;shr.u64 _d72,_d67,5;cvt.u32.u64 _r81,_d72;selp.b32 _r283,2,_r281,_p211;selp.b64 _d297,_d297,_d66,_p211;
-selp.b32 _r284,_r282,_r81,_p211;mov.b32 _r282,_r284;_L22: mov.b32 _r281,_r283;mov.b32 _r287,_r281;@_p211 bra _L21;setp.eq.b32 _p54,_r284,0;mov.b32 _r282,0;mov.b32 _r287,_r76;@_p54 bra _L21;
-mov.b32 _r285,0;bra.uni _L23;_L24: setp.eq.b32 _p79,_r287,26;add.s32 _r285,_r285,1;setp.ne.b32 _p80,_r285,_r284;and.pred _p81,_p79,_p80;mov.b32 _r282,_r284;@_p81 bra _L23;bra.uni _L21;_L23:
-.pragma "nounroll";mul.wide.u32 _d79,_r285,32;add.s64 _d80,_d297,_d79;ld.v2.b64 {_d75,_d6},[_d80];ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];add.s64 _d78,_d75,16;
-ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];shr.u64 _d81,_d77,41;cvt.u32.u64 _r82,_d81;cvt.u32.u64 _r83,_d6;setp.ne.b32 _p55,_r82,_r83;mov.b32 _r287,2;@_p55 bra _L24;shr.u64 _d82,_d6,48;
-cvt.u32.u64 _r84,_d82;and.b32 _r5,_r84,255;mov.b32 _r286,0;_L25: .pragma "nounroll";mul.wide.u32 _d85,_r286,640;add.s64 _d7,_d76,_d85;add.s64 _d84,_d7,384;ld.acquire.gpu.global.u64 _d83,[_d84];
-ld.b32 _r85,[_d7+168];and.b32 _r6,_r85,1;setp.eq.b32 _p56,_r6,0;add.s64 _d93,_d7,536;@_p56 bra _L26;bra.uni _L27;_L26: ld.b64 _d8,[_d7+176];add.s64 _d86,_d8,60;ld.acquire.sys.global.u32 _r89,[_d86];
-prmt.b32 _r7,_r89,0,0x123U;and.b32 _r90,_r7,240;setp.ne.b32 _p59,_r90,208;@_p59 bra _L28;add.s64 _d91,_d8,52;ld.relaxed.sys.global.u32 _r92,[_d91];ld.b64 _d9,[_d7+264];setp.eq.b64 _p61,_d9,0;
-@_p61 bra _L29;ld.acquire.sys.global.u32 _r94,[_d9];setp.ne.b32 _p62,_r94,0;mov.b64 _d299,34359738368;@_p62 bra _L30;_L29: shr.u32 _r93,_r92,24;cvt.u16.u32 _s1,_r93;add.s16 _s8,_s1,-18;
-setp.lt.u16 _p63,_s8,2;@_p63 bra _L31;mov.b64 _d299,34359738368;setp.eq.b16 _p64,_s1,240;@_p64 bra _L30;setp.ne.b16 _p65,_s1,21;@_p65 bra _L32;bra.uni _L30;_L32: mov.b64 _d299,30064771072;
-bra.uni _L30;_L27: ld.relaxed.gpu.global.u32 _r86,[_d93];setp.eq.b32 _p57,_r86,0;@_p57 bra _L33;bra.uni _L34;_L33: mov.b32 _r88,1;atom.relaxed.gpu.global.or.b32 _r87,[_d93],_r88;
-setp.eq.b32 _p58,_r87,0;@_p58 bra _L26;bra.uni _L34;_L28: add.s32 _r91,_r7,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r91; }cvt.u16.u64 _s6,_d83;setp.eq.b16 _p60,_s5,_s6;@_p60 bra _L35;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<230>;.reg .b16 _s<12>;.reg .b32 _r<297>;.reg .b64 _d<329>;mov.b32 _r44,%10;setp.gt.u32 _p3,_r44,5;
+mov.b32 _r296,1;@_p3 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.b32 _r45,1;mov.b32 _r46,-1;{ .reg .pred vote; setp.ne.u32 vote,_r45,0; vote.sync.ballot.b32 _r2,vote,_r46; }bar.warp.sync _r2;
+and.b64 _d40,_d4,-72057594037927936;setp.eq.b64 _p4,_d40,4395513236313604096;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;@_p6 bra _L1;bra.uni _L2;_L1: mov.b64 _d39,%9;
+ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d3];add.s64 _d46,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d295,_d45},[_d46];add.s64 _d296,_d43,_d39;and.b64 _d47,_d296,7;setp.eq.b64 _p9,_d47,0;
+shr.u64 _d48,_d45,41;cvt.u32.u64 _r49,_d48;cvt.u32.u64 _r50,_d4;setp.eq.b32 _p10,_r49,_r50;setp.ge.u64 _p11,_d44,_d39;sub.s64 _d49,_d44,_d39;setp.gt.u64 _p12,_d49,7;selp.b32 _r51,26,4,_p9;
+selp.b32 _r52,_r51,3,_p12;selp.b32 _r53,_r52,3,_p11;selp.b32 _r263,_r53,2,_p10;setp.ne.b32 _p13,_r263,26;selp.b32 _r48,1,0,_p13;
+{ .reg .pred vote; setp.ne.u32 vote,_r48,0; vote.sync.ballot.b32 _r47,vote,_r2; }setp.eq.b32 _p14,_r47,0;@_p14 bra _L3;setp.eq.b32 _p15,_r263,26;selp.b32 _r58,2,_r263,_p15;setp.eq.b32 _p16,_r2,0;
+mov.b32 _r262,32;@_p16 bra _L4;add.s32 _r54,_r2,-1;not.b32 _r55,_r2;and.b32 _r56,_r55,_r54;popc.b32 _r262,_r56;_L4: shfl.sync.idx.b32 _r57,_r58,_r262,31,_r2;setp.gt.u32 _p17,_r57,25;
+selp.b32 _r263,24,_r57,_p17;_L3: setp.eq.b32 _p18,_r263,26;@_p18 bra _L5;cvt.u64.u32 _d295,_r263;mov.b64 _d296,0;bra.uni _L5;_L2: shr.u64 _d41,_d4,59;setp.ne.b64 _p7,_d41,7;setp.ne.b64 _p8,_d41,0;
+selp.b64 _d42,11,1,_p8;selp.b64 _d295,_d42,1,_p7;mov.b64 _d296,0;_L5: setp.ne.b64 _p19,_d296,0;@_p19 bra _L6;bra.uni _L7;_L6: mov.b64 _d327,%12;mov.b64 _d279,%11;mov.u32 _r59,%%lanemask_lt;
+and.b32 _r3,_r59,_r2;setp.eq.b32 _p21,_r3,0;mov.b32 _r60,0;mov.b64 _d326,0;mov.b32 _r293,_r60;@_p21 bra _L8;bra.uni _L9;_L8: ld.acquire.sys.global.u64 _d326,[_d296];mov.b32 _r61,1;
+shl.b32 _r62,_r61,_r44;setp.gt.u32 _p1,_r44,1;setp.lt.u32 _p22,_r44,2;and.b32 _r40,_r62,36;setp.ne.b32 _p23,_r40,0;and.b32 _r41,_r62,50;setp.ne.b32 _p24,_r41,0;setp.eq.b64 _p25,_d326,_d279;
+and.pred _p26,_p22,_p25;setp.gt.u64 _p27,_d326,_d279;and.pred _p28,_p27,_p1;and.pred _p29,_p23,_p28;or.pred _p30,_p26,_p29;setp.ge.u64 _p31,_d326,_d279;or.pred _p32,_p22,_p23;not.pred _p2,_p32;
+and.pred _p33,_p31,_p2;or.pred _p34,_p33,_p30;xor.pred _p35,_p24,_p34;mov.b32 _r293,_r61;@_p35 bra _L9;mov.u64 _d51,%%globaltimer;ld.b64 _d38,[_d295+16];setp.eq.b64 _p36,_d38,0;mov.b64 _d325,0;
+@_p36 bra _L10;shr.u64 _d54,_d51,18;cvt.u32.u64 _r65,_d54;add.s64 _d52,_d38,40;ld.relaxed.gpu.global.u32 _r63,[_d52];sub.s32 _r66,_r65,_r63;setp.gt.u32 _p37,_r66,255;add.s64 _d53,_d38,44;
+ld.relaxed.gpu.global.u32 _r64,[_d53];sub.s32 _r67,_r65,_r64;setp.lt.u32 _p38,_r67,4;max.u64 _d55,_d327,1;add.s64 _d56,_d55,-1;min.u64 _d57,_d56,30000;selp.b64 _d58,_d57,0,_p38;
+selp.b64 _d325,_d58,0,_p37;_L10: sub.s64 _d327,_d327,_d325;mov.u64 _d59,%%globaltimer;sub.s64 _d60,_d59,_d51;setp.ge.u64 _p39,_d60,_d325;mov.b32 _r293,_r60;@_p39 bra _L9;_L11: .pragma "nounroll";
+ld.acquire.sys.global.u64 _d326,[_d296];setp.eq.b64 _p40,_d326,_d279;and.pred _p41,_p22,_p40;setp.gt.u64 _p42,_d326,_d279;and.pred _p43,_p42,_p1;and.pred _p44,_p23,_p43;or.pred _p45,_p41,_p44;
+setp.ge.u64 _p46,_d326,_d279;and.pred _p47,_p46,_p2;or.pred _p48,_p47,_p45;xor.pred _p49,_p24,_p48;not.pred _p50,_p49;mov.b32 _r293,_r61;@_p50 bra _L12;bra.uni _L9;_L12: mov.u64 _d61,%%globaltimer;
+sub.s64 _d62,_d61,_d51;setp.ge.u64 _p51,_d62,_d325;mov.b32 _r293,_r60;@_p51 bra _L9;bra.uni _L11;_L9: bar.warp.sync _r2;
+{ .reg .pred vote; setp.ne.u32 vote,_r293,0; vote.sync.ballot.b32 _r68,vote,_r2; }setp.eq.b32 _p52,_r68,0;mov.b32 _r295,26;setp.eq.b32 _p222,_r2,0;@_p52 bra _L13;bra.uni _L14;_L13:
+setp.eq.b64 _p20,_d296,0;and.b64 _d50,_d295,4294967295;mov.b64 _d1,%3;mov.b64 _d2,%4;selp.b32 _r1,1,_r44,_p3;selp.b64 _d5,_d50,_d295,_p20;mov.pred _p225,0;mov.b32 _r264,0;mov.u64 _d63,%%globaltimer;
+mov.b32 _r265,0;mov.b64 _d297,0;mov.b32 _r266,0;bra.uni _L15;_L16: mov.u64 _d267,%%globaltimer;shr.u64 _d270,_d267,18;cvt.u32.u64 _r231,_d270;add.s64 _d268,_d309,44;
+st.relaxed.gpu.global.u32 [_d268],_r231;ld.relaxed.gpu.global.u32 _r232,[_d309];add.s32 _r233,_r232,1;ld.b64 _d271,[_d309+24];add.s64 _d269,_d271,384;st.relaxed.sys.global.u32 [_d269],_r233;
+st.release.gpu.global.u32 [_d309],_r233;_L15: .pragma "nounroll";mov.b64 _d298,0;popc.b32 _r261,_r2;@_p21 bra _L17;bra.uni _L18;_L17: mov.b64 _d302,0;bra.uni _L19;_L20: setp.eq.b64 _p144,_d308,1;
+@_p144 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";add.s32 _r264,_r264,1;and.b32 _r70,_r264,31;setp.ne.b32 _p53,_r70,0;mov.b32 _r69,26;mov.b32 _r271,_r69;@_p53 bra _L21;shr.u64 _d64,_d2,59;
+setp.ne.b64 _p54,_d64,7;setp.ne.b64 _p55,_d64,0;selp.b32 _r71,11,1,_p55;selp.b32 _r267,_r71,1,_p54;and.b64 _d65,_d2,-72057594037927936;setp.ne.b64 _p56,_d65,4323455642275676160;setp.eq.b64 _p57,_d1,0;
+mov.pred _p226,-1;or.pred _p58,_p56,_p57;mov.b32 _r268,_r266;@_p58 bra _L22;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d1];add.s64 _d70,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];
+shr.u64 _d71,_d69,41;cvt.u32.u64 _r72,_d71;cvt.u32.u64 _r73,_d2;setp.ne.b32 _p226,_r72,_r73;shr.u64 _d72,_d67,5;cvt.u32.u64 _r74,_d72;selp.b32 _r267,2,_r265,_p226;selp.b64 _d297,_d297,_d66,_p226;
+selp.b32 _r268,_r266,_r74,_p226;mov.b32 _r266,_r268;_L22: mov.b32 _r265,_r267;mov.b32 _r271,_r265;@_p226 bra _L21;setp.eq.b32 _p59,_r268,0;mov.b32 _r266,0;mov.b32 _r271,_r69;@_p59 bra _L21;
+mov.b32 _r269,0;bra.uni _L23;_L24: setp.eq.b32 _p84,_r271,26;add.s32 _r269,_r269,1;setp.ne.b32 _p85,_r269,_r268;and.pred _p86,_p84,_p85;mov.b32 _r266,_r268;@_p86 bra _L23;bra.uni _L21;_L23:
+.pragma "nounroll";mul.wide.u32 _d79,_r269,32;add.s64 _d80,_d297,_d79;ld.v2.b64 {_d75,_d6},[_d80];ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];add.s64 _d78,_d75,16;
+ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];shr.u64 _d81,_d77,41;cvt.u32.u64 _r75,_d81;cvt.u32.u64 _r76,_d6;setp.ne.b32 _p60,_r75,_r76;mov.b32 _r271,2;@_p60 bra _L24;shr.u64 _d82,_d6,48;
+cvt.u32.u64 _r77,_d82;and.b32 _r5,_r77,255;mov.b32 _r270,0;_L25: .pragma "nounroll";mul.wide.u32 _d85,_r270,640;add.s64 _d7,_d76,_d85;add.s64 _d84,_d7,384;ld.acquire.gpu.global.u64 _d83,[_d84];
+ld.b32 _r78,[_d7+168];and.b32 _r6,_r78,1;setp.eq.b32 _p61,_r6,0;add.s64 _d93,_d7,536;@_p61 bra _L26;bra.uni _L27;_L26: ld.b64 _d8,[_d7+176];add.s64 _d86,_d8,60;ld.acquire.sys.global.u32 _r82,[_d86];
+prmt.b32 _r7,_r82,0,0x123U;and.b32 _r83,_r7,240;setp.ne.b32 _p64,_r83,208;@_p64 bra _L28;add.s64 _d91,_d8,52;ld.relaxed.sys.global.u32 _r85,[_d91];ld.b64 _d9,[_d7+264];setp.eq.b64 _p66,_d9,0;
+@_p66 bra _L29;ld.acquire.sys.global.u32 _r87,[_d9];setp.ne.b32 _p67,_r87,0;mov.b64 _d299,34359738368;@_p67 bra _L30;_L29: shr.u32 _r86,_r85,24;cvt.u16.u32 _s1,_r86;add.s16 _s8,_s1,-18;
+setp.lt.u16 _p68,_s8,2;@_p68 bra _L31;mov.b64 _d299,34359738368;setp.eq.b16 _p69,_s1,240;@_p69 bra _L30;setp.ne.b16 _p70,_s1,21;@_p70 bra _L32;bra.uni _L30;_L32: mov.b64 _d299,30064771072;
+bra.uni _L30;_L27: ld.relaxed.gpu.global.u32 _r79,[_d93];setp.eq.b32 _p62,_r79,0;@_p62 bra _L33;bra.uni _L34;_L33: mov.b32 _r81,1;atom.relaxed.gpu.global.or.b32 _r80,[_d93],_r81;
+setp.eq.b32 _p63,_r80,0;@_p63 bra _L26;bra.uni _L34;_L28: add.s32 _r84,_r7,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r84; }cvt.u16.u64 _s6,_d83;setp.eq.b16 _p65,_s5,_s6;@_p65 bra _L35;
 sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d87,_s7;add.s64 _d88,_d83,_d87;and.b64 _d90,_d88,4294967295;atom.release.gpu.global.cas.b64 _d89,[_d84],_d83,_d90;bra.uni _L35;_L31: mov.b64 _d299,38654705664;_L30:
-ld.relaxed.gpu.global.u64 _d300,[_d84];_L36: .pragma "nounroll";setp.gt.u64 _p66,_d300,4294967295;@_p66 bra _L35;or.b64 _d92,_d300,_d299;atom.release.gpu.global.cas.b64 _d10,[_d84],_d300,_d92;
-setp.eq.b64 _p67,_d10,_d300;mov.b64 _d300,_d10;@_p67 bra _L35;bra.uni _L36;_L35: @_p56 bra _L34;mov.b32 _r95,0;st.relaxed.gpu.global.u32 [_d93],_r95;_L34: ld.b64 _d94,[_d7+264];
-setp.eq.b64 _p68,_d94,0;@_p68 bra _L37;ld.acquire.sys.global.u32 _r96,[_d94];setp.ne.b32 _p69,_r96,0;@_p69 bra _L38;bra.uni _L37;_L38: ld.relaxed.gpu.global.u64 _d301,[_d84];_L39: .pragma "nounroll";
-setp.gt.u64 _p70,_d301,4294967295;@_p70 bra _L37;or.b64 _d95,_d301,34359738368;atom.release.gpu.global.cas.b64 _d11,[_d84],_d301,_d95;setp.eq.b64 _p71,_d11,_d301;mov.b64 _d301,_d11;@_p71 bra _L37;
-bra.uni _L39;_L37: ld.acquire.gpu.global.u64 _d96,[_d84];{ .reg .b32 tmp; mov.b64 {tmp,_r97},_d96; }setp.gt.u64 _p72,_d96,111669149695;selp.b32 _r8,24,_r97,_p72;setp.eq.b32 _p73,_r8,0;@_p73 bra _L40;
-mov.b32 _r287,7;setp.eq.b32 _p74,_r8,6;@_p74 bra _L41;setp.eq.b32 _p75,_r8,10;@_p75 bra _L41;mov.b32 _r287,_r8;bra.uni _L41;_L40: mov.b32 _r287,26;_L41: setp.eq.b32 _p76,_r287,8;@_p76 bra _L24;
-setp.eq.b32 _p77,_r287,26;@_p77 bra _L24;add.s32 _r9,_r286,1;setp.ne.b32 _p78,_r286,_r5;mov.b32 _r286,_r9;@_p78 bra _L25;bra.uni _L24;_L21: ld.acquire.sys.global.u64 _d326,[_d296];
-mul.lo.s32 _r98,_r1,3;mov.b32 _r99,105770;shr.u32 _r100,_r99,_r98;and.b32 _r101,_r100,1;setp.ne.b32 _p82,_r101,0;setp.lt.u64 _p83,_d326,_d279;shr.u32 _r102,_r100,1;and.b32 _r103,_r102,1;
-setp.ne.b32 _p84,_r103,0;setp.eq.b64 _p85,_d326,_d279;shr.u32 _r104,_r100,2;and.b32 _r105,_r104,1;setp.ne.b32 _p86,_r105,0;setp.gt.u64 _p87,_d326,_d279;selp.b32 _r106,0,_r287,_p85;
-selp.b32 _r107,_r106,_r287,_p84;selp.b32 _r108,0,_r107,_p83;selp.b32 _r109,_r108,_r107,_p82;selp.b32 _r110,0,_r109,_p87;selp.b32 _r10,_r110,_r109,_p86;setp.eq.b32 _p88,_r10,26;@_p88 bra _L42;
-bra.uni _L43;_L42: mov.b64 _d298,6;mov.pred _p89,-1;not.pred _p90,_p210;mov.pred _p210,_p89;@_p90 bra _L44;bra.uni _L45;_L44: mov.u64 _d97,%%globaltimer;sub.s64 _d12,_d97,_d63;
-setp.ge.u64 _p210,_d12,_d327;min.u64 _d98,_d327,3000;setp.gt.u64 _p91,_d98,_d12;@_p91 bra _L46;shr.u64 _d99,_d97,17;cvt.u32.u64 _r111,_d99;or.b32 _r115,_r111,1;add.s64 _d100,_d5,32;
-ld.relaxed.gpu.global.u32 _r114,[_d100];sub.s32 _r112,_r114,_r115;setp.lt.u32 _p92,_r112,3;@_p92 bra _L47;setp.ne.b32 _p93,_r114,0;@_p93 bra _L48;bra.uni _L49;_L48:
-atom.relaxed.gpu.global.cas.b32 _r113,[_d100],_r114,_r115;setp.eq.b32 _p94,_r113,_r114;@_p94 bra _L49;bra.uni _L47;_L49: ld.b64 _d13,[_d5+24];setp.eq.b64 _p95,_d13,0;mov.pred _p212,0;@_p95 bra _L50;
-ld.relaxed.sys.global.u32 _r116,[_d13];setp.ne.b32 _p212,_r116,0;_L50: setp.eq.b32 _p96,_r114,0;xor.pred _p97,_p96,_p212;not.pred _p98,_p97;@_p98 bra _L51;selp.b32 _r117,0,_r115,_p212;
-st.relaxed.gpu.global.u32 [_d100],_r117;_L51: mov.b64 _d298,10;@_p212 bra _L45;_L47: setp.eq.b64 _p99,_d302,0;@_p99 bra _L52;_L53: setp.eq.b64 _p103,_d302,0;mov.b64 _d308,0;mov.b64 _d298,-1;
-@_p103 bra _L54;add.s64 _d167,_d302,8;ld.relaxed.gpu.global.u64 _d104,[_d167];ld.b64 _d115,[_d302+24];add.s64 _d107,_d115,128;ld.relaxed.sys.global.v2.u64 {_d105,_d106},[_d107];
-add.s64 _d110,_d115,160;ld.relaxed.sys.global.v2.u64 {_d108,_d109},[_d110];add.s64 _d113,_d115,192;ld.relaxed.sys.global.v2.u64 {_d111,_d112},[_d113];add.s64 _d117,_d302,16;
-ld.relaxed.gpu.global.u64 _d303,[_d117];ld.b64 _d114,[_d302+24];ld.acquire.sys.global.u64 _d118,[_d114];and.b64 _d116,_d104,281474976710656;setp.ne.b64 _p104,_d116,0;@_p104 bra _L55;
-setp.eq.b64 _p105,_d118,_d104;mov.pred _p213,0;mov.b64 _d307,0;@_p105 bra _L56;st.relaxed.gpu.global.u64 [_d117],_d118;mov.b64 _d303,_d118;_L55: cvt.u32.u64 _r122,_d303;cvt.u32.u64 _r123,_d104;
-sub.s32 _r124,_r122,_r123;and.b32 _r125,_r124,65535;shl.b32 _r126,_r277,9;min.u32 _r127,_r126,_r125;shr.u32 _r128,_r122,16;shr.u64 _d119,_d104,16;cvt.u32.u64 _r129,_d119;sub.s32 _r130,_r128,_r129;
-and.b32 _r131,_r130,65535;shl.b32 _r132,_r277,3;min.u32 _r133,_r132,_r131;setp.ge.u32 _p106,_r126,_r125;setp.ge.u32 _p107,_r132,_r131;{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d303; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r135},_d104; }sub.s32 _r136,_r134,_r135;and.b32 _r137,_r136,65535;min.u32 _r138,_r137,512;cvt.u64.u32 _d120,_r138;shl.b64 _d121,_d120,32;selp.b64 _d122,_d121,0,_p107;
-selp.b64 _d123,_d122,0,_p106;cvt.u64.u32 _d124,_r127;add.s64 _d125,_d104,_d124;and.b64 _d126,_d125,65535;cvt.u64.u32 _d127,_r133;add.s64 _d128,_d119,_d127;shl.b64 _d129,_d128,16;
-and.b64 _d130,_d129,4294901760;or.b64 _d131,_d130,_d126;add.s64 _d132,_d123,_d104;and.b64 _d133,_d132,281470681743360;or.b64 _d134,_d131,_d133;setp.eq.b64 _p108,_d134,_d303;
-or.b64 _d135,_d134,281474976710656;selp.b64 _d307,_d134,_d135,_p108;mov.pred _p213,-1;_L56: mov.b64 _d308,0;not.pred _p109,_p213;@_p109 bra _L57;xor.b64 _d136,_d105,_d106;xor.b64 _d137,_d108,_d105;
-or.b64 _d138,_d137,_d136;xor.b64 _d139,_d109,_d105;or.b64 _d140,_d138,_d139;xor.b64 _d141,_d111,_d105;or.b64 _d142,_d140,_d141;xor.b64 _d143,_d112,_d105;or.b64 _d144,_d142,_d143;
-setp.lt.s64 _p110,_d144,0;and.b64 _d145,_d105,144396663052566527;or.b64 _d146,_d104,144115188075855872;setp.ne.b64 _p111,_d145,_d146;mov.b64 _d308,2;or.pred _p112,_p111,_p110;@_p112 bra _L57;
-and.b64 _d305,_d108,9223372036854775807;and.b64 _d147,_d109,9223372036854775807;shl.b64 _d148,_d105,8;and.b64 _d149,_d148,-9223372036854775808;or.b64 _d306,_d147,_d149;shr.u64 _d14,_d105,48;
-cvt.u32.u64 _r140,_d14;and.b32 _r139,_r140,15;setp.eq.b32 _p113,_r139,4;@_p113 bra _L58;setp.ne.b32 _p114,_r139,8;@_p114 bra _L59;and.b64 _d151,_d108,7;setp.ne.b64 _p116,_d151,0;@_p116 bra _L59;
-st.global.u64 [_d305],_d306;bra.uni _L60;_L52: ld.b64 _d101,[_d5+16];setp.eq.b64 _p100,_d101,0;mov.b64 _d302,0;@_p100 bra _L53;ld.relaxed.gpu.global.u32 _r120,[_d101];and.b32 _r118,_r120,1;
-setp.ne.b32 _p101,_r118,0;@_p101 bra _L53;or.b32 _r121,_r120,1;atom.acquire.gpu.global.cas.b32 _r119,[_d101],_r120,_r121;setp.ne.b32 _p102,_r119,_r120;@_p102 bra _L53;ld.b64 _d103,[_d101+24];
-add.s64 _d102,_d103,384;st.relaxed.sys.global.u32 [_d102],_r121;mov.b64 _d302,_d101;bra.uni _L53;_L58: and.b64 _d150,_d108,3;setp.eq.b64 _p115,_d150,0;@_p115 bra _L61;_L59: and.b64 _d304,_d14,15;
-setp.eq.b64 _p117,_d304,0;@_p117 bra _L60;_L62: .pragma "nounroll";cvt.u32.u64 _r142,_d306;st.global.u8 [_d305],_r142;add.s64 _d305,_d305,1;shr.u64 _d306,_d306,8;add.s64 _d304,_d304,-1;
-setp.ne.b64 _p118,_d304,0;@_p118 bra _L62;bra.uni _L60;_L61: cvt.u32.u64 _r141,_d109;st.global.u32 [_d305],_r141;_L60: and.b64 _d157,_d105,18014398509481984;setp.ne.b64 _p121,_d157,0;@_p121 bra _L63;
-fence.acq_rel.gpu;bra.uni _L64;_L63: fence.acq_rel.sys;_L64: and.b64 _d152,_d112,9223372036854775807;shl.b64 _d153,_d105,7;and.b64 _d154,_d153,-9223372036854775808;or.b64 _d15,_d152,_d154;
-shr.u64 _d155,_d105,52;and.b64 _d156,_d155,3;setp.eq.b64 _p119,_d156,1;selp.b16 _s9,1,2,_p119;setp.eq.b64 _p120,_d156,0;selp.b16 _s2,0,_s9,_p120;and.b64 _d16,_d111,9223372036854775806;
-and.b64 _d158,_d111,1;setp.ne.b64 _p122,_d158,0;@_p122 bra _L65;setp.eq.b16 _p125,_s2,0;@_p125 bra _L66;setp.eq.b16 _p126,_s2,1;@_p126 bra _L67;bra.uni _L68;_L67:
-atom.relaxed.sys.global.add.u64 _d164,[_d16],_d15;bra.uni _L69;_L65: setp.eq.b16 _p123,_s2,2;@_p123 bra _L70;setp.eq.b16 _p124,_s2,1;@_p124 bra _L71;bra.uni _L72;_L71:
-atom.relaxed.gpu.global.add.u64 _d161,[_d16],_d15;bra.uni _L69;_L66: st.relaxed.sys.global.u64 [_d16],_d15;bra.uni _L69;_L70: mov.b64 _d160,0;atom.relaxed.gpu.global.cas.b64 _d159,[_d16],_d160,_d15;
-bra.uni _L69;_L68: mov.b64 _d163,0;atom.relaxed.sys.global.cas.b64 _d162,[_d16],_d163,_d15;bra.uni _L69;_L72: st.relaxed.sys.global.u64 [_d16],_d15;_L69: and.b64 _d171,_d106,9223372036854775807;
-mov.u64 _d165,%%globaltimer;shr.u64 _d168,_d165,18;cvt.u32.u64 _r143,_d168;add.s64 _d166,_d302,40;st.relaxed.gpu.global.u32 [_d166],_r143;st.relaxed.gpu.global.u64 [_d167],_d171;
-and.b64 _d169,_d106,281474976710656;setp.ne.b64 _p127,_d169,0;mov.b64 _d308,1;mov.b64 _d307,0;@_p127 bra _L57;fence.acq_rel.sys;ld.b64 _d172,[_d302+24];add.s64 _d170,_d172,256;
-st.relaxed.sys.global.u64 [_d170],_d171;mov.b64 _d307,0;_L57: or.b64 _d298,_d307,4611686018427387904;_L54: setp.eq.b64 _p128,_d308,0;@_p128 bra _L46;bra.uni _L20;_L46: setp.gt.u64 _p130,_d12,32000;
-@_p130 bra _L73;bra.uni _L19;_L73: shr.u64 _d173,_d12,7;min.u64 _d174,_d173,4000;cvt.u32.u64 _r144,_d174;nanosleep.u32 _r144;bra.uni _L19;_L43: cvt.u64.u32 _d298,_r10;_L45: setp.eq.b64 _p131,_d302,0;
-@_p131 bra _L18;mov.u64 _d175,%%globaltimer;shr.u64 _d178,_d175,18;cvt.u32.u64 _r145,_d178;add.s64 _d176,_d302,44;st.relaxed.gpu.global.u32 [_d176],_r145;ld.relaxed.gpu.global.u32 _r146,[_d302];
-add.s32 _r147,_r146,1;ld.b64 _d179,[_d302+24];add.s64 _d177,_d179,384;st.relaxed.sys.global.u32 [_d177],_r147;st.release.gpu.global.u32 [_d302],_r147;_L18: setp.ne.b64 _p132,_d298,0;bar.warp.sync _r2;
-selp.b32 _r149,1,0,_p132;{ .reg .pred vote; setp.ne.u32 vote,_r149,0; vote.sync.ballot.b32 _r148,vote,_r2; }setp.eq.b32 _p133,_r148,0;mov.b32 _r308,0;@_p133 bra _L74;mov.b32 _r288,32;@_p207 bra _L75;
-add.s32 _r150,_r2,-1;not.b32 _r151,_r2;and.b32 _r152,_r151,_r150;popc.b32 _r288,_r152;_L75: cvt.u32.u64 _r11,_d298;{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d298; }
-shfl.sync.idx.b32 _r153,_r11,_r288,31,_r2;shfl.sync.idx.b32 _r154,_r12,_r288,31,_r2;cvt.u64.u32 _d19,_r153;setp.gt.u32 _p134,_r154,1073741823;cvt.u32.u64 _r276,_d19;@_p134 bra _L76;bra.uni _L77;_L76:
-cvt.u64.u32 _d17,_r154;and.b64 _d180,_d17,1073741824;setp.eq.b64 _p135,_d180,0;mov.b64 _d309,0;@_p135 bra _L78;ld.b64 _d309,[_d5+16];_L78: popc.b32 _r4,_r3;add.s64 _d182,_d309,8;
-ld.relaxed.gpu.global.u64 _d181,[_d182];setp.eq.b32 _p136,_r3,-1;selp.b32 _r289,1,0,_p136;shr.u32 _r155,_r276,16;shr.u64 _d184,_d181,16;cvt.u32.u64 _r14,_d184;sub.s32 _r156,_r155,_r14;
-and.b32 _r15,_r156,65535;setp.le.u32 _p137,_r15,_r289;or.pred _p138,_p136,_p137;@_p138 bra _L79;bra.uni _L80;_L79: shl.b64 _d18,_d17,32;and.b64 _d183,_d18,4611686014132420608;or.b64 _d20,_d183,_d19;
-setp.eq.b32 _p159,_r2,-1;selp.b32 _r24,32,1,_p159;mov.b64 _d208,0;mov.b64 _d320,_d208;mov.b64 _d321,_d208;mov.b64 _d322,_d208;mov.b64 _d323,_d208;mov.b32 _r306,_r4;bra.uni _L81;_L82:
-st.global.u64 [_d34],_d33;_L83: add.s32 _r306,_r306,_r277;setp.lt.u32 _p171,_r306,_r33;@_p171 bra _L81;bra.uni _L84;_L81: .pragma "nounroll";cvt.u32.u64 _r32,_d181;sub.s32 _r193,_r276,_r32;
-and.b32 _r33,_r193,65535;setp.ge.u32 _p160,_r306,_r33;mov.b32 _r307,0;mov.b64 _d33,_d208;mov.b64 _d34,_d208;@_p160 bra _L85;and.b32 _r201,_r32,65535;add.s32 _r202,_r306,_r201;ld.b32 _r203,[_d309+4];
-add.s32 _r204,_r203,-1;and.b32 _r205,_r204,_r202;ld.b64 _d211,[_d309+32];mul.wide.u32 _d212,_r205,32;add.s64 _d209,_d211,_d212;ld.global.v4.u32 {_r194,_r195,_r196,_r197},[_d209];
-add.s64 _d210,_d209,16;ld.global.v4.u32 {_r307,_r198,_r199,_r200},[_d210];cvt.u64.u32 _d213,_r195;shl.b64 _d214,_d213,32;cvt.u64.u32 _d215,_r194;or.b64 _d34,_d214,_d215;cvt.u64.u32 _d216,_r197;
-shl.b64 _d217,_d216,32;cvt.u64.u32 _d218,_r196;or.b64 _d33,_d217,_d218;_L85: setp.ne.b32 _p161,_r306,_r4;setp.ge.u32 _p162,_r4,_r24;or.pred _p163,_p161,_p162;@_p163 bra _L86;cvt.u32.u64 _r206,_d17;
-{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d181; }sub.s32 _r207,_r206,_r34;and.b32 _r208,_r207,65535;setp.ge.u32 _p164,_r4,_r208;@_p164 bra _L86;ld.b32 _r217,[_d309+4];shl.b32 _r218,_r217,1;
-and.b32 _r219,_r34,65535;add.s32 _r220,_r219,_r4;add.s32 _r221,_r217,-1;and.b32 _r222,_r221,_r220;add.s32 _r223,_r222,_r218;ld.b64 _d221,[_d309+32];mul.wide.u32 _d222,_r223,32;
-add.s64 _d219,_d221,_d222;ld.global.v4.u32 {_r209,_r210,_r211,_r212},[_d219];add.s64 _d220,_d219,16;ld.global.v4.u32 {_r213,_r214,_r215,_r216},[_d220];cvt.u64.u32 _d223,_r210;shl.b64 _d224,_d223,32;
-cvt.u64.u32 _d225,_r209;or.b64 _d320,_d224,_d225;cvt.u64.u32 _d226,_r212;shl.b64 _d227,_d226,32;cvt.u64.u32 _d228,_r211;or.b64 _d321,_d227,_d228;cvt.u64.u32 _d229,_r214;shl.b64 _d230,_d229,32;
-cvt.u64.u32 _d231,_r213;or.b64 _d322,_d230,_d231;cvt.u64.u32 _d232,_r216;shl.b64 _d233,_d232,32;cvt.u64.u32 _d234,_r215;or.b64 _d323,_d233,_d234;_L86: setp.eq.b32 _p165,_r307,4;@_p165 bra _L87;
-setp.ne.b32 _p166,_r307,8;@_p166 bra _L88;and.b64 _d236,_d34,7;setp.ne.b64 _p168,_d236,0;@_p168 bra _L88;bra.uni _L82;_L87: and.b64 _d235,_d34,3;setp.eq.b64 _p167,_d235,0;@_p167 bra _L89;_L88:
-setp.eq.b32 _p169,_r307,0;@_p169 bra _L83;cvt.u64.u32 _d318,_r307;_L90: .pragma "nounroll";cvt.u32.u64 _r225,_d33;st.global.u8 [_d34],_r225;add.s64 _d34,_d34,1;shr.u64 _d33,_d33,8;
-add.s64 _d318,_d318,-1;setp.ne.b64 _p170,_d318,0;@_p170 bra _L90;bra.uni _L83;_L89: cvt.u32.u64 _r224,_d33;st.global.u32 [_d34],_r224;bra.uni _L83;_L84: cvt.u32.u64 _r226,_d17;
-{ .reg .b32 tmp; mov.b64 {tmp,_r227},_d181; }sub.s32 _r228,_r226,_r227;and.b32 _r35,_r228,65535;setp.eq.b32 _p172,_r35,0;@_p172 bra _L91;setp.ne.b32 _p173,_r3,0;bar.warp.sync _r2;@_p173 bra _L92;
-and.b64 _d238,_d323,4;setp.eq.b64 _p176,_d238,0;@_p176 bra _L93;bra.uni _L94;_L93: fence.acq_rel.gpu;bra.uni _L95;_L80: and.b32 _r13,_r4,31;shl.b32 _r16,_r13,2;shl.b32 _r17,_r277,2;
-shl.b32 _r18,_r13,3;shl.b32 _r19,_r277,3;shl.b32 _r20,_r13,4;mul.wide.u32 _d21,_r277,64;mul.wide.u32 _d22,_r277,48;mul.wide.u32 _d23,_r277,32;mul.wide.u32 _d24,_r277,16;shl.b32 _r21,_r277,6;
-shl.b32 _r157,_r277,5;neg.s32 _r22,_r157;shl.b32 _r158,_r277,4;neg.s32 _r23,_r158;bra.uni _L96;_L97: add.s32 _r289,_r289,1;setp.eq.b32 _p158,_r289,_r15;@_p158 bra _L79;_L96: .pragma "nounroll";
-ld.b32 _r167,[_d309+4];and.b32 _r168,_r14,65535;add.s32 _r169,_r289,_r168;add.s32 _r170,_r167,2147483647;and.b32 _r171,_r170,_r169;add.s32 _r172,_r171,_r167;ld.b64 _d187,[_d309+32];
-mul.wide.u32 _d188,_r172,32;add.s64 _d185,_d187,_d188;ld.global.v4.u32 {_r159,_r160,_r161,_r162},[_d185];add.s64 _d186,_d185,16;ld.global.v4.u32 {_r163,_r164,_r165,_r166},[_d186];
-cvt.u64.u32 _d189,_r160;shl.b64 _d25,_d189,32;cvt.u64.u32 _d26,_r159;or.b64 _d27,_d25,_d26;cvt.u64.u32 _d190,_r162;shl.b64 _d28,_d190,32;cvt.u64.u32 _d29,_r161;or.b64 _d30,_d28,_d29;
-neg.s32 _r173,_r159;and.b32 _r174,_r173,15;min.u32 _r25,_r163,_r174;sub.s32 _r26,_r163,_r25;and.b32 _r27,_r26,-16;or.b32 _r175,_r159,_r161;or.b32 _r28,_r175,_r163;and.b32 _r176,_r28,7;
-setp.eq.b32 _p139,_r176,0;@_p139 bra _L98;and.b32 _r177,_r28,3;setp.eq.b32 _p140,_r177,0;sub.s32 _r275,_r163,_r27;@_p140 bra _L99;setp.ge.u32 _p141,_r13,_r275;mov.b32 _r291,_r13;@_p141 bra _L100;
-_L101: .pragma "nounroll";setp.lt.u32 _p142,_r291,_r25;selp.b32 _r179,0,_r27,_p142;add.s32 _r180,_r179,_r291;cvt.u64.u32 _d193,_r180;add.s64 _d192,_d27,_d193;add.s64 _d191,_d30,_d193;
-ld.global.u8 _r178,[_d191];st.global.u8 [_d192],_r178;add.s32 _r291,_r291,_r277;setp.lt.u32 _p143,_r291,_r275;@_p143 bra _L101;bra.uni _L100;_L98: sub.s32 _r29,_r163,_r27;setp.ge.u32 _p147,_r18,_r29;
-@_p147 bra _L100;mov.b32 _r290,_r18;_L102: .pragma "nounroll";setp.lt.u32 _p148,_r290,_r25;selp.b32 _r184,0,_r27,_p148;add.s32 _r185,_r184,_r290;cvt.u64.u32 _d200,_r185;add.s64 _d199,_d27,_d200;
-add.s64 _d198,_d30,_d200;ld.global.u64 _d197,[_d198];st.global.u64 [_d199],_d197;add.s32 _r290,_r290,_r19;setp.lt.u32 _p149,_r290,_r29;@_p149 bra _L102;bra.uni _L100;_L99: setp.ge.u32 _p144,_r16,_r275;
-@_p144 bra _L100;mov.b32 _r292,_r16;_L103: .pragma "nounroll";setp.lt.u32 _p145,_r292,_r25;selp.b32 _r182,0,_r27,_p145;add.s32 _r183,_r182,_r292;cvt.u64.u32 _d196,_r183;add.s64 _d195,_d27,_d196;
-add.s64 _d194,_d30,_d196;ld.global.u32 _r181,[_d194];st.global.u32 [_d195],_r181;add.s32 _r292,_r292,_r17;setp.lt.u32 _p146,_r292,_r275;@_p146 bra _L103;_L100: sub.s32 _r30,_r26,_r20;
-setp.lt.s32 _p150,_r30,16;@_p150 bra _L97;and.b32 _r293,_r30,2147483632;add.s32 _r186,_r20,_r25;cvt.u64.u32 _d31,_r186;add.s64 _d317,_d25,_d26;add.s64 _d316,_d317,_d22;add.s64 _d315,_d317,_d23;
-add.s64 _d314,_d317,_d24;add.s64 _d313,_d28,_d29;add.s64 _d312,_d313,_d22;add.s64 _d311,_d313,_d23;add.s64 _d310,_d313,_d24;bra.uni _L104;_L105: add.s64 _d317,_d317,_d21;add.s64 _d316,_d316,_d21;
-add.s64 _d315,_d315,_d21;add.s64 _d314,_d314,_d21;add.s64 _d313,_d313,_d21;add.s64 _d312,_d312,_d21;add.s64 _d311,_d311,_d21;add.s64 _d310,_d310,_d21;sub.s32 _r293,_r293,_r21;
-setp.gt.s32 _p157,_r293,0;@_p157 bra _L104;bra.uni _L97;_L104: .pragma "nounroll";add.s64 _d201,_d31,_d313;ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d201];setp.gt.s32 _p151,_r293,_r158;
-mov.b32 _r298,0;mov.b32 _r294,_r298;mov.b32 _r295,_r298;mov.b32 _r296,_r298;mov.b32 _r297,_r298;@_p151 bra _L106;bra.uni _L107;_L106: add.s64 _d202,_d31,_d310;
-ld.global.v4.u32 {_r297,_r296,_r295,_r294},[_d202];_L107: setp.le.s32 _p152,_r293,_r157;mov.b32 _r299,_r298;mov.b32 _r300,_r298;mov.b32 _r301,_r298;@_p152 bra _L108;add.s64 _d203,_d31,_d311;
-ld.global.v4.u32 {_r301,_r300,_r299,_r298},[_d203];_L108: mul.lo.s32 _r191,_r277,48;setp.le.s32 _p153,_r293,_r191;mov.b32 _r302,0;mov.b32 _r303,_r302;mov.b32 _r304,_r302;mov.b32 _r305,_r302;
-@_p153 bra _L109;add.s64 _d204,_d31,_d312;ld.global.v4.u32 {_r305,_r304,_r303,_r302},[_d204];_L109: add.s64 _d32,_d31,_d317;st.global.v4.u32 [_d32],{_r187,_r188,_r189,_r190};add.s32 _r192,_r23,_r293;
-setp.gt.s32 _p154,_r192,0;@_p154 bra _L110;bra.uni _L111;_L110: add.s64 _d205,_d31,_d314;st.global.v4.u32 [_d205],{_r297,_r296,_r295,_r294};_L111: add.s32 _r31,_r22,_r293;setp.lt.s32 _p155,_r31,1;
-@_p155 bra _L112;add.s64 _d206,_d31,_d315;st.global.v4.u32 [_d206],{_r301,_r300,_r299,_r298};_L112: setp.le.s32 _p156,_r31,_r158;@_p156 bra _L105;add.s64 _d207,_d31,_d316;
-st.global.v4.u32 [_d207],{_r305,_r304,_r303,_r302};bra.uni _L105;_L94: fence.acq_rel.sys;_L95: and.b64 _d237,_d323,3;setp.eq.b64 _p174,_d237,1;selp.b16 _s10,1,2,_p174;setp.eq.b64 _p175,_d237,0;
-selp.b16 _s3,0,_s10,_p175;and.b64 _d36,_d320,-2;and.b64 _d239,_d320,1;setp.ne.b64 _p177,_d239,0;not.pred _p178,_p177;setp.eq.b16 _p209,_s3,0;@_p178 bra _L113;bra.uni _L114;_L113: @_p209 bra _L115;
-setp.eq.b16 _p180,_s3,1;@_p180 bra _L116;bra.uni _L117;_L116: atom.relaxed.sys.global.add.u64 _d319,[_d36],_d321;bra.uni _L118;_L114: @_p209 bra _L119;setp.eq.b16 _p179,_s3,1;@_p179 bra _L120;
-bra.uni _L121;_L120: atom.relaxed.gpu.global.add.u64 _d319,[_d36],_d321;bra.uni _L118;_L115: st.relaxed.sys.global.u64 [_d36],_d321;mov.b64 _d319,0;bra.uni _L118;_L119:
-st.relaxed.sys.global.u64 [_d36],_d321;mov.b64 _d319,0;bra.uni _L118;_L117: atom.relaxed.sys.global.cas.b64 _d319,[_d36],_d322,_d321;bra.uni _L118;_L121:
-atom.relaxed.gpu.global.cas.b64 _d319,[_d36],_d322,_d321;_L118: and.b64 _d240,_d323,-8;setp.eq.b64 _p181,_d240,0;@_p181 bra _L92;st.relaxed.sys.global.u64 [_d240],_d319;_L92: setp.eq.b32 _p182,_r35,1;
-@_p182 bra _L91;bra.uni _L122;_L91: bar.warp.sync _r2;@_p19 bra _L123;bra.uni _L15;_L123: mov.u64 _d261,%%globaltimer;shr.u64 _d263,_d261,18;cvt.u32.u64 _r246,_d263;add.s64 _d262,_d309,40;
-st.relaxed.gpu.global.u32 [_d262],_r246;st.relaxed.gpu.global.u64 [_d182],_d20;and.b64 _d264,_d17,65536;setp.ne.b64 _p196,_d264,0;@_p196 bra _L16;fence.acq_rel.sys;ld.b64 _d266,[_d309+24];
-add.s64 _d265,_d266,256;st.relaxed.sys.global.u64 [_d265],_d20;bra.uni _L16;_L122: shr.u64 _d35,_d181,32;add.s32 _r36,_r24,-1;cvt.u32.u64 _r229,_d35;and.b32 _r230,_r229,65535;add.s32 _r37,_r4,_r230;
-mov.b32 _r38,1;bra.uni _L124;_L125: add.s32 _r38,_r38,1;setp.eq.b32 _p195,_r35,_r38;@_p195 bra _L91;_L124: .pragma "nounroll";setp.lt.u32 _p183,_r4,_r24;and.b32 _r39,_r38,_r36;
-setp.eq.b32 _p184,_r39,0;and.pred _p185,_p184,_p183;@_p185 bra _L126;bra.uni _L127;_L126: add.s32 _r231,_r4,_r38;setp.ge.u32 _p186,_r231,_r35;@_p186 bra _L127;ld.b32 _r240,[_d309+4];
-shl.b32 _r241,_r240,1;add.s32 _r242,_r37,_r38;add.s32 _r243,_r240,2147483647;and.b32 _r244,_r243,_r242;add.s32 _r245,_r244,_r241;ld.b64 _d243,[_d309+32];mul.wide.u32 _d244,_r245,32;
-add.s64 _d241,_d243,_d244;ld.global.v4.u32 {_r232,_r233,_r234,_r235},[_d241];add.s64 _d242,_d241,16;ld.global.v4.u32 {_r236,_r237,_r238,_r239},[_d242];cvt.u64.u32 _d245,_r233;shl.b64 _d246,_d245,32;
-cvt.u64.u32 _d247,_r232;or.b64 _d320,_d246,_d247;cvt.u64.u32 _d248,_r235;shl.b64 _d249,_d248,32;cvt.u64.u32 _d250,_r234;or.b64 _d321,_d249,_d250;cvt.u64.u32 _d251,_r237;shl.b64 _d252,_d251,32;
-cvt.u64.u32 _d253,_r236;or.b64 _d322,_d252,_d253;cvt.u64.u32 _d254,_r239;shl.b64 _d255,_d254,32;cvt.u64.u32 _d256,_r238;or.b64 _d323,_d255,_d256;_L127: bar.warp.sync _r2;setp.eq.b32 _p187,_r4,_r39;
-@_p187 bra _L128;bra.uni _L125;_L128: and.b64 _d258,_d323,4;setp.ne.b64 _p190,_d258,0;@_p190 bra _L129;fence.acq_rel.gpu;bra.uni _L130;_L129: fence.acq_rel.sys;_L130: and.b64 _d257,_d323,3;
-setp.eq.b64 _p188,_d257,1;selp.b16 _s11,1,2,_p188;setp.eq.b64 _p189,_d257,0;selp.b16 _s4,0,_s11,_p189;and.b64 _d37,_d320,-2;and.b64 _d259,_d320,1;setp.ne.b64 _p191,_d259,0;setp.eq.b16 _p208,_s4,2;
-@_p191 bra _L131;@_p208 bra _L132;setp.eq.b16 _p193,_s4,1;@_p193 bra _L133;bra.uni _L134;_L133: atom.relaxed.sys.global.add.u64 _d324,[_d37],_d321;bra.uni _L135;_L131: @_p208 bra _L136;
-setp.eq.b16 _p192,_s4,1;@_p192 bra _L137;bra.uni _L138;_L137: atom.relaxed.gpu.global.add.u64 _d324,[_d37],_d321;bra.uni _L135;_L132: atom.relaxed.sys.global.cas.b64 _d324,[_d37],_d322,_d321;
-bra.uni _L135;_L136: atom.relaxed.gpu.global.cas.b64 _d324,[_d37],_d322,_d321;bra.uni _L135;_L134: st.relaxed.sys.global.u64 [_d37],_d321;mov.b64 _d324,0;bra.uni _L135;_L138:
-st.relaxed.sys.global.u64 [_d37],_d321;mov.b64 _d324,0;_L135: and.b64 _d260,_d323,-8;setp.eq.b64 _p194,_d260,0;@_p194 bra _L125;st.relaxed.sys.global.u64 [_d260],_d324;bra.uni _L125;_L7:
-cvt.u32.u64 _r311,_d295;mov.pred _p214,-1;mov.b64 _d328,0;bra.uni _L139;_L77: setp.gt.u32 _p197,_r276,25;selp.b32 _r308,24,_r276,_p197;_L74: setp.ne.b32 _p198,_r308,0;setp.ne.b64 _p199,_d327,0;
-and.pred _p200,_p199,_p198;and.pred _p201,_p200,_p19;@_p201 bra _L140;bra.uni _L141;_L140: ld.b64 _d272,[_d5+96];setp.eq.b64 _p202,_d272,0;@_p202 bra _L141;add.s64 _d273,_d5,104;mov.b32 _r251,1;
-atom.relaxed.gpu.global.add.u32 _r250,[_d273],_r251;add.s32 _r43,_r250,1;and.b32 _r44,_r43,15;shl.b32 _r253,_r251,_r44;add.s64 _d285,_d5,108;atom.acquire.gpu.global.or.b32 _r252,[_d285],_r253;
-and.b32 _r254,_r253,_r252;setp.ne.b32 _p203,_r254,0;@_p203 bra _L141;ld.b64 _d286,[_d5+96];mul.wide.u32 _d287,_r44,64;add.s64 _d274,_d286,_d287;mov.b64 _d275,0;st.relaxed.sys.global.u64 [_d274],_d275;
+ld.relaxed.gpu.global.u64 _d300,[_d84];_L36: .pragma "nounroll";setp.gt.u64 _p71,_d300,4294967295;@_p71 bra _L35;or.b64 _d92,_d300,_d299;atom.release.gpu.global.cas.b64 _d10,[_d84],_d300,_d92;
+setp.eq.b64 _p72,_d10,_d300;mov.b64 _d300,_d10;@_p72 bra _L35;bra.uni _L36;_L35: @_p61 bra _L34;mov.b32 _r88,0;st.relaxed.gpu.global.u32 [_d93],_r88;_L34: ld.b64 _d94,[_d7+264];
+setp.eq.b64 _p73,_d94,0;@_p73 bra _L37;ld.acquire.sys.global.u32 _r89,[_d94];setp.ne.b32 _p74,_r89,0;@_p74 bra _L38;bra.uni _L37;_L38: ld.relaxed.gpu.global.u64 _d301,[_d84];_L39: .pragma "nounroll";
+setp.gt.u64 _p75,_d301,4294967295;@_p75 bra _L37;or.b64 _d95,_d301,34359738368;atom.release.gpu.global.cas.b64 _d11,[_d84],_d301,_d95;setp.eq.b64 _p76,_d11,_d301;mov.b64 _d301,_d11;@_p76 bra _L37;
+bra.uni _L39;_L37: ld.acquire.gpu.global.u64 _d96,[_d84];{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d96; }setp.gt.u64 _p77,_d96,111669149695;selp.b32 _r8,24,_r90,_p77;setp.eq.b32 _p78,_r8,0;@_p78 bra _L40;
+mov.b32 _r271,7;setp.eq.b32 _p79,_r8,6;@_p79 bra _L41;setp.eq.b32 _p80,_r8,10;@_p80 bra _L41;mov.b32 _r271,_r8;bra.uni _L41;_L40: mov.b32 _r271,26;_L41: setp.eq.b32 _p81,_r271,8;@_p81 bra _L24;
+setp.eq.b32 _p82,_r271,26;@_p82 bra _L24;add.s32 _r9,_r270,1;setp.ne.b32 _p83,_r270,_r5;mov.b32 _r270,_r9;@_p83 bra _L25;bra.uni _L24;_L21: ld.acquire.sys.global.u64 _d326,[_d296];mov.b32 _r91,1;
+shl.b32 _r92,_r91,_r1;setp.gt.u32 _p87,_r1,1;setp.lt.u32 _p88,_r1,2;and.b32 _r93,_r92,36;setp.ne.b32 _p89,_r93,0;and.b32 _r94,_r92,50;setp.ne.b32 _p90,_r94,0;setp.eq.b64 _p91,_d326,_d279;
+and.pred _p92,_p88,_p91;setp.gt.u64 _p93,_d326,_d279;and.pred _p94,_p93,_p87;and.pred _p95,_p89,_p94;or.pred _p96,_p92,_p95;setp.ge.u64 _p97,_d326,_d279;or.pred _p98,_p88,_p89;not.pred _p99,_p98;
+and.pred _p100,_p97,_p99;or.pred _p101,_p100,_p96;xor.pred _p102,_p90,_p101;selp.b32 _r10,0,_r271,_p102;setp.eq.b32 _p103,_r10,26;@_p103 bra _L42;bra.uni _L43;_L42: mov.b64 _d298,6;mov.pred _p104,-1;
+not.pred _p105,_p225;mov.pred _p225,_p104;@_p105 bra _L44;bra.uni _L45;_L44: mov.u64 _d97,%%globaltimer;sub.s64 _d12,_d97,_d63;setp.ge.u64 _p225,_d12,_d327;min.u64 _d98,_d327,3000;
+setp.gt.u64 _p106,_d98,_d12;@_p106 bra _L46;shr.u64 _d99,_d97,17;cvt.u32.u64 _r95,_d99;or.b32 _r99,_r95,1;add.s64 _d100,_d5,32;ld.relaxed.gpu.global.u32 _r98,[_d100];sub.s32 _r96,_r98,_r99;
+setp.lt.u32 _p107,_r96,3;@_p107 bra _L47;setp.ne.b32 _p108,_r98,0;@_p108 bra _L48;bra.uni _L49;_L48: atom.relaxed.gpu.global.cas.b32 _r97,[_d100],_r98,_r99;setp.eq.b32 _p109,_r97,_r98;@_p109 bra _L49;
+bra.uni _L47;_L49: ld.b64 _d13,[_d5+24];setp.eq.b64 _p110,_d13,0;mov.pred _p227,0;@_p110 bra _L50;ld.relaxed.sys.global.u32 _r100,[_d13];setp.ne.b32 _p227,_r100,0;_L50: setp.eq.b32 _p111,_r98,0;
+xor.pred _p112,_p111,_p227;not.pred _p113,_p112;@_p113 bra _L51;selp.b32 _r101,0,_r99,_p227;st.relaxed.gpu.global.u32 [_d100],_r101;_L51: mov.b64 _d298,10;@_p227 bra _L45;_L47:
+setp.eq.b64 _p114,_d302,0;@_p114 bra _L52;_L53: setp.eq.b64 _p118,_d302,0;mov.b64 _d308,0;mov.b64 _d298,-1;@_p118 bra _L54;add.s64 _d167,_d302,8;ld.relaxed.gpu.global.u64 _d104,[_d167];
+ld.b64 _d115,[_d302+24];add.s64 _d107,_d115,128;ld.relaxed.sys.global.v2.u64 {_d105,_d106},[_d107];add.s64 _d110,_d115,160;ld.relaxed.sys.global.v2.u64 {_d108,_d109},[_d110];add.s64 _d113,_d115,192;
+ld.relaxed.sys.global.v2.u64 {_d111,_d112},[_d113];add.s64 _d117,_d302,16;ld.relaxed.gpu.global.u64 _d303,[_d117];ld.b64 _d114,[_d302+24];ld.acquire.sys.global.u64 _d118,[_d114];
+and.b64 _d116,_d104,281474976710656;setp.ne.b64 _p119,_d116,0;@_p119 bra _L55;setp.eq.b64 _p120,_d118,_d104;mov.pred _p228,0;mov.b64 _d307,0;@_p120 bra _L56;st.relaxed.gpu.global.u64 [_d117],_d118;
+mov.b64 _d303,_d118;_L55: cvt.u32.u64 _r106,_d303;cvt.u32.u64 _r107,_d104;sub.s32 _r108,_r106,_r107;and.b32 _r109,_r108,65535;shl.b32 _r110,_r261,9;min.u32 _r111,_r110,_r109;shr.u32 _r112,_r106,16;
+shr.u64 _d119,_d104,16;cvt.u32.u64 _r113,_d119;sub.s32 _r114,_r112,_r113;and.b32 _r115,_r114,65535;shl.b32 _r116,_r261,3;min.u32 _r117,_r116,_r115;setp.ge.u32 _p121,_r110,_r109;
+setp.ge.u32 _p122,_r116,_r115;{ .reg .b32 tmp; mov.b64 {tmp,_r118},_d303; }{ .reg .b32 tmp; mov.b64 {tmp,_r119},_d104; }sub.s32 _r120,_r118,_r119;and.b32 _r121,_r120,65535;min.u32 _r122,_r121,512;
+cvt.u64.u32 _d120,_r122;shl.b64 _d121,_d120,32;selp.b64 _d122,_d121,0,_p122;selp.b64 _d123,_d122,0,_p121;cvt.u64.u32 _d124,_r111;add.s64 _d125,_d104,_d124;and.b64 _d126,_d125,65535;
+cvt.u64.u32 _d127,_r117;add.s64 _d128,_d119,_d127;shl.b64 _d129,_d128,16;and.b64 _d130,_d129,4294901760;or.b64 _d131,_d130,_d126;add.s64 _d132,_d123,_d104;and.b64 _d133,_d132,281470681743360;
+or.b64 _d134,_d131,_d133;setp.eq.b64 _p123,_d134,_d303;or.b64 _d135,_d134,281474976710656;selp.b64 _d307,_d134,_d135,_p123;mov.pred _p228,-1;_L56: mov.b64 _d308,0;not.pred _p124,_p228;@_p124 bra _L57;
+xor.b64 _d136,_d105,_d106;xor.b64 _d137,_d108,_d105;or.b64 _d138,_d137,_d136;xor.b64 _d139,_d109,_d105;or.b64 _d140,_d138,_d139;xor.b64 _d141,_d111,_d105;or.b64 _d142,_d140,_d141;
+xor.b64 _d143,_d112,_d105;or.b64 _d144,_d142,_d143;setp.lt.s64 _p125,_d144,0;and.b64 _d145,_d105,144396663052566527;or.b64 _d146,_d104,144115188075855872;setp.ne.b64 _p126,_d145,_d146;mov.b64 _d308,2;
+or.pred _p127,_p126,_p125;@_p127 bra _L57;and.b64 _d305,_d108,9223372036854775807;and.b64 _d147,_d109,9223372036854775807;shl.b64 _d148,_d105,8;and.b64 _d149,_d148,-9223372036854775808;
+or.b64 _d306,_d147,_d149;shr.u64 _d14,_d105,48;cvt.u32.u64 _r124,_d14;and.b32 _r123,_r124,15;setp.eq.b32 _p128,_r123,4;@_p128 bra _L58;setp.ne.b32 _p129,_r123,8;@_p129 bra _L59;and.b64 _d151,_d108,7;
+setp.ne.b64 _p131,_d151,0;@_p131 bra _L59;st.global.u64 [_d305],_d306;bra.uni _L60;_L52: ld.b64 _d101,[_d5+16];setp.eq.b64 _p115,_d101,0;mov.b64 _d302,0;@_p115 bra _L53;
+ld.relaxed.gpu.global.u32 _r104,[_d101];and.b32 _r102,_r104,1;setp.ne.b32 _p116,_r102,0;@_p116 bra _L53;or.b32 _r105,_r104,1;atom.acquire.gpu.global.cas.b32 _r103,[_d101],_r104,_r105;
+setp.ne.b32 _p117,_r103,_r104;@_p117 bra _L53;ld.b64 _d103,[_d101+24];add.s64 _d102,_d103,384;st.relaxed.sys.global.u32 [_d102],_r105;mov.b64 _d302,_d101;bra.uni _L53;_L58: and.b64 _d150,_d108,3;
+setp.eq.b64 _p130,_d150,0;@_p130 bra _L61;_L59: and.b64 _d304,_d14,15;setp.eq.b64 _p132,_d304,0;@_p132 bra _L60;_L62: .pragma "nounroll";cvt.u32.u64 _r126,_d306;st.global.u8 [_d305],_r126;
+add.s64 _d305,_d305,1;shr.u64 _d306,_d306,8;add.s64 _d304,_d304,-1;setp.ne.b64 _p133,_d304,0;@_p133 bra _L62;bra.uni _L60;_L61: cvt.u32.u64 _r125,_d109;st.global.u32 [_d305],_r125;_L60:
+and.b64 _d157,_d105,18014398509481984;setp.ne.b64 _p136,_d157,0;@_p136 bra _L63;fence.acq_rel.gpu;bra.uni _L64;_L63: fence.acq_rel.sys;_L64: and.b64 _d152,_d112,9223372036854775807;
+shl.b64 _d153,_d105,7;and.b64 _d154,_d153,-9223372036854775808;or.b64 _d15,_d152,_d154;shr.u64 _d155,_d105,52;and.b64 _d156,_d155,3;setp.eq.b64 _p134,_d156,1;selp.b16 _s9,1,2,_p134;
+setp.eq.b64 _p135,_d156,0;selp.b16 _s2,0,_s9,_p135;and.b64 _d16,_d111,9223372036854775806;and.b64 _d158,_d111,1;setp.ne.b64 _p137,_d158,0;@_p137 bra _L65;setp.eq.b16 _p140,_s2,0;@_p140 bra _L66;
+setp.eq.b16 _p141,_s2,1;@_p141 bra _L67;bra.uni _L68;_L67: atom.relaxed.sys.global.add.u64 _d164,[_d16],_d15;bra.uni _L69;_L65: setp.eq.b16 _p138,_s2,2;@_p138 bra _L70;setp.eq.b16 _p139,_s2,1;
+@_p139 bra _L71;bra.uni _L72;_L71: atom.relaxed.gpu.global.add.u64 _d161,[_d16],_d15;bra.uni _L69;_L66: st.relaxed.sys.global.u64 [_d16],_d15;bra.uni _L69;_L70: mov.b64 _d160,0;
+atom.relaxed.gpu.global.cas.b64 _d159,[_d16],_d160,_d15;bra.uni _L69;_L68: mov.b64 _d163,0;atom.relaxed.sys.global.cas.b64 _d162,[_d16],_d163,_d15;bra.uni _L69;_L72:
+st.relaxed.sys.global.u64 [_d16],_d15;_L69: and.b64 _d171,_d106,9223372036854775807;mov.u64 _d165,%%globaltimer;shr.u64 _d168,_d165,18;cvt.u32.u64 _r127,_d168;add.s64 _d166,_d302,40;
+st.relaxed.gpu.global.u32 [_d166],_r127;st.relaxed.gpu.global.u64 [_d167],_d171;and.b64 _d169,_d106,281474976710656;setp.ne.b64 _p142,_d169,0;mov.b64 _d308,1;mov.b64 _d307,0;@_p142 bra _L57;
+fence.acq_rel.sys;ld.b64 _d172,[_d302+24];add.s64 _d170,_d172,256;st.relaxed.sys.global.u64 [_d170],_d171;mov.b64 _d307,0;_L57: or.b64 _d298,_d307,4611686018427387904;_L54: setp.eq.b64 _p143,_d308,0;
+@_p143 bra _L46;bra.uni _L20;_L46: setp.gt.u64 _p145,_d12,32000;@_p145 bra _L73;bra.uni _L19;_L73: shr.u64 _d173,_d12,7;min.u64 _d174,_d173,4000;cvt.u32.u64 _r128,_d174;nanosleep.u32 _r128;
+bra.uni _L19;_L43: cvt.u64.u32 _d298,_r10;_L45: setp.eq.b64 _p146,_d302,0;@_p146 bra _L18;mov.u64 _d175,%%globaltimer;shr.u64 _d178,_d175,18;cvt.u32.u64 _r129,_d178;add.s64 _d176,_d302,44;
+st.relaxed.gpu.global.u32 [_d176],_r129;ld.relaxed.gpu.global.u32 _r130,[_d302];add.s32 _r131,_r130,1;ld.b64 _d179,[_d302+24];add.s64 _d177,_d179,384;st.relaxed.sys.global.u32 [_d177],_r131;
+st.release.gpu.global.u32 [_d302],_r131;_L18: setp.ne.b64 _p147,_d298,0;bar.warp.sync _r2;selp.b32 _r133,1,0,_p147;{ .reg .pred vote; setp.ne.u32 vote,_r133,0; vote.sync.ballot.b32 _r132,vote,_r2; }
+setp.eq.b32 _p148,_r132,0;mov.b32 _r292,0;@_p148 bra _L74;mov.b32 _r272,32;@_p222 bra _L75;add.s32 _r134,_r2,-1;not.b32 _r135,_r2;and.b32 _r136,_r135,_r134;popc.b32 _r272,_r136;_L75:
+cvt.u32.u64 _r11,_d298;{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d298; }shfl.sync.idx.b32 _r137,_r11,_r272,31,_r2;shfl.sync.idx.b32 _r138,_r12,_r272,31,_r2;cvt.u64.u32 _d19,_r137;
+setp.gt.u32 _p149,_r138,1073741823;cvt.u32.u64 _r260,_d19;@_p149 bra _L76;bra.uni _L77;_L76: cvt.u64.u32 _d17,_r138;and.b64 _d180,_d17,1073741824;setp.eq.b64 _p150,_d180,0;mov.b64 _d309,0;
+@_p150 bra _L78;ld.b64 _d309,[_d5+16];_L78: popc.b32 _r4,_r3;add.s64 _d182,_d309,8;ld.relaxed.gpu.global.u64 _d181,[_d182];setp.eq.b32 _p151,_r3,-1;selp.b32 _r273,1,0,_p151;shr.u32 _r139,_r260,16;
+shr.u64 _d184,_d181,16;cvt.u32.u64 _r14,_d184;sub.s32 _r140,_r139,_r14;and.b32 _r15,_r140,65535;setp.le.u32 _p152,_r15,_r273;or.pred _p153,_p151,_p152;@_p153 bra _L79;bra.uni _L80;_L79:
+shl.b64 _d18,_d17,32;and.b64 _d183,_d18,4611686014132420608;or.b64 _d20,_d183,_d19;setp.eq.b32 _p174,_r2,-1;selp.b32 _r24,32,1,_p174;mov.b64 _d208,0;mov.b64 _d320,_d208;mov.b64 _d321,_d208;
+mov.b64 _d322,_d208;mov.b64 _d323,_d208;mov.b32 _r290,_r4;bra.uni _L81;_L82: st.global.u64 [_d34],_d33;_L83: add.s32 _r290,_r290,_r261;setp.lt.u32 _p186,_r290,_r33;@_p186 bra _L81;bra.uni _L84;_L81:
+.pragma "nounroll";cvt.u32.u64 _r32,_d181;sub.s32 _r177,_r260,_r32;and.b32 _r33,_r177,65535;setp.ge.u32 _p175,_r290,_r33;mov.b32 _r291,0;mov.b64 _d33,_d208;mov.b64 _d34,_d208;@_p175 bra _L85;
+and.b32 _r185,_r32,65535;add.s32 _r186,_r290,_r185;ld.b32 _r187,[_d309+4];add.s32 _r188,_r187,-1;and.b32 _r189,_r188,_r186;ld.b64 _d211,[_d309+32];mul.wide.u32 _d212,_r189,32;
+add.s64 _d209,_d211,_d212;ld.global.v4.u32 {_r178,_r179,_r180,_r181},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r291,_r182,_r183,_r184},[_d210];cvt.u64.u32 _d213,_r179;shl.b64 _d214,_d213,32;
+cvt.u64.u32 _d215,_r178;or.b64 _d34,_d214,_d215;cvt.u64.u32 _d216,_r181;shl.b64 _d217,_d216,32;cvt.u64.u32 _d218,_r180;or.b64 _d33,_d217,_d218;_L85: setp.ne.b32 _p176,_r290,_r4;
+setp.ge.u32 _p177,_r4,_r24;or.pred _p178,_p176,_p177;@_p178 bra _L86;cvt.u32.u64 _r190,_d17;{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d181; }sub.s32 _r191,_r190,_r34;and.b32 _r192,_r191,65535;
+setp.ge.u32 _p179,_r4,_r192;@_p179 bra _L86;ld.b32 _r201,[_d309+4];shl.b32 _r202,_r201,1;and.b32 _r203,_r34,65535;add.s32 _r204,_r203,_r4;add.s32 _r205,_r201,-1;and.b32 _r206,_r205,_r204;
+add.s32 _r207,_r206,_r202;ld.b64 _d221,[_d309+32];mul.wide.u32 _d222,_r207,32;add.s64 _d219,_d221,_d222;ld.global.v4.u32 {_r193,_r194,_r195,_r196},[_d219];add.s64 _d220,_d219,16;
+ld.global.v4.u32 {_r197,_r198,_r199,_r200},[_d220];cvt.u64.u32 _d223,_r194;shl.b64 _d224,_d223,32;cvt.u64.u32 _d225,_r193;or.b64 _d320,_d224,_d225;cvt.u64.u32 _d226,_r196;shl.b64 _d227,_d226,32;
+cvt.u64.u32 _d228,_r195;or.b64 _d321,_d227,_d228;cvt.u64.u32 _d229,_r198;shl.b64 _d230,_d229,32;cvt.u64.u32 _d231,_r197;or.b64 _d322,_d230,_d231;cvt.u64.u32 _d232,_r200;shl.b64 _d233,_d232,32;
+cvt.u64.u32 _d234,_r199;or.b64 _d323,_d233,_d234;_L86: setp.eq.b32 _p180,_r291,4;@_p180 bra _L87;setp.ne.b32 _p181,_r291,8;@_p181 bra _L88;and.b64 _d236,_d34,7;setp.ne.b64 _p183,_d236,0;
+@_p183 bra _L88;bra.uni _L82;_L87: and.b64 _d235,_d34,3;setp.eq.b64 _p182,_d235,0;@_p182 bra _L89;_L88: setp.eq.b32 _p184,_r291,0;@_p184 bra _L83;cvt.u64.u32 _d318,_r291;_L90: .pragma "nounroll";
+cvt.u32.u64 _r209,_d33;st.global.u8 [_d34],_r209;add.s64 _d34,_d34,1;shr.u64 _d33,_d33,8;add.s64 _d318,_d318,-1;setp.ne.b64 _p185,_d318,0;@_p185 bra _L90;bra.uni _L83;_L89: cvt.u32.u64 _r208,_d33;
+st.global.u32 [_d34],_r208;bra.uni _L83;_L84: cvt.u32.u64 _r210,_d17;{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d181; }sub.s32 _r212,_r210,_r211;and.b32 _r35,_r212,65535;setp.eq.b32 _p187,_r35,0;
+@_p187 bra _L91;setp.ne.b32 _p188,_r3,0;bar.warp.sync _r2;@_p188 bra _L92;and.b64 _d238,_d323,4;setp.eq.b64 _p191,_d238,0;@_p191 bra _L93;bra.uni _L94;_L93: fence.acq_rel.gpu;bra.uni _L95;_L80:
+and.b32 _r13,_r4,31;shl.b32 _r16,_r13,2;shl.b32 _r17,_r261,2;shl.b32 _r18,_r13,3;shl.b32 _r19,_r261,3;shl.b32 _r20,_r13,4;mul.wide.u32 _d21,_r261,64;mul.wide.u32 _d22,_r261,48;
+mul.wide.u32 _d23,_r261,32;mul.wide.u32 _d24,_r261,16;shl.b32 _r21,_r261,6;shl.b32 _r141,_r261,5;neg.s32 _r22,_r141;shl.b32 _r142,_r261,4;neg.s32 _r23,_r142;bra.uni _L96;_L97: add.s32 _r273,_r273,1;
+setp.eq.b32 _p173,_r273,_r15;@_p173 bra _L79;_L96: .pragma "nounroll";ld.b32 _r151,[_d309+4];and.b32 _r152,_r14,65535;add.s32 _r153,_r273,_r152;add.s32 _r154,_r151,2147483647;
+and.b32 _r155,_r154,_r153;add.s32 _r156,_r155,_r151;ld.b64 _d187,[_d309+32];mul.wide.u32 _d188,_r156,32;add.s64 _d185,_d187,_d188;ld.global.v4.u32 {_r143,_r144,_r145,_r146},[_d185];
+add.s64 _d186,_d185,16;ld.global.v4.u32 {_r147,_r148,_r149,_r150},[_d186];cvt.u64.u32 _d189,_r144;shl.b64 _d25,_d189,32;cvt.u64.u32 _d26,_r143;or.b64 _d27,_d25,_d26;cvt.u64.u32 _d190,_r146;
+shl.b64 _d28,_d190,32;cvt.u64.u32 _d29,_r145;or.b64 _d30,_d28,_d29;neg.s32 _r157,_r143;and.b32 _r158,_r157,15;min.u32 _r25,_r147,_r158;sub.s32 _r26,_r147,_r25;and.b32 _r27,_r26,-16;
+or.b32 _r159,_r143,_r145;or.b32 _r28,_r159,_r147;and.b32 _r160,_r28,7;setp.eq.b32 _p154,_r160,0;@_p154 bra _L98;and.b32 _r161,_r28,3;setp.eq.b32 _p155,_r161,0;sub.s32 _r259,_r147,_r27;@_p155 bra _L99;
+setp.ge.u32 _p156,_r13,_r259;mov.b32 _r275,_r13;@_p156 bra _L100;_L101: .pragma "nounroll";setp.lt.u32 _p157,_r275,_r25;selp.b32 _r163,0,_r27,_p157;add.s32 _r164,_r163,_r275;cvt.u64.u32 _d193,_r164;
+add.s64 _d192,_d27,_d193;add.s64 _d191,_d30,_d193;ld.global.u8 _r162,[_d191];st.global.u8 [_d192],_r162;add.s32 _r275,_r275,_r261;setp.lt.u32 _p158,_r275,_r259;@_p158 bra _L101;bra.uni _L100;_L98:
+sub.s32 _r29,_r147,_r27;setp.ge.u32 _p162,_r18,_r29;@_p162 bra _L100;mov.b32 _r274,_r18;_L102: .pragma "nounroll";setp.lt.u32 _p163,_r274,_r25;selp.b32 _r168,0,_r27,_p163;add.s32 _r169,_r168,_r274;
+cvt.u64.u32 _d200,_r169;add.s64 _d199,_d27,_d200;add.s64 _d198,_d30,_d200;ld.global.u64 _d197,[_d198];st.global.u64 [_d199],_d197;add.s32 _r274,_r274,_r19;setp.lt.u32 _p164,_r274,_r29;
+@_p164 bra _L102;bra.uni _L100;_L99: setp.ge.u32 _p159,_r16,_r259;@_p159 bra _L100;mov.b32 _r276,_r16;_L103: .pragma "nounroll";setp.lt.u32 _p160,_r276,_r25;selp.b32 _r166,0,_r27,_p160;
+add.s32 _r167,_r166,_r276;cvt.u64.u32 _d196,_r167;add.s64 _d195,_d27,_d196;add.s64 _d194,_d30,_d196;ld.global.u32 _r165,[_d194];st.global.u32 [_d195],_r165;add.s32 _r276,_r276,_r17;
+setp.lt.u32 _p161,_r276,_r259;@_p161 bra _L103;_L100: sub.s32 _r30,_r26,_r20;setp.lt.s32 _p165,_r30,16;@_p165 bra _L97;and.b32 _r277,_r30,2147483632;add.s32 _r170,_r20,_r25;cvt.u64.u32 _d31,_r170;
+add.s64 _d317,_d25,_d26;add.s64 _d316,_d317,_d22;add.s64 _d315,_d317,_d23;add.s64 _d314,_d317,_d24;add.s64 _d313,_d28,_d29;add.s64 _d312,_d313,_d22;add.s64 _d311,_d313,_d23;add.s64 _d310,_d313,_d24;
+bra.uni _L104;_L105: add.s64 _d317,_d317,_d21;add.s64 _d316,_d316,_d21;add.s64 _d315,_d315,_d21;add.s64 _d314,_d314,_d21;add.s64 _d313,_d313,_d21;add.s64 _d312,_d312,_d21;add.s64 _d311,_d311,_d21;
+add.s64 _d310,_d310,_d21;sub.s32 _r277,_r277,_r21;setp.gt.s32 _p172,_r277,0;@_p172 bra _L104;bra.uni _L97;_L104: .pragma "nounroll";add.s64 _d201,_d31,_d313;
+ld.global.v4.u32 {_r171,_r172,_r173,_r174},[_d201];setp.gt.s32 _p166,_r277,_r142;mov.b32 _r282,0;mov.b32 _r278,_r282;mov.b32 _r279,_r282;mov.b32 _r280,_r282;mov.b32 _r281,_r282;@_p166 bra _L106;
+bra.uni _L107;_L106: add.s64 _d202,_d31,_d310;ld.global.v4.u32 {_r281,_r280,_r279,_r278},[_d202];_L107: setp.le.s32 _p167,_r277,_r141;mov.b32 _r283,_r282;mov.b32 _r284,_r282;mov.b32 _r285,_r282;
+@_p167 bra _L108;add.s64 _d203,_d31,_d311;ld.global.v4.u32 {_r285,_r284,_r283,_r282},[_d203];_L108: mul.lo.s32 _r175,_r261,48;setp.le.s32 _p168,_r277,_r175;mov.b32 _r286,0;mov.b32 _r287,_r286;
+mov.b32 _r288,_r286;mov.b32 _r289,_r286;@_p168 bra _L109;add.s64 _d204,_d31,_d312;ld.global.v4.u32 {_r289,_r288,_r287,_r286},[_d204];_L109: add.s64 _d32,_d31,_d317;
+st.global.v4.u32 [_d32],{_r171,_r172,_r173,_r174};add.s32 _r176,_r23,_r277;setp.gt.s32 _p169,_r176,0;@_p169 bra _L110;bra.uni _L111;_L110: add.s64 _d205,_d31,_d314;
+st.global.v4.u32 [_d205],{_r281,_r280,_r279,_r278};_L111: add.s32 _r31,_r22,_r277;setp.lt.s32 _p170,_r31,1;@_p170 bra _L112;add.s64 _d206,_d31,_d315;st.global.v4.u32 [_d206],{_r285,_r284,_r283,_r282};
+_L112: setp.le.s32 _p171,_r31,_r142;@_p171 bra _L105;add.s64 _d207,_d31,_d316;st.global.v4.u32 [_d207],{_r289,_r288,_r287,_r286};bra.uni _L105;_L94: fence.acq_rel.sys;_L95: and.b64 _d237,_d323,3;
+setp.eq.b64 _p189,_d237,1;selp.b16 _s10,1,2,_p189;setp.eq.b64 _p190,_d237,0;selp.b16 _s3,0,_s10,_p190;and.b64 _d36,_d320,-2;and.b64 _d239,_d320,1;setp.ne.b64 _p192,_d239,0;not.pred _p193,_p192;
+setp.eq.b16 _p224,_s3,0;@_p193 bra _L113;bra.uni _L114;_L113: @_p224 bra _L115;setp.eq.b16 _p195,_s3,1;@_p195 bra _L116;bra.uni _L117;_L116: atom.relaxed.sys.global.add.u64 _d319,[_d36],_d321;
+bra.uni _L118;_L114: @_p224 bra _L119;setp.eq.b16 _p194,_s3,1;@_p194 bra _L120;bra.uni _L121;_L120: atom.relaxed.gpu.global.add.u64 _d319,[_d36],_d321;bra.uni _L118;_L115:
+st.relaxed.sys.global.u64 [_d36],_d321;mov.b64 _d319,0;bra.uni _L118;_L119: st.relaxed.sys.global.u64 [_d36],_d321;mov.b64 _d319,0;bra.uni _L118;_L117:
+atom.relaxed.sys.global.cas.b64 _d319,[_d36],_d322,_d321;bra.uni _L118;_L121: atom.relaxed.gpu.global.cas.b64 _d319,[_d36],_d322,_d321;_L118: and.b64 _d240,_d323,-8;setp.eq.b64 _p196,_d240,0;
+@_p196 bra _L92;st.relaxed.sys.global.u64 [_d240],_d319;_L92: setp.eq.b32 _p197,_r35,1;@_p197 bra _L91;bra.uni _L122;_L91: bar.warp.sync _r2;@_p21 bra _L123;bra.uni _L15;_L123:
+mov.u64 _d261,%%globaltimer;shr.u64 _d263,_d261,18;cvt.u32.u64 _r230,_d263;add.s64 _d262,_d309,40;st.relaxed.gpu.global.u32 [_d262],_r230;st.relaxed.gpu.global.u64 [_d182],_d20;
+and.b64 _d264,_d17,65536;setp.ne.b64 _p211,_d264,0;@_p211 bra _L16;fence.acq_rel.sys;ld.b64 _d266,[_d309+24];add.s64 _d265,_d266,256;st.relaxed.sys.global.u64 [_d265],_d20;bra.uni _L16;_L122:
+shr.u64 _d35,_d181,32;add.s32 _r36,_r24,-1;cvt.u32.u64 _r213,_d35;and.b32 _r214,_r213,65535;add.s32 _r37,_r4,_r214;mov.b32 _r38,1;bra.uni _L124;_L125: add.s32 _r38,_r38,1;setp.eq.b32 _p210,_r35,_r38;
+@_p210 bra _L91;_L124: .pragma "nounroll";setp.lt.u32 _p198,_r4,_r24;and.b32 _r39,_r38,_r36;setp.eq.b32 _p199,_r39,0;and.pred _p200,_p199,_p198;@_p200 bra _L126;bra.uni _L127;_L126:
+add.s32 _r215,_r4,_r38;setp.ge.u32 _p201,_r215,_r35;@_p201 bra _L127;ld.b32 _r224,[_d309+4];shl.b32 _r225,_r224,1;add.s32 _r226,_r37,_r38;add.s32 _r227,_r224,2147483647;and.b32 _r228,_r227,_r226;
+add.s32 _r229,_r228,_r225;ld.b64 _d243,[_d309+32];mul.wide.u32 _d244,_r229,32;add.s64 _d241,_d243,_d244;ld.global.v4.u32 {_r216,_r217,_r218,_r219},[_d241];add.s64 _d242,_d241,16;
+ld.global.v4.u32 {_r220,_r221,_r222,_r223},[_d242];cvt.u64.u32 _d245,_r217;shl.b64 _d246,_d245,32;cvt.u64.u32 _d247,_r216;or.b64 _d320,_d246,_d247;cvt.u64.u32 _d248,_r219;shl.b64 _d249,_d248,32;
+cvt.u64.u32 _d250,_r218;or.b64 _d321,_d249,_d250;cvt.u64.u32 _d251,_r221;shl.b64 _d252,_d251,32;cvt.u64.u32 _d253,_r220;or.b64 _d322,_d252,_d253;cvt.u64.u32 _d254,_r223;shl.b64 _d255,_d254,32;
+cvt.u64.u32 _d256,_r222;or.b64 _d323,_d255,_d256;_L127: bar.warp.sync _r2;setp.eq.b32 _p202,_r4,_r39;@_p202 bra _L128;bra.uni _L125;_L128: and.b64 _d258,_d323,4;setp.ne.b64 _p205,_d258,0;
+@_p205 bra _L129;fence.acq_rel.gpu;bra.uni _L130;_L129: fence.acq_rel.sys;_L130: and.b64 _d257,_d323,3;setp.eq.b64 _p203,_d257,1;selp.b16 _s11,1,2,_p203;setp.eq.b64 _p204,_d257,0;
+selp.b16 _s4,0,_s11,_p204;and.b64 _d37,_d320,-2;and.b64 _d259,_d320,1;setp.ne.b64 _p206,_d259,0;setp.eq.b16 _p223,_s4,2;@_p206 bra _L131;@_p223 bra _L132;setp.eq.b16 _p208,_s4,1;@_p208 bra _L133;
+bra.uni _L134;_L133: atom.relaxed.sys.global.add.u64 _d324,[_d37],_d321;bra.uni _L135;_L131: @_p223 bra _L136;setp.eq.b16 _p207,_s4,1;@_p207 bra _L137;bra.uni _L138;_L137:
+atom.relaxed.gpu.global.add.u64 _d324,[_d37],_d321;bra.uni _L135;_L132: atom.relaxed.sys.global.cas.b64 _d324,[_d37],_d322,_d321;bra.uni _L135;_L136:
+atom.relaxed.gpu.global.cas.b64 _d324,[_d37],_d322,_d321;bra.uni _L135;_L134: st.relaxed.sys.global.u64 [_d37],_d321;mov.b64 _d324,0;bra.uni _L135;_L138: st.relaxed.sys.global.u64 [_d37],_d321;
+mov.b64 _d324,0;_L135: and.b64 _d260,_d323,-8;setp.eq.b64 _p209,_d260,0;@_p209 bra _L125;st.relaxed.sys.global.u64 [_d260],_d324;bra.uni _L125;_L7: cvt.u32.u64 _r295,_d295;mov.pred _p229,-1;
+mov.b64 _d328,0;bra.uni _L139;_L77: setp.gt.u32 _p212,_r260,25;selp.b32 _r292,24,_r260,_p212;_L74: setp.ne.b32 _p213,_r292,0;setp.ne.b64 _p214,_d327,0;and.pred _p215,_p214,_p213;
+and.pred _p216,_p215,_p21;@_p216 bra _L140;bra.uni _L141;_L140: ld.b64 _d272,[_d5+96];setp.eq.b64 _p217,_d272,0;@_p217 bra _L141;add.s64 _d273,_d5,104;mov.b32 _r235,1;
+atom.relaxed.gpu.global.add.u32 _r234,[_d273],_r235;add.s32 _r42,_r234,1;and.b32 _r43,_r42,15;shl.b32 _r237,_r235,_r43;add.s64 _d285,_d5,108;atom.acquire.gpu.global.or.b32 _r236,[_d285],_r237;
+and.b32 _r238,_r237,_r236;setp.ne.b32 _p218,_r238,0;@_p218 bra _L141;ld.b64 _d286,[_d5+96];mul.wide.u32 _d287,_r43,64;add.s64 _d274,_d286,_d287;mov.b64 _d275,0;st.relaxed.sys.global.u64 [_d274],_d275;
 fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d277,[_d296];add.s64 _d276,_d274,40;st.relaxed.sys.global.u64 [_d276],_d277;add.s64 _d278,_d274,32;st.relaxed.sys.global.u64 [_d278],_d279;
-add.s64 _d280,_d274,24;st.relaxed.sys.global.u64 [_d280],_d296;add.s64 _d281,_d274,16;st.relaxed.sys.global.u64 [_d281],_d275;shl.b32 _r262,_r1,8;shl.b32 _r263,_r308,16;or.b32 _r264,_r263,_r262;
-or.b32 _r265,_r264,1;mov.u32 _r255,%%ctaid.x;mov.u32 _r256,%%ctaid.y;mov.u32 _r257,%%ctaid.z;mov.u32 _r258,%%nctaid.y;mad.lo.s32 _r266,_r258,_r257,_r256;mov.u32 _r259,%%nctaid.x;
-mad.lo.s32 _r267,_r266,_r259,_r255;cvt.u64.u32 _d288,_r267;shl.b64 _d289,_d288,32;cvt.u64.u32 _d290,_r265;or.b64 _d283,_d289,_d290;add.s64 _d282,_d274,8;st.relaxed.sys.global.u64 [_d282],_d283;
-cvt.u64.u32 _d284,_r43;st.release.sys.global.u64 [_d274],_d284;not.b32 _r261,_r253;atom.release.gpu.global.and.b32 _r260,[_d285],_r261;_L141: selp.b32 _r311,_r308,26,_p198;_L14:
-setp.ne.b32 _p204,_r311,26;mov.pred _p214,-1;mov.b64 _d328,0;@_p204 bra _L139;cvt.u32.u64 _r272,_d326;{ .reg .b32 tmp; mov.b64 {tmp,_r274},_d326; }mov.b32 _r310,32;@_p207 bra _L142;
-add.s32 _r268,_r2,-1;not.b32 _r269,_r2;and.b32 _r270,_r269,_r268;popc.b32 _r310,_r270;_L142: shfl.sync.idx.b32 _r271,_r272,_r310,31,_r2;shfl.sync.idx.b32 _r273,_r274,_r310,31,_r2;
-cvt.u64.u32 _d291,_r273;shl.b64 _d292,_d291,32;cvt.u64.u32 _d293,_r271;or.b64 _d328,_d292,_d293;mov.pred _p214,0;mov.b32 _r311,0;_L139: @_p214 bra _L143;mov.b64 _d294,%13;setp.eq.b64 _p205,_d294,0;
-mov.b32 _r311,26;@_p205 bra _L143;mov.b64 _out,_d328;mov.b32 _wrote,1;_L143: setp.eq.b32 _p206,_r311,26;selp.b32 _r312,0,_r311,_p206;_L0: mov.b32 _v0,_r312;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
+add.s64 _d280,_d274,24;st.relaxed.sys.global.u64 [_d280],_d296;add.s64 _d281,_d274,16;st.relaxed.sys.global.u64 [_d281],_d275;shl.b32 _r246,_r1,8;shl.b32 _r247,_r292,16;or.b32 _r248,_r247,_r246;
+or.b32 _r249,_r248,1;mov.u32 _r239,%%ctaid.x;mov.u32 _r240,%%ctaid.y;mov.u32 _r241,%%ctaid.z;mov.u32 _r242,%%nctaid.y;mad.lo.s32 _r250,_r242,_r241,_r240;mov.u32 _r243,%%nctaid.x;
+mad.lo.s32 _r251,_r250,_r243,_r239;cvt.u64.u32 _d288,_r251;shl.b64 _d289,_d288,32;cvt.u64.u32 _d290,_r249;or.b64 _d283,_d289,_d290;add.s64 _d282,_d274,8;st.relaxed.sys.global.u64 [_d282],_d283;
+cvt.u64.u32 _d284,_r42;st.release.sys.global.u64 [_d274],_d284;not.b32 _r245,_r237;atom.release.gpu.global.and.b32 _r244,[_d285],_r245;_L141: selp.b32 _r295,_r292,26,_p213;_L14:
+setp.ne.b32 _p219,_r295,26;mov.pred _p229,-1;mov.b64 _d328,0;@_p219 bra _L139;cvt.u32.u64 _r256,_d326;{ .reg .b32 tmp; mov.b64 {tmp,_r258},_d326; }mov.b32 _r294,32;@_p222 bra _L142;
+add.s32 _r252,_r2,-1;not.b32 _r253,_r2;and.b32 _r254,_r253,_r252;popc.b32 _r294,_r254;_L142: shfl.sync.idx.b32 _r255,_r256,_r294,31,_r2;shfl.sync.idx.b32 _r257,_r258,_r294,31,_r2;
+cvt.u64.u32 _d291,_r257;shl.b64 _d292,_d291,32;cvt.u64.u32 _d293,_r255;or.b64 _d328,_d292,_d293;mov.pred _p229,0;mov.b32 _r295,0;_L139: @_p229 bra _L143;mov.b64 _d294,%13;setp.eq.b64 _p220,_d294,0;
+mov.b32 _r295,26;@_p220 bra _L143;mov.b64 _out,_d328;mov.b32 _wrote,1;_L143: setp.eq.b32 _p221,_r295,26;selp.b32 _r296,0,_r295,_p221;_L0: mov.b32 _v0,_r296;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
 mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(window, 0)), "l"(peal_detail::word(window, 1)), "l"(peal_detail::word(window, 2)), "l"(peal_detail::word(window, 3)), "l"(peal_detail::word(window, 4)), "l"(peal_detail::word(window, 5)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
@@ -2869,199 +2866,198 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_windo
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<226>;.reg .b16 _s<14>;.reg .b32 _r<370>;.reg .b64 _d<340>;mov.b32 _r49,%10;setp.gt.u32 _p1,_r49,5;
-mov.b32 _r369,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r50,%15;setp.ne.b32 _p2,_r50,0;mov.u32 _r51,%%ntid.x;mov.u32 _r52,%%ntid.y;mov.u32 _r53,%%tid.z;mov.u32 _r54,%%tid.y;
-mad.lo.s32 _r57,_r53,_r52,_r54;mov.u32 _r55,%%tid.x;mad.lo.s32 _r2,_r57,_r51,_r55;mul.lo.s32 _r58,_r52,_r51;mov.u32 _r56,%%ntid.z;mul.lo.s32 _r3,_r58,_r56;@_p2 bra _L1;bra.uni _L2;_L1:
-and.b32 _r60,_r2,-128;sub.s32 _r61,_r3,_r60;min.u32 _r5,_r61,128;and.b32 _r62,_r5,31;setp.eq.b32 _p3,_r62,0;and.b32 _r63,_r5,224;add.s32 _r64,_r63,32;selp.b32 _r324,_r5,_r64,_p3;shr.u32 _r65,_r2,7;
-sub.s32 _r325,15,_r65;and.b32 _r322,_r2,127;mov.u32 _r59,%14;shl.b32 _r66,_r65,3;add.s32 _r323,_r66,_r59;bra.uni _L3;_L2: mov.b32 _r67,1;mov.b32 _r324,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r5,_r324,_r324,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p4,_r5,_r3;
-mov.b32 _r322,_r2;@_p4 bra _L4;mov.b32 _r69,-1;{ .reg .pred vote; setp.ne.u32 vote,_r67,0; vote.sync.ballot.b32 _r68,vote,_r69; }mov.u32 _r70,%%lanemask_lt;and.b32 _r71,_r70,_r68;popc.b32 _r322,_r71;
-setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r74,0;mov.b32 _r320,_r74;mov.b32 _r321,_r74;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r321;selp.b32 _r73,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r74,0;@part barrier.red.popc.u32 _r72,_r74,_r74,vote; @!part barrier.red.popc.u32 _r72,0,vote; }setp.lt.u32 _p7,_r321,_r4;
-selp.b32 _r75,_r72,0,_p7;add.s32 _r322,_r75,_r322;add.s32 _r321,_r321,1;add.s32 _r320,_r320,32;setp.lt.u32 _p8,_r320,_r3;@_p8 bra _L5;_L4: mov.u32 _r323,%14;mov.b32 _r325,_r324;_L3: mov.b32 _r77,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r77,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r76,_r325,_r324,vote; @!part barrier.red.popc.u32 _r76,0,vote; }
-and.b64 _d40,_d4,-72057594037927936;setp.eq.b64 _p9,_d40,3819052484010180608;setp.ne.b64 _p10,_d3,0;and.pred _p11,_p9,_p10;@_p11 bra _L6;bra.uni _L7;_L6: mov.b64 _d39,%9;
-ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d3];add.s64 _d46,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d300,_d45},[_d46];add.s64 _d301,_d43,_d39;and.b64 _d47,_d301,7;setp.eq.b64 _p14,_d47,0;
-shr.u64 _d48,_d45,41;cvt.u32.u64 _r80,_d48;cvt.u32.u64 _r81,_d4;setp.eq.b32 _p15,_r80,_r81;setp.ge.u64 _p16,_d44,_d39;sub.s64 _d49,_d44,_d39;setp.gt.u64 _p17,_d49,7;selp.b32 _r82,26,4,_p14;
-selp.b32 _r83,_r82,3,_p17;selp.b32 _r84,_r83,3,_p16;selp.b32 _r326,_r84,2,_p15;setp.ne.b32 _p18,_r326,26;selp.b32 _r79,1,0,_p18;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r79,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r78,_r325,_r324,vote; @!part barrier.red.popc.u32 _r78,0,vote; }setp.eq.b32 _p19,_r78,0;
-@_p19 bra _L8;setp.ne.b32 _p20,_r322,0;@_p20 bra _L9;setp.eq.b32 _p21,_r326,26;selp.b32 _r85,2,_r326,_p21;st.shared.u32 [_r323],_r85;_L9: setp.eq.b32 _p22,_r322,0;selp.b32 _r87,1,0,_p22;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r87,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r86,_r325,_r324,vote; @!part barrier.red.popc.u32 _r86,0,vote; }ld.shared.u32 _r88,[_r323];
-mov.b32 _r90,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r90,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r89,_r325,_r324,vote; @!part barrier.red.popc.u32 _r89,0,vote; }
-setp.gt.u32 _p23,_r88,25;selp.b32 _r326,24,_r88,_p23;_L8: setp.eq.b32 _p24,_r326,26;@_p24 bra _L10;cvt.u64.u32 _d300,_r326;mov.b64 _d301,0;bra.uni _L10;_L7: shr.u64 _d41,_d4,59;
-setp.ne.b64 _p12,_d41,6;setp.ne.b64 _p13,_d41,0;selp.b64 _d42,11,1,_p13;selp.b64 _d300,_d42,1,_p12;mov.b64 _d301,0;_L10: setp.ne.b64 _p25,_d301,0;@_p25 bra _L11;bra.uni _L12;_L11: mov.b64 _d338,%12;
-mov.b64 _d287,%11;setp.eq.b32 _p27,_r322,0;mov.b32 _r91,0;mov.b64 _d337,0;mov.b32 _r367,_r91;@_p27 bra _L13;bra.uni _L14;_L13: ld.acquire.sys.global.u64 _d337,[_d301];mul.lo.s32 _r93,_r49,3;
-mov.b32 _r94,105770;shr.u32 _r95,_r94,_r93;and.b32 _r44,_r95,1;setp.ne.b32 _p28,_r44,0;setp.lt.u64 _p29,_d337,_d287;and.pred _p30,_p28,_p29;shr.u32 _r96,_r95,1;and.b32 _r97,_r96,1;
-setp.ne.b32 _p31,_r97,0;setp.eq.b64 _p32,_d337,_d287;and.pred _p33,_p31,_p32;or.pred _p34,_p30,_p33;shr.u32 _r98,_r95,2;and.b32 _r99,_r98,1;setp.ne.b32 _p35,_r99,0;setp.gt.u64 _p36,_d337,_d287;
-and.pred _p37,_p35,_p36;or.pred _p38,_p37,_p34;mov.b32 _r92,1;mov.b32 _r367,_r92;@_p38 bra _L14;mov.u64 _d51,%%globaltimer;ld.b64 _d38,[_d300+16];setp.eq.b64 _p39,_d38,0;mov.b64 _d336,0;
-@_p39 bra _L15;shr.u64 _d54,_d51,18;cvt.u32.u64 _r102,_d54;add.s64 _d52,_d38,40;ld.relaxed.gpu.global.u32 _r100,[_d52];sub.s32 _r103,_r102,_r100;setp.gt.u32 _p40,_r103,255;add.s64 _d53,_d38,44;
-ld.relaxed.gpu.global.u32 _r101,[_d53];sub.s32 _r104,_r102,_r101;setp.lt.u32 _p41,_r104,4;max.u64 _d55,_d338,1;add.s64 _d56,_d55,-1;min.u64 _d57,_d56,30000;selp.b64 _d58,_d57,0,_p41;
-selp.b64 _d336,_d58,0,_p40;_L15: sub.s64 _d338,_d338,_d336;mov.u64 _d59,%%globaltimer;sub.s64 _d60,_d59,_d51;setp.ge.u64 _p42,_d60,_d336;mov.b32 _r367,_r91;@_p42 bra _L14;and.b32 _r45,_r95,2;
-and.b32 _r46,_r95,4;_L16: .pragma "nounroll";setp.ne.b32 _p43,_r46,0;setp.ne.b32 _p44,_r45,0;ld.acquire.sys.global.u64 _d337,[_d301];setp.lt.u64 _p45,_d337,_d287;and.pred _p46,_p28,_p45;
-setp.eq.b64 _p47,_d337,_d287;and.pred _p48,_p44,_p47;or.pred _p49,_p46,_p48;setp.gt.u64 _p50,_d337,_d287;and.pred _p51,_p43,_p50;or.pred _p52,_p51,_p49;not.pred _p53,_p52;mov.b32 _r367,_r92;
-@_p53 bra _L17;bra.uni _L14;_L17: mov.u64 _d61,%%globaltimer;sub.s64 _d62,_d61,_d51;setp.ge.u64 _p54,_d62,_d336;mov.b32 _r367,_r91;@_p54 bra _L14;bra.uni _L16;_L14:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r367,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r105,_r325,_r324,vote; @!part barrier.red.popc.u32 _r105,0,vote; }setp.eq.b32 _p55,_r105,0;
-mov.b32 _r368,26;setp.ne.b32 _p218,_r322,0;@_p55 bra _L18;bra.uni _L19;_L18: setp.eq.b64 _p26,_d301,0;and.b64 _d50,_d300,4294967295;mov.b64 _d1,%3;mov.b64 _d2,%4;selp.b32 _r1,1,_r49,_p1;
-selp.b64 _d5,_d50,_d300,_p26;mov.u64 _d63,%%globaltimer;min.u32 _r6,_r5,32;cvt.u16.u32 _s5,_r322;and.b16 _s6,_s5,31;mul.wide.u16 _r7,_s6,4;shl.b32 _r8,_r6,2;mul.wide.u16 _r9,_s6,8;shl.b32 _r10,_r6,3;
-mul.wide.u16 _r11,_s6,16;cvt.u64.u32 _d64,_r5;min.u64 _d65,_d64,32;mul.lo.s64 _d6,_d65,112;mul.lo.s64 _d7,_d65,96;mul.lo.s64 _d8,_d65,80;shl.b64 _d9,_d65,6;mul.lo.s64 _d10,_d65,48;shl.b64 _d11,_d65,5;
-shl.b64 _d12,_d65,4;mul.lo.s32 _r12,_r6,-80;mul.lo.s32 _r13,_r6,112;shl.b32 _r106,_r6,6;neg.s32 _r14,_r106;mul.lo.s32 _r15,_r6,-48;shl.b32 _r107,_r6,5;neg.s32 _r16,_r107;shl.b32 _r108,_r6,4;
-neg.s32 _r17,_r108;mov.pred _p221,0;mov.b32 _r327,0;mov.b32 _r328,0;mov.b64 _d302,0;mov.b32 _r329,0;bra.uni _L20;_L21: mov.u64 _d275,%%globaltimer;shr.u64 _d278,_d275,18;cvt.u32.u64 _r293,_d278;
-add.s64 _d276,_d314,44;st.relaxed.gpu.global.u32 [_d276],_r293;ld.relaxed.gpu.global.u32 _r294,[_d314];add.s32 _r295,_r294,1;ld.b64 _d279,[_d314+24];add.s64 _d277,_d279,384;
-st.relaxed.sys.global.u32 [_d277],_r295;st.release.gpu.global.u32 [_d314],_r295;_L20: .pragma "nounroll";mov.b64 _d303,0;@_p218 bra _L22;mov.b64 _d307,0;bra.uni _L23;_L24: setp.eq.b64 _p137,_d313,1;
-@_p137 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s32 _r327,_r327,1;and.b32 _r110,_r327,31;setp.ne.b32 _p56,_r110,0;mov.b32 _r109,26;mov.b32 _r334,_r109;@_p56 bra _L25;shr.u64 _d66,_d2,59;
-setp.ne.b64 _p57,_d66,6;setp.ne.b64 _p58,_d66,0;selp.b32 _r111,11,1,_p58;selp.b32 _r330,_r111,1,_p57;and.b64 _d67,_d2,-72057594037927936;setp.ne.b64 _p59,_d67,3746994889972252672;
-setp.eq.b64 _p60,_d1,0;mov.pred _p222,-1;or.pred _p61,_p59,_p60;mov.b32 _r331,_r329;@_p61 bra _L26;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d1];add.s64 _d72,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];shr.u64 _d73,_d71,41;cvt.u32.u64 _r112,_d73;cvt.u32.u64 _r113,_d2;setp.ne.b32 _p222,_r112,_r113;shr.u64 _d74,_d69,5;cvt.u32.u64 _r114,_d74;
-selp.b32 _r330,2,_r328,_p222;selp.b64 _d302,_d302,_d68,_p222;selp.b32 _r331,_r329,_r114,_p222;mov.b32 _r329,_r331;_L26: mov.b32 _r328,_r330;mov.b32 _r334,_r328;@_p222 bra _L25;
-setp.eq.b32 _p62,_r331,0;mov.b32 _r329,0;mov.b32 _r334,_r109;@_p62 bra _L25;mov.b32 _r332,0;bra.uni _L27;_L28: setp.eq.b32 _p87,_r334,26;add.s32 _r332,_r332,1;setp.ne.b32 _p88,_r332,_r331;
-and.pred _p89,_p87,_p88;mov.b32 _r329,_r331;@_p89 bra _L27;bra.uni _L25;_L27: .pragma "nounroll";mul.wide.u32 _d81,_r332,32;add.s64 _d82,_d302,_d81;ld.v2.b64 {_d77,_d13},[_d82];
-ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d80,_d77,16;ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d80];shr.u64 _d83,_d79,41;cvt.u32.u64 _r115,_d83;cvt.u32.u64 _r116,_d13;
-setp.ne.b32 _p63,_r115,_r116;mov.b32 _r334,2;@_p63 bra _L28;shr.u64 _d84,_d13,48;cvt.u32.u64 _r117,_d84;and.b32 _r18,_r117,255;mov.b32 _r333,0;_L29: .pragma "nounroll";mul.wide.u32 _d87,_r333,640;
-add.s64 _d14,_d78,_d87;add.s64 _d86,_d14,384;ld.acquire.gpu.global.u64 _d85,[_d86];ld.b32 _r118,[_d14+168];and.b32 _r19,_r118,1;setp.eq.b32 _p64,_r19,0;add.s64 _d95,_d14,536;@_p64 bra _L30;
-bra.uni _L31;_L30: ld.b64 _d15,[_d14+176];add.s64 _d88,_d15,60;ld.acquire.sys.global.u32 _r122,[_d88];prmt.b32 _r20,_r122,0,0x123U;and.b32 _r123,_r20,240;setp.ne.b32 _p67,_r123,208;@_p67 bra _L32;
-add.s64 _d93,_d15,52;ld.relaxed.sys.global.u32 _r125,[_d93];ld.b64 _d16,[_d14+264];setp.eq.b64 _p69,_d16,0;@_p69 bra _L33;ld.acquire.sys.global.u32 _r127,[_d16];setp.ne.b32 _p70,_r127,0;
-mov.b64 _d304,34359738368;@_p70 bra _L34;_L33: shr.u32 _r126,_r125,24;cvt.u16.u32 _s1,_r126;add.s16 _s10,_s1,-18;setp.lt.u16 _p71,_s10,2;@_p71 bra _L35;mov.b64 _d304,34359738368;
-setp.eq.b16 _p72,_s1,240;@_p72 bra _L34;setp.ne.b16 _p73,_s1,21;@_p73 bra _L36;bra.uni _L34;_L36: mov.b64 _d304,30064771072;bra.uni _L34;_L31: ld.relaxed.gpu.global.u32 _r119,[_d95];
-setp.eq.b32 _p65,_r119,0;@_p65 bra _L37;bra.uni _L38;_L37: mov.b32 _r121,1;atom.relaxed.gpu.global.or.b32 _r120,[_d95],_r121;setp.eq.b32 _p66,_r120,0;@_p66 bra _L30;bra.uni _L38;_L32:
-add.s32 _r124,_r20,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r124; }cvt.u16.u64 _s8,_d85;setp.eq.b16 _p68,_s7,_s8;@_p68 bra _L39;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d89,_s9;add.s64 _d90,_d85,_d89;
-and.b64 _d92,_d90,4294967295;atom.release.gpu.global.cas.b64 _d91,[_d86],_d85,_d92;bra.uni _L39;_L35: mov.b64 _d304,38654705664;_L34: ld.relaxed.gpu.global.u64 _d305,[_d86];_L40: .pragma "nounroll";
-setp.gt.u64 _p74,_d305,4294967295;@_p74 bra _L39;or.b64 _d94,_d305,_d304;atom.release.gpu.global.cas.b64 _d17,[_d86],_d305,_d94;setp.eq.b64 _p75,_d17,_d305;mov.b64 _d305,_d17;@_p75 bra _L39;
-bra.uni _L40;_L39: @_p64 bra _L38;mov.b32 _r128,0;st.relaxed.gpu.global.u32 [_d95],_r128;_L38: ld.b64 _d96,[_d14+264];setp.eq.b64 _p76,_d96,0;@_p76 bra _L41;ld.acquire.sys.global.u32 _r129,[_d96];
-setp.ne.b32 _p77,_r129,0;@_p77 bra _L42;bra.uni _L41;_L42: ld.relaxed.gpu.global.u64 _d306,[_d86];_L43: .pragma "nounroll";setp.gt.u64 _p78,_d306,4294967295;@_p78 bra _L41;
-or.b64 _d97,_d306,34359738368;atom.release.gpu.global.cas.b64 _d18,[_d86],_d306,_d97;setp.eq.b64 _p79,_d18,_d306;mov.b64 _d306,_d18;@_p79 bra _L41;bra.uni _L43;_L41:
-ld.acquire.gpu.global.u64 _d98,[_d86];{ .reg .b32 tmp; mov.b64 {tmp,_r130},_d98; }setp.gt.u64 _p80,_d98,111669149695;selp.b32 _r21,24,_r130,_p80;setp.eq.b32 _p81,_r21,0;@_p81 bra _L44;mov.b32 _r334,7;
-setp.eq.b32 _p82,_r21,6;@_p82 bra _L45;setp.eq.b32 _p83,_r21,10;@_p83 bra _L45;mov.b32 _r334,_r21;bra.uni _L45;_L44: mov.b32 _r334,26;_L45: setp.eq.b32 _p84,_r334,8;@_p84 bra _L28;
-setp.eq.b32 _p85,_r334,26;@_p85 bra _L28;add.s32 _r22,_r333,1;setp.ne.b32 _p86,_r333,_r18;mov.b32 _r333,_r22;@_p86 bra _L29;bra.uni _L28;_L25: ld.acquire.sys.global.u64 _d337,[_d301];
-mul.lo.s32 _r131,_r1,3;mov.b32 _r132,105770;shr.u32 _r133,_r132,_r131;and.b32 _r134,_r133,1;setp.ne.b32 _p90,_r134,0;setp.lt.u64 _p91,_d337,_d287;shr.u32 _r135,_r133,1;and.b32 _r136,_r135,1;
-setp.ne.b32 _p92,_r136,0;setp.eq.b64 _p93,_d337,_d287;shr.u32 _r137,_r133,2;and.b32 _r138,_r137,1;setp.ne.b32 _p94,_r138,0;setp.gt.u64 _p95,_d337,_d287;selp.b32 _r139,0,_r334,_p93;
-selp.b32 _r140,_r139,_r334,_p92;selp.b32 _r141,0,_r140,_p91;selp.b32 _r142,_r141,_r140,_p90;selp.b32 _r143,0,_r142,_p95;selp.b32 _r23,_r143,_r142,_p94;setp.eq.b32 _p96,_r23,26;@_p96 bra _L46;
-bra.uni _L47;_L46: mov.b64 _d303,6;mov.pred _p97,-1;not.pred _p98,_p221;mov.pred _p221,_p97;@_p98 bra _L48;bra.uni _L49;_L48: mov.u64 _d99,%%globaltimer;sub.s64 _d19,_d99,_d63;
-setp.ge.u64 _p221,_d19,_d338;min.u64 _d100,_d338,3000;setp.gt.u64 _p99,_d100,_d19;@_p99 bra _L50;shr.u64 _d101,_d99,17;cvt.u32.u64 _r144,_d101;or.b32 _r148,_r144,1;add.s64 _d102,_d5,32;
-ld.relaxed.gpu.global.u32 _r147,[_d102];sub.s32 _r145,_r147,_r148;setp.lt.u32 _p100,_r145,3;@_p100 bra _L51;setp.ne.b32 _p101,_r147,0;@_p101 bra _L52;bra.uni _L53;_L52:
-atom.relaxed.gpu.global.cas.b32 _r146,[_d102],_r147,_r148;setp.eq.b32 _p102,_r146,_r147;@_p102 bra _L53;bra.uni _L51;_L53: ld.b64 _d20,[_d5+24];setp.eq.b64 _p103,_d20,0;mov.pred _p223,0;
-@_p103 bra _L54;ld.relaxed.sys.global.u32 _r149,[_d20];setp.ne.b32 _p223,_r149,0;_L54: setp.eq.b32 _p104,_r147,0;xor.pred _p105,_p104,_p223;not.pred _p106,_p105;@_p106 bra _L55;
-selp.b32 _r150,0,_r148,_p223;st.relaxed.gpu.global.u32 [_d102],_r150;_L55: mov.b64 _d303,10;@_p223 bra _L49;_L51: setp.eq.b64 _p107,_d307,0;@_p107 bra _L56;_L57: setp.eq.b64 _p111,_d307,0;
-mov.b64 _d313,0;mov.b64 _d303,-1;@_p111 bra _L58;add.s64 _d169,_d307,8;ld.relaxed.gpu.global.u64 _d106,[_d169];ld.b64 _d117,[_d307+24];add.s64 _d109,_d117,128;
-ld.relaxed.sys.global.v2.u64 {_d107,_d108},[_d109];add.s64 _d112,_d117,160;ld.relaxed.sys.global.v2.u64 {_d110,_d111},[_d112];add.s64 _d115,_d117,192;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<241>;.reg .b16 _s<14>;.reg .b32 _r<354>;.reg .b64 _d<340>;mov.b32 _r48,%10;setp.gt.u32 _p3,_r48,5;
+mov.b32 _r353,1;@_p3 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r49,%15;setp.ne.b32 _p4,_r49,0;mov.u32 _r50,%%ntid.x;mov.u32 _r51,%%ntid.y;mov.u32 _r52,%%tid.z;mov.u32 _r53,%%tid.y;
+mad.lo.s32 _r56,_r52,_r51,_r53;mov.u32 _r54,%%tid.x;mad.lo.s32 _r2,_r56,_r50,_r54;mul.lo.s32 _r57,_r51,_r50;mov.u32 _r55,%%ntid.z;mul.lo.s32 _r3,_r57,_r55;@_p4 bra _L1;bra.uni _L2;_L1:
+and.b32 _r59,_r2,-128;sub.s32 _r60,_r3,_r59;min.u32 _r5,_r60,128;and.b32 _r61,_r5,31;setp.eq.b32 _p5,_r61,0;and.b32 _r62,_r5,224;add.s32 _r63,_r62,32;selp.b32 _r308,_r5,_r63,_p5;shr.u32 _r64,_r2,7;
+sub.s32 _r309,15,_r64;and.b32 _r306,_r2,127;mov.u32 _r58,%14;shl.b32 _r65,_r64,3;add.s32 _r307,_r65,_r58;bra.uni _L3;_L2: mov.b32 _r66,1;mov.b32 _r308,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r66,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r5,_r308,_r308,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p6,_r5,_r3;
+mov.b32 _r306,_r2;@_p6 bra _L4;mov.b32 _r68,-1;{ .reg .pred vote; setp.ne.u32 vote,_r66,0; vote.sync.ballot.b32 _r67,vote,_r68; }mov.u32 _r69,%%lanemask_lt;and.b32 _r70,_r69,_r67;popc.b32 _r306,_r70;
+setp.eq.b32 _p7,_r3,0;@_p7 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r73,0;mov.b32 _r304,_r73;mov.b32 _r305,_r73;_L5: .pragma "nounroll";setp.eq.b32 _p8,_r4,_r305;selp.b32 _r72,1,0,_p8;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r72,0; setp.ne.u32 part,_r73,0;@part barrier.red.popc.u32 _r71,_r73,_r73,vote; @!part barrier.red.popc.u32 _r71,0,vote; }setp.lt.u32 _p9,_r305,_r4;
+selp.b32 _r74,_r71,0,_p9;add.s32 _r306,_r74,_r306;add.s32 _r305,_r305,1;add.s32 _r304,_r304,32;setp.lt.u32 _p10,_r304,_r3;@_p10 bra _L5;_L4: mov.u32 _r307,%14;mov.b32 _r309,_r308;_L3: mov.b32 _r76,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r76,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r75,_r309,_r308,vote; @!part barrier.red.popc.u32 _r75,0,vote; }
+and.b64 _d40,_d4,-72057594037927936;setp.eq.b64 _p11,_d40,4395513236313604096;setp.ne.b64 _p12,_d3,0;and.pred _p13,_p11,_p12;@_p13 bra _L6;bra.uni _L7;_L6: mov.b64 _d39,%9;
+ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d3];add.s64 _d46,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d300,_d45},[_d46];add.s64 _d301,_d43,_d39;and.b64 _d47,_d301,7;setp.eq.b64 _p16,_d47,0;
+shr.u64 _d48,_d45,41;cvt.u32.u64 _r79,_d48;cvt.u32.u64 _r80,_d4;setp.eq.b32 _p17,_r79,_r80;setp.ge.u64 _p18,_d44,_d39;sub.s64 _d49,_d44,_d39;setp.gt.u64 _p19,_d49,7;selp.b32 _r81,26,4,_p16;
+selp.b32 _r82,_r81,3,_p19;selp.b32 _r83,_r82,3,_p18;selp.b32 _r310,_r83,2,_p17;setp.ne.b32 _p20,_r310,26;selp.b32 _r78,1,0,_p20;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r78,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r77,_r309,_r308,vote; @!part barrier.red.popc.u32 _r77,0,vote; }setp.eq.b32 _p21,_r77,0;
+@_p21 bra _L8;setp.ne.b32 _p22,_r306,0;@_p22 bra _L9;setp.eq.b32 _p23,_r310,26;selp.b32 _r84,2,_r310,_p23;st.shared.u32 [_r307],_r84;_L9: setp.eq.b32 _p24,_r306,0;selp.b32 _r86,1,0,_p24;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r86,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r85,_r309,_r308,vote; @!part barrier.red.popc.u32 _r85,0,vote; }ld.shared.u32 _r87,[_r307];
+mov.b32 _r89,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r89,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r88,_r309,_r308,vote; @!part barrier.red.popc.u32 _r88,0,vote; }
+setp.gt.u32 _p25,_r87,25;selp.b32 _r310,24,_r87,_p25;_L8: setp.eq.b32 _p26,_r310,26;@_p26 bra _L10;cvt.u64.u32 _d300,_r310;mov.b64 _d301,0;bra.uni _L10;_L7: shr.u64 _d41,_d4,59;
+setp.ne.b64 _p14,_d41,7;setp.ne.b64 _p15,_d41,0;selp.b64 _d42,11,1,_p15;selp.b64 _d300,_d42,1,_p14;mov.b64 _d301,0;_L10: setp.ne.b64 _p27,_d301,0;@_p27 bra _L11;bra.uni _L12;_L11: mov.b64 _d338,%12;
+mov.b64 _d287,%11;setp.eq.b32 _p29,_r306,0;mov.b32 _r90,0;mov.b64 _d337,0;mov.b32 _r351,_r90;@_p29 bra _L13;bra.uni _L14;_L13: ld.acquire.sys.global.u64 _d337,[_d301];mov.b32 _r91,1;
+shl.b32 _r92,_r91,_r48;setp.gt.u32 _p1,_r48,1;setp.lt.u32 _p30,_r48,2;and.b32 _r44,_r92,36;setp.ne.b32 _p31,_r44,0;and.b32 _r45,_r92,50;setp.ne.b32 _p32,_r45,0;setp.eq.b64 _p33,_d337,_d287;
+and.pred _p34,_p30,_p33;setp.gt.u64 _p35,_d337,_d287;and.pred _p36,_p35,_p1;and.pred _p37,_p31,_p36;or.pred _p38,_p34,_p37;setp.ge.u64 _p39,_d337,_d287;or.pred _p40,_p30,_p31;not.pred _p2,_p40;
+and.pred _p41,_p39,_p2;or.pred _p42,_p41,_p38;xor.pred _p43,_p32,_p42;mov.b32 _r351,_r91;@_p43 bra _L14;mov.u64 _d51,%%globaltimer;ld.b64 _d38,[_d300+16];setp.eq.b64 _p44,_d38,0;mov.b64 _d336,0;
+@_p44 bra _L15;shr.u64 _d54,_d51,18;cvt.u32.u64 _r95,_d54;add.s64 _d52,_d38,40;ld.relaxed.gpu.global.u32 _r93,[_d52];sub.s32 _r96,_r95,_r93;setp.gt.u32 _p45,_r96,255;add.s64 _d53,_d38,44;
+ld.relaxed.gpu.global.u32 _r94,[_d53];sub.s32 _r97,_r95,_r94;setp.lt.u32 _p46,_r97,4;max.u64 _d55,_d338,1;add.s64 _d56,_d55,-1;min.u64 _d57,_d56,30000;selp.b64 _d58,_d57,0,_p46;
+selp.b64 _d336,_d58,0,_p45;_L15: sub.s64 _d338,_d338,_d336;mov.u64 _d59,%%globaltimer;sub.s64 _d60,_d59,_d51;setp.ge.u64 _p47,_d60,_d336;mov.b32 _r351,_r90;@_p47 bra _L14;_L16: .pragma "nounroll";
+ld.acquire.sys.global.u64 _d337,[_d301];setp.eq.b64 _p48,_d337,_d287;and.pred _p49,_p30,_p48;setp.gt.u64 _p50,_d337,_d287;and.pred _p51,_p50,_p1;and.pred _p52,_p31,_p51;or.pred _p53,_p49,_p52;
+setp.ge.u64 _p54,_d337,_d287;and.pred _p55,_p54,_p2;or.pred _p56,_p55,_p53;xor.pred _p57,_p32,_p56;not.pred _p58,_p57;mov.b32 _r351,_r91;@_p58 bra _L17;bra.uni _L14;_L17: mov.u64 _d61,%%globaltimer;
+sub.s64 _d62,_d61,_d51;setp.ge.u64 _p59,_d62,_d336;mov.b32 _r351,_r90;@_p59 bra _L14;bra.uni _L16;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r351,0; setp.ne.u32 part,_r308,0;
+@part barrier.red.popc.u32 _r98,_r309,_r308,vote; @!part barrier.red.popc.u32 _r98,0,vote; }setp.eq.b32 _p60,_r98,0;mov.b32 _r352,26;setp.ne.b32 _p233,_r306,0;@_p60 bra _L18;bra.uni _L19;_L18:
+setp.eq.b64 _p28,_d301,0;and.b64 _d50,_d300,4294967295;mov.b64 _d1,%3;mov.b64 _d2,%4;selp.b32 _r1,1,_r48,_p3;selp.b64 _d5,_d50,_d300,_p28;mov.u64 _d63,%%globaltimer;min.u32 _r6,_r5,32;
+cvt.u16.u32 _s5,_r306;and.b16 _s6,_s5,31;mul.wide.u16 _r7,_s6,4;shl.b32 _r8,_r6,2;mul.wide.u16 _r9,_s6,8;shl.b32 _r10,_r6,3;mul.wide.u16 _r11,_s6,16;cvt.u64.u32 _d64,_r5;min.u64 _d65,_d64,32;
+mul.lo.s64 _d6,_d65,112;mul.lo.s64 _d7,_d65,96;mul.lo.s64 _d8,_d65,80;shl.b64 _d9,_d65,6;mul.lo.s64 _d10,_d65,48;shl.b64 _d11,_d65,5;shl.b64 _d12,_d65,4;mul.lo.s32 _r12,_r6,-80;
+mul.lo.s32 _r13,_r6,112;shl.b32 _r99,_r6,6;neg.s32 _r14,_r99;mul.lo.s32 _r15,_r6,-48;shl.b32 _r100,_r6,5;neg.s32 _r16,_r100;shl.b32 _r101,_r6,4;neg.s32 _r17,_r101;mov.pred _p236,0;mov.b32 _r311,0;
+mov.b32 _r312,0;mov.b64 _d302,0;mov.b32 _r313,0;bra.uni _L20;_L21: mov.u64 _d275,%%globaltimer;shr.u64 _d278,_d275,18;cvt.u32.u64 _r277,_d278;add.s64 _d276,_d314,44;
+st.relaxed.gpu.global.u32 [_d276],_r277;ld.relaxed.gpu.global.u32 _r278,[_d314];add.s32 _r279,_r278,1;ld.b64 _d279,[_d314+24];add.s64 _d277,_d279,384;st.relaxed.sys.global.u32 [_d277],_r279;
+st.release.gpu.global.u32 [_d314],_r279;_L20: .pragma "nounroll";mov.b64 _d303,0;@_p233 bra _L22;mov.b64 _d307,0;bra.uni _L23;_L24: setp.eq.b64 _p152,_d313,1;@_p152 bra _L23;bra.uni _L22;_L23:
+.pragma "nounroll";add.s32 _r311,_r311,1;and.b32 _r103,_r311,31;setp.ne.b32 _p61,_r103,0;mov.b32 _r102,26;mov.b32 _r318,_r102;@_p61 bra _L25;shr.u64 _d66,_d2,59;setp.ne.b64 _p62,_d66,7;
+setp.ne.b64 _p63,_d66,0;selp.b32 _r104,11,1,_p63;selp.b32 _r314,_r104,1,_p62;and.b64 _d67,_d2,-72057594037927936;setp.ne.b64 _p64,_d67,4323455642275676160;setp.eq.b64 _p65,_d1,0;mov.pred _p237,-1;
+or.pred _p66,_p64,_p65;mov.b32 _r315,_r313;@_p66 bra _L26;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d1];add.s64 _d72,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];shr.u64 _d73,_d71,41;
+cvt.u32.u64 _r105,_d73;cvt.u32.u64 _r106,_d2;setp.ne.b32 _p237,_r105,_r106;shr.u64 _d74,_d69,5;cvt.u32.u64 _r107,_d74;selp.b32 _r314,2,_r312,_p237;selp.b64 _d302,_d302,_d68,_p237;
+selp.b32 _r315,_r313,_r107,_p237;mov.b32 _r313,_r315;_L26: mov.b32 _r312,_r314;mov.b32 _r318,_r312;@_p237 bra _L25;setp.eq.b32 _p67,_r315,0;mov.b32 _r313,0;mov.b32 _r318,_r102;@_p67 bra _L25;
+mov.b32 _r316,0;bra.uni _L27;_L28: setp.eq.b32 _p92,_r318,26;add.s32 _r316,_r316,1;setp.ne.b32 _p93,_r316,_r315;and.pred _p94,_p92,_p93;mov.b32 _r313,_r315;@_p94 bra _L27;bra.uni _L25;_L27:
+.pragma "nounroll";mul.wide.u32 _d81,_r316,32;add.s64 _d82,_d302,_d81;ld.v2.b64 {_d77,_d13},[_d82];ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d80,_d77,16;
+ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d80];shr.u64 _d83,_d79,41;cvt.u32.u64 _r108,_d83;cvt.u32.u64 _r109,_d13;setp.ne.b32 _p68,_r108,_r109;mov.b32 _r318,2;@_p68 bra _L28;shr.u64 _d84,_d13,48;
+cvt.u32.u64 _r110,_d84;and.b32 _r18,_r110,255;mov.b32 _r317,0;_L29: .pragma "nounroll";mul.wide.u32 _d87,_r317,640;add.s64 _d14,_d78,_d87;add.s64 _d86,_d14,384;ld.acquire.gpu.global.u64 _d85,[_d86];
+ld.b32 _r111,[_d14+168];and.b32 _r19,_r111,1;setp.eq.b32 _p69,_r19,0;add.s64 _d95,_d14,536;@_p69 bra _L30;bra.uni _L31;_L30: ld.b64 _d15,[_d14+176];add.s64 _d88,_d15,60;
+ld.acquire.sys.global.u32 _r115,[_d88];prmt.b32 _r20,_r115,0,0x123U;and.b32 _r116,_r20,240;setp.ne.b32 _p72,_r116,208;@_p72 bra _L32;add.s64 _d93,_d15,52;ld.relaxed.sys.global.u32 _r118,[_d93];
+ld.b64 _d16,[_d14+264];setp.eq.b64 _p74,_d16,0;@_p74 bra _L33;ld.acquire.sys.global.u32 _r120,[_d16];setp.ne.b32 _p75,_r120,0;mov.b64 _d304,34359738368;@_p75 bra _L34;_L33: shr.u32 _r119,_r118,24;
+cvt.u16.u32 _s1,_r119;add.s16 _s10,_s1,-18;setp.lt.u16 _p76,_s10,2;@_p76 bra _L35;mov.b64 _d304,34359738368;setp.eq.b16 _p77,_s1,240;@_p77 bra _L34;setp.ne.b16 _p78,_s1,21;@_p78 bra _L36;bra.uni _L34;
+_L36: mov.b64 _d304,30064771072;bra.uni _L34;_L31: ld.relaxed.gpu.global.u32 _r112,[_d95];setp.eq.b32 _p70,_r112,0;@_p70 bra _L37;bra.uni _L38;_L37: mov.b32 _r114,1;
+atom.relaxed.gpu.global.or.b32 _r113,[_d95],_r114;setp.eq.b32 _p71,_r113,0;@_p71 bra _L30;bra.uni _L38;_L32: add.s32 _r117,_r20,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r117; }cvt.u16.u64 _s8,_d85;
+setp.eq.b16 _p73,_s7,_s8;@_p73 bra _L39;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d89,_s9;add.s64 _d90,_d85,_d89;and.b64 _d92,_d90,4294967295;atom.release.gpu.global.cas.b64 _d91,[_d86],_d85,_d92;bra.uni _L39;
+_L35: mov.b64 _d304,38654705664;_L34: ld.relaxed.gpu.global.u64 _d305,[_d86];_L40: .pragma "nounroll";setp.gt.u64 _p79,_d305,4294967295;@_p79 bra _L39;or.b64 _d94,_d305,_d304;
+atom.release.gpu.global.cas.b64 _d17,[_d86],_d305,_d94;setp.eq.b64 _p80,_d17,_d305;mov.b64 _d305,_d17;@_p80 bra _L39;bra.uni _L40;_L39: @_p69 bra _L38;mov.b32 _r121,0;
+st.relaxed.gpu.global.u32 [_d95],_r121;_L38: ld.b64 _d96,[_d14+264];setp.eq.b64 _p81,_d96,0;@_p81 bra _L41;ld.acquire.sys.global.u32 _r122,[_d96];setp.ne.b32 _p82,_r122,0;@_p82 bra _L42;bra.uni _L41;
+_L42: ld.relaxed.gpu.global.u64 _d306,[_d86];_L43: .pragma "nounroll";setp.gt.u64 _p83,_d306,4294967295;@_p83 bra _L41;or.b64 _d97,_d306,34359738368;
+atom.release.gpu.global.cas.b64 _d18,[_d86],_d306,_d97;setp.eq.b64 _p84,_d18,_d306;mov.b64 _d306,_d18;@_p84 bra _L41;bra.uni _L43;_L41: ld.acquire.gpu.global.u64 _d98,[_d86];
+{ .reg .b32 tmp; mov.b64 {tmp,_r123},_d98; }setp.gt.u64 _p85,_d98,111669149695;selp.b32 _r21,24,_r123,_p85;setp.eq.b32 _p86,_r21,0;@_p86 bra _L44;mov.b32 _r318,7;setp.eq.b32 _p87,_r21,6;
+@_p87 bra _L45;setp.eq.b32 _p88,_r21,10;@_p88 bra _L45;mov.b32 _r318,_r21;bra.uni _L45;_L44: mov.b32 _r318,26;_L45: setp.eq.b32 _p89,_r318,8;@_p89 bra _L28;setp.eq.b32 _p90,_r318,26;@_p90 bra _L28;
+add.s32 _r22,_r317,1;setp.ne.b32 _p91,_r317,_r18;mov.b32 _r317,_r22;@_p91 bra _L29;bra.uni _L28;_L25: ld.acquire.sys.global.u64 _d337,[_d301];mov.b32 _r124,1;shl.b32 _r125,_r124,_r1;
+setp.gt.u32 _p95,_r1,1;setp.lt.u32 _p96,_r1,2;and.b32 _r126,_r125,36;setp.ne.b32 _p97,_r126,0;and.b32 _r127,_r125,50;setp.ne.b32 _p98,_r127,0;setp.eq.b64 _p99,_d337,_d287;and.pred _p100,_p96,_p99;
+setp.gt.u64 _p101,_d337,_d287;and.pred _p102,_p101,_p95;and.pred _p103,_p97,_p102;or.pred _p104,_p100,_p103;setp.ge.u64 _p105,_d337,_d287;or.pred _p106,_p96,_p97;not.pred _p107,_p106;
+and.pred _p108,_p105,_p107;or.pred _p109,_p108,_p104;xor.pred _p110,_p98,_p109;selp.b32 _r23,0,_r318,_p110;setp.eq.b32 _p111,_r23,26;@_p111 bra _L46;bra.uni _L47;_L46: mov.b64 _d303,6;
+mov.pred _p112,-1;not.pred _p113,_p236;mov.pred _p236,_p112;@_p113 bra _L48;bra.uni _L49;_L48: mov.u64 _d99,%%globaltimer;sub.s64 _d19,_d99,_d63;setp.ge.u64 _p236,_d19,_d338;min.u64 _d100,_d338,3000;
+setp.gt.u64 _p114,_d100,_d19;@_p114 bra _L50;shr.u64 _d101,_d99,17;cvt.u32.u64 _r128,_d101;or.b32 _r132,_r128,1;add.s64 _d102,_d5,32;ld.relaxed.gpu.global.u32 _r131,[_d102];sub.s32 _r129,_r131,_r132;
+setp.lt.u32 _p115,_r129,3;@_p115 bra _L51;setp.ne.b32 _p116,_r131,0;@_p116 bra _L52;bra.uni _L53;_L52: atom.relaxed.gpu.global.cas.b32 _r130,[_d102],_r131,_r132;setp.eq.b32 _p117,_r130,_r131;
+@_p117 bra _L53;bra.uni _L51;_L53: ld.b64 _d20,[_d5+24];setp.eq.b64 _p118,_d20,0;mov.pred _p238,0;@_p118 bra _L54;ld.relaxed.sys.global.u32 _r133,[_d20];setp.ne.b32 _p238,_r133,0;_L54:
+setp.eq.b32 _p119,_r131,0;xor.pred _p120,_p119,_p238;not.pred _p121,_p120;@_p121 bra _L55;selp.b32 _r134,0,_r132,_p238;st.relaxed.gpu.global.u32 [_d102],_r134;_L55: mov.b64 _d303,10;@_p238 bra _L49;
+_L51: setp.eq.b64 _p122,_d307,0;@_p122 bra _L56;_L57: setp.eq.b64 _p126,_d307,0;mov.b64 _d313,0;mov.b64 _d303,-1;@_p126 bra _L58;add.s64 _d169,_d307,8;ld.relaxed.gpu.global.u64 _d106,[_d169];
+ld.b64 _d117,[_d307+24];add.s64 _d109,_d117,128;ld.relaxed.sys.global.v2.u64 {_d107,_d108},[_d109];add.s64 _d112,_d117,160;ld.relaxed.sys.global.v2.u64 {_d110,_d111},[_d112];add.s64 _d115,_d117,192;
 ld.relaxed.sys.global.v2.u64 {_d113,_d114},[_d115];add.s64 _d119,_d307,16;ld.relaxed.gpu.global.u64 _d308,[_d119];ld.b64 _d116,[_d307+24];ld.acquire.sys.global.u64 _d120,[_d116];
-and.b64 _d118,_d106,281474976710656;setp.ne.b64 _p112,_d118,0;@_p112 bra _L59;setp.eq.b64 _p113,_d120,_d106;mov.pred _p224,0;mov.b64 _d312,0;@_p113 bra _L60;st.relaxed.gpu.global.u64 [_d119],_d120;
-mov.b64 _d308,_d120;_L59: cvt.u32.u64 _r155,_d308;cvt.u32.u64 _r156,_d106;sub.s32 _r157,_r155,_r156;and.b32 _r158,_r157,65535;shl.b32 _r159,_r5,9;min.u32 _r160,_r159,_r158;shr.u32 _r161,_r155,16;
-shr.u64 _d121,_d106,16;cvt.u32.u64 _r162,_d121;sub.s32 _r163,_r161,_r162;and.b32 _r164,_r163,65535;shl.b32 _r165,_r5,3;min.u32 _r166,_r165,_r164;setp.ge.u32 _p114,_r159,_r158;
-setp.ge.u32 _p115,_r165,_r164;{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d308; }{ .reg .b32 tmp; mov.b64 {tmp,_r168},_d106; }sub.s32 _r169,_r167,_r168;and.b32 _r170,_r169,65535;min.u32 _r171,_r170,512;
-cvt.u64.u32 _d122,_r171;shl.b64 _d123,_d122,32;selp.b64 _d124,_d123,0,_p115;selp.b64 _d125,_d124,0,_p114;cvt.u64.u32 _d126,_r160;add.s64 _d127,_d106,_d126;and.b64 _d128,_d127,65535;
-cvt.u64.u32 _d129,_r166;add.s64 _d130,_d121,_d129;shl.b64 _d131,_d130,16;and.b64 _d132,_d131,4294901760;or.b64 _d133,_d132,_d128;add.s64 _d134,_d125,_d106;and.b64 _d135,_d134,281470681743360;
-or.b64 _d136,_d133,_d135;setp.eq.b64 _p116,_d136,_d308;or.b64 _d137,_d136,281474976710656;selp.b64 _d312,_d136,_d137,_p116;mov.pred _p224,-1;_L60: mov.b64 _d313,0;not.pred _p117,_p224;@_p117 bra _L61;
+and.b64 _d118,_d106,281474976710656;setp.ne.b64 _p127,_d118,0;@_p127 bra _L59;setp.eq.b64 _p128,_d120,_d106;mov.pred _p239,0;mov.b64 _d312,0;@_p128 bra _L60;st.relaxed.gpu.global.u64 [_d119],_d120;
+mov.b64 _d308,_d120;_L59: cvt.u32.u64 _r139,_d308;cvt.u32.u64 _r140,_d106;sub.s32 _r141,_r139,_r140;and.b32 _r142,_r141,65535;shl.b32 _r143,_r5,9;min.u32 _r144,_r143,_r142;shr.u32 _r145,_r139,16;
+shr.u64 _d121,_d106,16;cvt.u32.u64 _r146,_d121;sub.s32 _r147,_r145,_r146;and.b32 _r148,_r147,65535;shl.b32 _r149,_r5,3;min.u32 _r150,_r149,_r148;setp.ge.u32 _p129,_r143,_r142;
+setp.ge.u32 _p130,_r149,_r148;{ .reg .b32 tmp; mov.b64 {tmp,_r151},_d308; }{ .reg .b32 tmp; mov.b64 {tmp,_r152},_d106; }sub.s32 _r153,_r151,_r152;and.b32 _r154,_r153,65535;min.u32 _r155,_r154,512;
+cvt.u64.u32 _d122,_r155;shl.b64 _d123,_d122,32;selp.b64 _d124,_d123,0,_p130;selp.b64 _d125,_d124,0,_p129;cvt.u64.u32 _d126,_r144;add.s64 _d127,_d106,_d126;and.b64 _d128,_d127,65535;
+cvt.u64.u32 _d129,_r150;add.s64 _d130,_d121,_d129;shl.b64 _d131,_d130,16;and.b64 _d132,_d131,4294901760;or.b64 _d133,_d132,_d128;add.s64 _d134,_d125,_d106;and.b64 _d135,_d134,281470681743360;
+or.b64 _d136,_d133,_d135;setp.eq.b64 _p131,_d136,_d308;or.b64 _d137,_d136,281474976710656;selp.b64 _d312,_d136,_d137,_p131;mov.pred _p239,-1;_L60: mov.b64 _d313,0;not.pred _p132,_p239;@_p132 bra _L61;
 xor.b64 _d138,_d107,_d108;xor.b64 _d139,_d110,_d107;or.b64 _d140,_d139,_d138;xor.b64 _d141,_d111,_d107;or.b64 _d142,_d140,_d141;xor.b64 _d143,_d113,_d107;or.b64 _d144,_d142,_d143;
-xor.b64 _d145,_d114,_d107;or.b64 _d146,_d144,_d145;setp.lt.s64 _p118,_d146,0;and.b64 _d147,_d107,144396663052566527;or.b64 _d148,_d106,144115188075855872;setp.ne.b64 _p119,_d147,_d148;mov.b64 _d313,2;
-or.pred _p120,_p119,_p118;@_p120 bra _L61;and.b64 _d310,_d110,9223372036854775807;and.b64 _d149,_d111,9223372036854775807;shl.b64 _d150,_d107,8;and.b64 _d151,_d150,-9223372036854775808;
-or.b64 _d311,_d149,_d151;shr.u64 _d21,_d107,48;cvt.u32.u64 _r173,_d21;and.b32 _r172,_r173,15;setp.eq.b32 _p121,_r172,4;@_p121 bra _L62;setp.ne.b32 _p122,_r172,8;@_p122 bra _L63;and.b64 _d153,_d110,7;
-setp.ne.b64 _p124,_d153,0;@_p124 bra _L63;st.global.u64 [_d310],_d311;bra.uni _L64;_L56: ld.b64 _d103,[_d5+16];setp.eq.b64 _p108,_d103,0;mov.b64 _d307,0;@_p108 bra _L57;
-ld.relaxed.gpu.global.u32 _r153,[_d103];and.b32 _r151,_r153,1;setp.ne.b32 _p109,_r151,0;@_p109 bra _L57;or.b32 _r154,_r153,1;atom.acquire.gpu.global.cas.b32 _r152,[_d103],_r153,_r154;
-setp.ne.b32 _p110,_r152,_r153;@_p110 bra _L57;ld.b64 _d105,[_d103+24];add.s64 _d104,_d105,384;st.relaxed.sys.global.u32 [_d104],_r154;mov.b64 _d307,_d103;bra.uni _L57;_L62: and.b64 _d152,_d110,3;
-setp.eq.b64 _p123,_d152,0;@_p123 bra _L65;_L63: and.b64 _d309,_d21,15;setp.eq.b64 _p125,_d309,0;@_p125 bra _L64;_L66: .pragma "nounroll";cvt.u32.u64 _r175,_d311;st.global.u8 [_d310],_r175;
-add.s64 _d310,_d310,1;shr.u64 _d311,_d311,8;add.s64 _d309,_d309,-1;setp.ne.b64 _p126,_d309,0;@_p126 bra _L66;bra.uni _L64;_L65: cvt.u32.u64 _r174,_d111;st.global.u32 [_d310],_r174;_L64:
-and.b64 _d159,_d107,18014398509481984;setp.ne.b64 _p129,_d159,0;@_p129 bra _L67;fence.acq_rel.gpu;bra.uni _L68;_L67: fence.acq_rel.sys;_L68: and.b64 _d154,_d114,9223372036854775807;
-shl.b64 _d155,_d107,7;and.b64 _d156,_d155,-9223372036854775808;or.b64 _d22,_d154,_d156;shr.u64 _d157,_d107,52;and.b64 _d158,_d157,3;setp.eq.b64 _p127,_d158,1;selp.b16 _s11,1,2,_p127;
-setp.eq.b64 _p128,_d158,0;selp.b16 _s2,0,_s11,_p128;and.b64 _d23,_d113,9223372036854775806;and.b64 _d160,_d113,1;setp.ne.b64 _p130,_d160,0;@_p130 bra _L69;setp.eq.b16 _p133,_s2,0;@_p133 bra _L70;
-setp.eq.b16 _p134,_s2,1;@_p134 bra _L71;bra.uni _L72;_L71: atom.relaxed.sys.global.add.u64 _d166,[_d23],_d22;bra.uni _L73;_L69: setp.eq.b16 _p131,_s2,2;@_p131 bra _L74;setp.eq.b16 _p132,_s2,1;
-@_p132 bra _L75;bra.uni _L76;_L75: atom.relaxed.gpu.global.add.u64 _d163,[_d23],_d22;bra.uni _L73;_L70: st.relaxed.sys.global.u64 [_d23],_d22;bra.uni _L73;_L74: mov.b64 _d162,0;
+xor.b64 _d145,_d114,_d107;or.b64 _d146,_d144,_d145;setp.lt.s64 _p133,_d146,0;and.b64 _d147,_d107,144396663052566527;or.b64 _d148,_d106,144115188075855872;setp.ne.b64 _p134,_d147,_d148;mov.b64 _d313,2;
+or.pred _p135,_p134,_p133;@_p135 bra _L61;and.b64 _d310,_d110,9223372036854775807;and.b64 _d149,_d111,9223372036854775807;shl.b64 _d150,_d107,8;and.b64 _d151,_d150,-9223372036854775808;
+or.b64 _d311,_d149,_d151;shr.u64 _d21,_d107,48;cvt.u32.u64 _r157,_d21;and.b32 _r156,_r157,15;setp.eq.b32 _p136,_r156,4;@_p136 bra _L62;setp.ne.b32 _p137,_r156,8;@_p137 bra _L63;and.b64 _d153,_d110,7;
+setp.ne.b64 _p139,_d153,0;@_p139 bra _L63;st.global.u64 [_d310],_d311;bra.uni _L64;_L56: ld.b64 _d103,[_d5+16];setp.eq.b64 _p123,_d103,0;mov.b64 _d307,0;@_p123 bra _L57;
+ld.relaxed.gpu.global.u32 _r137,[_d103];and.b32 _r135,_r137,1;setp.ne.b32 _p124,_r135,0;@_p124 bra _L57;or.b32 _r138,_r137,1;atom.acquire.gpu.global.cas.b32 _r136,[_d103],_r137,_r138;
+setp.ne.b32 _p125,_r136,_r137;@_p125 bra _L57;ld.b64 _d105,[_d103+24];add.s64 _d104,_d105,384;st.relaxed.sys.global.u32 [_d104],_r138;mov.b64 _d307,_d103;bra.uni _L57;_L62: and.b64 _d152,_d110,3;
+setp.eq.b64 _p138,_d152,0;@_p138 bra _L65;_L63: and.b64 _d309,_d21,15;setp.eq.b64 _p140,_d309,0;@_p140 bra _L64;_L66: .pragma "nounroll";cvt.u32.u64 _r159,_d311;st.global.u8 [_d310],_r159;
+add.s64 _d310,_d310,1;shr.u64 _d311,_d311,8;add.s64 _d309,_d309,-1;setp.ne.b64 _p141,_d309,0;@_p141 bra _L66;bra.uni _L64;_L65: cvt.u32.u64 _r158,_d111;st.global.u32 [_d310],_r158;_L64:
+and.b64 _d159,_d107,18014398509481984;setp.ne.b64 _p144,_d159,0;@_p144 bra _L67;fence.acq_rel.gpu;bra.uni _L68;_L67: fence.acq_rel.sys;_L68: and.b64 _d154,_d114,9223372036854775807;
+shl.b64 _d155,_d107,7;and.b64 _d156,_d155,-9223372036854775808;or.b64 _d22,_d154,_d156;shr.u64 _d157,_d107,52;and.b64 _d158,_d157,3;setp.eq.b64 _p142,_d158,1;selp.b16 _s11,1,2,_p142;
+setp.eq.b64 _p143,_d158,0;selp.b16 _s2,0,_s11,_p143;and.b64 _d23,_d113,9223372036854775806;and.b64 _d160,_d113,1;setp.ne.b64 _p145,_d160,0;@_p145 bra _L69;setp.eq.b16 _p148,_s2,0;@_p148 bra _L70;
+setp.eq.b16 _p149,_s2,1;@_p149 bra _L71;bra.uni _L72;_L71: atom.relaxed.sys.global.add.u64 _d166,[_d23],_d22;bra.uni _L73;_L69: setp.eq.b16 _p146,_s2,2;@_p146 bra _L74;setp.eq.b16 _p147,_s2,1;
+@_p147 bra _L75;bra.uni _L76;_L75: atom.relaxed.gpu.global.add.u64 _d163,[_d23],_d22;bra.uni _L73;_L70: st.relaxed.sys.global.u64 [_d23],_d22;bra.uni _L73;_L74: mov.b64 _d162,0;
 atom.relaxed.gpu.global.cas.b64 _d161,[_d23],_d162,_d22;bra.uni _L73;_L72: mov.b64 _d165,0;atom.relaxed.sys.global.cas.b64 _d164,[_d23],_d165,_d22;bra.uni _L73;_L76:
-st.relaxed.sys.global.u64 [_d23],_d22;_L73: and.b64 _d173,_d108,9223372036854775807;mov.u64 _d167,%%globaltimer;shr.u64 _d170,_d167,18;cvt.u32.u64 _r176,_d170;add.s64 _d168,_d307,40;
-st.relaxed.gpu.global.u32 [_d168],_r176;st.relaxed.gpu.global.u64 [_d169],_d173;and.b64 _d171,_d108,281474976710656;setp.ne.b64 _p135,_d171,0;mov.b64 _d313,1;mov.b64 _d312,0;@_p135 bra _L61;
-fence.acq_rel.sys;ld.b64 _d174,[_d307+24];add.s64 _d172,_d174,256;st.relaxed.sys.global.u64 [_d172],_d173;mov.b64 _d312,0;_L61: or.b64 _d303,_d312,4611686018427387904;_L58: setp.eq.b64 _p136,_d313,0;
-@_p136 bra _L50;bra.uni _L24;_L50: setp.gt.u64 _p138,_d19,32000;@_p138 bra _L77;bra.uni _L23;_L77: shr.u64 _d175,_d19,7;min.u64 _d176,_d175,4000;cvt.u32.u64 _r177,_d176;nanosleep.u32 _r177;
-bra.uni _L23;_L47: cvt.u64.u32 _d303,_r23;_L49: setp.eq.b64 _p139,_d307,0;@_p139 bra _L22;mov.u64 _d177,%%globaltimer;shr.u64 _d180,_d177,18;cvt.u32.u64 _r178,_d180;add.s64 _d178,_d307,44;
-st.relaxed.gpu.global.u32 [_d178],_r178;ld.relaxed.gpu.global.u32 _r179,[_d307];add.s32 _r180,_r179,1;ld.b64 _d181,[_d307+24];add.s64 _d179,_d181,384;st.relaxed.sys.global.u32 [_d179],_r180;
-st.release.gpu.global.u32 [_d307],_r180;_L22: setp.ne.b64 _p140,_d303,0;selp.b32 _r182,1,0,_p140;{ .reg .pred vote,part; setp.ne.u32 vote,_r182,0; setp.ne.u32 part,_r324,0;
-@part barrier.red.popc.u32 _r181,_r325,_r324,vote; @!part barrier.red.popc.u32 _r181,0,vote; }setp.eq.b32 _p141,_r181,0;mov.b32 _r366,0;@_p141 bra _L78;@_p218 bra _L79;st.shared.u64 [_r323],_d303;
-_L79: selp.b32 _r184,1,0,_p27;{ .reg .pred vote,part; setp.ne.u32 vote,_r184,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r183,_r325,_r324,vote; @!part barrier.red.popc.u32 _r183,0,vote; }
-ld.shared.u64 _d182,[_r323];mov.b32 _r186,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r186,0; setp.ne.u32 part,_r324,0;
-@part barrier.red.popc.u32 _r185,_r325,_r324,vote; @!part barrier.red.popc.u32 _r185,0,vote; }setp.gt.u64 _p142,_d182,4611686018427387903;cvt.u32.u64 _r319,_d182;@_p142 bra _L80;bra.uni _L81;_L80:
-and.b64 _d183,_d182,4611686018427387904;setp.eq.b64 _p143,_d183,0;mov.b64 _d314,0;@_p143 bra _L82;ld.b64 _d314,[_d5+16];_L82: add.s64 _d185,_d314,8;ld.relaxed.gpu.global.u64 _d184,[_d185];
-shr.u32 _r187,_r5,5;max.u32 _r24,_r187,1;shr.u32 _r335,_r322,5;shr.u32 _r188,_r319,16;shr.u64 _d186,_d184,16;cvt.u32.u64 _r26,_d186;sub.s32 _r189,_r188,_r26;and.b32 _r27,_r189,65535;
-min.u32 _r190,_r24,_r27;setp.le.u32 _p144,_r190,_r335;@_p144 bra _L83;and.b32 _r25,_r322,31;bra.uni _L84;_L85: add.s32 _r335,_r335,_r24;setp.lt.u32 _p170,_r335,_r27;@_p170 bra _L84;bra.uni _L83;_L84:
-.pragma "nounroll";ld.b32 _r199,[_d314+4];and.b32 _r200,_r26,65535;add.s32 _r201,_r335,_r200;add.s32 _r202,_r199,2147483647;and.b32 _r203,_r202,_r201;add.s32 _r204,_r203,_r199;ld.b64 _d189,[_d314+32];
-mul.wide.u32 _d190,_r204,32;add.s64 _d187,_d189,_d190;ld.global.v4.u32 {_r191,_r192,_r193,_r194},[_d187];add.s64 _d188,_d187,16;ld.global.v4.u32 {_r195,_r196,_r197,_r198},[_d188];
-cvt.u64.u32 _d191,_r192;shl.b64 _d25,_d191,32;cvt.u64.u32 _d26,_r191;or.b64 _d27,_d25,_d26;cvt.u64.u32 _d192,_r194;shl.b64 _d28,_d192,32;cvt.u64.u32 _d29,_r193;or.b64 _d30,_d28,_d29;
-neg.s32 _r205,_r191;and.b32 _r206,_r205,15;min.u32 _r29,_r195,_r206;sub.s32 _r30,_r195,_r29;and.b32 _r31,_r30,-16;or.b32 _r207,_r191,_r193;or.b32 _r32,_r207,_r195;and.b32 _r208,_r32,7;
-setp.eq.b32 _p145,_r208,0;@_p145 bra _L86;and.b32 _r209,_r32,3;setp.eq.b32 _p146,_r209,0;sub.s32 _r318,_r195,_r31;@_p146 bra _L87;setp.ge.u32 _p147,_r25,_r318;mov.b32 _r337,_r25;@_p147 bra _L88;_L89:
-.pragma "nounroll";setp.lt.u32 _p148,_r337,_r29;selp.b32 _r211,0,_r31,_p148;add.s32 _r212,_r211,_r337;cvt.u64.u32 _d195,_r212;add.s64 _d194,_d27,_d195;add.s64 _d193,_d30,_d195;
-ld.global.u8 _r210,[_d193];st.global.u8 [_d194],_r210;add.s32 _r337,_r337,_r6;setp.lt.u32 _p149,_r337,_r318;@_p149 bra _L89;bra.uni _L88;_L86: shl.b32 _r217,_r25,3;sub.s32 _r33,_r195,_r31;
-setp.ge.u32 _p153,_r217,_r33;@_p153 bra _L88;mov.b32 _r336,_r9;_L90: .pragma "nounroll";setp.lt.u32 _p154,_r336,_r29;selp.b32 _r218,0,_r31,_p154;add.s32 _r219,_r218,_r336;cvt.u64.u32 _d202,_r219;
-add.s64 _d201,_d27,_d202;add.s64 _d200,_d30,_d202;ld.global.u64 _d199,[_d200];st.global.u64 [_d201],_d199;add.s32 _r336,_r336,_r10;setp.lt.u32 _p155,_r336,_r33;@_p155 bra _L90;bra.uni _L88;_L87:
-shl.b32 _r213,_r25,2;setp.ge.u32 _p150,_r213,_r318;@_p150 bra _L88;mov.b32 _r338,_r7;_L91: .pragma "nounroll";setp.lt.u32 _p151,_r338,_r29;selp.b32 _r215,0,_r31,_p151;add.s32 _r216,_r215,_r338;
-cvt.u64.u32 _d198,_r216;add.s64 _d197,_d27,_d198;add.s64 _d196,_d30,_d198;ld.global.u32 _r214,[_d196];st.global.u32 [_d197],_r214;add.s32 _r338,_r338,_r8;setp.lt.u32 _p152,_r338,_r318;@_p152 bra _L91;
-_L88: shl.b32 _r220,_r25,4;sub.s32 _r34,_r30,_r220;setp.lt.s32 _p156,_r34,16;@_p156 bra _L85;and.b32 _r339,_r34,2147483632;add.s32 _r221,_r11,_r29;cvt.u64.u32 _d31,_r221;add.s64 _d328,_d25,_d26;
+st.relaxed.sys.global.u64 [_d23],_d22;_L73: and.b64 _d173,_d108,9223372036854775807;mov.u64 _d167,%%globaltimer;shr.u64 _d170,_d167,18;cvt.u32.u64 _r160,_d170;add.s64 _d168,_d307,40;
+st.relaxed.gpu.global.u32 [_d168],_r160;st.relaxed.gpu.global.u64 [_d169],_d173;and.b64 _d171,_d108,281474976710656;setp.ne.b64 _p150,_d171,0;mov.b64 _d313,1;mov.b64 _d312,0;@_p150 bra _L61;
+fence.acq_rel.sys;ld.b64 _d174,[_d307+24];add.s64 _d172,_d174,256;st.relaxed.sys.global.u64 [_d172],_d173;mov.b64 _d312,0;_L61: or.b64 _d303,_d312,4611686018427387904;_L58: setp.eq.b64 _p151,_d313,0;
+@_p151 bra _L50;bra.uni _L24;_L50: setp.gt.u64 _p153,_d19,32000;@_p153 bra _L77;bra.uni _L23;_L77: shr.u64 _d175,_d19,7;min.u64 _d176,_d175,4000;cvt.u32.u64 _r161,_d176;nanosleep.u32 _r161;
+bra.uni _L23;_L47: cvt.u64.u32 _d303,_r23;_L49: setp.eq.b64 _p154,_d307,0;@_p154 bra _L22;mov.u64 _d177,%%globaltimer;shr.u64 _d180,_d177,18;cvt.u32.u64 _r162,_d180;add.s64 _d178,_d307,44;
+st.relaxed.gpu.global.u32 [_d178],_r162;ld.relaxed.gpu.global.u32 _r163,[_d307];add.s32 _r164,_r163,1;ld.b64 _d181,[_d307+24];add.s64 _d179,_d181,384;st.relaxed.sys.global.u32 [_d179],_r164;
+st.release.gpu.global.u32 [_d307],_r164;_L22: setp.ne.b64 _p155,_d303,0;selp.b32 _r166,1,0,_p155;{ .reg .pred vote,part; setp.ne.u32 vote,_r166,0; setp.ne.u32 part,_r308,0;
+@part barrier.red.popc.u32 _r165,_r309,_r308,vote; @!part barrier.red.popc.u32 _r165,0,vote; }setp.eq.b32 _p156,_r165,0;mov.b32 _r350,0;@_p156 bra _L78;@_p233 bra _L79;st.shared.u64 [_r307],_d303;
+_L79: selp.b32 _r168,1,0,_p29;{ .reg .pred vote,part; setp.ne.u32 vote,_r168,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r167,_r309,_r308,vote; @!part barrier.red.popc.u32 _r167,0,vote; }
+ld.shared.u64 _d182,[_r307];mov.b32 _r170,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r170,0; setp.ne.u32 part,_r308,0;
+@part barrier.red.popc.u32 _r169,_r309,_r308,vote; @!part barrier.red.popc.u32 _r169,0,vote; }setp.gt.u64 _p157,_d182,4611686018427387903;cvt.u32.u64 _r303,_d182;@_p157 bra _L80;bra.uni _L81;_L80:
+and.b64 _d183,_d182,4611686018427387904;setp.eq.b64 _p158,_d183,0;mov.b64 _d314,0;@_p158 bra _L82;ld.b64 _d314,[_d5+16];_L82: add.s64 _d185,_d314,8;ld.relaxed.gpu.global.u64 _d184,[_d185];
+shr.u32 _r171,_r5,5;max.u32 _r24,_r171,1;shr.u32 _r319,_r306,5;shr.u32 _r172,_r303,16;shr.u64 _d186,_d184,16;cvt.u32.u64 _r26,_d186;sub.s32 _r173,_r172,_r26;and.b32 _r27,_r173,65535;
+min.u32 _r174,_r24,_r27;setp.le.u32 _p159,_r174,_r319;@_p159 bra _L83;and.b32 _r25,_r306,31;bra.uni _L84;_L85: add.s32 _r319,_r319,_r24;setp.lt.u32 _p185,_r319,_r27;@_p185 bra _L84;bra.uni _L83;_L84:
+.pragma "nounroll";ld.b32 _r183,[_d314+4];and.b32 _r184,_r26,65535;add.s32 _r185,_r319,_r184;add.s32 _r186,_r183,2147483647;and.b32 _r187,_r186,_r185;add.s32 _r188,_r187,_r183;ld.b64 _d189,[_d314+32];
+mul.wide.u32 _d190,_r188,32;add.s64 _d187,_d189,_d190;ld.global.v4.u32 {_r175,_r176,_r177,_r178},[_d187];add.s64 _d188,_d187,16;ld.global.v4.u32 {_r179,_r180,_r181,_r182},[_d188];
+cvt.u64.u32 _d191,_r176;shl.b64 _d25,_d191,32;cvt.u64.u32 _d26,_r175;or.b64 _d27,_d25,_d26;cvt.u64.u32 _d192,_r178;shl.b64 _d28,_d192,32;cvt.u64.u32 _d29,_r177;or.b64 _d30,_d28,_d29;
+neg.s32 _r189,_r175;and.b32 _r190,_r189,15;min.u32 _r29,_r179,_r190;sub.s32 _r30,_r179,_r29;and.b32 _r31,_r30,-16;or.b32 _r191,_r175,_r177;or.b32 _r32,_r191,_r179;and.b32 _r192,_r32,7;
+setp.eq.b32 _p160,_r192,0;@_p160 bra _L86;and.b32 _r193,_r32,3;setp.eq.b32 _p161,_r193,0;sub.s32 _r302,_r179,_r31;@_p161 bra _L87;setp.ge.u32 _p162,_r25,_r302;mov.b32 _r321,_r25;@_p162 bra _L88;_L89:
+.pragma "nounroll";setp.lt.u32 _p163,_r321,_r29;selp.b32 _r195,0,_r31,_p163;add.s32 _r196,_r195,_r321;cvt.u64.u32 _d195,_r196;add.s64 _d194,_d27,_d195;add.s64 _d193,_d30,_d195;
+ld.global.u8 _r194,[_d193];st.global.u8 [_d194],_r194;add.s32 _r321,_r321,_r6;setp.lt.u32 _p164,_r321,_r302;@_p164 bra _L89;bra.uni _L88;_L86: shl.b32 _r201,_r25,3;sub.s32 _r33,_r179,_r31;
+setp.ge.u32 _p168,_r201,_r33;@_p168 bra _L88;mov.b32 _r320,_r9;_L90: .pragma "nounroll";setp.lt.u32 _p169,_r320,_r29;selp.b32 _r202,0,_r31,_p169;add.s32 _r203,_r202,_r320;cvt.u64.u32 _d202,_r203;
+add.s64 _d201,_d27,_d202;add.s64 _d200,_d30,_d202;ld.global.u64 _d199,[_d200];st.global.u64 [_d201],_d199;add.s32 _r320,_r320,_r10;setp.lt.u32 _p170,_r320,_r33;@_p170 bra _L90;bra.uni _L88;_L87:
+shl.b32 _r197,_r25,2;setp.ge.u32 _p165,_r197,_r302;@_p165 bra _L88;mov.b32 _r322,_r7;_L91: .pragma "nounroll";setp.lt.u32 _p166,_r322,_r29;selp.b32 _r199,0,_r31,_p166;add.s32 _r200,_r199,_r322;
+cvt.u64.u32 _d198,_r200;add.s64 _d197,_d27,_d198;add.s64 _d196,_d30,_d198;ld.global.u32 _r198,[_d196];st.global.u32 [_d197],_r198;add.s32 _r322,_r322,_r8;setp.lt.u32 _p167,_r322,_r302;@_p167 bra _L91;
+_L88: shl.b32 _r204,_r25,4;sub.s32 _r34,_r30,_r204;setp.lt.s32 _p171,_r34,16;@_p171 bra _L85;and.b32 _r323,_r34,2147483632;add.s32 _r205,_r11,_r29;cvt.u64.u32 _d31,_r205;add.s64 _d328,_d25,_d26;
 add.s64 _d327,_d328,_d7;add.s64 _d326,_d328,_d8;add.s64 _d325,_d328,_d9;add.s64 _d324,_d328,_d10;add.s64 _d323,_d328,_d11;add.s64 _d322,_d328,_d12;add.s64 _d321,_d28,_d29;add.s64 _d320,_d321,_d7;
 add.s64 _d319,_d321,_d8;add.s64 _d318,_d321,_d9;add.s64 _d317,_d321,_d10;add.s64 _d316,_d321,_d11;add.s64 _d315,_d321,_d12;bra.uni _L92;_L93: add.s64 _d328,_d328,_d6;add.s64 _d327,_d327,_d6;
 add.s64 _d326,_d326,_d6;add.s64 _d325,_d325,_d6;add.s64 _d324,_d324,_d6;add.s64 _d323,_d323,_d6;add.s64 _d322,_d322,_d6;add.s64 _d321,_d321,_d6;add.s64 _d320,_d320,_d6;add.s64 _d319,_d319,_d6;
-add.s64 _d318,_d318,_d6;add.s64 _d317,_d317,_d6;add.s64 _d316,_d316,_d6;add.s64 _d315,_d315,_d6;sub.s32 _r339,_r339,_r13;setp.gt.s32 _p169,_r339,0;@_p169 bra _L92;bra.uni _L85;_L92: .pragma "nounroll";
-add.s64 _d203,_d31,_d321;ld.global.v4.u32 {_r222,_r223,_r224,_r225},[_d203];setp.gt.s32 _p157,_r339,_r108;mov.b32 _r344,0;mov.b32 _r340,_r344;mov.b32 _r341,_r344;mov.b32 _r342,_r344;
-mov.b32 _r343,_r344;@_p157 bra _L94;bra.uni _L95;_L94: add.s64 _d204,_d31,_d315;ld.global.v4.u32 {_r343,_r342,_r341,_r340},[_d204];_L95: setp.le.s32 _p158,_r339,_r107;mov.b32 _r345,_r344;
-mov.b32 _r346,_r344;mov.b32 _r347,_r344;@_p158 bra _L96;add.s64 _d205,_d31,_d316;ld.global.v4.u32 {_r347,_r346,_r345,_r344},[_d205];_L96: mul.lo.s32 _r226,_r6,48;setp.le.s32 _p159,_r339,_r226;
-mov.b32 _r352,0;mov.b32 _r348,_r352;mov.b32 _r349,_r352;mov.b32 _r350,_r352;mov.b32 _r351,_r352;@_p159 bra _L97;add.s64 _d206,_d31,_d317;ld.global.v4.u32 {_r351,_r350,_r349,_r348},[_d206];_L97:
-setp.le.s32 _p160,_r339,_r106;mov.b32 _r353,_r352;mov.b32 _r354,_r352;mov.b32 _r355,_r352;@_p160 bra _L98;add.s64 _d207,_d31,_d318;ld.global.v4.u32 {_r355,_r354,_r353,_r352},[_d207];_L98:
-mul.lo.s32 _r227,_r6,80;setp.le.s32 _p161,_r339,_r227;mov.b32 _r360,0;mov.b32 _r356,_r360;mov.b32 _r357,_r360;mov.b32 _r358,_r360;mov.b32 _r359,_r360;@_p161 bra _L99;add.s64 _d208,_d31,_d319;
-ld.global.v4.u32 {_r359,_r358,_r357,_r356},[_d208];_L99: mul.lo.s32 _r228,_r6,96;setp.le.s32 _p162,_r339,_r228;mov.b32 _r361,_r360;mov.b32 _r362,_r360;mov.b32 _r363,_r360;@_p162 bra _L100;
-add.s64 _d209,_d31,_d320;ld.global.v4.u32 {_r363,_r362,_r361,_r360},[_d209];_L100: add.s64 _d32,_d31,_d328;st.global.v4.u32 [_d32],{_r222,_r223,_r224,_r225};add.s32 _r229,_r17,_r339;
-setp.gt.s32 _p163,_r229,0;@_p163 bra _L101;bra.uni _L102;_L101: add.s64 _d210,_d31,_d322;st.global.v4.u32 [_d210],{_r343,_r342,_r341,_r340};_L102: add.s32 _r230,_r16,_r339;setp.lt.s32 _p164,_r230,1;
-@_p164 bra _L103;add.s64 _d211,_d31,_d323;st.global.v4.u32 [_d211],{_r347,_r346,_r345,_r344};_L103: add.s32 _r231,_r15,_r339;setp.lt.s32 _p165,_r231,1;@_p165 bra _L104;add.s64 _d212,_d31,_d324;
-st.global.v4.u32 [_d212],{_r351,_r350,_r349,_r348};_L104: add.s32 _r232,_r14,_r339;setp.lt.s32 _p166,_r232,1;@_p166 bra _L105;add.s64 _d213,_d31,_d325;
-st.global.v4.u32 [_d213],{_r355,_r354,_r353,_r352};_L105: add.s32 _r35,_r12,_r339;setp.lt.s32 _p167,_r35,1;@_p167 bra _L106;add.s64 _d214,_d31,_d326;st.global.v4.u32 [_d214],{_r359,_r358,_r357,_r356};
-_L106: setp.le.s32 _p168,_r35,_r108;@_p168 bra _L93;add.s64 _d215,_d31,_d327;st.global.v4.u32 [_d215],{_r363,_r362,_r361,_r360};bra.uni _L93;_L83: and.b64 _d24,_d182,4611686018427387903;
-setp.lt.u32 _p171,_r5,32;selp.b32 _r28,1,32,_p171;mov.b64 _d216,0;mov.b64 _d331,_d216;mov.b64 _d332,_d216;mov.b64 _d333,_d216;mov.b64 _d334,_d216;mov.b32 _r364,_r322;bra.uni _L107;_L108:
-st.global.u64 [_d34],_d33;_L109: add.s32 _r364,_r364,_r5;setp.lt.u32 _p183,_r364,_r37;@_p183 bra _L107;bra.uni _L110;_L107: .pragma "nounroll";cvt.u32.u64 _r36,_d184;sub.s32 _r233,_r319,_r36;
-and.b32 _r37,_r233,65535;setp.ge.u32 _p172,_r364,_r37;mov.b32 _r365,0;mov.b64 _d33,_d216;mov.b64 _d34,_d216;@_p172 bra _L111;and.b32 _r241,_r36,65535;add.s32 _r242,_r364,_r241;ld.b32 _r243,[_d314+4];
-add.s32 _r244,_r243,-1;and.b32 _r245,_r244,_r242;ld.b64 _d219,[_d314+32];mul.wide.u32 _d220,_r245,32;add.s64 _d217,_d219,_d220;ld.global.v4.u32 {_r234,_r235,_r236,_r237},[_d217];
-add.s64 _d218,_d217,16;ld.global.v4.u32 {_r365,_r238,_r239,_r240},[_d218];cvt.u64.u32 _d221,_r235;shl.b64 _d222,_d221,32;cvt.u64.u32 _d223,_r234;or.b64 _d34,_d222,_d223;cvt.u64.u32 _d224,_r237;
-shl.b64 _d225,_d224,32;cvt.u64.u32 _d226,_r236;or.b64 _d33,_d225,_d226;_L111: setp.ne.b32 _p173,_r364,_r322;setp.le.u32 _p174,_r28,_r322;or.pred _p175,_p173,_p174;@_p175 bra _L112;
-{ .reg .b32 tmp; mov.b64 {tmp,_r246},_d182; }{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d184; }sub.s32 _r247,_r246,_r38;and.b32 _r248,_r247,65535;setp.le.u32 _p176,_r248,_r322;@_p176 bra _L112;
-ld.b32 _r257,[_d314+4];shl.b32 _r258,_r257,1;and.b32 _r259,_r38,65535;add.s32 _r260,_r259,_r322;add.s32 _r261,_r257,-1;and.b32 _r262,_r261,_r260;add.s32 _r263,_r262,_r258;ld.b64 _d229,[_d314+32];
-mul.wide.u32 _d230,_r263,32;add.s64 _d227,_d229,_d230;ld.global.v4.u32 {_r249,_r250,_r251,_r252},[_d227];add.s64 _d228,_d227,16;ld.global.v4.u32 {_r253,_r254,_r255,_r256},[_d228];
-cvt.u64.u32 _d231,_r250;shl.b64 _d232,_d231,32;cvt.u64.u32 _d233,_r249;or.b64 _d331,_d232,_d233;cvt.u64.u32 _d234,_r252;shl.b64 _d235,_d234,32;cvt.u64.u32 _d236,_r251;or.b64 _d332,_d235,_d236;
-cvt.u64.u32 _d237,_r254;shl.b64 _d238,_d237,32;cvt.u64.u32 _d239,_r253;or.b64 _d333,_d238,_d239;cvt.u64.u32 _d240,_r256;shl.b64 _d241,_d240,32;cvt.u64.u32 _d242,_r255;or.b64 _d334,_d241,_d242;_L112:
-setp.eq.b32 _p177,_r365,4;@_p177 bra _L113;setp.ne.b32 _p178,_r365,8;@_p178 bra _L114;and.b64 _d244,_d34,7;setp.ne.b64 _p180,_d244,0;@_p180 bra _L114;bra.uni _L108;_L113: and.b64 _d243,_d34,3;
-setp.eq.b64 _p179,_d243,0;@_p179 bra _L115;_L114: setp.eq.b32 _p181,_r365,0;@_p181 bra _L109;cvt.u64.u32 _d329,_r365;_L116: .pragma "nounroll";cvt.u32.u64 _r265,_d33;st.global.u8 [_d34],_r265;
-add.s64 _d34,_d34,1;shr.u64 _d33,_d33,8;add.s64 _d329,_d329,-1;setp.ne.b64 _p182,_d329,0;@_p182 bra _L116;bra.uni _L109;_L115: cvt.u32.u64 _r264,_d33;st.global.u32 [_d34],_r264;bra.uni _L109;_L110:
-{ .reg .b32 tmp; mov.b64 {tmp,_r266},_d182; }{ .reg .b32 tmp; mov.b64 {tmp,_r267},_d184; }sub.s32 _r268,_r266,_r267;and.b32 _r39,_r268,65535;setp.eq.b32 _p184,_r39,0;@_p184 bra _L117;mov.b32 _r270,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r270,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r269,_r325,_r324,vote; @!part barrier.red.popc.u32 _r269,0,vote; }@_p218 bra _L118;
-and.b64 _d246,_d334,4;setp.eq.b64 _p187,_d246,0;@_p187 bra _L119;bra.uni _L120;_L119: fence.acq_rel.gpu;bra.uni _L121;_L120: fence.acq_rel.sys;_L121: and.b64 _d245,_d334,3;setp.eq.b64 _p185,_d245,1;
-selp.b16 _s12,1,2,_p185;setp.eq.b64 _p186,_d245,0;selp.b16 _s3,0,_s12,_p186;and.b64 _d36,_d331,-2;and.b64 _d247,_d331,1;setp.ne.b64 _p188,_d247,0;not.pred _p189,_p188;setp.eq.b16 _p220,_s3,0;
-@_p189 bra _L122;bra.uni _L123;_L122: @_p220 bra _L124;setp.eq.b16 _p191,_s3,1;@_p191 bra _L125;bra.uni _L126;_L125: atom.relaxed.sys.global.add.u64 _d330,[_d36],_d332;bra.uni _L127;_L123:
-@_p220 bra _L128;setp.eq.b16 _p190,_s3,1;@_p190 bra _L129;bra.uni _L130;_L129: atom.relaxed.gpu.global.add.u64 _d330,[_d36],_d332;bra.uni _L127;_L124: st.relaxed.sys.global.u64 [_d36],_d332;
+add.s64 _d318,_d318,_d6;add.s64 _d317,_d317,_d6;add.s64 _d316,_d316,_d6;add.s64 _d315,_d315,_d6;sub.s32 _r323,_r323,_r13;setp.gt.s32 _p184,_r323,0;@_p184 bra _L92;bra.uni _L85;_L92: .pragma "nounroll";
+add.s64 _d203,_d31,_d321;ld.global.v4.u32 {_r206,_r207,_r208,_r209},[_d203];setp.gt.s32 _p172,_r323,_r101;mov.b32 _r328,0;mov.b32 _r324,_r328;mov.b32 _r325,_r328;mov.b32 _r326,_r328;
+mov.b32 _r327,_r328;@_p172 bra _L94;bra.uni _L95;_L94: add.s64 _d204,_d31,_d315;ld.global.v4.u32 {_r327,_r326,_r325,_r324},[_d204];_L95: setp.le.s32 _p173,_r323,_r100;mov.b32 _r329,_r328;
+mov.b32 _r330,_r328;mov.b32 _r331,_r328;@_p173 bra _L96;add.s64 _d205,_d31,_d316;ld.global.v4.u32 {_r331,_r330,_r329,_r328},[_d205];_L96: mul.lo.s32 _r210,_r6,48;setp.le.s32 _p174,_r323,_r210;
+mov.b32 _r336,0;mov.b32 _r332,_r336;mov.b32 _r333,_r336;mov.b32 _r334,_r336;mov.b32 _r335,_r336;@_p174 bra _L97;add.s64 _d206,_d31,_d317;ld.global.v4.u32 {_r335,_r334,_r333,_r332},[_d206];_L97:
+setp.le.s32 _p175,_r323,_r99;mov.b32 _r337,_r336;mov.b32 _r338,_r336;mov.b32 _r339,_r336;@_p175 bra _L98;add.s64 _d207,_d31,_d318;ld.global.v4.u32 {_r339,_r338,_r337,_r336},[_d207];_L98:
+mul.lo.s32 _r211,_r6,80;setp.le.s32 _p176,_r323,_r211;mov.b32 _r344,0;mov.b32 _r340,_r344;mov.b32 _r341,_r344;mov.b32 _r342,_r344;mov.b32 _r343,_r344;@_p176 bra _L99;add.s64 _d208,_d31,_d319;
+ld.global.v4.u32 {_r343,_r342,_r341,_r340},[_d208];_L99: mul.lo.s32 _r212,_r6,96;setp.le.s32 _p177,_r323,_r212;mov.b32 _r345,_r344;mov.b32 _r346,_r344;mov.b32 _r347,_r344;@_p177 bra _L100;
+add.s64 _d209,_d31,_d320;ld.global.v4.u32 {_r347,_r346,_r345,_r344},[_d209];_L100: add.s64 _d32,_d31,_d328;st.global.v4.u32 [_d32],{_r206,_r207,_r208,_r209};add.s32 _r213,_r17,_r323;
+setp.gt.s32 _p178,_r213,0;@_p178 bra _L101;bra.uni _L102;_L101: add.s64 _d210,_d31,_d322;st.global.v4.u32 [_d210],{_r327,_r326,_r325,_r324};_L102: add.s32 _r214,_r16,_r323;setp.lt.s32 _p179,_r214,1;
+@_p179 bra _L103;add.s64 _d211,_d31,_d323;st.global.v4.u32 [_d211],{_r331,_r330,_r329,_r328};_L103: add.s32 _r215,_r15,_r323;setp.lt.s32 _p180,_r215,1;@_p180 bra _L104;add.s64 _d212,_d31,_d324;
+st.global.v4.u32 [_d212],{_r335,_r334,_r333,_r332};_L104: add.s32 _r216,_r14,_r323;setp.lt.s32 _p181,_r216,1;@_p181 bra _L105;add.s64 _d213,_d31,_d325;
+st.global.v4.u32 [_d213],{_r339,_r338,_r337,_r336};_L105: add.s32 _r35,_r12,_r323;setp.lt.s32 _p182,_r35,1;@_p182 bra _L106;add.s64 _d214,_d31,_d326;st.global.v4.u32 [_d214],{_r343,_r342,_r341,_r340};
+_L106: setp.le.s32 _p183,_r35,_r101;@_p183 bra _L93;add.s64 _d215,_d31,_d327;st.global.v4.u32 [_d215],{_r347,_r346,_r345,_r344};bra.uni _L93;_L83: and.b64 _d24,_d182,4611686018427387903;
+setp.lt.u32 _p186,_r5,32;selp.b32 _r28,1,32,_p186;mov.b64 _d216,0;mov.b64 _d331,_d216;mov.b64 _d332,_d216;mov.b64 _d333,_d216;mov.b64 _d334,_d216;mov.b32 _r348,_r306;bra.uni _L107;_L108:
+st.global.u64 [_d34],_d33;_L109: add.s32 _r348,_r348,_r5;setp.lt.u32 _p198,_r348,_r37;@_p198 bra _L107;bra.uni _L110;_L107: .pragma "nounroll";cvt.u32.u64 _r36,_d184;sub.s32 _r217,_r303,_r36;
+and.b32 _r37,_r217,65535;setp.ge.u32 _p187,_r348,_r37;mov.b32 _r349,0;mov.b64 _d33,_d216;mov.b64 _d34,_d216;@_p187 bra _L111;and.b32 _r225,_r36,65535;add.s32 _r226,_r348,_r225;ld.b32 _r227,[_d314+4];
+add.s32 _r228,_r227,-1;and.b32 _r229,_r228,_r226;ld.b64 _d219,[_d314+32];mul.wide.u32 _d220,_r229,32;add.s64 _d217,_d219,_d220;ld.global.v4.u32 {_r218,_r219,_r220,_r221},[_d217];
+add.s64 _d218,_d217,16;ld.global.v4.u32 {_r349,_r222,_r223,_r224},[_d218];cvt.u64.u32 _d221,_r219;shl.b64 _d222,_d221,32;cvt.u64.u32 _d223,_r218;or.b64 _d34,_d222,_d223;cvt.u64.u32 _d224,_r221;
+shl.b64 _d225,_d224,32;cvt.u64.u32 _d226,_r220;or.b64 _d33,_d225,_d226;_L111: setp.ne.b32 _p188,_r348,_r306;setp.le.u32 _p189,_r28,_r306;or.pred _p190,_p188,_p189;@_p190 bra _L112;
+{ .reg .b32 tmp; mov.b64 {tmp,_r230},_d182; }{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d184; }sub.s32 _r231,_r230,_r38;and.b32 _r232,_r231,65535;setp.le.u32 _p191,_r232,_r306;@_p191 bra _L112;
+ld.b32 _r241,[_d314+4];shl.b32 _r242,_r241,1;and.b32 _r243,_r38,65535;add.s32 _r244,_r243,_r306;add.s32 _r245,_r241,-1;and.b32 _r246,_r245,_r244;add.s32 _r247,_r246,_r242;ld.b64 _d229,[_d314+32];
+mul.wide.u32 _d230,_r247,32;add.s64 _d227,_d229,_d230;ld.global.v4.u32 {_r233,_r234,_r235,_r236},[_d227];add.s64 _d228,_d227,16;ld.global.v4.u32 {_r237,_r238,_r239,_r240},[_d228];
+cvt.u64.u32 _d231,_r234;shl.b64 _d232,_d231,32;cvt.u64.u32 _d233,_r233;or.b64 _d331,_d232,_d233;cvt.u64.u32 _d234,_r236;shl.b64 _d235,_d234,32;cvt.u64.u32 _d236,_r235;or.b64 _d332,_d235,_d236;
+cvt.u64.u32 _d237,_r238;shl.b64 _d238,_d237,32;cvt.u64.u32 _d239,_r237;or.b64 _d333,_d238,_d239;cvt.u64.u32 _d240,_r240;shl.b64 _d241,_d240,32;cvt.u64.u32 _d242,_r239;or.b64 _d334,_d241,_d242;_L112:
+setp.eq.b32 _p192,_r349,4;@_p192 bra _L113;setp.ne.b32 _p193,_r349,8;@_p193 bra _L114;and.b64 _d244,_d34,7;setp.ne.b64 _p195,_d244,0;@_p195 bra _L114;bra.uni _L108;_L113: and.b64 _d243,_d34,3;
+setp.eq.b64 _p194,_d243,0;@_p194 bra _L115;_L114: setp.eq.b32 _p196,_r349,0;@_p196 bra _L109;cvt.u64.u32 _d329,_r349;_L116: .pragma "nounroll";cvt.u32.u64 _r249,_d33;st.global.u8 [_d34],_r249;
+add.s64 _d34,_d34,1;shr.u64 _d33,_d33,8;add.s64 _d329,_d329,-1;setp.ne.b64 _p197,_d329,0;@_p197 bra _L116;bra.uni _L109;_L115: cvt.u32.u64 _r248,_d33;st.global.u32 [_d34],_r248;bra.uni _L109;_L110:
+{ .reg .b32 tmp; mov.b64 {tmp,_r250},_d182; }{ .reg .b32 tmp; mov.b64 {tmp,_r251},_d184; }sub.s32 _r252,_r250,_r251;and.b32 _r39,_r252,65535;setp.eq.b32 _p199,_r39,0;@_p199 bra _L117;mov.b32 _r254,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r254,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r253,_r309,_r308,vote; @!part barrier.red.popc.u32 _r253,0,vote; }@_p233 bra _L118;
+and.b64 _d246,_d334,4;setp.eq.b64 _p202,_d246,0;@_p202 bra _L119;bra.uni _L120;_L119: fence.acq_rel.gpu;bra.uni _L121;_L120: fence.acq_rel.sys;_L121: and.b64 _d245,_d334,3;setp.eq.b64 _p200,_d245,1;
+selp.b16 _s12,1,2,_p200;setp.eq.b64 _p201,_d245,0;selp.b16 _s3,0,_s12,_p201;and.b64 _d36,_d331,-2;and.b64 _d247,_d331,1;setp.ne.b64 _p203,_d247,0;not.pred _p204,_p203;setp.eq.b16 _p235,_s3,0;
+@_p204 bra _L122;bra.uni _L123;_L122: @_p235 bra _L124;setp.eq.b16 _p206,_s3,1;@_p206 bra _L125;bra.uni _L126;_L125: atom.relaxed.sys.global.add.u64 _d330,[_d36],_d332;bra.uni _L127;_L123:
+@_p235 bra _L128;setp.eq.b16 _p205,_s3,1;@_p205 bra _L129;bra.uni _L130;_L129: atom.relaxed.gpu.global.add.u64 _d330,[_d36],_d332;bra.uni _L127;_L124: st.relaxed.sys.global.u64 [_d36],_d332;
 mov.b64 _d330,0;bra.uni _L127;_L128: st.relaxed.sys.global.u64 [_d36],_d332;mov.b64 _d330,0;bra.uni _L127;_L126: atom.relaxed.sys.global.cas.b64 _d330,[_d36],_d333,_d332;bra.uni _L127;_L130:
-atom.relaxed.gpu.global.cas.b64 _d330,[_d36],_d333,_d332;_L127: and.b64 _d248,_d334,-8;setp.eq.b64 _p192,_d248,0;@_p192 bra _L118;st.relaxed.sys.global.u64 [_d248],_d330;_L118:
-setp.eq.b32 _p193,_r39,1;@_p193 bra _L117;bra.uni _L131;_L117: mov.b32 _r291,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r291,0; setp.ne.u32 part,_r324,0;
-@part barrier.red.popc.u32 _r290,_r325,_r324,vote; @!part barrier.red.popc.u32 _r290,0,vote; }@_p27 bra _L132;bra.uni _L20;_L132: mov.u64 _d269,%%globaltimer;shr.u64 _d271,_d269,18;
-cvt.u32.u64 _r292,_d271;add.s64 _d270,_d314,40;st.relaxed.gpu.global.u32 [_d270],_r292;st.relaxed.gpu.global.u64 [_d185],_d24;and.b64 _d272,_d182,281474976710656;setp.ne.b64 _p207,_d272,0;
-@_p207 bra _L21;fence.acq_rel.sys;ld.b64 _d274,[_d314+24];add.s64 _d273,_d274,256;st.relaxed.sys.global.u64 [_d273],_d24;bra.uni _L21;_L131: shr.u64 _d35,_d184,32;add.s32 _r40,_r28,-1;
-cvt.u32.u64 _r271,_d35;and.b32 _r272,_r271,65535;add.s32 _r41,_r322,_r272;mov.b32 _r42,1;bra.uni _L133;_L134: add.s32 _r42,_r42,1;setp.eq.b32 _p206,_r39,_r42;@_p206 bra _L117;_L133: .pragma "nounroll";
-setp.gt.u32 _p194,_r28,_r322;and.b32 _r43,_r42,_r40;setp.eq.b32 _p195,_r43,0;and.pred _p196,_p195,_p194;@_p196 bra _L135;bra.uni _L136;_L135: add.s32 _r273,_r322,_r42;setp.ge.u32 _p197,_r273,_r39;
-@_p197 bra _L136;ld.b32 _r282,[_d314+4];shl.b32 _r283,_r282,1;add.s32 _r284,_r41,_r42;add.s32 _r285,_r282,-1;and.b32 _r286,_r285,_r284;add.s32 _r287,_r286,_r283;ld.b64 _d251,[_d314+32];
-mul.wide.u32 _d252,_r287,32;add.s64 _d249,_d251,_d252;ld.global.v4.u32 {_r274,_r275,_r276,_r277},[_d249];add.s64 _d250,_d249,16;ld.global.v4.u32 {_r278,_r279,_r280,_r281},[_d250];
-cvt.u64.u32 _d253,_r275;shl.b64 _d254,_d253,32;cvt.u64.u32 _d255,_r274;or.b64 _d331,_d254,_d255;cvt.u64.u32 _d256,_r277;shl.b64 _d257,_d256,32;cvt.u64.u32 _d258,_r276;or.b64 _d332,_d257,_d258;
-cvt.u64.u32 _d259,_r279;shl.b64 _d260,_d259,32;cvt.u64.u32 _d261,_r278;or.b64 _d333,_d260,_d261;cvt.u64.u32 _d262,_r281;shl.b64 _d263,_d262,32;cvt.u64.u32 _d264,_r280;or.b64 _d334,_d263,_d264;_L136:
-mov.b32 _r289,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r289,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r288,_r325,_r324,vote; @!part barrier.red.popc.u32 _r288,0,vote; }
-setp.eq.b32 _p198,_r43,_r322;@_p198 bra _L137;bra.uni _L134;_L137: and.b64 _d266,_d334,4;setp.ne.b64 _p201,_d266,0;@_p201 bra _L138;fence.acq_rel.gpu;bra.uni _L139;_L138: fence.acq_rel.sys;_L139:
-and.b64 _d265,_d334,3;setp.eq.b64 _p199,_d265,1;selp.b16 _s13,1,2,_p199;setp.eq.b64 _p200,_d265,0;selp.b16 _s4,0,_s13,_p200;and.b64 _d37,_d331,-2;and.b64 _d267,_d331,1;setp.ne.b64 _p202,_d267,0;
-setp.eq.b16 _p219,_s4,2;@_p202 bra _L140;@_p219 bra _L141;setp.eq.b16 _p204,_s4,1;@_p204 bra _L142;bra.uni _L143;_L142: atom.relaxed.sys.global.add.u64 _d335,[_d37],_d332;bra.uni _L144;_L140:
-@_p219 bra _L145;setp.eq.b16 _p203,_s4,1;@_p203 bra _L146;bra.uni _L147;_L146: atom.relaxed.gpu.global.add.u64 _d335,[_d37],_d332;bra.uni _L144;_L141:
+atom.relaxed.gpu.global.cas.b64 _d330,[_d36],_d333,_d332;_L127: and.b64 _d248,_d334,-8;setp.eq.b64 _p207,_d248,0;@_p207 bra _L118;st.relaxed.sys.global.u64 [_d248],_d330;_L118:
+setp.eq.b32 _p208,_r39,1;@_p208 bra _L117;bra.uni _L131;_L117: mov.b32 _r275,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r275,0; setp.ne.u32 part,_r308,0;
+@part barrier.red.popc.u32 _r274,_r309,_r308,vote; @!part barrier.red.popc.u32 _r274,0,vote; }@_p29 bra _L132;bra.uni _L20;_L132: mov.u64 _d269,%%globaltimer;shr.u64 _d271,_d269,18;
+cvt.u32.u64 _r276,_d271;add.s64 _d270,_d314,40;st.relaxed.gpu.global.u32 [_d270],_r276;st.relaxed.gpu.global.u64 [_d185],_d24;and.b64 _d272,_d182,281474976710656;setp.ne.b64 _p222,_d272,0;
+@_p222 bra _L21;fence.acq_rel.sys;ld.b64 _d274,[_d314+24];add.s64 _d273,_d274,256;st.relaxed.sys.global.u64 [_d273],_d24;bra.uni _L21;_L131: shr.u64 _d35,_d184,32;add.s32 _r40,_r28,-1;
+cvt.u32.u64 _r255,_d35;and.b32 _r256,_r255,65535;add.s32 _r41,_r306,_r256;mov.b32 _r42,1;bra.uni _L133;_L134: add.s32 _r42,_r42,1;setp.eq.b32 _p221,_r39,_r42;@_p221 bra _L117;_L133: .pragma "nounroll";
+setp.gt.u32 _p209,_r28,_r306;and.b32 _r43,_r42,_r40;setp.eq.b32 _p210,_r43,0;and.pred _p211,_p210,_p209;@_p211 bra _L135;bra.uni _L136;_L135: add.s32 _r257,_r306,_r42;setp.ge.u32 _p212,_r257,_r39;
+@_p212 bra _L136;ld.b32 _r266,[_d314+4];shl.b32 _r267,_r266,1;add.s32 _r268,_r41,_r42;add.s32 _r269,_r266,-1;and.b32 _r270,_r269,_r268;add.s32 _r271,_r270,_r267;ld.b64 _d251,[_d314+32];
+mul.wide.u32 _d252,_r271,32;add.s64 _d249,_d251,_d252;ld.global.v4.u32 {_r258,_r259,_r260,_r261},[_d249];add.s64 _d250,_d249,16;ld.global.v4.u32 {_r262,_r263,_r264,_r265},[_d250];
+cvt.u64.u32 _d253,_r259;shl.b64 _d254,_d253,32;cvt.u64.u32 _d255,_r258;or.b64 _d331,_d254,_d255;cvt.u64.u32 _d256,_r261;shl.b64 _d257,_d256,32;cvt.u64.u32 _d258,_r260;or.b64 _d332,_d257,_d258;
+cvt.u64.u32 _d259,_r263;shl.b64 _d260,_d259,32;cvt.u64.u32 _d261,_r262;or.b64 _d333,_d260,_d261;cvt.u64.u32 _d262,_r265;shl.b64 _d263,_d262,32;cvt.u64.u32 _d264,_r264;or.b64 _d334,_d263,_d264;_L136:
+mov.b32 _r273,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r273,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r272,_r309,_r308,vote; @!part barrier.red.popc.u32 _r272,0,vote; }
+setp.eq.b32 _p213,_r43,_r306;@_p213 bra _L137;bra.uni _L134;_L137: and.b64 _d266,_d334,4;setp.ne.b64 _p216,_d266,0;@_p216 bra _L138;fence.acq_rel.gpu;bra.uni _L139;_L138: fence.acq_rel.sys;_L139:
+and.b64 _d265,_d334,3;setp.eq.b64 _p214,_d265,1;selp.b16 _s13,1,2,_p214;setp.eq.b64 _p215,_d265,0;selp.b16 _s4,0,_s13,_p215;and.b64 _d37,_d331,-2;and.b64 _d267,_d331,1;setp.ne.b64 _p217,_d267,0;
+setp.eq.b16 _p234,_s4,2;@_p217 bra _L140;@_p234 bra _L141;setp.eq.b16 _p219,_s4,1;@_p219 bra _L142;bra.uni _L143;_L142: atom.relaxed.sys.global.add.u64 _d335,[_d37],_d332;bra.uni _L144;_L140:
+@_p234 bra _L145;setp.eq.b16 _p218,_s4,1;@_p218 bra _L146;bra.uni _L147;_L146: atom.relaxed.gpu.global.add.u64 _d335,[_d37],_d332;bra.uni _L144;_L141:
 atom.relaxed.sys.global.cas.b64 _d335,[_d37],_d333,_d332;bra.uni _L144;_L145: atom.relaxed.gpu.global.cas.b64 _d335,[_d37],_d333,_d332;bra.uni _L144;_L143: st.relaxed.sys.global.u64 [_d37],_d332;
-mov.b64 _d335,0;bra.uni _L144;_L147: st.relaxed.sys.global.u64 [_d37],_d332;mov.b64 _d335,0;_L144: and.b64 _d268,_d334,-8;setp.eq.b64 _p205,_d268,0;@_p205 bra _L134;
-st.relaxed.sys.global.u64 [_d268],_d335;bra.uni _L134;_L12: cvt.u32.u64 _r368,_d300;mov.pred _p225,-1;mov.b64 _d339,0;bra.uni _L148;_L81: setp.gt.u32 _p208,_r319,25;selp.b32 _r366,24,_r319,_p208;_L78:
-setp.ne.b32 _p209,_r366,0;setp.ne.b64 _p210,_d338,0;and.pred _p211,_p210,_p209;and.pred _p212,_p211,_p27;@_p212 bra _L149;bra.uni _L150;_L149: ld.b64 _d280,[_d5+96];setp.eq.b64 _p213,_d280,0;
-@_p213 bra _L150;add.s64 _d281,_d5,104;mov.b32 _r297,1;atom.relaxed.gpu.global.add.u32 _r296,[_d281],_r297;add.s32 _r47,_r296,1;and.b32 _r48,_r47,15;shl.b32 _r299,_r297,_r48;add.s64 _d293,_d5,108;
-atom.acquire.gpu.global.or.b32 _r298,[_d293],_r299;and.b32 _r300,_r299,_r298;setp.ne.b32 _p214,_r300,0;@_p214 bra _L150;ld.b64 _d294,[_d5+96];mul.wide.u32 _d295,_r48,64;add.s64 _d282,_d294,_d295;
+mov.b64 _d335,0;bra.uni _L144;_L147: st.relaxed.sys.global.u64 [_d37],_d332;mov.b64 _d335,0;_L144: and.b64 _d268,_d334,-8;setp.eq.b64 _p220,_d268,0;@_p220 bra _L134;
+st.relaxed.sys.global.u64 [_d268],_d335;bra.uni _L134;_L12: cvt.u32.u64 _r352,_d300;mov.pred _p240,-1;mov.b64 _d339,0;bra.uni _L148;_L81: setp.gt.u32 _p223,_r303,25;selp.b32 _r350,24,_r303,_p223;_L78:
+setp.ne.b32 _p224,_r350,0;setp.ne.b64 _p225,_d338,0;and.pred _p226,_p225,_p224;and.pred _p227,_p226,_p29;@_p227 bra _L149;bra.uni _L150;_L149: ld.b64 _d280,[_d5+96];setp.eq.b64 _p228,_d280,0;
+@_p228 bra _L150;add.s64 _d281,_d5,104;mov.b32 _r281,1;atom.relaxed.gpu.global.add.u32 _r280,[_d281],_r281;add.s32 _r46,_r280,1;and.b32 _r47,_r46,15;shl.b32 _r283,_r281,_r47;add.s64 _d293,_d5,108;
+atom.acquire.gpu.global.or.b32 _r282,[_d293],_r283;and.b32 _r284,_r283,_r282;setp.ne.b32 _p229,_r284,0;@_p229 bra _L150;ld.b64 _d294,[_d5+96];mul.wide.u32 _d295,_r47,64;add.s64 _d282,_d294,_d295;
 mov.b64 _d283,0;st.relaxed.sys.global.u64 [_d282],_d283;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d285,[_d301];add.s64 _d284,_d282,40;st.relaxed.sys.global.u64 [_d284],_d285;add.s64 _d286,_d282,32;
-st.relaxed.sys.global.u64 [_d286],_d287;add.s64 _d288,_d282,24;st.relaxed.sys.global.u64 [_d288],_d301;add.s64 _d289,_d282,16;st.relaxed.sys.global.u64 [_d289],_d283;shl.b32 _r308,_r1,8;
-shl.b32 _r309,_r366,16;or.b32 _r310,_r309,_r308;or.b32 _r311,_r310,1;mov.u32 _r301,%%ctaid.x;mov.u32 _r302,%%ctaid.y;mov.u32 _r303,%%ctaid.z;mov.u32 _r304,%%nctaid.y;
-mad.lo.s32 _r312,_r304,_r303,_r302;mov.u32 _r305,%%nctaid.x;mad.lo.s32 _r313,_r312,_r305,_r301;cvt.u64.u32 _d296,_r313;shl.b64 _d297,_d296,32;cvt.u64.u32 _d298,_r311;or.b64 _d291,_d297,_d298;
-add.s64 _d290,_d282,8;st.relaxed.sys.global.u64 [_d290],_d291;cvt.u64.u32 _d292,_r47;st.release.sys.global.u64 [_d282],_d292;not.b32 _r307,_r299;atom.release.gpu.global.and.b32 _r306,[_d293],_r307;
-_L150: selp.b32 _r368,_r366,26,_p209;_L19: setp.ne.b32 _p215,_r368,26;mov.pred _p225,-1;mov.b64 _d339,0;@_p215 bra _L148;@_p218 bra _L151;st.shared.u64 [_r323],_d337;_L151: selp.b32 _r315,1,0,_p27;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r315,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r314,_r325,_r324,vote; @!part barrier.red.popc.u32 _r314,0,vote; }ld.shared.u64 _d339,[_r323];
-mov.b32 _r317,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r317,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r316,_r325,_r324,vote; @!part barrier.red.popc.u32 _r316,0,vote; }
-mov.pred _p225,0;mov.b32 _r368,0;_L148: @_p225 bra _L152;mov.b64 _d299,%13;setp.eq.b64 _p216,_d299,0;mov.b32 _r368,26;@_p216 bra _L152;mov.b64 _out,_d339;mov.b32 _wrote,1;_L152:
-setp.eq.b32 _p217,_r368,26;selp.b32 _r369,0,_r368,_p217;_L0: mov.b32 _v0,_r369;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+st.relaxed.sys.global.u64 [_d286],_d287;add.s64 _d288,_d282,24;st.relaxed.sys.global.u64 [_d288],_d301;add.s64 _d289,_d282,16;st.relaxed.sys.global.u64 [_d289],_d283;shl.b32 _r292,_r1,8;
+shl.b32 _r293,_r350,16;or.b32 _r294,_r293,_r292;or.b32 _r295,_r294,1;mov.u32 _r285,%%ctaid.x;mov.u32 _r286,%%ctaid.y;mov.u32 _r287,%%ctaid.z;mov.u32 _r288,%%nctaid.y;
+mad.lo.s32 _r296,_r288,_r287,_r286;mov.u32 _r289,%%nctaid.x;mad.lo.s32 _r297,_r296,_r289,_r285;cvt.u64.u32 _d296,_r297;shl.b64 _d297,_d296,32;cvt.u64.u32 _d298,_r295;or.b64 _d291,_d297,_d298;
+add.s64 _d290,_d282,8;st.relaxed.sys.global.u64 [_d290],_d291;cvt.u64.u32 _d292,_r46;st.release.sys.global.u64 [_d282],_d292;not.b32 _r291,_r283;atom.release.gpu.global.and.b32 _r290,[_d293],_r291;
+_L150: selp.b32 _r352,_r350,26,_p224;_L19: setp.ne.b32 _p230,_r352,26;mov.pred _p240,-1;mov.b64 _d339,0;@_p230 bra _L148;@_p233 bra _L151;st.shared.u64 [_r307],_d337;_L151: selp.b32 _r299,1,0,_p29;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r299,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r298,_r309,_r308,vote; @!part barrier.red.popc.u32 _r298,0,vote; }ld.shared.u64 _d339,[_r307];
+mov.b32 _r301,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r301,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r300,_r309,_r308,vote; @!part barrier.red.popc.u32 _r300,0,vote; }
+mov.pred _p240,0;mov.b32 _r352,0;_L148: @_p240 bra _L152;mov.b64 _d299,%13;setp.eq.b64 _p231,_d299,0;mov.b32 _r352,26;@_p231 bra _L152;mov.b64 _out,_d339;mov.b32 _wrote,1;_L152:
+setp.eq.b32 _p232,_r352,26;selp.b32 _r353,0,_r352,_p232;_L0: mov.b32 _v0,_r353;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(window, 0)), "l"(peal_detail::word(window, 1)), "l"(peal_detail::word(window, 2)), "l"(peal_detail::word(window, 3)), "l"(peal_detail::word(window, 4)), "l"(peal_detail::word(window, 5)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -3080,141 +3076,140 @@ PEAL_DEVICE peal_status_t peal_wait_any(peal_local_t signals, uint64_t offset, u
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<176>;.reg .b16 _s<8>;.reg .b32 _r<247>;.reg .b64 _d<291>;mov.b32 _r25,%7;setp.gt.u32 _p1,_r25,5;
-mov.b32 _r246,1;@_p1 bra _L0;mov.b64 _d36,%10;mov.b64 _d35,%6;setp.eq.b64 _p2,_d35,0;mov.pred _p175,-1;mov.b32 _r245,1;@_p2 bra _L1;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d37,_d35,32;
-setp.eq.b64 _p3,_d37,0;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d35; }clz.b32 _r27,_r26;xor.b32 _r28,_r27,63;cvt.u32.u64 _r29,_d35;clz.b32 _r30,_r29;sub.s32 _r31,31,_r30;selp.b32 _r2,_r31,_r28,_p3;
-and.b64 _d38,_d2,-72057594037927936;setp.eq.b64 _p4,_d38,3819052484010180608;setp.ne.b64 _p5,_d1,0;and.pred _p6,_p4,_p5;@_p6 bra _L2;bra.uni _L3;_L2: mov.b64 _d34,%5;mul.wide.u32 _d45,_r2,8;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<180>;.reg .b16 _s<8>;.reg .b32 _r<241>;.reg .b64 _d<291>;mov.b32 _r24,%7;setp.gt.u32 _p3,_r24,5;
+mov.b32 _r240,1;@_p3 bra _L0;mov.b64 _d36,%10;mov.b64 _d35,%6;setp.eq.b64 _p4,_d35,0;mov.pred _p179,-1;mov.b32 _r239,1;@_p4 bra _L1;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d37,_d35,32;
+setp.eq.b64 _p5,_d37,0;{ .reg .b32 tmp; mov.b64 {tmp,_r25},_d35; }clz.b32 _r26,_r25;xor.b32 _r27,_r26,63;cvt.u32.u64 _r28,_d35;clz.b32 _r29,_r28;sub.s32 _r30,31,_r29;selp.b32 _r2,_r30,_r27,_p5;
+and.b64 _d38,_d2,-72057594037927936;setp.eq.b64 _p6,_d38,4395513236313604096;setp.ne.b64 _p7,_d1,0;and.pred _p8,_p6,_p7;@_p8 bra _L2;bra.uni _L3;_L2: mov.b64 _d34,%5;mul.wide.u32 _d45,_r2,8;
 not.b64 _d46,_d45;min.u64 _d47,_d34,_d46;add.s64 _d48,_d47,_d45;ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d1];add.s64 _d44,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d269,_d43},[_d44];
-add.s64 _d270,_d41,_d48;and.b64 _d49,_d270,7;setp.eq.b64 _p9,_d49,0;shr.u64 _d50,_d43,41;cvt.u32.u64 _r32,_d50;cvt.u32.u64 _r33,_d2;setp.eq.b32 _p10,_r32,_r33;setp.ge.u64 _p11,_d42,_d48;
-sub.s64 _d51,_d42,_d48;setp.gt.u64 _p12,_d51,7;selp.b32 _r34,26,4,_p9;selp.b32 _r35,_r34,3,_p12;selp.b32 _r36,_r35,3,_p11;selp.b32 _r3,_r36,2,_p10;setp.eq.b32 _p13,_r3,26;@_p13 bra _L4;
-cvt.u64.u32 _d269,_r3;mov.b64 _d270,0;bra.uni _L4;_L3: shr.u64 _d39,_d2,59;setp.ne.b64 _p7,_d39,6;setp.ne.b64 _p8,_d39,0;selp.b64 _d40,11,1,_p8;selp.b64 _d269,_d40,1,_p7;mov.b64 _d270,0;_L4:
-setp.ne.b64 _p14,_d270,0;@_p14 bra _L5;bra.uni _L6;_L5: mov.b64 _d274,%9;mov.b64 _d257,%8;selp.b32 _r1,1,_r25,_p1;setp.eq.b64 _p15,_d270,0;and.b64 _d52,_d269,4294967295;selp.b64 _d3,_d52,_d269,_p15;
-mov.b64 _d271,_d35;_L7: .pragma "nounroll";cvt.u32.u64 _r4,_d271;setp.ne.b32 _p16,_r4,0;@_p16 bra _L8;bra.uni _L9;_L8: add.s32 _r37,_r4,-1;not.b32 _r38,_r4;and.b32 _r39,_r38,_r37;popc.b32 _r221,_r39;
-bra.uni _L10;_L9: { .reg .b32 tmp; mov.b64 {tmp,_r40},_d271; }add.s32 _r41,_r40,-1;not.b32 _r42,_r40;and.b32 _r43,_r42,_r41;popc.b32 _r44,_r43;or.b32 _r221,_r44,32;_L10: sub.s32 _r45,_r2,_r221;
-mul.wide.u32 _d55,_r45,8;sub.s64 _d54,_d270,_d55;ld.acquire.sys.global.u64 _d53,[_d54];mul.lo.s32 _r46,_r1,3;mov.b32 _r47,105770;shr.u32 _r48,_r47,_r46;and.b32 _r5,_r48,1;setp.ne.b32 _p18,_r5,0;
-setp.lt.u64 _p19,_d53,_d257;and.pred _p20,_p18,_p19;and.b32 _r6,_r48,2;shr.u32 _r49,_r48,1;and.b32 _r50,_r49,1;setp.ne.b32 _p21,_r50,0;setp.eq.b64 _p22,_d53,_d257;and.pred _p23,_p21,_p22;
-or.pred _p24,_p20,_p23;and.b32 _r7,_r48,4;shr.u32 _r51,_r48,2;and.b32 _r52,_r51,1;setp.ne.b32 _p25,_r52,0;setp.gt.u64 _p26,_d53,_d257;and.pred _p27,_p25,_p26;or.pred _p28,_p27,_p24;mov.pred _p17,-1;
-mov.pred _p169,_p17;@_p28 bra _L11;add.s64 _d56,_d271,-1;and.b64 _d271,_d56,_d271;setp.ne.b64 _p29,_d271,0;@_p29 bra _L7;mov.u64 _d57,%%globaltimer;ld.b64 _d4,[_d3+16];setp.eq.b64 _p30,_d4,0;
-mov.b64 _d272,0;@_p30 bra _L12;shr.u64 _d60,_d57,18;cvt.u32.u64 _r55,_d60;add.s64 _d58,_d4,40;ld.relaxed.gpu.global.u32 _r53,[_d58];sub.s32 _r56,_r55,_r53;setp.gt.u32 _p31,_r56,255;
-add.s64 _d59,_d4,44;ld.relaxed.gpu.global.u32 _r54,[_d59];sub.s32 _r57,_r55,_r54;setp.lt.u32 _p32,_r57,4;max.u64 _d61,_d274,1;add.s64 _d62,_d61,-1;min.u64 _d63,_d62,30000;selp.b64 _d64,_d63,0,_p32;
-selp.b64 _d272,_d64,0,_p31;_L12: sub.s64 _d274,_d274,_d272;mov.u64 _d65,%%globaltimer;sub.s64 _d66,_d65,_d57;setp.ge.u64 _p34,_d66,_d272;mov.pred _p33,0;mov.b64 _d273,_d35;mov.pred _p169,_p33;
-@_p34 bra _L11;_L13: .pragma "nounroll";cvt.u32.u64 _r8,_d273;setp.ne.b32 _p35,_r8,0;@_p35 bra _L14;bra.uni _L15;_L14: add.s32 _r58,_r8,-1;not.b32 _r59,_r8;and.b32 _r60,_r59,_r58;popc.b32 _r221,_r60;
-bra.uni _L16;_L15: { .reg .b32 tmp; mov.b64 {tmp,_r61},_d273; }add.s32 _r62,_r61,-1;not.b32 _r63,_r61;and.b32 _r64,_r63,_r62;popc.b32 _r65,_r64;or.b32 _r221,_r65,32;_L16: setp.ne.b32 _p36,_r7,0;
-setp.ne.b32 _p37,_r6,0;sub.s32 _r66,_r2,_r221;mul.wide.u32 _d69,_r66,8;sub.s64 _d68,_d270,_d69;ld.acquire.sys.global.u64 _d67,[_d68];setp.lt.u64 _p38,_d67,_d257;and.pred _p39,_p18,_p38;
-setp.eq.b64 _p40,_d67,_d257;and.pred _p41,_p37,_p40;or.pred _p42,_p39,_p41;setp.gt.u64 _p43,_d67,_d257;and.pred _p44,_p36,_p43;or.pred _p45,_p44,_p42;mov.pred _p169,_p17;@_p45 bra _L11;
-add.s64 _d70,_d273,-1;and.b64 _d273,_d70,_d273;setp.eq.b64 _p46,_d273,0;@_p46 bra _L17;bra.uni _L13;_L17: mov.u64 _d71,%%globaltimer;sub.s64 _d72,_d71,_d57;setp.ge.u64 _p47,_d72,_d272;
-mov.b64 _d273,_d35;mov.pred _p169,_p33;@_p47 bra _L11;bra.uni _L13;_L11: mov.b32 _r244,26;@_p169 bra _L18;mov.b64 _d275,0;mov.pred _p170,0;mov.u64 _d73,%%globaltimer;bra.uni _L19;_L20:
-mov.u64 _d245,%%globaltimer;shr.u64 _d248,_d245,18;cvt.u32.u64 _r198,_d248;add.s64 _d246,_d283,44;st.relaxed.gpu.global.u32 [_d246],_r198;ld.relaxed.gpu.global.u32 _r199,[_d283];add.s32 _r200,_r199,1;
-ld.b64 _d249,[_d283+24];add.s64 _d247,_d249,384;st.relaxed.sys.global.u32 [_d247],_r200;st.release.gpu.global.u32 [_d283],_r200;mov.b64 _d275,0;mov.pred _p170,_p172;_L19: .pragma "nounroll";
-mov.b64 _d276,_d35;_L21: .pragma "nounroll";cvt.u32.u64 _r9,_d276;setp.ne.b32 _p48,_r9,0;@_p48 bra _L22;bra.uni _L23;_L22: add.s32 _r67,_r9,-1;not.b32 _r68,_r9;and.b32 _r69,_r68,_r67;
-popc.b32 _r221,_r69;bra.uni _L24;_L23: { .reg .b32 tmp; mov.b64 {tmp,_r70},_d276; }add.s32 _r71,_r70,-1;not.b32 _r72,_r70;and.b32 _r73,_r72,_r71;popc.b32 _r74,_r73;or.b32 _r221,_r74,32;_L24:
-sub.s32 _r75,_r2,_r221;mul.wide.u32 _d76,_r75,8;sub.s64 _d75,_d270,_d76;ld.acquire.sys.global.u64 _d74,[_d75];setp.eq.b32 _p49,_r5,0;setp.ge.u64 _p50,_d74,_d257;or.pred _p51,_p49,_p50;
-setp.eq.b32 _p52,_r6,0;setp.ne.b64 _p53,_d74,_d257;or.pred _p54,_p52,_p53;and.pred _p55,_p51,_p54;setp.eq.b32 _p56,_r7,0;setp.le.u64 _p57,_d74,_d257;or.pred _p58,_p56,_p57;and.pred _p59,_p58,_p55;
-mov.pred _p171,-1;mov.b64 _d10,0;not.pred _p60,_p59;mov.pred _p172,_p170;@_p60 bra _L25;add.s64 _d77,_d276,-1;and.b64 _d276,_d77,_d276;setp.ne.b64 _p61,_d276,0;mov.pred _p172,-1;mov.b64 _d10,6;
-mov.pred _p171,_p170;@_p61 bra _L21;_L25: not.pred _p62,_p171;@_p62 bra _L26;_L27: setp.eq.b64 _p103,_d275,0;@_p103 bra _L28;mov.u64 _d156,%%globaltimer;shr.u64 _d159,_d156,18;cvt.u32.u64 _r108,_d159;
-add.s64 _d157,_d275,44;st.relaxed.gpu.global.u32 [_d157],_r108;ld.relaxed.gpu.global.u32 _r109,[_d275];add.s32 _r110,_r109,1;ld.b64 _d160,[_d275+24];add.s64 _d158,_d160,384;
-st.relaxed.sys.global.u32 [_d158],_r110;st.release.gpu.global.u32 [_d275],_r110;_L28: setp.eq.b64 _p104,_d10,0;mov.b32 _r243,0;@_p104 bra _L29;setp.gt.u64 _p105,_d10,4611686018427387903;
-@_p105 bra _L30;bra.uni _L31;_L30: and.b64 _d161,_d10,4611686018427387904;setp.eq.b64 _p106,_d161,0;mov.b64 _d283,0;@_p106 bra _L32;ld.b64 _d283,[_d3+16];_L32: add.s64 _d163,_d283,8;
-ld.relaxed.gpu.global.u64 _d162,[_d163];cvt.u32.u64 _r10,_d10;shr.u32 _r111,_r10,16;shr.u64 _d164,_d162,16;cvt.u32.u64 _r11,_d164;sub.s32 _r112,_r111,_r11;and.b32 _r12,_r112,65535;
-setp.eq.b32 _p107,_r12,0;@_p107 bra _L33;mov.b32 _r222,0;bra.uni _L34;_L35: add.s32 _r222,_r222,1;setp.ne.b32 _p125,_r222,_r12;@_p125 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";
-ld.b32 _r121,[_d283+4];and.b32 _r122,_r11,65535;add.s32 _r123,_r222,_r122;add.s32 _r124,_r121,2147483647;and.b32 _r125,_r124,_r123;add.s32 _r126,_r125,_r121;ld.b64 _d167,[_d283+32];
-mul.wide.u32 _d168,_r126,32;add.s64 _d165,_d167,_d168;ld.global.v4.u32 {_r113,_r114,_r115,_r116},[_d165];add.s64 _d166,_d165,16;ld.global.v4.u32 {_r117,_r118,_r119,_r120},[_d166];
-cvt.u64.u32 _d169,_r114;shl.b64 _d12,_d169,32;cvt.u64.u32 _d13,_r113;or.b64 _d14,_d12,_d13;cvt.u64.u32 _d170,_r116;shl.b64 _d15,_d170,32;cvt.u64.u32 _d16,_r115;or.b64 _d17,_d15,_d16;
-neg.s32 _r127,_r113;and.b32 _r128,_r127,15;min.u32 _r13,_r117,_r128;sub.s32 _r14,_r117,_r13;and.b32 _r226,_r14,-16;or.b32 _r129,_r113,_r115;or.b32 _r15,_r129,_r117;and.b32 _r130,_r15,7;
-setp.ne.b32 _p108,_r130,0;@_p108 bra _L36;bra.uni _L37;_L36: and.b32 _r131,_r15,3;setp.eq.b32 _p109,_r131,0;setp.eq.b32 _p167,_r117,_r226;@_p109 bra _L38;@_p167 bra _L39;sub.s32 _r17,_r117,_r226;
-mov.b32 _r224,0;_L40: .pragma "nounroll";setp.lt.u32 _p110,_r224,_r13;selp.b32 _r133,0,_r226,_p110;add.s32 _r134,_r133,_r224;cvt.u64.u32 _d173,_r134;add.s64 _d172,_d14,_d173;add.s64 _d171,_d17,_d173;
-ld.global.u8 _r132,[_d171];st.global.u8 [_d172],_r132;add.s32 _r224,_r224,1;setp.eq.b32 _p111,_r17,_r224;@_p111 bra _L39;bra.uni _L40;_L37: setp.eq.b32 _p114,_r117,_r226;@_p114 bra _L39;
-sub.s32 _r16,_r117,_r226;mov.b32 _r223,0;_L41: .pragma "nounroll";setp.lt.u32 _p115,_r223,_r13;selp.b32 _r138,0,_r226,_p115;add.s32 _r139,_r138,_r223;cvt.u64.u32 _d180,_r139;add.s64 _d179,_d14,_d180;
-add.s64 _d178,_d17,_d180;ld.global.u64 _d177,[_d178];st.global.u64 [_d179],_d177;add.s32 _r223,_r223,8;setp.lt.u32 _p116,_r223,_r16;@_p116 bra _L41;bra.uni _L39;_L38: @_p167 bra _L39;
-sub.s32 _r18,_r117,_r226;mov.b32 _r225,0;_L42: .pragma "nounroll";setp.lt.u32 _p112,_r225,_r13;selp.b32 _r136,0,_r226,_p112;add.s32 _r137,_r136,_r225;cvt.u64.u32 _d176,_r137;add.s64 _d175,_d14,_d176;
-add.s64 _d174,_d17,_d176;ld.global.u32 _r135,[_d174];st.global.u32 [_d175],_r135;add.s32 _r225,_r225,4;setp.lt.u32 _p113,_r225,_r18;@_p113 bra _L42;_L39: setp.lt.s32 _p117,_r14,16;@_p117 bra _L35;
-cvt.u64.u32 _d284,_r13;add.s64 _d18,_d12,_d13;add.s64 _d19,_d15,_d16;bra.uni _L43;_L44: add.s32 _r226,_r226,-64;add.s64 _d284,_d284,64;setp.gt.s32 _p124,_r226,0;@_p124 bra _L43;bra.uni _L35;_L43:
-.pragma "nounroll";add.s64 _d181,_d19,_d284;ld.global.v4.u32 {_r140,_r141,_r142,_r143},[_d181];setp.gt.s32 _p118,_r226,16;mov.b32 _r231,0;mov.b32 _r227,_r231;mov.b32 _r228,_r231;mov.b32 _r229,_r231;
-mov.b32 _r230,_r231;@_p118 bra _L45;bra.uni _L46;_L45: add.s64 _d182,_d181,16;ld.global.v4.u32 {_r230,_r229,_r228,_r227},[_d182];_L46: setp.lt.s32 _p119,_r226,33;mov.b32 _r232,_r231;
-mov.b32 _r233,_r231;mov.b32 _r234,_r231;@_p119 bra _L47;add.s64 _d183,_d181,32;ld.global.v4.u32 {_r234,_r233,_r232,_r231},[_d183];_L47: setp.lt.s32 _p120,_r226,49;mov.b32 _r235,0;mov.b32 _r236,_r235;
-mov.b32 _r237,_r235;mov.b32 _r238,_r235;@_p120 bra _L48;add.s64 _d184,_d181,48;ld.global.v4.u32 {_r238,_r237,_r236,_r235},[_d184];_L48: add.s64 _d20,_d18,_d284;
-st.global.v4.u32 [_d20],{_r140,_r141,_r142,_r143};add.s32 _r144,_r226,-16;setp.gt.s32 _p121,_r144,0;@_p121 bra _L49;bra.uni _L50;_L49: add.s64 _d185,_d20,16;
-st.global.v4.u32 [_d185],{_r230,_r229,_r228,_r227};_L50: add.s32 _r145,_r226,-32;setp.lt.s32 _p122,_r145,1;@_p122 bra _L51;add.s64 _d186,_d20,32;st.global.v4.u32 [_d186],{_r234,_r233,_r232,_r231};
-_L51: add.s32 _r146,_r226,-48;setp.lt.s32 _p123,_r146,1;@_p123 bra _L44;add.s64 _d187,_d20,48;st.global.v4.u32 [_d187],{_r238,_r237,_r236,_r235};bra.uni _L44;_L33:
-and.b64 _d11,_d10,4611686018427387903;mov.b32 _r147,0;mov.b64 _d188,0;mov.b64 _d286,_d188;mov.b64 _d23,_d188;mov.b64 _d285,_d188;mov.b64 _d287,_d188;mov.b32 _r239,_r147;bra.uni _L52;_L53:
-st.global.u64 [_d22],_d21;_L54: add.s32 _r239,_r239,1;setp.lt.u32 _p135,_r239,_r20;@_p135 bra _L52;bra.uni _L55;_L52: .pragma "nounroll";cvt.u32.u64 _r19,_d162;sub.s32 _r148,_r10,_r19;
-and.b32 _r20,_r148,65535;setp.ge.u32 _p126,_r239,_r20;mov.b64 _d21,_d188;mov.b64 _d22,_d188;mov.b32 _r240,_r147;@_p126 bra _L56;and.b32 _r156,_r19,65535;add.s32 _r157,_r239,_r156;
-ld.b32 _r158,[_d283+4];add.s32 _r159,_r158,2147483647;and.b32 _r160,_r159,_r157;ld.b64 _d191,[_d283+32];mul.wide.u32 _d192,_r160,32;add.s64 _d189,_d191,_d192;
-ld.global.v4.u32 {_r149,_r150,_r151,_r152},[_d189];add.s64 _d190,_d189,16;ld.global.v4.u32 {_r240,_r153,_r154,_r155},[_d190];cvt.u64.u32 _d193,_r150;shl.b64 _d194,_d193,32;cvt.u64.u32 _d195,_r149;
-or.b64 _d22,_d194,_d195;cvt.u64.u32 _d196,_r152;shl.b64 _d197,_d196,32;cvt.u64.u32 _d198,_r151;or.b64 _d21,_d197,_d198;_L56: setp.ne.b32 _p127,_r239,0;@_p127 bra _L57;
-{ .reg .b32 tmp; mov.b64 {tmp,_r161},_d10; }{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d162; }sub.s32 _r162,_r161,_r21;cvt.u16.u32 _s5,_r162;setp.eq.b16 _p128,_s5,0;@_p128 bra _L57;ld.b32 _r171,[_d283+4];
-shl.b32 _r172,_r171,1;add.s32 _r173,_r171,-1;and.b32 _r174,_r21,_r173;and.b32 _r175,_r174,65535;add.s32 _r176,_r175,_r172;ld.b64 _d201,[_d283+32];mul.wide.u32 _d202,_r176,32;add.s64 _d199,_d201,_d202;
-ld.global.v4.u32 {_r163,_r164,_r165,_r166},[_d199];add.s64 _d200,_d199,16;ld.global.v4.u32 {_r167,_r168,_r169,_r170},[_d200];cvt.u64.u32 _d203,_r164;shl.b64 _d204,_d203,32;cvt.u64.u32 _d205,_r163;
-or.b64 _d286,_d204,_d205;cvt.u64.u32 _d206,_r166;shl.b64 _d207,_d206,32;cvt.u64.u32 _d208,_r165;or.b64 _d23,_d207,_d208;cvt.u64.u32 _d209,_r168;shl.b64 _d210,_d209,32;cvt.u64.u32 _d211,_r167;
-or.b64 _d285,_d210,_d211;cvt.u64.u32 _d212,_r170;shl.b64 _d213,_d212,32;cvt.u64.u32 _d214,_r169;or.b64 _d287,_d213,_d214;_L57: setp.eq.b32 _p129,_r240,4;@_p129 bra _L58;setp.ne.b32 _p130,_r240,8;
-@_p130 bra _L59;and.b64 _d216,_d22,7;setp.ne.b64 _p132,_d216,0;@_p132 bra _L59;bra.uni _L53;_L58: and.b64 _d215,_d22,3;setp.eq.b64 _p131,_d215,0;@_p131 bra _L60;_L59: setp.eq.b32 _p133,_r240,0;
-@_p133 bra _L54;cvt.u64.u32 _d288,_r240;_L61: .pragma "nounroll";cvt.u32.u64 _r178,_d21;st.global.u8 [_d22],_r178;add.s64 _d22,_d22,1;shr.u64 _d21,_d21,8;add.s64 _d288,_d288,-1;
-setp.ne.b64 _p134,_d288,0;@_p134 bra _L61;bra.uni _L54;_L60: cvt.u32.u64 _r177,_d21;st.global.u32 [_d22],_r177;bra.uni _L54;_L55: { .reg .b32 tmp; mov.b64 {tmp,_r179},_d10; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r180},_d162; }sub.s32 _r181,_r179,_r180;and.b32 _r22,_r181,65535;setp.eq.b32 _p136,_r22,0;@_p136 bra _L62;and.b64 _d218,_d287,4;setp.eq.b64 _p139,_d218,0;
-@_p139 bra _L63;bra.uni _L64;_L63: fence.acq_rel.gpu;bra.uni _L65;_L26: mov.u64 _d78,%%globaltimer;sub.s64 _d5,_d78,_d73;setp.ge.u64 _p172,_d5,_d274;min.u64 _d79,_d274,3000;setp.gt.u64 _p63,_d79,_d5;
-@_p63 bra _L66;shr.u64 _d80,_d78,17;cvt.u32.u64 _r76,_d80;or.b32 _r80,_r76,1;add.s64 _d81,_d3,32;ld.relaxed.gpu.global.u32 _r79,[_d81];sub.s32 _r77,_r79,_r80;setp.lt.u32 _p64,_r77,3;@_p64 bra _L67;
-setp.ne.b32 _p65,_r79,0;@_p65 bra _L68;bra.uni _L69;_L68: atom.relaxed.gpu.global.cas.b32 _r78,[_d81],_r79,_r80;setp.eq.b32 _p66,_r78,_r79;@_p66 bra _L69;bra.uni _L67;_L69: ld.b64 _d6,[_d3+24];
-setp.eq.b64 _p67,_d6,0;mov.pred _p173,0;@_p67 bra _L70;ld.relaxed.sys.global.u32 _r81,[_d6];setp.ne.b32 _p173,_r81,0;_L70: setp.eq.b32 _p68,_r79,0;xor.pred _p69,_p68,_p173;not.pred _p70,_p69;
-@_p70 bra _L71;selp.b32 _r82,0,_r80,_p173;st.relaxed.gpu.global.u32 [_d81],_r82;_L71: mov.b64 _d10,10;@_p173 bra _L27;_L67: setp.eq.b64 _p71,_d275,0;@_p71 bra _L72;_L73: setp.eq.b64 _p75,_d275,0;
-mov.b64 _d282,0;mov.b64 _d10,-1;@_p75 bra _L74;add.s64 _d148,_d275,8;ld.relaxed.gpu.global.u64 _d85,[_d148];ld.b64 _d96,[_d275+24];add.s64 _d88,_d96,128;
+add.s64 _d270,_d41,_d48;and.b64 _d49,_d270,7;setp.eq.b64 _p11,_d49,0;shr.u64 _d50,_d43,41;cvt.u32.u64 _r31,_d50;cvt.u32.u64 _r32,_d2;setp.eq.b32 _p12,_r31,_r32;setp.ge.u64 _p13,_d42,_d48;
+sub.s64 _d51,_d42,_d48;setp.gt.u64 _p14,_d51,7;selp.b32 _r33,26,4,_p11;selp.b32 _r34,_r33,3,_p14;selp.b32 _r35,_r34,3,_p13;selp.b32 _r3,_r35,2,_p12;setp.eq.b32 _p15,_r3,26;@_p15 bra _L4;
+cvt.u64.u32 _d269,_r3;mov.b64 _d270,0;bra.uni _L4;_L3: shr.u64 _d39,_d2,59;setp.ne.b64 _p9,_d39,7;setp.ne.b64 _p10,_d39,0;selp.b64 _d40,11,1,_p10;selp.b64 _d269,_d40,1,_p9;mov.b64 _d270,0;_L4:
+setp.ne.b64 _p16,_d270,0;@_p16 bra _L5;bra.uni _L6;_L5: mov.b64 _d274,%9;mov.b64 _d257,%8;selp.b32 _r1,1,_r24,_p3;setp.eq.b64 _p17,_d270,0;and.b64 _d52,_d269,4294967295;selp.b64 _d3,_d52,_d269,_p17;
+mov.b64 _d271,_d35;_L7: .pragma "nounroll";cvt.u32.u64 _r4,_d271;setp.ne.b32 _p18,_r4,0;@_p18 bra _L8;bra.uni _L9;_L8: add.s32 _r36,_r4,-1;not.b32 _r37,_r4;and.b32 _r38,_r37,_r36;popc.b32 _r215,_r38;
+bra.uni _L10;_L9: { .reg .b32 tmp; mov.b64 {tmp,_r39},_d271; }add.s32 _r40,_r39,-1;not.b32 _r41,_r39;and.b32 _r42,_r41,_r40;popc.b32 _r43,_r42;or.b32 _r215,_r43,32;_L10: sub.s32 _r44,_r2,_r215;
+mul.wide.u32 _d55,_r44,8;sub.s64 _d54,_d270,_d55;ld.acquire.sys.global.u64 _d53,[_d54];mov.b32 _r45,1;shl.b32 _r46,_r45,_r1;setp.gt.u32 _p1,_r1,1;setp.lt.u32 _p20,_r1,2;and.b32 _r5,_r46,36;
+setp.ne.b32 _p21,_r5,0;and.b32 _r6,_r46,50;setp.ne.b32 _p22,_r6,0;setp.eq.b64 _p23,_d53,_d257;and.pred _p24,_p20,_p23;setp.gt.u64 _p25,_d53,_d257;and.pred _p26,_p25,_p1;and.pred _p27,_p21,_p26;
+or.pred _p28,_p24,_p27;setp.ge.u64 _p29,_d53,_d257;or.pred _p30,_p20,_p21;not.pred _p2,_p30;and.pred _p31,_p29,_p2;or.pred _p32,_p31,_p28;xor.pred _p33,_p22,_p32;mov.pred _p19,-1;mov.pred _p173,_p19;
+@_p33 bra _L11;add.s64 _d56,_d271,-1;and.b64 _d271,_d56,_d271;setp.ne.b64 _p34,_d271,0;@_p34 bra _L7;mov.u64 _d57,%%globaltimer;ld.b64 _d4,[_d3+16];setp.eq.b64 _p35,_d4,0;mov.b64 _d272,0;
+@_p35 bra _L12;shr.u64 _d60,_d57,18;cvt.u32.u64 _r49,_d60;add.s64 _d58,_d4,40;ld.relaxed.gpu.global.u32 _r47,[_d58];sub.s32 _r50,_r49,_r47;setp.gt.u32 _p36,_r50,255;add.s64 _d59,_d4,44;
+ld.relaxed.gpu.global.u32 _r48,[_d59];sub.s32 _r51,_r49,_r48;setp.lt.u32 _p37,_r51,4;max.u64 _d61,_d274,1;add.s64 _d62,_d61,-1;min.u64 _d63,_d62,30000;selp.b64 _d64,_d63,0,_p37;
+selp.b64 _d272,_d64,0,_p36;_L12: sub.s64 _d274,_d274,_d272;mov.u64 _d65,%%globaltimer;sub.s64 _d66,_d65,_d57;setp.ge.u64 _p39,_d66,_d272;mov.pred _p38,0;mov.b64 _d273,_d35;mov.pred _p173,_p38;
+@_p39 bra _L11;_L13: .pragma "nounroll";cvt.u32.u64 _r7,_d273;setp.ne.b32 _p40,_r7,0;@_p40 bra _L14;bra.uni _L15;_L14: add.s32 _r52,_r7,-1;not.b32 _r53,_r7;and.b32 _r54,_r53,_r52;popc.b32 _r215,_r54;
+bra.uni _L16;_L15: { .reg .b32 tmp; mov.b64 {tmp,_r55},_d273; }add.s32 _r56,_r55,-1;not.b32 _r57,_r55;and.b32 _r58,_r57,_r56;popc.b32 _r59,_r58;or.b32 _r215,_r59,32;_L16: sub.s32 _r60,_r2,_r215;
+mul.wide.u32 _d69,_r60,8;sub.s64 _d68,_d270,_d69;ld.acquire.sys.global.u64 _d67,[_d68];setp.eq.b64 _p41,_d67,_d257;and.pred _p42,_p20,_p41;setp.gt.u64 _p43,_d67,_d257;and.pred _p44,_p43,_p1;
+and.pred _p45,_p21,_p44;or.pred _p46,_p42,_p45;setp.ge.u64 _p47,_d67,_d257;and.pred _p48,_p47,_p2;or.pred _p49,_p48,_p46;xor.pred _p50,_p22,_p49;mov.pred _p173,_p19;@_p50 bra _L11;
+add.s64 _d70,_d273,-1;and.b64 _d273,_d70,_d273;setp.eq.b64 _p51,_d273,0;@_p51 bra _L17;bra.uni _L13;_L17: mov.u64 _d71,%%globaltimer;sub.s64 _d72,_d71,_d57;setp.ge.u64 _p52,_d72,_d272;
+mov.b64 _d273,_d35;mov.pred _p173,_p38;@_p52 bra _L11;bra.uni _L13;_L11: mov.b32 _r238,26;@_p173 bra _L18;mov.b64 _d275,0;mov.pred _p174,0;mov.u64 _d73,%%globaltimer;bra.uni _L19;_L20:
+mov.u64 _d245,%%globaltimer;shr.u64 _d248,_d245,18;cvt.u32.u64 _r192,_d248;add.s64 _d246,_d283,44;st.relaxed.gpu.global.u32 [_d246],_r192;ld.relaxed.gpu.global.u32 _r193,[_d283];add.s32 _r194,_r193,1;
+ld.b64 _d249,[_d283+24];add.s64 _d247,_d249,384;st.relaxed.sys.global.u32 [_d247],_r194;st.release.gpu.global.u32 [_d283],_r194;mov.b64 _d275,0;_L19: .pragma "nounroll";mov.b64 _d276,_d35;_L21:
+.pragma "nounroll";cvt.u32.u64 _r8,_d276;setp.ne.b32 _p53,_r8,0;@_p53 bra _L22;bra.uni _L23;_L22: add.s32 _r61,_r8,-1;not.b32 _r62,_r8;and.b32 _r63,_r62,_r61;popc.b32 _r215,_r63;bra.uni _L24;_L23:
+{ .reg .b32 tmp; mov.b64 {tmp,_r64},_d276; }add.s32 _r65,_r64,-1;not.b32 _r66,_r64;and.b32 _r67,_r66,_r65;popc.b32 _r68,_r67;or.b32 _r215,_r68,32;_L24: sub.s32 _r69,_r2,_r215;mul.wide.u32 _d76,_r69,8;
+sub.s64 _d75,_d270,_d76;ld.acquire.sys.global.u64 _d74,[_d75];setp.eq.b64 _p54,_d74,_d257;and.pred _p55,_p20,_p54;setp.gt.u64 _p56,_d74,_d257;and.pred _p57,_p56,_p1;and.pred _p58,_p21,_p57;
+or.pred _p59,_p55,_p58;setp.ge.u64 _p60,_d74,_d257;and.pred _p61,_p60,_p2;or.pred _p62,_p61,_p59;xor.pred _p63,_p22,_p62;mov.b64 _d10,0;mov.pred _p175,-1;mov.pred _p176,_p175;@_p63 bra _L25;
+add.s64 _d77,_d276,-1;and.b64 _d276,_d77,_d276;setp.ne.b64 _p64,_d276,0;mov.b64 _d10,6;mov.pred _p175,0;mov.pred _p176,_p174;@_p64 bra _L21;_L25: not.pred _p65,_p175;or.pred _p174,_p65,_p174;
+not.pred _p66,_p176;@_p66 bra _L26;_L27: setp.eq.b64 _p107,_d275,0;@_p107 bra _L28;mov.u64 _d156,%%globaltimer;shr.u64 _d159,_d156,18;cvt.u32.u64 _r102,_d159;add.s64 _d157,_d275,44;
+st.relaxed.gpu.global.u32 [_d157],_r102;ld.relaxed.gpu.global.u32 _r103,[_d275];add.s32 _r104,_r103,1;ld.b64 _d160,[_d275+24];add.s64 _d158,_d160,384;st.relaxed.sys.global.u32 [_d158],_r104;
+st.release.gpu.global.u32 [_d275],_r104;_L28: setp.eq.b64 _p108,_d10,0;mov.b32 _r237,0;@_p108 bra _L29;setp.gt.u64 _p109,_d10,4611686018427387903;@_p109 bra _L30;bra.uni _L31;_L30:
+and.b64 _d161,_d10,4611686018427387904;setp.eq.b64 _p110,_d161,0;mov.b64 _d283,0;@_p110 bra _L32;ld.b64 _d283,[_d3+16];_L32: add.s64 _d163,_d283,8;ld.relaxed.gpu.global.u64 _d162,[_d163];
+cvt.u32.u64 _r9,_d10;shr.u32 _r105,_r9,16;shr.u64 _d164,_d162,16;cvt.u32.u64 _r10,_d164;sub.s32 _r106,_r105,_r10;and.b32 _r11,_r106,65535;setp.eq.b32 _p111,_r11,0;@_p111 bra _L33;mov.b32 _r216,0;
+bra.uni _L34;_L35: add.s32 _r216,_r216,1;setp.ne.b32 _p129,_r216,_r11;@_p129 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";ld.b32 _r115,[_d283+4];and.b32 _r116,_r10,65535;add.s32 _r117,_r216,_r116;
+add.s32 _r118,_r115,2147483647;and.b32 _r119,_r118,_r117;add.s32 _r120,_r119,_r115;ld.b64 _d167,[_d283+32];mul.wide.u32 _d168,_r120,32;add.s64 _d165,_d167,_d168;
+ld.global.v4.u32 {_r107,_r108,_r109,_r110},[_d165];add.s64 _d166,_d165,16;ld.global.v4.u32 {_r111,_r112,_r113,_r114},[_d166];cvt.u64.u32 _d169,_r108;shl.b64 _d12,_d169,32;cvt.u64.u32 _d13,_r107;
+or.b64 _d14,_d12,_d13;cvt.u64.u32 _d170,_r110;shl.b64 _d15,_d170,32;cvt.u64.u32 _d16,_r109;or.b64 _d17,_d15,_d16;neg.s32 _r121,_r107;and.b32 _r122,_r121,15;min.u32 _r12,_r111,_r122;
+sub.s32 _r13,_r111,_r12;and.b32 _r220,_r13,-16;or.b32 _r123,_r107,_r109;or.b32 _r14,_r123,_r111;and.b32 _r124,_r14,7;setp.ne.b32 _p112,_r124,0;@_p112 bra _L36;bra.uni _L37;_L36: and.b32 _r125,_r14,3;
+setp.eq.b32 _p113,_r125,0;setp.eq.b32 _p171,_r111,_r220;@_p113 bra _L38;@_p171 bra _L39;sub.s32 _r16,_r111,_r220;mov.b32 _r218,0;_L40: .pragma "nounroll";setp.lt.u32 _p114,_r218,_r12;
+selp.b32 _r127,0,_r220,_p114;add.s32 _r128,_r127,_r218;cvt.u64.u32 _d173,_r128;add.s64 _d172,_d14,_d173;add.s64 _d171,_d17,_d173;ld.global.u8 _r126,[_d171];st.global.u8 [_d172],_r126;
+add.s32 _r218,_r218,1;setp.eq.b32 _p115,_r16,_r218;@_p115 bra _L39;bra.uni _L40;_L37: setp.eq.b32 _p118,_r111,_r220;@_p118 bra _L39;sub.s32 _r15,_r111,_r220;mov.b32 _r217,0;_L41: .pragma "nounroll";
+setp.lt.u32 _p119,_r217,_r12;selp.b32 _r132,0,_r220,_p119;add.s32 _r133,_r132,_r217;cvt.u64.u32 _d180,_r133;add.s64 _d179,_d14,_d180;add.s64 _d178,_d17,_d180;ld.global.u64 _d177,[_d178];
+st.global.u64 [_d179],_d177;add.s32 _r217,_r217,8;setp.lt.u32 _p120,_r217,_r15;@_p120 bra _L41;bra.uni _L39;_L38: @_p171 bra _L39;sub.s32 _r17,_r111,_r220;mov.b32 _r219,0;_L42: .pragma "nounroll";
+setp.lt.u32 _p116,_r219,_r12;selp.b32 _r130,0,_r220,_p116;add.s32 _r131,_r130,_r219;cvt.u64.u32 _d176,_r131;add.s64 _d175,_d14,_d176;add.s64 _d174,_d17,_d176;ld.global.u32 _r129,[_d174];
+st.global.u32 [_d175],_r129;add.s32 _r219,_r219,4;setp.lt.u32 _p117,_r219,_r17;@_p117 bra _L42;_L39: setp.lt.s32 _p121,_r13,16;@_p121 bra _L35;cvt.u64.u32 _d284,_r12;add.s64 _d18,_d12,_d13;
+add.s64 _d19,_d15,_d16;bra.uni _L43;_L44: add.s32 _r220,_r220,-64;add.s64 _d284,_d284,64;setp.gt.s32 _p128,_r220,0;@_p128 bra _L43;bra.uni _L35;_L43: .pragma "nounroll";add.s64 _d181,_d19,_d284;
+ld.global.v4.u32 {_r134,_r135,_r136,_r137},[_d181];setp.gt.s32 _p122,_r220,16;mov.b32 _r225,0;mov.b32 _r221,_r225;mov.b32 _r222,_r225;mov.b32 _r223,_r225;mov.b32 _r224,_r225;@_p122 bra _L45;
+bra.uni _L46;_L45: add.s64 _d182,_d181,16;ld.global.v4.u32 {_r224,_r223,_r222,_r221},[_d182];_L46: setp.lt.s32 _p123,_r220,33;mov.b32 _r226,_r225;mov.b32 _r227,_r225;mov.b32 _r228,_r225;
+@_p123 bra _L47;add.s64 _d183,_d181,32;ld.global.v4.u32 {_r228,_r227,_r226,_r225},[_d183];_L47: setp.lt.s32 _p124,_r220,49;mov.b32 _r229,0;mov.b32 _r230,_r229;mov.b32 _r231,_r229;mov.b32 _r232,_r229;
+@_p124 bra _L48;add.s64 _d184,_d181,48;ld.global.v4.u32 {_r232,_r231,_r230,_r229},[_d184];_L48: add.s64 _d20,_d18,_d284;st.global.v4.u32 [_d20],{_r134,_r135,_r136,_r137};add.s32 _r138,_r220,-16;
+setp.gt.s32 _p125,_r138,0;@_p125 bra _L49;bra.uni _L50;_L49: add.s64 _d185,_d20,16;st.global.v4.u32 [_d185],{_r224,_r223,_r222,_r221};_L50: add.s32 _r139,_r220,-32;setp.lt.s32 _p126,_r139,1;
+@_p126 bra _L51;add.s64 _d186,_d20,32;st.global.v4.u32 [_d186],{_r228,_r227,_r226,_r225};_L51: add.s32 _r140,_r220,-48;setp.lt.s32 _p127,_r140,1;@_p127 bra _L44;add.s64 _d187,_d20,48;
+st.global.v4.u32 [_d187],{_r232,_r231,_r230,_r229};bra.uni _L44;_L33: and.b64 _d11,_d10,4611686018427387903;mov.b32 _r141,0;mov.b64 _d188,0;mov.b64 _d286,_d188;mov.b64 _d23,_d188;mov.b64 _d285,_d188;
+mov.b64 _d287,_d188;mov.b32 _r233,_r141;bra.uni _L52;_L53: st.global.u64 [_d22],_d21;_L54: add.s32 _r233,_r233,1;setp.lt.u32 _p139,_r233,_r19;@_p139 bra _L52;bra.uni _L55;_L52: .pragma "nounroll";
+cvt.u32.u64 _r18,_d162;sub.s32 _r142,_r9,_r18;and.b32 _r19,_r142,65535;setp.ge.u32 _p130,_r233,_r19;mov.b64 _d21,_d188;mov.b64 _d22,_d188;mov.b32 _r234,_r141;@_p130 bra _L56;and.b32 _r150,_r18,65535;
+add.s32 _r151,_r233,_r150;ld.b32 _r152,[_d283+4];add.s32 _r153,_r152,2147483647;and.b32 _r154,_r153,_r151;ld.b64 _d191,[_d283+32];mul.wide.u32 _d192,_r154,32;add.s64 _d189,_d191,_d192;
+ld.global.v4.u32 {_r143,_r144,_r145,_r146},[_d189];add.s64 _d190,_d189,16;ld.global.v4.u32 {_r234,_r147,_r148,_r149},[_d190];cvt.u64.u32 _d193,_r144;shl.b64 _d194,_d193,32;cvt.u64.u32 _d195,_r143;
+or.b64 _d22,_d194,_d195;cvt.u64.u32 _d196,_r146;shl.b64 _d197,_d196,32;cvt.u64.u32 _d198,_r145;or.b64 _d21,_d197,_d198;_L56: setp.ne.b32 _p131,_r233,0;@_p131 bra _L57;
+{ .reg .b32 tmp; mov.b64 {tmp,_r155},_d10; }{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d162; }sub.s32 _r156,_r155,_r20;cvt.u16.u32 _s5,_r156;setp.eq.b16 _p132,_s5,0;@_p132 bra _L57;ld.b32 _r165,[_d283+4];
+shl.b32 _r166,_r165,1;add.s32 _r167,_r165,-1;and.b32 _r168,_r20,_r167;and.b32 _r169,_r168,65535;add.s32 _r170,_r169,_r166;ld.b64 _d201,[_d283+32];mul.wide.u32 _d202,_r170,32;add.s64 _d199,_d201,_d202;
+ld.global.v4.u32 {_r157,_r158,_r159,_r160},[_d199];add.s64 _d200,_d199,16;ld.global.v4.u32 {_r161,_r162,_r163,_r164},[_d200];cvt.u64.u32 _d203,_r158;shl.b64 _d204,_d203,32;cvt.u64.u32 _d205,_r157;
+or.b64 _d286,_d204,_d205;cvt.u64.u32 _d206,_r160;shl.b64 _d207,_d206,32;cvt.u64.u32 _d208,_r159;or.b64 _d23,_d207,_d208;cvt.u64.u32 _d209,_r162;shl.b64 _d210,_d209,32;cvt.u64.u32 _d211,_r161;
+or.b64 _d285,_d210,_d211;cvt.u64.u32 _d212,_r164;shl.b64 _d213,_d212,32;cvt.u64.u32 _d214,_r163;or.b64 _d287,_d213,_d214;_L57: setp.eq.b32 _p133,_r234,4;@_p133 bra _L58;setp.ne.b32 _p134,_r234,8;
+@_p134 bra _L59;and.b64 _d216,_d22,7;setp.ne.b64 _p136,_d216,0;@_p136 bra _L59;bra.uni _L53;_L58: and.b64 _d215,_d22,3;setp.eq.b64 _p135,_d215,0;@_p135 bra _L60;_L59: setp.eq.b32 _p137,_r234,0;
+@_p137 bra _L54;cvt.u64.u32 _d288,_r234;_L61: .pragma "nounroll";cvt.u32.u64 _r172,_d21;st.global.u8 [_d22],_r172;add.s64 _d22,_d22,1;shr.u64 _d21,_d21,8;add.s64 _d288,_d288,-1;
+setp.ne.b64 _p138,_d288,0;@_p138 bra _L61;bra.uni _L54;_L60: cvt.u32.u64 _r171,_d21;st.global.u32 [_d22],_r171;bra.uni _L54;_L55: { .reg .b32 tmp; mov.b64 {tmp,_r173},_d10; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r174},_d162; }sub.s32 _r175,_r173,_r174;and.b32 _r21,_r175,65535;setp.eq.b32 _p140,_r21,0;@_p140 bra _L62;and.b64 _d218,_d287,4;setp.eq.b64 _p143,_d218,0;
+@_p143 bra _L63;bra.uni _L64;_L63: fence.acq_rel.gpu;bra.uni _L65;_L26: mov.u64 _d78,%%globaltimer;sub.s64 _d5,_d78,_d73;setp.ge.u64 _p174,_d5,_d274;min.u64 _d79,_d274,3000;setp.gt.u64 _p67,_d79,_d5;
+@_p67 bra _L66;shr.u64 _d80,_d78,17;cvt.u32.u64 _r70,_d80;or.b32 _r74,_r70,1;add.s64 _d81,_d3,32;ld.relaxed.gpu.global.u32 _r73,[_d81];sub.s32 _r71,_r73,_r74;setp.lt.u32 _p68,_r71,3;@_p68 bra _L67;
+setp.ne.b32 _p69,_r73,0;@_p69 bra _L68;bra.uni _L69;_L68: atom.relaxed.gpu.global.cas.b32 _r72,[_d81],_r73,_r74;setp.eq.b32 _p70,_r72,_r73;@_p70 bra _L69;bra.uni _L67;_L69: ld.b64 _d6,[_d3+24];
+setp.eq.b64 _p71,_d6,0;mov.pred _p177,0;@_p71 bra _L70;ld.relaxed.sys.global.u32 _r75,[_d6];setp.ne.b32 _p177,_r75,0;_L70: setp.eq.b32 _p72,_r73,0;xor.pred _p73,_p72,_p177;not.pred _p74,_p73;
+@_p74 bra _L71;selp.b32 _r76,0,_r74,_p177;st.relaxed.gpu.global.u32 [_d81],_r76;_L71: mov.b64 _d10,10;@_p177 bra _L27;_L67: setp.eq.b64 _p75,_d275,0;@_p75 bra _L72;_L73: setp.eq.b64 _p79,_d275,0;
+mov.b64 _d282,0;mov.b64 _d10,-1;@_p79 bra _L74;add.s64 _d148,_d275,8;ld.relaxed.gpu.global.u64 _d85,[_d148];ld.b64 _d96,[_d275+24];add.s64 _d88,_d96,128;
 ld.relaxed.sys.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d91,_d96,160;ld.relaxed.sys.global.v2.u64 {_d89,_d90},[_d91];add.s64 _d94,_d96,192;ld.relaxed.sys.global.v2.u64 {_d92,_d93},[_d94];
-add.s64 _d98,_d275,16;ld.relaxed.gpu.global.u64 _d277,[_d98];ld.b64 _d95,[_d275+24];ld.acquire.sys.global.u64 _d99,[_d95];and.b64 _d97,_d85,281474976710656;setp.ne.b64 _p76,_d97,0;@_p76 bra _L75;
-setp.eq.b64 _p77,_d99,_d85;mov.pred _p174,0;mov.b64 _d281,0;@_p77 bra _L76;st.relaxed.gpu.global.u64 [_d98],_d99;mov.b64 _d277,_d99;_L75: cvt.u32.u64 _r87,_d277;cvt.u32.u64 _r88,_d85;
-sub.s32 _r89,_r87,_r88;and.b32 _r90,_r89,65535;min.u32 _r91,_r90,512;shr.u32 _r92,_r87,16;shr.u64 _d100,_d85,16;cvt.u32.u64 _r93,_d100;sub.s32 _r94,_r92,_r93;and.b32 _r95,_r94,65535;
-min.u32 _r96,_r95,8;setp.lt.u32 _p78,_r90,513;setp.lt.u32 _p79,_r95,9;{ .reg .b32 tmp; mov.b64 {tmp,_r97},_d277; }{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d85; }sub.s32 _r99,_r97,_r98;
-and.b32 _r100,_r99,65535;min.u32 _r101,_r100,512;cvt.u64.u32 _d101,_r101;shl.b64 _d102,_d101,32;selp.b64 _d103,_d102,0,_p79;selp.b64 _d104,_d103,0,_p78;cvt.u64.u32 _d105,_r91;add.s64 _d106,_d85,_d105;
-and.b64 _d107,_d106,65535;cvt.u64.u32 _d108,_r96;add.s64 _d109,_d100,_d108;shl.b64 _d110,_d109,16;and.b64 _d111,_d110,4294901760;or.b64 _d112,_d111,_d107;add.s64 _d113,_d104,_d85;
-and.b64 _d114,_d113,281470681743360;or.b64 _d115,_d112,_d114;setp.eq.b64 _p80,_d115,_d277;or.b64 _d116,_d115,281474976710656;selp.b64 _d281,_d115,_d116,_p80;mov.pred _p174,-1;_L76: mov.b64 _d282,0;
-not.pred _p81,_p174;@_p81 bra _L77;xor.b64 _d117,_d86,_d87;xor.b64 _d118,_d89,_d86;or.b64 _d119,_d118,_d117;xor.b64 _d120,_d90,_d86;or.b64 _d121,_d119,_d120;xor.b64 _d122,_d92,_d86;
-or.b64 _d123,_d121,_d122;xor.b64 _d124,_d93,_d86;or.b64 _d125,_d123,_d124;setp.lt.s64 _p82,_d125,0;and.b64 _d126,_d86,144396663052566527;or.b64 _d127,_d85,144115188075855872;
-setp.ne.b64 _p83,_d126,_d127;mov.b64 _d282,2;or.pred _p84,_p83,_p82;@_p84 bra _L77;and.b64 _d279,_d89,9223372036854775807;and.b64 _d128,_d90,9223372036854775807;shl.b64 _d129,_d86,8;
-and.b64 _d130,_d129,-9223372036854775808;or.b64 _d280,_d128,_d130;shr.u64 _d7,_d86,48;cvt.u32.u64 _r103,_d7;and.b32 _r102,_r103,15;setp.eq.b32 _p85,_r102,4;@_p85 bra _L78;setp.ne.b32 _p86,_r102,8;
-@_p86 bra _L79;and.b64 _d132,_d89,7;setp.ne.b64 _p88,_d132,0;@_p88 bra _L79;st.global.u64 [_d279],_d280;bra.uni _L80;_L64: fence.acq_rel.sys;_L65: and.b64 _d217,_d287,3;setp.eq.b64 _p137,_d217,1;
-selp.b16 _s6,1,2,_p137;setp.eq.b64 _p138,_d217,0;selp.b16 _s2,0,_s6,_p138;and.b64 _d25,_d286,-2;and.b64 _d219,_d286,1;setp.ne.b64 _p140,_d219,0;not.pred _p141,_p140;setp.eq.b16 _p168,_s2,0;
-@_p141 bra _L81;bra.uni _L82;_L81: @_p168 bra _L83;setp.eq.b16 _p143,_s2,1;@_p143 bra _L84;bra.uni _L85;_L84: atom.relaxed.sys.global.add.u64 _d289,[_d25],_d23;bra.uni _L86;_L82: @_p168 bra _L87;
-setp.eq.b16 _p142,_s2,1;@_p142 bra _L88;bra.uni _L89;_L88: atom.relaxed.gpu.global.add.u64 _d289,[_d25],_d23;bra.uni _L86;_L72: ld.b64 _d82,[_d3+16];setp.eq.b64 _p72,_d82,0;mov.b64 _d275,0;
-@_p72 bra _L73;ld.relaxed.gpu.global.u32 _r85,[_d82];and.b32 _r83,_r85,1;setp.ne.b32 _p73,_r83,0;@_p73 bra _L73;or.b32 _r86,_r85,1;atom.acquire.gpu.global.cas.b32 _r84,[_d82],_r85,_r86;
-setp.ne.b32 _p74,_r84,_r85;@_p74 bra _L73;ld.b64 _d84,[_d82+24];add.s64 _d83,_d84,384;st.relaxed.sys.global.u32 [_d83],_r86;mov.b64 _d275,_d82;bra.uni _L73;_L83: st.relaxed.sys.global.u64 [_d25],_d23;
+add.s64 _d98,_d275,16;ld.relaxed.gpu.global.u64 _d277,[_d98];ld.b64 _d95,[_d275+24];ld.acquire.sys.global.u64 _d99,[_d95];and.b64 _d97,_d85,281474976710656;setp.ne.b64 _p80,_d97,0;@_p80 bra _L75;
+setp.eq.b64 _p81,_d99,_d85;mov.pred _p178,0;mov.b64 _d281,0;@_p81 bra _L76;st.relaxed.gpu.global.u64 [_d98],_d99;mov.b64 _d277,_d99;_L75: cvt.u32.u64 _r81,_d277;cvt.u32.u64 _r82,_d85;
+sub.s32 _r83,_r81,_r82;and.b32 _r84,_r83,65535;min.u32 _r85,_r84,512;shr.u32 _r86,_r81,16;shr.u64 _d100,_d85,16;cvt.u32.u64 _r87,_d100;sub.s32 _r88,_r86,_r87;and.b32 _r89,_r88,65535;
+min.u32 _r90,_r89,8;setp.lt.u32 _p82,_r84,513;setp.lt.u32 _p83,_r89,9;{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d277; }{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d85; }sub.s32 _r93,_r91,_r92;
+and.b32 _r94,_r93,65535;min.u32 _r95,_r94,512;cvt.u64.u32 _d101,_r95;shl.b64 _d102,_d101,32;selp.b64 _d103,_d102,0,_p83;selp.b64 _d104,_d103,0,_p82;cvt.u64.u32 _d105,_r85;add.s64 _d106,_d85,_d105;
+and.b64 _d107,_d106,65535;cvt.u64.u32 _d108,_r90;add.s64 _d109,_d100,_d108;shl.b64 _d110,_d109,16;and.b64 _d111,_d110,4294901760;or.b64 _d112,_d111,_d107;add.s64 _d113,_d104,_d85;
+and.b64 _d114,_d113,281470681743360;or.b64 _d115,_d112,_d114;setp.eq.b64 _p84,_d115,_d277;or.b64 _d116,_d115,281474976710656;selp.b64 _d281,_d115,_d116,_p84;mov.pred _p178,-1;_L76: mov.b64 _d282,0;
+not.pred _p85,_p178;@_p85 bra _L77;xor.b64 _d117,_d86,_d87;xor.b64 _d118,_d89,_d86;or.b64 _d119,_d118,_d117;xor.b64 _d120,_d90,_d86;or.b64 _d121,_d119,_d120;xor.b64 _d122,_d92,_d86;
+or.b64 _d123,_d121,_d122;xor.b64 _d124,_d93,_d86;or.b64 _d125,_d123,_d124;setp.lt.s64 _p86,_d125,0;and.b64 _d126,_d86,144396663052566527;or.b64 _d127,_d85,144115188075855872;
+setp.ne.b64 _p87,_d126,_d127;mov.b64 _d282,2;or.pred _p88,_p87,_p86;@_p88 bra _L77;and.b64 _d279,_d89,9223372036854775807;and.b64 _d128,_d90,9223372036854775807;shl.b64 _d129,_d86,8;
+and.b64 _d130,_d129,-9223372036854775808;or.b64 _d280,_d128,_d130;shr.u64 _d7,_d86,48;cvt.u32.u64 _r97,_d7;and.b32 _r96,_r97,15;setp.eq.b32 _p89,_r96,4;@_p89 bra _L78;setp.ne.b32 _p90,_r96,8;
+@_p90 bra _L79;and.b64 _d132,_d89,7;setp.ne.b64 _p92,_d132,0;@_p92 bra _L79;st.global.u64 [_d279],_d280;bra.uni _L80;_L64: fence.acq_rel.sys;_L65: and.b64 _d217,_d287,3;setp.eq.b64 _p141,_d217,1;
+selp.b16 _s6,1,2,_p141;setp.eq.b64 _p142,_d217,0;selp.b16 _s2,0,_s6,_p142;and.b64 _d25,_d286,-2;and.b64 _d219,_d286,1;setp.ne.b64 _p144,_d219,0;not.pred _p145,_p144;setp.eq.b16 _p172,_s2,0;
+@_p145 bra _L81;bra.uni _L82;_L81: @_p172 bra _L83;setp.eq.b16 _p147,_s2,1;@_p147 bra _L84;bra.uni _L85;_L84: atom.relaxed.sys.global.add.u64 _d289,[_d25],_d23;bra.uni _L86;_L82: @_p172 bra _L87;
+setp.eq.b16 _p146,_s2,1;@_p146 bra _L88;bra.uni _L89;_L88: atom.relaxed.gpu.global.add.u64 _d289,[_d25],_d23;bra.uni _L86;_L72: ld.b64 _d82,[_d3+16];setp.eq.b64 _p76,_d82,0;mov.b64 _d275,0;
+@_p76 bra _L73;ld.relaxed.gpu.global.u32 _r79,[_d82];and.b32 _r77,_r79,1;setp.ne.b32 _p77,_r77,0;@_p77 bra _L73;or.b32 _r80,_r79,1;atom.acquire.gpu.global.cas.b32 _r78,[_d82],_r79,_r80;
+setp.ne.b32 _p78,_r78,_r79;@_p78 bra _L73;ld.b64 _d84,[_d82+24];add.s64 _d83,_d84,384;st.relaxed.sys.global.u32 [_d83],_r80;mov.b64 _d275,_d82;bra.uni _L73;_L83: st.relaxed.sys.global.u64 [_d25],_d23;
 mov.b64 _d289,0;bra.uni _L86;_L87: st.relaxed.sys.global.u64 [_d25],_d23;mov.b64 _d289,0;bra.uni _L86;_L85: atom.relaxed.sys.global.cas.b64 _d289,[_d25],_d285,_d23;bra.uni _L86;_L89:
-atom.relaxed.gpu.global.cas.b64 _d289,[_d25],_d285,_d23;_L86: and.b64 _d220,_d287,-8;setp.eq.b64 _p144,_d220,0;@_p144 bra _L90;st.relaxed.sys.global.u64 [_d220],_d289;_L90: setp.eq.b32 _p145,_r22,1;
-@_p145 bra _L62;bra.uni _L91;_L62: mov.u64 _d239,%%globaltimer;shr.u64 _d241,_d239,18;cvt.u32.u64 _r197,_d241;add.s64 _d240,_d283,40;st.relaxed.gpu.global.u32 [_d240],_r197;
-st.relaxed.gpu.global.u64 [_d163],_d11;and.b64 _d242,_d10,281474976710656;setp.eq.b64 _p156,_d242,0;@_p156 bra _L92;bra.uni _L20;_L92: fence.acq_rel.sys;ld.b64 _d244,[_d283+24];
-add.s64 _d243,_d244,256;st.relaxed.sys.global.u64 [_d243],_d11;bra.uni _L20;_L91: shr.u64 _d24,_d162,32;sub.s32 _r242,1,_r22;cvt.u32.u64 _r182,_d24;and.b32 _r183,_r182,65535;add.s32 _r241,_r183,1;
-bra.uni _L93;_L94: add.s32 _r242,_r242,1;setp.eq.b32 _p155,_r242,0;add.s32 _r241,_r241,1;@_p155 bra _L62;_L93: .pragma "nounroll";ld.b32 _r192,[_d283+4];shl.b32 _r193,_r192,1;
-add.s32 _r194,_r192,2147483647;and.b32 _r195,_r194,_r241;add.s32 _r196,_r195,_r193;ld.b64 _d223,[_d283+32];mul.wide.u32 _d224,_r196,32;add.s64 _d221,_d223,_d224;
-ld.global.v4.u32 {_r184,_r185,_r186,_r187},[_d221];add.s64 _d222,_d221,16;ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d222];cvt.u64.u32 _d31,_r190;and.b64 _d234,_d31,4;setp.eq.b64 _p148,_d234,0;
-@_p148 bra _L95;bra.uni _L96;_L95: fence.acq_rel.gpu;bra.uni _L97;_L96: fence.acq_rel.sys;_L97: cvt.u64.u32 _d225,_r185;shl.b64 _d26,_d225,32;cvt.u64.u32 _d27,_r184;cvt.u64.u32 _d226,_r187;
-shl.b64 _d227,_d226,32;cvt.u64.u32 _d228,_r186;or.b64 _d28,_d227,_d228;cvt.u64.u32 _d229,_r189;shl.b64 _d230,_d229,32;cvt.u64.u32 _d231,_r188;or.b64 _d29,_d230,_d231;cvt.u64.u32 _d232,_r191;
-shl.b64 _d30,_d232,32;and.b64 _d233,_d31,3;setp.eq.b64 _p146,_d233,1;selp.b16 _s7,1,2,_p146;setp.eq.b64 _p147,_d233,0;selp.b16 _s3,0,_s7,_p147;and.b64 _d235,_d27,4294967294;or.b64 _d32,_d26,_d235;
-and.b64 _d236,_d27,1;setp.ne.b64 _p149,_d236,0;@_p149 bra _L98;setp.eq.b16 _p152,_s3,2;@_p152 bra _L99;setp.eq.b16 _p153,_s3,1;@_p153 bra _L100;bra.uni _L101;_L100:
-atom.relaxed.sys.global.add.u64 _d290,[_d32],_d28;bra.uni _L102;_L98: setp.eq.b16 _p150,_s3,2;@_p150 bra _L103;setp.eq.b16 _p151,_s3,1;@_p151 bra _L104;bra.uni _L105;_L104:
+atom.relaxed.gpu.global.cas.b64 _d289,[_d25],_d285,_d23;_L86: and.b64 _d220,_d287,-8;setp.eq.b64 _p148,_d220,0;@_p148 bra _L90;st.relaxed.sys.global.u64 [_d220],_d289;_L90: setp.eq.b32 _p149,_r21,1;
+@_p149 bra _L62;bra.uni _L91;_L62: mov.u64 _d239,%%globaltimer;shr.u64 _d241,_d239,18;cvt.u32.u64 _r191,_d241;add.s64 _d240,_d283,40;st.relaxed.gpu.global.u32 [_d240],_r191;
+st.relaxed.gpu.global.u64 [_d163],_d11;and.b64 _d242,_d10,281474976710656;setp.eq.b64 _p160,_d242,0;@_p160 bra _L92;bra.uni _L20;_L92: fence.acq_rel.sys;ld.b64 _d244,[_d283+24];
+add.s64 _d243,_d244,256;st.relaxed.sys.global.u64 [_d243],_d11;bra.uni _L20;_L91: shr.u64 _d24,_d162,32;sub.s32 _r236,1,_r21;cvt.u32.u64 _r176,_d24;and.b32 _r177,_r176,65535;add.s32 _r235,_r177,1;
+bra.uni _L93;_L94: add.s32 _r236,_r236,1;setp.eq.b32 _p159,_r236,0;add.s32 _r235,_r235,1;@_p159 bra _L62;_L93: .pragma "nounroll";ld.b32 _r186,[_d283+4];shl.b32 _r187,_r186,1;
+add.s32 _r188,_r186,2147483647;and.b32 _r189,_r188,_r235;add.s32 _r190,_r189,_r187;ld.b64 _d223,[_d283+32];mul.wide.u32 _d224,_r190,32;add.s64 _d221,_d223,_d224;
+ld.global.v4.u32 {_r178,_r179,_r180,_r181},[_d221];add.s64 _d222,_d221,16;ld.global.v4.u32 {_r182,_r183,_r184,_r185},[_d222];cvt.u64.u32 _d31,_r184;and.b64 _d234,_d31,4;setp.eq.b64 _p152,_d234,0;
+@_p152 bra _L95;bra.uni _L96;_L95: fence.acq_rel.gpu;bra.uni _L97;_L96: fence.acq_rel.sys;_L97: cvt.u64.u32 _d225,_r179;shl.b64 _d26,_d225,32;cvt.u64.u32 _d27,_r178;cvt.u64.u32 _d226,_r181;
+shl.b64 _d227,_d226,32;cvt.u64.u32 _d228,_r180;or.b64 _d28,_d227,_d228;cvt.u64.u32 _d229,_r183;shl.b64 _d230,_d229,32;cvt.u64.u32 _d231,_r182;or.b64 _d29,_d230,_d231;cvt.u64.u32 _d232,_r185;
+shl.b64 _d30,_d232,32;and.b64 _d233,_d31,3;setp.eq.b64 _p150,_d233,1;selp.b16 _s7,1,2,_p150;setp.eq.b64 _p151,_d233,0;selp.b16 _s3,0,_s7,_p151;and.b64 _d235,_d27,4294967294;or.b64 _d32,_d26,_d235;
+and.b64 _d236,_d27,1;setp.ne.b64 _p153,_d236,0;@_p153 bra _L98;setp.eq.b16 _p156,_s3,2;@_p156 bra _L99;setp.eq.b16 _p157,_s3,1;@_p157 bra _L100;bra.uni _L101;_L100:
+atom.relaxed.sys.global.add.u64 _d290,[_d32],_d28;bra.uni _L102;_L98: setp.eq.b16 _p154,_s3,2;@_p154 bra _L103;setp.eq.b16 _p155,_s3,1;@_p155 bra _L104;bra.uni _L105;_L104:
 atom.relaxed.gpu.global.add.u64 _d290,[_d32],_d28;bra.uni _L102;_L99: atom.relaxed.sys.global.cas.b64 _d290,[_d32],_d29,_d28;bra.uni _L102;_L103: atom.relaxed.gpu.global.cas.b64 _d290,[_d32],_d29,_d28;
 bra.uni _L102;_L101: st.relaxed.sys.global.u64 [_d32],_d28;mov.b64 _d290,0;bra.uni _L102;_L105: st.relaxed.sys.global.u64 [_d32],_d28;mov.b64 _d290,0;_L102: and.b64 _d237,_d31,4294967288;
-or.b64 _d238,_d30,_d237;setp.eq.b64 _p154,_d238,0;@_p154 bra _L94;st.relaxed.sys.global.u64 [_d238],_d290;bra.uni _L94;_L78: and.b64 _d131,_d89,3;setp.eq.b64 _p87,_d131,0;@_p87 bra _L106;_L79:
-and.b64 _d278,_d7,15;setp.eq.b64 _p89,_d278,0;@_p89 bra _L80;_L107: .pragma "nounroll";cvt.u32.u64 _r105,_d280;st.global.u8 [_d279],_r105;add.s64 _d279,_d279,1;shr.u64 _d280,_d280,8;
-add.s64 _d278,_d278,-1;setp.ne.b64 _p90,_d278,0;@_p90 bra _L107;bra.uni _L80;_L106: cvt.u32.u64 _r104,_d90;st.global.u32 [_d279],_r104;_L80: and.b64 _d138,_d86,18014398509481984;
-setp.ne.b64 _p93,_d138,0;@_p93 bra _L108;fence.acq_rel.gpu;bra.uni _L109;_L108: fence.acq_rel.sys;_L109: and.b64 _d133,_d93,9223372036854775807;shl.b64 _d134,_d86,7;
-and.b64 _d135,_d134,-9223372036854775808;or.b64 _d8,_d133,_d135;shr.u64 _d136,_d86,52;and.b64 _d137,_d136,3;setp.eq.b64 _p91,_d137,1;selp.b16 _s4,1,2,_p91;setp.eq.b64 _p92,_d137,0;
-selp.b16 _s1,0,_s4,_p92;and.b64 _d9,_d92,9223372036854775806;and.b64 _d139,_d92,1;setp.ne.b64 _p94,_d139,0;@_p94 bra _L110;setp.eq.b16 _p97,_s1,0;@_p97 bra _L111;setp.eq.b16 _p98,_s1,1;
-@_p98 bra _L112;bra.uni _L113;_L112: atom.relaxed.sys.global.add.u64 _d145,[_d9],_d8;bra.uni _L114;_L110: setp.eq.b16 _p95,_s1,2;@_p95 bra _L115;setp.eq.b16 _p96,_s1,1;@_p96 bra _L116;bra.uni _L117;
-_L116: atom.relaxed.gpu.global.add.u64 _d142,[_d9],_d8;bra.uni _L114;_L111: st.relaxed.sys.global.u64 [_d9],_d8;bra.uni _L114;_L115: mov.b64 _d141,0;
+or.b64 _d238,_d30,_d237;setp.eq.b64 _p158,_d238,0;@_p158 bra _L94;st.relaxed.sys.global.u64 [_d238],_d290;bra.uni _L94;_L78: and.b64 _d131,_d89,3;setp.eq.b64 _p91,_d131,0;@_p91 bra _L106;_L79:
+and.b64 _d278,_d7,15;setp.eq.b64 _p93,_d278,0;@_p93 bra _L80;_L107: .pragma "nounroll";cvt.u32.u64 _r99,_d280;st.global.u8 [_d279],_r99;add.s64 _d279,_d279,1;shr.u64 _d280,_d280,8;
+add.s64 _d278,_d278,-1;setp.ne.b64 _p94,_d278,0;@_p94 bra _L107;bra.uni _L80;_L106: cvt.u32.u64 _r98,_d90;st.global.u32 [_d279],_r98;_L80: and.b64 _d138,_d86,18014398509481984;
+setp.ne.b64 _p97,_d138,0;@_p97 bra _L108;fence.acq_rel.gpu;bra.uni _L109;_L108: fence.acq_rel.sys;_L109: and.b64 _d133,_d93,9223372036854775807;shl.b64 _d134,_d86,7;
+and.b64 _d135,_d134,-9223372036854775808;or.b64 _d8,_d133,_d135;shr.u64 _d136,_d86,52;and.b64 _d137,_d136,3;setp.eq.b64 _p95,_d137,1;selp.b16 _s4,1,2,_p95;setp.eq.b64 _p96,_d137,0;
+selp.b16 _s1,0,_s4,_p96;and.b64 _d9,_d92,9223372036854775806;and.b64 _d139,_d92,1;setp.ne.b64 _p98,_d139,0;@_p98 bra _L110;setp.eq.b16 _p101,_s1,0;@_p101 bra _L111;setp.eq.b16 _p102,_s1,1;
+@_p102 bra _L112;bra.uni _L113;_L112: atom.relaxed.sys.global.add.u64 _d145,[_d9],_d8;bra.uni _L114;_L110: setp.eq.b16 _p99,_s1,2;@_p99 bra _L115;setp.eq.b16 _p100,_s1,1;@_p100 bra _L116;
+bra.uni _L117;_L116: atom.relaxed.gpu.global.add.u64 _d142,[_d9],_d8;bra.uni _L114;_L111: st.relaxed.sys.global.u64 [_d9],_d8;bra.uni _L114;_L115: mov.b64 _d141,0;
 atom.relaxed.gpu.global.cas.b64 _d140,[_d9],_d141,_d8;bra.uni _L114;_L113: mov.b64 _d144,0;atom.relaxed.sys.global.cas.b64 _d143,[_d9],_d144,_d8;bra.uni _L114;_L117:
-st.relaxed.sys.global.u64 [_d9],_d8;_L114: and.b64 _d152,_d87,9223372036854775807;mov.u64 _d146,%%globaltimer;shr.u64 _d149,_d146,18;cvt.u32.u64 _r106,_d149;add.s64 _d147,_d275,40;
-st.relaxed.gpu.global.u32 [_d147],_r106;st.relaxed.gpu.global.u64 [_d148],_d152;and.b64 _d150,_d87,281474976710656;setp.ne.b64 _p99,_d150,0;mov.b64 _d282,1;mov.b64 _d281,0;@_p99 bra _L77;
-fence.acq_rel.sys;ld.b64 _d153,[_d275+24];add.s64 _d151,_d153,256;st.relaxed.sys.global.u64 [_d151],_d152;mov.b64 _d281,0;_L77: or.b64 _d10,_d281,4611686018427387904;_L74: setp.eq.b64 _p100,_d282,0;
-@_p100 bra _L66;setp.eq.b64 _p101,_d282,1;mov.pred _p170,_p172;@_p101 bra _L19;bra.uni _L28;_L66: setp.gt.u64 _p102,_d5,32000;mov.pred _p170,_p172;@_p102 bra _L118;bra.uni _L19;_L118:
-shr.u64 _d154,_d5,7;min.u64 _d155,_d154,4000;cvt.u32.u64 _r107,_d155;nanosleep.u32 _r107;mov.pred _p170,_p172;bra.uni _L19;_L6: cvt.u32.u64 _r245,_d269;bra.uni _L1;_L31: cvt.u32.u64 _r243,_d10;_L29:
-setp.eq.b32 _p157,_r243,0;setp.eq.b64 _p158,_d274,0;or.pred _p159,_p158,_p157;@_p159 bra _L119;ld.b64 _d250,[_d3+96];setp.eq.b64 _p160,_d250,0;@_p160 bra _L119;add.s64 _d251,_d3,104;mov.b32 _r202,1;
-atom.relaxed.gpu.global.add.u32 _r201,[_d251],_r202;add.s32 _r23,_r201,1;and.b32 _r24,_r23,15;shl.b32 _r204,_r202,_r24;add.s64 _d263,_d3,108;atom.acquire.gpu.global.or.b32 _r203,[_d263],_r204;
-and.b32 _r205,_r204,_r203;setp.ne.b32 _p161,_r205,0;@_p161 bra _L119;ld.b64 _d264,[_d3+96];mul.wide.u32 _d265,_r24,64;add.s64 _d252,_d264,_d265;mov.b64 _d253,0;st.relaxed.sys.global.u64 [_d252],_d253;
-fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d255,[_d270];add.s64 _d254,_d252,40;st.relaxed.sys.global.u64 [_d254],_d255;add.s64 _d256,_d252,32;st.relaxed.sys.global.u64 [_d256],_d257;
-add.s64 _d258,_d252,24;st.relaxed.sys.global.u64 [_d258],_d270;add.s64 _d259,_d252,16;st.relaxed.sys.global.u64 [_d259],_d253;shl.b32 _r213,_r1,8;shl.b32 _r214,_r243,16;or.b32 _r215,_r214,_r213;
-or.b32 _r216,_r215,2;mov.u32 _r206,%%ctaid.x;mov.u32 _r207,%%ctaid.y;mov.u32 _r208,%%ctaid.z;mov.u32 _r209,%%nctaid.y;mad.lo.s32 _r217,_r209,_r208,_r207;mov.u32 _r210,%%nctaid.x;
-mad.lo.s32 _r218,_r217,_r210,_r206;cvt.u64.u32 _d266,_r218;shl.b64 _d267,_d266,32;cvt.u64.u32 _d268,_r216;or.b64 _d261,_d267,_d268;add.s64 _d260,_d252,8;st.relaxed.sys.global.u64 [_d260],_d261;
-cvt.u64.u32 _d262,_r23;st.release.sys.global.u64 [_d252],_d262;not.b32 _r212,_r204;atom.release.gpu.global.and.b32 _r211,[_d263],_r212;_L119: setp.ne.b32 _p162,_r243,0;selp.b32 _r244,_r243,26,_p162;
-_L18: setp.ne.b32 _p175,_r244,26;selp.b32 _r245,_r244,_r221,_p175;_L1: setp.ne.b64 _p163,_d36,0;not.pred _p164,_p175;cvt.u64.u32 _d33,_r245;and.pred _p165,_p163,_p164;@_p165 bra _L120;bra.uni _L121;
-_L120: mov.b64 _out,_d33;mov.b32 _wrote,1;_L121: cvt.u32.u64 _r219,_d33;selp.b32 _r220,_r219,26,_p175;setp.eq.b32 _p166,_r220,26;selp.b32 _r246,0,_r220,_p166;_L0: mov.b32 _v0,_r246;_end:
-mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+st.relaxed.sys.global.u64 [_d9],_d8;_L114: and.b64 _d152,_d87,9223372036854775807;mov.u64 _d146,%%globaltimer;shr.u64 _d149,_d146,18;cvt.u32.u64 _r100,_d149;add.s64 _d147,_d275,40;
+st.relaxed.gpu.global.u32 [_d147],_r100;st.relaxed.gpu.global.u64 [_d148],_d152;and.b64 _d150,_d87,281474976710656;setp.ne.b64 _p103,_d150,0;mov.b64 _d282,1;mov.b64 _d281,0;@_p103 bra _L77;
+fence.acq_rel.sys;ld.b64 _d153,[_d275+24];add.s64 _d151,_d153,256;st.relaxed.sys.global.u64 [_d151],_d152;mov.b64 _d281,0;_L77: or.b64 _d10,_d281,4611686018427387904;_L74: setp.eq.b64 _p104,_d282,0;
+@_p104 bra _L66;setp.eq.b64 _p105,_d282,1;@_p105 bra _L19;bra.uni _L28;_L66: setp.gt.u64 _p106,_d5,32000;@_p106 bra _L118;bra.uni _L19;_L118: shr.u64 _d154,_d5,7;min.u64 _d155,_d154,4000;
+cvt.u32.u64 _r101,_d155;nanosleep.u32 _r101;bra.uni _L19;_L6: cvt.u32.u64 _r239,_d269;bra.uni _L1;_L31: cvt.u32.u64 _r237,_d10;_L29: setp.eq.b32 _p161,_r237,0;setp.eq.b64 _p162,_d274,0;
+or.pred _p163,_p162,_p161;@_p163 bra _L119;ld.b64 _d250,[_d3+96];setp.eq.b64 _p164,_d250,0;@_p164 bra _L119;add.s64 _d251,_d3,104;mov.b32 _r196,1;atom.relaxed.gpu.global.add.u32 _r195,[_d251],_r196;
+add.s32 _r22,_r195,1;and.b32 _r23,_r22,15;shl.b32 _r198,_r196,_r23;add.s64 _d263,_d3,108;atom.acquire.gpu.global.or.b32 _r197,[_d263],_r198;and.b32 _r199,_r198,_r197;setp.ne.b32 _p165,_r199,0;
+@_p165 bra _L119;ld.b64 _d264,[_d3+96];mul.wide.u32 _d265,_r23,64;add.s64 _d252,_d264,_d265;mov.b64 _d253,0;st.relaxed.sys.global.u64 [_d252],_d253;fence.acq_rel.sys;
+ld.relaxed.sys.global.u64 _d255,[_d270];add.s64 _d254,_d252,40;st.relaxed.sys.global.u64 [_d254],_d255;add.s64 _d256,_d252,32;st.relaxed.sys.global.u64 [_d256],_d257;add.s64 _d258,_d252,24;
+st.relaxed.sys.global.u64 [_d258],_d270;add.s64 _d259,_d252,16;st.relaxed.sys.global.u64 [_d259],_d253;shl.b32 _r207,_r1,8;shl.b32 _r208,_r237,16;or.b32 _r209,_r208,_r207;or.b32 _r210,_r209,2;
+mov.u32 _r200,%%ctaid.x;mov.u32 _r201,%%ctaid.y;mov.u32 _r202,%%ctaid.z;mov.u32 _r203,%%nctaid.y;mad.lo.s32 _r211,_r203,_r202,_r201;mov.u32 _r204,%%nctaid.x;mad.lo.s32 _r212,_r211,_r204,_r200;
+cvt.u64.u32 _d266,_r212;shl.b64 _d267,_d266,32;cvt.u64.u32 _d268,_r210;or.b64 _d261,_d267,_d268;add.s64 _d260,_d252,8;st.relaxed.sys.global.u64 [_d260],_d261;cvt.u64.u32 _d262,_r22;
+st.release.sys.global.u64 [_d252],_d262;not.b32 _r206,_r198;atom.release.gpu.global.and.b32 _r205,[_d263],_r206;_L119: setp.ne.b32 _p166,_r237,0;selp.b32 _r238,_r237,26,_p166;_L18:
+setp.ne.b32 _p179,_r238,26;selp.b32 _r239,_r238,_r215,_p179;_L1: setp.ne.b64 _p167,_d36,0;not.pred _p168,_p179;cvt.u64.u32 _d33,_r239;and.pred _p169,_p167,_p168;@_p169 bra _L120;bra.uni _L121;_L120:
+mov.b64 _out,_d33;mov.b32 _wrote,1;_L121: cvt.u32.u64 _r213,_d33;selp.b32 _r214,_r213,26,_p179;setp.eq.b32 _p170,_r214,26;selp.b32 _r240,0,_r214,_p170;_L0: mov.b32 _v0,_r240;_end: mov.b32 %0,_v0;
+mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signals, 0)), "l"(peal_detail::word(signals, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)mask), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(index != nullptr))
         : "memory");
@@ -3226,158 +3221,158 @@ PEAL_DEVICE peal_status_t peal_wait_any_warp(peal_local_t signals, uint64_t offs
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<197>;.reg .b16 _s<7>;.reg .b32 _r<305>;.reg .b64 _d<301>;mov.b32 _r45,%7;setp.gt.u32 _p1,_r45,5;
-mov.b32 _r304,1;@_p1 bra _L0;mov.b64 _d34,%10;mov.b64 _d33,%6;mov.b32 _r303,1;mov.b32 _r46,-1;{ .reg .pred vote; setp.ne.u32 vote,_r303,0; vote.sync.ballot.b32 _r2,vote,_r46; }bar.warp.sync _r2;
-setp.eq.b64 _p2,_d33,0;mov.pred _p196,-1;@_p2 bra _L1;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d35,_d33,32;setp.eq.b64 _p3,_d35,0;{ .reg .b32 tmp; mov.b64 {tmp,_r47},_d33; }clz.b32 _r48,_r47;
-xor.b32 _r49,_r48,63;cvt.u32.u64 _r50,_d33;clz.b32 _r51,_r50;sub.s32 _r52,31,_r51;selp.b32 _r3,_r52,_r49,_p3;and.b64 _d36,_d2,-72057594037927936;setp.eq.b64 _p4,_d36,3819052484010180608;
-setp.ne.b64 _p5,_d1,0;and.pred _p6,_p4,_p5;@_p6 bra _L2;bra.uni _L3;_L2: mov.b64 _d32,%5;mul.wide.u32 _d43,_r3,8;not.b64 _d44,_d43;min.u64 _d45,_d32,_d44;add.s64 _d46,_d45,_d43;
-ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d1];add.s64 _d42,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d270,_d41},[_d42];add.s64 _d271,_d39,_d46;and.b64 _d47,_d271,7;setp.eq.b64 _p9,_d47,0;
-shr.u64 _d48,_d41,41;cvt.u32.u64 _r55,_d48;cvt.u32.u64 _r56,_d2;setp.eq.b32 _p10,_r55,_r56;setp.ge.u64 _p11,_d40,_d46;sub.s64 _d49,_d40,_d46;setp.gt.u64 _p12,_d49,7;selp.b32 _r57,26,4,_p9;
-selp.b32 _r58,_r57,3,_p12;selp.b32 _r59,_r58,3,_p11;selp.b32 _r278,_r59,2,_p10;setp.ne.b32 _p13,_r278,26;selp.b32 _r54,1,0,_p13;
-{ .reg .pred vote; setp.ne.u32 vote,_r54,0; vote.sync.ballot.b32 _r53,vote,_r2; }setp.eq.b32 _p14,_r53,0;@_p14 bra _L4;setp.eq.b32 _p15,_r278,26;selp.b32 _r64,2,_r278,_p15;setp.eq.b32 _p16,_r2,0;
-mov.b32 _r277,32;@_p16 bra _L5;add.s32 _r60,_r2,-1;not.b32 _r61,_r2;and.b32 _r62,_r61,_r60;popc.b32 _r277,_r62;_L5: shfl.sync.idx.b32 _r63,_r64,_r277,31,_r2;setp.gt.u32 _p17,_r63,25;
-selp.b32 _r278,24,_r63,_p17;_L4: setp.eq.b32 _p18,_r278,26;@_p18 bra _L6;cvt.u64.u32 _d270,_r278;mov.b64 _d271,0;bra.uni _L6;_L3: shr.u64 _d37,_d2,59;setp.ne.b64 _p7,_d37,6;setp.ne.b64 _p8,_d37,0;
-selp.b64 _d38,11,1,_p8;selp.b64 _d270,_d38,1,_p7;mov.b64 _d271,0;_L6: setp.ne.b64 _p19,_d271,0;@_p19 bra _L7;bra.uni _L8;_L7: mov.b64 _d300,%9;mov.b64 _d258,%8;selp.b32 _r1,1,_r45,_p1;
-setp.eq.b64 _p20,_d271,0;and.b64 _d50,_d270,4294967295;selp.b64 _d3,_d50,_d270,_p20;mov.u32 _r65,%%lanemask_lt;and.b32 _r4,_r65,_r2;setp.ne.b32 _p21,_r4,0;mov.b32 _r66,0;mul.lo.s32 _r276,_r1,3;
-mov.b64 _d297,_d33;mov.b32 _r300,_r66;mov.b32 _r301,_r66;@_p21 bra _L9;bra.uni _L10;_L11: add.s64 _d54,_d297,-1;and.b64 _d297,_d54,_d297;setp.ne.b64 _p34,_d297,0;@_p34 bra _L10;bra.uni _L12;_L10:
-.pragma "nounroll";cvt.u32.u64 _r38,_d297;setp.ne.b32 _p22,_r38,0;@_p22 bra _L13;bra.uni _L14;_L13: add.s32 _r67,_r38,-1;not.b32 _r68,_r38;and.b32 _r69,_r68,_r67;popc.b32 _r300,_r69;bra.uni _L15;_L14:
-{ .reg .b32 tmp; mov.b64 {tmp,_r70},_d297; }add.s32 _r71,_r70,-1;not.b32 _r72,_r70;and.b32 _r73,_r72,_r71;popc.b32 _r74,_r73;or.b32 _r300,_r74,32;_L15: sub.s32 _r76,_r3,_r300;mul.wide.u32 _d53,_r76,8;
-sub.s64 _d52,_d271,_d53;ld.acquire.sys.global.u64 _d51,[_d52];mov.b32 _r77,105770;shr.u32 _r78,_r77,_r276;and.b32 _r39,_r78,1;setp.ne.b32 _p23,_r39,0;setp.lt.u64 _p24,_d51,_d258;
-and.pred _p25,_p23,_p24;shr.u32 _r79,_r78,1;and.b32 _r80,_r79,1;setp.ne.b32 _p26,_r80,0;setp.eq.b64 _p27,_d51,_d258;and.pred _p28,_p26,_p27;or.pred _p29,_p25,_p28;shr.u32 _r81,_r78,2;
-and.b32 _r82,_r81,1;setp.ne.b32 _p30,_r82,0;setp.gt.u64 _p31,_d51,_d258;and.pred _p32,_p30,_p31;or.pred _p33,_p32,_p29;mov.b32 _r75,1;mov.b32 _r301,_r75;@_p33 bra _L9;bra.uni _L11;_L8:
-cvt.u32.u64 _r303,_d270;bra.uni _L1;_L12: mov.u64 _d55,%%globaltimer;ld.b64 _d30,[_d3+16];setp.eq.b64 _p35,_d30,0;mov.b64 _d298,0;@_p35 bra _L16;shr.u64 _d58,_d55,18;cvt.u32.u64 _r85,_d58;
-add.s64 _d56,_d30,40;ld.relaxed.gpu.global.u32 _r83,[_d56];sub.s32 _r86,_r85,_r83;setp.gt.u32 _p36,_r86,255;add.s64 _d57,_d30,44;ld.relaxed.gpu.global.u32 _r84,[_d57];sub.s32 _r87,_r85,_r84;
-setp.lt.u32 _p37,_r87,4;max.u64 _d59,_d300,1;add.s64 _d60,_d59,-1;min.u64 _d61,_d60,30000;selp.b64 _d62,_d61,0,_p37;selp.b64 _d298,_d62,0,_p36;_L16: sub.s64 _d300,_d300,_d298;
-mov.u64 _d63,%%globaltimer;sub.s64 _d64,_d63,_d55;setp.ge.u64 _p38,_d64,_d298;mov.b32 _r301,_r66;@_p38 bra _L9;and.b32 _r40,_r78,2;and.b32 _r41,_r78,4;mov.b64 _d299,_d33;_L17: .pragma "nounroll";
-cvt.u32.u64 _r42,_d299;setp.ne.b32 _p39,_r42,0;@_p39 bra _L18;bra.uni _L19;_L18: add.s32 _r88,_r42,-1;not.b32 _r89,_r42;and.b32 _r90,_r89,_r88;popc.b32 _r300,_r90;bra.uni _L20;_L19:
-{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d299; }add.s32 _r92,_r91,-1;not.b32 _r93,_r91;and.b32 _r94,_r93,_r92;popc.b32 _r95,_r94;or.b32 _r300,_r95,32;_L20: setp.ne.b32 _p40,_r41,0;setp.ne.b32 _p41,_r40,0;
-sub.s32 _r96,_r3,_r300;mul.wide.u32 _d67,_r96,8;sub.s64 _d66,_d271,_d67;ld.acquire.sys.global.u64 _d65,[_d66];setp.lt.u64 _p42,_d65,_d258;and.pred _p43,_p23,_p42;setp.eq.b64 _p44,_d65,_d258;
-and.pred _p45,_p41,_p44;or.pred _p46,_p43,_p45;setp.gt.u64 _p47,_d65,_d258;and.pred _p48,_p40,_p47;or.pred _p49,_p48,_p46;mov.b32 _r301,_r75;@_p49 bra _L9;add.s64 _d68,_d299,-1;
-and.b64 _d299,_d68,_d299;setp.eq.b64 _p50,_d299,0;@_p50 bra _L21;bra.uni _L17;_L21: mov.u64 _d69,%%globaltimer;sub.s64 _d70,_d69,_d55;setp.ge.u64 _p51,_d70,_d298;mov.b64 _d299,_d33;mov.b32 _r301,_r66;
-@_p51 bra _L9;bra.uni _L17;_L9: bar.warp.sync _r2;{ .reg .pred vote; setp.ne.u32 vote,_r301,0; vote.sync.ballot.b32 _r97,vote,_r2; }setp.eq.b32 _p52,_r97,0;mov.b32 _r303,26;setp.eq.b32 _p189,_r2,0;
-@_p52 bra _L22;bra.uni _L23;_L22: mov.pred _p191,0;mov.u64 _d71,%%globaltimer;bra.uni _L24;_L25: mov.u64 _d246,%%globaltimer;shr.u64 _d249,_d246,18;cvt.u32.u64 _r248,_d249;add.s64 _d247,_d281,44;
-st.relaxed.gpu.global.u32 [_d247],_r248;ld.relaxed.gpu.global.u32 _r249,[_d281];add.s32 _r250,_r249,1;ld.b64 _d250,[_d281+24];add.s64 _d248,_d250,384;st.relaxed.sys.global.u32 [_d248],_r250;
-st.release.gpu.global.u32 [_d281],_r250;_L24: .pragma "nounroll";setp.eq.b32 _p53,_r4,0;mov.b64 _d272,0;popc.b32 _r275,_r2;@_p53 bra _L26;bra.uni _L27;_L26: mov.b64 _d274,0;mov.pred _p192,_p191;
-bra.uni _L28;_L29: setp.eq.b64 _p108,_d280,1;mov.pred _p192,_p191;@_p108 bra _L28;bra.uni _L27;_L28: .pragma "nounroll";mov.b64 _d273,_d33;_L30: .pragma "nounroll";cvt.u32.u64 _r6,_d273;
-setp.ne.b32 _p54,_r6,0;@_p54 bra _L31;bra.uni _L32;_L31: add.s32 _r98,_r6,-1;not.b32 _r99,_r6;and.b32 _r100,_r99,_r98;popc.b32 _r300,_r100;bra.uni _L33;_L32:
-{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d273; }add.s32 _r102,_r101,-1;not.b32 _r103,_r101;and.b32 _r104,_r103,_r102;popc.b32 _r105,_r104;or.b32 _r300,_r105,32;_L33: sub.s32 _r106,_r3,_r300;
-mul.wide.u32 _d74,_r106,8;sub.s64 _d73,_d271,_d74;ld.acquire.sys.global.u64 _d72,[_d73];mov.b32 _r107,105770;shr.u32 _r108,_r107,_r276;and.b32 _r109,_r108,1;setp.ne.b32 _p55,_r109,0;
-not.pred _p56,_p55;setp.ge.u64 _p57,_d72,_d258;or.pred _p58,_p56,_p57;and.b32 _r110,_r108,2;setp.eq.b32 _p59,_r110,0;setp.ne.b64 _p60,_d72,_d258;or.pred _p61,_p59,_p60;and.pred _p62,_p58,_p61;
-and.b32 _r111,_r108,4;setp.eq.b32 _p63,_r111,0;setp.le.u64 _p64,_d72,_d258;or.pred _p65,_p63,_p64;and.pred _p66,_p65,_p62;mov.pred _p193,-1;mov.b64 _d272,0;not.pred _p67,_p66;mov.pred _p191,_p192;
-@_p67 bra _L34;add.s64 _d75,_d273,-1;and.b64 _d273,_d75,_d273;setp.ne.b64 _p68,_d273,0;mov.pred _p191,-1;mov.b64 _d272,6;mov.pred _p193,_p192;@_p68 bra _L30;_L34: not.pred _p69,_p193;@_p69 bra _L35;
-bra.uni _L36;_L35: mov.u64 _d76,%%globaltimer;sub.s64 _d4,_d76,_d71;setp.ge.u64 _p191,_d4,_d300;min.u64 _d77,_d300,3000;setp.gt.u64 _p70,_d77,_d4;@_p70 bra _L37;shr.u64 _d78,_d76,17;
-cvt.u32.u64 _r112,_d78;or.b32 _r116,_r112,1;add.s64 _d79,_d3,32;ld.relaxed.gpu.global.u32 _r115,[_d79];sub.s32 _r113,_r115,_r116;setp.lt.u32 _p71,_r113,3;@_p71 bra _L38;setp.ne.b32 _p72,_r115,0;
-@_p72 bra _L39;bra.uni _L40;_L39: atom.relaxed.gpu.global.cas.b32 _r114,[_d79],_r115,_r116;setp.eq.b32 _p73,_r114,_r115;@_p73 bra _L40;bra.uni _L38;_L40: ld.b64 _d5,[_d3+24];setp.eq.b64 _p74,_d5,0;
-mov.pred _p194,0;@_p74 bra _L41;ld.relaxed.sys.global.u32 _r117,[_d5];setp.ne.b32 _p194,_r117,0;_L41: setp.eq.b32 _p75,_r115,0;xor.pred _p76,_p75,_p194;not.pred _p77,_p76;@_p77 bra _L42;
-selp.b32 _r118,0,_r116,_p194;st.relaxed.gpu.global.u32 [_d79],_r118;_L42: mov.b64 _d272,10;@_p194 bra _L36;_L38: setp.eq.b64 _p78,_d274,0;@_p78 bra _L43;_L44: setp.eq.b64 _p82,_d274,0;mov.b64 _d280,0;
-mov.b64 _d272,-1;@_p82 bra _L45;add.s64 _d146,_d274,8;ld.relaxed.gpu.global.u64 _d83,[_d146];ld.b64 _d94,[_d274+24];add.s64 _d86,_d94,128;ld.relaxed.sys.global.v2.u64 {_d84,_d85},[_d86];
-add.s64 _d89,_d94,160;ld.relaxed.sys.global.v2.u64 {_d87,_d88},[_d89];add.s64 _d92,_d94,192;ld.relaxed.sys.global.v2.u64 {_d90,_d91},[_d92];add.s64 _d96,_d274,16;
-ld.relaxed.gpu.global.u64 _d275,[_d96];ld.b64 _d93,[_d274+24];ld.acquire.sys.global.u64 _d97,[_d93];and.b64 _d95,_d83,281474976710656;setp.ne.b64 _p83,_d95,0;@_p83 bra _L46;setp.eq.b64 _p84,_d97,_d83;
-mov.pred _p195,0;mov.b64 _d279,0;@_p84 bra _L47;st.relaxed.gpu.global.u64 [_d96],_d97;mov.b64 _d275,_d97;_L46: cvt.u32.u64 _r123,_d275;cvt.u32.u64 _r124,_d83;sub.s32 _r125,_r123,_r124;
-and.b32 _r126,_r125,65535;shl.b32 _r127,_r275,9;min.u32 _r128,_r127,_r126;shr.u32 _r129,_r123,16;shr.u64 _d98,_d83,16;cvt.u32.u64 _r130,_d98;sub.s32 _r131,_r129,_r130;and.b32 _r132,_r131,65535;
-shl.b32 _r133,_r275,3;min.u32 _r134,_r133,_r132;setp.ge.u32 _p85,_r127,_r126;setp.ge.u32 _p86,_r133,_r132;{ .reg .b32 tmp; mov.b64 {tmp,_r135},_d275; }{ .reg .b32 tmp; mov.b64 {tmp,_r136},_d83; }
-sub.s32 _r137,_r135,_r136;and.b32 _r138,_r137,65535;min.u32 _r139,_r138,512;cvt.u64.u32 _d99,_r139;shl.b64 _d100,_d99,32;selp.b64 _d101,_d100,0,_p86;selp.b64 _d102,_d101,0,_p85;
-cvt.u64.u32 _d103,_r128;add.s64 _d104,_d83,_d103;and.b64 _d105,_d104,65535;cvt.u64.u32 _d106,_r134;add.s64 _d107,_d98,_d106;shl.b64 _d108,_d107,16;and.b64 _d109,_d108,4294901760;
-or.b64 _d110,_d109,_d105;add.s64 _d111,_d102,_d83;and.b64 _d112,_d111,281470681743360;or.b64 _d113,_d110,_d112;setp.eq.b64 _p87,_d113,_d275;or.b64 _d114,_d113,281474976710656;
-selp.b64 _d279,_d113,_d114,_p87;mov.pred _p195,-1;_L47: mov.b64 _d280,0;not.pred _p88,_p195;@_p88 bra _L48;xor.b64 _d115,_d84,_d85;xor.b64 _d116,_d87,_d84;or.b64 _d117,_d116,_d115;
-xor.b64 _d118,_d88,_d84;or.b64 _d119,_d117,_d118;xor.b64 _d120,_d90,_d84;or.b64 _d121,_d119,_d120;xor.b64 _d122,_d91,_d84;or.b64 _d123,_d121,_d122;setp.lt.s64 _p89,_d123,0;
-and.b64 _d124,_d84,144396663052566527;or.b64 _d125,_d83,144115188075855872;setp.ne.b64 _p90,_d124,_d125;mov.b64 _d280,2;or.pred _p91,_p90,_p89;@_p91 bra _L48;and.b64 _d277,_d87,9223372036854775807;
-and.b64 _d126,_d88,9223372036854775807;shl.b64 _d127,_d84,8;and.b64 _d128,_d127,-9223372036854775808;or.b64 _d278,_d126,_d128;shr.u64 _d6,_d84,48;cvt.u32.u64 _r141,_d6;and.b32 _r140,_r141,15;
-setp.eq.b32 _p92,_r140,4;@_p92 bra _L49;setp.ne.b32 _p93,_r140,8;@_p93 bra _L50;and.b64 _d130,_d87,7;setp.ne.b64 _p95,_d130,0;@_p95 bra _L50;st.global.u64 [_d277],_d278;bra.uni _L51;_L43:
-ld.b64 _d80,[_d3+16];setp.eq.b64 _p79,_d80,0;mov.b64 _d274,0;@_p79 bra _L44;ld.relaxed.gpu.global.u32 _r121,[_d80];and.b32 _r119,_r121,1;setp.ne.b32 _p80,_r119,0;@_p80 bra _L44;or.b32 _r122,_r121,1;
-atom.acquire.gpu.global.cas.b32 _r120,[_d80],_r121,_r122;setp.ne.b32 _p81,_r120,_r121;@_p81 bra _L44;ld.b64 _d82,[_d80+24];add.s64 _d81,_d82,384;st.relaxed.sys.global.u32 [_d81],_r122;
-mov.b64 _d274,_d80;bra.uni _L44;_L49: and.b64 _d129,_d87,3;setp.eq.b64 _p94,_d129,0;@_p94 bra _L52;_L50: and.b64 _d276,_d6,15;setp.eq.b64 _p96,_d276,0;@_p96 bra _L51;_L53: .pragma "nounroll";
-cvt.u32.u64 _r143,_d278;st.global.u8 [_d277],_r143;add.s64 _d277,_d277,1;shr.u64 _d278,_d278,8;add.s64 _d276,_d276,-1;setp.ne.b64 _p97,_d276,0;@_p97 bra _L53;bra.uni _L51;_L52: cvt.u32.u64 _r142,_d88;
-st.global.u32 [_d277],_r142;_L51: and.b64 _d136,_d84,18014398509481984;setp.ne.b64 _p100,_d136,0;@_p100 bra _L54;fence.acq_rel.gpu;bra.uni _L55;_L54: fence.acq_rel.sys;_L55:
-and.b64 _d131,_d91,9223372036854775807;shl.b64 _d132,_d84,7;and.b64 _d133,_d132,-9223372036854775808;or.b64 _d7,_d131,_d133;shr.u64 _d134,_d84,52;and.b64 _d135,_d134,3;setp.eq.b64 _p98,_d135,1;
-selp.b16 _s4,1,2,_p98;setp.eq.b64 _p99,_d135,0;selp.b16 _s1,0,_s4,_p99;and.b64 _d8,_d90,9223372036854775806;and.b64 _d137,_d90,1;setp.ne.b64 _p101,_d137,0;@_p101 bra _L56;setp.eq.b16 _p104,_s1,0;
-@_p104 bra _L57;setp.eq.b16 _p105,_s1,1;@_p105 bra _L58;bra.uni _L59;_L58: atom.relaxed.sys.global.add.u64 _d143,[_d8],_d7;bra.uni _L60;_L56: setp.eq.b16 _p102,_s1,2;@_p102 bra _L61;
-setp.eq.b16 _p103,_s1,1;@_p103 bra _L62;bra.uni _L63;_L62: atom.relaxed.gpu.global.add.u64 _d140,[_d8],_d7;bra.uni _L60;_L57: st.relaxed.sys.global.u64 [_d8],_d7;bra.uni _L60;_L61: mov.b64 _d139,0;
-atom.relaxed.gpu.global.cas.b64 _d138,[_d8],_d139,_d7;bra.uni _L60;_L59: mov.b64 _d142,0;atom.relaxed.sys.global.cas.b64 _d141,[_d8],_d142,_d7;bra.uni _L60;_L63: st.relaxed.sys.global.u64 [_d8],_d7;
-_L60: and.b64 _d150,_d85,9223372036854775807;mov.u64 _d144,%%globaltimer;shr.u64 _d147,_d144,18;cvt.u32.u64 _r144,_d147;add.s64 _d145,_d274,40;st.relaxed.gpu.global.u32 [_d145],_r144;
-st.relaxed.gpu.global.u64 [_d146],_d150;and.b64 _d148,_d85,281474976710656;setp.ne.b64 _p106,_d148,0;mov.b64 _d280,1;mov.b64 _d279,0;@_p106 bra _L48;fence.acq_rel.sys;ld.b64 _d151,[_d274+24];
-add.s64 _d149,_d151,256;st.relaxed.sys.global.u64 [_d149],_d150;mov.b64 _d279,0;_L48: or.b64 _d272,_d279,4611686018427387904;_L45: setp.eq.b64 _p107,_d280,0;@_p107 bra _L37;bra.uni _L29;_L37:
-setp.gt.u64 _p109,_d4,32000;mov.pred _p192,_p191;@_p109 bra _L64;bra.uni _L28;_L64: shr.u64 _d152,_d4,7;min.u64 _d153,_d152,4000;cvt.u32.u64 _r145,_d153;nanosleep.u32 _r145;mov.pred _p192,_p191;
-bra.uni _L28;_L36: setp.eq.b64 _p110,_d274,0;@_p110 bra _L27;mov.u64 _d154,%%globaltimer;shr.u64 _d157,_d154,18;cvt.u32.u64 _r146,_d157;add.s64 _d155,_d274,44;st.relaxed.gpu.global.u32 [_d155],_r146;
-ld.relaxed.gpu.global.u32 _r147,[_d274];add.s32 _r148,_r147,1;ld.b64 _d158,[_d274+24];add.s64 _d156,_d158,384;st.relaxed.sys.global.u32 [_d156],_r148;st.release.gpu.global.u32 [_d274],_r148;_L27:
-setp.ne.b64 _p111,_d272,0;bar.warp.sync _r2;selp.b32 _r150,1,0,_p111;{ .reg .pred vote; setp.ne.u32 vote,_r150,0; vote.sync.ballot.b32 _r149,vote,_r2; }setp.eq.b32 _p112,_r149,0;mov.b32 _r299,0;
-@_p112 bra _L65;mov.b32 _r279,32;@_p189 bra _L66;add.s32 _r151,_r2,-1;not.b32 _r152,_r2;and.b32 _r153,_r152,_r151;popc.b32 _r279,_r153;_L66: cvt.u32.u64 _r7,_d272;
-{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d272; }shfl.sync.idx.b32 _r154,_r7,_r279,31,_r2;shfl.sync.idx.b32 _r155,_r8,_r279,31,_r2;cvt.u64.u32 _d11,_r154;setp.gt.u32 _p113,_r155,1073741823;
-cvt.u32.u64 _r274,_d11;@_p113 bra _L67;bra.uni _L68;_L67: cvt.u64.u32 _d9,_r155;and.b64 _d159,_d9,1073741824;setp.eq.b64 _p114,_d159,0;mov.b64 _d281,0;@_p114 bra _L69;ld.b64 _d281,[_d3+16];_L69:
-popc.b32 _r5,_r4;add.s64 _d161,_d281,8;ld.relaxed.gpu.global.u64 _d160,[_d161];setp.eq.b32 _p115,_r4,-1;selp.b32 _r280,1,0,_p115;shr.u32 _r156,_r274,16;shr.u64 _d163,_d160,16;cvt.u32.u64 _r10,_d163;
-sub.s32 _r157,_r156,_r10;and.b32 _r11,_r157,65535;setp.le.u32 _p116,_r11,_r280;or.pred _p117,_p115,_p116;@_p117 bra _L70;bra.uni _L71;_L70: shl.b64 _d10,_d9,32;and.b64 _d162,_d10,4611686014132420608;
-or.b64 _d12,_d162,_d11;setp.eq.b32 _p138,_r2,-1;selp.b32 _r20,32,1,_p138;mov.b64 _d187,0;mov.b64 _d292,_d187;mov.b64 _d293,_d187;mov.b64 _d294,_d187;mov.b64 _d295,_d187;mov.b32 _r297,_r5;bra.uni _L72;
-_L73: st.global.u64 [_d26],_d25;_L74: add.s32 _r297,_r297,_r275;setp.lt.u32 _p150,_r297,_r31;@_p150 bra _L72;bra.uni _L75;_L72: .pragma "nounroll";cvt.u32.u64 _r30,_d160;sub.s32 _r194,_r274,_r30;
-and.b32 _r31,_r194,65535;setp.ge.u32 _p139,_r297,_r31;mov.b32 _r298,0;mov.b64 _d25,_d187;mov.b64 _d26,_d187;@_p139 bra _L76;and.b32 _r202,_r30,65535;add.s32 _r203,_r297,_r202;ld.b32 _r204,[_d281+4];
-add.s32 _r205,_r204,-1;and.b32 _r206,_r205,_r203;ld.b64 _d190,[_d281+32];mul.wide.u32 _d191,_r206,32;add.s64 _d188,_d190,_d191;ld.global.v4.u32 {_r195,_r196,_r197,_r198},[_d188];
-add.s64 _d189,_d188,16;ld.global.v4.u32 {_r298,_r199,_r200,_r201},[_d189];cvt.u64.u32 _d192,_r196;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r195;or.b64 _d26,_d193,_d194;cvt.u64.u32 _d195,_r198;
-shl.b64 _d196,_d195,32;cvt.u64.u32 _d197,_r197;or.b64 _d25,_d196,_d197;_L76: setp.ne.b32 _p140,_r297,_r5;setp.ge.u32 _p141,_r5,_r20;or.pred _p142,_p140,_p141;@_p142 bra _L77;cvt.u32.u64 _r207,_d9;
-{ .reg .b32 tmp; mov.b64 {tmp,_r32},_d160; }sub.s32 _r208,_r207,_r32;and.b32 _r209,_r208,65535;setp.ge.u32 _p143,_r5,_r209;@_p143 bra _L77;ld.b32 _r218,[_d281+4];shl.b32 _r219,_r218,1;
-and.b32 _r220,_r32,65535;add.s32 _r221,_r220,_r5;add.s32 _r222,_r218,-1;and.b32 _r223,_r222,_r221;add.s32 _r224,_r223,_r219;ld.b64 _d200,[_d281+32];mul.wide.u32 _d201,_r224,32;
-add.s64 _d198,_d200,_d201;ld.global.v4.u32 {_r210,_r211,_r212,_r213},[_d198];add.s64 _d199,_d198,16;ld.global.v4.u32 {_r214,_r215,_r216,_r217},[_d199];cvt.u64.u32 _d202,_r211;shl.b64 _d203,_d202,32;
-cvt.u64.u32 _d204,_r210;or.b64 _d292,_d203,_d204;cvt.u64.u32 _d205,_r213;shl.b64 _d206,_d205,32;cvt.u64.u32 _d207,_r212;or.b64 _d293,_d206,_d207;cvt.u64.u32 _d208,_r215;shl.b64 _d209,_d208,32;
-cvt.u64.u32 _d210,_r214;or.b64 _d294,_d209,_d210;cvt.u64.u32 _d211,_r217;shl.b64 _d212,_d211,32;cvt.u64.u32 _d213,_r216;or.b64 _d295,_d212,_d213;_L77: setp.eq.b32 _p144,_r298,4;@_p144 bra _L78;
-setp.ne.b32 _p145,_r298,8;@_p145 bra _L79;and.b64 _d215,_d26,7;setp.ne.b64 _p147,_d215,0;@_p147 bra _L79;bra.uni _L73;_L78: and.b64 _d214,_d26,3;setp.eq.b64 _p146,_d214,0;@_p146 bra _L80;_L79:
-setp.eq.b32 _p148,_r298,0;@_p148 bra _L74;cvt.u64.u32 _d290,_r298;_L81: .pragma "nounroll";cvt.u32.u64 _r226,_d25;st.global.u8 [_d26],_r226;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;
-add.s64 _d290,_d290,-1;setp.ne.b64 _p149,_d290,0;@_p149 bra _L81;bra.uni _L74;_L80: cvt.u32.u64 _r225,_d25;st.global.u32 [_d26],_r225;bra.uni _L74;_L75: cvt.u32.u64 _r227,_d9;
-{ .reg .b32 tmp; mov.b64 {tmp,_r228},_d160; }sub.s32 _r229,_r227,_r228;and.b32 _r33,_r229,65535;setp.eq.b32 _p151,_r33,0;@_p151 bra _L82;bar.warp.sync _r2;@_p21 bra _L83;and.b64 _d217,_d295,4;
-setp.eq.b64 _p154,_d217,0;@_p154 bra _L84;bra.uni _L85;_L84: fence.acq_rel.gpu;bra.uni _L86;_L71: and.b32 _r9,_r5,31;shl.b32 _r12,_r9,2;shl.b32 _r13,_r275,2;shl.b32 _r14,_r9,3;shl.b32 _r15,_r275,3;
-shl.b32 _r16,_r9,4;mul.wide.u32 _d13,_r275,64;mul.wide.u32 _d14,_r275,48;mul.wide.u32 _d15,_r275,32;mul.wide.u32 _d16,_r275,16;shl.b32 _r17,_r275,6;shl.b32 _r158,_r275,5;neg.s32 _r18,_r158;
-shl.b32 _r159,_r275,4;neg.s32 _r19,_r159;bra.uni _L87;_L88: add.s32 _r280,_r280,1;setp.eq.b32 _p137,_r280,_r11;@_p137 bra _L70;_L87: .pragma "nounroll";ld.b32 _r168,[_d281+4];and.b32 _r169,_r10,65535;
-add.s32 _r170,_r280,_r169;add.s32 _r171,_r168,2147483647;and.b32 _r172,_r171,_r170;add.s32 _r173,_r172,_r168;ld.b64 _d166,[_d281+32];mul.wide.u32 _d167,_r173,32;add.s64 _d164,_d166,_d167;
-ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d164];add.s64 _d165,_d164,16;ld.global.v4.u32 {_r164,_r165,_r166,_r167},[_d165];cvt.u64.u32 _d168,_r161;shl.b64 _d17,_d168,32;cvt.u64.u32 _d18,_r160;
-or.b64 _d19,_d17,_d18;cvt.u64.u32 _d169,_r163;shl.b64 _d20,_d169,32;cvt.u64.u32 _d21,_r162;or.b64 _d22,_d20,_d21;neg.s32 _r174,_r160;and.b32 _r175,_r174,15;min.u32 _r21,_r164,_r175;
-sub.s32 _r22,_r164,_r21;and.b32 _r23,_r22,-16;or.b32 _r176,_r160,_r162;or.b32 _r24,_r176,_r164;and.b32 _r177,_r24,7;setp.eq.b32 _p118,_r177,0;@_p118 bra _L89;and.b32 _r178,_r24,3;
-setp.eq.b32 _p119,_r178,0;@_p119 bra _L90;sub.s32 _r25,_r164,_r23;setp.ge.u32 _p120,_r9,_r25;mov.b32 _r282,_r9;@_p120 bra _L91;_L92: .pragma "nounroll";setp.lt.u32 _p121,_r282,_r21;
-selp.b32 _r180,0,_r23,_p121;add.s32 _r181,_r180,_r282;cvt.u64.u32 _d172,_r181;add.s64 _d171,_d19,_d172;add.s64 _d170,_d22,_d172;ld.global.u8 _r179,[_d170];st.global.u8 [_d171],_r179;
-add.s32 _r282,_r282,_r275;setp.lt.u32 _p122,_r282,_r25;@_p122 bra _L92;bra.uni _L91;_L89: sub.s32 _r26,_r164,_r23;setp.ge.u32 _p126,_r14,_r26;@_p126 bra _L91;mov.b32 _r281,_r14;_L93:
-.pragma "nounroll";setp.lt.u32 _p127,_r281,_r21;selp.b32 _r185,0,_r23,_p127;add.s32 _r186,_r185,_r281;cvt.u64.u32 _d179,_r186;add.s64 _d178,_d19,_d179;add.s64 _d177,_d22,_d179;
-ld.global.u64 _d176,[_d177];st.global.u64 [_d178],_d176;add.s32 _r281,_r281,_r15;setp.lt.u32 _p128,_r281,_r26;@_p128 bra _L93;bra.uni _L91;_L90: sub.s32 _r27,_r164,_r23;setp.ge.u32 _p123,_r12,_r27;
-@_p123 bra _L91;mov.b32 _r283,_r12;_L94: .pragma "nounroll";setp.lt.u32 _p124,_r283,_r21;selp.b32 _r183,0,_r23,_p124;add.s32 _r184,_r183,_r283;cvt.u64.u32 _d175,_r184;add.s64 _d174,_d19,_d175;
-add.s64 _d173,_d22,_d175;ld.global.u32 _r182,[_d173];st.global.u32 [_d174],_r182;add.s32 _r283,_r283,_r13;setp.lt.u32 _p125,_r283,_r27;@_p125 bra _L94;_L91: sub.s32 _r28,_r22,_r16;
-setp.lt.s32 _p129,_r28,16;@_p129 bra _L88;and.b32 _r284,_r28,2147483632;add.s32 _r187,_r16,_r21;cvt.u64.u32 _d23,_r187;add.s64 _d289,_d17,_d18;add.s64 _d288,_d289,_d14;add.s64 _d287,_d289,_d15;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<204>;.reg .b16 _s<7>;.reg .b32 _r<297>;.reg .b64 _d<301>;mov.b32 _r44,%7;setp.gt.u32 _p2,_r44,5;
+mov.b32 _r296,1;@_p2 bra _L0;mov.b64 _d34,%10;mov.b64 _d33,%6;mov.b32 _r295,1;mov.b32 _r45,-1;{ .reg .pred vote; setp.ne.u32 vote,_r295,0; vote.sync.ballot.b32 _r2,vote,_r45; }bar.warp.sync _r2;
+setp.eq.b64 _p3,_d33,0;mov.pred _p203,-1;@_p3 bra _L1;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d35,_d33,32;setp.eq.b64 _p4,_d35,0;{ .reg .b32 tmp; mov.b64 {tmp,_r46},_d33; }clz.b32 _r47,_r46;
+xor.b32 _r48,_r47,63;cvt.u32.u64 _r49,_d33;clz.b32 _r50,_r49;sub.s32 _r51,31,_r50;selp.b32 _r3,_r51,_r48,_p4;and.b64 _d36,_d2,-72057594037927936;setp.eq.b64 _p5,_d36,4395513236313604096;
+setp.ne.b64 _p6,_d1,0;and.pred _p7,_p5,_p6;@_p7 bra _L2;bra.uni _L3;_L2: mov.b64 _d32,%5;mul.wide.u32 _d43,_r3,8;not.b64 _d44,_d43;min.u64 _d45,_d32,_d44;add.s64 _d46,_d45,_d43;
+ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d1];add.s64 _d42,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d270,_d41},[_d42];add.s64 _d271,_d39,_d46;and.b64 _d47,_d271,7;setp.eq.b64 _p10,_d47,0;
+shr.u64 _d48,_d41,41;cvt.u32.u64 _r54,_d48;cvt.u32.u64 _r55,_d2;setp.eq.b32 _p11,_r54,_r55;setp.ge.u64 _p12,_d40,_d46;sub.s64 _d49,_d40,_d46;setp.gt.u64 _p13,_d49,7;selp.b32 _r56,26,4,_p10;
+selp.b32 _r57,_r56,3,_p13;selp.b32 _r58,_r57,3,_p12;selp.b32 _r270,_r58,2,_p11;setp.ne.b32 _p14,_r270,26;selp.b32 _r53,1,0,_p14;
+{ .reg .pred vote; setp.ne.u32 vote,_r53,0; vote.sync.ballot.b32 _r52,vote,_r2; }setp.eq.b32 _p15,_r52,0;@_p15 bra _L4;setp.eq.b32 _p16,_r270,26;selp.b32 _r63,2,_r270,_p16;setp.eq.b32 _p17,_r2,0;
+mov.b32 _r269,32;@_p17 bra _L5;add.s32 _r59,_r2,-1;not.b32 _r60,_r2;and.b32 _r61,_r60,_r59;popc.b32 _r269,_r61;_L5: shfl.sync.idx.b32 _r62,_r63,_r269,31,_r2;setp.gt.u32 _p18,_r62,25;
+selp.b32 _r270,24,_r62,_p18;_L4: setp.eq.b32 _p19,_r270,26;@_p19 bra _L6;cvt.u64.u32 _d270,_r270;mov.b64 _d271,0;bra.uni _L6;_L3: shr.u64 _d37,_d2,59;setp.ne.b64 _p8,_d37,7;setp.ne.b64 _p9,_d37,0;
+selp.b64 _d38,11,1,_p9;selp.b64 _d270,_d38,1,_p8;mov.b64 _d271,0;_L6: setp.ne.b64 _p20,_d271,0;@_p20 bra _L7;bra.uni _L8;_L7: mov.b64 _d300,%9;mov.b64 _d258,%8;selp.b32 _r1,1,_r44,_p2;
+setp.eq.b64 _p21,_d271,0;and.b64 _d50,_d270,4294967295;selp.b64 _d3,_d50,_d270,_p21;mov.u32 _r64,%%lanemask_lt;and.b32 _r4,_r64,_r2;setp.ne.b32 _p22,_r4,0;mov.b32 _r65,0;setp.gt.u32 _p196,_r1,1;
+setp.lt.u32 _p197,_r1,2;mov.b64 _d297,_d33;mov.b32 _r292,_r65;mov.b32 _r293,_r65;@_p22 bra _L9;bra.uni _L10;_L11: add.s64 _d54,_d297,-1;and.b64 _d297,_d54,_d297;setp.ne.b64 _p37,_d297,0;
+@_p37 bra _L10;bra.uni _L12;_L10: .pragma "nounroll";cvt.u32.u64 _r38,_d297;setp.ne.b32 _p23,_r38,0;@_p23 bra _L13;bra.uni _L14;_L13: add.s32 _r66,_r38,-1;not.b32 _r67,_r38;and.b32 _r68,_r67,_r66;
+popc.b32 _r292,_r68;bra.uni _L15;_L14: { .reg .b32 tmp; mov.b64 {tmp,_r69},_d297; }add.s32 _r70,_r69,-1;not.b32 _r71,_r69;and.b32 _r72,_r71,_r70;popc.b32 _r73,_r72;or.b32 _r292,_r73,32;_L15:
+sub.s32 _r75,_r3,_r292;mul.wide.u32 _d53,_r75,8;sub.s64 _d52,_d271,_d53;ld.acquire.sys.global.u64 _d51,[_d52];mov.b32 _r74,1;shl.b32 _r76,_r74,_r1;and.b32 _r39,_r76,36;setp.ne.b32 _p24,_r39,0;
+and.b32 _r40,_r76,50;setp.ne.b32 _p25,_r40,0;setp.eq.b64 _p26,_d51,_d258;and.pred _p27,_p197,_p26;setp.gt.u64 _p28,_d51,_d258;and.pred _p29,_p28,_p196;and.pred _p30,_p24,_p29;or.pred _p31,_p27,_p30;
+setp.ge.u64 _p32,_d51,_d258;or.pred _p33,_p197,_p24;not.pred _p1,_p33;and.pred _p34,_p32,_p1;or.pred _p35,_p34,_p31;xor.pred _p36,_p25,_p35;mov.b32 _r293,_r74;@_p36 bra _L9;bra.uni _L11;_L8:
+cvt.u32.u64 _r295,_d270;bra.uni _L1;_L12: mov.u64 _d55,%%globaltimer;ld.b64 _d30,[_d3+16];setp.eq.b64 _p38,_d30,0;mov.b64 _d298,0;@_p38 bra _L16;shr.u64 _d58,_d55,18;cvt.u32.u64 _r79,_d58;
+add.s64 _d56,_d30,40;ld.relaxed.gpu.global.u32 _r77,[_d56];sub.s32 _r80,_r79,_r77;setp.gt.u32 _p39,_r80,255;add.s64 _d57,_d30,44;ld.relaxed.gpu.global.u32 _r78,[_d57];sub.s32 _r81,_r79,_r78;
+setp.lt.u32 _p40,_r81,4;max.u64 _d59,_d300,1;add.s64 _d60,_d59,-1;min.u64 _d61,_d60,30000;selp.b64 _d62,_d61,0,_p40;selp.b64 _d298,_d62,0,_p39;_L16: sub.s64 _d300,_d300,_d298;
+mov.u64 _d63,%%globaltimer;sub.s64 _d64,_d63,_d55;setp.ge.u64 _p41,_d64,_d298;mov.b64 _d299,_d33;mov.b32 _r293,_r65;@_p41 bra _L9;_L17: .pragma "nounroll";cvt.u32.u64 _r41,_d299;
+setp.ne.b32 _p42,_r41,0;@_p42 bra _L18;bra.uni _L19;_L18: add.s32 _r82,_r41,-1;not.b32 _r83,_r41;and.b32 _r84,_r83,_r82;popc.b32 _r292,_r84;bra.uni _L20;_L19:
+{ .reg .b32 tmp; mov.b64 {tmp,_r85},_d299; }add.s32 _r86,_r85,-1;not.b32 _r87,_r85;and.b32 _r88,_r87,_r86;popc.b32 _r89,_r88;or.b32 _r292,_r89,32;_L20: sub.s32 _r90,_r3,_r292;mul.wide.u32 _d67,_r90,8;
+sub.s64 _d66,_d271,_d67;ld.acquire.sys.global.u64 _d65,[_d66];setp.eq.b64 _p43,_d65,_d258;and.pred _p44,_p197,_p43;setp.gt.u64 _p45,_d65,_d258;and.pred _p46,_p45,_p196;and.pred _p47,_p24,_p46;
+or.pred _p48,_p44,_p47;setp.ge.u64 _p49,_d65,_d258;and.pred _p50,_p49,_p1;or.pred _p51,_p50,_p48;xor.pred _p52,_p25,_p51;mov.b32 _r293,_r74;@_p52 bra _L9;add.s64 _d68,_d299,-1;
+and.b64 _d299,_d68,_d299;setp.eq.b64 _p53,_d299,0;@_p53 bra _L21;bra.uni _L17;_L21: mov.u64 _d69,%%globaltimer;sub.s64 _d70,_d69,_d55;setp.ge.u64 _p54,_d70,_d298;mov.b64 _d299,_d33;mov.b32 _r293,_r65;
+@_p54 bra _L9;bra.uni _L17;_L9: bar.warp.sync _r2;{ .reg .pred vote; setp.ne.u32 vote,_r293,0; vote.sync.ballot.b32 _r91,vote,_r2; }setp.eq.b32 _p55,_r91,0;mov.b32 _r295,26;setp.eq.b32 _p194,_r2,0;
+@_p55 bra _L22;bra.uni _L23;_L22: mov.pred _p198,0;mov.u64 _d71,%%globaltimer;bra.uni _L24;_L25: mov.u64 _d246,%%globaltimer;shr.u64 _d249,_d246,18;cvt.u32.u64 _r241,_d249;add.s64 _d247,_d281,44;
+st.relaxed.gpu.global.u32 [_d247],_r241;ld.relaxed.gpu.global.u32 _r242,[_d281];add.s32 _r243,_r242,1;ld.b64 _d250,[_d281+24];add.s64 _d248,_d250,384;st.relaxed.sys.global.u32 [_d248],_r243;
+st.release.gpu.global.u32 [_d281],_r243;_L24: .pragma "nounroll";setp.eq.b32 _p56,_r4,0;mov.b64 _d272,0;popc.b32 _r268,_r2;@_p56 bra _L26;bra.uni _L27;_L26: mov.b64 _d274,0;bra.uni _L28;_L29:
+setp.eq.b64 _p113,_d280,1;@_p113 bra _L28;bra.uni _L27;_L28: .pragma "nounroll";mov.b64 _d273,_d33;_L30: .pragma "nounroll";cvt.u32.u64 _r6,_d273;setp.ne.b32 _p57,_r6,0;@_p57 bra _L31;bra.uni _L32;
+_L31: add.s32 _r92,_r6,-1;not.b32 _r93,_r6;and.b32 _r94,_r93,_r92;popc.b32 _r292,_r94;bra.uni _L33;_L32: { .reg .b32 tmp; mov.b64 {tmp,_r95},_d273; }add.s32 _r96,_r95,-1;not.b32 _r97,_r95;
+and.b32 _r98,_r97,_r96;popc.b32 _r99,_r98;or.b32 _r292,_r99,32;_L33: sub.s32 _r100,_r3,_r292;mul.wide.u32 _d74,_r100,8;sub.s64 _d73,_d271,_d74;ld.acquire.sys.global.u64 _d72,[_d73];mov.b32 _r101,1;
+shl.b32 _r102,_r101,_r1;and.b32 _r103,_r102,36;setp.ne.b32 _p58,_r103,0;and.b32 _r104,_r102,50;setp.ne.b32 _p59,_r104,0;setp.eq.b64 _p60,_d72,_d258;and.pred _p61,_p197,_p60;
+setp.gt.u64 _p62,_d72,_d258;and.pred _p63,_p62,_p196;and.pred _p64,_p58,_p63;or.pred _p65,_p61,_p64;setp.ge.u64 _p66,_d72,_d258;or.pred _p67,_p197,_p58;not.pred _p68,_p67;and.pred _p69,_p66,_p68;
+or.pred _p70,_p69,_p65;xor.pred _p71,_p59,_p70;mov.b64 _d272,0;mov.pred _p199,-1;mov.pred _p200,_p199;@_p71 bra _L34;add.s64 _d75,_d273,-1;and.b64 _d273,_d75,_d273;setp.ne.b64 _p72,_d273,0;
+mov.b64 _d272,6;mov.pred _p199,0;mov.pred _p200,_p198;@_p72 bra _L30;_L34: not.pred _p73,_p199;or.pred _p198,_p73,_p198;not.pred _p74,_p200;@_p74 bra _L35;bra.uni _L36;_L35: mov.u64 _d76,%%globaltimer;
+sub.s64 _d4,_d76,_d71;setp.ge.u64 _p198,_d4,_d300;min.u64 _d77,_d300,3000;setp.gt.u64 _p75,_d77,_d4;@_p75 bra _L37;shr.u64 _d78,_d76,17;cvt.u32.u64 _r105,_d78;or.b32 _r109,_r105,1;add.s64 _d79,_d3,32;
+ld.relaxed.gpu.global.u32 _r108,[_d79];sub.s32 _r106,_r108,_r109;setp.lt.u32 _p76,_r106,3;@_p76 bra _L38;setp.ne.b32 _p77,_r108,0;@_p77 bra _L39;bra.uni _L40;_L39:
+atom.relaxed.gpu.global.cas.b32 _r107,[_d79],_r108,_r109;setp.eq.b32 _p78,_r107,_r108;@_p78 bra _L40;bra.uni _L38;_L40: ld.b64 _d5,[_d3+24];setp.eq.b64 _p79,_d5,0;mov.pred _p201,0;@_p79 bra _L41;
+ld.relaxed.sys.global.u32 _r110,[_d5];setp.ne.b32 _p201,_r110,0;_L41: setp.eq.b32 _p80,_r108,0;xor.pred _p81,_p80,_p201;not.pred _p82,_p81;@_p82 bra _L42;selp.b32 _r111,0,_r109,_p201;
+st.relaxed.gpu.global.u32 [_d79],_r111;_L42: mov.b64 _d272,10;@_p201 bra _L36;_L38: setp.eq.b64 _p83,_d274,0;@_p83 bra _L43;_L44: setp.eq.b64 _p87,_d274,0;mov.b64 _d280,0;mov.b64 _d272,-1;
+@_p87 bra _L45;add.s64 _d146,_d274,8;ld.relaxed.gpu.global.u64 _d83,[_d146];ld.b64 _d94,[_d274+24];add.s64 _d86,_d94,128;ld.relaxed.sys.global.v2.u64 {_d84,_d85},[_d86];add.s64 _d89,_d94,160;
+ld.relaxed.sys.global.v2.u64 {_d87,_d88},[_d89];add.s64 _d92,_d94,192;ld.relaxed.sys.global.v2.u64 {_d90,_d91},[_d92];add.s64 _d96,_d274,16;ld.relaxed.gpu.global.u64 _d275,[_d96];
+ld.b64 _d93,[_d274+24];ld.acquire.sys.global.u64 _d97,[_d93];and.b64 _d95,_d83,281474976710656;setp.ne.b64 _p88,_d95,0;@_p88 bra _L46;setp.eq.b64 _p89,_d97,_d83;mov.pred _p202,0;mov.b64 _d279,0;
+@_p89 bra _L47;st.relaxed.gpu.global.u64 [_d96],_d97;mov.b64 _d275,_d97;_L46: cvt.u32.u64 _r116,_d275;cvt.u32.u64 _r117,_d83;sub.s32 _r118,_r116,_r117;and.b32 _r119,_r118,65535;shl.b32 _r120,_r268,9;
+min.u32 _r121,_r120,_r119;shr.u32 _r122,_r116,16;shr.u64 _d98,_d83,16;cvt.u32.u64 _r123,_d98;sub.s32 _r124,_r122,_r123;and.b32 _r125,_r124,65535;shl.b32 _r126,_r268,3;min.u32 _r127,_r126,_r125;
+setp.ge.u32 _p90,_r120,_r119;setp.ge.u32 _p91,_r126,_r125;{ .reg .b32 tmp; mov.b64 {tmp,_r128},_d275; }{ .reg .b32 tmp; mov.b64 {tmp,_r129},_d83; }sub.s32 _r130,_r128,_r129;and.b32 _r131,_r130,65535;
+min.u32 _r132,_r131,512;cvt.u64.u32 _d99,_r132;shl.b64 _d100,_d99,32;selp.b64 _d101,_d100,0,_p91;selp.b64 _d102,_d101,0,_p90;cvt.u64.u32 _d103,_r121;add.s64 _d104,_d83,_d103;and.b64 _d105,_d104,65535;
+cvt.u64.u32 _d106,_r127;add.s64 _d107,_d98,_d106;shl.b64 _d108,_d107,16;and.b64 _d109,_d108,4294901760;or.b64 _d110,_d109,_d105;add.s64 _d111,_d102,_d83;and.b64 _d112,_d111,281470681743360;
+or.b64 _d113,_d110,_d112;setp.eq.b64 _p92,_d113,_d275;or.b64 _d114,_d113,281474976710656;selp.b64 _d279,_d113,_d114,_p92;mov.pred _p202,-1;_L47: mov.b64 _d280,0;not.pred _p93,_p202;@_p93 bra _L48;
+xor.b64 _d115,_d84,_d85;xor.b64 _d116,_d87,_d84;or.b64 _d117,_d116,_d115;xor.b64 _d118,_d88,_d84;or.b64 _d119,_d117,_d118;xor.b64 _d120,_d90,_d84;or.b64 _d121,_d119,_d120;xor.b64 _d122,_d91,_d84;
+or.b64 _d123,_d121,_d122;setp.lt.s64 _p94,_d123,0;and.b64 _d124,_d84,144396663052566527;or.b64 _d125,_d83,144115188075855872;setp.ne.b64 _p95,_d124,_d125;mov.b64 _d280,2;or.pred _p96,_p95,_p94;
+@_p96 bra _L48;and.b64 _d277,_d87,9223372036854775807;and.b64 _d126,_d88,9223372036854775807;shl.b64 _d127,_d84,8;and.b64 _d128,_d127,-9223372036854775808;or.b64 _d278,_d126,_d128;shr.u64 _d6,_d84,48;
+cvt.u32.u64 _r134,_d6;and.b32 _r133,_r134,15;setp.eq.b32 _p97,_r133,4;@_p97 bra _L49;setp.ne.b32 _p98,_r133,8;@_p98 bra _L50;and.b64 _d130,_d87,7;setp.ne.b64 _p100,_d130,0;@_p100 bra _L50;
+st.global.u64 [_d277],_d278;bra.uni _L51;_L43: ld.b64 _d80,[_d3+16];setp.eq.b64 _p84,_d80,0;mov.b64 _d274,0;@_p84 bra _L44;ld.relaxed.gpu.global.u32 _r114,[_d80];and.b32 _r112,_r114,1;
+setp.ne.b32 _p85,_r112,0;@_p85 bra _L44;or.b32 _r115,_r114,1;atom.acquire.gpu.global.cas.b32 _r113,[_d80],_r114,_r115;setp.ne.b32 _p86,_r113,_r114;@_p86 bra _L44;ld.b64 _d82,[_d80+24];
+add.s64 _d81,_d82,384;st.relaxed.sys.global.u32 [_d81],_r115;mov.b64 _d274,_d80;bra.uni _L44;_L49: and.b64 _d129,_d87,3;setp.eq.b64 _p99,_d129,0;@_p99 bra _L52;_L50: and.b64 _d276,_d6,15;
+setp.eq.b64 _p101,_d276,0;@_p101 bra _L51;_L53: .pragma "nounroll";cvt.u32.u64 _r136,_d278;st.global.u8 [_d277],_r136;add.s64 _d277,_d277,1;shr.u64 _d278,_d278,8;add.s64 _d276,_d276,-1;
+setp.ne.b64 _p102,_d276,0;@_p102 bra _L53;bra.uni _L51;_L52: cvt.u32.u64 _r135,_d88;st.global.u32 [_d277],_r135;_L51: and.b64 _d136,_d84,18014398509481984;setp.ne.b64 _p105,_d136,0;@_p105 bra _L54;
+fence.acq_rel.gpu;bra.uni _L55;_L54: fence.acq_rel.sys;_L55: and.b64 _d131,_d91,9223372036854775807;shl.b64 _d132,_d84,7;and.b64 _d133,_d132,-9223372036854775808;or.b64 _d7,_d131,_d133;
+shr.u64 _d134,_d84,52;and.b64 _d135,_d134,3;setp.eq.b64 _p103,_d135,1;selp.b16 _s4,1,2,_p103;setp.eq.b64 _p104,_d135,0;selp.b16 _s1,0,_s4,_p104;and.b64 _d8,_d90,9223372036854775806;
+and.b64 _d137,_d90,1;setp.ne.b64 _p106,_d137,0;@_p106 bra _L56;setp.eq.b16 _p109,_s1,0;@_p109 bra _L57;setp.eq.b16 _p110,_s1,1;@_p110 bra _L58;bra.uni _L59;_L58:
+atom.relaxed.sys.global.add.u64 _d143,[_d8],_d7;bra.uni _L60;_L56: setp.eq.b16 _p107,_s1,2;@_p107 bra _L61;setp.eq.b16 _p108,_s1,1;@_p108 bra _L62;bra.uni _L63;_L62:
+atom.relaxed.gpu.global.add.u64 _d140,[_d8],_d7;bra.uni _L60;_L57: st.relaxed.sys.global.u64 [_d8],_d7;bra.uni _L60;_L61: mov.b64 _d139,0;atom.relaxed.gpu.global.cas.b64 _d138,[_d8],_d139,_d7;
+bra.uni _L60;_L59: mov.b64 _d142,0;atom.relaxed.sys.global.cas.b64 _d141,[_d8],_d142,_d7;bra.uni _L60;_L63: st.relaxed.sys.global.u64 [_d8],_d7;_L60: and.b64 _d150,_d85,9223372036854775807;
+mov.u64 _d144,%%globaltimer;shr.u64 _d147,_d144,18;cvt.u32.u64 _r137,_d147;add.s64 _d145,_d274,40;st.relaxed.gpu.global.u32 [_d145],_r137;st.relaxed.gpu.global.u64 [_d146],_d150;
+and.b64 _d148,_d85,281474976710656;setp.ne.b64 _p111,_d148,0;mov.b64 _d280,1;mov.b64 _d279,0;@_p111 bra _L48;fence.acq_rel.sys;ld.b64 _d151,[_d274+24];add.s64 _d149,_d151,256;
+st.relaxed.sys.global.u64 [_d149],_d150;mov.b64 _d279,0;_L48: or.b64 _d272,_d279,4611686018427387904;_L45: setp.eq.b64 _p112,_d280,0;@_p112 bra _L37;bra.uni _L29;_L37: setp.gt.u64 _p114,_d4,32000;
+@_p114 bra _L64;bra.uni _L28;_L64: shr.u64 _d152,_d4,7;min.u64 _d153,_d152,4000;cvt.u32.u64 _r138,_d153;nanosleep.u32 _r138;bra.uni _L28;_L36: setp.eq.b64 _p115,_d274,0;@_p115 bra _L27;
+mov.u64 _d154,%%globaltimer;shr.u64 _d157,_d154,18;cvt.u32.u64 _r139,_d157;add.s64 _d155,_d274,44;st.relaxed.gpu.global.u32 [_d155],_r139;ld.relaxed.gpu.global.u32 _r140,[_d274];add.s32 _r141,_r140,1;
+ld.b64 _d158,[_d274+24];add.s64 _d156,_d158,384;st.relaxed.sys.global.u32 [_d156],_r141;st.release.gpu.global.u32 [_d274],_r141;_L27: setp.ne.b64 _p116,_d272,0;bar.warp.sync _r2;
+selp.b32 _r143,1,0,_p116;{ .reg .pred vote; setp.ne.u32 vote,_r143,0; vote.sync.ballot.b32 _r142,vote,_r2; }setp.eq.b32 _p117,_r142,0;mov.b32 _r291,0;@_p117 bra _L65;mov.b32 _r271,32;@_p194 bra _L66;
+add.s32 _r144,_r2,-1;not.b32 _r145,_r2;and.b32 _r146,_r145,_r144;popc.b32 _r271,_r146;_L66: cvt.u32.u64 _r7,_d272;{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d272; }shfl.sync.idx.b32 _r147,_r7,_r271,31,_r2;
+shfl.sync.idx.b32 _r148,_r8,_r271,31,_r2;cvt.u64.u32 _d11,_r147;setp.gt.u32 _p118,_r148,1073741823;cvt.u32.u64 _r267,_d11;@_p118 bra _L67;bra.uni _L68;_L67: cvt.u64.u32 _d9,_r148;
+and.b64 _d159,_d9,1073741824;setp.eq.b64 _p119,_d159,0;mov.b64 _d281,0;@_p119 bra _L69;ld.b64 _d281,[_d3+16];_L69: popc.b32 _r5,_r4;add.s64 _d161,_d281,8;ld.relaxed.gpu.global.u64 _d160,[_d161];
+setp.eq.b32 _p120,_r4,-1;selp.b32 _r272,1,0,_p120;shr.u32 _r149,_r267,16;shr.u64 _d163,_d160,16;cvt.u32.u64 _r10,_d163;sub.s32 _r150,_r149,_r10;and.b32 _r11,_r150,65535;setp.le.u32 _p121,_r11,_r272;
+or.pred _p122,_p120,_p121;@_p122 bra _L70;bra.uni _L71;_L70: shl.b64 _d10,_d9,32;and.b64 _d162,_d10,4611686014132420608;or.b64 _d12,_d162,_d11;setp.eq.b32 _p143,_r2,-1;selp.b32 _r20,32,1,_p143;
+mov.b64 _d187,0;mov.b64 _d292,_d187;mov.b64 _d293,_d187;mov.b64 _d294,_d187;mov.b64 _d295,_d187;mov.b32 _r289,_r5;bra.uni _L72;_L73: st.global.u64 [_d26],_d25;_L74: add.s32 _r289,_r289,_r268;
+setp.lt.u32 _p155,_r289,_r31;@_p155 bra _L72;bra.uni _L75;_L72: .pragma "nounroll";cvt.u32.u64 _r30,_d160;sub.s32 _r187,_r267,_r30;and.b32 _r31,_r187,65535;setp.ge.u32 _p144,_r289,_r31;
+mov.b32 _r290,0;mov.b64 _d25,_d187;mov.b64 _d26,_d187;@_p144 bra _L76;and.b32 _r195,_r30,65535;add.s32 _r196,_r289,_r195;ld.b32 _r197,[_d281+4];add.s32 _r198,_r197,-1;and.b32 _r199,_r198,_r196;
+ld.b64 _d190,[_d281+32];mul.wide.u32 _d191,_r199,32;add.s64 _d188,_d190,_d191;ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d188];add.s64 _d189,_d188,16;
+ld.global.v4.u32 {_r290,_r192,_r193,_r194},[_d189];cvt.u64.u32 _d192,_r189;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r188;or.b64 _d26,_d193,_d194;cvt.u64.u32 _d195,_r191;shl.b64 _d196,_d195,32;
+cvt.u64.u32 _d197,_r190;or.b64 _d25,_d196,_d197;_L76: setp.ne.b32 _p145,_r289,_r5;setp.ge.u32 _p146,_r5,_r20;or.pred _p147,_p145,_p146;@_p147 bra _L77;cvt.u32.u64 _r200,_d9;
+{ .reg .b32 tmp; mov.b64 {tmp,_r32},_d160; }sub.s32 _r201,_r200,_r32;and.b32 _r202,_r201,65535;setp.ge.u32 _p148,_r5,_r202;@_p148 bra _L77;ld.b32 _r211,[_d281+4];shl.b32 _r212,_r211,1;
+and.b32 _r213,_r32,65535;add.s32 _r214,_r213,_r5;add.s32 _r215,_r211,-1;and.b32 _r216,_r215,_r214;add.s32 _r217,_r216,_r212;ld.b64 _d200,[_d281+32];mul.wide.u32 _d201,_r217,32;
+add.s64 _d198,_d200,_d201;ld.global.v4.u32 {_r203,_r204,_r205,_r206},[_d198];add.s64 _d199,_d198,16;ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d199];cvt.u64.u32 _d202,_r204;shl.b64 _d203,_d202,32;
+cvt.u64.u32 _d204,_r203;or.b64 _d292,_d203,_d204;cvt.u64.u32 _d205,_r206;shl.b64 _d206,_d205,32;cvt.u64.u32 _d207,_r205;or.b64 _d293,_d206,_d207;cvt.u64.u32 _d208,_r208;shl.b64 _d209,_d208,32;
+cvt.u64.u32 _d210,_r207;or.b64 _d294,_d209,_d210;cvt.u64.u32 _d211,_r210;shl.b64 _d212,_d211,32;cvt.u64.u32 _d213,_r209;or.b64 _d295,_d212,_d213;_L77: setp.eq.b32 _p149,_r290,4;@_p149 bra _L78;
+setp.ne.b32 _p150,_r290,8;@_p150 bra _L79;and.b64 _d215,_d26,7;setp.ne.b64 _p152,_d215,0;@_p152 bra _L79;bra.uni _L73;_L78: and.b64 _d214,_d26,3;setp.eq.b64 _p151,_d214,0;@_p151 bra _L80;_L79:
+setp.eq.b32 _p153,_r290,0;@_p153 bra _L74;cvt.u64.u32 _d290,_r290;_L81: .pragma "nounroll";cvt.u32.u64 _r219,_d25;st.global.u8 [_d26],_r219;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;
+add.s64 _d290,_d290,-1;setp.ne.b64 _p154,_d290,0;@_p154 bra _L81;bra.uni _L74;_L80: cvt.u32.u64 _r218,_d25;st.global.u32 [_d26],_r218;bra.uni _L74;_L75: cvt.u32.u64 _r220,_d9;
+{ .reg .b32 tmp; mov.b64 {tmp,_r221},_d160; }sub.s32 _r222,_r220,_r221;and.b32 _r33,_r222,65535;setp.eq.b32 _p156,_r33,0;@_p156 bra _L82;bar.warp.sync _r2;@_p22 bra _L83;and.b64 _d217,_d295,4;
+setp.eq.b64 _p159,_d217,0;@_p159 bra _L84;bra.uni _L85;_L84: fence.acq_rel.gpu;bra.uni _L86;_L71: and.b32 _r9,_r5,31;shl.b32 _r12,_r9,2;shl.b32 _r13,_r268,2;shl.b32 _r14,_r9,3;shl.b32 _r15,_r268,3;
+shl.b32 _r16,_r9,4;mul.wide.u32 _d13,_r268,64;mul.wide.u32 _d14,_r268,48;mul.wide.u32 _d15,_r268,32;mul.wide.u32 _d16,_r268,16;shl.b32 _r17,_r268,6;shl.b32 _r151,_r268,5;neg.s32 _r18,_r151;
+shl.b32 _r152,_r268,4;neg.s32 _r19,_r152;bra.uni _L87;_L88: add.s32 _r272,_r272,1;setp.eq.b32 _p142,_r272,_r11;@_p142 bra _L70;_L87: .pragma "nounroll";ld.b32 _r161,[_d281+4];and.b32 _r162,_r10,65535;
+add.s32 _r163,_r272,_r162;add.s32 _r164,_r161,2147483647;and.b32 _r165,_r164,_r163;add.s32 _r166,_r165,_r161;ld.b64 _d166,[_d281+32];mul.wide.u32 _d167,_r166,32;add.s64 _d164,_d166,_d167;
+ld.global.v4.u32 {_r153,_r154,_r155,_r156},[_d164];add.s64 _d165,_d164,16;ld.global.v4.u32 {_r157,_r158,_r159,_r160},[_d165];cvt.u64.u32 _d168,_r154;shl.b64 _d17,_d168,32;cvt.u64.u32 _d18,_r153;
+or.b64 _d19,_d17,_d18;cvt.u64.u32 _d169,_r156;shl.b64 _d20,_d169,32;cvt.u64.u32 _d21,_r155;or.b64 _d22,_d20,_d21;neg.s32 _r167,_r153;and.b32 _r168,_r167,15;min.u32 _r21,_r157,_r168;
+sub.s32 _r22,_r157,_r21;and.b32 _r23,_r22,-16;or.b32 _r169,_r153,_r155;or.b32 _r24,_r169,_r157;and.b32 _r170,_r24,7;setp.eq.b32 _p123,_r170,0;@_p123 bra _L89;and.b32 _r171,_r24,3;
+setp.eq.b32 _p124,_r171,0;@_p124 bra _L90;sub.s32 _r25,_r157,_r23;setp.ge.u32 _p125,_r9,_r25;mov.b32 _r274,_r9;@_p125 bra _L91;_L92: .pragma "nounroll";setp.lt.u32 _p126,_r274,_r21;
+selp.b32 _r173,0,_r23,_p126;add.s32 _r174,_r173,_r274;cvt.u64.u32 _d172,_r174;add.s64 _d171,_d19,_d172;add.s64 _d170,_d22,_d172;ld.global.u8 _r172,[_d170];st.global.u8 [_d171],_r172;
+add.s32 _r274,_r274,_r268;setp.lt.u32 _p127,_r274,_r25;@_p127 bra _L92;bra.uni _L91;_L89: sub.s32 _r26,_r157,_r23;setp.ge.u32 _p131,_r14,_r26;@_p131 bra _L91;mov.b32 _r273,_r14;_L93:
+.pragma "nounroll";setp.lt.u32 _p132,_r273,_r21;selp.b32 _r178,0,_r23,_p132;add.s32 _r179,_r178,_r273;cvt.u64.u32 _d179,_r179;add.s64 _d178,_d19,_d179;add.s64 _d177,_d22,_d179;
+ld.global.u64 _d176,[_d177];st.global.u64 [_d178],_d176;add.s32 _r273,_r273,_r15;setp.lt.u32 _p133,_r273,_r26;@_p133 bra _L93;bra.uni _L91;_L90: sub.s32 _r27,_r157,_r23;setp.ge.u32 _p128,_r12,_r27;
+@_p128 bra _L91;mov.b32 _r275,_r12;_L94: .pragma "nounroll";setp.lt.u32 _p129,_r275,_r21;selp.b32 _r176,0,_r23,_p129;add.s32 _r177,_r176,_r275;cvt.u64.u32 _d175,_r177;add.s64 _d174,_d19,_d175;
+add.s64 _d173,_d22,_d175;ld.global.u32 _r175,[_d173];st.global.u32 [_d174],_r175;add.s32 _r275,_r275,_r13;setp.lt.u32 _p130,_r275,_r27;@_p130 bra _L94;_L91: sub.s32 _r28,_r22,_r16;
+setp.lt.s32 _p134,_r28,16;@_p134 bra _L88;and.b32 _r276,_r28,2147483632;add.s32 _r180,_r16,_r21;cvt.u64.u32 _d23,_r180;add.s64 _d289,_d17,_d18;add.s64 _d288,_d289,_d14;add.s64 _d287,_d289,_d15;
 add.s64 _d286,_d289,_d16;add.s64 _d285,_d20,_d21;add.s64 _d284,_d285,_d14;add.s64 _d283,_d285,_d15;add.s64 _d282,_d285,_d16;bra.uni _L95;_L96: add.s64 _d289,_d289,_d13;add.s64 _d288,_d288,_d13;
-add.s64 _d287,_d287,_d13;add.s64 _d286,_d286,_d13;add.s64 _d285,_d285,_d13;add.s64 _d284,_d284,_d13;add.s64 _d283,_d283,_d13;add.s64 _d282,_d282,_d13;sub.s32 _r284,_r284,_r17;
-setp.gt.s32 _p136,_r284,0;@_p136 bra _L95;bra.uni _L88;_L95: .pragma "nounroll";add.s64 _d180,_d23,_d285;ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d180];setp.gt.s32 _p130,_r284,_r159;
-mov.b32 _r289,0;mov.b32 _r285,_r289;mov.b32 _r286,_r289;mov.b32 _r287,_r289;mov.b32 _r288,_r289;@_p130 bra _L97;bra.uni _L98;_L97: add.s64 _d181,_d23,_d282;
-ld.global.v4.u32 {_r288,_r287,_r286,_r285},[_d181];_L98: setp.le.s32 _p131,_r284,_r158;mov.b32 _r290,_r289;mov.b32 _r291,_r289;mov.b32 _r292,_r289;@_p131 bra _L99;add.s64 _d182,_d23,_d283;
-ld.global.v4.u32 {_r292,_r291,_r290,_r289},[_d182];_L99: mul.lo.s32 _r192,_r275,48;setp.le.s32 _p132,_r284,_r192;mov.b32 _r293,0;mov.b32 _r294,_r293;mov.b32 _r295,_r293;mov.b32 _r296,_r293;
-@_p132 bra _L100;add.s64 _d183,_d23,_d284;ld.global.v4.u32 {_r296,_r295,_r294,_r293},[_d183];_L100: add.s64 _d24,_d23,_d289;st.global.v4.u32 [_d24],{_r188,_r189,_r190,_r191};add.s32 _r193,_r19,_r284;
-setp.gt.s32 _p133,_r193,0;@_p133 bra _L101;bra.uni _L102;_L101: add.s64 _d184,_d23,_d286;st.global.v4.u32 [_d184],{_r288,_r287,_r286,_r285};_L102: add.s32 _r29,_r18,_r284;setp.lt.s32 _p134,_r29,1;
-@_p134 bra _L103;add.s64 _d185,_d23,_d287;st.global.v4.u32 [_d185],{_r292,_r291,_r290,_r289};_L103: setp.le.s32 _p135,_r29,_r159;@_p135 bra _L96;add.s64 _d186,_d23,_d288;
-st.global.v4.u32 [_d186],{_r296,_r295,_r294,_r293};bra.uni _L96;_L85: fence.acq_rel.sys;_L86: and.b64 _d216,_d295,3;setp.eq.b64 _p152,_d216,1;selp.b16 _s5,1,2,_p152;setp.eq.b64 _p153,_d216,0;
-selp.b16 _s2,0,_s5,_p153;and.b64 _d28,_d292,-2;and.b64 _d218,_d292,1;setp.ne.b64 _p155,_d218,0;not.pred _p156,_p155;setp.eq.b16 _p190,_s2,0;@_p156 bra _L104;bra.uni _L105;_L104: @_p190 bra _L106;
-setp.eq.b16 _p158,_s2,1;@_p158 bra _L107;bra.uni _L108;_L107: atom.relaxed.sys.global.add.u64 _d291,[_d28],_d293;bra.uni _L109;_L105: @_p190 bra _L110;setp.eq.b16 _p157,_s2,1;@_p157 bra _L111;
+add.s64 _d287,_d287,_d13;add.s64 _d286,_d286,_d13;add.s64 _d285,_d285,_d13;add.s64 _d284,_d284,_d13;add.s64 _d283,_d283,_d13;add.s64 _d282,_d282,_d13;sub.s32 _r276,_r276,_r17;
+setp.gt.s32 _p141,_r276,0;@_p141 bra _L95;bra.uni _L88;_L95: .pragma "nounroll";add.s64 _d180,_d23,_d285;ld.global.v4.u32 {_r181,_r182,_r183,_r184},[_d180];setp.gt.s32 _p135,_r276,_r152;
+mov.b32 _r281,0;mov.b32 _r277,_r281;mov.b32 _r278,_r281;mov.b32 _r279,_r281;mov.b32 _r280,_r281;@_p135 bra _L97;bra.uni _L98;_L97: add.s64 _d181,_d23,_d282;
+ld.global.v4.u32 {_r280,_r279,_r278,_r277},[_d181];_L98: setp.le.s32 _p136,_r276,_r151;mov.b32 _r282,_r281;mov.b32 _r283,_r281;mov.b32 _r284,_r281;@_p136 bra _L99;add.s64 _d182,_d23,_d283;
+ld.global.v4.u32 {_r284,_r283,_r282,_r281},[_d182];_L99: mul.lo.s32 _r185,_r268,48;setp.le.s32 _p137,_r276,_r185;mov.b32 _r285,0;mov.b32 _r286,_r285;mov.b32 _r287,_r285;mov.b32 _r288,_r285;
+@_p137 bra _L100;add.s64 _d183,_d23,_d284;ld.global.v4.u32 {_r288,_r287,_r286,_r285},[_d183];_L100: add.s64 _d24,_d23,_d289;st.global.v4.u32 [_d24],{_r181,_r182,_r183,_r184};add.s32 _r186,_r19,_r276;
+setp.gt.s32 _p138,_r186,0;@_p138 bra _L101;bra.uni _L102;_L101: add.s64 _d184,_d23,_d286;st.global.v4.u32 [_d184],{_r280,_r279,_r278,_r277};_L102: add.s32 _r29,_r18,_r276;setp.lt.s32 _p139,_r29,1;
+@_p139 bra _L103;add.s64 _d185,_d23,_d287;st.global.v4.u32 [_d185],{_r284,_r283,_r282,_r281};_L103: setp.le.s32 _p140,_r29,_r152;@_p140 bra _L96;add.s64 _d186,_d23,_d288;
+st.global.v4.u32 [_d186],{_r288,_r287,_r286,_r285};bra.uni _L96;_L85: fence.acq_rel.sys;_L86: and.b64 _d216,_d295,3;setp.eq.b64 _p157,_d216,1;selp.b16 _s5,1,2,_p157;setp.eq.b64 _p158,_d216,0;
+selp.b16 _s2,0,_s5,_p158;and.b64 _d28,_d292,-2;and.b64 _d218,_d292,1;setp.ne.b64 _p160,_d218,0;not.pred _p161,_p160;setp.eq.b16 _p195,_s2,0;@_p161 bra _L104;bra.uni _L105;_L104: @_p195 bra _L106;
+setp.eq.b16 _p163,_s2,1;@_p163 bra _L107;bra.uni _L108;_L107: atom.relaxed.sys.global.add.u64 _d291,[_d28],_d293;bra.uni _L109;_L105: @_p195 bra _L110;setp.eq.b16 _p162,_s2,1;@_p162 bra _L111;
 bra.uni _L112;_L111: atom.relaxed.gpu.global.add.u64 _d291,[_d28],_d293;bra.uni _L109;_L106: st.relaxed.sys.global.u64 [_d28],_d293;mov.b64 _d291,0;bra.uni _L109;_L110:
 st.relaxed.sys.global.u64 [_d28],_d293;mov.b64 _d291,0;bra.uni _L109;_L108: atom.relaxed.sys.global.cas.b64 _d291,[_d28],_d294,_d293;bra.uni _L109;_L112:
-atom.relaxed.gpu.global.cas.b64 _d291,[_d28],_d294,_d293;_L109: and.b64 _d219,_d295,-8;setp.eq.b64 _p159,_d219,0;@_p159 bra _L83;st.relaxed.sys.global.u64 [_d219],_d291;_L83: setp.eq.b32 _p160,_r33,1;
-@_p160 bra _L82;bra.uni _L113;_L82: bar.warp.sync _r2;@_p53 bra _L114;bra.uni _L24;_L114: mov.u64 _d240,%%globaltimer;shr.u64 _d242,_d240,18;cvt.u32.u64 _r247,_d242;add.s64 _d241,_d281,40;
-st.relaxed.gpu.global.u32 [_d241],_r247;st.relaxed.gpu.global.u64 [_d161],_d12;and.b64 _d243,_d9,65536;setp.ne.b64 _p176,_d243,0;@_p176 bra _L25;fence.acq_rel.sys;ld.b64 _d245,[_d281+24];
-add.s64 _d244,_d245,256;st.relaxed.sys.global.u64 [_d244],_d12;bra.uni _L25;_L113: shr.u64 _d27,_d160,32;add.s32 _r34,_r20,-1;cvt.u32.u64 _r230,_d27;and.b32 _r231,_r230,65535;add.s32 _r35,_r5,_r231;
-mov.b32 _r36,1;bra.uni _L115;_L116: add.s32 _r36,_r36,1;setp.eq.b32 _p175,_r33,_r36;@_p175 bra _L82;_L115: .pragma "nounroll";setp.lt.u32 _p161,_r5,_r20;and.b32 _r37,_r36,_r34;
-setp.eq.b32 _p162,_r37,0;and.pred _p163,_p162,_p161;@_p163 bra _L117;bra.uni _L118;_L117: add.s32 _r232,_r5,_r36;setp.ge.u32 _p164,_r232,_r33;@_p164 bra _L118;ld.b32 _r241,[_d281+4];
-shl.b32 _r242,_r241,1;add.s32 _r243,_r35,_r36;add.s32 _r244,_r241,2147483647;and.b32 _r245,_r244,_r243;add.s32 _r246,_r245,_r242;ld.b64 _d222,[_d281+32];mul.wide.u32 _d223,_r246,32;
-add.s64 _d220,_d222,_d223;ld.global.v4.u32 {_r233,_r234,_r235,_r236},[_d220];add.s64 _d221,_d220,16;ld.global.v4.u32 {_r237,_r238,_r239,_r240},[_d221];cvt.u64.u32 _d224,_r234;shl.b64 _d225,_d224,32;
-cvt.u64.u32 _d226,_r233;or.b64 _d292,_d225,_d226;cvt.u64.u32 _d227,_r236;shl.b64 _d228,_d227,32;cvt.u64.u32 _d229,_r235;or.b64 _d293,_d228,_d229;cvt.u64.u32 _d230,_r238;shl.b64 _d231,_d230,32;
-cvt.u64.u32 _d232,_r237;or.b64 _d294,_d231,_d232;cvt.u64.u32 _d233,_r240;shl.b64 _d234,_d233,32;cvt.u64.u32 _d235,_r239;or.b64 _d295,_d234,_d235;_L118: bar.warp.sync _r2;setp.eq.b32 _p165,_r5,_r37;
-@_p165 bra _L119;bra.uni _L116;_L119: and.b64 _d237,_d295,4;setp.ne.b64 _p168,_d237,0;@_p168 bra _L120;fence.acq_rel.gpu;bra.uni _L121;_L120: fence.acq_rel.sys;_L121: and.b64 _d236,_d295,3;
-setp.eq.b64 _p166,_d236,1;selp.b16 _s6,1,2,_p166;setp.eq.b64 _p167,_d236,0;selp.b16 _s3,0,_s6,_p167;and.b64 _d29,_d292,-2;and.b64 _d238,_d292,1;setp.ne.b64 _p169,_d238,0;@_p169 bra _L122;
-setp.eq.b16 _p172,_s3,2;@_p172 bra _L123;setp.eq.b16 _p173,_s3,1;@_p173 bra _L124;bra.uni _L125;_L124: atom.relaxed.sys.global.add.u64 _d296,[_d29],_d293;bra.uni _L126;_L122: setp.eq.b16 _p170,_s3,2;
-@_p170 bra _L127;setp.eq.b16 _p171,_s3,1;@_p171 bra _L128;bra.uni _L129;_L128: atom.relaxed.gpu.global.add.u64 _d296,[_d29],_d293;bra.uni _L126;_L123:
+atom.relaxed.gpu.global.cas.b64 _d291,[_d28],_d294,_d293;_L109: and.b64 _d219,_d295,-8;setp.eq.b64 _p164,_d219,0;@_p164 bra _L83;st.relaxed.sys.global.u64 [_d219],_d291;_L83: setp.eq.b32 _p165,_r33,1;
+@_p165 bra _L82;bra.uni _L113;_L82: bar.warp.sync _r2;@_p56 bra _L114;bra.uni _L24;_L114: mov.u64 _d240,%%globaltimer;shr.u64 _d242,_d240,18;cvt.u32.u64 _r240,_d242;add.s64 _d241,_d281,40;
+st.relaxed.gpu.global.u32 [_d241],_r240;st.relaxed.gpu.global.u64 [_d161],_d12;and.b64 _d243,_d9,65536;setp.ne.b64 _p181,_d243,0;@_p181 bra _L25;fence.acq_rel.sys;ld.b64 _d245,[_d281+24];
+add.s64 _d244,_d245,256;st.relaxed.sys.global.u64 [_d244],_d12;bra.uni _L25;_L113: shr.u64 _d27,_d160,32;add.s32 _r34,_r20,-1;cvt.u32.u64 _r223,_d27;and.b32 _r224,_r223,65535;add.s32 _r35,_r5,_r224;
+mov.b32 _r36,1;bra.uni _L115;_L116: add.s32 _r36,_r36,1;setp.eq.b32 _p180,_r33,_r36;@_p180 bra _L82;_L115: .pragma "nounroll";setp.lt.u32 _p166,_r5,_r20;and.b32 _r37,_r36,_r34;
+setp.eq.b32 _p167,_r37,0;and.pred _p168,_p167,_p166;@_p168 bra _L117;bra.uni _L118;_L117: add.s32 _r225,_r5,_r36;setp.ge.u32 _p169,_r225,_r33;@_p169 bra _L118;ld.b32 _r234,[_d281+4];
+shl.b32 _r235,_r234,1;add.s32 _r236,_r35,_r36;add.s32 _r237,_r234,2147483647;and.b32 _r238,_r237,_r236;add.s32 _r239,_r238,_r235;ld.b64 _d222,[_d281+32];mul.wide.u32 _d223,_r239,32;
+add.s64 _d220,_d222,_d223;ld.global.v4.u32 {_r226,_r227,_r228,_r229},[_d220];add.s64 _d221,_d220,16;ld.global.v4.u32 {_r230,_r231,_r232,_r233},[_d221];cvt.u64.u32 _d224,_r227;shl.b64 _d225,_d224,32;
+cvt.u64.u32 _d226,_r226;or.b64 _d292,_d225,_d226;cvt.u64.u32 _d227,_r229;shl.b64 _d228,_d227,32;cvt.u64.u32 _d229,_r228;or.b64 _d293,_d228,_d229;cvt.u64.u32 _d230,_r231;shl.b64 _d231,_d230,32;
+cvt.u64.u32 _d232,_r230;or.b64 _d294,_d231,_d232;cvt.u64.u32 _d233,_r233;shl.b64 _d234,_d233,32;cvt.u64.u32 _d235,_r232;or.b64 _d295,_d234,_d235;_L118: bar.warp.sync _r2;setp.eq.b32 _p170,_r5,_r37;
+@_p170 bra _L119;bra.uni _L116;_L119: and.b64 _d237,_d295,4;setp.ne.b64 _p173,_d237,0;@_p173 bra _L120;fence.acq_rel.gpu;bra.uni _L121;_L120: fence.acq_rel.sys;_L121: and.b64 _d236,_d295,3;
+setp.eq.b64 _p171,_d236,1;selp.b16 _s6,1,2,_p171;setp.eq.b64 _p172,_d236,0;selp.b16 _s3,0,_s6,_p172;and.b64 _d29,_d292,-2;and.b64 _d238,_d292,1;setp.ne.b64 _p174,_d238,0;@_p174 bra _L122;
+setp.eq.b16 _p177,_s3,2;@_p177 bra _L123;setp.eq.b16 _p178,_s3,1;@_p178 bra _L124;bra.uni _L125;_L124: atom.relaxed.sys.global.add.u64 _d296,[_d29],_d293;bra.uni _L126;_L122: setp.eq.b16 _p175,_s3,2;
+@_p175 bra _L127;setp.eq.b16 _p176,_s3,1;@_p176 bra _L128;bra.uni _L129;_L128: atom.relaxed.gpu.global.add.u64 _d296,[_d29],_d293;bra.uni _L126;_L123:
 atom.relaxed.sys.global.cas.b64 _d296,[_d29],_d294,_d293;bra.uni _L126;_L127: atom.relaxed.gpu.global.cas.b64 _d296,[_d29],_d294,_d293;bra.uni _L126;_L125: st.relaxed.sys.global.u64 [_d29],_d293;
-mov.b64 _d296,0;bra.uni _L126;_L129: st.relaxed.sys.global.u64 [_d29],_d293;mov.b64 _d296,0;_L126: and.b64 _d239,_d295,-8;setp.eq.b64 _p174,_d239,0;@_p174 bra _L116;
-st.relaxed.sys.global.u64 [_d239],_d296;bra.uni _L116;_L68: setp.gt.u32 _p177,_r274,25;selp.b32 _r299,24,_r274,_p177;_L65: setp.ne.b32 _p178,_r299,0;setp.ne.b64 _p179,_d300,0;
-and.pred _p180,_p179,_p178;and.pred _p181,_p180,_p53;@_p181 bra _L130;bra.uni _L131;_L130: ld.b64 _d251,[_d3+96];setp.eq.b64 _p182,_d251,0;@_p182 bra _L131;add.s64 _d252,_d3,104;mov.b32 _r252,1;
-atom.relaxed.gpu.global.add.u32 _r251,[_d252],_r252;add.s32 _r43,_r251,1;and.b32 _r44,_r43,15;shl.b32 _r254,_r252,_r44;add.s64 _d264,_d3,108;atom.acquire.gpu.global.or.b32 _r253,[_d264],_r254;
-and.b32 _r255,_r254,_r253;setp.ne.b32 _p183,_r255,0;@_p183 bra _L131;ld.b64 _d265,[_d3+96];mul.wide.u32 _d266,_r44,64;add.s64 _d253,_d265,_d266;mov.b64 _d254,0;st.relaxed.sys.global.u64 [_d253],_d254;
+mov.b64 _d296,0;bra.uni _L126;_L129: st.relaxed.sys.global.u64 [_d29],_d293;mov.b64 _d296,0;_L126: and.b64 _d239,_d295,-8;setp.eq.b64 _p179,_d239,0;@_p179 bra _L116;
+st.relaxed.sys.global.u64 [_d239],_d296;bra.uni _L116;_L68: setp.gt.u32 _p182,_r267,25;selp.b32 _r291,24,_r267,_p182;_L65: setp.ne.b32 _p183,_r291,0;setp.ne.b64 _p184,_d300,0;
+and.pred _p185,_p184,_p183;and.pred _p186,_p185,_p56;@_p186 bra _L130;bra.uni _L131;_L130: ld.b64 _d251,[_d3+96];setp.eq.b64 _p187,_d251,0;@_p187 bra _L131;add.s64 _d252,_d3,104;mov.b32 _r245,1;
+atom.relaxed.gpu.global.add.u32 _r244,[_d252],_r245;add.s32 _r42,_r244,1;and.b32 _r43,_r42,15;shl.b32 _r247,_r245,_r43;add.s64 _d264,_d3,108;atom.acquire.gpu.global.or.b32 _r246,[_d264],_r247;
+and.b32 _r248,_r247,_r246;setp.ne.b32 _p188,_r248,0;@_p188 bra _L131;ld.b64 _d265,[_d3+96];mul.wide.u32 _d266,_r43,64;add.s64 _d253,_d265,_d266;mov.b64 _d254,0;st.relaxed.sys.global.u64 [_d253],_d254;
 fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d256,[_d271];add.s64 _d255,_d253,40;st.relaxed.sys.global.u64 [_d255],_d256;add.s64 _d257,_d253,32;st.relaxed.sys.global.u64 [_d257],_d258;
-add.s64 _d259,_d253,24;st.relaxed.sys.global.u64 [_d259],_d271;add.s64 _d260,_d253,16;st.relaxed.sys.global.u64 [_d260],_d254;shl.b32 _r263,_r1,8;shl.b32 _r264,_r299,16;or.b32 _r265,_r264,_r263;
-or.b32 _r266,_r265,2;mov.u32 _r256,%%ctaid.x;mov.u32 _r257,%%ctaid.y;mov.u32 _r258,%%ctaid.z;mov.u32 _r259,%%nctaid.y;mad.lo.s32 _r267,_r259,_r258,_r257;mov.u32 _r260,%%nctaid.x;
-mad.lo.s32 _r268,_r267,_r260,_r256;cvt.u64.u32 _d267,_r268;shl.b64 _d268,_d267,32;cvt.u64.u32 _d269,_r266;or.b64 _d262,_d268,_d269;add.s64 _d261,_d253,8;st.relaxed.sys.global.u64 [_d261],_d262;
-cvt.u64.u32 _d263,_r43;st.release.sys.global.u64 [_d253],_d263;not.b32 _r262,_r254;atom.release.gpu.global.and.b32 _r261,[_d264],_r262;_L131: selp.b32 _r303,_r299,26,_p178;_L23:
-setp.ne.b32 _p184,_r303,26;@_p184 bra _L1;mov.b32 _r302,32;@_p189 bra _L132;add.s32 _r269,_r2,-1;not.b32 _r270,_r2;and.b32 _r271,_r270,_r269;popc.b32 _r302,_r271;_L132:
-shfl.sync.idx.b32 _r303,_r300,_r302,31,_r2;mov.pred _p196,0;_L1: setp.ne.b64 _p185,_d34,0;not.pred _p186,_p196;cvt.u64.u32 _d31,_r303;and.pred _p187,_p185,_p186;@_p187 bra _L133;bra.uni _L134;_L133:
-mov.b64 _out,_d31;mov.b32 _wrote,1;_L134: cvt.u32.u64 _r272,_d31;selp.b32 _r273,_r272,26,_p196;setp.eq.b32 _p188,_r273,26;selp.b32 _r304,0,_r273,_p188;_L0: mov.b32 _v0,_r304;_end: mov.b32 %0,_v0;
+add.s64 _d259,_d253,24;st.relaxed.sys.global.u64 [_d259],_d271;add.s64 _d260,_d253,16;st.relaxed.sys.global.u64 [_d260],_d254;shl.b32 _r256,_r1,8;shl.b32 _r257,_r291,16;or.b32 _r258,_r257,_r256;
+or.b32 _r259,_r258,2;mov.u32 _r249,%%ctaid.x;mov.u32 _r250,%%ctaid.y;mov.u32 _r251,%%ctaid.z;mov.u32 _r252,%%nctaid.y;mad.lo.s32 _r260,_r252,_r251,_r250;mov.u32 _r253,%%nctaid.x;
+mad.lo.s32 _r261,_r260,_r253,_r249;cvt.u64.u32 _d267,_r261;shl.b64 _d268,_d267,32;cvt.u64.u32 _d269,_r259;or.b64 _d262,_d268,_d269;add.s64 _d261,_d253,8;st.relaxed.sys.global.u64 [_d261],_d262;
+cvt.u64.u32 _d263,_r42;st.release.sys.global.u64 [_d253],_d263;not.b32 _r255,_r247;atom.release.gpu.global.and.b32 _r254,[_d264],_r255;_L131: selp.b32 _r295,_r291,26,_p183;_L23:
+setp.ne.b32 _p189,_r295,26;@_p189 bra _L1;mov.b32 _r294,32;@_p194 bra _L132;add.s32 _r262,_r2,-1;not.b32 _r263,_r2;and.b32 _r264,_r263,_r262;popc.b32 _r294,_r264;_L132:
+shfl.sync.idx.b32 _r295,_r292,_r294,31,_r2;mov.pred _p203,0;_L1: setp.ne.b64 _p190,_d34,0;not.pred _p191,_p203;cvt.u64.u32 _d31,_r295;and.pred _p192,_p190,_p191;@_p192 bra _L133;bra.uni _L134;_L133:
+mov.b64 _out,_d31;mov.b32 _wrote,1;_L134: cvt.u32.u64 _r265,_d31;selp.b32 _r266,_r265,26,_p203;setp.eq.b32 _p193,_r266,26;selp.b32 _r296,0,_r266,_p193;_L0: mov.b32 _v0,_r296;_end: mov.b32 %0,_v0;
 mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signals, 0)), "l"(peal_detail::word(signals, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)mask), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(index != nullptr))
@@ -3391,186 +3386,187 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_any_block(peal_loc
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<209>;.reg .b16 _s<9>;.reg .b32 _r<367>;.reg .b64 _d<315>;mov.b32 _r49,%7;setp.gt.u32 _p1,_r49,5;
-mov.b32 _r366,1;@_p1 bra _L0;mov.u32 _r50,%12;setp.ne.b32 _p2,_r50,0;mov.u32 _r51,%%ntid.x;mov.u32 _r52,%%ntid.y;mov.u32 _r53,%%tid.z;mov.u32 _r54,%%tid.y;mad.lo.s32 _r57,_r53,_r52,_r54;
-mov.u32 _r55,%%tid.x;mad.lo.s32 _r2,_r57,_r51,_r55;mul.lo.s32 _r58,_r52,_r51;mov.u32 _r56,%%ntid.z;mul.lo.s32 _r3,_r58,_r56;@_p2 bra _L1;bra.uni _L2;_L1: and.b32 _r60,_r2,-128;sub.s32 _r61,_r3,_r60;
-min.u32 _r5,_r61,128;and.b32 _r62,_r5,31;setp.eq.b32 _p3,_r62,0;and.b32 _r63,_r5,224;add.s32 _r64,_r63,32;selp.b32 _r328,_r5,_r64,_p3;shr.u32 _r65,_r2,7;sub.s32 _r329,15,_r65;and.b32 _r326,_r2,127;
-mov.u32 _r59,%11;shl.b32 _r66,_r65,3;add.s32 _r327,_r66,_r59;bra.uni _L3;_L2: mov.b32 _r67,1;mov.b32 _r328,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r328,0;
-@part barrier.red.popc.u32 _r5,_r328,_r328,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p4,_r5,_r3;mov.b32 _r326,_r2;@_p4 bra _L4;mov.b32 _r69,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r67,0; vote.sync.ballot.b32 _r68,vote,_r69; }mov.u32 _r70,%%lanemask_lt;and.b32 _r71,_r70,_r68;popc.b32 _r326,_r71;setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;
-shr.u32 _r4,_r2,5;mov.b32 _r74,0;mov.b32 _r324,_r74;mov.b32 _r325,_r74;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r325;selp.b32 _r73,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r74,0;@part barrier.red.popc.u32 _r72,_r74,_r74,vote; @!part barrier.red.popc.u32 _r72,0,vote; }setp.lt.u32 _p7,_r325,_r4;
-selp.b32 _r75,_r72,0,_p7;add.s32 _r326,_r75,_r326;add.s32 _r325,_r325,1;add.s32 _r324,_r324,32;setp.lt.u32 _p8,_r324,_r3;@_p8 bra _L5;_L4: mov.u32 _r327,%11;mov.b32 _r329,_r328;_L3: mov.b64 _d33,%6;
-setp.eq.b32 _p9,_r50,0;@_p9 bra _L6;mov.b32 _r77,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r77,0; setp.ne.u32 part,_r328,0;
-@part barrier.red.popc.u32 _r76,_r329,_r328,vote; @!part barrier.red.popc.u32 _r76,0,vote; }_L6: mov.b64 _d34,%10;setp.eq.b64 _p10,_d33,0;mov.pred _p208,-1;mov.b32 _r365,1;@_p10 bra _L7;
-mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d35,_d33,32;setp.eq.b64 _p11,_d35,0;{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d33; }clz.b32 _r79,_r78;xor.b32 _r80,_r79,63;cvt.u32.u64 _r81,_d33;clz.b32 _r82,_r81;
-sub.s32 _r83,31,_r82;selp.b32 _r6,_r83,_r80,_p11;and.b64 _d36,_d2,-72057594037927936;setp.eq.b64 _p12,_d36,3819052484010180608;setp.ne.b64 _p13,_d1,0;and.pred _p14,_p12,_p13;@_p14 bra _L8;bra.uni _L9;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<216>;.reg .b16 _s<9>;.reg .b32 _r<359>;.reg .b64 _d<315>;mov.b32 _r48,%7;setp.gt.u32 _p2,_r48,5;
+mov.b32 _r358,1;@_p2 bra _L0;mov.u32 _r49,%12;setp.ne.b32 _p3,_r49,0;mov.u32 _r50,%%ntid.x;mov.u32 _r51,%%ntid.y;mov.u32 _r52,%%tid.z;mov.u32 _r53,%%tid.y;mad.lo.s32 _r56,_r52,_r51,_r53;
+mov.u32 _r54,%%tid.x;mad.lo.s32 _r2,_r56,_r50,_r54;mul.lo.s32 _r57,_r51,_r50;mov.u32 _r55,%%ntid.z;mul.lo.s32 _r3,_r57,_r55;@_p3 bra _L1;bra.uni _L2;_L1: and.b32 _r59,_r2,-128;sub.s32 _r60,_r3,_r59;
+min.u32 _r5,_r60,128;and.b32 _r61,_r5,31;setp.eq.b32 _p4,_r61,0;and.b32 _r62,_r5,224;add.s32 _r63,_r62,32;selp.b32 _r320,_r5,_r63,_p4;shr.u32 _r64,_r2,7;sub.s32 _r321,15,_r64;and.b32 _r318,_r2,127;
+mov.u32 _r58,%11;shl.b32 _r65,_r64,3;add.s32 _r319,_r65,_r58;bra.uni _L3;_L2: mov.b32 _r66,1;mov.b32 _r320,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r66,0; setp.ne.u32 part,_r320,0;
+@part barrier.red.popc.u32 _r5,_r320,_r320,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p5,_r5,_r3;mov.b32 _r318,_r2;@_p5 bra _L4;mov.b32 _r68,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r66,0; vote.sync.ballot.b32 _r67,vote,_r68; }mov.u32 _r69,%%lanemask_lt;and.b32 _r70,_r69,_r67;popc.b32 _r318,_r70;setp.eq.b32 _p6,_r3,0;@_p6 bra _L4;
+shr.u32 _r4,_r2,5;mov.b32 _r73,0;mov.b32 _r316,_r73;mov.b32 _r317,_r73;_L5: .pragma "nounroll";setp.eq.b32 _p7,_r4,_r317;selp.b32 _r72,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r72,0; setp.ne.u32 part,_r73,0;@part barrier.red.popc.u32 _r71,_r73,_r73,vote; @!part barrier.red.popc.u32 _r71,0,vote; }setp.lt.u32 _p8,_r317,_r4;
+selp.b32 _r74,_r71,0,_p8;add.s32 _r318,_r74,_r318;add.s32 _r317,_r317,1;add.s32 _r316,_r316,32;setp.lt.u32 _p9,_r316,_r3;@_p9 bra _L5;_L4: mov.u32 _r319,%11;mov.b32 _r321,_r320;_L3: mov.b64 _d33,%6;
+setp.eq.b32 _p10,_r49,0;@_p10 bra _L6;mov.b32 _r76,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r76,0; setp.ne.u32 part,_r320,0;
+@part barrier.red.popc.u32 _r75,_r321,_r320,vote; @!part barrier.red.popc.u32 _r75,0,vote; }_L6: mov.b64 _d34,%10;setp.eq.b64 _p11,_d33,0;mov.pred _p215,-1;mov.b32 _r357,1;@_p11 bra _L7;
+mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d35,_d33,32;setp.eq.b64 _p12,_d35,0;{ .reg .b32 tmp; mov.b64 {tmp,_r77},_d33; }clz.b32 _r78,_r77;xor.b32 _r79,_r78,63;cvt.u32.u64 _r80,_d33;clz.b32 _r81,_r80;
+sub.s32 _r82,31,_r81;selp.b32 _r6,_r82,_r79,_p12;and.b64 _d36,_d2,-72057594037927936;setp.eq.b64 _p13,_d36,4395513236313604096;setp.ne.b64 _p14,_d1,0;and.pred _p15,_p13,_p14;@_p15 bra _L8;bra.uni _L9;
 _L8: mov.b64 _d32,%5;mul.wide.u32 _d43,_r6,8;not.b64 _d44,_d43;min.u64 _d45,_d32,_d44;add.s64 _d46,_d45,_d43;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d1];add.s64 _d42,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d278,_d41},[_d42];add.s64 _d279,_d39,_d46;and.b64 _d47,_d279,7;setp.eq.b64 _p17,_d47,0;shr.u64 _d48,_d41,41;cvt.u32.u64 _r86,_d48;cvt.u32.u64 _r87,_d2;
-setp.eq.b32 _p18,_r86,_r87;setp.ge.u64 _p19,_d40,_d46;sub.s64 _d49,_d40,_d46;setp.gt.u64 _p20,_d49,7;selp.b32 _r88,26,4,_p17;selp.b32 _r89,_r88,3,_p20;selp.b32 _r90,_r89,3,_p19;
-selp.b32 _r330,_r90,2,_p18;setp.ne.b32 _p21,_r330,26;selp.b32 _r85,1,0,_p21;{ .reg .pred vote,part; setp.ne.u32 vote,_r85,0; setp.ne.u32 part,_r328,0;
-@part barrier.red.popc.u32 _r84,_r329,_r328,vote; @!part barrier.red.popc.u32 _r84,0,vote; }setp.eq.b32 _p22,_r84,0;@_p22 bra _L10;setp.ne.b32 _p23,_r326,0;@_p23 bra _L11;setp.eq.b32 _p24,_r330,26;
-selp.b32 _r91,2,_r330,_p24;st.shared.u32 [_r327],_r91;_L11: setp.eq.b32 _p25,_r326,0;selp.b32 _r93,1,0,_p25;{ .reg .pred vote,part; setp.ne.u32 vote,_r93,0; setp.ne.u32 part,_r328,0;
-@part barrier.red.popc.u32 _r92,_r329,_r328,vote; @!part barrier.red.popc.u32 _r92,0,vote; }ld.shared.u32 _r94,[_r327];mov.b32 _r96,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r96,0; setp.ne.u32 part,_r328,0;@part barrier.red.popc.u32 _r95,_r329,_r328,vote; @!part barrier.red.popc.u32 _r95,0,vote; }setp.gt.u32 _p26,_r94,25;
-selp.b32 _r330,24,_r94,_p26;_L10: setp.eq.b32 _p27,_r330,26;@_p27 bra _L12;cvt.u64.u32 _d278,_r330;mov.b64 _d279,0;bra.uni _L12;_L9: shr.u64 _d37,_d2,59;setp.ne.b64 _p15,_d37,6;
-setp.ne.b64 _p16,_d37,0;selp.b64 _d38,11,1,_p16;selp.b64 _d278,_d38,1,_p15;mov.b64 _d279,0;_L12: setp.ne.b64 _p28,_d279,0;@_p28 bra _L13;bra.uni _L14;_L13: mov.b64 _d314,%9;mov.b64 _d266,%8;
-selp.b32 _r1,1,_r49,_p1;setp.eq.b64 _p29,_d279,0;and.b64 _d50,_d278,4294967295;selp.b64 _d3,_d50,_d278,_p29;setp.ne.b32 _p30,_r326,0;mov.b32 _r97,0;mul.lo.s32 _r323,_r1,3;mov.b64 _d311,_d33;
-mov.b32 _r363,_r97;mov.b32 _r364,_r97;@_p30 bra _L15;bra.uni _L16;_L17: add.s64 _d54,_d311,-1;and.b64 _d311,_d54,_d311;setp.ne.b64 _p43,_d311,0;@_p43 bra _L16;bra.uni _L18;_L16: .pragma "nounroll";
-cvt.u32.u64 _r42,_d311;setp.ne.b32 _p31,_r42,0;@_p31 bra _L19;bra.uni _L20;_L19: add.s32 _r98,_r42,-1;not.b32 _r99,_r42;and.b32 _r100,_r99,_r98;popc.b32 _r363,_r100;bra.uni _L21;_L20:
-{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d311; }add.s32 _r102,_r101,-1;not.b32 _r103,_r101;and.b32 _r104,_r103,_r102;popc.b32 _r105,_r104;or.b32 _r363,_r105,32;_L21: sub.s32 _r107,_r6,_r363;
-mul.wide.u32 _d53,_r107,8;sub.s64 _d52,_d279,_d53;ld.acquire.sys.global.u64 _d51,[_d52];mov.b32 _r108,105770;shr.u32 _r109,_r108,_r323;and.b32 _r43,_r109,1;setp.ne.b32 _p32,_r43,0;
-setp.lt.u64 _p33,_d51,_d266;and.pred _p34,_p32,_p33;shr.u32 _r110,_r109,1;and.b32 _r111,_r110,1;setp.ne.b32 _p35,_r111,0;setp.eq.b64 _p36,_d51,_d266;and.pred _p37,_p35,_p36;or.pred _p38,_p34,_p37;
-shr.u32 _r112,_r109,2;and.b32 _r113,_r112,1;setp.ne.b32 _p39,_r113,0;setp.gt.u64 _p40,_d51,_d266;and.pred _p41,_p39,_p40;or.pred _p42,_p41,_p38;mov.b32 _r106,1;mov.b32 _r364,_r106;@_p42 bra _L15;
-bra.uni _L17;_L14: cvt.u32.u64 _r365,_d278;bra.uni _L7;_L18: mov.u64 _d55,%%globaltimer;ld.b64 _d30,[_d3+16];setp.eq.b64 _p44,_d30,0;mov.b64 _d312,0;@_p44 bra _L22;shr.u64 _d58,_d55,18;
-cvt.u32.u64 _r116,_d58;add.s64 _d56,_d30,40;ld.relaxed.gpu.global.u32 _r114,[_d56];sub.s32 _r117,_r116,_r114;setp.gt.u32 _p45,_r117,255;add.s64 _d57,_d30,44;ld.relaxed.gpu.global.u32 _r115,[_d57];
-sub.s32 _r118,_r116,_r115;setp.lt.u32 _p46,_r118,4;max.u64 _d59,_d314,1;add.s64 _d60,_d59,-1;min.u64 _d61,_d60,30000;selp.b64 _d62,_d61,0,_p46;selp.b64 _d312,_d62,0,_p45;_L22:
-sub.s64 _d314,_d314,_d312;mov.u64 _d63,%%globaltimer;sub.s64 _d64,_d63,_d55;setp.ge.u64 _p47,_d64,_d312;mov.b32 _r364,_r97;@_p47 bra _L15;and.b32 _r44,_r109,2;and.b32 _r45,_r109,4;mov.b64 _d313,_d33;
-_L23: .pragma "nounroll";cvt.u32.u64 _r46,_d313;setp.ne.b32 _p48,_r46,0;@_p48 bra _L24;bra.uni _L25;_L24: add.s32 _r119,_r46,-1;not.b32 _r120,_r46;and.b32 _r121,_r120,_r119;popc.b32 _r363,_r121;
-bra.uni _L26;_L25: { .reg .b32 tmp; mov.b64 {tmp,_r122},_d313; }add.s32 _r123,_r122,-1;not.b32 _r124,_r122;and.b32 _r125,_r124,_r123;popc.b32 _r126,_r125;or.b32 _r363,_r126,32;_L26:
-setp.ne.b32 _p49,_r45,0;setp.ne.b32 _p50,_r44,0;sub.s32 _r127,_r6,_r363;mul.wide.u32 _d67,_r127,8;sub.s64 _d66,_d279,_d67;ld.acquire.sys.global.u64 _d65,[_d66];setp.lt.u64 _p51,_d65,_d266;
-and.pred _p52,_p32,_p51;setp.eq.b64 _p53,_d65,_d266;and.pred _p54,_p50,_p53;or.pred _p55,_p52,_p54;setp.gt.u64 _p56,_d65,_d266;and.pred _p57,_p49,_p56;or.pred _p58,_p57,_p55;mov.b32 _r364,_r106;
-@_p58 bra _L15;add.s64 _d68,_d313,-1;and.b64 _d313,_d68,_d313;setp.eq.b64 _p59,_d313,0;@_p59 bra _L27;bra.uni _L23;_L27: mov.u64 _d69,%%globaltimer;sub.s64 _d70,_d69,_d55;setp.ge.u64 _p60,_d70,_d312;
-mov.b64 _d313,_d33;mov.b32 _r364,_r97;@_p60 bra _L15;bra.uni _L23;_L15: { .reg .pred vote,part; setp.ne.u32 vote,_r364,0; setp.ne.u32 part,_r328,0;
-@part barrier.red.popc.u32 _r128,_r329,_r328,vote; @!part barrier.red.popc.u32 _r128,0,vote; }setp.eq.b32 _p61,_r128,0;mov.b32 _r365,26;setp.eq.b32 _p201,_r326,0;@_p61 bra _L28;bra.uni _L29;_L28:
-mov.u64 _d71,%%globaltimer;min.u32 _r7,_r5,32;cvt.u16.u32 _s4,_r326;and.b16 _s5,_s4,31;mul.wide.u16 _r8,_s5,4;shl.b32 _r9,_r7,2;mul.wide.u16 _r10,_s5,8;shl.b32 _r11,_r7,3;mul.wide.u16 _r12,_s5,16;
+ld.relaxed.gpu.global.v2.u64 {_d278,_d41},[_d42];add.s64 _d279,_d39,_d46;and.b64 _d47,_d279,7;setp.eq.b64 _p18,_d47,0;shr.u64 _d48,_d41,41;cvt.u32.u64 _r85,_d48;cvt.u32.u64 _r86,_d2;
+setp.eq.b32 _p19,_r85,_r86;setp.ge.u64 _p20,_d40,_d46;sub.s64 _d49,_d40,_d46;setp.gt.u64 _p21,_d49,7;selp.b32 _r87,26,4,_p18;selp.b32 _r88,_r87,3,_p21;selp.b32 _r89,_r88,3,_p20;
+selp.b32 _r322,_r89,2,_p19;setp.ne.b32 _p22,_r322,26;selp.b32 _r84,1,0,_p22;{ .reg .pred vote,part; setp.ne.u32 vote,_r84,0; setp.ne.u32 part,_r320,0;
+@part barrier.red.popc.u32 _r83,_r321,_r320,vote; @!part barrier.red.popc.u32 _r83,0,vote; }setp.eq.b32 _p23,_r83,0;@_p23 bra _L10;setp.ne.b32 _p24,_r318,0;@_p24 bra _L11;setp.eq.b32 _p25,_r322,26;
+selp.b32 _r90,2,_r322,_p25;st.shared.u32 [_r319],_r90;_L11: setp.eq.b32 _p26,_r318,0;selp.b32 _r92,1,0,_p26;{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r320,0;
+@part barrier.red.popc.u32 _r91,_r321,_r320,vote; @!part barrier.red.popc.u32 _r91,0,vote; }ld.shared.u32 _r93,[_r319];mov.b32 _r95,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r320,0;@part barrier.red.popc.u32 _r94,_r321,_r320,vote; @!part barrier.red.popc.u32 _r94,0,vote; }setp.gt.u32 _p27,_r93,25;
+selp.b32 _r322,24,_r93,_p27;_L10: setp.eq.b32 _p28,_r322,26;@_p28 bra _L12;cvt.u64.u32 _d278,_r322;mov.b64 _d279,0;bra.uni _L12;_L9: shr.u64 _d37,_d2,59;setp.ne.b64 _p16,_d37,7;
+setp.ne.b64 _p17,_d37,0;selp.b64 _d38,11,1,_p17;selp.b64 _d278,_d38,1,_p16;mov.b64 _d279,0;_L12: setp.ne.b64 _p29,_d279,0;@_p29 bra _L13;bra.uni _L14;_L13: mov.b64 _d314,%9;mov.b64 _d266,%8;
+selp.b32 _r1,1,_r48,_p2;setp.eq.b64 _p30,_d279,0;and.b64 _d50,_d278,4294967295;selp.b64 _d3,_d50,_d278,_p30;setp.ne.b32 _p31,_r318,0;mov.b32 _r96,0;setp.gt.u32 _p208,_r1,1;setp.lt.u32 _p209,_r1,2;
+mov.b64 _d311,_d33;mov.b32 _r355,_r96;mov.b32 _r356,_r96;@_p31 bra _L15;bra.uni _L16;_L17: add.s64 _d54,_d311,-1;and.b64 _d311,_d54,_d311;setp.ne.b64 _p46,_d311,0;@_p46 bra _L16;bra.uni _L18;_L16:
+.pragma "nounroll";cvt.u32.u64 _r42,_d311;setp.ne.b32 _p32,_r42,0;@_p32 bra _L19;bra.uni _L20;_L19: add.s32 _r97,_r42,-1;not.b32 _r98,_r42;and.b32 _r99,_r98,_r97;popc.b32 _r355,_r99;bra.uni _L21;_L20:
+{ .reg .b32 tmp; mov.b64 {tmp,_r100},_d311; }add.s32 _r101,_r100,-1;not.b32 _r102,_r100;and.b32 _r103,_r102,_r101;popc.b32 _r104,_r103;or.b32 _r355,_r104,32;_L21: sub.s32 _r106,_r6,_r355;
+mul.wide.u32 _d53,_r106,8;sub.s64 _d52,_d279,_d53;ld.acquire.sys.global.u64 _d51,[_d52];mov.b32 _r105,1;shl.b32 _r107,_r105,_r1;and.b32 _r43,_r107,36;setp.ne.b32 _p33,_r43,0;and.b32 _r44,_r107,50;
+setp.ne.b32 _p34,_r44,0;setp.eq.b64 _p35,_d51,_d266;and.pred _p36,_p209,_p35;setp.gt.u64 _p37,_d51,_d266;and.pred _p38,_p37,_p208;and.pred _p39,_p33,_p38;or.pred _p40,_p36,_p39;
+setp.ge.u64 _p41,_d51,_d266;or.pred _p42,_p209,_p33;not.pred _p1,_p42;and.pred _p43,_p41,_p1;or.pred _p44,_p43,_p40;xor.pred _p45,_p34,_p44;mov.b32 _r356,_r105;@_p45 bra _L15;bra.uni _L17;_L14:
+cvt.u32.u64 _r357,_d278;bra.uni _L7;_L18: mov.u64 _d55,%%globaltimer;ld.b64 _d30,[_d3+16];setp.eq.b64 _p47,_d30,0;mov.b64 _d312,0;@_p47 bra _L22;shr.u64 _d58,_d55,18;cvt.u32.u64 _r110,_d58;
+add.s64 _d56,_d30,40;ld.relaxed.gpu.global.u32 _r108,[_d56];sub.s32 _r111,_r110,_r108;setp.gt.u32 _p48,_r111,255;add.s64 _d57,_d30,44;ld.relaxed.gpu.global.u32 _r109,[_d57];sub.s32 _r112,_r110,_r109;
+setp.lt.u32 _p49,_r112,4;max.u64 _d59,_d314,1;add.s64 _d60,_d59,-1;min.u64 _d61,_d60,30000;selp.b64 _d62,_d61,0,_p49;selp.b64 _d312,_d62,0,_p48;_L22: sub.s64 _d314,_d314,_d312;
+mov.u64 _d63,%%globaltimer;sub.s64 _d64,_d63,_d55;setp.ge.u64 _p50,_d64,_d312;mov.b64 _d313,_d33;mov.b32 _r356,_r96;@_p50 bra _L15;_L23: .pragma "nounroll";cvt.u32.u64 _r45,_d313;
+setp.ne.b32 _p51,_r45,0;@_p51 bra _L24;bra.uni _L25;_L24: add.s32 _r113,_r45,-1;not.b32 _r114,_r45;and.b32 _r115,_r114,_r113;popc.b32 _r355,_r115;bra.uni _L26;_L25:
+{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d313; }add.s32 _r117,_r116,-1;not.b32 _r118,_r116;and.b32 _r119,_r118,_r117;popc.b32 _r120,_r119;or.b32 _r355,_r120,32;_L26: sub.s32 _r121,_r6,_r355;
+mul.wide.u32 _d67,_r121,8;sub.s64 _d66,_d279,_d67;ld.acquire.sys.global.u64 _d65,[_d66];setp.eq.b64 _p52,_d65,_d266;and.pred _p53,_p209,_p52;setp.gt.u64 _p54,_d65,_d266;and.pred _p55,_p54,_p208;
+and.pred _p56,_p33,_p55;or.pred _p57,_p53,_p56;setp.ge.u64 _p58,_d65,_d266;and.pred _p59,_p58,_p1;or.pred _p60,_p59,_p57;xor.pred _p61,_p34,_p60;mov.b32 _r356,_r105;@_p61 bra _L15;
+add.s64 _d68,_d313,-1;and.b64 _d313,_d68,_d313;setp.eq.b64 _p62,_d313,0;@_p62 bra _L27;bra.uni _L23;_L27: mov.u64 _d69,%%globaltimer;sub.s64 _d70,_d69,_d55;setp.ge.u64 _p63,_d70,_d312;
+mov.b64 _d313,_d33;mov.b32 _r356,_r96;@_p63 bra _L15;bra.uni _L23;_L15: { .reg .pred vote,part; setp.ne.u32 vote,_r356,0; setp.ne.u32 part,_r320,0;
+@part barrier.red.popc.u32 _r122,_r321,_r320,vote; @!part barrier.red.popc.u32 _r122,0,vote; }setp.eq.b32 _p64,_r122,0;mov.b32 _r357,26;setp.eq.b32 _p206,_r318,0;@_p64 bra _L28;bra.uni _L29;_L28:
+mov.u64 _d71,%%globaltimer;min.u32 _r7,_r5,32;cvt.u16.u32 _s4,_r318;and.b16 _s5,_s4,31;mul.wide.u16 _r8,_s5,4;shl.b32 _r9,_r7,2;mul.wide.u16 _r10,_s5,8;shl.b32 _r11,_r7,3;mul.wide.u16 _r12,_s5,16;
 cvt.u64.u32 _d72,_r5;min.u64 _d73,_d72,32;mul.lo.s64 _d4,_d73,112;mul.lo.s64 _d5,_d73,96;mul.lo.s64 _d6,_d73,80;shl.b64 _d7,_d73,6;mul.lo.s64 _d8,_d73,48;shl.b64 _d9,_d73,5;shl.b64 _d10,_d73,4;
-mul.lo.s32 _r13,_r7,-80;mul.lo.s32 _r14,_r7,112;shl.b32 _r129,_r7,6;neg.s32 _r15,_r129;mul.lo.s32 _r16,_r7,-48;shl.b32 _r130,_r7,5;neg.s32 _r17,_r130;shl.b32 _r131,_r7,4;neg.s32 _r18,_r131;
-mov.pred _p203,0;bra.uni _L30;_L31: mov.u64 _d254,%%globaltimer;shr.u64 _d257,_d254,18;cvt.u32.u64 _r295,_d257;add.s64 _d255,_d289,44;st.relaxed.gpu.global.u32 [_d255],_r295;
-ld.relaxed.gpu.global.u32 _r296,[_d289];add.s32 _r297,_r296,1;ld.b64 _d258,[_d289+24];add.s64 _d256,_d258,384;st.relaxed.sys.global.u32 [_d256],_r297;st.release.gpu.global.u32 [_d289],_r297;_L30:
-.pragma "nounroll";mov.b64 _d280,0;@_p30 bra _L32;mov.b64 _d282,0;mov.pred _p204,_p203;bra.uni _L33;_L34: setp.eq.b64 _p116,_d288,1;mov.pred _p204,_p203;@_p116 bra _L33;bra.uni _L32;_L33:
-.pragma "nounroll";mov.b64 _d281,_d33;_L35: .pragma "nounroll";cvt.u32.u64 _r19,_d281;setp.ne.b32 _p62,_r19,0;@_p62 bra _L36;bra.uni _L37;_L36: add.s32 _r132,_r19,-1;not.b32 _r133,_r19;
-and.b32 _r134,_r133,_r132;popc.b32 _r363,_r134;bra.uni _L38;_L37: { .reg .b32 tmp; mov.b64 {tmp,_r135},_d281; }add.s32 _r136,_r135,-1;not.b32 _r137,_r135;and.b32 _r138,_r137,_r136;
-popc.b32 _r139,_r138;or.b32 _r363,_r139,32;_L38: sub.s32 _r140,_r6,_r363;mul.wide.u32 _d76,_r140,8;sub.s64 _d75,_d279,_d76;ld.acquire.sys.global.u64 _d74,[_d75];mov.b32 _r141,105770;
-shr.u32 _r142,_r141,_r323;and.b32 _r143,_r142,1;setp.ne.b32 _p63,_r143,0;not.pred _p64,_p63;setp.ge.u64 _p65,_d74,_d266;or.pred _p66,_p64,_p65;and.b32 _r144,_r142,2;setp.eq.b32 _p67,_r144,0;
-setp.ne.b64 _p68,_d74,_d266;or.pred _p69,_p67,_p68;and.pred _p70,_p66,_p69;and.b32 _r145,_r142,4;setp.eq.b32 _p71,_r145,0;setp.le.u64 _p72,_d74,_d266;or.pred _p73,_p71,_p72;and.pred _p74,_p73,_p70;
-mov.pred _p205,-1;mov.b64 _d280,0;not.pred _p75,_p74;mov.pred _p203,_p204;@_p75 bra _L39;add.s64 _d77,_d281,-1;and.b64 _d281,_d77,_d281;setp.ne.b64 _p76,_d281,0;mov.pred _p203,-1;mov.b64 _d280,6;
-mov.pred _p205,_p204;@_p76 bra _L35;_L39: not.pred _p77,_p205;@_p77 bra _L40;bra.uni _L41;_L40: mov.u64 _d78,%%globaltimer;sub.s64 _d11,_d78,_d71;setp.ge.u64 _p203,_d11,_d314;min.u64 _d79,_d314,3000;
-setp.gt.u64 _p78,_d79,_d11;@_p78 bra _L42;shr.u64 _d80,_d78,17;cvt.u32.u64 _r146,_d80;or.b32 _r150,_r146,1;add.s64 _d81,_d3,32;ld.relaxed.gpu.global.u32 _r149,[_d81];sub.s32 _r147,_r149,_r150;
-setp.lt.u32 _p79,_r147,3;@_p79 bra _L43;setp.ne.b32 _p80,_r149,0;@_p80 bra _L44;bra.uni _L45;_L44: atom.relaxed.gpu.global.cas.b32 _r148,[_d81],_r149,_r150;setp.eq.b32 _p81,_r148,_r149;@_p81 bra _L45;
-bra.uni _L43;_L45: ld.b64 _d12,[_d3+24];setp.eq.b64 _p82,_d12,0;mov.pred _p206,0;@_p82 bra _L46;ld.relaxed.sys.global.u32 _r151,[_d12];setp.ne.b32 _p206,_r151,0;_L46: setp.eq.b32 _p83,_r149,0;
-xor.pred _p84,_p83,_p206;not.pred _p85,_p84;@_p85 bra _L47;selp.b32 _r152,0,_r150,_p206;st.relaxed.gpu.global.u32 [_d81],_r152;_L47: mov.b64 _d280,10;@_p206 bra _L41;_L43: setp.eq.b64 _p86,_d282,0;
-@_p86 bra _L48;_L49: setp.eq.b64 _p90,_d282,0;mov.b64 _d288,0;mov.b64 _d280,-1;@_p90 bra _L50;add.s64 _d148,_d282,8;ld.relaxed.gpu.global.u64 _d85,[_d148];ld.b64 _d96,[_d282+24];add.s64 _d88,_d96,128;
-ld.relaxed.sys.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d91,_d96,160;ld.relaxed.sys.global.v2.u64 {_d89,_d90},[_d91];add.s64 _d94,_d96,192;ld.relaxed.sys.global.v2.u64 {_d92,_d93},[_d94];
-add.s64 _d98,_d282,16;ld.relaxed.gpu.global.u64 _d283,[_d98];ld.b64 _d95,[_d282+24];ld.acquire.sys.global.u64 _d99,[_d95];and.b64 _d97,_d85,281474976710656;setp.ne.b64 _p91,_d97,0;@_p91 bra _L51;
-setp.eq.b64 _p92,_d99,_d85;mov.pred _p207,0;mov.b64 _d287,0;@_p92 bra _L52;st.relaxed.gpu.global.u64 [_d98],_d99;mov.b64 _d283,_d99;_L51: cvt.u32.u64 _r157,_d283;cvt.u32.u64 _r158,_d85;
-sub.s32 _r159,_r157,_r158;and.b32 _r160,_r159,65535;shl.b32 _r161,_r5,9;min.u32 _r162,_r161,_r160;shr.u32 _r163,_r157,16;shr.u64 _d100,_d85,16;cvt.u32.u64 _r164,_d100;sub.s32 _r165,_r163,_r164;
-and.b32 _r166,_r165,65535;shl.b32 _r167,_r5,3;min.u32 _r168,_r167,_r166;setp.ge.u32 _p93,_r161,_r160;setp.ge.u32 _p94,_r167,_r166;{ .reg .b32 tmp; mov.b64 {tmp,_r169},_d283; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r170},_d85; }sub.s32 _r171,_r169,_r170;and.b32 _r172,_r171,65535;min.u32 _r173,_r172,512;cvt.u64.u32 _d101,_r173;shl.b64 _d102,_d101,32;selp.b64 _d103,_d102,0,_p94;
-selp.b64 _d104,_d103,0,_p93;cvt.u64.u32 _d105,_r162;add.s64 _d106,_d85,_d105;and.b64 _d107,_d106,65535;cvt.u64.u32 _d108,_r168;add.s64 _d109,_d100,_d108;shl.b64 _d110,_d109,16;
-and.b64 _d111,_d110,4294901760;or.b64 _d112,_d111,_d107;add.s64 _d113,_d104,_d85;and.b64 _d114,_d113,281470681743360;or.b64 _d115,_d112,_d114;setp.eq.b64 _p95,_d115,_d283;
-or.b64 _d116,_d115,281474976710656;selp.b64 _d287,_d115,_d116,_p95;mov.pred _p207,-1;_L52: mov.b64 _d288,0;not.pred _p96,_p207;@_p96 bra _L53;xor.b64 _d117,_d86,_d87;xor.b64 _d118,_d89,_d86;
-or.b64 _d119,_d118,_d117;xor.b64 _d120,_d90,_d86;or.b64 _d121,_d119,_d120;xor.b64 _d122,_d92,_d86;or.b64 _d123,_d121,_d122;xor.b64 _d124,_d93,_d86;or.b64 _d125,_d123,_d124;setp.lt.s64 _p97,_d125,0;
-and.b64 _d126,_d86,144396663052566527;or.b64 _d127,_d85,144115188075855872;setp.ne.b64 _p98,_d126,_d127;mov.b64 _d288,2;or.pred _p99,_p98,_p97;@_p99 bra _L53;and.b64 _d285,_d89,9223372036854775807;
-and.b64 _d128,_d90,9223372036854775807;shl.b64 _d129,_d86,8;and.b64 _d130,_d129,-9223372036854775808;or.b64 _d286,_d128,_d130;shr.u64 _d13,_d86,48;cvt.u32.u64 _r175,_d13;and.b32 _r174,_r175,15;
-setp.eq.b32 _p100,_r174,4;@_p100 bra _L54;setp.ne.b32 _p101,_r174,8;@_p101 bra _L55;and.b64 _d132,_d89,7;setp.ne.b64 _p103,_d132,0;@_p103 bra _L55;st.global.u64 [_d285],_d286;bra.uni _L56;_L48:
-ld.b64 _d82,[_d3+16];setp.eq.b64 _p87,_d82,0;mov.b64 _d282,0;@_p87 bra _L49;ld.relaxed.gpu.global.u32 _r155,[_d82];and.b32 _r153,_r155,1;setp.ne.b32 _p88,_r153,0;@_p88 bra _L49;or.b32 _r156,_r155,1;
-atom.acquire.gpu.global.cas.b32 _r154,[_d82],_r155,_r156;setp.ne.b32 _p89,_r154,_r155;@_p89 bra _L49;ld.b64 _d84,[_d82+24];add.s64 _d83,_d84,384;st.relaxed.sys.global.u32 [_d83],_r156;
-mov.b64 _d282,_d82;bra.uni _L49;_L54: and.b64 _d131,_d89,3;setp.eq.b64 _p102,_d131,0;@_p102 bra _L57;_L55: and.b64 _d284,_d13,15;setp.eq.b64 _p104,_d284,0;@_p104 bra _L56;_L58: .pragma "nounroll";
-cvt.u32.u64 _r177,_d286;st.global.u8 [_d285],_r177;add.s64 _d285,_d285,1;shr.u64 _d286,_d286,8;add.s64 _d284,_d284,-1;setp.ne.b64 _p105,_d284,0;@_p105 bra _L58;bra.uni _L56;_L57:
-cvt.u32.u64 _r176,_d90;st.global.u32 [_d285],_r176;_L56: and.b64 _d138,_d86,18014398509481984;setp.ne.b64 _p108,_d138,0;@_p108 bra _L59;fence.acq_rel.gpu;bra.uni _L60;_L59: fence.acq_rel.sys;_L60:
-and.b64 _d133,_d93,9223372036854775807;shl.b64 _d134,_d86,7;and.b64 _d135,_d134,-9223372036854775808;or.b64 _d14,_d133,_d135;shr.u64 _d136,_d86,52;and.b64 _d137,_d136,3;setp.eq.b64 _p106,_d137,1;
-selp.b16 _s6,1,2,_p106;setp.eq.b64 _p107,_d137,0;selp.b16 _s1,0,_s6,_p107;and.b64 _d15,_d92,9223372036854775806;and.b64 _d139,_d92,1;setp.ne.b64 _p109,_d139,0;@_p109 bra _L61;setp.eq.b16 _p112,_s1,0;
-@_p112 bra _L62;setp.eq.b16 _p113,_s1,1;@_p113 bra _L63;bra.uni _L64;_L63: atom.relaxed.sys.global.add.u64 _d145,[_d15],_d14;bra.uni _L65;_L61: setp.eq.b16 _p110,_s1,2;@_p110 bra _L66;
-setp.eq.b16 _p111,_s1,1;@_p111 bra _L67;bra.uni _L68;_L67: atom.relaxed.gpu.global.add.u64 _d142,[_d15],_d14;bra.uni _L65;_L62: st.relaxed.sys.global.u64 [_d15],_d14;bra.uni _L65;_L66: mov.b64 _d141,0;
+mul.lo.s32 _r13,_r7,-80;mul.lo.s32 _r14,_r7,112;shl.b32 _r123,_r7,6;neg.s32 _r15,_r123;mul.lo.s32 _r16,_r7,-48;shl.b32 _r124,_r7,5;neg.s32 _r17,_r124;shl.b32 _r125,_r7,4;neg.s32 _r18,_r125;
+mov.pred _p210,0;bra.uni _L30;_L31: mov.u64 _d254,%%globaltimer;shr.u64 _d257,_d254,18;cvt.u32.u64 _r288,_d257;add.s64 _d255,_d289,44;st.relaxed.gpu.global.u32 [_d255],_r288;
+ld.relaxed.gpu.global.u32 _r289,[_d289];add.s32 _r290,_r289,1;ld.b64 _d258,[_d289+24];add.s64 _d256,_d258,384;st.relaxed.sys.global.u32 [_d256],_r290;st.release.gpu.global.u32 [_d289],_r290;_L30:
+.pragma "nounroll";mov.b64 _d280,0;@_p31 bra _L32;mov.b64 _d282,0;bra.uni _L33;_L34: setp.eq.b64 _p121,_d288,1;@_p121 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";mov.b64 _d281,_d33;_L35:
+.pragma "nounroll";cvt.u32.u64 _r19,_d281;setp.ne.b32 _p65,_r19,0;@_p65 bra _L36;bra.uni _L37;_L36: add.s32 _r126,_r19,-1;not.b32 _r127,_r19;and.b32 _r128,_r127,_r126;popc.b32 _r355,_r128;
+bra.uni _L38;_L37: { .reg .b32 tmp; mov.b64 {tmp,_r129},_d281; }add.s32 _r130,_r129,-1;not.b32 _r131,_r129;and.b32 _r132,_r131,_r130;popc.b32 _r133,_r132;or.b32 _r355,_r133,32;_L38:
+sub.s32 _r134,_r6,_r355;mul.wide.u32 _d76,_r134,8;sub.s64 _d75,_d279,_d76;ld.acquire.sys.global.u64 _d74,[_d75];mov.b32 _r135,1;shl.b32 _r136,_r135,_r1;and.b32 _r137,_r136,36;setp.ne.b32 _p66,_r137,0;
+and.b32 _r138,_r136,50;setp.ne.b32 _p67,_r138,0;setp.eq.b64 _p68,_d74,_d266;and.pred _p69,_p209,_p68;setp.gt.u64 _p70,_d74,_d266;and.pred _p71,_p70,_p208;and.pred _p72,_p66,_p71;
+or.pred _p73,_p69,_p72;setp.ge.u64 _p74,_d74,_d266;or.pred _p75,_p209,_p66;not.pred _p76,_p75;and.pred _p77,_p74,_p76;or.pred _p78,_p77,_p73;xor.pred _p79,_p67,_p78;mov.b64 _d280,0;mov.pred _p211,-1;
+mov.pred _p212,_p211;@_p79 bra _L39;add.s64 _d77,_d281,-1;and.b64 _d281,_d77,_d281;setp.ne.b64 _p80,_d281,0;mov.b64 _d280,6;mov.pred _p211,0;mov.pred _p212,_p210;@_p80 bra _L35;_L39:
+not.pred _p81,_p211;or.pred _p210,_p81,_p210;not.pred _p82,_p212;@_p82 bra _L40;bra.uni _L41;_L40: mov.u64 _d78,%%globaltimer;sub.s64 _d11,_d78,_d71;setp.ge.u64 _p210,_d11,_d314;
+min.u64 _d79,_d314,3000;setp.gt.u64 _p83,_d79,_d11;@_p83 bra _L42;shr.u64 _d80,_d78,17;cvt.u32.u64 _r139,_d80;or.b32 _r143,_r139,1;add.s64 _d81,_d3,32;ld.relaxed.gpu.global.u32 _r142,[_d81];
+sub.s32 _r140,_r142,_r143;setp.lt.u32 _p84,_r140,3;@_p84 bra _L43;setp.ne.b32 _p85,_r142,0;@_p85 bra _L44;bra.uni _L45;_L44: atom.relaxed.gpu.global.cas.b32 _r141,[_d81],_r142,_r143;
+setp.eq.b32 _p86,_r141,_r142;@_p86 bra _L45;bra.uni _L43;_L45: ld.b64 _d12,[_d3+24];setp.eq.b64 _p87,_d12,0;mov.pred _p213,0;@_p87 bra _L46;ld.relaxed.sys.global.u32 _r144,[_d12];
+setp.ne.b32 _p213,_r144,0;_L46: setp.eq.b32 _p88,_r142,0;xor.pred _p89,_p88,_p213;not.pred _p90,_p89;@_p90 bra _L47;selp.b32 _r145,0,_r143,_p213;st.relaxed.gpu.global.u32 [_d81],_r145;_L47:
+mov.b64 _d280,10;@_p213 bra _L41;_L43: setp.eq.b64 _p91,_d282,0;@_p91 bra _L48;_L49: setp.eq.b64 _p95,_d282,0;mov.b64 _d288,0;mov.b64 _d280,-1;@_p95 bra _L50;add.s64 _d148,_d282,8;
+ld.relaxed.gpu.global.u64 _d85,[_d148];ld.b64 _d96,[_d282+24];add.s64 _d88,_d96,128;ld.relaxed.sys.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d91,_d96,160;
+ld.relaxed.sys.global.v2.u64 {_d89,_d90},[_d91];add.s64 _d94,_d96,192;ld.relaxed.sys.global.v2.u64 {_d92,_d93},[_d94];add.s64 _d98,_d282,16;ld.relaxed.gpu.global.u64 _d283,[_d98];
+ld.b64 _d95,[_d282+24];ld.acquire.sys.global.u64 _d99,[_d95];and.b64 _d97,_d85,281474976710656;setp.ne.b64 _p96,_d97,0;@_p96 bra _L51;setp.eq.b64 _p97,_d99,_d85;mov.pred _p214,0;mov.b64 _d287,0;
+@_p97 bra _L52;st.relaxed.gpu.global.u64 [_d98],_d99;mov.b64 _d283,_d99;_L51: cvt.u32.u64 _r150,_d283;cvt.u32.u64 _r151,_d85;sub.s32 _r152,_r150,_r151;and.b32 _r153,_r152,65535;shl.b32 _r154,_r5,9;
+min.u32 _r155,_r154,_r153;shr.u32 _r156,_r150,16;shr.u64 _d100,_d85,16;cvt.u32.u64 _r157,_d100;sub.s32 _r158,_r156,_r157;and.b32 _r159,_r158,65535;shl.b32 _r160,_r5,3;min.u32 _r161,_r160,_r159;
+setp.ge.u32 _p98,_r154,_r153;setp.ge.u32 _p99,_r160,_r159;{ .reg .b32 tmp; mov.b64 {tmp,_r162},_d283; }{ .reg .b32 tmp; mov.b64 {tmp,_r163},_d85; }sub.s32 _r164,_r162,_r163;and.b32 _r165,_r164,65535;
+min.u32 _r166,_r165,512;cvt.u64.u32 _d101,_r166;shl.b64 _d102,_d101,32;selp.b64 _d103,_d102,0,_p99;selp.b64 _d104,_d103,0,_p98;cvt.u64.u32 _d105,_r155;add.s64 _d106,_d85,_d105;
+and.b64 _d107,_d106,65535;cvt.u64.u32 _d108,_r161;add.s64 _d109,_d100,_d108;shl.b64 _d110,_d109,16;and.b64 _d111,_d110,4294901760;or.b64 _d112,_d111,_d107;add.s64 _d113,_d104,_d85;
+and.b64 _d114,_d113,281470681743360;or.b64 _d115,_d112,_d114;setp.eq.b64 _p100,_d115,_d283;or.b64 _d116,_d115,281474976710656;selp.b64 _d287,_d115,_d116,_p100;mov.pred _p214,-1;_L52: mov.b64 _d288,0;
+not.pred _p101,_p214;@_p101 bra _L53;xor.b64 _d117,_d86,_d87;xor.b64 _d118,_d89,_d86;or.b64 _d119,_d118,_d117;xor.b64 _d120,_d90,_d86;or.b64 _d121,_d119,_d120;xor.b64 _d122,_d92,_d86;
+or.b64 _d123,_d121,_d122;xor.b64 _d124,_d93,_d86;or.b64 _d125,_d123,_d124;setp.lt.s64 _p102,_d125,0;and.b64 _d126,_d86,144396663052566527;or.b64 _d127,_d85,144115188075855872;
+setp.ne.b64 _p103,_d126,_d127;mov.b64 _d288,2;or.pred _p104,_p103,_p102;@_p104 bra _L53;and.b64 _d285,_d89,9223372036854775807;and.b64 _d128,_d90,9223372036854775807;shl.b64 _d129,_d86,8;
+and.b64 _d130,_d129,-9223372036854775808;or.b64 _d286,_d128,_d130;shr.u64 _d13,_d86,48;cvt.u32.u64 _r168,_d13;and.b32 _r167,_r168,15;setp.eq.b32 _p105,_r167,4;@_p105 bra _L54;
+setp.ne.b32 _p106,_r167,8;@_p106 bra _L55;and.b64 _d132,_d89,7;setp.ne.b64 _p108,_d132,0;@_p108 bra _L55;st.global.u64 [_d285],_d286;bra.uni _L56;_L48: ld.b64 _d82,[_d3+16];setp.eq.b64 _p92,_d82,0;
+mov.b64 _d282,0;@_p92 bra _L49;ld.relaxed.gpu.global.u32 _r148,[_d82];and.b32 _r146,_r148,1;setp.ne.b32 _p93,_r146,0;@_p93 bra _L49;or.b32 _r149,_r148,1;
+atom.acquire.gpu.global.cas.b32 _r147,[_d82],_r148,_r149;setp.ne.b32 _p94,_r147,_r148;@_p94 bra _L49;ld.b64 _d84,[_d82+24];add.s64 _d83,_d84,384;st.relaxed.sys.global.u32 [_d83],_r149;
+mov.b64 _d282,_d82;bra.uni _L49;_L54: and.b64 _d131,_d89,3;setp.eq.b64 _p107,_d131,0;@_p107 bra _L57;_L55: and.b64 _d284,_d13,15;setp.eq.b64 _p109,_d284,0;@_p109 bra _L56;_L58: .pragma "nounroll";
+cvt.u32.u64 _r170,_d286;st.global.u8 [_d285],_r170;add.s64 _d285,_d285,1;shr.u64 _d286,_d286,8;add.s64 _d284,_d284,-1;setp.ne.b64 _p110,_d284,0;@_p110 bra _L58;bra.uni _L56;_L57:
+cvt.u32.u64 _r169,_d90;st.global.u32 [_d285],_r169;_L56: and.b64 _d138,_d86,18014398509481984;setp.ne.b64 _p113,_d138,0;@_p113 bra _L59;fence.acq_rel.gpu;bra.uni _L60;_L59: fence.acq_rel.sys;_L60:
+and.b64 _d133,_d93,9223372036854775807;shl.b64 _d134,_d86,7;and.b64 _d135,_d134,-9223372036854775808;or.b64 _d14,_d133,_d135;shr.u64 _d136,_d86,52;and.b64 _d137,_d136,3;setp.eq.b64 _p111,_d137,1;
+selp.b16 _s6,1,2,_p111;setp.eq.b64 _p112,_d137,0;selp.b16 _s1,0,_s6,_p112;and.b64 _d15,_d92,9223372036854775806;and.b64 _d139,_d92,1;setp.ne.b64 _p114,_d139,0;@_p114 bra _L61;setp.eq.b16 _p117,_s1,0;
+@_p117 bra _L62;setp.eq.b16 _p118,_s1,1;@_p118 bra _L63;bra.uni _L64;_L63: atom.relaxed.sys.global.add.u64 _d145,[_d15],_d14;bra.uni _L65;_L61: setp.eq.b16 _p115,_s1,2;@_p115 bra _L66;
+setp.eq.b16 _p116,_s1,1;@_p116 bra _L67;bra.uni _L68;_L67: atom.relaxed.gpu.global.add.u64 _d142,[_d15],_d14;bra.uni _L65;_L62: st.relaxed.sys.global.u64 [_d15],_d14;bra.uni _L65;_L66: mov.b64 _d141,0;
 atom.relaxed.gpu.global.cas.b64 _d140,[_d15],_d141,_d14;bra.uni _L65;_L64: mov.b64 _d144,0;atom.relaxed.sys.global.cas.b64 _d143,[_d15],_d144,_d14;bra.uni _L65;_L68:
-st.relaxed.sys.global.u64 [_d15],_d14;_L65: and.b64 _d152,_d87,9223372036854775807;mov.u64 _d146,%%globaltimer;shr.u64 _d149,_d146,18;cvt.u32.u64 _r178,_d149;add.s64 _d147,_d282,40;
-st.relaxed.gpu.global.u32 [_d147],_r178;st.relaxed.gpu.global.u64 [_d148],_d152;and.b64 _d150,_d87,281474976710656;setp.ne.b64 _p114,_d150,0;mov.b64 _d288,1;mov.b64 _d287,0;@_p114 bra _L53;
-fence.acq_rel.sys;ld.b64 _d153,[_d282+24];add.s64 _d151,_d153,256;st.relaxed.sys.global.u64 [_d151],_d152;mov.b64 _d287,0;_L53: or.b64 _d280,_d287,4611686018427387904;_L50: setp.eq.b64 _p115,_d288,0;
-@_p115 bra _L42;bra.uni _L34;_L42: setp.gt.u64 _p117,_d11,32000;mov.pred _p204,_p203;@_p117 bra _L69;bra.uni _L33;_L69: shr.u64 _d154,_d11,7;min.u64 _d155,_d154,4000;cvt.u32.u64 _r179,_d155;
-nanosleep.u32 _r179;mov.pred _p204,_p203;bra.uni _L33;_L41: setp.eq.b64 _p118,_d282,0;@_p118 bra _L32;mov.u64 _d156,%%globaltimer;shr.u64 _d159,_d156,18;cvt.u32.u64 _r180,_d159;add.s64 _d157,_d282,44;
-st.relaxed.gpu.global.u32 [_d157],_r180;ld.relaxed.gpu.global.u32 _r181,[_d282];add.s32 _r182,_r181,1;ld.b64 _d160,[_d282+24];add.s64 _d158,_d160,384;st.relaxed.sys.global.u32 [_d158],_r182;
-st.release.gpu.global.u32 [_d282],_r182;_L32: setp.ne.b64 _p119,_d280,0;selp.b32 _r184,1,0,_p119;{ .reg .pred vote,part; setp.ne.u32 vote,_r184,0; setp.ne.u32 part,_r328,0;
-@part barrier.red.popc.u32 _r183,_r329,_r328,vote; @!part barrier.red.popc.u32 _r183,0,vote; }setp.eq.b32 _p120,_r183,0;mov.b32 _r362,0;@_p120 bra _L70;@_p30 bra _L71;st.shared.u64 [_r327],_d280;_L71:
-selp.b32 _r186,1,0,_p201;{ .reg .pred vote,part; setp.ne.u32 vote,_r186,0; setp.ne.u32 part,_r328,0;@part barrier.red.popc.u32 _r185,_r329,_r328,vote; @!part barrier.red.popc.u32 _r185,0,vote; }
-ld.shared.u64 _d161,[_r327];mov.b32 _r188,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r188,0; setp.ne.u32 part,_r328,0;
-@part barrier.red.popc.u32 _r187,_r329,_r328,vote; @!part barrier.red.popc.u32 _r187,0,vote; }setp.gt.u64 _p121,_d161,4611686018427387903;cvt.u32.u64 _r322,_d161;@_p121 bra _L72;bra.uni _L73;_L72:
-and.b64 _d162,_d161,4611686018427387904;setp.eq.b64 _p122,_d162,0;mov.b64 _d289,0;@_p122 bra _L74;ld.b64 _d289,[_d3+16];_L74: add.s64 _d164,_d289,8;ld.relaxed.gpu.global.u64 _d163,[_d164];
-shr.u32 _r189,_r5,5;max.u32 _r20,_r189,1;shr.u32 _r331,_r326,5;shr.u32 _r190,_r322,16;shr.u64 _d165,_d163,16;cvt.u32.u64 _r22,_d165;sub.s32 _r191,_r190,_r22;and.b32 _r23,_r191,65535;
-min.u32 _r192,_r20,_r23;setp.le.u32 _p123,_r192,_r331;@_p123 bra _L75;and.b32 _r21,_r326,31;bra.uni _L76;_L77: add.s32 _r331,_r331,_r20;setp.lt.u32 _p149,_r331,_r23;@_p149 bra _L76;bra.uni _L75;_L76:
-.pragma "nounroll";ld.b32 _r201,[_d289+4];and.b32 _r202,_r22,65535;add.s32 _r203,_r331,_r202;add.s32 _r204,_r201,2147483647;and.b32 _r205,_r204,_r203;add.s32 _r206,_r205,_r201;ld.b64 _d168,[_d289+32];
-mul.wide.u32 _d169,_r206,32;add.s64 _d166,_d168,_d169;ld.global.v4.u32 {_r193,_r194,_r195,_r196},[_d166];add.s64 _d167,_d166,16;ld.global.v4.u32 {_r197,_r198,_r199,_r200},[_d167];
-cvt.u64.u32 _d170,_r194;shl.b64 _d17,_d170,32;cvt.u64.u32 _d18,_r193;or.b64 _d19,_d17,_d18;cvt.u64.u32 _d171,_r196;shl.b64 _d20,_d171,32;cvt.u64.u32 _d21,_r195;or.b64 _d22,_d20,_d21;
-neg.s32 _r207,_r193;and.b32 _r208,_r207,15;min.u32 _r25,_r197,_r208;sub.s32 _r26,_r197,_r25;and.b32 _r27,_r26,-16;or.b32 _r209,_r193,_r195;or.b32 _r28,_r209,_r197;and.b32 _r210,_r28,7;
-setp.eq.b32 _p124,_r210,0;@_p124 bra _L78;and.b32 _r211,_r28,3;setp.eq.b32 _p125,_r211,0;@_p125 bra _L79;sub.s32 _r29,_r197,_r27;setp.ge.u32 _p126,_r21,_r29;mov.b32 _r333,_r21;@_p126 bra _L80;_L81:
-.pragma "nounroll";setp.lt.u32 _p127,_r333,_r25;selp.b32 _r213,0,_r27,_p127;add.s32 _r214,_r213,_r333;cvt.u64.u32 _d174,_r214;add.s64 _d173,_d19,_d174;add.s64 _d172,_d22,_d174;
-ld.global.u8 _r212,[_d172];st.global.u8 [_d173],_r212;add.s32 _r333,_r333,_r7;setp.lt.u32 _p128,_r333,_r29;@_p128 bra _L81;bra.uni _L80;_L78: shl.b32 _r219,_r21,3;sub.s32 _r30,_r197,_r27;
-setp.ge.u32 _p132,_r219,_r30;@_p132 bra _L80;mov.b32 _r332,_r10;_L82: .pragma "nounroll";setp.lt.u32 _p133,_r332,_r25;selp.b32 _r220,0,_r27,_p133;add.s32 _r221,_r220,_r332;cvt.u64.u32 _d181,_r221;
-add.s64 _d180,_d19,_d181;add.s64 _d179,_d22,_d181;ld.global.u64 _d178,[_d179];st.global.u64 [_d180],_d178;add.s32 _r332,_r332,_r11;setp.lt.u32 _p134,_r332,_r30;@_p134 bra _L82;bra.uni _L80;_L79:
-shl.b32 _r215,_r21,2;sub.s32 _r31,_r197,_r27;setp.ge.u32 _p129,_r215,_r31;@_p129 bra _L80;mov.b32 _r334,_r8;_L83: .pragma "nounroll";setp.lt.u32 _p130,_r334,_r25;selp.b32 _r217,0,_r27,_p130;
-add.s32 _r218,_r217,_r334;cvt.u64.u32 _d177,_r218;add.s64 _d176,_d19,_d177;add.s64 _d175,_d22,_d177;ld.global.u32 _r216,[_d175];st.global.u32 [_d176],_r216;add.s32 _r334,_r334,_r9;
-setp.lt.u32 _p131,_r334,_r31;@_p131 bra _L83;_L80: shl.b32 _r222,_r21,4;sub.s32 _r32,_r26,_r222;setp.lt.s32 _p135,_r32,16;@_p135 bra _L77;and.b32 _r335,_r32,2147483632;add.s32 _r223,_r12,_r25;
-cvt.u64.u32 _d23,_r223;add.s64 _d303,_d17,_d18;add.s64 _d302,_d303,_d5;add.s64 _d301,_d303,_d6;add.s64 _d300,_d303,_d7;add.s64 _d299,_d303,_d8;add.s64 _d298,_d303,_d9;add.s64 _d297,_d303,_d10;
+st.relaxed.sys.global.u64 [_d15],_d14;_L65: and.b64 _d152,_d87,9223372036854775807;mov.u64 _d146,%%globaltimer;shr.u64 _d149,_d146,18;cvt.u32.u64 _r171,_d149;add.s64 _d147,_d282,40;
+st.relaxed.gpu.global.u32 [_d147],_r171;st.relaxed.gpu.global.u64 [_d148],_d152;and.b64 _d150,_d87,281474976710656;setp.ne.b64 _p119,_d150,0;mov.b64 _d288,1;mov.b64 _d287,0;@_p119 bra _L53;
+fence.acq_rel.sys;ld.b64 _d153,[_d282+24];add.s64 _d151,_d153,256;st.relaxed.sys.global.u64 [_d151],_d152;mov.b64 _d287,0;_L53: or.b64 _d280,_d287,4611686018427387904;_L50: setp.eq.b64 _p120,_d288,0;
+@_p120 bra _L42;bra.uni _L34;_L42: setp.gt.u64 _p122,_d11,32000;@_p122 bra _L69;bra.uni _L33;_L69: shr.u64 _d154,_d11,7;min.u64 _d155,_d154,4000;cvt.u32.u64 _r172,_d155;nanosleep.u32 _r172;
+bra.uni _L33;_L41: setp.eq.b64 _p123,_d282,0;@_p123 bra _L32;mov.u64 _d156,%%globaltimer;shr.u64 _d159,_d156,18;cvt.u32.u64 _r173,_d159;add.s64 _d157,_d282,44;st.relaxed.gpu.global.u32 [_d157],_r173;
+ld.relaxed.gpu.global.u32 _r174,[_d282];add.s32 _r175,_r174,1;ld.b64 _d160,[_d282+24];add.s64 _d158,_d160,384;st.relaxed.sys.global.u32 [_d158],_r175;st.release.gpu.global.u32 [_d282],_r175;_L32:
+setp.ne.b64 _p124,_d280,0;selp.b32 _r177,1,0,_p124;{ .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r320,0;
+@part barrier.red.popc.u32 _r176,_r321,_r320,vote; @!part barrier.red.popc.u32 _r176,0,vote; }setp.eq.b32 _p125,_r176,0;mov.b32 _r354,0;@_p125 bra _L70;@_p31 bra _L71;st.shared.u64 [_r319],_d280;_L71:
+selp.b32 _r179,1,0,_p206;{ .reg .pred vote,part; setp.ne.u32 vote,_r179,0; setp.ne.u32 part,_r320,0;@part barrier.red.popc.u32 _r178,_r321,_r320,vote; @!part barrier.red.popc.u32 _r178,0,vote; }
+ld.shared.u64 _d161,[_r319];mov.b32 _r181,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r181,0; setp.ne.u32 part,_r320,0;
+@part barrier.red.popc.u32 _r180,_r321,_r320,vote; @!part barrier.red.popc.u32 _r180,0,vote; }setp.gt.u64 _p126,_d161,4611686018427387903;cvt.u32.u64 _r315,_d161;@_p126 bra _L72;bra.uni _L73;_L72:
+and.b64 _d162,_d161,4611686018427387904;setp.eq.b64 _p127,_d162,0;mov.b64 _d289,0;@_p127 bra _L74;ld.b64 _d289,[_d3+16];_L74: add.s64 _d164,_d289,8;ld.relaxed.gpu.global.u64 _d163,[_d164];
+shr.u32 _r182,_r5,5;max.u32 _r20,_r182,1;shr.u32 _r323,_r318,5;shr.u32 _r183,_r315,16;shr.u64 _d165,_d163,16;cvt.u32.u64 _r22,_d165;sub.s32 _r184,_r183,_r22;and.b32 _r23,_r184,65535;
+min.u32 _r185,_r20,_r23;setp.le.u32 _p128,_r185,_r323;@_p128 bra _L75;and.b32 _r21,_r318,31;bra.uni _L76;_L77: add.s32 _r323,_r323,_r20;setp.lt.u32 _p154,_r323,_r23;@_p154 bra _L76;bra.uni _L75;_L76:
+.pragma "nounroll";ld.b32 _r194,[_d289+4];and.b32 _r195,_r22,65535;add.s32 _r196,_r323,_r195;add.s32 _r197,_r194,2147483647;and.b32 _r198,_r197,_r196;add.s32 _r199,_r198,_r194;ld.b64 _d168,[_d289+32];
+mul.wide.u32 _d169,_r199,32;add.s64 _d166,_d168,_d169;ld.global.v4.u32 {_r186,_r187,_r188,_r189},[_d166];add.s64 _d167,_d166,16;ld.global.v4.u32 {_r190,_r191,_r192,_r193},[_d167];
+cvt.u64.u32 _d170,_r187;shl.b64 _d17,_d170,32;cvt.u64.u32 _d18,_r186;or.b64 _d19,_d17,_d18;cvt.u64.u32 _d171,_r189;shl.b64 _d20,_d171,32;cvt.u64.u32 _d21,_r188;or.b64 _d22,_d20,_d21;
+neg.s32 _r200,_r186;and.b32 _r201,_r200,15;min.u32 _r25,_r190,_r201;sub.s32 _r26,_r190,_r25;and.b32 _r27,_r26,-16;or.b32 _r202,_r186,_r188;or.b32 _r28,_r202,_r190;and.b32 _r203,_r28,7;
+setp.eq.b32 _p129,_r203,0;@_p129 bra _L78;and.b32 _r204,_r28,3;setp.eq.b32 _p130,_r204,0;@_p130 bra _L79;sub.s32 _r29,_r190,_r27;setp.ge.u32 _p131,_r21,_r29;mov.b32 _r325,_r21;@_p131 bra _L80;_L81:
+.pragma "nounroll";setp.lt.u32 _p132,_r325,_r25;selp.b32 _r206,0,_r27,_p132;add.s32 _r207,_r206,_r325;cvt.u64.u32 _d174,_r207;add.s64 _d173,_d19,_d174;add.s64 _d172,_d22,_d174;
+ld.global.u8 _r205,[_d172];st.global.u8 [_d173],_r205;add.s32 _r325,_r325,_r7;setp.lt.u32 _p133,_r325,_r29;@_p133 bra _L81;bra.uni _L80;_L78: shl.b32 _r212,_r21,3;sub.s32 _r30,_r190,_r27;
+setp.ge.u32 _p137,_r212,_r30;@_p137 bra _L80;mov.b32 _r324,_r10;_L82: .pragma "nounroll";setp.lt.u32 _p138,_r324,_r25;selp.b32 _r213,0,_r27,_p138;add.s32 _r214,_r213,_r324;cvt.u64.u32 _d181,_r214;
+add.s64 _d180,_d19,_d181;add.s64 _d179,_d22,_d181;ld.global.u64 _d178,[_d179];st.global.u64 [_d180],_d178;add.s32 _r324,_r324,_r11;setp.lt.u32 _p139,_r324,_r30;@_p139 bra _L82;bra.uni _L80;_L79:
+shl.b32 _r208,_r21,2;sub.s32 _r31,_r190,_r27;setp.ge.u32 _p134,_r208,_r31;@_p134 bra _L80;mov.b32 _r326,_r8;_L83: .pragma "nounroll";setp.lt.u32 _p135,_r326,_r25;selp.b32 _r210,0,_r27,_p135;
+add.s32 _r211,_r210,_r326;cvt.u64.u32 _d177,_r211;add.s64 _d176,_d19,_d177;add.s64 _d175,_d22,_d177;ld.global.u32 _r209,[_d175];st.global.u32 [_d176],_r209;add.s32 _r326,_r326,_r9;
+setp.lt.u32 _p136,_r326,_r31;@_p136 bra _L83;_L80: shl.b32 _r215,_r21,4;sub.s32 _r32,_r26,_r215;setp.lt.s32 _p140,_r32,16;@_p140 bra _L77;and.b32 _r327,_r32,2147483632;add.s32 _r216,_r12,_r25;
+cvt.u64.u32 _d23,_r216;add.s64 _d303,_d17,_d18;add.s64 _d302,_d303,_d5;add.s64 _d301,_d303,_d6;add.s64 _d300,_d303,_d7;add.s64 _d299,_d303,_d8;add.s64 _d298,_d303,_d9;add.s64 _d297,_d303,_d10;
 add.s64 _d296,_d20,_d21;add.s64 _d295,_d296,_d5;add.s64 _d294,_d296,_d6;add.s64 _d293,_d296,_d7;add.s64 _d292,_d296,_d8;add.s64 _d291,_d296,_d9;add.s64 _d290,_d296,_d10;bra.uni _L84;_L85:
 add.s64 _d303,_d303,_d4;add.s64 _d302,_d302,_d4;add.s64 _d301,_d301,_d4;add.s64 _d300,_d300,_d4;add.s64 _d299,_d299,_d4;add.s64 _d298,_d298,_d4;add.s64 _d297,_d297,_d4;add.s64 _d296,_d296,_d4;
-add.s64 _d295,_d295,_d4;add.s64 _d294,_d294,_d4;add.s64 _d293,_d293,_d4;add.s64 _d292,_d292,_d4;add.s64 _d291,_d291,_d4;add.s64 _d290,_d290,_d4;sub.s32 _r335,_r335,_r14;setp.gt.s32 _p148,_r335,0;
-@_p148 bra _L84;bra.uni _L77;_L84: .pragma "nounroll";add.s64 _d182,_d23,_d296;ld.global.v4.u32 {_r224,_r225,_r226,_r227},[_d182];setp.gt.s32 _p136,_r335,_r131;mov.b32 _r340,0;mov.b32 _r336,_r340;
-mov.b32 _r337,_r340;mov.b32 _r338,_r340;mov.b32 _r339,_r340;@_p136 bra _L86;bra.uni _L87;_L86: add.s64 _d183,_d23,_d290;ld.global.v4.u32 {_r339,_r338,_r337,_r336},[_d183];_L87:
-setp.le.s32 _p137,_r335,_r130;mov.b32 _r341,_r340;mov.b32 _r342,_r340;mov.b32 _r343,_r340;@_p137 bra _L88;add.s64 _d184,_d23,_d291;ld.global.v4.u32 {_r343,_r342,_r341,_r340},[_d184];_L88:
-mul.lo.s32 _r228,_r7,48;setp.le.s32 _p138,_r335,_r228;mov.b32 _r348,0;mov.b32 _r344,_r348;mov.b32 _r345,_r348;mov.b32 _r346,_r348;mov.b32 _r347,_r348;@_p138 bra _L89;add.s64 _d185,_d23,_d292;
-ld.global.v4.u32 {_r347,_r346,_r345,_r344},[_d185];_L89: setp.le.s32 _p139,_r335,_r129;mov.b32 _r349,_r348;mov.b32 _r350,_r348;mov.b32 _r351,_r348;@_p139 bra _L90;add.s64 _d186,_d23,_d293;
-ld.global.v4.u32 {_r351,_r350,_r349,_r348},[_d186];_L90: mul.lo.s32 _r229,_r7,80;setp.le.s32 _p140,_r335,_r229;mov.b32 _r356,0;mov.b32 _r352,_r356;mov.b32 _r353,_r356;mov.b32 _r354,_r356;
-mov.b32 _r355,_r356;@_p140 bra _L91;add.s64 _d187,_d23,_d294;ld.global.v4.u32 {_r355,_r354,_r353,_r352},[_d187];_L91: mul.lo.s32 _r230,_r7,96;setp.le.s32 _p141,_r335,_r230;mov.b32 _r357,_r356;
-mov.b32 _r358,_r356;mov.b32 _r359,_r356;@_p141 bra _L92;add.s64 _d188,_d23,_d295;ld.global.v4.u32 {_r359,_r358,_r357,_r356},[_d188];_L92: add.s64 _d24,_d23,_d303;
-st.global.v4.u32 [_d24],{_r224,_r225,_r226,_r227};add.s32 _r231,_r18,_r335;setp.gt.s32 _p142,_r231,0;@_p142 bra _L93;bra.uni _L94;_L93: add.s64 _d189,_d23,_d297;
-st.global.v4.u32 [_d189],{_r339,_r338,_r337,_r336};_L94: add.s32 _r232,_r17,_r335;setp.lt.s32 _p143,_r232,1;@_p143 bra _L95;add.s64 _d190,_d23,_d298;st.global.v4.u32 [_d190],{_r343,_r342,_r341,_r340};
-_L95: add.s32 _r233,_r16,_r335;setp.lt.s32 _p144,_r233,1;@_p144 bra _L96;add.s64 _d191,_d23,_d299;st.global.v4.u32 [_d191],{_r347,_r346,_r345,_r344};_L96: add.s32 _r234,_r15,_r335;
-setp.lt.s32 _p145,_r234,1;@_p145 bra _L97;add.s64 _d192,_d23,_d300;st.global.v4.u32 [_d192],{_r351,_r350,_r349,_r348};_L97: add.s32 _r33,_r13,_r335;setp.lt.s32 _p146,_r33,1;@_p146 bra _L98;
-add.s64 _d193,_d23,_d301;st.global.v4.u32 [_d193],{_r355,_r354,_r353,_r352};_L98: setp.le.s32 _p147,_r33,_r131;@_p147 bra _L85;add.s64 _d194,_d23,_d302;
-st.global.v4.u32 [_d194],{_r359,_r358,_r357,_r356};bra.uni _L85;_L75: and.b64 _d16,_d161,4611686018427387903;setp.lt.u32 _p150,_r5,32;selp.b32 _r24,1,32,_p150;mov.b64 _d195,0;mov.b64 _d306,_d195;
-mov.b64 _d307,_d195;mov.b64 _d308,_d195;mov.b64 _d309,_d195;mov.b32 _r360,_r326;bra.uni _L99;_L100: st.global.u64 [_d26],_d25;_L101: add.s32 _r360,_r360,_r5;setp.lt.u32 _p162,_r360,_r35;
-@_p162 bra _L99;bra.uni _L102;_L99: .pragma "nounroll";cvt.u32.u64 _r34,_d163;sub.s32 _r235,_r322,_r34;and.b32 _r35,_r235,65535;setp.ge.u32 _p151,_r360,_r35;mov.b32 _r361,0;mov.b64 _d25,_d195;
-mov.b64 _d26,_d195;@_p151 bra _L103;and.b32 _r243,_r34,65535;add.s32 _r244,_r360,_r243;ld.b32 _r245,[_d289+4];add.s32 _r246,_r245,-1;and.b32 _r247,_r246,_r244;ld.b64 _d198,[_d289+32];
-mul.wide.u32 _d199,_r247,32;add.s64 _d196,_d198,_d199;ld.global.v4.u32 {_r236,_r237,_r238,_r239},[_d196];add.s64 _d197,_d196,16;ld.global.v4.u32 {_r361,_r240,_r241,_r242},[_d197];
-cvt.u64.u32 _d200,_r237;shl.b64 _d201,_d200,32;cvt.u64.u32 _d202,_r236;or.b64 _d26,_d201,_d202;cvt.u64.u32 _d203,_r239;shl.b64 _d204,_d203,32;cvt.u64.u32 _d205,_r238;or.b64 _d25,_d204,_d205;_L103:
-setp.ne.b32 _p152,_r360,_r326;setp.ge.u32 _p153,_r326,_r24;or.pred _p154,_p152,_p153;@_p154 bra _L104;{ .reg .b32 tmp; mov.b64 {tmp,_r248},_d161; }{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d163; }
-sub.s32 _r249,_r248,_r36;and.b32 _r250,_r249,65535;setp.ge.u32 _p155,_r326,_r250;@_p155 bra _L104;ld.b32 _r259,[_d289+4];shl.b32 _r260,_r259,1;and.b32 _r261,_r36,65535;add.s32 _r262,_r261,_r326;
-add.s32 _r263,_r259,-1;and.b32 _r264,_r263,_r262;add.s32 _r265,_r264,_r260;ld.b64 _d208,[_d289+32];mul.wide.u32 _d209,_r265,32;add.s64 _d206,_d208,_d209;
-ld.global.v4.u32 {_r251,_r252,_r253,_r254},[_d206];add.s64 _d207,_d206,16;ld.global.v4.u32 {_r255,_r256,_r257,_r258},[_d207];cvt.u64.u32 _d210,_r252;shl.b64 _d211,_d210,32;cvt.u64.u32 _d212,_r251;
-or.b64 _d306,_d211,_d212;cvt.u64.u32 _d213,_r254;shl.b64 _d214,_d213,32;cvt.u64.u32 _d215,_r253;or.b64 _d307,_d214,_d215;cvt.u64.u32 _d216,_r256;shl.b64 _d217,_d216,32;cvt.u64.u32 _d218,_r255;
-or.b64 _d308,_d217,_d218;cvt.u64.u32 _d219,_r258;shl.b64 _d220,_d219,32;cvt.u64.u32 _d221,_r257;or.b64 _d309,_d220,_d221;_L104: setp.eq.b32 _p156,_r361,4;@_p156 bra _L105;setp.ne.b32 _p157,_r361,8;
-@_p157 bra _L106;and.b64 _d223,_d26,7;setp.ne.b64 _p159,_d223,0;@_p159 bra _L106;bra.uni _L100;_L105: and.b64 _d222,_d26,3;setp.eq.b64 _p158,_d222,0;@_p158 bra _L107;_L106: setp.eq.b32 _p160,_r361,0;
-@_p160 bra _L101;cvt.u64.u32 _d304,_r361;_L108: .pragma "nounroll";cvt.u32.u64 _r267,_d25;st.global.u8 [_d26],_r267;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;add.s64 _d304,_d304,-1;
-setp.ne.b64 _p161,_d304,0;@_p161 bra _L108;bra.uni _L101;_L107: cvt.u32.u64 _r266,_d25;st.global.u32 [_d26],_r266;bra.uni _L101;_L102: { .reg .b32 tmp; mov.b64 {tmp,_r268},_d161; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r269},_d163; }sub.s32 _r270,_r268,_r269;and.b32 _r37,_r270,65535;setp.eq.b32 _p163,_r37,0;@_p163 bra _L109;mov.b32 _r272,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r272,0; setp.ne.u32 part,_r328,0;@part barrier.red.popc.u32 _r271,_r329,_r328,vote; @!part barrier.red.popc.u32 _r271,0,vote; }@_p30 bra _L110;
-and.b64 _d225,_d309,4;setp.eq.b64 _p166,_d225,0;@_p166 bra _L111;bra.uni _L112;_L111: fence.acq_rel.gpu;bra.uni _L113;_L112: fence.acq_rel.sys;_L113: and.b64 _d224,_d309,3;setp.eq.b64 _p164,_d224,1;
-selp.b16 _s7,1,2,_p164;setp.eq.b64 _p165,_d224,0;selp.b16 _s2,0,_s7,_p165;and.b64 _d28,_d306,-2;and.b64 _d226,_d306,1;setp.ne.b64 _p167,_d226,0;not.pred _p168,_p167;setp.eq.b16 _p202,_s2,0;
-@_p168 bra _L114;bra.uni _L115;_L114: @_p202 bra _L116;setp.eq.b16 _p170,_s2,1;@_p170 bra _L117;bra.uni _L118;_L117: atom.relaxed.sys.global.add.u64 _d305,[_d28],_d307;bra.uni _L119;_L115:
-@_p202 bra _L120;setp.eq.b16 _p169,_s2,1;@_p169 bra _L121;bra.uni _L122;_L121: atom.relaxed.gpu.global.add.u64 _d305,[_d28],_d307;bra.uni _L119;_L116: st.relaxed.sys.global.u64 [_d28],_d307;
+add.s64 _d295,_d295,_d4;add.s64 _d294,_d294,_d4;add.s64 _d293,_d293,_d4;add.s64 _d292,_d292,_d4;add.s64 _d291,_d291,_d4;add.s64 _d290,_d290,_d4;sub.s32 _r327,_r327,_r14;setp.gt.s32 _p153,_r327,0;
+@_p153 bra _L84;bra.uni _L77;_L84: .pragma "nounroll";add.s64 _d182,_d23,_d296;ld.global.v4.u32 {_r217,_r218,_r219,_r220},[_d182];setp.gt.s32 _p141,_r327,_r125;mov.b32 _r332,0;mov.b32 _r328,_r332;
+mov.b32 _r329,_r332;mov.b32 _r330,_r332;mov.b32 _r331,_r332;@_p141 bra _L86;bra.uni _L87;_L86: add.s64 _d183,_d23,_d290;ld.global.v4.u32 {_r331,_r330,_r329,_r328},[_d183];_L87:
+setp.le.s32 _p142,_r327,_r124;mov.b32 _r333,_r332;mov.b32 _r334,_r332;mov.b32 _r335,_r332;@_p142 bra _L88;add.s64 _d184,_d23,_d291;ld.global.v4.u32 {_r335,_r334,_r333,_r332},[_d184];_L88:
+mul.lo.s32 _r221,_r7,48;setp.le.s32 _p143,_r327,_r221;mov.b32 _r340,0;mov.b32 _r336,_r340;mov.b32 _r337,_r340;mov.b32 _r338,_r340;mov.b32 _r339,_r340;@_p143 bra _L89;add.s64 _d185,_d23,_d292;
+ld.global.v4.u32 {_r339,_r338,_r337,_r336},[_d185];_L89: setp.le.s32 _p144,_r327,_r123;mov.b32 _r341,_r340;mov.b32 _r342,_r340;mov.b32 _r343,_r340;@_p144 bra _L90;add.s64 _d186,_d23,_d293;
+ld.global.v4.u32 {_r343,_r342,_r341,_r340},[_d186];_L90: mul.lo.s32 _r222,_r7,80;setp.le.s32 _p145,_r327,_r222;mov.b32 _r348,0;mov.b32 _r344,_r348;mov.b32 _r345,_r348;mov.b32 _r346,_r348;
+mov.b32 _r347,_r348;@_p145 bra _L91;add.s64 _d187,_d23,_d294;ld.global.v4.u32 {_r347,_r346,_r345,_r344},[_d187];_L91: mul.lo.s32 _r223,_r7,96;setp.le.s32 _p146,_r327,_r223;mov.b32 _r349,_r348;
+mov.b32 _r350,_r348;mov.b32 _r351,_r348;@_p146 bra _L92;add.s64 _d188,_d23,_d295;ld.global.v4.u32 {_r351,_r350,_r349,_r348},[_d188];_L92: add.s64 _d24,_d23,_d303;
+st.global.v4.u32 [_d24],{_r217,_r218,_r219,_r220};add.s32 _r224,_r18,_r327;setp.gt.s32 _p147,_r224,0;@_p147 bra _L93;bra.uni _L94;_L93: add.s64 _d189,_d23,_d297;
+st.global.v4.u32 [_d189],{_r331,_r330,_r329,_r328};_L94: add.s32 _r225,_r17,_r327;setp.lt.s32 _p148,_r225,1;@_p148 bra _L95;add.s64 _d190,_d23,_d298;st.global.v4.u32 [_d190],{_r335,_r334,_r333,_r332};
+_L95: add.s32 _r226,_r16,_r327;setp.lt.s32 _p149,_r226,1;@_p149 bra _L96;add.s64 _d191,_d23,_d299;st.global.v4.u32 [_d191],{_r339,_r338,_r337,_r336};_L96: add.s32 _r227,_r15,_r327;
+setp.lt.s32 _p150,_r227,1;@_p150 bra _L97;add.s64 _d192,_d23,_d300;st.global.v4.u32 [_d192],{_r343,_r342,_r341,_r340};_L97: add.s32 _r33,_r13,_r327;setp.lt.s32 _p151,_r33,1;@_p151 bra _L98;
+add.s64 _d193,_d23,_d301;st.global.v4.u32 [_d193],{_r347,_r346,_r345,_r344};_L98: setp.le.s32 _p152,_r33,_r125;@_p152 bra _L85;add.s64 _d194,_d23,_d302;
+st.global.v4.u32 [_d194],{_r351,_r350,_r349,_r348};bra.uni _L85;_L75: and.b64 _d16,_d161,4611686018427387903;setp.lt.u32 _p155,_r5,32;selp.b32 _r24,1,32,_p155;mov.b64 _d195,0;mov.b64 _d306,_d195;
+mov.b64 _d307,_d195;mov.b64 _d308,_d195;mov.b64 _d309,_d195;mov.b32 _r352,_r318;bra.uni _L99;_L100: st.global.u64 [_d26],_d25;_L101: add.s32 _r352,_r352,_r5;setp.lt.u32 _p167,_r352,_r35;
+@_p167 bra _L99;bra.uni _L102;_L99: .pragma "nounroll";cvt.u32.u64 _r34,_d163;sub.s32 _r228,_r315,_r34;and.b32 _r35,_r228,65535;setp.ge.u32 _p156,_r352,_r35;mov.b32 _r353,0;mov.b64 _d25,_d195;
+mov.b64 _d26,_d195;@_p156 bra _L103;and.b32 _r236,_r34,65535;add.s32 _r237,_r352,_r236;ld.b32 _r238,[_d289+4];add.s32 _r239,_r238,-1;and.b32 _r240,_r239,_r237;ld.b64 _d198,[_d289+32];
+mul.wide.u32 _d199,_r240,32;add.s64 _d196,_d198,_d199;ld.global.v4.u32 {_r229,_r230,_r231,_r232},[_d196];add.s64 _d197,_d196,16;ld.global.v4.u32 {_r353,_r233,_r234,_r235},[_d197];
+cvt.u64.u32 _d200,_r230;shl.b64 _d201,_d200,32;cvt.u64.u32 _d202,_r229;or.b64 _d26,_d201,_d202;cvt.u64.u32 _d203,_r232;shl.b64 _d204,_d203,32;cvt.u64.u32 _d205,_r231;or.b64 _d25,_d204,_d205;_L103:
+setp.ne.b32 _p157,_r352,_r318;setp.ge.u32 _p158,_r318,_r24;or.pred _p159,_p157,_p158;@_p159 bra _L104;{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d161; }{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d163; }
+sub.s32 _r242,_r241,_r36;and.b32 _r243,_r242,65535;setp.ge.u32 _p160,_r318,_r243;@_p160 bra _L104;ld.b32 _r252,[_d289+4];shl.b32 _r253,_r252,1;and.b32 _r254,_r36,65535;add.s32 _r255,_r254,_r318;
+add.s32 _r256,_r252,-1;and.b32 _r257,_r256,_r255;add.s32 _r258,_r257,_r253;ld.b64 _d208,[_d289+32];mul.wide.u32 _d209,_r258,32;add.s64 _d206,_d208,_d209;
+ld.global.v4.u32 {_r244,_r245,_r246,_r247},[_d206];add.s64 _d207,_d206,16;ld.global.v4.u32 {_r248,_r249,_r250,_r251},[_d207];cvt.u64.u32 _d210,_r245;shl.b64 _d211,_d210,32;cvt.u64.u32 _d212,_r244;
+or.b64 _d306,_d211,_d212;cvt.u64.u32 _d213,_r247;shl.b64 _d214,_d213,32;cvt.u64.u32 _d215,_r246;or.b64 _d307,_d214,_d215;cvt.u64.u32 _d216,_r249;shl.b64 _d217,_d216,32;cvt.u64.u32 _d218,_r248;
+or.b64 _d308,_d217,_d218;cvt.u64.u32 _d219,_r251;shl.b64 _d220,_d219,32;cvt.u64.u32 _d221,_r250;or.b64 _d309,_d220,_d221;_L104: setp.eq.b32 _p161,_r353,4;@_p161 bra _L105;setp.ne.b32 _p162,_r353,8;
+@_p162 bra _L106;and.b64 _d223,_d26,7;setp.ne.b64 _p164,_d223,0;@_p164 bra _L106;bra.uni _L100;_L105: and.b64 _d222,_d26,3;setp.eq.b64 _p163,_d222,0;@_p163 bra _L107;_L106: setp.eq.b32 _p165,_r353,0;
+@_p165 bra _L101;cvt.u64.u32 _d304,_r353;_L108: .pragma "nounroll";cvt.u32.u64 _r260,_d25;st.global.u8 [_d26],_r260;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;add.s64 _d304,_d304,-1;
+setp.ne.b64 _p166,_d304,0;@_p166 bra _L108;bra.uni _L101;_L107: cvt.u32.u64 _r259,_d25;st.global.u32 [_d26],_r259;bra.uni _L101;_L102: { .reg .b32 tmp; mov.b64 {tmp,_r261},_d161; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r262},_d163; }sub.s32 _r263,_r261,_r262;and.b32 _r37,_r263,65535;setp.eq.b32 _p168,_r37,0;@_p168 bra _L109;mov.b32 _r265,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r265,0; setp.ne.u32 part,_r320,0;@part barrier.red.popc.u32 _r264,_r321,_r320,vote; @!part barrier.red.popc.u32 _r264,0,vote; }@_p31 bra _L110;
+and.b64 _d225,_d309,4;setp.eq.b64 _p171,_d225,0;@_p171 bra _L111;bra.uni _L112;_L111: fence.acq_rel.gpu;bra.uni _L113;_L112: fence.acq_rel.sys;_L113: and.b64 _d224,_d309,3;setp.eq.b64 _p169,_d224,1;
+selp.b16 _s7,1,2,_p169;setp.eq.b64 _p170,_d224,0;selp.b16 _s2,0,_s7,_p170;and.b64 _d28,_d306,-2;and.b64 _d226,_d306,1;setp.ne.b64 _p172,_d226,0;not.pred _p173,_p172;setp.eq.b16 _p207,_s2,0;
+@_p173 bra _L114;bra.uni _L115;_L114: @_p207 bra _L116;setp.eq.b16 _p175,_s2,1;@_p175 bra _L117;bra.uni _L118;_L117: atom.relaxed.sys.global.add.u64 _d305,[_d28],_d307;bra.uni _L119;_L115:
+@_p207 bra _L120;setp.eq.b16 _p174,_s2,1;@_p174 bra _L121;bra.uni _L122;_L121: atom.relaxed.gpu.global.add.u64 _d305,[_d28],_d307;bra.uni _L119;_L116: st.relaxed.sys.global.u64 [_d28],_d307;
 mov.b64 _d305,0;bra.uni _L119;_L120: st.relaxed.sys.global.u64 [_d28],_d307;mov.b64 _d305,0;bra.uni _L119;_L118: atom.relaxed.sys.global.cas.b64 _d305,[_d28],_d308,_d307;bra.uni _L119;_L122:
-atom.relaxed.gpu.global.cas.b64 _d305,[_d28],_d308,_d307;_L119: and.b64 _d227,_d309,-8;setp.eq.b64 _p171,_d227,0;@_p171 bra _L110;st.relaxed.sys.global.u64 [_d227],_d305;_L110:
-setp.eq.b32 _p172,_r37,1;@_p172 bra _L109;bra.uni _L123;_L109: mov.b32 _r293,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r293,0; setp.ne.u32 part,_r328,0;
-@part barrier.red.popc.u32 _r292,_r329,_r328,vote; @!part barrier.red.popc.u32 _r292,0,vote; }@_p201 bra _L124;bra.uni _L30;_L124: mov.u64 _d248,%%globaltimer;shr.u64 _d250,_d248,18;
-cvt.u32.u64 _r294,_d250;add.s64 _d249,_d289,40;st.relaxed.gpu.global.u32 [_d249],_r294;st.relaxed.gpu.global.u64 [_d164],_d16;and.b64 _d251,_d161,281474976710656;setp.ne.b64 _p188,_d251,0;
-@_p188 bra _L31;fence.acq_rel.sys;ld.b64 _d253,[_d289+24];add.s64 _d252,_d253,256;st.relaxed.sys.global.u64 [_d252],_d16;bra.uni _L31;_L123: shr.u64 _d27,_d163,32;add.s32 _r38,_r24,-1;
-cvt.u32.u64 _r273,_d27;and.b32 _r274,_r273,65535;add.s32 _r39,_r326,_r274;mov.b32 _r40,1;bra.uni _L125;_L126: add.s32 _r40,_r40,1;setp.eq.b32 _p187,_r37,_r40;@_p187 bra _L109;_L125: .pragma "nounroll";
-setp.lt.u32 _p173,_r326,_r24;and.b32 _r41,_r40,_r38;setp.eq.b32 _p174,_r41,0;and.pred _p175,_p174,_p173;@_p175 bra _L127;bra.uni _L128;_L127: add.s32 _r275,_r326,_r40;setp.ge.u32 _p176,_r275,_r37;
-@_p176 bra _L128;ld.b32 _r284,[_d289+4];shl.b32 _r285,_r284,1;add.s32 _r286,_r39,_r40;add.s32 _r287,_r284,-1;and.b32 _r288,_r287,_r286;add.s32 _r289,_r288,_r285;ld.b64 _d230,[_d289+32];
-mul.wide.u32 _d231,_r289,32;add.s64 _d228,_d230,_d231;ld.global.v4.u32 {_r276,_r277,_r278,_r279},[_d228];add.s64 _d229,_d228,16;ld.global.v4.u32 {_r280,_r281,_r282,_r283},[_d229];
-cvt.u64.u32 _d232,_r277;shl.b64 _d233,_d232,32;cvt.u64.u32 _d234,_r276;or.b64 _d306,_d233,_d234;cvt.u64.u32 _d235,_r279;shl.b64 _d236,_d235,32;cvt.u64.u32 _d237,_r278;or.b64 _d307,_d236,_d237;
-cvt.u64.u32 _d238,_r281;shl.b64 _d239,_d238,32;cvt.u64.u32 _d240,_r280;or.b64 _d308,_d239,_d240;cvt.u64.u32 _d241,_r283;shl.b64 _d242,_d241,32;cvt.u64.u32 _d243,_r282;or.b64 _d309,_d242,_d243;_L128:
-mov.b32 _r291,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r291,0; setp.ne.u32 part,_r328,0;@part barrier.red.popc.u32 _r290,_r329,_r328,vote; @!part barrier.red.popc.u32 _r290,0,vote; }
-setp.eq.b32 _p177,_r326,_r41;@_p177 bra _L129;bra.uni _L126;_L129: and.b64 _d245,_d309,4;setp.ne.b64 _p180,_d245,0;@_p180 bra _L130;fence.acq_rel.gpu;bra.uni _L131;_L130: fence.acq_rel.sys;_L131:
-and.b64 _d244,_d309,3;setp.eq.b64 _p178,_d244,1;selp.b16 _s8,1,2,_p178;setp.eq.b64 _p179,_d244,0;selp.b16 _s3,0,_s8,_p179;and.b64 _d29,_d306,-2;and.b64 _d246,_d306,1;setp.ne.b64 _p181,_d246,0;
-@_p181 bra _L132;setp.eq.b16 _p184,_s3,2;@_p184 bra _L133;setp.eq.b16 _p185,_s3,1;@_p185 bra _L134;bra.uni _L135;_L134: atom.relaxed.sys.global.add.u64 _d310,[_d29],_d307;bra.uni _L136;_L132:
-setp.eq.b16 _p182,_s3,2;@_p182 bra _L137;setp.eq.b16 _p183,_s3,1;@_p183 bra _L138;bra.uni _L139;_L138: atom.relaxed.gpu.global.add.u64 _d310,[_d29],_d307;bra.uni _L136;_L133:
+atom.relaxed.gpu.global.cas.b64 _d305,[_d28],_d308,_d307;_L119: and.b64 _d227,_d309,-8;setp.eq.b64 _p176,_d227,0;@_p176 bra _L110;st.relaxed.sys.global.u64 [_d227],_d305;_L110:
+setp.eq.b32 _p177,_r37,1;@_p177 bra _L109;bra.uni _L123;_L109: mov.b32 _r286,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r286,0; setp.ne.u32 part,_r320,0;
+@part barrier.red.popc.u32 _r285,_r321,_r320,vote; @!part barrier.red.popc.u32 _r285,0,vote; }@_p206 bra _L124;bra.uni _L30;_L124: mov.u64 _d248,%%globaltimer;shr.u64 _d250,_d248,18;
+cvt.u32.u64 _r287,_d250;add.s64 _d249,_d289,40;st.relaxed.gpu.global.u32 [_d249],_r287;st.relaxed.gpu.global.u64 [_d164],_d16;and.b64 _d251,_d161,281474976710656;setp.ne.b64 _p193,_d251,0;
+@_p193 bra _L31;fence.acq_rel.sys;ld.b64 _d253,[_d289+24];add.s64 _d252,_d253,256;st.relaxed.sys.global.u64 [_d252],_d16;bra.uni _L31;_L123: shr.u64 _d27,_d163,32;add.s32 _r38,_r24,-1;
+cvt.u32.u64 _r266,_d27;and.b32 _r267,_r266,65535;add.s32 _r39,_r318,_r267;mov.b32 _r40,1;bra.uni _L125;_L126: add.s32 _r40,_r40,1;setp.eq.b32 _p192,_r37,_r40;@_p192 bra _L109;_L125: .pragma "nounroll";
+setp.lt.u32 _p178,_r318,_r24;and.b32 _r41,_r40,_r38;setp.eq.b32 _p179,_r41,0;and.pred _p180,_p179,_p178;@_p180 bra _L127;bra.uni _L128;_L127: add.s32 _r268,_r318,_r40;setp.ge.u32 _p181,_r268,_r37;
+@_p181 bra _L128;ld.b32 _r277,[_d289+4];shl.b32 _r278,_r277,1;add.s32 _r279,_r39,_r40;add.s32 _r280,_r277,-1;and.b32 _r281,_r280,_r279;add.s32 _r282,_r281,_r278;ld.b64 _d230,[_d289+32];
+mul.wide.u32 _d231,_r282,32;add.s64 _d228,_d230,_d231;ld.global.v4.u32 {_r269,_r270,_r271,_r272},[_d228];add.s64 _d229,_d228,16;ld.global.v4.u32 {_r273,_r274,_r275,_r276},[_d229];
+cvt.u64.u32 _d232,_r270;shl.b64 _d233,_d232,32;cvt.u64.u32 _d234,_r269;or.b64 _d306,_d233,_d234;cvt.u64.u32 _d235,_r272;shl.b64 _d236,_d235,32;cvt.u64.u32 _d237,_r271;or.b64 _d307,_d236,_d237;
+cvt.u64.u32 _d238,_r274;shl.b64 _d239,_d238,32;cvt.u64.u32 _d240,_r273;or.b64 _d308,_d239,_d240;cvt.u64.u32 _d241,_r276;shl.b64 _d242,_d241,32;cvt.u64.u32 _d243,_r275;or.b64 _d309,_d242,_d243;_L128:
+mov.b32 _r284,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r320,0;@part barrier.red.popc.u32 _r283,_r321,_r320,vote; @!part barrier.red.popc.u32 _r283,0,vote; }
+setp.eq.b32 _p182,_r318,_r41;@_p182 bra _L129;bra.uni _L126;_L129: and.b64 _d245,_d309,4;setp.ne.b64 _p185,_d245,0;@_p185 bra _L130;fence.acq_rel.gpu;bra.uni _L131;_L130: fence.acq_rel.sys;_L131:
+and.b64 _d244,_d309,3;setp.eq.b64 _p183,_d244,1;selp.b16 _s8,1,2,_p183;setp.eq.b64 _p184,_d244,0;selp.b16 _s3,0,_s8,_p184;and.b64 _d29,_d306,-2;and.b64 _d246,_d306,1;setp.ne.b64 _p186,_d246,0;
+@_p186 bra _L132;setp.eq.b16 _p189,_s3,2;@_p189 bra _L133;setp.eq.b16 _p190,_s3,1;@_p190 bra _L134;bra.uni _L135;_L134: atom.relaxed.sys.global.add.u64 _d310,[_d29],_d307;bra.uni _L136;_L132:
+setp.eq.b16 _p187,_s3,2;@_p187 bra _L137;setp.eq.b16 _p188,_s3,1;@_p188 bra _L138;bra.uni _L139;_L138: atom.relaxed.gpu.global.add.u64 _d310,[_d29],_d307;bra.uni _L136;_L133:
 atom.relaxed.sys.global.cas.b64 _d310,[_d29],_d308,_d307;bra.uni _L136;_L137: atom.relaxed.gpu.global.cas.b64 _d310,[_d29],_d308,_d307;bra.uni _L136;_L135: st.relaxed.sys.global.u64 [_d29],_d307;
-mov.b64 _d310,0;bra.uni _L136;_L139: st.relaxed.sys.global.u64 [_d29],_d307;mov.b64 _d310,0;_L136: and.b64 _d247,_d309,-8;setp.eq.b64 _p186,_d247,0;@_p186 bra _L126;
-st.relaxed.sys.global.u64 [_d247],_d310;bra.uni _L126;_L73: setp.gt.u32 _p189,_r322,25;selp.b32 _r362,24,_r322,_p189;_L70: setp.ne.b32 _p190,_r362,0;setp.ne.b64 _p191,_d314,0;
-and.pred _p192,_p191,_p190;and.pred _p193,_p192,_p201;@_p193 bra _L140;bra.uni _L141;_L140: ld.b64 _d259,[_d3+96];setp.eq.b64 _p194,_d259,0;@_p194 bra _L141;add.s64 _d260,_d3,104;mov.b32 _r299,1;
-atom.relaxed.gpu.global.add.u32 _r298,[_d260],_r299;add.s32 _r47,_r298,1;and.b32 _r48,_r47,15;shl.b32 _r301,_r299,_r48;add.s64 _d272,_d3,108;atom.acquire.gpu.global.or.b32 _r300,[_d272],_r301;
-and.b32 _r302,_r301,_r300;setp.ne.b32 _p195,_r302,0;@_p195 bra _L141;ld.b64 _d273,[_d3+96];mul.wide.u32 _d274,_r48,64;add.s64 _d261,_d273,_d274;mov.b64 _d262,0;st.relaxed.sys.global.u64 [_d261],_d262;
+mov.b64 _d310,0;bra.uni _L136;_L139: st.relaxed.sys.global.u64 [_d29],_d307;mov.b64 _d310,0;_L136: and.b64 _d247,_d309,-8;setp.eq.b64 _p191,_d247,0;@_p191 bra _L126;
+st.relaxed.sys.global.u64 [_d247],_d310;bra.uni _L126;_L73: setp.gt.u32 _p194,_r315,25;selp.b32 _r354,24,_r315,_p194;_L70: setp.ne.b32 _p195,_r354,0;setp.ne.b64 _p196,_d314,0;
+and.pred _p197,_p196,_p195;and.pred _p198,_p197,_p206;@_p198 bra _L140;bra.uni _L141;_L140: ld.b64 _d259,[_d3+96];setp.eq.b64 _p199,_d259,0;@_p199 bra _L141;add.s64 _d260,_d3,104;mov.b32 _r292,1;
+atom.relaxed.gpu.global.add.u32 _r291,[_d260],_r292;add.s32 _r46,_r291,1;and.b32 _r47,_r46,15;shl.b32 _r294,_r292,_r47;add.s64 _d272,_d3,108;atom.acquire.gpu.global.or.b32 _r293,[_d272],_r294;
+and.b32 _r295,_r294,_r293;setp.ne.b32 _p200,_r295,0;@_p200 bra _L141;ld.b64 _d273,[_d3+96];mul.wide.u32 _d274,_r47,64;add.s64 _d261,_d273,_d274;mov.b64 _d262,0;st.relaxed.sys.global.u64 [_d261],_d262;
 fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d264,[_d279];add.s64 _d263,_d261,40;st.relaxed.sys.global.u64 [_d263],_d264;add.s64 _d265,_d261,32;st.relaxed.sys.global.u64 [_d265],_d266;
-add.s64 _d267,_d261,24;st.relaxed.sys.global.u64 [_d267],_d279;add.s64 _d268,_d261,16;st.relaxed.sys.global.u64 [_d268],_d262;shl.b32 _r310,_r1,8;shl.b32 _r311,_r362,16;or.b32 _r312,_r311,_r310;
-or.b32 _r313,_r312,2;mov.u32 _r303,%%ctaid.x;mov.u32 _r304,%%ctaid.y;mov.u32 _r305,%%ctaid.z;mov.u32 _r306,%%nctaid.y;mad.lo.s32 _r314,_r306,_r305,_r304;mov.u32 _r307,%%nctaid.x;
-mad.lo.s32 _r315,_r314,_r307,_r303;cvt.u64.u32 _d275,_r315;shl.b64 _d276,_d275,32;cvt.u64.u32 _d277,_r313;or.b64 _d270,_d276,_d277;add.s64 _d269,_d261,8;st.relaxed.sys.global.u64 [_d269],_d270;
-cvt.u64.u32 _d271,_r47;st.release.sys.global.u64 [_d261],_d271;not.b32 _r309,_r301;atom.release.gpu.global.and.b32 _r308,[_d272],_r309;_L141: selp.b32 _r365,_r362,26,_p190;_L29:
-setp.ne.b32 _p196,_r365,26;@_p196 bra _L7;@_p30 bra _L142;st.shared.u32 [_r327],_r363;_L142: selp.b32 _r317,1,0,_p201;{ .reg .pred vote,part; setp.ne.u32 vote,_r317,0; setp.ne.u32 part,_r328,0;
-@part barrier.red.popc.u32 _r316,_r329,_r328,vote; @!part barrier.red.popc.u32 _r316,0,vote; }ld.shared.u32 _r365,[_r327];mov.b32 _r319,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r319,0; setp.ne.u32 part,_r328,0;@part barrier.red.popc.u32 _r318,_r329,_r328,vote; @!part barrier.red.popc.u32 _r318,0,vote; }mov.pred _p208,0;_L7:
-setp.ne.b64 _p197,_d34,0;not.pred _p198,_p208;cvt.u64.u32 _d31,_r365;and.pred _p199,_p197,_p198;@_p199 bra _L143;bra.uni _L144;_L143: mov.b64 _out,_d31;mov.b32 _wrote,1;_L144: cvt.u32.u64 _r320,_d31;
-selp.b32 _r321,_r320,26,_p208;setp.eq.b32 _p200,_r321,26;selp.b32 _r366,0,_r321,_p200;_L0: mov.b32 _v0,_r366;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+add.s64 _d267,_d261,24;st.relaxed.sys.global.u64 [_d267],_d279;add.s64 _d268,_d261,16;st.relaxed.sys.global.u64 [_d268],_d262;shl.b32 _r303,_r1,8;shl.b32 _r304,_r354,16;or.b32 _r305,_r304,_r303;
+or.b32 _r306,_r305,2;mov.u32 _r296,%%ctaid.x;mov.u32 _r297,%%ctaid.y;mov.u32 _r298,%%ctaid.z;mov.u32 _r299,%%nctaid.y;mad.lo.s32 _r307,_r299,_r298,_r297;mov.u32 _r300,%%nctaid.x;
+mad.lo.s32 _r308,_r307,_r300,_r296;cvt.u64.u32 _d275,_r308;shl.b64 _d276,_d275,32;cvt.u64.u32 _d277,_r306;or.b64 _d270,_d276,_d277;add.s64 _d269,_d261,8;st.relaxed.sys.global.u64 [_d269],_d270;
+cvt.u64.u32 _d271,_r46;st.release.sys.global.u64 [_d261],_d271;not.b32 _r302,_r294;atom.release.gpu.global.and.b32 _r301,[_d272],_r302;_L141: selp.b32 _r357,_r354,26,_p195;_L29:
+setp.ne.b32 _p201,_r357,26;@_p201 bra _L7;@_p31 bra _L142;st.shared.u32 [_r319],_r355;_L142: selp.b32 _r310,1,0,_p206;{ .reg .pred vote,part; setp.ne.u32 vote,_r310,0; setp.ne.u32 part,_r320,0;
+@part barrier.red.popc.u32 _r309,_r321,_r320,vote; @!part barrier.red.popc.u32 _r309,0,vote; }ld.shared.u32 _r357,[_r319];mov.b32 _r312,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r312,0; setp.ne.u32 part,_r320,0;@part barrier.red.popc.u32 _r311,_r321,_r320,vote; @!part barrier.red.popc.u32 _r311,0,vote; }mov.pred _p215,0;_L7:
+setp.ne.b64 _p202,_d34,0;not.pred _p203,_p215;cvt.u64.u32 _d31,_r357;and.pred _p204,_p202,_p203;@_p204 bra _L143;bra.uni _L144;_L143: mov.b64 _out,_d31;mov.b32 _wrote,1;_L144: cvt.u32.u64 _r313,_d31;
+selp.b32 _r314,_r313,26,_p215;setp.eq.b32 _p205,_r314,26;selp.b32 _r358,0,_r314,_p205;_L0: mov.b32 _v0,_r358;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signals, 0)), "l"(peal_detail::word(signals, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)mask), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(index != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -3590,11 +3586,11 @@ PEAL_DEVICE peal_status_t peal_signal_read(peal_local_t signal, uint64_t offset,
     unsigned long long out_;
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<63>;.reg .b16 _s<3>;.reg .b32 _r<123>;.reg .b64 _d<135>;mov.b64 _d17,%6;setp.eq.b64 _p1,_d17,0;
-mov.b32 _r121,1;@_p1 bra _L0;mov.b64 _d15,%4;mov.b64 _d14,%3;and.b64 _d18,_d15,-72057594037927936;setp.eq.b64 _p2,_d18,3819052484010180608;setp.ne.b64 _p3,_d14,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
+mov.b32 _r121,1;@_p1 bra _L0;mov.b64 _d15,%4;mov.b64 _d14,%3;and.b64 _d18,_d15,-72057594037927936;setp.eq.b64 _p2,_d18,4395513236313604096;setp.ne.b64 _p3,_d14,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
 bra.uni _L2;_L1: mov.b64 _d16,%5;ld.relaxed.gpu.global.v2.u64 {_d21,_d22},[_d14];add.s64 _d24,_d14,16;ld.relaxed.gpu.global.v2.u64 {_d125,_d23},[_d24];add.s64 _d126,_d21,_d16;and.b64 _d25,_d126,7;
 setp.eq.b64 _p7,_d25,0;shr.u64 _d26,_d23,41;cvt.u32.u64 _r13,_d26;cvt.u32.u64 _r14,_d15;setp.eq.b32 _p8,_r13,_r14;setp.ge.u64 _p9,_d22,_d16;sub.s64 _d27,_d22,_d16;setp.gt.u64 _p10,_d27,7;
 selp.b32 _r15,26,4,_p7;selp.b32 _r16,_r15,3,_p10;selp.b32 _r17,_r16,3,_p9;selp.b32 _r1,_r17,2,_p8;setp.eq.b32 _p11,_r1,26;@_p11 bra _L3;cvt.u64.u32 _d125,_r1;mov.b64 _d126,0;bra.uni _L3;_L2:
-shr.u64 _d19,_d15,59;setp.ne.b64 _p5,_d19,6;setp.ne.b64 _p6,_d19,0;selp.b64 _d20,11,1,_p6;selp.b64 _d125,_d20,1,_p5;mov.b64 _d126,0;_L3: setp.ne.b64 _p12,_d126,0;@_p12 bra _L4;bra.uni _L5;_L4:
+shr.u64 _d19,_d15,59;setp.ne.b64 _p5,_d19,7;setp.ne.b64 _p6,_d19,0;selp.b64 _d20,11,1,_p6;selp.b64 _d125,_d20,1,_p5;mov.b64 _d126,0;_L3: setp.ne.b64 _p12,_d126,0;@_p12 bra _L4;bra.uni _L5;_L4:
 ld.b64 _d1,[_d125+16];setp.eq.b64 _p13,_d1,0;mov.b64 _d127,0;@_p13 bra _L6;add.s64 _d30,_d1,48;ld.relaxed.gpu.global.u32 _r19,[_d30];mov.u64 _d28,%%globaltimer;shr.u64 _d29,_d28,18;
 cvt.u32.u64 _r20,_d29;setp.eq.b32 _p14,_r19,_r20;@_p14 bra _L6;atom.relaxed.gpu.global.cas.b32 _r18,[_d30],_r19,_r20;setp.ne.b32 _p15,_r18,_r19;@_p15 bra _L6;add.s64 _d31,_d1,52;
 ld.relaxed.gpu.global.u32 _r21,[_d31];ld.relaxed.gpu.global.u32 _r22,[_d1];ld.b64 _d33,[_d1+24];ld.relaxed.sys.global.u64 _d32,[_d33];add.s64 _d35,_d1,8;ld.relaxed.gpu.global.u64 _d34,[_d35];
@@ -3655,11 +3651,11 @@ mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
 
 PEAL_DEVICE peal_status_t peal_signal_reset(peal_local_t signal, uint64_t offset) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<16>;.reg .b32 _r<8>;.reg .b64 _d<20>;mov.b64 _d4,%1;mov.b64 _d1,%2;and.b64 _d5,_d1,-72057594037927936;setp.eq.b64 _p2,_d5,3819052484010180608;setp.ne.b64 _p3,_d4,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<16>;.reg .b32 _r<8>;.reg .b64 _d<20>;mov.b64 _d4,%1;mov.b64 _d1,%2;and.b64 _d5,_d1,-72057594037927936;setp.eq.b64 _p2,_d5,4395513236313604096;setp.ne.b64 _p3,_d4,0;
 and.pred _p4,_p2,_p3;@_p4 bra _L0;bra.uni _L1;_L0: mov.b64 _d3,%3;ld.relaxed.gpu.global.v2.u64 {_d8,_d9},[_d4];add.s64 _d11,_d4,16;ld.relaxed.gpu.global.v2.u64 {_d18,_d10},[_d11];add.s64 _d19,_d8,_d3;
 and.b64 _d2,_d19,7;setp.eq.b64 _p7,_d2,0;cvt.u32.u64 _r2,_d1;shr.u64 _d12,_d10,40;cvt.u32.u64 _r3,_d12;shl.b32 _r4,_r2,1;setp.eq.b32 _p8,_r3,_r4;setp.ge.u64 _p9,_d9,_d3;sub.s64 _d13,_d9,_d3;
 setp.gt.u64 _p10,_d13,7;and.pred _p11,_p9,_p10;and.pred _p1,_p11,_p8;and.pred _p12,_p1,_p7;@_p12 bra _L2;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d10; }selp.b64 _d14,26,4,_p7;shr.u32 _r5,_r1,9;
-setp.eq.b32 _p13,_r5,_r2;selp.b64 _d15,3,1,_p8;selp.b64 _d16,_d15,2,_p13;selp.b64 _d18,_d14,_d16,_p1;mov.b64 _d19,0;bra.uni _L2;_L1: shr.u64 _d6,_d1,59;setp.ne.b64 _p5,_d6,6;setp.ne.b64 _p6,_d6,0;
+setp.eq.b32 _p13,_r5,_r2;selp.b64 _d15,3,1,_p8;selp.b64 _d16,_d15,2,_p13;selp.b64 _d18,_d14,_d16,_p1;mov.b64 _d19,0;bra.uni _L2;_L1: shr.u64 _d6,_d1,59;setp.ne.b64 _p5,_d6,7;setp.ne.b64 _p6,_d6,0;
 selp.b64 _d7,11,1,_p6;selp.b64 _d18,_d7,1,_p5;mov.b64 _d19,0;_L2: setp.ne.b64 _p14,_d19,0;@_p14 bra _L3;bra.uni _L4;_L3: mov.b64 _d17,0;st.relaxed.sys.global.u64 [_d19],_d17;mov.b32 _r7,26;
 bra.uni _L5;_L4: cvt.u32.u64 _r7,_d18;_L5: setp.eq.b32 _p15,_r7,26;selp.b32 _r6,0,_r7,_p15;mov.b32 _v0,_r6;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
@@ -3673,8 +3669,8 @@ PEAL_DEVICE peal_status_t peal_peer_pointer(peal_remote_t remote, uint64_t offse
     unsigned long long out_;
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<15>;.reg .b32 _r<6>;.reg .b64 _d<20>;mov.b64 _d4,%7;setp.eq.b64 _p1,_d4,0;mov.b32 _r5,1;@_p1 bra _L0;
-mov.b64 _d1,%4;mov.b64 _d9,%3;shr.u64 _d5,_d1,59;setp.ne.b64 _p2,_d5,6;setp.ne.b64 _p3,_d5,0;selp.b32 _r3,11,1,_p3;selp.b32 _r4,_r3,1,_p2;and.b64 _d6,_d1,-72057594037927936;
-setp.ne.b64 _p4,_d6,3891110078048108544;setp.eq.b64 _p5,_d9,0;mov.pred _p14,-1;or.pred _p6,_p4,_p5;mov.b64 _d19,0;@_p6 bra _L1;mov.b64 _d3,%6;mov.b64 _d2,%5;
+mov.b64 _d1,%4;mov.b64 _d9,%3;shr.u64 _d5,_d1,59;setp.ne.b64 _p2,_d5,7;setp.ne.b64 _p3,_d5,0;selp.b32 _r3,11,1,_p3;selp.b32 _r4,_r3,1,_p2;and.b64 _d6,_d1,-72057594037927936;
+setp.ne.b64 _p4,_d6,4467570830351532032;setp.eq.b64 _p5,_d9,0;mov.pred _p14,-1;or.pred _p6,_p4,_p5;mov.b64 _d19,0;@_p6 bra _L1;mov.b64 _d3,%6;mov.b64 _d2,%5;
 ld.relaxed.gpu.global.v2.u64 {_d7,_d8},[_d9];add.s64 _d12,_d9,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d11},[_d12];add.s64 _d15,_d9,32;ld.relaxed.gpu.global.v2.u64 {_d13,_d14},[_d15];
 shr.u64 _d16,_d11,41;cvt.u32.u64 _r1,_d16;cvt.u32.u64 _r2,_d1;setp.eq.b32 _p7,_r1,_r2;setp.ge.u64 _p8,_d8,_d2;sub.s64 _d17,_d8,_d2;setp.le.u64 _p9,_d3,_d17;and.pred _p10,_p8,_p9;
 and.pred _p11,_p10,_p7;@_p11 bra _L2;bra.uni _L3;_L2: setp.eq.b64 _p12,_d13,0;add.s64 _d18,_d13,_d2;selp.b64 _d19,0,_d18,_p12;setp.eq.b64 _p14,_d19,0;mov.b32 _r4,12;bra.uni _L1;_L3:
@@ -3690,7 +3686,7 @@ mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
 PEAL_DEVICE peal_remote_view_t peal_view(peal_remote_t remote) {
     peal_detail::words<5> result_;
     asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .b64 _v2;.reg .b64 _v3;.reg .b64 _v4;.reg .pred _p<8>;.reg .b32 _r<6>;.reg .b64 _d<20>;mov.b64 _d1,%5;mov.b64 _d2,%6;and.b64 _d4,_d2,-72057594037927936;
-setp.ne.b64 _p1,_d4,3891110078048108544;setp.eq.b64 _p2,_d1,0;mov.b64 _d17,0;or.pred _p3,_p1,_p2;mov.b64 _d18,_d17;mov.b64 _d19,_d17;@_p3 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d5,_d6},[_d1];
+setp.ne.b64 _p1,_d4,4467570830351532032;setp.eq.b64 _p2,_d1,0;mov.b64 _d17,0;or.pred _p3,_p1,_p2;mov.b64 _d18,_d17;mov.b64 _d19,_d17;@_p3 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d5,_d6},[_d1];
 add.s64 _d9,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d7,_d8},[_d9];add.s64 _d11,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d3,_d10},[_d11];cvt.u32.u64 _r2,_d2;shr.u64 _d12,_d8,40;cvt.u32.u64 _r3,_d12;
 shl.b32 _r4,_r2,1;setp.ne.b32 _p4,_r3,_r4;setp.eq.b64 _p5,_d3,0;or.pred _p6,_p5,_p4;mov.b64 _d18,_d17;mov.b64 _d19,_d17;@_p6 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d8; }and.b32 _r5,_r1,34;
 setp.eq.b32 _p7,_r5,2;selp.b64 _d13,1,0,_p7;shr.u64 _d14,_d8,33;and.b64 _d15,_d14,2;or.b64 _d16,_d15,_d7;or.b64 _d17,_d16,_d13;add.s64 _d18,_d6,1;mov.b64 _d19,_d3;_L0: mov.b64 _v4,_d2;mov.b64 _v3,_d1;
@@ -3704,7 +3700,7 @@ mov.b64 _v2,_d17;mov.b64 _v1,_d18;mov.b64 _v0,_d19;_end: mov.b64 %0,_v0;mov.b64 
 PEAL_DEVICE peal_local_view_t peal_view(peal_local_t local) {
     peal_detail::words<4> result_;
     asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .b64 _v2;.reg .b64 _v3;.reg .pred _p<5>;.reg .b32 _r<3>;.reg .b64 _d<13>;mov.b64 _d5,%4;mov.b64 _d1,%5;and.b64 _d2,_d1,-72057594037927936;
-setp.ne.b64 _p1,_d2,3819052484010180608;setp.eq.b64 _p2,_d5,0;mov.b64 _d11,0;or.pred _p3,_p1,_p2;mov.b64 _d12,_d11;@_p3 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d3,_d4},[_d5];add.s64 _d8,_d5,16;
+setp.ne.b64 _p1,_d2,4395513236313604096;setp.eq.b64 _p2,_d5,0;mov.b64 _d11,0;or.pred _p3,_p1,_p2;mov.b64 _d12,_d11;@_p3 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d3,_d4},[_d5];add.s64 _d8,_d5,16;
 ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d8];shr.u64 _d9,_d7,41;cvt.u32.u64 _r1,_d9;cvt.u32.u64 _r2,_d1;setp.eq.b32 _p4,_r1,_r2;add.s64 _d10,_d4,1;selp.b64 _d11,_d10,0,_p4;selp.b64 _d12,_d3,0,_p4;_L0:
 mov.b64 _v3,_d1;mov.b64 _v2,_d5;mov.b64 _v1,_d11;mov.b64 _v0,_d12;_end: mov.b64 %0,_v0;mov.b64 %1,_v1;mov.b64 %2,_v2;mov.b64 %3,_v3;})ptx"
         : "=l"(result_.word[0]), "=l"(result_.word[1]), "=l"(result_.word[2]), "=l"(result_.word[3])
@@ -3719,10 +3715,10 @@ PEAL_DEVICE peal_status_t peal_wait_packet(peal_local_view_t packets, uint64_t o
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<153>;.reg .b16 _s<8>;.reg .b32 _r<203>;.reg .b64 _d<294>;mov.b64 _d276,%9;mov.b32 _r15,%8;mov.b64 _d31,%7;
 mov.b64 _d32,%4;mov.b64 _d33,%3;add.s64 _d39,_d33,_d31;max.u64 _d34,_d32,16;add.s64 _d35,_d34,-16;setp.ge.u64 _p2,_d31,_d35;and.b64 _d36,_d39,15;setp.ne.b64 _p3,_d36,0;or.pred _p4,_p2,_p3;
-@_p4 bra _L0;setp.lt.u64 _p5,_d276,4096;selp.b32 _r179,1,16,_p5;_L1: .pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d37,_d38},[_d39];{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d37; }
+@_p4 bra _L0;setp.lt.u64 _p5,_d276,6144;selp.b32 _r179,1,24,_p5;_L1: .pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d37,_d38},[_d39];{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d37; }
 { .reg .b32 tmp; mov.b64 {tmp,_r17},_d38; }setp.eq.b32 _p6,_r15,_r16;setp.eq.b32 _p7,_r15,_r17;and.pred _p8,_p6,_p7;@_p8 bra _L2;add.s32 _r179,_r179,-1;mov.b32 _r179,_r179;setp.ne.b32 _p9,_r179,0;
-@_p9 bra _L1;_L0: mov.b64 _d44,%5;mov.b64 _d1,%6;shr.u64 _d40,_d1,59;setp.ne.b64 _p10,_d40,6;setp.ne.b64 _p11,_d40,0;selp.b32 _r18,11,1,_p11;selp.b32 _r202,_r18,1,_p10;
-and.b64 _d41,_d1,-72057594037927936;setp.ne.b64 _p12,_d41,3819052484010180608;setp.eq.b64 _p13,_d44,0;mov.pred _p152,-1;or.pred _p14,_p12,_p13;mov.b64 _d278,0;@_p14 bra _L3;
+@_p9 bra _L1;_L0: mov.b64 _d44,%5;mov.b64 _d1,%6;shr.u64 _d40,_d1,59;setp.ne.b64 _p10,_d40,7;setp.ne.b64 _p11,_d40,0;selp.b32 _r18,11,1,_p11;selp.b32 _r202,_r18,1,_p10;
+and.b64 _d41,_d1,-72057594037927936;setp.ne.b64 _p12,_d41,4395513236313604096;setp.eq.b64 _p13,_d44,0;mov.pred _p152,-1;or.pred _p14,_p12,_p13;mov.b64 _d278,0;@_p14 bra _L3;
 ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d46,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d45},[_d46];add.s64 _d256,_d42,_d31;shr.u64 _d47,_d45,41;cvt.u32.u64 _r19,_d47;
 cvt.u32.u64 _r20,_d1;setp.eq.b32 _p15,_r19,_r20;setp.ge.u64 _p16,_d43,_d31;sub.s64 _d48,_d43,_d31;setp.gt.u64 _p17,_d48,15;and.b64 _d49,_d256,15;setp.eq.b64 _p18,_d49,0;selp.b32 _r21,26,4,_p18;
 selp.b32 _r22,_r21,3,_p17;selp.b32 _r23,_r22,3,_p16;selp.b32 _r202,_r23,2,_p15;setp.ne.b32 _p19,_r202,26;mov.b64 _d278,0;@_p19 bra _L3;ld.relaxed.sys.global.v2.u64 {_d50,_d51},[_d256];
@@ -3887,7 +3883,7 @@ PEAL_DEVICE void *peal_window_pointer(peal_window_t window) {
 
 PEAL_DEVICE peal_remote_t peal_window_at(peal_window_t window, uint32_t rank) {
     peal_detail::words<2> result_;
-    asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .pred _p<10>;.reg .b32 _r<6>;.reg .b64 _d<23>;mov.b64 _d13,%2;mov.b64 _d1,%3;and.b64 _d3,_d1,-72057594037927936;setp.ne.b64 _p2,_d3,3746994889972252672;
+    asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .pred _p<10>;.reg .b32 _r<6>;.reg .b64 _d<23>;mov.b64 _d13,%2;mov.b64 _d1,%3;and.b64 _d3,_d1,-72057594037927936;setp.ne.b64 _p2,_d3,4323455642275676160;
 setp.eq.b64 _p3,_d13,0;or.pred _p1,_p2,_p3;mov.pred _p9,0;add.s64 _d18,_d13,16;cvt.u32.u64 _r5,_d1;mov.b64 _d19,0;mov.b64 _d20,0;@_p1 bra _L0;mov.b32 _r1,%8;
 ld.relaxed.gpu.global.v2.u64 {_d4,_d5},[_d13];ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d18];shr.u64 _d8,_d7,41;cvt.u32.u64 _r2,_d8;setp.ne.b32 _p4,_r2,_r5;shr.u64 _d9,_d5,5;cvt.u32.u64 _r3,_d9;
 setp.ge.u32 _p5,_r1,_r3;or.pred _p6,_p4,_p5;mov.b64 _d19,0;mov.b64 _d20,0;@_p6 bra _L0;mul.wide.u32 _d10,_r1,32;add.s64 _d2,_d4,_d10;ld.v2.b64 {_d20,_d19},[_d2+16];mov.pred _p9,-1;_L0:
@@ -3902,7 +3898,7 @@ mov.b64 %1,_v1;})ptx"
 
 PEAL_DEVICE peal_peer_t peal_window_peer(peal_window_t window, uint32_t rank) {
     peal_detail::words<2> result_;
-    asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .pred _p<10>;.reg .b32 _r<6>;.reg .b64 _d<23>;mov.b64 _d13,%2;mov.b64 _d1,%3;and.b64 _d3,_d1,-72057594037927936;setp.ne.b64 _p2,_d3,3746994889972252672;
+    asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .pred _p<10>;.reg .b32 _r<6>;.reg .b64 _d<23>;mov.b64 _d13,%2;mov.b64 _d1,%3;and.b64 _d3,_d1,-72057594037927936;setp.ne.b64 _p2,_d3,4323455642275676160;
 setp.eq.b64 _p3,_d13,0;or.pred _p1,_p2,_p3;mov.pred _p9,0;add.s64 _d18,_d13,16;cvt.u32.u64 _r5,_d1;mov.b64 _d19,0;mov.b64 _d20,0;@_p1 bra _L0;mov.b32 _r1,%8;
 ld.relaxed.gpu.global.v2.u64 {_d4,_d5},[_d13];ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d18];shr.u64 _d8,_d7,41;cvt.u32.u64 _r2,_d8;setp.ne.b32 _p4,_r2,_r5;shr.u64 _d9,_d5,5;cvt.u32.u64 _r3,_d9;
 setp.ge.u32 _p5,_r1,_r3;or.pred _p6,_p4,_p5;mov.b64 _d19,0;mov.b64 _d20,0;@_p6 bra _L0;mul.wide.u32 _d10,_r1,32;add.s64 _d2,_d4,_d10;ld.v2.b64 {_d20,_d19},[_d2];mov.pred _p9,-1;_L0:
@@ -3919,15 +3915,15 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_view_t signal, uint64_t of
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<23>;.reg .b32 _r<15>;.reg .b64 _d<14>;mov.b32 _r1,%8;setp.gt.u32 _p3,_r1,5;mov.b32 _r14,1;@_p3 bra _L0;
-mov.b64 _d3,%4;mov.b64 _d2,%3;mov.b64 _d7,%11;mov.b64 _d6,%10;mov.b64 _d5,%9;mov.b64 _d4,%7;add.s64 _d8,_d2,_d4;max.u64 _d9,_d3,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p4,_d4,_d10;and.b64 _d11,_d8,7;
-setp.eq.b64 _p5,_d11,0;and.pred _p1,_p4,_p5;mov.u32 _r2,%%lanemask_lt; shr.u32 _r2,_r2,31;cvt.u64.u32 _d12,_r2;or.b64 _d1,_d8,_d12;setp.lt.u64 _p6,_d6,4096;selp.b32 _r3,1,16,_p6;
-selp.b32 _r13,_r3,1,_p1;_L1: .pragma "nounroll";selp.b32 _r4,1,0,_p1;mov.b64 _d13,0;{ .reg .pred wanted; setp.ne.u32 wanted,_r4,0; @wanted ld.acquire.sys.global.u64 _d13,[_d1]; }add.s32 _r13,_r13,-1;
-mov.b32 _r13,_r13;mul.lo.s32 _r5,_r1,3;mov.b32 _r6,105770;shr.u32 _r7,_r6,_r5;and.b32 _r8,_r7,1;setp.ne.b32 _p7,_r8,0;setp.lt.u64 _p8,_d13,_d5;and.pred _p9,_p7,_p8;shr.u32 _r9,_r7,1;
-and.b32 _r10,_r9,1;setp.ne.b32 _p10,_r10,0;setp.eq.b64 _p11,_d13,_d5;and.pred _p12,_p10,_p11;or.pred _p13,_p9,_p12;shr.u32 _r11,_r7,2;and.b32 _r12,_r11,1;setp.ne.b32 _p14,_r12,0;
-setp.gt.u64 _p15,_d13,_d5;and.pred _p16,_p14,_p15;or.pred _p2,_p16,_p13;not.pred _p17,_p2;setp.ne.b32 _p18,_r13,0;and.pred _p19,_p18,_p17;@_p19 bra _L1;and.pred _p20,_p1,_p2;not.pred _p21,_p20;
-@_p21 bra _L2;setp.eq.b64 _p22,_d7,0;mov.b32 _r14,0;@_p22 bra _L0;mov.b64 _out,_d13;mov.b32 _wrote,1;bra.uni _L0;_L2: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r14,0;_L0: mov.b32 _v0,_r14;_end:
-mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<26>;.reg .b32 _r<9>;.reg .b64 _d<11>;mov.b32 _r2,%8;setp.gt.u32 _p1,_r2,5;mov.b32 _r8,1;@_p1 bra _L0;
+mov.b64 _d6,%4;mov.b64 _d1,%3;mov.b64 _d2,%7;add.s64 _d10,_d1,_d2;setp.ge.u64 _p2,_d2,_d6;add.s64 _d7,_d2,8;mov.b64 _d6,_d6;setp.ge.u64 _p3,_d7,_d6;or.pred _p4,_p2,_p3;and.b64 _d8,_d10,7;
+setp.ne.b64 _p5,_d8,0;or.pred _p6,_p5,_p4;@_p6 bra _L1;mov.b64 _d5,%11;mov.b64 _d4,%10;mov.b64 _d3,%9;selp.b32 _r1,1,_r2,_p1;setp.lt.u64 _p7,_d4,6144;selp.b32 _r7,1,24,_p7;_L2: .pragma "nounroll";
+{ .reg .pred acquires; setp.eq.u32 acquires,0,0;)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d9,[_d10]; setp.ne.u32 acquires,0,0;") R"ptx( @acquires ld.acquire.sys.global.u64 _d9,[_d10]; }
+add.s32 _r7,_r7,-1;mov.b32 _r7,_r7;mov.b32 _r3,1;shl.b32 _r4,_r3,_r1;setp.gt.u32 _p8,_r1,1;setp.lt.u32 _p9,_r1,2;and.b32 _r5,_r4,36;setp.ne.b32 _p10,_r5,0;and.b32 _r6,_r4,50;setp.ne.b32 _p11,_r6,0;
+setp.eq.b64 _p12,_d9,_d3;and.pred _p13,_p9,_p12;setp.gt.u64 _p14,_d9,_d3;and.pred _p15,_p14,_p8;and.pred _p16,_p10,_p15;or.pred _p17,_p13,_p16;setp.ge.u64 _p18,_d9,_d3;or.pred _p19,_p9,_p10;
+not.pred _p20,_p19;and.pred _p21,_p18,_p20;or.pred _p22,_p21,_p17;xor.pred _p23,_p11,_p22;@_p23 bra _L3;setp.eq.b32 _p24,_r7,0;@_p24 bra _L1;bra.uni _L2;_L1: mov.b32 _v0,0xffffffff;bra _end;
+mov.b32 _r8,0;_L0: mov.b32 _v0,_r8;bra _end;_L3: )ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx( setp.eq.b64 _p25,_d5,0;mov.b32 _r8,0;@_p25 bra _L0;mov.b64 _out,_d9;mov.b32 _wrote,1;bra.uni _L0;
+_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -3941,19 +3937,19 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_view_t signal, uint64
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<26>;.reg .b32 _r<31>;.reg .b64 _d<18>;mov.b32 _r4,%8;setp.gt.u32 _p3,_r4,5;mov.b32 _r30,1;@_p3 bra _L0;
-mov.b32 _r5,1;mov.b32 _r6,-1;{ .reg .pred vote; setp.ne.u32 vote,_r5,0; vote.sync.ballot.b32 _r1,vote,_r6; }bar.warp.sync _r1;mov.u32 _r7,%%lanemask_lt;and.b32 _r8,_r7,_r1;setp.ne.b32 _p4,_r8,0;
-mov.b64 _d17,0;mov.b32 _r28,0;@_p4 bra _L1;mov.b64 _d5,%10;mov.b64 _d4,%9;mov.b64 _d7,%7;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.b64 _d7,_d7;add.s64 _d8,_d7,_d1;max.u64 _d9,_d2,8;add.s64 _d10,_d9,-8;
-setp.lt.u64 _p5,_d7,_d10;and.b64 _d11,_d8,7;setp.eq.b64 _p6,_d11,0;and.pred _p1,_p5,_p6;mov.u32 _r9,%%lanemask_lt; shr.u32 _r9,_r9,31;cvt.u64.u32 _d12,_r9;or.b64 _d3,_d8,_d12;setp.lt.u64 _p7,_d5,4096;
-selp.b32 _r10,1,16,_p7;selp.b32 _r27,_r10,1,_p1;_L2: .pragma "nounroll";selp.b32 _r11,1,0,_p1;mov.b64 _d17,0;
-{ .reg .pred wanted; setp.ne.u32 wanted,_r11,0; @wanted ld.acquire.sys.global.u64 _d17,[_d3]; }add.s32 _r27,_r27,-1;mov.b32 _r27,_r27;mul.lo.s32 _r12,_r4,3;mov.b32 _r13,105770;shr.u32 _r14,_r13,_r12;
-and.b32 _r15,_r14,1;setp.ne.b32 _p8,_r15,0;setp.lt.u64 _p9,_d17,_d4;and.pred _p10,_p8,_p9;shr.u32 _r16,_r14,1;and.b32 _r17,_r16,1;setp.ne.b32 _p11,_r17,0;setp.eq.b64 _p12,_d17,_d4;
-and.pred _p13,_p11,_p12;or.pred _p14,_p10,_p13;shr.u32 _r18,_r14,2;and.b32 _r19,_r18,1;setp.ne.b32 _p15,_r19,0;setp.gt.u64 _p16,_d17,_d4;and.pred _p17,_p15,_p16;or.pred _p2,_p17,_p14;
-not.pred _p18,_p2;setp.ne.b32 _p19,_r27,0;and.pred _p20,_p19,_p18;@_p20 bra _L2;and.pred _p21,_p1,_p2;selp.b32 _r28,1,0,_p21;_L1: mov.b32 _r28,_r28;setp.ne.b32 _p22,_r28,0;bar.warp.sync _r1;
-selp.b32 _r21,1,0,_p22;{ .reg .pred vote; setp.ne.u32 vote,_r21,0; vote.sync.ballot.b32 _r20,vote,_r1; }setp.eq.b32 _p23,_r20,0;@_p23 bra _L3;mov.b64 _d6,%11;cvt.u32.u64 _r2,_d17;
-{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d17; }setp.eq.b32 _p24,_r1,0;mov.b32 _r29,32;@_p24 bra _L4;add.s32 _r22,_r1,-1;not.b32 _r23,_r1;and.b32 _r24,_r23,_r22;popc.b32 _r29,_r24;_L4:
-shfl.sync.idx.b32 _r25,_r2,_r29,31,_r1;shfl.sync.idx.b32 _r26,_r3,_r29,31,_r1;setp.eq.b64 _p25,_d6,0;mov.b32 _r30,0;@_p25 bra _L0;cvt.u64.u32 _d13,_r26;shl.b64 _d14,_d13,32;cvt.u64.u32 _d15,_r25;
-or.b64 _d16,_d14,_d15;mov.b64 _out,_d16;mov.b32 _wrote,1;bra.uni _L0;_L3: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r30,0;_L0: mov.b32 _v0,_r30;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<30>;.reg .b32 _r<25>;.reg .b64 _d<16>;mov.b32 _r5,%8;setp.gt.u32 _p1,_r5,5;mov.b32 _r24,1;@_p1 bra _L0;
+mov.b32 _r6,1;mov.b32 _r7,-1;{ .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r2,vote,_r7; }bar.warp.sync _r2;mov.u32 _r8,%%lanemask_lt;and.b32 _r9,_r8,_r2;setp.ne.b32 _p2,_r9,0;
+mov.b64 _d15,0;mov.b32 _r22,0;@_p2 bra _L1;mov.b64 _d5,%7;mov.b64 _d1,%3;mov.b64 _d6,%4;mov.b64 _d5,_d5;add.s64 _d10,_d5,_d1;setp.ge.u64 _p3,_d5,_d6;add.s64 _d7,_d5,8;mov.b64 _d6,_d6;
+setp.ge.u64 _p4,_d7,_d6;or.pred _p5,_p3,_p4;and.b64 _d8,_d10,7;setp.ne.b64 _p6,_d8,0;or.pred _p7,_p6,_p5;@_p7 bra _L1;mov.b64 _d3,%10;mov.b64 _d2,%9;selp.b32 _r1,1,_r5,_p1;setp.lt.u64 _p8,_d3,6144;
+selp.b32 _r21,1,24,_p8;_L2: .pragma "nounroll";{ .reg .pred acquires; setp.eq.u32 acquires,0,0;)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d9,[_d10]; setp.ne.u32 acquires,0,0;") R"ptx(
+@acquires ld.acquire.sys.global.u64 _d9,[_d10]; }add.s32 _r21,_r21,-1;mov.b32 _r21,_r21;mov.b32 _r10,1;shl.b32 _r11,_r10,_r1;setp.gt.u32 _p9,_r1,1;setp.lt.u32 _p10,_r1,2;and.b32 _r12,_r11,36;
+setp.ne.b32 _p11,_r12,0;and.b32 _r13,_r11,50;setp.ne.b32 _p12,_r13,0;setp.eq.b64 _p13,_d9,_d2;and.pred _p14,_p10,_p13;setp.gt.u64 _p15,_d9,_d2;and.pred _p16,_p15,_p9;and.pred _p17,_p11,_p16;
+or.pred _p18,_p14,_p17;setp.ge.u64 _p19,_d9,_d2;or.pred _p20,_p10,_p11;not.pred _p21,_p20;and.pred _p22,_p19,_p21;or.pred _p23,_p22,_p18;xor.pred _p24,_p12,_p23;@_p24 bra _L3;setp.eq.b32 _p25,_r21,0;
+@_p25 bra _L1;bra.uni _L2;_L3: )ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx( mov.b32 _r22,_r10;mov.b64 _d15,_d9;_L1: mov.b32 _r22,_r22;setp.ne.b32 _p26,_r22,0;bar.warp.sync _r2;
+selp.b32 _r15,1,0,_p26;{ .reg .pred vote; setp.ne.u32 vote,_r15,0; vote.sync.ballot.b32 _r14,vote,_r2; }setp.eq.b32 _p27,_r14,0;@_p27 bra _L4;mov.b64 _d4,%11;cvt.u32.u64 _r3,_d15;
+{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d15; }setp.eq.b32 _p28,_r2,0;mov.b32 _r23,32;@_p28 bra _L5;add.s32 _r16,_r2,-1;not.b32 _r17,_r2;and.b32 _r18,_r17,_r16;popc.b32 _r23,_r18;_L5:
+shfl.sync.idx.b32 _r19,_r3,_r23,31,_r2;shfl.sync.idx.b32 _r20,_r4,_r23,31,_r2;setp.eq.b64 _p29,_d4,0;mov.b32 _r24,0;@_p29 bra _L0;cvt.u64.u32 _d11,_r20;shl.b64 _d12,_d11,32;cvt.u64.u32 _d13,_r19;
+or.b64 _d14,_d12,_d13;mov.b64 _out,_d14;mov.b32 _wrote,1;bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r24,0;_L0: mov.b32 _v0,_r24;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -3968,22 +3964,23 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_view(
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<28>;.reg .b32 _r<43>;.reg .b64 _d<15>;mov.b32 _r1,%8;setp.gt.u32 _p3,_r1,5;mov.b32 _r42,1;@_p3 bra _L0;
-mov.u32 _r2,%13;setp.ne.b32 _p4,_r2,0;mov.u32 _r3,%%ntid.x;mov.u32 _r4,%%ntid.y;mov.u32 _r5,%%tid.z;mov.u32 _r6,%%tid.y;mad.lo.s32 _r8,_r5,_r4,_r6;mov.u32 _r7,%%tid.x;mad.lo.s32 _r39,_r8,_r3,_r7;
-@_p4 bra _L1;bra.uni _L2;_L1: mul.lo.s32 _r11,_r4,_r3;mov.u32 _r9,%%ntid.z;mul.lo.s32 _r12,_r11,_r9;and.b32 _r13,_r39,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;
-setp.eq.b32 _p5,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;selp.b32 _r37,_r15,_r18,_p5;shr.u32 _r19,_r39,7;sub.s32 _r38,15,_r19;and.b32 _r39,_r39,127;mov.u32 _r10,%12;shl.b32 _r20,_r19,3;
-add.s32 _r36,_r20,_r10;bra.uni _L3;_L2: mov.b32 _r37,0;mov.u32 _r36,%12;mov.b32 _r38,_r37;_L3: mov.b32 _r41,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r41,0; setp.ne.u32 part,_r37,0;
-@part barrier.red.popc.u32 _r21,_r38,_r37,vote; @!part barrier.red.popc.u32 _r21,0,vote; }setp.ne.b32 _p6,_r39,0;mov.b64 _d14,0;@_p6 bra _L4;mov.b64 _d5,%10;mov.b64 _d4,%9;mov.b64 _d7,%7;
-mov.b64 _d1,%3;mov.b64 _d2,%4;mov.b64 _d7,_d7;add.s64 _d8,_d7,_d1;max.u64 _d9,_d2,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p7,_d7,_d10;and.b64 _d11,_d8,7;setp.eq.b64 _p8,_d11,0;and.pred _p1,_p7,_p8;
-mov.u32 _r22,%%lanemask_lt; shr.u32 _r22,_r22,31;cvt.u64.u32 _d12,_r22;or.b64 _d3,_d8,_d12;setp.lt.u64 _p9,_d5,4096;selp.b32 _r23,1,16,_p9;selp.b32 _r40,_r23,1,_p1;_L5: .pragma "nounroll";
-selp.b32 _r24,1,0,_p1;mov.b64 _d14,0;{ .reg .pred wanted; setp.ne.u32 wanted,_r24,0; @wanted ld.acquire.sys.global.u64 _d14,[_d3]; }add.s32 _r40,_r40,-1;mov.b32 _r40,_r40;mul.lo.s32 _r25,_r1,3;
-mov.b32 _r26,105770;shr.u32 _r27,_r26,_r25;and.b32 _r28,_r27,1;setp.ne.b32 _p10,_r28,0;setp.lt.u64 _p11,_d14,_d4;and.pred _p12,_p10,_p11;shr.u32 _r29,_r27,1;and.b32 _r30,_r29,1;
-setp.ne.b32 _p13,_r30,0;setp.eq.b64 _p14,_d14,_d4;and.pred _p15,_p13,_p14;or.pred _p16,_p12,_p15;shr.u32 _r31,_r27,2;and.b32 _r32,_r31,1;setp.ne.b32 _p17,_r32,0;setp.gt.u64 _p18,_d14,_d4;
-and.pred _p19,_p17,_p18;or.pred _p2,_p19,_p16;not.pred _p20,_p2;setp.ne.b32 _p21,_r40,0;and.pred _p22,_p21,_p20;@_p22 bra _L5;and.pred _p23,_p1,_p2;selp.b32 _r41,1,0,_p23;_L4: mov.b32 _r41,_r41;
-setp.eq.b32 _p24,_r41,0;@_p24 bra _L6;st.shared.u64 [_r36],_d14;_L6: setp.ne.b32 _p25,_r41,0;selp.b32 _r34,1,0,_p25;{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r37,0;
-@part barrier.red.popc.u32 _r33,_r38,_r37,vote; @!part barrier.red.popc.u32 _r33,0,vote; }setp.eq.b32 _p26,_r33,0;ld.shared.u64 _d13,[_r36];mov.b32 _r42,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r42,0; setp.ne.u32 part,_r37,0;@part barrier.red.popc.u32 _r35,_r38,_r37,vote; @!part barrier.red.popc.u32 _r35,0,vote; }@_p26 bra _L7;mov.b64 _d6,%11;
-setp.eq.b64 _p27,_d6,0;@_p27 bra _L0;mov.b64 _out,_d13;mov.b32 _wrote,1;bra.uni _L0;_L7: mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r42;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<32>;.reg .b32 _r<37>;.reg .b64 _d<13>;mov.b32 _r2,%8;setp.gt.u32 _p1,_r2,5;mov.b32 _r36,1;@_p1 bra _L0;
+mov.u32 _r3,%13;setp.ne.b32 _p2,_r3,0;mov.u32 _r4,%%ntid.x;mov.u32 _r5,%%ntid.y;mov.u32 _r6,%%tid.z;mov.u32 _r7,%%tid.y;mad.lo.s32 _r9,_r6,_r5,_r7;mov.u32 _r8,%%tid.x;mad.lo.s32 _r33,_r9,_r4,_r8;
+@_p2 bra _L1;bra.uni _L2;_L1: mul.lo.s32 _r12,_r5,_r4;mov.u32 _r10,%%ntid.z;mul.lo.s32 _r13,_r12,_r10;and.b32 _r14,_r33,-128;sub.s32 _r15,_r13,_r14;min.u32 _r16,_r15,128;and.b32 _r17,_r16,31;
+setp.eq.b32 _p3,_r17,0;and.b32 _r18,_r16,224;add.s32 _r19,_r18,32;selp.b32 _r31,_r16,_r19,_p3;shr.u32 _r20,_r33,7;sub.s32 _r32,15,_r20;and.b32 _r33,_r33,127;mov.u32 _r11,%12;shl.b32 _r21,_r20,3;
+add.s32 _r30,_r21,_r11;bra.uni _L3;_L2: mov.b32 _r31,0;mov.u32 _r30,%12;mov.b32 _r32,_r31;_L3: mov.b32 _r35,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r31,0;
+@part barrier.red.popc.u32 _r22,_r32,_r31,vote; @!part barrier.red.popc.u32 _r22,0,vote; }setp.ne.b32 _p4,_r33,0;mov.b64 _d12,0;@_p4 bra _L4;mov.b64 _d5,%7;mov.b64 _d1,%3;mov.b64 _d6,%4;
+mov.b64 _d5,_d5;add.s64 _d10,_d5,_d1;setp.ge.u64 _p5,_d5,_d6;add.s64 _d7,_d5,8;mov.b64 _d6,_d6;setp.ge.u64 _p6,_d7,_d6;or.pred _p7,_p5,_p6;and.b64 _d8,_d10,7;setp.ne.b64 _p8,_d8,0;or.pred _p9,_p8,_p7;
+@_p9 bra _L4;mov.b64 _d3,%10;mov.b64 _d2,%9;selp.b32 _r1,1,_r2,_p1;setp.lt.u64 _p10,_d3,6144;selp.b32 _r34,1,24,_p10;_L5: .pragma "nounroll";{ .reg .pred acquires; setp.eq.u32 acquires,0,0;
+)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d9,[_d10]; setp.ne.u32 acquires,0,0;") R"ptx( @acquires ld.acquire.sys.global.u64 _d9,[_d10]; }add.s32 _r34,_r34,-1;mov.b32 _r34,_r34;mov.b32 _r23,1;
+shl.b32 _r24,_r23,_r1;setp.gt.u32 _p11,_r1,1;setp.lt.u32 _p12,_r1,2;and.b32 _r25,_r24,36;setp.ne.b32 _p13,_r25,0;and.b32 _r26,_r24,50;setp.ne.b32 _p14,_r26,0;setp.eq.b64 _p15,_d9,_d2;
+and.pred _p16,_p12,_p15;setp.gt.u64 _p17,_d9,_d2;and.pred _p18,_p17,_p11;and.pred _p19,_p13,_p18;or.pred _p20,_p16,_p19;setp.ge.u64 _p21,_d9,_d2;or.pred _p22,_p12,_p13;not.pred _p23,_p22;
+and.pred _p24,_p21,_p23;or.pred _p25,_p24,_p20;xor.pred _p26,_p14,_p25;@_p26 bra _L6;setp.eq.b32 _p27,_r34,0;@_p27 bra _L4;bra.uni _L5;_L6: )ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx(
+mov.b32 _r35,_r23;mov.b64 _d12,_d9;_L4: mov.b32 _r35,_r35;setp.eq.b32 _p28,_r35,0;@_p28 bra _L7;st.shared.u64 [_r30],_d12;_L7: setp.ne.b32 _p29,_r35,0;selp.b32 _r28,1,0,_p29;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r28,0; setp.ne.u32 part,_r31,0;@part barrier.red.popc.u32 _r27,_r32,_r31,vote; @!part barrier.red.popc.u32 _r27,0,vote; }setp.eq.b32 _p30,_r27,0;
+ld.shared.u64 _d11,[_r30];mov.b32 _r36,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r36,0; setp.ne.u32 part,_r31,0;
+@part barrier.red.popc.u32 _r29,_r32,_r31,vote; @!part barrier.red.popc.u32 _r29,0,vote; }@_p30 bra _L8;mov.b64 _d4,%11;setp.eq.b64 _p31,_d4,0;@_p31 bra _L0;mov.b64 _out,_d11;mov.b32 _wrote,1;
+bra.uni _L0;_L8: mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r36;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

@@ -5,14 +5,14 @@ PEAL_DEVICE peal_status_t peal_fetch_add(peal_remote_t dst, uint64_t offset, uin
     unsigned long long out_;
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<137>;.reg .b16 _s<6>;.reg .b32 _r<270>;.reg .b64 _d<167>;mov.b64 _d26,%3;mov.b64 _d1,%4;
-shr.u64 _d22,_d1,59;setp.ne.b64 _p2,_d22,6;setp.ne.b64 _p3,_d22,0;selp.b32 _r35,11,1,_p3;selp.b32 _r268,_r35,1,_p2;and.b64 _d23,_d1,-72057594037927936;setp.ne.b64 _p4,_d23,3891110078048108544;
+shr.u64 _d22,_d1,59;setp.ne.b64 _p2,_d22,7;setp.ne.b64 _p3,_d22,0;selp.b32 _r35,11,1,_p3;selp.b32 _r268,_r35,1,_p2;and.b64 _d23,_d1,-72057594037927936;setp.ne.b64 _p4,_d23,4467570830351532032;
 setp.eq.b64 _p5,_d26,0;mov.b64 _d166,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r34,%7;mov.b64 _d20,%5;ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d26,16;
 ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d32,_d26,32;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];add.s64 _d33,_d24,_d20;and.b64 _d35,_d33,7;setp.eq.b64 _p8,_d35,0;
 shr.u64 _d36,_d28,41;cvt.u32.u64 _r36,_d36;cvt.u32.u64 _r37,_d1;setp.eq.b32 _p9,_r36,_r37;shr.u64 _d37,_d28,40;cvt.u32.u64 _r38,_d37;shl.b32 _r39,_r37,1;setp.eq.b32 _p10,_r38,_r39;
 selp.b32 _r40,3,1,_p10;setp.ge.u64 _p11,_d25,_d20;sub.s64 _d38,_d25,_d20;setp.gt.u64 _p12,_d38,7;selp.b32 _r41,_r40,2,_p9;shr.u64 _d39,_d1,48;cvt.u32.u64 _r42,_d39;and.b32 _r43,_r42,255;
 setp.gt.u32 _p13,_r34,_r43;selp.b32 _r44,5,26,_p13;selp.b32 _r45,_r44,4,_p8;selp.b32 _r46,_r45,_r41,_p10;selp.b32 _r47,_r46,_r41,_p12;selp.b32 _r268,_r47,_r41,_p11;setp.ne.b32 _p14,_r268,26;
 @_p14 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d28; }and.b32 _r48,_r1,34;setp.ne.b32 _p15,_r48,2;mov.b32 _r268,25;@_p15 bra _L0;mul.wide.u32 _d43,_r34,640;add.s64 _d140,_d27,_d43;
-add.s64 _d40,_d140,276;ld.relaxed.gpu.global.u32 _r49,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d41; }add.s64 _d133,_d140,384;
+add.s64 _d40,_d140,392;ld.relaxed.gpu.global.u32 _r49,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d41; }add.s64 _d133,_d140,384;
 ld.acquire.gpu.global.u64 _d42,[_d133];setp.lt.u64 _p18,_d42,4294967296;cvt.u32.u64 _r51,_d42;sub.s32 _r52,_r51,_r2;setp.gt.s32 _p19,_r52,-1;mov.b32 _r268,26;and.pred _p20,_p18,_p19;@_p20 bra _L1;
 mov.b32 _r245,0;mov.b64 _d159,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d44,[_d140];cvt.u32.u64 _r53,_d44;shr.u32 _r54,_r53,3;setp.ne.b32 _p21,_r54,0;
 { .reg .b32 tmp; mov.b64 {tmp,_r55},_d44; }sub.s32 _r56,_r55,_r54;and.b32 _r57,_r56,31;setp.eq.b32 _p22,_r57,0;selp.b32 _r58,-31,0,_p22;selp.b32 _r59,_r58,0,_p21;add.s32 _r60,_r54,_r2;
@@ -119,14 +119,14 @@ PEAL_DEVICE peal_status_t peal_fetch_add_warp(peal_remote_t dst, uint64_t offset
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<139>;.reg .b16 _s<6>;.reg .b32 _r<284>;.reg .b64 _d<171>;mov.b32 _r36,1;mov.b32 _r37,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r36,0; vote.sync.ballot.b32 _r1,vote,_r37; }bar.warp.sync _r1;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r1;setp.ne.b32 _p2,_r39,0;mov.b32 _r281,0;
-mov.b64 _d170,0;@_p2 bra _L0;mov.b64 _d26,%3;mov.b64 _d1,%4;shr.u64 _d22,_d1,59;setp.ne.b64 _p3,_d22,6;setp.ne.b64 _p4,_d22,0;selp.b32 _r40,11,1,_p4;selp.b32 _r280,_r40,1,_p3;
-and.b64 _d23,_d1,-72057594037927936;setp.ne.b64 _p5,_d23,3891110078048108544;setp.eq.b64 _p6,_d26,0;mov.b64 _d170,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r35,%7;mov.b64 _d20,%5;
+mov.b64 _d170,0;@_p2 bra _L0;mov.b64 _d26,%3;mov.b64 _d1,%4;shr.u64 _d22,_d1,59;setp.ne.b64 _p3,_d22,7;setp.ne.b64 _p4,_d22,0;selp.b32 _r40,11,1,_p4;selp.b32 _r280,_r40,1,_p3;
+and.b64 _d23,_d1,-72057594037927936;setp.ne.b64 _p5,_d23,4467570830351532032;setp.eq.b64 _p6,_d26,0;mov.b64 _d170,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r35,%7;mov.b64 _d20,%5;
 ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d26,16;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d32,_d26,32;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];
 add.s64 _d33,_d24,_d20;and.b64 _d35,_d33,7;setp.eq.b64 _p9,_d35,0;shr.u64 _d36,_d28,41;cvt.u32.u64 _r41,_d36;cvt.u32.u64 _r42,_d1;setp.eq.b32 _p10,_r41,_r42;shr.u64 _d37,_d28,40;cvt.u32.u64 _r43,_d37;
 shl.b32 _r44,_r42,1;setp.eq.b32 _p11,_r43,_r44;selp.b32 _r45,3,1,_p11;setp.ge.u64 _p12,_d25,_d20;sub.s64 _d38,_d25,_d20;setp.gt.u64 _p13,_d38,7;selp.b32 _r46,_r45,2,_p10;shr.u64 _d39,_d1,48;
 cvt.u32.u64 _r47,_d39;and.b32 _r48,_r47,255;setp.gt.u32 _p14,_r35,_r48;selp.b32 _r49,5,26,_p14;selp.b32 _r50,_r49,4,_p9;selp.b32 _r51,_r50,_r46,_p11;selp.b32 _r52,_r51,_r46,_p13;
 selp.b32 _r280,_r52,_r46,_p12;setp.ne.b32 _p15,_r280,26;@_p15 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d28; }and.b32 _r53,_r2,34;setp.ne.b32 _p16,_r53,2;mov.b32 _r280,25;@_p16 bra _L1;
-mul.wide.u32 _d43,_r35,640;add.s64 _d140,_d27,_d43;add.s64 _d40,_d140,276;ld.relaxed.gpu.global.u32 _r54,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d41; }
+mul.wide.u32 _d43,_r35,640;add.s64 _d140,_d27,_d43;add.s64 _d40,_d140,392;ld.relaxed.gpu.global.u32 _r54,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d41; }
 add.s64 _d133,_d140,384;ld.acquire.gpu.global.u64 _d42,[_d133];setp.lt.u64 _p19,_d42,4294967296;cvt.u32.u64 _r56,_d42;sub.s32 _r57,_r56,_r3;setp.gt.s32 _p20,_r57,-1;mov.b32 _r280,26;
 and.pred _p21,_p19,_p20;@_p21 bra _L2;mov.b32 _r257,0;mov.b64 _d163,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d44,[_d140];cvt.u32.u64 _r58,_d44;shr.u32 _r59,_r58,3;
 setp.ne.b32 _p22,_r59,0;{ .reg .b32 tmp; mov.b64 {tmp,_r60},_d44; }sub.s32 _r61,_r60,_r59;and.b32 _r62,_r61,31;setp.eq.b32 _p23,_r62,0;selp.b32 _r63,-31,0,_p23;selp.b32 _r64,_r63,0,_p22;
@@ -246,14 +246,14 @@ shr.u32 _r3,_r1,5;mov.b32 _r64,0;mov.b32 _r286,_r64;mov.b32 _r287,_r64;_L4: .pra
 { .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r64,0;@part barrier.red.popc.u32 _r62,_r64,_r64,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.lt.u32 _p7,_r287,_r3;
 selp.b32 _r65,_r62,0,_p7;add.s32 _r288,_r65,_r288;add.s32 _r287,_r287,1;add.s32 _r286,_r286,32;setp.lt.u32 _p8,_r286,_r2;@_p8 bra _L4;_L3: mov.u32 _r289,%9;mov.b32 _r291,_r290;_L2: mov.b32 _r67,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r66,_r291,_r290,vote; @!part barrier.red.popc.u32 _r66,0,vote; }setp.ne.b32 _p9,_r288,0;
-mov.b64 _d167,0;mov.b32 _r316,_r67;@_p9 bra _L5;mov.b64 _d26,%3;mov.b64 _d1,%4;shr.u64 _d22,_d1,59;setp.ne.b64 _p10,_d22,6;setp.ne.b64 _p11,_d22,0;selp.b32 _r68,11,1,_p11;selp.b32 _r315,_r68,1,_p10;
-and.b64 _d23,_d1,-72057594037927936;setp.ne.b64 _p12,_d23,3891110078048108544;setp.eq.b64 _p13,_d26,0;mov.b64 _d167,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r37,%7;mov.b64 _d20,%5;
+mov.b64 _d167,0;mov.b32 _r316,_r67;@_p9 bra _L5;mov.b64 _d26,%3;mov.b64 _d1,%4;shr.u64 _d22,_d1,59;setp.ne.b64 _p10,_d22,7;setp.ne.b64 _p11,_d22,0;selp.b32 _r68,11,1,_p11;selp.b32 _r315,_r68,1,_p10;
+and.b64 _d23,_d1,-72057594037927936;setp.ne.b64 _p12,_d23,4467570830351532032;setp.eq.b64 _p13,_d26,0;mov.b64 _d167,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r37,%7;mov.b64 _d20,%5;
 ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d26,16;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d32,_d26,32;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];
 add.s64 _d33,_d24,_d20;and.b64 _d35,_d33,7;setp.eq.b64 _p16,_d35,0;shr.u64 _d36,_d28,41;cvt.u32.u64 _r69,_d36;cvt.u32.u64 _r70,_d1;setp.eq.b32 _p17,_r69,_r70;shr.u64 _d37,_d28,40;
 cvt.u32.u64 _r71,_d37;shl.b32 _r72,_r70,1;setp.eq.b32 _p18,_r71,_r72;selp.b32 _r73,3,1,_p18;setp.ge.u64 _p19,_d25,_d20;sub.s64 _d38,_d25,_d20;setp.gt.u64 _p20,_d38,7;selp.b32 _r74,_r73,2,_p17;
 shr.u64 _d39,_d1,48;cvt.u32.u64 _r75,_d39;and.b32 _r76,_r75,255;setp.gt.u32 _p21,_r37,_r76;selp.b32 _r77,5,26,_p21;selp.b32 _r78,_r77,4,_p16;selp.b32 _r79,_r78,_r74,_p18;selp.b32 _r80,_r79,_r74,_p20;
 selp.b32 _r315,_r80,_r74,_p19;setp.ne.b32 _p22,_r315,26;@_p22 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d28; }and.b32 _r81,_r4,34;setp.ne.b32 _p23,_r81,2;mov.b32 _r315,25;@_p23 bra _L6;
-mul.wide.u32 _d43,_r37,640;add.s64 _d140,_d27,_d43;add.s64 _d40,_d140,276;ld.relaxed.gpu.global.u32 _r82,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d41; }
+mul.wide.u32 _d43,_r37,640;add.s64 _d140,_d27,_d43;add.s64 _d40,_d140,392;ld.relaxed.gpu.global.u32 _r82,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d41; }
 add.s64 _d133,_d140,384;ld.acquire.gpu.global.u64 _d42,[_d133];setp.lt.u64 _p26,_d42,4294967296;cvt.u32.u64 _r84,_d42;sub.s32 _r85,_r84,_r5;setp.gt.s32 _p27,_r85,-1;mov.b32 _r315,26;
 and.pred _p28,_p26,_p27;@_p28 bra _L7;mov.b32 _r292,0;mov.b64 _d160,100000;_L8: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d44,[_d140];cvt.u32.u64 _r86,_d44;shr.u32 _r87,_r86,3;
 setp.ne.b32 _p29,_r87,0;{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d44; }sub.s32 _r89,_r88,_r87;and.b32 _r90,_r89,31;setp.eq.b32 _p30,_r90,0;selp.b32 _r91,-31,0,_p30;selp.b32 _r92,_r91,0,_p29;
@@ -373,14 +373,14 @@ PEAL_DEVICE peal_status_t peal_compare_swap(peal_remote_t dst, uint64_t offset, 
     unsigned long long out_;
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<137>;.reg .b16 _s<6>;.reg .b32 _r<270>;.reg .b64 _d<168>;mov.b64 _d27,%3;mov.b64 _d1,%4;
-shr.u64 _d23,_d1,59;setp.ne.b64 _p2,_d23,6;setp.ne.b64 _p3,_d23,0;selp.b32 _r35,11,1,_p3;selp.b32 _r268,_r35,1,_p2;and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p4,_d24,3891110078048108544;
+shr.u64 _d23,_d1,59;setp.ne.b64 _p2,_d23,7;setp.ne.b64 _p3,_d23,0;selp.b32 _r35,11,1,_p3;selp.b32 _r268,_r35,1,_p2;and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p4,_d24,4467570830351532032;
 setp.eq.b64 _p5,_d27,0;mov.b64 _d167,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r34,%8;mov.b64 _d20,%5;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;
 ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];add.s64 _d34,_d25,_d20;and.b64 _d36,_d34,7;setp.eq.b64 _p8,_d36,0;
 shr.u64 _d37,_d29,41;cvt.u32.u64 _r36,_d37;cvt.u32.u64 _r37,_d1;setp.eq.b32 _p9,_r36,_r37;shr.u64 _d38,_d29,40;cvt.u32.u64 _r38,_d38;shl.b32 _r39,_r37,1;setp.eq.b32 _p10,_r38,_r39;
 selp.b32 _r40,3,1,_p10;setp.ge.u64 _p11,_d26,_d20;sub.s64 _d39,_d26,_d20;setp.gt.u64 _p12,_d39,7;selp.b32 _r41,_r40,2,_p9;shr.u64 _d40,_d1,48;cvt.u32.u64 _r42,_d40;and.b32 _r43,_r42,255;
 setp.gt.u32 _p13,_r34,_r43;selp.b32 _r44,5,26,_p13;selp.b32 _r45,_r44,4,_p8;selp.b32 _r46,_r45,_r41,_p10;selp.b32 _r47,_r46,_r41,_p12;selp.b32 _r268,_r47,_r41,_p11;setp.ne.b32 _p14,_r268,26;
 @_p14 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d29; }and.b32 _r48,_r1,34;setp.ne.b32 _p15,_r48,2;mov.b32 _r268,25;@_p15 bra _L0;mul.wide.u32 _d44,_r34,640;add.s64 _d141,_d28,_d44;
-add.s64 _d41,_d141,276;ld.relaxed.gpu.global.u32 _r49,[_d41];ld.relaxed.gpu.global.u64 _d42,[_d141];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d42; }add.s64 _d134,_d141,384;
+add.s64 _d41,_d141,392;ld.relaxed.gpu.global.u32 _r49,[_d41];ld.relaxed.gpu.global.u64 _d42,[_d141];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d42; }add.s64 _d134,_d141,384;
 ld.acquire.gpu.global.u64 _d43,[_d134];setp.lt.u64 _p18,_d43,4294967296;cvt.u32.u64 _r51,_d43;sub.s32 _r52,_r51,_r2;setp.gt.s32 _p19,_r52,-1;mov.b32 _r268,26;and.pred _p20,_p18,_p19;@_p20 bra _L1;
 mov.b32 _r245,0;mov.b64 _d160,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d45,[_d141];cvt.u32.u64 _r53,_d45;shr.u32 _r54,_r53,3;setp.ne.b32 _p21,_r54,0;
 { .reg .b32 tmp; mov.b64 {tmp,_r55},_d45; }sub.s32 _r56,_r55,_r54;and.b32 _r57,_r56,31;setp.eq.b32 _p22,_r57,0;selp.b32 _r58,-31,0,_p22;selp.b32 _r59,_r58,0,_p21;add.s32 _r60,_r54,_r2;
@@ -487,14 +487,14 @@ PEAL_DEVICE peal_status_t peal_compare_swap_warp(peal_remote_t dst, uint64_t off
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<139>;.reg .b16 _s<6>;.reg .b32 _r<284>;.reg .b64 _d<172>;mov.b32 _r36,1;mov.b32 _r37,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r36,0; vote.sync.ballot.b32 _r1,vote,_r37; }bar.warp.sync _r1;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r1;setp.ne.b32 _p2,_r39,0;mov.b32 _r281,0;
-mov.b64 _d171,0;@_p2 bra _L0;mov.b64 _d27,%3;mov.b64 _d1,%4;shr.u64 _d23,_d1,59;setp.ne.b64 _p3,_d23,6;setp.ne.b64 _p4,_d23,0;selp.b32 _r40,11,1,_p4;selp.b32 _r280,_r40,1,_p3;
-and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p5,_d24,3891110078048108544;setp.eq.b64 _p6,_d27,0;mov.b64 _d171,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r35,%8;mov.b64 _d20,%5;
+mov.b64 _d171,0;@_p2 bra _L0;mov.b64 _d27,%3;mov.b64 _d1,%4;shr.u64 _d23,_d1,59;setp.ne.b64 _p3,_d23,7;setp.ne.b64 _p4,_d23,0;selp.b32 _r40,11,1,_p4;selp.b32 _r280,_r40,1,_p3;
+and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p5,_d24,4467570830351532032;setp.eq.b64 _p6,_d27,0;mov.b64 _d171,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r35,%8;mov.b64 _d20,%5;
 ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
 add.s64 _d34,_d25,_d20;and.b64 _d36,_d34,7;setp.eq.b64 _p9,_d36,0;shr.u64 _d37,_d29,41;cvt.u32.u64 _r41,_d37;cvt.u32.u64 _r42,_d1;setp.eq.b32 _p10,_r41,_r42;shr.u64 _d38,_d29,40;cvt.u32.u64 _r43,_d38;
 shl.b32 _r44,_r42,1;setp.eq.b32 _p11,_r43,_r44;selp.b32 _r45,3,1,_p11;setp.ge.u64 _p12,_d26,_d20;sub.s64 _d39,_d26,_d20;setp.gt.u64 _p13,_d39,7;selp.b32 _r46,_r45,2,_p10;shr.u64 _d40,_d1,48;
 cvt.u32.u64 _r47,_d40;and.b32 _r48,_r47,255;setp.gt.u32 _p14,_r35,_r48;selp.b32 _r49,5,26,_p14;selp.b32 _r50,_r49,4,_p9;selp.b32 _r51,_r50,_r46,_p11;selp.b32 _r52,_r51,_r46,_p13;
 selp.b32 _r280,_r52,_r46,_p12;setp.ne.b32 _p15,_r280,26;@_p15 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d29; }and.b32 _r53,_r2,34;setp.ne.b32 _p16,_r53,2;mov.b32 _r280,25;@_p16 bra _L1;
-mul.wide.u32 _d44,_r35,640;add.s64 _d141,_d28,_d44;add.s64 _d41,_d141,276;ld.relaxed.gpu.global.u32 _r54,[_d41];ld.relaxed.gpu.global.u64 _d42,[_d141];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d42; }
+mul.wide.u32 _d44,_r35,640;add.s64 _d141,_d28,_d44;add.s64 _d41,_d141,392;ld.relaxed.gpu.global.u32 _r54,[_d41];ld.relaxed.gpu.global.u64 _d42,[_d141];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d42; }
 add.s64 _d134,_d141,384;ld.acquire.gpu.global.u64 _d43,[_d134];setp.lt.u64 _p19,_d43,4294967296;cvt.u32.u64 _r56,_d43;sub.s32 _r57,_r56,_r3;setp.gt.s32 _p20,_r57,-1;mov.b32 _r280,26;
 and.pred _p21,_p19,_p20;@_p21 bra _L2;mov.b32 _r257,0;mov.b64 _d164,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d45,[_d141];cvt.u32.u64 _r58,_d45;shr.u32 _r59,_r58,3;
 setp.ne.b32 _p22,_r59,0;{ .reg .b32 tmp; mov.b64 {tmp,_r60},_d45; }sub.s32 _r61,_r60,_r59;and.b32 _r62,_r61,31;setp.eq.b32 _p23,_r62,0;selp.b32 _r63,-31,0,_p23;selp.b32 _r64,_r63,0,_p22;
@@ -615,14 +615,14 @@ shr.u32 _r3,_r1,5;mov.b32 _r64,0;mov.b32 _r286,_r64;mov.b32 _r287,_r64;_L4: .pra
 { .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r64,0;@part barrier.red.popc.u32 _r62,_r64,_r64,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.lt.u32 _p7,_r287,_r3;
 selp.b32 _r65,_r62,0,_p7;add.s32 _r288,_r65,_r288;add.s32 _r287,_r287,1;add.s32 _r286,_r286,32;setp.lt.u32 _p8,_r286,_r2;@_p8 bra _L4;_L3: mov.u32 _r289,%10;mov.b32 _r291,_r290;_L2: mov.b32 _r67,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r66,_r291,_r290,vote; @!part barrier.red.popc.u32 _r66,0,vote; }setp.ne.b32 _p9,_r288,0;
-mov.b64 _d168,0;mov.b32 _r316,_r67;@_p9 bra _L5;mov.b64 _d27,%3;mov.b64 _d1,%4;shr.u64 _d23,_d1,59;setp.ne.b64 _p10,_d23,6;setp.ne.b64 _p11,_d23,0;selp.b32 _r68,11,1,_p11;selp.b32 _r315,_r68,1,_p10;
-and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p12,_d24,3891110078048108544;setp.eq.b64 _p13,_d27,0;mov.b64 _d168,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r37,%8;mov.b64 _d20,%5;
+mov.b64 _d168,0;mov.b32 _r316,_r67;@_p9 bra _L5;mov.b64 _d27,%3;mov.b64 _d1,%4;shr.u64 _d23,_d1,59;setp.ne.b64 _p10,_d23,7;setp.ne.b64 _p11,_d23,0;selp.b32 _r68,11,1,_p11;selp.b32 _r315,_r68,1,_p10;
+and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p12,_d24,4467570830351532032;setp.eq.b64 _p13,_d27,0;mov.b64 _d168,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r37,%8;mov.b64 _d20,%5;
 ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
 add.s64 _d34,_d25,_d20;and.b64 _d36,_d34,7;setp.eq.b64 _p16,_d36,0;shr.u64 _d37,_d29,41;cvt.u32.u64 _r69,_d37;cvt.u32.u64 _r70,_d1;setp.eq.b32 _p17,_r69,_r70;shr.u64 _d38,_d29,40;
 cvt.u32.u64 _r71,_d38;shl.b32 _r72,_r70,1;setp.eq.b32 _p18,_r71,_r72;selp.b32 _r73,3,1,_p18;setp.ge.u64 _p19,_d26,_d20;sub.s64 _d39,_d26,_d20;setp.gt.u64 _p20,_d39,7;selp.b32 _r74,_r73,2,_p17;
 shr.u64 _d40,_d1,48;cvt.u32.u64 _r75,_d40;and.b32 _r76,_r75,255;setp.gt.u32 _p21,_r37,_r76;selp.b32 _r77,5,26,_p21;selp.b32 _r78,_r77,4,_p16;selp.b32 _r79,_r78,_r74,_p18;selp.b32 _r80,_r79,_r74,_p20;
 selp.b32 _r315,_r80,_r74,_p19;setp.ne.b32 _p22,_r315,26;@_p22 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d29; }and.b32 _r81,_r4,34;setp.ne.b32 _p23,_r81,2;mov.b32 _r315,25;@_p23 bra _L6;
-mul.wide.u32 _d44,_r37,640;add.s64 _d141,_d28,_d44;add.s64 _d41,_d141,276;ld.relaxed.gpu.global.u32 _r82,[_d41];ld.relaxed.gpu.global.u64 _d42,[_d141];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d42; }
+mul.wide.u32 _d44,_r37,640;add.s64 _d141,_d28,_d44;add.s64 _d41,_d141,392;ld.relaxed.gpu.global.u32 _r82,[_d41];ld.relaxed.gpu.global.u64 _d42,[_d141];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d42; }
 add.s64 _d134,_d141,384;ld.acquire.gpu.global.u64 _d43,[_d134];setp.lt.u64 _p26,_d43,4294967296;cvt.u32.u64 _r84,_d43;sub.s32 _r85,_r84,_r5;setp.gt.s32 _p27,_r85,-1;mov.b32 _r315,26;
 and.pred _p28,_p26,_p27;@_p28 bra _L7;mov.b32 _r292,0;mov.b64 _d161,100000;_L8: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d45,[_d141];cvt.u32.u64 _r86,_d45;shr.u32 _r87,_r86,3;
 setp.ne.b32 _p29,_r87,0;{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d45; }sub.s32 _r89,_r88,_r87;and.b32 _r90,_r89,31;setp.eq.b32 _p30,_r90,0;selp.b32 _r91,-31,0,_p30;selp.b32 _r92,_r91,0,_p29;

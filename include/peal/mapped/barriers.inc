@@ -2,8 +2,8 @@
 
 PEAL_DEVICE peal_status_t peal_flush(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<454>;.reg .b16 _s<11>;.reg .b32 _r<1057>;.reg .b64 _d<625>;mov.b64 _d76,%1;mov.b64 _d1,%2;shr.u64 _d72,_d1,59;setp.ne.b64 _p3,_d72,6;setp.ne.b64 _p4,_d72,0;
-selp.b32 _r146,11,1,_p4;selp.b32 _r1034,_r146,1,_p3;and.b64 _d73,_d1,-72057594037927936;setp.ne.b64 _p5,_d73,3746994889972252672;setp.eq.b64 _p6,_d76,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<454>;.reg .b16 _s<11>;.reg .b32 _r<1057>;.reg .b64 _d<625>;mov.b64 _d76,%1;mov.b64 _d1,%2;shr.u64 _d72,_d1,59;setp.ne.b64 _p3,_d72,7;setp.ne.b64 _p4,_d72,0;
+selp.b32 _r146,11,1,_p4;selp.b32 _r1034,_r146,1,_p3;and.b64 _d73,_d1,-72057594037927936;setp.ne.b64 _p5,_d73,4323455642275676160;setp.eq.b64 _p6,_d76,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
 ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];add.s64 _d79,_d76,16;ld.relaxed.gpu.global.v2.u64 {_d77,_d78},[_d79];shr.u64 _d80,_d78,41;cvt.u32.u64 _r147,_d80;cvt.u32.u64 _r148,_d1;
 setp.ne.b32 _p8,_r147,_r148;mov.b32 _r1034,2;@_p8 bra _L0;add.s64 _d82,_d75,137438945264;shr.u64 _d83,_d82,5;cvt.u32.u64 _r1,_d83;mov.u64 _d81,%%globaltimer;setp.eq.b32 _p9,_r1,0;mov.b32 _r149,26;
 mov.b32 _r1034,_r149;@_p9 bra _L1;mov.b64 _d71,%3;add.s64 _d2,_d74,8208;not.b64 _d84,_d71;min.u64 _d85,_d81,_d84;add.s64 _d3,_d85,_d71;mov.pred _p434,0;mov.b32 _r984,0;mov.pred _p441,_p434;_L2:
@@ -390,8 +390,8 @@ mov.b32 _v0,_r978;_end: mov.b32 %0,_v0;})ptx"
 PEAL_DEVICE peal_status_t peal_flush_warp(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<486>;.reg .b16 _s<11>;.reg .b32 _r<1129>;.reg .b64 _d<630>;mov.b64 _d73,%1;mov.b64 _d1,%2;mov.b32 _r154,1;mov.b32 _r155,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r154,0; vote.sync.ballot.b32 _r153,vote,_r155; }bar.warp.sync _r153;shr.u64 _d69,_d1,59;setp.ne.b64 _p6,_d69,6;setp.ne.b64 _p7,_d69,0;selp.b32 _r156,11,1,_p7;
-selp.b32 _r1107,_r156,1,_p6;and.b64 _d70,_d1,-72057594037927936;setp.ne.b64 _p8,_d70,3746994889972252672;setp.eq.b64 _p9,_d73,0;or.pred _p10,_p8,_p9;@_p10 bra _L0;
+{ .reg .pred vote; setp.ne.u32 vote,_r154,0; vote.sync.ballot.b32 _r153,vote,_r155; }bar.warp.sync _r153;shr.u64 _d69,_d1,59;setp.ne.b64 _p6,_d69,7;setp.ne.b64 _p7,_d69,0;selp.b32 _r156,11,1,_p7;
+selp.b32 _r1107,_r156,1,_p6;and.b64 _d70,_d1,-72057594037927936;setp.ne.b64 _p8,_d70,4323455642275676160;setp.eq.b64 _p9,_d73,0;or.pred _p10,_p8,_p9;@_p10 bra _L0;
 ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];shr.u64 _d77,_d75,41;cvt.u32.u64 _r157,_d77;cvt.u32.u64 _r158,_d1;
 setp.eq.b32 _p11,_r157,_r158;setp.eq.b32 _p469,_r153,0;@_p11 bra _L1;bra.uni _L2;_L1: mov.b32 _r167,0;{ .reg .pred vote; setp.ne.u32 vote,_r167,0; vote.sync.ballot.b32 _r166,vote,_r153; }
 setp.eq.b32 _p14,_r166,0;mov.b32 _r1107,26;@_p14 bra _L3;mov.b32 _r1054,32;@_p469 bra _L4;add.s32 _r168,_r153,-1;not.b32 _r169,_r153;and.b32 _r170,_r169,_r168;popc.b32 _r1054,_r170;_L4:
@@ -818,7 +818,7 @@ shr.u32 _r3,_r1,5;mov.b32 _r178,0;mov.b32 _r1072,_r178;mov.b32 _r1073,_r178;_L4:
 { .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r178,0;@part barrier.red.popc.u32 _r176,_r178,_r178,vote; @!part barrier.red.popc.u32 _r176,0,vote; }setp.lt.u32 _p11,_r1073,_r3;
 selp.b32 _r179,_r176,0,_p11;add.s32 _r1074,_r179,_r1074;add.s32 _r1073,_r1073,1;add.s32 _r1072,_r1072,32;setp.lt.u32 _p12,_r1072,_r2;@_p12 bra _L4;_L3: mov.u32 _r1075,%4;mov.b32 _r1077,_r1076;_L2:
 mov.b32 _r181,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r181,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r180,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r180,0,vote; }
-shr.u64 _d69,_d1,59;setp.ne.b64 _p13,_d69,6;setp.ne.b64 _p14,_d69,0;selp.b32 _r182,11,1,_p14;selp.b32 _r1128,_r182,1,_p13;and.b64 _d70,_d1,-72057594037927936;setp.ne.b64 _p15,_d70,3746994889972252672;
+shr.u64 _d69,_d1,59;setp.ne.b64 _p13,_d69,7;setp.ne.b64 _p14,_d69,0;selp.b32 _r182,11,1,_p14;selp.b32 _r1128,_r182,1,_p13;and.b64 _d70,_d1,-72057594037927936;setp.ne.b64 _p15,_d70,4323455642275676160;
 setp.eq.b64 _p16,_d73,0;or.pred _p17,_p15,_p16;@_p17 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];shr.u64 _d77,_d75,41;
 cvt.u32.u64 _r185,_d77;cvt.u32.u64 _r186,_d1;setp.ne.b32 _p18,_r185,_r186;selp.b32 _r1128,2,26,_p18;selp.b32 _r184,1,0,_p18;{ .reg .pred vote,part; setp.ne.u32 vote,_r184,0; setp.ne.u32 part,_r1076,0;
 @part barrier.red.popc.u32 _r183,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r183,0,vote; }setp.eq.b32 _p19,_r183,0;setp.ne.b32 _p468,_r1074,0;setp.eq.b32 _p469,_r1074,0;@_p19 bra _L6;
@@ -1254,8 +1254,8 @@ PEAL_DEVICE peal_status_t peal_flush_warpgroup(peal_group_t group, uint64_t time
 
 PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<641>;.reg .b16 _s<16>;.reg .b32 _r<1225>;.reg .b64 _d<896>;mov.b64 _d106,%1;mov.b32 _r167,%3;mov.b64 _d1,%2;shr.u64 _d103,_d1,59;setp.ne.b64 _p6,_d103,6;
-setp.ne.b64 _p7,_d103,0;selp.b32 _r168,11,1,_p7;selp.b32 _r169,_r168,1,_p6;and.b64 _d104,_d1,-72057594037927936;setp.eq.b64 _p8,_d104,3746994889972252672;setp.ne.b64 _p9,_d106,0;and.pred _p10,_p8,_p9;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<641>;.reg .b16 _s<16>;.reg .b32 _r<1225>;.reg .b64 _d<896>;mov.b64 _d106,%1;mov.b32 _r167,%3;mov.b64 _d1,%2;shr.u64 _d103,_d1,59;setp.ne.b64 _p6,_d103,7;
+setp.ne.b64 _p7,_d103,0;selp.b32 _r168,11,1,_p7;selp.b32 _r169,_r168,1,_p6;and.b64 _d104,_d1,-72057594037927936;setp.eq.b64 _p8,_d104,4323455642275676160;setp.ne.b64 _p9,_d106,0;and.pred _p10,_p8,_p9;
 setp.lt.u32 _p11,_r167,1024;selp.b32 _r170,26,1,_p11;selp.b32 _r1218,_r170,_r169,_p10;and.pred _p12,_p11,_p10;not.pred _p13,_p12;@_p13 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d105},[_d106];
 add.s64 _d109,_d106,16;ld.relaxed.gpu.global.v2.u64 {_d107,_d108},[_d109];shr.u64 _d110,_d108,41;cvt.u32.u64 _r171,_d110;cvt.u32.u64 _r172,_d1;setp.ne.b32 _p14,_r171,_r172;mov.b32 _r1218,2;
 @_p14 bra _L0;add.s64 _d3,_d2,8208;add.s64 _d113,_d105,137438945264;shr.u64 _d114,_d113,5;cvt.u32.u64 _r1,_d114;ld.b64 _d5,[_d2+8192];ld.b64 _d118,[_d2+8200];mul.wide.u32 _d120,_r167,8;
@@ -1266,7 +1266,7 @@ or.pred _p618,_p618,_p19;setp.ne.b32 _p63,_r180,0;or.pred _p608,_p609,_p615;and.
 setp.eq.b32 _p66,_r1139,_r1;mov.pred _p609,_p608;@_p66 bra _L1;_L2: .pragma "nounroll";mul.wide.u32 _d130,_r1139,32;add.s64 _d131,_d3,_d130;ld.v2.b64 {_d124,_d8},[_d131+16];
 ld.relaxed.gpu.global.v2.u64 {_d122,_d123},[_d124];add.s64 _d126,_d124,16;ld.relaxed.gpu.global.v2.u64 {_d9,_d125},[_d126];add.s64 _d129,_d124,32;ld.relaxed.gpu.global.v2.u64 {_d127,_d128},[_d129];
 shr.u64 _d132,_d125,41;cvt.u32.u64 _r178,_d132;cvt.u32.u64 _r179,_d8;setp.ne.b32 _p16,_r178,_r179;mov.pred _p608,-1;@_p16 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d125; }setp.ge.u32 _p17,_r2,_r1;
-and.b32 _r4,_r3,32;setp.eq.b32 _p18,_r4,0;add.s64 _d133,_d9,276;ld.relaxed.gpu.global.u32 _r180,[_d133];and.pred _p20,_p17,_p18;@_p20 bra _L6;bra.uni _L7;_L6: ld.b32 _r230,[_d9+248];
+and.b32 _r4,_r3,32;setp.eq.b32 _p18,_r4,0;add.s64 _d133,_d9,392;ld.relaxed.gpu.global.u32 _r180,[_d133];and.pred _p20,_p17,_p18;@_p20 bra _L6;bra.uni _L7;_L6: ld.b32 _r230,[_d9+248];
 setp.ne.b32 _p56,_r230,0;ld.relaxed.gpu.global.u64 _d187,[_d9];add.s64 _d189,_d9,384;ld.acquire.gpu.global.u64 _d188,[_d189];shr.u64 _d14,_d187,32;{ .reg .b32 tmp; mov.b64 {tmp,_r231},_d187; }
 setp.lt.u64 _p57,_d188,4294967296;cvt.u32.u64 _r232,_d188;sub.s32 _r233,_r232,_r231;setp.gt.s32 _p58,_r233,-1;and.pred _p614,_p57,_p58;and.pred _p59,_p56,_p614;@_p59 bra _L8;bra.uni _L9;_L8:
 add.s64 _d191,_d9,512;ld.relaxed.gpu.global.u64 _d190,[_d191];cvt.u32.u64 _r235,_d190;shr.u64 _d193,_d190,32;{ .reg .b32 tmp; mov.b64 {tmp,_r236},_d190; }setp.eq.b64 _p60,_d193,_d14;
@@ -1739,7 +1739,7 @@ add.s64 _d860,_d838,_d839;mov.b64 _d892,0;st.relaxed.sys.global.u64 [_d860],_d89
 .pragma "nounroll";mov.b64 _d100,_d892;cvt.u32.u64 _r1118,_d99;cvt.u32.u64 _r1119,_d100;setp.eq.b32 _p598,_r1118,_r1119;mov.b64 _d893,_d99;@_p598 bra _L348;ld.acquire.sys.global.u64 _d840,[_d891];
 setp.gt.u64 _p599,_d840,_d16;add.s64 _d892,_d100,1;add.s64 _d891,_d891,8;mov.b64 _d893,_d100;@_p599 bra _L347;_L348: shl.b64 _d841,_d893,3;add.s64 _d856,_d6,_d841;
 ld.relaxed.sys.global.u64 _d853,[_d856];shl.b64 _d842,_d893,5;add.s64 _d843,_d3,_d842;ld.v2.b64 {_d847,_d101},[_d843];and.b64 _d844,_d101,-72057594037927936;
-setp.ne.b64 _p600,_d844,3963167672086036480;setp.eq.b64 _p601,_d847,0;mov.b64 _d894,0;or.pred _p602,_p601,_p600;@_p602 bra _L349;ld.relaxed.gpu.global.v2.u64 {_d845,_d846},[_d847];
+setp.ne.b64 _p600,_d844,4539628424389459968;setp.eq.b64 _p601,_d847,0;mov.b64 _d894,0;or.pred _p602,_p601,_p600;@_p602 bra _L349;ld.relaxed.gpu.global.v2.u64 {_d845,_d846},[_d847];
 add.s64 _d850,_d847,16;ld.relaxed.gpu.global.v2.u64 {_d848,_d849},[_d850];shr.u64 _d851,_d849,41;cvt.u32.u64 _r1120,_d851;cvt.u32.u64 _r1121,_d101;setp.eq.b32 _p603,_r1120,_r1121;
 selp.b64 _d894,_d848,0,_p603;_L349: add.s64 _d852,_d860,40;st.relaxed.sys.global.u64 [_d852],_d853;add.s64 _d854,_d860,32;st.relaxed.sys.global.u64 [_d854],_d17;add.s64 _d855,_d860,24;
 st.relaxed.sys.global.u64 [_d855],_d856;add.s64 _d857,_d860,16;st.relaxed.sys.global.u64 [_d857],_d894;shl.b32 _r1129,_r164,16;or.b32 _r1130,_r1129,772;mov.u32 _r1122,%%ctaid.x;
@@ -1765,8 +1765,8 @@ setp.eq.b32 _p544,_r159,10;@_p544 bra _L354;setp.ne.b32 _p545,_r159,6;@_p545 bra
 PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<668>;.reg .b16 _s<16>;.reg .b32 _r<1318>;.reg .b64 _d<871>;mov.b64 _d104,%1;mov.b32 _r176,%3;mov.b64 _d1,%2;mov.b32 _r178,1;mov.b32 _r179,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r178,0; vote.sync.ballot.b32 _r177,vote,_r179; }bar.warp.sync _r177;shr.u64 _d101,_d1,59;setp.ne.b64 _p7,_d101,6;setp.ne.b64 _p8,_d101,0;selp.b32 _r180,11,1,_p8;
-selp.b32 _r181,_r180,1,_p7;and.b64 _d102,_d1,-72057594037927936;setp.eq.b64 _p9,_d102,3746994889972252672;setp.ne.b64 _p10,_d104,0;and.pred _p11,_p9,_p10;setp.lt.u32 _p12,_r176,1024;
+{ .reg .pred vote; setp.ne.u32 vote,_r178,0; vote.sync.ballot.b32 _r177,vote,_r179; }bar.warp.sync _r177;shr.u64 _d101,_d1,59;setp.ne.b64 _p7,_d101,7;setp.ne.b64 _p8,_d101,0;selp.b32 _r180,11,1,_p8;
+selp.b32 _r181,_r180,1,_p7;and.b64 _d102,_d1,-72057594037927936;setp.eq.b64 _p9,_d102,4323455642275676160;setp.ne.b64 _p10,_d104,0;and.pred _p11,_p9,_p10;setp.lt.u32 _p12,_r176,1024;
 selp.b32 _r182,26,1,_p12;selp.b32 _r1288,_r182,_r181,_p11;and.pred _p13,_p12,_p11;not.pred _p14,_p13;@_p14 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d103},[_d104];add.s64 _d107,_d104,16;
 ld.relaxed.gpu.global.v2.u64 {_d105,_d106},[_d107];shr.u64 _d108,_d106,41;cvt.u32.u64 _r183,_d108;cvt.u32.u64 _r184,_d1;setp.eq.b32 _p15,_r183,_r184;@_p15 bra _L1;bra.uni _L2;_L1: mov.b32 _r193,0;
 { .reg .pred vote; setp.ne.u32 vote,_r193,0; vote.sync.ballot.b32 _r192,vote,_r177; }setp.eq.b32 _p19,_r192,0;mov.b32 _r1288,26;@_p19 bra _L3;setp.eq.b32 _p20,_r177,0;mov.b32 _r1227,32;@_p20 bra _L4;
@@ -1783,7 +1783,7 @@ not.pred _p648,_p647;_L10: and.b32 _r212,_r7,34;setp.ne.b32 _p28,_r212,2;or.pred
 setp.eq.b32 _p73,_r270,0;or.pred _p74,_p73,_p72;or.pred _p640,_p640,_p74;_L11: add.s32 _r1229,_r1229,_r4;setp.lt.u32 _p75,_r1229,_r1;mov.pred _p642,_p638;@_p75 bra _L8;bra.uni _L12;_L8:
 .pragma "nounroll";mul.wide.u32 _d127,_r1229,32;add.s64 _d128,_d3,_d127;ld.v2.b64 {_d121,_d9},[_d128+16];ld.relaxed.gpu.global.v2.u64 {_d119,_d120},[_d121];add.s64 _d123,_d121,16;
 ld.relaxed.gpu.global.v2.u64 {_d10,_d122},[_d123];add.s64 _d126,_d121,32;ld.relaxed.gpu.global.v2.u64 {_d124,_d125},[_d126];shr.u64 _d129,_d122,41;cvt.u32.u64 _r209,_d129;cvt.u32.u64 _r210,_d9;
-setp.eq.b32 _p26,_r209,_r210;mov.pred _p638,-1;@_p26 bra _L13;bra.uni _L11;_L13: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d122; }and.b32 _r8,_r7,32;setp.eq.b32 _p27,_r8,0;add.s64 _d130,_d10,276;
+setp.eq.b32 _p26,_r209,_r210;mov.pred _p638,-1;@_p26 bra _L13;bra.uni _L11;_L13: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d122; }and.b32 _r8,_r7,32;setp.eq.b32 _p27,_r8,0;add.s64 _d130,_d10,392;
 ld.relaxed.gpu.global.u32 _r211,[_d130];and.pred _p29,_p24,_p27;@_p29 bra _L14;bra.uni _L15;_L14: mul.wide.u32 _d188,_r6,640;add.s64 _d185,_d10,_d188;ld.b32 _r261,[_d185+248];setp.ne.b32 _p65,_r261,0;
 ld.relaxed.gpu.global.u64 _d184,[_d185];add.s64 _d187,_d185,384;ld.acquire.gpu.global.u64 _d186,[_d187];shr.u64 _d15,_d184,32;{ .reg .b32 tmp; mov.b64 {tmp,_r262},_d184; }
 setp.lt.u64 _p66,_d186,4294967296;cvt.u32.u64 _r263,_d186;sub.s32 _r264,_r263,_r262;setp.gt.s32 _p67,_r264,-1;and.pred _p647,_p66,_p67;and.pred _p68,_p65,_p647;@_p68 bra _L16;bra.uni _L17;_L16:
@@ -2290,7 +2290,7 @@ atom.acquire.gpu.global.or.b32 _r1200,[_d835],_r1201;and.b32 _r1202,_r1201,_r120
 add.s64 _d833,_d811,_d812;mov.b64 _d867,0;st.relaxed.sys.global.u64 [_d833],_d867;fence.acq_rel.sys;max.u32 _r1203,_r1,1;add.s32 _r1204,_r1203,-1;cvt.u64.u32 _d97,_r1204;mov.b64 _d866,_d6;_L385:
 .pragma "nounroll";mov.b64 _d98,_d867;cvt.u32.u64 _r1205,_d97;cvt.u32.u64 _r1206,_d98;setp.eq.b32 _p625,_r1205,_r1206;mov.b64 _d868,_d97;@_p625 bra _L386;ld.acquire.sys.global.u64 _d813,[_d866];
 setp.gt.u64 _p626,_d813,_d17;add.s64 _d867,_d98,1;add.s64 _d866,_d866,8;mov.b64 _d868,_d98;@_p626 bra _L385;_L386: shl.b64 _d814,_d868,3;add.s64 _d829,_d6,_d814;
-ld.relaxed.sys.global.u64 _d826,[_d829];shl.b64 _d815,_d868,5;add.s64 _d816,_d3,_d815;ld.v2.b64 {_d820,_d99},[_d816];and.b64 _d817,_d99,-72057594037927936;setp.ne.b64 _p627,_d817,3963167672086036480;
+ld.relaxed.sys.global.u64 _d826,[_d829];shl.b64 _d815,_d868,5;add.s64 _d816,_d3,_d815;ld.v2.b64 {_d820,_d99},[_d816];and.b64 _d817,_d99,-72057594037927936;setp.ne.b64 _p627,_d817,4539628424389459968;
 setp.eq.b64 _p628,_d820,0;mov.b64 _d869,0;or.pred _p629,_p628,_p627;@_p629 bra _L387;ld.relaxed.gpu.global.v2.u64 {_d818,_d819},[_d820];add.s64 _d823,_d820,16;
 ld.relaxed.gpu.global.v2.u64 {_d821,_d822},[_d823];shr.u64 _d824,_d822,41;cvt.u32.u64 _r1207,_d824;cvt.u32.u64 _r1208,_d99;setp.eq.b32 _p630,_r1207,_r1208;selp.b64 _d869,_d821,0,_p630;_L387:
 add.s64 _d825,_d833,40;st.relaxed.sys.global.u64 [_d825],_d826;add.s64 _d827,_d833,32;st.relaxed.sys.global.u64 [_d827],_d18;add.s64 _d828,_d833,24;st.relaxed.sys.global.u64 [_d828],_d829;
@@ -2320,8 +2320,8 @@ setp.eq.b32 _p11,_r3,_r1256;selp.b32 _r198,1,0,_p11;{ .reg .pred vote,part; setp
 @part barrier.red.popc.u32 _r197,_r199,_r199,vote; @!part barrier.red.popc.u32 _r197,0,vote; }setp.lt.u32 _p12,_r1256,_r3;selp.b32 _r200,_r197,0,_p12;add.s32 _r1257,_r200,_r1257;
 add.s32 _r1256,_r1256,1;add.s32 _r1255,_r1255,32;setp.lt.u32 _p13,_r1255,_r2;@_p13 bra _L4;_L3: mov.u32 _r1258,%5;mov.b32 _r1260,_r1259;_L2: mov.b32 _r174,%3;mov.b64 _d104,%1;mov.b64 _d1,%2;
 setp.eq.b32 _p14,_r175,0;@_p14 bra _L5;mov.b32 _r202,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r202,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r201,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r201,0,vote; }_L5: shr.u64 _d101,_d1,59;setp.ne.b64 _p15,_d101,6;setp.ne.b64 _p16,_d101,0;selp.b32 _r203,11,1,_p16;
-selp.b32 _r204,_r203,1,_p15;and.b64 _d102,_d1,-72057594037927936;setp.eq.b64 _p17,_d102,3746994889972252672;setp.ne.b64 _p18,_d104,0;and.pred _p19,_p17,_p18;setp.lt.u32 _p20,_r174,1024;
+@part barrier.red.popc.u32 _r201,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r201,0,vote; }_L5: shr.u64 _d101,_d1,59;setp.ne.b64 _p15,_d101,7;setp.ne.b64 _p16,_d101,0;selp.b32 _r203,11,1,_p16;
+selp.b32 _r204,_r203,1,_p15;and.b64 _d102,_d1,-72057594037927936;setp.eq.b64 _p17,_d102,4323455642275676160;setp.ne.b64 _p18,_d104,0;and.pred _p19,_p17,_p18;setp.lt.u32 _p20,_r174,1024;
 selp.b32 _r205,26,1,_p20;selp.b32 _r1321,_r205,_r204,_p19;and.pred _p21,_p20,_p19;not.pred _p22,_p21;@_p22 bra _L6;ld.relaxed.gpu.global.v2.u64 {_d2,_d103},[_d104];add.s64 _d107,_d104,16;
 ld.relaxed.gpu.global.v2.u64 {_d105,_d106},[_d107];shr.u64 _d108,_d106,41;cvt.u32.u64 _r208,_d108;cvt.u32.u64 _r209,_d1;setp.ne.b32 _p23,_r208,_r209;selp.b32 _r1321,2,26,_p23;selp.b32 _r207,1,0,_p23;
 { .reg .pred vote,part; setp.ne.u32 vote,_r207,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r206,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r206,0,vote; }setp.eq.b32 _p24,_r206,0;
@@ -2338,7 +2338,7 @@ or.pred _p639,_p639,_p31;setp.ne.b32 _p75,_r227,0;or.pred _p638,_p642,_p648;and.
 add.s32 _r1263,_r1263,_r1261;setp.lt.u32 _p78,_r1263,_r4;mov.pred _p642,_p638;@_p78 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";mul.wide.u32 _d127,_r1263,32;add.s64 _d128,_d3,_d127;
 ld.v2.b64 {_d121,_d9},[_d128+16];ld.relaxed.gpu.global.v2.u64 {_d119,_d120},[_d121];add.s64 _d123,_d121,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d122},[_d123];add.s64 _d126,_d121,32;
 ld.relaxed.gpu.global.v2.u64 {_d124,_d125},[_d126];shr.u64 _d129,_d122,41;cvt.u32.u64 _r225,_d129;cvt.u32.u64 _r226,_d9;setp.eq.b32 _p29,_r225,_r226;mov.pred _p638,-1;@_p29 bra _L16;bra.uni _L14;_L16:
-{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d122; }and.b32 _r8,_r7,32;setp.eq.b32 _p30,_r8,0;add.s64 _d130,_d10,276;ld.relaxed.gpu.global.u32 _r227,[_d130];and.pred _p32,_p27,_p30;@_p32 bra _L17;bra.uni _L18;
+{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d122; }and.b32 _r8,_r7,32;setp.eq.b32 _p30,_r8,0;add.s64 _d130,_d10,392;ld.relaxed.gpu.global.u32 _r227,[_d130];and.pred _p32,_p27,_p30;@_p32 bra _L17;bra.uni _L18;
 _L17: mul.wide.u32 _d188,_r6,640;add.s64 _d185,_d10,_d188;ld.b32 _r277,[_d185+248];setp.ne.b32 _p68,_r277,0;ld.relaxed.gpu.global.u64 _d184,[_d185];add.s64 _d187,_d185,384;
 ld.acquire.gpu.global.u64 _d186,[_d187];shr.u64 _d15,_d184,32;{ .reg .b32 tmp; mov.b64 {tmp,_r278},_d184; }setp.lt.u64 _p69,_d186,4294967296;cvt.u32.u64 _r279,_d186;sub.s32 _r280,_r279,_r278;
 setp.gt.s32 _p70,_r280,-1;and.pred _p647,_p69,_p70;and.pred _p71,_p68,_p647;@_p71 bra _L19;bra.uni _L20;_L19: add.s64 _d190,_d185,512;ld.relaxed.gpu.global.u64 _d189,[_d190];cvt.u32.u64 _r282,_d189;
@@ -2866,7 +2866,7 @@ atom.acquire.gpu.global.or.b32 _r1227,[_d833],_r1228;and.b32 _r1229,_r1228,_r122
 add.s64 _d831,_d809,_d810;mov.b64 _d865,0;st.relaxed.sys.global.u64 [_d831],_d865;fence.acq_rel.sys;max.u32 _r1230,_r4,1;add.s32 _r1231,_r1230,-1;cvt.u64.u32 _d97,_r1231;mov.b64 _d864,_d6;_L392:
 .pragma "nounroll";mov.b64 _d98,_d865;cvt.u32.u64 _r1232,_d97;cvt.u32.u64 _r1233,_d98;setp.eq.b32 _p624,_r1232,_r1233;mov.b64 _d866,_d97;@_p624 bra _L393;ld.acquire.sys.global.u64 _d811,[_d864];
 setp.gt.u64 _p625,_d811,_d17;add.s64 _d865,_d98,1;add.s64 _d864,_d864,8;mov.b64 _d866,_d98;@_p625 bra _L392;_L393: shl.b64 _d812,_d866,3;add.s64 _d827,_d6,_d812;
-ld.relaxed.sys.global.u64 _d824,[_d827];shl.b64 _d813,_d866,5;add.s64 _d814,_d3,_d813;ld.v2.b64 {_d818,_d99},[_d814];and.b64 _d815,_d99,-72057594037927936;setp.ne.b64 _p626,_d815,3963167672086036480;
+ld.relaxed.sys.global.u64 _d824,[_d827];shl.b64 _d813,_d866,5;add.s64 _d814,_d3,_d813;ld.v2.b64 {_d818,_d99},[_d814];and.b64 _d815,_d99,-72057594037927936;setp.ne.b64 _p626,_d815,4539628424389459968;
 setp.eq.b64 _p627,_d818,0;mov.b64 _d867,0;or.pred _p628,_p627,_p626;@_p628 bra _L394;ld.relaxed.gpu.global.v2.u64 {_d816,_d817},[_d818];add.s64 _d821,_d818,16;
 ld.relaxed.gpu.global.v2.u64 {_d819,_d820},[_d821];shr.u64 _d822,_d820,41;cvt.u32.u64 _r1234,_d822;cvt.u32.u64 _r1235,_d99;setp.eq.b32 _p629,_r1234,_r1235;selp.b64 _d867,_d819,0,_p629;_L394:
 add.s64 _d823,_d831,40;st.relaxed.sys.global.u64 [_d823],_d824;add.s64 _d825,_d831,32;st.relaxed.sys.global.u64 [_d825],_d18;add.s64 _d826,_d831,24;st.relaxed.sys.global.u64 [_d826],_d827;

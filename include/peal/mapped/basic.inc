@@ -2,8 +2,8 @@
 
 PEAL_DEVICE peal_status_t peal_flush(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<352>;.reg .b16 _s<11>;.reg .b32 _r<827>;.reg .b64 _d<476>;mov.b64 _d62,%1;mov.b64 _d1,%2;shr.u64 _d58,_d1,59;setp.ne.b64 _p3,_d58,6;setp.ne.b64 _p4,_d58,0;
-selp.b32 _r114,11,1,_p4;selp.b32 _r804,_r114,1,_p3;and.b64 _d59,_d1,-72057594037927936;setp.ne.b64 _p5,_d59,3963167672086036480;setp.eq.b64 _p6,_d62,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<352>;.reg .b16 _s<11>;.reg .b32 _r<827>;.reg .b64 _d<476>;mov.b64 _d62,%1;mov.b64 _d1,%2;shr.u64 _d58,_d1,59;setp.ne.b64 _p3,_d58,7;setp.ne.b64 _p4,_d58,0;
+selp.b32 _r114,11,1,_p4;selp.b32 _r804,_r114,1,_p3;and.b64 _d59,_d1,-72057594037927936;setp.ne.b64 _p5,_d59,4539628424389459968;setp.eq.b64 _p6,_d62,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
 mov.b32 _r113,%3;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d64,_d62,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d63},[_d64];setp.eq.b32 _p8,_r113,-1;shr.u64 _d65,_d1,48;
 cvt.u32.u64 _r115,_d65;and.b32 _r2,_r115,255;selp.b32 _r4,_r2,_r113,_p8;shr.u64 _d66,_d63,41;cvt.u32.u64 _r5,_d66;cvt.u32.u64 _r6,_d1;setp.ne.b32 _p9,_r5,_r6;setp.gt.u32 _p10,_r4,_r2;
 selp.b32 _r116,5,26,_p10;selp.b32 _r804,2,_r116,_p9;setp.ne.b32 _p11,_r804,26;@_p11 bra _L0;mov.b64 _d57,%4;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d63; }selp.b32 _r3,0,_r113,_p8;setp.eq.b32 _p12,_r3,_r4;
@@ -305,8 +305,8 @@ setp.eq.b32 _p338,_r804,26;selp.b32 _r762,0,_r804,_p338;mov.b32 _v0,_r762;_end: 
 PEAL_DEVICE peal_status_t peal_flush_warp(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<370>;.reg .b16 _s<11>;.reg .b32 _r<871>;.reg .b64 _d<479>;mov.b64 _d60,%1;mov.b64 _d1,%2;mov.b32 _r116,1;mov.b32 _r117,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r116,0; vote.sync.ballot.b32 _r118,vote,_r117; }bar.warp.sync _r118;shr.u64 _d56,_d1,59;setp.ne.b64 _p4,_d56,6;setp.ne.b64 _p5,_d56,0;selp.b32 _r119,11,1,_p5;
-selp.b32 _r848,_r119,1,_p4;and.b64 _d57,_d1,-72057594037927936;setp.ne.b64 _p6,_d57,3963167672086036480;setp.eq.b64 _p7,_d60,0;or.pred _p8,_p6,_p7;@_p8 bra _L0;mov.b32 _r115,%3;
+{ .reg .pred vote; setp.ne.u32 vote,_r116,0; vote.sync.ballot.b32 _r118,vote,_r117; }bar.warp.sync _r118;shr.u64 _d56,_d1,59;setp.ne.b64 _p4,_d56,7;setp.ne.b64 _p5,_d56,0;selp.b32 _r119,11,1,_p5;
+selp.b32 _r848,_r119,1,_p4;and.b64 _d57,_d1,-72057594037927936;setp.ne.b64 _p6,_d57,4539628424389459968;setp.eq.b64 _p7,_d60,0;or.pred _p8,_p6,_p7;@_p8 bra _L0;mov.b32 _r115,%3;
 ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d62,_d60,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d61},[_d62];setp.eq.b32 _p9,_r115,-1;shr.u64 _d63,_d1,48;cvt.u32.u64 _r122,_d63;
 and.b32 _r2,_r122,255;selp.b32 _r4,_r2,_r115,_p9;shr.u64 _d64,_d61,41;cvt.u32.u64 _r5,_d64;cvt.u32.u64 _r6,_d1;setp.ne.b32 _p10,_r5,_r6;setp.gt.u32 _p11,_r4,_r2;selp.b32 _r123,5,26,_p11;
 selp.b32 _r848,2,_r123,_p10;or.pred _p12,_p10,_p11;selp.b32 _r121,1,0,_p12;{ .reg .pred vote; setp.ne.u32 vote,_r121,0; vote.sync.ballot.b32 _r120,vote,_r118; }setp.eq.b32 _p13,_r120,0;
@@ -635,7 +635,7 @@ shr.u32 _r3,_r1,5;mov.b32 _r144,0;mov.b32 _r840,_r144;mov.b32 _r841,_r144;_L4: .
 { .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r144,0;@part barrier.red.popc.u32 _r142,_r144,_r144,vote; @!part barrier.red.popc.u32 _r142,0,vote; }setp.lt.u32 _p9,_r841,_r3;
 selp.b32 _r145,_r142,0,_p9;add.s32 _r842,_r145,_r842;add.s32 _r841,_r841,1;add.s32 _r840,_r840,32;setp.lt.u32 _p10,_r840,_r2;@_p10 bra _L4;_L3: mov.u32 _r843,%5;mov.b32 _r845,_r844;_L2:
 mov.b32 _r147,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r146,_r845,_r844,vote; @!part barrier.red.popc.u32 _r146,0,vote; }
-shr.u64 _d56,_d1,59;setp.ne.b64 _p11,_d56,6;setp.ne.b64 _p12,_d56,0;selp.b32 _r148,11,1,_p12;selp.b32 _r881,_r148,1,_p11;and.b64 _d57,_d1,-72057594037927936;setp.ne.b64 _p13,_d57,3963167672086036480;
+shr.u64 _d56,_d1,59;setp.ne.b64 _p11,_d56,7;setp.ne.b64 _p12,_d56,0;selp.b32 _r148,11,1,_p12;selp.b32 _r881,_r148,1,_p11;and.b64 _d57,_d1,-72057594037927936;setp.ne.b64 _p13,_d57,4539628424389459968;
 setp.eq.b64 _p14,_d60,0;or.pred _p15,_p13,_p14;@_p15 bra _L5;mov.b32 _r117,%3;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d62,_d60,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d61},[_d62];
 setp.eq.b32 _p16,_r117,-1;shr.u64 _d63,_d1,48;cvt.u32.u64 _r151,_d63;and.b32 _r5,_r151,255;selp.b32 _r7,_r5,_r117,_p16;shr.u64 _d64,_d61,41;cvt.u32.u64 _r8,_d64;cvt.u32.u64 _r9,_d1;
 setp.ne.b32 _p17,_r8,_r9;setp.gt.u32 _p18,_r7,_r5;selp.b32 _r152,5,26,_p18;selp.b32 _r881,2,_r152,_p17;or.pred _p19,_p17,_p18;selp.b32 _r150,1,0,_p19;
@@ -971,31 +971,31 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_t signal, uint64_t offset,
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<46>;.reg .b32 _r<47>;.reg .b64 _d<48>;mov.b32 _r5,%6;setp.gt.u32 _p1,_r5,5;mov.pred _p45,-1;mov.b32 _r46,1;
-mov.b64 _d47,0;@_p1 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;and.b64 _d8,_d2,-72057594037927936;setp.eq.b64 _p2,_d8,3819052484010180608;setp.ne.b64 _p3,_d1,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<51>;.reg .b32 _r<43>;.reg .b64 _d<48>;mov.b32 _r5,%6;setp.gt.u32 _p1,_r5,5;mov.pred _p50,-1;mov.b32 _r42,1;
+mov.b64 _d47,0;@_p1 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;and.b64 _d8,_d2,-72057594037927936;setp.eq.b64 _p2,_d8,4395513236313604096;setp.ne.b64 _p3,_d1,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
 bra.uni _L2;_L1: mov.b64 _d6,%5;ld.relaxed.gpu.global.v2.u64 {_d11,_d12},[_d1];add.s64 _d14,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d45,_d13},[_d14];add.s64 _d46,_d11,_d6;and.b64 _d15,_d46,7;
 setp.eq.b64 _p7,_d15,0;shr.u64 _d16,_d13,41;cvt.u32.u64 _r6,_d16;cvt.u32.u64 _r7,_d2;setp.eq.b32 _p8,_r6,_r7;setp.ge.u64 _p9,_d12,_d6;sub.s64 _d17,_d12,_d6;setp.gt.u64 _p10,_d17,7;
 selp.b32 _r8,26,4,_p7;selp.b32 _r9,_r8,3,_p10;selp.b32 _r10,_r9,3,_p9;selp.b32 _r2,_r10,2,_p8;setp.eq.b32 _p11,_r2,26;@_p11 bra _L3;cvt.u64.u32 _d45,_r2;mov.b64 _d46,0;bra.uni _L3;_L2:
-shr.u64 _d9,_d2,59;setp.ne.b64 _p5,_d9,6;setp.ne.b64 _p6,_d9,0;selp.b64 _d10,11,1,_p6;selp.b64 _d45,_d10,1,_p5;mov.b64 _d46,0;_L3: setp.ne.b64 _p12,_d46,0;@_p12 bra _L4;bra.uni _L5;_L4: mov.b64 _d7,%8;
-mov.b64 _d32,%7;selp.b32 _r1,1,_r5,_p1;setp.eq.b64 _p13,_d46,0;and.b64 _d18,_d45,4294967295;selp.b64 _d3,_d18,_d45,_p13;mov.pred _p43,0;mov.u64 _d19,%%globaltimer;_L6: .pragma "nounroll";
-ld.acquire.sys.global.u64 _d47,[_d46];mul.lo.s32 _r11,_r1,3;mov.b32 _r12,105770;shr.u32 _r13,_r12,_r11;and.b32 _r14,_r13,1;setp.ne.b32 _p14,_r14,0;setp.lt.u64 _p15,_d47,_d32;and.pred _p16,_p14,_p15;
-shr.u32 _r15,_r13,1;and.b32 _r16,_r15,1;setp.ne.b32 _p17,_r16,0;setp.eq.b64 _p18,_d47,_d32;and.pred _p19,_p17,_p18;or.pred _p20,_p16,_p19;shr.u32 _r17,_r13,2;and.b32 _r18,_r17,1;
-setp.ne.b32 _p21,_r18,0;setp.gt.u64 _p22,_d47,_d32;and.pred _p23,_p21,_p22;or.pred _p24,_p23,_p20;or.pred _p25,_p43,_p24;selp.b32 _r46,0,6,_p24;@_p25 bra _L7;mov.u64 _d20,%%globaltimer;
-sub.s64 _d4,_d20,_d19;min.u64 _d21,_d7,3000;setp.gt.u64 _p26,_d21,_d4;@_p26 bra _L8;shr.u64 _d22,_d20,17;cvt.u32.u64 _r19,_d22;or.b32 _r23,_r19,1;add.s64 _d23,_d3,32;
-ld.relaxed.gpu.global.u32 _r22,[_d23];sub.s32 _r20,_r22,_r23;setp.lt.u32 _p27,_r20,3;@_p27 bra _L8;setp.ne.b32 _p28,_r22,0;@_p28 bra _L9;bra.uni _L10;_L9:
-atom.relaxed.gpu.global.cas.b32 _r21,[_d23],_r22,_r23;setp.eq.b32 _p29,_r21,_r22;@_p29 bra _L10;bra.uni _L8;_L10: ld.b64 _d5,[_d3+24];setp.eq.b64 _p30,_d5,0;mov.pred _p44,0;@_p30 bra _L11;
-ld.relaxed.sys.global.u32 _r24,[_d5];setp.ne.b32 _p44,_r24,0;_L11: setp.eq.b32 _p31,_r22,0;xor.pred _p32,_p31,_p44;not.pred _p33,_p32;@_p33 bra _L12;selp.b32 _r25,0,_r23,_p44;
-st.relaxed.gpu.global.u32 [_d23],_r25;_L12: mov.b32 _r46,10;@_p44 bra _L7;_L8: setp.ge.u64 _p43,_d4,_d7;setp.lt.u64 _p34,_d4,32001;@_p34 bra _L6;shr.u64 _d24,_d4,7;min.u64 _d25,_d24,4000;
-cvt.u32.u64 _r26,_d25;nanosleep.u32 _r26;bra.uni _L6;_L7: setp.eq.b32 _p35,_r46,0;setp.eq.b64 _p36,_d7,0;or.pred _p37,_p36,_p35;@_p37 bra _L13;ld.b64 _d26,[_d3+96];setp.eq.b64 _p38,_d26,0;
-@_p38 bra _L13;add.s64 _d27,_d3,104;mov.b32 _r28,1;atom.relaxed.gpu.global.add.u32 _r27,[_d27],_r28;add.s32 _r3,_r27,1;and.b32 _r4,_r3,15;shl.b32 _r30,_r28,_r4;add.s64 _d38,_d3,108;
-atom.acquire.gpu.global.or.b32 _r29,[_d38],_r30;and.b32 _r31,_r30,_r29;setp.ne.b32 _p39,_r31,0;@_p39 bra _L13;ld.b64 _d39,[_d3+96];mul.wide.u32 _d40,_r4,64;add.s64 _d28,_d39,_d40;mov.b64 _d29,0;
+shr.u64 _d9,_d2,59;setp.ne.b64 _p5,_d9,7;setp.ne.b64 _p6,_d9,0;selp.b64 _d10,11,1,_p6;selp.b64 _d45,_d10,1,_p5;mov.b64 _d46,0;_L3: setp.ne.b64 _p12,_d46,0;@_p12 bra _L4;bra.uni _L5;_L4: mov.b64 _d7,%8;
+mov.b64 _d32,%7;selp.b32 _r1,1,_r5,_p1;setp.eq.b64 _p13,_d46,0;and.b64 _d18,_d45,4294967295;selp.b64 _d3,_d18,_d45,_p13;mov.pred _p48,0;mov.u64 _d19,%%globaltimer;_L6: .pragma "nounroll";
+ld.acquire.sys.global.u64 _d47,[_d46];mov.b32 _r11,1;shl.b32 _r12,_r11,_r1;setp.gt.u32 _p14,_r1,1;setp.lt.u32 _p15,_r1,2;and.b32 _r13,_r12,36;setp.ne.b32 _p16,_r13,0;and.b32 _r14,_r12,50;
+setp.ne.b32 _p17,_r14,0;setp.eq.b64 _p18,_d47,_d32;and.pred _p19,_p15,_p18;setp.gt.u64 _p20,_d47,_d32;and.pred _p21,_p20,_p14;and.pred _p22,_p16,_p21;or.pred _p23,_p19,_p22;setp.ge.u64 _p24,_d47,_d32;
+or.pred _p25,_p15,_p16;not.pred _p26,_p25;and.pred _p27,_p24,_p26;or.pred _p28,_p27,_p23;xor.pred _p29,_p17,_p28;or.pred _p30,_p48,_p29;selp.b32 _r42,0,6,_p29;@_p30 bra _L7;mov.u64 _d20,%%globaltimer;
+sub.s64 _d4,_d20,_d19;min.u64 _d21,_d7,3000;setp.gt.u64 _p31,_d21,_d4;@_p31 bra _L8;shr.u64 _d22,_d20,17;cvt.u32.u64 _r15,_d22;or.b32 _r19,_r15,1;add.s64 _d23,_d3,32;
+ld.relaxed.gpu.global.u32 _r18,[_d23];sub.s32 _r16,_r18,_r19;setp.lt.u32 _p32,_r16,3;@_p32 bra _L8;setp.ne.b32 _p33,_r18,0;@_p33 bra _L9;bra.uni _L10;_L9:
+atom.relaxed.gpu.global.cas.b32 _r17,[_d23],_r18,_r19;setp.eq.b32 _p34,_r17,_r18;@_p34 bra _L10;bra.uni _L8;_L10: ld.b64 _d5,[_d3+24];setp.eq.b64 _p35,_d5,0;mov.pred _p49,0;@_p35 bra _L11;
+ld.relaxed.sys.global.u32 _r20,[_d5];setp.ne.b32 _p49,_r20,0;_L11: setp.eq.b32 _p36,_r18,0;xor.pred _p37,_p36,_p49;not.pred _p38,_p37;@_p38 bra _L12;selp.b32 _r21,0,_r19,_p49;
+st.relaxed.gpu.global.u32 [_d23],_r21;_L12: mov.b32 _r42,10;@_p49 bra _L7;_L8: setp.ge.u64 _p48,_d4,_d7;setp.lt.u64 _p39,_d4,32001;@_p39 bra _L6;shr.u64 _d24,_d4,7;min.u64 _d25,_d24,4000;
+cvt.u32.u64 _r22,_d25;nanosleep.u32 _r22;bra.uni _L6;_L7: setp.eq.b32 _p40,_r42,0;setp.eq.b64 _p41,_d7,0;or.pred _p42,_p41,_p40;@_p42 bra _L13;ld.b64 _d26,[_d3+96];setp.eq.b64 _p43,_d26,0;
+@_p43 bra _L13;add.s64 _d27,_d3,104;mov.b32 _r24,1;atom.relaxed.gpu.global.add.u32 _r23,[_d27],_r24;add.s32 _r3,_r23,1;and.b32 _r4,_r3,15;shl.b32 _r26,_r24,_r4;add.s64 _d38,_d3,108;
+atom.acquire.gpu.global.or.b32 _r25,[_d38],_r26;and.b32 _r27,_r26,_r25;setp.ne.b32 _p44,_r27,0;@_p44 bra _L13;ld.b64 _d39,[_d3+96];mul.wide.u32 _d40,_r4,64;add.s64 _d28,_d39,_d40;mov.b64 _d29,0;
 st.relaxed.sys.global.u64 [_d28],_d29;fence.acq_rel.sys;add.s64 _d30,_d28,40;st.relaxed.sys.global.u64 [_d30],_d47;add.s64 _d31,_d28,32;st.relaxed.sys.global.u64 [_d31],_d32;add.s64 _d33,_d28,24;
-st.relaxed.sys.global.u64 [_d33],_d46;add.s64 _d34,_d28,16;st.relaxed.sys.global.u64 [_d34],_d29;shl.b32 _r39,_r1,8;shl.b32 _r40,_r46,16;or.b32 _r41,_r40,_r39;or.b32 _r42,_r41,1;
-mov.u32 _r32,%%ctaid.x;mov.u32 _r33,%%ctaid.y;mov.u32 _r34,%%ctaid.z;mov.u32 _r35,%%nctaid.y;mad.lo.s32 _r43,_r35,_r34,_r33;mov.u32 _r36,%%nctaid.x;mad.lo.s32 _r44,_r43,_r36,_r32;
-cvt.u64.u32 _d41,_r44;shl.b64 _d42,_d41,32;cvt.u64.u32 _d43,_r42;or.b64 _d36,_d42,_d43;add.s64 _d35,_d28,8;st.relaxed.sys.global.u64 [_d35],_d36;cvt.u64.u32 _d37,_r3;
-st.release.sys.global.u64 [_d28],_d37;not.b32 _r38,_r30;atom.release.gpu.global.and.b32 _r37,[_d38],_r38;_L13: setp.ne.b32 _p40,_r46,0;@_p40 bra _L0;mov.pred _p45,0;mov.b32 _r46,0;bra.uni _L0;_L5:
-cvt.u32.u64 _r46,_d45;mov.b64 _d47,0;_L0: @_p45 bra _L14;mov.b64 _d44,%9;setp.eq.b64 _p41,_d44,0;mov.b32 _r46,26;@_p41 bra _L14;mov.b64 _out,_d47;mov.b32 _wrote,1;_L14: setp.eq.b32 _p42,_r46,26;
-selp.b32 _r45,0,_r46,_p42;mov.b32 _v0,_r45;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+st.relaxed.sys.global.u64 [_d33],_d46;add.s64 _d34,_d28,16;st.relaxed.sys.global.u64 [_d34],_d29;shl.b32 _r35,_r1,8;shl.b32 _r36,_r42,16;or.b32 _r37,_r36,_r35;or.b32 _r38,_r37,1;
+mov.u32 _r28,%%ctaid.x;mov.u32 _r29,%%ctaid.y;mov.u32 _r30,%%ctaid.z;mov.u32 _r31,%%nctaid.y;mad.lo.s32 _r39,_r31,_r30,_r29;mov.u32 _r32,%%nctaid.x;mad.lo.s32 _r40,_r39,_r32,_r28;
+cvt.u64.u32 _d41,_r40;shl.b64 _d42,_d41,32;cvt.u64.u32 _d43,_r38;or.b64 _d36,_d42,_d43;add.s64 _d35,_d28,8;st.relaxed.sys.global.u64 [_d35],_d36;cvt.u64.u32 _d37,_r3;
+st.release.sys.global.u64 [_d28],_d37;not.b32 _r34,_r26;atom.release.gpu.global.and.b32 _r33,[_d38],_r34;_L13: setp.ne.b32 _p45,_r42,0;@_p45 bra _L0;mov.pred _p50,0;mov.b32 _r42,0;bra.uni _L0;_L5:
+cvt.u32.u64 _r42,_d45;mov.b64 _d47,0;_L0: @_p50 bra _L14;mov.b64 _d44,%9;setp.eq.b64 _p46,_d44,0;mov.b32 _r42,26;@_p46 bra _L14;mov.b64 _out,_d47;mov.b32 _wrote,1;_L14: setp.eq.b32 _p47,_r42,26;
+selp.b32 _r41,0,_r42,_p47;mov.b32 _v0,_r41;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1007,40 +1007,40 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_t signal, uint64_t of
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<58>;.reg .b32 _r<76>;.reg .b64 _d<53>;mov.b32 _r6,%6;setp.gt.u32 _p1,_r6,5;mov.pred _p57,-1;mov.b32 _r75,1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<63>;.reg .b32 _r<72>;.reg .b64 _d<53>;mov.b32 _r6,%6;setp.gt.u32 _p1,_r6,5;mov.pred _p62,-1;mov.b32 _r71,1;
 mov.b64 _d52,0;@_p1 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.b32 _r7,1;mov.b32 _r8,-1;{ .reg .pred vote; setp.ne.u32 vote,_r7,0; vote.sync.ballot.b32 _r2,vote,_r8; }bar.warp.sync _r2;
-and.b64 _d8,_d2,-72057594037927936;setp.eq.b64 _p2,_d8,3819052484010180608;setp.ne.b64 _p3,_d1,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d6,%5;
+and.b64 _d8,_d2,-72057594037927936;setp.eq.b64 _p2,_d8,4395513236313604096;setp.ne.b64 _p3,_d1,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d6,%5;
 ld.relaxed.gpu.global.v2.u64 {_d11,_d12},[_d1];add.s64 _d14,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d48,_d13},[_d14];add.s64 _d49,_d11,_d6;and.b64 _d15,_d49,7;setp.eq.b64 _p7,_d15,0;
 shr.u64 _d16,_d13,41;cvt.u32.u64 _r11,_d16;cvt.u32.u64 _r12,_d2;setp.eq.b32 _p8,_r11,_r12;setp.ge.u64 _p9,_d12,_d6;sub.s64 _d17,_d12,_d6;setp.gt.u64 _p10,_d17,7;selp.b32 _r13,26,4,_p7;
-selp.b32 _r14,_r13,3,_p10;selp.b32 _r15,_r14,3,_p9;selp.b32 _r72,_r15,2,_p8;setp.ne.b32 _p11,_r72,26;selp.b32 _r10,1,0,_p11;
-{ .reg .pred vote; setp.ne.u32 vote,_r10,0; vote.sync.ballot.b32 _r9,vote,_r2; }setp.eq.b32 _p12,_r9,0;@_p12 bra _L3;setp.eq.b32 _p13,_r72,26;selp.b32 _r20,2,_r72,_p13;setp.eq.b32 _p14,_r2,0;
-mov.b32 _r71,32;@_p14 bra _L4;add.s32 _r16,_r2,-1;not.b32 _r17,_r2;and.b32 _r18,_r17,_r16;popc.b32 _r71,_r18;_L4: shfl.sync.idx.b32 _r19,_r20,_r71,31,_r2;setp.gt.u32 _p15,_r19,25;
-selp.b32 _r72,24,_r19,_p15;_L3: setp.eq.b32 _p16,_r72,26;@_p16 bra _L5;cvt.u64.u32 _d48,_r72;mov.b64 _d49,0;bra.uni _L5;_L2: shr.u64 _d9,_d2,59;setp.ne.b64 _p5,_d9,6;setp.ne.b64 _p6,_d9,0;
+selp.b32 _r14,_r13,3,_p10;selp.b32 _r15,_r14,3,_p9;selp.b32 _r68,_r15,2,_p8;setp.ne.b32 _p11,_r68,26;selp.b32 _r10,1,0,_p11;
+{ .reg .pred vote; setp.ne.u32 vote,_r10,0; vote.sync.ballot.b32 _r9,vote,_r2; }setp.eq.b32 _p12,_r9,0;@_p12 bra _L3;setp.eq.b32 _p13,_r68,26;selp.b32 _r20,2,_r68,_p13;setp.eq.b32 _p14,_r2,0;
+mov.b32 _r67,32;@_p14 bra _L4;add.s32 _r16,_r2,-1;not.b32 _r17,_r2;and.b32 _r18,_r17,_r16;popc.b32 _r67,_r18;_L4: shfl.sync.idx.b32 _r19,_r20,_r67,31,_r2;setp.gt.u32 _p15,_r19,25;
+selp.b32 _r68,24,_r19,_p15;_L3: setp.eq.b32 _p16,_r68,26;@_p16 bra _L5;cvt.u64.u32 _d48,_r68;mov.b64 _d49,0;bra.uni _L5;_L2: shr.u64 _d9,_d2,59;setp.ne.b64 _p5,_d9,7;setp.ne.b64 _p6,_d9,0;
 selp.b64 _d10,11,1,_p6;selp.b64 _d48,_d10,1,_p5;mov.b64 _d49,0;_L5: setp.ne.b64 _p17,_d49,0;@_p17 bra _L6;bra.uni _L7;_L6: mov.b64 _d7,%8;mov.b64 _d32,%7;selp.b32 _r1,1,_r6,_p1;
 setp.eq.b64 _p18,_d49,0;and.b64 _d18,_d48,4294967295;selp.b64 _d3,_d18,_d48,_p18;mov.u64 _d19,%%globaltimer;mov.u32 _r21,%%lanemask_lt;and.b32 _r3,_r21,_r2;setp.ne.b32 _p19,_r3,0;mov.b64 _d50,0;
-mov.b64 _d51,_d50;@_p19 bra _L8;bra.uni _L9;_L8: setp.ne.b64 _p41,_d51,0;bar.warp.sync _r2;selp.b32 _r39,1,0,_p41;{ .reg .pred vote; setp.ne.u32 vote,_r39,0; vote.sync.ballot.b32 _r38,vote,_r2; }
-setp.eq.b32 _p42,_r38,0;mov.b32 _r75,0;setp.eq.b32 _p54,_r2,0;@_p42 bra _L10;cvt.u32.u64 _r44,_d51;mov.b32 _r73,32;@_p54 bra _L11;add.s32 _r40,_r2,-1;not.b32 _r41,_r2;and.b32 _r42,_r41,_r40;
-popc.b32 _r73,_r42;_L11: shfl.sync.idx.b32 _r43,_r44,_r73,31,_r2;setp.gt.u32 _p43,_r43,25;selp.b32 _r75,24,_r43,_p43;_L10: setp.eq.b32 _p44,_r75,0;setp.eq.b64 _p45,_d7,0;or.pred _p46,_p45,_p44;
-or.pred _p47,_p46,_p19;@_p47 bra _L12;ld.b64 _d26,[_d3+96];setp.eq.b64 _p48,_d26,0;@_p48 bra _L12;add.s64 _d27,_d3,104;mov.b32 _r46,1;atom.relaxed.gpu.global.add.u32 _r45,[_d27],_r46;
-add.s32 _r4,_r45,1;and.b32 _r5,_r4,15;shl.b32 _r48,_r46,_r5;add.s64 _d38,_d3,108;atom.acquire.gpu.global.or.b32 _r47,[_d38],_r48;and.b32 _r49,_r48,_r47;setp.ne.b32 _p49,_r49,0;@_p49 bra _L12;
+mov.b64 _d51,_d50;@_p19 bra _L8;bra.uni _L9;_L8: setp.ne.b64 _p46,_d51,0;bar.warp.sync _r2;selp.b32 _r35,1,0,_p46;{ .reg .pred vote; setp.ne.u32 vote,_r35,0; vote.sync.ballot.b32 _r34,vote,_r2; }
+setp.eq.b32 _p47,_r34,0;mov.b32 _r71,0;setp.eq.b32 _p59,_r2,0;@_p47 bra _L10;cvt.u32.u64 _r40,_d51;mov.b32 _r69,32;@_p59 bra _L11;add.s32 _r36,_r2,-1;not.b32 _r37,_r2;and.b32 _r38,_r37,_r36;
+popc.b32 _r69,_r38;_L11: shfl.sync.idx.b32 _r39,_r40,_r69,31,_r2;setp.gt.u32 _p48,_r39,25;selp.b32 _r71,24,_r39,_p48;_L10: setp.eq.b32 _p49,_r71,0;setp.eq.b64 _p50,_d7,0;or.pred _p51,_p50,_p49;
+or.pred _p52,_p51,_p19;@_p52 bra _L12;ld.b64 _d26,[_d3+96];setp.eq.b64 _p53,_d26,0;@_p53 bra _L12;add.s64 _d27,_d3,104;mov.b32 _r42,1;atom.relaxed.gpu.global.add.u32 _r41,[_d27],_r42;
+add.s32 _r4,_r41,1;and.b32 _r5,_r4,15;shl.b32 _r44,_r42,_r5;add.s64 _d38,_d3,108;atom.acquire.gpu.global.or.b32 _r43,[_d38],_r44;and.b32 _r45,_r44,_r43;setp.ne.b32 _p54,_r45,0;@_p54 bra _L12;
 ld.b64 _d39,[_d3+96];mul.wide.u32 _d40,_r5,64;add.s64 _d28,_d39,_d40;mov.b64 _d29,0;st.relaxed.sys.global.u64 [_d28],_d29;fence.acq_rel.sys;add.s64 _d30,_d28,40;st.relaxed.sys.global.u64 [_d30],_d50;
-add.s64 _d31,_d28,32;st.relaxed.sys.global.u64 [_d31],_d32;add.s64 _d33,_d28,24;st.relaxed.sys.global.u64 [_d33],_d49;add.s64 _d34,_d28,16;st.relaxed.sys.global.u64 [_d34],_d29;shl.b32 _r57,_r1,8;
-shl.b32 _r58,_r75,16;or.b32 _r59,_r58,_r57;or.b32 _r60,_r59,1;mov.u32 _r50,%%ctaid.x;mov.u32 _r51,%%ctaid.y;mov.u32 _r52,%%ctaid.z;mov.u32 _r53,%%nctaid.y;mad.lo.s32 _r61,_r53,_r52,_r51;
-mov.u32 _r54,%%nctaid.x;mad.lo.s32 _r62,_r61,_r54,_r50;cvt.u64.u32 _d41,_r62;shl.b64 _d42,_d41,32;cvt.u64.u32 _d43,_r60;or.b64 _d36,_d42,_d43;add.s64 _d35,_d28,8;st.relaxed.sys.global.u64 [_d35],_d36;
-cvt.u64.u32 _d37,_r4;st.release.sys.global.u64 [_d28],_d37;not.b32 _r56,_r48;atom.release.gpu.global.and.b32 _r55,[_d38],_r56;_L12: setp.eq.b32 _p50,_r75,26;@_p50 bra _L13;setp.ne.b32 _p51,_r75,0;
-mov.b64 _d52,0;@_p51 bra _L0;_L13: cvt.u32.u64 _r67,_d50;{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d50; }mov.b32 _r74,32;@_p54 bra _L14;add.s32 _r63,_r2,-1;not.b32 _r64,_r2;and.b32 _r65,_r64,_r63;
-popc.b32 _r74,_r65;_L14: shfl.sync.idx.b32 _r66,_r67,_r74,31,_r2;shfl.sync.idx.b32 _r68,_r69,_r74,31,_r2;cvt.u64.u32 _d44,_r68;shl.b64 _d45,_d44,32;cvt.u64.u32 _d46,_r66;or.b64 _d52,_d45,_d46;
-mov.pred _p57,0;mov.b32 _r75,0;bra.uni _L0;_L7: cvt.u32.u64 _r75,_d48;mov.b64 _d52,0;_L0: @_p57 bra _L15;mov.b64 _d47,%9;setp.eq.b64 _p52,_d47,0;mov.b32 _r75,26;@_p52 bra _L15;
-mov.b64 _out,_d52;mov.b32 _wrote,1;_L15: setp.eq.b32 _p53,_r75,26;selp.b32 _r70,0,_r75,_p53;mov.b32 _v0,_r70;bra _end;_L9: mov.pred _p55,0;_L16: .pragma "nounroll";
-ld.acquire.sys.global.u64 _d50,[_d49];mul.lo.s32 _r22,_r1,3;mov.b32 _r23,105770;shr.u32 _r24,_r23,_r22;and.b32 _r25,_r24,1;setp.ne.b32 _p20,_r25,0;setp.lt.u64 _p21,_d50,_d32;and.pred _p22,_p20,_p21;
-shr.u32 _r26,_r24,1;and.b32 _r27,_r26,1;setp.ne.b32 _p23,_r27,0;setp.eq.b64 _p24,_d50,_d32;and.pred _p25,_p23,_p24;or.pred _p26,_p22,_p25;shr.u32 _r28,_r24,2;and.b32 _r29,_r28,1;
-setp.ne.b32 _p27,_r29,0;setp.gt.u64 _p28,_d50,_d32;and.pred _p29,_p27,_p28;or.pred _p30,_p29,_p26;or.pred _p31,_p55,_p30;selp.b64 _d51,0,6,_p30;@_p31 bra _L8;mov.u64 _d20,%%globaltimer;
-sub.s64 _d4,_d20,_d19;min.u64 _d21,_d7,3000;setp.gt.u64 _p32,_d21,_d4;@_p32 bra _L17;shr.u64 _d22,_d20,17;cvt.u32.u64 _r30,_d22;or.b32 _r34,_r30,1;add.s64 _d23,_d3,32;
-ld.relaxed.gpu.global.u32 _r33,[_d23];sub.s32 _r31,_r33,_r34;setp.lt.u32 _p33,_r31,3;@_p33 bra _L17;setp.ne.b32 _p34,_r33,0;@_p34 bra _L18;bra.uni _L19;_L18:
-atom.relaxed.gpu.global.cas.b32 _r32,[_d23],_r33,_r34;setp.eq.b32 _p35,_r32,_r33;@_p35 bra _L19;bra.uni _L17;_L19: ld.b64 _d5,[_d3+24];setp.eq.b64 _p36,_d5,0;mov.pred _p56,0;@_p36 bra _L20;
-ld.relaxed.sys.global.u32 _r35,[_d5];setp.ne.b32 _p56,_r35,0;_L20: setp.eq.b32 _p37,_r33,0;xor.pred _p38,_p37,_p56;not.pred _p39,_p38;@_p39 bra _L21;selp.b32 _r36,0,_r34,_p56;
-st.relaxed.gpu.global.u32 [_d23],_r36;_L21: mov.b64 _d51,10;@_p56 bra _L8;_L17: setp.ge.u64 _p55,_d4,_d7;setp.lt.u64 _p40,_d4,32001;@_p40 bra _L16;shr.u64 _d24,_d4,7;min.u64 _d25,_d24,4000;
-cvt.u32.u64 _r37,_d25;nanosleep.u32 _r37;bra.uni _L16;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+add.s64 _d31,_d28,32;st.relaxed.sys.global.u64 [_d31],_d32;add.s64 _d33,_d28,24;st.relaxed.sys.global.u64 [_d33],_d49;add.s64 _d34,_d28,16;st.relaxed.sys.global.u64 [_d34],_d29;shl.b32 _r53,_r1,8;
+shl.b32 _r54,_r71,16;or.b32 _r55,_r54,_r53;or.b32 _r56,_r55,1;mov.u32 _r46,%%ctaid.x;mov.u32 _r47,%%ctaid.y;mov.u32 _r48,%%ctaid.z;mov.u32 _r49,%%nctaid.y;mad.lo.s32 _r57,_r49,_r48,_r47;
+mov.u32 _r50,%%nctaid.x;mad.lo.s32 _r58,_r57,_r50,_r46;cvt.u64.u32 _d41,_r58;shl.b64 _d42,_d41,32;cvt.u64.u32 _d43,_r56;or.b64 _d36,_d42,_d43;add.s64 _d35,_d28,8;st.relaxed.sys.global.u64 [_d35],_d36;
+cvt.u64.u32 _d37,_r4;st.release.sys.global.u64 [_d28],_d37;not.b32 _r52,_r44;atom.release.gpu.global.and.b32 _r51,[_d38],_r52;_L12: setp.eq.b32 _p55,_r71,26;@_p55 bra _L13;setp.ne.b32 _p56,_r71,0;
+mov.b64 _d52,0;@_p56 bra _L0;_L13: cvt.u32.u64 _r63,_d50;{ .reg .b32 tmp; mov.b64 {tmp,_r65},_d50; }mov.b32 _r70,32;@_p59 bra _L14;add.s32 _r59,_r2,-1;not.b32 _r60,_r2;and.b32 _r61,_r60,_r59;
+popc.b32 _r70,_r61;_L14: shfl.sync.idx.b32 _r62,_r63,_r70,31,_r2;shfl.sync.idx.b32 _r64,_r65,_r70,31,_r2;cvt.u64.u32 _d44,_r64;shl.b64 _d45,_d44,32;cvt.u64.u32 _d46,_r62;or.b64 _d52,_d45,_d46;
+mov.pred _p62,0;mov.b32 _r71,0;bra.uni _L0;_L7: cvt.u32.u64 _r71,_d48;mov.b64 _d52,0;_L0: @_p62 bra _L15;mov.b64 _d47,%9;setp.eq.b64 _p57,_d47,0;mov.b32 _r71,26;@_p57 bra _L15;
+mov.b64 _out,_d52;mov.b32 _wrote,1;_L15: setp.eq.b32 _p58,_r71,26;selp.b32 _r66,0,_r71,_p58;mov.b32 _v0,_r66;bra _end;_L9: mov.pred _p60,0;_L16: .pragma "nounroll";
+ld.acquire.sys.global.u64 _d50,[_d49];mov.b32 _r22,1;shl.b32 _r23,_r22,_r1;setp.gt.u32 _p20,_r1,1;setp.lt.u32 _p21,_r1,2;and.b32 _r24,_r23,36;setp.ne.b32 _p22,_r24,0;and.b32 _r25,_r23,50;
+setp.ne.b32 _p23,_r25,0;setp.eq.b64 _p24,_d50,_d32;and.pred _p25,_p21,_p24;setp.gt.u64 _p26,_d50,_d32;and.pred _p27,_p26,_p20;and.pred _p28,_p22,_p27;or.pred _p29,_p25,_p28;setp.ge.u64 _p30,_d50,_d32;
+or.pred _p31,_p21,_p22;not.pred _p32,_p31;and.pred _p33,_p30,_p32;or.pred _p34,_p33,_p29;xor.pred _p35,_p23,_p34;or.pred _p36,_p60,_p35;selp.b64 _d51,0,6,_p35;@_p36 bra _L8;mov.u64 _d20,%%globaltimer;
+sub.s64 _d4,_d20,_d19;min.u64 _d21,_d7,3000;setp.gt.u64 _p37,_d21,_d4;@_p37 bra _L17;shr.u64 _d22,_d20,17;cvt.u32.u64 _r26,_d22;or.b32 _r30,_r26,1;add.s64 _d23,_d3,32;
+ld.relaxed.gpu.global.u32 _r29,[_d23];sub.s32 _r27,_r29,_r30;setp.lt.u32 _p38,_r27,3;@_p38 bra _L17;setp.ne.b32 _p39,_r29,0;@_p39 bra _L18;bra.uni _L19;_L18:
+atom.relaxed.gpu.global.cas.b32 _r28,[_d23],_r29,_r30;setp.eq.b32 _p40,_r28,_r29;@_p40 bra _L19;bra.uni _L17;_L19: ld.b64 _d5,[_d3+24];setp.eq.b64 _p41,_d5,0;mov.pred _p61,0;@_p41 bra _L20;
+ld.relaxed.sys.global.u32 _r31,[_d5];setp.ne.b32 _p61,_r31,0;_L20: setp.eq.b32 _p42,_r29,0;xor.pred _p43,_p42,_p61;not.pred _p44,_p43;@_p44 bra _L21;selp.b32 _r32,0,_r30,_p61;
+st.relaxed.gpu.global.u32 [_d23],_r32;_L21: mov.b64 _d51,10;@_p61 bra _L8;_L17: setp.ge.u64 _p60,_d4,_d7;setp.lt.u64 _p45,_d4,32001;@_p45 bra _L16;shr.u64 _d24,_d4,7;min.u64 _d25,_d24,4000;
+cvt.u32.u64 _r33,_d25;nanosleep.u32 _r33;bra.uni _L16;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1053,54 +1053,55 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block(peal_
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<67>;.reg .b32 _r<106>;.reg .b64 _d<50>;mov.b32 _r7,%6;setp.gt.u32 _p1,_r7,5;mov.pred _p66,-1;
-mov.b32 _r105,1;mov.b64 _d49,0;@_p1 bra _L0;mov.u32 _r8,%11;setp.ne.b32 _p2,_r8,0;mov.u32 _r9,%%ntid.x;mov.u32 _r10,%%ntid.y;mov.u32 _r11,%%tid.z;mov.u32 _r12,%%tid.y;mad.lo.s32 _r15,_r11,_r10,_r12;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<72>;.reg .b32 _r<102>;.reg .b64 _d<50>;mov.b32 _r7,%6;setp.gt.u32 _p1,_r7,5;mov.pred _p71,-1;
+mov.b32 _r101,1;mov.b64 _d49,0;@_p1 bra _L0;mov.u32 _r8,%11;setp.ne.b32 _p2,_r8,0;mov.u32 _r9,%%ntid.x;mov.u32 _r10,%%ntid.y;mov.u32 _r11,%%tid.z;mov.u32 _r12,%%tid.y;mad.lo.s32 _r15,_r11,_r10,_r12;
 mov.u32 _r13,%%tid.x;mad.lo.s32 _r2,_r15,_r9,_r13;mul.lo.s32 _r16,_r10,_r9;mov.u32 _r14,%%ntid.z;mul.lo.s32 _r3,_r16,_r14;@_p2 bra _L1;bra.uni _L2;_L1: and.b32 _r18,_r2,-128;sub.s32 _r19,_r3,_r18;
-min.u32 _r20,_r19,128;and.b32 _r21,_r20,31;setp.eq.b32 _p3,_r21,0;and.b32 _r22,_r20,224;add.s32 _r23,_r22,32;selp.b32 _r102,_r20,_r23,_p3;shr.u32 _r24,_r2,7;sub.s32 _r103,15,_r24;
-and.b32 _r100,_r2,127;mov.u32 _r17,%10;shl.b32 _r25,_r24,3;add.s32 _r101,_r25,_r17;bra.uni _L3;_L2: mov.b32 _r27,1;mov.b32 _r102,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r27,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r26,_r102,_r102,vote; @!part barrier.red.popc.u32 _r26,0,vote; }setp.eq.b32 _p4,_r26,_r3;
-mov.b32 _r100,_r2;@_p4 bra _L4;mov.b32 _r29,-1;{ .reg .pred vote; setp.ne.u32 vote,_r27,0; vote.sync.ballot.b32 _r28,vote,_r29; }mov.u32 _r30,%%lanemask_lt;and.b32 _r31,_r30,_r28;popc.b32 _r100,_r31;
-setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r34,0;mov.b32 _r98,_r34;mov.b32 _r99,_r34;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r99;selp.b32 _r33,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r34,0;@part barrier.red.popc.u32 _r32,_r34,_r34,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.lt.u32 _p7,_r99,_r4;
-selp.b32 _r35,_r32,0,_p7;add.s32 _r100,_r35,_r100;add.s32 _r99,_r99,1;add.s32 _r98,_r98,32;setp.lt.u32 _p8,_r98,_r3;@_p8 bra _L5;_L4: mov.u32 _r101,%10;mov.b32 _r103,_r102;_L3: mov.b64 _d1,%3;
-mov.b64 _d2,%4;setp.eq.b32 _p9,_r8,0;@_p9 bra _L6;mov.b32 _r37,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r37,0; setp.ne.u32 part,_r102,0;
-@part barrier.red.popc.u32 _r36,_r103,_r102,vote; @!part barrier.red.popc.u32 _r36,0,vote; }_L6: and.b64 _d8,_d2,-72057594037927936;setp.eq.b64 _p10,_d8,3819052484010180608;setp.ne.b64 _p11,_d1,0;
+min.u32 _r20,_r19,128;and.b32 _r21,_r20,31;setp.eq.b32 _p3,_r21,0;and.b32 _r22,_r20,224;add.s32 _r23,_r22,32;selp.b32 _r98,_r20,_r23,_p3;shr.u32 _r24,_r2,7;sub.s32 _r99,15,_r24;and.b32 _r96,_r2,127;
+mov.u32 _r17,%10;shl.b32 _r25,_r24,3;add.s32 _r97,_r25,_r17;bra.uni _L3;_L2: mov.b32 _r27,1;mov.b32 _r98,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r27,0; setp.ne.u32 part,_r98,0;
+@part barrier.red.popc.u32 _r26,_r98,_r98,vote; @!part barrier.red.popc.u32 _r26,0,vote; }setp.eq.b32 _p4,_r26,_r3;mov.b32 _r96,_r2;@_p4 bra _L4;mov.b32 _r29,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r27,0; vote.sync.ballot.b32 _r28,vote,_r29; }mov.u32 _r30,%%lanemask_lt;and.b32 _r31,_r30,_r28;popc.b32 _r96,_r31;setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;
+shr.u32 _r4,_r2,5;mov.b32 _r34,0;mov.b32 _r94,_r34;mov.b32 _r95,_r34;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r95;selp.b32 _r33,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r34,0;@part barrier.red.popc.u32 _r32,_r34,_r34,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.lt.u32 _p7,_r95,_r4;
+selp.b32 _r35,_r32,0,_p7;add.s32 _r96,_r35,_r96;add.s32 _r95,_r95,1;add.s32 _r94,_r94,32;setp.lt.u32 _p8,_r94,_r3;@_p8 bra _L5;_L4: mov.u32 _r97,%10;mov.b32 _r99,_r98;_L3: mov.b64 _d1,%3;
+mov.b64 _d2,%4;setp.eq.b32 _p9,_r8,0;@_p9 bra _L6;mov.b32 _r37,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r37,0; setp.ne.u32 part,_r98,0;
+@part barrier.red.popc.u32 _r36,_r99,_r98,vote; @!part barrier.red.popc.u32 _r36,0,vote; }_L6: and.b64 _d8,_d2,-72057594037927936;setp.eq.b64 _p10,_d8,4395513236313604096;setp.ne.b64 _p11,_d1,0;
 and.pred _p12,_p10,_p11;@_p12 bra _L7;bra.uni _L8;_L7: mov.b64 _d6,%5;ld.relaxed.gpu.global.v2.u64 {_d11,_d12},[_d1];add.s64 _d14,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d46,_d13},[_d14];
 add.s64 _d45,_d11,_d6;and.b64 _d15,_d45,7;setp.eq.b64 _p15,_d15,0;shr.u64 _d16,_d13,41;cvt.u32.u64 _r40,_d16;cvt.u32.u64 _r41,_d2;setp.eq.b32 _p16,_r40,_r41;setp.ge.u64 _p17,_d12,_d6;
-sub.s64 _d17,_d12,_d6;setp.gt.u64 _p18,_d17,7;selp.b32 _r42,26,4,_p15;selp.b32 _r43,_r42,3,_p18;selp.b32 _r44,_r43,3,_p17;selp.b32 _r104,_r44,2,_p16;setp.ne.b32 _p19,_r104,26;selp.b32 _r39,1,0,_p19;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r38,_r103,_r102,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.eq.b32 _p20,_r38,0;
-@_p20 bra _L9;setp.ne.b32 _p21,_r100,0;@_p21 bra _L10;setp.eq.b32 _p22,_r104,26;selp.b32 _r45,2,_r104,_p22;st.shared.u32 [_r101],_r45;_L10: setp.eq.b32 _p23,_r100,0;selp.b32 _r47,1,0,_p23;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r47,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r46,_r103,_r102,vote; @!part barrier.red.popc.u32 _r46,0,vote; }ld.shared.u32 _r48,[_r101];
-mov.b32 _r50,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r50,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r49,_r103,_r102,vote; @!part barrier.red.popc.u32 _r49,0,vote; }
-setp.gt.u32 _p24,_r48,25;selp.b32 _r104,24,_r48,_p24;_L9: setp.eq.b32 _p25,_r104,26;@_p25 bra _L11;cvt.u64.u32 _d46,_r104;mov.b64 _d45,0;bra.uni _L11;_L8: shr.u64 _d9,_d2,59;setp.ne.b64 _p13,_d9,6;
+sub.s64 _d17,_d12,_d6;setp.gt.u64 _p18,_d17,7;selp.b32 _r42,26,4,_p15;selp.b32 _r43,_r42,3,_p18;selp.b32 _r44,_r43,3,_p17;selp.b32 _r100,_r44,2,_p16;setp.ne.b32 _p19,_r100,26;selp.b32 _r39,1,0,_p19;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r98,0;@part barrier.red.popc.u32 _r38,_r99,_r98,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.eq.b32 _p20,_r38,0;
+@_p20 bra _L9;setp.ne.b32 _p21,_r96,0;@_p21 bra _L10;setp.eq.b32 _p22,_r100,26;selp.b32 _r45,2,_r100,_p22;st.shared.u32 [_r97],_r45;_L10: setp.eq.b32 _p23,_r96,0;selp.b32 _r47,1,0,_p23;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r47,0; setp.ne.u32 part,_r98,0;@part barrier.red.popc.u32 _r46,_r99,_r98,vote; @!part barrier.red.popc.u32 _r46,0,vote; }ld.shared.u32 _r48,[_r97];
+mov.b32 _r50,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r50,0; setp.ne.u32 part,_r98,0;@part barrier.red.popc.u32 _r49,_r99,_r98,vote; @!part barrier.red.popc.u32 _r49,0,vote; }
+setp.gt.u32 _p24,_r48,25;selp.b32 _r100,24,_r48,_p24;_L9: setp.eq.b32 _p25,_r100,26;@_p25 bra _L11;cvt.u64.u32 _d46,_r100;mov.b64 _d45,0;bra.uni _L11;_L8: shr.u64 _d9,_d2,59;setp.ne.b64 _p13,_d9,7;
 setp.ne.b64 _p14,_d9,0;selp.b64 _d10,11,1,_p14;selp.b64 _d46,_d10,1,_p13;mov.b64 _d45,0;_L11: setp.ne.b64 _p26,_d45,0;@_p26 bra _L12;bra.uni _L13;_L12: mov.b64 _d7,%8;mov.b64 _d32,%7;
-selp.b32 _r1,1,_r7,_p1;setp.eq.b64 _p27,_d45,0;and.b64 _d18,_d46,4294967295;selp.b64 _d3,_d18,_d46,_p27;mov.u64 _d19,%%globaltimer;setp.ne.b32 _p28,_r100,0;mov.b64 _d47,0;mov.b64 _d48,_d47;
-@_p28 bra _L14;bra.uni _L15;_L14: setp.ne.b64 _p50,_d48,0;selp.b32 _r68,1,0,_p50;{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r102,0;
-@part barrier.red.popc.u32 _r67,_r103,_r102,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.eq.b32 _p51,_r67,0;mov.b32 _r105,0;setp.eq.b32 _p63,_r100,0;@_p51 bra _L16;@_p28 bra _L17;
-cvt.u32.u64 _r69,_d48;st.shared.u32 [_r101],_r69;_L17: selp.b32 _r71,1,0,_p63;{ .reg .pred vote,part; setp.ne.u32 vote,_r71,0; setp.ne.u32 part,_r102,0;
-@part barrier.red.popc.u32 _r70,_r103,_r102,vote; @!part barrier.red.popc.u32 _r70,0,vote; }ld.shared.u32 _r72,[_r101];mov.b32 _r74,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r74,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r73,_r103,_r102,vote; @!part barrier.red.popc.u32 _r73,0,vote; }setp.gt.u32 _p52,_r72,25;
-selp.b32 _r105,24,_r72,_p52;_L16: setp.eq.b32 _p53,_r105,0;setp.eq.b64 _p54,_d7,0;or.pred _p55,_p54,_p53;or.pred _p56,_p55,_p28;@_p56 bra _L18;ld.b64 _d26,[_d3+96];setp.eq.b64 _p57,_d26,0;
-@_p57 bra _L18;add.s64 _d27,_d3,104;mov.b32 _r76,1;atom.relaxed.gpu.global.add.u32 _r75,[_d27],_r76;add.s32 _r5,_r75,1;and.b32 _r6,_r5,15;shl.b32 _r78,_r76,_r6;add.s64 _d38,_d3,108;
-atom.acquire.gpu.global.or.b32 _r77,[_d38],_r78;and.b32 _r79,_r78,_r77;setp.ne.b32 _p58,_r79,0;@_p58 bra _L18;ld.b64 _d39,[_d3+96];mul.wide.u32 _d40,_r6,64;add.s64 _d28,_d39,_d40;mov.b64 _d29,0;
+selp.b32 _r1,1,_r7,_p1;setp.eq.b64 _p27,_d45,0;and.b64 _d18,_d46,4294967295;selp.b64 _d3,_d18,_d46,_p27;mov.u64 _d19,%%globaltimer;setp.ne.b32 _p28,_r96,0;mov.b64 _d47,0;mov.b64 _d48,_d47;
+@_p28 bra _L14;bra.uni _L15;_L14: setp.ne.b64 _p55,_d48,0;selp.b32 _r64,1,0,_p55;{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r98,0;
+@part barrier.red.popc.u32 _r63,_r99,_r98,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.eq.b32 _p56,_r63,0;mov.b32 _r101,0;setp.eq.b32 _p68,_r96,0;@_p56 bra _L16;@_p28 bra _L17;
+cvt.u32.u64 _r65,_d48;st.shared.u32 [_r97],_r65;_L17: selp.b32 _r67,1,0,_p68;{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r98,0;
+@part barrier.red.popc.u32 _r66,_r99,_r98,vote; @!part barrier.red.popc.u32 _r66,0,vote; }ld.shared.u32 _r68,[_r97];mov.b32 _r70,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r70,0; setp.ne.u32 part,_r98,0;@part barrier.red.popc.u32 _r69,_r99,_r98,vote; @!part barrier.red.popc.u32 _r69,0,vote; }setp.gt.u32 _p57,_r68,25;
+selp.b32 _r101,24,_r68,_p57;_L16: setp.eq.b32 _p58,_r101,0;setp.eq.b64 _p59,_d7,0;or.pred _p60,_p59,_p58;or.pred _p61,_p60,_p28;@_p61 bra _L18;ld.b64 _d26,[_d3+96];setp.eq.b64 _p62,_d26,0;
+@_p62 bra _L18;add.s64 _d27,_d3,104;mov.b32 _r72,1;atom.relaxed.gpu.global.add.u32 _r71,[_d27],_r72;add.s32 _r5,_r71,1;and.b32 _r6,_r5,15;shl.b32 _r74,_r72,_r6;add.s64 _d38,_d3,108;
+atom.acquire.gpu.global.or.b32 _r73,[_d38],_r74;and.b32 _r75,_r74,_r73;setp.ne.b32 _p63,_r75,0;@_p63 bra _L18;ld.b64 _d39,[_d3+96];mul.wide.u32 _d40,_r6,64;add.s64 _d28,_d39,_d40;mov.b64 _d29,0;
 st.relaxed.sys.global.u64 [_d28],_d29;fence.acq_rel.sys;add.s64 _d30,_d28,40;st.relaxed.sys.global.u64 [_d30],_d47;add.s64 _d31,_d28,32;st.relaxed.sys.global.u64 [_d31],_d32;add.s64 _d33,_d28,24;
-st.relaxed.sys.global.u64 [_d33],_d45;add.s64 _d34,_d28,16;st.relaxed.sys.global.u64 [_d34],_d29;shl.b32 _r87,_r1,8;shl.b32 _r88,_r105,16;or.b32 _r89,_r88,_r87;or.b32 _r90,_r89,1;
-mov.u32 _r80,%%ctaid.x;mov.u32 _r81,%%ctaid.y;mov.u32 _r82,%%ctaid.z;mov.u32 _r83,%%nctaid.y;mad.lo.s32 _r91,_r83,_r82,_r81;mov.u32 _r84,%%nctaid.x;mad.lo.s32 _r92,_r91,_r84,_r80;
-cvt.u64.u32 _d41,_r92;shl.b64 _d42,_d41,32;cvt.u64.u32 _d43,_r90;or.b64 _d36,_d42,_d43;add.s64 _d35,_d28,8;st.relaxed.sys.global.u64 [_d35],_d36;cvt.u64.u32 _d37,_r5;
-st.release.sys.global.u64 [_d28],_d37;not.b32 _r86,_r78;atom.release.gpu.global.and.b32 _r85,[_d38],_r86;_L18: setp.eq.b32 _p59,_r105,26;@_p59 bra _L19;setp.ne.b32 _p60,_r105,0;mov.b64 _d49,0;
-@_p60 bra _L0;_L19: @_p28 bra _L20;st.shared.u64 [_r101],_d47;_L20: selp.b32 _r94,1,0,_p63;{ .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r102,0;
-@part barrier.red.popc.u32 _r93,_r103,_r102,vote; @!part barrier.red.popc.u32 _r93,0,vote; }ld.shared.u64 _d49,[_r101];mov.b32 _r96,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r96,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r95,_r103,_r102,vote; @!part barrier.red.popc.u32 _r95,0,vote; }mov.pred _p66,0;mov.b32 _r105,0;
-bra.uni _L0;_L13: cvt.u32.u64 _r105,_d46;mov.b64 _d49,0;_L0: @_p66 bra _L21;mov.b64 _d44,%9;setp.eq.b64 _p61,_d44,0;mov.b32 _r105,26;@_p61 bra _L21;mov.b64 _out,_d49;mov.b32 _wrote,1;_L21:
-setp.eq.b32 _p62,_r105,26;selp.b32 _r97,0,_r105,_p62;mov.b32 _v0,_r97;bra _end;_L15: mov.pred _p64,0;_L22: .pragma "nounroll";ld.acquire.sys.global.u64 _d47,[_d45];mul.lo.s32 _r51,_r1,3;
-mov.b32 _r52,105770;shr.u32 _r53,_r52,_r51;and.b32 _r54,_r53,1;setp.ne.b32 _p29,_r54,0;setp.lt.u64 _p30,_d47,_d32;and.pred _p31,_p29,_p30;shr.u32 _r55,_r53,1;and.b32 _r56,_r55,1;
-setp.ne.b32 _p32,_r56,0;setp.eq.b64 _p33,_d47,_d32;and.pred _p34,_p32,_p33;or.pred _p35,_p31,_p34;shr.u32 _r57,_r53,2;and.b32 _r58,_r57,1;setp.ne.b32 _p36,_r58,0;setp.gt.u64 _p37,_d47,_d32;
-and.pred _p38,_p36,_p37;or.pred _p39,_p38,_p35;or.pred _p40,_p64,_p39;selp.b64 _d48,0,6,_p39;@_p40 bra _L14;mov.u64 _d20,%%globaltimer;sub.s64 _d4,_d20,_d19;min.u64 _d21,_d7,3000;
-setp.gt.u64 _p41,_d21,_d4;@_p41 bra _L23;shr.u64 _d22,_d20,17;cvt.u32.u64 _r59,_d22;or.b32 _r63,_r59,1;add.s64 _d23,_d3,32;ld.relaxed.gpu.global.u32 _r62,[_d23];sub.s32 _r60,_r62,_r63;
-setp.lt.u32 _p42,_r60,3;@_p42 bra _L23;setp.ne.b32 _p43,_r62,0;@_p43 bra _L24;bra.uni _L25;_L24: atom.relaxed.gpu.global.cas.b32 _r61,[_d23],_r62,_r63;setp.eq.b32 _p44,_r61,_r62;@_p44 bra _L25;
-bra.uni _L23;_L25: ld.b64 _d5,[_d3+24];setp.eq.b64 _p45,_d5,0;mov.pred _p65,0;@_p45 bra _L26;ld.relaxed.sys.global.u32 _r64,[_d5];setp.ne.b32 _p65,_r64,0;_L26: setp.eq.b32 _p46,_r62,0;
-xor.pred _p47,_p46,_p65;not.pred _p48,_p47;@_p48 bra _L27;selp.b32 _r65,0,_r63,_p65;st.relaxed.gpu.global.u32 [_d23],_r65;_L27: mov.b64 _d48,10;@_p65 bra _L14;_L23: setp.ge.u64 _p64,_d4,_d7;
-setp.lt.u64 _p49,_d4,32001;@_p49 bra _L22;shr.u64 _d24,_d4,7;min.u64 _d25,_d24,4000;cvt.u32.u64 _r66,_d25;nanosleep.u32 _r66;bra.uni _L22;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+st.relaxed.sys.global.u64 [_d33],_d45;add.s64 _d34,_d28,16;st.relaxed.sys.global.u64 [_d34],_d29;shl.b32 _r83,_r1,8;shl.b32 _r84,_r101,16;or.b32 _r85,_r84,_r83;or.b32 _r86,_r85,1;
+mov.u32 _r76,%%ctaid.x;mov.u32 _r77,%%ctaid.y;mov.u32 _r78,%%ctaid.z;mov.u32 _r79,%%nctaid.y;mad.lo.s32 _r87,_r79,_r78,_r77;mov.u32 _r80,%%nctaid.x;mad.lo.s32 _r88,_r87,_r80,_r76;
+cvt.u64.u32 _d41,_r88;shl.b64 _d42,_d41,32;cvt.u64.u32 _d43,_r86;or.b64 _d36,_d42,_d43;add.s64 _d35,_d28,8;st.relaxed.sys.global.u64 [_d35],_d36;cvt.u64.u32 _d37,_r5;
+st.release.sys.global.u64 [_d28],_d37;not.b32 _r82,_r74;atom.release.gpu.global.and.b32 _r81,[_d38],_r82;_L18: setp.eq.b32 _p64,_r101,26;@_p64 bra _L19;setp.ne.b32 _p65,_r101,0;mov.b64 _d49,0;
+@_p65 bra _L0;_L19: @_p28 bra _L20;st.shared.u64 [_r97],_d47;_L20: selp.b32 _r90,1,0,_p68;{ .reg .pred vote,part; setp.ne.u32 vote,_r90,0; setp.ne.u32 part,_r98,0;
+@part barrier.red.popc.u32 _r89,_r99,_r98,vote; @!part barrier.red.popc.u32 _r89,0,vote; }ld.shared.u64 _d49,[_r97];mov.b32 _r92,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r98,0;@part barrier.red.popc.u32 _r91,_r99,_r98,vote; @!part barrier.red.popc.u32 _r91,0,vote; }mov.pred _p71,0;mov.b32 _r101,0;
+bra.uni _L0;_L13: cvt.u32.u64 _r101,_d46;mov.b64 _d49,0;_L0: @_p71 bra _L21;mov.b64 _d44,%9;setp.eq.b64 _p66,_d44,0;mov.b32 _r101,26;@_p66 bra _L21;mov.b64 _out,_d49;mov.b32 _wrote,1;_L21:
+setp.eq.b32 _p67,_r101,26;selp.b32 _r93,0,_r101,_p67;mov.b32 _v0,_r93;bra _end;_L15: mov.pred _p69,0;_L22: .pragma "nounroll";ld.acquire.sys.global.u64 _d47,[_d45];mov.b32 _r51,1;
+shl.b32 _r52,_r51,_r1;setp.gt.u32 _p29,_r1,1;setp.lt.u32 _p30,_r1,2;and.b32 _r53,_r52,36;setp.ne.b32 _p31,_r53,0;and.b32 _r54,_r52,50;setp.ne.b32 _p32,_r54,0;setp.eq.b64 _p33,_d47,_d32;
+and.pred _p34,_p30,_p33;setp.gt.u64 _p35,_d47,_d32;and.pred _p36,_p35,_p29;and.pred _p37,_p31,_p36;or.pred _p38,_p34,_p37;setp.ge.u64 _p39,_d47,_d32;or.pred _p40,_p30,_p31;not.pred _p41,_p40;
+and.pred _p42,_p39,_p41;or.pred _p43,_p42,_p38;xor.pred _p44,_p32,_p43;or.pred _p45,_p69,_p44;selp.b64 _d48,0,6,_p44;@_p45 bra _L14;mov.u64 _d20,%%globaltimer;sub.s64 _d4,_d20,_d19;
+min.u64 _d21,_d7,3000;setp.gt.u64 _p46,_d21,_d4;@_p46 bra _L23;shr.u64 _d22,_d20,17;cvt.u32.u64 _r55,_d22;or.b32 _r59,_r55,1;add.s64 _d23,_d3,32;ld.relaxed.gpu.global.u32 _r58,[_d23];
+sub.s32 _r56,_r58,_r59;setp.lt.u32 _p47,_r56,3;@_p47 bra _L23;setp.ne.b32 _p48,_r58,0;@_p48 bra _L24;bra.uni _L25;_L24: atom.relaxed.gpu.global.cas.b32 _r57,[_d23],_r58,_r59;
+setp.eq.b32 _p49,_r57,_r58;@_p49 bra _L25;bra.uni _L23;_L25: ld.b64 _d5,[_d3+24];setp.eq.b64 _p50,_d5,0;mov.pred _p70,0;@_p50 bra _L26;ld.relaxed.sys.global.u32 _r60,[_d5];setp.ne.b32 _p70,_r60,0;
+_L26: setp.eq.b32 _p51,_r58,0;xor.pred _p52,_p51,_p70;not.pred _p53,_p52;@_p53 bra _L27;selp.b32 _r61,0,_r59,_p70;st.relaxed.gpu.global.u32 [_d23],_r61;_L27: mov.b64 _d48,10;@_p70 bra _L14;_L23:
+setp.ge.u64 _p69,_d4,_d7;setp.lt.u64 _p54,_d4,32001;@_p54 bra _L22;shr.u64 _d24,_d4,7;min.u64 _d25,_d24,4000;cvt.u32.u64 _r62,_d25;nanosleep.u32 _r62;bra.uni _L22;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
+mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1119,19 +1120,19 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_t signal, uint64_t offset,
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<77>;.reg .b16 _s<6>;.reg .b32 _r<84>;.reg .b64 _d<91>;mov.b32 _r10,%6;setp.gt.u32 _p1,_r10,5;
-mov.b32 _r83,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;shr.u64 _d15,_d4,59;setp.ne.b64 _p2,_d15,6;setp.ne.b64 _p3,_d15,0;selp.b32 _r11,11,1,_p3;selp.b32 _r12,_r11,1,_p2;
-and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p4,_d16,3963167672086036480;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d17,_d4,_d2;and.b64 _d18,_d17,281470681743360;setp.eq.b64 _p7,_d18,0;
-selp.b32 _r13,26,1,_p7;selp.b32 _r82,_r13,_r12,_p6;and.pred _p8,_p6,_p7;mov.pred _p76,-1;not.pred _p9,_p8;mov.b64 _d90,0;@_p9 bra _L1;mov.b64 _d1,%3;and.b64 _d19,_d2,-72057594037927936;
-setp.eq.b64 _p10,_d19,3819052484010180608;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d13,%5;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d1];
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<87>;.reg .b16 _s<6>;.reg .b32 _r<75>;.reg .b64 _d<91>;mov.b32 _r10,%6;setp.gt.u32 _p1,_r10,5;
+mov.b32 _r74,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;shr.u64 _d15,_d4,59;setp.ne.b64 _p2,_d15,7;setp.ne.b64 _p3,_d15,0;selp.b32 _r11,11,1,_p3;selp.b32 _r12,_r11,1,_p2;
+and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p4,_d16,4539628424389459968;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d17,_d4,_d2;and.b64 _d18,_d17,281470681743360;setp.eq.b64 _p7,_d18,0;
+selp.b32 _r13,26,1,_p7;selp.b32 _r73,_r13,_r12,_p6;and.pred _p8,_p6,_p7;mov.pred _p86,-1;not.pred _p9,_p8;mov.b64 _d90,0;@_p9 bra _L1;mov.b64 _d1,%3;and.b64 _d19,_d2,-72057594037927936;
+setp.eq.b64 _p10,_d19,4395513236313604096;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d13,%5;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d1];
 add.s64 _d25,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d85,_d24},[_d25];add.s64 _d86,_d22,_d13;and.b64 _d26,_d86,7;setp.eq.b64 _p15,_d26,0;shr.u64 _d27,_d24,41;cvt.u32.u64 _r14,_d27;cvt.u32.u64 _r15,_d2;
 setp.eq.b32 _p16,_r14,_r15;setp.ge.u64 _p17,_d23,_d13;sub.s64 _d28,_d23,_d13;setp.gt.u64 _p18,_d28,7;selp.b32 _r16,26,4,_p15;selp.b32 _r17,_r16,3,_p18;selp.b32 _r18,_r17,3,_p17;
-selp.b32 _r2,_r18,2,_p16;setp.eq.b32 _p19,_r2,26;@_p19 bra _L4;cvt.u64.u32 _d85,_r2;mov.b64 _d86,0;bra.uni _L4;_L3: shr.u64 _d20,_d2,59;setp.ne.b64 _p13,_d20,6;setp.ne.b64 _p14,_d20,0;
+selp.b32 _r2,_r18,2,_p16;setp.eq.b32 _p19,_r2,26;@_p19 bra _L4;cvt.u64.u32 _d85,_r2;mov.b64 _d86,0;bra.uni _L4;_L3: shr.u64 _d20,_d2,59;setp.ne.b64 _p13,_d20,7;setp.ne.b64 _p14,_d20,0;
 selp.b64 _d21,11,1,_p14;selp.b64 _d85,_d21,1,_p13;mov.b64 _d86,0;_L4: setp.ne.b64 _p20,_d86,0;@_p20 bra _L5;bra.uni _L6;_L5: mov.b64 _d14,%10;mov.b64 _d70,%7;selp.b32 _r1,1,_r10,_p1;
-setp.eq.b64 _p21,_d86,0;and.b64 _d29,_d85,4294967295;selp.b64 _d5,_d29,_d85,_p21;mov.u64 _d30,%%globaltimer;shr.u64 _d31,_d4,48;cvt.u32.u64 _r19,_d31;and.b32 _r3,_r19,255;mov.pred _p74,0;
-mov.b32 _r78,0;_L7: .pragma "nounroll";add.s32 _r78,_r78,1;and.b32 _r20,_r78,31;setp.ne.b32 _p22,_r20,0;mov.b32 _r80,26;@_p22 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d3];
-add.s64 _d36,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];shr.u64 _d37,_d35,41;cvt.u32.u64 _r21,_d37;cvt.u32.u64 _r22,_d4;setp.ne.b32 _p23,_r21,_r22;mov.b32 _r80,2;@_p23 bra _L8;
-mov.b32 _r79,0;_L9: .pragma "nounroll";mul.wide.u32 _d40,_r79,640;add.s64 _d6,_d34,_d40;add.s64 _d39,_d6,384;ld.acquire.gpu.global.u64 _d38,[_d39];ld.b32 _r23,[_d6+168];and.b32 _r4,_r23,1;
+setp.eq.b64 _p21,_d86,0;and.b64 _d29,_d85,4294967295;selp.b64 _d5,_d29,_d85,_p21;mov.u64 _d30,%%globaltimer;shr.u64 _d31,_d4,48;cvt.u32.u64 _r19,_d31;and.b32 _r3,_r19,255;mov.pred _p84,0;
+mov.b32 _r69,0;_L7: .pragma "nounroll";add.s32 _r69,_r69,1;and.b32 _r20,_r69,31;setp.ne.b32 _p22,_r20,0;mov.b32 _r71,26;@_p22 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d3];
+add.s64 _d36,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];shr.u64 _d37,_d35,41;cvt.u32.u64 _r21,_d37;cvt.u32.u64 _r22,_d4;setp.ne.b32 _p23,_r21,_r22;mov.b32 _r71,2;@_p23 bra _L8;
+mov.b32 _r70,0;_L9: .pragma "nounroll";mul.wide.u32 _d40,_r70,640;add.s64 _d6,_d34,_d40;add.s64 _d39,_d6,384;ld.acquire.gpu.global.u64 _d38,[_d39];ld.b32 _r23,[_d6+168];and.b32 _r4,_r23,1;
 setp.eq.b32 _p24,_r4,0;add.s64 _d48,_d6,536;@_p24 bra _L10;bra.uni _L11;_L10: ld.b64 _d7,[_d6+176];add.s64 _d41,_d7,60;ld.acquire.sys.global.u32 _r27,[_d41];prmt.b32 _r5,_r27,0,0x123U;
 and.b32 _r28,_r5,240;setp.ne.b32 _p27,_r28,208;@_p27 bra _L12;add.s64 _d46,_d7,52;ld.relaxed.sys.global.u32 _r30,[_d46];ld.b64 _d8,[_d6+264];setp.eq.b64 _p29,_d8,0;@_p29 bra _L13;
 ld.acquire.sys.global.u32 _r32,[_d8];setp.ne.b32 _p30,_r32,0;mov.b64 _d87,34359738368;@_p30 bra _L14;_L13: shr.u32 _r31,_r30,24;cvt.u16.u32 _s1,_r31;add.s16 _s5,_s1,-18;setp.lt.u16 _p31,_s5,2;
@@ -1143,28 +1144,28 @@ add.s64 _d43,_d38,_d42;and.b64 _d45,_d43,4294967295;atom.release.gpu.global.cas.
 bra.uni _L20;_L19: @_p24 bra _L18;mov.b32 _r33,0;st.relaxed.gpu.global.u32 [_d48],_r33;_L18: ld.b64 _d49,[_d6+264];setp.eq.b64 _p36,_d49,0;@_p36 bra _L21;ld.acquire.sys.global.u32 _r34,[_d49];
 setp.ne.b32 _p37,_r34,0;@_p37 bra _L22;bra.uni _L21;_L22: ld.relaxed.gpu.global.u64 _d89,[_d39];_L23: .pragma "nounroll";setp.gt.u64 _p38,_d89,4294967295;@_p38 bra _L21;or.b64 _d50,_d89,34359738368;
 atom.release.gpu.global.cas.b64 _d10,[_d39],_d89,_d50;setp.eq.b64 _p39,_d10,_d89;mov.b64 _d89,_d10;@_p39 bra _L21;bra.uni _L23;_L21: ld.acquire.gpu.global.u64 _d51,[_d39];
-{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d51; }setp.gt.u64 _p40,_d51,111669149695;selp.b32 _r6,24,_r35,_p40;setp.eq.b32 _p41,_r6,0;@_p41 bra _L24;mov.b32 _r80,7;setp.eq.b32 _p42,_r6,6;@_p42 bra _L25;
-setp.eq.b32 _p43,_r6,10;@_p43 bra _L25;mov.b32 _r80,_r6;bra.uni _L25;_L24: mov.b32 _r80,26;_L25: setp.eq.b32 _p44,_r80,8;@_p44 bra _L8;setp.eq.b32 _p45,_r80,26;@_p45 bra _L8;add.s32 _r7,_r79,1;
-setp.ne.b32 _p46,_r79,_r3;mov.b32 _r79,_r7;@_p46 bra _L9;_L8: ld.acquire.sys.global.u64 _d90,[_d86];mul.lo.s32 _r36,_r1,3;mov.b32 _r37,105770;shr.u32 _r38,_r37,_r36;and.b32 _r39,_r38,1;
-setp.ne.b32 _p47,_r39,0;setp.lt.u64 _p48,_d90,_d70;shr.u32 _r40,_r38,1;and.b32 _r41,_r40,1;setp.ne.b32 _p49,_r41,0;setp.eq.b64 _p50,_d90,_d70;shr.u32 _r42,_r38,2;and.b32 _r43,_r42,1;
-setp.ne.b32 _p51,_r43,0;setp.gt.u64 _p52,_d90,_d70;selp.b32 _r44,0,_r80,_p50;selp.b32 _r45,_r44,_r80,_p49;selp.b32 _r46,0,_r45,_p48;selp.b32 _r47,_r46,_r45,_p47;selp.b32 _r48,0,_r47,_p52;
-selp.b32 _r49,_r48,_r47,_p51;setp.ne.b32 _p53,_r49,26;or.pred _p54,_p74,_p53;selp.b32 _r81,_r49,6,_p53;@_p54 bra _L26;mov.u64 _d52,%%globaltimer;sub.s64 _d11,_d52,_d30;min.u64 _d53,_d14,3000;
-setp.gt.u64 _p55,_d53,_d11;@_p55 bra _L27;shr.u64 _d54,_d52,17;cvt.u32.u64 _r50,_d54;or.b32 _r54,_r50,1;add.s64 _d55,_d5,32;ld.relaxed.gpu.global.u32 _r53,[_d55];sub.s32 _r51,_r53,_r54;
-setp.lt.u32 _p56,_r51,3;@_p56 bra _L27;setp.ne.b32 _p57,_r53,0;@_p57 bra _L28;bra.uni _L29;_L28: atom.relaxed.gpu.global.cas.b32 _r52,[_d55],_r53,_r54;setp.eq.b32 _p58,_r52,_r53;@_p58 bra _L29;
-bra.uni _L27;_L29: ld.b64 _d12,[_d5+24];setp.eq.b64 _p59,_d12,0;mov.pred _p75,0;@_p59 bra _L30;ld.relaxed.sys.global.u32 _r55,[_d12];setp.ne.b32 _p75,_r55,0;_L30: setp.eq.b32 _p60,_r53,0;
-xor.pred _p61,_p60,_p75;not.pred _p62,_p61;@_p62 bra _L31;selp.b32 _r56,0,_r54,_p75;st.relaxed.gpu.global.u32 [_d55],_r56;_L31: mov.b32 _r81,10;@_p75 bra _L26;_L27: setp.ge.u64 _p74,_d11,_d14;
-setp.lt.u64 _p63,_d11,32001;@_p63 bra _L7;shr.u64 _d56,_d11,7;min.u64 _d57,_d56,4000;cvt.u32.u64 _r57,_d57;nanosleep.u32 _r57;bra.uni _L7;_L26: setp.gt.u32 _p64,_r81,25;selp.b32 _r82,24,_r81,_p64;
-setp.eq.b32 _p65,_r82,0;setp.eq.b64 _p66,_d14,0;or.pred _p67,_p66,_p65;@_p67 bra _L32;ld.b64 _d58,[_d5+96];setp.eq.b64 _p68,_d58,0;@_p68 bra _L32;add.s64 _d59,_d5,104;mov.b32 _r59,1;
-atom.relaxed.gpu.global.add.u32 _r58,[_d59],_r59;add.s32 _r8,_r58,1;and.b32 _r9,_r8,15;shl.b32 _r61,_r59,_r9;add.s64 _d77,_d5,108;atom.acquire.gpu.global.or.b32 _r60,[_d77],_r61;
-and.b32 _r62,_r61,_r60;setp.ne.b32 _p69,_r62,0;@_p69 bra _L32;ld.b64 _d78,[_d5+96];mul.wide.u32 _d79,_r9,64;add.s64 _d60,_d78,_d79;mov.b64 _d61,0;st.relaxed.sys.global.u64 [_d60],_d61;
+{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d51; }setp.gt.u64 _p40,_d51,111669149695;selp.b32 _r6,24,_r35,_p40;setp.eq.b32 _p41,_r6,0;@_p41 bra _L24;mov.b32 _r71,7;setp.eq.b32 _p42,_r6,6;@_p42 bra _L25;
+setp.eq.b32 _p43,_r6,10;@_p43 bra _L25;mov.b32 _r71,_r6;bra.uni _L25;_L24: mov.b32 _r71,26;_L25: setp.eq.b32 _p44,_r71,8;@_p44 bra _L8;setp.eq.b32 _p45,_r71,26;@_p45 bra _L8;add.s32 _r7,_r70,1;
+setp.ne.b32 _p46,_r70,_r3;mov.b32 _r70,_r7;@_p46 bra _L9;_L8: ld.acquire.sys.global.u64 _d90,[_d86];mov.b32 _r36,1;shl.b32 _r37,_r36,_r1;setp.gt.u32 _p47,_r1,1;setp.lt.u32 _p48,_r1,2;
+and.b32 _r38,_r37,36;setp.ne.b32 _p49,_r38,0;and.b32 _r39,_r37,50;setp.ne.b32 _p50,_r39,0;setp.eq.b64 _p51,_d90,_d70;and.pred _p52,_p48,_p51;setp.gt.u64 _p53,_d90,_d70;and.pred _p54,_p53,_p47;
+and.pred _p55,_p49,_p54;or.pred _p56,_p52,_p55;setp.ge.u64 _p57,_d90,_d70;or.pred _p58,_p48,_p49;not.pred _p59,_p58;and.pred _p60,_p57,_p59;or.pred _p61,_p60,_p56;xor.pred _p62,_p50,_p61;
+selp.b32 _r40,0,_r71,_p62;setp.ne.b32 _p63,_r40,26;or.pred _p64,_p84,_p63;selp.b32 _r72,_r40,6,_p63;@_p64 bra _L26;mov.u64 _d52,%%globaltimer;sub.s64 _d11,_d52,_d30;min.u64 _d53,_d14,3000;
+setp.gt.u64 _p65,_d53,_d11;@_p65 bra _L27;shr.u64 _d54,_d52,17;cvt.u32.u64 _r41,_d54;or.b32 _r45,_r41,1;add.s64 _d55,_d5,32;ld.relaxed.gpu.global.u32 _r44,[_d55];sub.s32 _r42,_r44,_r45;
+setp.lt.u32 _p66,_r42,3;@_p66 bra _L27;setp.ne.b32 _p67,_r44,0;@_p67 bra _L28;bra.uni _L29;_L28: atom.relaxed.gpu.global.cas.b32 _r43,[_d55],_r44,_r45;setp.eq.b32 _p68,_r43,_r44;@_p68 bra _L29;
+bra.uni _L27;_L29: ld.b64 _d12,[_d5+24];setp.eq.b64 _p69,_d12,0;mov.pred _p85,0;@_p69 bra _L30;ld.relaxed.sys.global.u32 _r46,[_d12];setp.ne.b32 _p85,_r46,0;_L30: setp.eq.b32 _p70,_r44,0;
+xor.pred _p71,_p70,_p85;not.pred _p72,_p71;@_p72 bra _L31;selp.b32 _r47,0,_r45,_p85;st.relaxed.gpu.global.u32 [_d55],_r47;_L31: mov.b32 _r72,10;@_p85 bra _L26;_L27: setp.ge.u64 _p84,_d11,_d14;
+setp.lt.u64 _p73,_d11,32001;@_p73 bra _L7;shr.u64 _d56,_d11,7;min.u64 _d57,_d56,4000;cvt.u32.u64 _r48,_d57;nanosleep.u32 _r48;bra.uni _L7;_L26: setp.gt.u32 _p74,_r72,25;selp.b32 _r73,24,_r72,_p74;
+setp.eq.b32 _p75,_r73,0;setp.eq.b64 _p76,_d14,0;or.pred _p77,_p76,_p75;@_p77 bra _L32;ld.b64 _d58,[_d5+96];setp.eq.b64 _p78,_d58,0;@_p78 bra _L32;add.s64 _d59,_d5,104;mov.b32 _r50,1;
+atom.relaxed.gpu.global.add.u32 _r49,[_d59],_r50;add.s32 _r8,_r49,1;and.b32 _r9,_r8,15;shl.b32 _r52,_r50,_r9;add.s64 _d77,_d5,108;atom.acquire.gpu.global.or.b32 _r51,[_d77],_r52;
+and.b32 _r53,_r52,_r51;setp.ne.b32 _p79,_r53,0;@_p79 bra _L32;ld.b64 _d78,[_d5+96];mul.wide.u32 _d79,_r9,64;add.s64 _d60,_d78,_d79;mov.b64 _d61,0;st.relaxed.sys.global.u64 [_d60],_d61;
 fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d68,[_d86];ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d3];add.s64 _d66,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];shr.u64 _d80,_d65,41;
-cvt.u32.u64 _r70,_d80;cvt.u32.u64 _r71,_d4;setp.eq.b32 _p70,_r70,_r71;selp.b64 _d73,_d64,0,_p70;add.s64 _d67,_d60,40;st.relaxed.sys.global.u64 [_d67],_d68;add.s64 _d69,_d60,32;
-st.relaxed.sys.global.u64 [_d69],_d70;add.s64 _d71,_d60,24;st.relaxed.sys.global.u64 [_d71],_d86;add.s64 _d72,_d60,16;st.relaxed.sys.global.u64 [_d72],_d73;shl.b32 _r72,_r1,8;shl.b32 _r73,_r82,16;
-or.b32 _r74,_r73,_r72;or.b32 _r75,_r74,1;mov.u32 _r63,%%ctaid.x;mov.u32 _r64,%%ctaid.y;mov.u32 _r65,%%ctaid.z;mov.u32 _r66,%%nctaid.y;mad.lo.s32 _r76,_r66,_r65,_r64;mov.u32 _r67,%%nctaid.x;
-mad.lo.s32 _r77,_r76,_r67,_r63;cvt.u64.u32 _d81,_r77;shl.b64 _d82,_d81,32;cvt.u64.u32 _d83,_r75;or.b64 _d75,_d82,_d83;add.s64 _d74,_d60,8;st.relaxed.sys.global.u64 [_d74],_d75;cvt.u64.u32 _d76,_r8;
-st.release.sys.global.u64 [_d60],_d76;not.b32 _r69,_r61;atom.release.gpu.global.and.b32 _r68,[_d77],_r69;_L32: setp.ne.b32 _p71,_r82,0;@_p71 bra _L1;mov.pred _p76,0;mov.b32 _r82,0;bra.uni _L1;_L6:
-cvt.u32.u64 _r82,_d85;mov.b64 _d90,0;_L1: @_p76 bra _L33;mov.b64 _d84,%11;setp.eq.b64 _p72,_d84,0;mov.b32 _r82,26;@_p72 bra _L33;mov.b64 _out,_d90;mov.b32 _wrote,1;_L33: setp.eq.b32 _p73,_r82,26;
-selp.b32 _r83,0,_r82,_p73;_L0: mov.b32 _v0,_r83;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+cvt.u32.u64 _r61,_d80;cvt.u32.u64 _r62,_d4;setp.eq.b32 _p80,_r61,_r62;selp.b64 _d73,_d64,0,_p80;add.s64 _d67,_d60,40;st.relaxed.sys.global.u64 [_d67],_d68;add.s64 _d69,_d60,32;
+st.relaxed.sys.global.u64 [_d69],_d70;add.s64 _d71,_d60,24;st.relaxed.sys.global.u64 [_d71],_d86;add.s64 _d72,_d60,16;st.relaxed.sys.global.u64 [_d72],_d73;shl.b32 _r63,_r1,8;shl.b32 _r64,_r73,16;
+or.b32 _r65,_r64,_r63;or.b32 _r66,_r65,1;mov.u32 _r54,%%ctaid.x;mov.u32 _r55,%%ctaid.y;mov.u32 _r56,%%ctaid.z;mov.u32 _r57,%%nctaid.y;mad.lo.s32 _r67,_r57,_r56,_r55;mov.u32 _r58,%%nctaid.x;
+mad.lo.s32 _r68,_r67,_r58,_r54;cvt.u64.u32 _d81,_r68;shl.b64 _d82,_d81,32;cvt.u64.u32 _d83,_r66;or.b64 _d75,_d82,_d83;add.s64 _d74,_d60,8;st.relaxed.sys.global.u64 [_d74],_d75;cvt.u64.u32 _d76,_r8;
+st.release.sys.global.u64 [_d60],_d76;not.b32 _r60,_r52;atom.release.gpu.global.and.b32 _r59,[_d77],_r60;_L32: setp.ne.b32 _p81,_r73,0;@_p81 bra _L1;mov.pred _p86,0;mov.b32 _r73,0;bra.uni _L1;_L6:
+cvt.u32.u64 _r73,_d85;mov.b64 _d90,0;_L1: @_p86 bra _L33;mov.b64 _d84,%11;setp.eq.b64 _p82,_d84,0;mov.b32 _r73,26;@_p82 bra _L33;mov.b64 _out,_d90;mov.b32 _wrote,1;_L33: setp.eq.b32 _p83,_r73,26;
+selp.b32 _r74,0,_r73,_p83;_L0: mov.b32 _v0,_r74;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1176,60 +1177,60 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_t signal, uint64_t of
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<87>;.reg .b16 _s<6>;.reg .b32 _r<111>;.reg .b64 _d<95>;mov.b32 _r12,%6;setp.gt.u32 _p1,_r12,5;
-mov.b32 _r110,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.b32 _r13,1;mov.b32 _r14,-1;{ .reg .pred vote; setp.ne.u32 vote,_r13,0; vote.sync.ballot.b32 _r2,vote,_r14; }
-bar.warp.sync _r2;shr.u64 _d15,_d4,59;setp.ne.b64 _p2,_d15,6;setp.ne.b64 _p3,_d15,0;selp.b32 _r15,11,1,_p3;selp.b32 _r16,_r15,1,_p2;and.b64 _d16,_d4,-72057594037927936;
-setp.eq.b64 _p4,_d16,3963167672086036480;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d17,_d4,_d2;and.b64 _d18,_d17,281470681743360;setp.eq.b64 _p7,_d18,0;selp.b32 _r17,26,1,_p7;
-selp.b32 _r109,_r17,_r16,_p6;and.pred _p8,_p6,_p7;mov.pred _p86,-1;not.pred _p9,_p8;mov.b64 _d94,0;@_p9 bra _L1;mov.b64 _d1,%3;and.b64 _d19,_d2,-72057594037927936;
-setp.eq.b64 _p10,_d19,3819052484010180608;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d13,%5;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d1];
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<97>;.reg .b16 _s<6>;.reg .b32 _r<102>;.reg .b64 _d<95>;mov.b32 _r12,%6;setp.gt.u32 _p1,_r12,5;
+mov.b32 _r101,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.b32 _r13,1;mov.b32 _r14,-1;{ .reg .pred vote; setp.ne.u32 vote,_r13,0; vote.sync.ballot.b32 _r2,vote,_r14; }
+bar.warp.sync _r2;shr.u64 _d15,_d4,59;setp.ne.b64 _p2,_d15,7;setp.ne.b64 _p3,_d15,0;selp.b32 _r15,11,1,_p3;selp.b32 _r16,_r15,1,_p2;and.b64 _d16,_d4,-72057594037927936;
+setp.eq.b64 _p4,_d16,4539628424389459968;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d17,_d4,_d2;and.b64 _d18,_d17,281470681743360;setp.eq.b64 _p7,_d18,0;selp.b32 _r17,26,1,_p7;
+selp.b32 _r100,_r17,_r16,_p6;and.pred _p8,_p6,_p7;mov.pred _p96,-1;not.pred _p9,_p8;mov.b64 _d94,0;@_p9 bra _L1;mov.b64 _d1,%3;and.b64 _d19,_d2,-72057594037927936;
+setp.eq.b64 _p10,_d19,4395513236313604096;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d13,%5;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d1];
 add.s64 _d25,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d87,_d24},[_d25];add.s64 _d88,_d22,_d13;and.b64 _d26,_d88,7;setp.eq.b64 _p15,_d26,0;shr.u64 _d27,_d24,41;cvt.u32.u64 _r20,_d27;cvt.u32.u64 _r21,_d2;
 setp.eq.b32 _p16,_r20,_r21;setp.ge.u64 _p17,_d23,_d13;sub.s64 _d28,_d23,_d13;setp.gt.u64 _p18,_d28,7;selp.b32 _r22,26,4,_p15;selp.b32 _r23,_r22,3,_p18;selp.b32 _r24,_r23,3,_p17;
-selp.b32 _r103,_r24,2,_p16;setp.ne.b32 _p19,_r103,26;selp.b32 _r19,1,0,_p19;{ .reg .pred vote; setp.ne.u32 vote,_r19,0; vote.sync.ballot.b32 _r18,vote,_r2; }setp.eq.b32 _p20,_r18,0;@_p20 bra _L4;
-setp.eq.b32 _p21,_r103,26;selp.b32 _r29,2,_r103,_p21;setp.eq.b32 _p22,_r2,0;mov.b32 _r102,32;@_p22 bra _L5;add.s32 _r25,_r2,-1;not.b32 _r26,_r2;and.b32 _r27,_r26,_r25;popc.b32 _r102,_r27;_L5:
-shfl.sync.idx.b32 _r28,_r29,_r102,31,_r2;setp.gt.u32 _p23,_r28,25;selp.b32 _r103,24,_r28,_p23;_L4: setp.eq.b32 _p24,_r103,26;@_p24 bra _L6;cvt.u64.u32 _d87,_r103;mov.b64 _d88,0;bra.uni _L6;_L3:
-shr.u64 _d20,_d2,59;setp.ne.b64 _p13,_d20,6;setp.ne.b64 _p14,_d20,0;selp.b64 _d21,11,1,_p14;selp.b64 _d87,_d21,1,_p13;mov.b64 _d88,0;_L6: setp.ne.b64 _p25,_d88,0;@_p25 bra _L7;bra.uni _L8;_L7:
+selp.b32 _r94,_r24,2,_p16;setp.ne.b32 _p19,_r94,26;selp.b32 _r19,1,0,_p19;{ .reg .pred vote; setp.ne.u32 vote,_r19,0; vote.sync.ballot.b32 _r18,vote,_r2; }setp.eq.b32 _p20,_r18,0;@_p20 bra _L4;
+setp.eq.b32 _p21,_r94,26;selp.b32 _r29,2,_r94,_p21;setp.eq.b32 _p22,_r2,0;mov.b32 _r93,32;@_p22 bra _L5;add.s32 _r25,_r2,-1;not.b32 _r26,_r2;and.b32 _r27,_r26,_r25;popc.b32 _r93,_r27;_L5:
+shfl.sync.idx.b32 _r28,_r29,_r93,31,_r2;setp.gt.u32 _p23,_r28,25;selp.b32 _r94,24,_r28,_p23;_L4: setp.eq.b32 _p24,_r94,26;@_p24 bra _L6;cvt.u64.u32 _d87,_r94;mov.b64 _d88,0;bra.uni _L6;_L3:
+shr.u64 _d20,_d2,59;setp.ne.b64 _p13,_d20,7;setp.ne.b64 _p14,_d20,0;selp.b64 _d21,11,1,_p14;selp.b64 _d87,_d21,1,_p13;mov.b64 _d88,0;_L6: setp.ne.b64 _p25,_d88,0;@_p25 bra _L7;bra.uni _L8;_L7:
 mov.b64 _d14,%10;mov.b64 _d68,%7;selp.b32 _r1,1,_r12,_p1;setp.eq.b64 _p26,_d88,0;and.b64 _d29,_d87,4294967295;selp.b64 _d5,_d29,_d87,_p26;mov.u64 _d30,%%globaltimer;mov.u32 _r30,%%lanemask_lt;
-and.b32 _r3,_r30,_r2;setp.ne.b32 _p27,_r3,0;mov.b64 _d90,0;add.s64 _d86,_d3,16;cvt.u32.u64 _r101,_d4;mov.b64 _d89,_d90;@_p27 bra _L9;shr.u64 _d31,_d4,48;cvt.u32.u64 _r31,_d31;and.b32 _r4,_r31,255;
-mov.pred _p84,0;mov.b32 _r104,0;_L10: .pragma "nounroll";add.s32 _r104,_r104,1;and.b32 _r32,_r104,31;setp.ne.b32 _p28,_r32,0;mov.b32 _r106,26;@_p28 bra _L11;
-ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d3];ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d86];shr.u64 _d36,_d35,41;cvt.u32.u64 _r33,_d36;setp.ne.b32 _p29,_r33,_r101;mov.b32 _r106,2;@_p29 bra _L11;
-mov.b32 _r105,0;_L12: .pragma "nounroll";mul.wide.u32 _d39,_r105,640;add.s64 _d6,_d34,_d39;add.s64 _d38,_d6,384;ld.acquire.gpu.global.u64 _d37,[_d38];ld.b32 _r34,[_d6+168];and.b32 _r5,_r34,1;
-setp.eq.b32 _p30,_r5,0;add.s64 _d47,_d6,536;@_p30 bra _L13;bra.uni _L14;_L13: ld.b64 _d7,[_d6+176];add.s64 _d40,_d7,60;ld.acquire.sys.global.u32 _r38,[_d40];prmt.b32 _r6,_r38,0,0x123U;
-and.b32 _r39,_r6,240;setp.ne.b32 _p33,_r39,208;@_p33 bra _L15;add.s64 _d45,_d7,52;ld.relaxed.sys.global.u32 _r41,[_d45];ld.b64 _d8,[_d6+264];setp.eq.b64 _p35,_d8,0;@_p35 bra _L16;
-ld.acquire.sys.global.u32 _r43,[_d8];setp.ne.b32 _p36,_r43,0;mov.b64 _d91,34359738368;@_p36 bra _L17;_L16: shr.u32 _r42,_r41,24;cvt.u16.u32 _s1,_r42;add.s16 _s5,_s1,-18;setp.lt.u16 _p37,_s5,2;
-@_p37 bra _L18;mov.b64 _d91,34359738368;setp.eq.b16 _p38,_s1,240;@_p38 bra _L17;setp.ne.b16 _p39,_s1,21;@_p39 bra _L19;bra.uni _L17;_L19: mov.b64 _d91,30064771072;bra.uni _L17;_L14:
-ld.relaxed.gpu.global.u32 _r35,[_d47];setp.eq.b32 _p31,_r35,0;@_p31 bra _L20;bra.uni _L21;_L20: mov.b32 _r37,1;atom.relaxed.gpu.global.or.b32 _r36,[_d47],_r37;setp.eq.b32 _p32,_r36,0;@_p32 bra _L13;
-bra.uni _L21;_L15: add.s32 _r40,_r6,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r40; }cvt.u16.u64 _s3,_d37;setp.eq.b16 _p34,_s2,_s3;@_p34 bra _L22;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d41,_s4;
-add.s64 _d42,_d37,_d41;and.b64 _d44,_d42,4294967295;atom.release.gpu.global.cas.b64 _d43,[_d38],_d37,_d44;bra.uni _L22;_L18: mov.b64 _d91,38654705664;_L17: ld.relaxed.gpu.global.u64 _d92,[_d38];_L23:
-.pragma "nounroll";setp.gt.u64 _p40,_d92,4294967295;@_p40 bra _L22;or.b64 _d46,_d92,_d91;atom.release.gpu.global.cas.b64 _d9,[_d38],_d92,_d46;setp.eq.b64 _p41,_d9,_d92;mov.b64 _d92,_d9;@_p41 bra _L22;
-bra.uni _L23;_L22: @_p30 bra _L21;mov.b32 _r44,0;st.relaxed.gpu.global.u32 [_d47],_r44;_L21: ld.b64 _d48,[_d6+264];setp.eq.b64 _p42,_d48,0;@_p42 bra _L24;ld.acquire.sys.global.u32 _r45,[_d48];
-setp.ne.b32 _p43,_r45,0;@_p43 bra _L25;bra.uni _L24;_L25: ld.relaxed.gpu.global.u64 _d93,[_d38];_L26: .pragma "nounroll";setp.gt.u64 _p44,_d93,4294967295;@_p44 bra _L24;or.b64 _d49,_d93,34359738368;
-atom.release.gpu.global.cas.b64 _d10,[_d38],_d93,_d49;setp.eq.b64 _p45,_d10,_d93;mov.b64 _d93,_d10;@_p45 bra _L24;bra.uni _L26;_L24: ld.acquire.gpu.global.u64 _d50,[_d38];
-{ .reg .b32 tmp; mov.b64 {tmp,_r46},_d50; }setp.gt.u64 _p46,_d50,111669149695;selp.b32 _r7,24,_r46,_p46;setp.eq.b32 _p47,_r7,0;@_p47 bra _L27;mov.b32 _r106,7;setp.eq.b32 _p48,_r7,6;@_p48 bra _L28;
-setp.eq.b32 _p49,_r7,10;@_p49 bra _L28;mov.b32 _r106,_r7;bra.uni _L28;_L27: mov.b32 _r106,26;_L28: setp.eq.b32 _p50,_r106,8;@_p50 bra _L11;setp.eq.b32 _p51,_r106,26;@_p51 bra _L11;add.s32 _r8,_r105,1;
-setp.ne.b32 _p52,_r105,_r4;mov.b32 _r105,_r8;@_p52 bra _L12;_L11: ld.acquire.sys.global.u64 _d89,[_d88];mul.lo.s32 _r47,_r1,3;mov.b32 _r48,105770;shr.u32 _r49,_r48,_r47;and.b32 _r50,_r49,1;
-setp.ne.b32 _p53,_r50,0;setp.lt.u64 _p54,_d89,_d68;shr.u32 _r51,_r49,1;and.b32 _r52,_r51,1;setp.ne.b32 _p55,_r52,0;setp.eq.b64 _p56,_d89,_d68;shr.u32 _r53,_r49,2;and.b32 _r54,_r53,1;
-setp.ne.b32 _p57,_r54,0;setp.gt.u64 _p58,_d89,_d68;selp.b32 _r55,0,_r106,_p56;selp.b32 _r56,_r55,_r106,_p55;selp.b32 _r57,0,_r56,_p54;selp.b32 _r58,_r57,_r56,_p53;selp.b32 _r59,0,_r58,_p58;
-selp.b32 _r9,_r59,_r58,_p57;setp.eq.b32 _p59,_r9,26;@_p59 bra _L29;bra.uni _L30;_L29: mov.b64 _d90,6;@_p84 bra _L9;mov.u64 _d51,%%globaltimer;sub.s64 _d11,_d51,_d30;min.u64 _d52,_d14,3000;
-setp.gt.u64 _p60,_d52,_d11;@_p60 bra _L31;shr.u64 _d53,_d51,17;cvt.u32.u64 _r60,_d53;or.b32 _r64,_r60,1;add.s64 _d54,_d5,32;ld.relaxed.gpu.global.u32 _r63,[_d54];sub.s32 _r61,_r63,_r64;
-setp.lt.u32 _p61,_r61,3;@_p61 bra _L31;setp.ne.b32 _p62,_r63,0;@_p62 bra _L32;bra.uni _L33;_L32: atom.relaxed.gpu.global.cas.b32 _r62,[_d54],_r63,_r64;setp.eq.b32 _p63,_r62,_r63;@_p63 bra _L33;
-bra.uni _L31;_L33: ld.b64 _d12,[_d5+24];setp.eq.b64 _p64,_d12,0;mov.pred _p85,0;@_p64 bra _L34;ld.relaxed.sys.global.u32 _r65,[_d12];setp.ne.b32 _p85,_r65,0;_L34: setp.eq.b32 _p65,_r63,0;
-xor.pred _p66,_p65,_p85;not.pred _p67,_p66;@_p67 bra _L35;selp.b32 _r66,0,_r64,_p85;st.relaxed.gpu.global.u32 [_d54],_r66;_L35: mov.b64 _d90,10;@_p85 bra _L9;_L31: setp.ge.u64 _p84,_d11,_d14;
-setp.lt.u64 _p68,_d11,32001;@_p68 bra _L10;shr.u64 _d55,_d11,7;min.u64 _d56,_d55,4000;cvt.u32.u64 _r67,_d56;nanosleep.u32 _r67;bra.uni _L10;_L8: cvt.u32.u64 _r109,_d87;mov.b64 _d94,0;bra.uni _L1;_L30:
-cvt.u64.u32 _d90,_r9;_L9: setp.ne.b64 _p69,_d90,0;bar.warp.sync _r2;selp.b32 _r69,1,0,_p69;{ .reg .pred vote; setp.ne.u32 vote,_r69,0; vote.sync.ballot.b32 _r68,vote,_r2; }setp.eq.b32 _p70,_r68,0;
-mov.b32 _r109,0;setp.eq.b32 _p83,_r2,0;@_p70 bra _L36;cvt.u32.u64 _r74,_d90;mov.b32 _r107,32;@_p83 bra _L37;add.s32 _r70,_r2,-1;not.b32 _r71,_r2;and.b32 _r72,_r71,_r70;popc.b32 _r107,_r72;_L37:
-shfl.sync.idx.b32 _r73,_r74,_r107,31,_r2;setp.gt.u32 _p71,_r73,25;selp.b32 _r109,24,_r73,_p71;_L36: setp.eq.b32 _p72,_r109,0;setp.eq.b64 _p73,_d14,0;or.pred _p74,_p73,_p72;or.pred _p75,_p74,_p27;
-@_p75 bra _L38;ld.b64 _d57,[_d5+96];setp.eq.b64 _p76,_d57,0;@_p76 bra _L38;add.s64 _d58,_d5,104;mov.b32 _r76,1;atom.relaxed.gpu.global.add.u32 _r75,[_d58],_r76;add.s32 _r10,_r75,1;
-and.b32 _r11,_r10,15;shl.b32 _r78,_r76,_r11;add.s64 _d75,_d5,108;atom.acquire.gpu.global.or.b32 _r77,[_d75],_r78;and.b32 _r79,_r78,_r77;setp.ne.b32 _p77,_r79,0;@_p77 bra _L38;ld.b64 _d76,[_d5+96];
-mul.wide.u32 _d77,_r11,64;add.s64 _d59,_d76,_d77;mov.b64 _d60,0;st.relaxed.sys.global.u64 [_d59],_d60;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d66,[_d88];
-ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d3];ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d86];shr.u64 _d78,_d64,41;cvt.u32.u64 _r87,_d78;setp.eq.b32 _p78,_r87,_r101;selp.b64 _d71,_d63,0,_p78;
-add.s64 _d65,_d59,40;st.relaxed.sys.global.u64 [_d65],_d66;add.s64 _d67,_d59,32;st.relaxed.sys.global.u64 [_d67],_d68;add.s64 _d69,_d59,24;st.relaxed.sys.global.u64 [_d69],_d88;add.s64 _d70,_d59,16;
-st.relaxed.sys.global.u64 [_d70],_d71;shl.b32 _r88,_r1,8;shl.b32 _r89,_r109,16;or.b32 _r90,_r89,_r88;or.b32 _r91,_r90,1;mov.u32 _r80,%%ctaid.x;mov.u32 _r81,%%ctaid.y;mov.u32 _r82,%%ctaid.z;
-mov.u32 _r83,%%nctaid.y;mad.lo.s32 _r92,_r83,_r82,_r81;mov.u32 _r84,%%nctaid.x;mad.lo.s32 _r93,_r92,_r84,_r80;cvt.u64.u32 _d79,_r93;shl.b64 _d80,_d79,32;cvt.u64.u32 _d81,_r91;or.b64 _d73,_d80,_d81;
-add.s64 _d72,_d59,8;st.relaxed.sys.global.u64 [_d72],_d73;cvt.u64.u32 _d74,_r10;st.release.sys.global.u64 [_d59],_d74;not.b32 _r86,_r78;atom.release.gpu.global.and.b32 _r85,[_d75],_r86;_L38:
-setp.eq.b32 _p79,_r109,26;@_p79 bra _L39;setp.ne.b32 _p80,_r109,0;mov.b64 _d94,0;@_p80 bra _L1;_L39: cvt.u32.u64 _r98,_d89;{ .reg .b32 tmp; mov.b64 {tmp,_r100},_d89; }mov.b32 _r108,32;@_p83 bra _L40;
-add.s32 _r94,_r2,-1;not.b32 _r95,_r2;and.b32 _r96,_r95,_r94;popc.b32 _r108,_r96;_L40: shfl.sync.idx.b32 _r97,_r98,_r108,31,_r2;shfl.sync.idx.b32 _r99,_r100,_r108,31,_r2;cvt.u64.u32 _d82,_r99;
-shl.b64 _d83,_d82,32;cvt.u64.u32 _d84,_r97;or.b64 _d94,_d83,_d84;mov.pred _p86,0;mov.b32 _r109,0;_L1: @_p86 bra _L41;mov.b64 _d85,%11;setp.eq.b64 _p81,_d85,0;mov.b32 _r109,26;@_p81 bra _L41;
-mov.b64 _out,_d94;mov.b32 _wrote,1;_L41: setp.eq.b32 _p82,_r109,26;selp.b32 _r110,0,_r109,_p82;_L0: mov.b32 _v0,_r110;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+and.b32 _r3,_r30,_r2;setp.ne.b32 _p27,_r3,0;mov.b64 _d90,0;add.s64 _d86,_d3,16;cvt.u32.u64 _r92,_d4;mov.b64 _d89,_d90;@_p27 bra _L9;shr.u64 _d31,_d4,48;cvt.u32.u64 _r31,_d31;and.b32 _r4,_r31,255;
+mov.pred _p94,0;mov.b32 _r95,0;_L10: .pragma "nounroll";add.s32 _r95,_r95,1;and.b32 _r32,_r95,31;setp.ne.b32 _p28,_r32,0;mov.b32 _r97,26;@_p28 bra _L11;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d3];
+ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d86];shr.u64 _d36,_d35,41;cvt.u32.u64 _r33,_d36;setp.ne.b32 _p29,_r33,_r92;mov.b32 _r97,2;@_p29 bra _L11;mov.b32 _r96,0;_L12: .pragma "nounroll";
+mul.wide.u32 _d39,_r96,640;add.s64 _d6,_d34,_d39;add.s64 _d38,_d6,384;ld.acquire.gpu.global.u64 _d37,[_d38];ld.b32 _r34,[_d6+168];and.b32 _r5,_r34,1;setp.eq.b32 _p30,_r5,0;add.s64 _d47,_d6,536;
+@_p30 bra _L13;bra.uni _L14;_L13: ld.b64 _d7,[_d6+176];add.s64 _d40,_d7,60;ld.acquire.sys.global.u32 _r38,[_d40];prmt.b32 _r6,_r38,0,0x123U;and.b32 _r39,_r6,240;setp.ne.b32 _p33,_r39,208;
+@_p33 bra _L15;add.s64 _d45,_d7,52;ld.relaxed.sys.global.u32 _r41,[_d45];ld.b64 _d8,[_d6+264];setp.eq.b64 _p35,_d8,0;@_p35 bra _L16;ld.acquire.sys.global.u32 _r43,[_d8];setp.ne.b32 _p36,_r43,0;
+mov.b64 _d91,34359738368;@_p36 bra _L17;_L16: shr.u32 _r42,_r41,24;cvt.u16.u32 _s1,_r42;add.s16 _s5,_s1,-18;setp.lt.u16 _p37,_s5,2;@_p37 bra _L18;mov.b64 _d91,34359738368;setp.eq.b16 _p38,_s1,240;
+@_p38 bra _L17;setp.ne.b16 _p39,_s1,21;@_p39 bra _L19;bra.uni _L17;_L19: mov.b64 _d91,30064771072;bra.uni _L17;_L14: ld.relaxed.gpu.global.u32 _r35,[_d47];setp.eq.b32 _p31,_r35,0;@_p31 bra _L20;
+bra.uni _L21;_L20: mov.b32 _r37,1;atom.relaxed.gpu.global.or.b32 _r36,[_d47],_r37;setp.eq.b32 _p32,_r36,0;@_p32 bra _L13;bra.uni _L21;_L15: add.s32 _r40,_r6,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r40; }cvt.u16.u64 _s3,_d37;setp.eq.b16 _p34,_s2,_s3;@_p34 bra _L22;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d41,_s4;add.s64 _d42,_d37,_d41;and.b64 _d44,_d42,4294967295;
+atom.release.gpu.global.cas.b64 _d43,[_d38],_d37,_d44;bra.uni _L22;_L18: mov.b64 _d91,38654705664;_L17: ld.relaxed.gpu.global.u64 _d92,[_d38];_L23: .pragma "nounroll";setp.gt.u64 _p40,_d92,4294967295;
+@_p40 bra _L22;or.b64 _d46,_d92,_d91;atom.release.gpu.global.cas.b64 _d9,[_d38],_d92,_d46;setp.eq.b64 _p41,_d9,_d92;mov.b64 _d92,_d9;@_p41 bra _L22;bra.uni _L23;_L22: @_p30 bra _L21;mov.b32 _r44,0;
+st.relaxed.gpu.global.u32 [_d47],_r44;_L21: ld.b64 _d48,[_d6+264];setp.eq.b64 _p42,_d48,0;@_p42 bra _L24;ld.acquire.sys.global.u32 _r45,[_d48];setp.ne.b32 _p43,_r45,0;@_p43 bra _L25;bra.uni _L24;_L25:
+ld.relaxed.gpu.global.u64 _d93,[_d38];_L26: .pragma "nounroll";setp.gt.u64 _p44,_d93,4294967295;@_p44 bra _L24;or.b64 _d49,_d93,34359738368;atom.release.gpu.global.cas.b64 _d10,[_d38],_d93,_d49;
+setp.eq.b64 _p45,_d10,_d93;mov.b64 _d93,_d10;@_p45 bra _L24;bra.uni _L26;_L24: ld.acquire.gpu.global.u64 _d50,[_d38];{ .reg .b32 tmp; mov.b64 {tmp,_r46},_d50; }setp.gt.u64 _p46,_d50,111669149695;
+selp.b32 _r7,24,_r46,_p46;setp.eq.b32 _p47,_r7,0;@_p47 bra _L27;mov.b32 _r97,7;setp.eq.b32 _p48,_r7,6;@_p48 bra _L28;setp.eq.b32 _p49,_r7,10;@_p49 bra _L28;mov.b32 _r97,_r7;bra.uni _L28;_L27:
+mov.b32 _r97,26;_L28: setp.eq.b32 _p50,_r97,8;@_p50 bra _L11;setp.eq.b32 _p51,_r97,26;@_p51 bra _L11;add.s32 _r8,_r96,1;setp.ne.b32 _p52,_r96,_r4;mov.b32 _r96,_r8;@_p52 bra _L12;_L11:
+ld.acquire.sys.global.u64 _d89,[_d88];mov.b32 _r47,1;shl.b32 _r48,_r47,_r1;setp.gt.u32 _p53,_r1,1;setp.lt.u32 _p54,_r1,2;and.b32 _r49,_r48,36;setp.ne.b32 _p55,_r49,0;and.b32 _r50,_r48,50;
+setp.ne.b32 _p56,_r50,0;setp.eq.b64 _p57,_d89,_d68;and.pred _p58,_p54,_p57;setp.gt.u64 _p59,_d89,_d68;and.pred _p60,_p59,_p53;and.pred _p61,_p55,_p60;or.pred _p62,_p58,_p61;setp.ge.u64 _p63,_d89,_d68;
+or.pred _p64,_p54,_p55;not.pred _p65,_p64;and.pred _p66,_p63,_p65;or.pred _p67,_p66,_p62;xor.pred _p68,_p56,_p67;selp.b32 _r9,0,_r97,_p68;setp.eq.b32 _p69,_r9,26;@_p69 bra _L29;bra.uni _L30;_L29:
+mov.b64 _d90,6;@_p94 bra _L9;mov.u64 _d51,%%globaltimer;sub.s64 _d11,_d51,_d30;min.u64 _d52,_d14,3000;setp.gt.u64 _p70,_d52,_d11;@_p70 bra _L31;shr.u64 _d53,_d51,17;cvt.u32.u64 _r51,_d53;
+or.b32 _r55,_r51,1;add.s64 _d54,_d5,32;ld.relaxed.gpu.global.u32 _r54,[_d54];sub.s32 _r52,_r54,_r55;setp.lt.u32 _p71,_r52,3;@_p71 bra _L31;setp.ne.b32 _p72,_r54,0;@_p72 bra _L32;bra.uni _L33;_L32:
+atom.relaxed.gpu.global.cas.b32 _r53,[_d54],_r54,_r55;setp.eq.b32 _p73,_r53,_r54;@_p73 bra _L33;bra.uni _L31;_L33: ld.b64 _d12,[_d5+24];setp.eq.b64 _p74,_d12,0;mov.pred _p95,0;@_p74 bra _L34;
+ld.relaxed.sys.global.u32 _r56,[_d12];setp.ne.b32 _p95,_r56,0;_L34: setp.eq.b32 _p75,_r54,0;xor.pred _p76,_p75,_p95;not.pred _p77,_p76;@_p77 bra _L35;selp.b32 _r57,0,_r55,_p95;
+st.relaxed.gpu.global.u32 [_d54],_r57;_L35: mov.b64 _d90,10;@_p95 bra _L9;_L31: setp.ge.u64 _p94,_d11,_d14;setp.lt.u64 _p78,_d11,32001;@_p78 bra _L10;shr.u64 _d55,_d11,7;min.u64 _d56,_d55,4000;
+cvt.u32.u64 _r58,_d56;nanosleep.u32 _r58;bra.uni _L10;_L8: cvt.u32.u64 _r100,_d87;mov.b64 _d94,0;bra.uni _L1;_L30: cvt.u64.u32 _d90,_r9;_L9: setp.ne.b64 _p79,_d90,0;bar.warp.sync _r2;
+selp.b32 _r60,1,0,_p79;{ .reg .pred vote; setp.ne.u32 vote,_r60,0; vote.sync.ballot.b32 _r59,vote,_r2; }setp.eq.b32 _p80,_r59,0;mov.b32 _r100,0;setp.eq.b32 _p93,_r2,0;@_p80 bra _L36;
+cvt.u32.u64 _r65,_d90;mov.b32 _r98,32;@_p93 bra _L37;add.s32 _r61,_r2,-1;not.b32 _r62,_r2;and.b32 _r63,_r62,_r61;popc.b32 _r98,_r63;_L37: shfl.sync.idx.b32 _r64,_r65,_r98,31,_r2;
+setp.gt.u32 _p81,_r64,25;selp.b32 _r100,24,_r64,_p81;_L36: setp.eq.b32 _p82,_r100,0;setp.eq.b64 _p83,_d14,0;or.pred _p84,_p83,_p82;or.pred _p85,_p84,_p27;@_p85 bra _L38;ld.b64 _d57,[_d5+96];
+setp.eq.b64 _p86,_d57,0;@_p86 bra _L38;add.s64 _d58,_d5,104;mov.b32 _r67,1;atom.relaxed.gpu.global.add.u32 _r66,[_d58],_r67;add.s32 _r10,_r66,1;and.b32 _r11,_r10,15;shl.b32 _r69,_r67,_r11;
+add.s64 _d75,_d5,108;atom.acquire.gpu.global.or.b32 _r68,[_d75],_r69;and.b32 _r70,_r69,_r68;setp.ne.b32 _p87,_r70,0;@_p87 bra _L38;ld.b64 _d76,[_d5+96];mul.wide.u32 _d77,_r11,64;
+add.s64 _d59,_d76,_d77;mov.b64 _d60,0;st.relaxed.sys.global.u64 [_d59],_d60;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d66,[_d88];ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d3];
+ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d86];shr.u64 _d78,_d64,41;cvt.u32.u64 _r78,_d78;setp.eq.b32 _p88,_r78,_r92;selp.b64 _d71,_d63,0,_p88;add.s64 _d65,_d59,40;
+st.relaxed.sys.global.u64 [_d65],_d66;add.s64 _d67,_d59,32;st.relaxed.sys.global.u64 [_d67],_d68;add.s64 _d69,_d59,24;st.relaxed.sys.global.u64 [_d69],_d88;add.s64 _d70,_d59,16;
+st.relaxed.sys.global.u64 [_d70],_d71;shl.b32 _r79,_r1,8;shl.b32 _r80,_r100,16;or.b32 _r81,_r80,_r79;or.b32 _r82,_r81,1;mov.u32 _r71,%%ctaid.x;mov.u32 _r72,%%ctaid.y;mov.u32 _r73,%%ctaid.z;
+mov.u32 _r74,%%nctaid.y;mad.lo.s32 _r83,_r74,_r73,_r72;mov.u32 _r75,%%nctaid.x;mad.lo.s32 _r84,_r83,_r75,_r71;cvt.u64.u32 _d79,_r84;shl.b64 _d80,_d79,32;cvt.u64.u32 _d81,_r82;or.b64 _d73,_d80,_d81;
+add.s64 _d72,_d59,8;st.relaxed.sys.global.u64 [_d72],_d73;cvt.u64.u32 _d74,_r10;st.release.sys.global.u64 [_d59],_d74;not.b32 _r77,_r69;atom.release.gpu.global.and.b32 _r76,[_d75],_r77;_L38:
+setp.eq.b32 _p89,_r100,26;@_p89 bra _L39;setp.ne.b32 _p90,_r100,0;mov.b64 _d94,0;@_p90 bra _L1;_L39: cvt.u32.u64 _r89,_d89;{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d89; }mov.b32 _r99,32;@_p93 bra _L40;
+add.s32 _r85,_r2,-1;not.b32 _r86,_r2;and.b32 _r87,_r86,_r85;popc.b32 _r99,_r87;_L40: shfl.sync.idx.b32 _r88,_r89,_r99,31,_r2;shfl.sync.idx.b32 _r90,_r91,_r99,31,_r2;cvt.u64.u32 _d82,_r90;
+shl.b64 _d83,_d82,32;cvt.u64.u32 _d84,_r88;or.b64 _d94,_d83,_d84;mov.pred _p96,0;mov.b32 _r100,0;_L1: @_p96 bra _L41;mov.b64 _d85,%11;setp.eq.b64 _p91,_d85,0;mov.b32 _r100,26;@_p91 bra _L41;
+mov.b64 _out,_d94;mov.b32 _wrote,1;_L41: setp.eq.b32 _p92,_r100,26;selp.b32 _r101,0,_r100,_p92;_L0: mov.b32 _v0,_r101;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1242,33 +1243,33 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_peer(
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<95>;.reg .b16 _s<6>;.reg .b32 _r<141>;.reg .b64 _d<92>;mov.b32 _r13,%6;setp.gt.u32 _p1,_r13,5;
-mov.b32 _r140,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.u32 _r14,%13;setp.ne.b32 _p2,_r14,0;mov.u32 _r15,%%ntid.x;mov.u32 _r16,%%ntid.y;mov.u32 _r17,%%tid.z;mov.u32 _r18,%%tid.y;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<105>;.reg .b16 _s<6>;.reg .b32 _r<132>;.reg .b64 _d<92>;mov.b32 _r13,%6;setp.gt.u32 _p1,_r13,5;
+mov.b32 _r131,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.u32 _r14,%13;setp.ne.b32 _p2,_r14,0;mov.u32 _r15,%%ntid.x;mov.u32 _r16,%%ntid.y;mov.u32 _r17,%%tid.z;mov.u32 _r18,%%tid.y;
 mad.lo.s32 _r21,_r17,_r16,_r18;mov.u32 _r19,%%tid.x;mad.lo.s32 _r2,_r21,_r15,_r19;mul.lo.s32 _r22,_r16,_r15;mov.u32 _r20,%%ntid.z;mul.lo.s32 _r3,_r22,_r20;@_p2 bra _L1;bra.uni _L2;_L1:
-and.b32 _r24,_r2,-128;sub.s32 _r25,_r3,_r24;min.u32 _r26,_r25,128;and.b32 _r27,_r26,31;setp.eq.b32 _p3,_r27,0;and.b32 _r28,_r26,224;add.s32 _r29,_r28,32;selp.b32 _r133,_r26,_r29,_p3;
-shr.u32 _r30,_r2,7;sub.s32 _r134,15,_r30;and.b32 _r131,_r2,127;mov.u32 _r23,%12;shl.b32 _r31,_r30,3;add.s32 _r132,_r31,_r23;bra.uni _L3;_L2: mov.b32 _r33,1;mov.b32 _r133,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r32,_r133,_r133,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.eq.b32 _p4,_r32,_r3;
-mov.b32 _r131,_r2;@_p4 bra _L4;mov.b32 _r35,-1;{ .reg .pred vote; setp.ne.u32 vote,_r33,0; vote.sync.ballot.b32 _r34,vote,_r35; }mov.u32 _r36,%%lanemask_lt;and.b32 _r37,_r36,_r34;popc.b32 _r131,_r37;
-setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r40,0;mov.b32 _r129,_r40;mov.b32 _r130,_r40;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r130;selp.b32 _r39,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r40,0;@part barrier.red.popc.u32 _r38,_r40,_r40,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.lt.u32 _p7,_r130,_r4;
-selp.b32 _r41,_r38,0,_p7;add.s32 _r131,_r41,_r131;add.s32 _r130,_r130,1;add.s32 _r129,_r129,32;setp.lt.u32 _p8,_r129,_r3;@_p8 bra _L5;_L4: mov.u32 _r132,%12;mov.b32 _r134,_r133;_L3: mov.b32 _r43,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r43,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r42,_r134,_r133,vote; @!part barrier.red.popc.u32 _r42,0,vote; }shr.u64 _d15,_d4,59;
-setp.ne.b64 _p9,_d15,6;setp.ne.b64 _p10,_d15,0;selp.b32 _r44,11,1,_p10;selp.b32 _r45,_r44,1,_p9;and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p11,_d16,3963167672086036480;setp.ne.b64 _p12,_d3,0;
-and.pred _p13,_p11,_p12;xor.b64 _d17,_d4,_d2;and.b64 _d18,_d17,281470681743360;setp.eq.b64 _p14,_d18,0;selp.b32 _r46,26,1,_p14;selp.b32 _r139,_r46,_r45,_p13;and.pred _p15,_p13,_p14;mov.pred _p94,-1;
-not.pred _p16,_p15;mov.b64 _d91,0;@_p16 bra _L6;mov.b64 _d1,%3;and.b64 _d19,_d2,-72057594037927936;setp.eq.b64 _p17,_d19,3819052484010180608;setp.ne.b64 _p18,_d1,0;and.pred _p19,_p17,_p18;
+and.b32 _r24,_r2,-128;sub.s32 _r25,_r3,_r24;min.u32 _r26,_r25,128;and.b32 _r27,_r26,31;setp.eq.b32 _p3,_r27,0;and.b32 _r28,_r26,224;add.s32 _r29,_r28,32;selp.b32 _r124,_r26,_r29,_p3;
+shr.u32 _r30,_r2,7;sub.s32 _r125,15,_r30;and.b32 _r122,_r2,127;mov.u32 _r23,%12;shl.b32 _r31,_r30,3;add.s32 _r123,_r31,_r23;bra.uni _L3;_L2: mov.b32 _r33,1;mov.b32 _r124,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r32,_r124,_r124,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.eq.b32 _p4,_r32,_r3;
+mov.b32 _r122,_r2;@_p4 bra _L4;mov.b32 _r35,-1;{ .reg .pred vote; setp.ne.u32 vote,_r33,0; vote.sync.ballot.b32 _r34,vote,_r35; }mov.u32 _r36,%%lanemask_lt;and.b32 _r37,_r36,_r34;popc.b32 _r122,_r37;
+setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r40,0;mov.b32 _r120,_r40;mov.b32 _r121,_r40;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r121;selp.b32 _r39,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r40,0;@part barrier.red.popc.u32 _r38,_r40,_r40,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.lt.u32 _p7,_r121,_r4;
+selp.b32 _r41,_r38,0,_p7;add.s32 _r122,_r41,_r122;add.s32 _r121,_r121,1;add.s32 _r120,_r120,32;setp.lt.u32 _p8,_r120,_r3;@_p8 bra _L5;_L4: mov.u32 _r123,%12;mov.b32 _r125,_r124;_L3: mov.b32 _r43,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r43,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r42,_r125,_r124,vote; @!part barrier.red.popc.u32 _r42,0,vote; }shr.u64 _d15,_d4,59;
+setp.ne.b64 _p9,_d15,7;setp.ne.b64 _p10,_d15,0;selp.b32 _r44,11,1,_p10;selp.b32 _r45,_r44,1,_p9;and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p11,_d16,4539628424389459968;setp.ne.b64 _p12,_d3,0;
+and.pred _p13,_p11,_p12;xor.b64 _d17,_d4,_d2;and.b64 _d18,_d17,281470681743360;setp.eq.b64 _p14,_d18,0;selp.b32 _r46,26,1,_p14;selp.b32 _r130,_r46,_r45,_p13;and.pred _p15,_p13,_p14;mov.pred _p104,-1;
+not.pred _p16,_p15;mov.b64 _d91,0;@_p16 bra _L6;mov.b64 _d1,%3;and.b64 _d19,_d2,-72057594037927936;setp.eq.b64 _p17,_d19,4395513236313604096;setp.ne.b64 _p18,_d1,0;and.pred _p19,_p17,_p18;
 @_p19 bra _L7;bra.uni _L8;_L7: mov.b64 _d13,%5;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d1];add.s64 _d25,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d85,_d24},[_d25];add.s64 _d84,_d22,_d13;
 and.b64 _d26,_d84,7;setp.eq.b64 _p22,_d26,0;shr.u64 _d27,_d24,41;cvt.u32.u64 _r49,_d27;cvt.u32.u64 _r50,_d2;setp.eq.b32 _p23,_r49,_r50;setp.ge.u64 _p24,_d23,_d13;sub.s64 _d28,_d23,_d13;
-setp.gt.u64 _p25,_d28,7;selp.b32 _r51,26,4,_p22;selp.b32 _r52,_r51,3,_p25;selp.b32 _r53,_r52,3,_p24;selp.b32 _r135,_r53,2,_p23;setp.ne.b32 _p26,_r135,26;selp.b32 _r48,1,0,_p26;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r48,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r47,_r134,_r133,vote; @!part barrier.red.popc.u32 _r47,0,vote; }setp.eq.b32 _p27,_r47,0;
-@_p27 bra _L9;setp.ne.b32 _p28,_r131,0;@_p28 bra _L10;setp.eq.b32 _p29,_r135,26;selp.b32 _r54,2,_r135,_p29;st.shared.u32 [_r132],_r54;_L10: setp.eq.b32 _p30,_r131,0;selp.b32 _r56,1,0,_p30;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r56,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r55,_r134,_r133,vote; @!part barrier.red.popc.u32 _r55,0,vote; }ld.shared.u32 _r57,[_r132];
-mov.b32 _r59,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r59,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r58,_r134,_r133,vote; @!part barrier.red.popc.u32 _r58,0,vote; }
-setp.gt.u32 _p31,_r57,25;selp.b32 _r135,24,_r57,_p31;_L9: setp.eq.b32 _p32,_r135,26;@_p32 bra _L11;cvt.u64.u32 _d85,_r135;mov.b64 _d84,0;bra.uni _L11;_L8: shr.u64 _d20,_d2,59;setp.ne.b64 _p20,_d20,6;
+setp.gt.u64 _p25,_d28,7;selp.b32 _r51,26,4,_p22;selp.b32 _r52,_r51,3,_p25;selp.b32 _r53,_r52,3,_p24;selp.b32 _r126,_r53,2,_p23;setp.ne.b32 _p26,_r126,26;selp.b32 _r48,1,0,_p26;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r48,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r47,_r125,_r124,vote; @!part barrier.red.popc.u32 _r47,0,vote; }setp.eq.b32 _p27,_r47,0;
+@_p27 bra _L9;setp.ne.b32 _p28,_r122,0;@_p28 bra _L10;setp.eq.b32 _p29,_r126,26;selp.b32 _r54,2,_r126,_p29;st.shared.u32 [_r123],_r54;_L10: setp.eq.b32 _p30,_r122,0;selp.b32 _r56,1,0,_p30;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r56,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r55,_r125,_r124,vote; @!part barrier.red.popc.u32 _r55,0,vote; }ld.shared.u32 _r57,[_r123];
+mov.b32 _r59,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r59,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r58,_r125,_r124,vote; @!part barrier.red.popc.u32 _r58,0,vote; }
+setp.gt.u32 _p31,_r57,25;selp.b32 _r126,24,_r57,_p31;_L9: setp.eq.b32 _p32,_r126,26;@_p32 bra _L11;cvt.u64.u32 _d85,_r126;mov.b64 _d84,0;bra.uni _L11;_L8: shr.u64 _d20,_d2,59;setp.ne.b64 _p20,_d20,7;
 setp.ne.b64 _p21,_d20,0;selp.b64 _d21,11,1,_p21;selp.b64 _d85,_d21,1,_p20;mov.b64 _d84,0;_L11: setp.ne.b64 _p33,_d84,0;@_p33 bra _L12;bra.uni _L13;_L12: mov.b64 _d14,%10;mov.b64 _d68,%7;
-selp.b32 _r1,1,_r13,_p1;setp.eq.b64 _p34,_d84,0;and.b64 _d29,_d85,4294967295;selp.b64 _d5,_d29,_d85,_p34;mov.u64 _d30,%%globaltimer;setp.ne.b32 _p35,_r131,0;mov.b64 _d86,0;add.s64 _d83,_d3,16;
-cvt.u32.u64 _r128,_d4;mov.b64 _d87,_d86;@_p35 bra _L14;shr.u64 _d31,_d4,48;cvt.u32.u64 _r60,_d31;and.b32 _r5,_r60,255;mov.pred _p92,0;mov.b32 _r136,0;_L15: .pragma "nounroll";add.s32 _r136,_r136,1;
-and.b32 _r61,_r136,31;setp.ne.b32 _p36,_r61,0;mov.b32 _r138,26;@_p36 bra _L16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d3];ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d83];shr.u64 _d36,_d35,41;
-cvt.u32.u64 _r62,_d36;setp.ne.b32 _p37,_r62,_r128;mov.b32 _r138,2;@_p37 bra _L16;mov.b32 _r137,0;_L17: .pragma "nounroll";mul.wide.u32 _d39,_r137,640;add.s64 _d6,_d34,_d39;add.s64 _d38,_d6,384;
+selp.b32 _r1,1,_r13,_p1;setp.eq.b64 _p34,_d84,0;and.b64 _d29,_d85,4294967295;selp.b64 _d5,_d29,_d85,_p34;mov.u64 _d30,%%globaltimer;setp.ne.b32 _p35,_r122,0;mov.b64 _d86,0;add.s64 _d83,_d3,16;
+cvt.u32.u64 _r119,_d4;mov.b64 _d87,_d86;@_p35 bra _L14;shr.u64 _d31,_d4,48;cvt.u32.u64 _r60,_d31;and.b32 _r5,_r60,255;mov.pred _p102,0;mov.b32 _r127,0;_L15: .pragma "nounroll";add.s32 _r127,_r127,1;
+and.b32 _r61,_r127,31;setp.ne.b32 _p36,_r61,0;mov.b32 _r129,26;@_p36 bra _L16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d3];ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d83];shr.u64 _d36,_d35,41;
+cvt.u32.u64 _r62,_d36;setp.ne.b32 _p37,_r62,_r119;mov.b32 _r129,2;@_p37 bra _L16;mov.b32 _r128,0;_L17: .pragma "nounroll";mul.wide.u32 _d39,_r128,640;add.s64 _d6,_d34,_d39;add.s64 _d38,_d6,384;
 ld.acquire.gpu.global.u64 _d37,[_d38];ld.b32 _r63,[_d6+168];and.b32 _r6,_r63,1;setp.eq.b32 _p38,_r6,0;add.s64 _d47,_d6,536;@_p38 bra _L18;bra.uni _L19;_L18: ld.b64 _d7,[_d6+176];add.s64 _d40,_d7,60;
 ld.acquire.sys.global.u32 _r67,[_d40];prmt.b32 _r7,_r67,0,0x123U;and.b32 _r68,_r7,240;setp.ne.b32 _p41,_r68,208;@_p41 bra _L20;add.s64 _d45,_d7,52;ld.relaxed.sys.global.u32 _r70,[_d45];
 ld.b64 _d8,[_d6+264];setp.eq.b64 _p43,_d8,0;@_p43 bra _L21;ld.acquire.sys.global.u32 _r72,[_d8];setp.ne.b32 _p44,_r72,0;mov.b64 _d88,34359738368;@_p44 bra _L22;_L21: shr.u32 _r71,_r70,24;
@@ -1281,35 +1282,35 @@ atom.release.gpu.global.cas.b64 _d9,[_d38],_d89,_d46;setp.eq.b64 _p49,_d9,_d89;m
 _L26: ld.b64 _d48,[_d6+264];setp.eq.b64 _p50,_d48,0;@_p50 bra _L29;ld.acquire.sys.global.u32 _r74,[_d48];setp.ne.b32 _p51,_r74,0;@_p51 bra _L30;bra.uni _L29;_L30: ld.relaxed.gpu.global.u64 _d90,[_d38];
 _L31: .pragma "nounroll";setp.gt.u64 _p52,_d90,4294967295;@_p52 bra _L29;or.b64 _d49,_d90,34359738368;atom.release.gpu.global.cas.b64 _d10,[_d38],_d90,_d49;setp.eq.b64 _p53,_d10,_d90;
 mov.b64 _d90,_d10;@_p53 bra _L29;bra.uni _L31;_L29: ld.acquire.gpu.global.u64 _d50,[_d38];{ .reg .b32 tmp; mov.b64 {tmp,_r75},_d50; }setp.gt.u64 _p54,_d50,111669149695;selp.b32 _r8,24,_r75,_p54;
-setp.eq.b32 _p55,_r8,0;@_p55 bra _L32;mov.b32 _r138,7;setp.eq.b32 _p56,_r8,6;@_p56 bra _L33;setp.eq.b32 _p57,_r8,10;@_p57 bra _L33;mov.b32 _r138,_r8;bra.uni _L33;_L32: mov.b32 _r138,26;_L33:
-setp.eq.b32 _p58,_r138,8;@_p58 bra _L16;setp.eq.b32 _p59,_r138,26;@_p59 bra _L16;add.s32 _r9,_r137,1;setp.ne.b32 _p60,_r137,_r5;mov.b32 _r137,_r9;@_p60 bra _L17;_L16:
-ld.acquire.sys.global.u64 _d86,[_d84];mul.lo.s32 _r76,_r1,3;mov.b32 _r77,105770;shr.u32 _r78,_r77,_r76;and.b32 _r79,_r78,1;setp.ne.b32 _p61,_r79,0;setp.lt.u64 _p62,_d86,_d68;shr.u32 _r80,_r78,1;
-and.b32 _r81,_r80,1;setp.ne.b32 _p63,_r81,0;setp.eq.b64 _p64,_d86,_d68;shr.u32 _r82,_r78,2;and.b32 _r83,_r82,1;setp.ne.b32 _p65,_r83,0;setp.gt.u64 _p66,_d86,_d68;selp.b32 _r84,0,_r138,_p64;
-selp.b32 _r85,_r84,_r138,_p63;selp.b32 _r86,0,_r85,_p62;selp.b32 _r87,_r86,_r85,_p61;selp.b32 _r88,0,_r87,_p66;selp.b32 _r10,_r88,_r87,_p65;setp.eq.b32 _p67,_r10,26;@_p67 bra _L34;bra.uni _L35;_L34:
-mov.b64 _d87,6;@_p92 bra _L14;mov.u64 _d51,%%globaltimer;sub.s64 _d11,_d51,_d30;min.u64 _d52,_d14,3000;setp.gt.u64 _p68,_d52,_d11;@_p68 bra _L36;shr.u64 _d53,_d51,17;cvt.u32.u64 _r89,_d53;
-or.b32 _r93,_r89,1;add.s64 _d54,_d5,32;ld.relaxed.gpu.global.u32 _r92,[_d54];sub.s32 _r90,_r92,_r93;setp.lt.u32 _p69,_r90,3;@_p69 bra _L36;setp.ne.b32 _p70,_r92,0;@_p70 bra _L37;bra.uni _L38;_L37:
-atom.relaxed.gpu.global.cas.b32 _r91,[_d54],_r92,_r93;setp.eq.b32 _p71,_r91,_r92;@_p71 bra _L38;bra.uni _L36;_L38: ld.b64 _d12,[_d5+24];setp.eq.b64 _p72,_d12,0;mov.pred _p93,0;@_p72 bra _L39;
-ld.relaxed.sys.global.u32 _r94,[_d12];setp.ne.b32 _p93,_r94,0;_L39: setp.eq.b32 _p73,_r92,0;xor.pred _p74,_p73,_p93;not.pred _p75,_p74;@_p75 bra _L40;selp.b32 _r95,0,_r93,_p93;
-st.relaxed.gpu.global.u32 [_d54],_r95;_L40: mov.b64 _d87,10;@_p93 bra _L14;_L36: setp.ge.u64 _p92,_d11,_d14;setp.lt.u64 _p76,_d11,32001;@_p76 bra _L15;shr.u64 _d55,_d11,7;min.u64 _d56,_d55,4000;
-cvt.u32.u64 _r96,_d56;nanosleep.u32 _r96;bra.uni _L15;_L13: cvt.u32.u64 _r139,_d85;mov.b64 _d91,0;bra.uni _L6;_L35: cvt.u64.u32 _d87,_r10;_L14: setp.ne.b64 _p77,_d87,0;selp.b32 _r98,1,0,_p77;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r98,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r97,_r134,_r133,vote; @!part barrier.red.popc.u32 _r97,0,vote; }setp.eq.b32 _p78,_r97,0;
-mov.b32 _r139,0;setp.eq.b32 _p91,_r131,0;@_p78 bra _L41;@_p35 bra _L42;cvt.u32.u64 _r99,_d87;st.shared.u32 [_r132],_r99;_L42: selp.b32 _r101,1,0,_p91;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r101,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r100,_r134,_r133,vote; @!part barrier.red.popc.u32 _r100,0,vote; }ld.shared.u32 _r102,[_r132];
-mov.b32 _r104,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r103,_r134,_r133,vote; @!part barrier.red.popc.u32 _r103,0,vote; }
-setp.gt.u32 _p79,_r102,25;selp.b32 _r139,24,_r102,_p79;_L41: setp.eq.b32 _p80,_r139,0;setp.eq.b64 _p81,_d14,0;or.pred _p82,_p81,_p80;or.pred _p83,_p82,_p35;@_p83 bra _L43;ld.b64 _d57,[_d5+96];
-setp.eq.b64 _p84,_d57,0;@_p84 bra _L43;add.s64 _d58,_d5,104;mov.b32 _r106,1;atom.relaxed.gpu.global.add.u32 _r105,[_d58],_r106;add.s32 _r11,_r105,1;and.b32 _r12,_r11,15;shl.b32 _r108,_r106,_r12;
-add.s64 _d75,_d5,108;atom.acquire.gpu.global.or.b32 _r107,[_d75],_r108;and.b32 _r109,_r108,_r107;setp.ne.b32 _p85,_r109,0;@_p85 bra _L43;ld.b64 _d76,[_d5+96];mul.wide.u32 _d77,_r12,64;
+setp.eq.b32 _p55,_r8,0;@_p55 bra _L32;mov.b32 _r129,7;setp.eq.b32 _p56,_r8,6;@_p56 bra _L33;setp.eq.b32 _p57,_r8,10;@_p57 bra _L33;mov.b32 _r129,_r8;bra.uni _L33;_L32: mov.b32 _r129,26;_L33:
+setp.eq.b32 _p58,_r129,8;@_p58 bra _L16;setp.eq.b32 _p59,_r129,26;@_p59 bra _L16;add.s32 _r9,_r128,1;setp.ne.b32 _p60,_r128,_r5;mov.b32 _r128,_r9;@_p60 bra _L17;_L16:
+ld.acquire.sys.global.u64 _d86,[_d84];mov.b32 _r76,1;shl.b32 _r77,_r76,_r1;setp.gt.u32 _p61,_r1,1;setp.lt.u32 _p62,_r1,2;and.b32 _r78,_r77,36;setp.ne.b32 _p63,_r78,0;and.b32 _r79,_r77,50;
+setp.ne.b32 _p64,_r79,0;setp.eq.b64 _p65,_d86,_d68;and.pred _p66,_p62,_p65;setp.gt.u64 _p67,_d86,_d68;and.pred _p68,_p67,_p61;and.pred _p69,_p63,_p68;or.pred _p70,_p66,_p69;setp.ge.u64 _p71,_d86,_d68;
+or.pred _p72,_p62,_p63;not.pred _p73,_p72;and.pred _p74,_p71,_p73;or.pred _p75,_p74,_p70;xor.pred _p76,_p64,_p75;selp.b32 _r10,0,_r129,_p76;setp.eq.b32 _p77,_r10,26;@_p77 bra _L34;bra.uni _L35;_L34:
+mov.b64 _d87,6;@_p102 bra _L14;mov.u64 _d51,%%globaltimer;sub.s64 _d11,_d51,_d30;min.u64 _d52,_d14,3000;setp.gt.u64 _p78,_d52,_d11;@_p78 bra _L36;shr.u64 _d53,_d51,17;cvt.u32.u64 _r80,_d53;
+or.b32 _r84,_r80,1;add.s64 _d54,_d5,32;ld.relaxed.gpu.global.u32 _r83,[_d54];sub.s32 _r81,_r83,_r84;setp.lt.u32 _p79,_r81,3;@_p79 bra _L36;setp.ne.b32 _p80,_r83,0;@_p80 bra _L37;bra.uni _L38;_L37:
+atom.relaxed.gpu.global.cas.b32 _r82,[_d54],_r83,_r84;setp.eq.b32 _p81,_r82,_r83;@_p81 bra _L38;bra.uni _L36;_L38: ld.b64 _d12,[_d5+24];setp.eq.b64 _p82,_d12,0;mov.pred _p103,0;@_p82 bra _L39;
+ld.relaxed.sys.global.u32 _r85,[_d12];setp.ne.b32 _p103,_r85,0;_L39: setp.eq.b32 _p83,_r83,0;xor.pred _p84,_p83,_p103;not.pred _p85,_p84;@_p85 bra _L40;selp.b32 _r86,0,_r84,_p103;
+st.relaxed.gpu.global.u32 [_d54],_r86;_L40: mov.b64 _d87,10;@_p103 bra _L14;_L36: setp.ge.u64 _p102,_d11,_d14;setp.lt.u64 _p86,_d11,32001;@_p86 bra _L15;shr.u64 _d55,_d11,7;min.u64 _d56,_d55,4000;
+cvt.u32.u64 _r87,_d56;nanosleep.u32 _r87;bra.uni _L15;_L13: cvt.u32.u64 _r130,_d85;mov.b64 _d91,0;bra.uni _L6;_L35: cvt.u64.u32 _d87,_r10;_L14: setp.ne.b64 _p87,_d87,0;selp.b32 _r89,1,0,_p87;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r89,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r88,_r125,_r124,vote; @!part barrier.red.popc.u32 _r88,0,vote; }setp.eq.b32 _p88,_r88,0;
+mov.b32 _r130,0;setp.eq.b32 _p101,_r122,0;@_p88 bra _L41;@_p35 bra _L42;cvt.u32.u64 _r90,_d87;st.shared.u32 [_r123],_r90;_L42: selp.b32 _r92,1,0,_p101;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r91,_r125,_r124,vote; @!part barrier.red.popc.u32 _r91,0,vote; }ld.shared.u32 _r93,[_r123];
+mov.b32 _r95,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r94,_r125,_r124,vote; @!part barrier.red.popc.u32 _r94,0,vote; }
+setp.gt.u32 _p89,_r93,25;selp.b32 _r130,24,_r93,_p89;_L41: setp.eq.b32 _p90,_r130,0;setp.eq.b64 _p91,_d14,0;or.pred _p92,_p91,_p90;or.pred _p93,_p92,_p35;@_p93 bra _L43;ld.b64 _d57,[_d5+96];
+setp.eq.b64 _p94,_d57,0;@_p94 bra _L43;add.s64 _d58,_d5,104;mov.b32 _r97,1;atom.relaxed.gpu.global.add.u32 _r96,[_d58],_r97;add.s32 _r11,_r96,1;and.b32 _r12,_r11,15;shl.b32 _r99,_r97,_r12;
+add.s64 _d75,_d5,108;atom.acquire.gpu.global.or.b32 _r98,[_d75],_r99;and.b32 _r100,_r99,_r98;setp.ne.b32 _p95,_r100,0;@_p95 bra _L43;ld.b64 _d76,[_d5+96];mul.wide.u32 _d77,_r12,64;
 add.s64 _d59,_d76,_d77;mov.b64 _d60,0;st.relaxed.sys.global.u64 [_d59],_d60;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d66,[_d84];ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d3];
-ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d83];shr.u64 _d78,_d64,41;cvt.u32.u64 _r117,_d78;setp.eq.b32 _p86,_r117,_r128;selp.b64 _d71,_d63,0,_p86;add.s64 _d65,_d59,40;
+ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d83];shr.u64 _d78,_d64,41;cvt.u32.u64 _r108,_d78;setp.eq.b32 _p96,_r108,_r119;selp.b64 _d71,_d63,0,_p96;add.s64 _d65,_d59,40;
 st.relaxed.sys.global.u64 [_d65],_d66;add.s64 _d67,_d59,32;st.relaxed.sys.global.u64 [_d67],_d68;add.s64 _d69,_d59,24;st.relaxed.sys.global.u64 [_d69],_d84;add.s64 _d70,_d59,16;
-st.relaxed.sys.global.u64 [_d70],_d71;shl.b32 _r118,_r1,8;shl.b32 _r119,_r139,16;or.b32 _r120,_r119,_r118;or.b32 _r121,_r120,1;mov.u32 _r110,%%ctaid.x;mov.u32 _r111,%%ctaid.y;mov.u32 _r112,%%ctaid.z;
-mov.u32 _r113,%%nctaid.y;mad.lo.s32 _r122,_r113,_r112,_r111;mov.u32 _r114,%%nctaid.x;mad.lo.s32 _r123,_r122,_r114,_r110;cvt.u64.u32 _d79,_r123;shl.b64 _d80,_d79,32;cvt.u64.u32 _d81,_r121;
-or.b64 _d73,_d80,_d81;add.s64 _d72,_d59,8;st.relaxed.sys.global.u64 [_d72],_d73;cvt.u64.u32 _d74,_r11;st.release.sys.global.u64 [_d59],_d74;not.b32 _r116,_r108;
-atom.release.gpu.global.and.b32 _r115,[_d75],_r116;_L43: setp.eq.b32 _p87,_r139,26;@_p87 bra _L44;setp.ne.b32 _p88,_r139,0;mov.b64 _d91,0;@_p88 bra _L6;_L44: @_p35 bra _L45;st.shared.u64 [_r132],_d86;
-_L45: selp.b32 _r125,1,0,_p91;{ .reg .pred vote,part; setp.ne.u32 vote,_r125,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r124,_r134,_r133,vote; @!part barrier.red.popc.u32 _r124,0,vote; }
-ld.shared.u64 _d91,[_r132];mov.b32 _r127,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r127,0; setp.ne.u32 part,_r133,0;
-@part barrier.red.popc.u32 _r126,_r134,_r133,vote; @!part barrier.red.popc.u32 _r126,0,vote; }mov.pred _p94,0;mov.b32 _r139,0;_L6: @_p94 bra _L46;mov.b64 _d82,%11;setp.eq.b64 _p89,_d82,0;
-mov.b32 _r139,26;@_p89 bra _L46;mov.b64 _out,_d91;mov.b32 _wrote,1;_L46: setp.eq.b32 _p90,_r139,26;selp.b32 _r140,0,_r139,_p90;_L0: mov.b32 _v0,_r140;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
+st.relaxed.sys.global.u64 [_d70],_d71;shl.b32 _r109,_r1,8;shl.b32 _r110,_r130,16;or.b32 _r111,_r110,_r109;or.b32 _r112,_r111,1;mov.u32 _r101,%%ctaid.x;mov.u32 _r102,%%ctaid.y;mov.u32 _r103,%%ctaid.z;
+mov.u32 _r104,%%nctaid.y;mad.lo.s32 _r113,_r104,_r103,_r102;mov.u32 _r105,%%nctaid.x;mad.lo.s32 _r114,_r113,_r105,_r101;cvt.u64.u32 _d79,_r114;shl.b64 _d80,_d79,32;cvt.u64.u32 _d81,_r112;
+or.b64 _d73,_d80,_d81;add.s64 _d72,_d59,8;st.relaxed.sys.global.u64 [_d72],_d73;cvt.u64.u32 _d74,_r11;st.release.sys.global.u64 [_d59],_d74;not.b32 _r107,_r99;
+atom.release.gpu.global.and.b32 _r106,[_d75],_r107;_L43: setp.eq.b32 _p97,_r130,26;@_p97 bra _L44;setp.ne.b32 _p98,_r130,0;mov.b64 _d91,0;@_p98 bra _L6;_L44: @_p35 bra _L45;st.shared.u64 [_r123],_d86;
+_L45: selp.b32 _r116,1,0,_p101;{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r115,_r125,_r124,vote; @!part barrier.red.popc.u32 _r115,0,vote; }
+ld.shared.u64 _d91,[_r123];mov.b32 _r118,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r118,0; setp.ne.u32 part,_r124,0;
+@part barrier.red.popc.u32 _r117,_r125,_r124,vote; @!part barrier.red.popc.u32 _r117,0,vote; }mov.pred _p104,0;mov.b32 _r130,0;_L6: @_p104 bra _L46;mov.b64 _d82,%11;setp.eq.b64 _p99,_d82,0;
+mov.b32 _r130,26;@_p99 bra _L46;mov.b64 _out,_d91;mov.b32 _wrote,1;_L46: setp.eq.b32 _p100,_r130,26;selp.b32 _r131,0,_r130,_p100;_L0: mov.b32 _v0,_r131;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
 mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -1329,22 +1330,22 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_window_t window, uint64_t offset
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<78>;.reg .b16 _s<6>;.reg .b32 _r<89>;.reg .b64 _d<94>;mov.b32 _r10,%10;setp.gt.u32 _p1,_r10,5;
-mov.b32 _r88,1;@_p1 bra _L0;mov.b64 _d2,%5;mov.b64 _d3,%6;and.b64 _d15,_d3,-72057594037927936;setp.eq.b64 _p2,_d15,3819052484010180608;setp.ne.b64 _p3,_d2,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<88>;.reg .b16 _s<6>;.reg .b32 _r<80>;.reg .b64 _d<94>;mov.b32 _r10,%10;setp.gt.u32 _p1,_r10,5;
+mov.b32 _r79,1;@_p1 bra _L0;mov.b64 _d2,%5;mov.b64 _d3,%6;and.b64 _d15,_d3,-72057594037927936;setp.eq.b64 _p2,_d15,4395513236313604096;setp.ne.b64 _p3,_d2,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
 bra.uni _L2;_L1: mov.b64 _d13,%9;ld.relaxed.gpu.global.v2.u64 {_d18,_d19},[_d2];add.s64 _d21,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d87,_d20},[_d21];add.s64 _d88,_d18,_d13;and.b64 _d22,_d88,7;
 setp.eq.b64 _p7,_d22,0;shr.u64 _d23,_d20,41;cvt.u32.u64 _r11,_d23;cvt.u32.u64 _r12,_d3;setp.eq.b32 _p8,_r11,_r12;setp.ge.u64 _p9,_d19,_d13;sub.s64 _d24,_d19,_d13;setp.gt.u64 _p10,_d24,7;
 selp.b32 _r13,26,4,_p7;selp.b32 _r14,_r13,3,_p10;selp.b32 _r15,_r14,3,_p9;selp.b32 _r2,_r15,2,_p8;setp.eq.b32 _p11,_r2,26;@_p11 bra _L3;cvt.u64.u32 _d87,_r2;mov.b64 _d88,0;bra.uni _L3;_L2:
-shr.u64 _d16,_d3,59;setp.ne.b64 _p5,_d16,6;setp.ne.b64 _p6,_d16,0;selp.b64 _d17,11,1,_p6;selp.b64 _d87,_d17,1,_p5;mov.b64 _d88,0;_L3: setp.ne.b64 _p12,_d88,0;@_p12 bra _L4;bra.uni _L5;_L4:
-mov.b64 _d14,%12;mov.b64 _d74,%11;mov.b64 _d31,%3;mov.b64 _d1,%4;selp.b32 _r1,1,_r10,_p1;setp.eq.b64 _p13,_d88,0;and.b64 _d25,_d87,4294967295;selp.b64 _d4,_d25,_d87,_p13;mov.pred _p74,0;
-mov.b32 _r78,0;mov.u64 _d26,%%globaltimer;mov.b32 _r79,0;mov.b64 _d89,0;mov.b32 _r85,0;_L6: .pragma "nounroll";add.s32 _r78,_r78,1;and.b32 _r17,_r78,31;setp.ne.b32 _p14,_r17,0;mov.b32 _r16,26;
-mov.b32 _r84,_r16;@_p14 bra _L7;shr.u64 _d27,_d1,59;setp.ne.b64 _p15,_d27,6;setp.ne.b64 _p16,_d27,0;selp.b32 _r18,11,1,_p16;selp.b32 _r80,_r18,1,_p15;and.b64 _d28,_d1,-72057594037927936;
-setp.ne.b64 _p17,_d28,3746994889972252672;setp.eq.b64 _p18,_d31,0;mov.pred _p75,-1;or.pred _p19,_p17,_p18;mov.b32 _r81,_r85;@_p19 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];
-add.s64 _d34,_d31,16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];shr.u64 _d35,_d33,41;cvt.u32.u64 _r19,_d35;cvt.u32.u64 _r20,_d1;setp.ne.b32 _p75,_r19,_r20;shr.u64 _d36,_d30,5;
-cvt.u32.u64 _r21,_d36;selp.b32 _r80,2,_r79,_p75;selp.b64 _d89,_d89,_d29,_p75;selp.b32 _r81,_r85,_r21,_p75;mov.b32 _r85,_r81;_L8: mov.b32 _r79,_r80;mov.b32 _r84,_r79;@_p75 bra _L7;
-setp.eq.b32 _p20,_r81,0;mov.b32 _r85,0;mov.b32 _r84,_r16;@_p20 bra _L7;mov.b32 _r82,0;bra.uni _L9;_L10: setp.eq.b32 _p45,_r84,26;add.s32 _r82,_r82,1;setp.ne.b32 _p46,_r82,_r81;and.pred _p47,_p45,_p46;
-mov.b32 _r85,_r81;@_p47 bra _L9;bra.uni _L7;_L9: .pragma "nounroll";mul.wide.u32 _d43,_r82,32;add.s64 _d44,_d89,_d43;ld.v2.b64 {_d39,_d5},[_d44];ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];
-add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];shr.u64 _d45,_d41,41;cvt.u32.u64 _r22,_d45;cvt.u32.u64 _r23,_d5;setp.ne.b32 _p21,_r22,_r23;mov.b32 _r84,2;@_p21 bra _L10;
-shr.u64 _d46,_d5,48;cvt.u32.u64 _r24,_d46;and.b32 _r3,_r24,255;mov.b32 _r83,0;_L11: .pragma "nounroll";mul.wide.u32 _d49,_r83,640;add.s64 _d6,_d40,_d49;add.s64 _d48,_d6,384;
+shr.u64 _d16,_d3,59;setp.ne.b64 _p5,_d16,7;setp.ne.b64 _p6,_d16,0;selp.b64 _d17,11,1,_p6;selp.b64 _d87,_d17,1,_p5;mov.b64 _d88,0;_L3: setp.ne.b64 _p12,_d88,0;@_p12 bra _L4;bra.uni _L5;_L4:
+mov.b64 _d14,%12;mov.b64 _d74,%11;mov.b64 _d31,%3;mov.b64 _d1,%4;selp.b32 _r1,1,_r10,_p1;setp.eq.b64 _p13,_d88,0;and.b64 _d25,_d87,4294967295;selp.b64 _d4,_d25,_d87,_p13;mov.pred _p84,0;
+mov.b32 _r69,0;mov.u64 _d26,%%globaltimer;mov.b32 _r70,0;mov.b64 _d89,0;mov.b32 _r76,0;_L6: .pragma "nounroll";add.s32 _r69,_r69,1;and.b32 _r17,_r69,31;setp.ne.b32 _p14,_r17,0;mov.b32 _r16,26;
+mov.b32 _r75,_r16;@_p14 bra _L7;shr.u64 _d27,_d1,59;setp.ne.b64 _p15,_d27,7;setp.ne.b64 _p16,_d27,0;selp.b32 _r18,11,1,_p16;selp.b32 _r71,_r18,1,_p15;and.b64 _d28,_d1,-72057594037927936;
+setp.ne.b64 _p17,_d28,4323455642275676160;setp.eq.b64 _p18,_d31,0;mov.pred _p85,-1;or.pred _p19,_p17,_p18;mov.b32 _r72,_r76;@_p19 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];
+add.s64 _d34,_d31,16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];shr.u64 _d35,_d33,41;cvt.u32.u64 _r19,_d35;cvt.u32.u64 _r20,_d1;setp.ne.b32 _p85,_r19,_r20;shr.u64 _d36,_d30,5;
+cvt.u32.u64 _r21,_d36;selp.b32 _r71,2,_r70,_p85;selp.b64 _d89,_d89,_d29,_p85;selp.b32 _r72,_r76,_r21,_p85;mov.b32 _r76,_r72;_L8: mov.b32 _r70,_r71;mov.b32 _r75,_r70;@_p85 bra _L7;
+setp.eq.b32 _p20,_r72,0;mov.b32 _r76,0;mov.b32 _r75,_r16;@_p20 bra _L7;mov.b32 _r73,0;bra.uni _L9;_L10: setp.eq.b32 _p45,_r75,26;add.s32 _r73,_r73,1;setp.ne.b32 _p46,_r73,_r72;and.pred _p47,_p45,_p46;
+mov.b32 _r76,_r72;@_p47 bra _L9;bra.uni _L7;_L9: .pragma "nounroll";mul.wide.u32 _d43,_r73,32;add.s64 _d44,_d89,_d43;ld.v2.b64 {_d39,_d5},[_d44];ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];
+add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];shr.u64 _d45,_d41,41;cvt.u32.u64 _r22,_d45;cvt.u32.u64 _r23,_d5;setp.ne.b32 _p21,_r22,_r23;mov.b32 _r75,2;@_p21 bra _L10;
+shr.u64 _d46,_d5,48;cvt.u32.u64 _r24,_d46;and.b32 _r3,_r24,255;mov.b32 _r74,0;_L11: .pragma "nounroll";mul.wide.u32 _d49,_r74,640;add.s64 _d6,_d40,_d49;add.s64 _d48,_d6,384;
 ld.acquire.gpu.global.u64 _d47,[_d48];ld.b32 _r25,[_d6+168];and.b32 _r4,_r25,1;setp.eq.b32 _p22,_r4,0;add.s64 _d57,_d6,536;@_p22 bra _L12;bra.uni _L13;_L12: ld.b64 _d7,[_d6+176];add.s64 _d50,_d7,60;
 ld.acquire.sys.global.u32 _r29,[_d50];prmt.b32 _r5,_r29,0,0x123U;and.b32 _r30,_r5,240;setp.ne.b32 _p25,_r30,208;@_p25 bra _L14;add.s64 _d55,_d7,52;ld.relaxed.sys.global.u32 _r32,[_d55];
 ld.b64 _d8,[_d6+264];setp.eq.b64 _p27,_d8,0;@_p27 bra _L15;ld.acquire.sys.global.u32 _r34,[_d8];setp.ne.b32 _p28,_r34,0;mov.b64 _d90,34359738368;@_p28 bra _L16;_L15: shr.u32 _r33,_r32,24;
@@ -1357,26 +1358,26 @@ atom.release.gpu.global.cas.b64 _d9,[_d48],_d91,_d56;setp.eq.b64 _p33,_d9,_d91;m
 _L20: ld.b64 _d58,[_d6+264];setp.eq.b64 _p34,_d58,0;@_p34 bra _L23;ld.acquire.sys.global.u32 _r36,[_d58];setp.ne.b32 _p35,_r36,0;@_p35 bra _L24;bra.uni _L23;_L24: ld.relaxed.gpu.global.u64 _d92,[_d48];
 _L25: .pragma "nounroll";setp.gt.u64 _p36,_d92,4294967295;@_p36 bra _L23;or.b64 _d59,_d92,34359738368;atom.release.gpu.global.cas.b64 _d10,[_d48],_d92,_d59;setp.eq.b64 _p37,_d10,_d92;
 mov.b64 _d92,_d10;@_p37 bra _L23;bra.uni _L25;_L23: ld.acquire.gpu.global.u64 _d60,[_d48];{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d60; }setp.gt.u64 _p38,_d60,111669149695;selp.b32 _r6,24,_r37,_p38;
-setp.eq.b32 _p39,_r6,0;@_p39 bra _L26;mov.b32 _r84,7;setp.eq.b32 _p40,_r6,6;@_p40 bra _L27;setp.eq.b32 _p41,_r6,10;@_p41 bra _L27;mov.b32 _r84,_r6;bra.uni _L27;_L26: mov.b32 _r84,26;_L27:
-setp.eq.b32 _p42,_r84,8;@_p42 bra _L10;setp.eq.b32 _p43,_r84,26;@_p43 bra _L10;add.s32 _r7,_r83,1;setp.ne.b32 _p44,_r83,_r3;mov.b32 _r83,_r7;@_p44 bra _L11;bra.uni _L10;_L7:
-ld.acquire.sys.global.u64 _d93,[_d88];mul.lo.s32 _r38,_r1,3;mov.b32 _r39,105770;shr.u32 _r40,_r39,_r38;and.b32 _r41,_r40,1;setp.ne.b32 _p48,_r41,0;setp.lt.u64 _p49,_d93,_d74;shr.u32 _r42,_r40,1;
-and.b32 _r43,_r42,1;setp.ne.b32 _p50,_r43,0;setp.eq.b64 _p51,_d93,_d74;shr.u32 _r44,_r40,2;and.b32 _r45,_r44,1;setp.ne.b32 _p52,_r45,0;setp.gt.u64 _p53,_d93,_d74;selp.b32 _r46,0,_r84,_p51;
-selp.b32 _r47,_r46,_r84,_p50;selp.b32 _r48,0,_r47,_p49;selp.b32 _r49,_r48,_r47,_p48;selp.b32 _r50,0,_r49,_p53;selp.b32 _r51,_r50,_r49,_p52;setp.ne.b32 _p54,_r51,26;or.pred _p55,_p74,_p54;
-selp.b32 _r86,_r51,6,_p54;@_p55 bra _L28;mov.u64 _d61,%%globaltimer;sub.s64 _d11,_d61,_d26;min.u64 _d62,_d14,3000;setp.gt.u64 _p56,_d62,_d11;@_p56 bra _L29;shr.u64 _d63,_d61,17;cvt.u32.u64 _r52,_d63;
-or.b32 _r56,_r52,1;add.s64 _d64,_d4,32;ld.relaxed.gpu.global.u32 _r55,[_d64];sub.s32 _r53,_r55,_r56;setp.lt.u32 _p57,_r53,3;@_p57 bra _L29;setp.ne.b32 _p58,_r55,0;@_p58 bra _L30;bra.uni _L31;_L30:
-atom.relaxed.gpu.global.cas.b32 _r54,[_d64],_r55,_r56;setp.eq.b32 _p59,_r54,_r55;@_p59 bra _L31;bra.uni _L29;_L31: ld.b64 _d12,[_d4+24];setp.eq.b64 _p60,_d12,0;mov.pred _p76,0;@_p60 bra _L32;
-ld.relaxed.sys.global.u32 _r57,[_d12];setp.ne.b32 _p76,_r57,0;_L32: setp.eq.b32 _p61,_r55,0;xor.pred _p62,_p61,_p76;not.pred _p63,_p62;@_p63 bra _L33;selp.b32 _r58,0,_r56,_p76;
-st.relaxed.gpu.global.u32 [_d64],_r58;_L33: mov.b32 _r86,10;@_p76 bra _L28;_L29: setp.ge.u64 _p74,_d11,_d14;setp.lt.u64 _p64,_d11,32001;@_p64 bra _L6;shr.u64 _d65,_d11,7;min.u64 _d66,_d65,4000;
-cvt.u32.u64 _r59,_d66;nanosleep.u32 _r59;bra.uni _L6;_L28: setp.gt.u32 _p65,_r86,25;selp.b32 _r87,24,_r86,_p65;setp.eq.b32 _p66,_r87,0;setp.eq.b64 _p67,_d14,0;or.pred _p68,_p67,_p66;@_p68 bra _L34;
-ld.b64 _d67,[_d4+96];setp.eq.b64 _p69,_d67,0;@_p69 bra _L34;add.s64 _d68,_d4,104;mov.b32 _r61,1;atom.relaxed.gpu.global.add.u32 _r60,[_d68],_r61;add.s32 _r8,_r60,1;and.b32 _r9,_r8,15;
-shl.b32 _r63,_r61,_r9;add.s64 _d80,_d4,108;atom.acquire.gpu.global.or.b32 _r62,[_d80],_r63;and.b32 _r64,_r63,_r62;setp.ne.b32 _p70,_r64,0;@_p70 bra _L34;ld.b64 _d81,[_d4+96];mul.wide.u32 _d82,_r9,64;
+setp.eq.b32 _p39,_r6,0;@_p39 bra _L26;mov.b32 _r75,7;setp.eq.b32 _p40,_r6,6;@_p40 bra _L27;setp.eq.b32 _p41,_r6,10;@_p41 bra _L27;mov.b32 _r75,_r6;bra.uni _L27;_L26: mov.b32 _r75,26;_L27:
+setp.eq.b32 _p42,_r75,8;@_p42 bra _L10;setp.eq.b32 _p43,_r75,26;@_p43 bra _L10;add.s32 _r7,_r74,1;setp.ne.b32 _p44,_r74,_r3;mov.b32 _r74,_r7;@_p44 bra _L11;bra.uni _L10;_L7:
+ld.acquire.sys.global.u64 _d93,[_d88];mov.b32 _r38,1;shl.b32 _r39,_r38,_r1;setp.gt.u32 _p48,_r1,1;setp.lt.u32 _p49,_r1,2;and.b32 _r40,_r39,36;setp.ne.b32 _p50,_r40,0;and.b32 _r41,_r39,50;
+setp.ne.b32 _p51,_r41,0;setp.eq.b64 _p52,_d93,_d74;and.pred _p53,_p49,_p52;setp.gt.u64 _p54,_d93,_d74;and.pred _p55,_p54,_p48;and.pred _p56,_p50,_p55;or.pred _p57,_p53,_p56;setp.ge.u64 _p58,_d93,_d74;
+or.pred _p59,_p49,_p50;not.pred _p60,_p59;and.pred _p61,_p58,_p60;or.pred _p62,_p61,_p57;xor.pred _p63,_p51,_p62;selp.b32 _r42,0,_r75,_p63;setp.ne.b32 _p64,_r42,26;or.pred _p65,_p84,_p64;
+selp.b32 _r77,_r42,6,_p64;@_p65 bra _L28;mov.u64 _d61,%%globaltimer;sub.s64 _d11,_d61,_d26;min.u64 _d62,_d14,3000;setp.gt.u64 _p66,_d62,_d11;@_p66 bra _L29;shr.u64 _d63,_d61,17;cvt.u32.u64 _r43,_d63;
+or.b32 _r47,_r43,1;add.s64 _d64,_d4,32;ld.relaxed.gpu.global.u32 _r46,[_d64];sub.s32 _r44,_r46,_r47;setp.lt.u32 _p67,_r44,3;@_p67 bra _L29;setp.ne.b32 _p68,_r46,0;@_p68 bra _L30;bra.uni _L31;_L30:
+atom.relaxed.gpu.global.cas.b32 _r45,[_d64],_r46,_r47;setp.eq.b32 _p69,_r45,_r46;@_p69 bra _L31;bra.uni _L29;_L31: ld.b64 _d12,[_d4+24];setp.eq.b64 _p70,_d12,0;mov.pred _p86,0;@_p70 bra _L32;
+ld.relaxed.sys.global.u32 _r48,[_d12];setp.ne.b32 _p86,_r48,0;_L32: setp.eq.b32 _p71,_r46,0;xor.pred _p72,_p71,_p86;not.pred _p73,_p72;@_p73 bra _L33;selp.b32 _r49,0,_r47,_p86;
+st.relaxed.gpu.global.u32 [_d64],_r49;_L33: mov.b32 _r77,10;@_p86 bra _L28;_L29: setp.ge.u64 _p84,_d11,_d14;setp.lt.u64 _p74,_d11,32001;@_p74 bra _L6;shr.u64 _d65,_d11,7;min.u64 _d66,_d65,4000;
+cvt.u32.u64 _r50,_d66;nanosleep.u32 _r50;bra.uni _L6;_L28: setp.gt.u32 _p75,_r77,25;selp.b32 _r78,24,_r77,_p75;setp.eq.b32 _p76,_r78,0;setp.eq.b64 _p77,_d14,0;or.pred _p78,_p77,_p76;@_p78 bra _L34;
+ld.b64 _d67,[_d4+96];setp.eq.b64 _p79,_d67,0;@_p79 bra _L34;add.s64 _d68,_d4,104;mov.b32 _r52,1;atom.relaxed.gpu.global.add.u32 _r51,[_d68],_r52;add.s32 _r8,_r51,1;and.b32 _r9,_r8,15;
+shl.b32 _r54,_r52,_r9;add.s64 _d80,_d4,108;atom.acquire.gpu.global.or.b32 _r53,[_d80],_r54;and.b32 _r55,_r54,_r53;setp.ne.b32 _p80,_r55,0;@_p80 bra _L34;ld.b64 _d81,[_d4+96];mul.wide.u32 _d82,_r9,64;
 add.s64 _d69,_d81,_d82;mov.b64 _d70,0;st.relaxed.sys.global.u64 [_d69],_d70;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d72,[_d88];add.s64 _d71,_d69,40;st.relaxed.sys.global.u64 [_d71],_d72;
-add.s64 _d73,_d69,32;st.relaxed.sys.global.u64 [_d73],_d74;add.s64 _d75,_d69,24;st.relaxed.sys.global.u64 [_d75],_d88;add.s64 _d76,_d69,16;st.relaxed.sys.global.u64 [_d76],_d70;shl.b32 _r72,_r1,8;
-shl.b32 _r73,_r87,16;or.b32 _r74,_r73,_r72;or.b32 _r75,_r74,1;mov.u32 _r65,%%ctaid.x;mov.u32 _r66,%%ctaid.y;mov.u32 _r67,%%ctaid.z;mov.u32 _r68,%%nctaid.y;mad.lo.s32 _r76,_r68,_r67,_r66;
-mov.u32 _r69,%%nctaid.x;mad.lo.s32 _r77,_r76,_r69,_r65;cvt.u64.u32 _d83,_r77;shl.b64 _d84,_d83,32;cvt.u64.u32 _d85,_r75;or.b64 _d78,_d84,_d85;add.s64 _d77,_d69,8;st.relaxed.sys.global.u64 [_d77],_d78;
-cvt.u64.u32 _d79,_r8;st.release.sys.global.u64 [_d69],_d79;not.b32 _r71,_r63;atom.release.gpu.global.and.b32 _r70,[_d80],_r71;_L34: setp.ne.b32 _p71,_r87,0;mov.pred _p77,-1;@_p71 bra _L35;
-mov.pred _p77,0;mov.b32 _r87,0;bra.uni _L35;_L5: cvt.u32.u64 _r87,_d87;mov.pred _p77,-1;mov.b64 _d93,0;_L35: @_p77 bra _L36;mov.b64 _d86,%13;setp.eq.b64 _p72,_d86,0;mov.b32 _r87,26;@_p72 bra _L36;
-mov.b64 _out,_d93;mov.b32 _wrote,1;_L36: setp.eq.b32 _p73,_r87,26;selp.b32 _r88,0,_r87,_p73;_L0: mov.b32 _v0,_r88;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+add.s64 _d73,_d69,32;st.relaxed.sys.global.u64 [_d73],_d74;add.s64 _d75,_d69,24;st.relaxed.sys.global.u64 [_d75],_d88;add.s64 _d76,_d69,16;st.relaxed.sys.global.u64 [_d76],_d70;shl.b32 _r63,_r1,8;
+shl.b32 _r64,_r78,16;or.b32 _r65,_r64,_r63;or.b32 _r66,_r65,1;mov.u32 _r56,%%ctaid.x;mov.u32 _r57,%%ctaid.y;mov.u32 _r58,%%ctaid.z;mov.u32 _r59,%%nctaid.y;mad.lo.s32 _r67,_r59,_r58,_r57;
+mov.u32 _r60,%%nctaid.x;mad.lo.s32 _r68,_r67,_r60,_r56;cvt.u64.u32 _d83,_r68;shl.b64 _d84,_d83,32;cvt.u64.u32 _d85,_r66;or.b64 _d78,_d84,_d85;add.s64 _d77,_d69,8;st.relaxed.sys.global.u64 [_d77],_d78;
+cvt.u64.u32 _d79,_r8;st.release.sys.global.u64 [_d69],_d79;not.b32 _r62,_r54;atom.release.gpu.global.and.b32 _r61,[_d80],_r62;_L34: setp.ne.b32 _p81,_r78,0;mov.pred _p87,-1;@_p81 bra _L35;
+mov.pred _p87,0;mov.b32 _r78,0;bra.uni _L35;_L5: cvt.u32.u64 _r78,_d87;mov.pred _p87,-1;mov.b64 _d93,0;_L35: @_p87 bra _L36;mov.b64 _d86,%13;setp.eq.b64 _p82,_d86,0;mov.b32 _r78,26;@_p82 bra _L36;
+mov.b64 _out,_d93;mov.b32 _wrote,1;_L36: setp.eq.b32 _p83,_r78,26;selp.b32 _r79,0,_r78,_p83;_L0: mov.b32 _v0,_r79;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(window, 0)), "l"(peal_detail::word(window, 1)), "l"(peal_detail::word(window, 2)), "l"(peal_detail::word(window, 3)), "l"(peal_detail::word(window, 4)), "l"(peal_detail::word(window, 5)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1388,27 +1389,27 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_window_t window, uint64_t o
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<88>;.reg .b16 _s<6>;.reg .b32 _r<117>;.reg .b64 _d<99>;mov.b32 _r12,%10;setp.gt.u32 _p1,_r12,5;
-mov.b32 _r116,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.b32 _r13,1;mov.b32 _r14,-1;{ .reg .pred vote; setp.ne.u32 vote,_r13,0; vote.sync.ballot.b32 _r2,vote,_r14; }bar.warp.sync _r2;
-and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p2,_d16,3819052484010180608;setp.ne.b64 _p3,_d3,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d14,%9;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<98>;.reg .b16 _s<6>;.reg .b32 _r<108>;.reg .b64 _d<99>;mov.b32 _r12,%10;setp.gt.u32 _p1,_r12,5;
+mov.b32 _r107,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.b32 _r13,1;mov.b32 _r14,-1;{ .reg .pred vote; setp.ne.u32 vote,_r13,0; vote.sync.ballot.b32 _r2,vote,_r14; }bar.warp.sync _r2;
+and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p2,_d16,4395513236313604096;setp.ne.b64 _p3,_d3,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d14,%9;
 ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d3];add.s64 _d22,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d90,_d21},[_d22];add.s64 _d91,_d19,_d14;and.b64 _d23,_d91,7;setp.eq.b64 _p7,_d23,0;
 shr.u64 _d24,_d21,41;cvt.u32.u64 _r17,_d24;cvt.u32.u64 _r18,_d4;setp.eq.b32 _p8,_r17,_r18;setp.ge.u64 _p9,_d20,_d14;sub.s64 _d25,_d20,_d14;setp.gt.u64 _p10,_d25,7;selp.b32 _r19,26,4,_p7;
-selp.b32 _r20,_r19,3,_p10;selp.b32 _r21,_r20,3,_p9;selp.b32 _r104,_r21,2,_p8;setp.ne.b32 _p11,_r104,26;selp.b32 _r16,1,0,_p11;
-{ .reg .pred vote; setp.ne.u32 vote,_r16,0; vote.sync.ballot.b32 _r15,vote,_r2; }setp.eq.b32 _p12,_r15,0;@_p12 bra _L3;setp.eq.b32 _p13,_r104,26;selp.b32 _r26,2,_r104,_p13;setp.eq.b32 _p14,_r2,0;
-mov.b32 _r103,32;@_p14 bra _L4;add.s32 _r22,_r2,-1;not.b32 _r23,_r2;and.b32 _r24,_r23,_r22;popc.b32 _r103,_r24;_L4: shfl.sync.idx.b32 _r25,_r26,_r103,31,_r2;setp.gt.u32 _p15,_r25,25;
-selp.b32 _r104,24,_r25,_p15;_L3: setp.eq.b32 _p16,_r104,26;@_p16 bra _L5;cvt.u64.u32 _d90,_r104;mov.b64 _d91,0;bra.uni _L5;_L2: shr.u64 _d17,_d4,59;setp.ne.b64 _p5,_d17,6;setp.ne.b64 _p6,_d17,0;
+selp.b32 _r20,_r19,3,_p10;selp.b32 _r21,_r20,3,_p9;selp.b32 _r95,_r21,2,_p8;setp.ne.b32 _p11,_r95,26;selp.b32 _r16,1,0,_p11;
+{ .reg .pred vote; setp.ne.u32 vote,_r16,0; vote.sync.ballot.b32 _r15,vote,_r2; }setp.eq.b32 _p12,_r15,0;@_p12 bra _L3;setp.eq.b32 _p13,_r95,26;selp.b32 _r26,2,_r95,_p13;setp.eq.b32 _p14,_r2,0;
+mov.b32 _r94,32;@_p14 bra _L4;add.s32 _r22,_r2,-1;not.b32 _r23,_r2;and.b32 _r24,_r23,_r22;popc.b32 _r94,_r24;_L4: shfl.sync.idx.b32 _r25,_r26,_r94,31,_r2;setp.gt.u32 _p15,_r25,25;
+selp.b32 _r95,24,_r25,_p15;_L3: setp.eq.b32 _p16,_r95,26;@_p16 bra _L5;cvt.u64.u32 _d90,_r95;mov.b64 _d91,0;bra.uni _L5;_L2: shr.u64 _d17,_d4,59;setp.ne.b64 _p5,_d17,7;setp.ne.b64 _p6,_d17,0;
 selp.b64 _d18,11,1,_p6;selp.b64 _d90,_d18,1,_p5;mov.b64 _d91,0;_L5: setp.ne.b64 _p17,_d91,0;@_p17 bra _L6;bra.uni _L7;_L6: mov.b64 _d15,%12;mov.b64 _d74,%11;selp.b32 _r1,1,_r12,_p1;
 setp.eq.b64 _p18,_d91,0;and.b64 _d26,_d90,4294967295;selp.b64 _d5,_d26,_d90,_p18;mov.u64 _d27,%%globaltimer;mov.u32 _r27,%%lanemask_lt;and.b32 _r3,_r27,_r2;setp.ne.b32 _p19,_r3,0;mov.b64 _d93,0;
-mov.b64 _d92,_d93;@_p19 bra _L8;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.pred _p84,0;mov.b32 _r105,0;mov.b32 _r106,0;mov.b64 _d94,0;mov.b32 _r112,0;_L9: .pragma "nounroll";add.s32 _r105,_r105,1;
-and.b32 _r29,_r105,31;setp.ne.b32 _p20,_r29,0;mov.b32 _r28,26;mov.b32 _r111,_r28;@_p20 bra _L10;shr.u64 _d28,_d2,59;setp.ne.b64 _p21,_d28,6;setp.ne.b64 _p22,_d28,0;selp.b32 _r30,11,1,_p22;
-selp.b32 _r107,_r30,1,_p21;and.b64 _d29,_d2,-72057594037927936;setp.ne.b64 _p23,_d29,3746994889972252672;setp.eq.b64 _p24,_d1,0;mov.pred _p85,-1;or.pred _p25,_p23,_p24;mov.b32 _r108,_r112;
+mov.b64 _d92,_d93;@_p19 bra _L8;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.pred _p94,0;mov.b32 _r96,0;mov.b32 _r97,0;mov.b64 _d94,0;mov.b32 _r103,0;_L9: .pragma "nounroll";add.s32 _r96,_r96,1;
+and.b32 _r29,_r96,31;setp.ne.b32 _p20,_r29,0;mov.b32 _r28,26;mov.b32 _r102,_r28;@_p20 bra _L10;shr.u64 _d28,_d2,59;setp.ne.b64 _p21,_d28,7;setp.ne.b64 _p22,_d28,0;selp.b32 _r30,11,1,_p22;
+selp.b32 _r98,_r30,1,_p21;and.b64 _d29,_d2,-72057594037927936;setp.ne.b64 _p23,_d29,4323455642275676160;setp.eq.b64 _p24,_d1,0;mov.pred _p95,-1;or.pred _p25,_p23,_p24;mov.b32 _r99,_r103;
 @_p25 bra _L11;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d1];add.s64 _d34,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];shr.u64 _d35,_d33,41;cvt.u32.u64 _r31,_d35;cvt.u32.u64 _r32,_d2;
-setp.ne.b32 _p85,_r31,_r32;shr.u64 _d36,_d31,5;cvt.u32.u64 _r33,_d36;selp.b32 _r107,2,_r106,_p85;selp.b64 _d94,_d94,_d30,_p85;selp.b32 _r108,_r112,_r33,_p85;mov.b32 _r112,_r108;_L11:
-mov.b32 _r106,_r107;mov.b32 _r111,_r106;@_p85 bra _L10;setp.eq.b32 _p26,_r108,0;mov.b32 _r112,0;mov.b32 _r111,_r28;@_p26 bra _L10;mov.b32 _r109,0;bra.uni _L12;_L13: setp.eq.b32 _p51,_r111,26;
-add.s32 _r109,_r109,1;setp.ne.b32 _p52,_r109,_r108;and.pred _p53,_p51,_p52;mov.b32 _r112,_r108;@_p53 bra _L12;bra.uni _L10;_L12: .pragma "nounroll";mul.wide.u32 _d43,_r109,32;add.s64 _d44,_d94,_d43;
+setp.ne.b32 _p95,_r31,_r32;shr.u64 _d36,_d31,5;cvt.u32.u64 _r33,_d36;selp.b32 _r98,2,_r97,_p95;selp.b64 _d94,_d94,_d30,_p95;selp.b32 _r99,_r103,_r33,_p95;mov.b32 _r103,_r99;_L11: mov.b32 _r97,_r98;
+mov.b32 _r102,_r97;@_p95 bra _L10;setp.eq.b32 _p26,_r99,0;mov.b32 _r103,0;mov.b32 _r102,_r28;@_p26 bra _L10;mov.b32 _r100,0;bra.uni _L12;_L13: setp.eq.b32 _p51,_r102,26;add.s32 _r100,_r100,1;
+setp.ne.b32 _p52,_r100,_r99;and.pred _p53,_p51,_p52;mov.b32 _r103,_r99;@_p53 bra _L12;bra.uni _L10;_L12: .pragma "nounroll";mul.wide.u32 _d43,_r100,32;add.s64 _d44,_d94,_d43;
 ld.v2.b64 {_d39,_d6},[_d44];ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];shr.u64 _d45,_d41,41;cvt.u32.u64 _r34,_d45;
-cvt.u32.u64 _r35,_d6;setp.ne.b32 _p27,_r34,_r35;mov.b32 _r111,2;@_p27 bra _L13;shr.u64 _d46,_d6,48;cvt.u32.u64 _r36,_d46;and.b32 _r4,_r36,255;mov.b32 _r110,0;_L14: .pragma "nounroll";
-mul.wide.u32 _d49,_r110,640;add.s64 _d7,_d40,_d49;add.s64 _d48,_d7,384;ld.acquire.gpu.global.u64 _d47,[_d48];ld.b32 _r37,[_d7+168];and.b32 _r5,_r37,1;setp.eq.b32 _p28,_r5,0;add.s64 _d57,_d7,536;
+cvt.u32.u64 _r35,_d6;setp.ne.b32 _p27,_r34,_r35;mov.b32 _r102,2;@_p27 bra _L13;shr.u64 _d46,_d6,48;cvt.u32.u64 _r36,_d46;and.b32 _r4,_r36,255;mov.b32 _r101,0;_L14: .pragma "nounroll";
+mul.wide.u32 _d49,_r101,640;add.s64 _d7,_d40,_d49;add.s64 _d48,_d7,384;ld.acquire.gpu.global.u64 _d47,[_d48];ld.b32 _r37,[_d7+168];and.b32 _r5,_r37,1;setp.eq.b32 _p28,_r5,0;add.s64 _d57,_d7,536;
 @_p28 bra _L15;bra.uni _L16;_L15: ld.b64 _d8,[_d7+176];add.s64 _d50,_d8,60;ld.acquire.sys.global.u32 _r41,[_d50];prmt.b32 _r6,_r41,0,0x123U;and.b32 _r42,_r6,240;setp.ne.b32 _p31,_r42,208;
 @_p31 bra _L17;add.s64 _d55,_d8,52;ld.relaxed.sys.global.u32 _r44,[_d55];ld.b64 _d9,[_d7+264];setp.eq.b64 _p33,_d9,0;@_p33 bra _L18;ld.acquire.sys.global.u32 _r46,[_d9];setp.ne.b32 _p34,_r46,0;
 mov.b64 _d95,34359738368;@_p34 bra _L19;_L18: shr.u32 _r45,_r44,24;cvt.u16.u32 _s1,_r45;add.s16 _s5,_s1,-18;setp.lt.u16 _p35,_s5,2;@_p35 bra _L20;mov.b64 _d95,34359738368;setp.eq.b16 _p36,_s1,240;
@@ -1420,31 +1421,31 @@ atom.release.gpu.global.cas.b64 _d53,[_d48],_d47,_d54;bra.uni _L24;_L20: mov.b64
 st.relaxed.gpu.global.u32 [_d57],_r47;_L23: ld.b64 _d58,[_d7+264];setp.eq.b64 _p40,_d58,0;@_p40 bra _L26;ld.acquire.sys.global.u32 _r48,[_d58];setp.ne.b32 _p41,_r48,0;@_p41 bra _L27;bra.uni _L26;_L27:
 ld.relaxed.gpu.global.u64 _d97,[_d48];_L28: .pragma "nounroll";setp.gt.u64 _p42,_d97,4294967295;@_p42 bra _L26;or.b64 _d59,_d97,34359738368;atom.release.gpu.global.cas.b64 _d11,[_d48],_d97,_d59;
 setp.eq.b64 _p43,_d11,_d97;mov.b64 _d97,_d11;@_p43 bra _L26;bra.uni _L28;_L26: ld.acquire.gpu.global.u64 _d60,[_d48];{ .reg .b32 tmp; mov.b64 {tmp,_r49},_d60; }setp.gt.u64 _p44,_d60,111669149695;
-selp.b32 _r7,24,_r49,_p44;setp.eq.b32 _p45,_r7,0;@_p45 bra _L29;mov.b32 _r111,7;setp.eq.b32 _p46,_r7,6;@_p46 bra _L30;setp.eq.b32 _p47,_r7,10;@_p47 bra _L30;mov.b32 _r111,_r7;bra.uni _L30;_L29:
-mov.b32 _r111,26;_L30: setp.eq.b32 _p48,_r111,8;@_p48 bra _L13;setp.eq.b32 _p49,_r111,26;@_p49 bra _L13;add.s32 _r8,_r110,1;setp.ne.b32 _p50,_r110,_r4;mov.b32 _r110,_r8;@_p50 bra _L14;bra.uni _L13;
-_L10: ld.acquire.sys.global.u64 _d92,[_d91];mul.lo.s32 _r50,_r1,3;mov.b32 _r51,105770;shr.u32 _r52,_r51,_r50;and.b32 _r53,_r52,1;setp.ne.b32 _p54,_r53,0;setp.lt.u64 _p55,_d92,_d74;shr.u32 _r54,_r52,1;
-and.b32 _r55,_r54,1;setp.ne.b32 _p56,_r55,0;setp.eq.b64 _p57,_d92,_d74;shr.u32 _r56,_r52,2;and.b32 _r57,_r56,1;setp.ne.b32 _p58,_r57,0;setp.gt.u64 _p59,_d92,_d74;selp.b32 _r58,0,_r111,_p57;
-selp.b32 _r59,_r58,_r111,_p56;selp.b32 _r60,0,_r59,_p55;selp.b32 _r61,_r60,_r59,_p54;selp.b32 _r62,0,_r61,_p59;selp.b32 _r9,_r62,_r61,_p58;setp.eq.b32 _p60,_r9,26;@_p60 bra _L31;bra.uni _L32;_L31:
-mov.b64 _d93,6;@_p84 bra _L8;mov.u64 _d61,%%globaltimer;sub.s64 _d12,_d61,_d27;min.u64 _d62,_d15,3000;setp.gt.u64 _p61,_d62,_d12;@_p61 bra _L33;shr.u64 _d63,_d61,17;cvt.u32.u64 _r63,_d63;
-or.b32 _r67,_r63,1;add.s64 _d64,_d5,32;ld.relaxed.gpu.global.u32 _r66,[_d64];sub.s32 _r64,_r66,_r67;setp.lt.u32 _p62,_r64,3;@_p62 bra _L33;setp.ne.b32 _p63,_r66,0;@_p63 bra _L34;bra.uni _L35;_L34:
-atom.relaxed.gpu.global.cas.b32 _r65,[_d64],_r66,_r67;setp.eq.b32 _p64,_r65,_r66;@_p64 bra _L35;bra.uni _L33;_L35: ld.b64 _d13,[_d5+24];setp.eq.b64 _p65,_d13,0;mov.pred _p86,0;@_p65 bra _L36;
-ld.relaxed.sys.global.u32 _r68,[_d13];setp.ne.b32 _p86,_r68,0;_L36: setp.eq.b32 _p66,_r66,0;xor.pred _p67,_p66,_p86;not.pred _p68,_p67;@_p68 bra _L37;selp.b32 _r69,0,_r67,_p86;
-st.relaxed.gpu.global.u32 [_d64],_r69;_L37: mov.b64 _d93,10;@_p86 bra _L8;_L33: setp.ge.u64 _p84,_d12,_d15;setp.lt.u64 _p69,_d12,32001;@_p69 bra _L9;shr.u64 _d65,_d12,7;min.u64 _d66,_d65,4000;
-cvt.u32.u64 _r70,_d66;nanosleep.u32 _r70;bra.uni _L9;_L7: cvt.u32.u64 _r115,_d90;mov.pred _p87,-1;mov.b64 _d98,0;bra.uni _L38;_L32: cvt.u64.u32 _d93,_r9;_L8: setp.ne.b64 _p70,_d93,0;bar.warp.sync _r2;
-selp.b32 _r72,1,0,_p70;{ .reg .pred vote; setp.ne.u32 vote,_r72,0; vote.sync.ballot.b32 _r71,vote,_r2; }setp.eq.b32 _p71,_r71,0;mov.b32 _r115,0;setp.eq.b32 _p83,_r2,0;@_p71 bra _L39;
-cvt.u32.u64 _r77,_d93;mov.b32 _r113,32;@_p83 bra _L40;add.s32 _r73,_r2,-1;not.b32 _r74,_r2;and.b32 _r75,_r74,_r73;popc.b32 _r113,_r75;_L40: shfl.sync.idx.b32 _r76,_r77,_r113,31,_r2;
-setp.gt.u32 _p72,_r76,25;selp.b32 _r115,24,_r76,_p72;_L39: setp.eq.b32 _p73,_r115,0;setp.eq.b64 _p74,_d15,0;or.pred _p75,_p74,_p73;or.pred _p76,_p75,_p19;@_p76 bra _L41;ld.b64 _d67,[_d5+96];
-setp.eq.b64 _p77,_d67,0;@_p77 bra _L41;add.s64 _d68,_d5,104;mov.b32 _r79,1;atom.relaxed.gpu.global.add.u32 _r78,[_d68],_r79;add.s32 _r10,_r78,1;and.b32 _r11,_r10,15;shl.b32 _r81,_r79,_r11;
-add.s64 _d80,_d5,108;atom.acquire.gpu.global.or.b32 _r80,[_d80],_r81;and.b32 _r82,_r81,_r80;setp.ne.b32 _p78,_r82,0;@_p78 bra _L41;ld.b64 _d81,[_d5+96];mul.wide.u32 _d82,_r11,64;
+selp.b32 _r7,24,_r49,_p44;setp.eq.b32 _p45,_r7,0;@_p45 bra _L29;mov.b32 _r102,7;setp.eq.b32 _p46,_r7,6;@_p46 bra _L30;setp.eq.b32 _p47,_r7,10;@_p47 bra _L30;mov.b32 _r102,_r7;bra.uni _L30;_L29:
+mov.b32 _r102,26;_L30: setp.eq.b32 _p48,_r102,8;@_p48 bra _L13;setp.eq.b32 _p49,_r102,26;@_p49 bra _L13;add.s32 _r8,_r101,1;setp.ne.b32 _p50,_r101,_r4;mov.b32 _r101,_r8;@_p50 bra _L14;bra.uni _L13;
+_L10: ld.acquire.sys.global.u64 _d92,[_d91];mov.b32 _r50,1;shl.b32 _r51,_r50,_r1;setp.gt.u32 _p54,_r1,1;setp.lt.u32 _p55,_r1,2;and.b32 _r52,_r51,36;setp.ne.b32 _p56,_r52,0;and.b32 _r53,_r51,50;
+setp.ne.b32 _p57,_r53,0;setp.eq.b64 _p58,_d92,_d74;and.pred _p59,_p55,_p58;setp.gt.u64 _p60,_d92,_d74;and.pred _p61,_p60,_p54;and.pred _p62,_p56,_p61;or.pred _p63,_p59,_p62;setp.ge.u64 _p64,_d92,_d74;
+or.pred _p65,_p55,_p56;not.pred _p66,_p65;and.pred _p67,_p64,_p66;or.pred _p68,_p67,_p63;xor.pred _p69,_p57,_p68;selp.b32 _r9,0,_r102,_p69;setp.eq.b32 _p70,_r9,26;@_p70 bra _L31;bra.uni _L32;_L31:
+mov.b64 _d93,6;@_p94 bra _L8;mov.u64 _d61,%%globaltimer;sub.s64 _d12,_d61,_d27;min.u64 _d62,_d15,3000;setp.gt.u64 _p71,_d62,_d12;@_p71 bra _L33;shr.u64 _d63,_d61,17;cvt.u32.u64 _r54,_d63;
+or.b32 _r58,_r54,1;add.s64 _d64,_d5,32;ld.relaxed.gpu.global.u32 _r57,[_d64];sub.s32 _r55,_r57,_r58;setp.lt.u32 _p72,_r55,3;@_p72 bra _L33;setp.ne.b32 _p73,_r57,0;@_p73 bra _L34;bra.uni _L35;_L34:
+atom.relaxed.gpu.global.cas.b32 _r56,[_d64],_r57,_r58;setp.eq.b32 _p74,_r56,_r57;@_p74 bra _L35;bra.uni _L33;_L35: ld.b64 _d13,[_d5+24];setp.eq.b64 _p75,_d13,0;mov.pred _p96,0;@_p75 bra _L36;
+ld.relaxed.sys.global.u32 _r59,[_d13];setp.ne.b32 _p96,_r59,0;_L36: setp.eq.b32 _p76,_r57,0;xor.pred _p77,_p76,_p96;not.pred _p78,_p77;@_p78 bra _L37;selp.b32 _r60,0,_r58,_p96;
+st.relaxed.gpu.global.u32 [_d64],_r60;_L37: mov.b64 _d93,10;@_p96 bra _L8;_L33: setp.ge.u64 _p94,_d12,_d15;setp.lt.u64 _p79,_d12,32001;@_p79 bra _L9;shr.u64 _d65,_d12,7;min.u64 _d66,_d65,4000;
+cvt.u32.u64 _r61,_d66;nanosleep.u32 _r61;bra.uni _L9;_L7: cvt.u32.u64 _r106,_d90;mov.pred _p97,-1;mov.b64 _d98,0;bra.uni _L38;_L32: cvt.u64.u32 _d93,_r9;_L8: setp.ne.b64 _p80,_d93,0;bar.warp.sync _r2;
+selp.b32 _r63,1,0,_p80;{ .reg .pred vote; setp.ne.u32 vote,_r63,0; vote.sync.ballot.b32 _r62,vote,_r2; }setp.eq.b32 _p81,_r62,0;mov.b32 _r106,0;setp.eq.b32 _p93,_r2,0;@_p81 bra _L39;
+cvt.u32.u64 _r68,_d93;mov.b32 _r104,32;@_p93 bra _L40;add.s32 _r64,_r2,-1;not.b32 _r65,_r2;and.b32 _r66,_r65,_r64;popc.b32 _r104,_r66;_L40: shfl.sync.idx.b32 _r67,_r68,_r104,31,_r2;
+setp.gt.u32 _p82,_r67,25;selp.b32 _r106,24,_r67,_p82;_L39: setp.eq.b32 _p83,_r106,0;setp.eq.b64 _p84,_d15,0;or.pred _p85,_p84,_p83;or.pred _p86,_p85,_p19;@_p86 bra _L41;ld.b64 _d67,[_d5+96];
+setp.eq.b64 _p87,_d67,0;@_p87 bra _L41;add.s64 _d68,_d5,104;mov.b32 _r70,1;atom.relaxed.gpu.global.add.u32 _r69,[_d68],_r70;add.s32 _r10,_r69,1;and.b32 _r11,_r10,15;shl.b32 _r72,_r70,_r11;
+add.s64 _d80,_d5,108;atom.acquire.gpu.global.or.b32 _r71,[_d80],_r72;and.b32 _r73,_r72,_r71;setp.ne.b32 _p88,_r73,0;@_p88 bra _L41;ld.b64 _d81,[_d5+96];mul.wide.u32 _d82,_r11,64;
 add.s64 _d69,_d81,_d82;mov.b64 _d70,0;st.relaxed.sys.global.u64 [_d69],_d70;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d72,[_d91];add.s64 _d71,_d69,40;st.relaxed.sys.global.u64 [_d71],_d72;
-add.s64 _d73,_d69,32;st.relaxed.sys.global.u64 [_d73],_d74;add.s64 _d75,_d69,24;st.relaxed.sys.global.u64 [_d75],_d91;add.s64 _d76,_d69,16;st.relaxed.sys.global.u64 [_d76],_d70;shl.b32 _r90,_r1,8;
-shl.b32 _r91,_r115,16;or.b32 _r92,_r91,_r90;or.b32 _r93,_r92,1;mov.u32 _r83,%%ctaid.x;mov.u32 _r84,%%ctaid.y;mov.u32 _r85,%%ctaid.z;mov.u32 _r86,%%nctaid.y;mad.lo.s32 _r94,_r86,_r85,_r84;
-mov.u32 _r87,%%nctaid.x;mad.lo.s32 _r95,_r94,_r87,_r83;cvt.u64.u32 _d83,_r95;shl.b64 _d84,_d83,32;cvt.u64.u32 _d85,_r93;or.b64 _d78,_d84,_d85;add.s64 _d77,_d69,8;st.relaxed.sys.global.u64 [_d77],_d78;
-cvt.u64.u32 _d79,_r10;st.release.sys.global.u64 [_d69],_d79;not.b32 _r89,_r81;atom.release.gpu.global.and.b32 _r88,[_d80],_r89;_L41: setp.eq.b32 _p79,_r115,26;@_p79 bra _L42;mov.pred _p87,-1;
-setp.ne.b32 _p80,_r115,0;mov.b64 _d98,0;@_p80 bra _L38;_L42: cvt.u32.u64 _r100,_d92;{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d92; }mov.b32 _r114,32;@_p83 bra _L43;add.s32 _r96,_r2,-1;not.b32 _r97,_r2;
-and.b32 _r98,_r97,_r96;popc.b32 _r114,_r98;_L43: shfl.sync.idx.b32 _r99,_r100,_r114,31,_r2;shfl.sync.idx.b32 _r101,_r102,_r114,31,_r2;cvt.u64.u32 _d86,_r101;shl.b64 _d87,_d86,32;cvt.u64.u32 _d88,_r99;
-or.b64 _d98,_d87,_d88;mov.pred _p87,0;mov.b32 _r115,0;_L38: @_p87 bra _L44;mov.b64 _d89,%13;setp.eq.b64 _p81,_d89,0;mov.b32 _r115,26;@_p81 bra _L44;mov.b64 _out,_d98;mov.b32 _wrote,1;_L44:
-setp.eq.b32 _p82,_r115,26;selp.b32 _r116,0,_r115,_p82;_L0: mov.b32 _v0,_r116;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+add.s64 _d73,_d69,32;st.relaxed.sys.global.u64 [_d73],_d74;add.s64 _d75,_d69,24;st.relaxed.sys.global.u64 [_d75],_d91;add.s64 _d76,_d69,16;st.relaxed.sys.global.u64 [_d76],_d70;shl.b32 _r81,_r1,8;
+shl.b32 _r82,_r106,16;or.b32 _r83,_r82,_r81;or.b32 _r84,_r83,1;mov.u32 _r74,%%ctaid.x;mov.u32 _r75,%%ctaid.y;mov.u32 _r76,%%ctaid.z;mov.u32 _r77,%%nctaid.y;mad.lo.s32 _r85,_r77,_r76,_r75;
+mov.u32 _r78,%%nctaid.x;mad.lo.s32 _r86,_r85,_r78,_r74;cvt.u64.u32 _d83,_r86;shl.b64 _d84,_d83,32;cvt.u64.u32 _d85,_r84;or.b64 _d78,_d84,_d85;add.s64 _d77,_d69,8;st.relaxed.sys.global.u64 [_d77],_d78;
+cvt.u64.u32 _d79,_r10;st.release.sys.global.u64 [_d69],_d79;not.b32 _r80,_r72;atom.release.gpu.global.and.b32 _r79,[_d80],_r80;_L41: setp.eq.b32 _p89,_r106,26;@_p89 bra _L42;mov.pred _p97,-1;
+setp.ne.b32 _p90,_r106,0;mov.b64 _d98,0;@_p90 bra _L38;_L42: cvt.u32.u64 _r91,_d92;{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d92; }mov.b32 _r105,32;@_p93 bra _L43;add.s32 _r87,_r2,-1;not.b32 _r88,_r2;
+and.b32 _r89,_r88,_r87;popc.b32 _r105,_r89;_L43: shfl.sync.idx.b32 _r90,_r91,_r105,31,_r2;shfl.sync.idx.b32 _r92,_r93,_r105,31,_r2;cvt.u64.u32 _d86,_r92;shl.b64 _d87,_d86,32;cvt.u64.u32 _d88,_r90;
+or.b64 _d98,_d87,_d88;mov.pred _p97,0;mov.b32 _r106,0;_L38: @_p97 bra _L44;mov.b64 _d89,%13;setp.eq.b64 _p91,_d89,0;mov.b32 _r106,26;@_p91 bra _L44;mov.b64 _out,_d98;mov.b32 _wrote,1;_L44:
+setp.eq.b32 _p92,_r106,26;selp.b32 _r107,0,_r106,_p92;_L0: mov.b32 _v0,_r107;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(window, 0)), "l"(peal_detail::word(window, 1)), "l"(peal_detail::word(window, 2)), "l"(peal_detail::word(window, 3)), "l"(peal_detail::word(window, 4)), "l"(peal_detail::word(window, 5)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1457,38 +1458,38 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_windo
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<96>;.reg .b16 _s<6>;.reg .b32 _r<147>;.reg .b64 _d<96>;mov.b32 _r13,%10;setp.gt.u32 _p1,_r13,5;
-mov.b32 _r146,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r14,%15;setp.ne.b32 _p2,_r14,0;mov.u32 _r15,%%ntid.x;mov.u32 _r16,%%ntid.y;mov.u32 _r17,%%tid.z;mov.u32 _r18,%%tid.y;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<106>;.reg .b16 _s<6>;.reg .b32 _r<138>;.reg .b64 _d<96>;mov.b32 _r13,%10;setp.gt.u32 _p1,_r13,5;
+mov.b32 _r137,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r14,%15;setp.ne.b32 _p2,_r14,0;mov.u32 _r15,%%ntid.x;mov.u32 _r16,%%ntid.y;mov.u32 _r17,%%tid.z;mov.u32 _r18,%%tid.y;
 mad.lo.s32 _r21,_r17,_r16,_r18;mov.u32 _r19,%%tid.x;mad.lo.s32 _r2,_r21,_r15,_r19;mul.lo.s32 _r22,_r16,_r15;mov.u32 _r20,%%ntid.z;mul.lo.s32 _r3,_r22,_r20;@_p2 bra _L1;bra.uni _L2;_L1:
-and.b32 _r24,_r2,-128;sub.s32 _r25,_r3,_r24;min.u32 _r26,_r25,128;and.b32 _r27,_r26,31;setp.eq.b32 _p3,_r27,0;and.b32 _r28,_r26,224;add.s32 _r29,_r28,32;selp.b32 _r134,_r26,_r29,_p3;
-shr.u32 _r30,_r2,7;sub.s32 _r135,15,_r30;and.b32 _r132,_r2,127;mov.u32 _r23,%14;shl.b32 _r31,_r30,3;add.s32 _r133,_r31,_r23;bra.uni _L3;_L2: mov.b32 _r33,1;mov.b32 _r134,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r32,_r134,_r134,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.eq.b32 _p4,_r32,_r3;
-mov.b32 _r132,_r2;@_p4 bra _L4;mov.b32 _r35,-1;{ .reg .pred vote; setp.ne.u32 vote,_r33,0; vote.sync.ballot.b32 _r34,vote,_r35; }mov.u32 _r36,%%lanemask_lt;and.b32 _r37,_r36,_r34;popc.b32 _r132,_r37;
-setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r40,0;mov.b32 _r130,_r40;mov.b32 _r131,_r40;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r131;selp.b32 _r39,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r40,0;@part barrier.red.popc.u32 _r38,_r40,_r40,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.lt.u32 _p7,_r131,_r4;
-selp.b32 _r41,_r38,0,_p7;add.s32 _r132,_r41,_r132;add.s32 _r131,_r131,1;add.s32 _r130,_r130,32;setp.lt.u32 _p8,_r130,_r3;@_p8 bra _L5;_L4: mov.u32 _r133,%14;mov.b32 _r135,_r134;_L3: mov.b32 _r43,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r43,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r42,_r135,_r134,vote; @!part barrier.red.popc.u32 _r42,0,vote; }
-and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p9,_d16,3819052484010180608;setp.ne.b64 _p10,_d3,0;and.pred _p11,_p9,_p10;@_p11 bra _L6;bra.uni _L7;_L6: mov.b64 _d14,%9;
+and.b32 _r24,_r2,-128;sub.s32 _r25,_r3,_r24;min.u32 _r26,_r25,128;and.b32 _r27,_r26,31;setp.eq.b32 _p3,_r27,0;and.b32 _r28,_r26,224;add.s32 _r29,_r28,32;selp.b32 _r125,_r26,_r29,_p3;
+shr.u32 _r30,_r2,7;sub.s32 _r126,15,_r30;and.b32 _r123,_r2,127;mov.u32 _r23,%14;shl.b32 _r31,_r30,3;add.s32 _r124,_r31,_r23;bra.uni _L3;_L2: mov.b32 _r33,1;mov.b32 _r125,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r32,_r125,_r125,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.eq.b32 _p4,_r32,_r3;
+mov.b32 _r123,_r2;@_p4 bra _L4;mov.b32 _r35,-1;{ .reg .pred vote; setp.ne.u32 vote,_r33,0; vote.sync.ballot.b32 _r34,vote,_r35; }mov.u32 _r36,%%lanemask_lt;and.b32 _r37,_r36,_r34;popc.b32 _r123,_r37;
+setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r40,0;mov.b32 _r121,_r40;mov.b32 _r122,_r40;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r122;selp.b32 _r39,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r40,0;@part barrier.red.popc.u32 _r38,_r40,_r40,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.lt.u32 _p7,_r122,_r4;
+selp.b32 _r41,_r38,0,_p7;add.s32 _r123,_r41,_r123;add.s32 _r122,_r122,1;add.s32 _r121,_r121,32;setp.lt.u32 _p8,_r121,_r3;@_p8 bra _L5;_L4: mov.u32 _r124,%14;mov.b32 _r126,_r125;_L3: mov.b32 _r43,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r43,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r42,_r126,_r125,vote; @!part barrier.red.popc.u32 _r42,0,vote; }
+and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p9,_d16,4395513236313604096;setp.ne.b64 _p10,_d3,0;and.pred _p11,_p9,_p10;@_p11 bra _L6;bra.uni _L7;_L6: mov.b64 _d14,%9;
 ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d3];add.s64 _d22,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d87,_d21},[_d22];add.s64 _d88,_d19,_d14;and.b64 _d23,_d88,7;setp.eq.b64 _p14,_d23,0;
 shr.u64 _d24,_d21,41;cvt.u32.u64 _r46,_d24;cvt.u32.u64 _r47,_d4;setp.eq.b32 _p15,_r46,_r47;setp.ge.u64 _p16,_d20,_d14;sub.s64 _d25,_d20,_d14;setp.gt.u64 _p17,_d25,7;selp.b32 _r48,26,4,_p14;
-selp.b32 _r49,_r48,3,_p17;selp.b32 _r50,_r49,3,_p16;selp.b32 _r136,_r50,2,_p15;setp.ne.b32 _p18,_r136,26;selp.b32 _r45,1,0,_p18;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r45,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r44,_r135,_r134,vote; @!part barrier.red.popc.u32 _r44,0,vote; }setp.eq.b32 _p19,_r44,0;
-@_p19 bra _L8;setp.ne.b32 _p20,_r132,0;@_p20 bra _L9;setp.eq.b32 _p21,_r136,26;selp.b32 _r51,2,_r136,_p21;st.shared.u32 [_r133],_r51;_L9: setp.eq.b32 _p22,_r132,0;selp.b32 _r53,1,0,_p22;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r52,_r135,_r134,vote; @!part barrier.red.popc.u32 _r52,0,vote; }ld.shared.u32 _r54,[_r133];
-mov.b32 _r56,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r56,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r55,_r135,_r134,vote; @!part barrier.red.popc.u32 _r55,0,vote; }
-setp.gt.u32 _p23,_r54,25;selp.b32 _r136,24,_r54,_p23;_L8: setp.eq.b32 _p24,_r136,26;@_p24 bra _L10;cvt.u64.u32 _d87,_r136;mov.b64 _d88,0;bra.uni _L10;_L7: shr.u64 _d17,_d4,59;setp.ne.b64 _p12,_d17,6;
+selp.b32 _r49,_r48,3,_p17;selp.b32 _r50,_r49,3,_p16;selp.b32 _r127,_r50,2,_p15;setp.ne.b32 _p18,_r127,26;selp.b32 _r45,1,0,_p18;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r45,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r44,_r126,_r125,vote; @!part barrier.red.popc.u32 _r44,0,vote; }setp.eq.b32 _p19,_r44,0;
+@_p19 bra _L8;setp.ne.b32 _p20,_r123,0;@_p20 bra _L9;setp.eq.b32 _p21,_r127,26;selp.b32 _r51,2,_r127,_p21;st.shared.u32 [_r124],_r51;_L9: setp.eq.b32 _p22,_r123,0;selp.b32 _r53,1,0,_p22;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r52,_r126,_r125,vote; @!part barrier.red.popc.u32 _r52,0,vote; }ld.shared.u32 _r54,[_r124];
+mov.b32 _r56,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r56,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r55,_r126,_r125,vote; @!part barrier.red.popc.u32 _r55,0,vote; }
+setp.gt.u32 _p23,_r54,25;selp.b32 _r127,24,_r54,_p23;_L8: setp.eq.b32 _p24,_r127,26;@_p24 bra _L10;cvt.u64.u32 _d87,_r127;mov.b64 _d88,0;bra.uni _L10;_L7: shr.u64 _d17,_d4,59;setp.ne.b64 _p12,_d17,7;
 setp.ne.b64 _p13,_d17,0;selp.b64 _d18,11,1,_p13;selp.b64 _d87,_d18,1,_p12;mov.b64 _d88,0;_L10: setp.ne.b64 _p25,_d88,0;@_p25 bra _L11;bra.uni _L12;_L11: mov.b64 _d15,%12;mov.b64 _d74,%11;
-selp.b32 _r1,1,_r13,_p1;setp.eq.b64 _p26,_d88,0;and.b64 _d26,_d87,4294967295;selp.b64 _d5,_d26,_d87,_p26;mov.u64 _d27,%%globaltimer;setp.ne.b32 _p27,_r132,0;mov.b64 _d89,0;mov.b64 _d90,_d89;
-@_p27 bra _L13;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.pred _p92,0;mov.b32 _r137,0;mov.b32 _r138,0;mov.b64 _d91,0;mov.b32 _r144,0;_L14: .pragma "nounroll";add.s32 _r137,_r137,1;and.b32 _r58,_r137,31;
-setp.ne.b32 _p28,_r58,0;mov.b32 _r57,26;mov.b32 _r143,_r57;@_p28 bra _L15;shr.u64 _d28,_d2,59;setp.ne.b64 _p29,_d28,6;setp.ne.b64 _p30,_d28,0;selp.b32 _r59,11,1,_p30;selp.b32 _r139,_r59,1,_p29;
-and.b64 _d29,_d2,-72057594037927936;setp.ne.b64 _p31,_d29,3746994889972252672;setp.eq.b64 _p32,_d1,0;mov.pred _p93,-1;or.pred _p33,_p31,_p32;mov.b32 _r140,_r144;@_p33 bra _L16;
+selp.b32 _r1,1,_r13,_p1;setp.eq.b64 _p26,_d88,0;and.b64 _d26,_d87,4294967295;selp.b64 _d5,_d26,_d87,_p26;mov.u64 _d27,%%globaltimer;setp.ne.b32 _p27,_r123,0;mov.b64 _d89,0;mov.b64 _d90,_d89;
+@_p27 bra _L13;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.pred _p102,0;mov.b32 _r128,0;mov.b32 _r129,0;mov.b64 _d91,0;mov.b32 _r135,0;_L14: .pragma "nounroll";add.s32 _r128,_r128,1;and.b32 _r58,_r128,31;
+setp.ne.b32 _p28,_r58,0;mov.b32 _r57,26;mov.b32 _r134,_r57;@_p28 bra _L15;shr.u64 _d28,_d2,59;setp.ne.b64 _p29,_d28,7;setp.ne.b64 _p30,_d28,0;selp.b32 _r59,11,1,_p30;selp.b32 _r130,_r59,1,_p29;
+and.b64 _d29,_d2,-72057594037927936;setp.ne.b64 _p31,_d29,4323455642275676160;setp.eq.b64 _p32,_d1,0;mov.pred _p103,-1;or.pred _p33,_p31,_p32;mov.b32 _r131,_r135;@_p33 bra _L16;
 ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d1];add.s64 _d34,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];shr.u64 _d35,_d33,41;cvt.u32.u64 _r60,_d35;cvt.u32.u64 _r61,_d2;
-setp.ne.b32 _p93,_r60,_r61;shr.u64 _d36,_d31,5;cvt.u32.u64 _r62,_d36;selp.b32 _r139,2,_r138,_p93;selp.b64 _d91,_d91,_d30,_p93;selp.b32 _r140,_r144,_r62,_p93;mov.b32 _r144,_r140;_L16:
-mov.b32 _r138,_r139;mov.b32 _r143,_r138;@_p93 bra _L15;setp.eq.b32 _p34,_r140,0;mov.b32 _r144,0;mov.b32 _r143,_r57;@_p34 bra _L15;mov.b32 _r141,0;bra.uni _L17;_L18: setp.eq.b32 _p59,_r143,26;
-add.s32 _r141,_r141,1;setp.ne.b32 _p60,_r141,_r140;and.pred _p61,_p59,_p60;mov.b32 _r144,_r140;@_p61 bra _L17;bra.uni _L15;_L17: .pragma "nounroll";mul.wide.u32 _d43,_r141,32;add.s64 _d44,_d91,_d43;
+setp.ne.b32 _p103,_r60,_r61;shr.u64 _d36,_d31,5;cvt.u32.u64 _r62,_d36;selp.b32 _r130,2,_r129,_p103;selp.b64 _d91,_d91,_d30,_p103;selp.b32 _r131,_r135,_r62,_p103;mov.b32 _r135,_r131;_L16:
+mov.b32 _r129,_r130;mov.b32 _r134,_r129;@_p103 bra _L15;setp.eq.b32 _p34,_r131,0;mov.b32 _r135,0;mov.b32 _r134,_r57;@_p34 bra _L15;mov.b32 _r132,0;bra.uni _L17;_L18: setp.eq.b32 _p59,_r134,26;
+add.s32 _r132,_r132,1;setp.ne.b32 _p60,_r132,_r131;and.pred _p61,_p59,_p60;mov.b32 _r135,_r131;@_p61 bra _L17;bra.uni _L15;_L17: .pragma "nounroll";mul.wide.u32 _d43,_r132,32;add.s64 _d44,_d91,_d43;
 ld.v2.b64 {_d39,_d6},[_d44];ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];shr.u64 _d45,_d41,41;cvt.u32.u64 _r63,_d45;
-cvt.u32.u64 _r64,_d6;setp.ne.b32 _p35,_r63,_r64;mov.b32 _r143,2;@_p35 bra _L18;shr.u64 _d46,_d6,48;cvt.u32.u64 _r65,_d46;and.b32 _r5,_r65,255;mov.b32 _r142,0;_L19: .pragma "nounroll";
-mul.wide.u32 _d49,_r142,640;add.s64 _d7,_d40,_d49;add.s64 _d48,_d7,384;ld.acquire.gpu.global.u64 _d47,[_d48];ld.b32 _r66,[_d7+168];and.b32 _r6,_r66,1;setp.eq.b32 _p36,_r6,0;add.s64 _d57,_d7,536;
+cvt.u32.u64 _r64,_d6;setp.ne.b32 _p35,_r63,_r64;mov.b32 _r134,2;@_p35 bra _L18;shr.u64 _d46,_d6,48;cvt.u32.u64 _r65,_d46;and.b32 _r5,_r65,255;mov.b32 _r133,0;_L19: .pragma "nounroll";
+mul.wide.u32 _d49,_r133,640;add.s64 _d7,_d40,_d49;add.s64 _d48,_d7,384;ld.acquire.gpu.global.u64 _d47,[_d48];ld.b32 _r66,[_d7+168];and.b32 _r6,_r66,1;setp.eq.b32 _p36,_r6,0;add.s64 _d57,_d7,536;
 @_p36 bra _L20;bra.uni _L21;_L20: ld.b64 _d8,[_d7+176];add.s64 _d50,_d8,60;ld.acquire.sys.global.u32 _r70,[_d50];prmt.b32 _r7,_r70,0,0x123U;and.b32 _r71,_r7,240;setp.ne.b32 _p39,_r71,208;
 @_p39 bra _L22;add.s64 _d55,_d8,52;ld.relaxed.sys.global.u32 _r73,[_d55];ld.b64 _d9,[_d7+264];setp.eq.b64 _p41,_d9,0;@_p41 bra _L23;ld.acquire.sys.global.u32 _r75,[_d9];setp.ne.b32 _p42,_r75,0;
 mov.b64 _d92,34359738368;@_p42 bra _L24;_L23: shr.u32 _r74,_r73,24;cvt.u16.u32 _s1,_r74;add.s16 _s5,_s1,-18;setp.lt.u16 _p43,_s5,2;@_p43 bra _L25;mov.b64 _d92,34359738368;setp.eq.b16 _p44,_s1,240;
@@ -1500,34 +1501,34 @@ atom.release.gpu.global.cas.b64 _d53,[_d48],_d47,_d54;bra.uni _L29;_L25: mov.b64
 st.relaxed.gpu.global.u32 [_d57],_r76;_L28: ld.b64 _d58,[_d7+264];setp.eq.b64 _p48,_d58,0;@_p48 bra _L31;ld.acquire.sys.global.u32 _r77,[_d58];setp.ne.b32 _p49,_r77,0;@_p49 bra _L32;bra.uni _L31;_L32:
 ld.relaxed.gpu.global.u64 _d94,[_d48];_L33: .pragma "nounroll";setp.gt.u64 _p50,_d94,4294967295;@_p50 bra _L31;or.b64 _d59,_d94,34359738368;atom.release.gpu.global.cas.b64 _d11,[_d48],_d94,_d59;
 setp.eq.b64 _p51,_d11,_d94;mov.b64 _d94,_d11;@_p51 bra _L31;bra.uni _L33;_L31: ld.acquire.gpu.global.u64 _d60,[_d48];{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d60; }setp.gt.u64 _p52,_d60,111669149695;
-selp.b32 _r8,24,_r78,_p52;setp.eq.b32 _p53,_r8,0;@_p53 bra _L34;mov.b32 _r143,7;setp.eq.b32 _p54,_r8,6;@_p54 bra _L35;setp.eq.b32 _p55,_r8,10;@_p55 bra _L35;mov.b32 _r143,_r8;bra.uni _L35;_L34:
-mov.b32 _r143,26;_L35: setp.eq.b32 _p56,_r143,8;@_p56 bra _L18;setp.eq.b32 _p57,_r143,26;@_p57 bra _L18;add.s32 _r9,_r142,1;setp.ne.b32 _p58,_r142,_r5;mov.b32 _r142,_r9;@_p58 bra _L19;bra.uni _L18;
-_L15: ld.acquire.sys.global.u64 _d89,[_d88];mul.lo.s32 _r79,_r1,3;mov.b32 _r80,105770;shr.u32 _r81,_r80,_r79;and.b32 _r82,_r81,1;setp.ne.b32 _p62,_r82,0;setp.lt.u64 _p63,_d89,_d74;shr.u32 _r83,_r81,1;
-and.b32 _r84,_r83,1;setp.ne.b32 _p64,_r84,0;setp.eq.b64 _p65,_d89,_d74;shr.u32 _r85,_r81,2;and.b32 _r86,_r85,1;setp.ne.b32 _p66,_r86,0;setp.gt.u64 _p67,_d89,_d74;selp.b32 _r87,0,_r143,_p65;
-selp.b32 _r88,_r87,_r143,_p64;selp.b32 _r89,0,_r88,_p63;selp.b32 _r90,_r89,_r88,_p62;selp.b32 _r91,0,_r90,_p67;selp.b32 _r10,_r91,_r90,_p66;setp.eq.b32 _p68,_r10,26;@_p68 bra _L36;bra.uni _L37;_L36:
-mov.b64 _d90,6;@_p92 bra _L13;mov.u64 _d61,%%globaltimer;sub.s64 _d12,_d61,_d27;min.u64 _d62,_d15,3000;setp.gt.u64 _p69,_d62,_d12;@_p69 bra _L38;shr.u64 _d63,_d61,17;cvt.u32.u64 _r92,_d63;
-or.b32 _r96,_r92,1;add.s64 _d64,_d5,32;ld.relaxed.gpu.global.u32 _r95,[_d64];sub.s32 _r93,_r95,_r96;setp.lt.u32 _p70,_r93,3;@_p70 bra _L38;setp.ne.b32 _p71,_r95,0;@_p71 bra _L39;bra.uni _L40;_L39:
-atom.relaxed.gpu.global.cas.b32 _r94,[_d64],_r95,_r96;setp.eq.b32 _p72,_r94,_r95;@_p72 bra _L40;bra.uni _L38;_L40: ld.b64 _d13,[_d5+24];setp.eq.b64 _p73,_d13,0;mov.pred _p94,0;@_p73 bra _L41;
-ld.relaxed.sys.global.u32 _r97,[_d13];setp.ne.b32 _p94,_r97,0;_L41: setp.eq.b32 _p74,_r95,0;xor.pred _p75,_p74,_p94;not.pred _p76,_p75;@_p76 bra _L42;selp.b32 _r98,0,_r96,_p94;
-st.relaxed.gpu.global.u32 [_d64],_r98;_L42: mov.b64 _d90,10;@_p94 bra _L13;_L38: setp.ge.u64 _p92,_d12,_d15;setp.lt.u64 _p77,_d12,32001;@_p77 bra _L14;shr.u64 _d65,_d12,7;min.u64 _d66,_d65,4000;
-cvt.u32.u64 _r99,_d66;nanosleep.u32 _r99;bra.uni _L14;_L12: cvt.u32.u64 _r145,_d87;mov.pred _p95,-1;mov.b64 _d95,0;bra.uni _L43;_L37: cvt.u64.u32 _d90,_r10;_L13: setp.ne.b64 _p78,_d90,0;
-selp.b32 _r101,1,0,_p78;{ .reg .pred vote,part; setp.ne.u32 vote,_r101,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r100,_r135,_r134,vote; @!part barrier.red.popc.u32 _r100,0,vote; }
-setp.eq.b32 _p79,_r100,0;mov.b32 _r145,0;setp.eq.b32 _p91,_r132,0;@_p79 bra _L44;@_p27 bra _L45;cvt.u32.u64 _r102,_d90;st.shared.u32 [_r133],_r102;_L45: selp.b32 _r104,1,0,_p91;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r103,_r135,_r134,vote; @!part barrier.red.popc.u32 _r103,0,vote; }ld.shared.u32 _r105,[_r133];
-mov.b32 _r107,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r107,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r106,_r135,_r134,vote; @!part barrier.red.popc.u32 _r106,0,vote; }
-setp.gt.u32 _p80,_r105,25;selp.b32 _r145,24,_r105,_p80;_L44: setp.eq.b32 _p81,_r145,0;setp.eq.b64 _p82,_d15,0;or.pred _p83,_p82,_p81;or.pred _p84,_p83,_p27;@_p84 bra _L46;ld.b64 _d67,[_d5+96];
-setp.eq.b64 _p85,_d67,0;@_p85 bra _L46;add.s64 _d68,_d5,104;mov.b32 _r109,1;atom.relaxed.gpu.global.add.u32 _r108,[_d68],_r109;add.s32 _r11,_r108,1;and.b32 _r12,_r11,15;shl.b32 _r111,_r109,_r12;
-add.s64 _d80,_d5,108;atom.acquire.gpu.global.or.b32 _r110,[_d80],_r111;and.b32 _r112,_r111,_r110;setp.ne.b32 _p86,_r112,0;@_p86 bra _L46;ld.b64 _d81,[_d5+96];mul.wide.u32 _d82,_r12,64;
+selp.b32 _r8,24,_r78,_p52;setp.eq.b32 _p53,_r8,0;@_p53 bra _L34;mov.b32 _r134,7;setp.eq.b32 _p54,_r8,6;@_p54 bra _L35;setp.eq.b32 _p55,_r8,10;@_p55 bra _L35;mov.b32 _r134,_r8;bra.uni _L35;_L34:
+mov.b32 _r134,26;_L35: setp.eq.b32 _p56,_r134,8;@_p56 bra _L18;setp.eq.b32 _p57,_r134,26;@_p57 bra _L18;add.s32 _r9,_r133,1;setp.ne.b32 _p58,_r133,_r5;mov.b32 _r133,_r9;@_p58 bra _L19;bra.uni _L18;
+_L15: ld.acquire.sys.global.u64 _d89,[_d88];mov.b32 _r79,1;shl.b32 _r80,_r79,_r1;setp.gt.u32 _p62,_r1,1;setp.lt.u32 _p63,_r1,2;and.b32 _r81,_r80,36;setp.ne.b32 _p64,_r81,0;and.b32 _r82,_r80,50;
+setp.ne.b32 _p65,_r82,0;setp.eq.b64 _p66,_d89,_d74;and.pred _p67,_p63,_p66;setp.gt.u64 _p68,_d89,_d74;and.pred _p69,_p68,_p62;and.pred _p70,_p64,_p69;or.pred _p71,_p67,_p70;setp.ge.u64 _p72,_d89,_d74;
+or.pred _p73,_p63,_p64;not.pred _p74,_p73;and.pred _p75,_p72,_p74;or.pred _p76,_p75,_p71;xor.pred _p77,_p65,_p76;selp.b32 _r10,0,_r134,_p77;setp.eq.b32 _p78,_r10,26;@_p78 bra _L36;bra.uni _L37;_L36:
+mov.b64 _d90,6;@_p102 bra _L13;mov.u64 _d61,%%globaltimer;sub.s64 _d12,_d61,_d27;min.u64 _d62,_d15,3000;setp.gt.u64 _p79,_d62,_d12;@_p79 bra _L38;shr.u64 _d63,_d61,17;cvt.u32.u64 _r83,_d63;
+or.b32 _r87,_r83,1;add.s64 _d64,_d5,32;ld.relaxed.gpu.global.u32 _r86,[_d64];sub.s32 _r84,_r86,_r87;setp.lt.u32 _p80,_r84,3;@_p80 bra _L38;setp.ne.b32 _p81,_r86,0;@_p81 bra _L39;bra.uni _L40;_L39:
+atom.relaxed.gpu.global.cas.b32 _r85,[_d64],_r86,_r87;setp.eq.b32 _p82,_r85,_r86;@_p82 bra _L40;bra.uni _L38;_L40: ld.b64 _d13,[_d5+24];setp.eq.b64 _p83,_d13,0;mov.pred _p104,0;@_p83 bra _L41;
+ld.relaxed.sys.global.u32 _r88,[_d13];setp.ne.b32 _p104,_r88,0;_L41: setp.eq.b32 _p84,_r86,0;xor.pred _p85,_p84,_p104;not.pred _p86,_p85;@_p86 bra _L42;selp.b32 _r89,0,_r87,_p104;
+st.relaxed.gpu.global.u32 [_d64],_r89;_L42: mov.b64 _d90,10;@_p104 bra _L13;_L38: setp.ge.u64 _p102,_d12,_d15;setp.lt.u64 _p87,_d12,32001;@_p87 bra _L14;shr.u64 _d65,_d12,7;min.u64 _d66,_d65,4000;
+cvt.u32.u64 _r90,_d66;nanosleep.u32 _r90;bra.uni _L14;_L12: cvt.u32.u64 _r136,_d87;mov.pred _p105,-1;mov.b64 _d95,0;bra.uni _L43;_L37: cvt.u64.u32 _d90,_r10;_L13: setp.ne.b64 _p88,_d90,0;
+selp.b32 _r92,1,0,_p88;{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r91,_r126,_r125,vote; @!part barrier.red.popc.u32 _r91,0,vote; }
+setp.eq.b32 _p89,_r91,0;mov.b32 _r136,0;setp.eq.b32 _p101,_r123,0;@_p89 bra _L44;@_p27 bra _L45;cvt.u32.u64 _r93,_d90;st.shared.u32 [_r124],_r93;_L45: selp.b32 _r95,1,0,_p101;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r94,_r126,_r125,vote; @!part barrier.red.popc.u32 _r94,0,vote; }ld.shared.u32 _r96,[_r124];
+mov.b32 _r98,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r98,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r97,_r126,_r125,vote; @!part barrier.red.popc.u32 _r97,0,vote; }
+setp.gt.u32 _p90,_r96,25;selp.b32 _r136,24,_r96,_p90;_L44: setp.eq.b32 _p91,_r136,0;setp.eq.b64 _p92,_d15,0;or.pred _p93,_p92,_p91;or.pred _p94,_p93,_p27;@_p94 bra _L46;ld.b64 _d67,[_d5+96];
+setp.eq.b64 _p95,_d67,0;@_p95 bra _L46;add.s64 _d68,_d5,104;mov.b32 _r100,1;atom.relaxed.gpu.global.add.u32 _r99,[_d68],_r100;add.s32 _r11,_r99,1;and.b32 _r12,_r11,15;shl.b32 _r102,_r100,_r12;
+add.s64 _d80,_d5,108;atom.acquire.gpu.global.or.b32 _r101,[_d80],_r102;and.b32 _r103,_r102,_r101;setp.ne.b32 _p96,_r103,0;@_p96 bra _L46;ld.b64 _d81,[_d5+96];mul.wide.u32 _d82,_r12,64;
 add.s64 _d69,_d81,_d82;mov.b64 _d70,0;st.relaxed.sys.global.u64 [_d69],_d70;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d72,[_d88];add.s64 _d71,_d69,40;st.relaxed.sys.global.u64 [_d71],_d72;
-add.s64 _d73,_d69,32;st.relaxed.sys.global.u64 [_d73],_d74;add.s64 _d75,_d69,24;st.relaxed.sys.global.u64 [_d75],_d88;add.s64 _d76,_d69,16;st.relaxed.sys.global.u64 [_d76],_d70;shl.b32 _r120,_r1,8;
-shl.b32 _r121,_r145,16;or.b32 _r122,_r121,_r120;or.b32 _r123,_r122,1;mov.u32 _r113,%%ctaid.x;mov.u32 _r114,%%ctaid.y;mov.u32 _r115,%%ctaid.z;mov.u32 _r116,%%nctaid.y;
-mad.lo.s32 _r124,_r116,_r115,_r114;mov.u32 _r117,%%nctaid.x;mad.lo.s32 _r125,_r124,_r117,_r113;cvt.u64.u32 _d83,_r125;shl.b64 _d84,_d83,32;cvt.u64.u32 _d85,_r123;or.b64 _d78,_d84,_d85;
-add.s64 _d77,_d69,8;st.relaxed.sys.global.u64 [_d77],_d78;cvt.u64.u32 _d79,_r11;st.release.sys.global.u64 [_d69],_d79;not.b32 _r119,_r111;atom.release.gpu.global.and.b32 _r118,[_d80],_r119;_L46:
-setp.eq.b32 _p87,_r145,26;@_p87 bra _L47;mov.pred _p95,-1;setp.ne.b32 _p88,_r145,0;mov.b64 _d95,0;@_p88 bra _L43;_L47: @_p27 bra _L48;st.shared.u64 [_r133],_d89;_L48: selp.b32 _r127,1,0,_p91;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r127,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r126,_r135,_r134,vote; @!part barrier.red.popc.u32 _r126,0,vote; }ld.shared.u64 _d95,[_r133];
-mov.b32 _r129,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r129,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r128,_r135,_r134,vote; @!part barrier.red.popc.u32 _r128,0,vote; }
-mov.pred _p95,0;mov.b32 _r145,0;_L43: @_p95 bra _L49;mov.b64 _d86,%13;setp.eq.b64 _p89,_d86,0;mov.b32 _r145,26;@_p89 bra _L49;mov.b64 _out,_d95;mov.b32 _wrote,1;_L49: setp.eq.b32 _p90,_r145,26;
-selp.b32 _r146,0,_r145,_p90;_L0: mov.b32 _v0,_r146;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+add.s64 _d73,_d69,32;st.relaxed.sys.global.u64 [_d73],_d74;add.s64 _d75,_d69,24;st.relaxed.sys.global.u64 [_d75],_d88;add.s64 _d76,_d69,16;st.relaxed.sys.global.u64 [_d76],_d70;shl.b32 _r111,_r1,8;
+shl.b32 _r112,_r136,16;or.b32 _r113,_r112,_r111;or.b32 _r114,_r113,1;mov.u32 _r104,%%ctaid.x;mov.u32 _r105,%%ctaid.y;mov.u32 _r106,%%ctaid.z;mov.u32 _r107,%%nctaid.y;
+mad.lo.s32 _r115,_r107,_r106,_r105;mov.u32 _r108,%%nctaid.x;mad.lo.s32 _r116,_r115,_r108,_r104;cvt.u64.u32 _d83,_r116;shl.b64 _d84,_d83,32;cvt.u64.u32 _d85,_r114;or.b64 _d78,_d84,_d85;
+add.s64 _d77,_d69,8;st.relaxed.sys.global.u64 [_d77],_d78;cvt.u64.u32 _d79,_r11;st.release.sys.global.u64 [_d69],_d79;not.b32 _r110,_r102;atom.release.gpu.global.and.b32 _r109,[_d80],_r110;_L46:
+setp.eq.b32 _p97,_r136,26;@_p97 bra _L47;mov.pred _p105,-1;setp.ne.b32 _p98,_r136,0;mov.b64 _d95,0;@_p98 bra _L43;_L47: @_p27 bra _L48;st.shared.u64 [_r124],_d89;_L48: selp.b32 _r118,1,0,_p101;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r118,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r117,_r126,_r125,vote; @!part barrier.red.popc.u32 _r117,0,vote; }ld.shared.u64 _d95,[_r124];
+mov.b32 _r120,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r120,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r119,_r126,_r125,vote; @!part barrier.red.popc.u32 _r119,0,vote; }
+mov.pred _p105,0;mov.b32 _r136,0;_L43: @_p105 bra _L49;mov.b64 _d86,%13;setp.eq.b64 _p99,_d86,0;mov.b32 _r136,26;@_p99 bra _L49;mov.b64 _out,_d95;mov.b32 _wrote,1;_L49: setp.eq.b32 _p100,_r136,26;
+selp.b32 _r137,0,_r136,_p100;_L0: mov.b32 _v0,_r137;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(window, 0)), "l"(peal_detail::word(window, 1)), "l"(peal_detail::word(window, 2)), "l"(peal_detail::word(window, 3)), "l"(peal_detail::word(window, 4)), "l"(peal_detail::word(window, 5)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1546,36 +1547,36 @@ PEAL_DEVICE peal_status_t peal_wait_any(peal_local_t signals, uint64_t offset, u
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<53>;.reg .b32 _r<68>;.reg .b64 _d<60>;mov.b32 _r7,%7;setp.gt.u32 _p1,_r7,5;mov.b32 _r67,1;@_p1 bra _L0;
-mov.b64 _d10,%10;mov.b64 _d8,%6;setp.eq.b64 _p2,_d8,0;mov.pred _p52,-1;mov.b32 _r66,1;@_p2 bra _L1;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d11,_d8,32;setp.eq.b64 _p3,_d11,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<58>;.reg .b32 _r<64>;.reg .b64 _d<60>;mov.b32 _r7,%7;setp.gt.u32 _p1,_r7,5;mov.b32 _r63,1;@_p1 bra _L0;
+mov.b64 _d10,%10;mov.b64 _d8,%6;setp.eq.b64 _p2,_d8,0;mov.pred _p57,-1;mov.b32 _r62,1;@_p2 bra _L1;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d11,_d8,32;setp.eq.b64 _p3,_d11,0;
 { .reg .b32 tmp; mov.b64 {tmp,_r8},_d8; }clz.b32 _r9,_r8;xor.b32 _r10,_r9,63;cvt.u32.u64 _r11,_d8;clz.b32 _r12,_r11;sub.s32 _r13,31,_r12;selp.b32 _r2,_r13,_r10,_p3;and.b64 _d12,_d2,-72057594037927936;
-setp.eq.b64 _p4,_d12,3819052484010180608;setp.ne.b64 _p5,_d1,0;and.pred _p6,_p4,_p5;@_p6 bra _L2;bra.uni _L3;_L2: mov.b64 _d7,%5;mul.wide.u32 _d19,_r2,8;not.b64 _d20,_d19;min.u64 _d21,_d7,_d20;
+setp.eq.b64 _p4,_d12,4395513236313604096;setp.ne.b64 _p5,_d1,0;and.pred _p6,_p4,_p5;@_p6 bra _L2;bra.uni _L3;_L2: mov.b64 _d7,%5;mul.wide.u32 _d19,_r2,8;not.b64 _d20,_d19;min.u64 _d21,_d7,_d20;
 add.s64 _d22,_d21,_d19;ld.relaxed.gpu.global.v2.u64 {_d15,_d16},[_d1];add.s64 _d18,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d57,_d17},[_d18];add.s64 _d58,_d15,_d22;and.b64 _d23,_d58,7;
 setp.eq.b64 _p9,_d23,0;shr.u64 _d24,_d17,41;cvt.u32.u64 _r14,_d24;cvt.u32.u64 _r15,_d2;setp.eq.b32 _p10,_r14,_r15;setp.ge.u64 _p11,_d16,_d22;sub.s64 _d25,_d16,_d22;setp.gt.u64 _p12,_d25,7;
 selp.b32 _r16,26,4,_p9;selp.b32 _r17,_r16,3,_p12;selp.b32 _r18,_r17,3,_p11;selp.b32 _r3,_r18,2,_p10;setp.eq.b32 _p13,_r3,26;@_p13 bra _L4;cvt.u64.u32 _d57,_r3;mov.b64 _d58,0;bra.uni _L4;_L3:
-shr.u64 _d13,_d2,59;setp.ne.b64 _p7,_d13,6;setp.ne.b64 _p8,_d13,0;selp.b64 _d14,11,1,_p8;selp.b64 _d57,_d14,1,_p7;mov.b64 _d58,0;_L4: setp.ne.b64 _p14,_d58,0;@_p14 bra _L5;bra.uni _L6;_L5:
-mov.b64 _d9,%9;mov.b64 _d45,%8;selp.b32 _r1,1,_r7,_p1;setp.eq.b64 _p15,_d58,0;and.b64 _d26,_d57,4294967295;selp.b64 _d3,_d26,_d57,_p15;mov.pred _p49,0;mov.u64 _d27,%%globaltimer;_L7:
+shr.u64 _d13,_d2,59;setp.ne.b64 _p7,_d13,7;setp.ne.b64 _p8,_d13,0;selp.b64 _d14,11,1,_p8;selp.b64 _d57,_d14,1,_p7;mov.b64 _d58,0;_L4: setp.ne.b64 _p14,_d58,0;@_p14 bra _L5;bra.uni _L6;_L5:
+mov.b64 _d9,%9;mov.b64 _d45,%8;selp.b32 _r1,1,_r7,_p1;setp.eq.b64 _p15,_d58,0;and.b64 _d26,_d57,4294967295;selp.b64 _d3,_d26,_d57,_p15;mov.pred _p54,0;mov.u64 _d27,%%globaltimer;_L7:
 .pragma "nounroll";mov.b64 _d59,_d8;_L8: .pragma "nounroll";cvt.u32.u64 _r4,_d59;setp.ne.b32 _p16,_r4,0;@_p16 bra _L9;bra.uni _L10;_L9: add.s32 _r19,_r4,-1;not.b32 _r20,_r4;and.b32 _r21,_r20,_r19;
-popc.b32 _r64,_r21;bra.uni _L11;_L10: { .reg .b32 tmp; mov.b64 {tmp,_r22},_d59; }add.s32 _r23,_r22,-1;not.b32 _r24,_r22;and.b32 _r25,_r24,_r23;popc.b32 _r26,_r25;or.b32 _r64,_r26,32;_L11:
-sub.s32 _r27,_r2,_r64;mul.wide.u32 _d30,_r27,8;sub.s64 _d29,_d58,_d30;ld.acquire.sys.global.u64 _d28,[_d29];mul.lo.s32 _r28,_r1,3;mov.b32 _r29,105770;shr.u32 _r30,_r29,_r28;and.b32 _r31,_r30,1;
-setp.ne.b32 _p17,_r31,0;setp.lt.u64 _p18,_d28,_d45;and.pred _p19,_p17,_p18;shr.u32 _r32,_r30,1;and.b32 _r33,_r32,1;setp.ne.b32 _p20,_r33,0;setp.eq.b64 _p21,_d28,_d45;and.pred _p22,_p20,_p21;
-or.pred _p23,_p19,_p22;shr.u32 _r34,_r30,2;and.b32 _r35,_r34,1;setp.ne.b32 _p24,_r35,0;setp.gt.u64 _p25,_d28,_d45;and.pred _p26,_p24,_p25;or.pred _p27,_p26,_p23;mov.b32 _r65,0;mov.pred _p50,-1;
-@_p27 bra _L12;add.s64 _d31,_d59,-1;and.b64 _d59,_d31,_d59;setp.ne.b64 _p28,_d59,0;mov.b32 _r65,6;mov.pred _p50,0;@_p28 bra _L8;_L12: or.pred _p29,_p49,_p50;@_p29 bra _L13;mov.u64 _d32,%%globaltimer;
-sub.s64 _d4,_d32,_d27;min.u64 _d33,_d9,3000;setp.gt.u64 _p30,_d33,_d4;@_p30 bra _L14;shr.u64 _d34,_d32,17;cvt.u32.u64 _r36,_d34;or.b32 _r40,_r36,1;add.s64 _d35,_d3,32;
-ld.relaxed.gpu.global.u32 _r39,[_d35];sub.s32 _r37,_r39,_r40;setp.lt.u32 _p31,_r37,3;@_p31 bra _L14;setp.ne.b32 _p32,_r39,0;@_p32 bra _L15;bra.uni _L16;_L15:
-atom.relaxed.gpu.global.cas.b32 _r38,[_d35],_r39,_r40;setp.eq.b32 _p33,_r38,_r39;@_p33 bra _L16;bra.uni _L14;_L16: ld.b64 _d5,[_d3+24];setp.eq.b64 _p34,_d5,0;mov.pred _p51,0;@_p34 bra _L17;
-ld.relaxed.sys.global.u32 _r41,[_d5];setp.ne.b32 _p51,_r41,0;_L17: setp.eq.b32 _p35,_r39,0;xor.pred _p36,_p35,_p51;not.pred _p37,_p36;@_p37 bra _L18;selp.b32 _r42,0,_r40,_p51;
-st.relaxed.gpu.global.u32 [_d35],_r42;_L18: mov.b32 _r65,10;@_p51 bra _L13;_L14: setp.ge.u64 _p49,_d4,_d9;setp.lt.u64 _p38,_d4,32001;@_p38 bra _L7;shr.u64 _d36,_d4,7;min.u64 _d37,_d36,4000;
-cvt.u32.u64 _r43,_d37;nanosleep.u32 _r43;bra.uni _L7;_L13: setp.eq.b32 _p39,_r65,0;setp.eq.b64 _p40,_d9,0;or.pred _p41,_p40,_p39;@_p41 bra _L19;ld.b64 _d38,[_d3+96];setp.eq.b64 _p42,_d38,0;
-@_p42 bra _L19;add.s64 _d39,_d3,104;mov.b32 _r45,1;atom.relaxed.gpu.global.add.u32 _r44,[_d39],_r45;add.s32 _r5,_r44,1;and.b32 _r6,_r5,15;shl.b32 _r47,_r45,_r6;add.s64 _d51,_d3,108;
-atom.acquire.gpu.global.or.b32 _r46,[_d51],_r47;and.b32 _r48,_r47,_r46;setp.ne.b32 _p43,_r48,0;@_p43 bra _L19;ld.b64 _d52,[_d3+96];mul.wide.u32 _d53,_r6,64;add.s64 _d40,_d52,_d53;mov.b64 _d41,0;
+popc.b32 _r60,_r21;bra.uni _L11;_L10: { .reg .b32 tmp; mov.b64 {tmp,_r22},_d59; }add.s32 _r23,_r22,-1;not.b32 _r24,_r22;and.b32 _r25,_r24,_r23;popc.b32 _r26,_r25;or.b32 _r60,_r26,32;_L11:
+sub.s32 _r27,_r2,_r60;mul.wide.u32 _d30,_r27,8;sub.s64 _d29,_d58,_d30;ld.acquire.sys.global.u64 _d28,[_d29];mov.b32 _r28,1;shl.b32 _r29,_r28,_r1;setp.gt.u32 _p17,_r1,1;setp.lt.u32 _p18,_r1,2;
+and.b32 _r30,_r29,36;setp.ne.b32 _p19,_r30,0;and.b32 _r31,_r29,50;setp.ne.b32 _p20,_r31,0;setp.eq.b64 _p21,_d28,_d45;and.pred _p22,_p18,_p21;setp.gt.u64 _p23,_d28,_d45;and.pred _p24,_p23,_p17;
+and.pred _p25,_p19,_p24;or.pred _p26,_p22,_p25;setp.ge.u64 _p27,_d28,_d45;or.pred _p28,_p18,_p19;not.pred _p29,_p28;and.pred _p30,_p27,_p29;or.pred _p31,_p30,_p26;xor.pred _p32,_p20,_p31;
+mov.b32 _r61,0;mov.pred _p55,-1;@_p32 bra _L12;add.s64 _d31,_d59,-1;and.b64 _d59,_d31,_d59;setp.ne.b64 _p33,_d59,0;mov.b32 _r61,6;mov.pred _p55,0;@_p33 bra _L8;_L12: or.pred _p34,_p54,_p55;
+@_p34 bra _L13;mov.u64 _d32,%%globaltimer;sub.s64 _d4,_d32,_d27;min.u64 _d33,_d9,3000;setp.gt.u64 _p35,_d33,_d4;@_p35 bra _L14;shr.u64 _d34,_d32,17;cvt.u32.u64 _r32,_d34;or.b32 _r36,_r32,1;
+add.s64 _d35,_d3,32;ld.relaxed.gpu.global.u32 _r35,[_d35];sub.s32 _r33,_r35,_r36;setp.lt.u32 _p36,_r33,3;@_p36 bra _L14;setp.ne.b32 _p37,_r35,0;@_p37 bra _L15;bra.uni _L16;_L15:
+atom.relaxed.gpu.global.cas.b32 _r34,[_d35],_r35,_r36;setp.eq.b32 _p38,_r34,_r35;@_p38 bra _L16;bra.uni _L14;_L16: ld.b64 _d5,[_d3+24];setp.eq.b64 _p39,_d5,0;mov.pred _p56,0;@_p39 bra _L17;
+ld.relaxed.sys.global.u32 _r37,[_d5];setp.ne.b32 _p56,_r37,0;_L17: setp.eq.b32 _p40,_r35,0;xor.pred _p41,_p40,_p56;not.pred _p42,_p41;@_p42 bra _L18;selp.b32 _r38,0,_r36,_p56;
+st.relaxed.gpu.global.u32 [_d35],_r38;_L18: mov.b32 _r61,10;@_p56 bra _L13;_L14: setp.ge.u64 _p54,_d4,_d9;setp.lt.u64 _p43,_d4,32001;@_p43 bra _L7;shr.u64 _d36,_d4,7;min.u64 _d37,_d36,4000;
+cvt.u32.u64 _r39,_d37;nanosleep.u32 _r39;bra.uni _L7;_L13: setp.eq.b32 _p44,_r61,0;setp.eq.b64 _p45,_d9,0;or.pred _p46,_p45,_p44;@_p46 bra _L19;ld.b64 _d38,[_d3+96];setp.eq.b64 _p47,_d38,0;
+@_p47 bra _L19;add.s64 _d39,_d3,104;mov.b32 _r41,1;atom.relaxed.gpu.global.add.u32 _r40,[_d39],_r41;add.s32 _r5,_r40,1;and.b32 _r6,_r5,15;shl.b32 _r43,_r41,_r6;add.s64 _d51,_d3,108;
+atom.acquire.gpu.global.or.b32 _r42,[_d51],_r43;and.b32 _r44,_r43,_r42;setp.ne.b32 _p48,_r44,0;@_p48 bra _L19;ld.b64 _d52,[_d3+96];mul.wide.u32 _d53,_r6,64;add.s64 _d40,_d52,_d53;mov.b64 _d41,0;
 st.relaxed.sys.global.u64 [_d40],_d41;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d43,[_d58];add.s64 _d42,_d40,40;st.relaxed.sys.global.u64 [_d42],_d43;add.s64 _d44,_d40,32;
-st.relaxed.sys.global.u64 [_d44],_d45;add.s64 _d46,_d40,24;st.relaxed.sys.global.u64 [_d46],_d58;add.s64 _d47,_d40,16;st.relaxed.sys.global.u64 [_d47],_d41;shl.b32 _r56,_r1,8;shl.b32 _r57,_r65,16;
-or.b32 _r58,_r57,_r56;or.b32 _r59,_r58,2;mov.u32 _r49,%%ctaid.x;mov.u32 _r50,%%ctaid.y;mov.u32 _r51,%%ctaid.z;mov.u32 _r52,%%nctaid.y;mad.lo.s32 _r60,_r52,_r51,_r50;mov.u32 _r53,%%nctaid.x;
-mad.lo.s32 _r61,_r60,_r53,_r49;cvt.u64.u32 _d54,_r61;shl.b64 _d55,_d54,32;cvt.u64.u32 _d56,_r59;or.b64 _d49,_d55,_d56;add.s64 _d48,_d40,8;st.relaxed.sys.global.u64 [_d48],_d49;cvt.u64.u32 _d50,_r5;
-st.release.sys.global.u64 [_d40],_d50;not.b32 _r55,_r47;atom.release.gpu.global.and.b32 _r54,[_d51],_r55;_L19: setp.ne.b32 _p52,_r65,0;setp.ne.b32 _p44,_r65,0;selp.b32 _r66,_r65,_r64,_p44;bra.uni _L1;
-_L6: cvt.u32.u64 _r66,_d57;_L1: setp.ne.b64 _p45,_d10,0;not.pred _p46,_p52;cvt.u64.u32 _d6,_r66;and.pred _p47,_p45,_p46;@_p47 bra _L20;bra.uni _L21;_L20: mov.b64 _out,_d6;mov.b32 _wrote,1;_L21:
-cvt.u32.u64 _r62,_d6;selp.b32 _r63,_r62,26,_p52;setp.eq.b32 _p48,_r63,26;selp.b32 _r67,0,_r63,_p48;_L0: mov.b32 _v0,_r67;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+st.relaxed.sys.global.u64 [_d44],_d45;add.s64 _d46,_d40,24;st.relaxed.sys.global.u64 [_d46],_d58;add.s64 _d47,_d40,16;st.relaxed.sys.global.u64 [_d47],_d41;shl.b32 _r52,_r1,8;shl.b32 _r53,_r61,16;
+or.b32 _r54,_r53,_r52;or.b32 _r55,_r54,2;mov.u32 _r45,%%ctaid.x;mov.u32 _r46,%%ctaid.y;mov.u32 _r47,%%ctaid.z;mov.u32 _r48,%%nctaid.y;mad.lo.s32 _r56,_r48,_r47,_r46;mov.u32 _r49,%%nctaid.x;
+mad.lo.s32 _r57,_r56,_r49,_r45;cvt.u64.u32 _d54,_r57;shl.b64 _d55,_d54,32;cvt.u64.u32 _d56,_r55;or.b64 _d49,_d55,_d56;add.s64 _d48,_d40,8;st.relaxed.sys.global.u64 [_d48],_d49;cvt.u64.u32 _d50,_r5;
+st.release.sys.global.u64 [_d40],_d50;not.b32 _r51,_r43;atom.release.gpu.global.and.b32 _r50,[_d51],_r51;_L19: setp.ne.b32 _p57,_r61,0;setp.ne.b32 _p49,_r61,0;selp.b32 _r62,_r61,_r60,_p49;bra.uni _L1;
+_L6: cvt.u32.u64 _r62,_d57;_L1: setp.ne.b64 _p50,_d10,0;not.pred _p51,_p57;cvt.u64.u32 _d6,_r62;and.pred _p52,_p50,_p51;@_p52 bra _L20;bra.uni _L21;_L20: mov.b64 _out,_d6;mov.b32 _wrote,1;_L21:
+cvt.u32.u64 _r58,_d6;selp.b32 _r59,_r58,26,_p57;setp.eq.b32 _p53,_r59,26;selp.b32 _r63,0,_r59,_p53;_L0: mov.b32 _v0,_r63;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signals, 0)), "l"(peal_detail::word(signals, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)mask), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(index != nullptr))
         : "memory");
@@ -1587,44 +1588,44 @@ PEAL_DEVICE peal_status_t peal_wait_any_warp(peal_local_t signals, uint64_t offs
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<65>;.reg .b32 _r<91>;.reg .b64 _d<61>;mov.b32 _r8,%7;setp.gt.u32 _p1,_r8,5;mov.b32 _r90,1;@_p1 bra _L0;
-mov.b64 _d10,%10;mov.b64 _d8,%6;mov.b32 _r89,1;mov.b32 _r9,-1;{ .reg .pred vote; setp.ne.u32 vote,_r89,0; vote.sync.ballot.b32 _r2,vote,_r9; }bar.warp.sync _r2;setp.eq.b64 _p2,_d8,0;mov.pred _p64,-1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<70>;.reg .b32 _r<87>;.reg .b64 _d<61>;mov.b32 _r8,%7;setp.gt.u32 _p1,_r8,5;mov.b32 _r86,1;@_p1 bra _L0;
+mov.b64 _d10,%10;mov.b64 _d8,%6;mov.b32 _r85,1;mov.b32 _r9,-1;{ .reg .pred vote; setp.ne.u32 vote,_r85,0; vote.sync.ballot.b32 _r2,vote,_r9; }bar.warp.sync _r2;setp.eq.b64 _p2,_d8,0;mov.pred _p69,-1;
 @_p2 bra _L1;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d11,_d8,32;setp.eq.b64 _p3,_d11,0;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d8; }clz.b32 _r11,_r10;xor.b32 _r12,_r11,63;cvt.u32.u64 _r13,_d8;
-clz.b32 _r14,_r13;sub.s32 _r15,31,_r14;selp.b32 _r3,_r15,_r12,_p3;and.b64 _d12,_d2,-72057594037927936;setp.eq.b64 _p4,_d12,3819052484010180608;setp.ne.b64 _p5,_d1,0;and.pred _p6,_p4,_p5;@_p6 bra _L2;
+clz.b32 _r14,_r13;sub.s32 _r15,31,_r14;selp.b32 _r3,_r15,_r12,_p3;and.b64 _d12,_d2,-72057594037927936;setp.eq.b64 _p4,_d12,4395513236313604096;setp.ne.b64 _p5,_d1,0;and.pred _p6,_p4,_p5;@_p6 bra _L2;
 bra.uni _L3;_L2: mov.b64 _d7,%5;mul.wide.u32 _d19,_r3,8;not.b64 _d20,_d19;min.u64 _d21,_d7,_d20;add.s64 _d22,_d21,_d19;ld.relaxed.gpu.global.v2.u64 {_d15,_d16},[_d1];add.s64 _d18,_d1,16;
 ld.relaxed.gpu.global.v2.u64 {_d57,_d17},[_d18];add.s64 _d58,_d15,_d22;and.b64 _d23,_d58,7;setp.eq.b64 _p9,_d23,0;shr.u64 _d24,_d17,41;cvt.u32.u64 _r18,_d24;cvt.u32.u64 _r19,_d2;
 setp.eq.b32 _p10,_r18,_r19;setp.ge.u64 _p11,_d16,_d22;sub.s64 _d25,_d16,_d22;setp.gt.u64 _p12,_d25,7;selp.b32 _r20,26,4,_p9;selp.b32 _r21,_r20,3,_p12;selp.b32 _r22,_r21,3,_p11;
-selp.b32 _r85,_r22,2,_p10;setp.ne.b32 _p13,_r85,26;selp.b32 _r17,1,0,_p13;{ .reg .pred vote; setp.ne.u32 vote,_r17,0; vote.sync.ballot.b32 _r16,vote,_r2; }setp.eq.b32 _p14,_r16,0;@_p14 bra _L4;
-setp.eq.b32 _p15,_r85,26;selp.b32 _r27,2,_r85,_p15;setp.eq.b32 _p16,_r2,0;mov.b32 _r84,32;@_p16 bra _L5;add.s32 _r23,_r2,-1;not.b32 _r24,_r2;and.b32 _r25,_r24,_r23;popc.b32 _r84,_r25;_L5:
-shfl.sync.idx.b32 _r26,_r27,_r84,31,_r2;setp.gt.u32 _p17,_r26,25;selp.b32 _r85,24,_r26,_p17;_L4: setp.eq.b32 _p18,_r85,26;@_p18 bra _L6;cvt.u64.u32 _d57,_r85;mov.b64 _d58,0;bra.uni _L6;_L3:
-shr.u64 _d13,_d2,59;setp.ne.b64 _p7,_d13,6;setp.ne.b64 _p8,_d13,0;selp.b64 _d14,11,1,_p8;selp.b64 _d57,_d14,1,_p7;mov.b64 _d58,0;_L6: setp.ne.b64 _p19,_d58,0;@_p19 bra _L7;bra.uni _L8;_L7:
+selp.b32 _r81,_r22,2,_p10;setp.ne.b32 _p13,_r81,26;selp.b32 _r17,1,0,_p13;{ .reg .pred vote; setp.ne.u32 vote,_r17,0; vote.sync.ballot.b32 _r16,vote,_r2; }setp.eq.b32 _p14,_r16,0;@_p14 bra _L4;
+setp.eq.b32 _p15,_r81,26;selp.b32 _r27,2,_r81,_p15;setp.eq.b32 _p16,_r2,0;mov.b32 _r80,32;@_p16 bra _L5;add.s32 _r23,_r2,-1;not.b32 _r24,_r2;and.b32 _r25,_r24,_r23;popc.b32 _r80,_r25;_L5:
+shfl.sync.idx.b32 _r26,_r27,_r80,31,_r2;setp.gt.u32 _p17,_r26,25;selp.b32 _r81,24,_r26,_p17;_L4: setp.eq.b32 _p18,_r81,26;@_p18 bra _L6;cvt.u64.u32 _d57,_r81;mov.b64 _d58,0;bra.uni _L6;_L3:
+shr.u64 _d13,_d2,59;setp.ne.b64 _p7,_d13,7;setp.ne.b64 _p8,_d13,0;selp.b64 _d14,11,1,_p8;selp.b64 _d57,_d14,1,_p7;mov.b64 _d58,0;_L6: setp.ne.b64 _p19,_d58,0;@_p19 bra _L7;bra.uni _L8;_L7:
 mov.b64 _d9,%9;mov.b64 _d45,%8;selp.b32 _r1,1,_r8,_p1;setp.eq.b64 _p20,_d58,0;and.b64 _d26,_d57,4294967295;selp.b64 _d3,_d26,_d57,_p20;mov.u64 _d27,%%globaltimer;mov.u32 _r28,%%lanemask_lt;
-and.b32 _r4,_r28,_r2;setp.ne.b32 _p21,_r4,0;mov.b64 _d59,0;mov.b32 _r89,0;mov.b32 _r86,_r89;@_p21 bra _L9;bra.uni _L10;_L9: setp.ne.b64 _p45,_d59,0;bar.warp.sync _r2;selp.b32 _r55,1,0,_p45;
-{ .reg .pred vote; setp.ne.u32 vote,_r55,0; vote.sync.ballot.b32 _r54,vote,_r2; }setp.eq.b32 _p46,_r54,0;setp.eq.b32 _p60,_r2,0;@_p46 bra _L11;cvt.u32.u64 _r60,_d59;mov.b32 _r87,32;@_p60 bra _L12;
-add.s32 _r56,_r2,-1;not.b32 _r57,_r2;and.b32 _r58,_r57,_r56;popc.b32 _r87,_r58;_L12: shfl.sync.idx.b32 _r59,_r60,_r87,31,_r2;setp.gt.u32 _p47,_r59,25;selp.b32 _r89,24,_r59,_p47;_L11:
-setp.eq.b32 _p48,_r89,0;setp.eq.b64 _p49,_d9,0;or.pred _p50,_p49,_p48;or.pred _p51,_p50,_p21;@_p51 bra _L13;ld.b64 _d38,[_d3+96];setp.eq.b64 _p52,_d38,0;@_p52 bra _L13;add.s64 _d39,_d3,104;
-mov.b32 _r62,1;atom.relaxed.gpu.global.add.u32 _r61,[_d39],_r62;add.s32 _r6,_r61,1;and.b32 _r7,_r6,15;shl.b32 _r64,_r62,_r7;add.s64 _d51,_d3,108;atom.acquire.gpu.global.or.b32 _r63,[_d51],_r64;
-and.b32 _r65,_r64,_r63;setp.ne.b32 _p53,_r65,0;@_p53 bra _L13;ld.b64 _d52,[_d3+96];mul.wide.u32 _d53,_r7,64;add.s64 _d40,_d52,_d53;mov.b64 _d41,0;st.relaxed.sys.global.u64 [_d40],_d41;
+and.b32 _r4,_r28,_r2;setp.ne.b32 _p21,_r4,0;mov.b64 _d59,0;mov.b32 _r85,0;mov.b32 _r82,_r85;@_p21 bra _L9;bra.uni _L10;_L9: setp.ne.b64 _p50,_d59,0;bar.warp.sync _r2;selp.b32 _r51,1,0,_p50;
+{ .reg .pred vote; setp.ne.u32 vote,_r51,0; vote.sync.ballot.b32 _r50,vote,_r2; }setp.eq.b32 _p51,_r50,0;setp.eq.b32 _p65,_r2,0;@_p51 bra _L11;cvt.u32.u64 _r56,_d59;mov.b32 _r83,32;@_p65 bra _L12;
+add.s32 _r52,_r2,-1;not.b32 _r53,_r2;and.b32 _r54,_r53,_r52;popc.b32 _r83,_r54;_L12: shfl.sync.idx.b32 _r55,_r56,_r83,31,_r2;setp.gt.u32 _p52,_r55,25;selp.b32 _r85,24,_r55,_p52;_L11:
+setp.eq.b32 _p53,_r85,0;setp.eq.b64 _p54,_d9,0;or.pred _p55,_p54,_p53;or.pred _p56,_p55,_p21;@_p56 bra _L13;ld.b64 _d38,[_d3+96];setp.eq.b64 _p57,_d38,0;@_p57 bra _L13;add.s64 _d39,_d3,104;
+mov.b32 _r58,1;atom.relaxed.gpu.global.add.u32 _r57,[_d39],_r58;add.s32 _r6,_r57,1;and.b32 _r7,_r6,15;shl.b32 _r60,_r58,_r7;add.s64 _d51,_d3,108;atom.acquire.gpu.global.or.b32 _r59,[_d51],_r60;
+and.b32 _r61,_r60,_r59;setp.ne.b32 _p58,_r61,0;@_p58 bra _L13;ld.b64 _d52,[_d3+96];mul.wide.u32 _d53,_r7,64;add.s64 _d40,_d52,_d53;mov.b64 _d41,0;st.relaxed.sys.global.u64 [_d40],_d41;
 fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d43,[_d58];add.s64 _d42,_d40,40;st.relaxed.sys.global.u64 [_d42],_d43;add.s64 _d44,_d40,32;st.relaxed.sys.global.u64 [_d44],_d45;add.s64 _d46,_d40,24;
-st.relaxed.sys.global.u64 [_d46],_d58;add.s64 _d47,_d40,16;st.relaxed.sys.global.u64 [_d47],_d41;shl.b32 _r73,_r1,8;shl.b32 _r74,_r89,16;or.b32 _r75,_r74,_r73;or.b32 _r76,_r75,2;
-mov.u32 _r66,%%ctaid.x;mov.u32 _r67,%%ctaid.y;mov.u32 _r68,%%ctaid.z;mov.u32 _r69,%%nctaid.y;mad.lo.s32 _r77,_r69,_r68,_r67;mov.u32 _r70,%%nctaid.x;mad.lo.s32 _r78,_r77,_r70,_r66;
-cvt.u64.u32 _d54,_r78;shl.b64 _d55,_d54,32;cvt.u64.u32 _d56,_r76;or.b64 _d49,_d55,_d56;add.s64 _d48,_d40,8;st.relaxed.sys.global.u64 [_d48],_d49;cvt.u64.u32 _d50,_r6;
-st.release.sys.global.u64 [_d40],_d50;not.b32 _r72,_r64;atom.release.gpu.global.and.b32 _r71,[_d51],_r72;_L13: setp.eq.b32 _p54,_r89,26;@_p54 bra _L14;setp.ne.b32 _p55,_r89,0;@_p55 bra _L1;_L14:
-mov.b32 _r88,32;@_p60 bra _L15;add.s32 _r79,_r2,-1;not.b32 _r80,_r2;and.b32 _r81,_r80,_r79;popc.b32 _r88,_r81;_L15: shfl.sync.idx.b32 _r89,_r86,_r88,31,_r2;mov.pred _p64,0;bra.uni _L1;_L8:
-cvt.u32.u64 _r89,_d57;_L1: setp.ne.b64 _p56,_d10,0;not.pred _p57,_p64;cvt.u64.u32 _d6,_r89;and.pred _p58,_p56,_p57;@_p58 bra _L16;bra.uni _L17;_L16: mov.b64 _out,_d6;mov.b32 _wrote,1;_L17:
-cvt.u32.u64 _r82,_d6;selp.b32 _r83,_r82,26,_p64;setp.eq.b32 _p59,_r83,26;selp.b32 _r90,0,_r83,_p59;_L0: mov.b32 _v0,_r90;bra _end;_L10: mov.pred _p61,0;_L18: .pragma "nounroll";mov.b64 _d60,_d8;_L19:
-.pragma "nounroll";cvt.u32.u64 _r5,_d60;setp.ne.b32 _p22,_r5,0;@_p22 bra _L20;bra.uni _L21;_L20: add.s32 _r29,_r5,-1;not.b32 _r30,_r5;and.b32 _r31,_r30,_r29;popc.b32 _r86,_r31;bra.uni _L22;_L21:
-{ .reg .b32 tmp; mov.b64 {tmp,_r32},_d60; }add.s32 _r33,_r32,-1;not.b32 _r34,_r32;and.b32 _r35,_r34,_r33;popc.b32 _r36,_r35;or.b32 _r86,_r36,32;_L22: sub.s32 _r37,_r3,_r86;mul.wide.u32 _d30,_r37,8;
-sub.s64 _d29,_d58,_d30;ld.acquire.sys.global.u64 _d28,[_d29];mul.lo.s32 _r38,_r1,3;mov.b32 _r39,105770;shr.u32 _r40,_r39,_r38;and.b32 _r41,_r40,1;setp.ne.b32 _p23,_r41,0;setp.lt.u64 _p24,_d28,_d45;
-and.pred _p25,_p23,_p24;shr.u32 _r42,_r40,1;and.b32 _r43,_r42,1;setp.ne.b32 _p26,_r43,0;setp.eq.b64 _p27,_d28,_d45;and.pred _p28,_p26,_p27;or.pred _p29,_p25,_p28;shr.u32 _r44,_r40,2;
-and.b32 _r45,_r44,1;setp.ne.b32 _p30,_r45,0;setp.gt.u64 _p31,_d28,_d45;and.pred _p32,_p30,_p31;or.pred _p33,_p32,_p29;mov.b64 _d59,0;mov.pred _p62,-1;@_p33 bra _L23;add.s64 _d31,_d60,-1;
-and.b64 _d60,_d31,_d60;setp.ne.b64 _p34,_d60,0;mov.b64 _d59,6;mov.pred _p62,0;@_p34 bra _L19;_L23: or.pred _p35,_p61,_p62;@_p35 bra _L9;mov.u64 _d32,%%globaltimer;sub.s64 _d4,_d32,_d27;
-min.u64 _d33,_d9,3000;setp.gt.u64 _p36,_d33,_d4;@_p36 bra _L24;shr.u64 _d34,_d32,17;cvt.u32.u64 _r46,_d34;or.b32 _r50,_r46,1;add.s64 _d35,_d3,32;ld.relaxed.gpu.global.u32 _r49,[_d35];
-sub.s32 _r47,_r49,_r50;setp.lt.u32 _p37,_r47,3;@_p37 bra _L24;setp.ne.b32 _p38,_r49,0;@_p38 bra _L25;bra.uni _L26;_L25: atom.relaxed.gpu.global.cas.b32 _r48,[_d35],_r49,_r50;
-setp.eq.b32 _p39,_r48,_r49;@_p39 bra _L26;bra.uni _L24;_L26: ld.b64 _d5,[_d3+24];setp.eq.b64 _p40,_d5,0;mov.pred _p63,0;@_p40 bra _L27;ld.relaxed.sys.global.u32 _r51,[_d5];setp.ne.b32 _p63,_r51,0;
-_L27: setp.eq.b32 _p41,_r49,0;xor.pred _p42,_p41,_p63;not.pred _p43,_p42;@_p43 bra _L28;selp.b32 _r52,0,_r50,_p63;st.relaxed.gpu.global.u32 [_d35],_r52;_L28: mov.b64 _d59,10;@_p63 bra _L9;_L24:
-setp.ge.u64 _p61,_d4,_d9;setp.lt.u64 _p44,_d4,32001;@_p44 bra _L18;shr.u64 _d36,_d4,7;min.u64 _d37,_d36,4000;cvt.u32.u64 _r53,_d37;nanosleep.u32 _r53;bra.uni _L18;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
-mov.b32 %2,_wrote;})ptx"
+st.relaxed.sys.global.u64 [_d46],_d58;add.s64 _d47,_d40,16;st.relaxed.sys.global.u64 [_d47],_d41;shl.b32 _r69,_r1,8;shl.b32 _r70,_r85,16;or.b32 _r71,_r70,_r69;or.b32 _r72,_r71,2;
+mov.u32 _r62,%%ctaid.x;mov.u32 _r63,%%ctaid.y;mov.u32 _r64,%%ctaid.z;mov.u32 _r65,%%nctaid.y;mad.lo.s32 _r73,_r65,_r64,_r63;mov.u32 _r66,%%nctaid.x;mad.lo.s32 _r74,_r73,_r66,_r62;
+cvt.u64.u32 _d54,_r74;shl.b64 _d55,_d54,32;cvt.u64.u32 _d56,_r72;or.b64 _d49,_d55,_d56;add.s64 _d48,_d40,8;st.relaxed.sys.global.u64 [_d48],_d49;cvt.u64.u32 _d50,_r6;
+st.release.sys.global.u64 [_d40],_d50;not.b32 _r68,_r60;atom.release.gpu.global.and.b32 _r67,[_d51],_r68;_L13: setp.eq.b32 _p59,_r85,26;@_p59 bra _L14;setp.ne.b32 _p60,_r85,0;@_p60 bra _L1;_L14:
+mov.b32 _r84,32;@_p65 bra _L15;add.s32 _r75,_r2,-1;not.b32 _r76,_r2;and.b32 _r77,_r76,_r75;popc.b32 _r84,_r77;_L15: shfl.sync.idx.b32 _r85,_r82,_r84,31,_r2;mov.pred _p69,0;bra.uni _L1;_L8:
+cvt.u32.u64 _r85,_d57;_L1: setp.ne.b64 _p61,_d10,0;not.pred _p62,_p69;cvt.u64.u32 _d6,_r85;and.pred _p63,_p61,_p62;@_p63 bra _L16;bra.uni _L17;_L16: mov.b64 _out,_d6;mov.b32 _wrote,1;_L17:
+cvt.u32.u64 _r78,_d6;selp.b32 _r79,_r78,26,_p69;setp.eq.b32 _p64,_r79,26;selp.b32 _r86,0,_r79,_p64;_L0: mov.b32 _v0,_r86;bra _end;_L10: mov.pred _p66,0;_L18: .pragma "nounroll";mov.b64 _d60,_d8;_L19:
+.pragma "nounroll";cvt.u32.u64 _r5,_d60;setp.ne.b32 _p22,_r5,0;@_p22 bra _L20;bra.uni _L21;_L20: add.s32 _r29,_r5,-1;not.b32 _r30,_r5;and.b32 _r31,_r30,_r29;popc.b32 _r82,_r31;bra.uni _L22;_L21:
+{ .reg .b32 tmp; mov.b64 {tmp,_r32},_d60; }add.s32 _r33,_r32,-1;not.b32 _r34,_r32;and.b32 _r35,_r34,_r33;popc.b32 _r36,_r35;or.b32 _r82,_r36,32;_L22: sub.s32 _r37,_r3,_r82;mul.wide.u32 _d30,_r37,8;
+sub.s64 _d29,_d58,_d30;ld.acquire.sys.global.u64 _d28,[_d29];mov.b32 _r38,1;shl.b32 _r39,_r38,_r1;setp.gt.u32 _p23,_r1,1;setp.lt.u32 _p24,_r1,2;and.b32 _r40,_r39,36;setp.ne.b32 _p25,_r40,0;
+and.b32 _r41,_r39,50;setp.ne.b32 _p26,_r41,0;setp.eq.b64 _p27,_d28,_d45;and.pred _p28,_p24,_p27;setp.gt.u64 _p29,_d28,_d45;and.pred _p30,_p29,_p23;and.pred _p31,_p25,_p30;or.pred _p32,_p28,_p31;
+setp.ge.u64 _p33,_d28,_d45;or.pred _p34,_p24,_p25;not.pred _p35,_p34;and.pred _p36,_p33,_p35;or.pred _p37,_p36,_p32;xor.pred _p38,_p26,_p37;mov.b64 _d59,0;mov.pred _p67,-1;@_p38 bra _L23;
+add.s64 _d31,_d60,-1;and.b64 _d60,_d31,_d60;setp.ne.b64 _p39,_d60,0;mov.b64 _d59,6;mov.pred _p67,0;@_p39 bra _L19;_L23: or.pred _p40,_p66,_p67;@_p40 bra _L9;mov.u64 _d32,%%globaltimer;
+sub.s64 _d4,_d32,_d27;min.u64 _d33,_d9,3000;setp.gt.u64 _p41,_d33,_d4;@_p41 bra _L24;shr.u64 _d34,_d32,17;cvt.u32.u64 _r42,_d34;or.b32 _r46,_r42,1;add.s64 _d35,_d3,32;
+ld.relaxed.gpu.global.u32 _r45,[_d35];sub.s32 _r43,_r45,_r46;setp.lt.u32 _p42,_r43,3;@_p42 bra _L24;setp.ne.b32 _p43,_r45,0;@_p43 bra _L25;bra.uni _L26;_L25:
+atom.relaxed.gpu.global.cas.b32 _r44,[_d35],_r45,_r46;setp.eq.b32 _p44,_r44,_r45;@_p44 bra _L26;bra.uni _L24;_L26: ld.b64 _d5,[_d3+24];setp.eq.b64 _p45,_d5,0;mov.pred _p68,0;@_p45 bra _L27;
+ld.relaxed.sys.global.u32 _r47,[_d5];setp.ne.b32 _p68,_r47,0;_L27: setp.eq.b32 _p46,_r45,0;xor.pred _p47,_p46,_p68;not.pred _p48,_p47;@_p48 bra _L28;selp.b32 _r48,0,_r46,_p68;
+st.relaxed.gpu.global.u32 [_d35],_r48;_L28: mov.b64 _d59,10;@_p68 bra _L9;_L24: setp.ge.u64 _p66,_d4,_d9;setp.lt.u64 _p49,_d4,32001;@_p49 bra _L18;shr.u64 _d36,_d4,7;min.u64 _d37,_d36,4000;
+cvt.u32.u64 _r49,_d37;nanosleep.u32 _r49;bra.uni _L18;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signals, 0)), "l"(peal_detail::word(signals, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)mask), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(index != nullptr))
         : "memory");
@@ -1637,61 +1638,61 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_any_block(peal_loc
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<74>;.reg .b32 _r<126>;.reg .b64 _d<61>;mov.b32 _r9,%7;setp.gt.u32 _p1,_r9,5;mov.b32 _r125,1;@_p1 bra _L0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<79>;.reg .b32 _r<122>;.reg .b64 _d<61>;mov.b32 _r9,%7;setp.gt.u32 _p1,_r9,5;mov.b32 _r121,1;@_p1 bra _L0;
 mov.u32 _r10,%12;setp.ne.b32 _p2,_r10,0;mov.u32 _r11,%%ntid.x;mov.u32 _r12,%%ntid.y;mov.u32 _r13,%%tid.z;mov.u32 _r14,%%tid.y;mad.lo.s32 _r17,_r13,_r12,_r14;mov.u32 _r15,%%tid.x;
 mad.lo.s32 _r2,_r17,_r11,_r15;mul.lo.s32 _r18,_r12,_r11;mov.u32 _r16,%%ntid.z;mul.lo.s32 _r3,_r18,_r16;@_p2 bra _L1;bra.uni _L2;_L1: and.b32 _r20,_r2,-128;sub.s32 _r21,_r3,_r20;min.u32 _r22,_r21,128;
-and.b32 _r23,_r22,31;setp.eq.b32 _p3,_r23,0;and.b32 _r24,_r22,224;add.s32 _r25,_r24,32;selp.b32 _r120,_r22,_r25,_p3;shr.u32 _r26,_r2,7;sub.s32 _r121,15,_r26;and.b32 _r118,_r2,127;mov.u32 _r19,%11;
-shl.b32 _r27,_r26,3;add.s32 _r119,_r27,_r19;bra.uni _L3;_L2: mov.b32 _r29,1;mov.b32 _r120,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r29,0; setp.ne.u32 part,_r120,0;
-@part barrier.red.popc.u32 _r28,_r120,_r120,vote; @!part barrier.red.popc.u32 _r28,0,vote; }setp.eq.b32 _p4,_r28,_r3;mov.b32 _r118,_r2;@_p4 bra _L4;mov.b32 _r31,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r29,0; vote.sync.ballot.b32 _r30,vote,_r31; }mov.u32 _r32,%%lanemask_lt;and.b32 _r33,_r32,_r30;popc.b32 _r118,_r33;setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;
-shr.u32 _r4,_r2,5;mov.b32 _r36,0;mov.b32 _r116,_r36;mov.b32 _r117,_r36;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r117;selp.b32 _r35,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r36,0;@part barrier.red.popc.u32 _r34,_r36,_r36,vote; @!part barrier.red.popc.u32 _r34,0,vote; }setp.lt.u32 _p7,_r117,_r4;
-selp.b32 _r37,_r34,0,_p7;add.s32 _r118,_r37,_r118;add.s32 _r117,_r117,1;add.s32 _r116,_r116,32;setp.lt.u32 _p8,_r116,_r3;@_p8 bra _L5;_L4: mov.u32 _r119,%11;mov.b32 _r121,_r120;_L3: mov.b64 _d8,%6;
-setp.eq.b32 _p9,_r10,0;@_p9 bra _L6;mov.b32 _r39,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r120,0;
-@part barrier.red.popc.u32 _r38,_r121,_r120,vote; @!part barrier.red.popc.u32 _r38,0,vote; }_L6: mov.b64 _d10,%10;setp.eq.b64 _p10,_d8,0;mov.pred _p73,-1;mov.b32 _r124,1;@_p10 bra _L7;mov.b64 _d1,%3;
+and.b32 _r23,_r22,31;setp.eq.b32 _p3,_r23,0;and.b32 _r24,_r22,224;add.s32 _r25,_r24,32;selp.b32 _r116,_r22,_r25,_p3;shr.u32 _r26,_r2,7;sub.s32 _r117,15,_r26;and.b32 _r114,_r2,127;mov.u32 _r19,%11;
+shl.b32 _r27,_r26,3;add.s32 _r115,_r27,_r19;bra.uni _L3;_L2: mov.b32 _r29,1;mov.b32 _r116,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r29,0; setp.ne.u32 part,_r116,0;
+@part barrier.red.popc.u32 _r28,_r116,_r116,vote; @!part barrier.red.popc.u32 _r28,0,vote; }setp.eq.b32 _p4,_r28,_r3;mov.b32 _r114,_r2;@_p4 bra _L4;mov.b32 _r31,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r29,0; vote.sync.ballot.b32 _r30,vote,_r31; }mov.u32 _r32,%%lanemask_lt;and.b32 _r33,_r32,_r30;popc.b32 _r114,_r33;setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;
+shr.u32 _r4,_r2,5;mov.b32 _r36,0;mov.b32 _r112,_r36;mov.b32 _r113,_r36;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r113;selp.b32 _r35,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r36,0;@part barrier.red.popc.u32 _r34,_r36,_r36,vote; @!part barrier.red.popc.u32 _r34,0,vote; }setp.lt.u32 _p7,_r113,_r4;
+selp.b32 _r37,_r34,0,_p7;add.s32 _r114,_r37,_r114;add.s32 _r113,_r113,1;add.s32 _r112,_r112,32;setp.lt.u32 _p8,_r112,_r3;@_p8 bra _L5;_L4: mov.u32 _r115,%11;mov.b32 _r117,_r116;_L3: mov.b64 _d8,%6;
+setp.eq.b32 _p9,_r10,0;@_p9 bra _L6;mov.b32 _r39,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r116,0;
+@part barrier.red.popc.u32 _r38,_r117,_r116,vote; @!part barrier.red.popc.u32 _r38,0,vote; }_L6: mov.b64 _d10,%10;setp.eq.b64 _p10,_d8,0;mov.pred _p78,-1;mov.b32 _r120,1;@_p10 bra _L7;mov.b64 _d1,%3;
 mov.b64 _d2,%4;shr.u64 _d11,_d8,32;setp.eq.b64 _p11,_d11,0;{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d8; }clz.b32 _r41,_r40;xor.b32 _r42,_r41,63;cvt.u32.u64 _r43,_d8;clz.b32 _r44,_r43;sub.s32 _r45,31,_r44;
-selp.b32 _r5,_r45,_r42,_p11;and.b64 _d12,_d2,-72057594037927936;setp.eq.b64 _p12,_d12,3819052484010180608;setp.ne.b64 _p13,_d1,0;and.pred _p14,_p12,_p13;@_p14 bra _L8;bra.uni _L9;_L8: mov.b64 _d7,%5;
+selp.b32 _r5,_r45,_r42,_p11;and.b64 _d12,_d2,-72057594037927936;setp.eq.b64 _p12,_d12,4395513236313604096;setp.ne.b64 _p13,_d1,0;and.pred _p14,_p12,_p13;@_p14 bra _L8;bra.uni _L9;_L8: mov.b64 _d7,%5;
 mul.wide.u32 _d19,_r5,8;not.b64 _d20,_d19;min.u64 _d21,_d7,_d20;add.s64 _d22,_d21,_d19;ld.relaxed.gpu.global.v2.u64 {_d15,_d16},[_d1];add.s64 _d18,_d1,16;
 ld.relaxed.gpu.global.v2.u64 {_d57,_d17},[_d18];add.s64 _d58,_d15,_d22;and.b64 _d23,_d58,7;setp.eq.b64 _p17,_d23,0;shr.u64 _d24,_d17,41;cvt.u32.u64 _r48,_d24;cvt.u32.u64 _r49,_d2;
 setp.eq.b32 _p18,_r48,_r49;setp.ge.u64 _p19,_d16,_d22;sub.s64 _d25,_d16,_d22;setp.gt.u64 _p20,_d25,7;selp.b32 _r50,26,4,_p17;selp.b32 _r51,_r50,3,_p20;selp.b32 _r52,_r51,3,_p19;
-selp.b32 _r122,_r52,2,_p18;setp.ne.b32 _p21,_r122,26;selp.b32 _r47,1,0,_p21;{ .reg .pred vote,part; setp.ne.u32 vote,_r47,0; setp.ne.u32 part,_r120,0;
-@part barrier.red.popc.u32 _r46,_r121,_r120,vote; @!part barrier.red.popc.u32 _r46,0,vote; }setp.eq.b32 _p22,_r46,0;@_p22 bra _L10;setp.ne.b32 _p23,_r118,0;@_p23 bra _L11;setp.eq.b32 _p24,_r122,26;
-selp.b32 _r53,2,_r122,_p24;st.shared.u32 [_r119],_r53;_L11: setp.eq.b32 _p25,_r118,0;selp.b32 _r55,1,0,_p25;{ .reg .pred vote,part; setp.ne.u32 vote,_r55,0; setp.ne.u32 part,_r120,0;
-@part barrier.red.popc.u32 _r54,_r121,_r120,vote; @!part barrier.red.popc.u32 _r54,0,vote; }ld.shared.u32 _r56,[_r119];mov.b32 _r58,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r120,0;@part barrier.red.popc.u32 _r57,_r121,_r120,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.gt.u32 _p26,_r56,25;
-selp.b32 _r122,24,_r56,_p26;_L10: setp.eq.b32 _p27,_r122,26;@_p27 bra _L12;cvt.u64.u32 _d57,_r122;mov.b64 _d58,0;bra.uni _L12;_L9: shr.u64 _d13,_d2,59;setp.ne.b64 _p15,_d13,6;setp.ne.b64 _p16,_d13,0;
+selp.b32 _r118,_r52,2,_p18;setp.ne.b32 _p21,_r118,26;selp.b32 _r47,1,0,_p21;{ .reg .pred vote,part; setp.ne.u32 vote,_r47,0; setp.ne.u32 part,_r116,0;
+@part barrier.red.popc.u32 _r46,_r117,_r116,vote; @!part barrier.red.popc.u32 _r46,0,vote; }setp.eq.b32 _p22,_r46,0;@_p22 bra _L10;setp.ne.b32 _p23,_r114,0;@_p23 bra _L11;setp.eq.b32 _p24,_r118,26;
+selp.b32 _r53,2,_r118,_p24;st.shared.u32 [_r115],_r53;_L11: setp.eq.b32 _p25,_r114,0;selp.b32 _r55,1,0,_p25;{ .reg .pred vote,part; setp.ne.u32 vote,_r55,0; setp.ne.u32 part,_r116,0;
+@part barrier.red.popc.u32 _r54,_r117,_r116,vote; @!part barrier.red.popc.u32 _r54,0,vote; }ld.shared.u32 _r56,[_r115];mov.b32 _r58,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r116,0;@part barrier.red.popc.u32 _r57,_r117,_r116,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.gt.u32 _p26,_r56,25;
+selp.b32 _r118,24,_r56,_p26;_L10: setp.eq.b32 _p27,_r118,26;@_p27 bra _L12;cvt.u64.u32 _d57,_r118;mov.b64 _d58,0;bra.uni _L12;_L9: shr.u64 _d13,_d2,59;setp.ne.b64 _p15,_d13,7;setp.ne.b64 _p16,_d13,0;
 selp.b64 _d14,11,1,_p16;selp.b64 _d57,_d14,1,_p15;mov.b64 _d58,0;_L12: setp.ne.b64 _p28,_d58,0;@_p28 bra _L13;bra.uni _L14;_L13: mov.b64 _d9,%9;mov.b64 _d45,%8;selp.b32 _r1,1,_r9,_p1;
-setp.eq.b64 _p29,_d58,0;and.b64 _d26,_d57,4294967295;selp.b64 _d3,_d26,_d57,_p29;mov.u64 _d27,%%globaltimer;setp.ne.b32 _p30,_r118,0;mov.b64 _d59,0;mov.b32 _r124,0;mov.b32 _r123,_r124;@_p30 bra _L15;
-bra.uni _L16;_L15: setp.ne.b64 _p54,_d59,0;selp.b32 _r85,1,0,_p54;{ .reg .pred vote,part; setp.ne.u32 vote,_r85,0; setp.ne.u32 part,_r120,0;
-@part barrier.red.popc.u32 _r84,_r121,_r120,vote; @!part barrier.red.popc.u32 _r84,0,vote; }setp.eq.b32 _p55,_r84,0;setp.eq.b32 _p69,_r118,0;@_p55 bra _L17;@_p30 bra _L18;cvt.u32.u64 _r86,_d59;
-st.shared.u32 [_r119],_r86;_L18: selp.b32 _r88,1,0,_p69;{ .reg .pred vote,part; setp.ne.u32 vote,_r88,0; setp.ne.u32 part,_r120,0;
-@part barrier.red.popc.u32 _r87,_r121,_r120,vote; @!part barrier.red.popc.u32 _r87,0,vote; }ld.shared.u32 _r89,[_r119];mov.b32 _r91,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r91,0; setp.ne.u32 part,_r120,0;@part barrier.red.popc.u32 _r90,_r121,_r120,vote; @!part barrier.red.popc.u32 _r90,0,vote; }setp.gt.u32 _p56,_r89,25;
-selp.b32 _r124,24,_r89,_p56;_L17: setp.eq.b32 _p57,_r124,0;setp.eq.b64 _p58,_d9,0;or.pred _p59,_p58,_p57;or.pred _p60,_p59,_p30;@_p60 bra _L19;ld.b64 _d38,[_d3+96];setp.eq.b64 _p61,_d38,0;
-@_p61 bra _L19;add.s64 _d39,_d3,104;mov.b32 _r93,1;atom.relaxed.gpu.global.add.u32 _r92,[_d39],_r93;add.s32 _r7,_r92,1;and.b32 _r8,_r7,15;shl.b32 _r95,_r93,_r8;add.s64 _d51,_d3,108;
-atom.acquire.gpu.global.or.b32 _r94,[_d51],_r95;and.b32 _r96,_r95,_r94;setp.ne.b32 _p62,_r96,0;@_p62 bra _L19;ld.b64 _d52,[_d3+96];mul.wide.u32 _d53,_r8,64;add.s64 _d40,_d52,_d53;mov.b64 _d41,0;
+setp.eq.b64 _p29,_d58,0;and.b64 _d26,_d57,4294967295;selp.b64 _d3,_d26,_d57,_p29;mov.u64 _d27,%%globaltimer;setp.ne.b32 _p30,_r114,0;mov.b64 _d59,0;mov.b32 _r120,0;mov.b32 _r119,_r120;@_p30 bra _L15;
+bra.uni _L16;_L15: setp.ne.b64 _p59,_d59,0;selp.b32 _r81,1,0,_p59;{ .reg .pred vote,part; setp.ne.u32 vote,_r81,0; setp.ne.u32 part,_r116,0;
+@part barrier.red.popc.u32 _r80,_r117,_r116,vote; @!part barrier.red.popc.u32 _r80,0,vote; }setp.eq.b32 _p60,_r80,0;setp.eq.b32 _p74,_r114,0;@_p60 bra _L17;@_p30 bra _L18;cvt.u32.u64 _r82,_d59;
+st.shared.u32 [_r115],_r82;_L18: selp.b32 _r84,1,0,_p74;{ .reg .pred vote,part; setp.ne.u32 vote,_r84,0; setp.ne.u32 part,_r116,0;
+@part barrier.red.popc.u32 _r83,_r117,_r116,vote; @!part barrier.red.popc.u32 _r83,0,vote; }ld.shared.u32 _r85,[_r115];mov.b32 _r87,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r87,0; setp.ne.u32 part,_r116,0;@part barrier.red.popc.u32 _r86,_r117,_r116,vote; @!part barrier.red.popc.u32 _r86,0,vote; }setp.gt.u32 _p61,_r85,25;
+selp.b32 _r120,24,_r85,_p61;_L17: setp.eq.b32 _p62,_r120,0;setp.eq.b64 _p63,_d9,0;or.pred _p64,_p63,_p62;or.pred _p65,_p64,_p30;@_p65 bra _L19;ld.b64 _d38,[_d3+96];setp.eq.b64 _p66,_d38,0;
+@_p66 bra _L19;add.s64 _d39,_d3,104;mov.b32 _r89,1;atom.relaxed.gpu.global.add.u32 _r88,[_d39],_r89;add.s32 _r7,_r88,1;and.b32 _r8,_r7,15;shl.b32 _r91,_r89,_r8;add.s64 _d51,_d3,108;
+atom.acquire.gpu.global.or.b32 _r90,[_d51],_r91;and.b32 _r92,_r91,_r90;setp.ne.b32 _p67,_r92,0;@_p67 bra _L19;ld.b64 _d52,[_d3+96];mul.wide.u32 _d53,_r8,64;add.s64 _d40,_d52,_d53;mov.b64 _d41,0;
 st.relaxed.sys.global.u64 [_d40],_d41;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d43,[_d58];add.s64 _d42,_d40,40;st.relaxed.sys.global.u64 [_d42],_d43;add.s64 _d44,_d40,32;
-st.relaxed.sys.global.u64 [_d44],_d45;add.s64 _d46,_d40,24;st.relaxed.sys.global.u64 [_d46],_d58;add.s64 _d47,_d40,16;st.relaxed.sys.global.u64 [_d47],_d41;shl.b32 _r104,_r1,8;shl.b32 _r105,_r124,16;
-or.b32 _r106,_r105,_r104;or.b32 _r107,_r106,2;mov.u32 _r97,%%ctaid.x;mov.u32 _r98,%%ctaid.y;mov.u32 _r99,%%ctaid.z;mov.u32 _r100,%%nctaid.y;mad.lo.s32 _r108,_r100,_r99,_r98;mov.u32 _r101,%%nctaid.x;
-mad.lo.s32 _r109,_r108,_r101,_r97;cvt.u64.u32 _d54,_r109;shl.b64 _d55,_d54,32;cvt.u64.u32 _d56,_r107;or.b64 _d49,_d55,_d56;add.s64 _d48,_d40,8;st.relaxed.sys.global.u64 [_d48],_d49;
-cvt.u64.u32 _d50,_r7;st.release.sys.global.u64 [_d40],_d50;not.b32 _r103,_r95;atom.release.gpu.global.and.b32 _r102,[_d51],_r103;_L19: setp.eq.b32 _p63,_r124,26;@_p63 bra _L20;
-setp.ne.b32 _p64,_r124,0;@_p64 bra _L7;_L20: @_p30 bra _L21;st.shared.u32 [_r119],_r123;_L21: selp.b32 _r111,1,0,_p69;{ .reg .pred vote,part; setp.ne.u32 vote,_r111,0; setp.ne.u32 part,_r120,0;
-@part barrier.red.popc.u32 _r110,_r121,_r120,vote; @!part barrier.red.popc.u32 _r110,0,vote; }ld.shared.u32 _r124,[_r119];mov.b32 _r113,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r113,0; setp.ne.u32 part,_r120,0;@part barrier.red.popc.u32 _r112,_r121,_r120,vote; @!part barrier.red.popc.u32 _r112,0,vote; }mov.pred _p73,0;bra.uni _L7;
-_L14: cvt.u32.u64 _r124,_d57;_L7: setp.ne.b64 _p65,_d10,0;not.pred _p66,_p73;cvt.u64.u32 _d6,_r124;and.pred _p67,_p65,_p66;@_p67 bra _L22;bra.uni _L23;_L22: mov.b64 _out,_d6;mov.b32 _wrote,1;_L23:
-cvt.u32.u64 _r114,_d6;selp.b32 _r115,_r114,26,_p73;setp.eq.b32 _p68,_r115,26;selp.b32 _r125,0,_r115,_p68;_L0: mov.b32 _v0,_r125;bra _end;_L16: mov.pred _p70,0;_L24: .pragma "nounroll";
-mov.b64 _d60,_d8;_L25: .pragma "nounroll";cvt.u32.u64 _r6,_d60;setp.ne.b32 _p31,_r6,0;@_p31 bra _L26;bra.uni _L27;_L26: add.s32 _r59,_r6,-1;not.b32 _r60,_r6;and.b32 _r61,_r60,_r59;popc.b32 _r123,_r61;
-bra.uni _L28;_L27: { .reg .b32 tmp; mov.b64 {tmp,_r62},_d60; }add.s32 _r63,_r62,-1;not.b32 _r64,_r62;and.b32 _r65,_r64,_r63;popc.b32 _r66,_r65;or.b32 _r123,_r66,32;_L28: sub.s32 _r67,_r5,_r123;
-mul.wide.u32 _d30,_r67,8;sub.s64 _d29,_d58,_d30;ld.acquire.sys.global.u64 _d28,[_d29];mul.lo.s32 _r68,_r1,3;mov.b32 _r69,105770;shr.u32 _r70,_r69,_r68;and.b32 _r71,_r70,1;setp.ne.b32 _p32,_r71,0;
-setp.lt.u64 _p33,_d28,_d45;and.pred _p34,_p32,_p33;shr.u32 _r72,_r70,1;and.b32 _r73,_r72,1;setp.ne.b32 _p35,_r73,0;setp.eq.b64 _p36,_d28,_d45;and.pred _p37,_p35,_p36;or.pred _p38,_p34,_p37;
-shr.u32 _r74,_r70,2;and.b32 _r75,_r74,1;setp.ne.b32 _p39,_r75,0;setp.gt.u64 _p40,_d28,_d45;and.pred _p41,_p39,_p40;or.pred _p42,_p41,_p38;mov.b64 _d59,0;mov.pred _p71,-1;@_p42 bra _L29;
-add.s64 _d31,_d60,-1;and.b64 _d60,_d31,_d60;setp.ne.b64 _p43,_d60,0;mov.b64 _d59,6;mov.pred _p71,0;@_p43 bra _L25;_L29: or.pred _p44,_p70,_p71;@_p44 bra _L15;mov.u64 _d32,%%globaltimer;
-sub.s64 _d4,_d32,_d27;min.u64 _d33,_d9,3000;setp.gt.u64 _p45,_d33,_d4;@_p45 bra _L30;shr.u64 _d34,_d32,17;cvt.u32.u64 _r76,_d34;or.b32 _r80,_r76,1;add.s64 _d35,_d3,32;
-ld.relaxed.gpu.global.u32 _r79,[_d35];sub.s32 _r77,_r79,_r80;setp.lt.u32 _p46,_r77,3;@_p46 bra _L30;setp.ne.b32 _p47,_r79,0;@_p47 bra _L31;bra.uni _L32;_L31:
-atom.relaxed.gpu.global.cas.b32 _r78,[_d35],_r79,_r80;setp.eq.b32 _p48,_r78,_r79;@_p48 bra _L32;bra.uni _L30;_L32: ld.b64 _d5,[_d3+24];setp.eq.b64 _p49,_d5,0;mov.pred _p72,0;@_p49 bra _L33;
-ld.relaxed.sys.global.u32 _r81,[_d5];setp.ne.b32 _p72,_r81,0;_L33: setp.eq.b32 _p50,_r79,0;xor.pred _p51,_p50,_p72;not.pred _p52,_p51;@_p52 bra _L34;selp.b32 _r82,0,_r80,_p72;
-st.relaxed.gpu.global.u32 [_d35],_r82;_L34: mov.b64 _d59,10;@_p72 bra _L15;_L30: setp.ge.u64 _p70,_d4,_d9;setp.lt.u64 _p53,_d4,32001;@_p53 bra _L24;shr.u64 _d36,_d4,7;min.u64 _d37,_d36,4000;
-cvt.u32.u64 _r83,_d37;nanosleep.u32 _r83;bra.uni _L24;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+st.relaxed.sys.global.u64 [_d44],_d45;add.s64 _d46,_d40,24;st.relaxed.sys.global.u64 [_d46],_d58;add.s64 _d47,_d40,16;st.relaxed.sys.global.u64 [_d47],_d41;shl.b32 _r100,_r1,8;shl.b32 _r101,_r120,16;
+or.b32 _r102,_r101,_r100;or.b32 _r103,_r102,2;mov.u32 _r93,%%ctaid.x;mov.u32 _r94,%%ctaid.y;mov.u32 _r95,%%ctaid.z;mov.u32 _r96,%%nctaid.y;mad.lo.s32 _r104,_r96,_r95,_r94;mov.u32 _r97,%%nctaid.x;
+mad.lo.s32 _r105,_r104,_r97,_r93;cvt.u64.u32 _d54,_r105;shl.b64 _d55,_d54,32;cvt.u64.u32 _d56,_r103;or.b64 _d49,_d55,_d56;add.s64 _d48,_d40,8;st.relaxed.sys.global.u64 [_d48],_d49;
+cvt.u64.u32 _d50,_r7;st.release.sys.global.u64 [_d40],_d50;not.b32 _r99,_r91;atom.release.gpu.global.and.b32 _r98,[_d51],_r99;_L19: setp.eq.b32 _p68,_r120,26;@_p68 bra _L20;setp.ne.b32 _p69,_r120,0;
+@_p69 bra _L7;_L20: @_p30 bra _L21;st.shared.u32 [_r115],_r119;_L21: selp.b32 _r107,1,0,_p74;{ .reg .pred vote,part; setp.ne.u32 vote,_r107,0; setp.ne.u32 part,_r116,0;
+@part barrier.red.popc.u32 _r106,_r117,_r116,vote; @!part barrier.red.popc.u32 _r106,0,vote; }ld.shared.u32 _r120,[_r115];mov.b32 _r109,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r109,0; setp.ne.u32 part,_r116,0;@part barrier.red.popc.u32 _r108,_r117,_r116,vote; @!part barrier.red.popc.u32 _r108,0,vote; }mov.pred _p78,0;bra.uni _L7;
+_L14: cvt.u32.u64 _r120,_d57;_L7: setp.ne.b64 _p70,_d10,0;not.pred _p71,_p78;cvt.u64.u32 _d6,_r120;and.pred _p72,_p70,_p71;@_p72 bra _L22;bra.uni _L23;_L22: mov.b64 _out,_d6;mov.b32 _wrote,1;_L23:
+cvt.u32.u64 _r110,_d6;selp.b32 _r111,_r110,26,_p78;setp.eq.b32 _p73,_r111,26;selp.b32 _r121,0,_r111,_p73;_L0: mov.b32 _v0,_r121;bra _end;_L16: mov.pred _p75,0;_L24: .pragma "nounroll";
+mov.b64 _d60,_d8;_L25: .pragma "nounroll";cvt.u32.u64 _r6,_d60;setp.ne.b32 _p31,_r6,0;@_p31 bra _L26;bra.uni _L27;_L26: add.s32 _r59,_r6,-1;not.b32 _r60,_r6;and.b32 _r61,_r60,_r59;popc.b32 _r119,_r61;
+bra.uni _L28;_L27: { .reg .b32 tmp; mov.b64 {tmp,_r62},_d60; }add.s32 _r63,_r62,-1;not.b32 _r64,_r62;and.b32 _r65,_r64,_r63;popc.b32 _r66,_r65;or.b32 _r119,_r66,32;_L28: sub.s32 _r67,_r5,_r119;
+mul.wide.u32 _d30,_r67,8;sub.s64 _d29,_d58,_d30;ld.acquire.sys.global.u64 _d28,[_d29];mov.b32 _r68,1;shl.b32 _r69,_r68,_r1;setp.gt.u32 _p32,_r1,1;setp.lt.u32 _p33,_r1,2;and.b32 _r70,_r69,36;
+setp.ne.b32 _p34,_r70,0;and.b32 _r71,_r69,50;setp.ne.b32 _p35,_r71,0;setp.eq.b64 _p36,_d28,_d45;and.pred _p37,_p33,_p36;setp.gt.u64 _p38,_d28,_d45;and.pred _p39,_p38,_p32;and.pred _p40,_p34,_p39;
+or.pred _p41,_p37,_p40;setp.ge.u64 _p42,_d28,_d45;or.pred _p43,_p33,_p34;not.pred _p44,_p43;and.pred _p45,_p42,_p44;or.pred _p46,_p45,_p41;xor.pred _p47,_p35,_p46;mov.b64 _d59,0;mov.pred _p76,-1;
+@_p47 bra _L29;add.s64 _d31,_d60,-1;and.b64 _d60,_d31,_d60;setp.ne.b64 _p48,_d60,0;mov.b64 _d59,6;mov.pred _p76,0;@_p48 bra _L25;_L29: or.pred _p49,_p75,_p76;@_p49 bra _L15;mov.u64 _d32,%%globaltimer;
+sub.s64 _d4,_d32,_d27;min.u64 _d33,_d9,3000;setp.gt.u64 _p50,_d33,_d4;@_p50 bra _L30;shr.u64 _d34,_d32,17;cvt.u32.u64 _r72,_d34;or.b32 _r76,_r72,1;add.s64 _d35,_d3,32;
+ld.relaxed.gpu.global.u32 _r75,[_d35];sub.s32 _r73,_r75,_r76;setp.lt.u32 _p51,_r73,3;@_p51 bra _L30;setp.ne.b32 _p52,_r75,0;@_p52 bra _L31;bra.uni _L32;_L31:
+atom.relaxed.gpu.global.cas.b32 _r74,[_d35],_r75,_r76;setp.eq.b32 _p53,_r74,_r75;@_p53 bra _L32;bra.uni _L30;_L32: ld.b64 _d5,[_d3+24];setp.eq.b64 _p54,_d5,0;mov.pred _p77,0;@_p54 bra _L33;
+ld.relaxed.sys.global.u32 _r77,[_d5];setp.ne.b32 _p77,_r77,0;_L33: setp.eq.b32 _p55,_r75,0;xor.pred _p56,_p55,_p77;not.pred _p57,_p56;@_p57 bra _L34;selp.b32 _r78,0,_r76,_p77;
+st.relaxed.gpu.global.u32 [_d35],_r78;_L34: mov.b64 _d59,10;@_p77 bra _L15;_L30: setp.ge.u64 _p75,_d4,_d9;setp.lt.u64 _p58,_d4,32001;@_p58 bra _L24;shr.u64 _d36,_d4,7;min.u64 _d37,_d36,4000;
+cvt.u32.u64 _r79,_d37;nanosleep.u32 _r79;bra.uni _L24;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signals, 0)), "l"(peal_detail::word(signals, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)mask), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(index != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1711,11 +1712,11 @@ PEAL_DEVICE peal_status_t peal_signal_read(peal_local_t signal, uint64_t offset,
     unsigned long long out_;
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<63>;.reg .b16 _s<3>;.reg .b32 _r<123>;.reg .b64 _d<135>;mov.b64 _d17,%6;setp.eq.b64 _p1,_d17,0;
-mov.b32 _r121,1;@_p1 bra _L0;mov.b64 _d15,%4;mov.b64 _d14,%3;and.b64 _d18,_d15,-72057594037927936;setp.eq.b64 _p2,_d18,3819052484010180608;setp.ne.b64 _p3,_d14,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
+mov.b32 _r121,1;@_p1 bra _L0;mov.b64 _d15,%4;mov.b64 _d14,%3;and.b64 _d18,_d15,-72057594037927936;setp.eq.b64 _p2,_d18,4395513236313604096;setp.ne.b64 _p3,_d14,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
 bra.uni _L2;_L1: mov.b64 _d16,%5;ld.relaxed.gpu.global.v2.u64 {_d21,_d22},[_d14];add.s64 _d24,_d14,16;ld.relaxed.gpu.global.v2.u64 {_d125,_d23},[_d24];add.s64 _d126,_d21,_d16;and.b64 _d25,_d126,7;
 setp.eq.b64 _p7,_d25,0;shr.u64 _d26,_d23,41;cvt.u32.u64 _r13,_d26;cvt.u32.u64 _r14,_d15;setp.eq.b32 _p8,_r13,_r14;setp.ge.u64 _p9,_d22,_d16;sub.s64 _d27,_d22,_d16;setp.gt.u64 _p10,_d27,7;
 selp.b32 _r15,26,4,_p7;selp.b32 _r16,_r15,3,_p10;selp.b32 _r17,_r16,3,_p9;selp.b32 _r1,_r17,2,_p8;setp.eq.b32 _p11,_r1,26;@_p11 bra _L3;cvt.u64.u32 _d125,_r1;mov.b64 _d126,0;bra.uni _L3;_L2:
-shr.u64 _d19,_d15,59;setp.ne.b64 _p5,_d19,6;setp.ne.b64 _p6,_d19,0;selp.b64 _d20,11,1,_p6;selp.b64 _d125,_d20,1,_p5;mov.b64 _d126,0;_L3: setp.ne.b64 _p12,_d126,0;@_p12 bra _L4;bra.uni _L5;_L4:
+shr.u64 _d19,_d15,59;setp.ne.b64 _p5,_d19,7;setp.ne.b64 _p6,_d19,0;selp.b64 _d20,11,1,_p6;selp.b64 _d125,_d20,1,_p5;mov.b64 _d126,0;_L3: setp.ne.b64 _p12,_d126,0;@_p12 bra _L4;bra.uni _L5;_L4:
 ld.b64 _d1,[_d125+16];setp.eq.b64 _p13,_d1,0;mov.b64 _d127,0;@_p13 bra _L6;add.s64 _d30,_d1,48;ld.relaxed.gpu.global.u32 _r19,[_d30];mov.u64 _d28,%%globaltimer;shr.u64 _d29,_d28,18;
 cvt.u32.u64 _r20,_d29;setp.eq.b32 _p14,_r19,_r20;@_p14 bra _L6;atom.relaxed.gpu.global.cas.b32 _r18,[_d30],_r19,_r20;setp.ne.b32 _p15,_r18,_r19;@_p15 bra _L6;add.s64 _d31,_d1,52;
 ld.relaxed.gpu.global.u32 _r21,[_d31];ld.relaxed.gpu.global.u32 _r22,[_d1];ld.b64 _d33,[_d1+24];ld.relaxed.sys.global.u64 _d32,[_d33];add.s64 _d35,_d1,8;ld.relaxed.gpu.global.u64 _d34,[_d35];
@@ -1776,11 +1777,11 @@ mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
 
 PEAL_DEVICE peal_status_t peal_signal_reset(peal_local_t signal, uint64_t offset) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<16>;.reg .b32 _r<8>;.reg .b64 _d<20>;mov.b64 _d4,%1;mov.b64 _d1,%2;and.b64 _d5,_d1,-72057594037927936;setp.eq.b64 _p2,_d5,3819052484010180608;setp.ne.b64 _p3,_d4,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<16>;.reg .b32 _r<8>;.reg .b64 _d<20>;mov.b64 _d4,%1;mov.b64 _d1,%2;and.b64 _d5,_d1,-72057594037927936;setp.eq.b64 _p2,_d5,4395513236313604096;setp.ne.b64 _p3,_d4,0;
 and.pred _p4,_p2,_p3;@_p4 bra _L0;bra.uni _L1;_L0: mov.b64 _d3,%3;ld.relaxed.gpu.global.v2.u64 {_d8,_d9},[_d4];add.s64 _d11,_d4,16;ld.relaxed.gpu.global.v2.u64 {_d18,_d10},[_d11];add.s64 _d19,_d8,_d3;
 and.b64 _d2,_d19,7;setp.eq.b64 _p7,_d2,0;cvt.u32.u64 _r2,_d1;shr.u64 _d12,_d10,40;cvt.u32.u64 _r3,_d12;shl.b32 _r4,_r2,1;setp.eq.b32 _p8,_r3,_r4;setp.ge.u64 _p9,_d9,_d3;sub.s64 _d13,_d9,_d3;
 setp.gt.u64 _p10,_d13,7;and.pred _p11,_p9,_p10;and.pred _p1,_p11,_p8;and.pred _p12,_p1,_p7;@_p12 bra _L2;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d10; }selp.b64 _d14,26,4,_p7;shr.u32 _r5,_r1,9;
-setp.eq.b32 _p13,_r5,_r2;selp.b64 _d15,3,1,_p8;selp.b64 _d16,_d15,2,_p13;selp.b64 _d18,_d14,_d16,_p1;mov.b64 _d19,0;bra.uni _L2;_L1: shr.u64 _d6,_d1,59;setp.ne.b64 _p5,_d6,6;setp.ne.b64 _p6,_d6,0;
+setp.eq.b32 _p13,_r5,_r2;selp.b64 _d15,3,1,_p8;selp.b64 _d16,_d15,2,_p13;selp.b64 _d18,_d14,_d16,_p1;mov.b64 _d19,0;bra.uni _L2;_L1: shr.u64 _d6,_d1,59;setp.ne.b64 _p5,_d6,7;setp.ne.b64 _p6,_d6,0;
 selp.b64 _d7,11,1,_p6;selp.b64 _d18,_d7,1,_p5;mov.b64 _d19,0;_L2: setp.ne.b64 _p14,_d19,0;@_p14 bra _L3;bra.uni _L4;_L3: mov.b64 _d17,0;st.relaxed.sys.global.u64 [_d19],_d17;mov.b32 _r7,26;
 bra.uni _L5;_L4: cvt.u32.u64 _r7,_d18;_L5: setp.eq.b32 _p15,_r7,26;selp.b32 _r6,0,_r7,_p15;mov.b32 _v0,_r6;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
@@ -1794,8 +1795,8 @@ PEAL_DEVICE peal_status_t peal_peer_pointer(peal_remote_t remote, uint64_t offse
     unsigned long long out_;
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<15>;.reg .b32 _r<6>;.reg .b64 _d<20>;mov.b64 _d4,%7;setp.eq.b64 _p1,_d4,0;mov.b32 _r5,1;@_p1 bra _L0;
-mov.b64 _d1,%4;mov.b64 _d9,%3;shr.u64 _d5,_d1,59;setp.ne.b64 _p2,_d5,6;setp.ne.b64 _p3,_d5,0;selp.b32 _r3,11,1,_p3;selp.b32 _r4,_r3,1,_p2;and.b64 _d6,_d1,-72057594037927936;
-setp.ne.b64 _p4,_d6,3891110078048108544;setp.eq.b64 _p5,_d9,0;mov.pred _p14,-1;or.pred _p6,_p4,_p5;mov.b64 _d19,0;@_p6 bra _L1;mov.b64 _d3,%6;mov.b64 _d2,%5;
+mov.b64 _d1,%4;mov.b64 _d9,%3;shr.u64 _d5,_d1,59;setp.ne.b64 _p2,_d5,7;setp.ne.b64 _p3,_d5,0;selp.b32 _r3,11,1,_p3;selp.b32 _r4,_r3,1,_p2;and.b64 _d6,_d1,-72057594037927936;
+setp.ne.b64 _p4,_d6,4467570830351532032;setp.eq.b64 _p5,_d9,0;mov.pred _p14,-1;or.pred _p6,_p4,_p5;mov.b64 _d19,0;@_p6 bra _L1;mov.b64 _d3,%6;mov.b64 _d2,%5;
 ld.relaxed.gpu.global.v2.u64 {_d7,_d8},[_d9];add.s64 _d12,_d9,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d11},[_d12];add.s64 _d15,_d9,32;ld.relaxed.gpu.global.v2.u64 {_d13,_d14},[_d15];
 shr.u64 _d16,_d11,41;cvt.u32.u64 _r1,_d16;cvt.u32.u64 _r2,_d1;setp.eq.b32 _p7,_r1,_r2;setp.ge.u64 _p8,_d8,_d2;sub.s64 _d17,_d8,_d2;setp.le.u64 _p9,_d3,_d17;and.pred _p10,_p8,_p9;
 and.pred _p11,_p10,_p7;@_p11 bra _L2;bra.uni _L3;_L2: setp.eq.b64 _p12,_d13,0;add.s64 _d18,_d13,_d2;selp.b64 _d19,0,_d18,_p12;setp.eq.b64 _p14,_d19,0;mov.b32 _r4,12;bra.uni _L1;_L3:
@@ -1811,7 +1812,7 @@ mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
 PEAL_DEVICE peal_remote_view_t peal_view(peal_remote_t remote) {
     peal_detail::words<5> result_;
     asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .b64 _v2;.reg .b64 _v3;.reg .b64 _v4;.reg .pred _p<8>;.reg .b32 _r<6>;.reg .b64 _d<20>;mov.b64 _d1,%5;mov.b64 _d2,%6;and.b64 _d4,_d2,-72057594037927936;
-setp.ne.b64 _p1,_d4,3891110078048108544;setp.eq.b64 _p2,_d1,0;mov.b64 _d17,0;or.pred _p3,_p1,_p2;mov.b64 _d18,_d17;mov.b64 _d19,_d17;@_p3 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d5,_d6},[_d1];
+setp.ne.b64 _p1,_d4,4467570830351532032;setp.eq.b64 _p2,_d1,0;mov.b64 _d17,0;or.pred _p3,_p1,_p2;mov.b64 _d18,_d17;mov.b64 _d19,_d17;@_p3 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d5,_d6},[_d1];
 add.s64 _d9,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d7,_d8},[_d9];add.s64 _d11,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d3,_d10},[_d11];cvt.u32.u64 _r2,_d2;shr.u64 _d12,_d8,40;cvt.u32.u64 _r3,_d12;
 shl.b32 _r4,_r2,1;setp.ne.b32 _p4,_r3,_r4;setp.eq.b64 _p5,_d3,0;or.pred _p6,_p5,_p4;mov.b64 _d18,_d17;mov.b64 _d19,_d17;@_p6 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d8; }and.b32 _r5,_r1,34;
 setp.eq.b32 _p7,_r5,2;selp.b64 _d13,1,0,_p7;shr.u64 _d14,_d8,33;and.b64 _d15,_d14,2;or.b64 _d16,_d15,_d7;or.b64 _d17,_d16,_d13;add.s64 _d18,_d6,1;mov.b64 _d19,_d3;_L0: mov.b64 _v4,_d2;mov.b64 _v3,_d1;
@@ -1825,7 +1826,7 @@ mov.b64 _v2,_d17;mov.b64 _v1,_d18;mov.b64 _v0,_d19;_end: mov.b64 %0,_v0;mov.b64 
 PEAL_DEVICE peal_local_view_t peal_view(peal_local_t local) {
     peal_detail::words<4> result_;
     asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .b64 _v2;.reg .b64 _v3;.reg .pred _p<5>;.reg .b32 _r<3>;.reg .b64 _d<13>;mov.b64 _d5,%4;mov.b64 _d1,%5;and.b64 _d2,_d1,-72057594037927936;
-setp.ne.b64 _p1,_d2,3819052484010180608;setp.eq.b64 _p2,_d5,0;mov.b64 _d11,0;or.pred _p3,_p1,_p2;mov.b64 _d12,_d11;@_p3 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d3,_d4},[_d5];add.s64 _d8,_d5,16;
+setp.ne.b64 _p1,_d2,4395513236313604096;setp.eq.b64 _p2,_d5,0;mov.b64 _d11,0;or.pred _p3,_p1,_p2;mov.b64 _d12,_d11;@_p3 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d3,_d4},[_d5];add.s64 _d8,_d5,16;
 ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d8];shr.u64 _d9,_d7,41;cvt.u32.u64 _r1,_d9;cvt.u32.u64 _r2,_d1;setp.eq.b32 _p4,_r1,_r2;add.s64 _d10,_d4,1;selp.b64 _d11,_d10,0,_p4;selp.b64 _d12,_d3,0,_p4;_L0:
 mov.b64 _v3,_d1;mov.b64 _v2,_d5;mov.b64 _v1,_d11;mov.b64 _v0,_d12;_end: mov.b64 %0,_v0;mov.b64 %1,_v1;mov.b64 %2,_v2;mov.b64 %3,_v3;})ptx"
         : "=l"(result_.word[0]), "=l"(result_.word[1]), "=l"(result_.word[2]), "=l"(result_.word[3])
@@ -1842,8 +1843,8 @@ PEAL_DEVICE peal_status_t peal_wait_packet(peal_local_view_t packets, uint64_t o
 mov.b64 _d8,%3;add.s64 _d14,_d8,_d5;max.u64 _d9,_d7,16;add.s64 _d10,_d9,-16;setp.ge.u64 _p1,_d5,_d10;and.b64 _d11,_d14,15;setp.ne.b64 _p2,_d11,0;or.pred _p3,_p1,_p2;@_p3 bra _L0;
 setp.lt.u64 _p4,_d6,32768;selp.b32 _r41,1,128,_p4;_L1: .pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d12,_d13},[_d14];{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d12; }
 { .reg .b32 tmp; mov.b64 {tmp,_r5},_d13; }setp.eq.b32 _p5,_r3,_r4;setp.eq.b32 _p6,_r3,_r5;and.pred _p7,_p5,_p6;@_p7 bra _L2;add.s32 _r41,_r41,-1;mov.b32 _r41,_r41;setp.ne.b32 _p8,_r41,0;@_p8 bra _L1;
-_L0: mov.b64 _d19,%5;mov.b64 _d1,%6;shr.u64 _d15,_d1,59;setp.ne.b64 _p10,_d15,6;setp.ne.b64 _p11,_d15,0;selp.b32 _r6,11,1,_p11;selp.b32 _r42,_r6,1,_p10;and.b64 _d16,_d1,-72057594037927936;
-setp.ne.b64 _p12,_d16,3819052484010180608;setp.eq.b64 _p13,_d19,0;mov.pred _p9,-1;or.pred _p14,_p12,_p13;mov.b64 _d64,0;mov.pred _p45,_p9;@_p14 bra _L3;ld.relaxed.gpu.global.v2.u64 {_d17,_d18},[_d19];
+_L0: mov.b64 _d19,%5;mov.b64 _d1,%6;shr.u64 _d15,_d1,59;setp.ne.b64 _p10,_d15,7;setp.ne.b64 _p11,_d15,0;selp.b32 _r6,11,1,_p11;selp.b32 _r42,_r6,1,_p10;and.b64 _d16,_d1,-72057594037927936;
+setp.ne.b64 _p12,_d16,4395513236313604096;setp.eq.b64 _p13,_d19,0;mov.pred _p9,-1;or.pred _p14,_p12,_p13;mov.b64 _d64,0;mov.pred _p45,_p9;@_p14 bra _L3;ld.relaxed.gpu.global.v2.u64 {_d17,_d18},[_d19];
 add.s64 _d21,_d19,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d20},[_d21];add.s64 _d45,_d17,_d5;shr.u64 _d22,_d20,41;cvt.u32.u64 _r7,_d22;cvt.u32.u64 _r8,_d1;setp.eq.b32 _p15,_r7,_r8;
 setp.ge.u64 _p16,_d18,_d5;sub.s64 _d23,_d18,_d5;setp.gt.u64 _p17,_d23,15;and.b64 _d24,_d45,15;setp.eq.b64 _p18,_d24,0;selp.b32 _r9,26,4,_p18;selp.b32 _r10,_r9,3,_p17;selp.b32 _r11,_r10,3,_p16;
 selp.b32 _r42,_r11,2,_p15;setp.ne.b32 _p19,_r42,26;mov.b64 _d64,0;mov.pred _p45,_p9;@_p19 bra _L3;mov.u64 _d25,%%globaltimer;ld.relaxed.sys.global.v2.u64 {_d26,_d27},[_d45];
@@ -1911,7 +1912,7 @@ PEAL_DEVICE void *peal_window_pointer(peal_window_t window) {
 
 PEAL_DEVICE peal_remote_t peal_window_at(peal_window_t window, uint32_t rank) {
     peal_detail::words<2> result_;
-    asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .pred _p<10>;.reg .b32 _r<6>;.reg .b64 _d<23>;mov.b64 _d13,%2;mov.b64 _d1,%3;and.b64 _d3,_d1,-72057594037927936;setp.ne.b64 _p2,_d3,3746994889972252672;
+    asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .pred _p<10>;.reg .b32 _r<6>;.reg .b64 _d<23>;mov.b64 _d13,%2;mov.b64 _d1,%3;and.b64 _d3,_d1,-72057594037927936;setp.ne.b64 _p2,_d3,4323455642275676160;
 setp.eq.b64 _p3,_d13,0;or.pred _p1,_p2,_p3;mov.pred _p9,0;add.s64 _d18,_d13,16;cvt.u32.u64 _r5,_d1;mov.b64 _d19,0;mov.b64 _d20,0;@_p1 bra _L0;mov.b32 _r1,%8;
 ld.relaxed.gpu.global.v2.u64 {_d4,_d5},[_d13];ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d18];shr.u64 _d8,_d7,41;cvt.u32.u64 _r2,_d8;setp.ne.b32 _p4,_r2,_r5;shr.u64 _d9,_d5,5;cvt.u32.u64 _r3,_d9;
 setp.ge.u32 _p5,_r1,_r3;or.pred _p6,_p4,_p5;mov.b64 _d19,0;mov.b64 _d20,0;@_p6 bra _L0;mul.wide.u32 _d10,_r1,32;add.s64 _d2,_d4,_d10;ld.v2.b64 {_d20,_d19},[_d2+16];mov.pred _p9,-1;_L0:
@@ -1926,7 +1927,7 @@ mov.b64 %1,_v1;})ptx"
 
 PEAL_DEVICE peal_peer_t peal_window_peer(peal_window_t window, uint32_t rank) {
     peal_detail::words<2> result_;
-    asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .pred _p<10>;.reg .b32 _r<6>;.reg .b64 _d<23>;mov.b64 _d13,%2;mov.b64 _d1,%3;and.b64 _d3,_d1,-72057594037927936;setp.ne.b64 _p2,_d3,3746994889972252672;
+    asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .pred _p<10>;.reg .b32 _r<6>;.reg .b64 _d<23>;mov.b64 _d13,%2;mov.b64 _d1,%3;and.b64 _d3,_d1,-72057594037927936;setp.ne.b64 _p2,_d3,4323455642275676160;
 setp.eq.b64 _p3,_d13,0;or.pred _p1,_p2,_p3;mov.pred _p9,0;add.s64 _d18,_d13,16;cvt.u32.u64 _r5,_d1;mov.b64 _d19,0;mov.b64 _d20,0;@_p1 bra _L0;mov.b32 _r1,%8;
 ld.relaxed.gpu.global.v2.u64 {_d4,_d5},[_d13];ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d18];shr.u64 _d8,_d7,41;cvt.u32.u64 _r2,_d8;setp.ne.b32 _p4,_r2,_r5;shr.u64 _d9,_d5,5;cvt.u32.u64 _r3,_d9;
 setp.ge.u32 _p5,_r1,_r3;or.pred _p6,_p4,_p5;mov.b64 _d19,0;mov.b64 _d20,0;@_p6 bra _L0;mul.wide.u32 _d10,_r1,32;add.s64 _d2,_d4,_d10;ld.v2.b64 {_d20,_d19},[_d2];mov.pred _p9,-1;_L0:
@@ -1943,15 +1944,15 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_view_t signal, uint64_t of
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<23>;.reg .b32 _r<15>;.reg .b64 _d<14>;mov.b32 _r1,%8;setp.gt.u32 _p3,_r1,5;mov.b32 _r14,1;@_p3 bra _L0;
-mov.b64 _d3,%4;mov.b64 _d2,%3;mov.b64 _d7,%11;mov.b64 _d6,%10;mov.b64 _d5,%9;mov.b64 _d4,%7;add.s64 _d8,_d2,_d4;max.u64 _d9,_d3,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p4,_d4,_d10;and.b64 _d11,_d8,7;
-setp.eq.b64 _p5,_d11,0;and.pred _p1,_p4,_p5;mov.u32 _r2,%%lanemask_lt; shr.u32 _r2,_r2,31;cvt.u64.u32 _d12,_r2;or.b64 _d1,_d8,_d12;setp.lt.u64 _p6,_d6,32768;selp.b32 _r3,1,128,_p6;
-selp.b32 _r13,_r3,1,_p1;_L1: .pragma "nounroll";selp.b32 _r4,1,0,_p1;mov.b64 _d13,0;{ .reg .pred wanted; setp.ne.u32 wanted,_r4,0; @wanted ld.acquire.sys.global.u64 _d13,[_d1]; }add.s32 _r13,_r13,-1;
-mov.b32 _r13,_r13;mul.lo.s32 _r5,_r1,3;mov.b32 _r6,105770;shr.u32 _r7,_r6,_r5;and.b32 _r8,_r7,1;setp.ne.b32 _p7,_r8,0;setp.lt.u64 _p8,_d13,_d5;and.pred _p9,_p7,_p8;shr.u32 _r9,_r7,1;
-and.b32 _r10,_r9,1;setp.ne.b32 _p10,_r10,0;setp.eq.b64 _p11,_d13,_d5;and.pred _p12,_p10,_p11;or.pred _p13,_p9,_p12;shr.u32 _r11,_r7,2;and.b32 _r12,_r11,1;setp.ne.b32 _p14,_r12,0;
-setp.gt.u64 _p15,_d13,_d5;and.pred _p16,_p14,_p15;or.pred _p2,_p16,_p13;not.pred _p17,_p2;setp.ne.b32 _p18,_r13,0;and.pred _p19,_p18,_p17;@_p19 bra _L1;and.pred _p20,_p1,_p2;not.pred _p21,_p20;
-@_p21 bra _L2;setp.eq.b64 _p22,_d7,0;mov.b32 _r14,0;@_p22 bra _L0;mov.b64 _out,_d13;mov.b32 _wrote,1;bra.uni _L0;_L2: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r14,0;_L0: mov.b32 _v0,_r14;_end:
-mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<26>;.reg .b32 _r<9>;.reg .b64 _d<11>;mov.b32 _r2,%8;setp.gt.u32 _p1,_r2,5;mov.b32 _r8,1;@_p1 bra _L0;
+mov.b64 _d6,%4;mov.b64 _d1,%3;mov.b64 _d2,%7;add.s64 _d10,_d1,_d2;setp.ge.u64 _p2,_d2,_d6;add.s64 _d7,_d2,8;mov.b64 _d6,_d6;setp.ge.u64 _p3,_d7,_d6;or.pred _p4,_p2,_p3;and.b64 _d8,_d10,7;
+setp.ne.b64 _p5,_d8,0;or.pred _p6,_p5,_p4;@_p6 bra _L1;mov.b64 _d5,%11;mov.b64 _d4,%10;mov.b64 _d3,%9;selp.b32 _r1,1,_r2,_p1;setp.lt.u64 _p7,_d4,32768;selp.b32 _r7,1,128,_p7;_L2: .pragma "nounroll";
+{ .reg .pred acquires; setp.eq.u32 acquires,0,0;)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d9,[_d10]; setp.ne.u32 acquires,0,0;") R"ptx( @acquires ld.acquire.sys.global.u64 _d9,[_d10]; }
+add.s32 _r7,_r7,-1;mov.b32 _r7,_r7;mov.b32 _r3,1;shl.b32 _r4,_r3,_r1;setp.gt.u32 _p8,_r1,1;setp.lt.u32 _p9,_r1,2;and.b32 _r5,_r4,36;setp.ne.b32 _p10,_r5,0;and.b32 _r6,_r4,50;setp.ne.b32 _p11,_r6,0;
+setp.eq.b64 _p12,_d9,_d3;and.pred _p13,_p9,_p12;setp.gt.u64 _p14,_d9,_d3;and.pred _p15,_p14,_p8;and.pred _p16,_p10,_p15;or.pred _p17,_p13,_p16;setp.ge.u64 _p18,_d9,_d3;or.pred _p19,_p9,_p10;
+not.pred _p20,_p19;and.pred _p21,_p18,_p20;or.pred _p22,_p21,_p17;xor.pred _p23,_p11,_p22;@_p23 bra _L3;setp.eq.b32 _p24,_r7,0;@_p24 bra _L1;bra.uni _L2;_L1: mov.b32 _v0,0xffffffff;bra _end;
+mov.b32 _r8,0;_L0: mov.b32 _v0,_r8;bra _end;_L3: )ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx( setp.eq.b64 _p25,_d5,0;mov.b32 _r8,0;@_p25 bra _L0;mov.b64 _out,_d9;mov.b32 _wrote,1;bra.uni _L0;
+_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1965,19 +1966,19 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_view_t signal, uint64
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<26>;.reg .b32 _r<31>;.reg .b64 _d<18>;mov.b32 _r4,%8;setp.gt.u32 _p3,_r4,5;mov.b32 _r30,1;@_p3 bra _L0;
-mov.b32 _r5,1;mov.b32 _r6,-1;{ .reg .pred vote; setp.ne.u32 vote,_r5,0; vote.sync.ballot.b32 _r1,vote,_r6; }bar.warp.sync _r1;mov.u32 _r7,%%lanemask_lt;and.b32 _r8,_r7,_r1;setp.ne.b32 _p4,_r8,0;
-mov.b64 _d17,0;mov.b32 _r28,0;@_p4 bra _L1;mov.b64 _d5,%10;mov.b64 _d4,%9;mov.b64 _d7,%7;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.b64 _d7,_d7;add.s64 _d8,_d7,_d1;max.u64 _d9,_d2,8;add.s64 _d10,_d9,-8;
-setp.lt.u64 _p5,_d7,_d10;and.b64 _d11,_d8,7;setp.eq.b64 _p6,_d11,0;and.pred _p1,_p5,_p6;mov.u32 _r9,%%lanemask_lt; shr.u32 _r9,_r9,31;cvt.u64.u32 _d12,_r9;or.b64 _d3,_d8,_d12;
-setp.lt.u64 _p7,_d5,32768;selp.b32 _r10,1,128,_p7;selp.b32 _r27,_r10,1,_p1;_L2: .pragma "nounroll";selp.b32 _r11,1,0,_p1;mov.b64 _d17,0;
-{ .reg .pred wanted; setp.ne.u32 wanted,_r11,0; @wanted ld.acquire.sys.global.u64 _d17,[_d3]; }add.s32 _r27,_r27,-1;mov.b32 _r27,_r27;mul.lo.s32 _r12,_r4,3;mov.b32 _r13,105770;shr.u32 _r14,_r13,_r12;
-and.b32 _r15,_r14,1;setp.ne.b32 _p8,_r15,0;setp.lt.u64 _p9,_d17,_d4;and.pred _p10,_p8,_p9;shr.u32 _r16,_r14,1;and.b32 _r17,_r16,1;setp.ne.b32 _p11,_r17,0;setp.eq.b64 _p12,_d17,_d4;
-and.pred _p13,_p11,_p12;or.pred _p14,_p10,_p13;shr.u32 _r18,_r14,2;and.b32 _r19,_r18,1;setp.ne.b32 _p15,_r19,0;setp.gt.u64 _p16,_d17,_d4;and.pred _p17,_p15,_p16;or.pred _p2,_p17,_p14;
-not.pred _p18,_p2;setp.ne.b32 _p19,_r27,0;and.pred _p20,_p19,_p18;@_p20 bra _L2;and.pred _p21,_p1,_p2;selp.b32 _r28,1,0,_p21;_L1: mov.b32 _r28,_r28;setp.ne.b32 _p22,_r28,0;bar.warp.sync _r1;
-selp.b32 _r21,1,0,_p22;{ .reg .pred vote; setp.ne.u32 vote,_r21,0; vote.sync.ballot.b32 _r20,vote,_r1; }setp.eq.b32 _p23,_r20,0;@_p23 bra _L3;mov.b64 _d6,%11;cvt.u32.u64 _r2,_d17;
-{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d17; }setp.eq.b32 _p24,_r1,0;mov.b32 _r29,32;@_p24 bra _L4;add.s32 _r22,_r1,-1;not.b32 _r23,_r1;and.b32 _r24,_r23,_r22;popc.b32 _r29,_r24;_L4:
-shfl.sync.idx.b32 _r25,_r2,_r29,31,_r1;shfl.sync.idx.b32 _r26,_r3,_r29,31,_r1;setp.eq.b64 _p25,_d6,0;mov.b32 _r30,0;@_p25 bra _L0;cvt.u64.u32 _d13,_r26;shl.b64 _d14,_d13,32;cvt.u64.u32 _d15,_r25;
-or.b64 _d16,_d14,_d15;mov.b64 _out,_d16;mov.b32 _wrote,1;bra.uni _L0;_L3: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r30,0;_L0: mov.b32 _v0,_r30;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<30>;.reg .b32 _r<25>;.reg .b64 _d<16>;mov.b32 _r5,%8;setp.gt.u32 _p1,_r5,5;mov.b32 _r24,1;@_p1 bra _L0;
+mov.b32 _r6,1;mov.b32 _r7,-1;{ .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r2,vote,_r7; }bar.warp.sync _r2;mov.u32 _r8,%%lanemask_lt;and.b32 _r9,_r8,_r2;setp.ne.b32 _p2,_r9,0;
+mov.b64 _d15,0;mov.b32 _r22,0;@_p2 bra _L1;mov.b64 _d5,%7;mov.b64 _d1,%3;mov.b64 _d6,%4;mov.b64 _d5,_d5;add.s64 _d10,_d5,_d1;setp.ge.u64 _p3,_d5,_d6;add.s64 _d7,_d5,8;mov.b64 _d6,_d6;
+setp.ge.u64 _p4,_d7,_d6;or.pred _p5,_p3,_p4;and.b64 _d8,_d10,7;setp.ne.b64 _p6,_d8,0;or.pred _p7,_p6,_p5;@_p7 bra _L1;mov.b64 _d3,%10;mov.b64 _d2,%9;selp.b32 _r1,1,_r5,_p1;setp.lt.u64 _p8,_d3,32768;
+selp.b32 _r21,1,128,_p8;_L2: .pragma "nounroll";{ .reg .pred acquires; setp.eq.u32 acquires,0,0;)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d9,[_d10]; setp.ne.u32 acquires,0,0;") R"ptx(
+@acquires ld.acquire.sys.global.u64 _d9,[_d10]; }add.s32 _r21,_r21,-1;mov.b32 _r21,_r21;mov.b32 _r10,1;shl.b32 _r11,_r10,_r1;setp.gt.u32 _p9,_r1,1;setp.lt.u32 _p10,_r1,2;and.b32 _r12,_r11,36;
+setp.ne.b32 _p11,_r12,0;and.b32 _r13,_r11,50;setp.ne.b32 _p12,_r13,0;setp.eq.b64 _p13,_d9,_d2;and.pred _p14,_p10,_p13;setp.gt.u64 _p15,_d9,_d2;and.pred _p16,_p15,_p9;and.pred _p17,_p11,_p16;
+or.pred _p18,_p14,_p17;setp.ge.u64 _p19,_d9,_d2;or.pred _p20,_p10,_p11;not.pred _p21,_p20;and.pred _p22,_p19,_p21;or.pred _p23,_p22,_p18;xor.pred _p24,_p12,_p23;@_p24 bra _L3;setp.eq.b32 _p25,_r21,0;
+@_p25 bra _L1;bra.uni _L2;_L3: )ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx( mov.b32 _r22,_r10;mov.b64 _d15,_d9;_L1: mov.b32 _r22,_r22;setp.ne.b32 _p26,_r22,0;bar.warp.sync _r2;
+selp.b32 _r15,1,0,_p26;{ .reg .pred vote; setp.ne.u32 vote,_r15,0; vote.sync.ballot.b32 _r14,vote,_r2; }setp.eq.b32 _p27,_r14,0;@_p27 bra _L4;mov.b64 _d4,%11;cvt.u32.u64 _r3,_d15;
+{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d15; }setp.eq.b32 _p28,_r2,0;mov.b32 _r23,32;@_p28 bra _L5;add.s32 _r16,_r2,-1;not.b32 _r17,_r2;and.b32 _r18,_r17,_r16;popc.b32 _r23,_r18;_L5:
+shfl.sync.idx.b32 _r19,_r3,_r23,31,_r2;shfl.sync.idx.b32 _r20,_r4,_r23,31,_r2;setp.eq.b64 _p29,_d4,0;mov.b32 _r24,0;@_p29 bra _L0;cvt.u64.u32 _d11,_r20;shl.b64 _d12,_d11,32;cvt.u64.u32 _d13,_r19;
+or.b64 _d14,_d12,_d13;mov.b64 _out,_d14;mov.b32 _wrote,1;bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r24,0;_L0: mov.b32 _v0,_r24;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1992,22 +1993,23 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_view(
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<28>;.reg .b32 _r<43>;.reg .b64 _d<15>;mov.b32 _r1,%8;setp.gt.u32 _p3,_r1,5;mov.b32 _r42,1;@_p3 bra _L0;
-mov.u32 _r2,%13;setp.ne.b32 _p4,_r2,0;mov.u32 _r3,%%ntid.x;mov.u32 _r4,%%ntid.y;mov.u32 _r5,%%tid.z;mov.u32 _r6,%%tid.y;mad.lo.s32 _r8,_r5,_r4,_r6;mov.u32 _r7,%%tid.x;mad.lo.s32 _r39,_r8,_r3,_r7;
-@_p4 bra _L1;bra.uni _L2;_L1: mul.lo.s32 _r11,_r4,_r3;mov.u32 _r9,%%ntid.z;mul.lo.s32 _r12,_r11,_r9;and.b32 _r13,_r39,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;
-setp.eq.b32 _p5,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;selp.b32 _r37,_r15,_r18,_p5;shr.u32 _r19,_r39,7;sub.s32 _r38,15,_r19;and.b32 _r39,_r39,127;mov.u32 _r10,%12;shl.b32 _r20,_r19,3;
-add.s32 _r36,_r20,_r10;bra.uni _L3;_L2: mov.b32 _r37,0;mov.u32 _r36,%12;mov.b32 _r38,_r37;_L3: mov.b32 _r41,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r41,0; setp.ne.u32 part,_r37,0;
-@part barrier.red.popc.u32 _r21,_r38,_r37,vote; @!part barrier.red.popc.u32 _r21,0,vote; }setp.ne.b32 _p6,_r39,0;mov.b64 _d14,0;@_p6 bra _L4;mov.b64 _d5,%10;mov.b64 _d4,%9;mov.b64 _d7,%7;
-mov.b64 _d1,%3;mov.b64 _d2,%4;mov.b64 _d7,_d7;add.s64 _d8,_d7,_d1;max.u64 _d9,_d2,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p7,_d7,_d10;and.b64 _d11,_d8,7;setp.eq.b64 _p8,_d11,0;and.pred _p1,_p7,_p8;
-mov.u32 _r22,%%lanemask_lt; shr.u32 _r22,_r22,31;cvt.u64.u32 _d12,_r22;or.b64 _d3,_d8,_d12;setp.lt.u64 _p9,_d5,32768;selp.b32 _r23,1,128,_p9;selp.b32 _r40,_r23,1,_p1;_L5: .pragma "nounroll";
-selp.b32 _r24,1,0,_p1;mov.b64 _d14,0;{ .reg .pred wanted; setp.ne.u32 wanted,_r24,0; @wanted ld.acquire.sys.global.u64 _d14,[_d3]; }add.s32 _r40,_r40,-1;mov.b32 _r40,_r40;mul.lo.s32 _r25,_r1,3;
-mov.b32 _r26,105770;shr.u32 _r27,_r26,_r25;and.b32 _r28,_r27,1;setp.ne.b32 _p10,_r28,0;setp.lt.u64 _p11,_d14,_d4;and.pred _p12,_p10,_p11;shr.u32 _r29,_r27,1;and.b32 _r30,_r29,1;
-setp.ne.b32 _p13,_r30,0;setp.eq.b64 _p14,_d14,_d4;and.pred _p15,_p13,_p14;or.pred _p16,_p12,_p15;shr.u32 _r31,_r27,2;and.b32 _r32,_r31,1;setp.ne.b32 _p17,_r32,0;setp.gt.u64 _p18,_d14,_d4;
-and.pred _p19,_p17,_p18;or.pred _p2,_p19,_p16;not.pred _p20,_p2;setp.ne.b32 _p21,_r40,0;and.pred _p22,_p21,_p20;@_p22 bra _L5;and.pred _p23,_p1,_p2;selp.b32 _r41,1,0,_p23;_L4: mov.b32 _r41,_r41;
-setp.eq.b32 _p24,_r41,0;@_p24 bra _L6;st.shared.u64 [_r36],_d14;_L6: setp.ne.b32 _p25,_r41,0;selp.b32 _r34,1,0,_p25;{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r37,0;
-@part barrier.red.popc.u32 _r33,_r38,_r37,vote; @!part barrier.red.popc.u32 _r33,0,vote; }setp.eq.b32 _p26,_r33,0;ld.shared.u64 _d13,[_r36];mov.b32 _r42,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r42,0; setp.ne.u32 part,_r37,0;@part barrier.red.popc.u32 _r35,_r38,_r37,vote; @!part barrier.red.popc.u32 _r35,0,vote; }@_p26 bra _L7;mov.b64 _d6,%11;
-setp.eq.b64 _p27,_d6,0;@_p27 bra _L0;mov.b64 _out,_d13;mov.b32 _wrote,1;bra.uni _L0;_L7: mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r42;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<32>;.reg .b32 _r<37>;.reg .b64 _d<13>;mov.b32 _r2,%8;setp.gt.u32 _p1,_r2,5;mov.b32 _r36,1;@_p1 bra _L0;
+mov.u32 _r3,%13;setp.ne.b32 _p2,_r3,0;mov.u32 _r4,%%ntid.x;mov.u32 _r5,%%ntid.y;mov.u32 _r6,%%tid.z;mov.u32 _r7,%%tid.y;mad.lo.s32 _r9,_r6,_r5,_r7;mov.u32 _r8,%%tid.x;mad.lo.s32 _r33,_r9,_r4,_r8;
+@_p2 bra _L1;bra.uni _L2;_L1: mul.lo.s32 _r12,_r5,_r4;mov.u32 _r10,%%ntid.z;mul.lo.s32 _r13,_r12,_r10;and.b32 _r14,_r33,-128;sub.s32 _r15,_r13,_r14;min.u32 _r16,_r15,128;and.b32 _r17,_r16,31;
+setp.eq.b32 _p3,_r17,0;and.b32 _r18,_r16,224;add.s32 _r19,_r18,32;selp.b32 _r31,_r16,_r19,_p3;shr.u32 _r20,_r33,7;sub.s32 _r32,15,_r20;and.b32 _r33,_r33,127;mov.u32 _r11,%12;shl.b32 _r21,_r20,3;
+add.s32 _r30,_r21,_r11;bra.uni _L3;_L2: mov.b32 _r31,0;mov.u32 _r30,%12;mov.b32 _r32,_r31;_L3: mov.b32 _r35,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r31,0;
+@part barrier.red.popc.u32 _r22,_r32,_r31,vote; @!part barrier.red.popc.u32 _r22,0,vote; }setp.ne.b32 _p4,_r33,0;mov.b64 _d12,0;@_p4 bra _L4;mov.b64 _d5,%7;mov.b64 _d1,%3;mov.b64 _d6,%4;
+mov.b64 _d5,_d5;add.s64 _d10,_d5,_d1;setp.ge.u64 _p5,_d5,_d6;add.s64 _d7,_d5,8;mov.b64 _d6,_d6;setp.ge.u64 _p6,_d7,_d6;or.pred _p7,_p5,_p6;and.b64 _d8,_d10,7;setp.ne.b64 _p8,_d8,0;or.pred _p9,_p8,_p7;
+@_p9 bra _L4;mov.b64 _d3,%10;mov.b64 _d2,%9;selp.b32 _r1,1,_r2,_p1;setp.lt.u64 _p10,_d3,32768;selp.b32 _r34,1,128,_p10;_L5: .pragma "nounroll";{ .reg .pred acquires; setp.eq.u32 acquires,0,0;
+)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d9,[_d10]; setp.ne.u32 acquires,0,0;") R"ptx( @acquires ld.acquire.sys.global.u64 _d9,[_d10]; }add.s32 _r34,_r34,-1;mov.b32 _r34,_r34;mov.b32 _r23,1;
+shl.b32 _r24,_r23,_r1;setp.gt.u32 _p11,_r1,1;setp.lt.u32 _p12,_r1,2;and.b32 _r25,_r24,36;setp.ne.b32 _p13,_r25,0;and.b32 _r26,_r24,50;setp.ne.b32 _p14,_r26,0;setp.eq.b64 _p15,_d9,_d2;
+and.pred _p16,_p12,_p15;setp.gt.u64 _p17,_d9,_d2;and.pred _p18,_p17,_p11;and.pred _p19,_p13,_p18;or.pred _p20,_p16,_p19;setp.ge.u64 _p21,_d9,_d2;or.pred _p22,_p12,_p13;not.pred _p23,_p22;
+and.pred _p24,_p21,_p23;or.pred _p25,_p24,_p20;xor.pred _p26,_p14,_p25;@_p26 bra _L6;setp.eq.b32 _p27,_r34,0;@_p27 bra _L4;bra.uni _L5;_L6: )ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx(
+mov.b32 _r35,_r23;mov.b64 _d12,_d9;_L4: mov.b32 _r35,_r35;setp.eq.b32 _p28,_r35,0;@_p28 bra _L7;st.shared.u64 [_r30],_d12;_L7: setp.ne.b32 _p29,_r35,0;selp.b32 _r28,1,0,_p29;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r28,0; setp.ne.u32 part,_r31,0;@part barrier.red.popc.u32 _r27,_r32,_r31,vote; @!part barrier.red.popc.u32 _r27,0,vote; }setp.eq.b32 _p30,_r27,0;
+ld.shared.u64 _d11,[_r30];mov.b32 _r36,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r36,0; setp.ne.u32 part,_r31,0;
+@part barrier.red.popc.u32 _r29,_r32,_r31,vote; @!part barrier.red.popc.u32 _r29,0,vote; }@_p30 bra _L8;mov.b64 _d4,%11;setp.eq.b64 _p31,_d4,0;@_p31 bra _L0;mov.b64 _out,_d11;mov.b32 _wrote,1;
+bra.uni _L0;_L8: mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r36;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

@@ -5,15 +5,15 @@ PEAL_DEVICE peal_status_t peal_put_list(const peal_list_element_t *elements, uin
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<199>;.reg .b32 _r<377>;.reg .b64 _d<234>;mov.b32 _r67,%4;and.b32 _r69,_r67,-10;setp.ne.b32 _p6,_r69,0;mov.b32 _r68,1;mov.b32 _r376,_r68;@_p6 bra _L0;bra.uni _L1;_L0:
 setp.eq.b32 _p196,_r376,26;selp.b32 _r309,0,_r376,_p196;mov.b32 _v0,_r309;bra _end;_L1: mov.b32 _r65,%2;setp.eq.b32 _p7,_r65,0;mov.b32 _r376,26;@_p7 bra _L0;mov.b64 _d26,%1;setp.ne.b64 _p8,_d26,0;
 and.b64 _d27,_d26,7;setp.eq.b64 _p9,_d27,0;and.pred _p10,_p8,_p9;mov.b32 _r376,_r68;@_p10 bra _L2;bra.uni _L0;_L2: mov.b32 _r66,%3;ld.b64 _d32,[_d26];ld.b64 _d9,[_d26+8];shr.u64 _d28,_d9,59;
-setp.ne.b64 _p11,_d28,6;setp.ne.b64 _p12,_d28,0;selp.b32 _r70,11,1,_p12;selp.b32 _r376,_r70,1,_p11;and.b64 _d29,_d9,-72057594037927936;setp.ne.b64 _p13,_d29,3891110078048108544;
+setp.ne.b64 _p11,_d28,7;setp.ne.b64 _p12,_d28,0;selp.b32 _r70,11,1,_p12;selp.b32 _r376,_r70,1,_p11;and.b64 _d29,_d9,-72057594037927936;setp.ne.b64 _p13,_d29,4467570830351532032;
 setp.eq.b64 _p14,_d32,0;or.pred _p15,_p13,_p14;@_p15 bra _L3;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];add.s64 _d35,_d32,16;ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];add.s64 _d38,_d32,32;
 ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];shr.u64 _d39,_d34,41;cvt.u32.u64 _r71,_d39;cvt.u32.u64 _r72,_d9;setp.eq.b32 _p16,_r71,_r72;shr.u64 _d40,_d9,48;cvt.u32.u64 _r73,_d40;
 and.b32 _r74,_r73,255;setp.gt.u32 _p17,_r66,_r74;selp.b32 _r75,5,26,_p17;selp.b32 _r376,_r75,2,_p16;setp.ne.b32 _p18,_r376,26;@_p18 bra _L3;add.s32 _r323,_r65,-1;add.s64 _d224,_d26,24;bra.uni _L4;_L5:
 setp.eq.b32 _p46,_r29,26;selp.b32 _r98,_r325,_r29,_p46;setp.eq.b64 _p47,_d52,0;selp.b32 _r99,25,26,_p47;setp.eq.b32 _p48,_r98,26;selp.b32 _r376,_r99,_r98,_p48;_L6: setp.eq.b32 _p49,_r376,26;
 setp.ne.b32 _p50,_r323,0;add.s32 _r323,_r323,-1;add.s64 _d224,_d224,56;and.pred _p51,_p49,_p50;@_p51 bra _L4;bra.uni _L3;_L4: .pragma "nounroll";ld.b64 _d48,[_d224+-24];ld.b64 _d10,[_d224+-16];
-ld.b64 _d57,[_d224];ld.b64 _d41,[_d224+8];shr.u64 _d42,_d10,59;setp.ne.b64 _p19,_d42,6;setp.ne.b64 _p20,_d42,0;selp.b32 _r76,11,1,_p20;selp.b32 _r77,_r76,1,_p19;and.b64 _d43,_d10,-72057594037927936;
-setp.eq.b64 _p21,_d43,3891110078048108544;setp.ne.b64 _p22,_d48,0;and.pred _p23,_p21,_p22;shr.u64 _d44,_d41,59;setp.ne.b64 _p24,_d44,6;setp.ne.b64 _p25,_d44,0;selp.b32 _r78,11,1,_p25;
-selp.b32 _r79,_r78,1,_p24;and.b64 _d45,_d41,-72057594037927936;setp.eq.b64 _p26,_d45,3819052484010180608;setp.ne.b64 _p27,_d57,0;and.pred _p28,_p26,_p27;selp.b32 _r80,26,_r79,_p28;
+ld.b64 _d57,[_d224];ld.b64 _d41,[_d224+8];shr.u64 _d42,_d10,59;setp.ne.b64 _p19,_d42,7;setp.ne.b64 _p20,_d42,0;selp.b32 _r76,11,1,_p20;selp.b32 _r77,_r76,1,_p19;and.b64 _d43,_d10,-72057594037927936;
+setp.eq.b64 _p21,_d43,4467570830351532032;setp.ne.b64 _p22,_d48,0;and.pred _p23,_p21,_p22;shr.u64 _d44,_d41,59;setp.ne.b64 _p24,_d44,7;setp.ne.b64 _p25,_d44,0;selp.b32 _r78,11,1,_p25;
+selp.b32 _r79,_r78,1,_p24;and.b64 _d45,_d41,-72057594037927936;setp.eq.b64 _p26,_d45,4395513236313604096;setp.ne.b64 _p27,_d57,0;and.pred _p28,_p26,_p27;selp.b32 _r80,26,_r79,_p28;
 selp.b32 _r376,_r80,_r77,_p23;and.pred _p29,_p23,_p28;not.pred _p30,_p29;@_p30 bra _L6;ld.b64 _d11,[_d224+-8];ld.b64 _d12,[_d224+16];ld.b64 _d13,[_d224+24];
 ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];add.s64 _d51,_d48,16;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];add.s64 _d54,_d48,32;ld.relaxed.gpu.global.v2.u64 {_d52,_d53},[_d54];
 { .reg .b32 tmp; mov.b64 {tmp,_r27},_d50; }ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d57,16;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];and.b32 _r95,_r27,16;
@@ -24,13 +24,13 @@ setp.ge.u64 _p34,_d47,_d11;sub.s64 _d65,_d47,_d11;setp.le.u64 _p35,_d13,_d65;sel
 setp.ge.u64 _p37,_d56,_d12;sub.s64 _d67,_d56,_d12;setp.le.u64 _p38,_d13,_d67;selp.b32 _r89,26,3,_p38;selp.b32 _r90,_r89,3,_p37;selp.b32 _r91,_r90,2,_p36;selp.b32 _r92,_r91,_r86,_p33;
 selp.b32 _r93,_r92,_r86,_p35;selp.b32 _r94,_r93,_r86,_p34;selp.b32 _r28,_r94,1,_p31;setp.eq.b32 _p42,_r28,26;selp.b32 _r29,_r324,_r28,_p42;setp.eq.b64 _p43,_d49,_d33;@_p43 bra _L5;
 and.b32 _r97,_r27,32;setp.eq.b32 _p44,_r97,0;mov.b32 _r325,1;@_p44 bra _L5;add.s64 _d73,_d49,280;ld.relaxed.gpu.global.u64 _d72,[_d73];and.b64 _d74,_d72,-2;setp.eq.b64 _p45,_d74,_d33;
-selp.b32 _r325,26,1,_p45;bra.uni _L5;_L3: setp.ne.b32 _p52,_r376,26;@_p52 bra _L0;mov.b32 _r326,0;bra.uni _L8;_L9: shr.u64 _d82,_d16,59;setp.ne.b64 _p60,_d82,0;setp.ne.b64 _p61,_d82,6;
-shr.u64 _d83,_d14,59;setp.ne.b64 _p62,_d83,0;setp.ne.b64 _p63,_d83,6;selp.b32 _r100,11,1,_p62;selp.b32 _r101,_r100,1,_p63;selp.b32 _r102,11,1,_p60;selp.b32 _r103,_r102,1,_p61;
+selp.b32 _r325,26,1,_p45;bra.uni _L5;_L3: setp.ne.b32 _p52,_r376,26;@_p52 bra _L0;mov.b32 _r326,0;bra.uni _L8;_L9: shr.u64 _d82,_d16,59;setp.ne.b64 _p60,_d82,0;setp.ne.b64 _p61,_d82,7;
+shr.u64 _d83,_d14,59;setp.ne.b64 _p62,_d83,0;setp.ne.b64 _p63,_d83,7;selp.b32 _r100,11,1,_p62;selp.b32 _r101,_r100,1,_p63;selp.b32 _r102,11,1,_p60;selp.b32 _r103,_r102,1,_p61;
 selp.b32 _r104,0,_r103,_p2;selp.b32 _r376,_r104,_r101,_p1;_L10: setp.eq.b32 _p132,_r376,26;@_p132 bra _L11;bra.uni _L12;_L11: min.u32 _r175,_r326,-2;add.s32 _r326,_r175,1;setp.lt.u32 _p133,_r326,_r65;
 mov.b32 _r376,26;@_p133 bra _L8;bra.uni _L12;_L8: .pragma "nounroll";mul.wide.u32 _d75,_r326,56;add.s64 _d76,_d26,_d75;ld.b64 _d77,[_d76+48];or.b64 _d78,_d77,4095;add.s64 _d79,_d78,1;
 min.u64 _d226,_d77,_d79;setp.ne.b64 _p53,_d226,0;@_p53 bra _L13;bra.uni _L11;_L13: ld.b64 _d86,[_d76];ld.b64 _d14,[_d76+8];ld.b64 _d95,[_d76+24];ld.b64 _d16,[_d76+32];
-and.b64 _d80,_d14,-72057594037927936;setp.eq.b64 _p54,_d80,3891110078048108544;setp.ne.b64 _p55,_d86,0;and.pred _p1,_p54,_p55;and.b64 _d81,_d16,-72057594037927936;
-setp.eq.b64 _p56,_d81,3819052484010180608;setp.ne.b64 _p57,_d95,0;and.pred _p2,_p56,_p57;and.pred _p58,_p1,_p2;not.pred _p59,_p58;@_p59 bra _L9;ld.b64 _d15,[_d76+16];ld.b64 _d17,[_d76+40];
+and.b64 _d80,_d14,-72057594037927936;setp.eq.b64 _p54,_d80,4467570830351532032;setp.ne.b64 _p55,_d86,0;and.pred _p1,_p54,_p55;and.b64 _d81,_d16,-72057594037927936;
+setp.eq.b64 _p56,_d81,4395513236313604096;setp.ne.b64 _p57,_d95,0;and.pred _p2,_p56,_p57;and.pred _p58,_p1,_p2;not.pred _p59,_p58;@_p59 bra _L9;ld.b64 _d15,[_d76+16];ld.b64 _d17,[_d76+40];
 ld.relaxed.gpu.global.v2.u64 {_d84,_d85},[_d86];add.s64 _d89,_d86,16;ld.relaxed.gpu.global.v2.u64 {_d87,_d88},[_d89];add.s64 _d92,_d86,32;ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];
 { .reg .b32 tmp; mov.b64 {tmp,_r30},_d88; }ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d98,_d95,16;ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];xor.b64 _d99,_d16,_d14;
 and.b64 _d19,_d99,281470681743360;setp.eq.b64 _p65,_d19,0;cvt.u32.u64 _r31,_d14;shr.u64 _d100,_d88,40;cvt.u32.u64 _r32,_d100;shl.b32 _r33,_r31,1;setp.eq.b32 _p66,_r32,_r33;setp.ge.u64 _p67,_d85,_d15;
@@ -153,15 +153,15 @@ PEAL_DEVICE peal_status_t peal_put_list_warp(const peal_list_element_t *elements
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<253>;.reg .b32 _r<507>;.reg .b64 _d<278>;mov.b32 _r79,%4;mov.b32 _r80,1;mov.b32 _r81,-1;{ .reg .pred vote; setp.ne.u32 vote,_r80,0; vote.sync.ballot.b32 _r1,vote,_r81; }
 bar.warp.sync _r1;and.b32 _r82,_r79,-10;setp.ne.b32 _p5,_r82,0;mov.b32 _r506,_r80;@_p5 bra _L0;bra.uni _L1;_L0: setp.eq.b32 _p248,_r506,26;selp.b32 _r415,0,_r506,_p248;mov.b32 _v0,_r415;bra _end;_L1:
 mov.b32 _r77,%2;setp.eq.b32 _p6,_r77,0;mov.b32 _r506,26;@_p6 bra _L0;mov.b64 _d36,%1;setp.ne.b64 _p7,_d36,0;and.b64 _d37,_d36,7;setp.eq.b64 _p8,_d37,0;and.pred _p9,_p7,_p8;mov.b32 _r506,_r80;
-@_p9 bra _L2;bra.uni _L0;_L2: mov.b32 _r78,%3;ld.b64 _d42,[_d36];ld.b64 _d9,[_d36+8];shr.u64 _d38,_d9,59;setp.ne.b64 _p10,_d38,6;setp.ne.b64 _p11,_d38,0;selp.b32 _r83,11,1,_p11;
-selp.b32 _r506,_r83,1,_p10;and.b64 _d39,_d9,-72057594037927936;setp.ne.b64 _p12,_d39,3891110078048108544;setp.eq.b64 _p13,_d42,0;mov.b32 _r439,0;or.pred _p14,_p12,_p13;@_p14 bra _L3;
+@_p9 bra _L2;bra.uni _L0;_L2: mov.b32 _r78,%3;ld.b64 _d42,[_d36];ld.b64 _d9,[_d36+8];shr.u64 _d38,_d9,59;setp.ne.b64 _p10,_d38,7;setp.ne.b64 _p11,_d38,0;selp.b32 _r83,11,1,_p11;
+selp.b32 _r506,_r83,1,_p10;and.b64 _d39,_d9,-72057594037927936;setp.ne.b64 _p12,_d39,4467570830351532032;setp.eq.b64 _p13,_d42,0;mov.b32 _r439,0;or.pred _p14,_p12,_p13;@_p14 bra _L3;
 ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d45,_d42,16;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];add.s64 _d48,_d42,32;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];
 shr.u64 _d49,_d44,41;cvt.u32.u64 _r84,_d49;cvt.u32.u64 _r85,_d9;setp.eq.b32 _p15,_r84,_r85;shr.u64 _d50,_d9,48;cvt.u32.u64 _r86,_d50;and.b32 _r87,_r86,255;setp.gt.u32 _p16,_r78,_r87;
 selp.b32 _r88,5,26,_p16;selp.b32 _r506,_r88,2,_p15;setp.ne.b32 _p17,_r506,26;@_p17 bra _L3;mov.u32 _r89,%%lanemask_lt;and.b32 _r90,_r89,_r1;popc.b32 _r436,_r90;setp.ge.u32 _p18,_r436,_r77;
 mov.b32 _r506,26;@_p18 bra _L3;mov.pred _p249,0;_L4: .pragma "nounroll";mul.wide.u32 _d51,_r436,56;add.s64 _d52,_d36,_d51;ld.b64 _d60,[_d52];ld.b64 _d10,[_d52+8];ld.b64 _d69,[_d52+24];
-ld.b64 _d53,[_d52+32];ld.b64 _d13,[_d52+48];shr.u64 _d54,_d10,59;setp.ne.b64 _p19,_d54,6;setp.ne.b64 _p20,_d54,0;selp.b32 _r91,11,1,_p20;selp.b32 _r92,_r91,1,_p19;and.b64 _d55,_d10,-72057594037927936;
-setp.eq.b64 _p21,_d55,3891110078048108544;setp.ne.b64 _p22,_d60,0;and.pred _p23,_p21,_p22;shr.u64 _d56,_d53,59;setp.ne.b64 _p24,_d56,6;setp.ne.b64 _p25,_d56,0;selp.b32 _r93,11,1,_p25;
-selp.b32 _r94,_r93,1,_p24;and.b64 _d57,_d53,-72057594037927936;setp.eq.b64 _p26,_d57,3819052484010180608;setp.ne.b64 _p27,_d69,0;and.pred _p28,_p26,_p27;selp.b32 _r95,26,_r94,_p28;
+ld.b64 _d53,[_d52+32];ld.b64 _d13,[_d52+48];shr.u64 _d54,_d10,59;setp.ne.b64 _p19,_d54,7;setp.ne.b64 _p20,_d54,0;selp.b32 _r91,11,1,_p20;selp.b32 _r92,_r91,1,_p19;and.b64 _d55,_d10,-72057594037927936;
+setp.eq.b64 _p21,_d55,4467570830351532032;setp.ne.b64 _p22,_d60,0;and.pred _p23,_p21,_p22;shr.u64 _d56,_d53,59;setp.ne.b64 _p24,_d56,7;setp.ne.b64 _p25,_d56,0;selp.b32 _r93,11,1,_p25;
+selp.b32 _r94,_r93,1,_p24;and.b64 _d57,_d53,-72057594037927936;setp.eq.b64 _p26,_d57,4395513236313604096;setp.ne.b64 _p27,_d69,0;and.pred _p28,_p26,_p27;selp.b32 _r95,26,_r94,_p28;
 selp.b32 _r506,_r95,_r92,_p23;and.pred _p29,_p23,_p28;not.pred _p30,_p29;@_p30 bra _L5;ld.b64 _d11,[_d52+16];ld.b64 _d12,[_d52+40];ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d60,16;
 ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];add.s64 _d66,_d60,32;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d62; }
 ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];add.s64 _d72,_d69,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];and.b32 _r110,_r28,16;setp.eq.b32 _p39,_r110,0;mov.b32 _r438,26;
@@ -183,14 +183,14 @@ popc.b32 _r444,_r1;mov.u32 _r127,%%lanemask_lt;and.b32 _r31,_r127,_r1;popc.b32 _
 add.s32 _r129,_r445,31;shr.u32 _r445,_r129,5;add.s32 _r130,_r444,31;shr.u32 _r444,_r130,5;add.s32 _r131,_r129,_r416;shr.u32 _r132,_r131,5;setp.eq.b32 _p60,_r445,_r132;selp.b32 _r443,0,_r77,_p60;
 mov.b32 _r442,0;bra.uni _L14;_L13: add.s32 _r133,_r77,-1;clz.b32 _r134,_r133;sub.s32 _r135,32,_r134;or.b32 _r136,_r444,1;clz.b32 _r137,_r136;xor.b32 _r138,_r137,31;max.u32 _r139,_r138,_r135;
 sub.s32 _r442,_r139,_r135;setp.eq.b32 _p61,_r441,0;shl.b32 _r140,_r77,_r442;selp.b32 _r443,0,_r140,_p61;_L14: setp.ge.u32 _p62,_r445,_r443;mov.b32 _r141,26;mul.wide.u32 _d267,_r78,640;
-mov.b32 _r506,_r141;@_p62 bra _L15;shl.b32 _r34,_r33,2;shl.b32 _r35,_r33,3;mul.wide.u32 _d14,_r33,16;bra.uni _L16;_L17: shr.u64 _d99,_d17,59;setp.ne.b64 _p70,_d99,0;setp.ne.b64 _p71,_d99,6;
-shr.u64 _d100,_d16,59;setp.ne.b64 _p72,_d100,0;setp.ne.b64 _p73,_d100,6;selp.b32 _r147,11,1,_p72;selp.b32 _r148,_r147,1,_p73;selp.b32 _r149,11,1,_p70;selp.b32 _r150,_r149,1,_p71;
+mov.b32 _r506,_r141;@_p62 bra _L15;shl.b32 _r34,_r33,2;shl.b32 _r35,_r33,3;mul.wide.u32 _d14,_r33,16;bra.uni _L16;_L17: shr.u64 _d99,_d17,59;setp.ne.b64 _p70,_d99,0;setp.ne.b64 _p71,_d99,7;
+shr.u64 _d100,_d16,59;setp.ne.b64 _p72,_d100,0;setp.ne.b64 _p73,_d100,7;selp.b32 _r147,11,1,_p72;selp.b32 _r148,_r147,1,_p73;selp.b32 _r149,11,1,_p70;selp.b32 _r150,_r149,1,_p71;
 selp.b32 _r151,0,_r150,_p2;selp.b32 _r506,_r151,_r148,_p1;_L18: setp.eq.b32 _p175,_r506,26;@_p175 bra _L19;bra.uni _L15;_L19: not.b32 _r271,_r444;min.u32 _r272,_r445,_r271;add.s32 _r445,_r272,_r444;
 setp.lt.u32 _p176,_r445,_r443;mov.b32 _r506,_r141;@_p176 bra _L16;bra.uni _L15;_L16: .pragma "nounroll";shr.u32 _r142,_r445,_r442;mul.wide.u32 _d87,_r142,56;add.s64 _d15,_d36,_d87;
 ld.b64 _d88,[_d15+48];shr.u64 _d89,_d88,_r442;or.b64 _d90,_d89,4095;add.s64 _d91,_d90,1;mov.b32 _r143,-1;shl.b32 _r144,_r143,_r442;not.b32 _r145,_r144;and.b32 _r146,_r445,_r145;cvt.u64.u32 _d92,_r146;
 mad.lo.s64 _d93,_d92,_d90,_d92;min.u64 _d18,_d88,_d93;sub.s64 _d94,_d88,_d18;min.u64 _d19,_d94,_d91;setp.ne.b64 _p63,_d19,0;@_p63 bra _L20;bra.uni _L19;_L20: ld.b64 _d103,[_d15];ld.b64 _d16,[_d15+8];
 ld.b64 _d112,[_d15+24];ld.b64 _d17,[_d15+32];ld.b64 _d95,[_d15+40];ld.b64 _d96,[_d15+16];@_p59 bra _L21;bar.warp.sync _r441;_L21: and.b64 _d97,_d16,-72057594037927936;
-setp.eq.b64 _p64,_d97,3891110078048108544;setp.ne.b64 _p65,_d103,0;and.pred _p1,_p64,_p65;and.b64 _d98,_d17,-72057594037927936;setp.eq.b64 _p66,_d98,3819052484010180608;setp.ne.b64 _p67,_d112,0;
+setp.eq.b64 _p64,_d97,4467570830351532032;setp.ne.b64 _p65,_d103,0;and.pred _p1,_p64,_p65;and.b64 _d98,_d17,-72057594037927936;setp.eq.b64 _p66,_d98,4395513236313604096;setp.ne.b64 _p67,_d112,0;
 and.pred _p2,_p66,_p67;and.pred _p68,_p1,_p2;not.pred _p69,_p68;@_p69 bra _L17;add.s64 _d20,_d96,_d18;add.s64 _d21,_d95,_d18;ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d106,_d103,16;
 ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d106];add.s64 _d109,_d103,32;ld.relaxed.gpu.global.v2.u64 {_d107,_d108},[_d109];ld.relaxed.gpu.global.v2.u64 {_d110,_d111},[_d112];add.s64 _d115,_d112,16;
 ld.relaxed.gpu.global.v2.u64 {_d113,_d114},[_d115];setp.eq.b64 _p74,_d107,0;xor.b64 _d117,_d17,_d16;and.b64 _d24,_d117,281470681743360;setp.ne.b64 _p75,_d24,0;cvt.u32.u64 _r153,_d16;
@@ -348,7 +348,7 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_list_block(const pe
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<258>;.reg .b32 _r<551>;.reg .b64 _d<278>;mov.b32 _r82,%4;mov.u32 _r83,%6;setp.ne.b32 _p5,_r83,0;mov.u32 _r84,%%ntid.x;mov.u32 _r85,%%ntid.y;mov.u32 _r86,%%tid.z;
 mov.u32 _r87,%%tid.y;mad.lo.s32 _r90,_r86,_r85,_r87;mov.u32 _r88,%%tid.x;mad.lo.s32 _r1,_r90,_r84,_r88;mul.lo.s32 _r91,_r85,_r84;mov.u32 _r89,%%ntid.z;mul.lo.s32 _r2,_r91,_r89;@_p5 bra _L0;
 bra.uni _L1;_L0: and.b32 _r93,_r1,-128;sub.s32 _r94,_r2,_r93;min.u32 _r4,_r94,128;and.b32 _r95,_r4,31;setp.eq.b32 _p6,_r95,0;and.b32 _r96,_r4,224;add.s32 _r97,_r96,32;selp.b32 _r467,_r4,_r97,_p6;
-shr.u32 _r98,_r1,7;sub.s32 _r468,15,_r98;and.b32 _r465,_r1,127;mov.u32 _r92,%5;shl.b32 _r99,_r98,3;add.s32 _r466,_r99,_r92;bra.uni _L2;_L1: mov.b32 _r100,1;mov.b32 _r467,0;
+shr.u32 _r98,_r1,7;sub.s32 _r468,15,_r98;and.b32 _r465,_r1,127;mov.u32 _r92,%5;shl.b32 _r99,_r98,3;add.s32 _r466,_r92,_r99;bra.uni _L2;_L1: mov.b32 _r100,1;mov.b32 _r467,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r100,0; setp.ne.u32 part,_r467,0;@part barrier.red.popc.u32 _r4,_r467,_r467,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p7,_r4,_r2;
 mov.b32 _r465,_r1;@_p7 bra _L3;mov.b32 _r102,-1;{ .reg .pred vote; setp.ne.u32 vote,_r100,0; vote.sync.ballot.b32 _r101,vote,_r102; }mov.u32 _r103,%%lanemask_lt;and.b32 _r104,_r103,_r101;
 popc.b32 _r465,_r104;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r107,0;mov.b32 _r463,_r107;mov.b32 _r464,_r107;_L4: .pragma "nounroll";setp.eq.b32 _p9,_r3,_r464;
@@ -358,15 +358,15 @@ mov.b32 _r468,_r467;_L2: mov.b32 _r110,0;{ .reg .pred vote,part; setp.ne.u32 vot
 @part barrier.red.popc.u32 _r109,_r468,_r467,vote; @!part barrier.red.popc.u32 _r109,0,vote; }and.b32 _r112,_r82,-10;setp.ne.b32 _p12,_r112,0;mov.b32 _r111,1;mov.b32 _r550,_r111;@_p12 bra _L5;
 bra.uni _L6;_L5: setp.eq.b32 _p252,_r550,26;selp.b32 _r457,0,_r550,_p252;mov.b32 _v0,_r457;bra _end;_L6: mov.b32 _r80,%2;setp.eq.b32 _p13,_r80,0;mov.b32 _r550,26;@_p13 bra _L5;mov.b64 _d36,%1;
 setp.ne.b64 _p14,_d36,0;and.b64 _d37,_d36,7;setp.eq.b64 _p15,_d37,0;and.pred _p16,_p14,_p15;mov.b32 _r550,_r111;@_p16 bra _L7;bra.uni _L5;_L7: mov.b32 _r81,%3;ld.b64 _d42,[_d36];ld.b64 _d9,[_d36+8];
-shr.u64 _d38,_d9,59;setp.ne.b64 _p17,_d38,6;setp.ne.b64 _p18,_d38,0;selp.b32 _r114,11,1,_p18;selp.b32 _r550,_r114,1,_p17;and.b64 _d39,_d9,-72057594037927936;setp.ne.b64 _p19,_d39,3891110078048108544;
+shr.u64 _d38,_d9,59;setp.ne.b64 _p17,_d38,7;setp.ne.b64 _p18,_d38,0;selp.b32 _r114,11,1,_p18;selp.b32 _r550,_r114,1,_p17;and.b64 _d39,_d9,-72057594037927936;setp.ne.b64 _p19,_d39,4467570830351532032;
 setp.eq.b64 _p20,_d42,0;mov.b32 _r113,0;or.pred _p21,_p19,_p20;mov.b32 _r485,_r113;@_p21 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d45,_d42,16;
 ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];add.s64 _d48,_d42,32;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];shr.u64 _d49,_d44,41;cvt.u32.u64 _r115,_d49;cvt.u32.u64 _r116,_d9;
 setp.eq.b32 _p22,_r115,_r116;shr.u64 _d50,_d9,48;cvt.u32.u64 _r117,_d50;and.b32 _r118,_r117,255;setp.gt.u32 _p23,_r81,_r118;selp.b32 _r119,5,26,_p23;selp.b32 _r550,_r119,2,_p22;
 setp.ne.b32 _p24,_r550,26;mov.b32 _r485,_r113;@_p24 bra _L8;setp.ge.u32 _p25,_r465,_r80;mov.b32 _r550,26;mov.b32 _r485,_r113;@_p25 bra _L8;mov.pred _p253,0;mov.b32 _r482,_r465;_L9: .pragma "nounroll";
 mul.wide.u32 _d51,_r482,56;add.s64 _d52,_d36,_d51;ld.b64 _d60,[_d52];ld.b64 _d10,[_d52+8];ld.b64 _d69,[_d52+24];ld.b64 _d53,[_d52+32];ld.b64 _d13,[_d52+48];shr.u64 _d54,_d10,59;
-setp.ne.b64 _p26,_d54,6;setp.ne.b64 _p27,_d54,0;selp.b32 _r120,11,1,_p27;selp.b32 _r121,_r120,1,_p26;and.b64 _d55,_d10,-72057594037927936;setp.eq.b64 _p28,_d55,3891110078048108544;
-setp.ne.b64 _p29,_d60,0;and.pred _p30,_p28,_p29;shr.u64 _d56,_d53,59;setp.ne.b64 _p31,_d56,6;setp.ne.b64 _p32,_d56,0;selp.b32 _r122,11,1,_p32;selp.b32 _r123,_r122,1,_p31;
-and.b64 _d57,_d53,-72057594037927936;setp.eq.b64 _p33,_d57,3819052484010180608;setp.ne.b64 _p34,_d69,0;and.pred _p35,_p33,_p34;selp.b32 _r124,26,_r123,_p35;selp.b32 _r550,_r124,_r121,_p30;
+setp.ne.b64 _p26,_d54,7;setp.ne.b64 _p27,_d54,0;selp.b32 _r120,11,1,_p27;selp.b32 _r121,_r120,1,_p26;and.b64 _d55,_d10,-72057594037927936;setp.eq.b64 _p28,_d55,4467570830351532032;
+setp.ne.b64 _p29,_d60,0;and.pred _p30,_p28,_p29;shr.u64 _d56,_d53,59;setp.ne.b64 _p31,_d56,7;setp.ne.b64 _p32,_d56,0;selp.b32 _r122,11,1,_p32;selp.b32 _r123,_r122,1,_p31;
+and.b64 _d57,_d53,-72057594037927936;setp.eq.b64 _p33,_d57,4395513236313604096;setp.ne.b64 _p34,_d69,0;and.pred _p35,_p33,_p34;selp.b32 _r124,26,_r123,_p35;selp.b32 _r550,_r124,_r121,_p30;
 and.pred _p36,_p30,_p35;not.pred _p37,_p36;@_p37 bra _L10;ld.b64 _d11,[_d52+16];ld.b64 _d12,[_d52+40];ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d60,16;
 ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];add.s64 _d66,_d60,32;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d62; }
 ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];add.s64 _d72,_d69,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];and.b32 _r139,_r31,16;setp.eq.b32 _p46,_r139,0;mov.b32 _r484,26;
@@ -392,14 +392,14 @@ add.s32 _r159,_r80,-1;clz.b32 _r160,_r159;sub.s32 _r161,32,_r160;or.b32 _r162,_r
 add.s32 _r166,_r157,_r458;shr.u32 _r167,_r166,5;setp.eq.b32 _p254,_r489,_r167;bra.uni _L19;_L18: add.s32 _r168,_r80,-1;clz.b32 _r169,_r168;sub.s32 _r170,32,_r169;or.b32 _r171,_r4,1;
 clz.b32 _r172,_r171;xor.b32 _r173,_r172,31;max.u32 _r174,_r173,_r170;sub.s32 _r488,_r174,_r170;setp.eq.b32 _p254,_r487,0;_L19: shl.b32 _r176,_r80,_r488;selp.b32 _r36,0,_r176,_p254;
 setp.ge.u32 _p67,_r489,_r36;mov.b32 _r175,26;mul.wide.u32 _d267,_r81,640;mov.b32 _r550,_r175;@_p67 bra _L20;shl.b32 _r37,_r35,2;shl.b32 _r38,_r35,3;mul.wide.u32 _d14,_r35,16;bra.uni _L21;_L22:
-shr.u64 _d99,_d17,59;setp.ne.b64 _p75,_d99,0;setp.ne.b64 _p76,_d99,6;shr.u64 _d100,_d16,59;setp.ne.b64 _p77,_d100,0;setp.ne.b64 _p78,_d100,6;selp.b32 _r182,11,1,_p77;selp.b32 _r183,_r182,1,_p78;
+shr.u64 _d99,_d17,59;setp.ne.b64 _p75,_d99,0;setp.ne.b64 _p76,_d99,7;shr.u64 _d100,_d16,59;setp.ne.b64 _p77,_d100,0;setp.ne.b64 _p78,_d100,7;selp.b32 _r182,11,1,_p77;selp.b32 _r183,_r182,1,_p78;
 selp.b32 _r184,11,1,_p75;selp.b32 _r185,_r184,1,_p76;selp.b32 _r186,0,_r185,_p2;selp.b32 _r550,_r186,_r183,_p1;_L23: setp.eq.b32 _p180,_r550,26;@_p180 bra _L24;bra.uni _L20;_L24: not.b32 _r306,_r4;
 min.u32 _r307,_r489,_r306;add.s32 _r489,_r307,_r4;setp.lt.u32 _p181,_r489,_r36;mov.b32 _r550,_r175;@_p181 bra _L21;bra.uni _L20;_L21: .pragma "nounroll";shr.u32 _r177,_r489,_r488;
 mul.wide.u32 _d87,_r177,56;add.s64 _d15,_d36,_d87;ld.b64 _d88,[_d15+48];shr.u64 _d89,_d88,_r488;or.b64 _d90,_d89,4095;add.s64 _d91,_d90,1;mov.b32 _r178,-1;shl.b32 _r179,_r178,_r488;
 not.b32 _r180,_r179;and.b32 _r181,_r489,_r180;cvt.u64.u32 _d92,_r181;mad.lo.s64 _d93,_d92,_d90,_d92;min.u64 _d18,_d88,_d93;sub.s64 _d94,_d88,_d18;min.u64 _d19,_d94,_d91;setp.ne.b64 _p68,_d19,0;
 @_p68 bra _L25;bra.uni _L24;_L25: ld.b64 _d103,[_d15];ld.b64 _d16,[_d15+8];ld.b64 _d112,[_d15+24];ld.b64 _d17,[_d15+32];ld.b64 _d95,[_d15+40];ld.b64 _d96,[_d15+16];@_p66 bra _L26;bar.warp.sync _r487;
-_L26: and.b64 _d97,_d16,-72057594037927936;setp.eq.b64 _p69,_d97,3891110078048108544;setp.ne.b64 _p70,_d103,0;and.pred _p1,_p69,_p70;and.b64 _d98,_d17,-72057594037927936;
-setp.eq.b64 _p71,_d98,3819052484010180608;setp.ne.b64 _p72,_d112,0;and.pred _p2,_p71,_p72;and.pred _p73,_p1,_p2;not.pred _p74,_p73;@_p74 bra _L22;add.s64 _d20,_d96,_d18;add.s64 _d21,_d95,_d18;
+_L26: and.b64 _d97,_d16,-72057594037927936;setp.eq.b64 _p69,_d97,4467570830351532032;setp.ne.b64 _p70,_d103,0;and.pred _p1,_p69,_p70;and.b64 _d98,_d17,-72057594037927936;
+setp.eq.b64 _p71,_d98,4395513236313604096;setp.ne.b64 _p72,_d112,0;and.pred _p2,_p71,_p72;and.pred _p73,_p1,_p2;not.pred _p74,_p73;@_p74 bra _L22;add.s64 _d20,_d96,_d18;add.s64 _d21,_d95,_d18;
 ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d106,_d103,16;ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d106];add.s64 _d109,_d103,32;ld.relaxed.gpu.global.v2.u64 {_d107,_d108},[_d109];
 ld.relaxed.gpu.global.v2.u64 {_d110,_d111},[_d112];add.s64 _d115,_d112,16;ld.relaxed.gpu.global.v2.u64 {_d113,_d114},[_d115];setp.eq.b64 _p79,_d107,0;xor.b64 _d117,_d17,_d16;
 and.b64 _d24,_d117,281470681743360;setp.ne.b64 _p80,_d24,0;cvt.u32.u64 _r188,_d16;shr.u64 _d119,_d105,40;cvt.u32.u64 _r189,_d119;shl.b32 _r190,_r188,1;setp.eq.b32 _p82,_r189,_r190;
@@ -564,206 +564,208 @@ PEAL_DEVICE peal_status_t peal_put_list_warpgroup(const peal_list_element_t *ele
 
 PEAL_DEVICE peal_status_t peal_put_list_signal(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<300>;.reg .b16 _s<6>;.reg .b32 _r<492>;.reg .b64 _d<339>;mov.b32 _r75,%6;setp.gt.u32 _p9,_r75,1;mov.b32 _r491,1;@_p9 bra _L0;mov.b32 _r77,%9;and.b32 _r78,_r77,-10;
-setp.ne.b32 _p10,_r78,0;mov.b32 _r440,1;@_p10 bra _L1;mov.b32 _r76,%8;mov.b64 _d40,%5;mov.b32 _r74,%2;mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p11,_r74,0;@_p11 bra _L2;mov.b64 _d39,%1;
-setp.ne.b64 _p12,_d39,0;and.b64 _d42,_d39,7;setp.eq.b64 _p13,_d42,0;and.pred _p14,_p12,_p13;@_p14 bra _L3;bra.uni _L1;_L3: ld.b64 _d47,[_d39];ld.b64 _d21,[_d39+8];shr.u64 _d43,_d21,59;
-setp.ne.b64 _p15,_d43,6;setp.ne.b64 _p16,_d43,0;selp.b32 _r79,11,1,_p16;selp.b32 _r440,_r79,1,_p15;and.b64 _d44,_d21,-72057594037927936;setp.ne.b64 _p17,_d44,3891110078048108544;
-setp.eq.b64 _p18,_d47,0;or.pred _p19,_p17,_p18;@_p19 bra _L4;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d50,_d47,16;ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];add.s64 _d53,_d47,32;
-ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];shr.u64 _d54,_d49,41;cvt.u32.u64 _r80,_d54;cvt.u32.u64 _r81,_d21;setp.eq.b32 _p20,_r80,_r81;shr.u64 _d55,_d21,48;cvt.u32.u64 _r82,_d55;
-and.b32 _r83,_r82,255;setp.gt.u32 _p21,_r76,_r83;selp.b32 _r84,5,26,_p21;selp.b32 _r440,_r84,2,_p20;setp.ne.b32 _p22,_r440,26;@_p22 bra _L4;shr.u64 _d56,_d2,59;setp.ne.b64 _p23,_d56,6;
-setp.ne.b64 _p24,_d56,0;selp.b32 _r85,11,1,_p24;selp.b32 _r440,_r85,1,_p23;and.b64 _d57,_d2,-72057594037927936;setp.ne.b64 _p25,_d57,3891110078048108544;setp.eq.b64 _p26,_d1,0;or.pred _p27,_p25,_p26;
-@_p27 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d1];add.s64 _d62,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];
-{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d61; }add.s64 _d66,_d58,_d40;and.b64 _d22,_d66,7;shr.u64 _d67,_d61,41;cvt.u32.u64 _r86,_d67;cvt.u32.u64 _r87,_d2;setp.eq.b32 _p28,_r86,_r87;shr.u64 _d68,_d61,40;
-cvt.u32.u64 _r88,_d68;shl.b32 _r89,_r87,1;setp.eq.b32 _p29,_r88,_r89;selp.b32 _r90,3,1,_p29;setp.ge.u64 _p30,_d59,_d40;sub.s64 _d69,_d59,_d40;setp.gt.u64 _p31,_d69,7;and.pred _p32,_p30,_p31;
-and.pred _p3,_p32,_p29;selp.b32 _r35,_r90,2,_p28;setp.eq.b64 _p33,_d60,_d48;mov.b32 _r436,26;@_p33 bra _L6;and.b32 _r91,_r34,32;setp.eq.b32 _p34,_r91,0;mov.b32 _r436,1;@_p34 bra _L6;
-add.s64 _d71,_d60,280;ld.relaxed.gpu.global.u64 _d70,[_d71];and.b64 _d72,_d70,-2;setp.eq.b64 _p35,_d72,_d48;selp.b32 _r436,26,1,_p35;_L6: setp.eq.b64 _p36,_d22,0;selp.b32 _r92,_r436,4,_p36;
-selp.b32 _r93,_r92,_r35,_p3;and.b32 _r94,_r34,34;setp.eq.b32 _p37,_r94,2;selp.b32 _r95,26,25,_p37;setp.eq.b32 _p38,_r93,26;selp.b32 _r440,_r95,_r93,_p38;_L5: setp.ne.b32 _p39,_r440,26;@_p39 bra _L4;
-add.s32 _r437,_r74,-1;add.s64 _d329,_d39,24;bra.uni _L7;_L8: setp.eq.b32 _p67,_r38,26;selp.b32 _r118,_r439,_r38,_p67;setp.eq.b64 _p68,_d84,0;selp.b32 _r119,25,26,_p68;setp.eq.b32 _p69,_r118,26;
-selp.b32 _r440,_r119,_r118,_p69;_L9: setp.eq.b32 _p70,_r440,26;setp.ne.b32 _p71,_r437,0;add.s32 _r437,_r437,-1;add.s64 _d329,_d329,56;and.pred _p72,_p70,_p71;@_p72 bra _L7;bra.uni _L4;_L7:
-.pragma "nounroll";ld.b64 _d80,[_d329+-24];ld.b64 _d23,[_d329+-16];ld.b64 _d89,[_d329];ld.b64 _d73,[_d329+8];shr.u64 _d74,_d23,59;setp.ne.b64 _p40,_d74,6;setp.ne.b64 _p41,_d74,0;
-selp.b32 _r96,11,1,_p41;selp.b32 _r97,_r96,1,_p40;and.b64 _d75,_d23,-72057594037927936;setp.eq.b64 _p42,_d75,3891110078048108544;setp.ne.b64 _p43,_d80,0;and.pred _p44,_p42,_p43;shr.u64 _d76,_d73,59;
-setp.ne.b64 _p45,_d76,6;setp.ne.b64 _p46,_d76,0;selp.b32 _r98,11,1,_p46;selp.b32 _r99,_r98,1,_p45;and.b64 _d77,_d73,-72057594037927936;setp.eq.b64 _p47,_d77,3819052484010180608;
-setp.ne.b64 _p48,_d89,0;and.pred _p49,_p47,_p48;selp.b32 _r100,26,_r99,_p49;selp.b32 _r440,_r100,_r97,_p44;and.pred _p50,_p44,_p49;not.pred _p51,_p50;@_p51 bra _L9;ld.b64 _d24,[_d329+-8];
-ld.b64 _d25,[_d329+16];ld.b64 _d26,[_d329+24];ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d80];add.s64 _d83,_d80,16;ld.relaxed.gpu.global.v2.u64 {_d81,_d82},[_d83];add.s64 _d86,_d80,32;
-ld.relaxed.gpu.global.v2.u64 {_d84,_d85},[_d86];{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d82; }ld.relaxed.gpu.global.v2.u64 {_d87,_d88},[_d89];add.s64 _d92,_d89,16;
-ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];and.b32 _r115,_r36,16;setp.eq.b32 _p60,_r115,0;mov.b32 _r439,26;mov.b32 _r438,_r439;@_p60 bra _L10;add.s64 _d100,_d85,_d24;add.s64 _d101,_d87,_d25;
-sub.s64 _d102,_d100,_d101;setp.eq.b64 _p61,_d100,_d101;abs.s64 _d103,_d102;setp.ge.u64 _p62,_d103,_d26;selp.b32 _r116,26,1,_p62;selp.b32 _r438,26,_r116,_p61;_L10: xor.b64 _d93,_d73,_d23;
-and.b64 _d94,_d93,281470681743360;setp.eq.b64 _p52,_d94,0;shr.u64 _d95,_d82,41;cvt.u32.u64 _r101,_d95;cvt.u32.u64 _r102,_d23;setp.eq.b32 _p53,_r101,_r102;shr.u64 _d96,_d82,40;cvt.u32.u64 _r103,_d96;
-shl.b32 _r104,_r102,1;setp.eq.b32 _p54,_r103,_r104;selp.b32 _r105,3,1,_p54;setp.ge.u64 _p55,_d79,_d24;sub.s64 _d97,_d79,_d24;setp.le.u64 _p56,_d26,_d97;selp.b32 _r106,_r105,2,_p53;
-shr.u64 _d98,_d91,41;cvt.u32.u64 _r107,_d98;cvt.u32.u64 _r108,_d73;setp.eq.b32 _p57,_r107,_r108;setp.ge.u64 _p58,_d88,_d25;sub.s64 _d99,_d88,_d25;setp.le.u64 _p59,_d26,_d99;selp.b32 _r109,26,3,_p59;
-selp.b32 _r110,_r109,3,_p58;selp.b32 _r111,_r110,2,_p57;selp.b32 _r112,_r111,_r106,_p54;selp.b32 _r113,_r112,_r106,_p56;selp.b32 _r114,_r113,_r106,_p55;selp.b32 _r37,_r114,1,_p52;
-setp.eq.b32 _p63,_r37,26;selp.b32 _r38,_r438,_r37,_p63;setp.eq.b64 _p64,_d81,_d48;@_p64 bra _L8;and.b32 _r117,_r36,32;setp.eq.b32 _p65,_r117,0;mov.b32 _r439,1;@_p65 bra _L8;add.s64 _d105,_d81,280;
-ld.relaxed.gpu.global.u64 _d104,[_d105];and.b64 _d106,_d104,-2;setp.eq.b64 _p66,_d106,_d48;selp.b32 _r439,26,1,_p66;bra.uni _L8;_L4: setp.ne.b32 _p73,_r440,26;@_p73 bra _L1;mov.b32 _r441,0;
-bra.uni _L11;_L12: shr.u64 _d114,_d29,59;setp.ne.b64 _p81,_d114,0;setp.ne.b64 _p82,_d114,6;shr.u64 _d115,_d27,59;setp.ne.b64 _p83,_d115,0;setp.ne.b64 _p84,_d115,6;selp.b32 _r120,11,1,_p83;
-selp.b32 _r121,_r120,1,_p84;selp.b32 _r122,11,1,_p81;selp.b32 _r123,_r122,1,_p82;selp.b32 _r124,0,_r123,_p5;selp.b32 _r440,_r124,_r121,_p4;_L13: setp.eq.b32 _p153,_r440,26;@_p153 bra _L14;
-bra.uni _L15;_L14: min.u32 _r195,_r441,-2;add.s32 _r441,_r195,1;setp.lt.u32 _p154,_r441,_r74;mov.b32 _r440,26;@_p154 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";mul.wide.u32 _d107,_r441,56;
-add.s64 _d108,_d39,_d107;ld.b64 _d109,[_d108+48];or.b64 _d110,_d109,4095;add.s64 _d111,_d110,1;min.u64 _d331,_d109,_d111;setp.ne.b64 _p74,_d331,0;@_p74 bra _L16;bra.uni _L14;_L16: ld.b64 _d118,[_d108];
-ld.b64 _d27,[_d108+8];ld.b64 _d127,[_d108+24];ld.b64 _d29,[_d108+32];and.b64 _d112,_d27,-72057594037927936;setp.eq.b64 _p75,_d112,3891110078048108544;setp.ne.b64 _p76,_d118,0;and.pred _p4,_p75,_p76;
-and.b64 _d113,_d29,-72057594037927936;setp.eq.b64 _p77,_d113,3819052484010180608;setp.ne.b64 _p78,_d127,0;and.pred _p5,_p77,_p78;and.pred _p79,_p4,_p5;not.pred _p80,_p79;@_p80 bra _L12;
-ld.b64 _d28,[_d108+16];ld.b64 _d30,[_d108+40];ld.relaxed.gpu.global.v2.u64 {_d116,_d117},[_d118];add.s64 _d121,_d118,16;ld.relaxed.gpu.global.v2.u64 {_d119,_d120},[_d121];add.s64 _d124,_d118,32;
-ld.relaxed.gpu.global.v2.u64 {_d122,_d123},[_d124];{ .reg .b32 tmp; mov.b64 {tmp,_r39},_d120; }ld.relaxed.gpu.global.v2.u64 {_d125,_d126},[_d127];add.s64 _d130,_d127,16;
-ld.relaxed.gpu.global.v2.u64 {_d128,_d129},[_d130];xor.b64 _d131,_d29,_d27;and.b64 _d32,_d131,281470681743360;setp.eq.b64 _p86,_d32,0;cvt.u32.u64 _r40,_d27;shr.u64 _d132,_d120,40;
-cvt.u32.u64 _r41,_d132;shl.b32 _r42,_r40,1;setp.eq.b32 _p87,_r41,_r42;setp.ge.u64 _p88,_d117,_d28;sub.s64 _d133,_d117,_d28;setp.le.u64 _p89,_d331,_d133;and.pred _p90,_p88,_p89;and.pred _p6,_p90,_p87;
-shr.u64 _d134,_d129,41;cvt.u32.u64 _r43,_d134;cvt.u32.u64 _r44,_d29;setp.eq.b32 _p91,_r43,_r44;setp.ge.u64 _p92,_d126,_d30;sub.s64 _d135,_d126,_d30;setp.le.u64 _p93,_d331,_d135;and.pred _p7,_p92,_p93;
-and.pred _p94,_p7,_p91;and.pred _p95,_p6,_p94;shr.u64 _d136,_d27,48;cvt.u32.u64 _r125,_d136;and.b32 _r45,_r125,255;setp.le.u32 _p96,_r76,_r45;and.pred _p97,_p86,_p95;and.pred _p98,_p96,_p97;
-setp.ne.b64 _p99,_d122,0;and.pred _p100,_p99,_p98;@_p100 bra _L17;bra.uni _L18;_L17: add.s64 _d332,_d125,_d30;and.b32 _r136,_r39,16;setp.eq.b32 _p104,_r136,0;mov.b32 _r440,26;mov.pred _p299,-1;
-@_p104 bra _L19;add.s64 _d138,_d123,_d28;sub.s64 _d139,_d138,_d332;setp.eq.b64 _p105,_d138,_d332;abs.s64 _d140,_d139;setp.ge.u64 _p106,_d140,_d331;or.pred _p299,_p105,_p106;selp.b32 _r440,26,1,_p299;
-_L19: not.pred _p107,_p299;@_p107 bra _L13;add.s64 _d31,_d122,_d28;mul.wide.u32 _d137,_r76,640;add.s64 _d33,_d119,_d137;setp.eq.b64 _p108,_d331,8;or.b64 _d141,_d332,_d31;and.b64 _d142,_d141,7;
-setp.eq.b64 _p109,_d142,0;and.pred _p8,_p108,_p109;mov.b64 _d330,0;not.pred _p110,_p8;@_p110 bra _L20;ld.global.u64 _d330,[_d332];_L20: add.s64 _d144,_d33,384;ld.relaxed.gpu.global.u64 _d143,[_d144];
-{ .reg .b32 tmp; mov.b64 {tmp,_r137},_d143; }setp.gt.u64 _p111,_d143,111669149695;selp.b32 _r47,24,_r137,_p111;setp.eq.b32 _p112,_r47,0;ld.relaxed.gpu.global.u64 _d145,[_d33];@_p112 bra _L21;
-ld.relaxed.gpu.global.u64 _d146,[_d144];{ .reg .b32 tmp; mov.b64 {tmp,_r138},_d146; }setp.gt.u64 _p113,_d146,111669149695;selp.b32 _r48,24,_r138,_p113;mov.b32 _r443,7;setp.eq.b32 _p114,_r48,10;
-@_p114 bra _L22;setp.eq.b32 _p115,_r48,6;@_p115 bra _L22;setp.ne.b32 _p116,_r48,0;@_p116 bra _L23;mov.b32 _r443,26;bra.uni _L22;_L18: selp.b32 _r126,26,3,_p7;selp.b32 _r127,_r126,2,_p91;
-shr.u32 _r128,_r39,9;setp.eq.b32 _p101,_r128,_r40;selp.b32 _r129,3,1,_p87;selp.b32 _r130,_r129,2,_p101;selp.b32 _r131,_r127,_r130,_p6;selp.b32 _r132,_r131,1,_p86;setp.eq.b32 _p102,_r132,26;
-selp.b32 _r133,26,25,_p99;selp.b32 _r134,_r133,5,_p96;selp.b32 _r135,_r134,_r132,_p102;setp.eq.b32 _p103,_r135,26;selp.b32 _r440,0,_r135,_p103;bra.uni _L13;_L23: mov.b32 _r443,_r48;_L22:
-setp.ne.b32 _p117,_r443,26;@_p117 bra _L24;_L21: @_p8 bra _L25;bra.uni _L26;_L25: st.global.u64 [_d31],_d330;_L27: selp.b64 _d338,256,0,_p112;bra.uni _L28;_L26: setp.eq.b64 _p85,_d122,0;
-selp.b64 _d333,0,_d31,_p85;_L29: .pragma "nounroll";min.u64 _d34,_d331,1073741824;sub.s64 _d149,_d332,_d333;cvt.u32.u64 _r139,_d149;and.b32 _r49,_r139,15;cvt.u32.u64 _r50,_d34;cvt.u32.u64 _r140,_d333;
-neg.s32 _r141,_r140;and.b32 _r51,_r141,15;setp.lt.u32 _p118,_r51,_r49;selp.b32 _r52,16,0,_p118;or.b32 _r142,_r52,_r51;min.u32 _r53,_r142,_r50;sub.s32 _r143,_r50,_r53;neg.s32 _r144,_r139;
-and.b32 _r54,_r144,15;max.u32 _r145,_r143,_r54;sub.s32 _r55,_r145,_r54;and.b32 _r56,_r55,-16;or.b64 _d151,_d34,_d332;or.b64 _d152,_d151,_d333;cvt.u32.u64 _r57,_d152;and.b32 _r146,_r57,7;
-setp.ne.b32 _p119,_r146,0;setp.eq.b32 _p296,_r50,_r56;@_p119 bra _L30;bra.uni _L31;_L30: and.b32 _r147,_r57,3;setp.eq.b32 _p120,_r147,0;@_p120 bra _L32;@_p296 bra _L33;add.s32 _r148,_r52,_r51;
-min.u32 _r149,_r148,_r50;sub.s32 _r150,_r50,_r149;min.u32 _r151,_r150,_r54;add.s32 _r152,_r151,_r149;sub.s32 _r153,_r50,_r152;and.b32 _r154,_r153,-16;sub.s32 _r155,_r50,_r154;max.u32 _r59,_r155,1;
-mov.b32 _r445,0;_L34: .pragma "nounroll";setp.lt.u32 _p121,_r445,_r53;selp.b32 _r157,0,_r56,_p121;add.s32 _r158,_r157,_r445;cvt.u64.u32 _d155,_r158;add.s64 _d154,_d333,_d155;add.s64 _d153,_d332,_d155;
-ld.global.u8 _r156,[_d153];st.global.u8 [_d154],_r156;add.s32 _r445,_r445,1;setp.eq.b32 _p122,_r59,_r445;@_p122 bra _L33;bra.uni _L34;_L31: @_p296 bra _L33;sub.s32 _r58,_r50,_r56;mov.b32 _r444,0;_L35:
-.pragma "nounroll";setp.lt.u32 _p125,_r444,_r53;selp.b32 _r162,0,_r56,_p125;add.s32 _r163,_r162,_r444;cvt.u64.u32 _d162,_r163;add.s64 _d161,_d333,_d162;add.s64 _d160,_d332,_d162;
-ld.global.u64 _d159,[_d160];st.global.u64 [_d161],_d159;add.s32 _r444,_r444,8;setp.lt.u32 _p126,_r444,_r58;@_p126 bra _L35;bra.uni _L33;_L32: @_p296 bra _L33;sub.s32 _r60,_r50,_r56;mov.b32 _r446,0;
-_L36: .pragma "nounroll";setp.lt.u32 _p123,_r446,_r53;selp.b32 _r160,0,_r56,_p123;add.s32 _r161,_r160,_r446;cvt.u64.u32 _d158,_r161;add.s64 _d157,_d333,_d158;add.s64 _d156,_d332,_d158;
-ld.global.u32 _r159,[_d156];st.global.u32 [_d157],_r159;add.s32 _r446,_r446,4;setp.lt.u32 _p124,_r446,_r60;@_p124 bra _L36;_L33: setp.ne.b32 _p127,_r49,0;@_p127 bra _L37;bra.uni _L38;_L37:
-setp.gt.s32 _p128,_r55,15;@_p128 bra _L39;bra.uni _L40;_L39: cvt.u64.u32 _d150,_r53;add.s64 _d337,_d333,_d150;add.s64 _d35,_d332,_d150;cvt.u32.u64 _r63,_d35;add.s32 _r164,_r52,_r51;
-cvt.u64.u32 _d163,_r164;min.u64 _d164,_d331,_d163;add.s64 _d165,_d332,_d164;and.b64 _d166,_d165,-16;add.s64 _d336,_d166,16;min.u32 _r165,_r164,_r50;sub.s32 _r166,_r50,_r165;min.u32 _r167,_r166,_r54;
-sub.s32 _r168,_r50,_r167;sub.s32 _r169,_r168,_r165;and.b32 _r170,_r169,-16;add.s32 _r464,_r170,-16;bra.uni _L41;_L42: add.s64 _d169,_d337,16;shf.r.wrap.b32 _r177,_r473,_r472,_r175;
-shf.r.wrap.b32 _r178,_r472,_r471,_r175;shf.r.wrap.b32 _r179,_r471,_r470,_r175;shf.r.wrap.b32 _r180,_r470,_r469,_r175;st.global.v4.u32 [_d169],{_r177,_r178,_r179,_r180};_L43: add.s64 _d337,_d337,32;
-add.s64 _d336,_d336,32;add.s32 _r65,_r464,-32;add.s32 _r181,_r464,-16;setp.gt.s32 _p134,_r181,0;mov.b32 _r464,_r65;@_p134 bra _L41;bra.uni _L40;_L41: .pragma "nounroll";add.s32 _r64,_r464,16;
-setp.gt.s32 _p129,_r64,0;mov.b32 _r490,0;mov.b32 _r484,_r490;mov.b32 _r485,_r490;mov.b32 _r486,_r490;mov.b32 _r487,_r490;mov.b32 _r488,_r490;mov.b32 _r489,_r490;mov.b32 _r478,_r490;
-mov.b32 _r483,_r490;@_p129 bra _L44;bra.uni _L45;_L44: add.s64 _d167,_d336,-16;ld.global.v4.u32 {_r483,_r478,_r489,_r488},[_d167];ld.global.v4.u32 {_r487,_r486,_r485,_r484},[_d336];_L45:
-setp.lt.s32 _p130,_r64,17;mov.b32 _r67,_r490;mov.b32 _r68,_r490;mov.b32 _r69,_r490;mov.b32 _r70,_r490;mov.b32 _r71,_r490;mov.b32 _r72,_r490;mov.b32 _r473,_r490;@_p130 bra _L46;
-ld.global.v4.u32 {_r473,_r72,_r71,_r70},[_d336];add.s64 _d168,_d336,16;ld.global.v4.u32 {_r69,_r68,_r67,_r490},[_d168];_L46: and.b32 _r73,_r63,8;setp.eq.b32 _p131,_r73,0;mov.b32 _r474,_r486;
-mov.b32 _r475,_r487;mov.b32 _r476,_r488;mov.b32 _r477,_r489;@_p131 bra _L47;mov.b32 _r474,_r484;mov.b32 _r475,_r485;mov.b32 _r476,_r486;mov.b32 _r477,_r487;mov.b32 _r478,_r488;mov.b32 _r483,_r489;
-_L47: and.b32 _r66,_r63,4;setp.eq.b32 _p132,_r66,0;mov.b32 _r479,_r475;mov.b32 _r480,_r476;mov.b32 _r481,_r477;mov.b32 _r482,_r478;@_p132 bra _L48;mov.b32 _r479,_r474;mov.b32 _r480,_r475;
-mov.b32 _r481,_r476;mov.b32 _r482,_r477;mov.b32 _r483,_r478;_L48: shl.b32 _r176,_r63,3;and.b32 _r175,_r176,24;shf.r.wrap.b32 _r171,_r483,_r482,_r175;shf.r.wrap.b32 _r172,_r482,_r481,_r175;
-shf.r.wrap.b32 _r173,_r481,_r480,_r175;shf.r.wrap.b32 _r174,_r480,_r479,_r175;st.global.v4.u32 [_d337],{_r171,_r172,_r173,_r174};setp.gt.s32 _p133,_r464,0;@_p133 bra _L49;bra.uni _L43;_L49:
-mov.b32 _r465,_r68;mov.b32 _r466,_r69;mov.b32 _r467,_r70;mov.b32 _r468,_r71;@_p131 bra _L50;mov.b32 _r465,_r490;mov.b32 _r466,_r67;mov.b32 _r467,_r68;mov.b32 _r468,_r69;mov.b32 _r72,_r70;
-mov.b32 _r473,_r71;_L50: mov.b32 _r469,_r466;mov.b32 _r470,_r467;mov.b32 _r471,_r468;mov.b32 _r472,_r72;@_p132 bra _L42;mov.b32 _r469,_r465;mov.b32 _r470,_r466;mov.b32 _r471,_r467;mov.b32 _r472,_r468;
-mov.b32 _r473,_r72;bra.uni _L42;_L38: setp.lt.s32 _p135,_r55,16;@_p135 bra _L40;add.s32 _r182,_r52,_r51;cvt.u64.u32 _d170,_r182;min.u64 _d36,_d331,_d170;min.u32 _r183,_r182,_r50;
-sub.s32 _r184,_r50,_r183;min.u32 _r185,_r184,_r54;sub.s32 _r186,_r50,_r185;sub.s32 _r187,_r186,_r183;and.b32 _r188,_r187,-16;add.s32 _r447,_r188,-48;mov.b64 _d334,_d332;mov.b64 _d335,_d333;
-bra.uni _L51;_L52: add.s64 _d335,_d335,64;add.s64 _d334,_d334,64;add.s32 _r62,_r447,-64;add.s32 _r191,_r447,-16;setp.gt.s32 _p143,_r191,0;mov.b32 _r447,_r62;@_p143 bra _L51;bra.uni _L40;_L51:
-.pragma "nounroll";add.s64 _d38,_d36,_d334;add.s32 _r61,_r447,48;setp.gt.s32 _p136,_r61,0;mov.b32 _r452,0;mov.b32 _r448,_r452;mov.b32 _r449,_r452;mov.b32 _r450,_r452;mov.b32 _r451,_r452;
-@_p136 bra _L53;bra.uni _L54;_L53: ld.global.v4.u32 {_r448,_r449,_r450,_r451},[_d38];_L54: setp.lt.s32 _p137,_r61,17;mov.b32 _r453,_r452;mov.b32 _r454,_r452;mov.b32 _r455,_r452;@_p137 bra _L55;
-add.s64 _d171,_d38,16;ld.global.v4.u32 {_r452,_r453,_r454,_r455},[_d171];_L55: setp.lt.s32 _p138,_r61,33;mov.b32 _r460,0;mov.b32 _r456,_r460;mov.b32 _r457,_r460;mov.b32 _r458,_r460;
-mov.b32 _r459,_r460;@_p138 bra _L56;add.s64 _d172,_d38,32;ld.global.v4.u32 {_r456,_r457,_r458,_r459},[_d172];_L56: setp.lt.s32 _p139,_r61,49;mov.b32 _r461,_r460;mov.b32 _r462,_r460;
-mov.b32 _r463,_r460;@_p139 bra _L57;add.s64 _d173,_d38,48;ld.global.v4.u32 {_r460,_r461,_r462,_r463},[_d173];_L57: add.s64 _d37,_d36,_d335;st.global.v4.u32 [_d37],{_r448,_r449,_r450,_r451};
-add.s32 _r189,_r447,32;setp.gt.s32 _p140,_r189,0;@_p140 bra _L58;bra.uni _L59;_L58: add.s64 _d174,_d37,16;st.global.v4.u32 [_d174],{_r452,_r453,_r454,_r455};_L59: add.s32 _r190,_r447,16;
-setp.lt.s32 _p141,_r190,1;@_p141 bra _L60;add.s64 _d175,_d37,32;st.global.v4.u32 [_d175],{_r456,_r457,_r458,_r459};_L60: setp.lt.s32 _p142,_r447,1;@_p142 bra _L52;add.s64 _d176,_d37,48;
-st.global.v4.u32 [_d176],{_r460,_r461,_r462,_r463};bra.uni _L52;_L40: sub.s64 _d331,_d331,_d34;setp.eq.b64 _p144,_d331,0;@_p144 bra _L27;add.s64 _d333,_d333,_d34;add.s64 _d332,_d332,_d34;bra.uni _L29;
-_L24: cvt.u64.u32 _d147,_r443;shl.b64 _d148,_d147,32;or.b64 _d338,_d148,1;_L28: { .reg .b32 tmp; mov.b64 {tmp,_r192},_d338; }and.b64 _d177,_d338,1;setp.ne.b64 _p145,_d177,0;and.b64 _d178,_d338,257;
-setp.eq.b64 _p146,_d178,0;selp.b32 _r440,_r192,26,_p145;@_p146 bra _L61;bra.uni _L13;_L61: ld.relaxed.gpu.global.u64 _d179,[_d33];ld.relaxed.gpu.global.u64 _d180,[_d144];
-{ .reg .b32 tmp; mov.b64 {tmp,_r193},_d180; }setp.gt.u64 _p147,_d180,111669149695;selp.b32 _r46,24,_r193,_p147;setp.eq.b32 _p148,_r46,0;@_p148 bra _L62;mov.b32 _r442,7;setp.eq.b32 _p149,_r46,10;
-@_p149 bra _L63;setp.ne.b32 _p150,_r46,6;@_p150 bra _L64;bra.uni _L63;_L64: mov.b32 _r442,_r46;bra.uni _L63;_L62: mov.b32 _r442,26;_L63: setp.eq.b32 _p151,_r442,26;selp.b32 _r194,0,_r442,_p151;
-setp.eq.b32 _p152,_r194,0;selp.b32 _r440,26,_r194,_p152;bra.uni _L13;_L15: setp.eq.b32 _p155,_r440,26;@_p155 bra _L2;bra.uni _L1;_L2: shr.u64 _d181,_d2,59;setp.ne.b64 _p156,_d181,6;
-setp.ne.b64 _p157,_d181,0;selp.b32 _r197,11,1,_p157;selp.b32 _r435,_r197,1,_p156;and.b64 _d182,_d2,-72057594037927936;setp.ne.b64 _p158,_d182,3891110078048108544;setp.eq.b64 _p159,_d1,0;
-or.pred _p160,_p158,_p159;@_p160 bra _L65;ld.relaxed.gpu.global.v2.u64 {_d183,_d184},[_d1];add.s64 _d187,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d185,_d186},[_d187];add.s64 _d190,_d1,32;
-ld.relaxed.gpu.global.v2.u64 {_d188,_d189},[_d190];add.s64 _d191,_d183,_d40;and.b64 _d193,_d191,7;setp.eq.b64 _p162,_d193,0;shr.u64 _d194,_d186,41;cvt.u32.u64 _r198,_d194;cvt.u32.u64 _r199,_d2;
-setp.eq.b32 _p163,_r198,_r199;shr.u64 _d195,_d186,40;cvt.u32.u64 _r200,_d195;shl.b32 _r201,_r199,1;setp.eq.b32 _p164,_r200,_r201;selp.b32 _r202,3,1,_p164;setp.ge.u64 _p165,_d184,_d40;
-sub.s64 _d196,_d184,_d40;setp.gt.u64 _p166,_d196,7;selp.b32 _r203,_r202,2,_p163;shr.u64 _d197,_d2,48;cvt.u32.u64 _r204,_d197;and.b32 _r205,_r204,255;setp.gt.u32 _p167,_r76,_r205;
-selp.b32 _r206,5,26,_p167;selp.b32 _r207,_r206,4,_p162;selp.b32 _r208,_r207,_r203,_p164;selp.b32 _r209,_r208,_r203,_p166;selp.b32 _r435,_r209,_r203,_p165;setp.ne.b32 _p168,_r435,26;@_p168 bra _L65;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d186; }and.b32 _r210,_r1,34;setp.ne.b32 _p169,_r210,2;mov.b32 _r435,25;@_p169 bra _L65;setp.eq.b64 _p161,_d188,0;add.s64 _d192,_d188,_d40;
-selp.b64 _d3,0,_d192,_p161;setp.ne.b32 _p170,_r75,0;mul.wide.u32 _d198,_r76,640;add.s64 _d295,_d185,_d198;setp.lt.u32 _p171,_r77,8;or.pred _p172,_p170,_p171;setp.eq.b64 _p173,_d3,0;
-or.pred _p174,_p172,_p173;add.s64 _d297,_d295,384;@_p174 bra _L66;ld.relaxed.gpu.global.u64 _d199,[_d295];ld.acquire.gpu.global.u64 _d200,[_d297];setp.gt.u64 _p175,_d200,4294967295;
-{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d199; }cvt.u32.u64 _r212,_d200;sub.s32 _r213,_r212,_r211;setp.lt.s32 _p176,_r213,0;or.pred _p177,_p175,_p176;@_p177 bra _L66;ld.b32 _r214,[_d295+248];
-setp.eq.b32 _p178,_r214,0;@_p178 bra _L66;add.s64 _d202,_d295,512;add.s64 _d203,_d295,548;ld.relaxed.gpu.global.u64 _d201,[_d202];ld.relaxed.gpu.global.u32 _r215,[_d203];_L66: add.s64 _d204,_d295,276;
-ld.relaxed.gpu.global.u32 _r216,[_d204];ld.relaxed.gpu.global.u64 _d205,[_d295];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d205; }ld.acquire.gpu.global.u64 _d206,[_d297];setp.lt.u64 _p181,_d206,4294967296;
-cvt.u32.u64 _r218,_d206;sub.s32 _r219,_r218,_r2;setp.gt.s32 _p182,_r219,-1;mov.b32 _r435,26;and.pred _p183,_p181,_p182;@_p183 bra _L67;mov.b32 _r412,0;mov.b64 _d322,100000;_L68: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d207,[_d295];cvt.u32.u64 _r220,_d207;shr.u32 _r221,_r220,3;setp.ne.b32 _p184,_r221,0;{ .reg .b32 tmp; mov.b64 {tmp,_r222},_d207; }sub.s32 _r223,_r222,_r221;
-and.b32 _r224,_r223,31;setp.eq.b32 _p185,_r224,0;selp.b32 _r225,-31,0,_p185;selp.b32 _r226,_r225,0,_p184;add.s32 _r227,_r221,_r2;sub.s32 _r228,_r222,_r227;add.s32 _r229,_r228,_r226;
-setp.gt.s32 _p186,_r229,-1;mov.b32 _r425,26;@_p186 bra _L69;ld.b64 _d4,[_d295+136];ld.v2.b64 {_d5,_d6},[_d295+144];ld.v4.b32 {_r3,_r4,_r5,_r230},[_d295+160];mov.b64 _d209,2;
-atom.release.gpu.global.or.b64 _d208,[_d295],_d209;and.b64 _d210,_d208,2;setp.ne.b64 _p187,_d210,0;@_p187 bra _L69;and.b64 _d211,_d208,1;setp.ne.b64 _p188,_d211,0;not.pred _p189,_p188;@_p189 bra _L70;
-mov.u64 _d323,%%globaltimer;ld.relaxed.gpu.global.u64 _d212,[_d295];and.b64 _d213,_d212,1;setp.ne.b64 _p190,_d213,0;not.pred _p191,_p190;@_p191 bra _L70;bra.uni _L71;_L70: mov.b64 _d225,3;
-atom.acquire.gpu.global.xor.b64 _d224,[_d295],_d225;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d224; }cvt.u32.u64 _r233,_d224;shr.u32 _r234,_r233,3;sub.s32 _r7,_r6,_r234;shr.u64 _d226,_d224,2;
-and.b64 _d227,_d226,1;setp.ne.b64 _p202,_d227,0;setp.eq.b32 _p203,_r234,0;or.pred _p204,_p202,_p203;mov.b32 _r418,_r7;@_p204 bra _L72;bra.uni _L73;_L72: setp.eq.b32 _p235,_r418,_r7;@_p235 bra _L74;
-and.b32 _r27,_r5,1;setp.eq.b32 _p236,_r27,0;@_p236 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;bra.uni _L77;_L78: setp.eq.b32 _p233,_r415,0;@_p233 bra _L72;add.s32 _r418,_r415,_r418;
-sub.s32 _r416,_r418,_r6;_L79: setp.lt.s32 _p234,_r416,0;@_p234 bra _L73;bra.uni _L72;_L73: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r235,_r418,_r9;shr.u32 _r236,_r235,5;
-mul.wide.u32 _d244,_r236,8;add.s64 _d229,_d4,_d244;ld.relaxed.gpu.global.u64 _d228,[_d229];add.s32 _r237,_r418,32;and.b32 _r238,_r237,_r9;shr.u32 _r239,_r238,5;mul.wide.u32 _d245,_r239,8;
-add.s64 _d231,_d4,_d245;ld.relaxed.gpu.global.u64 _d230,[_d231];add.s32 _r240,_r418,64;and.b32 _r241,_r240,_r9;shr.u32 _r242,_r241,5;mul.wide.u32 _d246,_r242,8;add.s64 _d233,_d4,_d246;
-ld.relaxed.gpu.global.u64 _d232,[_d233];add.s32 _r243,_r418,96;and.b32 _r244,_r243,_r9;shr.u32 _r245,_r244,5;mul.wide.u32 _d247,_r245,8;add.s64 _d235,_d4,_d247;ld.relaxed.gpu.global.u64 _d234,[_d235];
-add.s32 _r246,_r418,128;and.b32 _r247,_r246,_r9;shr.u32 _r248,_r247,5;mul.wide.u32 _d248,_r248,8;add.s64 _d237,_d4,_d248;ld.relaxed.gpu.global.u64 _d236,[_d237];add.s32 _r249,_r418,160;
-and.b32 _r250,_r249,_r9;shr.u32 _r251,_r250,5;mul.wide.u32 _d249,_r251,8;add.s64 _d239,_d4,_d249;ld.relaxed.gpu.global.u64 _d238,[_d239];add.s32 _r252,_r418,192;and.b32 _r253,_r252,_r9;
-shr.u32 _r254,_r253,5;mul.wide.u32 _d250,_r254,8;add.s64 _d241,_d4,_d250;ld.relaxed.gpu.global.u64 _d240,[_d241];add.s32 _r255,_r418,224;and.b32 _r256,_r255,_r9;shr.u32 _r257,_r256,5;
-mul.wide.u32 _d251,_r257,8;add.s64 _d243,_d4,_d251;ld.relaxed.gpu.global.u64 _d242,[_d243];cvt.u32.u64 _r258,_d228;max.u32 _r17,_r3,32;and.b32 _r259,_r418,_r17;setp.ne.b32 _p205,_r259,0;
-selp.b32 _r260,-1,0,_p205;xor.b32 _r261,_r258,_r260;and.b32 _r262,_r418,31;shr.u32 _r263,_r261,_r262;not.b32 _r18,_r263;setp.eq.b32 _p206,_r18,0;mov.b32 _r414,32;@_p206 bra _L80;add.s32 _r264,_r18,-1;
-not.b32 _r265,_r18;and.b32 _r266,_r265,_r264;popc.b32 _r414,_r266;_L80: and.b32 _r16,_r418,-32;add.s32 _r418,_r414,_r418;sub.s32 _r267,_r418,_r16;add.s32 _r268,_r267,-32;setp.lt.s32 _p207,_r268,0;
-@_p207 bra _L81;cvt.u32.u64 _r269,_d230;and.b32 _r270,_r418,_r17;setp.ne.b32 _p208,_r270,0;selp.b32 _r271,-1,0,_p208;xor.b32 _r272,_r269,_r271;and.b32 _r273,_r418,31;shr.u32 _r274,_r272,_r273;
-not.b32 _r20,_r274;setp.eq.b32 _p209,_r20,0;mov.b32 _r417,32;@_p209 bra _L82;add.s32 _r275,_r20,-1;not.b32 _r276,_r20;and.b32 _r277,_r276,_r275;popc.b32 _r417,_r277;_L82: add.s32 _r418,_r417,_r418;
-_L81: sub.s32 _r278,_r418,_r16;add.s32 _r279,_r278,-64;setp.lt.s32 _p210,_r279,0;@_p210 bra _L83;cvt.u32.u64 _r10,_d232;and.b32 _r280,_r418,_r17;setp.ne.b32 _p211,_r280,0;selp.b32 _r281,-1,0,_p211;
-xor.b32 _r282,_r10,_r281;and.b32 _r283,_r418,31;shr.u32 _r284,_r282,_r283;not.b32 _r21,_r284;setp.eq.b32 _p212,_r21,0;mov.b32 _r419,32;@_p212 bra _L84;add.s32 _r285,_r21,-1;not.b32 _r286,_r21;
-and.b32 _r287,_r286,_r285;popc.b32 _r419,_r287;_L84: add.s32 _r418,_r419,_r418;_L83: sub.s32 _r288,_r418,_r16;add.s32 _r289,_r288,-96;setp.lt.s32 _p213,_r289,0;@_p213 bra _L85;cvt.u32.u64 _r11,_d234;
-and.b32 _r290,_r418,_r17;setp.ne.b32 _p214,_r290,0;selp.b32 _r291,-1,0,_p214;xor.b32 _r292,_r11,_r291;and.b32 _r293,_r418,31;shr.u32 _r294,_r292,_r293;not.b32 _r22,_r294;setp.eq.b32 _p215,_r22,0;
-mov.b32 _r420,32;@_p215 bra _L86;add.s32 _r295,_r22,-1;not.b32 _r296,_r22;and.b32 _r297,_r296,_r295;popc.b32 _r420,_r297;_L86: add.s32 _r418,_r420,_r418;_L85: sub.s32 _r298,_r418,_r16;
-add.s32 _r299,_r298,-128;setp.lt.s32 _p216,_r299,0;@_p216 bra _L87;cvt.u32.u64 _r12,_d236;and.b32 _r300,_r418,_r17;setp.ne.b32 _p217,_r300,0;selp.b32 _r301,-1,0,_p217;xor.b32 _r302,_r12,_r301;
-and.b32 _r303,_r418,31;shr.u32 _r304,_r302,_r303;not.b32 _r23,_r304;setp.eq.b32 _p218,_r23,0;mov.b32 _r421,32;@_p218 bra _L88;add.s32 _r305,_r23,-1;not.b32 _r306,_r23;and.b32 _r307,_r306,_r305;
-popc.b32 _r421,_r307;_L88: add.s32 _r418,_r421,_r418;_L87: sub.s32 _r308,_r418,_r16;add.s32 _r309,_r308,-160;setp.lt.s32 _p219,_r309,0;@_p219 bra _L89;cvt.u32.u64 _r13,_d238;and.b32 _r310,_r418,_r17;
-setp.ne.b32 _p220,_r310,0;selp.b32 _r311,-1,0,_p220;xor.b32 _r312,_r13,_r311;and.b32 _r313,_r418,31;shr.u32 _r314,_r312,_r313;not.b32 _r24,_r314;setp.eq.b32 _p221,_r24,0;mov.b32 _r422,32;
-@_p221 bra _L90;add.s32 _r315,_r24,-1;not.b32 _r316,_r24;and.b32 _r317,_r316,_r315;popc.b32 _r422,_r317;_L90: add.s32 _r418,_r422,_r418;_L89: sub.s32 _r318,_r418,_r16;add.s32 _r319,_r318,-192;
-setp.lt.s32 _p222,_r319,0;@_p222 bra _L91;cvt.u32.u64 _r14,_d240;and.b32 _r320,_r418,_r17;setp.ne.b32 _p223,_r320,0;selp.b32 _r321,-1,0,_p223;xor.b32 _r322,_r14,_r321;and.b32 _r323,_r418,31;
-shr.u32 _r324,_r322,_r323;not.b32 _r25,_r324;setp.eq.b32 _p224,_r25,0;mov.b32 _r423,32;@_p224 bra _L92;add.s32 _r325,_r25,-1;not.b32 _r326,_r25;and.b32 _r327,_r326,_r325;popc.b32 _r423,_r327;_L92:
-add.s32 _r418,_r423,_r418;_L91: sub.s32 _r328,_r418,_r16;add.s32 _r329,_r328,-224;setp.lt.s32 _p225,_r329,0;@_p225 bra _L93;cvt.u32.u64 _r15,_d242;and.b32 _r330,_r418,_r17;setp.ne.b32 _p226,_r330,0;
-selp.b32 _r331,-1,0,_p226;xor.b32 _r332,_r15,_r331;and.b32 _r333,_r418,31;shr.u32 _r334,_r332,_r333;not.b32 _r26,_r334;setp.eq.b32 _p227,_r26,0;mov.b32 _r424,32;@_p227 bra _L94;add.s32 _r335,_r26,-1;
-not.b32 _r336,_r26;and.b32 _r337,_r336,_r335;popc.b32 _r424,_r337;_L94: add.s32 _r418,_r424,_r418;_L93: add.s32 _r338,_r16,256;setp.ne.b32 _p228,_r418,_r338;sub.s32 _r416,_r418,_r6;
-setp.lt.s32 _p229,_r416,0;and.pred _p230,_p228,_p229;@_p230 bra _L95;bra.uni _L79;_L95: and.b32 _r339,_r418,31;or.b32 _r340,_r339,32;mov.b64 _d255,1;shl.b64 _d254,_d255,_r340;and.b32 _r341,_r418,_r9;
-shr.u32 _r342,_r341,5;mul.wide.u32 _d256,_r342,8;add.s64 _d253,_d4,_d256;atom.relaxed.gpu.global.or.b64 _d252,[_d253],_d254;and.b32 _r343,_r418,_r17;setp.ne.b32 _p231,_r343,0;cvt.u32.u64 _r344,_d252;
-selp.b32 _r345,-1,0,_p231;xor.b32 _r346,_r344,_r345;shr.u32 _r347,_r346,_r339;not.b32 _r19,_r347;setp.eq.b32 _p232,_r19,0;mov.b32 _r415,32;@_p232 bra _L78;add.s32 _r348,_r19,-1;not.b32 _r349,_r19;
-and.b32 _r350,_r349,_r348;popc.b32 _r415,_r350;bra.uni _L78;_L71: mov.b32 _r413,0;bra.uni _L96;_L97: ld.relaxed.gpu.global.u64 _d219,[_d295];and.b64 _d220,_d219,1;setp.ne.b64 _p195,_d220,0;
-not.pred _p196,_p195;@_p196 bra _L70;_L96: .pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d323;ld.b64 _d214,[_d295+192];ld.b64 _d215,[_d214];shr.u64 _d216,_d215,3;
-setp.le.u64 _p192,_d8,_d216;@_p192 bra _L98;add.s32 _r413,_r413,1;setp.eq.b32 _p193,_r413,8;mov.b64 _d323,_d7;@_p193 bra _L99;_L98: setp.gt.u64 _p194,_d8,32000;@_p194 bra _L100;bra.uni _L97;_L100:
-shr.u64 _d217,_d8,7;min.u64 _d218,_d217,4000;cvt.u32.u64 _r231,_d218;nanosleep.u32 _r231;bra.uni _L97;_L76: fence.acq_rel.sys;_L77: and.b32 _r352,_r418,65535;prmt.b32 _r351,_r352,0,0x123U;
-st.relaxed.sys.global.u32 [_d5],_r351;setp.eq.b64 _p237,_d6,0;@_p237 bra _L74;@_p236 bra _L101;bra.uni _L102;_L101: fence.acq_rel.gpu;bra.uni _L103;_L102: fence.acq_rel.sys;_L103:
-shr.u32 _r353,_r351,8;prmt.b32 _r354,_r4,0,0x123U;shr.u32 _r355,_r354,8;cvt.u64.u32 _d258,_r355;shl.b64 _d259,_d258,32;cvt.u64.u32 _d260,_r353;or.b64 _d257,_d259,_d260;
-st.mmio.relaxed.sys.global.u64 [_d6],_d257;_L74: sub.s32 _r357,_r418,_r7;mul.wide.u32 _d263,_r357,8;not.b64 _d264,_d263;mov.u32 _r356,%%lanemask_lt; shr.u32 _r356,_r356,31;cvt.u64.u32 _d265,_r356;
-or.b64 _d262,_d265,_d264;atom.release.gpu.global.add.u64 _d261,[_d295],_d262;_L69: mov.u64 _d266,%%globaltimer;ld.b64 _d11,[_d295+192];mov.pred _p297,0;_L104: .pragma "nounroll";
-setp.ne.b32 _p238,_r425,26;mov.b32 _r428,_r425;@_p238 bra _L105;ld.acquire.gpu.global.u64 _d327,[_d297];setp.gt.u64 _p239,_d327,4294967295;cvt.u32.u64 _r358,_d327;sub.s32 _r426,_r358,_r2;
-setp.gt.s32 _p240,_r426,-1;or.pred _p241,_p239,_p240;@_p241 bra _L106;ld.b32 _r359,[_d295+168];and.b32 _r28,_r359,1;setp.eq.b32 _p242,_r28,0;add.s64 _d274,_d295,536;@_p242 bra _L107;bra.uni _L108;
-_L107: ld.b64 _d12,[_d295+176];add.s64 _d267,_d12,60;ld.acquire.sys.global.u32 _r363,[_d267];prmt.b32 _r29,_r363,0,0x123U;and.b32 _r364,_r29,240;setp.ne.b32 _p245,_r364,208;@_p245 bra _L109;
-add.s64 _d272,_d12,52;ld.relaxed.sys.global.u32 _r366,[_d272];ld.b64 _d13,[_d295+264];setp.eq.b64 _p247,_d13,0;@_p247 bra _L110;ld.acquire.sys.global.u32 _r368,[_d13];setp.ne.b32 _p248,_r368,0;
-mov.b64 _d325,34359738368;@_p248 bra _L111;_L110: shr.u32 _r367,_r366,24;cvt.u16.u32 _s1,_r367;add.s16 _s5,_s1,-18;setp.lt.u16 _p249,_s5,2;@_p249 bra _L112;mov.b64 _d325,34359738368;
-setp.eq.b16 _p250,_s1,240;@_p250 bra _L111;setp.ne.b16 _p251,_s1,21;@_p251 bra _L113;bra.uni _L111;_L113: mov.b64 _d325,30064771072;bra.uni _L111;_L108: ld.relaxed.gpu.global.u32 _r360,[_d274];
-setp.eq.b32 _p243,_r360,0;@_p243 bra _L114;bra.uni _L115;_L114: mov.b32 _r362,1;atom.relaxed.gpu.global.or.b32 _r361,[_d274],_r362;setp.eq.b32 _p244,_r361,0;@_p244 bra _L107;bra.uni _L115;_L109:
-add.s32 _r365,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r365; }cvt.u16.u64 _s3,_d327;setp.eq.b16 _p246,_s2,_s3;@_p246 bra _L116;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d268,_s4;
-add.s64 _d269,_d327,_d268;and.b64 _d271,_d269,4294967295;atom.release.gpu.global.cas.b64 _d270,[_d297],_d327,_d271;bra.uni _L116;_L112: mov.b64 _d325,38654705664;_L111:
-ld.relaxed.gpu.global.u64 _d326,[_d297];_L117: .pragma "nounroll";setp.gt.u64 _p252,_d326,4294967295;@_p252 bra _L116;or.b64 _d273,_d326,_d325;atom.release.gpu.global.cas.b64 _d14,[_d297],_d326,_d273;
-setp.eq.b64 _p253,_d14,_d326;mov.b64 _d326,_d14;@_p253 bra _L116;bra.uni _L117;_L116: @_p242 bra _L115;mov.b32 _r369,0;st.relaxed.gpu.global.u32 [_d274],_r369;_L115:
-ld.acquire.gpu.global.u64 _d327,[_d297];cvt.u32.u64 _r370,_d327;sub.s32 _r426,_r370,_r2;_L106: setp.lt.u64 _p254,_d327,4294967296;setp.lt.s32 _p255,_r426,0;mov.b32 _r428,26;and.pred _p256,_p254,_p255;
-@_p256 bra _L105;{ .reg .b32 tmp; mov.b64 {tmp,_r371},_d327; }setp.gt.u64 _p257,_d327,111669149695;selp.b32 _r30,24,_r371,_p257;mov.b32 _r427,7;setp.eq.b32 _p258,_r30,10;@_p258 bra _L118;
-setp.eq.b32 _p259,_r30,6;@_p259 bra _L118;setp.ne.b32 _p260,_r30,0;@_p260 bra _L119;mov.b32 _r427,26;bra.uni _L118;_L119: mov.b32 _r427,_r30;_L118: setp.eq.b32 _p261,_r427,26;
-selp.b32 _r428,0,_r427,_p261;_L105: setp.ne.b32 _p262,_r428,26;or.pred _p263,_p297,_p262;selp.b32 _r429,_r428,6,_p262;@_p263 bra _L120;mov.u64 _d275,%%globaltimer;sub.s64 _d15,_d275,_d266;
-min.u64 _d276,_d322,3000;setp.gt.u64 _p264,_d276,_d15;@_p264 bra _L121;shr.u64 _d277,_d275,17;cvt.u32.u64 _r372,_d277;or.b32 _r376,_r372,1;add.s64 _d278,_d11,32;
-ld.relaxed.gpu.global.u32 _r375,[_d278];sub.s32 _r373,_r375,_r376;setp.lt.u32 _p265,_r373,3;@_p265 bra _L121;setp.ne.b32 _p266,_r375,0;@_p266 bra _L122;bra.uni _L123;_L122:
-atom.relaxed.gpu.global.cas.b32 _r374,[_d278],_r375,_r376;setp.eq.b32 _p267,_r374,_r375;@_p267 bra _L123;bra.uni _L121;_L123: ld.b64 _d16,[_d11+24];setp.eq.b64 _p268,_d16,0;mov.pred _p298,0;
-@_p268 bra _L124;ld.relaxed.sys.global.u32 _r377,[_d16];setp.ne.b32 _p298,_r377,0;_L124: setp.eq.b32 _p269,_r375,0;xor.pred _p270,_p269,_p298;not.pred _p271,_p270;@_p271 bra _L125;
-selp.b32 _r378,0,_r376,_p298;st.relaxed.gpu.global.u32 [_d278],_r378;_L125: mov.b32 _r429,10;@_p298 bra _L120;_L121: setp.ge.u64 _p297,_d15,_d322;setp.lt.u64 _p272,_d15,32001;@_p272 bra _L104;
-shr.u64 _d279,_d15,7;min.u64 _d280,_d279,4000;cvt.u32.u64 _r379,_d280;nanosleep.u32 _r379;bra.uni _L104;_L120: mov.u64 _d281,%%globaltimer;sub.s64 _d284,_d281,_d266;setp.lt.u64 _p274,_d284,50000;
-@_p274 bra _L126;add.s64 _d283,_d295,528;atom.relaxed.gpu.global.add.u64 _d282,[_d283],_d284;_L126: setp.gt.u32 _p273,_r429,25;selp.b32 _r433,24,_r429,_p273;setp.eq.b32 _p275,_r433,0;mov.b32 _r434,0;
-@_p275 bra _L127;ld.b64 _d285,[_d295+184];setp.eq.b64 _p276,_d285,0;mov.b32 _r431,0;mov.b32 _r430,_r431;@_p276 bra _L128;ld.relaxed.sys.global.u32 _r430,[_d285];_L128: ld.b64 _d286,[_d295+192];
-ld.b64 _d287,[_d286+8];setp.eq.b64 _p277,_d287,0;@_p277 bra _L129;ld.relaxed.sys.global.u32 _r380,[_d287];shl.b32 _r381,_r380,4;and.b32 _r431,_r381,65520;_L129: ld.acquire.gpu.global.u64 _d288,[_d297];
-cvt.u32.u64 _r382,_d288;add.s32 _r383,_r430,_r382;shl.b32 _r384,_r383,17;or.b32 _r385,_r384,_r431;or.b32 _r432,_r385,65536;xor.b32 _r386,_r432,_r412;setp.gt.u32 _p278,_r386,65535;@_p278 bra _L130;
-setp.gt.u32 _p279,_r386,15;or.pred _p280,_p277,_p279;and.b32 _r387,_r412,15;selp.b32 _r388,1,0,_p280;add.s32 _r389,_r387,_r388;or.b32 _r432,_r389,_r432;_L130: shr.u32 _r390,_r432,3;
-and.b32 _r391,_r390,1;setp.ne.b32 _p281,_r391,0;setp.ne.b32 _p282,_r433,6;or.pred _p283,_p282,_p281;ld.b64 _d17,[_d295+192];@_p283 bra _L131;ld.b64 _d289,[_d17];shr.u64 _d322,_d289,3;
-mov.b32 _r412,_r432;bra.uni _L68;_L99: ld.relaxed.gpu.global.u64 _d324,[_d297];_L132: .pragma "nounroll";shr.u64 _d9,_d324,32;setp.ne.b64 _p197,_d9,0;@_p197 bra _L133;or.b64 _d221,_d324,25769803776;
-atom.release.gpu.global.cas.b64 _d10,[_d297],_d324,_d221;setp.eq.b64 _p201,_d10,_d324;mov.b32 _r425,6;mov.b64 _d324,_d10;@_p201 bra _L134;bra.uni _L132;_L133: cvt.u32.u64 _r232,_d9;
-setp.gt.u64 _p198,_d324,111669149695;selp.b32 _r8,24,_r232,_p198;mov.b32 _r425,7;setp.eq.b32 _p199,_r8,6;@_p199 bra _L134;setp.eq.b32 _p200,_r8,10;@_p200 bra _L134;mov.b32 _r425,_r8;_L134:
-mov.b64 _d223,4;atom.relaxed.gpu.global.or.b64 _d222,[_d295],_d223;bra.uni _L69;_L131: ld.b64 _d290,[_d17+96];setp.eq.b64 _p284,_d290,0;@_p284 bra _L135;add.s64 _d291,_d17,104;mov.b32 _r393,1;
-atom.relaxed.gpu.global.add.u32 _r392,[_d291],_r393;add.s32 _r31,_r392,1;and.b32 _r32,_r31,15;shl.b32 _r395,_r393,_r32;add.s64 _d307,_d17,108;atom.acquire.gpu.global.or.b32 _r394,[_d307],_r395;
-and.b32 _r396,_r395,_r394;setp.ne.b32 _p285,_r396,0;@_p285 bra _L135;ld.b64 _d308,[_d17+96];mul.wide.u32 _d309,_r32,64;add.s64 _d292,_d308,_d309;mov.b64 _d293,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<303>;.reg .b16 _s<6>;.reg .b32 _r<491>;.reg .b64 _d<339>;mov.pred _p298,-1;mov.b32 _r75,%6;setp.eq.b32 _p9,_r75,1;@_p9 bra _L0;setp.ne.b32 _p10,_r75,0;
+mov.pred _p299,_p298;@_p10 bra _L1;mov.pred _p298,0;mov.pred _p299,_p298;bra.uni _L1;_L0: mov.pred _p299,0;_L1: mov.b32 _r490,1;@_p299 bra _L2;mov.b32 _r77,%9;and.b32 _r78,_r77,-10;
+setp.ne.b32 _p11,_r78,0;mov.b32 _r439,1;@_p11 bra _L3;mov.b64 _d39,%4;mov.b64 _d38,%3;mov.b32 _r76,%8;mov.b64 _d40,%5;mov.b32 _r74,%2;setp.eq.b32 _p12,_r74,0;@_p12 bra _L4;mov.b64 _d37,%1;
+setp.ne.b64 _p13,_d37,0;and.b64 _d42,_d37,7;setp.eq.b64 _p14,_d42,0;and.pred _p15,_p13,_p14;@_p15 bra _L5;bra.uni _L3;_L5: ld.b64 _d47,[_d37];ld.b64 _d19,[_d37+8];shr.u64 _d43,_d19,59;
+setp.ne.b64 _p16,_d43,7;setp.ne.b64 _p17,_d43,0;selp.b32 _r79,11,1,_p17;selp.b32 _r439,_r79,1,_p16;and.b64 _d44,_d19,-72057594037927936;setp.ne.b64 _p18,_d44,4467570830351532032;
+setp.eq.b64 _p19,_d47,0;or.pred _p20,_p18,_p19;@_p20 bra _L6;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d50,_d47,16;ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];add.s64 _d53,_d47,32;
+ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];shr.u64 _d54,_d49,41;cvt.u32.u64 _r80,_d54;cvt.u32.u64 _r81,_d19;setp.eq.b32 _p21,_r80,_r81;shr.u64 _d55,_d19,48;cvt.u32.u64 _r82,_d55;
+and.b32 _r83,_r82,255;setp.gt.u32 _p22,_r76,_r83;selp.b32 _r84,5,26,_p22;selp.b32 _r439,_r84,2,_p21;setp.ne.b32 _p23,_r439,26;@_p23 bra _L6;shr.u64 _d56,_d39,59;setp.ne.b64 _p24,_d56,7;
+setp.ne.b64 _p25,_d56,0;selp.b32 _r85,11,1,_p25;selp.b32 _r439,_r85,1,_p24;and.b64 _d57,_d39,-72057594037927936;setp.ne.b64 _p26,_d57,4467570830351532032;setp.eq.b64 _p27,_d38,0;
+or.pred _p28,_p26,_p27;@_p28 bra _L7;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d38];add.s64 _d62,_d38,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d38,32;
+ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d61; }add.s64 _d66,_d58,_d40;and.b64 _d20,_d66,7;shr.u64 _d67,_d61,41;cvt.u32.u64 _r86,_d67;cvt.u32.u64 _r87,_d39;
+setp.eq.b32 _p29,_r86,_r87;shr.u64 _d68,_d61,40;cvt.u32.u64 _r88,_d68;shl.b32 _r89,_r87,1;setp.eq.b32 _p30,_r88,_r89;selp.b32 _r90,3,1,_p30;setp.ge.u64 _p31,_d59,_d40;sub.s64 _d69,_d59,_d40;
+setp.gt.u64 _p32,_d69,7;and.pred _p33,_p31,_p32;and.pred _p3,_p33,_p30;selp.b32 _r35,_r90,2,_p29;setp.eq.b64 _p34,_d60,_d48;mov.b32 _r435,26;@_p34 bra _L8;and.b32 _r91,_r34,32;setp.eq.b32 _p35,_r91,0;
+mov.b32 _r435,1;@_p35 bra _L8;add.s64 _d71,_d60,280;ld.relaxed.gpu.global.u64 _d70,[_d71];and.b64 _d72,_d70,-2;setp.eq.b64 _p36,_d72,_d48;selp.b32 _r435,26,1,_p36;_L8: setp.eq.b64 _p37,_d20,0;
+selp.b32 _r92,_r435,4,_p37;selp.b32 _r93,_r92,_r35,_p3;and.b32 _r94,_r34,34;setp.eq.b32 _p38,_r94,2;selp.b32 _r95,26,25,_p38;setp.eq.b32 _p39,_r93,26;selp.b32 _r439,_r95,_r93,_p39;_L7:
+setp.ne.b32 _p40,_r439,26;@_p40 bra _L6;add.s32 _r436,_r74,-1;add.s64 _d329,_d37,24;bra.uni _L9;_L10: setp.eq.b32 _p68,_r38,26;selp.b32 _r118,_r438,_r38,_p68;setp.eq.b64 _p69,_d84,0;
+selp.b32 _r119,25,26,_p69;setp.eq.b32 _p70,_r118,26;selp.b32 _r439,_r119,_r118,_p70;_L11: setp.eq.b32 _p71,_r439,26;setp.ne.b32 _p72,_r436,0;add.s32 _r436,_r436,-1;add.s64 _d329,_d329,56;
+and.pred _p73,_p71,_p72;@_p73 bra _L9;bra.uni _L6;_L9: .pragma "nounroll";ld.b64 _d80,[_d329+-24];ld.b64 _d21,[_d329+-16];ld.b64 _d89,[_d329];ld.b64 _d73,[_d329+8];shr.u64 _d74,_d21,59;
+setp.ne.b64 _p41,_d74,7;setp.ne.b64 _p42,_d74,0;selp.b32 _r96,11,1,_p42;selp.b32 _r97,_r96,1,_p41;and.b64 _d75,_d21,-72057594037927936;setp.eq.b64 _p43,_d75,4467570830351532032;
+setp.ne.b64 _p44,_d80,0;and.pred _p45,_p43,_p44;shr.u64 _d76,_d73,59;setp.ne.b64 _p46,_d76,7;setp.ne.b64 _p47,_d76,0;selp.b32 _r98,11,1,_p47;selp.b32 _r99,_r98,1,_p46;
+and.b64 _d77,_d73,-72057594037927936;setp.eq.b64 _p48,_d77,4395513236313604096;setp.ne.b64 _p49,_d89,0;and.pred _p50,_p48,_p49;selp.b32 _r100,26,_r99,_p50;selp.b32 _r439,_r100,_r97,_p45;
+and.pred _p51,_p45,_p50;not.pred _p52,_p51;@_p52 bra _L11;ld.b64 _d22,[_d329+-8];ld.b64 _d23,[_d329+16];ld.b64 _d24,[_d329+24];ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d80];add.s64 _d83,_d80,16;
+ld.relaxed.gpu.global.v2.u64 {_d81,_d82},[_d83];add.s64 _d86,_d80,32;ld.relaxed.gpu.global.v2.u64 {_d84,_d85},[_d86];{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d82; }
+ld.relaxed.gpu.global.v2.u64 {_d87,_d88},[_d89];add.s64 _d92,_d89,16;ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];and.b32 _r115,_r36,16;setp.eq.b32 _p61,_r115,0;mov.b32 _r438,26;
+mov.b32 _r437,_r438;@_p61 bra _L12;add.s64 _d100,_d85,_d22;add.s64 _d101,_d87,_d23;sub.s64 _d102,_d100,_d101;setp.eq.b64 _p62,_d100,_d101;abs.s64 _d103,_d102;setp.ge.u64 _p63,_d103,_d24;
+selp.b32 _r116,26,1,_p63;selp.b32 _r437,26,_r116,_p62;_L12: xor.b64 _d93,_d73,_d21;and.b64 _d94,_d93,281470681743360;setp.eq.b64 _p53,_d94,0;shr.u64 _d95,_d82,41;cvt.u32.u64 _r101,_d95;
+cvt.u32.u64 _r102,_d21;setp.eq.b32 _p54,_r101,_r102;shr.u64 _d96,_d82,40;cvt.u32.u64 _r103,_d96;shl.b32 _r104,_r102,1;setp.eq.b32 _p55,_r103,_r104;selp.b32 _r105,3,1,_p55;setp.ge.u64 _p56,_d79,_d22;
+sub.s64 _d97,_d79,_d22;setp.le.u64 _p57,_d24,_d97;selp.b32 _r106,_r105,2,_p54;shr.u64 _d98,_d91,41;cvt.u32.u64 _r107,_d98;cvt.u32.u64 _r108,_d73;setp.eq.b32 _p58,_r107,_r108;
+setp.ge.u64 _p59,_d88,_d23;sub.s64 _d99,_d88,_d23;setp.le.u64 _p60,_d24,_d99;selp.b32 _r109,26,3,_p60;selp.b32 _r110,_r109,3,_p59;selp.b32 _r111,_r110,2,_p58;selp.b32 _r112,_r111,_r106,_p55;
+selp.b32 _r113,_r112,_r106,_p57;selp.b32 _r114,_r113,_r106,_p56;selp.b32 _r37,_r114,1,_p53;setp.eq.b32 _p64,_r37,26;selp.b32 _r38,_r437,_r37,_p64;setp.eq.b64 _p65,_d81,_d48;@_p65 bra _L10;
+and.b32 _r117,_r36,32;setp.eq.b32 _p66,_r117,0;mov.b32 _r438,1;@_p66 bra _L10;add.s64 _d105,_d81,280;ld.relaxed.gpu.global.u64 _d104,[_d105];and.b64 _d106,_d104,-2;setp.eq.b64 _p67,_d106,_d48;
+selp.b32 _r438,26,1,_p67;bra.uni _L10;_L6: setp.ne.b32 _p74,_r439,26;@_p74 bra _L3;mov.b32 _r440,0;bra.uni _L13;_L14: shr.u64 _d114,_d27,59;setp.ne.b64 _p82,_d114,0;setp.ne.b64 _p83,_d114,7;
+shr.u64 _d115,_d25,59;setp.ne.b64 _p84,_d115,0;setp.ne.b64 _p85,_d115,7;selp.b32 _r120,11,1,_p84;selp.b32 _r121,_r120,1,_p85;selp.b32 _r122,11,1,_p82;selp.b32 _r123,_r122,1,_p83;
+selp.b32 _r124,0,_r123,_p5;selp.b32 _r439,_r124,_r121,_p4;_L15: setp.eq.b32 _p154,_r439,26;@_p154 bra _L16;bra.uni _L17;_L16: min.u32 _r195,_r440,-2;add.s32 _r440,_r195,1;setp.lt.u32 _p155,_r440,_r74;
+mov.b32 _r439,26;@_p155 bra _L13;bra.uni _L17;_L13: .pragma "nounroll";mul.wide.u32 _d107,_r440,56;add.s64 _d108,_d37,_d107;ld.b64 _d109,[_d108+48];or.b64 _d110,_d109,4095;add.s64 _d111,_d110,1;
+min.u64 _d331,_d109,_d111;setp.ne.b64 _p75,_d331,0;@_p75 bra _L18;bra.uni _L16;_L18: ld.b64 _d118,[_d108];ld.b64 _d25,[_d108+8];ld.b64 _d127,[_d108+24];ld.b64 _d27,[_d108+32];
+and.b64 _d112,_d25,-72057594037927936;setp.eq.b64 _p76,_d112,4467570830351532032;setp.ne.b64 _p77,_d118,0;and.pred _p4,_p76,_p77;and.b64 _d113,_d27,-72057594037927936;
+setp.eq.b64 _p78,_d113,4395513236313604096;setp.ne.b64 _p79,_d127,0;and.pred _p5,_p78,_p79;and.pred _p80,_p4,_p5;not.pred _p81,_p80;@_p81 bra _L14;ld.b64 _d26,[_d108+16];ld.b64 _d28,[_d108+40];
+ld.relaxed.gpu.global.v2.u64 {_d116,_d117},[_d118];add.s64 _d121,_d118,16;ld.relaxed.gpu.global.v2.u64 {_d119,_d120},[_d121];add.s64 _d124,_d118,32;ld.relaxed.gpu.global.v2.u64 {_d122,_d123},[_d124];
+{ .reg .b32 tmp; mov.b64 {tmp,_r39},_d120; }ld.relaxed.gpu.global.v2.u64 {_d125,_d126},[_d127];add.s64 _d130,_d127,16;ld.relaxed.gpu.global.v2.u64 {_d128,_d129},[_d130];xor.b64 _d131,_d27,_d25;
+and.b64 _d30,_d131,281470681743360;setp.eq.b64 _p87,_d30,0;cvt.u32.u64 _r40,_d25;shr.u64 _d132,_d120,40;cvt.u32.u64 _r41,_d132;shl.b32 _r42,_r40,1;setp.eq.b32 _p88,_r41,_r42;
+setp.ge.u64 _p89,_d117,_d26;sub.s64 _d133,_d117,_d26;setp.le.u64 _p90,_d331,_d133;and.pred _p91,_p89,_p90;and.pred _p6,_p91,_p88;shr.u64 _d134,_d129,41;cvt.u32.u64 _r43,_d134;cvt.u32.u64 _r44,_d27;
+setp.eq.b32 _p92,_r43,_r44;setp.ge.u64 _p93,_d126,_d28;sub.s64 _d135,_d126,_d28;setp.le.u64 _p94,_d331,_d135;and.pred _p7,_p93,_p94;and.pred _p95,_p7,_p92;and.pred _p96,_p6,_p95;shr.u64 _d136,_d25,48;
+cvt.u32.u64 _r125,_d136;and.b32 _r45,_r125,255;setp.le.u32 _p97,_r76,_r45;and.pred _p98,_p87,_p96;and.pred _p99,_p97,_p98;setp.ne.b64 _p100,_d122,0;and.pred _p101,_p100,_p99;@_p101 bra _L19;
+bra.uni _L20;_L19: add.s64 _d332,_d125,_d28;and.b32 _r136,_r39,16;setp.eq.b32 _p105,_r136,0;mov.b32 _r439,26;mov.pred _p302,-1;@_p105 bra _L21;add.s64 _d138,_d123,_d26;sub.s64 _d139,_d138,_d332;
+setp.eq.b64 _p106,_d138,_d332;abs.s64 _d140,_d139;setp.ge.u64 _p107,_d140,_d331;or.pred _p302,_p106,_p107;selp.b32 _r439,26,1,_p302;_L21: not.pred _p108,_p302;@_p108 bra _L15;add.s64 _d29,_d122,_d26;
+mul.wide.u32 _d137,_r76,640;add.s64 _d31,_d119,_d137;setp.eq.b64 _p109,_d331,8;or.b64 _d141,_d332,_d29;and.b64 _d142,_d141,7;setp.eq.b64 _p110,_d142,0;and.pred _p8,_p109,_p110;mov.b64 _d330,0;
+not.pred _p111,_p8;@_p111 bra _L22;ld.global.u64 _d330,[_d332];_L22: add.s64 _d144,_d31,384;ld.relaxed.gpu.global.u64 _d143,[_d144];{ .reg .b32 tmp; mov.b64 {tmp,_r137},_d143; }
+setp.gt.u64 _p112,_d143,111669149695;selp.b32 _r47,24,_r137,_p112;setp.eq.b32 _p113,_r47,0;ld.relaxed.gpu.global.u64 _d145,[_d31];@_p113 bra _L23;ld.relaxed.gpu.global.u64 _d146,[_d144];
+{ .reg .b32 tmp; mov.b64 {tmp,_r138},_d146; }setp.gt.u64 _p114,_d146,111669149695;selp.b32 _r48,24,_r138,_p114;mov.b32 _r442,7;setp.eq.b32 _p115,_r48,10;@_p115 bra _L24;setp.eq.b32 _p116,_r48,6;
+@_p116 bra _L24;setp.ne.b32 _p117,_r48,0;@_p117 bra _L25;mov.b32 _r442,26;bra.uni _L24;_L20: selp.b32 _r126,26,3,_p7;selp.b32 _r127,_r126,2,_p92;shr.u32 _r128,_r39,9;setp.eq.b32 _p102,_r128,_r40;
+selp.b32 _r129,3,1,_p88;selp.b32 _r130,_r129,2,_p102;selp.b32 _r131,_r127,_r130,_p6;selp.b32 _r132,_r131,1,_p87;setp.eq.b32 _p103,_r132,26;selp.b32 _r133,26,25,_p100;selp.b32 _r134,_r133,5,_p97;
+selp.b32 _r135,_r134,_r132,_p103;setp.eq.b32 _p104,_r135,26;selp.b32 _r439,0,_r135,_p104;bra.uni _L15;_L25: mov.b32 _r442,_r48;_L24: setp.ne.b32 _p118,_r442,26;@_p118 bra _L26;_L23: @_p8 bra _L27;
+bra.uni _L28;_L27: st.global.u64 [_d29],_d330;_L29: selp.b64 _d338,256,0,_p113;bra.uni _L30;_L28: setp.eq.b64 _p86,_d122,0;selp.b64 _d333,0,_d29,_p86;_L31: .pragma "nounroll";
+min.u64 _d32,_d331,1073741824;sub.s64 _d149,_d332,_d333;cvt.u32.u64 _r139,_d149;and.b32 _r49,_r139,15;cvt.u32.u64 _r50,_d32;cvt.u32.u64 _r140,_d333;neg.s32 _r141,_r140;and.b32 _r51,_r141,15;
+setp.lt.u32 _p119,_r51,_r49;selp.b32 _r52,16,0,_p119;or.b32 _r142,_r52,_r51;min.u32 _r53,_r142,_r50;sub.s32 _r143,_r50,_r53;neg.s32 _r144,_r139;and.b32 _r54,_r144,15;max.u32 _r145,_r143,_r54;
+sub.s32 _r55,_r145,_r54;and.b32 _r56,_r55,-16;or.b64 _d151,_d32,_d332;or.b64 _d152,_d151,_d333;cvt.u32.u64 _r57,_d152;and.b32 _r146,_r57,7;setp.ne.b32 _p120,_r146,0;setp.eq.b32 _p297,_r50,_r56;
+@_p120 bra _L32;bra.uni _L33;_L32: and.b32 _r147,_r57,3;setp.eq.b32 _p121,_r147,0;@_p121 bra _L34;@_p297 bra _L35;add.s32 _r148,_r52,_r51;min.u32 _r149,_r148,_r50;sub.s32 _r150,_r50,_r149;
+min.u32 _r151,_r150,_r54;add.s32 _r152,_r151,_r149;sub.s32 _r153,_r50,_r152;and.b32 _r154,_r153,-16;sub.s32 _r155,_r50,_r154;max.u32 _r59,_r155,1;mov.b32 _r444,0;_L36: .pragma "nounroll";
+setp.lt.u32 _p122,_r444,_r53;selp.b32 _r157,0,_r56,_p122;add.s32 _r158,_r157,_r444;cvt.u64.u32 _d155,_r158;add.s64 _d154,_d333,_d155;add.s64 _d153,_d332,_d155;ld.global.u8 _r156,[_d153];
+st.global.u8 [_d154],_r156;add.s32 _r444,_r444,1;setp.eq.b32 _p123,_r59,_r444;@_p123 bra _L35;bra.uni _L36;_L33: @_p297 bra _L35;sub.s32 _r58,_r50,_r56;mov.b32 _r443,0;_L37: .pragma "nounroll";
+setp.lt.u32 _p126,_r443,_r53;selp.b32 _r162,0,_r56,_p126;add.s32 _r163,_r162,_r443;cvt.u64.u32 _d162,_r163;add.s64 _d161,_d333,_d162;add.s64 _d160,_d332,_d162;ld.global.u64 _d159,[_d160];
+st.global.u64 [_d161],_d159;add.s32 _r443,_r443,8;setp.lt.u32 _p127,_r443,_r58;@_p127 bra _L37;bra.uni _L35;_L34: @_p297 bra _L35;sub.s32 _r60,_r50,_r56;mov.b32 _r445,0;_L38: .pragma "nounroll";
+setp.lt.u32 _p124,_r445,_r53;selp.b32 _r160,0,_r56,_p124;add.s32 _r161,_r160,_r445;cvt.u64.u32 _d158,_r161;add.s64 _d157,_d333,_d158;add.s64 _d156,_d332,_d158;ld.global.u32 _r159,[_d156];
+st.global.u32 [_d157],_r159;add.s32 _r445,_r445,4;setp.lt.u32 _p125,_r445,_r60;@_p125 bra _L38;_L35: setp.ne.b32 _p128,_r49,0;@_p128 bra _L39;bra.uni _L40;_L39: setp.gt.s32 _p129,_r55,15;
+@_p129 bra _L41;bra.uni _L42;_L41: cvt.u64.u32 _d150,_r53;add.s64 _d337,_d333,_d150;add.s64 _d33,_d332,_d150;cvt.u32.u64 _r63,_d33;add.s32 _r164,_r52,_r51;cvt.u64.u32 _d163,_r164;
+min.u64 _d164,_d331,_d163;add.s64 _d165,_d332,_d164;and.b64 _d166,_d165,-16;add.s64 _d336,_d166,16;min.u32 _r165,_r164,_r50;sub.s32 _r166,_r50,_r165;min.u32 _r167,_r166,_r54;sub.s32 _r168,_r50,_r167;
+sub.s32 _r169,_r168,_r165;and.b32 _r170,_r169,-16;add.s32 _r463,_r170,-16;bra.uni _L43;_L44: add.s64 _d169,_d337,16;shf.r.wrap.b32 _r177,_r472,_r471,_r175;shf.r.wrap.b32 _r178,_r471,_r470,_r175;
+shf.r.wrap.b32 _r179,_r470,_r469,_r175;shf.r.wrap.b32 _r180,_r469,_r468,_r175;st.global.v4.u32 [_d169],{_r177,_r178,_r179,_r180};_L45: add.s64 _d337,_d337,32;add.s64 _d336,_d336,32;
+add.s32 _r65,_r463,-32;add.s32 _r181,_r463,-16;setp.gt.s32 _p135,_r181,0;mov.b32 _r463,_r65;@_p135 bra _L43;bra.uni _L42;_L43: .pragma "nounroll";add.s32 _r64,_r463,16;setp.gt.s32 _p130,_r64,0;
+mov.b32 _r489,0;mov.b32 _r483,_r489;mov.b32 _r484,_r489;mov.b32 _r485,_r489;mov.b32 _r486,_r489;mov.b32 _r487,_r489;mov.b32 _r488,_r489;mov.b32 _r477,_r489;mov.b32 _r482,_r489;@_p130 bra _L46;
+bra.uni _L47;_L46: add.s64 _d167,_d336,-16;ld.global.v4.u32 {_r482,_r477,_r488,_r487},[_d167];ld.global.v4.u32 {_r486,_r485,_r484,_r483},[_d336];_L47: setp.lt.s32 _p131,_r64,17;mov.b32 _r67,_r489;
+mov.b32 _r68,_r489;mov.b32 _r69,_r489;mov.b32 _r70,_r489;mov.b32 _r71,_r489;mov.b32 _r72,_r489;mov.b32 _r472,_r489;@_p131 bra _L48;ld.global.v4.u32 {_r472,_r72,_r71,_r70},[_d336];
+add.s64 _d168,_d336,16;ld.global.v4.u32 {_r69,_r68,_r67,_r489},[_d168];_L48: and.b32 _r73,_r63,8;setp.eq.b32 _p132,_r73,0;mov.b32 _r473,_r485;mov.b32 _r474,_r486;mov.b32 _r475,_r487;
+mov.b32 _r476,_r488;@_p132 bra _L49;mov.b32 _r473,_r483;mov.b32 _r474,_r484;mov.b32 _r475,_r485;mov.b32 _r476,_r486;mov.b32 _r477,_r487;mov.b32 _r482,_r488;_L49: and.b32 _r66,_r63,4;
+setp.eq.b32 _p133,_r66,0;mov.b32 _r478,_r474;mov.b32 _r479,_r475;mov.b32 _r480,_r476;mov.b32 _r481,_r477;@_p133 bra _L50;mov.b32 _r478,_r473;mov.b32 _r479,_r474;mov.b32 _r480,_r475;
+mov.b32 _r481,_r476;mov.b32 _r482,_r477;_L50: shl.b32 _r176,_r63,3;and.b32 _r175,_r176,24;shf.r.wrap.b32 _r171,_r482,_r481,_r175;shf.r.wrap.b32 _r172,_r481,_r480,_r175;
+shf.r.wrap.b32 _r173,_r480,_r479,_r175;shf.r.wrap.b32 _r174,_r479,_r478,_r175;st.global.v4.u32 [_d337],{_r171,_r172,_r173,_r174};setp.gt.s32 _p134,_r463,0;@_p134 bra _L51;bra.uni _L45;_L51:
+mov.b32 _r464,_r68;mov.b32 _r465,_r69;mov.b32 _r466,_r70;mov.b32 _r467,_r71;@_p132 bra _L52;mov.b32 _r464,_r489;mov.b32 _r465,_r67;mov.b32 _r466,_r68;mov.b32 _r467,_r69;mov.b32 _r72,_r70;
+mov.b32 _r472,_r71;_L52: mov.b32 _r468,_r465;mov.b32 _r469,_r466;mov.b32 _r470,_r467;mov.b32 _r471,_r72;@_p133 bra _L44;mov.b32 _r468,_r464;mov.b32 _r469,_r465;mov.b32 _r470,_r466;mov.b32 _r471,_r467;
+mov.b32 _r472,_r72;bra.uni _L44;_L40: setp.lt.s32 _p136,_r55,16;@_p136 bra _L42;add.s32 _r182,_r52,_r51;cvt.u64.u32 _d170,_r182;min.u64 _d34,_d331,_d170;min.u32 _r183,_r182,_r50;
+sub.s32 _r184,_r50,_r183;min.u32 _r185,_r184,_r54;sub.s32 _r186,_r50,_r185;sub.s32 _r187,_r186,_r183;and.b32 _r188,_r187,-16;add.s32 _r446,_r188,-48;mov.b64 _d334,_d332;mov.b64 _d335,_d333;
+bra.uni _L53;_L54: add.s64 _d335,_d335,64;add.s64 _d334,_d334,64;add.s32 _r62,_r446,-64;add.s32 _r191,_r446,-16;setp.gt.s32 _p144,_r191,0;mov.b32 _r446,_r62;@_p144 bra _L53;bra.uni _L42;_L53:
+.pragma "nounroll";add.s64 _d36,_d34,_d334;add.s32 _r61,_r446,48;setp.gt.s32 _p137,_r61,0;mov.b32 _r451,0;mov.b32 _r447,_r451;mov.b32 _r448,_r451;mov.b32 _r449,_r451;mov.b32 _r450,_r451;
+@_p137 bra _L55;bra.uni _L56;_L55: ld.global.v4.u32 {_r447,_r448,_r449,_r450},[_d36];_L56: setp.lt.s32 _p138,_r61,17;mov.b32 _r452,_r451;mov.b32 _r453,_r451;mov.b32 _r454,_r451;@_p138 bra _L57;
+add.s64 _d171,_d36,16;ld.global.v4.u32 {_r451,_r452,_r453,_r454},[_d171];_L57: setp.lt.s32 _p139,_r61,33;mov.b32 _r459,0;mov.b32 _r455,_r459;mov.b32 _r456,_r459;mov.b32 _r457,_r459;
+mov.b32 _r458,_r459;@_p139 bra _L58;add.s64 _d172,_d36,32;ld.global.v4.u32 {_r455,_r456,_r457,_r458},[_d172];_L58: setp.lt.s32 _p140,_r61,49;mov.b32 _r460,_r459;mov.b32 _r461,_r459;
+mov.b32 _r462,_r459;@_p140 bra _L59;add.s64 _d173,_d36,48;ld.global.v4.u32 {_r459,_r460,_r461,_r462},[_d173];_L59: add.s64 _d35,_d34,_d335;st.global.v4.u32 [_d35],{_r447,_r448,_r449,_r450};
+add.s32 _r189,_r446,32;setp.gt.s32 _p141,_r189,0;@_p141 bra _L60;bra.uni _L61;_L60: add.s64 _d174,_d35,16;st.global.v4.u32 [_d174],{_r451,_r452,_r453,_r454};_L61: add.s32 _r190,_r446,16;
+setp.lt.s32 _p142,_r190,1;@_p142 bra _L62;add.s64 _d175,_d35,32;st.global.v4.u32 [_d175],{_r455,_r456,_r457,_r458};_L62: setp.lt.s32 _p143,_r446,1;@_p143 bra _L54;add.s64 _d176,_d35,48;
+st.global.v4.u32 [_d176],{_r459,_r460,_r461,_r462};bra.uni _L54;_L42: sub.s64 _d331,_d331,_d32;setp.eq.b64 _p145,_d331,0;@_p145 bra _L29;add.s64 _d333,_d333,_d32;add.s64 _d332,_d332,_d32;bra.uni _L31;
+_L26: cvt.u64.u32 _d147,_r442;shl.b64 _d148,_d147,32;or.b64 _d338,_d148,1;_L30: { .reg .b32 tmp; mov.b64 {tmp,_r192},_d338; }and.b64 _d177,_d338,1;setp.ne.b64 _p146,_d177,0;and.b64 _d178,_d338,257;
+setp.eq.b64 _p147,_d178,0;selp.b32 _r439,_r192,26,_p146;@_p147 bra _L63;bra.uni _L15;_L63: ld.relaxed.gpu.global.u64 _d179,[_d31];ld.relaxed.gpu.global.u64 _d180,[_d144];
+{ .reg .b32 tmp; mov.b64 {tmp,_r193},_d180; }setp.gt.u64 _p148,_d180,111669149695;selp.b32 _r46,24,_r193,_p148;setp.eq.b32 _p149,_r46,0;@_p149 bra _L64;mov.b32 _r441,7;setp.eq.b32 _p150,_r46,10;
+@_p150 bra _L65;setp.ne.b32 _p151,_r46,6;@_p151 bra _L66;bra.uni _L65;_L66: mov.b32 _r441,_r46;bra.uni _L65;_L64: mov.b32 _r441,26;_L65: setp.eq.b32 _p152,_r441,26;selp.b32 _r194,0,_r441,_p152;
+setp.eq.b32 _p153,_r194,0;selp.b32 _r439,26,_r194,_p153;bra.uni _L15;_L17: setp.eq.b32 _p156,_r439,26;@_p156 bra _L4;bra.uni _L3;_L4: shr.u64 _d181,_d39,59;setp.ne.b64 _p157,_d181,7;
+setp.ne.b64 _p158,_d181,0;selp.b32 _r196,11,1,_p158;selp.b32 _r434,_r196,1,_p157;and.b64 _d182,_d39,-72057594037927936;setp.ne.b64 _p159,_d182,4467570830351532032;setp.eq.b64 _p160,_d38,0;
+or.pred _p161,_p159,_p160;@_p161 bra _L67;ld.relaxed.gpu.global.v2.u64 {_d183,_d184},[_d38];add.s64 _d187,_d38,16;ld.relaxed.gpu.global.v2.u64 {_d185,_d186},[_d187];add.s64 _d190,_d38,32;
+ld.relaxed.gpu.global.v2.u64 {_d188,_d189},[_d190];add.s64 _d191,_d183,_d40;and.b64 _d193,_d191,7;setp.eq.b64 _p163,_d193,0;shr.u64 _d194,_d186,41;cvt.u32.u64 _r197,_d194;cvt.u32.u64 _r198,_d39;
+setp.eq.b32 _p164,_r197,_r198;shr.u64 _d195,_d186,40;cvt.u32.u64 _r199,_d195;shl.b32 _r200,_r198,1;setp.eq.b32 _p165,_r199,_r200;selp.b32 _r201,3,1,_p165;setp.ge.u64 _p166,_d184,_d40;
+sub.s64 _d196,_d184,_d40;setp.gt.u64 _p167,_d196,7;selp.b32 _r202,_r201,2,_p164;shr.u64 _d197,_d39,48;cvt.u32.u64 _r203,_d197;and.b32 _r204,_r203,255;setp.gt.u32 _p168,_r76,_r204;
+selp.b32 _r205,5,26,_p168;selp.b32 _r206,_r205,4,_p163;selp.b32 _r207,_r206,_r202,_p165;selp.b32 _r208,_r207,_r202,_p167;selp.b32 _r434,_r208,_r202,_p166;setp.ne.b32 _p169,_r434,26;@_p169 bra _L67;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d186; }and.b32 _r209,_r1,34;setp.ne.b32 _p170,_r209,2;mov.b32 _r434,25;@_p170 bra _L67;not.pred _p1,_p298;setp.eq.b64 _p162,_d188,0;add.s64 _d192,_d188,_d40;
+selp.b64 _d1,0,_d192,_p162;mul.wide.u32 _d198,_r76,640;add.s64 _d295,_d185,_d198;setp.lt.u32 _p171,_r77,8;not.pred _p172,_p1;or.pred _p173,_p171,_p172;setp.eq.b64 _p174,_d1,0;
+or.pred _p175,_p173,_p174;add.s64 _d297,_d295,384;@_p175 bra _L68;ld.relaxed.gpu.global.u64 _d199,[_d295];ld.acquire.gpu.global.u64 _d200,[_d297];setp.gt.u64 _p176,_d200,4294967295;
+{ .reg .b32 tmp; mov.b64 {tmp,_r210},_d199; }cvt.u32.u64 _r211,_d200;sub.s32 _r212,_r211,_r210;setp.lt.s32 _p177,_r212,0;or.pred _p178,_p176,_p177;@_p178 bra _L68;ld.b32 _r213,[_d295+248];
+setp.eq.b32 _p179,_r213,0;@_p179 bra _L68;add.s64 _d202,_d295,512;add.s64 _d203,_d295,548;ld.relaxed.gpu.global.u64 _d201,[_d202];ld.relaxed.gpu.global.u32 _r214,[_d203];_L68: add.s64 _d204,_d295,392;
+ld.relaxed.gpu.global.u32 _r215,[_d204];ld.relaxed.gpu.global.u64 _d205,[_d295];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d205; }ld.acquire.gpu.global.u64 _d206,[_d297];setp.lt.u64 _p182,_d206,4294967296;
+cvt.u32.u64 _r217,_d206;sub.s32 _r218,_r217,_r2;setp.gt.s32 _p183,_r218,-1;mov.b32 _r434,26;and.pred _p184,_p182,_p183;@_p184 bra _L69;mov.b32 _r411,0;mov.b64 _d322,100000;_L70: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d207,[_d295];cvt.u32.u64 _r219,_d207;shr.u32 _r220,_r219,3;setp.ne.b32 _p185,_r220,0;{ .reg .b32 tmp; mov.b64 {tmp,_r221},_d207; }sub.s32 _r222,_r221,_r220;
+and.b32 _r223,_r222,31;setp.eq.b32 _p186,_r223,0;selp.b32 _r224,-31,0,_p186;selp.b32 _r225,_r224,0,_p185;add.s32 _r226,_r220,_r2;sub.s32 _r227,_r221,_r226;add.s32 _r228,_r227,_r225;
+setp.gt.s32 _p187,_r228,-1;mov.b32 _r424,26;@_p187 bra _L71;ld.b64 _d2,[_d295+136];ld.v2.b64 {_d3,_d4},[_d295+144];ld.v4.b32 {_r3,_r4,_r5,_r229},[_d295+160];mov.b64 _d209,2;
+atom.release.gpu.global.or.b64 _d208,[_d295],_d209;and.b64 _d210,_d208,2;setp.ne.b64 _p188,_d210,0;@_p188 bra _L71;and.b64 _d211,_d208,1;setp.ne.b64 _p189,_d211,0;not.pred _p190,_p189;@_p190 bra _L72;
+mov.u64 _d323,%%globaltimer;ld.relaxed.gpu.global.u64 _d212,[_d295];and.b64 _d213,_d212,1;setp.ne.b64 _p191,_d213,0;not.pred _p192,_p191;@_p192 bra _L72;bra.uni _L73;_L72: mov.b64 _d225,3;
+atom.acquire.gpu.global.xor.b64 _d224,[_d295],_d225;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d224; }cvt.u32.u64 _r232,_d224;shr.u32 _r233,_r232,3;sub.s32 _r7,_r6,_r233;shr.u64 _d226,_d224,2;
+and.b64 _d227,_d226,1;setp.ne.b64 _p203,_d227,0;setp.eq.b32 _p204,_r233,0;or.pred _p205,_p203,_p204;mov.b32 _r417,_r7;@_p205 bra _L74;bra.uni _L75;_L74: setp.eq.b32 _p236,_r417,_r7;@_p236 bra _L76;
+and.b32 _r27,_r5,1;setp.eq.b32 _p237,_r27,0;@_p237 bra _L77;bra.uni _L78;_L77: fence.acq_rel.gpu;bra.uni _L79;_L80: setp.eq.b32 _p234,_r414,0;@_p234 bra _L74;add.s32 _r417,_r414,_r417;
+sub.s32 _r415,_r417,_r6;_L81: setp.lt.s32 _p235,_r415,0;@_p235 bra _L75;bra.uni _L74;_L75: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r234,_r417,_r9;shr.u32 _r235,_r234,5;
+mul.wide.u32 _d244,_r235,8;add.s64 _d229,_d2,_d244;ld.relaxed.gpu.global.u64 _d228,[_d229];add.s32 _r236,_r417,32;and.b32 _r237,_r236,_r9;shr.u32 _r238,_r237,5;mul.wide.u32 _d245,_r238,8;
+add.s64 _d231,_d2,_d245;ld.relaxed.gpu.global.u64 _d230,[_d231];add.s32 _r239,_r417,64;and.b32 _r240,_r239,_r9;shr.u32 _r241,_r240,5;mul.wide.u32 _d246,_r241,8;add.s64 _d233,_d2,_d246;
+ld.relaxed.gpu.global.u64 _d232,[_d233];add.s32 _r242,_r417,96;and.b32 _r243,_r242,_r9;shr.u32 _r244,_r243,5;mul.wide.u32 _d247,_r244,8;add.s64 _d235,_d2,_d247;ld.relaxed.gpu.global.u64 _d234,[_d235];
+add.s32 _r245,_r417,128;and.b32 _r246,_r245,_r9;shr.u32 _r247,_r246,5;mul.wide.u32 _d248,_r247,8;add.s64 _d237,_d2,_d248;ld.relaxed.gpu.global.u64 _d236,[_d237];add.s32 _r248,_r417,160;
+and.b32 _r249,_r248,_r9;shr.u32 _r250,_r249,5;mul.wide.u32 _d249,_r250,8;add.s64 _d239,_d2,_d249;ld.relaxed.gpu.global.u64 _d238,[_d239];add.s32 _r251,_r417,192;and.b32 _r252,_r251,_r9;
+shr.u32 _r253,_r252,5;mul.wide.u32 _d250,_r253,8;add.s64 _d241,_d2,_d250;ld.relaxed.gpu.global.u64 _d240,[_d241];add.s32 _r254,_r417,224;and.b32 _r255,_r254,_r9;shr.u32 _r256,_r255,5;
+mul.wide.u32 _d251,_r256,8;add.s64 _d243,_d2,_d251;ld.relaxed.gpu.global.u64 _d242,[_d243];cvt.u32.u64 _r257,_d228;max.u32 _r17,_r3,32;and.b32 _r258,_r417,_r17;setp.ne.b32 _p206,_r258,0;
+selp.b32 _r259,-1,0,_p206;xor.b32 _r260,_r257,_r259;and.b32 _r261,_r417,31;shr.u32 _r262,_r260,_r261;not.b32 _r18,_r262;setp.eq.b32 _p207,_r18,0;mov.b32 _r413,32;@_p207 bra _L82;add.s32 _r263,_r18,-1;
+not.b32 _r264,_r18;and.b32 _r265,_r264,_r263;popc.b32 _r413,_r265;_L82: and.b32 _r16,_r417,-32;add.s32 _r417,_r413,_r417;sub.s32 _r266,_r417,_r16;add.s32 _r267,_r266,-32;setp.lt.s32 _p208,_r267,0;
+@_p208 bra _L83;cvt.u32.u64 _r268,_d230;and.b32 _r269,_r417,_r17;setp.ne.b32 _p209,_r269,0;selp.b32 _r270,-1,0,_p209;xor.b32 _r271,_r268,_r270;and.b32 _r272,_r417,31;shr.u32 _r273,_r271,_r272;
+not.b32 _r20,_r273;setp.eq.b32 _p210,_r20,0;mov.b32 _r416,32;@_p210 bra _L84;add.s32 _r274,_r20,-1;not.b32 _r275,_r20;and.b32 _r276,_r275,_r274;popc.b32 _r416,_r276;_L84: add.s32 _r417,_r416,_r417;
+_L83: sub.s32 _r277,_r417,_r16;add.s32 _r278,_r277,-64;setp.lt.s32 _p211,_r278,0;@_p211 bra _L85;cvt.u32.u64 _r10,_d232;and.b32 _r279,_r417,_r17;setp.ne.b32 _p212,_r279,0;selp.b32 _r280,-1,0,_p212;
+xor.b32 _r281,_r10,_r280;and.b32 _r282,_r417,31;shr.u32 _r283,_r281,_r282;not.b32 _r21,_r283;setp.eq.b32 _p213,_r21,0;mov.b32 _r418,32;@_p213 bra _L86;add.s32 _r284,_r21,-1;not.b32 _r285,_r21;
+and.b32 _r286,_r285,_r284;popc.b32 _r418,_r286;_L86: add.s32 _r417,_r418,_r417;_L85: sub.s32 _r287,_r417,_r16;add.s32 _r288,_r287,-96;setp.lt.s32 _p214,_r288,0;@_p214 bra _L87;cvt.u32.u64 _r11,_d234;
+and.b32 _r289,_r417,_r17;setp.ne.b32 _p215,_r289,0;selp.b32 _r290,-1,0,_p215;xor.b32 _r291,_r11,_r290;and.b32 _r292,_r417,31;shr.u32 _r293,_r291,_r292;not.b32 _r22,_r293;setp.eq.b32 _p216,_r22,0;
+mov.b32 _r419,32;@_p216 bra _L88;add.s32 _r294,_r22,-1;not.b32 _r295,_r22;and.b32 _r296,_r295,_r294;popc.b32 _r419,_r296;_L88: add.s32 _r417,_r419,_r417;_L87: sub.s32 _r297,_r417,_r16;
+add.s32 _r298,_r297,-128;setp.lt.s32 _p217,_r298,0;@_p217 bra _L89;cvt.u32.u64 _r12,_d236;and.b32 _r299,_r417,_r17;setp.ne.b32 _p218,_r299,0;selp.b32 _r300,-1,0,_p218;xor.b32 _r301,_r12,_r300;
+and.b32 _r302,_r417,31;shr.u32 _r303,_r301,_r302;not.b32 _r23,_r303;setp.eq.b32 _p219,_r23,0;mov.b32 _r420,32;@_p219 bra _L90;add.s32 _r304,_r23,-1;not.b32 _r305,_r23;and.b32 _r306,_r305,_r304;
+popc.b32 _r420,_r306;_L90: add.s32 _r417,_r420,_r417;_L89: sub.s32 _r307,_r417,_r16;add.s32 _r308,_r307,-160;setp.lt.s32 _p220,_r308,0;@_p220 bra _L91;cvt.u32.u64 _r13,_d238;and.b32 _r309,_r417,_r17;
+setp.ne.b32 _p221,_r309,0;selp.b32 _r310,-1,0,_p221;xor.b32 _r311,_r13,_r310;and.b32 _r312,_r417,31;shr.u32 _r313,_r311,_r312;not.b32 _r24,_r313;setp.eq.b32 _p222,_r24,0;mov.b32 _r421,32;
+@_p222 bra _L92;add.s32 _r314,_r24,-1;not.b32 _r315,_r24;and.b32 _r316,_r315,_r314;popc.b32 _r421,_r316;_L92: add.s32 _r417,_r421,_r417;_L91: sub.s32 _r317,_r417,_r16;add.s32 _r318,_r317,-192;
+setp.lt.s32 _p223,_r318,0;@_p223 bra _L93;cvt.u32.u64 _r14,_d240;and.b32 _r319,_r417,_r17;setp.ne.b32 _p224,_r319,0;selp.b32 _r320,-1,0,_p224;xor.b32 _r321,_r14,_r320;and.b32 _r322,_r417,31;
+shr.u32 _r323,_r321,_r322;not.b32 _r25,_r323;setp.eq.b32 _p225,_r25,0;mov.b32 _r422,32;@_p225 bra _L94;add.s32 _r324,_r25,-1;not.b32 _r325,_r25;and.b32 _r326,_r325,_r324;popc.b32 _r422,_r326;_L94:
+add.s32 _r417,_r422,_r417;_L93: sub.s32 _r327,_r417,_r16;add.s32 _r328,_r327,-224;setp.lt.s32 _p226,_r328,0;@_p226 bra _L95;cvt.u32.u64 _r15,_d242;and.b32 _r329,_r417,_r17;setp.ne.b32 _p227,_r329,0;
+selp.b32 _r330,-1,0,_p227;xor.b32 _r331,_r15,_r330;and.b32 _r332,_r417,31;shr.u32 _r333,_r331,_r332;not.b32 _r26,_r333;setp.eq.b32 _p228,_r26,0;mov.b32 _r423,32;@_p228 bra _L96;add.s32 _r334,_r26,-1;
+not.b32 _r335,_r26;and.b32 _r336,_r335,_r334;popc.b32 _r423,_r336;_L96: add.s32 _r417,_r423,_r417;_L95: add.s32 _r337,_r16,256;setp.ne.b32 _p229,_r417,_r337;sub.s32 _r415,_r417,_r6;
+setp.lt.s32 _p230,_r415,0;and.pred _p231,_p229,_p230;@_p231 bra _L97;bra.uni _L81;_L97: and.b32 _r338,_r417,31;or.b32 _r339,_r338,32;mov.b64 _d255,1;shl.b64 _d254,_d255,_r339;and.b32 _r340,_r417,_r9;
+shr.u32 _r341,_r340,5;mul.wide.u32 _d256,_r341,8;add.s64 _d253,_d2,_d256;atom.relaxed.gpu.global.or.b64 _d252,[_d253],_d254;and.b32 _r342,_r417,_r17;setp.ne.b32 _p232,_r342,0;cvt.u32.u64 _r343,_d252;
+selp.b32 _r344,-1,0,_p232;xor.b32 _r345,_r343,_r344;shr.u32 _r346,_r345,_r338;not.b32 _r19,_r346;setp.eq.b32 _p233,_r19,0;mov.b32 _r414,32;@_p233 bra _L80;add.s32 _r347,_r19,-1;not.b32 _r348,_r19;
+and.b32 _r349,_r348,_r347;popc.b32 _r414,_r349;bra.uni _L80;_L73: mov.b32 _r412,0;bra.uni _L98;_L99: ld.relaxed.gpu.global.u64 _d219,[_d295];and.b64 _d220,_d219,1;setp.ne.b64 _p196,_d220,0;
+not.pred _p197,_p196;@_p197 bra _L72;_L98: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d323;ld.b64 _d214,[_d295+192];ld.b64 _d215,[_d214];shr.u64 _d216,_d215,3;
+setp.le.u64 _p193,_d6,_d216;@_p193 bra _L100;add.s32 _r412,_r412,1;setp.eq.b32 _p194,_r412,8;mov.b64 _d323,_d5;@_p194 bra _L101;_L100: setp.gt.u64 _p195,_d6,32000;@_p195 bra _L102;bra.uni _L99;_L102:
+shr.u64 _d217,_d6,7;min.u64 _d218,_d217,4000;cvt.u32.u64 _r230,_d218;nanosleep.u32 _r230;bra.uni _L99;_L78: fence.acq_rel.sys;_L79: and.b32 _r351,_r417,65535;prmt.b32 _r350,_r351,0,0x123U;
+st.relaxed.sys.global.u32 [_d3],_r350;setp.eq.b64 _p238,_d4,0;@_p238 bra _L76;@_p237 bra _L103;bra.uni _L104;_L103: fence.acq_rel.gpu;bra.uni _L105;_L104: fence.acq_rel.sys;_L105:
+shr.u32 _r352,_r350,8;prmt.b32 _r353,_r4,0,0x123U;shr.u32 _r354,_r353,8;cvt.u64.u32 _d258,_r354;shl.b64 _d259,_d258,32;cvt.u64.u32 _d260,_r352;or.b64 _d257,_d259,_d260;
+st.mmio.relaxed.sys.global.u64 [_d4],_d257;_L76: sub.s32 _r356,_r417,_r7;mul.wide.u32 _d263,_r356,8;not.b64 _d264,_d263;mov.u32 _r355,%%lanemask_lt; shr.u32 _r355,_r355,31;cvt.u64.u32 _d265,_r355;
+or.b64 _d262,_d265,_d264;atom.release.gpu.global.add.u64 _d261,[_d295],_d262;_L71: mov.u64 _d266,%%globaltimer;ld.b64 _d9,[_d295+192];mov.pred _p300,0;_L106: .pragma "nounroll";
+setp.ne.b32 _p239,_r424,26;mov.b32 _r427,_r424;@_p239 bra _L107;ld.acquire.gpu.global.u64 _d327,[_d297];setp.gt.u64 _p240,_d327,4294967295;cvt.u32.u64 _r357,_d327;sub.s32 _r425,_r357,_r2;
+setp.gt.s32 _p241,_r425,-1;or.pred _p242,_p240,_p241;@_p242 bra _L108;ld.b32 _r358,[_d295+168];and.b32 _r28,_r358,1;setp.eq.b32 _p243,_r28,0;add.s64 _d274,_d295,536;@_p243 bra _L109;bra.uni _L110;
+_L109: ld.b64 _d10,[_d295+176];add.s64 _d267,_d10,60;ld.acquire.sys.global.u32 _r362,[_d267];prmt.b32 _r29,_r362,0,0x123U;and.b32 _r363,_r29,240;setp.ne.b32 _p246,_r363,208;@_p246 bra _L111;
+add.s64 _d272,_d10,52;ld.relaxed.sys.global.u32 _r365,[_d272];ld.b64 _d11,[_d295+264];setp.eq.b64 _p248,_d11,0;@_p248 bra _L112;ld.acquire.sys.global.u32 _r367,[_d11];setp.ne.b32 _p249,_r367,0;
+mov.b64 _d325,34359738368;@_p249 bra _L113;_L112: shr.u32 _r366,_r365,24;cvt.u16.u32 _s1,_r366;add.s16 _s5,_s1,-18;setp.lt.u16 _p250,_s5,2;@_p250 bra _L114;mov.b64 _d325,34359738368;
+setp.eq.b16 _p251,_s1,240;@_p251 bra _L113;setp.ne.b16 _p252,_s1,21;@_p252 bra _L115;bra.uni _L113;_L115: mov.b64 _d325,30064771072;bra.uni _L113;_L110: ld.relaxed.gpu.global.u32 _r359,[_d274];
+setp.eq.b32 _p244,_r359,0;@_p244 bra _L116;bra.uni _L117;_L116: mov.b32 _r361,1;atom.relaxed.gpu.global.or.b32 _r360,[_d274],_r361;setp.eq.b32 _p245,_r360,0;@_p245 bra _L109;bra.uni _L117;_L111:
+add.s32 _r364,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r364; }cvt.u16.u64 _s3,_d327;setp.eq.b16 _p247,_s2,_s3;@_p247 bra _L118;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d268,_s4;
+add.s64 _d269,_d327,_d268;and.b64 _d271,_d269,4294967295;atom.release.gpu.global.cas.b64 _d270,[_d297],_d327,_d271;bra.uni _L118;_L114: mov.b64 _d325,38654705664;_L113:
+ld.relaxed.gpu.global.u64 _d326,[_d297];_L119: .pragma "nounroll";setp.gt.u64 _p253,_d326,4294967295;@_p253 bra _L118;or.b64 _d273,_d326,_d325;atom.release.gpu.global.cas.b64 _d12,[_d297],_d326,_d273;
+setp.eq.b64 _p254,_d12,_d326;mov.b64 _d326,_d12;@_p254 bra _L118;bra.uni _L119;_L118: @_p243 bra _L117;mov.b32 _r368,0;st.relaxed.gpu.global.u32 [_d274],_r368;_L117:
+ld.acquire.gpu.global.u64 _d327,[_d297];cvt.u32.u64 _r369,_d327;sub.s32 _r425,_r369,_r2;_L108: setp.lt.u64 _p255,_d327,4294967296;setp.lt.s32 _p256,_r425,0;mov.b32 _r427,26;and.pred _p257,_p255,_p256;
+@_p257 bra _L107;{ .reg .b32 tmp; mov.b64 {tmp,_r370},_d327; }setp.gt.u64 _p258,_d327,111669149695;selp.b32 _r30,24,_r370,_p258;mov.b32 _r426,7;setp.eq.b32 _p259,_r30,10;@_p259 bra _L120;
+setp.eq.b32 _p260,_r30,6;@_p260 bra _L120;setp.ne.b32 _p261,_r30,0;@_p261 bra _L121;mov.b32 _r426,26;bra.uni _L120;_L121: mov.b32 _r426,_r30;_L120: setp.eq.b32 _p262,_r426,26;
+selp.b32 _r427,0,_r426,_p262;_L107: setp.ne.b32 _p263,_r427,26;or.pred _p264,_p300,_p263;selp.b32 _r428,_r427,6,_p263;@_p264 bra _L122;mov.u64 _d275,%%globaltimer;sub.s64 _d13,_d275,_d266;
+min.u64 _d276,_d322,3000;setp.gt.u64 _p265,_d276,_d13;@_p265 bra _L123;shr.u64 _d277,_d275,17;cvt.u32.u64 _r371,_d277;or.b32 _r375,_r371,1;add.s64 _d278,_d9,32;ld.relaxed.gpu.global.u32 _r374,[_d278];
+sub.s32 _r372,_r374,_r375;setp.lt.u32 _p266,_r372,3;@_p266 bra _L123;setp.ne.b32 _p267,_r374,0;@_p267 bra _L124;bra.uni _L125;_L124: atom.relaxed.gpu.global.cas.b32 _r373,[_d278],_r374,_r375;
+setp.eq.b32 _p268,_r373,_r374;@_p268 bra _L125;bra.uni _L123;_L125: ld.b64 _d14,[_d9+24];setp.eq.b64 _p269,_d14,0;mov.pred _p301,0;@_p269 bra _L126;ld.relaxed.sys.global.u32 _r376,[_d14];
+setp.ne.b32 _p301,_r376,0;_L126: setp.eq.b32 _p270,_r374,0;xor.pred _p271,_p270,_p301;not.pred _p272,_p271;@_p272 bra _L127;selp.b32 _r377,0,_r375,_p301;st.relaxed.gpu.global.u32 [_d278],_r377;_L127:
+mov.b32 _r428,10;@_p301 bra _L122;_L123: setp.ge.u64 _p300,_d13,_d322;setp.lt.u64 _p273,_d13,32001;@_p273 bra _L106;shr.u64 _d279,_d13,7;min.u64 _d280,_d279,4000;cvt.u32.u64 _r378,_d280;
+nanosleep.u32 _r378;bra.uni _L106;_L122: mov.u64 _d281,%%globaltimer;sub.s64 _d284,_d281,_d266;setp.lt.u64 _p275,_d284,50000;@_p275 bra _L128;add.s64 _d283,_d295,528;
+atom.relaxed.gpu.global.add.u64 _d282,[_d283],_d284;_L128: setp.gt.u32 _p274,_r428,25;selp.b32 _r432,24,_r428,_p274;setp.eq.b32 _p276,_r432,0;mov.b32 _r433,0;@_p276 bra _L129;ld.b64 _d285,[_d295+184];
+setp.eq.b64 _p277,_d285,0;mov.b32 _r430,0;mov.b32 _r429,_r430;@_p277 bra _L130;ld.relaxed.sys.global.u32 _r429,[_d285];_L130: ld.b64 _d286,[_d295+192];ld.b64 _d287,[_d286+8];setp.eq.b64 _p278,_d287,0;
+@_p278 bra _L131;ld.relaxed.sys.global.u32 _r379,[_d287];shl.b32 _r380,_r379,4;and.b32 _r430,_r380,65520;_L131: ld.acquire.gpu.global.u64 _d288,[_d297];cvt.u32.u64 _r381,_d288;
+add.s32 _r382,_r429,_r381;shl.b32 _r383,_r382,17;or.b32 _r384,_r383,_r430;or.b32 _r431,_r384,65536;xor.b32 _r385,_r431,_r411;setp.gt.u32 _p279,_r385,65535;@_p279 bra _L132;setp.gt.u32 _p280,_r385,15;
+or.pred _p281,_p278,_p280;and.b32 _r386,_r411,15;selp.b32 _r387,1,0,_p281;add.s32 _r388,_r386,_r387;or.b32 _r431,_r388,_r431;_L132: shr.u32 _r389,_r431,3;and.b32 _r390,_r389,1;
+setp.ne.b32 _p282,_r390,0;setp.ne.b32 _p283,_r432,6;or.pred _p284,_p283,_p282;ld.b64 _d15,[_d295+192];@_p284 bra _L133;ld.b64 _d289,[_d15];shr.u64 _d322,_d289,3;mov.b32 _r411,_r431;bra.uni _L70;_L101:
+ld.relaxed.gpu.global.u64 _d324,[_d297];_L134: .pragma "nounroll";shr.u64 _d7,_d324,32;setp.ne.b64 _p198,_d7,0;@_p198 bra _L135;or.b64 _d221,_d324,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d297],_d324,_d221;setp.eq.b64 _p202,_d8,_d324;mov.b32 _r424,6;mov.b64 _d324,_d8;@_p202 bra _L136;bra.uni _L134;_L135: cvt.u32.u64 _r231,_d7;
+setp.gt.u64 _p199,_d324,111669149695;selp.b32 _r8,24,_r231,_p199;mov.b32 _r424,7;setp.eq.b32 _p200,_r8,6;@_p200 bra _L136;setp.eq.b32 _p201,_r8,10;@_p201 bra _L136;mov.b32 _r424,_r8;_L136:
+mov.b64 _d223,4;atom.relaxed.gpu.global.or.b64 _d222,[_d295],_d223;bra.uni _L71;_L133: ld.b64 _d290,[_d15+96];setp.eq.b64 _p285,_d290,0;@_p285 bra _L137;add.s64 _d291,_d15,104;mov.b32 _r392,1;
+atom.relaxed.gpu.global.add.u32 _r391,[_d291],_r392;add.s32 _r31,_r391,1;and.b32 _r32,_r31,15;shl.b32 _r394,_r392,_r32;add.s64 _d307,_d15,108;atom.acquire.gpu.global.or.b32 _r393,[_d307],_r394;
+and.b32 _r395,_r394,_r393;setp.ne.b32 _p286,_r395,0;@_p286 bra _L137;ld.b64 _d308,[_d15+96];mul.wide.u32 _d309,_r32,64;add.s64 _d292,_d308,_d309;mov.b64 _d293,0;
 st.relaxed.sys.global.u64 [_d292],_d293;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d294,[_d295];shr.u64 _d301,_d294,32;ld.acquire.gpu.global.u64 _d296,[_d297];and.b64 _d299,_d296,4294967295;
 add.s64 _d298,_d292,40;st.relaxed.sys.global.u64 [_d298],_d299;add.s64 _d300,_d292,32;st.relaxed.sys.global.u64 [_d300],_d301;add.s64 _d302,_d292,24;st.relaxed.sys.global.u64 [_d302],_d293;
-add.s64 _d303,_d292,16;st.relaxed.sys.global.u64 [_d303],_d295;shl.b32 _r404,_r433,16;or.b32 _r405,_r404,774;mov.u32 _r397,%%ctaid.x;mov.u32 _r398,%%ctaid.y;mov.u32 _r399,%%ctaid.z;
-mov.u32 _r400,%%nctaid.y;mad.lo.s32 _r406,_r400,_r399,_r398;mov.u32 _r401,%%nctaid.x;mad.lo.s32 _r407,_r406,_r401,_r397;cvt.u64.u32 _d310,_r407;shl.b64 _d311,_d310,32;cvt.u64.u32 _d312,_r405;
-or.b64 _d305,_d311,_d312;add.s64 _d304,_d292,8;st.relaxed.sys.global.u64 [_d304],_d305;cvt.u64.u32 _d306,_r31;st.release.sys.global.u64 [_d292],_d306;not.b32 _r403,_r395;
-atom.release.gpu.global.and.b32 _r402,[_d307],_r403;_L135: ld.relaxed.gpu.global.u64 _d328,[_d297];_L136: .pragma "nounroll";shr.u64 _d18,_d328,32;setp.ne.b64 _p286,_d18,0;@_p286 bra _L137;
-cvt.u64.u32 _d314,_r433;shl.b64 _d315,_d314,32;or.b64 _d313,_d328,_d315;atom.release.gpu.global.cas.b64 _d19,[_d297],_d328,_d313;setp.eq.b64 _p290,_d19,_d328;mov.b64 _d328,_d19;@_p290 bra _L138;
-bra.uni _L136;_L137: cvt.u32.u64 _r408,_d18;setp.gt.u64 _p287,_d328,111669149695;selp.b32 _r33,24,_r408,_p287;mov.b32 _r433,7;setp.eq.b32 _p288,_r33,6;@_p288 bra _L138;setp.eq.b32 _p289,_r33,10;
-@_p289 bra _L138;mov.b32 _r433,_r33;_L138: mov.b64 _d317,4;atom.relaxed.gpu.global.or.b64 _d316,[_d295],_d317;mov.b32 _r434,_r433;_L127: setp.eq.b32 _p291,_r434,0;selp.b32 _r435,26,_r434,_p291;_L67:
-setp.ne.b32 _p292,_r435,26;@_p292 bra _L65;and.b32 _r217,_r1,4;and.b32 _r196,_r75,1;setp.eq.b32 _p179,_r217,0;setp.ne.b32 _p180,_r216,0;mov.b64 _d41,%7;setp.ne.b32 _p1,_r196,0;or.pred _p2,_p179,_p180;
-mov.u32 _r409,%%lanemask_lt; shr.u32 _r409,_r409,31;cvt.u64.u32 _d318,_r409;@_p2 bra _L139;bra.uni _L140;_L139: fence.acq_rel.sys;bra.uni _L141;_L140: fence.acq_rel.gpu;_L141: or.b64 _d20,_d41,_d318;
-@_p1 bra _L142;bra.uni _L143;_L142: atom.relaxed.sys.global.add.u64 _d319,[_d3],_d20;bra.uni _L144;_L143: st.relaxed.sys.global.u64 [_d3],_d20;_L144: add.s64 _d320,_d295,520;mov.b64 _d321,0;
-st.relaxed.gpu.global.u64 [_d320],_d321;mov.b32 _r435,26;_L65: setp.eq.b32 _p293,_r435,26;selp.b32 _r410,0,_r435,_p293;setp.lt.u32 _p294,_r410,26;selp.b32 _r411,_r410,24,_p294;
-selp.b32 _r440,26,_r411,_p293;_L1: setp.eq.b32 _p295,_r440,26;selp.b32 _r491,0,_r440,_p295;_L0: mov.b32 _v0,_r491;_end: mov.b32 %0,_v0;})ptx"
+add.s64 _d303,_d292,16;st.relaxed.sys.global.u64 [_d303],_d295;shl.b32 _r403,_r432,16;or.b32 _r404,_r403,774;mov.u32 _r396,%%ctaid.x;mov.u32 _r397,%%ctaid.y;mov.u32 _r398,%%ctaid.z;
+mov.u32 _r399,%%nctaid.y;mad.lo.s32 _r405,_r399,_r398,_r397;mov.u32 _r400,%%nctaid.x;mad.lo.s32 _r406,_r405,_r400,_r396;cvt.u64.u32 _d310,_r406;shl.b64 _d311,_d310,32;cvt.u64.u32 _d312,_r404;
+or.b64 _d305,_d311,_d312;add.s64 _d304,_d292,8;st.relaxed.sys.global.u64 [_d304],_d305;cvt.u64.u32 _d306,_r31;st.release.sys.global.u64 [_d292],_d306;not.b32 _r402,_r394;
+atom.release.gpu.global.and.b32 _r401,[_d307],_r402;_L137: ld.relaxed.gpu.global.u64 _d328,[_d297];_L138: .pragma "nounroll";shr.u64 _d16,_d328,32;setp.ne.b64 _p287,_d16,0;@_p287 bra _L139;
+cvt.u64.u32 _d314,_r432;shl.b64 _d315,_d314,32;or.b64 _d313,_d328,_d315;atom.release.gpu.global.cas.b64 _d17,[_d297],_d328,_d313;setp.eq.b64 _p291,_d17,_d328;mov.b64 _d328,_d17;@_p291 bra _L140;
+bra.uni _L138;_L139: cvt.u32.u64 _r407,_d16;setp.gt.u64 _p288,_d328,111669149695;selp.b32 _r33,24,_r407,_p288;mov.b32 _r432,7;setp.eq.b32 _p289,_r33,6;@_p289 bra _L140;setp.eq.b32 _p290,_r33,10;
+@_p290 bra _L140;mov.b32 _r432,_r33;_L140: mov.b64 _d317,4;atom.relaxed.gpu.global.or.b64 _d316,[_d295],_d317;mov.b32 _r433,_r432;_L129: setp.eq.b32 _p292,_r433,0;selp.b32 _r434,26,_r433,_p292;_L69:
+setp.ne.b32 _p293,_r434,26;@_p293 bra _L67;and.b32 _r216,_r1,4;setp.eq.b32 _p180,_r216,0;setp.ne.b32 _p181,_r215,0;mov.b64 _d41,%7;or.pred _p2,_p180,_p181;
+mov.u32 _r408,%%lanemask_lt; shr.u32 _r408,_r408,31;cvt.u64.u32 _d318,_r408;@_p2 bra _L141;bra.uni _L142;_L141: fence.acq_rel.sys;bra.uni _L143;_L142: fence.acq_rel.gpu;_L143: or.b64 _d18,_d41,_d318;
+@_p298 bra _L144;bra.uni _L145;_L144: atom.relaxed.sys.global.add.u64 _d319,[_d1],_d18;bra.uni _L146;_L145: st.relaxed.sys.global.u64 [_d1],_d18;_L146: add.s64 _d320,_d295,520;mov.b64 _d321,0;
+st.relaxed.gpu.global.u64 [_d320],_d321;mov.b32 _r434,26;_L67: setp.eq.b32 _p294,_r434,26;selp.b32 _r409,0,_r434,_p294;setp.lt.u32 _p295,_r409,26;selp.b32 _r410,_r409,24,_p295;
+selp.b32 _r439,26,_r410,_p294;_L3: setp.eq.b32 _p296,_r439,26;selp.b32 _r490,0,_r439,_p296;_L2: mov.b32 _v0,_r490;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -772,256 +774,257 @@ selp.b32 _r440,26,_r411,_p293;_L1: setp.eq.b32 _p295,_r440,26;selp.b32 _r491,0,_
 
 PEAL_DEVICE peal_status_t peal_put_list_signal_warp(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<354>;.reg .b16 _s<6>;.reg .b32 _r<623>;.reg .b64 _d<384>;mov.b32 _r86,%6;setp.gt.u32 _p8,_r86,1;mov.b32 _r622,1;@_p8 bra _L0;mov.b32 _r88,%9;mov.b32 _r555,1;
-mov.b32 _r89,-1;{ .reg .pred vote; setp.ne.u32 vote,_r555,0; vote.sync.ballot.b32 _r1,vote,_r89; }bar.warp.sync _r1;and.b32 _r90,_r88,-10;setp.ne.b32 _p9,_r90,0;@_p9 bra _L1;mov.b32 _r87,%8;
-mov.b64 _d50,%5;mov.b32 _r85,%2;mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p10,_r85,0;@_p10 bra _L2;mov.b64 _d49,%1;setp.ne.b64 _p11,_d49,0;and.b64 _d52,_d49,7;setp.eq.b64 _p12,_d52,0;
-and.pred _p13,_p11,_p12;@_p13 bra _L3;bra.uni _L1;_L3: ld.b64 _d57,[_d49];ld.b64 _d21,[_d49+8];shr.u64 _d53,_d21,59;setp.ne.b64 _p14,_d53,6;setp.ne.b64 _p15,_d53,0;selp.b32 _r91,11,1,_p15;
-selp.b32 _r555,_r91,1,_p14;and.b64 _d54,_d21,-72057594037927936;setp.ne.b64 _p16,_d54,3891110078048108544;setp.eq.b64 _p17,_d57,0;mov.b32 _r554,0;or.pred _p18,_p16,_p17;@_p18 bra _L4;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<357>;.reg .b16 _s<6>;.reg .b32 _r<622>;.reg .b64 _d<384>;mov.pred _p349,-1;mov.b32 _r86,%6;setp.eq.b32 _p8,_r86,1;@_p8 bra _L0;setp.ne.b32 _p9,_r86,0;mov.pred _p350,_p349;
+@_p9 bra _L1;mov.pred _p349,0;mov.pred _p350,_p349;bra.uni _L1;_L0: mov.pred _p350,0;_L1: mov.b32 _r621,1;@_p350 bra _L2;mov.b32 _r88,%9;mov.b32 _r554,1;mov.b32 _r89,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r554,0; vote.sync.ballot.b32 _r1,vote,_r89; }bar.warp.sync _r1;and.b32 _r90,_r88,-10;setp.ne.b32 _p10,_r90,0;@_p10 bra _L3;mov.b64 _d49,%4;mov.b64 _d48,%3;
+mov.b32 _r87,%8;mov.b64 _d50,%5;mov.b32 _r85,%2;setp.eq.b32 _p11,_r85,0;@_p11 bra _L4;mov.b64 _d47,%1;setp.ne.b64 _p12,_d47,0;and.b64 _d52,_d47,7;setp.eq.b64 _p13,_d52,0;and.pred _p14,_p12,_p13;
+@_p14 bra _L5;bra.uni _L3;_L5: ld.b64 _d57,[_d47];ld.b64 _d19,[_d47+8];shr.u64 _d53,_d19,59;setp.ne.b64 _p15,_d53,7;setp.ne.b64 _p16,_d53,0;selp.b32 _r91,11,1,_p16;selp.b32 _r554,_r91,1,_p15;
+and.b64 _d54,_d19,-72057594037927936;setp.ne.b64 _p17,_d54,4467570830351532032;setp.eq.b64 _p18,_d57,0;mov.b32 _r553,0;or.pred _p19,_p17,_p18;@_p19 bra _L6;
 ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d57,16;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d57,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];
-shr.u64 _d64,_d59,41;cvt.u32.u64 _r92,_d64;cvt.u32.u64 _r93,_d21;setp.eq.b32 _p19,_r92,_r93;shr.u64 _d65,_d21,48;cvt.u32.u64 _r94,_d65;and.b32 _r95,_r94,255;setp.gt.u32 _p20,_r87,_r95;
-selp.b32 _r96,5,26,_p20;selp.b32 _r555,_r96,2,_p19;setp.ne.b32 _p21,_r555,26;@_p21 bra _L4;shr.u64 _d66,_d2,59;setp.ne.b64 _p22,_d66,6;setp.ne.b64 _p23,_d66,0;selp.b32 _r97,11,1,_p23;
-selp.b32 _r555,_r97,1,_p22;and.b64 _d67,_d2,-72057594037927936;setp.ne.b64 _p24,_d67,3891110078048108544;setp.eq.b64 _p25,_d1,0;or.pred _p26,_p24,_p25;@_p26 bra _L5;
-ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d1];add.s64 _d72,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];
-{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d71; }add.s64 _d76,_d68,_d50;and.b64 _d22,_d76,7;shr.u64 _d77,_d71,41;cvt.u32.u64 _r98,_d77;cvt.u32.u64 _r99,_d2;setp.eq.b32 _p27,_r98,_r99;shr.u64 _d78,_d71,40;
-cvt.u32.u64 _r100,_d78;shl.b32 _r101,_r99,1;setp.eq.b32 _p28,_r100,_r101;selp.b32 _r102,3,1,_p28;setp.ge.u64 _p29,_d69,_d50;sub.s64 _d79,_d69,_d50;setp.gt.u64 _p30,_d79,7;and.pred _p31,_p29,_p30;
-and.pred _p3,_p31,_p28;selp.b32 _r36,_r102,2,_p27;setp.eq.b64 _p32,_d70,_d58;mov.b32 _r550,26;@_p32 bra _L6;and.b32 _r103,_r35,32;setp.eq.b32 _p33,_r103,0;mov.b32 _r550,1;@_p33 bra _L6;
-add.s64 _d81,_d70,280;ld.relaxed.gpu.global.u64 _d80,[_d81];and.b64 _d82,_d80,-2;setp.eq.b64 _p34,_d82,_d58;selp.b32 _r550,26,1,_p34;_L6: setp.eq.b64 _p35,_d22,0;selp.b32 _r104,_r550,4,_p35;
-selp.b32 _r105,_r104,_r36,_p3;and.b32 _r106,_r35,34;setp.eq.b32 _p36,_r106,2;selp.b32 _r107,26,25,_p36;setp.eq.b32 _p37,_r105,26;selp.b32 _r555,_r107,_r105,_p37;_L5: setp.ne.b32 _p38,_r555,26;
-@_p38 bra _L4;mov.u32 _r108,%%lanemask_lt;and.b32 _r109,_r108,_r1;popc.b32 _r551,_r109;setp.ge.u32 _p39,_r551,_r85;mov.b32 _r555,26;@_p39 bra _L4;mov.pred _p350,0;_L7: .pragma "nounroll";
-mul.wide.u32 _d83,_r551,56;add.s64 _d84,_d49,_d83;ld.b64 _d92,[_d84];ld.b64 _d23,[_d84+8];ld.b64 _d101,[_d84+24];ld.b64 _d85,[_d84+32];ld.b64 _d26,[_d84+48];shr.u64 _d86,_d23,59;
-setp.ne.b64 _p40,_d86,6;setp.ne.b64 _p41,_d86,0;selp.b32 _r110,11,1,_p41;selp.b32 _r111,_r110,1,_p40;and.b64 _d87,_d23,-72057594037927936;setp.eq.b64 _p42,_d87,3891110078048108544;
-setp.ne.b64 _p43,_d92,0;and.pred _p44,_p42,_p43;shr.u64 _d88,_d85,59;setp.ne.b64 _p45,_d88,6;setp.ne.b64 _p46,_d88,0;selp.b32 _r112,11,1,_p46;selp.b32 _r113,_r112,1,_p45;
-and.b64 _d89,_d85,-72057594037927936;setp.eq.b64 _p47,_d89,3819052484010180608;setp.ne.b64 _p48,_d101,0;and.pred _p49,_p47,_p48;selp.b32 _r114,26,_r113,_p49;selp.b32 _r555,_r114,_r111,_p44;
-and.pred _p50,_p44,_p49;not.pred _p51,_p50;@_p51 bra _L8;ld.b64 _d24,[_d84+16];ld.b64 _d25,[_d84+40];ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];add.s64 _d95,_d92,16;
+shr.u64 _d64,_d59,41;cvt.u32.u64 _r92,_d64;cvt.u32.u64 _r93,_d19;setp.eq.b32 _p20,_r92,_r93;shr.u64 _d65,_d19,48;cvt.u32.u64 _r94,_d65;and.b32 _r95,_r94,255;setp.gt.u32 _p21,_r87,_r95;
+selp.b32 _r96,5,26,_p21;selp.b32 _r554,_r96,2,_p20;setp.ne.b32 _p22,_r554,26;@_p22 bra _L6;shr.u64 _d66,_d49,59;setp.ne.b64 _p23,_d66,7;setp.ne.b64 _p24,_d66,0;selp.b32 _r97,11,1,_p24;
+selp.b32 _r554,_r97,1,_p23;and.b64 _d67,_d49,-72057594037927936;setp.ne.b64 _p25,_d67,4467570830351532032;setp.eq.b64 _p26,_d48,0;or.pred _p27,_p25,_p26;@_p27 bra _L7;
+ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d48];add.s64 _d72,_d48,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d48,32;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];
+{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d71; }add.s64 _d76,_d68,_d50;and.b64 _d20,_d76,7;shr.u64 _d77,_d71,41;cvt.u32.u64 _r98,_d77;cvt.u32.u64 _r99,_d49;setp.eq.b32 _p28,_r98,_r99;shr.u64 _d78,_d71,40;
+cvt.u32.u64 _r100,_d78;shl.b32 _r101,_r99,1;setp.eq.b32 _p29,_r100,_r101;selp.b32 _r102,3,1,_p29;setp.ge.u64 _p30,_d69,_d50;sub.s64 _d79,_d69,_d50;setp.gt.u64 _p31,_d79,7;and.pred _p32,_p30,_p31;
+and.pred _p3,_p32,_p29;selp.b32 _r36,_r102,2,_p28;setp.eq.b64 _p33,_d70,_d58;mov.b32 _r549,26;@_p33 bra _L8;and.b32 _r103,_r35,32;setp.eq.b32 _p34,_r103,0;mov.b32 _r549,1;@_p34 bra _L8;
+add.s64 _d81,_d70,280;ld.relaxed.gpu.global.u64 _d80,[_d81];and.b64 _d82,_d80,-2;setp.eq.b64 _p35,_d82,_d58;selp.b32 _r549,26,1,_p35;_L8: setp.eq.b64 _p36,_d20,0;selp.b32 _r104,_r549,4,_p36;
+selp.b32 _r105,_r104,_r36,_p3;and.b32 _r106,_r35,34;setp.eq.b32 _p37,_r106,2;selp.b32 _r107,26,25,_p37;setp.eq.b32 _p38,_r105,26;selp.b32 _r554,_r107,_r105,_p38;_L7: setp.ne.b32 _p39,_r554,26;
+@_p39 bra _L6;mov.u32 _r108,%%lanemask_lt;and.b32 _r109,_r108,_r1;popc.b32 _r550,_r109;setp.ge.u32 _p40,_r550,_r85;mov.b32 _r554,26;@_p40 bra _L6;mov.pred _p353,0;_L9: .pragma "nounroll";
+mul.wide.u32 _d83,_r550,56;add.s64 _d84,_d47,_d83;ld.b64 _d92,[_d84];ld.b64 _d21,[_d84+8];ld.b64 _d101,[_d84+24];ld.b64 _d85,[_d84+32];ld.b64 _d24,[_d84+48];shr.u64 _d86,_d21,59;
+setp.ne.b64 _p41,_d86,7;setp.ne.b64 _p42,_d86,0;selp.b32 _r110,11,1,_p42;selp.b32 _r111,_r110,1,_p41;and.b64 _d87,_d21,-72057594037927936;setp.eq.b64 _p43,_d87,4467570830351532032;
+setp.ne.b64 _p44,_d92,0;and.pred _p45,_p43,_p44;shr.u64 _d88,_d85,59;setp.ne.b64 _p46,_d88,7;setp.ne.b64 _p47,_d88,0;selp.b32 _r112,11,1,_p47;selp.b32 _r113,_r112,1,_p46;
+and.b64 _d89,_d85,-72057594037927936;setp.eq.b64 _p48,_d89,4395513236313604096;setp.ne.b64 _p49,_d101,0;and.pred _p50,_p48,_p49;selp.b32 _r114,26,_r113,_p50;selp.b32 _r554,_r114,_r111,_p45;
+and.pred _p51,_p45,_p50;not.pred _p52,_p51;@_p52 bra _L10;ld.b64 _d22,[_d84+16];ld.b64 _d23,[_d84+40];ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];add.s64 _d95,_d92,16;
 ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d98,_d92,32;ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d94; }
-ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d104,_d101,16;ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];and.b32 _r129,_r37,16;setp.eq.b32 _p60,_r129,0;mov.b32 _r553,26;
-mov.b32 _r552,_r553;@_p60 bra _L9;add.s64 _d112,_d97,_d24;add.s64 _d113,_d99,_d25;sub.s64 _d114,_d112,_d113;setp.eq.b64 _p61,_d112,_d113;abs.s64 _d115,_d114;setp.ge.u64 _p62,_d115,_d26;
-selp.b32 _r130,26,1,_p62;selp.b32 _r552,26,_r130,_p61;_L9: xor.b64 _d105,_d85,_d23;and.b64 _d106,_d105,281470681743360;setp.eq.b64 _p52,_d106,0;shr.u64 _d107,_d94,41;cvt.u32.u64 _r115,_d107;
-cvt.u32.u64 _r116,_d23;setp.eq.b32 _p53,_r115,_r116;shr.u64 _d108,_d94,40;cvt.u32.u64 _r117,_d108;shl.b32 _r118,_r116,1;setp.eq.b32 _p54,_r117,_r118;selp.b32 _r119,3,1,_p54;setp.ge.u64 _p55,_d91,_d24;
-sub.s64 _d109,_d91,_d24;setp.le.u64 _p56,_d26,_d109;selp.b32 _r120,_r119,2,_p53;shr.u64 _d110,_d103,41;cvt.u32.u64 _r121,_d110;cvt.u32.u64 _r122,_d85;setp.eq.b32 _p57,_r121,_r122;
-setp.ge.u64 _p58,_d100,_d25;sub.s64 _d111,_d100,_d25;setp.le.u64 _p59,_d26,_d111;selp.b32 _r123,26,3,_p59;selp.b32 _r124,_r123,3,_p58;selp.b32 _r125,_r124,2,_p57;selp.b32 _r126,_r125,_r120,_p54;
-selp.b32 _r127,_r126,_r120,_p56;selp.b32 _r128,_r127,_r120,_p55;selp.b32 _r38,_r128,1,_p52;setp.eq.b32 _p63,_r38,26;selp.b32 _r39,_r552,_r38,_p63;setp.eq.b64 _p64,_d93,_d58;@_p64 bra _L10;
-and.b32 _r131,_r37,32;setp.eq.b32 _p65,_r131,0;mov.b32 _r553,1;@_p65 bra _L10;add.s64 _d117,_d93,280;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d118,_d116,-2;setp.eq.b64 _p66,_d118,_d58;
-selp.b32 _r553,26,1,_p66;_L10: setp.eq.b32 _p67,_r39,26;selp.b32 _r132,_r553,_r39,_p67;setp.eq.b64 _p68,_d96,0;selp.b32 _r133,25,26,_p68;setp.eq.b32 _p69,_r132,26;selp.b32 _r555,_r133,_r132,_p69;_L8:
-setp.ne.b32 _p70,_r555,26;@_p70 bra _L11;setp.gt.u64 _p71,_d26,64;or.pred _p350,_p350,_p71;popc.b32 _r134,_r1;not.b32 _r135,_r134;min.u32 _r136,_r551,_r135;add.s32 _r551,_r136,_r134;
-setp.lt.u32 _p72,_r551,_r85;mov.b32 _r555,26;@_p72 bra _L7;_L11: selp.b32 _r554,1,0,_p350;_L4: bar.warp.sync _r1;setp.ne.b32 _p73,_r555,26;selp.b32 _r138,1,0,_p73;
-{ .reg .pred vote; setp.ne.u32 vote,_r138,0; vote.sync.ballot.b32 _r137,vote,_r1; }setp.eq.b32 _p74,_r137,0;@_p74 bra _L12;mov.b32 _r556,0;_L13: .pragma "nounroll";add.s32 _r556,_r556,1;
-setp.eq.b32 _p75,_r555,26;selp.b32 _r141,0,_r555,_p75;setp.eq.b32 _p76,_r556,_r141;selp.b32 _r140,1,0,_p76;{ .reg .pred vote; setp.ne.u32 vote,_r140,0; vote.sync.ballot.b32 _r139,vote,_r1; }
-setp.eq.b32 _p77,_r139,0;@_p77 bra _L13;setp.gt.u32 _p78,_r556,25;selp.b32 _r555,24,_r556,_p78;_L12: setp.ne.b32 _p79,_r555,26;@_p79 bra _L1;
-{ .reg .pred vote; setp.ne.u32 vote,_r554,0; vote.sync.ballot.b32 _r142,vote,_r1; }setp.eq.b32 _p80,_r142,0;@_p80 bra _L14;mov.b32 _r143,1;mov.b32 _r144,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r143,0; vote.sync.ballot.b32 _r557,vote,_r144; }bra.uni _L15;_L14: mov.u32 _r145,%%lanemask_lt;add.s32 _r557,_r145,1;_L15: popc.b32 _r560,_r1;
-mov.u32 _r146,%%lanemask_lt;and.b32 _r147,_r146,_r1;popc.b32 _r148,_r147;and.b32 _r40,_r146,_r557;popc.b32 _r41,_r40;sub.s32 _r561,_r148,_r41;popc.b32 _r519,_r557;@_p80 bra _L16;
-add.s32 _r149,_r561,31;shr.u32 _r561,_r149,5;add.s32 _r150,_r560,31;shr.u32 _r560,_r150,5;add.s32 _r151,_r149,_r519;shr.u32 _r152,_r151,5;setp.eq.b32 _p81,_r561,_r152;selp.b32 _r559,0,_r85,_p81;
-mov.b32 _r558,0;bra.uni _L17;_L16: add.s32 _r153,_r85,-1;clz.b32 _r154,_r153;sub.s32 _r155,32,_r154;or.b32 _r156,_r560,1;clz.b32 _r157,_r156;xor.b32 _r158,_r157,31;max.u32 _r159,_r158,_r155;
-sub.s32 _r558,_r159,_r155;setp.eq.b32 _p82,_r557,0;shl.b32 _r160,_r85,_r558;selp.b32 _r559,0,_r160,_p82;_L17: setp.ge.u32 _p83,_r561,_r559;mov.b32 _r161,26;mov.b32 _r555,_r161;@_p83 bra _L18;
-shl.b32 _r42,_r41,2;shl.b32 _r43,_r41,3;mul.wide.u32 _d27,_r41,16;bra.uni _L19;_L20: shr.u64 _d131,_d30,59;setp.ne.b64 _p91,_d131,0;setp.ne.b64 _p92,_d131,6;shr.u64 _d132,_d29,59;
-setp.ne.b64 _p93,_d132,0;setp.ne.b64 _p94,_d132,6;selp.b32 _r167,11,1,_p93;selp.b32 _r168,_r167,1,_p94;selp.b32 _r169,11,1,_p91;selp.b32 _r170,_r169,1,_p92;selp.b32 _r171,0,_r170,_p5;
-selp.b32 _r555,_r171,_r168,_p4;_L21: setp.eq.b32 _p196,_r555,26;@_p196 bra _L22;bra.uni _L18;_L22: not.b32 _r291,_r560;min.u32 _r292,_r561,_r291;add.s32 _r561,_r292,_r560;
-setp.lt.u32 _p197,_r561,_r559;mov.b32 _r555,_r161;@_p197 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";shr.u32 _r162,_r561,_r558;mul.wide.u32 _d119,_r162,56;add.s64 _d28,_d49,_d119;
-ld.b64 _d120,[_d28+48];shr.u64 _d121,_d120,_r558;or.b64 _d122,_d121,4095;add.s64 _d123,_d122,1;mov.b32 _r163,-1;shl.b32 _r164,_r163,_r558;not.b32 _r165,_r164;and.b32 _r166,_r561,_r165;
-cvt.u64.u32 _d124,_r166;mad.lo.s64 _d125,_d124,_d122,_d124;min.u64 _d31,_d120,_d125;sub.s64 _d126,_d120,_d31;min.u64 _d32,_d126,_d123;setp.ne.b64 _p84,_d32,0;@_p84 bra _L23;bra.uni _L22;_L23:
-ld.b64 _d135,[_d28];ld.b64 _d29,[_d28+8];ld.b64 _d144,[_d28+24];ld.b64 _d30,[_d28+32];ld.b64 _d127,[_d28+40];ld.b64 _d128,[_d28+16];@_p80 bra _L24;bar.warp.sync _r557;_L24:
-and.b64 _d129,_d29,-72057594037927936;setp.eq.b64 _p85,_d129,3891110078048108544;setp.ne.b64 _p86,_d135,0;and.pred _p4,_p85,_p86;and.b64 _d130,_d30,-72057594037927936;
-setp.eq.b64 _p87,_d130,3819052484010180608;setp.ne.b64 _p88,_d144,0;and.pred _p5,_p87,_p88;and.pred _p89,_p4,_p5;not.pred _p90,_p89;@_p90 bra _L20;add.s64 _d33,_d128,_d31;add.s64 _d34,_d127,_d31;
+ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d104,_d101,16;ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];and.b32 _r129,_r37,16;setp.eq.b32 _p61,_r129,0;mov.b32 _r552,26;
+mov.b32 _r551,_r552;@_p61 bra _L11;add.s64 _d112,_d97,_d22;add.s64 _d113,_d99,_d23;sub.s64 _d114,_d112,_d113;setp.eq.b64 _p62,_d112,_d113;abs.s64 _d115,_d114;setp.ge.u64 _p63,_d115,_d24;
+selp.b32 _r130,26,1,_p63;selp.b32 _r551,26,_r130,_p62;_L11: xor.b64 _d105,_d85,_d21;and.b64 _d106,_d105,281470681743360;setp.eq.b64 _p53,_d106,0;shr.u64 _d107,_d94,41;cvt.u32.u64 _r115,_d107;
+cvt.u32.u64 _r116,_d21;setp.eq.b32 _p54,_r115,_r116;shr.u64 _d108,_d94,40;cvt.u32.u64 _r117,_d108;shl.b32 _r118,_r116,1;setp.eq.b32 _p55,_r117,_r118;selp.b32 _r119,3,1,_p55;setp.ge.u64 _p56,_d91,_d22;
+sub.s64 _d109,_d91,_d22;setp.le.u64 _p57,_d24,_d109;selp.b32 _r120,_r119,2,_p54;shr.u64 _d110,_d103,41;cvt.u32.u64 _r121,_d110;cvt.u32.u64 _r122,_d85;setp.eq.b32 _p58,_r121,_r122;
+setp.ge.u64 _p59,_d100,_d23;sub.s64 _d111,_d100,_d23;setp.le.u64 _p60,_d24,_d111;selp.b32 _r123,26,3,_p60;selp.b32 _r124,_r123,3,_p59;selp.b32 _r125,_r124,2,_p58;selp.b32 _r126,_r125,_r120,_p55;
+selp.b32 _r127,_r126,_r120,_p57;selp.b32 _r128,_r127,_r120,_p56;selp.b32 _r38,_r128,1,_p53;setp.eq.b32 _p64,_r38,26;selp.b32 _r39,_r551,_r38,_p64;setp.eq.b64 _p65,_d93,_d58;@_p65 bra _L12;
+and.b32 _r131,_r37,32;setp.eq.b32 _p66,_r131,0;mov.b32 _r552,1;@_p66 bra _L12;add.s64 _d117,_d93,280;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d118,_d116,-2;setp.eq.b64 _p67,_d118,_d58;
+selp.b32 _r552,26,1,_p67;_L12: setp.eq.b32 _p68,_r39,26;selp.b32 _r132,_r552,_r39,_p68;setp.eq.b64 _p69,_d96,0;selp.b32 _r133,25,26,_p69;setp.eq.b32 _p70,_r132,26;selp.b32 _r554,_r133,_r132,_p70;_L10:
+setp.ne.b32 _p71,_r554,26;@_p71 bra _L13;setp.gt.u64 _p72,_d24,64;or.pred _p353,_p353,_p72;popc.b32 _r134,_r1;not.b32 _r135,_r134;min.u32 _r136,_r550,_r135;add.s32 _r550,_r136,_r134;
+setp.lt.u32 _p73,_r550,_r85;mov.b32 _r554,26;@_p73 bra _L9;_L13: selp.b32 _r553,1,0,_p353;_L6: bar.warp.sync _r1;setp.ne.b32 _p74,_r554,26;selp.b32 _r138,1,0,_p74;
+{ .reg .pred vote; setp.ne.u32 vote,_r138,0; vote.sync.ballot.b32 _r137,vote,_r1; }setp.eq.b32 _p75,_r137,0;@_p75 bra _L14;mov.b32 _r555,0;_L15: .pragma "nounroll";add.s32 _r555,_r555,1;
+setp.eq.b32 _p76,_r554,26;selp.b32 _r141,0,_r554,_p76;setp.eq.b32 _p77,_r555,_r141;selp.b32 _r140,1,0,_p77;{ .reg .pred vote; setp.ne.u32 vote,_r140,0; vote.sync.ballot.b32 _r139,vote,_r1; }
+setp.eq.b32 _p78,_r139,0;@_p78 bra _L15;setp.gt.u32 _p79,_r555,25;selp.b32 _r554,24,_r555,_p79;_L14: setp.ne.b32 _p80,_r554,26;@_p80 bra _L3;
+{ .reg .pred vote; setp.ne.u32 vote,_r553,0; vote.sync.ballot.b32 _r142,vote,_r1; }setp.eq.b32 _p81,_r142,0;@_p81 bra _L16;mov.b32 _r143,1;mov.b32 _r144,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r143,0; vote.sync.ballot.b32 _r556,vote,_r144; }bra.uni _L17;_L16: mov.u32 _r145,%%lanemask_lt;add.s32 _r556,_r145,1;_L17: popc.b32 _r559,_r1;
+mov.u32 _r146,%%lanemask_lt;and.b32 _r147,_r146,_r1;popc.b32 _r148,_r147;and.b32 _r40,_r146,_r556;popc.b32 _r41,_r40;sub.s32 _r560,_r148,_r41;popc.b32 _r518,_r556;@_p81 bra _L18;
+add.s32 _r149,_r560,31;shr.u32 _r560,_r149,5;add.s32 _r150,_r559,31;shr.u32 _r559,_r150,5;add.s32 _r151,_r149,_r518;shr.u32 _r152,_r151,5;setp.eq.b32 _p82,_r560,_r152;selp.b32 _r558,0,_r85,_p82;
+mov.b32 _r557,0;bra.uni _L19;_L18: add.s32 _r153,_r85,-1;clz.b32 _r154,_r153;sub.s32 _r155,32,_r154;or.b32 _r156,_r559,1;clz.b32 _r157,_r156;xor.b32 _r158,_r157,31;max.u32 _r159,_r158,_r155;
+sub.s32 _r557,_r159,_r155;setp.eq.b32 _p83,_r556,0;shl.b32 _r160,_r85,_r557;selp.b32 _r558,0,_r160,_p83;_L19: setp.ge.u32 _p84,_r560,_r558;mov.b32 _r161,26;mov.b32 _r554,_r161;@_p84 bra _L20;
+shl.b32 _r42,_r41,2;shl.b32 _r43,_r41,3;mul.wide.u32 _d25,_r41,16;bra.uni _L21;_L22: shr.u64 _d131,_d28,59;setp.ne.b64 _p92,_d131,0;setp.ne.b64 _p93,_d131,7;shr.u64 _d132,_d27,59;
+setp.ne.b64 _p94,_d132,0;setp.ne.b64 _p95,_d132,7;selp.b32 _r167,11,1,_p94;selp.b32 _r168,_r167,1,_p95;selp.b32 _r169,11,1,_p92;selp.b32 _r170,_r169,1,_p93;selp.b32 _r171,0,_r170,_p5;
+selp.b32 _r554,_r171,_r168,_p4;_L23: setp.eq.b32 _p197,_r554,26;@_p197 bra _L24;bra.uni _L20;_L24: not.b32 _r291,_r559;min.u32 _r292,_r560,_r291;add.s32 _r560,_r292,_r559;
+setp.lt.u32 _p198,_r560,_r558;mov.b32 _r554,_r161;@_p198 bra _L21;bra.uni _L20;_L21: .pragma "nounroll";shr.u32 _r162,_r560,_r557;mul.wide.u32 _d119,_r162,56;add.s64 _d26,_d47,_d119;
+ld.b64 _d120,[_d26+48];shr.u64 _d121,_d120,_r557;or.b64 _d122,_d121,4095;add.s64 _d123,_d122,1;mov.b32 _r163,-1;shl.b32 _r164,_r163,_r557;not.b32 _r165,_r164;and.b32 _r166,_r560,_r165;
+cvt.u64.u32 _d124,_r166;mad.lo.s64 _d125,_d124,_d122,_d124;min.u64 _d29,_d120,_d125;sub.s64 _d126,_d120,_d29;min.u64 _d30,_d126,_d123;setp.ne.b64 _p85,_d30,0;@_p85 bra _L25;bra.uni _L24;_L25:
+ld.b64 _d135,[_d26];ld.b64 _d27,[_d26+8];ld.b64 _d144,[_d26+24];ld.b64 _d28,[_d26+32];ld.b64 _d127,[_d26+40];ld.b64 _d128,[_d26+16];@_p81 bra _L26;bar.warp.sync _r556;_L26:
+and.b64 _d129,_d27,-72057594037927936;setp.eq.b64 _p86,_d129,4467570830351532032;setp.ne.b64 _p87,_d135,0;and.pred _p4,_p86,_p87;and.b64 _d130,_d28,-72057594037927936;
+setp.eq.b64 _p88,_d130,4395513236313604096;setp.ne.b64 _p89,_d144,0;and.pred _p5,_p88,_p89;and.pred _p90,_p4,_p5;not.pred _p91,_p90;@_p91 bra _L22;add.s64 _d31,_d128,_d29;add.s64 _d32,_d127,_d29;
 ld.relaxed.gpu.global.v2.u64 {_d133,_d134},[_d135];add.s64 _d138,_d135,16;ld.relaxed.gpu.global.v2.u64 {_d136,_d137},[_d138];add.s64 _d141,_d135,32;ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d141];
-ld.relaxed.gpu.global.v2.u64 {_d142,_d143},[_d144];add.s64 _d147,_d144,16;ld.relaxed.gpu.global.v2.u64 {_d145,_d146},[_d147];setp.eq.b64 _p95,_d139,0;xor.b64 _d149,_d30,_d29;
-and.b64 _d37,_d149,281470681743360;setp.ne.b64 _p96,_d37,0;cvt.u32.u64 _r173,_d29;shr.u64 _d151,_d137,40;cvt.u32.u64 _r174,_d151;shl.b32 _r175,_r173,1;setp.eq.b32 _p98,_r174,_r175;
-setp.ge.u64 _p99,_d134,_d33;sub.s64 _d152,_d134,_d33;setp.le.u64 _p100,_d32,_d152;and.pred _p101,_p99,_p100;and.pred _p6,_p101,_p98;shr.u64 _d153,_d146,41;cvt.u32.u64 _r177,_d153;
-cvt.u32.u64 _r178,_d30;setp.eq.b32 _p102,_r177,_r178;setp.ge.u64 _p103,_d143,_d34;sub.s64 _d154,_d143,_d34;setp.le.u64 _p104,_d32,_d154;and.pred _p105,_p103,_p104;and.pred _p106,_p105,_p102;
-and.pred _p107,_p6,_p106;not.pred _p108,_p107;shr.u64 _d155,_d29,48;cvt.u32.u64 _r180,_d155;and.b32 _r47,_r180,255;setp.gt.u32 _p109,_r87,_r47;or.pred _p110,_p96,_p108;or.pred _p111,_p109,_p110;
-or.pred _p351,_p95,_p111;@_p80 bra _L25;selp.b32 _r182,1,0,_p351;{ .reg .pred vote; setp.ne.u32 vote,_r182,0; vote.sync.ballot.b32 _r181,vote,_r557; }setp.ne.b32 _p351,_r181,0;_L25: @_p351 bra _L26;
-bra.uni _L27;_L26: shr.u64 _d150,_d137,41;cvt.u32.u64 _r172,_d150;setp.eq.b32 _p97,_r172,_r173;selp.b32 _r176,3,1,_p98;selp.b32 _r45,_r176,2,_p97;selp.b32 _r179,26,3,_p105;selp.b32 _r46,_r179,2,_p102;
-setp.ne.b64 _p186,_d139,0;setp.le.u32 _p187,_r87,_r47;setp.eq.b64 _p188,_d37,0;selp.b32 _r280,_r46,_r45,_p6;selp.b32 _r281,_r280,1,_p188;setp.eq.b32 _p189,_r281,26;selp.b32 _r282,26,25,_p186;
-selp.b32 _r283,_r282,5,_p187;selp.b32 _r563,_r283,_r281,_p189;@_p80 bra _L28;setp.ne.b32 _p190,_r563,26;selp.b32 _r285,1,0,_p190;
-{ .reg .pred vote; setp.ne.u32 vote,_r285,0; vote.sync.ballot.b32 _r284,vote,_r557; }setp.eq.b32 _p191,_r284,0;@_p191 bra _L28;setp.eq.b32 _p192,_r563,26;selp.b32 _r290,2,_r563,_p192;
-setp.eq.b32 _p193,_r557,0;mov.b32 _r562,32;@_p193 bra _L29;add.s32 _r286,_r557,-1;not.b32 _r287,_r557;and.b32 _r288,_r287,_r286;popc.b32 _r562,_r288;_L29: shfl.sync.idx.b32 _r289,_r290,_r562,31,_r557;
-setp.gt.u32 _p194,_r289,25;selp.b32 _r563,24,_r289,_p194;_L28: setp.eq.b32 _p195,_r563,26;selp.b32 _r555,0,_r563,_p195;bra.uni _L21;_L27: { .reg .b32 tmp; mov.b64 {tmp,_r44},_d137; }
-add.s64 _d36,_d142,_d34;and.b32 _r183,_r44,16;setp.eq.b32 _p112,_r183,0;mov.b32 _r555,26;mov.pred _p352,-1;@_p112 bra _L30;add.s64 _d157,_d140,_d33;sub.s64 _d158,_d157,_d36;
-setp.eq.b64 _p113,_d157,_d36;abs.s64 _d159,_d158;setp.ge.u64 _p114,_d159,_d32;or.pred _p352,_p113,_p114;selp.b32 _r555,26,1,_p352;_L30: not.pred _p115,_p352;@_p115 bra _L21;add.s64 _d148,_d139,_d33;
-selp.b64 _d35,0,_d148,_p95;setp.eq.b32 _p116,_r519,1;setp.eq.b64 _p117,_d32,8;and.pred _p118,_p116,_p117;or.b64 _d160,_d35,_d36;and.b64 _d161,_d160,7;setp.eq.b64 _p119,_d161,0;
-and.pred _p7,_p118,_p119;mov.b64 _d376,0;not.pred _p120,_p7;@_p120 bra _L31;ld.global.u64 _d376,[_d36];_L31: mul.wide.u32 _d156,_r87,640;add.s64 _d38,_d136,_d156;setp.ne.b32 _p121,_r40,0;
-mov.pred _p353,0;@_p121 bra _L32;add.s64 _d163,_d38,384;ld.relaxed.gpu.global.u64 _d162,[_d163];{ .reg .b32 tmp; mov.b64 {tmp,_r184},_d162; }setp.gt.u64 _p122,_d162,111669149695;
-selp.b32 _r185,24,_r184,_p122;setp.eq.b32 _p353,_r185,0;ld.relaxed.gpu.global.u64 _d164,[_d38];_L32: @_p80 bra _L33;selp.b32 _r187,1,0,_p353;
-{ .reg .pred vote; setp.ne.u32 vote,_r187,0; vote.sync.ballot.b32 _r186,vote,_r557; }setp.ne.b32 _p353,_r186,0;_L33: @_p353 bra _L34;mov.b32 _r569,0;@_p121 bra _L35;add.s64 _d166,_d38,384;
-ld.relaxed.gpu.global.u64 _d165,[_d166];{ .reg .b32 tmp; mov.b64 {tmp,_r188},_d165; }setp.gt.u64 _p123,_d165,111669149695;selp.b32 _r50,24,_r188,_p123;mov.b32 _r567,7;setp.eq.b32 _p124,_r50,10;
-@_p124 bra _L36;setp.eq.b32 _p125,_r50,6;@_p125 bra _L36;setp.ne.b32 _p126,_r50,0;@_p126 bra _L37;mov.b32 _r567,26;bra.uni _L36;_L37: mov.b32 _r567,_r50;_L36: setp.eq.b32 _p127,_r567,26;
-selp.b32 _r569,0,_r567,_p127;_L35: @_p80 bra _L38;bar.warp.sync _r557;setp.eq.b32 _p128,_r557,0;mov.b32 _r568,32;@_p128 bra _L39;add.s32 _r189,_r557,-1;not.b32 _r190,_r557;and.b32 _r191,_r190,_r189;
-popc.b32 _r568,_r191;_L39: shfl.sync.idx.b32 _r51,_r569,_r568,31,_r557;mov.b32 _r569,_r51;_L38: setp.gt.u32 _p129,_r569,25;selp.b32 _r52,24,_r569,_p129;setp.ne.b32 _p130,_r52,0;@_p130 bra _L40;
-bra.uni _L34;_L40: cvt.u64.u32 _d167,_r52;shl.b64 _d168,_d167,32;or.b64 _d383,_d168,1;bra.uni _L41;_L34: @_p7 bra _L42;bra.uni _L43;_L42: st.global.u64 [_d35],_d376;bra.uni _L44;_L43:
-setp.eq.b32 _p131,_r557,-1;@_p131 bra _L45;shl.b32 _r53,_r519,2;shl.b32 _r54,_r519,3;mul.wide.u32 _d39,_r519,16;_L46: .pragma "nounroll";min.u64 _d44,_d32,1073741824;sub.s64 _d169,_d36,_d35;
-cvt.u32.u64 _r192,_d169;and.b32 _r76,_r192,15;cvt.u32.u64 _r77,_d44;cvt.u32.u64 _r193,_d35;neg.s32 _r194,_r193;and.b32 _r78,_r194,15;setp.lt.u32 _p132,_r78,_r76;selp.b32 _r79,16,0,_p132;
+ld.relaxed.gpu.global.v2.u64 {_d142,_d143},[_d144];add.s64 _d147,_d144,16;ld.relaxed.gpu.global.v2.u64 {_d145,_d146},[_d147];setp.eq.b64 _p96,_d139,0;xor.b64 _d149,_d28,_d27;
+and.b64 _d35,_d149,281470681743360;setp.ne.b64 _p97,_d35,0;cvt.u32.u64 _r173,_d27;shr.u64 _d151,_d137,40;cvt.u32.u64 _r174,_d151;shl.b32 _r175,_r173,1;setp.eq.b32 _p99,_r174,_r175;
+setp.ge.u64 _p100,_d134,_d31;sub.s64 _d152,_d134,_d31;setp.le.u64 _p101,_d30,_d152;and.pred _p102,_p100,_p101;and.pred _p6,_p102,_p99;shr.u64 _d153,_d146,41;cvt.u32.u64 _r177,_d153;
+cvt.u32.u64 _r178,_d28;setp.eq.b32 _p103,_r177,_r178;setp.ge.u64 _p104,_d143,_d32;sub.s64 _d154,_d143,_d32;setp.le.u64 _p105,_d30,_d154;and.pred _p106,_p104,_p105;and.pred _p107,_p106,_p103;
+and.pred _p108,_p6,_p107;not.pred _p109,_p108;shr.u64 _d155,_d27,48;cvt.u32.u64 _r180,_d155;and.b32 _r47,_r180,255;setp.gt.u32 _p110,_r87,_r47;or.pred _p111,_p97,_p109;or.pred _p112,_p110,_p111;
+or.pred _p354,_p96,_p112;@_p81 bra _L27;selp.b32 _r182,1,0,_p354;{ .reg .pred vote; setp.ne.u32 vote,_r182,0; vote.sync.ballot.b32 _r181,vote,_r556; }setp.ne.b32 _p354,_r181,0;_L27: @_p354 bra _L28;
+bra.uni _L29;_L28: shr.u64 _d150,_d137,41;cvt.u32.u64 _r172,_d150;setp.eq.b32 _p98,_r172,_r173;selp.b32 _r176,3,1,_p99;selp.b32 _r45,_r176,2,_p98;selp.b32 _r179,26,3,_p106;selp.b32 _r46,_r179,2,_p103;
+setp.ne.b64 _p187,_d139,0;setp.le.u32 _p188,_r87,_r47;setp.eq.b64 _p189,_d35,0;selp.b32 _r280,_r46,_r45,_p6;selp.b32 _r281,_r280,1,_p189;setp.eq.b32 _p190,_r281,26;selp.b32 _r282,26,25,_p187;
+selp.b32 _r283,_r282,5,_p188;selp.b32 _r562,_r283,_r281,_p190;@_p81 bra _L30;setp.ne.b32 _p191,_r562,26;selp.b32 _r285,1,0,_p191;
+{ .reg .pred vote; setp.ne.u32 vote,_r285,0; vote.sync.ballot.b32 _r284,vote,_r556; }setp.eq.b32 _p192,_r284,0;@_p192 bra _L30;setp.eq.b32 _p193,_r562,26;selp.b32 _r290,2,_r562,_p193;
+setp.eq.b32 _p194,_r556,0;mov.b32 _r561,32;@_p194 bra _L31;add.s32 _r286,_r556,-1;not.b32 _r287,_r556;and.b32 _r288,_r287,_r286;popc.b32 _r561,_r288;_L31: shfl.sync.idx.b32 _r289,_r290,_r561,31,_r556;
+setp.gt.u32 _p195,_r289,25;selp.b32 _r562,24,_r289,_p195;_L30: setp.eq.b32 _p196,_r562,26;selp.b32 _r554,0,_r562,_p196;bra.uni _L23;_L29: { .reg .b32 tmp; mov.b64 {tmp,_r44},_d137; }
+add.s64 _d34,_d142,_d32;and.b32 _r183,_r44,16;setp.eq.b32 _p113,_r183,0;mov.b32 _r554,26;mov.pred _p355,-1;@_p113 bra _L32;add.s64 _d157,_d140,_d31;sub.s64 _d158,_d157,_d34;
+setp.eq.b64 _p114,_d157,_d34;abs.s64 _d159,_d158;setp.ge.u64 _p115,_d159,_d30;or.pred _p355,_p114,_p115;selp.b32 _r554,26,1,_p355;_L32: not.pred _p116,_p355;@_p116 bra _L23;add.s64 _d148,_d139,_d31;
+selp.b64 _d33,0,_d148,_p96;setp.eq.b32 _p117,_r518,1;setp.eq.b64 _p118,_d30,8;and.pred _p119,_p117,_p118;or.b64 _d160,_d33,_d34;and.b64 _d161,_d160,7;setp.eq.b64 _p120,_d161,0;
+and.pred _p7,_p119,_p120;mov.b64 _d376,0;not.pred _p121,_p7;@_p121 bra _L33;ld.global.u64 _d376,[_d34];_L33: mul.wide.u32 _d156,_r87,640;add.s64 _d36,_d136,_d156;setp.ne.b32 _p122,_r40,0;
+mov.pred _p356,0;@_p122 bra _L34;add.s64 _d163,_d36,384;ld.relaxed.gpu.global.u64 _d162,[_d163];{ .reg .b32 tmp; mov.b64 {tmp,_r184},_d162; }setp.gt.u64 _p123,_d162,111669149695;
+selp.b32 _r185,24,_r184,_p123;setp.eq.b32 _p356,_r185,0;ld.relaxed.gpu.global.u64 _d164,[_d36];_L34: @_p81 bra _L35;selp.b32 _r187,1,0,_p356;
+{ .reg .pred vote; setp.ne.u32 vote,_r187,0; vote.sync.ballot.b32 _r186,vote,_r556; }setp.ne.b32 _p356,_r186,0;_L35: @_p356 bra _L36;mov.b32 _r568,0;@_p122 bra _L37;add.s64 _d166,_d36,384;
+ld.relaxed.gpu.global.u64 _d165,[_d166];{ .reg .b32 tmp; mov.b64 {tmp,_r188},_d165; }setp.gt.u64 _p124,_d165,111669149695;selp.b32 _r50,24,_r188,_p124;mov.b32 _r566,7;setp.eq.b32 _p125,_r50,10;
+@_p125 bra _L38;setp.eq.b32 _p126,_r50,6;@_p126 bra _L38;setp.ne.b32 _p127,_r50,0;@_p127 bra _L39;mov.b32 _r566,26;bra.uni _L38;_L39: mov.b32 _r566,_r50;_L38: setp.eq.b32 _p128,_r566,26;
+selp.b32 _r568,0,_r566,_p128;_L37: @_p81 bra _L40;bar.warp.sync _r556;setp.eq.b32 _p129,_r556,0;mov.b32 _r567,32;@_p129 bra _L41;add.s32 _r189,_r556,-1;not.b32 _r190,_r556;and.b32 _r191,_r190,_r189;
+popc.b32 _r567,_r191;_L41: shfl.sync.idx.b32 _r51,_r568,_r567,31,_r556;mov.b32 _r568,_r51;_L40: setp.gt.u32 _p130,_r568,25;selp.b32 _r52,24,_r568,_p130;setp.ne.b32 _p131,_r52,0;@_p131 bra _L42;
+bra.uni _L36;_L42: cvt.u64.u32 _d167,_r52;shl.b64 _d168,_d167,32;or.b64 _d383,_d168,1;bra.uni _L43;_L36: @_p7 bra _L44;bra.uni _L45;_L44: st.global.u64 [_d33],_d376;bra.uni _L46;_L45:
+setp.eq.b32 _p132,_r556,-1;@_p132 bra _L47;shl.b32 _r53,_r518,2;shl.b32 _r54,_r518,3;mul.wide.u32 _d37,_r518,16;_L48: .pragma "nounroll";min.u64 _d42,_d30,1073741824;sub.s64 _d169,_d34,_d33;
+cvt.u32.u64 _r192,_d169;and.b32 _r76,_r192,15;cvt.u32.u64 _r77,_d42;cvt.u32.u64 _r193,_d33;neg.s32 _r194,_r193;and.b32 _r78,_r194,15;setp.lt.u32 _p133,_r78,_r76;selp.b32 _r79,16,0,_p133;
 or.b32 _r195,_r79,_r78;min.u32 _r80,_r195,_r77;sub.s32 _r196,_r77,_r80;neg.s32 _r197,_r192;and.b32 _r198,_r197,15;max.u32 _r199,_r196,_r198;sub.s32 _r200,_r199,_r198;shr.u32 _r81,_r200,4;
-and.b32 _r82,_r200,-16;or.b64 _d171,_d44,_d36;or.b64 _d172,_d171,_d35;cvt.u32.u64 _r83,_d172;and.b32 _r201,_r83,7;setp.eq.b32 _p133,_r201,0;sub.s32 _r522,_r77,_r82;@_p133 bra _L47;
-and.b32 _r202,_r83,3;setp.eq.b32 _p134,_r202,0;@_p134 bra _L48;setp.ge.u32 _p135,_r41,_r522;mov.b32 _r607,_r41;@_p135 bra _L49;_L50: .pragma "nounroll";setp.lt.u32 _p136,_r607,_r80;
-selp.b32 _r204,0,_r82,_p136;add.s32 _r205,_r204,_r607;cvt.u64.u32 _d175,_r205;add.s64 _d174,_d35,_d175;add.s64 _d173,_d36,_d175;ld.global.u8 _r203,[_d173];st.global.u8 [_d174],_r203;
-add.s32 _r607,_r607,_r519;setp.lt.u32 _p137,_r607,_r522;@_p137 bra _L50;bra.uni _L49;_L47: setp.ge.u32 _p141,_r43,_r522;@_p141 bra _L49;mov.b32 _r606,_r43;_L51: .pragma "nounroll";
-setp.lt.u32 _p142,_r606,_r80;selp.b32 _r209,0,_r82,_p142;add.s32 _r210,_r209,_r606;cvt.u64.u32 _d182,_r210;add.s64 _d181,_d35,_d182;add.s64 _d180,_d36,_d182;ld.global.u64 _d179,[_d180];
-st.global.u64 [_d181],_d179;add.s32 _r606,_r606,_r54;setp.lt.u32 _p143,_r606,_r522;@_p143 bra _L51;bra.uni _L49;_L48: setp.ge.u32 _p138,_r42,_r522;@_p138 bra _L49;mov.b32 _r608,_r42;_L52:
-.pragma "nounroll";setp.lt.u32 _p139,_r608,_r80;selp.b32 _r207,0,_r82,_p139;add.s32 _r208,_r207,_r608;cvt.u64.u32 _d178,_r208;add.s64 _d177,_d35,_d178;add.s64 _d176,_d36,_d178;
-ld.global.u32 _r206,[_d176];st.global.u32 [_d177],_r206;add.s32 _r608,_r608,_r53;setp.lt.u32 _p140,_r608,_r522;@_p140 bra _L52;_L49: setp.ne.b32 _p144,_r76,0;shl.b32 _r520,_r519,4;
-sub.s32 _r521,_r81,_r41;@_p144 bra _L53;bra.uni _L54;_L53: shl.b32 _r610,_r521,4;setp.gt.s32 _p145,_r610,0;@_p145 bra _L55;bra.uni _L56;_L55: cvt.u64.u32 _d170,_r80;add.s64 _d45,_d36,_d170;
-cvt.u32.u64 _r84,_d45;add.s32 _r211,_r79,_r78;cvt.u64.u32 _d183,_r211;min.u64 _d184,_d32,_d183;add.s64 _d46,_d35,_d184;add.s64 _d185,_d36,_d184;and.b64 _d47,_d185,-16;mov.b64 _d382,_d27;bra.uni _L57;
-_L58: add.s64 _d48,_d46,_d382;shl.b32 _r225,_r84,3;and.b32 _r221,_r225,24;shf.r.wrap.b32 _r220,_r620,_r619,_r221;shf.r.wrap.b32 _r222,_r619,_r618,_r221;shf.r.wrap.b32 _r223,_r618,_r617,_r221;
-shf.r.wrap.b32 _r224,_r617,_r616,_r221;st.global.v4.u32 [_d48],{_r220,_r222,_r223,_r224};sub.s32 _r610,_r610,_r520;add.s64 _d382,_d382,_d39;setp.gt.s32 _p148,_r610,0;@_p148 bra _L57;bra.uni _L56;_L57:
-.pragma "nounroll";add.s64 _d186,_d47,_d382;ld.global.v4.u32 {_r620,_r615,_r212,_r213},[_d186];add.s64 _d187,_d186,16;ld.global.v4.u32 {_r214,_r215,_r216,_r217},[_d187];and.b32 _r218,_r84,8;
-setp.eq.b32 _p146,_r218,0;mov.b32 _r611,_r215;mov.b32 _r612,_r214;mov.b32 _r613,_r213;mov.b32 _r614,_r212;@_p146 bra _L59;mov.b32 _r611,_r217;mov.b32 _r612,_r216;mov.b32 _r613,_r215;
-mov.b32 _r614,_r214;mov.b32 _r615,_r213;mov.b32 _r620,_r212;_L59: and.b32 _r219,_r84,4;setp.eq.b32 _p147,_r219,0;mov.b32 _r616,_r612;mov.b32 _r617,_r613;mov.b32 _r618,_r614;mov.b32 _r619,_r615;
-@_p147 bra _L58;mov.b32 _r616,_r611;mov.b32 _r617,_r612;mov.b32 _r618,_r613;mov.b32 _r619,_r614;mov.b32 _r620,_r615;bra.uni _L58;_L54: shl.b32 _r609,_r521,4;setp.lt.s32 _p149,_r609,1;@_p149 bra _L56;
-add.s32 _r226,_r79,_r78;cvt.u64.u32 _d188,_r226;min.u64 _d189,_d32,_d188;add.s64 _d381,_d27,_d189;_L60: .pragma "nounroll";add.s64 _d191,_d35,_d381;add.s64 _d190,_d36,_d381;
-ld.global.v4.u32 {_r227,_r228,_r229,_r230},[_d190];st.global.v4.u32 [_d191],{_r227,_r228,_r229,_r230};sub.s32 _r609,_r609,_r520;add.s64 _d381,_d381,_d39;setp.gt.s32 _p150,_r609,0;@_p150 bra _L60;_L56:
-sub.s64 _d32,_d32,_d44;setp.eq.b64 _p151,_d32,0;@_p151 bra _L44;add.s64 _d35,_d35,_d44;add.s64 _d36,_d36,_d44;bra.uni _L46;_L61: add.s64 _d35,_d35,_d40;add.s64 _d36,_d36,_d40;_L45: .pragma "nounroll";
-min.u64 _d40,_d32,1073741824;sub.s64 _d192,_d36,_d35;cvt.u32.u64 _r231,_d192;and.b32 _r55,_r231,15;cvt.u32.u64 _r56,_d40;cvt.u32.u64 _r232,_d35;neg.s32 _r233,_r232;and.b32 _r57,_r233,15;
-setp.lt.u32 _p152,_r57,_r55;selp.b32 _r58,16,0,_p152;or.b32 _r234,_r58,_r57;min.u32 _r59,_r234,_r56;sub.s32 _r235,_r56,_r59;neg.s32 _r236,_r231;and.b32 _r237,_r236,15;max.u32 _r238,_r235,_r237;
-sub.s32 _r239,_r238,_r237;and.b32 _r61,_r239,-16;or.b64 _d194,_d40,_d36;or.b64 _d195,_d194,_d35;cvt.u32.u64 _r62,_d195;and.b32 _r240,_r62,7;setp.eq.b32 _p153,_r240,0;@_p153 bra _L62;
-and.b32 _r241,_r62,3;setp.eq.b32 _p154,_r241,0;sub.s32 _r523,_r56,_r61;@_p154 bra _L63;setp.ge.u32 _p155,_r41,_r523;mov.b32 _r571,_r41;@_p155 bra _L64;_L65: .pragma "nounroll";
-setp.lt.u32 _p156,_r571,_r59;selp.b32 _r243,0,_r61,_p156;add.s32 _r244,_r243,_r571;cvt.u64.u32 _d198,_r244;add.s64 _d197,_d35,_d198;add.s64 _d196,_d36,_d198;ld.global.u8 _r242,[_d196];
-st.global.u8 [_d197],_r242;add.s32 _r571,_r571,32;setp.lt.u32 _p157,_r571,_r523;@_p157 bra _L65;bra.uni _L64;_L62: sub.s32 _r63,_r56,_r61;setp.ge.u32 _p161,_r43,_r63;@_p161 bra _L64;
-mov.b32 _r570,_r43;_L66: .pragma "nounroll";setp.lt.u32 _p162,_r570,_r59;selp.b32 _r248,0,_r61,_p162;add.s32 _r249,_r248,_r570;cvt.u64.u32 _d205,_r249;add.s64 _d204,_d35,_d205;
-add.s64 _d203,_d36,_d205;ld.global.u64 _d202,[_d203];st.global.u64 [_d204],_d202;add.s32 _r570,_r570,256;setp.lt.u32 _p163,_r570,_r63;@_p163 bra _L66;bra.uni _L64;_L63: setp.ge.u32 _p158,_r42,_r523;
-@_p158 bra _L64;mov.b32 _r572,_r42;_L67: .pragma "nounroll";setp.lt.u32 _p159,_r572,_r59;selp.b32 _r246,0,_r61,_p159;add.s32 _r247,_r246,_r572;cvt.u64.u32 _d201,_r247;add.s64 _d200,_d35,_d201;
-add.s64 _d199,_d36,_d201;ld.global.u32 _r245,[_d199];st.global.u32 [_d200],_r245;add.s32 _r572,_r572,128;setp.lt.u32 _p160,_r572,_r523;@_p160 bra _L67;_L64: shr.u32 _r60,_r239,4;
-setp.ne.b32 _p164,_r55,0;@_p164 bra _L68;bra.uni _L69;_L68: sub.s32 _r250,_r60,_r41;shl.b32 _r586,_r250,4;setp.gt.s32 _p165,_r586,0;@_p165 bra _L70;bra.uni _L71;_L70: cvt.u64.u32 _d193,_r59;
-add.s64 _d41,_d36,_d193;cvt.u32.u64 _r65,_d41;add.s32 _r251,_r58,_r57;cvt.u64.u32 _d206,_r251;min.u64 _d207,_d32,_d206;add.s64 _d380,_d35,_d207;add.s64 _d208,_d36,_d207;and.b64 _d379,_d208,-16;
-bra.uni _L72;_L73: add.s64 _d213,_d43,512;shf.r.wrap.b32 _r264,_r595,_r594,_r262;shf.r.wrap.b32 _r265,_r594,_r593,_r262;shf.r.wrap.b32 _r266,_r593,_r592,_r262;shf.r.wrap.b32 _r267,_r592,_r591,_r262;
-st.global.v4.u32 [_d213],{_r264,_r265,_r266,_r267};_L74: add.s32 _r66,_r586,-1024;add.s64 _d380,_d380,1024;add.s64 _d379,_d379,1024;setp.gt.u32 _p169,_r586,1024;mov.b32 _r586,_r66;@_p169 bra _L72;
-bra.uni _L71;_L72: .pragma "nounroll";add.s64 _d209,_d27,_d379;ld.global.v4.u32 {_r605,_r600,_r252,_r253},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r254,_r255,_r256,_r257},[_d210];
-setp.gt.u32 _p166,_r586,512;mov.b32 _r595,0;mov.b32 _r68,_r595;mov.b32 _r69,_r595;mov.b32 _r70,_r595;mov.b32 _r71,_r595;mov.b32 _r72,_r595;mov.b32 _r73,_r595;mov.b32 _r74,_r595;@_p166 bra _L75;
-bra.uni _L76;_L75: add.s64 _d211,_d209,512;ld.global.v4.u32 {_r595,_r68,_r69,_r70},[_d211];add.s64 _d212,_d209,528;ld.global.v4.u32 {_r71,_r72,_r73,_r74},[_d212];_L76: and.b32 _r75,_r65,8;
-setp.eq.b32 _p167,_r75,0;mov.b32 _r596,_r255;mov.b32 _r597,_r254;mov.b32 _r598,_r253;mov.b32 _r599,_r252;@_p167 bra _L77;mov.b32 _r596,_r257;mov.b32 _r597,_r256;mov.b32 _r598,_r255;
-mov.b32 _r599,_r254;mov.b32 _r600,_r253;mov.b32 _r605,_r252;_L77: and.b32 _r67,_r65,4;setp.eq.b32 _p168,_r67,0;mov.b32 _r601,_r597;mov.b32 _r602,_r598;mov.b32 _r603,_r599;mov.b32 _r604,_r600;
-@_p168 bra _L78;mov.b32 _r601,_r596;mov.b32 _r602,_r597;mov.b32 _r603,_r598;mov.b32 _r604,_r599;mov.b32 _r605,_r600;_L78: add.s64 _d43,_d27,_d380;shl.b32 _r263,_r65,3;and.b32 _r262,_r263,24;
-shf.r.wrap.b32 _r258,_r605,_r604,_r262;shf.r.wrap.b32 _r259,_r604,_r603,_r262;shf.r.wrap.b32 _r260,_r603,_r602,_r262;shf.r.wrap.b32 _r261,_r602,_r601,_r262;
-st.global.v4.u32 [_d43],{_r258,_r259,_r260,_r261};@_p166 bra _L79;bra.uni _L74;_L79: mov.b32 _r587,_r72;mov.b32 _r588,_r71;mov.b32 _r589,_r70;mov.b32 _r590,_r69;@_p167 bra _L80;mov.b32 _r587,_r74;
-mov.b32 _r588,_r73;mov.b32 _r589,_r72;mov.b32 _r590,_r71;mov.b32 _r68,_r70;mov.b32 _r595,_r69;_L80: mov.b32 _r591,_r588;mov.b32 _r592,_r589;mov.b32 _r593,_r590;mov.b32 _r594,_r68;@_p168 bra _L73;
-mov.b32 _r591,_r587;mov.b32 _r592,_r588;mov.b32 _r593,_r589;mov.b32 _r594,_r590;mov.b32 _r595,_r68;bra.uni _L73;_L69: sub.s32 _r268,_r60,_r41;shl.b32 _r573,_r268,4;setp.lt.s32 _p170,_r573,1;
-@_p170 bra _L71;add.s32 _r269,_r58,_r57;cvt.u64.u32 _d214,_r269;min.u64 _d215,_d32,_d214;add.s64 _d378,_d35,_d215;add.s64 _d377,_d36,_d215;bra.uni _L81;_L82: add.s32 _r64,_r573,-2048;
-add.s64 _d378,_d378,2048;add.s64 _d377,_d377,2048;setp.gt.u32 _p174,_r573,2048;mov.b32 _r573,_r64;@_p174 bra _L81;bra.uni _L71;_L81: .pragma "nounroll";add.s64 _d216,_d27,_d377;
-ld.global.v4.u32 {_r270,_r271,_r272,_r273},[_d216];setp.gt.u32 _p171,_r573,512;mov.b32 _r578,0;mov.b32 _r574,_r578;mov.b32 _r575,_r578;mov.b32 _r576,_r578;mov.b32 _r577,_r578;@_p171 bra _L83;
-bra.uni _L84;_L83: add.s64 _d217,_d216,512;ld.global.v4.u32 {_r574,_r575,_r576,_r577},[_d217];_L84: setp.lt.u32 _p172,_r573,1025;mov.b32 _r579,_r578;mov.b32 _r580,_r578;mov.b32 _r581,_r578;
-@_p172 bra _L85;add.s64 _d218,_d216,1024;ld.global.v4.u32 {_r578,_r579,_r580,_r581},[_d218];_L85: setp.lt.u32 _p173,_r573,1537;mov.b32 _r582,0;mov.b32 _r583,_r582;mov.b32 _r584,_r582;
-mov.b32 _r585,_r582;@_p173 bra _L86;add.s64 _d219,_d216,1536;ld.global.v4.u32 {_r582,_r583,_r584,_r585},[_d219];_L86: add.s64 _d42,_d27,_d378;st.global.v4.u32 [_d42],{_r270,_r271,_r272,_r273};
-@_p171 bra _L87;bra.uni _L88;_L87: add.s64 _d220,_d42,512;st.global.v4.u32 [_d220],{_r574,_r575,_r576,_r577};_L88: @_p172 bra _L89;add.s64 _d221,_d42,1024;
-st.global.v4.u32 [_d221],{_r578,_r579,_r580,_r581};_L89: @_p173 bra _L82;add.s64 _d222,_d42,1536;st.global.v4.u32 [_d222],{_r582,_r583,_r584,_r585};bra.uni _L82;_L71: sub.s64 _d32,_d32,_d40;
-setp.eq.b64 _p175,_d32,0;@_p175 bra _L44;bra.uni _L61;_L44: @_p80 bra _L90;bar.warp.sync _r557;_L90: selp.b64 _d383,256,0,_p353;_L41: { .reg .b32 tmp; mov.b64 {tmp,_r274},_d383; }
-and.b64 _d223,_d383,1;setp.ne.b64 _p176,_d223,0;and.b64 _d224,_d383,257;setp.eq.b64 _p177,_d224,0;selp.b32 _r555,_r274,26,_p176;@_p177 bra _L91;bra.uni _L21;_L91: mov.b32 _r566,0;@_p121 bra _L92;
-ld.relaxed.gpu.global.u64 _d225,[_d38];add.s64 _d227,_d38,384;ld.relaxed.gpu.global.u64 _d226,[_d227];{ .reg .b32 tmp; mov.b64 {tmp,_r275},_d226; }setp.gt.u64 _p178,_d226,111669149695;
-selp.b32 _r48,24,_r275,_p178;setp.eq.b32 _p179,_r48,0;@_p179 bra _L93;mov.b32 _r564,7;setp.eq.b32 _p180,_r48,10;@_p180 bra _L94;setp.ne.b32 _p181,_r48,6;@_p181 bra _L95;bra.uni _L94;_L95:
-mov.b32 _r564,_r48;bra.uni _L94;_L93: mov.b32 _r564,26;_L94: setp.eq.b32 _p182,_r564,26;selp.b32 _r566,0,_r564,_p182;_L92: @_p80 bra _L96;bar.warp.sync _r557;setp.eq.b32 _p183,_r557,0;
-mov.b32 _r565,32;@_p183 bra _L97;add.s32 _r276,_r557,-1;not.b32 _r277,_r557;and.b32 _r278,_r277,_r276;popc.b32 _r565,_r278;_L97: shfl.sync.idx.b32 _r49,_r566,_r565,31,_r557;mov.b32 _r566,_r49;_L96:
-setp.gt.u32 _p184,_r566,25;selp.b32 _r279,24,_r566,_p184;setp.eq.b32 _p185,_r279,0;selp.b32 _r555,26,_r279,_p185;bra.uni _L21;_L18: bar.warp.sync _r1;setp.ne.b32 _p198,_r555,26;
-selp.b32 _r294,1,0,_p198;{ .reg .pred vote; setp.ne.u32 vote,_r294,0; vote.sync.ballot.b32 _r293,vote,_r1; }setp.eq.b32 _p199,_r293,0;@_p199 bra _L98;mov.b32 _r621,0;_L99: .pragma "nounroll";
-add.s32 _r621,_r621,1;setp.eq.b32 _p200,_r555,26;selp.b32 _r297,0,_r555,_p200;setp.eq.b32 _p201,_r621,_r297;selp.b32 _r296,1,0,_p201;
-{ .reg .pred vote; setp.ne.u32 vote,_r296,0; vote.sync.ballot.b32 _r295,vote,_r1; }setp.eq.b32 _p202,_r295,0;@_p202 bra _L99;setp.gt.u32 _p203,_r621,25;selp.b32 _r555,24,_r621,_p203;_L98:
-setp.eq.b32 _p204,_r555,26;@_p204 bra _L2;bra.uni _L1;_L2: bar.warp.sync _r1;mov.u32 _r298,%%lanemask_lt;and.b32 _r300,_r298,_r1;setp.ne.b32 _p205,_r300,0;mov.b32 _r548,0;@_p205 bra _L100;
-shr.u64 _d228,_d2,59;setp.ne.b64 _p206,_d228,6;setp.ne.b64 _p207,_d228,0;selp.b32 _r301,11,1,_p207;selp.b32 _r547,_r301,1,_p206;and.b64 _d229,_d2,-72057594037927936;
-setp.ne.b64 _p208,_d229,3891110078048108544;setp.eq.b64 _p209,_d1,0;or.pred _p210,_p208,_p209;@_p210 bra _L101;ld.relaxed.gpu.global.v2.u64 {_d230,_d231},[_d1];add.s64 _d234,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d232,_d233},[_d234];add.s64 _d237,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d235,_d236},[_d237];add.s64 _d238,_d230,_d50;and.b64 _d240,_d238,7;setp.eq.b64 _p212,_d240,0;
-shr.u64 _d241,_d233,41;cvt.u32.u64 _r302,_d241;cvt.u32.u64 _r303,_d2;setp.eq.b32 _p213,_r302,_r303;shr.u64 _d242,_d233,40;cvt.u32.u64 _r304,_d242;shl.b32 _r305,_r303,1;setp.eq.b32 _p214,_r304,_r305;
-selp.b32 _r306,3,1,_p214;setp.ge.u64 _p215,_d231,_d50;sub.s64 _d243,_d231,_d50;setp.gt.u64 _p216,_d243,7;selp.b32 _r307,_r306,2,_p213;shr.u64 _d244,_d2,48;cvt.u32.u64 _r308,_d244;
-and.b32 _r309,_r308,255;setp.gt.u32 _p217,_r87,_r309;selp.b32 _r310,5,26,_p217;selp.b32 _r311,_r310,4,_p212;selp.b32 _r312,_r311,_r307,_p214;selp.b32 _r313,_r312,_r307,_p216;
-selp.b32 _r547,_r313,_r307,_p215;setp.ne.b32 _p218,_r547,26;@_p218 bra _L101;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d233; }and.b32 _r314,_r2,34;setp.ne.b32 _p219,_r314,2;mov.b32 _r547,25;
-@_p219 bra _L101;setp.eq.b64 _p211,_d235,0;add.s64 _d239,_d235,_d50;selp.b64 _d3,0,_d239,_p211;setp.ne.b32 _p220,_r86,0;mul.wide.u32 _d245,_r87,640;add.s64 _d342,_d232,_d245;setp.lt.u32 _p221,_r88,8;
-or.pred _p222,_p220,_p221;setp.eq.b64 _p223,_d3,0;or.pred _p224,_p222,_p223;add.s64 _d344,_d342,384;@_p224 bra _L102;ld.relaxed.gpu.global.u64 _d246,[_d342];ld.acquire.gpu.global.u64 _d247,[_d344];
-setp.gt.u64 _p225,_d247,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r315},_d246; }cvt.u32.u64 _r316,_d247;sub.s32 _r317,_r316,_r315;setp.lt.s32 _p226,_r317,0;or.pred _p227,_p225,_p226;@_p227 bra _L102;
-ld.b32 _r318,[_d342+248];setp.eq.b32 _p228,_r318,0;@_p228 bra _L102;add.s64 _d249,_d342,512;add.s64 _d250,_d342,548;ld.relaxed.gpu.global.u64 _d248,[_d249];ld.relaxed.gpu.global.u32 _r319,[_d250];
-_L102: add.s64 _d251,_d342,276;ld.relaxed.gpu.global.u32 _r320,[_d251];ld.relaxed.gpu.global.u64 _d252,[_d342];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d252; }ld.acquire.gpu.global.u64 _d253,[_d344];
-setp.lt.u64 _p231,_d253,4294967296;cvt.u32.u64 _r322,_d253;sub.s32 _r323,_r322,_r3;setp.gt.s32 _p232,_r323,-1;mov.b32 _r547,26;and.pred _p233,_p231,_p232;@_p233 bra _L103;mov.b32 _r524,0;
-mov.b64 _d369,100000;_L104: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d254,[_d342];cvt.u32.u64 _r324,_d254;shr.u32 _r325,_r324,3;setp.ne.b32 _p234,_r325,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r326},_d254; }sub.s32 _r327,_r326,_r325;and.b32 _r328,_r327,31;setp.eq.b32 _p235,_r328,0;selp.b32 _r329,-31,0,_p235;selp.b32 _r330,_r329,0,_p234;add.s32 _r331,_r325,_r3;
-sub.s32 _r332,_r326,_r331;add.s32 _r333,_r332,_r330;setp.gt.s32 _p236,_r333,-1;mov.b32 _r537,26;@_p236 bra _L105;ld.b64 _d4,[_d342+136];ld.v2.b64 {_d5,_d6},[_d342+144];
-ld.v4.b32 {_r4,_r5,_r6,_r334},[_d342+160];mov.b64 _d256,2;atom.release.gpu.global.or.b64 _d255,[_d342],_d256;and.b64 _d257,_d255,2;setp.ne.b64 _p237,_d257,0;@_p237 bra _L105;and.b64 _d258,_d255,1;
-setp.ne.b64 _p238,_d258,0;not.pred _p239,_p238;@_p239 bra _L106;mov.u64 _d370,%%globaltimer;ld.relaxed.gpu.global.u64 _d259,[_d342];and.b64 _d260,_d259,1;setp.ne.b64 _p240,_d260,0;
-not.pred _p241,_p240;@_p241 bra _L106;bra.uni _L107;_L106: mov.b64 _d272,3;atom.acquire.gpu.global.xor.b64 _d271,[_d342],_d272;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d271; }cvt.u32.u64 _r337,_d271;
-shr.u32 _r338,_r337,3;sub.s32 _r8,_r7,_r338;shr.u64 _d273,_d271,2;and.b64 _d274,_d273,1;setp.ne.b64 _p252,_d274,0;setp.eq.b32 _p253,_r338,0;or.pred _p254,_p252,_p253;mov.b32 _r530,_r8;
-@_p254 bra _L108;bra.uni _L109;_L108: setp.eq.b32 _p285,_r530,_r8;@_p285 bra _L110;and.b32 _r28,_r6,1;setp.eq.b32 _p286,_r28,0;@_p286 bra _L111;bra.uni _L112;_L111: fence.acq_rel.gpu;bra.uni _L113;
-_L114: setp.lt.s32 _p284,_r528,0;@_p284 bra _L109;bra.uni _L108;_L109: .pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r339,_r530,_r10;shr.u32 _r340,_r339,5;mul.wide.u32 _d291,_r340,8;
-add.s64 _d276,_d4,_d291;ld.relaxed.gpu.global.u64 _d275,[_d276];add.s32 _r341,_r530,32;and.b32 _r342,_r341,_r10;shr.u32 _r343,_r342,5;mul.wide.u32 _d292,_r343,8;add.s64 _d278,_d4,_d292;
-ld.relaxed.gpu.global.u64 _d277,[_d278];add.s32 _r344,_r530,64;and.b32 _r345,_r344,_r10;shr.u32 _r346,_r345,5;mul.wide.u32 _d293,_r346,8;add.s64 _d280,_d4,_d293;
-ld.relaxed.gpu.global.u64 _d279,[_d280];add.s32 _r347,_r530,96;and.b32 _r348,_r347,_r10;shr.u32 _r349,_r348,5;mul.wide.u32 _d294,_r349,8;add.s64 _d282,_d4,_d294;
-ld.relaxed.gpu.global.u64 _d281,[_d282];add.s32 _r350,_r530,128;and.b32 _r351,_r350,_r10;shr.u32 _r352,_r351,5;mul.wide.u32 _d295,_r352,8;add.s64 _d284,_d4,_d295;
-ld.relaxed.gpu.global.u64 _d283,[_d284];add.s32 _r353,_r530,160;and.b32 _r354,_r353,_r10;shr.u32 _r355,_r354,5;mul.wide.u32 _d296,_r355,8;add.s64 _d286,_d4,_d296;
-ld.relaxed.gpu.global.u64 _d285,[_d286];add.s32 _r356,_r530,192;and.b32 _r357,_r356,_r10;shr.u32 _r358,_r357,5;mul.wide.u32 _d297,_r358,8;add.s64 _d288,_d4,_d297;
-ld.relaxed.gpu.global.u64 _d287,[_d288];add.s32 _r359,_r530,224;and.b32 _r360,_r359,_r10;shr.u32 _r361,_r360,5;mul.wide.u32 _d298,_r361,8;add.s64 _d290,_d4,_d298;
-ld.relaxed.gpu.global.u64 _d289,[_d290];cvt.u32.u64 _r362,_d275;max.u32 _r18,_r4,32;and.b32 _r363,_r530,_r18;setp.ne.b32 _p255,_r363,0;selp.b32 _r364,-1,0,_p255;xor.b32 _r365,_r362,_r364;
-and.b32 _r366,_r530,31;shr.u32 _r367,_r365,_r366;not.b32 _r19,_r367;setp.eq.b32 _p256,_r19,0;mov.b32 _r526,32;@_p256 bra _L115;add.s32 _r368,_r19,-1;not.b32 _r369,_r19;and.b32 _r370,_r369,_r368;
-popc.b32 _r526,_r370;_L115: and.b32 _r17,_r530,-32;add.s32 _r530,_r526,_r530;sub.s32 _r371,_r530,_r17;add.s32 _r372,_r371,-32;setp.lt.s32 _p257,_r372,0;@_p257 bra _L116;cvt.u32.u64 _r373,_d277;
-and.b32 _r374,_r530,_r18;setp.ne.b32 _p258,_r374,0;selp.b32 _r375,-1,0,_p258;xor.b32 _r376,_r373,_r375;and.b32 _r377,_r530,31;shr.u32 _r378,_r376,_r377;not.b32 _r21,_r378;setp.eq.b32 _p259,_r21,0;
-mov.b32 _r529,32;@_p259 bra _L117;add.s32 _r379,_r21,-1;not.b32 _r380,_r21;and.b32 _r381,_r380,_r379;popc.b32 _r529,_r381;_L117: add.s32 _r530,_r529,_r530;_L116: sub.s32 _r382,_r530,_r17;
-add.s32 _r383,_r382,-64;setp.lt.s32 _p260,_r383,0;@_p260 bra _L118;cvt.u32.u64 _r11,_d279;and.b32 _r384,_r530,_r18;setp.ne.b32 _p261,_r384,0;selp.b32 _r385,-1,0,_p261;xor.b32 _r386,_r11,_r385;
-and.b32 _r387,_r530,31;shr.u32 _r388,_r386,_r387;not.b32 _r22,_r388;setp.eq.b32 _p262,_r22,0;mov.b32 _r531,32;@_p262 bra _L119;add.s32 _r389,_r22,-1;not.b32 _r390,_r22;and.b32 _r391,_r390,_r389;
-popc.b32 _r531,_r391;_L119: add.s32 _r530,_r531,_r530;_L118: sub.s32 _r392,_r530,_r17;add.s32 _r393,_r392,-96;setp.lt.s32 _p263,_r393,0;@_p263 bra _L120;cvt.u32.u64 _r12,_d281;
-and.b32 _r394,_r530,_r18;setp.ne.b32 _p264,_r394,0;selp.b32 _r395,-1,0,_p264;xor.b32 _r396,_r12,_r395;and.b32 _r397,_r530,31;shr.u32 _r398,_r396,_r397;not.b32 _r23,_r398;setp.eq.b32 _p265,_r23,0;
-mov.b32 _r532,32;@_p265 bra _L121;add.s32 _r399,_r23,-1;not.b32 _r400,_r23;and.b32 _r401,_r400,_r399;popc.b32 _r532,_r401;_L121: add.s32 _r530,_r532,_r530;_L120: sub.s32 _r402,_r530,_r17;
-add.s32 _r403,_r402,-128;setp.lt.s32 _p266,_r403,0;@_p266 bra _L122;cvt.u32.u64 _r13,_d283;and.b32 _r404,_r530,_r18;setp.ne.b32 _p267,_r404,0;selp.b32 _r405,-1,0,_p267;xor.b32 _r406,_r13,_r405;
-and.b32 _r407,_r530,31;shr.u32 _r408,_r406,_r407;not.b32 _r24,_r408;setp.eq.b32 _p268,_r24,0;mov.b32 _r533,32;@_p268 bra _L123;add.s32 _r409,_r24,-1;not.b32 _r410,_r24;and.b32 _r411,_r410,_r409;
-popc.b32 _r533,_r411;_L123: add.s32 _r530,_r533,_r530;_L122: sub.s32 _r412,_r530,_r17;add.s32 _r413,_r412,-160;setp.lt.s32 _p269,_r413,0;@_p269 bra _L124;cvt.u32.u64 _r14,_d285;
-and.b32 _r414,_r530,_r18;setp.ne.b32 _p270,_r414,0;selp.b32 _r415,-1,0,_p270;xor.b32 _r416,_r14,_r415;and.b32 _r417,_r530,31;shr.u32 _r418,_r416,_r417;not.b32 _r25,_r418;setp.eq.b32 _p271,_r25,0;
-mov.b32 _r534,32;@_p271 bra _L125;add.s32 _r419,_r25,-1;not.b32 _r420,_r25;and.b32 _r421,_r420,_r419;popc.b32 _r534,_r421;_L125: add.s32 _r530,_r534,_r530;_L124: sub.s32 _r422,_r530,_r17;
-add.s32 _r423,_r422,-192;setp.lt.s32 _p272,_r423,0;@_p272 bra _L126;cvt.u32.u64 _r15,_d287;and.b32 _r424,_r530,_r18;setp.ne.b32 _p273,_r424,0;selp.b32 _r425,-1,0,_p273;xor.b32 _r426,_r15,_r425;
-and.b32 _r427,_r530,31;shr.u32 _r428,_r426,_r427;not.b32 _r26,_r428;setp.eq.b32 _p274,_r26,0;mov.b32 _r535,32;@_p274 bra _L127;add.s32 _r429,_r26,-1;not.b32 _r430,_r26;and.b32 _r431,_r430,_r429;
-popc.b32 _r535,_r431;_L127: add.s32 _r530,_r535,_r530;_L126: sub.s32 _r432,_r530,_r17;add.s32 _r433,_r432,-224;setp.lt.s32 _p275,_r433,0;@_p275 bra _L128;cvt.u32.u64 _r16,_d289;
-and.b32 _r434,_r530,_r18;setp.ne.b32 _p276,_r434,0;selp.b32 _r435,-1,0,_p276;xor.b32 _r436,_r16,_r435;and.b32 _r437,_r530,31;shr.u32 _r438,_r436,_r437;not.b32 _r27,_r438;setp.eq.b32 _p277,_r27,0;
-mov.b32 _r536,32;@_p277 bra _L129;add.s32 _r439,_r27,-1;not.b32 _r440,_r27;and.b32 _r441,_r440,_r439;popc.b32 _r536,_r441;_L129: add.s32 _r530,_r536,_r530;_L128: add.s32 _r442,_r17,256;
-setp.ne.b32 _p278,_r530,_r442;sub.s32 _r528,_r530,_r7;setp.lt.s32 _p279,_r528,0;and.pred _p280,_p278,_p279;@_p280 bra _L130;bra.uni _L114;_L130: and.b32 _r443,_r530,31;or.b32 _r444,_r443,32;
-mov.b64 _d302,1;shl.b64 _d301,_d302,_r444;and.b32 _r445,_r530,_r10;shr.u32 _r446,_r445,5;mul.wide.u32 _d303,_r446,8;add.s64 _d300,_d4,_d303;atom.relaxed.gpu.global.or.b64 _d299,[_d300],_d301;
-and.b32 _r447,_r530,_r18;setp.ne.b32 _p281,_r447,0;cvt.u32.u64 _r448,_d299;selp.b32 _r449,-1,0,_p281;xor.b32 _r450,_r448,_r449;shr.u32 _r451,_r450,_r443;not.b32 _r20,_r451;setp.eq.b32 _p282,_r20,0;
-mov.b32 _r527,32;@_p282 bra _L131;add.s32 _r452,_r20,-1;not.b32 _r453,_r20;and.b32 _r454,_r453,_r452;popc.b32 _r527,_r454;_L131: setp.eq.b32 _p283,_r527,0;@_p283 bra _L108;add.s32 _r530,_r527,_r530;
-sub.s32 _r528,_r530,_r7;bra.uni _L114;_L107: mov.b32 _r525,0;bra.uni _L132;_L133: ld.relaxed.gpu.global.u64 _d266,[_d342];and.b64 _d267,_d266,1;setp.ne.b64 _p245,_d267,0;not.pred _p246,_p245;
-@_p246 bra _L106;_L132: .pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d370;ld.b64 _d261,[_d342+192];ld.b64 _d262,[_d261];shr.u64 _d263,_d262,3;setp.le.u64 _p242,_d8,_d263;
-@_p242 bra _L134;add.s32 _r525,_r525,1;setp.eq.b32 _p243,_r525,8;mov.b64 _d370,_d7;@_p243 bra _L135;_L134: setp.gt.u64 _p244,_d8,32000;@_p244 bra _L136;bra.uni _L133;_L136: shr.u64 _d264,_d8,7;
-min.u64 _d265,_d264,4000;cvt.u32.u64 _r335,_d265;nanosleep.u32 _r335;bra.uni _L133;_L112: fence.acq_rel.sys;_L113: and.b32 _r456,_r530,65535;prmt.b32 _r455,_r456,0,0x123U;
-st.relaxed.sys.global.u32 [_d5],_r455;setp.eq.b64 _p287,_d6,0;@_p287 bra _L110;@_p286 bra _L137;bra.uni _L138;_L137: fence.acq_rel.gpu;bra.uni _L139;_L138: fence.acq_rel.sys;_L139:
-shr.u32 _r457,_r455,8;prmt.b32 _r458,_r5,0,0x123U;shr.u32 _r459,_r458,8;cvt.u64.u32 _d305,_r459;shl.b64 _d306,_d305,32;cvt.u64.u32 _d307,_r457;or.b64 _d304,_d306,_d307;
-st.mmio.relaxed.sys.global.u64 [_d6],_d304;_L110: sub.s32 _r461,_r530,_r8;mul.wide.u32 _d310,_r461,8;not.b64 _d311,_d310;mov.u32 _r460,%%lanemask_lt; shr.u32 _r460,_r460,31;cvt.u64.u32 _d312,_r460;
-or.b64 _d309,_d312,_d311;atom.release.gpu.global.add.u64 _d308,[_d342],_d309;_L105: mov.u64 _d313,%%globaltimer;ld.b64 _d11,[_d342+192];mov.pred _p348,0;_L140: .pragma "nounroll";
-setp.ne.b32 _p288,_r537,26;mov.b32 _r540,_r537;@_p288 bra _L141;ld.acquire.gpu.global.u64 _d374,[_d344];setp.gt.u64 _p289,_d374,4294967295;cvt.u32.u64 _r462,_d374;sub.s32 _r538,_r462,_r3;
-setp.gt.s32 _p290,_r538,-1;or.pred _p291,_p289,_p290;@_p291 bra _L142;ld.b32 _r463,[_d342+168];and.b32 _r29,_r463,1;setp.eq.b32 _p292,_r29,0;add.s64 _d321,_d342,536;@_p292 bra _L143;bra.uni _L144;
-_L143: ld.b64 _d12,[_d342+176];add.s64 _d314,_d12,60;ld.acquire.sys.global.u32 _r467,[_d314];prmt.b32 _r30,_r467,0,0x123U;and.b32 _r468,_r30,240;setp.ne.b32 _p295,_r468,208;@_p295 bra _L145;
-add.s64 _d319,_d12,52;ld.relaxed.sys.global.u32 _r470,[_d319];ld.b64 _d13,[_d342+264];setp.eq.b64 _p297,_d13,0;@_p297 bra _L146;ld.acquire.sys.global.u32 _r472,[_d13];setp.ne.b32 _p298,_r472,0;
-mov.b64 _d372,34359738368;@_p298 bra _L147;_L146: shr.u32 _r471,_r470,24;cvt.u16.u32 _s1,_r471;add.s16 _s5,_s1,-18;setp.lt.u16 _p299,_s5,2;@_p299 bra _L148;mov.b64 _d372,34359738368;
-setp.eq.b16 _p300,_s1,240;@_p300 bra _L147;setp.ne.b16 _p301,_s1,21;@_p301 bra _L149;bra.uni _L147;_L149: mov.b64 _d372,30064771072;bra.uni _L147;_L144: ld.relaxed.gpu.global.u32 _r464,[_d321];
-setp.eq.b32 _p293,_r464,0;@_p293 bra _L150;bra.uni _L151;_L150: mov.b32 _r466,1;atom.relaxed.gpu.global.or.b32 _r465,[_d321],_r466;setp.eq.b32 _p294,_r465,0;@_p294 bra _L143;bra.uni _L151;_L145:
-add.s32 _r469,_r30,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r469; }cvt.u16.u64 _s3,_d374;setp.eq.b16 _p296,_s2,_s3;@_p296 bra _L152;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d315,_s4;
-add.s64 _d316,_d374,_d315;and.b64 _d318,_d316,4294967295;atom.release.gpu.global.cas.b64 _d317,[_d344],_d374,_d318;bra.uni _L152;_L148: mov.b64 _d372,38654705664;_L147:
-ld.relaxed.gpu.global.u64 _d373,[_d344];_L153: .pragma "nounroll";setp.gt.u64 _p302,_d373,4294967295;@_p302 bra _L152;or.b64 _d320,_d373,_d372;atom.release.gpu.global.cas.b64 _d14,[_d344],_d373,_d320;
-setp.eq.b64 _p303,_d14,_d373;mov.b64 _d373,_d14;@_p303 bra _L152;bra.uni _L153;_L152: @_p292 bra _L151;mov.b32 _r473,0;st.relaxed.gpu.global.u32 [_d321],_r473;_L151:
-ld.acquire.gpu.global.u64 _d374,[_d344];cvt.u32.u64 _r474,_d374;sub.s32 _r538,_r474,_r3;_L142: setp.lt.u64 _p304,_d374,4294967296;setp.lt.s32 _p305,_r538,0;mov.b32 _r540,26;and.pred _p306,_p304,_p305;
-@_p306 bra _L141;{ .reg .b32 tmp; mov.b64 {tmp,_r475},_d374; }setp.gt.u64 _p307,_d374,111669149695;selp.b32 _r31,24,_r475,_p307;mov.b32 _r539,7;setp.eq.b32 _p308,_r31,10;@_p308 bra _L154;
-setp.eq.b32 _p309,_r31,6;@_p309 bra _L154;setp.ne.b32 _p310,_r31,0;@_p310 bra _L155;mov.b32 _r539,26;bra.uni _L154;_L155: mov.b32 _r539,_r31;_L154: setp.eq.b32 _p311,_r539,26;
-selp.b32 _r540,0,_r539,_p311;_L141: setp.ne.b32 _p312,_r540,26;or.pred _p313,_p348,_p312;selp.b32 _r541,_r540,6,_p312;@_p313 bra _L156;mov.u64 _d322,%%globaltimer;sub.s64 _d15,_d322,_d313;
-min.u64 _d323,_d369,3000;setp.gt.u64 _p314,_d323,_d15;@_p314 bra _L157;shr.u64 _d324,_d322,17;cvt.u32.u64 _r476,_d324;or.b32 _r480,_r476,1;add.s64 _d325,_d11,32;
-ld.relaxed.gpu.global.u32 _r479,[_d325];sub.s32 _r477,_r479,_r480;setp.lt.u32 _p315,_r477,3;@_p315 bra _L157;setp.ne.b32 _p316,_r479,0;@_p316 bra _L158;bra.uni _L159;_L158:
-atom.relaxed.gpu.global.cas.b32 _r478,[_d325],_r479,_r480;setp.eq.b32 _p317,_r478,_r479;@_p317 bra _L159;bra.uni _L157;_L159: ld.b64 _d16,[_d11+24];setp.eq.b64 _p318,_d16,0;mov.pred _p349,0;
-@_p318 bra _L160;ld.relaxed.sys.global.u32 _r481,[_d16];setp.ne.b32 _p349,_r481,0;_L160: setp.eq.b32 _p319,_r479,0;xor.pred _p320,_p319,_p349;not.pred _p321,_p320;@_p321 bra _L161;
-selp.b32 _r482,0,_r480,_p349;st.relaxed.gpu.global.u32 [_d325],_r482;_L161: mov.b32 _r541,10;@_p349 bra _L156;_L157: setp.ge.u64 _p348,_d15,_d369;setp.lt.u64 _p322,_d15,32001;@_p322 bra _L140;
-shr.u64 _d326,_d15,7;min.u64 _d327,_d326,4000;cvt.u32.u64 _r483,_d327;nanosleep.u32 _r483;bra.uni _L140;_L156: mov.u64 _d328,%%globaltimer;sub.s64 _d331,_d328,_d313;setp.lt.u64 _p324,_d331,50000;
-@_p324 bra _L162;add.s64 _d330,_d342,528;atom.relaxed.gpu.global.add.u64 _d329,[_d330],_d331;_L162: setp.gt.u32 _p323,_r541,25;selp.b32 _r545,24,_r541,_p323;setp.eq.b32 _p325,_r545,0;mov.b32 _r546,0;
-@_p325 bra _L163;ld.b64 _d332,[_d342+184];setp.eq.b64 _p326,_d332,0;mov.b32 _r543,0;mov.b32 _r542,_r543;@_p326 bra _L164;ld.relaxed.sys.global.u32 _r542,[_d332];_L164: ld.b64 _d333,[_d342+192];
-ld.b64 _d334,[_d333+8];setp.eq.b64 _p327,_d334,0;@_p327 bra _L165;ld.relaxed.sys.global.u32 _r484,[_d334];shl.b32 _r485,_r484,4;and.b32 _r543,_r485,65520;_L165: ld.acquire.gpu.global.u64 _d335,[_d344];
-cvt.u32.u64 _r486,_d335;add.s32 _r487,_r542,_r486;shl.b32 _r488,_r487,17;or.b32 _r489,_r488,_r543;or.b32 _r544,_r489,65536;xor.b32 _r490,_r544,_r524;setp.gt.u32 _p328,_r490,65535;@_p328 bra _L166;
-setp.gt.u32 _p329,_r490,15;or.pred _p330,_p327,_p329;and.b32 _r491,_r524,15;selp.b32 _r492,1,0,_p330;add.s32 _r493,_r491,_r492;or.b32 _r544,_r493,_r544;_L166: shr.u32 _r494,_r544,3;
-and.b32 _r495,_r494,1;setp.ne.b32 _p331,_r495,0;setp.ne.b32 _p332,_r545,6;or.pred _p333,_p332,_p331;ld.b64 _d17,[_d342+192];@_p333 bra _L167;ld.b64 _d336,[_d17];shr.u64 _d369,_d336,3;
-mov.b32 _r524,_r544;bra.uni _L104;_L135: ld.relaxed.gpu.global.u64 _d371,[_d344];_L168: .pragma "nounroll";shr.u64 _d9,_d371,32;setp.ne.b64 _p247,_d9,0;@_p247 bra _L169;or.b64 _d268,_d371,25769803776;
-atom.release.gpu.global.cas.b64 _d10,[_d344],_d371,_d268;setp.eq.b64 _p251,_d10,_d371;mov.b32 _r537,6;mov.b64 _d371,_d10;@_p251 bra _L170;bra.uni _L168;_L169: cvt.u32.u64 _r336,_d9;
-setp.gt.u64 _p248,_d371,111669149695;selp.b32 _r9,24,_r336,_p248;mov.b32 _r537,7;setp.eq.b32 _p249,_r9,6;@_p249 bra _L170;setp.eq.b32 _p250,_r9,10;@_p250 bra _L170;mov.b32 _r537,_r9;_L170:
-mov.b64 _d270,4;atom.relaxed.gpu.global.or.b64 _d269,[_d342],_d270;bra.uni _L105;_L167: ld.b64 _d337,[_d17+96];setp.eq.b64 _p334,_d337,0;@_p334 bra _L171;add.s64 _d338,_d17,104;mov.b32 _r497,1;
-atom.relaxed.gpu.global.add.u32 _r496,[_d338],_r497;add.s32 _r32,_r496,1;and.b32 _r33,_r32,15;shl.b32 _r499,_r497,_r33;add.s64 _d354,_d17,108;atom.acquire.gpu.global.or.b32 _r498,[_d354],_r499;
-and.b32 _r500,_r499,_r498;setp.ne.b32 _p335,_r500,0;@_p335 bra _L171;ld.b64 _d355,[_d17+96];mul.wide.u32 _d356,_r33,64;add.s64 _d339,_d355,_d356;mov.b64 _d340,0;
+and.b32 _r82,_r200,-16;or.b64 _d171,_d42,_d34;or.b64 _d172,_d171,_d33;cvt.u32.u64 _r83,_d172;and.b32 _r201,_r83,7;setp.eq.b32 _p134,_r201,0;sub.s32 _r521,_r77,_r82;@_p134 bra _L49;
+and.b32 _r202,_r83,3;setp.eq.b32 _p135,_r202,0;@_p135 bra _L50;setp.ge.u32 _p136,_r41,_r521;mov.b32 _r606,_r41;@_p136 bra _L51;_L52: .pragma "nounroll";setp.lt.u32 _p137,_r606,_r80;
+selp.b32 _r204,0,_r82,_p137;add.s32 _r205,_r204,_r606;cvt.u64.u32 _d175,_r205;add.s64 _d174,_d33,_d175;add.s64 _d173,_d34,_d175;ld.global.u8 _r203,[_d173];st.global.u8 [_d174],_r203;
+add.s32 _r606,_r606,_r518;setp.lt.u32 _p138,_r606,_r521;@_p138 bra _L52;bra.uni _L51;_L49: setp.ge.u32 _p142,_r43,_r521;@_p142 bra _L51;mov.b32 _r605,_r43;_L53: .pragma "nounroll";
+setp.lt.u32 _p143,_r605,_r80;selp.b32 _r209,0,_r82,_p143;add.s32 _r210,_r209,_r605;cvt.u64.u32 _d182,_r210;add.s64 _d181,_d33,_d182;add.s64 _d180,_d34,_d182;ld.global.u64 _d179,[_d180];
+st.global.u64 [_d181],_d179;add.s32 _r605,_r605,_r54;setp.lt.u32 _p144,_r605,_r521;@_p144 bra _L53;bra.uni _L51;_L50: setp.ge.u32 _p139,_r42,_r521;@_p139 bra _L51;mov.b32 _r607,_r42;_L54:
+.pragma "nounroll";setp.lt.u32 _p140,_r607,_r80;selp.b32 _r207,0,_r82,_p140;add.s32 _r208,_r207,_r607;cvt.u64.u32 _d178,_r208;add.s64 _d177,_d33,_d178;add.s64 _d176,_d34,_d178;
+ld.global.u32 _r206,[_d176];st.global.u32 [_d177],_r206;add.s32 _r607,_r607,_r53;setp.lt.u32 _p141,_r607,_r521;@_p141 bra _L54;_L51: setp.ne.b32 _p145,_r76,0;shl.b32 _r519,_r518,4;
+sub.s32 _r520,_r81,_r41;@_p145 bra _L55;bra.uni _L56;_L55: shl.b32 _r609,_r520,4;setp.gt.s32 _p146,_r609,0;@_p146 bra _L57;bra.uni _L58;_L57: cvt.u64.u32 _d170,_r80;add.s64 _d43,_d34,_d170;
+cvt.u32.u64 _r84,_d43;add.s32 _r211,_r79,_r78;cvt.u64.u32 _d183,_r211;min.u64 _d184,_d30,_d183;add.s64 _d44,_d33,_d184;add.s64 _d185,_d34,_d184;and.b64 _d45,_d185,-16;mov.b64 _d382,_d25;bra.uni _L59;
+_L60: add.s64 _d46,_d44,_d382;shl.b32 _r225,_r84,3;and.b32 _r221,_r225,24;shf.r.wrap.b32 _r220,_r619,_r618,_r221;shf.r.wrap.b32 _r222,_r618,_r617,_r221;shf.r.wrap.b32 _r223,_r617,_r616,_r221;
+shf.r.wrap.b32 _r224,_r616,_r615,_r221;st.global.v4.u32 [_d46],{_r220,_r222,_r223,_r224};sub.s32 _r609,_r609,_r519;add.s64 _d382,_d382,_d37;setp.gt.s32 _p149,_r609,0;@_p149 bra _L59;bra.uni _L58;_L59:
+.pragma "nounroll";add.s64 _d186,_d45,_d382;ld.global.v4.u32 {_r619,_r614,_r212,_r213},[_d186];add.s64 _d187,_d186,16;ld.global.v4.u32 {_r214,_r215,_r216,_r217},[_d187];and.b32 _r218,_r84,8;
+setp.eq.b32 _p147,_r218,0;mov.b32 _r610,_r215;mov.b32 _r611,_r214;mov.b32 _r612,_r213;mov.b32 _r613,_r212;@_p147 bra _L61;mov.b32 _r610,_r217;mov.b32 _r611,_r216;mov.b32 _r612,_r215;
+mov.b32 _r613,_r214;mov.b32 _r614,_r213;mov.b32 _r619,_r212;_L61: and.b32 _r219,_r84,4;setp.eq.b32 _p148,_r219,0;mov.b32 _r615,_r611;mov.b32 _r616,_r612;mov.b32 _r617,_r613;mov.b32 _r618,_r614;
+@_p148 bra _L60;mov.b32 _r615,_r610;mov.b32 _r616,_r611;mov.b32 _r617,_r612;mov.b32 _r618,_r613;mov.b32 _r619,_r614;bra.uni _L60;_L56: shl.b32 _r608,_r520,4;setp.lt.s32 _p150,_r608,1;@_p150 bra _L58;
+add.s32 _r226,_r79,_r78;cvt.u64.u32 _d188,_r226;min.u64 _d189,_d30,_d188;add.s64 _d381,_d25,_d189;_L62: .pragma "nounroll";add.s64 _d191,_d33,_d381;add.s64 _d190,_d34,_d381;
+ld.global.v4.u32 {_r227,_r228,_r229,_r230},[_d190];st.global.v4.u32 [_d191],{_r227,_r228,_r229,_r230};sub.s32 _r608,_r608,_r519;add.s64 _d381,_d381,_d37;setp.gt.s32 _p151,_r608,0;@_p151 bra _L62;_L58:
+sub.s64 _d30,_d30,_d42;setp.eq.b64 _p152,_d30,0;@_p152 bra _L46;add.s64 _d33,_d33,_d42;add.s64 _d34,_d34,_d42;bra.uni _L48;_L63: add.s64 _d33,_d33,_d38;add.s64 _d34,_d34,_d38;_L47: .pragma "nounroll";
+min.u64 _d38,_d30,1073741824;sub.s64 _d192,_d34,_d33;cvt.u32.u64 _r231,_d192;and.b32 _r55,_r231,15;cvt.u32.u64 _r56,_d38;cvt.u32.u64 _r232,_d33;neg.s32 _r233,_r232;and.b32 _r57,_r233,15;
+setp.lt.u32 _p153,_r57,_r55;selp.b32 _r58,16,0,_p153;or.b32 _r234,_r58,_r57;min.u32 _r59,_r234,_r56;sub.s32 _r235,_r56,_r59;neg.s32 _r236,_r231;and.b32 _r237,_r236,15;max.u32 _r238,_r235,_r237;
+sub.s32 _r239,_r238,_r237;and.b32 _r61,_r239,-16;or.b64 _d194,_d38,_d34;or.b64 _d195,_d194,_d33;cvt.u32.u64 _r62,_d195;and.b32 _r240,_r62,7;setp.eq.b32 _p154,_r240,0;@_p154 bra _L64;
+and.b32 _r241,_r62,3;setp.eq.b32 _p155,_r241,0;sub.s32 _r522,_r56,_r61;@_p155 bra _L65;setp.ge.u32 _p156,_r41,_r522;mov.b32 _r570,_r41;@_p156 bra _L66;_L67: .pragma "nounroll";
+setp.lt.u32 _p157,_r570,_r59;selp.b32 _r243,0,_r61,_p157;add.s32 _r244,_r243,_r570;cvt.u64.u32 _d198,_r244;add.s64 _d197,_d33,_d198;add.s64 _d196,_d34,_d198;ld.global.u8 _r242,[_d196];
+st.global.u8 [_d197],_r242;add.s32 _r570,_r570,32;setp.lt.u32 _p158,_r570,_r522;@_p158 bra _L67;bra.uni _L66;_L64: sub.s32 _r63,_r56,_r61;setp.ge.u32 _p162,_r43,_r63;@_p162 bra _L66;
+mov.b32 _r569,_r43;_L68: .pragma "nounroll";setp.lt.u32 _p163,_r569,_r59;selp.b32 _r248,0,_r61,_p163;add.s32 _r249,_r248,_r569;cvt.u64.u32 _d205,_r249;add.s64 _d204,_d33,_d205;
+add.s64 _d203,_d34,_d205;ld.global.u64 _d202,[_d203];st.global.u64 [_d204],_d202;add.s32 _r569,_r569,256;setp.lt.u32 _p164,_r569,_r63;@_p164 bra _L68;bra.uni _L66;_L65: setp.ge.u32 _p159,_r42,_r522;
+@_p159 bra _L66;mov.b32 _r571,_r42;_L69: .pragma "nounroll";setp.lt.u32 _p160,_r571,_r59;selp.b32 _r246,0,_r61,_p160;add.s32 _r247,_r246,_r571;cvt.u64.u32 _d201,_r247;add.s64 _d200,_d33,_d201;
+add.s64 _d199,_d34,_d201;ld.global.u32 _r245,[_d199];st.global.u32 [_d200],_r245;add.s32 _r571,_r571,128;setp.lt.u32 _p161,_r571,_r522;@_p161 bra _L69;_L66: shr.u32 _r60,_r239,4;
+setp.ne.b32 _p165,_r55,0;@_p165 bra _L70;bra.uni _L71;_L70: sub.s32 _r250,_r60,_r41;shl.b32 _r585,_r250,4;setp.gt.s32 _p166,_r585,0;@_p166 bra _L72;bra.uni _L73;_L72: cvt.u64.u32 _d193,_r59;
+add.s64 _d39,_d34,_d193;cvt.u32.u64 _r65,_d39;add.s32 _r251,_r58,_r57;cvt.u64.u32 _d206,_r251;min.u64 _d207,_d30,_d206;add.s64 _d380,_d33,_d207;add.s64 _d208,_d34,_d207;and.b64 _d379,_d208,-16;
+bra.uni _L74;_L75: add.s64 _d213,_d41,512;shf.r.wrap.b32 _r264,_r594,_r593,_r262;shf.r.wrap.b32 _r265,_r593,_r592,_r262;shf.r.wrap.b32 _r266,_r592,_r591,_r262;shf.r.wrap.b32 _r267,_r591,_r590,_r262;
+st.global.v4.u32 [_d213],{_r264,_r265,_r266,_r267};_L76: add.s32 _r66,_r585,-1024;add.s64 _d380,_d380,1024;add.s64 _d379,_d379,1024;setp.gt.u32 _p170,_r585,1024;mov.b32 _r585,_r66;@_p170 bra _L74;
+bra.uni _L73;_L74: .pragma "nounroll";add.s64 _d209,_d25,_d379;ld.global.v4.u32 {_r604,_r599,_r252,_r253},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r254,_r255,_r256,_r257},[_d210];
+setp.gt.u32 _p167,_r585,512;mov.b32 _r594,0;mov.b32 _r68,_r594;mov.b32 _r69,_r594;mov.b32 _r70,_r594;mov.b32 _r71,_r594;mov.b32 _r72,_r594;mov.b32 _r73,_r594;mov.b32 _r74,_r594;@_p167 bra _L77;
+bra.uni _L78;_L77: add.s64 _d211,_d209,512;ld.global.v4.u32 {_r594,_r68,_r69,_r70},[_d211];add.s64 _d212,_d209,528;ld.global.v4.u32 {_r71,_r72,_r73,_r74},[_d212];_L78: and.b32 _r75,_r65,8;
+setp.eq.b32 _p168,_r75,0;mov.b32 _r595,_r255;mov.b32 _r596,_r254;mov.b32 _r597,_r253;mov.b32 _r598,_r252;@_p168 bra _L79;mov.b32 _r595,_r257;mov.b32 _r596,_r256;mov.b32 _r597,_r255;
+mov.b32 _r598,_r254;mov.b32 _r599,_r253;mov.b32 _r604,_r252;_L79: and.b32 _r67,_r65,4;setp.eq.b32 _p169,_r67,0;mov.b32 _r600,_r596;mov.b32 _r601,_r597;mov.b32 _r602,_r598;mov.b32 _r603,_r599;
+@_p169 bra _L80;mov.b32 _r600,_r595;mov.b32 _r601,_r596;mov.b32 _r602,_r597;mov.b32 _r603,_r598;mov.b32 _r604,_r599;_L80: add.s64 _d41,_d25,_d380;shl.b32 _r263,_r65,3;and.b32 _r262,_r263,24;
+shf.r.wrap.b32 _r258,_r604,_r603,_r262;shf.r.wrap.b32 _r259,_r603,_r602,_r262;shf.r.wrap.b32 _r260,_r602,_r601,_r262;shf.r.wrap.b32 _r261,_r601,_r600,_r262;
+st.global.v4.u32 [_d41],{_r258,_r259,_r260,_r261};@_p167 bra _L81;bra.uni _L76;_L81: mov.b32 _r586,_r72;mov.b32 _r587,_r71;mov.b32 _r588,_r70;mov.b32 _r589,_r69;@_p168 bra _L82;mov.b32 _r586,_r74;
+mov.b32 _r587,_r73;mov.b32 _r588,_r72;mov.b32 _r589,_r71;mov.b32 _r68,_r70;mov.b32 _r594,_r69;_L82: mov.b32 _r590,_r587;mov.b32 _r591,_r588;mov.b32 _r592,_r589;mov.b32 _r593,_r68;@_p169 bra _L75;
+mov.b32 _r590,_r586;mov.b32 _r591,_r587;mov.b32 _r592,_r588;mov.b32 _r593,_r589;mov.b32 _r594,_r68;bra.uni _L75;_L71: sub.s32 _r268,_r60,_r41;shl.b32 _r572,_r268,4;setp.lt.s32 _p171,_r572,1;
+@_p171 bra _L73;add.s32 _r269,_r58,_r57;cvt.u64.u32 _d214,_r269;min.u64 _d215,_d30,_d214;add.s64 _d378,_d33,_d215;add.s64 _d377,_d34,_d215;bra.uni _L83;_L84: add.s32 _r64,_r572,-2048;
+add.s64 _d378,_d378,2048;add.s64 _d377,_d377,2048;setp.gt.u32 _p175,_r572,2048;mov.b32 _r572,_r64;@_p175 bra _L83;bra.uni _L73;_L83: .pragma "nounroll";add.s64 _d216,_d25,_d377;
+ld.global.v4.u32 {_r270,_r271,_r272,_r273},[_d216];setp.gt.u32 _p172,_r572,512;mov.b32 _r577,0;mov.b32 _r573,_r577;mov.b32 _r574,_r577;mov.b32 _r575,_r577;mov.b32 _r576,_r577;@_p172 bra _L85;
+bra.uni _L86;_L85: add.s64 _d217,_d216,512;ld.global.v4.u32 {_r573,_r574,_r575,_r576},[_d217];_L86: setp.lt.u32 _p173,_r572,1025;mov.b32 _r578,_r577;mov.b32 _r579,_r577;mov.b32 _r580,_r577;
+@_p173 bra _L87;add.s64 _d218,_d216,1024;ld.global.v4.u32 {_r577,_r578,_r579,_r580},[_d218];_L87: setp.lt.u32 _p174,_r572,1537;mov.b32 _r581,0;mov.b32 _r582,_r581;mov.b32 _r583,_r581;
+mov.b32 _r584,_r581;@_p174 bra _L88;add.s64 _d219,_d216,1536;ld.global.v4.u32 {_r581,_r582,_r583,_r584},[_d219];_L88: add.s64 _d40,_d25,_d378;st.global.v4.u32 [_d40],{_r270,_r271,_r272,_r273};
+@_p172 bra _L89;bra.uni _L90;_L89: add.s64 _d220,_d40,512;st.global.v4.u32 [_d220],{_r573,_r574,_r575,_r576};_L90: @_p173 bra _L91;add.s64 _d221,_d40,1024;
+st.global.v4.u32 [_d221],{_r577,_r578,_r579,_r580};_L91: @_p174 bra _L84;add.s64 _d222,_d40,1536;st.global.v4.u32 [_d222],{_r581,_r582,_r583,_r584};bra.uni _L84;_L73: sub.s64 _d30,_d30,_d38;
+setp.eq.b64 _p176,_d30,0;@_p176 bra _L46;bra.uni _L63;_L46: @_p81 bra _L92;bar.warp.sync _r556;_L92: selp.b64 _d383,256,0,_p356;_L43: { .reg .b32 tmp; mov.b64 {tmp,_r274},_d383; }
+and.b64 _d223,_d383,1;setp.ne.b64 _p177,_d223,0;and.b64 _d224,_d383,257;setp.eq.b64 _p178,_d224,0;selp.b32 _r554,_r274,26,_p177;@_p178 bra _L93;bra.uni _L23;_L93: mov.b32 _r565,0;@_p122 bra _L94;
+ld.relaxed.gpu.global.u64 _d225,[_d36];add.s64 _d227,_d36,384;ld.relaxed.gpu.global.u64 _d226,[_d227];{ .reg .b32 tmp; mov.b64 {tmp,_r275},_d226; }setp.gt.u64 _p179,_d226,111669149695;
+selp.b32 _r48,24,_r275,_p179;setp.eq.b32 _p180,_r48,0;@_p180 bra _L95;mov.b32 _r563,7;setp.eq.b32 _p181,_r48,10;@_p181 bra _L96;setp.ne.b32 _p182,_r48,6;@_p182 bra _L97;bra.uni _L96;_L97:
+mov.b32 _r563,_r48;bra.uni _L96;_L95: mov.b32 _r563,26;_L96: setp.eq.b32 _p183,_r563,26;selp.b32 _r565,0,_r563,_p183;_L94: @_p81 bra _L98;bar.warp.sync _r556;setp.eq.b32 _p184,_r556,0;
+mov.b32 _r564,32;@_p184 bra _L99;add.s32 _r276,_r556,-1;not.b32 _r277,_r556;and.b32 _r278,_r277,_r276;popc.b32 _r564,_r278;_L99: shfl.sync.idx.b32 _r49,_r565,_r564,31,_r556;mov.b32 _r565,_r49;_L98:
+setp.gt.u32 _p185,_r565,25;selp.b32 _r279,24,_r565,_p185;setp.eq.b32 _p186,_r279,0;selp.b32 _r554,26,_r279,_p186;bra.uni _L23;_L20: bar.warp.sync _r1;setp.ne.b32 _p199,_r554,26;
+selp.b32 _r294,1,0,_p199;{ .reg .pred vote; setp.ne.u32 vote,_r294,0; vote.sync.ballot.b32 _r293,vote,_r1; }setp.eq.b32 _p200,_r293,0;@_p200 bra _L100;mov.b32 _r620,0;_L101: .pragma "nounroll";
+add.s32 _r620,_r620,1;setp.eq.b32 _p201,_r554,26;selp.b32 _r297,0,_r554,_p201;setp.eq.b32 _p202,_r620,_r297;selp.b32 _r296,1,0,_p202;
+{ .reg .pred vote; setp.ne.u32 vote,_r296,0; vote.sync.ballot.b32 _r295,vote,_r1; }setp.eq.b32 _p203,_r295,0;@_p203 bra _L101;setp.gt.u32 _p204,_r620,25;selp.b32 _r554,24,_r620,_p204;_L100:
+setp.eq.b32 _p205,_r554,26;@_p205 bra _L4;bra.uni _L3;_L4: bar.warp.sync _r1;mov.u32 _r298,%%lanemask_lt;and.b32 _r299,_r298,_r1;setp.ne.b32 _p206,_r299,0;mov.b32 _r547,0;@_p206 bra _L102;
+shr.u64 _d228,_d49,59;setp.ne.b64 _p207,_d228,7;setp.ne.b64 _p208,_d228,0;selp.b32 _r300,11,1,_p208;selp.b32 _r546,_r300,1,_p207;and.b64 _d229,_d49,-72057594037927936;
+setp.ne.b64 _p209,_d229,4467570830351532032;setp.eq.b64 _p210,_d48,0;or.pred _p211,_p209,_p210;@_p211 bra _L103;ld.relaxed.gpu.global.v2.u64 {_d230,_d231},[_d48];add.s64 _d234,_d48,16;
+ld.relaxed.gpu.global.v2.u64 {_d232,_d233},[_d234];add.s64 _d237,_d48,32;ld.relaxed.gpu.global.v2.u64 {_d235,_d236},[_d237];add.s64 _d238,_d230,_d50;and.b64 _d240,_d238,7;setp.eq.b64 _p213,_d240,0;
+shr.u64 _d241,_d233,41;cvt.u32.u64 _r301,_d241;cvt.u32.u64 _r302,_d49;setp.eq.b32 _p214,_r301,_r302;shr.u64 _d242,_d233,40;cvt.u32.u64 _r303,_d242;shl.b32 _r304,_r302,1;setp.eq.b32 _p215,_r303,_r304;
+selp.b32 _r305,3,1,_p215;setp.ge.u64 _p216,_d231,_d50;sub.s64 _d243,_d231,_d50;setp.gt.u64 _p217,_d243,7;selp.b32 _r306,_r305,2,_p214;shr.u64 _d244,_d49,48;cvt.u32.u64 _r307,_d244;
+and.b32 _r308,_r307,255;setp.gt.u32 _p218,_r87,_r308;selp.b32 _r309,5,26,_p218;selp.b32 _r310,_r309,4,_p213;selp.b32 _r311,_r310,_r306,_p215;selp.b32 _r312,_r311,_r306,_p217;
+selp.b32 _r546,_r312,_r306,_p216;setp.ne.b32 _p219,_r546,26;@_p219 bra _L103;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d233; }and.b32 _r313,_r2,34;setp.ne.b32 _p220,_r313,2;mov.b32 _r546,25;
+@_p220 bra _L103;not.pred _p1,_p349;setp.eq.b64 _p212,_d235,0;add.s64 _d239,_d235,_d50;selp.b64 _d1,0,_d239,_p212;mul.wide.u32 _d245,_r87,640;add.s64 _d342,_d232,_d245;setp.lt.u32 _p221,_r88,8;
+not.pred _p222,_p1;or.pred _p223,_p221,_p222;setp.eq.b64 _p224,_d1,0;or.pred _p225,_p223,_p224;add.s64 _d344,_d342,384;@_p225 bra _L104;ld.relaxed.gpu.global.u64 _d246,[_d342];
+ld.acquire.gpu.global.u64 _d247,[_d344];setp.gt.u64 _p226,_d247,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r314},_d246; }cvt.u32.u64 _r315,_d247;sub.s32 _r316,_r315,_r314;setp.lt.s32 _p227,_r316,0;
+or.pred _p228,_p226,_p227;@_p228 bra _L104;ld.b32 _r317,[_d342+248];setp.eq.b32 _p229,_r317,0;@_p229 bra _L104;add.s64 _d249,_d342,512;add.s64 _d250,_d342,548;ld.relaxed.gpu.global.u64 _d248,[_d249];
+ld.relaxed.gpu.global.u32 _r318,[_d250];_L104: add.s64 _d251,_d342,392;ld.relaxed.gpu.global.u32 _r319,[_d251];ld.relaxed.gpu.global.u64 _d252,[_d342];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d252; }
+ld.acquire.gpu.global.u64 _d253,[_d344];setp.lt.u64 _p232,_d253,4294967296;cvt.u32.u64 _r321,_d253;sub.s32 _r322,_r321,_r3;setp.gt.s32 _p233,_r322,-1;mov.b32 _r546,26;and.pred _p234,_p232,_p233;
+@_p234 bra _L105;mov.b32 _r523,0;mov.b64 _d369,100000;_L106: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d254,[_d342];cvt.u32.u64 _r323,_d254;shr.u32 _r324,_r323,3;setp.ne.b32 _p235,_r324,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r325},_d254; }sub.s32 _r326,_r325,_r324;and.b32 _r327,_r326,31;setp.eq.b32 _p236,_r327,0;selp.b32 _r328,-31,0,_p236;selp.b32 _r329,_r328,0,_p235;add.s32 _r330,_r324,_r3;
+sub.s32 _r331,_r325,_r330;add.s32 _r332,_r331,_r329;setp.gt.s32 _p237,_r332,-1;mov.b32 _r536,26;@_p237 bra _L107;ld.b64 _d2,[_d342+136];ld.v2.b64 {_d3,_d4},[_d342+144];
+ld.v4.b32 {_r4,_r5,_r6,_r333},[_d342+160];mov.b64 _d256,2;atom.release.gpu.global.or.b64 _d255,[_d342],_d256;and.b64 _d257,_d255,2;setp.ne.b64 _p238,_d257,0;@_p238 bra _L107;and.b64 _d258,_d255,1;
+setp.ne.b64 _p239,_d258,0;not.pred _p240,_p239;@_p240 bra _L108;mov.u64 _d370,%%globaltimer;ld.relaxed.gpu.global.u64 _d259,[_d342];and.b64 _d260,_d259,1;setp.ne.b64 _p241,_d260,0;
+not.pred _p242,_p241;@_p242 bra _L108;bra.uni _L109;_L108: mov.b64 _d272,3;atom.acquire.gpu.global.xor.b64 _d271,[_d342],_d272;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d271; }cvt.u32.u64 _r336,_d271;
+shr.u32 _r337,_r336,3;sub.s32 _r8,_r7,_r337;shr.u64 _d273,_d271,2;and.b64 _d274,_d273,1;setp.ne.b64 _p253,_d274,0;setp.eq.b32 _p254,_r337,0;or.pred _p255,_p253,_p254;mov.b32 _r529,_r8;
+@_p255 bra _L110;bra.uni _L111;_L110: setp.eq.b32 _p286,_r529,_r8;@_p286 bra _L112;and.b32 _r28,_r6,1;setp.eq.b32 _p287,_r28,0;@_p287 bra _L113;bra.uni _L114;_L113: fence.acq_rel.gpu;bra.uni _L115;
+_L116: setp.lt.s32 _p285,_r527,0;@_p285 bra _L111;bra.uni _L110;_L111: .pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r338,_r529,_r10;shr.u32 _r339,_r338,5;mul.wide.u32 _d291,_r339,8;
+add.s64 _d276,_d2,_d291;ld.relaxed.gpu.global.u64 _d275,[_d276];add.s32 _r340,_r529,32;and.b32 _r341,_r340,_r10;shr.u32 _r342,_r341,5;mul.wide.u32 _d292,_r342,8;add.s64 _d278,_d2,_d292;
+ld.relaxed.gpu.global.u64 _d277,[_d278];add.s32 _r343,_r529,64;and.b32 _r344,_r343,_r10;shr.u32 _r345,_r344,5;mul.wide.u32 _d293,_r345,8;add.s64 _d280,_d2,_d293;
+ld.relaxed.gpu.global.u64 _d279,[_d280];add.s32 _r346,_r529,96;and.b32 _r347,_r346,_r10;shr.u32 _r348,_r347,5;mul.wide.u32 _d294,_r348,8;add.s64 _d282,_d2,_d294;
+ld.relaxed.gpu.global.u64 _d281,[_d282];add.s32 _r349,_r529,128;and.b32 _r350,_r349,_r10;shr.u32 _r351,_r350,5;mul.wide.u32 _d295,_r351,8;add.s64 _d284,_d2,_d295;
+ld.relaxed.gpu.global.u64 _d283,[_d284];add.s32 _r352,_r529,160;and.b32 _r353,_r352,_r10;shr.u32 _r354,_r353,5;mul.wide.u32 _d296,_r354,8;add.s64 _d286,_d2,_d296;
+ld.relaxed.gpu.global.u64 _d285,[_d286];add.s32 _r355,_r529,192;and.b32 _r356,_r355,_r10;shr.u32 _r357,_r356,5;mul.wide.u32 _d297,_r357,8;add.s64 _d288,_d2,_d297;
+ld.relaxed.gpu.global.u64 _d287,[_d288];add.s32 _r358,_r529,224;and.b32 _r359,_r358,_r10;shr.u32 _r360,_r359,5;mul.wide.u32 _d298,_r360,8;add.s64 _d290,_d2,_d298;
+ld.relaxed.gpu.global.u64 _d289,[_d290];cvt.u32.u64 _r361,_d275;max.u32 _r18,_r4,32;and.b32 _r362,_r529,_r18;setp.ne.b32 _p256,_r362,0;selp.b32 _r363,-1,0,_p256;xor.b32 _r364,_r361,_r363;
+and.b32 _r365,_r529,31;shr.u32 _r366,_r364,_r365;not.b32 _r19,_r366;setp.eq.b32 _p257,_r19,0;mov.b32 _r525,32;@_p257 bra _L117;add.s32 _r367,_r19,-1;not.b32 _r368,_r19;and.b32 _r369,_r368,_r367;
+popc.b32 _r525,_r369;_L117: and.b32 _r17,_r529,-32;add.s32 _r529,_r525,_r529;sub.s32 _r370,_r529,_r17;add.s32 _r371,_r370,-32;setp.lt.s32 _p258,_r371,0;@_p258 bra _L118;cvt.u32.u64 _r372,_d277;
+and.b32 _r373,_r529,_r18;setp.ne.b32 _p259,_r373,0;selp.b32 _r374,-1,0,_p259;xor.b32 _r375,_r372,_r374;and.b32 _r376,_r529,31;shr.u32 _r377,_r375,_r376;not.b32 _r21,_r377;setp.eq.b32 _p260,_r21,0;
+mov.b32 _r528,32;@_p260 bra _L119;add.s32 _r378,_r21,-1;not.b32 _r379,_r21;and.b32 _r380,_r379,_r378;popc.b32 _r528,_r380;_L119: add.s32 _r529,_r528,_r529;_L118: sub.s32 _r381,_r529,_r17;
+add.s32 _r382,_r381,-64;setp.lt.s32 _p261,_r382,0;@_p261 bra _L120;cvt.u32.u64 _r11,_d279;and.b32 _r383,_r529,_r18;setp.ne.b32 _p262,_r383,0;selp.b32 _r384,-1,0,_p262;xor.b32 _r385,_r11,_r384;
+and.b32 _r386,_r529,31;shr.u32 _r387,_r385,_r386;not.b32 _r22,_r387;setp.eq.b32 _p263,_r22,0;mov.b32 _r530,32;@_p263 bra _L121;add.s32 _r388,_r22,-1;not.b32 _r389,_r22;and.b32 _r390,_r389,_r388;
+popc.b32 _r530,_r390;_L121: add.s32 _r529,_r530,_r529;_L120: sub.s32 _r391,_r529,_r17;add.s32 _r392,_r391,-96;setp.lt.s32 _p264,_r392,0;@_p264 bra _L122;cvt.u32.u64 _r12,_d281;
+and.b32 _r393,_r529,_r18;setp.ne.b32 _p265,_r393,0;selp.b32 _r394,-1,0,_p265;xor.b32 _r395,_r12,_r394;and.b32 _r396,_r529,31;shr.u32 _r397,_r395,_r396;not.b32 _r23,_r397;setp.eq.b32 _p266,_r23,0;
+mov.b32 _r531,32;@_p266 bra _L123;add.s32 _r398,_r23,-1;not.b32 _r399,_r23;and.b32 _r400,_r399,_r398;popc.b32 _r531,_r400;_L123: add.s32 _r529,_r531,_r529;_L122: sub.s32 _r401,_r529,_r17;
+add.s32 _r402,_r401,-128;setp.lt.s32 _p267,_r402,0;@_p267 bra _L124;cvt.u32.u64 _r13,_d283;and.b32 _r403,_r529,_r18;setp.ne.b32 _p268,_r403,0;selp.b32 _r404,-1,0,_p268;xor.b32 _r405,_r13,_r404;
+and.b32 _r406,_r529,31;shr.u32 _r407,_r405,_r406;not.b32 _r24,_r407;setp.eq.b32 _p269,_r24,0;mov.b32 _r532,32;@_p269 bra _L125;add.s32 _r408,_r24,-1;not.b32 _r409,_r24;and.b32 _r410,_r409,_r408;
+popc.b32 _r532,_r410;_L125: add.s32 _r529,_r532,_r529;_L124: sub.s32 _r411,_r529,_r17;add.s32 _r412,_r411,-160;setp.lt.s32 _p270,_r412,0;@_p270 bra _L126;cvt.u32.u64 _r14,_d285;
+and.b32 _r413,_r529,_r18;setp.ne.b32 _p271,_r413,0;selp.b32 _r414,-1,0,_p271;xor.b32 _r415,_r14,_r414;and.b32 _r416,_r529,31;shr.u32 _r417,_r415,_r416;not.b32 _r25,_r417;setp.eq.b32 _p272,_r25,0;
+mov.b32 _r533,32;@_p272 bra _L127;add.s32 _r418,_r25,-1;not.b32 _r419,_r25;and.b32 _r420,_r419,_r418;popc.b32 _r533,_r420;_L127: add.s32 _r529,_r533,_r529;_L126: sub.s32 _r421,_r529,_r17;
+add.s32 _r422,_r421,-192;setp.lt.s32 _p273,_r422,0;@_p273 bra _L128;cvt.u32.u64 _r15,_d287;and.b32 _r423,_r529,_r18;setp.ne.b32 _p274,_r423,0;selp.b32 _r424,-1,0,_p274;xor.b32 _r425,_r15,_r424;
+and.b32 _r426,_r529,31;shr.u32 _r427,_r425,_r426;not.b32 _r26,_r427;setp.eq.b32 _p275,_r26,0;mov.b32 _r534,32;@_p275 bra _L129;add.s32 _r428,_r26,-1;not.b32 _r429,_r26;and.b32 _r430,_r429,_r428;
+popc.b32 _r534,_r430;_L129: add.s32 _r529,_r534,_r529;_L128: sub.s32 _r431,_r529,_r17;add.s32 _r432,_r431,-224;setp.lt.s32 _p276,_r432,0;@_p276 bra _L130;cvt.u32.u64 _r16,_d289;
+and.b32 _r433,_r529,_r18;setp.ne.b32 _p277,_r433,0;selp.b32 _r434,-1,0,_p277;xor.b32 _r435,_r16,_r434;and.b32 _r436,_r529,31;shr.u32 _r437,_r435,_r436;not.b32 _r27,_r437;setp.eq.b32 _p278,_r27,0;
+mov.b32 _r535,32;@_p278 bra _L131;add.s32 _r438,_r27,-1;not.b32 _r439,_r27;and.b32 _r440,_r439,_r438;popc.b32 _r535,_r440;_L131: add.s32 _r529,_r535,_r529;_L130: add.s32 _r441,_r17,256;
+setp.ne.b32 _p279,_r529,_r441;sub.s32 _r527,_r529,_r7;setp.lt.s32 _p280,_r527,0;and.pred _p281,_p279,_p280;@_p281 bra _L132;bra.uni _L116;_L132: and.b32 _r442,_r529,31;or.b32 _r443,_r442,32;
+mov.b64 _d302,1;shl.b64 _d301,_d302,_r443;and.b32 _r444,_r529,_r10;shr.u32 _r445,_r444,5;mul.wide.u32 _d303,_r445,8;add.s64 _d300,_d2,_d303;atom.relaxed.gpu.global.or.b64 _d299,[_d300],_d301;
+and.b32 _r446,_r529,_r18;setp.ne.b32 _p282,_r446,0;cvt.u32.u64 _r447,_d299;selp.b32 _r448,-1,0,_p282;xor.b32 _r449,_r447,_r448;shr.u32 _r450,_r449,_r442;not.b32 _r20,_r450;setp.eq.b32 _p283,_r20,0;
+mov.b32 _r526,32;@_p283 bra _L133;add.s32 _r451,_r20,-1;not.b32 _r452,_r20;and.b32 _r453,_r452,_r451;popc.b32 _r526,_r453;_L133: setp.eq.b32 _p284,_r526,0;@_p284 bra _L110;add.s32 _r529,_r526,_r529;
+sub.s32 _r527,_r529,_r7;bra.uni _L116;_L109: mov.b32 _r524,0;bra.uni _L134;_L135: ld.relaxed.gpu.global.u64 _d266,[_d342];and.b64 _d267,_d266,1;setp.ne.b64 _p246,_d267,0;not.pred _p247,_p246;
+@_p247 bra _L108;_L134: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d370;ld.b64 _d261,[_d342+192];ld.b64 _d262,[_d261];shr.u64 _d263,_d262,3;setp.le.u64 _p243,_d6,_d263;
+@_p243 bra _L136;add.s32 _r524,_r524,1;setp.eq.b32 _p244,_r524,8;mov.b64 _d370,_d5;@_p244 bra _L137;_L136: setp.gt.u64 _p245,_d6,32000;@_p245 bra _L138;bra.uni _L135;_L138: shr.u64 _d264,_d6,7;
+min.u64 _d265,_d264,4000;cvt.u32.u64 _r334,_d265;nanosleep.u32 _r334;bra.uni _L135;_L114: fence.acq_rel.sys;_L115: and.b32 _r455,_r529,65535;prmt.b32 _r454,_r455,0,0x123U;
+st.relaxed.sys.global.u32 [_d3],_r454;setp.eq.b64 _p288,_d4,0;@_p288 bra _L112;@_p287 bra _L139;bra.uni _L140;_L139: fence.acq_rel.gpu;bra.uni _L141;_L140: fence.acq_rel.sys;_L141:
+shr.u32 _r456,_r454,8;prmt.b32 _r457,_r5,0,0x123U;shr.u32 _r458,_r457,8;cvt.u64.u32 _d305,_r458;shl.b64 _d306,_d305,32;cvt.u64.u32 _d307,_r456;or.b64 _d304,_d306,_d307;
+st.mmio.relaxed.sys.global.u64 [_d4],_d304;_L112: sub.s32 _r460,_r529,_r8;mul.wide.u32 _d310,_r460,8;not.b64 _d311,_d310;mov.u32 _r459,%%lanemask_lt; shr.u32 _r459,_r459,31;cvt.u64.u32 _d312,_r459;
+or.b64 _d309,_d312,_d311;atom.release.gpu.global.add.u64 _d308,[_d342],_d309;_L107: mov.u64 _d313,%%globaltimer;ld.b64 _d9,[_d342+192];mov.pred _p351,0;_L142: .pragma "nounroll";
+setp.ne.b32 _p289,_r536,26;mov.b32 _r539,_r536;@_p289 bra _L143;ld.acquire.gpu.global.u64 _d374,[_d344];setp.gt.u64 _p290,_d374,4294967295;cvt.u32.u64 _r461,_d374;sub.s32 _r537,_r461,_r3;
+setp.gt.s32 _p291,_r537,-1;or.pred _p292,_p290,_p291;@_p292 bra _L144;ld.b32 _r462,[_d342+168];and.b32 _r29,_r462,1;setp.eq.b32 _p293,_r29,0;add.s64 _d321,_d342,536;@_p293 bra _L145;bra.uni _L146;
+_L145: ld.b64 _d10,[_d342+176];add.s64 _d314,_d10,60;ld.acquire.sys.global.u32 _r466,[_d314];prmt.b32 _r30,_r466,0,0x123U;and.b32 _r467,_r30,240;setp.ne.b32 _p296,_r467,208;@_p296 bra _L147;
+add.s64 _d319,_d10,52;ld.relaxed.sys.global.u32 _r469,[_d319];ld.b64 _d11,[_d342+264];setp.eq.b64 _p298,_d11,0;@_p298 bra _L148;ld.acquire.sys.global.u32 _r471,[_d11];setp.ne.b32 _p299,_r471,0;
+mov.b64 _d372,34359738368;@_p299 bra _L149;_L148: shr.u32 _r470,_r469,24;cvt.u16.u32 _s1,_r470;add.s16 _s5,_s1,-18;setp.lt.u16 _p300,_s5,2;@_p300 bra _L150;mov.b64 _d372,34359738368;
+setp.eq.b16 _p301,_s1,240;@_p301 bra _L149;setp.ne.b16 _p302,_s1,21;@_p302 bra _L151;bra.uni _L149;_L151: mov.b64 _d372,30064771072;bra.uni _L149;_L146: ld.relaxed.gpu.global.u32 _r463,[_d321];
+setp.eq.b32 _p294,_r463,0;@_p294 bra _L152;bra.uni _L153;_L152: mov.b32 _r465,1;atom.relaxed.gpu.global.or.b32 _r464,[_d321],_r465;setp.eq.b32 _p295,_r464,0;@_p295 bra _L145;bra.uni _L153;_L147:
+add.s32 _r468,_r30,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r468; }cvt.u16.u64 _s3,_d374;setp.eq.b16 _p297,_s2,_s3;@_p297 bra _L154;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d315,_s4;
+add.s64 _d316,_d374,_d315;and.b64 _d318,_d316,4294967295;atom.release.gpu.global.cas.b64 _d317,[_d344],_d374,_d318;bra.uni _L154;_L150: mov.b64 _d372,38654705664;_L149:
+ld.relaxed.gpu.global.u64 _d373,[_d344];_L155: .pragma "nounroll";setp.gt.u64 _p303,_d373,4294967295;@_p303 bra _L154;or.b64 _d320,_d373,_d372;atom.release.gpu.global.cas.b64 _d12,[_d344],_d373,_d320;
+setp.eq.b64 _p304,_d12,_d373;mov.b64 _d373,_d12;@_p304 bra _L154;bra.uni _L155;_L154: @_p293 bra _L153;mov.b32 _r472,0;st.relaxed.gpu.global.u32 [_d321],_r472;_L153:
+ld.acquire.gpu.global.u64 _d374,[_d344];cvt.u32.u64 _r473,_d374;sub.s32 _r537,_r473,_r3;_L144: setp.lt.u64 _p305,_d374,4294967296;setp.lt.s32 _p306,_r537,0;mov.b32 _r539,26;and.pred _p307,_p305,_p306;
+@_p307 bra _L143;{ .reg .b32 tmp; mov.b64 {tmp,_r474},_d374; }setp.gt.u64 _p308,_d374,111669149695;selp.b32 _r31,24,_r474,_p308;mov.b32 _r538,7;setp.eq.b32 _p309,_r31,10;@_p309 bra _L156;
+setp.eq.b32 _p310,_r31,6;@_p310 bra _L156;setp.ne.b32 _p311,_r31,0;@_p311 bra _L157;mov.b32 _r538,26;bra.uni _L156;_L157: mov.b32 _r538,_r31;_L156: setp.eq.b32 _p312,_r538,26;
+selp.b32 _r539,0,_r538,_p312;_L143: setp.ne.b32 _p313,_r539,26;or.pred _p314,_p351,_p313;selp.b32 _r540,_r539,6,_p313;@_p314 bra _L158;mov.u64 _d322,%%globaltimer;sub.s64 _d13,_d322,_d313;
+min.u64 _d323,_d369,3000;setp.gt.u64 _p315,_d323,_d13;@_p315 bra _L159;shr.u64 _d324,_d322,17;cvt.u32.u64 _r475,_d324;or.b32 _r479,_r475,1;add.s64 _d325,_d9,32;ld.relaxed.gpu.global.u32 _r478,[_d325];
+sub.s32 _r476,_r478,_r479;setp.lt.u32 _p316,_r476,3;@_p316 bra _L159;setp.ne.b32 _p317,_r478,0;@_p317 bra _L160;bra.uni _L161;_L160: atom.relaxed.gpu.global.cas.b32 _r477,[_d325],_r478,_r479;
+setp.eq.b32 _p318,_r477,_r478;@_p318 bra _L161;bra.uni _L159;_L161: ld.b64 _d14,[_d9+24];setp.eq.b64 _p319,_d14,0;mov.pred _p352,0;@_p319 bra _L162;ld.relaxed.sys.global.u32 _r480,[_d14];
+setp.ne.b32 _p352,_r480,0;_L162: setp.eq.b32 _p320,_r478,0;xor.pred _p321,_p320,_p352;not.pred _p322,_p321;@_p322 bra _L163;selp.b32 _r481,0,_r479,_p352;st.relaxed.gpu.global.u32 [_d325],_r481;_L163:
+mov.b32 _r540,10;@_p352 bra _L158;_L159: setp.ge.u64 _p351,_d13,_d369;setp.lt.u64 _p323,_d13,32001;@_p323 bra _L142;shr.u64 _d326,_d13,7;min.u64 _d327,_d326,4000;cvt.u32.u64 _r482,_d327;
+nanosleep.u32 _r482;bra.uni _L142;_L158: mov.u64 _d328,%%globaltimer;sub.s64 _d331,_d328,_d313;setp.lt.u64 _p325,_d331,50000;@_p325 bra _L164;add.s64 _d330,_d342,528;
+atom.relaxed.gpu.global.add.u64 _d329,[_d330],_d331;_L164: setp.gt.u32 _p324,_r540,25;selp.b32 _r544,24,_r540,_p324;setp.eq.b32 _p326,_r544,0;mov.b32 _r545,0;@_p326 bra _L165;ld.b64 _d332,[_d342+184];
+setp.eq.b64 _p327,_d332,0;mov.b32 _r542,0;mov.b32 _r541,_r542;@_p327 bra _L166;ld.relaxed.sys.global.u32 _r541,[_d332];_L166: ld.b64 _d333,[_d342+192];ld.b64 _d334,[_d333+8];setp.eq.b64 _p328,_d334,0;
+@_p328 bra _L167;ld.relaxed.sys.global.u32 _r483,[_d334];shl.b32 _r484,_r483,4;and.b32 _r542,_r484,65520;_L167: ld.acquire.gpu.global.u64 _d335,[_d344];cvt.u32.u64 _r485,_d335;
+add.s32 _r486,_r541,_r485;shl.b32 _r487,_r486,17;or.b32 _r488,_r487,_r542;or.b32 _r543,_r488,65536;xor.b32 _r489,_r543,_r523;setp.gt.u32 _p329,_r489,65535;@_p329 bra _L168;setp.gt.u32 _p330,_r489,15;
+or.pred _p331,_p328,_p330;and.b32 _r490,_r523,15;selp.b32 _r491,1,0,_p331;add.s32 _r492,_r490,_r491;or.b32 _r543,_r492,_r543;_L168: shr.u32 _r493,_r543,3;and.b32 _r494,_r493,1;
+setp.ne.b32 _p332,_r494,0;setp.ne.b32 _p333,_r544,6;or.pred _p334,_p333,_p332;ld.b64 _d15,[_d342+192];@_p334 bra _L169;ld.b64 _d336,[_d15];shr.u64 _d369,_d336,3;mov.b32 _r523,_r543;bra.uni _L106;
+_L137: ld.relaxed.gpu.global.u64 _d371,[_d344];_L170: .pragma "nounroll";shr.u64 _d7,_d371,32;setp.ne.b64 _p248,_d7,0;@_p248 bra _L171;or.b64 _d268,_d371,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d344],_d371,_d268;setp.eq.b64 _p252,_d8,_d371;mov.b32 _r536,6;mov.b64 _d371,_d8;@_p252 bra _L172;bra.uni _L170;_L171: cvt.u32.u64 _r335,_d7;
+setp.gt.u64 _p249,_d371,111669149695;selp.b32 _r9,24,_r335,_p249;mov.b32 _r536,7;setp.eq.b32 _p250,_r9,6;@_p250 bra _L172;setp.eq.b32 _p251,_r9,10;@_p251 bra _L172;mov.b32 _r536,_r9;_L172:
+mov.b64 _d270,4;atom.relaxed.gpu.global.or.b64 _d269,[_d342],_d270;bra.uni _L107;_L169: ld.b64 _d337,[_d15+96];setp.eq.b64 _p335,_d337,0;@_p335 bra _L173;add.s64 _d338,_d15,104;mov.b32 _r496,1;
+atom.relaxed.gpu.global.add.u32 _r495,[_d338],_r496;add.s32 _r32,_r495,1;and.b32 _r33,_r32,15;shl.b32 _r498,_r496,_r33;add.s64 _d354,_d15,108;atom.acquire.gpu.global.or.b32 _r497,[_d354],_r498;
+and.b32 _r499,_r498,_r497;setp.ne.b32 _p336,_r499,0;@_p336 bra _L173;ld.b64 _d355,[_d15+96];mul.wide.u32 _d356,_r33,64;add.s64 _d339,_d355,_d356;mov.b64 _d340,0;
 st.relaxed.sys.global.u64 [_d339],_d340;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d341,[_d342];shr.u64 _d348,_d341,32;ld.acquire.gpu.global.u64 _d343,[_d344];and.b64 _d346,_d343,4294967295;
 add.s64 _d345,_d339,40;st.relaxed.sys.global.u64 [_d345],_d346;add.s64 _d347,_d339,32;st.relaxed.sys.global.u64 [_d347],_d348;add.s64 _d349,_d339,24;st.relaxed.sys.global.u64 [_d349],_d340;
-add.s64 _d350,_d339,16;st.relaxed.sys.global.u64 [_d350],_d342;shl.b32 _r508,_r545,16;or.b32 _r509,_r508,774;mov.u32 _r501,%%ctaid.x;mov.u32 _r502,%%ctaid.y;mov.u32 _r503,%%ctaid.z;
-mov.u32 _r504,%%nctaid.y;mad.lo.s32 _r510,_r504,_r503,_r502;mov.u32 _r505,%%nctaid.x;mad.lo.s32 _r511,_r510,_r505,_r501;cvt.u64.u32 _d357,_r511;shl.b64 _d358,_d357,32;cvt.u64.u32 _d359,_r509;
-or.b64 _d352,_d358,_d359;add.s64 _d351,_d339,8;st.relaxed.sys.global.u64 [_d351],_d352;cvt.u64.u32 _d353,_r32;st.release.sys.global.u64 [_d339],_d353;not.b32 _r507,_r499;
-atom.release.gpu.global.and.b32 _r506,[_d354],_r507;_L171: ld.relaxed.gpu.global.u64 _d375,[_d344];_L172: .pragma "nounroll";shr.u64 _d18,_d375,32;setp.ne.b64 _p336,_d18,0;@_p336 bra _L173;
-cvt.u64.u32 _d361,_r545;shl.b64 _d362,_d361,32;or.b64 _d360,_d375,_d362;atom.release.gpu.global.cas.b64 _d19,[_d344],_d375,_d360;setp.eq.b64 _p340,_d19,_d375;mov.b64 _d375,_d19;@_p340 bra _L174;
-bra.uni _L172;_L173: cvt.u32.u64 _r512,_d18;setp.gt.u64 _p337,_d375,111669149695;selp.b32 _r34,24,_r512,_p337;mov.b32 _r545,7;setp.eq.b32 _p338,_r34,6;@_p338 bra _L174;setp.eq.b32 _p339,_r34,10;
-@_p339 bra _L174;mov.b32 _r545,_r34;_L174: mov.b64 _d364,4;atom.relaxed.gpu.global.or.b64 _d363,[_d342],_d364;mov.b32 _r546,_r545;_L163: setp.eq.b32 _p341,_r546,0;selp.b32 _r547,26,_r546,_p341;_L103:
-setp.ne.b32 _p342,_r547,26;@_p342 bra _L101;and.b32 _r321,_r2,4;and.b32 _r299,_r86,1;setp.eq.b32 _p229,_r321,0;setp.ne.b32 _p230,_r320,0;mov.b64 _d51,%7;setp.ne.b32 _p1,_r299,0;
-or.pred _p2,_p229,_p230;mov.u32 _r513,%%lanemask_lt; shr.u32 _r513,_r513,31;cvt.u64.u32 _d365,_r513;@_p2 bra _L175;bra.uni _L176;_L175: fence.acq_rel.sys;bra.uni _L177;_L176: fence.acq_rel.gpu;_L177:
-or.b64 _d20,_d51,_d365;@_p1 bra _L178;bra.uni _L179;_L178: atom.relaxed.sys.global.add.u64 _d366,[_d3],_d20;bra.uni _L180;_L179: st.relaxed.sys.global.u64 [_d3],_d20;_L180: add.s64 _d367,_d342,520;
-mov.b64 _d368,0;st.relaxed.gpu.global.u64 [_d367],_d368;mov.b32 _r547,26;_L101: setp.eq.b32 _p343,_r547,26;selp.b32 _r548,0,_r547,_p343;_L100: bar.warp.sync _r1;setp.eq.b32 _p344,_r1,0;
-mov.b32 _r549,32;@_p344 bra _L181;add.s32 _r514,_r1,-1;not.b32 _r515,_r1;and.b32 _r516,_r515,_r514;popc.b32 _r549,_r516;_L181: shfl.sync.idx.b32 _r517,_r548,_r549,31,_r1;setp.gt.u32 _p345,_r517,25;
-selp.b32 _r518,24,_r517,_p345;setp.eq.b32 _p346,_r518,0;selp.b32 _r555,26,_r518,_p346;_L1: setp.eq.b32 _p347,_r555,26;selp.b32 _r622,0,_r555,_p347;_L0: mov.b32 _v0,_r622;_end: mov.b32 %0,_v0;})ptx"
+add.s64 _d350,_d339,16;st.relaxed.sys.global.u64 [_d350],_d342;shl.b32 _r507,_r544,16;or.b32 _r508,_r507,774;mov.u32 _r500,%%ctaid.x;mov.u32 _r501,%%ctaid.y;mov.u32 _r502,%%ctaid.z;
+mov.u32 _r503,%%nctaid.y;mad.lo.s32 _r509,_r503,_r502,_r501;mov.u32 _r504,%%nctaid.x;mad.lo.s32 _r510,_r509,_r504,_r500;cvt.u64.u32 _d357,_r510;shl.b64 _d358,_d357,32;cvt.u64.u32 _d359,_r508;
+or.b64 _d352,_d358,_d359;add.s64 _d351,_d339,8;st.relaxed.sys.global.u64 [_d351],_d352;cvt.u64.u32 _d353,_r32;st.release.sys.global.u64 [_d339],_d353;not.b32 _r506,_r498;
+atom.release.gpu.global.and.b32 _r505,[_d354],_r506;_L173: ld.relaxed.gpu.global.u64 _d375,[_d344];_L174: .pragma "nounroll";shr.u64 _d16,_d375,32;setp.ne.b64 _p337,_d16,0;@_p337 bra _L175;
+cvt.u64.u32 _d361,_r544;shl.b64 _d362,_d361,32;or.b64 _d360,_d375,_d362;atom.release.gpu.global.cas.b64 _d17,[_d344],_d375,_d360;setp.eq.b64 _p341,_d17,_d375;mov.b64 _d375,_d17;@_p341 bra _L176;
+bra.uni _L174;_L175: cvt.u32.u64 _r511,_d16;setp.gt.u64 _p338,_d375,111669149695;selp.b32 _r34,24,_r511,_p338;mov.b32 _r544,7;setp.eq.b32 _p339,_r34,6;@_p339 bra _L176;setp.eq.b32 _p340,_r34,10;
+@_p340 bra _L176;mov.b32 _r544,_r34;_L176: mov.b64 _d364,4;atom.relaxed.gpu.global.or.b64 _d363,[_d342],_d364;mov.b32 _r545,_r544;_L165: setp.eq.b32 _p342,_r545,0;selp.b32 _r546,26,_r545,_p342;_L105:
+setp.ne.b32 _p343,_r546,26;@_p343 bra _L103;and.b32 _r320,_r2,4;setp.eq.b32 _p230,_r320,0;setp.ne.b32 _p231,_r319,0;mov.b64 _d51,%7;or.pred _p2,_p230,_p231;
+mov.u32 _r512,%%lanemask_lt; shr.u32 _r512,_r512,31;cvt.u64.u32 _d365,_r512;@_p2 bra _L177;bra.uni _L178;_L177: fence.acq_rel.sys;bra.uni _L179;_L178: fence.acq_rel.gpu;_L179: or.b64 _d18,_d51,_d365;
+@_p349 bra _L180;bra.uni _L181;_L180: atom.relaxed.sys.global.add.u64 _d366,[_d1],_d18;bra.uni _L182;_L181: st.relaxed.sys.global.u64 [_d1],_d18;_L182: add.s64 _d367,_d342,520;mov.b64 _d368,0;
+st.relaxed.gpu.global.u64 [_d367],_d368;mov.b32 _r546,26;_L103: setp.eq.b32 _p344,_r546,26;selp.b32 _r547,0,_r546,_p344;_L102: bar.warp.sync _r1;setp.eq.b32 _p345,_r1,0;mov.b32 _r548,32;
+@_p345 bra _L183;add.s32 _r513,_r1,-1;not.b32 _r514,_r1;and.b32 _r515,_r514,_r513;popc.b32 _r548,_r515;_L183: shfl.sync.idx.b32 _r516,_r547,_r548,31,_r1;setp.gt.u32 _p346,_r516,25;
+selp.b32 _r517,24,_r516,_p346;setp.eq.b32 _p347,_r517,0;selp.b32 _r554,26,_r517,_p347;_L3: setp.eq.b32 _p348,_r554,26;selp.b32 _r621,0,_r554,_p348;_L2: mov.b32 _v0,_r621;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1031,275 +1034,276 @@ selp.b32 _r518,24,_r517,_p345;setp.eq.b32 _p346,_r518,0;selp.b32 _r555,26,_r518,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_list_signal_block(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<360>;.reg .b16 _s<6>;.reg .b32 _r<666>;.reg .b64 _d<384>;mov.b32 _r90,%6;setp.gt.u32 _p8,_r90,1;mov.b32 _r665,1;@_p8 bra _L0;mov.b32 _r92,%9;mov.u32 _r93,%11;
-setp.ne.b32 _p9,_r93,0;mov.u32 _r94,%%ntid.x;mov.u32 _r95,%%ntid.y;mov.u32 _r96,%%tid.z;mov.u32 _r97,%%tid.y;mad.lo.s32 _r100,_r96,_r95,_r97;mov.u32 _r98,%%tid.x;mad.lo.s32 _r1,_r100,_r94,_r98;
-mul.lo.s32 _r101,_r95,_r94;mov.u32 _r99,%%ntid.z;mul.lo.s32 _r2,_r101,_r99;@_p9 bra _L1;bra.uni _L2;_L1: and.b32 _r103,_r1,-128;sub.s32 _r104,_r2,_r103;min.u32 _r4,_r104,128;and.b32 _r105,_r4,31;
-setp.eq.b32 _p10,_r105,0;and.b32 _r106,_r4,224;add.s32 _r107,_r106,32;selp.b32 _r569,_r4,_r107,_p10;shr.u32 _r108,_r1,7;sub.s32 _r570,15,_r108;and.b32 _r567,_r1,127;mov.u32 _r102,%10;
-shl.b32 _r109,_r108,3;add.s32 _r568,_r109,_r102;bra.uni _L3;_L2: mov.b32 _r110,1;mov.b32 _r569,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r569,0;
-@part barrier.red.popc.u32 _r4,_r569,_r569,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p11,_r4,_r2;mov.b32 _r567,_r1;@_p11 bra _L4;mov.b32 _r112,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r110,0; vote.sync.ballot.b32 _r111,vote,_r112; }mov.u32 _r113,%%lanemask_lt;and.b32 _r114,_r113,_r111;popc.b32 _r567,_r114;setp.eq.b32 _p12,_r2,0;@_p12 bra _L4;
-shr.u32 _r3,_r1,5;mov.b32 _r117,0;mov.b32 _r565,_r117;mov.b32 _r566,_r117;_L5: .pragma "nounroll";setp.eq.b32 _p13,_r3,_r566;selp.b32 _r116,1,0,_p13;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r117,0;@part barrier.red.popc.u32 _r115,_r117,_r117,vote; @!part barrier.red.popc.u32 _r115,0,vote; }setp.lt.u32 _p14,_r566,_r3;
-selp.b32 _r118,_r115,0,_p14;add.s32 _r567,_r118,_r567;add.s32 _r566,_r566,1;add.s32 _r565,_r565,32;setp.lt.u32 _p15,_r565,_r2;@_p15 bra _L5;_L4: mov.u32 _r568,%10;mov.b32 _r570,_r569;_L3:
-mov.b32 _r120,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r120,0; setp.ne.u32 part,_r569,0;@part barrier.red.popc.u32 _r119,_r570,_r569,vote; @!part barrier.red.popc.u32 _r119,0,vote; }
-and.b32 _r121,_r92,-10;setp.ne.b32 _p16,_r121,0;mov.b32 _r600,1;@_p16 bra _L6;mov.b32 _r91,%8;mov.b64 _d50,%5;mov.b32 _r89,%2;mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p17,_r89,0;@_p17 bra _L7;
-mov.b64 _d49,%1;setp.ne.b64 _p18,_d49,0;and.b64 _d52,_d49,7;setp.eq.b64 _p19,_d52,0;and.pred _p20,_p18,_p19;@_p20 bra _L8;bra.uni _L6;_L8: ld.b64 _d57,[_d49];ld.b64 _d21,[_d49+8];shr.u64 _d53,_d21,59;
-setp.ne.b64 _p21,_d53,6;setp.ne.b64 _p22,_d53,0;selp.b32 _r123,11,1,_p22;selp.b32 _r600,_r123,1,_p21;and.b64 _d54,_d21,-72057594037927936;setp.ne.b64 _p23,_d54,3891110078048108544;
-setp.eq.b64 _p24,_d57,0;mov.b32 _r122,0;or.pred _p25,_p23,_p24;mov.b32 _r599,_r122;@_p25 bra _L9;ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d57,16;
-ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d57,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];shr.u64 _d64,_d59,41;cvt.u32.u64 _r124,_d64;cvt.u32.u64 _r125,_d21;
-setp.eq.b32 _p26,_r124,_r125;shr.u64 _d65,_d21,48;cvt.u32.u64 _r126,_d65;and.b32 _r127,_r126,255;setp.gt.u32 _p27,_r91,_r127;selp.b32 _r128,5,26,_p27;selp.b32 _r600,_r128,2,_p26;
-setp.ne.b32 _p28,_r600,26;mov.b32 _r599,_r122;@_p28 bra _L9;shr.u64 _d66,_d2,59;setp.ne.b64 _p29,_d66,6;setp.ne.b64 _p30,_d66,0;selp.b32 _r129,11,1,_p30;selp.b32 _r600,_r129,1,_p29;
-and.b64 _d67,_d2,-72057594037927936;setp.ne.b64 _p31,_d67,3891110078048108544;setp.eq.b64 _p32,_d1,0;or.pred _p33,_p31,_p32;@_p33 bra _L10;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d1];
-add.s64 _d72,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d71; }
-add.s64 _d76,_d68,_d50;and.b64 _d22,_d76,7;shr.u64 _d77,_d71,41;cvt.u32.u64 _r130,_d77;cvt.u32.u64 _r131,_d2;setp.eq.b32 _p34,_r130,_r131;shr.u64 _d78,_d71,40;cvt.u32.u64 _r132,_d78;
-shl.b32 _r133,_r131,1;setp.eq.b32 _p35,_r132,_r133;selp.b32 _r134,3,1,_p35;setp.ge.u64 _p36,_d69,_d50;sub.s64 _d79,_d69,_d50;setp.gt.u64 _p37,_d79,7;and.pred _p38,_p36,_p37;and.pred _p3,_p38,_p35;
-selp.b32 _r39,_r134,2,_p34;setp.eq.b64 _p39,_d70,_d58;mov.b32 _r595,26;@_p39 bra _L11;and.b32 _r135,_r38,32;setp.eq.b32 _p40,_r135,0;mov.b32 _r595,1;@_p40 bra _L11;add.s64 _d81,_d70,280;
-ld.relaxed.gpu.global.u64 _d80,[_d81];and.b64 _d82,_d80,-2;setp.eq.b64 _p41,_d82,_d58;selp.b32 _r595,26,1,_p41;_L11: setp.eq.b64 _p42,_d22,0;selp.b32 _r136,_r595,4,_p42;selp.b32 _r137,_r136,_r39,_p3;
-and.b32 _r138,_r38,34;setp.eq.b32 _p43,_r138,2;selp.b32 _r139,26,25,_p43;setp.eq.b32 _p44,_r137,26;selp.b32 _r600,_r139,_r137,_p44;_L10: setp.ne.b32 _p45,_r600,26;mov.b32 _r599,_r122;@_p45 bra _L9;
-setp.ge.u32 _p46,_r567,_r89;mov.b32 _r600,26;mov.b32 _r599,_r122;@_p46 bra _L9;mov.pred _p355,0;mov.b32 _r596,_r567;_L12: .pragma "nounroll";mul.wide.u32 _d83,_r596,56;add.s64 _d84,_d49,_d83;
-ld.b64 _d92,[_d84];ld.b64 _d23,[_d84+8];ld.b64 _d101,[_d84+24];ld.b64 _d85,[_d84+32];ld.b64 _d26,[_d84+48];shr.u64 _d86,_d23,59;setp.ne.b64 _p47,_d86,6;setp.ne.b64 _p48,_d86,0;
-selp.b32 _r140,11,1,_p48;selp.b32 _r141,_r140,1,_p47;and.b64 _d87,_d23,-72057594037927936;setp.eq.b64 _p49,_d87,3891110078048108544;setp.ne.b64 _p50,_d92,0;and.pred _p51,_p49,_p50;
-shr.u64 _d88,_d85,59;setp.ne.b64 _p52,_d88,6;setp.ne.b64 _p53,_d88,0;selp.b32 _r142,11,1,_p53;selp.b32 _r143,_r142,1,_p52;and.b64 _d89,_d85,-72057594037927936;
-setp.eq.b64 _p54,_d89,3819052484010180608;setp.ne.b64 _p55,_d101,0;and.pred _p56,_p54,_p55;selp.b32 _r144,26,_r143,_p56;selp.b32 _r600,_r144,_r141,_p51;and.pred _p57,_p51,_p56;not.pred _p58,_p57;
-@_p58 bra _L13;ld.b64 _d24,[_d84+16];ld.b64 _d25,[_d84+40];ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];add.s64 _d95,_d92,16;ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d98,_d92,32;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<363>;.reg .b16 _s<6>;.reg .b32 _r<665>;.reg .b64 _d<384>;mov.pred _p354,-1;mov.b32 _r90,%6;setp.eq.b32 _p8,_r90,1;@_p8 bra _L0;setp.ne.b32 _p9,_r90,0;mov.pred _p355,_p354;
+@_p9 bra _L1;mov.pred _p354,0;mov.pred _p355,_p354;bra.uni _L1;_L0: mov.pred _p355,0;_L1: mov.b32 _r664,1;@_p355 bra _L2;mov.b32 _r92,%9;mov.u32 _r93,%11;setp.ne.b32 _p10,_r93,0;mov.u32 _r94,%%ntid.x;
+mov.u32 _r95,%%ntid.y;mov.u32 _r96,%%tid.z;mov.u32 _r97,%%tid.y;mad.lo.s32 _r100,_r96,_r95,_r97;mov.u32 _r98,%%tid.x;mad.lo.s32 _r1,_r100,_r94,_r98;mul.lo.s32 _r101,_r95,_r94;mov.u32 _r99,%%ntid.z;
+mul.lo.s32 _r2,_r101,_r99;@_p10 bra _L3;bra.uni _L4;_L3: and.b32 _r103,_r1,-128;sub.s32 _r104,_r2,_r103;min.u32 _r4,_r104,128;and.b32 _r105,_r4,31;setp.eq.b32 _p11,_r105,0;and.b32 _r106,_r4,224;
+add.s32 _r107,_r106,32;selp.b32 _r568,_r4,_r107,_p11;shr.u32 _r108,_r1,7;sub.s32 _r569,15,_r108;and.b32 _r566,_r1,127;mov.u32 _r102,%10;shl.b32 _r109,_r108,3;add.s32 _r567,_r102,_r109;bra.uni _L5;_L4:
+mov.b32 _r110,1;mov.b32 _r568,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r4,_r568,_r568,vote; @!part barrier.red.popc.u32 _r4,0,vote; }
+setp.eq.b32 _p12,_r4,_r2;mov.b32 _r566,_r1;@_p12 bra _L6;mov.b32 _r112,-1;{ .reg .pred vote; setp.ne.u32 vote,_r110,0; vote.sync.ballot.b32 _r111,vote,_r112; }mov.u32 _r113,%%lanemask_lt;
+and.b32 _r114,_r113,_r111;popc.b32 _r566,_r114;setp.eq.b32 _p13,_r2,0;@_p13 bra _L6;shr.u32 _r3,_r1,5;mov.b32 _r117,0;mov.b32 _r564,_r117;mov.b32 _r565,_r117;_L7: .pragma "nounroll";
+setp.eq.b32 _p14,_r3,_r565;selp.b32 _r116,1,0,_p14;{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r117,0;
+@part barrier.red.popc.u32 _r115,_r117,_r117,vote; @!part barrier.red.popc.u32 _r115,0,vote; }setp.lt.u32 _p15,_r565,_r3;selp.b32 _r118,_r115,0,_p15;add.s32 _r566,_r118,_r566;add.s32 _r565,_r565,1;
+add.s32 _r564,_r564,32;setp.lt.u32 _p16,_r564,_r2;@_p16 bra _L7;_L6: mov.u32 _r567,%10;mov.b32 _r569,_r568;_L5: mov.b32 _r120,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r120,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r119,_r569,_r568,vote; @!part barrier.red.popc.u32 _r119,0,vote; }and.b32 _r121,_r92,-10;
+setp.ne.b32 _p17,_r121,0;mov.b32 _r599,1;@_p17 bra _L8;mov.b64 _d48,%3;mov.b64 _d49,%4;mov.b32 _r91,%8;mov.b64 _d50,%5;mov.b32 _r89,%2;setp.eq.b32 _p18,_r89,0;@_p18 bra _L9;mov.b64 _d47,%1;
+setp.ne.b64 _p19,_d47,0;and.b64 _d52,_d47,7;setp.eq.b64 _p20,_d52,0;and.pred _p21,_p19,_p20;@_p21 bra _L10;bra.uni _L8;_L10: ld.b64 _d57,[_d47];ld.b64 _d19,[_d47+8];shr.u64 _d53,_d19,59;
+setp.ne.b64 _p22,_d53,7;setp.ne.b64 _p23,_d53,0;selp.b32 _r123,11,1,_p23;selp.b32 _r599,_r123,1,_p22;and.b64 _d54,_d19,-72057594037927936;setp.ne.b64 _p24,_d54,4467570830351532032;
+setp.eq.b64 _p25,_d57,0;mov.b32 _r122,0;or.pred _p26,_p24,_p25;mov.b32 _r598,_r122;@_p26 bra _L11;ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d57,16;
+ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d57,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];shr.u64 _d64,_d59,41;cvt.u32.u64 _r124,_d64;cvt.u32.u64 _r125,_d19;
+setp.eq.b32 _p27,_r124,_r125;shr.u64 _d65,_d19,48;cvt.u32.u64 _r126,_d65;and.b32 _r127,_r126,255;setp.gt.u32 _p28,_r91,_r127;selp.b32 _r128,5,26,_p28;selp.b32 _r599,_r128,2,_p27;
+setp.ne.b32 _p29,_r599,26;mov.b32 _r598,_r122;@_p29 bra _L11;shr.u64 _d66,_d49,59;setp.ne.b64 _p30,_d66,7;setp.ne.b64 _p31,_d66,0;selp.b32 _r129,11,1,_p31;selp.b32 _r599,_r129,1,_p30;
+and.b64 _d67,_d49,-72057594037927936;setp.ne.b64 _p32,_d67,4467570830351532032;setp.eq.b64 _p33,_d48,0;or.pred _p34,_p32,_p33;@_p34 bra _L12;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d48];
+add.s64 _d72,_d48,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d48,32;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d71; }
+add.s64 _d76,_d68,_d50;and.b64 _d20,_d76,7;shr.u64 _d77,_d71,41;cvt.u32.u64 _r130,_d77;cvt.u32.u64 _r131,_d49;setp.eq.b32 _p35,_r130,_r131;shr.u64 _d78,_d71,40;cvt.u32.u64 _r132,_d78;
+shl.b32 _r133,_r131,1;setp.eq.b32 _p36,_r132,_r133;selp.b32 _r134,3,1,_p36;setp.ge.u64 _p37,_d69,_d50;sub.s64 _d79,_d69,_d50;setp.gt.u64 _p38,_d79,7;and.pred _p39,_p37,_p38;and.pred _p3,_p39,_p36;
+selp.b32 _r39,_r134,2,_p35;setp.eq.b64 _p40,_d70,_d58;mov.b32 _r594,26;@_p40 bra _L13;and.b32 _r135,_r38,32;setp.eq.b32 _p41,_r135,0;mov.b32 _r594,1;@_p41 bra _L13;add.s64 _d81,_d70,280;
+ld.relaxed.gpu.global.u64 _d80,[_d81];and.b64 _d82,_d80,-2;setp.eq.b64 _p42,_d82,_d58;selp.b32 _r594,26,1,_p42;_L13: setp.eq.b64 _p43,_d20,0;selp.b32 _r136,_r594,4,_p43;selp.b32 _r137,_r136,_r39,_p3;
+and.b32 _r138,_r38,34;setp.eq.b32 _p44,_r138,2;selp.b32 _r139,26,25,_p44;setp.eq.b32 _p45,_r137,26;selp.b32 _r599,_r139,_r137,_p45;_L12: setp.ne.b32 _p46,_r599,26;mov.b32 _r598,_r122;@_p46 bra _L11;
+setp.ge.u32 _p47,_r566,_r89;mov.b32 _r599,26;mov.b32 _r598,_r122;@_p47 bra _L11;mov.pred _p358,0;mov.b32 _r595,_r566;_L14: .pragma "nounroll";mul.wide.u32 _d83,_r595,56;add.s64 _d84,_d47,_d83;
+ld.b64 _d92,[_d84];ld.b64 _d21,[_d84+8];ld.b64 _d101,[_d84+24];ld.b64 _d85,[_d84+32];ld.b64 _d24,[_d84+48];shr.u64 _d86,_d21,59;setp.ne.b64 _p48,_d86,7;setp.ne.b64 _p49,_d86,0;
+selp.b32 _r140,11,1,_p49;selp.b32 _r141,_r140,1,_p48;and.b64 _d87,_d21,-72057594037927936;setp.eq.b64 _p50,_d87,4467570830351532032;setp.ne.b64 _p51,_d92,0;and.pred _p52,_p50,_p51;
+shr.u64 _d88,_d85,59;setp.ne.b64 _p53,_d88,7;setp.ne.b64 _p54,_d88,0;selp.b32 _r142,11,1,_p54;selp.b32 _r143,_r142,1,_p53;and.b64 _d89,_d85,-72057594037927936;
+setp.eq.b64 _p55,_d89,4395513236313604096;setp.ne.b64 _p56,_d101,0;and.pred _p57,_p55,_p56;selp.b32 _r144,26,_r143,_p57;selp.b32 _r599,_r144,_r141,_p52;and.pred _p58,_p52,_p57;not.pred _p59,_p58;
+@_p59 bra _L15;ld.b64 _d22,[_d84+16];ld.b64 _d23,[_d84+40];ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];add.s64 _d95,_d92,16;ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d98,_d92,32;
 ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d94; }ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d104,_d101,16;
-ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];and.b32 _r159,_r40,16;setp.eq.b32 _p67,_r159,0;mov.b32 _r598,26;mov.b32 _r597,_r598;@_p67 bra _L14;add.s64 _d112,_d97,_d24;add.s64 _d113,_d99,_d25;
-sub.s64 _d114,_d112,_d113;setp.eq.b64 _p68,_d112,_d113;abs.s64 _d115,_d114;setp.ge.u64 _p69,_d115,_d26;selp.b32 _r160,26,1,_p69;selp.b32 _r597,26,_r160,_p68;_L14: xor.b64 _d105,_d85,_d23;
-and.b64 _d106,_d105,281470681743360;setp.eq.b64 _p59,_d106,0;shr.u64 _d107,_d94,41;cvt.u32.u64 _r145,_d107;cvt.u32.u64 _r146,_d23;setp.eq.b32 _p60,_r145,_r146;shr.u64 _d108,_d94,40;
-cvt.u32.u64 _r147,_d108;shl.b32 _r148,_r146,1;setp.eq.b32 _p61,_r147,_r148;selp.b32 _r149,3,1,_p61;setp.ge.u64 _p62,_d91,_d24;sub.s64 _d109,_d91,_d24;setp.le.u64 _p63,_d26,_d109;
-selp.b32 _r150,_r149,2,_p60;shr.u64 _d110,_d103,41;cvt.u32.u64 _r151,_d110;cvt.u32.u64 _r152,_d85;setp.eq.b32 _p64,_r151,_r152;setp.ge.u64 _p65,_d100,_d25;sub.s64 _d111,_d100,_d25;
-setp.le.u64 _p66,_d26,_d111;selp.b32 _r153,26,3,_p66;selp.b32 _r154,_r153,3,_p65;selp.b32 _r155,_r154,2,_p64;selp.b32 _r156,_r155,_r150,_p61;selp.b32 _r157,_r156,_r150,_p63;
-selp.b32 _r158,_r157,_r150,_p62;selp.b32 _r41,_r158,1,_p59;setp.eq.b32 _p70,_r41,26;selp.b32 _r42,_r597,_r41,_p70;setp.eq.b64 _p71,_d93,_d58;@_p71 bra _L15;and.b32 _r161,_r40,32;
-setp.eq.b32 _p72,_r161,0;mov.b32 _r598,1;@_p72 bra _L15;add.s64 _d117,_d93,280;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d118,_d116,-2;setp.eq.b64 _p73,_d118,_d58;selp.b32 _r598,26,1,_p73;_L15:
-setp.eq.b32 _p74,_r42,26;selp.b32 _r162,_r598,_r42,_p74;setp.eq.b64 _p75,_d96,0;selp.b32 _r163,25,26,_p75;setp.eq.b32 _p76,_r162,26;selp.b32 _r600,_r163,_r162,_p76;_L13: setp.ne.b32 _p77,_r600,26;
-@_p77 bra _L16;setp.gt.u64 _p78,_d26,64;or.pred _p355,_p355,_p78;not.b32 _r164,_r4;min.u32 _r165,_r596,_r164;add.s32 _r596,_r165,_r4;setp.lt.u32 _p79,_r596,_r89;mov.b32 _r600,26;@_p79 bra _L12;_L16:
-selp.b32 _r599,1,0,_p355;_L9: { .reg .pred vote,part; setp.ne.u32 vote,_r122,0; setp.ne.u32 part,_r569,0;@part barrier.red.popc.u32 _r166,_r570,_r569,vote; @!part barrier.red.popc.u32 _r166,0,vote; }
-setp.ne.b32 _p80,_r600,26;selp.b32 _r168,1,0,_p80;{ .reg .pred vote,part; setp.ne.u32 vote,_r168,0; setp.ne.u32 part,_r569,0;
-@part barrier.red.popc.u32 _r167,_r570,_r569,vote; @!part barrier.red.popc.u32 _r167,0,vote; }setp.eq.b32 _p81,_r167,0;@_p81 bra _L17;mov.b32 _r601,0;_L18: .pragma "nounroll";add.s32 _r601,_r601,1;
-setp.eq.b32 _p82,_r600,26;selp.b32 _r171,0,_r600,_p82;setp.eq.b32 _p83,_r601,_r171;selp.b32 _r170,1,0,_p83;{ .reg .pred vote,part; setp.ne.u32 vote,_r170,0; setp.ne.u32 part,_r569,0;
-@part barrier.red.popc.u32 _r169,_r570,_r569,vote; @!part barrier.red.popc.u32 _r169,0,vote; }setp.eq.b32 _p84,_r169,0;@_p84 bra _L18;setp.gt.u32 _p85,_r601,25;selp.b32 _r600,24,_r601,_p85;_L17:
-setp.ne.b32 _p86,_r600,26;@_p86 bra _L6;{ .reg .pred vote,part; setp.ne.u32 vote,_r599,0; setp.ne.u32 part,_r569,0;
-@part barrier.red.popc.u32 _r172,_r570,_r569,vote; @!part barrier.red.popc.u32 _r172,0,vote; }setp.eq.b32 _p87,_r172,0;@_p87 bra _L19;mov.b32 _r173,1;mov.b32 _r174,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r173,0; vote.sync.ballot.b32 _r602,vote,_r174; }bra.uni _L20;_L19: mov.u32 _r175,%%lanemask_lt;add.s32 _r602,_r175,1;_L20: mov.u32 _r176,%%lanemask_lt;
-and.b32 _r43,_r176,_r602;popc.b32 _r44,_r43;sub.s32 _r604,_r567,_r44;popc.b32 _r560,_r602;@_p87 bra _L21;add.s32 _r177,_r604,31;shr.u32 _r604,_r177,5;add.s32 _r178,_r4,31;shr.u32 _r4,_r178,5;
-add.s32 _r179,_r89,-1;clz.b32 _r180,_r179;sub.s32 _r181,32,_r180;or.b32 _r182,_r4,1;clz.b32 _r183,_r182;xor.b32 _r184,_r183,31;max.u32 _r185,_r184,_r181;sub.s32 _r603,_r185,_r181;
-add.s32 _r186,_r177,_r560;shr.u32 _r187,_r186,5;setp.eq.b32 _p356,_r604,_r187;bra.uni _L22;_L21: add.s32 _r188,_r89,-1;clz.b32 _r189,_r188;sub.s32 _r190,32,_r189;or.b32 _r191,_r4,1;
-clz.b32 _r192,_r191;xor.b32 _r193,_r192,31;max.u32 _r194,_r193,_r190;sub.s32 _r603,_r194,_r190;setp.eq.b32 _p356,_r602,0;_L22: shl.b32 _r196,_r89,_r603;selp.b32 _r45,0,_r196,_p356;
-setp.ge.u32 _p88,_r604,_r45;mov.b32 _r195,26;mov.b32 _r600,_r195;@_p88 bra _L23;shl.b32 _r46,_r44,2;shl.b32 _r47,_r44,3;mul.wide.u32 _d27,_r44,16;bra.uni _L24;_L25: shr.u64 _d131,_d30,59;
-setp.ne.b64 _p96,_d131,0;setp.ne.b64 _p97,_d131,6;shr.u64 _d132,_d29,59;setp.ne.b64 _p98,_d132,0;setp.ne.b64 _p99,_d132,6;selp.b32 _r202,11,1,_p98;selp.b32 _r203,_r202,1,_p99;selp.b32 _r204,11,1,_p96;
-selp.b32 _r205,_r204,1,_p97;selp.b32 _r206,0,_r205,_p5;selp.b32 _r600,_r206,_r203,_p4;_L26: setp.eq.b32 _p201,_r600,26;@_p201 bra _L27;bra.uni _L23;_L27: not.b32 _r326,_r4;min.u32 _r327,_r604,_r326;
-add.s32 _r604,_r327,_r4;setp.lt.u32 _p202,_r604,_r45;mov.b32 _r600,_r195;@_p202 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";shr.u32 _r197,_r604,_r603;mul.wide.u32 _d119,_r197,56;
-add.s64 _d28,_d49,_d119;ld.b64 _d120,[_d28+48];shr.u64 _d121,_d120,_r603;or.b64 _d122,_d121,4095;add.s64 _d123,_d122,1;mov.b32 _r198,-1;shl.b32 _r199,_r198,_r603;not.b32 _r200,_r199;
-and.b32 _r201,_r604,_r200;cvt.u64.u32 _d124,_r201;mad.lo.s64 _d125,_d124,_d122,_d124;min.u64 _d31,_d120,_d125;sub.s64 _d126,_d120,_d31;min.u64 _d32,_d126,_d123;setp.ne.b64 _p89,_d32,0;@_p89 bra _L28;
-bra.uni _L27;_L28: ld.b64 _d135,[_d28];ld.b64 _d29,[_d28+8];ld.b64 _d144,[_d28+24];ld.b64 _d30,[_d28+32];ld.b64 _d127,[_d28+40];ld.b64 _d128,[_d28+16];@_p87 bra _L29;bar.warp.sync _r602;_L29:
-and.b64 _d129,_d29,-72057594037927936;setp.eq.b64 _p90,_d129,3891110078048108544;setp.ne.b64 _p91,_d135,0;and.pred _p4,_p90,_p91;and.b64 _d130,_d30,-72057594037927936;
-setp.eq.b64 _p92,_d130,3819052484010180608;setp.ne.b64 _p93,_d144,0;and.pred _p5,_p92,_p93;and.pred _p94,_p4,_p5;not.pred _p95,_p94;@_p95 bra _L25;add.s64 _d33,_d128,_d31;add.s64 _d34,_d127,_d31;
-ld.relaxed.gpu.global.v2.u64 {_d133,_d134},[_d135];add.s64 _d138,_d135,16;ld.relaxed.gpu.global.v2.u64 {_d136,_d137},[_d138];add.s64 _d141,_d135,32;ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d141];
-ld.relaxed.gpu.global.v2.u64 {_d142,_d143},[_d144];add.s64 _d147,_d144,16;ld.relaxed.gpu.global.v2.u64 {_d145,_d146},[_d147];setp.eq.b64 _p100,_d139,0;xor.b64 _d149,_d30,_d29;
-and.b64 _d37,_d149,281470681743360;setp.ne.b64 _p101,_d37,0;cvt.u32.u64 _r208,_d29;shr.u64 _d151,_d137,40;cvt.u32.u64 _r209,_d151;shl.b32 _r210,_r208,1;setp.eq.b32 _p103,_r209,_r210;
-setp.ge.u64 _p104,_d134,_d33;sub.s64 _d152,_d134,_d33;setp.le.u64 _p105,_d32,_d152;and.pred _p106,_p104,_p105;and.pred _p6,_p106,_p103;shr.u64 _d153,_d146,41;cvt.u32.u64 _r212,_d153;
-cvt.u32.u64 _r213,_d30;setp.eq.b32 _p107,_r212,_r213;setp.ge.u64 _p108,_d143,_d34;sub.s64 _d154,_d143,_d34;setp.le.u64 _p109,_d32,_d154;and.pred _p110,_p108,_p109;and.pred _p111,_p110,_p107;
-and.pred _p112,_p6,_p111;not.pred _p113,_p112;shr.u64 _d155,_d29,48;cvt.u32.u64 _r215,_d155;and.b32 _r51,_r215,255;setp.gt.u32 _p114,_r91,_r51;or.pred _p115,_p101,_p113;or.pred _p116,_p114,_p115;
-or.pred _p357,_p100,_p116;@_p87 bra _L30;selp.b32 _r217,1,0,_p357;{ .reg .pred vote; setp.ne.u32 vote,_r217,0; vote.sync.ballot.b32 _r216,vote,_r602; }setp.ne.b32 _p357,_r216,0;_L30: @_p357 bra _L31;
-bra.uni _L32;_L31: shr.u64 _d150,_d137,41;cvt.u32.u64 _r207,_d150;setp.eq.b32 _p102,_r207,_r208;selp.b32 _r211,3,1,_p103;selp.b32 _r49,_r211,2,_p102;selp.b32 _r214,26,3,_p110;
-selp.b32 _r50,_r214,2,_p107;setp.ne.b64 _p191,_d139,0;setp.le.u32 _p192,_r91,_r51;setp.eq.b64 _p193,_d37,0;selp.b32 _r315,_r50,_r49,_p6;selp.b32 _r316,_r315,1,_p193;setp.eq.b32 _p194,_r316,26;
-selp.b32 _r317,26,25,_p191;selp.b32 _r318,_r317,5,_p192;selp.b32 _r606,_r318,_r316,_p194;@_p87 bra _L33;setp.ne.b32 _p195,_r606,26;selp.b32 _r320,1,0,_p195;
-{ .reg .pred vote; setp.ne.u32 vote,_r320,0; vote.sync.ballot.b32 _r319,vote,_r602; }setp.eq.b32 _p196,_r319,0;@_p196 bra _L33;setp.eq.b32 _p197,_r606,26;selp.b32 _r325,2,_r606,_p197;
-setp.eq.b32 _p198,_r602,0;mov.b32 _r605,32;@_p198 bra _L34;add.s32 _r321,_r602,-1;not.b32 _r322,_r602;and.b32 _r323,_r322,_r321;popc.b32 _r605,_r323;_L34: shfl.sync.idx.b32 _r324,_r325,_r605,31,_r602;
-setp.gt.u32 _p199,_r324,25;selp.b32 _r606,24,_r324,_p199;_L33: setp.eq.b32 _p200,_r606,26;selp.b32 _r600,0,_r606,_p200;bra.uni _L26;_L32: { .reg .b32 tmp; mov.b64 {tmp,_r48},_d137; }
-add.s64 _d36,_d142,_d34;and.b32 _r218,_r48,16;setp.eq.b32 _p117,_r218,0;mov.b32 _r600,26;mov.pred _p358,-1;@_p117 bra _L35;add.s64 _d157,_d140,_d33;sub.s64 _d158,_d157,_d36;
-setp.eq.b64 _p118,_d157,_d36;abs.s64 _d159,_d158;setp.ge.u64 _p119,_d159,_d32;or.pred _p358,_p118,_p119;selp.b32 _r600,26,1,_p358;_L35: not.pred _p120,_p358;@_p120 bra _L26;add.s64 _d148,_d139,_d33;
-selp.b64 _d35,0,_d148,_p100;setp.eq.b32 _p121,_r560,1;setp.eq.b64 _p122,_d32,8;and.pred _p123,_p121,_p122;or.b64 _d160,_d35,_d36;and.b64 _d161,_d160,7;setp.eq.b64 _p124,_d161,0;
-and.pred _p7,_p123,_p124;mov.b64 _d376,0;not.pred _p125,_p7;@_p125 bra _L36;ld.global.u64 _d376,[_d36];_L36: mul.wide.u32 _d156,_r91,640;add.s64 _d38,_d136,_d156;setp.ne.b32 _p126,_r43,0;
-mov.pred _p359,0;@_p126 bra _L37;add.s64 _d163,_d38,384;ld.relaxed.gpu.global.u64 _d162,[_d163];{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d162; }setp.gt.u64 _p127,_d162,111669149695;
-selp.b32 _r220,24,_r219,_p127;setp.eq.b32 _p359,_r220,0;ld.relaxed.gpu.global.u64 _d164,[_d38];_L37: @_p87 bra _L38;selp.b32 _r222,1,0,_p359;
-{ .reg .pred vote; setp.ne.u32 vote,_r222,0; vote.sync.ballot.b32 _r221,vote,_r602; }setp.ne.b32 _p359,_r221,0;_L38: @_p359 bra _L39;mov.b32 _r612,0;@_p126 bra _L40;add.s64 _d166,_d38,384;
-ld.relaxed.gpu.global.u64 _d165,[_d166];{ .reg .b32 tmp; mov.b64 {tmp,_r223},_d165; }setp.gt.u64 _p128,_d165,111669149695;selp.b32 _r54,24,_r223,_p128;mov.b32 _r610,7;setp.eq.b32 _p129,_r54,10;
-@_p129 bra _L41;setp.eq.b32 _p130,_r54,6;@_p130 bra _L41;setp.ne.b32 _p131,_r54,0;@_p131 bra _L42;mov.b32 _r610,26;bra.uni _L41;_L42: mov.b32 _r610,_r54;_L41: setp.eq.b32 _p132,_r610,26;
-selp.b32 _r612,0,_r610,_p132;_L40: @_p87 bra _L43;bar.warp.sync _r602;setp.eq.b32 _p133,_r602,0;mov.b32 _r611,32;@_p133 bra _L44;add.s32 _r224,_r602,-1;not.b32 _r225,_r602;and.b32 _r226,_r225,_r224;
-popc.b32 _r611,_r226;_L44: shfl.sync.idx.b32 _r55,_r612,_r611,31,_r602;mov.b32 _r612,_r55;_L43: setp.gt.u32 _p134,_r612,25;selp.b32 _r56,24,_r612,_p134;setp.ne.b32 _p135,_r56,0;@_p135 bra _L45;
-bra.uni _L39;_L45: cvt.u64.u32 _d167,_r56;shl.b64 _d168,_d167,32;or.b64 _d383,_d168,1;bra.uni _L46;_L39: @_p7 bra _L47;bra.uni _L48;_L47: st.global.u64 [_d35],_d376;bra.uni _L49;_L48:
-setp.eq.b32 _p136,_r602,-1;@_p136 bra _L50;shl.b32 _r57,_r560,2;shl.b32 _r58,_r560,3;mul.wide.u32 _d39,_r560,16;_L51: .pragma "nounroll";min.u64 _d44,_d32,1073741824;sub.s64 _d169,_d36,_d35;
-cvt.u32.u64 _r227,_d169;and.b32 _r80,_r227,15;cvt.u32.u64 _r81,_d44;cvt.u32.u64 _r228,_d35;neg.s32 _r229,_r228;and.b32 _r82,_r229,15;setp.lt.u32 _p137,_r82,_r80;selp.b32 _r83,16,0,_p137;
+ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];and.b32 _r159,_r40,16;setp.eq.b32 _p68,_r159,0;mov.b32 _r597,26;mov.b32 _r596,_r597;@_p68 bra _L16;add.s64 _d112,_d97,_d22;add.s64 _d113,_d99,_d23;
+sub.s64 _d114,_d112,_d113;setp.eq.b64 _p69,_d112,_d113;abs.s64 _d115,_d114;setp.ge.u64 _p70,_d115,_d24;selp.b32 _r160,26,1,_p70;selp.b32 _r596,26,_r160,_p69;_L16: xor.b64 _d105,_d85,_d21;
+and.b64 _d106,_d105,281470681743360;setp.eq.b64 _p60,_d106,0;shr.u64 _d107,_d94,41;cvt.u32.u64 _r145,_d107;cvt.u32.u64 _r146,_d21;setp.eq.b32 _p61,_r145,_r146;shr.u64 _d108,_d94,40;
+cvt.u32.u64 _r147,_d108;shl.b32 _r148,_r146,1;setp.eq.b32 _p62,_r147,_r148;selp.b32 _r149,3,1,_p62;setp.ge.u64 _p63,_d91,_d22;sub.s64 _d109,_d91,_d22;setp.le.u64 _p64,_d24,_d109;
+selp.b32 _r150,_r149,2,_p61;shr.u64 _d110,_d103,41;cvt.u32.u64 _r151,_d110;cvt.u32.u64 _r152,_d85;setp.eq.b32 _p65,_r151,_r152;setp.ge.u64 _p66,_d100,_d23;sub.s64 _d111,_d100,_d23;
+setp.le.u64 _p67,_d24,_d111;selp.b32 _r153,26,3,_p67;selp.b32 _r154,_r153,3,_p66;selp.b32 _r155,_r154,2,_p65;selp.b32 _r156,_r155,_r150,_p62;selp.b32 _r157,_r156,_r150,_p64;
+selp.b32 _r158,_r157,_r150,_p63;selp.b32 _r41,_r158,1,_p60;setp.eq.b32 _p71,_r41,26;selp.b32 _r42,_r596,_r41,_p71;setp.eq.b64 _p72,_d93,_d58;@_p72 bra _L17;and.b32 _r161,_r40,32;
+setp.eq.b32 _p73,_r161,0;mov.b32 _r597,1;@_p73 bra _L17;add.s64 _d117,_d93,280;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d118,_d116,-2;setp.eq.b64 _p74,_d118,_d58;selp.b32 _r597,26,1,_p74;_L17:
+setp.eq.b32 _p75,_r42,26;selp.b32 _r162,_r597,_r42,_p75;setp.eq.b64 _p76,_d96,0;selp.b32 _r163,25,26,_p76;setp.eq.b32 _p77,_r162,26;selp.b32 _r599,_r163,_r162,_p77;_L15: setp.ne.b32 _p78,_r599,26;
+@_p78 bra _L18;setp.gt.u64 _p79,_d24,64;or.pred _p358,_p358,_p79;not.b32 _r164,_r4;min.u32 _r165,_r595,_r164;add.s32 _r595,_r165,_r4;setp.lt.u32 _p80,_r595,_r89;mov.b32 _r599,26;@_p80 bra _L14;_L18:
+selp.b32 _r598,1,0,_p358;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r122,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r166,_r569,_r568,vote; @!part barrier.red.popc.u32 _r166,0,vote; }
+setp.ne.b32 _p81,_r599,26;selp.b32 _r168,1,0,_p81;{ .reg .pred vote,part; setp.ne.u32 vote,_r168,0; setp.ne.u32 part,_r568,0;
+@part barrier.red.popc.u32 _r167,_r569,_r568,vote; @!part barrier.red.popc.u32 _r167,0,vote; }setp.eq.b32 _p82,_r167,0;@_p82 bra _L19;mov.b32 _r600,0;_L20: .pragma "nounroll";add.s32 _r600,_r600,1;
+setp.eq.b32 _p83,_r599,26;selp.b32 _r171,0,_r599,_p83;setp.eq.b32 _p84,_r600,_r171;selp.b32 _r170,1,0,_p84;{ .reg .pred vote,part; setp.ne.u32 vote,_r170,0; setp.ne.u32 part,_r568,0;
+@part barrier.red.popc.u32 _r169,_r569,_r568,vote; @!part barrier.red.popc.u32 _r169,0,vote; }setp.eq.b32 _p85,_r169,0;@_p85 bra _L20;setp.gt.u32 _p86,_r600,25;selp.b32 _r599,24,_r600,_p86;_L19:
+setp.ne.b32 _p87,_r599,26;@_p87 bra _L8;{ .reg .pred vote,part; setp.ne.u32 vote,_r598,0; setp.ne.u32 part,_r568,0;
+@part barrier.red.popc.u32 _r172,_r569,_r568,vote; @!part barrier.red.popc.u32 _r172,0,vote; }setp.eq.b32 _p88,_r172,0;@_p88 bra _L21;mov.b32 _r173,1;mov.b32 _r174,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r173,0; vote.sync.ballot.b32 _r601,vote,_r174; }bra.uni _L22;_L21: mov.u32 _r175,%%lanemask_lt;add.s32 _r601,_r175,1;_L22: mov.u32 _r176,%%lanemask_lt;
+and.b32 _r43,_r176,_r601;popc.b32 _r44,_r43;sub.s32 _r603,_r566,_r44;popc.b32 _r559,_r601;@_p88 bra _L23;add.s32 _r177,_r603,31;shr.u32 _r603,_r177,5;add.s32 _r178,_r4,31;shr.u32 _r4,_r178,5;
+add.s32 _r179,_r89,-1;clz.b32 _r180,_r179;sub.s32 _r181,32,_r180;or.b32 _r182,_r4,1;clz.b32 _r183,_r182;xor.b32 _r184,_r183,31;max.u32 _r185,_r184,_r181;sub.s32 _r602,_r185,_r181;
+add.s32 _r186,_r177,_r559;shr.u32 _r187,_r186,5;setp.eq.b32 _p359,_r603,_r187;bra.uni _L24;_L23: add.s32 _r188,_r89,-1;clz.b32 _r189,_r188;sub.s32 _r190,32,_r189;or.b32 _r191,_r4,1;
+clz.b32 _r192,_r191;xor.b32 _r193,_r192,31;max.u32 _r194,_r193,_r190;sub.s32 _r602,_r194,_r190;setp.eq.b32 _p359,_r601,0;_L24: shl.b32 _r196,_r89,_r602;selp.b32 _r45,0,_r196,_p359;
+setp.ge.u32 _p89,_r603,_r45;mov.b32 _r195,26;mov.b32 _r599,_r195;@_p89 bra _L25;shl.b32 _r46,_r44,2;shl.b32 _r47,_r44,3;mul.wide.u32 _d25,_r44,16;bra.uni _L26;_L27: shr.u64 _d131,_d28,59;
+setp.ne.b64 _p97,_d131,0;setp.ne.b64 _p98,_d131,7;shr.u64 _d132,_d27,59;setp.ne.b64 _p99,_d132,0;setp.ne.b64 _p100,_d132,7;selp.b32 _r202,11,1,_p99;selp.b32 _r203,_r202,1,_p100;
+selp.b32 _r204,11,1,_p97;selp.b32 _r205,_r204,1,_p98;selp.b32 _r206,0,_r205,_p5;selp.b32 _r599,_r206,_r203,_p4;_L28: setp.eq.b32 _p202,_r599,26;@_p202 bra _L29;bra.uni _L25;_L29: not.b32 _r326,_r4;
+min.u32 _r327,_r603,_r326;add.s32 _r603,_r327,_r4;setp.lt.u32 _p203,_r603,_r45;mov.b32 _r599,_r195;@_p203 bra _L26;bra.uni _L25;_L26: .pragma "nounroll";shr.u32 _r197,_r603,_r602;
+mul.wide.u32 _d119,_r197,56;add.s64 _d26,_d47,_d119;ld.b64 _d120,[_d26+48];shr.u64 _d121,_d120,_r602;or.b64 _d122,_d121,4095;add.s64 _d123,_d122,1;mov.b32 _r198,-1;shl.b32 _r199,_r198,_r602;
+not.b32 _r200,_r199;and.b32 _r201,_r603,_r200;cvt.u64.u32 _d124,_r201;mad.lo.s64 _d125,_d124,_d122,_d124;min.u64 _d29,_d120,_d125;sub.s64 _d126,_d120,_d29;min.u64 _d30,_d126,_d123;
+setp.ne.b64 _p90,_d30,0;@_p90 bra _L30;bra.uni _L29;_L30: ld.b64 _d135,[_d26];ld.b64 _d27,[_d26+8];ld.b64 _d144,[_d26+24];ld.b64 _d28,[_d26+32];ld.b64 _d127,[_d26+40];ld.b64 _d128,[_d26+16];
+@_p88 bra _L31;bar.warp.sync _r601;_L31: and.b64 _d129,_d27,-72057594037927936;setp.eq.b64 _p91,_d129,4467570830351532032;setp.ne.b64 _p92,_d135,0;and.pred _p4,_p91,_p92;
+and.b64 _d130,_d28,-72057594037927936;setp.eq.b64 _p93,_d130,4395513236313604096;setp.ne.b64 _p94,_d144,0;and.pred _p5,_p93,_p94;and.pred _p95,_p4,_p5;not.pred _p96,_p95;@_p96 bra _L27;
+add.s64 _d31,_d128,_d29;add.s64 _d32,_d127,_d29;ld.relaxed.gpu.global.v2.u64 {_d133,_d134},[_d135];add.s64 _d138,_d135,16;ld.relaxed.gpu.global.v2.u64 {_d136,_d137},[_d138];add.s64 _d141,_d135,32;
+ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d141];ld.relaxed.gpu.global.v2.u64 {_d142,_d143},[_d144];add.s64 _d147,_d144,16;ld.relaxed.gpu.global.v2.u64 {_d145,_d146},[_d147];
+setp.eq.b64 _p101,_d139,0;xor.b64 _d149,_d28,_d27;and.b64 _d35,_d149,281470681743360;setp.ne.b64 _p102,_d35,0;cvt.u32.u64 _r208,_d27;shr.u64 _d151,_d137,40;cvt.u32.u64 _r209,_d151;
+shl.b32 _r210,_r208,1;setp.eq.b32 _p104,_r209,_r210;setp.ge.u64 _p105,_d134,_d31;sub.s64 _d152,_d134,_d31;setp.le.u64 _p106,_d30,_d152;and.pred _p107,_p105,_p106;and.pred _p6,_p107,_p104;
+shr.u64 _d153,_d146,41;cvt.u32.u64 _r212,_d153;cvt.u32.u64 _r213,_d28;setp.eq.b32 _p108,_r212,_r213;setp.ge.u64 _p109,_d143,_d32;sub.s64 _d154,_d143,_d32;setp.le.u64 _p110,_d30,_d154;
+and.pred _p111,_p109,_p110;and.pred _p112,_p111,_p108;and.pred _p113,_p6,_p112;not.pred _p114,_p113;shr.u64 _d155,_d27,48;cvt.u32.u64 _r215,_d155;and.b32 _r51,_r215,255;setp.gt.u32 _p115,_r91,_r51;
+or.pred _p116,_p102,_p114;or.pred _p117,_p115,_p116;or.pred _p360,_p101,_p117;@_p88 bra _L32;selp.b32 _r217,1,0,_p360;
+{ .reg .pred vote; setp.ne.u32 vote,_r217,0; vote.sync.ballot.b32 _r216,vote,_r601; }setp.ne.b32 _p360,_r216,0;_L32: @_p360 bra _L33;bra.uni _L34;_L33: shr.u64 _d150,_d137,41;cvt.u32.u64 _r207,_d150;
+setp.eq.b32 _p103,_r207,_r208;selp.b32 _r211,3,1,_p104;selp.b32 _r49,_r211,2,_p103;selp.b32 _r214,26,3,_p111;selp.b32 _r50,_r214,2,_p108;setp.ne.b64 _p192,_d139,0;setp.le.u32 _p193,_r91,_r51;
+setp.eq.b64 _p194,_d35,0;selp.b32 _r315,_r50,_r49,_p6;selp.b32 _r316,_r315,1,_p194;setp.eq.b32 _p195,_r316,26;selp.b32 _r317,26,25,_p192;selp.b32 _r318,_r317,5,_p193;selp.b32 _r605,_r318,_r316,_p195;
+@_p88 bra _L35;setp.ne.b32 _p196,_r605,26;selp.b32 _r320,1,0,_p196;{ .reg .pred vote; setp.ne.u32 vote,_r320,0; vote.sync.ballot.b32 _r319,vote,_r601; }setp.eq.b32 _p197,_r319,0;@_p197 bra _L35;
+setp.eq.b32 _p198,_r605,26;selp.b32 _r325,2,_r605,_p198;setp.eq.b32 _p199,_r601,0;mov.b32 _r604,32;@_p199 bra _L36;add.s32 _r321,_r601,-1;not.b32 _r322,_r601;and.b32 _r323,_r322,_r321;
+popc.b32 _r604,_r323;_L36: shfl.sync.idx.b32 _r324,_r325,_r604,31,_r601;setp.gt.u32 _p200,_r324,25;selp.b32 _r605,24,_r324,_p200;_L35: setp.eq.b32 _p201,_r605,26;selp.b32 _r599,0,_r605,_p201;
+bra.uni _L28;_L34: { .reg .b32 tmp; mov.b64 {tmp,_r48},_d137; }add.s64 _d34,_d142,_d32;and.b32 _r218,_r48,16;setp.eq.b32 _p118,_r218,0;mov.b32 _r599,26;mov.pred _p361,-1;@_p118 bra _L37;
+add.s64 _d157,_d140,_d31;sub.s64 _d158,_d157,_d34;setp.eq.b64 _p119,_d157,_d34;abs.s64 _d159,_d158;setp.ge.u64 _p120,_d159,_d30;or.pred _p361,_p119,_p120;selp.b32 _r599,26,1,_p361;_L37:
+not.pred _p121,_p361;@_p121 bra _L28;add.s64 _d148,_d139,_d31;selp.b64 _d33,0,_d148,_p101;setp.eq.b32 _p122,_r559,1;setp.eq.b64 _p123,_d30,8;and.pred _p124,_p122,_p123;or.b64 _d160,_d33,_d34;
+and.b64 _d161,_d160,7;setp.eq.b64 _p125,_d161,0;and.pred _p7,_p124,_p125;mov.b64 _d376,0;not.pred _p126,_p7;@_p126 bra _L38;ld.global.u64 _d376,[_d34];_L38: mul.wide.u32 _d156,_r91,640;
+add.s64 _d36,_d136,_d156;setp.ne.b32 _p127,_r43,0;mov.pred _p362,0;@_p127 bra _L39;add.s64 _d163,_d36,384;ld.relaxed.gpu.global.u64 _d162,[_d163];{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d162; }
+setp.gt.u64 _p128,_d162,111669149695;selp.b32 _r220,24,_r219,_p128;setp.eq.b32 _p362,_r220,0;ld.relaxed.gpu.global.u64 _d164,[_d36];_L39: @_p88 bra _L40;selp.b32 _r222,1,0,_p362;
+{ .reg .pred vote; setp.ne.u32 vote,_r222,0; vote.sync.ballot.b32 _r221,vote,_r601; }setp.ne.b32 _p362,_r221,0;_L40: @_p362 bra _L41;mov.b32 _r611,0;@_p127 bra _L42;add.s64 _d166,_d36,384;
+ld.relaxed.gpu.global.u64 _d165,[_d166];{ .reg .b32 tmp; mov.b64 {tmp,_r223},_d165; }setp.gt.u64 _p129,_d165,111669149695;selp.b32 _r54,24,_r223,_p129;mov.b32 _r609,7;setp.eq.b32 _p130,_r54,10;
+@_p130 bra _L43;setp.eq.b32 _p131,_r54,6;@_p131 bra _L43;setp.ne.b32 _p132,_r54,0;@_p132 bra _L44;mov.b32 _r609,26;bra.uni _L43;_L44: mov.b32 _r609,_r54;_L43: setp.eq.b32 _p133,_r609,26;
+selp.b32 _r611,0,_r609,_p133;_L42: @_p88 bra _L45;bar.warp.sync _r601;setp.eq.b32 _p134,_r601,0;mov.b32 _r610,32;@_p134 bra _L46;add.s32 _r224,_r601,-1;not.b32 _r225,_r601;and.b32 _r226,_r225,_r224;
+popc.b32 _r610,_r226;_L46: shfl.sync.idx.b32 _r55,_r611,_r610,31,_r601;mov.b32 _r611,_r55;_L45: setp.gt.u32 _p135,_r611,25;selp.b32 _r56,24,_r611,_p135;setp.ne.b32 _p136,_r56,0;@_p136 bra _L47;
+bra.uni _L41;_L47: cvt.u64.u32 _d167,_r56;shl.b64 _d168,_d167,32;or.b64 _d383,_d168,1;bra.uni _L48;_L41: @_p7 bra _L49;bra.uni _L50;_L49: st.global.u64 [_d33],_d376;bra.uni _L51;_L50:
+setp.eq.b32 _p137,_r601,-1;@_p137 bra _L52;shl.b32 _r57,_r559,2;shl.b32 _r58,_r559,3;mul.wide.u32 _d37,_r559,16;_L53: .pragma "nounroll";min.u64 _d42,_d30,1073741824;sub.s64 _d169,_d34,_d33;
+cvt.u32.u64 _r227,_d169;and.b32 _r80,_r227,15;cvt.u32.u64 _r81,_d42;cvt.u32.u64 _r228,_d33;neg.s32 _r229,_r228;and.b32 _r82,_r229,15;setp.lt.u32 _p138,_r82,_r80;selp.b32 _r83,16,0,_p138;
 or.b32 _r230,_r83,_r82;min.u32 _r84,_r230,_r81;sub.s32 _r231,_r81,_r84;neg.s32 _r232,_r227;and.b32 _r233,_r232,15;max.u32 _r234,_r231,_r233;sub.s32 _r235,_r234,_r233;shr.u32 _r85,_r235,4;
-and.b32 _r86,_r235,-16;or.b64 _d171,_d44,_d36;or.b64 _d172,_d171,_d35;cvt.u32.u64 _r87,_d172;and.b32 _r236,_r87,7;setp.eq.b32 _p138,_r236,0;sub.s32 _r563,_r81,_r86;@_p138 bra _L52;
-and.b32 _r237,_r87,3;setp.eq.b32 _p139,_r237,0;@_p139 bra _L53;setp.ge.u32 _p140,_r44,_r563;mov.b32 _r650,_r44;@_p140 bra _L54;_L55: .pragma "nounroll";setp.lt.u32 _p141,_r650,_r84;
-selp.b32 _r239,0,_r86,_p141;add.s32 _r240,_r239,_r650;cvt.u64.u32 _d175,_r240;add.s64 _d174,_d35,_d175;add.s64 _d173,_d36,_d175;ld.global.u8 _r238,[_d173];st.global.u8 [_d174],_r238;
-add.s32 _r650,_r650,_r560;setp.lt.u32 _p142,_r650,_r563;@_p142 bra _L55;bra.uni _L54;_L52: setp.ge.u32 _p146,_r47,_r563;@_p146 bra _L54;mov.b32 _r649,_r47;_L56: .pragma "nounroll";
-setp.lt.u32 _p147,_r649,_r84;selp.b32 _r244,0,_r86,_p147;add.s32 _r245,_r244,_r649;cvt.u64.u32 _d182,_r245;add.s64 _d181,_d35,_d182;add.s64 _d180,_d36,_d182;ld.global.u64 _d179,[_d180];
-st.global.u64 [_d181],_d179;add.s32 _r649,_r649,_r58;setp.lt.u32 _p148,_r649,_r563;@_p148 bra _L56;bra.uni _L54;_L53: setp.ge.u32 _p143,_r46,_r563;@_p143 bra _L54;mov.b32 _r651,_r46;_L57:
-.pragma "nounroll";setp.lt.u32 _p144,_r651,_r84;selp.b32 _r242,0,_r86,_p144;add.s32 _r243,_r242,_r651;cvt.u64.u32 _d178,_r243;add.s64 _d177,_d35,_d178;add.s64 _d176,_d36,_d178;
-ld.global.u32 _r241,[_d176];st.global.u32 [_d177],_r241;add.s32 _r651,_r651,_r57;setp.lt.u32 _p145,_r651,_r563;@_p145 bra _L57;_L54: setp.ne.b32 _p149,_r80,0;shl.b32 _r561,_r560,4;
-sub.s32 _r562,_r85,_r44;@_p149 bra _L58;bra.uni _L59;_L58: shl.b32 _r653,_r562,4;setp.gt.s32 _p150,_r653,0;@_p150 bra _L60;bra.uni _L61;_L60: cvt.u64.u32 _d170,_r84;add.s64 _d45,_d36,_d170;
-cvt.u32.u64 _r88,_d45;add.s32 _r246,_r83,_r82;cvt.u64.u32 _d183,_r246;min.u64 _d184,_d32,_d183;add.s64 _d46,_d35,_d184;add.s64 _d185,_d36,_d184;and.b64 _d47,_d185,-16;mov.b64 _d382,_d27;bra.uni _L62;
-_L63: add.s64 _d48,_d46,_d382;shl.b32 _r260,_r88,3;and.b32 _r256,_r260,24;shf.r.wrap.b32 _r255,_r663,_r662,_r256;shf.r.wrap.b32 _r257,_r662,_r661,_r256;shf.r.wrap.b32 _r258,_r661,_r660,_r256;
-shf.r.wrap.b32 _r259,_r660,_r659,_r256;st.global.v4.u32 [_d48],{_r255,_r257,_r258,_r259};sub.s32 _r653,_r653,_r561;add.s64 _d382,_d382,_d39;setp.gt.s32 _p153,_r653,0;@_p153 bra _L62;bra.uni _L61;_L62:
-.pragma "nounroll";add.s64 _d186,_d47,_d382;ld.global.v4.u32 {_r663,_r658,_r247,_r248},[_d186];add.s64 _d187,_d186,16;ld.global.v4.u32 {_r249,_r250,_r251,_r252},[_d187];and.b32 _r253,_r88,8;
-setp.eq.b32 _p151,_r253,0;mov.b32 _r654,_r250;mov.b32 _r655,_r249;mov.b32 _r656,_r248;mov.b32 _r657,_r247;@_p151 bra _L64;mov.b32 _r654,_r252;mov.b32 _r655,_r251;mov.b32 _r656,_r250;
-mov.b32 _r657,_r249;mov.b32 _r658,_r248;mov.b32 _r663,_r247;_L64: and.b32 _r254,_r88,4;setp.eq.b32 _p152,_r254,0;mov.b32 _r659,_r655;mov.b32 _r660,_r656;mov.b32 _r661,_r657;mov.b32 _r662,_r658;
-@_p152 bra _L63;mov.b32 _r659,_r654;mov.b32 _r660,_r655;mov.b32 _r661,_r656;mov.b32 _r662,_r657;mov.b32 _r663,_r658;bra.uni _L63;_L59: shl.b32 _r652,_r562,4;setp.lt.s32 _p154,_r652,1;@_p154 bra _L61;
-add.s32 _r261,_r83,_r82;cvt.u64.u32 _d188,_r261;min.u64 _d189,_d32,_d188;add.s64 _d381,_d27,_d189;_L65: .pragma "nounroll";add.s64 _d191,_d35,_d381;add.s64 _d190,_d36,_d381;
-ld.global.v4.u32 {_r262,_r263,_r264,_r265},[_d190];st.global.v4.u32 [_d191],{_r262,_r263,_r264,_r265};sub.s32 _r652,_r652,_r561;add.s64 _d381,_d381,_d39;setp.gt.s32 _p155,_r652,0;@_p155 bra _L65;_L61:
-sub.s64 _d32,_d32,_d44;setp.eq.b64 _p156,_d32,0;@_p156 bra _L49;add.s64 _d35,_d35,_d44;add.s64 _d36,_d36,_d44;bra.uni _L51;_L66: add.s64 _d35,_d35,_d40;add.s64 _d36,_d36,_d40;_L50: .pragma "nounroll";
-min.u64 _d40,_d32,1073741824;sub.s64 _d192,_d36,_d35;cvt.u32.u64 _r266,_d192;and.b32 _r59,_r266,15;cvt.u32.u64 _r60,_d40;cvt.u32.u64 _r267,_d35;neg.s32 _r268,_r267;and.b32 _r61,_r268,15;
-setp.lt.u32 _p157,_r61,_r59;selp.b32 _r62,16,0,_p157;or.b32 _r269,_r62,_r61;min.u32 _r63,_r269,_r60;sub.s32 _r270,_r60,_r63;neg.s32 _r271,_r266;and.b32 _r272,_r271,15;max.u32 _r273,_r270,_r272;
-sub.s32 _r274,_r273,_r272;and.b32 _r65,_r274,-16;or.b64 _d194,_d40,_d36;or.b64 _d195,_d194,_d35;cvt.u32.u64 _r66,_d195;and.b32 _r275,_r66,7;setp.eq.b32 _p158,_r275,0;@_p158 bra _L67;
-and.b32 _r276,_r66,3;setp.eq.b32 _p159,_r276,0;sub.s32 _r564,_r60,_r65;@_p159 bra _L68;setp.ge.u32 _p160,_r44,_r564;mov.b32 _r614,_r44;@_p160 bra _L69;_L70: .pragma "nounroll";
-setp.lt.u32 _p161,_r614,_r63;selp.b32 _r278,0,_r65,_p161;add.s32 _r279,_r278,_r614;cvt.u64.u32 _d198,_r279;add.s64 _d197,_d35,_d198;add.s64 _d196,_d36,_d198;ld.global.u8 _r277,[_d196];
-st.global.u8 [_d197],_r277;add.s32 _r614,_r614,32;setp.lt.u32 _p162,_r614,_r564;@_p162 bra _L70;bra.uni _L69;_L67: sub.s32 _r67,_r60,_r65;setp.ge.u32 _p166,_r47,_r67;@_p166 bra _L69;
-mov.b32 _r613,_r47;_L71: .pragma "nounroll";setp.lt.u32 _p167,_r613,_r63;selp.b32 _r283,0,_r65,_p167;add.s32 _r284,_r283,_r613;cvt.u64.u32 _d205,_r284;add.s64 _d204,_d35,_d205;
-add.s64 _d203,_d36,_d205;ld.global.u64 _d202,[_d203];st.global.u64 [_d204],_d202;add.s32 _r613,_r613,256;setp.lt.u32 _p168,_r613,_r67;@_p168 bra _L71;bra.uni _L69;_L68: setp.ge.u32 _p163,_r46,_r564;
-@_p163 bra _L69;mov.b32 _r615,_r46;_L72: .pragma "nounroll";setp.lt.u32 _p164,_r615,_r63;selp.b32 _r281,0,_r65,_p164;add.s32 _r282,_r281,_r615;cvt.u64.u32 _d201,_r282;add.s64 _d200,_d35,_d201;
-add.s64 _d199,_d36,_d201;ld.global.u32 _r280,[_d199];st.global.u32 [_d200],_r280;add.s32 _r615,_r615,128;setp.lt.u32 _p165,_r615,_r564;@_p165 bra _L72;_L69: shr.u32 _r64,_r274,4;
-setp.ne.b32 _p169,_r59,0;@_p169 bra _L73;bra.uni _L74;_L73: sub.s32 _r285,_r64,_r44;shl.b32 _r629,_r285,4;setp.gt.s32 _p170,_r629,0;@_p170 bra _L75;bra.uni _L76;_L75: cvt.u64.u32 _d193,_r63;
-add.s64 _d41,_d36,_d193;cvt.u32.u64 _r69,_d41;add.s32 _r286,_r62,_r61;cvt.u64.u32 _d206,_r286;min.u64 _d207,_d32,_d206;add.s64 _d380,_d35,_d207;add.s64 _d208,_d36,_d207;and.b64 _d379,_d208,-16;
-bra.uni _L77;_L78: add.s64 _d213,_d43,512;shf.r.wrap.b32 _r299,_r638,_r637,_r297;shf.r.wrap.b32 _r300,_r637,_r636,_r297;shf.r.wrap.b32 _r301,_r636,_r635,_r297;shf.r.wrap.b32 _r302,_r635,_r634,_r297;
-st.global.v4.u32 [_d213],{_r299,_r300,_r301,_r302};_L79: add.s32 _r70,_r629,-1024;add.s64 _d380,_d380,1024;add.s64 _d379,_d379,1024;setp.gt.u32 _p174,_r629,1024;mov.b32 _r629,_r70;@_p174 bra _L77;
-bra.uni _L76;_L77: .pragma "nounroll";add.s64 _d209,_d27,_d379;ld.global.v4.u32 {_r648,_r643,_r287,_r288},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r289,_r290,_r291,_r292},[_d210];
-setp.gt.u32 _p171,_r629,512;mov.b32 _r638,0;mov.b32 _r72,_r638;mov.b32 _r73,_r638;mov.b32 _r74,_r638;mov.b32 _r75,_r638;mov.b32 _r76,_r638;mov.b32 _r77,_r638;mov.b32 _r78,_r638;@_p171 bra _L80;
-bra.uni _L81;_L80: add.s64 _d211,_d209,512;ld.global.v4.u32 {_r638,_r72,_r73,_r74},[_d211];add.s64 _d212,_d209,528;ld.global.v4.u32 {_r75,_r76,_r77,_r78},[_d212];_L81: and.b32 _r79,_r69,8;
-setp.eq.b32 _p172,_r79,0;mov.b32 _r639,_r290;mov.b32 _r640,_r289;mov.b32 _r641,_r288;mov.b32 _r642,_r287;@_p172 bra _L82;mov.b32 _r639,_r292;mov.b32 _r640,_r291;mov.b32 _r641,_r290;
-mov.b32 _r642,_r289;mov.b32 _r643,_r288;mov.b32 _r648,_r287;_L82: and.b32 _r71,_r69,4;setp.eq.b32 _p173,_r71,0;mov.b32 _r644,_r640;mov.b32 _r645,_r641;mov.b32 _r646,_r642;mov.b32 _r647,_r643;
-@_p173 bra _L83;mov.b32 _r644,_r639;mov.b32 _r645,_r640;mov.b32 _r646,_r641;mov.b32 _r647,_r642;mov.b32 _r648,_r643;_L83: add.s64 _d43,_d27,_d380;shl.b32 _r298,_r69,3;and.b32 _r297,_r298,24;
-shf.r.wrap.b32 _r293,_r648,_r647,_r297;shf.r.wrap.b32 _r294,_r647,_r646,_r297;shf.r.wrap.b32 _r295,_r646,_r645,_r297;shf.r.wrap.b32 _r296,_r645,_r644,_r297;
-st.global.v4.u32 [_d43],{_r293,_r294,_r295,_r296};@_p171 bra _L84;bra.uni _L79;_L84: mov.b32 _r630,_r76;mov.b32 _r631,_r75;mov.b32 _r632,_r74;mov.b32 _r633,_r73;@_p172 bra _L85;mov.b32 _r630,_r78;
-mov.b32 _r631,_r77;mov.b32 _r632,_r76;mov.b32 _r633,_r75;mov.b32 _r72,_r74;mov.b32 _r638,_r73;_L85: mov.b32 _r634,_r631;mov.b32 _r635,_r632;mov.b32 _r636,_r633;mov.b32 _r637,_r72;@_p173 bra _L78;
-mov.b32 _r634,_r630;mov.b32 _r635,_r631;mov.b32 _r636,_r632;mov.b32 _r637,_r633;mov.b32 _r638,_r72;bra.uni _L78;_L74: sub.s32 _r303,_r64,_r44;shl.b32 _r616,_r303,4;setp.lt.s32 _p175,_r616,1;
-@_p175 bra _L76;add.s32 _r304,_r62,_r61;cvt.u64.u32 _d214,_r304;min.u64 _d215,_d32,_d214;add.s64 _d378,_d35,_d215;add.s64 _d377,_d36,_d215;bra.uni _L86;_L87: add.s32 _r68,_r616,-2048;
-add.s64 _d378,_d378,2048;add.s64 _d377,_d377,2048;setp.gt.u32 _p179,_r616,2048;mov.b32 _r616,_r68;@_p179 bra _L86;bra.uni _L76;_L86: .pragma "nounroll";add.s64 _d216,_d27,_d377;
-ld.global.v4.u32 {_r305,_r306,_r307,_r308},[_d216];setp.gt.u32 _p176,_r616,512;mov.b32 _r621,0;mov.b32 _r617,_r621;mov.b32 _r618,_r621;mov.b32 _r619,_r621;mov.b32 _r620,_r621;@_p176 bra _L88;
-bra.uni _L89;_L88: add.s64 _d217,_d216,512;ld.global.v4.u32 {_r617,_r618,_r619,_r620},[_d217];_L89: setp.lt.u32 _p177,_r616,1025;mov.b32 _r622,_r621;mov.b32 _r623,_r621;mov.b32 _r624,_r621;
-@_p177 bra _L90;add.s64 _d218,_d216,1024;ld.global.v4.u32 {_r621,_r622,_r623,_r624},[_d218];_L90: setp.lt.u32 _p178,_r616,1537;mov.b32 _r625,0;mov.b32 _r626,_r625;mov.b32 _r627,_r625;
-mov.b32 _r628,_r625;@_p178 bra _L91;add.s64 _d219,_d216,1536;ld.global.v4.u32 {_r625,_r626,_r627,_r628},[_d219];_L91: add.s64 _d42,_d27,_d378;st.global.v4.u32 [_d42],{_r305,_r306,_r307,_r308};
-@_p176 bra _L92;bra.uni _L93;_L92: add.s64 _d220,_d42,512;st.global.v4.u32 [_d220],{_r617,_r618,_r619,_r620};_L93: @_p177 bra _L94;add.s64 _d221,_d42,1024;
-st.global.v4.u32 [_d221],{_r621,_r622,_r623,_r624};_L94: @_p178 bra _L87;add.s64 _d222,_d42,1536;st.global.v4.u32 [_d222],{_r625,_r626,_r627,_r628};bra.uni _L87;_L76: sub.s64 _d32,_d32,_d40;
-setp.eq.b64 _p180,_d32,0;@_p180 bra _L49;bra.uni _L66;_L49: @_p87 bra _L95;bar.warp.sync _r602;_L95: selp.b64 _d383,256,0,_p359;_L46: { .reg .b32 tmp; mov.b64 {tmp,_r309},_d383; }
-and.b64 _d223,_d383,1;setp.ne.b64 _p181,_d223,0;and.b64 _d224,_d383,257;setp.eq.b64 _p182,_d224,0;selp.b32 _r600,_r309,26,_p181;@_p182 bra _L96;bra.uni _L26;_L96: mov.b32 _r609,0;@_p126 bra _L97;
-ld.relaxed.gpu.global.u64 _d225,[_d38];add.s64 _d227,_d38,384;ld.relaxed.gpu.global.u64 _d226,[_d227];{ .reg .b32 tmp; mov.b64 {tmp,_r310},_d226; }setp.gt.u64 _p183,_d226,111669149695;
-selp.b32 _r52,24,_r310,_p183;setp.eq.b32 _p184,_r52,0;@_p184 bra _L98;mov.b32 _r607,7;setp.eq.b32 _p185,_r52,10;@_p185 bra _L99;setp.ne.b32 _p186,_r52,6;@_p186 bra _L100;bra.uni _L99;_L100:
-mov.b32 _r607,_r52;bra.uni _L99;_L98: mov.b32 _r607,26;_L99: setp.eq.b32 _p187,_r607,26;selp.b32 _r609,0,_r607,_p187;_L97: @_p87 bra _L101;bar.warp.sync _r602;setp.eq.b32 _p188,_r602,0;
-mov.b32 _r608,32;@_p188 bra _L102;add.s32 _r311,_r602,-1;not.b32 _r312,_r602;and.b32 _r313,_r312,_r311;popc.b32 _r608,_r313;_L102: shfl.sync.idx.b32 _r53,_r609,_r608,31,_r602;mov.b32 _r609,_r53;_L101:
-setp.gt.u32 _p189,_r609,25;selp.b32 _r314,24,_r609,_p189;setp.eq.b32 _p190,_r314,0;selp.b32 _r600,26,_r314,_p190;bra.uni _L26;_L23: mov.b32 _r664,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r664,0; setp.ne.u32 part,_r569,0;@part barrier.red.popc.u32 _r328,_r570,_r569,vote; @!part barrier.red.popc.u32 _r328,0,vote; }setp.ne.b32 _p203,_r600,26;
-selp.b32 _r330,1,0,_p203;{ .reg .pred vote,part; setp.ne.u32 vote,_r330,0; setp.ne.u32 part,_r569,0;@part barrier.red.popc.u32 _r329,_r570,_r569,vote; @!part barrier.red.popc.u32 _r329,0,vote; }
-setp.eq.b32 _p204,_r329,0;@_p204 bra _L103;_L104: .pragma "nounroll";add.s32 _r664,_r664,1;setp.eq.b32 _p205,_r600,26;selp.b32 _r333,0,_r600,_p205;setp.eq.b32 _p206,_r664,_r333;
-selp.b32 _r332,1,0,_p206;{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r569,0;@part barrier.red.popc.u32 _r331,_r570,_r569,vote; @!part barrier.red.popc.u32 _r331,0,vote; }
-setp.eq.b32 _p207,_r331,0;@_p207 bra _L104;setp.gt.u32 _p208,_r664,25;selp.b32 _r600,24,_r664,_p208;_L103: setp.eq.b32 _p209,_r600,26;@_p209 bra _L7;bra.uni _L6;_L7: mov.b32 _r335,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r335,0; setp.ne.u32 part,_r569,0;@part barrier.red.popc.u32 _r334,_r570,_r569,vote; @!part barrier.red.popc.u32 _r334,0,vote; }setp.ne.b32 _p210,_r567,0;
-@_p210 bra _L105;bra.uni _L106;_L105: { .reg .pred vote,part; setp.ne.u32 vote,_r335,0; setp.ne.u32 part,_r569,0;
-@part barrier.red.popc.u32 _r337,_r570,_r569,vote; @!part barrier.red.popc.u32 _r337,0,vote; }bra.uni _L107;_L106: shr.u64 _d228,_d2,59;setp.ne.b64 _p211,_d228,6;setp.ne.b64 _p212,_d228,0;
-selp.b32 _r338,11,1,_p212;selp.b32 _r594,_r338,1,_p211;and.b64 _d229,_d2,-72057594037927936;setp.ne.b64 _p213,_d229,3891110078048108544;setp.eq.b64 _p214,_d1,0;or.pred _p215,_p213,_p214;
-@_p215 bra _L108;ld.relaxed.gpu.global.v2.u64 {_d230,_d231},[_d1];add.s64 _d234,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d232,_d233},[_d234];add.s64 _d237,_d1,32;
-ld.relaxed.gpu.global.v2.u64 {_d235,_d236},[_d237];add.s64 _d238,_d230,_d50;and.b64 _d240,_d238,7;setp.eq.b64 _p217,_d240,0;shr.u64 _d241,_d233,41;cvt.u32.u64 _r339,_d241;cvt.u32.u64 _r340,_d2;
-setp.eq.b32 _p218,_r339,_r340;shr.u64 _d242,_d233,40;cvt.u32.u64 _r341,_d242;shl.b32 _r342,_r340,1;setp.eq.b32 _p219,_r341,_r342;selp.b32 _r343,3,1,_p219;setp.ge.u64 _p220,_d231,_d50;
-sub.s64 _d243,_d231,_d50;setp.gt.u64 _p221,_d243,7;selp.b32 _r344,_r343,2,_p218;shr.u64 _d244,_d2,48;cvt.u32.u64 _r345,_d244;and.b32 _r346,_r345,255;setp.gt.u32 _p222,_r91,_r346;
-selp.b32 _r347,5,26,_p222;selp.b32 _r348,_r347,4,_p217;selp.b32 _r349,_r348,_r344,_p219;selp.b32 _r350,_r349,_r344,_p221;selp.b32 _r594,_r350,_r344,_p220;setp.ne.b32 _p223,_r594,26;@_p223 bra _L108;
-{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d233; }and.b32 _r351,_r5,34;setp.ne.b32 _p224,_r351,2;mov.b32 _r594,25;@_p224 bra _L108;setp.eq.b64 _p216,_d235,0;add.s64 _d239,_d235,_d50;
-selp.b64 _d3,0,_d239,_p216;setp.ne.b32 _p225,_r90,0;mul.wide.u32 _d245,_r91,640;add.s64 _d342,_d232,_d245;setp.lt.u32 _p226,_r92,8;or.pred _p227,_p225,_p226;setp.eq.b64 _p228,_d3,0;
-or.pred _p229,_p227,_p228;add.s64 _d344,_d342,384;@_p229 bra _L109;ld.relaxed.gpu.global.u64 _d246,[_d342];ld.acquire.gpu.global.u64 _d247,[_d344];setp.gt.u64 _p230,_d247,4294967295;
-{ .reg .b32 tmp; mov.b64 {tmp,_r352},_d246; }cvt.u32.u64 _r353,_d247;sub.s32 _r354,_r353,_r352;setp.lt.s32 _p231,_r354,0;or.pred _p232,_p230,_p231;@_p232 bra _L109;ld.b32 _r355,[_d342+248];
-setp.eq.b32 _p233,_r355,0;@_p233 bra _L109;add.s64 _d249,_d342,512;add.s64 _d250,_d342,548;ld.relaxed.gpu.global.u64 _d248,[_d249];ld.relaxed.gpu.global.u32 _r356,[_d250];_L109:
-add.s64 _d251,_d342,276;ld.relaxed.gpu.global.u32 _r357,[_d251];ld.relaxed.gpu.global.u64 _d252,[_d342];{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d252; }ld.acquire.gpu.global.u64 _d253,[_d344];
-setp.lt.u64 _p236,_d253,4294967296;cvt.u32.u64 _r359,_d253;sub.s32 _r360,_r359,_r6;setp.gt.s32 _p237,_r360,-1;mov.b32 _r594,26;and.pred _p238,_p236,_p237;@_p238 bra _L110;mov.b32 _r571,0;
-mov.b64 _d369,100000;_L111: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d254,[_d342];cvt.u32.u64 _r361,_d254;shr.u32 _r362,_r361,3;setp.ne.b32 _p239,_r362,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r363},_d254; }sub.s32 _r364,_r363,_r362;and.b32 _r365,_r364,31;setp.eq.b32 _p240,_r365,0;selp.b32 _r366,-31,0,_p240;selp.b32 _r367,_r366,0,_p239;add.s32 _r368,_r362,_r6;
-sub.s32 _r369,_r363,_r368;add.s32 _r370,_r369,_r367;setp.gt.s32 _p241,_r370,-1;mov.b32 _r584,26;@_p241 bra _L112;ld.b64 _d4,[_d342+136];ld.v2.b64 {_d5,_d6},[_d342+144];
-ld.v4.b32 {_r7,_r8,_r9,_r371},[_d342+160];mov.b64 _d256,2;atom.release.gpu.global.or.b64 _d255,[_d342],_d256;and.b64 _d257,_d255,2;setp.ne.b64 _p242,_d257,0;@_p242 bra _L112;and.b64 _d258,_d255,1;
-setp.ne.b64 _p243,_d258,0;not.pred _p244,_p243;@_p244 bra _L113;mov.u64 _d370,%%globaltimer;ld.relaxed.gpu.global.u64 _d259,[_d342];and.b64 _d260,_d259,1;setp.ne.b64 _p245,_d260,0;
-not.pred _p246,_p245;@_p246 bra _L113;bra.uni _L114;_L113: mov.b64 _d272,3;atom.acquire.gpu.global.xor.b64 _d271,[_d342],_d272;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d271; }cvt.u32.u64 _r374,_d271;
-shr.u32 _r375,_r374,3;sub.s32 _r11,_r10,_r375;shr.u64 _d273,_d271,2;and.b64 _d274,_d273,1;setp.ne.b64 _p257,_d274,0;setp.eq.b32 _p258,_r375,0;or.pred _p259,_p257,_p258;mov.b32 _r577,_r11;
-@_p259 bra _L115;bra.uni _L116;_L115: setp.eq.b32 _p290,_r577,_r11;@_p290 bra _L117;and.b32 _r31,_r9,1;setp.eq.b32 _p291,_r31,0;@_p291 bra _L118;bra.uni _L119;_L118: fence.acq_rel.gpu;bra.uni _L120;
-_L121: setp.lt.s32 _p289,_r575,0;@_p289 bra _L116;bra.uni _L115;_L116: .pragma "nounroll";add.s32 _r13,_r7,-1;and.b32 _r376,_r577,_r13;shr.u32 _r377,_r376,5;mul.wide.u32 _d291,_r377,8;
-add.s64 _d276,_d4,_d291;ld.relaxed.gpu.global.u64 _d275,[_d276];add.s32 _r378,_r577,32;and.b32 _r379,_r378,_r13;shr.u32 _r380,_r379,5;mul.wide.u32 _d292,_r380,8;add.s64 _d278,_d4,_d292;
-ld.relaxed.gpu.global.u64 _d277,[_d278];add.s32 _r381,_r577,64;and.b32 _r382,_r381,_r13;shr.u32 _r383,_r382,5;mul.wide.u32 _d293,_r383,8;add.s64 _d280,_d4,_d293;
-ld.relaxed.gpu.global.u64 _d279,[_d280];add.s32 _r384,_r577,96;and.b32 _r385,_r384,_r13;shr.u32 _r386,_r385,5;mul.wide.u32 _d294,_r386,8;add.s64 _d282,_d4,_d294;
-ld.relaxed.gpu.global.u64 _d281,[_d282];add.s32 _r387,_r577,128;and.b32 _r388,_r387,_r13;shr.u32 _r389,_r388,5;mul.wide.u32 _d295,_r389,8;add.s64 _d284,_d4,_d295;
-ld.relaxed.gpu.global.u64 _d283,[_d284];add.s32 _r390,_r577,160;and.b32 _r391,_r390,_r13;shr.u32 _r392,_r391,5;mul.wide.u32 _d296,_r392,8;add.s64 _d286,_d4,_d296;
-ld.relaxed.gpu.global.u64 _d285,[_d286];add.s32 _r393,_r577,192;and.b32 _r394,_r393,_r13;shr.u32 _r395,_r394,5;mul.wide.u32 _d297,_r395,8;add.s64 _d288,_d4,_d297;
-ld.relaxed.gpu.global.u64 _d287,[_d288];add.s32 _r396,_r577,224;and.b32 _r397,_r396,_r13;shr.u32 _r398,_r397,5;mul.wide.u32 _d298,_r398,8;add.s64 _d290,_d4,_d298;
-ld.relaxed.gpu.global.u64 _d289,[_d290];cvt.u32.u64 _r399,_d275;max.u32 _r21,_r7,32;and.b32 _r400,_r577,_r21;setp.ne.b32 _p260,_r400,0;selp.b32 _r401,-1,0,_p260;xor.b32 _r402,_r399,_r401;
-and.b32 _r403,_r577,31;shr.u32 _r404,_r402,_r403;not.b32 _r22,_r404;setp.eq.b32 _p261,_r22,0;mov.b32 _r573,32;@_p261 bra _L122;add.s32 _r405,_r22,-1;not.b32 _r406,_r22;and.b32 _r407,_r406,_r405;
-popc.b32 _r573,_r407;_L122: and.b32 _r20,_r577,-32;add.s32 _r577,_r573,_r577;sub.s32 _r408,_r577,_r20;add.s32 _r409,_r408,-32;setp.lt.s32 _p262,_r409,0;@_p262 bra _L123;cvt.u32.u64 _r410,_d277;
-and.b32 _r411,_r577,_r21;setp.ne.b32 _p263,_r411,0;selp.b32 _r412,-1,0,_p263;xor.b32 _r413,_r410,_r412;and.b32 _r414,_r577,31;shr.u32 _r415,_r413,_r414;not.b32 _r24,_r415;setp.eq.b32 _p264,_r24,0;
-mov.b32 _r576,32;@_p264 bra _L124;add.s32 _r416,_r24,-1;not.b32 _r417,_r24;and.b32 _r418,_r417,_r416;popc.b32 _r576,_r418;_L124: add.s32 _r577,_r576,_r577;_L123: sub.s32 _r419,_r577,_r20;
-add.s32 _r420,_r419,-64;setp.lt.s32 _p265,_r420,0;@_p265 bra _L125;cvt.u32.u64 _r14,_d279;and.b32 _r421,_r577,_r21;setp.ne.b32 _p266,_r421,0;selp.b32 _r422,-1,0,_p266;xor.b32 _r423,_r14,_r422;
-and.b32 _r424,_r577,31;shr.u32 _r425,_r423,_r424;not.b32 _r25,_r425;setp.eq.b32 _p267,_r25,0;mov.b32 _r578,32;@_p267 bra _L126;add.s32 _r426,_r25,-1;not.b32 _r427,_r25;and.b32 _r428,_r427,_r426;
-popc.b32 _r578,_r428;_L126: add.s32 _r577,_r578,_r577;_L125: sub.s32 _r429,_r577,_r20;add.s32 _r430,_r429,-96;setp.lt.s32 _p268,_r430,0;@_p268 bra _L127;cvt.u32.u64 _r15,_d281;
-and.b32 _r431,_r577,_r21;setp.ne.b32 _p269,_r431,0;selp.b32 _r432,-1,0,_p269;xor.b32 _r433,_r15,_r432;and.b32 _r434,_r577,31;shr.u32 _r435,_r433,_r434;not.b32 _r26,_r435;setp.eq.b32 _p270,_r26,0;
-mov.b32 _r579,32;@_p270 bra _L128;add.s32 _r436,_r26,-1;not.b32 _r437,_r26;and.b32 _r438,_r437,_r436;popc.b32 _r579,_r438;_L128: add.s32 _r577,_r579,_r577;_L127: sub.s32 _r439,_r577,_r20;
-add.s32 _r440,_r439,-128;setp.lt.s32 _p271,_r440,0;@_p271 bra _L129;cvt.u32.u64 _r16,_d283;and.b32 _r441,_r577,_r21;setp.ne.b32 _p272,_r441,0;selp.b32 _r442,-1,0,_p272;xor.b32 _r443,_r16,_r442;
-and.b32 _r444,_r577,31;shr.u32 _r445,_r443,_r444;not.b32 _r27,_r445;setp.eq.b32 _p273,_r27,0;mov.b32 _r580,32;@_p273 bra _L130;add.s32 _r446,_r27,-1;not.b32 _r447,_r27;and.b32 _r448,_r447,_r446;
-popc.b32 _r580,_r448;_L130: add.s32 _r577,_r580,_r577;_L129: sub.s32 _r449,_r577,_r20;add.s32 _r450,_r449,-160;setp.lt.s32 _p274,_r450,0;@_p274 bra _L131;cvt.u32.u64 _r17,_d285;
-and.b32 _r451,_r577,_r21;setp.ne.b32 _p275,_r451,0;selp.b32 _r452,-1,0,_p275;xor.b32 _r453,_r17,_r452;and.b32 _r454,_r577,31;shr.u32 _r455,_r453,_r454;not.b32 _r28,_r455;setp.eq.b32 _p276,_r28,0;
-mov.b32 _r581,32;@_p276 bra _L132;add.s32 _r456,_r28,-1;not.b32 _r457,_r28;and.b32 _r458,_r457,_r456;popc.b32 _r581,_r458;_L132: add.s32 _r577,_r581,_r577;_L131: sub.s32 _r459,_r577,_r20;
-add.s32 _r460,_r459,-192;setp.lt.s32 _p277,_r460,0;@_p277 bra _L133;cvt.u32.u64 _r18,_d287;and.b32 _r461,_r577,_r21;setp.ne.b32 _p278,_r461,0;selp.b32 _r462,-1,0,_p278;xor.b32 _r463,_r18,_r462;
-and.b32 _r464,_r577,31;shr.u32 _r465,_r463,_r464;not.b32 _r29,_r465;setp.eq.b32 _p279,_r29,0;mov.b32 _r582,32;@_p279 bra _L134;add.s32 _r466,_r29,-1;not.b32 _r467,_r29;and.b32 _r468,_r467,_r466;
-popc.b32 _r582,_r468;_L134: add.s32 _r577,_r582,_r577;_L133: sub.s32 _r469,_r577,_r20;add.s32 _r470,_r469,-224;setp.lt.s32 _p280,_r470,0;@_p280 bra _L135;cvt.u32.u64 _r19,_d289;
-and.b32 _r471,_r577,_r21;setp.ne.b32 _p281,_r471,0;selp.b32 _r472,-1,0,_p281;xor.b32 _r473,_r19,_r472;and.b32 _r474,_r577,31;shr.u32 _r475,_r473,_r474;not.b32 _r30,_r475;setp.eq.b32 _p282,_r30,0;
-mov.b32 _r583,32;@_p282 bra _L136;add.s32 _r476,_r30,-1;not.b32 _r477,_r30;and.b32 _r478,_r477,_r476;popc.b32 _r583,_r478;_L136: add.s32 _r577,_r583,_r577;_L135: add.s32 _r479,_r20,256;
-setp.ne.b32 _p283,_r577,_r479;sub.s32 _r575,_r577,_r10;setp.lt.s32 _p284,_r575,0;and.pred _p285,_p283,_p284;@_p285 bra _L137;bra.uni _L121;_L137: and.b32 _r480,_r577,31;or.b32 _r481,_r480,32;
-mov.b64 _d302,1;shl.b64 _d301,_d302,_r481;and.b32 _r482,_r577,_r13;shr.u32 _r483,_r482,5;mul.wide.u32 _d303,_r483,8;add.s64 _d300,_d4,_d303;atom.relaxed.gpu.global.or.b64 _d299,[_d300],_d301;
-and.b32 _r484,_r577,_r21;setp.ne.b32 _p286,_r484,0;cvt.u32.u64 _r485,_d299;selp.b32 _r486,-1,0,_p286;xor.b32 _r487,_r485,_r486;shr.u32 _r488,_r487,_r480;not.b32 _r23,_r488;setp.eq.b32 _p287,_r23,0;
-mov.b32 _r574,32;@_p287 bra _L138;add.s32 _r489,_r23,-1;not.b32 _r490,_r23;and.b32 _r491,_r490,_r489;popc.b32 _r574,_r491;_L138: setp.eq.b32 _p288,_r574,0;@_p288 bra _L115;add.s32 _r577,_r574,_r577;
-sub.s32 _r575,_r577,_r10;bra.uni _L121;_L114: mov.b32 _r572,0;bra.uni _L139;_L140: ld.relaxed.gpu.global.u64 _d266,[_d342];and.b64 _d267,_d266,1;setp.ne.b64 _p250,_d267,0;not.pred _p251,_p250;
-@_p251 bra _L113;_L139: .pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d370;ld.b64 _d261,[_d342+192];ld.b64 _d262,[_d261];shr.u64 _d263,_d262,3;setp.le.u64 _p247,_d8,_d263;
-@_p247 bra _L141;add.s32 _r572,_r572,1;setp.eq.b32 _p248,_r572,8;mov.b64 _d370,_d7;@_p248 bra _L142;_L141: setp.gt.u64 _p249,_d8,32000;@_p249 bra _L143;bra.uni _L140;_L143: shr.u64 _d264,_d8,7;
-min.u64 _d265,_d264,4000;cvt.u32.u64 _r372,_d265;nanosleep.u32 _r372;bra.uni _L140;_L119: fence.acq_rel.sys;_L120: and.b32 _r493,_r577,65535;prmt.b32 _r492,_r493,0,0x123U;
-st.relaxed.sys.global.u32 [_d5],_r492;setp.eq.b64 _p292,_d6,0;@_p292 bra _L117;@_p291 bra _L144;bra.uni _L145;_L144: fence.acq_rel.gpu;bra.uni _L146;_L145: fence.acq_rel.sys;_L146:
-shr.u32 _r494,_r492,8;prmt.b32 _r495,_r8,0,0x123U;shr.u32 _r496,_r495,8;cvt.u64.u32 _d305,_r496;shl.b64 _d306,_d305,32;cvt.u64.u32 _d307,_r494;or.b64 _d304,_d306,_d307;
-st.mmio.relaxed.sys.global.u64 [_d6],_d304;_L117: sub.s32 _r498,_r577,_r11;mul.wide.u32 _d310,_r498,8;not.b64 _d311,_d310;mov.u32 _r497,%%lanemask_lt; shr.u32 _r497,_r497,31;cvt.u64.u32 _d312,_r497;
-or.b64 _d309,_d312,_d311;atom.release.gpu.global.add.u64 _d308,[_d342],_d309;_L112: mov.u64 _d313,%%globaltimer;ld.b64 _d11,[_d342+192];mov.pred _p353,0;_L147: .pragma "nounroll";
-setp.ne.b32 _p293,_r584,26;mov.b32 _r587,_r584;@_p293 bra _L148;ld.acquire.gpu.global.u64 _d374,[_d344];setp.gt.u64 _p294,_d374,4294967295;cvt.u32.u64 _r499,_d374;sub.s32 _r585,_r499,_r6;
-setp.gt.s32 _p295,_r585,-1;or.pred _p296,_p294,_p295;@_p296 bra _L149;ld.b32 _r500,[_d342+168];and.b32 _r32,_r500,1;setp.eq.b32 _p297,_r32,0;add.s64 _d321,_d342,536;@_p297 bra _L150;bra.uni _L151;
-_L150: ld.b64 _d12,[_d342+176];add.s64 _d314,_d12,60;ld.acquire.sys.global.u32 _r504,[_d314];prmt.b32 _r33,_r504,0,0x123U;and.b32 _r505,_r33,240;setp.ne.b32 _p300,_r505,208;@_p300 bra _L152;
-add.s64 _d319,_d12,52;ld.relaxed.sys.global.u32 _r507,[_d319];ld.b64 _d13,[_d342+264];setp.eq.b64 _p302,_d13,0;@_p302 bra _L153;ld.acquire.sys.global.u32 _r509,[_d13];setp.ne.b32 _p303,_r509,0;
-mov.b64 _d372,34359738368;@_p303 bra _L154;_L153: shr.u32 _r508,_r507,24;cvt.u16.u32 _s1,_r508;add.s16 _s5,_s1,-18;setp.lt.u16 _p304,_s5,2;@_p304 bra _L155;mov.b64 _d372,34359738368;
-setp.eq.b16 _p305,_s1,240;@_p305 bra _L154;setp.ne.b16 _p306,_s1,21;@_p306 bra _L156;bra.uni _L154;_L156: mov.b64 _d372,30064771072;bra.uni _L154;_L151: ld.relaxed.gpu.global.u32 _r501,[_d321];
-setp.eq.b32 _p298,_r501,0;@_p298 bra _L157;bra.uni _L158;_L157: mov.b32 _r503,1;atom.relaxed.gpu.global.or.b32 _r502,[_d321],_r503;setp.eq.b32 _p299,_r502,0;@_p299 bra _L150;bra.uni _L158;_L152:
-add.s32 _r506,_r33,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r506; }cvt.u16.u64 _s3,_d374;setp.eq.b16 _p301,_s2,_s3;@_p301 bra _L159;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d315,_s4;
-add.s64 _d316,_d374,_d315;and.b64 _d318,_d316,4294967295;atom.release.gpu.global.cas.b64 _d317,[_d344],_d374,_d318;bra.uni _L159;_L155: mov.b64 _d372,38654705664;_L154:
-ld.relaxed.gpu.global.u64 _d373,[_d344];_L160: .pragma "nounroll";setp.gt.u64 _p307,_d373,4294967295;@_p307 bra _L159;or.b64 _d320,_d373,_d372;atom.release.gpu.global.cas.b64 _d14,[_d344],_d373,_d320;
-setp.eq.b64 _p308,_d14,_d373;mov.b64 _d373,_d14;@_p308 bra _L159;bra.uni _L160;_L159: @_p297 bra _L158;mov.b32 _r510,0;st.relaxed.gpu.global.u32 [_d321],_r510;_L158:
-ld.acquire.gpu.global.u64 _d374,[_d344];cvt.u32.u64 _r511,_d374;sub.s32 _r585,_r511,_r6;_L149: setp.lt.u64 _p309,_d374,4294967296;setp.lt.s32 _p310,_r585,0;mov.b32 _r587,26;and.pred _p311,_p309,_p310;
-@_p311 bra _L148;{ .reg .b32 tmp; mov.b64 {tmp,_r512},_d374; }setp.gt.u64 _p312,_d374,111669149695;selp.b32 _r34,24,_r512,_p312;mov.b32 _r586,7;setp.eq.b32 _p313,_r34,10;@_p313 bra _L161;
-setp.eq.b32 _p314,_r34,6;@_p314 bra _L161;setp.ne.b32 _p315,_r34,0;@_p315 bra _L162;mov.b32 _r586,26;bra.uni _L161;_L162: mov.b32 _r586,_r34;_L161: setp.eq.b32 _p316,_r586,26;
-selp.b32 _r587,0,_r586,_p316;_L148: setp.ne.b32 _p317,_r587,26;or.pred _p318,_p353,_p317;selp.b32 _r588,_r587,6,_p317;@_p318 bra _L163;mov.u64 _d322,%%globaltimer;sub.s64 _d15,_d322,_d313;
-min.u64 _d323,_d369,3000;setp.gt.u64 _p319,_d323,_d15;@_p319 bra _L164;shr.u64 _d324,_d322,17;cvt.u32.u64 _r513,_d324;or.b32 _r517,_r513,1;add.s64 _d325,_d11,32;
-ld.relaxed.gpu.global.u32 _r516,[_d325];sub.s32 _r514,_r516,_r517;setp.lt.u32 _p320,_r514,3;@_p320 bra _L164;setp.ne.b32 _p321,_r516,0;@_p321 bra _L165;bra.uni _L166;_L165:
-atom.relaxed.gpu.global.cas.b32 _r515,[_d325],_r516,_r517;setp.eq.b32 _p322,_r515,_r516;@_p322 bra _L166;bra.uni _L164;_L166: ld.b64 _d16,[_d11+24];setp.eq.b64 _p323,_d16,0;mov.pred _p354,0;
-@_p323 bra _L167;ld.relaxed.sys.global.u32 _r518,[_d16];setp.ne.b32 _p354,_r518,0;_L167: setp.eq.b32 _p324,_r516,0;xor.pred _p325,_p324,_p354;not.pred _p326,_p325;@_p326 bra _L168;
-selp.b32 _r519,0,_r517,_p354;st.relaxed.gpu.global.u32 [_d325],_r519;_L168: mov.b32 _r588,10;@_p354 bra _L163;_L164: setp.ge.u64 _p353,_d15,_d369;setp.lt.u64 _p327,_d15,32001;@_p327 bra _L147;
-shr.u64 _d326,_d15,7;min.u64 _d327,_d326,4000;cvt.u32.u64 _r520,_d327;nanosleep.u32 _r520;bra.uni _L147;_L163: mov.u64 _d328,%%globaltimer;sub.s64 _d331,_d328,_d313;setp.lt.u64 _p329,_d331,50000;
-@_p329 bra _L169;add.s64 _d330,_d342,528;atom.relaxed.gpu.global.add.u64 _d329,[_d330],_d331;_L169: setp.gt.u32 _p328,_r588,25;selp.b32 _r592,24,_r588,_p328;setp.eq.b32 _p330,_r592,0;mov.b32 _r593,0;
-@_p330 bra _L170;ld.b64 _d332,[_d342+184];setp.eq.b64 _p331,_d332,0;mov.b32 _r590,0;mov.b32 _r589,_r590;@_p331 bra _L171;ld.relaxed.sys.global.u32 _r589,[_d332];_L171: ld.b64 _d333,[_d342+192];
-ld.b64 _d334,[_d333+8];setp.eq.b64 _p332,_d334,0;@_p332 bra _L172;ld.relaxed.sys.global.u32 _r521,[_d334];shl.b32 _r522,_r521,4;and.b32 _r590,_r522,65520;_L172: ld.acquire.gpu.global.u64 _d335,[_d344];
-cvt.u32.u64 _r523,_d335;add.s32 _r524,_r589,_r523;shl.b32 _r525,_r524,17;or.b32 _r526,_r525,_r590;or.b32 _r591,_r526,65536;xor.b32 _r527,_r591,_r571;setp.gt.u32 _p333,_r527,65535;@_p333 bra _L173;
-setp.gt.u32 _p334,_r527,15;or.pred _p335,_p332,_p334;and.b32 _r528,_r571,15;selp.b32 _r529,1,0,_p335;add.s32 _r530,_r528,_r529;or.b32 _r591,_r530,_r591;_L173: shr.u32 _r531,_r591,3;
-and.b32 _r532,_r531,1;setp.ne.b32 _p336,_r532,0;setp.ne.b32 _p337,_r592,6;or.pred _p338,_p337,_p336;ld.b64 _d17,[_d342+192];@_p338 bra _L174;ld.b64 _d336,[_d17];shr.u64 _d369,_d336,3;
-mov.b32 _r571,_r591;bra.uni _L111;_L142: ld.relaxed.gpu.global.u64 _d371,[_d344];_L175: .pragma "nounroll";shr.u64 _d9,_d371,32;setp.ne.b64 _p252,_d9,0;@_p252 bra _L176;or.b64 _d268,_d371,25769803776;
-atom.release.gpu.global.cas.b64 _d10,[_d344],_d371,_d268;setp.eq.b64 _p256,_d10,_d371;mov.b32 _r584,6;mov.b64 _d371,_d10;@_p256 bra _L177;bra.uni _L175;_L176: cvt.u32.u64 _r373,_d9;
-setp.gt.u64 _p253,_d371,111669149695;selp.b32 _r12,24,_r373,_p253;mov.b32 _r584,7;setp.eq.b32 _p254,_r12,6;@_p254 bra _L177;setp.eq.b32 _p255,_r12,10;@_p255 bra _L177;mov.b32 _r584,_r12;_L177:
-mov.b64 _d270,4;atom.relaxed.gpu.global.or.b64 _d269,[_d342],_d270;bra.uni _L112;_L174: ld.b64 _d337,[_d17+96];setp.eq.b64 _p339,_d337,0;@_p339 bra _L178;add.s64 _d338,_d17,104;mov.b32 _r534,1;
-atom.relaxed.gpu.global.add.u32 _r533,[_d338],_r534;add.s32 _r35,_r533,1;and.b32 _r36,_r35,15;shl.b32 _r536,_r534,_r36;add.s64 _d354,_d17,108;atom.acquire.gpu.global.or.b32 _r535,[_d354],_r536;
-and.b32 _r537,_r536,_r535;setp.ne.b32 _p340,_r537,0;@_p340 bra _L178;ld.b64 _d355,[_d17+96];mul.wide.u32 _d356,_r36,64;add.s64 _d339,_d355,_d356;mov.b64 _d340,0;
+and.b32 _r86,_r235,-16;or.b64 _d171,_d42,_d34;or.b64 _d172,_d171,_d33;cvt.u32.u64 _r87,_d172;and.b32 _r236,_r87,7;setp.eq.b32 _p139,_r236,0;sub.s32 _r562,_r81,_r86;@_p139 bra _L54;
+and.b32 _r237,_r87,3;setp.eq.b32 _p140,_r237,0;@_p140 bra _L55;setp.ge.u32 _p141,_r44,_r562;mov.b32 _r649,_r44;@_p141 bra _L56;_L57: .pragma "nounroll";setp.lt.u32 _p142,_r649,_r84;
+selp.b32 _r239,0,_r86,_p142;add.s32 _r240,_r239,_r649;cvt.u64.u32 _d175,_r240;add.s64 _d174,_d33,_d175;add.s64 _d173,_d34,_d175;ld.global.u8 _r238,[_d173];st.global.u8 [_d174],_r238;
+add.s32 _r649,_r649,_r559;setp.lt.u32 _p143,_r649,_r562;@_p143 bra _L57;bra.uni _L56;_L54: setp.ge.u32 _p147,_r47,_r562;@_p147 bra _L56;mov.b32 _r648,_r47;_L58: .pragma "nounroll";
+setp.lt.u32 _p148,_r648,_r84;selp.b32 _r244,0,_r86,_p148;add.s32 _r245,_r244,_r648;cvt.u64.u32 _d182,_r245;add.s64 _d181,_d33,_d182;add.s64 _d180,_d34,_d182;ld.global.u64 _d179,[_d180];
+st.global.u64 [_d181],_d179;add.s32 _r648,_r648,_r58;setp.lt.u32 _p149,_r648,_r562;@_p149 bra _L58;bra.uni _L56;_L55: setp.ge.u32 _p144,_r46,_r562;@_p144 bra _L56;mov.b32 _r650,_r46;_L59:
+.pragma "nounroll";setp.lt.u32 _p145,_r650,_r84;selp.b32 _r242,0,_r86,_p145;add.s32 _r243,_r242,_r650;cvt.u64.u32 _d178,_r243;add.s64 _d177,_d33,_d178;add.s64 _d176,_d34,_d178;
+ld.global.u32 _r241,[_d176];st.global.u32 [_d177],_r241;add.s32 _r650,_r650,_r57;setp.lt.u32 _p146,_r650,_r562;@_p146 bra _L59;_L56: setp.ne.b32 _p150,_r80,0;shl.b32 _r560,_r559,4;
+sub.s32 _r561,_r85,_r44;@_p150 bra _L60;bra.uni _L61;_L60: shl.b32 _r652,_r561,4;setp.gt.s32 _p151,_r652,0;@_p151 bra _L62;bra.uni _L63;_L62: cvt.u64.u32 _d170,_r84;add.s64 _d43,_d34,_d170;
+cvt.u32.u64 _r88,_d43;add.s32 _r246,_r83,_r82;cvt.u64.u32 _d183,_r246;min.u64 _d184,_d30,_d183;add.s64 _d44,_d33,_d184;add.s64 _d185,_d34,_d184;and.b64 _d45,_d185,-16;mov.b64 _d382,_d25;bra.uni _L64;
+_L65: add.s64 _d46,_d44,_d382;shl.b32 _r260,_r88,3;and.b32 _r256,_r260,24;shf.r.wrap.b32 _r255,_r662,_r661,_r256;shf.r.wrap.b32 _r257,_r661,_r660,_r256;shf.r.wrap.b32 _r258,_r660,_r659,_r256;
+shf.r.wrap.b32 _r259,_r659,_r658,_r256;st.global.v4.u32 [_d46],{_r255,_r257,_r258,_r259};sub.s32 _r652,_r652,_r560;add.s64 _d382,_d382,_d37;setp.gt.s32 _p154,_r652,0;@_p154 bra _L64;bra.uni _L63;_L64:
+.pragma "nounroll";add.s64 _d186,_d45,_d382;ld.global.v4.u32 {_r662,_r657,_r247,_r248},[_d186];add.s64 _d187,_d186,16;ld.global.v4.u32 {_r249,_r250,_r251,_r252},[_d187];and.b32 _r253,_r88,8;
+setp.eq.b32 _p152,_r253,0;mov.b32 _r653,_r250;mov.b32 _r654,_r249;mov.b32 _r655,_r248;mov.b32 _r656,_r247;@_p152 bra _L66;mov.b32 _r653,_r252;mov.b32 _r654,_r251;mov.b32 _r655,_r250;
+mov.b32 _r656,_r249;mov.b32 _r657,_r248;mov.b32 _r662,_r247;_L66: and.b32 _r254,_r88,4;setp.eq.b32 _p153,_r254,0;mov.b32 _r658,_r654;mov.b32 _r659,_r655;mov.b32 _r660,_r656;mov.b32 _r661,_r657;
+@_p153 bra _L65;mov.b32 _r658,_r653;mov.b32 _r659,_r654;mov.b32 _r660,_r655;mov.b32 _r661,_r656;mov.b32 _r662,_r657;bra.uni _L65;_L61: shl.b32 _r651,_r561,4;setp.lt.s32 _p155,_r651,1;@_p155 bra _L63;
+add.s32 _r261,_r83,_r82;cvt.u64.u32 _d188,_r261;min.u64 _d189,_d30,_d188;add.s64 _d381,_d25,_d189;_L67: .pragma "nounroll";add.s64 _d191,_d33,_d381;add.s64 _d190,_d34,_d381;
+ld.global.v4.u32 {_r262,_r263,_r264,_r265},[_d190];st.global.v4.u32 [_d191],{_r262,_r263,_r264,_r265};sub.s32 _r651,_r651,_r560;add.s64 _d381,_d381,_d37;setp.gt.s32 _p156,_r651,0;@_p156 bra _L67;_L63:
+sub.s64 _d30,_d30,_d42;setp.eq.b64 _p157,_d30,0;@_p157 bra _L51;add.s64 _d33,_d33,_d42;add.s64 _d34,_d34,_d42;bra.uni _L53;_L68: add.s64 _d33,_d33,_d38;add.s64 _d34,_d34,_d38;_L52: .pragma "nounroll";
+min.u64 _d38,_d30,1073741824;sub.s64 _d192,_d34,_d33;cvt.u32.u64 _r266,_d192;and.b32 _r59,_r266,15;cvt.u32.u64 _r60,_d38;cvt.u32.u64 _r267,_d33;neg.s32 _r268,_r267;and.b32 _r61,_r268,15;
+setp.lt.u32 _p158,_r61,_r59;selp.b32 _r62,16,0,_p158;or.b32 _r269,_r62,_r61;min.u32 _r63,_r269,_r60;sub.s32 _r270,_r60,_r63;neg.s32 _r271,_r266;and.b32 _r272,_r271,15;max.u32 _r273,_r270,_r272;
+sub.s32 _r274,_r273,_r272;and.b32 _r65,_r274,-16;or.b64 _d194,_d38,_d34;or.b64 _d195,_d194,_d33;cvt.u32.u64 _r66,_d195;and.b32 _r275,_r66,7;setp.eq.b32 _p159,_r275,0;@_p159 bra _L69;
+and.b32 _r276,_r66,3;setp.eq.b32 _p160,_r276,0;sub.s32 _r563,_r60,_r65;@_p160 bra _L70;setp.ge.u32 _p161,_r44,_r563;mov.b32 _r613,_r44;@_p161 bra _L71;_L72: .pragma "nounroll";
+setp.lt.u32 _p162,_r613,_r63;selp.b32 _r278,0,_r65,_p162;add.s32 _r279,_r278,_r613;cvt.u64.u32 _d198,_r279;add.s64 _d197,_d33,_d198;add.s64 _d196,_d34,_d198;ld.global.u8 _r277,[_d196];
+st.global.u8 [_d197],_r277;add.s32 _r613,_r613,32;setp.lt.u32 _p163,_r613,_r563;@_p163 bra _L72;bra.uni _L71;_L69: sub.s32 _r67,_r60,_r65;setp.ge.u32 _p167,_r47,_r67;@_p167 bra _L71;
+mov.b32 _r612,_r47;_L73: .pragma "nounroll";setp.lt.u32 _p168,_r612,_r63;selp.b32 _r283,0,_r65,_p168;add.s32 _r284,_r283,_r612;cvt.u64.u32 _d205,_r284;add.s64 _d204,_d33,_d205;
+add.s64 _d203,_d34,_d205;ld.global.u64 _d202,[_d203];st.global.u64 [_d204],_d202;add.s32 _r612,_r612,256;setp.lt.u32 _p169,_r612,_r67;@_p169 bra _L73;bra.uni _L71;_L70: setp.ge.u32 _p164,_r46,_r563;
+@_p164 bra _L71;mov.b32 _r614,_r46;_L74: .pragma "nounroll";setp.lt.u32 _p165,_r614,_r63;selp.b32 _r281,0,_r65,_p165;add.s32 _r282,_r281,_r614;cvt.u64.u32 _d201,_r282;add.s64 _d200,_d33,_d201;
+add.s64 _d199,_d34,_d201;ld.global.u32 _r280,[_d199];st.global.u32 [_d200],_r280;add.s32 _r614,_r614,128;setp.lt.u32 _p166,_r614,_r563;@_p166 bra _L74;_L71: shr.u32 _r64,_r274,4;
+setp.ne.b32 _p170,_r59,0;@_p170 bra _L75;bra.uni _L76;_L75: sub.s32 _r285,_r64,_r44;shl.b32 _r628,_r285,4;setp.gt.s32 _p171,_r628,0;@_p171 bra _L77;bra.uni _L78;_L77: cvt.u64.u32 _d193,_r63;
+add.s64 _d39,_d34,_d193;cvt.u32.u64 _r69,_d39;add.s32 _r286,_r62,_r61;cvt.u64.u32 _d206,_r286;min.u64 _d207,_d30,_d206;add.s64 _d380,_d33,_d207;add.s64 _d208,_d34,_d207;and.b64 _d379,_d208,-16;
+bra.uni _L79;_L80: add.s64 _d213,_d41,512;shf.r.wrap.b32 _r299,_r637,_r636,_r297;shf.r.wrap.b32 _r300,_r636,_r635,_r297;shf.r.wrap.b32 _r301,_r635,_r634,_r297;shf.r.wrap.b32 _r302,_r634,_r633,_r297;
+st.global.v4.u32 [_d213],{_r299,_r300,_r301,_r302};_L81: add.s32 _r70,_r628,-1024;add.s64 _d380,_d380,1024;add.s64 _d379,_d379,1024;setp.gt.u32 _p175,_r628,1024;mov.b32 _r628,_r70;@_p175 bra _L79;
+bra.uni _L78;_L79: .pragma "nounroll";add.s64 _d209,_d25,_d379;ld.global.v4.u32 {_r647,_r642,_r287,_r288},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r289,_r290,_r291,_r292},[_d210];
+setp.gt.u32 _p172,_r628,512;mov.b32 _r637,0;mov.b32 _r72,_r637;mov.b32 _r73,_r637;mov.b32 _r74,_r637;mov.b32 _r75,_r637;mov.b32 _r76,_r637;mov.b32 _r77,_r637;mov.b32 _r78,_r637;@_p172 bra _L82;
+bra.uni _L83;_L82: add.s64 _d211,_d209,512;ld.global.v4.u32 {_r637,_r72,_r73,_r74},[_d211];add.s64 _d212,_d209,528;ld.global.v4.u32 {_r75,_r76,_r77,_r78},[_d212];_L83: and.b32 _r79,_r69,8;
+setp.eq.b32 _p173,_r79,0;mov.b32 _r638,_r290;mov.b32 _r639,_r289;mov.b32 _r640,_r288;mov.b32 _r641,_r287;@_p173 bra _L84;mov.b32 _r638,_r292;mov.b32 _r639,_r291;mov.b32 _r640,_r290;
+mov.b32 _r641,_r289;mov.b32 _r642,_r288;mov.b32 _r647,_r287;_L84: and.b32 _r71,_r69,4;setp.eq.b32 _p174,_r71,0;mov.b32 _r643,_r639;mov.b32 _r644,_r640;mov.b32 _r645,_r641;mov.b32 _r646,_r642;
+@_p174 bra _L85;mov.b32 _r643,_r638;mov.b32 _r644,_r639;mov.b32 _r645,_r640;mov.b32 _r646,_r641;mov.b32 _r647,_r642;_L85: add.s64 _d41,_d25,_d380;shl.b32 _r298,_r69,3;and.b32 _r297,_r298,24;
+shf.r.wrap.b32 _r293,_r647,_r646,_r297;shf.r.wrap.b32 _r294,_r646,_r645,_r297;shf.r.wrap.b32 _r295,_r645,_r644,_r297;shf.r.wrap.b32 _r296,_r644,_r643,_r297;
+st.global.v4.u32 [_d41],{_r293,_r294,_r295,_r296};@_p172 bra _L86;bra.uni _L81;_L86: mov.b32 _r629,_r76;mov.b32 _r630,_r75;mov.b32 _r631,_r74;mov.b32 _r632,_r73;@_p173 bra _L87;mov.b32 _r629,_r78;
+mov.b32 _r630,_r77;mov.b32 _r631,_r76;mov.b32 _r632,_r75;mov.b32 _r72,_r74;mov.b32 _r637,_r73;_L87: mov.b32 _r633,_r630;mov.b32 _r634,_r631;mov.b32 _r635,_r632;mov.b32 _r636,_r72;@_p174 bra _L80;
+mov.b32 _r633,_r629;mov.b32 _r634,_r630;mov.b32 _r635,_r631;mov.b32 _r636,_r632;mov.b32 _r637,_r72;bra.uni _L80;_L76: sub.s32 _r303,_r64,_r44;shl.b32 _r615,_r303,4;setp.lt.s32 _p176,_r615,1;
+@_p176 bra _L78;add.s32 _r304,_r62,_r61;cvt.u64.u32 _d214,_r304;min.u64 _d215,_d30,_d214;add.s64 _d378,_d33,_d215;add.s64 _d377,_d34,_d215;bra.uni _L88;_L89: add.s32 _r68,_r615,-2048;
+add.s64 _d378,_d378,2048;add.s64 _d377,_d377,2048;setp.gt.u32 _p180,_r615,2048;mov.b32 _r615,_r68;@_p180 bra _L88;bra.uni _L78;_L88: .pragma "nounroll";add.s64 _d216,_d25,_d377;
+ld.global.v4.u32 {_r305,_r306,_r307,_r308},[_d216];setp.gt.u32 _p177,_r615,512;mov.b32 _r620,0;mov.b32 _r616,_r620;mov.b32 _r617,_r620;mov.b32 _r618,_r620;mov.b32 _r619,_r620;@_p177 bra _L90;
+bra.uni _L91;_L90: add.s64 _d217,_d216,512;ld.global.v4.u32 {_r616,_r617,_r618,_r619},[_d217];_L91: setp.lt.u32 _p178,_r615,1025;mov.b32 _r621,_r620;mov.b32 _r622,_r620;mov.b32 _r623,_r620;
+@_p178 bra _L92;add.s64 _d218,_d216,1024;ld.global.v4.u32 {_r620,_r621,_r622,_r623},[_d218];_L92: setp.lt.u32 _p179,_r615,1537;mov.b32 _r624,0;mov.b32 _r625,_r624;mov.b32 _r626,_r624;
+mov.b32 _r627,_r624;@_p179 bra _L93;add.s64 _d219,_d216,1536;ld.global.v4.u32 {_r624,_r625,_r626,_r627},[_d219];_L93: add.s64 _d40,_d25,_d378;st.global.v4.u32 [_d40],{_r305,_r306,_r307,_r308};
+@_p177 bra _L94;bra.uni _L95;_L94: add.s64 _d220,_d40,512;st.global.v4.u32 [_d220],{_r616,_r617,_r618,_r619};_L95: @_p178 bra _L96;add.s64 _d221,_d40,1024;
+st.global.v4.u32 [_d221],{_r620,_r621,_r622,_r623};_L96: @_p179 bra _L89;add.s64 _d222,_d40,1536;st.global.v4.u32 [_d222],{_r624,_r625,_r626,_r627};bra.uni _L89;_L78: sub.s64 _d30,_d30,_d38;
+setp.eq.b64 _p181,_d30,0;@_p181 bra _L51;bra.uni _L68;_L51: @_p88 bra _L97;bar.warp.sync _r601;_L97: selp.b64 _d383,256,0,_p362;_L48: { .reg .b32 tmp; mov.b64 {tmp,_r309},_d383; }
+and.b64 _d223,_d383,1;setp.ne.b64 _p182,_d223,0;and.b64 _d224,_d383,257;setp.eq.b64 _p183,_d224,0;selp.b32 _r599,_r309,26,_p182;@_p183 bra _L98;bra.uni _L28;_L98: mov.b32 _r608,0;@_p127 bra _L99;
+ld.relaxed.gpu.global.u64 _d225,[_d36];add.s64 _d227,_d36,384;ld.relaxed.gpu.global.u64 _d226,[_d227];{ .reg .b32 tmp; mov.b64 {tmp,_r310},_d226; }setp.gt.u64 _p184,_d226,111669149695;
+selp.b32 _r52,24,_r310,_p184;setp.eq.b32 _p185,_r52,0;@_p185 bra _L100;mov.b32 _r606,7;setp.eq.b32 _p186,_r52,10;@_p186 bra _L101;setp.ne.b32 _p187,_r52,6;@_p187 bra _L102;bra.uni _L101;_L102:
+mov.b32 _r606,_r52;bra.uni _L101;_L100: mov.b32 _r606,26;_L101: setp.eq.b32 _p188,_r606,26;selp.b32 _r608,0,_r606,_p188;_L99: @_p88 bra _L103;bar.warp.sync _r601;setp.eq.b32 _p189,_r601,0;
+mov.b32 _r607,32;@_p189 bra _L104;add.s32 _r311,_r601,-1;not.b32 _r312,_r601;and.b32 _r313,_r312,_r311;popc.b32 _r607,_r313;_L104: shfl.sync.idx.b32 _r53,_r608,_r607,31,_r601;mov.b32 _r608,_r53;_L103:
+setp.gt.u32 _p190,_r608,25;selp.b32 _r314,24,_r608,_p190;setp.eq.b32 _p191,_r314,0;selp.b32 _r599,26,_r314,_p191;bra.uni _L28;_L25: mov.b32 _r663,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r663,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r328,_r569,_r568,vote; @!part barrier.red.popc.u32 _r328,0,vote; }setp.ne.b32 _p204,_r599,26;
+selp.b32 _r330,1,0,_p204;{ .reg .pred vote,part; setp.ne.u32 vote,_r330,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r329,_r569,_r568,vote; @!part barrier.red.popc.u32 _r329,0,vote; }
+setp.eq.b32 _p205,_r329,0;@_p205 bra _L105;_L106: .pragma "nounroll";add.s32 _r663,_r663,1;setp.eq.b32 _p206,_r599,26;selp.b32 _r333,0,_r599,_p206;setp.eq.b32 _p207,_r663,_r333;
+selp.b32 _r332,1,0,_p207;{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r331,_r569,_r568,vote; @!part barrier.red.popc.u32 _r331,0,vote; }
+setp.eq.b32 _p208,_r331,0;@_p208 bra _L106;setp.gt.u32 _p209,_r663,25;selp.b32 _r599,24,_r663,_p209;_L105: setp.eq.b32 _p210,_r599,26;@_p210 bra _L9;bra.uni _L8;_L9: mov.b32 _r335,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r335,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r334,_r569,_r568,vote; @!part barrier.red.popc.u32 _r334,0,vote; }setp.ne.b32 _p211,_r566,0;
+@_p211 bra _L107;bra.uni _L108;_L107: { .reg .pred vote,part; setp.ne.u32 vote,_r335,0; setp.ne.u32 part,_r568,0;
+@part barrier.red.popc.u32 _r336,_r569,_r568,vote; @!part barrier.red.popc.u32 _r336,0,vote; }bra.uni _L109;_L108: shr.u64 _d228,_d49,59;setp.ne.b64 _p212,_d228,7;setp.ne.b64 _p213,_d228,0;
+selp.b32 _r337,11,1,_p213;selp.b32 _r593,_r337,1,_p212;and.b64 _d229,_d49,-72057594037927936;setp.ne.b64 _p214,_d229,4467570830351532032;setp.eq.b64 _p215,_d48,0;or.pred _p216,_p214,_p215;
+@_p216 bra _L110;ld.relaxed.gpu.global.v2.u64 {_d230,_d231},[_d48];add.s64 _d234,_d48,16;ld.relaxed.gpu.global.v2.u64 {_d232,_d233},[_d234];add.s64 _d237,_d48,32;
+ld.relaxed.gpu.global.v2.u64 {_d235,_d236},[_d237];add.s64 _d238,_d230,_d50;and.b64 _d240,_d238,7;setp.eq.b64 _p218,_d240,0;shr.u64 _d241,_d233,41;cvt.u32.u64 _r338,_d241;cvt.u32.u64 _r339,_d49;
+setp.eq.b32 _p219,_r338,_r339;shr.u64 _d242,_d233,40;cvt.u32.u64 _r340,_d242;shl.b32 _r341,_r339,1;setp.eq.b32 _p220,_r340,_r341;selp.b32 _r342,3,1,_p220;setp.ge.u64 _p221,_d231,_d50;
+sub.s64 _d243,_d231,_d50;setp.gt.u64 _p222,_d243,7;selp.b32 _r343,_r342,2,_p219;shr.u64 _d244,_d49,48;cvt.u32.u64 _r344,_d244;and.b32 _r345,_r344,255;setp.gt.u32 _p223,_r91,_r345;
+selp.b32 _r346,5,26,_p223;selp.b32 _r347,_r346,4,_p218;selp.b32 _r348,_r347,_r343,_p220;selp.b32 _r349,_r348,_r343,_p222;selp.b32 _r593,_r349,_r343,_p221;setp.ne.b32 _p224,_r593,26;@_p224 bra _L110;
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d233; }and.b32 _r350,_r5,34;setp.ne.b32 _p225,_r350,2;mov.b32 _r593,25;@_p225 bra _L110;not.pred _p1,_p354;setp.eq.b64 _p217,_d235,0;add.s64 _d239,_d235,_d50;
+selp.b64 _d1,0,_d239,_p217;mul.wide.u32 _d245,_r91,640;add.s64 _d342,_d232,_d245;setp.lt.u32 _p226,_r92,8;not.pred _p227,_p1;or.pred _p228,_p226,_p227;setp.eq.b64 _p229,_d1,0;
+or.pred _p230,_p228,_p229;add.s64 _d344,_d342,384;@_p230 bra _L111;ld.relaxed.gpu.global.u64 _d246,[_d342];ld.acquire.gpu.global.u64 _d247,[_d344];setp.gt.u64 _p231,_d247,4294967295;
+{ .reg .b32 tmp; mov.b64 {tmp,_r351},_d246; }cvt.u32.u64 _r352,_d247;sub.s32 _r353,_r352,_r351;setp.lt.s32 _p232,_r353,0;or.pred _p233,_p231,_p232;@_p233 bra _L111;ld.b32 _r354,[_d342+248];
+setp.eq.b32 _p234,_r354,0;@_p234 bra _L111;add.s64 _d249,_d342,512;add.s64 _d250,_d342,548;ld.relaxed.gpu.global.u64 _d248,[_d249];ld.relaxed.gpu.global.u32 _r355,[_d250];_L111:
+add.s64 _d251,_d342,392;ld.relaxed.gpu.global.u32 _r356,[_d251];ld.relaxed.gpu.global.u64 _d252,[_d342];{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d252; }ld.acquire.gpu.global.u64 _d253,[_d344];
+setp.lt.u64 _p237,_d253,4294967296;cvt.u32.u64 _r358,_d253;sub.s32 _r359,_r358,_r6;setp.gt.s32 _p238,_r359,-1;mov.b32 _r593,26;and.pred _p239,_p237,_p238;@_p239 bra _L112;mov.b32 _r570,0;
+mov.b64 _d369,100000;_L113: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d254,[_d342];cvt.u32.u64 _r360,_d254;shr.u32 _r361,_r360,3;setp.ne.b32 _p240,_r361,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r362},_d254; }sub.s32 _r363,_r362,_r361;and.b32 _r364,_r363,31;setp.eq.b32 _p241,_r364,0;selp.b32 _r365,-31,0,_p241;selp.b32 _r366,_r365,0,_p240;add.s32 _r367,_r361,_r6;
+sub.s32 _r368,_r362,_r367;add.s32 _r369,_r368,_r366;setp.gt.s32 _p242,_r369,-1;mov.b32 _r583,26;@_p242 bra _L114;ld.b64 _d2,[_d342+136];ld.v2.b64 {_d3,_d4},[_d342+144];
+ld.v4.b32 {_r7,_r8,_r9,_r370},[_d342+160];mov.b64 _d256,2;atom.release.gpu.global.or.b64 _d255,[_d342],_d256;and.b64 _d257,_d255,2;setp.ne.b64 _p243,_d257,0;@_p243 bra _L114;and.b64 _d258,_d255,1;
+setp.ne.b64 _p244,_d258,0;not.pred _p245,_p244;@_p245 bra _L115;mov.u64 _d370,%%globaltimer;ld.relaxed.gpu.global.u64 _d259,[_d342];and.b64 _d260,_d259,1;setp.ne.b64 _p246,_d260,0;
+not.pred _p247,_p246;@_p247 bra _L115;bra.uni _L116;_L115: mov.b64 _d272,3;atom.acquire.gpu.global.xor.b64 _d271,[_d342],_d272;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d271; }cvt.u32.u64 _r373,_d271;
+shr.u32 _r374,_r373,3;sub.s32 _r11,_r10,_r374;shr.u64 _d273,_d271,2;and.b64 _d274,_d273,1;setp.ne.b64 _p258,_d274,0;setp.eq.b32 _p259,_r374,0;or.pred _p260,_p258,_p259;mov.b32 _r576,_r11;
+@_p260 bra _L117;bra.uni _L118;_L117: setp.eq.b32 _p291,_r576,_r11;@_p291 bra _L119;and.b32 _r31,_r9,1;setp.eq.b32 _p292,_r31,0;@_p292 bra _L120;bra.uni _L121;_L120: fence.acq_rel.gpu;bra.uni _L122;
+_L123: setp.lt.s32 _p290,_r574,0;@_p290 bra _L118;bra.uni _L117;_L118: .pragma "nounroll";add.s32 _r13,_r7,-1;and.b32 _r375,_r576,_r13;shr.u32 _r376,_r375,5;mul.wide.u32 _d291,_r376,8;
+add.s64 _d276,_d2,_d291;ld.relaxed.gpu.global.u64 _d275,[_d276];add.s32 _r377,_r576,32;and.b32 _r378,_r377,_r13;shr.u32 _r379,_r378,5;mul.wide.u32 _d292,_r379,8;add.s64 _d278,_d2,_d292;
+ld.relaxed.gpu.global.u64 _d277,[_d278];add.s32 _r380,_r576,64;and.b32 _r381,_r380,_r13;shr.u32 _r382,_r381,5;mul.wide.u32 _d293,_r382,8;add.s64 _d280,_d2,_d293;
+ld.relaxed.gpu.global.u64 _d279,[_d280];add.s32 _r383,_r576,96;and.b32 _r384,_r383,_r13;shr.u32 _r385,_r384,5;mul.wide.u32 _d294,_r385,8;add.s64 _d282,_d2,_d294;
+ld.relaxed.gpu.global.u64 _d281,[_d282];add.s32 _r386,_r576,128;and.b32 _r387,_r386,_r13;shr.u32 _r388,_r387,5;mul.wide.u32 _d295,_r388,8;add.s64 _d284,_d2,_d295;
+ld.relaxed.gpu.global.u64 _d283,[_d284];add.s32 _r389,_r576,160;and.b32 _r390,_r389,_r13;shr.u32 _r391,_r390,5;mul.wide.u32 _d296,_r391,8;add.s64 _d286,_d2,_d296;
+ld.relaxed.gpu.global.u64 _d285,[_d286];add.s32 _r392,_r576,192;and.b32 _r393,_r392,_r13;shr.u32 _r394,_r393,5;mul.wide.u32 _d297,_r394,8;add.s64 _d288,_d2,_d297;
+ld.relaxed.gpu.global.u64 _d287,[_d288];add.s32 _r395,_r576,224;and.b32 _r396,_r395,_r13;shr.u32 _r397,_r396,5;mul.wide.u32 _d298,_r397,8;add.s64 _d290,_d2,_d298;
+ld.relaxed.gpu.global.u64 _d289,[_d290];cvt.u32.u64 _r398,_d275;max.u32 _r21,_r7,32;and.b32 _r399,_r576,_r21;setp.ne.b32 _p261,_r399,0;selp.b32 _r400,-1,0,_p261;xor.b32 _r401,_r398,_r400;
+and.b32 _r402,_r576,31;shr.u32 _r403,_r401,_r402;not.b32 _r22,_r403;setp.eq.b32 _p262,_r22,0;mov.b32 _r572,32;@_p262 bra _L124;add.s32 _r404,_r22,-1;not.b32 _r405,_r22;and.b32 _r406,_r405,_r404;
+popc.b32 _r572,_r406;_L124: and.b32 _r20,_r576,-32;add.s32 _r576,_r572,_r576;sub.s32 _r407,_r576,_r20;add.s32 _r408,_r407,-32;setp.lt.s32 _p263,_r408,0;@_p263 bra _L125;cvt.u32.u64 _r409,_d277;
+and.b32 _r410,_r576,_r21;setp.ne.b32 _p264,_r410,0;selp.b32 _r411,-1,0,_p264;xor.b32 _r412,_r409,_r411;and.b32 _r413,_r576,31;shr.u32 _r414,_r412,_r413;not.b32 _r24,_r414;setp.eq.b32 _p265,_r24,0;
+mov.b32 _r575,32;@_p265 bra _L126;add.s32 _r415,_r24,-1;not.b32 _r416,_r24;and.b32 _r417,_r416,_r415;popc.b32 _r575,_r417;_L126: add.s32 _r576,_r575,_r576;_L125: sub.s32 _r418,_r576,_r20;
+add.s32 _r419,_r418,-64;setp.lt.s32 _p266,_r419,0;@_p266 bra _L127;cvt.u32.u64 _r14,_d279;and.b32 _r420,_r576,_r21;setp.ne.b32 _p267,_r420,0;selp.b32 _r421,-1,0,_p267;xor.b32 _r422,_r14,_r421;
+and.b32 _r423,_r576,31;shr.u32 _r424,_r422,_r423;not.b32 _r25,_r424;setp.eq.b32 _p268,_r25,0;mov.b32 _r577,32;@_p268 bra _L128;add.s32 _r425,_r25,-1;not.b32 _r426,_r25;and.b32 _r427,_r426,_r425;
+popc.b32 _r577,_r427;_L128: add.s32 _r576,_r577,_r576;_L127: sub.s32 _r428,_r576,_r20;add.s32 _r429,_r428,-96;setp.lt.s32 _p269,_r429,0;@_p269 bra _L129;cvt.u32.u64 _r15,_d281;
+and.b32 _r430,_r576,_r21;setp.ne.b32 _p270,_r430,0;selp.b32 _r431,-1,0,_p270;xor.b32 _r432,_r15,_r431;and.b32 _r433,_r576,31;shr.u32 _r434,_r432,_r433;not.b32 _r26,_r434;setp.eq.b32 _p271,_r26,0;
+mov.b32 _r578,32;@_p271 bra _L130;add.s32 _r435,_r26,-1;not.b32 _r436,_r26;and.b32 _r437,_r436,_r435;popc.b32 _r578,_r437;_L130: add.s32 _r576,_r578,_r576;_L129: sub.s32 _r438,_r576,_r20;
+add.s32 _r439,_r438,-128;setp.lt.s32 _p272,_r439,0;@_p272 bra _L131;cvt.u32.u64 _r16,_d283;and.b32 _r440,_r576,_r21;setp.ne.b32 _p273,_r440,0;selp.b32 _r441,-1,0,_p273;xor.b32 _r442,_r16,_r441;
+and.b32 _r443,_r576,31;shr.u32 _r444,_r442,_r443;not.b32 _r27,_r444;setp.eq.b32 _p274,_r27,0;mov.b32 _r579,32;@_p274 bra _L132;add.s32 _r445,_r27,-1;not.b32 _r446,_r27;and.b32 _r447,_r446,_r445;
+popc.b32 _r579,_r447;_L132: add.s32 _r576,_r579,_r576;_L131: sub.s32 _r448,_r576,_r20;add.s32 _r449,_r448,-160;setp.lt.s32 _p275,_r449,0;@_p275 bra _L133;cvt.u32.u64 _r17,_d285;
+and.b32 _r450,_r576,_r21;setp.ne.b32 _p276,_r450,0;selp.b32 _r451,-1,0,_p276;xor.b32 _r452,_r17,_r451;and.b32 _r453,_r576,31;shr.u32 _r454,_r452,_r453;not.b32 _r28,_r454;setp.eq.b32 _p277,_r28,0;
+mov.b32 _r580,32;@_p277 bra _L134;add.s32 _r455,_r28,-1;not.b32 _r456,_r28;and.b32 _r457,_r456,_r455;popc.b32 _r580,_r457;_L134: add.s32 _r576,_r580,_r576;_L133: sub.s32 _r458,_r576,_r20;
+add.s32 _r459,_r458,-192;setp.lt.s32 _p278,_r459,0;@_p278 bra _L135;cvt.u32.u64 _r18,_d287;and.b32 _r460,_r576,_r21;setp.ne.b32 _p279,_r460,0;selp.b32 _r461,-1,0,_p279;xor.b32 _r462,_r18,_r461;
+and.b32 _r463,_r576,31;shr.u32 _r464,_r462,_r463;not.b32 _r29,_r464;setp.eq.b32 _p280,_r29,0;mov.b32 _r581,32;@_p280 bra _L136;add.s32 _r465,_r29,-1;not.b32 _r466,_r29;and.b32 _r467,_r466,_r465;
+popc.b32 _r581,_r467;_L136: add.s32 _r576,_r581,_r576;_L135: sub.s32 _r468,_r576,_r20;add.s32 _r469,_r468,-224;setp.lt.s32 _p281,_r469,0;@_p281 bra _L137;cvt.u32.u64 _r19,_d289;
+and.b32 _r470,_r576,_r21;setp.ne.b32 _p282,_r470,0;selp.b32 _r471,-1,0,_p282;xor.b32 _r472,_r19,_r471;and.b32 _r473,_r576,31;shr.u32 _r474,_r472,_r473;not.b32 _r30,_r474;setp.eq.b32 _p283,_r30,0;
+mov.b32 _r582,32;@_p283 bra _L138;add.s32 _r475,_r30,-1;not.b32 _r476,_r30;and.b32 _r477,_r476,_r475;popc.b32 _r582,_r477;_L138: add.s32 _r576,_r582,_r576;_L137: add.s32 _r478,_r20,256;
+setp.ne.b32 _p284,_r576,_r478;sub.s32 _r574,_r576,_r10;setp.lt.s32 _p285,_r574,0;and.pred _p286,_p284,_p285;@_p286 bra _L139;bra.uni _L123;_L139: and.b32 _r479,_r576,31;or.b32 _r480,_r479,32;
+mov.b64 _d302,1;shl.b64 _d301,_d302,_r480;and.b32 _r481,_r576,_r13;shr.u32 _r482,_r481,5;mul.wide.u32 _d303,_r482,8;add.s64 _d300,_d2,_d303;atom.relaxed.gpu.global.or.b64 _d299,[_d300],_d301;
+and.b32 _r483,_r576,_r21;setp.ne.b32 _p287,_r483,0;cvt.u32.u64 _r484,_d299;selp.b32 _r485,-1,0,_p287;xor.b32 _r486,_r484,_r485;shr.u32 _r487,_r486,_r479;not.b32 _r23,_r487;setp.eq.b32 _p288,_r23,0;
+mov.b32 _r573,32;@_p288 bra _L140;add.s32 _r488,_r23,-1;not.b32 _r489,_r23;and.b32 _r490,_r489,_r488;popc.b32 _r573,_r490;_L140: setp.eq.b32 _p289,_r573,0;@_p289 bra _L117;add.s32 _r576,_r573,_r576;
+sub.s32 _r574,_r576,_r10;bra.uni _L123;_L116: mov.b32 _r571,0;bra.uni _L141;_L142: ld.relaxed.gpu.global.u64 _d266,[_d342];and.b64 _d267,_d266,1;setp.ne.b64 _p251,_d267,0;not.pred _p252,_p251;
+@_p252 bra _L115;_L141: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d370;ld.b64 _d261,[_d342+192];ld.b64 _d262,[_d261];shr.u64 _d263,_d262,3;setp.le.u64 _p248,_d6,_d263;
+@_p248 bra _L143;add.s32 _r571,_r571,1;setp.eq.b32 _p249,_r571,8;mov.b64 _d370,_d5;@_p249 bra _L144;_L143: setp.gt.u64 _p250,_d6,32000;@_p250 bra _L145;bra.uni _L142;_L145: shr.u64 _d264,_d6,7;
+min.u64 _d265,_d264,4000;cvt.u32.u64 _r371,_d265;nanosleep.u32 _r371;bra.uni _L142;_L121: fence.acq_rel.sys;_L122: and.b32 _r492,_r576,65535;prmt.b32 _r491,_r492,0,0x123U;
+st.relaxed.sys.global.u32 [_d3],_r491;setp.eq.b64 _p293,_d4,0;@_p293 bra _L119;@_p292 bra _L146;bra.uni _L147;_L146: fence.acq_rel.gpu;bra.uni _L148;_L147: fence.acq_rel.sys;_L148:
+shr.u32 _r493,_r491,8;prmt.b32 _r494,_r8,0,0x123U;shr.u32 _r495,_r494,8;cvt.u64.u32 _d305,_r495;shl.b64 _d306,_d305,32;cvt.u64.u32 _d307,_r493;or.b64 _d304,_d306,_d307;
+st.mmio.relaxed.sys.global.u64 [_d4],_d304;_L119: sub.s32 _r497,_r576,_r11;mul.wide.u32 _d310,_r497,8;not.b64 _d311,_d310;mov.u32 _r496,%%lanemask_lt; shr.u32 _r496,_r496,31;cvt.u64.u32 _d312,_r496;
+or.b64 _d309,_d312,_d311;atom.release.gpu.global.add.u64 _d308,[_d342],_d309;_L114: mov.u64 _d313,%%globaltimer;ld.b64 _d9,[_d342+192];mov.pred _p356,0;_L149: .pragma "nounroll";
+setp.ne.b32 _p294,_r583,26;mov.b32 _r586,_r583;@_p294 bra _L150;ld.acquire.gpu.global.u64 _d374,[_d344];setp.gt.u64 _p295,_d374,4294967295;cvt.u32.u64 _r498,_d374;sub.s32 _r584,_r498,_r6;
+setp.gt.s32 _p296,_r584,-1;or.pred _p297,_p295,_p296;@_p297 bra _L151;ld.b32 _r499,[_d342+168];and.b32 _r32,_r499,1;setp.eq.b32 _p298,_r32,0;add.s64 _d321,_d342,536;@_p298 bra _L152;bra.uni _L153;
+_L152: ld.b64 _d10,[_d342+176];add.s64 _d314,_d10,60;ld.acquire.sys.global.u32 _r503,[_d314];prmt.b32 _r33,_r503,0,0x123U;and.b32 _r504,_r33,240;setp.ne.b32 _p301,_r504,208;@_p301 bra _L154;
+add.s64 _d319,_d10,52;ld.relaxed.sys.global.u32 _r506,[_d319];ld.b64 _d11,[_d342+264];setp.eq.b64 _p303,_d11,0;@_p303 bra _L155;ld.acquire.sys.global.u32 _r508,[_d11];setp.ne.b32 _p304,_r508,0;
+mov.b64 _d372,34359738368;@_p304 bra _L156;_L155: shr.u32 _r507,_r506,24;cvt.u16.u32 _s1,_r507;add.s16 _s5,_s1,-18;setp.lt.u16 _p305,_s5,2;@_p305 bra _L157;mov.b64 _d372,34359738368;
+setp.eq.b16 _p306,_s1,240;@_p306 bra _L156;setp.ne.b16 _p307,_s1,21;@_p307 bra _L158;bra.uni _L156;_L158: mov.b64 _d372,30064771072;bra.uni _L156;_L153: ld.relaxed.gpu.global.u32 _r500,[_d321];
+setp.eq.b32 _p299,_r500,0;@_p299 bra _L159;bra.uni _L160;_L159: mov.b32 _r502,1;atom.relaxed.gpu.global.or.b32 _r501,[_d321],_r502;setp.eq.b32 _p300,_r501,0;@_p300 bra _L152;bra.uni _L160;_L154:
+add.s32 _r505,_r33,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r505; }cvt.u16.u64 _s3,_d374;setp.eq.b16 _p302,_s2,_s3;@_p302 bra _L161;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d315,_s4;
+add.s64 _d316,_d374,_d315;and.b64 _d318,_d316,4294967295;atom.release.gpu.global.cas.b64 _d317,[_d344],_d374,_d318;bra.uni _L161;_L157: mov.b64 _d372,38654705664;_L156:
+ld.relaxed.gpu.global.u64 _d373,[_d344];_L162: .pragma "nounroll";setp.gt.u64 _p308,_d373,4294967295;@_p308 bra _L161;or.b64 _d320,_d373,_d372;atom.release.gpu.global.cas.b64 _d12,[_d344],_d373,_d320;
+setp.eq.b64 _p309,_d12,_d373;mov.b64 _d373,_d12;@_p309 bra _L161;bra.uni _L162;_L161: @_p298 bra _L160;mov.b32 _r509,0;st.relaxed.gpu.global.u32 [_d321],_r509;_L160:
+ld.acquire.gpu.global.u64 _d374,[_d344];cvt.u32.u64 _r510,_d374;sub.s32 _r584,_r510,_r6;_L151: setp.lt.u64 _p310,_d374,4294967296;setp.lt.s32 _p311,_r584,0;mov.b32 _r586,26;and.pred _p312,_p310,_p311;
+@_p312 bra _L150;{ .reg .b32 tmp; mov.b64 {tmp,_r511},_d374; }setp.gt.u64 _p313,_d374,111669149695;selp.b32 _r34,24,_r511,_p313;mov.b32 _r585,7;setp.eq.b32 _p314,_r34,10;@_p314 bra _L163;
+setp.eq.b32 _p315,_r34,6;@_p315 bra _L163;setp.ne.b32 _p316,_r34,0;@_p316 bra _L164;mov.b32 _r585,26;bra.uni _L163;_L164: mov.b32 _r585,_r34;_L163: setp.eq.b32 _p317,_r585,26;
+selp.b32 _r586,0,_r585,_p317;_L150: setp.ne.b32 _p318,_r586,26;or.pred _p319,_p356,_p318;selp.b32 _r587,_r586,6,_p318;@_p319 bra _L165;mov.u64 _d322,%%globaltimer;sub.s64 _d13,_d322,_d313;
+min.u64 _d323,_d369,3000;setp.gt.u64 _p320,_d323,_d13;@_p320 bra _L166;shr.u64 _d324,_d322,17;cvt.u32.u64 _r512,_d324;or.b32 _r516,_r512,1;add.s64 _d325,_d9,32;ld.relaxed.gpu.global.u32 _r515,[_d325];
+sub.s32 _r513,_r515,_r516;setp.lt.u32 _p321,_r513,3;@_p321 bra _L166;setp.ne.b32 _p322,_r515,0;@_p322 bra _L167;bra.uni _L168;_L167: atom.relaxed.gpu.global.cas.b32 _r514,[_d325],_r515,_r516;
+setp.eq.b32 _p323,_r514,_r515;@_p323 bra _L168;bra.uni _L166;_L168: ld.b64 _d14,[_d9+24];setp.eq.b64 _p324,_d14,0;mov.pred _p357,0;@_p324 bra _L169;ld.relaxed.sys.global.u32 _r517,[_d14];
+setp.ne.b32 _p357,_r517,0;_L169: setp.eq.b32 _p325,_r515,0;xor.pred _p326,_p325,_p357;not.pred _p327,_p326;@_p327 bra _L170;selp.b32 _r518,0,_r516,_p357;st.relaxed.gpu.global.u32 [_d325],_r518;_L170:
+mov.b32 _r587,10;@_p357 bra _L165;_L166: setp.ge.u64 _p356,_d13,_d369;setp.lt.u64 _p328,_d13,32001;@_p328 bra _L149;shr.u64 _d326,_d13,7;min.u64 _d327,_d326,4000;cvt.u32.u64 _r519,_d327;
+nanosleep.u32 _r519;bra.uni _L149;_L165: mov.u64 _d328,%%globaltimer;sub.s64 _d331,_d328,_d313;setp.lt.u64 _p330,_d331,50000;@_p330 bra _L171;add.s64 _d330,_d342,528;
+atom.relaxed.gpu.global.add.u64 _d329,[_d330],_d331;_L171: setp.gt.u32 _p329,_r587,25;selp.b32 _r591,24,_r587,_p329;setp.eq.b32 _p331,_r591,0;mov.b32 _r592,0;@_p331 bra _L172;ld.b64 _d332,[_d342+184];
+setp.eq.b64 _p332,_d332,0;mov.b32 _r589,0;mov.b32 _r588,_r589;@_p332 bra _L173;ld.relaxed.sys.global.u32 _r588,[_d332];_L173: ld.b64 _d333,[_d342+192];ld.b64 _d334,[_d333+8];setp.eq.b64 _p333,_d334,0;
+@_p333 bra _L174;ld.relaxed.sys.global.u32 _r520,[_d334];shl.b32 _r521,_r520,4;and.b32 _r589,_r521,65520;_L174: ld.acquire.gpu.global.u64 _d335,[_d344];cvt.u32.u64 _r522,_d335;
+add.s32 _r523,_r588,_r522;shl.b32 _r524,_r523,17;or.b32 _r525,_r524,_r589;or.b32 _r590,_r525,65536;xor.b32 _r526,_r590,_r570;setp.gt.u32 _p334,_r526,65535;@_p334 bra _L175;setp.gt.u32 _p335,_r526,15;
+or.pred _p336,_p333,_p335;and.b32 _r527,_r570,15;selp.b32 _r528,1,0,_p336;add.s32 _r529,_r527,_r528;or.b32 _r590,_r529,_r590;_L175: shr.u32 _r530,_r590,3;and.b32 _r531,_r530,1;
+setp.ne.b32 _p337,_r531,0;setp.ne.b32 _p338,_r591,6;or.pred _p339,_p338,_p337;ld.b64 _d15,[_d342+192];@_p339 bra _L176;ld.b64 _d336,[_d15];shr.u64 _d369,_d336,3;mov.b32 _r570,_r590;bra.uni _L113;
+_L144: ld.relaxed.gpu.global.u64 _d371,[_d344];_L177: .pragma "nounroll";shr.u64 _d7,_d371,32;setp.ne.b64 _p253,_d7,0;@_p253 bra _L178;or.b64 _d268,_d371,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d344],_d371,_d268;setp.eq.b64 _p257,_d8,_d371;mov.b32 _r583,6;mov.b64 _d371,_d8;@_p257 bra _L179;bra.uni _L177;_L178: cvt.u32.u64 _r372,_d7;
+setp.gt.u64 _p254,_d371,111669149695;selp.b32 _r12,24,_r372,_p254;mov.b32 _r583,7;setp.eq.b32 _p255,_r12,6;@_p255 bra _L179;setp.eq.b32 _p256,_r12,10;@_p256 bra _L179;mov.b32 _r583,_r12;_L179:
+mov.b64 _d270,4;atom.relaxed.gpu.global.or.b64 _d269,[_d342],_d270;bra.uni _L114;_L176: ld.b64 _d337,[_d15+96];setp.eq.b64 _p340,_d337,0;@_p340 bra _L180;add.s64 _d338,_d15,104;mov.b32 _r533,1;
+atom.relaxed.gpu.global.add.u32 _r532,[_d338],_r533;add.s32 _r35,_r532,1;and.b32 _r36,_r35,15;shl.b32 _r535,_r533,_r36;add.s64 _d354,_d15,108;atom.acquire.gpu.global.or.b32 _r534,[_d354],_r535;
+and.b32 _r536,_r535,_r534;setp.ne.b32 _p341,_r536,0;@_p341 bra _L180;ld.b64 _d355,[_d15+96];mul.wide.u32 _d356,_r36,64;add.s64 _d339,_d355,_d356;mov.b64 _d340,0;
 st.relaxed.sys.global.u64 [_d339],_d340;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d341,[_d342];shr.u64 _d348,_d341,32;ld.acquire.gpu.global.u64 _d343,[_d344];and.b64 _d346,_d343,4294967295;
 add.s64 _d345,_d339,40;st.relaxed.sys.global.u64 [_d345],_d346;add.s64 _d347,_d339,32;st.relaxed.sys.global.u64 [_d347],_d348;add.s64 _d349,_d339,24;st.relaxed.sys.global.u64 [_d349],_d340;
-add.s64 _d350,_d339,16;st.relaxed.sys.global.u64 [_d350],_d342;shl.b32 _r545,_r592,16;or.b32 _r546,_r545,774;mov.u32 _r538,%%ctaid.x;mov.u32 _r539,%%ctaid.y;mov.u32 _r540,%%ctaid.z;
-mov.u32 _r541,%%nctaid.y;mad.lo.s32 _r547,_r541,_r540,_r539;mov.u32 _r542,%%nctaid.x;mad.lo.s32 _r548,_r547,_r542,_r538;cvt.u64.u32 _d357,_r548;shl.b64 _d358,_d357,32;cvt.u64.u32 _d359,_r546;
-or.b64 _d352,_d358,_d359;add.s64 _d351,_d339,8;st.relaxed.sys.global.u64 [_d351],_d352;cvt.u64.u32 _d353,_r35;st.release.sys.global.u64 [_d339],_d353;not.b32 _r544,_r536;
-atom.release.gpu.global.and.b32 _r543,[_d354],_r544;_L178: ld.relaxed.gpu.global.u64 _d375,[_d344];_L179: .pragma "nounroll";shr.u64 _d18,_d375,32;setp.ne.b64 _p341,_d18,0;@_p341 bra _L180;
-cvt.u64.u32 _d361,_r592;shl.b64 _d362,_d361,32;or.b64 _d360,_d375,_d362;atom.release.gpu.global.cas.b64 _d19,[_d344],_d375,_d360;setp.eq.b64 _p345,_d19,_d375;mov.b64 _d375,_d19;@_p345 bra _L181;
-bra.uni _L179;_L180: cvt.u32.u64 _r549,_d18;setp.gt.u64 _p342,_d375,111669149695;selp.b32 _r37,24,_r549,_p342;mov.b32 _r592,7;setp.eq.b32 _p343,_r37,6;@_p343 bra _L181;setp.eq.b32 _p344,_r37,10;
-@_p344 bra _L181;mov.b32 _r592,_r37;_L181: mov.b64 _d364,4;atom.relaxed.gpu.global.or.b64 _d363,[_d342],_d364;mov.b32 _r593,_r592;_L170: setp.eq.b32 _p346,_r593,0;selp.b32 _r594,26,_r593,_p346;_L110:
-setp.ne.b32 _p347,_r594,26;@_p347 bra _L108;and.b32 _r358,_r5,4;and.b32 _r336,_r90,1;setp.eq.b32 _p234,_r358,0;setp.ne.b32 _p235,_r357,0;mov.b64 _d51,%7;setp.ne.b32 _p1,_r336,0;
-or.pred _p2,_p234,_p235;mov.u32 _r550,%%lanemask_lt; shr.u32 _r550,_r550,31;cvt.u64.u32 _d365,_r550;@_p2 bra _L182;bra.uni _L183;_L182: fence.acq_rel.sys;bra.uni _L184;_L183: fence.acq_rel.gpu;_L184:
-or.b64 _d20,_d51,_d365;@_p1 bra _L185;bra.uni _L186;_L185: atom.relaxed.sys.global.add.u64 _d366,[_d3],_d20;bra.uni _L187;_L186: st.relaxed.sys.global.u64 [_d3],_d20;_L187: add.s64 _d367,_d342,520;
-mov.b64 _d368,0;st.relaxed.gpu.global.u64 [_d367],_d368;mov.b32 _r594,26;_L108: setp.eq.b32 _p348,_r594,26;selp.b32 _r553,0,_r594,_p348;mov.b32 _r552,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r552,0; setp.ne.u32 part,_r569,0;@part barrier.red.popc.u32 _r551,_r570,_r569,vote; @!part barrier.red.popc.u32 _r551,0,vote; }st.shared.u32 [_r568],_r553;
-_L107: setp.eq.b32 _p349,_r567,0;selp.b32 _r555,1,0,_p349;{ .reg .pred vote,part; setp.ne.u32 vote,_r555,0; setp.ne.u32 part,_r569,0;
-@part barrier.red.popc.u32 _r554,_r570,_r569,vote; @!part barrier.red.popc.u32 _r554,0,vote; }ld.shared.u32 _r556,[_r568];mov.b32 _r558,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r558,0; setp.ne.u32 part,_r569,0;@part barrier.red.popc.u32 _r557,_r570,_r569,vote; @!part barrier.red.popc.u32 _r557,0,vote; }setp.gt.u32 _p350,_r556,25;
-selp.b32 _r559,24,_r556,_p350;setp.eq.b32 _p351,_r559,0;selp.b32 _r600,26,_r559,_p351;_L6: setp.eq.b32 _p352,_r600,26;selp.b32 _r665,0,_r600,_p352;_L0: mov.b32 _v0,_r665;_end: mov.b32 %0,_v0;})ptx"
+add.s64 _d350,_d339,16;st.relaxed.sys.global.u64 [_d350],_d342;shl.b32 _r544,_r591,16;or.b32 _r545,_r544,774;mov.u32 _r537,%%ctaid.x;mov.u32 _r538,%%ctaid.y;mov.u32 _r539,%%ctaid.z;
+mov.u32 _r540,%%nctaid.y;mad.lo.s32 _r546,_r540,_r539,_r538;mov.u32 _r541,%%nctaid.x;mad.lo.s32 _r547,_r546,_r541,_r537;cvt.u64.u32 _d357,_r547;shl.b64 _d358,_d357,32;cvt.u64.u32 _d359,_r545;
+or.b64 _d352,_d358,_d359;add.s64 _d351,_d339,8;st.relaxed.sys.global.u64 [_d351],_d352;cvt.u64.u32 _d353,_r35;st.release.sys.global.u64 [_d339],_d353;not.b32 _r543,_r535;
+atom.release.gpu.global.and.b32 _r542,[_d354],_r543;_L180: ld.relaxed.gpu.global.u64 _d375,[_d344];_L181: .pragma "nounroll";shr.u64 _d16,_d375,32;setp.ne.b64 _p342,_d16,0;@_p342 bra _L182;
+cvt.u64.u32 _d361,_r591;shl.b64 _d362,_d361,32;or.b64 _d360,_d375,_d362;atom.release.gpu.global.cas.b64 _d17,[_d344],_d375,_d360;setp.eq.b64 _p346,_d17,_d375;mov.b64 _d375,_d17;@_p346 bra _L183;
+bra.uni _L181;_L182: cvt.u32.u64 _r548,_d16;setp.gt.u64 _p343,_d375,111669149695;selp.b32 _r37,24,_r548,_p343;mov.b32 _r591,7;setp.eq.b32 _p344,_r37,6;@_p344 bra _L183;setp.eq.b32 _p345,_r37,10;
+@_p345 bra _L183;mov.b32 _r591,_r37;_L183: mov.b64 _d364,4;atom.relaxed.gpu.global.or.b64 _d363,[_d342],_d364;mov.b32 _r592,_r591;_L172: setp.eq.b32 _p347,_r592,0;selp.b32 _r593,26,_r592,_p347;_L112:
+setp.ne.b32 _p348,_r593,26;@_p348 bra _L110;and.b32 _r357,_r5,4;setp.eq.b32 _p235,_r357,0;setp.ne.b32 _p236,_r356,0;mov.b64 _d51,%7;or.pred _p2,_p235,_p236;
+mov.u32 _r549,%%lanemask_lt; shr.u32 _r549,_r549,31;cvt.u64.u32 _d365,_r549;@_p2 bra _L184;bra.uni _L185;_L184: fence.acq_rel.sys;bra.uni _L186;_L185: fence.acq_rel.gpu;_L186: or.b64 _d18,_d51,_d365;
+@_p354 bra _L187;bra.uni _L188;_L187: atom.relaxed.sys.global.add.u64 _d366,[_d1],_d18;bra.uni _L189;_L188: st.relaxed.sys.global.u64 [_d1],_d18;_L189: add.s64 _d367,_d342,520;mov.b64 _d368,0;
+st.relaxed.gpu.global.u64 [_d367],_d368;mov.b32 _r593,26;_L110: setp.eq.b32 _p349,_r593,26;selp.b32 _r552,0,_r593,_p349;mov.b32 _r551,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r551,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r550,_r569,_r568,vote; @!part barrier.red.popc.u32 _r550,0,vote; }st.shared.u32 [_r567],_r552;
+_L109: setp.eq.b32 _p350,_r566,0;selp.b32 _r554,1,0,_p350;{ .reg .pred vote,part; setp.ne.u32 vote,_r554,0; setp.ne.u32 part,_r568,0;
+@part barrier.red.popc.u32 _r553,_r569,_r568,vote; @!part barrier.red.popc.u32 _r553,0,vote; }ld.shared.u32 _r555,[_r567];mov.b32 _r557,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r557,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r556,_r569,_r568,vote; @!part barrier.red.popc.u32 _r556,0,vote; }setp.gt.u32 _p351,_r555,25;
+selp.b32 _r558,24,_r555,_p351;setp.eq.b32 _p352,_r558,0;selp.b32 _r599,26,_r558,_p352;_L8: setp.eq.b32 _p353,_r599,26;selp.b32 _r664,0,_r599,_p353;_L2: mov.b32 _v0,_r664;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1318,15 +1322,15 @@ PEAL_DEVICE peal_status_t peal_get_list(const peal_get_element_t *elements, uint
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<198>;.reg .b32 _r<376>;.reg .b64 _d<231>;mov.b32 _r69,%4;and.b32 _r71,_r69,-10;setp.ne.b32 _p6,_r71,0;mov.b32 _r70,1;mov.b32 _r375,_r70;@_p6 bra _L0;bra.uni _L1;_L0:
 setp.eq.b32 _p195,_r375,26;selp.b32 _r308,0,_r375,_p195;mov.b32 _v0,_r308;bra _end;_L1: mov.b32 _r67,%2;setp.eq.b32 _p7,_r67,0;mov.b32 _r375,26;@_p7 bra _L0;mov.b64 _d25,%1;setp.ne.b64 _p8,_d25,0;
 and.b64 _d26,_d25,7;setp.eq.b64 _p9,_d26,0;and.pred _p10,_p8,_p9;mov.b32 _r375,_r70;@_p10 bra _L2;bra.uni _L0;_L2: mov.b32 _r68,%3;ld.b64 _d31,[_d25+24];ld.b64 _d9,[_d25+32];shr.u64 _d27,_d9,59;
-setp.ne.b64 _p11,_d27,6;setp.ne.b64 _p12,_d27,0;selp.b32 _r72,11,1,_p12;selp.b32 _r375,_r72,1,_p11;and.b64 _d28,_d9,-72057594037927936;setp.ne.b64 _p13,_d28,3891110078048108544;
+setp.ne.b64 _p11,_d27,7;setp.ne.b64 _p12,_d27,0;selp.b32 _r72,11,1,_p12;selp.b32 _r375,_r72,1,_p11;and.b64 _d28,_d9,-72057594037927936;setp.ne.b64 _p13,_d28,4467570830351532032;
 setp.eq.b64 _p14,_d31,0;or.pred _p15,_p13,_p14;@_p15 bra _L3;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];add.s64 _d34,_d31,16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];add.s64 _d37,_d31,32;
 ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d37];shr.u64 _d38,_d33,41;cvt.u32.u64 _r73,_d38;cvt.u32.u64 _r74,_d9;setp.eq.b32 _p16,_r73,_r74;shr.u64 _d39,_d9,48;cvt.u32.u64 _r75,_d39;
 and.b32 _r76,_r75,255;setp.gt.u32 _p17,_r68,_r76;selp.b32 _r77,5,26,_p17;selp.b32 _r375,_r77,2,_p16;setp.ne.b32 _p18,_r375,26;@_p18 bra _L3;add.s64 _d222,_d25,24;add.s32 _r322,_r67,-1;bra.uni _L4;_L5:
 setp.eq.b32 _p47,_r30,26;selp.b32 _r97,_r324,_r30,_p47;setp.eq.b64 _p48,_d51,0;selp.b32 _r98,25,26,_p48;setp.eq.b32 _p49,_r97,26;selp.b32 _r375,_r98,_r97,_p49;_L6: setp.eq.b32 _p50,_r375,26;
 setp.ne.b32 _p51,_r322,0;add.s32 _r322,_r322,-1;add.s64 _d222,_d222,56;and.pred _p52,_p50,_p51;@_p52 bra _L4;bra.uni _L3;_L4: .pragma "nounroll";ld.b64 _d56,[_d222+-24];ld.b64 _d40,[_d222+-16];
-ld.b64 _d47,[_d222];ld.b64 _d11,[_d222+8];shr.u64 _d41,_d11,59;setp.ne.b64 _p19,_d41,6;setp.ne.b64 _p20,_d41,0;selp.b32 _r78,11,1,_p20;selp.b32 _r79,_r78,1,_p19;and.b64 _d42,_d11,-72057594037927936;
-setp.eq.b64 _p21,_d42,3891110078048108544;setp.ne.b64 _p22,_d47,0;and.pred _p23,_p21,_p22;shr.u64 _d43,_d40,59;setp.ne.b64 _p24,_d43,6;setp.ne.b64 _p25,_d43,0;selp.b32 _r80,11,1,_p25;
-selp.b32 _r81,_r80,1,_p24;and.b64 _d44,_d40,-72057594037927936;setp.eq.b64 _p26,_d44,3819052484010180608;setp.ne.b64 _p27,_d56,0;and.pred _p28,_p26,_p27;selp.b32 _r82,26,_r81,_p28;
+ld.b64 _d47,[_d222];ld.b64 _d11,[_d222+8];shr.u64 _d41,_d11,59;setp.ne.b64 _p19,_d41,7;setp.ne.b64 _p20,_d41,0;selp.b32 _r78,11,1,_p20;selp.b32 _r79,_r78,1,_p19;and.b64 _d42,_d11,-72057594037927936;
+setp.eq.b64 _p21,_d42,4467570830351532032;setp.ne.b64 _p22,_d47,0;and.pred _p23,_p21,_p22;shr.u64 _d43,_d40,59;setp.ne.b64 _p24,_d43,7;setp.ne.b64 _p25,_d43,0;selp.b32 _r80,11,1,_p25;
+selp.b32 _r81,_r80,1,_p24;and.b64 _d44,_d40,-72057594037927936;setp.eq.b64 _p26,_d44,4395513236313604096;setp.ne.b64 _p27,_d56,0;and.pred _p28,_p26,_p27;selp.b32 _r82,26,_r81,_p28;
 selp.b32 _r375,_r82,_r79,_p23;and.pred _p29,_p23,_p28;not.pred _p30,_p29;@_p30 bra _L6;ld.b64 _d10,[_d222+-8];ld.b64 _d12,[_d222+16];ld.b64 _d13,[_d222+24];
 ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d50,_d47,16;ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];add.s64 _d53,_d47,32;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];
 { .reg .b32 tmp; mov.b64 {tmp,_r27},_d49; }ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];add.s64 _d59,_d56,16;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];xor.b64 _d60,_d11,_d40;
@@ -1337,12 +1341,12 @@ setp.eq.b32 _p40,_r93,0;mov.b32 _r324,26;mov.b32 _r323,_r324;@_p40 bra _L7;add.s
 setp.ge.u64 _p42,_d70,_d13;selp.b32 _r94,26,1,_p42;selp.b32 _r323,26,_r94,_p41;_L7: setp.ge.u64 _p37,_d55,_d10;sub.s64 _d66,_d55,_d10;setp.le.u64 _p38,_d13,_d66;and.pred _p39,_p37,_p38;
 and.pred _p1,_p39,_p36;setp.eq.b32 _p43,_r28,26;selp.b32 _r95,_r323,_r29,_p1;selp.b32 _r30,_r95,_r28,_p43;setp.eq.b64 _p44,_d48,_d32;@_p44 bra _L5;and.b32 _r96,_r27,32;setp.eq.b32 _p45,_r96,0;
 mov.b32 _r324,1;@_p45 bra _L5;add.s64 _d72,_d48,280;ld.relaxed.gpu.global.u64 _d71,[_d72];and.b64 _d73,_d71,-2;setp.eq.b64 _p46,_d73,_d32;selp.b32 _r324,26,1,_p46;bra.uni _L5;_L3:
-setp.ne.b32 _p53,_r375,26;@_p53 bra _L0;mov.b32 _r325,0;bra.uni _L8;_L9: shr.u64 _d81,_d14,59;setp.ne.b64 _p61,_d81,0;setp.ne.b64 _p62,_d81,6;shr.u64 _d82,_d16,59;setp.ne.b64 _p63,_d82,0;
-setp.ne.b64 _p64,_d82,6;selp.b32 _r99,11,1,_p63;selp.b32 _r100,_r99,1,_p64;selp.b32 _r101,11,1,_p61;selp.b32 _r102,_r101,1,_p62;selp.b32 _r103,0,_r102,_p3;selp.b32 _r375,_r103,_r100,_p2;_L10:
+setp.ne.b32 _p53,_r375,26;@_p53 bra _L0;mov.b32 _r325,0;bra.uni _L8;_L9: shr.u64 _d81,_d14,59;setp.ne.b64 _p61,_d81,0;setp.ne.b64 _p62,_d81,7;shr.u64 _d82,_d16,59;setp.ne.b64 _p63,_d82,0;
+setp.ne.b64 _p64,_d82,7;selp.b32 _r99,11,1,_p63;selp.b32 _r100,_r99,1,_p64;selp.b32 _r101,11,1,_p61;selp.b32 _r102,_r101,1,_p62;selp.b32 _r103,0,_r102,_p3;selp.b32 _r375,_r103,_r100,_p2;_L10:
 setp.eq.b32 _p131,_r375,26;@_p131 bra _L11;bra.uni _L12;_L11: min.u32 _r174,_r325,-2;add.s32 _r325,_r174,1;setp.lt.u32 _p132,_r325,_r67;mov.b32 _r375,26;@_p132 bra _L8;bra.uni _L12;_L8:
 .pragma "nounroll";mul.wide.u32 _d74,_r325,56;add.s64 _d75,_d25,_d74;ld.b64 _d76,[_d75+48];or.b64 _d77,_d76,4095;add.s64 _d78,_d77,1;min.u64 _d223,_d76,_d78;setp.ne.b64 _p54,_d223,0;@_p54 bra _L13;
-bra.uni _L11;_L13: ld.b64 _d94,[_d75];ld.b64 _d14,[_d75+8];ld.b64 _d85,[_d75+24];ld.b64 _d16,[_d75+32];and.b64 _d79,_d16,-72057594037927936;setp.eq.b64 _p55,_d79,3891110078048108544;
-setp.ne.b64 _p56,_d85,0;and.pred _p2,_p55,_p56;and.b64 _d80,_d14,-72057594037927936;setp.eq.b64 _p57,_d80,3819052484010180608;setp.ne.b64 _p58,_d94,0;and.pred _p3,_p57,_p58;and.pred _p59,_p3,_p2;
+bra.uni _L11;_L13: ld.b64 _d94,[_d75];ld.b64 _d14,[_d75+8];ld.b64 _d85,[_d75+24];ld.b64 _d16,[_d75+32];and.b64 _d79,_d16,-72057594037927936;setp.eq.b64 _p55,_d79,4467570830351532032;
+setp.ne.b64 _p56,_d85,0;and.pred _p2,_p55,_p56;and.b64 _d80,_d14,-72057594037927936;setp.eq.b64 _p57,_d80,4395513236313604096;setp.ne.b64 _p58,_d94,0;and.pred _p3,_p57,_p58;and.pred _p59,_p3,_p2;
 not.pred _p60,_p59;@_p60 bra _L9;ld.b64 _d15,[_d75+16];ld.b64 _d17,[_d75+40];ld.relaxed.gpu.global.v2.u64 {_d83,_d84},[_d85];add.s64 _d88,_d85,16;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d88];
 add.s64 _d91,_d85,32;ld.relaxed.gpu.global.v2.u64 {_d89,_d90},[_d91];ld.relaxed.gpu.global.v2.u64 {_d92,_d93},[_d94];add.s64 _d97,_d94,16;ld.relaxed.gpu.global.v2.u64 {_d95,_d96},[_d97];
 xor.b64 _d99,_d16,_d14;and.b64 _d18,_d99,281470681743360;setp.eq.b64 _p66,_d18,0;shr.u64 _d100,_d87,41;cvt.u32.u64 _r33,_d100;cvt.u32.u64 _r34,_d16;setp.eq.b32 _p67,_r33,_r34;
@@ -1464,15 +1468,15 @@ PEAL_DEVICE peal_status_t peal_get_list_warp(const peal_get_element_t *elements,
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<249>;.reg .b32 _r<507>;.reg .b64 _d<275>;mov.b32 _r81,%4;mov.b32 _r82,1;mov.b32 _r83,-1;{ .reg .pred vote; setp.ne.u32 vote,_r82,0; vote.sync.ballot.b32 _r1,vote,_r83; }
 bar.warp.sync _r1;and.b32 _r84,_r81,-10;setp.ne.b32 _p5,_r84,0;mov.b32 _r506,_r82;@_p5 bra _L0;bra.uni _L1;_L0: setp.eq.b32 _p244,_r506,26;selp.b32 _r415,0,_r506,_p244;mov.b32 _v0,_r415;bra _end;_L1:
 mov.b32 _r79,%2;setp.eq.b32 _p6,_r79,0;mov.b32 _r506,26;@_p6 bra _L0;mov.b64 _d35,%1;setp.ne.b64 _p7,_d35,0;and.b64 _d36,_d35,7;setp.eq.b64 _p8,_d36,0;and.pred _p9,_p7,_p8;mov.b32 _r506,_r82;
-@_p9 bra _L2;bra.uni _L0;_L2: mov.b32 _r80,%3;ld.b64 _d41,[_d35+24];ld.b64 _d9,[_d35+32];shr.u64 _d37,_d9,59;setp.ne.b64 _p10,_d37,6;setp.ne.b64 _p11,_d37,0;selp.b32 _r85,11,1,_p11;
-selp.b32 _r506,_r85,1,_p10;and.b64 _d38,_d9,-72057594037927936;setp.ne.b64 _p12,_d38,3891110078048108544;setp.eq.b64 _p13,_d41,0;mov.b32 _r439,0;or.pred _p14,_p12,_p13;@_p14 bra _L3;
+@_p9 bra _L2;bra.uni _L0;_L2: mov.b32 _r80,%3;ld.b64 _d41,[_d35+24];ld.b64 _d9,[_d35+32];shr.u64 _d37,_d9,59;setp.ne.b64 _p10,_d37,7;setp.ne.b64 _p11,_d37,0;selp.b32 _r85,11,1,_p11;
+selp.b32 _r506,_r85,1,_p10;and.b64 _d38,_d9,-72057594037927936;setp.ne.b64 _p12,_d38,4467570830351532032;setp.eq.b64 _p13,_d41,0;mov.b32 _r439,0;or.pred _p14,_p12,_p13;@_p14 bra _L3;
 ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];add.s64 _d44,_d41,16;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d41,32;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];
 shr.u64 _d48,_d43,41;cvt.u32.u64 _r86,_d48;cvt.u32.u64 _r87,_d9;setp.eq.b32 _p15,_r86,_r87;shr.u64 _d49,_d9,48;cvt.u32.u64 _r88,_d49;and.b32 _r89,_r88,255;setp.gt.u32 _p16,_r80,_r89;
 selp.b32 _r90,5,26,_p16;selp.b32 _r506,_r90,2,_p15;setp.ne.b32 _p17,_r506,26;@_p17 bra _L3;mov.u32 _r91,%%lanemask_lt;and.b32 _r92,_r91,_r1;popc.b32 _r436,_r92;setp.ge.u32 _p18,_r436,_r79;
 mov.b32 _r506,26;@_p18 bra _L3;mov.pred _p245,0;_L4: .pragma "nounroll";mul.wide.u32 _d50,_r436,56;add.s64 _d51,_d35,_d50;ld.b64 _d68,[_d51];ld.b64 _d52,[_d51+8];ld.b64 _d59,[_d51+24];
-ld.b64 _d11,[_d51+32];ld.b64 _d13,[_d51+48];shr.u64 _d53,_d11,59;setp.ne.b64 _p19,_d53,6;setp.ne.b64 _p20,_d53,0;selp.b32 _r93,11,1,_p20;selp.b32 _r94,_r93,1,_p19;and.b64 _d54,_d11,-72057594037927936;
-setp.eq.b64 _p21,_d54,3891110078048108544;setp.ne.b64 _p22,_d59,0;and.pred _p23,_p21,_p22;shr.u64 _d55,_d52,59;setp.ne.b64 _p24,_d55,6;setp.ne.b64 _p25,_d55,0;selp.b32 _r95,11,1,_p25;
-selp.b32 _r96,_r95,1,_p24;and.b64 _d56,_d52,-72057594037927936;setp.eq.b64 _p26,_d56,3819052484010180608;setp.ne.b64 _p27,_d68,0;and.pred _p28,_p26,_p27;selp.b32 _r97,26,_r96,_p28;
+ld.b64 _d11,[_d51+32];ld.b64 _d13,[_d51+48];shr.u64 _d53,_d11,59;setp.ne.b64 _p19,_d53,7;setp.ne.b64 _p20,_d53,0;selp.b32 _r93,11,1,_p20;selp.b32 _r94,_r93,1,_p19;and.b64 _d54,_d11,-72057594037927936;
+setp.eq.b64 _p21,_d54,4467570830351532032;setp.ne.b64 _p22,_d59,0;and.pred _p23,_p21,_p22;shr.u64 _d55,_d52,59;setp.ne.b64 _p24,_d55,7;setp.ne.b64 _p25,_d55,0;selp.b32 _r95,11,1,_p25;
+selp.b32 _r96,_r95,1,_p24;and.b64 _d56,_d52,-72057594037927936;setp.eq.b64 _p26,_d56,4395513236313604096;setp.ne.b64 _p27,_d68,0;and.pred _p28,_p26,_p27;selp.b32 _r97,26,_r96,_p28;
 selp.b32 _r506,_r97,_r94,_p23;and.pred _p29,_p23,_p28;not.pred _p30,_p29;@_p30 bra _L5;ld.b64 _d10,[_d51+16];ld.b64 _d12,[_d51+40];ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;
 ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d59,32;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d61; }
 ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d68,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];xor.b64 _d72,_d11,_d52;and.b64 _d73,_d72,281470681743360;setp.eq.b64 _p31,_d73,0;
@@ -1494,14 +1498,14 @@ mov.u32 _r126,%%lanemask_lt;and.b32 _r32,_r126,_r1;popc.b32 _r127,_r32;and.b32 _
 shr.u32 _r445,_r128,5;add.s32 _r129,_r444,31;shr.u32 _r444,_r129,5;add.s32 _r130,_r128,_r416;shr.u32 _r131,_r130,5;setp.eq.b32 _p61,_r445,_r131;selp.b32 _r443,0,_r79,_p61;mov.b32 _r442,0;bra.uni _L14;
 _L13: add.s32 _r132,_r79,-1;clz.b32 _r133,_r132;sub.s32 _r134,32,_r133;or.b32 _r135,_r444,1;clz.b32 _r136,_r135;xor.b32 _r137,_r136,31;max.u32 _r138,_r137,_r134;sub.s32 _r442,_r138,_r134;
 setp.eq.b32 _p62,_r441,0;shl.b32 _r139,_r79,_r442;selp.b32 _r443,0,_r139,_p62;_L14: setp.ge.u32 _p63,_r445,_r443;mov.b32 _r140,26;mul.wide.u32 _d264,_r80,640;mov.b32 _r506,_r140;@_p63 bra _L15;
-shl.b32 _r35,_r34,2;shl.b32 _r36,_r34,3;mul.wide.u32 _d14,_r34,16;bra.uni _L16;_L17: shr.u64 _d98,_d16,59;setp.ne.b64 _p71,_d98,0;setp.ne.b64 _p72,_d98,6;shr.u64 _d99,_d17,59;setp.ne.b64 _p73,_d99,0;
-setp.ne.b64 _p74,_d99,6;selp.b32 _r146,11,1,_p73;selp.b32 _r147,_r146,1,_p74;selp.b32 _r148,11,1,_p71;selp.b32 _r149,_r148,1,_p72;selp.b32 _r150,0,_r149,_p3;selp.b32 _r506,_r150,_r147,_p2;_L18:
+shl.b32 _r35,_r34,2;shl.b32 _r36,_r34,3;mul.wide.u32 _d14,_r34,16;bra.uni _L16;_L17: shr.u64 _d98,_d16,59;setp.ne.b64 _p71,_d98,0;setp.ne.b64 _p72,_d98,7;shr.u64 _d99,_d17,59;setp.ne.b64 _p73,_d99,0;
+setp.ne.b64 _p74,_d99,7;selp.b32 _r146,11,1,_p73;selp.b32 _r147,_r146,1,_p74;selp.b32 _r148,11,1,_p71;selp.b32 _r149,_r148,1,_p72;selp.b32 _r150,0,_r149,_p3;selp.b32 _r506,_r150,_r147,_p2;_L18:
 setp.eq.b32 _p171,_r506,26;@_p171 bra _L19;bra.uni _L15;_L19: not.b32 _r271,_r444;min.u32 _r272,_r445,_r271;add.s32 _r445,_r272,_r444;setp.lt.u32 _p172,_r445,_r443;mov.b32 _r506,_r140;@_p172 bra _L16;
 bra.uni _L15;_L16: .pragma "nounroll";shr.u32 _r141,_r445,_r442;mul.wide.u32 _d86,_r141,56;add.s64 _d15,_d35,_d86;ld.b64 _d87,[_d15+48];shr.u64 _d88,_d87,_r442;or.b64 _d89,_d88,4095;
 add.s64 _d90,_d89,1;mov.b32 _r142,-1;shl.b32 _r143,_r142,_r442;not.b32 _r144,_r143;and.b32 _r145,_r445,_r144;cvt.u64.u32 _d91,_r145;mad.lo.s64 _d92,_d91,_d89,_d91;min.u64 _d18,_d87,_d92;
 sub.s64 _d93,_d87,_d18;min.u64 _d19,_d93,_d90;setp.ne.b64 _p64,_d19,0;@_p64 bra _L20;bra.uni _L19;_L20: ld.b64 _d111,[_d15];ld.b64 _d16,[_d15+8];ld.b64 _d102,[_d15+24];ld.b64 _d17,[_d15+32];
-ld.b64 _d94,[_d15+40];ld.b64 _d95,[_d15+16];@_p60 bra _L21;bar.warp.sync _r441;_L21: and.b64 _d96,_d17,-72057594037927936;setp.eq.b64 _p65,_d96,3891110078048108544;setp.ne.b64 _p66,_d102,0;
-and.pred _p2,_p65,_p66;and.b64 _d97,_d16,-72057594037927936;setp.eq.b64 _p67,_d97,3819052484010180608;setp.ne.b64 _p68,_d111,0;and.pred _p3,_p67,_p68;and.pred _p69,_p3,_p2;not.pred _p70,_p69;
+ld.b64 _d94,[_d15+40];ld.b64 _d95,[_d15+16];@_p60 bra _L21;bar.warp.sync _r441;_L21: and.b64 _d96,_d17,-72057594037927936;setp.eq.b64 _p65,_d96,4467570830351532032;setp.ne.b64 _p66,_d102,0;
+and.pred _p2,_p65,_p66;and.b64 _d97,_d16,-72057594037927936;setp.eq.b64 _p67,_d97,4395513236313604096;setp.ne.b64 _p68,_d111,0;and.pred _p3,_p67,_p68;and.pred _p69,_p3,_p2;not.pred _p70,_p69;
 @_p70 bra _L17;add.s64 _d20,_d94,_d18;add.s64 _d21,_d95,_d18;ld.relaxed.gpu.global.v2.u64 {_d100,_d101},[_d102];add.s64 _d105,_d102,16;ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d105];
 add.s64 _d108,_d102,32;ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];ld.relaxed.gpu.global.v2.u64 {_d109,_d110},[_d111];add.s64 _d114,_d111,16;ld.relaxed.gpu.global.v2.u64 {_d112,_d113},[_d114];
 setp.eq.b64 _p75,_d106,0;xor.b64 _d116,_d17,_d16;and.b64 _d23,_d116,281470681743360;setp.ne.b64 _p76,_d23,0;shr.u64 _d117,_d104,41;cvt.u32.u64 _r151,_d117;cvt.u32.u64 _r152,_d17;
@@ -1657,7 +1661,7 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_get_list_block(const pe
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<254>;.reg .b32 _r<551>;.reg .b64 _d<275>;mov.b32 _r84,%4;mov.u32 _r85,%6;setp.ne.b32 _p5,_r85,0;mov.u32 _r86,%%ntid.x;mov.u32 _r87,%%ntid.y;mov.u32 _r88,%%tid.z;
 mov.u32 _r89,%%tid.y;mad.lo.s32 _r92,_r88,_r87,_r89;mov.u32 _r90,%%tid.x;mad.lo.s32 _r1,_r92,_r86,_r90;mul.lo.s32 _r93,_r87,_r86;mov.u32 _r91,%%ntid.z;mul.lo.s32 _r2,_r93,_r91;@_p5 bra _L0;
 bra.uni _L1;_L0: and.b32 _r95,_r1,-128;sub.s32 _r96,_r2,_r95;min.u32 _r4,_r96,128;and.b32 _r97,_r4,31;setp.eq.b32 _p6,_r97,0;and.b32 _r98,_r4,224;add.s32 _r99,_r98,32;selp.b32 _r467,_r4,_r99,_p6;
-shr.u32 _r100,_r1,7;sub.s32 _r468,15,_r100;and.b32 _r465,_r1,127;mov.u32 _r94,%5;shl.b32 _r101,_r100,3;add.s32 _r466,_r101,_r94;bra.uni _L2;_L1: mov.b32 _r102,1;mov.b32 _r467,0;
+shr.u32 _r100,_r1,7;sub.s32 _r468,15,_r100;and.b32 _r465,_r1,127;mov.u32 _r94,%5;shl.b32 _r101,_r100,3;add.s32 _r466,_r94,_r101;bra.uni _L2;_L1: mov.b32 _r102,1;mov.b32 _r467,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r102,0; setp.ne.u32 part,_r467,0;@part barrier.red.popc.u32 _r4,_r467,_r467,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p7,_r4,_r2;
 mov.b32 _r465,_r1;@_p7 bra _L3;mov.b32 _r104,-1;{ .reg .pred vote; setp.ne.u32 vote,_r102,0; vote.sync.ballot.b32 _r103,vote,_r104; }mov.u32 _r105,%%lanemask_lt;and.b32 _r106,_r105,_r103;
 popc.b32 _r465,_r106;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r109,0;mov.b32 _r463,_r109;mov.b32 _r464,_r109;_L4: .pragma "nounroll";setp.eq.b32 _p9,_r3,_r464;
@@ -1667,15 +1671,15 @@ mov.b32 _r468,_r467;_L2: mov.b32 _r112,0;{ .reg .pred vote,part; setp.ne.u32 vot
 @part barrier.red.popc.u32 _r111,_r468,_r467,vote; @!part barrier.red.popc.u32 _r111,0,vote; }and.b32 _r114,_r84,-10;setp.ne.b32 _p12,_r114,0;mov.b32 _r113,1;mov.b32 _r550,_r113;@_p12 bra _L5;
 bra.uni _L6;_L5: setp.eq.b32 _p248,_r550,26;selp.b32 _r457,0,_r550,_p248;mov.b32 _v0,_r457;bra _end;_L6: mov.b32 _r82,%2;setp.eq.b32 _p13,_r82,0;mov.b32 _r550,26;@_p13 bra _L5;mov.b64 _d35,%1;
 setp.ne.b64 _p14,_d35,0;and.b64 _d36,_d35,7;setp.eq.b64 _p15,_d36,0;and.pred _p16,_p14,_p15;mov.b32 _r550,_r113;@_p16 bra _L7;bra.uni _L5;_L7: mov.b32 _r83,%3;ld.b64 _d41,[_d35+24];
-ld.b64 _d9,[_d35+32];shr.u64 _d37,_d9,59;setp.ne.b64 _p17,_d37,6;setp.ne.b64 _p18,_d37,0;selp.b32 _r116,11,1,_p18;selp.b32 _r550,_r116,1,_p17;and.b64 _d38,_d9,-72057594037927936;
-setp.ne.b64 _p19,_d38,3891110078048108544;setp.eq.b64 _p20,_d41,0;mov.b32 _r115,0;or.pred _p21,_p19,_p20;mov.b32 _r485,_r115;@_p21 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
+ld.b64 _d9,[_d35+32];shr.u64 _d37,_d9,59;setp.ne.b64 _p17,_d37,7;setp.ne.b64 _p18,_d37,0;selp.b32 _r116,11,1,_p18;selp.b32 _r550,_r116,1,_p17;and.b64 _d38,_d9,-72057594037927936;
+setp.ne.b64 _p19,_d38,4467570830351532032;setp.eq.b64 _p20,_d41,0;mov.b32 _r115,0;or.pred _p21,_p19,_p20;mov.b32 _r485,_r115;@_p21 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
 add.s64 _d44,_d41,16;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d41,32;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];shr.u64 _d48,_d43,41;cvt.u32.u64 _r117,_d48;
 cvt.u32.u64 _r118,_d9;setp.eq.b32 _p22,_r117,_r118;shr.u64 _d49,_d9,48;cvt.u32.u64 _r119,_d49;and.b32 _r120,_r119,255;setp.gt.u32 _p23,_r83,_r120;selp.b32 _r121,5,26,_p23;selp.b32 _r550,_r121,2,_p22;
 setp.ne.b32 _p24,_r550,26;mov.b32 _r485,_r115;@_p24 bra _L8;setp.ge.u32 _p25,_r465,_r82;mov.b32 _r550,26;mov.b32 _r485,_r115;@_p25 bra _L8;mov.pred _p249,0;mov.b32 _r482,_r465;_L9: .pragma "nounroll";
 mul.wide.u32 _d50,_r482,56;add.s64 _d51,_d35,_d50;ld.b64 _d68,[_d51];ld.b64 _d52,[_d51+8];ld.b64 _d59,[_d51+24];ld.b64 _d11,[_d51+32];ld.b64 _d13,[_d51+48];shr.u64 _d53,_d11,59;
-setp.ne.b64 _p26,_d53,6;setp.ne.b64 _p27,_d53,0;selp.b32 _r122,11,1,_p27;selp.b32 _r123,_r122,1,_p26;and.b64 _d54,_d11,-72057594037927936;setp.eq.b64 _p28,_d54,3891110078048108544;
-setp.ne.b64 _p29,_d59,0;and.pred _p30,_p28,_p29;shr.u64 _d55,_d52,59;setp.ne.b64 _p31,_d55,6;setp.ne.b64 _p32,_d55,0;selp.b32 _r124,11,1,_p32;selp.b32 _r125,_r124,1,_p31;
-and.b64 _d56,_d52,-72057594037927936;setp.eq.b64 _p33,_d56,3819052484010180608;setp.ne.b64 _p34,_d68,0;and.pred _p35,_p33,_p34;selp.b32 _r126,26,_r125,_p35;selp.b32 _r550,_r126,_r123,_p30;
+setp.ne.b64 _p26,_d53,7;setp.ne.b64 _p27,_d53,0;selp.b32 _r122,11,1,_p27;selp.b32 _r123,_r122,1,_p26;and.b64 _d54,_d11,-72057594037927936;setp.eq.b64 _p28,_d54,4467570830351532032;
+setp.ne.b64 _p29,_d59,0;and.pred _p30,_p28,_p29;shr.u64 _d55,_d52,59;setp.ne.b64 _p31,_d55,7;setp.ne.b64 _p32,_d55,0;selp.b32 _r124,11,1,_p32;selp.b32 _r125,_r124,1,_p31;
+and.b64 _d56,_d52,-72057594037927936;setp.eq.b64 _p33,_d56,4395513236313604096;setp.ne.b64 _p34,_d68,0;and.pred _p35,_p33,_p34;selp.b32 _r126,26,_r125,_p35;selp.b32 _r550,_r126,_r123,_p30;
 and.pred _p36,_p30,_p35;not.pred _p37,_p36;@_p37 bra _L10;ld.b64 _d10,[_d51+16];ld.b64 _d12,[_d51+40];ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;
 ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d59,32;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d61; }
 ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d68,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];xor.b64 _d72,_d11,_d52;and.b64 _d73,_d72,281470681743360;setp.eq.b64 _p38,_d73,0;
@@ -1701,14 +1705,14 @@ add.s32 _r158,_r82,-1;clz.b32 _r159,_r158;sub.s32 _r160,32,_r159;or.b32 _r161,_r
 add.s32 _r165,_r156,_r458;shr.u32 _r166,_r165,5;setp.eq.b32 _p250,_r489,_r166;bra.uni _L19;_L18: add.s32 _r167,_r82,-1;clz.b32 _r168,_r167;sub.s32 _r169,32,_r168;or.b32 _r170,_r4,1;
 clz.b32 _r171,_r170;xor.b32 _r172,_r171,31;max.u32 _r173,_r172,_r169;sub.s32 _r488,_r173,_r169;setp.eq.b32 _p250,_r487,0;_L19: shl.b32 _r175,_r82,_r488;selp.b32 _r37,0,_r175,_p250;
 setp.ge.u32 _p68,_r489,_r37;mov.b32 _r174,26;mul.wide.u32 _d264,_r83,640;mov.b32 _r550,_r174;@_p68 bra _L20;shl.b32 _r38,_r36,2;shl.b32 _r39,_r36,3;mul.wide.u32 _d14,_r36,16;bra.uni _L21;_L22:
-shr.u64 _d98,_d16,59;setp.ne.b64 _p76,_d98,0;setp.ne.b64 _p77,_d98,6;shr.u64 _d99,_d17,59;setp.ne.b64 _p78,_d99,0;setp.ne.b64 _p79,_d99,6;selp.b32 _r181,11,1,_p78;selp.b32 _r182,_r181,1,_p79;
+shr.u64 _d98,_d16,59;setp.ne.b64 _p76,_d98,0;setp.ne.b64 _p77,_d98,7;shr.u64 _d99,_d17,59;setp.ne.b64 _p78,_d99,0;setp.ne.b64 _p79,_d99,7;selp.b32 _r181,11,1,_p78;selp.b32 _r182,_r181,1,_p79;
 selp.b32 _r183,11,1,_p76;selp.b32 _r184,_r183,1,_p77;selp.b32 _r185,0,_r184,_p3;selp.b32 _r550,_r185,_r182,_p2;_L23: setp.eq.b32 _p176,_r550,26;@_p176 bra _L24;bra.uni _L20;_L24: not.b32 _r306,_r4;
 min.u32 _r307,_r489,_r306;add.s32 _r489,_r307,_r4;setp.lt.u32 _p177,_r489,_r37;mov.b32 _r550,_r174;@_p177 bra _L21;bra.uni _L20;_L21: .pragma "nounroll";shr.u32 _r176,_r489,_r488;
 mul.wide.u32 _d86,_r176,56;add.s64 _d15,_d35,_d86;ld.b64 _d87,[_d15+48];shr.u64 _d88,_d87,_r488;or.b64 _d89,_d88,4095;add.s64 _d90,_d89,1;mov.b32 _r177,-1;shl.b32 _r178,_r177,_r488;
 not.b32 _r179,_r178;and.b32 _r180,_r489,_r179;cvt.u64.u32 _d91,_r180;mad.lo.s64 _d92,_d91,_d89,_d91;min.u64 _d18,_d87,_d92;sub.s64 _d93,_d87,_d18;min.u64 _d19,_d93,_d90;setp.ne.b64 _p69,_d19,0;
 @_p69 bra _L25;bra.uni _L24;_L25: ld.b64 _d111,[_d15];ld.b64 _d16,[_d15+8];ld.b64 _d102,[_d15+24];ld.b64 _d17,[_d15+32];ld.b64 _d94,[_d15+40];ld.b64 _d95,[_d15+16];@_p67 bra _L26;bar.warp.sync _r487;
-_L26: and.b64 _d96,_d17,-72057594037927936;setp.eq.b64 _p70,_d96,3891110078048108544;setp.ne.b64 _p71,_d102,0;and.pred _p2,_p70,_p71;and.b64 _d97,_d16,-72057594037927936;
-setp.eq.b64 _p72,_d97,3819052484010180608;setp.ne.b64 _p73,_d111,0;and.pred _p3,_p72,_p73;and.pred _p74,_p3,_p2;not.pred _p75,_p74;@_p75 bra _L22;add.s64 _d20,_d94,_d18;add.s64 _d21,_d95,_d18;
+_L26: and.b64 _d96,_d17,-72057594037927936;setp.eq.b64 _p70,_d96,4467570830351532032;setp.ne.b64 _p71,_d102,0;and.pred _p2,_p70,_p71;and.b64 _d97,_d16,-72057594037927936;
+setp.eq.b64 _p72,_d97,4395513236313604096;setp.ne.b64 _p73,_d111,0;and.pred _p3,_p72,_p73;and.pred _p74,_p3,_p2;not.pred _p75,_p74;@_p75 bra _L22;add.s64 _d20,_d94,_d18;add.s64 _d21,_d95,_d18;
 ld.relaxed.gpu.global.v2.u64 {_d100,_d101},[_d102];add.s64 _d105,_d102,16;ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d105];add.s64 _d108,_d102,32;ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];
 ld.relaxed.gpu.global.v2.u64 {_d109,_d110},[_d111];add.s64 _d114,_d111,16;ld.relaxed.gpu.global.v2.u64 {_d112,_d113},[_d114];setp.eq.b64 _p80,_d106,0;xor.b64 _d116,_d17,_d16;
 and.b64 _d23,_d116,281470681743360;setp.ne.b64 _p81,_d23,0;shr.u64 _d117,_d104,41;cvt.u32.u64 _r186,_d117;cvt.u32.u64 _r187,_d17;setp.eq.b32 _p82,_r186,_r187;setp.ge.u64 _p83,_d101,_d20;
@@ -1872,9 +1876,9 @@ PEAL_DEVICE peal_status_t peal_get_list_warpgroup(const peal_get_element_t *elem
 
 PEAL_DEVICE peal_status_t peal_put_strided(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<238>;.reg .b32 _r<467>;.reg .b64 _d<352>;mov.b64 _d30,%5;mov.b64 _d31,%6;mov.b64 _d258,%1;mov.b32 _r96,%12;mov.b64 _d1,%2;shr.u64 _d32,_d1,59;setp.ne.b64 _p9,_d32,6;
-setp.ne.b64 _p10,_d32,0;selp.b32 _r97,11,1,_p10;selp.b32 _r98,_r97,1,_p9;and.b64 _d33,_d1,-72057594037927936;setp.eq.b64 _p11,_d33,3891110078048108544;setp.ne.b64 _p12,_d258,0;and.pred _p1,_p11,_p12;
-shr.u64 _d34,_d31,59;setp.ne.b64 _p13,_d34,6;setp.ne.b64 _p14,_d34,0;selp.b32 _r99,11,1,_p14;selp.b32 _r100,_r99,1,_p13;and.b64 _d35,_d31,-72057594037927936;setp.eq.b64 _p15,_d35,3819052484010180608;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<238>;.reg .b32 _r<467>;.reg .b64 _d<352>;mov.b64 _d30,%5;mov.b64 _d31,%6;mov.b64 _d258,%1;mov.b32 _r96,%12;mov.b64 _d1,%2;shr.u64 _d32,_d1,59;setp.ne.b64 _p9,_d32,7;
+setp.ne.b64 _p10,_d32,0;selp.b32 _r97,11,1,_p10;selp.b32 _r98,_r97,1,_p9;and.b64 _d33,_d1,-72057594037927936;setp.eq.b64 _p11,_d33,4467570830351532032;setp.ne.b64 _p12,_d258,0;and.pred _p1,_p11,_p12;
+shr.u64 _d34,_d31,59;setp.ne.b64 _p13,_d34,7;setp.ne.b64 _p14,_d34,0;selp.b32 _r99,11,1,_p14;selp.b32 _r100,_r99,1,_p13;and.b64 _d35,_d31,-72057594037927936;setp.eq.b64 _p15,_d35,4395513236313604096;
 setp.ne.b64 _p16,_d30,0;and.pred _p2,_p15,_p16;selp.b32 _r101,26,_r100,_p2;selp.b32 _r1,_r101,_r98,_p1;and.b32 _r102,_r96,-10;setp.eq.b32 _p17,_r102,0;selp.b32 _r103,26,1,_p17;and.pred _p3,_p1,_p2;
 selp.b32 _r395,_r103,_r1,_p3;setp.ne.b32 _p18,_r395,26;@_p18 bra _L0;mov.b32 _r388,%10;mov.b64 _d338,%9;mov.b64 _d29,%8;mov.b64 _d27,%4;setp.eq.b32 _p19,_r388,0;setp.eq.b64 _p20,_d338,0;
 or.pred _p4,_p20,_p19;mov.pred _p236,0;mov.b64 _d334,0;mov.b64 _d335,_d334;mov.b32 _r395,0;@_p4 bra _L1;setp.ne.b32 _p21,_r388,1;setp.lt.u64 _p22,_d27,_d338;and.pred _p23,_p22,_p21;mov.pred _p236,-1;
@@ -2069,9 +2073,9 @@ mov.b64 _d285,4;atom.relaxed.gpu.global.or.b64 _d284,[_d18],_d285;bra.uni _L113;
 PEAL_DEVICE peal_status_t peal_put_strided_warp(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<290>;.reg .b32 _r<600>;.reg .b64 _d<373>;mov.b64 _d38,%5;mov.b64 _d39,%6;mov.b64 _d273,%1;mov.b32 _r112,%12;mov.b64 _d1,%2;mov.b32 _r113,1;mov.b32 _r114,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r113,0; vote.sync.ballot.b32 _r115,vote,_r114; }bar.warp.sync _r115;shr.u64 _d40,_d1,59;setp.ne.b64 _p8,_d40,6;setp.ne.b64 _p9,_d40,0;selp.b32 _r116,11,1,_p9;
-selp.b32 _r117,_r116,1,_p8;and.b64 _d41,_d1,-72057594037927936;setp.eq.b64 _p10,_d41,3891110078048108544;setp.ne.b64 _p11,_d273,0;and.pred _p1,_p10,_p11;shr.u64 _d42,_d39,59;setp.ne.b64 _p12,_d42,6;
-setp.ne.b64 _p13,_d42,0;selp.b32 _r118,11,1,_p13;selp.b32 _r119,_r118,1,_p12;and.b64 _d43,_d39,-72057594037927936;setp.eq.b64 _p14,_d43,3819052484010180608;setp.ne.b64 _p15,_d38,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r113,0; vote.sync.ballot.b32 _r115,vote,_r114; }bar.warp.sync _r115;shr.u64 _d40,_d1,59;setp.ne.b64 _p8,_d40,7;setp.ne.b64 _p9,_d40,0;selp.b32 _r116,11,1,_p9;
+selp.b32 _r117,_r116,1,_p8;and.b64 _d41,_d1,-72057594037927936;setp.eq.b64 _p10,_d41,4467570830351532032;setp.ne.b64 _p11,_d273,0;and.pred _p1,_p10,_p11;shr.u64 _d42,_d39,59;setp.ne.b64 _p12,_d42,7;
+setp.ne.b64 _p13,_d42,0;selp.b32 _r118,11,1,_p13;selp.b32 _r119,_r118,1,_p12;and.b64 _d43,_d39,-72057594037927936;setp.eq.b64 _p14,_d43,4395513236313604096;setp.ne.b64 _p15,_d38,0;
 and.pred _p2,_p14,_p15;selp.b32 _r120,26,_r119,_p2;selp.b32 _r1,_r120,_r117,_p1;and.b32 _r121,_r112,-10;setp.eq.b32 _p16,_r121,0;selp.b32 _r122,26,1,_p16;and.pred _p3,_p1,_p2;
 selp.b32 _r513,_r122,_r1,_p3;setp.ne.b32 _p17,_r513,26;@_p17 bra _L0;mov.b32 _r8,%10;mov.b64 _d360,%9;mov.b64 _d37,%8;mov.b64 _d35,%4;setp.eq.b32 _p18,_r8,0;setp.eq.b64 _p19,_d360,0;
 or.pred _p4,_p19,_p18;mov.pred _p286,0;mov.b64 _d355,0;mov.b64 _d356,_d355;mov.b32 _r513,0;@_p4 bra _L1;setp.ne.b32 _p20,_r8,1;setp.lt.u64 _p21,_d35,_d360;and.pred _p22,_p21,_p20;mov.pred _p286,-1;
@@ -2312,16 +2316,16 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_strided_block(peal_
 mov.u32 _r121,%%ntid.x;mov.u32 _r122,%%ntid.y;mov.u32 _r123,%%tid.z;mov.u32 _r124,%%tid.y;mad.lo.s32 _r127,_r123,_r122,_r124;mov.u32 _r125,%%tid.x;mad.lo.s32 _r1,_r127,_r121,_r125;
 mul.lo.s32 _r128,_r122,_r121;mov.u32 _r126,%%ntid.z;mul.lo.s32 _r2,_r128,_r126;@_p8 bra _L0;bra.uni _L1;_L0: and.b32 _r130,_r1,-128;sub.s32 _r131,_r2,_r130;min.u32 _r4,_r131,128;and.b32 _r132,_r4,31;
 setp.eq.b32 _p9,_r132,0;and.b32 _r133,_r4,224;add.s32 _r134,_r133,32;selp.b32 _r546,_r4,_r134,_p9;shr.u32 _r135,_r1,7;sub.s32 _r547,15,_r135;and.b32 _r544,_r1,127;mov.u32 _r129,%13;
-shl.b32 _r136,_r135,3;add.s32 _r545,_r136,_r129;bra.uni _L2;_L1: mov.b32 _r137,1;mov.b32 _r546,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r546,0;
+shl.b32 _r136,_r135,3;add.s32 _r545,_r129,_r136;bra.uni _L2;_L1: mov.b32 _r137,1;mov.b32 _r546,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r546,0;
 @part barrier.red.popc.u32 _r4,_r546,_r546,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p10,_r4,_r2;mov.b32 _r544,_r1;@_p10 bra _L3;mov.b32 _r139,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r137,0; vote.sync.ballot.b32 _r138,vote,_r139; }mov.u32 _r140,%%lanemask_lt;and.b32 _r141,_r140,_r138;popc.b32 _r544,_r141;setp.eq.b32 _p11,_r2,0;@_p11 bra _L3;
 shr.u32 _r3,_r1,5;mov.b32 _r144,0;mov.b32 _r542,_r144;mov.b32 _r543,_r144;_L4: .pragma "nounroll";setp.eq.b32 _p12,_r3,_r543;selp.b32 _r143,1,0,_p12;
 { .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r144,0;@part barrier.red.popc.u32 _r142,_r144,_r144,vote; @!part barrier.red.popc.u32 _r142,0,vote; }setp.lt.u32 _p13,_r543,_r3;
 selp.b32 _r145,_r142,0,_p13;add.s32 _r544,_r145,_r544;add.s32 _r543,_r543,1;add.s32 _r542,_r542,32;setp.lt.u32 _p14,_r542,_r2;@_p14 bra _L4;_L3: mov.u32 _r545,%13;mov.b32 _r547,_r546;_L2:
 mov.b32 _r147,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r546,0;@part barrier.red.popc.u32 _r146,_r547,_r546,vote; @!part barrier.red.popc.u32 _r146,0,vote; }
-shr.u64 _d40,_d1,59;setp.ne.b64 _p15,_d40,6;setp.ne.b64 _p16,_d40,0;selp.b32 _r148,11,1,_p16;selp.b32 _r149,_r148,1,_p15;and.b64 _d41,_d1,-72057594037927936;setp.eq.b64 _p17,_d41,3891110078048108544;
-setp.ne.b64 _p18,_d281,0;and.pred _p1,_p17,_p18;shr.u64 _d42,_d3,59;setp.ne.b64 _p19,_d42,6;setp.ne.b64 _p20,_d42,0;selp.b32 _r150,11,1,_p20;selp.b32 _r151,_r150,1,_p19;
-and.b64 _d43,_d3,-72057594037927936;setp.eq.b64 _p21,_d43,3819052484010180608;setp.ne.b64 _p22,_d2,0;and.pred _p2,_p21,_p22;selp.b32 _r152,26,_r151,_p2;selp.b32 _r5,_r152,_r149,_p1;
+shr.u64 _d40,_d1,59;setp.ne.b64 _p15,_d40,7;setp.ne.b64 _p16,_d40,0;selp.b32 _r148,11,1,_p16;selp.b32 _r149,_r148,1,_p15;and.b64 _d41,_d1,-72057594037927936;setp.eq.b64 _p17,_d41,4467570830351532032;
+setp.ne.b64 _p18,_d281,0;and.pred _p1,_p17,_p18;shr.u64 _d42,_d3,59;setp.ne.b64 _p19,_d42,7;setp.ne.b64 _p20,_d42,0;selp.b32 _r150,11,1,_p20;selp.b32 _r151,_r150,1,_p19;
+and.b64 _d43,_d3,-72057594037927936;setp.eq.b64 _p21,_d43,4395513236313604096;setp.ne.b64 _p22,_d2,0;and.pred _p2,_p21,_p22;selp.b32 _r152,26,_r151,_p2;selp.b32 _r5,_r152,_r149,_p1;
 and.b32 _r153,_r119,-10;setp.eq.b32 _p23,_r153,0;selp.b32 _r154,26,1,_p23;and.pred _p3,_p1,_p2;selp.b32 _r555,_r154,_r5,_p3;setp.ne.b32 _p24,_r555,26;@_p24 bra _L5;mov.b32 _r12,%10;mov.b64 _d364,%9;
 mov.b64 _d39,%8;mov.b64 _d37,%4;setp.eq.b32 _p25,_r12,0;setp.eq.b64 _p26,_d364,0;or.pred _p4,_p26,_p25;mov.pred _p290,0;mov.b64 _d359,0;mov.b64 _d360,_d359;mov.b32 _r555,0;@_p4 bra _L6;
 setp.ne.b32 _p27,_r12,1;setp.lt.u64 _p28,_d37,_d364;and.pred _p29,_p28,_p27;mov.pred _p290,-1;mov.b32 _r555,1;mov.b64 _d359,0;mov.b64 _d360,0;@_p29 bra _L6;add.s32 _r155,_r12,-1;
@@ -2572,257 +2576,258 @@ PEAL_DEVICE peal_status_t peal_put_strided_warpgroup(peal_remote_t dst, uint64_t
 
 PEAL_DEVICE peal_status_t peal_put_strided_signal(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<338>;.reg .b16 _s<6>;.reg .b32 _r<586>;.reg .b64 _d<458>;mov.b32 _r107,%14;setp.gt.u32 _p13,_r107,1;mov.b32 _r585,1;@_p13 bra _L0;mov.b32 _r109,%17;mov.b64 _d1,%1;
-mov.b64 _d2,%2;mov.b64 _d3,%5;mov.b64 _d4,%6;shr.u64 _d47,_d2,59;setp.ne.b64 _p14,_d47,6;setp.ne.b64 _p15,_d47,0;selp.b32 _r110,11,1,_p15;selp.b32 _r111,_r110,1,_p14;
-and.b64 _d48,_d2,-72057594037927936;setp.eq.b64 _p16,_d48,3891110078048108544;setp.ne.b64 _p17,_d1,0;and.pred _p1,_p16,_p17;shr.u64 _d49,_d4,59;setp.ne.b64 _p18,_d49,6;setp.ne.b64 _p19,_d49,0;
-selp.b32 _r112,11,1,_p19;selp.b32 _r113,_r112,1,_p18;and.b64 _d50,_d4,-72057594037927936;setp.eq.b64 _p20,_d50,3819052484010180608;setp.ne.b64 _p21,_d3,0;and.pred _p2,_p20,_p21;
-selp.b32 _r114,26,_r113,_p2;selp.b32 _r1,_r114,_r111,_p1;and.b32 _r2,_r109,-10;setp.eq.b32 _p22,_r2,0;selp.b32 _r3,26,1,_p22;and.pred _p3,_p1,_p2;selp.b32 _r502,_r3,_r1,_p3;setp.ne.b32 _p23,_r502,26;
-@_p23 bra _L1;mov.b32 _r495,%10;mov.b64 _d439,%9;mov.b64 _d44,%8;mov.b64 _d42,%4;setp.eq.b32 _p24,_r495,0;setp.eq.b64 _p25,_d439,0;or.pred _p4,_p25,_p24;mov.pred _p334,0;mov.b64 _d435,0;
-mov.b64 _d436,_d435;mov.b32 _r502,0;@_p4 bra _L2;setp.ne.b32 _p26,_r495,1;setp.lt.u64 _p27,_d42,_d439;and.pred _p28,_p27,_p26;mov.pred _p334,-1;mov.b32 _r502,1;mov.b64 _d435,0;mov.b64 _d436,0;
-@_p28 bra _L2;add.s32 _r115,_r495,-1;cvt.u64.u32 _d51,_r115;mul.hi.u64 _d52,_d42,_d51;setp.ne.b64 _p29,_d52,0;mul.lo.s64 _d53,_d42,_d51;add.s64 _d436,_d53,_d439;setp.lt.u64 _p30,_d436,_d53;
-or.pred _p31,_p29,_p30;mul.hi.u64 _d54,_d44,_d51;setp.ne.b64 _p32,_d54,0;mul.lo.s64 _d55,_d44,_d51;add.s64 _d435,_d55,_d439;setp.lt.u64 _p33,_d435,_d55;or.pred _p34,_p32,_p33;or.pred _p334,_p34,_p31;
-mov.b32 _r502,3;_L2: @_p334 bra _L1;mov.b32 _r108,%16;mov.b64 _d45,%13;mov.b64 _d43,%7;mov.b64 _d41,%3;mov.b64 _d292,%11;mov.b64 _d5,%12;ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d1];
-add.s64 _d60,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d3];
-add.s64 _d68,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];xor.b64 _d69,_d4,_d2;and.b64 _d6,_d69,281470681743360;setp.eq.b64 _p35,_d6,0;shr.u64 _d70,_d59,41;cvt.u32.u64 _r116,_d70;
-cvt.u32.u64 _r5,_d2;setp.eq.b32 _p36,_r116,_r5;shr.u64 _d71,_d59,40;cvt.u32.u64 _r117,_d71;shl.b32 _r6,_r5,1;setp.eq.b32 _p37,_r117,_r6;selp.b32 _r118,3,1,_p37;setp.ge.u64 _p38,_d57,_d41;
-sub.s64 _d72,_d57,_d41;setp.le.u64 _p39,_d436,_d72;selp.b32 _r119,_r118,2,_p36;shr.u64 _d73,_d67,41;cvt.u32.u64 _r120,_d73;cvt.u32.u64 _r7,_d4;setp.eq.b32 _p40,_r120,_r7;setp.ge.u64 _p41,_d65,_d43;
-sub.s64 _d74,_d65,_d43;setp.le.u64 _p42,_d435,_d74;selp.b32 _r121,26,3,_p42;selp.b32 _r122,_r121,3,_p41;selp.b32 _r123,_r122,2,_p40;selp.b32 _r124,_r123,_r119,_p37;selp.b32 _r125,_r124,_r119,_p39;
-selp.b32 _r126,_r125,_r119,_p38;selp.b32 _r127,_r126,1,_p35;shr.u64 _d75,_d2,48;cvt.u32.u64 _r128,_d75;and.b32 _r8,_r128,255;setp.gt.u32 _p43,_r108,_r8;selp.b32 _r9,5,26,_p43;
-setp.eq.b32 _p44,_r127,26;selp.b32 _r129,_r9,_r127,_p44;setp.eq.b64 _p45,_d61,0;selp.b32 _r130,25,26,_p45;setp.eq.b32 _p46,_r129,26;selp.b32 _r10,_r130,_r129,_p46;shr.u64 _d76,_d5,59;
-setp.ne.b64 _p47,_d76,6;setp.ne.b64 _p48,_d76,0;selp.b32 _r131,11,1,_p48;selp.b32 _r584,_r131,1,_p47;and.b64 _d77,_d5,-72057594037927936;setp.eq.b64 _p49,_d77,3891110078048108544;
-setp.ne.b64 _p50,_d292,0;and.pred _p5,_p49,_p50;not.pred _p51,_p5;mov.b32 _r492,_r584;@_p51 bra _L3;ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d292];add.s64 _d82,_d292,16;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<341>;.reg .b16 _s<6>;.reg .b32 _r<585>;.reg .b64 _d<458>;mov.pred _p335,-1;mov.b32 _r107,%14;setp.eq.b32 _p13,_r107,1;@_p13 bra _L0;setp.ne.b32 _p14,_r107,0;
+mov.pred _p336,_p335;@_p14 bra _L1;mov.pred _p335,0;mov.pred _p336,_p335;bra.uni _L1;_L0: mov.pred _p336,0;_L1: mov.b32 _r584,1;@_p336 bra _L2;mov.b64 _d41,%6;mov.b64 _d40,%5;mov.b64 _d37,%2;
+mov.b64 _d36,%1;mov.b32 _r109,%17;shr.u64 _d47,_d37,59;setp.ne.b64 _p15,_d47,7;setp.ne.b64 _p16,_d47,0;selp.b32 _r110,11,1,_p16;selp.b32 _r111,_r110,1,_p15;and.b64 _d48,_d37,-72057594037927936;
+setp.eq.b64 _p17,_d48,4467570830351532032;setp.ne.b64 _p18,_d36,0;and.pred _p1,_p17,_p18;shr.u64 _d49,_d41,59;setp.ne.b64 _p19,_d49,7;setp.ne.b64 _p20,_d49,0;selp.b32 _r112,11,1,_p20;
+selp.b32 _r113,_r112,1,_p19;and.b64 _d50,_d41,-72057594037927936;setp.eq.b64 _p21,_d50,4395513236313604096;setp.ne.b64 _p22,_d40,0;and.pred _p2,_p21,_p22;selp.b32 _r114,26,_r113,_p2;
+selp.b32 _r1,_r114,_r111,_p1;and.b32 _r2,_r109,-10;setp.eq.b32 _p23,_r2,0;selp.b32 _r3,26,1,_p23;and.pred _p3,_p1,_p2;selp.b32 _r501,_r3,_r1,_p3;setp.ne.b32 _p24,_r501,26;@_p24 bra _L3;
+mov.b32 _r494,%10;mov.b64 _d439,%9;mov.b64 _d43,%8;mov.b64 _d39,%4;setp.eq.b32 _p25,_r494,0;setp.eq.b64 _p26,_d439,0;or.pred _p4,_p26,_p25;mov.pred _p337,0;mov.b64 _d435,0;mov.b64 _d436,_d435;
+mov.b32 _r501,0;@_p4 bra _L4;setp.ne.b32 _p27,_r494,1;setp.lt.u64 _p28,_d39,_d439;and.pred _p29,_p28,_p27;mov.pred _p337,-1;mov.b32 _r501,1;mov.b64 _d435,0;mov.b64 _d436,0;@_p29 bra _L4;
+add.s32 _r115,_r494,-1;cvt.u64.u32 _d51,_r115;mul.hi.u64 _d52,_d39,_d51;setp.ne.b64 _p30,_d52,0;mul.lo.s64 _d53,_d39,_d51;add.s64 _d436,_d53,_d439;setp.lt.u64 _p31,_d436,_d53;or.pred _p32,_p30,_p31;
+mul.hi.u64 _d54,_d43,_d51;setp.ne.b64 _p33,_d54,0;mul.lo.s64 _d55,_d43,_d51;add.s64 _d435,_d55,_d439;setp.lt.u64 _p34,_d435,_d55;or.pred _p35,_p33,_p34;or.pred _p337,_p35,_p32;mov.b32 _r501,3;_L4:
+@_p337 bra _L3;mov.b64 _d292,%11;mov.b64 _d44,%12;mov.b32 _r108,%16;mov.b64 _d45,%13;mov.b64 _d42,%7;mov.b64 _d38,%3;ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d36];add.s64 _d60,_d36,16;
+ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d36,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d40];add.s64 _d68,_d40,16;
+ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];xor.b64 _d69,_d41,_d37;and.b64 _d1,_d69,281470681743360;setp.eq.b64 _p36,_d1,0;shr.u64 _d70,_d59,41;cvt.u32.u64 _r116,_d70;cvt.u32.u64 _r5,_d37;
+setp.eq.b32 _p37,_r116,_r5;shr.u64 _d71,_d59,40;cvt.u32.u64 _r117,_d71;shl.b32 _r6,_r5,1;setp.eq.b32 _p38,_r117,_r6;selp.b32 _r118,3,1,_p38;setp.ge.u64 _p39,_d57,_d38;sub.s64 _d72,_d57,_d38;
+setp.le.u64 _p40,_d436,_d72;selp.b32 _r119,_r118,2,_p37;shr.u64 _d73,_d67,41;cvt.u32.u64 _r120,_d73;cvt.u32.u64 _r7,_d41;setp.eq.b32 _p41,_r120,_r7;setp.ge.u64 _p42,_d65,_d42;sub.s64 _d74,_d65,_d42;
+setp.le.u64 _p43,_d435,_d74;selp.b32 _r121,26,3,_p43;selp.b32 _r122,_r121,3,_p42;selp.b32 _r123,_r122,2,_p41;selp.b32 _r124,_r123,_r119,_p38;selp.b32 _r125,_r124,_r119,_p40;
+selp.b32 _r126,_r125,_r119,_p39;selp.b32 _r127,_r126,1,_p36;shr.u64 _d75,_d37,48;cvt.u32.u64 _r128,_d75;and.b32 _r8,_r128,255;setp.gt.u32 _p44,_r108,_r8;selp.b32 _r9,5,26,_p44;
+setp.eq.b32 _p45,_r127,26;selp.b32 _r129,_r9,_r127,_p45;setp.eq.b64 _p46,_d61,0;selp.b32 _r130,25,26,_p46;setp.eq.b32 _p47,_r129,26;selp.b32 _r10,_r130,_r129,_p47;shr.u64 _d76,_d44,59;
+setp.ne.b64 _p48,_d76,7;setp.ne.b64 _p49,_d76,0;selp.b32 _r131,11,1,_p49;selp.b32 _r583,_r131,1,_p48;and.b64 _d77,_d44,-72057594037927936;setp.eq.b64 _p50,_d77,4467570830351532032;
+setp.ne.b64 _p51,_d292,0;and.pred _p5,_p50,_p51;not.pred _p52,_p5;mov.b32 _r491,_r583;@_p52 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d292];add.s64 _d82,_d292,16;
 ld.relaxed.gpu.global.v2.u64 {_d80,_d81},[_d82];add.s64 _d85,_d292,32;ld.relaxed.gpu.global.v2.u64 {_d83,_d84},[_d85];{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d81; }add.s64 _d86,_d78,_d45;
-and.b64 _d7,_d86,7;shr.u64 _d87,_d81,41;cvt.u32.u64 _r132,_d87;cvt.u32.u64 _r133,_d5;setp.eq.b32 _p52,_r132,_r133;shr.u64 _d88,_d81,40;cvt.u32.u64 _r134,_d88;shl.b32 _r135,_r133,1;
-setp.eq.b32 _p53,_r134,_r135;selp.b32 _r136,3,1,_p53;setp.ge.u64 _p54,_d79,_d45;sub.s64 _d89,_d79,_d45;setp.gt.u64 _p55,_d89,7;and.pred _p56,_p54,_p55;and.pred _p6,_p56,_p53;
-selp.b32 _r12,_r136,2,_p52;setp.eq.b64 _p57,_d80,_d58;mov.b32 _r491,26;@_p57 bra _L4;and.b32 _r137,_r11,32;setp.eq.b32 _p58,_r137,0;mov.b32 _r491,1;@_p58 bra _L4;add.s64 _d91,_d80,280;
-ld.relaxed.gpu.global.u64 _d90,[_d91];and.b64 _d92,_d90,-2;setp.eq.b64 _p59,_d92,_d58;selp.b32 _r491,26,1,_p59;_L4: setp.eq.b64 _p60,_d7,0;selp.b32 _r138,_r491,4,_p60;selp.b32 _r139,_r138,_r12,_p6;
-and.b32 _r140,_r11,34;setp.eq.b32 _p61,_r140,2;selp.b32 _r141,26,25,_p61;setp.eq.b32 _p62,_r139,26;selp.b32 _r492,_r141,_r139,_p62;_L3: setp.eq.b32 _p63,_r10,26;selp.b32 _r502,_r492,_r10,_p63;
-setp.ne.b32 _p64,_r502,26;@_p64 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d59; }and.b32 _r142,_r4,16;setp.ne.b32 _p65,_r142,0;cvt.u64.u32 _d434,_r495;@_p65 bra _L5;add.s64 _d9,_d64,_d43;bra.uni _L6;
-_L5: add.s64 _d93,_d41,_d62;add.s64 _d9,_d43,_d64;sub.s64 _d437,_d93,_d9;setp.lt.s64 _p66,_d437,0;abs.s64 _d8,_d437;setp.eq.b32 _p67,_r495,1;setp.eq.b64 _p68,_d42,_d44;or.pred _p7,_p68,_p67;
-add.s64 _d94,_d434,-1;selp.b64 _d95,_d42,_d44,_p66;mad.lo.s64 _d96,_d95,_d94,_d439;setp.ge.u64 _p69,_d8,_d96;setp.eq.b64 _p70,_d437,0;and.pred _p71,_p7,_p70;or.pred _p72,_p69,_p71;
-or.pred _p73,_p72,_p25;or.pred _p74,_p24,_p73;@_p74 bra _L6;bra.uni _L7;_L6: add.s64 _d102,_d61,_d41;selp.b64 _d10,0,_d102,_p45;@_p4 bra _L8;setp.ne.b64 _p84,_d42,_d439;setp.ne.b64 _p85,_d44,_d439;
-or.pred _p86,_p84,_p85;@_p86 bra _L9;_L8: mul.lo.s64 _d439,_d439,_d434;mov.b32 _r495,1;_L9: or.b64 _d103,_d44,_d42;or.b64 _d104,_d9,_d103;or.b64 _d105,_d104,_d10;or.b64 _d11,_d105,_d439;
-and.b64 _d106,_d11,15;setp.ne.b64 _p87,_d106,0;setp.gt.u64 _p88,_d439,1073741824;or.pred _p89,_p88,_p87;mul.wide.u32 _d429,_r108,640;@_p89 bra _L10;cvt.u32.u64 _r146,_d439;shr.u32 _r13,_r146,4;
-setp.eq.b32 _p90,_r13,0;@_p90 bra _L10;setp.eq.b32 _p91,_r13,1;selp.b32 _r14,1,0,_p91;setp.ne.b32 _p92,_r13,1;selp.b32 _r15,1,0,_p92;mov.b32 _r147,0;mov.b32 _r496,_r147;mov.b32 _r497,_r147;
-bra.uni _L11;_L12: add.s32 _r166,_r29,_r15;setp.ge.u32 _p100,_r166,_r13;selp.b32 _r167,1,0,_p100;add.s32 _r168,_r167,_r14;not.b32 _r169,_r168;min.u32 _r170,_r28,_r169;add.s32 _r496,_r170,_r168;
-sub.s32 _r171,_r166,_r13;min.u32 _r497,_r166,_r171;setp.lt.u32 _p101,_r496,_r495;mov.b32 _r502,26;@_p101 bra _L11;bra.uni _L13;_L11: .pragma "nounroll";setp.lt.u32 _p93,_r496,_r495;
-cvt.u64.u32 _d433,_r496;shl.b32 _r490,_r497,4;mov.b32 _r498,_r147;mov.b32 _r499,_r147;mov.b32 _r500,_r147;mov.b32 _r501,_r147;@_p93 bra _L14;bra.uni _L15;_L14: cvt.u64.u32 _d108,_r490;
-add.s64 _d109,_d9,_d108;mad.lo.s64 _d107,_d44,_d433,_d109;ld.global.v4.u32 {_r501,_r500,_r499,_r498},[_d107];_L15: add.s32 _r148,_r497,_r15;setp.ge.u32 _p94,_r148,_r13;selp.b32 _r149,1,0,_p94;
-add.s32 _r150,_r149,_r14;not.b32 _r151,_r150;min.u32 _r152,_r496,_r151;add.s32 _r16,_r152,_r150;sub.s32 _r153,_r148,_r13;min.u32 _r17,_r148,_r153;setp.ge.u32 _p95,_r16,_r495;mov.b32 _r24,0;
-cvt.u64.u32 _d432,_r16;shl.b32 _r489,_r17,4;mov.b32 _r18,_r24;mov.b32 _r19,_r24;mov.b32 _r20,_r24;mov.b32 _r21,_r24;@_p95 bra _L16;cvt.u64.u32 _d111,_r489;add.s64 _d112,_d9,_d111;
-mad.lo.s64 _d110,_d44,_d432,_d112;ld.global.v4.u32 {_r21,_r20,_r19,_r18},[_d110];_L16: add.s32 _r154,_r17,_r15;setp.ge.u32 _p96,_r154,_r13;selp.b32 _r155,1,0,_p96;add.s32 _r156,_r155,_r14;
-not.b32 _r157,_r156;min.u32 _r158,_r16,_r157;add.s32 _r22,_r158,_r156;sub.s32 _r159,_r154,_r13;min.u32 _r23,_r154,_r159;setp.ge.u32 _p97,_r22,_r495;cvt.u64.u32 _d431,_r22;shl.b32 _r488,_r23,4;
-mov.b32 _r25,_r24;mov.b32 _r26,_r24;mov.b32 _r27,_r24;@_p97 bra _L17;cvt.u64.u32 _d114,_r488;add.s64 _d115,_d9,_d114;mad.lo.s64 _d113,_d44,_d431,_d115;ld.global.v4.u32 {_r27,_r26,_r25,_r24},[_d113];
-_L17: add.s32 _r160,_r23,_r15;setp.ge.u32 _p98,_r160,_r13;selp.b32 _r161,1,0,_p98;add.s32 _r162,_r161,_r14;not.b32 _r163,_r162;min.u32 _r164,_r22,_r163;add.s32 _r28,_r164,_r162;
-sub.s32 _r165,_r160,_r13;min.u32 _r29,_r160,_r165;setp.ge.u32 _p99,_r28,_r495;mov.b32 _r30,0;cvt.u64.u32 _d430,_r28;shl.b32 _r487,_r29,4;mov.b32 _r31,_r30;mov.b32 _r32,_r30;mov.b32 _r33,_r30;
-@_p99 bra _L18;cvt.u64.u32 _d117,_r487;add.s64 _d118,_d9,_d117;mad.lo.s64 _d116,_d44,_d430,_d118;ld.global.v4.u32 {_r33,_r32,_r31,_r30},[_d116];_L18: @_p93 bra _L19;bra.uni _L20;_L19:
-cvt.u64.u32 _d120,_r490;add.s64 _d121,_d10,_d120;mad.lo.s64 _d119,_d42,_d433,_d121;st.global.v4.u32 [_d119],{_r501,_r500,_r499,_r498};_L20: @_p95 bra _L21;cvt.u64.u32 _d123,_r489;
-add.s64 _d124,_d10,_d123;mad.lo.s64 _d122,_d42,_d432,_d124;st.global.v4.u32 [_d122],{_r21,_r20,_r19,_r18};_L21: @_p97 bra _L22;cvt.u64.u32 _d126,_r488;add.s64 _d127,_d10,_d126;
-mad.lo.s64 _d125,_d42,_d431,_d127;st.global.v4.u32 [_d125],{_r27,_r26,_r25,_r24};_L22: @_p99 bra _L12;cvt.u64.u32 _d129,_r487;add.s64 _d130,_d10,_d129;mad.lo.s64 _d128,_d42,_d430,_d130;
-st.global.v4.u32 [_d128],{_r33,_r32,_r31,_r30};bra.uni _L12;_L10: add.s64 _d131,_d439,-1;setp.lt.u64 _p102,_d131,64;@_p102 bra _L23;bra.uni _L24;_L23: and.b64 _d192,_d11,7;setp.ne.b64 _p174,_d192,0;
-cvt.u32.u64 _r486,_d439;@_p174 bra _L25;bra.uni _L26;_L25: and.b64 _d193,_d11,3;setp.eq.b64 _p175,_d193,0;@_p175 bra _L27;mov.b32 _r241,0;mov.b32 _r555,_r241;mov.b32 _r556,_r241;bra.uni _L28;_L29:
-add.s32 _r248,_r556,1;setp.eq.b32 _p180,_r248,_r486;min.u32 _r249,_r555,-5;add.s32 _r250,_r249,4;selp.b32 _r556,0,_r248,_p180;selp.b32 _r555,_r250,_r555,_p180;setp.lt.u32 _p181,_r555,_r495;
-mov.b32 _r502,26;@_p181 bra _L28;bra.uni _L13;_L28: .pragma "nounroll";setp.eq.b32 _p176,_r495,_r555;mov.b32 _r557,_r241;@_p176 bra _L30;cvt.u64.u32 _d195,_r555;cvt.u64.u32 _d196,_r556;
-add.s64 _d197,_d9,_d196;mad.lo.s64 _d194,_d44,_d195,_d197;ld.global.u8 _r557,[_d194];_L30: sub.s32 _r66,_r495,_r555;setp.lt.u32 _p177,_r66,2;mov.b32 _r68,0;mov.b32 _r67,_r68;@_p177 bra _L31;
-add.s32 _r242,_r555,1;cvt.u64.u32 _d199,_r242;cvt.u64.u32 _d200,_r556;add.s64 _d201,_d9,_d200;mad.lo.s64 _d198,_d44,_d199,_d201;ld.global.u8 _r67,[_d198];_L31: setp.lt.u32 _p178,_r66,3;
-@_p178 bra _L32;add.s32 _r243,_r555,2;cvt.u64.u32 _d203,_r243;cvt.u64.u32 _d204,_r556;add.s64 _d205,_d9,_d204;mad.lo.s64 _d202,_d44,_d203,_d205;ld.global.u8 _r68,[_d202];_L32: setp.lt.u32 _p179,_r66,4;
-mov.b32 _r69,0;@_p179 bra _L33;add.s32 _r244,_r555,3;cvt.u64.u32 _d207,_r244;cvt.u64.u32 _d208,_r556;add.s64 _d209,_d9,_d208;mad.lo.s64 _d206,_d44,_d207,_d209;ld.global.u8 _r69,[_d206];_L33:
-@_p176 bra _L34;cvt.u64.u32 _d211,_r555;cvt.u64.u32 _d212,_r556;add.s64 _d213,_d10,_d212;mad.lo.s64 _d210,_d42,_d211,_d213;st.global.u8 [_d210],_r557;_L34: @_p177 bra _L35;add.s32 _r245,_r555,1;
-cvt.u64.u32 _d215,_r245;cvt.u64.u32 _d216,_r556;add.s64 _d217,_d10,_d216;mad.lo.s64 _d214,_d42,_d215,_d217;st.global.u8 [_d214],_r67;_L35: @_p178 bra _L36;add.s32 _r246,_r555,2;
-cvt.u64.u32 _d219,_r246;cvt.u64.u32 _d220,_r556;add.s64 _d221,_d10,_d220;mad.lo.s64 _d218,_d42,_d219,_d221;st.global.u8 [_d218],_r68;_L36: @_p179 bra _L29;add.s32 _r247,_r555,3;
-cvt.u64.u32 _d223,_r247;cvt.u64.u32 _d224,_r556;add.s64 _d225,_d10,_d224;mad.lo.s64 _d222,_d42,_d223,_d225;st.global.u8 [_d222],_r69;bra.uni _L29;_L24: mov.b32 _r503,0;bra.uni _L37;_L38:
-selp.b32 _r502,0,_r1,_p3;_L39: setp.eq.b32 _p172,_r502,26;@_p172 bra _L40;bra.uni _L13;_L40: min.u32 _r240,_r503,-2;add.s32 _r503,_r240,1;setp.lt.u32 _p173,_r503,_r495;mov.b32 _r502,26;
-@_p173 bra _L37;bra.uni _L13;_L37: .pragma "nounroll";or.b64 _d133,_d439,4095;add.s64 _d134,_d133,1;min.u64 _d441,_d439,_d134;setp.ne.b64 _p103,_d441,0;@_p103 bra _L41;bra.uni _L40;_L41:
-not.pred _p104,_p3;@_p104 bra _L38;cvt.u64.u32 _d132,_r503;mad.lo.s64 _d12,_d42,_d132,_d41;mad.lo.s64 _d13,_d44,_d132,_d43;ld.relaxed.gpu.global.v2.u64 {_d135,_d136},[_d1];
-ld.relaxed.gpu.global.v2.u64 {_d137,_d138},[_d60];ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d63];{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d138; }ld.relaxed.gpu.global.v2.u64 {_d141,_d142},[_d3];
-ld.relaxed.gpu.global.v2.u64 {_d143,_d144},[_d68];shr.u64 _d145,_d138,40;cvt.u32.u64 _r35,_d145;setp.eq.b32 _p106,_r35,_r6;setp.ge.u64 _p107,_d136,_d12;sub.s64 _d146,_d136,_d12;
-setp.le.u64 _p108,_d441,_d146;and.pred _p109,_p107,_p108;and.pred _p8,_p109,_p106;shr.u64 _d147,_d144,41;cvt.u32.u64 _r36,_d147;setp.eq.b32 _p110,_r36,_r7;setp.ge.u64 _p111,_d142,_d13;
-sub.s64 _d148,_d142,_d13;setp.le.u64 _p112,_d441,_d148;and.pred _p9,_p111,_p112;setp.le.u32 _p113,_r108,_r8;and.pred _p114,_p113,_p9;and.pred _p115,_p114,_p110;and.pred _p116,_p8,_p115;
-and.pred _p117,_p35,_p116;setp.ne.b64 _p118,_d139,0;and.pred _p119,_p118,_p117;@_p119 bra _L42;bra.uni _L43;_L42: add.s64 _d442,_d141,_d13;and.b32 _r181,_r34,16;setp.eq.b32 _p123,_r181,0;
-mov.b32 _r502,26;mov.pred _p335,-1;@_p123 bra _L44;add.s64 _d149,_d140,_d12;sub.s64 _d150,_d149,_d442;setp.eq.b64 _p124,_d149,_d442;abs.s64 _d151,_d150;setp.ge.u64 _p125,_d151,_d441;
-or.pred _p335,_p124,_p125;selp.b32 _r502,26,1,_p335;_L44: not.pred _p126,_p335;@_p126 bra _L39;add.s64 _d14,_d139,_d12;add.s64 _d15,_d137,_d429;setp.eq.b64 _p127,_d441,8;or.b64 _d152,_d442,_d14;
-and.b64 _d153,_d152,7;setp.eq.b64 _p128,_d153,0;and.pred _p10,_p127,_p128;mov.b64 _d440,0;not.pred _p129,_p10;@_p129 bra _L45;ld.global.u64 _d440,[_d442];_L45: add.s64 _d155,_d15,384;
-ld.relaxed.gpu.global.u64 _d154,[_d155];{ .reg .b32 tmp; mov.b64 {tmp,_r182},_d154; }setp.gt.u64 _p130,_d154,111669149695;selp.b32 _r38,24,_r182,_p130;setp.eq.b32 _p131,_r38,0;
-ld.relaxed.gpu.global.u64 _d156,[_d15];@_p131 bra _L46;ld.relaxed.gpu.global.u64 _d157,[_d155];{ .reg .b32 tmp; mov.b64 {tmp,_r183},_d157; }setp.gt.u64 _p132,_d157,111669149695;
-selp.b32 _r39,24,_r183,_p132;mov.b32 _r505,7;setp.eq.b32 _p133,_r39,10;@_p133 bra _L47;setp.eq.b32 _p134,_r39,6;@_p134 bra _L47;setp.ne.b32 _p135,_r39,0;@_p135 bra _L48;mov.b32 _r505,26;bra.uni _L47;
-_L43: selp.b32 _r172,26,3,_p9;selp.b32 _r173,_r172,2,_p110;shr.u32 _r174,_r34,9;setp.eq.b32 _p120,_r174,_r5;selp.b32 _r175,3,1,_p106;selp.b32 _r176,_r175,2,_p120;selp.b32 _r177,_r173,_r176,_p8;
-selp.b32 _r178,_r177,1,_p35;setp.eq.b32 _p121,_r178,26;selp.b32 _r179,_r9,_r178,_p121;setp.eq.b32 _p122,_r179,26;selp.b32 _r180,0,25,_p118;selp.b32 _r502,_r180,_r179,_p122;bra.uni _L39;_L48:
-mov.b32 _r505,_r39;_L47: setp.ne.b32 _p136,_r505,26;@_p136 bra _L49;_L46: @_p10 bra _L50;bra.uni _L51;_L50: st.global.u64 [_d14],_d440;_L52: selp.b64 _d448,256,0,_p131;bra.uni _L53;_L51:
-setp.eq.b64 _p105,_d139,0;selp.b64 _d443,0,_d14,_p105;_L54: .pragma "nounroll";min.u64 _d16,_d441,1073741824;sub.s64 _d160,_d442,_d443;cvt.u32.u64 _r184,_d160;and.b32 _r40,_r184,15;
-cvt.u32.u64 _r41,_d16;cvt.u32.u64 _r185,_d443;neg.s32 _r186,_r185;and.b32 _r42,_r186,15;setp.lt.u32 _p137,_r42,_r40;selp.b32 _r43,16,0,_p137;or.b32 _r187,_r43,_r42;min.u32 _r44,_r187,_r41;
-sub.s32 _r188,_r41,_r44;neg.s32 _r189,_r184;and.b32 _r45,_r189,15;max.u32 _r190,_r188,_r45;sub.s32 _r46,_r190,_r45;and.b32 _r47,_r46,-16;or.b64 _d162,_d16,_d442;or.b64 _d163,_d162,_d443;
-cvt.u32.u64 _r48,_d163;and.b32 _r191,_r48,7;setp.ne.b32 _p138,_r191,0;setp.eq.b32 _p333,_r41,_r47;@_p138 bra _L55;bra.uni _L56;_L55: and.b32 _r192,_r48,3;setp.eq.b32 _p139,_r192,0;@_p139 bra _L57;
-@_p333 bra _L58;add.s32 _r193,_r43,_r42;min.u32 _r194,_r193,_r41;sub.s32 _r195,_r41,_r194;min.u32 _r196,_r195,_r45;add.s32 _r197,_r196,_r194;sub.s32 _r198,_r41,_r197;and.b32 _r199,_r198,-16;
-sub.s32 _r200,_r41,_r199;max.u32 _r50,_r200,1;mov.b32 _r507,0;_L59: .pragma "nounroll";setp.lt.u32 _p140,_r507,_r44;selp.b32 _r202,0,_r47,_p140;add.s32 _r203,_r202,_r507;cvt.u64.u32 _d166,_r203;
-add.s64 _d165,_d443,_d166;add.s64 _d164,_d442,_d166;ld.global.u8 _r201,[_d164];st.global.u8 [_d165],_r201;add.s32 _r507,_r507,1;setp.eq.b32 _p141,_r50,_r507;@_p141 bra _L58;bra.uni _L59;_L56:
-@_p333 bra _L58;sub.s32 _r49,_r41,_r47;mov.b32 _r506,0;_L60: .pragma "nounroll";setp.lt.u32 _p144,_r506,_r44;selp.b32 _r207,0,_r47,_p144;add.s32 _r208,_r207,_r506;cvt.u64.u32 _d173,_r208;
-add.s64 _d172,_d443,_d173;add.s64 _d171,_d442,_d173;ld.global.u64 _d170,[_d171];st.global.u64 [_d172],_d170;add.s32 _r506,_r506,8;setp.lt.u32 _p145,_r506,_r49;@_p145 bra _L60;bra.uni _L58;_L57:
-@_p333 bra _L58;sub.s32 _r51,_r41,_r47;mov.b32 _r508,0;_L61: .pragma "nounroll";setp.lt.u32 _p142,_r508,_r44;selp.b32 _r205,0,_r47,_p142;add.s32 _r206,_r205,_r508;cvt.u64.u32 _d169,_r206;
-add.s64 _d168,_d443,_d169;add.s64 _d167,_d442,_d169;ld.global.u32 _r204,[_d167];st.global.u32 [_d168],_r204;add.s32 _r508,_r508,4;setp.lt.u32 _p143,_r508,_r51;@_p143 bra _L61;_L58:
-setp.ne.b32 _p146,_r40,0;@_p146 bra _L62;bra.uni _L63;_L62: setp.gt.s32 _p147,_r46,15;@_p147 bra _L64;bra.uni _L65;_L64: cvt.u64.u32 _d161,_r44;add.s64 _d447,_d443,_d161;add.s64 _d17,_d442,_d161;
-cvt.u32.u64 _r54,_d17;add.s32 _r209,_r43,_r42;cvt.u64.u32 _d174,_r209;min.u64 _d175,_d441,_d174;add.s64 _d176,_d442,_d175;and.b64 _d177,_d176,-16;add.s64 _d446,_d177,16;min.u32 _r210,_r209,_r41;
-sub.s32 _r211,_r41,_r210;min.u32 _r212,_r211,_r45;sub.s32 _r213,_r41,_r212;sub.s32 _r214,_r213,_r210;and.b32 _r215,_r214,-16;add.s32 _r526,_r215,-16;bra.uni _L66;_L67: add.s64 _d180,_d447,16;
-shf.r.wrap.b32 _r222,_r535,_r534,_r220;shf.r.wrap.b32 _r223,_r534,_r533,_r220;shf.r.wrap.b32 _r224,_r533,_r532,_r220;shf.r.wrap.b32 _r225,_r532,_r531,_r220;
-st.global.v4.u32 [_d180],{_r222,_r223,_r224,_r225};_L68: add.s64 _d447,_d447,32;add.s64 _d446,_d446,32;add.s32 _r56,_r526,-32;add.s32 _r226,_r526,-16;setp.gt.s32 _p153,_r226,0;mov.b32 _r526,_r56;
-@_p153 bra _L66;bra.uni _L65;_L66: .pragma "nounroll";add.s32 _r55,_r526,16;setp.gt.s32 _p148,_r55,0;mov.b32 _r552,0;mov.b32 _r546,_r552;mov.b32 _r547,_r552;mov.b32 _r548,_r552;mov.b32 _r549,_r552;
-mov.b32 _r550,_r552;mov.b32 _r551,_r552;mov.b32 _r540,_r552;mov.b32 _r545,_r552;@_p148 bra _L69;bra.uni _L70;_L69: add.s64 _d178,_d446,-16;ld.global.v4.u32 {_r545,_r540,_r551,_r550},[_d178];
-ld.global.v4.u32 {_r549,_r548,_r547,_r546},[_d446];_L70: setp.lt.s32 _p149,_r55,17;mov.b32 _r58,_r552;mov.b32 _r59,_r552;mov.b32 _r60,_r552;mov.b32 _r61,_r552;mov.b32 _r62,_r552;mov.b32 _r63,_r552;
-mov.b32 _r535,_r552;@_p149 bra _L71;ld.global.v4.u32 {_r535,_r63,_r62,_r61},[_d446];add.s64 _d179,_d446,16;ld.global.v4.u32 {_r60,_r59,_r58,_r552},[_d179];_L71: and.b32 _r64,_r54,8;
-setp.eq.b32 _p150,_r64,0;mov.b32 _r536,_r548;mov.b32 _r537,_r549;mov.b32 _r538,_r550;mov.b32 _r539,_r551;@_p150 bra _L72;mov.b32 _r536,_r546;mov.b32 _r537,_r547;mov.b32 _r538,_r548;
-mov.b32 _r539,_r549;mov.b32 _r540,_r550;mov.b32 _r545,_r551;_L72: and.b32 _r57,_r54,4;setp.eq.b32 _p151,_r57,0;mov.b32 _r541,_r537;mov.b32 _r542,_r538;mov.b32 _r543,_r539;mov.b32 _r544,_r540;
-@_p151 bra _L73;mov.b32 _r541,_r536;mov.b32 _r542,_r537;mov.b32 _r543,_r538;mov.b32 _r544,_r539;mov.b32 _r545,_r540;_L73: shl.b32 _r221,_r54,3;and.b32 _r220,_r221,24;
-shf.r.wrap.b32 _r216,_r545,_r544,_r220;shf.r.wrap.b32 _r217,_r544,_r543,_r220;shf.r.wrap.b32 _r218,_r543,_r542,_r220;shf.r.wrap.b32 _r219,_r542,_r541,_r220;
-st.global.v4.u32 [_d447],{_r216,_r217,_r218,_r219};setp.gt.s32 _p152,_r526,0;@_p152 bra _L74;bra.uni _L68;_L74: mov.b32 _r527,_r59;mov.b32 _r528,_r60;mov.b32 _r529,_r61;mov.b32 _r530,_r62;
-@_p150 bra _L75;mov.b32 _r527,_r552;mov.b32 _r528,_r58;mov.b32 _r529,_r59;mov.b32 _r530,_r60;mov.b32 _r63,_r61;mov.b32 _r535,_r62;_L75: mov.b32 _r531,_r528;mov.b32 _r532,_r529;mov.b32 _r533,_r530;
-mov.b32 _r534,_r63;@_p151 bra _L67;mov.b32 _r531,_r527;mov.b32 _r532,_r528;mov.b32 _r533,_r529;mov.b32 _r534,_r530;mov.b32 _r535,_r63;bra.uni _L67;_L63: setp.lt.s32 _p154,_r46,16;@_p154 bra _L65;
-add.s32 _r227,_r43,_r42;cvt.u64.u32 _d181,_r227;min.u64 _d18,_d441,_d181;min.u32 _r228,_r227,_r41;sub.s32 _r229,_r41,_r228;min.u32 _r230,_r229,_r45;sub.s32 _r231,_r41,_r230;sub.s32 _r232,_r231,_r228;
-and.b32 _r233,_r232,-16;add.s32 _r509,_r233,-48;mov.b64 _d444,_d442;mov.b64 _d445,_d443;bra.uni _L76;_L77: add.s64 _d445,_d445,64;add.s64 _d444,_d444,64;add.s32 _r53,_r509,-64;add.s32 _r236,_r509,-16;
-setp.gt.s32 _p162,_r236,0;mov.b32 _r509,_r53;@_p162 bra _L76;bra.uni _L65;_L76: .pragma "nounroll";add.s64 _d20,_d18,_d444;add.s32 _r52,_r509,48;setp.gt.s32 _p155,_r52,0;mov.b32 _r514,0;
-mov.b32 _r510,_r514;mov.b32 _r511,_r514;mov.b32 _r512,_r514;mov.b32 _r513,_r514;@_p155 bra _L78;bra.uni _L79;_L78: ld.global.v4.u32 {_r510,_r511,_r512,_r513},[_d20];_L79: setp.lt.s32 _p156,_r52,17;
-mov.b32 _r515,_r514;mov.b32 _r516,_r514;mov.b32 _r517,_r514;@_p156 bra _L80;add.s64 _d182,_d20,16;ld.global.v4.u32 {_r514,_r515,_r516,_r517},[_d182];_L80: setp.lt.s32 _p157,_r52,33;mov.b32 _r522,0;
-mov.b32 _r518,_r522;mov.b32 _r519,_r522;mov.b32 _r520,_r522;mov.b32 _r521,_r522;@_p157 bra _L81;add.s64 _d183,_d20,32;ld.global.v4.u32 {_r518,_r519,_r520,_r521},[_d183];_L81: setp.lt.s32 _p158,_r52,49;
-mov.b32 _r523,_r522;mov.b32 _r524,_r522;mov.b32 _r525,_r522;@_p158 bra _L82;add.s64 _d184,_d20,48;ld.global.v4.u32 {_r522,_r523,_r524,_r525},[_d184];_L82: add.s64 _d19,_d18,_d445;
-st.global.v4.u32 [_d19],{_r510,_r511,_r512,_r513};add.s32 _r234,_r509,32;setp.gt.s32 _p159,_r234,0;@_p159 bra _L83;bra.uni _L84;_L83: add.s64 _d185,_d19,16;
-st.global.v4.u32 [_d185],{_r514,_r515,_r516,_r517};_L84: add.s32 _r235,_r509,16;setp.lt.s32 _p160,_r235,1;@_p160 bra _L85;add.s64 _d186,_d19,32;st.global.v4.u32 [_d186],{_r518,_r519,_r520,_r521};_L85:
-setp.lt.s32 _p161,_r509,1;@_p161 bra _L77;add.s64 _d187,_d19,48;st.global.v4.u32 [_d187],{_r522,_r523,_r524,_r525};bra.uni _L77;_L65: sub.s64 _d441,_d441,_d16;setp.eq.b64 _p163,_d441,0;
-@_p163 bra _L52;add.s64 _d443,_d443,_d16;add.s64 _d442,_d442,_d16;bra.uni _L54;_L49: cvt.u64.u32 _d158,_r505;shl.b64 _d159,_d158,32;or.b64 _d448,_d159,1;_L53:
-{ .reg .b32 tmp; mov.b64 {tmp,_r237},_d448; }and.b64 _d188,_d448,1;setp.ne.b64 _p164,_d188,0;and.b64 _d189,_d448,257;setp.eq.b64 _p165,_d189,0;selp.b32 _r502,_r237,26,_p164;@_p165 bra _L86;
-bra.uni _L39;_L86: ld.relaxed.gpu.global.u64 _d190,[_d15];ld.relaxed.gpu.global.u64 _d191,[_d155];{ .reg .b32 tmp; mov.b64 {tmp,_r238},_d191; }setp.gt.u64 _p166,_d191,111669149695;
-selp.b32 _r37,24,_r238,_p166;setp.eq.b32 _p167,_r37,0;@_p167 bra _L87;mov.b32 _r504,7;setp.eq.b32 _p168,_r37,10;@_p168 bra _L88;setp.ne.b32 _p169,_r37,6;@_p169 bra _L89;bra.uni _L88;_L89:
-mov.b32 _r504,_r37;bra.uni _L88;_L87: mov.b32 _r504,26;_L88: setp.eq.b32 _p170,_r504,26;selp.b32 _r239,0,_r504,_p170;setp.eq.b32 _p171,_r239,0;selp.b32 _r502,26,_r239,_p171;bra.uni _L39;_L7:
-mov.b32 _r493,_r495;mov.b32 _r494,_r495;@_p7 bra _L90;bra.uni _L91;_L90: setp.eq.b64 _p80,_d44,0;or.pred _p81,_p80,_p67;mov.b32 _r502,1;@_p81 bra _L1;or.b64 _d98,_d8,_d44;
-and.b64 _d99,_d98,-4294967296;setp.ne.b64 _p82,_d99,0;@_p82 bra _L92;bra.uni _L93;_L92: rem.u64 _d438,_d8,_d44;bra.uni _L94;_L95: add.s64 _d437,_d437,_d42;add.s32 _r493,_r493,-1;_L96:
-setp.eq.b32 _p77,_r493,0;setp.eq.b32 _p78,_r494,0;or.pred _p79,_p77,_p78;@_p79 bra _L6;_L91: .pragma "nounroll";abs.s64 _d97,_d437;setp.lt.u64 _p75,_d97,_d439;mov.b32 _r502,1;@_p75 bra _L1;
-setp.lt.s64 _p76,_d437,0;@_p76 bra _L95;sub.s64 _d437,_d437,_d44;add.s32 _r494,_r494,-1;bra.uni _L96;_L26: mov.b32 _r553,0;mov.b32 _r554,_r553;bra.uni _L97;_L98: add.s32 _r267,_r554,8;
-setp.eq.b32 _p192,_r267,_r486;min.u32 _r268,_r553,-5;add.s32 _r269,_r268,4;selp.b32 _r554,0,_r267,_p192;selp.b32 _r553,_r269,_r553,_p192;setp.lt.u32 _p193,_r553,_r495;mov.b32 _r502,26;@_p193 bra _L97;
-bra.uni _L13;_L97: .pragma "nounroll";setp.eq.b32 _p188,_r495,_r553;mov.b64 _d450,0;mov.b64 _d449,_d450;@_p188 bra _L99;cvt.u64.u32 _d259,_r553;cvt.u64.u32 _d260,_r554;add.s64 _d261,_d9,_d260;
-mad.lo.s64 _d258,_d44,_d259,_d261;ld.global.u64 _d449,[_d258];_L99: sub.s32 _r65,_r495,_r553;setp.lt.u32 _p189,_r65,2;@_p189 bra _L100;add.s32 _r261,_r553,1;cvt.u64.u32 _d263,_r261;
-cvt.u64.u32 _d264,_r554;add.s64 _d265,_d9,_d264;mad.lo.s64 _d262,_d44,_d263,_d265;ld.global.u64 _d450,[_d262];_L100: setp.lt.u32 _p190,_r65,3;mov.b64 _d22,0;mov.b64 _d21,_d22;@_p190 bra _L101;
-add.s32 _r262,_r553,2;cvt.u64.u32 _d267,_r262;cvt.u64.u32 _d268,_r554;add.s64 _d269,_d9,_d268;mad.lo.s64 _d266,_d44,_d267,_d269;ld.global.u64 _d21,[_d266];_L101: setp.lt.u32 _p191,_r65,4;
-@_p191 bra _L102;add.s32 _r263,_r553,3;cvt.u64.u32 _d271,_r263;cvt.u64.u32 _d272,_r554;add.s64 _d273,_d9,_d272;mad.lo.s64 _d270,_d44,_d271,_d273;ld.global.u64 _d22,[_d270];_L102: @_p188 bra _L103;
-cvt.u64.u32 _d275,_r553;cvt.u64.u32 _d276,_r554;add.s64 _d277,_d10,_d276;mad.lo.s64 _d274,_d42,_d275,_d277;st.global.u64 [_d274],_d449;_L103: @_p189 bra _L104;add.s32 _r264,_r553,1;
-cvt.u64.u32 _d279,_r264;cvt.u64.u32 _d280,_r554;add.s64 _d281,_d10,_d280;mad.lo.s64 _d278,_d42,_d279,_d281;st.global.u64 [_d278],_d450;_L104: @_p190 bra _L105;add.s32 _r265,_r553,2;
-cvt.u64.u32 _d283,_r265;cvt.u64.u32 _d284,_r554;add.s64 _d285,_d10,_d284;mad.lo.s64 _d282,_d42,_d283,_d285;st.global.u64 [_d282],_d21;_L105: @_p191 bra _L98;add.s32 _r266,_r553,3;
-cvt.u64.u32 _d287,_r266;cvt.u64.u32 _d288,_r554;add.s64 _d289,_d10,_d288;mad.lo.s64 _d286,_d42,_d287,_d289;st.global.u64 [_d286],_d22;bra.uni _L98;_L27: mov.b32 _r251,0;mov.b32 _r558,_r251;
-mov.b32 _r559,_r251;bra.uni _L106;_L107: add.s32 _r258,_r559,4;setp.eq.b32 _p186,_r258,_r486;min.u32 _r259,_r558,-5;add.s32 _r260,_r259,4;selp.b32 _r559,0,_r258,_p186;selp.b32 _r558,_r260,_r558,_p186;
-setp.lt.u32 _p187,_r558,_r495;mov.b32 _r502,26;@_p187 bra _L106;bra.uni _L13;_L106: .pragma "nounroll";setp.eq.b32 _p182,_r495,_r558;mov.b32 _r560,_r251;@_p182 bra _L108;cvt.u64.u32 _d227,_r558;
-cvt.u64.u32 _d228,_r559;add.s64 _d229,_d9,_d228;mad.lo.s64 _d226,_d44,_d227,_d229;ld.global.u32 _r560,[_d226];_L108: sub.s32 _r70,_r495,_r558;setp.lt.u32 _p183,_r70,2;mov.b32 _r72,0;mov.b32 _r71,_r72;
-@_p183 bra _L109;add.s32 _r252,_r558,1;cvt.u64.u32 _d231,_r252;cvt.u64.u32 _d232,_r559;add.s64 _d233,_d9,_d232;mad.lo.s64 _d230,_d44,_d231,_d233;ld.global.u32 _r71,[_d230];_L109:
-setp.lt.u32 _p184,_r70,3;@_p184 bra _L110;add.s32 _r253,_r558,2;cvt.u64.u32 _d235,_r253;cvt.u64.u32 _d236,_r559;add.s64 _d237,_d9,_d236;mad.lo.s64 _d234,_d44,_d235,_d237;ld.global.u32 _r72,[_d234];
-_L110: setp.lt.u32 _p185,_r70,4;mov.b32 _r73,0;@_p185 bra _L111;add.s32 _r254,_r558,3;cvt.u64.u32 _d239,_r254;cvt.u64.u32 _d240,_r559;add.s64 _d241,_d9,_d240;mad.lo.s64 _d238,_d44,_d239,_d241;
-ld.global.u32 _r73,[_d238];_L111: @_p182 bra _L112;cvt.u64.u32 _d243,_r558;cvt.u64.u32 _d244,_r559;add.s64 _d245,_d10,_d244;mad.lo.s64 _d242,_d42,_d243,_d245;st.global.u32 [_d242],_r560;_L112:
-@_p183 bra _L113;add.s32 _r255,_r558,1;cvt.u64.u32 _d247,_r255;cvt.u64.u32 _d248,_r559;add.s64 _d249,_d10,_d248;mad.lo.s64 _d246,_d42,_d247,_d249;st.global.u32 [_d246],_r71;_L113: @_p184 bra _L114;
-add.s32 _r256,_r558,2;cvt.u64.u32 _d251,_r256;cvt.u64.u32 _d252,_r559;add.s64 _d253,_d10,_d252;mad.lo.s64 _d250,_d42,_d251,_d253;st.global.u32 [_d250],_r72;_L114: @_p185 bra _L107;
-add.s32 _r257,_r558,3;cvt.u64.u32 _d255,_r257;cvt.u64.u32 _d256,_r559;add.s64 _d257,_d10,_d256;mad.lo.s64 _d254,_d42,_d255,_d257;st.global.u32 [_d254],_r73;bra.uni _L107;_L13:
-setp.eq.b32 _p194,_r502,26;@_p194 bra _L115;bra.uni _L1;_L115: @_p51 bra _L116;setp.ne.b32 _p195,_r2,0;ld.relaxed.gpu.global.v2.u64 {_d290,_d291},[_d292];add.s64 _d295,_d292,16;
-ld.relaxed.gpu.global.v2.u64 {_d293,_d294},[_d295];add.s64 _d298,_d292,32;ld.relaxed.gpu.global.v2.u64 {_d296,_d297},[_d298];add.s64 _d299,_d290,_d45;and.b64 _d301,_d299,7;setp.eq.b64 _p197,_d301,0;
-shr.u64 _d302,_d294,41;cvt.u32.u64 _r271,_d302;cvt.u32.u64 _r272,_d5;setp.eq.b32 _p198,_r271,_r272;shr.u64 _d303,_d294,40;cvt.u32.u64 _r273,_d303;shl.b32 _r274,_r272,1;setp.eq.b32 _p199,_r273,_r274;
-selp.b32 _r275,3,1,_p199;setp.ge.u64 _p200,_d291,_d45;sub.s64 _d304,_d291,_d45;setp.gt.u64 _p201,_d304,7;selp.b32 _r276,_r275,2,_p198;shr.u64 _d305,_d5,48;cvt.u32.u64 _r277,_d305;
-and.b32 _r278,_r277,255;setp.gt.u32 _p202,_r108,_r278;selp.b32 _r279,5,26,_p202;selp.b32 _r280,_r279,4,_p197;selp.b32 _r281,_r280,_r276,_p199;selp.b32 _r282,_r281,_r276,_p201;
-selp.b32 _r283,_r282,_r276,_p200;setp.ne.b32 _p203,_r283,26;setp.eq.b32 _p204,_r283,26;selp.b32 _r584,_r3,_r283,_p204;or.pred _p205,_p195,_p203;@_p205 bra _L116;
-{ .reg .b32 tmp; mov.b64 {tmp,_r74},_d294; }and.b32 _r284,_r74,34;setp.ne.b32 _p206,_r284,2;mov.b32 _r584,25;@_p206 bra _L116;setp.eq.b64 _p196,_d296,0;add.s64 _d300,_d296,_d45;
-selp.b64 _d23,0,_d300,_p196;setp.ne.b32 _p207,_r107,0;add.s64 _d402,_d293,_d429;setp.lt.u32 _p208,_r109,8;or.pred _p209,_p207,_p208;setp.eq.b64 _p210,_d23,0;or.pred _p211,_p209,_p210;
-add.s64 _d404,_d402,384;@_p211 bra _L117;ld.relaxed.gpu.global.u64 _d306,[_d402];ld.acquire.gpu.global.u64 _d307,[_d404];setp.gt.u64 _p212,_d307,4294967295;
-{ .reg .b32 tmp; mov.b64 {tmp,_r285},_d306; }cvt.u32.u64 _r286,_d307;sub.s32 _r287,_r286,_r285;setp.lt.s32 _p213,_r287,0;or.pred _p214,_p212,_p213;@_p214 bra _L117;ld.b32 _r288,[_d402+248];
-setp.eq.b32 _p215,_r288,0;@_p215 bra _L117;add.s64 _d309,_d402,512;add.s64 _d310,_d402,548;ld.relaxed.gpu.global.u64 _d308,[_d309];ld.relaxed.gpu.global.u32 _r289,[_d310];_L117:
-add.s64 _d311,_d402,276;ld.relaxed.gpu.global.u32 _r290,[_d311];ld.relaxed.gpu.global.u64 _d312,[_d402];{ .reg .b32 tmp; mov.b64 {tmp,_r75},_d312; }ld.acquire.gpu.global.u64 _d313,[_d404];
-setp.lt.u64 _p218,_d313,4294967296;cvt.u32.u64 _r292,_d313;sub.s32 _r293,_r292,_r75;setp.gt.s32 _p219,_r293,-1;mov.b32 _r584,26;and.pred _p220,_p218,_p219;@_p220 bra _L118;mov.b32 _r561,0;
-mov.b64 _d451,100000;_L119: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d314,[_d402];cvt.u32.u64 _r294,_d314;shr.u32 _r295,_r294,3;setp.ne.b32 _p221,_r295,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r296},_d314; }sub.s32 _r297,_r296,_r295;and.b32 _r298,_r297,31;setp.eq.b32 _p222,_r298,0;selp.b32 _r299,-31,0,_p222;selp.b32 _r300,_r299,0,_p221;
-add.s32 _r301,_r295,_r75;sub.s32 _r302,_r296,_r301;add.s32 _r303,_r302,_r300;setp.gt.s32 _p223,_r303,-1;mov.b32 _r574,26;@_p223 bra _L120;ld.b64 _d24,[_d402+136];ld.v2.b64 {_d25,_d26},[_d402+144];
-ld.v4.b32 {_r76,_r77,_r78,_r304},[_d402+160];mov.b64 _d316,2;atom.release.gpu.global.or.b64 _d315,[_d402],_d316;and.b64 _d317,_d315,2;setp.ne.b64 _p224,_d317,0;@_p224 bra _L120;and.b64 _d318,_d315,1;
-setp.ne.b64 _p225,_d318,0;not.pred _p226,_p225;@_p226 bra _L121;mov.u64 _d452,%%globaltimer;ld.relaxed.gpu.global.u64 _d319,[_d402];and.b64 _d320,_d319,1;setp.ne.b64 _p227,_d320,0;
-not.pred _p228,_p227;@_p228 bra _L121;bra.uni _L122;_L121: mov.b64 _d332,3;atom.acquire.gpu.global.xor.b64 _d331,[_d402],_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r79},_d331; }cvt.u32.u64 _r307,_d331;
-shr.u32 _r308,_r307,3;sub.s32 _r80,_r79,_r308;shr.u64 _d333,_d331,2;and.b64 _d334,_d333,1;setp.ne.b64 _p239,_d334,0;setp.eq.b32 _p240,_r308,0;or.pred _p241,_p239,_p240;mov.b32 _r567,_r80;
-@_p241 bra _L123;bra.uni _L124;_L123: setp.eq.b32 _p272,_r567,_r80;@_p272 bra _L125;and.b32 _r100,_r78,1;setp.eq.b32 _p273,_r100,0;@_p273 bra _L126;bra.uni _L127;_L126: fence.acq_rel.gpu;
-bra.uni _L128;_L129: setp.eq.b32 _p270,_r564,0;@_p270 bra _L123;add.s32 _r567,_r564,_r567;sub.s32 _r565,_r567,_r79;_L130: setp.lt.s32 _p271,_r565,0;@_p271 bra _L124;bra.uni _L123;_L124:
-.pragma "nounroll";add.s32 _r82,_r76,-1;and.b32 _r309,_r567,_r82;shr.u32 _r310,_r309,5;mul.wide.u32 _d351,_r310,8;add.s64 _d336,_d24,_d351;ld.relaxed.gpu.global.u64 _d335,[_d336];
-add.s32 _r311,_r567,32;and.b32 _r312,_r311,_r82;shr.u32 _r313,_r312,5;mul.wide.u32 _d352,_r313,8;add.s64 _d338,_d24,_d352;ld.relaxed.gpu.global.u64 _d337,[_d338];add.s32 _r314,_r567,64;
-and.b32 _r315,_r314,_r82;shr.u32 _r316,_r315,5;mul.wide.u32 _d353,_r316,8;add.s64 _d340,_d24,_d353;ld.relaxed.gpu.global.u64 _d339,[_d340];add.s32 _r317,_r567,96;and.b32 _r318,_r317,_r82;
-shr.u32 _r319,_r318,5;mul.wide.u32 _d354,_r319,8;add.s64 _d342,_d24,_d354;ld.relaxed.gpu.global.u64 _d341,[_d342];add.s32 _r320,_r567,128;and.b32 _r321,_r320,_r82;shr.u32 _r322,_r321,5;
-mul.wide.u32 _d355,_r322,8;add.s64 _d344,_d24,_d355;ld.relaxed.gpu.global.u64 _d343,[_d344];add.s32 _r323,_r567,160;and.b32 _r324,_r323,_r82;shr.u32 _r325,_r324,5;mul.wide.u32 _d356,_r325,8;
-add.s64 _d346,_d24,_d356;ld.relaxed.gpu.global.u64 _d345,[_d346];add.s32 _r326,_r567,192;and.b32 _r327,_r326,_r82;shr.u32 _r328,_r327,5;mul.wide.u32 _d357,_r328,8;add.s64 _d348,_d24,_d357;
-ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r329,_r567,224;and.b32 _r330,_r329,_r82;shr.u32 _r331,_r330,5;mul.wide.u32 _d358,_r331,8;add.s64 _d350,_d24,_d358;
-ld.relaxed.gpu.global.u64 _d349,[_d350];cvt.u32.u64 _r332,_d335;max.u32 _r90,_r76,32;and.b32 _r333,_r567,_r90;setp.ne.b32 _p242,_r333,0;selp.b32 _r334,-1,0,_p242;xor.b32 _r335,_r332,_r334;
-and.b32 _r336,_r567,31;shr.u32 _r337,_r335,_r336;not.b32 _r91,_r337;setp.eq.b32 _p243,_r91,0;mov.b32 _r563,32;@_p243 bra _L131;add.s32 _r338,_r91,-1;not.b32 _r339,_r91;and.b32 _r340,_r339,_r338;
-popc.b32 _r563,_r340;_L131: and.b32 _r89,_r567,-32;add.s32 _r567,_r563,_r567;sub.s32 _r341,_r567,_r89;add.s32 _r342,_r341,-32;setp.lt.s32 _p244,_r342,0;@_p244 bra _L132;cvt.u32.u64 _r343,_d337;
-and.b32 _r344,_r567,_r90;setp.ne.b32 _p245,_r344,0;selp.b32 _r345,-1,0,_p245;xor.b32 _r346,_r343,_r345;and.b32 _r347,_r567,31;shr.u32 _r348,_r346,_r347;not.b32 _r93,_r348;setp.eq.b32 _p246,_r93,0;
-mov.b32 _r566,32;@_p246 bra _L133;add.s32 _r349,_r93,-1;not.b32 _r350,_r93;and.b32 _r351,_r350,_r349;popc.b32 _r566,_r351;_L133: add.s32 _r567,_r566,_r567;_L132: sub.s32 _r352,_r567,_r89;
-add.s32 _r353,_r352,-64;setp.lt.s32 _p247,_r353,0;@_p247 bra _L134;cvt.u32.u64 _r83,_d339;and.b32 _r354,_r567,_r90;setp.ne.b32 _p248,_r354,0;selp.b32 _r355,-1,0,_p248;xor.b32 _r356,_r83,_r355;
-and.b32 _r357,_r567,31;shr.u32 _r358,_r356,_r357;not.b32 _r94,_r358;setp.eq.b32 _p249,_r94,0;mov.b32 _r568,32;@_p249 bra _L135;add.s32 _r359,_r94,-1;not.b32 _r360,_r94;and.b32 _r361,_r360,_r359;
-popc.b32 _r568,_r361;_L135: add.s32 _r567,_r568,_r567;_L134: sub.s32 _r362,_r567,_r89;add.s32 _r363,_r362,-96;setp.lt.s32 _p250,_r363,0;@_p250 bra _L136;cvt.u32.u64 _r84,_d341;
-and.b32 _r364,_r567,_r90;setp.ne.b32 _p251,_r364,0;selp.b32 _r365,-1,0,_p251;xor.b32 _r366,_r84,_r365;and.b32 _r367,_r567,31;shr.u32 _r368,_r366,_r367;not.b32 _r95,_r368;setp.eq.b32 _p252,_r95,0;
-mov.b32 _r569,32;@_p252 bra _L137;add.s32 _r369,_r95,-1;not.b32 _r370,_r95;and.b32 _r371,_r370,_r369;popc.b32 _r569,_r371;_L137: add.s32 _r567,_r569,_r567;_L136: sub.s32 _r372,_r567,_r89;
-add.s32 _r373,_r372,-128;setp.lt.s32 _p253,_r373,0;@_p253 bra _L138;cvt.u32.u64 _r85,_d343;and.b32 _r374,_r567,_r90;setp.ne.b32 _p254,_r374,0;selp.b32 _r375,-1,0,_p254;xor.b32 _r376,_r85,_r375;
-and.b32 _r377,_r567,31;shr.u32 _r378,_r376,_r377;not.b32 _r96,_r378;setp.eq.b32 _p255,_r96,0;mov.b32 _r570,32;@_p255 bra _L139;add.s32 _r379,_r96,-1;not.b32 _r380,_r96;and.b32 _r381,_r380,_r379;
-popc.b32 _r570,_r381;_L139: add.s32 _r567,_r570,_r567;_L138: sub.s32 _r382,_r567,_r89;add.s32 _r383,_r382,-160;setp.lt.s32 _p256,_r383,0;@_p256 bra _L140;cvt.u32.u64 _r86,_d345;
-and.b32 _r384,_r567,_r90;setp.ne.b32 _p257,_r384,0;selp.b32 _r385,-1,0,_p257;xor.b32 _r386,_r86,_r385;and.b32 _r387,_r567,31;shr.u32 _r388,_r386,_r387;not.b32 _r97,_r388;setp.eq.b32 _p258,_r97,0;
-mov.b32 _r571,32;@_p258 bra _L141;add.s32 _r389,_r97,-1;not.b32 _r390,_r97;and.b32 _r391,_r390,_r389;popc.b32 _r571,_r391;_L141: add.s32 _r567,_r571,_r567;_L140: sub.s32 _r392,_r567,_r89;
-add.s32 _r393,_r392,-192;setp.lt.s32 _p259,_r393,0;@_p259 bra _L142;cvt.u32.u64 _r87,_d347;and.b32 _r394,_r567,_r90;setp.ne.b32 _p260,_r394,0;selp.b32 _r395,-1,0,_p260;xor.b32 _r396,_r87,_r395;
-and.b32 _r397,_r567,31;shr.u32 _r398,_r396,_r397;not.b32 _r98,_r398;setp.eq.b32 _p261,_r98,0;mov.b32 _r572,32;@_p261 bra _L143;add.s32 _r399,_r98,-1;not.b32 _r400,_r98;and.b32 _r401,_r400,_r399;
-popc.b32 _r572,_r401;_L143: add.s32 _r567,_r572,_r567;_L142: sub.s32 _r402,_r567,_r89;add.s32 _r403,_r402,-224;setp.lt.s32 _p262,_r403,0;@_p262 bra _L144;cvt.u32.u64 _r88,_d349;
-and.b32 _r404,_r567,_r90;setp.ne.b32 _p263,_r404,0;selp.b32 _r405,-1,0,_p263;xor.b32 _r406,_r88,_r405;and.b32 _r407,_r567,31;shr.u32 _r408,_r406,_r407;not.b32 _r99,_r408;setp.eq.b32 _p264,_r99,0;
-mov.b32 _r573,32;@_p264 bra _L145;add.s32 _r409,_r99,-1;not.b32 _r410,_r99;and.b32 _r411,_r410,_r409;popc.b32 _r573,_r411;_L145: add.s32 _r567,_r573,_r567;_L144: add.s32 _r412,_r89,256;
-setp.ne.b32 _p265,_r567,_r412;sub.s32 _r565,_r567,_r79;setp.lt.s32 _p266,_r565,0;and.pred _p267,_p265,_p266;@_p267 bra _L146;bra.uni _L130;_L146: and.b32 _r413,_r567,31;or.b32 _r414,_r413,32;
-mov.b64 _d362,1;shl.b64 _d361,_d362,_r414;and.b32 _r415,_r567,_r82;shr.u32 _r416,_r415,5;mul.wide.u32 _d363,_r416,8;add.s64 _d360,_d24,_d363;atom.relaxed.gpu.global.or.b64 _d359,[_d360],_d361;
-and.b32 _r417,_r567,_r90;setp.ne.b32 _p268,_r417,0;cvt.u32.u64 _r418,_d359;selp.b32 _r419,-1,0,_p268;xor.b32 _r420,_r418,_r419;shr.u32 _r421,_r420,_r413;not.b32 _r92,_r421;setp.eq.b32 _p269,_r92,0;
-mov.b32 _r564,32;@_p269 bra _L129;add.s32 _r422,_r92,-1;not.b32 _r423,_r92;and.b32 _r424,_r423,_r422;popc.b32 _r564,_r424;bra.uni _L129;_L122: mov.b32 _r562,0;bra.uni _L147;_L148:
-ld.relaxed.gpu.global.u64 _d326,[_d402];and.b64 _d327,_d326,1;setp.ne.b64 _p232,_d327,0;not.pred _p233,_p232;@_p233 bra _L121;_L147: .pragma "nounroll";mov.u64 _d27,%%globaltimer;
-sub.s64 _d28,_d27,_d452;ld.b64 _d321,[_d402+192];ld.b64 _d322,[_d321];shr.u64 _d323,_d322,3;setp.le.u64 _p229,_d28,_d323;@_p229 bra _L149;add.s32 _r562,_r562,1;setp.eq.b32 _p230,_r562,8;
-mov.b64 _d452,_d27;@_p230 bra _L150;_L149: setp.gt.u64 _p231,_d28,32000;@_p231 bra _L151;bra.uni _L148;_L151: shr.u64 _d324,_d28,7;min.u64 _d325,_d324,4000;cvt.u32.u64 _r305,_d325;nanosleep.u32 _r305;
-bra.uni _L148;_L127: fence.acq_rel.sys;_L128: and.b32 _r426,_r567,65535;prmt.b32 _r425,_r426,0,0x123U;st.relaxed.sys.global.u32 [_d25],_r425;setp.eq.b64 _p274,_d26,0;@_p274 bra _L125;@_p273 bra _L152;
-bra.uni _L153;_L152: fence.acq_rel.gpu;bra.uni _L154;_L153: fence.acq_rel.sys;_L154: shr.u32 _r427,_r425,8;prmt.b32 _r428,_r77,0,0x123U;shr.u32 _r429,_r428,8;cvt.u64.u32 _d365,_r429;
-shl.b64 _d366,_d365,32;cvt.u64.u32 _d367,_r427;or.b64 _d364,_d366,_d367;st.mmio.relaxed.sys.global.u64 [_d26],_d364;_L125: sub.s32 _r431,_r567,_r80;mul.wide.u32 _d370,_r431,8;not.b64 _d371,_d370;
-mov.u32 _r430,%%lanemask_lt; shr.u32 _r430,_r430,31;cvt.u64.u32 _d372,_r430;or.b64 _d369,_d372,_d371;atom.release.gpu.global.add.u64 _d368,[_d402],_d369;_L120: mov.u64 _d373,%%globaltimer;
-ld.b64 _d31,[_d402+192];mov.pred _p336,0;_L155: .pragma "nounroll";setp.ne.b32 _p275,_r574,26;mov.b32 _r577,_r574;@_p275 bra _L156;ld.acquire.gpu.global.u64 _d456,[_d404];
-setp.gt.u64 _p276,_d456,4294967295;cvt.u32.u64 _r432,_d456;sub.s32 _r575,_r432,_r75;setp.gt.s32 _p277,_r575,-1;or.pred _p278,_p276,_p277;@_p278 bra _L157;ld.b32 _r433,[_d402+168];
-and.b32 _r101,_r433,1;setp.eq.b32 _p279,_r101,0;add.s64 _d381,_d402,536;@_p279 bra _L158;bra.uni _L159;_L158: ld.b64 _d32,[_d402+176];add.s64 _d374,_d32,60;ld.acquire.sys.global.u32 _r437,[_d374];
-prmt.b32 _r102,_r437,0,0x123U;and.b32 _r438,_r102,240;setp.ne.b32 _p282,_r438,208;@_p282 bra _L160;add.s64 _d379,_d32,52;ld.relaxed.sys.global.u32 _r440,[_d379];ld.b64 _d33,[_d402+264];
-setp.eq.b64 _p284,_d33,0;@_p284 bra _L161;ld.acquire.sys.global.u32 _r442,[_d33];setp.ne.b32 _p285,_r442,0;mov.b64 _d454,34359738368;@_p285 bra _L162;_L161: shr.u32 _r441,_r440,24;
-cvt.u16.u32 _s1,_r441;add.s16 _s5,_s1,-18;setp.lt.u16 _p286,_s5,2;@_p286 bra _L163;mov.b64 _d454,34359738368;setp.eq.b16 _p287,_s1,240;@_p287 bra _L162;setp.ne.b16 _p288,_s1,21;@_p288 bra _L164;
-bra.uni _L162;_L164: mov.b64 _d454,30064771072;bra.uni _L162;_L159: ld.relaxed.gpu.global.u32 _r434,[_d381];setp.eq.b32 _p280,_r434,0;@_p280 bra _L165;bra.uni _L166;_L165: mov.b32 _r436,1;
-atom.relaxed.gpu.global.or.b32 _r435,[_d381],_r436;setp.eq.b32 _p281,_r435,0;@_p281 bra _L158;bra.uni _L166;_L160: add.s32 _r439,_r102,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r439; }
-cvt.u16.u64 _s3,_d456;setp.eq.b16 _p283,_s2,_s3;@_p283 bra _L167;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d375,_s4;add.s64 _d376,_d456,_d375;and.b64 _d378,_d376,4294967295;
-atom.release.gpu.global.cas.b64 _d377,[_d404],_d456,_d378;bra.uni _L167;_L163: mov.b64 _d454,38654705664;_L162: ld.relaxed.gpu.global.u64 _d455,[_d404];_L168: .pragma "nounroll";
-setp.gt.u64 _p289,_d455,4294967295;@_p289 bra _L167;or.b64 _d380,_d455,_d454;atom.release.gpu.global.cas.b64 _d34,[_d404],_d455,_d380;setp.eq.b64 _p290,_d34,_d455;mov.b64 _d455,_d34;@_p290 bra _L167;
-bra.uni _L168;_L167: @_p279 bra _L166;mov.b32 _r443,0;st.relaxed.gpu.global.u32 [_d381],_r443;_L166: ld.acquire.gpu.global.u64 _d456,[_d404];cvt.u32.u64 _r444,_d456;sub.s32 _r575,_r444,_r75;_L157:
-setp.lt.u64 _p291,_d456,4294967296;setp.lt.s32 _p292,_r575,0;mov.b32 _r577,26;and.pred _p293,_p291,_p292;@_p293 bra _L156;{ .reg .b32 tmp; mov.b64 {tmp,_r445},_d456; }
-setp.gt.u64 _p294,_d456,111669149695;selp.b32 _r103,24,_r445,_p294;mov.b32 _r576,7;setp.eq.b32 _p295,_r103,10;@_p295 bra _L169;setp.eq.b32 _p296,_r103,6;@_p296 bra _L169;setp.ne.b32 _p297,_r103,0;
-@_p297 bra _L170;mov.b32 _r576,26;bra.uni _L169;_L170: mov.b32 _r576,_r103;_L169: setp.eq.b32 _p298,_r576,26;selp.b32 _r577,0,_r576,_p298;_L156: setp.ne.b32 _p299,_r577,26;or.pred _p300,_p336,_p299;
-selp.b32 _r578,_r577,6,_p299;@_p300 bra _L171;mov.u64 _d382,%%globaltimer;sub.s64 _d35,_d382,_d373;min.u64 _d383,_d451,3000;setp.gt.u64 _p301,_d383,_d35;@_p301 bra _L172;shr.u64 _d384,_d382,17;
-cvt.u32.u64 _r446,_d384;or.b32 _r450,_r446,1;add.s64 _d385,_d31,32;ld.relaxed.gpu.global.u32 _r449,[_d385];sub.s32 _r447,_r449,_r450;setp.lt.u32 _p302,_r447,3;@_p302 bra _L172;
-setp.ne.b32 _p303,_r449,0;@_p303 bra _L173;bra.uni _L174;_L173: atom.relaxed.gpu.global.cas.b32 _r448,[_d385],_r449,_r450;setp.eq.b32 _p304,_r448,_r449;@_p304 bra _L174;bra.uni _L172;_L174:
-ld.b64 _d36,[_d31+24];setp.eq.b64 _p305,_d36,0;mov.pred _p337,0;@_p305 bra _L175;ld.relaxed.sys.global.u32 _r451,[_d36];setp.ne.b32 _p337,_r451,0;_L175: setp.eq.b32 _p306,_r449,0;
-xor.pred _p307,_p306,_p337;not.pred _p308,_p307;@_p308 bra _L176;selp.b32 _r452,0,_r450,_p337;st.relaxed.gpu.global.u32 [_d385],_r452;_L176: mov.b32 _r578,10;@_p337 bra _L171;_L172:
-setp.ge.u64 _p336,_d35,_d451;setp.lt.u64 _p309,_d35,32001;@_p309 bra _L155;shr.u64 _d386,_d35,7;min.u64 _d387,_d386,4000;cvt.u32.u64 _r453,_d387;nanosleep.u32 _r453;bra.uni _L155;_L171:
-mov.u64 _d388,%%globaltimer;sub.s64 _d391,_d388,_d373;setp.lt.u64 _p311,_d391,50000;@_p311 bra _L177;add.s64 _d390,_d402,528;atom.relaxed.gpu.global.add.u64 _d389,[_d390],_d391;_L177:
-setp.gt.u32 _p310,_r578,25;selp.b32 _r582,24,_r578,_p310;setp.eq.b32 _p312,_r582,0;mov.b32 _r583,0;@_p312 bra _L178;ld.b64 _d392,[_d402+184];setp.eq.b64 _p313,_d392,0;mov.b32 _r580,0;
-mov.b32 _r579,_r580;@_p313 bra _L179;ld.relaxed.sys.global.u32 _r579,[_d392];_L179: ld.b64 _d393,[_d402+192];ld.b64 _d394,[_d393+8];setp.eq.b64 _p314,_d394,0;@_p314 bra _L180;
-ld.relaxed.sys.global.u32 _r454,[_d394];shl.b32 _r455,_r454,4;and.b32 _r580,_r455,65520;_L180: ld.acquire.gpu.global.u64 _d395,[_d404];cvt.u32.u64 _r456,_d395;add.s32 _r457,_r579,_r456;
-shl.b32 _r458,_r457,17;or.b32 _r459,_r458,_r580;or.b32 _r581,_r459,65536;xor.b32 _r460,_r581,_r561;setp.gt.u32 _p315,_r460,65535;@_p315 bra _L181;setp.gt.u32 _p316,_r460,15;or.pred _p317,_p314,_p316;
-and.b32 _r461,_r561,15;selp.b32 _r462,1,0,_p317;add.s32 _r463,_r461,_r462;or.b32 _r581,_r463,_r581;_L181: shr.u32 _r464,_r581,3;and.b32 _r465,_r464,1;setp.ne.b32 _p318,_r465,0;
-setp.ne.b32 _p319,_r582,6;or.pred _p320,_p319,_p318;ld.b64 _d37,[_d402+192];@_p320 bra _L182;ld.b64 _d396,[_d37];shr.u64 _d451,_d396,3;mov.b32 _r561,_r581;bra.uni _L119;_L150:
-ld.relaxed.gpu.global.u64 _d453,[_d404];_L183: .pragma "nounroll";shr.u64 _d29,_d453,32;setp.ne.b64 _p234,_d29,0;@_p234 bra _L184;or.b64 _d328,_d453,25769803776;
-atom.release.gpu.global.cas.b64 _d30,[_d404],_d453,_d328;setp.eq.b64 _p238,_d30,_d453;mov.b32 _r574,6;mov.b64 _d453,_d30;@_p238 bra _L185;bra.uni _L183;_L184: cvt.u32.u64 _r306,_d29;
-setp.gt.u64 _p235,_d453,111669149695;selp.b32 _r81,24,_r306,_p235;mov.b32 _r574,7;setp.eq.b32 _p236,_r81,6;@_p236 bra _L185;setp.eq.b32 _p237,_r81,10;@_p237 bra _L185;mov.b32 _r574,_r81;_L185:
-mov.b64 _d330,4;atom.relaxed.gpu.global.or.b64 _d329,[_d402],_d330;bra.uni _L120;_L93: cvt.u32.u64 _r143,_d44;cvt.u32.u64 _r144,_d8;rem.u32 _r145,_r144,_r143;cvt.u64.u32 _d438,_r145;_L94:
-sub.s64 _d100,_d44,_d438;min.u64 _d101,_d438,_d100;setp.lt.u64 _p83,_d101,_d439;@_p83 bra _L1;bra.uni _L6;_L182: ld.b64 _d397,[_d37+96];setp.eq.b64 _p321,_d397,0;@_p321 bra _L186;
-add.s64 _d398,_d37,104;mov.b32 _r467,1;atom.relaxed.gpu.global.add.u32 _r466,[_d398],_r467;add.s32 _r104,_r466,1;and.b32 _r105,_r104,15;shl.b32 _r469,_r467,_r105;add.s64 _d414,_d37,108;
-atom.acquire.gpu.global.or.b32 _r468,[_d414],_r469;and.b32 _r470,_r469,_r468;setp.ne.b32 _p322,_r470,0;@_p322 bra _L186;ld.b64 _d415,[_d37+96];mul.wide.u32 _d416,_r105,64;add.s64 _d399,_d415,_d416;
+and.b64 _d2,_d86,7;shr.u64 _d87,_d81,41;cvt.u32.u64 _r132,_d87;cvt.u32.u64 _r133,_d44;setp.eq.b32 _p53,_r132,_r133;shr.u64 _d88,_d81,40;cvt.u32.u64 _r134,_d88;shl.b32 _r135,_r133,1;
+setp.eq.b32 _p54,_r134,_r135;selp.b32 _r136,3,1,_p54;setp.ge.u64 _p55,_d79,_d45;sub.s64 _d89,_d79,_d45;setp.gt.u64 _p56,_d89,7;and.pred _p57,_p55,_p56;and.pred _p6,_p57,_p54;
+selp.b32 _r12,_r136,2,_p53;setp.eq.b64 _p58,_d80,_d58;mov.b32 _r490,26;@_p58 bra _L6;and.b32 _r137,_r11,32;setp.eq.b32 _p59,_r137,0;mov.b32 _r490,1;@_p59 bra _L6;add.s64 _d91,_d80,280;
+ld.relaxed.gpu.global.u64 _d90,[_d91];and.b64 _d92,_d90,-2;setp.eq.b64 _p60,_d92,_d58;selp.b32 _r490,26,1,_p60;_L6: setp.eq.b64 _p61,_d2,0;selp.b32 _r138,_r490,4,_p61;selp.b32 _r139,_r138,_r12,_p6;
+and.b32 _r140,_r11,34;setp.eq.b32 _p62,_r140,2;selp.b32 _r141,26,25,_p62;setp.eq.b32 _p63,_r139,26;selp.b32 _r491,_r141,_r139,_p63;_L5: setp.eq.b32 _p64,_r10,26;selp.b32 _r501,_r491,_r10,_p64;
+setp.ne.b32 _p65,_r501,26;@_p65 bra _L3;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d59; }and.b32 _r142,_r4,16;setp.ne.b32 _p66,_r142,0;cvt.u64.u32 _d434,_r494;@_p66 bra _L7;add.s64 _d4,_d64,_d42;bra.uni _L8;
+_L7: add.s64 _d93,_d38,_d62;add.s64 _d4,_d42,_d64;sub.s64 _d437,_d93,_d4;setp.lt.s64 _p67,_d437,0;abs.s64 _d3,_d437;setp.eq.b32 _p68,_r494,1;setp.eq.b64 _p69,_d39,_d43;or.pred _p7,_p69,_p68;
+add.s64 _d94,_d434,-1;selp.b64 _d95,_d39,_d43,_p67;mad.lo.s64 _d96,_d95,_d94,_d439;setp.ge.u64 _p70,_d3,_d96;setp.eq.b64 _p71,_d437,0;and.pred _p72,_p7,_p71;or.pred _p73,_p70,_p72;
+or.pred _p74,_p73,_p26;or.pred _p75,_p25,_p74;@_p75 bra _L8;bra.uni _L9;_L8: add.s64 _d102,_d61,_d38;selp.b64 _d5,0,_d102,_p46;@_p4 bra _L10;setp.ne.b64 _p85,_d39,_d439;setp.ne.b64 _p86,_d43,_d439;
+or.pred _p87,_p85,_p86;@_p87 bra _L11;_L10: mul.lo.s64 _d439,_d439,_d434;mov.b32 _r494,1;_L11: or.b64 _d103,_d43,_d39;or.b64 _d104,_d4,_d103;or.b64 _d105,_d104,_d5;or.b64 _d6,_d105,_d439;
+and.b64 _d106,_d6,15;setp.ne.b64 _p88,_d106,0;setp.gt.u64 _p89,_d439,1073741824;or.pred _p90,_p89,_p88;mul.wide.u32 _d429,_r108,640;@_p90 bra _L12;cvt.u32.u64 _r146,_d439;shr.u32 _r13,_r146,4;
+setp.eq.b32 _p91,_r13,0;@_p91 bra _L12;setp.eq.b32 _p92,_r13,1;selp.b32 _r14,1,0,_p92;setp.ne.b32 _p93,_r13,1;selp.b32 _r15,1,0,_p93;mov.b32 _r147,0;mov.b32 _r495,_r147;mov.b32 _r496,_r147;
+bra.uni _L13;_L14: add.s32 _r166,_r29,_r15;setp.ge.u32 _p101,_r166,_r13;selp.b32 _r167,1,0,_p101;add.s32 _r168,_r167,_r14;not.b32 _r169,_r168;min.u32 _r170,_r28,_r169;add.s32 _r495,_r170,_r168;
+sub.s32 _r171,_r166,_r13;min.u32 _r496,_r166,_r171;setp.lt.u32 _p102,_r495,_r494;mov.b32 _r501,26;@_p102 bra _L13;bra.uni _L15;_L13: .pragma "nounroll";setp.lt.u32 _p94,_r495,_r494;
+cvt.u64.u32 _d433,_r495;shl.b32 _r489,_r496,4;mov.b32 _r497,_r147;mov.b32 _r498,_r147;mov.b32 _r499,_r147;mov.b32 _r500,_r147;@_p94 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d108,_r489;
+add.s64 _d109,_d4,_d108;mad.lo.s64 _d107,_d43,_d433,_d109;ld.global.v4.u32 {_r500,_r499,_r498,_r497},[_d107];_L17: add.s32 _r148,_r496,_r15;setp.ge.u32 _p95,_r148,_r13;selp.b32 _r149,1,0,_p95;
+add.s32 _r150,_r149,_r14;not.b32 _r151,_r150;min.u32 _r152,_r495,_r151;add.s32 _r16,_r152,_r150;sub.s32 _r153,_r148,_r13;min.u32 _r17,_r148,_r153;setp.ge.u32 _p96,_r16,_r494;mov.b32 _r24,0;
+cvt.u64.u32 _d432,_r16;shl.b32 _r488,_r17,4;mov.b32 _r18,_r24;mov.b32 _r19,_r24;mov.b32 _r20,_r24;mov.b32 _r21,_r24;@_p96 bra _L18;cvt.u64.u32 _d111,_r488;add.s64 _d112,_d4,_d111;
+mad.lo.s64 _d110,_d43,_d432,_d112;ld.global.v4.u32 {_r21,_r20,_r19,_r18},[_d110];_L18: add.s32 _r154,_r17,_r15;setp.ge.u32 _p97,_r154,_r13;selp.b32 _r155,1,0,_p97;add.s32 _r156,_r155,_r14;
+not.b32 _r157,_r156;min.u32 _r158,_r16,_r157;add.s32 _r22,_r158,_r156;sub.s32 _r159,_r154,_r13;min.u32 _r23,_r154,_r159;setp.ge.u32 _p98,_r22,_r494;cvt.u64.u32 _d431,_r22;shl.b32 _r487,_r23,4;
+mov.b32 _r25,_r24;mov.b32 _r26,_r24;mov.b32 _r27,_r24;@_p98 bra _L19;cvt.u64.u32 _d114,_r487;add.s64 _d115,_d4,_d114;mad.lo.s64 _d113,_d43,_d431,_d115;ld.global.v4.u32 {_r27,_r26,_r25,_r24},[_d113];
+_L19: add.s32 _r160,_r23,_r15;setp.ge.u32 _p99,_r160,_r13;selp.b32 _r161,1,0,_p99;add.s32 _r162,_r161,_r14;not.b32 _r163,_r162;min.u32 _r164,_r22,_r163;add.s32 _r28,_r164,_r162;
+sub.s32 _r165,_r160,_r13;min.u32 _r29,_r160,_r165;setp.ge.u32 _p100,_r28,_r494;mov.b32 _r30,0;cvt.u64.u32 _d430,_r28;shl.b32 _r486,_r29,4;mov.b32 _r31,_r30;mov.b32 _r32,_r30;mov.b32 _r33,_r30;
+@_p100 bra _L20;cvt.u64.u32 _d117,_r486;add.s64 _d118,_d4,_d117;mad.lo.s64 _d116,_d43,_d430,_d118;ld.global.v4.u32 {_r33,_r32,_r31,_r30},[_d116];_L20: @_p94 bra _L21;bra.uni _L22;_L21:
+cvt.u64.u32 _d120,_r489;add.s64 _d121,_d5,_d120;mad.lo.s64 _d119,_d39,_d433,_d121;st.global.v4.u32 [_d119],{_r500,_r499,_r498,_r497};_L22: @_p96 bra _L23;cvt.u64.u32 _d123,_r488;
+add.s64 _d124,_d5,_d123;mad.lo.s64 _d122,_d39,_d432,_d124;st.global.v4.u32 [_d122],{_r21,_r20,_r19,_r18};_L23: @_p98 bra _L24;cvt.u64.u32 _d126,_r487;add.s64 _d127,_d5,_d126;
+mad.lo.s64 _d125,_d39,_d431,_d127;st.global.v4.u32 [_d125],{_r27,_r26,_r25,_r24};_L24: @_p100 bra _L14;cvt.u64.u32 _d129,_r486;add.s64 _d130,_d5,_d129;mad.lo.s64 _d128,_d39,_d430,_d130;
+st.global.v4.u32 [_d128],{_r33,_r32,_r31,_r30};bra.uni _L14;_L12: add.s64 _d131,_d439,-1;setp.lt.u64 _p103,_d131,64;@_p103 bra _L25;bra.uni _L26;_L25: and.b64 _d192,_d6,7;setp.ne.b64 _p175,_d192,0;
+cvt.u32.u64 _r485,_d439;@_p175 bra _L27;bra.uni _L28;_L27: and.b64 _d193,_d6,3;setp.eq.b64 _p176,_d193,0;@_p176 bra _L29;mov.b32 _r241,0;mov.b32 _r554,_r241;mov.b32 _r555,_r241;bra.uni _L30;_L31:
+add.s32 _r248,_r555,1;setp.eq.b32 _p181,_r248,_r485;min.u32 _r249,_r554,-5;add.s32 _r250,_r249,4;selp.b32 _r555,0,_r248,_p181;selp.b32 _r554,_r250,_r554,_p181;setp.lt.u32 _p182,_r554,_r494;
+mov.b32 _r501,26;@_p182 bra _L30;bra.uni _L15;_L30: .pragma "nounroll";setp.eq.b32 _p177,_r494,_r554;mov.b32 _r556,_r241;@_p177 bra _L32;cvt.u64.u32 _d195,_r554;cvt.u64.u32 _d196,_r555;
+add.s64 _d197,_d4,_d196;mad.lo.s64 _d194,_d43,_d195,_d197;ld.global.u8 _r556,[_d194];_L32: sub.s32 _r66,_r494,_r554;setp.lt.u32 _p178,_r66,2;mov.b32 _r68,0;mov.b32 _r67,_r68;@_p178 bra _L33;
+add.s32 _r242,_r554,1;cvt.u64.u32 _d199,_r242;cvt.u64.u32 _d200,_r555;add.s64 _d201,_d4,_d200;mad.lo.s64 _d198,_d43,_d199,_d201;ld.global.u8 _r67,[_d198];_L33: setp.lt.u32 _p179,_r66,3;
+@_p179 bra _L34;add.s32 _r243,_r554,2;cvt.u64.u32 _d203,_r243;cvt.u64.u32 _d204,_r555;add.s64 _d205,_d4,_d204;mad.lo.s64 _d202,_d43,_d203,_d205;ld.global.u8 _r68,[_d202];_L34: setp.lt.u32 _p180,_r66,4;
+mov.b32 _r69,0;@_p180 bra _L35;add.s32 _r244,_r554,3;cvt.u64.u32 _d207,_r244;cvt.u64.u32 _d208,_r555;add.s64 _d209,_d4,_d208;mad.lo.s64 _d206,_d43,_d207,_d209;ld.global.u8 _r69,[_d206];_L35:
+@_p177 bra _L36;cvt.u64.u32 _d211,_r554;cvt.u64.u32 _d212,_r555;add.s64 _d213,_d5,_d212;mad.lo.s64 _d210,_d39,_d211,_d213;st.global.u8 [_d210],_r556;_L36: @_p178 bra _L37;add.s32 _r245,_r554,1;
+cvt.u64.u32 _d215,_r245;cvt.u64.u32 _d216,_r555;add.s64 _d217,_d5,_d216;mad.lo.s64 _d214,_d39,_d215,_d217;st.global.u8 [_d214],_r67;_L37: @_p179 bra _L38;add.s32 _r246,_r554,2;cvt.u64.u32 _d219,_r246;
+cvt.u64.u32 _d220,_r555;add.s64 _d221,_d5,_d220;mad.lo.s64 _d218,_d39,_d219,_d221;st.global.u8 [_d218],_r68;_L38: @_p180 bra _L31;add.s32 _r247,_r554,3;cvt.u64.u32 _d223,_r247;cvt.u64.u32 _d224,_r555;
+add.s64 _d225,_d5,_d224;mad.lo.s64 _d222,_d39,_d223,_d225;st.global.u8 [_d222],_r69;bra.uni _L31;_L26: mov.b32 _r502,0;bra.uni _L39;_L40: selp.b32 _r501,0,_r1,_p3;_L41: setp.eq.b32 _p173,_r501,26;
+@_p173 bra _L42;bra.uni _L15;_L42: min.u32 _r240,_r502,-2;add.s32 _r502,_r240,1;setp.lt.u32 _p174,_r502,_r494;mov.b32 _r501,26;@_p174 bra _L39;bra.uni _L15;_L39: .pragma "nounroll";
+or.b64 _d133,_d439,4095;add.s64 _d134,_d133,1;min.u64 _d441,_d439,_d134;setp.ne.b64 _p104,_d441,0;@_p104 bra _L43;bra.uni _L42;_L43: not.pred _p105,_p3;@_p105 bra _L40;cvt.u64.u32 _d132,_r502;
+mad.lo.s64 _d7,_d39,_d132,_d38;mad.lo.s64 _d8,_d43,_d132,_d42;ld.relaxed.gpu.global.v2.u64 {_d135,_d136},[_d36];ld.relaxed.gpu.global.v2.u64 {_d137,_d138},[_d60];
+ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d63];{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d138; }ld.relaxed.gpu.global.v2.u64 {_d141,_d142},[_d40];ld.relaxed.gpu.global.v2.u64 {_d143,_d144},[_d68];
+shr.u64 _d145,_d138,40;cvt.u32.u64 _r35,_d145;setp.eq.b32 _p107,_r35,_r6;setp.ge.u64 _p108,_d136,_d7;sub.s64 _d146,_d136,_d7;setp.le.u64 _p109,_d441,_d146;and.pred _p110,_p108,_p109;
+and.pred _p8,_p110,_p107;shr.u64 _d147,_d144,41;cvt.u32.u64 _r36,_d147;setp.eq.b32 _p111,_r36,_r7;setp.ge.u64 _p112,_d142,_d8;sub.s64 _d148,_d142,_d8;setp.le.u64 _p113,_d441,_d148;
+and.pred _p9,_p112,_p113;setp.le.u32 _p114,_r108,_r8;and.pred _p115,_p114,_p9;and.pred _p116,_p115,_p111;and.pred _p117,_p8,_p116;and.pred _p118,_p36,_p117;setp.ne.b64 _p119,_d139,0;
+and.pred _p120,_p119,_p118;@_p120 bra _L44;bra.uni _L45;_L44: add.s64 _d442,_d141,_d8;and.b32 _r181,_r34,16;setp.eq.b32 _p124,_r181,0;mov.b32 _r501,26;mov.pred _p338,-1;@_p124 bra _L46;
+add.s64 _d149,_d140,_d7;sub.s64 _d150,_d149,_d442;setp.eq.b64 _p125,_d149,_d442;abs.s64 _d151,_d150;setp.ge.u64 _p126,_d151,_d441;or.pred _p338,_p125,_p126;selp.b32 _r501,26,1,_p338;_L46:
+not.pred _p127,_p338;@_p127 bra _L41;add.s64 _d9,_d139,_d7;add.s64 _d10,_d137,_d429;setp.eq.b64 _p128,_d441,8;or.b64 _d152,_d442,_d9;and.b64 _d153,_d152,7;setp.eq.b64 _p129,_d153,0;
+and.pred _p10,_p128,_p129;mov.b64 _d440,0;not.pred _p130,_p10;@_p130 bra _L47;ld.global.u64 _d440,[_d442];_L47: add.s64 _d155,_d10,384;ld.relaxed.gpu.global.u64 _d154,[_d155];
+{ .reg .b32 tmp; mov.b64 {tmp,_r182},_d154; }setp.gt.u64 _p131,_d154,111669149695;selp.b32 _r38,24,_r182,_p131;setp.eq.b32 _p132,_r38,0;ld.relaxed.gpu.global.u64 _d156,[_d10];@_p132 bra _L48;
+ld.relaxed.gpu.global.u64 _d157,[_d155];{ .reg .b32 tmp; mov.b64 {tmp,_r183},_d157; }setp.gt.u64 _p133,_d157,111669149695;selp.b32 _r39,24,_r183,_p133;mov.b32 _r504,7;setp.eq.b32 _p134,_r39,10;
+@_p134 bra _L49;setp.eq.b32 _p135,_r39,6;@_p135 bra _L49;setp.ne.b32 _p136,_r39,0;@_p136 bra _L50;mov.b32 _r504,26;bra.uni _L49;_L45: selp.b32 _r172,26,3,_p9;selp.b32 _r173,_r172,2,_p111;
+shr.u32 _r174,_r34,9;setp.eq.b32 _p121,_r174,_r5;selp.b32 _r175,3,1,_p107;selp.b32 _r176,_r175,2,_p121;selp.b32 _r177,_r173,_r176,_p8;selp.b32 _r178,_r177,1,_p36;setp.eq.b32 _p122,_r178,26;
+selp.b32 _r179,_r9,_r178,_p122;setp.eq.b32 _p123,_r179,26;selp.b32 _r180,0,25,_p119;selp.b32 _r501,_r180,_r179,_p123;bra.uni _L41;_L50: mov.b32 _r504,_r39;_L49: setp.ne.b32 _p137,_r504,26;
+@_p137 bra _L51;_L48: @_p10 bra _L52;bra.uni _L53;_L52: st.global.u64 [_d9],_d440;_L54: selp.b64 _d448,256,0,_p132;bra.uni _L55;_L53: setp.eq.b64 _p106,_d139,0;selp.b64 _d443,0,_d9,_p106;_L56:
+.pragma "nounroll";min.u64 _d11,_d441,1073741824;sub.s64 _d160,_d442,_d443;cvt.u32.u64 _r184,_d160;and.b32 _r40,_r184,15;cvt.u32.u64 _r41,_d11;cvt.u32.u64 _r185,_d443;neg.s32 _r186,_r185;
+and.b32 _r42,_r186,15;setp.lt.u32 _p138,_r42,_r40;selp.b32 _r43,16,0,_p138;or.b32 _r187,_r43,_r42;min.u32 _r44,_r187,_r41;sub.s32 _r188,_r41,_r44;neg.s32 _r189,_r184;and.b32 _r45,_r189,15;
+max.u32 _r190,_r188,_r45;sub.s32 _r46,_r190,_r45;and.b32 _r47,_r46,-16;or.b64 _d162,_d11,_d442;or.b64 _d163,_d162,_d443;cvt.u32.u64 _r48,_d163;and.b32 _r191,_r48,7;setp.ne.b32 _p139,_r191,0;
+setp.eq.b32 _p334,_r41,_r47;@_p139 bra _L57;bra.uni _L58;_L57: and.b32 _r192,_r48,3;setp.eq.b32 _p140,_r192,0;@_p140 bra _L59;@_p334 bra _L60;add.s32 _r193,_r43,_r42;min.u32 _r194,_r193,_r41;
+sub.s32 _r195,_r41,_r194;min.u32 _r196,_r195,_r45;add.s32 _r197,_r196,_r194;sub.s32 _r198,_r41,_r197;and.b32 _r199,_r198,-16;sub.s32 _r200,_r41,_r199;max.u32 _r50,_r200,1;mov.b32 _r506,0;_L61:
+.pragma "nounroll";setp.lt.u32 _p141,_r506,_r44;selp.b32 _r202,0,_r47,_p141;add.s32 _r203,_r202,_r506;cvt.u64.u32 _d166,_r203;add.s64 _d165,_d443,_d166;add.s64 _d164,_d442,_d166;
+ld.global.u8 _r201,[_d164];st.global.u8 [_d165],_r201;add.s32 _r506,_r506,1;setp.eq.b32 _p142,_r50,_r506;@_p142 bra _L60;bra.uni _L61;_L58: @_p334 bra _L60;sub.s32 _r49,_r41,_r47;mov.b32 _r505,0;_L62:
+.pragma "nounroll";setp.lt.u32 _p145,_r505,_r44;selp.b32 _r207,0,_r47,_p145;add.s32 _r208,_r207,_r505;cvt.u64.u32 _d173,_r208;add.s64 _d172,_d443,_d173;add.s64 _d171,_d442,_d173;
+ld.global.u64 _d170,[_d171];st.global.u64 [_d172],_d170;add.s32 _r505,_r505,8;setp.lt.u32 _p146,_r505,_r49;@_p146 bra _L62;bra.uni _L60;_L59: @_p334 bra _L60;sub.s32 _r51,_r41,_r47;mov.b32 _r507,0;
+_L63: .pragma "nounroll";setp.lt.u32 _p143,_r507,_r44;selp.b32 _r205,0,_r47,_p143;add.s32 _r206,_r205,_r507;cvt.u64.u32 _d169,_r206;add.s64 _d168,_d443,_d169;add.s64 _d167,_d442,_d169;
+ld.global.u32 _r204,[_d167];st.global.u32 [_d168],_r204;add.s32 _r507,_r507,4;setp.lt.u32 _p144,_r507,_r51;@_p144 bra _L63;_L60: setp.ne.b32 _p147,_r40,0;@_p147 bra _L64;bra.uni _L65;_L64:
+setp.gt.s32 _p148,_r46,15;@_p148 bra _L66;bra.uni _L67;_L66: cvt.u64.u32 _d161,_r44;add.s64 _d447,_d443,_d161;add.s64 _d12,_d442,_d161;cvt.u32.u64 _r54,_d12;add.s32 _r209,_r43,_r42;
+cvt.u64.u32 _d174,_r209;min.u64 _d175,_d441,_d174;add.s64 _d176,_d442,_d175;and.b64 _d177,_d176,-16;add.s64 _d446,_d177,16;min.u32 _r210,_r209,_r41;sub.s32 _r211,_r41,_r210;min.u32 _r212,_r211,_r45;
+sub.s32 _r213,_r41,_r212;sub.s32 _r214,_r213,_r210;and.b32 _r215,_r214,-16;add.s32 _r525,_r215,-16;bra.uni _L68;_L69: add.s64 _d180,_d447,16;shf.r.wrap.b32 _r222,_r534,_r533,_r220;
+shf.r.wrap.b32 _r223,_r533,_r532,_r220;shf.r.wrap.b32 _r224,_r532,_r531,_r220;shf.r.wrap.b32 _r225,_r531,_r530,_r220;st.global.v4.u32 [_d180],{_r222,_r223,_r224,_r225};_L70: add.s64 _d447,_d447,32;
+add.s64 _d446,_d446,32;add.s32 _r56,_r525,-32;add.s32 _r226,_r525,-16;setp.gt.s32 _p154,_r226,0;mov.b32 _r525,_r56;@_p154 bra _L68;bra.uni _L67;_L68: .pragma "nounroll";add.s32 _r55,_r525,16;
+setp.gt.s32 _p149,_r55,0;mov.b32 _r551,0;mov.b32 _r545,_r551;mov.b32 _r546,_r551;mov.b32 _r547,_r551;mov.b32 _r548,_r551;mov.b32 _r549,_r551;mov.b32 _r550,_r551;mov.b32 _r539,_r551;
+mov.b32 _r544,_r551;@_p149 bra _L71;bra.uni _L72;_L71: add.s64 _d178,_d446,-16;ld.global.v4.u32 {_r544,_r539,_r550,_r549},[_d178];ld.global.v4.u32 {_r548,_r547,_r546,_r545},[_d446];_L72:
+setp.lt.s32 _p150,_r55,17;mov.b32 _r58,_r551;mov.b32 _r59,_r551;mov.b32 _r60,_r551;mov.b32 _r61,_r551;mov.b32 _r62,_r551;mov.b32 _r63,_r551;mov.b32 _r534,_r551;@_p150 bra _L73;
+ld.global.v4.u32 {_r534,_r63,_r62,_r61},[_d446];add.s64 _d179,_d446,16;ld.global.v4.u32 {_r60,_r59,_r58,_r551},[_d179];_L73: and.b32 _r64,_r54,8;setp.eq.b32 _p151,_r64,0;mov.b32 _r535,_r547;
+mov.b32 _r536,_r548;mov.b32 _r537,_r549;mov.b32 _r538,_r550;@_p151 bra _L74;mov.b32 _r535,_r545;mov.b32 _r536,_r546;mov.b32 _r537,_r547;mov.b32 _r538,_r548;mov.b32 _r539,_r549;mov.b32 _r544,_r550;
+_L74: and.b32 _r57,_r54,4;setp.eq.b32 _p152,_r57,0;mov.b32 _r540,_r536;mov.b32 _r541,_r537;mov.b32 _r542,_r538;mov.b32 _r543,_r539;@_p152 bra _L75;mov.b32 _r540,_r535;mov.b32 _r541,_r536;
+mov.b32 _r542,_r537;mov.b32 _r543,_r538;mov.b32 _r544,_r539;_L75: shl.b32 _r221,_r54,3;and.b32 _r220,_r221,24;shf.r.wrap.b32 _r216,_r544,_r543,_r220;shf.r.wrap.b32 _r217,_r543,_r542,_r220;
+shf.r.wrap.b32 _r218,_r542,_r541,_r220;shf.r.wrap.b32 _r219,_r541,_r540,_r220;st.global.v4.u32 [_d447],{_r216,_r217,_r218,_r219};setp.gt.s32 _p153,_r525,0;@_p153 bra _L76;bra.uni _L70;_L76:
+mov.b32 _r526,_r59;mov.b32 _r527,_r60;mov.b32 _r528,_r61;mov.b32 _r529,_r62;@_p151 bra _L77;mov.b32 _r526,_r551;mov.b32 _r527,_r58;mov.b32 _r528,_r59;mov.b32 _r529,_r60;mov.b32 _r63,_r61;
+mov.b32 _r534,_r62;_L77: mov.b32 _r530,_r527;mov.b32 _r531,_r528;mov.b32 _r532,_r529;mov.b32 _r533,_r63;@_p152 bra _L69;mov.b32 _r530,_r526;mov.b32 _r531,_r527;mov.b32 _r532,_r528;mov.b32 _r533,_r529;
+mov.b32 _r534,_r63;bra.uni _L69;_L65: setp.lt.s32 _p155,_r46,16;@_p155 bra _L67;add.s32 _r227,_r43,_r42;cvt.u64.u32 _d181,_r227;min.u64 _d13,_d441,_d181;min.u32 _r228,_r227,_r41;
+sub.s32 _r229,_r41,_r228;min.u32 _r230,_r229,_r45;sub.s32 _r231,_r41,_r230;sub.s32 _r232,_r231,_r228;and.b32 _r233,_r232,-16;add.s32 _r508,_r233,-48;mov.b64 _d444,_d442;mov.b64 _d445,_d443;
+bra.uni _L78;_L79: add.s64 _d445,_d445,64;add.s64 _d444,_d444,64;add.s32 _r53,_r508,-64;add.s32 _r236,_r508,-16;setp.gt.s32 _p163,_r236,0;mov.b32 _r508,_r53;@_p163 bra _L78;bra.uni _L67;_L78:
+.pragma "nounroll";add.s64 _d15,_d13,_d444;add.s32 _r52,_r508,48;setp.gt.s32 _p156,_r52,0;mov.b32 _r513,0;mov.b32 _r509,_r513;mov.b32 _r510,_r513;mov.b32 _r511,_r513;mov.b32 _r512,_r513;
+@_p156 bra _L80;bra.uni _L81;_L80: ld.global.v4.u32 {_r509,_r510,_r511,_r512},[_d15];_L81: setp.lt.s32 _p157,_r52,17;mov.b32 _r514,_r513;mov.b32 _r515,_r513;mov.b32 _r516,_r513;@_p157 bra _L82;
+add.s64 _d182,_d15,16;ld.global.v4.u32 {_r513,_r514,_r515,_r516},[_d182];_L82: setp.lt.s32 _p158,_r52,33;mov.b32 _r521,0;mov.b32 _r517,_r521;mov.b32 _r518,_r521;mov.b32 _r519,_r521;
+mov.b32 _r520,_r521;@_p158 bra _L83;add.s64 _d183,_d15,32;ld.global.v4.u32 {_r517,_r518,_r519,_r520},[_d183];_L83: setp.lt.s32 _p159,_r52,49;mov.b32 _r522,_r521;mov.b32 _r523,_r521;
+mov.b32 _r524,_r521;@_p159 bra _L84;add.s64 _d184,_d15,48;ld.global.v4.u32 {_r521,_r522,_r523,_r524},[_d184];_L84: add.s64 _d14,_d13,_d445;st.global.v4.u32 [_d14],{_r509,_r510,_r511,_r512};
+add.s32 _r234,_r508,32;setp.gt.s32 _p160,_r234,0;@_p160 bra _L85;bra.uni _L86;_L85: add.s64 _d185,_d14,16;st.global.v4.u32 [_d185],{_r513,_r514,_r515,_r516};_L86: add.s32 _r235,_r508,16;
+setp.lt.s32 _p161,_r235,1;@_p161 bra _L87;add.s64 _d186,_d14,32;st.global.v4.u32 [_d186],{_r517,_r518,_r519,_r520};_L87: setp.lt.s32 _p162,_r508,1;@_p162 bra _L79;add.s64 _d187,_d14,48;
+st.global.v4.u32 [_d187],{_r521,_r522,_r523,_r524};bra.uni _L79;_L67: sub.s64 _d441,_d441,_d11;setp.eq.b64 _p164,_d441,0;@_p164 bra _L54;add.s64 _d443,_d443,_d11;add.s64 _d442,_d442,_d11;bra.uni _L56;
+_L51: cvt.u64.u32 _d158,_r504;shl.b64 _d159,_d158,32;or.b64 _d448,_d159,1;_L55: { .reg .b32 tmp; mov.b64 {tmp,_r237},_d448; }and.b64 _d188,_d448,1;setp.ne.b64 _p165,_d188,0;and.b64 _d189,_d448,257;
+setp.eq.b64 _p166,_d189,0;selp.b32 _r501,_r237,26,_p165;@_p166 bra _L88;bra.uni _L41;_L88: ld.relaxed.gpu.global.u64 _d190,[_d10];ld.relaxed.gpu.global.u64 _d191,[_d155];
+{ .reg .b32 tmp; mov.b64 {tmp,_r238},_d191; }setp.gt.u64 _p167,_d191,111669149695;selp.b32 _r37,24,_r238,_p167;setp.eq.b32 _p168,_r37,0;@_p168 bra _L89;mov.b32 _r503,7;setp.eq.b32 _p169,_r37,10;
+@_p169 bra _L90;setp.ne.b32 _p170,_r37,6;@_p170 bra _L91;bra.uni _L90;_L91: mov.b32 _r503,_r37;bra.uni _L90;_L89: mov.b32 _r503,26;_L90: setp.eq.b32 _p171,_r503,26;selp.b32 _r239,0,_r503,_p171;
+setp.eq.b32 _p172,_r239,0;selp.b32 _r501,26,_r239,_p172;bra.uni _L41;_L9: mov.b32 _r492,_r494;mov.b32 _r493,_r494;@_p7 bra _L92;bra.uni _L93;_L92: setp.eq.b64 _p81,_d43,0;or.pred _p82,_p81,_p68;
+mov.b32 _r501,1;@_p82 bra _L3;or.b64 _d98,_d3,_d43;and.b64 _d99,_d98,-4294967296;setp.ne.b64 _p83,_d99,0;@_p83 bra _L94;bra.uni _L95;_L94: rem.u64 _d438,_d3,_d43;bra.uni _L96;_L97:
+add.s64 _d437,_d437,_d39;add.s32 _r492,_r492,-1;_L98: setp.eq.b32 _p78,_r492,0;setp.eq.b32 _p79,_r493,0;or.pred _p80,_p78,_p79;@_p80 bra _L8;_L93: .pragma "nounroll";abs.s64 _d97,_d437;
+setp.lt.u64 _p76,_d97,_d439;mov.b32 _r501,1;@_p76 bra _L3;setp.lt.s64 _p77,_d437,0;@_p77 bra _L97;sub.s64 _d437,_d437,_d43;add.s32 _r493,_r493,-1;bra.uni _L98;_L28: mov.b32 _r552,0;
+mov.b32 _r553,_r552;bra.uni _L99;_L100: add.s32 _r267,_r553,8;setp.eq.b32 _p193,_r267,_r485;min.u32 _r268,_r552,-5;add.s32 _r269,_r268,4;selp.b32 _r553,0,_r267,_p193;selp.b32 _r552,_r269,_r552,_p193;
+setp.lt.u32 _p194,_r552,_r494;mov.b32 _r501,26;@_p194 bra _L99;bra.uni _L15;_L99: .pragma "nounroll";setp.eq.b32 _p189,_r494,_r552;mov.b64 _d450,0;mov.b64 _d449,_d450;@_p189 bra _L101;
+cvt.u64.u32 _d259,_r552;cvt.u64.u32 _d260,_r553;add.s64 _d261,_d4,_d260;mad.lo.s64 _d258,_d43,_d259,_d261;ld.global.u64 _d449,[_d258];_L101: sub.s32 _r65,_r494,_r552;setp.lt.u32 _p190,_r65,2;
+@_p190 bra _L102;add.s32 _r261,_r552,1;cvt.u64.u32 _d263,_r261;cvt.u64.u32 _d264,_r553;add.s64 _d265,_d4,_d264;mad.lo.s64 _d262,_d43,_d263,_d265;ld.global.u64 _d450,[_d262];_L102:
+setp.lt.u32 _p191,_r65,3;mov.b64 _d17,0;mov.b64 _d16,_d17;@_p191 bra _L103;add.s32 _r262,_r552,2;cvt.u64.u32 _d267,_r262;cvt.u64.u32 _d268,_r553;add.s64 _d269,_d4,_d268;
+mad.lo.s64 _d266,_d43,_d267,_d269;ld.global.u64 _d16,[_d266];_L103: setp.lt.u32 _p192,_r65,4;@_p192 bra _L104;add.s32 _r263,_r552,3;cvt.u64.u32 _d271,_r263;cvt.u64.u32 _d272,_r553;
+add.s64 _d273,_d4,_d272;mad.lo.s64 _d270,_d43,_d271,_d273;ld.global.u64 _d17,[_d270];_L104: @_p189 bra _L105;cvt.u64.u32 _d275,_r552;cvt.u64.u32 _d276,_r553;add.s64 _d277,_d5,_d276;
+mad.lo.s64 _d274,_d39,_d275,_d277;st.global.u64 [_d274],_d449;_L105: @_p190 bra _L106;add.s32 _r264,_r552,1;cvt.u64.u32 _d279,_r264;cvt.u64.u32 _d280,_r553;add.s64 _d281,_d5,_d280;
+mad.lo.s64 _d278,_d39,_d279,_d281;st.global.u64 [_d278],_d450;_L106: @_p191 bra _L107;add.s32 _r265,_r552,2;cvt.u64.u32 _d283,_r265;cvt.u64.u32 _d284,_r553;add.s64 _d285,_d5,_d284;
+mad.lo.s64 _d282,_d39,_d283,_d285;st.global.u64 [_d282],_d16;_L107: @_p192 bra _L100;add.s32 _r266,_r552,3;cvt.u64.u32 _d287,_r266;cvt.u64.u32 _d288,_r553;add.s64 _d289,_d5,_d288;
+mad.lo.s64 _d286,_d39,_d287,_d289;st.global.u64 [_d286],_d17;bra.uni _L100;_L29: mov.b32 _r251,0;mov.b32 _r557,_r251;mov.b32 _r558,_r251;bra.uni _L108;_L109: add.s32 _r258,_r558,4;
+setp.eq.b32 _p187,_r258,_r485;min.u32 _r259,_r557,-5;add.s32 _r260,_r259,4;selp.b32 _r558,0,_r258,_p187;selp.b32 _r557,_r260,_r557,_p187;setp.lt.u32 _p188,_r557,_r494;mov.b32 _r501,26;
+@_p188 bra _L108;bra.uni _L15;_L108: .pragma "nounroll";setp.eq.b32 _p183,_r494,_r557;mov.b32 _r559,_r251;@_p183 bra _L110;cvt.u64.u32 _d227,_r557;cvt.u64.u32 _d228,_r558;add.s64 _d229,_d4,_d228;
+mad.lo.s64 _d226,_d43,_d227,_d229;ld.global.u32 _r559,[_d226];_L110: sub.s32 _r70,_r494,_r557;setp.lt.u32 _p184,_r70,2;mov.b32 _r72,0;mov.b32 _r71,_r72;@_p184 bra _L111;add.s32 _r252,_r557,1;
+cvt.u64.u32 _d231,_r252;cvt.u64.u32 _d232,_r558;add.s64 _d233,_d4,_d232;mad.lo.s64 _d230,_d43,_d231,_d233;ld.global.u32 _r71,[_d230];_L111: setp.lt.u32 _p185,_r70,3;@_p185 bra _L112;
+add.s32 _r253,_r557,2;cvt.u64.u32 _d235,_r253;cvt.u64.u32 _d236,_r558;add.s64 _d237,_d4,_d236;mad.lo.s64 _d234,_d43,_d235,_d237;ld.global.u32 _r72,[_d234];_L112: setp.lt.u32 _p186,_r70,4;
+mov.b32 _r73,0;@_p186 bra _L113;add.s32 _r254,_r557,3;cvt.u64.u32 _d239,_r254;cvt.u64.u32 _d240,_r558;add.s64 _d241,_d4,_d240;mad.lo.s64 _d238,_d43,_d239,_d241;ld.global.u32 _r73,[_d238];_L113:
+@_p183 bra _L114;cvt.u64.u32 _d243,_r557;cvt.u64.u32 _d244,_r558;add.s64 _d245,_d5,_d244;mad.lo.s64 _d242,_d39,_d243,_d245;st.global.u32 [_d242],_r559;_L114: @_p184 bra _L115;add.s32 _r255,_r557,1;
+cvt.u64.u32 _d247,_r255;cvt.u64.u32 _d248,_r558;add.s64 _d249,_d5,_d248;mad.lo.s64 _d246,_d39,_d247,_d249;st.global.u32 [_d246],_r71;_L115: @_p185 bra _L116;add.s32 _r256,_r557,2;
+cvt.u64.u32 _d251,_r256;cvt.u64.u32 _d252,_r558;add.s64 _d253,_d5,_d252;mad.lo.s64 _d250,_d39,_d251,_d253;st.global.u32 [_d250],_r72;_L116: @_p186 bra _L109;add.s32 _r257,_r557,3;
+cvt.u64.u32 _d255,_r257;cvt.u64.u32 _d256,_r558;add.s64 _d257,_d5,_d256;mad.lo.s64 _d254,_d39,_d255,_d257;st.global.u32 [_d254],_r73;bra.uni _L109;_L15: setp.eq.b32 _p195,_r501,26;@_p195 bra _L117;
+bra.uni _L3;_L117: @_p52 bra _L118;setp.ne.b32 _p196,_r2,0;ld.relaxed.gpu.global.v2.u64 {_d290,_d291},[_d292];add.s64 _d295,_d292,16;ld.relaxed.gpu.global.v2.u64 {_d293,_d294},[_d295];
+add.s64 _d298,_d292,32;ld.relaxed.gpu.global.v2.u64 {_d296,_d297},[_d298];add.s64 _d299,_d290,_d45;and.b64 _d301,_d299,7;setp.eq.b64 _p198,_d301,0;shr.u64 _d302,_d294,41;cvt.u32.u64 _r270,_d302;
+cvt.u32.u64 _r271,_d44;setp.eq.b32 _p199,_r270,_r271;shr.u64 _d303,_d294,40;cvt.u32.u64 _r272,_d303;shl.b32 _r273,_r271,1;setp.eq.b32 _p200,_r272,_r273;selp.b32 _r274,3,1,_p200;
+setp.ge.u64 _p201,_d291,_d45;sub.s64 _d304,_d291,_d45;setp.gt.u64 _p202,_d304,7;selp.b32 _r275,_r274,2,_p199;shr.u64 _d305,_d44,48;cvt.u32.u64 _r276,_d305;and.b32 _r277,_r276,255;
+setp.gt.u32 _p203,_r108,_r277;selp.b32 _r278,5,26,_p203;selp.b32 _r279,_r278,4,_p198;selp.b32 _r280,_r279,_r275,_p200;selp.b32 _r281,_r280,_r275,_p202;selp.b32 _r282,_r281,_r275,_p201;
+setp.ne.b32 _p204,_r282,26;setp.eq.b32 _p205,_r282,26;selp.b32 _r583,_r3,_r282,_p205;or.pred _p206,_p196,_p204;@_p206 bra _L118;{ .reg .b32 tmp; mov.b64 {tmp,_r74},_d294; }and.b32 _r283,_r74,34;
+setp.ne.b32 _p207,_r283,2;mov.b32 _r583,25;@_p207 bra _L118;not.pred _p11,_p335;setp.eq.b64 _p197,_d296,0;add.s64 _d300,_d296,_d45;selp.b64 _d18,0,_d300,_p197;add.s64 _d402,_d293,_d429;
+setp.lt.u32 _p208,_r109,8;not.pred _p209,_p11;or.pred _p210,_p208,_p209;setp.eq.b64 _p211,_d18,0;or.pred _p212,_p210,_p211;add.s64 _d404,_d402,384;@_p212 bra _L119;
+ld.relaxed.gpu.global.u64 _d306,[_d402];ld.acquire.gpu.global.u64 _d307,[_d404];setp.gt.u64 _p213,_d307,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r284},_d306; }cvt.u32.u64 _r285,_d307;
+sub.s32 _r286,_r285,_r284;setp.lt.s32 _p214,_r286,0;or.pred _p215,_p213,_p214;@_p215 bra _L119;ld.b32 _r287,[_d402+248];setp.eq.b32 _p216,_r287,0;@_p216 bra _L119;add.s64 _d309,_d402,512;
+add.s64 _d310,_d402,548;ld.relaxed.gpu.global.u64 _d308,[_d309];ld.relaxed.gpu.global.u32 _r288,[_d310];_L119: add.s64 _d311,_d402,392;ld.relaxed.gpu.global.u32 _r289,[_d311];
+ld.relaxed.gpu.global.u64 _d312,[_d402];{ .reg .b32 tmp; mov.b64 {tmp,_r75},_d312; }ld.acquire.gpu.global.u64 _d313,[_d404];setp.lt.u64 _p219,_d313,4294967296;cvt.u32.u64 _r291,_d313;
+sub.s32 _r292,_r291,_r75;setp.gt.s32 _p220,_r292,-1;mov.b32 _r583,26;and.pred _p221,_p219,_p220;@_p221 bra _L120;mov.b32 _r560,0;mov.b64 _d451,100000;_L121: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d314,[_d402];cvt.u32.u64 _r293,_d314;shr.u32 _r294,_r293,3;setp.ne.b32 _p222,_r294,0;{ .reg .b32 tmp; mov.b64 {tmp,_r295},_d314; }sub.s32 _r296,_r295,_r294;
+and.b32 _r297,_r296,31;setp.eq.b32 _p223,_r297,0;selp.b32 _r298,-31,0,_p223;selp.b32 _r299,_r298,0,_p222;add.s32 _r300,_r294,_r75;sub.s32 _r301,_r295,_r300;add.s32 _r302,_r301,_r299;
+setp.gt.s32 _p224,_r302,-1;mov.b32 _r573,26;@_p224 bra _L122;ld.b64 _d19,[_d402+136];ld.v2.b64 {_d20,_d21},[_d402+144];ld.v4.b32 {_r76,_r77,_r78,_r303},[_d402+160];mov.b64 _d316,2;
+atom.release.gpu.global.or.b64 _d315,[_d402],_d316;and.b64 _d317,_d315,2;setp.ne.b64 _p225,_d317,0;@_p225 bra _L122;and.b64 _d318,_d315,1;setp.ne.b64 _p226,_d318,0;not.pred _p227,_p226;
+@_p227 bra _L123;mov.u64 _d452,%%globaltimer;ld.relaxed.gpu.global.u64 _d319,[_d402];and.b64 _d320,_d319,1;setp.ne.b64 _p228,_d320,0;not.pred _p229,_p228;@_p229 bra _L123;bra.uni _L124;_L123:
+mov.b64 _d332,3;atom.acquire.gpu.global.xor.b64 _d331,[_d402],_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r79},_d331; }cvt.u32.u64 _r306,_d331;shr.u32 _r307,_r306,3;sub.s32 _r80,_r79,_r307;
+shr.u64 _d333,_d331,2;and.b64 _d334,_d333,1;setp.ne.b64 _p240,_d334,0;setp.eq.b32 _p241,_r307,0;or.pred _p242,_p240,_p241;mov.b32 _r566,_r80;@_p242 bra _L125;bra.uni _L126;_L125:
+setp.eq.b32 _p273,_r566,_r80;@_p273 bra _L127;and.b32 _r100,_r78,1;setp.eq.b32 _p274,_r100,0;@_p274 bra _L128;bra.uni _L129;_L128: fence.acq_rel.gpu;bra.uni _L130;_L131: setp.eq.b32 _p271,_r563,0;
+@_p271 bra _L125;add.s32 _r566,_r563,_r566;sub.s32 _r564,_r566,_r79;_L132: setp.lt.s32 _p272,_r564,0;@_p272 bra _L126;bra.uni _L125;_L126: .pragma "nounroll";add.s32 _r82,_r76,-1;
+and.b32 _r308,_r566,_r82;shr.u32 _r309,_r308,5;mul.wide.u32 _d351,_r309,8;add.s64 _d336,_d19,_d351;ld.relaxed.gpu.global.u64 _d335,[_d336];add.s32 _r310,_r566,32;and.b32 _r311,_r310,_r82;
+shr.u32 _r312,_r311,5;mul.wide.u32 _d352,_r312,8;add.s64 _d338,_d19,_d352;ld.relaxed.gpu.global.u64 _d337,[_d338];add.s32 _r313,_r566,64;and.b32 _r314,_r313,_r82;shr.u32 _r315,_r314,5;
+mul.wide.u32 _d353,_r315,8;add.s64 _d340,_d19,_d353;ld.relaxed.gpu.global.u64 _d339,[_d340];add.s32 _r316,_r566,96;and.b32 _r317,_r316,_r82;shr.u32 _r318,_r317,5;mul.wide.u32 _d354,_r318,8;
+add.s64 _d342,_d19,_d354;ld.relaxed.gpu.global.u64 _d341,[_d342];add.s32 _r319,_r566,128;and.b32 _r320,_r319,_r82;shr.u32 _r321,_r320,5;mul.wide.u32 _d355,_r321,8;add.s64 _d344,_d19,_d355;
+ld.relaxed.gpu.global.u64 _d343,[_d344];add.s32 _r322,_r566,160;and.b32 _r323,_r322,_r82;shr.u32 _r324,_r323,5;mul.wide.u32 _d356,_r324,8;add.s64 _d346,_d19,_d356;
+ld.relaxed.gpu.global.u64 _d345,[_d346];add.s32 _r325,_r566,192;and.b32 _r326,_r325,_r82;shr.u32 _r327,_r326,5;mul.wide.u32 _d357,_r327,8;add.s64 _d348,_d19,_d357;
+ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r328,_r566,224;and.b32 _r329,_r328,_r82;shr.u32 _r330,_r329,5;mul.wide.u32 _d358,_r330,8;add.s64 _d350,_d19,_d358;
+ld.relaxed.gpu.global.u64 _d349,[_d350];cvt.u32.u64 _r331,_d335;max.u32 _r90,_r76,32;and.b32 _r332,_r566,_r90;setp.ne.b32 _p243,_r332,0;selp.b32 _r333,-1,0,_p243;xor.b32 _r334,_r331,_r333;
+and.b32 _r335,_r566,31;shr.u32 _r336,_r334,_r335;not.b32 _r91,_r336;setp.eq.b32 _p244,_r91,0;mov.b32 _r562,32;@_p244 bra _L133;add.s32 _r337,_r91,-1;not.b32 _r338,_r91;and.b32 _r339,_r338,_r337;
+popc.b32 _r562,_r339;_L133: and.b32 _r89,_r566,-32;add.s32 _r566,_r562,_r566;sub.s32 _r340,_r566,_r89;add.s32 _r341,_r340,-32;setp.lt.s32 _p245,_r341,0;@_p245 bra _L134;cvt.u32.u64 _r342,_d337;
+and.b32 _r343,_r566,_r90;setp.ne.b32 _p246,_r343,0;selp.b32 _r344,-1,0,_p246;xor.b32 _r345,_r342,_r344;and.b32 _r346,_r566,31;shr.u32 _r347,_r345,_r346;not.b32 _r93,_r347;setp.eq.b32 _p247,_r93,0;
+mov.b32 _r565,32;@_p247 bra _L135;add.s32 _r348,_r93,-1;not.b32 _r349,_r93;and.b32 _r350,_r349,_r348;popc.b32 _r565,_r350;_L135: add.s32 _r566,_r565,_r566;_L134: sub.s32 _r351,_r566,_r89;
+add.s32 _r352,_r351,-64;setp.lt.s32 _p248,_r352,0;@_p248 bra _L136;cvt.u32.u64 _r83,_d339;and.b32 _r353,_r566,_r90;setp.ne.b32 _p249,_r353,0;selp.b32 _r354,-1,0,_p249;xor.b32 _r355,_r83,_r354;
+and.b32 _r356,_r566,31;shr.u32 _r357,_r355,_r356;not.b32 _r94,_r357;setp.eq.b32 _p250,_r94,0;mov.b32 _r567,32;@_p250 bra _L137;add.s32 _r358,_r94,-1;not.b32 _r359,_r94;and.b32 _r360,_r359,_r358;
+popc.b32 _r567,_r360;_L137: add.s32 _r566,_r567,_r566;_L136: sub.s32 _r361,_r566,_r89;add.s32 _r362,_r361,-96;setp.lt.s32 _p251,_r362,0;@_p251 bra _L138;cvt.u32.u64 _r84,_d341;
+and.b32 _r363,_r566,_r90;setp.ne.b32 _p252,_r363,0;selp.b32 _r364,-1,0,_p252;xor.b32 _r365,_r84,_r364;and.b32 _r366,_r566,31;shr.u32 _r367,_r365,_r366;not.b32 _r95,_r367;setp.eq.b32 _p253,_r95,0;
+mov.b32 _r568,32;@_p253 bra _L139;add.s32 _r368,_r95,-1;not.b32 _r369,_r95;and.b32 _r370,_r369,_r368;popc.b32 _r568,_r370;_L139: add.s32 _r566,_r568,_r566;_L138: sub.s32 _r371,_r566,_r89;
+add.s32 _r372,_r371,-128;setp.lt.s32 _p254,_r372,0;@_p254 bra _L140;cvt.u32.u64 _r85,_d343;and.b32 _r373,_r566,_r90;setp.ne.b32 _p255,_r373,0;selp.b32 _r374,-1,0,_p255;xor.b32 _r375,_r85,_r374;
+and.b32 _r376,_r566,31;shr.u32 _r377,_r375,_r376;not.b32 _r96,_r377;setp.eq.b32 _p256,_r96,0;mov.b32 _r569,32;@_p256 bra _L141;add.s32 _r378,_r96,-1;not.b32 _r379,_r96;and.b32 _r380,_r379,_r378;
+popc.b32 _r569,_r380;_L141: add.s32 _r566,_r569,_r566;_L140: sub.s32 _r381,_r566,_r89;add.s32 _r382,_r381,-160;setp.lt.s32 _p257,_r382,0;@_p257 bra _L142;cvt.u32.u64 _r86,_d345;
+and.b32 _r383,_r566,_r90;setp.ne.b32 _p258,_r383,0;selp.b32 _r384,-1,0,_p258;xor.b32 _r385,_r86,_r384;and.b32 _r386,_r566,31;shr.u32 _r387,_r385,_r386;not.b32 _r97,_r387;setp.eq.b32 _p259,_r97,0;
+mov.b32 _r570,32;@_p259 bra _L143;add.s32 _r388,_r97,-1;not.b32 _r389,_r97;and.b32 _r390,_r389,_r388;popc.b32 _r570,_r390;_L143: add.s32 _r566,_r570,_r566;_L142: sub.s32 _r391,_r566,_r89;
+add.s32 _r392,_r391,-192;setp.lt.s32 _p260,_r392,0;@_p260 bra _L144;cvt.u32.u64 _r87,_d347;and.b32 _r393,_r566,_r90;setp.ne.b32 _p261,_r393,0;selp.b32 _r394,-1,0,_p261;xor.b32 _r395,_r87,_r394;
+and.b32 _r396,_r566,31;shr.u32 _r397,_r395,_r396;not.b32 _r98,_r397;setp.eq.b32 _p262,_r98,0;mov.b32 _r571,32;@_p262 bra _L145;add.s32 _r398,_r98,-1;not.b32 _r399,_r98;and.b32 _r400,_r399,_r398;
+popc.b32 _r571,_r400;_L145: add.s32 _r566,_r571,_r566;_L144: sub.s32 _r401,_r566,_r89;add.s32 _r402,_r401,-224;setp.lt.s32 _p263,_r402,0;@_p263 bra _L146;cvt.u32.u64 _r88,_d349;
+and.b32 _r403,_r566,_r90;setp.ne.b32 _p264,_r403,0;selp.b32 _r404,-1,0,_p264;xor.b32 _r405,_r88,_r404;and.b32 _r406,_r566,31;shr.u32 _r407,_r405,_r406;not.b32 _r99,_r407;setp.eq.b32 _p265,_r99,0;
+mov.b32 _r572,32;@_p265 bra _L147;add.s32 _r408,_r99,-1;not.b32 _r409,_r99;and.b32 _r410,_r409,_r408;popc.b32 _r572,_r410;_L147: add.s32 _r566,_r572,_r566;_L146: add.s32 _r411,_r89,256;
+setp.ne.b32 _p266,_r566,_r411;sub.s32 _r564,_r566,_r79;setp.lt.s32 _p267,_r564,0;and.pred _p268,_p266,_p267;@_p268 bra _L148;bra.uni _L132;_L148: and.b32 _r412,_r566,31;or.b32 _r413,_r412,32;
+mov.b64 _d362,1;shl.b64 _d361,_d362,_r413;and.b32 _r414,_r566,_r82;shr.u32 _r415,_r414,5;mul.wide.u32 _d363,_r415,8;add.s64 _d360,_d19,_d363;atom.relaxed.gpu.global.or.b64 _d359,[_d360],_d361;
+and.b32 _r416,_r566,_r90;setp.ne.b32 _p269,_r416,0;cvt.u32.u64 _r417,_d359;selp.b32 _r418,-1,0,_p269;xor.b32 _r419,_r417,_r418;shr.u32 _r420,_r419,_r412;not.b32 _r92,_r420;setp.eq.b32 _p270,_r92,0;
+mov.b32 _r563,32;@_p270 bra _L131;add.s32 _r421,_r92,-1;not.b32 _r422,_r92;and.b32 _r423,_r422,_r421;popc.b32 _r563,_r423;bra.uni _L131;_L124: mov.b32 _r561,0;bra.uni _L149;_L150:
+ld.relaxed.gpu.global.u64 _d326,[_d402];and.b64 _d327,_d326,1;setp.ne.b64 _p233,_d327,0;not.pred _p234,_p233;@_p234 bra _L123;_L149: .pragma "nounroll";mov.u64 _d22,%%globaltimer;
+sub.s64 _d23,_d22,_d452;ld.b64 _d321,[_d402+192];ld.b64 _d322,[_d321];shr.u64 _d323,_d322,3;setp.le.u64 _p230,_d23,_d323;@_p230 bra _L151;add.s32 _r561,_r561,1;setp.eq.b32 _p231,_r561,8;
+mov.b64 _d452,_d22;@_p231 bra _L152;_L151: setp.gt.u64 _p232,_d23,32000;@_p232 bra _L153;bra.uni _L150;_L153: shr.u64 _d324,_d23,7;min.u64 _d325,_d324,4000;cvt.u32.u64 _r304,_d325;nanosleep.u32 _r304;
+bra.uni _L150;_L129: fence.acq_rel.sys;_L130: and.b32 _r425,_r566,65535;prmt.b32 _r424,_r425,0,0x123U;st.relaxed.sys.global.u32 [_d20],_r424;setp.eq.b64 _p275,_d21,0;@_p275 bra _L127;@_p274 bra _L154;
+bra.uni _L155;_L154: fence.acq_rel.gpu;bra.uni _L156;_L155: fence.acq_rel.sys;_L156: shr.u32 _r426,_r424,8;prmt.b32 _r427,_r77,0,0x123U;shr.u32 _r428,_r427,8;cvt.u64.u32 _d365,_r428;
+shl.b64 _d366,_d365,32;cvt.u64.u32 _d367,_r426;or.b64 _d364,_d366,_d367;st.mmio.relaxed.sys.global.u64 [_d21],_d364;_L127: sub.s32 _r430,_r566,_r80;mul.wide.u32 _d370,_r430,8;not.b64 _d371,_d370;
+mov.u32 _r429,%%lanemask_lt; shr.u32 _r429,_r429,31;cvt.u64.u32 _d372,_r429;or.b64 _d369,_d372,_d371;atom.release.gpu.global.add.u64 _d368,[_d402],_d369;_L122: mov.u64 _d373,%%globaltimer;
+ld.b64 _d26,[_d402+192];mov.pred _p339,0;_L157: .pragma "nounroll";setp.ne.b32 _p276,_r573,26;mov.b32 _r576,_r573;@_p276 bra _L158;ld.acquire.gpu.global.u64 _d456,[_d404];
+setp.gt.u64 _p277,_d456,4294967295;cvt.u32.u64 _r431,_d456;sub.s32 _r574,_r431,_r75;setp.gt.s32 _p278,_r574,-1;or.pred _p279,_p277,_p278;@_p279 bra _L159;ld.b32 _r432,[_d402+168];
+and.b32 _r101,_r432,1;setp.eq.b32 _p280,_r101,0;add.s64 _d381,_d402,536;@_p280 bra _L160;bra.uni _L161;_L160: ld.b64 _d27,[_d402+176];add.s64 _d374,_d27,60;ld.acquire.sys.global.u32 _r436,[_d374];
+prmt.b32 _r102,_r436,0,0x123U;and.b32 _r437,_r102,240;setp.ne.b32 _p283,_r437,208;@_p283 bra _L162;add.s64 _d379,_d27,52;ld.relaxed.sys.global.u32 _r439,[_d379];ld.b64 _d28,[_d402+264];
+setp.eq.b64 _p285,_d28,0;@_p285 bra _L163;ld.acquire.sys.global.u32 _r441,[_d28];setp.ne.b32 _p286,_r441,0;mov.b64 _d454,34359738368;@_p286 bra _L164;_L163: shr.u32 _r440,_r439,24;
+cvt.u16.u32 _s1,_r440;add.s16 _s5,_s1,-18;setp.lt.u16 _p287,_s5,2;@_p287 bra _L165;mov.b64 _d454,34359738368;setp.eq.b16 _p288,_s1,240;@_p288 bra _L164;setp.ne.b16 _p289,_s1,21;@_p289 bra _L166;
+bra.uni _L164;_L166: mov.b64 _d454,30064771072;bra.uni _L164;_L161: ld.relaxed.gpu.global.u32 _r433,[_d381];setp.eq.b32 _p281,_r433,0;@_p281 bra _L167;bra.uni _L168;_L167: mov.b32 _r435,1;
+atom.relaxed.gpu.global.or.b32 _r434,[_d381],_r435;setp.eq.b32 _p282,_r434,0;@_p282 bra _L160;bra.uni _L168;_L162: add.s32 _r438,_r102,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r438; }
+cvt.u16.u64 _s3,_d456;setp.eq.b16 _p284,_s2,_s3;@_p284 bra _L169;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d375,_s4;add.s64 _d376,_d456,_d375;and.b64 _d378,_d376,4294967295;
+atom.release.gpu.global.cas.b64 _d377,[_d404],_d456,_d378;bra.uni _L169;_L165: mov.b64 _d454,38654705664;_L164: ld.relaxed.gpu.global.u64 _d455,[_d404];_L170: .pragma "nounroll";
+setp.gt.u64 _p290,_d455,4294967295;@_p290 bra _L169;or.b64 _d380,_d455,_d454;atom.release.gpu.global.cas.b64 _d29,[_d404],_d455,_d380;setp.eq.b64 _p291,_d29,_d455;mov.b64 _d455,_d29;@_p291 bra _L169;
+bra.uni _L170;_L169: @_p280 bra _L168;mov.b32 _r442,0;st.relaxed.gpu.global.u32 [_d381],_r442;_L168: ld.acquire.gpu.global.u64 _d456,[_d404];cvt.u32.u64 _r443,_d456;sub.s32 _r574,_r443,_r75;_L159:
+setp.lt.u64 _p292,_d456,4294967296;setp.lt.s32 _p293,_r574,0;mov.b32 _r576,26;and.pred _p294,_p292,_p293;@_p294 bra _L158;{ .reg .b32 tmp; mov.b64 {tmp,_r444},_d456; }
+setp.gt.u64 _p295,_d456,111669149695;selp.b32 _r103,24,_r444,_p295;mov.b32 _r575,7;setp.eq.b32 _p296,_r103,10;@_p296 bra _L171;setp.eq.b32 _p297,_r103,6;@_p297 bra _L171;setp.ne.b32 _p298,_r103,0;
+@_p298 bra _L172;mov.b32 _r575,26;bra.uni _L171;_L172: mov.b32 _r575,_r103;_L171: setp.eq.b32 _p299,_r575,26;selp.b32 _r576,0,_r575,_p299;_L158: setp.ne.b32 _p300,_r576,26;or.pred _p301,_p339,_p300;
+selp.b32 _r577,_r576,6,_p300;@_p301 bra _L173;mov.u64 _d382,%%globaltimer;sub.s64 _d30,_d382,_d373;min.u64 _d383,_d451,3000;setp.gt.u64 _p302,_d383,_d30;@_p302 bra _L174;shr.u64 _d384,_d382,17;
+cvt.u32.u64 _r445,_d384;or.b32 _r449,_r445,1;add.s64 _d385,_d26,32;ld.relaxed.gpu.global.u32 _r448,[_d385];sub.s32 _r446,_r448,_r449;setp.lt.u32 _p303,_r446,3;@_p303 bra _L174;
+setp.ne.b32 _p304,_r448,0;@_p304 bra _L175;bra.uni _L176;_L175: atom.relaxed.gpu.global.cas.b32 _r447,[_d385],_r448,_r449;setp.eq.b32 _p305,_r447,_r448;@_p305 bra _L176;bra.uni _L174;_L176:
+ld.b64 _d31,[_d26+24];setp.eq.b64 _p306,_d31,0;mov.pred _p340,0;@_p306 bra _L177;ld.relaxed.sys.global.u32 _r450,[_d31];setp.ne.b32 _p340,_r450,0;_L177: setp.eq.b32 _p307,_r448,0;
+xor.pred _p308,_p307,_p340;not.pred _p309,_p308;@_p309 bra _L178;selp.b32 _r451,0,_r449,_p340;st.relaxed.gpu.global.u32 [_d385],_r451;_L178: mov.b32 _r577,10;@_p340 bra _L173;_L174:
+setp.ge.u64 _p339,_d30,_d451;setp.lt.u64 _p310,_d30,32001;@_p310 bra _L157;shr.u64 _d386,_d30,7;min.u64 _d387,_d386,4000;cvt.u32.u64 _r452,_d387;nanosleep.u32 _r452;bra.uni _L157;_L173:
+mov.u64 _d388,%%globaltimer;sub.s64 _d391,_d388,_d373;setp.lt.u64 _p312,_d391,50000;@_p312 bra _L179;add.s64 _d390,_d402,528;atom.relaxed.gpu.global.add.u64 _d389,[_d390],_d391;_L179:
+setp.gt.u32 _p311,_r577,25;selp.b32 _r581,24,_r577,_p311;setp.eq.b32 _p313,_r581,0;mov.b32 _r582,0;@_p313 bra _L180;ld.b64 _d392,[_d402+184];setp.eq.b64 _p314,_d392,0;mov.b32 _r579,0;
+mov.b32 _r578,_r579;@_p314 bra _L181;ld.relaxed.sys.global.u32 _r578,[_d392];_L181: ld.b64 _d393,[_d402+192];ld.b64 _d394,[_d393+8];setp.eq.b64 _p315,_d394,0;@_p315 bra _L182;
+ld.relaxed.sys.global.u32 _r453,[_d394];shl.b32 _r454,_r453,4;and.b32 _r579,_r454,65520;_L182: ld.acquire.gpu.global.u64 _d395,[_d404];cvt.u32.u64 _r455,_d395;add.s32 _r456,_r578,_r455;
+shl.b32 _r457,_r456,17;or.b32 _r458,_r457,_r579;or.b32 _r580,_r458,65536;xor.b32 _r459,_r580,_r560;setp.gt.u32 _p316,_r459,65535;@_p316 bra _L183;setp.gt.u32 _p317,_r459,15;or.pred _p318,_p315,_p317;
+and.b32 _r460,_r560,15;selp.b32 _r461,1,0,_p318;add.s32 _r462,_r460,_r461;or.b32 _r580,_r462,_r580;_L183: shr.u32 _r463,_r580,3;and.b32 _r464,_r463,1;setp.ne.b32 _p319,_r464,0;
+setp.ne.b32 _p320,_r581,6;or.pred _p321,_p320,_p319;ld.b64 _d32,[_d402+192];@_p321 bra _L184;ld.b64 _d396,[_d32];shr.u64 _d451,_d396,3;mov.b32 _r560,_r580;bra.uni _L121;_L152:
+ld.relaxed.gpu.global.u64 _d453,[_d404];_L185: .pragma "nounroll";shr.u64 _d24,_d453,32;setp.ne.b64 _p235,_d24,0;@_p235 bra _L186;or.b64 _d328,_d453,25769803776;
+atom.release.gpu.global.cas.b64 _d25,[_d404],_d453,_d328;setp.eq.b64 _p239,_d25,_d453;mov.b32 _r573,6;mov.b64 _d453,_d25;@_p239 bra _L187;bra.uni _L185;_L186: cvt.u32.u64 _r305,_d24;
+setp.gt.u64 _p236,_d453,111669149695;selp.b32 _r81,24,_r305,_p236;mov.b32 _r573,7;setp.eq.b32 _p237,_r81,6;@_p237 bra _L187;setp.eq.b32 _p238,_r81,10;@_p238 bra _L187;mov.b32 _r573,_r81;_L187:
+mov.b64 _d330,4;atom.relaxed.gpu.global.or.b64 _d329,[_d402],_d330;bra.uni _L122;_L95: cvt.u32.u64 _r143,_d43;cvt.u32.u64 _r144,_d3;rem.u32 _r145,_r144,_r143;cvt.u64.u32 _d438,_r145;_L96:
+sub.s64 _d100,_d43,_d438;min.u64 _d101,_d438,_d100;setp.lt.u64 _p84,_d101,_d439;@_p84 bra _L3;bra.uni _L8;_L184: ld.b64 _d397,[_d32+96];setp.eq.b64 _p322,_d397,0;@_p322 bra _L188;
+add.s64 _d398,_d32,104;mov.b32 _r466,1;atom.relaxed.gpu.global.add.u32 _r465,[_d398],_r466;add.s32 _r104,_r465,1;and.b32 _r105,_r104,15;shl.b32 _r468,_r466,_r105;add.s64 _d414,_d32,108;
+atom.acquire.gpu.global.or.b32 _r467,[_d414],_r468;and.b32 _r469,_r468,_r467;setp.ne.b32 _p323,_r469,0;@_p323 bra _L188;ld.b64 _d415,[_d32+96];mul.wide.u32 _d416,_r105,64;add.s64 _d399,_d415,_d416;
 mov.b64 _d400,0;st.relaxed.sys.global.u64 [_d399],_d400;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d401,[_d402];shr.u64 _d408,_d401,32;ld.acquire.gpu.global.u64 _d403,[_d404];
 and.b64 _d406,_d403,4294967295;add.s64 _d405,_d399,40;st.relaxed.sys.global.u64 [_d405],_d406;add.s64 _d407,_d399,32;st.relaxed.sys.global.u64 [_d407],_d408;add.s64 _d409,_d399,24;
-st.relaxed.sys.global.u64 [_d409],_d400;add.s64 _d410,_d399,16;st.relaxed.sys.global.u64 [_d410],_d402;shl.b32 _r478,_r582,16;or.b32 _r479,_r478,774;mov.u32 _r471,%%ctaid.x;mov.u32 _r472,%%ctaid.y;
-mov.u32 _r473,%%ctaid.z;mov.u32 _r474,%%nctaid.y;mad.lo.s32 _r480,_r474,_r473,_r472;mov.u32 _r475,%%nctaid.x;mad.lo.s32 _r481,_r480,_r475,_r471;cvt.u64.u32 _d417,_r481;shl.b64 _d418,_d417,32;
-cvt.u64.u32 _d419,_r479;or.b64 _d412,_d418,_d419;add.s64 _d411,_d399,8;st.relaxed.sys.global.u64 [_d411],_d412;cvt.u64.u32 _d413,_r104;st.release.sys.global.u64 [_d399],_d413;not.b32 _r477,_r469;
-atom.release.gpu.global.and.b32 _r476,[_d414],_r477;_L186: ld.relaxed.gpu.global.u64 _d457,[_d404];_L187: .pragma "nounroll";shr.u64 _d38,_d457,32;setp.ne.b64 _p323,_d38,0;@_p323 bra _L188;
-cvt.u64.u32 _d421,_r582;shl.b64 _d422,_d421,32;or.b64 _d420,_d457,_d422;atom.release.gpu.global.cas.b64 _d39,[_d404],_d457,_d420;setp.eq.b64 _p327,_d39,_d457;mov.b64 _d457,_d39;@_p327 bra _L189;
-bra.uni _L187;_L188: cvt.u32.u64 _r482,_d38;setp.gt.u64 _p324,_d457,111669149695;selp.b32 _r106,24,_r482,_p324;mov.b32 _r582,7;setp.eq.b32 _p325,_r106,6;@_p325 bra _L189;setp.eq.b32 _p326,_r106,10;
-@_p326 bra _L189;mov.b32 _r582,_r106;_L189: mov.b64 _d424,4;atom.relaxed.gpu.global.or.b64 _d423,[_d402],_d424;mov.b32 _r583,_r582;_L178: setp.eq.b32 _p328,_r583,0;selp.b32 _r584,26,_r583,_p328;_L118:
-setp.ne.b32 _p329,_r584,26;@_p329 bra _L116;and.b32 _r291,_r74,4;and.b32 _r270,_r107,1;setp.eq.b32 _p216,_r291,0;setp.ne.b32 _p217,_r290,0;mov.b64 _d46,%15;setp.ne.b32 _p11,_r270,0;
-or.pred _p12,_p216,_p217;mov.u32 _r483,%%lanemask_lt; shr.u32 _r483,_r483,31;cvt.u64.u32 _d425,_r483;@_p12 bra _L190;bra.uni _L191;_L190: fence.acq_rel.sys;bra.uni _L192;_L191: fence.acq_rel.gpu;
-_L192: or.b64 _d40,_d46,_d425;@_p11 bra _L193;bra.uni _L194;_L193: atom.relaxed.sys.global.add.u64 _d426,[_d23],_d40;bra.uni _L195;_L194: st.relaxed.sys.global.u64 [_d23],_d40;_L195:
-add.s64 _d427,_d402,520;mov.b64 _d428,0;st.relaxed.gpu.global.u64 [_d427],_d428;mov.b32 _r584,26;_L116: setp.eq.b32 _p330,_r584,26;selp.b32 _r484,0,_r584,_p330;setp.lt.u32 _p331,_r484,26;
-selp.b32 _r485,_r484,24,_p331;selp.b32 _r502,26,_r485,_p330;_L1: setp.eq.b32 _p332,_r502,26;selp.b32 _r585,0,_r502,_p332;_L0: mov.b32 _v0,_r585;_end: mov.b32 %0,_v0;})ptx"
+st.relaxed.sys.global.u64 [_d409],_d400;add.s64 _d410,_d399,16;st.relaxed.sys.global.u64 [_d410],_d402;shl.b32 _r477,_r581,16;or.b32 _r478,_r477,774;mov.u32 _r470,%%ctaid.x;mov.u32 _r471,%%ctaid.y;
+mov.u32 _r472,%%ctaid.z;mov.u32 _r473,%%nctaid.y;mad.lo.s32 _r479,_r473,_r472,_r471;mov.u32 _r474,%%nctaid.x;mad.lo.s32 _r480,_r479,_r474,_r470;cvt.u64.u32 _d417,_r480;shl.b64 _d418,_d417,32;
+cvt.u64.u32 _d419,_r478;or.b64 _d412,_d418,_d419;add.s64 _d411,_d399,8;st.relaxed.sys.global.u64 [_d411],_d412;cvt.u64.u32 _d413,_r104;st.release.sys.global.u64 [_d399],_d413;not.b32 _r476,_r468;
+atom.release.gpu.global.and.b32 _r475,[_d414],_r476;_L188: ld.relaxed.gpu.global.u64 _d457,[_d404];_L189: .pragma "nounroll";shr.u64 _d33,_d457,32;setp.ne.b64 _p324,_d33,0;@_p324 bra _L190;
+cvt.u64.u32 _d421,_r581;shl.b64 _d422,_d421,32;or.b64 _d420,_d457,_d422;atom.release.gpu.global.cas.b64 _d34,[_d404],_d457,_d420;setp.eq.b64 _p328,_d34,_d457;mov.b64 _d457,_d34;@_p328 bra _L191;
+bra.uni _L189;_L190: cvt.u32.u64 _r481,_d33;setp.gt.u64 _p325,_d457,111669149695;selp.b32 _r106,24,_r481,_p325;mov.b32 _r581,7;setp.eq.b32 _p326,_r106,6;@_p326 bra _L191;setp.eq.b32 _p327,_r106,10;
+@_p327 bra _L191;mov.b32 _r581,_r106;_L191: mov.b64 _d424,4;atom.relaxed.gpu.global.or.b64 _d423,[_d402],_d424;mov.b32 _r582,_r581;_L180: setp.eq.b32 _p329,_r582,0;selp.b32 _r583,26,_r582,_p329;_L120:
+setp.ne.b32 _p330,_r583,26;@_p330 bra _L118;and.b32 _r290,_r74,4;setp.eq.b32 _p217,_r290,0;setp.ne.b32 _p218,_r289,0;mov.b64 _d46,%15;or.pred _p12,_p217,_p218;
+mov.u32 _r482,%%lanemask_lt; shr.u32 _r482,_r482,31;cvt.u64.u32 _d425,_r482;@_p12 bra _L192;bra.uni _L193;_L192: fence.acq_rel.sys;bra.uni _L194;_L193: fence.acq_rel.gpu;_L194: or.b64 _d35,_d46,_d425;
+@_p335 bra _L195;bra.uni _L196;_L195: atom.relaxed.sys.global.add.u64 _d426,[_d18],_d35;bra.uni _L197;_L196: st.relaxed.sys.global.u64 [_d18],_d35;_L197: add.s64 _d427,_d402,520;mov.b64 _d428,0;
+st.relaxed.gpu.global.u64 [_d427],_d428;mov.b32 _r583,26;_L118: setp.eq.b32 _p331,_r583,26;selp.b32 _r483,0,_r583,_p331;setp.lt.u32 _p332,_r483,26;selp.b32 _r484,_r483,24,_p332;
+selp.b32 _r501,26,_r484,_p331;_L3: setp.eq.b32 _p333,_r501,26;selp.b32 _r584,0,_r501,_p333;_L2: mov.b32 _v0,_r584;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2831,300 +2836,300 @@ selp.b32 _r485,_r484,24,_p331;selp.b32 _r502,26,_r485,_p330;_L1: setp.eq.b32 _p3
 
 PEAL_DEVICE peal_status_t peal_put_strided_signal_warp(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<390>;.reg .b16 _s<6>;.reg .b32 _r<718>;.reg .b64 _d<479>;mov.b32 _r123,%14;setp.gt.u32 _p12,_r123,1;mov.b32 _r717,1;@_p12 bra _L0;mov.b32 _r125,%17;mov.b64 _d1,%1;
-mov.b64 _d2,%2;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.b32 _r126,1;mov.b32 _r127,-1;{ .reg .pred vote; setp.ne.u32 vote,_r126,0; vote.sync.ballot.b32 _r583,vote,_r127; }bar.warp.sync _r583;
-shr.u64 _d55,_d2,59;setp.ne.b64 _p13,_d55,6;setp.ne.b64 _p14,_d55,0;selp.b32 _r128,11,1,_p14;selp.b32 _r129,_r128,1,_p13;and.b64 _d56,_d2,-72057594037927936;setp.eq.b64 _p15,_d56,3891110078048108544;
-setp.ne.b64 _p16,_d1,0;and.pred _p1,_p15,_p16;shr.u64 _d57,_d4,59;setp.ne.b64 _p17,_d57,6;setp.ne.b64 _p18,_d57,0;selp.b32 _r130,11,1,_p18;selp.b32 _r131,_r130,1,_p17;
-and.b64 _d58,_d4,-72057594037927936;setp.eq.b64 _p19,_d58,3819052484010180608;setp.ne.b64 _p20,_d3,0;and.pred _p2,_p19,_p20;selp.b32 _r132,26,_r131,_p2;selp.b32 _r1,_r132,_r129,_p1;
-and.b32 _r2,_r125,-10;setp.eq.b32 _p21,_r2,0;selp.b32 _r3,26,1,_p21;and.pred _p3,_p1,_p2;selp.b32 _r619,_r3,_r1,_p3;setp.ne.b32 _p22,_r619,26;@_p22 bra _L1;mov.b32 _r13,%10;mov.b64 _d461,%9;
-mov.b64 _d52,%8;mov.b64 _d50,%4;setp.eq.b32 _p23,_r13,0;setp.eq.b64 _p24,_d461,0;or.pred _p4,_p24,_p23;mov.pred _p384,0;mov.b64 _d456,0;mov.b64 _d457,_d456;mov.b32 _r619,0;@_p4 bra _L2;
-setp.ne.b32 _p25,_r13,1;setp.lt.u64 _p26,_d50,_d461;and.pred _p27,_p26,_p25;mov.pred _p384,-1;mov.b32 _r619,1;mov.b64 _d456,0;mov.b64 _d457,0;@_p27 bra _L2;add.s32 _r133,_r13,-1;
-cvt.u64.u32 _d59,_r133;mul.hi.u64 _d60,_d50,_d59;setp.ne.b64 _p28,_d60,0;mul.lo.s64 _d61,_d50,_d59;add.s64 _d457,_d61,_d461;setp.lt.u64 _p29,_d457,_d61;or.pred _p30,_p28,_p29;
-mul.hi.u64 _d62,_d52,_d59;setp.ne.b64 _p31,_d62,0;mul.lo.s64 _d63,_d52,_d59;add.s64 _d456,_d63,_d461;setp.lt.u64 _p32,_d456,_d63;or.pred _p33,_p31,_p32;or.pred _p384,_p33,_p30;mov.b32 _r619,3;_L2:
-@_p384 bra _L1;mov.b32 _r124,%16;mov.b64 _d53,%13;mov.b64 _d51,%7;mov.b64 _d49,%3;mov.b64 _d307,%11;mov.b64 _d5,%12;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d1];add.s64 _d68,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d3];add.s64 _d76,_d3,16;
-ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];xor.b64 _d77,_d4,_d2;and.b64 _d6,_d77,281470681743360;setp.eq.b64 _p34,_d6,0;shr.u64 _d78,_d67,41;cvt.u32.u64 _r134,_d78;cvt.u32.u64 _r5,_d2;
-setp.eq.b32 _p35,_r134,_r5;shr.u64 _d79,_d67,40;cvt.u32.u64 _r135,_d79;shl.b32 _r6,_r5,1;setp.eq.b32 _p36,_r135,_r6;selp.b32 _r136,3,1,_p36;setp.ge.u64 _p37,_d65,_d49;sub.s64 _d80,_d65,_d49;
-setp.le.u64 _p38,_d457,_d80;selp.b32 _r137,_r136,2,_p35;shr.u64 _d81,_d75,41;cvt.u32.u64 _r138,_d81;cvt.u32.u64 _r7,_d4;setp.eq.b32 _p39,_r138,_r7;setp.ge.u64 _p40,_d73,_d51;sub.s64 _d82,_d73,_d51;
-setp.le.u64 _p41,_d456,_d82;selp.b32 _r139,26,3,_p41;selp.b32 _r140,_r139,3,_p40;selp.b32 _r141,_r140,2,_p39;selp.b32 _r142,_r141,_r137,_p36;selp.b32 _r143,_r142,_r137,_p38;
-selp.b32 _r144,_r143,_r137,_p37;selp.b32 _r145,_r144,1,_p34;shr.u64 _d83,_d2,48;cvt.u32.u64 _r146,_d83;and.b32 _r8,_r146,255;setp.gt.u32 _p42,_r124,_r8;selp.b32 _r9,5,26,_p42;
-setp.eq.b32 _p43,_r145,26;selp.b32 _r147,_r9,_r145,_p43;setp.eq.b64 _p44,_d69,0;selp.b32 _r148,25,26,_p44;setp.eq.b32 _p45,_r147,26;selp.b32 _r10,_r148,_r147,_p45;shr.u64 _d84,_d5,59;
-setp.ne.b64 _p46,_d84,6;setp.ne.b64 _p47,_d84,0;selp.b32 _r149,11,1,_p47;selp.b32 _r714,_r149,1,_p46;and.b64 _d85,_d5,-72057594037927936;setp.eq.b64 _p48,_d85,3891110078048108544;
-setp.ne.b64 _p49,_d307,0;and.pred _p5,_p48,_p49;not.pred _p50,_p5;mov.b32 _r608,_r714;@_p50 bra _L3;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d307];add.s64 _d90,_d307,16;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<393>;.reg .b16 _s<6>;.reg .b32 _r<717>;.reg .b64 _d<479>;mov.pred _p385,-1;mov.b32 _r123,%14;setp.eq.b32 _p12,_r123,1;@_p12 bra _L0;setp.ne.b32 _p13,_r123,0;
+mov.pred _p386,_p385;@_p13 bra _L1;mov.pred _p385,0;mov.pred _p386,_p385;bra.uni _L1;_L0: mov.pred _p386,0;_L1: mov.b32 _r716,1;@_p386 bra _L2;mov.b64 _d49,%6;mov.b64 _d48,%5;mov.b64 _d45,%2;
+mov.b64 _d44,%1;mov.b32 _r125,%17;mov.b32 _r126,1;mov.b32 _r127,-1;{ .reg .pred vote; setp.ne.u32 vote,_r126,0; vote.sync.ballot.b32 _r582,vote,_r127; }bar.warp.sync _r582;shr.u64 _d55,_d45,59;
+setp.ne.b64 _p14,_d55,7;setp.ne.b64 _p15,_d55,0;selp.b32 _r128,11,1,_p15;selp.b32 _r129,_r128,1,_p14;and.b64 _d56,_d45,-72057594037927936;setp.eq.b64 _p16,_d56,4467570830351532032;
+setp.ne.b64 _p17,_d44,0;and.pred _p1,_p16,_p17;shr.u64 _d57,_d49,59;setp.ne.b64 _p18,_d57,7;setp.ne.b64 _p19,_d57,0;selp.b32 _r130,11,1,_p19;selp.b32 _r131,_r130,1,_p18;
+and.b64 _d58,_d49,-72057594037927936;setp.eq.b64 _p20,_d58,4395513236313604096;setp.ne.b64 _p21,_d48,0;and.pred _p2,_p20,_p21;selp.b32 _r132,26,_r131,_p2;selp.b32 _r1,_r132,_r129,_p1;
+and.b32 _r2,_r125,-10;setp.eq.b32 _p22,_r2,0;selp.b32 _r3,26,1,_p22;and.pred _p3,_p1,_p2;selp.b32 _r618,_r3,_r1,_p3;setp.ne.b32 _p23,_r618,26;@_p23 bra _L3;mov.b32 _r13,%10;mov.b64 _d461,%9;
+mov.b64 _d51,%8;mov.b64 _d47,%4;setp.eq.b32 _p24,_r13,0;setp.eq.b64 _p25,_d461,0;or.pred _p4,_p25,_p24;mov.pred _p387,0;mov.b64 _d456,0;mov.b64 _d457,_d456;mov.b32 _r618,0;@_p4 bra _L4;
+setp.ne.b32 _p26,_r13,1;setp.lt.u64 _p27,_d47,_d461;and.pred _p28,_p27,_p26;mov.pred _p387,-1;mov.b32 _r618,1;mov.b64 _d456,0;mov.b64 _d457,0;@_p28 bra _L4;add.s32 _r133,_r13,-1;
+cvt.u64.u32 _d59,_r133;mul.hi.u64 _d60,_d47,_d59;setp.ne.b64 _p29,_d60,0;mul.lo.s64 _d61,_d47,_d59;add.s64 _d457,_d61,_d461;setp.lt.u64 _p30,_d457,_d61;or.pred _p31,_p29,_p30;
+mul.hi.u64 _d62,_d51,_d59;setp.ne.b64 _p32,_d62,0;mul.lo.s64 _d63,_d51,_d59;add.s64 _d456,_d63,_d461;setp.lt.u64 _p33,_d456,_d63;or.pred _p34,_p32,_p33;or.pred _p387,_p34,_p31;mov.b32 _r618,3;_L4:
+@_p387 bra _L3;mov.b64 _d307,%11;mov.b64 _d52,%12;mov.b32 _r124,%16;mov.b64 _d53,%13;mov.b64 _d50,%7;mov.b64 _d46,%3;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d44];add.s64 _d68,_d44,16;
+ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d44,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d48];add.s64 _d76,_d48,16;
+ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];xor.b64 _d77,_d49,_d45;and.b64 _d1,_d77,281470681743360;setp.eq.b64 _p35,_d1,0;shr.u64 _d78,_d67,41;cvt.u32.u64 _r134,_d78;cvt.u32.u64 _r5,_d45;
+setp.eq.b32 _p36,_r134,_r5;shr.u64 _d79,_d67,40;cvt.u32.u64 _r135,_d79;shl.b32 _r6,_r5,1;setp.eq.b32 _p37,_r135,_r6;selp.b32 _r136,3,1,_p37;setp.ge.u64 _p38,_d65,_d46;sub.s64 _d80,_d65,_d46;
+setp.le.u64 _p39,_d457,_d80;selp.b32 _r137,_r136,2,_p36;shr.u64 _d81,_d75,41;cvt.u32.u64 _r138,_d81;cvt.u32.u64 _r7,_d49;setp.eq.b32 _p40,_r138,_r7;setp.ge.u64 _p41,_d73,_d50;sub.s64 _d82,_d73,_d50;
+setp.le.u64 _p42,_d456,_d82;selp.b32 _r139,26,3,_p42;selp.b32 _r140,_r139,3,_p41;selp.b32 _r141,_r140,2,_p40;selp.b32 _r142,_r141,_r137,_p37;selp.b32 _r143,_r142,_r137,_p39;
+selp.b32 _r144,_r143,_r137,_p38;selp.b32 _r145,_r144,1,_p35;shr.u64 _d83,_d45,48;cvt.u32.u64 _r146,_d83;and.b32 _r8,_r146,255;setp.gt.u32 _p43,_r124,_r8;selp.b32 _r9,5,26,_p43;
+setp.eq.b32 _p44,_r145,26;selp.b32 _r147,_r9,_r145,_p44;setp.eq.b64 _p45,_d69,0;selp.b32 _r148,25,26,_p45;setp.eq.b32 _p46,_r147,26;selp.b32 _r10,_r148,_r147,_p46;shr.u64 _d84,_d52,59;
+setp.ne.b64 _p47,_d84,7;setp.ne.b64 _p48,_d84,0;selp.b32 _r149,11,1,_p48;selp.b32 _r713,_r149,1,_p47;and.b64 _d85,_d52,-72057594037927936;setp.eq.b64 _p49,_d85,4467570830351532032;
+setp.ne.b64 _p50,_d307,0;and.pred _p5,_p49,_p50;not.pred _p51,_p5;mov.b32 _r607,_r713;@_p51 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d307];add.s64 _d90,_d307,16;
 ld.relaxed.gpu.global.v2.u64 {_d88,_d89},[_d90];add.s64 _d93,_d307,32;ld.relaxed.gpu.global.v2.u64 {_d91,_d92},[_d93];{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d89; }add.s64 _d94,_d86,_d53;
-and.b64 _d7,_d94,7;shr.u64 _d95,_d89,41;cvt.u32.u64 _r150,_d95;cvt.u32.u64 _r151,_d5;setp.eq.b32 _p51,_r150,_r151;shr.u64 _d96,_d89,40;cvt.u32.u64 _r152,_d96;shl.b32 _r153,_r151,1;
-setp.eq.b32 _p52,_r152,_r153;selp.b32 _r154,3,1,_p52;setp.ge.u64 _p53,_d87,_d53;sub.s64 _d97,_d87,_d53;setp.gt.u64 _p54,_d97,7;and.pred _p55,_p53,_p54;and.pred _p6,_p55,_p52;
-selp.b32 _r12,_r154,2,_p51;setp.eq.b64 _p56,_d88,_d66;mov.b32 _r607,26;@_p56 bra _L4;and.b32 _r155,_r11,32;setp.eq.b32 _p57,_r155,0;mov.b32 _r607,1;@_p57 bra _L4;add.s64 _d99,_d88,280;
-ld.relaxed.gpu.global.u64 _d98,[_d99];and.b64 _d100,_d98,-2;setp.eq.b64 _p58,_d100,_d66;selp.b32 _r607,26,1,_p58;_L4: setp.eq.b64 _p59,_d7,0;selp.b32 _r156,_r607,4,_p59;selp.b32 _r157,_r156,_r12,_p6;
-and.b32 _r158,_r11,34;setp.eq.b32 _p60,_r158,2;selp.b32 _r159,26,25,_p60;setp.eq.b32 _p61,_r157,26;selp.b32 _r608,_r159,_r157,_p61;_L3: setp.eq.b32 _p62,_r10,26;selp.b32 _r619,_r608,_r10,_p62;
-setp.ne.b32 _p63,_r619,26;selp.b32 _r161,1,0,_p63;{ .reg .pred vote; setp.ne.u32 vote,_r161,0; vote.sync.ballot.b32 _r160,vote,_r583; }setp.eq.b32 _p64,_r160,0;@_p64 bra _L5;setp.eq.b32 _p65,_r619,26;
-selp.b32 _r166,2,_r619,_p65;setp.eq.b32 _p66,_r583,0;mov.b32 _r609,32;@_p66 bra _L6;add.s32 _r162,_r583,-1;not.b32 _r163,_r583;and.b32 _r164,_r163,_r162;popc.b32 _r609,_r164;_L6:
-shfl.sync.idx.b32 _r165,_r166,_r609,31,_r583;setp.gt.u32 _p67,_r165,25;selp.b32 _r619,24,_r165,_p67;_L5: setp.ne.b32 _p68,_r619,26;@_p68 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d67; }
-and.b32 _r167,_r4,16;setp.ne.b32 _p69,_r167,0;cvt.u64.u32 _d455,_r13;@_p69 bra _L7;add.s64 _d460,_d72,_d51;bra.uni _L8;_L7: add.s64 _d101,_d49,_d70;add.s64 _d460,_d51,_d72;sub.s64 _d458,_d101,_d460;
-setp.lt.s64 _p70,_d458,0;abs.s64 _d8,_d458;setp.eq.b32 _p71,_r13,1;setp.eq.b64 _p72,_d50,_d52;or.pred _p7,_p72,_p71;add.s64 _d102,_d455,-1;selp.b64 _d103,_d50,_d52,_p70;
-mad.lo.s64 _d104,_d103,_d102,_d461;setp.ge.u64 _p73,_d8,_d104;setp.eq.b64 _p74,_d458,0;and.pred _p75,_p7,_p74;or.pred _p76,_p73,_p75;or.pred _p77,_p76,_p24;or.pred _p78,_p23,_p77;@_p78 bra _L8;
-bra.uni _L9;_L8: add.s64 _d110,_d69,_d49;selp.b64 _d9,0,_d110,_p44;@_p4 bra _L10;setp.ne.b64 _p88,_d50,_d461;setp.ne.b64 _p89,_d52,_d461;or.pred _p90,_p88,_p89;@_p90 bra _L11;_L10:
-mul.lo.s64 _d461,_d461,_d455;mov.b32 _r13,1;_L11: or.b64 _d111,_d52,_d50;or.b64 _d112,_d460,_d111;or.b64 _d113,_d112,_d9;or.b64 _d10,_d113,_d461;and.b64 _d114,_d10,15;setp.ne.b64 _p91,_d114,0;
-setp.gt.u64 _p92,_d461,1073741824;or.pred _p93,_p92,_p91;@_p93 bra _L12;cvt.u32.u64 _r171,_d461;shr.u32 _r14,_r171,4;setp.eq.b32 _p94,_r14,0;@_p94 bra _L12;mov.u32 _r172,%%lanemask_lt;
-and.b32 _r173,_r172,_r583;popc.b32 _r15,_r173;div.u32 _r612,_r15,_r14;setp.ge.u32 _p95,_r612,_r13;mov.b32 _r619,26;@_p95 bra _L13;popc.b32 _r174,_r583;div.u32 _r16,_r174,_r14;
-mul.lo.s32 _r175,_r16,_r14;sub.s32 _r17,_r174,_r175;mul.lo.s32 _r176,_r612,_r14;sub.s32 _r613,_r15,_r176;bra.uni _L14;_L15: add.s32 _r195,_r30,_r17;setp.ge.u32 _p103,_r195,_r14;
-selp.b32 _r196,1,0,_p103;add.s32 _r197,_r16,_r196;not.b32 _r198,_r197;min.u32 _r199,_r29,_r198;add.s32 _r612,_r199,_r197;sub.s32 _r200,_r195,_r14;min.u32 _r613,_r195,_r200;
-setp.lt.u32 _p104,_r612,_r13;@_p104 bra _L14;bra.uni _L13;_L14: .pragma "nounroll";setp.lt.u32 _p96,_r612,_r13;mov.b32 _r618,0;cvt.u64.u32 _d454,_r612;shl.b32 _r606,_r613,4;mov.b32 _r614,_r618;
-mov.b32 _r615,_r618;mov.b32 _r616,_r618;mov.b32 _r617,_r618;@_p96 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d116,_r606;add.s64 _d117,_d460,_d116;mad.lo.s64 _d115,_d52,_d454,_d117;
-ld.global.v4.u32 {_r617,_r616,_r615,_r614},[_d115];_L17: add.s32 _r177,_r613,_r17;setp.ge.u32 _p97,_r177,_r14;selp.b32 _r178,1,0,_p97;add.s32 _r179,_r16,_r178;not.b32 _r180,_r179;
-min.u32 _r181,_r612,_r180;add.s32 _r18,_r181,_r179;sub.s32 _r182,_r177,_r14;min.u32 _r19,_r177,_r182;setp.ge.u32 _p98,_r18,_r13;cvt.u64.u32 _d453,_r18;shl.b32 _r605,_r19,4;mov.b32 _r20,_r618;
-mov.b32 _r21,_r618;mov.b32 _r22,_r618;@_p98 bra _L18;cvt.u64.u32 _d119,_r605;add.s64 _d120,_d460,_d119;mad.lo.s64 _d118,_d52,_d453,_d120;ld.global.v4.u32 {_r22,_r21,_r20,_r618},[_d118];_L18:
-add.s32 _r183,_r19,_r17;setp.ge.u32 _p99,_r183,_r14;selp.b32 _r184,1,0,_p99;add.s32 _r185,_r16,_r184;not.b32 _r186,_r185;min.u32 _r187,_r18,_r186;add.s32 _r23,_r187,_r185;sub.s32 _r188,_r183,_r14;
-min.u32 _r24,_r183,_r188;setp.ge.u32 _p100,_r23,_r13;mov.b32 _r31,0;cvt.u64.u32 _d452,_r23;shl.b32 _r604,_r24,4;mov.b32 _r25,_r31;mov.b32 _r26,_r31;mov.b32 _r27,_r31;mov.b32 _r28,_r31;@_p100 bra _L19;
-cvt.u64.u32 _d122,_r604;add.s64 _d123,_d460,_d122;mad.lo.s64 _d121,_d52,_d452,_d123;ld.global.v4.u32 {_r28,_r27,_r26,_r25},[_d121];_L19: add.s32 _r189,_r24,_r17;setp.ge.u32 _p101,_r189,_r14;
-selp.b32 _r190,1,0,_p101;add.s32 _r191,_r16,_r190;not.b32 _r192,_r191;min.u32 _r193,_r23,_r192;add.s32 _r29,_r193,_r191;sub.s32 _r194,_r189,_r14;min.u32 _r30,_r189,_r194;setp.ge.u32 _p102,_r29,_r13;
-cvt.u64.u32 _d451,_r29;shl.b32 _r603,_r30,4;mov.b32 _r32,_r31;mov.b32 _r33,_r31;mov.b32 _r34,_r31;@_p102 bra _L20;cvt.u64.u32 _d125,_r603;add.s64 _d126,_d460,_d125;mad.lo.s64 _d124,_d52,_d451,_d126;
-ld.global.v4.u32 {_r34,_r33,_r32,_r31},[_d124];_L20: @_p96 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d128,_r606;add.s64 _d129,_d9,_d128;mad.lo.s64 _d127,_d50,_d454,_d129;
-st.global.v4.u32 [_d127],{_r617,_r616,_r615,_r614};_L22: @_p98 bra _L23;cvt.u64.u32 _d131,_r605;add.s64 _d132,_d9,_d131;mad.lo.s64 _d130,_d50,_d453,_d132;
-st.global.v4.u32 [_d130],{_r22,_r21,_r20,_r618};_L23: @_p100 bra _L24;cvt.u64.u32 _d134,_r604;add.s64 _d135,_d9,_d134;mad.lo.s64 _d133,_d50,_d452,_d135;st.global.v4.u32 [_d133],{_r28,_r27,_r26,_r25};
-_L24: @_p102 bra _L15;cvt.u64.u32 _d137,_r603;add.s64 _d138,_d9,_d137;mad.lo.s64 _d136,_d50,_d451,_d138;st.global.v4.u32 [_d136],{_r34,_r33,_r32,_r31};bra.uni _L15;_L12: add.s64 _d139,_d461,-1;
-setp.gt.u64 _p105,_d139,63;@_p105 bra _L25;mov.u32 _r342,%%lanemask_lt;and.b32 _r343,_r342,_r583;popc.b32 _r685,_r343;popc.b32 _r80,_r583;and.b64 _d237,_d10,7;setp.ne.b64 _p213,_d237,0;
-shl.b32 _r596,_r80,1;mul.lo.s32 _r597,_r80,3;cvt.u32.u64 _r598,_d461;shl.b32 _r599,_r80,2;@_p213 bra _L26;bra.uni _L27;_L26: and.b64 _d238,_d10,3;setp.eq.b64 _p214,_d238,0;@_p214 bra _L28;
-setp.ge.u32 _p215,_r685,_r13;mov.b32 _r619,26;@_p215 bra _L13;mov.b32 _r344,0;mov.b32 _r687,_r344;bra.uni _L29;_L30: add.s32 _r345,_r687,1;setp.eq.b32 _p220,_r345,_r598;not.b32 _r346,_r599;
-min.u32 _r347,_r685,_r346;add.s32 _r348,_r347,_r599;selp.b32 _r687,0,_r345,_p220;selp.b32 _r685,_r348,_r685,_p220;setp.lt.u32 _p221,_r685,_r13;@_p221 bra _L29;bra.uni _L13;_L29: .pragma "nounroll";
-setp.eq.b32 _p216,_r13,_r685;cvt.u64.u32 _d445,_r685;cvt.u64.u32 _d446,_r687;mov.b32 _r688,_r344;@_p216 bra _L31;add.s64 _d240,_d460,_d446;mad.lo.s64 _d239,_d52,_d445,_d240;ld.global.u8 _r688,[_d239];
-_L31: sub.s32 _r82,_r13,_r685;setp.ge.u32 _p217,_r80,_r82;mov.b32 _r84,0;add.s32 _r592,_r80,_r685;mov.b32 _r83,_r84;@_p217 bra _L32;cvt.u64.u32 _d242,_r592;add.s64 _d243,_d460,_d446;
-mad.lo.s64 _d241,_d52,_d242,_d243;ld.global.u8 _r83,[_d241];_L32: setp.ge.u32 _p218,_r596,_r82;add.s32 _r591,_r596,_r685;@_p218 bra _L33;cvt.u64.u32 _d245,_r591;add.s64 _d246,_d460,_d446;
-mad.lo.s64 _d244,_d52,_d245,_d246;ld.global.u8 _r84,[_d244];_L33: setp.ge.u32 _p219,_r597,_r82;mov.b32 _r85,0;add.s32 _r590,_r597,_r685;@_p219 bra _L34;cvt.u64.u32 _d248,_r590;
-add.s64 _d249,_d460,_d446;mad.lo.s64 _d247,_d52,_d248,_d249;ld.global.u8 _r85,[_d247];_L34: @_p216 bra _L35;add.s64 _d251,_d9,_d446;mad.lo.s64 _d250,_d50,_d445,_d251;st.global.u8 [_d250],_r688;_L35:
-@_p217 bra _L36;cvt.u64.u32 _d253,_r592;add.s64 _d254,_d9,_d446;mad.lo.s64 _d252,_d50,_d253,_d254;st.global.u8 [_d252],_r83;_L36: @_p218 bra _L37;cvt.u64.u32 _d256,_r591;add.s64 _d257,_d9,_d446;
-mad.lo.s64 _d255,_d50,_d256,_d257;st.global.u8 [_d255],_r84;_L37: @_p219 bra _L30;cvt.u64.u32 _d259,_r590;add.s64 _d260,_d9,_d446;mad.lo.s64 _d258,_d50,_d259,_d260;st.global.u8 [_d258],_r85;
-bra.uni _L30;_L25: setp.lt.u64 _p106,_d461,65;@_p106 bra _L38;bra.uni _L39;_L38: mov.u32 _r203,%%lanemask_lt;add.s32 _r621,_r203,1;bra.uni _L40;_L9: mov.b32 _r610,_r13;mov.b32 _r611,_r13;
-@_p7 bra _L41;bra.uni _L42;_L41: setp.eq.b64 _p84,_d52,0;or.pred _p85,_p84,_p71;mov.b32 _r619,1;@_p85 bra _L1;or.b64 _d106,_d8,_d52;and.b64 _d107,_d106,-4294967296;setp.ne.b64 _p86,_d107,0;
-@_p86 bra _L43;bra.uni _L44;_L43: rem.u64 _d459,_d8,_d52;bra.uni _L45;_L46: add.s64 _d458,_d458,_d50;add.s32 _r610,_r610,-1;_L47: setp.eq.b32 _p81,_r610,0;setp.eq.b32 _p82,_r611,0;
-or.pred _p83,_p81,_p82;@_p83 bra _L8;_L42: .pragma "nounroll";abs.s64 _d105,_d458;setp.lt.u64 _p79,_d105,_d461;mov.b32 _r619,1;@_p79 bra _L1;setp.lt.s64 _p80,_d458,0;@_p80 bra _L46;
-sub.s64 _d458,_d458,_d52;add.s32 _r611,_r611,-1;bra.uni _L47;_L39: mov.b32 _r201,1;mov.b32 _r202,-1;{ .reg .pred vote; setp.ne.u32 vote,_r201,0; vote.sync.ballot.b32 _r621,vote,_r202; }_L40:
-popc.b32 _r624,_r583;mov.u32 _r204,%%lanemask_lt;and.b32 _r205,_r204,_r583;popc.b32 _r206,_r205;and.b32 _r35,_r204,_r621;popc.b32 _r36,_r35;sub.s32 _r625,_r206,_r36;popc.b32 _r585,_r621;
-@_p106 bra _L48;bra.uni _L49;_L48: add.s32 _r211,_r13,-1;clz.b32 _r212,_r211;sub.s32 _r213,32,_r212;or.b32 _r214,_r624,1;clz.b32 _r215,_r214;xor.b32 _r216,_r215,31;max.u32 _r217,_r216,_r213;
-sub.s32 _r622,_r217,_r213;setp.eq.b32 _p108,_r621,0;shl.b32 _r218,_r13,_r622;selp.b32 _r623,0,_r218,_p108;bra.uni _L50;_L49: add.s32 _r207,_r625,31;shr.u32 _r625,_r207,5;add.s32 _r208,_r624,31;
-shr.u32 _r624,_r208,5;add.s32 _r209,_r207,_r585;shr.u32 _r210,_r209,5;setp.eq.b32 _p107,_r625,_r210;selp.b32 _r623,0,_r13,_p107;mov.b32 _r622,0;_L50: setp.ge.u32 _p109,_r625,_r623;mov.b32 _r219,26;
-mov.b32 _r619,_r219;@_p109 bra _L13;shl.b32 _r37,_r36,2;shl.b32 _r38,_r36,3;mul.wide.u32 _d11,_r36,16;bra.uni _L51;_L52: selp.b32 _r619,0,_r1,_p3;_L53: setp.eq.b32 _p211,_r619,26;@_p211 bra _L54;
-bra.uni _L13;_L54: not.b32 _r340,_r624;min.u32 _r341,_r625,_r340;add.s32 _r625,_r341,_r624;setp.lt.u32 _p212,_r625,_r623;mov.b32 _r619,_r219;@_p212 bra _L51;bra.uni _L13;_L51: .pragma "nounroll";
-shr.u64 _d140,_d461,_r622;or.b64 _d141,_d140,4095;add.s64 _d142,_d141,1;mov.b32 _r220,-1;shl.b32 _r221,_r220,_r622;not.b32 _r222,_r221;and.b32 _r223,_r625,_r222;cvt.u64.u32 _d143,_r223;
-mad.lo.s64 _d144,_d143,_d141,_d143;min.u64 _d12,_d461,_d144;sub.s64 _d145,_d461,_d12;min.u64 _d13,_d145,_d142;setp.ne.b64 _p110,_d13,0;@_p110 bra _L55;bra.uni _L54;_L55: @_p106 bra _L56;
-bar.warp.sync _r621;_L56: not.pred _p111,_p3;@_p111 bra _L52;shr.u32 _r224,_r625,_r622;cvt.u64.u32 _d146,_r224;mad.lo.s64 _d147,_d52,_d146,_d51;mad.lo.s64 _d148,_d50,_d146,_d49;
-add.s64 _d14,_d148,_d12;add.s64 _d15,_d147,_d12;setp.ne.b64 _p112,_d6,0;ld.relaxed.gpu.global.v2.u64 {_d149,_d150},[_d1];ld.relaxed.gpu.global.v2.u64 {_d151,_d152},[_d68];
-ld.relaxed.gpu.global.v2.u64 {_d153,_d154},[_d71];ld.relaxed.gpu.global.v2.u64 {_d155,_d156},[_d3];ld.relaxed.gpu.global.v2.u64 {_d157,_d158},[_d76];setp.eq.b64 _p113,_d153,0;shr.u64 _d161,_d152,40;
-cvt.u32.u64 _r226,_d161;setp.eq.b32 _p115,_r226,_r6;setp.ge.u64 _p116,_d150,_d14;sub.s64 _d162,_d150,_d14;setp.le.u64 _p117,_d13,_d162;and.pred _p118,_p116,_p117;and.pred _p8,_p118,_p115;
-shr.u64 _d163,_d158,41;cvt.u32.u64 _r228,_d163;setp.eq.b32 _p119,_r228,_r7;setp.ge.u64 _p120,_d156,_d15;sub.s64 _d164,_d156,_d15;setp.le.u64 _p121,_d13,_d164;and.pred _p122,_p120,_p121;
-setp.le.u32 _p123,_r124,_r8;and.pred _p124,_p123,_p122;and.pred _p125,_p124,_p119;and.pred _p126,_p8,_p125;not.pred _p127,_p126;or.pred _p128,_p112,_p127;or.pred _p385,_p113,_p128;@_p106 bra _L57;
-selp.b32 _r231,1,0,_p385;{ .reg .pred vote; setp.ne.u32 vote,_r231,0; vote.sync.ballot.b32 _r230,vote,_r621; }setp.ne.b32 _p385,_r230,0;_L57: @_p385 bra _L58;bra.uni _L59;_L58: shr.u64 _d160,_d152,41;
-cvt.u32.u64 _r225,_d160;setp.eq.b32 _p114,_r225,_r5;selp.b32 _r227,3,1,_p115;selp.b32 _r40,_r227,2,_p114;selp.b32 _r229,26,3,_p122;selp.b32 _r41,_r229,2,_p119;setp.ne.b64 _p203,_d153,0;
-selp.b32 _r329,_r41,_r40,_p8;selp.b32 _r330,_r329,1,_p34;setp.eq.b32 _p204,_r330,26;selp.b32 _r42,_r9,_r330,_p204;setp.eq.b32 _p205,_r42,26;selp.b32 _r331,26,25,_p203;selp.b32 _r627,_r331,_r42,_p205;
-@_p106 bra _L60;setp.ne.b32 _p206,_r627,26;selp.b32 _r333,1,0,_p206;{ .reg .pred vote; setp.ne.u32 vote,_r333,0; vote.sync.ballot.b32 _r332,vote,_r621; }setp.eq.b32 _p207,_r332,0;@_p207 bra _L60;
-selp.b32 _r334,2,25,_p203;selp.b32 _r339,_r334,_r42,_p205;setp.eq.b32 _p208,_r621,0;mov.b32 _r626,32;@_p208 bra _L61;add.s32 _r335,_r621,-1;not.b32 _r336,_r621;and.b32 _r337,_r336,_r335;
-popc.b32 _r626,_r337;_L61: shfl.sync.idx.b32 _r338,_r339,_r626,31,_r621;setp.gt.u32 _p209,_r338,25;selp.b32 _r627,24,_r338,_p209;_L60: setp.eq.b32 _p210,_r627,26;selp.b32 _r619,0,_r627,_p210;
-bra.uni _L53;_L59: { .reg .b32 tmp; mov.b64 {tmp,_r39},_d152; }add.s64 _d17,_d155,_d15;and.b32 _r232,_r39,16;setp.eq.b32 _p129,_r232,0;mov.b32 _r619,26;mov.pred _p386,-1;@_p129 bra _L62;
-add.s64 _d166,_d154,_d14;sub.s64 _d167,_d166,_d17;setp.eq.b64 _p130,_d166,_d17;abs.s64 _d168,_d167;setp.ge.u64 _p131,_d168,_d13;or.pred _p386,_p130,_p131;selp.b32 _r619,26,1,_p386;_L62:
-not.pred _p132,_p386;@_p132 bra _L53;add.s64 _d159,_d153,_d14;selp.b64 _d16,0,_d159,_p113;setp.eq.b32 _p133,_r585,1;setp.eq.b64 _p134,_d13,8;and.pred _p135,_p133,_p134;or.b64 _d169,_d16,_d17;
-and.b64 _d170,_d169,7;setp.eq.b64 _p136,_d170,0;and.pred _p9,_p135,_p136;mov.b64 _d462,0;not.pred _p137,_p9;@_p137 bra _L63;ld.global.u64 _d462,[_d17];_L63: mul.wide.u32 _d165,_r124,640;
-add.s64 _d18,_d151,_d165;setp.ne.b32 _p138,_r35,0;mov.pred _p387,0;@_p138 bra _L64;add.s64 _d172,_d18,384;ld.relaxed.gpu.global.u64 _d171,[_d172];{ .reg .b32 tmp; mov.b64 {tmp,_r233},_d171; }
-setp.gt.u64 _p139,_d171,111669149695;selp.b32 _r234,24,_r233,_p139;setp.eq.b32 _p387,_r234,0;ld.relaxed.gpu.global.u64 _d173,[_d18];_L64: @_p106 bra _L65;selp.b32 _r236,1,0,_p387;
-{ .reg .pred vote; setp.ne.u32 vote,_r236,0; vote.sync.ballot.b32 _r235,vote,_r621; }setp.ne.b32 _p387,_r235,0;_L65: @_p387 bra _L66;mov.b32 _r633,0;@_p138 bra _L67;add.s64 _d175,_d18,384;
-ld.relaxed.gpu.global.u64 _d174,[_d175];{ .reg .b32 tmp; mov.b64 {tmp,_r237},_d174; }setp.gt.u64 _p140,_d174,111669149695;selp.b32 _r45,24,_r237,_p140;mov.b32 _r631,7;setp.eq.b32 _p141,_r45,10;
-@_p141 bra _L68;setp.eq.b32 _p142,_r45,6;@_p142 bra _L68;setp.ne.b32 _p143,_r45,0;@_p143 bra _L69;mov.b32 _r631,26;bra.uni _L68;_L69: mov.b32 _r631,_r45;_L68: setp.eq.b32 _p144,_r631,26;
-selp.b32 _r633,0,_r631,_p144;_L67: @_p106 bra _L70;bar.warp.sync _r621;setp.eq.b32 _p145,_r621,0;mov.b32 _r632,32;@_p145 bra _L71;add.s32 _r238,_r621,-1;not.b32 _r239,_r621;and.b32 _r240,_r239,_r238;
-popc.b32 _r632,_r240;_L71: shfl.sync.idx.b32 _r46,_r633,_r632,31,_r621;mov.b32 _r633,_r46;_L70: setp.gt.u32 _p146,_r633,25;selp.b32 _r47,24,_r633,_p146;setp.ne.b32 _p147,_r47,0;@_p147 bra _L72;
-bra.uni _L66;_L72: cvt.u64.u32 _d176,_r47;shl.b64 _d177,_d176,32;or.b64 _d469,_d177,1;bra.uni _L73;_L66: @_p9 bra _L74;bra.uni _L75;_L74: st.global.u64 [_d16],_d462;bra.uni _L76;_L75:
-setp.eq.b32 _p148,_r621,-1;@_p148 bra _L77;shl.b32 _r48,_r585,2;shl.b32 _r49,_r585,3;mul.wide.u32 _d19,_r585,16;_L78: .pragma "nounroll";min.u64 _d24,_d13,1073741824;sub.s64 _d178,_d17,_d16;
-cvt.u32.u64 _r241,_d178;and.b32 _r71,_r241,15;cvt.u32.u64 _r72,_d24;cvt.u32.u64 _r242,_d16;neg.s32 _r243,_r242;and.b32 _r73,_r243,15;setp.lt.u32 _p149,_r73,_r71;selp.b32 _r74,16,0,_p149;
+and.b64 _d2,_d94,7;shr.u64 _d95,_d89,41;cvt.u32.u64 _r150,_d95;cvt.u32.u64 _r151,_d52;setp.eq.b32 _p52,_r150,_r151;shr.u64 _d96,_d89,40;cvt.u32.u64 _r152,_d96;shl.b32 _r153,_r151,1;
+setp.eq.b32 _p53,_r152,_r153;selp.b32 _r154,3,1,_p53;setp.ge.u64 _p54,_d87,_d53;sub.s64 _d97,_d87,_d53;setp.gt.u64 _p55,_d97,7;and.pred _p56,_p54,_p55;and.pred _p6,_p56,_p53;
+selp.b32 _r12,_r154,2,_p52;setp.eq.b64 _p57,_d88,_d66;mov.b32 _r606,26;@_p57 bra _L6;and.b32 _r155,_r11,32;setp.eq.b32 _p58,_r155,0;mov.b32 _r606,1;@_p58 bra _L6;add.s64 _d99,_d88,280;
+ld.relaxed.gpu.global.u64 _d98,[_d99];and.b64 _d100,_d98,-2;setp.eq.b64 _p59,_d100,_d66;selp.b32 _r606,26,1,_p59;_L6: setp.eq.b64 _p60,_d2,0;selp.b32 _r156,_r606,4,_p60;selp.b32 _r157,_r156,_r12,_p6;
+and.b32 _r158,_r11,34;setp.eq.b32 _p61,_r158,2;selp.b32 _r159,26,25,_p61;setp.eq.b32 _p62,_r157,26;selp.b32 _r607,_r159,_r157,_p62;_L5: setp.eq.b32 _p63,_r10,26;selp.b32 _r618,_r607,_r10,_p63;
+setp.ne.b32 _p64,_r618,26;selp.b32 _r161,1,0,_p64;{ .reg .pred vote; setp.ne.u32 vote,_r161,0; vote.sync.ballot.b32 _r160,vote,_r582; }setp.eq.b32 _p65,_r160,0;@_p65 bra _L7;setp.eq.b32 _p66,_r618,26;
+selp.b32 _r166,2,_r618,_p66;setp.eq.b32 _p67,_r582,0;mov.b32 _r608,32;@_p67 bra _L8;add.s32 _r162,_r582,-1;not.b32 _r163,_r582;and.b32 _r164,_r163,_r162;popc.b32 _r608,_r164;_L8:
+shfl.sync.idx.b32 _r165,_r166,_r608,31,_r582;setp.gt.u32 _p68,_r165,25;selp.b32 _r618,24,_r165,_p68;_L7: setp.ne.b32 _p69,_r618,26;@_p69 bra _L3;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d67; }
+and.b32 _r167,_r4,16;setp.ne.b32 _p70,_r167,0;cvt.u64.u32 _d455,_r13;@_p70 bra _L9;add.s64 _d460,_d72,_d50;bra.uni _L10;_L9: add.s64 _d101,_d46,_d70;add.s64 _d460,_d50,_d72;sub.s64 _d458,_d101,_d460;
+setp.lt.s64 _p71,_d458,0;abs.s64 _d3,_d458;setp.eq.b32 _p72,_r13,1;setp.eq.b64 _p73,_d47,_d51;or.pred _p7,_p73,_p72;add.s64 _d102,_d455,-1;selp.b64 _d103,_d47,_d51,_p71;
+mad.lo.s64 _d104,_d103,_d102,_d461;setp.ge.u64 _p74,_d3,_d104;setp.eq.b64 _p75,_d458,0;and.pred _p76,_p7,_p75;or.pred _p77,_p74,_p76;or.pred _p78,_p77,_p25;or.pred _p79,_p24,_p78;@_p79 bra _L10;
+bra.uni _L11;_L10: add.s64 _d110,_d69,_d46;selp.b64 _d4,0,_d110,_p45;@_p4 bra _L12;setp.ne.b64 _p89,_d47,_d461;setp.ne.b64 _p90,_d51,_d461;or.pred _p91,_p89,_p90;@_p91 bra _L13;_L12:
+mul.lo.s64 _d461,_d461,_d455;mov.b32 _r13,1;_L13: or.b64 _d111,_d51,_d47;or.b64 _d112,_d460,_d111;or.b64 _d113,_d112,_d4;or.b64 _d5,_d113,_d461;and.b64 _d114,_d5,15;setp.ne.b64 _p92,_d114,0;
+setp.gt.u64 _p93,_d461,1073741824;or.pred _p94,_p93,_p92;@_p94 bra _L14;cvt.u32.u64 _r171,_d461;shr.u32 _r14,_r171,4;setp.eq.b32 _p95,_r14,0;@_p95 bra _L14;mov.u32 _r172,%%lanemask_lt;
+and.b32 _r173,_r172,_r582;popc.b32 _r15,_r173;div.u32 _r611,_r15,_r14;setp.ge.u32 _p96,_r611,_r13;mov.b32 _r618,26;@_p96 bra _L15;popc.b32 _r174,_r582;div.u32 _r16,_r174,_r14;
+mul.lo.s32 _r175,_r16,_r14;sub.s32 _r17,_r174,_r175;mul.lo.s32 _r176,_r611,_r14;sub.s32 _r612,_r15,_r176;bra.uni _L16;_L17: add.s32 _r195,_r30,_r17;setp.ge.u32 _p104,_r195,_r14;
+selp.b32 _r196,1,0,_p104;add.s32 _r197,_r16,_r196;not.b32 _r198,_r197;min.u32 _r199,_r29,_r198;add.s32 _r611,_r199,_r197;sub.s32 _r200,_r195,_r14;min.u32 _r612,_r195,_r200;
+setp.lt.u32 _p105,_r611,_r13;@_p105 bra _L16;bra.uni _L15;_L16: .pragma "nounroll";setp.lt.u32 _p97,_r611,_r13;mov.b32 _r617,0;cvt.u64.u32 _d454,_r611;shl.b32 _r605,_r612,4;mov.b32 _r613,_r617;
+mov.b32 _r614,_r617;mov.b32 _r615,_r617;mov.b32 _r616,_r617;@_p97 bra _L18;bra.uni _L19;_L18: cvt.u64.u32 _d116,_r605;add.s64 _d117,_d460,_d116;mad.lo.s64 _d115,_d51,_d454,_d117;
+ld.global.v4.u32 {_r616,_r615,_r614,_r613},[_d115];_L19: add.s32 _r177,_r612,_r17;setp.ge.u32 _p98,_r177,_r14;selp.b32 _r178,1,0,_p98;add.s32 _r179,_r16,_r178;not.b32 _r180,_r179;
+min.u32 _r181,_r611,_r180;add.s32 _r18,_r181,_r179;sub.s32 _r182,_r177,_r14;min.u32 _r19,_r177,_r182;setp.ge.u32 _p99,_r18,_r13;cvt.u64.u32 _d453,_r18;shl.b32 _r604,_r19,4;mov.b32 _r20,_r617;
+mov.b32 _r21,_r617;mov.b32 _r22,_r617;@_p99 bra _L20;cvt.u64.u32 _d119,_r604;add.s64 _d120,_d460,_d119;mad.lo.s64 _d118,_d51,_d453,_d120;ld.global.v4.u32 {_r22,_r21,_r20,_r617},[_d118];_L20:
+add.s32 _r183,_r19,_r17;setp.ge.u32 _p100,_r183,_r14;selp.b32 _r184,1,0,_p100;add.s32 _r185,_r16,_r184;not.b32 _r186,_r185;min.u32 _r187,_r18,_r186;add.s32 _r23,_r187,_r185;sub.s32 _r188,_r183,_r14;
+min.u32 _r24,_r183,_r188;setp.ge.u32 _p101,_r23,_r13;mov.b32 _r31,0;cvt.u64.u32 _d452,_r23;shl.b32 _r603,_r24,4;mov.b32 _r25,_r31;mov.b32 _r26,_r31;mov.b32 _r27,_r31;mov.b32 _r28,_r31;@_p101 bra _L21;
+cvt.u64.u32 _d122,_r603;add.s64 _d123,_d460,_d122;mad.lo.s64 _d121,_d51,_d452,_d123;ld.global.v4.u32 {_r28,_r27,_r26,_r25},[_d121];_L21: add.s32 _r189,_r24,_r17;setp.ge.u32 _p102,_r189,_r14;
+selp.b32 _r190,1,0,_p102;add.s32 _r191,_r16,_r190;not.b32 _r192,_r191;min.u32 _r193,_r23,_r192;add.s32 _r29,_r193,_r191;sub.s32 _r194,_r189,_r14;min.u32 _r30,_r189,_r194;setp.ge.u32 _p103,_r29,_r13;
+cvt.u64.u32 _d451,_r29;shl.b32 _r602,_r30,4;mov.b32 _r32,_r31;mov.b32 _r33,_r31;mov.b32 _r34,_r31;@_p103 bra _L22;cvt.u64.u32 _d125,_r602;add.s64 _d126,_d460,_d125;mad.lo.s64 _d124,_d51,_d451,_d126;
+ld.global.v4.u32 {_r34,_r33,_r32,_r31},[_d124];_L22: @_p97 bra _L23;bra.uni _L24;_L23: cvt.u64.u32 _d128,_r605;add.s64 _d129,_d4,_d128;mad.lo.s64 _d127,_d47,_d454,_d129;
+st.global.v4.u32 [_d127],{_r616,_r615,_r614,_r613};_L24: @_p99 bra _L25;cvt.u64.u32 _d131,_r604;add.s64 _d132,_d4,_d131;mad.lo.s64 _d130,_d47,_d453,_d132;
+st.global.v4.u32 [_d130],{_r22,_r21,_r20,_r617};_L25: @_p101 bra _L26;cvt.u64.u32 _d134,_r603;add.s64 _d135,_d4,_d134;mad.lo.s64 _d133,_d47,_d452,_d135;st.global.v4.u32 [_d133],{_r28,_r27,_r26,_r25};
+_L26: @_p103 bra _L17;cvt.u64.u32 _d137,_r602;add.s64 _d138,_d4,_d137;mad.lo.s64 _d136,_d47,_d451,_d138;st.global.v4.u32 [_d136],{_r34,_r33,_r32,_r31};bra.uni _L17;_L14: add.s64 _d139,_d461,-1;
+setp.gt.u64 _p106,_d139,63;@_p106 bra _L27;mov.u32 _r342,%%lanemask_lt;and.b32 _r343,_r342,_r582;popc.b32 _r684,_r343;popc.b32 _r80,_r582;and.b64 _d237,_d5,7;setp.ne.b64 _p214,_d237,0;
+shl.b32 _r595,_r80,1;mul.lo.s32 _r596,_r80,3;cvt.u32.u64 _r597,_d461;shl.b32 _r598,_r80,2;@_p214 bra _L28;bra.uni _L29;_L28: and.b64 _d238,_d5,3;setp.eq.b64 _p215,_d238,0;@_p215 bra _L30;
+setp.ge.u32 _p216,_r684,_r13;mov.b32 _r618,26;@_p216 bra _L15;mov.b32 _r344,0;mov.b32 _r686,_r344;bra.uni _L31;_L32: add.s32 _r345,_r686,1;setp.eq.b32 _p221,_r345,_r597;not.b32 _r346,_r598;
+min.u32 _r347,_r684,_r346;add.s32 _r348,_r347,_r598;selp.b32 _r686,0,_r345,_p221;selp.b32 _r684,_r348,_r684,_p221;setp.lt.u32 _p222,_r684,_r13;@_p222 bra _L31;bra.uni _L15;_L31: .pragma "nounroll";
+setp.eq.b32 _p217,_r13,_r684;cvt.u64.u32 _d445,_r684;cvt.u64.u32 _d446,_r686;mov.b32 _r687,_r344;@_p217 bra _L33;add.s64 _d240,_d460,_d446;mad.lo.s64 _d239,_d51,_d445,_d240;ld.global.u8 _r687,[_d239];
+_L33: sub.s32 _r82,_r13,_r684;setp.ge.u32 _p218,_r80,_r82;mov.b32 _r84,0;add.s32 _r591,_r80,_r684;mov.b32 _r83,_r84;@_p218 bra _L34;cvt.u64.u32 _d242,_r591;add.s64 _d243,_d460,_d446;
+mad.lo.s64 _d241,_d51,_d242,_d243;ld.global.u8 _r83,[_d241];_L34: setp.ge.u32 _p219,_r595,_r82;add.s32 _r590,_r595,_r684;@_p219 bra _L35;cvt.u64.u32 _d245,_r590;add.s64 _d246,_d460,_d446;
+mad.lo.s64 _d244,_d51,_d245,_d246;ld.global.u8 _r84,[_d244];_L35: setp.ge.u32 _p220,_r596,_r82;mov.b32 _r85,0;add.s32 _r589,_r596,_r684;@_p220 bra _L36;cvt.u64.u32 _d248,_r589;
+add.s64 _d249,_d460,_d446;mad.lo.s64 _d247,_d51,_d248,_d249;ld.global.u8 _r85,[_d247];_L36: @_p217 bra _L37;add.s64 _d251,_d4,_d446;mad.lo.s64 _d250,_d47,_d445,_d251;st.global.u8 [_d250],_r687;_L37:
+@_p218 bra _L38;cvt.u64.u32 _d253,_r591;add.s64 _d254,_d4,_d446;mad.lo.s64 _d252,_d47,_d253,_d254;st.global.u8 [_d252],_r83;_L38: @_p219 bra _L39;cvt.u64.u32 _d256,_r590;add.s64 _d257,_d4,_d446;
+mad.lo.s64 _d255,_d47,_d256,_d257;st.global.u8 [_d255],_r84;_L39: @_p220 bra _L32;cvt.u64.u32 _d259,_r589;add.s64 _d260,_d4,_d446;mad.lo.s64 _d258,_d47,_d259,_d260;st.global.u8 [_d258],_r85;
+bra.uni _L32;_L27: setp.lt.u64 _p107,_d461,65;@_p107 bra _L40;bra.uni _L41;_L40: mov.u32 _r203,%%lanemask_lt;add.s32 _r620,_r203,1;bra.uni _L42;_L11: mov.b32 _r609,_r13;mov.b32 _r610,_r13;
+@_p7 bra _L43;bra.uni _L44;_L43: setp.eq.b64 _p85,_d51,0;or.pred _p86,_p85,_p72;mov.b32 _r618,1;@_p86 bra _L3;or.b64 _d106,_d3,_d51;and.b64 _d107,_d106,-4294967296;setp.ne.b64 _p87,_d107,0;
+@_p87 bra _L45;bra.uni _L46;_L45: rem.u64 _d459,_d3,_d51;bra.uni _L47;_L48: add.s64 _d458,_d458,_d47;add.s32 _r609,_r609,-1;_L49: setp.eq.b32 _p82,_r609,0;setp.eq.b32 _p83,_r610,0;
+or.pred _p84,_p82,_p83;@_p84 bra _L10;_L44: .pragma "nounroll";abs.s64 _d105,_d458;setp.lt.u64 _p80,_d105,_d461;mov.b32 _r618,1;@_p80 bra _L3;setp.lt.s64 _p81,_d458,0;@_p81 bra _L48;
+sub.s64 _d458,_d458,_d51;add.s32 _r610,_r610,-1;bra.uni _L49;_L41: mov.b32 _r201,1;mov.b32 _r202,-1;{ .reg .pred vote; setp.ne.u32 vote,_r201,0; vote.sync.ballot.b32 _r620,vote,_r202; }_L42:
+popc.b32 _r623,_r582;mov.u32 _r204,%%lanemask_lt;and.b32 _r205,_r204,_r582;popc.b32 _r206,_r205;and.b32 _r35,_r204,_r620;popc.b32 _r36,_r35;sub.s32 _r624,_r206,_r36;popc.b32 _r584,_r620;
+@_p107 bra _L50;bra.uni _L51;_L50: add.s32 _r211,_r13,-1;clz.b32 _r212,_r211;sub.s32 _r213,32,_r212;or.b32 _r214,_r623,1;clz.b32 _r215,_r214;xor.b32 _r216,_r215,31;max.u32 _r217,_r216,_r213;
+sub.s32 _r621,_r217,_r213;setp.eq.b32 _p109,_r620,0;shl.b32 _r218,_r13,_r621;selp.b32 _r622,0,_r218,_p109;bra.uni _L52;_L51: add.s32 _r207,_r624,31;shr.u32 _r624,_r207,5;add.s32 _r208,_r623,31;
+shr.u32 _r623,_r208,5;add.s32 _r209,_r207,_r584;shr.u32 _r210,_r209,5;setp.eq.b32 _p108,_r624,_r210;selp.b32 _r622,0,_r13,_p108;mov.b32 _r621,0;_L52: setp.ge.u32 _p110,_r624,_r622;mov.b32 _r219,26;
+mov.b32 _r618,_r219;@_p110 bra _L15;shl.b32 _r37,_r36,2;shl.b32 _r38,_r36,3;mul.wide.u32 _d6,_r36,16;bra.uni _L53;_L54: selp.b32 _r618,0,_r1,_p3;_L55: setp.eq.b32 _p212,_r618,26;@_p212 bra _L56;
+bra.uni _L15;_L56: not.b32 _r340,_r623;min.u32 _r341,_r624,_r340;add.s32 _r624,_r341,_r623;setp.lt.u32 _p213,_r624,_r622;mov.b32 _r618,_r219;@_p213 bra _L53;bra.uni _L15;_L53: .pragma "nounroll";
+shr.u64 _d140,_d461,_r621;or.b64 _d141,_d140,4095;add.s64 _d142,_d141,1;mov.b32 _r220,-1;shl.b32 _r221,_r220,_r621;not.b32 _r222,_r221;and.b32 _r223,_r624,_r222;cvt.u64.u32 _d143,_r223;
+mad.lo.s64 _d144,_d143,_d141,_d143;min.u64 _d7,_d461,_d144;sub.s64 _d145,_d461,_d7;min.u64 _d8,_d145,_d142;setp.ne.b64 _p111,_d8,0;@_p111 bra _L57;bra.uni _L56;_L57: @_p107 bra _L58;
+bar.warp.sync _r620;_L58: not.pred _p112,_p3;@_p112 bra _L54;shr.u32 _r224,_r624,_r621;cvt.u64.u32 _d146,_r224;mad.lo.s64 _d147,_d51,_d146,_d50;mad.lo.s64 _d148,_d47,_d146,_d46;add.s64 _d9,_d148,_d7;
+add.s64 _d10,_d147,_d7;setp.ne.b64 _p113,_d1,0;ld.relaxed.gpu.global.v2.u64 {_d149,_d150},[_d44];ld.relaxed.gpu.global.v2.u64 {_d151,_d152},[_d68];ld.relaxed.gpu.global.v2.u64 {_d153,_d154},[_d71];
+ld.relaxed.gpu.global.v2.u64 {_d155,_d156},[_d48];ld.relaxed.gpu.global.v2.u64 {_d157,_d158},[_d76];setp.eq.b64 _p114,_d153,0;shr.u64 _d161,_d152,40;cvt.u32.u64 _r226,_d161;
+setp.eq.b32 _p116,_r226,_r6;setp.ge.u64 _p117,_d150,_d9;sub.s64 _d162,_d150,_d9;setp.le.u64 _p118,_d8,_d162;and.pred _p119,_p117,_p118;and.pred _p8,_p119,_p116;shr.u64 _d163,_d158,41;
+cvt.u32.u64 _r228,_d163;setp.eq.b32 _p120,_r228,_r7;setp.ge.u64 _p121,_d156,_d10;sub.s64 _d164,_d156,_d10;setp.le.u64 _p122,_d8,_d164;and.pred _p123,_p121,_p122;setp.le.u32 _p124,_r124,_r8;
+and.pred _p125,_p124,_p123;and.pred _p126,_p125,_p120;and.pred _p127,_p8,_p126;not.pred _p128,_p127;or.pred _p129,_p113,_p128;or.pred _p388,_p114,_p129;@_p107 bra _L59;selp.b32 _r231,1,0,_p388;
+{ .reg .pred vote; setp.ne.u32 vote,_r231,0; vote.sync.ballot.b32 _r230,vote,_r620; }setp.ne.b32 _p388,_r230,0;_L59: @_p388 bra _L60;bra.uni _L61;_L60: shr.u64 _d160,_d152,41;cvt.u32.u64 _r225,_d160;
+setp.eq.b32 _p115,_r225,_r5;selp.b32 _r227,3,1,_p116;selp.b32 _r40,_r227,2,_p115;selp.b32 _r229,26,3,_p123;selp.b32 _r41,_r229,2,_p120;setp.ne.b64 _p204,_d153,0;selp.b32 _r329,_r41,_r40,_p8;
+selp.b32 _r330,_r329,1,_p35;setp.eq.b32 _p205,_r330,26;selp.b32 _r42,_r9,_r330,_p205;setp.eq.b32 _p206,_r42,26;selp.b32 _r331,26,25,_p204;selp.b32 _r626,_r331,_r42,_p206;@_p107 bra _L62;
+setp.ne.b32 _p207,_r626,26;selp.b32 _r333,1,0,_p207;{ .reg .pred vote; setp.ne.u32 vote,_r333,0; vote.sync.ballot.b32 _r332,vote,_r620; }setp.eq.b32 _p208,_r332,0;@_p208 bra _L62;
+selp.b32 _r334,2,25,_p204;selp.b32 _r339,_r334,_r42,_p206;setp.eq.b32 _p209,_r620,0;mov.b32 _r625,32;@_p209 bra _L63;add.s32 _r335,_r620,-1;not.b32 _r336,_r620;and.b32 _r337,_r336,_r335;
+popc.b32 _r625,_r337;_L63: shfl.sync.idx.b32 _r338,_r339,_r625,31,_r620;setp.gt.u32 _p210,_r338,25;selp.b32 _r626,24,_r338,_p210;_L62: setp.eq.b32 _p211,_r626,26;selp.b32 _r618,0,_r626,_p211;
+bra.uni _L55;_L61: { .reg .b32 tmp; mov.b64 {tmp,_r39},_d152; }add.s64 _d12,_d155,_d10;and.b32 _r232,_r39,16;setp.eq.b32 _p130,_r232,0;mov.b32 _r618,26;mov.pred _p389,-1;@_p130 bra _L64;
+add.s64 _d166,_d154,_d9;sub.s64 _d167,_d166,_d12;setp.eq.b64 _p131,_d166,_d12;abs.s64 _d168,_d167;setp.ge.u64 _p132,_d168,_d8;or.pred _p389,_p131,_p132;selp.b32 _r618,26,1,_p389;_L64:
+not.pred _p133,_p389;@_p133 bra _L55;add.s64 _d159,_d153,_d9;selp.b64 _d11,0,_d159,_p114;setp.eq.b32 _p134,_r584,1;setp.eq.b64 _p135,_d8,8;and.pred _p136,_p134,_p135;or.b64 _d169,_d11,_d12;
+and.b64 _d170,_d169,7;setp.eq.b64 _p137,_d170,0;and.pred _p9,_p136,_p137;mov.b64 _d462,0;not.pred _p138,_p9;@_p138 bra _L65;ld.global.u64 _d462,[_d12];_L65: mul.wide.u32 _d165,_r124,640;
+add.s64 _d13,_d151,_d165;setp.ne.b32 _p139,_r35,0;mov.pred _p390,0;@_p139 bra _L66;add.s64 _d172,_d13,384;ld.relaxed.gpu.global.u64 _d171,[_d172];{ .reg .b32 tmp; mov.b64 {tmp,_r233},_d171; }
+setp.gt.u64 _p140,_d171,111669149695;selp.b32 _r234,24,_r233,_p140;setp.eq.b32 _p390,_r234,0;ld.relaxed.gpu.global.u64 _d173,[_d13];_L66: @_p107 bra _L67;selp.b32 _r236,1,0,_p390;
+{ .reg .pred vote; setp.ne.u32 vote,_r236,0; vote.sync.ballot.b32 _r235,vote,_r620; }setp.ne.b32 _p390,_r235,0;_L67: @_p390 bra _L68;mov.b32 _r632,0;@_p139 bra _L69;add.s64 _d175,_d13,384;
+ld.relaxed.gpu.global.u64 _d174,[_d175];{ .reg .b32 tmp; mov.b64 {tmp,_r237},_d174; }setp.gt.u64 _p141,_d174,111669149695;selp.b32 _r45,24,_r237,_p141;mov.b32 _r630,7;setp.eq.b32 _p142,_r45,10;
+@_p142 bra _L70;setp.eq.b32 _p143,_r45,6;@_p143 bra _L70;setp.ne.b32 _p144,_r45,0;@_p144 bra _L71;mov.b32 _r630,26;bra.uni _L70;_L71: mov.b32 _r630,_r45;_L70: setp.eq.b32 _p145,_r630,26;
+selp.b32 _r632,0,_r630,_p145;_L69: @_p107 bra _L72;bar.warp.sync _r620;setp.eq.b32 _p146,_r620,0;mov.b32 _r631,32;@_p146 bra _L73;add.s32 _r238,_r620,-1;not.b32 _r239,_r620;and.b32 _r240,_r239,_r238;
+popc.b32 _r631,_r240;_L73: shfl.sync.idx.b32 _r46,_r632,_r631,31,_r620;mov.b32 _r632,_r46;_L72: setp.gt.u32 _p147,_r632,25;selp.b32 _r47,24,_r632,_p147;setp.ne.b32 _p148,_r47,0;@_p148 bra _L74;
+bra.uni _L68;_L74: cvt.u64.u32 _d176,_r47;shl.b64 _d177,_d176,32;or.b64 _d469,_d177,1;bra.uni _L75;_L68: @_p9 bra _L76;bra.uni _L77;_L76: st.global.u64 [_d11],_d462;bra.uni _L78;_L77:
+setp.eq.b32 _p149,_r620,-1;@_p149 bra _L79;shl.b32 _r48,_r584,2;shl.b32 _r49,_r584,3;mul.wide.u32 _d14,_r584,16;_L80: .pragma "nounroll";min.u64 _d19,_d8,1073741824;sub.s64 _d178,_d12,_d11;
+cvt.u32.u64 _r241,_d178;and.b32 _r71,_r241,15;cvt.u32.u64 _r72,_d19;cvt.u32.u64 _r242,_d11;neg.s32 _r243,_r242;and.b32 _r73,_r243,15;setp.lt.u32 _p150,_r73,_r71;selp.b32 _r74,16,0,_p150;
 or.b32 _r244,_r74,_r73;min.u32 _r75,_r244,_r72;sub.s32 _r245,_r72,_r75;neg.s32 _r246,_r241;and.b32 _r247,_r246,15;max.u32 _r248,_r245,_r247;sub.s32 _r249,_r248,_r247;shr.u32 _r76,_r249,4;
-and.b32 _r77,_r249,-16;or.b64 _d180,_d24,_d17;or.b64 _d181,_d180,_d16;cvt.u32.u64 _r78,_d181;and.b32 _r250,_r78,7;setp.eq.b32 _p150,_r250,0;sub.s32 _r588,_r72,_r77;@_p150 bra _L79;
-and.b32 _r251,_r78,3;setp.eq.b32 _p151,_r251,0;@_p151 bra _L80;setp.ge.u32 _p152,_r36,_r588;mov.b32 _r671,_r36;@_p152 bra _L81;_L82: .pragma "nounroll";setp.lt.u32 _p153,_r671,_r75;
-selp.b32 _r253,0,_r77,_p153;add.s32 _r254,_r253,_r671;cvt.u64.u32 _d184,_r254;add.s64 _d183,_d16,_d184;add.s64 _d182,_d17,_d184;ld.global.u8 _r252,[_d182];st.global.u8 [_d183],_r252;
-add.s32 _r671,_r671,_r585;setp.lt.u32 _p154,_r671,_r588;@_p154 bra _L82;bra.uni _L81;_L79: setp.ge.u32 _p158,_r38,_r588;@_p158 bra _L81;mov.b32 _r670,_r38;_L83: .pragma "nounroll";
-setp.lt.u32 _p159,_r670,_r75;selp.b32 _r258,0,_r77,_p159;add.s32 _r259,_r258,_r670;cvt.u64.u32 _d191,_r259;add.s64 _d190,_d16,_d191;add.s64 _d189,_d17,_d191;ld.global.u64 _d188,[_d189];
-st.global.u64 [_d190],_d188;add.s32 _r670,_r670,_r49;setp.lt.u32 _p160,_r670,_r588;@_p160 bra _L83;bra.uni _L81;_L80: setp.ge.u32 _p155,_r37,_r588;@_p155 bra _L81;mov.b32 _r672,_r37;_L84:
-.pragma "nounroll";setp.lt.u32 _p156,_r672,_r75;selp.b32 _r256,0,_r77,_p156;add.s32 _r257,_r256,_r672;cvt.u64.u32 _d187,_r257;add.s64 _d186,_d16,_d187;add.s64 _d185,_d17,_d187;
-ld.global.u32 _r255,[_d185];st.global.u32 [_d186],_r255;add.s32 _r672,_r672,_r48;setp.lt.u32 _p157,_r672,_r588;@_p157 bra _L84;_L81: setp.ne.b32 _p161,_r71,0;shl.b32 _r586,_r585,4;
-sub.s32 _r587,_r76,_r36;@_p161 bra _L85;bra.uni _L86;_L85: shl.b32 _r674,_r587,4;setp.gt.s32 _p162,_r674,0;@_p162 bra _L87;bra.uni _L88;_L87: cvt.u64.u32 _d179,_r75;add.s64 _d25,_d17,_d179;
-cvt.u32.u64 _r79,_d25;add.s32 _r260,_r74,_r73;cvt.u64.u32 _d192,_r260;min.u64 _d193,_d13,_d192;add.s64 _d26,_d16,_d193;add.s64 _d194,_d17,_d193;and.b64 _d27,_d194,-16;mov.b64 _d468,_d11;bra.uni _L89;
-_L90: add.s64 _d28,_d26,_d468;shl.b32 _r274,_r79,3;and.b32 _r270,_r274,24;shf.r.wrap.b32 _r269,_r684,_r683,_r270;shf.r.wrap.b32 _r271,_r683,_r682,_r270;shf.r.wrap.b32 _r272,_r682,_r681,_r270;
-shf.r.wrap.b32 _r273,_r681,_r680,_r270;st.global.v4.u32 [_d28],{_r269,_r271,_r272,_r273};sub.s32 _r674,_r674,_r586;add.s64 _d468,_d468,_d19;setp.gt.s32 _p165,_r674,0;@_p165 bra _L89;bra.uni _L88;_L89:
-.pragma "nounroll";add.s64 _d195,_d27,_d468;ld.global.v4.u32 {_r684,_r679,_r261,_r262},[_d195];add.s64 _d196,_d195,16;ld.global.v4.u32 {_r263,_r264,_r265,_r266},[_d196];and.b32 _r267,_r79,8;
-setp.eq.b32 _p163,_r267,0;mov.b32 _r675,_r264;mov.b32 _r676,_r263;mov.b32 _r677,_r262;mov.b32 _r678,_r261;@_p163 bra _L91;mov.b32 _r675,_r266;mov.b32 _r676,_r265;mov.b32 _r677,_r264;
-mov.b32 _r678,_r263;mov.b32 _r679,_r262;mov.b32 _r684,_r261;_L91: and.b32 _r268,_r79,4;setp.eq.b32 _p164,_r268,0;mov.b32 _r680,_r676;mov.b32 _r681,_r677;mov.b32 _r682,_r678;mov.b32 _r683,_r679;
-@_p164 bra _L90;mov.b32 _r680,_r675;mov.b32 _r681,_r676;mov.b32 _r682,_r677;mov.b32 _r683,_r678;mov.b32 _r684,_r679;bra.uni _L90;_L86: shl.b32 _r673,_r587,4;setp.lt.s32 _p166,_r673,1;@_p166 bra _L88;
-add.s32 _r275,_r74,_r73;cvt.u64.u32 _d197,_r275;min.u64 _d198,_d13,_d197;add.s64 _d467,_d11,_d198;_L92: .pragma "nounroll";add.s64 _d200,_d16,_d467;add.s64 _d199,_d17,_d467;
-ld.global.v4.u32 {_r276,_r277,_r278,_r279},[_d199];st.global.v4.u32 [_d200],{_r276,_r277,_r278,_r279};sub.s32 _r673,_r673,_r586;add.s64 _d467,_d467,_d19;setp.gt.s32 _p167,_r673,0;@_p167 bra _L92;_L88:
-sub.s64 _d13,_d13,_d24;setp.eq.b64 _p168,_d13,0;@_p168 bra _L76;add.s64 _d16,_d16,_d24;add.s64 _d17,_d17,_d24;bra.uni _L78;_L93: add.s64 _d16,_d16,_d20;add.s64 _d17,_d17,_d20;_L77: .pragma "nounroll";
-min.u64 _d20,_d13,1073741824;sub.s64 _d201,_d17,_d16;cvt.u32.u64 _r280,_d201;and.b32 _r50,_r280,15;cvt.u32.u64 _r51,_d20;cvt.u32.u64 _r281,_d16;neg.s32 _r282,_r281;and.b32 _r52,_r282,15;
-setp.lt.u32 _p169,_r52,_r50;selp.b32 _r53,16,0,_p169;or.b32 _r283,_r53,_r52;min.u32 _r54,_r283,_r51;sub.s32 _r284,_r51,_r54;neg.s32 _r285,_r280;and.b32 _r286,_r285,15;max.u32 _r287,_r284,_r286;
-sub.s32 _r288,_r287,_r286;and.b32 _r56,_r288,-16;or.b64 _d203,_d20,_d17;or.b64 _d204,_d203,_d16;cvt.u32.u64 _r57,_d204;and.b32 _r289,_r57,7;setp.eq.b32 _p170,_r289,0;@_p170 bra _L94;
-and.b32 _r290,_r57,3;setp.eq.b32 _p171,_r290,0;sub.s32 _r589,_r51,_r56;@_p171 bra _L95;setp.ge.u32 _p172,_r36,_r589;mov.b32 _r635,_r36;@_p172 bra _L96;_L97: .pragma "nounroll";
-setp.lt.u32 _p173,_r635,_r54;selp.b32 _r292,0,_r56,_p173;add.s32 _r293,_r292,_r635;cvt.u64.u32 _d207,_r293;add.s64 _d206,_d16,_d207;add.s64 _d205,_d17,_d207;ld.global.u8 _r291,[_d205];
-st.global.u8 [_d206],_r291;add.s32 _r635,_r635,32;setp.lt.u32 _p174,_r635,_r589;@_p174 bra _L97;bra.uni _L96;_L94: sub.s32 _r58,_r51,_r56;setp.ge.u32 _p178,_r38,_r58;@_p178 bra _L96;
-mov.b32 _r634,_r38;_L98: .pragma "nounroll";setp.lt.u32 _p179,_r634,_r54;selp.b32 _r297,0,_r56,_p179;add.s32 _r298,_r297,_r634;cvt.u64.u32 _d214,_r298;add.s64 _d213,_d16,_d214;
-add.s64 _d212,_d17,_d214;ld.global.u64 _d211,[_d212];st.global.u64 [_d213],_d211;add.s32 _r634,_r634,256;setp.lt.u32 _p180,_r634,_r58;@_p180 bra _L98;bra.uni _L96;_L95: setp.ge.u32 _p175,_r37,_r589;
-@_p175 bra _L96;mov.b32 _r636,_r37;_L99: .pragma "nounroll";setp.lt.u32 _p176,_r636,_r54;selp.b32 _r295,0,_r56,_p176;add.s32 _r296,_r295,_r636;cvt.u64.u32 _d210,_r296;add.s64 _d209,_d16,_d210;
-add.s64 _d208,_d17,_d210;ld.global.u32 _r294,[_d208];st.global.u32 [_d209],_r294;add.s32 _r636,_r636,128;setp.lt.u32 _p177,_r636,_r589;@_p177 bra _L99;_L96: shr.u32 _r55,_r288,4;
-setp.ne.b32 _p181,_r50,0;@_p181 bra _L100;bra.uni _L101;_L100: sub.s32 _r299,_r55,_r36;shl.b32 _r650,_r299,4;setp.gt.s32 _p182,_r650,0;@_p182 bra _L102;bra.uni _L103;_L102: cvt.u64.u32 _d202,_r54;
-add.s64 _d21,_d17,_d202;cvt.u32.u64 _r60,_d21;add.s32 _r300,_r53,_r52;cvt.u64.u32 _d215,_r300;min.u64 _d216,_d13,_d215;add.s64 _d466,_d16,_d216;add.s64 _d217,_d17,_d216;and.b64 _d465,_d217,-16;
-bra.uni _L104;_L105: add.s64 _d222,_d23,512;shf.r.wrap.b32 _r313,_r659,_r658,_r311;shf.r.wrap.b32 _r314,_r658,_r657,_r311;shf.r.wrap.b32 _r315,_r657,_r656,_r311;shf.r.wrap.b32 _r316,_r656,_r655,_r311;
-st.global.v4.u32 [_d222],{_r313,_r314,_r315,_r316};_L106: add.s32 _r61,_r650,-1024;add.s64 _d466,_d466,1024;add.s64 _d465,_d465,1024;setp.gt.u32 _p186,_r650,1024;mov.b32 _r650,_r61;@_p186 bra _L104;
-bra.uni _L103;_L104: .pragma "nounroll";add.s64 _d218,_d11,_d465;ld.global.v4.u32 {_r669,_r664,_r301,_r302},[_d218];add.s64 _d219,_d218,16;ld.global.v4.u32 {_r303,_r304,_r305,_r306},[_d219];
-setp.gt.u32 _p183,_r650,512;mov.b32 _r659,0;mov.b32 _r63,_r659;mov.b32 _r64,_r659;mov.b32 _r65,_r659;mov.b32 _r66,_r659;mov.b32 _r67,_r659;mov.b32 _r68,_r659;mov.b32 _r69,_r659;@_p183 bra _L107;
-bra.uni _L108;_L107: add.s64 _d220,_d218,512;ld.global.v4.u32 {_r659,_r63,_r64,_r65},[_d220];add.s64 _d221,_d218,528;ld.global.v4.u32 {_r66,_r67,_r68,_r69},[_d221];_L108: and.b32 _r70,_r60,8;
-setp.eq.b32 _p184,_r70,0;mov.b32 _r660,_r304;mov.b32 _r661,_r303;mov.b32 _r662,_r302;mov.b32 _r663,_r301;@_p184 bra _L109;mov.b32 _r660,_r306;mov.b32 _r661,_r305;mov.b32 _r662,_r304;
-mov.b32 _r663,_r303;mov.b32 _r664,_r302;mov.b32 _r669,_r301;_L109: and.b32 _r62,_r60,4;setp.eq.b32 _p185,_r62,0;mov.b32 _r665,_r661;mov.b32 _r666,_r662;mov.b32 _r667,_r663;mov.b32 _r668,_r664;
-@_p185 bra _L110;mov.b32 _r665,_r660;mov.b32 _r666,_r661;mov.b32 _r667,_r662;mov.b32 _r668,_r663;mov.b32 _r669,_r664;_L110: add.s64 _d23,_d11,_d466;shl.b32 _r312,_r60,3;and.b32 _r311,_r312,24;
-shf.r.wrap.b32 _r307,_r669,_r668,_r311;shf.r.wrap.b32 _r308,_r668,_r667,_r311;shf.r.wrap.b32 _r309,_r667,_r666,_r311;shf.r.wrap.b32 _r310,_r666,_r665,_r311;
-st.global.v4.u32 [_d23],{_r307,_r308,_r309,_r310};@_p183 bra _L111;bra.uni _L106;_L111: mov.b32 _r651,_r67;mov.b32 _r652,_r66;mov.b32 _r653,_r65;mov.b32 _r654,_r64;@_p184 bra _L112;mov.b32 _r651,_r69;
-mov.b32 _r652,_r68;mov.b32 _r653,_r67;mov.b32 _r654,_r66;mov.b32 _r63,_r65;mov.b32 _r659,_r64;_L112: mov.b32 _r655,_r652;mov.b32 _r656,_r653;mov.b32 _r657,_r654;mov.b32 _r658,_r63;@_p185 bra _L105;
-mov.b32 _r655,_r651;mov.b32 _r656,_r652;mov.b32 _r657,_r653;mov.b32 _r658,_r654;mov.b32 _r659,_r63;bra.uni _L105;_L101: sub.s32 _r317,_r55,_r36;shl.b32 _r637,_r317,4;setp.lt.s32 _p187,_r637,1;
-@_p187 bra _L103;add.s32 _r318,_r53,_r52;cvt.u64.u32 _d223,_r318;min.u64 _d224,_d13,_d223;add.s64 _d464,_d16,_d224;add.s64 _d463,_d17,_d224;bra.uni _L113;_L114: add.s32 _r59,_r637,-2048;
-add.s64 _d464,_d464,2048;add.s64 _d463,_d463,2048;setp.gt.u32 _p191,_r637,2048;mov.b32 _r637,_r59;@_p191 bra _L113;bra.uni _L103;_L113: .pragma "nounroll";add.s64 _d225,_d11,_d463;
-ld.global.v4.u32 {_r319,_r320,_r321,_r322},[_d225];setp.gt.u32 _p188,_r637,512;mov.b32 _r642,0;mov.b32 _r638,_r642;mov.b32 _r639,_r642;mov.b32 _r640,_r642;mov.b32 _r641,_r642;@_p188 bra _L115;
-bra.uni _L116;_L115: add.s64 _d226,_d225,512;ld.global.v4.u32 {_r638,_r639,_r640,_r641},[_d226];_L116: setp.lt.u32 _p189,_r637,1025;mov.b32 _r643,_r642;mov.b32 _r644,_r642;mov.b32 _r645,_r642;
-@_p189 bra _L117;add.s64 _d227,_d225,1024;ld.global.v4.u32 {_r642,_r643,_r644,_r645},[_d227];_L117: setp.lt.u32 _p190,_r637,1537;mov.b32 _r646,0;mov.b32 _r647,_r646;mov.b32 _r648,_r646;
-mov.b32 _r649,_r646;@_p190 bra _L118;add.s64 _d228,_d225,1536;ld.global.v4.u32 {_r646,_r647,_r648,_r649},[_d228];_L118: add.s64 _d22,_d11,_d464;st.global.v4.u32 [_d22],{_r319,_r320,_r321,_r322};
-@_p188 bra _L119;bra.uni _L120;_L119: add.s64 _d229,_d22,512;st.global.v4.u32 [_d229],{_r638,_r639,_r640,_r641};_L120: @_p189 bra _L121;add.s64 _d230,_d22,1024;
-st.global.v4.u32 [_d230],{_r642,_r643,_r644,_r645};_L121: @_p190 bra _L114;add.s64 _d231,_d22,1536;st.global.v4.u32 [_d231],{_r646,_r647,_r648,_r649};bra.uni _L114;_L103: sub.s64 _d13,_d13,_d20;
-setp.eq.b64 _p192,_d13,0;@_p192 bra _L76;bra.uni _L93;_L76: @_p106 bra _L122;bar.warp.sync _r621;_L122: selp.b64 _d469,256,0,_p387;_L73: { .reg .b32 tmp; mov.b64 {tmp,_r323},_d469; }
-and.b64 _d232,_d469,1;setp.ne.b64 _p193,_d232,0;and.b64 _d233,_d469,257;setp.eq.b64 _p194,_d233,0;selp.b32 _r619,_r323,26,_p193;@_p194 bra _L123;bra.uni _L53;_L123: mov.b32 _r630,0;@_p138 bra _L124;
-ld.relaxed.gpu.global.u64 _d234,[_d18];add.s64 _d236,_d18,384;ld.relaxed.gpu.global.u64 _d235,[_d236];{ .reg .b32 tmp; mov.b64 {tmp,_r324},_d235; }setp.gt.u64 _p195,_d235,111669149695;
-selp.b32 _r43,24,_r324,_p195;setp.eq.b32 _p196,_r43,0;@_p196 bra _L125;mov.b32 _r628,7;setp.eq.b32 _p197,_r43,10;@_p197 bra _L126;setp.ne.b32 _p198,_r43,6;@_p198 bra _L127;bra.uni _L126;_L127:
-mov.b32 _r628,_r43;bra.uni _L126;_L125: mov.b32 _r628,26;_L126: setp.eq.b32 _p199,_r628,26;selp.b32 _r630,0,_r628,_p199;_L124: @_p106 bra _L128;bar.warp.sync _r621;setp.eq.b32 _p200,_r621,0;
-mov.b32 _r629,32;@_p200 bra _L129;add.s32 _r325,_r621,-1;not.b32 _r326,_r621;and.b32 _r327,_r326,_r325;popc.b32 _r629,_r327;_L129: shfl.sync.idx.b32 _r44,_r630,_r629,31,_r621;mov.b32 _r630,_r44;_L128:
-setp.gt.u32 _p201,_r630,25;selp.b32 _r328,24,_r630,_p201;setp.eq.b32 _p202,_r328,0;selp.b32 _r619,26,_r328,_p202;bra.uni _L53;_L27: setp.ge.u32 _p229,_r685,_r13;mov.b32 _r619,26;@_p229 bra _L13;
-mov.b32 _r686,0;bra.uni _L130;_L131: add.s32 _r354,_r686,8;setp.eq.b32 _p234,_r354,_r598;not.b32 _r355,_r599;min.u32 _r356,_r685,_r355;add.s32 _r357,_r356,_r599;selp.b32 _r686,0,_r354,_p234;
-selp.b32 _r685,_r357,_r685,_p234;setp.lt.u32 _p235,_r685,_r13;@_p235 bra _L130;bra.uni _L13;_L130: .pragma "nounroll";setp.eq.b32 _p230,_r13,_r685;mov.b64 _d471,0;cvt.u64.u32 _d449,_r685;
-cvt.u64.u32 _d450,_r686;mov.b64 _d470,_d471;@_p230 bra _L132;add.s64 _d284,_d460,_d450;mad.lo.s64 _d283,_d52,_d449,_d284;ld.global.u64 _d470,[_d283];_L132: sub.s32 _r81,_r13,_r685;
-setp.ge.u32 _p231,_r80,_r81;add.s32 _r602,_r80,_r685;@_p231 bra _L133;cvt.u64.u32 _d286,_r602;add.s64 _d287,_d460,_d450;mad.lo.s64 _d285,_d52,_d286,_d287;ld.global.u64 _d471,[_d285];_L133:
-setp.ge.u32 _p232,_r596,_r81;mov.b64 _d30,0;add.s32 _r601,_r596,_r685;mov.b64 _d29,_d30;@_p232 bra _L134;cvt.u64.u32 _d289,_r601;add.s64 _d290,_d460,_d450;mad.lo.s64 _d288,_d52,_d289,_d290;
-ld.global.u64 _d29,[_d288];_L134: setp.ge.u32 _p233,_r597,_r81;add.s32 _r600,_r597,_r685;@_p233 bra _L135;cvt.u64.u32 _d292,_r600;add.s64 _d293,_d460,_d450;mad.lo.s64 _d291,_d52,_d292,_d293;
-ld.global.u64 _d30,[_d291];_L135: @_p230 bra _L136;add.s64 _d295,_d9,_d450;mad.lo.s64 _d294,_d50,_d449,_d295;st.global.u64 [_d294],_d470;_L136: @_p231 bra _L137;cvt.u64.u32 _d297,_r602;
-add.s64 _d298,_d9,_d450;mad.lo.s64 _d296,_d50,_d297,_d298;st.global.u64 [_d296],_d471;_L137: @_p232 bra _L138;cvt.u64.u32 _d300,_r601;add.s64 _d301,_d9,_d450;mad.lo.s64 _d299,_d50,_d300,_d301;
-st.global.u64 [_d299],_d29;_L138: @_p233 bra _L131;cvt.u64.u32 _d303,_r600;add.s64 _d304,_d9,_d450;mad.lo.s64 _d302,_d50,_d303,_d304;st.global.u64 [_d302],_d30;bra.uni _L131;_L28:
-setp.ge.u32 _p222,_r685,_r13;mov.b32 _r619,26;@_p222 bra _L13;mov.b32 _r349,0;mov.b32 _r689,_r349;bra.uni _L139;_L140: add.s32 _r350,_r689,4;setp.eq.b32 _p227,_r350,_r598;not.b32 _r351,_r599;
-min.u32 _r352,_r685,_r351;add.s32 _r353,_r352,_r599;selp.b32 _r689,0,_r350,_p227;selp.b32 _r685,_r353,_r685,_p227;setp.lt.u32 _p228,_r685,_r13;@_p228 bra _L139;bra.uni _L13;_L139: .pragma "nounroll";
-setp.eq.b32 _p223,_r13,_r685;cvt.u64.u32 _d447,_r685;cvt.u64.u32 _d448,_r689;mov.b32 _r690,_r349;@_p223 bra _L141;add.s64 _d262,_d460,_d448;mad.lo.s64 _d261,_d52,_d447,_d262;
-ld.global.u32 _r690,[_d261];_L141: sub.s32 _r86,_r13,_r685;setp.ge.u32 _p224,_r80,_r86;mov.b32 _r88,0;add.s32 _r595,_r80,_r685;mov.b32 _r87,_r88;@_p224 bra _L142;cvt.u64.u32 _d264,_r595;
-add.s64 _d265,_d460,_d448;mad.lo.s64 _d263,_d52,_d264,_d265;ld.global.u32 _r87,[_d263];_L142: setp.ge.u32 _p225,_r596,_r86;add.s32 _r594,_r596,_r685;@_p225 bra _L143;cvt.u64.u32 _d267,_r594;
-add.s64 _d268,_d460,_d448;mad.lo.s64 _d266,_d52,_d267,_d268;ld.global.u32 _r88,[_d266];_L143: setp.ge.u32 _p226,_r597,_r86;mov.b32 _r89,0;add.s32 _r593,_r597,_r685;@_p226 bra _L144;
-cvt.u64.u32 _d270,_r593;add.s64 _d271,_d460,_d448;mad.lo.s64 _d269,_d52,_d270,_d271;ld.global.u32 _r89,[_d269];_L144: @_p223 bra _L145;add.s64 _d273,_d9,_d448;mad.lo.s64 _d272,_d50,_d447,_d273;
-st.global.u32 [_d272],_r690;_L145: @_p224 bra _L146;cvt.u64.u32 _d275,_r595;add.s64 _d276,_d9,_d448;mad.lo.s64 _d274,_d50,_d275,_d276;st.global.u32 [_d274],_r87;_L146: @_p225 bra _L147;
-cvt.u64.u32 _d278,_r594;add.s64 _d279,_d9,_d448;mad.lo.s64 _d277,_d50,_d278,_d279;st.global.u32 [_d277],_r88;_L147: @_p226 bra _L140;cvt.u64.u32 _d281,_r593;add.s64 _d282,_d9,_d448;
-mad.lo.s64 _d280,_d50,_d281,_d282;st.global.u32 [_d280],_r89;bra.uni _L140;_L13: bar.warp.sync _r583;setp.ne.b32 _p236,_r619,26;selp.b32 _r359,1,0,_p236;
-{ .reg .pred vote; setp.ne.u32 vote,_r359,0; vote.sync.ballot.b32 _r358,vote,_r583; }setp.eq.b32 _p237,_r358,0;@_p237 bra _L148;mov.b32 _r620,0;_L149: .pragma "nounroll";add.s32 _r620,_r620,1;
-setp.eq.b32 _p238,_r619,26;selp.b32 _r362,0,_r619,_p238;setp.eq.b32 _p239,_r620,_r362;selp.b32 _r361,1,0,_p239;{ .reg .pred vote; setp.ne.u32 vote,_r361,0; vote.sync.ballot.b32 _r360,vote,_r583; }
-setp.eq.b32 _p240,_r360,0;@_p240 bra _L149;setp.gt.u32 _p241,_r620,25;selp.b32 _r619,24,_r620,_p241;_L148: setp.eq.b32 _p242,_r619,26;@_p242 bra _L150;bra.uni _L1;_L150: bar.warp.sync _r583;
-mov.u32 _r363,%%lanemask_lt;and.b32 _r365,_r363,_r583;setp.ne.b32 _p243,_r365,0;mov.b32 _r715,0;@_p243 bra _L151;@_p50 bra _L152;setp.ne.b32 _p244,_r2,0;
+and.b32 _r77,_r249,-16;or.b64 _d180,_d19,_d12;or.b64 _d181,_d180,_d11;cvt.u32.u64 _r78,_d181;and.b32 _r250,_r78,7;setp.eq.b32 _p151,_r250,0;sub.s32 _r587,_r72,_r77;@_p151 bra _L81;
+and.b32 _r251,_r78,3;setp.eq.b32 _p152,_r251,0;@_p152 bra _L82;setp.ge.u32 _p153,_r36,_r587;mov.b32 _r670,_r36;@_p153 bra _L83;_L84: .pragma "nounroll";setp.lt.u32 _p154,_r670,_r75;
+selp.b32 _r253,0,_r77,_p154;add.s32 _r254,_r253,_r670;cvt.u64.u32 _d184,_r254;add.s64 _d183,_d11,_d184;add.s64 _d182,_d12,_d184;ld.global.u8 _r252,[_d182];st.global.u8 [_d183],_r252;
+add.s32 _r670,_r670,_r584;setp.lt.u32 _p155,_r670,_r587;@_p155 bra _L84;bra.uni _L83;_L81: setp.ge.u32 _p159,_r38,_r587;@_p159 bra _L83;mov.b32 _r669,_r38;_L85: .pragma "nounroll";
+setp.lt.u32 _p160,_r669,_r75;selp.b32 _r258,0,_r77,_p160;add.s32 _r259,_r258,_r669;cvt.u64.u32 _d191,_r259;add.s64 _d190,_d11,_d191;add.s64 _d189,_d12,_d191;ld.global.u64 _d188,[_d189];
+st.global.u64 [_d190],_d188;add.s32 _r669,_r669,_r49;setp.lt.u32 _p161,_r669,_r587;@_p161 bra _L85;bra.uni _L83;_L82: setp.ge.u32 _p156,_r37,_r587;@_p156 bra _L83;mov.b32 _r671,_r37;_L86:
+.pragma "nounroll";setp.lt.u32 _p157,_r671,_r75;selp.b32 _r256,0,_r77,_p157;add.s32 _r257,_r256,_r671;cvt.u64.u32 _d187,_r257;add.s64 _d186,_d11,_d187;add.s64 _d185,_d12,_d187;
+ld.global.u32 _r255,[_d185];st.global.u32 [_d186],_r255;add.s32 _r671,_r671,_r48;setp.lt.u32 _p158,_r671,_r587;@_p158 bra _L86;_L83: setp.ne.b32 _p162,_r71,0;shl.b32 _r585,_r584,4;
+sub.s32 _r586,_r76,_r36;@_p162 bra _L87;bra.uni _L88;_L87: shl.b32 _r673,_r586,4;setp.gt.s32 _p163,_r673,0;@_p163 bra _L89;bra.uni _L90;_L89: cvt.u64.u32 _d179,_r75;add.s64 _d20,_d12,_d179;
+cvt.u32.u64 _r79,_d20;add.s32 _r260,_r74,_r73;cvt.u64.u32 _d192,_r260;min.u64 _d193,_d8,_d192;add.s64 _d21,_d11,_d193;add.s64 _d194,_d12,_d193;and.b64 _d22,_d194,-16;mov.b64 _d468,_d6;bra.uni _L91;
+_L92: add.s64 _d23,_d21,_d468;shl.b32 _r274,_r79,3;and.b32 _r270,_r274,24;shf.r.wrap.b32 _r269,_r683,_r682,_r270;shf.r.wrap.b32 _r271,_r682,_r681,_r270;shf.r.wrap.b32 _r272,_r681,_r680,_r270;
+shf.r.wrap.b32 _r273,_r680,_r679,_r270;st.global.v4.u32 [_d23],{_r269,_r271,_r272,_r273};sub.s32 _r673,_r673,_r585;add.s64 _d468,_d468,_d14;setp.gt.s32 _p166,_r673,0;@_p166 bra _L91;bra.uni _L90;_L91:
+.pragma "nounroll";add.s64 _d195,_d22,_d468;ld.global.v4.u32 {_r683,_r678,_r261,_r262},[_d195];add.s64 _d196,_d195,16;ld.global.v4.u32 {_r263,_r264,_r265,_r266},[_d196];and.b32 _r267,_r79,8;
+setp.eq.b32 _p164,_r267,0;mov.b32 _r674,_r264;mov.b32 _r675,_r263;mov.b32 _r676,_r262;mov.b32 _r677,_r261;@_p164 bra _L93;mov.b32 _r674,_r266;mov.b32 _r675,_r265;mov.b32 _r676,_r264;
+mov.b32 _r677,_r263;mov.b32 _r678,_r262;mov.b32 _r683,_r261;_L93: and.b32 _r268,_r79,4;setp.eq.b32 _p165,_r268,0;mov.b32 _r679,_r675;mov.b32 _r680,_r676;mov.b32 _r681,_r677;mov.b32 _r682,_r678;
+@_p165 bra _L92;mov.b32 _r679,_r674;mov.b32 _r680,_r675;mov.b32 _r681,_r676;mov.b32 _r682,_r677;mov.b32 _r683,_r678;bra.uni _L92;_L88: shl.b32 _r672,_r586,4;setp.lt.s32 _p167,_r672,1;@_p167 bra _L90;
+add.s32 _r275,_r74,_r73;cvt.u64.u32 _d197,_r275;min.u64 _d198,_d8,_d197;add.s64 _d467,_d6,_d198;_L94: .pragma "nounroll";add.s64 _d200,_d11,_d467;add.s64 _d199,_d12,_d467;
+ld.global.v4.u32 {_r276,_r277,_r278,_r279},[_d199];st.global.v4.u32 [_d200],{_r276,_r277,_r278,_r279};sub.s32 _r672,_r672,_r585;add.s64 _d467,_d467,_d14;setp.gt.s32 _p168,_r672,0;@_p168 bra _L94;_L90:
+sub.s64 _d8,_d8,_d19;setp.eq.b64 _p169,_d8,0;@_p169 bra _L78;add.s64 _d11,_d11,_d19;add.s64 _d12,_d12,_d19;bra.uni _L80;_L95: add.s64 _d11,_d11,_d15;add.s64 _d12,_d12,_d15;_L79: .pragma "nounroll";
+min.u64 _d15,_d8,1073741824;sub.s64 _d201,_d12,_d11;cvt.u32.u64 _r280,_d201;and.b32 _r50,_r280,15;cvt.u32.u64 _r51,_d15;cvt.u32.u64 _r281,_d11;neg.s32 _r282,_r281;and.b32 _r52,_r282,15;
+setp.lt.u32 _p170,_r52,_r50;selp.b32 _r53,16,0,_p170;or.b32 _r283,_r53,_r52;min.u32 _r54,_r283,_r51;sub.s32 _r284,_r51,_r54;neg.s32 _r285,_r280;and.b32 _r286,_r285,15;max.u32 _r287,_r284,_r286;
+sub.s32 _r288,_r287,_r286;and.b32 _r56,_r288,-16;or.b64 _d203,_d15,_d12;or.b64 _d204,_d203,_d11;cvt.u32.u64 _r57,_d204;and.b32 _r289,_r57,7;setp.eq.b32 _p171,_r289,0;@_p171 bra _L96;
+and.b32 _r290,_r57,3;setp.eq.b32 _p172,_r290,0;sub.s32 _r588,_r51,_r56;@_p172 bra _L97;setp.ge.u32 _p173,_r36,_r588;mov.b32 _r634,_r36;@_p173 bra _L98;_L99: .pragma "nounroll";
+setp.lt.u32 _p174,_r634,_r54;selp.b32 _r292,0,_r56,_p174;add.s32 _r293,_r292,_r634;cvt.u64.u32 _d207,_r293;add.s64 _d206,_d11,_d207;add.s64 _d205,_d12,_d207;ld.global.u8 _r291,[_d205];
+st.global.u8 [_d206],_r291;add.s32 _r634,_r634,32;setp.lt.u32 _p175,_r634,_r588;@_p175 bra _L99;bra.uni _L98;_L96: sub.s32 _r58,_r51,_r56;setp.ge.u32 _p179,_r38,_r58;@_p179 bra _L98;
+mov.b32 _r633,_r38;_L100: .pragma "nounroll";setp.lt.u32 _p180,_r633,_r54;selp.b32 _r297,0,_r56,_p180;add.s32 _r298,_r297,_r633;cvt.u64.u32 _d214,_r298;add.s64 _d213,_d11,_d214;
+add.s64 _d212,_d12,_d214;ld.global.u64 _d211,[_d212];st.global.u64 [_d213],_d211;add.s32 _r633,_r633,256;setp.lt.u32 _p181,_r633,_r58;@_p181 bra _L100;bra.uni _L98;_L97: setp.ge.u32 _p176,_r37,_r588;
+@_p176 bra _L98;mov.b32 _r635,_r37;_L101: .pragma "nounroll";setp.lt.u32 _p177,_r635,_r54;selp.b32 _r295,0,_r56,_p177;add.s32 _r296,_r295,_r635;cvt.u64.u32 _d210,_r296;add.s64 _d209,_d11,_d210;
+add.s64 _d208,_d12,_d210;ld.global.u32 _r294,[_d208];st.global.u32 [_d209],_r294;add.s32 _r635,_r635,128;setp.lt.u32 _p178,_r635,_r588;@_p178 bra _L101;_L98: shr.u32 _r55,_r288,4;
+setp.ne.b32 _p182,_r50,0;@_p182 bra _L102;bra.uni _L103;_L102: sub.s32 _r299,_r55,_r36;shl.b32 _r649,_r299,4;setp.gt.s32 _p183,_r649,0;@_p183 bra _L104;bra.uni _L105;_L104: cvt.u64.u32 _d202,_r54;
+add.s64 _d16,_d12,_d202;cvt.u32.u64 _r60,_d16;add.s32 _r300,_r53,_r52;cvt.u64.u32 _d215,_r300;min.u64 _d216,_d8,_d215;add.s64 _d466,_d11,_d216;add.s64 _d217,_d12,_d216;and.b64 _d465,_d217,-16;
+bra.uni _L106;_L107: add.s64 _d222,_d18,512;shf.r.wrap.b32 _r313,_r658,_r657,_r311;shf.r.wrap.b32 _r314,_r657,_r656,_r311;shf.r.wrap.b32 _r315,_r656,_r655,_r311;shf.r.wrap.b32 _r316,_r655,_r654,_r311;
+st.global.v4.u32 [_d222],{_r313,_r314,_r315,_r316};_L108: add.s32 _r61,_r649,-1024;add.s64 _d466,_d466,1024;add.s64 _d465,_d465,1024;setp.gt.u32 _p187,_r649,1024;mov.b32 _r649,_r61;@_p187 bra _L106;
+bra.uni _L105;_L106: .pragma "nounroll";add.s64 _d218,_d6,_d465;ld.global.v4.u32 {_r668,_r663,_r301,_r302},[_d218];add.s64 _d219,_d218,16;ld.global.v4.u32 {_r303,_r304,_r305,_r306},[_d219];
+setp.gt.u32 _p184,_r649,512;mov.b32 _r658,0;mov.b32 _r63,_r658;mov.b32 _r64,_r658;mov.b32 _r65,_r658;mov.b32 _r66,_r658;mov.b32 _r67,_r658;mov.b32 _r68,_r658;mov.b32 _r69,_r658;@_p184 bra _L109;
+bra.uni _L110;_L109: add.s64 _d220,_d218,512;ld.global.v4.u32 {_r658,_r63,_r64,_r65},[_d220];add.s64 _d221,_d218,528;ld.global.v4.u32 {_r66,_r67,_r68,_r69},[_d221];_L110: and.b32 _r70,_r60,8;
+setp.eq.b32 _p185,_r70,0;mov.b32 _r659,_r304;mov.b32 _r660,_r303;mov.b32 _r661,_r302;mov.b32 _r662,_r301;@_p185 bra _L111;mov.b32 _r659,_r306;mov.b32 _r660,_r305;mov.b32 _r661,_r304;
+mov.b32 _r662,_r303;mov.b32 _r663,_r302;mov.b32 _r668,_r301;_L111: and.b32 _r62,_r60,4;setp.eq.b32 _p186,_r62,0;mov.b32 _r664,_r660;mov.b32 _r665,_r661;mov.b32 _r666,_r662;mov.b32 _r667,_r663;
+@_p186 bra _L112;mov.b32 _r664,_r659;mov.b32 _r665,_r660;mov.b32 _r666,_r661;mov.b32 _r667,_r662;mov.b32 _r668,_r663;_L112: add.s64 _d18,_d6,_d466;shl.b32 _r312,_r60,3;and.b32 _r311,_r312,24;
+shf.r.wrap.b32 _r307,_r668,_r667,_r311;shf.r.wrap.b32 _r308,_r667,_r666,_r311;shf.r.wrap.b32 _r309,_r666,_r665,_r311;shf.r.wrap.b32 _r310,_r665,_r664,_r311;
+st.global.v4.u32 [_d18],{_r307,_r308,_r309,_r310};@_p184 bra _L113;bra.uni _L108;_L113: mov.b32 _r650,_r67;mov.b32 _r651,_r66;mov.b32 _r652,_r65;mov.b32 _r653,_r64;@_p185 bra _L114;mov.b32 _r650,_r69;
+mov.b32 _r651,_r68;mov.b32 _r652,_r67;mov.b32 _r653,_r66;mov.b32 _r63,_r65;mov.b32 _r658,_r64;_L114: mov.b32 _r654,_r651;mov.b32 _r655,_r652;mov.b32 _r656,_r653;mov.b32 _r657,_r63;@_p186 bra _L107;
+mov.b32 _r654,_r650;mov.b32 _r655,_r651;mov.b32 _r656,_r652;mov.b32 _r657,_r653;mov.b32 _r658,_r63;bra.uni _L107;_L103: sub.s32 _r317,_r55,_r36;shl.b32 _r636,_r317,4;setp.lt.s32 _p188,_r636,1;
+@_p188 bra _L105;add.s32 _r318,_r53,_r52;cvt.u64.u32 _d223,_r318;min.u64 _d224,_d8,_d223;add.s64 _d464,_d11,_d224;add.s64 _d463,_d12,_d224;bra.uni _L115;_L116: add.s32 _r59,_r636,-2048;
+add.s64 _d464,_d464,2048;add.s64 _d463,_d463,2048;setp.gt.u32 _p192,_r636,2048;mov.b32 _r636,_r59;@_p192 bra _L115;bra.uni _L105;_L115: .pragma "nounroll";add.s64 _d225,_d6,_d463;
+ld.global.v4.u32 {_r319,_r320,_r321,_r322},[_d225];setp.gt.u32 _p189,_r636,512;mov.b32 _r641,0;mov.b32 _r637,_r641;mov.b32 _r638,_r641;mov.b32 _r639,_r641;mov.b32 _r640,_r641;@_p189 bra _L117;
+bra.uni _L118;_L117: add.s64 _d226,_d225,512;ld.global.v4.u32 {_r637,_r638,_r639,_r640},[_d226];_L118: setp.lt.u32 _p190,_r636,1025;mov.b32 _r642,_r641;mov.b32 _r643,_r641;mov.b32 _r644,_r641;
+@_p190 bra _L119;add.s64 _d227,_d225,1024;ld.global.v4.u32 {_r641,_r642,_r643,_r644},[_d227];_L119: setp.lt.u32 _p191,_r636,1537;mov.b32 _r645,0;mov.b32 _r646,_r645;mov.b32 _r647,_r645;
+mov.b32 _r648,_r645;@_p191 bra _L120;add.s64 _d228,_d225,1536;ld.global.v4.u32 {_r645,_r646,_r647,_r648},[_d228];_L120: add.s64 _d17,_d6,_d464;st.global.v4.u32 [_d17],{_r319,_r320,_r321,_r322};
+@_p189 bra _L121;bra.uni _L122;_L121: add.s64 _d229,_d17,512;st.global.v4.u32 [_d229],{_r637,_r638,_r639,_r640};_L122: @_p190 bra _L123;add.s64 _d230,_d17,1024;
+st.global.v4.u32 [_d230],{_r641,_r642,_r643,_r644};_L123: @_p191 bra _L116;add.s64 _d231,_d17,1536;st.global.v4.u32 [_d231],{_r645,_r646,_r647,_r648};bra.uni _L116;_L105: sub.s64 _d8,_d8,_d15;
+setp.eq.b64 _p193,_d8,0;@_p193 bra _L78;bra.uni _L95;_L78: @_p107 bra _L124;bar.warp.sync _r620;_L124: selp.b64 _d469,256,0,_p390;_L75: { .reg .b32 tmp; mov.b64 {tmp,_r323},_d469; }
+and.b64 _d232,_d469,1;setp.ne.b64 _p194,_d232,0;and.b64 _d233,_d469,257;setp.eq.b64 _p195,_d233,0;selp.b32 _r618,_r323,26,_p194;@_p195 bra _L125;bra.uni _L55;_L125: mov.b32 _r629,0;@_p139 bra _L126;
+ld.relaxed.gpu.global.u64 _d234,[_d13];add.s64 _d236,_d13,384;ld.relaxed.gpu.global.u64 _d235,[_d236];{ .reg .b32 tmp; mov.b64 {tmp,_r324},_d235; }setp.gt.u64 _p196,_d235,111669149695;
+selp.b32 _r43,24,_r324,_p196;setp.eq.b32 _p197,_r43,0;@_p197 bra _L127;mov.b32 _r627,7;setp.eq.b32 _p198,_r43,10;@_p198 bra _L128;setp.ne.b32 _p199,_r43,6;@_p199 bra _L129;bra.uni _L128;_L129:
+mov.b32 _r627,_r43;bra.uni _L128;_L127: mov.b32 _r627,26;_L128: setp.eq.b32 _p200,_r627,26;selp.b32 _r629,0,_r627,_p200;_L126: @_p107 bra _L130;bar.warp.sync _r620;setp.eq.b32 _p201,_r620,0;
+mov.b32 _r628,32;@_p201 bra _L131;add.s32 _r325,_r620,-1;not.b32 _r326,_r620;and.b32 _r327,_r326,_r325;popc.b32 _r628,_r327;_L131: shfl.sync.idx.b32 _r44,_r629,_r628,31,_r620;mov.b32 _r629,_r44;_L130:
+setp.gt.u32 _p202,_r629,25;selp.b32 _r328,24,_r629,_p202;setp.eq.b32 _p203,_r328,0;selp.b32 _r618,26,_r328,_p203;bra.uni _L55;_L29: setp.ge.u32 _p230,_r684,_r13;mov.b32 _r618,26;@_p230 bra _L15;
+mov.b32 _r685,0;bra.uni _L132;_L133: add.s32 _r354,_r685,8;setp.eq.b32 _p235,_r354,_r597;not.b32 _r355,_r598;min.u32 _r356,_r684,_r355;add.s32 _r357,_r356,_r598;selp.b32 _r685,0,_r354,_p235;
+selp.b32 _r684,_r357,_r684,_p235;setp.lt.u32 _p236,_r684,_r13;@_p236 bra _L132;bra.uni _L15;_L132: .pragma "nounroll";setp.eq.b32 _p231,_r13,_r684;mov.b64 _d471,0;cvt.u64.u32 _d449,_r684;
+cvt.u64.u32 _d450,_r685;mov.b64 _d470,_d471;@_p231 bra _L134;add.s64 _d284,_d460,_d450;mad.lo.s64 _d283,_d51,_d449,_d284;ld.global.u64 _d470,[_d283];_L134: sub.s32 _r81,_r13,_r684;
+setp.ge.u32 _p232,_r80,_r81;add.s32 _r601,_r80,_r684;@_p232 bra _L135;cvt.u64.u32 _d286,_r601;add.s64 _d287,_d460,_d450;mad.lo.s64 _d285,_d51,_d286,_d287;ld.global.u64 _d471,[_d285];_L135:
+setp.ge.u32 _p233,_r595,_r81;mov.b64 _d25,0;add.s32 _r600,_r595,_r684;mov.b64 _d24,_d25;@_p233 bra _L136;cvt.u64.u32 _d289,_r600;add.s64 _d290,_d460,_d450;mad.lo.s64 _d288,_d51,_d289,_d290;
+ld.global.u64 _d24,[_d288];_L136: setp.ge.u32 _p234,_r596,_r81;add.s32 _r599,_r596,_r684;@_p234 bra _L137;cvt.u64.u32 _d292,_r599;add.s64 _d293,_d460,_d450;mad.lo.s64 _d291,_d51,_d292,_d293;
+ld.global.u64 _d25,[_d291];_L137: @_p231 bra _L138;add.s64 _d295,_d4,_d450;mad.lo.s64 _d294,_d47,_d449,_d295;st.global.u64 [_d294],_d470;_L138: @_p232 bra _L139;cvt.u64.u32 _d297,_r601;
+add.s64 _d298,_d4,_d450;mad.lo.s64 _d296,_d47,_d297,_d298;st.global.u64 [_d296],_d471;_L139: @_p233 bra _L140;cvt.u64.u32 _d300,_r600;add.s64 _d301,_d4,_d450;mad.lo.s64 _d299,_d47,_d300,_d301;
+st.global.u64 [_d299],_d24;_L140: @_p234 bra _L133;cvt.u64.u32 _d303,_r599;add.s64 _d304,_d4,_d450;mad.lo.s64 _d302,_d47,_d303,_d304;st.global.u64 [_d302],_d25;bra.uni _L133;_L30:
+setp.ge.u32 _p223,_r684,_r13;mov.b32 _r618,26;@_p223 bra _L15;mov.b32 _r349,0;mov.b32 _r688,_r349;bra.uni _L141;_L142: add.s32 _r350,_r688,4;setp.eq.b32 _p228,_r350,_r597;not.b32 _r351,_r598;
+min.u32 _r352,_r684,_r351;add.s32 _r353,_r352,_r598;selp.b32 _r688,0,_r350,_p228;selp.b32 _r684,_r353,_r684,_p228;setp.lt.u32 _p229,_r684,_r13;@_p229 bra _L141;bra.uni _L15;_L141: .pragma "nounroll";
+setp.eq.b32 _p224,_r13,_r684;cvt.u64.u32 _d447,_r684;cvt.u64.u32 _d448,_r688;mov.b32 _r689,_r349;@_p224 bra _L143;add.s64 _d262,_d460,_d448;mad.lo.s64 _d261,_d51,_d447,_d262;
+ld.global.u32 _r689,[_d261];_L143: sub.s32 _r86,_r13,_r684;setp.ge.u32 _p225,_r80,_r86;mov.b32 _r88,0;add.s32 _r594,_r80,_r684;mov.b32 _r87,_r88;@_p225 bra _L144;cvt.u64.u32 _d264,_r594;
+add.s64 _d265,_d460,_d448;mad.lo.s64 _d263,_d51,_d264,_d265;ld.global.u32 _r87,[_d263];_L144: setp.ge.u32 _p226,_r595,_r86;add.s32 _r593,_r595,_r684;@_p226 bra _L145;cvt.u64.u32 _d267,_r593;
+add.s64 _d268,_d460,_d448;mad.lo.s64 _d266,_d51,_d267,_d268;ld.global.u32 _r88,[_d266];_L145: setp.ge.u32 _p227,_r596,_r86;mov.b32 _r89,0;add.s32 _r592,_r596,_r684;@_p227 bra _L146;
+cvt.u64.u32 _d270,_r592;add.s64 _d271,_d460,_d448;mad.lo.s64 _d269,_d51,_d270,_d271;ld.global.u32 _r89,[_d269];_L146: @_p224 bra _L147;add.s64 _d273,_d4,_d448;mad.lo.s64 _d272,_d47,_d447,_d273;
+st.global.u32 [_d272],_r689;_L147: @_p225 bra _L148;cvt.u64.u32 _d275,_r594;add.s64 _d276,_d4,_d448;mad.lo.s64 _d274,_d47,_d275,_d276;st.global.u32 [_d274],_r87;_L148: @_p226 bra _L149;
+cvt.u64.u32 _d278,_r593;add.s64 _d279,_d4,_d448;mad.lo.s64 _d277,_d47,_d278,_d279;st.global.u32 [_d277],_r88;_L149: @_p227 bra _L142;cvt.u64.u32 _d281,_r592;add.s64 _d282,_d4,_d448;
+mad.lo.s64 _d280,_d47,_d281,_d282;st.global.u32 [_d280],_r89;bra.uni _L142;_L15: bar.warp.sync _r582;setp.ne.b32 _p237,_r618,26;selp.b32 _r359,1,0,_p237;
+{ .reg .pred vote; setp.ne.u32 vote,_r359,0; vote.sync.ballot.b32 _r358,vote,_r582; }setp.eq.b32 _p238,_r358,0;@_p238 bra _L150;mov.b32 _r619,0;_L151: .pragma "nounroll";add.s32 _r619,_r619,1;
+setp.eq.b32 _p239,_r618,26;selp.b32 _r362,0,_r618,_p239;setp.eq.b32 _p240,_r619,_r362;selp.b32 _r361,1,0,_p240;{ .reg .pred vote; setp.ne.u32 vote,_r361,0; vote.sync.ballot.b32 _r360,vote,_r582; }
+setp.eq.b32 _p241,_r360,0;@_p241 bra _L151;setp.gt.u32 _p242,_r619,25;selp.b32 _r618,24,_r619,_p242;_L150: setp.eq.b32 _p243,_r618,26;@_p243 bra _L152;bra.uni _L3;_L152: bar.warp.sync _r582;
+mov.u32 _r363,%%lanemask_lt;and.b32 _r364,_r363,_r582;setp.ne.b32 _p244,_r364,0;mov.b32 _r714,0;@_p244 bra _L153;@_p51 bra _L154;setp.ne.b32 _p245,_r2,0;
 ld.relaxed.gpu.global.v2.u64 {_d305,_d306},[_d307];add.s64 _d310,_d307,16;ld.relaxed.gpu.global.v2.u64 {_d308,_d309},[_d310];add.s64 _d313,_d307,32;ld.relaxed.gpu.global.v2.u64 {_d311,_d312},[_d313];
-add.s64 _d314,_d305,_d53;and.b64 _d316,_d314,7;setp.eq.b64 _p246,_d316,0;shr.u64 _d317,_d309,41;cvt.u32.u64 _r366,_d317;cvt.u32.u64 _r367,_d5;setp.eq.b32 _p247,_r366,_r367;shr.u64 _d318,_d309,40;
-cvt.u32.u64 _r368,_d318;shl.b32 _r369,_r367,1;setp.eq.b32 _p248,_r368,_r369;selp.b32 _r370,3,1,_p248;setp.ge.u64 _p249,_d306,_d53;sub.s64 _d319,_d306,_d53;setp.gt.u64 _p250,_d319,7;
-selp.b32 _r371,_r370,2,_p247;shr.u64 _d320,_d5,48;cvt.u32.u64 _r372,_d320;and.b32 _r373,_r372,255;setp.gt.u32 _p251,_r124,_r373;selp.b32 _r374,5,26,_p251;selp.b32 _r375,_r374,4,_p246;
-selp.b32 _r376,_r375,_r371,_p248;selp.b32 _r377,_r376,_r371,_p250;selp.b32 _r378,_r377,_r371,_p249;setp.ne.b32 _p252,_r378,26;setp.eq.b32 _p253,_r378,26;selp.b32 _r714,_r3,_r378,_p253;
-or.pred _p254,_p244,_p252;@_p254 bra _L152;{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d309; }and.b32 _r379,_r90,34;setp.ne.b32 _p255,_r379,2;mov.b32 _r714,25;@_p255 bra _L152;setp.eq.b64 _p245,_d311,0;
-add.s64 _d315,_d311,_d53;selp.b64 _d31,0,_d315,_p245;setp.ne.b32 _p256,_r123,0;mul.wide.u32 _d321,_r124,640;add.s64 _d418,_d308,_d321;setp.lt.u32 _p257,_r125,8;or.pred _p258,_p256,_p257;
-setp.eq.b64 _p259,_d31,0;or.pred _p260,_p258,_p259;add.s64 _d420,_d418,384;@_p260 bra _L153;ld.relaxed.gpu.global.u64 _d322,[_d418];ld.acquire.gpu.global.u64 _d323,[_d420];
-setp.gt.u64 _p261,_d323,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r380},_d322; }cvt.u32.u64 _r381,_d323;sub.s32 _r382,_r381,_r380;setp.lt.s32 _p262,_r382,0;or.pred _p263,_p261,_p262;@_p263 bra _L153;
-ld.b32 _r383,[_d418+248];setp.eq.b32 _p264,_r383,0;@_p264 bra _L153;add.s64 _d325,_d418,512;add.s64 _d326,_d418,548;ld.relaxed.gpu.global.u64 _d324,[_d325];ld.relaxed.gpu.global.u32 _r384,[_d326];
-_L153: add.s64 _d327,_d418,276;ld.relaxed.gpu.global.u32 _r385,[_d327];ld.relaxed.gpu.global.u64 _d328,[_d418];{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d328; }ld.acquire.gpu.global.u64 _d329,[_d420];
-setp.lt.u64 _p267,_d329,4294967296;cvt.u32.u64 _r387,_d329;sub.s32 _r388,_r387,_r91;setp.gt.s32 _p268,_r388,-1;mov.b32 _r714,26;and.pred _p269,_p267,_p268;@_p269 bra _L154;mov.b32 _r691,0;
-mov.b64 _d472,100000;_L155: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d330,[_d418];cvt.u32.u64 _r389,_d330;shr.u32 _r390,_r389,3;setp.ne.b32 _p270,_r390,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r391},_d330; }sub.s32 _r392,_r391,_r390;and.b32 _r393,_r392,31;setp.eq.b32 _p271,_r393,0;selp.b32 _r394,-31,0,_p271;selp.b32 _r395,_r394,0,_p270;
-add.s32 _r396,_r390,_r91;sub.s32 _r397,_r391,_r396;add.s32 _r398,_r397,_r395;setp.gt.s32 _p272,_r398,-1;mov.b32 _r704,26;@_p272 bra _L156;ld.b64 _d32,[_d418+136];ld.v2.b64 {_d33,_d34},[_d418+144];
-ld.v4.b32 {_r92,_r93,_r94,_r399},[_d418+160];mov.b64 _d332,2;atom.release.gpu.global.or.b64 _d331,[_d418],_d332;and.b64 _d333,_d331,2;setp.ne.b64 _p273,_d333,0;@_p273 bra _L156;and.b64 _d334,_d331,1;
-setp.ne.b64 _p274,_d334,0;not.pred _p275,_p274;@_p275 bra _L157;mov.u64 _d473,%%globaltimer;ld.relaxed.gpu.global.u64 _d335,[_d418];and.b64 _d336,_d335,1;setp.ne.b64 _p276,_d336,0;
-not.pred _p277,_p276;@_p277 bra _L157;bra.uni _L158;_L157: mov.b64 _d348,3;atom.acquire.gpu.global.xor.b64 _d347,[_d418],_d348;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d347; }cvt.u32.u64 _r402,_d347;
-shr.u32 _r403,_r402,3;sub.s32 _r96,_r95,_r403;shr.u64 _d349,_d347,2;and.b64 _d350,_d349,1;setp.ne.b64 _p288,_d350,0;setp.eq.b32 _p289,_r403,0;or.pred _p290,_p288,_p289;mov.b32 _r697,_r96;
-@_p290 bra _L159;bra.uni _L160;_L159: setp.eq.b32 _p321,_r697,_r96;@_p321 bra _L161;and.b32 _r116,_r94,1;setp.eq.b32 _p322,_r116,0;@_p322 bra _L162;bra.uni _L163;_L162: fence.acq_rel.gpu;
-bra.uni _L164;_L165: setp.eq.b32 _p319,_r694,0;@_p319 bra _L159;add.s32 _r697,_r694,_r697;sub.s32 _r695,_r697,_r95;_L166: setp.lt.s32 _p320,_r695,0;@_p320 bra _L160;bra.uni _L159;_L160:
-.pragma "nounroll";add.s32 _r98,_r92,-1;and.b32 _r404,_r697,_r98;shr.u32 _r405,_r404,5;mul.wide.u32 _d367,_r405,8;add.s64 _d352,_d32,_d367;ld.relaxed.gpu.global.u64 _d351,[_d352];
-add.s32 _r406,_r697,32;and.b32 _r407,_r406,_r98;shr.u32 _r408,_r407,5;mul.wide.u32 _d368,_r408,8;add.s64 _d354,_d32,_d368;ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r409,_r697,64;
-and.b32 _r410,_r409,_r98;shr.u32 _r411,_r410,5;mul.wide.u32 _d369,_r411,8;add.s64 _d356,_d32,_d369;ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r412,_r697,96;and.b32 _r413,_r412,_r98;
-shr.u32 _r414,_r413,5;mul.wide.u32 _d370,_r414,8;add.s64 _d358,_d32,_d370;ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r415,_r697,128;and.b32 _r416,_r415,_r98;shr.u32 _r417,_r416,5;
-mul.wide.u32 _d371,_r417,8;add.s64 _d360,_d32,_d371;ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r418,_r697,160;and.b32 _r419,_r418,_r98;shr.u32 _r420,_r419,5;mul.wide.u32 _d372,_r420,8;
-add.s64 _d362,_d32,_d372;ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r421,_r697,192;and.b32 _r422,_r421,_r98;shr.u32 _r423,_r422,5;mul.wide.u32 _d373,_r423,8;add.s64 _d364,_d32,_d373;
-ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r424,_r697,224;and.b32 _r425,_r424,_r98;shr.u32 _r426,_r425,5;mul.wide.u32 _d374,_r426,8;add.s64 _d366,_d32,_d374;
-ld.relaxed.gpu.global.u64 _d365,[_d366];cvt.u32.u64 _r427,_d351;max.u32 _r106,_r92,32;and.b32 _r428,_r697,_r106;setp.ne.b32 _p291,_r428,0;selp.b32 _r429,-1,0,_p291;xor.b32 _r430,_r427,_r429;
-and.b32 _r431,_r697,31;shr.u32 _r432,_r430,_r431;not.b32 _r107,_r432;setp.eq.b32 _p292,_r107,0;mov.b32 _r693,32;@_p292 bra _L167;add.s32 _r433,_r107,-1;not.b32 _r434,_r107;and.b32 _r435,_r434,_r433;
-popc.b32 _r693,_r435;_L167: and.b32 _r105,_r697,-32;add.s32 _r697,_r693,_r697;sub.s32 _r436,_r697,_r105;add.s32 _r437,_r436,-32;setp.lt.s32 _p293,_r437,0;@_p293 bra _L168;cvt.u32.u64 _r438,_d353;
-and.b32 _r439,_r697,_r106;setp.ne.b32 _p294,_r439,0;selp.b32 _r440,-1,0,_p294;xor.b32 _r441,_r438,_r440;and.b32 _r442,_r697,31;shr.u32 _r443,_r441,_r442;not.b32 _r109,_r443;setp.eq.b32 _p295,_r109,0;
-mov.b32 _r696,32;@_p295 bra _L169;add.s32 _r444,_r109,-1;not.b32 _r445,_r109;and.b32 _r446,_r445,_r444;popc.b32 _r696,_r446;_L169: add.s32 _r697,_r696,_r697;_L168: sub.s32 _r447,_r697,_r105;
-add.s32 _r448,_r447,-64;setp.lt.s32 _p296,_r448,0;@_p296 bra _L170;cvt.u32.u64 _r99,_d355;and.b32 _r449,_r697,_r106;setp.ne.b32 _p297,_r449,0;selp.b32 _r450,-1,0,_p297;xor.b32 _r451,_r99,_r450;
-and.b32 _r452,_r697,31;shr.u32 _r453,_r451,_r452;not.b32 _r110,_r453;setp.eq.b32 _p298,_r110,0;mov.b32 _r698,32;@_p298 bra _L171;add.s32 _r454,_r110,-1;not.b32 _r455,_r110;and.b32 _r456,_r455,_r454;
-popc.b32 _r698,_r456;_L171: add.s32 _r697,_r698,_r697;_L170: sub.s32 _r457,_r697,_r105;add.s32 _r458,_r457,-96;setp.lt.s32 _p299,_r458,0;@_p299 bra _L172;cvt.u32.u64 _r100,_d357;
-and.b32 _r459,_r697,_r106;setp.ne.b32 _p300,_r459,0;selp.b32 _r460,-1,0,_p300;xor.b32 _r461,_r100,_r460;and.b32 _r462,_r697,31;shr.u32 _r463,_r461,_r462;not.b32 _r111,_r463;setp.eq.b32 _p301,_r111,0;
-mov.b32 _r699,32;@_p301 bra _L173;add.s32 _r464,_r111,-1;not.b32 _r465,_r111;and.b32 _r466,_r465,_r464;popc.b32 _r699,_r466;_L173: add.s32 _r697,_r699,_r697;_L172: sub.s32 _r467,_r697,_r105;
-add.s32 _r468,_r467,-128;setp.lt.s32 _p302,_r468,0;@_p302 bra _L174;cvt.u32.u64 _r101,_d359;and.b32 _r469,_r697,_r106;setp.ne.b32 _p303,_r469,0;selp.b32 _r470,-1,0,_p303;xor.b32 _r471,_r101,_r470;
-and.b32 _r472,_r697,31;shr.u32 _r473,_r471,_r472;not.b32 _r112,_r473;setp.eq.b32 _p304,_r112,0;mov.b32 _r700,32;@_p304 bra _L175;add.s32 _r474,_r112,-1;not.b32 _r475,_r112;and.b32 _r476,_r475,_r474;
-popc.b32 _r700,_r476;_L175: add.s32 _r697,_r700,_r697;_L174: sub.s32 _r477,_r697,_r105;add.s32 _r478,_r477,-160;setp.lt.s32 _p305,_r478,0;@_p305 bra _L176;cvt.u32.u64 _r102,_d361;
-and.b32 _r479,_r697,_r106;setp.ne.b32 _p306,_r479,0;selp.b32 _r480,-1,0,_p306;xor.b32 _r481,_r102,_r480;and.b32 _r482,_r697,31;shr.u32 _r483,_r481,_r482;not.b32 _r113,_r483;setp.eq.b32 _p307,_r113,0;
-mov.b32 _r701,32;@_p307 bra _L177;add.s32 _r484,_r113,-1;not.b32 _r485,_r113;and.b32 _r486,_r485,_r484;popc.b32 _r701,_r486;_L177: add.s32 _r697,_r701,_r697;_L176: sub.s32 _r487,_r697,_r105;
-add.s32 _r488,_r487,-192;setp.lt.s32 _p308,_r488,0;@_p308 bra _L178;cvt.u32.u64 _r103,_d363;and.b32 _r489,_r697,_r106;setp.ne.b32 _p309,_r489,0;selp.b32 _r490,-1,0,_p309;xor.b32 _r491,_r103,_r490;
-and.b32 _r492,_r697,31;shr.u32 _r493,_r491,_r492;not.b32 _r114,_r493;setp.eq.b32 _p310,_r114,0;mov.b32 _r702,32;@_p310 bra _L179;add.s32 _r494,_r114,-1;not.b32 _r495,_r114;and.b32 _r496,_r495,_r494;
-popc.b32 _r702,_r496;_L179: add.s32 _r697,_r702,_r697;_L178: sub.s32 _r497,_r697,_r105;add.s32 _r498,_r497,-224;setp.lt.s32 _p311,_r498,0;@_p311 bra _L180;cvt.u32.u64 _r104,_d365;
-and.b32 _r499,_r697,_r106;setp.ne.b32 _p312,_r499,0;selp.b32 _r500,-1,0,_p312;xor.b32 _r501,_r104,_r500;and.b32 _r502,_r697,31;shr.u32 _r503,_r501,_r502;not.b32 _r115,_r503;setp.eq.b32 _p313,_r115,0;
-mov.b32 _r703,32;@_p313 bra _L181;add.s32 _r504,_r115,-1;not.b32 _r505,_r115;and.b32 _r506,_r505,_r504;popc.b32 _r703,_r506;_L181: add.s32 _r697,_r703,_r697;_L180: add.s32 _r507,_r105,256;
-setp.ne.b32 _p314,_r697,_r507;sub.s32 _r695,_r697,_r95;setp.lt.s32 _p315,_r695,0;and.pred _p316,_p314,_p315;@_p316 bra _L182;bra.uni _L166;_L182: and.b32 _r508,_r697,31;or.b32 _r509,_r508,32;
-mov.b64 _d378,1;shl.b64 _d377,_d378,_r509;and.b32 _r510,_r697,_r98;shr.u32 _r511,_r510,5;mul.wide.u32 _d379,_r511,8;add.s64 _d376,_d32,_d379;atom.relaxed.gpu.global.or.b64 _d375,[_d376],_d377;
-and.b32 _r512,_r697,_r106;setp.ne.b32 _p317,_r512,0;cvt.u32.u64 _r513,_d375;selp.b32 _r514,-1,0,_p317;xor.b32 _r515,_r513,_r514;shr.u32 _r516,_r515,_r508;not.b32 _r108,_r516;setp.eq.b32 _p318,_r108,0;
-mov.b32 _r694,32;@_p318 bra _L165;add.s32 _r517,_r108,-1;not.b32 _r518,_r108;and.b32 _r519,_r518,_r517;popc.b32 _r694,_r519;bra.uni _L165;_L158: mov.b32 _r692,0;bra.uni _L183;_L184:
-ld.relaxed.gpu.global.u64 _d342,[_d418];and.b64 _d343,_d342,1;setp.ne.b64 _p281,_d343,0;not.pred _p282,_p281;@_p282 bra _L157;_L183: .pragma "nounroll";mov.u64 _d35,%%globaltimer;
-sub.s64 _d36,_d35,_d473;ld.b64 _d337,[_d418+192];ld.b64 _d338,[_d337];shr.u64 _d339,_d338,3;setp.le.u64 _p278,_d36,_d339;@_p278 bra _L185;add.s32 _r692,_r692,1;setp.eq.b32 _p279,_r692,8;
-mov.b64 _d473,_d35;@_p279 bra _L186;_L185: setp.gt.u64 _p280,_d36,32000;@_p280 bra _L187;bra.uni _L184;_L187: shr.u64 _d340,_d36,7;min.u64 _d341,_d340,4000;cvt.u32.u64 _r400,_d341;nanosleep.u32 _r400;
-bra.uni _L184;_L163: fence.acq_rel.sys;_L164: and.b32 _r521,_r697,65535;prmt.b32 _r520,_r521,0,0x123U;st.relaxed.sys.global.u32 [_d33],_r520;setp.eq.b64 _p323,_d34,0;@_p323 bra _L161;@_p322 bra _L188;
-bra.uni _L189;_L188: fence.acq_rel.gpu;bra.uni _L190;_L189: fence.acq_rel.sys;_L190: shr.u32 _r522,_r520,8;prmt.b32 _r523,_r93,0,0x123U;shr.u32 _r524,_r523,8;cvt.u64.u32 _d381,_r524;
-shl.b64 _d382,_d381,32;cvt.u64.u32 _d383,_r522;or.b64 _d380,_d382,_d383;st.mmio.relaxed.sys.global.u64 [_d34],_d380;_L161: sub.s32 _r526,_r697,_r96;mul.wide.u32 _d386,_r526,8;not.b64 _d387,_d386;
-mov.u32 _r525,%%lanemask_lt; shr.u32 _r525,_r525,31;cvt.u64.u32 _d388,_r525;or.b64 _d385,_d388,_d387;atom.release.gpu.global.add.u64 _d384,[_d418],_d385;_L156: mov.u64 _d389,%%globaltimer;
-ld.b64 _d39,[_d418+192];mov.pred _p388,0;_L191: .pragma "nounroll";setp.ne.b32 _p324,_r704,26;mov.b32 _r707,_r704;@_p324 bra _L192;ld.acquire.gpu.global.u64 _d477,[_d420];
-setp.gt.u64 _p325,_d477,4294967295;cvt.u32.u64 _r527,_d477;sub.s32 _r705,_r527,_r91;setp.gt.s32 _p326,_r705,-1;or.pred _p327,_p325,_p326;@_p327 bra _L193;ld.b32 _r528,[_d418+168];
-and.b32 _r117,_r528,1;setp.eq.b32 _p328,_r117,0;add.s64 _d397,_d418,536;@_p328 bra _L194;bra.uni _L195;_L194: ld.b64 _d40,[_d418+176];add.s64 _d390,_d40,60;ld.acquire.sys.global.u32 _r532,[_d390];
-prmt.b32 _r118,_r532,0,0x123U;and.b32 _r533,_r118,240;setp.ne.b32 _p331,_r533,208;@_p331 bra _L196;add.s64 _d395,_d40,52;ld.relaxed.sys.global.u32 _r535,[_d395];ld.b64 _d41,[_d418+264];
-setp.eq.b64 _p333,_d41,0;@_p333 bra _L197;ld.acquire.sys.global.u32 _r537,[_d41];setp.ne.b32 _p334,_r537,0;mov.b64 _d475,34359738368;@_p334 bra _L198;_L197: shr.u32 _r536,_r535,24;
-cvt.u16.u32 _s1,_r536;add.s16 _s5,_s1,-18;setp.lt.u16 _p335,_s5,2;@_p335 bra _L199;mov.b64 _d475,34359738368;setp.eq.b16 _p336,_s1,240;@_p336 bra _L198;setp.ne.b16 _p337,_s1,21;@_p337 bra _L200;
-bra.uni _L198;_L200: mov.b64 _d475,30064771072;bra.uni _L198;_L195: ld.relaxed.gpu.global.u32 _r529,[_d397];setp.eq.b32 _p329,_r529,0;@_p329 bra _L201;bra.uni _L202;_L201: mov.b32 _r531,1;
-atom.relaxed.gpu.global.or.b32 _r530,[_d397],_r531;setp.eq.b32 _p330,_r530,0;@_p330 bra _L194;bra.uni _L202;_L196: add.s32 _r534,_r118,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r534; }
-cvt.u16.u64 _s3,_d477;setp.eq.b16 _p332,_s2,_s3;@_p332 bra _L203;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d391,_s4;add.s64 _d392,_d477,_d391;and.b64 _d394,_d392,4294967295;
-atom.release.gpu.global.cas.b64 _d393,[_d420],_d477,_d394;bra.uni _L203;_L199: mov.b64 _d475,38654705664;_L198: ld.relaxed.gpu.global.u64 _d476,[_d420];_L204: .pragma "nounroll";
-setp.gt.u64 _p338,_d476,4294967295;@_p338 bra _L203;or.b64 _d396,_d476,_d475;atom.release.gpu.global.cas.b64 _d42,[_d420],_d476,_d396;setp.eq.b64 _p339,_d42,_d476;mov.b64 _d476,_d42;@_p339 bra _L203;
-bra.uni _L204;_L203: @_p328 bra _L202;mov.b32 _r538,0;st.relaxed.gpu.global.u32 [_d397],_r538;_L202: ld.acquire.gpu.global.u64 _d477,[_d420];cvt.u32.u64 _r539,_d477;sub.s32 _r705,_r539,_r91;_L193:
-setp.lt.u64 _p340,_d477,4294967296;setp.lt.s32 _p341,_r705,0;mov.b32 _r707,26;and.pred _p342,_p340,_p341;@_p342 bra _L192;{ .reg .b32 tmp; mov.b64 {tmp,_r540},_d477; }
-setp.gt.u64 _p343,_d477,111669149695;selp.b32 _r119,24,_r540,_p343;mov.b32 _r706,7;setp.eq.b32 _p344,_r119,10;@_p344 bra _L205;setp.eq.b32 _p345,_r119,6;@_p345 bra _L205;setp.ne.b32 _p346,_r119,0;
-@_p346 bra _L206;mov.b32 _r706,26;bra.uni _L205;_L206: mov.b32 _r706,_r119;_L205: setp.eq.b32 _p347,_r706,26;selp.b32 _r707,0,_r706,_p347;_L192: setp.ne.b32 _p348,_r707,26;or.pred _p349,_p388,_p348;
-selp.b32 _r708,_r707,6,_p348;@_p349 bra _L207;mov.u64 _d398,%%globaltimer;sub.s64 _d43,_d398,_d389;min.u64 _d399,_d472,3000;setp.gt.u64 _p350,_d399,_d43;@_p350 bra _L208;shr.u64 _d400,_d398,17;
-cvt.u32.u64 _r541,_d400;or.b32 _r545,_r541,1;add.s64 _d401,_d39,32;ld.relaxed.gpu.global.u32 _r544,[_d401];sub.s32 _r542,_r544,_r545;setp.lt.u32 _p351,_r542,3;@_p351 bra _L208;
-setp.ne.b32 _p352,_r544,0;@_p352 bra _L209;bra.uni _L210;_L209: atom.relaxed.gpu.global.cas.b32 _r543,[_d401],_r544,_r545;setp.eq.b32 _p353,_r543,_r544;@_p353 bra _L210;bra.uni _L208;_L210:
-ld.b64 _d44,[_d39+24];setp.eq.b64 _p354,_d44,0;mov.pred _p389,0;@_p354 bra _L211;ld.relaxed.sys.global.u32 _r546,[_d44];setp.ne.b32 _p389,_r546,0;_L211: setp.eq.b32 _p355,_r544,0;
-xor.pred _p356,_p355,_p389;not.pred _p357,_p356;@_p357 bra _L212;selp.b32 _r547,0,_r545,_p389;st.relaxed.gpu.global.u32 [_d401],_r547;_L212: mov.b32 _r708,10;@_p389 bra _L207;_L208:
-setp.ge.u64 _p388,_d43,_d472;setp.lt.u64 _p358,_d43,32001;@_p358 bra _L191;shr.u64 _d402,_d43,7;min.u64 _d403,_d402,4000;cvt.u32.u64 _r548,_d403;nanosleep.u32 _r548;bra.uni _L191;_L207:
-mov.u64 _d404,%%globaltimer;sub.s64 _d407,_d404,_d389;setp.lt.u64 _p360,_d407,50000;@_p360 bra _L213;add.s64 _d406,_d418,528;atom.relaxed.gpu.global.add.u64 _d405,[_d406],_d407;_L213:
-setp.gt.u32 _p359,_r708,25;selp.b32 _r712,24,_r708,_p359;setp.eq.b32 _p361,_r712,0;mov.b32 _r713,0;@_p361 bra _L214;ld.b64 _d408,[_d418+184];setp.eq.b64 _p362,_d408,0;mov.b32 _r710,0;
-mov.b32 _r709,_r710;@_p362 bra _L215;ld.relaxed.sys.global.u32 _r709,[_d408];_L215: ld.b64 _d409,[_d418+192];ld.b64 _d410,[_d409+8];setp.eq.b64 _p363,_d410,0;@_p363 bra _L216;
-ld.relaxed.sys.global.u32 _r549,[_d410];shl.b32 _r550,_r549,4;and.b32 _r710,_r550,65520;_L216: ld.acquire.gpu.global.u64 _d411,[_d420];cvt.u32.u64 _r551,_d411;add.s32 _r552,_r709,_r551;
-shl.b32 _r553,_r552,17;or.b32 _r554,_r553,_r710;or.b32 _r711,_r554,65536;xor.b32 _r555,_r711,_r691;setp.gt.u32 _p364,_r555,65535;@_p364 bra _L217;setp.gt.u32 _p365,_r555,15;or.pred _p366,_p363,_p365;
-and.b32 _r556,_r691,15;selp.b32 _r557,1,0,_p366;add.s32 _r558,_r556,_r557;or.b32 _r711,_r558,_r711;_L217: shr.u32 _r559,_r711,3;and.b32 _r560,_r559,1;setp.ne.b32 _p367,_r560,0;
-setp.ne.b32 _p368,_r712,6;or.pred _p369,_p368,_p367;ld.b64 _d45,[_d418+192];@_p369 bra _L218;ld.b64 _d412,[_d45];shr.u64 _d472,_d412,3;mov.b32 _r691,_r711;bra.uni _L155;_L186:
-ld.relaxed.gpu.global.u64 _d474,[_d420];_L219: .pragma "nounroll";shr.u64 _d37,_d474,32;setp.ne.b64 _p283,_d37,0;@_p283 bra _L220;or.b64 _d344,_d474,25769803776;
-atom.release.gpu.global.cas.b64 _d38,[_d420],_d474,_d344;setp.eq.b64 _p287,_d38,_d474;mov.b32 _r704,6;mov.b64 _d474,_d38;@_p287 bra _L221;bra.uni _L219;_L220: cvt.u32.u64 _r401,_d37;
-setp.gt.u64 _p284,_d474,111669149695;selp.b32 _r97,24,_r401,_p284;mov.b32 _r704,7;setp.eq.b32 _p285,_r97,6;@_p285 bra _L221;setp.eq.b32 _p286,_r97,10;@_p286 bra _L221;mov.b32 _r704,_r97;_L221:
-mov.b64 _d346,4;atom.relaxed.gpu.global.or.b64 _d345,[_d418],_d346;bra.uni _L156;_L44: cvt.u32.u64 _r168,_d52;cvt.u32.u64 _r169,_d8;rem.u32 _r170,_r169,_r168;cvt.u64.u32 _d459,_r170;_L45:
-sub.s64 _d108,_d52,_d459;min.u64 _d109,_d459,_d108;setp.lt.u64 _p87,_d109,_d461;@_p87 bra _L1;bra.uni _L8;_L218: ld.b64 _d413,[_d45+96];setp.eq.b64 _p370,_d413,0;@_p370 bra _L222;
-add.s64 _d414,_d45,104;mov.b32 _r562,1;atom.relaxed.gpu.global.add.u32 _r561,[_d414],_r562;add.s32 _r120,_r561,1;and.b32 _r121,_r120,15;shl.b32 _r564,_r562,_r121;add.s64 _d430,_d45,108;
-atom.acquire.gpu.global.or.b32 _r563,[_d430],_r564;and.b32 _r565,_r564,_r563;setp.ne.b32 _p371,_r565,0;@_p371 bra _L222;ld.b64 _d431,[_d45+96];mul.wide.u32 _d432,_r121,64;add.s64 _d415,_d431,_d432;
+add.s64 _d314,_d305,_d53;and.b64 _d316,_d314,7;setp.eq.b64 _p247,_d316,0;shr.u64 _d317,_d309,41;cvt.u32.u64 _r365,_d317;cvt.u32.u64 _r366,_d52;setp.eq.b32 _p248,_r365,_r366;shr.u64 _d318,_d309,40;
+cvt.u32.u64 _r367,_d318;shl.b32 _r368,_r366,1;setp.eq.b32 _p249,_r367,_r368;selp.b32 _r369,3,1,_p249;setp.ge.u64 _p250,_d306,_d53;sub.s64 _d319,_d306,_d53;setp.gt.u64 _p251,_d319,7;
+selp.b32 _r370,_r369,2,_p248;shr.u64 _d320,_d52,48;cvt.u32.u64 _r371,_d320;and.b32 _r372,_r371,255;setp.gt.u32 _p252,_r124,_r372;selp.b32 _r373,5,26,_p252;selp.b32 _r374,_r373,4,_p247;
+selp.b32 _r375,_r374,_r370,_p249;selp.b32 _r376,_r375,_r370,_p251;selp.b32 _r377,_r376,_r370,_p250;setp.ne.b32 _p253,_r377,26;setp.eq.b32 _p254,_r377,26;selp.b32 _r713,_r3,_r377,_p254;
+or.pred _p255,_p245,_p253;@_p255 bra _L154;{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d309; }and.b32 _r378,_r90,34;setp.ne.b32 _p256,_r378,2;mov.b32 _r713,25;@_p256 bra _L154;not.pred _p10,_p385;
+setp.eq.b64 _p246,_d311,0;add.s64 _d315,_d311,_d53;selp.b64 _d26,0,_d315,_p246;mul.wide.u32 _d321,_r124,640;add.s64 _d418,_d308,_d321;setp.lt.u32 _p257,_r125,8;not.pred _p258,_p10;
+or.pred _p259,_p257,_p258;setp.eq.b64 _p260,_d26,0;or.pred _p261,_p259,_p260;add.s64 _d420,_d418,384;@_p261 bra _L155;ld.relaxed.gpu.global.u64 _d322,[_d418];ld.acquire.gpu.global.u64 _d323,[_d420];
+setp.gt.u64 _p262,_d323,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r379},_d322; }cvt.u32.u64 _r380,_d323;sub.s32 _r381,_r380,_r379;setp.lt.s32 _p263,_r381,0;or.pred _p264,_p262,_p263;@_p264 bra _L155;
+ld.b32 _r382,[_d418+248];setp.eq.b32 _p265,_r382,0;@_p265 bra _L155;add.s64 _d325,_d418,512;add.s64 _d326,_d418,548;ld.relaxed.gpu.global.u64 _d324,[_d325];ld.relaxed.gpu.global.u32 _r383,[_d326];
+_L155: add.s64 _d327,_d418,392;ld.relaxed.gpu.global.u32 _r384,[_d327];ld.relaxed.gpu.global.u64 _d328,[_d418];{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d328; }ld.acquire.gpu.global.u64 _d329,[_d420];
+setp.lt.u64 _p268,_d329,4294967296;cvt.u32.u64 _r386,_d329;sub.s32 _r387,_r386,_r91;setp.gt.s32 _p269,_r387,-1;mov.b32 _r713,26;and.pred _p270,_p268,_p269;@_p270 bra _L156;mov.b32 _r690,0;
+mov.b64 _d472,100000;_L157: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d330,[_d418];cvt.u32.u64 _r388,_d330;shr.u32 _r389,_r388,3;setp.ne.b32 _p271,_r389,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r390},_d330; }sub.s32 _r391,_r390,_r389;and.b32 _r392,_r391,31;setp.eq.b32 _p272,_r392,0;selp.b32 _r393,-31,0,_p272;selp.b32 _r394,_r393,0,_p271;
+add.s32 _r395,_r389,_r91;sub.s32 _r396,_r390,_r395;add.s32 _r397,_r396,_r394;setp.gt.s32 _p273,_r397,-1;mov.b32 _r703,26;@_p273 bra _L158;ld.b64 _d27,[_d418+136];ld.v2.b64 {_d28,_d29},[_d418+144];
+ld.v4.b32 {_r92,_r93,_r94,_r398},[_d418+160];mov.b64 _d332,2;atom.release.gpu.global.or.b64 _d331,[_d418],_d332;and.b64 _d333,_d331,2;setp.ne.b64 _p274,_d333,0;@_p274 bra _L158;and.b64 _d334,_d331,1;
+setp.ne.b64 _p275,_d334,0;not.pred _p276,_p275;@_p276 bra _L159;mov.u64 _d473,%%globaltimer;ld.relaxed.gpu.global.u64 _d335,[_d418];and.b64 _d336,_d335,1;setp.ne.b64 _p277,_d336,0;
+not.pred _p278,_p277;@_p278 bra _L159;bra.uni _L160;_L159: mov.b64 _d348,3;atom.acquire.gpu.global.xor.b64 _d347,[_d418],_d348;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d347; }cvt.u32.u64 _r401,_d347;
+shr.u32 _r402,_r401,3;sub.s32 _r96,_r95,_r402;shr.u64 _d349,_d347,2;and.b64 _d350,_d349,1;setp.ne.b64 _p289,_d350,0;setp.eq.b32 _p290,_r402,0;or.pred _p291,_p289,_p290;mov.b32 _r696,_r96;
+@_p291 bra _L161;bra.uni _L162;_L161: setp.eq.b32 _p322,_r696,_r96;@_p322 bra _L163;and.b32 _r116,_r94,1;setp.eq.b32 _p323,_r116,0;@_p323 bra _L164;bra.uni _L165;_L164: fence.acq_rel.gpu;
+bra.uni _L166;_L167: setp.eq.b32 _p320,_r693,0;@_p320 bra _L161;add.s32 _r696,_r693,_r696;sub.s32 _r694,_r696,_r95;_L168: setp.lt.s32 _p321,_r694,0;@_p321 bra _L162;bra.uni _L161;_L162:
+.pragma "nounroll";add.s32 _r98,_r92,-1;and.b32 _r403,_r696,_r98;shr.u32 _r404,_r403,5;mul.wide.u32 _d367,_r404,8;add.s64 _d352,_d27,_d367;ld.relaxed.gpu.global.u64 _d351,[_d352];
+add.s32 _r405,_r696,32;and.b32 _r406,_r405,_r98;shr.u32 _r407,_r406,5;mul.wide.u32 _d368,_r407,8;add.s64 _d354,_d27,_d368;ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r408,_r696,64;
+and.b32 _r409,_r408,_r98;shr.u32 _r410,_r409,5;mul.wide.u32 _d369,_r410,8;add.s64 _d356,_d27,_d369;ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r411,_r696,96;and.b32 _r412,_r411,_r98;
+shr.u32 _r413,_r412,5;mul.wide.u32 _d370,_r413,8;add.s64 _d358,_d27,_d370;ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r414,_r696,128;and.b32 _r415,_r414,_r98;shr.u32 _r416,_r415,5;
+mul.wide.u32 _d371,_r416,8;add.s64 _d360,_d27,_d371;ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r417,_r696,160;and.b32 _r418,_r417,_r98;shr.u32 _r419,_r418,5;mul.wide.u32 _d372,_r419,8;
+add.s64 _d362,_d27,_d372;ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r420,_r696,192;and.b32 _r421,_r420,_r98;shr.u32 _r422,_r421,5;mul.wide.u32 _d373,_r422,8;add.s64 _d364,_d27,_d373;
+ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r423,_r696,224;and.b32 _r424,_r423,_r98;shr.u32 _r425,_r424,5;mul.wide.u32 _d374,_r425,8;add.s64 _d366,_d27,_d374;
+ld.relaxed.gpu.global.u64 _d365,[_d366];cvt.u32.u64 _r426,_d351;max.u32 _r106,_r92,32;and.b32 _r427,_r696,_r106;setp.ne.b32 _p292,_r427,0;selp.b32 _r428,-1,0,_p292;xor.b32 _r429,_r426,_r428;
+and.b32 _r430,_r696,31;shr.u32 _r431,_r429,_r430;not.b32 _r107,_r431;setp.eq.b32 _p293,_r107,0;mov.b32 _r692,32;@_p293 bra _L169;add.s32 _r432,_r107,-1;not.b32 _r433,_r107;and.b32 _r434,_r433,_r432;
+popc.b32 _r692,_r434;_L169: and.b32 _r105,_r696,-32;add.s32 _r696,_r692,_r696;sub.s32 _r435,_r696,_r105;add.s32 _r436,_r435,-32;setp.lt.s32 _p294,_r436,0;@_p294 bra _L170;cvt.u32.u64 _r437,_d353;
+and.b32 _r438,_r696,_r106;setp.ne.b32 _p295,_r438,0;selp.b32 _r439,-1,0,_p295;xor.b32 _r440,_r437,_r439;and.b32 _r441,_r696,31;shr.u32 _r442,_r440,_r441;not.b32 _r109,_r442;setp.eq.b32 _p296,_r109,0;
+mov.b32 _r695,32;@_p296 bra _L171;add.s32 _r443,_r109,-1;not.b32 _r444,_r109;and.b32 _r445,_r444,_r443;popc.b32 _r695,_r445;_L171: add.s32 _r696,_r695,_r696;_L170: sub.s32 _r446,_r696,_r105;
+add.s32 _r447,_r446,-64;setp.lt.s32 _p297,_r447,0;@_p297 bra _L172;cvt.u32.u64 _r99,_d355;and.b32 _r448,_r696,_r106;setp.ne.b32 _p298,_r448,0;selp.b32 _r449,-1,0,_p298;xor.b32 _r450,_r99,_r449;
+and.b32 _r451,_r696,31;shr.u32 _r452,_r450,_r451;not.b32 _r110,_r452;setp.eq.b32 _p299,_r110,0;mov.b32 _r697,32;@_p299 bra _L173;add.s32 _r453,_r110,-1;not.b32 _r454,_r110;and.b32 _r455,_r454,_r453;
+popc.b32 _r697,_r455;_L173: add.s32 _r696,_r697,_r696;_L172: sub.s32 _r456,_r696,_r105;add.s32 _r457,_r456,-96;setp.lt.s32 _p300,_r457,0;@_p300 bra _L174;cvt.u32.u64 _r100,_d357;
+and.b32 _r458,_r696,_r106;setp.ne.b32 _p301,_r458,0;selp.b32 _r459,-1,0,_p301;xor.b32 _r460,_r100,_r459;and.b32 _r461,_r696,31;shr.u32 _r462,_r460,_r461;not.b32 _r111,_r462;setp.eq.b32 _p302,_r111,0;
+mov.b32 _r698,32;@_p302 bra _L175;add.s32 _r463,_r111,-1;not.b32 _r464,_r111;and.b32 _r465,_r464,_r463;popc.b32 _r698,_r465;_L175: add.s32 _r696,_r698,_r696;_L174: sub.s32 _r466,_r696,_r105;
+add.s32 _r467,_r466,-128;setp.lt.s32 _p303,_r467,0;@_p303 bra _L176;cvt.u32.u64 _r101,_d359;and.b32 _r468,_r696,_r106;setp.ne.b32 _p304,_r468,0;selp.b32 _r469,-1,0,_p304;xor.b32 _r470,_r101,_r469;
+and.b32 _r471,_r696,31;shr.u32 _r472,_r470,_r471;not.b32 _r112,_r472;setp.eq.b32 _p305,_r112,0;mov.b32 _r699,32;@_p305 bra _L177;add.s32 _r473,_r112,-1;not.b32 _r474,_r112;and.b32 _r475,_r474,_r473;
+popc.b32 _r699,_r475;_L177: add.s32 _r696,_r699,_r696;_L176: sub.s32 _r476,_r696,_r105;add.s32 _r477,_r476,-160;setp.lt.s32 _p306,_r477,0;@_p306 bra _L178;cvt.u32.u64 _r102,_d361;
+and.b32 _r478,_r696,_r106;setp.ne.b32 _p307,_r478,0;selp.b32 _r479,-1,0,_p307;xor.b32 _r480,_r102,_r479;and.b32 _r481,_r696,31;shr.u32 _r482,_r480,_r481;not.b32 _r113,_r482;setp.eq.b32 _p308,_r113,0;
+mov.b32 _r700,32;@_p308 bra _L179;add.s32 _r483,_r113,-1;not.b32 _r484,_r113;and.b32 _r485,_r484,_r483;popc.b32 _r700,_r485;_L179: add.s32 _r696,_r700,_r696;_L178: sub.s32 _r486,_r696,_r105;
+add.s32 _r487,_r486,-192;setp.lt.s32 _p309,_r487,0;@_p309 bra _L180;cvt.u32.u64 _r103,_d363;and.b32 _r488,_r696,_r106;setp.ne.b32 _p310,_r488,0;selp.b32 _r489,-1,0,_p310;xor.b32 _r490,_r103,_r489;
+and.b32 _r491,_r696,31;shr.u32 _r492,_r490,_r491;not.b32 _r114,_r492;setp.eq.b32 _p311,_r114,0;mov.b32 _r701,32;@_p311 bra _L181;add.s32 _r493,_r114,-1;not.b32 _r494,_r114;and.b32 _r495,_r494,_r493;
+popc.b32 _r701,_r495;_L181: add.s32 _r696,_r701,_r696;_L180: sub.s32 _r496,_r696,_r105;add.s32 _r497,_r496,-224;setp.lt.s32 _p312,_r497,0;@_p312 bra _L182;cvt.u32.u64 _r104,_d365;
+and.b32 _r498,_r696,_r106;setp.ne.b32 _p313,_r498,0;selp.b32 _r499,-1,0,_p313;xor.b32 _r500,_r104,_r499;and.b32 _r501,_r696,31;shr.u32 _r502,_r500,_r501;not.b32 _r115,_r502;setp.eq.b32 _p314,_r115,0;
+mov.b32 _r702,32;@_p314 bra _L183;add.s32 _r503,_r115,-1;not.b32 _r504,_r115;and.b32 _r505,_r504,_r503;popc.b32 _r702,_r505;_L183: add.s32 _r696,_r702,_r696;_L182: add.s32 _r506,_r105,256;
+setp.ne.b32 _p315,_r696,_r506;sub.s32 _r694,_r696,_r95;setp.lt.s32 _p316,_r694,0;and.pred _p317,_p315,_p316;@_p317 bra _L184;bra.uni _L168;_L184: and.b32 _r507,_r696,31;or.b32 _r508,_r507,32;
+mov.b64 _d378,1;shl.b64 _d377,_d378,_r508;and.b32 _r509,_r696,_r98;shr.u32 _r510,_r509,5;mul.wide.u32 _d379,_r510,8;add.s64 _d376,_d27,_d379;atom.relaxed.gpu.global.or.b64 _d375,[_d376],_d377;
+and.b32 _r511,_r696,_r106;setp.ne.b32 _p318,_r511,0;cvt.u32.u64 _r512,_d375;selp.b32 _r513,-1,0,_p318;xor.b32 _r514,_r512,_r513;shr.u32 _r515,_r514,_r507;not.b32 _r108,_r515;setp.eq.b32 _p319,_r108,0;
+mov.b32 _r693,32;@_p319 bra _L167;add.s32 _r516,_r108,-1;not.b32 _r517,_r108;and.b32 _r518,_r517,_r516;popc.b32 _r693,_r518;bra.uni _L167;_L160: mov.b32 _r691,0;bra.uni _L185;_L186:
+ld.relaxed.gpu.global.u64 _d342,[_d418];and.b64 _d343,_d342,1;setp.ne.b64 _p282,_d343,0;not.pred _p283,_p282;@_p283 bra _L159;_L185: .pragma "nounroll";mov.u64 _d30,%%globaltimer;
+sub.s64 _d31,_d30,_d473;ld.b64 _d337,[_d418+192];ld.b64 _d338,[_d337];shr.u64 _d339,_d338,3;setp.le.u64 _p279,_d31,_d339;@_p279 bra _L187;add.s32 _r691,_r691,1;setp.eq.b32 _p280,_r691,8;
+mov.b64 _d473,_d30;@_p280 bra _L188;_L187: setp.gt.u64 _p281,_d31,32000;@_p281 bra _L189;bra.uni _L186;_L189: shr.u64 _d340,_d31,7;min.u64 _d341,_d340,4000;cvt.u32.u64 _r399,_d341;nanosleep.u32 _r399;
+bra.uni _L186;_L165: fence.acq_rel.sys;_L166: and.b32 _r520,_r696,65535;prmt.b32 _r519,_r520,0,0x123U;st.relaxed.sys.global.u32 [_d28],_r519;setp.eq.b64 _p324,_d29,0;@_p324 bra _L163;@_p323 bra _L190;
+bra.uni _L191;_L190: fence.acq_rel.gpu;bra.uni _L192;_L191: fence.acq_rel.sys;_L192: shr.u32 _r521,_r519,8;prmt.b32 _r522,_r93,0,0x123U;shr.u32 _r523,_r522,8;cvt.u64.u32 _d381,_r523;
+shl.b64 _d382,_d381,32;cvt.u64.u32 _d383,_r521;or.b64 _d380,_d382,_d383;st.mmio.relaxed.sys.global.u64 [_d29],_d380;_L163: sub.s32 _r525,_r696,_r96;mul.wide.u32 _d386,_r525,8;not.b64 _d387,_d386;
+mov.u32 _r524,%%lanemask_lt; shr.u32 _r524,_r524,31;cvt.u64.u32 _d388,_r524;or.b64 _d385,_d388,_d387;atom.release.gpu.global.add.u64 _d384,[_d418],_d385;_L158: mov.u64 _d389,%%globaltimer;
+ld.b64 _d34,[_d418+192];mov.pred _p391,0;_L193: .pragma "nounroll";setp.ne.b32 _p325,_r703,26;mov.b32 _r706,_r703;@_p325 bra _L194;ld.acquire.gpu.global.u64 _d477,[_d420];
+setp.gt.u64 _p326,_d477,4294967295;cvt.u32.u64 _r526,_d477;sub.s32 _r704,_r526,_r91;setp.gt.s32 _p327,_r704,-1;or.pred _p328,_p326,_p327;@_p328 bra _L195;ld.b32 _r527,[_d418+168];
+and.b32 _r117,_r527,1;setp.eq.b32 _p329,_r117,0;add.s64 _d397,_d418,536;@_p329 bra _L196;bra.uni _L197;_L196: ld.b64 _d35,[_d418+176];add.s64 _d390,_d35,60;ld.acquire.sys.global.u32 _r531,[_d390];
+prmt.b32 _r118,_r531,0,0x123U;and.b32 _r532,_r118,240;setp.ne.b32 _p332,_r532,208;@_p332 bra _L198;add.s64 _d395,_d35,52;ld.relaxed.sys.global.u32 _r534,[_d395];ld.b64 _d36,[_d418+264];
+setp.eq.b64 _p334,_d36,0;@_p334 bra _L199;ld.acquire.sys.global.u32 _r536,[_d36];setp.ne.b32 _p335,_r536,0;mov.b64 _d475,34359738368;@_p335 bra _L200;_L199: shr.u32 _r535,_r534,24;
+cvt.u16.u32 _s1,_r535;add.s16 _s5,_s1,-18;setp.lt.u16 _p336,_s5,2;@_p336 bra _L201;mov.b64 _d475,34359738368;setp.eq.b16 _p337,_s1,240;@_p337 bra _L200;setp.ne.b16 _p338,_s1,21;@_p338 bra _L202;
+bra.uni _L200;_L202: mov.b64 _d475,30064771072;bra.uni _L200;_L197: ld.relaxed.gpu.global.u32 _r528,[_d397];setp.eq.b32 _p330,_r528,0;@_p330 bra _L203;bra.uni _L204;_L203: mov.b32 _r530,1;
+atom.relaxed.gpu.global.or.b32 _r529,[_d397],_r530;setp.eq.b32 _p331,_r529,0;@_p331 bra _L196;bra.uni _L204;_L198: add.s32 _r533,_r118,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r533; }
+cvt.u16.u64 _s3,_d477;setp.eq.b16 _p333,_s2,_s3;@_p333 bra _L205;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d391,_s4;add.s64 _d392,_d477,_d391;and.b64 _d394,_d392,4294967295;
+atom.release.gpu.global.cas.b64 _d393,[_d420],_d477,_d394;bra.uni _L205;_L201: mov.b64 _d475,38654705664;_L200: ld.relaxed.gpu.global.u64 _d476,[_d420];_L206: .pragma "nounroll";
+setp.gt.u64 _p339,_d476,4294967295;@_p339 bra _L205;or.b64 _d396,_d476,_d475;atom.release.gpu.global.cas.b64 _d37,[_d420],_d476,_d396;setp.eq.b64 _p340,_d37,_d476;mov.b64 _d476,_d37;@_p340 bra _L205;
+bra.uni _L206;_L205: @_p329 bra _L204;mov.b32 _r537,0;st.relaxed.gpu.global.u32 [_d397],_r537;_L204: ld.acquire.gpu.global.u64 _d477,[_d420];cvt.u32.u64 _r538,_d477;sub.s32 _r704,_r538,_r91;_L195:
+setp.lt.u64 _p341,_d477,4294967296;setp.lt.s32 _p342,_r704,0;mov.b32 _r706,26;and.pred _p343,_p341,_p342;@_p343 bra _L194;{ .reg .b32 tmp; mov.b64 {tmp,_r539},_d477; }
+setp.gt.u64 _p344,_d477,111669149695;selp.b32 _r119,24,_r539,_p344;mov.b32 _r705,7;setp.eq.b32 _p345,_r119,10;@_p345 bra _L207;setp.eq.b32 _p346,_r119,6;@_p346 bra _L207;setp.ne.b32 _p347,_r119,0;
+@_p347 bra _L208;mov.b32 _r705,26;bra.uni _L207;_L208: mov.b32 _r705,_r119;_L207: setp.eq.b32 _p348,_r705,26;selp.b32 _r706,0,_r705,_p348;_L194: setp.ne.b32 _p349,_r706,26;or.pred _p350,_p391,_p349;
+selp.b32 _r707,_r706,6,_p349;@_p350 bra _L209;mov.u64 _d398,%%globaltimer;sub.s64 _d38,_d398,_d389;min.u64 _d399,_d472,3000;setp.gt.u64 _p351,_d399,_d38;@_p351 bra _L210;shr.u64 _d400,_d398,17;
+cvt.u32.u64 _r540,_d400;or.b32 _r544,_r540,1;add.s64 _d401,_d34,32;ld.relaxed.gpu.global.u32 _r543,[_d401];sub.s32 _r541,_r543,_r544;setp.lt.u32 _p352,_r541,3;@_p352 bra _L210;
+setp.ne.b32 _p353,_r543,0;@_p353 bra _L211;bra.uni _L212;_L211: atom.relaxed.gpu.global.cas.b32 _r542,[_d401],_r543,_r544;setp.eq.b32 _p354,_r542,_r543;@_p354 bra _L212;bra.uni _L210;_L212:
+ld.b64 _d39,[_d34+24];setp.eq.b64 _p355,_d39,0;mov.pred _p392,0;@_p355 bra _L213;ld.relaxed.sys.global.u32 _r545,[_d39];setp.ne.b32 _p392,_r545,0;_L213: setp.eq.b32 _p356,_r543,0;
+xor.pred _p357,_p356,_p392;not.pred _p358,_p357;@_p358 bra _L214;selp.b32 _r546,0,_r544,_p392;st.relaxed.gpu.global.u32 [_d401],_r546;_L214: mov.b32 _r707,10;@_p392 bra _L209;_L210:
+setp.ge.u64 _p391,_d38,_d472;setp.lt.u64 _p359,_d38,32001;@_p359 bra _L193;shr.u64 _d402,_d38,7;min.u64 _d403,_d402,4000;cvt.u32.u64 _r547,_d403;nanosleep.u32 _r547;bra.uni _L193;_L209:
+mov.u64 _d404,%%globaltimer;sub.s64 _d407,_d404,_d389;setp.lt.u64 _p361,_d407,50000;@_p361 bra _L215;add.s64 _d406,_d418,528;atom.relaxed.gpu.global.add.u64 _d405,[_d406],_d407;_L215:
+setp.gt.u32 _p360,_r707,25;selp.b32 _r711,24,_r707,_p360;setp.eq.b32 _p362,_r711,0;mov.b32 _r712,0;@_p362 bra _L216;ld.b64 _d408,[_d418+184];setp.eq.b64 _p363,_d408,0;mov.b32 _r709,0;
+mov.b32 _r708,_r709;@_p363 bra _L217;ld.relaxed.sys.global.u32 _r708,[_d408];_L217: ld.b64 _d409,[_d418+192];ld.b64 _d410,[_d409+8];setp.eq.b64 _p364,_d410,0;@_p364 bra _L218;
+ld.relaxed.sys.global.u32 _r548,[_d410];shl.b32 _r549,_r548,4;and.b32 _r709,_r549,65520;_L218: ld.acquire.gpu.global.u64 _d411,[_d420];cvt.u32.u64 _r550,_d411;add.s32 _r551,_r708,_r550;
+shl.b32 _r552,_r551,17;or.b32 _r553,_r552,_r709;or.b32 _r710,_r553,65536;xor.b32 _r554,_r710,_r690;setp.gt.u32 _p365,_r554,65535;@_p365 bra _L219;setp.gt.u32 _p366,_r554,15;or.pred _p367,_p364,_p366;
+and.b32 _r555,_r690,15;selp.b32 _r556,1,0,_p367;add.s32 _r557,_r555,_r556;or.b32 _r710,_r557,_r710;_L219: shr.u32 _r558,_r710,3;and.b32 _r559,_r558,1;setp.ne.b32 _p368,_r559,0;
+setp.ne.b32 _p369,_r711,6;or.pred _p370,_p369,_p368;ld.b64 _d40,[_d418+192];@_p370 bra _L220;ld.b64 _d412,[_d40];shr.u64 _d472,_d412,3;mov.b32 _r690,_r710;bra.uni _L157;_L188:
+ld.relaxed.gpu.global.u64 _d474,[_d420];_L221: .pragma "nounroll";shr.u64 _d32,_d474,32;setp.ne.b64 _p284,_d32,0;@_p284 bra _L222;or.b64 _d344,_d474,25769803776;
+atom.release.gpu.global.cas.b64 _d33,[_d420],_d474,_d344;setp.eq.b64 _p288,_d33,_d474;mov.b32 _r703,6;mov.b64 _d474,_d33;@_p288 bra _L223;bra.uni _L221;_L222: cvt.u32.u64 _r400,_d32;
+setp.gt.u64 _p285,_d474,111669149695;selp.b32 _r97,24,_r400,_p285;mov.b32 _r703,7;setp.eq.b32 _p286,_r97,6;@_p286 bra _L223;setp.eq.b32 _p287,_r97,10;@_p287 bra _L223;mov.b32 _r703,_r97;_L223:
+mov.b64 _d346,4;atom.relaxed.gpu.global.or.b64 _d345,[_d418],_d346;bra.uni _L158;_L46: cvt.u32.u64 _r168,_d51;cvt.u32.u64 _r169,_d3;rem.u32 _r170,_r169,_r168;cvt.u64.u32 _d459,_r170;_L47:
+sub.s64 _d108,_d51,_d459;min.u64 _d109,_d459,_d108;setp.lt.u64 _p88,_d109,_d461;@_p88 bra _L3;bra.uni _L10;_L220: ld.b64 _d413,[_d40+96];setp.eq.b64 _p371,_d413,0;@_p371 bra _L224;
+add.s64 _d414,_d40,104;mov.b32 _r561,1;atom.relaxed.gpu.global.add.u32 _r560,[_d414],_r561;add.s32 _r120,_r560,1;and.b32 _r121,_r120,15;shl.b32 _r563,_r561,_r121;add.s64 _d430,_d40,108;
+atom.acquire.gpu.global.or.b32 _r562,[_d430],_r563;and.b32 _r564,_r563,_r562;setp.ne.b32 _p372,_r564,0;@_p372 bra _L224;ld.b64 _d431,[_d40+96];mul.wide.u32 _d432,_r121,64;add.s64 _d415,_d431,_d432;
 mov.b64 _d416,0;st.relaxed.sys.global.u64 [_d415],_d416;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d417,[_d418];shr.u64 _d424,_d417,32;ld.acquire.gpu.global.u64 _d419,[_d420];
 and.b64 _d422,_d419,4294967295;add.s64 _d421,_d415,40;st.relaxed.sys.global.u64 [_d421],_d422;add.s64 _d423,_d415,32;st.relaxed.sys.global.u64 [_d423],_d424;add.s64 _d425,_d415,24;
-st.relaxed.sys.global.u64 [_d425],_d416;add.s64 _d426,_d415,16;st.relaxed.sys.global.u64 [_d426],_d418;shl.b32 _r573,_r712,16;or.b32 _r574,_r573,774;mov.u32 _r566,%%ctaid.x;mov.u32 _r567,%%ctaid.y;
-mov.u32 _r568,%%ctaid.z;mov.u32 _r569,%%nctaid.y;mad.lo.s32 _r575,_r569,_r568,_r567;mov.u32 _r570,%%nctaid.x;mad.lo.s32 _r576,_r575,_r570,_r566;cvt.u64.u32 _d433,_r576;shl.b64 _d434,_d433,32;
-cvt.u64.u32 _d435,_r574;or.b64 _d428,_d434,_d435;add.s64 _d427,_d415,8;st.relaxed.sys.global.u64 [_d427],_d428;cvt.u64.u32 _d429,_r120;st.release.sys.global.u64 [_d415],_d429;not.b32 _r572,_r564;
-atom.release.gpu.global.and.b32 _r571,[_d430],_r572;_L222: ld.relaxed.gpu.global.u64 _d478,[_d420];_L223: .pragma "nounroll";shr.u64 _d46,_d478,32;setp.ne.b64 _p372,_d46,0;@_p372 bra _L224;
-cvt.u64.u32 _d437,_r712;shl.b64 _d438,_d437,32;or.b64 _d436,_d478,_d438;atom.release.gpu.global.cas.b64 _d47,[_d420],_d478,_d436;setp.eq.b64 _p376,_d47,_d478;mov.b64 _d478,_d47;@_p376 bra _L225;
-bra.uni _L223;_L224: cvt.u32.u64 _r577,_d46;setp.gt.u64 _p373,_d478,111669149695;selp.b32 _r122,24,_r577,_p373;mov.b32 _r712,7;setp.eq.b32 _p374,_r122,6;@_p374 bra _L225;setp.eq.b32 _p375,_r122,10;
-@_p375 bra _L225;mov.b32 _r712,_r122;_L225: mov.b64 _d440,4;atom.relaxed.gpu.global.or.b64 _d439,[_d418],_d440;mov.b32 _r713,_r712;_L214: setp.eq.b32 _p377,_r713,0;selp.b32 _r714,26,_r713,_p377;_L154:
-setp.ne.b32 _p378,_r714,26;@_p378 bra _L152;and.b32 _r386,_r90,4;and.b32 _r364,_r123,1;setp.eq.b32 _p265,_r386,0;setp.ne.b32 _p266,_r385,0;mov.b64 _d54,%15;setp.ne.b32 _p10,_r364,0;
-or.pred _p11,_p265,_p266;mov.u32 _r578,%%lanemask_lt; shr.u32 _r578,_r578,31;cvt.u64.u32 _d441,_r578;@_p11 bra _L226;bra.uni _L227;_L226: fence.acq_rel.sys;bra.uni _L228;_L227: fence.acq_rel.gpu;
-_L228: or.b64 _d48,_d54,_d441;@_p10 bra _L229;bra.uni _L230;_L229: atom.relaxed.sys.global.add.u64 _d442,[_d31],_d48;bra.uni _L231;_L230: st.relaxed.sys.global.u64 [_d31],_d48;_L231:
-add.s64 _d443,_d418,520;mov.b64 _d444,0;st.relaxed.gpu.global.u64 [_d443],_d444;mov.b32 _r714,26;_L152: setp.eq.b32 _p379,_r714,26;selp.b32 _r715,0,_r714,_p379;_L151: bar.warp.sync _r583;
-setp.eq.b32 _p380,_r583,0;mov.b32 _r716,32;@_p380 bra _L232;add.s32 _r579,_r583,-1;not.b32 _r580,_r583;and.b32 _r581,_r580,_r579;popc.b32 _r716,_r581;_L232:
-shfl.sync.idx.b32 _r582,_r715,_r716,31,_r583;setp.gt.u32 _p381,_r582,25;selp.b32 _r584,24,_r582,_p381;setp.eq.b32 _p382,_r584,0;selp.b32 _r619,26,_r584,_p382;_L1: setp.eq.b32 _p383,_r619,26;
-selp.b32 _r717,0,_r619,_p383;_L0: mov.b32 _v0,_r717;_end: mov.b32 %0,_v0;})ptx"
+st.relaxed.sys.global.u64 [_d425],_d416;add.s64 _d426,_d415,16;st.relaxed.sys.global.u64 [_d426],_d418;shl.b32 _r572,_r711,16;or.b32 _r573,_r572,774;mov.u32 _r565,%%ctaid.x;mov.u32 _r566,%%ctaid.y;
+mov.u32 _r567,%%ctaid.z;mov.u32 _r568,%%nctaid.y;mad.lo.s32 _r574,_r568,_r567,_r566;mov.u32 _r569,%%nctaid.x;mad.lo.s32 _r575,_r574,_r569,_r565;cvt.u64.u32 _d433,_r575;shl.b64 _d434,_d433,32;
+cvt.u64.u32 _d435,_r573;or.b64 _d428,_d434,_d435;add.s64 _d427,_d415,8;st.relaxed.sys.global.u64 [_d427],_d428;cvt.u64.u32 _d429,_r120;st.release.sys.global.u64 [_d415],_d429;not.b32 _r571,_r563;
+atom.release.gpu.global.and.b32 _r570,[_d430],_r571;_L224: ld.relaxed.gpu.global.u64 _d478,[_d420];_L225: .pragma "nounroll";shr.u64 _d41,_d478,32;setp.ne.b64 _p373,_d41,0;@_p373 bra _L226;
+cvt.u64.u32 _d437,_r711;shl.b64 _d438,_d437,32;or.b64 _d436,_d478,_d438;atom.release.gpu.global.cas.b64 _d42,[_d420],_d478,_d436;setp.eq.b64 _p377,_d42,_d478;mov.b64 _d478,_d42;@_p377 bra _L227;
+bra.uni _L225;_L226: cvt.u32.u64 _r576,_d41;setp.gt.u64 _p374,_d478,111669149695;selp.b32 _r122,24,_r576,_p374;mov.b32 _r711,7;setp.eq.b32 _p375,_r122,6;@_p375 bra _L227;setp.eq.b32 _p376,_r122,10;
+@_p376 bra _L227;mov.b32 _r711,_r122;_L227: mov.b64 _d440,4;atom.relaxed.gpu.global.or.b64 _d439,[_d418],_d440;mov.b32 _r712,_r711;_L216: setp.eq.b32 _p378,_r712,0;selp.b32 _r713,26,_r712,_p378;_L156:
+setp.ne.b32 _p379,_r713,26;@_p379 bra _L154;and.b32 _r385,_r90,4;setp.eq.b32 _p266,_r385,0;setp.ne.b32 _p267,_r384,0;mov.b64 _d54,%15;or.pred _p11,_p266,_p267;
+mov.u32 _r577,%%lanemask_lt; shr.u32 _r577,_r577,31;cvt.u64.u32 _d441,_r577;@_p11 bra _L228;bra.uni _L229;_L228: fence.acq_rel.sys;bra.uni _L230;_L229: fence.acq_rel.gpu;_L230: or.b64 _d43,_d54,_d441;
+@_p385 bra _L231;bra.uni _L232;_L231: atom.relaxed.sys.global.add.u64 _d442,[_d26],_d43;bra.uni _L233;_L232: st.relaxed.sys.global.u64 [_d26],_d43;_L233: add.s64 _d443,_d418,520;mov.b64 _d444,0;
+st.relaxed.gpu.global.u64 [_d443],_d444;mov.b32 _r713,26;_L154: setp.eq.b32 _p380,_r713,26;selp.b32 _r714,0,_r713,_p380;_L153: bar.warp.sync _r582;setp.eq.b32 _p381,_r582,0;mov.b32 _r715,32;
+@_p381 bra _L234;add.s32 _r578,_r582,-1;not.b32 _r579,_r582;and.b32 _r580,_r579,_r578;popc.b32 _r715,_r580;_L234: shfl.sync.idx.b32 _r581,_r714,_r715,31,_r582;setp.gt.u32 _p382,_r581,25;
+selp.b32 _r583,24,_r581,_p382;setp.eq.b32 _p383,_r583,0;selp.b32 _r618,26,_r583,_p383;_L3: setp.eq.b32 _p384,_r618,26;selp.b32 _r716,0,_r618,_p384;_L2: mov.b32 _v0,_r716;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -3134,317 +3139,318 @@ selp.b32 _r717,0,_r619,_p383;_L0: mov.b32 _v0,_r717;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_strided_signal_block(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<395>;.reg .b16 _s<6>;.reg .b32 _r<759>;.reg .b64 _d<483>;mov.b32 _r130,%14;setp.gt.u32 _p12,_r130,1;mov.b32 _r758,1;@_p12 bra _L0;mov.b32 _r132,%17;mov.b64 _d1,%1;
-mov.b64 _d2,%2;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r133,%19;setp.ne.b32 _p13,_r133,0;mov.u32 _r134,%%ntid.x;mov.u32 _r135,%%ntid.y;mov.u32 _r136,%%tid.z;mov.u32 _r137,%%tid.y;
-mad.lo.s32 _r140,_r136,_r135,_r137;mov.u32 _r138,%%tid.x;mad.lo.s32 _r1,_r140,_r134,_r138;mul.lo.s32 _r141,_r135,_r134;mov.u32 _r139,%%ntid.z;mul.lo.s32 _r2,_r141,_r139;@_p13 bra _L1;bra.uni _L2;_L1:
-and.b32 _r143,_r1,-128;sub.s32 _r144,_r2,_r143;min.u32 _r4,_r144,128;and.b32 _r145,_r4,31;setp.eq.b32 _p14,_r145,0;and.b32 _r146,_r4,224;add.s32 _r147,_r146,32;selp.b32 _r651,_r4,_r147,_p14;
-shr.u32 _r148,_r1,7;sub.s32 _r652,15,_r148;and.b32 _r649,_r1,127;mov.u32 _r142,%18;shl.b32 _r149,_r148,3;add.s32 _r650,_r149,_r142;bra.uni _L3;_L2: mov.b32 _r150,1;mov.b32 _r651,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r150,0; setp.ne.u32 part,_r651,0;@part barrier.red.popc.u32 _r4,_r651,_r651,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p15,_r4,_r2;
-mov.b32 _r649,_r1;@_p15 bra _L4;mov.b32 _r152,-1;{ .reg .pred vote; setp.ne.u32 vote,_r150,0; vote.sync.ballot.b32 _r151,vote,_r152; }mov.u32 _r153,%%lanemask_lt;and.b32 _r154,_r153,_r151;
-popc.b32 _r649,_r154;setp.eq.b32 _p16,_r2,0;@_p16 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r157,0;mov.b32 _r647,_r157;mov.b32 _r648,_r157;_L5: .pragma "nounroll";setp.eq.b32 _p17,_r3,_r648;
-selp.b32 _r156,1,0,_p17;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r157,0;@part barrier.red.popc.u32 _r155,_r157,_r157,vote; @!part barrier.red.popc.u32 _r155,0,vote; }
-setp.lt.u32 _p18,_r648,_r3;selp.b32 _r158,_r155,0,_p18;add.s32 _r649,_r158,_r649;add.s32 _r648,_r648,1;add.s32 _r647,_r647,32;setp.lt.u32 _p19,_r647,_r2;@_p19 bra _L5;_L4: mov.u32 _r650,%18;
-mov.b32 _r652,_r651;_L3: mov.b32 _r160,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r160,0; setp.ne.u32 part,_r651,0;
-@part barrier.red.popc.u32 _r159,_r652,_r651,vote; @!part barrier.red.popc.u32 _r159,0,vote; }shr.u64 _d55,_d2,59;setp.ne.b64 _p20,_d55,6;setp.ne.b64 _p21,_d55,0;selp.b32 _r161,11,1,_p21;
-selp.b32 _r162,_r161,1,_p20;and.b64 _d56,_d2,-72057594037927936;setp.eq.b64 _p22,_d56,3891110078048108544;setp.ne.b64 _p23,_d1,0;and.pred _p1,_p22,_p23;shr.u64 _d57,_d4,59;setp.ne.b64 _p24,_d57,6;
-setp.ne.b64 _p25,_d57,0;selp.b32 _r163,11,1,_p25;selp.b32 _r164,_r163,1,_p24;and.b64 _d58,_d4,-72057594037927936;setp.eq.b64 _p26,_d58,3819052484010180608;setp.ne.b64 _p27,_d3,0;
-and.pred _p2,_p26,_p27;selp.b32 _r165,26,_r164,_p2;selp.b32 _r5,_r165,_r162,_p1;and.b32 _r6,_r132,-10;setp.eq.b32 _p28,_r6,0;selp.b32 _r7,26,1,_p28;and.pred _p3,_p1,_p2;selp.b32 _r662,_r7,_r5,_p3;
-setp.ne.b32 _p29,_r662,26;@_p29 bra _L6;mov.b32 _r17,%10;mov.b64 _d465,%9;mov.b64 _d52,%8;mov.b64 _d50,%4;setp.eq.b32 _p30,_r17,0;setp.eq.b64 _p31,_d465,0;or.pred _p4,_p31,_p30;mov.pred _p388,0;
-mov.b64 _d460,0;mov.b64 _d461,_d460;mov.b32 _r662,0;@_p4 bra _L7;setp.ne.b32 _p32,_r17,1;setp.lt.u64 _p33,_d50,_d465;and.pred _p34,_p33,_p32;mov.pred _p388,-1;mov.b32 _r662,1;mov.b64 _d460,0;
-mov.b64 _d461,0;@_p34 bra _L7;add.s32 _r166,_r17,-1;cvt.u64.u32 _d59,_r166;mul.hi.u64 _d60,_d50,_d59;setp.ne.b64 _p35,_d60,0;mul.lo.s64 _d61,_d50,_d59;add.s64 _d461,_d61,_d465;
-setp.lt.u64 _p36,_d461,_d61;or.pred _p37,_p35,_p36;mul.hi.u64 _d62,_d52,_d59;setp.ne.b64 _p38,_d62,0;mul.lo.s64 _d63,_d52,_d59;add.s64 _d460,_d63,_d465;setp.lt.u64 _p39,_d460,_d63;
-or.pred _p40,_p38,_p39;or.pred _p388,_p40,_p37;mov.b32 _r662,3;_L7: @_p388 bra _L6;mov.b32 _r131,%16;mov.b64 _d53,%13;mov.b64 _d51,%7;mov.b64 _d49,%3;mov.b64 _d315,%11;mov.b64 _d5,%12;
-ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d1];add.s64 _d68,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
-ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d3];add.s64 _d76,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];xor.b64 _d77,_d4,_d2;and.b64 _d6,_d77,281470681743360;setp.eq.b64 _p41,_d6,0;
-shr.u64 _d78,_d67,41;cvt.u32.u64 _r167,_d78;cvt.u32.u64 _r9,_d2;setp.eq.b32 _p42,_r167,_r9;shr.u64 _d79,_d67,40;cvt.u32.u64 _r168,_d79;shl.b32 _r10,_r9,1;setp.eq.b32 _p43,_r168,_r10;
-selp.b32 _r169,3,1,_p43;setp.ge.u64 _p44,_d65,_d49;sub.s64 _d80,_d65,_d49;setp.le.u64 _p45,_d461,_d80;selp.b32 _r170,_r169,2,_p42;shr.u64 _d81,_d75,41;cvt.u32.u64 _r171,_d81;cvt.u32.u64 _r11,_d4;
-setp.eq.b32 _p46,_r171,_r11;setp.ge.u64 _p47,_d73,_d51;sub.s64 _d82,_d73,_d51;setp.le.u64 _p48,_d460,_d82;selp.b32 _r172,26,3,_p48;selp.b32 _r173,_r172,3,_p47;selp.b32 _r174,_r173,2,_p46;
-selp.b32 _r175,_r174,_r170,_p43;selp.b32 _r176,_r175,_r170,_p45;selp.b32 _r177,_r176,_r170,_p44;selp.b32 _r178,_r177,1,_p41;shr.u64 _d83,_d2,48;cvt.u32.u64 _r179,_d83;and.b32 _r12,_r179,255;
-setp.gt.u32 _p49,_r131,_r12;selp.b32 _r13,5,26,_p49;setp.eq.b32 _p50,_r178,26;selp.b32 _r180,_r13,_r178,_p50;setp.eq.b64 _p51,_d69,0;selp.b32 _r181,25,26,_p51;setp.eq.b32 _p52,_r180,26;
-selp.b32 _r14,_r181,_r180,_p52;shr.u64 _d84,_d5,59;setp.ne.b64 _p53,_d84,6;setp.ne.b64 _p54,_d84,0;selp.b32 _r182,11,1,_p54;selp.b32 _r757,_r182,1,_p53;and.b64 _d85,_d5,-72057594037927936;
-setp.eq.b64 _p55,_d85,3891110078048108544;setp.ne.b64 _p56,_d315,0;and.pred _p5,_p55,_p56;not.pred _p57,_p5;mov.b32 _r654,_r757;@_p57 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d315];
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<398>;.reg .b16 _s<6>;.reg .b32 _r<758>;.reg .b64 _d<483>;mov.pred _p389,-1;mov.b32 _r130,%14;setp.eq.b32 _p12,_r130,1;@_p12 bra _L0;setp.ne.b32 _p13,_r130,0;
+mov.pred _p390,_p389;@_p13 bra _L1;mov.pred _p389,0;mov.pred _p390,_p389;bra.uni _L1;_L0: mov.pred _p390,0;_L1: mov.b32 _r757,1;@_p390 bra _L2;mov.b64 _d49,%6;mov.b64 _d48,%5;mov.b64 _d45,%2;
+mov.b64 _d44,%1;mov.b32 _r132,%17;mov.u32 _r133,%19;setp.ne.b32 _p14,_r133,0;mov.u32 _r134,%%ntid.x;mov.u32 _r135,%%ntid.y;mov.u32 _r136,%%tid.z;mov.u32 _r137,%%tid.y;
+mad.lo.s32 _r140,_r136,_r135,_r137;mov.u32 _r138,%%tid.x;mad.lo.s32 _r1,_r140,_r134,_r138;mul.lo.s32 _r141,_r135,_r134;mov.u32 _r139,%%ntid.z;mul.lo.s32 _r2,_r141,_r139;@_p14 bra _L3;bra.uni _L4;_L3:
+and.b32 _r143,_r1,-128;sub.s32 _r144,_r2,_r143;min.u32 _r4,_r144,128;and.b32 _r145,_r4,31;setp.eq.b32 _p15,_r145,0;and.b32 _r146,_r4,224;add.s32 _r147,_r146,32;selp.b32 _r650,_r4,_r147,_p15;
+shr.u32 _r148,_r1,7;sub.s32 _r651,15,_r148;and.b32 _r648,_r1,127;mov.u32 _r142,%18;shl.b32 _r149,_r148,3;add.s32 _r649,_r142,_r149;bra.uni _L5;_L4: mov.b32 _r150,1;mov.b32 _r650,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r150,0; setp.ne.u32 part,_r650,0;@part barrier.red.popc.u32 _r4,_r650,_r650,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p16,_r4,_r2;
+mov.b32 _r648,_r1;@_p16 bra _L6;mov.b32 _r152,-1;{ .reg .pred vote; setp.ne.u32 vote,_r150,0; vote.sync.ballot.b32 _r151,vote,_r152; }mov.u32 _r153,%%lanemask_lt;and.b32 _r154,_r153,_r151;
+popc.b32 _r648,_r154;setp.eq.b32 _p17,_r2,0;@_p17 bra _L6;shr.u32 _r3,_r1,5;mov.b32 _r157,0;mov.b32 _r646,_r157;mov.b32 _r647,_r157;_L7: .pragma "nounroll";setp.eq.b32 _p18,_r3,_r647;
+selp.b32 _r156,1,0,_p18;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r157,0;@part barrier.red.popc.u32 _r155,_r157,_r157,vote; @!part barrier.red.popc.u32 _r155,0,vote; }
+setp.lt.u32 _p19,_r647,_r3;selp.b32 _r158,_r155,0,_p19;add.s32 _r648,_r158,_r648;add.s32 _r647,_r647,1;add.s32 _r646,_r646,32;setp.lt.u32 _p20,_r646,_r2;@_p20 bra _L7;_L6: mov.u32 _r649,%18;
+mov.b32 _r651,_r650;_L5: mov.b32 _r160,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r160,0; setp.ne.u32 part,_r650,0;
+@part barrier.red.popc.u32 _r159,_r651,_r650,vote; @!part barrier.red.popc.u32 _r159,0,vote; }shr.u64 _d55,_d45,59;setp.ne.b64 _p21,_d55,7;setp.ne.b64 _p22,_d55,0;selp.b32 _r161,11,1,_p22;
+selp.b32 _r162,_r161,1,_p21;and.b64 _d56,_d45,-72057594037927936;setp.eq.b64 _p23,_d56,4467570830351532032;setp.ne.b64 _p24,_d44,0;and.pred _p1,_p23,_p24;shr.u64 _d57,_d49,59;setp.ne.b64 _p25,_d57,7;
+setp.ne.b64 _p26,_d57,0;selp.b32 _r163,11,1,_p26;selp.b32 _r164,_r163,1,_p25;and.b64 _d58,_d49,-72057594037927936;setp.eq.b64 _p27,_d58,4395513236313604096;setp.ne.b64 _p28,_d48,0;
+and.pred _p2,_p27,_p28;selp.b32 _r165,26,_r164,_p2;selp.b32 _r5,_r165,_r162,_p1;and.b32 _r6,_r132,-10;setp.eq.b32 _p29,_r6,0;selp.b32 _r7,26,1,_p29;and.pred _p3,_p1,_p2;selp.b32 _r661,_r7,_r5,_p3;
+setp.ne.b32 _p30,_r661,26;@_p30 bra _L8;mov.b32 _r17,%10;mov.b64 _d465,%9;mov.b64 _d51,%8;mov.b64 _d47,%4;setp.eq.b32 _p31,_r17,0;setp.eq.b64 _p32,_d465,0;or.pred _p4,_p32,_p31;mov.pred _p391,0;
+mov.b64 _d460,0;mov.b64 _d461,_d460;mov.b32 _r661,0;@_p4 bra _L9;setp.ne.b32 _p33,_r17,1;setp.lt.u64 _p34,_d47,_d465;and.pred _p35,_p34,_p33;mov.pred _p391,-1;mov.b32 _r661,1;mov.b64 _d460,0;
+mov.b64 _d461,0;@_p35 bra _L9;add.s32 _r166,_r17,-1;cvt.u64.u32 _d59,_r166;mul.hi.u64 _d60,_d47,_d59;setp.ne.b64 _p36,_d60,0;mul.lo.s64 _d61,_d47,_d59;add.s64 _d461,_d61,_d465;
+setp.lt.u64 _p37,_d461,_d61;or.pred _p38,_p36,_p37;mul.hi.u64 _d62,_d51,_d59;setp.ne.b64 _p39,_d62,0;mul.lo.s64 _d63,_d51,_d59;add.s64 _d460,_d63,_d465;setp.lt.u64 _p40,_d460,_d63;
+or.pred _p41,_p39,_p40;or.pred _p391,_p41,_p38;mov.b32 _r661,3;_L9: @_p391 bra _L8;mov.b64 _d315,%11;mov.b64 _d52,%12;mov.b32 _r131,%16;mov.b64 _d53,%13;mov.b64 _d50,%7;mov.b64 _d46,%3;
+ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d44];add.s64 _d68,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d44,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
+ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d48];add.s64 _d76,_d48,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];xor.b64 _d77,_d49,_d45;and.b64 _d1,_d77,281470681743360;setp.eq.b64 _p42,_d1,0;
+shr.u64 _d78,_d67,41;cvt.u32.u64 _r167,_d78;cvt.u32.u64 _r9,_d45;setp.eq.b32 _p43,_r167,_r9;shr.u64 _d79,_d67,40;cvt.u32.u64 _r168,_d79;shl.b32 _r10,_r9,1;setp.eq.b32 _p44,_r168,_r10;
+selp.b32 _r169,3,1,_p44;setp.ge.u64 _p45,_d65,_d46;sub.s64 _d80,_d65,_d46;setp.le.u64 _p46,_d461,_d80;selp.b32 _r170,_r169,2,_p43;shr.u64 _d81,_d75,41;cvt.u32.u64 _r171,_d81;cvt.u32.u64 _r11,_d49;
+setp.eq.b32 _p47,_r171,_r11;setp.ge.u64 _p48,_d73,_d50;sub.s64 _d82,_d73,_d50;setp.le.u64 _p49,_d460,_d82;selp.b32 _r172,26,3,_p49;selp.b32 _r173,_r172,3,_p48;selp.b32 _r174,_r173,2,_p47;
+selp.b32 _r175,_r174,_r170,_p44;selp.b32 _r176,_r175,_r170,_p46;selp.b32 _r177,_r176,_r170,_p45;selp.b32 _r178,_r177,1,_p42;shr.u64 _d83,_d45,48;cvt.u32.u64 _r179,_d83;and.b32 _r12,_r179,255;
+setp.gt.u32 _p50,_r131,_r12;selp.b32 _r13,5,26,_p50;setp.eq.b32 _p51,_r178,26;selp.b32 _r180,_r13,_r178,_p51;setp.eq.b64 _p52,_d69,0;selp.b32 _r181,25,26,_p52;setp.eq.b32 _p53,_r180,26;
+selp.b32 _r14,_r181,_r180,_p53;shr.u64 _d84,_d52,59;setp.ne.b64 _p54,_d84,7;setp.ne.b64 _p55,_d84,0;selp.b32 _r182,11,1,_p55;selp.b32 _r756,_r182,1,_p54;and.b64 _d85,_d52,-72057594037927936;
+setp.eq.b64 _p56,_d85,4467570830351532032;setp.ne.b64 _p57,_d315,0;and.pred _p5,_p56,_p57;not.pred _p58,_p5;mov.b32 _r653,_r756;@_p58 bra _L10;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d315];
 add.s64 _d90,_d315,16;ld.relaxed.gpu.global.v2.u64 {_d88,_d89},[_d90];add.s64 _d93,_d315,32;ld.relaxed.gpu.global.v2.u64 {_d91,_d92},[_d93];{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d89; }
-add.s64 _d94,_d86,_d53;and.b64 _d7,_d94,7;shr.u64 _d95,_d89,41;cvt.u32.u64 _r183,_d95;cvt.u32.u64 _r184,_d5;setp.eq.b32 _p58,_r183,_r184;shr.u64 _d96,_d89,40;cvt.u32.u64 _r185,_d96;
-shl.b32 _r186,_r184,1;setp.eq.b32 _p59,_r185,_r186;selp.b32 _r187,3,1,_p59;setp.ge.u64 _p60,_d87,_d53;sub.s64 _d97,_d87,_d53;setp.gt.u64 _p61,_d97,7;and.pred _p62,_p60,_p61;and.pred _p6,_p62,_p59;
-selp.b32 _r16,_r187,2,_p58;setp.eq.b64 _p63,_d88,_d66;mov.b32 _r653,26;@_p63 bra _L9;and.b32 _r188,_r15,32;setp.eq.b32 _p64,_r188,0;mov.b32 _r653,1;@_p64 bra _L9;add.s64 _d99,_d88,280;
-ld.relaxed.gpu.global.u64 _d98,[_d99];and.b64 _d100,_d98,-2;setp.eq.b64 _p65,_d100,_d66;selp.b32 _r653,26,1,_p65;_L9: setp.eq.b64 _p66,_d7,0;selp.b32 _r189,_r653,4,_p66;selp.b32 _r190,_r189,_r16,_p6;
-and.b32 _r191,_r15,34;setp.eq.b32 _p67,_r191,2;selp.b32 _r192,26,25,_p67;setp.eq.b32 _p68,_r190,26;selp.b32 _r654,_r192,_r190,_p68;_L8: setp.eq.b32 _p69,_r14,26;selp.b32 _r662,_r654,_r14,_p69;
-setp.ne.b32 _p70,_r662,26;selp.b32 _r194,1,0,_p70;{ .reg .pred vote,part; setp.ne.u32 vote,_r194,0; setp.ne.u32 part,_r651,0;
-@part barrier.red.popc.u32 _r193,_r652,_r651,vote; @!part barrier.red.popc.u32 _r193,0,vote; }setp.eq.b32 _p71,_r193,0;@_p71 bra _L10;setp.ne.b32 _p72,_r649,0;@_p72 bra _L11;setp.eq.b32 _p73,_r662,26;
-selp.b32 _r195,2,_r662,_p73;st.shared.u32 [_r650],_r195;_L11: setp.eq.b32 _p74,_r649,0;selp.b32 _r197,1,0,_p74;{ .reg .pred vote,part; setp.ne.u32 vote,_r197,0; setp.ne.u32 part,_r651,0;
-@part barrier.red.popc.u32 _r196,_r652,_r651,vote; @!part barrier.red.popc.u32 _r196,0,vote; }ld.shared.u32 _r198,[_r650];mov.b32 _r200,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r200,0; setp.ne.u32 part,_r651,0;@part barrier.red.popc.u32 _r199,_r652,_r651,vote; @!part barrier.red.popc.u32 _r199,0,vote; }setp.gt.u32 _p75,_r198,25;
-selp.b32 _r662,24,_r198,_p75;_L10: setp.ne.b32 _p76,_r662,26;@_p76 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d67; }and.b32 _r201,_r8,16;setp.ne.b32 _p77,_r201,0;cvt.u64.u32 _d459,_r17;
-@_p77 bra _L12;add.s64 _d464,_d72,_d51;bra.uni _L13;_L12: add.s64 _d101,_d49,_d70;add.s64 _d464,_d51,_d72;sub.s64 _d462,_d101,_d464;setp.lt.s64 _p78,_d462,0;abs.s64 _d8,_d462;setp.eq.b32 _p79,_r17,1;
-setp.eq.b64 _p80,_d50,_d52;or.pred _p7,_p80,_p79;add.s64 _d102,_d459,-1;selp.b64 _d103,_d50,_d52,_p78;mad.lo.s64 _d104,_d103,_d102,_d465;setp.ge.u64 _p81,_d8,_d104;setp.eq.b64 _p82,_d462,0;
-and.pred _p83,_p7,_p82;or.pred _p84,_p81,_p83;or.pred _p85,_p84,_p31;or.pred _p86,_p30,_p85;@_p86 bra _L13;bra.uni _L14;_L13: add.s64 _d110,_d69,_d49;selp.b64 _d9,0,_d110,_p51;@_p4 bra _L15;
-setp.ne.b64 _p96,_d50,_d465;setp.ne.b64 _p97,_d52,_d465;or.pred _p98,_p96,_p97;@_p98 bra _L16;_L15: mul.lo.s64 _d465,_d465,_d459;mov.b32 _r17,1;_L16: or.b64 _d111,_d52,_d50;or.b64 _d112,_d464,_d111;
-or.b64 _d113,_d112,_d9;or.b64 _d10,_d113,_d465;and.b64 _d114,_d10,15;setp.ne.b64 _p99,_d114,0;setp.gt.u64 _p100,_d465,1073741824;or.pred _p101,_p100,_p99;@_p101 bra _L17;cvt.u32.u64 _r205,_d465;
-shr.u32 _r18,_r205,4;setp.eq.b32 _p102,_r18,0;@_p102 bra _L17;div.u32 _r21,_r649,_r18;setp.ge.u32 _p103,_r21,_r17;mov.b32 _r662,26;@_p103 bra _L18;div.u32 _r19,_r4,_r18;mul.lo.s32 _r206,_r19,_r18;
-sub.s32 _r20,_r4,_r206;mul.lo.s32 _r207,_r21,_r18;sub.s32 _r22,_r649,_r207;bra.uni _L19;_L20: add.s32 _r234,_r35,_r20;setp.ge.u32 _p111,_r234,_r18;selp.b32 _r235,1,0,_p111;add.s32 _r236,_r19,_r235;
-not.b32 _r237,_r236;min.u32 _r238,_r34,_r237;add.s32 _r21,_r238,_r236;sub.s32 _r239,_r234,_r18;min.u32 _r22,_r234,_r239;setp.lt.u32 _p112,_r21,_r17;@_p112 bra _L19;bra.uni _L18;_L19:
-.pragma "nounroll";setp.lt.u32 _p104,_r21,_r17;mov.b32 _r661,0;mov.b32 _r657,_r661;mov.b32 _r658,_r661;mov.b32 _r659,_r661;mov.b32 _r660,_r661;@_p104 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d116,_r21;
-shl.b32 _r208,_r22,4;cvt.u64.u32 _d117,_r208;add.s64 _d118,_d464,_d117;mad.lo.s64 _d115,_d52,_d116,_d118;ld.global.v4.u32 {_r660,_r659,_r658,_r657},[_d115];_L22: add.s32 _r209,_r22,_r20;
-setp.ge.u32 _p105,_r209,_r18;selp.b32 _r210,1,0,_p105;add.s32 _r211,_r19,_r210;not.b32 _r212,_r211;min.u32 _r213,_r21,_r212;add.s32 _r23,_r213,_r211;sub.s32 _r214,_r209,_r18;min.u32 _r24,_r209,_r214;
-setp.ge.u32 _p106,_r23,_r17;mov.b32 _r25,_r661;mov.b32 _r26,_r661;mov.b32 _r27,_r661;@_p106 bra _L23;cvt.u64.u32 _d120,_r23;shl.b32 _r215,_r24,4;cvt.u64.u32 _d121,_r215;add.s64 _d122,_d464,_d121;
-mad.lo.s64 _d119,_d52,_d120,_d122;ld.global.v4.u32 {_r27,_r26,_r25,_r661},[_d119];_L23: add.s32 _r216,_r24,_r20;setp.ge.u32 _p107,_r216,_r18;selp.b32 _r217,1,0,_p107;add.s32 _r218,_r19,_r217;
-not.b32 _r219,_r218;min.u32 _r220,_r23,_r219;add.s32 _r28,_r220,_r218;sub.s32 _r221,_r216,_r18;min.u32 _r29,_r216,_r221;setp.ge.u32 _p108,_r28,_r17;mov.b32 _r36,0;mov.b32 _r30,_r36;mov.b32 _r31,_r36;
-mov.b32 _r32,_r36;mov.b32 _r33,_r36;@_p108 bra _L24;cvt.u64.u32 _d124,_r28;shl.b32 _r222,_r29,4;cvt.u64.u32 _d125,_r222;add.s64 _d126,_d464,_d125;mad.lo.s64 _d123,_d52,_d124,_d126;
-ld.global.v4.u32 {_r33,_r32,_r31,_r30},[_d123];_L24: add.s32 _r223,_r29,_r20;setp.ge.u32 _p109,_r223,_r18;selp.b32 _r224,1,0,_p109;add.s32 _r225,_r19,_r224;not.b32 _r226,_r225;
-min.u32 _r227,_r28,_r226;add.s32 _r34,_r227,_r225;sub.s32 _r228,_r223,_r18;min.u32 _r35,_r223,_r228;setp.ge.u32 _p110,_r34,_r17;mov.b32 _r37,_r36;mov.b32 _r38,_r36;mov.b32 _r39,_r36;@_p110 bra _L25;
-cvt.u64.u32 _d128,_r34;shl.b32 _r229,_r35,4;cvt.u64.u32 _d129,_r229;add.s64 _d130,_d464,_d129;mad.lo.s64 _d127,_d52,_d128,_d130;ld.global.v4.u32 {_r39,_r38,_r37,_r36},[_d127];_L25: @_p104 bra _L26;
-bra.uni _L27;_L26: cvt.u64.u32 _d132,_r21;shl.b32 _r230,_r22,4;cvt.u64.u32 _d133,_r230;add.s64 _d134,_d9,_d133;mad.lo.s64 _d131,_d50,_d132,_d134;st.global.v4.u32 [_d131],{_r660,_r659,_r658,_r657};
-_L27: @_p106 bra _L28;cvt.u64.u32 _d136,_r23;shl.b32 _r231,_r24,4;cvt.u64.u32 _d137,_r231;add.s64 _d138,_d9,_d137;mad.lo.s64 _d135,_d50,_d136,_d138;st.global.v4.u32 [_d135],{_r27,_r26,_r25,_r661};
-_L28: @_p108 bra _L29;cvt.u64.u32 _d140,_r28;shl.b32 _r232,_r29,4;cvt.u64.u32 _d141,_r232;add.s64 _d142,_d9,_d141;mad.lo.s64 _d139,_d50,_d140,_d142;st.global.v4.u32 [_d139],{_r33,_r32,_r31,_r30};_L29:
-@_p110 bra _L20;cvt.u64.u32 _d144,_r34;shl.b32 _r233,_r35,4;cvt.u64.u32 _d145,_r233;add.s64 _d146,_d9,_d145;mad.lo.s64 _d143,_d50,_d144,_d146;st.global.v4.u32 [_d143],{_r39,_r38,_r37,_r36};
-bra.uni _L20;_L17: add.s64 _d147,_d465,-1;setp.gt.u64 _p113,_d147,63;@_p113 bra _L30;and.b64 _d245,_d10,7;setp.ne.b64 _p219,_d245,0;setp.ge.u32 _p387,_r649,_r17;shl.b32 _r640,_r4,1;
-mul.lo.s32 _r641,_r4,3;cvt.u32.u64 _r642,_d465;shl.b32 _r643,_r4,2;@_p219 bra _L31;bra.uni _L32;_L31: and.b64 _d246,_d10,3;mov.b32 _r662,26;setp.eq.b64 _p220,_d246,0;@_p220 bra _L33;@_p387 bra _L18;
-mov.b32 _r382,0;mov.b32 _r728,_r649;mov.b32 _r729,_r382;bra.uni _L34;_L35: add.s32 _r383,_r729,1;setp.eq.b32 _p225,_r383,_r642;not.b32 _r384,_r643;min.u32 _r385,_r728,_r384;add.s32 _r386,_r385,_r643;
-selp.b32 _r729,0,_r383,_p225;selp.b32 _r728,_r386,_r728,_p225;setp.lt.u32 _p226,_r728,_r17;@_p226 bra _L34;bra.uni _L18;_L34: .pragma "nounroll";setp.eq.b32 _p221,_r17,_r728;cvt.u64.u32 _d453,_r728;
-cvt.u64.u32 _d454,_r729;mov.b32 _r730,_r382;@_p221 bra _L36;add.s64 _d248,_d464,_d454;mad.lo.s64 _d247,_d52,_d453,_d248;ld.global.u8 _r730,[_d247];_L36: sub.s32 _r89,_r17,_r728;
-setp.ge.u32 _p222,_r4,_r89;mov.b32 _r91,0;add.s32 _r636,_r4,_r728;mov.b32 _r90,_r91;@_p222 bra _L37;cvt.u64.u32 _d250,_r636;add.s64 _d251,_d464,_d454;mad.lo.s64 _d249,_d52,_d250,_d251;
-ld.global.u8 _r90,[_d249];_L37: setp.ge.u32 _p223,_r640,_r89;add.s32 _r635,_r640,_r728;@_p223 bra _L38;cvt.u64.u32 _d253,_r635;add.s64 _d254,_d464,_d454;mad.lo.s64 _d252,_d52,_d253,_d254;
-ld.global.u8 _r91,[_d252];_L38: setp.ge.u32 _p224,_r641,_r89;mov.b32 _r92,0;add.s32 _r634,_r641,_r728;@_p224 bra _L39;cvt.u64.u32 _d256,_r634;add.s64 _d257,_d464,_d454;
-mad.lo.s64 _d255,_d52,_d256,_d257;ld.global.u8 _r92,[_d255];_L39: @_p221 bra _L40;add.s64 _d259,_d9,_d454;mad.lo.s64 _d258,_d50,_d453,_d259;st.global.u8 [_d258],_r730;_L40: @_p222 bra _L41;
-cvt.u64.u32 _d261,_r636;add.s64 _d262,_d9,_d454;mad.lo.s64 _d260,_d50,_d261,_d262;st.global.u8 [_d260],_r90;_L41: @_p223 bra _L42;cvt.u64.u32 _d264,_r635;add.s64 _d265,_d9,_d454;
-mad.lo.s64 _d263,_d50,_d264,_d265;st.global.u8 [_d263],_r91;_L42: @_p224 bra _L35;cvt.u64.u32 _d267,_r634;add.s64 _d268,_d9,_d454;mad.lo.s64 _d266,_d50,_d267,_d268;st.global.u8 [_d266],_r92;
-bra.uni _L35;_L30: setp.lt.u64 _p114,_d465,65;@_p114 bra _L43;bra.uni _L44;_L43: mov.u32 _r242,%%lanemask_lt;add.s32 _r664,_r242,1;bra.uni _L45;_L14: mov.b32 _r655,_r17;mov.b32 _r656,_r17;
-@_p7 bra _L46;bra.uni _L47;_L46: setp.eq.b64 _p92,_d52,0;or.pred _p93,_p92,_p79;mov.b32 _r662,1;@_p93 bra _L6;or.b64 _d106,_d8,_d52;and.b64 _d107,_d106,-4294967296;setp.ne.b64 _p94,_d107,0;
-@_p94 bra _L48;bra.uni _L49;_L48: rem.u64 _d463,_d8,_d52;bra.uni _L50;_L51: sub.s64 _d462,_d462,_d52;add.s32 _r656,_r656,-1;_L52: setp.eq.b32 _p89,_r655,0;setp.eq.b32 _p90,_r656,0;
-or.pred _p91,_p89,_p90;@_p91 bra _L13;_L47: .pragma "nounroll";abs.s64 _d105,_d462;setp.lt.u64 _p87,_d105,_d465;mov.b32 _r662,1;@_p87 bra _L6;setp.lt.s64 _p88,_d462,0;@_p88 bra _L53;bra.uni _L51;_L53:
-add.s64 _d462,_d462,_d50;add.s32 _r655,_r655,-1;bra.uni _L52;_L44: mov.b32 _r240,1;mov.b32 _r241,-1;{ .reg .pred vote; setp.ne.u32 vote,_r240,0; vote.sync.ballot.b32 _r664,vote,_r241; }_L45:
-mov.u32 _r243,%%lanemask_lt;and.b32 _r40,_r243,_r664;popc.b32 _r41,_r40;sub.s32 _r666,_r649,_r41;popc.b32 _r628,_r664;add.s32 _r633,_r17,-1;@_p114 bra _L54;bra.uni _L55;_L54: clz.b32 _r254,_r633;
-sub.s32 _r255,32,_r254;or.b32 _r256,_r4,1;clz.b32 _r257,_r256;xor.b32 _r258,_r257,31;max.u32 _r259,_r258,_r255;sub.s32 _r665,_r259,_r255;setp.eq.b32 _p389,_r664,0;bra.uni _L56;_L55:
-add.s32 _r244,_r666,31;shr.u32 _r666,_r244,5;add.s32 _r245,_r4,31;shr.u32 _r4,_r245,5;clz.b32 _r246,_r633;sub.s32 _r247,32,_r246;or.b32 _r248,_r4,1;clz.b32 _r249,_r248;xor.b32 _r250,_r249,31;
-max.u32 _r251,_r250,_r247;sub.s32 _r665,_r251,_r247;add.s32 _r252,_r244,_r628;shr.u32 _r253,_r252,5;setp.eq.b32 _p389,_r666,_r253;_L56: shl.b32 _r261,_r17,_r665;selp.b32 _r42,0,_r261,_p389;
-setp.ge.u32 _p115,_r666,_r42;mov.b32 _r260,26;mov.b32 _r662,_r260;@_p115 bra _L18;shl.b32 _r43,_r41,2;shl.b32 _r44,_r41,3;mul.wide.u32 _d11,_r41,16;bra.uni _L57;_L58: selp.b32 _r662,0,_r5,_p3;_L59:
-setp.eq.b32 _p217,_r662,26;@_p217 bra _L60;bra.uni _L18;_L60: not.b32 _r380,_r4;min.u32 _r381,_r666,_r380;add.s32 _r666,_r381,_r4;setp.lt.u32 _p218,_r666,_r42;mov.b32 _r662,_r260;@_p218 bra _L57;
-bra.uni _L18;_L57: .pragma "nounroll";shr.u64 _d148,_d465,_r665;or.b64 _d149,_d148,4095;add.s64 _d150,_d149,1;mov.b32 _r262,-1;shl.b32 _r263,_r262,_r665;not.b32 _r264,_r263;and.b32 _r265,_r666,_r264;
-cvt.u64.u32 _d151,_r265;mad.lo.s64 _d152,_d151,_d149,_d151;min.u64 _d12,_d465,_d152;sub.s64 _d153,_d465,_d12;min.u64 _d13,_d153,_d150;setp.ne.b64 _p116,_d13,0;@_p116 bra _L61;bra.uni _L60;_L61:
-@_p114 bra _L62;bar.warp.sync _r664;_L62: not.pred _p117,_p3;@_p117 bra _L58;shr.u32 _r266,_r666,_r665;cvt.u64.u32 _d154,_r266;mad.lo.s64 _d155,_d52,_d154,_d51;mad.lo.s64 _d156,_d50,_d154,_d49;
-add.s64 _d14,_d156,_d12;add.s64 _d15,_d155,_d12;setp.ne.b64 _p118,_d6,0;ld.relaxed.gpu.global.v2.u64 {_d157,_d158},[_d1];ld.relaxed.gpu.global.v2.u64 {_d159,_d160},[_d68];
-ld.relaxed.gpu.global.v2.u64 {_d161,_d162},[_d71];ld.relaxed.gpu.global.v2.u64 {_d163,_d164},[_d3];ld.relaxed.gpu.global.v2.u64 {_d165,_d166},[_d76];setp.eq.b64 _p119,_d161,0;shr.u64 _d169,_d160,40;
-cvt.u32.u64 _r268,_d169;setp.eq.b32 _p121,_r268,_r10;setp.ge.u64 _p122,_d158,_d14;sub.s64 _d170,_d158,_d14;setp.le.u64 _p123,_d13,_d170;and.pred _p124,_p122,_p123;and.pred _p8,_p124,_p121;
-shr.u64 _d171,_d166,41;cvt.u32.u64 _r270,_d171;setp.eq.b32 _p125,_r270,_r11;setp.ge.u64 _p126,_d164,_d15;sub.s64 _d172,_d164,_d15;setp.le.u64 _p127,_d13,_d172;and.pred _p128,_p126,_p127;
-setp.le.u32 _p129,_r131,_r12;and.pred _p130,_p129,_p128;and.pred _p131,_p130,_p125;and.pred _p132,_p8,_p131;not.pred _p133,_p132;or.pred _p134,_p118,_p133;or.pred _p390,_p119,_p134;@_p114 bra _L63;
-selp.b32 _r273,1,0,_p390;{ .reg .pred vote; setp.ne.u32 vote,_r273,0; vote.sync.ballot.b32 _r272,vote,_r664; }setp.ne.b32 _p390,_r272,0;_L63: @_p390 bra _L64;bra.uni _L65;_L64: shr.u64 _d168,_d160,41;
-cvt.u32.u64 _r267,_d168;setp.eq.b32 _p120,_r267,_r9;selp.b32 _r269,3,1,_p121;selp.b32 _r46,_r269,2,_p120;selp.b32 _r271,26,3,_p128;selp.b32 _r47,_r271,2,_p125;setp.ne.b64 _p209,_d161,0;
-selp.b32 _r369,_r47,_r46,_p8;selp.b32 _r370,_r369,1,_p41;setp.eq.b32 _p210,_r370,26;selp.b32 _r48,_r13,_r370,_p210;setp.eq.b32 _p211,_r48,26;selp.b32 _r371,26,25,_p209;selp.b32 _r668,_r371,_r48,_p211;
-@_p114 bra _L66;setp.ne.b32 _p212,_r668,26;selp.b32 _r373,1,0,_p212;{ .reg .pred vote; setp.ne.u32 vote,_r373,0; vote.sync.ballot.b32 _r372,vote,_r664; }setp.eq.b32 _p213,_r372,0;@_p213 bra _L66;
-selp.b32 _r374,2,25,_p209;selp.b32 _r379,_r374,_r48,_p211;setp.eq.b32 _p214,_r664,0;mov.b32 _r667,32;@_p214 bra _L67;add.s32 _r375,_r664,-1;not.b32 _r376,_r664;and.b32 _r377,_r376,_r375;
-popc.b32 _r667,_r377;_L67: shfl.sync.idx.b32 _r378,_r379,_r667,31,_r664;setp.gt.u32 _p215,_r378,25;selp.b32 _r668,24,_r378,_p215;_L66: setp.eq.b32 _p216,_r668,26;selp.b32 _r662,0,_r668,_p216;
-bra.uni _L59;_L65: { .reg .b32 tmp; mov.b64 {tmp,_r45},_d160; }add.s64 _d17,_d163,_d15;and.b32 _r274,_r45,16;setp.eq.b32 _p135,_r274,0;mov.b32 _r662,26;mov.pred _p391,-1;@_p135 bra _L68;
-add.s64 _d174,_d162,_d14;sub.s64 _d175,_d174,_d17;setp.eq.b64 _p136,_d174,_d17;abs.s64 _d176,_d175;setp.ge.u64 _p137,_d176,_d13;or.pred _p391,_p136,_p137;selp.b32 _r662,26,1,_p391;_L68:
-not.pred _p138,_p391;@_p138 bra _L59;add.s64 _d167,_d161,_d14;selp.b64 _d16,0,_d167,_p119;setp.eq.b32 _p139,_r628,1;setp.eq.b64 _p140,_d13,8;and.pred _p141,_p139,_p140;or.b64 _d177,_d16,_d17;
-and.b64 _d178,_d177,7;setp.eq.b64 _p142,_d178,0;and.pred _p9,_p141,_p142;mov.b64 _d466,0;not.pred _p143,_p9;@_p143 bra _L69;ld.global.u64 _d466,[_d17];_L69: mul.wide.u32 _d173,_r131,640;
-add.s64 _d18,_d159,_d173;setp.ne.b32 _p144,_r40,0;mov.pred _p392,0;@_p144 bra _L70;add.s64 _d180,_d18,384;ld.relaxed.gpu.global.u64 _d179,[_d180];{ .reg .b32 tmp; mov.b64 {tmp,_r275},_d179; }
-setp.gt.u64 _p145,_d179,111669149695;selp.b32 _r276,24,_r275,_p145;setp.eq.b32 _p392,_r276,0;ld.relaxed.gpu.global.u64 _d181,[_d18];_L70: @_p114 bra _L71;selp.b32 _r278,1,0,_p392;
-{ .reg .pred vote; setp.ne.u32 vote,_r278,0; vote.sync.ballot.b32 _r277,vote,_r664; }setp.ne.b32 _p392,_r277,0;_L71: @_p392 bra _L72;mov.b32 _r674,0;@_p144 bra _L73;add.s64 _d183,_d18,384;
-ld.relaxed.gpu.global.u64 _d182,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r279},_d182; }setp.gt.u64 _p146,_d182,111669149695;selp.b32 _r51,24,_r279,_p146;mov.b32 _r672,7;setp.eq.b32 _p147,_r51,10;
-@_p147 bra _L74;setp.eq.b32 _p148,_r51,6;@_p148 bra _L74;setp.ne.b32 _p149,_r51,0;@_p149 bra _L75;mov.b32 _r672,26;bra.uni _L74;_L75: mov.b32 _r672,_r51;_L74: setp.eq.b32 _p150,_r672,26;
-selp.b32 _r674,0,_r672,_p150;_L73: @_p114 bra _L76;bar.warp.sync _r664;setp.eq.b32 _p151,_r664,0;mov.b32 _r673,32;@_p151 bra _L77;add.s32 _r280,_r664,-1;not.b32 _r281,_r664;and.b32 _r282,_r281,_r280;
-popc.b32 _r673,_r282;_L77: shfl.sync.idx.b32 _r52,_r674,_r673,31,_r664;mov.b32 _r674,_r52;_L76: setp.gt.u32 _p152,_r674,25;selp.b32 _r53,24,_r674,_p152;setp.ne.b32 _p153,_r53,0;@_p153 bra _L78;
-bra.uni _L72;_L78: cvt.u64.u32 _d184,_r53;shl.b64 _d185,_d184,32;or.b64 _d473,_d185,1;bra.uni _L79;_L72: @_p9 bra _L80;bra.uni _L81;_L80: st.global.u64 [_d16],_d466;bra.uni _L82;_L81:
-setp.eq.b32 _p154,_r664,-1;@_p154 bra _L83;shl.b32 _r54,_r628,2;shl.b32 _r55,_r628,3;mul.wide.u32 _d19,_r628,16;_L84: .pragma "nounroll";min.u64 _d24,_d13,1073741824;sub.s64 _d186,_d17,_d16;
-cvt.u32.u64 _r283,_d186;and.b32 _r76,_r283,15;cvt.u32.u64 _r77,_d24;cvt.u32.u64 _r284,_d16;neg.s32 _r285,_r284;and.b32 _r78,_r285,15;setp.lt.u32 _p155,_r78,_r76;selp.b32 _r79,16,0,_p155;
+add.s64 _d94,_d86,_d53;and.b64 _d2,_d94,7;shr.u64 _d95,_d89,41;cvt.u32.u64 _r183,_d95;cvt.u32.u64 _r184,_d52;setp.eq.b32 _p59,_r183,_r184;shr.u64 _d96,_d89,40;cvt.u32.u64 _r185,_d96;
+shl.b32 _r186,_r184,1;setp.eq.b32 _p60,_r185,_r186;selp.b32 _r187,3,1,_p60;setp.ge.u64 _p61,_d87,_d53;sub.s64 _d97,_d87,_d53;setp.gt.u64 _p62,_d97,7;and.pred _p63,_p61,_p62;and.pred _p6,_p63,_p60;
+selp.b32 _r16,_r187,2,_p59;setp.eq.b64 _p64,_d88,_d66;mov.b32 _r652,26;@_p64 bra _L11;and.b32 _r188,_r15,32;setp.eq.b32 _p65,_r188,0;mov.b32 _r652,1;@_p65 bra _L11;add.s64 _d99,_d88,280;
+ld.relaxed.gpu.global.u64 _d98,[_d99];and.b64 _d100,_d98,-2;setp.eq.b64 _p66,_d100,_d66;selp.b32 _r652,26,1,_p66;_L11: setp.eq.b64 _p67,_d2,0;selp.b32 _r189,_r652,4,_p67;selp.b32 _r190,_r189,_r16,_p6;
+and.b32 _r191,_r15,34;setp.eq.b32 _p68,_r191,2;selp.b32 _r192,26,25,_p68;setp.eq.b32 _p69,_r190,26;selp.b32 _r653,_r192,_r190,_p69;_L10: setp.eq.b32 _p70,_r14,26;selp.b32 _r661,_r653,_r14,_p70;
+setp.ne.b32 _p71,_r661,26;selp.b32 _r194,1,0,_p71;{ .reg .pred vote,part; setp.ne.u32 vote,_r194,0; setp.ne.u32 part,_r650,0;
+@part barrier.red.popc.u32 _r193,_r651,_r650,vote; @!part barrier.red.popc.u32 _r193,0,vote; }setp.eq.b32 _p72,_r193,0;@_p72 bra _L12;setp.ne.b32 _p73,_r648,0;@_p73 bra _L13;setp.eq.b32 _p74,_r661,26;
+selp.b32 _r195,2,_r661,_p74;st.shared.u32 [_r649],_r195;_L13: setp.eq.b32 _p75,_r648,0;selp.b32 _r197,1,0,_p75;{ .reg .pred vote,part; setp.ne.u32 vote,_r197,0; setp.ne.u32 part,_r650,0;
+@part barrier.red.popc.u32 _r196,_r651,_r650,vote; @!part barrier.red.popc.u32 _r196,0,vote; }ld.shared.u32 _r198,[_r649];mov.b32 _r200,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r200,0; setp.ne.u32 part,_r650,0;@part barrier.red.popc.u32 _r199,_r651,_r650,vote; @!part barrier.red.popc.u32 _r199,0,vote; }setp.gt.u32 _p76,_r198,25;
+selp.b32 _r661,24,_r198,_p76;_L12: setp.ne.b32 _p77,_r661,26;@_p77 bra _L8;{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d67; }and.b32 _r201,_r8,16;setp.ne.b32 _p78,_r201,0;cvt.u64.u32 _d459,_r17;
+@_p78 bra _L14;add.s64 _d464,_d72,_d50;bra.uni _L15;_L14: add.s64 _d101,_d46,_d70;add.s64 _d464,_d50,_d72;sub.s64 _d462,_d101,_d464;setp.lt.s64 _p79,_d462,0;abs.s64 _d3,_d462;setp.eq.b32 _p80,_r17,1;
+setp.eq.b64 _p81,_d47,_d51;or.pred _p7,_p81,_p80;add.s64 _d102,_d459,-1;selp.b64 _d103,_d47,_d51,_p79;mad.lo.s64 _d104,_d103,_d102,_d465;setp.ge.u64 _p82,_d3,_d104;setp.eq.b64 _p83,_d462,0;
+and.pred _p84,_p7,_p83;or.pred _p85,_p82,_p84;or.pred _p86,_p85,_p32;or.pred _p87,_p31,_p86;@_p87 bra _L15;bra.uni _L16;_L15: add.s64 _d110,_d69,_d46;selp.b64 _d4,0,_d110,_p52;@_p4 bra _L17;
+setp.ne.b64 _p97,_d47,_d465;setp.ne.b64 _p98,_d51,_d465;or.pred _p99,_p97,_p98;@_p99 bra _L18;_L17: mul.lo.s64 _d465,_d465,_d459;mov.b32 _r17,1;_L18: or.b64 _d111,_d51,_d47;or.b64 _d112,_d464,_d111;
+or.b64 _d113,_d112,_d4;or.b64 _d5,_d113,_d465;and.b64 _d114,_d5,15;setp.ne.b64 _p100,_d114,0;setp.gt.u64 _p101,_d465,1073741824;or.pred _p102,_p101,_p100;@_p102 bra _L19;cvt.u32.u64 _r205,_d465;
+shr.u32 _r18,_r205,4;setp.eq.b32 _p103,_r18,0;@_p103 bra _L19;div.u32 _r21,_r648,_r18;setp.ge.u32 _p104,_r21,_r17;mov.b32 _r661,26;@_p104 bra _L20;div.u32 _r19,_r4,_r18;mul.lo.s32 _r206,_r19,_r18;
+sub.s32 _r20,_r4,_r206;mul.lo.s32 _r207,_r21,_r18;sub.s32 _r22,_r648,_r207;bra.uni _L21;_L22: add.s32 _r234,_r35,_r20;setp.ge.u32 _p112,_r234,_r18;selp.b32 _r235,1,0,_p112;add.s32 _r236,_r19,_r235;
+not.b32 _r237,_r236;min.u32 _r238,_r34,_r237;add.s32 _r21,_r238,_r236;sub.s32 _r239,_r234,_r18;min.u32 _r22,_r234,_r239;setp.lt.u32 _p113,_r21,_r17;@_p113 bra _L21;bra.uni _L20;_L21:
+.pragma "nounroll";setp.lt.u32 _p105,_r21,_r17;mov.b32 _r660,0;mov.b32 _r656,_r660;mov.b32 _r657,_r660;mov.b32 _r658,_r660;mov.b32 _r659,_r660;@_p105 bra _L23;bra.uni _L24;_L23: cvt.u64.u32 _d116,_r21;
+shl.b32 _r208,_r22,4;cvt.u64.u32 _d117,_r208;add.s64 _d118,_d464,_d117;mad.lo.s64 _d115,_d51,_d116,_d118;ld.global.v4.u32 {_r659,_r658,_r657,_r656},[_d115];_L24: add.s32 _r209,_r22,_r20;
+setp.ge.u32 _p106,_r209,_r18;selp.b32 _r210,1,0,_p106;add.s32 _r211,_r19,_r210;not.b32 _r212,_r211;min.u32 _r213,_r21,_r212;add.s32 _r23,_r213,_r211;sub.s32 _r214,_r209,_r18;min.u32 _r24,_r209,_r214;
+setp.ge.u32 _p107,_r23,_r17;mov.b32 _r25,_r660;mov.b32 _r26,_r660;mov.b32 _r27,_r660;@_p107 bra _L25;cvt.u64.u32 _d120,_r23;shl.b32 _r215,_r24,4;cvt.u64.u32 _d121,_r215;add.s64 _d122,_d464,_d121;
+mad.lo.s64 _d119,_d51,_d120,_d122;ld.global.v4.u32 {_r27,_r26,_r25,_r660},[_d119];_L25: add.s32 _r216,_r24,_r20;setp.ge.u32 _p108,_r216,_r18;selp.b32 _r217,1,0,_p108;add.s32 _r218,_r19,_r217;
+not.b32 _r219,_r218;min.u32 _r220,_r23,_r219;add.s32 _r28,_r220,_r218;sub.s32 _r221,_r216,_r18;min.u32 _r29,_r216,_r221;setp.ge.u32 _p109,_r28,_r17;mov.b32 _r36,0;mov.b32 _r30,_r36;mov.b32 _r31,_r36;
+mov.b32 _r32,_r36;mov.b32 _r33,_r36;@_p109 bra _L26;cvt.u64.u32 _d124,_r28;shl.b32 _r222,_r29,4;cvt.u64.u32 _d125,_r222;add.s64 _d126,_d464,_d125;mad.lo.s64 _d123,_d51,_d124,_d126;
+ld.global.v4.u32 {_r33,_r32,_r31,_r30},[_d123];_L26: add.s32 _r223,_r29,_r20;setp.ge.u32 _p110,_r223,_r18;selp.b32 _r224,1,0,_p110;add.s32 _r225,_r19,_r224;not.b32 _r226,_r225;
+min.u32 _r227,_r28,_r226;add.s32 _r34,_r227,_r225;sub.s32 _r228,_r223,_r18;min.u32 _r35,_r223,_r228;setp.ge.u32 _p111,_r34,_r17;mov.b32 _r37,_r36;mov.b32 _r38,_r36;mov.b32 _r39,_r36;@_p111 bra _L27;
+cvt.u64.u32 _d128,_r34;shl.b32 _r229,_r35,4;cvt.u64.u32 _d129,_r229;add.s64 _d130,_d464,_d129;mad.lo.s64 _d127,_d51,_d128,_d130;ld.global.v4.u32 {_r39,_r38,_r37,_r36},[_d127];_L27: @_p105 bra _L28;
+bra.uni _L29;_L28: cvt.u64.u32 _d132,_r21;shl.b32 _r230,_r22,4;cvt.u64.u32 _d133,_r230;add.s64 _d134,_d4,_d133;mad.lo.s64 _d131,_d47,_d132,_d134;st.global.v4.u32 [_d131],{_r659,_r658,_r657,_r656};
+_L29: @_p107 bra _L30;cvt.u64.u32 _d136,_r23;shl.b32 _r231,_r24,4;cvt.u64.u32 _d137,_r231;add.s64 _d138,_d4,_d137;mad.lo.s64 _d135,_d47,_d136,_d138;st.global.v4.u32 [_d135],{_r27,_r26,_r25,_r660};
+_L30: @_p109 bra _L31;cvt.u64.u32 _d140,_r28;shl.b32 _r232,_r29,4;cvt.u64.u32 _d141,_r232;add.s64 _d142,_d4,_d141;mad.lo.s64 _d139,_d47,_d140,_d142;st.global.v4.u32 [_d139],{_r33,_r32,_r31,_r30};_L31:
+@_p111 bra _L22;cvt.u64.u32 _d144,_r34;shl.b32 _r233,_r35,4;cvt.u64.u32 _d145,_r233;add.s64 _d146,_d4,_d145;mad.lo.s64 _d143,_d47,_d144,_d146;st.global.v4.u32 [_d143],{_r39,_r38,_r37,_r36};
+bra.uni _L22;_L19: add.s64 _d147,_d465,-1;setp.gt.u64 _p114,_d147,63;@_p114 bra _L32;and.b64 _d245,_d5,7;setp.ne.b64 _p220,_d245,0;setp.ge.u32 _p388,_r648,_r17;shl.b32 _r639,_r4,1;
+mul.lo.s32 _r640,_r4,3;cvt.u32.u64 _r641,_d465;shl.b32 _r642,_r4,2;@_p220 bra _L33;bra.uni _L34;_L33: and.b64 _d246,_d5,3;mov.b32 _r661,26;setp.eq.b64 _p221,_d246,0;@_p221 bra _L35;@_p388 bra _L20;
+mov.b32 _r382,0;mov.b32 _r727,_r648;mov.b32 _r728,_r382;bra.uni _L36;_L37: add.s32 _r383,_r728,1;setp.eq.b32 _p226,_r383,_r641;not.b32 _r384,_r642;min.u32 _r385,_r727,_r384;add.s32 _r386,_r385,_r642;
+selp.b32 _r728,0,_r383,_p226;selp.b32 _r727,_r386,_r727,_p226;setp.lt.u32 _p227,_r727,_r17;@_p227 bra _L36;bra.uni _L20;_L36: .pragma "nounroll";setp.eq.b32 _p222,_r17,_r727;cvt.u64.u32 _d453,_r727;
+cvt.u64.u32 _d454,_r728;mov.b32 _r729,_r382;@_p222 bra _L38;add.s64 _d248,_d464,_d454;mad.lo.s64 _d247,_d51,_d453,_d248;ld.global.u8 _r729,[_d247];_L38: sub.s32 _r89,_r17,_r727;
+setp.ge.u32 _p223,_r4,_r89;mov.b32 _r91,0;add.s32 _r635,_r4,_r727;mov.b32 _r90,_r91;@_p223 bra _L39;cvt.u64.u32 _d250,_r635;add.s64 _d251,_d464,_d454;mad.lo.s64 _d249,_d51,_d250,_d251;
+ld.global.u8 _r90,[_d249];_L39: setp.ge.u32 _p224,_r639,_r89;add.s32 _r634,_r639,_r727;@_p224 bra _L40;cvt.u64.u32 _d253,_r634;add.s64 _d254,_d464,_d454;mad.lo.s64 _d252,_d51,_d253,_d254;
+ld.global.u8 _r91,[_d252];_L40: setp.ge.u32 _p225,_r640,_r89;mov.b32 _r92,0;add.s32 _r633,_r640,_r727;@_p225 bra _L41;cvt.u64.u32 _d256,_r633;add.s64 _d257,_d464,_d454;
+mad.lo.s64 _d255,_d51,_d256,_d257;ld.global.u8 _r92,[_d255];_L41: @_p222 bra _L42;add.s64 _d259,_d4,_d454;mad.lo.s64 _d258,_d47,_d453,_d259;st.global.u8 [_d258],_r729;_L42: @_p223 bra _L43;
+cvt.u64.u32 _d261,_r635;add.s64 _d262,_d4,_d454;mad.lo.s64 _d260,_d47,_d261,_d262;st.global.u8 [_d260],_r90;_L43: @_p224 bra _L44;cvt.u64.u32 _d264,_r634;add.s64 _d265,_d4,_d454;
+mad.lo.s64 _d263,_d47,_d264,_d265;st.global.u8 [_d263],_r91;_L44: @_p225 bra _L37;cvt.u64.u32 _d267,_r633;add.s64 _d268,_d4,_d454;mad.lo.s64 _d266,_d47,_d267,_d268;st.global.u8 [_d266],_r92;
+bra.uni _L37;_L32: setp.lt.u64 _p115,_d465,65;@_p115 bra _L45;bra.uni _L46;_L45: mov.u32 _r242,%%lanemask_lt;add.s32 _r663,_r242,1;bra.uni _L47;_L16: mov.b32 _r654,_r17;mov.b32 _r655,_r17;
+@_p7 bra _L48;bra.uni _L49;_L48: setp.eq.b64 _p93,_d51,0;or.pred _p94,_p93,_p80;mov.b32 _r661,1;@_p94 bra _L8;or.b64 _d106,_d3,_d51;and.b64 _d107,_d106,-4294967296;setp.ne.b64 _p95,_d107,0;
+@_p95 bra _L50;bra.uni _L51;_L50: rem.u64 _d463,_d3,_d51;bra.uni _L52;_L53: sub.s64 _d462,_d462,_d51;add.s32 _r655,_r655,-1;_L54: setp.eq.b32 _p90,_r654,0;setp.eq.b32 _p91,_r655,0;
+or.pred _p92,_p90,_p91;@_p92 bra _L15;_L49: .pragma "nounroll";abs.s64 _d105,_d462;setp.lt.u64 _p88,_d105,_d465;mov.b32 _r661,1;@_p88 bra _L8;setp.lt.s64 _p89,_d462,0;@_p89 bra _L55;bra.uni _L53;_L55:
+add.s64 _d462,_d462,_d47;add.s32 _r654,_r654,-1;bra.uni _L54;_L46: mov.b32 _r240,1;mov.b32 _r241,-1;{ .reg .pred vote; setp.ne.u32 vote,_r240,0; vote.sync.ballot.b32 _r663,vote,_r241; }_L47:
+mov.u32 _r243,%%lanemask_lt;and.b32 _r40,_r243,_r663;popc.b32 _r41,_r40;sub.s32 _r665,_r648,_r41;popc.b32 _r627,_r663;add.s32 _r632,_r17,-1;@_p115 bra _L56;bra.uni _L57;_L56: clz.b32 _r254,_r632;
+sub.s32 _r255,32,_r254;or.b32 _r256,_r4,1;clz.b32 _r257,_r256;xor.b32 _r258,_r257,31;max.u32 _r259,_r258,_r255;sub.s32 _r664,_r259,_r255;setp.eq.b32 _p392,_r663,0;bra.uni _L58;_L57:
+add.s32 _r244,_r665,31;shr.u32 _r665,_r244,5;add.s32 _r245,_r4,31;shr.u32 _r4,_r245,5;clz.b32 _r246,_r632;sub.s32 _r247,32,_r246;or.b32 _r248,_r4,1;clz.b32 _r249,_r248;xor.b32 _r250,_r249,31;
+max.u32 _r251,_r250,_r247;sub.s32 _r664,_r251,_r247;add.s32 _r252,_r244,_r627;shr.u32 _r253,_r252,5;setp.eq.b32 _p392,_r665,_r253;_L58: shl.b32 _r261,_r17,_r664;selp.b32 _r42,0,_r261,_p392;
+setp.ge.u32 _p116,_r665,_r42;mov.b32 _r260,26;mov.b32 _r661,_r260;@_p116 bra _L20;shl.b32 _r43,_r41,2;shl.b32 _r44,_r41,3;mul.wide.u32 _d6,_r41,16;bra.uni _L59;_L60: selp.b32 _r661,0,_r5,_p3;_L61:
+setp.eq.b32 _p218,_r661,26;@_p218 bra _L62;bra.uni _L20;_L62: not.b32 _r380,_r4;min.u32 _r381,_r665,_r380;add.s32 _r665,_r381,_r4;setp.lt.u32 _p219,_r665,_r42;mov.b32 _r661,_r260;@_p219 bra _L59;
+bra.uni _L20;_L59: .pragma "nounroll";shr.u64 _d148,_d465,_r664;or.b64 _d149,_d148,4095;add.s64 _d150,_d149,1;mov.b32 _r262,-1;shl.b32 _r263,_r262,_r664;not.b32 _r264,_r263;and.b32 _r265,_r665,_r264;
+cvt.u64.u32 _d151,_r265;mad.lo.s64 _d152,_d151,_d149,_d151;min.u64 _d7,_d465,_d152;sub.s64 _d153,_d465,_d7;min.u64 _d8,_d153,_d150;setp.ne.b64 _p117,_d8,0;@_p117 bra _L63;bra.uni _L62;_L63:
+@_p115 bra _L64;bar.warp.sync _r663;_L64: not.pred _p118,_p3;@_p118 bra _L60;shr.u32 _r266,_r665,_r664;cvt.u64.u32 _d154,_r266;mad.lo.s64 _d155,_d51,_d154,_d50;mad.lo.s64 _d156,_d47,_d154,_d46;
+add.s64 _d9,_d156,_d7;add.s64 _d10,_d155,_d7;setp.ne.b64 _p119,_d1,0;ld.relaxed.gpu.global.v2.u64 {_d157,_d158},[_d44];ld.relaxed.gpu.global.v2.u64 {_d159,_d160},[_d68];
+ld.relaxed.gpu.global.v2.u64 {_d161,_d162},[_d71];ld.relaxed.gpu.global.v2.u64 {_d163,_d164},[_d48];ld.relaxed.gpu.global.v2.u64 {_d165,_d166},[_d76];setp.eq.b64 _p120,_d161,0;shr.u64 _d169,_d160,40;
+cvt.u32.u64 _r268,_d169;setp.eq.b32 _p122,_r268,_r10;setp.ge.u64 _p123,_d158,_d9;sub.s64 _d170,_d158,_d9;setp.le.u64 _p124,_d8,_d170;and.pred _p125,_p123,_p124;and.pred _p8,_p125,_p122;
+shr.u64 _d171,_d166,41;cvt.u32.u64 _r270,_d171;setp.eq.b32 _p126,_r270,_r11;setp.ge.u64 _p127,_d164,_d10;sub.s64 _d172,_d164,_d10;setp.le.u64 _p128,_d8,_d172;and.pred _p129,_p127,_p128;
+setp.le.u32 _p130,_r131,_r12;and.pred _p131,_p130,_p129;and.pred _p132,_p131,_p126;and.pred _p133,_p8,_p132;not.pred _p134,_p133;or.pred _p135,_p119,_p134;or.pred _p393,_p120,_p135;@_p115 bra _L65;
+selp.b32 _r273,1,0,_p393;{ .reg .pred vote; setp.ne.u32 vote,_r273,0; vote.sync.ballot.b32 _r272,vote,_r663; }setp.ne.b32 _p393,_r272,0;_L65: @_p393 bra _L66;bra.uni _L67;_L66: shr.u64 _d168,_d160,41;
+cvt.u32.u64 _r267,_d168;setp.eq.b32 _p121,_r267,_r9;selp.b32 _r269,3,1,_p122;selp.b32 _r46,_r269,2,_p121;selp.b32 _r271,26,3,_p129;selp.b32 _r47,_r271,2,_p126;setp.ne.b64 _p210,_d161,0;
+selp.b32 _r369,_r47,_r46,_p8;selp.b32 _r370,_r369,1,_p42;setp.eq.b32 _p211,_r370,26;selp.b32 _r48,_r13,_r370,_p211;setp.eq.b32 _p212,_r48,26;selp.b32 _r371,26,25,_p210;selp.b32 _r667,_r371,_r48,_p212;
+@_p115 bra _L68;setp.ne.b32 _p213,_r667,26;selp.b32 _r373,1,0,_p213;{ .reg .pred vote; setp.ne.u32 vote,_r373,0; vote.sync.ballot.b32 _r372,vote,_r663; }setp.eq.b32 _p214,_r372,0;@_p214 bra _L68;
+selp.b32 _r374,2,25,_p210;selp.b32 _r379,_r374,_r48,_p212;setp.eq.b32 _p215,_r663,0;mov.b32 _r666,32;@_p215 bra _L69;add.s32 _r375,_r663,-1;not.b32 _r376,_r663;and.b32 _r377,_r376,_r375;
+popc.b32 _r666,_r377;_L69: shfl.sync.idx.b32 _r378,_r379,_r666,31,_r663;setp.gt.u32 _p216,_r378,25;selp.b32 _r667,24,_r378,_p216;_L68: setp.eq.b32 _p217,_r667,26;selp.b32 _r661,0,_r667,_p217;
+bra.uni _L61;_L67: { .reg .b32 tmp; mov.b64 {tmp,_r45},_d160; }add.s64 _d12,_d163,_d10;and.b32 _r274,_r45,16;setp.eq.b32 _p136,_r274,0;mov.b32 _r661,26;mov.pred _p394,-1;@_p136 bra _L70;
+add.s64 _d174,_d162,_d9;sub.s64 _d175,_d174,_d12;setp.eq.b64 _p137,_d174,_d12;abs.s64 _d176,_d175;setp.ge.u64 _p138,_d176,_d8;or.pred _p394,_p137,_p138;selp.b32 _r661,26,1,_p394;_L70:
+not.pred _p139,_p394;@_p139 bra _L61;add.s64 _d167,_d161,_d9;selp.b64 _d11,0,_d167,_p120;setp.eq.b32 _p140,_r627,1;setp.eq.b64 _p141,_d8,8;and.pred _p142,_p140,_p141;or.b64 _d177,_d11,_d12;
+and.b64 _d178,_d177,7;setp.eq.b64 _p143,_d178,0;and.pred _p9,_p142,_p143;mov.b64 _d466,0;not.pred _p144,_p9;@_p144 bra _L71;ld.global.u64 _d466,[_d12];_L71: mul.wide.u32 _d173,_r131,640;
+add.s64 _d13,_d159,_d173;setp.ne.b32 _p145,_r40,0;mov.pred _p395,0;@_p145 bra _L72;add.s64 _d180,_d13,384;ld.relaxed.gpu.global.u64 _d179,[_d180];{ .reg .b32 tmp; mov.b64 {tmp,_r275},_d179; }
+setp.gt.u64 _p146,_d179,111669149695;selp.b32 _r276,24,_r275,_p146;setp.eq.b32 _p395,_r276,0;ld.relaxed.gpu.global.u64 _d181,[_d13];_L72: @_p115 bra _L73;selp.b32 _r278,1,0,_p395;
+{ .reg .pred vote; setp.ne.u32 vote,_r278,0; vote.sync.ballot.b32 _r277,vote,_r663; }setp.ne.b32 _p395,_r277,0;_L73: @_p395 bra _L74;mov.b32 _r673,0;@_p145 bra _L75;add.s64 _d183,_d13,384;
+ld.relaxed.gpu.global.u64 _d182,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r279},_d182; }setp.gt.u64 _p147,_d182,111669149695;selp.b32 _r51,24,_r279,_p147;mov.b32 _r671,7;setp.eq.b32 _p148,_r51,10;
+@_p148 bra _L76;setp.eq.b32 _p149,_r51,6;@_p149 bra _L76;setp.ne.b32 _p150,_r51,0;@_p150 bra _L77;mov.b32 _r671,26;bra.uni _L76;_L77: mov.b32 _r671,_r51;_L76: setp.eq.b32 _p151,_r671,26;
+selp.b32 _r673,0,_r671,_p151;_L75: @_p115 bra _L78;bar.warp.sync _r663;setp.eq.b32 _p152,_r663,0;mov.b32 _r672,32;@_p152 bra _L79;add.s32 _r280,_r663,-1;not.b32 _r281,_r663;and.b32 _r282,_r281,_r280;
+popc.b32 _r672,_r282;_L79: shfl.sync.idx.b32 _r52,_r673,_r672,31,_r663;mov.b32 _r673,_r52;_L78: setp.gt.u32 _p153,_r673,25;selp.b32 _r53,24,_r673,_p153;setp.ne.b32 _p154,_r53,0;@_p154 bra _L80;
+bra.uni _L74;_L80: cvt.u64.u32 _d184,_r53;shl.b64 _d185,_d184,32;or.b64 _d473,_d185,1;bra.uni _L81;_L74: @_p9 bra _L82;bra.uni _L83;_L82: st.global.u64 [_d11],_d466;bra.uni _L84;_L83:
+setp.eq.b32 _p155,_r663,-1;@_p155 bra _L85;shl.b32 _r54,_r627,2;shl.b32 _r55,_r627,3;mul.wide.u32 _d14,_r627,16;_L86: .pragma "nounroll";min.u64 _d19,_d8,1073741824;sub.s64 _d186,_d12,_d11;
+cvt.u32.u64 _r283,_d186;and.b32 _r76,_r283,15;cvt.u32.u64 _r77,_d19;cvt.u32.u64 _r284,_d11;neg.s32 _r285,_r284;and.b32 _r78,_r285,15;setp.lt.u32 _p156,_r78,_r76;selp.b32 _r79,16,0,_p156;
 or.b32 _r286,_r79,_r78;min.u32 _r80,_r286,_r77;sub.s32 _r287,_r77,_r80;neg.s32 _r288,_r283;and.b32 _r289,_r288,15;max.u32 _r290,_r287,_r289;sub.s32 _r291,_r290,_r289;shr.u32 _r81,_r291,4;
-and.b32 _r82,_r291,-16;or.b64 _d188,_d24,_d17;or.b64 _d189,_d188,_d16;cvt.u32.u64 _r83,_d189;and.b32 _r292,_r83,7;setp.eq.b32 _p156,_r292,0;@_p156 bra _L85;and.b32 _r293,_r83,3;
-setp.eq.b32 _p157,_r293,0;@_p157 bra _L86;sub.s32 _r84,_r77,_r82;setp.ge.u32 _p158,_r41,_r84;mov.b32 _r712,_r41;@_p158 bra _L87;_L88: .pragma "nounroll";setp.lt.u32 _p159,_r712,_r80;
-selp.b32 _r295,0,_r82,_p159;add.s32 _r296,_r295,_r712;cvt.u64.u32 _d192,_r296;add.s64 _d191,_d16,_d192;add.s64 _d190,_d17,_d192;ld.global.u8 _r294,[_d190];st.global.u8 [_d191],_r294;
-add.s32 _r712,_r712,_r628;setp.lt.u32 _p160,_r712,_r84;@_p160 bra _L88;bra.uni _L87;_L85: sub.s32 _r85,_r77,_r82;setp.ge.u32 _p164,_r44,_r85;@_p164 bra _L87;mov.b32 _r711,_r44;_L89: .pragma "nounroll";
-setp.lt.u32 _p165,_r711,_r80;selp.b32 _r300,0,_r82,_p165;add.s32 _r301,_r300,_r711;cvt.u64.u32 _d199,_r301;add.s64 _d198,_d16,_d199;add.s64 _d197,_d17,_d199;ld.global.u64 _d196,[_d197];
-st.global.u64 [_d198],_d196;add.s32 _r711,_r711,_r55;setp.lt.u32 _p166,_r711,_r85;@_p166 bra _L89;bra.uni _L87;_L86: sub.s32 _r86,_r77,_r82;setp.ge.u32 _p161,_r43,_r86;@_p161 bra _L87;
-mov.b32 _r713,_r43;_L90: .pragma "nounroll";setp.lt.u32 _p162,_r713,_r80;selp.b32 _r298,0,_r82,_p162;add.s32 _r299,_r298,_r713;cvt.u64.u32 _d195,_r299;add.s64 _d194,_d16,_d195;
-add.s64 _d193,_d17,_d195;ld.global.u32 _r297,[_d193];st.global.u32 [_d194],_r297;add.s32 _r713,_r713,_r54;setp.lt.u32 _p163,_r713,_r86;@_p163 bra _L90;_L87: setp.ne.b32 _p167,_r76,0;
-shl.b32 _r629,_r628,4;sub.s32 _r630,_r81,_r41;@_p167 bra _L91;bra.uni _L92;_L91: shl.b32 _r715,_r630,4;setp.gt.s32 _p168,_r715,0;@_p168 bra _L93;bra.uni _L94;_L93: cvt.u64.u32 _d187,_r80;
-add.s64 _d25,_d17,_d187;cvt.u32.u64 _r87,_d25;add.s32 _r302,_r79,_r78;cvt.u64.u32 _d200,_r302;min.u64 _d201,_d13,_d200;add.s64 _d26,_d16,_d201;add.s64 _d202,_d17,_d201;and.b64 _d27,_d202,-16;
-mov.b64 _d472,_d11;bra.uni _L95;_L96: add.s64 _d28,_d26,_d472;shl.b32 _r316,_r87,3;and.b32 _r312,_r316,24;shf.r.wrap.b32 _r311,_r725,_r724,_r312;shf.r.wrap.b32 _r313,_r724,_r723,_r312;
-shf.r.wrap.b32 _r314,_r723,_r722,_r312;shf.r.wrap.b32 _r315,_r722,_r721,_r312;st.global.v4.u32 [_d28],{_r311,_r313,_r314,_r315};sub.s32 _r715,_r715,_r629;add.s64 _d472,_d472,_d19;
-setp.gt.s32 _p171,_r715,0;@_p171 bra _L95;bra.uni _L94;_L95: .pragma "nounroll";add.s64 _d203,_d27,_d472;ld.global.v4.u32 {_r725,_r720,_r303,_r304},[_d203];add.s64 _d204,_d203,16;
-ld.global.v4.u32 {_r305,_r306,_r307,_r308},[_d204];and.b32 _r309,_r87,8;setp.eq.b32 _p169,_r309,0;mov.b32 _r716,_r306;mov.b32 _r717,_r305;mov.b32 _r718,_r304;mov.b32 _r719,_r303;@_p169 bra _L97;
-mov.b32 _r716,_r308;mov.b32 _r717,_r307;mov.b32 _r718,_r306;mov.b32 _r719,_r305;mov.b32 _r720,_r304;mov.b32 _r725,_r303;_L97: and.b32 _r310,_r87,4;setp.eq.b32 _p170,_r310,0;mov.b32 _r721,_r717;
-mov.b32 _r722,_r718;mov.b32 _r723,_r719;mov.b32 _r724,_r720;@_p170 bra _L96;mov.b32 _r721,_r716;mov.b32 _r722,_r717;mov.b32 _r723,_r718;mov.b32 _r724,_r719;mov.b32 _r725,_r720;bra.uni _L96;_L92:
-shl.b32 _r714,_r630,4;setp.lt.s32 _p172,_r714,1;@_p172 bra _L94;add.s32 _r317,_r79,_r78;cvt.u64.u32 _d205,_r317;min.u64 _d206,_d13,_d205;add.s64 _d471,_d11,_d206;_L98: .pragma "nounroll";
-add.s64 _d208,_d16,_d471;add.s64 _d207,_d17,_d471;ld.global.v4.u32 {_r318,_r319,_r320,_r321},[_d207];st.global.v4.u32 [_d208],{_r318,_r319,_r320,_r321};sub.s32 _r714,_r714,_r629;
-add.s64 _d471,_d471,_d19;setp.gt.s32 _p173,_r714,0;@_p173 bra _L98;_L94: sub.s64 _d13,_d13,_d24;setp.eq.b64 _p174,_d13,0;@_p174 bra _L82;add.s64 _d16,_d16,_d24;add.s64 _d17,_d17,_d24;bra.uni _L84;
-_L99: add.s64 _d16,_d16,_d20;add.s64 _d17,_d17,_d20;_L83: .pragma "nounroll";min.u64 _d20,_d13,1073741824;sub.s64 _d209,_d17,_d16;cvt.u32.u64 _r322,_d209;and.b32 _r56,_r322,15;cvt.u32.u64 _r57,_d20;
-cvt.u32.u64 _r323,_d16;neg.s32 _r324,_r323;and.b32 _r58,_r324,15;setp.lt.u32 _p175,_r58,_r56;selp.b32 _r59,16,0,_p175;or.b32 _r325,_r59,_r58;min.u32 _r60,_r325,_r57;sub.s32 _r326,_r57,_r60;
-neg.s32 _r327,_r322;and.b32 _r328,_r327,15;max.u32 _r329,_r326,_r328;sub.s32 _r330,_r329,_r328;and.b32 _r62,_r330,-16;or.b64 _d211,_d20,_d17;or.b64 _d212,_d211,_d16;cvt.u32.u64 _r63,_d212;
-and.b32 _r331,_r63,7;setp.eq.b32 _p176,_r331,0;sub.s32 _r632,_r57,_r62;@_p176 bra _L100;and.b32 _r332,_r63,3;setp.eq.b32 _p177,_r332,0;@_p177 bra _L101;setp.ge.u32 _p178,_r41,_r632;mov.b32 _r676,_r41;
-@_p178 bra _L102;_L103: .pragma "nounroll";setp.lt.u32 _p179,_r676,_r60;selp.b32 _r334,0,_r62,_p179;add.s32 _r335,_r334,_r676;cvt.u64.u32 _d215,_r335;add.s64 _d214,_d16,_d215;add.s64 _d213,_d17,_d215;
-ld.global.u8 _r333,[_d213];st.global.u8 [_d214],_r333;add.s32 _r676,_r676,32;setp.lt.u32 _p180,_r676,_r632;@_p180 bra _L103;bra.uni _L102;_L100: setp.ge.u32 _p184,_r44,_r632;@_p184 bra _L102;
-mov.b32 _r675,_r44;_L104: .pragma "nounroll";setp.lt.u32 _p185,_r675,_r60;selp.b32 _r339,0,_r62,_p185;add.s32 _r340,_r339,_r675;cvt.u64.u32 _d222,_r340;add.s64 _d221,_d16,_d222;
-add.s64 _d220,_d17,_d222;ld.global.u64 _d219,[_d220];st.global.u64 [_d221],_d219;add.s32 _r675,_r675,256;setp.lt.u32 _p186,_r675,_r632;@_p186 bra _L104;bra.uni _L102;_L101:
-setp.ge.u32 _p181,_r43,_r632;@_p181 bra _L102;mov.b32 _r677,_r43;_L105: .pragma "nounroll";setp.lt.u32 _p182,_r677,_r60;selp.b32 _r337,0,_r62,_p182;add.s32 _r338,_r337,_r677;cvt.u64.u32 _d218,_r338;
-add.s64 _d217,_d16,_d218;add.s64 _d216,_d17,_d218;ld.global.u32 _r336,[_d216];st.global.u32 [_d217],_r336;add.s32 _r677,_r677,128;setp.lt.u32 _p183,_r677,_r632;@_p183 bra _L105;_L102:
-shr.u32 _r61,_r330,4;setp.ne.b32 _p187,_r56,0;sub.s32 _r631,_r61,_r41;@_p187 bra _L106;bra.uni _L107;_L106: shl.b32 _r691,_r631,4;setp.gt.s32 _p188,_r691,0;@_p188 bra _L108;bra.uni _L109;_L108:
-cvt.u64.u32 _d210,_r60;add.s64 _d21,_d17,_d210;cvt.u32.u64 _r65,_d21;add.s32 _r341,_r59,_r58;cvt.u64.u32 _d223,_r341;min.u64 _d224,_d13,_d223;add.s64 _d470,_d16,_d224;add.s64 _d225,_d17,_d224;
-and.b64 _d469,_d225,-16;bra.uni _L110;_L111: add.s64 _d230,_d23,512;shf.r.wrap.b32 _r354,_r700,_r699,_r352;shf.r.wrap.b32 _r355,_r699,_r698,_r352;shf.r.wrap.b32 _r356,_r698,_r697,_r352;
-shf.r.wrap.b32 _r357,_r697,_r696,_r352;st.global.v4.u32 [_d230],{_r354,_r355,_r356,_r357};_L112: add.s32 _r66,_r691,-1024;add.s64 _d470,_d470,1024;add.s64 _d469,_d469,1024;
-setp.gt.u32 _p192,_r691,1024;mov.b32 _r691,_r66;@_p192 bra _L110;bra.uni _L109;_L110: .pragma "nounroll";add.s64 _d226,_d11,_d469;ld.global.v4.u32 {_r710,_r705,_r342,_r343},[_d226];
-add.s64 _d227,_d226,16;ld.global.v4.u32 {_r344,_r345,_r346,_r347},[_d227];setp.gt.u32 _p189,_r691,512;mov.b32 _r700,0;mov.b32 _r68,_r700;mov.b32 _r69,_r700;mov.b32 _r70,_r700;mov.b32 _r71,_r700;
-mov.b32 _r72,_r700;mov.b32 _r73,_r700;mov.b32 _r74,_r700;@_p189 bra _L113;bra.uni _L114;_L113: add.s64 _d228,_d226,512;ld.global.v4.u32 {_r700,_r68,_r69,_r70},[_d228];add.s64 _d229,_d226,528;
-ld.global.v4.u32 {_r71,_r72,_r73,_r74},[_d229];_L114: and.b32 _r75,_r65,8;setp.eq.b32 _p190,_r75,0;mov.b32 _r701,_r345;mov.b32 _r702,_r344;mov.b32 _r703,_r343;mov.b32 _r704,_r342;@_p190 bra _L115;
-mov.b32 _r701,_r347;mov.b32 _r702,_r346;mov.b32 _r703,_r345;mov.b32 _r704,_r344;mov.b32 _r705,_r343;mov.b32 _r710,_r342;_L115: and.b32 _r67,_r65,4;setp.eq.b32 _p191,_r67,0;mov.b32 _r706,_r702;
-mov.b32 _r707,_r703;mov.b32 _r708,_r704;mov.b32 _r709,_r705;@_p191 bra _L116;mov.b32 _r706,_r701;mov.b32 _r707,_r702;mov.b32 _r708,_r703;mov.b32 _r709,_r704;mov.b32 _r710,_r705;_L116:
-add.s64 _d23,_d11,_d470;shl.b32 _r353,_r65,3;and.b32 _r352,_r353,24;shf.r.wrap.b32 _r348,_r710,_r709,_r352;shf.r.wrap.b32 _r349,_r709,_r708,_r352;shf.r.wrap.b32 _r350,_r708,_r707,_r352;
-shf.r.wrap.b32 _r351,_r707,_r706,_r352;st.global.v4.u32 [_d23],{_r348,_r349,_r350,_r351};@_p189 bra _L117;bra.uni _L112;_L117: mov.b32 _r692,_r72;mov.b32 _r693,_r71;mov.b32 _r694,_r70;
-mov.b32 _r695,_r69;@_p190 bra _L118;mov.b32 _r692,_r74;mov.b32 _r693,_r73;mov.b32 _r694,_r72;mov.b32 _r695,_r71;mov.b32 _r68,_r70;mov.b32 _r700,_r69;_L118: mov.b32 _r696,_r693;mov.b32 _r697,_r694;
-mov.b32 _r698,_r695;mov.b32 _r699,_r68;@_p191 bra _L111;mov.b32 _r696,_r692;mov.b32 _r697,_r693;mov.b32 _r698,_r694;mov.b32 _r699,_r695;mov.b32 _r700,_r68;bra.uni _L111;_L107: shl.b32 _r678,_r631,4;
-setp.lt.s32 _p193,_r678,1;@_p193 bra _L109;add.s32 _r358,_r59,_r58;cvt.u64.u32 _d231,_r358;min.u64 _d232,_d13,_d231;add.s64 _d468,_d16,_d232;add.s64 _d467,_d17,_d232;bra.uni _L119;_L120:
-add.s32 _r64,_r678,-2048;add.s64 _d468,_d468,2048;add.s64 _d467,_d467,2048;setp.gt.u32 _p197,_r678,2048;mov.b32 _r678,_r64;@_p197 bra _L119;bra.uni _L109;_L119: .pragma "nounroll";
-add.s64 _d233,_d11,_d467;ld.global.v4.u32 {_r359,_r360,_r361,_r362},[_d233];setp.gt.u32 _p194,_r678,512;mov.b32 _r683,0;mov.b32 _r679,_r683;mov.b32 _r680,_r683;mov.b32 _r681,_r683;mov.b32 _r682,_r683;
-@_p194 bra _L121;bra.uni _L122;_L121: add.s64 _d234,_d233,512;ld.global.v4.u32 {_r679,_r680,_r681,_r682},[_d234];_L122: setp.lt.u32 _p195,_r678,1025;mov.b32 _r684,_r683;mov.b32 _r685,_r683;
-mov.b32 _r686,_r683;@_p195 bra _L123;add.s64 _d235,_d233,1024;ld.global.v4.u32 {_r683,_r684,_r685,_r686},[_d235];_L123: setp.lt.u32 _p196,_r678,1537;mov.b32 _r687,0;mov.b32 _r688,_r687;
-mov.b32 _r689,_r687;mov.b32 _r690,_r687;@_p196 bra _L124;add.s64 _d236,_d233,1536;ld.global.v4.u32 {_r687,_r688,_r689,_r690},[_d236];_L124: add.s64 _d22,_d11,_d468;
-st.global.v4.u32 [_d22],{_r359,_r360,_r361,_r362};@_p194 bra _L125;bra.uni _L126;_L125: add.s64 _d237,_d22,512;st.global.v4.u32 [_d237],{_r679,_r680,_r681,_r682};_L126: @_p195 bra _L127;
-add.s64 _d238,_d22,1024;st.global.v4.u32 [_d238],{_r683,_r684,_r685,_r686};_L127: @_p196 bra _L120;add.s64 _d239,_d22,1536;st.global.v4.u32 [_d239],{_r687,_r688,_r689,_r690};bra.uni _L120;_L109:
-sub.s64 _d13,_d13,_d20;setp.eq.b64 _p198,_d13,0;@_p198 bra _L82;bra.uni _L99;_L82: @_p114 bra _L128;bar.warp.sync _r664;_L128: selp.b64 _d473,256,0,_p392;_L79:
-{ .reg .b32 tmp; mov.b64 {tmp,_r363},_d473; }and.b64 _d240,_d473,1;setp.ne.b64 _p199,_d240,0;and.b64 _d241,_d473,257;setp.eq.b64 _p200,_d241,0;selp.b32 _r662,_r363,26,_p199;@_p200 bra _L129;
-bra.uni _L59;_L129: mov.b32 _r671,0;@_p144 bra _L130;ld.relaxed.gpu.global.u64 _d242,[_d18];add.s64 _d244,_d18,384;ld.relaxed.gpu.global.u64 _d243,[_d244];{ .reg .b32 tmp; mov.b64 {tmp,_r364},_d243; }
-setp.gt.u64 _p201,_d243,111669149695;selp.b32 _r49,24,_r364,_p201;setp.eq.b32 _p202,_r49,0;@_p202 bra _L131;mov.b32 _r669,7;setp.eq.b32 _p203,_r49,10;@_p203 bra _L132;setp.ne.b32 _p204,_r49,6;
-@_p204 bra _L133;bra.uni _L132;_L133: mov.b32 _r669,_r49;bra.uni _L132;_L131: mov.b32 _r669,26;_L132: setp.eq.b32 _p205,_r669,26;selp.b32 _r671,0,_r669,_p205;_L130: @_p114 bra _L134;
-bar.warp.sync _r664;setp.eq.b32 _p206,_r664,0;mov.b32 _r670,32;@_p206 bra _L135;add.s32 _r365,_r664,-1;not.b32 _r366,_r664;and.b32 _r367,_r366,_r365;popc.b32 _r670,_r367;_L135:
-shfl.sync.idx.b32 _r50,_r671,_r670,31,_r664;mov.b32 _r671,_r50;_L134: setp.gt.u32 _p207,_r671,25;selp.b32 _r368,24,_r671,_p207;setp.eq.b32 _p208,_r368,0;selp.b32 _r662,26,_r368,_p208;bra.uni _L59;
-_L32: mov.b32 _r662,26;@_p387 bra _L18;mov.b32 _r727,0;mov.b32 _r726,_r649;bra.uni _L136;_L137: add.s32 _r392,_r727,8;setp.eq.b32 _p237,_r392,_r642;not.b32 _r393,_r643;min.u32 _r394,_r726,_r393;
-add.s32 _r395,_r394,_r643;selp.b32 _r727,0,_r392,_p237;selp.b32 _r726,_r395,_r726,_p237;setp.lt.u32 _p238,_r726,_r17;@_p238 bra _L136;bra.uni _L18;_L136: .pragma "nounroll";
-setp.eq.b32 _p233,_r17,_r726;mov.b64 _d475,0;cvt.u64.u32 _d457,_r726;cvt.u64.u32 _d458,_r727;mov.b64 _d474,_d475;@_p233 bra _L138;add.s64 _d292,_d464,_d458;mad.lo.s64 _d291,_d52,_d457,_d292;
-ld.global.u64 _d474,[_d291];_L138: sub.s32 _r88,_r17,_r726;setp.ge.u32 _p234,_r4,_r88;add.s32 _r646,_r4,_r726;@_p234 bra _L139;cvt.u64.u32 _d294,_r646;add.s64 _d295,_d464,_d458;
-mad.lo.s64 _d293,_d52,_d294,_d295;ld.global.u64 _d475,[_d293];_L139: setp.ge.u32 _p235,_r640,_r88;mov.b64 _d30,0;add.s32 _r645,_r640,_r726;mov.b64 _d29,_d30;@_p235 bra _L140;cvt.u64.u32 _d297,_r645;
-add.s64 _d298,_d464,_d458;mad.lo.s64 _d296,_d52,_d297,_d298;ld.global.u64 _d29,[_d296];_L140: setp.ge.u32 _p236,_r641,_r88;add.s32 _r644,_r641,_r726;@_p236 bra _L141;cvt.u64.u32 _d300,_r644;
-add.s64 _d301,_d464,_d458;mad.lo.s64 _d299,_d52,_d300,_d301;ld.global.u64 _d30,[_d299];_L141: @_p233 bra _L142;add.s64 _d303,_d9,_d458;mad.lo.s64 _d302,_d50,_d457,_d303;st.global.u64 [_d302],_d474;
-_L142: @_p234 bra _L143;cvt.u64.u32 _d305,_r646;add.s64 _d306,_d9,_d458;mad.lo.s64 _d304,_d50,_d305,_d306;st.global.u64 [_d304],_d475;_L143: @_p235 bra _L144;cvt.u64.u32 _d308,_r645;
-add.s64 _d309,_d9,_d458;mad.lo.s64 _d307,_d50,_d308,_d309;st.global.u64 [_d307],_d29;_L144: @_p236 bra _L137;cvt.u64.u32 _d311,_r644;add.s64 _d312,_d9,_d458;mad.lo.s64 _d310,_d50,_d311,_d312;
-st.global.u64 [_d310],_d30;bra.uni _L137;_L33: @_p387 bra _L18;mov.b32 _r387,0;mov.b32 _r731,_r649;mov.b32 _r732,_r387;bra.uni _L145;_L146: add.s32 _r388,_r732,4;setp.eq.b32 _p231,_r388,_r642;
-not.b32 _r389,_r643;min.u32 _r390,_r731,_r389;add.s32 _r391,_r390,_r643;selp.b32 _r732,0,_r388,_p231;selp.b32 _r731,_r391,_r731,_p231;setp.lt.u32 _p232,_r731,_r17;@_p232 bra _L145;bra.uni _L18;_L145:
-.pragma "nounroll";setp.eq.b32 _p227,_r17,_r731;cvt.u64.u32 _d455,_r731;cvt.u64.u32 _d456,_r732;mov.b32 _r733,_r387;@_p227 bra _L147;add.s64 _d270,_d464,_d456;mad.lo.s64 _d269,_d52,_d455,_d270;
-ld.global.u32 _r733,[_d269];_L147: sub.s32 _r93,_r17,_r731;setp.ge.u32 _p228,_r4,_r93;mov.b32 _r95,0;add.s32 _r639,_r4,_r731;mov.b32 _r94,_r95;@_p228 bra _L148;cvt.u64.u32 _d272,_r639;
-add.s64 _d273,_d464,_d456;mad.lo.s64 _d271,_d52,_d272,_d273;ld.global.u32 _r94,[_d271];_L148: setp.ge.u32 _p229,_r640,_r93;add.s32 _r638,_r640,_r731;@_p229 bra _L149;cvt.u64.u32 _d275,_r638;
-add.s64 _d276,_d464,_d456;mad.lo.s64 _d274,_d52,_d275,_d276;ld.global.u32 _r95,[_d274];_L149: setp.ge.u32 _p230,_r641,_r93;mov.b32 _r96,0;add.s32 _r637,_r641,_r731;@_p230 bra _L150;
-cvt.u64.u32 _d278,_r637;add.s64 _d279,_d464,_d456;mad.lo.s64 _d277,_d52,_d278,_d279;ld.global.u32 _r96,[_d277];_L150: @_p227 bra _L151;add.s64 _d281,_d9,_d456;mad.lo.s64 _d280,_d50,_d455,_d281;
-st.global.u32 [_d280],_r733;_L151: @_p228 bra _L152;cvt.u64.u32 _d283,_r639;add.s64 _d284,_d9,_d456;mad.lo.s64 _d282,_d50,_d283,_d284;st.global.u32 [_d282],_r94;_L152: @_p229 bra _L153;
-cvt.u64.u32 _d286,_r638;add.s64 _d287,_d9,_d456;mad.lo.s64 _d285,_d50,_d286,_d287;st.global.u32 [_d285],_r95;_L153: @_p230 bra _L146;cvt.u64.u32 _d289,_r637;add.s64 _d290,_d9,_d456;
-mad.lo.s64 _d288,_d50,_d289,_d290;st.global.u32 [_d288],_r96;bra.uni _L146;_L18: mov.b32 _r663,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r663,0; setp.ne.u32 part,_r651,0;
-@part barrier.red.popc.u32 _r396,_r652,_r651,vote; @!part barrier.red.popc.u32 _r396,0,vote; }setp.ne.b32 _p239,_r662,26;selp.b32 _r398,1,0,_p239;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r398,0; setp.ne.u32 part,_r651,0;@part barrier.red.popc.u32 _r397,_r652,_r651,vote; @!part barrier.red.popc.u32 _r397,0,vote; }setp.eq.b32 _p240,_r397,0;
-@_p240 bra _L154;_L155: .pragma "nounroll";add.s32 _r663,_r663,1;setp.eq.b32 _p241,_r662,26;selp.b32 _r401,0,_r662,_p241;setp.eq.b32 _p242,_r663,_r401;selp.b32 _r400,1,0,_p242;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r400,0; setp.ne.u32 part,_r651,0;@part barrier.red.popc.u32 _r399,_r652,_r651,vote; @!part barrier.red.popc.u32 _r399,0,vote; }setp.eq.b32 _p243,_r399,0;
-@_p243 bra _L155;setp.gt.u32 _p244,_r663,25;selp.b32 _r662,24,_r663,_p244;_L154: setp.eq.b32 _p245,_r662,26;@_p245 bra _L156;bra.uni _L6;_L156: mov.b32 _r403,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r403,0; setp.ne.u32 part,_r651,0;@part barrier.red.popc.u32 _r402,_r652,_r651,vote; @!part barrier.red.popc.u32 _r402,0,vote; }setp.ne.b32 _p246,_r649,0;
-@_p246 bra _L157;bra.uni _L158;_L157: { .reg .pred vote,part; setp.ne.u32 vote,_r403,0; setp.ne.u32 part,_r651,0;
-@part barrier.red.popc.u32 _r405,_r652,_r651,vote; @!part barrier.red.popc.u32 _r405,0,vote; }bra.uni _L159;_L158: @_p57 bra _L160;setp.ne.b32 _p247,_r6,0;
+and.b32 _r82,_r291,-16;or.b64 _d188,_d19,_d12;or.b64 _d189,_d188,_d11;cvt.u32.u64 _r83,_d189;and.b32 _r292,_r83,7;setp.eq.b32 _p157,_r292,0;@_p157 bra _L87;and.b32 _r293,_r83,3;
+setp.eq.b32 _p158,_r293,0;@_p158 bra _L88;sub.s32 _r84,_r77,_r82;setp.ge.u32 _p159,_r41,_r84;mov.b32 _r711,_r41;@_p159 bra _L89;_L90: .pragma "nounroll";setp.lt.u32 _p160,_r711,_r80;
+selp.b32 _r295,0,_r82,_p160;add.s32 _r296,_r295,_r711;cvt.u64.u32 _d192,_r296;add.s64 _d191,_d11,_d192;add.s64 _d190,_d12,_d192;ld.global.u8 _r294,[_d190];st.global.u8 [_d191],_r294;
+add.s32 _r711,_r711,_r627;setp.lt.u32 _p161,_r711,_r84;@_p161 bra _L90;bra.uni _L89;_L87: sub.s32 _r85,_r77,_r82;setp.ge.u32 _p165,_r44,_r85;@_p165 bra _L89;mov.b32 _r710,_r44;_L91: .pragma "nounroll";
+setp.lt.u32 _p166,_r710,_r80;selp.b32 _r300,0,_r82,_p166;add.s32 _r301,_r300,_r710;cvt.u64.u32 _d199,_r301;add.s64 _d198,_d11,_d199;add.s64 _d197,_d12,_d199;ld.global.u64 _d196,[_d197];
+st.global.u64 [_d198],_d196;add.s32 _r710,_r710,_r55;setp.lt.u32 _p167,_r710,_r85;@_p167 bra _L91;bra.uni _L89;_L88: sub.s32 _r86,_r77,_r82;setp.ge.u32 _p162,_r43,_r86;@_p162 bra _L89;
+mov.b32 _r712,_r43;_L92: .pragma "nounroll";setp.lt.u32 _p163,_r712,_r80;selp.b32 _r298,0,_r82,_p163;add.s32 _r299,_r298,_r712;cvt.u64.u32 _d195,_r299;add.s64 _d194,_d11,_d195;
+add.s64 _d193,_d12,_d195;ld.global.u32 _r297,[_d193];st.global.u32 [_d194],_r297;add.s32 _r712,_r712,_r54;setp.lt.u32 _p164,_r712,_r86;@_p164 bra _L92;_L89: setp.ne.b32 _p168,_r76,0;
+shl.b32 _r628,_r627,4;sub.s32 _r629,_r81,_r41;@_p168 bra _L93;bra.uni _L94;_L93: shl.b32 _r714,_r629,4;setp.gt.s32 _p169,_r714,0;@_p169 bra _L95;bra.uni _L96;_L95: cvt.u64.u32 _d187,_r80;
+add.s64 _d20,_d12,_d187;cvt.u32.u64 _r87,_d20;add.s32 _r302,_r79,_r78;cvt.u64.u32 _d200,_r302;min.u64 _d201,_d8,_d200;add.s64 _d21,_d11,_d201;add.s64 _d202,_d12,_d201;and.b64 _d22,_d202,-16;
+mov.b64 _d472,_d6;bra.uni _L97;_L98: add.s64 _d23,_d21,_d472;shl.b32 _r316,_r87,3;and.b32 _r312,_r316,24;shf.r.wrap.b32 _r311,_r724,_r723,_r312;shf.r.wrap.b32 _r313,_r723,_r722,_r312;
+shf.r.wrap.b32 _r314,_r722,_r721,_r312;shf.r.wrap.b32 _r315,_r721,_r720,_r312;st.global.v4.u32 [_d23],{_r311,_r313,_r314,_r315};sub.s32 _r714,_r714,_r628;add.s64 _d472,_d472,_d14;
+setp.gt.s32 _p172,_r714,0;@_p172 bra _L97;bra.uni _L96;_L97: .pragma "nounroll";add.s64 _d203,_d22,_d472;ld.global.v4.u32 {_r724,_r719,_r303,_r304},[_d203];add.s64 _d204,_d203,16;
+ld.global.v4.u32 {_r305,_r306,_r307,_r308},[_d204];and.b32 _r309,_r87,8;setp.eq.b32 _p170,_r309,0;mov.b32 _r715,_r306;mov.b32 _r716,_r305;mov.b32 _r717,_r304;mov.b32 _r718,_r303;@_p170 bra _L99;
+mov.b32 _r715,_r308;mov.b32 _r716,_r307;mov.b32 _r717,_r306;mov.b32 _r718,_r305;mov.b32 _r719,_r304;mov.b32 _r724,_r303;_L99: and.b32 _r310,_r87,4;setp.eq.b32 _p171,_r310,0;mov.b32 _r720,_r716;
+mov.b32 _r721,_r717;mov.b32 _r722,_r718;mov.b32 _r723,_r719;@_p171 bra _L98;mov.b32 _r720,_r715;mov.b32 _r721,_r716;mov.b32 _r722,_r717;mov.b32 _r723,_r718;mov.b32 _r724,_r719;bra.uni _L98;_L94:
+shl.b32 _r713,_r629,4;setp.lt.s32 _p173,_r713,1;@_p173 bra _L96;add.s32 _r317,_r79,_r78;cvt.u64.u32 _d205,_r317;min.u64 _d206,_d8,_d205;add.s64 _d471,_d6,_d206;_L100: .pragma "nounroll";
+add.s64 _d208,_d11,_d471;add.s64 _d207,_d12,_d471;ld.global.v4.u32 {_r318,_r319,_r320,_r321},[_d207];st.global.v4.u32 [_d208],{_r318,_r319,_r320,_r321};sub.s32 _r713,_r713,_r628;
+add.s64 _d471,_d471,_d14;setp.gt.s32 _p174,_r713,0;@_p174 bra _L100;_L96: sub.s64 _d8,_d8,_d19;setp.eq.b64 _p175,_d8,0;@_p175 bra _L84;add.s64 _d11,_d11,_d19;add.s64 _d12,_d12,_d19;bra.uni _L86;_L101:
+add.s64 _d11,_d11,_d15;add.s64 _d12,_d12,_d15;_L85: .pragma "nounroll";min.u64 _d15,_d8,1073741824;sub.s64 _d209,_d12,_d11;cvt.u32.u64 _r322,_d209;and.b32 _r56,_r322,15;cvt.u32.u64 _r57,_d15;
+cvt.u32.u64 _r323,_d11;neg.s32 _r324,_r323;and.b32 _r58,_r324,15;setp.lt.u32 _p176,_r58,_r56;selp.b32 _r59,16,0,_p176;or.b32 _r325,_r59,_r58;min.u32 _r60,_r325,_r57;sub.s32 _r326,_r57,_r60;
+neg.s32 _r327,_r322;and.b32 _r328,_r327,15;max.u32 _r329,_r326,_r328;sub.s32 _r330,_r329,_r328;and.b32 _r62,_r330,-16;or.b64 _d211,_d15,_d12;or.b64 _d212,_d211,_d11;cvt.u32.u64 _r63,_d212;
+and.b32 _r331,_r63,7;setp.eq.b32 _p177,_r331,0;sub.s32 _r631,_r57,_r62;@_p177 bra _L102;and.b32 _r332,_r63,3;setp.eq.b32 _p178,_r332,0;@_p178 bra _L103;setp.ge.u32 _p179,_r41,_r631;mov.b32 _r675,_r41;
+@_p179 bra _L104;_L105: .pragma "nounroll";setp.lt.u32 _p180,_r675,_r60;selp.b32 _r334,0,_r62,_p180;add.s32 _r335,_r334,_r675;cvt.u64.u32 _d215,_r335;add.s64 _d214,_d11,_d215;add.s64 _d213,_d12,_d215;
+ld.global.u8 _r333,[_d213];st.global.u8 [_d214],_r333;add.s32 _r675,_r675,32;setp.lt.u32 _p181,_r675,_r631;@_p181 bra _L105;bra.uni _L104;_L102: setp.ge.u32 _p185,_r44,_r631;@_p185 bra _L104;
+mov.b32 _r674,_r44;_L106: .pragma "nounroll";setp.lt.u32 _p186,_r674,_r60;selp.b32 _r339,0,_r62,_p186;add.s32 _r340,_r339,_r674;cvt.u64.u32 _d222,_r340;add.s64 _d221,_d11,_d222;
+add.s64 _d220,_d12,_d222;ld.global.u64 _d219,[_d220];st.global.u64 [_d221],_d219;add.s32 _r674,_r674,256;setp.lt.u32 _p187,_r674,_r631;@_p187 bra _L106;bra.uni _L104;_L103:
+setp.ge.u32 _p182,_r43,_r631;@_p182 bra _L104;mov.b32 _r676,_r43;_L107: .pragma "nounroll";setp.lt.u32 _p183,_r676,_r60;selp.b32 _r337,0,_r62,_p183;add.s32 _r338,_r337,_r676;cvt.u64.u32 _d218,_r338;
+add.s64 _d217,_d11,_d218;add.s64 _d216,_d12,_d218;ld.global.u32 _r336,[_d216];st.global.u32 [_d217],_r336;add.s32 _r676,_r676,128;setp.lt.u32 _p184,_r676,_r631;@_p184 bra _L107;_L104:
+shr.u32 _r61,_r330,4;setp.ne.b32 _p188,_r56,0;sub.s32 _r630,_r61,_r41;@_p188 bra _L108;bra.uni _L109;_L108: shl.b32 _r690,_r630,4;setp.gt.s32 _p189,_r690,0;@_p189 bra _L110;bra.uni _L111;_L110:
+cvt.u64.u32 _d210,_r60;add.s64 _d16,_d12,_d210;cvt.u32.u64 _r65,_d16;add.s32 _r341,_r59,_r58;cvt.u64.u32 _d223,_r341;min.u64 _d224,_d8,_d223;add.s64 _d470,_d11,_d224;add.s64 _d225,_d12,_d224;
+and.b64 _d469,_d225,-16;bra.uni _L112;_L113: add.s64 _d230,_d18,512;shf.r.wrap.b32 _r354,_r699,_r698,_r352;shf.r.wrap.b32 _r355,_r698,_r697,_r352;shf.r.wrap.b32 _r356,_r697,_r696,_r352;
+shf.r.wrap.b32 _r357,_r696,_r695,_r352;st.global.v4.u32 [_d230],{_r354,_r355,_r356,_r357};_L114: add.s32 _r66,_r690,-1024;add.s64 _d470,_d470,1024;add.s64 _d469,_d469,1024;
+setp.gt.u32 _p193,_r690,1024;mov.b32 _r690,_r66;@_p193 bra _L112;bra.uni _L111;_L112: .pragma "nounroll";add.s64 _d226,_d6,_d469;ld.global.v4.u32 {_r709,_r704,_r342,_r343},[_d226];
+add.s64 _d227,_d226,16;ld.global.v4.u32 {_r344,_r345,_r346,_r347},[_d227];setp.gt.u32 _p190,_r690,512;mov.b32 _r699,0;mov.b32 _r68,_r699;mov.b32 _r69,_r699;mov.b32 _r70,_r699;mov.b32 _r71,_r699;
+mov.b32 _r72,_r699;mov.b32 _r73,_r699;mov.b32 _r74,_r699;@_p190 bra _L115;bra.uni _L116;_L115: add.s64 _d228,_d226,512;ld.global.v4.u32 {_r699,_r68,_r69,_r70},[_d228];add.s64 _d229,_d226,528;
+ld.global.v4.u32 {_r71,_r72,_r73,_r74},[_d229];_L116: and.b32 _r75,_r65,8;setp.eq.b32 _p191,_r75,0;mov.b32 _r700,_r345;mov.b32 _r701,_r344;mov.b32 _r702,_r343;mov.b32 _r703,_r342;@_p191 bra _L117;
+mov.b32 _r700,_r347;mov.b32 _r701,_r346;mov.b32 _r702,_r345;mov.b32 _r703,_r344;mov.b32 _r704,_r343;mov.b32 _r709,_r342;_L117: and.b32 _r67,_r65,4;setp.eq.b32 _p192,_r67,0;mov.b32 _r705,_r701;
+mov.b32 _r706,_r702;mov.b32 _r707,_r703;mov.b32 _r708,_r704;@_p192 bra _L118;mov.b32 _r705,_r700;mov.b32 _r706,_r701;mov.b32 _r707,_r702;mov.b32 _r708,_r703;mov.b32 _r709,_r704;_L118:
+add.s64 _d18,_d6,_d470;shl.b32 _r353,_r65,3;and.b32 _r352,_r353,24;shf.r.wrap.b32 _r348,_r709,_r708,_r352;shf.r.wrap.b32 _r349,_r708,_r707,_r352;shf.r.wrap.b32 _r350,_r707,_r706,_r352;
+shf.r.wrap.b32 _r351,_r706,_r705,_r352;st.global.v4.u32 [_d18],{_r348,_r349,_r350,_r351};@_p190 bra _L119;bra.uni _L114;_L119: mov.b32 _r691,_r72;mov.b32 _r692,_r71;mov.b32 _r693,_r70;
+mov.b32 _r694,_r69;@_p191 bra _L120;mov.b32 _r691,_r74;mov.b32 _r692,_r73;mov.b32 _r693,_r72;mov.b32 _r694,_r71;mov.b32 _r68,_r70;mov.b32 _r699,_r69;_L120: mov.b32 _r695,_r692;mov.b32 _r696,_r693;
+mov.b32 _r697,_r694;mov.b32 _r698,_r68;@_p192 bra _L113;mov.b32 _r695,_r691;mov.b32 _r696,_r692;mov.b32 _r697,_r693;mov.b32 _r698,_r694;mov.b32 _r699,_r68;bra.uni _L113;_L109: shl.b32 _r677,_r630,4;
+setp.lt.s32 _p194,_r677,1;@_p194 bra _L111;add.s32 _r358,_r59,_r58;cvt.u64.u32 _d231,_r358;min.u64 _d232,_d8,_d231;add.s64 _d468,_d11,_d232;add.s64 _d467,_d12,_d232;bra.uni _L121;_L122:
+add.s32 _r64,_r677,-2048;add.s64 _d468,_d468,2048;add.s64 _d467,_d467,2048;setp.gt.u32 _p198,_r677,2048;mov.b32 _r677,_r64;@_p198 bra _L121;bra.uni _L111;_L121: .pragma "nounroll";
+add.s64 _d233,_d6,_d467;ld.global.v4.u32 {_r359,_r360,_r361,_r362},[_d233];setp.gt.u32 _p195,_r677,512;mov.b32 _r682,0;mov.b32 _r678,_r682;mov.b32 _r679,_r682;mov.b32 _r680,_r682;mov.b32 _r681,_r682;
+@_p195 bra _L123;bra.uni _L124;_L123: add.s64 _d234,_d233,512;ld.global.v4.u32 {_r678,_r679,_r680,_r681},[_d234];_L124: setp.lt.u32 _p196,_r677,1025;mov.b32 _r683,_r682;mov.b32 _r684,_r682;
+mov.b32 _r685,_r682;@_p196 bra _L125;add.s64 _d235,_d233,1024;ld.global.v4.u32 {_r682,_r683,_r684,_r685},[_d235];_L125: setp.lt.u32 _p197,_r677,1537;mov.b32 _r686,0;mov.b32 _r687,_r686;
+mov.b32 _r688,_r686;mov.b32 _r689,_r686;@_p197 bra _L126;add.s64 _d236,_d233,1536;ld.global.v4.u32 {_r686,_r687,_r688,_r689},[_d236];_L126: add.s64 _d17,_d6,_d468;
+st.global.v4.u32 [_d17],{_r359,_r360,_r361,_r362};@_p195 bra _L127;bra.uni _L128;_L127: add.s64 _d237,_d17,512;st.global.v4.u32 [_d237],{_r678,_r679,_r680,_r681};_L128: @_p196 bra _L129;
+add.s64 _d238,_d17,1024;st.global.v4.u32 [_d238],{_r682,_r683,_r684,_r685};_L129: @_p197 bra _L122;add.s64 _d239,_d17,1536;st.global.v4.u32 [_d239],{_r686,_r687,_r688,_r689};bra.uni _L122;_L111:
+sub.s64 _d8,_d8,_d15;setp.eq.b64 _p199,_d8,0;@_p199 bra _L84;bra.uni _L101;_L84: @_p115 bra _L130;bar.warp.sync _r663;_L130: selp.b64 _d473,256,0,_p395;_L81:
+{ .reg .b32 tmp; mov.b64 {tmp,_r363},_d473; }and.b64 _d240,_d473,1;setp.ne.b64 _p200,_d240,0;and.b64 _d241,_d473,257;setp.eq.b64 _p201,_d241,0;selp.b32 _r661,_r363,26,_p200;@_p201 bra _L131;
+bra.uni _L61;_L131: mov.b32 _r670,0;@_p145 bra _L132;ld.relaxed.gpu.global.u64 _d242,[_d13];add.s64 _d244,_d13,384;ld.relaxed.gpu.global.u64 _d243,[_d244];{ .reg .b32 tmp; mov.b64 {tmp,_r364},_d243; }
+setp.gt.u64 _p202,_d243,111669149695;selp.b32 _r49,24,_r364,_p202;setp.eq.b32 _p203,_r49,0;@_p203 bra _L133;mov.b32 _r668,7;setp.eq.b32 _p204,_r49,10;@_p204 bra _L134;setp.ne.b32 _p205,_r49,6;
+@_p205 bra _L135;bra.uni _L134;_L135: mov.b32 _r668,_r49;bra.uni _L134;_L133: mov.b32 _r668,26;_L134: setp.eq.b32 _p206,_r668,26;selp.b32 _r670,0,_r668,_p206;_L132: @_p115 bra _L136;
+bar.warp.sync _r663;setp.eq.b32 _p207,_r663,0;mov.b32 _r669,32;@_p207 bra _L137;add.s32 _r365,_r663,-1;not.b32 _r366,_r663;and.b32 _r367,_r366,_r365;popc.b32 _r669,_r367;_L137:
+shfl.sync.idx.b32 _r50,_r670,_r669,31,_r663;mov.b32 _r670,_r50;_L136: setp.gt.u32 _p208,_r670,25;selp.b32 _r368,24,_r670,_p208;setp.eq.b32 _p209,_r368,0;selp.b32 _r661,26,_r368,_p209;bra.uni _L61;
+_L34: mov.b32 _r661,26;@_p388 bra _L20;mov.b32 _r726,0;mov.b32 _r725,_r648;bra.uni _L138;_L139: add.s32 _r392,_r726,8;setp.eq.b32 _p238,_r392,_r641;not.b32 _r393,_r642;min.u32 _r394,_r725,_r393;
+add.s32 _r395,_r394,_r642;selp.b32 _r726,0,_r392,_p238;selp.b32 _r725,_r395,_r725,_p238;setp.lt.u32 _p239,_r725,_r17;@_p239 bra _L138;bra.uni _L20;_L138: .pragma "nounroll";
+setp.eq.b32 _p234,_r17,_r725;mov.b64 _d475,0;cvt.u64.u32 _d457,_r725;cvt.u64.u32 _d458,_r726;mov.b64 _d474,_d475;@_p234 bra _L140;add.s64 _d292,_d464,_d458;mad.lo.s64 _d291,_d51,_d457,_d292;
+ld.global.u64 _d474,[_d291];_L140: sub.s32 _r88,_r17,_r725;setp.ge.u32 _p235,_r4,_r88;add.s32 _r645,_r4,_r725;@_p235 bra _L141;cvt.u64.u32 _d294,_r645;add.s64 _d295,_d464,_d458;
+mad.lo.s64 _d293,_d51,_d294,_d295;ld.global.u64 _d475,[_d293];_L141: setp.ge.u32 _p236,_r639,_r88;mov.b64 _d25,0;add.s32 _r644,_r639,_r725;mov.b64 _d24,_d25;@_p236 bra _L142;cvt.u64.u32 _d297,_r644;
+add.s64 _d298,_d464,_d458;mad.lo.s64 _d296,_d51,_d297,_d298;ld.global.u64 _d24,[_d296];_L142: setp.ge.u32 _p237,_r640,_r88;add.s32 _r643,_r640,_r725;@_p237 bra _L143;cvt.u64.u32 _d300,_r643;
+add.s64 _d301,_d464,_d458;mad.lo.s64 _d299,_d51,_d300,_d301;ld.global.u64 _d25,[_d299];_L143: @_p234 bra _L144;add.s64 _d303,_d4,_d458;mad.lo.s64 _d302,_d47,_d457,_d303;st.global.u64 [_d302],_d474;
+_L144: @_p235 bra _L145;cvt.u64.u32 _d305,_r645;add.s64 _d306,_d4,_d458;mad.lo.s64 _d304,_d47,_d305,_d306;st.global.u64 [_d304],_d475;_L145: @_p236 bra _L146;cvt.u64.u32 _d308,_r644;
+add.s64 _d309,_d4,_d458;mad.lo.s64 _d307,_d47,_d308,_d309;st.global.u64 [_d307],_d24;_L146: @_p237 bra _L139;cvt.u64.u32 _d311,_r643;add.s64 _d312,_d4,_d458;mad.lo.s64 _d310,_d47,_d311,_d312;
+st.global.u64 [_d310],_d25;bra.uni _L139;_L35: @_p388 bra _L20;mov.b32 _r387,0;mov.b32 _r730,_r648;mov.b32 _r731,_r387;bra.uni _L147;_L148: add.s32 _r388,_r731,4;setp.eq.b32 _p232,_r388,_r641;
+not.b32 _r389,_r642;min.u32 _r390,_r730,_r389;add.s32 _r391,_r390,_r642;selp.b32 _r731,0,_r388,_p232;selp.b32 _r730,_r391,_r730,_p232;setp.lt.u32 _p233,_r730,_r17;@_p233 bra _L147;bra.uni _L20;_L147:
+.pragma "nounroll";setp.eq.b32 _p228,_r17,_r730;cvt.u64.u32 _d455,_r730;cvt.u64.u32 _d456,_r731;mov.b32 _r732,_r387;@_p228 bra _L149;add.s64 _d270,_d464,_d456;mad.lo.s64 _d269,_d51,_d455,_d270;
+ld.global.u32 _r732,[_d269];_L149: sub.s32 _r93,_r17,_r730;setp.ge.u32 _p229,_r4,_r93;mov.b32 _r95,0;add.s32 _r638,_r4,_r730;mov.b32 _r94,_r95;@_p229 bra _L150;cvt.u64.u32 _d272,_r638;
+add.s64 _d273,_d464,_d456;mad.lo.s64 _d271,_d51,_d272,_d273;ld.global.u32 _r94,[_d271];_L150: setp.ge.u32 _p230,_r639,_r93;add.s32 _r637,_r639,_r730;@_p230 bra _L151;cvt.u64.u32 _d275,_r637;
+add.s64 _d276,_d464,_d456;mad.lo.s64 _d274,_d51,_d275,_d276;ld.global.u32 _r95,[_d274];_L151: setp.ge.u32 _p231,_r640,_r93;mov.b32 _r96,0;add.s32 _r636,_r640,_r730;@_p231 bra _L152;
+cvt.u64.u32 _d278,_r636;add.s64 _d279,_d464,_d456;mad.lo.s64 _d277,_d51,_d278,_d279;ld.global.u32 _r96,[_d277];_L152: @_p228 bra _L153;add.s64 _d281,_d4,_d456;mad.lo.s64 _d280,_d47,_d455,_d281;
+st.global.u32 [_d280],_r732;_L153: @_p229 bra _L154;cvt.u64.u32 _d283,_r638;add.s64 _d284,_d4,_d456;mad.lo.s64 _d282,_d47,_d283,_d284;st.global.u32 [_d282],_r94;_L154: @_p230 bra _L155;
+cvt.u64.u32 _d286,_r637;add.s64 _d287,_d4,_d456;mad.lo.s64 _d285,_d47,_d286,_d287;st.global.u32 [_d285],_r95;_L155: @_p231 bra _L148;cvt.u64.u32 _d289,_r636;add.s64 _d290,_d4,_d456;
+mad.lo.s64 _d288,_d47,_d289,_d290;st.global.u32 [_d288],_r96;bra.uni _L148;_L20: mov.b32 _r662,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r662,0; setp.ne.u32 part,_r650,0;
+@part barrier.red.popc.u32 _r396,_r651,_r650,vote; @!part barrier.red.popc.u32 _r396,0,vote; }setp.ne.b32 _p240,_r661,26;selp.b32 _r398,1,0,_p240;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r398,0; setp.ne.u32 part,_r650,0;@part barrier.red.popc.u32 _r397,_r651,_r650,vote; @!part barrier.red.popc.u32 _r397,0,vote; }setp.eq.b32 _p241,_r397,0;
+@_p241 bra _L156;_L157: .pragma "nounroll";add.s32 _r662,_r662,1;setp.eq.b32 _p242,_r661,26;selp.b32 _r401,0,_r661,_p242;setp.eq.b32 _p243,_r662,_r401;selp.b32 _r400,1,0,_p243;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r400,0; setp.ne.u32 part,_r650,0;@part barrier.red.popc.u32 _r399,_r651,_r650,vote; @!part barrier.red.popc.u32 _r399,0,vote; }setp.eq.b32 _p244,_r399,0;
+@_p244 bra _L157;setp.gt.u32 _p245,_r662,25;selp.b32 _r661,24,_r662,_p245;_L156: setp.eq.b32 _p246,_r661,26;@_p246 bra _L158;bra.uni _L8;_L158: mov.b32 _r403,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r403,0; setp.ne.u32 part,_r650,0;@part barrier.red.popc.u32 _r402,_r651,_r650,vote; @!part barrier.red.popc.u32 _r402,0,vote; }setp.ne.b32 _p247,_r648,0;
+@_p247 bra _L159;bra.uni _L160;_L159: { .reg .pred vote,part; setp.ne.u32 vote,_r403,0; setp.ne.u32 part,_r650,0;
+@part barrier.red.popc.u32 _r404,_r651,_r650,vote; @!part barrier.red.popc.u32 _r404,0,vote; }bra.uni _L161;_L160: @_p58 bra _L162;setp.ne.b32 _p248,_r6,0;
 ld.relaxed.gpu.global.v2.u64 {_d313,_d314},[_d315];add.s64 _d318,_d315,16;ld.relaxed.gpu.global.v2.u64 {_d316,_d317},[_d318];add.s64 _d321,_d315,32;ld.relaxed.gpu.global.v2.u64 {_d319,_d320},[_d321];
-add.s64 _d322,_d313,_d53;and.b64 _d324,_d322,7;setp.eq.b64 _p249,_d324,0;shr.u64 _d325,_d317,41;cvt.u32.u64 _r406,_d325;cvt.u32.u64 _r407,_d5;setp.eq.b32 _p250,_r406,_r407;shr.u64 _d326,_d317,40;
-cvt.u32.u64 _r408,_d326;shl.b32 _r409,_r407,1;setp.eq.b32 _p251,_r408,_r409;selp.b32 _r410,3,1,_p251;setp.ge.u64 _p252,_d314,_d53;sub.s64 _d327,_d314,_d53;setp.gt.u64 _p253,_d327,7;
-selp.b32 _r411,_r410,2,_p250;shr.u64 _d328,_d5,48;cvt.u32.u64 _r412,_d328;and.b32 _r413,_r412,255;setp.gt.u32 _p254,_r131,_r413;selp.b32 _r414,5,26,_p254;selp.b32 _r415,_r414,4,_p249;
-selp.b32 _r416,_r415,_r411,_p251;selp.b32 _r417,_r416,_r411,_p253;selp.b32 _r418,_r417,_r411,_p252;setp.ne.b32 _p255,_r418,26;setp.eq.b32 _p256,_r418,26;selp.b32 _r757,_r7,_r418,_p256;
-or.pred _p257,_p247,_p255;@_p257 bra _L160;{ .reg .b32 tmp; mov.b64 {tmp,_r97},_d317; }and.b32 _r419,_r97,34;setp.ne.b32 _p258,_r419,2;mov.b32 _r757,25;@_p258 bra _L160;setp.eq.b64 _p248,_d319,0;
-add.s64 _d323,_d319,_d53;selp.b64 _d31,0,_d323,_p248;setp.ne.b32 _p259,_r130,0;mul.wide.u32 _d329,_r131,640;add.s64 _d426,_d316,_d329;setp.lt.u32 _p260,_r132,8;or.pred _p261,_p259,_p260;
-setp.eq.b64 _p262,_d31,0;or.pred _p263,_p261,_p262;add.s64 _d428,_d426,384;@_p263 bra _L161;ld.relaxed.gpu.global.u64 _d330,[_d426];ld.acquire.gpu.global.u64 _d331,[_d428];
-setp.gt.u64 _p264,_d331,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r420},_d330; }cvt.u32.u64 _r421,_d331;sub.s32 _r422,_r421,_r420;setp.lt.s32 _p265,_r422,0;or.pred _p266,_p264,_p265;@_p266 bra _L161;
-ld.b32 _r423,[_d426+248];setp.eq.b32 _p267,_r423,0;@_p267 bra _L161;add.s64 _d333,_d426,512;add.s64 _d334,_d426,548;ld.relaxed.gpu.global.u64 _d332,[_d333];ld.relaxed.gpu.global.u32 _r424,[_d334];
-_L161: add.s64 _d335,_d426,276;ld.relaxed.gpu.global.u32 _r425,[_d335];ld.relaxed.gpu.global.u64 _d336,[_d426];{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d336; }ld.acquire.gpu.global.u64 _d337,[_d428];
-setp.lt.u64 _p270,_d337,4294967296;cvt.u32.u64 _r427,_d337;sub.s32 _r428,_r427,_r98;setp.gt.s32 _p271,_r428,-1;mov.b32 _r757,26;and.pred _p272,_p270,_p271;@_p272 bra _L162;mov.b32 _r734,0;
-mov.b64 _d476,100000;_L163: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d338,[_d426];cvt.u32.u64 _r429,_d338;shr.u32 _r430,_r429,3;setp.ne.b32 _p273,_r430,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r431},_d338; }sub.s32 _r432,_r431,_r430;and.b32 _r433,_r432,31;setp.eq.b32 _p274,_r433,0;selp.b32 _r434,-31,0,_p274;selp.b32 _r435,_r434,0,_p273;
-add.s32 _r436,_r430,_r98;sub.s32 _r437,_r431,_r436;add.s32 _r438,_r437,_r435;setp.gt.s32 _p275,_r438,-1;mov.b32 _r747,26;@_p275 bra _L164;ld.b64 _d32,[_d426+136];ld.v2.b64 {_d33,_d34},[_d426+144];
-ld.v4.b32 {_r99,_r100,_r101,_r439},[_d426+160];mov.b64 _d340,2;atom.release.gpu.global.or.b64 _d339,[_d426],_d340;and.b64 _d341,_d339,2;setp.ne.b64 _p276,_d341,0;@_p276 bra _L164;
-and.b64 _d342,_d339,1;setp.ne.b64 _p277,_d342,0;not.pred _p278,_p277;@_p278 bra _L165;mov.u64 _d477,%%globaltimer;ld.relaxed.gpu.global.u64 _d343,[_d426];and.b64 _d344,_d343,1;
-setp.ne.b64 _p279,_d344,0;not.pred _p280,_p279;@_p280 bra _L165;bra.uni _L166;_L165: mov.b64 _d356,3;atom.acquire.gpu.global.xor.b64 _d355,[_d426],_d356;{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d355; }
-cvt.u32.u64 _r442,_d355;shr.u32 _r443,_r442,3;sub.s32 _r103,_r102,_r443;shr.u64 _d357,_d355,2;and.b64 _d358,_d357,1;setp.ne.b64 _p291,_d358,0;setp.eq.b32 _p292,_r443,0;or.pred _p293,_p291,_p292;
-mov.b32 _r740,_r103;@_p293 bra _L167;bra.uni _L168;_L167: setp.eq.b32 _p324,_r740,_r103;@_p324 bra _L169;and.b32 _r123,_r101,1;setp.eq.b32 _p325,_r123,0;@_p325 bra _L170;bra.uni _L171;_L170:
-fence.acq_rel.gpu;bra.uni _L172;_L173: setp.lt.s32 _p323,_r738,0;@_p323 bra _L168;bra.uni _L167;_L168: .pragma "nounroll";add.s32 _r105,_r99,-1;and.b32 _r444,_r740,_r105;shr.u32 _r445,_r444,5;
-mul.wide.u32 _d375,_r445,8;add.s64 _d360,_d32,_d375;ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r446,_r740,32;and.b32 _r447,_r446,_r105;shr.u32 _r448,_r447,5;mul.wide.u32 _d376,_r448,8;
-add.s64 _d362,_d32,_d376;ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r449,_r740,64;and.b32 _r450,_r449,_r105;shr.u32 _r451,_r450,5;mul.wide.u32 _d377,_r451,8;add.s64 _d364,_d32,_d377;
-ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r452,_r740,96;and.b32 _r453,_r452,_r105;shr.u32 _r454,_r453,5;mul.wide.u32 _d378,_r454,8;add.s64 _d366,_d32,_d378;
-ld.relaxed.gpu.global.u64 _d365,[_d366];add.s32 _r455,_r740,128;and.b32 _r456,_r455,_r105;shr.u32 _r457,_r456,5;mul.wide.u32 _d379,_r457,8;add.s64 _d368,_d32,_d379;
-ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r458,_r740,160;and.b32 _r459,_r458,_r105;shr.u32 _r460,_r459,5;mul.wide.u32 _d380,_r460,8;add.s64 _d370,_d32,_d380;
-ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r461,_r740,192;and.b32 _r462,_r461,_r105;shr.u32 _r463,_r462,5;mul.wide.u32 _d381,_r463,8;add.s64 _d372,_d32,_d381;
-ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r464,_r740,224;and.b32 _r465,_r464,_r105;shr.u32 _r466,_r465,5;mul.wide.u32 _d382,_r466,8;add.s64 _d374,_d32,_d382;
-ld.relaxed.gpu.global.u64 _d373,[_d374];cvt.u32.u64 _r467,_d359;max.u32 _r113,_r99,32;and.b32 _r468,_r740,_r113;setp.ne.b32 _p294,_r468,0;selp.b32 _r469,-1,0,_p294;xor.b32 _r470,_r467,_r469;
-and.b32 _r471,_r740,31;shr.u32 _r472,_r470,_r471;not.b32 _r114,_r472;setp.eq.b32 _p295,_r114,0;mov.b32 _r736,32;@_p295 bra _L174;add.s32 _r473,_r114,-1;not.b32 _r474,_r114;and.b32 _r475,_r474,_r473;
-popc.b32 _r736,_r475;_L174: and.b32 _r112,_r740,-32;add.s32 _r740,_r736,_r740;sub.s32 _r476,_r740,_r112;add.s32 _r477,_r476,-32;setp.lt.s32 _p296,_r477,0;@_p296 bra _L175;cvt.u32.u64 _r478,_d361;
-and.b32 _r479,_r740,_r113;setp.ne.b32 _p297,_r479,0;selp.b32 _r480,-1,0,_p297;xor.b32 _r481,_r478,_r480;and.b32 _r482,_r740,31;shr.u32 _r483,_r481,_r482;not.b32 _r116,_r483;setp.eq.b32 _p298,_r116,0;
-mov.b32 _r739,32;@_p298 bra _L176;add.s32 _r484,_r116,-1;not.b32 _r485,_r116;and.b32 _r486,_r485,_r484;popc.b32 _r739,_r486;_L176: add.s32 _r740,_r739,_r740;_L175: sub.s32 _r487,_r740,_r112;
-add.s32 _r488,_r487,-64;setp.lt.s32 _p299,_r488,0;@_p299 bra _L177;cvt.u32.u64 _r106,_d363;and.b32 _r489,_r740,_r113;setp.ne.b32 _p300,_r489,0;selp.b32 _r490,-1,0,_p300;xor.b32 _r491,_r106,_r490;
-and.b32 _r492,_r740,31;shr.u32 _r493,_r491,_r492;not.b32 _r117,_r493;setp.eq.b32 _p301,_r117,0;mov.b32 _r741,32;@_p301 bra _L178;add.s32 _r494,_r117,-1;not.b32 _r495,_r117;and.b32 _r496,_r495,_r494;
-popc.b32 _r741,_r496;_L178: add.s32 _r740,_r741,_r740;_L177: sub.s32 _r497,_r740,_r112;add.s32 _r498,_r497,-96;setp.lt.s32 _p302,_r498,0;@_p302 bra _L179;cvt.u32.u64 _r107,_d365;
-and.b32 _r499,_r740,_r113;setp.ne.b32 _p303,_r499,0;selp.b32 _r500,-1,0,_p303;xor.b32 _r501,_r107,_r500;and.b32 _r502,_r740,31;shr.u32 _r503,_r501,_r502;not.b32 _r118,_r503;setp.eq.b32 _p304,_r118,0;
-mov.b32 _r742,32;@_p304 bra _L180;add.s32 _r504,_r118,-1;not.b32 _r505,_r118;and.b32 _r506,_r505,_r504;popc.b32 _r742,_r506;_L180: add.s32 _r740,_r742,_r740;_L179: sub.s32 _r507,_r740,_r112;
-add.s32 _r508,_r507,-128;setp.lt.s32 _p305,_r508,0;@_p305 bra _L181;cvt.u32.u64 _r108,_d367;and.b32 _r509,_r740,_r113;setp.ne.b32 _p306,_r509,0;selp.b32 _r510,-1,0,_p306;xor.b32 _r511,_r108,_r510;
-and.b32 _r512,_r740,31;shr.u32 _r513,_r511,_r512;not.b32 _r119,_r513;setp.eq.b32 _p307,_r119,0;mov.b32 _r743,32;@_p307 bra _L182;add.s32 _r514,_r119,-1;not.b32 _r515,_r119;and.b32 _r516,_r515,_r514;
-popc.b32 _r743,_r516;_L182: add.s32 _r740,_r743,_r740;_L181: sub.s32 _r517,_r740,_r112;add.s32 _r518,_r517,-160;setp.lt.s32 _p308,_r518,0;@_p308 bra _L183;cvt.u32.u64 _r109,_d369;
-and.b32 _r519,_r740,_r113;setp.ne.b32 _p309,_r519,0;selp.b32 _r520,-1,0,_p309;xor.b32 _r521,_r109,_r520;and.b32 _r522,_r740,31;shr.u32 _r523,_r521,_r522;not.b32 _r120,_r523;setp.eq.b32 _p310,_r120,0;
-mov.b32 _r744,32;@_p310 bra _L184;add.s32 _r524,_r120,-1;not.b32 _r525,_r120;and.b32 _r526,_r525,_r524;popc.b32 _r744,_r526;_L184: add.s32 _r740,_r744,_r740;_L183: sub.s32 _r527,_r740,_r112;
-add.s32 _r528,_r527,-192;setp.lt.s32 _p311,_r528,0;@_p311 bra _L185;cvt.u32.u64 _r110,_d371;and.b32 _r529,_r740,_r113;setp.ne.b32 _p312,_r529,0;selp.b32 _r530,-1,0,_p312;xor.b32 _r531,_r110,_r530;
-and.b32 _r532,_r740,31;shr.u32 _r533,_r531,_r532;not.b32 _r121,_r533;setp.eq.b32 _p313,_r121,0;mov.b32 _r745,32;@_p313 bra _L186;add.s32 _r534,_r121,-1;not.b32 _r535,_r121;and.b32 _r536,_r535,_r534;
-popc.b32 _r745,_r536;_L186: add.s32 _r740,_r745,_r740;_L185: sub.s32 _r537,_r740,_r112;add.s32 _r538,_r537,-224;setp.lt.s32 _p314,_r538,0;@_p314 bra _L187;cvt.u32.u64 _r111,_d373;
-and.b32 _r539,_r740,_r113;setp.ne.b32 _p315,_r539,0;selp.b32 _r540,-1,0,_p315;xor.b32 _r541,_r111,_r540;and.b32 _r542,_r740,31;shr.u32 _r543,_r541,_r542;not.b32 _r122,_r543;setp.eq.b32 _p316,_r122,0;
-mov.b32 _r746,32;@_p316 bra _L188;add.s32 _r544,_r122,-1;not.b32 _r545,_r122;and.b32 _r546,_r545,_r544;popc.b32 _r746,_r546;_L188: add.s32 _r740,_r746,_r740;_L187: add.s32 _r547,_r112,256;
-setp.ne.b32 _p317,_r740,_r547;sub.s32 _r738,_r740,_r102;setp.lt.s32 _p318,_r738,0;and.pred _p319,_p317,_p318;@_p319 bra _L189;bra.uni _L173;_L189: and.b32 _r548,_r740,31;or.b32 _r549,_r548,32;
-mov.b64 _d386,1;shl.b64 _d385,_d386,_r549;and.b32 _r550,_r740,_r105;shr.u32 _r551,_r550,5;mul.wide.u32 _d387,_r551,8;add.s64 _d384,_d32,_d387;atom.relaxed.gpu.global.or.b64 _d383,[_d384],_d385;
-and.b32 _r552,_r740,_r113;setp.ne.b32 _p320,_r552,0;cvt.u32.u64 _r553,_d383;selp.b32 _r554,-1,0,_p320;xor.b32 _r555,_r553,_r554;shr.u32 _r556,_r555,_r548;not.b32 _r115,_r556;setp.eq.b32 _p321,_r115,0;
-mov.b32 _r737,32;@_p321 bra _L190;add.s32 _r557,_r115,-1;not.b32 _r558,_r115;and.b32 _r559,_r558,_r557;popc.b32 _r737,_r559;_L190: setp.eq.b32 _p322,_r737,0;@_p322 bra _L167;add.s32 _r740,_r737,_r740;
-sub.s32 _r738,_r740,_r102;bra.uni _L173;_L166: mov.b32 _r735,0;bra.uni _L191;_L192: ld.relaxed.gpu.global.u64 _d350,[_d426];and.b64 _d351,_d350,1;setp.ne.b64 _p284,_d351,0;not.pred _p285,_p284;
-@_p285 bra _L165;_L191: .pragma "nounroll";mov.u64 _d35,%%globaltimer;sub.s64 _d36,_d35,_d477;ld.b64 _d345,[_d426+192];ld.b64 _d346,[_d345];shr.u64 _d347,_d346,3;setp.le.u64 _p281,_d36,_d347;
-@_p281 bra _L193;add.s32 _r735,_r735,1;setp.eq.b32 _p282,_r735,8;mov.b64 _d477,_d35;@_p282 bra _L194;_L193: setp.gt.u64 _p283,_d36,32000;@_p283 bra _L195;bra.uni _L192;_L195: shr.u64 _d348,_d36,7;
-min.u64 _d349,_d348,4000;cvt.u32.u64 _r440,_d349;nanosleep.u32 _r440;bra.uni _L192;_L171: fence.acq_rel.sys;_L172: and.b32 _r561,_r740,65535;prmt.b32 _r560,_r561,0,0x123U;
-st.relaxed.sys.global.u32 [_d33],_r560;setp.eq.b64 _p326,_d34,0;@_p326 bra _L169;@_p325 bra _L196;bra.uni _L197;_L196: fence.acq_rel.gpu;bra.uni _L198;_L197: fence.acq_rel.sys;_L198:
-shr.u32 _r562,_r560,8;prmt.b32 _r563,_r100,0,0x123U;shr.u32 _r564,_r563,8;cvt.u64.u32 _d389,_r564;shl.b64 _d390,_d389,32;cvt.u64.u32 _d391,_r562;or.b64 _d388,_d390,_d391;
-st.mmio.relaxed.sys.global.u64 [_d34],_d388;_L169: sub.s32 _r566,_r740,_r103;mul.wide.u32 _d394,_r566,8;not.b64 _d395,_d394;mov.u32 _r565,%%lanemask_lt; shr.u32 _r565,_r565,31;cvt.u64.u32 _d396,_r565;
-or.b64 _d393,_d396,_d395;atom.release.gpu.global.add.u64 _d392,[_d426],_d393;_L164: mov.u64 _d397,%%globaltimer;ld.b64 _d39,[_d426+192];mov.pred _p393,0;_L199: .pragma "nounroll";
-setp.ne.b32 _p327,_r747,26;mov.b32 _r750,_r747;@_p327 bra _L200;ld.acquire.gpu.global.u64 _d481,[_d428];setp.gt.u64 _p328,_d481,4294967295;cvt.u32.u64 _r567,_d481;sub.s32 _r748,_r567,_r98;
-setp.gt.s32 _p329,_r748,-1;or.pred _p330,_p328,_p329;@_p330 bra _L201;ld.b32 _r568,[_d426+168];and.b32 _r124,_r568,1;setp.eq.b32 _p331,_r124,0;add.s64 _d405,_d426,536;@_p331 bra _L202;bra.uni _L203;
-_L202: ld.b64 _d40,[_d426+176];add.s64 _d398,_d40,60;ld.acquire.sys.global.u32 _r572,[_d398];prmt.b32 _r125,_r572,0,0x123U;and.b32 _r573,_r125,240;setp.ne.b32 _p334,_r573,208;@_p334 bra _L204;
-add.s64 _d403,_d40,52;ld.relaxed.sys.global.u32 _r575,[_d403];ld.b64 _d41,[_d426+264];setp.eq.b64 _p336,_d41,0;@_p336 bra _L205;ld.acquire.sys.global.u32 _r577,[_d41];setp.ne.b32 _p337,_r577,0;
-mov.b64 _d479,34359738368;@_p337 bra _L206;_L205: shr.u32 _r576,_r575,24;cvt.u16.u32 _s1,_r576;add.s16 _s5,_s1,-18;setp.lt.u16 _p338,_s5,2;@_p338 bra _L207;mov.b64 _d479,34359738368;
-setp.eq.b16 _p339,_s1,240;@_p339 bra _L206;setp.ne.b16 _p340,_s1,21;@_p340 bra _L208;bra.uni _L206;_L208: mov.b64 _d479,30064771072;bra.uni _L206;_L203: ld.relaxed.gpu.global.u32 _r569,[_d405];
-setp.eq.b32 _p332,_r569,0;@_p332 bra _L209;bra.uni _L210;_L209: mov.b32 _r571,1;atom.relaxed.gpu.global.or.b32 _r570,[_d405],_r571;setp.eq.b32 _p333,_r570,0;@_p333 bra _L202;bra.uni _L210;_L204:
-add.s32 _r574,_r125,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r574; }cvt.u16.u64 _s3,_d481;setp.eq.b16 _p335,_s2,_s3;@_p335 bra _L211;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d399,_s4;
-add.s64 _d400,_d481,_d399;and.b64 _d402,_d400,4294967295;atom.release.gpu.global.cas.b64 _d401,[_d428],_d481,_d402;bra.uni _L211;_L207: mov.b64 _d479,38654705664;_L206:
-ld.relaxed.gpu.global.u64 _d480,[_d428];_L212: .pragma "nounroll";setp.gt.u64 _p341,_d480,4294967295;@_p341 bra _L211;or.b64 _d404,_d480,_d479;atom.release.gpu.global.cas.b64 _d42,[_d428],_d480,_d404;
-setp.eq.b64 _p342,_d42,_d480;mov.b64 _d480,_d42;@_p342 bra _L211;bra.uni _L212;_L211: @_p331 bra _L210;mov.b32 _r578,0;st.relaxed.gpu.global.u32 [_d405],_r578;_L210:
-ld.acquire.gpu.global.u64 _d481,[_d428];cvt.u32.u64 _r579,_d481;sub.s32 _r748,_r579,_r98;_L201: setp.lt.u64 _p343,_d481,4294967296;setp.lt.s32 _p344,_r748,0;mov.b32 _r750,26;
-and.pred _p345,_p343,_p344;@_p345 bra _L200;{ .reg .b32 tmp; mov.b64 {tmp,_r580},_d481; }setp.gt.u64 _p346,_d481,111669149695;selp.b32 _r126,24,_r580,_p346;mov.b32 _r749,7;setp.eq.b32 _p347,_r126,10;
-@_p347 bra _L213;setp.eq.b32 _p348,_r126,6;@_p348 bra _L213;setp.ne.b32 _p349,_r126,0;@_p349 bra _L214;mov.b32 _r749,26;bra.uni _L213;_L214: mov.b32 _r749,_r126;_L213: setp.eq.b32 _p350,_r749,26;
-selp.b32 _r750,0,_r749,_p350;_L200: setp.ne.b32 _p351,_r750,26;or.pred _p352,_p393,_p351;selp.b32 _r751,_r750,6,_p351;@_p352 bra _L215;mov.u64 _d406,%%globaltimer;sub.s64 _d43,_d406,_d397;
-min.u64 _d407,_d476,3000;setp.gt.u64 _p353,_d407,_d43;@_p353 bra _L216;shr.u64 _d408,_d406,17;cvt.u32.u64 _r581,_d408;or.b32 _r585,_r581,1;add.s64 _d409,_d39,32;
-ld.relaxed.gpu.global.u32 _r584,[_d409];sub.s32 _r582,_r584,_r585;setp.lt.u32 _p354,_r582,3;@_p354 bra _L216;setp.ne.b32 _p355,_r584,0;@_p355 bra _L217;bra.uni _L218;_L217:
-atom.relaxed.gpu.global.cas.b32 _r583,[_d409],_r584,_r585;setp.eq.b32 _p356,_r583,_r584;@_p356 bra _L218;bra.uni _L216;_L218: ld.b64 _d44,[_d39+24];setp.eq.b64 _p357,_d44,0;mov.pred _p394,0;
-@_p357 bra _L219;ld.relaxed.sys.global.u32 _r586,[_d44];setp.ne.b32 _p394,_r586,0;_L219: setp.eq.b32 _p358,_r584,0;xor.pred _p359,_p358,_p394;not.pred _p360,_p359;@_p360 bra _L220;
-selp.b32 _r587,0,_r585,_p394;st.relaxed.gpu.global.u32 [_d409],_r587;_L220: mov.b32 _r751,10;@_p394 bra _L215;_L216: setp.ge.u64 _p393,_d43,_d476;setp.lt.u64 _p361,_d43,32001;@_p361 bra _L199;
-shr.u64 _d410,_d43,7;min.u64 _d411,_d410,4000;cvt.u32.u64 _r588,_d411;nanosleep.u32 _r588;bra.uni _L199;_L215: mov.u64 _d412,%%globaltimer;sub.s64 _d415,_d412,_d397;setp.lt.u64 _p363,_d415,50000;
-@_p363 bra _L221;add.s64 _d414,_d426,528;atom.relaxed.gpu.global.add.u64 _d413,[_d414],_d415;_L221: setp.gt.u32 _p362,_r751,25;selp.b32 _r755,24,_r751,_p362;setp.eq.b32 _p364,_r755,0;mov.b32 _r756,0;
-@_p364 bra _L222;ld.b64 _d416,[_d426+184];setp.eq.b64 _p365,_d416,0;mov.b32 _r753,0;mov.b32 _r752,_r753;@_p365 bra _L223;ld.relaxed.sys.global.u32 _r752,[_d416];_L223: ld.b64 _d417,[_d426+192];
-ld.b64 _d418,[_d417+8];setp.eq.b64 _p366,_d418,0;@_p366 bra _L224;ld.relaxed.sys.global.u32 _r589,[_d418];shl.b32 _r590,_r589,4;and.b32 _r753,_r590,65520;_L224: ld.acquire.gpu.global.u64 _d419,[_d428];
-cvt.u32.u64 _r591,_d419;add.s32 _r592,_r752,_r591;shl.b32 _r593,_r592,17;or.b32 _r594,_r593,_r753;or.b32 _r754,_r594,65536;xor.b32 _r595,_r754,_r734;setp.gt.u32 _p367,_r595,65535;@_p367 bra _L225;
-setp.gt.u32 _p368,_r595,15;or.pred _p369,_p366,_p368;and.b32 _r596,_r734,15;selp.b32 _r597,1,0,_p369;add.s32 _r598,_r596,_r597;or.b32 _r754,_r598,_r754;_L225: shr.u32 _r599,_r754,3;
-and.b32 _r600,_r599,1;setp.ne.b32 _p370,_r600,0;setp.ne.b32 _p371,_r755,6;or.pred _p372,_p371,_p370;ld.b64 _d45,[_d426+192];@_p372 bra _L226;ld.b64 _d420,[_d45];shr.u64 _d476,_d420,3;
-mov.b32 _r734,_r754;bra.uni _L163;_L194: ld.relaxed.gpu.global.u64 _d478,[_d428];_L227: .pragma "nounroll";shr.u64 _d37,_d478,32;setp.ne.b64 _p286,_d37,0;@_p286 bra _L228;
-or.b64 _d352,_d478,25769803776;atom.release.gpu.global.cas.b64 _d38,[_d428],_d478,_d352;setp.eq.b64 _p290,_d38,_d478;mov.b32 _r747,6;mov.b64 _d478,_d38;@_p290 bra _L229;bra.uni _L227;_L228:
-cvt.u32.u64 _r441,_d37;setp.gt.u64 _p287,_d478,111669149695;selp.b32 _r104,24,_r441,_p287;mov.b32 _r747,7;setp.eq.b32 _p288,_r104,6;@_p288 bra _L229;setp.eq.b32 _p289,_r104,10;@_p289 bra _L229;
-mov.b32 _r747,_r104;_L229: mov.b64 _d354,4;atom.relaxed.gpu.global.or.b64 _d353,[_d426],_d354;bra.uni _L164;_L49: cvt.u32.u64 _r202,_d52;cvt.u32.u64 _r203,_d8;rem.u32 _r204,_r203,_r202;
-cvt.u64.u32 _d463,_r204;_L50: sub.s64 _d108,_d52,_d463;min.u64 _d109,_d463,_d108;setp.lt.u64 _p95,_d109,_d465;@_p95 bra _L6;bra.uni _L13;_L226: ld.b64 _d421,[_d45+96];setp.eq.b64 _p373,_d421,0;
-@_p373 bra _L230;add.s64 _d422,_d45,104;mov.b32 _r602,1;atom.relaxed.gpu.global.add.u32 _r601,[_d422],_r602;add.s32 _r127,_r601,1;and.b32 _r128,_r127,15;shl.b32 _r604,_r602,_r128;
-add.s64 _d438,_d45,108;atom.acquire.gpu.global.or.b32 _r603,[_d438],_r604;and.b32 _r605,_r604,_r603;setp.ne.b32 _p374,_r605,0;@_p374 bra _L230;ld.b64 _d439,[_d45+96];mul.wide.u32 _d440,_r128,64;
+add.s64 _d322,_d313,_d53;and.b64 _d324,_d322,7;setp.eq.b64 _p250,_d324,0;shr.u64 _d325,_d317,41;cvt.u32.u64 _r405,_d325;cvt.u32.u64 _r406,_d52;setp.eq.b32 _p251,_r405,_r406;shr.u64 _d326,_d317,40;
+cvt.u32.u64 _r407,_d326;shl.b32 _r408,_r406,1;setp.eq.b32 _p252,_r407,_r408;selp.b32 _r409,3,1,_p252;setp.ge.u64 _p253,_d314,_d53;sub.s64 _d327,_d314,_d53;setp.gt.u64 _p254,_d327,7;
+selp.b32 _r410,_r409,2,_p251;shr.u64 _d328,_d52,48;cvt.u32.u64 _r411,_d328;and.b32 _r412,_r411,255;setp.gt.u32 _p255,_r131,_r412;selp.b32 _r413,5,26,_p255;selp.b32 _r414,_r413,4,_p250;
+selp.b32 _r415,_r414,_r410,_p252;selp.b32 _r416,_r415,_r410,_p254;selp.b32 _r417,_r416,_r410,_p253;setp.ne.b32 _p256,_r417,26;setp.eq.b32 _p257,_r417,26;selp.b32 _r756,_r7,_r417,_p257;
+or.pred _p258,_p248,_p256;@_p258 bra _L162;{ .reg .b32 tmp; mov.b64 {tmp,_r97},_d317; }and.b32 _r418,_r97,34;setp.ne.b32 _p259,_r418,2;mov.b32 _r756,25;@_p259 bra _L162;not.pred _p10,_p389;
+setp.eq.b64 _p249,_d319,0;add.s64 _d323,_d319,_d53;selp.b64 _d26,0,_d323,_p249;mul.wide.u32 _d329,_r131,640;add.s64 _d426,_d316,_d329;setp.lt.u32 _p260,_r132,8;not.pred _p261,_p10;
+or.pred _p262,_p260,_p261;setp.eq.b64 _p263,_d26,0;or.pred _p264,_p262,_p263;add.s64 _d428,_d426,384;@_p264 bra _L163;ld.relaxed.gpu.global.u64 _d330,[_d426];ld.acquire.gpu.global.u64 _d331,[_d428];
+setp.gt.u64 _p265,_d331,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r419},_d330; }cvt.u32.u64 _r420,_d331;sub.s32 _r421,_r420,_r419;setp.lt.s32 _p266,_r421,0;or.pred _p267,_p265,_p266;@_p267 bra _L163;
+ld.b32 _r422,[_d426+248];setp.eq.b32 _p268,_r422,0;@_p268 bra _L163;add.s64 _d333,_d426,512;add.s64 _d334,_d426,548;ld.relaxed.gpu.global.u64 _d332,[_d333];ld.relaxed.gpu.global.u32 _r423,[_d334];
+_L163: add.s64 _d335,_d426,392;ld.relaxed.gpu.global.u32 _r424,[_d335];ld.relaxed.gpu.global.u64 _d336,[_d426];{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d336; }ld.acquire.gpu.global.u64 _d337,[_d428];
+setp.lt.u64 _p271,_d337,4294967296;cvt.u32.u64 _r426,_d337;sub.s32 _r427,_r426,_r98;setp.gt.s32 _p272,_r427,-1;mov.b32 _r756,26;and.pred _p273,_p271,_p272;@_p273 bra _L164;mov.b32 _r733,0;
+mov.b64 _d476,100000;_L165: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d338,[_d426];cvt.u32.u64 _r428,_d338;shr.u32 _r429,_r428,3;setp.ne.b32 _p274,_r429,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r430},_d338; }sub.s32 _r431,_r430,_r429;and.b32 _r432,_r431,31;setp.eq.b32 _p275,_r432,0;selp.b32 _r433,-31,0,_p275;selp.b32 _r434,_r433,0,_p274;
+add.s32 _r435,_r429,_r98;sub.s32 _r436,_r430,_r435;add.s32 _r437,_r436,_r434;setp.gt.s32 _p276,_r437,-1;mov.b32 _r746,26;@_p276 bra _L166;ld.b64 _d27,[_d426+136];ld.v2.b64 {_d28,_d29},[_d426+144];
+ld.v4.b32 {_r99,_r100,_r101,_r438},[_d426+160];mov.b64 _d340,2;atom.release.gpu.global.or.b64 _d339,[_d426],_d340;and.b64 _d341,_d339,2;setp.ne.b64 _p277,_d341,0;@_p277 bra _L166;
+and.b64 _d342,_d339,1;setp.ne.b64 _p278,_d342,0;not.pred _p279,_p278;@_p279 bra _L167;mov.u64 _d477,%%globaltimer;ld.relaxed.gpu.global.u64 _d343,[_d426];and.b64 _d344,_d343,1;
+setp.ne.b64 _p280,_d344,0;not.pred _p281,_p280;@_p281 bra _L167;bra.uni _L168;_L167: mov.b64 _d356,3;atom.acquire.gpu.global.xor.b64 _d355,[_d426],_d356;{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d355; }
+cvt.u32.u64 _r441,_d355;shr.u32 _r442,_r441,3;sub.s32 _r103,_r102,_r442;shr.u64 _d357,_d355,2;and.b64 _d358,_d357,1;setp.ne.b64 _p292,_d358,0;setp.eq.b32 _p293,_r442,0;or.pred _p294,_p292,_p293;
+mov.b32 _r739,_r103;@_p294 bra _L169;bra.uni _L170;_L169: setp.eq.b32 _p325,_r739,_r103;@_p325 bra _L171;and.b32 _r123,_r101,1;setp.eq.b32 _p326,_r123,0;@_p326 bra _L172;bra.uni _L173;_L172:
+fence.acq_rel.gpu;bra.uni _L174;_L175: setp.lt.s32 _p324,_r737,0;@_p324 bra _L170;bra.uni _L169;_L170: .pragma "nounroll";add.s32 _r105,_r99,-1;and.b32 _r443,_r739,_r105;shr.u32 _r444,_r443,5;
+mul.wide.u32 _d375,_r444,8;add.s64 _d360,_d27,_d375;ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r445,_r739,32;and.b32 _r446,_r445,_r105;shr.u32 _r447,_r446,5;mul.wide.u32 _d376,_r447,8;
+add.s64 _d362,_d27,_d376;ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r448,_r739,64;and.b32 _r449,_r448,_r105;shr.u32 _r450,_r449,5;mul.wide.u32 _d377,_r450,8;add.s64 _d364,_d27,_d377;
+ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r451,_r739,96;and.b32 _r452,_r451,_r105;shr.u32 _r453,_r452,5;mul.wide.u32 _d378,_r453,8;add.s64 _d366,_d27,_d378;
+ld.relaxed.gpu.global.u64 _d365,[_d366];add.s32 _r454,_r739,128;and.b32 _r455,_r454,_r105;shr.u32 _r456,_r455,5;mul.wide.u32 _d379,_r456,8;add.s64 _d368,_d27,_d379;
+ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r457,_r739,160;and.b32 _r458,_r457,_r105;shr.u32 _r459,_r458,5;mul.wide.u32 _d380,_r459,8;add.s64 _d370,_d27,_d380;
+ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r460,_r739,192;and.b32 _r461,_r460,_r105;shr.u32 _r462,_r461,5;mul.wide.u32 _d381,_r462,8;add.s64 _d372,_d27,_d381;
+ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r463,_r739,224;and.b32 _r464,_r463,_r105;shr.u32 _r465,_r464,5;mul.wide.u32 _d382,_r465,8;add.s64 _d374,_d27,_d382;
+ld.relaxed.gpu.global.u64 _d373,[_d374];cvt.u32.u64 _r466,_d359;max.u32 _r113,_r99,32;and.b32 _r467,_r739,_r113;setp.ne.b32 _p295,_r467,0;selp.b32 _r468,-1,0,_p295;xor.b32 _r469,_r466,_r468;
+and.b32 _r470,_r739,31;shr.u32 _r471,_r469,_r470;not.b32 _r114,_r471;setp.eq.b32 _p296,_r114,0;mov.b32 _r735,32;@_p296 bra _L176;add.s32 _r472,_r114,-1;not.b32 _r473,_r114;and.b32 _r474,_r473,_r472;
+popc.b32 _r735,_r474;_L176: and.b32 _r112,_r739,-32;add.s32 _r739,_r735,_r739;sub.s32 _r475,_r739,_r112;add.s32 _r476,_r475,-32;setp.lt.s32 _p297,_r476,0;@_p297 bra _L177;cvt.u32.u64 _r477,_d361;
+and.b32 _r478,_r739,_r113;setp.ne.b32 _p298,_r478,0;selp.b32 _r479,-1,0,_p298;xor.b32 _r480,_r477,_r479;and.b32 _r481,_r739,31;shr.u32 _r482,_r480,_r481;not.b32 _r116,_r482;setp.eq.b32 _p299,_r116,0;
+mov.b32 _r738,32;@_p299 bra _L178;add.s32 _r483,_r116,-1;not.b32 _r484,_r116;and.b32 _r485,_r484,_r483;popc.b32 _r738,_r485;_L178: add.s32 _r739,_r738,_r739;_L177: sub.s32 _r486,_r739,_r112;
+add.s32 _r487,_r486,-64;setp.lt.s32 _p300,_r487,0;@_p300 bra _L179;cvt.u32.u64 _r106,_d363;and.b32 _r488,_r739,_r113;setp.ne.b32 _p301,_r488,0;selp.b32 _r489,-1,0,_p301;xor.b32 _r490,_r106,_r489;
+and.b32 _r491,_r739,31;shr.u32 _r492,_r490,_r491;not.b32 _r117,_r492;setp.eq.b32 _p302,_r117,0;mov.b32 _r740,32;@_p302 bra _L180;add.s32 _r493,_r117,-1;not.b32 _r494,_r117;and.b32 _r495,_r494,_r493;
+popc.b32 _r740,_r495;_L180: add.s32 _r739,_r740,_r739;_L179: sub.s32 _r496,_r739,_r112;add.s32 _r497,_r496,-96;setp.lt.s32 _p303,_r497,0;@_p303 bra _L181;cvt.u32.u64 _r107,_d365;
+and.b32 _r498,_r739,_r113;setp.ne.b32 _p304,_r498,0;selp.b32 _r499,-1,0,_p304;xor.b32 _r500,_r107,_r499;and.b32 _r501,_r739,31;shr.u32 _r502,_r500,_r501;not.b32 _r118,_r502;setp.eq.b32 _p305,_r118,0;
+mov.b32 _r741,32;@_p305 bra _L182;add.s32 _r503,_r118,-1;not.b32 _r504,_r118;and.b32 _r505,_r504,_r503;popc.b32 _r741,_r505;_L182: add.s32 _r739,_r741,_r739;_L181: sub.s32 _r506,_r739,_r112;
+add.s32 _r507,_r506,-128;setp.lt.s32 _p306,_r507,0;@_p306 bra _L183;cvt.u32.u64 _r108,_d367;and.b32 _r508,_r739,_r113;setp.ne.b32 _p307,_r508,0;selp.b32 _r509,-1,0,_p307;xor.b32 _r510,_r108,_r509;
+and.b32 _r511,_r739,31;shr.u32 _r512,_r510,_r511;not.b32 _r119,_r512;setp.eq.b32 _p308,_r119,0;mov.b32 _r742,32;@_p308 bra _L184;add.s32 _r513,_r119,-1;not.b32 _r514,_r119;and.b32 _r515,_r514,_r513;
+popc.b32 _r742,_r515;_L184: add.s32 _r739,_r742,_r739;_L183: sub.s32 _r516,_r739,_r112;add.s32 _r517,_r516,-160;setp.lt.s32 _p309,_r517,0;@_p309 bra _L185;cvt.u32.u64 _r109,_d369;
+and.b32 _r518,_r739,_r113;setp.ne.b32 _p310,_r518,0;selp.b32 _r519,-1,0,_p310;xor.b32 _r520,_r109,_r519;and.b32 _r521,_r739,31;shr.u32 _r522,_r520,_r521;not.b32 _r120,_r522;setp.eq.b32 _p311,_r120,0;
+mov.b32 _r743,32;@_p311 bra _L186;add.s32 _r523,_r120,-1;not.b32 _r524,_r120;and.b32 _r525,_r524,_r523;popc.b32 _r743,_r525;_L186: add.s32 _r739,_r743,_r739;_L185: sub.s32 _r526,_r739,_r112;
+add.s32 _r527,_r526,-192;setp.lt.s32 _p312,_r527,0;@_p312 bra _L187;cvt.u32.u64 _r110,_d371;and.b32 _r528,_r739,_r113;setp.ne.b32 _p313,_r528,0;selp.b32 _r529,-1,0,_p313;xor.b32 _r530,_r110,_r529;
+and.b32 _r531,_r739,31;shr.u32 _r532,_r530,_r531;not.b32 _r121,_r532;setp.eq.b32 _p314,_r121,0;mov.b32 _r744,32;@_p314 bra _L188;add.s32 _r533,_r121,-1;not.b32 _r534,_r121;and.b32 _r535,_r534,_r533;
+popc.b32 _r744,_r535;_L188: add.s32 _r739,_r744,_r739;_L187: sub.s32 _r536,_r739,_r112;add.s32 _r537,_r536,-224;setp.lt.s32 _p315,_r537,0;@_p315 bra _L189;cvt.u32.u64 _r111,_d373;
+and.b32 _r538,_r739,_r113;setp.ne.b32 _p316,_r538,0;selp.b32 _r539,-1,0,_p316;xor.b32 _r540,_r111,_r539;and.b32 _r541,_r739,31;shr.u32 _r542,_r540,_r541;not.b32 _r122,_r542;setp.eq.b32 _p317,_r122,0;
+mov.b32 _r745,32;@_p317 bra _L190;add.s32 _r543,_r122,-1;not.b32 _r544,_r122;and.b32 _r545,_r544,_r543;popc.b32 _r745,_r545;_L190: add.s32 _r739,_r745,_r739;_L189: add.s32 _r546,_r112,256;
+setp.ne.b32 _p318,_r739,_r546;sub.s32 _r737,_r739,_r102;setp.lt.s32 _p319,_r737,0;and.pred _p320,_p318,_p319;@_p320 bra _L191;bra.uni _L175;_L191: and.b32 _r547,_r739,31;or.b32 _r548,_r547,32;
+mov.b64 _d386,1;shl.b64 _d385,_d386,_r548;and.b32 _r549,_r739,_r105;shr.u32 _r550,_r549,5;mul.wide.u32 _d387,_r550,8;add.s64 _d384,_d27,_d387;atom.relaxed.gpu.global.or.b64 _d383,[_d384],_d385;
+and.b32 _r551,_r739,_r113;setp.ne.b32 _p321,_r551,0;cvt.u32.u64 _r552,_d383;selp.b32 _r553,-1,0,_p321;xor.b32 _r554,_r552,_r553;shr.u32 _r555,_r554,_r547;not.b32 _r115,_r555;setp.eq.b32 _p322,_r115,0;
+mov.b32 _r736,32;@_p322 bra _L192;add.s32 _r556,_r115,-1;not.b32 _r557,_r115;and.b32 _r558,_r557,_r556;popc.b32 _r736,_r558;_L192: setp.eq.b32 _p323,_r736,0;@_p323 bra _L169;add.s32 _r739,_r736,_r739;
+sub.s32 _r737,_r739,_r102;bra.uni _L175;_L168: mov.b32 _r734,0;bra.uni _L193;_L194: ld.relaxed.gpu.global.u64 _d350,[_d426];and.b64 _d351,_d350,1;setp.ne.b64 _p285,_d351,0;not.pred _p286,_p285;
+@_p286 bra _L167;_L193: .pragma "nounroll";mov.u64 _d30,%%globaltimer;sub.s64 _d31,_d30,_d477;ld.b64 _d345,[_d426+192];ld.b64 _d346,[_d345];shr.u64 _d347,_d346,3;setp.le.u64 _p282,_d31,_d347;
+@_p282 bra _L195;add.s32 _r734,_r734,1;setp.eq.b32 _p283,_r734,8;mov.b64 _d477,_d30;@_p283 bra _L196;_L195: setp.gt.u64 _p284,_d31,32000;@_p284 bra _L197;bra.uni _L194;_L197: shr.u64 _d348,_d31,7;
+min.u64 _d349,_d348,4000;cvt.u32.u64 _r439,_d349;nanosleep.u32 _r439;bra.uni _L194;_L173: fence.acq_rel.sys;_L174: and.b32 _r560,_r739,65535;prmt.b32 _r559,_r560,0,0x123U;
+st.relaxed.sys.global.u32 [_d28],_r559;setp.eq.b64 _p327,_d29,0;@_p327 bra _L171;@_p326 bra _L198;bra.uni _L199;_L198: fence.acq_rel.gpu;bra.uni _L200;_L199: fence.acq_rel.sys;_L200:
+shr.u32 _r561,_r559,8;prmt.b32 _r562,_r100,0,0x123U;shr.u32 _r563,_r562,8;cvt.u64.u32 _d389,_r563;shl.b64 _d390,_d389,32;cvt.u64.u32 _d391,_r561;or.b64 _d388,_d390,_d391;
+st.mmio.relaxed.sys.global.u64 [_d29],_d388;_L171: sub.s32 _r565,_r739,_r103;mul.wide.u32 _d394,_r565,8;not.b64 _d395,_d394;mov.u32 _r564,%%lanemask_lt; shr.u32 _r564,_r564,31;cvt.u64.u32 _d396,_r564;
+or.b64 _d393,_d396,_d395;atom.release.gpu.global.add.u64 _d392,[_d426],_d393;_L166: mov.u64 _d397,%%globaltimer;ld.b64 _d34,[_d426+192];mov.pred _p396,0;_L201: .pragma "nounroll";
+setp.ne.b32 _p328,_r746,26;mov.b32 _r749,_r746;@_p328 bra _L202;ld.acquire.gpu.global.u64 _d481,[_d428];setp.gt.u64 _p329,_d481,4294967295;cvt.u32.u64 _r566,_d481;sub.s32 _r747,_r566,_r98;
+setp.gt.s32 _p330,_r747,-1;or.pred _p331,_p329,_p330;@_p331 bra _L203;ld.b32 _r567,[_d426+168];and.b32 _r124,_r567,1;setp.eq.b32 _p332,_r124,0;add.s64 _d405,_d426,536;@_p332 bra _L204;bra.uni _L205;
+_L204: ld.b64 _d35,[_d426+176];add.s64 _d398,_d35,60;ld.acquire.sys.global.u32 _r571,[_d398];prmt.b32 _r125,_r571,0,0x123U;and.b32 _r572,_r125,240;setp.ne.b32 _p335,_r572,208;@_p335 bra _L206;
+add.s64 _d403,_d35,52;ld.relaxed.sys.global.u32 _r574,[_d403];ld.b64 _d36,[_d426+264];setp.eq.b64 _p337,_d36,0;@_p337 bra _L207;ld.acquire.sys.global.u32 _r576,[_d36];setp.ne.b32 _p338,_r576,0;
+mov.b64 _d479,34359738368;@_p338 bra _L208;_L207: shr.u32 _r575,_r574,24;cvt.u16.u32 _s1,_r575;add.s16 _s5,_s1,-18;setp.lt.u16 _p339,_s5,2;@_p339 bra _L209;mov.b64 _d479,34359738368;
+setp.eq.b16 _p340,_s1,240;@_p340 bra _L208;setp.ne.b16 _p341,_s1,21;@_p341 bra _L210;bra.uni _L208;_L210: mov.b64 _d479,30064771072;bra.uni _L208;_L205: ld.relaxed.gpu.global.u32 _r568,[_d405];
+setp.eq.b32 _p333,_r568,0;@_p333 bra _L211;bra.uni _L212;_L211: mov.b32 _r570,1;atom.relaxed.gpu.global.or.b32 _r569,[_d405],_r570;setp.eq.b32 _p334,_r569,0;@_p334 bra _L204;bra.uni _L212;_L206:
+add.s32 _r573,_r125,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r573; }cvt.u16.u64 _s3,_d481;setp.eq.b16 _p336,_s2,_s3;@_p336 bra _L213;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d399,_s4;
+add.s64 _d400,_d481,_d399;and.b64 _d402,_d400,4294967295;atom.release.gpu.global.cas.b64 _d401,[_d428],_d481,_d402;bra.uni _L213;_L209: mov.b64 _d479,38654705664;_L208:
+ld.relaxed.gpu.global.u64 _d480,[_d428];_L214: .pragma "nounroll";setp.gt.u64 _p342,_d480,4294967295;@_p342 bra _L213;or.b64 _d404,_d480,_d479;atom.release.gpu.global.cas.b64 _d37,[_d428],_d480,_d404;
+setp.eq.b64 _p343,_d37,_d480;mov.b64 _d480,_d37;@_p343 bra _L213;bra.uni _L214;_L213: @_p332 bra _L212;mov.b32 _r577,0;st.relaxed.gpu.global.u32 [_d405],_r577;_L212:
+ld.acquire.gpu.global.u64 _d481,[_d428];cvt.u32.u64 _r578,_d481;sub.s32 _r747,_r578,_r98;_L203: setp.lt.u64 _p344,_d481,4294967296;setp.lt.s32 _p345,_r747,0;mov.b32 _r749,26;
+and.pred _p346,_p344,_p345;@_p346 bra _L202;{ .reg .b32 tmp; mov.b64 {tmp,_r579},_d481; }setp.gt.u64 _p347,_d481,111669149695;selp.b32 _r126,24,_r579,_p347;mov.b32 _r748,7;setp.eq.b32 _p348,_r126,10;
+@_p348 bra _L215;setp.eq.b32 _p349,_r126,6;@_p349 bra _L215;setp.ne.b32 _p350,_r126,0;@_p350 bra _L216;mov.b32 _r748,26;bra.uni _L215;_L216: mov.b32 _r748,_r126;_L215: setp.eq.b32 _p351,_r748,26;
+selp.b32 _r749,0,_r748,_p351;_L202: setp.ne.b32 _p352,_r749,26;or.pred _p353,_p396,_p352;selp.b32 _r750,_r749,6,_p352;@_p353 bra _L217;mov.u64 _d406,%%globaltimer;sub.s64 _d38,_d406,_d397;
+min.u64 _d407,_d476,3000;setp.gt.u64 _p354,_d407,_d38;@_p354 bra _L218;shr.u64 _d408,_d406,17;cvt.u32.u64 _r580,_d408;or.b32 _r584,_r580,1;add.s64 _d409,_d34,32;
+ld.relaxed.gpu.global.u32 _r583,[_d409];sub.s32 _r581,_r583,_r584;setp.lt.u32 _p355,_r581,3;@_p355 bra _L218;setp.ne.b32 _p356,_r583,0;@_p356 bra _L219;bra.uni _L220;_L219:
+atom.relaxed.gpu.global.cas.b32 _r582,[_d409],_r583,_r584;setp.eq.b32 _p357,_r582,_r583;@_p357 bra _L220;bra.uni _L218;_L220: ld.b64 _d39,[_d34+24];setp.eq.b64 _p358,_d39,0;mov.pred _p397,0;
+@_p358 bra _L221;ld.relaxed.sys.global.u32 _r585,[_d39];setp.ne.b32 _p397,_r585,0;_L221: setp.eq.b32 _p359,_r583,0;xor.pred _p360,_p359,_p397;not.pred _p361,_p360;@_p361 bra _L222;
+selp.b32 _r586,0,_r584,_p397;st.relaxed.gpu.global.u32 [_d409],_r586;_L222: mov.b32 _r750,10;@_p397 bra _L217;_L218: setp.ge.u64 _p396,_d38,_d476;setp.lt.u64 _p362,_d38,32001;@_p362 bra _L201;
+shr.u64 _d410,_d38,7;min.u64 _d411,_d410,4000;cvt.u32.u64 _r587,_d411;nanosleep.u32 _r587;bra.uni _L201;_L217: mov.u64 _d412,%%globaltimer;sub.s64 _d415,_d412,_d397;setp.lt.u64 _p364,_d415,50000;
+@_p364 bra _L223;add.s64 _d414,_d426,528;atom.relaxed.gpu.global.add.u64 _d413,[_d414],_d415;_L223: setp.gt.u32 _p363,_r750,25;selp.b32 _r754,24,_r750,_p363;setp.eq.b32 _p365,_r754,0;mov.b32 _r755,0;
+@_p365 bra _L224;ld.b64 _d416,[_d426+184];setp.eq.b64 _p366,_d416,0;mov.b32 _r752,0;mov.b32 _r751,_r752;@_p366 bra _L225;ld.relaxed.sys.global.u32 _r751,[_d416];_L225: ld.b64 _d417,[_d426+192];
+ld.b64 _d418,[_d417+8];setp.eq.b64 _p367,_d418,0;@_p367 bra _L226;ld.relaxed.sys.global.u32 _r588,[_d418];shl.b32 _r589,_r588,4;and.b32 _r752,_r589,65520;_L226: ld.acquire.gpu.global.u64 _d419,[_d428];
+cvt.u32.u64 _r590,_d419;add.s32 _r591,_r751,_r590;shl.b32 _r592,_r591,17;or.b32 _r593,_r592,_r752;or.b32 _r753,_r593,65536;xor.b32 _r594,_r753,_r733;setp.gt.u32 _p368,_r594,65535;@_p368 bra _L227;
+setp.gt.u32 _p369,_r594,15;or.pred _p370,_p367,_p369;and.b32 _r595,_r733,15;selp.b32 _r596,1,0,_p370;add.s32 _r597,_r595,_r596;or.b32 _r753,_r597,_r753;_L227: shr.u32 _r598,_r753,3;
+and.b32 _r599,_r598,1;setp.ne.b32 _p371,_r599,0;setp.ne.b32 _p372,_r754,6;or.pred _p373,_p372,_p371;ld.b64 _d40,[_d426+192];@_p373 bra _L228;ld.b64 _d420,[_d40];shr.u64 _d476,_d420,3;
+mov.b32 _r733,_r753;bra.uni _L165;_L196: ld.relaxed.gpu.global.u64 _d478,[_d428];_L229: .pragma "nounroll";shr.u64 _d32,_d478,32;setp.ne.b64 _p287,_d32,0;@_p287 bra _L230;
+or.b64 _d352,_d478,25769803776;atom.release.gpu.global.cas.b64 _d33,[_d428],_d478,_d352;setp.eq.b64 _p291,_d33,_d478;mov.b32 _r746,6;mov.b64 _d478,_d33;@_p291 bra _L231;bra.uni _L229;_L230:
+cvt.u32.u64 _r440,_d32;setp.gt.u64 _p288,_d478,111669149695;selp.b32 _r104,24,_r440,_p288;mov.b32 _r746,7;setp.eq.b32 _p289,_r104,6;@_p289 bra _L231;setp.eq.b32 _p290,_r104,10;@_p290 bra _L231;
+mov.b32 _r746,_r104;_L231: mov.b64 _d354,4;atom.relaxed.gpu.global.or.b64 _d353,[_d426],_d354;bra.uni _L166;_L51: cvt.u32.u64 _r202,_d51;cvt.u32.u64 _r203,_d3;rem.u32 _r204,_r203,_r202;
+cvt.u64.u32 _d463,_r204;_L52: sub.s64 _d108,_d51,_d463;min.u64 _d109,_d463,_d108;setp.lt.u64 _p96,_d109,_d465;@_p96 bra _L8;bra.uni _L15;_L228: ld.b64 _d421,[_d40+96];setp.eq.b64 _p374,_d421,0;
+@_p374 bra _L232;add.s64 _d422,_d40,104;mov.b32 _r601,1;atom.relaxed.gpu.global.add.u32 _r600,[_d422],_r601;add.s32 _r127,_r600,1;and.b32 _r128,_r127,15;shl.b32 _r603,_r601,_r128;
+add.s64 _d438,_d40,108;atom.acquire.gpu.global.or.b32 _r602,[_d438],_r603;and.b32 _r604,_r603,_r602;setp.ne.b32 _p375,_r604,0;@_p375 bra _L232;ld.b64 _d439,[_d40+96];mul.wide.u32 _d440,_r128,64;
 add.s64 _d423,_d439,_d440;mov.b64 _d424,0;st.relaxed.sys.global.u64 [_d423],_d424;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d425,[_d426];shr.u64 _d432,_d425,32;
 ld.acquire.gpu.global.u64 _d427,[_d428];and.b64 _d430,_d427,4294967295;add.s64 _d429,_d423,40;st.relaxed.sys.global.u64 [_d429],_d430;add.s64 _d431,_d423,32;st.relaxed.sys.global.u64 [_d431],_d432;
-add.s64 _d433,_d423,24;st.relaxed.sys.global.u64 [_d433],_d424;add.s64 _d434,_d423,16;st.relaxed.sys.global.u64 [_d434],_d426;shl.b32 _r613,_r755,16;or.b32 _r614,_r613,774;mov.u32 _r606,%%ctaid.x;
-mov.u32 _r607,%%ctaid.y;mov.u32 _r608,%%ctaid.z;mov.u32 _r609,%%nctaid.y;mad.lo.s32 _r615,_r609,_r608,_r607;mov.u32 _r610,%%nctaid.x;mad.lo.s32 _r616,_r615,_r610,_r606;cvt.u64.u32 _d441,_r616;
-shl.b64 _d442,_d441,32;cvt.u64.u32 _d443,_r614;or.b64 _d436,_d442,_d443;add.s64 _d435,_d423,8;st.relaxed.sys.global.u64 [_d435],_d436;cvt.u64.u32 _d437,_r127;st.release.sys.global.u64 [_d423],_d437;
-not.b32 _r612,_r604;atom.release.gpu.global.and.b32 _r611,[_d438],_r612;_L230: ld.relaxed.gpu.global.u64 _d482,[_d428];_L231: .pragma "nounroll";shr.u64 _d46,_d482,32;setp.ne.b64 _p375,_d46,0;
-@_p375 bra _L232;cvt.u64.u32 _d445,_r755;shl.b64 _d446,_d445,32;or.b64 _d444,_d482,_d446;atom.release.gpu.global.cas.b64 _d47,[_d428],_d482,_d444;setp.eq.b64 _p379,_d47,_d482;mov.b64 _d482,_d47;
-@_p379 bra _L233;bra.uni _L231;_L232: cvt.u32.u64 _r617,_d46;setp.gt.u64 _p376,_d482,111669149695;selp.b32 _r129,24,_r617,_p376;mov.b32 _r755,7;setp.eq.b32 _p377,_r129,6;@_p377 bra _L233;
-setp.eq.b32 _p378,_r129,10;@_p378 bra _L233;mov.b32 _r755,_r129;_L233: mov.b64 _d448,4;atom.relaxed.gpu.global.or.b64 _d447,[_d426],_d448;mov.b32 _r756,_r755;_L222: setp.eq.b32 _p380,_r756,0;
-selp.b32 _r757,26,_r756,_p380;_L162: setp.ne.b32 _p381,_r757,26;@_p381 bra _L160;and.b32 _r426,_r97,4;and.b32 _r404,_r130,1;setp.eq.b32 _p268,_r426,0;setp.ne.b32 _p269,_r425,0;mov.b64 _d54,%15;
-setp.ne.b32 _p10,_r404,0;or.pred _p11,_p268,_p269;mov.u32 _r618,%%lanemask_lt; shr.u32 _r618,_r618,31;cvt.u64.u32 _d449,_r618;@_p11 bra _L234;bra.uni _L235;_L234: fence.acq_rel.sys;bra.uni _L236;
-_L235: fence.acq_rel.gpu;_L236: or.b64 _d48,_d54,_d449;@_p10 bra _L237;bra.uni _L238;_L237: atom.relaxed.sys.global.add.u64 _d450,[_d31],_d48;bra.uni _L239;_L238: st.relaxed.sys.global.u64 [_d31],_d48;
-_L239: add.s64 _d451,_d426,520;mov.b64 _d452,0;st.relaxed.gpu.global.u64 [_d451],_d452;mov.b32 _r757,26;_L160: setp.eq.b32 _p382,_r757,26;selp.b32 _r621,0,_r757,_p382;mov.b32 _r620,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r620,0; setp.ne.u32 part,_r651,0;@part barrier.red.popc.u32 _r619,_r652,_r651,vote; @!part barrier.red.popc.u32 _r619,0,vote; }st.shared.u32 [_r650],_r621;
-_L159: setp.eq.b32 _p383,_r649,0;selp.b32 _r623,1,0,_p383;{ .reg .pred vote,part; setp.ne.u32 vote,_r623,0; setp.ne.u32 part,_r651,0;
-@part barrier.red.popc.u32 _r622,_r652,_r651,vote; @!part barrier.red.popc.u32 _r622,0,vote; }ld.shared.u32 _r624,[_r650];mov.b32 _r626,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r626,0; setp.ne.u32 part,_r651,0;@part barrier.red.popc.u32 _r625,_r652,_r651,vote; @!part barrier.red.popc.u32 _r625,0,vote; }setp.gt.u32 _p384,_r624,25;
-selp.b32 _r627,24,_r624,_p384;setp.eq.b32 _p385,_r627,0;selp.b32 _r662,26,_r627,_p385;_L6: setp.eq.b32 _p386,_r662,26;selp.b32 _r758,0,_r662,_p386;_L0: mov.b32 _v0,_r758;_end: mov.b32 %0,_v0;})ptx"
+add.s64 _d433,_d423,24;st.relaxed.sys.global.u64 [_d433],_d424;add.s64 _d434,_d423,16;st.relaxed.sys.global.u64 [_d434],_d426;shl.b32 _r612,_r754,16;or.b32 _r613,_r612,774;mov.u32 _r605,%%ctaid.x;
+mov.u32 _r606,%%ctaid.y;mov.u32 _r607,%%ctaid.z;mov.u32 _r608,%%nctaid.y;mad.lo.s32 _r614,_r608,_r607,_r606;mov.u32 _r609,%%nctaid.x;mad.lo.s32 _r615,_r614,_r609,_r605;cvt.u64.u32 _d441,_r615;
+shl.b64 _d442,_d441,32;cvt.u64.u32 _d443,_r613;or.b64 _d436,_d442,_d443;add.s64 _d435,_d423,8;st.relaxed.sys.global.u64 [_d435],_d436;cvt.u64.u32 _d437,_r127;st.release.sys.global.u64 [_d423],_d437;
+not.b32 _r611,_r603;atom.release.gpu.global.and.b32 _r610,[_d438],_r611;_L232: ld.relaxed.gpu.global.u64 _d482,[_d428];_L233: .pragma "nounroll";shr.u64 _d41,_d482,32;setp.ne.b64 _p376,_d41,0;
+@_p376 bra _L234;cvt.u64.u32 _d445,_r754;shl.b64 _d446,_d445,32;or.b64 _d444,_d482,_d446;atom.release.gpu.global.cas.b64 _d42,[_d428],_d482,_d444;setp.eq.b64 _p380,_d42,_d482;mov.b64 _d482,_d42;
+@_p380 bra _L235;bra.uni _L233;_L234: cvt.u32.u64 _r616,_d41;setp.gt.u64 _p377,_d482,111669149695;selp.b32 _r129,24,_r616,_p377;mov.b32 _r754,7;setp.eq.b32 _p378,_r129,6;@_p378 bra _L235;
+setp.eq.b32 _p379,_r129,10;@_p379 bra _L235;mov.b32 _r754,_r129;_L235: mov.b64 _d448,4;atom.relaxed.gpu.global.or.b64 _d447,[_d426],_d448;mov.b32 _r755,_r754;_L224: setp.eq.b32 _p381,_r755,0;
+selp.b32 _r756,26,_r755,_p381;_L164: setp.ne.b32 _p382,_r756,26;@_p382 bra _L162;and.b32 _r425,_r97,4;setp.eq.b32 _p269,_r425,0;setp.ne.b32 _p270,_r424,0;mov.b64 _d54,%15;or.pred _p11,_p269,_p270;
+mov.u32 _r617,%%lanemask_lt; shr.u32 _r617,_r617,31;cvt.u64.u32 _d449,_r617;@_p11 bra _L236;bra.uni _L237;_L236: fence.acq_rel.sys;bra.uni _L238;_L237: fence.acq_rel.gpu;_L238: or.b64 _d43,_d54,_d449;
+@_p389 bra _L239;bra.uni _L240;_L239: atom.relaxed.sys.global.add.u64 _d450,[_d26],_d43;bra.uni _L241;_L240: st.relaxed.sys.global.u64 [_d26],_d43;_L241: add.s64 _d451,_d426,520;mov.b64 _d452,0;
+st.relaxed.gpu.global.u64 [_d451],_d452;mov.b32 _r756,26;_L162: setp.eq.b32 _p383,_r756,26;selp.b32 _r620,0,_r756,_p383;mov.b32 _r619,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r619,0; setp.ne.u32 part,_r650,0;@part barrier.red.popc.u32 _r618,_r651,_r650,vote; @!part barrier.red.popc.u32 _r618,0,vote; }st.shared.u32 [_r649],_r620;
+_L161: setp.eq.b32 _p384,_r648,0;selp.b32 _r622,1,0,_p384;{ .reg .pred vote,part; setp.ne.u32 vote,_r622,0; setp.ne.u32 part,_r650,0;
+@part barrier.red.popc.u32 _r621,_r651,_r650,vote; @!part barrier.red.popc.u32 _r621,0,vote; }ld.shared.u32 _r623,[_r649];mov.b32 _r625,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r625,0; setp.ne.u32 part,_r650,0;@part barrier.red.popc.u32 _r624,_r651,_r650,vote; @!part barrier.red.popc.u32 _r624,0,vote; }setp.gt.u32 _p385,_r623,25;
+selp.b32 _r626,24,_r623,_p385;setp.eq.b32 _p386,_r626,0;selp.b32 _r661,26,_r626,_p386;_L8: setp.eq.b32 _p387,_r661,26;selp.b32 _r757,0,_r661,_p387;_L2: mov.b32 _v0,_r757;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

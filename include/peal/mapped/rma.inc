@@ -3,7 +3,7 @@
 PEAL_DEVICE peal_status_t peal_put(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<161>;.reg .b32 _r<353>;.reg .b64 _d<172>;mov.b64 _d39,%4;mov.b64 _d30,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d24,_d1,-72057594037927936;
-setp.eq.b64 _p9,_d24,3891110078048108544;setp.ne.b64 _p10,_d30,0;and.pred _p1,_p9,_p10;and.b64 _d25,_d2,-72057594037927936;setp.eq.b64 _p11,_d25,3819052484010180608;setp.ne.b64 _p12,_d39,0;
+setp.eq.b64 _p9,_d24,4467570830351532032;setp.ne.b64 _p10,_d30,0;and.pred _p1,_p9,_p10;and.b64 _d25,_d2,-72057594037927936;setp.eq.b64 _p11,_d25,4395513236313604096;setp.ne.b64 _p12,_d39,0;
 and.pred _p2,_p11,_p12;and.pred _p13,_p1,_p2;not.pred _p14,_p13;@_p14 bra _L0;mov.b32 _r63,%9;mov.b32 _r62,%8;mov.b64 _d23,%7;mov.b64 _d22,%6;mov.b64 _d21,%3;
 ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d30,16;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];add.s64 _d36,_d30,32;ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];
 { .reg .b32 tmp; mov.b64 {tmp,_r1},_d32; }ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d43,_d28,_d21;
@@ -19,8 +19,8 @@ or.b64 _d58,_d5,_d3;and.b64 _d59,_d58,7;setp.eq.b64 _p49,_d59,0;and.pred _p50,_p
 add.s64 _d61,_d7,384;ld.relaxed.gpu.global.u64 _d60,[_d61];{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d60; }setp.gt.u64 _p52,_d60,111669149695;selp.b32 _r84,24,_r83,_p52;setp.eq.b32 _p53,_r84,0;
 ld.relaxed.gpu.global.u64 _d62,[_d7];and.b64 _d63,_d62,4294967288;setp.eq.b64 _p54,_d63,0;and.b32 _r85,_r63,1;setp.ne.b32 _p55,_r85,0;or.pred _p56,_p55,_p54;and.pred _p8,_p53,_p56;@_p8 bra _L6;
 ld.relaxed.gpu.global.u64 _d64,[_d61];{ .reg .b32 tmp; mov.b64 {tmp,_r86},_d64; }setp.gt.u64 _p57,_d64,111669149695;selp.b32 _r36,24,_r86,_p57;mov.b32 _r292,7;setp.eq.b32 _p58,_r36,10;@_p58 bra _L7;
-setp.eq.b32 _p59,_r36,6;@_p59 bra _L7;setp.ne.b32 _p60,_r36,0;@_p60 bra _L8;mov.b32 _r292,26;bra.uni _L7;_L0: shr.u64 _d26,_d2,59;setp.ne.b64 _p15,_d26,0;setp.ne.b64 _p16,_d26,6;shr.u64 _d27,_d1,59;
-setp.ne.b64 _p17,_d27,0;setp.ne.b64 _p18,_d27,6;selp.b32 _r64,11,1,_p17;selp.b32 _r65,_r64,1,_p18;selp.b32 _r66,11,1,_p15;selp.b32 _r67,_r66,1,_p16;selp.b32 _r68,0,_r67,_p2;
+setp.eq.b32 _p59,_r36,6;@_p59 bra _L7;setp.ne.b32 _p60,_r36,0;@_p60 bra _L8;mov.b32 _r292,26;bra.uni _L7;_L0: shr.u64 _d26,_d2,59;setp.ne.b64 _p15,_d26,0;setp.ne.b64 _p16,_d26,7;shr.u64 _d27,_d1,59;
+setp.ne.b64 _p17,_d27,0;setp.ne.b64 _p18,_d27,7;selp.b32 _r64,11,1,_p17;selp.b32 _r65,_r64,1,_p18;selp.b32 _r66,11,1,_p15;selp.b32 _r67,_r66,1,_p16;selp.b32 _r68,0,_r67,_p2;
 selp.b32 _r352,_r68,_r65,_p1;bra.uni _L4;_L2: selp.b32 _r70,26,4,_p5;selp.b32 _r71,_r70,1,_p31;selp.b32 _r72,26,3,_p4;selp.b32 _r73,_r72,2,_p25;shr.u32 _r74,_r1,9;setp.eq.b32 _p40,_r74,_r2;
 selp.b32 _r75,3,1,_p21;selp.b32 _r76,_r75,2,_p40;selp.b32 _r77,_r73,_r76,_p3;selp.b32 _r78,_r77,1,_p20;setp.eq.b32 _p41,_r78,26;selp.b32 _r79,_r71,5,_p28;selp.b32 _r80,_r79,_r78,_p41;
 setp.eq.b32 _p42,_r80,26;selp.b32 _r81,0,25,_p38;selp.b32 _r352,_r81,_r80,_p42;bra.uni _L4;_L8: mov.b32 _r292,_r36;_L7: setp.ne.b32 _p61,_r292,26;@_p61 bra _L9;_L6: @_p7 bra _L10;bra.uni _L11;_L10:
@@ -130,8 +130,8 @@ setp.eq.b32 _p118,_r15,10;@_p118 bra _L98;mov.b32 _r291,_r15;_L98: mov.b64 _d121
 PEAL_DEVICE peal_status_t peal_put_warp(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<194>;.reg .b32 _r<438>;.reg .b64 _d<215>;mov.b64 _d48,%4;mov.b64 _d39,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b32 _r77,1;mov.b32 _r78,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r77,0; vote.sync.ballot.b32 _r1,vote,_r78; }bar.warp.sync _r1;and.b64 _d33,_d1,-72057594037927936;setp.eq.b64 _p7,_d33,3891110078048108544;setp.ne.b64 _p8,_d39,0;
-and.pred _p1,_p7,_p8;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p9,_d34,3819052484010180608;setp.ne.b64 _p10,_d48,0;and.pred _p2,_p9,_p10;and.pred _p11,_p1,_p2;not.pred _p12,_p11;@_p12 bra _L0;
+{ .reg .pred vote; setp.ne.u32 vote,_r77,0; vote.sync.ballot.b32 _r1,vote,_r78; }bar.warp.sync _r1;and.b64 _d33,_d1,-72057594037927936;setp.eq.b64 _p7,_d33,4467570830351532032;setp.ne.b64 _p8,_d39,0;
+and.pred _p1,_p7,_p8;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p9,_d34,4395513236313604096;setp.ne.b64 _p10,_d48,0;and.pred _p2,_p9,_p10;and.pred _p11,_p1,_p2;not.pred _p12,_p11;@_p12 bra _L0;
 mov.b32 _r76,%9;mov.b32 _r75,%8;mov.b64 _d32,%7;mov.b64 _d31,%6;mov.b64 _d30,%3;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];
 add.s64 _d45,_d39,32;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d41; }ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];add.s64 _d51,_d48,16;
 ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];add.s64 _d52,_d37,_d30;setp.eq.b64 _p17,_d43,0;add.s64 _d53,_d43,_d30;selp.b64 _d3,0,_d53,_p17;add.s64 _d4,_d46,_d31;xor.b64 _d54,_d2,_d1;
@@ -146,7 +146,7 @@ selp.b32 _r95,_r94,2,_p42;selp.b32 _r96,_r92,_r95,_p3;selp.b32 _r97,_r96,1,_p41;
 setp.eq.b32 _p44,_r10,26;selp.b32 _r353,_r99,_r10,_p44;setp.ne.b32 _p45,_r353,26;selp.b32 _r88,1,0,_p45;{ .reg .pred vote; setp.ne.u32 vote,_r88,0; vote.sync.ballot.b32 _r87,vote,_r1; }
 setp.eq.b32 _p46,_r87,0;@_p46 bra _L2;selp.b32 _r100,2,25,_p39;selp.b32 _r105,_r100,_r10,_p44;setp.eq.b32 _p47,_r1,0;mov.b32 _r352,32;@_p47 bra _L3;add.s32 _r101,_r1,-1;not.b32 _r102,_r1;
 and.b32 _r103,_r102,_r101;popc.b32 _r352,_r103;_L3: shfl.sync.idx.b32 _r104,_r105,_r352,31,_r1;setp.gt.u32 _p48,_r104,25;selp.b32 _r353,24,_r104,_p48;_L2: setp.eq.b32 _p49,_r353,26;
-selp.b32 _r437,0,_r353,_p49;bra.uni _L4;_L0: shr.u64 _d35,_d2,59;setp.ne.b64 _p13,_d35,0;setp.ne.b64 _p14,_d35,6;shr.u64 _d36,_d1,59;setp.ne.b64 _p15,_d36,0;setp.ne.b64 _p16,_d36,6;
+selp.b32 _r437,0,_r353,_p49;bra.uni _L4;_L0: shr.u64 _d35,_d2,59;setp.ne.b64 _p13,_d35,0;setp.ne.b64 _p14,_d35,7;shr.u64 _d36,_d1,59;setp.ne.b64 _p15,_d36,0;setp.ne.b64 _p16,_d36,7;
 selp.b32 _r79,11,1,_p15;selp.b32 _r80,_r79,1,_p16;selp.b32 _r81,11,1,_p13;selp.b32 _r82,_r81,1,_p14;selp.b32 _r83,0,_r82,_p2;selp.b32 _r437,_r83,_r80,_p1;_L4: setp.eq.b32 _p192,_r437,26;
 selp.b32 _r345,0,_r437,_p192;mov.b32 _v0,_r345;bra _end;_L1: and.b32 _r106,_r2,16;setp.eq.b32 _p50,_r106,0;mov.b32 _r437,26;mov.pred _p193,-1;@_p50 bra _L5;add.s64 _d65,_d44,_d30;
 sub.s64 _d66,_d65,_d4;setp.eq.b64 _p51,_d65,_d4;abs.s64 _d67,_d66;setp.ge.u64 _p52,_d67,_d32;or.pred _p193,_p51,_p52;selp.b32 _r437,26,1,_p193;_L5: not.pred _p53,_p193;@_p53 bra _L4;
@@ -298,7 +298,7 @@ setp.eq.b32 _p10,_r2,0;@_p10 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r100,0;mov.b32 _
 { .reg .pred vote,part; setp.ne.u32 vote,_r99,0; setp.ne.u32 part,_r100,0;@part barrier.red.popc.u32 _r98,_r100,_r100,vote; @!part barrier.red.popc.u32 _r98,0,vote; }setp.lt.u32 _p12,_r353,_r3;
 selp.b32 _r101,_r98,0,_p12;add.s32 _r354,_r101,_r354;add.s32 _r353,_r353,1;add.s32 _r352,_r352,32;setp.lt.u32 _p13,_r352,_r2;@_p13 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2: mov.b32 _r103,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r103,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r102,_r6,_r5,vote; @!part barrier.red.popc.u32 _r102,0,vote; }and.b64 _d29,_d1,-72057594037927936;
-setp.eq.b64 _p14,_d29,3891110078048108544;setp.ne.b64 _p15,_d35,0;and.pred _p1,_p14,_p15;and.b64 _d30,_d2,-72057594037927936;setp.eq.b64 _p16,_d30,3819052484010180608;setp.ne.b64 _p17,_d44,0;
+setp.eq.b64 _p14,_d29,4467570830351532032;setp.ne.b64 _p15,_d35,0;and.pred _p1,_p14,_p15;and.b64 _d30,_d2,-72057594037927936;setp.eq.b64 _p16,_d30,4395513236313604096;setp.ne.b64 _p17,_d44,0;
 and.pred _p2,_p16,_p17;and.pred _p18,_p1,_p2;not.pred _p19,_p18;@_p19 bra _L5;mov.b32 _r75,%9;mov.b32 _r74,%8;mov.b64 _d176,%7;mov.b64 _d28,%6;mov.b64 _d27,%3;
 ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];add.s64 _d38,_d35,16;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d35,32;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
 { .reg .b32 tmp; mov.b64 {tmp,_r8},_d37; }ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d48,_d33,_d27;
@@ -316,8 +316,8 @@ selp.b32 _r123,_r115,5,_p47;selp.b32 _r16,_r123,_r122,_p50;selp.b32 _r124,26,25,
 @_p53 bra _L7;setp.ne.b32 _p54,_r354,0;@_p54 bra _L8;selp.b32 _r125,2,25,_p46;selp.b32 _r126,_r125,_r16,_p51;st.shared.u32 [_r4],_r126;_L8: setp.eq.b32 _p55,_r354,0;selp.b32 _r128,1,0,_p55;
 { .reg .pred vote,part; setp.ne.u32 vote,_r128,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r127,_r6,_r5,vote; @!part barrier.red.popc.u32 _r127,0,vote; }ld.shared.u32 _r129,[_r4];
 mov.b32 _r131,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r131,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r130,_r6,_r5,vote; @!part barrier.red.popc.u32 _r130,0,vote; }
-setp.gt.u32 _p56,_r129,25;selp.b32 _r355,24,_r129,_p56;_L7: setp.eq.b32 _p57,_r355,26;selp.b32 _r420,0,_r355,_p57;bra.uni _L9;_L5: shr.u64 _d31,_d2,59;setp.ne.b64 _p20,_d31,0;setp.ne.b64 _p21,_d31,6;
-shr.u64 _d32,_d1,59;setp.ne.b64 _p22,_d32,0;setp.ne.b64 _p23,_d32,6;selp.b32 _r104,11,1,_p22;selp.b32 _r105,_r104,1,_p23;selp.b32 _r106,11,1,_p20;selp.b32 _r107,_r106,1,_p21;
+setp.gt.u32 _p56,_r129,25;selp.b32 _r355,24,_r129,_p56;_L7: setp.eq.b32 _p57,_r355,26;selp.b32 _r420,0,_r355,_p57;bra.uni _L9;_L5: shr.u64 _d31,_d2,59;setp.ne.b64 _p20,_d31,0;setp.ne.b64 _p21,_d31,7;
+shr.u64 _d32,_d1,59;setp.ne.b64 _p22,_d32,0;setp.ne.b64 _p23,_d32,7;selp.b32 _r104,11,1,_p22;selp.b32 _r105,_r104,1,_p23;selp.b32 _r106,11,1,_p20;selp.b32 _r107,_r106,1,_p21;
 selp.b32 _r108,0,_r107,_p2;selp.b32 _r420,_r108,_r105,_p1;_L9: setp.eq.b32 _p180,_r420,26;selp.b32 _r346,0,_r420,_p180;mov.b32 _v0,_r346;bra _end;_L6: and.b32 _r132,_r8,16;setp.eq.b32 _p58,_r132,0;
 mov.b32 _r420,26;mov.pred _p181,-1;@_p58 bra _L10;add.s64 _d61,_d40,_d27;sub.s64 _d62,_d61,_d4;setp.eq.b64 _p59,_d61,_d4;abs.s64 _d63,_d62;setp.ge.u64 _p60,_d63,_d176;or.pred _p181,_p59,_p60;
 selp.b32 _r420,26,1,_p181;_L10: not.pred _p61,_p181;@_p61 bra _L9;mul.wide.u32 _d60,_r74,640;add.s64 _d6,_d36,_d60;setp.ne.b32 _p62,_r354,0;mov.b32 _r370,0;@_p62 bra _L11;add.s64 _d65,_d6,384;
@@ -455,7 +455,7 @@ PEAL_DEVICE peal_status_t peal_put_warpgroup(peal_remote_t dst, uint64_t dst_off
 PEAL_DEVICE peal_status_t peal_get(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<157>;.reg .b32 _r<356>;.reg .b64 _d<169>;mov.b64 _d36,%1;mov.b64 _d27,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d21,_d2,-72057594037927936;
-setp.eq.b64 _p8,_d21,3891110078048108544;setp.ne.b64 _p9,_d27,0;and.pred _p1,_p8,_p9;and.b64 _d22,_d1,-72057594037927936;setp.eq.b64 _p10,_d22,3819052484010180608;setp.ne.b64 _p11,_d36,0;
+setp.eq.b64 _p8,_d21,4467570830351532032;setp.ne.b64 _p9,_d27,0;and.pred _p1,_p8,_p9;and.b64 _d22,_d1,-72057594037927936;setp.eq.b64 _p10,_d22,4395513236313604096;setp.ne.b64 _p11,_d36,0;
 and.pred _p2,_p10,_p11;and.pred _p12,_p2,_p1;not.pred _p13,_p12;@_p13 bra _L0;mov.b32 _r65,%9;mov.b32 _r64,%8;mov.b64 _d20,%7;mov.b64 _d19,%6;mov.b64 _d18,%3;
 ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
 ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];add.s64 _d39,_d36,16;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d40,_d25,_d19;setp.eq.b64 _p18,_d31,0;add.s64 _d41,_d31,_d19;
@@ -470,8 +470,8 @@ or.pred _p156,_p44,_p45;selp.b32 _r355,26,1,_p156;_L3: not.pred _p46,_p156;@_p46
 { .reg .b32 tmp; mov.b64 {tmp,_r86},_d56; }setp.gt.u64 _p47,_d56,111669149695;selp.b32 _r87,24,_r86,_p47;setp.eq.b32 _p48,_r87,0;ld.relaxed.gpu.global.u64 _d58,[_d4];and.b64 _d59,_d58,4294967288;
 setp.eq.b64 _p49,_d59,0;and.b32 _r88,_r65,1;setp.ne.b32 _p50,_r88,0;or.pred _p51,_p50,_p49;and.pred _p7,_p48,_p51;@_p7 bra _L5;ld.relaxed.gpu.global.u64 _d60,[_d57];
 { .reg .b32 tmp; mov.b64 {tmp,_r89},_d60; }setp.gt.u64 _p52,_d60,111669149695;selp.b32 _r38,24,_r89,_p52;mov.b32 _r295,7;setp.eq.b32 _p53,_r38,10;@_p53 bra _L6;setp.eq.b32 _p54,_r38,6;@_p54 bra _L6;
-setp.ne.b32 _p55,_r38,0;@_p55 bra _L7;mov.b32 _r295,26;bra.uni _L6;_L0: shr.u64 _d23,_d1,59;setp.ne.b64 _p14,_d23,0;setp.ne.b64 _p15,_d23,6;shr.u64 _d24,_d2,59;setp.ne.b64 _p16,_d24,0;
-setp.ne.b64 _p17,_d24,6;selp.b32 _r66,11,1,_p16;selp.b32 _r67,_r66,1,_p17;selp.b32 _r68,11,1,_p14;selp.b32 _r69,_r68,1,_p15;selp.b32 _r70,0,_r69,_p2;selp.b32 _r355,_r70,_r67,_p1;bra.uni _L4;_L2:
+setp.ne.b32 _p55,_r38,0;@_p55 bra _L7;mov.b32 _r295,26;bra.uni _L6;_L0: shr.u64 _d23,_d1,59;setp.ne.b64 _p14,_d23,0;setp.ne.b64 _p15,_d23,7;shr.u64 _d24,_d2,59;setp.ne.b64 _p16,_d24,0;
+setp.ne.b64 _p17,_d24,7;selp.b32 _r66,11,1,_p16;selp.b32 _r67,_r66,1,_p17;selp.b32 _r68,11,1,_p14;selp.b32 _r69,_r68,1,_p15;selp.b32 _r70,0,_r69,_p2;selp.b32 _r355,_r70,_r67,_p1;bra.uni _L4;_L2:
 { .reg .b32 tmp; mov.b64 {tmp,_r2},_d38; }selp.b32 _r72,26,4,_p5;selp.b32 _r73,_r72,1,_p30;shr.u32 _r74,_r2,9;setp.eq.b32 _p39,_r74,_r5;selp.b32 _r75,3,1,_p23;selp.b32 _r76,_r75,2,_p39;
 selp.b32 _r77,26,3,_p3;selp.b32 _r78,_r77,2,_p20;selp.b32 _r79,_r78,1,_p19;setp.eq.b32 _p40,_r79,26;selp.b32 _r80,26,5,_p27;selp.b32 _r81,_r80,_r76,_p4;selp.b32 _r82,_r81,_r79,_p40;
 setp.eq.b32 _p41,_r82,26;selp.b32 _r83,_r73,_r82,_p41;setp.eq.b32 _p42,_r83,26;selp.b32 _r84,0,25,_p37;selp.b32 _r355,_r84,_r83,_p42;bra.uni _L4;_L7: mov.b32 _r295,_r38;_L6: setp.eq.b32 _p56,_r295,26;
@@ -581,8 +581,8 @@ setp.eq.b32 _p114,_r17,10;@_p114 bra _L94;mov.b32 _r294,_r17;_L94: mov.b64 _d117
 PEAL_DEVICE peal_status_t peal_get_warp(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<195>;.reg .b32 _r<441>;.reg .b64 _d<215>;mov.b64 _d48,%1;mov.b64 _d39,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b32 _r79,1;mov.b32 _r80,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r79,0; vote.sync.ballot.b32 _r1,vote,_r80; }bar.warp.sync _r1;and.b64 _d33,_d2,-72057594037927936;setp.eq.b64 _p7,_d33,3891110078048108544;setp.ne.b64 _p8,_d39,0;
-and.pred _p1,_p7,_p8;and.b64 _d34,_d1,-72057594037927936;setp.eq.b64 _p9,_d34,3819052484010180608;setp.ne.b64 _p10,_d48,0;and.pred _p2,_p9,_p10;and.pred _p11,_p2,_p1;not.pred _p12,_p11;@_p12 bra _L0;
+{ .reg .pred vote; setp.ne.u32 vote,_r79,0; vote.sync.ballot.b32 _r1,vote,_r80; }bar.warp.sync _r1;and.b64 _d33,_d2,-72057594037927936;setp.eq.b64 _p7,_d33,4467570830351532032;setp.ne.b64 _p8,_d39,0;
+and.pred _p1,_p7,_p8;and.b64 _d34,_d1,-72057594037927936;setp.eq.b64 _p9,_d34,4395513236313604096;setp.ne.b64 _p10,_d48,0;and.pred _p2,_p9,_p10;and.pred _p11,_p2,_p1;not.pred _p12,_p11;@_p12 bra _L0;
 mov.b32 _r78,%9;mov.b32 _r77,%8;mov.b64 _d32,%7;mov.b64 _d31,%6;mov.b64 _d30,%3;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];
 add.s64 _d45,_d39,32;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];add.s64 _d51,_d48,16;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];
 add.s64 _d52,_d37,_d31;setp.eq.b64 _p17,_d43,0;add.s64 _d53,_d43,_d31;selp.b64 _d3,0,_d53,_p17;add.s64 _d4,_d46,_d30;xor.b64 _d54,_d2,_d1;and.b64 _d5,_d54,281470681743360;setp.ne.b64 _p18,_d5,0;
@@ -597,8 +597,8 @@ selp.b32 _r96,26,3,_p3;selp.b32 _r97,_r96,2,_p19;selp.b32 _r98,_r97,1,_p41;setp.
 setp.eq.b32 _p44,_r101,26;selp.b32 _r12,_r92,_r101,_p44;selp.b32 _r102,26,25,_p39;setp.eq.b32 _p45,_r12,26;selp.b32 _r356,_r102,_r12,_p45;setp.ne.b32 _p46,_r356,26;selp.b32 _r90,1,0,_p46;
 { .reg .pred vote; setp.ne.u32 vote,_r90,0; vote.sync.ballot.b32 _r89,vote,_r1; }setp.eq.b32 _p47,_r89,0;@_p47 bra _L2;selp.b32 _r103,2,25,_p39;selp.b32 _r108,_r103,_r12,_p45;setp.eq.b32 _p48,_r1,0;
 mov.b32 _r355,32;@_p48 bra _L3;add.s32 _r104,_r1,-1;not.b32 _r105,_r1;and.b32 _r106,_r105,_r104;popc.b32 _r355,_r106;_L3: shfl.sync.idx.b32 _r107,_r108,_r355,31,_r1;setp.gt.u32 _p49,_r107,25;
-selp.b32 _r356,24,_r107,_p49;_L2: setp.eq.b32 _p50,_r356,26;selp.b32 _r440,0,_r356,_p50;bra.uni _L4;_L0: shr.u64 _d35,_d1,59;setp.ne.b64 _p13,_d35,0;setp.ne.b64 _p14,_d35,6;shr.u64 _d36,_d2,59;
-setp.ne.b64 _p15,_d36,0;setp.ne.b64 _p16,_d36,6;selp.b32 _r81,11,1,_p15;selp.b32 _r82,_r81,1,_p16;selp.b32 _r83,11,1,_p13;selp.b32 _r84,_r83,1,_p14;selp.b32 _r85,0,_r84,_p2;
+selp.b32 _r356,24,_r107,_p49;_L2: setp.eq.b32 _p50,_r356,26;selp.b32 _r440,0,_r356,_p50;bra.uni _L4;_L0: shr.u64 _d35,_d1,59;setp.ne.b64 _p13,_d35,0;setp.ne.b64 _p14,_d35,7;shr.u64 _d36,_d2,59;
+setp.ne.b64 _p15,_d36,0;setp.ne.b64 _p16,_d36,7;selp.b32 _r81,11,1,_p15;selp.b32 _r82,_r81,1,_p16;selp.b32 _r83,11,1,_p13;selp.b32 _r84,_r83,1,_p14;selp.b32 _r85,0,_r84,_p2;
 selp.b32 _r440,_r85,_r82,_p1;_L4: setp.eq.b32 _p193,_r440,26;selp.b32 _r348,0,_r440,_p193;mov.b32 _v0,_r348;bra _end;_L1: { .reg .b32 tmp; mov.b64 {tmp,_r2},_d41; }and.b32 _r109,_r2,16;
 setp.eq.b32 _p51,_r109,0;mov.b32 _r440,26;mov.pred _p194,-1;@_p51 bra _L5;add.s64 _d65,_d44,_d31;sub.s64 _d66,_d65,_d4;setp.eq.b64 _p52,_d65,_d4;abs.s64 _d67,_d66;setp.ge.u64 _p53,_d67,_d32;
 or.pred _p194,_p52,_p53;selp.b32 _r440,26,1,_p194;_L5: not.pred _p54,_p194;@_p54 bra _L4;mul.wide.u32 _d64,_r77,640;add.s64 _d6,_d40,_d64;mov.u32 _r110,%%lanemask_lt;and.b32 _r40,_r110,_r1;
@@ -750,7 +750,7 @@ setp.eq.b32 _p10,_r2,0;@_p10 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r102,0;mov.b32 _
 { .reg .pred vote,part; setp.ne.u32 vote,_r101,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r100,_r102,_r102,vote; @!part barrier.red.popc.u32 _r100,0,vote; }setp.lt.u32 _p12,_r356,_r3;
 selp.b32 _r103,_r100,0,_p12;add.s32 _r357,_r103,_r357;add.s32 _r356,_r356,1;add.s32 _r355,_r355,32;setp.lt.u32 _p13,_r355,_r2;@_p13 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2: mov.b32 _r105,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r105,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r104,_r6,_r5,vote; @!part barrier.red.popc.u32 _r104,0,vote; }and.b64 _d29,_d2,-72057594037927936;
-setp.eq.b64 _p14,_d29,3891110078048108544;setp.ne.b64 _p15,_d35,0;and.pred _p1,_p14,_p15;and.b64 _d30,_d1,-72057594037927936;setp.eq.b64 _p16,_d30,3819052484010180608;setp.ne.b64 _p17,_d44,0;
+setp.eq.b64 _p14,_d29,4467570830351532032;setp.ne.b64 _p15,_d35,0;and.pred _p1,_p14,_p15;and.b64 _d30,_d1,-72057594037927936;setp.eq.b64 _p16,_d30,4395513236313604096;setp.ne.b64 _p17,_d44,0;
 and.pred _p2,_p16,_p17;and.pred _p18,_p2,_p1;not.pred _p19,_p18;@_p19 bra _L5;mov.b32 _r77,%9;mov.b32 _r76,%8;mov.b64 _d176,%7;mov.b64 _d28,%6;mov.b64 _d27,%3;
 ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];add.s64 _d38,_d35,16;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d35,32;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
 ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d48,_d33,_d28;setp.eq.b64 _p24,_d39,0;add.s64 _d49,_d39,_d28;
@@ -769,8 +769,8 @@ setp.eq.b32 _p52,_r18,26;selp.b32 _r358,_r127,_r18,_p52;setp.ne.b32 _p53,_r358,2
 selp.b32 _r129,_r128,_r18,_p52;st.shared.u32 [_r4],_r129;_L8: setp.eq.b32 _p56,_r357,0;selp.b32 _r131,1,0,_p56;{ .reg .pred vote,part; setp.ne.u32 vote,_r131,0; setp.ne.u32 part,_r5,0;
 @part barrier.red.popc.u32 _r130,_r6,_r5,vote; @!part barrier.red.popc.u32 _r130,0,vote; }ld.shared.u32 _r132,[_r4];mov.b32 _r134,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r134,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r133,_r6,_r5,vote; @!part barrier.red.popc.u32 _r133,0,vote; }setp.gt.u32 _p57,_r132,25;
-selp.b32 _r358,24,_r132,_p57;_L7: setp.eq.b32 _p58,_r358,26;selp.b32 _r423,0,_r358,_p58;bra.uni _L9;_L5: shr.u64 _d31,_d1,59;setp.ne.b64 _p20,_d31,0;setp.ne.b64 _p21,_d31,6;shr.u64 _d32,_d2,59;
-setp.ne.b64 _p22,_d32,0;setp.ne.b64 _p23,_d32,6;selp.b32 _r106,11,1,_p22;selp.b32 _r107,_r106,1,_p23;selp.b32 _r108,11,1,_p20;selp.b32 _r109,_r108,1,_p21;selp.b32 _r110,0,_r109,_p2;
+selp.b32 _r358,24,_r132,_p57;_L7: setp.eq.b32 _p58,_r358,26;selp.b32 _r423,0,_r358,_p58;bra.uni _L9;_L5: shr.u64 _d31,_d1,59;setp.ne.b64 _p20,_d31,0;setp.ne.b64 _p21,_d31,7;shr.u64 _d32,_d2,59;
+setp.ne.b64 _p22,_d32,0;setp.ne.b64 _p23,_d32,7;selp.b32 _r106,11,1,_p22;selp.b32 _r107,_r106,1,_p23;selp.b32 _r108,11,1,_p20;selp.b32 _r109,_r108,1,_p21;selp.b32 _r110,0,_r109,_p2;
 selp.b32 _r423,_r110,_r107,_p1;_L9: setp.eq.b32 _p181,_r423,26;selp.b32 _r349,0,_r423,_p181;mov.b32 _v0,_r349;bra _end;_L6: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d37; }and.b32 _r135,_r8,16;
 setp.eq.b32 _p59,_r135,0;mov.b32 _r423,26;mov.pred _p182,-1;@_p59 bra _L10;add.s64 _d61,_d40,_d28;sub.s64 _d62,_d61,_d4;setp.eq.b64 _p60,_d61,_d4;abs.s64 _d63,_d62;setp.ge.u64 _p61,_d63,_d176;
 or.pred _p182,_p60,_p61;selp.b32 _r423,26,1,_p182;_L10: not.pred _p62,_p182;@_p62 bra _L9;mul.wide.u32 _d60,_r76,640;add.s64 _d6,_d36,_d60;setp.ne.b32 _p63,_r357,0;mov.b32 _r373,0;@_p63 bra _L11;
@@ -908,7 +908,7 @@ PEAL_DEVICE peal_status_t peal_get_warpgroup(peal_local_t dst, uint64_t dst_offs
 PEAL_DEVICE peal_status_t peal_put_value(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<80>;.reg .b32 _r<192>;.reg .b64 _d<96>;mov.b32 _r28,%5;add.s32 _r31,_r28,-1;setp.gt.u32 _p1,_r31,7;mov.b32 _r191,1;@_p1 bra _L0;mov.b64 _d15,%1;mov.b64 _d1,%2;
-shr.u64 _d11,_d1,59;setp.ne.b64 _p2,_d11,6;setp.ne.b64 _p3,_d11,0;selp.b32 _r32,11,1,_p3;selp.b32 _r191,_r32,1,_p2;and.b64 _d12,_d1,-72057594037927936;setp.ne.b64 _p4,_d12,3891110078048108544;
+shr.u64 _d11,_d1,59;setp.ne.b64 _p2,_d11,7;setp.ne.b64 _p3,_d11,0;selp.b32 _r32,11,1,_p3;selp.b32 _r191,_r32,1,_p2;and.b64 _d12,_d1,-72057594037927936;setp.ne.b64 _p4,_d12,4467570830351532032;
 setp.eq.b64 _p5,_d15,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r30,%7;mov.b32 _r29,%6;mov.b64 _d10,%3;ld.relaxed.gpu.global.v2.u64 {_d13,_d14},[_d15];add.s64 _d18,_d15,16;
 ld.relaxed.gpu.global.v2.u64 {_d16,_d17},[_d18];add.s64 _d21,_d15,32;ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d21];cvt.u64.u32 _d91,_r28;shr.u64 _d22,_d17,41;cvt.u32.u64 _r33,_d22;
 cvt.u32.u64 _r34,_d1;setp.eq.b32 _p7,_r33,_r34;shr.u64 _d23,_d17,40;cvt.u32.u64 _r35,_d23;shl.b32 _r36,_r34,1;setp.eq.b32 _p8,_r35,_r36;selp.b32 _r37,3,1,_p8;setp.ge.u64 _p9,_d14,_d10;
@@ -977,8 +977,8 @@ PEAL_DEVICE peal_status_t peal_put_value_warp(peal_remote_t dst, uint64_t dst_of
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<84>;.reg .b32 _r<203>;.reg .b64 _d<96>;mov.b32 _r200,1;mov.b32 _r31,-1;{ .reg .pred vote; setp.ne.u32 vote,_r200,0; vote.sync.ballot.b32 _r184,vote,_r31; }
 bar.warp.sync _r184;mov.u32 _r32,%%lanemask_lt;and.b32 _r33,_r32,_r184;setp.ne.b32 _p1,_r33,0;mov.b32 _r201,0;@_p1 bra _L0;mov.b32 _r28,%5;add.s32 _r34,_r28,-1;setp.gt.u32 _p2,_r34,7;@_p2 bra _L1;
-mov.b64 _d15,%1;mov.b64 _d1,%2;shr.u64 _d11,_d1,59;setp.ne.b64 _p3,_d11,6;setp.ne.b64 _p4,_d11,0;selp.b32 _r35,11,1,_p4;selp.b32 _r200,_r35,1,_p3;and.b64 _d12,_d1,-72057594037927936;
-setp.ne.b64 _p5,_d12,3891110078048108544;setp.eq.b64 _p6,_d15,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r30,%7;mov.b32 _r29,%6;mov.b64 _d10,%3;ld.relaxed.gpu.global.v2.u64 {_d13,_d14},[_d15];
+mov.b64 _d15,%1;mov.b64 _d1,%2;shr.u64 _d11,_d1,59;setp.ne.b64 _p3,_d11,7;setp.ne.b64 _p4,_d11,0;selp.b32 _r35,11,1,_p4;selp.b32 _r200,_r35,1,_p3;and.b64 _d12,_d1,-72057594037927936;
+setp.ne.b64 _p5,_d12,4467570830351532032;setp.eq.b64 _p6,_d15,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r30,%7;mov.b32 _r29,%6;mov.b64 _d10,%3;ld.relaxed.gpu.global.v2.u64 {_d13,_d14},[_d15];
 add.s64 _d18,_d15,16;ld.relaxed.gpu.global.v2.u64 {_d16,_d17},[_d18];add.s64 _d21,_d15,32;ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d21];cvt.u64.u32 _d91,_r28;shr.u64 _d22,_d17,41;
 cvt.u32.u64 _r36,_d22;cvt.u32.u64 _r37,_d1;setp.eq.b32 _p8,_r36,_r37;shr.u64 _d23,_d17,40;cvt.u32.u64 _r38,_d23;shl.b32 _r39,_r37,1;setp.eq.b32 _p9,_r38,_r39;selp.b32 _r40,3,1,_p9;
 setp.ge.u64 _p10,_d14,_d10;sub.s64 _d24,_d14,_d10;setp.ge.u64 _p11,_d24,_d91;selp.b32 _r41,_r40,2,_p8;and.b32 _r42,_r30,-10;setp.eq.b32 _p12,_r42,0;shr.u64 _d25,_d1,48;cvt.u32.u64 _r43,_d25;
@@ -1058,8 +1058,8 @@ setp.eq.b32 _p4,_r2,0;@_p4 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r60,0;mov.b32 _r22
 selp.b32 _r61,_r58,0,_p6;add.s32 _r224,_r61,_r224;add.s32 _r223,_r223,1;add.s32 _r222,_r222,32;setp.lt.u32 _p7,_r222,_r2;@_p7 bra _L4;_L3: mov.u32 _r225,%8;mov.b32 _r227,_r226;_L2: mov.b32 _r63,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r226,0;@part barrier.red.popc.u32 _r62,_r227,_r226,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.ne.b32 _p8,_r224,0;
 @_p8 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r226,0;@part barrier.red.popc.u32 _r64,_r227,_r226,vote; @!part barrier.red.popc.u32 _r64,0,vote; }
-bra.uni _L7;_L6: mov.b32 _r31,%5;add.s32 _r65,_r31,-1;setp.gt.u32 _p9,_r65,7;mov.b32 _r240,1;@_p9 bra _L8;mov.b64 _d15,%1;mov.b64 _d1,%2;shr.u64 _d11,_d1,59;setp.ne.b64 _p10,_d11,6;
-setp.ne.b64 _p11,_d11,0;selp.b32 _r66,11,1,_p11;selp.b32 _r240,_r66,1,_p10;and.b64 _d12,_d1,-72057594037927936;setp.ne.b64 _p12,_d12,3891110078048108544;setp.eq.b64 _p13,_d15,0;or.pred _p14,_p12,_p13;
+bra.uni _L7;_L6: mov.b32 _r31,%5;add.s32 _r65,_r31,-1;setp.gt.u32 _p9,_r65,7;mov.b32 _r240,1;@_p9 bra _L8;mov.b64 _d15,%1;mov.b64 _d1,%2;shr.u64 _d11,_d1,59;setp.ne.b64 _p10,_d11,7;
+setp.ne.b64 _p11,_d11,0;selp.b32 _r66,11,1,_p11;selp.b32 _r240,_r66,1,_p10;and.b64 _d12,_d1,-72057594037927936;setp.ne.b64 _p12,_d12,4467570830351532032;setp.eq.b64 _p13,_d15,0;or.pred _p14,_p12,_p13;
 @_p14 bra _L8;mov.b32 _r33,%7;mov.b32 _r32,%6;mov.b64 _d10,%3;ld.relaxed.gpu.global.v2.u64 {_d13,_d14},[_d15];add.s64 _d18,_d15,16;ld.relaxed.gpu.global.v2.u64 {_d16,_d17},[_d18];add.s64 _d21,_d15,32;
 ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d21];cvt.u64.u32 _d91,_r31;shr.u64 _d22,_d17,41;cvt.u32.u64 _r67,_d22;cvt.u32.u64 _r68,_d1;setp.eq.b32 _p15,_r67,_r68;shr.u64 _d23,_d17,40;
 cvt.u32.u64 _r69,_d23;shl.b32 _r70,_r68,1;setp.eq.b32 _p16,_r69,_r70;selp.b32 _r71,3,1,_p16;setp.ge.u64 _p17,_d14,_d10;sub.s64 _d24,_d14,_d10;setp.ge.u64 _p18,_d24,_d91;selp.b32 _r72,_r71,2,_p15;
@@ -1143,9 +1143,9 @@ PEAL_DEVICE peal_status_t peal_put_pointer(peal_remote_view_t dst, uint64_t dst_
 mov.b64 _d2,%12;mov.b64 _d9,%10;mov.b64 _d8,%9;mov.b64 _d1,%7;mov.b64 _d6,%4;mov.b64 _d5,%3;mov.b64 _d11,%14;mov.b64 _d10,%13;mov.b64 _d7,%8;add.s64 _d51,_d5,_d7;add.s64 _d13,_d10,_d8;
 sub.s64 _d14,_d51,_d13;max.u64 _d15,_d6,_d11;sub.s64 _d16,_d15,_d11;setp.lt.u64 _p3,_d7,_d16;max.u64 _d17,_d9,_d11;sub.s64 _d18,_d17,_d11;setp.lt.u64 _p4,_d10,_d18;and.pred _p5,_p3,_p4;
 xor.b64 _d19,_d2,_d1;and.b64 _d3,_d19,281470681743360;setp.eq.b64 _p6,_d3,0;setp.ge.u64 _p7,_d14,_d11;and.pred _p8,_p7,_p5;neg.s64 _d20,_d14;setp.le.u64 _p9,_d11,_d20;and.pred _p10,_p9,_p8;
-and.pred _p11,_p6,_p10;mov.pred _p2,0;mov.pred _p44,_p2;mov.b32 _r29,0;@_p11 bra _L1;mov.b64 _d36,%11;mov.b64 _d27,%6;shr.u64 _d21,_d1,59;setp.ne.b64 _p12,_d21,6;setp.ne.b64 _p13,_d21,0;
-selp.b32 _r2,11,1,_p13;selp.b32 _r3,_r2,1,_p12;and.b64 _d22,_d1,-72057594037927936;setp.eq.b64 _p14,_d22,3891110078048108544;setp.ne.b64 _p15,_d27,0;and.pred _p16,_p14,_p15;shr.u64 _d23,_d2,59;
-setp.ne.b64 _p17,_d23,6;setp.ne.b64 _p18,_d23,0;selp.b32 _r4,11,1,_p18;selp.b32 _r5,_r4,1,_p17;and.b64 _d24,_d2,-72057594037927936;setp.eq.b64 _p19,_d24,3819052484010180608;setp.ne.b64 _p20,_d36,0;
+and.pred _p11,_p6,_p10;mov.pred _p2,0;mov.pred _p44,_p2;mov.b32 _r29,0;@_p11 bra _L1;mov.b64 _d36,%11;mov.b64 _d27,%6;shr.u64 _d21,_d1,59;setp.ne.b64 _p12,_d21,7;setp.ne.b64 _p13,_d21,0;
+selp.b32 _r2,11,1,_p13;selp.b32 _r3,_r2,1,_p12;and.b64 _d22,_d1,-72057594037927936;setp.eq.b64 _p14,_d22,4467570830351532032;setp.ne.b64 _p15,_d27,0;and.pred _p16,_p14,_p15;shr.u64 _d23,_d2,59;
+setp.ne.b64 _p17,_d23,7;setp.ne.b64 _p18,_d23,0;selp.b32 _r4,11,1,_p18;selp.b32 _r5,_r4,1,_p17;and.b64 _d24,_d2,-72057594037927936;setp.eq.b64 _p19,_d24,4395513236313604096;setp.ne.b64 _p20,_d36,0;
 and.pred _p21,_p19,_p20;selp.b32 _r6,26,_r5,_p21;selp.b32 _r29,_r6,_r3,_p16;and.pred _p22,_p16,_p21;mov.pred _p44,-1;not.pred _p23,_p22;mov.b64 _d51,0;@_p23 bra _L1;
 ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
 { .reg .b32 tmp; mov.b64 {tmp,_r7},_d29; }ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];add.s64 _d39,_d36,16;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];setp.eq.b64 _p24,_d31,0;
@@ -1175,7 +1175,7 @@ and.b64 _d137,_d24,-4;add.s64 _d132,_d137,_d199;ld.relaxed.gpu.global.u64 _d131,
 setp.lt.u64 _p94,_d133,4294967296;and.b64 _d138,_d131,4294967288;setp.eq.b64 _p95,_d138,0;or.pred _p96,_p93,_p95;and.pred _p97,_p94,_p96;mov.b32 _r214,26;mov.b32 _r372,_r214;@_p97 bra _L2;
 ld.relaxed.gpu.global.u64 _d139,[_d134];{ .reg .b32 tmp; mov.b64 {tmp,_r216},_d139; }setp.gt.u64 _p98,_d139,111669149695;selp.b32 _r3,24,_r216,_p98;setp.eq.b32 _p99,_r3,0;@_p99 bra _L3;
 mov.b32 _r372,7;setp.eq.b32 _p100,_r3,10;@_p100 bra _L4;setp.ne.b32 _p101,_r3,6;@_p101 bra _L5;bra.uni _L4;_L5: mov.b32 _r372,_r3;bra.uni _L4;_L1: mov.b64 _d1,%4;shr.u64 _d31,_d2,59;
-setp.ne.b64 _p8,_d31,6;setp.ne.b64 _p9,_d31,0;selp.b32 _r62,11,1,_p9;selp.b32 _r63,_r62,1,_p8;and.b64 _d32,_d2,-72057594037927936;setp.eq.b64 _p10,_d32,3891110078048108544;setp.ne.b64 _p11,_d1,0;
+setp.ne.b64 _p8,_d31,7;setp.ne.b64 _p9,_d31,0;selp.b32 _r62,11,1,_p9;selp.b32 _r63,_r62,1,_p8;and.b64 _d32,_d2,-72057594037927936;setp.eq.b64 _p10,_d32,4467570830351532032;setp.ne.b64 _p11,_d1,0;
 and.pred _p12,_p10,_p11;selp.b32 _r64,26,1,_p6;selp.b32 _r372,_r64,_r63,_p12;and.pred _p13,_p12,_p6;@_p13 bra _L6;bra.uni _L2;_L6: ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d1];add.s64 _d48,_d1,16;
 ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d48];add.s64 _d51,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d51];add.s64 _d39,_d33,_d25;and.b64 _d40,_d39,15;setp.eq.b64 _p14,_d40,0;
 shr.u64 _d41,_d36,41;cvt.u32.u64 _r65,_d41;cvt.u32.u64 _r29,_d2;setp.eq.b32 _p15,_r65,_r29;shr.u64 _d42,_d36,40;cvt.u32.u64 _r30,_d42;shl.b32 _r66,_r29,1;setp.eq.b32 _p16,_r30,_r66;
@@ -1296,57 +1296,58 @@ mov.b64 _d155,4;atom.relaxed.gpu.global.or.b64 _d154,[_d132],_d155;bra.uni _L2;_
 
 PEAL_DEVICE peal_status_t peal_put(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<63>;.reg .b32 _r<149>;.reg .b64 _d<78>;mov.b64 _d11,%5;mov.b64 _d9,%2;mov.b64 _d8,%1;mov.b32 _r29,%14;mov.b32 _r28,%13;mov.b64 _d77,%12;mov.b64 _d12,%6;mov.b64 _d13,%10;
-mov.b64 _d14,%8;mov.b64 _d15,%7;mov.b64 _d16,%11;add.s64 _d75,_d8,_d12;add.s64 _d76,_d15,_d16;sub.s64 _d17,_d75,_d76;max.u64 _d18,_d9,_d77;sub.s64 _d19,_d18,_d77;setp.lt.u64 _p1,_d12,_d19;
-shr.u64 _d20,_d11,48;cvt.u32.u64 _r30,_d20;and.b32 _r31,_r30,255;setp.le.u32 _p2,_r28,_r31;max.u64 _d21,_d14,_d77;sub.s64 _d22,_d21,_d77;setp.lt.u64 _p3,_d16,_d22;and.pred _p4,_p1,_p3;
-and.pred _p5,_p4,_p2;xor.b64 _d23,_d13,_d11;and.b64 _d24,_d23,281470681743360;setp.eq.b64 _p6,_d24,0;and.pred _p7,_p6,_p5;setp.ge.u64 _p8,_d17,_d77;and.pred _p9,_p8,_p7;neg.s64 _d25,_d17;
-setp.le.u64 _p10,_d77,_d25;and.pred _p11,_p10,_p9;or.b64 _d1,_d76,_d75;or.b64 _d26,_d1,_d77;and.b32 _r1,_r29,2;setp.eq.b32 _p12,_r1,0;and.b64 _d27,_d26,15;setp.eq.b64 _p13,_d27,0;
-or.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r29,16;and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p11;not.pred _p18,_p17;@_p18 bra _L0;mov.b64 _d10,%3;and.b64 _d32,_d10,-4;mul.wide.u32 _d33,_r28,640;
-add.s64 _d29,_d32,_d33;ld.relaxed.gpu.global.u64 _d28,[_d29];add.s64 _d31,_d29,384;ld.relaxed.gpu.global.u64 _d30,[_d31];setp.eq.b64 _p19,_d77,8;and.b64 _d34,_d1,7;setp.eq.b64 _p20,_d34,0;
-and.pred _p21,_p19,_p20;and.b32 _r2,_r29,4;setp.eq.b32 _p22,_r2,0;and.pred _p23,_p21,_p22;@_p23 bra _L1;bra.uni _L2;_L1: ld.global.u64 _d69,[_d76];st.global.u64 [_d75],_d69;bra.uni _L3;_L2:
-@_p22 bra _L4;bra.uni _L3;_L4: setp.ne.b32 _p24,_r1,0;@_p24 bra _L5;_L6: .pragma "nounroll";min.u64 _d2,_d77,1073741824;sub.s64 _d41,_d76,_d75;cvt.u32.u64 _r36,_d41;and.b32 _r3,_r36,15;
-cvt.u32.u64 _r4,_d2;cvt.u32.u64 _r37,_d75;neg.s32 _r38,_r37;and.b32 _r5,_r38,15;setp.lt.u32 _p30,_r5,_r3;selp.b32 _r6,16,0,_p30;or.b32 _r39,_r6,_r5;min.u32 _r7,_r39,_r4;sub.s32 _r40,_r4,_r7;
-neg.s32 _r41,_r36;and.b32 _r8,_r41,15;max.u32 _r42,_r40,_r8;sub.s32 _r9,_r42,_r8;and.b32 _r10,_r9,-16;or.b64 _d43,_d2,_d76;or.b64 _d44,_d43,_d75;cvt.u32.u64 _r11,_d44;and.b32 _r43,_r11,7;
-setp.ne.b32 _p31,_r43,0;setp.eq.b32 _p62,_r4,_r10;@_p31 bra _L7;bra.uni _L8;_L7: and.b32 _r44,_r11,3;setp.eq.b32 _p32,_r44,0;@_p32 bra _L9;@_p62 bra _L10;add.s32 _r45,_r6,_r5;min.u32 _r46,_r45,_r4;
-sub.s32 _r47,_r4,_r46;min.u32 _r48,_r47,_r8;add.s32 _r49,_r48,_r46;sub.s32 _r50,_r4,_r49;and.b32 _r51,_r50,-16;sub.s32 _r52,_r4,_r51;max.u32 _r13,_r52,1;mov.b32 _r91,0;_L11: .pragma "nounroll";
-setp.lt.u32 _p33,_r91,_r7;selp.b32 _r54,0,_r10,_p33;add.s32 _r55,_r54,_r91;cvt.u64.u32 _d47,_r55;add.s64 _d46,_d75,_d47;add.s64 _d45,_d76,_d47;ld.global.u8 _r53,[_d45];st.global.u8 [_d46],_r53;
-add.s32 _r91,_r91,1;setp.eq.b32 _p34,_r13,_r91;@_p34 bra _L10;bra.uni _L11;_L8: @_p62 bra _L10;sub.s32 _r12,_r4,_r10;mov.b32 _r90,0;_L12: .pragma "nounroll";setp.lt.u32 _p37,_r90,_r7;
-selp.b32 _r59,0,_r10,_p37;add.s32 _r60,_r59,_r90;cvt.u64.u32 _d54,_r60;add.s64 _d53,_d75,_d54;add.s64 _d52,_d76,_d54;ld.global.u64 _d51,[_d52];st.global.u64 [_d53],_d51;add.s32 _r90,_r90,8;
-setp.lt.u32 _p38,_r90,_r12;@_p38 bra _L12;bra.uni _L10;_L9: @_p62 bra _L10;sub.s32 _r14,_r4,_r10;mov.b32 _r92,0;_L13: .pragma "nounroll";setp.lt.u32 _p35,_r92,_r7;selp.b32 _r57,0,_r10,_p35;
-add.s32 _r58,_r57,_r92;cvt.u64.u32 _d50,_r58;add.s64 _d49,_d75,_d50;add.s64 _d48,_d76,_d50;ld.global.u32 _r56,[_d48];st.global.u32 [_d49],_r56;add.s32 _r92,_r92,4;setp.lt.u32 _p36,_r92,_r14;
-@_p36 bra _L13;_L10: setp.ne.b32 _p39,_r3,0;@_p39 bra _L14;bra.uni _L15;_L14: setp.gt.s32 _p40,_r9,15;@_p40 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d42,_r7;add.s64 _d74,_d75,_d42;
-add.s64 _d3,_d76,_d42;cvt.u32.u64 _r17,_d3;add.s32 _r61,_r6,_r5;cvt.u64.u32 _d55,_r61;min.u64 _d56,_d77,_d55;add.s64 _d57,_d76,_d56;and.b64 _d58,_d57,-16;add.s64 _d73,_d58,16;min.u32 _r62,_r61,_r4;
-sub.s32 _r63,_r4,_r62;min.u32 _r64,_r63,_r8;sub.s32 _r65,_r4,_r64;sub.s32 _r66,_r65,_r62;and.b32 _r67,_r66,-16;add.s32 _r110,_r67,-16;bra.uni _L18;_L19: add.s64 _d61,_d74,16;
-shf.r.wrap.b32 _r74,_r119,_r118,_r72;shf.r.wrap.b32 _r75,_r118,_r117,_r72;shf.r.wrap.b32 _r76,_r117,_r116,_r72;shf.r.wrap.b32 _r77,_r116,_r115,_r72;st.global.v4.u32 [_d61],{_r74,_r75,_r76,_r77};_L20:
-add.s64 _d74,_d74,32;add.s64 _d73,_d73,32;add.s32 _r19,_r110,-32;add.s32 _r78,_r110,-16;setp.gt.s32 _p46,_r78,0;mov.b32 _r110,_r19;@_p46 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";
-add.s32 _r18,_r110,16;setp.gt.s32 _p41,_r18,0;mov.b32 _r136,0;mov.b32 _r130,_r136;mov.b32 _r131,_r136;mov.b32 _r132,_r136;mov.b32 _r133,_r136;mov.b32 _r134,_r136;mov.b32 _r135,_r136;
-mov.b32 _r124,_r136;mov.b32 _r129,_r136;@_p41 bra _L21;bra.uni _L22;_L21: add.s64 _d59,_d73,-16;ld.global.v4.u32 {_r129,_r124,_r135,_r134},[_d59];ld.global.v4.u32 {_r133,_r132,_r131,_r130},[_d73];
-_L22: setp.lt.s32 _p42,_r18,17;mov.b32 _r21,_r136;mov.b32 _r22,_r136;mov.b32 _r23,_r136;mov.b32 _r24,_r136;mov.b32 _r25,_r136;mov.b32 _r26,_r136;mov.b32 _r119,_r136;@_p42 bra _L23;
-ld.global.v4.u32 {_r119,_r26,_r25,_r24},[_d73];add.s64 _d60,_d73,16;ld.global.v4.u32 {_r23,_r22,_r21,_r136},[_d60];_L23: and.b32 _r27,_r17,8;setp.eq.b32 _p43,_r27,0;mov.b32 _r120,_r132;
-mov.b32 _r121,_r133;mov.b32 _r122,_r134;mov.b32 _r123,_r135;@_p43 bra _L24;mov.b32 _r120,_r130;mov.b32 _r121,_r131;mov.b32 _r122,_r132;mov.b32 _r123,_r133;mov.b32 _r124,_r134;mov.b32 _r129,_r135;_L24:
-and.b32 _r20,_r17,4;setp.eq.b32 _p44,_r20,0;mov.b32 _r125,_r121;mov.b32 _r126,_r122;mov.b32 _r127,_r123;mov.b32 _r128,_r124;@_p44 bra _L25;mov.b32 _r125,_r120;mov.b32 _r126,_r121;mov.b32 _r127,_r122;
-mov.b32 _r128,_r123;mov.b32 _r129,_r124;_L25: shl.b32 _r73,_r17,3;and.b32 _r72,_r73,24;shf.r.wrap.b32 _r68,_r129,_r128,_r72;shf.r.wrap.b32 _r69,_r128,_r127,_r72;shf.r.wrap.b32 _r70,_r127,_r126,_r72;
-shf.r.wrap.b32 _r71,_r126,_r125,_r72;st.global.v4.u32 [_d74],{_r68,_r69,_r70,_r71};setp.gt.s32 _p45,_r110,0;@_p45 bra _L26;bra.uni _L20;_L26: mov.b32 _r111,_r22;mov.b32 _r112,_r23;mov.b32 _r113,_r24;
-mov.b32 _r114,_r25;@_p43 bra _L27;mov.b32 _r111,_r136;mov.b32 _r112,_r21;mov.b32 _r113,_r22;mov.b32 _r114,_r23;mov.b32 _r26,_r24;mov.b32 _r119,_r25;_L27: mov.b32 _r115,_r112;mov.b32 _r116,_r113;
-mov.b32 _r117,_r114;mov.b32 _r118,_r26;@_p44 bra _L19;mov.b32 _r115,_r111;mov.b32 _r116,_r112;mov.b32 _r117,_r113;mov.b32 _r118,_r114;mov.b32 _r119,_r26;bra.uni _L19;_L15: setp.lt.s32 _p47,_r9,16;
-@_p47 bra _L17;add.s32 _r79,_r6,_r5;cvt.u64.u32 _d62,_r79;min.u64 _d4,_d77,_d62;min.u32 _r80,_r79,_r4;sub.s32 _r81,_r4,_r80;min.u32 _r82,_r81,_r8;sub.s32 _r83,_r4,_r82;sub.s32 _r84,_r83,_r80;
-and.b32 _r85,_r84,-16;add.s32 _r93,_r85,-48;mov.b64 _d71,_d76;mov.b64 _d72,_d75;bra.uni _L28;_L29: add.s64 _d72,_d72,64;add.s64 _d71,_d71,64;add.s32 _r16,_r93,-64;add.s32 _r88,_r93,-16;
-setp.gt.s32 _p55,_r88,0;mov.b32 _r93,_r16;@_p55 bra _L28;bra.uni _L17;_L28: .pragma "nounroll";add.s64 _d6,_d4,_d71;add.s32 _r15,_r93,48;setp.gt.s32 _p48,_r15,0;mov.b32 _r98,0;mov.b32 _r94,_r98;
-mov.b32 _r95,_r98;mov.b32 _r96,_r98;mov.b32 _r97,_r98;@_p48 bra _L30;bra.uni _L31;_L30: ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d6];_L31: setp.lt.s32 _p49,_r15,17;mov.b32 _r99,_r98;
-mov.b32 _r100,_r98;mov.b32 _r101,_r98;@_p49 bra _L32;add.s64 _d63,_d6,16;ld.global.v4.u32 {_r98,_r99,_r100,_r101},[_d63];_L32: setp.lt.s32 _p50,_r15,33;mov.b32 _r106,0;mov.b32 _r102,_r106;
-mov.b32 _r103,_r106;mov.b32 _r104,_r106;mov.b32 _r105,_r106;@_p50 bra _L33;add.s64 _d64,_d6,32;ld.global.v4.u32 {_r102,_r103,_r104,_r105},[_d64];_L33: setp.lt.s32 _p51,_r15,49;mov.b32 _r107,_r106;
-mov.b32 _r108,_r106;mov.b32 _r109,_r106;@_p51 bra _L34;add.s64 _d65,_d6,48;ld.global.v4.u32 {_r106,_r107,_r108,_r109},[_d65];_L34: add.s64 _d5,_d4,_d72;st.global.v4.u32 [_d5],{_r94,_r95,_r96,_r97};
-add.s32 _r86,_r93,32;setp.gt.s32 _p52,_r86,0;@_p52 bra _L35;bra.uni _L36;_L35: add.s64 _d66,_d5,16;st.global.v4.u32 [_d66],{_r98,_r99,_r100,_r101};_L36: add.s32 _r87,_r93,16;setp.lt.s32 _p53,_r87,1;
-@_p53 bra _L37;add.s64 _d67,_d5,32;st.global.v4.u32 [_d67],{_r102,_r103,_r104,_r105};_L37: setp.lt.s32 _p54,_r93,1;@_p54 bra _L29;add.s64 _d68,_d5,48;st.global.v4.u32 [_d68],{_r106,_r107,_r108,_r109};
-bra.uni _L29;_L17: sub.s64 _d77,_d77,_d2;setp.eq.b64 _p56,_d77,0;@_p56 bra _L3;add.s64 _d75,_d75,_d2;add.s64 _d76,_d76,_d2;bra.uni _L6;_L5: setp.lt.s64 _p25,_d77,1;@_p25 bra _L3;bra.uni _L38;_L3:
-and.b32 _r89,_r29,1;setp.ne.b32 _p57,_r89,0;setp.lt.u64 _p58,_d30,4294967296;and.b64 _d70,_d28,4294967288;setp.eq.b64 _p59,_d70,0;or.pred _p60,_p57,_p59;and.pred _p61,_p58,_p60;@_p61 bra _L39;_L0:
-mov.b32 _v0,0xffffffff;bra _end;_L39: mov.b32 _v0,0;bra _end;_L40: add.s64 _d75,_d75,64;mov.b64 _d75,_d75;add.s64 _d76,_d76,64;mov.b64 _d76,_d76;add.s64 _d7,_d77,-64;setp.gt.u64 _p29,_d77,64;
-mov.b64 _d77,_d7;@_p29 bra _L38;bra.uni _L3;_L38: .pragma "nounroll";ld.global.v4.u32 {_r32,_r33,_r34,_r35},[_d76];setp.gt.u64 _p26,_d77,16;mov.b32 _r141,0;mov.b32 _r137,_r141;mov.b32 _r138,_r141;
-mov.b32 _r139,_r141;mov.b32 _r140,_r141;@_p26 bra _L41;bra.uni _L42;_L41: add.s64 _d35,_d76,16;ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d35];_L42: setp.lt.u64 _p27,_d77,33;mov.b32 _r142,_r141;
-mov.b32 _r143,_r141;mov.b32 _r144,_r141;@_p27 bra _L43;add.s64 _d36,_d76,32;ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d36];_L43: setp.lt.u64 _p28,_d77,49;mov.b32 _r145,0;mov.b32 _r146,_r145;
-mov.b32 _r147,_r145;mov.b32 _r148,_r145;@_p28 bra _L44;add.s64 _d37,_d76,48;ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d37];_L44: st.global.v4.u32 [_d75],{_r32,_r33,_r34,_r35};@_p26 bra _L45;
-bra.uni _L46;_L45: add.s64 _d38,_d75,16;st.global.v4.u32 [_d38],{_r137,_r138,_r139,_r140};_L46: @_p27 bra _L47;add.s64 _d39,_d75,32;st.global.v4.u32 [_d39],{_r141,_r142,_r143,_r144};_L47:
-@_p28 bra _L40;add.s64 _d40,_d75,48;st.global.v4.u32 [_d40],{_r145,_r146,_r147,_r148};bra.uni _L40;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<65>;.reg .b32 _r<149>;.reg .b64 _d<78>;mov.b32 _r30,%14;mov.b32 _r29,%13;mov.b64 _d77,%12;mov.b64 _d13,%11;mov.b64 _d12,%6;mov.b64 _d2,%5;mov.b64 _d1,%2;mov.b64 _d15,%1;
+mov.b64 _d3,%8;mov.b64 _d4,%10;mov.b64 _d16,%7;add.s64 _d75,_d15,_d12;add.s64 _d76,_d16,_d13;setp.eq.b64 _p1,_d1,0;shr.u64 _d17,_d2,48;cvt.u32.u64 _r31,_d17;and.b32 _r1,_r31,255;
+setp.gt.u32 _p2,_r29,_r1;mov.b64 _d69,0;or.pred _p3,_p1,_p2;mov.b64 _d70,_d69;@_p3 bra _L0;mov.b64 _d14,%3;and.b64 _d18,_d14,-4;mul.wide.u32 _d19,_r29,640;add.s64 _d20,_d18,_d19;add.s64 _d21,_d20,384;
+ld.relaxed.gpu.global.u64 _d69,[_d20];ld.relaxed.gpu.global.u64 _d70,[_d21];_L0: sub.s64 _d22,_d75,_d76;max.u64 _d23,_d1,_d77;sub.s64 _d24,_d23,_d77;setp.lt.u64 _p4,_d12,_d24;max.u64 _d25,_d3,_d77;
+sub.s64 _d26,_d25,_d77;setp.lt.u64 _p5,_d13,_d26;and.pred _p6,_p4,_p5;xor.b64 _d27,_d4,_d2;and.b64 _d28,_d27,281470681743360;setp.eq.b64 _p7,_d28,0;and.pred _p8,_p7,_p6;setp.ge.u64 _p9,_d22,_d77;
+and.pred _p10,_p9,_p8;neg.s64 _d29,_d22;setp.le.u64 _p11,_d77,_d29;and.pred _p12,_p11,_p10;or.b64 _d5,_d76,_d75;or.b64 _d30,_d5,_d77;and.b32 _r2,_r30,2;setp.eq.b32 _p13,_r2,0;and.b64 _d31,_d30,15;
+setp.eq.b64 _p14,_d31,0;or.pred _p15,_p13,_p14;setp.lt.u32 _p16,_r30,16;and.pred _p17,_p16,_p15;and.pred _p18,_p12,_p17;not.pred _p19,_p18;or.pred _p20,_p2,_p19;@_p20 bra _L1;setp.eq.b64 _p21,_d77,8;
+and.b64 _d32,_d5,7;setp.eq.b64 _p22,_d32,0;and.pred _p23,_p21,_p22;and.b32 _r3,_r30,4;setp.eq.b32 _p24,_r3,0;and.pred _p25,_p23,_p24;@_p25 bra _L2;bra.uni _L3;_L2: ld.global.u64 _d67,[_d76];
+st.global.u64 [_d75],_d67;bra.uni _L4;_L3: @_p24 bra _L5;bra.uni _L4;_L5: setp.ne.b32 _p26,_r2,0;@_p26 bra _L6;_L7: .pragma "nounroll";min.u64 _d6,_d77,1073741824;sub.s64 _d39,_d76,_d75;
+cvt.u32.u64 _r36,_d39;and.b32 _r4,_r36,15;cvt.u32.u64 _r5,_d6;cvt.u32.u64 _r37,_d75;neg.s32 _r38,_r37;and.b32 _r6,_r38,15;setp.lt.u32 _p32,_r6,_r4;selp.b32 _r7,16,0,_p32;or.b32 _r39,_r7,_r6;
+min.u32 _r8,_r39,_r5;sub.s32 _r40,_r5,_r8;neg.s32 _r41,_r36;and.b32 _r9,_r41,15;max.u32 _r42,_r40,_r9;sub.s32 _r10,_r42,_r9;and.b32 _r11,_r10,-16;or.b64 _d41,_d6,_d76;or.b64 _d42,_d41,_d75;
+cvt.u32.u64 _r12,_d42;and.b32 _r43,_r12,7;setp.ne.b32 _p33,_r43,0;setp.eq.b32 _p64,_r5,_r11;@_p33 bra _L8;bra.uni _L9;_L8: and.b32 _r44,_r12,3;setp.eq.b32 _p34,_r44,0;@_p34 bra _L10;@_p64 bra _L11;
+add.s32 _r45,_r7,_r6;min.u32 _r46,_r45,_r5;sub.s32 _r47,_r5,_r46;min.u32 _r48,_r47,_r9;add.s32 _r49,_r48,_r46;sub.s32 _r50,_r5,_r49;and.b32 _r51,_r50,-16;sub.s32 _r52,_r5,_r51;max.u32 _r14,_r52,1;
+mov.b32 _r91,0;_L12: .pragma "nounroll";setp.lt.u32 _p35,_r91,_r8;selp.b32 _r54,0,_r11,_p35;add.s32 _r55,_r54,_r91;cvt.u64.u32 _d45,_r55;add.s64 _d44,_d75,_d45;add.s64 _d43,_d76,_d45;
+ld.global.u8 _r53,[_d43];st.global.u8 [_d44],_r53;add.s32 _r91,_r91,1;setp.eq.b32 _p36,_r14,_r91;@_p36 bra _L11;bra.uni _L12;_L9: @_p64 bra _L11;sub.s32 _r13,_r5,_r11;mov.b32 _r90,0;_L13:
+.pragma "nounroll";setp.lt.u32 _p39,_r90,_r8;selp.b32 _r59,0,_r11,_p39;add.s32 _r60,_r59,_r90;cvt.u64.u32 _d52,_r60;add.s64 _d51,_d75,_d52;add.s64 _d50,_d76,_d52;ld.global.u64 _d49,[_d50];
+st.global.u64 [_d51],_d49;add.s32 _r90,_r90,8;setp.lt.u32 _p40,_r90,_r13;@_p40 bra _L13;bra.uni _L11;_L10: @_p64 bra _L11;sub.s32 _r15,_r5,_r11;mov.b32 _r92,0;_L14: .pragma "nounroll";
+setp.lt.u32 _p37,_r92,_r8;selp.b32 _r57,0,_r11,_p37;add.s32 _r58,_r57,_r92;cvt.u64.u32 _d48,_r58;add.s64 _d47,_d75,_d48;add.s64 _d46,_d76,_d48;ld.global.u32 _r56,[_d46];st.global.u32 [_d47],_r56;
+add.s32 _r92,_r92,4;setp.lt.u32 _p38,_r92,_r15;@_p38 bra _L14;_L11: setp.ne.b32 _p41,_r4,0;@_p41 bra _L15;bra.uni _L16;_L15: setp.gt.s32 _p42,_r10,15;@_p42 bra _L17;bra.uni _L18;_L17:
+cvt.u64.u32 _d40,_r8;add.s64 _d74,_d75,_d40;add.s64 _d7,_d76,_d40;cvt.u32.u64 _r18,_d7;add.s32 _r61,_r7,_r6;cvt.u64.u32 _d53,_r61;min.u64 _d54,_d77,_d53;add.s64 _d55,_d76,_d54;and.b64 _d56,_d55,-16;
+add.s64 _d73,_d56,16;min.u32 _r62,_r61,_r5;sub.s32 _r63,_r5,_r62;min.u32 _r64,_r63,_r9;sub.s32 _r65,_r5,_r64;sub.s32 _r66,_r65,_r62;and.b32 _r67,_r66,-16;add.s32 _r110,_r67,-16;bra.uni _L19;_L20:
+add.s64 _d59,_d74,16;shf.r.wrap.b32 _r74,_r119,_r118,_r72;shf.r.wrap.b32 _r75,_r118,_r117,_r72;shf.r.wrap.b32 _r76,_r117,_r116,_r72;shf.r.wrap.b32 _r77,_r116,_r115,_r72;
+st.global.v4.u32 [_d59],{_r74,_r75,_r76,_r77};_L21: add.s64 _d74,_d74,32;add.s64 _d73,_d73,32;add.s32 _r20,_r110,-32;add.s32 _r78,_r110,-16;setp.gt.s32 _p48,_r78,0;mov.b32 _r110,_r20;@_p48 bra _L19;
+bra.uni _L18;_L19: .pragma "nounroll";add.s32 _r19,_r110,16;setp.gt.s32 _p43,_r19,0;mov.b32 _r136,0;mov.b32 _r130,_r136;mov.b32 _r131,_r136;mov.b32 _r132,_r136;mov.b32 _r133,_r136;mov.b32 _r134,_r136;
+mov.b32 _r135,_r136;mov.b32 _r124,_r136;mov.b32 _r129,_r136;@_p43 bra _L22;bra.uni _L23;_L22: add.s64 _d57,_d73,-16;ld.global.v4.u32 {_r129,_r124,_r135,_r134},[_d57];
+ld.global.v4.u32 {_r133,_r132,_r131,_r130},[_d73];_L23: setp.lt.s32 _p44,_r19,17;mov.b32 _r22,_r136;mov.b32 _r23,_r136;mov.b32 _r24,_r136;mov.b32 _r25,_r136;mov.b32 _r26,_r136;mov.b32 _r27,_r136;
+mov.b32 _r119,_r136;@_p44 bra _L24;ld.global.v4.u32 {_r119,_r27,_r26,_r25},[_d73];add.s64 _d58,_d73,16;ld.global.v4.u32 {_r24,_r23,_r22,_r136},[_d58];_L24: and.b32 _r28,_r18,8;setp.eq.b32 _p45,_r28,0;
+mov.b32 _r120,_r132;mov.b32 _r121,_r133;mov.b32 _r122,_r134;mov.b32 _r123,_r135;@_p45 bra _L25;mov.b32 _r120,_r130;mov.b32 _r121,_r131;mov.b32 _r122,_r132;mov.b32 _r123,_r133;mov.b32 _r124,_r134;
+mov.b32 _r129,_r135;_L25: and.b32 _r21,_r18,4;setp.eq.b32 _p46,_r21,0;mov.b32 _r125,_r121;mov.b32 _r126,_r122;mov.b32 _r127,_r123;mov.b32 _r128,_r124;@_p46 bra _L26;mov.b32 _r125,_r120;
+mov.b32 _r126,_r121;mov.b32 _r127,_r122;mov.b32 _r128,_r123;mov.b32 _r129,_r124;_L26: shl.b32 _r73,_r18,3;and.b32 _r72,_r73,24;shf.r.wrap.b32 _r68,_r129,_r128,_r72;
+shf.r.wrap.b32 _r69,_r128,_r127,_r72;shf.r.wrap.b32 _r70,_r127,_r126,_r72;shf.r.wrap.b32 _r71,_r126,_r125,_r72;st.global.v4.u32 [_d74],{_r68,_r69,_r70,_r71};setp.gt.s32 _p47,_r110,0;@_p47 bra _L27;
+bra.uni _L21;_L27: mov.b32 _r111,_r23;mov.b32 _r112,_r24;mov.b32 _r113,_r25;mov.b32 _r114,_r26;@_p45 bra _L28;mov.b32 _r111,_r136;mov.b32 _r112,_r22;mov.b32 _r113,_r23;mov.b32 _r114,_r24;
+mov.b32 _r27,_r25;mov.b32 _r119,_r26;_L28: mov.b32 _r115,_r112;mov.b32 _r116,_r113;mov.b32 _r117,_r114;mov.b32 _r118,_r27;@_p46 bra _L20;mov.b32 _r115,_r111;mov.b32 _r116,_r112;mov.b32 _r117,_r113;
+mov.b32 _r118,_r114;mov.b32 _r119,_r27;bra.uni _L20;_L16: setp.lt.s32 _p49,_r10,16;@_p49 bra _L18;add.s32 _r79,_r7,_r6;cvt.u64.u32 _d60,_r79;min.u64 _d8,_d77,_d60;min.u32 _r80,_r79,_r5;
+sub.s32 _r81,_r5,_r80;min.u32 _r82,_r81,_r9;sub.s32 _r83,_r5,_r82;sub.s32 _r84,_r83,_r80;and.b32 _r85,_r84,-16;add.s32 _r93,_r85,-48;mov.b64 _d71,_d76;mov.b64 _d72,_d75;bra.uni _L29;_L30:
+add.s64 _d72,_d72,64;add.s64 _d71,_d71,64;add.s32 _r17,_r93,-64;add.s32 _r88,_r93,-16;setp.gt.s32 _p57,_r88,0;mov.b32 _r93,_r17;@_p57 bra _L29;bra.uni _L18;_L29: .pragma "nounroll";
+add.s64 _d10,_d8,_d71;add.s32 _r16,_r93,48;setp.gt.s32 _p50,_r16,0;mov.b32 _r98,0;mov.b32 _r94,_r98;mov.b32 _r95,_r98;mov.b32 _r96,_r98;mov.b32 _r97,_r98;@_p50 bra _L31;bra.uni _L32;_L31:
+ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d10];_L32: setp.lt.s32 _p51,_r16,17;mov.b32 _r99,_r98;mov.b32 _r100,_r98;mov.b32 _r101,_r98;@_p51 bra _L33;add.s64 _d61,_d10,16;
+ld.global.v4.u32 {_r98,_r99,_r100,_r101},[_d61];_L33: setp.lt.s32 _p52,_r16,33;mov.b32 _r106,0;mov.b32 _r102,_r106;mov.b32 _r103,_r106;mov.b32 _r104,_r106;mov.b32 _r105,_r106;@_p52 bra _L34;
+add.s64 _d62,_d10,32;ld.global.v4.u32 {_r102,_r103,_r104,_r105},[_d62];_L34: setp.lt.s32 _p53,_r16,49;mov.b32 _r107,_r106;mov.b32 _r108,_r106;mov.b32 _r109,_r106;@_p53 bra _L35;add.s64 _d63,_d10,48;
+ld.global.v4.u32 {_r106,_r107,_r108,_r109},[_d63];_L35: add.s64 _d9,_d8,_d72;st.global.v4.u32 [_d9],{_r94,_r95,_r96,_r97};add.s32 _r86,_r93,32;setp.gt.s32 _p54,_r86,0;@_p54 bra _L36;bra.uni _L37;_L36:
+add.s64 _d64,_d9,16;st.global.v4.u32 [_d64],{_r98,_r99,_r100,_r101};_L37: add.s32 _r87,_r93,16;setp.lt.s32 _p55,_r87,1;@_p55 bra _L38;add.s64 _d65,_d9,32;
+st.global.v4.u32 [_d65],{_r102,_r103,_r104,_r105};_L38: setp.lt.s32 _p56,_r93,1;@_p56 bra _L30;add.s64 _d66,_d9,48;st.global.v4.u32 [_d66],{_r106,_r107,_r108,_r109};bra.uni _L30;_L18:
+sub.s64 _d77,_d77,_d6;setp.eq.b64 _p58,_d77,0;@_p58 bra _L4;add.s64 _d75,_d75,_d6;add.s64 _d76,_d76,_d6;bra.uni _L7;_L6: setp.lt.s64 _p27,_d77,1;@_p27 bra _L4;bra.uni _L39;_L4: mov.b64 _d69,_d69;
+mov.b64 _d70,_d70;and.b32 _r89,_r30,1;setp.ne.b32 _p59,_r89,0;setp.lt.u64 _p60,_d70,4294967296;and.b64 _d68,_d69,4294967288;setp.eq.b64 _p61,_d68,0;or.pred _p62,_p59,_p61;and.pred _p63,_p60,_p62;
+@_p63 bra _L40;_L1: mov.b32 _v0,0xffffffff;bra _end;_L40: mov.b32 _v0,0;bra _end;_L41: add.s64 _d75,_d75,64;mov.b64 _d75,_d75;add.s64 _d76,_d76,64;mov.b64 _d76,_d76;add.s64 _d11,_d77,-64;
+setp.gt.u64 _p31,_d77,64;mov.b64 _d77,_d11;@_p31 bra _L39;bra.uni _L4;_L39: .pragma "nounroll";ld.global.v4.u32 {_r32,_r33,_r34,_r35},[_d76];setp.gt.u64 _p28,_d77,16;mov.b32 _r141,0;
+mov.b32 _r137,_r141;mov.b32 _r138,_r141;mov.b32 _r139,_r141;mov.b32 _r140,_r141;@_p28 bra _L42;bra.uni _L43;_L42: add.s64 _d33,_d76,16;ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d33];_L43:
+setp.lt.u64 _p29,_d77,33;mov.b32 _r142,_r141;mov.b32 _r143,_r141;mov.b32 _r144,_r141;@_p29 bra _L44;add.s64 _d34,_d76,32;ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d34];_L44:
+setp.lt.u64 _p30,_d77,49;mov.b32 _r145,0;mov.b32 _r146,_r145;mov.b32 _r147,_r145;mov.b32 _r148,_r145;@_p30 bra _L45;add.s64 _d35,_d76,48;ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d35];_L45:
+st.global.v4.u32 [_d75],{_r32,_r33,_r34,_r35};@_p28 bra _L46;bra.uni _L47;_L46: add.s64 _d36,_d75,16;st.global.v4.u32 [_d36],{_r137,_r138,_r139,_r140};_L47: @_p29 bra _L48;add.s64 _d37,_d75,32;
+st.global.v4.u32 [_d37],{_r141,_r142,_r143,_r144};_L48: @_p30 bra _L41;add.s64 _d38,_d75,48;st.global.v4.u32 [_d38],{_r145,_r146,_r147,_r148};bra.uni _L41;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1357,81 +1358,82 @@ bra.uni _L46;_L45: add.s64 _d38,_d75,16;st.global.v4.u32 [_d38],{_r137,_r138,_r1
 
 PEAL_DEVICE peal_status_t peal_put_warp(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<83>;.reg .b32 _r<211>;.reg .b64 _d<120>;mov.b32 _r37,%14;mov.b32 _r36,%13;mov.b64 _d107,%12;mov.b64 _d20,%5;mov.b64 _d21,%2;mov.b64 _d22,%1;mov.b64 _d23,%6;
-mov.b64 _d24,%10;mov.b64 _d25,%8;mov.b64 _d26,%7;mov.b64 _d27,%11;mov.b32 _r38,1;mov.b32 _r39,-1;{ .reg .pred vote; setp.ne.u32 vote,_r38,0; vote.sync.ballot.b32 _r40,vote,_r39; }
-add.s64 _d2,_d22,_d23;add.s64 _d3,_d26,_d27;sub.s64 _d28,_d2,_d3;max.u64 _d29,_d21,_d107;sub.s64 _d30,_d29,_d107;setp.lt.u64 _p1,_d23,_d30;shr.u64 _d31,_d20,48;cvt.u32.u64 _r43,_d31;
-and.b32 _r44,_r43,255;setp.le.u32 _p2,_r36,_r44;max.u64 _d32,_d25,_d107;sub.s64 _d33,_d32,_d107;setp.lt.u64 _p3,_d27,_d33;and.pred _p4,_p1,_p3;and.pred _p5,_p4,_p2;xor.b64 _d34,_d24,_d20;
-and.b64 _d35,_d34,281470681743360;setp.eq.b64 _p6,_d35,0;and.pred _p7,_p6,_p5;setp.ge.u64 _p8,_d28,_d107;and.pred _p9,_p8,_p7;neg.s64 _d36,_d28;setp.le.u64 _p10,_d107,_d36;and.pred _p11,_p10,_p9;
-or.b64 _d37,_d3,_d2;or.b64 _d38,_d37,_d107;and.b32 _r1,_r37,2;setp.eq.b32 _p12,_r1,0;and.b64 _d39,_d38,15;setp.eq.b64 _p13,_d39,0;or.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r37,16;
-and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p11;not.pred _p18,_p17;bar.warp.sync _r40;selp.b32 _r42,1,0,_p18;{ .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r41,vote,_r40; }
-setp.ne.b32 _p19,_r41,0;@_p19 bra _L0;mov.u32 _r45,%%lanemask_lt;and.b32 _r46,_r45,_r40;setp.ne.b32 _p20,_r46,0;mov.pred _p81,0;mov.pred _p82,_p81;@_p20 bra _L1;mov.b64 _d1,%3;and.b64 _d44,_d1,-4;
-mul.wide.u32 _d45,_r36,640;add.s64 _d41,_d44,_d45;ld.relaxed.gpu.global.u64 _d40,[_d41];add.s64 _d43,_d41,384;ld.relaxed.gpu.global.u64 _d42,[_d43];setp.gt.u64 _p82,_d42,4294967295;
-and.b64 _d46,_d40,4294967288;setp.ne.b64 _p81,_d46,0;_L1: and.b32 _r47,_r37,4;setp.ne.b32 _p21,_r47,0;@_p21 bra _L2;popc.b32 _r2,_r46;setp.ne.b32 _p22,_r1,0;@_p22 bra _L3;setp.ne.b32 _p31,_r40,-1;
-@_p31 bra _L4;bra.uni _L5;_L4: shl.b32 _r145,_r2,2;shl.b32 _r147,_r2,3;popc.b32 _r24,_r40;shl.b32 _r25,_r24,2;shl.b32 _r26,_r24,3;mul.wide.u32 _d9,_r2,16;mul.wide.u32 _d10,_r24,16;_L6:
-.pragma "nounroll";min.u64 _d11,_d107,1073741824;sub.s64 _d53,_d3,_d2;cvt.u32.u64 _r57,_d53;and.b32 _r27,_r57,15;cvt.u32.u64 _r28,_d11;cvt.u32.u64 _r58,_d2;neg.s32 _r59,_r58;and.b32 _r29,_r59,15;
-setp.lt.u32 _p32,_r29,_r27;selp.b32 _r30,16,0,_p32;or.b32 _r60,_r30,_r29;min.u32 _r31,_r60,_r28;sub.s32 _r61,_r28,_r31;neg.s32 _r62,_r57;and.b32 _r63,_r62,15;max.u32 _r64,_r61,_r63;
-sub.s32 _r65,_r64,_r63;shr.u32 _r32,_r65,4;and.b32 _r33,_r65,-16;or.b64 _d55,_d11,_d3;or.b64 _d56,_d55,_d2;cvt.u32.u64 _r34,_d56;and.b32 _r66,_r34,7;setp.eq.b32 _p33,_r66,0;sub.s32 _r144,_r28,_r33;
-@_p33 bra _L7;and.b32 _r67,_r34,3;setp.eq.b32 _p34,_r67,0;@_p34 bra _L8;setp.ge.u32 _p35,_r2,_r144;mov.b32 _r185,_r2;@_p35 bra _L9;_L10: .pragma "nounroll";setp.lt.u32 _p36,_r185,_r31;
-selp.b32 _r69,0,_r33,_p36;add.s32 _r70,_r69,_r185;cvt.u64.u32 _d59,_r70;add.s64 _d58,_d2,_d59;add.s64 _d57,_d3,_d59;ld.global.u8 _r68,[_d57];st.global.u8 [_d58],_r68;add.s32 _r185,_r185,_r24;
-setp.lt.u32 _p37,_r185,_r144;@_p37 bra _L10;bra.uni _L9;_L7: setp.ge.u32 _p41,_r147,_r144;@_p41 bra _L9;mov.b32 _r184,_r147;_L11: .pragma "nounroll";setp.lt.u32 _p42,_r184,_r31;
-selp.b32 _r74,0,_r33,_p42;add.s32 _r75,_r74,_r184;cvt.u64.u32 _d66,_r75;add.s64 _d65,_d2,_d66;add.s64 _d64,_d3,_d66;ld.global.u64 _d63,[_d64];st.global.u64 [_d65],_d63;add.s32 _r184,_r184,_r26;
-setp.lt.u32 _p43,_r184,_r144;@_p43 bra _L11;bra.uni _L9;_L8: setp.ge.u32 _p38,_r145,_r144;@_p38 bra _L9;mov.b32 _r186,_r145;_L12: .pragma "nounroll";setp.lt.u32 _p39,_r186,_r31;
-selp.b32 _r72,0,_r33,_p39;add.s32 _r73,_r72,_r186;cvt.u64.u32 _d62,_r73;add.s64 _d61,_d2,_d62;add.s64 _d60,_d3,_d62;ld.global.u32 _r71,[_d60];st.global.u32 [_d61],_r71;add.s32 _r186,_r186,_r25;
-setp.lt.u32 _p40,_r186,_r144;@_p40 bra _L12;_L9: setp.ne.b32 _p44,_r27,0;shl.b32 _r142,_r24,4;sub.s32 _r143,_r32,_r2;@_p44 bra _L13;bra.uni _L14;_L13: shl.b32 _r188,_r143,4;setp.gt.s32 _p45,_r188,0;
-@_p45 bra _L15;bra.uni _L16;_L15: cvt.u64.u32 _d54,_r31;add.s64 _d12,_d3,_d54;cvt.u32.u64 _r35,_d12;add.s32 _r76,_r30,_r29;cvt.u64.u32 _d67,_r76;min.u64 _d68,_d107,_d67;add.s64 _d13,_d2,_d68;
-add.s64 _d69,_d3,_d68;and.b64 _d14,_d69,-16;mov.b64 _d113,_d9;bra.uni _L17;_L18: add.s64 _d15,_d13,_d113;shl.b32 _r90,_r35,3;and.b32 _r86,_r90,24;shf.r.wrap.b32 _r85,_r198,_r197,_r86;
-shf.r.wrap.b32 _r87,_r197,_r196,_r86;shf.r.wrap.b32 _r88,_r196,_r195,_r86;shf.r.wrap.b32 _r89,_r195,_r194,_r86;st.global.v4.u32 [_d15],{_r85,_r87,_r88,_r89};sub.s32 _r188,_r188,_r142;
-add.s64 _d113,_d113,_d10;setp.gt.s32 _p48,_r188,0;@_p48 bra _L17;bra.uni _L16;_L17: .pragma "nounroll";add.s64 _d70,_d14,_d113;ld.global.v4.u32 {_r198,_r193,_r77,_r78},[_d70];add.s64 _d71,_d70,16;
-ld.global.v4.u32 {_r79,_r80,_r81,_r82},[_d71];and.b32 _r83,_r35,8;setp.eq.b32 _p46,_r83,0;mov.b32 _r189,_r80;mov.b32 _r190,_r79;mov.b32 _r191,_r78;mov.b32 _r192,_r77;@_p46 bra _L19;mov.b32 _r189,_r82;
-mov.b32 _r190,_r81;mov.b32 _r191,_r80;mov.b32 _r192,_r79;mov.b32 _r193,_r78;mov.b32 _r198,_r77;_L19: and.b32 _r84,_r35,4;setp.eq.b32 _p47,_r84,0;mov.b32 _r194,_r190;mov.b32 _r195,_r191;
-mov.b32 _r196,_r192;mov.b32 _r197,_r193;@_p47 bra _L18;mov.b32 _r194,_r189;mov.b32 _r195,_r190;mov.b32 _r196,_r191;mov.b32 _r197,_r192;mov.b32 _r198,_r193;bra.uni _L18;_L14: shl.b32 _r187,_r143,4;
-setp.lt.s32 _p49,_r187,1;@_p49 bra _L16;add.s32 _r91,_r30,_r29;cvt.u64.u32 _d72,_r91;min.u64 _d73,_d107,_d72;add.s64 _d112,_d9,_d73;_L20: .pragma "nounroll";add.s64 _d75,_d2,_d112;
-add.s64 _d74,_d3,_d112;ld.global.v4.u32 {_r92,_r93,_r94,_r95},[_d74];st.global.v4.u32 [_d75],{_r92,_r93,_r94,_r95};sub.s32 _r187,_r187,_r142;add.s64 _d112,_d112,_d10;setp.gt.s32 _p50,_r187,0;
-@_p50 bra _L20;_L16: sub.s64 _d107,_d107,_d11;setp.eq.b64 _p51,_d107,0;@_p51 bra _L2;add.s64 _d2,_d2,_d11;add.s64 _d3,_d3,_d11;bra.uni _L6;_L3: setp.ne.b32 _p23,_r40,-1;@_p23 bra _L21;bra.uni _L22;
-_L21: mul.wide.u32 _d19,_r2,16;sub.s64 _d119,_d107,_d19;setp.lt.s64 _p24,_d119,1;@_p24 bra _L2;popc.b32 _r48,_r40;mul.wide.u32 _d18,_r48,16;add.s64 _d118,_d3,_d19;add.s64 _d117,_d2,_d19;_L23:
-.pragma "nounroll";ld.global.v4.u32 {_r49,_r50,_r51,_r52},[_d118];st.global.v4.u32 [_d117],{_r49,_r50,_r51,_r52};add.s64 _d117,_d117,_d18;mov.b64 _d117,_d117;add.s64 _d118,_d118,_d18;
-mov.b64 _d118,_d118;sub.s64 _d119,_d119,_d18;setp.gt.s64 _p25,_d119,0;@_p25 bra _L23;bra.uni _L2;_L5: mul.wide.u32 _d4,_r2,16;_L24: .pragma "nounroll";min.u64 _d5,_d107,1073741824;
-sub.s64 _d76,_d3,_d2;cvt.u32.u64 _r96,_d76;and.b32 _r3,_r96,15;cvt.u32.u64 _r4,_d5;cvt.u32.u64 _r97,_d2;neg.s32 _r98,_r97;and.b32 _r5,_r98,15;setp.lt.u32 _p52,_r5,_r3;selp.b32 _r6,16,0,_p52;
-or.b32 _r99,_r6,_r5;min.u32 _r7,_r99,_r4;sub.s32 _r100,_r4,_r7;neg.s32 _r101,_r96;and.b32 _r102,_r101,15;max.u32 _r103,_r100,_r102;sub.s32 _r104,_r103,_r102;and.b32 _r9,_r104,-16;or.b64 _d78,_d5,_d3;
-or.b64 _d79,_d78,_d2;cvt.u32.u64 _r10,_d79;and.b32 _r105,_r10,7;setp.eq.b32 _p53,_r105,0;@_p53 bra _L25;and.b32 _r106,_r10,3;setp.eq.b32 _p54,_r106,0;sub.s32 _r146,_r4,_r9;@_p54 bra _L26;
-setp.ge.u32 _p55,_r2,_r146;mov.b32 _r149,_r2;@_p55 bra _L27;_L28: .pragma "nounroll";setp.lt.u32 _p56,_r149,_r7;selp.b32 _r108,0,_r9,_p56;add.s32 _r109,_r108,_r149;cvt.u64.u32 _d82,_r109;
-add.s64 _d81,_d2,_d82;add.s64 _d80,_d3,_d82;ld.global.u8 _r107,[_d80];st.global.u8 [_d81],_r107;add.s32 _r149,_r149,32;setp.lt.u32 _p57,_r149,_r146;@_p57 bra _L28;bra.uni _L27;_L25:
-shl.b32 _r148,_r2,3;sub.s32 _r11,_r4,_r9;setp.ge.u32 _p61,_r148,_r11;@_p61 bra _L27;_L29: .pragma "nounroll";setp.lt.u32 _p62,_r148,_r7;selp.b32 _r113,0,_r9,_p62;add.s32 _r114,_r113,_r148;
-cvt.u64.u32 _d89,_r114;add.s64 _d88,_d2,_d89;add.s64 _d87,_d3,_d89;ld.global.u64 _d86,[_d87];st.global.u64 [_d88],_d86;add.s32 _r148,_r148,256;setp.lt.u32 _p63,_r148,_r11;@_p63 bra _L29;bra.uni _L27;
-_L26: shl.b32 _r150,_r2,2;setp.ge.u32 _p58,_r150,_r146;@_p58 bra _L27;_L30: .pragma "nounroll";setp.lt.u32 _p59,_r150,_r7;selp.b32 _r111,0,_r9,_p59;add.s32 _r112,_r111,_r150;cvt.u64.u32 _d85,_r112;
-add.s64 _d84,_d2,_d85;add.s64 _d83,_d3,_d85;ld.global.u32 _r110,[_d83];st.global.u32 [_d84],_r110;add.s32 _r150,_r150,128;setp.lt.u32 _p60,_r150,_r146;@_p60 bra _L30;_L27: shr.u32 _r8,_r104,4;
-setp.ne.b32 _p64,_r3,0;@_p64 bra _L31;bra.uni _L32;_L31: sub.s32 _r115,_r8,_r2;shl.b32 _r164,_r115,4;setp.gt.s32 _p65,_r164,0;@_p65 bra _L33;bra.uni _L34;_L33: cvt.u64.u32 _d77,_r7;
-add.s64 _d6,_d3,_d77;cvt.u32.u64 _r13,_d6;add.s32 _r116,_r6,_r5;cvt.u64.u32 _d90,_r116;min.u64 _d91,_d107,_d90;add.s64 _d111,_d2,_d91;add.s64 _d92,_d3,_d91;and.b64 _d110,_d92,-16;bra.uni _L35;_L36:
-add.s64 _d97,_d8,512;shf.r.wrap.b32 _r129,_r173,_r172,_r127;shf.r.wrap.b32 _r130,_r172,_r171,_r127;shf.r.wrap.b32 _r131,_r171,_r170,_r127;shf.r.wrap.b32 _r132,_r170,_r169,_r127;
-st.global.v4.u32 [_d97],{_r129,_r130,_r131,_r132};_L37: add.s32 _r14,_r164,-1024;add.s64 _d111,_d111,1024;add.s64 _d110,_d110,1024;setp.gt.u32 _p69,_r164,1024;mov.b32 _r164,_r14;@_p69 bra _L35;
-bra.uni _L34;_L35: .pragma "nounroll";add.s64 _d93,_d4,_d110;ld.global.v4.u32 {_r183,_r178,_r117,_r118},[_d93];add.s64 _d94,_d93,16;ld.global.v4.u32 {_r119,_r120,_r121,_r122},[_d94];
-setp.gt.u32 _p66,_r164,512;mov.b32 _r173,0;mov.b32 _r16,_r173;mov.b32 _r17,_r173;mov.b32 _r18,_r173;mov.b32 _r19,_r173;mov.b32 _r20,_r173;mov.b32 _r21,_r173;mov.b32 _r22,_r173;@_p66 bra _L38;
-bra.uni _L39;_L38: add.s64 _d95,_d93,512;ld.global.v4.u32 {_r173,_r16,_r17,_r18},[_d95];add.s64 _d96,_d93,528;ld.global.v4.u32 {_r19,_r20,_r21,_r22},[_d96];_L39: and.b32 _r23,_r13,8;
-setp.eq.b32 _p67,_r23,0;mov.b32 _r174,_r120;mov.b32 _r175,_r119;mov.b32 _r176,_r118;mov.b32 _r177,_r117;@_p67 bra _L40;mov.b32 _r174,_r122;mov.b32 _r175,_r121;mov.b32 _r176,_r120;mov.b32 _r177,_r119;
-mov.b32 _r178,_r118;mov.b32 _r183,_r117;_L40: and.b32 _r15,_r13,4;setp.eq.b32 _p68,_r15,0;mov.b32 _r179,_r175;mov.b32 _r180,_r176;mov.b32 _r181,_r177;mov.b32 _r182,_r178;@_p68 bra _L41;
-mov.b32 _r179,_r174;mov.b32 _r180,_r175;mov.b32 _r181,_r176;mov.b32 _r182,_r177;mov.b32 _r183,_r178;_L41: add.s64 _d8,_d4,_d111;shl.b32 _r128,_r13,3;and.b32 _r127,_r128,24;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<86>;.reg .b32 _r<211>;.reg .b64 _d<120>;mov.b32 _r39,%14;mov.b32 _r38,%13;mov.b64 _d107,%12;mov.b64 _d24,%11;mov.b64 _d23,%6;mov.b64 _d2,%5;mov.b64 _d1,%2;mov.b64 _d26,%1;
+mov.b64 _d3,%8;mov.b64 _d4,%10;mov.b64 _d27,%7;mov.b32 _r40,1;mov.b32 _r41,-1;{ .reg .pred vote; setp.ne.u32 vote,_r40,0; vote.sync.ballot.b32 _r1,vote,_r41; }add.s64 _d5,_d26,_d23;
+add.s64 _d6,_d27,_d24;bar.warp.sync _r1;mov.u32 _r42,%%lanemask_lt;and.b32 _r43,_r42,_r1;setp.ne.b32 _p1,_r43,0;setp.eq.b64 _p2,_d1,0;shr.u64 _d28,_d2,48;cvt.u32.u64 _r44,_d28;and.b32 _r3,_r44,255;
+setp.gt.u32 _p3,_r38,_r3;or.pred _p4,_p2,_p1;mov.b64 _d105,0;or.pred _p5,_p3,_p4;mov.b64 _d106,_d105;@_p5 bra _L0;mov.b64 _d25,%3;and.b64 _d29,_d25,-4;mul.wide.u32 _d30,_r38,640;
+add.s64 _d31,_d29,_d30;add.s64 _d32,_d31,384;ld.relaxed.gpu.global.u64 _d105,[_d31];ld.relaxed.gpu.global.u64 _d106,[_d32];_L0: sub.s64 _d33,_d5,_d6;max.u64 _d34,_d1,_d107;sub.s64 _d35,_d34,_d107;
+setp.lt.u64 _p6,_d23,_d35;max.u64 _d36,_d3,_d107;sub.s64 _d37,_d36,_d107;setp.lt.u64 _p7,_d24,_d37;and.pred _p8,_p6,_p7;xor.b64 _d38,_d4,_d2;and.b64 _d39,_d38,281470681743360;setp.eq.b64 _p9,_d39,0;
+and.pred _p10,_p9,_p8;setp.ge.u64 _p11,_d33,_d107;and.pred _p12,_p11,_p10;neg.s64 _d40,_d33;setp.le.u64 _p13,_d107,_d40;and.pred _p14,_p13,_p12;or.b64 _d41,_d6,_d5;or.b64 _d42,_d41,_d107;
+and.b32 _r4,_r39,2;setp.eq.b32 _p15,_r4,0;and.b64 _d43,_d42,15;setp.eq.b64 _p16,_d43,0;or.pred _p17,_p15,_p16;setp.lt.u32 _p18,_r39,16;and.pred _p19,_p18,_p17;and.pred _p20,_p14,_p19;
+not.pred _p21,_p20;or.pred _p22,_p3,_p21;bar.warp.sync _r1;selp.b32 _r46,1,0,_p22;{ .reg .pred vote; setp.ne.u32 vote,_r46,0; vote.sync.ballot.b32 _r45,vote,_r1; }setp.ne.b32 _p23,_r45,0;
+@_p23 bra _L1;and.b32 _r47,_r39,4;setp.ne.b32 _p24,_r47,0;@_p24 bra _L2;popc.b32 _r2,_r43;setp.ne.b32 _p25,_r4,0;@_p25 bra _L3;setp.ne.b32 _p34,_r1,-1;@_p34 bra _L4;bra.uni _L5;_L4:
+shl.b32 _r145,_r2,2;shl.b32 _r147,_r2,3;popc.b32 _r26,_r1;shl.b32 _r27,_r26,2;shl.b32 _r28,_r26,3;mul.wide.u32 _d12,_r2,16;mul.wide.u32 _d13,_r26,16;_L6: .pragma "nounroll";
+min.u64 _d14,_d107,1073741824;sub.s64 _d50,_d6,_d5;cvt.u32.u64 _r57,_d50;and.b32 _r29,_r57,15;cvt.u32.u64 _r30,_d14;cvt.u32.u64 _r58,_d5;neg.s32 _r59,_r58;and.b32 _r31,_r59,15;
+setp.lt.u32 _p35,_r31,_r29;selp.b32 _r32,16,0,_p35;or.b32 _r60,_r32,_r31;min.u32 _r33,_r60,_r30;sub.s32 _r61,_r30,_r33;neg.s32 _r62,_r57;and.b32 _r63,_r62,15;max.u32 _r64,_r61,_r63;
+sub.s32 _r65,_r64,_r63;shr.u32 _r34,_r65,4;and.b32 _r35,_r65,-16;or.b64 _d52,_d14,_d6;or.b64 _d53,_d52,_d5;cvt.u32.u64 _r36,_d53;and.b32 _r66,_r36,7;setp.eq.b32 _p36,_r66,0;sub.s32 _r144,_r30,_r35;
+@_p36 bra _L7;and.b32 _r67,_r36,3;setp.eq.b32 _p37,_r67,0;@_p37 bra _L8;setp.ge.u32 _p38,_r2,_r144;mov.b32 _r185,_r2;@_p38 bra _L9;_L10: .pragma "nounroll";setp.lt.u32 _p39,_r185,_r33;
+selp.b32 _r69,0,_r35,_p39;add.s32 _r70,_r69,_r185;cvt.u64.u32 _d56,_r70;add.s64 _d55,_d5,_d56;add.s64 _d54,_d6,_d56;ld.global.u8 _r68,[_d54];st.global.u8 [_d55],_r68;add.s32 _r185,_r185,_r26;
+setp.lt.u32 _p40,_r185,_r144;@_p40 bra _L10;bra.uni _L9;_L7: setp.ge.u32 _p44,_r147,_r144;@_p44 bra _L9;mov.b32 _r184,_r147;_L11: .pragma "nounroll";setp.lt.u32 _p45,_r184,_r33;
+selp.b32 _r74,0,_r35,_p45;add.s32 _r75,_r74,_r184;cvt.u64.u32 _d63,_r75;add.s64 _d62,_d5,_d63;add.s64 _d61,_d6,_d63;ld.global.u64 _d60,[_d61];st.global.u64 [_d62],_d60;add.s32 _r184,_r184,_r28;
+setp.lt.u32 _p46,_r184,_r144;@_p46 bra _L11;bra.uni _L9;_L8: setp.ge.u32 _p41,_r145,_r144;@_p41 bra _L9;mov.b32 _r186,_r145;_L12: .pragma "nounroll";setp.lt.u32 _p42,_r186,_r33;
+selp.b32 _r72,0,_r35,_p42;add.s32 _r73,_r72,_r186;cvt.u64.u32 _d59,_r73;add.s64 _d58,_d5,_d59;add.s64 _d57,_d6,_d59;ld.global.u32 _r71,[_d57];st.global.u32 [_d58],_r71;add.s32 _r186,_r186,_r27;
+setp.lt.u32 _p43,_r186,_r144;@_p43 bra _L12;_L9: setp.ne.b32 _p47,_r29,0;shl.b32 _r142,_r26,4;sub.s32 _r143,_r34,_r2;@_p47 bra _L13;bra.uni _L14;_L13: shl.b32 _r188,_r143,4;setp.gt.s32 _p48,_r188,0;
+@_p48 bra _L15;bra.uni _L16;_L15: cvt.u64.u32 _d51,_r33;add.s64 _d15,_d6,_d51;cvt.u32.u64 _r37,_d15;add.s32 _r76,_r32,_r31;cvt.u64.u32 _d64,_r76;min.u64 _d65,_d107,_d64;add.s64 _d16,_d5,_d65;
+add.s64 _d66,_d6,_d65;and.b64 _d17,_d66,-16;mov.b64 _d113,_d12;bra.uni _L17;_L18: add.s64 _d18,_d16,_d113;shl.b32 _r90,_r37,3;and.b32 _r86,_r90,24;shf.r.wrap.b32 _r85,_r198,_r197,_r86;
+shf.r.wrap.b32 _r87,_r197,_r196,_r86;shf.r.wrap.b32 _r88,_r196,_r195,_r86;shf.r.wrap.b32 _r89,_r195,_r194,_r86;st.global.v4.u32 [_d18],{_r85,_r87,_r88,_r89};sub.s32 _r188,_r188,_r142;
+add.s64 _d113,_d113,_d13;setp.gt.s32 _p51,_r188,0;@_p51 bra _L17;bra.uni _L16;_L17: .pragma "nounroll";add.s64 _d67,_d17,_d113;ld.global.v4.u32 {_r198,_r193,_r77,_r78},[_d67];add.s64 _d68,_d67,16;
+ld.global.v4.u32 {_r79,_r80,_r81,_r82},[_d68];and.b32 _r83,_r37,8;setp.eq.b32 _p49,_r83,0;mov.b32 _r189,_r80;mov.b32 _r190,_r79;mov.b32 _r191,_r78;mov.b32 _r192,_r77;@_p49 bra _L19;mov.b32 _r189,_r82;
+mov.b32 _r190,_r81;mov.b32 _r191,_r80;mov.b32 _r192,_r79;mov.b32 _r193,_r78;mov.b32 _r198,_r77;_L19: and.b32 _r84,_r37,4;setp.eq.b32 _p50,_r84,0;mov.b32 _r194,_r190;mov.b32 _r195,_r191;
+mov.b32 _r196,_r192;mov.b32 _r197,_r193;@_p50 bra _L18;mov.b32 _r194,_r189;mov.b32 _r195,_r190;mov.b32 _r196,_r191;mov.b32 _r197,_r192;mov.b32 _r198,_r193;bra.uni _L18;_L14: shl.b32 _r187,_r143,4;
+setp.lt.s32 _p52,_r187,1;@_p52 bra _L16;add.s32 _r91,_r32,_r31;cvt.u64.u32 _d69,_r91;min.u64 _d70,_d107,_d69;add.s64 _d112,_d12,_d70;_L20: .pragma "nounroll";add.s64 _d72,_d5,_d112;
+add.s64 _d71,_d6,_d112;ld.global.v4.u32 {_r92,_r93,_r94,_r95},[_d71];st.global.v4.u32 [_d72],{_r92,_r93,_r94,_r95};sub.s32 _r187,_r187,_r142;add.s64 _d112,_d112,_d13;setp.gt.s32 _p53,_r187,0;
+@_p53 bra _L20;_L16: sub.s64 _d107,_d107,_d14;setp.eq.b64 _p54,_d107,0;@_p54 bra _L2;add.s64 _d5,_d5,_d14;add.s64 _d6,_d6,_d14;bra.uni _L6;_L3: setp.ne.b32 _p26,_r1,-1;@_p26 bra _L21;bra.uni _L22;
+_L21: mul.wide.u32 _d22,_r2,16;sub.s64 _d119,_d107,_d22;setp.lt.s64 _p27,_d119,1;@_p27 bra _L2;popc.b32 _r48,_r1;mul.wide.u32 _d21,_r48,16;add.s64 _d118,_d6,_d22;add.s64 _d117,_d5,_d22;_L23:
+.pragma "nounroll";ld.global.v4.u32 {_r49,_r50,_r51,_r52},[_d118];st.global.v4.u32 [_d117],{_r49,_r50,_r51,_r52};add.s64 _d117,_d117,_d21;mov.b64 _d117,_d117;add.s64 _d118,_d118,_d21;
+mov.b64 _d118,_d118;sub.s64 _d119,_d119,_d21;setp.gt.s64 _p28,_d119,0;@_p28 bra _L23;bra.uni _L2;_L5: mul.wide.u32 _d7,_r2,16;_L24: .pragma "nounroll";min.u64 _d8,_d107,1073741824;
+sub.s64 _d73,_d6,_d5;cvt.u32.u64 _r96,_d73;and.b32 _r5,_r96,15;cvt.u32.u64 _r6,_d8;cvt.u32.u64 _r97,_d5;neg.s32 _r98,_r97;and.b32 _r7,_r98,15;setp.lt.u32 _p55,_r7,_r5;selp.b32 _r8,16,0,_p55;
+or.b32 _r99,_r8,_r7;min.u32 _r9,_r99,_r6;sub.s32 _r100,_r6,_r9;neg.s32 _r101,_r96;and.b32 _r102,_r101,15;max.u32 _r103,_r100,_r102;sub.s32 _r104,_r103,_r102;and.b32 _r11,_r104,-16;or.b64 _d75,_d8,_d6;
+or.b64 _d76,_d75,_d5;cvt.u32.u64 _r12,_d76;and.b32 _r105,_r12,7;setp.eq.b32 _p56,_r105,0;@_p56 bra _L25;and.b32 _r106,_r12,3;setp.eq.b32 _p57,_r106,0;sub.s32 _r146,_r6,_r11;@_p57 bra _L26;
+setp.ge.u32 _p58,_r2,_r146;mov.b32 _r149,_r2;@_p58 bra _L27;_L28: .pragma "nounroll";setp.lt.u32 _p59,_r149,_r9;selp.b32 _r108,0,_r11,_p59;add.s32 _r109,_r108,_r149;cvt.u64.u32 _d79,_r109;
+add.s64 _d78,_d5,_d79;add.s64 _d77,_d6,_d79;ld.global.u8 _r107,[_d77];st.global.u8 [_d78],_r107;add.s32 _r149,_r149,32;setp.lt.u32 _p60,_r149,_r146;@_p60 bra _L28;bra.uni _L27;_L25:
+shl.b32 _r148,_r2,3;sub.s32 _r13,_r6,_r11;setp.ge.u32 _p64,_r148,_r13;@_p64 bra _L27;_L29: .pragma "nounroll";setp.lt.u32 _p65,_r148,_r9;selp.b32 _r113,0,_r11,_p65;add.s32 _r114,_r113,_r148;
+cvt.u64.u32 _d86,_r114;add.s64 _d85,_d5,_d86;add.s64 _d84,_d6,_d86;ld.global.u64 _d83,[_d84];st.global.u64 [_d85],_d83;add.s32 _r148,_r148,256;setp.lt.u32 _p66,_r148,_r13;@_p66 bra _L29;bra.uni _L27;
+_L26: shl.b32 _r150,_r2,2;setp.ge.u32 _p61,_r150,_r146;@_p61 bra _L27;_L30: .pragma "nounroll";setp.lt.u32 _p62,_r150,_r9;selp.b32 _r111,0,_r11,_p62;add.s32 _r112,_r111,_r150;cvt.u64.u32 _d82,_r112;
+add.s64 _d81,_d5,_d82;add.s64 _d80,_d6,_d82;ld.global.u32 _r110,[_d80];st.global.u32 [_d81],_r110;add.s32 _r150,_r150,128;setp.lt.u32 _p63,_r150,_r146;@_p63 bra _L30;_L27: shr.u32 _r10,_r104,4;
+setp.ne.b32 _p67,_r5,0;@_p67 bra _L31;bra.uni _L32;_L31: sub.s32 _r115,_r10,_r2;shl.b32 _r164,_r115,4;setp.gt.s32 _p68,_r164,0;@_p68 bra _L33;bra.uni _L34;_L33: cvt.u64.u32 _d74,_r9;
+add.s64 _d9,_d6,_d74;cvt.u32.u64 _r15,_d9;add.s32 _r116,_r8,_r7;cvt.u64.u32 _d87,_r116;min.u64 _d88,_d107,_d87;add.s64 _d111,_d5,_d88;add.s64 _d89,_d6,_d88;and.b64 _d110,_d89,-16;bra.uni _L35;_L36:
+add.s64 _d94,_d11,512;shf.r.wrap.b32 _r129,_r173,_r172,_r127;shf.r.wrap.b32 _r130,_r172,_r171,_r127;shf.r.wrap.b32 _r131,_r171,_r170,_r127;shf.r.wrap.b32 _r132,_r170,_r169,_r127;
+st.global.v4.u32 [_d94],{_r129,_r130,_r131,_r132};_L37: add.s32 _r16,_r164,-1024;add.s64 _d111,_d111,1024;add.s64 _d110,_d110,1024;setp.gt.u32 _p72,_r164,1024;mov.b32 _r164,_r16;@_p72 bra _L35;
+bra.uni _L34;_L35: .pragma "nounroll";add.s64 _d90,_d7,_d110;ld.global.v4.u32 {_r183,_r178,_r117,_r118},[_d90];add.s64 _d91,_d90,16;ld.global.v4.u32 {_r119,_r120,_r121,_r122},[_d91];
+setp.gt.u32 _p69,_r164,512;mov.b32 _r173,0;mov.b32 _r18,_r173;mov.b32 _r19,_r173;mov.b32 _r20,_r173;mov.b32 _r21,_r173;mov.b32 _r22,_r173;mov.b32 _r23,_r173;mov.b32 _r24,_r173;@_p69 bra _L38;
+bra.uni _L39;_L38: add.s64 _d92,_d90,512;ld.global.v4.u32 {_r173,_r18,_r19,_r20},[_d92];add.s64 _d93,_d90,528;ld.global.v4.u32 {_r21,_r22,_r23,_r24},[_d93];_L39: and.b32 _r25,_r15,8;
+setp.eq.b32 _p70,_r25,0;mov.b32 _r174,_r120;mov.b32 _r175,_r119;mov.b32 _r176,_r118;mov.b32 _r177,_r117;@_p70 bra _L40;mov.b32 _r174,_r122;mov.b32 _r175,_r121;mov.b32 _r176,_r120;mov.b32 _r177,_r119;
+mov.b32 _r178,_r118;mov.b32 _r183,_r117;_L40: and.b32 _r17,_r15,4;setp.eq.b32 _p71,_r17,0;mov.b32 _r179,_r175;mov.b32 _r180,_r176;mov.b32 _r181,_r177;mov.b32 _r182,_r178;@_p71 bra _L41;
+mov.b32 _r179,_r174;mov.b32 _r180,_r175;mov.b32 _r181,_r176;mov.b32 _r182,_r177;mov.b32 _r183,_r178;_L41: add.s64 _d11,_d7,_d111;shl.b32 _r128,_r15,3;and.b32 _r127,_r128,24;
 shf.r.wrap.b32 _r123,_r183,_r182,_r127;shf.r.wrap.b32 _r124,_r182,_r181,_r127;shf.r.wrap.b32 _r125,_r181,_r180,_r127;shf.r.wrap.b32 _r126,_r180,_r179,_r127;
-st.global.v4.u32 [_d8],{_r123,_r124,_r125,_r126};@_p66 bra _L42;bra.uni _L37;_L42: mov.b32 _r165,_r20;mov.b32 _r166,_r19;mov.b32 _r167,_r18;mov.b32 _r168,_r17;@_p67 bra _L43;mov.b32 _r165,_r22;
-mov.b32 _r166,_r21;mov.b32 _r167,_r20;mov.b32 _r168,_r19;mov.b32 _r16,_r18;mov.b32 _r173,_r17;_L43: mov.b32 _r169,_r166;mov.b32 _r170,_r167;mov.b32 _r171,_r168;mov.b32 _r172,_r16;@_p68 bra _L36;
-mov.b32 _r169,_r165;mov.b32 _r170,_r166;mov.b32 _r171,_r167;mov.b32 _r172,_r168;mov.b32 _r173,_r16;bra.uni _L36;_L32: sub.s32 _r133,_r8,_r2;shl.b32 _r151,_r133,4;setp.lt.s32 _p70,_r151,1;
-@_p70 bra _L34;add.s32 _r134,_r6,_r5;cvt.u64.u32 _d98,_r134;min.u64 _d99,_d107,_d98;add.s64 _d109,_d2,_d99;add.s64 _d108,_d3,_d99;bra.uni _L44;_L45: add.s32 _r12,_r151,-2048;add.s64 _d109,_d109,2048;
-add.s64 _d108,_d108,2048;setp.gt.u32 _p74,_r151,2048;mov.b32 _r151,_r12;@_p74 bra _L44;bra.uni _L34;_L44: .pragma "nounroll";add.s64 _d100,_d4,_d108;ld.global.v4.u32 {_r135,_r136,_r137,_r138},[_d100];
-setp.gt.u32 _p71,_r151,512;mov.b32 _r156,0;mov.b32 _r152,_r156;mov.b32 _r153,_r156;mov.b32 _r154,_r156;mov.b32 _r155,_r156;@_p71 bra _L46;bra.uni _L47;_L46: add.s64 _d101,_d100,512;
-ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d101];_L47: setp.lt.u32 _p72,_r151,1025;mov.b32 _r157,_r156;mov.b32 _r158,_r156;mov.b32 _r159,_r156;@_p72 bra _L48;add.s64 _d102,_d100,1024;
-ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d102];_L48: setp.lt.u32 _p73,_r151,1537;mov.b32 _r160,0;mov.b32 _r161,_r160;mov.b32 _r162,_r160;mov.b32 _r163,_r160;@_p73 bra _L49;
-add.s64 _d103,_d100,1536;ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d103];_L49: add.s64 _d7,_d4,_d109;st.global.v4.u32 [_d7],{_r135,_r136,_r137,_r138};@_p71 bra _L50;bra.uni _L51;_L50:
-add.s64 _d104,_d7,512;st.global.v4.u32 [_d104],{_r152,_r153,_r154,_r155};_L51: @_p72 bra _L52;add.s64 _d105,_d7,1024;st.global.v4.u32 [_d105],{_r156,_r157,_r158,_r159};_L52: @_p73 bra _L45;
-add.s64 _d106,_d7,1536;st.global.v4.u32 [_d106],{_r160,_r161,_r162,_r163};bra.uni _L45;_L34: sub.s64 _d107,_d107,_d5;setp.eq.b64 _p75,_d107,0;@_p75 bra _L2;add.s64 _d2,_d2,_d5;add.s64 _d3,_d3,_d5;
-bra.uni _L24;_L22: mul.wide.u32 _d16,_r2,16;sub.s64 _d116,_d107,_d16;setp.lt.s64 _p26,_d116,1;@_p26 bra _L2;add.s64 _d115,_d3,_d16;add.s64 _d114,_d2,_d16;bra.uni _L53;_L54: add.s64 _d114,_d114,2048;
-mov.b64 _d114,_d114;add.s64 _d115,_d115,2048;mov.b64 _d115,_d115;add.s64 _d17,_d116,-2048;setp.gt.u64 _p30,_d116,2048;mov.b64 _d116,_d17;@_p30 bra _L53;bra.uni _L2;_L53: .pragma "nounroll";
-ld.global.v4.u32 {_r53,_r54,_r55,_r56},[_d115];setp.gt.u64 _p27,_d116,512;mov.b32 _r203,0;mov.b32 _r199,_r203;mov.b32 _r200,_r203;mov.b32 _r201,_r203;mov.b32 _r202,_r203;@_p27 bra _L55;bra.uni _L56;
-_L55: add.s64 _d47,_d115,512;ld.global.v4.u32 {_r199,_r200,_r201,_r202},[_d47];_L56: setp.lt.u64 _p28,_d116,1025;mov.b32 _r204,_r203;mov.b32 _r205,_r203;mov.b32 _r206,_r203;@_p28 bra _L57;
-add.s64 _d48,_d115,1024;ld.global.v4.u32 {_r203,_r204,_r205,_r206},[_d48];_L57: setp.lt.u64 _p29,_d116,1537;mov.b32 _r207,0;mov.b32 _r208,_r207;mov.b32 _r209,_r207;mov.b32 _r210,_r207;@_p29 bra _L58;
-add.s64 _d49,_d115,1536;ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d49];_L58: st.global.v4.u32 [_d114],{_r53,_r54,_r55,_r56};@_p27 bra _L59;bra.uni _L60;_L59: add.s64 _d50,_d114,512;
-st.global.v4.u32 [_d50],{_r199,_r200,_r201,_r202};_L60: @_p28 bra _L61;add.s64 _d51,_d114,1024;st.global.v4.u32 [_d51],{_r203,_r204,_r205,_r206};_L61: @_p29 bra _L54;add.s64 _d52,_d114,1536;
-st.global.v4.u32 [_d52],{_r207,_r208,_r209,_r210};bra.uni _L54;_L2: and.b32 _r141,_r37,1;setp.ne.b32 _p76,_r141,0;not.pred _p77,_p76;and.pred _p78,_p77,_p81;or.pred _p79,_p78,_p82;bar.warp.sync _r40;
-selp.b32 _r140,1,0,_p79;{ .reg .pred vote; setp.ne.u32 vote,_r140,0; vote.sync.ballot.b32 _r139,vote,_r40; }setp.eq.b32 _p80,_r139,0;@_p80 bra _L62;_L0: mov.b32 _v0,0xffffffff;bra _end;_L62:
-mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+st.global.v4.u32 [_d11],{_r123,_r124,_r125,_r126};@_p69 bra _L42;bra.uni _L37;_L42: mov.b32 _r165,_r22;mov.b32 _r166,_r21;mov.b32 _r167,_r20;mov.b32 _r168,_r19;@_p70 bra _L43;mov.b32 _r165,_r24;
+mov.b32 _r166,_r23;mov.b32 _r167,_r22;mov.b32 _r168,_r21;mov.b32 _r18,_r20;mov.b32 _r173,_r19;_L43: mov.b32 _r169,_r166;mov.b32 _r170,_r167;mov.b32 _r171,_r168;mov.b32 _r172,_r18;@_p71 bra _L36;
+mov.b32 _r169,_r165;mov.b32 _r170,_r166;mov.b32 _r171,_r167;mov.b32 _r172,_r168;mov.b32 _r173,_r18;bra.uni _L36;_L32: sub.s32 _r133,_r10,_r2;shl.b32 _r151,_r133,4;setp.lt.s32 _p73,_r151,1;
+@_p73 bra _L34;add.s32 _r134,_r8,_r7;cvt.u64.u32 _d95,_r134;min.u64 _d96,_d107,_d95;add.s64 _d109,_d5,_d96;add.s64 _d108,_d6,_d96;bra.uni _L44;_L45: add.s32 _r14,_r151,-2048;add.s64 _d109,_d109,2048;
+add.s64 _d108,_d108,2048;setp.gt.u32 _p77,_r151,2048;mov.b32 _r151,_r14;@_p77 bra _L44;bra.uni _L34;_L44: .pragma "nounroll";add.s64 _d97,_d7,_d108;ld.global.v4.u32 {_r135,_r136,_r137,_r138},[_d97];
+setp.gt.u32 _p74,_r151,512;mov.b32 _r156,0;mov.b32 _r152,_r156;mov.b32 _r153,_r156;mov.b32 _r154,_r156;mov.b32 _r155,_r156;@_p74 bra _L46;bra.uni _L47;_L46: add.s64 _d98,_d97,512;
+ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d98];_L47: setp.lt.u32 _p75,_r151,1025;mov.b32 _r157,_r156;mov.b32 _r158,_r156;mov.b32 _r159,_r156;@_p75 bra _L48;add.s64 _d99,_d97,1024;
+ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d99];_L48: setp.lt.u32 _p76,_r151,1537;mov.b32 _r160,0;mov.b32 _r161,_r160;mov.b32 _r162,_r160;mov.b32 _r163,_r160;@_p76 bra _L49;add.s64 _d100,_d97,1536;
+ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d100];_L49: add.s64 _d10,_d7,_d109;st.global.v4.u32 [_d10],{_r135,_r136,_r137,_r138};@_p74 bra _L50;bra.uni _L51;_L50: add.s64 _d101,_d10,512;
+st.global.v4.u32 [_d101],{_r152,_r153,_r154,_r155};_L51: @_p75 bra _L52;add.s64 _d102,_d10,1024;st.global.v4.u32 [_d102],{_r156,_r157,_r158,_r159};_L52: @_p76 bra _L45;add.s64 _d103,_d10,1536;
+st.global.v4.u32 [_d103],{_r160,_r161,_r162,_r163};bra.uni _L45;_L34: sub.s64 _d107,_d107,_d8;setp.eq.b64 _p78,_d107,0;@_p78 bra _L2;add.s64 _d5,_d5,_d8;add.s64 _d6,_d6,_d8;bra.uni _L24;_L22:
+mul.wide.u32 _d19,_r2,16;sub.s64 _d116,_d107,_d19;setp.lt.s64 _p29,_d116,1;@_p29 bra _L2;add.s64 _d115,_d6,_d19;add.s64 _d114,_d5,_d19;bra.uni _L53;_L54: add.s64 _d114,_d114,2048;mov.b64 _d114,_d114;
+add.s64 _d115,_d115,2048;mov.b64 _d115,_d115;add.s64 _d20,_d116,-2048;setp.gt.u64 _p33,_d116,2048;mov.b64 _d116,_d20;@_p33 bra _L53;bra.uni _L2;_L53: .pragma "nounroll";
+ld.global.v4.u32 {_r53,_r54,_r55,_r56},[_d115];setp.gt.u64 _p30,_d116,512;mov.b32 _r203,0;mov.b32 _r199,_r203;mov.b32 _r200,_r203;mov.b32 _r201,_r203;mov.b32 _r202,_r203;@_p30 bra _L55;bra.uni _L56;
+_L55: add.s64 _d44,_d115,512;ld.global.v4.u32 {_r199,_r200,_r201,_r202},[_d44];_L56: setp.lt.u64 _p31,_d116,1025;mov.b32 _r204,_r203;mov.b32 _r205,_r203;mov.b32 _r206,_r203;@_p31 bra _L57;
+add.s64 _d45,_d115,1024;ld.global.v4.u32 {_r203,_r204,_r205,_r206},[_d45];_L57: setp.lt.u64 _p32,_d116,1537;mov.b32 _r207,0;mov.b32 _r208,_r207;mov.b32 _r209,_r207;mov.b32 _r210,_r207;@_p32 bra _L58;
+add.s64 _d46,_d115,1536;ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d46];_L58: st.global.v4.u32 [_d114],{_r53,_r54,_r55,_r56};@_p30 bra _L59;bra.uni _L60;_L59: add.s64 _d47,_d114,512;
+st.global.v4.u32 [_d47],{_r199,_r200,_r201,_r202};_L60: @_p31 bra _L61;add.s64 _d48,_d114,1024;st.global.v4.u32 [_d48],{_r203,_r204,_r205,_r206};_L61: @_p32 bra _L54;add.s64 _d49,_d114,1536;
+st.global.v4.u32 [_d49],{_r207,_r208,_r209,_r210};bra.uni _L54;_L2: mov.b64 _d105,_d105;mov.b64 _d106,_d106;and.b32 _r141,_r39,1;setp.ne.b32 _p79,_r141,0;not.pred _p80,_p79;
+setp.gt.u64 _p81,_d106,4294967295;and.b64 _d104,_d105,4294967288;setp.ne.b64 _p82,_d104,0;and.pred _p83,_p80,_p82;or.pred _p84,_p81,_p83;bar.warp.sync _r1;selp.b32 _r140,1,0,_p84;
+{ .reg .pred vote; setp.ne.u32 vote,_r140,0; vote.sync.ballot.b32 _r139,vote,_r1; }setp.eq.b32 _p85,_r139,0;@_p85 bra _L62;_L1: mov.b32 _v0,0xffffffff;bra _end;_L62: mov.b32 _v0,0;_end: mov.b32 %0,_v0;
+})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1443,85 +1445,89 @@ mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block_view(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<98>;.reg .b32 _r<202>;.reg .b64 _d<127>;mov.b32 _r35,%14;mov.b64 _d107,%12;mov.b64 _d23,%11;mov.b64 _d22,%6;mov.b64 _d1,%1;mov.b64 _d5,%7;mov.u32 _r36,%15;
-setp.eq.b32 _p1,_r36,0;mov.u32 _r37,%%ntid.x;mov.u32 _r38,%%ntid.y;mov.u32 _r39,%%tid.z;mov.u32 _r40,%%tid.y;mad.lo.s32 _r43,_r39,_r38,_r40;mov.u32 _r41,%%tid.x;mad.lo.s32 _r139,_r43,_r37,_r41;
-mul.lo.s32 _r44,_r38,_r37;mov.u32 _r42,%%ntid.z;mul.lo.s32 _r138,_r44,_r42;mov.b32 _r136,0;mov.b32 _r137,_r136;@_p1 bra _L0;and.b32 _r45,_r139,-128;sub.s32 _r46,_r138,_r45;min.u32 _r138,_r46,128;
-and.b32 _r47,_r138,31;setp.eq.b32 _p2,_r47,0;and.b32 _r48,_r138,224;add.s32 _r49,_r48,32;selp.b32 _r136,_r138,_r49,_p2;shr.u32 _r50,_r139,7;sub.s32 _r137,15,_r50;and.b32 _r139,_r139,127;_L0:
-mov.b32 _r34,%13;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d6,%8;mov.b64 _d7,%10;add.s64 _d109,_d1,_d22;add.s64 _d108,_d5,_d23;and.b32 _r51,_r35,-2;setp.eq.b32 _p3,_r51,2;
-and.b32 _r52,_r138,31;setp.eq.b32 _p4,_r52,0;and.pred _p5,_p3,_p4;setp.lt.u64 _p6,_d107,1073741825;and.pred _p7,_p6,_p5;@_p7 bra _L1;bra.uni _L2;_L1: setp.lt.u32 _p66,_r139,32;@_p66 bra _L3;
-bra.uni _L4;_L3: mov.b64 _d22,_d22;sub.s64 _d81,_d1,_d108;add.s64 _d82,_d81,_d22;max.u64 _d83,_d2,_d107;sub.s64 _d84,_d83,_d107;setp.lt.u64 _p69,_d22,_d84;shr.u64 _d85,_d4,48;cvt.u32.u64 _r114,_d85;
-and.b32 _r115,_r114,255;setp.le.u32 _p70,_r34,_r115;max.u64 _d86,_d6,_d107;sub.s64 _d87,_d86,_d107;setp.lt.u64 _p71,_d23,_d87;and.pred _p72,_p69,_p71;and.pred _p73,_p72,_p70;xor.b64 _d88,_d7,_d4;
-and.b64 _d89,_d88,281470681743360;setp.eq.b64 _p74,_d89,0;and.pred _p75,_p74,_p73;setp.ge.u64 _p76,_d82,_d107;and.pred _p77,_p76,_p75;neg.s64 _d90,_d82;setp.le.u64 _p78,_d107,_d90;
-and.pred _p79,_p78,_p77;or.b64 _d91,_d108,_d109;or.b64 _d92,_d91,_d107;and.b64 _d93,_d92,15;setp.eq.b64 _p80,_d93,0;and.pred _p96,_p80,_p79;bra.uni _L5;_L2: sub.s64 _d24,_d109,_d108;
-max.u64 _d25,_d2,_d107;sub.s64 _d26,_d25,_d107;setp.lt.u64 _p8,_d22,_d26;shr.u64 _d27,_d4,48;cvt.u32.u64 _r55,_d27;and.b32 _r56,_r55,255;setp.le.u32 _p9,_r34,_r56;max.u64 _d28,_d6,_d107;
-sub.s64 _d29,_d28,_d107;setp.lt.u64 _p10,_d23,_d29;and.pred _p11,_p8,_p10;and.pred _p12,_p11,_p9;xor.b64 _d30,_d7,_d4;and.b64 _d31,_d30,281470681743360;setp.eq.b64 _p13,_d31,0;and.pred _p14,_p13,_p12;
-setp.ge.u64 _p15,_d24,_d107;and.pred _p16,_p15,_p14;neg.s64 _d32,_d24;setp.le.u64 _p17,_d107,_d32;and.pred _p18,_p17,_p16;or.b64 _d33,_d108,_d109;or.b64 _d34,_d33,_d107;and.b32 _r1,_r35,2;
-setp.eq.b32 _p19,_r1,0;and.b64 _d35,_d34,15;setp.eq.b64 _p20,_d35,0;or.pred _p21,_p19,_p20;setp.lt.u32 _p22,_r35,16;and.pred _p23,_p22,_p21;and.pred _p24,_p23,_p18;selp.b32 _r54,1,0,_p24;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r54,0; setp.ne.u32 part,_r136,0;@part barrier.red.popc.u32 _r53,_r137,_r136,vote; @!part barrier.red.popc.u32 _r53,0,vote; }setp.eq.b32 _p25,_r53,_r138;
-@_p25 bra _L6;bra.uni _L7;_L6: setp.ne.b32 _p26,_r139,0;mov.pred _p94,0;mov.pred _p95,_p94;@_p26 bra _L8;and.b64 _d40,_d3,-4;mul.wide.u32 _d41,_r34,640;add.s64 _d37,_d40,_d41;
-ld.relaxed.gpu.global.u64 _d36,[_d37];add.s64 _d39,_d37,384;ld.relaxed.gpu.global.u64 _d38,[_d39];setp.gt.u64 _p95,_d38,4294967295;and.b64 _d42,_d36,4294967288;setp.ne.b64 _p94,_d42,0;_L8:
-and.b32 _r57,_r35,4;setp.ne.b32 _p27,_r57,0;@_p27 bra _L9;setp.ne.b32 _p28,_r1,0;shl.b32 _r131,_r138,5;mul.lo.s32 _r134,_r138,48;@_p28 bra _L10;shl.b32 _r2,_r139,2;shl.b32 _r3,_r138,2;
-shl.b32 _r4,_r139,3;shl.b32 _r5,_r138,3;shl.b32 _r64,_r139,4;cvt.u64.u32 _d8,_r64;shl.b32 _r65,_r138,4;cvt.u64.u32 _d9,_r65;mul.wide.u32 _d10,_r65,2;neg.s32 _r6,_r65;mul.wide.u32 _d11,_r65,4;
-mul.wide.u32 _d12,_r65,3;shl.b32 _r7,_r138,6;mul.lo.s32 _r8,_r138,-48;neg.s32 _r9,_r131;_L11: .pragma "nounroll";min.u64 _d13,_d107,1073741824;sub.s64 _d50,_d108,_d109;cvt.u32.u64 _r66,_d50;
-and.b32 _r10,_r66,15;cvt.u32.u64 _r11,_d13;cvt.u32.u64 _r67,_d109;neg.s32 _r68,_r67;and.b32 _r12,_r68,15;setp.lt.u32 _p34,_r12,_r10;selp.b32 _r13,16,0,_p34;or.b32 _r69,_r13,_r12;
-min.u32 _r14,_r69,_r11;sub.s32 _r70,_r11,_r14;neg.s32 _r71,_r66;and.b32 _r72,_r71,15;max.u32 _r73,_r70,_r72;sub.s32 _r74,_r73,_r72;and.b32 _r16,_r74,-16;or.b64 _d52,_d13,_d108;or.b64 _d53,_d52,_d109;
-cvt.u32.u64 _r17,_d53;and.b32 _r75,_r17,7;setp.eq.b32 _p35,_r75,0;sub.s32 _r135,_r11,_r16;@_p35 bra _L12;and.b32 _r76,_r17,3;setp.eq.b32 _p36,_r76,0;@_p36 bra _L13;setp.ge.u32 _p37,_r139,_r135;
-mov.b32 _r141,_r139;@_p37 bra _L14;_L15: .pragma "nounroll";setp.lt.u32 _p38,_r141,_r14;selp.b32 _r78,0,_r16,_p38;add.s32 _r79,_r78,_r141;cvt.u64.u32 _d56,_r79;add.s64 _d55,_d109,_d56;
-add.s64 _d54,_d108,_d56;ld.global.u8 _r77,[_d54];st.global.u8 [_d55],_r77;add.s32 _r141,_r141,_r138;setp.lt.u32 _p39,_r141,_r135;@_p39 bra _L15;bra.uni _L14;_L12: setp.ge.u32 _p43,_r4,_r135;
-@_p43 bra _L14;mov.b32 _r140,_r4;_L16: .pragma "nounroll";setp.lt.u32 _p44,_r140,_r14;selp.b32 _r83,0,_r16,_p44;add.s32 _r84,_r83,_r140;cvt.u64.u32 _d63,_r84;add.s64 _d62,_d109,_d63;
-add.s64 _d61,_d108,_d63;ld.global.u64 _d60,[_d61];st.global.u64 [_d62],_d60;add.s32 _r140,_r140,_r5;setp.lt.u32 _p45,_r140,_r135;@_p45 bra _L16;bra.uni _L14;_L13: setp.ge.u32 _p40,_r2,_r135;
-@_p40 bra _L14;mov.b32 _r142,_r2;_L17: .pragma "nounroll";setp.lt.u32 _p41,_r142,_r14;selp.b32 _r81,0,_r16,_p41;add.s32 _r82,_r81,_r142;cvt.u64.u32 _d59,_r82;add.s64 _d58,_d109,_d59;
-add.s64 _d57,_d108,_d59;ld.global.u32 _r80,[_d57];st.global.u32 [_d58],_r80;add.s32 _r142,_r142,_r3;setp.lt.u32 _p42,_r142,_r135;@_p42 bra _L17;_L14: shr.u32 _r15,_r74,4;setp.ne.b32 _p46,_r10,0;
-sub.s32 _r132,_r15,_r139;cvt.u32.u64 _r133,_d9;@_p46 bra _L18;bra.uni _L19;_L18: shl.b32 _r156,_r132,4;setp.gt.s32 _p47,_r156,0;@_p47 bra _L20;bra.uni _L21;_L20: cvt.u64.u32 _d51,_r14;
-add.s64 _d14,_d108,_d51;cvt.u32.u64 _r18,_d14;add.s32 _r85,_r13,_r12;cvt.u64.u32 _d64,_r85;min.u64 _d65,_d107,_d64;add.s64 _d121,_d109,_d65;add.s64 _d120,_d121,_d9;add.s64 _d66,_d108,_d65;
-and.b64 _d119,_d66,-16;add.s64 _d118,_d9,_d119;bra.uni _L22;_L23: add.s64 _d71,_d8,_d120;shf.r.wrap.b32 _r99,_r165,_r164,_r96;shf.r.wrap.b32 _r100,_r164,_r163,_r96;
-shf.r.wrap.b32 _r101,_r163,_r162,_r96;shf.r.wrap.b32 _r102,_r162,_r161,_r96;st.global.v4.u32 [_d71],{_r99,_r100,_r101,_r102};_L24: add.s64 _d121,_d121,_d10;add.s64 _d120,_d120,_d10;
-add.s64 _d119,_d119,_d10;add.s64 _d118,_d118,_d10;sub.s32 _r156,_r156,_r131;setp.gt.s32 _p52,_r156,0;@_p52 bra _L22;bra.uni _L21;_L22: .pragma "nounroll";add.s64 _d67,_d8,_d119;
-ld.global.v4.u32 {_r175,_r170,_r86,_r87},[_d67];add.s64 _d68,_d67,16;ld.global.v4.u32 {_r88,_r89,_r90,_r91},[_d68];setp.gt.s32 _p48,_r156,_r133;mov.b32 _r20,0;mov.b32 _r21,_r20;mov.b32 _r22,_r20;
-mov.b32 _r23,_r20;mov.b32 _r24,_r20;mov.b32 _r25,_r20;mov.b32 _r26,_r20;mov.b32 _r165,_r20;@_p48 bra _L25;bra.uni _L26;_L25: add.s64 _d69,_d8,_d118;ld.global.v4.u32 {_r165,_r26,_r25,_r24},[_d69];
-add.s64 _d70,_d69,16;ld.global.v4.u32 {_r23,_r22,_r21,_r20},[_d70];_L26: and.b32 _r27,_r18,8;setp.eq.b32 _p49,_r27,0;mov.b32 _r166,_r89;mov.b32 _r167,_r88;mov.b32 _r168,_r87;mov.b32 _r169,_r86;
-@_p49 bra _L27;mov.b32 _r166,_r91;mov.b32 _r167,_r90;mov.b32 _r168,_r89;mov.b32 _r169,_r88;mov.b32 _r170,_r87;mov.b32 _r175,_r86;_L27: and.b32 _r19,_r18,4;setp.eq.b32 _p50,_r19,0;mov.b32 _r171,_r167;
-mov.b32 _r172,_r168;mov.b32 _r173,_r169;mov.b32 _r174,_r170;@_p50 bra _L28;mov.b32 _r171,_r166;mov.b32 _r172,_r167;mov.b32 _r173,_r168;mov.b32 _r174,_r169;mov.b32 _r175,_r170;_L28:
-add.s64 _d16,_d8,_d121;shl.b32 _r97,_r18,3;and.b32 _r96,_r97,24;shf.r.wrap.b32 _r92,_r175,_r174,_r96;shf.r.wrap.b32 _r93,_r174,_r173,_r96;shf.r.wrap.b32 _r94,_r173,_r172,_r96;
-shf.r.wrap.b32 _r95,_r172,_r171,_r96;st.global.v4.u32 [_d16],{_r92,_r93,_r94,_r95};add.s32 _r98,_r6,_r156;setp.gt.s32 _p51,_r98,0;@_p51 bra _L29;bra.uni _L24;_L29: mov.b32 _r157,_r22;
-mov.b32 _r158,_r23;mov.b32 _r159,_r24;mov.b32 _r160,_r25;@_p49 bra _L30;mov.b32 _r157,_r20;mov.b32 _r158,_r21;mov.b32 _r159,_r22;mov.b32 _r160,_r23;mov.b32 _r26,_r24;mov.b32 _r165,_r25;_L30:
-mov.b32 _r161,_r158;mov.b32 _r162,_r159;mov.b32 _r163,_r160;mov.b32 _r164,_r26;@_p50 bra _L23;mov.b32 _r161,_r157;mov.b32 _r162,_r158;mov.b32 _r163,_r159;mov.b32 _r164,_r160;mov.b32 _r165,_r26;
-bra.uni _L23;_L19: shl.b32 _r143,_r132,4;setp.lt.s32 _p53,_r143,1;@_p53 bra _L21;add.s32 _r103,_r13,_r12;cvt.u64.u32 _d72,_r103;min.u64 _d73,_d107,_d72;add.s64 _d117,_d109,_d73;
-add.s64 _d116,_d117,_d12;add.s64 _d115,_d117,_d10;add.s64 _d114,_d117,_d9;add.s64 _d113,_d108,_d73;add.s64 _d112,_d113,_d12;add.s64 _d111,_d113,_d10;add.s64 _d110,_d113,_d9;bra.uni _L31;_L32:
-add.s64 _d117,_d117,_d11;add.s64 _d116,_d116,_d11;add.s64 _d115,_d115,_d11;add.s64 _d114,_d114,_d11;add.s64 _d113,_d113,_d11;add.s64 _d112,_d112,_d11;add.s64 _d111,_d111,_d11;add.s64 _d110,_d110,_d11;
-sub.s32 _r143,_r143,_r7;setp.gt.s32 _p60,_r143,0;@_p60 bra _L31;bra.uni _L21;_L31: .pragma "nounroll";add.s64 _d74,_d8,_d113;ld.global.v4.u32 {_r104,_r105,_r106,_r107},[_d74];
-setp.gt.s32 _p54,_r143,_r133;mov.b32 _r148,0;mov.b32 _r144,_r148;mov.b32 _r145,_r148;mov.b32 _r146,_r148;mov.b32 _r147,_r148;@_p54 bra _L33;bra.uni _L34;_L33: add.s64 _d75,_d8,_d110;
-ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d75];_L34: setp.le.s32 _p55,_r143,_r131;mov.b32 _r149,_r148;mov.b32 _r150,_r148;mov.b32 _r151,_r148;@_p55 bra _L35;add.s64 _d76,_d8,_d111;
-ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d76];_L35: setp.le.s32 _p56,_r143,_r134;mov.b32 _r152,0;mov.b32 _r153,_r152;mov.b32 _r154,_r152;mov.b32 _r155,_r152;@_p56 bra _L36;add.s64 _d77,_d8,_d112;
-ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d77];_L36: add.s64 _d15,_d8,_d117;st.global.v4.u32 [_d15],{_r104,_r105,_r106,_r107};add.s32 _r108,_r6,_r143;setp.gt.s32 _p57,_r108,0;@_p57 bra _L37;
-bra.uni _L38;_L37: add.s64 _d78,_d8,_d114;st.global.v4.u32 [_d78],{_r144,_r145,_r146,_r147};_L38: add.s32 _r109,_r9,_r143;setp.lt.s32 _p58,_r109,1;@_p58 bra _L39;add.s64 _d79,_d8,_d115;
-st.global.v4.u32 [_d79],{_r148,_r149,_r150,_r151};_L39: add.s32 _r110,_r8,_r143;setp.lt.s32 _p59,_r110,1;@_p59 bra _L32;add.s64 _d80,_d8,_d116;st.global.v4.u32 [_d80],{_r152,_r153,_r154,_r155};
-bra.uni _L32;_L21: sub.s64 _d107,_d107,_d13;setp.eq.b64 _p61,_d107,0;@_p61 bra _L9;add.s64 _d109,_d109,_d13;add.s64 _d108,_d108,_d13;bra.uni _L11;_L4: setp.ne.b64 _p67,_d2,0;setp.ne.b64 _p68,_d6,0;
-and.pred _p96,_p67,_p68;_L5: selp.b32 _r116,1,0,_p96;mov.b32 _r116,_r116;setp.ne.b32 _p81,_r116,0;selp.b32 _r118,1,0,_p81;{ .reg .pred vote,part; setp.ne.u32 vote,_r118,0; setp.ne.u32 part,_r136,0;
-@part barrier.red.popc.u32 _r117,_r137,_r136,vote; @!part barrier.red.popc.u32 _r117,0,vote; }setp.ne.b32 _p82,_r117,_r138;@_p82 bra _L7;add.s32 _r119,_r139,1;setp.ne.b32 _p83,_r119,_r138;
-mov.b64 _d125,0;mov.b64 _d126,_d125;@_p83 bra _L40;and.b64 _d94,_d3,-4;mul.wide.u32 _d95,_r34,640;add.s64 _d96,_d94,_d95;add.s64 _d97,_d96,384;ld.relaxed.gpu.global.u64 _d126,[_d96];
-ld.relaxed.gpu.global.u64 _d125,[_d97];_L40: cvt.u32.u64 _r30,_d107;shl.b32 _r120,_r139,6;and.b32 _r31,_r120,-2048;shl.b32 _r121,_r139,4;and.b32 _r32,_r121,496;or.b32 _r189,_r31,_r32;
-setp.ge.u32 _p84,_r189,_r30;@_p84 bra _L41;shl.b32 _r33,_r138,6;sub.s32 _r122,_r30,_r32;sub.s32 _r188,_r122,_r31;bra.uni _L42;_L43: cvt.u32.u64 _r127,_d21;add.s32 _r189,_r127,_r33;
-sub.s32 _r188,_r188,_r33;setp.lt.u32 _p88,_r189,_r30;@_p88 bra _L42;bra.uni _L41;_L42: .pragma "nounroll";cvt.u64.u32 _d21,_r189;add.s64 _d98,_d108,_d21;
-ld.global.v4.u32 {_r123,_r124,_r125,_r126},[_d98];setp.gt.u32 _p85,_r188,512;mov.b32 _r194,0;mov.b32 _r190,_r194;mov.b32 _r191,_r194;mov.b32 _r192,_r194;mov.b32 _r193,_r194;@_p85 bra _L44;
-bra.uni _L45;_L44: add.s64 _d99,_d98,512;ld.global.v4.u32 {_r193,_r192,_r191,_r190},[_d99];_L45: setp.lt.u32 _p86,_r188,1025;mov.b32 _r195,_r194;mov.b32 _r196,_r194;mov.b32 _r197,_r194;@_p86 bra _L46;
-add.s64 _d100,_d98,1024;ld.global.v4.u32 {_r197,_r196,_r195,_r194},[_d100];_L46: setp.lt.u32 _p87,_r188,1537;mov.b32 _r198,0;mov.b32 _r199,_r198;mov.b32 _r200,_r198;mov.b32 _r201,_r198;@_p87 bra _L47;
-add.s64 _d101,_d98,1536;ld.global.v4.u32 {_r201,_r200,_r199,_r198},[_d101];_L47: add.s64 _d102,_d109,_d21;st.global.v4.u32 [_d102],{_r123,_r124,_r125,_r126};@_p85 bra _L48;bra.uni _L49;_L48:
-add.s64 _d103,_d102,512;st.global.v4.u32 [_d103],{_r193,_r192,_r191,_r190};_L49: @_p86 bra _L50;add.s64 _d104,_d102,1024;st.global.v4.u32 [_d104],{_r197,_r196,_r195,_r194};_L50: @_p87 bra _L43;
-add.s64 _d105,_d102,1536;st.global.v4.u32 [_d105],{_r201,_r200,_r199,_r198};bra.uni _L43;_L41: mov.b64 _d126,_d126;mov.b64 _d125,_d125;and.b32 _r130,_r35,1;setp.ne.b32 _p89,_r130,0;
-setp.lt.u64 _p90,_d125,4294967296;and.b64 _d106,_d126,4294967288;setp.eq.b64 _p91,_d106,0;or.pred _p92,_p89,_p91;and.pred _p93,_p90,_p92;selp.b32 _r129,1,0,_p93;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r129,0; setp.ne.u32 part,_r136,0;@part barrier.red.popc.u32 _r128,_r137,_r136,vote; @!part barrier.red.popc.u32 _r128,0,vote; }setp.eq.b32 _p97,_r128,_r138;
-bra.uni _L51;_L10: shl.b32 _r59,_r139,4;cvt.u64.u32 _d18,_r59;sub.s64 _d124,_d107,_d18;setp.lt.s64 _p29,_d124,1;@_p29 bra _L9;shl.b32 _r58,_r138,4;cvt.u64.u32 _d17,_r58;add.s64 _d123,_d108,_d18;
-add.s64 _d122,_d109,_d18;shl.b64 _d19,_d17,2;bra.uni _L52;_L53: add.s64 _d122,_d49,_d17;mov.b64 _d122,_d122;add.s64 _d123,_d123,_d19;mov.b64 _d123,_d123;sub.s64 _d124,_d124,_d19;
-setp.gt.s64 _p33,_d124,0;@_p33 bra _L52;bra.uni _L9;_L52: .pragma "nounroll";cvt.u32.u64 _r28,_d17;min.u64 _d43,_d124,1073741824;cvt.u32.u64 _r29,_d43;ld.global.v4.u32 {_r60,_r61,_r62,_r63},[_d123];
-setp.lt.u32 _p30,_r28,_r29;mov.b32 _r180,0;mov.b32 _r176,_r180;mov.b32 _r177,_r180;mov.b32 _r178,_r180;mov.b32 _r179,_r180;@_p30 bra _L54;bra.uni _L55;_L54: add.s64 _d44,_d123,_d17;
-ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d44];_L55: setp.ge.u32 _p31,_r131,_r29;mov.b32 _r181,_r180;mov.b32 _r182,_r180;mov.b32 _r183,_r180;@_p31 bra _L56;shl.b64 _d46,_d17,1;
-add.s64 _d45,_d46,_d123;ld.global.v4.u32 {_r180,_r181,_r182,_r183},[_d45];_L56: setp.ge.u32 _p32,_r134,_r29;mov.b32 _r184,0;mov.b32 _r185,_r184;mov.b32 _r186,_r184;mov.b32 _r187,_r184;@_p32 bra _L57;
-mad.lo.s64 _d47,_d17,3,_d123;ld.global.v4.u32 {_r184,_r185,_r186,_r187},[_d47];_L57: st.global.v4.u32 [_d122],{_r60,_r61,_r62,_r63};add.s64 _d20,_d122,_d17;@_p30 bra _L58;bra.uni _L59;_L58:
-st.global.v4.u32 [_d20],{_r176,_r177,_r178,_r179};_L59: add.s64 _d48,_d20,_d17;@_p31 bra _L60;st.global.v4.u32 [_d48],{_r180,_r181,_r182,_r183};_L60: add.s64 _d49,_d48,_d17;@_p32 bra _L53;
-st.global.v4.u32 [_d49],{_r184,_r185,_r186,_r187};bra.uni _L53;_L9: and.b32 _r113,_r35,1;setp.ne.b32 _p62,_r113,0;not.pred _p63,_p62;and.pred _p64,_p63,_p94;or.pred _p65,_p64,_p95;
-selp.b32 _r112,1,0,_p65;{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r136,0;@part barrier.red.popc.u32 _r111,_r137,_r136,vote; @!part barrier.red.popc.u32 _r111,0,vote; }
-setp.eq.b32 _p97,_r111,0;_L51: @_p97 bra _L61;_L7: mov.b32 _v0,0xffffffff;bra _end;_L61: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<105>;.reg .b32 _r<206>;.reg .b64 _d<130>;mov.b32 _r35,%14;mov.b64 _d110,%12;mov.b64 _d23,%11;mov.b64 _d22,%6;mov.b64 _d1,%1;mov.b64 _d5,%7;mov.u32 _r36,%15;
+setp.eq.b32 _p1,_r36,0;mov.u32 _r37,%%ntid.x;mov.u32 _r38,%%ntid.y;mov.u32 _r39,%%tid.z;mov.u32 _r40,%%tid.y;mad.lo.s32 _r43,_r39,_r38,_r40;mov.u32 _r41,%%tid.x;mad.lo.s32 _r142,_r43,_r37,_r41;
+mul.lo.s32 _r44,_r38,_r37;mov.u32 _r42,%%ntid.z;mul.lo.s32 _r141,_r44,_r42;mov.b32 _r139,0;mov.b32 _r140,_r139;@_p1 bra _L0;and.b32 _r45,_r142,-128;sub.s32 _r46,_r141,_r45;min.u32 _r141,_r46,128;
+and.b32 _r47,_r141,31;setp.eq.b32 _p2,_r47,0;and.b32 _r48,_r141,224;add.s32 _r49,_r48,32;selp.b32 _r139,_r141,_r49,_p2;shr.u32 _r50,_r142,7;sub.s32 _r140,15,_r50;and.b32 _r142,_r142,127;_L0:
+mov.b32 _r34,%13;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d6,%8;mov.b64 _d7,%10;add.s64 _d112,_d1,_d22;add.s64 _d111,_d5,_d23;and.b32 _r51,_r35,-2;setp.eq.b32 _p3,_r51,2;
+and.b32 _r52,_r141,31;setp.eq.b32 _p4,_r52,0;and.pred _p5,_p3,_p4;setp.lt.u64 _p6,_d110,1073741825;and.pred _p7,_p6,_p5;@_p7 bra _L1;bra.uni _L2;_L1: setp.ne.b64 _p68,_d2,0;setp.ne.b64 _p69,_d6,0;
+and.pred _p70,_p68,_p69;selp.b32 _r191,1,0,_p70;mov.b32 _r191,_r191;setp.lt.u32 _p71,_r142,288;@_p71 bra _L3;bra.uni _L4;_L3: mov.b32 _r114,_r142;mov.b32 _r114,_r114;setp.lt.u32 _p72,_r142,32;
+@_p72 bra _L5;bra.uni _L6;_L5: mov.b64 _d22,_d22;sub.s64 _d82,_d1,_d111;add.s64 _d83,_d82,_d22;max.u64 _d84,_d2,_d110;sub.s64 _d85,_d84,_d110;setp.lt.u64 _p78,_d22,_d85;shr.u64 _d86,_d4,48;
+cvt.u32.u64 _r118,_d86;and.b32 _r119,_r118,255;setp.le.u32 _p79,_r34,_r119;max.u64 _d87,_d6,_d110;sub.s64 _d88,_d87,_d110;setp.lt.u64 _p80,_d23,_d88;and.pred _p81,_p78,_p80;and.pred _p82,_p81,_p79;
+xor.b64 _d89,_d7,_d4;and.b64 _d90,_d89,281470681743360;setp.eq.b64 _p83,_d90,0;and.pred _p84,_p83,_p82;setp.ge.u64 _p85,_d83,_d110;and.pred _p86,_p85,_p84;neg.s64 _d91,_d83;
+setp.le.u64 _p87,_d110,_d91;and.pred _p88,_p87,_p86;or.b64 _d92,_d111,_d112;or.b64 _d93,_d92,_d110;and.b64 _d94,_d93,15;setp.eq.b64 _p89,_d94,0;and.pred _p90,_p89,_p88;selp.b32 _r191,1,0,_p90;
+bra.uni _L4;_L2: sub.s64 _d24,_d112,_d111;max.u64 _d25,_d2,_d110;sub.s64 _d26,_d25,_d110;setp.lt.u64 _p8,_d22,_d26;shr.u64 _d27,_d4,48;cvt.u32.u64 _r55,_d27;and.b32 _r56,_r55,255;
+setp.le.u32 _p9,_r34,_r56;max.u64 _d28,_d6,_d110;sub.s64 _d29,_d28,_d110;setp.lt.u64 _p10,_d23,_d29;and.pred _p11,_p8,_p10;and.pred _p12,_p11,_p9;xor.b64 _d30,_d7,_d4;
+and.b64 _d31,_d30,281470681743360;setp.eq.b64 _p13,_d31,0;and.pred _p14,_p13,_p12;setp.ge.u64 _p15,_d24,_d110;and.pred _p16,_p15,_p14;neg.s64 _d32,_d24;setp.le.u64 _p17,_d110,_d32;
+and.pred _p18,_p17,_p16;or.b64 _d33,_d111,_d112;or.b64 _d34,_d33,_d110;and.b32 _r1,_r35,2;setp.eq.b32 _p19,_r1,0;and.b64 _d35,_d34,15;setp.eq.b64 _p20,_d35,0;or.pred _p21,_p19,_p20;
+setp.lt.u32 _p22,_r35,16;and.pred _p23,_p22,_p21;and.pred _p24,_p23,_p18;selp.b32 _r54,1,0,_p24;{ .reg .pred vote,part; setp.ne.u32 vote,_r54,0; setp.ne.u32 part,_r139,0;
+@part barrier.red.popc.u32 _r53,_r140,_r139,vote; @!part barrier.red.popc.u32 _r53,0,vote; }setp.eq.b32 _p25,_r53,_r141;@_p25 bra _L7;bra.uni _L8;_L7: setp.ne.b32 _p26,_r142,0;mov.b64 _d108,0;
+mov.b64 _d109,_d108;@_p26 bra _L9;and.b64 _d36,_d3,-4;mul.wide.u32 _d37,_r34,640;add.s64 _d38,_d36,_d37;add.s64 _d39,_d38,384;ld.relaxed.gpu.global.u64 _d108,[_d38];
+ld.relaxed.gpu.global.u64 _d109,[_d39];_L9: and.b32 _r57,_r35,4;setp.ne.b32 _p27,_r57,0;@_p27 bra _L10;setp.ne.b32 _p28,_r1,0;shl.b32 _r134,_r141,5;mul.lo.s32 _r137,_r141,48;@_p28 bra _L11;
+shl.b32 _r2,_r142,2;shl.b32 _r3,_r141,2;shl.b32 _r4,_r142,3;shl.b32 _r5,_r141,3;shl.b32 _r64,_r142,4;cvt.u64.u32 _d8,_r64;shl.b32 _r65,_r141,4;cvt.u64.u32 _d9,_r65;mul.wide.u32 _d10,_r65,2;
+neg.s32 _r6,_r65;mul.wide.u32 _d11,_r65,4;mul.wide.u32 _d12,_r65,3;shl.b32 _r7,_r141,6;mul.lo.s32 _r8,_r141,-48;neg.s32 _r9,_r134;_L12: .pragma "nounroll";min.u64 _d13,_d110,1073741824;
+sub.s64 _d47,_d111,_d112;cvt.u32.u64 _r66,_d47;and.b32 _r10,_r66,15;cvt.u32.u64 _r11,_d13;cvt.u32.u64 _r67,_d112;neg.s32 _r68,_r67;and.b32 _r12,_r68,15;setp.lt.u32 _p34,_r12,_r10;
+selp.b32 _r13,16,0,_p34;or.b32 _r69,_r13,_r12;min.u32 _r14,_r69,_r11;sub.s32 _r70,_r11,_r14;neg.s32 _r71,_r66;and.b32 _r72,_r71,15;max.u32 _r73,_r70,_r72;sub.s32 _r74,_r73,_r72;and.b32 _r16,_r74,-16;
+or.b64 _d49,_d13,_d111;or.b64 _d50,_d49,_d112;cvt.u32.u64 _r17,_d50;and.b32 _r75,_r17,7;setp.eq.b32 _p35,_r75,0;sub.s32 _r138,_r11,_r16;@_p35 bra _L13;and.b32 _r76,_r17,3;setp.eq.b32 _p36,_r76,0;
+@_p36 bra _L14;setp.ge.u32 _p37,_r142,_r138;mov.b32 _r144,_r142;@_p37 bra _L15;_L16: .pragma "nounroll";setp.lt.u32 _p38,_r144,_r14;selp.b32 _r78,0,_r16,_p38;add.s32 _r79,_r78,_r144;
+cvt.u64.u32 _d53,_r79;add.s64 _d52,_d112,_d53;add.s64 _d51,_d111,_d53;ld.global.u8 _r77,[_d51];st.global.u8 [_d52],_r77;add.s32 _r144,_r144,_r141;setp.lt.u32 _p39,_r144,_r138;@_p39 bra _L16;
+bra.uni _L15;_L13: setp.ge.u32 _p43,_r4,_r138;@_p43 bra _L15;mov.b32 _r143,_r4;_L17: .pragma "nounroll";setp.lt.u32 _p44,_r143,_r14;selp.b32 _r83,0,_r16,_p44;add.s32 _r84,_r83,_r143;
+cvt.u64.u32 _d60,_r84;add.s64 _d59,_d112,_d60;add.s64 _d58,_d111,_d60;ld.global.u64 _d57,[_d58];st.global.u64 [_d59],_d57;add.s32 _r143,_r143,_r5;setp.lt.u32 _p45,_r143,_r138;@_p45 bra _L17;
+bra.uni _L15;_L14: setp.ge.u32 _p40,_r2,_r138;@_p40 bra _L15;mov.b32 _r145,_r2;_L18: .pragma "nounroll";setp.lt.u32 _p41,_r145,_r14;selp.b32 _r81,0,_r16,_p41;add.s32 _r82,_r81,_r145;
+cvt.u64.u32 _d56,_r82;add.s64 _d55,_d112,_d56;add.s64 _d54,_d111,_d56;ld.global.u32 _r80,[_d54];st.global.u32 [_d55],_r80;add.s32 _r145,_r145,_r3;setp.lt.u32 _p42,_r145,_r138;@_p42 bra _L18;_L15:
+shr.u32 _r15,_r74,4;setp.ne.b32 _p46,_r10,0;sub.s32 _r135,_r15,_r142;cvt.u32.u64 _r136,_d9;@_p46 bra _L19;bra.uni _L20;_L19: shl.b32 _r159,_r135,4;setp.gt.s32 _p47,_r159,0;@_p47 bra _L21;bra.uni _L22;
+_L21: cvt.u64.u32 _d48,_r14;add.s64 _d14,_d111,_d48;cvt.u32.u64 _r18,_d14;add.s32 _r85,_r13,_r12;cvt.u64.u32 _d61,_r85;min.u64 _d62,_d110,_d61;add.s64 _d124,_d112,_d62;add.s64 _d123,_d124,_d9;
+add.s64 _d63,_d111,_d62;and.b64 _d122,_d63,-16;add.s64 _d121,_d9,_d122;bra.uni _L23;_L24: add.s64 _d68,_d8,_d123;shf.r.wrap.b32 _r99,_r168,_r167,_r96;shf.r.wrap.b32 _r100,_r167,_r166,_r96;
+shf.r.wrap.b32 _r101,_r166,_r165,_r96;shf.r.wrap.b32 _r102,_r165,_r164,_r96;st.global.v4.u32 [_d68],{_r99,_r100,_r101,_r102};_L25: add.s64 _d124,_d124,_d10;add.s64 _d123,_d123,_d10;
+add.s64 _d122,_d122,_d10;add.s64 _d121,_d121,_d10;sub.s32 _r159,_r159,_r134;setp.gt.s32 _p52,_r159,0;@_p52 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s64 _d64,_d8,_d122;
+ld.global.v4.u32 {_r178,_r173,_r86,_r87},[_d64];add.s64 _d65,_d64,16;ld.global.v4.u32 {_r88,_r89,_r90,_r91},[_d65];setp.gt.s32 _p48,_r159,_r136;mov.b32 _r20,0;mov.b32 _r21,_r20;mov.b32 _r22,_r20;
+mov.b32 _r23,_r20;mov.b32 _r24,_r20;mov.b32 _r25,_r20;mov.b32 _r26,_r20;mov.b32 _r168,_r20;@_p48 bra _L26;bra.uni _L27;_L26: add.s64 _d66,_d8,_d121;ld.global.v4.u32 {_r168,_r26,_r25,_r24},[_d66];
+add.s64 _d67,_d66,16;ld.global.v4.u32 {_r23,_r22,_r21,_r20},[_d67];_L27: and.b32 _r27,_r18,8;setp.eq.b32 _p49,_r27,0;mov.b32 _r169,_r89;mov.b32 _r170,_r88;mov.b32 _r171,_r87;mov.b32 _r172,_r86;
+@_p49 bra _L28;mov.b32 _r169,_r91;mov.b32 _r170,_r90;mov.b32 _r171,_r89;mov.b32 _r172,_r88;mov.b32 _r173,_r87;mov.b32 _r178,_r86;_L28: and.b32 _r19,_r18,4;setp.eq.b32 _p50,_r19,0;mov.b32 _r174,_r170;
+mov.b32 _r175,_r171;mov.b32 _r176,_r172;mov.b32 _r177,_r173;@_p50 bra _L29;mov.b32 _r174,_r169;mov.b32 _r175,_r170;mov.b32 _r176,_r171;mov.b32 _r177,_r172;mov.b32 _r178,_r173;_L29:
+add.s64 _d16,_d8,_d124;shl.b32 _r97,_r18,3;and.b32 _r96,_r97,24;shf.r.wrap.b32 _r92,_r178,_r177,_r96;shf.r.wrap.b32 _r93,_r177,_r176,_r96;shf.r.wrap.b32 _r94,_r176,_r175,_r96;
+shf.r.wrap.b32 _r95,_r175,_r174,_r96;st.global.v4.u32 [_d16],{_r92,_r93,_r94,_r95};add.s32 _r98,_r6,_r159;setp.gt.s32 _p51,_r98,0;@_p51 bra _L30;bra.uni _L25;_L30: mov.b32 _r160,_r22;
+mov.b32 _r161,_r23;mov.b32 _r162,_r24;mov.b32 _r163,_r25;@_p49 bra _L31;mov.b32 _r160,_r20;mov.b32 _r161,_r21;mov.b32 _r162,_r22;mov.b32 _r163,_r23;mov.b32 _r26,_r24;mov.b32 _r168,_r25;_L31:
+mov.b32 _r164,_r161;mov.b32 _r165,_r162;mov.b32 _r166,_r163;mov.b32 _r167,_r26;@_p50 bra _L24;mov.b32 _r164,_r160;mov.b32 _r165,_r161;mov.b32 _r166,_r162;mov.b32 _r167,_r163;mov.b32 _r168,_r26;
+bra.uni _L24;_L20: shl.b32 _r146,_r135,4;setp.lt.s32 _p53,_r146,1;@_p53 bra _L22;add.s32 _r103,_r13,_r12;cvt.u64.u32 _d69,_r103;min.u64 _d70,_d110,_d69;add.s64 _d120,_d112,_d70;
+add.s64 _d119,_d120,_d12;add.s64 _d118,_d120,_d10;add.s64 _d117,_d120,_d9;add.s64 _d116,_d111,_d70;add.s64 _d115,_d116,_d12;add.s64 _d114,_d116,_d10;add.s64 _d113,_d116,_d9;bra.uni _L32;_L33:
+add.s64 _d120,_d120,_d11;add.s64 _d119,_d119,_d11;add.s64 _d118,_d118,_d11;add.s64 _d117,_d117,_d11;add.s64 _d116,_d116,_d11;add.s64 _d115,_d115,_d11;add.s64 _d114,_d114,_d11;add.s64 _d113,_d113,_d11;
+sub.s32 _r146,_r146,_r7;setp.gt.s32 _p60,_r146,0;@_p60 bra _L32;bra.uni _L22;_L32: .pragma "nounroll";add.s64 _d71,_d8,_d116;ld.global.v4.u32 {_r104,_r105,_r106,_r107},[_d71];
+setp.gt.s32 _p54,_r146,_r136;mov.b32 _r151,0;mov.b32 _r147,_r151;mov.b32 _r148,_r151;mov.b32 _r149,_r151;mov.b32 _r150,_r151;@_p54 bra _L34;bra.uni _L35;_L34: add.s64 _d72,_d8,_d113;
+ld.global.v4.u32 {_r147,_r148,_r149,_r150},[_d72];_L35: setp.le.s32 _p55,_r146,_r134;mov.b32 _r152,_r151;mov.b32 _r153,_r151;mov.b32 _r154,_r151;@_p55 bra _L36;add.s64 _d73,_d8,_d114;
+ld.global.v4.u32 {_r151,_r152,_r153,_r154},[_d73];_L36: setp.le.s32 _p56,_r146,_r137;mov.b32 _r155,0;mov.b32 _r156,_r155;mov.b32 _r157,_r155;mov.b32 _r158,_r155;@_p56 bra _L37;add.s64 _d74,_d8,_d115;
+ld.global.v4.u32 {_r155,_r156,_r157,_r158},[_d74];_L37: add.s64 _d15,_d8,_d120;st.global.v4.u32 [_d15],{_r104,_r105,_r106,_r107};add.s32 _r108,_r6,_r146;setp.gt.s32 _p57,_r108,0;@_p57 bra _L38;
+bra.uni _L39;_L38: add.s64 _d75,_d8,_d117;st.global.v4.u32 [_d75],{_r147,_r148,_r149,_r150};_L39: add.s32 _r109,_r9,_r146;setp.lt.s32 _p58,_r109,1;@_p58 bra _L40;add.s64 _d76,_d8,_d118;
+st.global.v4.u32 [_d76],{_r151,_r152,_r153,_r154};_L40: add.s32 _r110,_r8,_r146;setp.lt.s32 _p59,_r110,1;@_p59 bra _L33;add.s64 _d77,_d8,_d119;st.global.v4.u32 [_d77],{_r155,_r156,_r157,_r158};
+bra.uni _L33;_L22: sub.s64 _d110,_d110,_d13;setp.eq.b64 _p61,_d110,0;@_p61 bra _L10;add.s64 _d112,_d112,_d13;add.s64 _d111,_d111,_d13;bra.uni _L12;_L6: shl.b32 _r115,_r114,7;add.s32 _r116,_r115,-4096;
+cvt.u32.u64 _r117,_d110;setp.lt.u32 _p73,_r116,_r117;mov.b64 _d23,_d23;setp.lt.u64 _p74,_d23,_d6;add.s64 _d79,_d23,_d110;mov.b64 _d6,_d6;setp.lt.u64 _p75,_d79,_d6;and.pred _p76,_p74,_p75;
+and.pred _p77,_p73,_p76;@_p77 bra _L41;bra.uni _L4;_L41: cvt.u64.u32 _d80,_r116;add.s64 _d81,_d111,_d80;prefetch.global.L2 [_d81];_L4: mov.b32 _r191,_r191;setp.ne.b32 _p91,_r191,0;
+selp.b32 _r121,1,0,_p91;{ .reg .pred vote,part; setp.ne.u32 vote,_r121,0; setp.ne.u32 part,_r139,0;@part barrier.red.popc.u32 _r120,_r140,_r139,vote; @!part barrier.red.popc.u32 _r120,0,vote; }
+setp.eq.b32 _p92,_r120,_r141;@_p92 bra _L42;bra.uni _L8;_L42: add.s32 _r122,_r142,1;setp.ne.b32 _p93,_r122,_r141;mov.b64 _d128,0;mov.b64 _d129,_d128;@_p93 bra _L43;and.b64 _d95,_d3,-4;
+mul.wide.u32 _d96,_r34,640;add.s64 _d97,_d95,_d96;add.s64 _d98,_d97,384;ld.relaxed.gpu.global.u64 _d129,[_d97];ld.relaxed.gpu.global.u64 _d128,[_d98];_L43: cvt.u32.u64 _r30,_d110;
+shl.b32 _r123,_r142,6;and.b32 _r31,_r123,-2048;shl.b32 _r124,_r142,4;and.b32 _r32,_r124,496;or.b32 _r193,_r31,_r32;setp.ge.u32 _p94,_r193,_r30;@_p94 bra _L44;shl.b32 _r33,_r141,6;
+sub.s32 _r125,_r30,_r32;sub.s32 _r192,_r125,_r31;bra.uni _L45;_L46: cvt.u32.u64 _r130,_d21;add.s32 _r193,_r130,_r33;sub.s32 _r192,_r192,_r33;setp.lt.u32 _p98,_r193,_r30;@_p98 bra _L45;bra.uni _L44;
+_L45: .pragma "nounroll";cvt.u64.u32 _d21,_r193;add.s64 _d99,_d111,_d21;ld.global.v4.u32 {_r126,_r127,_r128,_r129},[_d99];setp.gt.u32 _p95,_r192,512;mov.b32 _r198,0;mov.b32 _r194,_r198;
+mov.b32 _r195,_r198;mov.b32 _r196,_r198;mov.b32 _r197,_r198;@_p95 bra _L47;bra.uni _L48;_L47: add.s64 _d100,_d99,512;ld.global.v4.u32 {_r197,_r196,_r195,_r194},[_d100];_L48:
+setp.lt.u32 _p96,_r192,1025;mov.b32 _r199,_r198;mov.b32 _r200,_r198;mov.b32 _r201,_r198;@_p96 bra _L49;add.s64 _d101,_d99,1024;ld.global.v4.u32 {_r201,_r200,_r199,_r198},[_d101];_L49:
+setp.lt.u32 _p97,_r192,1537;mov.b32 _r202,0;mov.b32 _r203,_r202;mov.b32 _r204,_r202;mov.b32 _r205,_r202;@_p97 bra _L50;add.s64 _d102,_d99,1536;ld.global.v4.u32 {_r205,_r204,_r203,_r202},[_d102];_L50:
+add.s64 _d103,_d112,_d21;st.global.v4.u32 [_d103],{_r126,_r127,_r128,_r129};@_p95 bra _L51;bra.uni _L52;_L51: add.s64 _d104,_d103,512;st.global.v4.u32 [_d104],{_r197,_r196,_r195,_r194};_L52:
+@_p96 bra _L53;add.s64 _d105,_d103,1024;st.global.v4.u32 [_d105],{_r201,_r200,_r199,_r198};_L53: @_p97 bra _L46;add.s64 _d106,_d103,1536;st.global.v4.u32 [_d106],{_r205,_r204,_r203,_r202};
+bra.uni _L46;_L44: mov.b64 _d129,_d129;mov.b64 _d128,_d128;and.b32 _r133,_r35,1;setp.ne.b32 _p99,_r133,0;setp.lt.u64 _p100,_d128,4294967296;and.b64 _d107,_d129,4294967288;setp.eq.b64 _p101,_d107,0;
+or.pred _p102,_p99,_p101;and.pred _p103,_p100,_p102;selp.b32 _r132,1,0,_p103;{ .reg .pred vote,part; setp.ne.u32 vote,_r132,0; setp.ne.u32 part,_r139,0;
+@part barrier.red.popc.u32 _r131,_r140,_r139,vote; @!part barrier.red.popc.u32 _r131,0,vote; }setp.eq.b32 _p104,_r131,_r141;bra.uni _L54;_L11: shl.b32 _r59,_r142,4;cvt.u64.u32 _d18,_r59;
+sub.s64 _d127,_d110,_d18;setp.lt.s64 _p29,_d127,1;@_p29 bra _L10;shl.b32 _r58,_r141,4;cvt.u64.u32 _d17,_r58;add.s64 _d126,_d111,_d18;add.s64 _d125,_d112,_d18;shl.b64 _d19,_d17,2;bra.uni _L55;_L56:
+add.s64 _d125,_d46,_d17;mov.b64 _d125,_d125;add.s64 _d126,_d126,_d19;mov.b64 _d126,_d126;sub.s64 _d127,_d127,_d19;setp.gt.s64 _p33,_d127,0;@_p33 bra _L55;bra.uni _L10;_L55: .pragma "nounroll";
+cvt.u32.u64 _r28,_d17;min.u64 _d40,_d127,1073741824;cvt.u32.u64 _r29,_d40;ld.global.v4.u32 {_r60,_r61,_r62,_r63},[_d126];setp.lt.u32 _p30,_r28,_r29;mov.b32 _r183,0;mov.b32 _r179,_r183;
+mov.b32 _r180,_r183;mov.b32 _r181,_r183;mov.b32 _r182,_r183;@_p30 bra _L57;bra.uni _L58;_L57: add.s64 _d41,_d126,_d17;ld.global.v4.u32 {_r179,_r180,_r181,_r182},[_d41];_L58:
+setp.ge.u32 _p31,_r134,_r29;mov.b32 _r184,_r183;mov.b32 _r185,_r183;mov.b32 _r186,_r183;@_p31 bra _L59;shl.b64 _d43,_d17,1;add.s64 _d42,_d43,_d126;ld.global.v4.u32 {_r183,_r184,_r185,_r186},[_d42];
+_L59: setp.ge.u32 _p32,_r137,_r29;mov.b32 _r187,0;mov.b32 _r188,_r187;mov.b32 _r189,_r187;mov.b32 _r190,_r187;@_p32 bra _L60;mad.lo.s64 _d44,_d17,3,_d126;
+ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d44];_L60: st.global.v4.u32 [_d125],{_r60,_r61,_r62,_r63};add.s64 _d20,_d125,_d17;@_p30 bra _L61;bra.uni _L62;_L61:
+st.global.v4.u32 [_d20],{_r179,_r180,_r181,_r182};_L62: add.s64 _d45,_d20,_d17;@_p31 bra _L63;st.global.v4.u32 [_d45],{_r183,_r184,_r185,_r186};_L63: add.s64 _d46,_d45,_d17;@_p32 bra _L56;
+st.global.v4.u32 [_d46],{_r187,_r188,_r189,_r190};bra.uni _L56;_L10: mov.b64 _d108,_d108;mov.b64 _d109,_d109;and.b32 _r113,_r35,1;setp.ne.b32 _p62,_r113,0;not.pred _p63,_p62;
+setp.gt.u64 _p64,_d109,4294967295;and.b64 _d78,_d108,4294967288;setp.ne.b64 _p65,_d78,0;and.pred _p66,_p63,_p65;or.pred _p67,_p64,_p66;selp.b32 _r112,1,0,_p67;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r139,0;@part barrier.red.popc.u32 _r111,_r140,_r139,vote; @!part barrier.red.popc.u32 _r111,0,vote; }setp.eq.b32 _p104,_r111,0;_L54:
+@_p104 bra _L64;_L8: mov.b32 _v0,0xffffffff;bra _end;_L64: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1543,9 +1549,9 @@ PEAL_DEVICE peal_status_t peal_put_shared(peal_remote_view_t dst, uint64_t dst_o
 mov.b64 _d4,%11;mov.b64 _d19,%9;mov.b64 _d20,%8;cvt.u64.u32 _d141,_r29;max.u64 _d21,_d18,_d141;sub.s64 _d22,_d21,_d141;setp.lt.u64 _p2,_d15,_d22;shr.u64 _d23,_d3,48;cvt.u32.u64 _r32,_d23;
 and.b32 _r1,_r32,255;setp.le.u32 _p3,_r30,_r1;add.s64 _d140,_d17,_d15;add.s64 _d24,_d16,_d20;sub.s64 _d25,_d140,_d24;max.u64 _d26,_d19,_d141;sub.s64 _d27,_d26,_d141;setp.lt.u64 _p4,_d16,_d27;
 xor.b64 _d28,_d4,_d3;and.b64 _d5,_d28,281470681743360;setp.eq.b64 _p5,_d5,0;setp.ge.u64 _p6,_d25,_d141;and.pred _p7,_p6,_p4;neg.s64 _d29,_d25;setp.le.u64 _p8,_d141,_d29;and.pred _p9,_p8,_p7;
-and.pred _p10,_p2,_p9;and.pred _p11,_p5,_p10;mov.pred _p125,0;mov.pred _p124,_p125;mov.b32 _r201,0;@_p11 bra _L0;mov.b64 _d44,%10;shr.u64 _d30,_d3,59;setp.ne.b64 _p12,_d30,6;setp.ne.b64 _p13,_d30,0;
-selp.b32 _r33,11,1,_p13;selp.b32 _r34,_r33,1,_p12;and.b64 _d31,_d3,-72057594037927936;setp.eq.b64 _p14,_d31,3891110078048108544;setp.ne.b64 _p15,_d2,0;and.pred _p16,_p14,_p15;shr.u64 _d32,_d4,59;
-setp.ne.b64 _p17,_d32,6;setp.ne.b64 _p18,_d32,0;selp.b32 _r35,11,1,_p18;selp.b32 _r36,_r35,1,_p17;and.b64 _d33,_d4,-72057594037927936;setp.eq.b64 _p19,_d33,3819052484010180608;setp.ne.b64 _p20,_d44,0;
+and.pred _p10,_p2,_p9;and.pred _p11,_p5,_p10;mov.pred _p125,0;mov.pred _p124,_p125;mov.b32 _r201,0;@_p11 bra _L0;mov.b64 _d44,%10;shr.u64 _d30,_d3,59;setp.ne.b64 _p12,_d30,7;setp.ne.b64 _p13,_d30,0;
+selp.b32 _r33,11,1,_p13;selp.b32 _r34,_r33,1,_p12;and.b64 _d31,_d3,-72057594037927936;setp.eq.b64 _p14,_d31,4467570830351532032;setp.ne.b64 _p15,_d2,0;and.pred _p16,_p14,_p15;shr.u64 _d32,_d4,59;
+setp.ne.b64 _p17,_d32,7;setp.ne.b64 _p18,_d32,0;selp.b32 _r35,11,1,_p18;selp.b32 _r36,_r35,1,_p17;and.b64 _d33,_d4,-72057594037927936;setp.eq.b64 _p19,_d33,4395513236313604096;setp.ne.b64 _p20,_d44,0;
 and.pred _p21,_p19,_p20;selp.b32 _r37,26,_r36,_p21;selp.b32 _r201,_r37,_r34,_p16;and.pred _p22,_p16,_p21;mov.pred _p124,-1;not.pred _p23,_p22;mov.b64 _d140,0;@_p23 bra _L0;
 ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d2];add.s64 _d38,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d2,32;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
 { .reg .b32 tmp; mov.b64 {tmp,_r38},_d37; }ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];setp.eq.b64 _p24,_d39,0;
@@ -1636,9 +1642,9 @@ mov.b64 _d4,%11;mov.b64 _d25,%9;mov.b64 _d26,%8;mov.b32 _r223,1;mov.b32 _r38,-1;
 max.u64 _d27,_d24,_d5;sub.s64 _d28,_d27,_d5;setp.lt.u64 _p4,_d20,_d28;shr.u64 _d29,_d3,48;cvt.u32.u64 _r39,_d29;and.b32 _r2,_r39,255;setp.le.u32 _p5,_r36,_r2;add.s64 _d149,_d23,_d20;
 add.s64 _d30,_d22,_d26;sub.s64 _d31,_d149,_d30;max.u64 _d32,_d25,_d5;sub.s64 _d33,_d32,_d5;setp.lt.u64 _p6,_d22,_d33;xor.b64 _d34,_d4,_d3;and.b64 _d6,_d34,281470681743360;setp.eq.b64 _p7,_d6,0;
 setp.ge.u64 _p8,_d31,_d5;and.pred _p9,_p8,_p6;neg.s64 _d35,_d31;setp.le.u64 _p10,_d5,_d35;and.pred _p11,_p10,_p9;and.pred _p12,_p4,_p11;and.pred _p13,_p7,_p12;mov.pred _p3,0;mov.pred _p137,_p3;
-mov.b32 _r224,0;@_p13 bra _L0;mov.b64 _d50,%10;shr.u64 _d36,_d3,59;setp.ne.b64 _p14,_d36,6;setp.ne.b64 _p15,_d36,0;selp.b32 _r40,11,1,_p15;selp.b32 _r41,_r40,1,_p14;
-and.b64 _d37,_d3,-72057594037927936;setp.eq.b64 _p16,_d37,3891110078048108544;setp.ne.b64 _p17,_d2,0;and.pred _p18,_p16,_p17;shr.u64 _d38,_d4,59;setp.ne.b64 _p19,_d38,6;setp.ne.b64 _p20,_d38,0;
-selp.b32 _r42,11,1,_p20;selp.b32 _r43,_r42,1,_p19;and.b64 _d39,_d4,-72057594037927936;setp.eq.b64 _p21,_d39,3819052484010180608;setp.ne.b64 _p22,_d50,0;and.pred _p23,_p21,_p22;
+mov.b32 _r224,0;@_p13 bra _L0;mov.b64 _d50,%10;shr.u64 _d36,_d3,59;setp.ne.b64 _p14,_d36,7;setp.ne.b64 _p15,_d36,0;selp.b32 _r40,11,1,_p15;selp.b32 _r41,_r40,1,_p14;
+and.b64 _d37,_d3,-72057594037927936;setp.eq.b64 _p16,_d37,4467570830351532032;setp.ne.b64 _p17,_d2,0;and.pred _p18,_p16,_p17;shr.u64 _d38,_d4,59;setp.ne.b64 _p19,_d38,7;setp.ne.b64 _p20,_d38,0;
+selp.b32 _r42,11,1,_p20;selp.b32 _r43,_r42,1,_p19;and.b64 _d39,_d4,-72057594037927936;setp.eq.b64 _p21,_d39,4395513236313604096;setp.ne.b64 _p22,_d50,0;and.pred _p23,_p21,_p22;
 selp.b32 _r44,26,_r43,_p23;selp.b32 _r224,_r44,_r41,_p18;and.pred _p24,_p18,_p23;mov.pred _p137,-1;not.pred _p25,_p24;mov.b64 _d149,0;@_p25 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d2];
 add.s64 _d44,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d2,32;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];{ .reg .b32 tmp; mov.b64 {tmp,_r45},_d43; }
 ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];add.s64 _d53,_d50,16;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];setp.eq.b64 _p26,_d45,0;add.s64 _d54,_d45,_d20;selp.b64 _d7,0,_d54,_p26;
@@ -1746,9 +1752,9 @@ selp.b32 _r60,_r57,0,_p8;add.s32 _r252,_r60,_r252;add.s32 _r251,_r251,1;add.s32 
 cvt.u64.u32 _d8,_r32;max.u64 _d26,_d2,_d8;sub.s64 _d27,_d26,_d8;setp.lt.u64 _p11,_d23,_d27;shr.u64 _d28,_d4,48;cvt.u32.u64 _r61,_d28;and.b32 _r4,_r61,255;setp.le.u32 _p12,_r33,_r4;
 add.s64 _d149,_d1,_d23;add.s64 _d29,_d25,_d5;sub.s64 _d30,_d149,_d29;max.u64 _d31,_d6,_d8;sub.s64 _d32,_d31,_d8;setp.lt.u64 _p13,_d25,_d32;xor.b64 _d33,_d7,_d4;and.b64 _d9,_d33,281470681743360;
 setp.eq.b64 _p14,_d9,0;setp.ge.u64 _p15,_d30,_d8;and.pred _p16,_p15,_p13;neg.s64 _d34,_d30;setp.le.u64 _p17,_d8,_d34;and.pred _p18,_p17,_p16;and.pred _p19,_p11,_p18;and.pred _p20,_p14,_p19;
-mov.pred _p10,0;mov.pred _p145,_p10;mov.b32 _r259,0;@_p20 bra _L5;mov.b64 _d49,%10;shr.u64 _d35,_d4,59;setp.ne.b64 _p21,_d35,6;setp.ne.b64 _p22,_d35,0;selp.b32 _r62,11,1,_p22;
-selp.b32 _r63,_r62,1,_p21;and.b64 _d36,_d4,-72057594037927936;setp.eq.b64 _p23,_d36,3891110078048108544;setp.ne.b64 _p24,_d65,0;and.pred _p25,_p23,_p24;shr.u64 _d37,_d7,59;setp.ne.b64 _p26,_d37,6;
-setp.ne.b64 _p27,_d37,0;selp.b32 _r64,11,1,_p27;selp.b32 _r65,_r64,1,_p26;and.b64 _d38,_d7,-72057594037927936;setp.eq.b64 _p28,_d38,3819052484010180608;setp.ne.b64 _p29,_d49,0;and.pred _p30,_p28,_p29;
+mov.pred _p10,0;mov.pred _p145,_p10;mov.b32 _r259,0;@_p20 bra _L5;mov.b64 _d49,%10;shr.u64 _d35,_d4,59;setp.ne.b64 _p21,_d35,7;setp.ne.b64 _p22,_d35,0;selp.b32 _r62,11,1,_p22;
+selp.b32 _r63,_r62,1,_p21;and.b64 _d36,_d4,-72057594037927936;setp.eq.b64 _p23,_d36,4467570830351532032;setp.ne.b64 _p24,_d65,0;and.pred _p25,_p23,_p24;shr.u64 _d37,_d7,59;setp.ne.b64 _p26,_d37,7;
+setp.ne.b64 _p27,_d37,0;selp.b32 _r64,11,1,_p27;selp.b32 _r65,_r64,1,_p26;and.b64 _d38,_d7,-72057594037927936;setp.eq.b64 _p28,_d38,4395513236313604096;setp.ne.b64 _p29,_d49,0;and.pred _p30,_p28,_p29;
 selp.b32 _r66,26,_r65,_p30;selp.b32 _r259,_r66,_r63,_p25;and.pred _p31,_p25,_p30;mov.pred _p145,-1;not.pred _p32,_p31;mov.b64 _d149,0;@_p32 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d65];
 add.s64 _d43,_d65,16;ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];add.s64 _d46,_d65,32;ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d46];{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d42; }
 ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d49];add.s64 _d52,_d49,16;ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];setp.eq.b64 _p33,_d44,0;add.s64 _d53,_d44,_d23;selp.b64 _d10,0,_d53,_p33;

@@ -4,9 +4,9 @@ PEAL_DEVICE peal_status_t peal_put_signal(peal_remote_t dst, uint64_t dst_offset
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<302>;.reg .b16 _s<6>;.reg .b32 _r<469>;.reg .b64 _d<287>;mov.b32 _r75,%11;mov.b32 _r468,1;setp.eq.b32 _p14,_r75,1;@_p14 bra _L0;mov.pred _p1,0;mov.pred _p296,-1;
 setp.ne.b32 _p15,_r75,0;@_p15 bra _L1;mov.b32 _r468,0;mov.pred _p1,-1;mov.pred _p296,0;bra.uni _L1;_L0: mov.pred _p296,0;mov.pred _p1,_p296;_L1: @_p296 bra _L2;mov.b64 _d52,%1;mov.b64 _d1,%2;
-mov.b64 _d61,%4;mov.b64 _d2,%5;mov.b64 _d67,%8;mov.b64 _d3,%9;and.b64 _d44,_d1,-72057594037927936;setp.eq.b64 _p16,_d44,3891110078048108544;setp.ne.b64 _p17,_d52,0;and.pred _p2,_p16,_p17;
-and.b64 _d45,_d2,-72057594037927936;setp.eq.b64 _p18,_d45,3819052484010180608;setp.ne.b64 _p19,_d61,0;and.pred _p3,_p18,_p19;and.pred _p20,_p2,_p3;and.b64 _d46,_d3,-72057594037927936;
-setp.eq.b64 _p21,_d46,3891110078048108544;setp.ne.b64 _p22,_d67,0;and.pred _p4,_p21,_p22;and.pred _p23,_p20,_p4;not.pred _p24,_p23;@_p24 bra _L3;mov.b32 _r77,%14;mov.b32 _r76,%13;mov.b64 _d43,%12;
+mov.b64 _d61,%4;mov.b64 _d2,%5;mov.b64 _d67,%8;mov.b64 _d3,%9;and.b64 _d44,_d1,-72057594037927936;setp.eq.b64 _p16,_d44,4467570830351532032;setp.ne.b64 _p17,_d52,0;and.pred _p2,_p16,_p17;
+and.b64 _d45,_d2,-72057594037927936;setp.eq.b64 _p18,_d45,4395513236313604096;setp.ne.b64 _p19,_d61,0;and.pred _p3,_p18,_p19;and.pred _p20,_p2,_p3;and.b64 _d46,_d3,-72057594037927936;
+setp.eq.b64 _p21,_d46,4467570830351532032;setp.ne.b64 _p22,_d67,0;and.pred _p4,_p21,_p22;and.pred _p23,_p20,_p4;not.pred _p24,_p23;@_p24 bra _L3;mov.b32 _r77,%14;mov.b32 _r76,%13;mov.b64 _d43,%12;
 mov.b64 _d42,%10;mov.b64 _d41,%7;mov.b64 _d40,%6;mov.b64 _d39,%3;ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];add.s64 _d55,_d52,16;ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];
 add.s64 _d58,_d52,32;ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d54; }ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];add.s64 _d64,_d61,16;
 ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];add.s64 _d70,_d67,16;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];add.s64 _d73,_d67,32;
@@ -16,28 +16,28 @@ setp.eq.b64 _p34,_d10,0;shr.u64 _d76,_d54,41;cvt.u32.u64 _r3,_d76;cvt.u32.u64 _r
 shr.u64 _d78,_d63,41;cvt.u32.u64 _r6,_d78;cvt.u32.u64 _r7,_d2;setp.eq.b32 _p37,_r6,_r7;setp.ge.u64 _p38,_d60,_d40;sub.s64 _d11,_d60,_d40;setp.gt.u64 _p39,_d11,7;setp.eq.b64 _p40,_d41,8;
 or.b64 _d79,_d8,_d9;and.b64 _d80,_d79,7;setp.eq.b64 _p41,_d80,0;and.pred _p6,_p40,_p41;setp.ne.b64 _p42,_d8,0;and.pred _p43,_p39,_p42;and.pred _p44,_p38,_p43;and.pred _p45,_p44,_p37;
 and.pred _p46,_p35,_p45;and.pred _p47,_p34,_p46;and.pred _p48,_p36,_p47;and.pred _p49,_p6,_p48;and.b32 _r378,_r2,34;setp.ge.u64 _p293,_d51,_d39;setp.ge.u64 _p294,_d66,_d42;setp.ne.b64 _p295,_d68,_d53;
-@_p49 bra _L4;bra.uni _L5;_L4: mul.wide.u32 _d87,_r76,640;add.s64 _d84,_d53,_d87;ld.global.u64 _d81,[_d9];add.s64 _d82,_d84,276;ld.relaxed.gpu.global.u32 _r89,[_d82];
-ld.relaxed.gpu.global.u64 _d83,[_d84];add.s64 _d86,_d84,384;ld.acquire.gpu.global.u64 _d85,[_d86];setp.lt.u64 _p50,_d85,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d83; }cvt.u32.u64 _r91,_d85;
-sub.s32 _r92,_r91,_r90;setp.gt.s32 _p51,_r92,-1;and.pred _p52,_p50,_p51;setp.eq.b32 _p53,_r89,0;and.b32 _r8,_r2,4;setp.eq.b32 _p54,_r8,0;or.pred _p55,_p54,_p53;and.pred _p56,_p55,_p52;
-setp.eq.b32 _p57,_r378,2;and.pred _p58,_p57,_p56;shr.u32 _r382,_r1,8;shl.b32 _r93,_r3,1;setp.eq.b32 _p59,_r382,_r93;sub.s64 _d273,_d51,_d39;setp.gt.u64 _p60,_d273,7;and.pred _p61,_p293,_p60;
-and.pred _p62,_p61,_p59;and.pred _p63,_p62,_p58;and.b64 _d272,_d4,7;setp.eq.b64 _p64,_d272,0;cvt.u32.u64 _r381,_d3;shr.u32 _r380,_r2,8;shl.b32 _r379,_r381,1;setp.eq.b32 _p65,_r380,_r379;
-sub.s64 _d271,_d66,_d42;setp.gt.u64 _p66,_d271,7;and.pred _p67,_p294,_p66;and.pred _p68,_p67,_p65;and.pred _p69,_p68,_p64;and.pred _p70,_p69,_p63;not.pred _p71,_p70;or.pred _p72,_p295,_p71;
-and.b32 _r94,_r77,-10;setp.ne.b32 _p73,_r94,0;or.pred _p74,_p73,_p72;@_p74 bra _L6;st.global.u64 [_d8],_d81;mov.u32 _r376,%%lanemask_lt; shr.u32 _r376,_r376,31;cvt.u64.u32 _d267,_r376;@_p54 bra _L7;
-bra.uni _L8;_L7: fence.acq_rel.sys;bra.uni _L9;_L3: shr.u64 _d47,_d3,59;setp.ne.b64 _p25,_d47,0;setp.ne.b64 _p26,_d47,6;shr.u64 _d48,_d2,59;setp.ne.b64 _p27,_d48,0;setp.ne.b64 _p28,_d48,6;
-shr.u64 _d49,_d1,59;setp.ne.b64 _p29,_d49,0;setp.ne.b64 _p30,_d49,6;selp.b32 _r78,11,1,_p29;selp.b32 _r79,_r78,1,_p30;selp.b32 _r80,11,1,_p27;selp.b32 _r81,_r80,1,_p28;selp.b32 _r82,11,1,_p25;
-selp.b32 _r83,_r82,1,_p26;selp.b32 _r84,26,_r83,_p4;selp.b32 _r85,_r84,_r81,_p3;selp.b32 _r86,_r85,_r79,_p2;setp.eq.b32 _p31,_r86,26;selp.b32 _r468,0,_r86,_p31;bra.uni _L2;_L5: shr.u32 _r382,_r1,8;
-sub.s64 _d273,_d51,_d39;and.b64 _d272,_d4,7;cvt.u32.u64 _r381,_d3;shr.u32 _r380,_r2,8;sub.s64 _d271,_d66,_d42;shl.b32 _r379,_r381,1;_L6: add.s64 _d6,_d50,_d39;shl.b32 _r95,_r4,1;
-setp.eq.b32 _p75,_r382,_r95;setp.le.u64 _p76,_d41,_d273;and.pred _p77,_p293,_p76;and.pred _p7,_p77,_p75;setp.le.u64 _p78,_d41,_d11;and.pred _p8,_p38,_p78;setp.eq.b64 _p79,_d272,0;
-setp.eq.b32 _p81,_r380,_r379;setp.gt.u64 _p82,_d271,7;and.pred _p83,_p294,_p82;and.pred _p9,_p83,_p81;and.pred _p10,_p9,_p79;setp.eq.b64 _p298,_d68,_d53;and.b32 _r100,_r2,32;setp.eq.b32 _p84,_r100,0;
-or.pred _p85,_p298,_p84;or.pred _p297,_p295,_p84;add.s64 _d13,_d68,280;@_p85 bra _L10;ld.relaxed.gpu.global.u64 _d88,[_d13];and.b64 _d89,_d88,-2;setp.eq.b64 _p298,_d89,_d53;mov.pred _p297,0;_L10:
-setp.gt.u32 _p86,_r76,_r5;setp.ne.b64 _p87,_d10,0;or.b64 _d90,_d8,_d6;or.b64 _d91,_d90,_d9;or.b64 _d92,_d91,_d41;and.b32 _r12,_r77,2;setp.eq.b32 _p88,_r12,0;and.b64 _d93,_d92,15;
-setp.eq.b64 _p89,_d93,0;or.pred _p90,_p88,_p89;setp.lt.u32 _p91,_r77,16;and.pred _p92,_p91,_p90;and.pred _p93,_p92,_p10;and.pred _p94,_p93,_p298;and.pred _p95,_p8,_p94;and.pred _p96,_p37,_p95;
-and.pred _p97,_p7,_p96;not.pred _p98,_p97;or.pred _p99,_p87,_p98;or.pred _p100,_p86,_p99;or.pred _p101,_p33,_p100;setp.ne.b32 _p102,_r378,2;or.pred _p103,_p102,_p101;@_p103 bra _L11;
-and.b32 _r111,_r1,16;setp.eq.b32 _p113,_r111,0;mov.b32 _r468,26;mov.pred _p299,-1;@_p113 bra _L12;add.s64 _d96,_d57,_d39;sub.s64 _d97,_d96,_d9;setp.eq.b64 _p114,_d96,_d9;abs.s64 _d98,_d97;
-setp.ge.u64 _p115,_d98,_d41;or.pred _p299,_p114,_p115;selp.b32 _r468,26,1,_p299;_L12: not.pred _p116,_p299;@_p116 bra _L2;mul.wide.u32 _d99,_r76,640;add.s64 _d14,_d53,_d99;and.b32 _r15,_r77,4;
-setp.eq.b32 _p117,_r15,0;and.pred _p11,_p117,_p6;mov.b64 _d274,0;not.pred _p118,_p11;@_p118 bra _L13;ld.global.u64 _d274,[_d9];_L13: add.s64 _d150,_d14,276;ld.relaxed.gpu.global.u32 _r112,[_d150];
-ld.relaxed.gpu.global.u64 _d100,[_d14];add.s64 _d242,_d14,384;ld.acquire.gpu.global.u64 _d101,[_d242];setp.lt.u64 _p119,_d101,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d100; }
-cvt.u32.u64 _r114,_d101;sub.s32 _r115,_r114,_r113;setp.gt.s32 _p120,_r115,-1;and.pred _p121,_p119,_p120;setp.eq.b32 _p122,_r112,0;and.b32 _r16,_r2,4;setp.eq.b32 _p123,_r16,0;or.pred _p124,_p123,_p122;
+@_p49 bra _L4;bra.uni _L5;_L4: mul.wide.u32 _d87,_r76,640;add.s64 _d84,_d53,_d87;ld.global.u64 _d81,[_d9];add.s64 _d86,_d84,384;add.s64 _d82,_d84,392;ld.relaxed.gpu.global.u32 _r89,[_d82];
+ld.relaxed.gpu.global.u64 _d83,[_d84];ld.acquire.gpu.global.u64 _d85,[_d86];setp.lt.u64 _p50,_d85,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d83; }cvt.u32.u64 _r91,_d85;sub.s32 _r92,_r91,_r90;
+setp.gt.s32 _p51,_r92,-1;and.pred _p52,_p50,_p51;setp.eq.b32 _p53,_r89,0;and.b32 _r8,_r2,4;setp.eq.b32 _p54,_r8,0;or.pred _p55,_p54,_p53;and.pred _p56,_p55,_p52;setp.eq.b32 _p57,_r378,2;
+and.pred _p58,_p57,_p56;shr.u32 _r382,_r1,8;shl.b32 _r93,_r3,1;setp.eq.b32 _p59,_r382,_r93;sub.s64 _d273,_d51,_d39;setp.gt.u64 _p60,_d273,7;and.pred _p61,_p293,_p60;and.pred _p62,_p61,_p59;
+and.pred _p63,_p62,_p58;and.b64 _d272,_d4,7;setp.eq.b64 _p64,_d272,0;cvt.u32.u64 _r381,_d3;shr.u32 _r380,_r2,8;shl.b32 _r379,_r381,1;setp.eq.b32 _p65,_r380,_r379;sub.s64 _d271,_d66,_d42;
+setp.gt.u64 _p66,_d271,7;and.pred _p67,_p294,_p66;and.pred _p68,_p67,_p65;and.pred _p69,_p68,_p64;and.pred _p70,_p69,_p63;not.pred _p71,_p70;or.pred _p72,_p295,_p71;and.b32 _r94,_r77,-10;
+setp.ne.b32 _p73,_r94,0;or.pred _p74,_p73,_p72;@_p74 bra _L6;st.global.u64 [_d8],_d81;mov.u32 _r376,%%lanemask_lt; shr.u32 _r376,_r376,31;cvt.u64.u32 _d267,_r376;@_p54 bra _L7;bra.uni _L8;_L7:
+fence.acq_rel.sys;bra.uni _L9;_L3: shr.u64 _d47,_d3,59;setp.ne.b64 _p25,_d47,0;setp.ne.b64 _p26,_d47,7;shr.u64 _d48,_d2,59;setp.ne.b64 _p27,_d48,0;setp.ne.b64 _p28,_d48,7;shr.u64 _d49,_d1,59;
+setp.ne.b64 _p29,_d49,0;setp.ne.b64 _p30,_d49,7;selp.b32 _r78,11,1,_p29;selp.b32 _r79,_r78,1,_p30;selp.b32 _r80,11,1,_p27;selp.b32 _r81,_r80,1,_p28;selp.b32 _r82,11,1,_p25;selp.b32 _r83,_r82,1,_p26;
+selp.b32 _r84,26,_r83,_p4;selp.b32 _r85,_r84,_r81,_p3;selp.b32 _r86,_r85,_r79,_p2;setp.eq.b32 _p31,_r86,26;selp.b32 _r468,0,_r86,_p31;bra.uni _L2;_L5: shr.u32 _r382,_r1,8;sub.s64 _d273,_d51,_d39;
+and.b64 _d272,_d4,7;cvt.u32.u64 _r381,_d3;shr.u32 _r380,_r2,8;sub.s64 _d271,_d66,_d42;shl.b32 _r379,_r381,1;_L6: add.s64 _d6,_d50,_d39;shl.b32 _r95,_r4,1;setp.eq.b32 _p75,_r382,_r95;
+setp.le.u64 _p76,_d41,_d273;and.pred _p77,_p293,_p76;and.pred _p7,_p77,_p75;setp.le.u64 _p78,_d41,_d11;and.pred _p8,_p38,_p78;setp.eq.b64 _p79,_d272,0;setp.eq.b32 _p81,_r380,_r379;
+setp.gt.u64 _p82,_d271,7;and.pred _p83,_p294,_p82;and.pred _p9,_p83,_p81;and.pred _p10,_p9,_p79;setp.eq.b64 _p298,_d68,_d53;and.b32 _r100,_r2,32;setp.eq.b32 _p84,_r100,0;or.pred _p85,_p298,_p84;
+or.pred _p297,_p295,_p84;add.s64 _d13,_d68,280;@_p85 bra _L10;ld.relaxed.gpu.global.u64 _d88,[_d13];and.b64 _d89,_d88,-2;setp.eq.b64 _p298,_d89,_d53;mov.pred _p297,0;_L10: setp.gt.u32 _p86,_r76,_r5;
+setp.ne.b64 _p87,_d10,0;or.b64 _d90,_d8,_d6;or.b64 _d91,_d90,_d9;or.b64 _d92,_d91,_d41;and.b32 _r12,_r77,2;setp.eq.b32 _p88,_r12,0;and.b64 _d93,_d92,15;setp.eq.b64 _p89,_d93,0;or.pred _p90,_p88,_p89;
+setp.lt.u32 _p91,_r77,16;and.pred _p92,_p91,_p90;and.pred _p93,_p92,_p10;and.pred _p94,_p93,_p298;and.pred _p95,_p8,_p94;and.pred _p96,_p37,_p95;and.pred _p97,_p7,_p96;not.pred _p98,_p97;
+or.pred _p99,_p87,_p98;or.pred _p100,_p86,_p99;or.pred _p101,_p33,_p100;setp.ne.b32 _p102,_r378,2;or.pred _p103,_p102,_p101;@_p103 bra _L11;and.b32 _r111,_r1,16;setp.eq.b32 _p113,_r111,0;
+mov.b32 _r468,26;mov.pred _p299,-1;@_p113 bra _L12;add.s64 _d96,_d57,_d39;sub.s64 _d97,_d96,_d9;setp.eq.b64 _p114,_d96,_d9;abs.s64 _d98,_d97;setp.ge.u64 _p115,_d98,_d41;or.pred _p299,_p114,_p115;
+selp.b32 _r468,26,1,_p299;_L12: not.pred _p116,_p299;@_p116 bra _L2;mul.wide.u32 _d99,_r76,640;add.s64 _d14,_d53,_d99;and.b32 _r15,_r77,4;setp.eq.b32 _p117,_r15,0;and.pred _p11,_p117,_p6;
+mov.b64 _d274,0;not.pred _p118,_p11;@_p118 bra _L13;ld.global.u64 _d274,[_d9];_L13: add.s64 _d242,_d14,384;add.s64 _d150,_d14,392;ld.relaxed.gpu.global.u32 _r112,[_d150];
+ld.relaxed.gpu.global.u64 _d100,[_d14];ld.acquire.gpu.global.u64 _d101,[_d242];setp.lt.u64 _p119,_d101,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d100; }cvt.u32.u64 _r114,_d101;
+sub.s32 _r115,_r114,_r113;setp.gt.s32 _p120,_r115,-1;and.pred _p121,_p119,_p120;setp.eq.b32 _p122,_r112,0;and.b32 _r16,_r2,4;setp.eq.b32 _p123,_r16,0;or.pred _p124,_p123,_p122;
 and.pred _p12,_p124,_p121;@_p12 bra _L14;ld.relaxed.gpu.global.u64 _d102,[_d242];{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d102; }setp.gt.u64 _p125,_d102,111669149695;selp.b32 _r17,24,_r116,_p125;
 mov.b32 _r383,7;setp.eq.b32 _p126,_r17,10;@_p126 bra _L15;setp.eq.b32 _p127,_r17,6;@_p127 bra _L15;setp.ne.b32 _p128,_r17,0;@_p128 bra _L16;mov.b32 _r383,26;bra.uni _L15;_L11: shr.u32 _r98,_r2,9;
 selp.b32 _r96,3,1,_p75;selp.b32 _r97,26,3,_p8;setp.eq.b32 _p80,_r98,_r381;selp.b32 _r99,3,1,_p81;selp.b32 _r9,_r96,2,_p35;selp.b32 _r10,_r97,2,_p37;selp.b32 _r11,_r99,2,_p80;selp.b32 _r101,26,4,_p90;
@@ -206,8 +206,8 @@ PEAL_DEVICE peal_status_t peal_put_signal_warp(peal_remote_t dst, uint64_t dst_o
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<298>;.reg .b16 _s<6>;.reg .b32 _r<546>;.reg .b64 _d<320>;mov.b32 _r85,%11;mov.b32 _r448,1;setp.eq.b32 _p11,_r85,1;@_p11 bra _L0;mov.pred _p292,0;mov.pred _p291,-1;
 setp.ne.b32 _p12,_r85,0;@_p12 bra _L1;mov.b32 _r448,0;mov.pred _p292,-1;mov.pred _p291,0;bra.uni _L1;_L0: mov.pred _p291,0;mov.pred _p292,_p291;_L1: mov.b32 _r545,_r448;@_p291 bra _L2;mov.b64 _d59,%1;
 mov.b64 _d1,%2;mov.b64 _d68,%4;mov.b64 _d2,%5;mov.b64 _d74,%8;mov.b64 _d3,%9;mov.b32 _r88,1;mov.b32 _r89,-1;{ .reg .pred vote; setp.ne.u32 vote,_r88,0; vote.sync.ballot.b32 _r1,vote,_r89; }
-bar.warp.sync _r1;and.b64 _d51,_d1,-72057594037927936;setp.eq.b64 _p13,_d51,3891110078048108544;setp.ne.b64 _p14,_d59,0;and.pred _p1,_p13,_p14;and.b64 _d52,_d2,-72057594037927936;
-setp.eq.b64 _p15,_d52,3819052484010180608;setp.ne.b64 _p16,_d68,0;and.pred _p2,_p15,_p16;and.pred _p17,_p1,_p2;and.b64 _d53,_d3,-72057594037927936;setp.eq.b64 _p18,_d53,3891110078048108544;
+bar.warp.sync _r1;and.b64 _d51,_d1,-72057594037927936;setp.eq.b64 _p13,_d51,4467570830351532032;setp.ne.b64 _p14,_d59,0;and.pred _p1,_p13,_p14;and.b64 _d52,_d2,-72057594037927936;
+setp.eq.b64 _p15,_d52,4395513236313604096;setp.ne.b64 _p16,_d68,0;and.pred _p2,_p15,_p16;and.pred _p17,_p1,_p2;and.b64 _d53,_d3,-72057594037927936;setp.eq.b64 _p18,_d53,4467570830351532032;
 setp.ne.b64 _p19,_d74,0;and.pred _p3,_p18,_p19;and.pred _p20,_p17,_p3;not.pred _p21,_p20;@_p21 bra _L3;mov.b32 _r87,%14;mov.b32 _r86,%13;mov.b64 _d49,%10;mov.b64 _d48,%7;mov.b64 _d47,%6;
 mov.b64 _d46,%3;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d59,32;
 ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d68,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
@@ -231,53 +231,53 @@ setp.eq.b32 _p73,_r12,2;setp.ne.b64 _p74,_d63,0;setp.eq.b32 _p75,_r13,26;selp.b3
 and.pred _p10,_p74,_p73;selp.b32 _r124,26,25,_p10;selp.b32 _r544,_r124,_r84,_p77;setp.ne.b32 _p78,_r544,26;selp.b32 _r122,1,0,_p78;
 { .reg .pred vote; setp.ne.u32 vote,_r122,0; vote.sync.ballot.b32 _r121,vote,_r1; }setp.eq.b32 _p79,_r121,0;@_p79 bra _L8;selp.b32 _r125,2,25,_p10;selp.b32 _r130,_r125,_r84,_p77;
 setp.eq.b32 _p80,_r1,0;mov.b32 _r543,32;@_p80 bra _L9;add.s32 _r126,_r1,-1;not.b32 _r127,_r1;and.b32 _r128,_r127,_r126;popc.b32 _r543,_r128;_L9: shfl.sync.idx.b32 _r129,_r130,_r543,31,_r1;
-setp.gt.u32 _p81,_r129,25;selp.b32 _r544,24,_r129,_p81;_L8: setp.eq.b32 _p82,_r544,26;selp.b32 _r545,0,_r544,_p82;bra.uni _L2;_L3: shr.u64 _d54,_d3,59;setp.ne.b64 _p22,_d54,0;setp.ne.b64 _p23,_d54,6;
-shr.u64 _d55,_d2,59;setp.ne.b64 _p24,_d55,0;setp.ne.b64 _p25,_d55,6;shr.u64 _d56,_d1,59;setp.ne.b64 _p26,_d56,0;setp.ne.b64 _p27,_d56,6;selp.b32 _r90,11,1,_p26;selp.b32 _r91,_r90,1,_p27;
+setp.gt.u32 _p81,_r129,25;selp.b32 _r544,24,_r129,_p81;_L8: setp.eq.b32 _p82,_r544,26;selp.b32 _r545,0,_r544,_p82;bra.uni _L2;_L3: shr.u64 _d54,_d3,59;setp.ne.b64 _p22,_d54,0;setp.ne.b64 _p23,_d54,7;
+shr.u64 _d55,_d2,59;setp.ne.b64 _p24,_d55,0;setp.ne.b64 _p25,_d55,7;shr.u64 _d56,_d1,59;setp.ne.b64 _p26,_d56,0;setp.ne.b64 _p27,_d56,7;selp.b32 _r90,11,1,_p26;selp.b32 _r91,_r90,1,_p27;
 selp.b32 _r92,11,1,_p24;selp.b32 _r93,_r92,1,_p25;selp.b32 _r94,11,1,_p22;selp.b32 _r95,_r94,1,_p23;selp.b32 _r96,26,_r95,_p3;selp.b32 _r97,_r96,_r93,_p2;selp.b32 _r98,_r97,_r91,_p1;
 setp.eq.b32 _p28,_r98,26;selp.b32 _r545,0,_r98,_p28;_L2: setp.eq.b32 _p290,_r545,26;selp.b32 _r440,0,_r545,_p290;mov.b32 _v0,_r440;bra _end;_L6: { .reg .b32 tmp; mov.b64 {tmp,_r2},_d61; }
 and.b32 _r131,_r2,16;setp.eq.b32 _p83,_r131,0;mov.b32 _r545,26;mov.pred _p295,-1;@_p83 bra _L10;add.s64 _d100,_d64,_d46;sub.s64 _d101,_d100,_d7;setp.eq.b64 _p84,_d100,_d7;abs.s64 _d102,_d101;
 setp.ge.u64 _p85,_d102,_d48;or.pred _p295,_p84,_p85;selp.b32 _r545,26,1,_p295;_L10: not.pred _p86,_p295;@_p86 bra _L2;mul.wide.u32 _d103,_r86,640;add.s64 _d11,_d60,_d103;mov.u32 _r132,%%lanemask_lt;
-and.b32 _r15,_r132,_r1;setp.ne.b32 _p87,_r15,0;mov.b32 _r449,0;@_p87 bra _L11;add.s64 _d104,_d11,276;ld.relaxed.gpu.global.u32 _r133,[_d104];ld.relaxed.gpu.global.u64 _d105,[_d11];
-add.s64 _d107,_d11,384;ld.acquire.gpu.global.u64 _d106,[_d107];setp.lt.u64 _p88,_d106,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d105; }cvt.u32.u64 _r135,_d106;sub.s32 _r136,_r135,_r134;
-setp.gt.s32 _p89,_r136,-1;and.pred _p90,_p88,_p89;setp.eq.b32 _p91,_r133,0;and.b32 _r137,_r3,4;setp.eq.b32 _p92,_r137,0;or.pred _p93,_p92,_p91;and.pred _p94,_p93,_p90;selp.b32 _r449,1,0,_p94;_L11:
-{ .reg .pred vote; setp.ne.u32 vote,_r449,0; vote.sync.ballot.b32 _r138,vote,_r1; }setp.ne.b32 _p95,_r138,0;@_p95 bra _L12;bra.uni _L13;_L12: and.b32 _r14,_r87,4;setp.ne.b32 _p104,_r14,0;
-@_p104 bra _L14;popc.b32 _r16,_r15;setp.ne.b32 _p105,_r10,0;@_p105 bra _L15;setp.ne.b32 _p114,_r1,-1;@_p114 bra _L16;bra.uni _L17;_L16: shl.b32 _r445,_r16,2;shl.b32 _r447,_r16,3;popc.b32 _r40,_r1;
-shl.b32 _r41,_r40,2;shl.b32 _r42,_r40,3;mul.wide.u32 _d17,_r16,16;mul.wide.u32 _d18,_r40,16;_L18: .pragma "nounroll";min.u64 _d19,_d48,1073741824;sub.s64 _d118,_d7,_d6;cvt.u32.u64 _r153,_d118;
-and.b32 _r43,_r153,15;cvt.u32.u64 _r44,_d19;cvt.u32.u64 _r154,_d6;neg.s32 _r155,_r154;and.b32 _r45,_r155,15;setp.lt.u32 _p115,_r45,_r43;selp.b32 _r46,16,0,_p115;or.b32 _r156,_r46,_r45;
-min.u32 _r47,_r156,_r44;sub.s32 _r157,_r44,_r47;neg.s32 _r158,_r153;and.b32 _r159,_r158,15;max.u32 _r160,_r157,_r159;sub.s32 _r161,_r160,_r159;shr.u32 _r48,_r161,4;and.b32 _r49,_r161,-16;
-or.b64 _d120,_d19,_d7;or.b64 _d121,_d120,_d6;cvt.u32.u64 _r50,_d121;and.b32 _r162,_r50,7;setp.eq.b32 _p116,_r162,0;sub.s32 _r444,_r44,_r49;@_p116 bra _L19;and.b32 _r163,_r50,3;
-setp.eq.b32 _p117,_r163,0;@_p117 bra _L20;setp.ge.u32 _p118,_r16,_r444;mov.b32 _r490,_r16;@_p118 bra _L21;_L22: .pragma "nounroll";setp.lt.u32 _p119,_r490,_r47;selp.b32 _r165,0,_r49,_p119;
-add.s32 _r166,_r165,_r490;cvt.u64.u32 _d124,_r166;add.s64 _d123,_d6,_d124;add.s64 _d122,_d7,_d124;ld.global.u8 _r164,[_d122];st.global.u8 [_d123],_r164;add.s32 _r490,_r490,_r40;
-setp.lt.u32 _p120,_r490,_r444;@_p120 bra _L22;bra.uni _L21;_L19: setp.ge.u32 _p124,_r447,_r444;@_p124 bra _L21;mov.b32 _r489,_r447;_L23: .pragma "nounroll";setp.lt.u32 _p125,_r489,_r47;
-selp.b32 _r170,0,_r49,_p125;add.s32 _r171,_r170,_r489;cvt.u64.u32 _d131,_r171;add.s64 _d130,_d6,_d131;add.s64 _d129,_d7,_d131;ld.global.u64 _d128,[_d129];st.global.u64 [_d130],_d128;
-add.s32 _r489,_r489,_r42;setp.lt.u32 _p126,_r489,_r444;@_p126 bra _L23;bra.uni _L21;_L20: setp.ge.u32 _p121,_r445,_r444;@_p121 bra _L21;mov.b32 _r491,_r445;_L24: .pragma "nounroll";
-setp.lt.u32 _p122,_r491,_r47;selp.b32 _r168,0,_r49,_p122;add.s32 _r169,_r168,_r491;cvt.u64.u32 _d127,_r169;add.s64 _d126,_d6,_d127;add.s64 _d125,_d7,_d127;ld.global.u32 _r167,[_d125];
-st.global.u32 [_d126],_r167;add.s32 _r491,_r491,_r41;setp.lt.u32 _p123,_r491,_r444;@_p123 bra _L24;_L21: setp.ne.b32 _p127,_r43,0;shl.b32 _r442,_r40,4;sub.s32 _r443,_r48,_r16;@_p127 bra _L25;
-bra.uni _L26;_L25: shl.b32 _r493,_r443,4;setp.gt.s32 _p128,_r493,0;@_p128 bra _L27;bra.uni _L28;_L27: cvt.u64.u32 _d119,_r47;add.s64 _d20,_d7,_d119;cvt.u32.u64 _r51,_d20;add.s32 _r172,_r46,_r45;
-cvt.u64.u32 _d132,_r172;min.u64 _d133,_d48,_d132;add.s64 _d21,_d6,_d133;add.s64 _d134,_d7,_d133;and.b64 _d22,_d134,-16;mov.b64 _d305,_d17;bra.uni _L29;_L30: add.s64 _d23,_d21,_d305;
-shl.b32 _r186,_r51,3;and.b32 _r182,_r186,24;shf.r.wrap.b32 _r181,_r503,_r502,_r182;shf.r.wrap.b32 _r183,_r502,_r501,_r182;shf.r.wrap.b32 _r184,_r501,_r500,_r182;shf.r.wrap.b32 _r185,_r500,_r499,_r182;
-st.global.v4.u32 [_d23],{_r181,_r183,_r184,_r185};sub.s32 _r493,_r493,_r442;add.s64 _d305,_d305,_d18;setp.gt.s32 _p131,_r493,0;@_p131 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";
-add.s64 _d135,_d22,_d305;ld.global.v4.u32 {_r503,_r498,_r173,_r174},[_d135];add.s64 _d136,_d135,16;ld.global.v4.u32 {_r175,_r176,_r177,_r178},[_d136];and.b32 _r179,_r51,8;setp.eq.b32 _p129,_r179,0;
-mov.b32 _r494,_r176;mov.b32 _r495,_r175;mov.b32 _r496,_r174;mov.b32 _r497,_r173;@_p129 bra _L31;mov.b32 _r494,_r178;mov.b32 _r495,_r177;mov.b32 _r496,_r176;mov.b32 _r497,_r175;mov.b32 _r498,_r174;
-mov.b32 _r503,_r173;_L31: and.b32 _r180,_r51,4;setp.eq.b32 _p130,_r180,0;mov.b32 _r499,_r495;mov.b32 _r500,_r496;mov.b32 _r501,_r497;mov.b32 _r502,_r498;@_p130 bra _L30;mov.b32 _r499,_r494;
-mov.b32 _r500,_r495;mov.b32 _r501,_r496;mov.b32 _r502,_r497;mov.b32 _r503,_r498;bra.uni _L30;_L26: shl.b32 _r492,_r443,4;setp.lt.s32 _p132,_r492,1;@_p132 bra _L28;add.s32 _r187,_r46,_r45;
-cvt.u64.u32 _d137,_r187;min.u64 _d138,_d48,_d137;add.s64 _d304,_d17,_d138;_L32: .pragma "nounroll";add.s64 _d140,_d6,_d304;add.s64 _d139,_d7,_d304;ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d139];
-st.global.v4.u32 [_d140],{_r188,_r189,_r190,_r191};sub.s32 _r492,_r492,_r442;add.s64 _d304,_d304,_d18;setp.gt.s32 _p133,_r492,0;@_p133 bra _L32;_L28: sub.s64 _d48,_d48,_d19;setp.eq.b64 _p134,_d48,0;
-@_p134 bra _L14;add.s64 _d6,_d6,_d19;add.s64 _d7,_d7,_d19;bra.uni _L18;_L13: mov.b32 _r451,0;@_p87 bra _L33;add.s64 _d109,_d11,384;ld.relaxed.gpu.global.u64 _d108,[_d109];
-{ .reg .b32 tmp; mov.b64 {tmp,_r139},_d108; }setp.gt.u64 _p96,_d108,111669149695;selp.b32 _r17,24,_r139,_p96;mov.b32 _r450,7;setp.eq.b32 _p97,_r17,10;@_p97 bra _L34;setp.eq.b32 _p98,_r17,6;
-@_p98 bra _L34;setp.ne.b32 _p99,_r17,0;@_p99 bra _L35;mov.b32 _r450,26;bra.uni _L34;_L15: setp.ne.b32 _p106,_r1,-1;@_p106 bra _L36;bra.uni _L37;_L36: mul.wide.u32 _d27,_r16,16;sub.s64 _d311,_d48,_d27;
-setp.lt.s64 _p107,_d311,1;@_p107 bra _L14;popc.b32 _r144,_r1;mul.wide.u32 _d26,_r144,16;add.s64 _d310,_d7,_d27;add.s64 _d309,_d6,_d27;_L38: .pragma "nounroll";
-ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d310];st.global.v4.u32 [_d309],{_r145,_r146,_r147,_r148};add.s64 _d309,_d309,_d26;mov.b64 _d309,_d309;add.s64 _d310,_d310,_d26;mov.b64 _d310,_d310;
-sub.s64 _d311,_d311,_d26;setp.gt.s64 _p108,_d311,0;@_p108 bra _L38;bra.uni _L14;_L17: mul.wide.u32 _d12,_r16,16;_L39: .pragma "nounroll";min.u64 _d13,_d48,1073741824;sub.s64 _d141,_d7,_d6;
-cvt.u32.u64 _r192,_d141;and.b32 _r19,_r192,15;cvt.u32.u64 _r20,_d13;cvt.u32.u64 _r193,_d6;neg.s32 _r194,_r193;and.b32 _r21,_r194,15;setp.lt.u32 _p135,_r21,_r19;selp.b32 _r22,16,0,_p135;
-or.b32 _r195,_r22,_r21;min.u32 _r23,_r195,_r20;sub.s32 _r196,_r20,_r23;neg.s32 _r197,_r192;and.b32 _r198,_r197,15;max.u32 _r199,_r196,_r198;sub.s32 _r200,_r199,_r198;and.b32 _r25,_r200,-16;
-or.b64 _d143,_d13,_d7;or.b64 _d144,_d143,_d6;cvt.u32.u64 _r26,_d144;and.b32 _r201,_r26,7;setp.eq.b32 _p136,_r201,0;@_p136 bra _L40;and.b32 _r202,_r26,3;setp.eq.b32 _p137,_r202,0;
-sub.s32 _r446,_r20,_r25;@_p137 bra _L41;setp.ge.u32 _p138,_r16,_r446;mov.b32 _r454,_r16;@_p138 bra _L42;_L43: .pragma "nounroll";setp.lt.u32 _p139,_r454,_r23;selp.b32 _r204,0,_r25,_p139;
-add.s32 _r205,_r204,_r454;cvt.u64.u32 _d147,_r205;add.s64 _d146,_d6,_d147;add.s64 _d145,_d7,_d147;ld.global.u8 _r203,[_d145];st.global.u8 [_d146],_r203;add.s32 _r454,_r454,32;
-setp.lt.u32 _p140,_r454,_r446;@_p140 bra _L43;bra.uni _L42;_L40: shl.b32 _r453,_r16,3;sub.s32 _r27,_r20,_r25;setp.ge.u32 _p144,_r453,_r27;@_p144 bra _L42;_L44: .pragma "nounroll";
-setp.lt.u32 _p145,_r453,_r23;selp.b32 _r209,0,_r25,_p145;add.s32 _r210,_r209,_r453;cvt.u64.u32 _d154,_r210;add.s64 _d153,_d6,_d154;add.s64 _d152,_d7,_d154;ld.global.u64 _d151,[_d152];
-st.global.u64 [_d153],_d151;add.s32 _r453,_r453,256;setp.lt.u32 _p146,_r453,_r27;@_p146 bra _L44;bra.uni _L42;_L41: shl.b32 _r455,_r16,2;setp.ge.u32 _p141,_r455,_r446;@_p141 bra _L42;_L45:
-.pragma "nounroll";setp.lt.u32 _p142,_r455,_r23;selp.b32 _r207,0,_r25,_p142;add.s32 _r208,_r207,_r455;cvt.u64.u32 _d150,_r208;add.s64 _d149,_d6,_d150;add.s64 _d148,_d7,_d150;
+and.b32 _r15,_r132,_r1;setp.ne.b32 _p87,_r15,0;mov.b32 _r449,0;@_p87 bra _L11;add.s64 _d107,_d11,384;add.s64 _d104,_d11,392;ld.relaxed.gpu.global.u32 _r133,[_d104];
+ld.relaxed.gpu.global.u64 _d105,[_d11];ld.acquire.gpu.global.u64 _d106,[_d107];setp.lt.u64 _p88,_d106,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d105; }cvt.u32.u64 _r135,_d106;
+sub.s32 _r136,_r135,_r134;setp.gt.s32 _p89,_r136,-1;and.pred _p90,_p88,_p89;setp.eq.b32 _p91,_r133,0;and.b32 _r137,_r3,4;setp.eq.b32 _p92,_r137,0;or.pred _p93,_p92,_p91;and.pred _p94,_p93,_p90;
+selp.b32 _r449,1,0,_p94;_L11: { .reg .pred vote; setp.ne.u32 vote,_r449,0; vote.sync.ballot.b32 _r138,vote,_r1; }setp.ne.b32 _p95,_r138,0;@_p95 bra _L12;bra.uni _L13;_L12: and.b32 _r14,_r87,4;
+setp.ne.b32 _p104,_r14,0;@_p104 bra _L14;popc.b32 _r16,_r15;setp.ne.b32 _p105,_r10,0;@_p105 bra _L15;setp.ne.b32 _p114,_r1,-1;@_p114 bra _L16;bra.uni _L17;_L16: shl.b32 _r445,_r16,2;
+shl.b32 _r447,_r16,3;popc.b32 _r40,_r1;shl.b32 _r41,_r40,2;shl.b32 _r42,_r40,3;mul.wide.u32 _d17,_r16,16;mul.wide.u32 _d18,_r40,16;_L18: .pragma "nounroll";min.u64 _d19,_d48,1073741824;
+sub.s64 _d118,_d7,_d6;cvt.u32.u64 _r153,_d118;and.b32 _r43,_r153,15;cvt.u32.u64 _r44,_d19;cvt.u32.u64 _r154,_d6;neg.s32 _r155,_r154;and.b32 _r45,_r155,15;setp.lt.u32 _p115,_r45,_r43;
+selp.b32 _r46,16,0,_p115;or.b32 _r156,_r46,_r45;min.u32 _r47,_r156,_r44;sub.s32 _r157,_r44,_r47;neg.s32 _r158,_r153;and.b32 _r159,_r158,15;max.u32 _r160,_r157,_r159;sub.s32 _r161,_r160,_r159;
+shr.u32 _r48,_r161,4;and.b32 _r49,_r161,-16;or.b64 _d120,_d19,_d7;or.b64 _d121,_d120,_d6;cvt.u32.u64 _r50,_d121;and.b32 _r162,_r50,7;setp.eq.b32 _p116,_r162,0;sub.s32 _r444,_r44,_r49;@_p116 bra _L19;
+and.b32 _r163,_r50,3;setp.eq.b32 _p117,_r163,0;@_p117 bra _L20;setp.ge.u32 _p118,_r16,_r444;mov.b32 _r490,_r16;@_p118 bra _L21;_L22: .pragma "nounroll";setp.lt.u32 _p119,_r490,_r47;
+selp.b32 _r165,0,_r49,_p119;add.s32 _r166,_r165,_r490;cvt.u64.u32 _d124,_r166;add.s64 _d123,_d6,_d124;add.s64 _d122,_d7,_d124;ld.global.u8 _r164,[_d122];st.global.u8 [_d123],_r164;
+add.s32 _r490,_r490,_r40;setp.lt.u32 _p120,_r490,_r444;@_p120 bra _L22;bra.uni _L21;_L19: setp.ge.u32 _p124,_r447,_r444;@_p124 bra _L21;mov.b32 _r489,_r447;_L23: .pragma "nounroll";
+setp.lt.u32 _p125,_r489,_r47;selp.b32 _r170,0,_r49,_p125;add.s32 _r171,_r170,_r489;cvt.u64.u32 _d131,_r171;add.s64 _d130,_d6,_d131;add.s64 _d129,_d7,_d131;ld.global.u64 _d128,[_d129];
+st.global.u64 [_d130],_d128;add.s32 _r489,_r489,_r42;setp.lt.u32 _p126,_r489,_r444;@_p126 bra _L23;bra.uni _L21;_L20: setp.ge.u32 _p121,_r445,_r444;@_p121 bra _L21;mov.b32 _r491,_r445;_L24:
+.pragma "nounroll";setp.lt.u32 _p122,_r491,_r47;selp.b32 _r168,0,_r49,_p122;add.s32 _r169,_r168,_r491;cvt.u64.u32 _d127,_r169;add.s64 _d126,_d6,_d127;add.s64 _d125,_d7,_d127;
+ld.global.u32 _r167,[_d125];st.global.u32 [_d126],_r167;add.s32 _r491,_r491,_r41;setp.lt.u32 _p123,_r491,_r444;@_p123 bra _L24;_L21: setp.ne.b32 _p127,_r43,0;shl.b32 _r442,_r40,4;
+sub.s32 _r443,_r48,_r16;@_p127 bra _L25;bra.uni _L26;_L25: shl.b32 _r493,_r443,4;setp.gt.s32 _p128,_r493,0;@_p128 bra _L27;bra.uni _L28;_L27: cvt.u64.u32 _d119,_r47;add.s64 _d20,_d7,_d119;
+cvt.u32.u64 _r51,_d20;add.s32 _r172,_r46,_r45;cvt.u64.u32 _d132,_r172;min.u64 _d133,_d48,_d132;add.s64 _d21,_d6,_d133;add.s64 _d134,_d7,_d133;and.b64 _d22,_d134,-16;mov.b64 _d305,_d17;bra.uni _L29;
+_L30: add.s64 _d23,_d21,_d305;shl.b32 _r186,_r51,3;and.b32 _r182,_r186,24;shf.r.wrap.b32 _r181,_r503,_r502,_r182;shf.r.wrap.b32 _r183,_r502,_r501,_r182;shf.r.wrap.b32 _r184,_r501,_r500,_r182;
+shf.r.wrap.b32 _r185,_r500,_r499,_r182;st.global.v4.u32 [_d23],{_r181,_r183,_r184,_r185};sub.s32 _r493,_r493,_r442;add.s64 _d305,_d305,_d18;setp.gt.s32 _p131,_r493,0;@_p131 bra _L29;bra.uni _L28;_L29:
+.pragma "nounroll";add.s64 _d135,_d22,_d305;ld.global.v4.u32 {_r503,_r498,_r173,_r174},[_d135];add.s64 _d136,_d135,16;ld.global.v4.u32 {_r175,_r176,_r177,_r178},[_d136];and.b32 _r179,_r51,8;
+setp.eq.b32 _p129,_r179,0;mov.b32 _r494,_r176;mov.b32 _r495,_r175;mov.b32 _r496,_r174;mov.b32 _r497,_r173;@_p129 bra _L31;mov.b32 _r494,_r178;mov.b32 _r495,_r177;mov.b32 _r496,_r176;
+mov.b32 _r497,_r175;mov.b32 _r498,_r174;mov.b32 _r503,_r173;_L31: and.b32 _r180,_r51,4;setp.eq.b32 _p130,_r180,0;mov.b32 _r499,_r495;mov.b32 _r500,_r496;mov.b32 _r501,_r497;mov.b32 _r502,_r498;
+@_p130 bra _L30;mov.b32 _r499,_r494;mov.b32 _r500,_r495;mov.b32 _r501,_r496;mov.b32 _r502,_r497;mov.b32 _r503,_r498;bra.uni _L30;_L26: shl.b32 _r492,_r443,4;setp.lt.s32 _p132,_r492,1;@_p132 bra _L28;
+add.s32 _r187,_r46,_r45;cvt.u64.u32 _d137,_r187;min.u64 _d138,_d48,_d137;add.s64 _d304,_d17,_d138;_L32: .pragma "nounroll";add.s64 _d140,_d6,_d304;add.s64 _d139,_d7,_d304;
+ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d139];st.global.v4.u32 [_d140],{_r188,_r189,_r190,_r191};sub.s32 _r492,_r492,_r442;add.s64 _d304,_d304,_d18;setp.gt.s32 _p133,_r492,0;@_p133 bra _L32;_L28:
+sub.s64 _d48,_d48,_d19;setp.eq.b64 _p134,_d48,0;@_p134 bra _L14;add.s64 _d6,_d6,_d19;add.s64 _d7,_d7,_d19;bra.uni _L18;_L13: mov.b32 _r451,0;@_p87 bra _L33;add.s64 _d109,_d11,384;
+ld.relaxed.gpu.global.u64 _d108,[_d109];{ .reg .b32 tmp; mov.b64 {tmp,_r139},_d108; }setp.gt.u64 _p96,_d108,111669149695;selp.b32 _r17,24,_r139,_p96;mov.b32 _r450,7;setp.eq.b32 _p97,_r17,10;
+@_p97 bra _L34;setp.eq.b32 _p98,_r17,6;@_p98 bra _L34;setp.ne.b32 _p99,_r17,0;@_p99 bra _L35;mov.b32 _r450,26;bra.uni _L34;_L15: setp.ne.b32 _p106,_r1,-1;@_p106 bra _L36;bra.uni _L37;_L36:
+mul.wide.u32 _d27,_r16,16;sub.s64 _d311,_d48,_d27;setp.lt.s64 _p107,_d311,1;@_p107 bra _L14;popc.b32 _r144,_r1;mul.wide.u32 _d26,_r144,16;add.s64 _d310,_d7,_d27;add.s64 _d309,_d6,_d27;_L38:
+.pragma "nounroll";ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d310];st.global.v4.u32 [_d309],{_r145,_r146,_r147,_r148};add.s64 _d309,_d309,_d26;mov.b64 _d309,_d309;add.s64 _d310,_d310,_d26;
+mov.b64 _d310,_d310;sub.s64 _d311,_d311,_d26;setp.gt.s64 _p108,_d311,0;@_p108 bra _L38;bra.uni _L14;_L17: mul.wide.u32 _d12,_r16,16;_L39: .pragma "nounroll";min.u64 _d13,_d48,1073741824;
+sub.s64 _d141,_d7,_d6;cvt.u32.u64 _r192,_d141;and.b32 _r19,_r192,15;cvt.u32.u64 _r20,_d13;cvt.u32.u64 _r193,_d6;neg.s32 _r194,_r193;and.b32 _r21,_r194,15;setp.lt.u32 _p135,_r21,_r19;
+selp.b32 _r22,16,0,_p135;or.b32 _r195,_r22,_r21;min.u32 _r23,_r195,_r20;sub.s32 _r196,_r20,_r23;neg.s32 _r197,_r192;and.b32 _r198,_r197,15;max.u32 _r199,_r196,_r198;sub.s32 _r200,_r199,_r198;
+and.b32 _r25,_r200,-16;or.b64 _d143,_d13,_d7;or.b64 _d144,_d143,_d6;cvt.u32.u64 _r26,_d144;and.b32 _r201,_r26,7;setp.eq.b32 _p136,_r201,0;@_p136 bra _L40;and.b32 _r202,_r26,3;
+setp.eq.b32 _p137,_r202,0;sub.s32 _r446,_r20,_r25;@_p137 bra _L41;setp.ge.u32 _p138,_r16,_r446;mov.b32 _r454,_r16;@_p138 bra _L42;_L43: .pragma "nounroll";setp.lt.u32 _p139,_r454,_r23;
+selp.b32 _r204,0,_r25,_p139;add.s32 _r205,_r204,_r454;cvt.u64.u32 _d147,_r205;add.s64 _d146,_d6,_d147;add.s64 _d145,_d7,_d147;ld.global.u8 _r203,[_d145];st.global.u8 [_d146],_r203;
+add.s32 _r454,_r454,32;setp.lt.u32 _p140,_r454,_r446;@_p140 bra _L43;bra.uni _L42;_L40: shl.b32 _r453,_r16,3;sub.s32 _r27,_r20,_r25;setp.ge.u32 _p144,_r453,_r27;@_p144 bra _L42;_L44:
+.pragma "nounroll";setp.lt.u32 _p145,_r453,_r23;selp.b32 _r209,0,_r25,_p145;add.s32 _r210,_r209,_r453;cvt.u64.u32 _d154,_r210;add.s64 _d153,_d6,_d154;add.s64 _d152,_d7,_d154;
+ld.global.u64 _d151,[_d152];st.global.u64 [_d153],_d151;add.s32 _r453,_r453,256;setp.lt.u32 _p146,_r453,_r27;@_p146 bra _L44;bra.uni _L42;_L41: shl.b32 _r455,_r16,2;setp.ge.u32 _p141,_r455,_r446;
+@_p141 bra _L42;_L45: .pragma "nounroll";setp.lt.u32 _p142,_r455,_r23;selp.b32 _r207,0,_r25,_p142;add.s32 _r208,_r207,_r455;cvt.u64.u32 _d150,_r208;add.s64 _d149,_d6,_d150;add.s64 _d148,_d7,_d150;
 ld.global.u32 _r206,[_d148];st.global.u32 [_d149],_r206;add.s32 _r455,_r455,128;setp.lt.u32 _p143,_r455,_r446;@_p143 bra _L45;_L42: shr.u32 _r24,_r200,4;setp.ne.b32 _p147,_r19,0;@_p147 bra _L46;
 bra.uni _L47;_L46: sub.s32 _r211,_r24,_r16;shl.b32 _r469,_r211,4;setp.gt.s32 _p148,_r469,0;@_p148 bra _L48;bra.uni _L49;_L48: cvt.u64.u32 _d142,_r23;add.s64 _d14,_d7,_d142;cvt.u32.u64 _r29,_d14;
 add.s32 _r212,_r22,_r21;cvt.u64.u32 _d155,_r212;min.u64 _d156,_d48,_d155;add.s64 _d303,_d6,_d156;add.s64 _d157,_d7,_d156;and.b64 _d302,_d157,-16;bra.uni _L50;_L51: add.s64 _d162,_d16,512;
@@ -317,7 +317,7 @@ add.s64 _d82,_d78,_d49;mov.b64 _d50,%12;setp.ne.b32 _p4,_r99,0;selp.b64 _d4,0,_d
 setp.eq.b32 _p163,_r236,0;not.pred _p164,_p292;or.pred _p165,_p163,_p164;setp.eq.b64 _p166,_d4,0;or.pred _p167,_p165,_p166;add.s64 _d275,_d11,384;@_p167 bra _L81;
 ld.relaxed.gpu.global.u64 _d178,[_d11];ld.acquire.gpu.global.u64 _d179,[_d275];setp.gt.u64 _p168,_d179,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r237},_d178; }cvt.u32.u64 _r238,_d179;
 sub.s32 _r239,_r238,_r237;setp.lt.s32 _p169,_r239,0;or.pred _p170,_p168,_p169;@_p170 bra _L81;ld.b32 _r240,[_d11+248];setp.eq.b32 _p171,_r240,0;@_p171 bra _L81;add.s64 _d181,_d11,512;
-add.s64 _d182,_d11,548;ld.relaxed.gpu.global.u64 _d180,[_d181];ld.relaxed.gpu.global.u32 _r241,[_d182];_L81: add.s64 _d183,_d11,276;ld.relaxed.gpu.global.u32 _r242,[_d183];
+add.s64 _d182,_d11,548;ld.relaxed.gpu.global.u64 _d180,[_d181];ld.relaxed.gpu.global.u32 _r241,[_d182];_L81: add.s64 _d183,_d11,392;ld.relaxed.gpu.global.u32 _r242,[_d183];
 ld.relaxed.gpu.global.u64 _d184,[_d11];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d184; }ld.acquire.gpu.global.u64 _d185,[_d275];setp.lt.u64 _p174,_d185,4294967296;cvt.u32.u64 _r243,_d185;
 sub.s32 _r244,_r243,_r52;setp.gt.s32 _p175,_r244,-1;mov.b32 _r539,26;and.pred _p176,_p174,_p175;@_p176 bra _L82;mov.b32 _r516,0;mov.b64 _d313,100000;_L83: .pragma "nounroll";
 ld.relaxed.gpu.global.u64 _d186,[_d11];cvt.u32.u64 _r245,_d186;shr.u32 _r246,_r245,3;setp.ne.b32 _p177,_r246,0;{ .reg .b32 tmp; mov.b64 {tmp,_r247},_d186; }sub.s32 _r248,_r247,_r246;
@@ -437,8 +437,8 @@ popc.b32 _r452,_r108;setp.eq.b32 _p16,_r2,0;@_p16 bra _L6;shr.u32 _r3,_r1,5;mov.
 selp.b32 _r110,1,0,_p17;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r111,0;@part barrier.red.popc.u32 _r109,_r111,_r111,vote; @!part barrier.red.popc.u32 _r109,0,vote; }
 setp.lt.u32 _p18,_r451,_r3;selp.b32 _r112,_r109,0,_p18;add.s32 _r452,_r112,_r452;add.s32 _r451,_r451,1;add.s32 _r450,_r450,32;setp.lt.u32 _p19,_r450,_r2;@_p19 bra _L7;_L6: mov.u32 _r4,%15;
 mov.b32 _r6,_r5;_L5: mov.b32 _r114,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r113,_r6,_r5,vote; @!part barrier.red.popc.u32 _r113,0,vote; }
-and.b64 _d47,_d1,-72057594037927936;setp.eq.b64 _p20,_d47,3891110078048108544;setp.ne.b64 _p21,_d55,0;and.pred _p1,_p20,_p21;and.b64 _d48,_d2,-72057594037927936;
-setp.eq.b64 _p22,_d48,3819052484010180608;setp.ne.b64 _p23,_d64,0;and.pred _p2,_p22,_p23;and.pred _p24,_p1,_p2;and.b64 _d49,_d3,-72057594037927936;setp.eq.b64 _p25,_d49,3891110078048108544;
+and.b64 _d47,_d1,-72057594037927936;setp.eq.b64 _p20,_d47,4467570830351532032;setp.ne.b64 _p21,_d55,0;and.pred _p1,_p20,_p21;and.b64 _d48,_d2,-72057594037927936;
+setp.eq.b64 _p22,_d48,4395513236313604096;setp.ne.b64 _p23,_d64,0;and.pred _p2,_p22,_p23;and.pred _p24,_p1,_p2;and.b64 _d49,_d3,-72057594037927936;setp.eq.b64 _p25,_d49,4467570830351532032;
 setp.ne.b64 _p26,_d70,0;and.pred _p3,_p25,_p26;and.pred _p27,_p24,_p3;not.pred _p28,_p27;@_p28 bra _L8;mov.b32 _r86,%14;mov.b32 _r85,%13;mov.b64 _d45,%10;mov.b64 _d274,%7;mov.b64 _d44,%6;
 mov.b64 _d43,%3;ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];add.s64 _d58,_d55,16;ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];add.s64 _d61,_d55,32;
 ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];add.s64 _d67,_d64,16;ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];
@@ -465,15 +465,15 @@ setp.eq.b32 _p86,_r146,0;@_p86 bra _L13;setp.ne.b32 _p87,_r452,0;@_p87 bra _L14;
 selp.b32 _r153,1,0,_p88;{ .reg .pred vote,part; setp.ne.u32 vote,_r153,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r152,_r6,_r5,vote; @!part barrier.red.popc.u32 _r152,0,vote; }
 ld.shared.u32 _r154,[_r4];mov.b32 _r156,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r5,0;
 @part barrier.red.popc.u32 _r155,_r6,_r5,vote; @!part barrier.red.popc.u32 _r155,0,vote; }setp.gt.u32 _p89,_r154,25;selp.b32 _r528,24,_r154,_p89;_L13: setp.eq.b32 _p90,_r528,26;
-selp.b32 _r529,0,_r528,_p90;bra.uni _L2;_L8: shr.u64 _d50,_d3,59;setp.ne.b64 _p29,_d50,0;setp.ne.b64 _p30,_d50,6;shr.u64 _d51,_d2,59;setp.ne.b64 _p31,_d51,0;setp.ne.b64 _p32,_d51,6;
-shr.u64 _d52,_d1,59;setp.ne.b64 _p33,_d52,0;setp.ne.b64 _p34,_d52,6;selp.b32 _r115,11,1,_p33;selp.b32 _r116,_r115,1,_p34;selp.b32 _r117,11,1,_p31;selp.b32 _r118,_r117,1,_p32;selp.b32 _r119,11,1,_p29;
+selp.b32 _r529,0,_r528,_p90;bra.uni _L2;_L8: shr.u64 _d50,_d3,59;setp.ne.b64 _p29,_d50,0;setp.ne.b64 _p30,_d50,7;shr.u64 _d51,_d2,59;setp.ne.b64 _p31,_d51,0;setp.ne.b64 _p32,_d51,7;
+shr.u64 _d52,_d1,59;setp.ne.b64 _p33,_d52,0;setp.ne.b64 _p34,_d52,7;selp.b32 _r115,11,1,_p33;selp.b32 _r116,_r115,1,_p34;selp.b32 _r117,11,1,_p31;selp.b32 _r118,_r117,1,_p32;selp.b32 _r119,11,1,_p29;
 selp.b32 _r120,_r119,1,_p30;selp.b32 _r121,26,_r120,_p3;selp.b32 _r122,_r121,_r118,_p2;selp.b32 _r123,_r122,_r116,_p1;setp.eq.b32 _p35,_r123,26;selp.b32 _r529,0,_r123,_p35;_L2:
 setp.eq.b32 _p278,_r529,26;selp.b32 _r443,0,_r529,_p278;mov.b32 _v0,_r443;bra _end;_L11: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d57; }and.b32 _r157,_r8,16;setp.eq.b32 _p91,_r157,0;mov.b32 _r529,26;
 mov.pred _p283,-1;@_p91 bra _L15;add.s64 _d96,_d60,_d43;sub.s64 _d97,_d96,_d7;setp.eq.b64 _p92,_d96,_d7;abs.s64 _d98,_d97;setp.ge.u64 _p93,_d98,_d274;or.pred _p283,_p92,_p93;selp.b32 _r529,26,1,_p283;
-_L15: not.pred _p94,_p283;@_p94 bra _L2;mul.wide.u32 _d99,_r85,640;add.s64 _d11,_d56,_d99;setp.ne.b32 _p95,_r452,0;mov.b32 _r453,0;@_p95 bra _L16;add.s64 _d100,_d11,276;
-ld.relaxed.gpu.global.u32 _r158,[_d100];ld.relaxed.gpu.global.u64 _d101,[_d11];add.s64 _d103,_d11,384;ld.acquire.gpu.global.u64 _d102,[_d103];setp.lt.u64 _p96,_d102,4294967296;
-{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d101; }cvt.u32.u64 _r160,_d102;sub.s32 _r161,_r160,_r159;setp.gt.s32 _p97,_r161,-1;and.pred _p98,_p96,_p97;setp.eq.b32 _p99,_r158,0;and.b32 _r162,_r9,4;
-setp.eq.b32 _p100,_r162,0;or.pred _p101,_p100,_p99;and.pred _p102,_p101,_p98;selp.b32 _r453,1,0,_p102;_L16: { .reg .pred vote,part; setp.ne.u32 vote,_r453,0; setp.ne.u32 part,_r5,0;
+_L15: not.pred _p94,_p283;@_p94 bra _L2;mul.wide.u32 _d99,_r85,640;add.s64 _d11,_d56,_d99;setp.ne.b32 _p95,_r452,0;mov.b32 _r453,0;@_p95 bra _L16;add.s64 _d103,_d11,384;add.s64 _d100,_d11,392;
+ld.relaxed.gpu.global.u32 _r158,[_d100];ld.relaxed.gpu.global.u64 _d101,[_d11];ld.acquire.gpu.global.u64 _d102,[_d103];setp.lt.u64 _p96,_d102,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d101; }
+cvt.u32.u64 _r160,_d102;sub.s32 _r161,_r160,_r159;setp.gt.s32 _p97,_r161,-1;and.pred _p98,_p96,_p97;setp.eq.b32 _p99,_r158,0;and.b32 _r162,_r9,4;setp.eq.b32 _p100,_r162,0;or.pred _p101,_p100,_p99;
+and.pred _p102,_p101,_p98;selp.b32 _r453,1,0,_p102;_L16: { .reg .pred vote,part; setp.ne.u32 vote,_r453,0; setp.ne.u32 part,_r5,0;
 @part barrier.red.popc.u32 _r163,_r6,_r5,vote; @!part barrier.red.popc.u32 _r163,0,vote; }setp.ne.b32 _p103,_r163,0;@_p103 bra _L17;bra.uni _L18;_L17: and.b32 _r20,_r86,4;setp.ne.b32 _p112,_r20,0;
 @_p112 bra _L19;setp.ne.b32 _p113,_r16,0;shl.b32 _r444,_r7,5;mul.lo.s32 _r447,_r7,48;@_p113 bra _L20;shl.b32 _r23,_r452,2;shl.b32 _r24,_r7,2;shl.b32 _r25,_r452,3;shl.b32 _r26,_r7,3;
 shl.b32 _r181,_r452,4;cvt.u64.u32 _d12,_r181;shl.b32 _r182,_r7,4;cvt.u64.u32 _d13,_r182;mul.wide.u32 _d14,_r182,2;neg.s32 _r27,_r182;mul.wide.u32 _d15,_r182,4;mul.wide.u32 _d16,_r182,3;
@@ -538,7 +538,7 @@ setp.ne.b32 _p4,_r124,0;selp.b64 _d4,0,_d78,_p36;and.b64 _d147,_d290,256;setp.ne
 or.pred _p153,_p151,_p152;setp.eq.b64 _p154,_d4,0;or.pred _p155,_p153,_p154;add.s64 _d249,_d11,384;@_p155 bra _L69;ld.relaxed.gpu.global.u64 _d152,[_d11];ld.acquire.gpu.global.u64 _d153,[_d249];
 setp.gt.u64 _p156,_d153,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d152; }cvt.u32.u64 _r236,_d153;sub.s32 _r237,_r236,_r235;setp.lt.s32 _p157,_r237,0;or.pred _p158,_p156,_p157;@_p158 bra _L69;
 ld.b32 _r238,[_d11+248];setp.eq.b32 _p159,_r238,0;@_p159 bra _L69;add.s64 _d155,_d11,512;add.s64 _d156,_d11,548;ld.relaxed.gpu.global.u64 _d154,[_d155];ld.relaxed.gpu.global.u32 _r239,[_d156];_L69:
-add.s64 _d157,_d11,276;ld.relaxed.gpu.global.u32 _r240,[_d157];ld.relaxed.gpu.global.u64 _d158,[_d11];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d158; }ld.acquire.gpu.global.u64 _d159,[_d249];
+add.s64 _d157,_d11,392;ld.relaxed.gpu.global.u32 _r240,[_d157];ld.relaxed.gpu.global.u64 _d158,[_d11];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d158; }ld.acquire.gpu.global.u64 _d159,[_d249];
 setp.lt.u64 _p162,_d159,4294967296;cvt.u32.u64 _r242,_d159;sub.s32 _r243,_r242,_r51;setp.gt.s32 _p163,_r243,-1;mov.b32 _r526,26;and.pred _p164,_p162,_p163;@_p164 bra _L70;mov.b32 _r503,0;
 mov.b64 _d291,100000;_L71: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d160,[_d11];cvt.u32.u64 _r244,_d160;shr.u32 _r245,_r244,3;setp.ne.b32 _p165,_r245,0;
 { .reg .b32 tmp; mov.b64 {tmp,_r246},_d160; }sub.s32 _r247,_r246,_r245;and.b32 _r248,_r247,31;setp.eq.b32 _p166,_r248,0;selp.b32 _r249,-31,0,_p166;selp.b32 _r250,_r249,0,_p165;
@@ -657,11 +657,11 @@ PEAL_DEVICE peal_status_t peal_put_signal_warpgroup(peal_remote_t dst, uint64_t 
 PEAL_DEVICE peal_status_t peal_put_value_signal(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<190>;.reg .b16 _s<6>;.reg .b32 _r<317>;.reg .b64 _d<220>;mov.b32 _r40,%9;setp.gt.u32 _p5,_r40,1;mov.b32 _r316,1;@_p5 bra _L0;mov.b32 _r42,%12;mov.b64 _d53,%1;
-mov.b64 _d1,%2;shr.u64 _d25,_d1,59;setp.ne.b64 _p6,_d25,6;setp.ne.b64 _p7,_d25,0;selp.b32 _r43,11,1,_p7;selp.b32 _r44,_r43,1,_p6;and.b64 _d26,_d1,-72057594037927936;
-setp.eq.b64 _p8,_d26,3891110078048108544;setp.ne.b64 _p9,_d53,0;and.pred _p10,_p8,_p9;and.b32 _r45,_r42,-10;setp.eq.b32 _p11,_r45,0;selp.b32 _r46,26,1,_p11;selp.b32 _r315,_r46,_r44,_p10;
+mov.b64 _d1,%2;shr.u64 _d25,_d1,59;setp.ne.b64 _p6,_d25,7;setp.ne.b64 _p7,_d25,0;selp.b32 _r43,11,1,_p7;selp.b32 _r44,_r43,1,_p6;and.b64 _d26,_d1,-72057594037927936;
+setp.eq.b64 _p8,_d26,4467570830351532032;setp.ne.b64 _p9,_d53,0;and.pred _p10,_p8,_p9;and.b32 _r45,_r42,-10;setp.eq.b32 _p11,_r45,0;selp.b32 _r46,26,1,_p11;selp.b32 _r315,_r46,_r44,_p10;
 and.pred _p12,_p10,_p11;not.pred _p13,_p12;@_p13 bra _L1;mov.b64 _d23,%8;mov.b64 _d72,%6;mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d53];add.s64 _d56,_d53,16;
 ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d56];add.s64 _d59,_d53,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d59];shr.u64 _d33,_d30,41;cvt.u32.u64 _r1,_d33;cvt.u32.u64 _r2,_d1;shr.u64 _d34,_d2,59;
-setp.ne.b64 _p14,_d34,6;setp.ne.b64 _p15,_d34,0;selp.b32 _r47,11,1,_p15;selp.b32 _r314,_r47,1,_p14;and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p16,_d35,3891110078048108544;
+setp.ne.b64 _p14,_d34,7;setp.ne.b64 _p15,_d34,0;selp.b32 _r47,11,1,_p15;selp.b32 _r314,_r47,1,_p14;and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p16,_d35,4467570830351532032;
 setp.ne.b64 _p17,_d72,0;and.pred _p1,_p16,_p17;not.pred _p18,_p1;mov.b32 _r289,_r314;@_p18 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d72];add.s64 _d40,_d72,16;
 ld.relaxed.gpu.global.v2.u64 {_d38,_d39},[_d40];add.s64 _d43,_d72,32;ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d39; }add.s64 _d44,_d36,_d23;
 and.b64 _d3,_d44,7;shr.u64 _d45,_d39,41;cvt.u32.u64 _r48,_d45;cvt.u32.u64 _r49,_d2;setp.eq.b32 _p19,_r48,_r49;shr.u64 _d46,_d39,40;cvt.u32.u64 _r50,_d46;shl.b32 _r51,_r49,1;setp.eq.b32 _p20,_r50,_r51;
@@ -688,7 +688,7 @@ setp.gt.u32 _p59,_r41,_r81;selp.b32 _r82,5,26,_p59;selp.b32 _r83,_r82,4,_p54;sel
 selp.b64 _d4,0,_d80,_p53;setp.ne.b32 _p62,_r40,0;mul.wide.u32 _d86,_r41,640;add.s64 _d183,_d73,_d86;setp.lt.u32 _p63,_r42,8;or.pred _p64,_p62,_p63;setp.eq.b64 _p65,_d4,0;or.pred _p66,_p64,_p65;
 add.s64 _d185,_d183,384;@_p66 bra _L13;ld.relaxed.gpu.global.u64 _d87,[_d183];ld.acquire.gpu.global.u64 _d88,[_d185];setp.gt.u64 _p67,_d88,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d87; }
 cvt.u32.u64 _r88,_d88;sub.s32 _r89,_r88,_r87;setp.lt.s32 _p68,_r89,0;or.pred _p69,_p67,_p68;@_p69 bra _L13;ld.b32 _r90,[_d183+248];setp.eq.b32 _p70,_r90,0;@_p70 bra _L13;add.s64 _d90,_d183,512;
-add.s64 _d91,_d183,548;ld.relaxed.gpu.global.u64 _d89,[_d90];ld.relaxed.gpu.global.u32 _r91,[_d91];_L13: add.s64 _d92,_d183,276;ld.relaxed.gpu.global.u32 _r92,[_d92];
+add.s64 _d91,_d183,548;ld.relaxed.gpu.global.u64 _d89,[_d90];ld.relaxed.gpu.global.u32 _r91,[_d91];_L13: add.s64 _d92,_d183,392;ld.relaxed.gpu.global.u32 _r92,[_d92];
 ld.relaxed.gpu.global.u64 _d93,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d93; }ld.acquire.gpu.global.u64 _d94,[_d185];setp.lt.u64 _p73,_d94,4294967296;cvt.u32.u64 _r94,_d94;sub.s32 _r95,_r94,_r7;
 setp.gt.s32 _p74,_r95,-1;mov.b32 _r314,26;and.pred _p75,_p73,_p74;@_p75 bra _L14;mov.b32 _r291,0;mov.b64 _d213,100000;_L15: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d95,[_d183];
 cvt.u32.u64 _r96,_d95;shr.u32 _r97,_r96,3;setp.ne.b32 _p76,_r97,0;{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d95; }sub.s32 _r99,_r98,_r97;and.b32 _r100,_r99,31;setp.eq.b32 _p77,_r100,0;
@@ -795,12 +795,12 @@ _end: mov.b32 %0,_v0;})ptx"
 PEAL_DEVICE peal_status_t peal_put_value_signal_warp(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<197>;.reg .b16 _s<6>;.reg .b32 _r<336>;.reg .b64 _d<220>;mov.b32 _r41,%9;setp.gt.u32 _p5,_r41,1;mov.b32 _r335,1;@_p5 bra _L0;mov.b32 _r43,%12;mov.b64 _d53,%1;
-mov.b64 _d1,%2;mov.b32 _r44,1;mov.b32 _r45,-1;{ .reg .pred vote; setp.ne.u32 vote,_r44,0; vote.sync.ballot.b32 _r301,vote,_r45; }shr.u64 _d25,_d1,59;setp.ne.b64 _p6,_d25,6;setp.ne.b64 _p7,_d25,0;
-selp.b32 _r46,11,1,_p7;selp.b32 _r47,_r46,1,_p6;and.b64 _d26,_d1,-72057594037927936;setp.eq.b64 _p8,_d26,3891110078048108544;setp.ne.b64 _p9,_d53,0;and.pred _p10,_p8,_p9;and.b32 _r48,_r43,-10;
+mov.b64 _d1,%2;mov.b32 _r44,1;mov.b32 _r45,-1;{ .reg .pred vote; setp.ne.u32 vote,_r44,0; vote.sync.ballot.b32 _r301,vote,_r45; }shr.u64 _d25,_d1,59;setp.ne.b64 _p6,_d25,7;setp.ne.b64 _p7,_d25,0;
+selp.b32 _r46,11,1,_p7;selp.b32 _r47,_r46,1,_p6;and.b64 _d26,_d1,-72057594037927936;setp.eq.b64 _p8,_d26,4467570830351532032;setp.ne.b64 _p9,_d53,0;and.pred _p10,_p8,_p9;and.b32 _r48,_r43,-10;
 setp.eq.b32 _p11,_r48,0;selp.b32 _r49,26,1,_p11;selp.b32 _r334,_r49,_r47,_p10;and.pred _p12,_p10,_p11;not.pred _p13,_p12;@_p13 bra _L1;mov.b64 _d23,%8;mov.b64 _d72,%6;mov.b64 _d2,%7;
 ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d53];add.s64 _d56,_d53,16;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d56];add.s64 _d59,_d53,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d59];
-shr.u64 _d33,_d30,41;cvt.u32.u64 _r1,_d33;cvt.u32.u64 _r2,_d1;shr.u64 _d34,_d2,59;setp.ne.b64 _p14,_d34,6;setp.ne.b64 _p15,_d34,0;selp.b32 _r50,11,1,_p15;selp.b32 _r332,_r50,1,_p14;
-and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p16,_d35,3891110078048108544;setp.ne.b64 _p17,_d72,0;and.pred _p1,_p16,_p17;not.pred _p18,_p1;mov.b32 _r304,_r332;@_p18 bra _L2;
+shr.u64 _d33,_d30,41;cvt.u32.u64 _r1,_d33;cvt.u32.u64 _r2,_d1;shr.u64 _d34,_d2,59;setp.ne.b64 _p14,_d34,7;setp.ne.b64 _p15,_d34,0;selp.b32 _r50,11,1,_p15;selp.b32 _r332,_r50,1,_p14;
+and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p16,_d35,4467570830351532032;setp.ne.b64 _p17,_d72,0;and.pred _p1,_p16,_p17;not.pred _p18,_p1;mov.b32 _r304,_r332;@_p18 bra _L2;
 ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d72];add.s64 _d40,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d38,_d39},[_d40];add.s64 _d43,_d72,32;ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];
 { .reg .b32 tmp; mov.b64 {tmp,_r3},_d39; }add.s64 _d44,_d36,_d23;and.b64 _d3,_d44,7;shr.u64 _d45,_d39,41;cvt.u32.u64 _r51,_d45;cvt.u32.u64 _r52,_d2;setp.eq.b32 _p19,_r51,_r52;shr.u64 _d46,_d39,40;
 cvt.u32.u64 _r53,_d46;shl.b32 _r54,_r52,1;setp.eq.b32 _p20,_r53,_r54;selp.b32 _r55,3,1,_p20;setp.ge.u64 _p21,_d37,_d23;sub.s64 _d47,_d37,_d23;setp.gt.u64 _p22,_d47,7;and.pred _p23,_p21,_p22;
@@ -831,7 +831,7 @@ setp.ne.b32 _p66,_r100,2;mov.b32 _r332,25;@_p66 bra _L17;setp.eq.b64 _p58,_d76,0
 add.s64 _d183,_d73,_d86;setp.lt.u32 _p68,_r43,8;or.pred _p69,_p67,_p68;setp.eq.b64 _p70,_d4,0;or.pred _p71,_p69,_p70;add.s64 _d185,_d183,384;@_p71 bra _L18;ld.relaxed.gpu.global.u64 _d87,[_d183];
 ld.acquire.gpu.global.u64 _d88,[_d185];setp.gt.u64 _p72,_d88,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d87; }cvt.u32.u64 _r102,_d88;sub.s32 _r103,_r102,_r101;setp.lt.s32 _p73,_r103,0;
 or.pred _p74,_p72,_p73;@_p74 bra _L18;ld.b32 _r104,[_d183+248];setp.eq.b32 _p75,_r104,0;@_p75 bra _L18;add.s64 _d90,_d183,512;add.s64 _d91,_d183,548;ld.relaxed.gpu.global.u64 _d89,[_d90];
-ld.relaxed.gpu.global.u32 _r105,[_d91];_L18: add.s64 _d92,_d183,276;ld.relaxed.gpu.global.u32 _r106,[_d92];ld.relaxed.gpu.global.u64 _d93,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d93; }
+ld.relaxed.gpu.global.u32 _r105,[_d91];_L18: add.s64 _d92,_d183,392;ld.relaxed.gpu.global.u32 _r106,[_d92];ld.relaxed.gpu.global.u64 _d93,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d93; }
 ld.acquire.gpu.global.u64 _d94,[_d185];setp.lt.u64 _p78,_d94,4294967296;cvt.u32.u64 _r108,_d94;sub.s32 _r109,_r108,_r8;setp.gt.s32 _p79,_r109,-1;mov.b32 _r332,26;and.pred _p80,_p78,_p79;
 @_p80 bra _L19;mov.b32 _r309,0;mov.b64 _d213,100000;_L20: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d95,[_d183];cvt.u32.u64 _r110,_d95;shr.u32 _r111,_r110,3;setp.ne.b32 _p81,_r111,0;
 { .reg .b32 tmp; mov.b64 {tmp,_r112},_d95; }sub.s32 _r113,_r112,_r111;and.b32 _r114,_r113,31;setp.eq.b32 _p82,_r114,0;selp.b32 _r115,-31,0,_p82;selp.b32 _r116,_r115,0,_p81;add.s32 _r117,_r111,_r8;
@@ -947,11 +947,11 @@ shl.b32 _r63,_r62,3;add.s32 _r349,_r63,_r55;bra.uni _L3;_L2: mov.b32 _r65,1;mov.
 shr.u32 _r3,_r1,5;mov.b32 _r72,0;mov.b32 _r346,_r72;mov.b32 _r347,_r72;_L5: .pragma "nounroll";setp.eq.b32 _p10,_r3,_r347;selp.b32 _r71,1,0,_p10;
 { .reg .pred vote,part; setp.ne.u32 vote,_r71,0; setp.ne.u32 part,_r72,0;@part barrier.red.popc.u32 _r70,_r72,_r72,vote; @!part barrier.red.popc.u32 _r70,0,vote; }setp.lt.u32 _p11,_r347,_r3;
 selp.b32 _r73,_r70,0,_p11;add.s32 _r348,_r73,_r348;add.s32 _r347,_r347,1;add.s32 _r346,_r346,32;setp.lt.u32 _p12,_r346,_r2;@_p12 bra _L5;_L4: mov.u32 _r349,%13;mov.b32 _r351,_r350;_L3:
-shr.u64 _d25,_d1,59;setp.ne.b64 _p13,_d25,6;setp.ne.b64 _p14,_d25,0;selp.b32 _r74,11,1,_p14;selp.b32 _r75,_r74,1,_p13;and.b64 _d26,_d1,-72057594037927936;setp.eq.b64 _p15,_d26,3891110078048108544;
+shr.u64 _d25,_d1,59;setp.ne.b64 _p13,_d25,7;setp.ne.b64 _p14,_d25,0;selp.b32 _r74,11,1,_p14;selp.b32 _r75,_r74,1,_p13;and.b64 _d26,_d1,-72057594037927936;setp.eq.b64 _p15,_d26,4467570830351532032;
 setp.ne.b64 _p16,_d53,0;and.pred _p17,_p15,_p16;and.b32 _r76,_r45,-10;setp.eq.b32 _p18,_r76,0;selp.b32 _r77,26,1,_p18;selp.b32 _r379,_r77,_r75,_p17;and.pred _p19,_p17,_p18;not.pred _p20,_p19;
 @_p20 bra _L6;mov.b64 _d23,%8;mov.b64 _d72,%6;mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d53];add.s64 _d56,_d53,16;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d56];add.s64 _d59,_d53,32;
-ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d59];shr.u64 _d33,_d30,41;cvt.u32.u64 _r4,_d33;cvt.u32.u64 _r5,_d1;shr.u64 _d34,_d2,59;setp.ne.b64 _p21,_d34,6;setp.ne.b64 _p22,_d34,0;
-selp.b32 _r78,11,1,_p22;selp.b32 _r378,_r78,1,_p21;and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p23,_d35,3891110078048108544;setp.ne.b64 _p24,_d72,0;and.pred _p1,_p23,_p24;not.pred _p25,_p1;
+ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d59];shr.u64 _d33,_d30,41;cvt.u32.u64 _r4,_d33;cvt.u32.u64 _r5,_d1;shr.u64 _d34,_d2,59;setp.ne.b64 _p21,_d34,7;setp.ne.b64 _p22,_d34,0;
+selp.b32 _r78,11,1,_p22;selp.b32 _r378,_r78,1,_p21;and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p23,_d35,4467570830351532032;setp.ne.b64 _p24,_d72,0;and.pred _p1,_p23,_p24;not.pred _p25,_p1;
 mov.b32 _r353,_r378;@_p25 bra _L7;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d72];add.s64 _d40,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d38,_d39},[_d40];add.s64 _d43,_d72,32;
 ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d39; }add.s64 _d44,_d36,_d23;and.b64 _d3,_d44,7;shr.u64 _d45,_d39,41;cvt.u32.u64 _r79,_d45;cvt.u32.u64 _r80,_d2;
 setp.eq.b32 _p26,_r79,_r80;shr.u64 _d46,_d39,40;cvt.u32.u64 _r81,_d46;shl.b32 _r82,_r80,1;setp.eq.b32 _p27,_r81,_r82;selp.b32 _r83,3,1,_p27;setp.ge.u64 _p28,_d37,_d23;sub.s64 _d47,_d37,_d23;
@@ -991,7 +991,7 @@ setp.ne.b32 _p72,_r137,2;mov.b32 _r378,25;@_p72 bra _L25;setp.eq.b64 _p64,_d76,0
 add.s64 _d183,_d73,_d86;setp.lt.u32 _p74,_r45,8;or.pred _p75,_p73,_p74;setp.eq.b64 _p76,_d4,0;or.pred _p77,_p75,_p76;add.s64 _d185,_d183,384;@_p77 bra _L26;ld.relaxed.gpu.global.u64 _d87,[_d183];
 ld.acquire.gpu.global.u64 _d88,[_d185];setp.gt.u64 _p78,_d88,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r138},_d87; }cvt.u32.u64 _r139,_d88;sub.s32 _r140,_r139,_r138;setp.lt.s32 _p79,_r140,0;
 or.pred _p80,_p78,_p79;@_p80 bra _L26;ld.b32 _r141,[_d183+248];setp.eq.b32 _p81,_r141,0;@_p81 bra _L26;add.s64 _d90,_d183,512;add.s64 _d91,_d183,548;ld.relaxed.gpu.global.u64 _d89,[_d90];
-ld.relaxed.gpu.global.u32 _r142,[_d91];_L26: add.s64 _d92,_d183,276;ld.relaxed.gpu.global.u32 _r143,[_d92];ld.relaxed.gpu.global.u64 _d93,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d93; }
+ld.relaxed.gpu.global.u32 _r142,[_d91];_L26: add.s64 _d92,_d183,392;ld.relaxed.gpu.global.u32 _r143,[_d92];ld.relaxed.gpu.global.u64 _d93,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d93; }
 ld.acquire.gpu.global.u64 _d94,[_d185];setp.lt.u64 _p84,_d94,4294967296;cvt.u32.u64 _r145,_d94;sub.s32 _r146,_r145,_r10;setp.gt.s32 _p85,_r146,-1;mov.b32 _r378,26;and.pred _p86,_p84,_p85;
 @_p86 bra _L27;mov.b32 _r355,0;mov.b64 _d213,100000;_L28: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d95,[_d183];cvt.u32.u64 _r147,_d95;shr.u32 _r148,_r147,3;setp.ne.b32 _p87,_r148,0;
 { .reg .b32 tmp; mov.b64 {tmp,_r149},_d95; }sub.s32 _r150,_r149,_r148;and.b32 _r151,_r150,31;setp.eq.b32 _p88,_r151,0;selp.b32 _r152,-31,0,_p88;selp.b32 _r153,_r152,0,_p87;add.s32 _r154,_r148,_r10;
@@ -1106,15 +1106,15 @@ PEAL_DEVICE peal_status_t peal_put_value_signal_warpgroup(peal_remote_t dst, uin
 
 PEAL_DEVICE peal_status_t peal_signal_add(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<137>;.reg .b16 _s<6>;.reg .b32 _r<273>;.reg .b64 _d<166>;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p2,_d20,6;setp.ne.b64 _p3,_d20,0;
-selp.b32 _r36,11,1,_p3;selp.b32 _r272,_r36,1,_p2;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p4,_d21,3891110078048108544;setp.eq.b64 _p5,_d24,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r35,%6;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<137>;.reg .b16 _s<6>;.reg .b32 _r<273>;.reg .b64 _d<166>;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p2,_d20,7;setp.ne.b64 _p3,_d20,0;
+selp.b32 _r36,11,1,_p3;selp.b32 _r272,_r36,1,_p2;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p4,_d21,4467570830351532032;setp.eq.b64 _p5,_d24,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r35,%6;
 mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;
 ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d33,_d31,7;setp.eq.b64 _p8,_d33,0;shr.u64 _d34,_d26,41;cvt.u32.u64 _r37,_d34;cvt.u32.u64 _r38,_d1;
 setp.eq.b32 _p9,_r37,_r38;shr.u64 _d35,_d26,40;cvt.u32.u64 _r39,_d35;shl.b32 _r40,_r38,1;setp.eq.b32 _p10,_r39,_r40;selp.b32 _r41,3,1,_p10;setp.ge.u64 _p11,_d23,_d18;sub.s64 _d36,_d23,_d18;
 setp.gt.u64 _p12,_d36,7;selp.b32 _r42,_r41,2,_p9;shr.u64 _d37,_d1,48;cvt.u32.u64 _r43,_d37;and.b32 _r44,_r43,255;setp.gt.u32 _p13,_r34,_r44;selp.b32 _r45,5,26,_p13;selp.b32 _r46,_r45,4,_p8;
 selp.b32 _r47,_r46,_r42,_p10;selp.b32 _r48,_r47,_r42,_p12;selp.b32 _r49,_r48,_r42,_p11;and.b32 _r50,_r35,-10;setp.eq.b32 _p14,_r50,0;selp.b32 _r51,26,1,_p14;setp.eq.b32 _p15,_r49,26;
 selp.b32 _r272,_r51,_r49,_p15;and.pred _p16,_p14,_p15;not.pred _p17,_p16;@_p17 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d26; }and.b32 _r52,_r1,34;setp.ne.b32 _p18,_r52,2;mov.b32 _r272,25;
-@_p18 bra _L0;mul.wide.u32 _d41,_r34,640;add.s64 _d138,_d25,_d41;add.s64 _d38,_d138,276;ld.relaxed.gpu.global.u32 _r53,[_d38];ld.relaxed.gpu.global.u64 _d39,[_d138];
+@_p18 bra _L0;mul.wide.u32 _d41,_r34,640;add.s64 _d138,_d25,_d41;add.s64 _d38,_d138,392;ld.relaxed.gpu.global.u32 _r53,[_d38];ld.relaxed.gpu.global.u64 _d39,[_d138];
 { .reg .b32 tmp; mov.b64 {tmp,_r2},_d39; }add.s64 _d131,_d138,384;ld.acquire.gpu.global.u64 _d40,[_d131];setp.lt.u64 _p21,_d40,4294967296;cvt.u32.u64 _r55,_d40;sub.s32 _r56,_r55,_r2;
 setp.gt.s32 _p22,_r56,-1;mov.b32 _r272,26;and.pred _p23,_p21,_p22;@_p23 bra _L1;mov.b32 _r249,0;mov.b64 _d159,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];
 cvt.u32.u64 _r57,_d42;shr.u32 _r58,_r57,3;setp.ne.b32 _p24,_r58,0;{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d42; }sub.s32 _r60,_r59,_r58;and.b32 _r61,_r60,31;setp.eq.b32 _p25,_r61,0;
@@ -1215,15 +1215,15 @@ selp.b32 _r247,0,_r272,_p133;setp.gt.u32 _p134,_r247,25;selp.b32 _r248,24,_r247,
 PEAL_DEVICE peal_status_t peal_signal_add_warp(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<141>;.reg .b16 _s<6>;.reg .b32 _r<285>;.reg .b64 _d<166>;mov.b32 _r36,1;mov.b32 _r37,-1;{ .reg .pred vote; setp.ne.u32 vote,_r36,0; vote.sync.ballot.b32 _r255,vote,_r37; }
-bar.warp.sync _r255;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r255;setp.ne.b32 _p2,_r39,0;mov.b32 _r283,0;@_p2 bra _L0;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p3,_d20,6;
-setp.ne.b64 _p4,_d20,0;selp.b32 _r40,11,1,_p4;selp.b32 _r282,_r40,1,_p3;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p5,_d21,3891110078048108544;setp.eq.b64 _p6,_d24,0;or.pred _p7,_p5,_p6;
+bar.warp.sync _r255;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r255;setp.ne.b32 _p2,_r39,0;mov.b32 _r283,0;@_p2 bra _L0;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p3,_d20,7;
+setp.ne.b64 _p4,_d20,0;selp.b32 _r40,11,1,_p4;selp.b32 _r282,_r40,1,_p3;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p5,_d21,4467570830351532032;setp.eq.b64 _p6,_d24,0;or.pred _p7,_p5,_p6;
 @_p7 bra _L1;mov.b32 _r35,%6;mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;
 ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d33,_d31,7;setp.eq.b64 _p9,_d33,0;shr.u64 _d34,_d26,41;cvt.u32.u64 _r41,_d34;cvt.u32.u64 _r42,_d1;
 setp.eq.b32 _p10,_r41,_r42;shr.u64 _d35,_d26,40;cvt.u32.u64 _r43,_d35;shl.b32 _r44,_r42,1;setp.eq.b32 _p11,_r43,_r44;selp.b32 _r45,3,1,_p11;setp.ge.u64 _p12,_d23,_d18;sub.s64 _d36,_d23,_d18;
 setp.gt.u64 _p13,_d36,7;selp.b32 _r46,_r45,2,_p10;shr.u64 _d37,_d1,48;cvt.u32.u64 _r47,_d37;and.b32 _r48,_r47,255;setp.gt.u32 _p14,_r34,_r48;selp.b32 _r49,5,26,_p14;selp.b32 _r50,_r49,4,_p9;
 selp.b32 _r51,_r50,_r46,_p11;selp.b32 _r52,_r51,_r46,_p13;selp.b32 _r53,_r52,_r46,_p12;and.b32 _r54,_r35,-10;setp.eq.b32 _p15,_r54,0;selp.b32 _r55,26,1,_p15;setp.eq.b32 _p16,_r53,26;
 selp.b32 _r282,_r55,_r53,_p16;and.pred _p17,_p15,_p16;not.pred _p18,_p17;@_p18 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d26; }and.b32 _r56,_r1,34;setp.ne.b32 _p19,_r56,2;mov.b32 _r282,25;
-@_p19 bra _L1;mul.wide.u32 _d41,_r34,640;add.s64 _d138,_d25,_d41;add.s64 _d38,_d138,276;ld.relaxed.gpu.global.u32 _r57,[_d38];ld.relaxed.gpu.global.u64 _d39,[_d138];
+@_p19 bra _L1;mul.wide.u32 _d41,_r34,640;add.s64 _d138,_d25,_d41;add.s64 _d38,_d138,392;ld.relaxed.gpu.global.u32 _r57,[_d38];ld.relaxed.gpu.global.u64 _d39,[_d138];
 { .reg .b32 tmp; mov.b64 {tmp,_r2},_d39; }add.s64 _d131,_d138,384;ld.acquire.gpu.global.u64 _d40,[_d131];setp.lt.u64 _p22,_d40,4294967296;cvt.u32.u64 _r59,_d40;sub.s32 _r60,_r59,_r2;
 setp.gt.s32 _p23,_r60,-1;mov.b32 _r282,26;and.pred _p24,_p22,_p23;@_p24 bra _L2;mov.b32 _r259,0;mov.b64 _d159,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];
 cvt.u32.u64 _r61,_d42;shr.u32 _r62,_r61,3;setp.ne.b32 _p25,_r62,0;{ .reg .b32 tmp; mov.b64 {tmp,_r63},_d42; }sub.s32 _r64,_r63,_r62;and.b32 _r65,_r64,31;setp.eq.b32 _p26,_r65,0;
@@ -1337,15 +1337,15 @@ setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r29
 selp.b32 _r66,_r63,0,_p7;add.s32 _r294,_r66,_r294;add.s32 _r293,_r293,1;add.s32 _r292,_r292,32;setp.lt.u32 _p8,_r292,_r2;@_p8 bra _L4;_L3: mov.u32 _r295,%7;mov.b32 _r297,_r296;_L2: mov.b32 _r68,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r296,0;@part barrier.red.popc.u32 _r67,_r297,_r296,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r294,0;
 @_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r296,0;@part barrier.red.popc.u32 _r69,_r297,_r296,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
-bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,6;setp.ne.b64 _p11,_d20,0;selp.b32 _r70,11,1,_p11;selp.b32 _r321,_r70,1,_p10;
-and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p12,_d21,3891110078048108544;setp.eq.b64 _p13,_d24,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
+bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,7;setp.ne.b64 _p11,_d20,0;selp.b32 _r70,11,1,_p11;selp.b32 _r321,_r70,1,_p10;
+and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p12,_d21,4467570830351532032;setp.eq.b64 _p13,_d24,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
 ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];
 add.s64 _d31,_d22,_d18;and.b64 _d33,_d31,7;setp.eq.b64 _p16,_d33,0;shr.u64 _d34,_d26,41;cvt.u32.u64 _r71,_d34;cvt.u32.u64 _r72,_d1;setp.eq.b32 _p17,_r71,_r72;shr.u64 _d35,_d26,40;
 cvt.u32.u64 _r73,_d35;shl.b32 _r74,_r72,1;setp.eq.b32 _p18,_r73,_r74;selp.b32 _r75,3,1,_p18;setp.ge.u64 _p19,_d23,_d18;sub.s64 _d36,_d23,_d18;setp.gt.u64 _p20,_d36,7;selp.b32 _r76,_r75,2,_p17;
 shr.u64 _d37,_d1,48;cvt.u32.u64 _r77,_d37;and.b32 _r78,_r77,255;setp.gt.u32 _p21,_r37,_r78;selp.b32 _r79,5,26,_p21;selp.b32 _r80,_r79,4,_p16;selp.b32 _r81,_r80,_r76,_p18;selp.b32 _r82,_r81,_r76,_p20;
 selp.b32 _r83,_r82,_r76,_p19;and.b32 _r84,_r38,-10;setp.eq.b32 _p22,_r84,0;selp.b32 _r85,26,1,_p22;setp.eq.b32 _p23,_r83,26;selp.b32 _r321,_r85,_r83,_p23;and.pred _p24,_p22,_p23;not.pred _p25,_p24;
 @_p25 bra _L8;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d26; }and.b32 _r86,_r4,34;setp.ne.b32 _p26,_r86,2;mov.b32 _r321,25;@_p26 bra _L8;mul.wide.u32 _d41,_r37,640;add.s64 _d138,_d25,_d41;
-add.s64 _d38,_d138,276;ld.relaxed.gpu.global.u32 _r87,[_d38];ld.relaxed.gpu.global.u64 _d39,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d39; }add.s64 _d131,_d138,384;
+add.s64 _d38,_d138,392;ld.relaxed.gpu.global.u32 _r87,[_d38];ld.relaxed.gpu.global.u64 _d39,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d39; }add.s64 _d131,_d138,384;
 ld.acquire.gpu.global.u64 _d40,[_d131];setp.lt.u64 _p29,_d40,4294967296;cvt.u32.u64 _r89,_d40;sub.s32 _r90,_r89,_r5;setp.gt.s32 _p30,_r90,-1;mov.b32 _r321,26;and.pred _p31,_p29,_p30;@_p31 bra _L9;
 mov.b32 _r298,0;mov.b64 _d159,100000;_L10: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];cvt.u32.u64 _r91,_d42;shr.u32 _r92,_r91,3;setp.ne.b32 _p32,_r92,0;
 { .reg .b32 tmp; mov.b64 {tmp,_r93},_d42; }sub.s32 _r94,_r93,_r92;and.b32 _r95,_r94,31;setp.eq.b32 _p33,_r95,0;selp.b32 _r96,-31,0,_p33;selp.b32 _r97,_r96,0,_p32;add.s32 _r98,_r92,_r5;
@@ -1458,8 +1458,8 @@ PEAL_DEVICE peal_status_t peal_signal_add_warpgroup(peal_remote_t dst, uint64_t 
 
 PEAL_DEVICE peal_status_t peal_signal_set(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<144>;.reg .b16 _s<6>;.reg .b32 _r<278>;.reg .b64 _d<170>;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p2,_d20,6;setp.ne.b64 _p3,_d20,0;
-selp.b32 _r36,11,1,_p3;selp.b32 _r277,_r36,1,_p2;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p4,_d21,3891110078048108544;setp.eq.b64 _p5,_d24,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r35,%6;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<144>;.reg .b16 _s<6>;.reg .b32 _r<278>;.reg .b64 _d<170>;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p2,_d20,7;setp.ne.b64 _p3,_d20,0;
+selp.b32 _r36,11,1,_p3;selp.b32 _r277,_r36,1,_p2;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p4,_d21,4467570830351532032;setp.eq.b64 _p5,_d24,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r35,%6;
 mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;
 ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d33,_d31,7;setp.eq.b64 _p8,_d33,0;shr.u64 _d34,_d26,41;cvt.u32.u64 _r37,_d34;cvt.u32.u64 _r38,_d1;
 setp.eq.b32 _p9,_r37,_r38;shr.u64 _d35,_d26,40;cvt.u32.u64 _r39,_d35;shl.b32 _r40,_r38,1;setp.eq.b32 _p10,_r39,_r40;selp.b32 _r41,3,1,_p10;setp.ge.u64 _p11,_d23,_d18;sub.s64 _d36,_d23,_d18;
@@ -1469,7 +1469,7 @@ selp.b32 _r277,_r51,_r49,_p15;and.pred _p16,_p14,_p15;not.pred _p17,_p16;@_p17 b
 @_p18 bra _L0;setp.eq.b64 _p7,_d28,0;add.s64 _d32,_d28,_d18;selp.b64 _d159,0,_d32,_p7;mul.wide.u32 _d38,_r34,640;add.s64 _d135,_d25,_d38;setp.lt.u32 _p19,_r35,8;setp.eq.b64 _p20,_d159,0;
 or.pred _p21,_p19,_p20;add.s64 _d137,_d135,384;@_p21 bra _L1;ld.relaxed.gpu.global.u64 _d39,[_d135];ld.acquire.gpu.global.u64 _d40,[_d137];setp.gt.u64 _p22,_d40,4294967295;
 { .reg .b32 tmp; mov.b64 {tmp,_r53},_d39; }cvt.u32.u64 _r54,_d40;sub.s32 _r55,_r54,_r53;setp.lt.s32 _p23,_r55,0;or.pred _p24,_p22,_p23;@_p24 bra _L1;ld.b32 _r56,[_d135+248];setp.eq.b32 _p25,_r56,0;
-@_p25 bra _L1;add.s64 _d42,_d135,512;add.s64 _d43,_d135,548;ld.relaxed.gpu.global.u64 _d41,[_d42];ld.relaxed.gpu.global.u32 _r57,[_d43];_L1: add.s64 _d44,_d135,276;
+@_p25 bra _L1;add.s64 _d42,_d135,512;add.s64 _d43,_d135,548;ld.relaxed.gpu.global.u64 _d41,[_d42];ld.relaxed.gpu.global.u32 _r57,[_d43];_L1: add.s64 _d44,_d135,392;
 ld.relaxed.gpu.global.u32 _r58,[_d44];ld.relaxed.gpu.global.u64 _d45,[_d135];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d45; }ld.acquire.gpu.global.u64 _d46,[_d137];setp.lt.u64 _p28,_d46,4294967296;
 cvt.u32.u64 _r60,_d46;sub.s32 _r61,_r60,_r2;setp.gt.s32 _p29,_r61,-1;mov.b32 _r277,26;and.pred _p30,_p28,_p29;@_p30 bra _L2;mov.b32 _r254,0;mov.b64 _d163,100000;_L3: .pragma "nounroll";
 ld.relaxed.gpu.global.u64 _d47,[_d135];cvt.u32.u64 _r62,_d47;shr.u32 _r63,_r62,3;setp.ne.b32 _p31,_r63,0;{ .reg .b32 tmp; mov.b64 {tmp,_r64},_d47; }sub.s32 _r65,_r64,_r63;and.b32 _r66,_r65,31;
@@ -1571,8 +1571,8 @@ mov.b32 %0,_v0;})ptx"
 PEAL_DEVICE peal_status_t peal_signal_set_warp(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<148>;.reg .b16 _s<6>;.reg .b32 _r<290>;.reg .b64 _d<170>;mov.b32 _r36,1;mov.b32 _r37,-1;{ .reg .pred vote; setp.ne.u32 vote,_r36,0; vote.sync.ballot.b32 _r260,vote,_r37; }
-bar.warp.sync _r260;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r260;setp.ne.b32 _p2,_r39,0;mov.b32 _r288,0;@_p2 bra _L0;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p3,_d20,6;
-setp.ne.b64 _p4,_d20,0;selp.b32 _r40,11,1,_p4;selp.b32 _r287,_r40,1,_p3;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p5,_d21,3891110078048108544;setp.eq.b64 _p6,_d24,0;or.pred _p7,_p5,_p6;
+bar.warp.sync _r260;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r260;setp.ne.b32 _p2,_r39,0;mov.b32 _r288,0;@_p2 bra _L0;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p3,_d20,7;
+setp.ne.b64 _p4,_d20,0;selp.b32 _r40,11,1,_p4;selp.b32 _r287,_r40,1,_p3;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p5,_d21,4467570830351532032;setp.eq.b64 _p6,_d24,0;or.pred _p7,_p5,_p6;
 @_p7 bra _L1;mov.b32 _r35,%6;mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;
 ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d33,_d31,7;setp.eq.b64 _p9,_d33,0;shr.u64 _d34,_d26,41;cvt.u32.u64 _r41,_d34;cvt.u32.u64 _r42,_d1;
 setp.eq.b32 _p10,_r41,_r42;shr.u64 _d35,_d26,40;cvt.u32.u64 _r43,_d35;shl.b32 _r44,_r42,1;setp.eq.b32 _p11,_r43,_r44;selp.b32 _r45,3,1,_p11;setp.ge.u64 _p12,_d23,_d18;sub.s64 _d36,_d23,_d18;
@@ -1582,7 +1582,7 @@ selp.b32 _r287,_r55,_r53,_p16;and.pred _p17,_p15,_p16;not.pred _p18,_p17;@_p18 b
 @_p19 bra _L1;setp.eq.b64 _p8,_d28,0;add.s64 _d32,_d28,_d18;selp.b64 _d159,0,_d32,_p8;mul.wide.u32 _d38,_r34,640;add.s64 _d135,_d25,_d38;setp.lt.u32 _p20,_r35,8;setp.eq.b64 _p21,_d159,0;
 or.pred _p22,_p20,_p21;add.s64 _d137,_d135,384;@_p22 bra _L2;ld.relaxed.gpu.global.u64 _d39,[_d135];ld.acquire.gpu.global.u64 _d40,[_d137];setp.gt.u64 _p23,_d40,4294967295;
 { .reg .b32 tmp; mov.b64 {tmp,_r57},_d39; }cvt.u32.u64 _r58,_d40;sub.s32 _r59,_r58,_r57;setp.lt.s32 _p24,_r59,0;or.pred _p25,_p23,_p24;@_p25 bra _L2;ld.b32 _r60,[_d135+248];setp.eq.b32 _p26,_r60,0;
-@_p26 bra _L2;add.s64 _d42,_d135,512;add.s64 _d43,_d135,548;ld.relaxed.gpu.global.u64 _d41,[_d42];ld.relaxed.gpu.global.u32 _r61,[_d43];_L2: add.s64 _d44,_d135,276;
+@_p26 bra _L2;add.s64 _d42,_d135,512;add.s64 _d43,_d135,548;ld.relaxed.gpu.global.u64 _d41,[_d42];ld.relaxed.gpu.global.u32 _r61,[_d43];_L2: add.s64 _d44,_d135,392;
 ld.relaxed.gpu.global.u32 _r62,[_d44];ld.relaxed.gpu.global.u64 _d45,[_d135];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d45; }ld.acquire.gpu.global.u64 _d46,[_d137];setp.lt.u64 _p29,_d46,4294967296;
 cvt.u32.u64 _r64,_d46;sub.s32 _r65,_r64,_r2;setp.gt.s32 _p30,_r65,-1;mov.b32 _r287,26;and.pred _p31,_p29,_p30;@_p31 bra _L3;mov.b32 _r264,0;mov.b64 _d163,100000;_L4: .pragma "nounroll";
 ld.relaxed.gpu.global.u64 _d47,[_d135];cvt.u32.u64 _r66,_d47;shr.u32 _r67,_r66,3;setp.ne.b32 _p32,_r67,0;{ .reg .b32 tmp; mov.b64 {tmp,_r68},_d47; }sub.s32 _r69,_r68,_r67;and.b32 _r70,_r69,31;
@@ -1696,8 +1696,8 @@ setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r29
 selp.b32 _r66,_r63,0,_p7;add.s32 _r299,_r66,_r299;add.s32 _r298,_r298,1;add.s32 _r297,_r297,32;setp.lt.u32 _p8,_r297,_r2;@_p8 bra _L4;_L3: mov.u32 _r300,%7;mov.b32 _r302,_r301;_L2: mov.b32 _r68,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r301,0;@part barrier.red.popc.u32 _r67,_r302,_r301,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r299,0;
 @_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r301,0;@part barrier.red.popc.u32 _r69,_r302,_r301,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
-bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,6;setp.ne.b64 _p11,_d20,0;selp.b32 _r70,11,1,_p11;selp.b32 _r326,_r70,1,_p10;
-and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p12,_d21,3891110078048108544;setp.eq.b64 _p13,_d24,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
+bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,7;setp.ne.b64 _p11,_d20,0;selp.b32 _r70,11,1,_p11;selp.b32 _r326,_r70,1,_p10;
+and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p12,_d21,4467570830351532032;setp.eq.b64 _p13,_d24,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
 ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];
 add.s64 _d31,_d22,_d18;and.b64 _d33,_d31,7;setp.eq.b64 _p16,_d33,0;shr.u64 _d34,_d26,41;cvt.u32.u64 _r71,_d34;cvt.u32.u64 _r72,_d1;setp.eq.b32 _p17,_r71,_r72;shr.u64 _d35,_d26,40;
 cvt.u32.u64 _r73,_d35;shl.b32 _r74,_r72,1;setp.eq.b32 _p18,_r73,_r74;selp.b32 _r75,3,1,_p18;setp.ge.u64 _p19,_d23,_d18;sub.s64 _d36,_d23,_d18;setp.gt.u64 _p20,_d36,7;selp.b32 _r76,_r75,2,_p17;
@@ -1707,7 +1707,7 @@ selp.b32 _r83,_r82,_r76,_p19;and.b32 _r84,_r38,-10;setp.eq.b32 _p22,_r84,0;selp.
 selp.b64 _d159,0,_d32,_p15;mul.wide.u32 _d38,_r37,640;add.s64 _d135,_d25,_d38;setp.lt.u32 _p27,_r38,8;setp.eq.b64 _p28,_d159,0;or.pred _p29,_p27,_p28;add.s64 _d137,_d135,384;@_p29 bra _L9;
 ld.relaxed.gpu.global.u64 _d39,[_d135];ld.acquire.gpu.global.u64 _d40,[_d137];setp.gt.u64 _p30,_d40,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d39; }cvt.u32.u64 _r88,_d40;sub.s32 _r89,_r88,_r87;
 setp.lt.s32 _p31,_r89,0;or.pred _p32,_p30,_p31;@_p32 bra _L9;ld.b32 _r90,[_d135+248];setp.eq.b32 _p33,_r90,0;@_p33 bra _L9;add.s64 _d42,_d135,512;add.s64 _d43,_d135,548;
-ld.relaxed.gpu.global.u64 _d41,[_d42];ld.relaxed.gpu.global.u32 _r91,[_d43];_L9: add.s64 _d44,_d135,276;ld.relaxed.gpu.global.u32 _r92,[_d44];ld.relaxed.gpu.global.u64 _d45,[_d135];
+ld.relaxed.gpu.global.u64 _d41,[_d42];ld.relaxed.gpu.global.u32 _r91,[_d43];_L9: add.s64 _d44,_d135,392;ld.relaxed.gpu.global.u32 _r92,[_d44];ld.relaxed.gpu.global.u64 _d45,[_d135];
 { .reg .b32 tmp; mov.b64 {tmp,_r5},_d45; }ld.acquire.gpu.global.u64 _d46,[_d137];setp.lt.u64 _p36,_d46,4294967296;cvt.u32.u64 _r94,_d46;sub.s32 _r95,_r94,_r5;setp.gt.s32 _p37,_r95,-1;mov.b32 _r326,26;
 and.pred _p38,_p36,_p37;@_p38 bra _L10;mov.b32 _r303,0;mov.b64 _d163,100000;_L11: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d47,[_d135];cvt.u32.u64 _r96,_d47;shr.u32 _r97,_r96,3;
 setp.ne.b32 _p39,_r97,0;{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d47; }sub.s32 _r99,_r98,_r97;and.b32 _r100,_r99,31;setp.eq.b32 _p40,_r100,0;selp.b32 _r101,-31,0,_p40;selp.b32 _r102,_r101,0,_p39;
@@ -1819,80 +1819,83 @@ PEAL_DEVICE peal_status_t peal_signal_set_warpgroup(peal_remote_t dst, uint64_t 
 
 PEAL_DEVICE peal_status_t peal_put_signal(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<108>;.reg .b32 _r<169>;.reg .b64 _d<121>;mov.b32 _r27,%19;setp.gt.u32 _p5,_r27,1;mov.b32 _r168,1;@_p5 bra _L0;mov.b64 _d5,%10;mov.b64 _d4,%8;mov.b64 _d24,%7;
-mov.b64 _d3,%5;mov.b64 _d2,%3;mov.b64 _d1,%2;mov.b64 _d22,%1;mov.b32 _r29,%22;mov.b32 _r28,%21;mov.b64 _d27,%20;mov.b64 _d26,%18;mov.b64 _d120,%12;mov.b64 _d25,%11;mov.b64 _d23,%6;mov.b64 _d6,%13;
-mov.b64 _d7,%14;mov.b64 _d8,%15;add.s64 _d118,_d22,_d23;add.s64 _d119,_d24,_d25;setp.eq.b64 _p6,_d120,8;and.b32 _r30,_r29,-10;setp.eq.b32 _p7,_r30,0;and.pred _p8,_p6,_p7;@_p8 bra _L1;bra.uni _L2;_L1:
-max.u64 _d88,_d4,8;add.s64 _d89,_d88,-8;setp.lt.u64 _p78,_d25,_d89;and.b64 _d90,_d119,7;setp.eq.b64 _p79,_d90,0;and.pred _p80,_p78,_p79;setp.ne.b64 _p81,_d1,0;shr.u64 _d91,_d3,48;
-cvt.u32.u64 _r99,_d91;and.b32 _r100,_r99,255;setp.le.u32 _p82,_r28,_r100;and.pred _p83,_p81,_p82;and.pred _p84,_p80,_p83;@_p84 bra _L3;bra.uni _L4;_L3: ld.global.u64 _d92,[_d119];and.b64 _d96,_d2,-4;
-mul.wide.u32 _d97,_r28,640;add.s64 _d93,_d96,_d97;ld.relaxed.gpu.global.u64 _d110,[_d93];add.s64 _d94,_d93,384;ld.relaxed.gpu.global.u64 _d111,[_d94];add.s64 _d95,_d93,276;
-ld.relaxed.gpu.global.u32 _r102,[_d95];max.u64 _d98,_d1,8;add.s64 _d99,_d98,-8;setp.lt.u64 _p85,_d23,_d99;and.b64 _d100,_d118,7;xor.b64 _d101,_d5,_d3;and.b64 _d102,_d101,281470681743360;
-or.b64 _d103,_d102,_d100;setp.eq.b64 _p86,_d103,0;and.pred _p87,_p85,_p86;max.u64 _d104,_d7,8;add.s64 _d105,_d104,-8;setp.lt.u64 _p88,_d26,_d105;and.b64 _d106,_d8,-3;or.b64 _d107,_d96,1;
-setp.eq.b64 _p89,_d106,_d107;add.s64 _d19,_d6,_d26;and.b64 _d108,_d19,7;setp.eq.b64 _p90,_d108,0;and.pred _p91,_p89,_p90;and.pred _p92,_p91,_p88;and.pred _p93,_p87,_p92;not.pred _p94,_p93;
-@_p94 bra _L4;st.global.u64 [_d118],_d92;mov.u32 _r101,%%lanemask_lt; shr.u32 _r101,_r101,31;cvt.u64.u32 _d109,_r101;or.b64 _d20,_d19,_d109;and.b64 _d21,_d8,2;setp.ne.b64 _p95,_d21,0;@_p95 bra _L5;
-fence.acq_rel.sys;bra.uni _L6;_L2: sub.s64 _d28,_d118,_d119;max.u64 _d29,_d1,_d120;sub.s64 _d30,_d29,_d120;setp.lt.u64 _p9,_d23,_d30;shr.u64 _d31,_d3,48;cvt.u32.u64 _r31,_d31;and.b32 _r32,_r31,255;
-setp.le.u32 _p10,_r28,_r32;max.u64 _d32,_d4,_d120;sub.s64 _d33,_d32,_d120;setp.lt.u64 _p11,_d25,_d33;and.pred _p12,_p9,_p11;and.pred _p13,_p12,_p10;xor.b64 _d34,_d5,_d3;
-and.b64 _d35,_d34,281470681743360;setp.eq.b64 _p14,_d35,0;and.pred _p15,_p14,_p13;setp.ge.u64 _p16,_d28,_d120;and.pred _p17,_p16,_p15;neg.s64 _d36,_d28;setp.le.u64 _p18,_d120,_d36;
-and.pred _p19,_p18,_p17;or.b64 _d37,_d119,_d118;or.b64 _d38,_d37,_d120;and.b32 _r1,_r29,2;setp.eq.b32 _p20,_r1,0;and.b64 _d39,_d38,15;setp.eq.b64 _p21,_d39,0;or.pred _p22,_p21,_p20;
-setp.lt.u32 _p23,_r29,16;and.pred _p24,_p23,_p22;and.pred _p25,_p24,_p19;max.u64 _d40,_d7,8;add.s64 _d41,_d40,-8;setp.lt.u64 _p26,_d26,_d41;and.b64 _d42,_d8,-3;and.b64 _d9,_d2,-4;or.b64 _d43,_d9,1;
-setp.eq.b64 _p27,_d42,_d43;add.s64 _d10,_d6,_d26;and.b64 _d44,_d10,7;setp.eq.b64 _p28,_d44,0;and.pred _p29,_p27,_p28;and.pred _p30,_p29,_p26;and.pred _p31,_p30,_p25;@_p31 bra _L7;bra.uni _L4;_L7:
-mul.wide.u32 _d48,_r28,640;add.s64 _d45,_d9,_d48;ld.relaxed.gpu.global.u64 _d84,[_d45];add.s64 _d46,_d45,384;ld.relaxed.gpu.global.u64 _d85,[_d46];add.s64 _d47,_d45,276;
-ld.relaxed.gpu.global.u32 _r92,[_d47];and.b32 _r33,_r29,4;setp.ne.b32 _p32,_r33,0;@_p32 bra _L8;setp.ne.b32 _p33,_r1,0;@_p33 bra _L9;_L10: .pragma "nounroll";min.u64 _d11,_d120,1073741824;
-sub.s64 _d55,_d119,_d118;cvt.u32.u64 _r38,_d55;and.b32 _r2,_r38,15;cvt.u32.u64 _r3,_d11;cvt.u32.u64 _r39,_d118;neg.s32 _r40,_r39;and.b32 _r4,_r40,15;setp.lt.u32 _p39,_r4,_r2;selp.b32 _r5,16,0,_p39;
-or.b32 _r41,_r5,_r4;min.u32 _r6,_r41,_r3;sub.s32 _r42,_r3,_r6;neg.s32 _r43,_r38;and.b32 _r7,_r43,15;max.u32 _r44,_r42,_r7;sub.s32 _r8,_r44,_r7;and.b32 _r9,_r8,-16;or.b64 _d57,_d11,_d119;
-or.b64 _d58,_d57,_d118;cvt.u32.u64 _r10,_d58;and.b32 _r45,_r10,7;setp.ne.b32 _p40,_r45,0;setp.eq.b32 _p107,_r3,_r9;@_p40 bra _L11;bra.uni _L12;_L11: and.b32 _r46,_r10,3;setp.eq.b32 _p41,_r46,0;
-@_p41 bra _L13;@_p107 bra _L14;add.s32 _r47,_r5,_r4;min.u32 _r48,_r47,_r3;sub.s32 _r49,_r3,_r48;min.u32 _r50,_r49,_r7;add.s32 _r51,_r50,_r48;sub.s32 _r52,_r3,_r51;and.b32 _r53,_r52,-16;
-sub.s32 _r54,_r3,_r53;max.u32 _r12,_r54,1;mov.b32 _r110,0;_L15: .pragma "nounroll";setp.lt.u32 _p42,_r110,_r6;selp.b32 _r56,0,_r9,_p42;add.s32 _r57,_r56,_r110;cvt.u64.u32 _d61,_r57;
-add.s64 _d60,_d118,_d61;add.s64 _d59,_d119,_d61;ld.global.u8 _r55,[_d59];st.global.u8 [_d60],_r55;add.s32 _r110,_r110,1;setp.eq.b32 _p43,_r12,_r110;@_p43 bra _L14;bra.uni _L15;_L12: @_p107 bra _L14;
-sub.s32 _r11,_r3,_r9;mov.b32 _r109,0;_L16: .pragma "nounroll";setp.lt.u32 _p46,_r109,_r6;selp.b32 _r61,0,_r9,_p46;add.s32 _r62,_r61,_r109;cvt.u64.u32 _d68,_r62;add.s64 _d67,_d118,_d68;
-add.s64 _d66,_d119,_d68;ld.global.u64 _d65,[_d66];st.global.u64 [_d67],_d65;add.s32 _r109,_r109,8;setp.lt.u32 _p47,_r109,_r11;@_p47 bra _L16;bra.uni _L14;_L13: @_p107 bra _L14;sub.s32 _r13,_r3,_r9;
-mov.b32 _r111,0;_L17: .pragma "nounroll";setp.lt.u32 _p44,_r111,_r6;selp.b32 _r59,0,_r9,_p44;add.s32 _r60,_r59,_r111;cvt.u64.u32 _d64,_r60;add.s64 _d63,_d118,_d64;add.s64 _d62,_d119,_d64;
-ld.global.u32 _r58,[_d62];st.global.u32 [_d63],_r58;add.s32 _r111,_r111,4;setp.lt.u32 _p45,_r111,_r13;@_p45 bra _L17;_L14: setp.ne.b32 _p48,_r2,0;@_p48 bra _L18;bra.uni _L19;_L18:
-setp.gt.s32 _p49,_r8,15;@_p49 bra _L20;bra.uni _L21;_L20: cvt.u64.u32 _d56,_r6;add.s64 _d117,_d118,_d56;add.s64 _d12,_d119,_d56;cvt.u32.u64 _r16,_d12;add.s32 _r63,_r5,_r4;cvt.u64.u32 _d69,_r63;
-min.u64 _d70,_d120,_d69;add.s64 _d71,_d119,_d70;and.b64 _d72,_d71,-16;add.s64 _d116,_d72,16;min.u32 _r64,_r63,_r3;sub.s32 _r65,_r3,_r64;min.u32 _r66,_r65,_r7;sub.s32 _r67,_r3,_r66;
-sub.s32 _r68,_r67,_r64;and.b32 _r69,_r68,-16;add.s32 _r129,_r69,-16;bra.uni _L22;_L23: add.s64 _d75,_d117,16;shf.r.wrap.b32 _r76,_r138,_r137,_r74;shf.r.wrap.b32 _r77,_r137,_r136,_r74;
-shf.r.wrap.b32 _r78,_r136,_r135,_r74;shf.r.wrap.b32 _r79,_r135,_r134,_r74;st.global.v4.u32 [_d75],{_r76,_r77,_r78,_r79};_L24: add.s64 _d117,_d117,32;add.s64 _d116,_d116,32;add.s32 _r18,_r129,-32;
-add.s32 _r80,_r129,-16;setp.gt.s32 _p55,_r80,0;mov.b32 _r129,_r18;@_p55 bra _L22;bra.uni _L21;_L22: .pragma "nounroll";add.s32 _r17,_r129,16;setp.gt.s32 _p50,_r17,0;mov.b32 _r155,0;
-mov.b32 _r149,_r155;mov.b32 _r150,_r155;mov.b32 _r151,_r155;mov.b32 _r152,_r155;mov.b32 _r153,_r155;mov.b32 _r154,_r155;mov.b32 _r143,_r155;mov.b32 _r148,_r155;@_p50 bra _L25;bra.uni _L26;_L25:
-add.s64 _d73,_d116,-16;ld.global.v4.u32 {_r148,_r143,_r154,_r153},[_d73];ld.global.v4.u32 {_r152,_r151,_r150,_r149},[_d116];_L26: setp.lt.s32 _p51,_r17,17;mov.b32 _r20,_r155;mov.b32 _r21,_r155;
-mov.b32 _r22,_r155;mov.b32 _r23,_r155;mov.b32 _r24,_r155;mov.b32 _r25,_r155;mov.b32 _r138,_r155;@_p51 bra _L27;ld.global.v4.u32 {_r138,_r25,_r24,_r23},[_d116];add.s64 _d74,_d116,16;
-ld.global.v4.u32 {_r22,_r21,_r20,_r155},[_d74];_L27: and.b32 _r26,_r16,8;setp.eq.b32 _p52,_r26,0;mov.b32 _r139,_r151;mov.b32 _r140,_r152;mov.b32 _r141,_r153;mov.b32 _r142,_r154;@_p52 bra _L28;
-mov.b32 _r139,_r149;mov.b32 _r140,_r150;mov.b32 _r141,_r151;mov.b32 _r142,_r152;mov.b32 _r143,_r153;mov.b32 _r148,_r154;_L28: and.b32 _r19,_r16,4;setp.eq.b32 _p53,_r19,0;mov.b32 _r144,_r140;
-mov.b32 _r145,_r141;mov.b32 _r146,_r142;mov.b32 _r147,_r143;@_p53 bra _L29;mov.b32 _r144,_r139;mov.b32 _r145,_r140;mov.b32 _r146,_r141;mov.b32 _r147,_r142;mov.b32 _r148,_r143;_L29: shl.b32 _r75,_r16,3;
-and.b32 _r74,_r75,24;shf.r.wrap.b32 _r70,_r148,_r147,_r74;shf.r.wrap.b32 _r71,_r147,_r146,_r74;shf.r.wrap.b32 _r72,_r146,_r145,_r74;shf.r.wrap.b32 _r73,_r145,_r144,_r74;
-st.global.v4.u32 [_d117],{_r70,_r71,_r72,_r73};setp.gt.s32 _p54,_r129,0;@_p54 bra _L30;bra.uni _L24;_L30: mov.b32 _r130,_r21;mov.b32 _r131,_r22;mov.b32 _r132,_r23;mov.b32 _r133,_r24;@_p52 bra _L31;
-mov.b32 _r130,_r155;mov.b32 _r131,_r20;mov.b32 _r132,_r21;mov.b32 _r133,_r22;mov.b32 _r25,_r23;mov.b32 _r138,_r24;_L31: mov.b32 _r134,_r131;mov.b32 _r135,_r132;mov.b32 _r136,_r133;mov.b32 _r137,_r25;
-@_p53 bra _L23;mov.b32 _r134,_r130;mov.b32 _r135,_r131;mov.b32 _r136,_r132;mov.b32 _r137,_r133;mov.b32 _r138,_r25;bra.uni _L23;_L19: setp.lt.s32 _p56,_r8,16;@_p56 bra _L21;add.s32 _r81,_r5,_r4;
-cvt.u64.u32 _d76,_r81;min.u64 _d13,_d120,_d76;min.u32 _r82,_r81,_r3;sub.s32 _r83,_r3,_r82;min.u32 _r84,_r83,_r7;sub.s32 _r85,_r3,_r84;sub.s32 _r86,_r85,_r82;and.b32 _r87,_r86,-16;
-add.s32 _r112,_r87,-48;mov.b64 _d114,_d119;mov.b64 _d115,_d118;bra.uni _L32;_L33: add.s64 _d115,_d115,64;add.s64 _d114,_d114,64;add.s32 _r15,_r112,-64;add.s32 _r90,_r112,-16;setp.gt.s32 _p64,_r90,0;
-mov.b32 _r112,_r15;@_p64 bra _L32;bra.uni _L21;_L32: .pragma "nounroll";add.s64 _d15,_d13,_d114;add.s32 _r14,_r112,48;setp.gt.s32 _p57,_r14,0;mov.b32 _r117,0;mov.b32 _r113,_r117;mov.b32 _r114,_r117;
-mov.b32 _r115,_r117;mov.b32 _r116,_r117;@_p57 bra _L34;bra.uni _L35;_L34: ld.global.v4.u32 {_r113,_r114,_r115,_r116},[_d15];_L35: setp.lt.s32 _p58,_r14,17;mov.b32 _r118,_r117;mov.b32 _r119,_r117;
-mov.b32 _r120,_r117;@_p58 bra _L36;add.s64 _d77,_d15,16;ld.global.v4.u32 {_r117,_r118,_r119,_r120},[_d77];_L36: setp.lt.s32 _p59,_r14,33;mov.b32 _r125,0;mov.b32 _r121,_r125;mov.b32 _r122,_r125;
-mov.b32 _r123,_r125;mov.b32 _r124,_r125;@_p59 bra _L37;add.s64 _d78,_d15,32;ld.global.v4.u32 {_r121,_r122,_r123,_r124},[_d78];_L37: setp.lt.s32 _p60,_r14,49;mov.b32 _r126,_r125;mov.b32 _r127,_r125;
-mov.b32 _r128,_r125;@_p60 bra _L38;add.s64 _d79,_d15,48;ld.global.v4.u32 {_r125,_r126,_r127,_r128},[_d79];_L38: add.s64 _d14,_d13,_d115;st.global.v4.u32 [_d14],{_r113,_r114,_r115,_r116};
-add.s32 _r88,_r112,32;setp.gt.s32 _p61,_r88,0;@_p61 bra _L39;bra.uni _L40;_L39: add.s64 _d80,_d14,16;st.global.v4.u32 [_d80],{_r117,_r118,_r119,_r120};_L40: add.s32 _r89,_r112,16;
-setp.lt.s32 _p62,_r89,1;@_p62 bra _L41;add.s64 _d81,_d14,32;st.global.v4.u32 [_d81],{_r121,_r122,_r123,_r124};_L41: setp.lt.s32 _p63,_r112,1;@_p63 bra _L33;add.s64 _d82,_d14,48;
-st.global.v4.u32 [_d82],{_r125,_r126,_r127,_r128};bra.uni _L33;_L21: sub.s64 _d120,_d120,_d11;setp.eq.b64 _p65,_d120,0;@_p65 bra _L8;add.s64 _d118,_d118,_d11;add.s64 _d119,_d119,_d11;bra.uni _L10;_L5:
-fence.acq_rel.gpu;_L6: setp.eq.b64 _p96,_d21,0;mov.b64 _d110,_d110;mov.b64 _d111,_d111;mov.b32 _r102,_r102;setp.eq.b32 _p97,_r102,0;setp.eq.b32 _p4,_r27,0;setp.ne.b32 _p98,_r27,0;
-or.pred _p3,_p96,_p97;setp.lt.u64 _p99,_d111,4294967296;cvt.u32.u64 _r105,_d111;{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d110; }sub.s32 _r107,_r105,_r106;setp.gt.s32 _p100,_r107,-1;
-and.pred _p101,_p99,_p100;and.pred _p102,_p3,_p101;and.pred _p103,_p98,_p102;selp.b32 _r103,1,0,_p103;and.pred _p104,_p102,_p4;selp.b32 _r104,1,0,_p104;
-{ .reg .pred add,set; setp.ne.u32 add,_r103,0; setp.ne.u32 set,_r104,0;@add red.relaxed.sys.global.add.u64 [_d20],_d27; @set st.relaxed.sys.global.u64 [_d20],_d27; }not.pred _p105,_p101;
-@_p105 bra _L4;not.pred _p106,_p3;@_p106 bra _L42;bra.uni _L43;_L42: selp.b32 _r108,1,0,_p4;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r27,0; setp.ne.u32 set,_r108,0;
-@add red.relaxed.sys.global.add.u64 [_d20],_d27; @set st.relaxed.sys.global.u64 [_d20],_d27; }_L43: add.s64 _d112,_d93,520;mov.b64 _d113,0;st.relaxed.gpu.global.u64 [_d112],_d113;mov.b32 _r168,0;
-bra.uni _L0;_L9: setp.lt.s64 _p34,_d120,1;@_p34 bra _L8;bra.uni _L44;_L8: mov.u32 _r91,%%lanemask_lt; shr.u32 _r91,_r91,31;cvt.u64.u32 _d83,_r91;or.b64 _d17,_d10,_d83;and.b64 _d18,_d8,2;
-setp.ne.b64 _p66,_d18,0;@_p66 bra _L45;fence.acq_rel.sys;bra.uni _L46;_L47: add.s64 _d118,_d118,64;mov.b64 _d118,_d118;add.s64 _d119,_d119,64;mov.b64 _d119,_d119;add.s64 _d16,_d120,-64;
-setp.gt.u64 _p38,_d120,64;mov.b64 _d120,_d16;@_p38 bra _L44;bra.uni _L8;_L44: .pragma "nounroll";ld.global.v4.u32 {_r34,_r35,_r36,_r37},[_d119];setp.gt.u64 _p35,_d120,16;mov.b32 _r160,0;
-mov.b32 _r156,_r160;mov.b32 _r157,_r160;mov.b32 _r158,_r160;mov.b32 _r159,_r160;@_p35 bra _L48;bra.uni _L49;_L48: add.s64 _d49,_d119,16;ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d49];_L49:
-setp.lt.u64 _p36,_d120,33;mov.b32 _r161,_r160;mov.b32 _r162,_r160;mov.b32 _r163,_r160;@_p36 bra _L50;add.s64 _d50,_d119,32;ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d50];_L50:
-setp.lt.u64 _p37,_d120,49;mov.b32 _r164,0;mov.b32 _r165,_r164;mov.b32 _r166,_r164;mov.b32 _r167,_r164;@_p37 bra _L51;add.s64 _d51,_d119,48;ld.global.v4.u32 {_r164,_r165,_r166,_r167},[_d51];_L51:
-st.global.v4.u32 [_d118],{_r34,_r35,_r36,_r37};@_p35 bra _L52;bra.uni _L53;_L52: add.s64 _d52,_d118,16;st.global.v4.u32 [_d52],{_r156,_r157,_r158,_r159};_L53: @_p36 bra _L54;add.s64 _d53,_d118,32;
-st.global.v4.u32 [_d53],{_r160,_r161,_r162,_r163};_L54: @_p37 bra _L47;add.s64 _d54,_d118,48;st.global.v4.u32 [_d54],{_r164,_r165,_r166,_r167};bra.uni _L47;_L45: fence.acq_rel.gpu;_L46:
-setp.eq.b64 _p67,_d18,0;mov.b64 _d84,_d84;mov.b64 _d85,_d85;mov.b32 _r92,_r92;setp.eq.b32 _p68,_r92,0;setp.eq.b32 _p2,_r27,0;setp.ne.b32 _p69,_r27,0;or.pred _p1,_p67,_p68;
-setp.lt.u64 _p70,_d85,4294967296;cvt.u32.u64 _r95,_d85;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d84; }sub.s32 _r97,_r95,_r96;setp.gt.s32 _p71,_r97,-1;and.pred _p72,_p70,_p71;and.pred _p73,_p1,_p72;
-and.pred _p74,_p69,_p73;selp.b32 _r93,1,0,_p74;and.pred _p75,_p73,_p2;selp.b32 _r94,1,0,_p75;{ .reg .pred add,set; setp.ne.u32 add,_r93,0; setp.ne.u32 set,_r94,0;
-@add red.relaxed.sys.global.add.u64 [_d17],_d27; @set st.relaxed.sys.global.u64 [_d17],_d27; }not.pred _p76,_p72;@_p76 bra _L4;not.pred _p77,_p1;@_p77 bra _L55;bra.uni _L56;_L55: selp.b32 _r98,1,0,_p2;
-fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r27,0; setp.ne.u32 set,_r98,0;@add red.relaxed.sys.global.add.u64 [_d17],_d27; @set st.relaxed.sys.global.u64 [_d17],_d27; }_L56:
-add.s64 _d86,_d45,520;mov.b64 _d87,0;st.relaxed.gpu.global.u64 [_d86],_d87;mov.b32 _r168,0;bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r168,0;_L0: mov.b32 _v0,_r168;_end: mov.b32 %0,_v0;
-})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<104>;.reg .b32 _r<189>;.reg .b64 _d<118>;mov.b32 _r31,%19;setp.gt.u32 _p3,_r31,1;mov.b32 _r188,1;@_p3 bra _L0;mov.b64 _d4,%10;mov.b64 _d84,%8;mov.b64 _d20,%7;
+mov.b64 _d3,%5;mov.b64 _d2,%3;mov.b64 _d1,%2;mov.b64 _d18,%1;mov.b32 _r33,%22;mov.b32 _r32,%21;mov.b64 _d23,%20;mov.b64 _d22,%18;mov.b64 _d117,%12;mov.b64 _d21,%11;mov.b64 _d19,%6;mov.b64 _d5,%13;
+mov.b64 _d6,%14;mov.b64 _d7,%15;add.s64 _d115,_d18,_d19;add.s64 _d116,_d20,_d21;setp.eq.b64 _p4,_d117,8;and.b32 _r34,_r33,-10;setp.eq.b32 _p5,_r34,0;and.pred _p6,_p4,_p5;@_p6 bra _L1;bra.uni _L2;_L1:
+setp.lt.u64 _p74,_d21,_d84;add.s64 _d86,_d21,8;mov.b64 _d84,_d84;setp.lt.u64 _p75,_d86,_d84;and.pred _p76,_p74,_p75;and.b64 _d87,_d116,7;setp.eq.b64 _p77,_d87,0;and.pred _p78,_p77,_p76;
+selp.b32 _r110,1,0,_p78;mov.b64 _d85,0;{ .reg .pred wanted; setp.ne.u32 wanted,_r110,0; @wanted ld.global.u64 _d85,[_d116]; }mov.b32 _r111,_r32;mov.b32 _r111,_r111;setp.ne.b64 _p79,_d1,0;
+shr.u64 _d88,_d3,48;cvt.u32.u64 _r112,_d88;and.b32 _r113,_r112,255;setp.le.u32 _p80,_r111,_r113;and.pred _p81,_p79,_p80;and.pred _p82,_p78,_p81;@_p82 bra _L3;bra.uni _L4;_L3: and.b64 _d93,_d2,-4;
+mul.wide.u32 _d94,_r32,640;add.s64 _d89,_d93,_d94;ld.relaxed.gpu.global.u64 _d107,[_d89];add.s64 _d90,_d89,384;ld.relaxed.gpu.global.u64 _d108,[_d90];add.s64 _d91,_d89,392;
+ld.relaxed.gpu.global.u32 _r118,[_d91];add.s64 _d95,_d5,_d22;mov.u32 _r114,%%lanemask_lt; shr.u32 _r114,_r114,31;cvt.u64.u32 _d96,_r114;or.b64 _d92,_d95,_d96;mov.b64 _d92,_d92;cvt.u32.u64 _r116,_d7;
+bfe.u32 _r117,_r116,1,1;or.b32 _r115,_r114,_r117;mov.b32 _r115,_r115;max.u64 _d97,_d1,8;add.s64 _d98,_d97,-8;setp.lt.u64 _p83,_d19,_d98;and.b64 _d99,_d115,7;xor.b64 _d100,_d4,_d3;
+and.b64 _d101,_d100,281470681743360;or.b64 _d102,_d101,_d99;setp.eq.b64 _p84,_d102,0;and.pred _p85,_p83,_p84;setp.lt.u64 _p86,_d22,_d6;add.s64 _d103,_d22,8;mov.b64 _d6,_d6;setp.lt.u64 _p87,_d103,_d6;
+and.pred _p88,_p86,_p87;and.b64 _d104,_d7,-3;or.b64 _d105,_d93,1;setp.eq.b64 _p89,_d104,_d105;and.pred _p90,_p89,_p88;and.b64 _d106,_d95,7;setp.eq.b64 _p91,_d106,0;and.pred _p92,_p91,_p90;
+and.pred _p93,_p85,_p92;not.pred _p94,_p93;@_p94 bra _L4;st.global.u64 [_d115],_d85;setp.ne.b32 _p95,_r115,0;@_p95 bra _L5;bra.uni _L6;_L5: fence.acq_rel.gpu;bra.uni _L7;_L2: sub.s64 _d24,_d115,_d116;
+max.u64 _d25,_d1,_d117;sub.s64 _d26,_d25,_d117;setp.lt.u64 _p7,_d19,_d26;shr.u64 _d27,_d3,48;cvt.u32.u64 _r35,_d27;and.b32 _r36,_r35,255;setp.le.u32 _p8,_r32,_r36;max.u64 _d28,_d84,_d117;
+sub.s64 _d29,_d28,_d117;setp.lt.u64 _p9,_d21,_d29;and.pred _p10,_p7,_p9;and.pred _p11,_p10,_p8;xor.b64 _d30,_d4,_d3;and.b64 _d31,_d30,281470681743360;setp.eq.b64 _p12,_d31,0;and.pred _p13,_p12,_p11;
+setp.ge.u64 _p14,_d24,_d117;and.pred _p15,_p14,_p13;neg.s64 _d32,_d24;setp.le.u64 _p16,_d117,_d32;and.pred _p17,_p16,_p15;or.b64 _d33,_d116,_d115;or.b64 _d34,_d33,_d117;and.b32 _r1,_r33,2;
+setp.eq.b32 _p18,_r1,0;and.b64 _d35,_d34,15;setp.eq.b64 _p19,_d35,0;or.pred _p20,_p19,_p18;setp.lt.u32 _p21,_r33,16;and.pred _p22,_p21,_p20;and.pred _p23,_p22,_p17;setp.lt.u64 _p24,_d22,_d6;
+add.s64 _d36,_d22,8;mov.b64 _d6,_d6;setp.lt.u64 _p25,_d36,_d6;and.pred _p26,_p24,_p25;and.b64 _d37,_d7,-3;and.b64 _d8,_d2,-4;or.b64 _d38,_d8,1;setp.eq.b64 _p27,_d37,_d38;and.pred _p28,_p27,_p26;
+add.s64 _d9,_d5,_d22;and.b64 _d39,_d9,7;setp.eq.b64 _p29,_d39,0;and.pred _p30,_p29,_p28;and.pred _p31,_p23,_p30;@_p31 bra _L8;bra.uni _L4;_L8: mul.wide.u32 _d43,_r32,640;add.s64 _d40,_d8,_d43;
+ld.relaxed.gpu.global.u64 _d80,[_d40];add.s64 _d41,_d40,384;ld.relaxed.gpu.global.u64 _d81,[_d41];add.s64 _d42,_d40,392;ld.relaxed.gpu.global.u32 _r99,[_d42];and.b32 _r37,_r33,4;
+setp.ne.b32 _p32,_r37,0;@_p32 bra _L9;setp.ne.b32 _p33,_r1,0;@_p33 bra _L10;_L11: .pragma "nounroll";min.u64 _d10,_d117,1073741824;sub.s64 _d50,_d116,_d115;cvt.u32.u64 _r42,_d50;and.b32 _r2,_r42,15;
+cvt.u32.u64 _r3,_d10;cvt.u32.u64 _r43,_d115;neg.s32 _r44,_r43;and.b32 _r4,_r44,15;setp.lt.u32 _p39,_r4,_r2;selp.b32 _r5,16,0,_p39;or.b32 _r45,_r5,_r4;min.u32 _r6,_r45,_r3;sub.s32 _r46,_r3,_r6;
+neg.s32 _r47,_r42;and.b32 _r7,_r47,15;max.u32 _r48,_r46,_r7;sub.s32 _r8,_r48,_r7;and.b32 _r9,_r8,-16;or.b64 _d52,_d10,_d116;or.b64 _d53,_d52,_d115;cvt.u32.u64 _r10,_d53;and.b32 _r49,_r10,7;
+setp.ne.b32 _p40,_r49,0;setp.eq.b32 _p103,_r3,_r9;@_p40 bra _L12;bra.uni _L13;_L12: and.b32 _r50,_r10,3;setp.eq.b32 _p41,_r50,0;@_p41 bra _L14;@_p103 bra _L15;add.s32 _r51,_r5,_r4;
+min.u32 _r52,_r51,_r3;sub.s32 _r53,_r3,_r52;min.u32 _r54,_r53,_r7;add.s32 _r55,_r54,_r52;sub.s32 _r56,_r3,_r55;and.b32 _r57,_r56,-16;sub.s32 _r58,_r3,_r57;max.u32 _r12,_r58,1;mov.b32 _r130,0;_L16:
+.pragma "nounroll";setp.lt.u32 _p42,_r130,_r6;selp.b32 _r60,0,_r9,_p42;add.s32 _r61,_r60,_r130;cvt.u64.u32 _d56,_r61;add.s64 _d55,_d115,_d56;add.s64 _d54,_d116,_d56;ld.global.u8 _r59,[_d54];
+st.global.u8 [_d55],_r59;add.s32 _r130,_r130,1;setp.eq.b32 _p43,_r12,_r130;@_p43 bra _L15;bra.uni _L16;_L13: @_p103 bra _L15;sub.s32 _r11,_r3,_r9;mov.b32 _r129,0;_L17: .pragma "nounroll";
+setp.lt.u32 _p46,_r129,_r6;selp.b32 _r65,0,_r9,_p46;add.s32 _r66,_r65,_r129;cvt.u64.u32 _d63,_r66;add.s64 _d62,_d115,_d63;add.s64 _d61,_d116,_d63;ld.global.u64 _d60,[_d61];st.global.u64 [_d62],_d60;
+add.s32 _r129,_r129,8;setp.lt.u32 _p47,_r129,_r11;@_p47 bra _L17;bra.uni _L15;_L14: @_p103 bra _L15;sub.s32 _r13,_r3,_r9;mov.b32 _r131,0;_L18: .pragma "nounroll";setp.lt.u32 _p44,_r131,_r6;
+selp.b32 _r63,0,_r9,_p44;add.s32 _r64,_r63,_r131;cvt.u64.u32 _d59,_r64;add.s64 _d58,_d115,_d59;add.s64 _d57,_d116,_d59;ld.global.u32 _r62,[_d57];st.global.u32 [_d58],_r62;add.s32 _r131,_r131,4;
+setp.lt.u32 _p45,_r131,_r13;@_p45 bra _L18;_L15: setp.ne.b32 _p48,_r2,0;@_p48 bra _L19;bra.uni _L20;_L19: setp.gt.s32 _p49,_r8,15;@_p49 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d51,_r6;
+add.s64 _d114,_d115,_d51;add.s64 _d11,_d116,_d51;cvt.u32.u64 _r16,_d11;add.s32 _r67,_r5,_r4;cvt.u64.u32 _d64,_r67;min.u64 _d65,_d117,_d64;add.s64 _d66,_d116,_d65;and.b64 _d67,_d66,-16;
+add.s64 _d113,_d67,16;min.u32 _r68,_r67,_r3;sub.s32 _r69,_r3,_r68;min.u32 _r70,_r69,_r7;sub.s32 _r71,_r3,_r70;sub.s32 _r72,_r71,_r68;and.b32 _r73,_r72,-16;add.s32 _r149,_r73,-16;bra.uni _L23;_L24:
+add.s64 _d70,_d114,16;shf.r.wrap.b32 _r80,_r158,_r157,_r78;shf.r.wrap.b32 _r81,_r157,_r156,_r78;shf.r.wrap.b32 _r82,_r156,_r155,_r78;shf.r.wrap.b32 _r83,_r155,_r154,_r78;
+st.global.v4.u32 [_d70],{_r80,_r81,_r82,_r83};_L25: add.s64 _d114,_d114,32;add.s64 _d113,_d113,32;add.s32 _r18,_r149,-32;add.s32 _r84,_r149,-16;setp.gt.s32 _p55,_r84,0;mov.b32 _r149,_r18;
+@_p55 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s32 _r17,_r149,16;setp.gt.s32 _p50,_r17,0;mov.b32 _r175,0;mov.b32 _r169,_r175;mov.b32 _r170,_r175;mov.b32 _r171,_r175;mov.b32 _r172,_r175;
+mov.b32 _r173,_r175;mov.b32 _r174,_r175;mov.b32 _r163,_r175;mov.b32 _r168,_r175;@_p50 bra _L26;bra.uni _L27;_L26: add.s64 _d68,_d113,-16;ld.global.v4.u32 {_r168,_r163,_r174,_r173},[_d68];
+ld.global.v4.u32 {_r172,_r171,_r170,_r169},[_d113];_L27: setp.lt.s32 _p51,_r17,17;mov.b32 _r20,_r175;mov.b32 _r21,_r175;mov.b32 _r22,_r175;mov.b32 _r23,_r175;mov.b32 _r24,_r175;mov.b32 _r25,_r175;
+mov.b32 _r158,_r175;@_p51 bra _L28;ld.global.v4.u32 {_r158,_r25,_r24,_r23},[_d113];add.s64 _d69,_d113,16;ld.global.v4.u32 {_r22,_r21,_r20,_r175},[_d69];_L28: and.b32 _r26,_r16,8;
+setp.eq.b32 _p52,_r26,0;mov.b32 _r159,_r171;mov.b32 _r160,_r172;mov.b32 _r161,_r173;mov.b32 _r162,_r174;@_p52 bra _L29;mov.b32 _r159,_r169;mov.b32 _r160,_r170;mov.b32 _r161,_r171;mov.b32 _r162,_r172;
+mov.b32 _r163,_r173;mov.b32 _r168,_r174;_L29: and.b32 _r19,_r16,4;setp.eq.b32 _p53,_r19,0;mov.b32 _r164,_r160;mov.b32 _r165,_r161;mov.b32 _r166,_r162;mov.b32 _r167,_r163;@_p53 bra _L30;
+mov.b32 _r164,_r159;mov.b32 _r165,_r160;mov.b32 _r166,_r161;mov.b32 _r167,_r162;mov.b32 _r168,_r163;_L30: shl.b32 _r79,_r16,3;and.b32 _r78,_r79,24;shf.r.wrap.b32 _r74,_r168,_r167,_r78;
+shf.r.wrap.b32 _r75,_r167,_r166,_r78;shf.r.wrap.b32 _r76,_r166,_r165,_r78;shf.r.wrap.b32 _r77,_r165,_r164,_r78;st.global.v4.u32 [_d114],{_r74,_r75,_r76,_r77};setp.gt.s32 _p54,_r149,0;@_p54 bra _L31;
+bra.uni _L25;_L31: mov.b32 _r150,_r21;mov.b32 _r151,_r22;mov.b32 _r152,_r23;mov.b32 _r153,_r24;@_p52 bra _L32;mov.b32 _r150,_r175;mov.b32 _r151,_r20;mov.b32 _r152,_r21;mov.b32 _r153,_r22;
+mov.b32 _r25,_r23;mov.b32 _r158,_r24;_L32: mov.b32 _r154,_r151;mov.b32 _r155,_r152;mov.b32 _r156,_r153;mov.b32 _r157,_r25;@_p53 bra _L24;mov.b32 _r154,_r150;mov.b32 _r155,_r151;mov.b32 _r156,_r152;
+mov.b32 _r157,_r153;mov.b32 _r158,_r25;bra.uni _L24;_L20: setp.lt.s32 _p56,_r8,16;@_p56 bra _L22;add.s32 _r85,_r5,_r4;cvt.u64.u32 _d71,_r85;min.u64 _d12,_d117,_d71;min.u32 _r86,_r85,_r3;
+sub.s32 _r87,_r3,_r86;min.u32 _r88,_r87,_r7;sub.s32 _r89,_r3,_r88;sub.s32 _r90,_r89,_r86;and.b32 _r91,_r90,-16;add.s32 _r132,_r91,-48;mov.b64 _d111,_d116;mov.b64 _d112,_d115;bra.uni _L33;_L34:
+add.s64 _d112,_d112,64;add.s64 _d111,_d111,64;add.s32 _r15,_r132,-64;add.s32 _r94,_r132,-16;setp.gt.s32 _p64,_r94,0;mov.b32 _r132,_r15;@_p64 bra _L33;bra.uni _L22;_L33: .pragma "nounroll";
+add.s64 _d14,_d12,_d111;add.s32 _r14,_r132,48;setp.gt.s32 _p57,_r14,0;mov.b32 _r137,0;mov.b32 _r133,_r137;mov.b32 _r134,_r137;mov.b32 _r135,_r137;mov.b32 _r136,_r137;@_p57 bra _L35;bra.uni _L36;_L35:
+ld.global.v4.u32 {_r133,_r134,_r135,_r136},[_d14];_L36: setp.lt.s32 _p58,_r14,17;mov.b32 _r138,_r137;mov.b32 _r139,_r137;mov.b32 _r140,_r137;@_p58 bra _L37;add.s64 _d72,_d14,16;
+ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d72];_L37: setp.lt.s32 _p59,_r14,33;mov.b32 _r145,0;mov.b32 _r141,_r145;mov.b32 _r142,_r145;mov.b32 _r143,_r145;mov.b32 _r144,_r145;@_p59 bra _L38;
+add.s64 _d73,_d14,32;ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d73];_L38: setp.lt.s32 _p60,_r14,49;mov.b32 _r146,_r145;mov.b32 _r147,_r145;mov.b32 _r148,_r145;@_p60 bra _L39;add.s64 _d74,_d14,48;
+ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d74];_L39: add.s64 _d13,_d12,_d112;st.global.v4.u32 [_d13],{_r133,_r134,_r135,_r136};add.s32 _r92,_r132,32;setp.gt.s32 _p61,_r92,0;@_p61 bra _L40;
+bra.uni _L41;_L40: add.s64 _d75,_d13,16;st.global.v4.u32 [_d75],{_r137,_r138,_r139,_r140};_L41: add.s32 _r93,_r132,16;setp.lt.s32 _p62,_r93,1;@_p62 bra _L42;add.s64 _d76,_d13,32;
+st.global.v4.u32 [_d76],{_r141,_r142,_r143,_r144};_L42: setp.lt.s32 _p63,_r132,1;@_p63 bra _L34;add.s64 _d77,_d13,48;st.global.v4.u32 [_d77],{_r145,_r146,_r147,_r148};bra.uni _L34;_L22:
+sub.s64 _d117,_d117,_d10;setp.eq.b64 _p65,_d117,0;@_p65 bra _L9;add.s64 _d115,_d115,_d10;add.s64 _d116,_d116,_d10;bra.uni _L11;_L10: setp.lt.s64 _p34,_d117,1;@_p34 bra _L9;bra.uni _L43;_L9:
+mov.u32 _r95,%%lanemask_lt; shr.u32 _r95,_r95,31;cvt.u64.u32 _d79,_r95;or.b64 _d78,_d9,_d79;mov.b64 _d78,_d78;cvt.u32.u64 _r97,_d7;bfe.u32 _r98,_r97,1,1;or.b32 _r96,_r95,_r98;mov.b32 _r96,_r96;
+setp.ne.b32 _p66,_r96,0;@_p66 bra _L44;bra.uni _L45;_L44: fence.acq_rel.gpu;bra.uni _L46;_L47: add.s64 _d115,_d115,64;mov.b64 _d115,_d115;add.s64 _d116,_d116,64;mov.b64 _d116,_d116;
+add.s64 _d15,_d117,-64;setp.gt.u64 _p38,_d117,64;mov.b64 _d117,_d15;@_p38 bra _L43;bra.uni _L9;_L43: .pragma "nounroll";ld.global.v4.u32 {_r38,_r39,_r40,_r41},[_d116];setp.gt.u64 _p35,_d117,16;
+mov.b32 _r180,0;mov.b32 _r176,_r180;mov.b32 _r177,_r180;mov.b32 _r178,_r180;mov.b32 _r179,_r180;@_p35 bra _L48;bra.uni _L49;_L48: add.s64 _d44,_d116,16;
+ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d44];_L49: setp.lt.u64 _p36,_d117,33;mov.b32 _r181,_r180;mov.b32 _r182,_r180;mov.b32 _r183,_r180;@_p36 bra _L50;add.s64 _d45,_d116,32;
+ld.global.v4.u32 {_r180,_r181,_r182,_r183},[_d45];_L50: setp.lt.u64 _p37,_d117,49;mov.b32 _r184,0;mov.b32 _r185,_r184;mov.b32 _r186,_r184;mov.b32 _r187,_r184;@_p37 bra _L51;add.s64 _d46,_d116,48;
+ld.global.v4.u32 {_r184,_r185,_r186,_r187},[_d46];_L51: st.global.v4.u32 [_d115],{_r38,_r39,_r40,_r41};@_p35 bra _L52;bra.uni _L53;_L52: add.s64 _d47,_d115,16;
+st.global.v4.u32 [_d47],{_r176,_r177,_r178,_r179};_L53: @_p36 bra _L54;add.s64 _d48,_d115,32;st.global.v4.u32 [_d48],{_r180,_r181,_r182,_r183};_L54: @_p37 bra _L47;add.s64 _d49,_d115,48;
+st.global.v4.u32 [_d49],{_r184,_r185,_r186,_r187};bra.uni _L47;_L45: fence.acq_rel.sys;_L46: setp.ne.b32 _p67,_r31,0;mov.b64 _d80,_d80;mov.b64 _d81,_d81;mov.b32 _r99,_r99;and.b32 _r103,_r99,_r96;
+cvt.u32.u64 _r27,_d81;{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d80; }xor.b32 _r104,_r27,_r28;{ .reg .b32 tmp; mov.b64 {tmp,_r105},_d81; }or.b32 _r106,_r104,_r103;or.b32 _r100,_r106,_r105;
+mov.b32 _r100,_r100;or.b32 _r107,_r100,_r31;setp.eq.b32 _p68,_r100,0;and.pred _p69,_p67,_p68;selp.b32 _r101,1,0,_p69;setp.eq.b32 _p70,_r107,0;selp.b32 _r102,1,0,_p70;
+{ .reg .pred add,set; setp.ne.u32 add,_r101,0; setp.ne.u32 set,_r102,0;@add red.relaxed.sys.global.add.u64 [_d78],_d23; @set st.relaxed.sys.global.u64 [_d78],_d23; }@_p68 bra _L55;
+shr.u64 _d16,_d81,32;setp.eq.b64 _p71,_d16,0;sub.s32 _r108,_r27,_r28;setp.gt.s32 _p72,_r108,-1;and.pred _p73,_p71,_p72;@_p73 bra _L56;bra.uni _L4;_L56: setp.eq.b32 _p1,_r31,0;fence.acq_rel.sys;
+selp.b32 _r109,1,0,_p1;{ .reg .pred add,set; setp.ne.u32 add,_r31,0; setp.ne.u32 set,_r109,0;@add red.relaxed.sys.global.add.u64 [_d78],_d23; @set st.relaxed.sys.global.u64 [_d78],_d23; }_L55:
+add.s64 _d82,_d40,520;mov.b64 _d83,0;st.relaxed.gpu.global.u64 [_d82],_d83;mov.b32 _r188,0;bra.uni _L0;_L6: fence.acq_rel.sys;_L7: setp.ne.b32 _p96,_r31,0;mov.b64 _d107,_d107;mov.b64 _d108,_d108;
+mov.b32 _r118,_r118;and.b32 _r122,_r118,_r115;cvt.u32.u64 _r29,_d108;{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d107; }xor.b32 _r123,_r29,_r30;{ .reg .b32 tmp; mov.b64 {tmp,_r124},_d108; }
+or.b32 _r125,_r123,_r122;or.b32 _r119,_r125,_r124;mov.b32 _r119,_r119;or.b32 _r126,_r119,_r31;setp.eq.b32 _p97,_r119,0;and.pred _p98,_p96,_p97;selp.b32 _r120,1,0,_p98;setp.eq.b32 _p99,_r126,0;
+selp.b32 _r121,1,0,_p99;{ .reg .pred add,set; setp.ne.u32 add,_r120,0; setp.ne.u32 set,_r121,0;@add red.relaxed.sys.global.add.u64 [_d92],_d23; @set st.relaxed.sys.global.u64 [_d92],_d23; }
+@_p97 bra _L57;shr.u64 _d17,_d108,32;setp.eq.b64 _p100,_d17,0;sub.s32 _r127,_r29,_r30;setp.gt.s32 _p101,_r127,-1;and.pred _p102,_p100,_p101;@_p102 bra _L58;bra.uni _L4;_L58: setp.eq.b32 _p2,_r31,0;
+fence.acq_rel.sys;selp.b32 _r128,1,0,_p2;{ .reg .pred add,set; setp.ne.u32 add,_r31,0; setp.ne.u32 set,_r128,0;
+@add red.relaxed.sys.global.add.u64 [_d92],_d23; @set st.relaxed.sys.global.u64 [_d92],_d23; }_L57: add.s64 _d109,_d89,520;mov.b64 _d110,0;st.relaxed.gpu.global.u64 [_d109],_d110;mov.b32 _r188,0;
+bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r188,0;_L0: mov.b32 _v0,_r188;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1903,91 +1906,92 @@ add.s64 _d86,_d45,520;mov.b64 _d87,0;st.relaxed.gpu.global.u64 [_d86],_d87;mov.b
 
 PEAL_DEVICE peal_status_t peal_put_signal_warp(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<99>;.reg .b32 _r<220>;.reg .b64 _d<136>;mov.b32 _r37,%19;setp.gt.u32 _p4,_r37,1;mov.b32 _r219,1;@_p4 bra _L0;mov.b64 _d1,%15;mov.b64 _d35,%14;mov.b64 _d34,%13;
-mov.b64 _d32,%10;mov.b64 _d31,%8;mov.b64 _d30,%7;mov.b64 _d28,%5;mov.b64 _d27,%3;mov.b64 _d26,%2;mov.b64 _d25,%1;mov.b32 _r39,%22;mov.b32 _r38,%21;mov.b64 _d36,%18;mov.b64 _d123,%12;mov.b64 _d33,%11;
-mov.b64 _d29,%6;mov.b32 _r41,1;mov.b32 _r42,-1;{ .reg .pred vote; setp.ne.u32 vote,_r41,0; vote.sync.ballot.b32 _r40,vote,_r42; }add.s64 _d2,_d25,_d29;add.s64 _d3,_d30,_d33;sub.s64 _d38,_d2,_d3;
-max.u64 _d39,_d26,_d123;sub.s64 _d40,_d39,_d123;setp.lt.u64 _p5,_d29,_d40;shr.u64 _d41,_d28,48;cvt.u32.u64 _r45,_d41;and.b32 _r46,_r45,255;setp.le.u32 _p6,_r38,_r46;max.u64 _d42,_d31,_d123;
-sub.s64 _d43,_d42,_d123;setp.lt.u64 _p7,_d33,_d43;and.pred _p8,_p5,_p7;and.pred _p9,_p8,_p6;xor.b64 _d44,_d32,_d28;and.b64 _d45,_d44,281470681743360;setp.eq.b64 _p10,_d45,0;and.pred _p11,_p10,_p9;
-setp.ge.u64 _p12,_d38,_d123;and.pred _p13,_p12,_p11;neg.s64 _d46,_d38;setp.le.u64 _p14,_d123,_d46;and.pred _p15,_p14,_p13;or.b64 _d47,_d3,_d2;or.b64 _d48,_d47,_d123;and.b32 _r1,_r39,2;
-setp.eq.b32 _p16,_r1,0;and.b64 _d49,_d48,15;setp.eq.b64 _p17,_d49,0;or.pred _p18,_p17,_p16;setp.lt.u32 _p19,_r39,16;and.pred _p20,_p19,_p18;and.pred _p21,_p20,_p15;max.u64 _d50,_d35,8;
-add.s64 _d51,_d50,-8;setp.lt.u64 _p22,_d36,_d51;and.b64 _d52,_d1,-3;and.b64 _d4,_d27,-4;or.b64 _d53,_d4,1;setp.eq.b64 _p23,_d52,_d53;add.s64 _d5,_d34,_d36;and.b64 _d54,_d5,7;setp.eq.b64 _p24,_d54,0;
-and.pred _p25,_p23,_p24;and.pred _p26,_p25,_p22;and.pred _p27,_p26,_p21;not.pred _p28,_p27;bar.warp.sync _r40;selp.b32 _r44,1,0,_p28;
-{ .reg .pred vote; setp.ne.u32 vote,_r44,0; vote.sync.ballot.b32 _r43,vote,_r40; }setp.ne.b32 _p29,_r43,0;@_p29 bra _L1;mul.wide.u32 _d55,_r38,640;add.s64 _d6,_d4,_d55;mov.u32 _r47,%%lanemask_lt;
-and.b32 _r2,_r47,_r40;setp.ne.b32 _p30,_r2,0;mov.b32 _r154,0;mov.b64 _d121,0;mov.b64 _d122,_d121;@_p30 bra _L2;add.s64 _d57,_d6,276;add.s64 _d56,_d6,384;ld.relaxed.gpu.global.u64 _d121,[_d6];
-ld.relaxed.gpu.global.u64 _d122,[_d56];ld.relaxed.gpu.global.u32 _r154,[_d57];_L2: and.b32 _r48,_r39,4;setp.ne.b32 _p31,_r48,0;@_p31 bra _L3;popc.b32 _r3,_r2;setp.ne.b32 _p32,_r1,0;@_p32 bra _L4;
-setp.ne.b32 _p41,_r40,-1;@_p41 bra _L5;bra.uni _L6;_L5: shl.b32 _r151,_r3,2;shl.b32 _r153,_r3,3;popc.b32 _r25,_r40;shl.b32 _r26,_r25,2;shl.b32 _r27,_r25,3;mul.wide.u32 _d12,_r3,16;
-mul.wide.u32 _d13,_r25,16;_L7: .pragma "nounroll";min.u64 _d14,_d123,1073741824;sub.s64 _d64,_d3,_d2;cvt.u32.u64 _r58,_d64;and.b32 _r28,_r58,15;cvt.u32.u64 _r29,_d14;cvt.u32.u64 _r59,_d2;
-neg.s32 _r60,_r59;and.b32 _r30,_r60,15;setp.lt.u32 _p42,_r30,_r28;selp.b32 _r31,16,0,_p42;or.b32 _r61,_r31,_r30;min.u32 _r32,_r61,_r29;sub.s32 _r62,_r29,_r32;neg.s32 _r63,_r58;and.b32 _r64,_r63,15;
-max.u32 _r65,_r62,_r64;sub.s32 _r66,_r65,_r64;shr.u32 _r33,_r66,4;and.b32 _r34,_r66,-16;or.b64 _d66,_d14,_d3;or.b64 _d67,_d66,_d2;cvt.u32.u64 _r35,_d67;and.b32 _r67,_r35,7;setp.eq.b32 _p43,_r67,0;
-sub.s32 _r150,_r29,_r34;@_p43 bra _L8;and.b32 _r68,_r35,3;setp.eq.b32 _p44,_r68,0;@_p44 bra _L9;setp.ge.u32 _p45,_r3,_r150;mov.b32 _r192,_r3;@_p45 bra _L10;_L11: .pragma "nounroll";
-setp.lt.u32 _p46,_r192,_r32;selp.b32 _r70,0,_r34,_p46;add.s32 _r71,_r70,_r192;cvt.u64.u32 _d70,_r71;add.s64 _d69,_d2,_d70;add.s64 _d68,_d3,_d70;ld.global.u8 _r69,[_d68];st.global.u8 [_d69],_r69;
-add.s32 _r192,_r192,_r25;setp.lt.u32 _p47,_r192,_r150;@_p47 bra _L11;bra.uni _L10;_L8: setp.ge.u32 _p51,_r153,_r150;@_p51 bra _L10;mov.b32 _r191,_r153;_L12: .pragma "nounroll";
-setp.lt.u32 _p52,_r191,_r32;selp.b32 _r75,0,_r34,_p52;add.s32 _r76,_r75,_r191;cvt.u64.u32 _d77,_r76;add.s64 _d76,_d2,_d77;add.s64 _d75,_d3,_d77;ld.global.u64 _d74,[_d75];st.global.u64 [_d76],_d74;
-add.s32 _r191,_r191,_r27;setp.lt.u32 _p53,_r191,_r150;@_p53 bra _L12;bra.uni _L10;_L9: setp.ge.u32 _p48,_r151,_r150;@_p48 bra _L10;mov.b32 _r193,_r151;_L13: .pragma "nounroll";
-setp.lt.u32 _p49,_r193,_r32;selp.b32 _r73,0,_r34,_p49;add.s32 _r74,_r73,_r193;cvt.u64.u32 _d73,_r74;add.s64 _d72,_d2,_d73;add.s64 _d71,_d3,_d73;ld.global.u32 _r72,[_d71];st.global.u32 [_d72],_r72;
-add.s32 _r193,_r193,_r26;setp.lt.u32 _p50,_r193,_r150;@_p50 bra _L13;_L10: setp.ne.b32 _p54,_r28,0;shl.b32 _r148,_r25,4;sub.s32 _r149,_r33,_r3;@_p54 bra _L14;bra.uni _L15;_L14: shl.b32 _r195,_r149,4;
-setp.gt.s32 _p55,_r195,0;@_p55 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d65,_r32;add.s64 _d15,_d3,_d65;cvt.u32.u64 _r36,_d15;add.s32 _r77,_r31,_r30;cvt.u64.u32 _d78,_r77;min.u64 _d79,_d123,_d78;
-add.s64 _d16,_d2,_d79;add.s64 _d80,_d3,_d79;and.b64 _d17,_d80,-16;mov.b64 _d129,_d12;bra.uni _L18;_L19: add.s64 _d18,_d16,_d129;shl.b32 _r91,_r36,3;and.b32 _r87,_r91,24;
-shf.r.wrap.b32 _r86,_r205,_r204,_r87;shf.r.wrap.b32 _r88,_r204,_r203,_r87;shf.r.wrap.b32 _r89,_r203,_r202,_r87;shf.r.wrap.b32 _r90,_r202,_r201,_r87;st.global.v4.u32 [_d18],{_r86,_r88,_r89,_r90};
-sub.s32 _r195,_r195,_r148;add.s64 _d129,_d129,_d13;setp.gt.s32 _p58,_r195,0;@_p58 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";add.s64 _d81,_d17,_d129;
-ld.global.v4.u32 {_r205,_r200,_r78,_r79},[_d81];add.s64 _d82,_d81,16;ld.global.v4.u32 {_r80,_r81,_r82,_r83},[_d82];and.b32 _r84,_r36,8;setp.eq.b32 _p56,_r84,0;mov.b32 _r196,_r81;mov.b32 _r197,_r80;
-mov.b32 _r198,_r79;mov.b32 _r199,_r78;@_p56 bra _L20;mov.b32 _r196,_r83;mov.b32 _r197,_r82;mov.b32 _r198,_r81;mov.b32 _r199,_r80;mov.b32 _r200,_r79;mov.b32 _r205,_r78;_L20: and.b32 _r85,_r36,4;
-setp.eq.b32 _p57,_r85,0;mov.b32 _r201,_r197;mov.b32 _r202,_r198;mov.b32 _r203,_r199;mov.b32 _r204,_r200;@_p57 bra _L19;mov.b32 _r201,_r196;mov.b32 _r202,_r197;mov.b32 _r203,_r198;mov.b32 _r204,_r199;
-mov.b32 _r205,_r200;bra.uni _L19;_L15: shl.b32 _r194,_r149,4;setp.lt.s32 _p59,_r194,1;@_p59 bra _L17;add.s32 _r92,_r31,_r30;cvt.u64.u32 _d83,_r92;min.u64 _d84,_d123,_d83;add.s64 _d128,_d12,_d84;_L21:
-.pragma "nounroll";add.s64 _d86,_d2,_d128;add.s64 _d85,_d3,_d128;ld.global.v4.u32 {_r93,_r94,_r95,_r96},[_d85];st.global.v4.u32 [_d86],{_r93,_r94,_r95,_r96};sub.s32 _r194,_r194,_r148;
-add.s64 _d128,_d128,_d13;setp.gt.s32 _p60,_r194,0;@_p60 bra _L21;_L17: sub.s64 _d123,_d123,_d14;setp.eq.b64 _p61,_d123,0;@_p61 bra _L3;add.s64 _d2,_d2,_d14;add.s64 _d3,_d3,_d14;bra.uni _L7;_L4:
-setp.ne.b32 _p33,_r40,-1;@_p33 bra _L22;bra.uni _L23;_L22: mul.wide.u32 _d22,_r3,16;sub.s64 _d135,_d123,_d22;setp.lt.s64 _p34,_d135,1;@_p34 bra _L3;popc.b32 _r49,_r40;mul.wide.u32 _d21,_r49,16;
-add.s64 _d134,_d3,_d22;add.s64 _d133,_d2,_d22;_L24: .pragma "nounroll";ld.global.v4.u32 {_r50,_r51,_r52,_r53},[_d134];st.global.v4.u32 [_d133],{_r50,_r51,_r52,_r53};add.s64 _d133,_d133,_d21;
-mov.b64 _d133,_d133;add.s64 _d134,_d134,_d21;mov.b64 _d134,_d134;sub.s64 _d135,_d135,_d21;setp.gt.s64 _p35,_d135,0;@_p35 bra _L24;bra.uni _L3;_L6: mul.wide.u32 _d7,_r3,16;_L25: .pragma "nounroll";
-min.u64 _d8,_d123,1073741824;sub.s64 _d87,_d3,_d2;cvt.u32.u64 _r97,_d87;and.b32 _r4,_r97,15;cvt.u32.u64 _r5,_d8;cvt.u32.u64 _r98,_d2;neg.s32 _r99,_r98;and.b32 _r6,_r99,15;setp.lt.u32 _p62,_r6,_r4;
-selp.b32 _r7,16,0,_p62;or.b32 _r100,_r7,_r6;min.u32 _r8,_r100,_r5;sub.s32 _r101,_r5,_r8;neg.s32 _r102,_r97;and.b32 _r103,_r102,15;max.u32 _r104,_r101,_r103;sub.s32 _r105,_r104,_r103;
-and.b32 _r10,_r105,-16;or.b64 _d89,_d8,_d3;or.b64 _d90,_d89,_d2;cvt.u32.u64 _r11,_d90;and.b32 _r106,_r11,7;setp.eq.b32 _p63,_r106,0;@_p63 bra _L26;and.b32 _r107,_r11,3;setp.eq.b32 _p64,_r107,0;
-sub.s32 _r152,_r5,_r10;@_p64 bra _L27;setp.ge.u32 _p65,_r3,_r152;mov.b32 _r156,_r3;@_p65 bra _L28;_L29: .pragma "nounroll";setp.lt.u32 _p66,_r156,_r8;selp.b32 _r109,0,_r10,_p66;
-add.s32 _r110,_r109,_r156;cvt.u64.u32 _d93,_r110;add.s64 _d92,_d2,_d93;add.s64 _d91,_d3,_d93;ld.global.u8 _r108,[_d91];st.global.u8 [_d92],_r108;add.s32 _r156,_r156,32;setp.lt.u32 _p67,_r156,_r152;
-@_p67 bra _L29;bra.uni _L28;_L26: shl.b32 _r155,_r3,3;sub.s32 _r12,_r5,_r10;setp.ge.u32 _p71,_r155,_r12;@_p71 bra _L28;_L30: .pragma "nounroll";setp.lt.u32 _p72,_r155,_r8;selp.b32 _r114,0,_r10,_p72;
-add.s32 _r115,_r114,_r155;cvt.u64.u32 _d100,_r115;add.s64 _d99,_d2,_d100;add.s64 _d98,_d3,_d100;ld.global.u64 _d97,[_d98];st.global.u64 [_d99],_d97;add.s32 _r155,_r155,256;setp.lt.u32 _p73,_r155,_r12;
-@_p73 bra _L30;bra.uni _L28;_L27: shl.b32 _r157,_r3,2;setp.ge.u32 _p68,_r157,_r152;@_p68 bra _L28;_L31: .pragma "nounroll";setp.lt.u32 _p69,_r157,_r8;selp.b32 _r112,0,_r10,_p69;
-add.s32 _r113,_r112,_r157;cvt.u64.u32 _d96,_r113;add.s64 _d95,_d2,_d96;add.s64 _d94,_d3,_d96;ld.global.u32 _r111,[_d94];st.global.u32 [_d95],_r111;add.s32 _r157,_r157,128;setp.lt.u32 _p70,_r157,_r152;
-@_p70 bra _L31;_L28: shr.u32 _r9,_r105,4;setp.ne.b32 _p74,_r4,0;@_p74 bra _L32;bra.uni _L33;_L32: sub.s32 _r116,_r9,_r3;shl.b32 _r171,_r116,4;setp.gt.s32 _p75,_r171,0;@_p75 bra _L34;bra.uni _L35;_L34:
-cvt.u64.u32 _d88,_r8;add.s64 _d9,_d3,_d88;cvt.u32.u64 _r14,_d9;add.s32 _r117,_r7,_r6;cvt.u64.u32 _d101,_r117;min.u64 _d102,_d123,_d101;add.s64 _d127,_d2,_d102;add.s64 _d103,_d3,_d102;
-and.b64 _d126,_d103,-16;bra.uni _L36;_L37: add.s64 _d108,_d11,512;shf.r.wrap.b32 _r130,_r180,_r179,_r128;shf.r.wrap.b32 _r131,_r179,_r178,_r128;shf.r.wrap.b32 _r132,_r178,_r177,_r128;
-shf.r.wrap.b32 _r133,_r177,_r176,_r128;st.global.v4.u32 [_d108],{_r130,_r131,_r132,_r133};_L38: add.s32 _r15,_r171,-1024;add.s64 _d127,_d127,1024;add.s64 _d126,_d126,1024;setp.gt.u32 _p79,_r171,1024;
-mov.b32 _r171,_r15;@_p79 bra _L36;bra.uni _L35;_L36: .pragma "nounroll";add.s64 _d104,_d7,_d126;ld.global.v4.u32 {_r190,_r185,_r118,_r119},[_d104];add.s64 _d105,_d104,16;
-ld.global.v4.u32 {_r120,_r121,_r122,_r123},[_d105];setp.gt.u32 _p76,_r171,512;mov.b32 _r180,0;mov.b32 _r17,_r180;mov.b32 _r18,_r180;mov.b32 _r19,_r180;mov.b32 _r20,_r180;mov.b32 _r21,_r180;
-mov.b32 _r22,_r180;mov.b32 _r23,_r180;@_p76 bra _L39;bra.uni _L40;_L39: add.s64 _d106,_d104,512;ld.global.v4.u32 {_r180,_r17,_r18,_r19},[_d106];add.s64 _d107,_d104,528;
-ld.global.v4.u32 {_r20,_r21,_r22,_r23},[_d107];_L40: and.b32 _r24,_r14,8;setp.eq.b32 _p77,_r24,0;mov.b32 _r181,_r121;mov.b32 _r182,_r120;mov.b32 _r183,_r119;mov.b32 _r184,_r118;@_p77 bra _L41;
-mov.b32 _r181,_r123;mov.b32 _r182,_r122;mov.b32 _r183,_r121;mov.b32 _r184,_r120;mov.b32 _r185,_r119;mov.b32 _r190,_r118;_L41: and.b32 _r16,_r14,4;setp.eq.b32 _p78,_r16,0;mov.b32 _r186,_r182;
-mov.b32 _r187,_r183;mov.b32 _r188,_r184;mov.b32 _r189,_r185;@_p78 bra _L42;mov.b32 _r186,_r181;mov.b32 _r187,_r182;mov.b32 _r188,_r183;mov.b32 _r189,_r184;mov.b32 _r190,_r185;_L42:
-add.s64 _d11,_d7,_d127;shl.b32 _r129,_r14,3;and.b32 _r128,_r129,24;shf.r.wrap.b32 _r124,_r190,_r189,_r128;shf.r.wrap.b32 _r125,_r189,_r188,_r128;shf.r.wrap.b32 _r126,_r188,_r187,_r128;
-shf.r.wrap.b32 _r127,_r187,_r186,_r128;st.global.v4.u32 [_d11],{_r124,_r125,_r126,_r127};@_p76 bra _L43;bra.uni _L38;_L43: mov.b32 _r172,_r21;mov.b32 _r173,_r20;mov.b32 _r174,_r19;mov.b32 _r175,_r18;
-@_p77 bra _L44;mov.b32 _r172,_r23;mov.b32 _r173,_r22;mov.b32 _r174,_r21;mov.b32 _r175,_r20;mov.b32 _r17,_r19;mov.b32 _r180,_r18;_L44: mov.b32 _r176,_r173;mov.b32 _r177,_r174;mov.b32 _r178,_r175;
-mov.b32 _r179,_r17;@_p78 bra _L37;mov.b32 _r176,_r172;mov.b32 _r177,_r173;mov.b32 _r178,_r174;mov.b32 _r179,_r175;mov.b32 _r180,_r17;bra.uni _L37;_L33: sub.s32 _r134,_r9,_r3;shl.b32 _r158,_r134,4;
-setp.lt.s32 _p80,_r158,1;@_p80 bra _L35;add.s32 _r135,_r7,_r6;cvt.u64.u32 _d109,_r135;min.u64 _d110,_d123,_d109;add.s64 _d125,_d2,_d110;add.s64 _d124,_d3,_d110;bra.uni _L45;_L46:
-add.s32 _r13,_r158,-2048;add.s64 _d125,_d125,2048;add.s64 _d124,_d124,2048;setp.gt.u32 _p84,_r158,2048;mov.b32 _r158,_r13;@_p84 bra _L45;bra.uni _L35;_L45: .pragma "nounroll";add.s64 _d111,_d7,_d124;
-ld.global.v4.u32 {_r136,_r137,_r138,_r139},[_d111];setp.gt.u32 _p81,_r158,512;mov.b32 _r163,0;mov.b32 _r159,_r163;mov.b32 _r160,_r163;mov.b32 _r161,_r163;mov.b32 _r162,_r163;@_p81 bra _L47;
-bra.uni _L48;_L47: add.s64 _d112,_d111,512;ld.global.v4.u32 {_r159,_r160,_r161,_r162},[_d112];_L48: setp.lt.u32 _p82,_r158,1025;mov.b32 _r164,_r163;mov.b32 _r165,_r163;mov.b32 _r166,_r163;
-@_p82 bra _L49;add.s64 _d113,_d111,1024;ld.global.v4.u32 {_r163,_r164,_r165,_r166},[_d113];_L49: setp.lt.u32 _p83,_r158,1537;mov.b32 _r167,0;mov.b32 _r168,_r167;mov.b32 _r169,_r167;
-mov.b32 _r170,_r167;@_p83 bra _L50;add.s64 _d114,_d111,1536;ld.global.v4.u32 {_r167,_r168,_r169,_r170},[_d114];_L50: add.s64 _d10,_d7,_d125;st.global.v4.u32 [_d10],{_r136,_r137,_r138,_r139};
-@_p81 bra _L51;bra.uni _L52;_L51: add.s64 _d115,_d10,512;st.global.v4.u32 [_d115],{_r159,_r160,_r161,_r162};_L52: @_p82 bra _L53;add.s64 _d116,_d10,1024;
-st.global.v4.u32 [_d116],{_r163,_r164,_r165,_r166};_L53: @_p83 bra _L46;add.s64 _d117,_d10,1536;st.global.v4.u32 [_d117],{_r167,_r168,_r169,_r170};bra.uni _L46;_L35: sub.s64 _d123,_d123,_d8;
-setp.eq.b64 _p85,_d123,0;@_p85 bra _L3;add.s64 _d2,_d2,_d8;add.s64 _d3,_d3,_d8;bra.uni _L25;_L23: mul.wide.u32 _d19,_r3,16;sub.s64 _d132,_d123,_d19;setp.lt.s64 _p36,_d132,1;@_p36 bra _L3;
-add.s64 _d131,_d3,_d19;add.s64 _d130,_d2,_d19;bra.uni _L54;_L55: add.s64 _d130,_d130,2048;mov.b64 _d130,_d130;add.s64 _d131,_d131,2048;mov.b64 _d131,_d131;add.s64 _d20,_d132,-2048;
-setp.gt.u64 _p40,_d132,2048;mov.b64 _d132,_d20;@_p40 bra _L54;bra.uni _L3;_L54: .pragma "nounroll";ld.global.v4.u32 {_r54,_r55,_r56,_r57},[_d131];setp.gt.u64 _p37,_d132,512;mov.b32 _r210,0;
-mov.b32 _r206,_r210;mov.b32 _r207,_r210;mov.b32 _r208,_r210;mov.b32 _r209,_r210;@_p37 bra _L56;bra.uni _L57;_L56: add.s64 _d58,_d131,512;ld.global.v4.u32 {_r206,_r207,_r208,_r209},[_d58];_L57:
-setp.lt.u64 _p38,_d132,1025;mov.b32 _r211,_r210;mov.b32 _r212,_r210;mov.b32 _r213,_r210;@_p38 bra _L58;add.s64 _d59,_d131,1024;ld.global.v4.u32 {_r210,_r211,_r212,_r213},[_d59];_L58:
-setp.lt.u64 _p39,_d132,1537;mov.b32 _r214,0;mov.b32 _r215,_r214;mov.b32 _r216,_r214;mov.b32 _r217,_r214;@_p39 bra _L59;add.s64 _d60,_d131,1536;ld.global.v4.u32 {_r214,_r215,_r216,_r217},[_d60];_L59:
-st.global.v4.u32 [_d130],{_r54,_r55,_r56,_r57};@_p37 bra _L60;bra.uni _L61;_L60: add.s64 _d61,_d130,512;st.global.v4.u32 [_d61],{_r206,_r207,_r208,_r209};_L61: @_p38 bra _L62;add.s64 _d62,_d130,1024;
-st.global.v4.u32 [_d62],{_r210,_r211,_r212,_r213};_L62: @_p39 bra _L55;add.s64 _d63,_d130,1536;st.global.v4.u32 [_d63],{_r214,_r215,_r216,_r217};bra.uni _L55;_L3: setp.eq.b32 _p86,_r2,0;
-bar.warp.sync _r40;mov.b32 _r219,0;mov.b32 _r218,_r219;@_p86 bra _L63;bra.uni _L64;_L63: mov.b64 _d37,%20;mov.u32 _r140,%%lanemask_lt; shr.u32 _r140,_r140,31;cvt.u64.u32 _d118,_r140;
-or.b64 _d23,_d5,_d118;and.b64 _d24,_d1,2;setp.ne.b64 _p87,_d24,0;@_p87 bra _L65;fence.acq_rel.sys;bra.uni _L66;_L65: fence.acq_rel.gpu;_L66: setp.eq.b64 _p88,_d24,0;mov.b64 _d121,_d121;
-mov.b64 _d122,_d122;mov.b32 _r154,_r154;setp.eq.b32 _p89,_r154,0;setp.eq.b32 _p3,_r37,0;setp.ne.b32 _p90,_r37,0;or.pred _p1,_p88,_p89;setp.lt.u64 _p91,_d122,4294967296;cvt.u32.u64 _r143,_d122;
-{ .reg .b32 tmp; mov.b64 {tmp,_r144},_d121; }sub.s32 _r145,_r143,_r144;setp.gt.s32 _p92,_r145,-1;and.pred _p2,_p91,_p92;and.pred _p93,_p1,_p2;and.pred _p94,_p90,_p93;selp.b32 _r141,1,0,_p94;
-and.pred _p95,_p93,_p3;selp.b32 _r142,1,0,_p95;{ .reg .pred add,set; setp.ne.u32 add,_r141,0; setp.ne.u32 set,_r142,0;
-@add red.relaxed.sys.global.add.u64 [_d23],_d37; @set st.relaxed.sys.global.u64 [_d23],_d37; }not.pred _p96,_p2;@_p96 bra _L67;not.pred _p97,_p1;@_p97 bra _L68;bra.uni _L69;_L68:
-selp.b32 _r146,1,0,_p3;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r37,0; setp.ne.u32 set,_r146,0;
-@add red.relaxed.sys.global.add.u64 [_d23],_d37; @set st.relaxed.sys.global.u64 [_d23],_d37; }_L69: add.s64 _d119,_d6,520;mov.b64 _d120,0;st.relaxed.gpu.global.u64 [_d119],_d120;_L67:
-selp.b32 _r218,1,0,_p96;_L64: bar.warp.sync _r40;{ .reg .pred vote; setp.ne.u32 vote,_r218,0; vote.sync.ballot.b32 _r147,vote,_r40; }setp.eq.b32 _p98,_r147,0;@_p98 bra _L0;_L1:
-mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r219,0;_L0: mov.b32 _v0,_r219;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<96>;.reg .b32 _r<229>;.reg .b64 _d<135>;mov.b32 _r39,%19;setp.gt.u32 _p2,_r39,1;mov.b32 _r228,1;@_p2 bra _L0;mov.b64 _d1,%15;mov.b64 _d36,%14;mov.b64 _d33,%13;
+mov.b64 _d31,%10;mov.b64 _d30,%8;mov.b64 _d29,%7;mov.b64 _d27,%5;mov.b64 _d26,%3;mov.b64 _d25,%2;mov.b64 _d24,%1;mov.b32 _r41,%22;mov.b32 _r40,%21;mov.b64 _d34,%18;mov.b64 _d122,%12;mov.b64 _d32,%11;
+mov.b64 _d28,%6;mov.b32 _r43,1;mov.b32 _r44,-1;{ .reg .pred vote; setp.ne.u32 vote,_r43,0; vote.sync.ballot.b32 _r42,vote,_r44; }add.s64 _d2,_d24,_d28;add.s64 _d3,_d29,_d32;sub.s64 _d37,_d2,_d3;
+max.u64 _d38,_d25,_d122;sub.s64 _d39,_d38,_d122;setp.lt.u64 _p3,_d28,_d39;shr.u64 _d40,_d27,48;cvt.u32.u64 _r47,_d40;and.b32 _r48,_r47,255;setp.le.u32 _p4,_r40,_r48;max.u64 _d41,_d30,_d122;
+sub.s64 _d42,_d41,_d122;setp.lt.u64 _p5,_d32,_d42;and.pred _p6,_p3,_p5;and.pred _p7,_p6,_p4;xor.b64 _d43,_d31,_d27;and.b64 _d44,_d43,281470681743360;setp.eq.b64 _p8,_d44,0;and.pred _p9,_p8,_p7;
+setp.ge.u64 _p10,_d37,_d122;and.pred _p11,_p10,_p9;neg.s64 _d45,_d37;setp.le.u64 _p12,_d122,_d45;and.pred _p13,_p12,_p11;or.b64 _d46,_d3,_d2;or.b64 _d47,_d46,_d122;and.b32 _r1,_r41,2;
+setp.eq.b32 _p14,_r1,0;and.b64 _d48,_d47,15;setp.eq.b64 _p15,_d48,0;or.pred _p16,_p15,_p14;setp.lt.u32 _p17,_r41,16;and.pred _p18,_p17,_p16;and.pred _p19,_p18,_p13;setp.lt.u64 _p20,_d34,_d36;
+add.s64 _d49,_d34,8;mov.b64 _d36,_d36;setp.lt.u64 _p21,_d49,_d36;and.pred _p22,_p20,_p21;and.b64 _d50,_d1,-3;and.b64 _d4,_d26,-4;or.b64 _d51,_d4,1;setp.eq.b64 _p23,_d50,_d51;and.pred _p24,_p23,_p22;
+add.s64 _d5,_d33,_d34;and.b64 _d52,_d5,7;setp.eq.b64 _p25,_d52,0;and.pred _p26,_p25,_p24;and.pred _p27,_p19,_p26;not.pred _p28,_p27;bar.warp.sync _r42;selp.b32 _r46,1,0,_p28;
+{ .reg .pred vote; setp.ne.u32 vote,_r46,0; vote.sync.ballot.b32 _r45,vote,_r42; }setp.ne.b32 _p29,_r45,0;@_p29 bra _L1;mul.wide.u32 _d53,_r40,640;add.s64 _d6,_d4,_d53;mov.u32 _r49,%%lanemask_lt;
+and.b32 _r2,_r49,_r42;setp.ne.b32 _p30,_r2,0;mov.b32 _r163,0;mov.b64 _d120,0;mov.b64 _d121,_d120;@_p30 bra _L2;add.s64 _d55,_d6,392;add.s64 _d54,_d6,384;ld.relaxed.gpu.global.u64 _d120,[_d6];
+ld.relaxed.gpu.global.u64 _d121,[_d54];ld.relaxed.gpu.global.u32 _r163,[_d55];_L2: and.b32 _r50,_r41,4;setp.ne.b32 _p31,_r50,0;@_p31 bra _L3;popc.b32 _r3,_r2;setp.ne.b32 _p32,_r1,0;@_p32 bra _L4;
+setp.ne.b32 _p41,_r42,-1;@_p41 bra _L5;bra.uni _L6;_L5: shl.b32 _r160,_r3,2;shl.b32 _r162,_r3,3;popc.b32 _r25,_r42;shl.b32 _r26,_r25,2;shl.b32 _r27,_r25,3;mul.wide.u32 _d12,_r3,16;
+mul.wide.u32 _d13,_r25,16;_L7: .pragma "nounroll";min.u64 _d14,_d122,1073741824;sub.s64 _d62,_d3,_d2;cvt.u32.u64 _r60,_d62;and.b32 _r28,_r60,15;cvt.u32.u64 _r29,_d14;cvt.u32.u64 _r61,_d2;
+neg.s32 _r62,_r61;and.b32 _r30,_r62,15;setp.lt.u32 _p42,_r30,_r28;selp.b32 _r31,16,0,_p42;or.b32 _r63,_r31,_r30;min.u32 _r32,_r63,_r29;sub.s32 _r64,_r29,_r32;neg.s32 _r65,_r60;and.b32 _r66,_r65,15;
+max.u32 _r67,_r64,_r66;sub.s32 _r68,_r67,_r66;shr.u32 _r33,_r68,4;and.b32 _r34,_r68,-16;or.b64 _d64,_d14,_d3;or.b64 _d65,_d64,_d2;cvt.u32.u64 _r35,_d65;and.b32 _r69,_r35,7;setp.eq.b32 _p43,_r69,0;
+sub.s32 _r159,_r29,_r34;@_p43 bra _L8;and.b32 _r70,_r35,3;setp.eq.b32 _p44,_r70,0;@_p44 bra _L9;setp.ge.u32 _p45,_r3,_r159;mov.b32 _r201,_r3;@_p45 bra _L10;_L11: .pragma "nounroll";
+setp.lt.u32 _p46,_r201,_r32;selp.b32 _r72,0,_r34,_p46;add.s32 _r73,_r72,_r201;cvt.u64.u32 _d68,_r73;add.s64 _d67,_d2,_d68;add.s64 _d66,_d3,_d68;ld.global.u8 _r71,[_d66];st.global.u8 [_d67],_r71;
+add.s32 _r201,_r201,_r25;setp.lt.u32 _p47,_r201,_r159;@_p47 bra _L11;bra.uni _L10;_L8: setp.ge.u32 _p51,_r162,_r159;@_p51 bra _L10;mov.b32 _r200,_r162;_L12: .pragma "nounroll";
+setp.lt.u32 _p52,_r200,_r32;selp.b32 _r77,0,_r34,_p52;add.s32 _r78,_r77,_r200;cvt.u64.u32 _d75,_r78;add.s64 _d74,_d2,_d75;add.s64 _d73,_d3,_d75;ld.global.u64 _d72,[_d73];st.global.u64 [_d74],_d72;
+add.s32 _r200,_r200,_r27;setp.lt.u32 _p53,_r200,_r159;@_p53 bra _L12;bra.uni _L10;_L9: setp.ge.u32 _p48,_r160,_r159;@_p48 bra _L10;mov.b32 _r202,_r160;_L13: .pragma "nounroll";
+setp.lt.u32 _p49,_r202,_r32;selp.b32 _r75,0,_r34,_p49;add.s32 _r76,_r75,_r202;cvt.u64.u32 _d71,_r76;add.s64 _d70,_d2,_d71;add.s64 _d69,_d3,_d71;ld.global.u32 _r74,[_d69];st.global.u32 [_d70],_r74;
+add.s32 _r202,_r202,_r26;setp.lt.u32 _p50,_r202,_r159;@_p50 bra _L13;_L10: setp.ne.b32 _p54,_r28,0;shl.b32 _r157,_r25,4;sub.s32 _r158,_r33,_r3;@_p54 bra _L14;bra.uni _L15;_L14: shl.b32 _r204,_r158,4;
+setp.gt.s32 _p55,_r204,0;@_p55 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d63,_r32;add.s64 _d15,_d3,_d63;cvt.u32.u64 _r36,_d15;add.s32 _r79,_r31,_r30;cvt.u64.u32 _d76,_r79;min.u64 _d77,_d122,_d76;
+add.s64 _d16,_d2,_d77;add.s64 _d78,_d3,_d77;and.b64 _d17,_d78,-16;mov.b64 _d128,_d12;bra.uni _L18;_L19: add.s64 _d18,_d16,_d128;shl.b32 _r93,_r36,3;and.b32 _r89,_r93,24;
+shf.r.wrap.b32 _r88,_r214,_r213,_r89;shf.r.wrap.b32 _r90,_r213,_r212,_r89;shf.r.wrap.b32 _r91,_r212,_r211,_r89;shf.r.wrap.b32 _r92,_r211,_r210,_r89;st.global.v4.u32 [_d18],{_r88,_r90,_r91,_r92};
+sub.s32 _r204,_r204,_r157;add.s64 _d128,_d128,_d13;setp.gt.s32 _p58,_r204,0;@_p58 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";add.s64 _d79,_d17,_d128;
+ld.global.v4.u32 {_r214,_r209,_r80,_r81},[_d79];add.s64 _d80,_d79,16;ld.global.v4.u32 {_r82,_r83,_r84,_r85},[_d80];and.b32 _r86,_r36,8;setp.eq.b32 _p56,_r86,0;mov.b32 _r205,_r83;mov.b32 _r206,_r82;
+mov.b32 _r207,_r81;mov.b32 _r208,_r80;@_p56 bra _L20;mov.b32 _r205,_r85;mov.b32 _r206,_r84;mov.b32 _r207,_r83;mov.b32 _r208,_r82;mov.b32 _r209,_r81;mov.b32 _r214,_r80;_L20: and.b32 _r87,_r36,4;
+setp.eq.b32 _p57,_r87,0;mov.b32 _r210,_r206;mov.b32 _r211,_r207;mov.b32 _r212,_r208;mov.b32 _r213,_r209;@_p57 bra _L19;mov.b32 _r210,_r205;mov.b32 _r211,_r206;mov.b32 _r212,_r207;mov.b32 _r213,_r208;
+mov.b32 _r214,_r209;bra.uni _L19;_L15: shl.b32 _r203,_r158,4;setp.lt.s32 _p59,_r203,1;@_p59 bra _L17;add.s32 _r94,_r31,_r30;cvt.u64.u32 _d81,_r94;min.u64 _d82,_d122,_d81;add.s64 _d127,_d12,_d82;_L21:
+.pragma "nounroll";add.s64 _d84,_d2,_d127;add.s64 _d83,_d3,_d127;ld.global.v4.u32 {_r95,_r96,_r97,_r98},[_d83];st.global.v4.u32 [_d84],{_r95,_r96,_r97,_r98};sub.s32 _r203,_r203,_r157;
+add.s64 _d127,_d127,_d13;setp.gt.s32 _p60,_r203,0;@_p60 bra _L21;_L17: sub.s64 _d122,_d122,_d14;setp.eq.b64 _p61,_d122,0;@_p61 bra _L3;add.s64 _d2,_d2,_d14;add.s64 _d3,_d3,_d14;bra.uni _L7;_L4:
+setp.ne.b32 _p33,_r42,-1;@_p33 bra _L22;bra.uni _L23;_L22: mul.wide.u32 _d22,_r3,16;sub.s64 _d134,_d122,_d22;setp.lt.s64 _p34,_d134,1;@_p34 bra _L3;popc.b32 _r51,_r42;mul.wide.u32 _d21,_r51,16;
+add.s64 _d133,_d3,_d22;add.s64 _d132,_d2,_d22;_L24: .pragma "nounroll";ld.global.v4.u32 {_r52,_r53,_r54,_r55},[_d133];st.global.v4.u32 [_d132],{_r52,_r53,_r54,_r55};add.s64 _d132,_d132,_d21;
+mov.b64 _d132,_d132;add.s64 _d133,_d133,_d21;mov.b64 _d133,_d133;sub.s64 _d134,_d134,_d21;setp.gt.s64 _p35,_d134,0;@_p35 bra _L24;bra.uni _L3;_L6: mul.wide.u32 _d7,_r3,16;_L25: .pragma "nounroll";
+min.u64 _d8,_d122,1073741824;sub.s64 _d85,_d3,_d2;cvt.u32.u64 _r99,_d85;and.b32 _r4,_r99,15;cvt.u32.u64 _r5,_d8;cvt.u32.u64 _r100,_d2;neg.s32 _r101,_r100;and.b32 _r6,_r101,15;setp.lt.u32 _p62,_r6,_r4;
+selp.b32 _r7,16,0,_p62;or.b32 _r102,_r7,_r6;min.u32 _r8,_r102,_r5;sub.s32 _r103,_r5,_r8;neg.s32 _r104,_r99;and.b32 _r105,_r104,15;max.u32 _r106,_r103,_r105;sub.s32 _r107,_r106,_r105;
+and.b32 _r10,_r107,-16;or.b64 _d87,_d8,_d3;or.b64 _d88,_d87,_d2;cvt.u32.u64 _r11,_d88;and.b32 _r108,_r11,7;setp.eq.b32 _p63,_r108,0;@_p63 bra _L26;and.b32 _r109,_r11,3;setp.eq.b32 _p64,_r109,0;
+sub.s32 _r161,_r5,_r10;@_p64 bra _L27;setp.ge.u32 _p65,_r3,_r161;mov.b32 _r165,_r3;@_p65 bra _L28;_L29: .pragma "nounroll";setp.lt.u32 _p66,_r165,_r8;selp.b32 _r111,0,_r10,_p66;
+add.s32 _r112,_r111,_r165;cvt.u64.u32 _d91,_r112;add.s64 _d90,_d2,_d91;add.s64 _d89,_d3,_d91;ld.global.u8 _r110,[_d89];st.global.u8 [_d90],_r110;add.s32 _r165,_r165,32;setp.lt.u32 _p67,_r165,_r161;
+@_p67 bra _L29;bra.uni _L28;_L26: shl.b32 _r164,_r3,3;sub.s32 _r12,_r5,_r10;setp.ge.u32 _p71,_r164,_r12;@_p71 bra _L28;_L30: .pragma "nounroll";setp.lt.u32 _p72,_r164,_r8;selp.b32 _r116,0,_r10,_p72;
+add.s32 _r117,_r116,_r164;cvt.u64.u32 _d98,_r117;add.s64 _d97,_d2,_d98;add.s64 _d96,_d3,_d98;ld.global.u64 _d95,[_d96];st.global.u64 [_d97],_d95;add.s32 _r164,_r164,256;setp.lt.u32 _p73,_r164,_r12;
+@_p73 bra _L30;bra.uni _L28;_L27: shl.b32 _r166,_r3,2;setp.ge.u32 _p68,_r166,_r161;@_p68 bra _L28;_L31: .pragma "nounroll";setp.lt.u32 _p69,_r166,_r8;selp.b32 _r114,0,_r10,_p69;
+add.s32 _r115,_r114,_r166;cvt.u64.u32 _d94,_r115;add.s64 _d93,_d2,_d94;add.s64 _d92,_d3,_d94;ld.global.u32 _r113,[_d92];st.global.u32 [_d93],_r113;add.s32 _r166,_r166,128;setp.lt.u32 _p70,_r166,_r161;
+@_p70 bra _L31;_L28: shr.u32 _r9,_r107,4;setp.ne.b32 _p74,_r4,0;@_p74 bra _L32;bra.uni _L33;_L32: sub.s32 _r118,_r9,_r3;shl.b32 _r180,_r118,4;setp.gt.s32 _p75,_r180,0;@_p75 bra _L34;bra.uni _L35;_L34:
+cvt.u64.u32 _d86,_r8;add.s64 _d9,_d3,_d86;cvt.u32.u64 _r14,_d9;add.s32 _r119,_r7,_r6;cvt.u64.u32 _d99,_r119;min.u64 _d100,_d122,_d99;add.s64 _d126,_d2,_d100;add.s64 _d101,_d3,_d100;
+and.b64 _d125,_d101,-16;bra.uni _L36;_L37: add.s64 _d106,_d11,512;shf.r.wrap.b32 _r132,_r189,_r188,_r130;shf.r.wrap.b32 _r133,_r188,_r187,_r130;shf.r.wrap.b32 _r134,_r187,_r186,_r130;
+shf.r.wrap.b32 _r135,_r186,_r185,_r130;st.global.v4.u32 [_d106],{_r132,_r133,_r134,_r135};_L38: add.s32 _r15,_r180,-1024;add.s64 _d126,_d126,1024;add.s64 _d125,_d125,1024;setp.gt.u32 _p79,_r180,1024;
+mov.b32 _r180,_r15;@_p79 bra _L36;bra.uni _L35;_L36: .pragma "nounroll";add.s64 _d102,_d7,_d125;ld.global.v4.u32 {_r199,_r194,_r120,_r121},[_d102];add.s64 _d103,_d102,16;
+ld.global.v4.u32 {_r122,_r123,_r124,_r125},[_d103];setp.gt.u32 _p76,_r180,512;mov.b32 _r189,0;mov.b32 _r17,_r189;mov.b32 _r18,_r189;mov.b32 _r19,_r189;mov.b32 _r20,_r189;mov.b32 _r21,_r189;
+mov.b32 _r22,_r189;mov.b32 _r23,_r189;@_p76 bra _L39;bra.uni _L40;_L39: add.s64 _d104,_d102,512;ld.global.v4.u32 {_r189,_r17,_r18,_r19},[_d104];add.s64 _d105,_d102,528;
+ld.global.v4.u32 {_r20,_r21,_r22,_r23},[_d105];_L40: and.b32 _r24,_r14,8;setp.eq.b32 _p77,_r24,0;mov.b32 _r190,_r123;mov.b32 _r191,_r122;mov.b32 _r192,_r121;mov.b32 _r193,_r120;@_p77 bra _L41;
+mov.b32 _r190,_r125;mov.b32 _r191,_r124;mov.b32 _r192,_r123;mov.b32 _r193,_r122;mov.b32 _r194,_r121;mov.b32 _r199,_r120;_L41: and.b32 _r16,_r14,4;setp.eq.b32 _p78,_r16,0;mov.b32 _r195,_r191;
+mov.b32 _r196,_r192;mov.b32 _r197,_r193;mov.b32 _r198,_r194;@_p78 bra _L42;mov.b32 _r195,_r190;mov.b32 _r196,_r191;mov.b32 _r197,_r192;mov.b32 _r198,_r193;mov.b32 _r199,_r194;_L42:
+add.s64 _d11,_d7,_d126;shl.b32 _r131,_r14,3;and.b32 _r130,_r131,24;shf.r.wrap.b32 _r126,_r199,_r198,_r130;shf.r.wrap.b32 _r127,_r198,_r197,_r130;shf.r.wrap.b32 _r128,_r197,_r196,_r130;
+shf.r.wrap.b32 _r129,_r196,_r195,_r130;st.global.v4.u32 [_d11],{_r126,_r127,_r128,_r129};@_p76 bra _L43;bra.uni _L38;_L43: mov.b32 _r181,_r21;mov.b32 _r182,_r20;mov.b32 _r183,_r19;mov.b32 _r184,_r18;
+@_p77 bra _L44;mov.b32 _r181,_r23;mov.b32 _r182,_r22;mov.b32 _r183,_r21;mov.b32 _r184,_r20;mov.b32 _r17,_r19;mov.b32 _r189,_r18;_L44: mov.b32 _r185,_r182;mov.b32 _r186,_r183;mov.b32 _r187,_r184;
+mov.b32 _r188,_r17;@_p78 bra _L37;mov.b32 _r185,_r181;mov.b32 _r186,_r182;mov.b32 _r187,_r183;mov.b32 _r188,_r184;mov.b32 _r189,_r17;bra.uni _L37;_L33: sub.s32 _r136,_r9,_r3;shl.b32 _r167,_r136,4;
+setp.lt.s32 _p80,_r167,1;@_p80 bra _L35;add.s32 _r137,_r7,_r6;cvt.u64.u32 _d107,_r137;min.u64 _d108,_d122,_d107;add.s64 _d124,_d2,_d108;add.s64 _d123,_d3,_d108;bra.uni _L45;_L46:
+add.s32 _r13,_r167,-2048;add.s64 _d124,_d124,2048;add.s64 _d123,_d123,2048;setp.gt.u32 _p84,_r167,2048;mov.b32 _r167,_r13;@_p84 bra _L45;bra.uni _L35;_L45: .pragma "nounroll";add.s64 _d109,_d7,_d123;
+ld.global.v4.u32 {_r138,_r139,_r140,_r141},[_d109];setp.gt.u32 _p81,_r167,512;mov.b32 _r172,0;mov.b32 _r168,_r172;mov.b32 _r169,_r172;mov.b32 _r170,_r172;mov.b32 _r171,_r172;@_p81 bra _L47;
+bra.uni _L48;_L47: add.s64 _d110,_d109,512;ld.global.v4.u32 {_r168,_r169,_r170,_r171},[_d110];_L48: setp.lt.u32 _p82,_r167,1025;mov.b32 _r173,_r172;mov.b32 _r174,_r172;mov.b32 _r175,_r172;
+@_p82 bra _L49;add.s64 _d111,_d109,1024;ld.global.v4.u32 {_r172,_r173,_r174,_r175},[_d111];_L49: setp.lt.u32 _p83,_r167,1537;mov.b32 _r176,0;mov.b32 _r177,_r176;mov.b32 _r178,_r176;
+mov.b32 _r179,_r176;@_p83 bra _L50;add.s64 _d112,_d109,1536;ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d112];_L50: add.s64 _d10,_d7,_d124;st.global.v4.u32 [_d10],{_r138,_r139,_r140,_r141};
+@_p81 bra _L51;bra.uni _L52;_L51: add.s64 _d113,_d10,512;st.global.v4.u32 [_d113],{_r168,_r169,_r170,_r171};_L52: @_p82 bra _L53;add.s64 _d114,_d10,1024;
+st.global.v4.u32 [_d114],{_r172,_r173,_r174,_r175};_L53: @_p83 bra _L46;add.s64 _d115,_d10,1536;st.global.v4.u32 [_d115],{_r176,_r177,_r178,_r179};bra.uni _L46;_L35: sub.s64 _d122,_d122,_d8;
+setp.eq.b64 _p85,_d122,0;@_p85 bra _L3;add.s64 _d2,_d2,_d8;add.s64 _d3,_d3,_d8;bra.uni _L25;_L23: mul.wide.u32 _d19,_r3,16;sub.s64 _d131,_d122,_d19;setp.lt.s64 _p36,_d131,1;@_p36 bra _L3;
+add.s64 _d130,_d3,_d19;add.s64 _d129,_d2,_d19;bra.uni _L54;_L55: add.s64 _d129,_d129,2048;mov.b64 _d129,_d129;add.s64 _d130,_d130,2048;mov.b64 _d130,_d130;add.s64 _d20,_d131,-2048;
+setp.gt.u64 _p40,_d131,2048;mov.b64 _d131,_d20;@_p40 bra _L54;bra.uni _L3;_L54: .pragma "nounroll";ld.global.v4.u32 {_r56,_r57,_r58,_r59},[_d130];setp.gt.u64 _p37,_d131,512;mov.b32 _r219,0;
+mov.b32 _r215,_r219;mov.b32 _r216,_r219;mov.b32 _r217,_r219;mov.b32 _r218,_r219;@_p37 bra _L56;bra.uni _L57;_L56: add.s64 _d56,_d130,512;ld.global.v4.u32 {_r215,_r216,_r217,_r218},[_d56];_L57:
+setp.lt.u64 _p38,_d131,1025;mov.b32 _r220,_r219;mov.b32 _r221,_r219;mov.b32 _r222,_r219;@_p38 bra _L58;add.s64 _d57,_d130,1024;ld.global.v4.u32 {_r219,_r220,_r221,_r222},[_d57];_L58:
+setp.lt.u64 _p39,_d131,1537;mov.b32 _r223,0;mov.b32 _r224,_r223;mov.b32 _r225,_r223;mov.b32 _r226,_r223;@_p39 bra _L59;add.s64 _d58,_d130,1536;ld.global.v4.u32 {_r223,_r224,_r225,_r226},[_d58];_L59:
+st.global.v4.u32 [_d129],{_r56,_r57,_r58,_r59};@_p37 bra _L60;bra.uni _L61;_L60: add.s64 _d59,_d129,512;st.global.v4.u32 [_d59],{_r215,_r216,_r217,_r218};_L61: @_p38 bra _L62;add.s64 _d60,_d129,1024;
+st.global.v4.u32 [_d60],{_r219,_r220,_r221,_r222};_L62: @_p39 bra _L55;add.s64 _d61,_d129,1536;st.global.v4.u32 [_d61],{_r223,_r224,_r225,_r226};bra.uni _L55;_L3: setp.eq.b32 _p86,_r2,0;
+bar.warp.sync _r42;mov.b32 _r228,0;mov.b32 _r227,_r228;@_p86 bra _L63;bra.uni _L64;_L63: mov.b64 _d35,%20;mov.u32 _r142,%%lanemask_lt; shr.u32 _r142,_r142,31;cvt.u64.u32 _d117,_r142;
+or.b64 _d116,_d5,_d117;mov.b64 _d116,_d116;cvt.u32.u64 _r144,_d1;bfe.u32 _r145,_r144,1,1;or.b32 _r143,_r142,_r145;mov.b32 _r143,_r143;setp.ne.b32 _p87,_r143,0;@_p87 bra _L65;bra.uni _L66;_L65:
+fence.acq_rel.gpu;bra.uni _L67;_L66: fence.acq_rel.sys;_L67: setp.ne.b32 _p88,_r39,0;mov.b64 _d120,_d120;mov.b64 _d121,_d121;mov.b32 _r163,_r163;and.b32 _r149,_r163,_r143;cvt.u32.u64 _r37,_d121;
+{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d120; }xor.b32 _r150,_r37,_r38;{ .reg .b32 tmp; mov.b64 {tmp,_r151},_d121; }or.b32 _r152,_r150,_r149;or.b32 _r146,_r152,_r151;mov.b32 _r146,_r146;
+or.b32 _r153,_r146,_r39;setp.eq.b32 _p89,_r146,0;and.pred _p90,_p88,_p89;selp.b32 _r147,1,0,_p90;setp.eq.b32 _p91,_r153,0;selp.b32 _r148,1,0,_p91;
+{ .reg .pred add,set; setp.ne.u32 add,_r147,0; setp.ne.u32 set,_r148,0;@add red.relaxed.sys.global.add.u64 [_d116],_d35; @set st.relaxed.sys.global.u64 [_d116],_d35; }@_p89 bra _L68;
+shr.u64 _d23,_d121,32;setp.eq.b64 _p92,_d23,0;sub.s32 _r154,_r37,_r38;setp.gt.s32 _p93,_r154,-1;and.pred _p94,_p92,_p93;mov.b32 _r227,1;@_p94 bra _L69;bra.uni _L64;_L69: setp.eq.b32 _p1,_r39,0;
+fence.acq_rel.sys;selp.b32 _r155,1,0,_p1;{ .reg .pred add,set; setp.ne.u32 add,_r39,0; setp.ne.u32 set,_r155,0;
+@add red.relaxed.sys.global.add.u64 [_d116],_d35; @set st.relaxed.sys.global.u64 [_d116],_d35; }_L68: add.s64 _d118,_d6,520;mov.b64 _d119,0;st.relaxed.gpu.global.u64 [_d118],_d119;mov.b32 _r227,_r228;
+_L64: bar.warp.sync _r42;{ .reg .pred vote; setp.ne.u32 vote,_r227,0; vote.sync.ballot.b32 _r156,vote,_r42; }setp.eq.b32 _p95,_r156,0;@_p95 bra _L0;_L1: mov.b32 _v0,0xffffffff;bra _end;
+mov.b32 _r228,0;_L0: mov.b32 _v0,_r228;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1999,75 +2003,77 @@ mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r219,0;_L0: mov.b32 _v0,_r219;_end: mov
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_signal_block_view(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<80>;.reg .b32 _r<175>;.reg .b64 _d<114>;mov.b32 _r30,%19;setp.gt.u32 _p4,_r30,1;mov.b32 _r174,1;@_p4 bra _L0;mov.b32 _r32,%22;mov.b32 _r31,%21;mov.b64 _d31,%18;
-mov.b64 _d96,%12;mov.b64 _d30,%11;mov.b64 _d29,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%7;mov.b64 _d6,%8;mov.b64 _d7,%10;mov.b64 _d8,%13;mov.b64 _d9,%14;
-mov.b64 _d10,%15;mov.u32 _r33,%23;setp.eq.b32 _p5,_r33,0;mov.u32 _r34,%%ntid.x;mov.u32 _r35,%%ntid.y;mov.u32 _r36,%%tid.z;mov.u32 _r37,%%tid.y;mad.lo.s32 _r40,_r36,_r35,_r37;mov.u32 _r38,%%tid.x;
-mad.lo.s32 _r120,_r40,_r34,_r38;mul.lo.s32 _r41,_r35,_r34;mov.u32 _r39,%%ntid.z;mul.lo.s32 _r121,_r41,_r39;mov.b32 _r122,0;mov.b32 _r123,_r122;@_p5 bra _L1;and.b32 _r42,_r120,-128;
-sub.s32 _r43,_r121,_r42;min.u32 _r121,_r43,128;and.b32 _r44,_r121,31;setp.eq.b32 _p6,_r44,0;and.b32 _r45,_r121,224;add.s32 _r46,_r45,32;selp.b32 _r123,_r121,_r46,_p6;shr.u32 _r47,_r120,7;
-sub.s32 _r122,15,_r47;and.b32 _r120,_r120,127;_L1: add.s64 _d98,_d1,_d29;add.s64 _d97,_d5,_d30;sub.s64 _d33,_d98,_d97;max.u64 _d34,_d2,_d96;sub.s64 _d35,_d34,_d96;setp.lt.u64 _p7,_d29,_d35;
-shr.u64 _d36,_d4,48;cvt.u32.u64 _r50,_d36;and.b32 _r51,_r50,255;setp.le.u32 _p8,_r31,_r51;max.u64 _d37,_d6,_d96;sub.s64 _d38,_d37,_d96;setp.lt.u64 _p9,_d30,_d38;and.pred _p10,_p7,_p9;
-and.pred _p11,_p10,_p8;xor.b64 _d39,_d7,_d4;and.b64 _d40,_d39,281470681743360;setp.eq.b64 _p12,_d40,0;and.pred _p13,_p12,_p11;setp.ge.u64 _p14,_d33,_d96;and.pred _p15,_p14,_p13;neg.s64 _d41,_d33;
-setp.le.u64 _p16,_d96,_d41;and.pred _p17,_p16,_p15;or.b64 _d42,_d97,_d98;or.b64 _d43,_d42,_d96;and.b32 _r1,_r32,2;setp.eq.b32 _p18,_r1,0;and.b64 _d44,_d43,15;setp.eq.b64 _p19,_d44,0;
-or.pred _p20,_p19,_p18;setp.lt.u32 _p21,_r32,16;and.pred _p22,_p21,_p20;and.pred _p23,_p22,_p17;max.u64 _d45,_d9,8;add.s64 _d46,_d45,-8;setp.lt.u64 _p24,_d31,_d46;and.b64 _d47,_d10,-3;
-and.b64 _d11,_d3,-4;or.b64 _d48,_d11,1;setp.eq.b64 _p25,_d47,_d48;add.s64 _d12,_d8,_d31;and.b64 _d49,_d12,7;setp.eq.b64 _p26,_d49,0;and.pred _p27,_p25,_p26;and.pred _p28,_p27,_p24;
-and.pred _p29,_p28,_p23;selp.b32 _r49,1,0,_p29;{ .reg .pred vote,part; setp.ne.u32 vote,_r49,0; setp.ne.u32 part,_r123,0;
-@part barrier.red.popc.u32 _r48,_r122,_r123,vote; @!part barrier.red.popc.u32 _r48,0,vote; }setp.ne.b32 _p30,_r48,_r121;@_p30 bra _L2;mul.wide.u32 _d50,_r31,640;add.s64 _d13,_d11,_d50;
-setp.ne.b32 _p31,_r120,0;mov.b32 _r124,0;mov.b64 _d94,0;mov.b64 _d95,_d94;@_p31 bra _L3;add.s64 _d52,_d13,276;add.s64 _d51,_d13,384;ld.relaxed.gpu.global.u64 _d94,[_d13];
-ld.relaxed.gpu.global.u64 _d95,[_d51];ld.relaxed.gpu.global.u32 _r124,[_d52];_L3: and.b32 _r52,_r32,4;setp.ne.b32 _p32,_r52,0;@_p32 bra _L4;setp.ne.b32 _p33,_r1,0;shl.b32 _r115,_r121,5;
-mul.lo.s32 _r118,_r121,48;@_p33 bra _L5;shl.b32 _r2,_r120,2;shl.b32 _r3,_r121,2;shl.b32 _r4,_r120,3;shl.b32 _r5,_r121,3;shl.b32 _r59,_r120,4;cvt.u64.u32 _d14,_r59;shl.b32 _r60,_r121,4;
-cvt.u64.u32 _d15,_r60;mul.wide.u32 _d16,_r60,2;neg.s32 _r6,_r60;mul.wide.u32 _d17,_r60,4;mul.wide.u32 _d18,_r60,3;shl.b32 _r7,_r121,6;mul.lo.s32 _r8,_r121,-48;neg.s32 _r9,_r115;_L6: .pragma "nounroll";
-min.u64 _d19,_d96,1073741824;sub.s64 _d60,_d97,_d98;cvt.u32.u64 _r61,_d60;and.b32 _r10,_r61,15;cvt.u32.u64 _r11,_d19;cvt.u32.u64 _r62,_d98;neg.s32 _r63,_r62;and.b32 _r12,_r63,15;
-setp.lt.u32 _p39,_r12,_r10;selp.b32 _r13,16,0,_p39;or.b32 _r64,_r13,_r12;min.u32 _r14,_r64,_r11;sub.s32 _r65,_r11,_r14;neg.s32 _r66,_r61;and.b32 _r67,_r66,15;max.u32 _r68,_r65,_r67;
-sub.s32 _r69,_r68,_r67;and.b32 _r16,_r69,-16;or.b64 _d62,_d19,_d97;or.b64 _d63,_d62,_d98;cvt.u32.u64 _r17,_d63;and.b32 _r70,_r17,7;setp.eq.b32 _p40,_r70,0;sub.s32 _r119,_r11,_r16;@_p40 bra _L7;
-and.b32 _r71,_r17,3;setp.eq.b32 _p41,_r71,0;@_p41 bra _L8;setp.ge.u32 _p42,_r120,_r119;mov.b32 _r126,_r120;@_p42 bra _L9;_L10: .pragma "nounroll";setp.lt.u32 _p43,_r126,_r14;selp.b32 _r73,0,_r16,_p43;
-add.s32 _r74,_r73,_r126;cvt.u64.u32 _d66,_r74;add.s64 _d65,_d98,_d66;add.s64 _d64,_d97,_d66;ld.global.u8 _r72,[_d64];st.global.u8 [_d65],_r72;add.s32 _r126,_r126,_r121;setp.lt.u32 _p44,_r126,_r119;
-@_p44 bra _L10;bra.uni _L9;_L7: setp.ge.u32 _p48,_r4,_r119;@_p48 bra _L9;mov.b32 _r125,_r4;_L11: .pragma "nounroll";setp.lt.u32 _p49,_r125,_r14;selp.b32 _r78,0,_r16,_p49;add.s32 _r79,_r78,_r125;
-cvt.u64.u32 _d73,_r79;add.s64 _d72,_d98,_d73;add.s64 _d71,_d97,_d73;ld.global.u64 _d70,[_d71];st.global.u64 [_d72],_d70;add.s32 _r125,_r125,_r5;setp.lt.u32 _p50,_r125,_r119;@_p50 bra _L11;bra.uni _L9;
-_L8: setp.ge.u32 _p45,_r2,_r119;@_p45 bra _L9;mov.b32 _r127,_r2;_L12: .pragma "nounroll";setp.lt.u32 _p46,_r127,_r14;selp.b32 _r76,0,_r16,_p46;add.s32 _r77,_r76,_r127;cvt.u64.u32 _d69,_r77;
-add.s64 _d68,_d98,_d69;add.s64 _d67,_d97,_d69;ld.global.u32 _r75,[_d67];st.global.u32 [_d68],_r75;add.s32 _r127,_r127,_r3;setp.lt.u32 _p47,_r127,_r119;@_p47 bra _L12;_L9: shr.u32 _r15,_r69,4;
-setp.ne.b32 _p51,_r10,0;sub.s32 _r116,_r15,_r120;cvt.u32.u64 _r117,_d15;@_p51 bra _L13;bra.uni _L14;_L13: shl.b32 _r141,_r116,4;setp.gt.s32 _p52,_r141,0;@_p52 bra _L15;bra.uni _L16;_L15:
-cvt.u64.u32 _d61,_r14;add.s64 _d20,_d97,_d61;cvt.u32.u64 _r18,_d20;add.s32 _r80,_r13,_r12;cvt.u64.u32 _d74,_r80;min.u64 _d75,_d96,_d74;add.s64 _d110,_d98,_d75;add.s64 _d109,_d110,_d15;
-add.s64 _d76,_d97,_d75;and.b64 _d108,_d76,-16;add.s64 _d107,_d15,_d108;bra.uni _L17;_L18: add.s64 _d81,_d14,_d109;shf.r.wrap.b32 _r94,_r150,_r149,_r91;shf.r.wrap.b32 _r95,_r149,_r148,_r91;
-shf.r.wrap.b32 _r96,_r148,_r147,_r91;shf.r.wrap.b32 _r97,_r147,_r146,_r91;st.global.v4.u32 [_d81],{_r94,_r95,_r96,_r97};_L19: add.s64 _d110,_d110,_d16;add.s64 _d109,_d109,_d16;
-add.s64 _d108,_d108,_d16;add.s64 _d107,_d107,_d16;sub.s32 _r141,_r141,_r115;setp.gt.s32 _p57,_r141,0;@_p57 bra _L17;bra.uni _L16;_L17: .pragma "nounroll";add.s64 _d77,_d14,_d108;
-ld.global.v4.u32 {_r160,_r155,_r81,_r82},[_d77];add.s64 _d78,_d77,16;ld.global.v4.u32 {_r83,_r84,_r85,_r86},[_d78];setp.gt.s32 _p53,_r141,_r117;mov.b32 _r20,0;mov.b32 _r21,_r20;mov.b32 _r22,_r20;
-mov.b32 _r23,_r20;mov.b32 _r24,_r20;mov.b32 _r25,_r20;mov.b32 _r26,_r20;mov.b32 _r150,_r20;@_p53 bra _L20;bra.uni _L21;_L20: add.s64 _d79,_d14,_d107;ld.global.v4.u32 {_r150,_r26,_r25,_r24},[_d79];
-add.s64 _d80,_d79,16;ld.global.v4.u32 {_r23,_r22,_r21,_r20},[_d80];_L21: and.b32 _r27,_r18,8;setp.eq.b32 _p54,_r27,0;mov.b32 _r151,_r84;mov.b32 _r152,_r83;mov.b32 _r153,_r82;mov.b32 _r154,_r81;
-@_p54 bra _L22;mov.b32 _r151,_r86;mov.b32 _r152,_r85;mov.b32 _r153,_r84;mov.b32 _r154,_r83;mov.b32 _r155,_r82;mov.b32 _r160,_r81;_L22: and.b32 _r19,_r18,4;setp.eq.b32 _p55,_r19,0;mov.b32 _r156,_r152;
-mov.b32 _r157,_r153;mov.b32 _r158,_r154;mov.b32 _r159,_r155;@_p55 bra _L23;mov.b32 _r156,_r151;mov.b32 _r157,_r152;mov.b32 _r158,_r153;mov.b32 _r159,_r154;mov.b32 _r160,_r155;_L23:
-add.s64 _d22,_d14,_d110;shl.b32 _r92,_r18,3;and.b32 _r91,_r92,24;shf.r.wrap.b32 _r87,_r160,_r159,_r91;shf.r.wrap.b32 _r88,_r159,_r158,_r91;shf.r.wrap.b32 _r89,_r158,_r157,_r91;
-shf.r.wrap.b32 _r90,_r157,_r156,_r91;st.global.v4.u32 [_d22],{_r87,_r88,_r89,_r90};add.s32 _r93,_r6,_r141;setp.gt.s32 _p56,_r93,0;@_p56 bra _L24;bra.uni _L19;_L24: mov.b32 _r142,_r22;
-mov.b32 _r143,_r23;mov.b32 _r144,_r24;mov.b32 _r145,_r25;@_p54 bra _L25;mov.b32 _r142,_r20;mov.b32 _r143,_r21;mov.b32 _r144,_r22;mov.b32 _r145,_r23;mov.b32 _r26,_r24;mov.b32 _r150,_r25;_L25:
-mov.b32 _r146,_r143;mov.b32 _r147,_r144;mov.b32 _r148,_r145;mov.b32 _r149,_r26;@_p55 bra _L18;mov.b32 _r146,_r142;mov.b32 _r147,_r143;mov.b32 _r148,_r144;mov.b32 _r149,_r145;mov.b32 _r150,_r26;
-bra.uni _L18;_L14: shl.b32 _r128,_r116,4;setp.lt.s32 _p58,_r128,1;@_p58 bra _L16;add.s32 _r98,_r13,_r12;cvt.u64.u32 _d82,_r98;min.u64 _d83,_d96,_d82;add.s64 _d106,_d98,_d83;add.s64 _d105,_d106,_d18;
-add.s64 _d104,_d106,_d16;add.s64 _d103,_d106,_d15;add.s64 _d102,_d97,_d83;add.s64 _d101,_d102,_d18;add.s64 _d100,_d102,_d16;add.s64 _d99,_d102,_d15;bra.uni _L26;_L27: add.s64 _d106,_d106,_d17;
-add.s64 _d105,_d105,_d17;add.s64 _d104,_d104,_d17;add.s64 _d103,_d103,_d17;add.s64 _d102,_d102,_d17;add.s64 _d101,_d101,_d17;add.s64 _d100,_d100,_d17;add.s64 _d99,_d99,_d17;sub.s32 _r128,_r128,_r7;
-setp.gt.s32 _p65,_r128,0;@_p65 bra _L26;bra.uni _L16;_L26: .pragma "nounroll";add.s64 _d84,_d14,_d102;ld.global.v4.u32 {_r99,_r100,_r101,_r102},[_d84];setp.gt.s32 _p59,_r128,_r117;mov.b32 _r133,0;
-mov.b32 _r129,_r133;mov.b32 _r130,_r133;mov.b32 _r131,_r133;mov.b32 _r132,_r133;@_p59 bra _L28;bra.uni _L29;_L28: add.s64 _d85,_d14,_d99;ld.global.v4.u32 {_r129,_r130,_r131,_r132},[_d85];_L29:
-setp.le.s32 _p60,_r128,_r115;mov.b32 _r134,_r133;mov.b32 _r135,_r133;mov.b32 _r136,_r133;@_p60 bra _L30;add.s64 _d86,_d14,_d100;ld.global.v4.u32 {_r133,_r134,_r135,_r136},[_d86];_L30:
-setp.le.s32 _p61,_r128,_r118;mov.b32 _r137,0;mov.b32 _r138,_r137;mov.b32 _r139,_r137;mov.b32 _r140,_r137;@_p61 bra _L31;add.s64 _d87,_d14,_d101;ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d87];_L31:
-add.s64 _d21,_d14,_d106;st.global.v4.u32 [_d21],{_r99,_r100,_r101,_r102};add.s32 _r103,_r6,_r128;setp.gt.s32 _p62,_r103,0;@_p62 bra _L32;bra.uni _L33;_L32: add.s64 _d88,_d14,_d103;
-st.global.v4.u32 [_d88],{_r129,_r130,_r131,_r132};_L33: add.s32 _r104,_r9,_r128;setp.lt.s32 _p63,_r104,1;@_p63 bra _L34;add.s64 _d89,_d14,_d104;st.global.v4.u32 [_d89],{_r133,_r134,_r135,_r136};_L34:
-add.s32 _r105,_r8,_r128;setp.lt.s32 _p64,_r105,1;@_p64 bra _L27;add.s64 _d90,_d14,_d105;st.global.v4.u32 [_d90],{_r137,_r138,_r139,_r140};bra.uni _L27;_L16: sub.s64 _d96,_d96,_d19;
-setp.eq.b64 _p66,_d96,0;@_p66 bra _L4;add.s64 _d98,_d98,_d19;add.s64 _d97,_d97,_d19;bra.uni _L6;_L5: shl.b32 _r54,_r120,4;cvt.u64.u32 _d24,_r54;sub.s64 _d113,_d96,_d24;setp.lt.s64 _p34,_d113,1;
-@_p34 bra _L4;shl.b32 _r53,_r121,4;cvt.u64.u32 _d23,_r53;add.s64 _d112,_d97,_d24;add.s64 _d111,_d98,_d24;shl.b64 _d25,_d23,2;bra.uni _L35;_L36: add.s64 _d111,_d59,_d23;mov.b64 _d111,_d111;
-add.s64 _d112,_d112,_d25;mov.b64 _d112,_d112;sub.s64 _d113,_d113,_d25;setp.gt.s64 _p38,_d113,0;@_p38 bra _L35;bra.uni _L4;_L35: .pragma "nounroll";cvt.u32.u64 _r28,_d23;min.u64 _d53,_d113,1073741824;
-cvt.u32.u64 _r29,_d53;ld.global.v4.u32 {_r55,_r56,_r57,_r58},[_d112];setp.lt.u32 _p35,_r28,_r29;mov.b32 _r165,0;mov.b32 _r161,_r165;mov.b32 _r162,_r165;mov.b32 _r163,_r165;mov.b32 _r164,_r165;
-@_p35 bra _L37;bra.uni _L38;_L37: add.s64 _d54,_d112,_d23;ld.global.v4.u32 {_r161,_r162,_r163,_r164},[_d54];_L38: setp.ge.u32 _p36,_r115,_r29;mov.b32 _r166,_r165;mov.b32 _r167,_r165;
-mov.b32 _r168,_r165;@_p36 bra _L39;shl.b64 _d56,_d23,1;add.s64 _d55,_d56,_d112;ld.global.v4.u32 {_r165,_r166,_r167,_r168},[_d55];_L39: setp.ge.u32 _p37,_r118,_r29;mov.b32 _r169,0;mov.b32 _r170,_r169;
-mov.b32 _r171,_r169;mov.b32 _r172,_r169;@_p37 bra _L40;mad.lo.s64 _d57,_d23,3,_d112;ld.global.v4.u32 {_r169,_r170,_r171,_r172},[_d57];_L40: st.global.v4.u32 [_d111],{_r55,_r56,_r57,_r58};
-add.s64 _d26,_d111,_d23;@_p35 bra _L41;bra.uni _L42;_L41: st.global.v4.u32 [_d26],{_r161,_r162,_r163,_r164};_L42: add.s64 _d58,_d26,_d23;@_p36 bra _L43;
-st.global.v4.u32 [_d58],{_r165,_r166,_r167,_r168};_L43: add.s64 _d59,_d58,_d23;@_p37 bra _L36;st.global.v4.u32 [_d59],{_r169,_r170,_r171,_r172};bra.uni _L36;_L4: setp.eq.b32 _p67,_r120,0;
-mov.b32 _r174,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r123,0;@part barrier.red.popc.u32 _r106,_r122,_r123,vote; @!part barrier.red.popc.u32 _r106,0,vote; }
-mov.b32 _r173,_r174;@_p67 bra _L44;bra.uni _L45;_L44: mov.b64 _d32,%20;mov.u32 _r107,%%lanemask_lt; shr.u32 _r107,_r107,31;cvt.u64.u32 _d91,_r107;or.b64 _d27,_d12,_d91;and.b64 _d28,_d10,2;
-setp.ne.b64 _p68,_d28,0;@_p68 bra _L46;fence.acq_rel.sys;bra.uni _L47;_L46: fence.acq_rel.gpu;_L47: setp.eq.b64 _p69,_d28,0;mov.b64 _d94,_d94;mov.b64 _d95,_d95;mov.b32 _r124,_r124;
-setp.eq.b32 _p70,_r124,0;setp.eq.b32 _p3,_r30,0;setp.ne.b32 _p71,_r30,0;or.pred _p1,_p69,_p70;setp.lt.u64 _p72,_d95,4294967296;cvt.u32.u64 _r110,_d95;{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d94; }
-sub.s32 _r112,_r110,_r111;setp.gt.s32 _p73,_r112,-1;and.pred _p2,_p72,_p73;and.pred _p74,_p1,_p2;and.pred _p75,_p71,_p74;selp.b32 _r108,1,0,_p75;and.pred _p76,_p74,_p3;selp.b32 _r109,1,0,_p76;
-{ .reg .pred add,set; setp.ne.u32 add,_r108,0; setp.ne.u32 set,_r109,0;@add red.relaxed.sys.global.add.u64 [_d27],_d32; @set st.relaxed.sys.global.u64 [_d27],_d32; }not.pred _p77,_p2;@_p77 bra _L48;
-not.pred _p78,_p1;@_p78 bra _L49;bra.uni _L50;_L49: selp.b32 _r113,1,0,_p3;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r30,0; setp.ne.u32 set,_r113,0;
-@add red.relaxed.sys.global.add.u64 [_d27],_d32; @set st.relaxed.sys.global.u64 [_d27],_d32; }_L50: add.s64 _d92,_d13,520;mov.b64 _d93,0;st.relaxed.gpu.global.u64 [_d92],_d93;_L48:
-selp.b32 _r173,1,0,_p77;_L45: { .reg .pred vote,part; setp.ne.u32 vote,_r173,0; setp.ne.u32 part,_r123,0;@part barrier.red.popc.u32 _r114,_r122,_r123,vote; @!part barrier.red.popc.u32 _r114,0,vote; }
-setp.eq.b32 _p79,_r114,0;@_p79 bra _L0;_L2: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r174,0;_L0: mov.b32 _v0,_r174;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<77>;.reg .b32 _r<184>;.reg .b64 _d<113>;mov.b32 _r32,%19;setp.gt.u32 _p2,_r32,1;mov.b32 _r183,1;@_p2 bra _L0;mov.b32 _r34,%22;mov.b32 _r33,%21;mov.b64 _d29,%18;
+mov.b64 _d95,%12;mov.b64 _d28,%11;mov.b64 _d27,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%7;mov.b64 _d6,%8;mov.b64 _d7,%10;mov.b64 _d8,%13;mov.b64 _d31,%14;
+mov.b64 _d9,%15;mov.u32 _r35,%23;setp.eq.b32 _p3,_r35,0;mov.u32 _r36,%%ntid.x;mov.u32 _r37,%%ntid.y;mov.u32 _r38,%%tid.z;mov.u32 _r39,%%tid.y;mad.lo.s32 _r42,_r38,_r37,_r39;mov.u32 _r40,%%tid.x;
+mad.lo.s32 _r129,_r42,_r36,_r40;mul.lo.s32 _r43,_r37,_r36;mov.u32 _r41,%%ntid.z;mul.lo.s32 _r130,_r43,_r41;mov.b32 _r131,0;mov.b32 _r132,_r131;@_p3 bra _L1;and.b32 _r44,_r129,-128;
+sub.s32 _r45,_r130,_r44;min.u32 _r130,_r45,128;and.b32 _r46,_r130,31;setp.eq.b32 _p4,_r46,0;and.b32 _r47,_r130,224;add.s32 _r48,_r47,32;selp.b32 _r132,_r130,_r48,_p4;shr.u32 _r49,_r129,7;
+sub.s32 _r131,15,_r49;and.b32 _r129,_r129,127;_L1: add.s64 _d97,_d1,_d27;add.s64 _d96,_d5,_d28;sub.s64 _d32,_d97,_d96;max.u64 _d33,_d2,_d95;sub.s64 _d34,_d33,_d95;setp.lt.u64 _p5,_d27,_d34;
+shr.u64 _d35,_d4,48;cvt.u32.u64 _r52,_d35;and.b32 _r53,_r52,255;setp.le.u32 _p6,_r33,_r53;max.u64 _d36,_d6,_d95;sub.s64 _d37,_d36,_d95;setp.lt.u64 _p7,_d28,_d37;and.pred _p8,_p5,_p7;
+and.pred _p9,_p8,_p6;xor.b64 _d38,_d7,_d4;and.b64 _d39,_d38,281470681743360;setp.eq.b64 _p10,_d39,0;and.pred _p11,_p10,_p9;setp.ge.u64 _p12,_d32,_d95;and.pred _p13,_p12,_p11;neg.s64 _d40,_d32;
+setp.le.u64 _p14,_d95,_d40;and.pred _p15,_p14,_p13;or.b64 _d41,_d96,_d97;or.b64 _d42,_d41,_d95;and.b32 _r1,_r34,2;setp.eq.b32 _p16,_r1,0;and.b64 _d43,_d42,15;setp.eq.b64 _p17,_d43,0;
+or.pred _p18,_p17,_p16;setp.lt.u32 _p19,_r34,16;and.pred _p20,_p19,_p18;and.pred _p21,_p20,_p15;setp.lt.u64 _p22,_d29,_d31;add.s64 _d44,_d29,8;mov.b64 _d31,_d31;setp.lt.u64 _p23,_d44,_d31;
+and.pred _p24,_p22,_p23;and.b64 _d45,_d9,-3;and.b64 _d10,_d3,-4;or.b64 _d46,_d10,1;setp.eq.b64 _p25,_d45,_d46;and.pred _p26,_p25,_p24;add.s64 _d11,_d8,_d29;and.b64 _d47,_d11,7;setp.eq.b64 _p27,_d47,0;
+and.pred _p28,_p27,_p26;and.pred _p29,_p21,_p28;selp.b32 _r51,1,0,_p29;{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r132,0;
+@part barrier.red.popc.u32 _r50,_r131,_r132,vote; @!part barrier.red.popc.u32 _r50,0,vote; }setp.ne.b32 _p30,_r50,_r130;@_p30 bra _L2;mul.wide.u32 _d48,_r33,640;add.s64 _d12,_d10,_d48;
+setp.ne.b32 _p31,_r129,0;mov.b32 _r133,0;mov.b64 _d93,0;mov.b64 _d94,_d93;@_p31 bra _L3;add.s64 _d50,_d12,392;add.s64 _d49,_d12,384;ld.relaxed.gpu.global.u64 _d93,[_d12];
+ld.relaxed.gpu.global.u64 _d94,[_d49];ld.relaxed.gpu.global.u32 _r133,[_d50];_L3: and.b32 _r54,_r34,4;setp.ne.b32 _p32,_r54,0;@_p32 bra _L4;setp.ne.b32 _p33,_r1,0;shl.b32 _r124,_r130,5;
+mul.lo.s32 _r127,_r130,48;@_p33 bra _L5;shl.b32 _r2,_r129,2;shl.b32 _r3,_r130,2;shl.b32 _r4,_r129,3;shl.b32 _r5,_r130,3;shl.b32 _r61,_r129,4;cvt.u64.u32 _d13,_r61;shl.b32 _r62,_r130,4;
+cvt.u64.u32 _d14,_r62;mul.wide.u32 _d15,_r62,2;neg.s32 _r6,_r62;mul.wide.u32 _d16,_r62,4;mul.wide.u32 _d17,_r62,3;shl.b32 _r7,_r130,6;mul.lo.s32 _r8,_r130,-48;neg.s32 _r9,_r124;_L6: .pragma "nounroll";
+min.u64 _d18,_d95,1073741824;sub.s64 _d58,_d96,_d97;cvt.u32.u64 _r63,_d58;and.b32 _r10,_r63,15;cvt.u32.u64 _r11,_d18;cvt.u32.u64 _r64,_d97;neg.s32 _r65,_r64;and.b32 _r12,_r65,15;
+setp.lt.u32 _p39,_r12,_r10;selp.b32 _r13,16,0,_p39;or.b32 _r66,_r13,_r12;min.u32 _r14,_r66,_r11;sub.s32 _r67,_r11,_r14;neg.s32 _r68,_r63;and.b32 _r69,_r68,15;max.u32 _r70,_r67,_r69;
+sub.s32 _r71,_r70,_r69;and.b32 _r16,_r71,-16;or.b64 _d60,_d18,_d96;or.b64 _d61,_d60,_d97;cvt.u32.u64 _r17,_d61;and.b32 _r72,_r17,7;setp.eq.b32 _p40,_r72,0;sub.s32 _r128,_r11,_r16;@_p40 bra _L7;
+and.b32 _r73,_r17,3;setp.eq.b32 _p41,_r73,0;@_p41 bra _L8;setp.ge.u32 _p42,_r129,_r128;mov.b32 _r135,_r129;@_p42 bra _L9;_L10: .pragma "nounroll";setp.lt.u32 _p43,_r135,_r14;selp.b32 _r75,0,_r16,_p43;
+add.s32 _r76,_r75,_r135;cvt.u64.u32 _d64,_r76;add.s64 _d63,_d97,_d64;add.s64 _d62,_d96,_d64;ld.global.u8 _r74,[_d62];st.global.u8 [_d63],_r74;add.s32 _r135,_r135,_r130;setp.lt.u32 _p44,_r135,_r128;
+@_p44 bra _L10;bra.uni _L9;_L7: setp.ge.u32 _p48,_r4,_r128;@_p48 bra _L9;mov.b32 _r134,_r4;_L11: .pragma "nounroll";setp.lt.u32 _p49,_r134,_r14;selp.b32 _r80,0,_r16,_p49;add.s32 _r81,_r80,_r134;
+cvt.u64.u32 _d71,_r81;add.s64 _d70,_d97,_d71;add.s64 _d69,_d96,_d71;ld.global.u64 _d68,[_d69];st.global.u64 [_d70],_d68;add.s32 _r134,_r134,_r5;setp.lt.u32 _p50,_r134,_r128;@_p50 bra _L11;bra.uni _L9;
+_L8: setp.ge.u32 _p45,_r2,_r128;@_p45 bra _L9;mov.b32 _r136,_r2;_L12: .pragma "nounroll";setp.lt.u32 _p46,_r136,_r14;selp.b32 _r78,0,_r16,_p46;add.s32 _r79,_r78,_r136;cvt.u64.u32 _d67,_r79;
+add.s64 _d66,_d97,_d67;add.s64 _d65,_d96,_d67;ld.global.u32 _r77,[_d65];st.global.u32 [_d66],_r77;add.s32 _r136,_r136,_r3;setp.lt.u32 _p47,_r136,_r128;@_p47 bra _L12;_L9: shr.u32 _r15,_r71,4;
+setp.ne.b32 _p51,_r10,0;sub.s32 _r125,_r15,_r129;cvt.u32.u64 _r126,_d14;@_p51 bra _L13;bra.uni _L14;_L13: shl.b32 _r150,_r125,4;setp.gt.s32 _p52,_r150,0;@_p52 bra _L15;bra.uni _L16;_L15:
+cvt.u64.u32 _d59,_r14;add.s64 _d19,_d96,_d59;cvt.u32.u64 _r18,_d19;add.s32 _r82,_r13,_r12;cvt.u64.u32 _d72,_r82;min.u64 _d73,_d95,_d72;add.s64 _d109,_d97,_d73;add.s64 _d108,_d109,_d14;
+add.s64 _d74,_d96,_d73;and.b64 _d107,_d74,-16;add.s64 _d106,_d14,_d107;bra.uni _L17;_L18: add.s64 _d79,_d13,_d108;shf.r.wrap.b32 _r96,_r159,_r158,_r93;shf.r.wrap.b32 _r97,_r158,_r157,_r93;
+shf.r.wrap.b32 _r98,_r157,_r156,_r93;shf.r.wrap.b32 _r99,_r156,_r155,_r93;st.global.v4.u32 [_d79],{_r96,_r97,_r98,_r99};_L19: add.s64 _d109,_d109,_d15;add.s64 _d108,_d108,_d15;
+add.s64 _d107,_d107,_d15;add.s64 _d106,_d106,_d15;sub.s32 _r150,_r150,_r124;setp.gt.s32 _p57,_r150,0;@_p57 bra _L17;bra.uni _L16;_L17: .pragma "nounroll";add.s64 _d75,_d13,_d107;
+ld.global.v4.u32 {_r169,_r164,_r83,_r84},[_d75];add.s64 _d76,_d75,16;ld.global.v4.u32 {_r85,_r86,_r87,_r88},[_d76];setp.gt.s32 _p53,_r150,_r126;mov.b32 _r20,0;mov.b32 _r21,_r20;mov.b32 _r22,_r20;
+mov.b32 _r23,_r20;mov.b32 _r24,_r20;mov.b32 _r25,_r20;mov.b32 _r26,_r20;mov.b32 _r159,_r20;@_p53 bra _L20;bra.uni _L21;_L20: add.s64 _d77,_d13,_d106;ld.global.v4.u32 {_r159,_r26,_r25,_r24},[_d77];
+add.s64 _d78,_d77,16;ld.global.v4.u32 {_r23,_r22,_r21,_r20},[_d78];_L21: and.b32 _r27,_r18,8;setp.eq.b32 _p54,_r27,0;mov.b32 _r160,_r86;mov.b32 _r161,_r85;mov.b32 _r162,_r84;mov.b32 _r163,_r83;
+@_p54 bra _L22;mov.b32 _r160,_r88;mov.b32 _r161,_r87;mov.b32 _r162,_r86;mov.b32 _r163,_r85;mov.b32 _r164,_r84;mov.b32 _r169,_r83;_L22: and.b32 _r19,_r18,4;setp.eq.b32 _p55,_r19,0;mov.b32 _r165,_r161;
+mov.b32 _r166,_r162;mov.b32 _r167,_r163;mov.b32 _r168,_r164;@_p55 bra _L23;mov.b32 _r165,_r160;mov.b32 _r166,_r161;mov.b32 _r167,_r162;mov.b32 _r168,_r163;mov.b32 _r169,_r164;_L23:
+add.s64 _d21,_d13,_d109;shl.b32 _r94,_r18,3;and.b32 _r93,_r94,24;shf.r.wrap.b32 _r89,_r169,_r168,_r93;shf.r.wrap.b32 _r90,_r168,_r167,_r93;shf.r.wrap.b32 _r91,_r167,_r166,_r93;
+shf.r.wrap.b32 _r92,_r166,_r165,_r93;st.global.v4.u32 [_d21],{_r89,_r90,_r91,_r92};add.s32 _r95,_r6,_r150;setp.gt.s32 _p56,_r95,0;@_p56 bra _L24;bra.uni _L19;_L24: mov.b32 _r151,_r22;
+mov.b32 _r152,_r23;mov.b32 _r153,_r24;mov.b32 _r154,_r25;@_p54 bra _L25;mov.b32 _r151,_r20;mov.b32 _r152,_r21;mov.b32 _r153,_r22;mov.b32 _r154,_r23;mov.b32 _r26,_r24;mov.b32 _r159,_r25;_L25:
+mov.b32 _r155,_r152;mov.b32 _r156,_r153;mov.b32 _r157,_r154;mov.b32 _r158,_r26;@_p55 bra _L18;mov.b32 _r155,_r151;mov.b32 _r156,_r152;mov.b32 _r157,_r153;mov.b32 _r158,_r154;mov.b32 _r159,_r26;
+bra.uni _L18;_L14: shl.b32 _r137,_r125,4;setp.lt.s32 _p58,_r137,1;@_p58 bra _L16;add.s32 _r100,_r13,_r12;cvt.u64.u32 _d80,_r100;min.u64 _d81,_d95,_d80;add.s64 _d105,_d97,_d81;add.s64 _d104,_d105,_d17;
+add.s64 _d103,_d105,_d15;add.s64 _d102,_d105,_d14;add.s64 _d101,_d96,_d81;add.s64 _d100,_d101,_d17;add.s64 _d99,_d101,_d15;add.s64 _d98,_d101,_d14;bra.uni _L26;_L27: add.s64 _d105,_d105,_d16;
+add.s64 _d104,_d104,_d16;add.s64 _d103,_d103,_d16;add.s64 _d102,_d102,_d16;add.s64 _d101,_d101,_d16;add.s64 _d100,_d100,_d16;add.s64 _d99,_d99,_d16;add.s64 _d98,_d98,_d16;sub.s32 _r137,_r137,_r7;
+setp.gt.s32 _p65,_r137,0;@_p65 bra _L26;bra.uni _L16;_L26: .pragma "nounroll";add.s64 _d82,_d13,_d101;ld.global.v4.u32 {_r101,_r102,_r103,_r104},[_d82];setp.gt.s32 _p59,_r137,_r126;mov.b32 _r142,0;
+mov.b32 _r138,_r142;mov.b32 _r139,_r142;mov.b32 _r140,_r142;mov.b32 _r141,_r142;@_p59 bra _L28;bra.uni _L29;_L28: add.s64 _d83,_d13,_d98;ld.global.v4.u32 {_r138,_r139,_r140,_r141},[_d83];_L29:
+setp.le.s32 _p60,_r137,_r124;mov.b32 _r143,_r142;mov.b32 _r144,_r142;mov.b32 _r145,_r142;@_p60 bra _L30;add.s64 _d84,_d13,_d99;ld.global.v4.u32 {_r142,_r143,_r144,_r145},[_d84];_L30:
+setp.le.s32 _p61,_r137,_r127;mov.b32 _r146,0;mov.b32 _r147,_r146;mov.b32 _r148,_r146;mov.b32 _r149,_r146;@_p61 bra _L31;add.s64 _d85,_d13,_d100;ld.global.v4.u32 {_r146,_r147,_r148,_r149},[_d85];_L31:
+add.s64 _d20,_d13,_d105;st.global.v4.u32 [_d20],{_r101,_r102,_r103,_r104};add.s32 _r105,_r6,_r137;setp.gt.s32 _p62,_r105,0;@_p62 bra _L32;bra.uni _L33;_L32: add.s64 _d86,_d13,_d102;
+st.global.v4.u32 [_d86],{_r138,_r139,_r140,_r141};_L33: add.s32 _r106,_r9,_r137;setp.lt.s32 _p63,_r106,1;@_p63 bra _L34;add.s64 _d87,_d13,_d103;st.global.v4.u32 [_d87],{_r142,_r143,_r144,_r145};_L34:
+add.s32 _r107,_r8,_r137;setp.lt.s32 _p64,_r107,1;@_p64 bra _L27;add.s64 _d88,_d13,_d104;st.global.v4.u32 [_d88],{_r146,_r147,_r148,_r149};bra.uni _L27;_L16: sub.s64 _d95,_d95,_d18;
+setp.eq.b64 _p66,_d95,0;@_p66 bra _L4;add.s64 _d97,_d97,_d18;add.s64 _d96,_d96,_d18;bra.uni _L6;_L5: shl.b32 _r56,_r129,4;cvt.u64.u32 _d23,_r56;sub.s64 _d112,_d95,_d23;setp.lt.s64 _p34,_d112,1;
+@_p34 bra _L4;shl.b32 _r55,_r130,4;cvt.u64.u32 _d22,_r55;add.s64 _d111,_d96,_d23;add.s64 _d110,_d97,_d23;shl.b64 _d24,_d22,2;bra.uni _L35;_L36: add.s64 _d110,_d57,_d22;mov.b64 _d110,_d110;
+add.s64 _d111,_d111,_d24;mov.b64 _d111,_d111;sub.s64 _d112,_d112,_d24;setp.gt.s64 _p38,_d112,0;@_p38 bra _L35;bra.uni _L4;_L35: .pragma "nounroll";cvt.u32.u64 _r28,_d22;min.u64 _d51,_d112,1073741824;
+cvt.u32.u64 _r29,_d51;ld.global.v4.u32 {_r57,_r58,_r59,_r60},[_d111];setp.lt.u32 _p35,_r28,_r29;mov.b32 _r174,0;mov.b32 _r170,_r174;mov.b32 _r171,_r174;mov.b32 _r172,_r174;mov.b32 _r173,_r174;
+@_p35 bra _L37;bra.uni _L38;_L37: add.s64 _d52,_d111,_d22;ld.global.v4.u32 {_r170,_r171,_r172,_r173},[_d52];_L38: setp.ge.u32 _p36,_r124,_r29;mov.b32 _r175,_r174;mov.b32 _r176,_r174;
+mov.b32 _r177,_r174;@_p36 bra _L39;shl.b64 _d54,_d22,1;add.s64 _d53,_d54,_d111;ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d53];_L39: setp.ge.u32 _p37,_r127,_r29;mov.b32 _r178,0;mov.b32 _r179,_r178;
+mov.b32 _r180,_r178;mov.b32 _r181,_r178;@_p37 bra _L40;mad.lo.s64 _d55,_d22,3,_d111;ld.global.v4.u32 {_r178,_r179,_r180,_r181},[_d55];_L40: st.global.v4.u32 [_d110],{_r57,_r58,_r59,_r60};
+add.s64 _d25,_d110,_d22;@_p35 bra _L41;bra.uni _L42;_L41: st.global.v4.u32 [_d25],{_r170,_r171,_r172,_r173};_L42: add.s64 _d56,_d25,_d22;@_p36 bra _L43;
+st.global.v4.u32 [_d56],{_r174,_r175,_r176,_r177};_L43: add.s64 _d57,_d56,_d22;@_p37 bra _L36;st.global.v4.u32 [_d57],{_r178,_r179,_r180,_r181};bra.uni _L36;_L4: setp.eq.b32 _p67,_r129,0;
+mov.b32 _r183,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r183,0; setp.ne.u32 part,_r132,0;@part barrier.red.popc.u32 _r108,_r131,_r132,vote; @!part barrier.red.popc.u32 _r108,0,vote; }
+mov.b32 _r182,_r183;@_p67 bra _L44;bra.uni _L45;_L44: mov.b64 _d30,%20;mov.u32 _r109,%%lanemask_lt; shr.u32 _r109,_r109,31;cvt.u64.u32 _d90,_r109;or.b64 _d89,_d11,_d90;mov.b64 _d89,_d89;
+cvt.u32.u64 _r111,_d9;bfe.u32 _r112,_r111,1,1;or.b32 _r110,_r109,_r112;mov.b32 _r110,_r110;setp.ne.b32 _p68,_r110,0;@_p68 bra _L46;bra.uni _L47;_L46: fence.acq_rel.gpu;bra.uni _L48;_L47:
+fence.acq_rel.sys;_L48: setp.ne.b32 _p69,_r32,0;mov.b64 _d93,_d93;mov.b64 _d94,_d94;mov.b32 _r133,_r133;and.b32 _r116,_r133,_r110;cvt.u32.u64 _r30,_d94;{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d93; }
+xor.b32 _r117,_r30,_r31;{ .reg .b32 tmp; mov.b64 {tmp,_r118},_d94; }or.b32 _r119,_r117,_r116;or.b32 _r113,_r119,_r118;mov.b32 _r113,_r113;or.b32 _r120,_r113,_r32;setp.eq.b32 _p70,_r113,0;
+and.pred _p71,_p69,_p70;selp.b32 _r114,1,0,_p71;setp.eq.b32 _p72,_r120,0;selp.b32 _r115,1,0,_p72;{ .reg .pred add,set; setp.ne.u32 add,_r114,0; setp.ne.u32 set,_r115,0;
+@add red.relaxed.sys.global.add.u64 [_d89],_d30; @set st.relaxed.sys.global.u64 [_d89],_d30; }@_p70 bra _L49;shr.u64 _d26,_d94,32;setp.eq.b64 _p73,_d26,0;sub.s32 _r121,_r30,_r31;
+setp.gt.s32 _p74,_r121,-1;and.pred _p75,_p73,_p74;mov.b32 _r182,1;@_p75 bra _L50;bra.uni _L45;_L50: setp.eq.b32 _p1,_r32,0;fence.acq_rel.sys;selp.b32 _r122,1,0,_p1;
+{ .reg .pred add,set; setp.ne.u32 add,_r32,0; setp.ne.u32 set,_r122,0;@add red.relaxed.sys.global.add.u64 [_d89],_d30; @set st.relaxed.sys.global.u64 [_d89],_d30; }_L49: add.s64 _d91,_d12,520;
+mov.b64 _d92,0;st.relaxed.gpu.global.u64 [_d91],_d92;mov.b32 _r182,_r183;_L45: { .reg .pred vote,part; setp.ne.u32 vote,_r182,0; setp.ne.u32 part,_r132,0;
+@part barrier.red.popc.u32 _r123,_r131,_r132,vote; @!part barrier.red.popc.u32 _r123,0,vote; }setp.eq.b32 _p76,_r123,0;@_p76 bra _L0;_L2: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r183,0;_L0:
+mov.b32 _v0,_r183;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2085,22 +2091,24 @@ PEAL_DEVICE peal_status_t peal_put_signal_warpgroup(peal_remote_view_t dst, uint
 
 PEAL_DEVICE peal_status_t peal_put_value_signal(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<35>;.reg .b32 _r<20>;.reg .b64 _d<37>;mov.b32 _r2,%15;setp.gt.u32 _p3,_r2,1;mov.b32 _r19,1;@_p3 bra _L0;mov.b64 _d2,%11;mov.b64 _d12,%10;mov.b64 _d11,%9;mov.b64 _d9,%5;
-mov.b64 _d8,%3;mov.b64 _d7,%2;mov.b32 _r4,%18;mov.b32 _r3,%17;mov.b64 _d13,%14;mov.b32 _r1,%8;mov.b64 _d10,%6;cvt.u64.u32 _d34,_r1;max.u64 _d15,_d7,_d34;sub.s64 _d16,_d15,_d34;
-setp.lt.u64 _p4,_d10,_d16;shr.u64 _d17,_d9,48;cvt.u32.u64 _r5,_d17;and.b32 _r6,_r5,255;setp.le.u32 _p5,_r3,_r6;add.s32 _r7,_r1,-1;setp.lt.u32 _p6,_r7,8;and.pred _p7,_p4,_p6;and.pred _p8,_p7,_p5;
-and.b32 _r8,_r4,-10;setp.ne.b32 _p9,_r8,0;max.u64 _d18,_d12,8;add.s64 _d19,_d18,-8;setp.lt.u64 _p10,_d13,_d19;and.b64 _d20,_d2,-3;and.b64 _d3,_d8,-4;or.b64 _d21,_d3,1;setp.eq.b64 _p11,_d20,_d21;
-add.s64 _d4,_d11,_d13;and.b64 _d22,_d4,7;setp.eq.b64 _p12,_d22,0;and.pred _p13,_p11,_p12;and.pred _p14,_p13,_p10;and.pred _p15,_p14,_p8;not.pred _p16,_p15;or.pred _p17,_p9,_p16;@_p17 bra _L1;
-mov.b64 _d1,%1;mov.b64 _d36,%7;mul.wide.u32 _d26,_r3,640;add.s64 _d23,_d3,_d26;ld.relaxed.gpu.global.u64 _d30,[_d23];add.s64 _d24,_d23,384;ld.relaxed.gpu.global.u64 _d31,[_d24];add.s64 _d25,_d23,276;
-ld.relaxed.gpu.global.u32 _r12,[_d25];add.s64 _d35,_d1,_d10;setp.eq.b32 _p18,_r1,4;@_p18 bra _L2;setp.ne.b32 _p19,_r1,8;@_p19 bra _L3;and.b64 _d28,_d35,7;setp.ne.b64 _p21,_d28,0;@_p21 bra _L3;
-st.global.u64 [_d35],_d36;bra.uni _L4;_L2: and.b64 _d27,_d35,3;setp.eq.b64 _p20,_d27,0;@_p20 bra _L5;_L3: .pragma "nounroll";cvt.u32.u64 _r10,_d36;st.global.u8 [_d35],_r10;add.s64 _d35,_d35,1;
-shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p22,_d34,0;@_p22 bra _L3;_L4: mov.b64 _d14,%16;mov.u32 _r11,%%lanemask_lt; shr.u32 _r11,_r11,31;cvt.u64.u32 _d29,_r11;or.b64 _d5,_d4,_d29;
-and.b64 _d6,_d2,2;setp.ne.b64 _p23,_d6,0;@_p23 bra _L6;fence.acq_rel.sys;bra.uni _L7;_L6: fence.acq_rel.gpu;_L7: setp.eq.b64 _p24,_d6,0;mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r12,_r12;
-setp.eq.b32 _p25,_r12,0;setp.eq.b32 _p2,_r2,0;setp.ne.b32 _p26,_r2,0;or.pred _p1,_p24,_p25;setp.lt.u64 _p27,_d31,4294967296;cvt.u32.u64 _r15,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d30; }
-sub.s32 _r17,_r15,_r16;setp.gt.s32 _p28,_r17,-1;and.pred _p29,_p27,_p28;and.pred _p30,_p1,_p29;and.pred _p31,_p26,_p30;selp.b32 _r13,1,0,_p31;and.pred _p32,_p30,_p2;selp.b32 _r14,1,0,_p32;
-{ .reg .pred add,set; setp.ne.u32 add,_r13,0; setp.ne.u32 set,_r14,0;@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }not.pred _p33,_p29;@_p33 bra _L1;
-not.pred _p34,_p1;@_p34 bra _L8;bra.uni _L9;_L8: selp.b32 _r18,1,0,_p2;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r2,0; setp.ne.u32 set,_r18,0;
-@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }_L9: add.s64 _d32,_d23,520;mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r19,0;bra.uni _L0;
-_L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r19,0;_L0: mov.b32 _v0,_r19;bra _end;_L5: cvt.u32.u64 _r9,_d36;st.global.u32 [_d35],_r9;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<32>;.reg .b32 _r<29>;.reg .b64 _d<36>;mov.b32 _r4,%15;setp.gt.u32 _p2,_r4,1;mov.b32 _r28,1;@_p2 bra _L0;mov.b64 _d9,%11;mov.b64 _d12,%10;mov.b64 _d8,%9;mov.b64 _d6,%5;
+mov.b64 _d5,%3;mov.b64 _d4,%2;mov.b32 _r6,%18;mov.b32 _r5,%17;mov.b64 _d10,%14;mov.b32 _r3,%8;mov.b64 _d7,%6;cvt.u64.u32 _d33,_r3;max.u64 _d14,_d4,_d33;sub.s64 _d15,_d14,_d33;setp.lt.u64 _p3,_d7,_d15;
+shr.u64 _d16,_d6,48;cvt.u32.u64 _r9,_d16;and.b32 _r10,_r9,255;setp.le.u32 _p4,_r5,_r10;add.s32 _r11,_r3,-1;setp.lt.u32 _p5,_r11,8;and.pred _p6,_p3,_p5;and.pred _p7,_p6,_p4;and.b32 _r12,_r6,-10;
+setp.ne.b32 _p8,_r12,0;setp.lt.u64 _p9,_d10,_d12;add.s64 _d17,_d10,8;mov.b64 _d12,_d12;setp.lt.u64 _p10,_d17,_d12;and.pred _p11,_p9,_p10;and.b64 _d18,_d9,-3;and.b64 _d2,_d5,-4;or.b64 _d19,_d2,1;
+setp.eq.b64 _p12,_d18,_d19;and.pred _p13,_p12,_p11;add.s64 _d20,_d8,_d10;and.b64 _d21,_d20,7;setp.eq.b64 _p14,_d21,0;and.pred _p15,_p14,_p13;and.pred _p16,_p7,_p15;not.pred _p17,_p16;
+mov.u32 _r7,%%lanemask_lt; shr.u32 _r7,_r7,31;cvt.u64.u32 _d22,_r7;or.b64 _d13,_d20,_d22;mov.b64 _d13,_d13;cvt.u32.u64 _r13,_d9;bfe.u32 _r14,_r13,1,1;or.b32 _r8,_r7,_r14;mov.b32 _r8,_r8;
+or.pred _p18,_p8,_p17;@_p18 bra _L1;mov.b64 _d1,%1;mov.b64 _d35,%7;mul.wide.u32 _d26,_r5,640;add.s64 _d23,_d2,_d26;ld.relaxed.gpu.global.u64 _d29,[_d23];add.s64 _d24,_d23,384;
+ld.relaxed.gpu.global.u64 _d30,[_d24];add.s64 _d25,_d23,392;ld.relaxed.gpu.global.u32 _r17,[_d25];add.s64 _d34,_d1,_d7;setp.eq.b32 _p19,_r3,4;@_p19 bra _L2;setp.ne.b32 _p20,_r3,8;@_p20 bra _L3;
+and.b64 _d28,_d34,7;setp.ne.b64 _p22,_d28,0;@_p22 bra _L3;st.global.u64 [_d34],_d35;bra.uni _L4;_L2: and.b64 _d27,_d34,3;setp.eq.b64 _p21,_d27,0;@_p21 bra _L5;_L3: .pragma "nounroll";
+cvt.u32.u64 _r16,_d35;st.global.u8 [_d34],_r16;add.s64 _d34,_d34,1;shr.u64 _d35,_d35,8;add.s64 _d33,_d33,-1;setp.ne.b64 _p23,_d33,0;@_p23 bra _L3;_L4: mov.b64 _d11,%16;setp.ne.b32 _p24,_r8,0;
+@_p24 bra _L6;bra.uni _L7;_L6: fence.acq_rel.gpu;bra.uni _L8;_L7: fence.acq_rel.sys;_L8: setp.ne.b32 _p25,_r4,0;mov.b64 _d29,_d29;mov.b64 _d30,_d30;mov.b32 _r17,_r17;and.b32 _r21,_r17,_r8;
+cvt.u32.u64 _r1,_d30;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d29; }xor.b32 _r22,_r1,_r2;{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d30; }or.b32 _r24,_r22,_r21;or.b32 _r18,_r24,_r23;mov.b32 _r18,_r18;
+or.b32 _r25,_r18,_r4;setp.eq.b32 _p26,_r18,0;and.pred _p27,_p25,_p26;selp.b32 _r19,1,0,_p27;setp.eq.b32 _p28,_r25,0;selp.b32 _r20,1,0,_p28;
+{ .reg .pred add,set; setp.ne.u32 add,_r19,0; setp.ne.u32 set,_r20,0;@add red.relaxed.sys.global.add.u64 [_d13],_d11; @set st.relaxed.sys.global.u64 [_d13],_d11; }@_p26 bra _L9;shr.u64 _d3,_d30,32;
+setp.eq.b64 _p29,_d3,0;sub.s32 _r26,_r1,_r2;setp.gt.s32 _p30,_r26,-1;and.pred _p31,_p29,_p30;@_p31 bra _L10;bra.uni _L1;_L10: setp.eq.b32 _p1,_r4,0;fence.acq_rel.sys;selp.b32 _r27,1,0,_p1;
+{ .reg .pred add,set; setp.ne.u32 add,_r4,0; setp.ne.u32 set,_r27,0;@add red.relaxed.sys.global.add.u64 [_d13],_d11; @set st.relaxed.sys.global.u64 [_d13],_d11; }_L9: add.s64 _d31,_d23,520;
+mov.b64 _d32,0;st.relaxed.gpu.global.u64 [_d31],_d32;mov.b32 _r28,0;bra.uni _L0;_L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r28,0;_L0: mov.b32 _v0,_r28;bra _end;_L5: cvt.u32.u64 _r15,_d35;
+st.global.u32 [_d34],_r15;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2111,24 +2119,26 @@ _L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r19,0;_L0: mov.b32 _v0,_r19;bra _e
 
 PEAL_DEVICE peal_status_t peal_put_value_signal_warp(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<36>;.reg .b32 _r<28>;.reg .b64 _d<37>;mov.b32 _r3,%15;setp.gt.u32 _p3,_r3,1;mov.b32 _r27,1;@_p3 bra _L0;mov.b64 _d2,%11;mov.b64 _d12,%10;mov.b64 _d11,%9;mov.b64 _d9,%5;
-mov.b64 _d8,%3;mov.b64 _d7,%2;mov.b32 _r5,%18;mov.b32 _r4,%17;mov.b64 _d13,%14;mov.b32 _r2,%8;mov.b64 _d10,%6;mov.b32 _r6,1;mov.b32 _r7,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r1,vote,_r7; }cvt.u64.u32 _d34,_r2;max.u64 _d15,_d7,_d34;sub.s64 _d16,_d15,_d34;setp.lt.u64 _p4,_d10,_d16;shr.u64 _d17,_d9,48;
-cvt.u32.u64 _r9,_d17;and.b32 _r10,_r9,255;setp.le.u32 _p5,_r4,_r10;add.s32 _r11,_r2,-1;setp.lt.u32 _p6,_r11,8;and.pred _p7,_p4,_p6;and.pred _p8,_p7,_p5;and.b32 _r12,_r5,-10;max.u64 _d18,_d12,8;
-add.s64 _d19,_d18,-8;setp.lt.u64 _p9,_d13,_d19;and.b64 _d20,_d2,-3;and.b64 _d3,_d8,-4;or.b64 _d21,_d3,1;setp.eq.b64 _p10,_d20,_d21;add.s64 _d4,_d11,_d13;and.b64 _d22,_d4,7;setp.eq.b64 _p11,_d22,0;
-and.pred _p12,_p10,_p11;and.pred _p13,_p12,_p9;and.pred _p14,_p13,_p8;not.pred _p15,_p14;bar.warp.sync _r1;mov.u32 _r8,%%lanemask_lt;and.b32 _r13,_r8,_r1;or.b32 _r14,_r13,_r12;setp.ne.b32 _p16,_r14,0;
-mov.b32 _r27,0;or.pred _p17,_p15,_p16;mov.b32 _r26,_r27;@_p17 bra _L1;mov.b64 _d1,%1;mov.b64 _d36,%7;mul.wide.u32 _d26,_r4,640;add.s64 _d23,_d3,_d26;ld.relaxed.gpu.global.u64 _d30,[_d23];
-add.s64 _d24,_d23,384;ld.relaxed.gpu.global.u64 _d31,[_d24];add.s64 _d25,_d23,276;ld.relaxed.gpu.global.u32 _r18,[_d25];add.s64 _d35,_d1,_d10;setp.eq.b32 _p18,_r2,4;@_p18 bra _L2;
-setp.ne.b32 _p19,_r2,8;@_p19 bra _L3;and.b64 _d28,_d35,7;setp.ne.b64 _p21,_d28,0;@_p21 bra _L3;st.global.u64 [_d35],_d36;bra.uni _L4;_L2: and.b64 _d27,_d35,3;setp.eq.b64 _p20,_d27,0;@_p20 bra _L5;_L3:
-.pragma "nounroll";cvt.u32.u64 _r16,_d36;st.global.u8 [_d35],_r16;add.s64 _d35,_d35,1;shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p22,_d34,0;@_p22 bra _L3;_L4: mov.b64 _d14,%16;
-mov.u32 _r17,%%lanemask_lt; shr.u32 _r17,_r17,31;cvt.u64.u32 _d29,_r17;or.b64 _d5,_d4,_d29;and.b64 _d6,_d2,2;setp.ne.b64 _p23,_d6,0;@_p23 bra _L6;fence.acq_rel.sys;bra.uni _L7;_L6: fence.acq_rel.gpu;
-_L7: setp.eq.b64 _p24,_d6,0;mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r18,_r18;setp.eq.b32 _p25,_r18,0;setp.eq.b32 _p2,_r3,0;setp.ne.b32 _p26,_r3,0;or.pred _p1,_p24,_p25;
-setp.lt.u64 _p27,_d31,4294967296;cvt.u32.u64 _r21,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d30; }sub.s32 _r23,_r21,_r22;setp.gt.s32 _p28,_r23,-1;and.pred _p29,_p27,_p28;and.pred _p30,_p1,_p29;
-and.pred _p31,_p26,_p30;selp.b32 _r19,1,0,_p31;and.pred _p32,_p30,_p2;selp.b32 _r20,1,0,_p32;{ .reg .pred add,set; setp.ne.u32 add,_r19,0; setp.ne.u32 set,_r20,0;
-@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }not.pred _p33,_p29;mov.b32 _r26,_r27;@_p33 bra _L1;not.pred _p34,_p1;@_p34 bra _L8;bra.uni _L9;_L8:
-selp.b32 _r24,1,0,_p2;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r3,0; setp.ne.u32 set,_r24,0;@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }
-_L9: add.s64 _d32,_d23,520;mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r26,1;_L1: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r26,0; vote.sync.ballot.b32 _r25,vote,_r1; }
-setp.ne.b32 _p35,_r25,0;@_p35 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r27;bra _end;_L5: cvt.u32.u64 _r15,_d36;st.global.u32 [_d35],_r15;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<33>;.reg .b32 _r<37>;.reg .b64 _d<36>;mov.b32 _r5,%15;setp.gt.u32 _p2,_r5,1;mov.b32 _r36,1;@_p2 bra _L0;mov.b64 _d9,%11;mov.b64 _d12,%10;mov.b64 _d8,%9;mov.b64 _d6,%5;
+mov.b64 _d5,%3;mov.b64 _d4,%2;mov.b32 _r7,%18;mov.b32 _r6,%17;mov.b64 _d10,%14;mov.b32 _r4,%8;mov.b64 _d7,%6;mov.b32 _r8,1;mov.b32 _r9,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r8,0; vote.sync.ballot.b32 _r1,vote,_r9; }cvt.u64.u32 _d33,_r4;max.u64 _d14,_d4,_d33;sub.s64 _d15,_d14,_d33;setp.lt.u64 _p3,_d7,_d15;shr.u64 _d16,_d6,48;
+cvt.u32.u64 _r13,_d16;and.b32 _r14,_r13,255;setp.le.u32 _p4,_r6,_r14;add.s32 _r15,_r4,-1;setp.lt.u32 _p5,_r15,8;and.pred _p6,_p3,_p5;and.pred _p7,_p6,_p4;and.b32 _r16,_r7,-10;
+setp.lt.u64 _p8,_d10,_d12;add.s64 _d17,_d10,8;mov.b64 _d12,_d12;setp.lt.u64 _p9,_d17,_d12;and.pred _p10,_p8,_p9;and.b64 _d18,_d9,-3;and.b64 _d2,_d5,-4;or.b64 _d19,_d2,1;setp.eq.b64 _p11,_d18,_d19;
+and.pred _p12,_p11,_p10;add.s64 _d20,_d8,_d10;and.b64 _d21,_d20,7;setp.eq.b64 _p13,_d21,0;and.pred _p14,_p13,_p12;and.pred _p15,_p7,_p14;not.pred _p16,_p15;
+mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;cvt.u64.u32 _d22,_r10;or.b64 _d13,_d20,_d22;mov.b64 _d13,_d13;cvt.u32.u64 _r17,_d9;bfe.u32 _r18,_r17,1,1;or.b32 _r11,_r10,_r18;mov.b32 _r11,_r11;
+bar.warp.sync _r1;mov.u32 _r12,%%lanemask_lt;and.b32 _r19,_r12,_r1;or.b32 _r20,_r19,_r16;setp.ne.b32 _p17,_r20,0;mov.b32 _r36,0;or.pred _p18,_p16,_p17;mov.b32 _r35,_r36;@_p18 bra _L1;mov.b64 _d1,%1;
+mov.b64 _d35,%7;mul.wide.u32 _d26,_r6,640;add.s64 _d23,_d2,_d26;ld.relaxed.gpu.global.u64 _d29,[_d23];add.s64 _d24,_d23,384;ld.relaxed.gpu.global.u64 _d30,[_d24];add.s64 _d25,_d23,392;
+ld.relaxed.gpu.global.u32 _r23,[_d25];add.s64 _d34,_d1,_d7;setp.eq.b32 _p19,_r4,4;@_p19 bra _L2;setp.ne.b32 _p20,_r4,8;@_p20 bra _L3;and.b64 _d28,_d34,7;setp.ne.b64 _p22,_d28,0;@_p22 bra _L3;
+st.global.u64 [_d34],_d35;bra.uni _L4;_L2: and.b64 _d27,_d34,3;setp.eq.b64 _p21,_d27,0;@_p21 bra _L5;_L3: .pragma "nounroll";cvt.u32.u64 _r22,_d35;st.global.u8 [_d34],_r22;add.s64 _d34,_d34,1;
+shr.u64 _d35,_d35,8;add.s64 _d33,_d33,-1;setp.ne.b64 _p23,_d33,0;@_p23 bra _L3;_L4: mov.b64 _d11,%16;setp.ne.b32 _p24,_r11,0;@_p24 bra _L6;bra.uni _L7;_L6: fence.acq_rel.gpu;bra.uni _L8;_L7:
+fence.acq_rel.sys;_L8: setp.ne.b32 _p25,_r5,0;mov.b64 _d29,_d29;mov.b64 _d30,_d30;mov.b32 _r23,_r23;and.b32 _r27,_r23,_r11;cvt.u32.u64 _r2,_d30;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d29; }
+xor.b32 _r28,_r2,_r3;{ .reg .b32 tmp; mov.b64 {tmp,_r29},_d30; }or.b32 _r30,_r28,_r27;or.b32 _r24,_r30,_r29;mov.b32 _r24,_r24;or.b32 _r31,_r24,_r5;setp.eq.b32 _p26,_r24,0;and.pred _p27,_p25,_p26;
+selp.b32 _r25,1,0,_p27;setp.eq.b32 _p28,_r31,0;selp.b32 _r26,1,0,_p28;{ .reg .pred add,set; setp.ne.u32 add,_r25,0; setp.ne.u32 set,_r26,0;
+@add red.relaxed.sys.global.add.u64 [_d13],_d11; @set st.relaxed.sys.global.u64 [_d13],_d11; }@_p26 bra _L9;shr.u64 _d3,_d30,32;setp.eq.b64 _p29,_d3,0;sub.s32 _r32,_r2,_r3;setp.gt.s32 _p30,_r32,-1;
+and.pred _p31,_p29,_p30;mov.b32 _r35,_r36;@_p31 bra _L10;bra.uni _L1;_L10: setp.eq.b32 _p1,_r5,0;fence.acq_rel.sys;selp.b32 _r33,1,0,_p1;
+{ .reg .pred add,set; setp.ne.u32 add,_r5,0; setp.ne.u32 set,_r33,0;@add red.relaxed.sys.global.add.u64 [_d13],_d11; @set st.relaxed.sys.global.u64 [_d13],_d11; }_L9: add.s64 _d31,_d23,520;
+mov.b64 _d32,0;st.relaxed.gpu.global.u64 [_d31],_d32;mov.b32 _r35,1;_L1: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r35,0; vote.sync.ballot.b32 _r34,vote,_r1; }setp.ne.b32 _p32,_r34,0;
+@_p32 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r36;bra _end;_L5: cvt.u32.u64 _r21,_d35;st.global.u32 [_d34],_r21;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2140,28 +2150,29 @@ setp.ne.b32 _p35,_r25,0;@_p35 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_signal_block_view(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<38>;.reg .b32 _r<44>;.reg .b64 _d<37>;mov.b32 _r2,%15;setp.gt.u32 _p3,_r2,1;mov.b32 _r43,1;@_p3 bra _L0;mov.b32 _r4,%18;mov.b32 _r3,%17;mov.b64 _d13,%14;mov.b32 _r1,%8;
-mov.b64 _d12,%6;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%9;mov.b64 _d6,%10;mov.b64 _d7,%11;mov.u32 _r5,%19;setp.eq.b32 _p4,_r5,0;mov.u32 _r6,%%ntid.x;mov.u32 _r7,%%ntid.y;
-mov.u32 _r8,%%tid.z;mov.u32 _r9,%%tid.y;mad.lo.s32 _r11,_r8,_r7,_r9;mov.u32 _r10,%%tid.x;mad.lo.s32 _r39,_r11,_r6,_r10;mov.b32 _r42,0;mov.b32 _r40,_r42;mov.b32 _r41,_r42;@_p4 bra _L1;
-mul.lo.s32 _r13,_r7,_r6;mov.u32 _r12,%%ntid.z;mul.lo.s32 _r14,_r13,_r12;and.b32 _r15,_r39,-128;sub.s32 _r16,_r14,_r15;min.u32 _r17,_r16,128;and.b32 _r18,_r17,31;setp.eq.b32 _p5,_r18,0;
-and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;selp.b32 _r41,_r17,_r20,_p5;shr.u32 _r21,_r39,7;sub.s32 _r40,15,_r21;and.b32 _r39,_r39,127;_L1: cvt.u64.u32 _d34,_r1;max.u64 _d15,_d2,_d34;
-sub.s64 _d16,_d15,_d34;setp.lt.u64 _p6,_d12,_d16;shr.u64 _d17,_d4,48;cvt.u32.u64 _r23,_d17;and.b32 _r24,_r23,255;setp.le.u32 _p7,_r3,_r24;add.s32 _r25,_r1,-1;setp.lt.u32 _p8,_r25,8;
-and.pred _p9,_p6,_p8;and.pred _p10,_p9,_p7;and.b32 _r26,_r4,-10;max.u64 _d18,_d6,8;add.s64 _d19,_d18,-8;setp.lt.u64 _p11,_d13,_d19;and.b64 _d20,_d7,-3;and.b64 _d8,_d3,-4;or.b64 _d21,_d8,1;
-setp.eq.b64 _p12,_d20,_d21;add.s64 _d9,_d5,_d13;and.b64 _d22,_d9,7;setp.eq.b64 _p13,_d22,0;and.pred _p14,_p12,_p13;and.pred _p15,_p14,_p11;and.pred _p16,_p15,_p10;not.pred _p17,_p16;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r42,0; setp.ne.u32 part,_r41,0;@part barrier.red.popc.u32 _r22,_r40,_r41,vote; @!part barrier.red.popc.u32 _r22,0,vote; }or.b32 _r27,_r39,_r26;
-setp.ne.b32 _p18,_r27,0;or.pred _p19,_p17,_p18;@_p19 bra _L2;mov.b64 _d36,%7;mov.b64 _d1,%1;mul.wide.u32 _d26,_r3,640;add.s64 _d23,_d8,_d26;ld.relaxed.gpu.global.u64 _d30,[_d23];add.s64 _d24,_d23,384;
-ld.relaxed.gpu.global.u64 _d31,[_d24];add.s64 _d25,_d23,276;ld.relaxed.gpu.global.u32 _r31,[_d25];add.s64 _d35,_d1,_d12;setp.eq.b32 _p20,_r1,4;@_p20 bra _L3;setp.ne.b32 _p21,_r1,8;@_p21 bra _L4;
-and.b64 _d28,_d35,7;setp.ne.b64 _p23,_d28,0;@_p23 bra _L4;st.global.u64 [_d35],_d36;bra.uni _L5;_L3: and.b64 _d27,_d35,3;setp.eq.b64 _p22,_d27,0;@_p22 bra _L6;_L4: .pragma "nounroll";
-cvt.u32.u64 _r29,_d36;st.global.u8 [_d35],_r29;add.s64 _d35,_d35,1;shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p24,_d34,0;@_p24 bra _L4;_L5: mov.b64 _d14,%16;
-mov.u32 _r30,%%lanemask_lt; shr.u32 _r30,_r30,31;cvt.u64.u32 _d29,_r30;or.b64 _d10,_d9,_d29;and.b64 _d11,_d7,2;setp.ne.b64 _p25,_d11,0;@_p25 bra _L7;fence.acq_rel.sys;bra.uni _L8;_L7:
-fence.acq_rel.gpu;_L8: setp.eq.b64 _p26,_d11,0;mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r31,_r31;setp.eq.b32 _p27,_r31,0;setp.eq.b32 _p2,_r2,0;setp.ne.b32 _p28,_r2,0;or.pred _p1,_p26,_p27;
-setp.lt.u64 _p29,_d31,4294967296;cvt.u32.u64 _r34,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d30; }sub.s32 _r36,_r34,_r35;setp.gt.s32 _p30,_r36,-1;and.pred _p31,_p29,_p30;and.pred _p32,_p1,_p31;
-and.pred _p33,_p28,_p32;selp.b32 _r32,1,0,_p33;and.pred _p34,_p32,_p2;selp.b32 _r33,1,0,_p34;{ .reg .pred add,set; setp.ne.u32 add,_r32,0; setp.ne.u32 set,_r33,0;
-@add red.relaxed.sys.global.add.u64 [_d10],_d14; @set st.relaxed.sys.global.u64 [_d10],_d14; }not.pred _p35,_p31;@_p35 bra _L2;not.pred _p36,_p1;@_p36 bra _L9;bra.uni _L10;_L9: selp.b32 _r37,1,0,_p2;
-fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r2,0; setp.ne.u32 set,_r37,0;@add red.relaxed.sys.global.add.u64 [_d10],_d14; @set st.relaxed.sys.global.u64 [_d10],_d14; }_L10:
-add.s64 _d32,_d23,520;mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r42,1;_L2: { .reg .pred vote,part; setp.ne.u32 vote,_r42,0; setp.ne.u32 part,_r41,0;
-@part barrier.red.popc.u32 _r38,_r40,_r41,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.ne.b32 _p37,_r38,0;mov.b32 _r43,0;@_p37 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r43;
-bra _end;_L6: cvt.u32.u64 _r28,_d36;st.global.u32 [_d35],_r28;bra.uni _L5;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<35>;.reg .b32 _r<53>;.reg .b64 _d<36>;mov.b32 _r4,%15;setp.gt.u32 _p2,_r4,1;mov.b32 _r52,1;@_p2 bra _L0;mov.b32 _r6,%18;mov.b32 _r5,%17;mov.b64 _d10,%14;mov.b32 _r3,%8;
+mov.b64 _d9,%6;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%9;mov.b64 _d12,%10;mov.b64 _d6,%11;mov.u32 _r7,%19;setp.eq.b32 _p3,_r7,0;mov.u32 _r8,%%ntid.x;mov.u32 _r9,%%ntid.y;
+mov.u32 _r10,%%tid.z;mov.u32 _r11,%%tid.y;mad.lo.s32 _r13,_r10,_r9,_r11;mov.u32 _r12,%%tid.x;mad.lo.s32 _r48,_r13,_r8,_r12;mov.b32 _r51,0;mov.b32 _r49,_r51;mov.b32 _r50,_r51;@_p3 bra _L1;
+mul.lo.s32 _r15,_r9,_r8;mov.u32 _r14,%%ntid.z;mul.lo.s32 _r16,_r15,_r14;and.b32 _r17,_r48,-128;sub.s32 _r18,_r16,_r17;min.u32 _r19,_r18,128;and.b32 _r20,_r19,31;setp.eq.b32 _p4,_r20,0;
+and.b32 _r21,_r19,224;add.s32 _r22,_r21,32;selp.b32 _r50,_r19,_r22,_p4;shr.u32 _r23,_r48,7;sub.s32 _r49,15,_r23;and.b32 _r48,_r48,127;_L1: cvt.u64.u32 _d33,_r3;max.u64 _d14,_d2,_d33;
+sub.s64 _d15,_d14,_d33;setp.lt.u64 _p5,_d9,_d15;shr.u64 _d16,_d4,48;cvt.u32.u64 _r27,_d16;and.b32 _r28,_r27,255;setp.le.u32 _p6,_r5,_r28;add.s32 _r29,_r3,-1;setp.lt.u32 _p7,_r29,8;
+and.pred _p8,_p5,_p7;and.pred _p9,_p8,_p6;and.b32 _r30,_r6,-10;setp.lt.u64 _p10,_d10,_d12;add.s64 _d17,_d10,8;mov.b64 _d12,_d12;setp.lt.u64 _p11,_d17,_d12;and.pred _p12,_p10,_p11;and.b64 _d18,_d6,-3;
+and.b64 _d7,_d3,-4;or.b64 _d19,_d7,1;setp.eq.b64 _p13,_d18,_d19;and.pred _p14,_p13,_p12;add.s64 _d20,_d5,_d10;and.b64 _d21,_d20,7;setp.eq.b64 _p15,_d21,0;and.pred _p16,_p15,_p14;
+and.pred _p17,_p9,_p16;not.pred _p18,_p17;mov.u32 _r24,%%lanemask_lt; shr.u32 _r24,_r24,31;cvt.u64.u32 _d22,_r24;or.b64 _d13,_d20,_d22;mov.b64 _d13,_d13;cvt.u32.u64 _r31,_d6;bfe.u32 _r32,_r31,1,1;
+or.b32 _r25,_r24,_r32;mov.b32 _r25,_r25;{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r50,0;
+@part barrier.red.popc.u32 _r26,_r49,_r50,vote; @!part barrier.red.popc.u32 _r26,0,vote; }or.b32 _r33,_r48,_r30;setp.ne.b32 _p19,_r33,0;or.pred _p20,_p19,_p18;@_p20 bra _L2;mov.b64 _d35,%7;
+mov.b64 _d1,%1;mul.wide.u32 _d26,_r5,640;add.s64 _d23,_d7,_d26;ld.relaxed.gpu.global.u64 _d29,[_d23];add.s64 _d24,_d23,384;ld.relaxed.gpu.global.u64 _d30,[_d24];add.s64 _d25,_d23,392;
+ld.relaxed.gpu.global.u32 _r36,[_d25];add.s64 _d34,_d1,_d9;setp.eq.b32 _p21,_r3,4;@_p21 bra _L3;setp.ne.b32 _p22,_r3,8;@_p22 bra _L4;and.b64 _d28,_d34,7;setp.ne.b64 _p24,_d28,0;@_p24 bra _L4;
+st.global.u64 [_d34],_d35;bra.uni _L5;_L3: and.b64 _d27,_d34,3;setp.eq.b64 _p23,_d27,0;@_p23 bra _L6;_L4: .pragma "nounroll";cvt.u32.u64 _r35,_d35;st.global.u8 [_d34],_r35;add.s64 _d34,_d34,1;
+shr.u64 _d35,_d35,8;add.s64 _d33,_d33,-1;setp.ne.b64 _p25,_d33,0;@_p25 bra _L4;_L5: mov.b64 _d11,%16;setp.ne.b32 _p26,_r25,0;@_p26 bra _L7;bra.uni _L8;_L7: fence.acq_rel.gpu;bra.uni _L9;_L8:
+fence.acq_rel.sys;_L9: setp.ne.b32 _p27,_r4,0;mov.b64 _d29,_d29;mov.b64 _d30,_d30;mov.b32 _r36,_r36;and.b32 _r40,_r36,_r25;cvt.u32.u64 _r1,_d30;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d29; }
+xor.b32 _r41,_r1,_r2;{ .reg .b32 tmp; mov.b64 {tmp,_r42},_d30; }or.b32 _r43,_r41,_r40;or.b32 _r37,_r43,_r42;mov.b32 _r37,_r37;or.b32 _r44,_r37,_r4;setp.eq.b32 _p28,_r37,0;and.pred _p29,_p27,_p28;
+selp.b32 _r38,1,0,_p29;setp.eq.b32 _p30,_r44,0;selp.b32 _r39,1,0,_p30;{ .reg .pred add,set; setp.ne.u32 add,_r38,0; setp.ne.u32 set,_r39,0;
+@add red.relaxed.sys.global.add.u64 [_d13],_d11; @set st.relaxed.sys.global.u64 [_d13],_d11; }@_p28 bra _L10;shr.u64 _d8,_d30,32;setp.eq.b64 _p31,_d8,0;sub.s32 _r45,_r1,_r2;setp.gt.s32 _p32,_r45,-1;
+and.pred _p33,_p31,_p32;@_p33 bra _L11;bra.uni _L2;_L11: setp.eq.b32 _p1,_r4,0;fence.acq_rel.sys;selp.b32 _r46,1,0,_p1;{ .reg .pred add,set; setp.ne.u32 add,_r4,0; setp.ne.u32 set,_r46,0;
+@add red.relaxed.sys.global.add.u64 [_d13],_d11; @set st.relaxed.sys.global.u64 [_d13],_d11; }_L10: add.s64 _d31,_d23,520;mov.b64 _d32,0;st.relaxed.gpu.global.u64 [_d31],_d32;mov.b32 _r51,1;_L2:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r50,0;@part barrier.red.popc.u32 _r47,_r49,_r50,vote; @!part barrier.red.popc.u32 _r47,0,vote; }setp.ne.b32 _p34,_r47,0;
+mov.b32 _r52,0;@_p34 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r52;bra _end;_L6: cvt.u32.u64 _r34,_d35;st.global.u32 [_d34],_r34;bra.uni _L5;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2179,17 +2190,18 @@ PEAL_DEVICE peal_status_t peal_put_value_signal_warpgroup(peal_remote_view_t dst
 
 PEAL_DEVICE peal_status_t peal_signal_add(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<21>;.reg .b32 _r<14>;.reg .b64 _d<23>;mov.b32 _r1,%8;mov.b64 _d6,%1;mov.b64 _d1,%3;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r2,_t;}mov.b64 _d7,%2;mov.b64 _d8,%6;
-mov.b32 _r3,%9;max.u64 _d9,_d7,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p2,_d8,_d10;setp.le.u32 _p3,_r1,_r2;and.pred _p4,_p2,_p3;and.b32 _r4,_r3,-10;setp.eq.b32 _p5,_r4,0;and.pred _p6,_p4,_p5;
-and.b64 _d11,_d1,1;setp.ne.b64 _p7,_d11,0;add.s64 _d2,_d6,_d8;and.b64 _d12,_d2,7;setp.eq.b64 _p8,_d12,0;and.pred _p9,_p7,_p8;and.pred _p10,_p9,_p6;not.pred _p11,_p10;@_p11 bra _L0;mov.b64 _d5,%7;
-and.b64 _d16,_d1,-4;mul.wide.u32 _d17,_r1,640;add.s64 _d13,_d16,_d17;ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d13,384;ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d13,276;
-ld.relaxed.gpu.global.u32 _r6,[_d15];mov.u32 _r5,%%lanemask_lt; shr.u32 _r5,_r5,31;cvt.u64.u32 _d18,_r5;or.b64 _d3,_d2,_d18;and.b64 _d4,_d1,2;setp.ne.b64 _p12,_d4,0;@_p12 bra _L1;fence.acq_rel.sys;
-bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p13,_d4,0;mov.b64 _d19,_d19;mov.b64 _d20,_d20;mov.b32 _r6,_r6;setp.eq.b32 _p14,_r6,0;or.pred _p1,_p13,_p14;setp.lt.u64 _p15,_d20,4294967296;
-cvt.u32.u64 _r9,_d20;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d19; }sub.s32 _r11,_r9,_r10;setp.gt.s32 _p16,_r11,-1;and.pred _p17,_p15,_p16;and.pred _p18,_p1,_p17;selp.b32 _r7,1,0,_p18;mov.b32 _r8,0;
-{ .reg .pred add,set; setp.ne.u32 add,_r7,0; setp.ne.u32 set,_r8,0;@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }not.pred _p19,_p17;@_p19 bra _L0;
-not.pred _p20,_p1;@_p20 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;mov.b32 _r12,1;mov.b32 _r13,0;{ .reg .pred add,set; setp.ne.u32 add,_r12,0; setp.ne.u32 set,_r13,0;
-@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }_L4: add.s64 _d21,_d13,520;mov.b64 _d22,0;st.relaxed.gpu.global.u64 [_d21],_d22;bra.uni _L5;_L0:
-mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<18>;.reg .b32 _r<22>;.reg .b64 _d<22>;mov.b32 _r3,%8;mov.b64 _d6,%1;mov.b64 _d1,%3;mov.b64 _d5,%2;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r4,_t;}mov.b64 _d7,%6;
+mov.b32 _r5,%9;setp.gt.u32 _p1,_r3,_r4;and.b32 _r6,_r5,-10;setp.ne.b32 _p2,_r6,0;setp.ge.u64 _p3,_d7,_d5;add.s64 _d8,_d7,8;mov.b64 _d5,_d5;setp.ge.u64 _p4,_d8,_d5;or.pred _p5,_p3,_p4;
+and.b64 _d9,_d1,1;setp.ne.b64 _p6,_d9,0;not.pred _p7,_p6;or.pred _p8,_p7,_p5;add.s64 _d2,_d6,_d7;and.b64 _d10,_d2,7;setp.ne.b64 _p9,_d10,0;or.pred _p10,_p9,_p8;or.pred _p11,_p1,_p10;
+or.pred _p12,_p2,_p11;@_p12 bra _L0;mov.b64 _d4,%7;and.b64 _d15,_d1,-4;mul.wide.u32 _d16,_r3,640;add.s64 _d12,_d15,_d16;mov.u32 _r7,%%lanemask_lt; shr.u32 _r7,_r7,31;cvt.u64.u32 _d17,_r7;
+or.b64 _d11,_d2,_d17;mov.b64 _d11,_d11;cvt.u32.u64 _r9,_d1;bfe.u32 _r10,_r9,1,1;or.b32 _r8,_r7,_r10;mov.b32 _r8,_r8;ld.relaxed.gpu.global.u64 _d18,[_d12];add.s64 _d13,_d12,384;
+ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d12,392;ld.relaxed.gpu.global.u32 _r11,[_d14];setp.ne.b32 _p13,_r8,0;@_p13 bra _L1;bra.uni _L2;_L1: fence.acq_rel.gpu;bra.uni _L3;_L2:
+fence.acq_rel.sys;_L3: mov.b64 _d18,_d18;mov.b64 _d19,_d19;mov.b32 _r11,_r11;and.b32 _r15,_r11,_r8;cvt.u32.u64 _r1,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d18; }xor.b32 _r16,_r1,_r2;
+{ .reg .b32 tmp; mov.b64 {tmp,_r17},_d19; }or.b32 _r18,_r16,_r15;or.b32 _r12,_r18,_r17;mov.b32 _r12,_r12;setp.eq.b32 _p14,_r12,0;selp.b32 _r13,1,0,_p14;mov.b32 _r14,0;
+{ .reg .pred add,set; setp.ne.u32 add,_r13,0; setp.ne.u32 set,_r14,0;@add red.relaxed.sys.global.add.u64 [_d11],_d4; @set st.relaxed.sys.global.u64 [_d11],_d4; }@_p14 bra _L4;shr.u64 _d3,_d19,32;
+setp.eq.b64 _p15,_d3,0;sub.s32 _r19,_r1,_r2;setp.gt.s32 _p16,_r19,-1;and.pred _p17,_p15,_p16;@_p17 bra _L5;bra.uni _L0;_L5: fence.acq_rel.sys;mov.b32 _r20,1;mov.b32 _r21,0;
+{ .reg .pred add,set; setp.ne.u32 add,_r20,0; setp.ne.u32 set,_r21,0;@add red.relaxed.sys.global.add.u64 [_d11],_d4; @set st.relaxed.sys.global.u64 [_d11],_d4; }_L4: add.s64 _d20,_d12,520;
+mov.b64 _d21,0;st.relaxed.gpu.global.u64 [_d20],_d21;bra.uni _L6;_L0: mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2200,19 +2212,20 @@ mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_signal_add_warp(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<23>;.reg .b32 _r<21>;.reg .b64 _d<25>;mov.b32 _r4,1;mov.b32 _r5,-1;{ .reg .pred vote; setp.ne.u32 vote,_r4,0; vote.sync.ballot.b32 _r1,vote,_r5; }bar.warp.sync _r1;
-mov.u32 _r6,%%lanemask_lt;and.b32 _r7,_r6,_r1;setp.ne.b32 _p2,_r7,0;mov.b32 _r20,0;@_p2 bra _L0;mov.b64 _d7,%5;mov.b64 _d1,%3;mov.b64 _d6,%2;mov.b64 _d5,%1;mov.b32 _r3,%9;mov.b32 _r2,%8;
-mov.b64 _d8,%6;max.u64 _d10,_d6,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p3,_d8,_d11;shr.u64 _d12,_d7,48;cvt.u32.u64 _r8,_d12;and.b32 _r9,_r8,255;setp.le.u32 _p4,_r2,_r9;and.pred _p5,_p3,_p4;
-and.b32 _r10,_r3,-10;setp.eq.b32 _p6,_r10,0;and.pred _p7,_p5,_p6;and.b64 _d13,_d1,1;setp.ne.b64 _p8,_d13,0;add.s64 _d2,_d5,_d8;and.b64 _d14,_d2,7;setp.eq.b64 _p9,_d14,0;and.pred _p10,_p8,_p9;
-and.pred _p11,_p10,_p7;not.pred _p12,_p11;@_p12 bra _L0;mov.b64 _d9,%7;and.b64 _d18,_d1,-4;mul.wide.u32 _d19,_r2,640;add.s64 _d15,_d18,_d19;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;
-ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,276;ld.relaxed.gpu.global.u32 _r12,[_d17];mov.u32 _r11,%%lanemask_lt; shr.u32 _r11,_r11,31;cvt.u64.u32 _d20,_r11;or.b64 _d3,_d2,_d20;
-and.b64 _d4,_d1,2;setp.ne.b64 _p13,_d4,0;@_p13 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p14,_d4,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r12,_r12;
-setp.eq.b32 _p15,_r12,0;or.pred _p1,_p14,_p15;setp.lt.u64 _p16,_d22,4294967296;cvt.u32.u64 _r14,_d22;{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d21; }sub.s32 _r16,_r14,_r15;setp.gt.s32 _p17,_r16,-1;
-and.pred _p18,_p16,_p17;and.pred _p19,_p1,_p18;selp.b32 _r13,1,0,_p19;mov.b32 _r20,0;{ .reg .pred add,set; setp.ne.u32 add,_r13,0; setp.ne.u32 set,_r20,0;
-@add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }not.pred _p20,_p18;@_p20 bra _L0;not.pred _p21,_p1;@_p21 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;
-mov.b32 _r17,1;mov.b32 _r18,0;{ .reg .pred add,set; setp.ne.u32 add,_r17,0; setp.ne.u32 set,_r18,0;@add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }_L4:
-add.s64 _d23,_d15,520;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r20,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r20,0; vote.sync.ballot.b32 _r19,vote,_r1; }
-setp.ne.b32 _p22,_r19,0;@_p22 bra _L5;mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<20>;.reg .b32 _r<29>;.reg .b64 _d<24>;mov.b32 _r6,1;mov.b32 _r7,-1;{ .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r1,vote,_r7; }bar.warp.sync _r1;
+mov.u32 _r8,%%lanemask_lt;and.b32 _r9,_r8,_r1;setp.ne.b32 _p1,_r9,0;mov.b32 _r28,0;@_p1 bra _L0;mov.b64 _d5,%5;mov.b64 _d1,%3;mov.b64 _d8,%2;mov.b64 _d4,%1;mov.b32 _r5,%9;mov.b32 _r4,%8;
+mov.b64 _d6,%6;shr.u64 _d9,_d5,48;cvt.u32.u64 _r10,_d9;and.b32 _r11,_r10,255;setp.gt.u32 _p2,_r4,_r11;and.b32 _r12,_r5,-10;setp.ne.b32 _p3,_r12,0;setp.ge.u64 _p4,_d6,_d8;add.s64 _d10,_d6,8;
+mov.b64 _d8,_d8;setp.ge.u64 _p5,_d10,_d8;or.pred _p6,_p4,_p5;and.b64 _d11,_d1,1;setp.ne.b64 _p7,_d11,0;not.pred _p8,_p7;or.pred _p9,_p8,_p6;add.s64 _d2,_d4,_d6;and.b64 _d12,_d2,7;
+setp.ne.b64 _p10,_d12,0;or.pred _p11,_p10,_p9;or.pred _p12,_p2,_p11;or.pred _p13,_p3,_p12;@_p13 bra _L0;mov.b64 _d7,%7;and.b64 _d17,_d1,-4;mul.wide.u32 _d18,_r4,640;add.s64 _d14,_d17,_d18;
+mov.u32 _r13,%%lanemask_lt; shr.u32 _r13,_r13,31;cvt.u64.u32 _d19,_r13;or.b64 _d13,_d2,_d19;mov.b64 _d13,_d13;cvt.u32.u64 _r15,_d1;bfe.u32 _r16,_r15,1,1;or.b32 _r14,_r13,_r16;mov.b32 _r14,_r14;
+ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d14,384;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d14,392;ld.relaxed.gpu.global.u32 _r17,[_d16];setp.ne.b32 _p14,_r14,0;@_p14 bra _L1;
+bra.uni _L2;_L1: fence.acq_rel.gpu;bra.uni _L3;_L2: fence.acq_rel.sys;_L3: mov.b64 _d20,_d20;mov.b64 _d21,_d21;mov.b32 _r17,_r17;and.b32 _r20,_r17,_r14;cvt.u32.u64 _r2,_d21;
+{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d20; }xor.b32 _r21,_r2,_r3;{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d21; }or.b32 _r23,_r21,_r20;or.b32 _r18,_r23,_r22;mov.b32 _r18,_r18;setp.eq.b32 _p15,_r18,0;
+selp.b32 _r19,1,0,_p15;mov.b32 _r28,0;{ .reg .pred add,set; setp.ne.u32 add,_r19,0; setp.ne.u32 set,_r28,0;@add red.relaxed.sys.global.add.u64 [_d13],_d7; @set st.relaxed.sys.global.u64 [_d13],_d7; }
+@_p15 bra _L4;shr.u64 _d3,_d21,32;setp.eq.b64 _p16,_d3,0;sub.s32 _r24,_r2,_r3;setp.gt.s32 _p17,_r24,-1;and.pred _p18,_p16,_p17;@_p18 bra _L5;bra.uni _L0;_L5: fence.acq_rel.sys;mov.b32 _r25,1;
+mov.b32 _r26,0;{ .reg .pred add,set; setp.ne.u32 add,_r25,0; setp.ne.u32 set,_r26,0;@add red.relaxed.sys.global.add.u64 [_d13],_d7; @set st.relaxed.sys.global.u64 [_d13],_d7; }_L4:
+add.s64 _d22,_d14,520;mov.b64 _d23,0;st.relaxed.gpu.global.u64 [_d22],_d23;mov.b32 _r28,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r28,0; vote.sync.ballot.b32 _r27,vote,_r1; }
+setp.ne.b32 _p19,_r27,0;@_p19 bra _L6;mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2224,23 +2237,24 @@ setp.ne.b32 _p22,_r19,0;@_p22 bra _L5;mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_add_block_view(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<25>;.reg .b32 _r<37>;.reg .b64 _d<25>;mov.u32 _r3,%10;setp.eq.b32 _p2,_r3,0;mov.u32 _r4,%%ntid.x;mov.u32 _r5,%%ntid.y;mov.u32 _r6,%%tid.z;mov.u32 _r7,%%tid.y;
-mad.lo.s32 _r9,_r6,_r5,_r7;mov.u32 _r8,%%tid.x;mad.lo.s32 _r33,_r9,_r4,_r8;mov.b32 _r36,0;mov.b32 _r34,_r36;mov.b32 _r35,_r36;@_p2 bra _L0;mul.lo.s32 _r11,_r5,_r4;mov.u32 _r10,%%ntid.z;
-mul.lo.s32 _r12,_r11,_r10;and.b32 _r13,_r33,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;setp.eq.b32 _p3,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;
-selp.b32 _r35,_r15,_r18,_p3;shr.u32 _r19,_r33,7;sub.s32 _r34,15,_r19;and.b32 _r33,_r33,127;_L0: { .reg .pred vote,part; setp.ne.u32 vote,_r36,0; setp.ne.u32 part,_r35,0;
-@part barrier.red.popc.u32 _r20,_r34,_r35,vote; @!part barrier.red.popc.u32 _r20,0,vote; }setp.ne.b32 _p4,_r33,0;@_p4 bra _L1;mov.b32 _r2,%9;mov.b32 _r1,%8;mov.b64 _d8,%6;mov.b64 _d1,%1;
-mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;max.u64 _d10,_d2,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p5,_d8,_d11;shr.u64 _d12,_d4,48;cvt.u32.u64 _r21,_d12;and.b32 _r22,_r21,255;setp.le.u32 _p6,_r1,_r22;
-and.pred _p7,_p5,_p6;and.b32 _r23,_r2,-10;setp.eq.b32 _p8,_r23,0;and.pred _p9,_p7,_p8;and.b64 _d13,_d3,1;setp.ne.b64 _p10,_d13,0;add.s64 _d5,_d1,_d8;and.b64 _d14,_d5,7;setp.eq.b64 _p11,_d14,0;
-and.pred _p12,_p10,_p11;and.pred _p13,_p12,_p9;not.pred _p14,_p13;@_p14 bra _L1;mov.b64 _d9,%7;and.b64 _d18,_d3,-4;mul.wide.u32 _d19,_r1,640;add.s64 _d15,_d18,_d19;
-ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,276;ld.relaxed.gpu.global.u32 _r25,[_d17];
-mov.u32 _r24,%%lanemask_lt; shr.u32 _r24,_r24,31;cvt.u64.u32 _d20,_r24;or.b64 _d6,_d5,_d20;and.b64 _d7,_d3,2;setp.ne.b64 _p15,_d7,0;@_p15 bra _L2;fence.acq_rel.sys;bra.uni _L3;_L2: fence.acq_rel.gpu;
-_L3: setp.eq.b64 _p16,_d7,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r25,_r25;setp.eq.b32 _p17,_r25,0;or.pred _p1,_p16,_p17;setp.lt.u64 _p18,_d22,4294967296;cvt.u32.u64 _r27,_d22;
-{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d21; }sub.s32 _r29,_r27,_r28;setp.gt.s32 _p19,_r29,-1;and.pred _p20,_p18,_p19;and.pred _p21,_p1,_p20;selp.b32 _r26,1,0,_p21;mov.b32 _r36,0;
-{ .reg .pred add,set; setp.ne.u32 add,_r26,0; setp.ne.u32 set,_r36,0;@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }not.pred _p22,_p20;@_p22 bra _L1;
-not.pred _p23,_p1;@_p23 bra _L4;bra.uni _L5;_L4: fence.acq_rel.sys;mov.b32 _r30,1;mov.b32 _r31,0;{ .reg .pred add,set; setp.ne.u32 add,_r30,0; setp.ne.u32 set,_r31,0;
-@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }_L5: add.s64 _d23,_d15,520;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r36,1;_L1:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r36,0; setp.ne.u32 part,_r35,0;@part barrier.red.popc.u32 _r32,_r34,_r35,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.ne.b32 _p24,_r32,0;
-@_p24 bra _L6;mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<22>;.reg .b32 _r<45>;.reg .b64 _d<24>;mov.u32 _r5,%10;setp.eq.b32 _p1,_r5,0;mov.u32 _r6,%%ntid.x;mov.u32 _r7,%%ntid.y;mov.u32 _r8,%%tid.z;mov.u32 _r9,%%tid.y;
+mad.lo.s32 _r11,_r8,_r7,_r9;mov.u32 _r10,%%tid.x;mad.lo.s32 _r41,_r11,_r6,_r10;mov.b32 _r44,0;mov.b32 _r42,_r44;mov.b32 _r43,_r44;@_p1 bra _L0;mul.lo.s32 _r13,_r7,_r6;mov.u32 _r12,%%ntid.z;
+mul.lo.s32 _r14,_r13,_r12;and.b32 _r15,_r41,-128;sub.s32 _r16,_r14,_r15;min.u32 _r17,_r16,128;and.b32 _r18,_r17,31;setp.eq.b32 _p2,_r18,0;and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;
+selp.b32 _r43,_r17,_r20,_p2;shr.u32 _r21,_r41,7;sub.s32 _r42,15,_r21;and.b32 _r41,_r41,127;_L0: { .reg .pred vote,part; setp.ne.u32 vote,_r44,0; setp.ne.u32 part,_r43,0;
+@part barrier.red.popc.u32 _r22,_r42,_r43,vote; @!part barrier.red.popc.u32 _r22,0,vote; }setp.ne.b32 _p3,_r41,0;@_p3 bra _L1;mov.b32 _r4,%9;mov.b32 _r3,%8;mov.b64 _d6,%6;mov.b64 _d1,%1;
+mov.b64 _d8,%2;mov.b64 _d2,%3;mov.b64 _d3,%5;shr.u64 _d9,_d3,48;cvt.u32.u64 _r23,_d9;and.b32 _r24,_r23,255;setp.gt.u32 _p4,_r3,_r24;and.b32 _r25,_r4,-10;setp.ne.b32 _p5,_r25,0;setp.ge.u64 _p6,_d6,_d8;
+add.s64 _d10,_d6,8;mov.b64 _d8,_d8;setp.ge.u64 _p7,_d10,_d8;or.pred _p8,_p6,_p7;and.b64 _d11,_d2,1;setp.ne.b64 _p9,_d11,0;not.pred _p10,_p9;or.pred _p11,_p10,_p8;add.s64 _d4,_d1,_d6;
+and.b64 _d12,_d4,7;setp.ne.b64 _p12,_d12,0;or.pred _p13,_p12,_p11;or.pred _p14,_p4,_p13;or.pred _p15,_p5,_p14;@_p15 bra _L1;mov.b64 _d7,%7;and.b64 _d17,_d2,-4;mul.wide.u32 _d18,_r3,640;
+add.s64 _d14,_d17,_d18;mov.u32 _r26,%%lanemask_lt; shr.u32 _r26,_r26,31;cvt.u64.u32 _d19,_r26;or.b64 _d13,_d4,_d19;mov.b64 _d13,_d13;cvt.u32.u64 _r28,_d2;bfe.u32 _r29,_r28,1,1;or.b32 _r27,_r26,_r29;
+mov.b32 _r27,_r27;ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d14,384;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d14,392;ld.relaxed.gpu.global.u32 _r30,[_d16];setp.ne.b32 _p16,_r27,0;
+@_p16 bra _L2;bra.uni _L3;_L2: fence.acq_rel.gpu;bra.uni _L4;_L3: fence.acq_rel.sys;_L4: mov.b64 _d20,_d20;mov.b64 _d21,_d21;mov.b32 _r30,_r30;and.b32 _r33,_r30,_r27;cvt.u32.u64 _r1,_d21;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d20; }xor.b32 _r34,_r1,_r2;{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d21; }or.b32 _r36,_r34,_r33;or.b32 _r31,_r36,_r35;mov.b32 _r31,_r31;setp.eq.b32 _p17,_r31,0;
+selp.b32 _r32,1,0,_p17;mov.b32 _r44,0;{ .reg .pred add,set; setp.ne.u32 add,_r32,0; setp.ne.u32 set,_r44,0;@add red.relaxed.sys.global.add.u64 [_d13],_d7; @set st.relaxed.sys.global.u64 [_d13],_d7; }
+@_p17 bra _L5;shr.u64 _d5,_d21,32;setp.eq.b64 _p18,_d5,0;sub.s32 _r37,_r1,_r2;setp.gt.s32 _p19,_r37,-1;and.pred _p20,_p18,_p19;@_p20 bra _L6;bra.uni _L1;_L6: fence.acq_rel.sys;mov.b32 _r38,1;
+mov.b32 _r39,0;{ .reg .pred add,set; setp.ne.u32 add,_r38,0; setp.ne.u32 set,_r39,0;@add red.relaxed.sys.global.add.u64 [_d13],_d7; @set st.relaxed.sys.global.u64 [_d13],_d7; }_L5:
+add.s64 _d22,_d14,520;mov.b64 _d23,0;st.relaxed.gpu.global.u64 [_d22],_d23;mov.b32 _r44,1;_L1: { .reg .pred vote,part; setp.ne.u32 vote,_r44,0; setp.ne.u32 part,_r43,0;
+@part barrier.red.popc.u32 _r40,_r42,_r43,vote; @!part barrier.red.popc.u32 _r40,0,vote; }setp.ne.b32 _p21,_r40,0;@_p21 bra _L7;mov.b32 _v0,0xffffffff;bra _end;_L7: mov.b32 _v0,0;_end: mov.b32 %0,_v0;
+})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2258,17 +2272,18 @@ PEAL_DEVICE peal_status_t peal_signal_add_warpgroup(peal_remote_view_t dst, uint
 
 PEAL_DEVICE peal_status_t peal_signal_set(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<21>;.reg .b32 _r<14>;.reg .b64 _d<23>;mov.b32 _r1,%8;mov.b64 _d6,%1;mov.b64 _d1,%3;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r2,_t;}mov.b64 _d7,%2;mov.b64 _d8,%6;
-mov.b32 _r3,%9;max.u64 _d9,_d7,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p2,_d8,_d10;setp.le.u32 _p3,_r1,_r2;and.pred _p4,_p2,_p3;and.b32 _r4,_r3,-10;setp.eq.b32 _p5,_r4,0;and.pred _p6,_p4,_p5;
-and.b64 _d11,_d1,1;setp.ne.b64 _p7,_d11,0;add.s64 _d2,_d6,_d8;and.b64 _d12,_d2,7;setp.eq.b64 _p8,_d12,0;and.pred _p9,_p7,_p8;and.pred _p10,_p9,_p6;not.pred _p11,_p10;@_p11 bra _L0;mov.b64 _d5,%7;
-and.b64 _d16,_d1,-4;mul.wide.u32 _d17,_r1,640;add.s64 _d13,_d16,_d17;ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d13,384;ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d13,276;
-ld.relaxed.gpu.global.u32 _r6,[_d15];mov.u32 _r5,%%lanemask_lt; shr.u32 _r5,_r5,31;cvt.u64.u32 _d18,_r5;or.b64 _d3,_d2,_d18;and.b64 _d4,_d1,2;setp.ne.b64 _p12,_d4,0;@_p12 bra _L1;fence.acq_rel.sys;
-bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p13,_d4,0;mov.b64 _d19,_d19;mov.b64 _d20,_d20;mov.b32 _r6,_r6;setp.eq.b32 _p14,_r6,0;or.pred _p1,_p13,_p14;setp.lt.u64 _p15,_d20,4294967296;
-cvt.u32.u64 _r9,_d20;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d19; }sub.s32 _r11,_r9,_r10;setp.gt.s32 _p16,_r11,-1;and.pred _p17,_p15,_p16;and.pred _p18,_p1,_p17;selp.b32 _r8,1,0,_p18;mov.b32 _r7,0;
-{ .reg .pred add,set; setp.ne.u32 add,_r7,0; setp.ne.u32 set,_r8,0;@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }not.pred _p19,_p17;@_p19 bra _L0;
-not.pred _p20,_p1;@_p20 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;mov.b32 _r12,0;mov.b32 _r13,1;{ .reg .pred add,set; setp.ne.u32 add,_r12,0; setp.ne.u32 set,_r13,0;
-@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }_L4: add.s64 _d21,_d13,520;mov.b64 _d22,0;st.relaxed.gpu.global.u64 [_d21],_d22;bra.uni _L5;_L0:
-mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<18>;.reg .b32 _r<22>;.reg .b64 _d<22>;mov.b32 _r3,%8;mov.b64 _d6,%1;mov.b64 _d1,%3;mov.b64 _d5,%2;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r4,_t;}mov.b64 _d7,%6;
+mov.b32 _r5,%9;setp.gt.u32 _p1,_r3,_r4;and.b32 _r6,_r5,-10;setp.ne.b32 _p2,_r6,0;setp.ge.u64 _p3,_d7,_d5;add.s64 _d8,_d7,8;mov.b64 _d5,_d5;setp.ge.u64 _p4,_d8,_d5;or.pred _p5,_p3,_p4;
+and.b64 _d9,_d1,1;setp.ne.b64 _p6,_d9,0;not.pred _p7,_p6;or.pred _p8,_p7,_p5;add.s64 _d2,_d6,_d7;and.b64 _d10,_d2,7;setp.ne.b64 _p9,_d10,0;or.pred _p10,_p9,_p8;or.pred _p11,_p1,_p10;
+or.pred _p12,_p2,_p11;@_p12 bra _L0;mov.b64 _d4,%7;and.b64 _d15,_d1,-4;mul.wide.u32 _d16,_r3,640;add.s64 _d12,_d15,_d16;mov.u32 _r7,%%lanemask_lt; shr.u32 _r7,_r7,31;cvt.u64.u32 _d17,_r7;
+or.b64 _d11,_d2,_d17;mov.b64 _d11,_d11;cvt.u32.u64 _r9,_d1;bfe.u32 _r10,_r9,1,1;or.b32 _r8,_r7,_r10;mov.b32 _r8,_r8;ld.relaxed.gpu.global.u64 _d18,[_d12];add.s64 _d13,_d12,384;
+ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d12,392;ld.relaxed.gpu.global.u32 _r11,[_d14];setp.ne.b32 _p13,_r8,0;@_p13 bra _L1;bra.uni _L2;_L1: fence.acq_rel.gpu;bra.uni _L3;_L2:
+fence.acq_rel.sys;_L3: mov.b64 _d18,_d18;mov.b64 _d19,_d19;mov.b32 _r11,_r11;and.b32 _r15,_r11,_r8;cvt.u32.u64 _r1,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d18; }xor.b32 _r16,_r1,_r2;
+{ .reg .b32 tmp; mov.b64 {tmp,_r17},_d19; }or.b32 _r18,_r16,_r15;or.b32 _r12,_r18,_r17;mov.b32 _r12,_r12;setp.eq.b32 _p14,_r12,0;selp.b32 _r14,1,0,_p14;mov.b32 _r13,0;
+{ .reg .pred add,set; setp.ne.u32 add,_r13,0; setp.ne.u32 set,_r14,0;@add red.relaxed.sys.global.add.u64 [_d11],_d4; @set st.relaxed.sys.global.u64 [_d11],_d4; }@_p14 bra _L4;shr.u64 _d3,_d19,32;
+setp.eq.b64 _p15,_d3,0;sub.s32 _r19,_r1,_r2;setp.gt.s32 _p16,_r19,-1;and.pred _p17,_p15,_p16;@_p17 bra _L5;bra.uni _L0;_L5: fence.acq_rel.sys;mov.b32 _r20,0;mov.b32 _r21,1;
+{ .reg .pred add,set; setp.ne.u32 add,_r20,0; setp.ne.u32 set,_r21,0;@add red.relaxed.sys.global.add.u64 [_d11],_d4; @set st.relaxed.sys.global.u64 [_d11],_d4; }_L4: add.s64 _d20,_d12,520;
+mov.b64 _d21,0;st.relaxed.gpu.global.u64 [_d20],_d21;bra.uni _L6;_L0: mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2279,19 +2294,20 @@ mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_signal_set_warp(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<23>;.reg .b32 _r<21>;.reg .b64 _d<25>;mov.b32 _r4,1;mov.b32 _r5,-1;{ .reg .pred vote; setp.ne.u32 vote,_r4,0; vote.sync.ballot.b32 _r1,vote,_r5; }bar.warp.sync _r1;
-mov.u32 _r6,%%lanemask_lt;and.b32 _r7,_r6,_r1;setp.ne.b32 _p2,_r7,0;mov.b32 _r20,0;@_p2 bra _L0;mov.b64 _d7,%5;mov.b64 _d1,%3;mov.b64 _d6,%2;mov.b64 _d5,%1;mov.b32 _r3,%9;mov.b32 _r2,%8;
-mov.b64 _d8,%6;max.u64 _d10,_d6,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p3,_d8,_d11;shr.u64 _d12,_d7,48;cvt.u32.u64 _r8,_d12;and.b32 _r9,_r8,255;setp.le.u32 _p4,_r2,_r9;and.pred _p5,_p3,_p4;
-and.b32 _r10,_r3,-10;setp.eq.b32 _p6,_r10,0;and.pred _p7,_p5,_p6;and.b64 _d13,_d1,1;setp.ne.b64 _p8,_d13,0;add.s64 _d2,_d5,_d8;and.b64 _d14,_d2,7;setp.eq.b64 _p9,_d14,0;and.pred _p10,_p8,_p9;
-and.pred _p11,_p10,_p7;not.pred _p12,_p11;@_p12 bra _L0;mov.b64 _d9,%7;and.b64 _d18,_d1,-4;mul.wide.u32 _d19,_r2,640;add.s64 _d15,_d18,_d19;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;
-ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,276;ld.relaxed.gpu.global.u32 _r12,[_d17];mov.u32 _r11,%%lanemask_lt; shr.u32 _r11,_r11,31;cvt.u64.u32 _d20,_r11;or.b64 _d3,_d2,_d20;
-and.b64 _d4,_d1,2;setp.ne.b64 _p13,_d4,0;@_p13 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p14,_d4,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r12,_r12;
-setp.eq.b32 _p15,_r12,0;or.pred _p1,_p14,_p15;setp.lt.u64 _p16,_d22,4294967296;cvt.u32.u64 _r14,_d22;{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d21; }sub.s32 _r16,_r14,_r15;setp.gt.s32 _p17,_r16,-1;
-and.pred _p18,_p16,_p17;and.pred _p19,_p1,_p18;selp.b32 _r13,1,0,_p19;mov.b32 _r20,0;{ .reg .pred add,set; setp.ne.u32 add,_r20,0; setp.ne.u32 set,_r13,0;
-@add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }not.pred _p20,_p18;@_p20 bra _L0;not.pred _p21,_p1;@_p21 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;
-mov.b32 _r17,0;mov.b32 _r18,1;{ .reg .pred add,set; setp.ne.u32 add,_r17,0; setp.ne.u32 set,_r18,0;@add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }_L4:
-add.s64 _d23,_d15,520;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r20,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r20,0; vote.sync.ballot.b32 _r19,vote,_r1; }
-setp.ne.b32 _p22,_r19,0;@_p22 bra _L5;mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<20>;.reg .b32 _r<29>;.reg .b64 _d<24>;mov.b32 _r6,1;mov.b32 _r7,-1;{ .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r1,vote,_r7; }bar.warp.sync _r1;
+mov.u32 _r8,%%lanemask_lt;and.b32 _r9,_r8,_r1;setp.ne.b32 _p1,_r9,0;mov.b32 _r28,0;@_p1 bra _L0;mov.b64 _d5,%5;mov.b64 _d1,%3;mov.b64 _d8,%2;mov.b64 _d4,%1;mov.b32 _r5,%9;mov.b32 _r4,%8;
+mov.b64 _d6,%6;shr.u64 _d9,_d5,48;cvt.u32.u64 _r10,_d9;and.b32 _r11,_r10,255;setp.gt.u32 _p2,_r4,_r11;and.b32 _r12,_r5,-10;setp.ne.b32 _p3,_r12,0;setp.ge.u64 _p4,_d6,_d8;add.s64 _d10,_d6,8;
+mov.b64 _d8,_d8;setp.ge.u64 _p5,_d10,_d8;or.pred _p6,_p4,_p5;and.b64 _d11,_d1,1;setp.ne.b64 _p7,_d11,0;not.pred _p8,_p7;or.pred _p9,_p8,_p6;add.s64 _d2,_d4,_d6;and.b64 _d12,_d2,7;
+setp.ne.b64 _p10,_d12,0;or.pred _p11,_p10,_p9;or.pred _p12,_p2,_p11;or.pred _p13,_p3,_p12;@_p13 bra _L0;mov.b64 _d7,%7;and.b64 _d17,_d1,-4;mul.wide.u32 _d18,_r4,640;add.s64 _d14,_d17,_d18;
+mov.u32 _r13,%%lanemask_lt; shr.u32 _r13,_r13,31;cvt.u64.u32 _d19,_r13;or.b64 _d13,_d2,_d19;mov.b64 _d13,_d13;cvt.u32.u64 _r15,_d1;bfe.u32 _r16,_r15,1,1;or.b32 _r14,_r13,_r16;mov.b32 _r14,_r14;
+ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d14,384;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d14,392;ld.relaxed.gpu.global.u32 _r17,[_d16];setp.ne.b32 _p14,_r14,0;@_p14 bra _L1;
+bra.uni _L2;_L1: fence.acq_rel.gpu;bra.uni _L3;_L2: fence.acq_rel.sys;_L3: mov.b64 _d20,_d20;mov.b64 _d21,_d21;mov.b32 _r17,_r17;and.b32 _r20,_r17,_r14;cvt.u32.u64 _r2,_d21;
+{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d20; }xor.b32 _r21,_r2,_r3;{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d21; }or.b32 _r23,_r21,_r20;or.b32 _r18,_r23,_r22;mov.b32 _r18,_r18;setp.eq.b32 _p15,_r18,0;
+selp.b32 _r19,1,0,_p15;mov.b32 _r28,0;{ .reg .pred add,set; setp.ne.u32 add,_r28,0; setp.ne.u32 set,_r19,0;@add red.relaxed.sys.global.add.u64 [_d13],_d7; @set st.relaxed.sys.global.u64 [_d13],_d7; }
+@_p15 bra _L4;shr.u64 _d3,_d21,32;setp.eq.b64 _p16,_d3,0;sub.s32 _r24,_r2,_r3;setp.gt.s32 _p17,_r24,-1;and.pred _p18,_p16,_p17;@_p18 bra _L5;bra.uni _L0;_L5: fence.acq_rel.sys;mov.b32 _r25,0;
+mov.b32 _r26,1;{ .reg .pred add,set; setp.ne.u32 add,_r25,0; setp.ne.u32 set,_r26,0;@add red.relaxed.sys.global.add.u64 [_d13],_d7; @set st.relaxed.sys.global.u64 [_d13],_d7; }_L4:
+add.s64 _d22,_d14,520;mov.b64 _d23,0;st.relaxed.gpu.global.u64 [_d22],_d23;mov.b32 _r28,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r28,0; vote.sync.ballot.b32 _r27,vote,_r1; }
+setp.ne.b32 _p19,_r27,0;@_p19 bra _L6;mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2303,23 +2319,24 @@ setp.ne.b32 _p22,_r19,0;@_p22 bra _L5;mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_set_block_view(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<25>;.reg .b32 _r<37>;.reg .b64 _d<25>;mov.u32 _r3,%10;setp.eq.b32 _p2,_r3,0;mov.u32 _r4,%%ntid.x;mov.u32 _r5,%%ntid.y;mov.u32 _r6,%%tid.z;mov.u32 _r7,%%tid.y;
-mad.lo.s32 _r9,_r6,_r5,_r7;mov.u32 _r8,%%tid.x;mad.lo.s32 _r33,_r9,_r4,_r8;mov.b32 _r36,0;mov.b32 _r34,_r36;mov.b32 _r35,_r36;@_p2 bra _L0;mul.lo.s32 _r11,_r5,_r4;mov.u32 _r10,%%ntid.z;
-mul.lo.s32 _r12,_r11,_r10;and.b32 _r13,_r33,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;setp.eq.b32 _p3,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;
-selp.b32 _r35,_r15,_r18,_p3;shr.u32 _r19,_r33,7;sub.s32 _r34,15,_r19;and.b32 _r33,_r33,127;_L0: { .reg .pred vote,part; setp.ne.u32 vote,_r36,0; setp.ne.u32 part,_r35,0;
-@part barrier.red.popc.u32 _r20,_r34,_r35,vote; @!part barrier.red.popc.u32 _r20,0,vote; }setp.ne.b32 _p4,_r33,0;@_p4 bra _L1;mov.b32 _r2,%9;mov.b32 _r1,%8;mov.b64 _d8,%6;mov.b64 _d1,%1;
-mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;max.u64 _d10,_d2,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p5,_d8,_d11;shr.u64 _d12,_d4,48;cvt.u32.u64 _r21,_d12;and.b32 _r22,_r21,255;setp.le.u32 _p6,_r1,_r22;
-and.pred _p7,_p5,_p6;and.b32 _r23,_r2,-10;setp.eq.b32 _p8,_r23,0;and.pred _p9,_p7,_p8;and.b64 _d13,_d3,1;setp.ne.b64 _p10,_d13,0;add.s64 _d5,_d1,_d8;and.b64 _d14,_d5,7;setp.eq.b64 _p11,_d14,0;
-and.pred _p12,_p10,_p11;and.pred _p13,_p12,_p9;not.pred _p14,_p13;@_p14 bra _L1;mov.b64 _d9,%7;and.b64 _d18,_d3,-4;mul.wide.u32 _d19,_r1,640;add.s64 _d15,_d18,_d19;
-ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,276;ld.relaxed.gpu.global.u32 _r25,[_d17];
-mov.u32 _r24,%%lanemask_lt; shr.u32 _r24,_r24,31;cvt.u64.u32 _d20,_r24;or.b64 _d6,_d5,_d20;and.b64 _d7,_d3,2;setp.ne.b64 _p15,_d7,0;@_p15 bra _L2;fence.acq_rel.sys;bra.uni _L3;_L2: fence.acq_rel.gpu;
-_L3: setp.eq.b64 _p16,_d7,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r25,_r25;setp.eq.b32 _p17,_r25,0;or.pred _p1,_p16,_p17;setp.lt.u64 _p18,_d22,4294967296;cvt.u32.u64 _r27,_d22;
-{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d21; }sub.s32 _r29,_r27,_r28;setp.gt.s32 _p19,_r29,-1;and.pred _p20,_p18,_p19;and.pred _p21,_p1,_p20;selp.b32 _r26,1,0,_p21;mov.b32 _r36,0;
-{ .reg .pred add,set; setp.ne.u32 add,_r36,0; setp.ne.u32 set,_r26,0;@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }not.pred _p22,_p20;@_p22 bra _L1;
-not.pred _p23,_p1;@_p23 bra _L4;bra.uni _L5;_L4: fence.acq_rel.sys;mov.b32 _r30,0;mov.b32 _r31,1;{ .reg .pred add,set; setp.ne.u32 add,_r30,0; setp.ne.u32 set,_r31,0;
-@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }_L5: add.s64 _d23,_d15,520;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r36,1;_L1:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r36,0; setp.ne.u32 part,_r35,0;@part barrier.red.popc.u32 _r32,_r34,_r35,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.ne.b32 _p24,_r32,0;
-@_p24 bra _L6;mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<22>;.reg .b32 _r<45>;.reg .b64 _d<24>;mov.u32 _r5,%10;setp.eq.b32 _p1,_r5,0;mov.u32 _r6,%%ntid.x;mov.u32 _r7,%%ntid.y;mov.u32 _r8,%%tid.z;mov.u32 _r9,%%tid.y;
+mad.lo.s32 _r11,_r8,_r7,_r9;mov.u32 _r10,%%tid.x;mad.lo.s32 _r41,_r11,_r6,_r10;mov.b32 _r44,0;mov.b32 _r42,_r44;mov.b32 _r43,_r44;@_p1 bra _L0;mul.lo.s32 _r13,_r7,_r6;mov.u32 _r12,%%ntid.z;
+mul.lo.s32 _r14,_r13,_r12;and.b32 _r15,_r41,-128;sub.s32 _r16,_r14,_r15;min.u32 _r17,_r16,128;and.b32 _r18,_r17,31;setp.eq.b32 _p2,_r18,0;and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;
+selp.b32 _r43,_r17,_r20,_p2;shr.u32 _r21,_r41,7;sub.s32 _r42,15,_r21;and.b32 _r41,_r41,127;_L0: { .reg .pred vote,part; setp.ne.u32 vote,_r44,0; setp.ne.u32 part,_r43,0;
+@part barrier.red.popc.u32 _r22,_r42,_r43,vote; @!part barrier.red.popc.u32 _r22,0,vote; }setp.ne.b32 _p3,_r41,0;@_p3 bra _L1;mov.b32 _r4,%9;mov.b32 _r3,%8;mov.b64 _d6,%6;mov.b64 _d1,%1;
+mov.b64 _d8,%2;mov.b64 _d2,%3;mov.b64 _d3,%5;shr.u64 _d9,_d3,48;cvt.u32.u64 _r23,_d9;and.b32 _r24,_r23,255;setp.gt.u32 _p4,_r3,_r24;and.b32 _r25,_r4,-10;setp.ne.b32 _p5,_r25,0;setp.ge.u64 _p6,_d6,_d8;
+add.s64 _d10,_d6,8;mov.b64 _d8,_d8;setp.ge.u64 _p7,_d10,_d8;or.pred _p8,_p6,_p7;and.b64 _d11,_d2,1;setp.ne.b64 _p9,_d11,0;not.pred _p10,_p9;or.pred _p11,_p10,_p8;add.s64 _d4,_d1,_d6;
+and.b64 _d12,_d4,7;setp.ne.b64 _p12,_d12,0;or.pred _p13,_p12,_p11;or.pred _p14,_p4,_p13;or.pred _p15,_p5,_p14;@_p15 bra _L1;mov.b64 _d7,%7;and.b64 _d17,_d2,-4;mul.wide.u32 _d18,_r3,640;
+add.s64 _d14,_d17,_d18;mov.u32 _r26,%%lanemask_lt; shr.u32 _r26,_r26,31;cvt.u64.u32 _d19,_r26;or.b64 _d13,_d4,_d19;mov.b64 _d13,_d13;cvt.u32.u64 _r28,_d2;bfe.u32 _r29,_r28,1,1;or.b32 _r27,_r26,_r29;
+mov.b32 _r27,_r27;ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d14,384;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d14,392;ld.relaxed.gpu.global.u32 _r30,[_d16];setp.ne.b32 _p16,_r27,0;
+@_p16 bra _L2;bra.uni _L3;_L2: fence.acq_rel.gpu;bra.uni _L4;_L3: fence.acq_rel.sys;_L4: mov.b64 _d20,_d20;mov.b64 _d21,_d21;mov.b32 _r30,_r30;and.b32 _r33,_r30,_r27;cvt.u32.u64 _r1,_d21;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d20; }xor.b32 _r34,_r1,_r2;{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d21; }or.b32 _r36,_r34,_r33;or.b32 _r31,_r36,_r35;mov.b32 _r31,_r31;setp.eq.b32 _p17,_r31,0;
+selp.b32 _r32,1,0,_p17;mov.b32 _r44,0;{ .reg .pred add,set; setp.ne.u32 add,_r44,0; setp.ne.u32 set,_r32,0;@add red.relaxed.sys.global.add.u64 [_d13],_d7; @set st.relaxed.sys.global.u64 [_d13],_d7; }
+@_p17 bra _L5;shr.u64 _d5,_d21,32;setp.eq.b64 _p18,_d5,0;sub.s32 _r37,_r1,_r2;setp.gt.s32 _p19,_r37,-1;and.pred _p20,_p18,_p19;@_p20 bra _L6;bra.uni _L1;_L6: fence.acq_rel.sys;mov.b32 _r38,0;
+mov.b32 _r39,1;{ .reg .pred add,set; setp.ne.u32 add,_r38,0; setp.ne.u32 set,_r39,0;@add red.relaxed.sys.global.add.u64 [_d13],_d7; @set st.relaxed.sys.global.u64 [_d13],_d7; }_L5:
+add.s64 _d22,_d14,520;mov.b64 _d23,0;st.relaxed.gpu.global.u64 [_d22],_d23;mov.b32 _r44,1;_L1: { .reg .pred vote,part; setp.ne.u32 vote,_r44,0; setp.ne.u32 part,_r43,0;
+@part barrier.red.popc.u32 _r40,_r42,_r43,vote; @!part barrier.red.popc.u32 _r40,0,vote; }setp.ne.b32 _p21,_r40,0;@_p21 bra _L7;mov.b32 _v0,0xffffffff;bra _end;_L7: mov.b32 _v0,0;_end: mov.b32 %0,_v0;
+})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");

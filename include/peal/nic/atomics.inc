@@ -4,796 +4,797 @@ PEAL_DEVICE peal_status_t peal_fetch_add(peal_remote_t dst, uint64_t offset, uin
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<766>;.reg .b16 _s<27>;.reg .b32 _r<2251>;.reg .b64 _d<1134>;mov.b64 _d136,%3;mov.b64 _d1,%4;
-shr.u64 _d132,_d1,59;setp.ne.b64 _p1,_d132,6;setp.ne.b64 _p2,_d132,0;selp.b32 _r248,11,1,_p2;selp.b32 _r2249,_r248,1,_p1;and.b64 _d133,_d1,-72057594037927936;setp.ne.b64 _p3,_d133,3891110078048108544;
-setp.eq.b64 _p4,_d136,0;mov.b64 _d1133,0;or.pred _p5,_p3,_p4;@_p5 bra _L0;mov.b32 _r247,%7;mov.b64 _d130,%5;ld.relaxed.gpu.global.v2.u64 {_d134,_d135},[_d136];add.s64 _d139,_d136,16;
-ld.relaxed.gpu.global.v2.u64 {_d137,_d138},[_d139];add.s64 _d142,_d136,32;ld.relaxed.gpu.global.v2.u64 {_d140,_d141},[_d142];add.s64 _d143,_d136,64;ld.relaxed.gpu.global.u32 _r249,[_d143];
-add.s64 _d2,_d134,_d130;and.b64 _d145,_d2,7;setp.eq.b64 _p7,_d145,0;shr.u64 _d146,_d138,41;cvt.u32.u64 _r250,_d146;cvt.u32.u64 _r251,_d1;setp.eq.b32 _p8,_r250,_r251;shr.u64 _d147,_d138,40;
-cvt.u32.u64 _r252,_d147;shl.b32 _r253,_r251,1;setp.eq.b32 _p9,_r252,_r253;selp.b32 _r254,3,1,_p9;setp.ge.u64 _p10,_d135,_d130;sub.s64 _d148,_d135,_d130;setp.gt.u64 _p11,_d148,7;
-selp.b32 _r255,_r254,2,_p8;shr.u64 _d149,_d1,48;cvt.u32.u64 _r256,_d149;and.b32 _r257,_r256,255;setp.gt.u32 _p12,_r247,_r257;selp.b32 _r258,5,26,_p12;selp.b32 _r259,_r258,4,_p7;
-selp.b32 _r260,_r259,_r255,_p9;selp.b32 _r261,_r260,_r255,_p11;selp.b32 _r2249,_r261,_r255,_p10;setp.ne.b32 _p13,_r2249,26;@_p13 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d138; }
-and.b32 _r262,_r1,34;setp.ne.b32 _p14,_r262,2;and.b32 _r263,_r1,40;setp.ne.b32 _p15,_r263,0;mov.b32 _r2249,25;and.pred _p16,_p14,_p15;@_p16 bra _L0;mul.wide.u32 _d150,_r247,640;
-add.s64 _d4,_d137,_d150;and.b32 _r2,_r1,2;setp.eq.b32 _p17,_r2,0;mov.pred _p748,0;mov.pred _p747,_p748;@_p17 bra _L1;and.b32 _r3,_r1,4;add.s64 _d151,_d4,276;setp.eq.b32 _p18,_r3,0;
-ld.relaxed.gpu.global.u32 _r264,[_d151];setp.ne.b32 _p19,_r264,0;or.pred _p747,_p18,_p19;_L1: setp.eq.b64 _p6,_d140,0;add.s64 _d144,_d140,_d130;and.b32 _r265,_r1,128;setp.eq.b32 _p20,_r265,0;
-@_p20 bra _L2;ld.b64 _d152,[_d4+200];setp.ne.b64 _p748,_d152,0;_L2: mov.b64 _d131,%6;selp.b64 _d3,0,_d144,_p6;mov.pred _p749,0;mov.b64 _d1132,0;mov.b64 _d1097,_d4;_L3: .pragma "nounroll";
-not.pred _p21,_p748;setp.ne.b32 _p746,_r2,0;add.s64 _d418,_d1097,528;add.s64 _d409,_d1097,536;@_p21 bra _L4;ld.b32 _r266,[_d1097+248];setp.eq.b32 _p22,_r266,0;mov.b32 _r2248,0;@_p22 bra _L5;
-add.s64 _d5,_d1097,384;mov.b32 _r2114,0;mov.b64 _d1098,100000;_L6: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d153,[_d1097];{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d153; }mov.u64 _d154,%%globaltimer;
-ld.b64 _d6,[_d1097+192];mov.pred _p750,0;mov.pred _p751,_p750;_L7: .pragma "nounroll";add.s64 _d156,_d1097,512;ld.relaxed.gpu.global.u64 _d155,[_d156];add.s64 _d157,_d1097,548;
-ld.relaxed.gpu.global.u32 _r267,[_d157];setp.eq.b32 _p23,_r267,0;selp.b64 _d160,252,248,_p23;add.s64 _d161,_d1097,_d160;ld.b32 _r268,[_d161];ld.relaxed.gpu.global.u64 _d158,[_d1097];
-ld.acquire.gpu.global.u64 _d159,[_d5];shr.u64 _d162,_d159,32;setp.ne.b64 _p24,_d162,0;@_p24 bra _L8;cvt.u64.u32 _d7,_r268;cvt.u32.u64 _r269,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r270},_d155; }
-cvt.u32.u64 _r271,_d155;sub.s32 _r272,_r270,_r271;setp.lt.u32 _p25,_r272,_r269;sub.s32 _r273,_r270,_r4;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d158; }sub.s32 _r274,_r7,_r4;setp.gt.u32 _p26,_r273,_r274;
-or.pred _p27,_p25,_p26;@_p27 bra _L9;_L8: { .reg .b32 tmp; mov.b64 {tmp,_r6},_d159; }setp.gt.u64 _p118,_d159,111669149695;selp.b32 _r8,24,_r6,_p118;setp.eq.b32 _p119,_r8,0;@_p119 bra _L10;
-mov.b32 _r2132,7;setp.eq.b32 _p120,_r8,6;@_p120 bra _L11;setp.eq.b32 _p121,_r8,10;@_p121 bra _L11;mov.b32 _r2132,_r8;bra.uni _L11;_L10: mov.b32 _r2132,26;_L11: setp.eq.b32 _p122,_r2132,26;
-selp.b32 _r2133,0,_r2132,_p122;_L12: setp.eq.b32 _p123,_r2133,26;setp.ne.b32 _p124,_r2133,26;or.pred _p125,_p124,_p750;or.pred _p750,_p123,_p750;add.s64 _d29,_d1097,544;@_p125 bra _L13;
-mov.b32 _r530,1;atom.relaxed.gpu.global.add.u32 _r529,[_d29],_r530;mov.pred _p750,-1;_L13: or.pred _p126,_p751,_p124;selp.b32 _r2134,_r2133,6,_p124;@_p126 bra _L14;mov.u64 _d300,%%globaltimer;
-sub.s64 _d30,_d300,_d154;min.u64 _d301,_d1098,3000;setp.gt.u64 _p127,_d301,_d30;@_p127 bra _L15;shr.u64 _d302,_d300,17;cvt.u32.u64 _r531,_d302;or.b32 _r535,_r531,1;add.s64 _d303,_d6,32;
-ld.relaxed.gpu.global.u32 _r534,[_d303];sub.s32 _r532,_r534,_r535;setp.lt.u32 _p128,_r532,3;@_p128 bra _L15;setp.ne.b32 _p129,_r534,0;@_p129 bra _L16;bra.uni _L17;_L16:
-atom.relaxed.gpu.global.cas.b32 _r533,[_d303],_r534,_r535;setp.eq.b32 _p130,_r533,_r534;@_p130 bra _L17;bra.uni _L15;_L17: ld.b64 _d31,[_d6+24];setp.eq.b64 _p131,_d31,0;mov.pred _p752,0;
-@_p131 bra _L18;ld.relaxed.sys.global.u32 _r536,[_d31];setp.ne.b32 _p752,_r536,0;_L18: setp.eq.b32 _p132,_r534,0;xor.pred _p133,_p132,_p752;not.pred _p134,_p133;@_p134 bra _L19;
-selp.b32 _r537,0,_r535,_p752;st.relaxed.gpu.global.u32 [_d303],_r537;_L19: mov.b32 _r2134,10;@_p752 bra _L14;_L15: setp.ge.u64 _p751,_d30,_d1098;setp.lt.u64 _p135,_d30,32001;@_p135 bra _L7;
-shr.u64 _d304,_d30,7;min.u64 _d305,_d304,4000;cvt.u32.u64 _r538,_d305;nanosleep.u32 _r538;bra.uni _L7;_L9: add.s32 _r9,_r269,_r7;cvt.u32.u64 _r275,_d159;add.s64 _d9,_d1097,160;
-ld.b32 _r276,[_d1097+160];sub.s32 _r277,_r275,_r9;add.s32 _r10,_r277,_r276;setp.gt.s32 _p28,_r10,-1;@_p28 bra _L20;bra.uni _L21;_L20: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d172,_d13,_d158;
-atom.relaxed.gpu.global.cas.b64 _d171,[_d1097],_d158,_d172;setp.ne.b64 _p42,_d171,_d158;mov.b32 _r2133,26;@_p42 bra _L12;shr.u64 _d8,_d158,32;cvt.u64.u32 _d174,_r9;shl.b64 _d175,_d174,32;
-or.b64 _d173,_d175,_d8;st.relaxed.gpu.global.u64 [_d156],_d173;ld.v2.b64 {_d14,_d15},[_d1097+128];ld.v2.b64 {_d16,_d17},[_d1097+144];ld.v4.b32 {_r13,_r14,_r15,_r289},[_d9];setp.eq.b32 _p43,_r269,0;
-add.s32 _r2113,_r13,-1;@_p43 bra _L22;setp.eq.b32 _p44,_r269,1;and.b32 _r300,_r2113,_r7;mul.wide.u32 _d179,_r300,64;add.s64 _d176,_d14,_d179;ld.b32 _r301,[_d1097+248];sub.s32 _r302,_r301,_r269;
-ld.b64 _d180,[_d1097+240];mul.wide.u32 _d181,_r302,32;add.s64 _d182,_d180,_d181;ld.b64 _d183,[_d182];ld.b64 _d184,[_d182+8];ld.v2.b32 {_r303,_r304},[_d182+16];ld.b32 _r305,[_d182+24];
-setp.eq.b32 _p45,_r305,0;selp.b32 _r291,1744830464,1610612736,_p44;cvt.u32.u64 _r306,_d184;{ .reg .b32 tmp; mov.b64 {tmp,_r307},_d184; }prmt.b32 _r297,_r304,0,0x123U;prmt.b32 _r298,_r307,0,0x123U;
-prmt.b32 _r299,_r306,0,0x123U;shl.b32 _r16,_r7,8;and.b32 _r308,_r16,16776960;selp.b32 _r309,16,8,_p45;or.b32 _r310,_r309,_r308;cvt.u32.u64 _r311,_d183;{ .reg .b32 tmp; mov.b64 {tmp,_r312},_d183; }
-shl.b32 _r313,_r14,8;or.b32 _r314,_r313,3;prmt.b32 _r290,_r310,0,0x123U;prmt.b32 _r342,_r314,0,0x123U;mov.b32 _r292,0;st.global.v4.u32 [_d176],{_r290,_r342,_r291,_r292};add.s64 _d177,_d176,16;
-prmt.b32 _r293,_r312,0,0x123U;prmt.b32 _r294,_r311,0,0x123U;prmt.b32 _r295,_r303,0,0x123U;st.global.v4.u32 [_d177],{_r293,_r294,_r295,_r292};add.s64 _d178,_d176,32;mov.b32 _r296,134217728;
-st.global.v4.u32 [_d178],{_r296,_r297,_r298,_r299};@_p44 bra _L22;mov.b32 _r2117,1;setp.eq.b32 _p46,_r269,2;@_p46 bra _L23;sub.s32 _r2116,1,_r269;add.s32 _r2115,_r16,256;mov.b32 _r2117,1;_L24:
-.pragma "nounroll";add.s32 _r325,_r7,_r2117;add.s32 _r2117,_r2117,1;add.s32 _r17,_r2116,1;setp.eq.b32 _p47,_r17,0;selp.b32 _r326,134217728,0,_p47;and.b32 _r327,_r325,_r2113;
-mul.wide.u32 _d188,_r327,64;add.s64 _d185,_d14,_d188;ld.b32 _r328,[_d1097+248];add.s32 _r329,_r2116,_r328;ld.b64 _d189,[_d1097+240];mul.wide.u32 _d190,_r329,32;add.s64 _d191,_d189,_d190;
-ld.b64 _d192,[_d191];ld.b64 _d193,[_d191+8];ld.v2.b32 {_r330,_r331},[_d191+16];ld.b32 _r332,[_d191+24];setp.eq.b32 _p48,_r332,0;selp.b32 _r333,0,-2147483648,_p48;or.b32 _r316,_r333,_r326;
-cvt.u32.u64 _r334,_d193;{ .reg .b32 tmp; mov.b64 {tmp,_r335},_d193; }prmt.b32 _r322,_r331,0,0x123U;prmt.b32 _r323,_r335,0,0x123U;prmt.b32 _r324,_r334,0,0x123U;and.b32 _r336,_r2115,16776960;
-selp.b32 _r337,16,8,_p48;or.b32 _r338,_r337,_r336;cvt.u32.u64 _r339,_d192;{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d192; }prmt.b32 _r315,_r338,0,0x123U;mov.b32 _r317,0;
-st.global.v4.u32 [_d185],{_r315,_r342,_r316,_r317};add.s64 _d186,_d185,16;prmt.b32 _r318,_r340,0,0x123U;prmt.b32 _r319,_r339,0,0x123U;prmt.b32 _r320,_r330,0,0x123U;
-st.global.v4.u32 [_d186],{_r318,_r319,_r320,_r317};add.s64 _d187,_d185,32;mov.b32 _r321,134217728;st.global.v4.u32 [_d187],{_r321,_r322,_r323,_r324};add.s32 _r2115,_r2115,256;setp.ne.b32 _p49,_r17,-1;
-mov.b32 _r2116,_r17;@_p49 bra _L24;_L23: add.s32 _r352,_r2117,_r7;add.s32 _r353,_r2117,1;setp.eq.b32 _p50,_r353,_r269;selp.b32 _r354,134217728,0,_p50;and.b32 _r355,_r352,_r2113;
-mul.wide.u32 _d197,_r355,64;add.s64 _d194,_d14,_d197;sub.s32 _r356,_r2117,_r269;ld.b32 _r357,[_d1097+248];add.s32 _r358,_r356,_r357;ld.b64 _d198,[_d1097+240];mul.wide.u32 _d199,_r358,32;
-add.s64 _d200,_d198,_d199;ld.b64 _d201,[_d200];ld.b64 _d202,[_d200+8];ld.v2.b32 {_r359,_r360},[_d200+16];ld.b32 _r361,[_d200+24];setp.eq.b32 _p51,_r361,0;selp.b32 _r362,0,-2147483648,_p51;
-or.b32 _r343,_r362,_r354;cvt.u32.u64 _r363,_d202;{ .reg .b32 tmp; mov.b64 {tmp,_r364},_d202; }prmt.b32 _r349,_r360,0,0x123U;prmt.b32 _r350,_r364,0,0x123U;prmt.b32 _r351,_r363,0,0x123U;
-shl.b32 _r365,_r352,8;and.b32 _r366,_r365,16776960;selp.b32 _r367,16,8,_p51;or.b32 _r368,_r367,_r366;cvt.u32.u64 _r369,_d201;{ .reg .b32 tmp; mov.b64 {tmp,_r370},_d201; }prmt.b32 _r341,_r368,0,0x123U;
-mov.b32 _r344,0;st.global.v4.u32 [_d194],{_r341,_r342,_r343,_r344};add.s64 _d195,_d194,16;prmt.b32 _r345,_r370,0,0x123U;prmt.b32 _r346,_r369,0,0x123U;prmt.b32 _r347,_r359,0,0x123U;
-st.global.v4.u32 [_d195],{_r345,_r346,_r347,_r344};add.s64 _d196,_d194,32;mov.b32 _r348,134217728;st.global.v4.u32 [_d196],{_r348,_r349,_r350,_r351};_L22: neg.s32 _r5,_r268;
-and.b64 _d18,_d158,4294967295;setp.eq.b64 _p52,_d18,0;@_p52 bra _L25;and.b32 _r371,_r15,1;setp.ne.b32 _p53,_r371,0;not.pred _p54,_p53;@_p54 bra _L26;bra.uni _L27;_L26: fence.acq_rel.gpu;bra.uni _L28;
-_L21: ld.b32 _r278,[_d1097+168];and.b32 _r11,_r278,1;setp.eq.b32 _p29,_r11,0;@_p29 bra _L29;bra.uni _L30;_L29: ld.b64 _d10,[_d1097+176];add.s64 _d163,_d10,60;ld.acquire.sys.global.u32 _r282,[_d163];
-prmt.b32 _r12,_r282,0,0x123U;and.b32 _r283,_r12,240;setp.ne.b32 _p32,_r283,208;@_p32 bra _L31;add.s64 _d168,_d10,52;ld.relaxed.sys.global.u32 _r285,[_d168];ld.b64 _d11,[_d1097+264];
-setp.eq.b64 _p34,_d11,0;@_p34 bra _L32;ld.acquire.sys.global.u32 _r287,[_d11];setp.ne.b32 _p35,_r287,0;mov.b64 _d1099,34359738368;@_p35 bra _L33;_L32: shr.u32 _r286,_r285,24;cvt.u16.u32 _s1,_r286;
-add.s16 _s8,_s1,-18;setp.lt.u16 _p36,_s8,2;@_p36 bra _L34;mov.b64 _d1099,34359738368;setp.eq.b16 _p37,_s1,240;@_p37 bra _L33;setp.ne.b16 _p38,_s1,21;@_p38 bra _L35;bra.uni _L33;_L35:
-mov.b64 _d1099,30064771072;bra.uni _L33;_L30: ld.relaxed.gpu.global.u32 _r279,[_d409];setp.eq.b32 _p30,_r279,0;@_p30 bra _L36;bra.uni _L37;_L36: mov.b32 _r281,1;
-atom.relaxed.gpu.global.or.b32 _r280,[_d409],_r281;setp.eq.b32 _p31,_r280,0;@_p31 bra _L29;bra.uni _L37;_L25: and.b64 _d203,_d158,-4294967296;add.s64 _d19,_d203,_d13;or.b64 _d205,_d19,1;
-atom.relaxed.gpu.global.cas.b64 _d204,[_d1097],_d19,_d205;and.b32 _r18,_r15,1;setp.eq.b32 _p55,_r18,0;@_p55 bra _L38;bra.uni _L39;_L38: fence.acq_rel.gpu;bra.uni _L40;_L31: add.s32 _r284,_r12,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r284; }cvt.u16.u64 _s6,_d159;setp.eq.b16 _p33,_s5,_s6;@_p33 bra _L41;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d164,_s7;add.s64 _d165,_d159,_d164;
-and.b64 _d167,_d165,4294967295;atom.release.gpu.global.cas.b64 _d166,[_d5],_d159,_d167;bra.uni _L41;_L27: fence.acq_rel.sys;bra.uni _L28;_L39: fence.acq_rel.sys;_L40: setp.ne.b64 _p56,_d204,_d19;
-@_p56 bra _L28;and.b32 _r511,_r5,31;mov.b32 _r512,-1;shr.u32 _r513,_r512,_r511;cvt.u64.u32 _d284,_r513;cvt.u32.u64 _r514,_d8;and.b32 _r515,_r514,31;shl.b64 _d285,_d284,_r515;shr.u64 _d290,_d285,32;
-and.b32 _r516,_r2113,_r7;shr.u32 _r517,_r516,5;mul.wide.u32 _d286,_r517,8;add.s64 _d282,_d15,_d286;and.b64 _d283,_d285,4294967295;atom.relaxed.gpu.global.xor.b64 _d281,[_d282],_d283;
-setp.lt.u32 _p113,_r269,2;setp.eq.b64 _p114,_d290,0;or.pred _p115,_p113,_p114;@_p115 bra _L42;add.s32 _r518,_r7,32;and.b32 _r519,_r2113,_r518;shr.u32 _r520,_r519,5;mul.wide.u32 _d287,_r520,8;
-add.s64 _d289,_d15,_d287;atom.relaxed.gpu.global.xor.b64 _d288,[_d289],_d290;_L42: { .reg .b32 tmp; mov.b64 {tmp,_r522},_d19; }and.b32 _r523,_r522,65535;prmt.b32 _r521,_r523,0,0x123U;
-st.relaxed.sys.global.u32 [_d16],_r521;setp.eq.b64 _p116,_d17,0;@_p116 bra _L43;@_p55 bra _L44;bra.uni _L45;_L44: fence.acq_rel.gpu;bra.uni _L46;_L28: and.b32 _r372,_r5,31;mov.b32 _r373,-1;
-shr.u32 _r374,_r373,_r372;cvt.u64.u32 _d209,_r374;cvt.u32.u64 _r375,_d8;and.b32 _r376,_r375,31;shl.b64 _d20,_d209,_r376;shr.u64 _d21,_d20,32;and.b32 _r377,_r2113,_r7;shr.u32 _r378,_r377,5;
-mul.wide.u32 _d210,_r378,8;add.s64 _d207,_d15,_d210;and.b64 _d208,_d20,4294967295;atom.relaxed.gpu.global.xor.b64 _d206,[_d207],_d208;setp.lt.u32 _p57,_r269,2;setp.eq.b64 _p58,_d21,0;
-or.pred _p59,_p57,_p58;add.s32 _r379,_r7,32;and.b32 _r380,_r2113,_r379;shr.u32 _r381,_r380,5;mul.wide.u32 _d211,_r381,8;add.s64 _d219,_d15,_d211;mov.b32 _r2118,0;@_p59 bra _L47;
-atom.relaxed.gpu.global.xor.b64 _d212,[_d219],_d21;{ .reg .b32 tmp; mov.b64 {tmp,_r2118},_d212; }_L47: shr.u64 _d213,_d206,32;and.b64 _d214,_d213,_d20;setp.ne.b64 _p60,_d214,0;@_p60 bra _L48;
-bra.uni _L49;_L48: shl.b64 _d215,_d214,32;not.b64 _d217,_d215;atom.relaxed.gpu.global.and.b64 _d216,[_d207],_d217;_L49: cvt.u32.u64 _r382,_d21;and.b32 _r19,_r2118,_r382;setp.eq.b32 _p61,_r19,0;
-@_p61 bra _L50;cvt.u64.u32 _d221,_r19;shl.b64 _d222,_d221,32;not.b64 _d220,_d222;atom.relaxed.gpu.global.and.b64 _d218,[_d219],_d220;bra.uni _L50;_L34: mov.b64 _d1099,38654705664;_L33:
-ld.relaxed.gpu.global.u64 _d1100,[_d5];_L51: .pragma "nounroll";setp.gt.u64 _p39,_d1100,4294967295;@_p39 bra _L41;or.b64 _d169,_d1100,_d1099;atom.release.gpu.global.cas.b64 _d12,[_d5],_d1100,_d169;
-setp.eq.b64 _p40,_d12,_d1100;mov.b64 _d1100,_d12;@_p40 bra _L41;bra.uni _L51;_L41: @_p29 bra _L37;mov.b32 _r288,0;st.relaxed.gpu.global.u32 [_d409],_r288;_L37: and.b64 _d170,_d158,4294967288;
-setp.eq.b64 _p41,_d170,0;mov.b32 _r2131,26;@_p41 bra _L52;_L50: ld.b64 _d22,[_d1097+136];ld.v2.b64 {_d23,_d24},[_d1097+144];ld.v4.b32 {_r20,_r21,_r22,_r383},[_d9];mov.b64 _d224,2;
-atom.release.gpu.global.or.b64 _d223,[_d1097],_d224;and.b64 _d225,_d223,2;setp.ne.b64 _p62,_d225,0;mov.b32 _r2131,26;@_p62 bra _L52;and.b64 _d226,_d223,1;setp.ne.b64 _p63,_d226,0;not.pred _p64,_p63;
-@_p64 bra _L53;mov.u64 _d1101,%%globaltimer;ld.relaxed.gpu.global.u64 _d227,[_d1097];and.b64 _d228,_d227,1;setp.ne.b64 _p65,_d228,0;not.pred _p66,_p65;@_p66 bra _L53;bra.uni _L54;_L53: mov.b64 _d240,3;
-atom.acquire.gpu.global.xor.b64 _d239,[_d1097],_d240;{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d239; }cvt.u32.u64 _r386,_d239;shr.u32 _r387,_r386,3;sub.s32 _r24,_r23,_r387;shr.u64 _d241,_d239,2;
-and.b64 _d242,_d241,1;setp.ne.b64 _p77,_d242,0;setp.eq.b32 _p78,_r387,0;or.pred _p79,_p77,_p78;mov.b32 _r2124,_r24;@_p79 bra _L55;bra.uni _L56;_L55: setp.eq.b32 _p110,_r2124,_r24;@_p110 bra _L57;
-and.b32 _r44,_r22,1;setp.eq.b32 _p111,_r44,0;@_p111 bra _L58;bra.uni _L59;_L58: fence.acq_rel.gpu;bra.uni _L60;_L61: setp.lt.s32 _p109,_r2122,0;@_p109 bra _L56;bra.uni _L55;_L56: .pragma "nounroll";
-add.s32 _r26,_r20,-1;and.b32 _r388,_r2124,_r26;shr.u32 _r389,_r388,5;mul.wide.u32 _d259,_r389,8;add.s64 _d244,_d22,_d259;ld.relaxed.gpu.global.u64 _d243,[_d244];add.s32 _r390,_r2124,32;
-and.b32 _r391,_r390,_r26;shr.u32 _r392,_r391,5;mul.wide.u32 _d260,_r392,8;add.s64 _d246,_d22,_d260;ld.relaxed.gpu.global.u64 _d245,[_d246];add.s32 _r393,_r2124,64;and.b32 _r394,_r393,_r26;
-shr.u32 _r395,_r394,5;mul.wide.u32 _d261,_r395,8;add.s64 _d248,_d22,_d261;ld.relaxed.gpu.global.u64 _d247,[_d248];add.s32 _r396,_r2124,96;and.b32 _r397,_r396,_r26;shr.u32 _r398,_r397,5;
-mul.wide.u32 _d262,_r398,8;add.s64 _d250,_d22,_d262;ld.relaxed.gpu.global.u64 _d249,[_d250];add.s32 _r399,_r2124,128;and.b32 _r400,_r399,_r26;shr.u32 _r401,_r400,5;mul.wide.u32 _d263,_r401,8;
-add.s64 _d252,_d22,_d263;ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r402,_r2124,160;and.b32 _r403,_r402,_r26;shr.u32 _r404,_r403,5;mul.wide.u32 _d264,_r404,8;add.s64 _d254,_d22,_d264;
-ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r405,_r2124,192;and.b32 _r406,_r405,_r26;shr.u32 _r407,_r406,5;mul.wide.u32 _d265,_r407,8;add.s64 _d256,_d22,_d265;
-ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r408,_r2124,224;and.b32 _r409,_r408,_r26;shr.u32 _r410,_r409,5;mul.wide.u32 _d266,_r410,8;add.s64 _d258,_d22,_d266;
-ld.relaxed.gpu.global.u64 _d257,[_d258];cvt.u32.u64 _r411,_d243;max.u32 _r34,_r20,32;and.b32 _r412,_r2124,_r34;setp.ne.b32 _p80,_r412,0;selp.b32 _r413,-1,0,_p80;xor.b32 _r414,_r411,_r413;
-and.b32 _r415,_r2124,31;shr.u32 _r416,_r414,_r415;not.b32 _r35,_r416;setp.eq.b32 _p81,_r35,0;mov.b32 _r2120,32;@_p81 bra _L62;add.s32 _r417,_r35,-1;not.b32 _r418,_r35;and.b32 _r419,_r418,_r417;
-popc.b32 _r2120,_r419;_L62: and.b32 _r33,_r2124,-32;add.s32 _r2124,_r2120,_r2124;sub.s32 _r420,_r2124,_r33;add.s32 _r421,_r420,-32;setp.lt.s32 _p82,_r421,0;@_p82 bra _L63;cvt.u32.u64 _r422,_d245;
-and.b32 _r423,_r2124,_r34;setp.ne.b32 _p83,_r423,0;selp.b32 _r424,-1,0,_p83;xor.b32 _r425,_r422,_r424;and.b32 _r426,_r2124,31;shr.u32 _r427,_r425,_r426;not.b32 _r37,_r427;setp.eq.b32 _p84,_r37,0;
-mov.b32 _r2123,32;@_p84 bra _L64;add.s32 _r428,_r37,-1;not.b32 _r429,_r37;and.b32 _r430,_r429,_r428;popc.b32 _r2123,_r430;_L64: add.s32 _r2124,_r2123,_r2124;_L63: sub.s32 _r431,_r2124,_r33;
-add.s32 _r432,_r431,-64;setp.lt.s32 _p85,_r432,0;@_p85 bra _L65;cvt.u32.u64 _r27,_d247;and.b32 _r433,_r2124,_r34;setp.ne.b32 _p86,_r433,0;selp.b32 _r434,-1,0,_p86;xor.b32 _r435,_r27,_r434;
-and.b32 _r436,_r2124,31;shr.u32 _r437,_r435,_r436;not.b32 _r38,_r437;setp.eq.b32 _p87,_r38,0;mov.b32 _r2125,32;@_p87 bra _L66;add.s32 _r438,_r38,-1;not.b32 _r439,_r38;and.b32 _r440,_r439,_r438;
-popc.b32 _r2125,_r440;_L66: add.s32 _r2124,_r2125,_r2124;_L65: sub.s32 _r441,_r2124,_r33;add.s32 _r442,_r441,-96;setp.lt.s32 _p88,_r442,0;@_p88 bra _L67;cvt.u32.u64 _r28,_d249;
-and.b32 _r443,_r2124,_r34;setp.ne.b32 _p89,_r443,0;selp.b32 _r444,-1,0,_p89;xor.b32 _r445,_r28,_r444;and.b32 _r446,_r2124,31;shr.u32 _r447,_r445,_r446;not.b32 _r39,_r447;setp.eq.b32 _p90,_r39,0;
-mov.b32 _r2126,32;@_p90 bra _L68;add.s32 _r448,_r39,-1;not.b32 _r449,_r39;and.b32 _r450,_r449,_r448;popc.b32 _r2126,_r450;_L68: add.s32 _r2124,_r2126,_r2124;_L67: sub.s32 _r451,_r2124,_r33;
-add.s32 _r452,_r451,-128;setp.lt.s32 _p91,_r452,0;@_p91 bra _L69;cvt.u32.u64 _r29,_d251;and.b32 _r453,_r2124,_r34;setp.ne.b32 _p92,_r453,0;selp.b32 _r454,-1,0,_p92;xor.b32 _r455,_r29,_r454;
-and.b32 _r456,_r2124,31;shr.u32 _r457,_r455,_r456;not.b32 _r40,_r457;setp.eq.b32 _p93,_r40,0;mov.b32 _r2127,32;@_p93 bra _L70;add.s32 _r458,_r40,-1;not.b32 _r459,_r40;and.b32 _r460,_r459,_r458;
-popc.b32 _r2127,_r460;_L70: add.s32 _r2124,_r2127,_r2124;_L69: sub.s32 _r461,_r2124,_r33;add.s32 _r462,_r461,-160;setp.lt.s32 _p94,_r462,0;@_p94 bra _L71;cvt.u32.u64 _r30,_d253;
-and.b32 _r463,_r2124,_r34;setp.ne.b32 _p95,_r463,0;selp.b32 _r464,-1,0,_p95;xor.b32 _r465,_r30,_r464;and.b32 _r466,_r2124,31;shr.u32 _r467,_r465,_r466;not.b32 _r41,_r467;setp.eq.b32 _p96,_r41,0;
-mov.b32 _r2128,32;@_p96 bra _L72;add.s32 _r468,_r41,-1;not.b32 _r469,_r41;and.b32 _r470,_r469,_r468;popc.b32 _r2128,_r470;_L72: add.s32 _r2124,_r2128,_r2124;_L71: sub.s32 _r471,_r2124,_r33;
-add.s32 _r472,_r471,-192;setp.lt.s32 _p97,_r472,0;@_p97 bra _L73;cvt.u32.u64 _r31,_d255;and.b32 _r473,_r2124,_r34;setp.ne.b32 _p98,_r473,0;selp.b32 _r474,-1,0,_p98;xor.b32 _r475,_r31,_r474;
-and.b32 _r476,_r2124,31;shr.u32 _r477,_r475,_r476;not.b32 _r42,_r477;setp.eq.b32 _p99,_r42,0;mov.b32 _r2129,32;@_p99 bra _L74;add.s32 _r478,_r42,-1;not.b32 _r479,_r42;and.b32 _r480,_r479,_r478;
-popc.b32 _r2129,_r480;_L74: add.s32 _r2124,_r2129,_r2124;_L73: sub.s32 _r481,_r2124,_r33;add.s32 _r482,_r481,-224;setp.lt.s32 _p100,_r482,0;@_p100 bra _L75;cvt.u32.u64 _r32,_d257;
-and.b32 _r483,_r2124,_r34;setp.ne.b32 _p101,_r483,0;selp.b32 _r484,-1,0,_p101;xor.b32 _r485,_r32,_r484;and.b32 _r486,_r2124,31;shr.u32 _r487,_r485,_r486;not.b32 _r43,_r487;setp.eq.b32 _p102,_r43,0;
-mov.b32 _r2130,32;@_p102 bra _L76;add.s32 _r488,_r43,-1;not.b32 _r489,_r43;and.b32 _r490,_r489,_r488;popc.b32 _r2130,_r490;_L76: add.s32 _r2124,_r2130,_r2124;_L75: add.s32 _r491,_r33,256;
-setp.ne.b32 _p103,_r2124,_r491;sub.s32 _r2122,_r2124,_r23;setp.lt.s32 _p104,_r2122,0;and.pred _p105,_p103,_p104;@_p105 bra _L77;bra.uni _L61;_L77: and.b32 _r492,_r2124,31;or.b32 _r493,_r492,32;
-mov.b64 _d270,1;shl.b64 _d269,_d270,_r493;and.b32 _r494,_r2124,_r26;shr.u32 _r495,_r494,5;mul.wide.u32 _d271,_r495,8;add.s64 _d268,_d22,_d271;atom.relaxed.gpu.global.or.b64 _d267,[_d268],_d269;
-and.b32 _r496,_r2124,_r34;setp.ne.b32 _p106,_r496,0;cvt.u32.u64 _r497,_d267;selp.b32 _r498,-1,0,_p106;xor.b32 _r499,_r497,_r498;shr.u32 _r500,_r499,_r492;not.b32 _r36,_r500;setp.eq.b32 _p107,_r36,0;
-mov.b32 _r2121,32;@_p107 bra _L78;add.s32 _r501,_r36,-1;not.b32 _r502,_r36;and.b32 _r503,_r502,_r501;popc.b32 _r2121,_r503;_L78: setp.eq.b32 _p108,_r2121,0;@_p108 bra _L55;
-add.s32 _r2124,_r2121,_r2124;sub.s32 _r2122,_r2124,_r23;bra.uni _L61;_L54: mov.b32 _r2119,0;bra.uni _L79;_L80: ld.relaxed.gpu.global.u64 _d234,[_d1097];and.b64 _d235,_d234,1;setp.ne.b64 _p70,_d235,0;
-not.pred _p71,_p70;@_p71 bra _L53;_L79: .pragma "nounroll";mov.u64 _d25,%%globaltimer;sub.s64 _d26,_d25,_d1101;ld.b64 _d229,[_d1097+192];ld.b64 _d230,[_d229];shr.u64 _d231,_d230,3;
-setp.le.u64 _p67,_d26,_d231;@_p67 bra _L81;add.s32 _r2119,_r2119,1;setp.eq.b32 _p68,_r2119,8;mov.b64 _d1101,_d25;@_p68 bra _L82;_L81: setp.gt.u64 _p69,_d26,32000;@_p69 bra _L83;bra.uni _L80;_L83:
-shr.u64 _d232,_d26,7;min.u64 _d233,_d232,4000;cvt.u32.u64 _r384,_d233;nanosleep.u32 _r384;bra.uni _L80;_L59: fence.acq_rel.sys;_L60: and.b32 _r505,_r2124,65535;prmt.b32 _r504,_r505,0,0x123U;
-st.relaxed.sys.global.u32 [_d23],_r504;setp.eq.b64 _p112,_d24,0;@_p112 bra _L57;@_p111 bra _L84;bra.uni _L85;_L84: fence.acq_rel.gpu;bra.uni _L86;_L85: fence.acq_rel.sys;_L86: shr.u32 _r506,_r504,8;
-prmt.b32 _r507,_r21,0,0x123U;shr.u32 _r508,_r507,8;cvt.u64.u32 _d273,_r508;shl.b64 _d274,_d273,32;cvt.u64.u32 _d275,_r506;or.b64 _d272,_d274,_d275;st.mmio.relaxed.sys.global.u64 [_d24],_d272;_L57:
-sub.s32 _r510,_r2124,_r24;mul.wide.u32 _d278,_r510,8;not.b64 _d279,_d278;mov.u32 _r509,%%lanemask_lt; shr.u32 _r509,_r509,31;cvt.u64.u32 _d280,_r509;or.b64 _d277,_d280,_d279;
-atom.release.gpu.global.add.u64 _d276,[_d1097],_d277;bra.uni _L52;_L82: ld.relaxed.gpu.global.u64 _d1102,[_d5];_L87: .pragma "nounroll";shr.u64 _d27,_d1102,32;setp.ne.b64 _p72,_d27,0;@_p72 bra _L88;
-or.b64 _d236,_d1102,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d1102,_d236;setp.eq.b64 _p76,_d28,_d1102;mov.b32 _r2131,6;mov.b64 _d1102,_d28;@_p76 bra _L89;bra.uni _L87;_L45:
-fence.acq_rel.sys;_L46: shr.u32 _r524,_r521,8;prmt.b32 _r525,_r14,0,0x123U;shr.u32 _r526,_r525,8;cvt.u64.u32 _d292,_r526;shl.b64 _d293,_d292,32;cvt.u64.u32 _d294,_r524;or.b64 _d291,_d293,_d294;
-st.mmio.relaxed.sys.global.u64 [_d17],_d291;_L43: shl.b64 _d297,_d7,3;not.b64 _d298,_d297;mov.u32 _r527,%%lanemask_lt; shr.u32 _r527,_r527,31;cvt.u64.u32 _d299,_r527;or.b64 _d296,_d299,_d298;
-atom.release.gpu.global.add.u64 _d295,[_d1097],_d296;mov.b32 _r2131,26;bra.uni _L52;_L88: cvt.u32.u64 _r385,_d27;setp.gt.u64 _p73,_d1102,111669149695;selp.b32 _r25,24,_r385,_p73;mov.b32 _r2131,7;
-setp.eq.b32 _p74,_r25,6;@_p74 bra _L89;setp.eq.b32 _p75,_r25,10;@_p75 bra _L89;mov.b32 _r2131,_r25;_L89: mov.b64 _d238,4;atom.relaxed.gpu.global.or.b64 _d237,[_d1097],_d238;_L52:
-selp.b32 _r528,0,26,_p28;setp.eq.b32 _p117,_r2131,26;selp.b32 _r2133,_r528,_r2131,_p117;bra.uni _L12;_L14: mov.u64 _d306,%%globaltimer;sub.s64 _d308,_d306,_d154;setp.lt.u64 _p137,_d308,50000;
-@_p137 bra _L90;atom.relaxed.gpu.global.add.u64 _d307,[_d418],_d308;_L90: not.pred _p138,_p750;@_p138 bra _L91;mov.b32 _r540,-1;atom.relaxed.gpu.global.add.u32 _r539,[_d29],_r540;_L91:
-setp.gt.u32 _p136,_r2134,25;selp.b32 _r2138,24,_r2134,_p136;setp.eq.b32 _p139,_r2138,0;mov.b32 _r2248,0;@_p139 bra _L5;ld.b64 _d309,[_d1097+184];setp.eq.b64 _p140,_d309,0;mov.b32 _r2136,0;
-mov.b32 _r2135,_r2136;@_p140 bra _L92;ld.relaxed.sys.global.u32 _r2135,[_d309];_L92: ld.b64 _d310,[_d1097+192];ld.b64 _d311,[_d310+8];setp.eq.b64 _p141,_d311,0;@_p141 bra _L93;
-ld.relaxed.sys.global.u32 _r541,[_d311];shl.b32 _r542,_r541,4;and.b32 _r2136,_r542,65520;_L93: ld.acquire.gpu.global.u64 _d312,[_d5];cvt.u32.u64 _r543,_d312;add.s32 _r544,_r2135,_r543;
-shl.b32 _r545,_r544,17;or.b32 _r546,_r545,_r2136;or.b32 _r2137,_r546,65536;xor.b32 _r547,_r2137,_r2114;setp.gt.u32 _p142,_r547,65535;@_p142 bra _L94;setp.gt.u32 _p143,_r547,15;
-or.pred _p144,_p141,_p143;and.b32 _r548,_r2114,15;selp.b32 _r549,1,0,_p144;add.s32 _r550,_r548,_r549;or.b32 _r2137,_r550,_r2137;_L94: shr.u32 _r551,_r2137,3;and.b32 _r552,_r551,1;
-setp.ne.b32 _p145,_r552,0;setp.ne.b32 _p146,_r2138,6;or.pred _p147,_p146,_p145;ld.b64 _d32,[_d1097+192];@_p147 bra _L95;ld.b64 _d313,[_d32];shr.u64 _d1098,_d313,3;mov.b32 _r2114,_r2137;bra.uni _L6;
-_L95: ld.b64 _d314,[_d32+96];setp.eq.b64 _p148,_d314,0;@_p148 bra _L96;add.s64 _d315,_d32,104;mov.b32 _r554,1;atom.relaxed.gpu.global.add.u32 _r553,[_d315],_r554;add.s32 _r45,_r553,1;
-and.b32 _r46,_r45,15;shl.b32 _r556,_r554,_r46;add.s64 _d329,_d32,108;atom.acquire.gpu.global.or.b32 _r555,[_d329],_r556;and.b32 _r557,_r556,_r555;setp.ne.b32 _p149,_r557,0;@_p149 bra _L96;
-ld.b64 _d330,[_d32+96];mul.wide.u32 _d331,_r46,64;add.s64 _d316,_d330,_d331;mov.b64 _d317,0;st.relaxed.sys.global.u64 [_d316],_d317;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d318,[_d1097];
-shr.u64 _d323,_d318,32;ld.acquire.gpu.global.u64 _d319,[_d5];and.b64 _d321,_d319,4294967295;add.s64 _d320,_d316,40;st.relaxed.sys.global.u64 [_d320],_d321;add.s64 _d322,_d316,32;
-st.relaxed.sys.global.u64 [_d322],_d323;add.s64 _d324,_d316,24;st.relaxed.sys.global.u64 [_d324],_d317;add.s64 _d325,_d316,16;st.relaxed.sys.global.u64 [_d325],_d1097;shl.b32 _r565,_r2138,16;
-or.b32 _r566,_r565,774;mov.u32 _r558,%%ctaid.x;mov.u32 _r559,%%ctaid.y;mov.u32 _r560,%%ctaid.z;mov.u32 _r561,%%nctaid.y;mad.lo.s32 _r567,_r561,_r560,_r559;mov.u32 _r562,%%nctaid.x;
-mad.lo.s32 _r568,_r567,_r562,_r558;cvt.u64.u32 _d332,_r568;shl.b64 _d333,_d332,32;cvt.u64.u32 _d334,_r566;or.b64 _d327,_d333,_d334;add.s64 _d326,_d316,8;st.relaxed.sys.global.u64 [_d326],_d327;
-cvt.u64.u32 _d328,_r45;st.release.sys.global.u64 [_d316],_d328;not.b32 _r564,_r556;atom.release.gpu.global.and.b32 _r563,[_d329],_r564;_L96: ld.relaxed.gpu.global.u64 _d1103,[_d5];_L97:
-.pragma "nounroll";shr.u64 _d33,_d1103,32;setp.ne.b64 _p150,_d33,0;@_p150 bra _L98;cvt.u64.u32 _d336,_r2138;shl.b64 _d337,_d336,32;or.b64 _d335,_d1103,_d337;
-atom.release.gpu.global.cas.b64 _d34,[_d5],_d1103,_d335;setp.eq.b64 _p154,_d34,_d1103;mov.b64 _d1103,_d34;@_p154 bra _L99;bra.uni _L97;_L98: cvt.u32.u64 _r569,_d33;
-setp.gt.u64 _p151,_d1103,111669149695;selp.b32 _r47,24,_r569,_p151;mov.b32 _r2138,7;setp.eq.b32 _p152,_r47,6;@_p152 bra _L99;setp.eq.b32 _p153,_r47,10;@_p153 bra _L99;mov.b32 _r2138,_r47;_L99:
-mov.b64 _d339,4;atom.relaxed.gpu.global.or.b64 _d338,[_d1097],_d339;mov.b32 _r2248,_r2138;_L5: setp.eq.b32 _p155,_r2248,0;@_p155 bra _L4;bra.uni _L100;_L4: or.pred _p156,_p746,_p748;mov.b32 _r2248,26;
-@_p156 bra _L101;bra.uni _L100;_L101: ld.relaxed.gpu.global.u64 _d340,[_d1097];{ .reg .b32 tmp; mov.b64 {tmp,_r48},_d340; }add.s64 _d431,_d1097,384;ld.acquire.gpu.global.u64 _d341,[_d431];
-setp.lt.u64 _p157,_d341,4294967296;cvt.u32.u64 _r570,_d341;sub.s32 _r571,_r570,_r48;setp.gt.s32 _p158,_r571,-1;and.pred _p159,_p157,_p158;@_p159 bra _L100;mov.b32 _r2139,0;mov.b64 _d1104,100000;_L102:
-.pragma "nounroll";ld.relaxed.gpu.global.u64 _d342,[_d1097];cvt.u32.u64 _r572,_d342;shr.u32 _r573,_r572,3;setp.ne.b32 _p160,_r573,0;{ .reg .b32 tmp; mov.b64 {tmp,_r574},_d342; }
-sub.s32 _r575,_r574,_r573;and.b32 _r576,_r575,31;setp.eq.b32 _p161,_r576,0;selp.b32 _r577,-31,0,_p161;selp.b32 _r578,_r577,0,_p160;add.s32 _r579,_r573,_r48;sub.s32 _r580,_r574,_r579;
-add.s32 _r581,_r580,_r578;setp.gt.s32 _p162,_r581,-1;mov.b32 _r2152,26;@_p162 bra _L103;ld.b64 _d35,[_d1097+136];ld.v2.b64 {_d36,_d37},[_d1097+144];ld.v4.b32 {_r49,_r50,_r51,_r582},[_d1097+160];
-mov.b64 _d344,2;atom.release.gpu.global.or.b64 _d343,[_d1097],_d344;and.b64 _d345,_d343,2;setp.ne.b64 _p163,_d345,0;@_p163 bra _L103;and.b64 _d346,_d343,1;setp.ne.b64 _p164,_d346,0;
-not.pred _p165,_p164;@_p165 bra _L104;mov.u64 _d1105,%%globaltimer;ld.relaxed.gpu.global.u64 _d347,[_d1097];and.b64 _d348,_d347,1;setp.ne.b64 _p166,_d348,0;not.pred _p167,_p166;@_p167 bra _L104;
-bra.uni _L105;_L104: mov.b64 _d360,3;atom.acquire.gpu.global.xor.b64 _d359,[_d1097],_d360;{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d359; }cvt.u32.u64 _r585,_d359;shr.u32 _r586,_r585,3;
-sub.s32 _r53,_r52,_r586;shr.u64 _d361,_d359,2;and.b64 _d362,_d361,1;setp.ne.b64 _p178,_d362,0;setp.eq.b32 _p179,_r586,0;or.pred _p180,_p178,_p179;mov.b32 _r2145,_r53;@_p180 bra _L106;bra.uni _L107;
-_L106: setp.eq.b32 _p211,_r2145,_r53;@_p211 bra _L108;and.b32 _r73,_r51,1;setp.eq.b32 _p212,_r73,0;@_p212 bra _L109;bra.uni _L110;_L109: fence.acq_rel.gpu;bra.uni _L111;_L112:
-setp.eq.b32 _p209,_r2142,0;@_p209 bra _L106;add.s32 _r2145,_r2142,_r2145;sub.s32 _r2143,_r2145,_r52;_L113: setp.lt.s32 _p210,_r2143,0;@_p210 bra _L107;bra.uni _L106;_L107: .pragma "nounroll";
-add.s32 _r55,_r49,-1;and.b32 _r587,_r2145,_r55;shr.u32 _r588,_r587,5;mul.wide.u32 _d379,_r588,8;add.s64 _d364,_d35,_d379;ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r589,_r2145,32;
-and.b32 _r590,_r589,_r55;shr.u32 _r591,_r590,5;mul.wide.u32 _d380,_r591,8;add.s64 _d366,_d35,_d380;ld.relaxed.gpu.global.u64 _d365,[_d366];add.s32 _r592,_r2145,64;and.b32 _r593,_r592,_r55;
-shr.u32 _r594,_r593,5;mul.wide.u32 _d381,_r594,8;add.s64 _d368,_d35,_d381;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r595,_r2145,96;and.b32 _r596,_r595,_r55;shr.u32 _r597,_r596,5;
-mul.wide.u32 _d382,_r597,8;add.s64 _d370,_d35,_d382;ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r598,_r2145,128;and.b32 _r599,_r598,_r55;shr.u32 _r600,_r599,5;mul.wide.u32 _d383,_r600,8;
-add.s64 _d372,_d35,_d383;ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r601,_r2145,160;and.b32 _r602,_r601,_r55;shr.u32 _r603,_r602,5;mul.wide.u32 _d384,_r603,8;add.s64 _d374,_d35,_d384;
-ld.relaxed.gpu.global.u64 _d373,[_d374];add.s32 _r604,_r2145,192;and.b32 _r605,_r604,_r55;shr.u32 _r606,_r605,5;mul.wide.u32 _d385,_r606,8;add.s64 _d376,_d35,_d385;
-ld.relaxed.gpu.global.u64 _d375,[_d376];add.s32 _r607,_r2145,224;and.b32 _r608,_r607,_r55;shr.u32 _r609,_r608,5;mul.wide.u32 _d386,_r609,8;add.s64 _d378,_d35,_d386;
-ld.relaxed.gpu.global.u64 _d377,[_d378];cvt.u32.u64 _r610,_d363;max.u32 _r63,_r49,32;and.b32 _r611,_r2145,_r63;setp.ne.b32 _p181,_r611,0;selp.b32 _r612,-1,0,_p181;xor.b32 _r613,_r610,_r612;
-and.b32 _r614,_r2145,31;shr.u32 _r615,_r613,_r614;not.b32 _r64,_r615;setp.eq.b32 _p182,_r64,0;mov.b32 _r2141,32;@_p182 bra _L114;add.s32 _r616,_r64,-1;not.b32 _r617,_r64;and.b32 _r618,_r617,_r616;
-popc.b32 _r2141,_r618;_L114: and.b32 _r62,_r2145,-32;add.s32 _r2145,_r2141,_r2145;sub.s32 _r619,_r2145,_r62;add.s32 _r620,_r619,-32;setp.lt.s32 _p183,_r620,0;@_p183 bra _L115;cvt.u32.u64 _r621,_d365;
-and.b32 _r622,_r2145,_r63;setp.ne.b32 _p184,_r622,0;selp.b32 _r623,-1,0,_p184;xor.b32 _r624,_r621,_r623;and.b32 _r625,_r2145,31;shr.u32 _r626,_r624,_r625;not.b32 _r66,_r626;setp.eq.b32 _p185,_r66,0;
-mov.b32 _r2144,32;@_p185 bra _L116;add.s32 _r627,_r66,-1;not.b32 _r628,_r66;and.b32 _r629,_r628,_r627;popc.b32 _r2144,_r629;_L116: add.s32 _r2145,_r2144,_r2145;_L115: sub.s32 _r630,_r2145,_r62;
-add.s32 _r631,_r630,-64;setp.lt.s32 _p186,_r631,0;@_p186 bra _L117;cvt.u32.u64 _r56,_d367;and.b32 _r632,_r2145,_r63;setp.ne.b32 _p187,_r632,0;selp.b32 _r633,-1,0,_p187;xor.b32 _r634,_r56,_r633;
-and.b32 _r635,_r2145,31;shr.u32 _r636,_r634,_r635;not.b32 _r67,_r636;setp.eq.b32 _p188,_r67,0;mov.b32 _r2146,32;@_p188 bra _L118;add.s32 _r637,_r67,-1;not.b32 _r638,_r67;and.b32 _r639,_r638,_r637;
-popc.b32 _r2146,_r639;_L118: add.s32 _r2145,_r2146,_r2145;_L117: sub.s32 _r640,_r2145,_r62;add.s32 _r641,_r640,-96;setp.lt.s32 _p189,_r641,0;@_p189 bra _L119;cvt.u32.u64 _r57,_d369;
-and.b32 _r642,_r2145,_r63;setp.ne.b32 _p190,_r642,0;selp.b32 _r643,-1,0,_p190;xor.b32 _r644,_r57,_r643;and.b32 _r645,_r2145,31;shr.u32 _r646,_r644,_r645;not.b32 _r68,_r646;setp.eq.b32 _p191,_r68,0;
-mov.b32 _r2147,32;@_p191 bra _L120;add.s32 _r647,_r68,-1;not.b32 _r648,_r68;and.b32 _r649,_r648,_r647;popc.b32 _r2147,_r649;_L120: add.s32 _r2145,_r2147,_r2145;_L119: sub.s32 _r650,_r2145,_r62;
-add.s32 _r651,_r650,-128;setp.lt.s32 _p192,_r651,0;@_p192 bra _L121;cvt.u32.u64 _r58,_d371;and.b32 _r652,_r2145,_r63;setp.ne.b32 _p193,_r652,0;selp.b32 _r653,-1,0,_p193;xor.b32 _r654,_r58,_r653;
-and.b32 _r655,_r2145,31;shr.u32 _r656,_r654,_r655;not.b32 _r69,_r656;setp.eq.b32 _p194,_r69,0;mov.b32 _r2148,32;@_p194 bra _L122;add.s32 _r657,_r69,-1;not.b32 _r658,_r69;and.b32 _r659,_r658,_r657;
-popc.b32 _r2148,_r659;_L122: add.s32 _r2145,_r2148,_r2145;_L121: sub.s32 _r660,_r2145,_r62;add.s32 _r661,_r660,-160;setp.lt.s32 _p195,_r661,0;@_p195 bra _L123;cvt.u32.u64 _r59,_d373;
-and.b32 _r662,_r2145,_r63;setp.ne.b32 _p196,_r662,0;selp.b32 _r663,-1,0,_p196;xor.b32 _r664,_r59,_r663;and.b32 _r665,_r2145,31;shr.u32 _r666,_r664,_r665;not.b32 _r70,_r666;setp.eq.b32 _p197,_r70,0;
-mov.b32 _r2149,32;@_p197 bra _L124;add.s32 _r667,_r70,-1;not.b32 _r668,_r70;and.b32 _r669,_r668,_r667;popc.b32 _r2149,_r669;_L124: add.s32 _r2145,_r2149,_r2145;_L123: sub.s32 _r670,_r2145,_r62;
-add.s32 _r671,_r670,-192;setp.lt.s32 _p198,_r671,0;@_p198 bra _L125;cvt.u32.u64 _r60,_d375;and.b32 _r672,_r2145,_r63;setp.ne.b32 _p199,_r672,0;selp.b32 _r673,-1,0,_p199;xor.b32 _r674,_r60,_r673;
-and.b32 _r675,_r2145,31;shr.u32 _r676,_r674,_r675;not.b32 _r71,_r676;setp.eq.b32 _p200,_r71,0;mov.b32 _r2150,32;@_p200 bra _L126;add.s32 _r677,_r71,-1;not.b32 _r678,_r71;and.b32 _r679,_r678,_r677;
-popc.b32 _r2150,_r679;_L126: add.s32 _r2145,_r2150,_r2145;_L125: sub.s32 _r680,_r2145,_r62;add.s32 _r681,_r680,-224;setp.lt.s32 _p201,_r681,0;@_p201 bra _L127;cvt.u32.u64 _r61,_d377;
-and.b32 _r682,_r2145,_r63;setp.ne.b32 _p202,_r682,0;selp.b32 _r683,-1,0,_p202;xor.b32 _r684,_r61,_r683;and.b32 _r685,_r2145,31;shr.u32 _r686,_r684,_r685;not.b32 _r72,_r686;setp.eq.b32 _p203,_r72,0;
-mov.b32 _r2151,32;@_p203 bra _L128;add.s32 _r687,_r72,-1;not.b32 _r688,_r72;and.b32 _r689,_r688,_r687;popc.b32 _r2151,_r689;_L128: add.s32 _r2145,_r2151,_r2145;_L127: add.s32 _r690,_r62,256;
-setp.ne.b32 _p204,_r2145,_r690;sub.s32 _r2143,_r2145,_r52;setp.lt.s32 _p205,_r2143,0;and.pred _p206,_p204,_p205;@_p206 bra _L129;bra.uni _L113;_L129: and.b32 _r691,_r2145,31;or.b32 _r692,_r691,32;
-mov.b64 _d390,1;shl.b64 _d389,_d390,_r692;and.b32 _r693,_r2145,_r55;shr.u32 _r694,_r693,5;mul.wide.u32 _d391,_r694,8;add.s64 _d388,_d35,_d391;atom.relaxed.gpu.global.or.b64 _d387,[_d388],_d389;
-and.b32 _r695,_r2145,_r63;setp.ne.b32 _p207,_r695,0;cvt.u32.u64 _r696,_d387;selp.b32 _r697,-1,0,_p207;xor.b32 _r698,_r696,_r697;shr.u32 _r699,_r698,_r691;not.b32 _r65,_r699;setp.eq.b32 _p208,_r65,0;
-mov.b32 _r2142,32;@_p208 bra _L112;add.s32 _r700,_r65,-1;not.b32 _r701,_r65;and.b32 _r702,_r701,_r700;popc.b32 _r2142,_r702;bra.uni _L112;_L105: mov.b32 _r2140,0;bra.uni _L130;_L131:
-ld.relaxed.gpu.global.u64 _d354,[_d1097];and.b64 _d355,_d354,1;setp.ne.b64 _p171,_d355,0;not.pred _p172,_p171;@_p172 bra _L104;_L130: .pragma "nounroll";mov.u64 _d38,%%globaltimer;
-sub.s64 _d39,_d38,_d1105;ld.b64 _d349,[_d1097+192];ld.b64 _d350,[_d349];shr.u64 _d351,_d350,3;setp.le.u64 _p168,_d39,_d351;@_p168 bra _L132;add.s32 _r2140,_r2140,1;setp.eq.b32 _p169,_r2140,8;
-mov.b64 _d1105,_d38;@_p169 bra _L133;_L132: setp.gt.u64 _p170,_d39,32000;@_p170 bra _L134;bra.uni _L131;_L134: shr.u64 _d352,_d39,7;min.u64 _d353,_d352,4000;cvt.u32.u64 _r583,_d353;
-nanosleep.u32 _r583;bra.uni _L131;_L110: fence.acq_rel.sys;_L111: and.b32 _r704,_r2145,65535;prmt.b32 _r703,_r704,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r703;setp.eq.b64 _p213,_d37,0;
-@_p213 bra _L108;@_p212 bra _L135;bra.uni _L136;_L135: fence.acq_rel.gpu;bra.uni _L137;_L136: fence.acq_rel.sys;_L137: shr.u32 _r705,_r703,8;prmt.b32 _r706,_r50,0,0x123U;shr.u32 _r707,_r706,8;
-cvt.u64.u32 _d393,_r707;shl.b64 _d394,_d393,32;cvt.u64.u32 _d395,_r705;or.b64 _d392,_d394,_d395;st.mmio.relaxed.sys.global.u64 [_d37],_d392;_L108: sub.s32 _r709,_r2145,_r53;mul.wide.u32 _d398,_r709,8;
-not.b64 _d399,_d398;mov.u32 _r708,%%lanemask_lt; shr.u32 _r708,_r708,31;cvt.u64.u32 _d400,_r708;or.b64 _d397,_d400,_d399;atom.release.gpu.global.add.u64 _d396,[_d1097],_d397;_L103:
-mov.u64 _d401,%%globaltimer;ld.b64 _d42,[_d1097+192];mov.pred _p753,0;_L138: .pragma "nounroll";setp.ne.b32 _p214,_r2152,26;mov.b32 _r2155,_r2152;@_p214 bra _L139;
-ld.acquire.gpu.global.u64 _d1109,[_d431];setp.gt.u64 _p215,_d1109,4294967295;cvt.u32.u64 _r710,_d1109;sub.s32 _r2153,_r710,_r48;setp.gt.s32 _p216,_r2153,-1;or.pred _p217,_p215,_p216;@_p217 bra _L140;
-ld.b32 _r711,[_d1097+168];and.b32 _r74,_r711,1;setp.eq.b32 _p218,_r74,0;@_p218 bra _L141;bra.uni _L142;_L141: ld.b64 _d43,[_d1097+176];add.s64 _d402,_d43,60;ld.acquire.sys.global.u32 _r715,[_d402];
-prmt.b32 _r75,_r715,0,0x123U;and.b32 _r716,_r75,240;setp.ne.b32 _p221,_r716,208;@_p221 bra _L143;add.s64 _d407,_d43,52;ld.relaxed.sys.global.u32 _r718,[_d407];ld.b64 _d44,[_d1097+264];
-setp.eq.b64 _p223,_d44,0;@_p223 bra _L144;ld.acquire.sys.global.u32 _r720,[_d44];setp.ne.b32 _p224,_r720,0;mov.b64 _d1107,34359738368;@_p224 bra _L145;_L144: shr.u32 _r719,_r718,24;
-cvt.u16.u32 _s2,_r719;add.s16 _s12,_s2,-18;setp.lt.u16 _p225,_s12,2;@_p225 bra _L146;mov.b64 _d1107,34359738368;setp.eq.b16 _p226,_s2,240;@_p226 bra _L145;setp.ne.b16 _p227,_s2,21;@_p227 bra _L147;
-bra.uni _L145;_L147: mov.b64 _d1107,30064771072;bra.uni _L145;_L142: ld.relaxed.gpu.global.u32 _r712,[_d409];setp.eq.b32 _p219,_r712,0;@_p219 bra _L148;bra.uni _L149;_L148: mov.b32 _r714,1;
-atom.relaxed.gpu.global.or.b32 _r713,[_d409],_r714;setp.eq.b32 _p220,_r713,0;@_p220 bra _L141;bra.uni _L149;_L143: add.s32 _r717,_r75,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r717; }
-cvt.u16.u64 _s10,_d1109;setp.eq.b16 _p222,_s9,_s10;@_p222 bra _L150;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d403,_s11;add.s64 _d404,_d1109,_d403;and.b64 _d406,_d404,4294967295;
-atom.release.gpu.global.cas.b64 _d405,[_d431],_d1109,_d406;bra.uni _L150;_L146: mov.b64 _d1107,38654705664;_L145: ld.relaxed.gpu.global.u64 _d1108,[_d431];_L151: .pragma "nounroll";
-setp.gt.u64 _p228,_d1108,4294967295;@_p228 bra _L150;or.b64 _d408,_d1108,_d1107;atom.release.gpu.global.cas.b64 _d45,[_d431],_d1108,_d408;setp.eq.b64 _p229,_d45,_d1108;mov.b64 _d1108,_d45;
-@_p229 bra _L150;bra.uni _L151;_L150: @_p218 bra _L149;mov.b32 _r721,0;st.relaxed.gpu.global.u32 [_d409],_r721;_L149: ld.acquire.gpu.global.u64 _d1109,[_d431];cvt.u32.u64 _r722,_d1109;
-sub.s32 _r2153,_r722,_r48;_L140: setp.lt.u64 _p230,_d1109,4294967296;setp.lt.s32 _p231,_r2153,0;mov.b32 _r2155,26;and.pred _p232,_p230,_p231;@_p232 bra _L139;
-{ .reg .b32 tmp; mov.b64 {tmp,_r723},_d1109; }setp.gt.u64 _p233,_d1109,111669149695;selp.b32 _r76,24,_r723,_p233;mov.b32 _r2154,7;setp.eq.b32 _p234,_r76,10;@_p234 bra _L152;setp.eq.b32 _p235,_r76,6;
-@_p235 bra _L152;setp.ne.b32 _p236,_r76,0;@_p236 bra _L153;mov.b32 _r2154,26;bra.uni _L152;_L153: mov.b32 _r2154,_r76;_L152: setp.eq.b32 _p237,_r2154,26;selp.b32 _r2155,0,_r2154,_p237;_L139:
-setp.ne.b32 _p238,_r2155,26;or.pred _p239,_p753,_p238;selp.b32 _r2156,_r2155,6,_p238;@_p239 bra _L154;mov.u64 _d410,%%globaltimer;sub.s64 _d46,_d410,_d401;min.u64 _d411,_d1104,3000;
-setp.gt.u64 _p240,_d411,_d46;@_p240 bra _L155;shr.u64 _d412,_d410,17;cvt.u32.u64 _r724,_d412;or.b32 _r728,_r724,1;add.s64 _d413,_d42,32;ld.relaxed.gpu.global.u32 _r727,[_d413];
-sub.s32 _r725,_r727,_r728;setp.lt.u32 _p241,_r725,3;@_p241 bra _L155;setp.ne.b32 _p242,_r727,0;@_p242 bra _L156;bra.uni _L157;_L156: atom.relaxed.gpu.global.cas.b32 _r726,[_d413],_r727,_r728;
-setp.eq.b32 _p243,_r726,_r727;@_p243 bra _L157;bra.uni _L155;_L157: ld.b64 _d47,[_d42+24];setp.eq.b64 _p244,_d47,0;mov.pred _p754,0;@_p244 bra _L158;ld.relaxed.sys.global.u32 _r729,[_d47];
-setp.ne.b32 _p754,_r729,0;_L158: setp.eq.b32 _p245,_r727,0;xor.pred _p246,_p245,_p754;not.pred _p247,_p246;@_p247 bra _L159;selp.b32 _r730,0,_r728,_p754;st.relaxed.gpu.global.u32 [_d413],_r730;_L159:
-mov.b32 _r2156,10;@_p754 bra _L154;_L155: setp.ge.u64 _p753,_d46,_d1104;setp.lt.u64 _p248,_d46,32001;@_p248 bra _L138;shr.u64 _d414,_d46,7;min.u64 _d415,_d414,4000;cvt.u32.u64 _r731,_d415;
-nanosleep.u32 _r731;bra.uni _L138;_L154: mov.u64 _d416,%%globaltimer;sub.s64 _d419,_d416,_d401;setp.lt.u64 _p250,_d419,50000;@_p250 bra _L160;atom.relaxed.gpu.global.add.u64 _d417,[_d418],_d419;_L160:
-setp.gt.u32 _p249,_r2156,25;selp.b32 _r2160,24,_r2156,_p249;setp.eq.b32 _p251,_r2160,0;mov.b32 _r2161,0;@_p251 bra _L161;ld.b64 _d420,[_d1097+184];setp.eq.b64 _p252,_d420,0;mov.b32 _r2158,0;
-mov.b32 _r2157,_r2158;@_p252 bra _L162;ld.relaxed.sys.global.u32 _r2157,[_d420];_L162: ld.b64 _d421,[_d1097+192];ld.b64 _d422,[_d421+8];setp.eq.b64 _p253,_d422,0;@_p253 bra _L163;
-ld.relaxed.sys.global.u32 _r732,[_d422];shl.b32 _r733,_r732,4;and.b32 _r2158,_r733,65520;_L163: ld.acquire.gpu.global.u64 _d423,[_d431];cvt.u32.u64 _r734,_d423;add.s32 _r735,_r2157,_r734;
-shl.b32 _r736,_r735,17;or.b32 _r737,_r736,_r2158;or.b32 _r2159,_r737,65536;xor.b32 _r738,_r2159,_r2139;setp.gt.u32 _p254,_r738,65535;@_p254 bra _L164;setp.gt.u32 _p255,_r738,15;
-or.pred _p256,_p253,_p255;and.b32 _r739,_r2139,15;selp.b32 _r740,1,0,_p256;add.s32 _r741,_r739,_r740;or.b32 _r2159,_r741,_r2159;_L164: shr.u32 _r742,_r2159,3;and.b32 _r743,_r742,1;
-setp.ne.b32 _p257,_r743,0;setp.ne.b32 _p258,_r2160,6;or.pred _p259,_p258,_p257;ld.b64 _d48,[_d1097+192];@_p259 bra _L165;ld.b64 _d424,[_d48];shr.u64 _d1104,_d424,3;mov.b32 _r2139,_r2159;bra.uni _L102;
-_L133: ld.relaxed.gpu.global.u64 _d1106,[_d431];_L166: .pragma "nounroll";shr.u64 _d40,_d1106,32;setp.ne.b64 _p173,_d40,0;@_p173 bra _L167;or.b64 _d356,_d1106,25769803776;
-atom.release.gpu.global.cas.b64 _d41,[_d431],_d1106,_d356;setp.eq.b64 _p177,_d41,_d1106;mov.b32 _r2152,6;mov.b64 _d1106,_d41;@_p177 bra _L168;bra.uni _L166;_L167: cvt.u32.u64 _r584,_d40;
-setp.gt.u64 _p174,_d1106,111669149695;selp.b32 _r54,24,_r584,_p174;mov.b32 _r2152,7;setp.eq.b32 _p175,_r54,6;@_p175 bra _L168;setp.eq.b32 _p176,_r54,10;@_p176 bra _L168;mov.b32 _r2152,_r54;_L168:
-mov.b64 _d358,4;atom.relaxed.gpu.global.or.b64 _d357,[_d1097],_d358;bra.uni _L103;_L165: ld.b64 _d425,[_d48+96];setp.eq.b64 _p260,_d425,0;@_p260 bra _L169;add.s64 _d426,_d48,104;mov.b32 _r745,1;
-atom.relaxed.gpu.global.add.u32 _r744,[_d426],_r745;add.s32 _r77,_r744,1;and.b32 _r78,_r77,15;shl.b32 _r747,_r745,_r78;add.s64 _d441,_d48,108;atom.acquire.gpu.global.or.b32 _r746,[_d441],_r747;
-and.b32 _r748,_r747,_r746;setp.ne.b32 _p261,_r748,0;@_p261 bra _L169;ld.b64 _d442,[_d48+96];mul.wide.u32 _d443,_r78,64;add.s64 _d427,_d442,_d443;mov.b64 _d428,0;
-st.relaxed.sys.global.u64 [_d427],_d428;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d429,[_d1097];shr.u64 _d435,_d429,32;ld.acquire.gpu.global.u64 _d430,[_d431];and.b64 _d433,_d430,4294967295;
-add.s64 _d432,_d427,40;st.relaxed.sys.global.u64 [_d432],_d433;add.s64 _d434,_d427,32;st.relaxed.sys.global.u64 [_d434],_d435;add.s64 _d436,_d427,24;st.relaxed.sys.global.u64 [_d436],_d428;
-add.s64 _d437,_d427,16;st.relaxed.sys.global.u64 [_d437],_d1097;shl.b32 _r756,_r2160,16;or.b32 _r757,_r756,774;mov.u32 _r749,%%ctaid.x;mov.u32 _r750,%%ctaid.y;mov.u32 _r751,%%ctaid.z;
-mov.u32 _r752,%%nctaid.y;mad.lo.s32 _r758,_r752,_r751,_r750;mov.u32 _r753,%%nctaid.x;mad.lo.s32 _r759,_r758,_r753,_r749;cvt.u64.u32 _d444,_r759;shl.b64 _d445,_d444,32;cvt.u64.u32 _d446,_r757;
-or.b64 _d439,_d445,_d446;add.s64 _d438,_d427,8;st.relaxed.sys.global.u64 [_d438],_d439;cvt.u64.u32 _d440,_r77;st.release.sys.global.u64 [_d427],_d440;not.b32 _r755,_r747;
-atom.release.gpu.global.and.b32 _r754,[_d441],_r755;_L169: ld.relaxed.gpu.global.u64 _d1110,[_d431];_L170: .pragma "nounroll";shr.u64 _d49,_d1110,32;setp.ne.b64 _p262,_d49,0;@_p262 bra _L171;
-cvt.u64.u32 _d448,_r2160;shl.b64 _d449,_d448,32;or.b64 _d447,_d1110,_d449;atom.release.gpu.global.cas.b64 _d50,[_d431],_d1110,_d447;setp.eq.b64 _p266,_d50,_d1110;mov.b64 _d1110,_d50;@_p266 bra _L172;
-bra.uni _L170;_L171: cvt.u32.u64 _r760,_d49;setp.gt.u64 _p263,_d1110,111669149695;selp.b32 _r79,24,_r760,_p263;mov.b32 _r2160,7;setp.eq.b32 _p264,_r79,6;@_p264 bra _L172;setp.eq.b32 _p265,_r79,10;
-@_p265 bra _L172;mov.b32 _r2160,_r79;_L172: mov.b64 _d451,4;atom.relaxed.gpu.global.or.b64 _d450,[_d1097],_d451;mov.b32 _r2161,_r2160;_L161: setp.eq.b32 _p267,_r2161,0;selp.b32 _r2248,26,_r2161,_p267;
-_L100: setp.ne.b32 _p765,_r2248,26;or.pred _p268,_p749,_p765;@_p268 bra _L173;@_p746 bra _L174;@_p748 bra _L175;bra.uni _L176;_L175: ld.b64 _d452,[_d1097+200];setp.eq.b64 _p269,_d452,0;
-selp.b64 _d1097,_d1097,_d452,_p269;_L176: add.s64 _d52,_d1097,384;mov.b64 _d1111,100000;mov.b32 _r2170,0;mov.b32 _r2162,_r2170;_L177: .pragma "nounroll";mov.u64 _d453,%%globaltimer;
-ld.b64 _d53,[_d1097+192];mov.pred _p755,0;_L178: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d454,[_d52];{ .reg .b32 tmp; mov.b64 {tmp,_r761},_d454; }setp.gt.u64 _p270,_d454,111669149695;
-selp.b32 _r80,24,_r761,_p270;setp.eq.b32 _p271,_r80,0;@_p271 bra _L179;mov.b32 _r2163,7;setp.eq.b32 _p272,_r80,10;@_p272 bra _L180;setp.ne.b32 _p273,_r80,6;@_p273 bra _L181;bra.uni _L180;_L181:
-mov.b32 _r2163,_r80;bra.uni _L180;_L179: mov.b32 _r2163,26;_L180: setp.eq.b32 _p274,_r2163,26;mov.b32 _r2165,_r2170;@_p274 bra _L182;bra.uni _L183;_L182: add.s64 _d455,_d1097,540;
-ld.relaxed.gpu.global.u32 _r2164,[_d455];_L184: .pragma "nounroll";setp.eq.b32 _p275,_r2164,-1;mov.b32 _r2163,26;mov.b32 _r2165,_r2170;@_p275 bra _L183;not.b32 _r763,_r2164;add.s32 _r764,_r763,-1;
-and.b32 _r765,_r2164,_r764;popc.b32 _r2165,_r765;mov.b32 _r766,1;shl.b32 _r762,_r766,_r2165;atom.acquire.gpu.global.or.b32 _r2164,[_d455],_r762;and.b32 _r767,_r2164,_r762;setp.ne.b32 _p276,_r767,0;
-mov.b32 _r2163,0;@_p276 bra _L184;_L183: mov.b32 _r2170,_r2165;setp.ne.b32 _p277,_r2163,26;or.pred _p278,_p755,_p277;selp.b32 _r2166,_r2163,6,_p277;@_p278 bra _L185;mov.u64 _d456,%%globaltimer;
-sub.s64 _d54,_d456,_d453;min.u64 _d457,_d1111,3000;setp.gt.u64 _p279,_d457,_d54;@_p279 bra _L186;shr.u64 _d458,_d456,17;cvt.u32.u64 _r768,_d458;or.b32 _r772,_r768,1;add.s64 _d459,_d53,32;
-ld.relaxed.gpu.global.u32 _r771,[_d459];sub.s32 _r769,_r771,_r772;setp.lt.u32 _p280,_r769,3;@_p280 bra _L186;setp.ne.b32 _p281,_r771,0;@_p281 bra _L187;bra.uni _L188;_L187:
-atom.relaxed.gpu.global.cas.b32 _r770,[_d459],_r771,_r772;setp.eq.b32 _p282,_r770,_r771;@_p282 bra _L188;bra.uni _L186;_L188: ld.b64 _d55,[_d53+24];setp.eq.b64 _p283,_d55,0;mov.pred _p756,0;
-@_p283 bra _L189;ld.relaxed.sys.global.u32 _r773,[_d55];setp.ne.b32 _p756,_r773,0;_L189: setp.eq.b32 _p284,_r771,0;xor.pred _p285,_p284,_p756;not.pred _p286,_p285;@_p286 bra _L190;
-selp.b32 _r774,0,_r772,_p756;st.relaxed.gpu.global.u32 [_d459],_r774;_L190: mov.b32 _r2166,10;@_p756 bra _L185;_L186: setp.ge.u64 _p755,_d54,_d1111;setp.lt.u64 _p287,_d54,32001;@_p287 bra _L178;
-shr.u64 _d460,_d54,7;min.u64 _d461,_d460,4000;cvt.u32.u64 _r775,_d461;nanosleep.u32 _r775;bra.uni _L178;_L185: mov.u64 _d462,%%globaltimer;sub.s64 _d464,_d462,_d453;setp.lt.u64 _p288,_d464,50000;
-add.s64 _d56,_d1097,528;@_p288 bra _L191;atom.relaxed.gpu.global.add.u64 _d463,[_d56],_d464;_L191: setp.eq.b32 _p289,_r2166,0;mov.pred _p765,-1;mov.pred _p757,_p765;@_p289 bra _L192;
-ld.b64 _d465,[_d1097+184];setp.eq.b64 _p290,_d465,0;mov.b32 _r2168,0;mov.b32 _r2167,_r2168;@_p290 bra _L193;ld.relaxed.sys.global.u32 _r2167,[_d465];_L193: ld.b64 _d466,[_d1097+192];
-ld.b64 _d467,[_d466+8];setp.eq.b64 _p291,_d467,0;@_p291 bra _L194;ld.relaxed.sys.global.u32 _r776,[_d467];shl.b32 _r777,_r776,4;and.b32 _r2168,_r777,65520;_L194: ld.acquire.gpu.global.u64 _d468,[_d52];
-cvt.u32.u64 _r778,_d468;add.s32 _r779,_r2167,_r778;shl.b32 _r780,_r779,17;or.b32 _r781,_r780,_r2168;or.b32 _r2169,_r781,65536;xor.b32 _r782,_r2169,_r2162;setp.gt.u32 _p292,_r782,65535;
-@_p292 bra _L195;setp.gt.u32 _p293,_r782,15;or.pred _p294,_p291,_p293;and.b32 _r783,_r2162,15;selp.b32 _r784,1,0,_p294;add.s32 _r785,_r783,_r784;or.b32 _r2169,_r785,_r2169;_L195:
-shr.u32 _r786,_r2169,3;and.b32 _r787,_r786,1;setp.ne.b32 _p295,_r787,0;setp.ne.b32 _p296,_r2166,6;or.pred _p297,_p296,_p295;ld.b64 _d57,[_d1097+192];@_p297 bra _L196;ld.b64 _d469,[_d57];
-shr.u64 _d1111,_d469,3;mov.b32 _r2162,_r2169;bra.uni _L177;_L196: ld.b64 _d470,[_d57+96];setp.eq.b64 _p298,_d470,0;@_p298 bra _L197;add.s64 _d471,_d57,104;mov.b32 _r789,1;
-atom.relaxed.gpu.global.add.u32 _r788,[_d471],_r789;add.s32 _r81,_r788,1;and.b32 _r82,_r81,15;shl.b32 _r791,_r789,_r82;add.s64 _d485,_d57,108;atom.acquire.gpu.global.or.b32 _r790,[_d485],_r791;
-and.b32 _r792,_r791,_r790;setp.ne.b32 _p299,_r792,0;@_p299 bra _L197;ld.b64 _d486,[_d57+96];mul.wide.u32 _d487,_r82,64;add.s64 _d472,_d486,_d487;mov.b64 _d473,0;
-st.relaxed.sys.global.u64 [_d472],_d473;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d474,[_d1097];shr.u64 _d479,_d474,32;ld.acquire.gpu.global.u64 _d475,[_d52];and.b64 _d477,_d475,4294967295;
-add.s64 _d476,_d472,40;st.relaxed.sys.global.u64 [_d476],_d477;add.s64 _d478,_d472,32;st.relaxed.sys.global.u64 [_d478],_d479;add.s64 _d480,_d472,24;st.relaxed.sys.global.u64 [_d480],_d473;
-add.s64 _d481,_d472,16;st.relaxed.sys.global.u64 [_d481],_d1097;shl.b32 _r800,_r2166,16;or.b32 _r801,_r800,774;mov.u32 _r793,%%ctaid.x;mov.u32 _r794,%%ctaid.y;mov.u32 _r795,%%ctaid.z;
-mov.u32 _r796,%%nctaid.y;mad.lo.s32 _r802,_r796,_r795,_r794;mov.u32 _r797,%%nctaid.x;mad.lo.s32 _r803,_r802,_r797,_r793;cvt.u64.u32 _d488,_r803;shl.b64 _d489,_d488,32;cvt.u64.u32 _d490,_r801;
-or.b64 _d483,_d489,_d490;add.s64 _d482,_d472,8;st.relaxed.sys.global.u64 [_d482],_d483;cvt.u64.u32 _d484,_r81;st.release.sys.global.u64 [_d472],_d484;not.b32 _r799,_r791;
-atom.release.gpu.global.and.b32 _r798,[_d485],_r799;_L197: add.s64 _d491,_d1097,552;mov.b32 _r804,1;st.relaxed.gpu.global.u32 [_d491],_r804;ld.relaxed.gpu.global.u64 _d1112,[_d52];_L198:
-.pragma "nounroll";shr.u64 _d58,_d1112,32;setp.ne.b64 _p300,_d58,0;@_p300 bra _L199;cvt.u64.u32 _d493,_r2166;shl.b64 _d494,_d493,32;or.b64 _d492,_d1112,_d494;
-atom.release.gpu.global.cas.b64 _d59,[_d52],_d1112,_d492;setp.eq.b64 _p304,_d59,_d1112;mov.pred _p757,0;mov.b64 _d1112,_d59;mov.b32 _r2170,_r2166;@_p304 bra _L192;bra.uni _L198;_L199:
-cvt.u32.u64 _r805,_d58;setp.gt.u64 _p301,_d1112,111669149695;selp.b32 _r83,24,_r805,_p301;mov.b32 _r2170,7;mov.pred _p757,0;setp.eq.b32 _p302,_r83,6;@_p302 bra _L192;setp.eq.b32 _p303,_r83,10;
-@_p303 bra _L192;mov.b32 _r2170,_r83;_L192: not.pred _p305,_p757;mov.b64 _d1132,0;mov.b32 _r2248,_r2170;@_p305 bra _L173;add.s64 _d495,_d1097,272;ld.relaxed.gpu.global.u32 _r806,[_d495];
-setp.lt.u32 _p306,_r806,2;mov.b32 _r84,1;@_p306 bra _L200;ld.b32 _r807,[_d1097+252];add.s32 _r84,_r807,1;_L200: ld.b32 _r85,[_d1097+256];add.s64 _d496,_d1097,276;
-ld.relaxed.gpu.global.u32 _r808,[_d496];setp.ne.b32 _p307,_r808,0;@_p307 bra _L201;bra.uni _L202;_L201: ld.b32 _r809,[_d1097+168];and.b32 _r810,_r809,1;setp.ne.b32 _p308,_r810,0;@_p308 bra _L202;
-fence.acq_rel.sys;_L202: add.s32 _r86,_r85,_r84;activemask.b32 _r87;add.s32 _r811,_r87,-1;and.b32 _r812,_r87,_r811;setp.eq.b32 _p309,_r812,0;cvt.u64.u32 _d1092,_r86;@_p309 bra _L203;
-or.b64 _d497,_d1092,_d1097;match.any.sync.b64 _r813,_d497,_r87;setp.gt.u32 _p310,_r86,2;mov.b32 _r87,_r813;@_p310 bra _L204;bra.uni _L203;_L204: mov.u32 _r814,%%lanemask_lt;add.s32 _r87,_r814,1;_L203:
-popc.b32 _r88,_r87;setp.lt.u32 _p311,_r88,2;setp.eq.b32 _p739,_r87,0;setp.eq.b32 _p741,_r86,0;setp.ne.b32 _p742,_r85,0;setp.eq.b32 _p743,_r84,0;setp.eq.b32 _p744,_r86,1;add.s64 _d1082,_d1097,548;
-cvt.u32.u64 _r2098,_d131;{ .reg .b32 tmp; mov.b64 {tmp,_r2099},_d131; }cvt.u32.u64 _r2100,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r2101},_d2; }prmt.b32 _r2102,_r249,0,0x123U;mul.wide.u32 _d1083,_r2170,8;
-add.s64 _d1088,_d1097,536;add.s64 _d1089,_d1097,128;add.s64 _d1090,_d1097,144;add.s64 _d1091,_d1097,160;@_p311 bra _L205;bra.uni _L206;_L205: ld.global.v4.u32 {_r1197,_r1198,_r1199,_r1200},[_d1089];
-ld.global.v4.u32 {_r1201,_r1202,_r1203,_r1204},[_d1090];ld.global.v4.u32 {_r111,_r112,_r113,_r1205},[_d1091];cvt.u64.u32 _d650,_r1197;cvt.u64.u32 _d651,_r1198;shl.b64 _d652,_d651,32;
-or.b64 _d69,_d652,_d650;cvt.u64.u32 _d653,_r1199;cvt.u64.u32 _d654,_r1200;shl.b64 _d655,_d654,32;or.b64 _d70,_d655,_d653;cvt.u64.u32 _d656,_r1201;cvt.u64.u32 _d657,_r1202;shl.b64 _d658,_d657,32;
-or.b64 _d71,_d658,_d656;cvt.u64.u32 _d659,_r1203;cvt.u64.u32 _d660,_r1204;shl.b64 _d661,_d660,32;or.b64 _d72,_d661,_d659;mul.lo.s64 _d60,_d1092,4294967304;
-mov.u32 _r1206,%%lanemask_lt; shr.u32 _r1206,_r1206,31;cvt.u64.u32 _d61,_r1206;or.b64 _d649,_d60,_d61;atom.relaxed.gpu.global.add.u64 _d648,[_d1097],_d649;ld.acquire.gpu.global.u64 _d73,[_d52];
-{ .reg .b32 tmp; mov.b64 {tmp,_r2174},_d648; }and.b64 _d63,_d648,4294967295;setp.eq.b64 _p387,_d63,0;selp.b16 _s26,1,0,_p387;setp.gt.u64 _p388,_d73,4294967295;cvt.u32.u64 _r1207,_d73;
-add.s32 _r2211,_r86,_r2174;add.s32 _r1208,_r111,_r1207;sub.s32 _r1209,_r1208,_r2211;setp.lt.s32 _p389,_r1209,0;setp.gt.u32 _p390,_r86,32;or.pred _p391,_p388,_p390;mov.b16 _s25,1;
-or.pred _p392,_p391,_p389;@_p392 bra _L207;add.s32 _r2108,_r111,-1;@_p741 bra _L208;selp.b32 _r89,8,0,_p744;and.b32 _r1592,_r2108,_r2174;mul.wide.u32 _d840,_r1592,64;add.s64 _d64,_d69,_d840;
-and.pred _p547,_p742,_p743;shl.b32 _r2105,_r2174,8;shl.b32 _r2106,_r112,8;add.s64 _d1095,_d64,16;add.s64 _d1096,_d64,32;@_p547 bra _L209;bra.uni _L210;_L209: ld.b64 _d849,[_d1097+240];
-ld.b64 _d850,[_d849];ld.b64 _d851,[_d849+8];ld.v2.b32 {_r1652,_r1653},[_d849+16];ld.b32 _r1654,[_d849+24];setp.eq.b32 _p552,_r1654,0;selp.b32 _r1655,0,128,_p552;or.b32 _r1656,_r1655,_r89;
-cvt.u32.u64 _r1657,_d851;{ .reg .b32 tmp; mov.b64 {tmp,_r1658},_d851; }prmt.b32 _r1649,_r1653,0,0x123U;prmt.b32 _r1650,_r1658,0,0x123U;prmt.b32 _r1651,_r1657,0,0x123U;and.b32 _r1659,_r2105,16776960;
-selp.b32 _r1660,16,8,_p552;or.b32 _r1661,_r1660,_r1659;cvt.u32.u64 _r1662,_d850;{ .reg .b32 tmp; mov.b64 {tmp,_r1663},_d850; }or.b32 _r1664,_r2106,3;prmt.b32 _r1641,_r1661,0,0x123U;
-prmt.b32 _r1642,_r1664,0,0x123U;shl.b32 _r1643,_r1656,24;mov.b32 _r1644,0;st.global.v4.u32 [_d64],{_r1641,_r1642,_r1643,_r1644};prmt.b32 _r1645,_r1663,0,0x123U;prmt.b32 _r1646,_r1662,0,0x123U;
-prmt.b32 _r1647,_r1652,0,0x123U;st.global.v4.u32 [_d1095],{_r1645,_r1646,_r1647,_r1644};mov.b32 _r1648,134217728;st.global.v4.u32 [_d1096],{_r1648,_r1649,_r1650,_r1651};bra.uni _L211;_L206:
-setp.eq.b32 _p312,_r87,-1;ld.global.v4.u32 {_r815,_r816,_r817,_r818},[_d1089];ld.global.v4.u32 {_r819,_r820,_r821,_r822},[_d1090];ld.global.v4.u32 {_r111,_r112,_r113,_r823},[_d1091];
-cvt.u64.u32 _d498,_r815;cvt.u64.u32 _d499,_r816;shl.b64 _d500,_d499,32;or.b64 _d69,_d500,_d498;cvt.u64.u32 _d501,_r817;cvt.u64.u32 _d502,_r818;shl.b64 _d503,_d502,32;or.b64 _d70,_d503,_d501;
-cvt.u64.u32 _d504,_r819;cvt.u64.u32 _d505,_r820;shl.b64 _d506,_d505,32;or.b64 _d71,_d506,_d504;cvt.u64.u32 _d507,_r821;cvt.u64.u32 _d508,_r822;shl.b64 _d509,_d508,32;or.b64 _d72,_d509,_d507;
-mov.u32 _r824,%%lanemask_lt;@_p312 bra _L212;and.b32 _r159,_r824,_r87;setp.ne.b32 _p313,_r159,0;mul.lo.s32 _r161,_r88,_r86;mov.b64 _d73,0;mov.b64 _d1122,_d73;@_p313 bra _L213;cvt.u64.u32 _d511,_r161;
-mul.lo.s64 _d512,_d511,4294967304;mov.u32 _r825,%%lanemask_lt; shr.u32 _r825,_r825,31;cvt.u64.u32 _d513,_r825;or.b64 _d510,_d512,_d513;atom.relaxed.gpu.global.add.u64 _d1122,[_d1097],_d510;
-ld.acquire.gpu.global.u64 _d73,[_d52];_L213: mov.b32 _r827,1;{ .reg .pred vote; setp.ne.u32 vote,_r827,0; vote.sync.ballot.b32 _r826,vote,_r87; }{ .reg .b32 tmp; mov.b64 {tmp,_r162},_d1122; }
-mov.b32 _r2203,32;@_p739 bra _L214;add.s32 _r828,_r87,-1;not.b32 _r829,_r87;and.b32 _r830,_r829,_r828;popc.b32 _r2203,_r830;_L214: setp.ne.b32 _p314,_r826,0;setp.eq.b32 _p315,_r159,0;
-shfl.sync.idx.b32 _r2174,_r162,_r2203,31,_r87;cvt.u32.u64 _r833,_d1122;setp.eq.b32 _p316,_r833,0;selp.b16 _s25,1,0,_p314;selp.b16 _s26,1,0,_p316;bar.warp.sync _r87;setp.gt.u64 _p317,_d73,4294967295;
-cvt.u32.u64 _r834,_d73;add.s32 _r835,_r111,_r834;add.s32 _r836,_r161,_r2174;sub.s32 _r837,_r835,_r836;setp.lt.s32 _p318,_r837,0;setp.gt.u32 _p319,_r161,32;or.pred _p320,_p317,_p319;
-or.pred _p321,_p320,_p318;and.pred _p322,_p315,_p321;selp.b32 _r832,1,0,_p322;{ .reg .pred vote; setp.ne.u32 vote,_r832,0; vote.sync.ballot.b32 _r831,vote,_r87; }setp.eq.b32 _p323,_r831,0;
-@_p323 bra _L215;bra.uni _L207;_L215: popc.b32 _r160,_r159;mul.lo.s32 _r179,_r160,_r86;@_p741 bra _L216;add.s32 _r180,_r179,_r2174;add.s32 _r838,_r179,1;setp.eq.b32 _p324,_r838,_r161;
-selp.b32 _r181,8,0,_p324;add.s32 _r182,_r111,-1;and.b32 _r839,_r180,_r182;mul.wide.u32 _d514,_r839,64;add.s64 _d102,_d69,_d514;and.pred _p325,_p742,_p743;add.s32 _r2082,_r84,-1;shl.b32 _r2083,_r112,8;
-shl.b32 _r2085,_r180,8;add.s64 _d1076,_d102,16;add.s64 _d1077,_d102,32;@_p325 bra _L217;bra.uni _L218;_L217: ld.b64 _d523,[_d1097+240];ld.b64 _d524,[_d523];ld.b64 _d525,[_d523+8];
-ld.v2.b32 {_r899,_r900},[_d523+16];ld.b32 _r901,[_d523+24];setp.eq.b32 _p330,_r901,0;selp.b32 _r902,0,128,_p330;or.b32 _r903,_r902,_r181;cvt.u32.u64 _r904,_d525;
-{ .reg .b32 tmp; mov.b64 {tmp,_r905},_d525; }prmt.b32 _r896,_r900,0,0x123U;prmt.b32 _r897,_r905,0,0x123U;prmt.b32 _r898,_r904,0,0x123U;and.b32 _r906,_r2085,16776960;selp.b32 _r907,16,8,_p330;
-or.b32 _r908,_r907,_r906;cvt.u32.u64 _r909,_d524;{ .reg .b32 tmp; mov.b64 {tmp,_r910},_d524; }or.b32 _r911,_r2083,3;prmt.b32 _r888,_r908,0,0x123U;prmt.b32 _r889,_r911,0,0x123U;shl.b32 _r890,_r903,24;
-mov.b32 _r891,0;st.global.v4.u32 [_d102],{_r888,_r889,_r890,_r891};prmt.b32 _r892,_r910,0,0x123U;prmt.b32 _r893,_r909,0,0x123U;prmt.b32 _r894,_r899,0,0x123U;
-st.global.v4.u32 [_d1076],{_r892,_r893,_r894,_r891};mov.b32 _r895,134217728;st.global.v4.u32 [_d1077],{_r895,_r896,_r897,_r898};bra.uni _L219;_L212: setp.ne.b32 _p350,_r824,0;shl.b32 _r158,_r86,5;
-mov.b64 _d73,0;mov.b64 _d1121,_d73;@_p350 bra _L220;cvt.u64.u32 _d580,_r158;mul.lo.s64 _d581,_d580,4294967304;mov.u32 _r1009,%%lanemask_lt; shr.u32 _r1009,_r1009,31;cvt.u64.u32 _d582,_r1009;
-or.b64 _d579,_d581,_d582;atom.relaxed.gpu.global.add.u64 _d1121,[_d1097],_d579;ld.acquire.gpu.global.u64 _d73,[_d52];_L220: setp.eq.b32 _p351,_r824,0;mov.b32 _r1011,1;mov.b32 _r1012,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r1011,0; vote.sync.ballot.b32 _r1010,vote,_r1012; }setp.ne.b32 _p352,_r1010,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1013},_d1121; }mov.b32 _r1014,0;
-shfl.sync.idx.b32 _r2174,_r1013,_r1014,31,_r1012;cvt.u32.u64 _r1017,_d1121;setp.eq.b32 _p353,_r1017,0;selp.b16 _s25,1,0,_p352;selp.b16 _s26,1,0,_p353;bar.warp.sync _r1012;
-setp.gt.u64 _p354,_d73,4294967295;cvt.u32.u64 _r1018,_d73;add.s32 _r1019,_r111,_r1018;add.s32 _r1020,_r158,_r2174;sub.s32 _r1021,_r1019,_r1020;setp.lt.s32 _p355,_r1021,0;setp.gt.u32 _p356,_r158,32;
-or.pred _p357,_p354,_p356;or.pred _p358,_p357,_p355;and.pred _p359,_p351,_p358;selp.b32 _r1016,1,0,_p359;{ .reg .pred vote; setp.ne.u32 vote,_r1016,0; vote.sync.ballot.b32 _r1015,vote,_r1012; }
-setp.eq.b32 _p360,_r1015,0;@_p360 bra _L221;_L207: mul.lo.s32 _r99,_r88,_r86;mov.u32 _r1210,%%lanemask_lt;and.b32 _r100,_r1210,_r87;popc.b32 _r1212,_r100;mul.lo.s32 _r101,_r1212,_r86;
-add.s32 _r1213,_r2174,_r101;add.s32 _r2211,_r1213,_r86;sub.s32 _r102,-2,_r101;add.s32 _r103,_r1213,1;shl.b32 _r104,_r103,8;add.s32 _r105,_r84,-1;add.s32 _r106,_r105,_r85;neg.s32 _r107,_r84;
-mov.b32 _r1211,0;mov.pred _p761,0;mov.pred _p758,_p761;mov.b32 _r108,_r1211;bra.uni _L222;_L223: bar.warp.sync _r87;@_p393 bra _L224;_L225: add.s32 _r108,_r110,_r108;setp.eq.b32 _p539,_r108,_r99;
-@_p539 bra _L226;_L222: .pragma "nounroll";sub.s32 _r1214,_r99,_r108;min.u32 _r109,_r111,_r1214;min.u32 _r110,_r109,32;setp.eq.b32 _p393,_r100,0;mov.b32 _r2175,_r1211;@_p393 bra _L227;bra.uni _L228;
-_L227: setp.lt.u64 _p394,_d73,4294967296;cvt.u32.u64 _r1215,_d73;sub.s32 _r1216,_r2174,_r111;add.s32 _r1217,_r1216,_r108;add.s32 _r115,_r1217,_r110;sub.s32 _r1218,_r1215,_r115;
-setp.gt.s32 _p395,_r1218,-1;and.pred _p396,_p394,_p395;mov.b32 _r2175,_r1211;@_p396 bra _L228;mov.b32 _r2177,0;mov.b64 _d1113,100000;_L229: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d662,[_d1097];
-cvt.u32.u64 _r1219,_d662;shr.u32 _r1220,_r1219,3;setp.ne.b32 _p397,_r1220,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1221},_d662; }sub.s32 _r1222,_r1221,_r1220;and.b32 _r1223,_r1222,31;
-setp.eq.b32 _p398,_r1223,0;selp.b32 _r1224,-31,0,_p398;selp.b32 _r1225,_r1224,0,_p397;add.s32 _r1226,_r115,_r1220;sub.s32 _r1227,_r1221,_r1226;add.s32 _r1228,_r1227,_r1225;setp.gt.s32 _p399,_r1228,-1;
-mov.b32 _r2190,26;@_p399 bra _L230;ld.b64 _d74,[_d1097+136];ld.v2.b64 {_d75,_d76},[_d1097+144];ld.v4.b32 {_r116,_r117,_r118,_r1229},[_d1097+160];mov.b64 _d664,2;
-atom.release.gpu.global.or.b64 _d663,[_d1097],_d664;and.b64 _d665,_d663,2;setp.ne.b64 _p400,_d665,0;@_p400 bra _L230;and.b64 _d666,_d663,1;setp.ne.b64 _p401,_d666,0;not.pred _p402,_p401;
-@_p402 bra _L231;mov.u64 _d1114,%%globaltimer;ld.relaxed.gpu.global.u64 _d667,[_d1097];and.b64 _d668,_d667,1;setp.ne.b64 _p403,_d668,0;not.pred _p404,_p403;@_p404 bra _L231;bra.uni _L232;_L231:
-mov.b64 _d680,3;atom.acquire.gpu.global.xor.b64 _d679,[_d1097],_d680;{ .reg .b32 tmp; mov.b64 {tmp,_r119},_d679; }cvt.u32.u64 _r1232,_d679;shr.u32 _r1233,_r1232,3;sub.s32 _r120,_r119,_r1233;
-shr.u64 _d681,_d679,2;and.b64 _d682,_d681,1;setp.ne.b64 _p415,_d682,0;setp.eq.b32 _p416,_r1233,0;or.pred _p417,_p415,_p416;mov.b32 _r2183,_r120;@_p417 bra _L233;bra.uni _L234;_L233:
-setp.eq.b32 _p448,_r2183,_r120;@_p448 bra _L235;and.b32 _r140,_r118,1;setp.eq.b32 _p449,_r140,0;@_p449 bra _L236;bra.uni _L237;_L236: fence.acq_rel.gpu;bra.uni _L238;_L239: setp.lt.s32 _p447,_r2181,0;
-@_p447 bra _L234;bra.uni _L233;_L234: .pragma "nounroll";add.s32 _r122,_r116,-1;and.b32 _r1234,_r2183,_r122;shr.u32 _r1235,_r1234,5;mul.wide.u32 _d699,_r1235,8;add.s64 _d684,_d74,_d699;
-ld.relaxed.gpu.global.u64 _d683,[_d684];add.s32 _r1236,_r2183,32;and.b32 _r1237,_r1236,_r122;shr.u32 _r1238,_r1237,5;mul.wide.u32 _d700,_r1238,8;add.s64 _d686,_d74,_d700;
-ld.relaxed.gpu.global.u64 _d685,[_d686];add.s32 _r1239,_r2183,64;and.b32 _r1240,_r1239,_r122;shr.u32 _r1241,_r1240,5;mul.wide.u32 _d701,_r1241,8;add.s64 _d688,_d74,_d701;
-ld.relaxed.gpu.global.u64 _d687,[_d688];add.s32 _r1242,_r2183,96;and.b32 _r1243,_r1242,_r122;shr.u32 _r1244,_r1243,5;mul.wide.u32 _d702,_r1244,8;add.s64 _d690,_d74,_d702;
-ld.relaxed.gpu.global.u64 _d689,[_d690];add.s32 _r1245,_r2183,128;and.b32 _r1246,_r1245,_r122;shr.u32 _r1247,_r1246,5;mul.wide.u32 _d703,_r1247,8;add.s64 _d692,_d74,_d703;
-ld.relaxed.gpu.global.u64 _d691,[_d692];add.s32 _r1248,_r2183,160;and.b32 _r1249,_r1248,_r122;shr.u32 _r1250,_r1249,5;mul.wide.u32 _d704,_r1250,8;add.s64 _d694,_d74,_d704;
-ld.relaxed.gpu.global.u64 _d693,[_d694];add.s32 _r1251,_r2183,192;and.b32 _r1252,_r1251,_r122;shr.u32 _r1253,_r1252,5;mul.wide.u32 _d705,_r1253,8;add.s64 _d696,_d74,_d705;
-ld.relaxed.gpu.global.u64 _d695,[_d696];add.s32 _r1254,_r2183,224;and.b32 _r1255,_r1254,_r122;shr.u32 _r1256,_r1255,5;mul.wide.u32 _d706,_r1256,8;add.s64 _d698,_d74,_d706;
-ld.relaxed.gpu.global.u64 _d697,[_d698];cvt.u32.u64 _r1257,_d683;max.u32 _r130,_r116,32;and.b32 _r1258,_r2183,_r130;setp.ne.b32 _p418,_r1258,0;selp.b32 _r1259,-1,0,_p418;xor.b32 _r1260,_r1257,_r1259;
-and.b32 _r1261,_r2183,31;shr.u32 _r1262,_r1260,_r1261;not.b32 _r131,_r1262;setp.eq.b32 _p419,_r131,0;mov.b32 _r2179,32;@_p419 bra _L240;add.s32 _r1263,_r131,-1;not.b32 _r1264,_r131;
-and.b32 _r1265,_r1264,_r1263;popc.b32 _r2179,_r1265;_L240: and.b32 _r129,_r2183,-32;add.s32 _r2183,_r2179,_r2183;sub.s32 _r1266,_r2183,_r129;add.s32 _r1267,_r1266,-32;setp.lt.s32 _p420,_r1267,0;
-@_p420 bra _L241;cvt.u32.u64 _r1268,_d685;and.b32 _r1269,_r2183,_r130;setp.ne.b32 _p421,_r1269,0;selp.b32 _r1270,-1,0,_p421;xor.b32 _r1271,_r1268,_r1270;and.b32 _r1272,_r2183,31;
-shr.u32 _r1273,_r1271,_r1272;not.b32 _r133,_r1273;setp.eq.b32 _p422,_r133,0;mov.b32 _r2182,32;@_p422 bra _L242;add.s32 _r1274,_r133,-1;not.b32 _r1275,_r133;and.b32 _r1276,_r1275,_r1274;
-popc.b32 _r2182,_r1276;_L242: add.s32 _r2183,_r2182,_r2183;_L241: sub.s32 _r1277,_r2183,_r129;add.s32 _r1278,_r1277,-64;setp.lt.s32 _p423,_r1278,0;@_p423 bra _L243;cvt.u32.u64 _r123,_d687;
-and.b32 _r1279,_r2183,_r130;setp.ne.b32 _p424,_r1279,0;selp.b32 _r1280,-1,0,_p424;xor.b32 _r1281,_r123,_r1280;and.b32 _r1282,_r2183,31;shr.u32 _r1283,_r1281,_r1282;not.b32 _r134,_r1283;
-setp.eq.b32 _p425,_r134,0;mov.b32 _r2184,32;@_p425 bra _L244;add.s32 _r1284,_r134,-1;not.b32 _r1285,_r134;and.b32 _r1286,_r1285,_r1284;popc.b32 _r2184,_r1286;_L244: add.s32 _r2183,_r2184,_r2183;_L243:
-sub.s32 _r1287,_r2183,_r129;add.s32 _r1288,_r1287,-96;setp.lt.s32 _p426,_r1288,0;@_p426 bra _L245;cvt.u32.u64 _r124,_d689;and.b32 _r1289,_r2183,_r130;setp.ne.b32 _p427,_r1289,0;
-selp.b32 _r1290,-1,0,_p427;xor.b32 _r1291,_r124,_r1290;and.b32 _r1292,_r2183,31;shr.u32 _r1293,_r1291,_r1292;not.b32 _r135,_r1293;setp.eq.b32 _p428,_r135,0;mov.b32 _r2185,32;@_p428 bra _L246;
-add.s32 _r1294,_r135,-1;not.b32 _r1295,_r135;and.b32 _r1296,_r1295,_r1294;popc.b32 _r2185,_r1296;_L246: add.s32 _r2183,_r2185,_r2183;_L245: sub.s32 _r1297,_r2183,_r129;add.s32 _r1298,_r1297,-128;
-setp.lt.s32 _p429,_r1298,0;@_p429 bra _L247;cvt.u32.u64 _r125,_d691;and.b32 _r1299,_r2183,_r130;setp.ne.b32 _p430,_r1299,0;selp.b32 _r1300,-1,0,_p430;xor.b32 _r1301,_r125,_r1300;
-and.b32 _r1302,_r2183,31;shr.u32 _r1303,_r1301,_r1302;not.b32 _r136,_r1303;setp.eq.b32 _p431,_r136,0;mov.b32 _r2186,32;@_p431 bra _L248;add.s32 _r1304,_r136,-1;not.b32 _r1305,_r136;
-and.b32 _r1306,_r1305,_r1304;popc.b32 _r2186,_r1306;_L248: add.s32 _r2183,_r2186,_r2183;_L247: sub.s32 _r1307,_r2183,_r129;add.s32 _r1308,_r1307,-160;setp.lt.s32 _p432,_r1308,0;@_p432 bra _L249;
-cvt.u32.u64 _r126,_d693;and.b32 _r1309,_r2183,_r130;setp.ne.b32 _p433,_r1309,0;selp.b32 _r1310,-1,0,_p433;xor.b32 _r1311,_r126,_r1310;and.b32 _r1312,_r2183,31;shr.u32 _r1313,_r1311,_r1312;
-not.b32 _r137,_r1313;setp.eq.b32 _p434,_r137,0;mov.b32 _r2187,32;@_p434 bra _L250;add.s32 _r1314,_r137,-1;not.b32 _r1315,_r137;and.b32 _r1316,_r1315,_r1314;popc.b32 _r2187,_r1316;_L250:
-add.s32 _r2183,_r2187,_r2183;_L249: sub.s32 _r1317,_r2183,_r129;add.s32 _r1318,_r1317,-192;setp.lt.s32 _p435,_r1318,0;@_p435 bra _L251;cvt.u32.u64 _r127,_d695;and.b32 _r1319,_r2183,_r130;
-setp.ne.b32 _p436,_r1319,0;selp.b32 _r1320,-1,0,_p436;xor.b32 _r1321,_r127,_r1320;and.b32 _r1322,_r2183,31;shr.u32 _r1323,_r1321,_r1322;not.b32 _r138,_r1323;setp.eq.b32 _p437,_r138,0;
-mov.b32 _r2188,32;@_p437 bra _L252;add.s32 _r1324,_r138,-1;not.b32 _r1325,_r138;and.b32 _r1326,_r1325,_r1324;popc.b32 _r2188,_r1326;_L252: add.s32 _r2183,_r2188,_r2183;_L251:
-sub.s32 _r1327,_r2183,_r129;add.s32 _r1328,_r1327,-224;setp.lt.s32 _p438,_r1328,0;@_p438 bra _L253;cvt.u32.u64 _r128,_d697;and.b32 _r1329,_r2183,_r130;setp.ne.b32 _p439,_r1329,0;
-selp.b32 _r1330,-1,0,_p439;xor.b32 _r1331,_r128,_r1330;and.b32 _r1332,_r2183,31;shr.u32 _r1333,_r1331,_r1332;not.b32 _r139,_r1333;setp.eq.b32 _p440,_r139,0;mov.b32 _r2189,32;@_p440 bra _L254;
-add.s32 _r1334,_r139,-1;not.b32 _r1335,_r139;and.b32 _r1336,_r1335,_r1334;popc.b32 _r2189,_r1336;_L254: add.s32 _r2183,_r2189,_r2183;_L253: add.s32 _r1337,_r129,256;setp.ne.b32 _p441,_r2183,_r1337;
-sub.s32 _r2181,_r2183,_r119;setp.lt.s32 _p442,_r2181,0;and.pred _p443,_p441,_p442;@_p443 bra _L255;bra.uni _L239;_L255: and.b32 _r1338,_r2183,31;or.b32 _r1339,_r1338,32;mov.b64 _d710,1;
-shl.b64 _d709,_d710,_r1339;and.b32 _r1340,_r2183,_r122;shr.u32 _r1341,_r1340,5;mul.wide.u32 _d711,_r1341,8;add.s64 _d708,_d74,_d711;atom.relaxed.gpu.global.or.b64 _d707,[_d708],_d709;
-and.b32 _r1342,_r2183,_r130;setp.ne.b32 _p444,_r1342,0;cvt.u32.u64 _r1343,_d707;selp.b32 _r1344,-1,0,_p444;xor.b32 _r1345,_r1343,_r1344;shr.u32 _r1346,_r1345,_r1338;not.b32 _r132,_r1346;
-setp.eq.b32 _p445,_r132,0;mov.b32 _r2180,32;@_p445 bra _L256;add.s32 _r1347,_r132,-1;not.b32 _r1348,_r132;and.b32 _r1349,_r1348,_r1347;popc.b32 _r2180,_r1349;_L256: setp.eq.b32 _p446,_r2180,0;
-@_p446 bra _L233;add.s32 _r2183,_r2180,_r2183;sub.s32 _r2181,_r2183,_r119;bra.uni _L239;_L232: mov.b32 _r2178,0;bra.uni _L257;_L258: ld.relaxed.gpu.global.u64 _d674,[_d1097];and.b64 _d675,_d674,1;
-setp.ne.b64 _p408,_d675,0;not.pred _p409,_p408;@_p409 bra _L231;_L257: .pragma "nounroll";mov.u64 _d77,%%globaltimer;sub.s64 _d78,_d77,_d1114;ld.b64 _d669,[_d1097+192];ld.b64 _d670,[_d669];
-shr.u64 _d671,_d670,3;setp.le.u64 _p405,_d78,_d671;@_p405 bra _L259;add.s32 _r2178,_r2178,1;setp.eq.b32 _p406,_r2178,8;mov.b64 _d1114,_d77;@_p406 bra _L260;_L259: setp.gt.u64 _p407,_d78,32000;
-@_p407 bra _L261;bra.uni _L258;_L261: shr.u64 _d672,_d78,7;min.u64 _d673,_d672,4000;cvt.u32.u64 _r1230,_d673;nanosleep.u32 _r1230;bra.uni _L258;_L237: fence.acq_rel.sys;_L238:
-and.b32 _r1351,_r2183,65535;prmt.b32 _r1350,_r1351,0,0x123U;st.relaxed.sys.global.u32 [_d75],_r1350;setp.eq.b64 _p450,_d76,0;@_p450 bra _L235;@_p449 bra _L262;bra.uni _L263;_L262: fence.acq_rel.gpu;
-bra.uni _L264;_L263: fence.acq_rel.sys;_L264: shr.u32 _r1352,_r1350,8;prmt.b32 _r1353,_r117,0,0x123U;shr.u32 _r1354,_r1353,8;cvt.u64.u32 _d713,_r1354;shl.b64 _d714,_d713,32;cvt.u64.u32 _d715,_r1352;
-or.b64 _d712,_d714,_d715;st.mmio.relaxed.sys.global.u64 [_d76],_d712;_L235: sub.s32 _r1356,_r2183,_r120;mul.wide.u32 _d718,_r1356,8;not.b64 _d719,_d718;
-mov.u32 _r1355,%%lanemask_lt; shr.u32 _r1355,_r1355,31;cvt.u64.u32 _d720,_r1355;or.b64 _d717,_d720,_d719;atom.release.gpu.global.add.u64 _d716,[_d1097],_d717;_L230: mov.u64 _d721,%%globaltimer;
-ld.b64 _d81,[_d1097+192];mov.pred _p759,0;_L265: .pragma "nounroll";setp.ne.b32 _p451,_r2190,26;mov.b32 _r2193,_r2190;@_p451 bra _L266;ld.acquire.gpu.global.u64 _d1118,[_d52];
-setp.gt.u64 _p452,_d1118,4294967295;cvt.u32.u64 _r1357,_d1118;sub.s32 _r2191,_r1357,_r115;setp.gt.s32 _p453,_r2191,-1;or.pred _p454,_p452,_p453;@_p454 bra _L267;ld.b32 _r1358,[_d1097+168];
-and.b32 _r141,_r1358,1;setp.eq.b32 _p455,_r141,0;@_p455 bra _L268;bra.uni _L269;_L268: ld.b64 _d82,[_d1097+176];add.s64 _d722,_d82,60;ld.acquire.sys.global.u32 _r1362,[_d722];
-prmt.b32 _r142,_r1362,0,0x123U;and.b32 _r1363,_r142,240;setp.ne.b32 _p458,_r1363,208;@_p458 bra _L270;add.s64 _d727,_d82,52;ld.relaxed.sys.global.u32 _r1365,[_d727];ld.b64 _d83,[_d1097+264];
-setp.eq.b64 _p460,_d83,0;@_p460 bra _L271;ld.acquire.sys.global.u32 _r1367,[_d83];setp.ne.b32 _p461,_r1367,0;mov.b64 _d1116,34359738368;@_p461 bra _L272;_L271: shr.u32 _r1366,_r1365,24;
-cvt.u16.u32 _s3,_r1366;add.s16 _s18,_s3,-18;setp.lt.u16 _p462,_s18,2;@_p462 bra _L273;mov.b64 _d1116,34359738368;setp.eq.b16 _p463,_s3,240;@_p463 bra _L272;setp.ne.b16 _p464,_s3,21;@_p464 bra _L274;
-bra.uni _L272;_L274: mov.b64 _d1116,30064771072;bra.uni _L272;_L269: ld.relaxed.gpu.global.u32 _r1359,[_d1088];setp.eq.b32 _p456,_r1359,0;@_p456 bra _L275;bra.uni _L276;_L275: mov.b32 _r1361,1;
-atom.relaxed.gpu.global.or.b32 _r1360,[_d1088],_r1361;setp.eq.b32 _p457,_r1360,0;@_p457 bra _L268;bra.uni _L276;_L270: add.s32 _r1364,_r142,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s15},_r1364; }
-cvt.u16.u64 _s16,_d1118;setp.eq.b16 _p459,_s15,_s16;@_p459 bra _L277;sub.s16 _s17,_s15,_s16;cvt.u64.u16 _d723,_s17;add.s64 _d724,_d1118,_d723;and.b64 _d726,_d724,4294967295;
-atom.release.gpu.global.cas.b64 _d725,[_d52],_d1118,_d726;bra.uni _L277;_L273: mov.b64 _d1116,38654705664;_L272: ld.relaxed.gpu.global.u64 _d1117,[_d52];_L278: .pragma "nounroll";
-setp.gt.u64 _p465,_d1117,4294967295;@_p465 bra _L277;or.b64 _d728,_d1117,_d1116;atom.release.gpu.global.cas.b64 _d84,[_d52],_d1117,_d728;setp.eq.b64 _p466,_d84,_d1117;mov.b64 _d1117,_d84;
-@_p466 bra _L277;bra.uni _L278;_L277: @_p455 bra _L276;mov.b32 _r1368,0;st.relaxed.gpu.global.u32 [_d1088],_r1368;_L276: ld.acquire.gpu.global.u64 _d1118,[_d52];cvt.u32.u64 _r1369,_d1118;
-sub.s32 _r2191,_r1369,_r115;_L267: setp.lt.u64 _p467,_d1118,4294967296;setp.lt.s32 _p468,_r2191,0;mov.b32 _r2193,26;and.pred _p469,_p467,_p468;@_p469 bra _L266;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1370},_d1118; }setp.gt.u64 _p470,_d1118,111669149695;selp.b32 _r143,24,_r1370,_p470;mov.b32 _r2192,7;setp.eq.b32 _p471,_r143,10;@_p471 bra _L279;
-setp.eq.b32 _p472,_r143,6;@_p472 bra _L279;setp.ne.b32 _p473,_r143,0;@_p473 bra _L280;mov.b32 _r2192,26;bra.uni _L279;_L280: mov.b32 _r2192,_r143;_L279: setp.eq.b32 _p474,_r2192,26;
-selp.b32 _r2193,0,_r2192,_p474;_L266: setp.ne.b32 _p475,_r2193,26;or.pred _p476,_p759,_p475;selp.b32 _r2194,_r2193,6,_p475;@_p476 bra _L281;mov.u64 _d729,%%globaltimer;sub.s64 _d85,_d729,_d721;
-min.u64 _d730,_d1113,3000;setp.gt.u64 _p477,_d730,_d85;@_p477 bra _L282;shr.u64 _d731,_d729,17;cvt.u32.u64 _r1371,_d731;or.b32 _r1375,_r1371,1;add.s64 _d732,_d81,32;
-ld.relaxed.gpu.global.u32 _r1374,[_d732];sub.s32 _r1372,_r1374,_r1375;setp.lt.u32 _p478,_r1372,3;@_p478 bra _L282;setp.ne.b32 _p479,_r1374,0;@_p479 bra _L283;bra.uni _L284;_L283:
-atom.relaxed.gpu.global.cas.b32 _r1373,[_d732],_r1374,_r1375;setp.eq.b32 _p480,_r1373,_r1374;@_p480 bra _L284;bra.uni _L282;_L284: ld.b64 _d86,[_d81+24];setp.eq.b64 _p481,_d86,0;mov.pred _p760,0;
-@_p481 bra _L285;ld.relaxed.sys.global.u32 _r1376,[_d86];setp.ne.b32 _p760,_r1376,0;_L285: setp.eq.b32 _p482,_r1374,0;xor.pred _p483,_p482,_p760;not.pred _p484,_p483;@_p484 bra _L286;
-selp.b32 _r1377,0,_r1375,_p760;st.relaxed.gpu.global.u32 [_d732],_r1377;_L286: mov.b32 _r2194,10;@_p760 bra _L281;_L282: setp.ge.u64 _p759,_d85,_d1113;setp.lt.u64 _p485,_d85,32001;@_p485 bra _L265;
-shr.u64 _d733,_d85,7;min.u64 _d734,_d733,4000;cvt.u32.u64 _r1378,_d734;nanosleep.u32 _r1378;bra.uni _L265;_L281: mov.u64 _d735,%%globaltimer;sub.s64 _d737,_d735,_d721;setp.lt.u64 _p487,_d737,50000;
-@_p487 bra _L287;atom.relaxed.gpu.global.add.u64 _d736,[_d56],_d737;_L287: setp.gt.u32 _p486,_r2194,25;selp.b32 _r2198,24,_r2194,_p486;setp.eq.b32 _p488,_r2198,0;mov.b32 _r2175,0;@_p488 bra _L288;
-ld.b64 _d738,[_d1097+184];setp.eq.b64 _p489,_d738,0;mov.b32 _r2196,0;mov.b32 _r2195,_r2196;@_p489 bra _L289;ld.relaxed.sys.global.u32 _r2195,[_d738];_L289: ld.b64 _d739,[_d1097+192];
-ld.b64 _d740,[_d739+8];setp.eq.b64 _p490,_d740,0;@_p490 bra _L290;ld.relaxed.sys.global.u32 _r1379,[_d740];shl.b32 _r1380,_r1379,4;and.b32 _r2196,_r1380,65520;_L290:
-ld.acquire.gpu.global.u64 _d741,[_d52];cvt.u32.u64 _r1381,_d741;add.s32 _r1382,_r2195,_r1381;shl.b32 _r1383,_r1382,17;or.b32 _r1384,_r1383,_r2196;or.b32 _r2197,_r1384,65536;
-xor.b32 _r1385,_r2197,_r2177;setp.gt.u32 _p491,_r1385,65535;@_p491 bra _L291;setp.gt.u32 _p492,_r1385,15;or.pred _p493,_p490,_p492;and.b32 _r1386,_r2177,15;selp.b32 _r1387,1,0,_p493;
-add.s32 _r1388,_r1386,_r1387;or.b32 _r2197,_r1388,_r2197;_L291: shr.u32 _r1389,_r2197,3;and.b32 _r1390,_r1389,1;setp.ne.b32 _p494,_r1390,0;setp.ne.b32 _p495,_r2198,6;or.pred _p496,_p495,_p494;
-ld.b64 _d87,[_d1097+192];@_p496 bra _L292;ld.b64 _d742,[_d87];shr.u64 _d1113,_d742,3;mov.b32 _r2177,_r2197;bra.uni _L229;_L260: ld.relaxed.gpu.global.u64 _d1115,[_d52];_L293: .pragma "nounroll";
-shr.u64 _d79,_d1115,32;setp.ne.b64 _p410,_d79,0;@_p410 bra _L294;or.b64 _d676,_d1115,25769803776;atom.release.gpu.global.cas.b64 _d80,[_d52],_d1115,_d676;setp.eq.b64 _p414,_d80,_d1115;
-mov.b32 _r2190,6;mov.b64 _d1115,_d80;@_p414 bra _L295;bra.uni _L293;_L294: cvt.u32.u64 _r1231,_d79;setp.gt.u64 _p411,_d1115,111669149695;selp.b32 _r121,24,_r1231,_p411;mov.b32 _r2190,7;
-setp.eq.b32 _p412,_r121,6;@_p412 bra _L295;setp.eq.b32 _p413,_r121,10;@_p413 bra _L295;mov.b32 _r2190,_r121;_L295: mov.b64 _d678,4;atom.relaxed.gpu.global.or.b64 _d677,[_d1097],_d678;bra.uni _L230;
-_L224: add.s32 _r154,_r108,_r2174;and.b16 _s19,_s26,_s25;setp.ne.b16 _p522,_s19,0;setp.eq.b32 _p523,_r108,0;and.pred _p524,_p522,_p523;and.b32 _r2094,_r113,1;neg.s32 _r2095,_r110;
-add.s32 _r2096,_r111,-1;setp.lt.u32 _p740,_r109,2;@_p524 bra _L296;bra.uni _L297;_L296: cvt.u64.u32 _d793,_r154;shl.b64 _d794,_d793,32;cvt.u64.u32 _d92,_r110;mad.lo.s64 _d93,_d92,4294967304,_d794;
-or.b64 _d796,_d93,1;atom.relaxed.gpu.global.cas.b64 _d795,[_d1097],_d93,_d796;setp.eq.b32 _p527,_r2094,0;@_p527 bra _L298;bra.uni _L299;_L298: fence.acq_rel.gpu;bra.uni _L300;_L297:
-setp.ne.b32 _p525,_r2094,0;not.pred _p526,_p525;@_p526 bra _L301;bra.uni _L302;_L301: fence.acq_rel.gpu;bra.uni _L303;_L292: ld.b64 _d743,[_d87+96];setp.eq.b64 _p497,_d743,0;@_p497 bra _L304;
-add.s64 _d744,_d87,104;mov.b32 _r1392,1;atom.relaxed.gpu.global.add.u32 _r1391,[_d744],_r1392;add.s32 _r144,_r1391,1;and.b32 _r145,_r144,15;shl.b32 _r1394,_r1392,_r145;add.s64 _d758,_d87,108;
-atom.acquire.gpu.global.or.b32 _r1393,[_d758],_r1394;and.b32 _r1395,_r1394,_r1393;setp.ne.b32 _p498,_r1395,0;@_p498 bra _L304;ld.b64 _d759,[_d87+96];mul.wide.u32 _d760,_r145,64;
-add.s64 _d745,_d759,_d760;mov.b64 _d746,0;st.relaxed.sys.global.u64 [_d745],_d746;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d747,[_d1097];shr.u64 _d752,_d747,32;
-ld.acquire.gpu.global.u64 _d748,[_d52];and.b64 _d750,_d748,4294967295;add.s64 _d749,_d745,40;st.relaxed.sys.global.u64 [_d749],_d750;add.s64 _d751,_d745,32;st.relaxed.sys.global.u64 [_d751],_d752;
-add.s64 _d753,_d745,24;st.relaxed.sys.global.u64 [_d753],_d746;add.s64 _d754,_d745,16;st.relaxed.sys.global.u64 [_d754],_d1097;shl.b32 _r1403,_r2198,16;or.b32 _r1404,_r1403,774;
-mov.u32 _r1396,%%ctaid.x;mov.u32 _r1397,%%ctaid.y;mov.u32 _r1398,%%ctaid.z;mov.u32 _r1399,%%nctaid.y;mad.lo.s32 _r1405,_r1399,_r1398,_r1397;mov.u32 _r1400,%%nctaid.x;
-mad.lo.s32 _r1406,_r1405,_r1400,_r1396;cvt.u64.u32 _d761,_r1406;shl.b64 _d762,_d761,32;cvt.u64.u32 _d763,_r1404;or.b64 _d756,_d762,_d763;add.s64 _d755,_d745,8;st.relaxed.sys.global.u64 [_d755],_d756;
-cvt.u64.u32 _d757,_r144;st.release.sys.global.u64 [_d745],_d757;not.b32 _r1402,_r1394;atom.release.gpu.global.and.b32 _r1401,[_d758],_r1402;_L304: ld.relaxed.gpu.global.u64 _d1119,[_d52];_L305:
-.pragma "nounroll";shr.u64 _d88,_d1119,32;setp.ne.b64 _p499,_d88,0;@_p499 bra _L306;cvt.u64.u32 _d765,_r2198;shl.b64 _d766,_d765,32;or.b64 _d764,_d1119,_d766;
-atom.release.gpu.global.cas.b64 _d89,[_d52],_d1119,_d764;setp.eq.b64 _p503,_d89,_d1119;mov.b64 _d1119,_d89;@_p503 bra _L307;bra.uni _L305;_L299: fence.acq_rel.sys;_L300: setp.ne.b64 _p528,_d795,_d93;
-@_p528 bra _L303;and.b32 _r1570,_r2095,31;mov.b32 _r1571,-1;shr.u32 _r1572,_r1571,_r1570;cvt.u64.u32 _d818,_r1572;and.b32 _r1573,_r2174,31;shl.b64 _d819,_d818,_r1573;shr.u64 _d824,_d819,32;
-and.b32 _r1574,_r2096,_r2174;shr.u32 _r1575,_r1574,5;mul.wide.u32 _d820,_r1575,8;add.s64 _d816,_d70,_d820;and.b64 _d817,_d819,4294967295;atom.relaxed.gpu.global.xor.b64 _d815,[_d816],_d817;
-setp.eq.b64 _p536,_d824,0;or.pred _p537,_p740,_p536;@_p537 bra _L308;add.s32 _r1576,_r2174,32;and.b32 _r1577,_r2096,_r1576;shr.u32 _r1578,_r1577,5;mul.wide.u32 _d821,_r1578,8;add.s64 _d823,_d70,_d821;
-atom.relaxed.gpu.global.xor.b64 _d822,[_d823],_d824;_L308: { .reg .b32 tmp; mov.b64 {tmp,_r1580},_d93; }and.b32 _r1581,_r1580,65535;prmt.b32 _r1579,_r1581,0,0x123U;
-st.relaxed.sys.global.u32 [_d71],_r1579;setp.eq.b64 _p538,_d72,0;@_p538 bra _L309;@_p527 bra _L310;bra.uni _L311;_L310: fence.acq_rel.gpu;bra.uni _L312;_L302: fence.acq_rel.sys;_L303:
-and.b32 _r1559,_r2095,31;mov.b32 _r1560,-1;shr.u32 _r1561,_r1560,_r1559;cvt.u64.u32 _d800,_r1561;and.b32 _r1562,_r154,31;shl.b64 _d94,_d800,_r1562;shr.u64 _d801,_d94,32;and.b32 _r1563,_r2096,_r154;
-shr.u32 _r1564,_r1563,5;mul.wide.u32 _d802,_r1564,8;add.s64 _d798,_d70,_d802;and.b64 _d799,_d94,4294967295;atom.relaxed.gpu.global.xor.b64 _d797,[_d798],_d799;setp.eq.b64 _p529,_d801,0;
-or.pred _p530,_p740,_p529;add.s32 _r1565,_r154,32;and.b32 _r1566,_r2096,_r1565;shr.u32 _r1567,_r1566,5;mul.wide.u32 _d803,_r1567,8;add.s64 _d811,_d70,_d803;mov.b32 _r2201,0;@_p530 bra _L313;
-atom.relaxed.gpu.global.xor.b64 _d804,[_d811],_d801;{ .reg .b32 tmp; mov.b64 {tmp,_r2201},_d804; }_L313: shr.u64 _d805,_d797,32;and.b64 _d806,_d805,_d94;setp.ne.b64 _p531,_d806,0;@_p531 bra _L314;
-bra.uni _L315;_L314: shl.b64 _d807,_d806,32;not.b64 _d809,_d807;atom.relaxed.gpu.global.and.b64 _d808,[_d798],_d809;_L315: cvt.u32.u64 _r1568,_d801;and.b32 _r156,_r2201,_r1568;
-setp.eq.b32 _p532,_r156,0;@_p532 bra _L316;cvt.u64.u32 _d813,_r156;shl.b64 _d814,_d813,32;not.b64 _d812,_d814;atom.relaxed.gpu.global.and.b64 _d810,[_d811],_d812;_L316: cvt.u32.u64 _r155,_d806;
-or.b32 _r1569,_r156,_r155;setp.ne.b32 _p533,_r1569,0;and.b16 _s20,_s25,1;setp.ne.b16 _p534,_s20,0;or.pred _p535,_p533,_p534;or.pred _p761,_p761,_p535;bra.uni _L225;_L306: cvt.u32.u64 _r1407,_d88;
-setp.gt.u64 _p500,_d1119,111669149695;selp.b32 _r146,24,_r1407,_p500;mov.b32 _r2198,7;setp.eq.b32 _p501,_r146,6;@_p501 bra _L307;setp.eq.b32 _p502,_r146,10;@_p502 bra _L307;mov.b32 _r2198,_r146;_L307:
-mov.b64 _d768,4;atom.relaxed.gpu.global.or.b64 _d767,[_d1097],_d768;mov.b32 _r2175,_r2198;_L288: ld.v2.b64 {_d69,_d70},[_d1097+128];ld.v2.b64 {_d71,_d72},[_d1097+144];
-ld.v4.b32 {_r111,_r112,_r113,_r1408},[_d1097+160];cvt.u64.u32 _d73,_r115;mov.pred _p758,-1;_L228: bar.warp.sync _r87;mov.b32 _r2176,32;@_p739 bra _L317;add.s32 _r1409,_r87,-1;not.b32 _r1410,_r87;
-and.b32 _r1411,_r1410,_r1409;popc.b32 _r2176,_r1411;_L317: shfl.sync.idx.b32 _r1412,_r2175,_r2176,31,_r87;setp.gt.u32 _p504,_r1412,25;selp.b32 _r114,24,_r1412,_p504;setp.eq.b32 _p505,_r114,0;
-@_p505 bra _L318;bra.uni _L319;_L318: sub.s32 _r1413,_r101,_r108;setp.lt.u32 _p507,_r1413,_r110;@_p507 bra _L320;bra.uni _L223;_L320: @_p741 bra _L223;add.s32 _r147,_r110,_r108;
-add.s32 _r148,_r101,_r2174;add.s32 _r1414,_r101,1;setp.eq.b32 _p508,_r1414,_r147;selp.b32 _r149,8,0,_p508;add.s32 _r150,_r111,-1;and.b32 _r1415,_r148,_r150;mul.wide.u32 _d769,_r1415,64;
-add.s64 _d90,_d69,_d769;and.pred _p509,_p742,_p743;shl.b32 _r2097,_r112,8;shl.b32 _r2104,_r148,8;add.s64 _d1086,_d90,16;add.s64 _d1087,_d90,32;@_p509 bra _L321;bra.uni _L322;_L321:
-ld.b64 _d778,[_d1097+240];ld.b64 _d779,[_d778];ld.b64 _d780,[_d778+8];ld.v2.b32 {_r1475,_r1476},[_d778+16];ld.b32 _r1477,[_d778+24];setp.eq.b32 _p514,_r1477,0;selp.b32 _r1478,0,128,_p514;
-or.b32 _r1479,_r1478,_r149;cvt.u32.u64 _r1480,_d780;{ .reg .b32 tmp; mov.b64 {tmp,_r1481},_d780; }prmt.b32 _r1472,_r1476,0,0x123U;prmt.b32 _r1473,_r1481,0,0x123U;prmt.b32 _r1474,_r1480,0,0x123U;
-and.b32 _r1482,_r2104,16776960;selp.b32 _r1483,16,8,_p514;or.b32 _r1484,_r1483,_r1482;cvt.u32.u64 _r1485,_d779;{ .reg .b32 tmp; mov.b64 {tmp,_r1486},_d779; }or.b32 _r1487,_r2097,3;
-prmt.b32 _r1464,_r1484,0,0x123U;prmt.b32 _r1465,_r1487,0,0x123U;shl.b32 _r1466,_r1479,24;mov.b32 _r1467,0;st.global.v4.u32 [_d90],{_r1464,_r1465,_r1466,_r1467};prmt.b32 _r1468,_r1486,0,0x123U;
-prmt.b32 _r1469,_r1485,0,0x123U;prmt.b32 _r1470,_r1475,0,0x123U;st.global.v4.u32 [_d1086],{_r1468,_r1469,_r1470,_r1467};mov.b32 _r1471,134217728;
-st.global.v4.u32 [_d1087],{_r1471,_r1472,_r1473,_r1474};bra.uni _L323;_L322: setp.eq.b32 _p510,_r105,0;@_p510 bra _L324;ld.b32 _r1427,[_d1097+248];sub.s32 _r1428,_r1427,_r105;
-ld.b64 _d770,[_d1097+240];mul.wide.u32 _d771,_r1428,32;add.s64 _d772,_d770,_d771;ld.b64 _d773,[_d772];ld.b64 _d774,[_d772+8];ld.v2.b32 {_r1429,_r1430},[_d772+16];ld.b32 _r1431,[_d772+24];
-setp.eq.b32 _p511,_r1431,0;cvt.u32.u64 _r1432,_d774;{ .reg .b32 tmp; mov.b64 {tmp,_r1433},_d774; }prmt.b32 _r1424,_r1430,0,0x123U;prmt.b32 _r1425,_r1433,0,0x123U;prmt.b32 _r1426,_r1432,0,0x123U;
-and.b32 _r1434,_r2104,16776960;selp.b32 _r1435,16,8,_p511;or.b32 _r1436,_r1435,_r1434;cvt.u32.u64 _r1437,_d773;{ .reg .b32 tmp; mov.b64 {tmp,_r1438},_d773; }or.b32 _r1439,_r2097,3;
-prmt.b32 _r1416,_r1436,0,0x123U;prmt.b32 _r1417,_r1439,0,0x123U;shl.b32 _r1440,_r149,24;or.b32 _r1418,_r1440,1610612736;mov.b32 _r1419,0;st.global.v4.u32 [_d90],{_r1416,_r1417,_r1418,_r1419};
-prmt.b32 _r1420,_r1438,0,0x123U;prmt.b32 _r1421,_r1437,0,0x123U;prmt.b32 _r1422,_r1429,0,0x123U;st.global.v4.u32 [_d1086],{_r1420,_r1421,_r1422,_r1419};mov.b32 _r1423,134217728;
-st.global.v4.u32 [_d1087],{_r1423,_r1424,_r1425,_r1426};bra.uni _L323;_L324: ld.b64 _d776,[_d1097+224];ld.b32 _r1454,[_d1097+232];ld.relaxed.gpu.global.u32 _r1441,[_d1082];ld.b32 _r1455,[_d1097+248];
-setp.eq.b32 _p512,_r1455,0;setp.ne.b32 _p513,_r1441,0;selp.b32 _r1456,128,0,_p512;selp.b32 _r1457,128,_r1456,_p513;or.b32 _r1458,_r1457,_r149;prmt.b32 _r1448,_r2099,0,0x123U;
-prmt.b32 _r1449,_r2098,0,0x123U;and.b32 _r1459,_r2104,16776960;or.b32 _r1460,_r1459,18;or.b32 _r1461,_r2097,4;prmt.b32 _r1442,_r1460,0,0x123U;prmt.b32 _r1443,_r1461,0,0x123U;shl.b32 _r1444,_r1458,24;
-mov.b32 _r1445,0;st.global.v4.u32 [_d90],{_r1442,_r1443,_r1444,_r1445};prmt.b32 _r1446,_r2101,0,0x123U;prmt.b32 _r1447,_r2100,0,0x123U;st.global.v4.u32 [_d1086],{_r1446,_r1447,_r2102,_r1445};
-st.global.v4.u32 [_d1087],{_r1448,_r1449,_r1445,_r1445};add.s64 _d775,_d90,48;add.s64 _d777,_d776,_d1083;cvt.u32.u64 _r1462,_d777;prmt.b32 _r1453,_r1462,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1463},_d777; }prmt.b32 _r1452,_r1463,0,0x123U;prmt.b32 _r1451,_r1454,0,0x123U;mov.b32 _r1450,134217728;st.global.v4.u32 [_d775],{_r1450,_r1451,_r1452,_r1453};_L323:
-@_p744 bra _L223;add.s32 _r1488,_r102,_r108;add.s32 _r151,_r1488,_r110;mov.b32 _r2200,0;mov.b32 _r2199,_r104;bra.uni _L325;_L326: ld.b64 _d790,[_d1097+240];ld.b64 _d791,[_d790];ld.b64 _d792,[_d790+8];
-ld.v2.b32 {_r1547,_r1548},[_d790+16];ld.b32 _r1549,[_d790+24];setp.eq.b32 _p520,_r1549,0;selp.b32 _r1550,0,128,_p520;or.b32 _r1551,_r1550,_r152;cvt.u32.u64 _r1552,_d792;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1553},_d792; }prmt.b32 _r1544,_r1548,0,0x123U;prmt.b32 _r1545,_r1553,0,0x123U;prmt.b32 _r1546,_r1552,0,0x123U;selp.b32 _r1554,16,8,_p520;or.b32 _r1555,_r1554,_r2103;
-cvt.u32.u64 _r1556,_d791;{ .reg .b32 tmp; mov.b64 {tmp,_r1557},_d791; }or.b32 _r1558,_r2097,3;prmt.b32 _r1536,_r1555,0,0x123U;prmt.b32 _r1537,_r1558,0,0x123U;shl.b32 _r1538,_r1551,24;mov.b32 _r1539,0;
-st.global.v4.u32 [_d91],{_r1536,_r1537,_r1538,_r1539};prmt.b32 _r1540,_r1557,0,0x123U;prmt.b32 _r1541,_r1556,0,0x123U;prmt.b32 _r1542,_r1547,0,0x123U;
-st.global.v4.u32 [_d1084],{_r1540,_r1541,_r1542,_r1539};mov.b32 _r1543,134217728;st.global.v4.u32 [_d1085],{_r1543,_r1544,_r1545,_r1546};_L327: add.s32 _r2200,_r2200,1;add.s32 _r2199,_r2199,256;
-setp.ne.b32 _p521,_r106,_r2200;@_p521 bra _L325;bra.uni _L223;_L325: .pragma "nounroll";add.s32 _r1489,_r103,_r2200;setp.eq.b32 _p515,_r151,_r2200;selp.b32 _r152,8,0,_p515;and.b32 _r1490,_r1489,_r150;
-mul.wide.u32 _d781,_r1490,64;add.s64 _d91,_d69,_d781;setp.eq.b32 _p516,_r105,_r2200;and.pred _p517,_p742,_p516;and.b32 _r2103,_r2199,16776960;add.s64 _d1084,_d91,16;add.s64 _d1085,_d91,32;
-@_p517 bra _L326;add.s32 _r153,_r107,_r2200;setp.eq.b32 _p518,_r153,-2;@_p518 bra _L328;ld.b32 _r1502,[_d1097+248];add.s32 _r1503,_r153,_r1502;add.s32 _r1504,_r1503,2;ld.b64 _d782,[_d1097+240];
-mul.wide.u32 _d783,_r1504,32;add.s64 _d784,_d782,_d783;ld.b64 _d785,[_d784];ld.b64 _d786,[_d784+8];ld.v2.b32 {_r1505,_r1506},[_d784+16];ld.b32 _r1507,[_d784+24];setp.eq.b32 _p519,_r1507,0;
-selp.b32 _r1508,0,128,_p519;or.b32 _r1509,_r1508,_r152;cvt.u32.u64 _r1510,_d786;{ .reg .b32 tmp; mov.b64 {tmp,_r1511},_d786; }prmt.b32 _r1499,_r1506,0,0x123U;prmt.b32 _r1500,_r1511,0,0x123U;
-prmt.b32 _r1501,_r1510,0,0x123U;selp.b32 _r1512,16,8,_p519;or.b32 _r1513,_r1512,_r2103;cvt.u32.u64 _r1514,_d785;{ .reg .b32 tmp; mov.b64 {tmp,_r1515},_d785; }or.b32 _r1516,_r2097,3;
-prmt.b32 _r1491,_r1513,0,0x123U;prmt.b32 _r1492,_r1516,0,0x123U;shl.b32 _r1493,_r1509,24;mov.b32 _r1494,0;st.global.v4.u32 [_d91],{_r1491,_r1492,_r1493,_r1494};prmt.b32 _r1495,_r1515,0,0x123U;
-prmt.b32 _r1496,_r1514,0,0x123U;prmt.b32 _r1497,_r1505,0,0x123U;st.global.v4.u32 [_d1084],{_r1495,_r1496,_r1497,_r1494};mov.b32 _r1498,134217728;
-st.global.v4.u32 [_d1085],{_r1498,_r1499,_r1500,_r1501};bra.uni _L327;_L328: ld.b64 _d788,[_d1097+224];ld.b32 _r1530,[_d1097+232];ld.relaxed.gpu.global.u32 _r1517,[_d1082];
-prmt.b32 _r1524,_r2099,0,0x123U;prmt.b32 _r1525,_r2098,0,0x123U;or.b32 _r1531,_r2103,18;or.b32 _r1532,_r2097,4;prmt.b32 _r1518,_r1531,0,0x123U;prmt.b32 _r1519,_r1532,0,0x123U;shl.b32 _r1533,_r152,24;
-or.b32 _r1520,_r1533,-2147483648;mov.b32 _r1521,0;st.global.v4.u32 [_d91],{_r1518,_r1519,_r1520,_r1521};prmt.b32 _r1522,_r2101,0,0x123U;prmt.b32 _r1523,_r2100,0,0x123U;
-st.global.v4.u32 [_d1084],{_r1522,_r1523,_r2102,_r1521};st.global.v4.u32 [_d1085],{_r1524,_r1525,_r1521,_r1521};add.s64 _d787,_d91,48;add.s64 _d789,_d788,_d1083;cvt.u32.u64 _r1534,_d789;
-prmt.b32 _r1529,_r1534,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1535},_d789; }prmt.b32 _r1528,_r1535,0,0x123U;prmt.b32 _r1527,_r1530,0,0x123U;mov.b32 _r1526,134217728;
-st.global.v4.u32 [_d787],{_r1526,_r1527,_r1528,_r1529};bra.uni _L327;_L311: fence.acq_rel.sys;_L312: shr.u32 _r1582,_r1579,8;prmt.b32 _r1583,_r112,0,0x123U;shr.u32 _r1584,_r1583,8;
-cvt.u64.u32 _d826,_r1584;shl.b64 _d827,_d826,32;cvt.u64.u32 _d828,_r1582;or.b64 _d825,_d827,_d828;st.mmio.relaxed.sys.global.u64 [_d72],_d825;_L309: shl.b64 _d831,_d92,3;not.b64 _d832,_d831;
-mov.u32 _r1585,%%lanemask_lt; shr.u32 _r1585,_r1585,31;cvt.u64.u32 _d833,_r1585;or.b64 _d830,_d833,_d832;atom.release.gpu.global.add.u64 _d829,[_d1097],_d830;bra.uni _L225;_L319:
-setp.lt.u32 _p506,_r101,_r108;selp.b32 _r2210,0,_r114,_p506;bra.uni _L329;_L226: selp.b32 _r1587,1,0,_p758;{ .reg .pred vote; setp.ne.u32 vote,_r1587,0; vote.sync.ballot.b32 _r1586,vote,_r87; }
-setp.eq.b32 _p540,_r1586,0;mov.b32 _r2210,0;@_p540 bra _L329;ld.b32 _r1588,[_d1097+248];setp.eq.b32 _p541,_r1588,0;@_p541 bra _L329;mov.u64 _d1120,%%globaltimer;add.s64 _d839,_d1097,544;
-ld.relaxed.gpu.global.u32 _r1589,[_d839];setp.eq.b32 _p542,_r1589,0;@_p542 bra _L329;mov.b32 _r2202,0;bra.uni _L330;_L331: ld.relaxed.gpu.global.u32 _r1591,[_d839];setp.eq.b32 _p546,_r1591,0;
-mov.b32 _r2210,0;@_p546 bra _L329;_L330: .pragma "nounroll";mov.u64 _d95,%%globaltimer;sub.s64 _d96,_d95,_d1120;ld.b64 _d834,[_d1097+192];ld.b64 _d835,[_d834];shr.u64 _d836,_d835,3;
-setp.le.u64 _p543,_d96,_d836;@_p543 bra _L332;add.s32 _r2202,_r2202,1;setp.eq.b32 _p544,_r2202,8;mov.b32 _r2210,0;mov.b64 _d1120,_d95;@_p544 bra _L329;_L332: setp.gt.u64 _p545,_d96,32000;
-@_p545 bra _L333;bra.uni _L331;_L333: shr.u64 _d837,_d96,7;min.u64 _d838,_d837,4000;cvt.u32.u64 _r1590,_d838;nanosleep.u32 _r1590;bra.uni _L331;_L210: add.s32 _r90,_r84,-1;setp.eq.b32 _p548,_r90,0;
-@_p548 bra _L334;ld.b32 _r1604,[_d1097+248];sub.s32 _r1605,_r1604,_r90;ld.b64 _d841,[_d1097+240];mul.wide.u32 _d842,_r1605,32;add.s64 _d843,_d841,_d842;ld.b64 _d844,[_d843];ld.b64 _d845,[_d843+8];
-ld.v2.b32 {_r1606,_r1607},[_d843+16];ld.b32 _r1608,[_d843+24];setp.eq.b32 _p549,_r1608,0;cvt.u32.u64 _r1609,_d845;{ .reg .b32 tmp; mov.b64 {tmp,_r1610},_d845; }prmt.b32 _r1601,_r1607,0,0x123U;
-prmt.b32 _r1602,_r1610,0,0x123U;prmt.b32 _r1603,_r1609,0,0x123U;and.b32 _r1611,_r2105,16776960;selp.b32 _r1612,16,8,_p549;or.b32 _r1613,_r1612,_r1611;cvt.u32.u64 _r1614,_d844;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1615},_d844; }or.b32 _r1616,_r2106,3;prmt.b32 _r1593,_r1613,0,0x123U;prmt.b32 _r1594,_r1616,0,0x123U;shl.b32 _r1617,_r89,24;or.b32 _r1595,_r1617,1610612736;
-mov.b32 _r1596,0;st.global.v4.u32 [_d64],{_r1593,_r1594,_r1595,_r1596};prmt.b32 _r1597,_r1615,0,0x123U;prmt.b32 _r1598,_r1614,0,0x123U;prmt.b32 _r1599,_r1606,0,0x123U;
-st.global.v4.u32 [_d1095],{_r1597,_r1598,_r1599,_r1596};mov.b32 _r1600,134217728;st.global.v4.u32 [_d1096],{_r1600,_r1601,_r1602,_r1603};bra.uni _L211;_L221: popc.b32 _r157,_r824;
-mul.lo.s32 _r164,_r157,_r86;@_p741 bra _L335;add.s32 _r165,_r164,_r2174;add.s32 _r1022,_r164,1;setp.eq.b32 _p361,_r1022,_r158;selp.b32 _r166,8,0,_p361;add.s32 _r167,_r111,-1;
-and.b32 _r1023,_r165,_r167;mul.wide.u32 _d583,_r1023,64;add.s64 _d97,_d69,_d583;and.pred _p362,_p742,_p743;shl.b32 _r2091,_r165,8;add.s64 _d1080,_d97,16;add.s64 _d1081,_d97,32;@_p362 bra _L336;
-bra.uni _L337;_L336: ld.b64 _d592,[_d1097+240];ld.b64 _d593,[_d592];ld.b64 _d594,[_d592+8];ld.v2.b32 {_r1085,_r1086},[_d592+16];ld.b32 _r1087,[_d592+24];setp.eq.b32 _p367,_r1087,0;
-selp.b32 _r1088,0,128,_p367;or.b32 _r1089,_r1088,_r166;cvt.u32.u64 _r1090,_d594;{ .reg .b32 tmp; mov.b64 {tmp,_r1091},_d594; }prmt.b32 _r1082,_r1086,0,0x123U;prmt.b32 _r1083,_r1091,0,0x123U;
-prmt.b32 _r1084,_r1090,0,0x123U;and.b32 _r1092,_r2091,16776960;selp.b32 _r1093,16,8,_p367;or.b32 _r1094,_r1093,_r1092;cvt.u32.u64 _r1095,_d593;{ .reg .b32 tmp; mov.b64 {tmp,_r1096},_d593; }
-shl.b32 _r1097,_r112,8;or.b32 _r1098,_r1097,3;prmt.b32 _r1074,_r1094,0,0x123U;prmt.b32 _r1075,_r1098,0,0x123U;shl.b32 _r1076,_r1089,24;mov.b32 _r1077,0;
-st.global.v4.u32 [_d97],{_r1074,_r1075,_r1076,_r1077};prmt.b32 _r1078,_r1096,0,0x123U;prmt.b32 _r1079,_r1095,0,0x123U;prmt.b32 _r1080,_r1085,0,0x123U;
-st.global.v4.u32 [_d1080],{_r1078,_r1079,_r1080,_r1077};mov.b32 _r1081,134217728;st.global.v4.u32 [_d1081],{_r1081,_r1082,_r1083,_r1084};bra.uni _L338;_L218: setp.eq.b32 _p326,_r2082,0;
-@_p326 bra _L339;ld.b32 _r851,[_d1097+248];sub.s32 _r852,_r851,_r2082;ld.b64 _d515,[_d1097+240];mul.wide.u32 _d516,_r852,32;add.s64 _d517,_d515,_d516;ld.b64 _d518,[_d517];ld.b64 _d519,[_d517+8];
-ld.v2.b32 {_r853,_r854},[_d517+16];ld.b32 _r855,[_d517+24];setp.eq.b32 _p327,_r855,0;cvt.u32.u64 _r856,_d519;{ .reg .b32 tmp; mov.b64 {tmp,_r857},_d519; }prmt.b32 _r848,_r854,0,0x123U;
-prmt.b32 _r849,_r857,0,0x123U;prmt.b32 _r850,_r856,0,0x123U;and.b32 _r858,_r2085,16776960;selp.b32 _r859,16,8,_p327;or.b32 _r860,_r859,_r858;cvt.u32.u64 _r861,_d518;
-{ .reg .b32 tmp; mov.b64 {tmp,_r862},_d518; }or.b32 _r863,_r2083,3;prmt.b32 _r840,_r860,0,0x123U;prmt.b32 _r841,_r863,0,0x123U;shl.b32 _r864,_r181,24;or.b32 _r842,_r864,1610612736;mov.b32 _r843,0;
-st.global.v4.u32 [_d102],{_r840,_r841,_r842,_r843};prmt.b32 _r844,_r862,0,0x123U;prmt.b32 _r845,_r861,0,0x123U;prmt.b32 _r846,_r853,0,0x123U;st.global.v4.u32 [_d1076],{_r844,_r845,_r846,_r843};
-mov.b32 _r847,134217728;st.global.v4.u32 [_d1077],{_r847,_r848,_r849,_r850};bra.uni _L219;_L334: ld.b64 _d847,[_d1097+224];ld.b32 _r1631,[_d1097+232];ld.relaxed.gpu.global.u32 _r1618,[_d1082];
-ld.b32 _r1632,[_d1097+248];setp.eq.b32 _p550,_r1632,0;setp.ne.b32 _p551,_r1618,0;selp.b32 _r1633,128,0,_p550;selp.b32 _r1634,128,_r1633,_p551;or.b32 _r1635,_r1634,_r89;prmt.b32 _r1625,_r2099,0,0x123U;
-prmt.b32 _r1626,_r2098,0,0x123U;and.b32 _r1636,_r2105,16776960;or.b32 _r1637,_r1636,18;or.b32 _r1638,_r2106,4;prmt.b32 _r1619,_r1637,0,0x123U;prmt.b32 _r1620,_r1638,0,0x123U;shl.b32 _r1621,_r1635,24;
-mov.b32 _r1622,0;st.global.v4.u32 [_d64],{_r1619,_r1620,_r1621,_r1622};prmt.b32 _r1623,_r2101,0,0x123U;prmt.b32 _r1624,_r2100,0,0x123U;st.global.v4.u32 [_d1095],{_r1623,_r1624,_r2102,_r1622};
-st.global.v4.u32 [_d1096],{_r1625,_r1626,_r1622,_r1622};add.s64 _d846,_d64,48;add.s64 _d848,_d847,_d1083;cvt.u32.u64 _r1639,_d848;prmt.b32 _r1630,_r1639,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1640},_d848; }prmt.b32 _r1629,_r1640,0,0x123U;prmt.b32 _r1628,_r1631,0,0x123U;mov.b32 _r1627,134217728;st.global.v4.u32 [_d846],{_r1627,_r1628,_r1629,_r1630};_L211:
-@_p744 bra _L208;bra.uni _L340;_L208: shr.u64 _d62,_d648,32;and.b32 _r2109,_r113,1;neg.s32 _r2110,_r86;cvt.u32.u64 _r2111,_d62;setp.lt.u32 _p745,_r86,2;add.s32 _r2112,_r2174,32;@_p387 bra _L341;
-setp.ne.b32 _p560,_r2109,0;not.pred _p561,_p560;@_p561 bra _L342;bra.uni _L343;_L342: fence.acq_rel.gpu;bra.uni _L344;_L341: and.b64 _d864,_d648,-4294967296;add.s64 _d66,_d864,_d60;
-or.b64 _d866,_d66,1;atom.relaxed.gpu.global.cas.b64 _d865,[_d1097],_d66,_d866;setp.eq.b32 _p562,_r2109,0;@_p562 bra _L345;bra.uni _L346;_L345: fence.acq_rel.gpu;bra.uni _L347;_L340:
-add.s32 _r2172,_r2105,256;add.s32 _r91,_r2174,1;add.s32 _r92,_r86,-2;neg.s32 _r93,_r84;add.s32 _r94,_r84,-1;add.s32 _r95,_r86,-1;mov.b32 _r2171,0;bra.uni _L348;_L349: ld.b64 _d861,[_d1097+240];
-ld.b64 _d862,[_d861];ld.b64 _d863,[_d861+8];ld.v2.b32 {_r1723,_r1724},[_d861+16];ld.b32 _r1725,[_d861+24];setp.eq.b32 _p558,_r1725,0;selp.b32 _r1726,0,128,_p558;or.b32 _r1727,_r1726,_r96;
-cvt.u32.u64 _r1728,_d863;{ .reg .b32 tmp; mov.b64 {tmp,_r1729},_d863; }prmt.b32 _r1720,_r1724,0,0x123U;prmt.b32 _r1721,_r1729,0,0x123U;prmt.b32 _r1722,_r1728,0,0x123U;selp.b32 _r1730,16,8,_p558;
-or.b32 _r1731,_r1730,_r2107;cvt.u32.u64 _r1732,_d862;{ .reg .b32 tmp; mov.b64 {tmp,_r1733},_d862; }or.b32 _r1734,_r2106,3;prmt.b32 _r1712,_r1731,0,0x123U;prmt.b32 _r1713,_r1734,0,0x123U;
-shl.b32 _r1714,_r1727,24;mov.b32 _r1715,0;st.global.v4.u32 [_d65],{_r1712,_r1713,_r1714,_r1715};prmt.b32 _r1716,_r1733,0,0x123U;prmt.b32 _r1717,_r1732,0,0x123U;prmt.b32 _r1718,_r1723,0,0x123U;
-st.global.v4.u32 [_d1093],{_r1716,_r1717,_r1718,_r1715};mov.b32 _r1719,134217728;st.global.v4.u32 [_d1094],{_r1719,_r1720,_r1721,_r1722};_L350: add.s32 _r2172,_r2172,256;add.s32 _r2171,_r2171,1;
-setp.ne.b32 _p559,_r95,_r2171;@_p559 bra _L348;bra.uni _L208;_L348: .pragma "nounroll";add.s32 _r1665,_r91,_r2171;setp.eq.b32 _p553,_r92,_r2171;selp.b32 _r96,8,0,_p553;and.b32 _r1666,_r1665,_r2108;
-mul.wide.u32 _d852,_r1666,64;add.s64 _d65,_d69,_d852;setp.eq.b32 _p554,_r94,_r2171;and.pred _p555,_p742,_p554;and.b32 _r2107,_r2172,16776960;add.s64 _d1093,_d65,16;add.s64 _d1094,_d65,32;
-@_p555 bra _L349;add.s32 _r97,_r93,_r2171;setp.eq.b32 _p556,_r97,-2;@_p556 bra _L351;ld.b32 _r1678,[_d1097+248];add.s32 _r1679,_r97,_r1678;add.s32 _r1680,_r1679,2;ld.b64 _d853,[_d1097+240];
-mul.wide.u32 _d854,_r1680,32;add.s64 _d855,_d853,_d854;ld.b64 _d856,[_d855];ld.b64 _d857,[_d855+8];ld.v2.b32 {_r1681,_r1682},[_d855+16];ld.b32 _r1683,[_d855+24];setp.eq.b32 _p557,_r1683,0;
-selp.b32 _r1684,0,128,_p557;or.b32 _r1685,_r1684,_r96;cvt.u32.u64 _r1686,_d857;{ .reg .b32 tmp; mov.b64 {tmp,_r1687},_d857; }prmt.b32 _r1675,_r1682,0,0x123U;prmt.b32 _r1676,_r1687,0,0x123U;
-prmt.b32 _r1677,_r1686,0,0x123U;selp.b32 _r1688,16,8,_p557;or.b32 _r1689,_r1688,_r2107;cvt.u32.u64 _r1690,_d856;{ .reg .b32 tmp; mov.b64 {tmp,_r1691},_d856; }or.b32 _r1692,_r2106,3;
-prmt.b32 _r1667,_r1689,0,0x123U;prmt.b32 _r1668,_r1692,0,0x123U;shl.b32 _r1669,_r1685,24;mov.b32 _r1670,0;st.global.v4.u32 [_d65],{_r1667,_r1668,_r1669,_r1670};prmt.b32 _r1671,_r1691,0,0x123U;
-prmt.b32 _r1672,_r1690,0,0x123U;prmt.b32 _r1673,_r1681,0,0x123U;st.global.v4.u32 [_d1093],{_r1671,_r1672,_r1673,_r1670};mov.b32 _r1674,134217728;
-st.global.v4.u32 [_d1094],{_r1674,_r1675,_r1676,_r1677};bra.uni _L350;_L351: ld.b64 _d859,[_d1097+224];ld.b32 _r1706,[_d1097+232];ld.relaxed.gpu.global.u32 _r1693,[_d1082];
-prmt.b32 _r1700,_r2099,0,0x123U;prmt.b32 _r1701,_r2098,0,0x123U;or.b32 _r1707,_r2107,18;or.b32 _r1708,_r2106,4;prmt.b32 _r1694,_r1707,0,0x123U;prmt.b32 _r1695,_r1708,0,0x123U;shl.b32 _r1709,_r96,24;
-or.b32 _r1696,_r1709,-2147483648;mov.b32 _r1697,0;st.global.v4.u32 [_d65],{_r1694,_r1695,_r1696,_r1697};prmt.b32 _r1698,_r2101,0,0x123U;prmt.b32 _r1699,_r2100,0,0x123U;
-st.global.v4.u32 [_d1093],{_r1698,_r1699,_r2102,_r1697};st.global.v4.u32 [_d1094],{_r1700,_r1701,_r1697,_r1697};add.s64 _d858,_d65,48;add.s64 _d860,_d859,_d1083;cvt.u32.u64 _r1710,_d860;
-prmt.b32 _r1705,_r1710,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1711},_d860; }prmt.b32 _r1704,_r1711,0,0x123U;prmt.b32 _r1703,_r1706,0,0x123U;mov.b32 _r1702,134217728;
-st.global.v4.u32 [_d858],{_r1702,_r1703,_r1704,_r1705};bra.uni _L350;_L343: fence.acq_rel.sys;bra.uni _L344;_L346: fence.acq_rel.sys;_L347: setp.ne.b64 _p563,_d865,_d66;@_p563 bra _L344;
-and.b32 _r1744,_r2110,31;mov.b32 _r1745,-1;shr.u32 _r1746,_r1745,_r1744;cvt.u64.u32 _d887,_r1746;and.b32 _r1747,_r2111,31;shl.b64 _d888,_d887,_r1747;shr.u64 _d893,_d888,32;
-and.b32 _r1748,_r2108,_r2174;shr.u32 _r1749,_r1748,5;mul.wide.u32 _d889,_r1749,8;add.s64 _d885,_d70,_d889;and.b64 _d886,_d888,4294967295;atom.relaxed.gpu.global.xor.b64 _d884,[_d885],_d886;
-setp.eq.b64 _p568,_d893,0;or.pred _p569,_p745,_p568;@_p569 bra _L352;and.b32 _r1750,_r2112,_r2108;shr.u32 _r1751,_r1750,5;mul.wide.u32 _d890,_r1751,8;add.s64 _d892,_d70,_d890;
-atom.relaxed.gpu.global.xor.b64 _d891,[_d892],_d893;_L352: { .reg .b32 tmp; mov.b64 {tmp,_r1753},_d66; }and.b32 _r1754,_r1753,65535;prmt.b32 _r1752,_r1754,0,0x123U;
-st.relaxed.sys.global.u32 [_d71],_r1752;setp.eq.b64 _p570,_d72,0;@_p570 bra _L353;@_p562 bra _L354;bra.uni _L355;_L354: fence.acq_rel.gpu;bra.uni _L356;_L344: and.b32 _r1735,_r2110,31;
-mov.b32 _r1736,-1;shr.u32 _r1737,_r1736,_r1735;cvt.u64.u32 _d870,_r1737;and.b32 _r1738,_r2111,31;shl.b64 _d67,_d870,_r1738;shr.u64 _d68,_d67,32;and.b32 _r1739,_r2108,_r2174;shr.u32 _r1740,_r1739,5;
-mul.wide.u32 _d871,_r1740,8;add.s64 _d868,_d70,_d871;and.b64 _d869,_d67,4294967295;atom.relaxed.gpu.global.xor.b64 _d867,[_d868],_d869;setp.eq.b64 _p564,_d68,0;or.pred _p565,_p745,_p564;
-and.b32 _r1741,_r2112,_r2108;shr.u32 _r1742,_r1741,5;mul.wide.u32 _d872,_r1742,8;add.s64 _d880,_d70,_d872;mov.b32 _r2173,0;@_p565 bra _L357;atom.relaxed.gpu.global.xor.b64 _d873,[_d880],_d68;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2173},_d873; }_L357: shr.u64 _d874,_d867,32;and.b64 _d875,_d874,_d67;setp.ne.b64 _p566,_d875,0;@_p566 bra _L358;bra.uni _L359;_L358: shl.b64 _d876,_d875,32;
-not.b64 _d878,_d876;atom.relaxed.gpu.global.and.b64 _d877,[_d868],_d878;_L359: cvt.u32.u64 _r1743,_d68;and.b32 _r98,_r2173,_r1743;setp.eq.b32 _p567,_r98,0;mov.pred _p761,-1;mov.b32 _r2210,0;
-@_p567 bra _L329;cvt.u64.u32 _d882,_r98;shl.b64 _d883,_d882,32;not.b64 _d881,_d883;atom.relaxed.gpu.global.and.b64 _d879,[_d880],_d881;bra.uni _L329;_L337: add.s32 _r168,_r84,-1;
-setp.eq.b32 _p363,_r168,0;@_p363 bra _L360;ld.b32 _r1035,[_d1097+248];sub.s32 _r1036,_r1035,_r168;ld.b64 _d584,[_d1097+240];mul.wide.u32 _d585,_r1036,32;add.s64 _d586,_d584,_d585;ld.b64 _d587,[_d586];
-ld.b64 _d588,[_d586+8];ld.v2.b32 {_r1037,_r1038},[_d586+16];ld.b32 _r1039,[_d586+24];setp.eq.b32 _p364,_r1039,0;cvt.u32.u64 _r1040,_d588;{ .reg .b32 tmp; mov.b64 {tmp,_r1041},_d588; }
-prmt.b32 _r1032,_r1038,0,0x123U;prmt.b32 _r1033,_r1041,0,0x123U;prmt.b32 _r1034,_r1040,0,0x123U;and.b32 _r1042,_r2091,16776960;selp.b32 _r1043,16,8,_p364;or.b32 _r1044,_r1043,_r1042;
-cvt.u32.u64 _r1045,_d587;{ .reg .b32 tmp; mov.b64 {tmp,_r1046},_d587; }shl.b32 _r1047,_r112,8;or.b32 _r1048,_r1047,3;prmt.b32 _r1024,_r1044,0,0x123U;prmt.b32 _r1025,_r1048,0,0x123U;
-shl.b32 _r1049,_r166,24;or.b32 _r1026,_r1049,1610612736;mov.b32 _r1027,0;st.global.v4.u32 [_d97],{_r1024,_r1025,_r1026,_r1027};prmt.b32 _r1028,_r1046,0,0x123U;prmt.b32 _r1029,_r1045,0,0x123U;
-prmt.b32 _r1030,_r1037,0,0x123U;st.global.v4.u32 [_d1080],{_r1028,_r1029,_r1030,_r1027};mov.b32 _r1031,134217728;st.global.v4.u32 [_d1081],{_r1031,_r1032,_r1033,_r1034};bra.uni _L338;_L355:
-fence.acq_rel.sys;_L356: shr.u32 _r1755,_r1752,8;prmt.b32 _r1756,_r112,0,0x123U;shr.u32 _r1757,_r1756,8;cvt.u64.u32 _d895,_r1757;shl.b64 _d896,_d895,32;cvt.u64.u32 _d897,_r1755;
-or.b64 _d894,_d896,_d897;st.mmio.relaxed.sys.global.u64 [_d72],_d894;_L353: shl.b64 _d900,_d1092,3;not.b64 _d901,_d900;or.b64 _d899,_d61,_d901;atom.release.gpu.global.add.u64 _d898,[_d1097],_d899;
-mov.pred _p761,0;mov.b32 _r2210,0;bra.uni _L329;_L339: ld.b64 _d521,[_d1097+224];ld.b32 _r878,[_d1097+232];ld.relaxed.gpu.global.u32 _r865,[_d1082];ld.b32 _r879,[_d1097+248];setp.eq.b32 _p328,_r879,0;
-setp.ne.b32 _p329,_r865,0;selp.b32 _r880,128,0,_p328;selp.b32 _r881,128,_r880,_p329;or.b32 _r882,_r881,_r181;prmt.b32 _r872,_r2099,0,0x123U;prmt.b32 _r873,_r2098,0,0x123U;
-and.b32 _r883,_r2085,16776960;or.b32 _r884,_r883,18;or.b32 _r885,_r2083,4;prmt.b32 _r866,_r884,0,0x123U;prmt.b32 _r867,_r885,0,0x123U;shl.b32 _r868,_r882,24;mov.b32 _r869,0;
-st.global.v4.u32 [_d102],{_r866,_r867,_r868,_r869};prmt.b32 _r870,_r2101,0,0x123U;prmt.b32 _r871,_r2100,0,0x123U;st.global.v4.u32 [_d1076],{_r870,_r871,_r2102,_r869};
-st.global.v4.u32 [_d1077],{_r872,_r873,_r869,_r869};add.s64 _d520,_d102,48;add.s64 _d522,_d521,_d1083;cvt.u32.u64 _r886,_d522;prmt.b32 _r877,_r886,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r887},_d522; }prmt.b32 _r876,_r887,0,0x123U;prmt.b32 _r875,_r878,0,0x123U;mov.b32 _r874,134217728;st.global.v4.u32 [_d520],{_r874,_r875,_r876,_r877};_L219:
-@_p744 bra _L216;bra.uni _L361;_L216: bar.warp.sync _r87;mov.pred _p761,0;@_p313 bra _L362;neg.s32 _r163,_r161;and.b16 _s13,_s25,_s26;setp.ne.b16 _p338,_s13,0;and.b32 _r2086,_r163,31;
-and.b32 _r2087,_r2174,31;setp.lt.u32 _p737,_r161,2;add.s32 _r2088,_r2174,32;and.b32 _r2089,_r113,1;@_p338 bra _L363;bra.uni _L364;_L363: cvt.u64.u32 _d538,_r2174;shl.b64 _d539,_d538,32;
-cvt.u64.u32 _d104,_r161;mad.lo.s64 _d105,_d104,4294967304,_d539;or.b64 _d541,_d105,1;atom.relaxed.gpu.global.cas.b64 _d540,[_d1097],_d105,_d541;setp.eq.b32 _p339,_r2089,0;@_p339 bra _L365;
-bra.uni _L366;_L365: fence.acq_rel.gpu;bra.uni _L367;_L361: sub.s32 _r912,_r88,_r160;mad.lo.s32 _r183,_r86,_r912,-2;add.s32 _r913,_r2174,_r179;add.s32 _r184,_r913,1;shl.b32 _r2207,_r184,8;
-add.s32 _r185,_r2082,_r85;neg.s32 _r186,_r84;mov.b32 _r2208,0;bra.uni _L368;_L369: ld.b64 _d535,[_d1097+240];ld.b64 _d536,[_d535];ld.b64 _d537,[_d535+8];ld.v2.b32 {_r972,_r973},[_d535+16];
-ld.b32 _r974,[_d535+24];setp.eq.b32 _p336,_r974,0;selp.b32 _r975,0,128,_p336;or.b32 _r976,_r975,_r187;cvt.u32.u64 _r977,_d537;{ .reg .b32 tmp; mov.b64 {tmp,_r978},_d537; }
-prmt.b32 _r969,_r973,0,0x123U;prmt.b32 _r970,_r978,0,0x123U;prmt.b32 _r971,_r977,0,0x123U;selp.b32 _r979,16,8,_p336;or.b32 _r980,_r979,_r2084;cvt.u32.u64 _r981,_d536;
-{ .reg .b32 tmp; mov.b64 {tmp,_r982},_d536; }or.b32 _r983,_r2083,3;prmt.b32 _r961,_r980,0,0x123U;prmt.b32 _r962,_r983,0,0x123U;shl.b32 _r963,_r976,24;mov.b32 _r964,0;
-st.global.v4.u32 [_d103],{_r961,_r962,_r963,_r964};prmt.b32 _r965,_r982,0,0x123U;prmt.b32 _r966,_r981,0,0x123U;prmt.b32 _r967,_r972,0,0x123U;st.global.v4.u32 [_d1074],{_r965,_r966,_r967,_r964};
-mov.b32 _r968,134217728;st.global.v4.u32 [_d1075],{_r968,_r969,_r970,_r971};_L370: add.s32 _r2208,_r2208,1;add.s32 _r2207,_r2207,256;setp.ne.b32 _p337,_r185,_r2208;@_p337 bra _L368;bra.uni _L216;
-_L368: .pragma "nounroll";add.s32 _r914,_r184,_r2208;setp.eq.b32 _p331,_r183,_r2208;selp.b32 _r187,8,0,_p331;and.b32 _r915,_r914,_r182;mul.wide.u32 _d526,_r915,64;add.s64 _d103,_d69,_d526;
-setp.eq.b32 _p332,_r2082,_r2208;and.pred _p333,_p742,_p332;and.b32 _r2084,_r2207,16776960;add.s64 _d1074,_d103,16;add.s64 _d1075,_d103,32;@_p333 bra _L369;add.s32 _r188,_r186,_r2208;
-setp.eq.b32 _p334,_r188,-2;@_p334 bra _L371;ld.b32 _r927,[_d1097+248];add.s32 _r928,_r188,_r927;add.s32 _r929,_r928,2;ld.b64 _d527,[_d1097+240];mul.wide.u32 _d528,_r929,32;add.s64 _d529,_d527,_d528;
-ld.b64 _d530,[_d529];ld.b64 _d531,[_d529+8];ld.v2.b32 {_r930,_r931},[_d529+16];ld.b32 _r932,[_d529+24];setp.eq.b32 _p335,_r932,0;selp.b32 _r933,0,128,_p335;or.b32 _r934,_r933,_r187;
-cvt.u32.u64 _r935,_d531;{ .reg .b32 tmp; mov.b64 {tmp,_r936},_d531; }prmt.b32 _r924,_r931,0,0x123U;prmt.b32 _r925,_r936,0,0x123U;prmt.b32 _r926,_r935,0,0x123U;selp.b32 _r937,16,8,_p335;
-or.b32 _r938,_r937,_r2084;cvt.u32.u64 _r939,_d530;{ .reg .b32 tmp; mov.b64 {tmp,_r940},_d530; }or.b32 _r941,_r2083,3;prmt.b32 _r916,_r938,0,0x123U;prmt.b32 _r917,_r941,0,0x123U;shl.b32 _r918,_r934,24;
-mov.b32 _r919,0;st.global.v4.u32 [_d103],{_r916,_r917,_r918,_r919};prmt.b32 _r920,_r940,0,0x123U;prmt.b32 _r921,_r939,0,0x123U;prmt.b32 _r922,_r930,0,0x123U;
-st.global.v4.u32 [_d1074],{_r920,_r921,_r922,_r919};mov.b32 _r923,134217728;st.global.v4.u32 [_d1075],{_r923,_r924,_r925,_r926};bra.uni _L370;_L371: ld.b64 _d533,[_d1097+224];
-ld.b32 _r955,[_d1097+232];ld.relaxed.gpu.global.u32 _r942,[_d1082];prmt.b32 _r949,_r2099,0,0x123U;prmt.b32 _r950,_r2098,0,0x123U;or.b32 _r956,_r2084,18;or.b32 _r957,_r2083,4;
-prmt.b32 _r943,_r956,0,0x123U;prmt.b32 _r944,_r957,0,0x123U;shl.b32 _r958,_r187,24;or.b32 _r945,_r958,-2147483648;mov.b32 _r946,0;st.global.v4.u32 [_d103],{_r943,_r944,_r945,_r946};
-prmt.b32 _r947,_r2101,0,0x123U;prmt.b32 _r948,_r2100,0,0x123U;st.global.v4.u32 [_d1074],{_r947,_r948,_r2102,_r946};st.global.v4.u32 [_d1075],{_r949,_r950,_r946,_r946};add.s64 _d532,_d103,48;
-add.s64 _d534,_d533,_d1083;cvt.u32.u64 _r959,_d534;prmt.b32 _r954,_r959,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r960},_d534; }prmt.b32 _r953,_r960,0,0x123U;prmt.b32 _r952,_r955,0,0x123U;
-mov.b32 _r951,134217728;st.global.v4.u32 [_d532],{_r951,_r952,_r953,_r954};bra.uni _L370;_L364: setp.ne.b32 _p344,_r2089,0;not.pred _p345,_p344;@_p345 bra _L372;bra.uni _L373;_L372: fence.acq_rel.gpu;
-bra.uni _L374;_L366: fence.acq_rel.sys;_L367: setp.ne.b64 _p340,_d540,_d105;@_p340 bra _L374;mov.b32 _r984,-1;shr.u32 _r985,_r984,_r2086;cvt.u64.u32 _d545,_r985;shl.b64 _d546,_d545,_r2087;
-shr.u64 _d551,_d546,32;add.s32 _r986,_r111,-1;and.b32 _r987,_r2174,_r986;shr.u32 _r988,_r987,5;mul.wide.u32 _d547,_r988,8;add.s64 _d543,_d70,_d547;and.b64 _d544,_d546,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d542,[_d543],_d544;setp.eq.b64 _p341,_d551,0;or.pred _p342,_p737,_p341;@_p342 bra _L375;and.b32 _r989,_r2088,_r986;shr.u32 _r990,_r989,5;mul.wide.u32 _d548,_r990,8;
-add.s64 _d550,_d70,_d548;atom.relaxed.gpu.global.xor.b64 _d549,[_d550],_d551;_L375: { .reg .b32 tmp; mov.b64 {tmp,_r992},_d105; }and.b32 _r993,_r992,65535;prmt.b32 _r991,_r993,0,0x123U;
-st.relaxed.sys.global.u32 [_d71],_r991;setp.eq.b64 _p343,_d72,0;@_p343 bra _L376;@_p339 bra _L377;bra.uni _L378;_L377: fence.acq_rel.gpu;bra.uni _L379;_L360: ld.b64 _d590,[_d1097+224];
-ld.b32 _r1063,[_d1097+232];ld.relaxed.gpu.global.u32 _r1050,[_d1082];ld.b32 _r1064,[_d1097+248];setp.eq.b32 _p365,_r1064,0;setp.ne.b32 _p366,_r1050,0;selp.b32 _r1065,128,0,_p365;
-selp.b32 _r1066,128,_r1065,_p366;or.b32 _r1067,_r1066,_r166;prmt.b32 _r1057,_r2099,0,0x123U;prmt.b32 _r1058,_r2098,0,0x123U;and.b32 _r1068,_r2091,16776960;or.b32 _r1069,_r1068,18;
-shl.b32 _r1070,_r112,8;or.b32 _r1071,_r1070,4;prmt.b32 _r1051,_r1069,0,0x123U;prmt.b32 _r1052,_r1071,0,0x123U;shl.b32 _r1053,_r1067,24;mov.b32 _r1054,0;
-st.global.v4.u32 [_d97],{_r1051,_r1052,_r1053,_r1054};prmt.b32 _r1055,_r2101,0,0x123U;prmt.b32 _r1056,_r2100,0,0x123U;st.global.v4.u32 [_d1080],{_r1055,_r1056,_r2102,_r1054};
-st.global.v4.u32 [_d1081],{_r1057,_r1058,_r1054,_r1054};add.s64 _d589,_d97,48;add.s64 _d591,_d590,_d1083;cvt.u32.u64 _r1072,_d591;prmt.b32 _r1062,_r1072,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1073},_d591; }prmt.b32 _r1061,_r1073,0,0x123U;prmt.b32 _r1060,_r1063,0,0x123U;mov.b32 _r1059,134217728;st.global.v4.u32 [_d589],{_r1059,_r1060,_r1061,_r1062};_L338:
-@_p744 bra _L335;bra.uni _L380;_L335: mov.b32 _r1174,-1;bar.warp.sync _r1174;mov.pred _p761,0;@_p350 bra _L381;and.b16 _s14,_s25,_s26;setp.ne.b16 _p375,_s14,0;and.b32 _r2092,_r2174,31;
-setp.eq.b32 _p738,_r158,0;add.s32 _r2093,_r2174,32;@_p375 bra _L382;bra.uni _L383;_L382: cvt.u64.u32 _d607,_r2174;shl.b64 _d608,_d607,32;cvt.u64.u32 _d99,_r158;mad.lo.s64 _d100,_d99,4294967304,_d608;
-or.b64 _d610,_d100,1;atom.relaxed.gpu.global.cas.b64 _d609,[_d1097],_d100,_d610;and.b32 _r176,_r113,1;setp.eq.b32 _p376,_r176,0;@_p376 bra _L384;bra.uni _L385;_L384: fence.acq_rel.gpu;bra.uni _L386;
-_L380: sub.s32 _r1099,32,_r157;mad.lo.s32 _r169,_r86,_r1099,-2;add.s32 _r1100,_r2174,_r164;add.s32 _r170,_r1100,1;shl.b32 _r2204,_r170,8;add.s32 _r171,_r84,-1;add.s32 _r172,_r171,_r85;
-neg.s32 _r173,_r84;mov.b32 _r2205,0;bra.uni _L387;_L388: ld.b64 _d604,[_d1097+240];ld.b64 _d605,[_d604];ld.b64 _d606,[_d604+8];ld.v2.b32 {_r1161,_r1162},[_d604+16];ld.b32 _r1163,[_d604+24];
-setp.eq.b32 _p373,_r1163,0;selp.b32 _r1164,0,128,_p373;or.b32 _r1165,_r1164,_r174;cvt.u32.u64 _r1166,_d606;{ .reg .b32 tmp; mov.b64 {tmp,_r1167},_d606; }prmt.b32 _r1158,_r1162,0,0x123U;
-prmt.b32 _r1159,_r1167,0,0x123U;prmt.b32 _r1160,_r1166,0,0x123U;selp.b32 _r1168,16,8,_p373;or.b32 _r1169,_r1168,_r2090;cvt.u32.u64 _r1170,_d605;{ .reg .b32 tmp; mov.b64 {tmp,_r1171},_d605; }
-shl.b32 _r1172,_r112,8;or.b32 _r1173,_r1172,3;prmt.b32 _r1150,_r1169,0,0x123U;prmt.b32 _r1151,_r1173,0,0x123U;shl.b32 _r1152,_r1165,24;mov.b32 _r1153,0;
-st.global.v4.u32 [_d98],{_r1150,_r1151,_r1152,_r1153};prmt.b32 _r1154,_r1171,0,0x123U;prmt.b32 _r1155,_r1170,0,0x123U;prmt.b32 _r1156,_r1161,0,0x123U;
-st.global.v4.u32 [_d1078],{_r1154,_r1155,_r1156,_r1153};mov.b32 _r1157,134217728;st.global.v4.u32 [_d1079],{_r1157,_r1158,_r1159,_r1160};_L389: add.s32 _r2205,_r2205,1;add.s32 _r2204,_r2204,256;
-setp.ne.b32 _p374,_r172,_r2205;@_p374 bra _L387;bra.uni _L335;_L387: .pragma "nounroll";add.s32 _r1101,_r170,_r2205;setp.eq.b32 _p368,_r169,_r2205;selp.b32 _r174,8,0,_p368;and.b32 _r1102,_r1101,_r167;
-mul.wide.u32 _d595,_r1102,64;add.s64 _d98,_d69,_d595;setp.eq.b32 _p369,_r171,_r2205;and.pred _p370,_p742,_p369;and.b32 _r2090,_r2204,16776960;add.s64 _d1078,_d98,16;add.s64 _d1079,_d98,32;
-@_p370 bra _L388;add.s32 _r175,_r173,_r2205;setp.eq.b32 _p371,_r175,-2;@_p371 bra _L390;ld.b32 _r1114,[_d1097+248];add.s32 _r1115,_r175,_r1114;add.s32 _r1116,_r1115,2;ld.b64 _d596,[_d1097+240];
-mul.wide.u32 _d597,_r1116,32;add.s64 _d598,_d596,_d597;ld.b64 _d599,[_d598];ld.b64 _d600,[_d598+8];ld.v2.b32 {_r1117,_r1118},[_d598+16];ld.b32 _r1119,[_d598+24];setp.eq.b32 _p372,_r1119,0;
-selp.b32 _r1120,0,128,_p372;or.b32 _r1121,_r1120,_r174;cvt.u32.u64 _r1122,_d600;{ .reg .b32 tmp; mov.b64 {tmp,_r1123},_d600; }prmt.b32 _r1111,_r1118,0,0x123U;prmt.b32 _r1112,_r1123,0,0x123U;
-prmt.b32 _r1113,_r1122,0,0x123U;selp.b32 _r1124,16,8,_p372;or.b32 _r1125,_r1124,_r2090;cvt.u32.u64 _r1126,_d599;{ .reg .b32 tmp; mov.b64 {tmp,_r1127},_d599; }shl.b32 _r1128,_r112,8;
-or.b32 _r1129,_r1128,3;prmt.b32 _r1103,_r1125,0,0x123U;prmt.b32 _r1104,_r1129,0,0x123U;shl.b32 _r1105,_r1121,24;mov.b32 _r1106,0;st.global.v4.u32 [_d98],{_r1103,_r1104,_r1105,_r1106};
-prmt.b32 _r1107,_r1127,0,0x123U;prmt.b32 _r1108,_r1126,0,0x123U;prmt.b32 _r1109,_r1117,0,0x123U;st.global.v4.u32 [_d1078],{_r1107,_r1108,_r1109,_r1106};mov.b32 _r1110,134217728;
-st.global.v4.u32 [_d1079],{_r1110,_r1111,_r1112,_r1113};bra.uni _L389;_L390: ld.b64 _d602,[_d1097+224];ld.b32 _r1143,[_d1097+232];ld.relaxed.gpu.global.u32 _r1130,[_d1082];
-prmt.b32 _r1137,_r2099,0,0x123U;prmt.b32 _r1138,_r2098,0,0x123U;or.b32 _r1144,_r2090,18;shl.b32 _r1145,_r112,8;or.b32 _r1146,_r1145,4;prmt.b32 _r1131,_r1144,0,0x123U;prmt.b32 _r1132,_r1146,0,0x123U;
-shl.b32 _r1147,_r174,24;or.b32 _r1133,_r1147,-2147483648;mov.b32 _r1134,0;st.global.v4.u32 [_d98],{_r1131,_r1132,_r1133,_r1134};prmt.b32 _r1135,_r2101,0,0x123U;prmt.b32 _r1136,_r2100,0,0x123U;
-st.global.v4.u32 [_d1078],{_r1135,_r1136,_r2102,_r1134};st.global.v4.u32 [_d1079],{_r1137,_r1138,_r1134,_r1134};add.s64 _d601,_d98,48;add.s64 _d603,_d602,_d1083;cvt.u32.u64 _r1148,_d603;
-prmt.b32 _r1142,_r1148,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1149},_d603; }prmt.b32 _r1141,_r1149,0,0x123U;prmt.b32 _r1140,_r1143,0,0x123U;mov.b32 _r1139,134217728;
-st.global.v4.u32 [_d601],{_r1139,_r1140,_r1141,_r1142};bra.uni _L389;_L383: and.b32 _r1187,_r113,1;setp.ne.b32 _p381,_r1187,0;not.pred _p382,_p381;@_p382 bra _L391;bra.uni _L392;_L391:
-fence.acq_rel.gpu;bra.uni _L393;_L373: fence.acq_rel.sys;_L374: mov.b32 _r998,-1;shr.u32 _r999,_r998,_r2086;cvt.u64.u32 _d564,_r999;shl.b64 _d106,_d564,_r2087;shr.u64 _d565,_d106,32;
-add.s32 _r1000,_r111,-1;and.b32 _r1001,_r2174,_r1000;shr.u32 _r1002,_r1001,5;mul.wide.u32 _d566,_r1002,8;add.s64 _d562,_d70,_d566;and.b64 _d563,_d106,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d561,[_d562],_d563;setp.eq.b64 _p346,_d565,0;or.pred _p347,_p737,_p346;and.b32 _r1003,_r2088,_r1000;shr.u32 _r1004,_r1003,5;mul.wide.u32 _d567,_r1004,8;
-add.s64 _d575,_d70,_d567;mov.b32 _r2209,0;@_p347 bra _L394;atom.relaxed.gpu.global.xor.b64 _d568,[_d575],_d565;{ .reg .b32 tmp; mov.b64 {tmp,_r2209},_d568; }_L394: shr.u64 _d569,_d561,32;
-and.b64 _d570,_d569,_d106;setp.ne.b64 _p348,_d570,0;@_p348 bra _L395;bra.uni _L396;_L395: shl.b64 _d571,_d570,32;not.b64 _d573,_d571;atom.relaxed.gpu.global.and.b64 _d572,[_d562],_d573;_L396:
-cvt.u32.u64 _r1005,_d565;and.b32 _r190,_r2209,_r1005;setp.eq.b32 _p349,_r190,0;@_p349 bra _L397;cvt.u64.u32 _d577,_r190;shl.b64 _d578,_d577,32;not.b64 _d576,_d578;
-atom.relaxed.gpu.global.and.b64 _d574,[_d575],_d576;_L397: cvt.u32.u64 _r189,_d570;or.b32 _r1006,_r190,_r189;or.b32 _r1007,_r1006,_r826;setp.ne.b32 _p761,_r1007,0;bra.uni _L362;_L385:
-fence.acq_rel.sys;_L386: setp.ne.b64 _p377,_d609,_d100;@_p377 bra _L393;mov.b64 _d614,4294967295;shl.b64 _d615,_d614,_r2092;shr.u64 _d620,_d615,32;add.s32 _r1175,_r111,-1;and.b32 _r1176,_r2174,_r1175;
-shr.u32 _r1177,_r1176,5;mul.wide.u32 _d616,_r1177,8;add.s64 _d612,_d70,_d616;and.b64 _d613,_d615,4294967295;atom.relaxed.gpu.global.xor.b64 _d611,[_d612],_d613;setp.eq.b64 _p378,_d620,0;
-or.pred _p379,_p738,_p378;@_p379 bra _L398;and.b32 _r1178,_r2093,_r1175;shr.u32 _r1179,_r1178,5;mul.wide.u32 _d617,_r1179,8;add.s64 _d619,_d70,_d617;
-atom.relaxed.gpu.global.xor.b64 _d618,[_d619],_d620;_L398: { .reg .b32 tmp; mov.b64 {tmp,_r1181},_d100; }and.b32 _r1182,_r1181,65535;prmt.b32 _r1180,_r1182,0,0x123U;
-st.relaxed.sys.global.u32 [_d71],_r1180;setp.eq.b64 _p380,_d72,0;@_p380 bra _L399;@_p376 bra _L400;bra.uni _L401;_L400: fence.acq_rel.gpu;bra.uni _L402;_L392: fence.acq_rel.sys;_L393:
-mov.b64 _d633,4294967295;shl.b64 _d101,_d633,_r2092;shr.u64 _d634,_d101,32;add.s32 _r1188,_r111,-1;and.b32 _r1189,_r2174,_r1188;shr.u32 _r1190,_r1189,5;mul.wide.u32 _d635,_r1190,8;
-add.s64 _d631,_d70,_d635;and.b64 _d632,_d101,4294967295;atom.relaxed.gpu.global.xor.b64 _d630,[_d631],_d632;setp.eq.b64 _p383,_d634,0;or.pred _p384,_p738,_p383;and.b32 _r1191,_r2093,_r1188;
-shr.u32 _r1192,_r1191,5;mul.wide.u32 _d636,_r1192,8;add.s64 _d644,_d70,_d636;mov.b32 _r2206,0;@_p384 bra _L403;atom.relaxed.gpu.global.xor.b64 _d637,[_d644],_d634;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2206},_d637; }_L403: shr.u64 _d638,_d630,32;and.b64 _d639,_d638,_d101;setp.ne.b64 _p385,_d639,0;@_p385 bra _L404;bra.uni _L405;_L404: shl.b64 _d640,_d639,32;
-not.b64 _d642,_d640;atom.relaxed.gpu.global.and.b64 _d641,[_d631],_d642;_L405: cvt.u32.u64 _r1193,_d634;and.b32 _r178,_r2206,_r1193;setp.eq.b32 _p386,_r178,0;@_p386 bra _L406;cvt.u64.u32 _d646,_r178;
-shl.b64 _d647,_d646,32;not.b64 _d645,_d647;atom.relaxed.gpu.global.and.b64 _d643,[_d644],_d645;_L406: cvt.u32.u64 _r177,_d639;or.b32 _r1194,_r178,_r177;or.b32 _r1195,_r1194,_r1010;
-setp.ne.b32 _p761,_r1195,0;bra.uni _L381;_L378: fence.acq_rel.sys;_L379: shr.u32 _r994,_r991,8;prmt.b32 _r995,_r112,0,0x123U;shr.u32 _r996,_r995,8;cvt.u64.u32 _d553,_r996;shl.b64 _d554,_d553,32;
-cvt.u64.u32 _d555,_r994;or.b64 _d552,_d554,_d555;st.mmio.relaxed.sys.global.u64 [_d72],_d552;_L376: shl.b64 _d558,_d104,3;not.b64 _d559,_d558;mov.u32 _r997,%%lanemask_lt; shr.u32 _r997,_r997,31;
-cvt.u64.u32 _d560,_r997;or.b64 _d557,_d560,_d559;atom.release.gpu.global.add.u64 _d556,[_d1097],_d557;_L362: add.s32 _r1008,_r179,_r86;add.s32 _r2211,_r1008,_r2174;mov.b32 _r2210,0;bra.uni _L329;
-_L401: fence.acq_rel.sys;_L402: shr.u32 _r1183,_r1180,8;prmt.b32 _r1184,_r112,0,0x123U;shr.u32 _r1185,_r1184,8;cvt.u64.u32 _d622,_r1185;shl.b64 _d623,_d622,32;cvt.u64.u32 _d624,_r1183;
-or.b64 _d621,_d623,_d624;st.mmio.relaxed.sys.global.u64 [_d72],_d621;_L399: shl.b64 _d627,_d99,3;not.b64 _d628,_d627;mov.u32 _r1186,%%lanemask_lt; shr.u32 _r1186,_r1186,31;cvt.u64.u32 _d629,_r1186;
-or.b64 _d626,_d629,_d628;atom.release.gpu.global.add.u64 _d625,[_d1097],_d626;_L381: add.s32 _r1196,_r164,_r86;add.s32 _r2211,_r1196,_r2174;mov.b32 _r2210,0;_L329: setp.ne.b32 _p762,_r2210,0;
-not.pred _p571,_p761;or.pred _p572,_p762,_p571;selp.b32 _r2248,_r2210,_r2211,_p762;@_p572 bra _L407;ld.b64 _d107,[_d1097+136];ld.v2.b64 {_d108,_d109},[_d1097+144];
-ld.v4.b32 {_r191,_r192,_r193,_r1758},[_d1097+160];mov.b64 _d903,2;atom.release.gpu.global.or.b64 _d902,[_d1097],_d903;and.b64 _d904,_d902,2;setp.ne.b64 _p573,_d904,0;mov.b32 _r2213,26;
-@_p573 bra _L408;and.b64 _d905,_d902,1;setp.ne.b64 _p574,_d905,0;not.pred _p575,_p574;@_p575 bra _L409;mov.u64 _d1123,%%globaltimer;ld.relaxed.gpu.global.u64 _d906,[_d1097];and.b64 _d907,_d906,1;
-setp.ne.b64 _p576,_d907,0;not.pred _p577,_p576;@_p577 bra _L409;bra.uni _L410;_L409: mov.b64 _d919,3;atom.acquire.gpu.global.xor.b64 _d918,[_d1097],_d919;{ .reg .b32 tmp; mov.b64 {tmp,_r194},_d918; }
-cvt.u32.u64 _r1761,_d918;shr.u32 _r1762,_r1761,3;sub.s32 _r195,_r194,_r1762;shr.u64 _d920,_d918,2;and.b64 _d921,_d920,1;setp.ne.b64 _p588,_d921,0;setp.eq.b32 _p589,_r1762,0;or.pred _p590,_p588,_p589;
-mov.b32 _r2218,_r195;@_p590 bra _L411;bra.uni _L412;_L411: setp.eq.b32 _p621,_r2218,_r195;@_p621 bra _L413;and.b32 _r215,_r193,1;setp.eq.b32 _p622,_r215,0;@_p622 bra _L414;bra.uni _L415;_L414:
-fence.acq_rel.gpu;bra.uni _L416;_L417: setp.eq.b32 _p619,_r2215,0;@_p619 bra _L411;add.s32 _r2218,_r2215,_r2218;sub.s32 _r2216,_r2218,_r194;_L418: setp.lt.s32 _p620,_r2216,0;@_p620 bra _L412;
-bra.uni _L411;_L412: .pragma "nounroll";add.s32 _r197,_r191,-1;and.b32 _r1763,_r2218,_r197;shr.u32 _r1764,_r1763,5;mul.wide.u32 _d938,_r1764,8;add.s64 _d923,_d107,_d938;
-ld.relaxed.gpu.global.u64 _d922,[_d923];add.s32 _r1765,_r2218,32;and.b32 _r1766,_r1765,_r197;shr.u32 _r1767,_r1766,5;mul.wide.u32 _d939,_r1767,8;add.s64 _d925,_d107,_d939;
-ld.relaxed.gpu.global.u64 _d924,[_d925];add.s32 _r1768,_r2218,64;and.b32 _r1769,_r1768,_r197;shr.u32 _r1770,_r1769,5;mul.wide.u32 _d940,_r1770,8;add.s64 _d927,_d107,_d940;
-ld.relaxed.gpu.global.u64 _d926,[_d927];add.s32 _r1771,_r2218,96;and.b32 _r1772,_r1771,_r197;shr.u32 _r1773,_r1772,5;mul.wide.u32 _d941,_r1773,8;add.s64 _d929,_d107,_d941;
-ld.relaxed.gpu.global.u64 _d928,[_d929];add.s32 _r1774,_r2218,128;and.b32 _r1775,_r1774,_r197;shr.u32 _r1776,_r1775,5;mul.wide.u32 _d942,_r1776,8;add.s64 _d931,_d107,_d942;
-ld.relaxed.gpu.global.u64 _d930,[_d931];add.s32 _r1777,_r2218,160;and.b32 _r1778,_r1777,_r197;shr.u32 _r1779,_r1778,5;mul.wide.u32 _d943,_r1779,8;add.s64 _d933,_d107,_d943;
-ld.relaxed.gpu.global.u64 _d932,[_d933];add.s32 _r1780,_r2218,192;and.b32 _r1781,_r1780,_r197;shr.u32 _r1782,_r1781,5;mul.wide.u32 _d944,_r1782,8;add.s64 _d935,_d107,_d944;
-ld.relaxed.gpu.global.u64 _d934,[_d935];add.s32 _r1783,_r2218,224;and.b32 _r1784,_r1783,_r197;shr.u32 _r1785,_r1784,5;mul.wide.u32 _d945,_r1785,8;add.s64 _d937,_d107,_d945;
-ld.relaxed.gpu.global.u64 _d936,[_d937];cvt.u32.u64 _r1786,_d922;max.u32 _r205,_r191,32;and.b32 _r1787,_r2218,_r205;setp.ne.b32 _p591,_r1787,0;selp.b32 _r1788,-1,0,_p591;xor.b32 _r1789,_r1786,_r1788;
-and.b32 _r1790,_r2218,31;shr.u32 _r1791,_r1789,_r1790;not.b32 _r206,_r1791;setp.eq.b32 _p592,_r206,0;mov.b32 _r2214,32;@_p592 bra _L419;add.s32 _r1792,_r206,-1;not.b32 _r1793,_r206;
-and.b32 _r1794,_r1793,_r1792;popc.b32 _r2214,_r1794;_L419: and.b32 _r204,_r2218,-32;add.s32 _r2218,_r2214,_r2218;sub.s32 _r1795,_r2218,_r204;add.s32 _r1796,_r1795,-32;setp.lt.s32 _p593,_r1796,0;
-@_p593 bra _L420;cvt.u32.u64 _r1797,_d924;and.b32 _r1798,_r2218,_r205;setp.ne.b32 _p594,_r1798,0;selp.b32 _r1799,-1,0,_p594;xor.b32 _r1800,_r1797,_r1799;and.b32 _r1801,_r2218,31;
-shr.u32 _r1802,_r1800,_r1801;not.b32 _r208,_r1802;setp.eq.b32 _p595,_r208,0;mov.b32 _r2217,32;@_p595 bra _L421;add.s32 _r1803,_r208,-1;not.b32 _r1804,_r208;and.b32 _r1805,_r1804,_r1803;
-popc.b32 _r2217,_r1805;_L421: add.s32 _r2218,_r2217,_r2218;_L420: sub.s32 _r1806,_r2218,_r204;add.s32 _r1807,_r1806,-64;setp.lt.s32 _p596,_r1807,0;@_p596 bra _L422;cvt.u32.u64 _r198,_d926;
-and.b32 _r1808,_r2218,_r205;setp.ne.b32 _p597,_r1808,0;selp.b32 _r1809,-1,0,_p597;xor.b32 _r1810,_r198,_r1809;and.b32 _r1811,_r2218,31;shr.u32 _r1812,_r1810,_r1811;not.b32 _r209,_r1812;
-setp.eq.b32 _p598,_r209,0;mov.b32 _r2219,32;@_p598 bra _L423;add.s32 _r1813,_r209,-1;not.b32 _r1814,_r209;and.b32 _r1815,_r1814,_r1813;popc.b32 _r2219,_r1815;_L423: add.s32 _r2218,_r2219,_r2218;_L422:
-sub.s32 _r1816,_r2218,_r204;add.s32 _r1817,_r1816,-96;setp.lt.s32 _p599,_r1817,0;@_p599 bra _L424;cvt.u32.u64 _r199,_d928;and.b32 _r1818,_r2218,_r205;setp.ne.b32 _p600,_r1818,0;
-selp.b32 _r1819,-1,0,_p600;xor.b32 _r1820,_r199,_r1819;and.b32 _r1821,_r2218,31;shr.u32 _r1822,_r1820,_r1821;not.b32 _r210,_r1822;setp.eq.b32 _p601,_r210,0;mov.b32 _r2220,32;@_p601 bra _L425;
-add.s32 _r1823,_r210,-1;not.b32 _r1824,_r210;and.b32 _r1825,_r1824,_r1823;popc.b32 _r2220,_r1825;_L425: add.s32 _r2218,_r2220,_r2218;_L424: sub.s32 _r1826,_r2218,_r204;add.s32 _r1827,_r1826,-128;
-setp.lt.s32 _p602,_r1827,0;@_p602 bra _L426;cvt.u32.u64 _r200,_d930;and.b32 _r1828,_r2218,_r205;setp.ne.b32 _p603,_r1828,0;selp.b32 _r1829,-1,0,_p603;xor.b32 _r1830,_r200,_r1829;
-and.b32 _r1831,_r2218,31;shr.u32 _r1832,_r1830,_r1831;not.b32 _r211,_r1832;setp.eq.b32 _p604,_r211,0;mov.b32 _r2221,32;@_p604 bra _L427;add.s32 _r1833,_r211,-1;not.b32 _r1834,_r211;
-and.b32 _r1835,_r1834,_r1833;popc.b32 _r2221,_r1835;_L427: add.s32 _r2218,_r2221,_r2218;_L426: sub.s32 _r1836,_r2218,_r204;add.s32 _r1837,_r1836,-160;setp.lt.s32 _p605,_r1837,0;@_p605 bra _L428;
-cvt.u32.u64 _r201,_d932;and.b32 _r1838,_r2218,_r205;setp.ne.b32 _p606,_r1838,0;selp.b32 _r1839,-1,0,_p606;xor.b32 _r1840,_r201,_r1839;and.b32 _r1841,_r2218,31;shr.u32 _r1842,_r1840,_r1841;
-not.b32 _r212,_r1842;setp.eq.b32 _p607,_r212,0;mov.b32 _r2222,32;@_p607 bra _L429;add.s32 _r1843,_r212,-1;not.b32 _r1844,_r212;and.b32 _r1845,_r1844,_r1843;popc.b32 _r2222,_r1845;_L429:
-add.s32 _r2218,_r2222,_r2218;_L428: sub.s32 _r1846,_r2218,_r204;add.s32 _r1847,_r1846,-192;setp.lt.s32 _p608,_r1847,0;@_p608 bra _L430;cvt.u32.u64 _r202,_d934;and.b32 _r1848,_r2218,_r205;
-setp.ne.b32 _p609,_r1848,0;selp.b32 _r1849,-1,0,_p609;xor.b32 _r1850,_r202,_r1849;and.b32 _r1851,_r2218,31;shr.u32 _r1852,_r1850,_r1851;not.b32 _r213,_r1852;setp.eq.b32 _p610,_r213,0;
-mov.b32 _r2223,32;@_p610 bra _L431;add.s32 _r1853,_r213,-1;not.b32 _r1854,_r213;and.b32 _r1855,_r1854,_r1853;popc.b32 _r2223,_r1855;_L431: add.s32 _r2218,_r2223,_r2218;_L430:
-sub.s32 _r1856,_r2218,_r204;add.s32 _r1857,_r1856,-224;setp.lt.s32 _p611,_r1857,0;@_p611 bra _L432;cvt.u32.u64 _r203,_d936;and.b32 _r1858,_r2218,_r205;setp.ne.b32 _p612,_r1858,0;
-selp.b32 _r1859,-1,0,_p612;xor.b32 _r1860,_r203,_r1859;and.b32 _r1861,_r2218,31;shr.u32 _r1862,_r1860,_r1861;not.b32 _r214,_r1862;setp.eq.b32 _p613,_r214,0;mov.b32 _r2224,32;@_p613 bra _L433;
-add.s32 _r1863,_r214,-1;not.b32 _r1864,_r214;and.b32 _r1865,_r1864,_r1863;popc.b32 _r2224,_r1865;_L433: add.s32 _r2218,_r2224,_r2218;_L432: add.s32 _r1866,_r204,256;setp.ne.b32 _p614,_r2218,_r1866;
-sub.s32 _r2216,_r2218,_r194;setp.lt.s32 _p615,_r2216,0;and.pred _p616,_p614,_p615;@_p616 bra _L434;bra.uni _L418;_L434: and.b32 _r1867,_r2218,31;or.b32 _r1868,_r1867,32;mov.b64 _d949,1;
-shl.b64 _d948,_d949,_r1868;and.b32 _r1869,_r2218,_r197;shr.u32 _r1870,_r1869,5;mul.wide.u32 _d950,_r1870,8;add.s64 _d947,_d107,_d950;atom.relaxed.gpu.global.or.b64 _d946,[_d947],_d948;
-and.b32 _r1871,_r2218,_r205;setp.ne.b32 _p617,_r1871,0;cvt.u32.u64 _r1872,_d946;selp.b32 _r1873,-1,0,_p617;xor.b32 _r1874,_r1872,_r1873;shr.u32 _r1875,_r1874,_r1867;not.b32 _r207,_r1875;
-setp.eq.b32 _p618,_r207,0;mov.b32 _r2215,32;@_p618 bra _L417;add.s32 _r1876,_r207,-1;not.b32 _r1877,_r207;and.b32 _r1878,_r1877,_r1876;popc.b32 _r2215,_r1878;bra.uni _L417;_L410: mov.b32 _r2212,0;
-bra.uni _L435;_L436: ld.relaxed.gpu.global.u64 _d913,[_d1097];and.b64 _d914,_d913,1;setp.ne.b64 _p581,_d914,0;not.pred _p582,_p581;@_p582 bra _L409;_L435: .pragma "nounroll";
-mov.u64 _d110,%%globaltimer;sub.s64 _d111,_d110,_d1123;ld.b64 _d908,[_d1097+192];ld.b64 _d909,[_d908];shr.u64 _d910,_d909,3;setp.le.u64 _p578,_d111,_d910;@_p578 bra _L437;add.s32 _r2212,_r2212,1;
-setp.eq.b32 _p579,_r2212,8;mov.b64 _d1123,_d110;@_p579 bra _L438;_L437: setp.gt.u64 _p580,_d111,32000;@_p580 bra _L439;bra.uni _L436;_L439: shr.u64 _d911,_d111,7;min.u64 _d912,_d911,4000;
-cvt.u32.u64 _r1759,_d912;nanosleep.u32 _r1759;bra.uni _L436;_L415: fence.acq_rel.sys;_L416: and.b32 _r1880,_r2218,65535;prmt.b32 _r1879,_r1880,0,0x123U;st.relaxed.sys.global.u32 [_d108],_r1879;
-setp.eq.b64 _p623,_d109,0;@_p623 bra _L413;@_p622 bra _L440;bra.uni _L441;_L440: fence.acq_rel.gpu;bra.uni _L442;_L441: fence.acq_rel.sys;_L442: shr.u32 _r1881,_r1879,8;prmt.b32 _r1882,_r192,0,0x123U;
-shr.u32 _r1883,_r1882,8;cvt.u64.u32 _d952,_r1883;shl.b64 _d953,_d952,32;cvt.u64.u32 _d954,_r1881;or.b64 _d951,_d953,_d954;st.mmio.relaxed.sys.global.u64 [_d109],_d951;_L413:
-sub.s32 _r1885,_r2218,_r195;mul.wide.u32 _d957,_r1885,8;not.b64 _d958,_d957;mov.u32 _r1884,%%lanemask_lt; shr.u32 _r1884,_r1884,31;cvt.u64.u32 _d959,_r1884;or.b64 _d956,_d959,_d958;
-atom.release.gpu.global.add.u64 _d955,[_d1097],_d956;_L408: setp.ne.b32 _p762,_r2213,26;selp.b32 _r2248,_r2213,_r2211,_p762;_L407: mov.b64 _d1132,0;@_p762 bra _L173;mov.b32 _r2225,0;
-mov.b64 _d1125,100000;_L443: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d960,[_d1097];cvt.u32.u64 _r1886,_d960;shr.u32 _r1887,_r1886,3;setp.ne.b32 _p624,_r1887,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1888},_d960; }sub.s32 _r1889,_r1888,_r1887;and.b32 _r1890,_r1889,31;setp.eq.b32 _p625,_r1890,0;selp.b32 _r1891,-31,0,_p625;selp.b32 _r1892,_r1891,0,_p624;
-add.s32 _r1893,_r2248,_r1887;sub.s32 _r1894,_r1888,_r1893;add.s32 _r1895,_r1894,_r1892;setp.gt.s32 _p626,_r1895,-1;mov.b32 _r2238,26;@_p626 bra _L444;ld.b64 _d114,[_d1097+136];
-ld.v2.b64 {_d115,_d116},[_d1097+144];ld.v4.b32 {_r216,_r217,_r218,_r1896},[_d1097+160];mov.b64 _d962,2;atom.release.gpu.global.or.b64 _d961,[_d1097],_d962;and.b64 _d963,_d961,2;
-setp.ne.b64 _p627,_d963,0;@_p627 bra _L444;and.b64 _d964,_d961,1;setp.ne.b64 _p628,_d964,0;not.pred _p629,_p628;@_p629 bra _L445;mov.u64 _d1126,%%globaltimer;ld.relaxed.gpu.global.u64 _d965,[_d1097];
-and.b64 _d966,_d965,1;setp.ne.b64 _p630,_d966,0;not.pred _p631,_p630;@_p631 bra _L445;bra.uni _L446;_L445: mov.b64 _d978,3;atom.acquire.gpu.global.xor.b64 _d977,[_d1097],_d978;
-{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d977; }cvt.u32.u64 _r1899,_d977;shr.u32 _r1900,_r1899,3;sub.s32 _r220,_r219,_r1900;shr.u64 _d979,_d977,2;and.b64 _d980,_d979,1;setp.ne.b64 _p642,_d980,0;
-setp.eq.b32 _p643,_r1900,0;or.pred _p644,_p642,_p643;mov.b32 _r2231,_r220;@_p644 bra _L447;bra.uni _L448;_L447: setp.eq.b32 _p675,_r2231,_r220;@_p675 bra _L449;and.b32 _r240,_r218,1;
-setp.eq.b32 _p676,_r240,0;@_p676 bra _L450;bra.uni _L451;_L450: fence.acq_rel.gpu;bra.uni _L452;_L453: setp.lt.s32 _p674,_r2229,0;@_p674 bra _L448;bra.uni _L447;_L448: .pragma "nounroll";
-add.s32 _r222,_r216,-1;and.b32 _r1901,_r2231,_r222;shr.u32 _r1902,_r1901,5;mul.wide.u32 _d997,_r1902,8;add.s64 _d982,_d114,_d997;ld.relaxed.gpu.global.u64 _d981,[_d982];add.s32 _r1903,_r2231,32;
-and.b32 _r1904,_r1903,_r222;shr.u32 _r1905,_r1904,5;mul.wide.u32 _d998,_r1905,8;add.s64 _d984,_d114,_d998;ld.relaxed.gpu.global.u64 _d983,[_d984];add.s32 _r1906,_r2231,64;and.b32 _r1907,_r1906,_r222;
-shr.u32 _r1908,_r1907,5;mul.wide.u32 _d999,_r1908,8;add.s64 _d986,_d114,_d999;ld.relaxed.gpu.global.u64 _d985,[_d986];add.s32 _r1909,_r2231,96;and.b32 _r1910,_r1909,_r222;shr.u32 _r1911,_r1910,5;
-mul.wide.u32 _d1000,_r1911,8;add.s64 _d988,_d114,_d1000;ld.relaxed.gpu.global.u64 _d987,[_d988];add.s32 _r1912,_r2231,128;and.b32 _r1913,_r1912,_r222;shr.u32 _r1914,_r1913,5;
-mul.wide.u32 _d1001,_r1914,8;add.s64 _d990,_d114,_d1001;ld.relaxed.gpu.global.u64 _d989,[_d990];add.s32 _r1915,_r2231,160;and.b32 _r1916,_r1915,_r222;shr.u32 _r1917,_r1916,5;
-mul.wide.u32 _d1002,_r1917,8;add.s64 _d992,_d114,_d1002;ld.relaxed.gpu.global.u64 _d991,[_d992];add.s32 _r1918,_r2231,192;and.b32 _r1919,_r1918,_r222;shr.u32 _r1920,_r1919,5;
-mul.wide.u32 _d1003,_r1920,8;add.s64 _d994,_d114,_d1003;ld.relaxed.gpu.global.u64 _d993,[_d994];add.s32 _r1921,_r2231,224;and.b32 _r1922,_r1921,_r222;shr.u32 _r1923,_r1922,5;
-mul.wide.u32 _d1004,_r1923,8;add.s64 _d996,_d114,_d1004;ld.relaxed.gpu.global.u64 _d995,[_d996];cvt.u32.u64 _r1924,_d981;max.u32 _r230,_r216,32;and.b32 _r1925,_r2231,_r230;setp.ne.b32 _p645,_r1925,0;
-selp.b32 _r1926,-1,0,_p645;xor.b32 _r1927,_r1924,_r1926;and.b32 _r1928,_r2231,31;shr.u32 _r1929,_r1927,_r1928;not.b32 _r231,_r1929;setp.eq.b32 _p646,_r231,0;mov.b32 _r2227,32;@_p646 bra _L454;
-add.s32 _r1930,_r231,-1;not.b32 _r1931,_r231;and.b32 _r1932,_r1931,_r1930;popc.b32 _r2227,_r1932;_L454: and.b32 _r229,_r2231,-32;add.s32 _r2231,_r2227,_r2231;sub.s32 _r1933,_r2231,_r229;
-add.s32 _r1934,_r1933,-32;setp.lt.s32 _p647,_r1934,0;@_p647 bra _L455;cvt.u32.u64 _r1935,_d983;and.b32 _r1936,_r2231,_r230;setp.ne.b32 _p648,_r1936,0;selp.b32 _r1937,-1,0,_p648;
-xor.b32 _r1938,_r1935,_r1937;and.b32 _r1939,_r2231,31;shr.u32 _r1940,_r1938,_r1939;not.b32 _r233,_r1940;setp.eq.b32 _p649,_r233,0;mov.b32 _r2230,32;@_p649 bra _L456;add.s32 _r1941,_r233,-1;
-not.b32 _r1942,_r233;and.b32 _r1943,_r1942,_r1941;popc.b32 _r2230,_r1943;_L456: add.s32 _r2231,_r2230,_r2231;_L455: sub.s32 _r1944,_r2231,_r229;add.s32 _r1945,_r1944,-64;setp.lt.s32 _p650,_r1945,0;
-@_p650 bra _L457;cvt.u32.u64 _r223,_d985;and.b32 _r1946,_r2231,_r230;setp.ne.b32 _p651,_r1946,0;selp.b32 _r1947,-1,0,_p651;xor.b32 _r1948,_r223,_r1947;and.b32 _r1949,_r2231,31;
-shr.u32 _r1950,_r1948,_r1949;not.b32 _r234,_r1950;setp.eq.b32 _p652,_r234,0;mov.b32 _r2232,32;@_p652 bra _L458;add.s32 _r1951,_r234,-1;not.b32 _r1952,_r234;and.b32 _r1953,_r1952,_r1951;
-popc.b32 _r2232,_r1953;_L458: add.s32 _r2231,_r2232,_r2231;_L457: sub.s32 _r1954,_r2231,_r229;add.s32 _r1955,_r1954,-96;setp.lt.s32 _p653,_r1955,0;@_p653 bra _L459;cvt.u32.u64 _r224,_d987;
-and.b32 _r1956,_r2231,_r230;setp.ne.b32 _p654,_r1956,0;selp.b32 _r1957,-1,0,_p654;xor.b32 _r1958,_r224,_r1957;and.b32 _r1959,_r2231,31;shr.u32 _r1960,_r1958,_r1959;not.b32 _r235,_r1960;
-setp.eq.b32 _p655,_r235,0;mov.b32 _r2233,32;@_p655 bra _L460;add.s32 _r1961,_r235,-1;not.b32 _r1962,_r235;and.b32 _r1963,_r1962,_r1961;popc.b32 _r2233,_r1963;_L460: add.s32 _r2231,_r2233,_r2231;_L459:
-sub.s32 _r1964,_r2231,_r229;add.s32 _r1965,_r1964,-128;setp.lt.s32 _p656,_r1965,0;@_p656 bra _L461;cvt.u32.u64 _r225,_d989;and.b32 _r1966,_r2231,_r230;setp.ne.b32 _p657,_r1966,0;
-selp.b32 _r1967,-1,0,_p657;xor.b32 _r1968,_r225,_r1967;and.b32 _r1969,_r2231,31;shr.u32 _r1970,_r1968,_r1969;not.b32 _r236,_r1970;setp.eq.b32 _p658,_r236,0;mov.b32 _r2234,32;@_p658 bra _L462;
-add.s32 _r1971,_r236,-1;not.b32 _r1972,_r236;and.b32 _r1973,_r1972,_r1971;popc.b32 _r2234,_r1973;_L462: add.s32 _r2231,_r2234,_r2231;_L461: sub.s32 _r1974,_r2231,_r229;add.s32 _r1975,_r1974,-160;
-setp.lt.s32 _p659,_r1975,0;@_p659 bra _L463;cvt.u32.u64 _r226,_d991;and.b32 _r1976,_r2231,_r230;setp.ne.b32 _p660,_r1976,0;selp.b32 _r1977,-1,0,_p660;xor.b32 _r1978,_r226,_r1977;
-and.b32 _r1979,_r2231,31;shr.u32 _r1980,_r1978,_r1979;not.b32 _r237,_r1980;setp.eq.b32 _p661,_r237,0;mov.b32 _r2235,32;@_p661 bra _L464;add.s32 _r1981,_r237,-1;not.b32 _r1982,_r237;
-and.b32 _r1983,_r1982,_r1981;popc.b32 _r2235,_r1983;_L464: add.s32 _r2231,_r2235,_r2231;_L463: sub.s32 _r1984,_r2231,_r229;add.s32 _r1985,_r1984,-192;setp.lt.s32 _p662,_r1985,0;@_p662 bra _L465;
-cvt.u32.u64 _r227,_d993;and.b32 _r1986,_r2231,_r230;setp.ne.b32 _p663,_r1986,0;selp.b32 _r1987,-1,0,_p663;xor.b32 _r1988,_r227,_r1987;and.b32 _r1989,_r2231,31;shr.u32 _r1990,_r1988,_r1989;
-not.b32 _r238,_r1990;setp.eq.b32 _p664,_r238,0;mov.b32 _r2236,32;@_p664 bra _L466;add.s32 _r1991,_r238,-1;not.b32 _r1992,_r238;and.b32 _r1993,_r1992,_r1991;popc.b32 _r2236,_r1993;_L466:
-add.s32 _r2231,_r2236,_r2231;_L465: sub.s32 _r1994,_r2231,_r229;add.s32 _r1995,_r1994,-224;setp.lt.s32 _p665,_r1995,0;@_p665 bra _L467;cvt.u32.u64 _r228,_d995;and.b32 _r1996,_r2231,_r230;
-setp.ne.b32 _p666,_r1996,0;selp.b32 _r1997,-1,0,_p666;xor.b32 _r1998,_r228,_r1997;and.b32 _r1999,_r2231,31;shr.u32 _r2000,_r1998,_r1999;not.b32 _r239,_r2000;setp.eq.b32 _p667,_r239,0;
-mov.b32 _r2237,32;@_p667 bra _L468;add.s32 _r2001,_r239,-1;not.b32 _r2002,_r239;and.b32 _r2003,_r2002,_r2001;popc.b32 _r2237,_r2003;_L468: add.s32 _r2231,_r2237,_r2231;_L467: add.s32 _r2004,_r229,256;
-setp.ne.b32 _p668,_r2231,_r2004;sub.s32 _r2229,_r2231,_r219;setp.lt.s32 _p669,_r2229,0;and.pred _p670,_p668,_p669;@_p670 bra _L469;bra.uni _L453;_L469: and.b32 _r2005,_r2231,31;
-or.b32 _r2006,_r2005,32;mov.b64 _d1008,1;shl.b64 _d1007,_d1008,_r2006;and.b32 _r2007,_r2231,_r222;shr.u32 _r2008,_r2007,5;mul.wide.u32 _d1009,_r2008,8;add.s64 _d1006,_d114,_d1009;
-atom.relaxed.gpu.global.or.b64 _d1005,[_d1006],_d1007;and.b32 _r2009,_r2231,_r230;setp.ne.b32 _p671,_r2009,0;cvt.u32.u64 _r2010,_d1005;selp.b32 _r2011,-1,0,_p671;xor.b32 _r2012,_r2010,_r2011;
-shr.u32 _r2013,_r2012,_r2005;not.b32 _r232,_r2013;setp.eq.b32 _p672,_r232,0;mov.b32 _r2228,32;@_p672 bra _L470;add.s32 _r2014,_r232,-1;not.b32 _r2015,_r232;and.b32 _r2016,_r2015,_r2014;
-popc.b32 _r2228,_r2016;_L470: setp.eq.b32 _p673,_r2228,0;@_p673 bra _L447;add.s32 _r2231,_r2228,_r2231;sub.s32 _r2229,_r2231,_r219;bra.uni _L453;_L446: mov.b32 _r2226,0;bra.uni _L471;_L472:
-ld.relaxed.gpu.global.u64 _d972,[_d1097];and.b64 _d973,_d972,1;setp.ne.b64 _p635,_d973,0;not.pred _p636,_p635;@_p636 bra _L445;_L471: .pragma "nounroll";mov.u64 _d117,%%globaltimer;
-sub.s64 _d118,_d117,_d1126;ld.b64 _d967,[_d1097+192];ld.b64 _d968,[_d967];shr.u64 _d969,_d968,3;setp.le.u64 _p632,_d118,_d969;@_p632 bra _L473;add.s32 _r2226,_r2226,1;setp.eq.b32 _p633,_r2226,8;
-mov.b64 _d1126,_d117;@_p633 bra _L474;_L473: setp.gt.u64 _p634,_d118,32000;@_p634 bra _L475;bra.uni _L472;_L475: shr.u64 _d970,_d118,7;min.u64 _d971,_d970,4000;cvt.u32.u64 _r1897,_d971;
-nanosleep.u32 _r1897;bra.uni _L472;_L451: fence.acq_rel.sys;_L452: and.b32 _r2018,_r2231,65535;prmt.b32 _r2017,_r2018,0,0x123U;st.relaxed.sys.global.u32 [_d115],_r2017;setp.eq.b64 _p677,_d116,0;
-@_p677 bra _L449;@_p676 bra _L476;bra.uni _L477;_L476: fence.acq_rel.gpu;bra.uni _L478;_L477: fence.acq_rel.sys;_L478: shr.u32 _r2019,_r2017,8;prmt.b32 _r2020,_r217,0,0x123U;shr.u32 _r2021,_r2020,8;
-cvt.u64.u32 _d1011,_r2021;shl.b64 _d1012,_d1011,32;cvt.u64.u32 _d1013,_r2019;or.b64 _d1010,_d1012,_d1013;st.mmio.relaxed.sys.global.u64 [_d116],_d1010;_L449: sub.s32 _r2023,_r2231,_r220;
-mul.wide.u32 _d1016,_r2023,8;not.b64 _d1017,_d1016;mov.u32 _r2022,%%lanemask_lt; shr.u32 _r2022,_r2022,31;cvt.u64.u32 _d1018,_r2022;or.b64 _d1015,_d1018,_d1017;
-atom.release.gpu.global.add.u64 _d1014,[_d1097],_d1015;_L444: mov.u64 _d1019,%%globaltimer;ld.b64 _d121,[_d1097+192];mov.pred _p763,0;_L479: .pragma "nounroll";setp.ne.b32 _p678,_r2238,26;
-mov.b32 _r2241,_r2238;@_p678 bra _L480;ld.acquire.gpu.global.u64 _d1130,[_d52];setp.gt.u64 _p679,_d1130,4294967295;cvt.u32.u64 _r2024,_d1130;sub.s32 _r2239,_r2024,_r2248;setp.gt.s32 _p680,_r2239,-1;
-or.pred _p681,_p679,_p680;@_p681 bra _L481;ld.b32 _r2025,[_d1097+168];and.b32 _r241,_r2025,1;setp.eq.b32 _p682,_r241,0;@_p682 bra _L482;bra.uni _L483;_L482: ld.b64 _d122,[_d1097+176];
-add.s64 _d1020,_d122,60;ld.acquire.sys.global.u32 _r2029,[_d1020];prmt.b32 _r242,_r2029,0,0x123U;and.b32 _r2030,_r242,240;setp.ne.b32 _p685,_r2030,208;@_p685 bra _L484;add.s64 _d1025,_d122,52;
-ld.relaxed.sys.global.u32 _r2032,[_d1025];ld.b64 _d123,[_d1097+264];setp.eq.b64 _p687,_d123,0;@_p687 bra _L485;ld.acquire.sys.global.u32 _r2034,[_d123];setp.ne.b32 _p688,_r2034,0;
-mov.b64 _d1128,34359738368;@_p688 bra _L486;_L485: shr.u32 _r2033,_r2032,24;cvt.u16.u32 _s4,_r2033;add.s16 _s24,_s4,-18;setp.lt.u16 _p689,_s24,2;@_p689 bra _L487;mov.b64 _d1128,34359738368;
-setp.eq.b16 _p690,_s4,240;@_p690 bra _L486;setp.ne.b16 _p691,_s4,21;@_p691 bra _L488;bra.uni _L486;_L488: mov.b64 _d1128,30064771072;bra.uni _L486;_L483: ld.relaxed.gpu.global.u32 _r2026,[_d1088];
-setp.eq.b32 _p683,_r2026,0;@_p683 bra _L489;bra.uni _L490;_L489: mov.b32 _r2028,1;atom.relaxed.gpu.global.or.b32 _r2027,[_d1088],_r2028;setp.eq.b32 _p684,_r2027,0;@_p684 bra _L482;bra.uni _L490;_L484:
-add.s32 _r2031,_r242,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s21},_r2031; }cvt.u16.u64 _s22,_d1130;setp.eq.b16 _p686,_s21,_s22;@_p686 bra _L491;sub.s16 _s23,_s21,_s22;cvt.u64.u16 _d1021,_s23;
-add.s64 _d1022,_d1130,_d1021;and.b64 _d1024,_d1022,4294967295;atom.release.gpu.global.cas.b64 _d1023,[_d52],_d1130,_d1024;bra.uni _L491;_L487: mov.b64 _d1128,38654705664;_L486:
-ld.relaxed.gpu.global.u64 _d1129,[_d52];_L492: .pragma "nounroll";setp.gt.u64 _p692,_d1129,4294967295;@_p692 bra _L491;or.b64 _d1026,_d1129,_d1128;
-atom.release.gpu.global.cas.b64 _d124,[_d52],_d1129,_d1026;setp.eq.b64 _p693,_d124,_d1129;mov.b64 _d1129,_d124;@_p693 bra _L491;bra.uni _L492;_L491: @_p682 bra _L490;mov.b32 _r2035,0;
-st.relaxed.gpu.global.u32 [_d1088],_r2035;_L490: ld.acquire.gpu.global.u64 _d1130,[_d52];cvt.u32.u64 _r2036,_d1130;sub.s32 _r2239,_r2036,_r2248;_L481: setp.lt.u64 _p694,_d1130,4294967296;
-setp.lt.s32 _p695,_r2239,0;mov.b32 _r2241,26;and.pred _p696,_p694,_p695;@_p696 bra _L480;{ .reg .b32 tmp; mov.b64 {tmp,_r2037},_d1130; }setp.gt.u64 _p697,_d1130,111669149695;
-selp.b32 _r243,24,_r2037,_p697;mov.b32 _r2240,7;setp.eq.b32 _p698,_r243,10;@_p698 bra _L493;setp.eq.b32 _p699,_r243,6;@_p699 bra _L493;setp.ne.b32 _p700,_r243,0;@_p700 bra _L494;mov.b32 _r2240,26;
-bra.uni _L493;_L494: mov.b32 _r2240,_r243;_L493: setp.eq.b32 _p701,_r2240,26;selp.b32 _r2241,0,_r2240,_p701;_L480: setp.ne.b32 _p702,_r2241,26;or.pred _p703,_p763,_p702;selp.b32 _r2242,_r2241,6,_p702;
-@_p703 bra _L495;mov.u64 _d1027,%%globaltimer;sub.s64 _d125,_d1027,_d1019;min.u64 _d1028,_d1125,3000;setp.gt.u64 _p704,_d1028,_d125;@_p704 bra _L496;shr.u64 _d1029,_d1027,17;cvt.u32.u64 _r2038,_d1029;
-or.b32 _r2042,_r2038,1;add.s64 _d1030,_d121,32;ld.relaxed.gpu.global.u32 _r2041,[_d1030];sub.s32 _r2039,_r2041,_r2042;setp.lt.u32 _p705,_r2039,3;@_p705 bra _L496;setp.ne.b32 _p706,_r2041,0;
-@_p706 bra _L497;bra.uni _L498;_L497: atom.relaxed.gpu.global.cas.b32 _r2040,[_d1030],_r2041,_r2042;setp.eq.b32 _p707,_r2040,_r2041;@_p707 bra _L498;bra.uni _L496;_L498: ld.b64 _d126,[_d121+24];
-setp.eq.b64 _p708,_d126,0;mov.pred _p764,0;@_p708 bra _L499;ld.relaxed.sys.global.u32 _r2043,[_d126];setp.ne.b32 _p764,_r2043,0;_L499: setp.eq.b32 _p709,_r2041,0;xor.pred _p710,_p709,_p764;
-not.pred _p711,_p710;@_p711 bra _L500;selp.b32 _r2044,0,_r2042,_p764;st.relaxed.gpu.global.u32 [_d1030],_r2044;_L500: mov.b32 _r2242,10;@_p764 bra _L495;_L496: setp.ge.u64 _p763,_d125,_d1125;
-setp.lt.u64 _p712,_d125,32001;@_p712 bra _L479;shr.u64 _d1031,_d125,7;min.u64 _d1032,_d1031,4000;cvt.u32.u64 _r2045,_d1032;nanosleep.u32 _r2045;bra.uni _L479;_L495: mov.u64 _d1033,%%globaltimer;
-sub.s64 _d1035,_d1033,_d1019;setp.lt.u64 _p714,_d1035,50000;@_p714 bra _L501;atom.relaxed.gpu.global.add.u64 _d1034,[_d56],_d1035;_L501: setp.gt.u32 _p713,_r2242,25;selp.b32 _r2246,24,_r2242,_p713;
-setp.eq.b32 _p715,_r2246,0;mov.b32 _r2247,0;@_p715 bra _L502;ld.b64 _d1036,[_d1097+184];setp.eq.b64 _p716,_d1036,0;mov.b32 _r2244,0;mov.b32 _r2243,_r2244;@_p716 bra _L503;
-ld.relaxed.sys.global.u32 _r2243,[_d1036];_L503: ld.b64 _d1037,[_d1097+192];ld.b64 _d1038,[_d1037+8];setp.eq.b64 _p717,_d1038,0;@_p717 bra _L504;ld.relaxed.sys.global.u32 _r2046,[_d1038];
-shl.b32 _r2047,_r2046,4;and.b32 _r2244,_r2047,65520;_L504: ld.acquire.gpu.global.u64 _d1039,[_d52];cvt.u32.u64 _r2048,_d1039;add.s32 _r2049,_r2243,_r2048;shl.b32 _r2050,_r2049,17;
-or.b32 _r2051,_r2050,_r2244;or.b32 _r2245,_r2051,65536;xor.b32 _r2052,_r2245,_r2225;setp.gt.u32 _p718,_r2052,65535;@_p718 bra _L505;setp.gt.u32 _p719,_r2052,15;or.pred _p720,_p717,_p719;
-and.b32 _r2053,_r2225,15;selp.b32 _r2054,1,0,_p720;add.s32 _r2055,_r2053,_r2054;or.b32 _r2245,_r2055,_r2245;_L505: shr.u32 _r2056,_r2245,3;and.b32 _r2057,_r2056,1;setp.ne.b32 _p721,_r2057,0;
-setp.ne.b32 _p722,_r2246,6;or.pred _p723,_p722,_p721;ld.b64 _d127,[_d1097+192];@_p723 bra _L506;ld.b64 _d1040,[_d127];shr.u64 _d1125,_d1040,3;mov.b32 _r2225,_r2245;bra.uni _L443;_L474:
-ld.relaxed.gpu.global.u64 _d1127,[_d52];_L507: .pragma "nounroll";shr.u64 _d119,_d1127,32;setp.ne.b64 _p637,_d119,0;@_p637 bra _L508;or.b64 _d974,_d1127,25769803776;
-atom.release.gpu.global.cas.b64 _d120,[_d52],_d1127,_d974;setp.eq.b64 _p641,_d120,_d1127;mov.b32 _r2238,6;mov.b64 _d1127,_d120;@_p641 bra _L509;bra.uni _L507;_L508: cvt.u32.u64 _r1898,_d119;
-setp.gt.u64 _p638,_d1127,111669149695;selp.b32 _r221,24,_r1898,_p638;mov.b32 _r2238,7;setp.eq.b32 _p639,_r221,6;@_p639 bra _L509;setp.eq.b32 _p640,_r221,10;@_p640 bra _L509;mov.b32 _r2238,_r221;_L509:
-mov.b64 _d976,4;atom.relaxed.gpu.global.or.b64 _d975,[_d1097],_d976;bra.uni _L444;_L506: ld.b64 _d1041,[_d127+96];setp.eq.b64 _p724,_d1041,0;@_p724 bra _L510;add.s64 _d1042,_d127,104;mov.b32 _r2059,1;
-atom.relaxed.gpu.global.add.u32 _r2058,[_d1042],_r2059;add.s32 _r244,_r2058,1;and.b32 _r245,_r244,15;shl.b32 _r2061,_r2059,_r245;add.s64 _d1056,_d127,108;
-atom.acquire.gpu.global.or.b32 _r2060,[_d1056],_r2061;and.b32 _r2062,_r2061,_r2060;setp.ne.b32 _p725,_r2062,0;@_p725 bra _L510;ld.b64 _d1057,[_d127+96];mul.wide.u32 _d1058,_r245,64;
-add.s64 _d1043,_d1057,_d1058;mov.b64 _d1044,0;st.relaxed.sys.global.u64 [_d1043],_d1044;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d1045,[_d1097];shr.u64 _d1050,_d1045,32;
-ld.acquire.gpu.global.u64 _d1046,[_d52];and.b64 _d1048,_d1046,4294967295;add.s64 _d1047,_d1043,40;st.relaxed.sys.global.u64 [_d1047],_d1048;add.s64 _d1049,_d1043,32;
-st.relaxed.sys.global.u64 [_d1049],_d1050;add.s64 _d1051,_d1043,24;st.relaxed.sys.global.u64 [_d1051],_d1044;add.s64 _d1052,_d1043,16;st.relaxed.sys.global.u64 [_d1052],_d1097;
-shl.b32 _r2070,_r2246,16;or.b32 _r2071,_r2070,774;mov.u32 _r2063,%%ctaid.x;mov.u32 _r2064,%%ctaid.y;mov.u32 _r2065,%%ctaid.z;mov.u32 _r2066,%%nctaid.y;mad.lo.s32 _r2072,_r2066,_r2065,_r2064;
-mov.u32 _r2067,%%nctaid.x;mad.lo.s32 _r2073,_r2072,_r2067,_r2063;cvt.u64.u32 _d1059,_r2073;shl.b64 _d1060,_d1059,32;cvt.u64.u32 _d1061,_r2071;or.b64 _d1054,_d1060,_d1061;add.s64 _d1053,_d1043,8;
-st.relaxed.sys.global.u64 [_d1053],_d1054;cvt.u64.u32 _d1055,_r244;st.release.sys.global.u64 [_d1043],_d1055;not.b32 _r2069,_r2061;atom.release.gpu.global.and.b32 _r2068,[_d1056],_r2069;_L510:
-ld.relaxed.gpu.global.u64 _d1131,[_d52];_L511: .pragma "nounroll";shr.u64 _d128,_d1131,32;setp.ne.b64 _p726,_d128,0;@_p726 bra _L512;cvt.u64.u32 _d1063,_r2246;shl.b64 _d1064,_d1063,32;
-or.b64 _d1062,_d1131,_d1064;atom.release.gpu.global.cas.b64 _d129,[_d52],_d1131,_d1062;setp.eq.b64 _p730,_d129,_d1131;mov.b64 _d1131,_d129;@_p730 bra _L513;bra.uni _L511;_L512:
-cvt.u32.u64 _r2074,_d128;setp.gt.u64 _p727,_d1131,111669149695;selp.b32 _r246,24,_r2074,_p727;mov.b32 _r2246,7;setp.eq.b32 _p728,_r246,6;@_p728 bra _L513;setp.eq.b32 _p729,_r246,10;@_p729 bra _L513;
-mov.b32 _r2246,_r246;_L513: mov.b64 _d1066,4;atom.relaxed.gpu.global.or.b64 _d1065,[_d1097],_d1066;mov.b32 _r2247,_r2246;_L502: setp.ne.b32 _p731,_r2247,0;mov.b64 _d1132,0;mov.b32 _r2248,_r2247;
-@_p731 bra _L173;ld.b64 _d1069,[_d1097+224];add.s64 _d1067,_d1069,_d1083;ld.relaxed.sys.global.u64 _d1132,[_d1067];mov.b32 _r2077,1;shl.b32 _r2078,_r2077,_r2170;not.b32 _r2076,_r2078;
-add.s64 _d1068,_d1097,540;atom.release.gpu.global.and.b32 _r2075,[_d1068],_r2076;mov.pred _p765,0;mov.pred _p749,-1;mov.b32 _r2248,0;@_p748 bra _L3;bra.uni _L173;_L438:
-ld.relaxed.gpu.global.u64 _d1124,[_d52];_L514: .pragma "nounroll";shr.u64 _d112,_d1124,32;setp.ne.b64 _p583,_d112,0;@_p583 bra _L515;or.b64 _d915,_d1124,25769803776;
-atom.release.gpu.global.cas.b64 _d113,[_d52],_d1124,_d915;setp.eq.b64 _p587,_d113,_d1124;mov.b32 _r2213,6;mov.b64 _d1124,_d113;@_p587 bra _L516;bra.uni _L514;_L515: cvt.u32.u64 _r1760,_d112;
-setp.gt.u64 _p584,_d1124,111669149695;selp.b32 _r196,24,_r1760,_p584;mov.b32 _r2213,7;setp.eq.b32 _p585,_r196,6;@_p585 bra _L516;setp.eq.b32 _p586,_r196,10;@_p586 bra _L516;mov.b32 _r2213,_r196;_L516:
-mov.b64 _d917,4;atom.relaxed.gpu.global.or.b64 _d916,[_d1097],_d917;bra.uni _L408;_L174: mov.u32 _r2079,%%lanemask_lt; shr.u32 _r2079,_r2079,31;cvt.u64.u32 _d1070,_r2079;or.b64 _d51,_d131,_d1070;
-@_p747 bra _L517;bra.uni _L518;_L517: fence.acq_rel.sys;bra.uni _L519;_L518: fence.acq_rel.gpu;_L519: atom.relaxed.sys.global.add.u64 _d1132,[_d3],_d51;add.s64 _d1071,_d4,520;mov.b64 _d1072,0;
-st.relaxed.gpu.global.u64 [_d1071],_d1072;@_p747 bra _L520;bra.uni _L521;_L520: fence.acq_rel.sys;mov.pred _p765,0;mov.b32 _r2248,0;bra.uni _L173;_L521: fence.acq_rel.gpu;mov.pred _p765,0;
-mov.b32 _r2248,0;_L173: selp.b64 _d1133,0,_d1132,_p765;selp.b32 _r2249,_r2248,26,_p765;_L0: setp.eq.b32 _p732,_r2249,26;selp.b32 _r2080,0,_r2249,_p732;setp.gt.u32 _p733,_r2080,25;
-selp.b32 _r2250,24,_r2080,_p733;setp.ne.b32 _p734,_r2250,0;@_p734 bra _L522;mov.b64 _d1073,%8;setp.eq.b64 _p735,_d1073,0;mov.b32 _r2250,26;@_p735 bra _L522;mov.b64 _out,_d1133;mov.b32 _wrote,1;_L522:
-setp.eq.b32 _p736,_r2250,26;selp.b32 _r2081,0,_r2250,_p736;mov.b32 _v0,_r2081;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<768>;.reg .b16 _s<27>;.reg .b32 _r<2250>;.reg .b64 _d<1134>;mov.b64 _d134,%3;mov.b64 _d1,%4;
+shr.u64 _d130,_d1,59;setp.ne.b64 _p1,_d130,7;setp.ne.b64 _p2,_d130,0;selp.b32 _r247,11,1,_p2;selp.b32 _r2248,_r247,1,_p1;and.b64 _d131,_d1,-72057594037927936;setp.ne.b64 _p3,_d131,4467570830351532032;
+setp.eq.b64 _p4,_d134,0;mov.b64 _d1133,0;or.pred _p5,_p3,_p4;@_p5 bra _L0;mov.b32 _r246,%7;mov.b64 _d128,%5;ld.relaxed.gpu.global.v2.u64 {_d132,_d133},[_d134];add.s64 _d137,_d134,16;
+ld.relaxed.gpu.global.v2.u64 {_d135,_d136},[_d137];add.s64 _d140,_d134,32;ld.relaxed.gpu.global.v2.u64 {_d138,_d139},[_d140];add.s64 _d141,_d134,64;ld.relaxed.gpu.global.u32 _r248,[_d141];
+add.s64 _d2,_d132,_d128;and.b64 _d143,_d2,7;setp.eq.b64 _p7,_d143,0;shr.u64 _d144,_d136,41;cvt.u32.u64 _r249,_d144;cvt.u32.u64 _r250,_d1;setp.eq.b32 _p8,_r249,_r250;shr.u64 _d145,_d136,40;
+cvt.u32.u64 _r251,_d145;shl.b32 _r252,_r250,1;setp.eq.b32 _p9,_r251,_r252;selp.b32 _r253,3,1,_p9;setp.ge.u64 _p10,_d133,_d128;sub.s64 _d146,_d133,_d128;setp.gt.u64 _p11,_d146,7;
+selp.b32 _r254,_r253,2,_p8;shr.u64 _d147,_d1,48;cvt.u32.u64 _r255,_d147;and.b32 _r256,_r255,255;setp.gt.u32 _p12,_r246,_r256;selp.b32 _r257,5,26,_p12;selp.b32 _r258,_r257,4,_p7;
+selp.b32 _r259,_r258,_r254,_p9;selp.b32 _r260,_r259,_r254,_p11;selp.b32 _r2248,_r260,_r254,_p10;setp.ne.b32 _p13,_r2248,26;@_p13 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d136; }
+and.b32 _r261,_r1,34;setp.ne.b32 _p14,_r261,2;and.b32 _r262,_r1,40;setp.ne.b32 _p15,_r262,0;mov.b32 _r2248,25;and.pred _p16,_p14,_p15;@_p16 bra _L0;mul.wide.u32 _d148,_r246,640;
+add.s64 _d4,_d135,_d148;and.b32 _r2,_r1,2;setp.eq.b32 _p17,_r2,0;mov.pred _p749,0;mov.pred _p748,_p749;@_p17 bra _L1;and.b32 _r3,_r1,4;add.s64 _d149,_d4,392;setp.eq.b32 _p18,_r3,0;
+ld.relaxed.gpu.global.u32 _r263,[_d149];setp.ne.b32 _p19,_r263,0;or.pred _p748,_p18,_p19;_L1: setp.eq.b64 _p6,_d138,0;add.s64 _d142,_d138,_d128;and.b32 _r264,_r1,128;setp.eq.b32 _p20,_r264,0;
+@_p20 bra _L2;ld.b64 _d150,[_d4+200];setp.ne.b64 _p749,_d150,0;_L2: mov.b64 _d129,%6;selp.b64 _d3,0,_d142,_p6;mov.pred _p750,0;mov.b64 _d1132,0;mov.b64 _d1096,_d4;_L3: .pragma "nounroll";
+not.pred _p21,_p749;setp.ne.b32 _p747,_r2,0;add.s64 _d416,_d1096,528;add.s64 _d407,_d1096,536;@_p21 bra _L4;ld.b32 _r265,[_d1096+248];setp.eq.b32 _p22,_r265,0;mov.b32 _r2247,0;@_p22 bra _L5;
+add.s64 _d5,_d1096,384;mov.b32 _r2111,0;mov.b64 _d1097,100000;_L6: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d151,[_d1096];{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d151; }mov.u64 _d152,%%globaltimer;
+ld.b64 _d6,[_d1096+192];mov.pred _p751,0;mov.pred _p752,_p751;_L7: .pragma "nounroll";add.s64 _d154,_d1096,512;ld.relaxed.gpu.global.u64 _d153,[_d154];add.s64 _d155,_d1096,548;
+ld.relaxed.gpu.global.u32 _r266,[_d155];setp.eq.b32 _p23,_r266,0;selp.b64 _d158,252,248,_p23;add.s64 _d159,_d1096,_d158;ld.b32 _r267,[_d159];ld.relaxed.gpu.global.u64 _d156,[_d1096];
+ld.acquire.gpu.global.u64 _d157,[_d5];shr.u64 _d160,_d157,32;setp.ne.b64 _p24,_d160,0;@_p24 bra _L8;cvt.u64.u32 _d7,_r267;cvt.u32.u64 _r268,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r269},_d153; }
+cvt.u32.u64 _r270,_d153;sub.s32 _r271,_r269,_r270;setp.lt.u32 _p25,_r271,_r268;sub.s32 _r272,_r269,_r4;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d156; }sub.s32 _r273,_r7,_r4;setp.gt.u32 _p26,_r272,_r273;
+or.pred _p27,_p25,_p26;@_p27 bra _L9;_L8: { .reg .b32 tmp; mov.b64 {tmp,_r6},_d157; }setp.gt.u64 _p118,_d157,111669149695;selp.b32 _r8,24,_r6,_p118;setp.eq.b32 _p119,_r8,0;@_p119 bra _L10;
+mov.b32 _r2129,7;setp.eq.b32 _p120,_r8,6;@_p120 bra _L11;setp.eq.b32 _p121,_r8,10;@_p121 bra _L11;mov.b32 _r2129,_r8;bra.uni _L11;_L10: mov.b32 _r2129,26;_L11: setp.eq.b32 _p122,_r2129,26;
+selp.b32 _r2130,0,_r2129,_p122;_L12: setp.eq.b32 _p123,_r2130,26;setp.ne.b32 _p124,_r2130,26;or.pred _p125,_p124,_p751;or.pred _p751,_p123,_p751;add.s64 _d29,_d1096,544;@_p125 bra _L13;
+mov.b32 _r529,1;atom.relaxed.gpu.global.add.u32 _r528,[_d29],_r529;mov.pred _p751,-1;_L13: or.pred _p126,_p752,_p124;selp.b32 _r2131,_r2130,6,_p124;@_p126 bra _L14;mov.u64 _d298,%%globaltimer;
+sub.s64 _d30,_d298,_d152;min.u64 _d299,_d1097,3000;setp.gt.u64 _p127,_d299,_d30;@_p127 bra _L15;shr.u64 _d300,_d298,17;cvt.u32.u64 _r530,_d300;or.b32 _r534,_r530,1;add.s64 _d301,_d6,32;
+ld.relaxed.gpu.global.u32 _r533,[_d301];sub.s32 _r531,_r533,_r534;setp.lt.u32 _p128,_r531,3;@_p128 bra _L15;setp.ne.b32 _p129,_r533,0;@_p129 bra _L16;bra.uni _L17;_L16:
+atom.relaxed.gpu.global.cas.b32 _r532,[_d301],_r533,_r534;setp.eq.b32 _p130,_r532,_r533;@_p130 bra _L17;bra.uni _L15;_L17: ld.b64 _d31,[_d6+24];setp.eq.b64 _p131,_d31,0;mov.pred _p753,0;
+@_p131 bra _L18;ld.relaxed.sys.global.u32 _r535,[_d31];setp.ne.b32 _p753,_r535,0;_L18: setp.eq.b32 _p132,_r533,0;xor.pred _p133,_p132,_p753;not.pred _p134,_p133;@_p134 bra _L19;
+selp.b32 _r536,0,_r534,_p753;st.relaxed.gpu.global.u32 [_d301],_r536;_L19: mov.b32 _r2131,10;@_p753 bra _L14;_L15: setp.ge.u64 _p752,_d30,_d1097;setp.lt.u64 _p135,_d30,32001;@_p135 bra _L7;
+shr.u64 _d302,_d30,7;min.u64 _d303,_d302,4000;cvt.u32.u64 _r537,_d303;nanosleep.u32 _r537;bra.uni _L7;_L9: add.s32 _r9,_r268,_r7;cvt.u32.u64 _r274,_d157;add.s64 _d9,_d1096,160;
+ld.b32 _r275,[_d1096+160];sub.s32 _r276,_r274,_r9;add.s32 _r10,_r276,_r275;setp.gt.s32 _p28,_r10,-1;@_p28 bra _L20;bra.uni _L21;_L20: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d170,_d13,_d156;
+atom.relaxed.gpu.global.cas.b64 _d169,[_d1096],_d156,_d170;setp.ne.b64 _p42,_d169,_d156;mov.b32 _r2130,26;@_p42 bra _L12;shr.u64 _d8,_d156,32;cvt.u64.u32 _d172,_r9;shl.b64 _d173,_d172,32;
+or.b64 _d171,_d173,_d8;st.relaxed.gpu.global.u64 [_d154],_d171;ld.v2.b64 {_d14,_d15},[_d1096+128];ld.v2.b64 {_d16,_d17},[_d1096+144];ld.v4.b32 {_r13,_r14,_r15,_r288},[_d9];setp.eq.b32 _p43,_r268,0;
+add.s32 _r2110,_r13,-1;@_p43 bra _L22;setp.eq.b32 _p44,_r268,1;and.b32 _r299,_r2110,_r7;mul.wide.u32 _d177,_r299,64;add.s64 _d174,_d14,_d177;ld.b32 _r300,[_d1096+248];sub.s32 _r301,_r300,_r268;
+ld.b64 _d178,[_d1096+240];mul.wide.u32 _d179,_r301,32;add.s64 _d180,_d178,_d179;ld.b64 _d181,[_d180];ld.b64 _d182,[_d180+8];ld.v2.b32 {_r302,_r303},[_d180+16];ld.b32 _r304,[_d180+24];
+setp.eq.b32 _p45,_r304,0;selp.b32 _r290,1744830464,1610612736,_p44;cvt.u32.u64 _r305,_d182;{ .reg .b32 tmp; mov.b64 {tmp,_r306},_d182; }prmt.b32 _r296,_r303,0,0x123U;prmt.b32 _r297,_r306,0,0x123U;
+prmt.b32 _r298,_r305,0,0x123U;shl.b32 _r16,_r7,8;and.b32 _r307,_r16,16776960;selp.b32 _r308,16,8,_p45;or.b32 _r309,_r308,_r307;cvt.u32.u64 _r310,_d181;{ .reg .b32 tmp; mov.b64 {tmp,_r311},_d181; }
+shl.b32 _r312,_r14,8;or.b32 _r313,_r312,3;prmt.b32 _r289,_r309,0,0x123U;prmt.b32 _r341,_r313,0,0x123U;mov.b32 _r291,0;st.global.v4.u32 [_d174],{_r289,_r341,_r290,_r291};add.s64 _d175,_d174,16;
+prmt.b32 _r292,_r311,0,0x123U;prmt.b32 _r293,_r310,0,0x123U;prmt.b32 _r294,_r302,0,0x123U;st.global.v4.u32 [_d175],{_r292,_r293,_r294,_r291};add.s64 _d176,_d174,32;mov.b32 _r295,134217728;
+st.global.v4.u32 [_d176],{_r295,_r296,_r297,_r298};@_p44 bra _L22;mov.b32 _r2114,1;setp.eq.b32 _p46,_r268,2;@_p46 bra _L23;sub.s32 _r2113,1,_r268;add.s32 _r2112,_r16,256;mov.b32 _r2114,1;_L24:
+.pragma "nounroll";add.s32 _r324,_r7,_r2114;add.s32 _r2114,_r2114,1;add.s32 _r17,_r2113,1;setp.eq.b32 _p47,_r17,0;selp.b32 _r325,134217728,0,_p47;and.b32 _r326,_r324,_r2110;
+mul.wide.u32 _d186,_r326,64;add.s64 _d183,_d14,_d186;ld.b32 _r327,[_d1096+248];add.s32 _r328,_r2113,_r327;ld.b64 _d187,[_d1096+240];mul.wide.u32 _d188,_r328,32;add.s64 _d189,_d187,_d188;
+ld.b64 _d190,[_d189];ld.b64 _d191,[_d189+8];ld.v2.b32 {_r329,_r330},[_d189+16];ld.b32 _r331,[_d189+24];setp.eq.b32 _p48,_r331,0;selp.b32 _r332,0,-2147483648,_p48;or.b32 _r315,_r332,_r325;
+cvt.u32.u64 _r333,_d191;{ .reg .b32 tmp; mov.b64 {tmp,_r334},_d191; }prmt.b32 _r321,_r330,0,0x123U;prmt.b32 _r322,_r334,0,0x123U;prmt.b32 _r323,_r333,0,0x123U;and.b32 _r335,_r2112,16776960;
+selp.b32 _r336,16,8,_p48;or.b32 _r337,_r336,_r335;cvt.u32.u64 _r338,_d190;{ .reg .b32 tmp; mov.b64 {tmp,_r339},_d190; }prmt.b32 _r314,_r337,0,0x123U;mov.b32 _r316,0;
+st.global.v4.u32 [_d183],{_r314,_r341,_r315,_r316};add.s64 _d184,_d183,16;prmt.b32 _r317,_r339,0,0x123U;prmt.b32 _r318,_r338,0,0x123U;prmt.b32 _r319,_r329,0,0x123U;
+st.global.v4.u32 [_d184],{_r317,_r318,_r319,_r316};add.s64 _d185,_d183,32;mov.b32 _r320,134217728;st.global.v4.u32 [_d185],{_r320,_r321,_r322,_r323};add.s32 _r2112,_r2112,256;setp.ne.b32 _p49,_r17,-1;
+mov.b32 _r2113,_r17;@_p49 bra _L24;_L23: add.s32 _r351,_r2114,_r7;add.s32 _r352,_r2114,1;setp.eq.b32 _p50,_r352,_r268;selp.b32 _r353,134217728,0,_p50;and.b32 _r354,_r351,_r2110;
+mul.wide.u32 _d195,_r354,64;add.s64 _d192,_d14,_d195;sub.s32 _r355,_r2114,_r268;ld.b32 _r356,[_d1096+248];add.s32 _r357,_r355,_r356;ld.b64 _d196,[_d1096+240];mul.wide.u32 _d197,_r357,32;
+add.s64 _d198,_d196,_d197;ld.b64 _d199,[_d198];ld.b64 _d200,[_d198+8];ld.v2.b32 {_r358,_r359},[_d198+16];ld.b32 _r360,[_d198+24];setp.eq.b32 _p51,_r360,0;selp.b32 _r361,0,-2147483648,_p51;
+or.b32 _r342,_r361,_r353;cvt.u32.u64 _r362,_d200;{ .reg .b32 tmp; mov.b64 {tmp,_r363},_d200; }prmt.b32 _r348,_r359,0,0x123U;prmt.b32 _r349,_r363,0,0x123U;prmt.b32 _r350,_r362,0,0x123U;
+shl.b32 _r364,_r351,8;and.b32 _r365,_r364,16776960;selp.b32 _r366,16,8,_p51;or.b32 _r367,_r366,_r365;cvt.u32.u64 _r368,_d199;{ .reg .b32 tmp; mov.b64 {tmp,_r369},_d199; }prmt.b32 _r340,_r367,0,0x123U;
+mov.b32 _r343,0;st.global.v4.u32 [_d192],{_r340,_r341,_r342,_r343};add.s64 _d193,_d192,16;prmt.b32 _r344,_r369,0,0x123U;prmt.b32 _r345,_r368,0,0x123U;prmt.b32 _r346,_r358,0,0x123U;
+st.global.v4.u32 [_d193],{_r344,_r345,_r346,_r343};add.s64 _d194,_d192,32;mov.b32 _r347,134217728;st.global.v4.u32 [_d194],{_r347,_r348,_r349,_r350};_L22: neg.s32 _r5,_r267;
+and.b64 _d18,_d156,4294967295;setp.eq.b64 _p52,_d18,0;@_p52 bra _L25;and.b32 _r370,_r15,1;setp.ne.b32 _p53,_r370,0;not.pred _p54,_p53;@_p54 bra _L26;bra.uni _L27;_L26: fence.acq_rel.gpu;bra.uni _L28;
+_L21: ld.b32 _r277,[_d1096+168];and.b32 _r11,_r277,1;setp.eq.b32 _p29,_r11,0;@_p29 bra _L29;bra.uni _L30;_L29: ld.b64 _d10,[_d1096+176];add.s64 _d161,_d10,60;ld.acquire.sys.global.u32 _r281,[_d161];
+prmt.b32 _r12,_r281,0,0x123U;and.b32 _r282,_r12,240;setp.ne.b32 _p32,_r282,208;@_p32 bra _L31;add.s64 _d166,_d10,52;ld.relaxed.sys.global.u32 _r284,[_d166];ld.b64 _d11,[_d1096+264];
+setp.eq.b64 _p34,_d11,0;@_p34 bra _L32;ld.acquire.sys.global.u32 _r286,[_d11];setp.ne.b32 _p35,_r286,0;mov.b64 _d1098,34359738368;@_p35 bra _L33;_L32: shr.u32 _r285,_r284,24;cvt.u16.u32 _s1,_r285;
+add.s16 _s8,_s1,-18;setp.lt.u16 _p36,_s8,2;@_p36 bra _L34;mov.b64 _d1098,34359738368;setp.eq.b16 _p37,_s1,240;@_p37 bra _L33;setp.ne.b16 _p38,_s1,21;@_p38 bra _L35;bra.uni _L33;_L35:
+mov.b64 _d1098,30064771072;bra.uni _L33;_L30: ld.relaxed.gpu.global.u32 _r278,[_d407];setp.eq.b32 _p30,_r278,0;@_p30 bra _L36;bra.uni _L37;_L36: mov.b32 _r280,1;
+atom.relaxed.gpu.global.or.b32 _r279,[_d407],_r280;setp.eq.b32 _p31,_r279,0;@_p31 bra _L29;bra.uni _L37;_L25: and.b64 _d201,_d156,-4294967296;add.s64 _d19,_d201,_d13;or.b64 _d203,_d19,1;
+atom.relaxed.gpu.global.cas.b64 _d202,[_d1096],_d19,_d203;and.b32 _r18,_r15,1;setp.eq.b32 _p55,_r18,0;@_p55 bra _L38;bra.uni _L39;_L38: fence.acq_rel.gpu;bra.uni _L40;_L31: add.s32 _r283,_r12,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r283; }cvt.u16.u64 _s6,_d157;setp.eq.b16 _p33,_s5,_s6;@_p33 bra _L41;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d162,_s7;add.s64 _d163,_d157,_d162;
+and.b64 _d165,_d163,4294967295;atom.release.gpu.global.cas.b64 _d164,[_d5],_d157,_d165;bra.uni _L41;_L27: fence.acq_rel.sys;bra.uni _L28;_L39: fence.acq_rel.sys;_L40: setp.ne.b64 _p56,_d202,_d19;
+@_p56 bra _L28;and.b32 _r510,_r5,31;mov.b32 _r511,-1;shr.u32 _r512,_r511,_r510;cvt.u64.u32 _d282,_r512;cvt.u32.u64 _r513,_d8;and.b32 _r514,_r513,31;shl.b64 _d283,_d282,_r514;shr.u64 _d288,_d283,32;
+and.b32 _r515,_r2110,_r7;shr.u32 _r516,_r515,5;mul.wide.u32 _d284,_r516,8;add.s64 _d280,_d15,_d284;and.b64 _d281,_d283,4294967295;atom.relaxed.gpu.global.xor.b64 _d279,[_d280],_d281;
+setp.lt.u32 _p113,_r268,2;setp.eq.b64 _p114,_d288,0;or.pred _p115,_p113,_p114;@_p115 bra _L42;add.s32 _r517,_r7,32;and.b32 _r518,_r2110,_r517;shr.u32 _r519,_r518,5;mul.wide.u32 _d285,_r519,8;
+add.s64 _d287,_d15,_d285;atom.relaxed.gpu.global.xor.b64 _d286,[_d287],_d288;_L42: { .reg .b32 tmp; mov.b64 {tmp,_r521},_d19; }and.b32 _r522,_r521,65535;prmt.b32 _r520,_r522,0,0x123U;
+st.relaxed.sys.global.u32 [_d16],_r520;setp.eq.b64 _p116,_d17,0;@_p116 bra _L43;@_p55 bra _L44;bra.uni _L45;_L44: fence.acq_rel.gpu;bra.uni _L46;_L28: and.b32 _r371,_r5,31;mov.b32 _r372,-1;
+shr.u32 _r373,_r372,_r371;cvt.u64.u32 _d207,_r373;cvt.u32.u64 _r374,_d8;and.b32 _r375,_r374,31;shl.b64 _d20,_d207,_r375;shr.u64 _d21,_d20,32;and.b32 _r376,_r2110,_r7;shr.u32 _r377,_r376,5;
+mul.wide.u32 _d208,_r377,8;add.s64 _d205,_d15,_d208;and.b64 _d206,_d20,4294967295;atom.relaxed.gpu.global.xor.b64 _d204,[_d205],_d206;setp.lt.u32 _p57,_r268,2;setp.eq.b64 _p58,_d21,0;
+or.pred _p59,_p57,_p58;add.s32 _r378,_r7,32;and.b32 _r379,_r2110,_r378;shr.u32 _r380,_r379,5;mul.wide.u32 _d209,_r380,8;add.s64 _d217,_d15,_d209;mov.b32 _r2115,0;@_p59 bra _L47;
+atom.relaxed.gpu.global.xor.b64 _d210,[_d217],_d21;{ .reg .b32 tmp; mov.b64 {tmp,_r2115},_d210; }_L47: shr.u64 _d211,_d204,32;and.b64 _d212,_d211,_d20;setp.ne.b64 _p60,_d212,0;@_p60 bra _L48;
+bra.uni _L49;_L48: shl.b64 _d213,_d212,32;not.b64 _d215,_d213;atom.relaxed.gpu.global.and.b64 _d214,[_d205],_d215;_L49: cvt.u32.u64 _r381,_d21;and.b32 _r19,_r2115,_r381;setp.eq.b32 _p61,_r19,0;
+@_p61 bra _L50;cvt.u64.u32 _d219,_r19;shl.b64 _d220,_d219,32;not.b64 _d218,_d220;atom.relaxed.gpu.global.and.b64 _d216,[_d217],_d218;bra.uni _L50;_L34: mov.b64 _d1098,38654705664;_L33:
+ld.relaxed.gpu.global.u64 _d1099,[_d5];_L51: .pragma "nounroll";setp.gt.u64 _p39,_d1099,4294967295;@_p39 bra _L41;or.b64 _d167,_d1099,_d1098;atom.release.gpu.global.cas.b64 _d12,[_d5],_d1099,_d167;
+setp.eq.b64 _p40,_d12,_d1099;mov.b64 _d1099,_d12;@_p40 bra _L41;bra.uni _L51;_L41: @_p29 bra _L37;mov.b32 _r287,0;st.relaxed.gpu.global.u32 [_d407],_r287;_L37: and.b64 _d168,_d156,4294967288;
+setp.eq.b64 _p41,_d168,0;mov.b32 _r2128,26;@_p41 bra _L52;_L50: ld.b64 _d22,[_d1096+136];ld.v2.b64 {_d23,_d24},[_d1096+144];ld.v4.b32 {_r20,_r21,_r22,_r382},[_d9];mov.b64 _d222,2;
+atom.release.gpu.global.or.b64 _d221,[_d1096],_d222;and.b64 _d223,_d221,2;setp.ne.b64 _p62,_d223,0;mov.b32 _r2128,26;@_p62 bra _L52;and.b64 _d224,_d221,1;setp.ne.b64 _p63,_d224,0;not.pred _p64,_p63;
+@_p64 bra _L53;mov.u64 _d1100,%%globaltimer;ld.relaxed.gpu.global.u64 _d225,[_d1096];and.b64 _d226,_d225,1;setp.ne.b64 _p65,_d226,0;not.pred _p66,_p65;@_p66 bra _L53;bra.uni _L54;_L53: mov.b64 _d238,3;
+atom.acquire.gpu.global.xor.b64 _d237,[_d1096],_d238;{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d237; }cvt.u32.u64 _r385,_d237;shr.u32 _r386,_r385,3;sub.s32 _r24,_r23,_r386;shr.u64 _d239,_d237,2;
+and.b64 _d240,_d239,1;setp.ne.b64 _p77,_d240,0;setp.eq.b32 _p78,_r386,0;or.pred _p79,_p77,_p78;mov.b32 _r2121,_r24;@_p79 bra _L55;bra.uni _L56;_L55: setp.eq.b32 _p110,_r2121,_r24;@_p110 bra _L57;
+and.b32 _r44,_r22,1;setp.eq.b32 _p111,_r44,0;@_p111 bra _L58;bra.uni _L59;_L58: fence.acq_rel.gpu;bra.uni _L60;_L61: setp.lt.s32 _p109,_r2119,0;@_p109 bra _L56;bra.uni _L55;_L56: .pragma "nounroll";
+add.s32 _r26,_r20,-1;and.b32 _r387,_r2121,_r26;shr.u32 _r388,_r387,5;mul.wide.u32 _d257,_r388,8;add.s64 _d242,_d22,_d257;ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r389,_r2121,32;
+and.b32 _r390,_r389,_r26;shr.u32 _r391,_r390,5;mul.wide.u32 _d258,_r391,8;add.s64 _d244,_d22,_d258;ld.relaxed.gpu.global.u64 _d243,[_d244];add.s32 _r392,_r2121,64;and.b32 _r393,_r392,_r26;
+shr.u32 _r394,_r393,5;mul.wide.u32 _d259,_r394,8;add.s64 _d246,_d22,_d259;ld.relaxed.gpu.global.u64 _d245,[_d246];add.s32 _r395,_r2121,96;and.b32 _r396,_r395,_r26;shr.u32 _r397,_r396,5;
+mul.wide.u32 _d260,_r397,8;add.s64 _d248,_d22,_d260;ld.relaxed.gpu.global.u64 _d247,[_d248];add.s32 _r398,_r2121,128;and.b32 _r399,_r398,_r26;shr.u32 _r400,_r399,5;mul.wide.u32 _d261,_r400,8;
+add.s64 _d250,_d22,_d261;ld.relaxed.gpu.global.u64 _d249,[_d250];add.s32 _r401,_r2121,160;and.b32 _r402,_r401,_r26;shr.u32 _r403,_r402,5;mul.wide.u32 _d262,_r403,8;add.s64 _d252,_d22,_d262;
+ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r404,_r2121,192;and.b32 _r405,_r404,_r26;shr.u32 _r406,_r405,5;mul.wide.u32 _d263,_r406,8;add.s64 _d254,_d22,_d263;
+ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r407,_r2121,224;and.b32 _r408,_r407,_r26;shr.u32 _r409,_r408,5;mul.wide.u32 _d264,_r409,8;add.s64 _d256,_d22,_d264;
+ld.relaxed.gpu.global.u64 _d255,[_d256];cvt.u32.u64 _r410,_d241;max.u32 _r34,_r20,32;and.b32 _r411,_r2121,_r34;setp.ne.b32 _p80,_r411,0;selp.b32 _r412,-1,0,_p80;xor.b32 _r413,_r410,_r412;
+and.b32 _r414,_r2121,31;shr.u32 _r415,_r413,_r414;not.b32 _r35,_r415;setp.eq.b32 _p81,_r35,0;mov.b32 _r2117,32;@_p81 bra _L62;add.s32 _r416,_r35,-1;not.b32 _r417,_r35;and.b32 _r418,_r417,_r416;
+popc.b32 _r2117,_r418;_L62: and.b32 _r33,_r2121,-32;add.s32 _r2121,_r2117,_r2121;sub.s32 _r419,_r2121,_r33;add.s32 _r420,_r419,-32;setp.lt.s32 _p82,_r420,0;@_p82 bra _L63;cvt.u32.u64 _r421,_d243;
+and.b32 _r422,_r2121,_r34;setp.ne.b32 _p83,_r422,0;selp.b32 _r423,-1,0,_p83;xor.b32 _r424,_r421,_r423;and.b32 _r425,_r2121,31;shr.u32 _r426,_r424,_r425;not.b32 _r37,_r426;setp.eq.b32 _p84,_r37,0;
+mov.b32 _r2120,32;@_p84 bra _L64;add.s32 _r427,_r37,-1;not.b32 _r428,_r37;and.b32 _r429,_r428,_r427;popc.b32 _r2120,_r429;_L64: add.s32 _r2121,_r2120,_r2121;_L63: sub.s32 _r430,_r2121,_r33;
+add.s32 _r431,_r430,-64;setp.lt.s32 _p85,_r431,0;@_p85 bra _L65;cvt.u32.u64 _r27,_d245;and.b32 _r432,_r2121,_r34;setp.ne.b32 _p86,_r432,0;selp.b32 _r433,-1,0,_p86;xor.b32 _r434,_r27,_r433;
+and.b32 _r435,_r2121,31;shr.u32 _r436,_r434,_r435;not.b32 _r38,_r436;setp.eq.b32 _p87,_r38,0;mov.b32 _r2122,32;@_p87 bra _L66;add.s32 _r437,_r38,-1;not.b32 _r438,_r38;and.b32 _r439,_r438,_r437;
+popc.b32 _r2122,_r439;_L66: add.s32 _r2121,_r2122,_r2121;_L65: sub.s32 _r440,_r2121,_r33;add.s32 _r441,_r440,-96;setp.lt.s32 _p88,_r441,0;@_p88 bra _L67;cvt.u32.u64 _r28,_d247;
+and.b32 _r442,_r2121,_r34;setp.ne.b32 _p89,_r442,0;selp.b32 _r443,-1,0,_p89;xor.b32 _r444,_r28,_r443;and.b32 _r445,_r2121,31;shr.u32 _r446,_r444,_r445;not.b32 _r39,_r446;setp.eq.b32 _p90,_r39,0;
+mov.b32 _r2123,32;@_p90 bra _L68;add.s32 _r447,_r39,-1;not.b32 _r448,_r39;and.b32 _r449,_r448,_r447;popc.b32 _r2123,_r449;_L68: add.s32 _r2121,_r2123,_r2121;_L67: sub.s32 _r450,_r2121,_r33;
+add.s32 _r451,_r450,-128;setp.lt.s32 _p91,_r451,0;@_p91 bra _L69;cvt.u32.u64 _r29,_d249;and.b32 _r452,_r2121,_r34;setp.ne.b32 _p92,_r452,0;selp.b32 _r453,-1,0,_p92;xor.b32 _r454,_r29,_r453;
+and.b32 _r455,_r2121,31;shr.u32 _r456,_r454,_r455;not.b32 _r40,_r456;setp.eq.b32 _p93,_r40,0;mov.b32 _r2124,32;@_p93 bra _L70;add.s32 _r457,_r40,-1;not.b32 _r458,_r40;and.b32 _r459,_r458,_r457;
+popc.b32 _r2124,_r459;_L70: add.s32 _r2121,_r2124,_r2121;_L69: sub.s32 _r460,_r2121,_r33;add.s32 _r461,_r460,-160;setp.lt.s32 _p94,_r461,0;@_p94 bra _L71;cvt.u32.u64 _r30,_d251;
+and.b32 _r462,_r2121,_r34;setp.ne.b32 _p95,_r462,0;selp.b32 _r463,-1,0,_p95;xor.b32 _r464,_r30,_r463;and.b32 _r465,_r2121,31;shr.u32 _r466,_r464,_r465;not.b32 _r41,_r466;setp.eq.b32 _p96,_r41,0;
+mov.b32 _r2125,32;@_p96 bra _L72;add.s32 _r467,_r41,-1;not.b32 _r468,_r41;and.b32 _r469,_r468,_r467;popc.b32 _r2125,_r469;_L72: add.s32 _r2121,_r2125,_r2121;_L71: sub.s32 _r470,_r2121,_r33;
+add.s32 _r471,_r470,-192;setp.lt.s32 _p97,_r471,0;@_p97 bra _L73;cvt.u32.u64 _r31,_d253;and.b32 _r472,_r2121,_r34;setp.ne.b32 _p98,_r472,0;selp.b32 _r473,-1,0,_p98;xor.b32 _r474,_r31,_r473;
+and.b32 _r475,_r2121,31;shr.u32 _r476,_r474,_r475;not.b32 _r42,_r476;setp.eq.b32 _p99,_r42,0;mov.b32 _r2126,32;@_p99 bra _L74;add.s32 _r477,_r42,-1;not.b32 _r478,_r42;and.b32 _r479,_r478,_r477;
+popc.b32 _r2126,_r479;_L74: add.s32 _r2121,_r2126,_r2121;_L73: sub.s32 _r480,_r2121,_r33;add.s32 _r481,_r480,-224;setp.lt.s32 _p100,_r481,0;@_p100 bra _L75;cvt.u32.u64 _r32,_d255;
+and.b32 _r482,_r2121,_r34;setp.ne.b32 _p101,_r482,0;selp.b32 _r483,-1,0,_p101;xor.b32 _r484,_r32,_r483;and.b32 _r485,_r2121,31;shr.u32 _r486,_r484,_r485;not.b32 _r43,_r486;setp.eq.b32 _p102,_r43,0;
+mov.b32 _r2127,32;@_p102 bra _L76;add.s32 _r487,_r43,-1;not.b32 _r488,_r43;and.b32 _r489,_r488,_r487;popc.b32 _r2127,_r489;_L76: add.s32 _r2121,_r2127,_r2121;_L75: add.s32 _r490,_r33,256;
+setp.ne.b32 _p103,_r2121,_r490;sub.s32 _r2119,_r2121,_r23;setp.lt.s32 _p104,_r2119,0;and.pred _p105,_p103,_p104;@_p105 bra _L77;bra.uni _L61;_L77: and.b32 _r491,_r2121,31;or.b32 _r492,_r491,32;
+mov.b64 _d268,1;shl.b64 _d267,_d268,_r492;and.b32 _r493,_r2121,_r26;shr.u32 _r494,_r493,5;mul.wide.u32 _d269,_r494,8;add.s64 _d266,_d22,_d269;atom.relaxed.gpu.global.or.b64 _d265,[_d266],_d267;
+and.b32 _r495,_r2121,_r34;setp.ne.b32 _p106,_r495,0;cvt.u32.u64 _r496,_d265;selp.b32 _r497,-1,0,_p106;xor.b32 _r498,_r496,_r497;shr.u32 _r499,_r498,_r491;not.b32 _r36,_r499;setp.eq.b32 _p107,_r36,0;
+mov.b32 _r2118,32;@_p107 bra _L78;add.s32 _r500,_r36,-1;not.b32 _r501,_r36;and.b32 _r502,_r501,_r500;popc.b32 _r2118,_r502;_L78: setp.eq.b32 _p108,_r2118,0;@_p108 bra _L55;
+add.s32 _r2121,_r2118,_r2121;sub.s32 _r2119,_r2121,_r23;bra.uni _L61;_L54: mov.b32 _r2116,0;bra.uni _L79;_L80: ld.relaxed.gpu.global.u64 _d232,[_d1096];and.b64 _d233,_d232,1;setp.ne.b64 _p70,_d233,0;
+not.pred _p71,_p70;@_p71 bra _L53;_L79: .pragma "nounroll";mov.u64 _d25,%%globaltimer;sub.s64 _d26,_d25,_d1100;ld.b64 _d227,[_d1096+192];ld.b64 _d228,[_d227];shr.u64 _d229,_d228,3;
+setp.le.u64 _p67,_d26,_d229;@_p67 bra _L81;add.s32 _r2116,_r2116,1;setp.eq.b32 _p68,_r2116,8;mov.b64 _d1100,_d25;@_p68 bra _L82;_L81: setp.gt.u64 _p69,_d26,32000;@_p69 bra _L83;bra.uni _L80;_L83:
+shr.u64 _d230,_d26,7;min.u64 _d231,_d230,4000;cvt.u32.u64 _r383,_d231;nanosleep.u32 _r383;bra.uni _L80;_L59: fence.acq_rel.sys;_L60: and.b32 _r504,_r2121,65535;prmt.b32 _r503,_r504,0,0x123U;
+st.relaxed.sys.global.u32 [_d23],_r503;setp.eq.b64 _p112,_d24,0;@_p112 bra _L57;@_p111 bra _L84;bra.uni _L85;_L84: fence.acq_rel.gpu;bra.uni _L86;_L85: fence.acq_rel.sys;_L86: shr.u32 _r505,_r503,8;
+prmt.b32 _r506,_r21,0,0x123U;shr.u32 _r507,_r506,8;cvt.u64.u32 _d271,_r507;shl.b64 _d272,_d271,32;cvt.u64.u32 _d273,_r505;or.b64 _d270,_d272,_d273;st.mmio.relaxed.sys.global.u64 [_d24],_d270;_L57:
+sub.s32 _r509,_r2121,_r24;mul.wide.u32 _d276,_r509,8;not.b64 _d277,_d276;mov.u32 _r508,%%lanemask_lt; shr.u32 _r508,_r508,31;cvt.u64.u32 _d278,_r508;or.b64 _d275,_d278,_d277;
+atom.release.gpu.global.add.u64 _d274,[_d1096],_d275;bra.uni _L52;_L82: ld.relaxed.gpu.global.u64 _d1101,[_d5];_L87: .pragma "nounroll";shr.u64 _d27,_d1101,32;setp.ne.b64 _p72,_d27,0;@_p72 bra _L88;
+or.b64 _d234,_d1101,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d1101,_d234;setp.eq.b64 _p76,_d28,_d1101;mov.b32 _r2128,6;mov.b64 _d1101,_d28;@_p76 bra _L89;bra.uni _L87;_L45:
+fence.acq_rel.sys;_L46: shr.u32 _r523,_r520,8;prmt.b32 _r524,_r14,0,0x123U;shr.u32 _r525,_r524,8;cvt.u64.u32 _d290,_r525;shl.b64 _d291,_d290,32;cvt.u64.u32 _d292,_r523;or.b64 _d289,_d291,_d292;
+st.mmio.relaxed.sys.global.u64 [_d17],_d289;_L43: shl.b64 _d295,_d7,3;not.b64 _d296,_d295;mov.u32 _r526,%%lanemask_lt; shr.u32 _r526,_r526,31;cvt.u64.u32 _d297,_r526;or.b64 _d294,_d297,_d296;
+atom.release.gpu.global.add.u64 _d293,[_d1096],_d294;mov.b32 _r2128,26;bra.uni _L52;_L88: cvt.u32.u64 _r384,_d27;setp.gt.u64 _p73,_d1101,111669149695;selp.b32 _r25,24,_r384,_p73;mov.b32 _r2128,7;
+setp.eq.b32 _p74,_r25,6;@_p74 bra _L89;setp.eq.b32 _p75,_r25,10;@_p75 bra _L89;mov.b32 _r2128,_r25;_L89: mov.b64 _d236,4;atom.relaxed.gpu.global.or.b64 _d235,[_d1096],_d236;_L52:
+selp.b32 _r527,0,26,_p28;setp.eq.b32 _p117,_r2128,26;selp.b32 _r2130,_r527,_r2128,_p117;bra.uni _L12;_L14: mov.u64 _d304,%%globaltimer;sub.s64 _d306,_d304,_d152;setp.lt.u64 _p137,_d306,50000;
+@_p137 bra _L90;atom.relaxed.gpu.global.add.u64 _d305,[_d416],_d306;_L90: not.pred _p138,_p751;@_p138 bra _L91;mov.b32 _r539,-1;atom.relaxed.gpu.global.add.u32 _r538,[_d29],_r539;_L91:
+setp.gt.u32 _p136,_r2131,25;selp.b32 _r2135,24,_r2131,_p136;setp.eq.b32 _p139,_r2135,0;mov.b32 _r2247,0;@_p139 bra _L5;ld.b64 _d307,[_d1096+184];setp.eq.b64 _p140,_d307,0;mov.b32 _r2133,0;
+mov.b32 _r2132,_r2133;@_p140 bra _L92;ld.relaxed.sys.global.u32 _r2132,[_d307];_L92: ld.b64 _d308,[_d1096+192];ld.b64 _d309,[_d308+8];setp.eq.b64 _p141,_d309,0;@_p141 bra _L93;
+ld.relaxed.sys.global.u32 _r540,[_d309];shl.b32 _r541,_r540,4;and.b32 _r2133,_r541,65520;_L93: ld.acquire.gpu.global.u64 _d310,[_d5];cvt.u32.u64 _r542,_d310;add.s32 _r543,_r2132,_r542;
+shl.b32 _r544,_r543,17;or.b32 _r545,_r544,_r2133;or.b32 _r2134,_r545,65536;xor.b32 _r546,_r2134,_r2111;setp.gt.u32 _p142,_r546,65535;@_p142 bra _L94;setp.gt.u32 _p143,_r546,15;
+or.pred _p144,_p141,_p143;and.b32 _r547,_r2111,15;selp.b32 _r548,1,0,_p144;add.s32 _r549,_r547,_r548;or.b32 _r2134,_r549,_r2134;_L94: shr.u32 _r550,_r2134,3;and.b32 _r551,_r550,1;
+setp.ne.b32 _p145,_r551,0;setp.ne.b32 _p146,_r2135,6;or.pred _p147,_p146,_p145;ld.b64 _d32,[_d1096+192];@_p147 bra _L95;ld.b64 _d311,[_d32];shr.u64 _d1097,_d311,3;mov.b32 _r2111,_r2134;bra.uni _L6;
+_L95: ld.b64 _d312,[_d32+96];setp.eq.b64 _p148,_d312,0;@_p148 bra _L96;add.s64 _d313,_d32,104;mov.b32 _r553,1;atom.relaxed.gpu.global.add.u32 _r552,[_d313],_r553;add.s32 _r45,_r552,1;
+and.b32 _r46,_r45,15;shl.b32 _r555,_r553,_r46;add.s64 _d327,_d32,108;atom.acquire.gpu.global.or.b32 _r554,[_d327],_r555;and.b32 _r556,_r555,_r554;setp.ne.b32 _p149,_r556,0;@_p149 bra _L96;
+ld.b64 _d328,[_d32+96];mul.wide.u32 _d329,_r46,64;add.s64 _d314,_d328,_d329;mov.b64 _d315,0;st.relaxed.sys.global.u64 [_d314],_d315;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d316,[_d1096];
+shr.u64 _d321,_d316,32;ld.acquire.gpu.global.u64 _d317,[_d5];and.b64 _d319,_d317,4294967295;add.s64 _d318,_d314,40;st.relaxed.sys.global.u64 [_d318],_d319;add.s64 _d320,_d314,32;
+st.relaxed.sys.global.u64 [_d320],_d321;add.s64 _d322,_d314,24;st.relaxed.sys.global.u64 [_d322],_d315;add.s64 _d323,_d314,16;st.relaxed.sys.global.u64 [_d323],_d1096;shl.b32 _r564,_r2135,16;
+or.b32 _r565,_r564,774;mov.u32 _r557,%%ctaid.x;mov.u32 _r558,%%ctaid.y;mov.u32 _r559,%%ctaid.z;mov.u32 _r560,%%nctaid.y;mad.lo.s32 _r566,_r560,_r559,_r558;mov.u32 _r561,%%nctaid.x;
+mad.lo.s32 _r567,_r566,_r561,_r557;cvt.u64.u32 _d330,_r567;shl.b64 _d331,_d330,32;cvt.u64.u32 _d332,_r565;or.b64 _d325,_d331,_d332;add.s64 _d324,_d314,8;st.relaxed.sys.global.u64 [_d324],_d325;
+cvt.u64.u32 _d326,_r45;st.release.sys.global.u64 [_d314],_d326;not.b32 _r563,_r555;atom.release.gpu.global.and.b32 _r562,[_d327],_r563;_L96: ld.relaxed.gpu.global.u64 _d1102,[_d5];_L97:
+.pragma "nounroll";shr.u64 _d33,_d1102,32;setp.ne.b64 _p150,_d33,0;@_p150 bra _L98;cvt.u64.u32 _d334,_r2135;shl.b64 _d335,_d334,32;or.b64 _d333,_d1102,_d335;
+atom.release.gpu.global.cas.b64 _d34,[_d5],_d1102,_d333;setp.eq.b64 _p154,_d34,_d1102;mov.b64 _d1102,_d34;@_p154 bra _L99;bra.uni _L97;_L98: cvt.u32.u64 _r568,_d33;
+setp.gt.u64 _p151,_d1102,111669149695;selp.b32 _r47,24,_r568,_p151;mov.b32 _r2135,7;setp.eq.b32 _p152,_r47,6;@_p152 bra _L99;setp.eq.b32 _p153,_r47,10;@_p153 bra _L99;mov.b32 _r2135,_r47;_L99:
+mov.b64 _d337,4;atom.relaxed.gpu.global.or.b64 _d336,[_d1096],_d337;mov.b32 _r2247,_r2135;_L5: setp.eq.b32 _p155,_r2247,0;@_p155 bra _L4;bra.uni _L100;_L4: or.pred _p156,_p747,_p749;mov.b32 _r2247,26;
+@_p156 bra _L101;bra.uni _L100;_L101: ld.relaxed.gpu.global.u64 _d338,[_d1096];{ .reg .b32 tmp; mov.b64 {tmp,_r48},_d338; }add.s64 _d429,_d1096,384;ld.acquire.gpu.global.u64 _d339,[_d429];
+setp.lt.u64 _p157,_d339,4294967296;cvt.u32.u64 _r569,_d339;sub.s32 _r570,_r569,_r48;setp.gt.s32 _p158,_r570,-1;and.pred _p159,_p157,_p158;@_p159 bra _L100;mov.b32 _r2136,0;mov.b64 _d1103,100000;_L102:
+.pragma "nounroll";ld.relaxed.gpu.global.u64 _d340,[_d1096];cvt.u32.u64 _r571,_d340;shr.u32 _r572,_r571,3;setp.ne.b32 _p160,_r572,0;{ .reg .b32 tmp; mov.b64 {tmp,_r573},_d340; }
+sub.s32 _r574,_r573,_r572;and.b32 _r575,_r574,31;setp.eq.b32 _p161,_r575,0;selp.b32 _r576,-31,0,_p161;selp.b32 _r577,_r576,0,_p160;add.s32 _r578,_r572,_r48;sub.s32 _r579,_r573,_r578;
+add.s32 _r580,_r579,_r577;setp.gt.s32 _p162,_r580,-1;mov.b32 _r2149,26;@_p162 bra _L103;ld.b64 _d35,[_d1096+136];ld.v2.b64 {_d36,_d37},[_d1096+144];ld.v4.b32 {_r49,_r50,_r51,_r581},[_d1096+160];
+mov.b64 _d342,2;atom.release.gpu.global.or.b64 _d341,[_d1096],_d342;and.b64 _d343,_d341,2;setp.ne.b64 _p163,_d343,0;@_p163 bra _L103;and.b64 _d344,_d341,1;setp.ne.b64 _p164,_d344,0;
+not.pred _p165,_p164;@_p165 bra _L104;mov.u64 _d1104,%%globaltimer;ld.relaxed.gpu.global.u64 _d345,[_d1096];and.b64 _d346,_d345,1;setp.ne.b64 _p166,_d346,0;not.pred _p167,_p166;@_p167 bra _L104;
+bra.uni _L105;_L104: mov.b64 _d358,3;atom.acquire.gpu.global.xor.b64 _d357,[_d1096],_d358;{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d357; }cvt.u32.u64 _r584,_d357;shr.u32 _r585,_r584,3;
+sub.s32 _r53,_r52,_r585;shr.u64 _d359,_d357,2;and.b64 _d360,_d359,1;setp.ne.b64 _p178,_d360,0;setp.eq.b32 _p179,_r585,0;or.pred _p180,_p178,_p179;mov.b32 _r2142,_r53;@_p180 bra _L106;bra.uni _L107;
+_L106: setp.eq.b32 _p211,_r2142,_r53;@_p211 bra _L108;and.b32 _r73,_r51,1;setp.eq.b32 _p212,_r73,0;@_p212 bra _L109;bra.uni _L110;_L109: fence.acq_rel.gpu;bra.uni _L111;_L112:
+setp.eq.b32 _p209,_r2139,0;@_p209 bra _L106;add.s32 _r2142,_r2139,_r2142;sub.s32 _r2140,_r2142,_r52;_L113: setp.lt.s32 _p210,_r2140,0;@_p210 bra _L107;bra.uni _L106;_L107: .pragma "nounroll";
+add.s32 _r55,_r49,-1;and.b32 _r586,_r2142,_r55;shr.u32 _r587,_r586,5;mul.wide.u32 _d377,_r587,8;add.s64 _d362,_d35,_d377;ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r588,_r2142,32;
+and.b32 _r589,_r588,_r55;shr.u32 _r590,_r589,5;mul.wide.u32 _d378,_r590,8;add.s64 _d364,_d35,_d378;ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r591,_r2142,64;and.b32 _r592,_r591,_r55;
+shr.u32 _r593,_r592,5;mul.wide.u32 _d379,_r593,8;add.s64 _d366,_d35,_d379;ld.relaxed.gpu.global.u64 _d365,[_d366];add.s32 _r594,_r2142,96;and.b32 _r595,_r594,_r55;shr.u32 _r596,_r595,5;
+mul.wide.u32 _d380,_r596,8;add.s64 _d368,_d35,_d380;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r597,_r2142,128;and.b32 _r598,_r597,_r55;shr.u32 _r599,_r598,5;mul.wide.u32 _d381,_r599,8;
+add.s64 _d370,_d35,_d381;ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r600,_r2142,160;and.b32 _r601,_r600,_r55;shr.u32 _r602,_r601,5;mul.wide.u32 _d382,_r602,8;add.s64 _d372,_d35,_d382;
+ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r603,_r2142,192;and.b32 _r604,_r603,_r55;shr.u32 _r605,_r604,5;mul.wide.u32 _d383,_r605,8;add.s64 _d374,_d35,_d383;
+ld.relaxed.gpu.global.u64 _d373,[_d374];add.s32 _r606,_r2142,224;and.b32 _r607,_r606,_r55;shr.u32 _r608,_r607,5;mul.wide.u32 _d384,_r608,8;add.s64 _d376,_d35,_d384;
+ld.relaxed.gpu.global.u64 _d375,[_d376];cvt.u32.u64 _r609,_d361;max.u32 _r63,_r49,32;and.b32 _r610,_r2142,_r63;setp.ne.b32 _p181,_r610,0;selp.b32 _r611,-1,0,_p181;xor.b32 _r612,_r609,_r611;
+and.b32 _r613,_r2142,31;shr.u32 _r614,_r612,_r613;not.b32 _r64,_r614;setp.eq.b32 _p182,_r64,0;mov.b32 _r2138,32;@_p182 bra _L114;add.s32 _r615,_r64,-1;not.b32 _r616,_r64;and.b32 _r617,_r616,_r615;
+popc.b32 _r2138,_r617;_L114: and.b32 _r62,_r2142,-32;add.s32 _r2142,_r2138,_r2142;sub.s32 _r618,_r2142,_r62;add.s32 _r619,_r618,-32;setp.lt.s32 _p183,_r619,0;@_p183 bra _L115;cvt.u32.u64 _r620,_d363;
+and.b32 _r621,_r2142,_r63;setp.ne.b32 _p184,_r621,0;selp.b32 _r622,-1,0,_p184;xor.b32 _r623,_r620,_r622;and.b32 _r624,_r2142,31;shr.u32 _r625,_r623,_r624;not.b32 _r66,_r625;setp.eq.b32 _p185,_r66,0;
+mov.b32 _r2141,32;@_p185 bra _L116;add.s32 _r626,_r66,-1;not.b32 _r627,_r66;and.b32 _r628,_r627,_r626;popc.b32 _r2141,_r628;_L116: add.s32 _r2142,_r2141,_r2142;_L115: sub.s32 _r629,_r2142,_r62;
+add.s32 _r630,_r629,-64;setp.lt.s32 _p186,_r630,0;@_p186 bra _L117;cvt.u32.u64 _r56,_d365;and.b32 _r631,_r2142,_r63;setp.ne.b32 _p187,_r631,0;selp.b32 _r632,-1,0,_p187;xor.b32 _r633,_r56,_r632;
+and.b32 _r634,_r2142,31;shr.u32 _r635,_r633,_r634;not.b32 _r67,_r635;setp.eq.b32 _p188,_r67,0;mov.b32 _r2143,32;@_p188 bra _L118;add.s32 _r636,_r67,-1;not.b32 _r637,_r67;and.b32 _r638,_r637,_r636;
+popc.b32 _r2143,_r638;_L118: add.s32 _r2142,_r2143,_r2142;_L117: sub.s32 _r639,_r2142,_r62;add.s32 _r640,_r639,-96;setp.lt.s32 _p189,_r640,0;@_p189 bra _L119;cvt.u32.u64 _r57,_d367;
+and.b32 _r641,_r2142,_r63;setp.ne.b32 _p190,_r641,0;selp.b32 _r642,-1,0,_p190;xor.b32 _r643,_r57,_r642;and.b32 _r644,_r2142,31;shr.u32 _r645,_r643,_r644;not.b32 _r68,_r645;setp.eq.b32 _p191,_r68,0;
+mov.b32 _r2144,32;@_p191 bra _L120;add.s32 _r646,_r68,-1;not.b32 _r647,_r68;and.b32 _r648,_r647,_r646;popc.b32 _r2144,_r648;_L120: add.s32 _r2142,_r2144,_r2142;_L119: sub.s32 _r649,_r2142,_r62;
+add.s32 _r650,_r649,-128;setp.lt.s32 _p192,_r650,0;@_p192 bra _L121;cvt.u32.u64 _r58,_d369;and.b32 _r651,_r2142,_r63;setp.ne.b32 _p193,_r651,0;selp.b32 _r652,-1,0,_p193;xor.b32 _r653,_r58,_r652;
+and.b32 _r654,_r2142,31;shr.u32 _r655,_r653,_r654;not.b32 _r69,_r655;setp.eq.b32 _p194,_r69,0;mov.b32 _r2145,32;@_p194 bra _L122;add.s32 _r656,_r69,-1;not.b32 _r657,_r69;and.b32 _r658,_r657,_r656;
+popc.b32 _r2145,_r658;_L122: add.s32 _r2142,_r2145,_r2142;_L121: sub.s32 _r659,_r2142,_r62;add.s32 _r660,_r659,-160;setp.lt.s32 _p195,_r660,0;@_p195 bra _L123;cvt.u32.u64 _r59,_d371;
+and.b32 _r661,_r2142,_r63;setp.ne.b32 _p196,_r661,0;selp.b32 _r662,-1,0,_p196;xor.b32 _r663,_r59,_r662;and.b32 _r664,_r2142,31;shr.u32 _r665,_r663,_r664;not.b32 _r70,_r665;setp.eq.b32 _p197,_r70,0;
+mov.b32 _r2146,32;@_p197 bra _L124;add.s32 _r666,_r70,-1;not.b32 _r667,_r70;and.b32 _r668,_r667,_r666;popc.b32 _r2146,_r668;_L124: add.s32 _r2142,_r2146,_r2142;_L123: sub.s32 _r669,_r2142,_r62;
+add.s32 _r670,_r669,-192;setp.lt.s32 _p198,_r670,0;@_p198 bra _L125;cvt.u32.u64 _r60,_d373;and.b32 _r671,_r2142,_r63;setp.ne.b32 _p199,_r671,0;selp.b32 _r672,-1,0,_p199;xor.b32 _r673,_r60,_r672;
+and.b32 _r674,_r2142,31;shr.u32 _r675,_r673,_r674;not.b32 _r71,_r675;setp.eq.b32 _p200,_r71,0;mov.b32 _r2147,32;@_p200 bra _L126;add.s32 _r676,_r71,-1;not.b32 _r677,_r71;and.b32 _r678,_r677,_r676;
+popc.b32 _r2147,_r678;_L126: add.s32 _r2142,_r2147,_r2142;_L125: sub.s32 _r679,_r2142,_r62;add.s32 _r680,_r679,-224;setp.lt.s32 _p201,_r680,0;@_p201 bra _L127;cvt.u32.u64 _r61,_d375;
+and.b32 _r681,_r2142,_r63;setp.ne.b32 _p202,_r681,0;selp.b32 _r682,-1,0,_p202;xor.b32 _r683,_r61,_r682;and.b32 _r684,_r2142,31;shr.u32 _r685,_r683,_r684;not.b32 _r72,_r685;setp.eq.b32 _p203,_r72,0;
+mov.b32 _r2148,32;@_p203 bra _L128;add.s32 _r686,_r72,-1;not.b32 _r687,_r72;and.b32 _r688,_r687,_r686;popc.b32 _r2148,_r688;_L128: add.s32 _r2142,_r2148,_r2142;_L127: add.s32 _r689,_r62,256;
+setp.ne.b32 _p204,_r2142,_r689;sub.s32 _r2140,_r2142,_r52;setp.lt.s32 _p205,_r2140,0;and.pred _p206,_p204,_p205;@_p206 bra _L129;bra.uni _L113;_L129: and.b32 _r690,_r2142,31;or.b32 _r691,_r690,32;
+mov.b64 _d388,1;shl.b64 _d387,_d388,_r691;and.b32 _r692,_r2142,_r55;shr.u32 _r693,_r692,5;mul.wide.u32 _d389,_r693,8;add.s64 _d386,_d35,_d389;atom.relaxed.gpu.global.or.b64 _d385,[_d386],_d387;
+and.b32 _r694,_r2142,_r63;setp.ne.b32 _p207,_r694,0;cvt.u32.u64 _r695,_d385;selp.b32 _r696,-1,0,_p207;xor.b32 _r697,_r695,_r696;shr.u32 _r698,_r697,_r690;not.b32 _r65,_r698;setp.eq.b32 _p208,_r65,0;
+mov.b32 _r2139,32;@_p208 bra _L112;add.s32 _r699,_r65,-1;not.b32 _r700,_r65;and.b32 _r701,_r700,_r699;popc.b32 _r2139,_r701;bra.uni _L112;_L105: mov.b32 _r2137,0;bra.uni _L130;_L131:
+ld.relaxed.gpu.global.u64 _d352,[_d1096];and.b64 _d353,_d352,1;setp.ne.b64 _p171,_d353,0;not.pred _p172,_p171;@_p172 bra _L104;_L130: .pragma "nounroll";mov.u64 _d38,%%globaltimer;
+sub.s64 _d39,_d38,_d1104;ld.b64 _d347,[_d1096+192];ld.b64 _d348,[_d347];shr.u64 _d349,_d348,3;setp.le.u64 _p168,_d39,_d349;@_p168 bra _L132;add.s32 _r2137,_r2137,1;setp.eq.b32 _p169,_r2137,8;
+mov.b64 _d1104,_d38;@_p169 bra _L133;_L132: setp.gt.u64 _p170,_d39,32000;@_p170 bra _L134;bra.uni _L131;_L134: shr.u64 _d350,_d39,7;min.u64 _d351,_d350,4000;cvt.u32.u64 _r582,_d351;
+nanosleep.u32 _r582;bra.uni _L131;_L110: fence.acq_rel.sys;_L111: and.b32 _r703,_r2142,65535;prmt.b32 _r702,_r703,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r702;setp.eq.b64 _p213,_d37,0;
+@_p213 bra _L108;@_p212 bra _L135;bra.uni _L136;_L135: fence.acq_rel.gpu;bra.uni _L137;_L136: fence.acq_rel.sys;_L137: shr.u32 _r704,_r702,8;prmt.b32 _r705,_r50,0,0x123U;shr.u32 _r706,_r705,8;
+cvt.u64.u32 _d391,_r706;shl.b64 _d392,_d391,32;cvt.u64.u32 _d393,_r704;or.b64 _d390,_d392,_d393;st.mmio.relaxed.sys.global.u64 [_d37],_d390;_L108: sub.s32 _r708,_r2142,_r53;mul.wide.u32 _d396,_r708,8;
+not.b64 _d397,_d396;mov.u32 _r707,%%lanemask_lt; shr.u32 _r707,_r707,31;cvt.u64.u32 _d398,_r707;or.b64 _d395,_d398,_d397;atom.release.gpu.global.add.u64 _d394,[_d1096],_d395;_L103:
+mov.u64 _d399,%%globaltimer;ld.b64 _d42,[_d1096+192];mov.pred _p754,0;_L138: .pragma "nounroll";setp.ne.b32 _p214,_r2149,26;mov.b32 _r2152,_r2149;@_p214 bra _L139;
+ld.acquire.gpu.global.u64 _d1108,[_d429];setp.gt.u64 _p215,_d1108,4294967295;cvt.u32.u64 _r709,_d1108;sub.s32 _r2150,_r709,_r48;setp.gt.s32 _p216,_r2150,-1;or.pred _p217,_p215,_p216;@_p217 bra _L140;
+ld.b32 _r710,[_d1096+168];and.b32 _r74,_r710,1;setp.eq.b32 _p218,_r74,0;@_p218 bra _L141;bra.uni _L142;_L141: ld.b64 _d43,[_d1096+176];add.s64 _d400,_d43,60;ld.acquire.sys.global.u32 _r714,[_d400];
+prmt.b32 _r75,_r714,0,0x123U;and.b32 _r715,_r75,240;setp.ne.b32 _p221,_r715,208;@_p221 bra _L143;add.s64 _d405,_d43,52;ld.relaxed.sys.global.u32 _r717,[_d405];ld.b64 _d44,[_d1096+264];
+setp.eq.b64 _p223,_d44,0;@_p223 bra _L144;ld.acquire.sys.global.u32 _r719,[_d44];setp.ne.b32 _p224,_r719,0;mov.b64 _d1106,34359738368;@_p224 bra _L145;_L144: shr.u32 _r718,_r717,24;
+cvt.u16.u32 _s2,_r718;add.s16 _s12,_s2,-18;setp.lt.u16 _p225,_s12,2;@_p225 bra _L146;mov.b64 _d1106,34359738368;setp.eq.b16 _p226,_s2,240;@_p226 bra _L145;setp.ne.b16 _p227,_s2,21;@_p227 bra _L147;
+bra.uni _L145;_L147: mov.b64 _d1106,30064771072;bra.uni _L145;_L142: ld.relaxed.gpu.global.u32 _r711,[_d407];setp.eq.b32 _p219,_r711,0;@_p219 bra _L148;bra.uni _L149;_L148: mov.b32 _r713,1;
+atom.relaxed.gpu.global.or.b32 _r712,[_d407],_r713;setp.eq.b32 _p220,_r712,0;@_p220 bra _L141;bra.uni _L149;_L143: add.s32 _r716,_r75,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r716; }
+cvt.u16.u64 _s10,_d1108;setp.eq.b16 _p222,_s9,_s10;@_p222 bra _L150;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d401,_s11;add.s64 _d402,_d1108,_d401;and.b64 _d404,_d402,4294967295;
+atom.release.gpu.global.cas.b64 _d403,[_d429],_d1108,_d404;bra.uni _L150;_L146: mov.b64 _d1106,38654705664;_L145: ld.relaxed.gpu.global.u64 _d1107,[_d429];_L151: .pragma "nounroll";
+setp.gt.u64 _p228,_d1107,4294967295;@_p228 bra _L150;or.b64 _d406,_d1107,_d1106;atom.release.gpu.global.cas.b64 _d45,[_d429],_d1107,_d406;setp.eq.b64 _p229,_d45,_d1107;mov.b64 _d1107,_d45;
+@_p229 bra _L150;bra.uni _L151;_L150: @_p218 bra _L149;mov.b32 _r720,0;st.relaxed.gpu.global.u32 [_d407],_r720;_L149: ld.acquire.gpu.global.u64 _d1108,[_d429];cvt.u32.u64 _r721,_d1108;
+sub.s32 _r2150,_r721,_r48;_L140: setp.lt.u64 _p230,_d1108,4294967296;setp.lt.s32 _p231,_r2150,0;mov.b32 _r2152,26;and.pred _p232,_p230,_p231;@_p232 bra _L139;
+{ .reg .b32 tmp; mov.b64 {tmp,_r722},_d1108; }setp.gt.u64 _p233,_d1108,111669149695;selp.b32 _r76,24,_r722,_p233;mov.b32 _r2151,7;setp.eq.b32 _p234,_r76,10;@_p234 bra _L152;setp.eq.b32 _p235,_r76,6;
+@_p235 bra _L152;setp.ne.b32 _p236,_r76,0;@_p236 bra _L153;mov.b32 _r2151,26;bra.uni _L152;_L153: mov.b32 _r2151,_r76;_L152: setp.eq.b32 _p237,_r2151,26;selp.b32 _r2152,0,_r2151,_p237;_L139:
+setp.ne.b32 _p238,_r2152,26;or.pred _p239,_p754,_p238;selp.b32 _r2153,_r2152,6,_p238;@_p239 bra _L154;mov.u64 _d408,%%globaltimer;sub.s64 _d46,_d408,_d399;min.u64 _d409,_d1103,3000;
+setp.gt.u64 _p240,_d409,_d46;@_p240 bra _L155;shr.u64 _d410,_d408,17;cvt.u32.u64 _r723,_d410;or.b32 _r727,_r723,1;add.s64 _d411,_d42,32;ld.relaxed.gpu.global.u32 _r726,[_d411];
+sub.s32 _r724,_r726,_r727;setp.lt.u32 _p241,_r724,3;@_p241 bra _L155;setp.ne.b32 _p242,_r726,0;@_p242 bra _L156;bra.uni _L157;_L156: atom.relaxed.gpu.global.cas.b32 _r725,[_d411],_r726,_r727;
+setp.eq.b32 _p243,_r725,_r726;@_p243 bra _L157;bra.uni _L155;_L157: ld.b64 _d47,[_d42+24];setp.eq.b64 _p244,_d47,0;mov.pred _p755,0;@_p244 bra _L158;ld.relaxed.sys.global.u32 _r728,[_d47];
+setp.ne.b32 _p755,_r728,0;_L158: setp.eq.b32 _p245,_r726,0;xor.pred _p246,_p245,_p755;not.pred _p247,_p246;@_p247 bra _L159;selp.b32 _r729,0,_r727,_p755;st.relaxed.gpu.global.u32 [_d411],_r729;_L159:
+mov.b32 _r2153,10;@_p755 bra _L154;_L155: setp.ge.u64 _p754,_d46,_d1103;setp.lt.u64 _p248,_d46,32001;@_p248 bra _L138;shr.u64 _d412,_d46,7;min.u64 _d413,_d412,4000;cvt.u32.u64 _r730,_d413;
+nanosleep.u32 _r730;bra.uni _L138;_L154: mov.u64 _d414,%%globaltimer;sub.s64 _d417,_d414,_d399;setp.lt.u64 _p250,_d417,50000;@_p250 bra _L160;atom.relaxed.gpu.global.add.u64 _d415,[_d416],_d417;_L160:
+setp.gt.u32 _p249,_r2153,25;selp.b32 _r2157,24,_r2153,_p249;setp.eq.b32 _p251,_r2157,0;mov.b32 _r2158,0;@_p251 bra _L161;ld.b64 _d418,[_d1096+184];setp.eq.b64 _p252,_d418,0;mov.b32 _r2155,0;
+mov.b32 _r2154,_r2155;@_p252 bra _L162;ld.relaxed.sys.global.u32 _r2154,[_d418];_L162: ld.b64 _d419,[_d1096+192];ld.b64 _d420,[_d419+8];setp.eq.b64 _p253,_d420,0;@_p253 bra _L163;
+ld.relaxed.sys.global.u32 _r731,[_d420];shl.b32 _r732,_r731,4;and.b32 _r2155,_r732,65520;_L163: ld.acquire.gpu.global.u64 _d421,[_d429];cvt.u32.u64 _r733,_d421;add.s32 _r734,_r2154,_r733;
+shl.b32 _r735,_r734,17;or.b32 _r736,_r735,_r2155;or.b32 _r2156,_r736,65536;xor.b32 _r737,_r2156,_r2136;setp.gt.u32 _p254,_r737,65535;@_p254 bra _L164;setp.gt.u32 _p255,_r737,15;
+or.pred _p256,_p253,_p255;and.b32 _r738,_r2136,15;selp.b32 _r739,1,0,_p256;add.s32 _r740,_r738,_r739;or.b32 _r2156,_r740,_r2156;_L164: shr.u32 _r741,_r2156,3;and.b32 _r742,_r741,1;
+setp.ne.b32 _p257,_r742,0;setp.ne.b32 _p258,_r2157,6;or.pred _p259,_p258,_p257;ld.b64 _d48,[_d1096+192];@_p259 bra _L165;ld.b64 _d422,[_d48];shr.u64 _d1103,_d422,3;mov.b32 _r2136,_r2156;bra.uni _L102;
+_L133: ld.relaxed.gpu.global.u64 _d1105,[_d429];_L166: .pragma "nounroll";shr.u64 _d40,_d1105,32;setp.ne.b64 _p173,_d40,0;@_p173 bra _L167;or.b64 _d354,_d1105,25769803776;
+atom.release.gpu.global.cas.b64 _d41,[_d429],_d1105,_d354;setp.eq.b64 _p177,_d41,_d1105;mov.b32 _r2149,6;mov.b64 _d1105,_d41;@_p177 bra _L168;bra.uni _L166;_L167: cvt.u32.u64 _r583,_d40;
+setp.gt.u64 _p174,_d1105,111669149695;selp.b32 _r54,24,_r583,_p174;mov.b32 _r2149,7;setp.eq.b32 _p175,_r54,6;@_p175 bra _L168;setp.eq.b32 _p176,_r54,10;@_p176 bra _L168;mov.b32 _r2149,_r54;_L168:
+mov.b64 _d356,4;atom.relaxed.gpu.global.or.b64 _d355,[_d1096],_d356;bra.uni _L103;_L165: ld.b64 _d423,[_d48+96];setp.eq.b64 _p260,_d423,0;@_p260 bra _L169;add.s64 _d424,_d48,104;mov.b32 _r744,1;
+atom.relaxed.gpu.global.add.u32 _r743,[_d424],_r744;add.s32 _r77,_r743,1;and.b32 _r78,_r77,15;shl.b32 _r746,_r744,_r78;add.s64 _d439,_d48,108;atom.acquire.gpu.global.or.b32 _r745,[_d439],_r746;
+and.b32 _r747,_r746,_r745;setp.ne.b32 _p261,_r747,0;@_p261 bra _L169;ld.b64 _d440,[_d48+96];mul.wide.u32 _d441,_r78,64;add.s64 _d425,_d440,_d441;mov.b64 _d426,0;
+st.relaxed.sys.global.u64 [_d425],_d426;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d427,[_d1096];shr.u64 _d433,_d427,32;ld.acquire.gpu.global.u64 _d428,[_d429];and.b64 _d431,_d428,4294967295;
+add.s64 _d430,_d425,40;st.relaxed.sys.global.u64 [_d430],_d431;add.s64 _d432,_d425,32;st.relaxed.sys.global.u64 [_d432],_d433;add.s64 _d434,_d425,24;st.relaxed.sys.global.u64 [_d434],_d426;
+add.s64 _d435,_d425,16;st.relaxed.sys.global.u64 [_d435],_d1096;shl.b32 _r755,_r2157,16;or.b32 _r756,_r755,774;mov.u32 _r748,%%ctaid.x;mov.u32 _r749,%%ctaid.y;mov.u32 _r750,%%ctaid.z;
+mov.u32 _r751,%%nctaid.y;mad.lo.s32 _r757,_r751,_r750,_r749;mov.u32 _r752,%%nctaid.x;mad.lo.s32 _r758,_r757,_r752,_r748;cvt.u64.u32 _d442,_r758;shl.b64 _d443,_d442,32;cvt.u64.u32 _d444,_r756;
+or.b64 _d437,_d443,_d444;add.s64 _d436,_d425,8;st.relaxed.sys.global.u64 [_d436],_d437;cvt.u64.u32 _d438,_r77;st.release.sys.global.u64 [_d425],_d438;not.b32 _r754,_r746;
+atom.release.gpu.global.and.b32 _r753,[_d439],_r754;_L169: ld.relaxed.gpu.global.u64 _d1109,[_d429];_L170: .pragma "nounroll";shr.u64 _d49,_d1109,32;setp.ne.b64 _p262,_d49,0;@_p262 bra _L171;
+cvt.u64.u32 _d446,_r2157;shl.b64 _d447,_d446,32;or.b64 _d445,_d1109,_d447;atom.release.gpu.global.cas.b64 _d50,[_d429],_d1109,_d445;setp.eq.b64 _p266,_d50,_d1109;mov.b64 _d1109,_d50;@_p266 bra _L172;
+bra.uni _L170;_L171: cvt.u32.u64 _r759,_d49;setp.gt.u64 _p263,_d1109,111669149695;selp.b32 _r79,24,_r759,_p263;mov.b32 _r2157,7;setp.eq.b32 _p264,_r79,6;@_p264 bra _L172;setp.eq.b32 _p265,_r79,10;
+@_p265 bra _L172;mov.b32 _r2157,_r79;_L172: mov.b64 _d449,4;atom.relaxed.gpu.global.or.b64 _d448,[_d1096],_d449;mov.b32 _r2158,_r2157;_L161: setp.eq.b32 _p267,_r2158,0;selp.b32 _r2247,26,_r2158,_p267;
+_L100: setp.ne.b32 _p767,_r2247,26;or.pred _p268,_p750,_p767;@_p268 bra _L173;@_p747 bra _L174;@_p749 bra _L175;bra.uni _L176;_L175: ld.b64 _d450,[_d1096+200];setp.eq.b64 _p269,_d450,0;
+selp.b64 _d1096,_d1096,_d450,_p269;_L176: add.s64 _d52,_d1096,384;mov.b64 _d1110,100000;mov.b32 _r2167,0;mov.b32 _r2159,_r2167;_L177: .pragma "nounroll";mov.u64 _d451,%%globaltimer;
+ld.b64 _d53,[_d1096+192];mov.pred _p756,0;_L178: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d452,[_d52];{ .reg .b32 tmp; mov.b64 {tmp,_r760},_d452; }setp.gt.u64 _p270,_d452,111669149695;
+selp.b32 _r80,24,_r760,_p270;setp.eq.b32 _p271,_r80,0;@_p271 bra _L179;mov.b32 _r2160,7;setp.eq.b32 _p272,_r80,10;@_p272 bra _L180;setp.ne.b32 _p273,_r80,6;@_p273 bra _L181;bra.uni _L180;_L181:
+mov.b32 _r2160,_r80;bra.uni _L180;_L179: mov.b32 _r2160,26;_L180: setp.eq.b32 _p274,_r2160,26;mov.b32 _r2162,_r2167;@_p274 bra _L182;bra.uni _L183;_L182: add.s64 _d453,_d1096,540;
+ld.relaxed.gpu.global.u32 _r2161,[_d453];_L184: .pragma "nounroll";setp.eq.b32 _p275,_r2161,-1;mov.b32 _r2160,26;mov.b32 _r2162,_r2167;@_p275 bra _L183;not.b32 _r762,_r2161;add.s32 _r763,_r762,-1;
+and.b32 _r764,_r2161,_r763;popc.b32 _r2162,_r764;mov.b32 _r765,1;shl.b32 _r761,_r765,_r2162;atom.acquire.gpu.global.or.b32 _r2161,[_d453],_r761;and.b32 _r766,_r2161,_r761;setp.ne.b32 _p276,_r766,0;
+mov.b32 _r2160,0;@_p276 bra _L184;_L183: mov.b32 _r2167,_r2162;setp.ne.b32 _p277,_r2160,26;or.pred _p278,_p756,_p277;selp.b32 _r2163,_r2160,6,_p277;@_p278 bra _L185;mov.u64 _d454,%%globaltimer;
+sub.s64 _d54,_d454,_d451;min.u64 _d455,_d1110,3000;setp.gt.u64 _p279,_d455,_d54;@_p279 bra _L186;shr.u64 _d456,_d454,17;cvt.u32.u64 _r767,_d456;or.b32 _r771,_r767,1;add.s64 _d457,_d53,32;
+ld.relaxed.gpu.global.u32 _r770,[_d457];sub.s32 _r768,_r770,_r771;setp.lt.u32 _p280,_r768,3;@_p280 bra _L186;setp.ne.b32 _p281,_r770,0;@_p281 bra _L187;bra.uni _L188;_L187:
+atom.relaxed.gpu.global.cas.b32 _r769,[_d457],_r770,_r771;setp.eq.b32 _p282,_r769,_r770;@_p282 bra _L188;bra.uni _L186;_L188: ld.b64 _d55,[_d53+24];setp.eq.b64 _p283,_d55,0;mov.pred _p757,0;
+@_p283 bra _L189;ld.relaxed.sys.global.u32 _r772,[_d55];setp.ne.b32 _p757,_r772,0;_L189: setp.eq.b32 _p284,_r770,0;xor.pred _p285,_p284,_p757;not.pred _p286,_p285;@_p286 bra _L190;
+selp.b32 _r773,0,_r771,_p757;st.relaxed.gpu.global.u32 [_d457],_r773;_L190: mov.b32 _r2163,10;@_p757 bra _L185;_L186: setp.ge.u64 _p756,_d54,_d1110;setp.lt.u64 _p287,_d54,32001;@_p287 bra _L178;
+shr.u64 _d458,_d54,7;min.u64 _d459,_d458,4000;cvt.u32.u64 _r774,_d459;nanosleep.u32 _r774;bra.uni _L178;_L185: mov.u64 _d460,%%globaltimer;sub.s64 _d462,_d460,_d451;setp.lt.u64 _p288,_d462,50000;
+add.s64 _d56,_d1096,528;@_p288 bra _L191;atom.relaxed.gpu.global.add.u64 _d461,[_d56],_d462;_L191: setp.eq.b32 _p289,_r2163,0;mov.pred _p767,-1;mov.pred _p758,_p767;@_p289 bra _L192;
+ld.b64 _d463,[_d1096+184];setp.eq.b64 _p290,_d463,0;mov.b32 _r2165,0;mov.b32 _r2164,_r2165;@_p290 bra _L193;ld.relaxed.sys.global.u32 _r2164,[_d463];_L193: ld.b64 _d464,[_d1096+192];
+ld.b64 _d465,[_d464+8];setp.eq.b64 _p291,_d465,0;@_p291 bra _L194;ld.relaxed.sys.global.u32 _r775,[_d465];shl.b32 _r776,_r775,4;and.b32 _r2165,_r776,65520;_L194: ld.acquire.gpu.global.u64 _d466,[_d52];
+cvt.u32.u64 _r777,_d466;add.s32 _r778,_r2164,_r777;shl.b32 _r779,_r778,17;or.b32 _r780,_r779,_r2165;or.b32 _r2166,_r780,65536;xor.b32 _r781,_r2166,_r2159;setp.gt.u32 _p292,_r781,65535;
+@_p292 bra _L195;setp.gt.u32 _p293,_r781,15;or.pred _p294,_p291,_p293;and.b32 _r782,_r2159,15;selp.b32 _r783,1,0,_p294;add.s32 _r784,_r782,_r783;or.b32 _r2166,_r784,_r2166;_L195:
+shr.u32 _r785,_r2166,3;and.b32 _r786,_r785,1;setp.ne.b32 _p295,_r786,0;setp.ne.b32 _p296,_r2163,6;or.pred _p297,_p296,_p295;ld.b64 _d57,[_d1096+192];@_p297 bra _L196;ld.b64 _d467,[_d57];
+shr.u64 _d1110,_d467,3;mov.b32 _r2159,_r2166;bra.uni _L177;_L196: ld.b64 _d468,[_d57+96];setp.eq.b64 _p298,_d468,0;@_p298 bra _L197;add.s64 _d469,_d57,104;mov.b32 _r788,1;
+atom.relaxed.gpu.global.add.u32 _r787,[_d469],_r788;add.s32 _r81,_r787,1;and.b32 _r82,_r81,15;shl.b32 _r790,_r788,_r82;add.s64 _d483,_d57,108;atom.acquire.gpu.global.or.b32 _r789,[_d483],_r790;
+and.b32 _r791,_r790,_r789;setp.ne.b32 _p299,_r791,0;@_p299 bra _L197;ld.b64 _d484,[_d57+96];mul.wide.u32 _d485,_r82,64;add.s64 _d470,_d484,_d485;mov.b64 _d471,0;
+st.relaxed.sys.global.u64 [_d470],_d471;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d472,[_d1096];shr.u64 _d477,_d472,32;ld.acquire.gpu.global.u64 _d473,[_d52];and.b64 _d475,_d473,4294967295;
+add.s64 _d474,_d470,40;st.relaxed.sys.global.u64 [_d474],_d475;add.s64 _d476,_d470,32;st.relaxed.sys.global.u64 [_d476],_d477;add.s64 _d478,_d470,24;st.relaxed.sys.global.u64 [_d478],_d471;
+add.s64 _d479,_d470,16;st.relaxed.sys.global.u64 [_d479],_d1096;shl.b32 _r799,_r2163,16;or.b32 _r800,_r799,774;mov.u32 _r792,%%ctaid.x;mov.u32 _r793,%%ctaid.y;mov.u32 _r794,%%ctaid.z;
+mov.u32 _r795,%%nctaid.y;mad.lo.s32 _r801,_r795,_r794,_r793;mov.u32 _r796,%%nctaid.x;mad.lo.s32 _r802,_r801,_r796,_r792;cvt.u64.u32 _d486,_r802;shl.b64 _d487,_d486,32;cvt.u64.u32 _d488,_r800;
+or.b64 _d481,_d487,_d488;add.s64 _d480,_d470,8;st.relaxed.sys.global.u64 [_d480],_d481;cvt.u64.u32 _d482,_r81;st.release.sys.global.u64 [_d470],_d482;not.b32 _r798,_r790;
+atom.release.gpu.global.and.b32 _r797,[_d483],_r798;_L197: add.s64 _d489,_d1096,552;mov.b32 _r803,1;st.relaxed.gpu.global.u32 [_d489],_r803;ld.relaxed.gpu.global.u64 _d1111,[_d52];_L198:
+.pragma "nounroll";shr.u64 _d58,_d1111,32;setp.ne.b64 _p300,_d58,0;@_p300 bra _L199;cvt.u64.u32 _d491,_r2163;shl.b64 _d492,_d491,32;or.b64 _d490,_d1111,_d492;
+atom.release.gpu.global.cas.b64 _d59,[_d52],_d1111,_d490;setp.eq.b64 _p304,_d59,_d1111;mov.pred _p758,0;mov.b64 _d1111,_d59;mov.b32 _r2167,_r2163;@_p304 bra _L192;bra.uni _L198;_L199:
+cvt.u32.u64 _r804,_d58;setp.gt.u64 _p301,_d1111,111669149695;selp.b32 _r83,24,_r804,_p301;mov.b32 _r2167,7;mov.pred _p758,0;setp.eq.b32 _p302,_r83,6;@_p302 bra _L192;setp.eq.b32 _p303,_r83,10;
+@_p303 bra _L192;mov.b32 _r2167,_r83;_L192: not.pred _p305,_p758;mov.b64 _d1132,0;mov.b32 _r2247,_r2167;@_p305 bra _L173;add.s64 _d493,_d1096,272;ld.relaxed.gpu.global.u32 _r805,[_d493];
+setp.lt.u32 _p306,_r805,2;mov.b32 _r2168,1;@_p306 bra _L200;ld.b32 _r806,[_d1096+252];add.s32 _r2168,_r806,1;_L200: ld.b32 _r84,[_d1096+256];add.s64 _d494,_d1096,392;
+ld.relaxed.gpu.global.u32 _r807,[_d494];setp.ne.b32 _p307,_r807,0;@_p307 bra _L201;bra.uni _L202;_L201: ld.b32 _r808,[_d1096+168];and.b32 _r809,_r808,1;setp.ne.b32 _p308,_r809,0;@_p308 bra _L202;
+fence.acq_rel.sys;_L202: add.s32 _r85,_r84,_r2168;activemask.b32 _r2179;add.s32 _r810,_r2179,-1;and.b32 _r811,_r2179,_r810;setp.eq.b32 _p309,_r811,0;cvt.u64.u32 _d1091,_r85;@_p309 bra _L203;
+or.b64 _d495,_d1091,_d1096;match.any.sync.b64 _r812,_d495,_r2179;setp.gt.u32 _p310,_r85,2;mov.b32 _r2179,_r812;@_p310 bra _L204;bra.uni _L203;_L204: mov.u32 _r813,%%lanemask_lt;add.s32 _r2179,_r813,1;
+_L203: popc.b32 _r86,_r2179;setp.lt.u32 _p311,_r86,2;setp.eq.b32 _p742,_r85,0;setp.ne.b32 _p743,_r84,0;setp.eq.b32 _p744,_r2168,0;setp.eq.b32 _p745,_r85,1;add.s64 _d1081,_d1096,548;
+cvt.u32.u64 _r2095,_d129;{ .reg .b32 tmp; mov.b64 {tmp,_r2096},_d129; }cvt.u32.u64 _r2097,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r2098},_d2; }prmt.b32 _r2099,_r248,0,0x123U;mul.wide.u32 _d1082,_r2167,8;
+add.s64 _d1088,_d1096,128;add.s64 _d1089,_d1096,144;add.s64 _d1090,_d1096,160;@_p311 bra _L205;bra.uni _L206;_L205: ld.global.v4.u32 {_r1193,_r1194,_r1195,_r1196},[_d1088];
+ld.global.v4.u32 {_r1197,_r1198,_r1199,_r1200},[_d1089];ld.global.v4.u32 {_r144,_r145,_r146,_r1201},[_d1090];cvt.u64.u32 _d648,_r1193;cvt.u64.u32 _d649,_r1194;shl.b64 _d650,_d649,32;
+or.b64 _d78,_d650,_d648;cvt.u64.u32 _d651,_r1195;cvt.u64.u32 _d652,_r1196;shl.b64 _d653,_d652,32;or.b64 _d79,_d653,_d651;cvt.u64.u32 _d654,_r1197;cvt.u64.u32 _d655,_r1198;shl.b64 _d656,_d655,32;
+or.b64 _d80,_d656,_d654;cvt.u64.u32 _d657,_r1199;cvt.u64.u32 _d658,_r1200;shl.b64 _d659,_d658,32;or.b64 _d81,_d659,_d657;mul.lo.s64 _d60,_d1091,4294967304;
+mov.u32 _r1202,%%lanemask_lt; shr.u32 _r1202,_r1202,31;cvt.u64.u32 _d61,_r1202;or.b64 _d647,_d60,_d61;atom.relaxed.gpu.global.add.u64 _d646,[_d1096],_d647;ld.acquire.gpu.global.u64 _d1114,[_d52];
+{ .reg .b32 tmp; mov.b64 {tmp,_r2181},_d646; }and.b64 _d63,_d646,4294967295;setp.eq.b64 _p388,_d63,0;selp.b16 _s26,1,0,_p388;setp.gt.u64 _p389,_d1114,4294967295;cvt.u32.u64 _r1203,_d1114;
+add.s32 _r87,_r85,_r2181;add.s32 _r1204,_r144,_r1203;sub.s32 _r1205,_r1204,_r87;setp.lt.s32 _p390,_r1205,0;setp.gt.u32 _p391,_r85,32;or.pred _p392,_p389,_p391;mov.b16 _s25,1;mov.pred _p763,0;
+mov.b32 _r2180,0;or.pred _p393,_p392,_p390;mov.pred _p759,_p763;@_p393 bra _L207;add.s32 _r2105,_r144,-1;@_p742 bra _L208;selp.b32 _r88,8,0,_p745;and.b32 _r1206,_r2105,_r2181;
+mul.wide.u32 _d660,_r1206,64;add.s64 _d64,_d78,_d660;and.pred _p394,_p743,_p744;shl.b32 _r2102,_r2181,8;shl.b32 _r2103,_r145,8;add.s64 _d1094,_d64,16;add.s64 _d1095,_d64,32;@_p394 bra _L209;
+bra.uni _L210;_L209: ld.b64 _d669,[_d1096+240];ld.b64 _d670,[_d669];ld.b64 _d671,[_d669+8];ld.v2.b32 {_r1266,_r1267},[_d669+16];ld.b32 _r1268,[_d669+24];setp.eq.b32 _p399,_r1268,0;
+selp.b32 _r1269,0,128,_p399;or.b32 _r1270,_r1269,_r88;cvt.u32.u64 _r1271,_d671;{ .reg .b32 tmp; mov.b64 {tmp,_r1272},_d671; }prmt.b32 _r1263,_r1267,0,0x123U;prmt.b32 _r1264,_r1272,0,0x123U;
+prmt.b32 _r1265,_r1271,0,0x123U;and.b32 _r1273,_r2102,16776960;selp.b32 _r1274,16,8,_p399;or.b32 _r1275,_r1274,_r1273;cvt.u32.u64 _r1276,_d670;{ .reg .b32 tmp; mov.b64 {tmp,_r1277},_d670; }
+or.b32 _r1278,_r2103,3;prmt.b32 _r1255,_r1275,0,0x123U;prmt.b32 _r1256,_r1278,0,0x123U;shl.b32 _r1257,_r1270,24;mov.b32 _r1258,0;st.global.v4.u32 [_d64],{_r1255,_r1256,_r1257,_r1258};
+prmt.b32 _r1259,_r1277,0,0x123U;prmt.b32 _r1260,_r1276,0,0x123U;prmt.b32 _r1261,_r1266,0,0x123U;st.global.v4.u32 [_d1094],{_r1259,_r1260,_r1261,_r1258};mov.b32 _r1262,134217728;
+st.global.v4.u32 [_d1095],{_r1262,_r1263,_r1264,_r1265};bra.uni _L211;_L206: setp.eq.b32 _p312,_r2179,-1;ld.global.v4.u32 {_r814,_r815,_r816,_r817},[_d1088];
+ld.global.v4.u32 {_r818,_r819,_r820,_r821},[_d1089];ld.global.v4.u32 {_r144,_r145,_r146,_r822},[_d1090];cvt.u64.u32 _d496,_r814;cvt.u64.u32 _d497,_r815;shl.b64 _d498,_d497,32;or.b64 _d78,_d498,_d496;
+cvt.u64.u32 _d499,_r816;cvt.u64.u32 _d500,_r817;shl.b64 _d501,_d500,32;or.b64 _d79,_d501,_d499;cvt.u64.u32 _d502,_r818;cvt.u64.u32 _d503,_r819;shl.b64 _d504,_d503,32;or.b64 _d80,_d504,_d502;
+cvt.u64.u32 _d505,_r820;cvt.u64.u32 _d506,_r821;shl.b64 _d507,_d506,32;or.b64 _d81,_d507,_d505;mov.u32 _r823,%%lanemask_lt;@_p312 bra _L212;and.b32 _r100,_r823,_r2179;setp.ne.b32 _p313,_r100,0;
+mul.lo.s32 _r102,_r86,_r85;mov.b64 _d1114,0;mov.b64 _d1113,_d1114;@_p313 bra _L213;cvt.u64.u32 _d509,_r102;mul.lo.s64 _d510,_d509,4294967304;mov.u32 _r824,%%lanemask_lt; shr.u32 _r824,_r824,31;
+cvt.u64.u32 _d511,_r824;or.b64 _d508,_d510,_d511;atom.relaxed.gpu.global.add.u64 _d1113,[_d1096],_d508;ld.acquire.gpu.global.u64 _d1114,[_d52];_L213: mov.b32 _r826,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r826,0; vote.sync.ballot.b32 _r825,vote,_r2179; }{ .reg .b32 tmp; mov.b64 {tmp,_r103},_d1113; }setp.eq.b32 _p314,_r2179,0;mov.b32 _r2172,32;@_p314 bra _L214;
+add.s32 _r827,_r2179,-1;not.b32 _r828,_r2179;and.b32 _r829,_r828,_r827;popc.b32 _r2172,_r829;_L214: setp.ne.b32 _p315,_r825,0;setp.eq.b32 _p316,_r100,0;shfl.sync.idx.b32 _r2181,_r103,_r2172,31,_r2179;
+cvt.u32.u64 _r832,_d1113;setp.eq.b32 _p317,_r832,0;selp.b16 _s25,1,0,_p315;selp.b16 _s26,1,0,_p317;bar.warp.sync _r2179;setp.gt.u64 _p318,_d1114,4294967295;cvt.u32.u64 _r833,_d1114;
+add.s32 _r834,_r144,_r833;add.s32 _r835,_r102,_r2181;sub.s32 _r836,_r834,_r835;setp.lt.s32 _p319,_r836,0;setp.gt.u32 _p320,_r102,32;or.pred _p321,_p318,_p320;or.pred _p322,_p321,_p319;
+and.pred _p323,_p316,_p322;selp.b32 _r831,1,0,_p323;{ .reg .pred vote; setp.ne.u32 vote,_r831,0; vote.sync.ballot.b32 _r830,vote,_r2179; }setp.eq.b32 _p324,_r830,0;mov.pred _p763,0;mov.b32 _r2180,0;
+mov.pred _p759,_p763;@_p324 bra _L215;bra.uni _L207;_L215: popc.b32 _r101,_r100;mul.lo.s32 _r120,_r101,_r85;@_p742 bra _L216;add.s32 _r121,_r120,_r2181;add.s32 _r837,_r120,1;
+setp.eq.b32 _p325,_r837,_r102;selp.b32 _r122,8,0,_p325;add.s32 _r123,_r144,-1;and.b32 _r838,_r121,_r123;mul.wide.u32 _d512,_r838,64;add.s64 _d73,_d78,_d512;and.pred _p326,_p743,_p744;
+add.s32 _r2079,_r2168,-1;shl.b32 _r2080,_r145,8;shl.b32 _r2082,_r121,8;add.s64 _d1075,_d73,16;add.s64 _d1076,_d73,32;@_p326 bra _L217;bra.uni _L218;_L217: ld.b64 _d521,[_d1096+240];
+ld.b64 _d522,[_d521];ld.b64 _d523,[_d521+8];ld.v2.b32 {_r898,_r899},[_d521+16];ld.b32 _r900,[_d521+24];setp.eq.b32 _p331,_r900,0;selp.b32 _r901,0,128,_p331;or.b32 _r902,_r901,_r122;
+cvt.u32.u64 _r903,_d523;{ .reg .b32 tmp; mov.b64 {tmp,_r904},_d523; }prmt.b32 _r895,_r899,0,0x123U;prmt.b32 _r896,_r904,0,0x123U;prmt.b32 _r897,_r903,0,0x123U;and.b32 _r905,_r2082,16776960;
+selp.b32 _r906,16,8,_p331;or.b32 _r907,_r906,_r905;cvt.u32.u64 _r908,_d522;{ .reg .b32 tmp; mov.b64 {tmp,_r909},_d522; }or.b32 _r910,_r2080,3;prmt.b32 _r887,_r907,0,0x123U;
+prmt.b32 _r888,_r910,0,0x123U;shl.b32 _r889,_r902,24;mov.b32 _r890,0;st.global.v4.u32 [_d73],{_r887,_r888,_r889,_r890};prmt.b32 _r891,_r909,0,0x123U;prmt.b32 _r892,_r908,0,0x123U;
+prmt.b32 _r893,_r898,0,0x123U;st.global.v4.u32 [_d1075],{_r891,_r892,_r893,_r890};mov.b32 _r894,134217728;st.global.v4.u32 [_d1076],{_r894,_r895,_r896,_r897};bra.uni _L219;_L212:
+setp.ne.b32 _p351,_r823,0;shl.b32 _r99,_r85,5;mov.b64 _d1114,0;mov.b64 _d1112,_d1114;@_p351 bra _L220;cvt.u64.u32 _d578,_r99;mul.lo.s64 _d579,_d578,4294967304;
+mov.u32 _r1008,%%lanemask_lt; shr.u32 _r1008,_r1008,31;cvt.u64.u32 _d580,_r1008;or.b64 _d577,_d579,_d580;atom.relaxed.gpu.global.add.u64 _d1112,[_d1096],_d577;ld.acquire.gpu.global.u64 _d1114,[_d52];
+_L220: setp.eq.b32 _p352,_r823,0;mov.b32 _r1010,1;mov.b32 _r2179,-1;{ .reg .pred vote; setp.ne.u32 vote,_r1010,0; vote.sync.ballot.b32 _r1009,vote,_r2179; }setp.ne.b32 _p353,_r1009,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1011},_d1112; }mov.b32 _r2180,0;shfl.sync.idx.b32 _r2181,_r1011,_r2180,31,_r2179;cvt.u32.u64 _r1014,_d1112;setp.eq.b32 _p354,_r1014,0;selp.b16 _s25,1,0,_p353;
+selp.b16 _s26,1,0,_p354;bar.warp.sync _r2179;setp.gt.u64 _p355,_d1114,4294967295;cvt.u32.u64 _r1015,_d1114;add.s32 _r1016,_r144,_r1015;add.s32 _r1017,_r99,_r2181;sub.s32 _r1018,_r1016,_r1017;
+setp.lt.s32 _p356,_r1018,0;setp.gt.u32 _p357,_r99,32;or.pred _p358,_p355,_p357;or.pred _p359,_p358,_p356;and.pred _p360,_p352,_p359;selp.b32 _r1013,1,0,_p360;
+{ .reg .pred vote; setp.ne.u32 vote,_r1013,0; vote.sync.ballot.b32 _r1012,vote,_r2179; }setp.eq.b32 _p361,_r1012,0;mov.pred _p763,0;mov.pred _p759,_p763;@_p361 bra _L221;bra.uni _L207;_L221:
+popc.b32 _r98,_r823;mul.lo.s32 _r105,_r98,_r85;@_p742 bra _L222;add.s32 _r106,_r105,_r2181;add.s32 _r1019,_r105,1;setp.eq.b32 _p362,_r1019,_r99;selp.b32 _r107,8,0,_p362;add.s32 _r108,_r144,-1;
+and.b32 _r1020,_r106,_r108;mul.wide.u32 _d581,_r1020,64;add.s64 _d68,_d78,_d581;and.pred _p363,_p743,_p744;shl.b32 _r2088,_r106,8;add.s64 _d1079,_d68,16;add.s64 _d1080,_d68,32;@_p363 bra _L223;
+bra.uni _L224;_L223: ld.b64 _d590,[_d1096+240];ld.b64 _d591,[_d590];ld.b64 _d592,[_d590+8];ld.v2.b32 {_r1082,_r1083},[_d590+16];ld.b32 _r1084,[_d590+24];setp.eq.b32 _p368,_r1084,0;
+selp.b32 _r1085,0,128,_p368;or.b32 _r1086,_r1085,_r107;cvt.u32.u64 _r1087,_d592;{ .reg .b32 tmp; mov.b64 {tmp,_r1088},_d592; }prmt.b32 _r1079,_r1083,0,0x123U;prmt.b32 _r1080,_r1088,0,0x123U;
+prmt.b32 _r1081,_r1087,0,0x123U;and.b32 _r1089,_r2088,16776960;selp.b32 _r1090,16,8,_p368;or.b32 _r1091,_r1090,_r1089;cvt.u32.u64 _r1092,_d591;{ .reg .b32 tmp; mov.b64 {tmp,_r1093},_d591; }
+shl.b32 _r1094,_r145,8;or.b32 _r1095,_r1094,3;prmt.b32 _r1071,_r1091,0,0x123U;prmt.b32 _r1072,_r1095,0,0x123U;shl.b32 _r1073,_r1086,24;mov.b32 _r1074,0;
+st.global.v4.u32 [_d68],{_r1071,_r1072,_r1073,_r1074};prmt.b32 _r1075,_r1093,0,0x123U;prmt.b32 _r1076,_r1092,0,0x123U;prmt.b32 _r1077,_r1082,0,0x123U;
+st.global.v4.u32 [_d1079],{_r1075,_r1076,_r1077,_r1074};mov.b32 _r1078,134217728;st.global.v4.u32 [_d1080],{_r1078,_r1079,_r1080,_r1081};bra.uni _L225;_L210: add.s32 _r89,_r2168,-1;
+setp.eq.b32 _p395,_r89,0;@_p395 bra _L226;ld.b32 _r1218,[_d1096+248];sub.s32 _r1219,_r1218,_r89;ld.b64 _d661,[_d1096+240];mul.wide.u32 _d662,_r1219,32;add.s64 _d663,_d661,_d662;ld.b64 _d664,[_d663];
+ld.b64 _d665,[_d663+8];ld.v2.b32 {_r1220,_r1221},[_d663+16];ld.b32 _r1222,[_d663+24];setp.eq.b32 _p396,_r1222,0;cvt.u32.u64 _r1223,_d665;{ .reg .b32 tmp; mov.b64 {tmp,_r1224},_d665; }
+prmt.b32 _r1215,_r1221,0,0x123U;prmt.b32 _r1216,_r1224,0,0x123U;prmt.b32 _r1217,_r1223,0,0x123U;and.b32 _r1225,_r2102,16776960;selp.b32 _r1226,16,8,_p396;or.b32 _r1227,_r1226,_r1225;
+cvt.u32.u64 _r1228,_d664;{ .reg .b32 tmp; mov.b64 {tmp,_r1229},_d664; }or.b32 _r1230,_r2103,3;prmt.b32 _r1207,_r1227,0,0x123U;prmt.b32 _r1208,_r1230,0,0x123U;shl.b32 _r1231,_r88,24;
+or.b32 _r1209,_r1231,1610612736;mov.b32 _r1210,0;st.global.v4.u32 [_d64],{_r1207,_r1208,_r1209,_r1210};prmt.b32 _r1211,_r1229,0,0x123U;prmt.b32 _r1212,_r1228,0,0x123U;prmt.b32 _r1213,_r1220,0,0x123U;
+st.global.v4.u32 [_d1094],{_r1211,_r1212,_r1213,_r1210};mov.b32 _r1214,134217728;st.global.v4.u32 [_d1095],{_r1214,_r1215,_r1216,_r1217};bra.uni _L211;_L218: setp.eq.b32 _p327,_r2079,0;
+@_p327 bra _L227;ld.b32 _r850,[_d1096+248];sub.s32 _r851,_r850,_r2079;ld.b64 _d513,[_d1096+240];mul.wide.u32 _d514,_r851,32;add.s64 _d515,_d513,_d514;ld.b64 _d516,[_d515];ld.b64 _d517,[_d515+8];
+ld.v2.b32 {_r852,_r853},[_d515+16];ld.b32 _r854,[_d515+24];setp.eq.b32 _p328,_r854,0;cvt.u32.u64 _r855,_d517;{ .reg .b32 tmp; mov.b64 {tmp,_r856},_d517; }prmt.b32 _r847,_r853,0,0x123U;
+prmt.b32 _r848,_r856,0,0x123U;prmt.b32 _r849,_r855,0,0x123U;and.b32 _r857,_r2082,16776960;selp.b32 _r858,16,8,_p328;or.b32 _r859,_r858,_r857;cvt.u32.u64 _r860,_d516;
+{ .reg .b32 tmp; mov.b64 {tmp,_r861},_d516; }or.b32 _r862,_r2080,3;prmt.b32 _r839,_r859,0,0x123U;prmt.b32 _r840,_r862,0,0x123U;shl.b32 _r863,_r122,24;or.b32 _r841,_r863,1610612736;mov.b32 _r842,0;
+st.global.v4.u32 [_d73],{_r839,_r840,_r841,_r842};prmt.b32 _r843,_r861,0,0x123U;prmt.b32 _r844,_r860,0,0x123U;prmt.b32 _r845,_r852,0,0x123U;st.global.v4.u32 [_d1075],{_r843,_r844,_r845,_r842};
+mov.b32 _r846,134217728;st.global.v4.u32 [_d1076],{_r846,_r847,_r848,_r849};bra.uni _L219;_L226: ld.b64 _d667,[_d1096+224];ld.b32 _r1245,[_d1096+232];ld.relaxed.gpu.global.u32 _r1232,[_d1081];
+ld.b32 _r1246,[_d1096+248];setp.eq.b32 _p397,_r1246,0;setp.ne.b32 _p398,_r1232,0;selp.b32 _r1247,128,0,_p397;selp.b32 _r1248,128,_r1247,_p398;or.b32 _r1249,_r1248,_r88;prmt.b32 _r1239,_r2096,0,0x123U;
+prmt.b32 _r1240,_r2095,0,0x123U;and.b32 _r1250,_r2102,16776960;or.b32 _r1251,_r1250,18;or.b32 _r1252,_r2103,4;prmt.b32 _r1233,_r1251,0,0x123U;prmt.b32 _r1234,_r1252,0,0x123U;shl.b32 _r1235,_r1249,24;
+mov.b32 _r1236,0;st.global.v4.u32 [_d64],{_r1233,_r1234,_r1235,_r1236};prmt.b32 _r1237,_r2098,0,0x123U;prmt.b32 _r1238,_r2097,0,0x123U;st.global.v4.u32 [_d1094],{_r1237,_r1238,_r2099,_r1236};
+st.global.v4.u32 [_d1095],{_r1239,_r1240,_r1236,_r1236};add.s64 _d666,_d64,48;add.s64 _d668,_d667,_d1082;cvt.u32.u64 _r1253,_d668;prmt.b32 _r1244,_r1253,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1254},_d668; }prmt.b32 _r1243,_r1254,0,0x123U;prmt.b32 _r1242,_r1245,0,0x123U;mov.b32 _r1241,134217728;st.global.v4.u32 [_d666],{_r1241,_r1242,_r1243,_r1244};_L211:
+@_p745 bra _L208;bra.uni _L228;_L208: shr.u64 _d62,_d646,32;and.b32 _r2106,_r146,1;neg.s32 _r2107,_r85;cvt.u32.u64 _r2108,_d62;setp.lt.u32 _p746,_r85,2;add.s32 _r2109,_r2181,32;@_p388 bra _L229;
+setp.ne.b32 _p407,_r2106,0;not.pred _p408,_p407;@_p408 bra _L230;bra.uni _L231;_L230: fence.acq_rel.gpu;bra.uni _L232;_L229: and.b64 _d684,_d646,-4294967296;add.s64 _d66,_d684,_d60;
+or.b64 _d686,_d66,1;atom.relaxed.gpu.global.cas.b64 _d685,[_d1096],_d66,_d686;setp.eq.b32 _p409,_r2106,0;@_p409 bra _L233;bra.uni _L234;_L233: fence.acq_rel.gpu;bra.uni _L235;_L228:
+add.s32 _r2170,_r2102,256;add.s32 _r90,_r2181,1;add.s32 _r91,_r85,-2;neg.s32 _r92,_r2168;add.s32 _r93,_r2168,-1;add.s32 _r94,_r85,-1;mov.b32 _r2169,0;bra.uni _L236;_L237: ld.b64 _d681,[_d1096+240];
+ld.b64 _d682,[_d681];ld.b64 _d683,[_d681+8];ld.v2.b32 {_r1337,_r1338},[_d681+16];ld.b32 _r1339,[_d681+24];setp.eq.b32 _p405,_r1339,0;selp.b32 _r1340,0,128,_p405;or.b32 _r1341,_r1340,_r95;
+cvt.u32.u64 _r1342,_d683;{ .reg .b32 tmp; mov.b64 {tmp,_r1343},_d683; }prmt.b32 _r1334,_r1338,0,0x123U;prmt.b32 _r1335,_r1343,0,0x123U;prmt.b32 _r1336,_r1342,0,0x123U;selp.b32 _r1344,16,8,_p405;
+or.b32 _r1345,_r1344,_r2104;cvt.u32.u64 _r1346,_d682;{ .reg .b32 tmp; mov.b64 {tmp,_r1347},_d682; }or.b32 _r1348,_r2103,3;prmt.b32 _r1326,_r1345,0,0x123U;prmt.b32 _r1327,_r1348,0,0x123U;
+shl.b32 _r1328,_r1341,24;mov.b32 _r1329,0;st.global.v4.u32 [_d65],{_r1326,_r1327,_r1328,_r1329};prmt.b32 _r1330,_r1347,0,0x123U;prmt.b32 _r1331,_r1346,0,0x123U;prmt.b32 _r1332,_r1337,0,0x123U;
+st.global.v4.u32 [_d1092],{_r1330,_r1331,_r1332,_r1329};mov.b32 _r1333,134217728;st.global.v4.u32 [_d1093],{_r1333,_r1334,_r1335,_r1336};_L238: add.s32 _r2170,_r2170,256;add.s32 _r2169,_r2169,1;
+setp.ne.b32 _p406,_r94,_r2169;@_p406 bra _L236;bra.uni _L208;_L236: .pragma "nounroll";add.s32 _r1279,_r90,_r2169;setp.eq.b32 _p400,_r91,_r2169;selp.b32 _r95,8,0,_p400;and.b32 _r1280,_r1279,_r2105;
+mul.wide.u32 _d672,_r1280,64;add.s64 _d65,_d78,_d672;setp.eq.b32 _p401,_r93,_r2169;and.pred _p402,_p743,_p401;and.b32 _r2104,_r2170,16776960;add.s64 _d1092,_d65,16;add.s64 _d1093,_d65,32;
+@_p402 bra _L237;add.s32 _r96,_r92,_r2169;setp.eq.b32 _p403,_r96,-2;@_p403 bra _L239;ld.b32 _r1292,[_d1096+248];add.s32 _r1293,_r96,_r1292;add.s32 _r1294,_r1293,2;ld.b64 _d673,[_d1096+240];
+mul.wide.u32 _d674,_r1294,32;add.s64 _d675,_d673,_d674;ld.b64 _d676,[_d675];ld.b64 _d677,[_d675+8];ld.v2.b32 {_r1295,_r1296},[_d675+16];ld.b32 _r1297,[_d675+24];setp.eq.b32 _p404,_r1297,0;
+selp.b32 _r1298,0,128,_p404;or.b32 _r1299,_r1298,_r95;cvt.u32.u64 _r1300,_d677;{ .reg .b32 tmp; mov.b64 {tmp,_r1301},_d677; }prmt.b32 _r1289,_r1296,0,0x123U;prmt.b32 _r1290,_r1301,0,0x123U;
+prmt.b32 _r1291,_r1300,0,0x123U;selp.b32 _r1302,16,8,_p404;or.b32 _r1303,_r1302,_r2104;cvt.u32.u64 _r1304,_d676;{ .reg .b32 tmp; mov.b64 {tmp,_r1305},_d676; }or.b32 _r1306,_r2103,3;
+prmt.b32 _r1281,_r1303,0,0x123U;prmt.b32 _r1282,_r1306,0,0x123U;shl.b32 _r1283,_r1299,24;mov.b32 _r1284,0;st.global.v4.u32 [_d65],{_r1281,_r1282,_r1283,_r1284};prmt.b32 _r1285,_r1305,0,0x123U;
+prmt.b32 _r1286,_r1304,0,0x123U;prmt.b32 _r1287,_r1295,0,0x123U;st.global.v4.u32 [_d1092],{_r1285,_r1286,_r1287,_r1284};mov.b32 _r1288,134217728;
+st.global.v4.u32 [_d1093],{_r1288,_r1289,_r1290,_r1291};bra.uni _L238;_L239: ld.b64 _d679,[_d1096+224];ld.b32 _r1320,[_d1096+232];ld.relaxed.gpu.global.u32 _r1307,[_d1081];
+prmt.b32 _r1314,_r2096,0,0x123U;prmt.b32 _r1315,_r2095,0,0x123U;or.b32 _r1321,_r2104,18;or.b32 _r1322,_r2103,4;prmt.b32 _r1308,_r1321,0,0x123U;prmt.b32 _r1309,_r1322,0,0x123U;shl.b32 _r1323,_r95,24;
+or.b32 _r1310,_r1323,-2147483648;mov.b32 _r1311,0;st.global.v4.u32 [_d65],{_r1308,_r1309,_r1310,_r1311};prmt.b32 _r1312,_r2098,0,0x123U;prmt.b32 _r1313,_r2097,0,0x123U;
+st.global.v4.u32 [_d1092],{_r1312,_r1313,_r2099,_r1311};st.global.v4.u32 [_d1093],{_r1314,_r1315,_r1311,_r1311};add.s64 _d678,_d65,48;add.s64 _d680,_d679,_d1082;cvt.u32.u64 _r1324,_d680;
+prmt.b32 _r1319,_r1324,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1325},_d680; }prmt.b32 _r1318,_r1325,0,0x123U;prmt.b32 _r1317,_r1320,0,0x123U;mov.b32 _r1316,134217728;
+st.global.v4.u32 [_d678],{_r1316,_r1317,_r1318,_r1319};bra.uni _L238;_L231: fence.acq_rel.sys;bra.uni _L232;_L234: fence.acq_rel.sys;_L235: setp.ne.b64 _p410,_d685,_d66;@_p410 bra _L232;
+and.b32 _r1358,_r2107,31;mov.b32 _r1359,-1;shr.u32 _r1360,_r1359,_r1358;cvt.u64.u32 _d708,_r1360;and.b32 _r1361,_r2108,31;shl.b64 _d709,_d708,_r1361;shr.u64 _d714,_d709,32;
+and.b32 _r1362,_r2105,_r2181;shr.u32 _r1363,_r1362,5;mul.wide.u32 _d710,_r1363,8;add.s64 _d706,_d79,_d710;and.b64 _d707,_d709,4294967295;atom.relaxed.gpu.global.xor.b64 _d705,[_d706],_d707;
+setp.eq.b64 _p415,_d714,0;or.pred _p416,_p746,_p415;@_p416 bra _L240;and.b32 _r1364,_r2109,_r2105;shr.u32 _r1365,_r1364,5;mul.wide.u32 _d711,_r1365,8;add.s64 _d713,_d79,_d711;
+atom.relaxed.gpu.global.xor.b64 _d712,[_d713],_d714;_L240: { .reg .b32 tmp; mov.b64 {tmp,_r1367},_d66; }and.b32 _r1368,_r1367,65535;prmt.b32 _r1366,_r1368,0,0x123U;
+st.relaxed.sys.global.u32 [_d80],_r1366;setp.eq.b64 _p417,_d81,0;@_p417 bra _L241;@_p409 bra _L242;bra.uni _L243;_L242: fence.acq_rel.gpu;bra.uni _L244;_L232: and.b32 _r1349,_r2107,31;
+mov.b32 _r1350,-1;shr.u32 _r1351,_r1350,_r1349;cvt.u64.u32 _d690,_r1351;and.b32 _r1352,_r2108,31;shl.b64 _d67,_d690,_r1352;shr.u64 _d694,_d67,32;and.b32 _r1353,_r2105,_r2181;shr.u32 _r1354,_r1353,5;
+mul.wide.u32 _d691,_r1354,8;add.s64 _d688,_d79,_d691;and.b64 _d689,_d67,4294967295;atom.relaxed.gpu.global.xor.b64 _d687,[_d688],_d689;setp.eq.b64 _p411,_d694,0;or.pred _p412,_p746,_p411;
+and.b32 _r1355,_r2109,_r2105;shr.u32 _r1356,_r1355,5;mul.wide.u32 _d692,_r1356,8;add.s64 _d701,_d79,_d692;mov.b32 _r2171,0;@_p412 bra _L245;atom.relaxed.gpu.global.xor.b64 _d693,[_d701],_d694;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2171},_d693; }_L245: cvt.u32.u64 _r1357,_d694;shr.u64 _d695,_d687,32;and.b64 _d696,_d695,_d67;setp.ne.b64 _p413,_d696,0;@_p413 bra _L246;bra.uni _L247;_L246:
+shl.b64 _d697,_d696,32;not.b64 _d699,_d697;atom.relaxed.gpu.global.and.b64 _d698,[_d688],_d699;_L247: and.b32 _r97,_r2171,_r1357;setp.eq.b32 _p414,_r97,0;mov.pred _p763,-1;mov.b32 _r2180,_r87;
+mov.pred _p759,_p763;@_p414 bra _L207;cvt.u64.u32 _d703,_r97;shl.b64 _d704,_d703,32;not.b64 _d702,_d704;atom.relaxed.gpu.global.and.b64 _d700,[_d701],_d702;mov.b32 _r2180,_r87;mov.pred _p759,_p763;
+bra.uni _L207;_L224: add.s32 _r109,_r2168,-1;setp.eq.b32 _p364,_r109,0;@_p364 bra _L248;ld.b32 _r1032,[_d1096+248];sub.s32 _r1033,_r1032,_r109;ld.b64 _d582,[_d1096+240];mul.wide.u32 _d583,_r1033,32;
+add.s64 _d584,_d582,_d583;ld.b64 _d585,[_d584];ld.b64 _d586,[_d584+8];ld.v2.b32 {_r1034,_r1035},[_d584+16];ld.b32 _r1036,[_d584+24];setp.eq.b32 _p365,_r1036,0;cvt.u32.u64 _r1037,_d586;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1038},_d586; }prmt.b32 _r1029,_r1035,0,0x123U;prmt.b32 _r1030,_r1038,0,0x123U;prmt.b32 _r1031,_r1037,0,0x123U;and.b32 _r1039,_r2088,16776960;selp.b32 _r1040,16,8,_p365;
+or.b32 _r1041,_r1040,_r1039;cvt.u32.u64 _r1042,_d585;{ .reg .b32 tmp; mov.b64 {tmp,_r1043},_d585; }shl.b32 _r1044,_r145,8;or.b32 _r1045,_r1044,3;prmt.b32 _r1021,_r1041,0,0x123U;
+prmt.b32 _r1022,_r1045,0,0x123U;shl.b32 _r1046,_r107,24;or.b32 _r1023,_r1046,1610612736;mov.b32 _r1024,0;st.global.v4.u32 [_d68],{_r1021,_r1022,_r1023,_r1024};prmt.b32 _r1025,_r1043,0,0x123U;
+prmt.b32 _r1026,_r1042,0,0x123U;prmt.b32 _r1027,_r1034,0,0x123U;st.global.v4.u32 [_d1079],{_r1025,_r1026,_r1027,_r1024};mov.b32 _r1028,134217728;
+st.global.v4.u32 [_d1080],{_r1028,_r1029,_r1030,_r1031};bra.uni _L225;_L243: fence.acq_rel.sys;_L244: shr.u32 _r1369,_r1366,8;prmt.b32 _r1370,_r145,0,0x123U;shr.u32 _r1371,_r1370,8;
+cvt.u64.u32 _d716,_r1371;shl.b64 _d717,_d716,32;cvt.u64.u32 _d718,_r1369;or.b64 _d715,_d717,_d718;st.mmio.relaxed.sys.global.u64 [_d81],_d715;_L241: shl.b64 _d721,_d1091,3;not.b64 _d722,_d721;
+or.b64 _d720,_d61,_d722;atom.release.gpu.global.add.u64 _d719,[_d1096],_d720;mov.b16 _s25,1;mov.pred _p759,-1;mov.b32 _r2180,_r87;mov.b16 _s26,_s25;bra.uni _L207;_L227: ld.b64 _d519,[_d1096+224];
+ld.b32 _r877,[_d1096+232];ld.relaxed.gpu.global.u32 _r864,[_d1081];ld.b32 _r878,[_d1096+248];setp.eq.b32 _p329,_r878,0;setp.ne.b32 _p330,_r864,0;selp.b32 _r879,128,0,_p329;
+selp.b32 _r880,128,_r879,_p330;or.b32 _r881,_r880,_r122;prmt.b32 _r871,_r2096,0,0x123U;prmt.b32 _r872,_r2095,0,0x123U;and.b32 _r882,_r2082,16776960;or.b32 _r883,_r882,18;or.b32 _r884,_r2080,4;
+prmt.b32 _r865,_r883,0,0x123U;prmt.b32 _r866,_r884,0,0x123U;shl.b32 _r867,_r881,24;mov.b32 _r868,0;st.global.v4.u32 [_d73],{_r865,_r866,_r867,_r868};prmt.b32 _r869,_r2098,0,0x123U;
+prmt.b32 _r870,_r2097,0,0x123U;st.global.v4.u32 [_d1075],{_r869,_r870,_r2099,_r868};st.global.v4.u32 [_d1076],{_r871,_r872,_r868,_r868};add.s64 _d518,_d73,48;add.s64 _d520,_d519,_d1082;
+cvt.u32.u64 _r885,_d520;prmt.b32 _r876,_r885,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r886},_d520; }prmt.b32 _r875,_r886,0,0x123U;prmt.b32 _r874,_r877,0,0x123U;mov.b32 _r873,134217728;
+st.global.v4.u32 [_d518],{_r873,_r874,_r875,_r876};_L219: @_p745 bra _L216;bra.uni _L249;_L216: bar.warp.sync _r2179;mov.pred _p763,0;@_p313 bra _L250;neg.s32 _r104,_r102;and.b16 _s13,_s25,_s26;
+setp.ne.b16 _p339,_s13,0;and.b32 _r2083,_r104,31;and.b32 _r2084,_r2181,31;setp.lt.u32 _p739,_r102,2;add.s32 _r2085,_r2181,32;and.b32 _r2086,_r146,1;@_p339 bra _L251;bra.uni _L252;_L251:
+cvt.u64.u32 _d536,_r2181;shl.b64 _d537,_d536,32;cvt.u64.u32 _d75,_r102;mad.lo.s64 _d76,_d75,4294967304,_d537;or.b64 _d539,_d76,1;atom.relaxed.gpu.global.cas.b64 _d538,[_d1096],_d76,_d539;
+setp.eq.b32 _p340,_r2086,0;@_p340 bra _L253;bra.uni _L254;_L253: fence.acq_rel.gpu;bra.uni _L255;_L249: sub.s32 _r911,_r86,_r101;mad.lo.s32 _r124,_r85,_r911,-2;add.s32 _r912,_r2181,_r120;
+add.s32 _r125,_r912,1;shl.b32 _r2176,_r125,8;add.s32 _r126,_r2079,_r84;neg.s32 _r127,_r2168;mov.b32 _r2177,0;bra.uni _L256;_L257: ld.b64 _d533,[_d1096+240];ld.b64 _d534,[_d533];ld.b64 _d535,[_d533+8];
+ld.v2.b32 {_r971,_r972},[_d533+16];ld.b32 _r973,[_d533+24];setp.eq.b32 _p337,_r973,0;selp.b32 _r974,0,128,_p337;or.b32 _r975,_r974,_r128;cvt.u32.u64 _r976,_d535;
+{ .reg .b32 tmp; mov.b64 {tmp,_r977},_d535; }prmt.b32 _r968,_r972,0,0x123U;prmt.b32 _r969,_r977,0,0x123U;prmt.b32 _r970,_r976,0,0x123U;selp.b32 _r978,16,8,_p337;or.b32 _r979,_r978,_r2081;
+cvt.u32.u64 _r980,_d534;{ .reg .b32 tmp; mov.b64 {tmp,_r981},_d534; }or.b32 _r982,_r2080,3;prmt.b32 _r960,_r979,0,0x123U;prmt.b32 _r961,_r982,0,0x123U;shl.b32 _r962,_r975,24;mov.b32 _r963,0;
+st.global.v4.u32 [_d74],{_r960,_r961,_r962,_r963};prmt.b32 _r964,_r981,0,0x123U;prmt.b32 _r965,_r980,0,0x123U;prmt.b32 _r966,_r971,0,0x123U;st.global.v4.u32 [_d1073],{_r964,_r965,_r966,_r963};
+mov.b32 _r967,134217728;st.global.v4.u32 [_d1074],{_r967,_r968,_r969,_r970};_L258: add.s32 _r2177,_r2177,1;add.s32 _r2176,_r2176,256;setp.ne.b32 _p338,_r126,_r2177;@_p338 bra _L256;bra.uni _L216;
+_L256: .pragma "nounroll";add.s32 _r913,_r125,_r2177;setp.eq.b32 _p332,_r124,_r2177;selp.b32 _r128,8,0,_p332;and.b32 _r914,_r913,_r123;mul.wide.u32 _d524,_r914,64;add.s64 _d74,_d78,_d524;
+setp.eq.b32 _p333,_r2079,_r2177;and.pred _p334,_p743,_p333;and.b32 _r2081,_r2176,16776960;add.s64 _d1073,_d74,16;add.s64 _d1074,_d74,32;@_p334 bra _L257;add.s32 _r129,_r127,_r2177;
+setp.eq.b32 _p335,_r129,-2;@_p335 bra _L259;ld.b32 _r926,[_d1096+248];add.s32 _r927,_r129,_r926;add.s32 _r928,_r927,2;ld.b64 _d525,[_d1096+240];mul.wide.u32 _d526,_r928,32;add.s64 _d527,_d525,_d526;
+ld.b64 _d528,[_d527];ld.b64 _d529,[_d527+8];ld.v2.b32 {_r929,_r930},[_d527+16];ld.b32 _r931,[_d527+24];setp.eq.b32 _p336,_r931,0;selp.b32 _r932,0,128,_p336;or.b32 _r933,_r932,_r128;
+cvt.u32.u64 _r934,_d529;{ .reg .b32 tmp; mov.b64 {tmp,_r935},_d529; }prmt.b32 _r923,_r930,0,0x123U;prmt.b32 _r924,_r935,0,0x123U;prmt.b32 _r925,_r934,0,0x123U;selp.b32 _r936,16,8,_p336;
+or.b32 _r937,_r936,_r2081;cvt.u32.u64 _r938,_d528;{ .reg .b32 tmp; mov.b64 {tmp,_r939},_d528; }or.b32 _r940,_r2080,3;prmt.b32 _r915,_r937,0,0x123U;prmt.b32 _r916,_r940,0,0x123U;shl.b32 _r917,_r933,24;
+mov.b32 _r918,0;st.global.v4.u32 [_d74],{_r915,_r916,_r917,_r918};prmt.b32 _r919,_r939,0,0x123U;prmt.b32 _r920,_r938,0,0x123U;prmt.b32 _r921,_r929,0,0x123U;
+st.global.v4.u32 [_d1073],{_r919,_r920,_r921,_r918};mov.b32 _r922,134217728;st.global.v4.u32 [_d1074],{_r922,_r923,_r924,_r925};bra.uni _L258;_L259: ld.b64 _d531,[_d1096+224];
+ld.b32 _r954,[_d1096+232];ld.relaxed.gpu.global.u32 _r941,[_d1081];prmt.b32 _r948,_r2096,0,0x123U;prmt.b32 _r949,_r2095,0,0x123U;or.b32 _r955,_r2081,18;or.b32 _r956,_r2080,4;
+prmt.b32 _r942,_r955,0,0x123U;prmt.b32 _r943,_r956,0,0x123U;shl.b32 _r957,_r128,24;or.b32 _r944,_r957,-2147483648;mov.b32 _r945,0;st.global.v4.u32 [_d74],{_r942,_r943,_r944,_r945};
+prmt.b32 _r946,_r2098,0,0x123U;prmt.b32 _r947,_r2097,0,0x123U;st.global.v4.u32 [_d1073],{_r946,_r947,_r2099,_r945};st.global.v4.u32 [_d1074],{_r948,_r949,_r945,_r945};add.s64 _d530,_d74,48;
+add.s64 _d532,_d531,_d1082;cvt.u32.u64 _r958,_d532;prmt.b32 _r953,_r958,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r959},_d532; }prmt.b32 _r952,_r959,0,0x123U;prmt.b32 _r951,_r954,0,0x123U;
+mov.b32 _r950,134217728;st.global.v4.u32 [_d530],{_r950,_r951,_r952,_r953};bra.uni _L258;_L252: setp.ne.b32 _p345,_r2086,0;not.pred _p346,_p345;@_p346 bra _L260;bra.uni _L261;_L260: fence.acq_rel.gpu;
+bra.uni _L262;_L254: fence.acq_rel.sys;_L255: setp.ne.b64 _p341,_d538,_d76;@_p341 bra _L262;mov.b32 _r983,-1;shr.u32 _r984,_r983,_r2083;cvt.u64.u32 _d543,_r984;shl.b64 _d544,_d543,_r2084;
+shr.u64 _d549,_d544,32;add.s32 _r985,_r144,-1;and.b32 _r986,_r2181,_r985;shr.u32 _r987,_r986,5;mul.wide.u32 _d545,_r987,8;add.s64 _d541,_d79,_d545;and.b64 _d542,_d544,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d540,[_d541],_d542;setp.eq.b64 _p342,_d549,0;or.pred _p343,_p739,_p342;@_p343 bra _L263;and.b32 _r988,_r2085,_r985;shr.u32 _r989,_r988,5;mul.wide.u32 _d546,_r989,8;
+add.s64 _d548,_d79,_d546;atom.relaxed.gpu.global.xor.b64 _d547,[_d548],_d549;_L263: { .reg .b32 tmp; mov.b64 {tmp,_r991},_d76; }and.b32 _r992,_r991,65535;prmt.b32 _r990,_r992,0,0x123U;
+st.relaxed.sys.global.u32 [_d80],_r990;setp.eq.b64 _p344,_d81,0;@_p344 bra _L264;@_p340 bra _L265;bra.uni _L266;_L265: fence.acq_rel.gpu;bra.uni _L267;_L248: ld.b64 _d588,[_d1096+224];
+ld.b32 _r1060,[_d1096+232];ld.relaxed.gpu.global.u32 _r1047,[_d1081];ld.b32 _r1061,[_d1096+248];setp.eq.b32 _p366,_r1061,0;setp.ne.b32 _p367,_r1047,0;selp.b32 _r1062,128,0,_p366;
+selp.b32 _r1063,128,_r1062,_p367;or.b32 _r1064,_r1063,_r107;prmt.b32 _r1054,_r2096,0,0x123U;prmt.b32 _r1055,_r2095,0,0x123U;and.b32 _r1065,_r2088,16776960;or.b32 _r1066,_r1065,18;
+shl.b32 _r1067,_r145,8;or.b32 _r1068,_r1067,4;prmt.b32 _r1048,_r1066,0,0x123U;prmt.b32 _r1049,_r1068,0,0x123U;shl.b32 _r1050,_r1064,24;mov.b32 _r1051,0;
+st.global.v4.u32 [_d68],{_r1048,_r1049,_r1050,_r1051};prmt.b32 _r1052,_r2098,0,0x123U;prmt.b32 _r1053,_r2097,0,0x123U;st.global.v4.u32 [_d1079],{_r1052,_r1053,_r2099,_r1051};
+st.global.v4.u32 [_d1080],{_r1054,_r1055,_r1051,_r1051};add.s64 _d587,_d68,48;add.s64 _d589,_d588,_d1082;cvt.u32.u64 _r1069,_d589;prmt.b32 _r1059,_r1069,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1070},_d589; }prmt.b32 _r1058,_r1070,0,0x123U;prmt.b32 _r1057,_r1060,0,0x123U;mov.b32 _r1056,134217728;st.global.v4.u32 [_d587],{_r1056,_r1057,_r1058,_r1059};_L225:
+@_p745 bra _L222;bra.uni _L268;_L222: mov.b32 _r2179,-1;bar.warp.sync _r2179;mov.pred _p763,0;@_p351 bra _L269;and.b16 _s14,_s25,_s26;setp.ne.b16 _p376,_s14,0;and.b32 _r2089,_r2181,31;
+setp.eq.b32 _p740,_r99,0;add.s32 _r2090,_r2181,32;@_p376 bra _L270;bra.uni _L271;_L270: cvt.u64.u32 _d605,_r2181;shl.b64 _d606,_d605,32;cvt.u64.u32 _d70,_r99;mad.lo.s64 _d71,_d70,4294967304,_d606;
+or.b64 _d608,_d71,1;atom.relaxed.gpu.global.cas.b64 _d607,[_d1096],_d71,_d608;and.b32 _r117,_r146,1;setp.eq.b32 _p377,_r117,0;@_p377 bra _L272;bra.uni _L273;_L272: fence.acq_rel.gpu;bra.uni _L274;
+_L268: sub.s32 _r1096,32,_r98;mad.lo.s32 _r110,_r85,_r1096,-2;add.s32 _r1097,_r2181,_r105;add.s32 _r111,_r1097,1;shl.b32 _r2173,_r111,8;add.s32 _r112,_r2168,-1;add.s32 _r113,_r112,_r84;
+neg.s32 _r114,_r2168;mov.b32 _r2174,0;bra.uni _L275;_L276: ld.b64 _d602,[_d1096+240];ld.b64 _d603,[_d602];ld.b64 _d604,[_d602+8];ld.v2.b32 {_r1158,_r1159},[_d602+16];ld.b32 _r1160,[_d602+24];
+setp.eq.b32 _p374,_r1160,0;selp.b32 _r1161,0,128,_p374;or.b32 _r1162,_r1161,_r115;cvt.u32.u64 _r1163,_d604;{ .reg .b32 tmp; mov.b64 {tmp,_r1164},_d604; }prmt.b32 _r1155,_r1159,0,0x123U;
+prmt.b32 _r1156,_r1164,0,0x123U;prmt.b32 _r1157,_r1163,0,0x123U;selp.b32 _r1165,16,8,_p374;or.b32 _r1166,_r1165,_r2087;cvt.u32.u64 _r1167,_d603;{ .reg .b32 tmp; mov.b64 {tmp,_r1168},_d603; }
+shl.b32 _r1169,_r145,8;or.b32 _r1170,_r1169,3;prmt.b32 _r1147,_r1166,0,0x123U;prmt.b32 _r1148,_r1170,0,0x123U;shl.b32 _r1149,_r1162,24;mov.b32 _r1150,0;
+st.global.v4.u32 [_d69],{_r1147,_r1148,_r1149,_r1150};prmt.b32 _r1151,_r1168,0,0x123U;prmt.b32 _r1152,_r1167,0,0x123U;prmt.b32 _r1153,_r1158,0,0x123U;
+st.global.v4.u32 [_d1077],{_r1151,_r1152,_r1153,_r1150};mov.b32 _r1154,134217728;st.global.v4.u32 [_d1078],{_r1154,_r1155,_r1156,_r1157};_L277: add.s32 _r2174,_r2174,1;add.s32 _r2173,_r2173,256;
+setp.ne.b32 _p375,_r113,_r2174;@_p375 bra _L275;bra.uni _L222;_L275: .pragma "nounroll";add.s32 _r1098,_r111,_r2174;setp.eq.b32 _p369,_r110,_r2174;selp.b32 _r115,8,0,_p369;and.b32 _r1099,_r1098,_r108;
+mul.wide.u32 _d593,_r1099,64;add.s64 _d69,_d78,_d593;setp.eq.b32 _p370,_r112,_r2174;and.pred _p371,_p743,_p370;and.b32 _r2087,_r2173,16776960;add.s64 _d1077,_d69,16;add.s64 _d1078,_d69,32;
+@_p371 bra _L276;add.s32 _r116,_r114,_r2174;setp.eq.b32 _p372,_r116,-2;@_p372 bra _L278;ld.b32 _r1111,[_d1096+248];add.s32 _r1112,_r116,_r1111;add.s32 _r1113,_r1112,2;ld.b64 _d594,[_d1096+240];
+mul.wide.u32 _d595,_r1113,32;add.s64 _d596,_d594,_d595;ld.b64 _d597,[_d596];ld.b64 _d598,[_d596+8];ld.v2.b32 {_r1114,_r1115},[_d596+16];ld.b32 _r1116,[_d596+24];setp.eq.b32 _p373,_r1116,0;
+selp.b32 _r1117,0,128,_p373;or.b32 _r1118,_r1117,_r115;cvt.u32.u64 _r1119,_d598;{ .reg .b32 tmp; mov.b64 {tmp,_r1120},_d598; }prmt.b32 _r1108,_r1115,0,0x123U;prmt.b32 _r1109,_r1120,0,0x123U;
+prmt.b32 _r1110,_r1119,0,0x123U;selp.b32 _r1121,16,8,_p373;or.b32 _r1122,_r1121,_r2087;cvt.u32.u64 _r1123,_d597;{ .reg .b32 tmp; mov.b64 {tmp,_r1124},_d597; }shl.b32 _r1125,_r145,8;
+or.b32 _r1126,_r1125,3;prmt.b32 _r1100,_r1122,0,0x123U;prmt.b32 _r1101,_r1126,0,0x123U;shl.b32 _r1102,_r1118,24;mov.b32 _r1103,0;st.global.v4.u32 [_d69],{_r1100,_r1101,_r1102,_r1103};
+prmt.b32 _r1104,_r1124,0,0x123U;prmt.b32 _r1105,_r1123,0,0x123U;prmt.b32 _r1106,_r1114,0,0x123U;st.global.v4.u32 [_d1077],{_r1104,_r1105,_r1106,_r1103};mov.b32 _r1107,134217728;
+st.global.v4.u32 [_d1078],{_r1107,_r1108,_r1109,_r1110};bra.uni _L277;_L278: ld.b64 _d600,[_d1096+224];ld.b32 _r1140,[_d1096+232];ld.relaxed.gpu.global.u32 _r1127,[_d1081];
+prmt.b32 _r1134,_r2096,0,0x123U;prmt.b32 _r1135,_r2095,0,0x123U;or.b32 _r1141,_r2087,18;shl.b32 _r1142,_r145,8;or.b32 _r1143,_r1142,4;prmt.b32 _r1128,_r1141,0,0x123U;prmt.b32 _r1129,_r1143,0,0x123U;
+shl.b32 _r1144,_r115,24;or.b32 _r1130,_r1144,-2147483648;mov.b32 _r1131,0;st.global.v4.u32 [_d69],{_r1128,_r1129,_r1130,_r1131};prmt.b32 _r1132,_r2098,0,0x123U;prmt.b32 _r1133,_r2097,0,0x123U;
+st.global.v4.u32 [_d1077],{_r1132,_r1133,_r2099,_r1131};st.global.v4.u32 [_d1078],{_r1134,_r1135,_r1131,_r1131};add.s64 _d599,_d69,48;add.s64 _d601,_d600,_d1082;cvt.u32.u64 _r1145,_d601;
+prmt.b32 _r1139,_r1145,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1146},_d601; }prmt.b32 _r1138,_r1146,0,0x123U;prmt.b32 _r1137,_r1140,0,0x123U;mov.b32 _r1136,134217728;
+st.global.v4.u32 [_d599],{_r1136,_r1137,_r1138,_r1139};bra.uni _L277;_L271: and.b32 _r1183,_r146,1;setp.ne.b32 _p382,_r1183,0;not.pred _p383,_p382;@_p383 bra _L279;bra.uni _L280;_L279:
+fence.acq_rel.gpu;bra.uni _L281;_L261: fence.acq_rel.sys;_L262: mov.b32 _r997,-1;shr.u32 _r998,_r997,_r2083;cvt.u64.u32 _d562,_r998;shl.b64 _d77,_d562,_r2084;shr.u64 _d563,_d77,32;
+add.s32 _r999,_r144,-1;and.b32 _r1000,_r2181,_r999;shr.u32 _r1001,_r1000,5;mul.wide.u32 _d564,_r1001,8;add.s64 _d560,_d79,_d564;and.b64 _d561,_d77,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d559,[_d560],_d561;setp.eq.b64 _p347,_d563,0;or.pred _p348,_p739,_p347;and.b32 _r1002,_r2085,_r999;shr.u32 _r1003,_r1002,5;mul.wide.u32 _d565,_r1003,8;
+add.s64 _d573,_d79,_d565;mov.b32 _r2178,0;@_p348 bra _L282;atom.relaxed.gpu.global.xor.b64 _d566,[_d573],_d563;{ .reg .b32 tmp; mov.b64 {tmp,_r2178},_d566; }_L282: shr.u64 _d567,_d559,32;
+and.b64 _d568,_d567,_d77;setp.ne.b64 _p349,_d568,0;@_p349 bra _L283;bra.uni _L284;_L283: shl.b64 _d569,_d568,32;not.b64 _d571,_d569;atom.relaxed.gpu.global.and.b64 _d570,[_d560],_d571;_L284:
+cvt.u32.u64 _r1004,_d563;and.b32 _r131,_r2178,_r1004;setp.eq.b32 _p350,_r131,0;@_p350 bra _L285;cvt.u64.u32 _d575,_r131;shl.b64 _d576,_d575,32;not.b64 _d574,_d576;
+atom.relaxed.gpu.global.and.b64 _d572,[_d573],_d574;_L285: cvt.u32.u64 _r130,_d568;or.b32 _r1005,_r131,_r130;or.b32 _r1006,_r1005,_r825;setp.ne.b32 _p763,_r1006,0;bra.uni _L250;_L273:
+fence.acq_rel.sys;_L274: setp.ne.b64 _p378,_d607,_d71;@_p378 bra _L281;mov.b64 _d612,4294967295;shl.b64 _d613,_d612,_r2089;shr.u64 _d618,_d613,32;add.s32 _r1171,_r144,-1;and.b32 _r1172,_r2181,_r1171;
+shr.u32 _r1173,_r1172,5;mul.wide.u32 _d614,_r1173,8;add.s64 _d610,_d79,_d614;and.b64 _d611,_d613,4294967295;atom.relaxed.gpu.global.xor.b64 _d609,[_d610],_d611;setp.eq.b64 _p379,_d618,0;
+or.pred _p380,_p740,_p379;@_p380 bra _L286;and.b32 _r1174,_r2090,_r1171;shr.u32 _r1175,_r1174,5;mul.wide.u32 _d615,_r1175,8;add.s64 _d617,_d79,_d615;
+atom.relaxed.gpu.global.xor.b64 _d616,[_d617],_d618;_L286: { .reg .b32 tmp; mov.b64 {tmp,_r1177},_d71; }and.b32 _r1178,_r1177,65535;prmt.b32 _r1176,_r1178,0,0x123U;
+st.relaxed.sys.global.u32 [_d80],_r1176;setp.eq.b64 _p381,_d81,0;@_p381 bra _L287;@_p377 bra _L288;bra.uni _L289;_L288: fence.acq_rel.gpu;bra.uni _L290;_L280: fence.acq_rel.sys;_L281:
+mov.b64 _d631,4294967295;shl.b64 _d72,_d631,_r2089;shr.u64 _d632,_d72,32;add.s32 _r1184,_r144,-1;and.b32 _r1185,_r2181,_r1184;shr.u32 _r1186,_r1185,5;mul.wide.u32 _d633,_r1186,8;
+add.s64 _d629,_d79,_d633;and.b64 _d630,_d72,4294967295;atom.relaxed.gpu.global.xor.b64 _d628,[_d629],_d630;setp.eq.b64 _p384,_d632,0;or.pred _p385,_p740,_p384;and.b32 _r1187,_r2090,_r1184;
+shr.u32 _r1188,_r1187,5;mul.wide.u32 _d634,_r1188,8;add.s64 _d642,_d79,_d634;mov.b32 _r2175,0;@_p385 bra _L291;atom.relaxed.gpu.global.xor.b64 _d635,[_d642],_d632;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2175},_d635; }_L291: shr.u64 _d636,_d628,32;and.b64 _d637,_d636,_d72;setp.ne.b64 _p386,_d637,0;@_p386 bra _L292;bra.uni _L293;_L292: shl.b64 _d638,_d637,32;
+not.b64 _d640,_d638;atom.relaxed.gpu.global.and.b64 _d639,[_d629],_d640;_L293: cvt.u32.u64 _r1189,_d632;and.b32 _r119,_r2175,_r1189;setp.eq.b32 _p387,_r119,0;@_p387 bra _L294;cvt.u64.u32 _d644,_r119;
+shl.b64 _d645,_d644,32;not.b64 _d643,_d645;atom.relaxed.gpu.global.and.b64 _d641,[_d642],_d643;_L294: cvt.u32.u64 _r118,_d637;or.b32 _r1190,_r119,_r118;or.b32 _r1191,_r1190,_r1009;
+setp.ne.b32 _p763,_r1191,0;bra.uni _L269;_L266: fence.acq_rel.sys;_L267: shr.u32 _r993,_r990,8;prmt.b32 _r994,_r145,0,0x123U;shr.u32 _r995,_r994,8;cvt.u64.u32 _d551,_r995;shl.b64 _d552,_d551,32;
+cvt.u64.u32 _d553,_r993;or.b64 _d550,_d552,_d553;st.mmio.relaxed.sys.global.u64 [_d81],_d550;_L264: shl.b64 _d556,_d75,3;not.b64 _d557,_d556;mov.u32 _r996,%%lanemask_lt; shr.u32 _r996,_r996,31;
+cvt.u64.u32 _d558,_r996;or.b64 _d555,_d558,_d557;atom.release.gpu.global.add.u64 _d554,[_d1096],_d555;_L250: add.s32 _r1007,_r120,_r85;add.s32 _r2180,_r1007,_r2181;mov.pred _p759,-1;bra.uni _L207;
+_L289: fence.acq_rel.sys;_L290: shr.u32 _r1179,_r1176,8;prmt.b32 _r1180,_r145,0,0x123U;shr.u32 _r1181,_r1180,8;cvt.u64.u32 _d620,_r1181;shl.b64 _d621,_d620,32;cvt.u64.u32 _d622,_r1179;
+or.b64 _d619,_d621,_d622;st.mmio.relaxed.sys.global.u64 [_d81],_d619;_L287: shl.b64 _d625,_d70,3;not.b64 _d626,_d625;mov.u32 _r1182,%%lanemask_lt; shr.u32 _r1182,_r1182,31;cvt.u64.u32 _d627,_r1182;
+or.b64 _d624,_d627,_d626;atom.release.gpu.global.add.u64 _d623,[_d1096],_d624;_L269: add.s32 _r1192,_r105,_r85;add.s32 _r2180,_r1192,_r2181;mov.pred _p759,-1;_L207: mov.b32 _r2210,0;
+add.s64 _d1087,_d1096,536;@_p759 bra _L295;popc.b32 _r1374,_r2179;mul.lo.s32 _r132,_r1374,_r85;mov.u32 _r1372,%%lanemask_lt;and.b32 _r133,_r1372,_r2179;popc.b32 _r1375,_r133;
+mul.lo.s32 _r134,_r1375,_r85;add.s32 _r1376,_r2181,_r134;add.s32 _r2180,_r1376,_r85;sub.s32 _r135,-2,_r134;add.s32 _r136,_r1376,1;shl.b32 _r137,_r136,8;add.s32 _r138,_r2168,-1;
+add.s32 _r139,_r138,_r84;neg.s32 _r140,_r2168;mov.b32 _r1373,0;mov.pred _p763,0;mov.pred _p760,_p763;mov.b32 _r141,_r1373;bra.uni _L296;_L297: bar.warp.sync _r2179;@_p418 bra _L298;_L299:
+add.s32 _r141,_r143,_r141;setp.eq.b32 _p565,_r141,_r132;@_p565 bra _L300;_L296: .pragma "nounroll";sub.s32 _r1377,_r132,_r141;min.u32 _r142,_r144,_r1377;min.u32 _r143,_r142,32;
+setp.eq.b32 _p418,_r133,0;mov.b32 _r2182,_r1373;@_p418 bra _L301;bra.uni _L302;_L301: setp.lt.u64 _p419,_d1114,4294967296;cvt.u32.u64 _r1378,_d1114;sub.s32 _r1379,_r2181,_r144;
+add.s32 _r1380,_r1379,_r141;add.s32 _r148,_r1380,_r143;sub.s32 _r1381,_r1378,_r148;setp.gt.s32 _p420,_r1381,-1;and.pred _p421,_p419,_p420;mov.b32 _r2182,_r1373;@_p421 bra _L302;mov.b32 _r2184,0;
+mov.b64 _d1115,100000;_L303: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d723,[_d1096];cvt.u32.u64 _r1382,_d723;shr.u32 _r1383,_r1382,3;setp.ne.b32 _p422,_r1383,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1384},_d723; }sub.s32 _r1385,_r1384,_r1383;and.b32 _r1386,_r1385,31;setp.eq.b32 _p423,_r1386,0;selp.b32 _r1387,-31,0,_p423;selp.b32 _r1388,_r1387,0,_p422;
+add.s32 _r1389,_r148,_r1383;sub.s32 _r1390,_r1384,_r1389;add.s32 _r1391,_r1390,_r1388;setp.gt.s32 _p424,_r1391,-1;mov.b32 _r2197,26;@_p424 bra _L304;ld.b64 _d82,[_d1096+136];
+ld.v2.b64 {_d83,_d84},[_d1096+144];ld.v4.b32 {_r149,_r150,_r151,_r1392},[_d1096+160];mov.b64 _d725,2;atom.release.gpu.global.or.b64 _d724,[_d1096],_d725;and.b64 _d726,_d724,2;
+setp.ne.b64 _p425,_d726,0;@_p425 bra _L304;and.b64 _d727,_d724,1;setp.ne.b64 _p426,_d727,0;not.pred _p427,_p426;@_p427 bra _L305;mov.u64 _d1116,%%globaltimer;ld.relaxed.gpu.global.u64 _d728,[_d1096];
+and.b64 _d729,_d728,1;setp.ne.b64 _p428,_d729,0;not.pred _p429,_p428;@_p429 bra _L305;bra.uni _L306;_L305: mov.b64 _d741,3;atom.acquire.gpu.global.xor.b64 _d740,[_d1096],_d741;
+{ .reg .b32 tmp; mov.b64 {tmp,_r152},_d740; }cvt.u32.u64 _r1395,_d740;shr.u32 _r1396,_r1395,3;sub.s32 _r153,_r152,_r1396;shr.u64 _d742,_d740,2;and.b64 _d743,_d742,1;setp.ne.b64 _p440,_d743,0;
+setp.eq.b32 _p441,_r1396,0;or.pred _p442,_p440,_p441;mov.b32 _r2190,_r153;@_p442 bra _L307;bra.uni _L308;_L307: setp.eq.b32 _p473,_r2190,_r153;@_p473 bra _L309;and.b32 _r173,_r151,1;
+setp.eq.b32 _p474,_r173,0;@_p474 bra _L310;bra.uni _L311;_L310: fence.acq_rel.gpu;bra.uni _L312;_L313: setp.eq.b32 _p471,_r2187,0;@_p471 bra _L307;add.s32 _r2190,_r2187,_r2190;
+sub.s32 _r2188,_r2190,_r152;_L314: setp.lt.s32 _p472,_r2188,0;@_p472 bra _L308;bra.uni _L307;_L308: .pragma "nounroll";add.s32 _r155,_r149,-1;and.b32 _r1397,_r2190,_r155;shr.u32 _r1398,_r1397,5;
+mul.wide.u32 _d760,_r1398,8;add.s64 _d745,_d82,_d760;ld.relaxed.gpu.global.u64 _d744,[_d745];add.s32 _r1399,_r2190,32;and.b32 _r1400,_r1399,_r155;shr.u32 _r1401,_r1400,5;mul.wide.u32 _d761,_r1401,8;
+add.s64 _d747,_d82,_d761;ld.relaxed.gpu.global.u64 _d746,[_d747];add.s32 _r1402,_r2190,64;and.b32 _r1403,_r1402,_r155;shr.u32 _r1404,_r1403,5;mul.wide.u32 _d762,_r1404,8;add.s64 _d749,_d82,_d762;
+ld.relaxed.gpu.global.u64 _d748,[_d749];add.s32 _r1405,_r2190,96;and.b32 _r1406,_r1405,_r155;shr.u32 _r1407,_r1406,5;mul.wide.u32 _d763,_r1407,8;add.s64 _d751,_d82,_d763;
+ld.relaxed.gpu.global.u64 _d750,[_d751];add.s32 _r1408,_r2190,128;and.b32 _r1409,_r1408,_r155;shr.u32 _r1410,_r1409,5;mul.wide.u32 _d764,_r1410,8;add.s64 _d753,_d82,_d764;
+ld.relaxed.gpu.global.u64 _d752,[_d753];add.s32 _r1411,_r2190,160;and.b32 _r1412,_r1411,_r155;shr.u32 _r1413,_r1412,5;mul.wide.u32 _d765,_r1413,8;add.s64 _d755,_d82,_d765;
+ld.relaxed.gpu.global.u64 _d754,[_d755];add.s32 _r1414,_r2190,192;and.b32 _r1415,_r1414,_r155;shr.u32 _r1416,_r1415,5;mul.wide.u32 _d766,_r1416,8;add.s64 _d757,_d82,_d766;
+ld.relaxed.gpu.global.u64 _d756,[_d757];add.s32 _r1417,_r2190,224;and.b32 _r1418,_r1417,_r155;shr.u32 _r1419,_r1418,5;mul.wide.u32 _d767,_r1419,8;add.s64 _d759,_d82,_d767;
+ld.relaxed.gpu.global.u64 _d758,[_d759];cvt.u32.u64 _r1420,_d744;max.u32 _r163,_r149,32;and.b32 _r1421,_r2190,_r163;setp.ne.b32 _p443,_r1421,0;selp.b32 _r1422,-1,0,_p443;xor.b32 _r1423,_r1420,_r1422;
+and.b32 _r1424,_r2190,31;shr.u32 _r1425,_r1423,_r1424;not.b32 _r164,_r1425;setp.eq.b32 _p444,_r164,0;mov.b32 _r2186,32;@_p444 bra _L315;add.s32 _r1426,_r164,-1;not.b32 _r1427,_r164;
+and.b32 _r1428,_r1427,_r1426;popc.b32 _r2186,_r1428;_L315: and.b32 _r162,_r2190,-32;add.s32 _r2190,_r2186,_r2190;sub.s32 _r1429,_r2190,_r162;add.s32 _r1430,_r1429,-32;setp.lt.s32 _p445,_r1430,0;
+@_p445 bra _L316;cvt.u32.u64 _r1431,_d746;and.b32 _r1432,_r2190,_r163;setp.ne.b32 _p446,_r1432,0;selp.b32 _r1433,-1,0,_p446;xor.b32 _r1434,_r1431,_r1433;and.b32 _r1435,_r2190,31;
+shr.u32 _r1436,_r1434,_r1435;not.b32 _r166,_r1436;setp.eq.b32 _p447,_r166,0;mov.b32 _r2189,32;@_p447 bra _L317;add.s32 _r1437,_r166,-1;not.b32 _r1438,_r166;and.b32 _r1439,_r1438,_r1437;
+popc.b32 _r2189,_r1439;_L317: add.s32 _r2190,_r2189,_r2190;_L316: sub.s32 _r1440,_r2190,_r162;add.s32 _r1441,_r1440,-64;setp.lt.s32 _p448,_r1441,0;@_p448 bra _L318;cvt.u32.u64 _r156,_d748;
+and.b32 _r1442,_r2190,_r163;setp.ne.b32 _p449,_r1442,0;selp.b32 _r1443,-1,0,_p449;xor.b32 _r1444,_r156,_r1443;and.b32 _r1445,_r2190,31;shr.u32 _r1446,_r1444,_r1445;not.b32 _r167,_r1446;
+setp.eq.b32 _p450,_r167,0;mov.b32 _r2191,32;@_p450 bra _L319;add.s32 _r1447,_r167,-1;not.b32 _r1448,_r167;and.b32 _r1449,_r1448,_r1447;popc.b32 _r2191,_r1449;_L319: add.s32 _r2190,_r2191,_r2190;_L318:
+sub.s32 _r1450,_r2190,_r162;add.s32 _r1451,_r1450,-96;setp.lt.s32 _p451,_r1451,0;@_p451 bra _L320;cvt.u32.u64 _r157,_d750;and.b32 _r1452,_r2190,_r163;setp.ne.b32 _p452,_r1452,0;
+selp.b32 _r1453,-1,0,_p452;xor.b32 _r1454,_r157,_r1453;and.b32 _r1455,_r2190,31;shr.u32 _r1456,_r1454,_r1455;not.b32 _r168,_r1456;setp.eq.b32 _p453,_r168,0;mov.b32 _r2192,32;@_p453 bra _L321;
+add.s32 _r1457,_r168,-1;not.b32 _r1458,_r168;and.b32 _r1459,_r1458,_r1457;popc.b32 _r2192,_r1459;_L321: add.s32 _r2190,_r2192,_r2190;_L320: sub.s32 _r1460,_r2190,_r162;add.s32 _r1461,_r1460,-128;
+setp.lt.s32 _p454,_r1461,0;@_p454 bra _L322;cvt.u32.u64 _r158,_d752;and.b32 _r1462,_r2190,_r163;setp.ne.b32 _p455,_r1462,0;selp.b32 _r1463,-1,0,_p455;xor.b32 _r1464,_r158,_r1463;
+and.b32 _r1465,_r2190,31;shr.u32 _r1466,_r1464,_r1465;not.b32 _r169,_r1466;setp.eq.b32 _p456,_r169,0;mov.b32 _r2193,32;@_p456 bra _L323;add.s32 _r1467,_r169,-1;not.b32 _r1468,_r169;
+and.b32 _r1469,_r1468,_r1467;popc.b32 _r2193,_r1469;_L323: add.s32 _r2190,_r2193,_r2190;_L322: sub.s32 _r1470,_r2190,_r162;add.s32 _r1471,_r1470,-160;setp.lt.s32 _p457,_r1471,0;@_p457 bra _L324;
+cvt.u32.u64 _r159,_d754;and.b32 _r1472,_r2190,_r163;setp.ne.b32 _p458,_r1472,0;selp.b32 _r1473,-1,0,_p458;xor.b32 _r1474,_r159,_r1473;and.b32 _r1475,_r2190,31;shr.u32 _r1476,_r1474,_r1475;
+not.b32 _r170,_r1476;setp.eq.b32 _p459,_r170,0;mov.b32 _r2194,32;@_p459 bra _L325;add.s32 _r1477,_r170,-1;not.b32 _r1478,_r170;and.b32 _r1479,_r1478,_r1477;popc.b32 _r2194,_r1479;_L325:
+add.s32 _r2190,_r2194,_r2190;_L324: sub.s32 _r1480,_r2190,_r162;add.s32 _r1481,_r1480,-192;setp.lt.s32 _p460,_r1481,0;@_p460 bra _L326;cvt.u32.u64 _r160,_d756;and.b32 _r1482,_r2190,_r163;
+setp.ne.b32 _p461,_r1482,0;selp.b32 _r1483,-1,0,_p461;xor.b32 _r1484,_r160,_r1483;and.b32 _r1485,_r2190,31;shr.u32 _r1486,_r1484,_r1485;not.b32 _r171,_r1486;setp.eq.b32 _p462,_r171,0;
+mov.b32 _r2195,32;@_p462 bra _L327;add.s32 _r1487,_r171,-1;not.b32 _r1488,_r171;and.b32 _r1489,_r1488,_r1487;popc.b32 _r2195,_r1489;_L327: add.s32 _r2190,_r2195,_r2190;_L326:
+sub.s32 _r1490,_r2190,_r162;add.s32 _r1491,_r1490,-224;setp.lt.s32 _p463,_r1491,0;@_p463 bra _L328;cvt.u32.u64 _r161,_d758;and.b32 _r1492,_r2190,_r163;setp.ne.b32 _p464,_r1492,0;
+selp.b32 _r1493,-1,0,_p464;xor.b32 _r1494,_r161,_r1493;and.b32 _r1495,_r2190,31;shr.u32 _r1496,_r1494,_r1495;not.b32 _r172,_r1496;setp.eq.b32 _p465,_r172,0;mov.b32 _r2196,32;@_p465 bra _L329;
+add.s32 _r1497,_r172,-1;not.b32 _r1498,_r172;and.b32 _r1499,_r1498,_r1497;popc.b32 _r2196,_r1499;_L329: add.s32 _r2190,_r2196,_r2190;_L328: add.s32 _r1500,_r162,256;setp.ne.b32 _p466,_r2190,_r1500;
+sub.s32 _r2188,_r2190,_r152;setp.lt.s32 _p467,_r2188,0;and.pred _p468,_p466,_p467;@_p468 bra _L330;bra.uni _L314;_L330: and.b32 _r1501,_r2190,31;or.b32 _r1502,_r1501,32;mov.b64 _d771,1;
+shl.b64 _d770,_d771,_r1502;and.b32 _r1503,_r2190,_r155;shr.u32 _r1504,_r1503,5;mul.wide.u32 _d772,_r1504,8;add.s64 _d769,_d82,_d772;atom.relaxed.gpu.global.or.b64 _d768,[_d769],_d770;
+and.b32 _r1505,_r2190,_r163;setp.ne.b32 _p469,_r1505,0;cvt.u32.u64 _r1506,_d768;selp.b32 _r1507,-1,0,_p469;xor.b32 _r1508,_r1506,_r1507;shr.u32 _r1509,_r1508,_r1501;not.b32 _r165,_r1509;
+setp.eq.b32 _p470,_r165,0;mov.b32 _r2187,32;@_p470 bra _L313;add.s32 _r1510,_r165,-1;not.b32 _r1511,_r165;and.b32 _r1512,_r1511,_r1510;popc.b32 _r2187,_r1512;bra.uni _L313;_L306: mov.b32 _r2185,0;
+bra.uni _L331;_L332: ld.relaxed.gpu.global.u64 _d735,[_d1096];and.b64 _d736,_d735,1;setp.ne.b64 _p433,_d736,0;not.pred _p434,_p433;@_p434 bra _L305;_L331: .pragma "nounroll";
+mov.u64 _d85,%%globaltimer;sub.s64 _d86,_d85,_d1116;ld.b64 _d730,[_d1096+192];ld.b64 _d731,[_d730];shr.u64 _d732,_d731,3;setp.le.u64 _p430,_d86,_d732;@_p430 bra _L333;add.s32 _r2185,_r2185,1;
+setp.eq.b32 _p431,_r2185,8;mov.b64 _d1116,_d85;@_p431 bra _L334;_L333: setp.gt.u64 _p432,_d86,32000;@_p432 bra _L335;bra.uni _L332;_L335: shr.u64 _d733,_d86,7;min.u64 _d734,_d733,4000;
+cvt.u32.u64 _r1393,_d734;nanosleep.u32 _r1393;bra.uni _L332;_L311: fence.acq_rel.sys;_L312: and.b32 _r1514,_r2190,65535;prmt.b32 _r1513,_r1514,0,0x123U;st.relaxed.sys.global.u32 [_d83],_r1513;
+setp.eq.b64 _p475,_d84,0;@_p475 bra _L309;@_p474 bra _L336;bra.uni _L337;_L336: fence.acq_rel.gpu;bra.uni _L338;_L337: fence.acq_rel.sys;_L338: shr.u32 _r1515,_r1513,8;prmt.b32 _r1516,_r150,0,0x123U;
+shr.u32 _r1517,_r1516,8;cvt.u64.u32 _d774,_r1517;shl.b64 _d775,_d774,32;cvt.u64.u32 _d776,_r1515;or.b64 _d773,_d775,_d776;st.mmio.relaxed.sys.global.u64 [_d84],_d773;_L309: sub.s32 _r1519,_r2190,_r153;
+mul.wide.u32 _d779,_r1519,8;not.b64 _d780,_d779;mov.u32 _r1518,%%lanemask_lt; shr.u32 _r1518,_r1518,31;cvt.u64.u32 _d781,_r1518;or.b64 _d778,_d781,_d780;
+atom.release.gpu.global.add.u64 _d777,[_d1096],_d778;_L304: mov.u64 _d782,%%globaltimer;ld.b64 _d89,[_d1096+192];mov.pred _p761,0;_L339: .pragma "nounroll";setp.ne.b32 _p476,_r2197,26;
+mov.b32 _r2200,_r2197;@_p476 bra _L340;ld.acquire.gpu.global.u64 _d1120,[_d52];setp.gt.u64 _p477,_d1120,4294967295;cvt.u32.u64 _r1520,_d1120;sub.s32 _r2198,_r1520,_r148;setp.gt.s32 _p478,_r2198,-1;
+or.pred _p479,_p477,_p478;@_p479 bra _L341;ld.b32 _r1521,[_d1096+168];and.b32 _r174,_r1521,1;setp.eq.b32 _p480,_r174,0;@_p480 bra _L342;bra.uni _L343;_L342: ld.b64 _d90,[_d1096+176];
+add.s64 _d783,_d90,60;ld.acquire.sys.global.u32 _r1525,[_d783];prmt.b32 _r175,_r1525,0,0x123U;and.b32 _r1526,_r175,240;setp.ne.b32 _p483,_r1526,208;@_p483 bra _L344;add.s64 _d788,_d90,52;
+ld.relaxed.sys.global.u32 _r1528,[_d788];ld.b64 _d91,[_d1096+264];setp.eq.b64 _p485,_d91,0;@_p485 bra _L345;ld.acquire.sys.global.u32 _r1530,[_d91];setp.ne.b32 _p486,_r1530,0;
+mov.b64 _d1118,34359738368;@_p486 bra _L346;_L345: shr.u32 _r1529,_r1528,24;cvt.u16.u32 _s3,_r1529;add.s16 _s18,_s3,-18;setp.lt.u16 _p487,_s18,2;@_p487 bra _L347;mov.b64 _d1118,34359738368;
+setp.eq.b16 _p488,_s3,240;@_p488 bra _L346;setp.ne.b16 _p489,_s3,21;@_p489 bra _L348;bra.uni _L346;_L348: mov.b64 _d1118,30064771072;bra.uni _L346;_L343: ld.relaxed.gpu.global.u32 _r1522,[_d1087];
+setp.eq.b32 _p481,_r1522,0;@_p481 bra _L349;bra.uni _L350;_L349: mov.b32 _r1524,1;atom.relaxed.gpu.global.or.b32 _r1523,[_d1087],_r1524;setp.eq.b32 _p482,_r1523,0;@_p482 bra _L342;bra.uni _L350;_L344:
+add.s32 _r1527,_r175,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s15},_r1527; }cvt.u16.u64 _s16,_d1120;setp.eq.b16 _p484,_s15,_s16;@_p484 bra _L351;sub.s16 _s17,_s15,_s16;cvt.u64.u16 _d784,_s17;
+add.s64 _d785,_d1120,_d784;and.b64 _d787,_d785,4294967295;atom.release.gpu.global.cas.b64 _d786,[_d52],_d1120,_d787;bra.uni _L351;_L347: mov.b64 _d1118,38654705664;_L346:
+ld.relaxed.gpu.global.u64 _d1119,[_d52];_L352: .pragma "nounroll";setp.gt.u64 _p490,_d1119,4294967295;@_p490 bra _L351;or.b64 _d789,_d1119,_d1118;
+atom.release.gpu.global.cas.b64 _d92,[_d52],_d1119,_d789;setp.eq.b64 _p491,_d92,_d1119;mov.b64 _d1119,_d92;@_p491 bra _L351;bra.uni _L352;_L351: @_p480 bra _L350;mov.b32 _r1531,0;
+st.relaxed.gpu.global.u32 [_d1087],_r1531;_L350: ld.acquire.gpu.global.u64 _d1120,[_d52];cvt.u32.u64 _r1532,_d1120;sub.s32 _r2198,_r1532,_r148;_L341: setp.lt.u64 _p492,_d1120,4294967296;
+setp.lt.s32 _p493,_r2198,0;mov.b32 _r2200,26;and.pred _p494,_p492,_p493;@_p494 bra _L340;{ .reg .b32 tmp; mov.b64 {tmp,_r1533},_d1120; }setp.gt.u64 _p495,_d1120,111669149695;
+selp.b32 _r176,24,_r1533,_p495;mov.b32 _r2199,7;setp.eq.b32 _p496,_r176,10;@_p496 bra _L353;setp.eq.b32 _p497,_r176,6;@_p497 bra _L353;setp.ne.b32 _p498,_r176,0;@_p498 bra _L354;mov.b32 _r2199,26;
+bra.uni _L353;_L354: mov.b32 _r2199,_r176;_L353: setp.eq.b32 _p499,_r2199,26;selp.b32 _r2200,0,_r2199,_p499;_L340: setp.ne.b32 _p500,_r2200,26;or.pred _p501,_p761,_p500;selp.b32 _r2201,_r2200,6,_p500;
+@_p501 bra _L355;mov.u64 _d790,%%globaltimer;sub.s64 _d93,_d790,_d782;min.u64 _d791,_d1115,3000;setp.gt.u64 _p502,_d791,_d93;@_p502 bra _L356;shr.u64 _d792,_d790,17;cvt.u32.u64 _r1534,_d792;
+or.b32 _r1538,_r1534,1;add.s64 _d793,_d89,32;ld.relaxed.gpu.global.u32 _r1537,[_d793];sub.s32 _r1535,_r1537,_r1538;setp.lt.u32 _p503,_r1535,3;@_p503 bra _L356;setp.ne.b32 _p504,_r1537,0;
+@_p504 bra _L357;bra.uni _L358;_L357: atom.relaxed.gpu.global.cas.b32 _r1536,[_d793],_r1537,_r1538;setp.eq.b32 _p505,_r1536,_r1537;@_p505 bra _L358;bra.uni _L356;_L358: ld.b64 _d94,[_d89+24];
+setp.eq.b64 _p506,_d94,0;mov.pred _p762,0;@_p506 bra _L359;ld.relaxed.sys.global.u32 _r1539,[_d94];setp.ne.b32 _p762,_r1539,0;_L359: setp.eq.b32 _p507,_r1537,0;xor.pred _p508,_p507,_p762;
+not.pred _p509,_p508;@_p509 bra _L360;selp.b32 _r1540,0,_r1538,_p762;st.relaxed.gpu.global.u32 [_d793],_r1540;_L360: mov.b32 _r2201,10;@_p762 bra _L355;_L356: setp.ge.u64 _p761,_d93,_d1115;
+setp.lt.u64 _p510,_d93,32001;@_p510 bra _L339;shr.u64 _d794,_d93,7;min.u64 _d795,_d794,4000;cvt.u32.u64 _r1541,_d795;nanosleep.u32 _r1541;bra.uni _L339;_L355: mov.u64 _d796,%%globaltimer;
+sub.s64 _d798,_d796,_d782;setp.lt.u64 _p512,_d798,50000;@_p512 bra _L361;atom.relaxed.gpu.global.add.u64 _d797,[_d56],_d798;_L361: setp.gt.u32 _p511,_r2201,25;selp.b32 _r2205,24,_r2201,_p511;
+setp.eq.b32 _p513,_r2205,0;mov.b32 _r2182,0;@_p513 bra _L362;ld.b64 _d799,[_d1096+184];setp.eq.b64 _p514,_d799,0;mov.b32 _r2203,0;mov.b32 _r2202,_r2203;@_p514 bra _L363;
+ld.relaxed.sys.global.u32 _r2202,[_d799];_L363: ld.b64 _d800,[_d1096+192];ld.b64 _d801,[_d800+8];setp.eq.b64 _p515,_d801,0;@_p515 bra _L364;ld.relaxed.sys.global.u32 _r1542,[_d801];
+shl.b32 _r1543,_r1542,4;and.b32 _r2203,_r1543,65520;_L364: ld.acquire.gpu.global.u64 _d802,[_d52];cvt.u32.u64 _r1544,_d802;add.s32 _r1545,_r2202,_r1544;shl.b32 _r1546,_r1545,17;
+or.b32 _r1547,_r1546,_r2203;or.b32 _r2204,_r1547,65536;xor.b32 _r1548,_r2204,_r2184;setp.gt.u32 _p516,_r1548,65535;@_p516 bra _L365;setp.gt.u32 _p517,_r1548,15;or.pred _p518,_p515,_p517;
+and.b32 _r1549,_r2184,15;selp.b32 _r1550,1,0,_p518;add.s32 _r1551,_r1549,_r1550;or.b32 _r2204,_r1551,_r2204;_L365: shr.u32 _r1552,_r2204,3;and.b32 _r1553,_r1552,1;setp.ne.b32 _p519,_r1553,0;
+setp.ne.b32 _p520,_r2205,6;or.pred _p521,_p520,_p519;ld.b64 _d95,[_d1096+192];@_p521 bra _L366;ld.b64 _d803,[_d95];shr.u64 _d1115,_d803,3;mov.b32 _r2184,_r2204;bra.uni _L303;_L334:
+ld.relaxed.gpu.global.u64 _d1117,[_d52];_L367: .pragma "nounroll";shr.u64 _d87,_d1117,32;setp.ne.b64 _p435,_d87,0;@_p435 bra _L368;or.b64 _d737,_d1117,25769803776;
+atom.release.gpu.global.cas.b64 _d88,[_d52],_d1117,_d737;setp.eq.b64 _p439,_d88,_d1117;mov.b32 _r2197,6;mov.b64 _d1117,_d88;@_p439 bra _L369;bra.uni _L367;_L368: cvt.u32.u64 _r1394,_d87;
+setp.gt.u64 _p436,_d1117,111669149695;selp.b32 _r154,24,_r1394,_p436;mov.b32 _r2197,7;setp.eq.b32 _p437,_r154,6;@_p437 bra _L369;setp.eq.b32 _p438,_r154,10;@_p438 bra _L369;mov.b32 _r2197,_r154;_L369:
+mov.b64 _d739,4;atom.relaxed.gpu.global.or.b64 _d738,[_d1096],_d739;bra.uni _L304;_L298: add.s32 _r187,_r141,_r2181;and.b16 _s19,_s26,_s25;setp.ne.b16 _p548,_s19,0;setp.eq.b32 _p549,_r141,0;
+and.pred _p550,_p548,_p549;and.b32 _r2091,_r146,1;neg.s32 _r2092,_r143;add.s32 _r2093,_r144,-1;setp.lt.u32 _p741,_r142,2;@_p550 bra _L370;bra.uni _L371;_L370: cvt.u64.u32 _d854,_r187;
+shl.b64 _d855,_d854,32;cvt.u64.u32 _d100,_r143;mad.lo.s64 _d101,_d100,4294967304,_d855;or.b64 _d857,_d101,1;atom.relaxed.gpu.global.cas.b64 _d856,[_d1096],_d101,_d857;setp.eq.b32 _p553,_r2091,0;
+@_p553 bra _L372;bra.uni _L373;_L372: fence.acq_rel.gpu;bra.uni _L374;_L371: setp.ne.b32 _p551,_r2091,0;not.pred _p552,_p551;@_p552 bra _L375;bra.uni _L376;_L375: fence.acq_rel.gpu;bra.uni _L377;
+_L366: ld.b64 _d804,[_d95+96];setp.eq.b64 _p522,_d804,0;@_p522 bra _L378;add.s64 _d805,_d95,104;mov.b32 _r1555,1;atom.relaxed.gpu.global.add.u32 _r1554,[_d805],_r1555;add.s32 _r177,_r1554,1;
+and.b32 _r178,_r177,15;shl.b32 _r1557,_r1555,_r178;add.s64 _d819,_d95,108;atom.acquire.gpu.global.or.b32 _r1556,[_d819],_r1557;and.b32 _r1558,_r1557,_r1556;setp.ne.b32 _p523,_r1558,0;@_p523 bra _L378;
+ld.b64 _d820,[_d95+96];mul.wide.u32 _d821,_r178,64;add.s64 _d806,_d820,_d821;mov.b64 _d807,0;st.relaxed.sys.global.u64 [_d806],_d807;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d808,[_d1096];
+shr.u64 _d813,_d808,32;ld.acquire.gpu.global.u64 _d809,[_d52];and.b64 _d811,_d809,4294967295;add.s64 _d810,_d806,40;st.relaxed.sys.global.u64 [_d810],_d811;add.s64 _d812,_d806,32;
+st.relaxed.sys.global.u64 [_d812],_d813;add.s64 _d814,_d806,24;st.relaxed.sys.global.u64 [_d814],_d807;add.s64 _d815,_d806,16;st.relaxed.sys.global.u64 [_d815],_d1096;shl.b32 _r1566,_r2205,16;
+or.b32 _r1567,_r1566,774;mov.u32 _r1559,%%ctaid.x;mov.u32 _r1560,%%ctaid.y;mov.u32 _r1561,%%ctaid.z;mov.u32 _r1562,%%nctaid.y;mad.lo.s32 _r1568,_r1562,_r1561,_r1560;mov.u32 _r1563,%%nctaid.x;
+mad.lo.s32 _r1569,_r1568,_r1563,_r1559;cvt.u64.u32 _d822,_r1569;shl.b64 _d823,_d822,32;cvt.u64.u32 _d824,_r1567;or.b64 _d817,_d823,_d824;add.s64 _d816,_d806,8;st.relaxed.sys.global.u64 [_d816],_d817;
+cvt.u64.u32 _d818,_r177;st.release.sys.global.u64 [_d806],_d818;not.b32 _r1565,_r1557;atom.release.gpu.global.and.b32 _r1564,[_d819],_r1565;_L378: ld.relaxed.gpu.global.u64 _d1121,[_d52];_L379:
+.pragma "nounroll";shr.u64 _d96,_d1121,32;setp.ne.b64 _p524,_d96,0;@_p524 bra _L380;cvt.u64.u32 _d826,_r2205;shl.b64 _d827,_d826,32;or.b64 _d825,_d1121,_d827;
+atom.release.gpu.global.cas.b64 _d97,[_d52],_d1121,_d825;setp.eq.b64 _p528,_d97,_d1121;mov.b64 _d1121,_d97;@_p528 bra _L381;bra.uni _L379;_L373: fence.acq_rel.sys;_L374: setp.ne.b64 _p554,_d856,_d101;
+@_p554 bra _L377;and.b32 _r1733,_r2092,31;mov.b32 _r1734,-1;shr.u32 _r1735,_r1734,_r1733;cvt.u64.u32 _d879,_r1735;and.b32 _r1736,_r2181,31;shl.b64 _d880,_d879,_r1736;shr.u64 _d885,_d880,32;
+and.b32 _r1737,_r2093,_r2181;shr.u32 _r1738,_r1737,5;mul.wide.u32 _d881,_r1738,8;add.s64 _d877,_d79,_d881;and.b64 _d878,_d880,4294967295;atom.relaxed.gpu.global.xor.b64 _d876,[_d877],_d878;
+setp.eq.b64 _p562,_d885,0;or.pred _p563,_p741,_p562;@_p563 bra _L382;add.s32 _r1739,_r2181,32;and.b32 _r1740,_r2093,_r1739;shr.u32 _r1741,_r1740,5;mul.wide.u32 _d882,_r1741,8;add.s64 _d884,_d79,_d882;
+atom.relaxed.gpu.global.xor.b64 _d883,[_d884],_d885;_L382: { .reg .b32 tmp; mov.b64 {tmp,_r1743},_d101; }and.b32 _r1744,_r1743,65535;prmt.b32 _r1742,_r1744,0,0x123U;
+st.relaxed.sys.global.u32 [_d80],_r1742;setp.eq.b64 _p564,_d81,0;@_p564 bra _L383;@_p553 bra _L384;bra.uni _L385;_L384: fence.acq_rel.gpu;bra.uni _L386;_L376: fence.acq_rel.sys;_L377:
+and.b32 _r1722,_r2092,31;mov.b32 _r1723,-1;shr.u32 _r1724,_r1723,_r1722;cvt.u64.u32 _d861,_r1724;and.b32 _r1725,_r187,31;shl.b64 _d102,_d861,_r1725;shr.u64 _d862,_d102,32;and.b32 _r1726,_r2093,_r187;
+shr.u32 _r1727,_r1726,5;mul.wide.u32 _d863,_r1727,8;add.s64 _d859,_d79,_d863;and.b64 _d860,_d102,4294967295;atom.relaxed.gpu.global.xor.b64 _d858,[_d859],_d860;setp.eq.b64 _p555,_d862,0;
+or.pred _p556,_p741,_p555;add.s32 _r1728,_r187,32;and.b32 _r1729,_r2093,_r1728;shr.u32 _r1730,_r1729,5;mul.wide.u32 _d864,_r1730,8;add.s64 _d872,_d79,_d864;mov.b32 _r2208,0;@_p556 bra _L387;
+atom.relaxed.gpu.global.xor.b64 _d865,[_d872],_d862;{ .reg .b32 tmp; mov.b64 {tmp,_r2208},_d865; }_L387: shr.u64 _d866,_d858,32;and.b64 _d867,_d866,_d102;setp.ne.b64 _p557,_d867,0;@_p557 bra _L388;
+bra.uni _L389;_L388: shl.b64 _d868,_d867,32;not.b64 _d870,_d868;atom.relaxed.gpu.global.and.b64 _d869,[_d859],_d870;_L389: cvt.u32.u64 _r1731,_d862;and.b32 _r189,_r2208,_r1731;
+setp.eq.b32 _p558,_r189,0;@_p558 bra _L390;cvt.u64.u32 _d874,_r189;shl.b64 _d875,_d874,32;not.b64 _d873,_d875;atom.relaxed.gpu.global.and.b64 _d871,[_d872],_d873;_L390: cvt.u32.u64 _r188,_d867;
+or.b32 _r1732,_r189,_r188;setp.ne.b32 _p559,_r1732,0;and.b16 _s20,_s25,1;setp.ne.b16 _p560,_s20,0;or.pred _p561,_p559,_p560;or.pred _p763,_p763,_p561;bra.uni _L299;_L380: cvt.u32.u64 _r1570,_d96;
+setp.gt.u64 _p525,_d1121,111669149695;selp.b32 _r179,24,_r1570,_p525;mov.b32 _r2205,7;setp.eq.b32 _p526,_r179,6;@_p526 bra _L381;setp.eq.b32 _p527,_r179,10;@_p527 bra _L381;mov.b32 _r2205,_r179;_L381:
+mov.b64 _d829,4;atom.relaxed.gpu.global.or.b64 _d828,[_d1096],_d829;mov.b32 _r2182,_r2205;_L362: ld.v2.b64 {_d78,_d79},[_d1096+128];ld.v2.b64 {_d80,_d81},[_d1096+144];
+ld.v4.b32 {_r144,_r145,_r146,_r1571},[_d1096+160];cvt.u64.u32 _d1114,_r148;mov.pred _p760,-1;_L302: bar.warp.sync _r2179;setp.eq.b32 _p529,_r2179,0;mov.b32 _r2183,32;@_p529 bra _L391;
+add.s32 _r1572,_r2179,-1;not.b32 _r1573,_r2179;and.b32 _r1574,_r1573,_r1572;popc.b32 _r2183,_r1574;_L391: shfl.sync.idx.b32 _r1575,_r2182,_r2183,31,_r2179;setp.gt.u32 _p530,_r1575,25;
+selp.b32 _r147,24,_r1575,_p530;setp.eq.b32 _p531,_r147,0;@_p531 bra _L392;bra.uni _L393;_L392: sub.s32 _r1576,_r134,_r141;setp.lt.u32 _p533,_r1576,_r143;@_p533 bra _L394;bra.uni _L297;_L394:
+@_p742 bra _L297;add.s32 _r180,_r143,_r141;add.s32 _r181,_r134,_r2181;add.s32 _r1577,_r134,1;setp.eq.b32 _p534,_r1577,_r180;selp.b32 _r182,8,0,_p534;add.s32 _r183,_r144,-1;and.b32 _r1578,_r181,_r183;
+mul.wide.u32 _d830,_r1578,64;add.s64 _d98,_d78,_d830;and.pred _p535,_p743,_p744;shl.b32 _r2094,_r145,8;shl.b32 _r2101,_r181,8;add.s64 _d1085,_d98,16;add.s64 _d1086,_d98,32;@_p535 bra _L395;
+bra.uni _L396;_L395: ld.b64 _d839,[_d1096+240];ld.b64 _d840,[_d839];ld.b64 _d841,[_d839+8];ld.v2.b32 {_r1638,_r1639},[_d839+16];ld.b32 _r1640,[_d839+24];setp.eq.b32 _p540,_r1640,0;
+selp.b32 _r1641,0,128,_p540;or.b32 _r1642,_r1641,_r182;cvt.u32.u64 _r1643,_d841;{ .reg .b32 tmp; mov.b64 {tmp,_r1644},_d841; }prmt.b32 _r1635,_r1639,0,0x123U;prmt.b32 _r1636,_r1644,0,0x123U;
+prmt.b32 _r1637,_r1643,0,0x123U;and.b32 _r1645,_r2101,16776960;selp.b32 _r1646,16,8,_p540;or.b32 _r1647,_r1646,_r1645;cvt.u32.u64 _r1648,_d840;{ .reg .b32 tmp; mov.b64 {tmp,_r1649},_d840; }
+or.b32 _r1650,_r2094,3;prmt.b32 _r1627,_r1647,0,0x123U;prmt.b32 _r1628,_r1650,0,0x123U;shl.b32 _r1629,_r1642,24;mov.b32 _r1630,0;st.global.v4.u32 [_d98],{_r1627,_r1628,_r1629,_r1630};
+prmt.b32 _r1631,_r1649,0,0x123U;prmt.b32 _r1632,_r1648,0,0x123U;prmt.b32 _r1633,_r1638,0,0x123U;st.global.v4.u32 [_d1085],{_r1631,_r1632,_r1633,_r1630};mov.b32 _r1634,134217728;
+st.global.v4.u32 [_d1086],{_r1634,_r1635,_r1636,_r1637};bra.uni _L397;_L396: setp.eq.b32 _p536,_r138,0;@_p536 bra _L398;ld.b32 _r1590,[_d1096+248];sub.s32 _r1591,_r1590,_r138;
+ld.b64 _d831,[_d1096+240];mul.wide.u32 _d832,_r1591,32;add.s64 _d833,_d831,_d832;ld.b64 _d834,[_d833];ld.b64 _d835,[_d833+8];ld.v2.b32 {_r1592,_r1593},[_d833+16];ld.b32 _r1594,[_d833+24];
+setp.eq.b32 _p537,_r1594,0;cvt.u32.u64 _r1595,_d835;{ .reg .b32 tmp; mov.b64 {tmp,_r1596},_d835; }prmt.b32 _r1587,_r1593,0,0x123U;prmt.b32 _r1588,_r1596,0,0x123U;prmt.b32 _r1589,_r1595,0,0x123U;
+and.b32 _r1597,_r2101,16776960;selp.b32 _r1598,16,8,_p537;or.b32 _r1599,_r1598,_r1597;cvt.u32.u64 _r1600,_d834;{ .reg .b32 tmp; mov.b64 {tmp,_r1601},_d834; }or.b32 _r1602,_r2094,3;
+prmt.b32 _r1579,_r1599,0,0x123U;prmt.b32 _r1580,_r1602,0,0x123U;shl.b32 _r1603,_r182,24;or.b32 _r1581,_r1603,1610612736;mov.b32 _r1582,0;st.global.v4.u32 [_d98],{_r1579,_r1580,_r1581,_r1582};
+prmt.b32 _r1583,_r1601,0,0x123U;prmt.b32 _r1584,_r1600,0,0x123U;prmt.b32 _r1585,_r1592,0,0x123U;st.global.v4.u32 [_d1085],{_r1583,_r1584,_r1585,_r1582};mov.b32 _r1586,134217728;
+st.global.v4.u32 [_d1086],{_r1586,_r1587,_r1588,_r1589};bra.uni _L397;_L398: ld.b64 _d837,[_d1096+224];ld.b32 _r1617,[_d1096+232];ld.relaxed.gpu.global.u32 _r1604,[_d1081];ld.b32 _r1618,[_d1096+248];
+setp.eq.b32 _p538,_r1618,0;setp.ne.b32 _p539,_r1604,0;selp.b32 _r1619,128,0,_p538;selp.b32 _r1620,128,_r1619,_p539;or.b32 _r1621,_r1620,_r182;prmt.b32 _r1611,_r2096,0,0x123U;
+prmt.b32 _r1612,_r2095,0,0x123U;and.b32 _r1622,_r2101,16776960;or.b32 _r1623,_r1622,18;or.b32 _r1624,_r2094,4;prmt.b32 _r1605,_r1623,0,0x123U;prmt.b32 _r1606,_r1624,0,0x123U;shl.b32 _r1607,_r1621,24;
+mov.b32 _r1608,0;st.global.v4.u32 [_d98],{_r1605,_r1606,_r1607,_r1608};prmt.b32 _r1609,_r2098,0,0x123U;prmt.b32 _r1610,_r2097,0,0x123U;st.global.v4.u32 [_d1085],{_r1609,_r1610,_r2099,_r1608};
+st.global.v4.u32 [_d1086],{_r1611,_r1612,_r1608,_r1608};add.s64 _d836,_d98,48;add.s64 _d838,_d837,_d1082;cvt.u32.u64 _r1625,_d838;prmt.b32 _r1616,_r1625,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1626},_d838; }prmt.b32 _r1615,_r1626,0,0x123U;prmt.b32 _r1614,_r1617,0,0x123U;mov.b32 _r1613,134217728;st.global.v4.u32 [_d836],{_r1613,_r1614,_r1615,_r1616};_L397:
+@_p745 bra _L297;add.s32 _r1651,_r135,_r141;add.s32 _r184,_r1651,_r143;mov.b32 _r2207,0;mov.b32 _r2206,_r137;bra.uni _L399;_L400: ld.b64 _d851,[_d1096+240];ld.b64 _d852,[_d851];ld.b64 _d853,[_d851+8];
+ld.v2.b32 {_r1710,_r1711},[_d851+16];ld.b32 _r1712,[_d851+24];setp.eq.b32 _p546,_r1712,0;selp.b32 _r1713,0,128,_p546;or.b32 _r1714,_r1713,_r185;cvt.u32.u64 _r1715,_d853;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1716},_d853; }prmt.b32 _r1707,_r1711,0,0x123U;prmt.b32 _r1708,_r1716,0,0x123U;prmt.b32 _r1709,_r1715,0,0x123U;selp.b32 _r1717,16,8,_p546;or.b32 _r1718,_r1717,_r2100;
+cvt.u32.u64 _r1719,_d852;{ .reg .b32 tmp; mov.b64 {tmp,_r1720},_d852; }or.b32 _r1721,_r2094,3;prmt.b32 _r1699,_r1718,0,0x123U;prmt.b32 _r1700,_r1721,0,0x123U;shl.b32 _r1701,_r1714,24;mov.b32 _r1702,0;
+st.global.v4.u32 [_d99],{_r1699,_r1700,_r1701,_r1702};prmt.b32 _r1703,_r1720,0,0x123U;prmt.b32 _r1704,_r1719,0,0x123U;prmt.b32 _r1705,_r1710,0,0x123U;
+st.global.v4.u32 [_d1083],{_r1703,_r1704,_r1705,_r1702};mov.b32 _r1706,134217728;st.global.v4.u32 [_d1084],{_r1706,_r1707,_r1708,_r1709};_L401: add.s32 _r2207,_r2207,1;add.s32 _r2206,_r2206,256;
+setp.ne.b32 _p547,_r139,_r2207;@_p547 bra _L399;bra.uni _L297;_L399: .pragma "nounroll";add.s32 _r1652,_r136,_r2207;setp.eq.b32 _p541,_r184,_r2207;selp.b32 _r185,8,0,_p541;and.b32 _r1653,_r1652,_r183;
+mul.wide.u32 _d842,_r1653,64;add.s64 _d99,_d78,_d842;setp.eq.b32 _p542,_r138,_r2207;and.pred _p543,_p743,_p542;and.b32 _r2100,_r2206,16776960;add.s64 _d1083,_d99,16;add.s64 _d1084,_d99,32;
+@_p543 bra _L400;add.s32 _r186,_r140,_r2207;setp.eq.b32 _p544,_r186,-2;@_p544 bra _L402;ld.b32 _r1665,[_d1096+248];add.s32 _r1666,_r186,_r1665;add.s32 _r1667,_r1666,2;ld.b64 _d843,[_d1096+240];
+mul.wide.u32 _d844,_r1667,32;add.s64 _d845,_d843,_d844;ld.b64 _d846,[_d845];ld.b64 _d847,[_d845+8];ld.v2.b32 {_r1668,_r1669},[_d845+16];ld.b32 _r1670,[_d845+24];setp.eq.b32 _p545,_r1670,0;
+selp.b32 _r1671,0,128,_p545;or.b32 _r1672,_r1671,_r185;cvt.u32.u64 _r1673,_d847;{ .reg .b32 tmp; mov.b64 {tmp,_r1674},_d847; }prmt.b32 _r1662,_r1669,0,0x123U;prmt.b32 _r1663,_r1674,0,0x123U;
+prmt.b32 _r1664,_r1673,0,0x123U;selp.b32 _r1675,16,8,_p545;or.b32 _r1676,_r1675,_r2100;cvt.u32.u64 _r1677,_d846;{ .reg .b32 tmp; mov.b64 {tmp,_r1678},_d846; }or.b32 _r1679,_r2094,3;
+prmt.b32 _r1654,_r1676,0,0x123U;prmt.b32 _r1655,_r1679,0,0x123U;shl.b32 _r1656,_r1672,24;mov.b32 _r1657,0;st.global.v4.u32 [_d99],{_r1654,_r1655,_r1656,_r1657};prmt.b32 _r1658,_r1678,0,0x123U;
+prmt.b32 _r1659,_r1677,0,0x123U;prmt.b32 _r1660,_r1668,0,0x123U;st.global.v4.u32 [_d1083],{_r1658,_r1659,_r1660,_r1657};mov.b32 _r1661,134217728;
+st.global.v4.u32 [_d1084],{_r1661,_r1662,_r1663,_r1664};bra.uni _L401;_L402: ld.b64 _d849,[_d1096+224];ld.b32 _r1693,[_d1096+232];ld.relaxed.gpu.global.u32 _r1680,[_d1081];
+prmt.b32 _r1687,_r2096,0,0x123U;prmt.b32 _r1688,_r2095,0,0x123U;or.b32 _r1694,_r2100,18;or.b32 _r1695,_r2094,4;prmt.b32 _r1681,_r1694,0,0x123U;prmt.b32 _r1682,_r1695,0,0x123U;shl.b32 _r1696,_r185,24;
+or.b32 _r1683,_r1696,-2147483648;mov.b32 _r1684,0;st.global.v4.u32 [_d99],{_r1681,_r1682,_r1683,_r1684};prmt.b32 _r1685,_r2098,0,0x123U;prmt.b32 _r1686,_r2097,0,0x123U;
+st.global.v4.u32 [_d1083],{_r1685,_r1686,_r2099,_r1684};st.global.v4.u32 [_d1084],{_r1687,_r1688,_r1684,_r1684};add.s64 _d848,_d99,48;add.s64 _d850,_d849,_d1082;cvt.u32.u64 _r1697,_d850;
+prmt.b32 _r1692,_r1697,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1698},_d850; }prmt.b32 _r1691,_r1698,0,0x123U;prmt.b32 _r1690,_r1693,0,0x123U;mov.b32 _r1689,134217728;
+st.global.v4.u32 [_d848],{_r1689,_r1690,_r1691,_r1692};bra.uni _L401;_L385: fence.acq_rel.sys;_L386: shr.u32 _r1745,_r1742,8;prmt.b32 _r1746,_r145,0,0x123U;shr.u32 _r1747,_r1746,8;
+cvt.u64.u32 _d887,_r1747;shl.b64 _d888,_d887,32;cvt.u64.u32 _d889,_r1745;or.b64 _d886,_d888,_d889;st.mmio.relaxed.sys.global.u64 [_d81],_d886;_L383: shl.b64 _d892,_d100,3;not.b64 _d893,_d892;
+mov.u32 _r1748,%%lanemask_lt; shr.u32 _r1748,_r1748,31;cvt.u64.u32 _d894,_r1748;or.b64 _d891,_d894,_d893;atom.release.gpu.global.add.u64 _d890,[_d1096],_d891;bra.uni _L299;_L393:
+setp.lt.u32 _p532,_r134,_r141;selp.b32 _r2210,0,_r147,_p532;bra.uni _L295;_L300: selp.b32 _r1750,1,0,_p760;{ .reg .pred vote; setp.ne.u32 vote,_r1750,0; vote.sync.ballot.b32 _r1749,vote,_r2179; }
+setp.eq.b32 _p566,_r1749,0;mov.b32 _r2210,0;@_p566 bra _L295;ld.b32 _r1751,[_d1096+248];setp.eq.b32 _p567,_r1751,0;@_p567 bra _L295;mov.u64 _d1122,%%globaltimer;add.s64 _d900,_d1096,544;
+ld.relaxed.gpu.global.u32 _r1752,[_d900];setp.eq.b32 _p568,_r1752,0;@_p568 bra _L295;mov.b32 _r2209,0;bra.uni _L403;_L404: ld.relaxed.gpu.global.u32 _r1754,[_d900];setp.eq.b32 _p572,_r1754,0;
+mov.b32 _r2210,0;@_p572 bra _L295;_L403: .pragma "nounroll";mov.u64 _d103,%%globaltimer;sub.s64 _d104,_d103,_d1122;ld.b64 _d895,[_d1096+192];ld.b64 _d896,[_d895];shr.u64 _d897,_d896,3;
+setp.le.u64 _p569,_d104,_d897;@_p569 bra _L405;add.s32 _r2209,_r2209,1;setp.eq.b32 _p570,_r2209,8;mov.b32 _r2210,0;mov.b64 _d1122,_d103;@_p570 bra _L295;_L405: setp.gt.u64 _p571,_d104,32000;
+@_p571 bra _L406;bra.uni _L404;_L406: shr.u64 _d898,_d104,7;min.u64 _d899,_d898,4000;cvt.u32.u64 _r1753,_d899;nanosleep.u32 _r1753;bra.uni _L404;_L295: setp.ne.b32 _p764,_r2210,0;not.pred _p573,_p763;
+or.pred _p574,_p764,_p573;selp.b32 _r2247,_r2210,_r2180,_p764;@_p574 bra _L407;ld.b64 _d105,[_d1096+136];ld.v2.b64 {_d106,_d107},[_d1096+144];ld.v4.b32 {_r190,_r191,_r192,_r1755},[_d1096+160];
+mov.b64 _d902,2;atom.release.gpu.global.or.b64 _d901,[_d1096],_d902;and.b64 _d903,_d901,2;setp.ne.b64 _p575,_d903,0;mov.b32 _r2212,26;@_p575 bra _L408;and.b64 _d904,_d901,1;setp.ne.b64 _p576,_d904,0;
+not.pred _p577,_p576;@_p577 bra _L409;mov.u64 _d1123,%%globaltimer;ld.relaxed.gpu.global.u64 _d905,[_d1096];and.b64 _d906,_d905,1;setp.ne.b64 _p578,_d906,0;not.pred _p579,_p578;@_p579 bra _L409;
+bra.uni _L410;_L409: mov.b64 _d918,3;atom.acquire.gpu.global.xor.b64 _d917,[_d1096],_d918;{ .reg .b32 tmp; mov.b64 {tmp,_r193},_d917; }cvt.u32.u64 _r1758,_d917;shr.u32 _r1759,_r1758,3;
+sub.s32 _r194,_r193,_r1759;shr.u64 _d919,_d917,2;and.b64 _d920,_d919,1;setp.ne.b64 _p590,_d920,0;setp.eq.b32 _p591,_r1759,0;or.pred _p592,_p590,_p591;mov.b32 _r2217,_r194;@_p592 bra _L411;
+bra.uni _L412;_L411: setp.eq.b32 _p623,_r2217,_r194;@_p623 bra _L413;and.b32 _r214,_r192,1;setp.eq.b32 _p624,_r214,0;@_p624 bra _L414;bra.uni _L415;_L414: fence.acq_rel.gpu;bra.uni _L416;_L417:
+setp.eq.b32 _p621,_r2214,0;@_p621 bra _L411;add.s32 _r2217,_r2214,_r2217;sub.s32 _r2215,_r2217,_r193;_L418: setp.lt.s32 _p622,_r2215,0;@_p622 bra _L412;bra.uni _L411;_L412: .pragma "nounroll";
+add.s32 _r196,_r190,-1;and.b32 _r1760,_r2217,_r196;shr.u32 _r1761,_r1760,5;mul.wide.u32 _d937,_r1761,8;add.s64 _d922,_d105,_d937;ld.relaxed.gpu.global.u64 _d921,[_d922];add.s32 _r1762,_r2217,32;
+and.b32 _r1763,_r1762,_r196;shr.u32 _r1764,_r1763,5;mul.wide.u32 _d938,_r1764,8;add.s64 _d924,_d105,_d938;ld.relaxed.gpu.global.u64 _d923,[_d924];add.s32 _r1765,_r2217,64;and.b32 _r1766,_r1765,_r196;
+shr.u32 _r1767,_r1766,5;mul.wide.u32 _d939,_r1767,8;add.s64 _d926,_d105,_d939;ld.relaxed.gpu.global.u64 _d925,[_d926];add.s32 _r1768,_r2217,96;and.b32 _r1769,_r1768,_r196;shr.u32 _r1770,_r1769,5;
+mul.wide.u32 _d940,_r1770,8;add.s64 _d928,_d105,_d940;ld.relaxed.gpu.global.u64 _d927,[_d928];add.s32 _r1771,_r2217,128;and.b32 _r1772,_r1771,_r196;shr.u32 _r1773,_r1772,5;mul.wide.u32 _d941,_r1773,8;
+add.s64 _d930,_d105,_d941;ld.relaxed.gpu.global.u64 _d929,[_d930];add.s32 _r1774,_r2217,160;and.b32 _r1775,_r1774,_r196;shr.u32 _r1776,_r1775,5;mul.wide.u32 _d942,_r1776,8;add.s64 _d932,_d105,_d942;
+ld.relaxed.gpu.global.u64 _d931,[_d932];add.s32 _r1777,_r2217,192;and.b32 _r1778,_r1777,_r196;shr.u32 _r1779,_r1778,5;mul.wide.u32 _d943,_r1779,8;add.s64 _d934,_d105,_d943;
+ld.relaxed.gpu.global.u64 _d933,[_d934];add.s32 _r1780,_r2217,224;and.b32 _r1781,_r1780,_r196;shr.u32 _r1782,_r1781,5;mul.wide.u32 _d944,_r1782,8;add.s64 _d936,_d105,_d944;
+ld.relaxed.gpu.global.u64 _d935,[_d936];cvt.u32.u64 _r1783,_d921;max.u32 _r204,_r190,32;and.b32 _r1784,_r2217,_r204;setp.ne.b32 _p593,_r1784,0;selp.b32 _r1785,-1,0,_p593;xor.b32 _r1786,_r1783,_r1785;
+and.b32 _r1787,_r2217,31;shr.u32 _r1788,_r1786,_r1787;not.b32 _r205,_r1788;setp.eq.b32 _p594,_r205,0;mov.b32 _r2213,32;@_p594 bra _L419;add.s32 _r1789,_r205,-1;not.b32 _r1790,_r205;
+and.b32 _r1791,_r1790,_r1789;popc.b32 _r2213,_r1791;_L419: and.b32 _r203,_r2217,-32;add.s32 _r2217,_r2213,_r2217;sub.s32 _r1792,_r2217,_r203;add.s32 _r1793,_r1792,-32;setp.lt.s32 _p595,_r1793,0;
+@_p595 bra _L420;cvt.u32.u64 _r1794,_d923;and.b32 _r1795,_r2217,_r204;setp.ne.b32 _p596,_r1795,0;selp.b32 _r1796,-1,0,_p596;xor.b32 _r1797,_r1794,_r1796;and.b32 _r1798,_r2217,31;
+shr.u32 _r1799,_r1797,_r1798;not.b32 _r207,_r1799;setp.eq.b32 _p597,_r207,0;mov.b32 _r2216,32;@_p597 bra _L421;add.s32 _r1800,_r207,-1;not.b32 _r1801,_r207;and.b32 _r1802,_r1801,_r1800;
+popc.b32 _r2216,_r1802;_L421: add.s32 _r2217,_r2216,_r2217;_L420: sub.s32 _r1803,_r2217,_r203;add.s32 _r1804,_r1803,-64;setp.lt.s32 _p598,_r1804,0;@_p598 bra _L422;cvt.u32.u64 _r197,_d925;
+and.b32 _r1805,_r2217,_r204;setp.ne.b32 _p599,_r1805,0;selp.b32 _r1806,-1,0,_p599;xor.b32 _r1807,_r197,_r1806;and.b32 _r1808,_r2217,31;shr.u32 _r1809,_r1807,_r1808;not.b32 _r208,_r1809;
+setp.eq.b32 _p600,_r208,0;mov.b32 _r2218,32;@_p600 bra _L423;add.s32 _r1810,_r208,-1;not.b32 _r1811,_r208;and.b32 _r1812,_r1811,_r1810;popc.b32 _r2218,_r1812;_L423: add.s32 _r2217,_r2218,_r2217;_L422:
+sub.s32 _r1813,_r2217,_r203;add.s32 _r1814,_r1813,-96;setp.lt.s32 _p601,_r1814,0;@_p601 bra _L424;cvt.u32.u64 _r198,_d927;and.b32 _r1815,_r2217,_r204;setp.ne.b32 _p602,_r1815,0;
+selp.b32 _r1816,-1,0,_p602;xor.b32 _r1817,_r198,_r1816;and.b32 _r1818,_r2217,31;shr.u32 _r1819,_r1817,_r1818;not.b32 _r209,_r1819;setp.eq.b32 _p603,_r209,0;mov.b32 _r2219,32;@_p603 bra _L425;
+add.s32 _r1820,_r209,-1;not.b32 _r1821,_r209;and.b32 _r1822,_r1821,_r1820;popc.b32 _r2219,_r1822;_L425: add.s32 _r2217,_r2219,_r2217;_L424: sub.s32 _r1823,_r2217,_r203;add.s32 _r1824,_r1823,-128;
+setp.lt.s32 _p604,_r1824,0;@_p604 bra _L426;cvt.u32.u64 _r199,_d929;and.b32 _r1825,_r2217,_r204;setp.ne.b32 _p605,_r1825,0;selp.b32 _r1826,-1,0,_p605;xor.b32 _r1827,_r199,_r1826;
+and.b32 _r1828,_r2217,31;shr.u32 _r1829,_r1827,_r1828;not.b32 _r210,_r1829;setp.eq.b32 _p606,_r210,0;mov.b32 _r2220,32;@_p606 bra _L427;add.s32 _r1830,_r210,-1;not.b32 _r1831,_r210;
+and.b32 _r1832,_r1831,_r1830;popc.b32 _r2220,_r1832;_L427: add.s32 _r2217,_r2220,_r2217;_L426: sub.s32 _r1833,_r2217,_r203;add.s32 _r1834,_r1833,-160;setp.lt.s32 _p607,_r1834,0;@_p607 bra _L428;
+cvt.u32.u64 _r200,_d931;and.b32 _r1835,_r2217,_r204;setp.ne.b32 _p608,_r1835,0;selp.b32 _r1836,-1,0,_p608;xor.b32 _r1837,_r200,_r1836;and.b32 _r1838,_r2217,31;shr.u32 _r1839,_r1837,_r1838;
+not.b32 _r211,_r1839;setp.eq.b32 _p609,_r211,0;mov.b32 _r2221,32;@_p609 bra _L429;add.s32 _r1840,_r211,-1;not.b32 _r1841,_r211;and.b32 _r1842,_r1841,_r1840;popc.b32 _r2221,_r1842;_L429:
+add.s32 _r2217,_r2221,_r2217;_L428: sub.s32 _r1843,_r2217,_r203;add.s32 _r1844,_r1843,-192;setp.lt.s32 _p610,_r1844,0;@_p610 bra _L430;cvt.u32.u64 _r201,_d933;and.b32 _r1845,_r2217,_r204;
+setp.ne.b32 _p611,_r1845,0;selp.b32 _r1846,-1,0,_p611;xor.b32 _r1847,_r201,_r1846;and.b32 _r1848,_r2217,31;shr.u32 _r1849,_r1847,_r1848;not.b32 _r212,_r1849;setp.eq.b32 _p612,_r212,0;
+mov.b32 _r2222,32;@_p612 bra _L431;add.s32 _r1850,_r212,-1;not.b32 _r1851,_r212;and.b32 _r1852,_r1851,_r1850;popc.b32 _r2222,_r1852;_L431: add.s32 _r2217,_r2222,_r2217;_L430:
+sub.s32 _r1853,_r2217,_r203;add.s32 _r1854,_r1853,-224;setp.lt.s32 _p613,_r1854,0;@_p613 bra _L432;cvt.u32.u64 _r202,_d935;and.b32 _r1855,_r2217,_r204;setp.ne.b32 _p614,_r1855,0;
+selp.b32 _r1856,-1,0,_p614;xor.b32 _r1857,_r202,_r1856;and.b32 _r1858,_r2217,31;shr.u32 _r1859,_r1857,_r1858;not.b32 _r213,_r1859;setp.eq.b32 _p615,_r213,0;mov.b32 _r2223,32;@_p615 bra _L433;
+add.s32 _r1860,_r213,-1;not.b32 _r1861,_r213;and.b32 _r1862,_r1861,_r1860;popc.b32 _r2223,_r1862;_L433: add.s32 _r2217,_r2223,_r2217;_L432: add.s32 _r1863,_r203,256;setp.ne.b32 _p616,_r2217,_r1863;
+sub.s32 _r2215,_r2217,_r193;setp.lt.s32 _p617,_r2215,0;and.pred _p618,_p616,_p617;@_p618 bra _L434;bra.uni _L418;_L434: and.b32 _r1864,_r2217,31;or.b32 _r1865,_r1864,32;mov.b64 _d948,1;
+shl.b64 _d947,_d948,_r1865;and.b32 _r1866,_r2217,_r196;shr.u32 _r1867,_r1866,5;mul.wide.u32 _d949,_r1867,8;add.s64 _d946,_d105,_d949;atom.relaxed.gpu.global.or.b64 _d945,[_d946],_d947;
+and.b32 _r1868,_r2217,_r204;setp.ne.b32 _p619,_r1868,0;cvt.u32.u64 _r1869,_d945;selp.b32 _r1870,-1,0,_p619;xor.b32 _r1871,_r1869,_r1870;shr.u32 _r1872,_r1871,_r1864;not.b32 _r206,_r1872;
+setp.eq.b32 _p620,_r206,0;mov.b32 _r2214,32;@_p620 bra _L417;add.s32 _r1873,_r206,-1;not.b32 _r1874,_r206;and.b32 _r1875,_r1874,_r1873;popc.b32 _r2214,_r1875;bra.uni _L417;_L410: mov.b32 _r2211,0;
+bra.uni _L435;_L436: ld.relaxed.gpu.global.u64 _d912,[_d1096];and.b64 _d913,_d912,1;setp.ne.b64 _p583,_d913,0;not.pred _p584,_p583;@_p584 bra _L409;_L435: .pragma "nounroll";
+mov.u64 _d108,%%globaltimer;sub.s64 _d109,_d108,_d1123;ld.b64 _d907,[_d1096+192];ld.b64 _d908,[_d907];shr.u64 _d909,_d908,3;setp.le.u64 _p580,_d109,_d909;@_p580 bra _L437;add.s32 _r2211,_r2211,1;
+setp.eq.b32 _p581,_r2211,8;mov.b64 _d1123,_d108;@_p581 bra _L438;_L437: setp.gt.u64 _p582,_d109,32000;@_p582 bra _L439;bra.uni _L436;_L439: shr.u64 _d910,_d109,7;min.u64 _d911,_d910,4000;
+cvt.u32.u64 _r1756,_d911;nanosleep.u32 _r1756;bra.uni _L436;_L415: fence.acq_rel.sys;_L416: and.b32 _r1877,_r2217,65535;prmt.b32 _r1876,_r1877,0,0x123U;st.relaxed.sys.global.u32 [_d106],_r1876;
+setp.eq.b64 _p625,_d107,0;@_p625 bra _L413;@_p624 bra _L440;bra.uni _L441;_L440: fence.acq_rel.gpu;bra.uni _L442;_L441: fence.acq_rel.sys;_L442: shr.u32 _r1878,_r1876,8;prmt.b32 _r1879,_r191,0,0x123U;
+shr.u32 _r1880,_r1879,8;cvt.u64.u32 _d951,_r1880;shl.b64 _d952,_d951,32;cvt.u64.u32 _d953,_r1878;or.b64 _d950,_d952,_d953;st.mmio.relaxed.sys.global.u64 [_d107],_d950;_L413:
+sub.s32 _r1882,_r2217,_r194;mul.wide.u32 _d956,_r1882,8;not.b64 _d957,_d956;mov.u32 _r1881,%%lanemask_lt; shr.u32 _r1881,_r1881,31;cvt.u64.u32 _d958,_r1881;or.b64 _d955,_d958,_d957;
+atom.release.gpu.global.add.u64 _d954,[_d1096],_d955;_L408: setp.ne.b32 _p764,_r2212,26;selp.b32 _r2247,_r2212,_r2180,_p764;_L407: mov.b64 _d1132,0;@_p764 bra _L173;mov.b32 _r2224,0;
+mov.b64 _d1125,100000;_L443: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d959,[_d1096];cvt.u32.u64 _r1883,_d959;shr.u32 _r1884,_r1883,3;setp.ne.b32 _p626,_r1884,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1885},_d959; }sub.s32 _r1886,_r1885,_r1884;and.b32 _r1887,_r1886,31;setp.eq.b32 _p627,_r1887,0;selp.b32 _r1888,-31,0,_p627;selp.b32 _r1889,_r1888,0,_p626;
+add.s32 _r1890,_r2247,_r1884;sub.s32 _r1891,_r1885,_r1890;add.s32 _r1892,_r1891,_r1889;setp.gt.s32 _p628,_r1892,-1;mov.b32 _r2237,26;@_p628 bra _L444;ld.b64 _d112,[_d1096+136];
+ld.v2.b64 {_d113,_d114},[_d1096+144];ld.v4.b32 {_r215,_r216,_r217,_r1893},[_d1096+160];mov.b64 _d961,2;atom.release.gpu.global.or.b64 _d960,[_d1096],_d961;and.b64 _d962,_d960,2;
+setp.ne.b64 _p629,_d962,0;@_p629 bra _L444;and.b64 _d963,_d960,1;setp.ne.b64 _p630,_d963,0;not.pred _p631,_p630;@_p631 bra _L445;mov.u64 _d1126,%%globaltimer;ld.relaxed.gpu.global.u64 _d964,[_d1096];
+and.b64 _d965,_d964,1;setp.ne.b64 _p632,_d965,0;not.pred _p633,_p632;@_p633 bra _L445;bra.uni _L446;_L445: mov.b64 _d977,3;atom.acquire.gpu.global.xor.b64 _d976,[_d1096],_d977;
+{ .reg .b32 tmp; mov.b64 {tmp,_r218},_d976; }cvt.u32.u64 _r1896,_d976;shr.u32 _r1897,_r1896,3;sub.s32 _r219,_r218,_r1897;shr.u64 _d978,_d976,2;and.b64 _d979,_d978,1;setp.ne.b64 _p644,_d979,0;
+setp.eq.b32 _p645,_r1897,0;or.pred _p646,_p644,_p645;mov.b32 _r2230,_r219;@_p646 bra _L447;bra.uni _L448;_L447: setp.eq.b32 _p677,_r2230,_r219;@_p677 bra _L449;and.b32 _r239,_r217,1;
+setp.eq.b32 _p678,_r239,0;@_p678 bra _L450;bra.uni _L451;_L450: fence.acq_rel.gpu;bra.uni _L452;_L453: setp.lt.s32 _p676,_r2228,0;@_p676 bra _L448;bra.uni _L447;_L448: .pragma "nounroll";
+add.s32 _r221,_r215,-1;and.b32 _r1898,_r2230,_r221;shr.u32 _r1899,_r1898,5;mul.wide.u32 _d996,_r1899,8;add.s64 _d981,_d112,_d996;ld.relaxed.gpu.global.u64 _d980,[_d981];add.s32 _r1900,_r2230,32;
+and.b32 _r1901,_r1900,_r221;shr.u32 _r1902,_r1901,5;mul.wide.u32 _d997,_r1902,8;add.s64 _d983,_d112,_d997;ld.relaxed.gpu.global.u64 _d982,[_d983];add.s32 _r1903,_r2230,64;and.b32 _r1904,_r1903,_r221;
+shr.u32 _r1905,_r1904,5;mul.wide.u32 _d998,_r1905,8;add.s64 _d985,_d112,_d998;ld.relaxed.gpu.global.u64 _d984,[_d985];add.s32 _r1906,_r2230,96;and.b32 _r1907,_r1906,_r221;shr.u32 _r1908,_r1907,5;
+mul.wide.u32 _d999,_r1908,8;add.s64 _d987,_d112,_d999;ld.relaxed.gpu.global.u64 _d986,[_d987];add.s32 _r1909,_r2230,128;and.b32 _r1910,_r1909,_r221;shr.u32 _r1911,_r1910,5;
+mul.wide.u32 _d1000,_r1911,8;add.s64 _d989,_d112,_d1000;ld.relaxed.gpu.global.u64 _d988,[_d989];add.s32 _r1912,_r2230,160;and.b32 _r1913,_r1912,_r221;shr.u32 _r1914,_r1913,5;
+mul.wide.u32 _d1001,_r1914,8;add.s64 _d991,_d112,_d1001;ld.relaxed.gpu.global.u64 _d990,[_d991];add.s32 _r1915,_r2230,192;and.b32 _r1916,_r1915,_r221;shr.u32 _r1917,_r1916,5;
+mul.wide.u32 _d1002,_r1917,8;add.s64 _d993,_d112,_d1002;ld.relaxed.gpu.global.u64 _d992,[_d993];add.s32 _r1918,_r2230,224;and.b32 _r1919,_r1918,_r221;shr.u32 _r1920,_r1919,5;
+mul.wide.u32 _d1003,_r1920,8;add.s64 _d995,_d112,_d1003;ld.relaxed.gpu.global.u64 _d994,[_d995];cvt.u32.u64 _r1921,_d980;max.u32 _r229,_r215,32;and.b32 _r1922,_r2230,_r229;setp.ne.b32 _p647,_r1922,0;
+selp.b32 _r1923,-1,0,_p647;xor.b32 _r1924,_r1921,_r1923;and.b32 _r1925,_r2230,31;shr.u32 _r1926,_r1924,_r1925;not.b32 _r230,_r1926;setp.eq.b32 _p648,_r230,0;mov.b32 _r2226,32;@_p648 bra _L454;
+add.s32 _r1927,_r230,-1;not.b32 _r1928,_r230;and.b32 _r1929,_r1928,_r1927;popc.b32 _r2226,_r1929;_L454: and.b32 _r228,_r2230,-32;add.s32 _r2230,_r2226,_r2230;sub.s32 _r1930,_r2230,_r228;
+add.s32 _r1931,_r1930,-32;setp.lt.s32 _p649,_r1931,0;@_p649 bra _L455;cvt.u32.u64 _r1932,_d982;and.b32 _r1933,_r2230,_r229;setp.ne.b32 _p650,_r1933,0;selp.b32 _r1934,-1,0,_p650;
+xor.b32 _r1935,_r1932,_r1934;and.b32 _r1936,_r2230,31;shr.u32 _r1937,_r1935,_r1936;not.b32 _r232,_r1937;setp.eq.b32 _p651,_r232,0;mov.b32 _r2229,32;@_p651 bra _L456;add.s32 _r1938,_r232,-1;
+not.b32 _r1939,_r232;and.b32 _r1940,_r1939,_r1938;popc.b32 _r2229,_r1940;_L456: add.s32 _r2230,_r2229,_r2230;_L455: sub.s32 _r1941,_r2230,_r228;add.s32 _r1942,_r1941,-64;setp.lt.s32 _p652,_r1942,0;
+@_p652 bra _L457;cvt.u32.u64 _r222,_d984;and.b32 _r1943,_r2230,_r229;setp.ne.b32 _p653,_r1943,0;selp.b32 _r1944,-1,0,_p653;xor.b32 _r1945,_r222,_r1944;and.b32 _r1946,_r2230,31;
+shr.u32 _r1947,_r1945,_r1946;not.b32 _r233,_r1947;setp.eq.b32 _p654,_r233,0;mov.b32 _r2231,32;@_p654 bra _L458;add.s32 _r1948,_r233,-1;not.b32 _r1949,_r233;and.b32 _r1950,_r1949,_r1948;
+popc.b32 _r2231,_r1950;_L458: add.s32 _r2230,_r2231,_r2230;_L457: sub.s32 _r1951,_r2230,_r228;add.s32 _r1952,_r1951,-96;setp.lt.s32 _p655,_r1952,0;@_p655 bra _L459;cvt.u32.u64 _r223,_d986;
+and.b32 _r1953,_r2230,_r229;setp.ne.b32 _p656,_r1953,0;selp.b32 _r1954,-1,0,_p656;xor.b32 _r1955,_r223,_r1954;and.b32 _r1956,_r2230,31;shr.u32 _r1957,_r1955,_r1956;not.b32 _r234,_r1957;
+setp.eq.b32 _p657,_r234,0;mov.b32 _r2232,32;@_p657 bra _L460;add.s32 _r1958,_r234,-1;not.b32 _r1959,_r234;and.b32 _r1960,_r1959,_r1958;popc.b32 _r2232,_r1960;_L460: add.s32 _r2230,_r2232,_r2230;_L459:
+sub.s32 _r1961,_r2230,_r228;add.s32 _r1962,_r1961,-128;setp.lt.s32 _p658,_r1962,0;@_p658 bra _L461;cvt.u32.u64 _r224,_d988;and.b32 _r1963,_r2230,_r229;setp.ne.b32 _p659,_r1963,0;
+selp.b32 _r1964,-1,0,_p659;xor.b32 _r1965,_r224,_r1964;and.b32 _r1966,_r2230,31;shr.u32 _r1967,_r1965,_r1966;not.b32 _r235,_r1967;setp.eq.b32 _p660,_r235,0;mov.b32 _r2233,32;@_p660 bra _L462;
+add.s32 _r1968,_r235,-1;not.b32 _r1969,_r235;and.b32 _r1970,_r1969,_r1968;popc.b32 _r2233,_r1970;_L462: add.s32 _r2230,_r2233,_r2230;_L461: sub.s32 _r1971,_r2230,_r228;add.s32 _r1972,_r1971,-160;
+setp.lt.s32 _p661,_r1972,0;@_p661 bra _L463;cvt.u32.u64 _r225,_d990;and.b32 _r1973,_r2230,_r229;setp.ne.b32 _p662,_r1973,0;selp.b32 _r1974,-1,0,_p662;xor.b32 _r1975,_r225,_r1974;
+and.b32 _r1976,_r2230,31;shr.u32 _r1977,_r1975,_r1976;not.b32 _r236,_r1977;setp.eq.b32 _p663,_r236,0;mov.b32 _r2234,32;@_p663 bra _L464;add.s32 _r1978,_r236,-1;not.b32 _r1979,_r236;
+and.b32 _r1980,_r1979,_r1978;popc.b32 _r2234,_r1980;_L464: add.s32 _r2230,_r2234,_r2230;_L463: sub.s32 _r1981,_r2230,_r228;add.s32 _r1982,_r1981,-192;setp.lt.s32 _p664,_r1982,0;@_p664 bra _L465;
+cvt.u32.u64 _r226,_d992;and.b32 _r1983,_r2230,_r229;setp.ne.b32 _p665,_r1983,0;selp.b32 _r1984,-1,0,_p665;xor.b32 _r1985,_r226,_r1984;and.b32 _r1986,_r2230,31;shr.u32 _r1987,_r1985,_r1986;
+not.b32 _r237,_r1987;setp.eq.b32 _p666,_r237,0;mov.b32 _r2235,32;@_p666 bra _L466;add.s32 _r1988,_r237,-1;not.b32 _r1989,_r237;and.b32 _r1990,_r1989,_r1988;popc.b32 _r2235,_r1990;_L466:
+add.s32 _r2230,_r2235,_r2230;_L465: sub.s32 _r1991,_r2230,_r228;add.s32 _r1992,_r1991,-224;setp.lt.s32 _p667,_r1992,0;@_p667 bra _L467;cvt.u32.u64 _r227,_d994;and.b32 _r1993,_r2230,_r229;
+setp.ne.b32 _p668,_r1993,0;selp.b32 _r1994,-1,0,_p668;xor.b32 _r1995,_r227,_r1994;and.b32 _r1996,_r2230,31;shr.u32 _r1997,_r1995,_r1996;not.b32 _r238,_r1997;setp.eq.b32 _p669,_r238,0;
+mov.b32 _r2236,32;@_p669 bra _L468;add.s32 _r1998,_r238,-1;not.b32 _r1999,_r238;and.b32 _r2000,_r1999,_r1998;popc.b32 _r2236,_r2000;_L468: add.s32 _r2230,_r2236,_r2230;_L467: add.s32 _r2001,_r228,256;
+setp.ne.b32 _p670,_r2230,_r2001;sub.s32 _r2228,_r2230,_r218;setp.lt.s32 _p671,_r2228,0;and.pred _p672,_p670,_p671;@_p672 bra _L469;bra.uni _L453;_L469: and.b32 _r2002,_r2230,31;
+or.b32 _r2003,_r2002,32;mov.b64 _d1007,1;shl.b64 _d1006,_d1007,_r2003;and.b32 _r2004,_r2230,_r221;shr.u32 _r2005,_r2004,5;mul.wide.u32 _d1008,_r2005,8;add.s64 _d1005,_d112,_d1008;
+atom.relaxed.gpu.global.or.b64 _d1004,[_d1005],_d1006;and.b32 _r2006,_r2230,_r229;setp.ne.b32 _p673,_r2006,0;cvt.u32.u64 _r2007,_d1004;selp.b32 _r2008,-1,0,_p673;xor.b32 _r2009,_r2007,_r2008;
+shr.u32 _r2010,_r2009,_r2002;not.b32 _r231,_r2010;setp.eq.b32 _p674,_r231,0;mov.b32 _r2227,32;@_p674 bra _L470;add.s32 _r2011,_r231,-1;not.b32 _r2012,_r231;and.b32 _r2013,_r2012,_r2011;
+popc.b32 _r2227,_r2013;_L470: setp.eq.b32 _p675,_r2227,0;@_p675 bra _L447;add.s32 _r2230,_r2227,_r2230;sub.s32 _r2228,_r2230,_r218;bra.uni _L453;_L446: mov.b32 _r2225,0;bra.uni _L471;_L472:
+ld.relaxed.gpu.global.u64 _d971,[_d1096];and.b64 _d972,_d971,1;setp.ne.b64 _p637,_d972,0;not.pred _p638,_p637;@_p638 bra _L445;_L471: .pragma "nounroll";mov.u64 _d115,%%globaltimer;
+sub.s64 _d116,_d115,_d1126;ld.b64 _d966,[_d1096+192];ld.b64 _d967,[_d966];shr.u64 _d968,_d967,3;setp.le.u64 _p634,_d116,_d968;@_p634 bra _L473;add.s32 _r2225,_r2225,1;setp.eq.b32 _p635,_r2225,8;
+mov.b64 _d1126,_d115;@_p635 bra _L474;_L473: setp.gt.u64 _p636,_d116,32000;@_p636 bra _L475;bra.uni _L472;_L475: shr.u64 _d969,_d116,7;min.u64 _d970,_d969,4000;cvt.u32.u64 _r1894,_d970;
+nanosleep.u32 _r1894;bra.uni _L472;_L451: fence.acq_rel.sys;_L452: and.b32 _r2015,_r2230,65535;prmt.b32 _r2014,_r2015,0,0x123U;st.relaxed.sys.global.u32 [_d113],_r2014;setp.eq.b64 _p679,_d114,0;
+@_p679 bra _L449;@_p678 bra _L476;bra.uni _L477;_L476: fence.acq_rel.gpu;bra.uni _L478;_L477: fence.acq_rel.sys;_L478: shr.u32 _r2016,_r2014,8;prmt.b32 _r2017,_r216,0,0x123U;shr.u32 _r2018,_r2017,8;
+cvt.u64.u32 _d1010,_r2018;shl.b64 _d1011,_d1010,32;cvt.u64.u32 _d1012,_r2016;or.b64 _d1009,_d1011,_d1012;st.mmio.relaxed.sys.global.u64 [_d114],_d1009;_L449: sub.s32 _r2020,_r2230,_r219;
+mul.wide.u32 _d1015,_r2020,8;not.b64 _d1016,_d1015;mov.u32 _r2019,%%lanemask_lt; shr.u32 _r2019,_r2019,31;cvt.u64.u32 _d1017,_r2019;or.b64 _d1014,_d1017,_d1016;
+atom.release.gpu.global.add.u64 _d1013,[_d1096],_d1014;_L444: mov.u64 _d1018,%%globaltimer;ld.b64 _d119,[_d1096+192];mov.pred _p765,0;_L479: .pragma "nounroll";setp.ne.b32 _p680,_r2237,26;
+mov.b32 _r2240,_r2237;@_p680 bra _L480;ld.acquire.gpu.global.u64 _d1130,[_d52];setp.gt.u64 _p681,_d1130,4294967295;cvt.u32.u64 _r2021,_d1130;sub.s32 _r2238,_r2021,_r2247;setp.gt.s32 _p682,_r2238,-1;
+or.pred _p683,_p681,_p682;@_p683 bra _L481;ld.b32 _r2022,[_d1096+168];and.b32 _r240,_r2022,1;setp.eq.b32 _p684,_r240,0;@_p684 bra _L482;bra.uni _L483;_L482: ld.b64 _d120,[_d1096+176];
+add.s64 _d1019,_d120,60;ld.acquire.sys.global.u32 _r2026,[_d1019];prmt.b32 _r241,_r2026,0,0x123U;and.b32 _r2027,_r241,240;setp.ne.b32 _p687,_r2027,208;@_p687 bra _L484;add.s64 _d1024,_d120,52;
+ld.relaxed.sys.global.u32 _r2029,[_d1024];ld.b64 _d121,[_d1096+264];setp.eq.b64 _p689,_d121,0;@_p689 bra _L485;ld.acquire.sys.global.u32 _r2031,[_d121];setp.ne.b32 _p690,_r2031,0;
+mov.b64 _d1128,34359738368;@_p690 bra _L486;_L485: shr.u32 _r2030,_r2029,24;cvt.u16.u32 _s4,_r2030;add.s16 _s24,_s4,-18;setp.lt.u16 _p691,_s24,2;@_p691 bra _L487;mov.b64 _d1128,34359738368;
+setp.eq.b16 _p692,_s4,240;@_p692 bra _L486;setp.ne.b16 _p693,_s4,21;@_p693 bra _L488;bra.uni _L486;_L488: mov.b64 _d1128,30064771072;bra.uni _L486;_L483: ld.relaxed.gpu.global.u32 _r2023,[_d1087];
+setp.eq.b32 _p685,_r2023,0;@_p685 bra _L489;bra.uni _L490;_L489: mov.b32 _r2025,1;atom.relaxed.gpu.global.or.b32 _r2024,[_d1087],_r2025;setp.eq.b32 _p686,_r2024,0;@_p686 bra _L482;bra.uni _L490;_L484:
+add.s32 _r2028,_r241,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s21},_r2028; }cvt.u16.u64 _s22,_d1130;setp.eq.b16 _p688,_s21,_s22;@_p688 bra _L491;sub.s16 _s23,_s21,_s22;cvt.u64.u16 _d1020,_s23;
+add.s64 _d1021,_d1130,_d1020;and.b64 _d1023,_d1021,4294967295;atom.release.gpu.global.cas.b64 _d1022,[_d52],_d1130,_d1023;bra.uni _L491;_L487: mov.b64 _d1128,38654705664;_L486:
+ld.relaxed.gpu.global.u64 _d1129,[_d52];_L492: .pragma "nounroll";setp.gt.u64 _p694,_d1129,4294967295;@_p694 bra _L491;or.b64 _d1025,_d1129,_d1128;
+atom.release.gpu.global.cas.b64 _d122,[_d52],_d1129,_d1025;setp.eq.b64 _p695,_d122,_d1129;mov.b64 _d1129,_d122;@_p695 bra _L491;bra.uni _L492;_L491: @_p684 bra _L490;mov.b32 _r2032,0;
+st.relaxed.gpu.global.u32 [_d1087],_r2032;_L490: ld.acquire.gpu.global.u64 _d1130,[_d52];cvt.u32.u64 _r2033,_d1130;sub.s32 _r2238,_r2033,_r2247;_L481: setp.lt.u64 _p696,_d1130,4294967296;
+setp.lt.s32 _p697,_r2238,0;mov.b32 _r2240,26;and.pred _p698,_p696,_p697;@_p698 bra _L480;{ .reg .b32 tmp; mov.b64 {tmp,_r2034},_d1130; }setp.gt.u64 _p699,_d1130,111669149695;
+selp.b32 _r242,24,_r2034,_p699;mov.b32 _r2239,7;setp.eq.b32 _p700,_r242,10;@_p700 bra _L493;setp.eq.b32 _p701,_r242,6;@_p701 bra _L493;setp.ne.b32 _p702,_r242,0;@_p702 bra _L494;mov.b32 _r2239,26;
+bra.uni _L493;_L494: mov.b32 _r2239,_r242;_L493: setp.eq.b32 _p703,_r2239,26;selp.b32 _r2240,0,_r2239,_p703;_L480: setp.ne.b32 _p704,_r2240,26;or.pred _p705,_p765,_p704;selp.b32 _r2241,_r2240,6,_p704;
+@_p705 bra _L495;mov.u64 _d1026,%%globaltimer;sub.s64 _d123,_d1026,_d1018;min.u64 _d1027,_d1125,3000;setp.gt.u64 _p706,_d1027,_d123;@_p706 bra _L496;shr.u64 _d1028,_d1026,17;cvt.u32.u64 _r2035,_d1028;
+or.b32 _r2039,_r2035,1;add.s64 _d1029,_d119,32;ld.relaxed.gpu.global.u32 _r2038,[_d1029];sub.s32 _r2036,_r2038,_r2039;setp.lt.u32 _p707,_r2036,3;@_p707 bra _L496;setp.ne.b32 _p708,_r2038,0;
+@_p708 bra _L497;bra.uni _L498;_L497: atom.relaxed.gpu.global.cas.b32 _r2037,[_d1029],_r2038,_r2039;setp.eq.b32 _p709,_r2037,_r2038;@_p709 bra _L498;bra.uni _L496;_L498: ld.b64 _d124,[_d119+24];
+setp.eq.b64 _p710,_d124,0;mov.pred _p766,0;@_p710 bra _L499;ld.relaxed.sys.global.u32 _r2040,[_d124];setp.ne.b32 _p766,_r2040,0;_L499: setp.eq.b32 _p711,_r2038,0;xor.pred _p712,_p711,_p766;
+not.pred _p713,_p712;@_p713 bra _L500;selp.b32 _r2041,0,_r2039,_p766;st.relaxed.gpu.global.u32 [_d1029],_r2041;_L500: mov.b32 _r2241,10;@_p766 bra _L495;_L496: setp.ge.u64 _p765,_d123,_d1125;
+setp.lt.u64 _p714,_d123,32001;@_p714 bra _L479;shr.u64 _d1030,_d123,7;min.u64 _d1031,_d1030,4000;cvt.u32.u64 _r2042,_d1031;nanosleep.u32 _r2042;bra.uni _L479;_L495: mov.u64 _d1032,%%globaltimer;
+sub.s64 _d1034,_d1032,_d1018;setp.lt.u64 _p716,_d1034,50000;@_p716 bra _L501;atom.relaxed.gpu.global.add.u64 _d1033,[_d56],_d1034;_L501: setp.gt.u32 _p715,_r2241,25;selp.b32 _r2245,24,_r2241,_p715;
+setp.eq.b32 _p717,_r2245,0;mov.b32 _r2246,0;@_p717 bra _L502;ld.b64 _d1035,[_d1096+184];setp.eq.b64 _p718,_d1035,0;mov.b32 _r2243,0;mov.b32 _r2242,_r2243;@_p718 bra _L503;
+ld.relaxed.sys.global.u32 _r2242,[_d1035];_L503: ld.b64 _d1036,[_d1096+192];ld.b64 _d1037,[_d1036+8];setp.eq.b64 _p719,_d1037,0;@_p719 bra _L504;ld.relaxed.sys.global.u32 _r2043,[_d1037];
+shl.b32 _r2044,_r2043,4;and.b32 _r2243,_r2044,65520;_L504: ld.acquire.gpu.global.u64 _d1038,[_d52];cvt.u32.u64 _r2045,_d1038;add.s32 _r2046,_r2242,_r2045;shl.b32 _r2047,_r2046,17;
+or.b32 _r2048,_r2047,_r2243;or.b32 _r2244,_r2048,65536;xor.b32 _r2049,_r2244,_r2224;setp.gt.u32 _p720,_r2049,65535;@_p720 bra _L505;setp.gt.u32 _p721,_r2049,15;or.pred _p722,_p719,_p721;
+and.b32 _r2050,_r2224,15;selp.b32 _r2051,1,0,_p722;add.s32 _r2052,_r2050,_r2051;or.b32 _r2244,_r2052,_r2244;_L505: shr.u32 _r2053,_r2244,3;and.b32 _r2054,_r2053,1;setp.ne.b32 _p723,_r2054,0;
+setp.ne.b32 _p724,_r2245,6;or.pred _p725,_p724,_p723;ld.b64 _d125,[_d1096+192];@_p725 bra _L506;ld.b64 _d1039,[_d125];shr.u64 _d1125,_d1039,3;mov.b32 _r2224,_r2244;bra.uni _L443;_L474:
+ld.relaxed.gpu.global.u64 _d1127,[_d52];_L507: .pragma "nounroll";shr.u64 _d117,_d1127,32;setp.ne.b64 _p639,_d117,0;@_p639 bra _L508;or.b64 _d973,_d1127,25769803776;
+atom.release.gpu.global.cas.b64 _d118,[_d52],_d1127,_d973;setp.eq.b64 _p643,_d118,_d1127;mov.b32 _r2237,6;mov.b64 _d1127,_d118;@_p643 bra _L509;bra.uni _L507;_L508: cvt.u32.u64 _r1895,_d117;
+setp.gt.u64 _p640,_d1127,111669149695;selp.b32 _r220,24,_r1895,_p640;mov.b32 _r2237,7;setp.eq.b32 _p641,_r220,6;@_p641 bra _L509;setp.eq.b32 _p642,_r220,10;@_p642 bra _L509;mov.b32 _r2237,_r220;_L509:
+mov.b64 _d975,4;atom.relaxed.gpu.global.or.b64 _d974,[_d1096],_d975;bra.uni _L444;_L506: ld.b64 _d1040,[_d125+96];setp.eq.b64 _p726,_d1040,0;@_p726 bra _L510;add.s64 _d1041,_d125,104;mov.b32 _r2056,1;
+atom.relaxed.gpu.global.add.u32 _r2055,[_d1041],_r2056;add.s32 _r243,_r2055,1;and.b32 _r244,_r243,15;shl.b32 _r2058,_r2056,_r244;add.s64 _d1055,_d125,108;
+atom.acquire.gpu.global.or.b32 _r2057,[_d1055],_r2058;and.b32 _r2059,_r2058,_r2057;setp.ne.b32 _p727,_r2059,0;@_p727 bra _L510;ld.b64 _d1056,[_d125+96];mul.wide.u32 _d1057,_r244,64;
+add.s64 _d1042,_d1056,_d1057;mov.b64 _d1043,0;st.relaxed.sys.global.u64 [_d1042],_d1043;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d1044,[_d1096];shr.u64 _d1049,_d1044,32;
+ld.acquire.gpu.global.u64 _d1045,[_d52];and.b64 _d1047,_d1045,4294967295;add.s64 _d1046,_d1042,40;st.relaxed.sys.global.u64 [_d1046],_d1047;add.s64 _d1048,_d1042,32;
+st.relaxed.sys.global.u64 [_d1048],_d1049;add.s64 _d1050,_d1042,24;st.relaxed.sys.global.u64 [_d1050],_d1043;add.s64 _d1051,_d1042,16;st.relaxed.sys.global.u64 [_d1051],_d1096;
+shl.b32 _r2067,_r2245,16;or.b32 _r2068,_r2067,774;mov.u32 _r2060,%%ctaid.x;mov.u32 _r2061,%%ctaid.y;mov.u32 _r2062,%%ctaid.z;mov.u32 _r2063,%%nctaid.y;mad.lo.s32 _r2069,_r2063,_r2062,_r2061;
+mov.u32 _r2064,%%nctaid.x;mad.lo.s32 _r2070,_r2069,_r2064,_r2060;cvt.u64.u32 _d1058,_r2070;shl.b64 _d1059,_d1058,32;cvt.u64.u32 _d1060,_r2068;or.b64 _d1053,_d1059,_d1060;add.s64 _d1052,_d1042,8;
+st.relaxed.sys.global.u64 [_d1052],_d1053;cvt.u64.u32 _d1054,_r243;st.release.sys.global.u64 [_d1042],_d1054;not.b32 _r2066,_r2058;atom.release.gpu.global.and.b32 _r2065,[_d1055],_r2066;_L510:
+ld.relaxed.gpu.global.u64 _d1131,[_d52];_L511: .pragma "nounroll";shr.u64 _d126,_d1131,32;setp.ne.b64 _p728,_d126,0;@_p728 bra _L512;cvt.u64.u32 _d1062,_r2245;shl.b64 _d1063,_d1062,32;
+or.b64 _d1061,_d1131,_d1063;atom.release.gpu.global.cas.b64 _d127,[_d52],_d1131,_d1061;setp.eq.b64 _p732,_d127,_d1131;mov.b64 _d1131,_d127;@_p732 bra _L513;bra.uni _L511;_L512:
+cvt.u32.u64 _r2071,_d126;setp.gt.u64 _p729,_d1131,111669149695;selp.b32 _r245,24,_r2071,_p729;mov.b32 _r2245,7;setp.eq.b32 _p730,_r245,6;@_p730 bra _L513;setp.eq.b32 _p731,_r245,10;@_p731 bra _L513;
+mov.b32 _r2245,_r245;_L513: mov.b64 _d1065,4;atom.relaxed.gpu.global.or.b64 _d1064,[_d1096],_d1065;mov.b32 _r2246,_r2245;_L502: setp.ne.b32 _p733,_r2246,0;mov.b64 _d1132,0;mov.b32 _r2247,_r2246;
+@_p733 bra _L173;ld.b64 _d1068,[_d1096+224];add.s64 _d1066,_d1068,_d1082;ld.relaxed.sys.global.u64 _d1132,[_d1066];mov.b32 _r2074,1;shl.b32 _r2075,_r2074,_r2167;not.b32 _r2073,_r2075;
+add.s64 _d1067,_d1096,540;atom.release.gpu.global.and.b32 _r2072,[_d1067],_r2073;mov.pred _p767,0;mov.pred _p750,-1;mov.b32 _r2247,0;@_p749 bra _L3;bra.uni _L173;_L438:
+ld.relaxed.gpu.global.u64 _d1124,[_d52];_L514: .pragma "nounroll";shr.u64 _d110,_d1124,32;setp.ne.b64 _p585,_d110,0;@_p585 bra _L515;or.b64 _d914,_d1124,25769803776;
+atom.release.gpu.global.cas.b64 _d111,[_d52],_d1124,_d914;setp.eq.b64 _p589,_d111,_d1124;mov.b32 _r2212,6;mov.b64 _d1124,_d111;@_p589 bra _L516;bra.uni _L514;_L515: cvt.u32.u64 _r1757,_d110;
+setp.gt.u64 _p586,_d1124,111669149695;selp.b32 _r195,24,_r1757,_p586;mov.b32 _r2212,7;setp.eq.b32 _p587,_r195,6;@_p587 bra _L516;setp.eq.b32 _p588,_r195,10;@_p588 bra _L516;mov.b32 _r2212,_r195;_L516:
+mov.b64 _d916,4;atom.relaxed.gpu.global.or.b64 _d915,[_d1096],_d916;bra.uni _L408;_L174: mov.u32 _r2076,%%lanemask_lt; shr.u32 _r2076,_r2076,31;cvt.u64.u32 _d1069,_r2076;or.b64 _d51,_d129,_d1069;
+@_p748 bra _L517;bra.uni _L518;_L517: fence.acq_rel.sys;bra.uni _L519;_L518: fence.acq_rel.gpu;_L519: atom.relaxed.sys.global.add.u64 _d1132,[_d3],_d51;add.s64 _d1070,_d4,520;mov.b64 _d1071,0;
+st.relaxed.gpu.global.u64 [_d1070],_d1071;@_p748 bra _L520;bra.uni _L521;_L520: fence.acq_rel.sys;mov.pred _p767,0;mov.b32 _r2247,0;bra.uni _L173;_L521: fence.acq_rel.gpu;mov.pred _p767,0;
+mov.b32 _r2247,0;_L173: selp.b64 _d1133,0,_d1132,_p767;selp.b32 _r2248,_r2247,26,_p767;_L0: setp.eq.b32 _p734,_r2248,26;selp.b32 _r2077,0,_r2248,_p734;setp.gt.u32 _p735,_r2077,25;
+selp.b32 _r2249,24,_r2077,_p735;setp.ne.b32 _p736,_r2249,0;@_p736 bra _L522;mov.b64 _d1072,%8;setp.eq.b64 _p737,_d1072,0;mov.b32 _r2249,26;@_p737 bra _L522;mov.b64 _out,_d1133;mov.b32 _wrote,1;_L522:
+setp.eq.b32 _p738,_r2249,26;selp.b32 _r2078,0,_r2249,_p738;mov.b32 _v0,_r2078;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr))
         : "memory");
@@ -807,15 +808,15 @@ PEAL_DEVICE peal_status_t peal_fetch_add_warp(peal_remote_t dst, uint64_t offset
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<646>;.reg .b16 _s<21>;.reg .b32 _r<1601>;.reg .b64 _d<890>;mov.b32 _r186,1;mov.b32 _r187,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r186,0; vote.sync.ballot.b32 _r1,vote,_r187; }bar.warp.sync _r1;mov.u32 _r188,%%lanemask_lt;and.b32 _r189,_r188,_r1;setp.ne.b32 _p2,_r189,0;mov.b32 _r1598,0;
-mov.b64 _d889,0;@_p2 bra _L0;mov.b64 _d120,%3;mov.b64 _d1,%4;shr.u64 _d116,_d1,59;setp.ne.b64 _p3,_d116,6;setp.ne.b64 _p4,_d116,0;selp.b32 _r190,11,1,_p4;selp.b32 _r1597,_r190,1,_p3;
-and.b64 _d117,_d1,-72057594037927936;setp.ne.b64 _p5,_d117,3891110078048108544;setp.eq.b64 _p6,_d120,0;mov.b64 _d889,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r185,%7;mov.b64 _d114,%5;
+mov.b64 _d889,0;@_p2 bra _L0;mov.b64 _d120,%3;mov.b64 _d1,%4;shr.u64 _d116,_d1,59;setp.ne.b64 _p3,_d116,7;setp.ne.b64 _p4,_d116,0;selp.b32 _r190,11,1,_p4;selp.b32 _r1597,_r190,1,_p3;
+and.b64 _d117,_d1,-72057594037927936;setp.ne.b64 _p5,_d117,4467570830351532032;setp.eq.b64 _p6,_d120,0;mov.b64 _d889,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r185,%7;mov.b64 _d114,%5;
 ld.relaxed.gpu.global.v2.u64 {_d118,_d119},[_d120];add.s64 _d123,_d120,16;ld.relaxed.gpu.global.v2.u64 {_d121,_d122},[_d123];add.s64 _d126,_d120,32;ld.relaxed.gpu.global.v2.u64 {_d124,_d125},[_d126];
 add.s64 _d127,_d120,64;ld.relaxed.gpu.global.u32 _r191,[_d127];add.s64 _d2,_d118,_d114;and.b64 _d129,_d2,7;setp.eq.b64 _p9,_d129,0;shr.u64 _d130,_d122,41;cvt.u32.u64 _r192,_d130;cvt.u32.u64 _r193,_d1;
 setp.eq.b32 _p10,_r192,_r193;shr.u64 _d131,_d122,40;cvt.u32.u64 _r194,_d131;shl.b32 _r195,_r193,1;setp.eq.b32 _p11,_r194,_r195;selp.b32 _r196,3,1,_p11;setp.ge.u64 _p12,_d119,_d114;
 sub.s64 _d132,_d119,_d114;setp.gt.u64 _p13,_d132,7;selp.b32 _r197,_r196,2,_p10;shr.u64 _d133,_d1,48;cvt.u32.u64 _r198,_d133;and.b32 _r199,_r198,255;setp.gt.u32 _p14,_r185,_r199;
 selp.b32 _r200,5,26,_p14;selp.b32 _r201,_r200,4,_p9;selp.b32 _r202,_r201,_r197,_p11;selp.b32 _r203,_r202,_r197,_p13;selp.b32 _r1597,_r203,_r197,_p12;setp.ne.b32 _p15,_r1597,26;@_p15 bra _L1;
 { .reg .b32 tmp; mov.b64 {tmp,_r2},_d122; }and.b32 _r204,_r2,34;setp.ne.b32 _p16,_r204,2;and.b32 _r205,_r2,40;setp.ne.b32 _p17,_r205,0;mov.b32 _r1597,25;and.pred _p18,_p16,_p17;@_p18 bra _L1;
-mul.wide.u32 _d134,_r185,640;add.s64 _d4,_d121,_d134;and.b32 _r3,_r2,2;setp.eq.b32 _p19,_r3,0;mov.pred _p629,0;mov.pred _p628,_p629;@_p19 bra _L2;and.b32 _r4,_r2,4;add.s64 _d135,_d4,276;
+mul.wide.u32 _d134,_r185,640;add.s64 _d4,_d121,_d134;and.b32 _r3,_r2,2;setp.eq.b32 _p19,_r3,0;mov.pred _p629,0;mov.pred _p628,_p629;@_p19 bra _L2;and.b32 _r4,_r2,4;add.s64 _d135,_d4,392;
 setp.eq.b32 _p20,_r4,0;ld.relaxed.gpu.global.u32 _r206,[_d135];setp.ne.b32 _p21,_r206,0;or.pred _p628,_p20,_p21;_L2: setp.eq.b64 _p8,_d124,0;add.s64 _d128,_d124,_d114;and.b32 _r207,_r2,128;
 setp.eq.b32 _p22,_r207,0;@_p22 bra _L3;ld.b64 _d136,[_d4+200];setp.ne.b64 _p629,_d136,0;_L3: mov.b64 _d115,%6;selp.b64 _d3,0,_d128,_p8;mov.pred _p630,0;mov.b64 _d888,0;mov.b64 _d854,_d4;_L4:
 .pragma "nounroll";not.pred _p23,_p629;setp.ne.b32 _p627,_r3,0;add.s64 _d402,_d854,528;add.s64 _d393,_d854,536;@_p23 bra _L5;ld.b32 _r208,[_d854+248];setp.eq.b32 _p24,_r208,0;mov.b32 _r1596,0;
@@ -1075,7 +1076,7 @@ atom.release.gpu.global.and.b32 _r740,[_d469],_r741;_L198: add.s64 _d475,_d854,5
 atom.release.gpu.global.cas.b64 _d59,[_d52],_d869,_d476;setp.eq.b64 _p306,_d59,_d869;mov.pred _p638,0;mov.b64 _d869,_d59;mov.b32 _r1528,_r1524;@_p306 bra _L193;bra.uni _L199;_L200:
 cvt.u32.u64 _r747,_d58;setp.gt.u64 _p303,_d869,111669149695;selp.b32 _r84,24,_r747,_p303;mov.b32 _r1528,7;mov.pred _p638,0;setp.eq.b32 _p304,_r84,6;@_p304 bra _L193;setp.eq.b32 _p305,_r84,10;
 @_p305 bra _L193;mov.b32 _r1528,_r84;_L193: not.pred _p307,_p638;mov.b64 _d888,0;mov.b32 _r1596,_r1528;@_p307 bra _L174;add.s64 _d479,_d854,272;ld.relaxed.gpu.global.u32 _r748,[_d479];
-setp.lt.u32 _p308,_r748,2;mov.b32 _r1529,1;@_p308 bra _L201;ld.b32 _r749,[_d854+252];add.s32 _r1529,_r749,1;_L201: ld.b32 _r85,[_d854+256];add.s64 _d480,_d854,276;
+setp.lt.u32 _p308,_r748,2;mov.b32 _r1529,1;@_p308 bra _L201;ld.b32 _r749,[_d854+252];add.s32 _r1529,_r749,1;_L201: ld.b32 _r85,[_d854+256];add.s64 _d480,_d854,392;
 ld.relaxed.gpu.global.u32 _r750,[_d480];setp.ne.b32 _p309,_r750,0;@_p309 bra _L202;bra.uni _L203;_L202: ld.b32 _r751,[_d854+168];and.b32 _r752,_r751,1;setp.ne.b32 _p310,_r752,0;@_p310 bra _L203;
 fence.acq_rel.sys;_L203: add.s32 _r763,_r85,_r1529;add.s64 _d481,_d854,128;ld.global.v4.u32 {_r753,_r754,_r755,_r756},[_d481];add.s64 _d482,_d854,144;
 ld.global.v4.u32 {_r757,_r758,_r759,_r760},[_d482];add.s64 _d483,_d854,160;ld.global.v4.u32 {_r1530,_r89,_r1531,_r761},[_d483];cvt.u64.u32 _d487,_r753;cvt.u64.u32 _d488,_r754;shl.b64 _d489,_d488,32;
@@ -1412,8 +1413,8 @@ shr.u32 _r3,_r1,5;mov.b32 _r214,0;mov.b32 _r1501,_r214;mov.b32 _r1502,_r214;_L4:
 { .reg .pred vote,part; setp.ne.u32 vote,_r213,0; setp.ne.u32 part,_r214,0;@part barrier.red.popc.u32 _r212,_r214,_r214,vote; @!part barrier.red.popc.u32 _r212,0,vote; }setp.lt.u32 _p7,_r1502,_r3;
 selp.b32 _r215,_r212,0,_p7;add.s32 _r1503,_r215,_r1503;add.s32 _r1502,_r1502,1;add.s32 _r1501,_r1501,32;setp.lt.u32 _p8,_r1501,_r2;@_p8 bra _L4;_L3: mov.u32 _r1504,%9;mov.b32 _r1506,_r1505;_L2:
 mov.b32 _r217,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r217,0; setp.ne.u32 part,_r1505,0;@part barrier.red.popc.u32 _r216,_r1506,_r1505,vote; @!part barrier.red.popc.u32 _r216,0,vote; }
-setp.ne.b32 _p9,_r1503,0;mov.b64 _d886,0;mov.b32 _r1633,_r217;@_p9 bra _L5;mov.b64 _d120,%3;mov.b64 _d1,%4;shr.u64 _d116,_d1,59;setp.ne.b64 _p10,_d116,6;setp.ne.b64 _p11,_d116,0;
-selp.b32 _r218,11,1,_p11;selp.b32 _r1632,_r218,1,_p10;and.b64 _d117,_d1,-72057594037927936;setp.ne.b64 _p12,_d117,3891110078048108544;setp.eq.b64 _p13,_d120,0;mov.b64 _d886,0;or.pred _p14,_p12,_p13;
+setp.ne.b32 _p9,_r1503,0;mov.b64 _d886,0;mov.b32 _r1633,_r217;@_p9 bra _L5;mov.b64 _d120,%3;mov.b64 _d1,%4;shr.u64 _d116,_d1,59;setp.ne.b64 _p10,_d116,7;setp.ne.b64 _p11,_d116,0;
+selp.b32 _r218,11,1,_p11;selp.b32 _r1632,_r218,1,_p10;and.b64 _d117,_d1,-72057594037927936;setp.ne.b64 _p12,_d117,4467570830351532032;setp.eq.b64 _p13,_d120,0;mov.b64 _d886,0;or.pred _p14,_p12,_p13;
 @_p14 bra _L6;mov.b32 _r187,%7;mov.b64 _d114,%5;ld.relaxed.gpu.global.v2.u64 {_d118,_d119},[_d120];add.s64 _d123,_d120,16;ld.relaxed.gpu.global.v2.u64 {_d121,_d122},[_d123];add.s64 _d126,_d120,32;
 ld.relaxed.gpu.global.v2.u64 {_d124,_d125},[_d126];add.s64 _d127,_d120,64;ld.relaxed.gpu.global.u32 _r219,[_d127];add.s64 _d2,_d118,_d114;and.b64 _d129,_d2,7;setp.eq.b64 _p16,_d129,0;
 shr.u64 _d130,_d122,41;cvt.u32.u64 _r220,_d130;cvt.u32.u64 _r221,_d1;setp.eq.b32 _p17,_r220,_r221;shr.u64 _d131,_d122,40;cvt.u32.u64 _r222,_d131;shl.b32 _r223,_r221,1;setp.eq.b32 _p18,_r222,_r223;
@@ -1421,7 +1422,7 @@ selp.b32 _r224,3,1,_p18;setp.ge.u64 _p19,_d119,_d114;sub.s64 _d132,_d119,_d114;s
 and.b32 _r227,_r226,255;setp.gt.u32 _p21,_r187,_r227;selp.b32 _r228,5,26,_p21;selp.b32 _r229,_r228,4,_p16;selp.b32 _r230,_r229,_r225,_p18;selp.b32 _r231,_r230,_r225,_p20;
 selp.b32 _r1632,_r231,_r225,_p19;setp.ne.b32 _p22,_r1632,26;@_p22 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d122; }and.b32 _r232,_r4,34;setp.ne.b32 _p23,_r232,2;and.b32 _r233,_r4,40;
 setp.ne.b32 _p24,_r233,0;mov.b32 _r1632,25;and.pred _p25,_p23,_p24;@_p25 bra _L6;mul.wide.u32 _d134,_r187,640;add.s64 _d4,_d121,_d134;and.b32 _r5,_r4,2;setp.eq.b32 _p26,_r5,0;mov.pred _p636,0;
-mov.pred _p635,_p636;@_p26 bra _L7;and.b32 _r6,_r4,4;add.s64 _d135,_d4,276;setp.eq.b32 _p27,_r6,0;ld.relaxed.gpu.global.u32 _r234,[_d135];setp.ne.b32 _p28,_r234,0;or.pred _p635,_p27,_p28;_L7:
+mov.pred _p635,_p636;@_p26 bra _L7;and.b32 _r6,_r4,4;add.s64 _d135,_d4,392;setp.eq.b32 _p27,_r6,0;ld.relaxed.gpu.global.u32 _r234,[_d135];setp.ne.b32 _p28,_r234,0;or.pred _p635,_p27,_p28;_L7:
 setp.eq.b64 _p15,_d124,0;add.s64 _d128,_d124,_d114;and.b32 _r235,_r4,128;setp.eq.b32 _p29,_r235,0;@_p29 bra _L8;ld.b64 _d136,[_d4+200];setp.ne.b64 _p636,_d136,0;_L8: mov.b64 _d115,%6;
 selp.b64 _d3,0,_d128,_p15;mov.pred _p637,0;mov.b64 _d885,0;mov.b64 _d851,_d4;_L9: .pragma "nounroll";not.pred _p30,_p636;setp.ne.b32 _p634,_r5,0;add.s64 _d402,_d851,528;add.s64 _d393,_d851,536;
 @_p30 bra _L10;ld.b32 _r236,[_d851+248];setp.eq.b32 _p31,_r236,0;mov.b32 _r1631,0;@_p31 bra _L11;add.s64 _d5,_d851,384;mov.b32 _r1507,0;mov.b64 _d852,100000;_L12: .pragma "nounroll";
@@ -1681,7 +1682,7 @@ atom.release.gpu.global.and.b32 _r768,[_d469],_r769;_L203: add.s64 _d475,_d851,5
 atom.release.gpu.global.cas.b64 _d59,[_d52],_d866,_d476;setp.eq.b64 _p313,_d59,_d866;mov.pred _p645,0;mov.b64 _d866,_d59;mov.b32 _r1563,_r1559;@_p313 bra _L198;bra.uni _L204;_L205:
 cvt.u32.u64 _r775,_d58;setp.gt.u64 _p310,_d866,111669149695;selp.b32 _r86,24,_r775,_p310;mov.b32 _r1563,7;mov.pred _p645,0;setp.eq.b32 _p311,_r86,6;@_p311 bra _L198;setp.eq.b32 _p312,_r86,10;
 @_p312 bra _L198;mov.b32 _r1563,_r86;_L198: not.pred _p314,_p645;mov.b64 _d885,0;mov.b32 _r1631,_r1563;@_p314 bra _L179;add.s64 _d479,_d851,272;ld.relaxed.gpu.global.u32 _r776,[_d479];
-setp.lt.u32 _p315,_r776,2;mov.b32 _r1564,1;@_p315 bra _L206;ld.b32 _r777,[_d851+252];add.s32 _r1564,_r777,1;_L206: ld.b32 _r87,[_d851+256];add.s64 _d480,_d851,276;
+setp.lt.u32 _p315,_r776,2;mov.b32 _r1564,1;@_p315 bra _L206;ld.b32 _r777,[_d851+252];add.s32 _r1564,_r777,1;_L206: ld.b32 _r87,[_d851+256];add.s64 _d480,_d851,392;
 ld.relaxed.gpu.global.u32 _r778,[_d480];setp.ne.b32 _p316,_r778,0;@_p316 bra _L207;bra.uni _L208;_L207: ld.b32 _r779,[_d851+168];and.b32 _r780,_r779,1;setp.ne.b32 _p317,_r780,0;@_p317 bra _L208;
 fence.acq_rel.sys;_L208: add.s32 _r791,_r87,_r1564;add.s64 _d481,_d851,128;ld.global.v4.u32 {_r781,_r782,_r783,_r784},[_d481];add.s64 _d482,_d851,144;
 ld.global.v4.u32 {_r785,_r786,_r787,_r788},[_d482];add.s64 _d483,_d851,160;ld.global.v4.u32 {_r1565,_r91,_r1566,_r789},[_d483];cvt.u64.u32 _d487,_r781;cvt.u64.u32 _d488,_r782;shl.b64 _d489,_d488,32;
@@ -2018,740 +2019,740 @@ PEAL_DEVICE peal_status_t peal_compare_swap(peal_remote_t dst, uint64_t offset, 
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<754>;.reg .b16 _s<27>;.reg .b32 _r<2023>;.reg .b64 _d<1090>;mov.b64 _d133,%3;mov.b64 _d1,%4;
-shr.u64 _d129,_d1,59;setp.ne.b64 _p1,_d129,6;setp.ne.b64 _p2,_d129,0;selp.b32 _r230,11,1,_p2;selp.b32 _r2021,_r230,1,_p1;and.b64 _d130,_d1,-72057594037927936;setp.ne.b64 _p3,_d130,3891110078048108544;
-setp.eq.b64 _p4,_d133,0;mov.b64 _d1089,0;or.pred _p5,_p3,_p4;@_p5 bra _L0;mov.b32 _r229,%8;mov.b64 _d127,%5;ld.relaxed.gpu.global.v2.u64 {_d131,_d132},[_d133];add.s64 _d136,_d133,16;
-ld.relaxed.gpu.global.v2.u64 {_d134,_d135},[_d136];add.s64 _d139,_d133,32;ld.relaxed.gpu.global.v2.u64 {_d137,_d138},[_d139];add.s64 _d140,_d133,64;ld.relaxed.gpu.global.u32 _r231,[_d140];
-add.s64 _d2,_d131,_d127;and.b64 _d142,_d2,7;setp.eq.b64 _p7,_d142,0;shr.u64 _d143,_d135,41;cvt.u32.u64 _r232,_d143;cvt.u32.u64 _r233,_d1;setp.eq.b32 _p8,_r232,_r233;shr.u64 _d144,_d135,40;
-cvt.u32.u64 _r234,_d144;shl.b32 _r235,_r233,1;setp.eq.b32 _p9,_r234,_r235;selp.b32 _r236,3,1,_p9;setp.ge.u64 _p10,_d132,_d127;sub.s64 _d145,_d132,_d127;setp.gt.u64 _p11,_d145,7;
-selp.b32 _r237,_r236,2,_p8;shr.u64 _d146,_d1,48;cvt.u32.u64 _r238,_d146;and.b32 _r239,_r238,255;setp.gt.u32 _p12,_r229,_r239;selp.b32 _r240,5,26,_p12;selp.b32 _r241,_r240,4,_p7;
-selp.b32 _r242,_r241,_r237,_p9;selp.b32 _r243,_r242,_r237,_p11;selp.b32 _r2021,_r243,_r237,_p10;setp.ne.b32 _p13,_r2021,26;@_p13 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d135; }
-and.b32 _r244,_r1,34;setp.ne.b32 _p14,_r244,2;and.b32 _r245,_r1,40;setp.ne.b32 _p15,_r245,0;mov.b32 _r2021,25;and.pred _p16,_p14,_p15;@_p16 bra _L0;mul.wide.u32 _d147,_r229,640;
-add.s64 _d4,_d134,_d147;and.b32 _r2,_r1,2;setp.eq.b32 _p17,_r2,0;mov.pred _p736,0;mov.pred _p735,_p736;@_p17 bra _L1;and.b32 _r3,_r1,4;add.s64 _d148,_d4,276;setp.eq.b32 _p18,_r3,0;
-ld.relaxed.gpu.global.u32 _r246,[_d148];setp.ne.b32 _p19,_r246,0;or.pred _p735,_p18,_p19;_L1: setp.eq.b64 _p6,_d137,0;add.s64 _d141,_d137,_d127;and.b32 _r247,_r1,128;setp.eq.b32 _p20,_r247,0;
-@_p20 bra _L2;ld.b64 _d149,[_d4+200];setp.ne.b64 _p736,_d149,0;_L2: mov.b64 _d128,%7;mov.b64 _d1032,%6;selp.b64 _d3,0,_d141,_p6;mov.pred _p737,0;mov.b64 _d1088,0;mov.b64 _d1053,_d4;_L3:
-.pragma "nounroll";not.pred _p21,_p736;setp.ne.b32 _p734,_r2,0;add.s64 _d415,_d1053,528;add.s64 _d406,_d1053,536;@_p21 bra _L4;ld.b32 _r248,[_d1053+248];setp.eq.b32 _p22,_r248,0;mov.b32 _r2020,0;
-@_p22 bra _L5;add.s64 _d5,_d1053,384;mov.b32 _r1886,0;mov.b64 _d1054,100000;_L6: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d150,[_d1053];{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d150; }
-mov.u64 _d151,%%globaltimer;ld.b64 _d6,[_d1053+192];mov.pred _p738,0;mov.pred _p739,_p738;_L7: .pragma "nounroll";add.s64 _d153,_d1053,512;ld.relaxed.gpu.global.u64 _d152,[_d153];
-add.s64 _d154,_d1053,548;ld.relaxed.gpu.global.u32 _r249,[_d154];setp.eq.b32 _p23,_r249,0;selp.b64 _d157,252,248,_p23;add.s64 _d158,_d1053,_d157;ld.b32 _r250,[_d158];
-ld.relaxed.gpu.global.u64 _d155,[_d1053];ld.acquire.gpu.global.u64 _d156,[_d5];shr.u64 _d159,_d156,32;setp.ne.b64 _p24,_d159,0;@_p24 bra _L8;cvt.u64.u32 _d7,_r250;cvt.u32.u64 _r251,_d7;
-{ .reg .b32 tmp; mov.b64 {tmp,_r252},_d152; }cvt.u32.u64 _r253,_d152;sub.s32 _r254,_r252,_r253;setp.lt.u32 _p25,_r254,_r251;sub.s32 _r255,_r252,_r4;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d155; }
-sub.s32 _r256,_r7,_r4;setp.gt.u32 _p26,_r255,_r256;or.pred _p27,_p25,_p26;@_p27 bra _L9;_L8: { .reg .b32 tmp; mov.b64 {tmp,_r6},_d156; }setp.gt.u64 _p118,_d156,111669149695;selp.b32 _r8,24,_r6,_p118;
-setp.eq.b32 _p119,_r8,0;@_p119 bra _L10;mov.b32 _r1904,7;setp.eq.b32 _p120,_r8,6;@_p120 bra _L11;setp.eq.b32 _p121,_r8,10;@_p121 bra _L11;mov.b32 _r1904,_r8;bra.uni _L11;_L10: mov.b32 _r1904,26;_L11:
-setp.eq.b32 _p122,_r1904,26;selp.b32 _r1905,0,_r1904,_p122;_L12: setp.eq.b32 _p123,_r1905,26;setp.ne.b32 _p124,_r1905,26;or.pred _p125,_p124,_p738;or.pred _p738,_p123,_p738;add.s64 _d29,_d1053,544;
-@_p125 bra _L13;mov.b32 _r512,1;atom.relaxed.gpu.global.add.u32 _r511,[_d29],_r512;mov.pred _p738,-1;_L13: or.pred _p126,_p739,_p124;selp.b32 _r1906,_r1905,6,_p124;@_p126 bra _L14;
-mov.u64 _d297,%%globaltimer;sub.s64 _d30,_d297,_d151;min.u64 _d298,_d1054,3000;setp.gt.u64 _p127,_d298,_d30;@_p127 bra _L15;shr.u64 _d299,_d297,17;cvt.u32.u64 _r513,_d299;or.b32 _r517,_r513,1;
-add.s64 _d300,_d6,32;ld.relaxed.gpu.global.u32 _r516,[_d300];sub.s32 _r514,_r516,_r517;setp.lt.u32 _p128,_r514,3;@_p128 bra _L15;setp.ne.b32 _p129,_r516,0;@_p129 bra _L16;bra.uni _L17;_L16:
-atom.relaxed.gpu.global.cas.b32 _r515,[_d300],_r516,_r517;setp.eq.b32 _p130,_r515,_r516;@_p130 bra _L17;bra.uni _L15;_L17: ld.b64 _d31,[_d6+24];setp.eq.b64 _p131,_d31,0;mov.pred _p740,0;
-@_p131 bra _L18;ld.relaxed.sys.global.u32 _r518,[_d31];setp.ne.b32 _p740,_r518,0;_L18: setp.eq.b32 _p132,_r516,0;xor.pred _p133,_p132,_p740;not.pred _p134,_p133;@_p134 bra _L19;
-selp.b32 _r519,0,_r517,_p740;st.relaxed.gpu.global.u32 [_d300],_r519;_L19: mov.b32 _r1906,10;@_p740 bra _L14;_L15: setp.ge.u64 _p739,_d30,_d1054;setp.lt.u64 _p135,_d30,32001;@_p135 bra _L7;
-shr.u64 _d301,_d30,7;min.u64 _d302,_d301,4000;cvt.u32.u64 _r520,_d302;nanosleep.u32 _r520;bra.uni _L7;_L9: add.s32 _r9,_r251,_r7;cvt.u32.u64 _r257,_d156;add.s64 _d9,_d1053,160;
-ld.b32 _r258,[_d1053+160];sub.s32 _r259,_r257,_r9;add.s32 _r10,_r259,_r258;setp.gt.s32 _p28,_r10,-1;@_p28 bra _L20;bra.uni _L21;_L20: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d169,_d13,_d155;
-atom.relaxed.gpu.global.cas.b64 _d168,[_d1053],_d155,_d169;setp.ne.b64 _p42,_d168,_d155;mov.b32 _r1905,26;@_p42 bra _L12;shr.u64 _d8,_d155,32;cvt.u64.u32 _d171,_r9;shl.b64 _d172,_d171,32;
-or.b64 _d170,_d172,_d8;st.relaxed.gpu.global.u64 [_d153],_d170;ld.v2.b64 {_d14,_d15},[_d1053+128];ld.v2.b64 {_d16,_d17},[_d1053+144];ld.v4.b32 {_r13,_r14,_r15,_r271},[_d9];setp.eq.b32 _p43,_r251,0;
-add.s32 _r1885,_r13,-1;@_p43 bra _L22;setp.eq.b32 _p44,_r251,1;and.b32 _r282,_r1885,_r7;mul.wide.u32 _d176,_r282,64;add.s64 _d173,_d14,_d176;ld.b32 _r283,[_d1053+248];sub.s32 _r284,_r283,_r251;
-ld.b64 _d177,[_d1053+240];mul.wide.u32 _d178,_r284,32;add.s64 _d179,_d177,_d178;ld.b64 _d180,[_d179];ld.b64 _d181,[_d179+8];ld.v2.b32 {_r285,_r286},[_d179+16];ld.b32 _r287,[_d179+24];
-setp.eq.b32 _p45,_r287,0;selp.b32 _r273,1744830464,1610612736,_p44;cvt.u32.u64 _r288,_d181;{ .reg .b32 tmp; mov.b64 {tmp,_r289},_d181; }prmt.b32 _r279,_r286,0,0x123U;prmt.b32 _r280,_r289,0,0x123U;
-prmt.b32 _r281,_r288,0,0x123U;shl.b32 _r16,_r7,8;and.b32 _r290,_r16,16776960;selp.b32 _r291,16,8,_p45;or.b32 _r292,_r291,_r290;cvt.u32.u64 _r293,_d180;{ .reg .b32 tmp; mov.b64 {tmp,_r294},_d180; }
-shl.b32 _r295,_r14,8;or.b32 _r296,_r295,3;prmt.b32 _r272,_r292,0,0x123U;prmt.b32 _r324,_r296,0,0x123U;mov.b32 _r274,0;st.global.v4.u32 [_d173],{_r272,_r324,_r273,_r274};add.s64 _d174,_d173,16;
-prmt.b32 _r275,_r294,0,0x123U;prmt.b32 _r276,_r293,0,0x123U;prmt.b32 _r277,_r285,0,0x123U;st.global.v4.u32 [_d174],{_r275,_r276,_r277,_r274};add.s64 _d175,_d173,32;mov.b32 _r278,134217728;
-st.global.v4.u32 [_d175],{_r278,_r279,_r280,_r281};@_p44 bra _L22;mov.b32 _r1889,1;setp.eq.b32 _p46,_r251,2;@_p46 bra _L23;sub.s32 _r1888,1,_r251;add.s32 _r1887,_r16,256;mov.b32 _r1889,1;_L24:
-.pragma "nounroll";add.s32 _r307,_r7,_r1889;add.s32 _r1889,_r1889,1;add.s32 _r17,_r1888,1;setp.eq.b32 _p47,_r17,0;selp.b32 _r308,134217728,0,_p47;and.b32 _r309,_r307,_r1885;
-mul.wide.u32 _d185,_r309,64;add.s64 _d182,_d14,_d185;ld.b32 _r310,[_d1053+248];add.s32 _r311,_r1888,_r310;ld.b64 _d186,[_d1053+240];mul.wide.u32 _d187,_r311,32;add.s64 _d188,_d186,_d187;
-ld.b64 _d189,[_d188];ld.b64 _d190,[_d188+8];ld.v2.b32 {_r312,_r313},[_d188+16];ld.b32 _r314,[_d188+24];setp.eq.b32 _p48,_r314,0;selp.b32 _r315,0,-2147483648,_p48;or.b32 _r298,_r315,_r308;
-cvt.u32.u64 _r316,_d190;{ .reg .b32 tmp; mov.b64 {tmp,_r317},_d190; }prmt.b32 _r304,_r313,0,0x123U;prmt.b32 _r305,_r317,0,0x123U;prmt.b32 _r306,_r316,0,0x123U;and.b32 _r318,_r1887,16776960;
-selp.b32 _r319,16,8,_p48;or.b32 _r320,_r319,_r318;cvt.u32.u64 _r321,_d189;{ .reg .b32 tmp; mov.b64 {tmp,_r322},_d189; }prmt.b32 _r297,_r320,0,0x123U;mov.b32 _r299,0;
-st.global.v4.u32 [_d182],{_r297,_r324,_r298,_r299};add.s64 _d183,_d182,16;prmt.b32 _r300,_r322,0,0x123U;prmt.b32 _r301,_r321,0,0x123U;prmt.b32 _r302,_r312,0,0x123U;
-st.global.v4.u32 [_d183],{_r300,_r301,_r302,_r299};add.s64 _d184,_d182,32;mov.b32 _r303,134217728;st.global.v4.u32 [_d184],{_r303,_r304,_r305,_r306};add.s32 _r1887,_r1887,256;setp.ne.b32 _p49,_r17,-1;
-mov.b32 _r1888,_r17;@_p49 bra _L24;_L23: add.s32 _r334,_r1889,_r7;add.s32 _r335,_r1889,1;setp.eq.b32 _p50,_r335,_r251;selp.b32 _r336,134217728,0,_p50;and.b32 _r337,_r334,_r1885;
-mul.wide.u32 _d194,_r337,64;add.s64 _d191,_d14,_d194;sub.s32 _r338,_r1889,_r251;ld.b32 _r339,[_d1053+248];add.s32 _r340,_r338,_r339;ld.b64 _d195,[_d1053+240];mul.wide.u32 _d196,_r340,32;
-add.s64 _d197,_d195,_d196;ld.b64 _d198,[_d197];ld.b64 _d199,[_d197+8];ld.v2.b32 {_r341,_r342},[_d197+16];ld.b32 _r343,[_d197+24];setp.eq.b32 _p51,_r343,0;selp.b32 _r344,0,-2147483648,_p51;
-or.b32 _r325,_r344,_r336;cvt.u32.u64 _r345,_d199;{ .reg .b32 tmp; mov.b64 {tmp,_r346},_d199; }prmt.b32 _r331,_r342,0,0x123U;prmt.b32 _r332,_r346,0,0x123U;prmt.b32 _r333,_r345,0,0x123U;
-shl.b32 _r347,_r334,8;and.b32 _r348,_r347,16776960;selp.b32 _r349,16,8,_p51;or.b32 _r350,_r349,_r348;cvt.u32.u64 _r351,_d198;{ .reg .b32 tmp; mov.b64 {tmp,_r352},_d198; }prmt.b32 _r323,_r350,0,0x123U;
-mov.b32 _r326,0;st.global.v4.u32 [_d191],{_r323,_r324,_r325,_r326};add.s64 _d192,_d191,16;prmt.b32 _r327,_r352,0,0x123U;prmt.b32 _r328,_r351,0,0x123U;prmt.b32 _r329,_r341,0,0x123U;
-st.global.v4.u32 [_d192],{_r327,_r328,_r329,_r326};add.s64 _d193,_d191,32;mov.b32 _r330,134217728;st.global.v4.u32 [_d193],{_r330,_r331,_r332,_r333};_L22: neg.s32 _r5,_r250;
-and.b64 _d18,_d155,4294967295;setp.eq.b64 _p52,_d18,0;@_p52 bra _L25;and.b32 _r353,_r15,1;setp.ne.b32 _p53,_r353,0;not.pred _p54,_p53;@_p54 bra _L26;bra.uni _L27;_L26: fence.acq_rel.gpu;bra.uni _L28;
-_L21: ld.b32 _r260,[_d1053+168];and.b32 _r11,_r260,1;setp.eq.b32 _p29,_r11,0;@_p29 bra _L29;bra.uni _L30;_L29: ld.b64 _d10,[_d1053+176];add.s64 _d160,_d10,60;ld.acquire.sys.global.u32 _r264,[_d160];
-prmt.b32 _r12,_r264,0,0x123U;and.b32 _r265,_r12,240;setp.ne.b32 _p32,_r265,208;@_p32 bra _L31;add.s64 _d165,_d10,52;ld.relaxed.sys.global.u32 _r267,[_d165];ld.b64 _d11,[_d1053+264];
-setp.eq.b64 _p34,_d11,0;@_p34 bra _L32;ld.acquire.sys.global.u32 _r269,[_d11];setp.ne.b32 _p35,_r269,0;mov.b64 _d1055,34359738368;@_p35 bra _L33;_L32: shr.u32 _r268,_r267,24;cvt.u16.u32 _s1,_r268;
-add.s16 _s8,_s1,-18;setp.lt.u16 _p36,_s8,2;@_p36 bra _L34;mov.b64 _d1055,34359738368;setp.eq.b16 _p37,_s1,240;@_p37 bra _L33;setp.ne.b16 _p38,_s1,21;@_p38 bra _L35;bra.uni _L33;_L35:
-mov.b64 _d1055,30064771072;bra.uni _L33;_L30: ld.relaxed.gpu.global.u32 _r261,[_d406];setp.eq.b32 _p30,_r261,0;@_p30 bra _L36;bra.uni _L37;_L36: mov.b32 _r263,1;
-atom.relaxed.gpu.global.or.b32 _r262,[_d406],_r263;setp.eq.b32 _p31,_r262,0;@_p31 bra _L29;bra.uni _L37;_L25: and.b64 _d200,_d155,-4294967296;add.s64 _d19,_d200,_d13;or.b64 _d202,_d19,1;
-atom.relaxed.gpu.global.cas.b64 _d201,[_d1053],_d19,_d202;and.b32 _r18,_r15,1;setp.eq.b32 _p55,_r18,0;@_p55 bra _L38;bra.uni _L39;_L38: fence.acq_rel.gpu;bra.uni _L40;_L31: add.s32 _r266,_r12,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r266; }cvt.u16.u64 _s6,_d156;setp.eq.b16 _p33,_s5,_s6;@_p33 bra _L41;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d161,_s7;add.s64 _d162,_d156,_d161;
-and.b64 _d164,_d162,4294967295;atom.release.gpu.global.cas.b64 _d163,[_d5],_d156,_d164;bra.uni _L41;_L27: fence.acq_rel.sys;bra.uni _L28;_L39: fence.acq_rel.sys;_L40: setp.ne.b64 _p56,_d201,_d19;
-@_p56 bra _L28;and.b32 _r493,_r5,31;mov.b32 _r494,-1;shr.u32 _r495,_r494,_r493;cvt.u64.u32 _d281,_r495;cvt.u32.u64 _r496,_d8;and.b32 _r497,_r496,31;shl.b64 _d282,_d281,_r497;shr.u64 _d287,_d282,32;
-and.b32 _r498,_r1885,_r7;shr.u32 _r499,_r498,5;mul.wide.u32 _d283,_r499,8;add.s64 _d279,_d15,_d283;and.b64 _d280,_d282,4294967295;atom.relaxed.gpu.global.xor.b64 _d278,[_d279],_d280;
-setp.lt.u32 _p113,_r251,2;setp.eq.b64 _p114,_d287,0;or.pred _p115,_p113,_p114;@_p115 bra _L42;add.s32 _r500,_r7,32;and.b32 _r501,_r1885,_r500;shr.u32 _r502,_r501,5;mul.wide.u32 _d284,_r502,8;
-add.s64 _d286,_d15,_d284;atom.relaxed.gpu.global.xor.b64 _d285,[_d286],_d287;_L42: { .reg .b32 tmp; mov.b64 {tmp,_r504},_d19; }and.b32 _r505,_r504,65535;prmt.b32 _r503,_r505,0,0x123U;
-st.relaxed.sys.global.u32 [_d16],_r503;setp.eq.b64 _p116,_d17,0;@_p116 bra _L43;@_p55 bra _L44;bra.uni _L45;_L44: fence.acq_rel.gpu;bra.uni _L46;_L28: and.b32 _r354,_r5,31;mov.b32 _r355,-1;
-shr.u32 _r356,_r355,_r354;cvt.u64.u32 _d206,_r356;cvt.u32.u64 _r357,_d8;and.b32 _r358,_r357,31;shl.b64 _d20,_d206,_r358;shr.u64 _d21,_d20,32;and.b32 _r359,_r1885,_r7;shr.u32 _r360,_r359,5;
-mul.wide.u32 _d207,_r360,8;add.s64 _d204,_d15,_d207;and.b64 _d205,_d20,4294967295;atom.relaxed.gpu.global.xor.b64 _d203,[_d204],_d205;setp.lt.u32 _p57,_r251,2;setp.eq.b64 _p58,_d21,0;
-or.pred _p59,_p57,_p58;add.s32 _r361,_r7,32;and.b32 _r362,_r1885,_r361;shr.u32 _r363,_r362,5;mul.wide.u32 _d208,_r363,8;add.s64 _d216,_d15,_d208;mov.b32 _r1890,0;@_p59 bra _L47;
-atom.relaxed.gpu.global.xor.b64 _d209,[_d216],_d21;{ .reg .b32 tmp; mov.b64 {tmp,_r1890},_d209; }_L47: shr.u64 _d210,_d203,32;and.b64 _d211,_d210,_d20;setp.ne.b64 _p60,_d211,0;@_p60 bra _L48;
-bra.uni _L49;_L48: shl.b64 _d212,_d211,32;not.b64 _d214,_d212;atom.relaxed.gpu.global.and.b64 _d213,[_d204],_d214;_L49: cvt.u32.u64 _r364,_d21;and.b32 _r19,_r1890,_r364;setp.eq.b32 _p61,_r19,0;
-@_p61 bra _L50;cvt.u64.u32 _d218,_r19;shl.b64 _d219,_d218,32;not.b64 _d217,_d219;atom.relaxed.gpu.global.and.b64 _d215,[_d216],_d217;bra.uni _L50;_L34: mov.b64 _d1055,38654705664;_L33:
-ld.relaxed.gpu.global.u64 _d1056,[_d5];_L51: .pragma "nounroll";setp.gt.u64 _p39,_d1056,4294967295;@_p39 bra _L41;or.b64 _d166,_d1056,_d1055;atom.release.gpu.global.cas.b64 _d12,[_d5],_d1056,_d166;
-setp.eq.b64 _p40,_d12,_d1056;mov.b64 _d1056,_d12;@_p40 bra _L41;bra.uni _L51;_L41: @_p29 bra _L37;mov.b32 _r270,0;st.relaxed.gpu.global.u32 [_d406],_r270;_L37: and.b64 _d167,_d155,4294967288;
-setp.eq.b64 _p41,_d167,0;mov.b32 _r1903,26;@_p41 bra _L52;_L50: ld.b64 _d22,[_d1053+136];ld.v2.b64 {_d23,_d24},[_d1053+144];ld.v4.b32 {_r20,_r21,_r22,_r365},[_d9];mov.b64 _d221,2;
-atom.release.gpu.global.or.b64 _d220,[_d1053],_d221;and.b64 _d222,_d220,2;setp.ne.b64 _p62,_d222,0;mov.b32 _r1903,26;@_p62 bra _L52;and.b64 _d223,_d220,1;setp.ne.b64 _p63,_d223,0;not.pred _p64,_p63;
-@_p64 bra _L53;mov.u64 _d1057,%%globaltimer;ld.relaxed.gpu.global.u64 _d224,[_d1053];and.b64 _d225,_d224,1;setp.ne.b64 _p65,_d225,0;not.pred _p66,_p65;@_p66 bra _L53;bra.uni _L54;_L53: mov.b64 _d237,3;
-atom.acquire.gpu.global.xor.b64 _d236,[_d1053],_d237;{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d236; }cvt.u32.u64 _r368,_d236;shr.u32 _r369,_r368,3;sub.s32 _r24,_r23,_r369;shr.u64 _d238,_d236,2;
-and.b64 _d239,_d238,1;setp.ne.b64 _p77,_d239,0;setp.eq.b32 _p78,_r369,0;or.pred _p79,_p77,_p78;mov.b32 _r1896,_r24;@_p79 bra _L55;bra.uni _L56;_L55: setp.eq.b32 _p110,_r1896,_r24;@_p110 bra _L57;
-and.b32 _r44,_r22,1;setp.eq.b32 _p111,_r44,0;@_p111 bra _L58;bra.uni _L59;_L58: fence.acq_rel.gpu;bra.uni _L60;_L61: setp.lt.s32 _p109,_r1894,0;@_p109 bra _L56;bra.uni _L55;_L56: .pragma "nounroll";
-add.s32 _r26,_r20,-1;and.b32 _r370,_r1896,_r26;shr.u32 _r371,_r370,5;mul.wide.u32 _d256,_r371,8;add.s64 _d241,_d22,_d256;ld.relaxed.gpu.global.u64 _d240,[_d241];add.s32 _r372,_r1896,32;
-and.b32 _r373,_r372,_r26;shr.u32 _r374,_r373,5;mul.wide.u32 _d257,_r374,8;add.s64 _d243,_d22,_d257;ld.relaxed.gpu.global.u64 _d242,[_d243];add.s32 _r375,_r1896,64;and.b32 _r376,_r375,_r26;
-shr.u32 _r377,_r376,5;mul.wide.u32 _d258,_r377,8;add.s64 _d245,_d22,_d258;ld.relaxed.gpu.global.u64 _d244,[_d245];add.s32 _r378,_r1896,96;and.b32 _r379,_r378,_r26;shr.u32 _r380,_r379,5;
-mul.wide.u32 _d259,_r380,8;add.s64 _d247,_d22,_d259;ld.relaxed.gpu.global.u64 _d246,[_d247];add.s32 _r381,_r1896,128;and.b32 _r382,_r381,_r26;shr.u32 _r383,_r382,5;mul.wide.u32 _d260,_r383,8;
-add.s64 _d249,_d22,_d260;ld.relaxed.gpu.global.u64 _d248,[_d249];add.s32 _r384,_r1896,160;and.b32 _r385,_r384,_r26;shr.u32 _r386,_r385,5;mul.wide.u32 _d261,_r386,8;add.s64 _d251,_d22,_d261;
-ld.relaxed.gpu.global.u64 _d250,[_d251];add.s32 _r387,_r1896,192;and.b32 _r388,_r387,_r26;shr.u32 _r389,_r388,5;mul.wide.u32 _d262,_r389,8;add.s64 _d253,_d22,_d262;
-ld.relaxed.gpu.global.u64 _d252,[_d253];add.s32 _r390,_r1896,224;and.b32 _r391,_r390,_r26;shr.u32 _r392,_r391,5;mul.wide.u32 _d263,_r392,8;add.s64 _d255,_d22,_d263;
-ld.relaxed.gpu.global.u64 _d254,[_d255];cvt.u32.u64 _r393,_d240;max.u32 _r34,_r20,32;and.b32 _r394,_r1896,_r34;setp.ne.b32 _p80,_r394,0;selp.b32 _r395,-1,0,_p80;xor.b32 _r396,_r393,_r395;
-and.b32 _r397,_r1896,31;shr.u32 _r398,_r396,_r397;not.b32 _r35,_r398;setp.eq.b32 _p81,_r35,0;mov.b32 _r1892,32;@_p81 bra _L62;add.s32 _r399,_r35,-1;not.b32 _r400,_r35;and.b32 _r401,_r400,_r399;
-popc.b32 _r1892,_r401;_L62: and.b32 _r33,_r1896,-32;add.s32 _r1896,_r1892,_r1896;sub.s32 _r402,_r1896,_r33;add.s32 _r403,_r402,-32;setp.lt.s32 _p82,_r403,0;@_p82 bra _L63;cvt.u32.u64 _r404,_d242;
-and.b32 _r405,_r1896,_r34;setp.ne.b32 _p83,_r405,0;selp.b32 _r406,-1,0,_p83;xor.b32 _r407,_r404,_r406;and.b32 _r408,_r1896,31;shr.u32 _r409,_r407,_r408;not.b32 _r37,_r409;setp.eq.b32 _p84,_r37,0;
-mov.b32 _r1895,32;@_p84 bra _L64;add.s32 _r410,_r37,-1;not.b32 _r411,_r37;and.b32 _r412,_r411,_r410;popc.b32 _r1895,_r412;_L64: add.s32 _r1896,_r1895,_r1896;_L63: sub.s32 _r413,_r1896,_r33;
-add.s32 _r414,_r413,-64;setp.lt.s32 _p85,_r414,0;@_p85 bra _L65;cvt.u32.u64 _r27,_d244;and.b32 _r415,_r1896,_r34;setp.ne.b32 _p86,_r415,0;selp.b32 _r416,-1,0,_p86;xor.b32 _r417,_r27,_r416;
-and.b32 _r418,_r1896,31;shr.u32 _r419,_r417,_r418;not.b32 _r38,_r419;setp.eq.b32 _p87,_r38,0;mov.b32 _r1897,32;@_p87 bra _L66;add.s32 _r420,_r38,-1;not.b32 _r421,_r38;and.b32 _r422,_r421,_r420;
-popc.b32 _r1897,_r422;_L66: add.s32 _r1896,_r1897,_r1896;_L65: sub.s32 _r423,_r1896,_r33;add.s32 _r424,_r423,-96;setp.lt.s32 _p88,_r424,0;@_p88 bra _L67;cvt.u32.u64 _r28,_d246;
-and.b32 _r425,_r1896,_r34;setp.ne.b32 _p89,_r425,0;selp.b32 _r426,-1,0,_p89;xor.b32 _r427,_r28,_r426;and.b32 _r428,_r1896,31;shr.u32 _r429,_r427,_r428;not.b32 _r39,_r429;setp.eq.b32 _p90,_r39,0;
-mov.b32 _r1898,32;@_p90 bra _L68;add.s32 _r430,_r39,-1;not.b32 _r431,_r39;and.b32 _r432,_r431,_r430;popc.b32 _r1898,_r432;_L68: add.s32 _r1896,_r1898,_r1896;_L67: sub.s32 _r433,_r1896,_r33;
-add.s32 _r434,_r433,-128;setp.lt.s32 _p91,_r434,0;@_p91 bra _L69;cvt.u32.u64 _r29,_d248;and.b32 _r435,_r1896,_r34;setp.ne.b32 _p92,_r435,0;selp.b32 _r436,-1,0,_p92;xor.b32 _r437,_r29,_r436;
-and.b32 _r438,_r1896,31;shr.u32 _r439,_r437,_r438;not.b32 _r40,_r439;setp.eq.b32 _p93,_r40,0;mov.b32 _r1899,32;@_p93 bra _L70;add.s32 _r440,_r40,-1;not.b32 _r441,_r40;and.b32 _r442,_r441,_r440;
-popc.b32 _r1899,_r442;_L70: add.s32 _r1896,_r1899,_r1896;_L69: sub.s32 _r443,_r1896,_r33;add.s32 _r444,_r443,-160;setp.lt.s32 _p94,_r444,0;@_p94 bra _L71;cvt.u32.u64 _r30,_d250;
-and.b32 _r445,_r1896,_r34;setp.ne.b32 _p95,_r445,0;selp.b32 _r446,-1,0,_p95;xor.b32 _r447,_r30,_r446;and.b32 _r448,_r1896,31;shr.u32 _r449,_r447,_r448;not.b32 _r41,_r449;setp.eq.b32 _p96,_r41,0;
-mov.b32 _r1900,32;@_p96 bra _L72;add.s32 _r450,_r41,-1;not.b32 _r451,_r41;and.b32 _r452,_r451,_r450;popc.b32 _r1900,_r452;_L72: add.s32 _r1896,_r1900,_r1896;_L71: sub.s32 _r453,_r1896,_r33;
-add.s32 _r454,_r453,-192;setp.lt.s32 _p97,_r454,0;@_p97 bra _L73;cvt.u32.u64 _r31,_d252;and.b32 _r455,_r1896,_r34;setp.ne.b32 _p98,_r455,0;selp.b32 _r456,-1,0,_p98;xor.b32 _r457,_r31,_r456;
-and.b32 _r458,_r1896,31;shr.u32 _r459,_r457,_r458;not.b32 _r42,_r459;setp.eq.b32 _p99,_r42,0;mov.b32 _r1901,32;@_p99 bra _L74;add.s32 _r460,_r42,-1;not.b32 _r461,_r42;and.b32 _r462,_r461,_r460;
-popc.b32 _r1901,_r462;_L74: add.s32 _r1896,_r1901,_r1896;_L73: sub.s32 _r463,_r1896,_r33;add.s32 _r464,_r463,-224;setp.lt.s32 _p100,_r464,0;@_p100 bra _L75;cvt.u32.u64 _r32,_d254;
-and.b32 _r465,_r1896,_r34;setp.ne.b32 _p101,_r465,0;selp.b32 _r466,-1,0,_p101;xor.b32 _r467,_r32,_r466;and.b32 _r468,_r1896,31;shr.u32 _r469,_r467,_r468;not.b32 _r43,_r469;setp.eq.b32 _p102,_r43,0;
-mov.b32 _r1902,32;@_p102 bra _L76;add.s32 _r470,_r43,-1;not.b32 _r471,_r43;and.b32 _r472,_r471,_r470;popc.b32 _r1902,_r472;_L76: add.s32 _r1896,_r1902,_r1896;_L75: add.s32 _r473,_r33,256;
-setp.ne.b32 _p103,_r1896,_r473;sub.s32 _r1894,_r1896,_r23;setp.lt.s32 _p104,_r1894,0;and.pred _p105,_p103,_p104;@_p105 bra _L77;bra.uni _L61;_L77: and.b32 _r474,_r1896,31;or.b32 _r475,_r474,32;
-mov.b64 _d267,1;shl.b64 _d266,_d267,_r475;and.b32 _r476,_r1896,_r26;shr.u32 _r477,_r476,5;mul.wide.u32 _d268,_r477,8;add.s64 _d265,_d22,_d268;atom.relaxed.gpu.global.or.b64 _d264,[_d265],_d266;
-and.b32 _r478,_r1896,_r34;setp.ne.b32 _p106,_r478,0;cvt.u32.u64 _r479,_d264;selp.b32 _r480,-1,0,_p106;xor.b32 _r481,_r479,_r480;shr.u32 _r482,_r481,_r474;not.b32 _r36,_r482;setp.eq.b32 _p107,_r36,0;
-mov.b32 _r1893,32;@_p107 bra _L78;add.s32 _r483,_r36,-1;not.b32 _r484,_r36;and.b32 _r485,_r484,_r483;popc.b32 _r1893,_r485;_L78: setp.eq.b32 _p108,_r1893,0;@_p108 bra _L55;
-add.s32 _r1896,_r1893,_r1896;sub.s32 _r1894,_r1896,_r23;bra.uni _L61;_L54: mov.b32 _r1891,0;bra.uni _L79;_L80: ld.relaxed.gpu.global.u64 _d231,[_d1053];and.b64 _d232,_d231,1;setp.ne.b64 _p70,_d232,0;
-not.pred _p71,_p70;@_p71 bra _L53;_L79: .pragma "nounroll";mov.u64 _d25,%%globaltimer;sub.s64 _d26,_d25,_d1057;ld.b64 _d226,[_d1053+192];ld.b64 _d227,[_d226];shr.u64 _d228,_d227,3;
-setp.le.u64 _p67,_d26,_d228;@_p67 bra _L81;add.s32 _r1891,_r1891,1;setp.eq.b32 _p68,_r1891,8;mov.b64 _d1057,_d25;@_p68 bra _L82;_L81: setp.gt.u64 _p69,_d26,32000;@_p69 bra _L83;bra.uni _L80;_L83:
-shr.u64 _d229,_d26,7;min.u64 _d230,_d229,4000;cvt.u32.u64 _r366,_d230;nanosleep.u32 _r366;bra.uni _L80;_L59: fence.acq_rel.sys;_L60: and.b32 _r487,_r1896,65535;prmt.b32 _r486,_r487,0,0x123U;
-st.relaxed.sys.global.u32 [_d23],_r486;setp.eq.b64 _p112,_d24,0;@_p112 bra _L57;@_p111 bra _L84;bra.uni _L85;_L84: fence.acq_rel.gpu;bra.uni _L86;_L85: fence.acq_rel.sys;_L86: shr.u32 _r488,_r486,8;
-prmt.b32 _r489,_r21,0,0x123U;shr.u32 _r490,_r489,8;cvt.u64.u32 _d270,_r490;shl.b64 _d271,_d270,32;cvt.u64.u32 _d272,_r488;or.b64 _d269,_d271,_d272;st.mmio.relaxed.sys.global.u64 [_d24],_d269;_L57:
-sub.s32 _r492,_r1896,_r24;mul.wide.u32 _d275,_r492,8;not.b64 _d276,_d275;mov.u32 _r491,%%lanemask_lt; shr.u32 _r491,_r491,31;cvt.u64.u32 _d277,_r491;or.b64 _d274,_d277,_d276;
-atom.release.gpu.global.add.u64 _d273,[_d1053],_d274;bra.uni _L52;_L82: ld.relaxed.gpu.global.u64 _d1058,[_d5];_L87: .pragma "nounroll";shr.u64 _d27,_d1058,32;setp.ne.b64 _p72,_d27,0;@_p72 bra _L88;
-or.b64 _d233,_d1058,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d1058,_d233;setp.eq.b64 _p76,_d28,_d1058;mov.b32 _r1903,6;mov.b64 _d1058,_d28;@_p76 bra _L89;bra.uni _L87;_L45:
-fence.acq_rel.sys;_L46: shr.u32 _r506,_r503,8;prmt.b32 _r507,_r14,0,0x123U;shr.u32 _r508,_r507,8;cvt.u64.u32 _d289,_r508;shl.b64 _d290,_d289,32;cvt.u64.u32 _d291,_r506;or.b64 _d288,_d290,_d291;
-st.mmio.relaxed.sys.global.u64 [_d17],_d288;_L43: shl.b64 _d294,_d7,3;not.b64 _d295,_d294;mov.u32 _r509,%%lanemask_lt; shr.u32 _r509,_r509,31;cvt.u64.u32 _d296,_r509;or.b64 _d293,_d296,_d295;
-atom.release.gpu.global.add.u64 _d292,[_d1053],_d293;mov.b32 _r1903,26;bra.uni _L52;_L88: cvt.u32.u64 _r367,_d27;setp.gt.u64 _p73,_d1058,111669149695;selp.b32 _r25,24,_r367,_p73;mov.b32 _r1903,7;
-setp.eq.b32 _p74,_r25,6;@_p74 bra _L89;setp.eq.b32 _p75,_r25,10;@_p75 bra _L89;mov.b32 _r1903,_r25;_L89: mov.b64 _d235,4;atom.relaxed.gpu.global.or.b64 _d234,[_d1053],_d235;_L52:
-selp.b32 _r510,0,26,_p28;setp.eq.b32 _p117,_r1903,26;selp.b32 _r1905,_r510,_r1903,_p117;bra.uni _L12;_L14: mov.u64 _d303,%%globaltimer;sub.s64 _d305,_d303,_d151;setp.lt.u64 _p137,_d305,50000;
-@_p137 bra _L90;atom.relaxed.gpu.global.add.u64 _d304,[_d415],_d305;_L90: not.pred _p138,_p738;@_p138 bra _L91;mov.b32 _r522,-1;atom.relaxed.gpu.global.add.u32 _r521,[_d29],_r522;_L91:
-setp.gt.u32 _p136,_r1906,25;selp.b32 _r1910,24,_r1906,_p136;setp.eq.b32 _p139,_r1910,0;mov.b32 _r2020,0;@_p139 bra _L5;ld.b64 _d306,[_d1053+184];setp.eq.b64 _p140,_d306,0;mov.b32 _r1908,0;
-mov.b32 _r1907,_r1908;@_p140 bra _L92;ld.relaxed.sys.global.u32 _r1907,[_d306];_L92: ld.b64 _d307,[_d1053+192];ld.b64 _d308,[_d307+8];setp.eq.b64 _p141,_d308,0;@_p141 bra _L93;
-ld.relaxed.sys.global.u32 _r523,[_d308];shl.b32 _r524,_r523,4;and.b32 _r1908,_r524,65520;_L93: ld.acquire.gpu.global.u64 _d309,[_d5];cvt.u32.u64 _r525,_d309;add.s32 _r526,_r1907,_r525;
-shl.b32 _r527,_r526,17;or.b32 _r528,_r527,_r1908;or.b32 _r1909,_r528,65536;xor.b32 _r529,_r1909,_r1886;setp.gt.u32 _p142,_r529,65535;@_p142 bra _L94;setp.gt.u32 _p143,_r529,15;
-or.pred _p144,_p141,_p143;and.b32 _r530,_r1886,15;selp.b32 _r531,1,0,_p144;add.s32 _r532,_r530,_r531;or.b32 _r1909,_r532,_r1909;_L94: shr.u32 _r533,_r1909,3;and.b32 _r534,_r533,1;
-setp.ne.b32 _p145,_r534,0;setp.ne.b32 _p146,_r1910,6;or.pred _p147,_p146,_p145;ld.b64 _d32,[_d1053+192];@_p147 bra _L95;ld.b64 _d310,[_d32];shr.u64 _d1054,_d310,3;mov.b32 _r1886,_r1909;bra.uni _L6;
-_L95: ld.b64 _d311,[_d32+96];setp.eq.b64 _p148,_d311,0;@_p148 bra _L96;add.s64 _d312,_d32,104;mov.b32 _r536,1;atom.relaxed.gpu.global.add.u32 _r535,[_d312],_r536;add.s32 _r45,_r535,1;
-and.b32 _r46,_r45,15;shl.b32 _r538,_r536,_r46;add.s64 _d326,_d32,108;atom.acquire.gpu.global.or.b32 _r537,[_d326],_r538;and.b32 _r539,_r538,_r537;setp.ne.b32 _p149,_r539,0;@_p149 bra _L96;
-ld.b64 _d327,[_d32+96];mul.wide.u32 _d328,_r46,64;add.s64 _d313,_d327,_d328;mov.b64 _d314,0;st.relaxed.sys.global.u64 [_d313],_d314;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d315,[_d1053];
-shr.u64 _d320,_d315,32;ld.acquire.gpu.global.u64 _d316,[_d5];and.b64 _d318,_d316,4294967295;add.s64 _d317,_d313,40;st.relaxed.sys.global.u64 [_d317],_d318;add.s64 _d319,_d313,32;
-st.relaxed.sys.global.u64 [_d319],_d320;add.s64 _d321,_d313,24;st.relaxed.sys.global.u64 [_d321],_d314;add.s64 _d322,_d313,16;st.relaxed.sys.global.u64 [_d322],_d1053;shl.b32 _r547,_r1910,16;
-or.b32 _r548,_r547,774;mov.u32 _r540,%%ctaid.x;mov.u32 _r541,%%ctaid.y;mov.u32 _r542,%%ctaid.z;mov.u32 _r543,%%nctaid.y;mad.lo.s32 _r549,_r543,_r542,_r541;mov.u32 _r544,%%nctaid.x;
-mad.lo.s32 _r550,_r549,_r544,_r540;cvt.u64.u32 _d329,_r550;shl.b64 _d330,_d329,32;cvt.u64.u32 _d331,_r548;or.b64 _d324,_d330,_d331;add.s64 _d323,_d313,8;st.relaxed.sys.global.u64 [_d323],_d324;
-cvt.u64.u32 _d325,_r45;st.release.sys.global.u64 [_d313],_d325;not.b32 _r546,_r538;atom.release.gpu.global.and.b32 _r545,[_d326],_r546;_L96: ld.relaxed.gpu.global.u64 _d1059,[_d5];_L97:
-.pragma "nounroll";shr.u64 _d33,_d1059,32;setp.ne.b64 _p150,_d33,0;@_p150 bra _L98;cvt.u64.u32 _d333,_r1910;shl.b64 _d334,_d333,32;or.b64 _d332,_d1059,_d334;
-atom.release.gpu.global.cas.b64 _d34,[_d5],_d1059,_d332;setp.eq.b64 _p154,_d34,_d1059;mov.b64 _d1059,_d34;@_p154 bra _L99;bra.uni _L97;_L98: cvt.u32.u64 _r551,_d33;
-setp.gt.u64 _p151,_d1059,111669149695;selp.b32 _r47,24,_r551,_p151;mov.b32 _r1910,7;setp.eq.b32 _p152,_r47,6;@_p152 bra _L99;setp.eq.b32 _p153,_r47,10;@_p153 bra _L99;mov.b32 _r1910,_r47;_L99:
-mov.b64 _d336,4;atom.relaxed.gpu.global.or.b64 _d335,[_d1053],_d336;mov.b32 _r2020,_r1910;_L5: setp.eq.b32 _p155,_r2020,0;@_p155 bra _L4;bra.uni _L100;_L4: or.pred _p156,_p734,_p736;mov.b32 _r2020,26;
-@_p156 bra _L101;bra.uni _L100;_L101: ld.relaxed.gpu.global.u64 _d337,[_d1053];{ .reg .b32 tmp; mov.b64 {tmp,_r48},_d337; }add.s64 _d428,_d1053,384;ld.acquire.gpu.global.u64 _d338,[_d428];
-setp.lt.u64 _p157,_d338,4294967296;cvt.u32.u64 _r552,_d338;sub.s32 _r553,_r552,_r48;setp.gt.s32 _p158,_r553,-1;and.pred _p159,_p157,_p158;@_p159 bra _L100;mov.b32 _r1911,0;mov.b64 _d1060,100000;_L102:
-.pragma "nounroll";ld.relaxed.gpu.global.u64 _d339,[_d1053];cvt.u32.u64 _r554,_d339;shr.u32 _r555,_r554,3;setp.ne.b32 _p160,_r555,0;{ .reg .b32 tmp; mov.b64 {tmp,_r556},_d339; }
-sub.s32 _r557,_r556,_r555;and.b32 _r558,_r557,31;setp.eq.b32 _p161,_r558,0;selp.b32 _r559,-31,0,_p161;selp.b32 _r560,_r559,0,_p160;add.s32 _r561,_r555,_r48;sub.s32 _r562,_r556,_r561;
-add.s32 _r563,_r562,_r560;setp.gt.s32 _p162,_r563,-1;mov.b32 _r1924,26;@_p162 bra _L103;ld.b64 _d35,[_d1053+136];ld.v2.b64 {_d36,_d37},[_d1053+144];ld.v4.b32 {_r49,_r50,_r51,_r564},[_d1053+160];
-mov.b64 _d341,2;atom.release.gpu.global.or.b64 _d340,[_d1053],_d341;and.b64 _d342,_d340,2;setp.ne.b64 _p163,_d342,0;@_p163 bra _L103;and.b64 _d343,_d340,1;setp.ne.b64 _p164,_d343,0;
-not.pred _p165,_p164;@_p165 bra _L104;mov.u64 _d1061,%%globaltimer;ld.relaxed.gpu.global.u64 _d344,[_d1053];and.b64 _d345,_d344,1;setp.ne.b64 _p166,_d345,0;not.pred _p167,_p166;@_p167 bra _L104;
-bra.uni _L105;_L104: mov.b64 _d357,3;atom.acquire.gpu.global.xor.b64 _d356,[_d1053],_d357;{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d356; }cvt.u32.u64 _r567,_d356;shr.u32 _r568,_r567,3;
-sub.s32 _r53,_r52,_r568;shr.u64 _d358,_d356,2;and.b64 _d359,_d358,1;setp.ne.b64 _p178,_d359,0;setp.eq.b32 _p179,_r568,0;or.pred _p180,_p178,_p179;mov.b32 _r1917,_r53;@_p180 bra _L106;bra.uni _L107;
-_L106: setp.eq.b32 _p211,_r1917,_r53;@_p211 bra _L108;and.b32 _r73,_r51,1;setp.eq.b32 _p212,_r73,0;@_p212 bra _L109;bra.uni _L110;_L109: fence.acq_rel.gpu;bra.uni _L111;_L112:
-setp.eq.b32 _p209,_r1914,0;@_p209 bra _L106;add.s32 _r1917,_r1914,_r1917;sub.s32 _r1915,_r1917,_r52;_L113: setp.lt.s32 _p210,_r1915,0;@_p210 bra _L107;bra.uni _L106;_L107: .pragma "nounroll";
-add.s32 _r55,_r49,-1;and.b32 _r569,_r1917,_r55;shr.u32 _r570,_r569,5;mul.wide.u32 _d376,_r570,8;add.s64 _d361,_d35,_d376;ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r571,_r1917,32;
-and.b32 _r572,_r571,_r55;shr.u32 _r573,_r572,5;mul.wide.u32 _d377,_r573,8;add.s64 _d363,_d35,_d377;ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r574,_r1917,64;and.b32 _r575,_r574,_r55;
-shr.u32 _r576,_r575,5;mul.wide.u32 _d378,_r576,8;add.s64 _d365,_d35,_d378;ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r577,_r1917,96;and.b32 _r578,_r577,_r55;shr.u32 _r579,_r578,5;
-mul.wide.u32 _d379,_r579,8;add.s64 _d367,_d35,_d379;ld.relaxed.gpu.global.u64 _d366,[_d367];add.s32 _r580,_r1917,128;and.b32 _r581,_r580,_r55;shr.u32 _r582,_r581,5;mul.wide.u32 _d380,_r582,8;
-add.s64 _d369,_d35,_d380;ld.relaxed.gpu.global.u64 _d368,[_d369];add.s32 _r583,_r1917,160;and.b32 _r584,_r583,_r55;shr.u32 _r585,_r584,5;mul.wide.u32 _d381,_r585,8;add.s64 _d371,_d35,_d381;
-ld.relaxed.gpu.global.u64 _d370,[_d371];add.s32 _r586,_r1917,192;and.b32 _r587,_r586,_r55;shr.u32 _r588,_r587,5;mul.wide.u32 _d382,_r588,8;add.s64 _d373,_d35,_d382;
-ld.relaxed.gpu.global.u64 _d372,[_d373];add.s32 _r589,_r1917,224;and.b32 _r590,_r589,_r55;shr.u32 _r591,_r590,5;mul.wide.u32 _d383,_r591,8;add.s64 _d375,_d35,_d383;
-ld.relaxed.gpu.global.u64 _d374,[_d375];cvt.u32.u64 _r592,_d360;max.u32 _r63,_r49,32;and.b32 _r593,_r1917,_r63;setp.ne.b32 _p181,_r593,0;selp.b32 _r594,-1,0,_p181;xor.b32 _r595,_r592,_r594;
-and.b32 _r596,_r1917,31;shr.u32 _r597,_r595,_r596;not.b32 _r64,_r597;setp.eq.b32 _p182,_r64,0;mov.b32 _r1913,32;@_p182 bra _L114;add.s32 _r598,_r64,-1;not.b32 _r599,_r64;and.b32 _r600,_r599,_r598;
-popc.b32 _r1913,_r600;_L114: and.b32 _r62,_r1917,-32;add.s32 _r1917,_r1913,_r1917;sub.s32 _r601,_r1917,_r62;add.s32 _r602,_r601,-32;setp.lt.s32 _p183,_r602,0;@_p183 bra _L115;cvt.u32.u64 _r603,_d362;
-and.b32 _r604,_r1917,_r63;setp.ne.b32 _p184,_r604,0;selp.b32 _r605,-1,0,_p184;xor.b32 _r606,_r603,_r605;and.b32 _r607,_r1917,31;shr.u32 _r608,_r606,_r607;not.b32 _r66,_r608;setp.eq.b32 _p185,_r66,0;
-mov.b32 _r1916,32;@_p185 bra _L116;add.s32 _r609,_r66,-1;not.b32 _r610,_r66;and.b32 _r611,_r610,_r609;popc.b32 _r1916,_r611;_L116: add.s32 _r1917,_r1916,_r1917;_L115: sub.s32 _r612,_r1917,_r62;
-add.s32 _r613,_r612,-64;setp.lt.s32 _p186,_r613,0;@_p186 bra _L117;cvt.u32.u64 _r56,_d364;and.b32 _r614,_r1917,_r63;setp.ne.b32 _p187,_r614,0;selp.b32 _r615,-1,0,_p187;xor.b32 _r616,_r56,_r615;
-and.b32 _r617,_r1917,31;shr.u32 _r618,_r616,_r617;not.b32 _r67,_r618;setp.eq.b32 _p188,_r67,0;mov.b32 _r1918,32;@_p188 bra _L118;add.s32 _r619,_r67,-1;not.b32 _r620,_r67;and.b32 _r621,_r620,_r619;
-popc.b32 _r1918,_r621;_L118: add.s32 _r1917,_r1918,_r1917;_L117: sub.s32 _r622,_r1917,_r62;add.s32 _r623,_r622,-96;setp.lt.s32 _p189,_r623,0;@_p189 bra _L119;cvt.u32.u64 _r57,_d366;
-and.b32 _r624,_r1917,_r63;setp.ne.b32 _p190,_r624,0;selp.b32 _r625,-1,0,_p190;xor.b32 _r626,_r57,_r625;and.b32 _r627,_r1917,31;shr.u32 _r628,_r626,_r627;not.b32 _r68,_r628;setp.eq.b32 _p191,_r68,0;
-mov.b32 _r1919,32;@_p191 bra _L120;add.s32 _r629,_r68,-1;not.b32 _r630,_r68;and.b32 _r631,_r630,_r629;popc.b32 _r1919,_r631;_L120: add.s32 _r1917,_r1919,_r1917;_L119: sub.s32 _r632,_r1917,_r62;
-add.s32 _r633,_r632,-128;setp.lt.s32 _p192,_r633,0;@_p192 bra _L121;cvt.u32.u64 _r58,_d368;and.b32 _r634,_r1917,_r63;setp.ne.b32 _p193,_r634,0;selp.b32 _r635,-1,0,_p193;xor.b32 _r636,_r58,_r635;
-and.b32 _r637,_r1917,31;shr.u32 _r638,_r636,_r637;not.b32 _r69,_r638;setp.eq.b32 _p194,_r69,0;mov.b32 _r1920,32;@_p194 bra _L122;add.s32 _r639,_r69,-1;not.b32 _r640,_r69;and.b32 _r641,_r640,_r639;
-popc.b32 _r1920,_r641;_L122: add.s32 _r1917,_r1920,_r1917;_L121: sub.s32 _r642,_r1917,_r62;add.s32 _r643,_r642,-160;setp.lt.s32 _p195,_r643,0;@_p195 bra _L123;cvt.u32.u64 _r59,_d370;
-and.b32 _r644,_r1917,_r63;setp.ne.b32 _p196,_r644,0;selp.b32 _r645,-1,0,_p196;xor.b32 _r646,_r59,_r645;and.b32 _r647,_r1917,31;shr.u32 _r648,_r646,_r647;not.b32 _r70,_r648;setp.eq.b32 _p197,_r70,0;
-mov.b32 _r1921,32;@_p197 bra _L124;add.s32 _r649,_r70,-1;not.b32 _r650,_r70;and.b32 _r651,_r650,_r649;popc.b32 _r1921,_r651;_L124: add.s32 _r1917,_r1921,_r1917;_L123: sub.s32 _r652,_r1917,_r62;
-add.s32 _r653,_r652,-192;setp.lt.s32 _p198,_r653,0;@_p198 bra _L125;cvt.u32.u64 _r60,_d372;and.b32 _r654,_r1917,_r63;setp.ne.b32 _p199,_r654,0;selp.b32 _r655,-1,0,_p199;xor.b32 _r656,_r60,_r655;
-and.b32 _r657,_r1917,31;shr.u32 _r658,_r656,_r657;not.b32 _r71,_r658;setp.eq.b32 _p200,_r71,0;mov.b32 _r1922,32;@_p200 bra _L126;add.s32 _r659,_r71,-1;not.b32 _r660,_r71;and.b32 _r661,_r660,_r659;
-popc.b32 _r1922,_r661;_L126: add.s32 _r1917,_r1922,_r1917;_L125: sub.s32 _r662,_r1917,_r62;add.s32 _r663,_r662,-224;setp.lt.s32 _p201,_r663,0;@_p201 bra _L127;cvt.u32.u64 _r61,_d374;
-and.b32 _r664,_r1917,_r63;setp.ne.b32 _p202,_r664,0;selp.b32 _r665,-1,0,_p202;xor.b32 _r666,_r61,_r665;and.b32 _r667,_r1917,31;shr.u32 _r668,_r666,_r667;not.b32 _r72,_r668;setp.eq.b32 _p203,_r72,0;
-mov.b32 _r1923,32;@_p203 bra _L128;add.s32 _r669,_r72,-1;not.b32 _r670,_r72;and.b32 _r671,_r670,_r669;popc.b32 _r1923,_r671;_L128: add.s32 _r1917,_r1923,_r1917;_L127: add.s32 _r672,_r62,256;
-setp.ne.b32 _p204,_r1917,_r672;sub.s32 _r1915,_r1917,_r52;setp.lt.s32 _p205,_r1915,0;and.pred _p206,_p204,_p205;@_p206 bra _L129;bra.uni _L113;_L129: and.b32 _r673,_r1917,31;or.b32 _r674,_r673,32;
-mov.b64 _d387,1;shl.b64 _d386,_d387,_r674;and.b32 _r675,_r1917,_r55;shr.u32 _r676,_r675,5;mul.wide.u32 _d388,_r676,8;add.s64 _d385,_d35,_d388;atom.relaxed.gpu.global.or.b64 _d384,[_d385],_d386;
-and.b32 _r677,_r1917,_r63;setp.ne.b32 _p207,_r677,0;cvt.u32.u64 _r678,_d384;selp.b32 _r679,-1,0,_p207;xor.b32 _r680,_r678,_r679;shr.u32 _r681,_r680,_r673;not.b32 _r65,_r681;setp.eq.b32 _p208,_r65,0;
-mov.b32 _r1914,32;@_p208 bra _L112;add.s32 _r682,_r65,-1;not.b32 _r683,_r65;and.b32 _r684,_r683,_r682;popc.b32 _r1914,_r684;bra.uni _L112;_L105: mov.b32 _r1912,0;bra.uni _L130;_L131:
-ld.relaxed.gpu.global.u64 _d351,[_d1053];and.b64 _d352,_d351,1;setp.ne.b64 _p171,_d352,0;not.pred _p172,_p171;@_p172 bra _L104;_L130: .pragma "nounroll";mov.u64 _d38,%%globaltimer;
-sub.s64 _d39,_d38,_d1061;ld.b64 _d346,[_d1053+192];ld.b64 _d347,[_d346];shr.u64 _d348,_d347,3;setp.le.u64 _p168,_d39,_d348;@_p168 bra _L132;add.s32 _r1912,_r1912,1;setp.eq.b32 _p169,_r1912,8;
-mov.b64 _d1061,_d38;@_p169 bra _L133;_L132: setp.gt.u64 _p170,_d39,32000;@_p170 bra _L134;bra.uni _L131;_L134: shr.u64 _d349,_d39,7;min.u64 _d350,_d349,4000;cvt.u32.u64 _r565,_d350;
-nanosleep.u32 _r565;bra.uni _L131;_L110: fence.acq_rel.sys;_L111: and.b32 _r686,_r1917,65535;prmt.b32 _r685,_r686,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r685;setp.eq.b64 _p213,_d37,0;
-@_p213 bra _L108;@_p212 bra _L135;bra.uni _L136;_L135: fence.acq_rel.gpu;bra.uni _L137;_L136: fence.acq_rel.sys;_L137: shr.u32 _r687,_r685,8;prmt.b32 _r688,_r50,0,0x123U;shr.u32 _r689,_r688,8;
-cvt.u64.u32 _d390,_r689;shl.b64 _d391,_d390,32;cvt.u64.u32 _d392,_r687;or.b64 _d389,_d391,_d392;st.mmio.relaxed.sys.global.u64 [_d37],_d389;_L108: sub.s32 _r691,_r1917,_r53;mul.wide.u32 _d395,_r691,8;
-not.b64 _d396,_d395;mov.u32 _r690,%%lanemask_lt; shr.u32 _r690,_r690,31;cvt.u64.u32 _d397,_r690;or.b64 _d394,_d397,_d396;atom.release.gpu.global.add.u64 _d393,[_d1053],_d394;_L103:
-mov.u64 _d398,%%globaltimer;ld.b64 _d42,[_d1053+192];mov.pred _p741,0;_L138: .pragma "nounroll";setp.ne.b32 _p214,_r1924,26;mov.b32 _r1927,_r1924;@_p214 bra _L139;
-ld.acquire.gpu.global.u64 _d1065,[_d428];setp.gt.u64 _p215,_d1065,4294967295;cvt.u32.u64 _r692,_d1065;sub.s32 _r1925,_r692,_r48;setp.gt.s32 _p216,_r1925,-1;or.pred _p217,_p215,_p216;@_p217 bra _L140;
-ld.b32 _r693,[_d1053+168];and.b32 _r74,_r693,1;setp.eq.b32 _p218,_r74,0;@_p218 bra _L141;bra.uni _L142;_L141: ld.b64 _d43,[_d1053+176];add.s64 _d399,_d43,60;ld.acquire.sys.global.u32 _r697,[_d399];
-prmt.b32 _r75,_r697,0,0x123U;and.b32 _r698,_r75,240;setp.ne.b32 _p221,_r698,208;@_p221 bra _L143;add.s64 _d404,_d43,52;ld.relaxed.sys.global.u32 _r700,[_d404];ld.b64 _d44,[_d1053+264];
-setp.eq.b64 _p223,_d44,0;@_p223 bra _L144;ld.acquire.sys.global.u32 _r702,[_d44];setp.ne.b32 _p224,_r702,0;mov.b64 _d1063,34359738368;@_p224 bra _L145;_L144: shr.u32 _r701,_r700,24;
-cvt.u16.u32 _s2,_r701;add.s16 _s12,_s2,-18;setp.lt.u16 _p225,_s12,2;@_p225 bra _L146;mov.b64 _d1063,34359738368;setp.eq.b16 _p226,_s2,240;@_p226 bra _L145;setp.ne.b16 _p227,_s2,21;@_p227 bra _L147;
-bra.uni _L145;_L147: mov.b64 _d1063,30064771072;bra.uni _L145;_L142: ld.relaxed.gpu.global.u32 _r694,[_d406];setp.eq.b32 _p219,_r694,0;@_p219 bra _L148;bra.uni _L149;_L148: mov.b32 _r696,1;
-atom.relaxed.gpu.global.or.b32 _r695,[_d406],_r696;setp.eq.b32 _p220,_r695,0;@_p220 bra _L141;bra.uni _L149;_L143: add.s32 _r699,_r75,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r699; }
-cvt.u16.u64 _s10,_d1065;setp.eq.b16 _p222,_s9,_s10;@_p222 bra _L150;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d400,_s11;add.s64 _d401,_d1065,_d400;and.b64 _d403,_d401,4294967295;
-atom.release.gpu.global.cas.b64 _d402,[_d428],_d1065,_d403;bra.uni _L150;_L146: mov.b64 _d1063,38654705664;_L145: ld.relaxed.gpu.global.u64 _d1064,[_d428];_L151: .pragma "nounroll";
-setp.gt.u64 _p228,_d1064,4294967295;@_p228 bra _L150;or.b64 _d405,_d1064,_d1063;atom.release.gpu.global.cas.b64 _d45,[_d428],_d1064,_d405;setp.eq.b64 _p229,_d45,_d1064;mov.b64 _d1064,_d45;
-@_p229 bra _L150;bra.uni _L151;_L150: @_p218 bra _L149;mov.b32 _r703,0;st.relaxed.gpu.global.u32 [_d406],_r703;_L149: ld.acquire.gpu.global.u64 _d1065,[_d428];cvt.u32.u64 _r704,_d1065;
-sub.s32 _r1925,_r704,_r48;_L140: setp.lt.u64 _p230,_d1065,4294967296;setp.lt.s32 _p231,_r1925,0;mov.b32 _r1927,26;and.pred _p232,_p230,_p231;@_p232 bra _L139;
-{ .reg .b32 tmp; mov.b64 {tmp,_r705},_d1065; }setp.gt.u64 _p233,_d1065,111669149695;selp.b32 _r76,24,_r705,_p233;mov.b32 _r1926,7;setp.eq.b32 _p234,_r76,10;@_p234 bra _L152;setp.eq.b32 _p235,_r76,6;
-@_p235 bra _L152;setp.ne.b32 _p236,_r76,0;@_p236 bra _L153;mov.b32 _r1926,26;bra.uni _L152;_L153: mov.b32 _r1926,_r76;_L152: setp.eq.b32 _p237,_r1926,26;selp.b32 _r1927,0,_r1926,_p237;_L139:
-setp.ne.b32 _p238,_r1927,26;or.pred _p239,_p741,_p238;selp.b32 _r1928,_r1927,6,_p238;@_p239 bra _L154;mov.u64 _d407,%%globaltimer;sub.s64 _d46,_d407,_d398;min.u64 _d408,_d1060,3000;
-setp.gt.u64 _p240,_d408,_d46;@_p240 bra _L155;shr.u64 _d409,_d407,17;cvt.u32.u64 _r706,_d409;or.b32 _r710,_r706,1;add.s64 _d410,_d42,32;ld.relaxed.gpu.global.u32 _r709,[_d410];
-sub.s32 _r707,_r709,_r710;setp.lt.u32 _p241,_r707,3;@_p241 bra _L155;setp.ne.b32 _p242,_r709,0;@_p242 bra _L156;bra.uni _L157;_L156: atom.relaxed.gpu.global.cas.b32 _r708,[_d410],_r709,_r710;
-setp.eq.b32 _p243,_r708,_r709;@_p243 bra _L157;bra.uni _L155;_L157: ld.b64 _d47,[_d42+24];setp.eq.b64 _p244,_d47,0;mov.pred _p742,0;@_p244 bra _L158;ld.relaxed.sys.global.u32 _r711,[_d47];
-setp.ne.b32 _p742,_r711,0;_L158: setp.eq.b32 _p245,_r709,0;xor.pred _p246,_p245,_p742;not.pred _p247,_p246;@_p247 bra _L159;selp.b32 _r712,0,_r710,_p742;st.relaxed.gpu.global.u32 [_d410],_r712;_L159:
-mov.b32 _r1928,10;@_p742 bra _L154;_L155: setp.ge.u64 _p741,_d46,_d1060;setp.lt.u64 _p248,_d46,32001;@_p248 bra _L138;shr.u64 _d411,_d46,7;min.u64 _d412,_d411,4000;cvt.u32.u64 _r713,_d412;
-nanosleep.u32 _r713;bra.uni _L138;_L154: mov.u64 _d413,%%globaltimer;sub.s64 _d416,_d413,_d398;setp.lt.u64 _p250,_d416,50000;@_p250 bra _L160;atom.relaxed.gpu.global.add.u64 _d414,[_d415],_d416;_L160:
-setp.gt.u32 _p249,_r1928,25;selp.b32 _r1932,24,_r1928,_p249;setp.eq.b32 _p251,_r1932,0;mov.b32 _r1933,0;@_p251 bra _L161;ld.b64 _d417,[_d1053+184];setp.eq.b64 _p252,_d417,0;mov.b32 _r1930,0;
-mov.b32 _r1929,_r1930;@_p252 bra _L162;ld.relaxed.sys.global.u32 _r1929,[_d417];_L162: ld.b64 _d418,[_d1053+192];ld.b64 _d419,[_d418+8];setp.eq.b64 _p253,_d419,0;@_p253 bra _L163;
-ld.relaxed.sys.global.u32 _r714,[_d419];shl.b32 _r715,_r714,4;and.b32 _r1930,_r715,65520;_L163: ld.acquire.gpu.global.u64 _d420,[_d428];cvt.u32.u64 _r716,_d420;add.s32 _r717,_r1929,_r716;
-shl.b32 _r718,_r717,17;or.b32 _r719,_r718,_r1930;or.b32 _r1931,_r719,65536;xor.b32 _r720,_r1931,_r1911;setp.gt.u32 _p254,_r720,65535;@_p254 bra _L164;setp.gt.u32 _p255,_r720,15;
-or.pred _p256,_p253,_p255;and.b32 _r721,_r1911,15;selp.b32 _r722,1,0,_p256;add.s32 _r723,_r721,_r722;or.b32 _r1931,_r723,_r1931;_L164: shr.u32 _r724,_r1931,3;and.b32 _r725,_r724,1;
-setp.ne.b32 _p257,_r725,0;setp.ne.b32 _p258,_r1932,6;or.pred _p259,_p258,_p257;ld.b64 _d48,[_d1053+192];@_p259 bra _L165;ld.b64 _d421,[_d48];shr.u64 _d1060,_d421,3;mov.b32 _r1911,_r1931;bra.uni _L102;
-_L133: ld.relaxed.gpu.global.u64 _d1062,[_d428];_L166: .pragma "nounroll";shr.u64 _d40,_d1062,32;setp.ne.b64 _p173,_d40,0;@_p173 bra _L167;or.b64 _d353,_d1062,25769803776;
-atom.release.gpu.global.cas.b64 _d41,[_d428],_d1062,_d353;setp.eq.b64 _p177,_d41,_d1062;mov.b32 _r1924,6;mov.b64 _d1062,_d41;@_p177 bra _L168;bra.uni _L166;_L167: cvt.u32.u64 _r566,_d40;
-setp.gt.u64 _p174,_d1062,111669149695;selp.b32 _r54,24,_r566,_p174;mov.b32 _r1924,7;setp.eq.b32 _p175,_r54,6;@_p175 bra _L168;setp.eq.b32 _p176,_r54,10;@_p176 bra _L168;mov.b32 _r1924,_r54;_L168:
-mov.b64 _d355,4;atom.relaxed.gpu.global.or.b64 _d354,[_d1053],_d355;bra.uni _L103;_L165: ld.b64 _d422,[_d48+96];setp.eq.b64 _p260,_d422,0;@_p260 bra _L169;add.s64 _d423,_d48,104;mov.b32 _r727,1;
-atom.relaxed.gpu.global.add.u32 _r726,[_d423],_r727;add.s32 _r77,_r726,1;and.b32 _r78,_r77,15;shl.b32 _r729,_r727,_r78;add.s64 _d438,_d48,108;atom.acquire.gpu.global.or.b32 _r728,[_d438],_r729;
-and.b32 _r730,_r729,_r728;setp.ne.b32 _p261,_r730,0;@_p261 bra _L169;ld.b64 _d439,[_d48+96];mul.wide.u32 _d440,_r78,64;add.s64 _d424,_d439,_d440;mov.b64 _d425,0;
-st.relaxed.sys.global.u64 [_d424],_d425;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d426,[_d1053];shr.u64 _d432,_d426,32;ld.acquire.gpu.global.u64 _d427,[_d428];and.b64 _d430,_d427,4294967295;
-add.s64 _d429,_d424,40;st.relaxed.sys.global.u64 [_d429],_d430;add.s64 _d431,_d424,32;st.relaxed.sys.global.u64 [_d431],_d432;add.s64 _d433,_d424,24;st.relaxed.sys.global.u64 [_d433],_d425;
-add.s64 _d434,_d424,16;st.relaxed.sys.global.u64 [_d434],_d1053;shl.b32 _r738,_r1932,16;or.b32 _r739,_r738,774;mov.u32 _r731,%%ctaid.x;mov.u32 _r732,%%ctaid.y;mov.u32 _r733,%%ctaid.z;
-mov.u32 _r734,%%nctaid.y;mad.lo.s32 _r740,_r734,_r733,_r732;mov.u32 _r735,%%nctaid.x;mad.lo.s32 _r741,_r740,_r735,_r731;cvt.u64.u32 _d441,_r741;shl.b64 _d442,_d441,32;cvt.u64.u32 _d443,_r739;
-or.b64 _d436,_d442,_d443;add.s64 _d435,_d424,8;st.relaxed.sys.global.u64 [_d435],_d436;cvt.u64.u32 _d437,_r77;st.release.sys.global.u64 [_d424],_d437;not.b32 _r737,_r729;
-atom.release.gpu.global.and.b32 _r736,[_d438],_r737;_L169: ld.relaxed.gpu.global.u64 _d1066,[_d428];_L170: .pragma "nounroll";shr.u64 _d49,_d1066,32;setp.ne.b64 _p262,_d49,0;@_p262 bra _L171;
-cvt.u64.u32 _d445,_r1932;shl.b64 _d446,_d445,32;or.b64 _d444,_d1066,_d446;atom.release.gpu.global.cas.b64 _d50,[_d428],_d1066,_d444;setp.eq.b64 _p266,_d50,_d1066;mov.b64 _d1066,_d50;@_p266 bra _L172;
-bra.uni _L170;_L171: cvt.u32.u64 _r742,_d49;setp.gt.u64 _p263,_d1066,111669149695;selp.b32 _r79,24,_r742,_p263;mov.b32 _r1932,7;setp.eq.b32 _p264,_r79,6;@_p264 bra _L172;setp.eq.b32 _p265,_r79,10;
-@_p265 bra _L172;mov.b32 _r1932,_r79;_L172: mov.b64 _d448,4;atom.relaxed.gpu.global.or.b64 _d447,[_d1053],_d448;mov.b32 _r1933,_r1932;_L161: setp.eq.b32 _p267,_r1933,0;selp.b32 _r2020,26,_r1933,_p267;
-_L100: setp.ne.b32 _p753,_r2020,26;or.pred _p268,_p737,_p753;@_p268 bra _L173;@_p734 bra _L174;@_p736 bra _L175;bra.uni _L176;_L175: ld.b64 _d449,[_d1053+200];setp.eq.b64 _p269,_d449,0;
-selp.b64 _d1053,_d1053,_d449,_p269;_L176: add.s64 _d52,_d1053,384;mov.b64 _d1067,100000;mov.b32 _r1942,0;mov.b32 _r1934,_r1942;_L177: .pragma "nounroll";mov.u64 _d450,%%globaltimer;
-ld.b64 _d53,[_d1053+192];mov.pred _p743,0;_L178: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d451,[_d52];{ .reg .b32 tmp; mov.b64 {tmp,_r743},_d451; }setp.gt.u64 _p270,_d451,111669149695;
-selp.b32 _r80,24,_r743,_p270;setp.eq.b32 _p271,_r80,0;@_p271 bra _L179;mov.b32 _r1935,7;setp.eq.b32 _p272,_r80,10;@_p272 bra _L180;setp.ne.b32 _p273,_r80,6;@_p273 bra _L181;bra.uni _L180;_L181:
-mov.b32 _r1935,_r80;bra.uni _L180;_L179: mov.b32 _r1935,26;_L180: setp.eq.b32 _p274,_r1935,26;mov.b32 _r1937,_r1942;@_p274 bra _L182;bra.uni _L183;_L182: add.s64 _d452,_d1053,540;
-ld.relaxed.gpu.global.u32 _r1936,[_d452];_L184: .pragma "nounroll";setp.eq.b32 _p275,_r1936,-1;mov.b32 _r1935,26;mov.b32 _r1937,_r1942;@_p275 bra _L183;not.b32 _r745,_r1936;add.s32 _r746,_r745,-1;
-and.b32 _r747,_r1936,_r746;popc.b32 _r1937,_r747;mov.b32 _r748,1;shl.b32 _r744,_r748,_r1937;atom.acquire.gpu.global.or.b32 _r1936,[_d452],_r744;and.b32 _r749,_r1936,_r744;setp.ne.b32 _p276,_r749,0;
-mov.b32 _r1935,0;@_p276 bra _L184;_L183: mov.b32 _r1942,_r1937;setp.ne.b32 _p277,_r1935,26;or.pred _p278,_p743,_p277;selp.b32 _r1938,_r1935,6,_p277;@_p278 bra _L185;mov.u64 _d453,%%globaltimer;
-sub.s64 _d54,_d453,_d450;min.u64 _d454,_d1067,3000;setp.gt.u64 _p279,_d454,_d54;@_p279 bra _L186;shr.u64 _d455,_d453,17;cvt.u32.u64 _r750,_d455;or.b32 _r754,_r750,1;add.s64 _d456,_d53,32;
-ld.relaxed.gpu.global.u32 _r753,[_d456];sub.s32 _r751,_r753,_r754;setp.lt.u32 _p280,_r751,3;@_p280 bra _L186;setp.ne.b32 _p281,_r753,0;@_p281 bra _L187;bra.uni _L188;_L187:
-atom.relaxed.gpu.global.cas.b32 _r752,[_d456],_r753,_r754;setp.eq.b32 _p282,_r752,_r753;@_p282 bra _L188;bra.uni _L186;_L188: ld.b64 _d55,[_d53+24];setp.eq.b64 _p283,_d55,0;mov.pred _p744,0;
-@_p283 bra _L189;ld.relaxed.sys.global.u32 _r755,[_d55];setp.ne.b32 _p744,_r755,0;_L189: setp.eq.b32 _p284,_r753,0;xor.pred _p285,_p284,_p744;not.pred _p286,_p285;@_p286 bra _L190;
-selp.b32 _r756,0,_r754,_p744;st.relaxed.gpu.global.u32 [_d456],_r756;_L190: mov.b32 _r1938,10;@_p744 bra _L185;_L186: setp.ge.u64 _p743,_d54,_d1067;setp.lt.u64 _p287,_d54,32001;@_p287 bra _L178;
-shr.u64 _d457,_d54,7;min.u64 _d458,_d457,4000;cvt.u32.u64 _r757,_d458;nanosleep.u32 _r757;bra.uni _L178;_L185: mov.u64 _d459,%%globaltimer;sub.s64 _d461,_d459,_d450;setp.lt.u64 _p288,_d461,50000;
-add.s64 _d56,_d1053,528;@_p288 bra _L191;atom.relaxed.gpu.global.add.u64 _d460,[_d56],_d461;_L191: setp.eq.b32 _p289,_r1938,0;mov.pred _p753,-1;mov.pred _p745,_p753;@_p289 bra _L192;
-ld.b64 _d462,[_d1053+184];setp.eq.b64 _p290,_d462,0;mov.b32 _r1940,0;mov.b32 _r1939,_r1940;@_p290 bra _L193;ld.relaxed.sys.global.u32 _r1939,[_d462];_L193: ld.b64 _d463,[_d1053+192];
-ld.b64 _d464,[_d463+8];setp.eq.b64 _p291,_d464,0;@_p291 bra _L194;ld.relaxed.sys.global.u32 _r758,[_d464];shl.b32 _r759,_r758,4;and.b32 _r1940,_r759,65520;_L194: ld.acquire.gpu.global.u64 _d465,[_d52];
-cvt.u32.u64 _r760,_d465;add.s32 _r761,_r1939,_r760;shl.b32 _r762,_r761,17;or.b32 _r763,_r762,_r1940;or.b32 _r1941,_r763,65536;xor.b32 _r764,_r1941,_r1934;setp.gt.u32 _p292,_r764,65535;
-@_p292 bra _L195;setp.gt.u32 _p293,_r764,15;or.pred _p294,_p291,_p293;and.b32 _r765,_r1934,15;selp.b32 _r766,1,0,_p294;add.s32 _r767,_r765,_r766;or.b32 _r1941,_r767,_r1941;_L195:
-shr.u32 _r768,_r1941,3;and.b32 _r769,_r768,1;setp.ne.b32 _p295,_r769,0;setp.ne.b32 _p296,_r1938,6;or.pred _p297,_p296,_p295;ld.b64 _d57,[_d1053+192];@_p297 bra _L196;ld.b64 _d466,[_d57];
-shr.u64 _d1067,_d466,3;mov.b32 _r1934,_r1941;bra.uni _L177;_L196: ld.b64 _d467,[_d57+96];setp.eq.b64 _p298,_d467,0;@_p298 bra _L197;add.s64 _d468,_d57,104;mov.b32 _r771,1;
-atom.relaxed.gpu.global.add.u32 _r770,[_d468],_r771;add.s32 _r81,_r770,1;and.b32 _r82,_r81,15;shl.b32 _r773,_r771,_r82;add.s64 _d482,_d57,108;atom.acquire.gpu.global.or.b32 _r772,[_d482],_r773;
-and.b32 _r774,_r773,_r772;setp.ne.b32 _p299,_r774,0;@_p299 bra _L197;ld.b64 _d483,[_d57+96];mul.wide.u32 _d484,_r82,64;add.s64 _d469,_d483,_d484;mov.b64 _d470,0;
-st.relaxed.sys.global.u64 [_d469],_d470;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d471,[_d1053];shr.u64 _d476,_d471,32;ld.acquire.gpu.global.u64 _d472,[_d52];and.b64 _d474,_d472,4294967295;
-add.s64 _d473,_d469,40;st.relaxed.sys.global.u64 [_d473],_d474;add.s64 _d475,_d469,32;st.relaxed.sys.global.u64 [_d475],_d476;add.s64 _d477,_d469,24;st.relaxed.sys.global.u64 [_d477],_d470;
-add.s64 _d478,_d469,16;st.relaxed.sys.global.u64 [_d478],_d1053;shl.b32 _r782,_r1938,16;or.b32 _r783,_r782,774;mov.u32 _r775,%%ctaid.x;mov.u32 _r776,%%ctaid.y;mov.u32 _r777,%%ctaid.z;
-mov.u32 _r778,%%nctaid.y;mad.lo.s32 _r784,_r778,_r777,_r776;mov.u32 _r779,%%nctaid.x;mad.lo.s32 _r785,_r784,_r779,_r775;cvt.u64.u32 _d485,_r785;shl.b64 _d486,_d485,32;cvt.u64.u32 _d487,_r783;
-or.b64 _d480,_d486,_d487;add.s64 _d479,_d469,8;st.relaxed.sys.global.u64 [_d479],_d480;cvt.u64.u32 _d481,_r81;st.release.sys.global.u64 [_d469],_d481;not.b32 _r781,_r773;
-atom.release.gpu.global.and.b32 _r780,[_d482],_r781;_L197: add.s64 _d488,_d1053,552;mov.b32 _r786,1;st.relaxed.gpu.global.u32 [_d488],_r786;ld.relaxed.gpu.global.u64 _d1068,[_d52];_L198:
-.pragma "nounroll";shr.u64 _d58,_d1068,32;setp.ne.b64 _p300,_d58,0;@_p300 bra _L199;cvt.u64.u32 _d490,_r1938;shl.b64 _d491,_d490,32;or.b64 _d489,_d1068,_d491;
-atom.release.gpu.global.cas.b64 _d59,[_d52],_d1068,_d489;setp.eq.b64 _p304,_d59,_d1068;mov.pred _p745,0;mov.b64 _d1068,_d59;mov.b32 _r1942,_r1938;@_p304 bra _L192;bra.uni _L198;_L199:
-cvt.u32.u64 _r787,_d58;setp.gt.u64 _p301,_d1068,111669149695;selp.b32 _r83,24,_r787,_p301;mov.b32 _r1942,7;mov.pred _p745,0;setp.eq.b32 _p302,_r83,6;@_p302 bra _L192;setp.eq.b32 _p303,_r83,10;
-@_p303 bra _L192;mov.b32 _r1942,_r83;_L192: not.pred _p305,_p745;mov.b64 _d1088,0;mov.b32 _r2020,_r1942;@_p305 bra _L173;add.s64 _d492,_d1053,272;ld.relaxed.gpu.global.u32 _r788,[_d492];
-setp.lt.u32 _p306,_r788,2;mov.b32 _r84,1;@_p306 bra _L200;ld.b32 _r789,[_d1053+252];add.s32 _r84,_r789,1;_L200: ld.b32 _r85,[_d1053+256];add.s64 _d493,_d1053,276;
-ld.relaxed.gpu.global.u32 _r790,[_d493];setp.ne.b32 _p307,_r790,0;@_p307 bra _L201;bra.uni _L202;_L201: ld.b32 _r791,[_d1053+168];and.b32 _r792,_r791,1;setp.ne.b32 _p308,_r792,0;@_p308 bra _L202;
-fence.acq_rel.sys;_L202: add.s32 _r86,_r85,_r84;activemask.b32 _r87;add.s32 _r793,_r87,-1;and.b32 _r794,_r87,_r793;setp.eq.b32 _p309,_r794,0;cvt.u64.u32 _d1048,_r86;@_p309 bra _L203;
-or.b64 _d494,_d1048,_d1053;match.any.sync.b64 _r795,_d494,_r87;setp.gt.u32 _p310,_r86,2;mov.b32 _r87,_r795;@_p310 bra _L204;bra.uni _L203;_L204: mov.u32 _r796,%%lanemask_lt;add.s32 _r87,_r796,1;_L203:
-popc.b32 _r88,_r87;setp.lt.u32 _p311,_r88,2;setp.eq.b32 _p729,_r87,0;setp.eq.b32 _p731,_r86,0;setp.ne.b32 _p732,_r85,0;add.s64 _d1040,_d1053,548;cvt.u32.u64 _r1867,_d128;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1868},_d128; }cvt.u32.u64 _r1869,_d1032;{ .reg .b32 tmp; mov.b64 {tmp,_r1870},_d1032; }cvt.u32.u64 _r1871,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r1872},_d2; }
-prmt.b32 _r1873,_r231,0,0x123U;mul.wide.u32 _d1041,_r1942,8;add.s64 _d1044,_d1053,536;add.s64 _d1045,_d1053,128;add.s64 _d1046,_d1053,144;add.s64 _d1047,_d1053,160;@_p311 bra _L205;bra.uni _L206;
-_L205: ld.global.v4.u32 {_r1033,_r1034,_r1035,_r1036},[_d1045];ld.global.v4.u32 {_r1037,_r1038,_r1039,_r1040},[_d1046];ld.global.v4.u32 {_r107,_r108,_r109,_r1041},[_d1047];cvt.u64.u32 _d623,_r1033;
-cvt.u64.u32 _d624,_r1034;shl.b64 _d625,_d624,32;or.b64 _d69,_d625,_d623;cvt.u64.u32 _d626,_r1035;cvt.u64.u32 _d627,_r1036;shl.b64 _d628,_d627,32;or.b64 _d70,_d628,_d626;cvt.u64.u32 _d629,_r1037;
-cvt.u64.u32 _d630,_r1038;shl.b64 _d631,_d630,32;or.b64 _d71,_d631,_d629;cvt.u64.u32 _d632,_r1039;cvt.u64.u32 _d633,_r1040;shl.b64 _d634,_d633,32;or.b64 _d72,_d634,_d632;
-mul.lo.s64 _d60,_d1048,4294967304;mov.u32 _r1042,%%lanemask_lt; shr.u32 _r1042,_r1042,31;cvt.u64.u32 _d61,_r1042;or.b64 _d622,_d60,_d61;atom.relaxed.gpu.global.add.u64 _d621,[_d1053],_d622;
-ld.acquire.gpu.global.u64 _d73,[_d52];{ .reg .b32 tmp; mov.b64 {tmp,_r1946},_d621; }and.b64 _d63,_d621,4294967295;setp.eq.b64 _p379,_d63,0;selp.b16 _s26,1,0,_p379;setp.gt.u64 _p380,_d73,4294967295;
-cvt.u32.u64 _r1043,_d73;add.s32 _r1983,_r86,_r1946;add.s32 _r1044,_r107,_r1043;sub.s32 _r1045,_r1044,_r1983;setp.lt.s32 _p381,_r1045,0;setp.gt.u32 _p382,_r86,32;or.pred _p383,_p380,_p382;
-mov.b16 _s25,1;or.pred _p384,_p383,_p381;@_p384 bra _L207;add.s32 _r1880,_r107,-1;@_p731 bra _L208;setp.eq.b32 _p535,_r86,1;selp.b32 _r89,8,0,_p535;and.b32 _r1360,_r1880,_r1946;
-mul.wide.u32 _d801,_r1360,64;add.s64 _d64,_d69,_d801;setp.eq.b32 _p536,_r84,0;and.pred _p537,_p732,_p536;shl.b32 _r1876,_r1946,8;add.s32 _r1877,_r84,-1;shl.b32 _r1878,_r108,8;add.s64 _d1051,_d64,16;
-add.s64 _d1052,_d64,32;@_p537 bra _L209;bra.uni _L210;_L209: ld.b64 _d810,[_d1053+240];ld.b64 _d811,[_d810];ld.b64 _d812,[_d810+8];ld.v2.b32 {_r1422,_r1423},[_d810+16];ld.b32 _r1424,[_d810+24];
-setp.eq.b32 _p542,_r1424,0;selp.b32 _r1425,0,128,_p542;or.b32 _r1426,_r1425,_r89;cvt.u32.u64 _r1427,_d812;{ .reg .b32 tmp; mov.b64 {tmp,_r1428},_d812; }prmt.b32 _r1419,_r1423,0,0x123U;
-prmt.b32 _r1420,_r1428,0,0x123U;prmt.b32 _r1421,_r1427,0,0x123U;and.b32 _r1429,_r1876,16776960;selp.b32 _r1430,16,8,_p542;or.b32 _r1431,_r1430,_r1429;cvt.u32.u64 _r1432,_d811;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1433},_d811; }or.b32 _r1434,_r1878,3;prmt.b32 _r1411,_r1431,0,0x123U;prmt.b32 _r1412,_r1434,0,0x123U;shl.b32 _r1413,_r1426,24;mov.b32 _r1414,0;
-st.global.v4.u32 [_d64],{_r1411,_r1412,_r1413,_r1414};prmt.b32 _r1415,_r1433,0,0x123U;prmt.b32 _r1416,_r1432,0,0x123U;prmt.b32 _r1417,_r1422,0,0x123U;
-st.global.v4.u32 [_d1051],{_r1415,_r1416,_r1417,_r1414};mov.b32 _r1418,134217728;st.global.v4.u32 [_d1052],{_r1418,_r1419,_r1420,_r1421};bra.uni _L211;_L206: setp.eq.b32 _p312,_r87,-1;
-ld.global.v4.u32 {_r797,_r798,_r799,_r800},[_d1045];ld.global.v4.u32 {_r801,_r802,_r803,_r804},[_d1046];ld.global.v4.u32 {_r107,_r108,_r109,_r805},[_d1047];cvt.u64.u32 _d495,_r797;
-cvt.u64.u32 _d496,_r798;shl.b64 _d497,_d496,32;or.b64 _d69,_d497,_d495;cvt.u64.u32 _d498,_r799;cvt.u64.u32 _d499,_r800;shl.b64 _d500,_d499,32;or.b64 _d70,_d500,_d498;cvt.u64.u32 _d501,_r801;
-cvt.u64.u32 _d502,_r802;shl.b64 _d503,_d502,32;or.b64 _d71,_d503,_d501;cvt.u64.u32 _d504,_r803;cvt.u64.u32 _d505,_r804;shl.b64 _d506,_d505,32;or.b64 _d72,_d506,_d504;mov.u32 _r806,%%lanemask_lt;
-add.s32 _r1859,_r107,-1;shl.b32 _r1860,_r108,8;@_p312 bra _L212;and.b32 _r151,_r806,_r87;setp.ne.b32 _p313,_r151,0;mul.lo.s32 _r153,_r88,_r86;mov.b64 _d73,0;mov.b64 _d1078,_d73;@_p313 bra _L213;
-cvt.u64.u32 _d508,_r153;mul.lo.s64 _d509,_d508,4294967304;mov.u32 _r807,%%lanemask_lt; shr.u32 _r807,_r807,31;cvt.u64.u32 _d510,_r807;or.b64 _d507,_d509,_d510;
-atom.relaxed.gpu.global.add.u64 _d1078,[_d1053],_d507;ld.acquire.gpu.global.u64 _d73,[_d52];_L213: mov.b32 _r809,1;{ .reg .pred vote; setp.ne.u32 vote,_r809,0; vote.sync.ballot.b32 _r808,vote,_r87; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r154},_d1078; }mov.b32 _r1975,32;@_p729 bra _L214;add.s32 _r810,_r87,-1;not.b32 _r811,_r87;and.b32 _r812,_r811,_r810;popc.b32 _r1975,_r812;_L214:
-setp.ne.b32 _p314,_r808,0;setp.eq.b32 _p315,_r151,0;shfl.sync.idx.b32 _r1946,_r154,_r1975,31,_r87;cvt.u32.u64 _r815,_d1078;setp.eq.b32 _p316,_r815,0;selp.b16 _s25,1,0,_p314;selp.b16 _s26,1,0,_p316;
-bar.warp.sync _r87;setp.gt.u64 _p317,_d73,4294967295;cvt.u32.u64 _r816,_d73;add.s32 _r817,_r107,_r816;add.s32 _r818,_r153,_r1946;sub.s32 _r819,_r817,_r818;setp.lt.s32 _p318,_r819,0;
-setp.gt.u32 _p319,_r153,32;or.pred _p320,_p317,_p319;or.pred _p321,_p320,_p318;and.pred _p322,_p315,_p321;selp.b32 _r814,1,0,_p322;
-{ .reg .pred vote; setp.ne.u32 vote,_r814,0; vote.sync.ballot.b32 _r813,vote,_r87; }setp.eq.b32 _p323,_r813,0;@_p323 bra _L215;bra.uni _L207;_L215: popc.b32 _r152,_r151;mul.lo.s32 _r165,_r152,_r86;
-@_p731 bra _L216;sub.s32 _r820,_r88,_r152;mad.lo.s32 _r166,_r86,_r820,-1;add.s32 _r167,_r1946,_r165;shl.b32 _r1979,_r167,8;neg.s32 _r168,_r84;mov.b32 _r1980,0;bra.uni _L217;_L218:
-ld.b64 _d520,[_d1053+240];ld.b64 _d521,[_d520];ld.b64 _d522,[_d520+8];ld.v2.b32 {_r886,_r887},[_d520+16];ld.b32 _r888,[_d520+24];setp.eq.b32 _p332,_r888,0;selp.b32 _r889,0,128,_p332;
-or.b32 _r890,_r889,_r170;cvt.u32.u64 _r891,_d522;{ .reg .b32 tmp; mov.b64 {tmp,_r892},_d522; }prmt.b32 _r883,_r887,0,0x123U;prmt.b32 _r884,_r892,0,0x123U;prmt.b32 _r885,_r891,0,0x123U;
-selp.b32 _r893,16,8,_p332;or.b32 _r894,_r893,_r1854;cvt.u32.u64 _r895,_d521;{ .reg .b32 tmp; mov.b64 {tmp,_r896},_d521; }or.b32 _r897,_r1860,3;prmt.b32 _r875,_r894,0,0x123U;
-prmt.b32 _r876,_r897,0,0x123U;shl.b32 _r877,_r890,24;mov.b32 _r878,0;st.global.v4.u32 [_d100],{_r875,_r876,_r877,_r878};prmt.b32 _r879,_r896,0,0x123U;prmt.b32 _r880,_r895,0,0x123U;
-prmt.b32 _r881,_r886,0,0x123U;st.global.v4.u32 [_d1036],{_r879,_r880,_r881,_r878};mov.b32 _r882,134217728;st.global.v4.u32 [_d1037],{_r882,_r883,_r884,_r885};_L219: add.s32 _r1980,_r1980,1;
-add.s32 _r1979,_r1979,256;setp.ne.b32 _p333,_r86,_r1980;@_p333 bra _L217;bra.uni _L216;_L217: .pragma "nounroll";add.s32 _r169,_r168,_r1980;add.s32 _r821,_r167,_r1980;setp.eq.b32 _p324,_r166,_r1980;
-selp.b32 _r170,8,0,_p324;and.b32 _r822,_r821,_r1859;mul.wide.u32 _d511,_r822,64;add.s64 _d100,_d69,_d511;setp.eq.b32 _p325,_r169,0;and.pred _p326,_p732,_p325;and.b32 _r1854,_r1979,16776960;
-add.s64 _d1036,_d100,16;add.s64 _d1037,_d100,32;@_p326 bra _L218;setp.eq.b32 _p327,_r169,-1;@_p327 bra _L220;setp.eq.b32 _p328,_r1980,0;ld.b32 _r834,[_d1053+248];add.s32 _r835,_r169,_r834;
-add.s32 _r836,_r835,1;ld.b64 _d512,[_d1053+240];mul.wide.u32 _d513,_r836,32;add.s64 _d514,_d512,_d513;ld.b64 _d515,[_d514];ld.b64 _d516,[_d514+8];ld.v2.b32 {_r837,_r838},[_d514+16];
-ld.b32 _r839,[_d514+24];setp.eq.b32 _p329,_r839,0;selp.b32 _r840,0,128,_p329;selp.b32 _r841,96,_r840,_p328;or.b32 _r842,_r841,_r170;cvt.u32.u64 _r843,_d516;
-{ .reg .b32 tmp; mov.b64 {tmp,_r844},_d516; }prmt.b32 _r831,_r838,0,0x123U;prmt.b32 _r832,_r844,0,0x123U;prmt.b32 _r833,_r843,0,0x123U;selp.b32 _r845,16,8,_p329;or.b32 _r846,_r845,_r1854;
-cvt.u32.u64 _r847,_d515;{ .reg .b32 tmp; mov.b64 {tmp,_r848},_d515; }or.b32 _r849,_r1860,3;prmt.b32 _r823,_r846,0,0x123U;prmt.b32 _r824,_r849,0,0x123U;shl.b32 _r825,_r842,24;mov.b32 _r826,0;
-st.global.v4.u32 [_d100],{_r823,_r824,_r825,_r826};prmt.b32 _r827,_r848,0,0x123U;prmt.b32 _r828,_r847,0,0x123U;prmt.b32 _r829,_r837,0,0x123U;st.global.v4.u32 [_d1036],{_r827,_r828,_r829,_r826};
-mov.b32 _r830,134217728;st.global.v4.u32 [_d1037],{_r830,_r831,_r832,_r833};bra.uni _L219;_L220: ld.b64 _d518,[_d1053+224];ld.b32 _r865,[_d1053+232];ld.relaxed.gpu.global.u32 _r850,[_d1040];
-ld.b32 _r866,[_d1053+248];setp.eq.b32 _p330,_r866,0;or.b32 _r867,_r850,_r1980;setp.ne.b32 _p331,_r867,0;selp.b32 _r868,128,0,_p330;selp.b32 _r869,128,_r868,_p331;or.b32 _r870,_r869,_r170;
-prmt.b32 _r857,_r1868,0,0x123U;prmt.b32 _r858,_r1867,0,0x123U;prmt.b32 _r859,_r1870,0,0x123U;prmt.b32 _r860,_r1869,0,0x123U;or.b32 _r871,_r1854,17;or.b32 _r872,_r1860,4;prmt.b32 _r851,_r871,0,0x123U;
-prmt.b32 _r852,_r872,0,0x123U;shl.b32 _r853,_r870,24;mov.b32 _r854,0;st.global.v4.u32 [_d100],{_r851,_r852,_r853,_r854};prmt.b32 _r855,_r1872,0,0x123U;prmt.b32 _r856,_r1871,0,0x123U;
-st.global.v4.u32 [_d1036],{_r855,_r856,_r1873,_r854};st.global.v4.u32 [_d1037],{_r857,_r858,_r859,_r860};add.s64 _d517,_d100,48;add.s64 _d519,_d518,_d1041;cvt.u32.u64 _r873,_d519;
-prmt.b32 _r864,_r873,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r874},_d519; }prmt.b32 _r863,_r874,0,0x123U;prmt.b32 _r862,_r865,0,0x123U;mov.b32 _r861,134217728;
-st.global.v4.u32 [_d517],{_r861,_r862,_r863,_r864};bra.uni _L219;_L212: setp.ne.b32 _p346,_r806,0;shl.b32 _r150,_r86,5;mov.b64 _d73,0;mov.b64 _d1077,_d73;@_p346 bra _L221;cvt.u64.u32 _d565,_r150;
-mul.lo.s64 _d566,_d565,4294967304;mov.u32 _r921,%%lanemask_lt; shr.u32 _r921,_r921,31;cvt.u64.u32 _d567,_r921;or.b64 _d564,_d566,_d567;atom.relaxed.gpu.global.add.u64 _d1077,[_d1053],_d564;
-ld.acquire.gpu.global.u64 _d73,[_d52];_L221: setp.eq.b32 _p347,_r806,0;mov.b32 _r923,1;mov.b32 _r924,-1;{ .reg .pred vote; setp.ne.u32 vote,_r923,0; vote.sync.ballot.b32 _r922,vote,_r924; }
-setp.ne.b32 _p348,_r922,0;{ .reg .b32 tmp; mov.b64 {tmp,_r925},_d1077; }mov.b32 _r926,0;shfl.sync.idx.b32 _r1946,_r925,_r926,31,_r924;cvt.u32.u64 _r929,_d1077;setp.eq.b32 _p349,_r929,0;
-selp.b16 _s25,1,0,_p348;selp.b16 _s26,1,0,_p349;bar.warp.sync _r924;setp.gt.u64 _p350,_d73,4294967295;cvt.u32.u64 _r930,_d73;add.s32 _r931,_r107,_r930;add.s32 _r932,_r150,_r1946;
-sub.s32 _r933,_r931,_r932;setp.lt.s32 _p351,_r933,0;setp.gt.u32 _p352,_r150,32;or.pred _p353,_p350,_p352;or.pred _p354,_p353,_p351;and.pred _p355,_p347,_p354;selp.b32 _r928,1,0,_p355;
-{ .reg .pred vote; setp.ne.u32 vote,_r928,0; vote.sync.ballot.b32 _r927,vote,_r924; }setp.eq.b32 _p356,_r927,0;@_p356 bra _L222;_L207: mul.lo.s32 _r97,_r88,_r86;mov.u32 _r1046,%%lanemask_lt;
-and.b32 _r98,_r1046,_r87;popc.b32 _r1048,_r98;mul.lo.s32 _r99,_r1048,_r86;add.s32 _r101,_r1946,_r99;add.s32 _r1983,_r101,_r86;not.b32 _r100,_r99;shl.b32 _r102,_r101,8;neg.s32 _r103,_r84;
-mov.b32 _r1047,0;mov.pred _p749,0;mov.pred _p746,_p749;mov.b32 _r104,_r1047;bra.uni _L223;_L224: bar.warp.sync _r87;@_p385 bra _L225;_L226: add.s32 _r104,_r106,_r104;setp.eq.b32 _p527,_r104,_r97;
-@_p527 bra _L227;_L223: .pragma "nounroll";sub.s32 _r1049,_r97,_r104;min.u32 _r105,_r107,_r1049;min.u32 _r106,_r105,32;setp.eq.b32 _p385,_r98,0;mov.b32 _r1947,_r1047;@_p385 bra _L228;bra.uni _L229;
-_L228: setp.lt.u64 _p386,_d73,4294967296;cvt.u32.u64 _r1050,_d73;sub.s32 _r1051,_r1946,_r107;add.s32 _r1052,_r1051,_r104;add.s32 _r111,_r1052,_r106;sub.s32 _r1053,_r1050,_r111;
-setp.gt.s32 _p387,_r1053,-1;and.pred _p388,_p386,_p387;mov.b32 _r1947,_r1047;@_p388 bra _L229;mov.b32 _r1949,0;mov.b64 _d1069,100000;_L230: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d635,[_d1053];
-cvt.u32.u64 _r1054,_d635;shr.u32 _r1055,_r1054,3;setp.ne.b32 _p389,_r1055,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1056},_d635; }sub.s32 _r1057,_r1056,_r1055;and.b32 _r1058,_r1057,31;
-setp.eq.b32 _p390,_r1058,0;selp.b32 _r1059,-31,0,_p390;selp.b32 _r1060,_r1059,0,_p389;add.s32 _r1061,_r111,_r1055;sub.s32 _r1062,_r1056,_r1061;add.s32 _r1063,_r1062,_r1060;setp.gt.s32 _p391,_r1063,-1;
-mov.b32 _r1962,26;@_p391 bra _L231;ld.b64 _d74,[_d1053+136];ld.v2.b64 {_d75,_d76},[_d1053+144];ld.v4.b32 {_r112,_r113,_r114,_r1064},[_d1053+160];mov.b64 _d637,2;
-atom.release.gpu.global.or.b64 _d636,[_d1053],_d637;and.b64 _d638,_d636,2;setp.ne.b64 _p392,_d638,0;@_p392 bra _L231;and.b64 _d639,_d636,1;setp.ne.b64 _p393,_d639,0;not.pred _p394,_p393;
-@_p394 bra _L232;mov.u64 _d1070,%%globaltimer;ld.relaxed.gpu.global.u64 _d640,[_d1053];and.b64 _d641,_d640,1;setp.ne.b64 _p395,_d641,0;not.pred _p396,_p395;@_p396 bra _L232;bra.uni _L233;_L232:
-mov.b64 _d653,3;atom.acquire.gpu.global.xor.b64 _d652,[_d1053],_d653;{ .reg .b32 tmp; mov.b64 {tmp,_r115},_d652; }cvt.u32.u64 _r1067,_d652;shr.u32 _r1068,_r1067,3;sub.s32 _r116,_r115,_r1068;
-shr.u64 _d654,_d652,2;and.b64 _d655,_d654,1;setp.ne.b64 _p407,_d655,0;setp.eq.b32 _p408,_r1068,0;or.pred _p409,_p407,_p408;mov.b32 _r1955,_r116;@_p409 bra _L234;bra.uni _L235;_L234:
-setp.eq.b32 _p440,_r1955,_r116;@_p440 bra _L236;and.b32 _r136,_r114,1;setp.eq.b32 _p441,_r136,0;@_p441 bra _L237;bra.uni _L238;_L237: fence.acq_rel.gpu;bra.uni _L239;_L240: setp.lt.s32 _p439,_r1953,0;
-@_p439 bra _L235;bra.uni _L234;_L235: .pragma "nounroll";add.s32 _r118,_r112,-1;and.b32 _r1069,_r1955,_r118;shr.u32 _r1070,_r1069,5;mul.wide.u32 _d672,_r1070,8;add.s64 _d657,_d74,_d672;
-ld.relaxed.gpu.global.u64 _d656,[_d657];add.s32 _r1071,_r1955,32;and.b32 _r1072,_r1071,_r118;shr.u32 _r1073,_r1072,5;mul.wide.u32 _d673,_r1073,8;add.s64 _d659,_d74,_d673;
-ld.relaxed.gpu.global.u64 _d658,[_d659];add.s32 _r1074,_r1955,64;and.b32 _r1075,_r1074,_r118;shr.u32 _r1076,_r1075,5;mul.wide.u32 _d674,_r1076,8;add.s64 _d661,_d74,_d674;
-ld.relaxed.gpu.global.u64 _d660,[_d661];add.s32 _r1077,_r1955,96;and.b32 _r1078,_r1077,_r118;shr.u32 _r1079,_r1078,5;mul.wide.u32 _d675,_r1079,8;add.s64 _d663,_d74,_d675;
-ld.relaxed.gpu.global.u64 _d662,[_d663];add.s32 _r1080,_r1955,128;and.b32 _r1081,_r1080,_r118;shr.u32 _r1082,_r1081,5;mul.wide.u32 _d676,_r1082,8;add.s64 _d665,_d74,_d676;
-ld.relaxed.gpu.global.u64 _d664,[_d665];add.s32 _r1083,_r1955,160;and.b32 _r1084,_r1083,_r118;shr.u32 _r1085,_r1084,5;mul.wide.u32 _d677,_r1085,8;add.s64 _d667,_d74,_d677;
-ld.relaxed.gpu.global.u64 _d666,[_d667];add.s32 _r1086,_r1955,192;and.b32 _r1087,_r1086,_r118;shr.u32 _r1088,_r1087,5;mul.wide.u32 _d678,_r1088,8;add.s64 _d669,_d74,_d678;
-ld.relaxed.gpu.global.u64 _d668,[_d669];add.s32 _r1089,_r1955,224;and.b32 _r1090,_r1089,_r118;shr.u32 _r1091,_r1090,5;mul.wide.u32 _d679,_r1091,8;add.s64 _d671,_d74,_d679;
-ld.relaxed.gpu.global.u64 _d670,[_d671];cvt.u32.u64 _r1092,_d656;max.u32 _r126,_r112,32;and.b32 _r1093,_r1955,_r126;setp.ne.b32 _p410,_r1093,0;selp.b32 _r1094,-1,0,_p410;xor.b32 _r1095,_r1092,_r1094;
-and.b32 _r1096,_r1955,31;shr.u32 _r1097,_r1095,_r1096;not.b32 _r127,_r1097;setp.eq.b32 _p411,_r127,0;mov.b32 _r1951,32;@_p411 bra _L241;add.s32 _r1098,_r127,-1;not.b32 _r1099,_r127;
-and.b32 _r1100,_r1099,_r1098;popc.b32 _r1951,_r1100;_L241: and.b32 _r125,_r1955,-32;add.s32 _r1955,_r1951,_r1955;sub.s32 _r1101,_r1955,_r125;add.s32 _r1102,_r1101,-32;setp.lt.s32 _p412,_r1102,0;
-@_p412 bra _L242;cvt.u32.u64 _r1103,_d658;and.b32 _r1104,_r1955,_r126;setp.ne.b32 _p413,_r1104,0;selp.b32 _r1105,-1,0,_p413;xor.b32 _r1106,_r1103,_r1105;and.b32 _r1107,_r1955,31;
-shr.u32 _r1108,_r1106,_r1107;not.b32 _r129,_r1108;setp.eq.b32 _p414,_r129,0;mov.b32 _r1954,32;@_p414 bra _L243;add.s32 _r1109,_r129,-1;not.b32 _r1110,_r129;and.b32 _r1111,_r1110,_r1109;
-popc.b32 _r1954,_r1111;_L243: add.s32 _r1955,_r1954,_r1955;_L242: sub.s32 _r1112,_r1955,_r125;add.s32 _r1113,_r1112,-64;setp.lt.s32 _p415,_r1113,0;@_p415 bra _L244;cvt.u32.u64 _r119,_d660;
-and.b32 _r1114,_r1955,_r126;setp.ne.b32 _p416,_r1114,0;selp.b32 _r1115,-1,0,_p416;xor.b32 _r1116,_r119,_r1115;and.b32 _r1117,_r1955,31;shr.u32 _r1118,_r1116,_r1117;not.b32 _r130,_r1118;
-setp.eq.b32 _p417,_r130,0;mov.b32 _r1956,32;@_p417 bra _L245;add.s32 _r1119,_r130,-1;not.b32 _r1120,_r130;and.b32 _r1121,_r1120,_r1119;popc.b32 _r1956,_r1121;_L245: add.s32 _r1955,_r1956,_r1955;_L244:
-sub.s32 _r1122,_r1955,_r125;add.s32 _r1123,_r1122,-96;setp.lt.s32 _p418,_r1123,0;@_p418 bra _L246;cvt.u32.u64 _r120,_d662;and.b32 _r1124,_r1955,_r126;setp.ne.b32 _p419,_r1124,0;
-selp.b32 _r1125,-1,0,_p419;xor.b32 _r1126,_r120,_r1125;and.b32 _r1127,_r1955,31;shr.u32 _r1128,_r1126,_r1127;not.b32 _r131,_r1128;setp.eq.b32 _p420,_r131,0;mov.b32 _r1957,32;@_p420 bra _L247;
-add.s32 _r1129,_r131,-1;not.b32 _r1130,_r131;and.b32 _r1131,_r1130,_r1129;popc.b32 _r1957,_r1131;_L247: add.s32 _r1955,_r1957,_r1955;_L246: sub.s32 _r1132,_r1955,_r125;add.s32 _r1133,_r1132,-128;
-setp.lt.s32 _p421,_r1133,0;@_p421 bra _L248;cvt.u32.u64 _r121,_d664;and.b32 _r1134,_r1955,_r126;setp.ne.b32 _p422,_r1134,0;selp.b32 _r1135,-1,0,_p422;xor.b32 _r1136,_r121,_r1135;
-and.b32 _r1137,_r1955,31;shr.u32 _r1138,_r1136,_r1137;not.b32 _r132,_r1138;setp.eq.b32 _p423,_r132,0;mov.b32 _r1958,32;@_p423 bra _L249;add.s32 _r1139,_r132,-1;not.b32 _r1140,_r132;
-and.b32 _r1141,_r1140,_r1139;popc.b32 _r1958,_r1141;_L249: add.s32 _r1955,_r1958,_r1955;_L248: sub.s32 _r1142,_r1955,_r125;add.s32 _r1143,_r1142,-160;setp.lt.s32 _p424,_r1143,0;@_p424 bra _L250;
-cvt.u32.u64 _r122,_d666;and.b32 _r1144,_r1955,_r126;setp.ne.b32 _p425,_r1144,0;selp.b32 _r1145,-1,0,_p425;xor.b32 _r1146,_r122,_r1145;and.b32 _r1147,_r1955,31;shr.u32 _r1148,_r1146,_r1147;
-not.b32 _r133,_r1148;setp.eq.b32 _p426,_r133,0;mov.b32 _r1959,32;@_p426 bra _L251;add.s32 _r1149,_r133,-1;not.b32 _r1150,_r133;and.b32 _r1151,_r1150,_r1149;popc.b32 _r1959,_r1151;_L251:
-add.s32 _r1955,_r1959,_r1955;_L250: sub.s32 _r1152,_r1955,_r125;add.s32 _r1153,_r1152,-192;setp.lt.s32 _p427,_r1153,0;@_p427 bra _L252;cvt.u32.u64 _r123,_d668;and.b32 _r1154,_r1955,_r126;
-setp.ne.b32 _p428,_r1154,0;selp.b32 _r1155,-1,0,_p428;xor.b32 _r1156,_r123,_r1155;and.b32 _r1157,_r1955,31;shr.u32 _r1158,_r1156,_r1157;not.b32 _r134,_r1158;setp.eq.b32 _p429,_r134,0;
-mov.b32 _r1960,32;@_p429 bra _L253;add.s32 _r1159,_r134,-1;not.b32 _r1160,_r134;and.b32 _r1161,_r1160,_r1159;popc.b32 _r1960,_r1161;_L253: add.s32 _r1955,_r1960,_r1955;_L252:
-sub.s32 _r1162,_r1955,_r125;add.s32 _r1163,_r1162,-224;setp.lt.s32 _p430,_r1163,0;@_p430 bra _L254;cvt.u32.u64 _r124,_d670;and.b32 _r1164,_r1955,_r126;setp.ne.b32 _p431,_r1164,0;
-selp.b32 _r1165,-1,0,_p431;xor.b32 _r1166,_r124,_r1165;and.b32 _r1167,_r1955,31;shr.u32 _r1168,_r1166,_r1167;not.b32 _r135,_r1168;setp.eq.b32 _p432,_r135,0;mov.b32 _r1961,32;@_p432 bra _L255;
-add.s32 _r1169,_r135,-1;not.b32 _r1170,_r135;and.b32 _r1171,_r1170,_r1169;popc.b32 _r1961,_r1171;_L255: add.s32 _r1955,_r1961,_r1955;_L254: add.s32 _r1172,_r125,256;setp.ne.b32 _p433,_r1955,_r1172;
-sub.s32 _r1953,_r1955,_r115;setp.lt.s32 _p434,_r1953,0;and.pred _p435,_p433,_p434;@_p435 bra _L256;bra.uni _L240;_L256: and.b32 _r1173,_r1955,31;or.b32 _r1174,_r1173,32;mov.b64 _d683,1;
-shl.b64 _d682,_d683,_r1174;and.b32 _r1175,_r1955,_r118;shr.u32 _r1176,_r1175,5;mul.wide.u32 _d684,_r1176,8;add.s64 _d681,_d74,_d684;atom.relaxed.gpu.global.or.b64 _d680,[_d681],_d682;
-and.b32 _r1177,_r1955,_r126;setp.ne.b32 _p436,_r1177,0;cvt.u32.u64 _r1178,_d680;selp.b32 _r1179,-1,0,_p436;xor.b32 _r1180,_r1178,_r1179;shr.u32 _r1181,_r1180,_r1173;not.b32 _r128,_r1181;
-setp.eq.b32 _p437,_r128,0;mov.b32 _r1952,32;@_p437 bra _L257;add.s32 _r1182,_r128,-1;not.b32 _r1183,_r128;and.b32 _r1184,_r1183,_r1182;popc.b32 _r1952,_r1184;_L257: setp.eq.b32 _p438,_r1952,0;
-@_p438 bra _L234;add.s32 _r1955,_r1952,_r1955;sub.s32 _r1953,_r1955,_r115;bra.uni _L240;_L233: mov.b32 _r1950,0;bra.uni _L258;_L259: ld.relaxed.gpu.global.u64 _d647,[_d1053];and.b64 _d648,_d647,1;
-setp.ne.b64 _p400,_d648,0;not.pred _p401,_p400;@_p401 bra _L232;_L258: .pragma "nounroll";mov.u64 _d77,%%globaltimer;sub.s64 _d78,_d77,_d1070;ld.b64 _d642,[_d1053+192];ld.b64 _d643,[_d642];
-shr.u64 _d644,_d643,3;setp.le.u64 _p397,_d78,_d644;@_p397 bra _L260;add.s32 _r1950,_r1950,1;setp.eq.b32 _p398,_r1950,8;mov.b64 _d1070,_d77;@_p398 bra _L261;_L260: setp.gt.u64 _p399,_d78,32000;
-@_p399 bra _L262;bra.uni _L259;_L262: shr.u64 _d645,_d78,7;min.u64 _d646,_d645,4000;cvt.u32.u64 _r1065,_d646;nanosleep.u32 _r1065;bra.uni _L259;_L238: fence.acq_rel.sys;_L239:
-and.b32 _r1186,_r1955,65535;prmt.b32 _r1185,_r1186,0,0x123U;st.relaxed.sys.global.u32 [_d75],_r1185;setp.eq.b64 _p442,_d76,0;@_p442 bra _L236;@_p441 bra _L263;bra.uni _L264;_L263: fence.acq_rel.gpu;
-bra.uni _L265;_L264: fence.acq_rel.sys;_L265: shr.u32 _r1187,_r1185,8;prmt.b32 _r1188,_r113,0,0x123U;shr.u32 _r1189,_r1188,8;cvt.u64.u32 _d686,_r1189;shl.b64 _d687,_d686,32;cvt.u64.u32 _d688,_r1187;
-or.b64 _d685,_d687,_d688;st.mmio.relaxed.sys.global.u64 [_d76],_d685;_L236: sub.s32 _r1191,_r1955,_r116;mul.wide.u32 _d691,_r1191,8;not.b64 _d692,_d691;
-mov.u32 _r1190,%%lanemask_lt; shr.u32 _r1190,_r1190,31;cvt.u64.u32 _d693,_r1190;or.b64 _d690,_d693,_d692;atom.release.gpu.global.add.u64 _d689,[_d1053],_d690;_L231: mov.u64 _d694,%%globaltimer;
-ld.b64 _d81,[_d1053+192];mov.pred _p747,0;_L266: .pragma "nounroll";setp.ne.b32 _p443,_r1962,26;mov.b32 _r1965,_r1962;@_p443 bra _L267;ld.acquire.gpu.global.u64 _d1074,[_d52];
-setp.gt.u64 _p444,_d1074,4294967295;cvt.u32.u64 _r1192,_d1074;sub.s32 _r1963,_r1192,_r111;setp.gt.s32 _p445,_r1963,-1;or.pred _p446,_p444,_p445;@_p446 bra _L268;ld.b32 _r1193,[_d1053+168];
-and.b32 _r137,_r1193,1;setp.eq.b32 _p447,_r137,0;@_p447 bra _L269;bra.uni _L270;_L269: ld.b64 _d82,[_d1053+176];add.s64 _d695,_d82,60;ld.acquire.sys.global.u32 _r1197,[_d695];
-prmt.b32 _r138,_r1197,0,0x123U;and.b32 _r1198,_r138,240;setp.ne.b32 _p450,_r1198,208;@_p450 bra _L271;add.s64 _d700,_d82,52;ld.relaxed.sys.global.u32 _r1200,[_d700];ld.b64 _d83,[_d1053+264];
-setp.eq.b64 _p452,_d83,0;@_p452 bra _L272;ld.acquire.sys.global.u32 _r1202,[_d83];setp.ne.b32 _p453,_r1202,0;mov.b64 _d1072,34359738368;@_p453 bra _L273;_L272: shr.u32 _r1201,_r1200,24;
-cvt.u16.u32 _s3,_r1201;add.s16 _s18,_s3,-18;setp.lt.u16 _p454,_s18,2;@_p454 bra _L274;mov.b64 _d1072,34359738368;setp.eq.b16 _p455,_s3,240;@_p455 bra _L273;setp.ne.b16 _p456,_s3,21;@_p456 bra _L275;
-bra.uni _L273;_L275: mov.b64 _d1072,30064771072;bra.uni _L273;_L270: ld.relaxed.gpu.global.u32 _r1194,[_d1044];setp.eq.b32 _p448,_r1194,0;@_p448 bra _L276;bra.uni _L277;_L276: mov.b32 _r1196,1;
-atom.relaxed.gpu.global.or.b32 _r1195,[_d1044],_r1196;setp.eq.b32 _p449,_r1195,0;@_p449 bra _L269;bra.uni _L277;_L271: add.s32 _r1199,_r138,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s15},_r1199; }
-cvt.u16.u64 _s16,_d1074;setp.eq.b16 _p451,_s15,_s16;@_p451 bra _L278;sub.s16 _s17,_s15,_s16;cvt.u64.u16 _d696,_s17;add.s64 _d697,_d1074,_d696;and.b64 _d699,_d697,4294967295;
-atom.release.gpu.global.cas.b64 _d698,[_d52],_d1074,_d699;bra.uni _L278;_L274: mov.b64 _d1072,38654705664;_L273: ld.relaxed.gpu.global.u64 _d1073,[_d52];_L279: .pragma "nounroll";
-setp.gt.u64 _p457,_d1073,4294967295;@_p457 bra _L278;or.b64 _d701,_d1073,_d1072;atom.release.gpu.global.cas.b64 _d84,[_d52],_d1073,_d701;setp.eq.b64 _p458,_d84,_d1073;mov.b64 _d1073,_d84;
-@_p458 bra _L278;bra.uni _L279;_L278: @_p447 bra _L277;mov.b32 _r1203,0;st.relaxed.gpu.global.u32 [_d1044],_r1203;_L277: ld.acquire.gpu.global.u64 _d1074,[_d52];cvt.u32.u64 _r1204,_d1074;
-sub.s32 _r1963,_r1204,_r111;_L268: setp.lt.u64 _p459,_d1074,4294967296;setp.lt.s32 _p460,_r1963,0;mov.b32 _r1965,26;and.pred _p461,_p459,_p460;@_p461 bra _L267;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1205},_d1074; }setp.gt.u64 _p462,_d1074,111669149695;selp.b32 _r139,24,_r1205,_p462;mov.b32 _r1964,7;setp.eq.b32 _p463,_r139,10;@_p463 bra _L280;
-setp.eq.b32 _p464,_r139,6;@_p464 bra _L280;setp.ne.b32 _p465,_r139,0;@_p465 bra _L281;mov.b32 _r1964,26;bra.uni _L280;_L281: mov.b32 _r1964,_r139;_L280: setp.eq.b32 _p466,_r1964,26;
-selp.b32 _r1965,0,_r1964,_p466;_L267: setp.ne.b32 _p467,_r1965,26;or.pred _p468,_p747,_p467;selp.b32 _r1966,_r1965,6,_p467;@_p468 bra _L282;mov.u64 _d702,%%globaltimer;sub.s64 _d85,_d702,_d694;
-min.u64 _d703,_d1069,3000;setp.gt.u64 _p469,_d703,_d85;@_p469 bra _L283;shr.u64 _d704,_d702,17;cvt.u32.u64 _r1206,_d704;or.b32 _r1210,_r1206,1;add.s64 _d705,_d81,32;
-ld.relaxed.gpu.global.u32 _r1209,[_d705];sub.s32 _r1207,_r1209,_r1210;setp.lt.u32 _p470,_r1207,3;@_p470 bra _L283;setp.ne.b32 _p471,_r1209,0;@_p471 bra _L284;bra.uni _L285;_L284:
-atom.relaxed.gpu.global.cas.b32 _r1208,[_d705],_r1209,_r1210;setp.eq.b32 _p472,_r1208,_r1209;@_p472 bra _L285;bra.uni _L283;_L285: ld.b64 _d86,[_d81+24];setp.eq.b64 _p473,_d86,0;mov.pred _p748,0;
-@_p473 bra _L286;ld.relaxed.sys.global.u32 _r1211,[_d86];setp.ne.b32 _p748,_r1211,0;_L286: setp.eq.b32 _p474,_r1209,0;xor.pred _p475,_p474,_p748;not.pred _p476,_p475;@_p476 bra _L287;
-selp.b32 _r1212,0,_r1210,_p748;st.relaxed.gpu.global.u32 [_d705],_r1212;_L287: mov.b32 _r1966,10;@_p748 bra _L282;_L283: setp.ge.u64 _p747,_d85,_d1069;setp.lt.u64 _p477,_d85,32001;@_p477 bra _L266;
-shr.u64 _d706,_d85,7;min.u64 _d707,_d706,4000;cvt.u32.u64 _r1213,_d707;nanosleep.u32 _r1213;bra.uni _L266;_L282: mov.u64 _d708,%%globaltimer;sub.s64 _d710,_d708,_d694;setp.lt.u64 _p479,_d710,50000;
-@_p479 bra _L288;atom.relaxed.gpu.global.add.u64 _d709,[_d56],_d710;_L288: setp.gt.u32 _p478,_r1966,25;selp.b32 _r1970,24,_r1966,_p478;setp.eq.b32 _p480,_r1970,0;mov.b32 _r1947,0;@_p480 bra _L289;
-ld.b64 _d711,[_d1053+184];setp.eq.b64 _p481,_d711,0;mov.b32 _r1968,0;mov.b32 _r1967,_r1968;@_p481 bra _L290;ld.relaxed.sys.global.u32 _r1967,[_d711];_L290: ld.b64 _d712,[_d1053+192];
-ld.b64 _d713,[_d712+8];setp.eq.b64 _p482,_d713,0;@_p482 bra _L291;ld.relaxed.sys.global.u32 _r1214,[_d713];shl.b32 _r1215,_r1214,4;and.b32 _r1968,_r1215,65520;_L291:
-ld.acquire.gpu.global.u64 _d714,[_d52];cvt.u32.u64 _r1216,_d714;add.s32 _r1217,_r1967,_r1216;shl.b32 _r1218,_r1217,17;or.b32 _r1219,_r1218,_r1968;or.b32 _r1969,_r1219,65536;
-xor.b32 _r1220,_r1969,_r1949;setp.gt.u32 _p483,_r1220,65535;@_p483 bra _L292;setp.gt.u32 _p484,_r1220,15;or.pred _p485,_p482,_p484;and.b32 _r1221,_r1949,15;selp.b32 _r1222,1,0,_p485;
-add.s32 _r1223,_r1221,_r1222;or.b32 _r1969,_r1223,_r1969;_L292: shr.u32 _r1224,_r1969,3;and.b32 _r1225,_r1224,1;setp.ne.b32 _p486,_r1225,0;setp.ne.b32 _p487,_r1970,6;or.pred _p488,_p487,_p486;
-ld.b64 _d87,[_d1053+192];@_p488 bra _L293;ld.b64 _d715,[_d87];shr.u64 _d1069,_d715,3;mov.b32 _r1949,_r1969;bra.uni _L230;_L261: ld.relaxed.gpu.global.u64 _d1071,[_d52];_L294: .pragma "nounroll";
-shr.u64 _d79,_d1071,32;setp.ne.b64 _p402,_d79,0;@_p402 bra _L295;or.b64 _d649,_d1071,25769803776;atom.release.gpu.global.cas.b64 _d80,[_d52],_d1071,_d649;setp.eq.b64 _p406,_d80,_d1071;
-mov.b32 _r1962,6;mov.b64 _d1071,_d80;@_p406 bra _L296;bra.uni _L294;_L295: cvt.u32.u64 _r1066,_d79;setp.gt.u64 _p403,_d1071,111669149695;selp.b32 _r117,24,_r1066,_p403;mov.b32 _r1962,7;
-setp.eq.b32 _p404,_r117,6;@_p404 bra _L296;setp.eq.b32 _p405,_r117,10;@_p405 bra _L296;mov.b32 _r1962,_r117;_L296: mov.b64 _d651,4;atom.relaxed.gpu.global.or.b64 _d650,[_d1053],_d651;bra.uni _L231;
-_L225: add.s32 _r146,_r104,_r1946;and.b16 _s19,_s26,_s25;setp.ne.b16 _p510,_s19,0;setp.eq.b32 _p511,_r104,0;and.pred _p512,_p510,_p511;and.b32 _r1864,_r109,1;neg.s32 _r1865,_r106;
-setp.lt.u32 _p730,_r105,2;@_p512 bra _L297;bra.uni _L298;_L297: cvt.u64.u32 _d754,_r146;shl.b64 _d755,_d754,32;cvt.u64.u32 _d91,_r106;mad.lo.s64 _d92,_d91,4294967304,_d755;or.b64 _d757,_d92,1;
-atom.relaxed.gpu.global.cas.b64 _d756,[_d1053],_d92,_d757;setp.eq.b32 _p515,_r1864,0;@_p515 bra _L299;bra.uni _L300;_L299: fence.acq_rel.gpu;bra.uni _L301;_L298: setp.ne.b32 _p513,_r1864,0;
-not.pred _p514,_p513;@_p514 bra _L302;bra.uni _L303;_L302: fence.acq_rel.gpu;bra.uni _L304;_L293: ld.b64 _d716,[_d87+96];setp.eq.b64 _p489,_d716,0;@_p489 bra _L305;add.s64 _d717,_d87,104;
-mov.b32 _r1227,1;atom.relaxed.gpu.global.add.u32 _r1226,[_d717],_r1227;add.s32 _r140,_r1226,1;and.b32 _r141,_r140,15;shl.b32 _r1229,_r1227,_r141;add.s64 _d731,_d87,108;
-atom.acquire.gpu.global.or.b32 _r1228,[_d731],_r1229;and.b32 _r1230,_r1229,_r1228;setp.ne.b32 _p490,_r1230,0;@_p490 bra _L305;ld.b64 _d732,[_d87+96];mul.wide.u32 _d733,_r141,64;
-add.s64 _d718,_d732,_d733;mov.b64 _d719,0;st.relaxed.sys.global.u64 [_d718],_d719;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d720,[_d1053];shr.u64 _d725,_d720,32;
-ld.acquire.gpu.global.u64 _d721,[_d52];and.b64 _d723,_d721,4294967295;add.s64 _d722,_d718,40;st.relaxed.sys.global.u64 [_d722],_d723;add.s64 _d724,_d718,32;st.relaxed.sys.global.u64 [_d724],_d725;
-add.s64 _d726,_d718,24;st.relaxed.sys.global.u64 [_d726],_d719;add.s64 _d727,_d718,16;st.relaxed.sys.global.u64 [_d727],_d1053;shl.b32 _r1238,_r1970,16;or.b32 _r1239,_r1238,774;
-mov.u32 _r1231,%%ctaid.x;mov.u32 _r1232,%%ctaid.y;mov.u32 _r1233,%%ctaid.z;mov.u32 _r1234,%%nctaid.y;mad.lo.s32 _r1240,_r1234,_r1233,_r1232;mov.u32 _r1235,%%nctaid.x;
-mad.lo.s32 _r1241,_r1240,_r1235,_r1231;cvt.u64.u32 _d734,_r1241;shl.b64 _d735,_d734,32;cvt.u64.u32 _d736,_r1239;or.b64 _d729,_d735,_d736;add.s64 _d728,_d718,8;st.relaxed.sys.global.u64 [_d728],_d729;
-cvt.u64.u32 _d730,_r140;st.release.sys.global.u64 [_d718],_d730;not.b32 _r1237,_r1229;atom.release.gpu.global.and.b32 _r1236,[_d731],_r1237;_L305: ld.relaxed.gpu.global.u64 _d1075,[_d52];_L306:
-.pragma "nounroll";shr.u64 _d88,_d1075,32;setp.ne.b64 _p491,_d88,0;@_p491 bra _L307;cvt.u64.u32 _d738,_r1970;shl.b64 _d739,_d738,32;or.b64 _d737,_d1075,_d739;
-atom.release.gpu.global.cas.b64 _d89,[_d52],_d1075,_d737;setp.eq.b64 _p495,_d89,_d1075;mov.b64 _d1075,_d89;@_p495 bra _L308;bra.uni _L306;_L300: fence.acq_rel.sys;_L301: setp.ne.b64 _p516,_d756,_d92;
-@_p516 bra _L304;and.b32 _r1338,_r1865,31;mov.b32 _r1339,-1;shr.u32 _r1340,_r1339,_r1338;cvt.u64.u32 _d779,_r1340;and.b32 _r1341,_r1946,31;shl.b64 _d780,_d779,_r1341;shr.u64 _d785,_d780,32;
-and.b32 _r1342,_r1866,_r1946;shr.u32 _r1343,_r1342,5;mul.wide.u32 _d781,_r1343,8;add.s64 _d777,_d70,_d781;and.b64 _d778,_d780,4294967295;atom.relaxed.gpu.global.xor.b64 _d776,[_d777],_d778;
-setp.eq.b64 _p524,_d785,0;or.pred _p525,_p730,_p524;@_p525 bra _L309;add.s32 _r1344,_r1946,32;and.b32 _r1345,_r1866,_r1344;shr.u32 _r1346,_r1345,5;mul.wide.u32 _d782,_r1346,8;add.s64 _d784,_d70,_d782;
-atom.relaxed.gpu.global.xor.b64 _d783,[_d784],_d785;_L309: { .reg .b32 tmp; mov.b64 {tmp,_r1348},_d92; }and.b32 _r1349,_r1348,65535;prmt.b32 _r1347,_r1349,0,0x123U;
-st.relaxed.sys.global.u32 [_d71],_r1347;setp.eq.b64 _p526,_d72,0;@_p526 bra _L310;@_p515 bra _L311;bra.uni _L312;_L311: fence.acq_rel.gpu;bra.uni _L313;_L303: fence.acq_rel.sys;_L304:
-and.b32 _r1327,_r1865,31;mov.b32 _r1328,-1;shr.u32 _r1329,_r1328,_r1327;cvt.u64.u32 _d761,_r1329;and.b32 _r1330,_r146,31;shl.b64 _d93,_d761,_r1330;shr.u64 _d762,_d93,32;and.b32 _r1331,_r1866,_r146;
-shr.u32 _r1332,_r1331,5;mul.wide.u32 _d763,_r1332,8;add.s64 _d759,_d70,_d763;and.b64 _d760,_d93,4294967295;atom.relaxed.gpu.global.xor.b64 _d758,[_d759],_d760;setp.eq.b64 _p517,_d762,0;
-or.pred _p518,_p730,_p517;add.s32 _r1333,_r146,32;and.b32 _r1334,_r1866,_r1333;shr.u32 _r1335,_r1334,5;mul.wide.u32 _d764,_r1335,8;add.s64 _d772,_d70,_d764;mov.b32 _r1973,0;@_p518 bra _L314;
-atom.relaxed.gpu.global.xor.b64 _d765,[_d772],_d762;{ .reg .b32 tmp; mov.b64 {tmp,_r1973},_d765; }_L314: shr.u64 _d766,_d758,32;and.b64 _d767,_d766,_d93;setp.ne.b64 _p519,_d767,0;@_p519 bra _L315;
-bra.uni _L316;_L315: shl.b64 _d768,_d767,32;not.b64 _d770,_d768;atom.relaxed.gpu.global.and.b64 _d769,[_d759],_d770;_L316: cvt.u32.u64 _r1336,_d762;and.b32 _r148,_r1973,_r1336;
-setp.eq.b32 _p520,_r148,0;@_p520 bra _L317;cvt.u64.u32 _d774,_r148;shl.b64 _d775,_d774,32;not.b64 _d773,_d775;atom.relaxed.gpu.global.and.b64 _d771,[_d772],_d773;_L317: cvt.u32.u64 _r147,_d767;
-or.b32 _r1337,_r148,_r147;setp.ne.b32 _p521,_r1337,0;and.b16 _s20,_s25,1;setp.ne.b16 _p522,_s20,0;or.pred _p523,_p521,_p522;or.pred _p749,_p749,_p523;bra.uni _L226;_L307: cvt.u32.u64 _r1242,_d88;
-setp.gt.u64 _p492,_d1075,111669149695;selp.b32 _r142,24,_r1242,_p492;mov.b32 _r1970,7;setp.eq.b32 _p493,_r142,6;@_p493 bra _L308;setp.eq.b32 _p494,_r142,10;@_p494 bra _L308;mov.b32 _r1970,_r142;_L308:
-mov.b64 _d741,4;atom.relaxed.gpu.global.or.b64 _d740,[_d1053],_d741;mov.b32 _r1947,_r1970;_L289: ld.v2.b64 {_d69,_d70},[_d1053+128];ld.v2.b64 {_d71,_d72},[_d1053+144];
-ld.v4.b32 {_r107,_r108,_r109,_r1243},[_d1053+160];cvt.u64.u32 _d73,_r111;mov.pred _p746,-1;_L229: bar.warp.sync _r87;mov.b32 _r1948,32;@_p729 bra _L318;add.s32 _r1244,_r87,-1;not.b32 _r1245,_r87;
-and.b32 _r1246,_r1245,_r1244;popc.b32 _r1948,_r1246;_L318: shfl.sync.idx.b32 _r1247,_r1947,_r1948,31,_r87;setp.gt.u32 _p496,_r1247,25;selp.b32 _r110,24,_r1247,_p496;setp.eq.b32 _p497,_r110,0;
-@_p497 bra _L319;bra.uni _L320;_L319: sub.s32 _r1248,_r99,_r104;setp.lt.u32 _p499,_r1248,_r106;add.s32 _r1866,_r107,-1;@_p499 bra _L321;bra.uni _L224;_L321: @_p731 bra _L224;
-add.s32 _r1249,_r100,_r104;add.s32 _r143,_r1249,_r106;mov.b32 _r1972,0;mov.b32 _r1971,_r102;bra.uni _L322;_L323: ld.b64 _d751,[_d1053+240];ld.b64 _d752,[_d751];ld.b64 _d753,[_d751+8];
-ld.v2.b32 {_r1315,_r1316},[_d751+16];ld.b32 _r1317,[_d751+24];setp.eq.b32 _p508,_r1317,0;selp.b32 _r1318,0,128,_p508;or.b32 _r1319,_r1318,_r145;cvt.u32.u64 _r1320,_d753;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1321},_d753; }prmt.b32 _r1312,_r1316,0,0x123U;prmt.b32 _r1313,_r1321,0,0x123U;prmt.b32 _r1314,_r1320,0,0x123U;selp.b32 _r1322,16,8,_p508;or.b32 _r1323,_r1322,_r1874;
-cvt.u32.u64 _r1324,_d752;{ .reg .b32 tmp; mov.b64 {tmp,_r1325},_d752; }or.b32 _r1326,_r1875,3;prmt.b32 _r1304,_r1323,0,0x123U;prmt.b32 _r1305,_r1326,0,0x123U;shl.b32 _r1306,_r1319,24;mov.b32 _r1307,0;
-st.global.v4.u32 [_d90],{_r1304,_r1305,_r1306,_r1307};prmt.b32 _r1308,_r1325,0,0x123U;prmt.b32 _r1309,_r1324,0,0x123U;prmt.b32 _r1310,_r1315,0,0x123U;
-st.global.v4.u32 [_d1042],{_r1308,_r1309,_r1310,_r1307};mov.b32 _r1311,134217728;st.global.v4.u32 [_d1043],{_r1311,_r1312,_r1313,_r1314};_L324: add.s32 _r1972,_r1972,1;add.s32 _r1971,_r1971,256;
-setp.ne.b32 _p509,_r86,_r1972;@_p509 bra _L322;bra.uni _L224;_L322: .pragma "nounroll";add.s32 _r144,_r103,_r1972;add.s32 _r1250,_r101,_r1972;setp.eq.b32 _p500,_r143,_r1972;selp.b32 _r145,8,0,_p500;
-and.b32 _r1251,_r1250,_r1866;mul.wide.u32 _d742,_r1251,64;add.s64 _d90,_d69,_d742;setp.eq.b32 _p501,_r144,0;and.pred _p502,_p732,_p501;and.b32 _r1874,_r1971,16776960;shl.b32 _r1875,_r108,8;
-add.s64 _d1042,_d90,16;add.s64 _d1043,_d90,32;@_p502 bra _L323;setp.eq.b32 _p503,_r144,-1;@_p503 bra _L325;setp.eq.b32 _p504,_r1972,0;ld.b32 _r1263,[_d1053+248];add.s32 _r1264,_r144,_r1263;
-add.s32 _r1265,_r1264,1;ld.b64 _d743,[_d1053+240];mul.wide.u32 _d744,_r1265,32;add.s64 _d745,_d743,_d744;ld.b64 _d746,[_d745];ld.b64 _d747,[_d745+8];ld.v2.b32 {_r1266,_r1267},[_d745+16];
-ld.b32 _r1268,[_d745+24];setp.eq.b32 _p505,_r1268,0;selp.b32 _r1269,0,128,_p505;selp.b32 _r1270,96,_r1269,_p504;or.b32 _r1271,_r1270,_r145;cvt.u32.u64 _r1272,_d747;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1273},_d747; }prmt.b32 _r1260,_r1267,0,0x123U;prmt.b32 _r1261,_r1273,0,0x123U;prmt.b32 _r1262,_r1272,0,0x123U;selp.b32 _r1274,16,8,_p505;or.b32 _r1275,_r1274,_r1874;
-cvt.u32.u64 _r1276,_d746;{ .reg .b32 tmp; mov.b64 {tmp,_r1277},_d746; }or.b32 _r1278,_r1875,3;prmt.b32 _r1252,_r1275,0,0x123U;prmt.b32 _r1253,_r1278,0,0x123U;shl.b32 _r1254,_r1271,24;mov.b32 _r1255,0;
-st.global.v4.u32 [_d90],{_r1252,_r1253,_r1254,_r1255};prmt.b32 _r1256,_r1277,0,0x123U;prmt.b32 _r1257,_r1276,0,0x123U;prmt.b32 _r1258,_r1266,0,0x123U;
-st.global.v4.u32 [_d1042],{_r1256,_r1257,_r1258,_r1255};mov.b32 _r1259,134217728;st.global.v4.u32 [_d1043],{_r1259,_r1260,_r1261,_r1262};bra.uni _L324;_L325: ld.b64 _d749,[_d1053+224];
-ld.b32 _r1294,[_d1053+232];ld.relaxed.gpu.global.u32 _r1279,[_d1040];ld.b32 _r1295,[_d1053+248];setp.eq.b32 _p506,_r1295,0;or.b32 _r1296,_r1279,_r1972;setp.ne.b32 _p507,_r1296,0;
-selp.b32 _r1297,128,0,_p506;selp.b32 _r1298,128,_r1297,_p507;or.b32 _r1299,_r1298,_r145;prmt.b32 _r1286,_r1868,0,0x123U;prmt.b32 _r1287,_r1867,0,0x123U;prmt.b32 _r1288,_r1870,0,0x123U;
-prmt.b32 _r1289,_r1869,0,0x123U;or.b32 _r1300,_r1874,17;or.b32 _r1301,_r1875,4;prmt.b32 _r1280,_r1300,0,0x123U;prmt.b32 _r1281,_r1301,0,0x123U;shl.b32 _r1282,_r1299,24;mov.b32 _r1283,0;
-st.global.v4.u32 [_d90],{_r1280,_r1281,_r1282,_r1283};prmt.b32 _r1284,_r1872,0,0x123U;prmt.b32 _r1285,_r1871,0,0x123U;st.global.v4.u32 [_d1042],{_r1284,_r1285,_r1873,_r1283};
-st.global.v4.u32 [_d1043],{_r1286,_r1287,_r1288,_r1289};add.s64 _d748,_d90,48;add.s64 _d750,_d749,_d1041;cvt.u32.u64 _r1302,_d750;prmt.b32 _r1293,_r1302,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1303},_d750; }prmt.b32 _r1292,_r1303,0,0x123U;prmt.b32 _r1291,_r1294,0,0x123U;mov.b32 _r1290,134217728;st.global.v4.u32 [_d748],{_r1290,_r1291,_r1292,_r1293};
-bra.uni _L324;_L312: fence.acq_rel.sys;_L313: shr.u32 _r1350,_r1347,8;prmt.b32 _r1351,_r108,0,0x123U;shr.u32 _r1352,_r1351,8;cvt.u64.u32 _d787,_r1352;shl.b64 _d788,_d787,32;cvt.u64.u32 _d789,_r1350;
-or.b64 _d786,_d788,_d789;st.mmio.relaxed.sys.global.u64 [_d72],_d786;_L310: shl.b64 _d792,_d91,3;not.b64 _d793,_d792;mov.u32 _r1353,%%lanemask_lt; shr.u32 _r1353,_r1353,31;cvt.u64.u32 _d794,_r1353;
-or.b64 _d791,_d794,_d793;atom.release.gpu.global.add.u64 _d790,[_d1053],_d791;bra.uni _L226;_L320: setp.lt.u32 _p498,_r99,_r104;selp.b32 _r1982,0,_r110,_p498;bra.uni _L326;_L227:
-selp.b32 _r1355,1,0,_p746;{ .reg .pred vote; setp.ne.u32 vote,_r1355,0; vote.sync.ballot.b32 _r1354,vote,_r87; }setp.eq.b32 _p528,_r1354,0;mov.b32 _r1982,0;@_p528 bra _L326;ld.b32 _r1356,[_d1053+248];
-setp.eq.b32 _p529,_r1356,0;@_p529 bra _L326;mov.u64 _d1076,%%globaltimer;add.s64 _d800,_d1053,544;ld.relaxed.gpu.global.u32 _r1357,[_d800];setp.eq.b32 _p530,_r1357,0;@_p530 bra _L326;mov.b32 _r1974,0;
-bra.uni _L327;_L328: ld.relaxed.gpu.global.u32 _r1359,[_d800];setp.eq.b32 _p534,_r1359,0;mov.b32 _r1982,0;@_p534 bra _L326;_L327: .pragma "nounroll";mov.u64 _d94,%%globaltimer;
-sub.s64 _d95,_d94,_d1076;ld.b64 _d795,[_d1053+192];ld.b64 _d796,[_d795];shr.u64 _d797,_d796,3;setp.le.u64 _p531,_d95,_d797;@_p531 bra _L329;add.s32 _r1974,_r1974,1;setp.eq.b32 _p532,_r1974,8;
-mov.b32 _r1982,0;mov.b64 _d1076,_d94;@_p532 bra _L326;_L329: setp.gt.u64 _p533,_d95,32000;@_p533 bra _L330;bra.uni _L328;_L330: shr.u64 _d798,_d95,7;min.u64 _d799,_d798,4000;cvt.u32.u64 _r1358,_d799;
-nanosleep.u32 _r1358;bra.uni _L328;_L216: bar.warp.sync _r87;mov.pred _p749,0;@_p313 bra _L331;neg.s32 _r155,_r153;and.b16 _s13,_s25,_s26;setp.ne.b16 _p334,_s13,0;and.b32 _r1855,_r155,31;
-and.b32 _r1856,_r1946,31;setp.lt.u32 _p727,_r153,2;add.s32 _r1857,_r1946,32;and.b32 _r1858,_r109,1;@_p334 bra _L332;bra.uni _L333;_L332: cvt.u64.u32 _d523,_r1946;shl.b64 _d524,_d523,32;
-cvt.u64.u32 _d101,_r153;mad.lo.s64 _d102,_d101,4294967304,_d524;or.b64 _d526,_d102,1;atom.relaxed.gpu.global.cas.b64 _d525,[_d1053],_d102,_d526;setp.eq.b32 _p335,_r1858,0;@_p335 bra _L334;
-bra.uni _L335;_L334: fence.acq_rel.gpu;bra.uni _L336;_L210: setp.eq.b32 _p538,_r1877,0;@_p538 bra _L337;ld.b32 _r1372,[_d1053+248];sub.s32 _r1373,_r1372,_r1877;ld.b64 _d802,[_d1053+240];
-mul.wide.u32 _d803,_r1373,32;add.s64 _d804,_d802,_d803;ld.b64 _d805,[_d804];ld.b64 _d806,[_d804+8];ld.v2.b32 {_r1374,_r1375},[_d804+16];ld.b32 _r1376,[_d804+24];setp.eq.b32 _p539,_r1376,0;
-cvt.u32.u64 _r1377,_d806;{ .reg .b32 tmp; mov.b64 {tmp,_r1378},_d806; }prmt.b32 _r1369,_r1375,0,0x123U;prmt.b32 _r1370,_r1378,0,0x123U;prmt.b32 _r1371,_r1377,0,0x123U;and.b32 _r1379,_r1876,16776960;
-selp.b32 _r1380,16,8,_p539;or.b32 _r1381,_r1380,_r1379;cvt.u32.u64 _r1382,_d805;{ .reg .b32 tmp; mov.b64 {tmp,_r1383},_d805; }or.b32 _r1384,_r1878,3;prmt.b32 _r1361,_r1381,0,0x123U;
-prmt.b32 _r1362,_r1384,0,0x123U;shl.b32 _r1385,_r89,24;or.b32 _r1363,_r1385,1610612736;mov.b32 _r1364,0;st.global.v4.u32 [_d64],{_r1361,_r1362,_r1363,_r1364};prmt.b32 _r1365,_r1383,0,0x123U;
-prmt.b32 _r1366,_r1382,0,0x123U;prmt.b32 _r1367,_r1374,0,0x123U;st.global.v4.u32 [_d1051],{_r1365,_r1366,_r1367,_r1364};mov.b32 _r1368,134217728;
-st.global.v4.u32 [_d1052],{_r1368,_r1369,_r1370,_r1371};bra.uni _L211;_L222: popc.b32 _r149,_r806;mul.lo.s32 _r156,_r149,_r86;@_p731 bra _L338;sub.s32 _r934,32,_r149;mad.lo.s32 _r157,_r86,_r934,-1;
-add.s32 _r158,_r1946,_r156;shl.b32 _r1976,_r158,8;neg.s32 _r159,_r84;mov.b32 _r1977,0;bra.uni _L339;_L340: ld.b64 _d577,[_d1053+240];ld.b64 _d578,[_d577];ld.b64 _d579,[_d577+8];
-ld.v2.b32 {_r1000,_r1001},[_d577+16];ld.b32 _r1002,[_d577+24];setp.eq.b32 _p365,_r1002,0;selp.b32 _r1003,0,128,_p365;or.b32 _r1004,_r1003,_r161;cvt.u32.u64 _r1005,_d579;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1006},_d579; }prmt.b32 _r997,_r1001,0,0x123U;prmt.b32 _r998,_r1006,0,0x123U;prmt.b32 _r999,_r1005,0,0x123U;selp.b32 _r1007,16,8,_p365;or.b32 _r1008,_r1007,_r1861;
-cvt.u32.u64 _r1009,_d578;{ .reg .b32 tmp; mov.b64 {tmp,_r1010},_d578; }or.b32 _r1011,_r1860,3;prmt.b32 _r989,_r1008,0,0x123U;prmt.b32 _r990,_r1011,0,0x123U;shl.b32 _r991,_r1004,24;mov.b32 _r992,0;
-st.global.v4.u32 [_d96],{_r989,_r990,_r991,_r992};prmt.b32 _r993,_r1010,0,0x123U;prmt.b32 _r994,_r1009,0,0x123U;prmt.b32 _r995,_r1000,0,0x123U;st.global.v4.u32 [_d1038],{_r993,_r994,_r995,_r992};
-mov.b32 _r996,134217728;st.global.v4.u32 [_d1039],{_r996,_r997,_r998,_r999};_L341: add.s32 _r1977,_r1977,1;add.s32 _r1976,_r1976,256;setp.ne.b32 _p366,_r86,_r1977;@_p366 bra _L339;bra.uni _L338;_L339:
-.pragma "nounroll";add.s32 _r160,_r159,_r1977;add.s32 _r935,_r158,_r1977;setp.eq.b32 _p357,_r157,_r1977;selp.b32 _r161,8,0,_p357;and.b32 _r936,_r935,_r1859;mul.wide.u32 _d568,_r936,64;
-add.s64 _d96,_d69,_d568;setp.eq.b32 _p358,_r160,0;and.pred _p359,_p732,_p358;and.b32 _r1861,_r1976,16776960;add.s64 _d1038,_d96,16;add.s64 _d1039,_d96,32;@_p359 bra _L340;setp.eq.b32 _p360,_r160,-1;
-@_p360 bra _L342;setp.eq.b32 _p361,_r1977,0;ld.b32 _r948,[_d1053+248];add.s32 _r949,_r160,_r948;add.s32 _r950,_r949,1;ld.b64 _d569,[_d1053+240];mul.wide.u32 _d570,_r950,32;add.s64 _d571,_d569,_d570;
-ld.b64 _d572,[_d571];ld.b64 _d573,[_d571+8];ld.v2.b32 {_r951,_r952},[_d571+16];ld.b32 _r953,[_d571+24];setp.eq.b32 _p362,_r953,0;selp.b32 _r954,0,128,_p362;selp.b32 _r955,96,_r954,_p361;
-or.b32 _r956,_r955,_r161;cvt.u32.u64 _r957,_d573;{ .reg .b32 tmp; mov.b64 {tmp,_r958},_d573; }prmt.b32 _r945,_r952,0,0x123U;prmt.b32 _r946,_r958,0,0x123U;prmt.b32 _r947,_r957,0,0x123U;
-selp.b32 _r959,16,8,_p362;or.b32 _r960,_r959,_r1861;cvt.u32.u64 _r961,_d572;{ .reg .b32 tmp; mov.b64 {tmp,_r962},_d572; }or.b32 _r963,_r1860,3;prmt.b32 _r937,_r960,0,0x123U;
-prmt.b32 _r938,_r963,0,0x123U;shl.b32 _r939,_r956,24;mov.b32 _r940,0;st.global.v4.u32 [_d96],{_r937,_r938,_r939,_r940};prmt.b32 _r941,_r962,0,0x123U;prmt.b32 _r942,_r961,0,0x123U;
-prmt.b32 _r943,_r951,0,0x123U;st.global.v4.u32 [_d1038],{_r941,_r942,_r943,_r940};mov.b32 _r944,134217728;st.global.v4.u32 [_d1039],{_r944,_r945,_r946,_r947};bra.uni _L341;_L342:
-ld.b64 _d575,[_d1053+224];ld.b32 _r979,[_d1053+232];ld.relaxed.gpu.global.u32 _r964,[_d1040];ld.b32 _r980,[_d1053+248];setp.eq.b32 _p363,_r980,0;or.b32 _r981,_r964,_r1977;setp.ne.b32 _p364,_r981,0;
-selp.b32 _r982,128,0,_p363;selp.b32 _r983,128,_r982,_p364;or.b32 _r984,_r983,_r161;prmt.b32 _r971,_r1868,0,0x123U;prmt.b32 _r972,_r1867,0,0x123U;prmt.b32 _r973,_r1870,0,0x123U;
-prmt.b32 _r974,_r1869,0,0x123U;or.b32 _r985,_r1861,17;or.b32 _r986,_r1860,4;prmt.b32 _r965,_r985,0,0x123U;prmt.b32 _r966,_r986,0,0x123U;shl.b32 _r967,_r984,24;mov.b32 _r968,0;
-st.global.v4.u32 [_d96],{_r965,_r966,_r967,_r968};prmt.b32 _r969,_r1872,0,0x123U;prmt.b32 _r970,_r1871,0,0x123U;st.global.v4.u32 [_d1038],{_r969,_r970,_r1873,_r968};
-st.global.v4.u32 [_d1039],{_r971,_r972,_r973,_r974};add.s64 _d574,_d96,48;add.s64 _d576,_d575,_d1041;cvt.u32.u64 _r987,_d576;prmt.b32 _r978,_r987,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r988},_d576; }
-prmt.b32 _r977,_r988,0,0x123U;prmt.b32 _r976,_r979,0,0x123U;mov.b32 _r975,134217728;st.global.v4.u32 [_d574],{_r975,_r976,_r977,_r978};bra.uni _L341;_L338: mov.b32 _r1012,-1;bar.warp.sync _r1012;
-mov.pred _p749,0;@_p346 bra _L343;and.b16 _s14,_s25,_s26;setp.ne.b16 _p367,_s14,0;and.b32 _r1862,_r1946,31;setp.eq.b32 _p728,_r150,0;add.s32 _r1863,_r1946,32;@_p367 bra _L344;bra.uni _L345;_L344:
-cvt.u64.u32 _d580,_r1946;shl.b64 _d581,_d580,32;cvt.u64.u32 _d97,_r150;mad.lo.s64 _d98,_d97,4294967304,_d581;or.b64 _d583,_d98,1;atom.relaxed.gpu.global.cas.b64 _d582,[_d1053],_d98,_d583;
-and.b32 _r162,_r109,1;setp.eq.b32 _p368,_r162,0;@_p368 bra _L346;bra.uni _L347;_L346: fence.acq_rel.gpu;bra.uni _L348;_L337: ld.b64 _d808,[_d1053+224];ld.b32 _r1401,[_d1053+232];
-ld.relaxed.gpu.global.u32 _r1386,[_d1040];ld.b32 _r1402,[_d1053+248];setp.eq.b32 _p540,_r1402,0;setp.ne.b32 _p541,_r1386,0;selp.b32 _r1403,128,0,_p540;selp.b32 _r1404,128,_r1403,_p541;
-or.b32 _r1405,_r1404,_r89;prmt.b32 _r1393,_r1868,0,0x123U;prmt.b32 _r1394,_r1867,0,0x123U;prmt.b32 _r1395,_r1870,0,0x123U;prmt.b32 _r1396,_r1869,0,0x123U;and.b32 _r1406,_r1876,16776960;
-or.b32 _r1407,_r1406,17;or.b32 _r1408,_r1878,4;prmt.b32 _r1387,_r1407,0,0x123U;prmt.b32 _r1388,_r1408,0,0x123U;shl.b32 _r1389,_r1405,24;mov.b32 _r1390,0;
-st.global.v4.u32 [_d64],{_r1387,_r1388,_r1389,_r1390};prmt.b32 _r1391,_r1872,0,0x123U;prmt.b32 _r1392,_r1871,0,0x123U;st.global.v4.u32 [_d1051],{_r1391,_r1392,_r1873,_r1390};
-st.global.v4.u32 [_d1052],{_r1393,_r1394,_r1395,_r1396};add.s64 _d807,_d64,48;add.s64 _d809,_d808,_d1041;cvt.u32.u64 _r1409,_d809;prmt.b32 _r1400,_r1409,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1410},_d809; }prmt.b32 _r1399,_r1410,0,0x123U;prmt.b32 _r1398,_r1401,0,0x123U;mov.b32 _r1397,134217728;st.global.v4.u32 [_d807],{_r1397,_r1398,_r1399,_r1400};_L211:
-@_p535 bra _L208;bra.uni _L349;_L208: shr.u64 _d62,_d621,32;and.b32 _r1881,_r109,1;neg.s32 _r1882,_r86;cvt.u32.u64 _r1883,_d62;setp.lt.u32 _p733,_r86,2;add.s32 _r1884,_r1946,32;@_p379 bra _L350;
-setp.ne.b32 _p550,_r1881,0;not.pred _p551,_p550;@_p551 bra _L351;bra.uni _L352;_L351: fence.acq_rel.gpu;bra.uni _L353;_L350: and.b64 _d825,_d621,-4294967296;add.s64 _d66,_d825,_d60;
-or.b64 _d827,_d66,1;atom.relaxed.gpu.global.cas.b64 _d826,[_d1053],_d66,_d827;setp.eq.b32 _p552,_r1881,0;@_p552 bra _L354;bra.uni _L355;_L354: fence.acq_rel.gpu;bra.uni _L356;_L349:
-add.s32 _r1944,_r1876,256;add.s32 _r90,_r1946,1;add.s32 _r91,_r86,-2;neg.s32 _r92,_r84;add.s32 _r93,_r86,-1;mov.b32 _r1943,0;bra.uni _L357;_L358: ld.b64 _d822,[_d1053+240];ld.b64 _d823,[_d822];
-ld.b64 _d824,[_d822+8];ld.v2.b32 {_r1495,_r1496},[_d822+16];ld.b32 _r1497,[_d822+24];setp.eq.b32 _p548,_r1497,0;selp.b32 _r1498,0,128,_p548;or.b32 _r1499,_r1498,_r94;cvt.u32.u64 _r1500,_d824;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1501},_d824; }prmt.b32 _r1492,_r1496,0,0x123U;prmt.b32 _r1493,_r1501,0,0x123U;prmt.b32 _r1494,_r1500,0,0x123U;selp.b32 _r1502,16,8,_p548;or.b32 _r1503,_r1502,_r1879;
-cvt.u32.u64 _r1504,_d823;{ .reg .b32 tmp; mov.b64 {tmp,_r1505},_d823; }or.b32 _r1506,_r1878,3;prmt.b32 _r1484,_r1503,0,0x123U;prmt.b32 _r1485,_r1506,0,0x123U;shl.b32 _r1486,_r1499,24;mov.b32 _r1487,0;
-st.global.v4.u32 [_d65],{_r1484,_r1485,_r1486,_r1487};prmt.b32 _r1488,_r1505,0,0x123U;prmt.b32 _r1489,_r1504,0,0x123U;prmt.b32 _r1490,_r1495,0,0x123U;
-st.global.v4.u32 [_d1049],{_r1488,_r1489,_r1490,_r1487};mov.b32 _r1491,134217728;st.global.v4.u32 [_d1050],{_r1491,_r1492,_r1493,_r1494};_L359: add.s32 _r1944,_r1944,256;add.s32 _r1943,_r1943,1;
-setp.ne.b32 _p549,_r93,_r1943;@_p549 bra _L357;bra.uni _L208;_L357: .pragma "nounroll";add.s32 _r1435,_r90,_r1943;setp.eq.b32 _p543,_r91,_r1943;selp.b32 _r94,8,0,_p543;and.b32 _r1436,_r1435,_r1880;
-mul.wide.u32 _d813,_r1436,64;add.s64 _d65,_d69,_d813;setp.eq.b32 _p544,_r1877,_r1943;and.pred _p545,_p732,_p544;and.b32 _r1879,_r1944,16776960;add.s64 _d1049,_d65,16;add.s64 _d1050,_d65,32;
-@_p545 bra _L358;add.s32 _r95,_r92,_r1943;setp.eq.b32 _p546,_r95,-2;@_p546 bra _L360;ld.b32 _r1448,[_d1053+248];add.s32 _r1449,_r95,_r1448;add.s32 _r1450,_r1449,2;ld.b64 _d814,[_d1053+240];
-mul.wide.u32 _d815,_r1450,32;add.s64 _d816,_d814,_d815;ld.b64 _d817,[_d816];ld.b64 _d818,[_d816+8];ld.v2.b32 {_r1451,_r1452},[_d816+16];ld.b32 _r1453,[_d816+24];setp.eq.b32 _p547,_r1453,0;
-selp.b32 _r1454,0,128,_p547;or.b32 _r1455,_r1454,_r94;cvt.u32.u64 _r1456,_d818;{ .reg .b32 tmp; mov.b64 {tmp,_r1457},_d818; }prmt.b32 _r1445,_r1452,0,0x123U;prmt.b32 _r1446,_r1457,0,0x123U;
-prmt.b32 _r1447,_r1456,0,0x123U;selp.b32 _r1458,16,8,_p547;or.b32 _r1459,_r1458,_r1879;cvt.u32.u64 _r1460,_d817;{ .reg .b32 tmp; mov.b64 {tmp,_r1461},_d817; }or.b32 _r1462,_r1878,3;
-prmt.b32 _r1437,_r1459,0,0x123U;prmt.b32 _r1438,_r1462,0,0x123U;shl.b32 _r1439,_r1455,24;mov.b32 _r1440,0;st.global.v4.u32 [_d65],{_r1437,_r1438,_r1439,_r1440};prmt.b32 _r1441,_r1461,0,0x123U;
-prmt.b32 _r1442,_r1460,0,0x123U;prmt.b32 _r1443,_r1451,0,0x123U;st.global.v4.u32 [_d1049],{_r1441,_r1442,_r1443,_r1440};mov.b32 _r1444,134217728;
-st.global.v4.u32 [_d1050],{_r1444,_r1445,_r1446,_r1447};bra.uni _L359;_L360: ld.b64 _d820,[_d1053+224];ld.b32 _r1478,[_d1053+232];ld.relaxed.gpu.global.u32 _r1463,[_d1040];
-prmt.b32 _r1470,_r1868,0,0x123U;prmt.b32 _r1471,_r1867,0,0x123U;prmt.b32 _r1472,_r1870,0,0x123U;prmt.b32 _r1473,_r1869,0,0x123U;or.b32 _r1479,_r1879,17;or.b32 _r1480,_r1878,4;
-prmt.b32 _r1464,_r1479,0,0x123U;prmt.b32 _r1465,_r1480,0,0x123U;shl.b32 _r1481,_r94,24;or.b32 _r1466,_r1481,-2147483648;mov.b32 _r1467,0;st.global.v4.u32 [_d65],{_r1464,_r1465,_r1466,_r1467};
-prmt.b32 _r1468,_r1872,0,0x123U;prmt.b32 _r1469,_r1871,0,0x123U;st.global.v4.u32 [_d1049],{_r1468,_r1469,_r1873,_r1467};st.global.v4.u32 [_d1050],{_r1470,_r1471,_r1472,_r1473};add.s64 _d819,_d65,48;
-add.s64 _d821,_d820,_d1041;cvt.u32.u64 _r1482,_d821;prmt.b32 _r1477,_r1482,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1483},_d821; }prmt.b32 _r1476,_r1483,0,0x123U;prmt.b32 _r1475,_r1478,0,0x123U;
-mov.b32 _r1474,134217728;st.global.v4.u32 [_d819],{_r1474,_r1475,_r1476,_r1477};bra.uni _L359;_L352: fence.acq_rel.sys;bra.uni _L353;_L355: fence.acq_rel.sys;_L356: setp.ne.b64 _p553,_d826,_d66;
-@_p553 bra _L353;and.b32 _r1516,_r1882,31;mov.b32 _r1517,-1;shr.u32 _r1518,_r1517,_r1516;cvt.u64.u32 _d848,_r1518;and.b32 _r1519,_r1883,31;shl.b64 _d849,_d848,_r1519;shr.u64 _d854,_d849,32;
-and.b32 _r1520,_r1880,_r1946;shr.u32 _r1521,_r1520,5;mul.wide.u32 _d850,_r1521,8;add.s64 _d846,_d70,_d850;and.b64 _d847,_d849,4294967295;atom.relaxed.gpu.global.xor.b64 _d845,[_d846],_d847;
-setp.eq.b64 _p558,_d854,0;or.pred _p559,_p733,_p558;@_p559 bra _L361;and.b32 _r1522,_r1884,_r1880;shr.u32 _r1523,_r1522,5;mul.wide.u32 _d851,_r1523,8;add.s64 _d853,_d70,_d851;
-atom.relaxed.gpu.global.xor.b64 _d852,[_d853],_d854;_L361: { .reg .b32 tmp; mov.b64 {tmp,_r1525},_d66; }and.b32 _r1526,_r1525,65535;prmt.b32 _r1524,_r1526,0,0x123U;
-st.relaxed.sys.global.u32 [_d71],_r1524;setp.eq.b64 _p560,_d72,0;@_p560 bra _L362;@_p552 bra _L363;bra.uni _L364;_L363: fence.acq_rel.gpu;bra.uni _L365;_L353: and.b32 _r1507,_r1882,31;
-mov.b32 _r1508,-1;shr.u32 _r1509,_r1508,_r1507;cvt.u64.u32 _d831,_r1509;and.b32 _r1510,_r1883,31;shl.b64 _d67,_d831,_r1510;shr.u64 _d68,_d67,32;and.b32 _r1511,_r1880,_r1946;shr.u32 _r1512,_r1511,5;
-mul.wide.u32 _d832,_r1512,8;add.s64 _d829,_d70,_d832;and.b64 _d830,_d67,4294967295;atom.relaxed.gpu.global.xor.b64 _d828,[_d829],_d830;setp.eq.b64 _p554,_d68,0;or.pred _p555,_p733,_p554;
-and.b32 _r1513,_r1884,_r1880;shr.u32 _r1514,_r1513,5;mul.wide.u32 _d833,_r1514,8;add.s64 _d841,_d70,_d833;mov.b32 _r1945,0;@_p555 bra _L366;atom.relaxed.gpu.global.xor.b64 _d834,[_d841],_d68;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1945},_d834; }_L366: shr.u64 _d835,_d828,32;and.b64 _d836,_d835,_d67;setp.ne.b64 _p556,_d836,0;@_p556 bra _L367;bra.uni _L368;_L367: shl.b64 _d837,_d836,32;
-not.b64 _d839,_d837;atom.relaxed.gpu.global.and.b64 _d838,[_d829],_d839;_L368: cvt.u32.u64 _r1515,_d68;and.b32 _r96,_r1945,_r1515;setp.eq.b32 _p557,_r96,0;mov.pred _p749,-1;mov.b32 _r1982,0;
-@_p557 bra _L326;cvt.u64.u32 _d843,_r96;shl.b64 _d844,_d843,32;not.b64 _d842,_d844;atom.relaxed.gpu.global.and.b64 _d840,[_d841],_d842;bra.uni _L326;_L333: setp.ne.b32 _p340,_r1858,0;
-not.pred _p341,_p340;@_p341 bra _L369;bra.uni _L370;_L369: fence.acq_rel.gpu;bra.uni _L371;_L364: fence.acq_rel.sys;_L365: shr.u32 _r1527,_r1524,8;prmt.b32 _r1528,_r108,0,0x123U;
-shr.u32 _r1529,_r1528,8;cvt.u64.u32 _d856,_r1529;shl.b64 _d857,_d856,32;cvt.u64.u32 _d858,_r1527;or.b64 _d855,_d857,_d858;st.mmio.relaxed.sys.global.u64 [_d72],_d855;_L362: shl.b64 _d861,_d1048,3;
-not.b64 _d862,_d861;or.b64 _d860,_d61,_d862;atom.release.gpu.global.add.u64 _d859,[_d1053],_d860;mov.pred _p749,0;mov.b32 _r1982,0;bra.uni _L326;_L335: fence.acq_rel.sys;_L336:
-setp.ne.b64 _p336,_d525,_d102;@_p336 bra _L371;mov.b32 _r898,-1;shr.u32 _r899,_r898,_r1855;cvt.u64.u32 _d530,_r899;shl.b64 _d531,_d530,_r1856;shr.u64 _d536,_d531,32;and.b32 _r900,_r1946,_r1859;
-shr.u32 _r901,_r900,5;mul.wide.u32 _d532,_r901,8;add.s64 _d528,_d70,_d532;and.b64 _d529,_d531,4294967295;atom.relaxed.gpu.global.xor.b64 _d527,[_d528],_d529;setp.eq.b64 _p337,_d536,0;
-or.pred _p338,_p727,_p337;@_p338 bra _L372;and.b32 _r902,_r1857,_r1859;shr.u32 _r903,_r902,5;mul.wide.u32 _d533,_r903,8;add.s64 _d535,_d70,_d533;atom.relaxed.gpu.global.xor.b64 _d534,[_d535],_d536;
-_L372: { .reg .b32 tmp; mov.b64 {tmp,_r905},_d102; }and.b32 _r906,_r905,65535;prmt.b32 _r904,_r906,0,0x123U;st.relaxed.sys.global.u32 [_d71],_r904;setp.eq.b64 _p339,_d72,0;@_p339 bra _L373;
-@_p335 bra _L374;bra.uni _L375;_L374: fence.acq_rel.gpu;bra.uni _L376;_L345: and.b32 _r1024,_r109,1;setp.ne.b32 _p373,_r1024,0;not.pred _p374,_p373;@_p374 bra _L377;bra.uni _L378;_L377:
-fence.acq_rel.gpu;bra.uni _L379;_L347: fence.acq_rel.sys;_L348: setp.ne.b64 _p369,_d582,_d98;@_p369 bra _L379;mov.b64 _d587,4294967295;shl.b64 _d588,_d587,_r1862;shr.u64 _d593,_d588,32;
-and.b32 _r1013,_r1946,_r1859;shr.u32 _r1014,_r1013,5;mul.wide.u32 _d589,_r1014,8;add.s64 _d585,_d70,_d589;and.b64 _d586,_d588,4294967295;atom.relaxed.gpu.global.xor.b64 _d584,[_d585],_d586;
-setp.eq.b64 _p370,_d593,0;or.pred _p371,_p728,_p370;@_p371 bra _L380;and.b32 _r1015,_r1863,_r1859;shr.u32 _r1016,_r1015,5;mul.wide.u32 _d590,_r1016,8;add.s64 _d592,_d70,_d590;
-atom.relaxed.gpu.global.xor.b64 _d591,[_d592],_d593;_L380: { .reg .b32 tmp; mov.b64 {tmp,_r1018},_d98; }and.b32 _r1019,_r1018,65535;prmt.b32 _r1017,_r1019,0,0x123U;
-st.relaxed.sys.global.u32 [_d71],_r1017;setp.eq.b64 _p372,_d72,0;@_p372 bra _L381;@_p368 bra _L382;bra.uni _L383;_L382: fence.acq_rel.gpu;bra.uni _L384;_L370: fence.acq_rel.sys;_L371: mov.b32 _r911,-1;
-shr.u32 _r912,_r911,_r1855;cvt.u64.u32 _d549,_r912;shl.b64 _d103,_d549,_r1856;shr.u64 _d550,_d103,32;and.b32 _r913,_r1946,_r1859;shr.u32 _r914,_r913,5;mul.wide.u32 _d551,_r914,8;
-add.s64 _d547,_d70,_d551;and.b64 _d548,_d103,4294967295;atom.relaxed.gpu.global.xor.b64 _d546,[_d547],_d548;setp.eq.b64 _p342,_d550,0;or.pred _p343,_p727,_p342;and.b32 _r915,_r1857,_r1859;
-shr.u32 _r916,_r915,5;mul.wide.u32 _d552,_r916,8;add.s64 _d560,_d70,_d552;mov.b32 _r1981,0;@_p343 bra _L385;atom.relaxed.gpu.global.xor.b64 _d553,[_d560],_d550;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1981},_d553; }_L385: shr.u64 _d554,_d546,32;and.b64 _d555,_d554,_d103;setp.ne.b64 _p344,_d555,0;@_p344 bra _L386;bra.uni _L387;_L386: shl.b64 _d556,_d555,32;
-not.b64 _d558,_d556;atom.relaxed.gpu.global.and.b64 _d557,[_d547],_d558;_L387: cvt.u32.u64 _r917,_d550;and.b32 _r172,_r1981,_r917;setp.eq.b32 _p345,_r172,0;@_p345 bra _L388;cvt.u64.u32 _d562,_r172;
-shl.b64 _d563,_d562,32;not.b64 _d561,_d563;atom.relaxed.gpu.global.and.b64 _d559,[_d560],_d561;_L388: cvt.u32.u64 _r171,_d555;or.b32 _r918,_r172,_r171;or.b32 _r919,_r918,_r808;
-setp.ne.b32 _p749,_r919,0;bra.uni _L331;_L378: fence.acq_rel.sys;_L379: mov.b64 _d606,4294967295;shl.b64 _d99,_d606,_r1862;shr.u64 _d607,_d99,32;and.b32 _r1025,_r1946,_r1859;shr.u32 _r1026,_r1025,5;
-mul.wide.u32 _d608,_r1026,8;add.s64 _d604,_d70,_d608;and.b64 _d605,_d99,4294967295;atom.relaxed.gpu.global.xor.b64 _d603,[_d604],_d605;setp.eq.b64 _p375,_d607,0;or.pred _p376,_p728,_p375;
-and.b32 _r1027,_r1863,_r1859;shr.u32 _r1028,_r1027,5;mul.wide.u32 _d609,_r1028,8;add.s64 _d617,_d70,_d609;mov.b32 _r1978,0;@_p376 bra _L389;atom.relaxed.gpu.global.xor.b64 _d610,[_d617],_d607;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1978},_d610; }_L389: shr.u64 _d611,_d603,32;and.b64 _d612,_d611,_d99;setp.ne.b64 _p377,_d612,0;@_p377 bra _L390;bra.uni _L391;_L390: shl.b64 _d613,_d612,32;
-not.b64 _d615,_d613;atom.relaxed.gpu.global.and.b64 _d614,[_d604],_d615;_L391: cvt.u32.u64 _r1029,_d607;and.b32 _r164,_r1978,_r1029;setp.eq.b32 _p378,_r164,0;@_p378 bra _L392;cvt.u64.u32 _d619,_r164;
-shl.b64 _d620,_d619,32;not.b64 _d618,_d620;atom.relaxed.gpu.global.and.b64 _d616,[_d617],_d618;_L392: cvt.u32.u64 _r163,_d612;or.b32 _r1030,_r164,_r163;or.b32 _r1031,_r1030,_r922;
-setp.ne.b32 _p749,_r1031,0;bra.uni _L343;_L375: fence.acq_rel.sys;_L376: shr.u32 _r907,_r904,8;prmt.b32 _r908,_r108,0,0x123U;shr.u32 _r909,_r908,8;cvt.u64.u32 _d538,_r909;shl.b64 _d539,_d538,32;
-cvt.u64.u32 _d540,_r907;or.b64 _d537,_d539,_d540;st.mmio.relaxed.sys.global.u64 [_d72],_d537;_L373: shl.b64 _d543,_d101,3;not.b64 _d544,_d543;mov.u32 _r910,%%lanemask_lt; shr.u32 _r910,_r910,31;
-cvt.u64.u32 _d545,_r910;or.b64 _d542,_d545,_d544;atom.release.gpu.global.add.u64 _d541,[_d1053],_d542;_L331: add.s32 _r920,_r165,_r86;add.s32 _r1983,_r920,_r1946;mov.b32 _r1982,0;bra.uni _L326;_L383:
-fence.acq_rel.sys;_L384: shr.u32 _r1020,_r1017,8;prmt.b32 _r1021,_r108,0,0x123U;shr.u32 _r1022,_r1021,8;cvt.u64.u32 _d595,_r1022;shl.b64 _d596,_d595,32;cvt.u64.u32 _d597,_r1020;
-or.b64 _d594,_d596,_d597;st.mmio.relaxed.sys.global.u64 [_d72],_d594;_L381: shl.b64 _d600,_d97,3;not.b64 _d601,_d600;mov.u32 _r1023,%%lanemask_lt; shr.u32 _r1023,_r1023,31;cvt.u64.u32 _d602,_r1023;
-or.b64 _d599,_d602,_d601;atom.release.gpu.global.add.u64 _d598,[_d1053],_d599;_L343: add.s32 _r1032,_r156,_r86;add.s32 _r1983,_r1032,_r1946;mov.b32 _r1982,0;_L326: setp.ne.b32 _p750,_r1982,0;
-not.pred _p561,_p749;or.pred _p562,_p750,_p561;selp.b32 _r2020,_r1982,_r1983,_p750;@_p562 bra _L393;ld.b64 _d104,[_d1053+136];ld.v2.b64 {_d105,_d106},[_d1053+144];
-ld.v4.b32 {_r173,_r174,_r175,_r1530},[_d1053+160];mov.b64 _d864,2;atom.release.gpu.global.or.b64 _d863,[_d1053],_d864;and.b64 _d865,_d863,2;setp.ne.b64 _p563,_d865,0;mov.b32 _r1985,26;
-@_p563 bra _L394;and.b64 _d866,_d863,1;setp.ne.b64 _p564,_d866,0;not.pred _p565,_p564;@_p565 bra _L395;mov.u64 _d1079,%%globaltimer;ld.relaxed.gpu.global.u64 _d867,[_d1053];and.b64 _d868,_d867,1;
-setp.ne.b64 _p566,_d868,0;not.pred _p567,_p566;@_p567 bra _L395;bra.uni _L396;_L395: mov.b64 _d880,3;atom.acquire.gpu.global.xor.b64 _d879,[_d1053],_d880;{ .reg .b32 tmp; mov.b64 {tmp,_r176},_d879; }
-cvt.u32.u64 _r1533,_d879;shr.u32 _r1534,_r1533,3;sub.s32 _r177,_r176,_r1534;shr.u64 _d881,_d879,2;and.b64 _d882,_d881,1;setp.ne.b64 _p578,_d882,0;setp.eq.b32 _p579,_r1534,0;or.pred _p580,_p578,_p579;
-mov.b32 _r1990,_r177;@_p580 bra _L397;bra.uni _L398;_L397: setp.eq.b32 _p611,_r1990,_r177;@_p611 bra _L399;and.b32 _r197,_r175,1;setp.eq.b32 _p612,_r197,0;@_p612 bra _L400;bra.uni _L401;_L400:
-fence.acq_rel.gpu;bra.uni _L402;_L403: setp.eq.b32 _p609,_r1987,0;@_p609 bra _L397;add.s32 _r1990,_r1987,_r1990;sub.s32 _r1988,_r1990,_r176;_L404: setp.lt.s32 _p610,_r1988,0;@_p610 bra _L398;
-bra.uni _L397;_L398: .pragma "nounroll";add.s32 _r179,_r173,-1;and.b32 _r1535,_r1990,_r179;shr.u32 _r1536,_r1535,5;mul.wide.u32 _d899,_r1536,8;add.s64 _d884,_d104,_d899;
-ld.relaxed.gpu.global.u64 _d883,[_d884];add.s32 _r1537,_r1990,32;and.b32 _r1538,_r1537,_r179;shr.u32 _r1539,_r1538,5;mul.wide.u32 _d900,_r1539,8;add.s64 _d886,_d104,_d900;
-ld.relaxed.gpu.global.u64 _d885,[_d886];add.s32 _r1540,_r1990,64;and.b32 _r1541,_r1540,_r179;shr.u32 _r1542,_r1541,5;mul.wide.u32 _d901,_r1542,8;add.s64 _d888,_d104,_d901;
-ld.relaxed.gpu.global.u64 _d887,[_d888];add.s32 _r1543,_r1990,96;and.b32 _r1544,_r1543,_r179;shr.u32 _r1545,_r1544,5;mul.wide.u32 _d902,_r1545,8;add.s64 _d890,_d104,_d902;
-ld.relaxed.gpu.global.u64 _d889,[_d890];add.s32 _r1546,_r1990,128;and.b32 _r1547,_r1546,_r179;shr.u32 _r1548,_r1547,5;mul.wide.u32 _d903,_r1548,8;add.s64 _d892,_d104,_d903;
-ld.relaxed.gpu.global.u64 _d891,[_d892];add.s32 _r1549,_r1990,160;and.b32 _r1550,_r1549,_r179;shr.u32 _r1551,_r1550,5;mul.wide.u32 _d904,_r1551,8;add.s64 _d894,_d104,_d904;
-ld.relaxed.gpu.global.u64 _d893,[_d894];add.s32 _r1552,_r1990,192;and.b32 _r1553,_r1552,_r179;shr.u32 _r1554,_r1553,5;mul.wide.u32 _d905,_r1554,8;add.s64 _d896,_d104,_d905;
-ld.relaxed.gpu.global.u64 _d895,[_d896];add.s32 _r1555,_r1990,224;and.b32 _r1556,_r1555,_r179;shr.u32 _r1557,_r1556,5;mul.wide.u32 _d906,_r1557,8;add.s64 _d898,_d104,_d906;
-ld.relaxed.gpu.global.u64 _d897,[_d898];cvt.u32.u64 _r1558,_d883;max.u32 _r187,_r173,32;and.b32 _r1559,_r1990,_r187;setp.ne.b32 _p581,_r1559,0;selp.b32 _r1560,-1,0,_p581;xor.b32 _r1561,_r1558,_r1560;
-and.b32 _r1562,_r1990,31;shr.u32 _r1563,_r1561,_r1562;not.b32 _r188,_r1563;setp.eq.b32 _p582,_r188,0;mov.b32 _r1986,32;@_p582 bra _L405;add.s32 _r1564,_r188,-1;not.b32 _r1565,_r188;
-and.b32 _r1566,_r1565,_r1564;popc.b32 _r1986,_r1566;_L405: and.b32 _r186,_r1990,-32;add.s32 _r1990,_r1986,_r1990;sub.s32 _r1567,_r1990,_r186;add.s32 _r1568,_r1567,-32;setp.lt.s32 _p583,_r1568,0;
-@_p583 bra _L406;cvt.u32.u64 _r1569,_d885;and.b32 _r1570,_r1990,_r187;setp.ne.b32 _p584,_r1570,0;selp.b32 _r1571,-1,0,_p584;xor.b32 _r1572,_r1569,_r1571;and.b32 _r1573,_r1990,31;
-shr.u32 _r1574,_r1572,_r1573;not.b32 _r190,_r1574;setp.eq.b32 _p585,_r190,0;mov.b32 _r1989,32;@_p585 bra _L407;add.s32 _r1575,_r190,-1;not.b32 _r1576,_r190;and.b32 _r1577,_r1576,_r1575;
-popc.b32 _r1989,_r1577;_L407: add.s32 _r1990,_r1989,_r1990;_L406: sub.s32 _r1578,_r1990,_r186;add.s32 _r1579,_r1578,-64;setp.lt.s32 _p586,_r1579,0;@_p586 bra _L408;cvt.u32.u64 _r180,_d887;
-and.b32 _r1580,_r1990,_r187;setp.ne.b32 _p587,_r1580,0;selp.b32 _r1581,-1,0,_p587;xor.b32 _r1582,_r180,_r1581;and.b32 _r1583,_r1990,31;shr.u32 _r1584,_r1582,_r1583;not.b32 _r191,_r1584;
-setp.eq.b32 _p588,_r191,0;mov.b32 _r1991,32;@_p588 bra _L409;add.s32 _r1585,_r191,-1;not.b32 _r1586,_r191;and.b32 _r1587,_r1586,_r1585;popc.b32 _r1991,_r1587;_L409: add.s32 _r1990,_r1991,_r1990;_L408:
-sub.s32 _r1588,_r1990,_r186;add.s32 _r1589,_r1588,-96;setp.lt.s32 _p589,_r1589,0;@_p589 bra _L410;cvt.u32.u64 _r181,_d889;and.b32 _r1590,_r1990,_r187;setp.ne.b32 _p590,_r1590,0;
-selp.b32 _r1591,-1,0,_p590;xor.b32 _r1592,_r181,_r1591;and.b32 _r1593,_r1990,31;shr.u32 _r1594,_r1592,_r1593;not.b32 _r192,_r1594;setp.eq.b32 _p591,_r192,0;mov.b32 _r1992,32;@_p591 bra _L411;
-add.s32 _r1595,_r192,-1;not.b32 _r1596,_r192;and.b32 _r1597,_r1596,_r1595;popc.b32 _r1992,_r1597;_L411: add.s32 _r1990,_r1992,_r1990;_L410: sub.s32 _r1598,_r1990,_r186;add.s32 _r1599,_r1598,-128;
-setp.lt.s32 _p592,_r1599,0;@_p592 bra _L412;cvt.u32.u64 _r182,_d891;and.b32 _r1600,_r1990,_r187;setp.ne.b32 _p593,_r1600,0;selp.b32 _r1601,-1,0,_p593;xor.b32 _r1602,_r182,_r1601;
-and.b32 _r1603,_r1990,31;shr.u32 _r1604,_r1602,_r1603;not.b32 _r193,_r1604;setp.eq.b32 _p594,_r193,0;mov.b32 _r1993,32;@_p594 bra _L413;add.s32 _r1605,_r193,-1;not.b32 _r1606,_r193;
-and.b32 _r1607,_r1606,_r1605;popc.b32 _r1993,_r1607;_L413: add.s32 _r1990,_r1993,_r1990;_L412: sub.s32 _r1608,_r1990,_r186;add.s32 _r1609,_r1608,-160;setp.lt.s32 _p595,_r1609,0;@_p595 bra _L414;
-cvt.u32.u64 _r183,_d893;and.b32 _r1610,_r1990,_r187;setp.ne.b32 _p596,_r1610,0;selp.b32 _r1611,-1,0,_p596;xor.b32 _r1612,_r183,_r1611;and.b32 _r1613,_r1990,31;shr.u32 _r1614,_r1612,_r1613;
-not.b32 _r194,_r1614;setp.eq.b32 _p597,_r194,0;mov.b32 _r1994,32;@_p597 bra _L415;add.s32 _r1615,_r194,-1;not.b32 _r1616,_r194;and.b32 _r1617,_r1616,_r1615;popc.b32 _r1994,_r1617;_L415:
-add.s32 _r1990,_r1994,_r1990;_L414: sub.s32 _r1618,_r1990,_r186;add.s32 _r1619,_r1618,-192;setp.lt.s32 _p598,_r1619,0;@_p598 bra _L416;cvt.u32.u64 _r184,_d895;and.b32 _r1620,_r1990,_r187;
-setp.ne.b32 _p599,_r1620,0;selp.b32 _r1621,-1,0,_p599;xor.b32 _r1622,_r184,_r1621;and.b32 _r1623,_r1990,31;shr.u32 _r1624,_r1622,_r1623;not.b32 _r195,_r1624;setp.eq.b32 _p600,_r195,0;
-mov.b32 _r1995,32;@_p600 bra _L417;add.s32 _r1625,_r195,-1;not.b32 _r1626,_r195;and.b32 _r1627,_r1626,_r1625;popc.b32 _r1995,_r1627;_L417: add.s32 _r1990,_r1995,_r1990;_L416:
-sub.s32 _r1628,_r1990,_r186;add.s32 _r1629,_r1628,-224;setp.lt.s32 _p601,_r1629,0;@_p601 bra _L418;cvt.u32.u64 _r185,_d897;and.b32 _r1630,_r1990,_r187;setp.ne.b32 _p602,_r1630,0;
-selp.b32 _r1631,-1,0,_p602;xor.b32 _r1632,_r185,_r1631;and.b32 _r1633,_r1990,31;shr.u32 _r1634,_r1632,_r1633;not.b32 _r196,_r1634;setp.eq.b32 _p603,_r196,0;mov.b32 _r1996,32;@_p603 bra _L419;
-add.s32 _r1635,_r196,-1;not.b32 _r1636,_r196;and.b32 _r1637,_r1636,_r1635;popc.b32 _r1996,_r1637;_L419: add.s32 _r1990,_r1996,_r1990;_L418: add.s32 _r1638,_r186,256;setp.ne.b32 _p604,_r1990,_r1638;
-sub.s32 _r1988,_r1990,_r176;setp.lt.s32 _p605,_r1988,0;and.pred _p606,_p604,_p605;@_p606 bra _L420;bra.uni _L404;_L420: and.b32 _r1639,_r1990,31;or.b32 _r1640,_r1639,32;mov.b64 _d910,1;
-shl.b64 _d909,_d910,_r1640;and.b32 _r1641,_r1990,_r179;shr.u32 _r1642,_r1641,5;mul.wide.u32 _d911,_r1642,8;add.s64 _d908,_d104,_d911;atom.relaxed.gpu.global.or.b64 _d907,[_d908],_d909;
-and.b32 _r1643,_r1990,_r187;setp.ne.b32 _p607,_r1643,0;cvt.u32.u64 _r1644,_d907;selp.b32 _r1645,-1,0,_p607;xor.b32 _r1646,_r1644,_r1645;shr.u32 _r1647,_r1646,_r1639;not.b32 _r189,_r1647;
-setp.eq.b32 _p608,_r189,0;mov.b32 _r1987,32;@_p608 bra _L403;add.s32 _r1648,_r189,-1;not.b32 _r1649,_r189;and.b32 _r1650,_r1649,_r1648;popc.b32 _r1987,_r1650;bra.uni _L403;_L396: mov.b32 _r1984,0;
-bra.uni _L421;_L422: ld.relaxed.gpu.global.u64 _d874,[_d1053];and.b64 _d875,_d874,1;setp.ne.b64 _p571,_d875,0;not.pred _p572,_p571;@_p572 bra _L395;_L421: .pragma "nounroll";
-mov.u64 _d107,%%globaltimer;sub.s64 _d108,_d107,_d1079;ld.b64 _d869,[_d1053+192];ld.b64 _d870,[_d869];shr.u64 _d871,_d870,3;setp.le.u64 _p568,_d108,_d871;@_p568 bra _L423;add.s32 _r1984,_r1984,1;
-setp.eq.b32 _p569,_r1984,8;mov.b64 _d1079,_d107;@_p569 bra _L424;_L423: setp.gt.u64 _p570,_d108,32000;@_p570 bra _L425;bra.uni _L422;_L425: shr.u64 _d872,_d108,7;min.u64 _d873,_d872,4000;
-cvt.u32.u64 _r1531,_d873;nanosleep.u32 _r1531;bra.uni _L422;_L401: fence.acq_rel.sys;_L402: and.b32 _r1652,_r1990,65535;prmt.b32 _r1651,_r1652,0,0x123U;st.relaxed.sys.global.u32 [_d105],_r1651;
-setp.eq.b64 _p613,_d106,0;@_p613 bra _L399;@_p612 bra _L426;bra.uni _L427;_L426: fence.acq_rel.gpu;bra.uni _L428;_L427: fence.acq_rel.sys;_L428: shr.u32 _r1653,_r1651,8;prmt.b32 _r1654,_r174,0,0x123U;
-shr.u32 _r1655,_r1654,8;cvt.u64.u32 _d913,_r1655;shl.b64 _d914,_d913,32;cvt.u64.u32 _d915,_r1653;or.b64 _d912,_d914,_d915;st.mmio.relaxed.sys.global.u64 [_d106],_d912;_L399:
-sub.s32 _r1657,_r1990,_r177;mul.wide.u32 _d918,_r1657,8;not.b64 _d919,_d918;mov.u32 _r1656,%%lanemask_lt; shr.u32 _r1656,_r1656,31;cvt.u64.u32 _d920,_r1656;or.b64 _d917,_d920,_d919;
-atom.release.gpu.global.add.u64 _d916,[_d1053],_d917;_L394: setp.ne.b32 _p750,_r1985,26;selp.b32 _r2020,_r1985,_r1983,_p750;_L393: mov.b64 _d1088,0;@_p750 bra _L173;mov.b32 _r1997,0;
-mov.b64 _d1081,100000;_L429: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d921,[_d1053];cvt.u32.u64 _r1658,_d921;shr.u32 _r1659,_r1658,3;setp.ne.b32 _p614,_r1659,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1660},_d921; }sub.s32 _r1661,_r1660,_r1659;and.b32 _r1662,_r1661,31;setp.eq.b32 _p615,_r1662,0;selp.b32 _r1663,-31,0,_p615;selp.b32 _r1664,_r1663,0,_p614;
-add.s32 _r1665,_r2020,_r1659;sub.s32 _r1666,_r1660,_r1665;add.s32 _r1667,_r1666,_r1664;setp.gt.s32 _p616,_r1667,-1;mov.b32 _r2010,26;@_p616 bra _L430;ld.b64 _d111,[_d1053+136];
-ld.v2.b64 {_d112,_d113},[_d1053+144];ld.v4.b32 {_r198,_r199,_r200,_r1668},[_d1053+160];mov.b64 _d923,2;atom.release.gpu.global.or.b64 _d922,[_d1053],_d923;and.b64 _d924,_d922,2;
-setp.ne.b64 _p617,_d924,0;@_p617 bra _L430;and.b64 _d925,_d922,1;setp.ne.b64 _p618,_d925,0;not.pred _p619,_p618;@_p619 bra _L431;mov.u64 _d1082,%%globaltimer;ld.relaxed.gpu.global.u64 _d926,[_d1053];
-and.b64 _d927,_d926,1;setp.ne.b64 _p620,_d927,0;not.pred _p621,_p620;@_p621 bra _L431;bra.uni _L432;_L431: mov.b64 _d939,3;atom.acquire.gpu.global.xor.b64 _d938,[_d1053],_d939;
-{ .reg .b32 tmp; mov.b64 {tmp,_r201},_d938; }cvt.u32.u64 _r1671,_d938;shr.u32 _r1672,_r1671,3;sub.s32 _r202,_r201,_r1672;shr.u64 _d940,_d938,2;and.b64 _d941,_d940,1;setp.ne.b64 _p632,_d941,0;
-setp.eq.b32 _p633,_r1672,0;or.pred _p634,_p632,_p633;mov.b32 _r2003,_r202;@_p634 bra _L433;bra.uni _L434;_L433: setp.eq.b32 _p665,_r2003,_r202;@_p665 bra _L435;and.b32 _r222,_r200,1;
-setp.eq.b32 _p666,_r222,0;@_p666 bra _L436;bra.uni _L437;_L436: fence.acq_rel.gpu;bra.uni _L438;_L439: setp.lt.s32 _p664,_r2001,0;@_p664 bra _L434;bra.uni _L433;_L434: .pragma "nounroll";
-add.s32 _r204,_r198,-1;and.b32 _r1673,_r2003,_r204;shr.u32 _r1674,_r1673,5;mul.wide.u32 _d958,_r1674,8;add.s64 _d943,_d111,_d958;ld.relaxed.gpu.global.u64 _d942,[_d943];add.s32 _r1675,_r2003,32;
-and.b32 _r1676,_r1675,_r204;shr.u32 _r1677,_r1676,5;mul.wide.u32 _d959,_r1677,8;add.s64 _d945,_d111,_d959;ld.relaxed.gpu.global.u64 _d944,[_d945];add.s32 _r1678,_r2003,64;and.b32 _r1679,_r1678,_r204;
-shr.u32 _r1680,_r1679,5;mul.wide.u32 _d960,_r1680,8;add.s64 _d947,_d111,_d960;ld.relaxed.gpu.global.u64 _d946,[_d947];add.s32 _r1681,_r2003,96;and.b32 _r1682,_r1681,_r204;shr.u32 _r1683,_r1682,5;
-mul.wide.u32 _d961,_r1683,8;add.s64 _d949,_d111,_d961;ld.relaxed.gpu.global.u64 _d948,[_d949];add.s32 _r1684,_r2003,128;and.b32 _r1685,_r1684,_r204;shr.u32 _r1686,_r1685,5;mul.wide.u32 _d962,_r1686,8;
-add.s64 _d951,_d111,_d962;ld.relaxed.gpu.global.u64 _d950,[_d951];add.s32 _r1687,_r2003,160;and.b32 _r1688,_r1687,_r204;shr.u32 _r1689,_r1688,5;mul.wide.u32 _d963,_r1689,8;add.s64 _d953,_d111,_d963;
-ld.relaxed.gpu.global.u64 _d952,[_d953];add.s32 _r1690,_r2003,192;and.b32 _r1691,_r1690,_r204;shr.u32 _r1692,_r1691,5;mul.wide.u32 _d964,_r1692,8;add.s64 _d955,_d111,_d964;
-ld.relaxed.gpu.global.u64 _d954,[_d955];add.s32 _r1693,_r2003,224;and.b32 _r1694,_r1693,_r204;shr.u32 _r1695,_r1694,5;mul.wide.u32 _d965,_r1695,8;add.s64 _d957,_d111,_d965;
-ld.relaxed.gpu.global.u64 _d956,[_d957];cvt.u32.u64 _r1696,_d942;max.u32 _r212,_r198,32;and.b32 _r1697,_r2003,_r212;setp.ne.b32 _p635,_r1697,0;selp.b32 _r1698,-1,0,_p635;xor.b32 _r1699,_r1696,_r1698;
-and.b32 _r1700,_r2003,31;shr.u32 _r1701,_r1699,_r1700;not.b32 _r213,_r1701;setp.eq.b32 _p636,_r213,0;mov.b32 _r1999,32;@_p636 bra _L440;add.s32 _r1702,_r213,-1;not.b32 _r1703,_r213;
-and.b32 _r1704,_r1703,_r1702;popc.b32 _r1999,_r1704;_L440: and.b32 _r211,_r2003,-32;add.s32 _r2003,_r1999,_r2003;sub.s32 _r1705,_r2003,_r211;add.s32 _r1706,_r1705,-32;setp.lt.s32 _p637,_r1706,0;
-@_p637 bra _L441;cvt.u32.u64 _r1707,_d944;and.b32 _r1708,_r2003,_r212;setp.ne.b32 _p638,_r1708,0;selp.b32 _r1709,-1,0,_p638;xor.b32 _r1710,_r1707,_r1709;and.b32 _r1711,_r2003,31;
-shr.u32 _r1712,_r1710,_r1711;not.b32 _r215,_r1712;setp.eq.b32 _p639,_r215,0;mov.b32 _r2002,32;@_p639 bra _L442;add.s32 _r1713,_r215,-1;not.b32 _r1714,_r215;and.b32 _r1715,_r1714,_r1713;
-popc.b32 _r2002,_r1715;_L442: add.s32 _r2003,_r2002,_r2003;_L441: sub.s32 _r1716,_r2003,_r211;add.s32 _r1717,_r1716,-64;setp.lt.s32 _p640,_r1717,0;@_p640 bra _L443;cvt.u32.u64 _r205,_d946;
-and.b32 _r1718,_r2003,_r212;setp.ne.b32 _p641,_r1718,0;selp.b32 _r1719,-1,0,_p641;xor.b32 _r1720,_r205,_r1719;and.b32 _r1721,_r2003,31;shr.u32 _r1722,_r1720,_r1721;not.b32 _r216,_r1722;
-setp.eq.b32 _p642,_r216,0;mov.b32 _r2004,32;@_p642 bra _L444;add.s32 _r1723,_r216,-1;not.b32 _r1724,_r216;and.b32 _r1725,_r1724,_r1723;popc.b32 _r2004,_r1725;_L444: add.s32 _r2003,_r2004,_r2003;_L443:
-sub.s32 _r1726,_r2003,_r211;add.s32 _r1727,_r1726,-96;setp.lt.s32 _p643,_r1727,0;@_p643 bra _L445;cvt.u32.u64 _r206,_d948;and.b32 _r1728,_r2003,_r212;setp.ne.b32 _p644,_r1728,0;
-selp.b32 _r1729,-1,0,_p644;xor.b32 _r1730,_r206,_r1729;and.b32 _r1731,_r2003,31;shr.u32 _r1732,_r1730,_r1731;not.b32 _r217,_r1732;setp.eq.b32 _p645,_r217,0;mov.b32 _r2005,32;@_p645 bra _L446;
-add.s32 _r1733,_r217,-1;not.b32 _r1734,_r217;and.b32 _r1735,_r1734,_r1733;popc.b32 _r2005,_r1735;_L446: add.s32 _r2003,_r2005,_r2003;_L445: sub.s32 _r1736,_r2003,_r211;add.s32 _r1737,_r1736,-128;
-setp.lt.s32 _p646,_r1737,0;@_p646 bra _L447;cvt.u32.u64 _r207,_d950;and.b32 _r1738,_r2003,_r212;setp.ne.b32 _p647,_r1738,0;selp.b32 _r1739,-1,0,_p647;xor.b32 _r1740,_r207,_r1739;
-and.b32 _r1741,_r2003,31;shr.u32 _r1742,_r1740,_r1741;not.b32 _r218,_r1742;setp.eq.b32 _p648,_r218,0;mov.b32 _r2006,32;@_p648 bra _L448;add.s32 _r1743,_r218,-1;not.b32 _r1744,_r218;
-and.b32 _r1745,_r1744,_r1743;popc.b32 _r2006,_r1745;_L448: add.s32 _r2003,_r2006,_r2003;_L447: sub.s32 _r1746,_r2003,_r211;add.s32 _r1747,_r1746,-160;setp.lt.s32 _p649,_r1747,0;@_p649 bra _L449;
-cvt.u32.u64 _r208,_d952;and.b32 _r1748,_r2003,_r212;setp.ne.b32 _p650,_r1748,0;selp.b32 _r1749,-1,0,_p650;xor.b32 _r1750,_r208,_r1749;and.b32 _r1751,_r2003,31;shr.u32 _r1752,_r1750,_r1751;
-not.b32 _r219,_r1752;setp.eq.b32 _p651,_r219,0;mov.b32 _r2007,32;@_p651 bra _L450;add.s32 _r1753,_r219,-1;not.b32 _r1754,_r219;and.b32 _r1755,_r1754,_r1753;popc.b32 _r2007,_r1755;_L450:
-add.s32 _r2003,_r2007,_r2003;_L449: sub.s32 _r1756,_r2003,_r211;add.s32 _r1757,_r1756,-192;setp.lt.s32 _p652,_r1757,0;@_p652 bra _L451;cvt.u32.u64 _r209,_d954;and.b32 _r1758,_r2003,_r212;
-setp.ne.b32 _p653,_r1758,0;selp.b32 _r1759,-1,0,_p653;xor.b32 _r1760,_r209,_r1759;and.b32 _r1761,_r2003,31;shr.u32 _r1762,_r1760,_r1761;not.b32 _r220,_r1762;setp.eq.b32 _p654,_r220,0;
-mov.b32 _r2008,32;@_p654 bra _L452;add.s32 _r1763,_r220,-1;not.b32 _r1764,_r220;and.b32 _r1765,_r1764,_r1763;popc.b32 _r2008,_r1765;_L452: add.s32 _r2003,_r2008,_r2003;_L451:
-sub.s32 _r1766,_r2003,_r211;add.s32 _r1767,_r1766,-224;setp.lt.s32 _p655,_r1767,0;@_p655 bra _L453;cvt.u32.u64 _r210,_d956;and.b32 _r1768,_r2003,_r212;setp.ne.b32 _p656,_r1768,0;
-selp.b32 _r1769,-1,0,_p656;xor.b32 _r1770,_r210,_r1769;and.b32 _r1771,_r2003,31;shr.u32 _r1772,_r1770,_r1771;not.b32 _r221,_r1772;setp.eq.b32 _p657,_r221,0;mov.b32 _r2009,32;@_p657 bra _L454;
-add.s32 _r1773,_r221,-1;not.b32 _r1774,_r221;and.b32 _r1775,_r1774,_r1773;popc.b32 _r2009,_r1775;_L454: add.s32 _r2003,_r2009,_r2003;_L453: add.s32 _r1776,_r211,256;setp.ne.b32 _p658,_r2003,_r1776;
-sub.s32 _r2001,_r2003,_r201;setp.lt.s32 _p659,_r2001,0;and.pred _p660,_p658,_p659;@_p660 bra _L455;bra.uni _L439;_L455: and.b32 _r1777,_r2003,31;or.b32 _r1778,_r1777,32;mov.b64 _d969,1;
-shl.b64 _d968,_d969,_r1778;and.b32 _r1779,_r2003,_r204;shr.u32 _r1780,_r1779,5;mul.wide.u32 _d970,_r1780,8;add.s64 _d967,_d111,_d970;atom.relaxed.gpu.global.or.b64 _d966,[_d967],_d968;
-and.b32 _r1781,_r2003,_r212;setp.ne.b32 _p661,_r1781,0;cvt.u32.u64 _r1782,_d966;selp.b32 _r1783,-1,0,_p661;xor.b32 _r1784,_r1782,_r1783;shr.u32 _r1785,_r1784,_r1777;not.b32 _r214,_r1785;
-setp.eq.b32 _p662,_r214,0;mov.b32 _r2000,32;@_p662 bra _L456;add.s32 _r1786,_r214,-1;not.b32 _r1787,_r214;and.b32 _r1788,_r1787,_r1786;popc.b32 _r2000,_r1788;_L456: setp.eq.b32 _p663,_r2000,0;
-@_p663 bra _L433;add.s32 _r2003,_r2000,_r2003;sub.s32 _r2001,_r2003,_r201;bra.uni _L439;_L432: mov.b32 _r1998,0;bra.uni _L457;_L458: ld.relaxed.gpu.global.u64 _d933,[_d1053];and.b64 _d934,_d933,1;
-setp.ne.b64 _p625,_d934,0;not.pred _p626,_p625;@_p626 bra _L431;_L457: .pragma "nounroll";mov.u64 _d114,%%globaltimer;sub.s64 _d115,_d114,_d1082;ld.b64 _d928,[_d1053+192];ld.b64 _d929,[_d928];
-shr.u64 _d930,_d929,3;setp.le.u64 _p622,_d115,_d930;@_p622 bra _L459;add.s32 _r1998,_r1998,1;setp.eq.b32 _p623,_r1998,8;mov.b64 _d1082,_d114;@_p623 bra _L460;_L459: setp.gt.u64 _p624,_d115,32000;
-@_p624 bra _L461;bra.uni _L458;_L461: shr.u64 _d931,_d115,7;min.u64 _d932,_d931,4000;cvt.u32.u64 _r1669,_d932;nanosleep.u32 _r1669;bra.uni _L458;_L437: fence.acq_rel.sys;_L438:
-and.b32 _r1790,_r2003,65535;prmt.b32 _r1789,_r1790,0,0x123U;st.relaxed.sys.global.u32 [_d112],_r1789;setp.eq.b64 _p667,_d113,0;@_p667 bra _L435;@_p666 bra _L462;bra.uni _L463;_L462: fence.acq_rel.gpu;
-bra.uni _L464;_L463: fence.acq_rel.sys;_L464: shr.u32 _r1791,_r1789,8;prmt.b32 _r1792,_r199,0,0x123U;shr.u32 _r1793,_r1792,8;cvt.u64.u32 _d972,_r1793;shl.b64 _d973,_d972,32;cvt.u64.u32 _d974,_r1791;
-or.b64 _d971,_d973,_d974;st.mmio.relaxed.sys.global.u64 [_d113],_d971;_L435: sub.s32 _r1795,_r2003,_r202;mul.wide.u32 _d977,_r1795,8;not.b64 _d978,_d977;
-mov.u32 _r1794,%%lanemask_lt; shr.u32 _r1794,_r1794,31;cvt.u64.u32 _d979,_r1794;or.b64 _d976,_d979,_d978;atom.release.gpu.global.add.u64 _d975,[_d1053],_d976;_L430: mov.u64 _d980,%%globaltimer;
-ld.b64 _d118,[_d1053+192];mov.pred _p751,0;_L465: .pragma "nounroll";setp.ne.b32 _p668,_r2010,26;mov.b32 _r2013,_r2010;@_p668 bra _L466;ld.acquire.gpu.global.u64 _d1086,[_d52];
-setp.gt.u64 _p669,_d1086,4294967295;cvt.u32.u64 _r1796,_d1086;sub.s32 _r2011,_r1796,_r2020;setp.gt.s32 _p670,_r2011,-1;or.pred _p671,_p669,_p670;@_p671 bra _L467;ld.b32 _r1797,[_d1053+168];
-and.b32 _r223,_r1797,1;setp.eq.b32 _p672,_r223,0;@_p672 bra _L468;bra.uni _L469;_L468: ld.b64 _d119,[_d1053+176];add.s64 _d981,_d119,60;ld.acquire.sys.global.u32 _r1801,[_d981];
-prmt.b32 _r224,_r1801,0,0x123U;and.b32 _r1802,_r224,240;setp.ne.b32 _p675,_r1802,208;@_p675 bra _L470;add.s64 _d986,_d119,52;ld.relaxed.sys.global.u32 _r1804,[_d986];ld.b64 _d120,[_d1053+264];
-setp.eq.b64 _p677,_d120,0;@_p677 bra _L471;ld.acquire.sys.global.u32 _r1806,[_d120];setp.ne.b32 _p678,_r1806,0;mov.b64 _d1084,34359738368;@_p678 bra _L472;_L471: shr.u32 _r1805,_r1804,24;
-cvt.u16.u32 _s4,_r1805;add.s16 _s24,_s4,-18;setp.lt.u16 _p679,_s24,2;@_p679 bra _L473;mov.b64 _d1084,34359738368;setp.eq.b16 _p680,_s4,240;@_p680 bra _L472;setp.ne.b16 _p681,_s4,21;@_p681 bra _L474;
-bra.uni _L472;_L474: mov.b64 _d1084,30064771072;bra.uni _L472;_L469: ld.relaxed.gpu.global.u32 _r1798,[_d1044];setp.eq.b32 _p673,_r1798,0;@_p673 bra _L475;bra.uni _L476;_L475: mov.b32 _r1800,1;
-atom.relaxed.gpu.global.or.b32 _r1799,[_d1044],_r1800;setp.eq.b32 _p674,_r1799,0;@_p674 bra _L468;bra.uni _L476;_L470: add.s32 _r1803,_r224,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s21},_r1803; }
-cvt.u16.u64 _s22,_d1086;setp.eq.b16 _p676,_s21,_s22;@_p676 bra _L477;sub.s16 _s23,_s21,_s22;cvt.u64.u16 _d982,_s23;add.s64 _d983,_d1086,_d982;and.b64 _d985,_d983,4294967295;
-atom.release.gpu.global.cas.b64 _d984,[_d52],_d1086,_d985;bra.uni _L477;_L473: mov.b64 _d1084,38654705664;_L472: ld.relaxed.gpu.global.u64 _d1085,[_d52];_L478: .pragma "nounroll";
-setp.gt.u64 _p682,_d1085,4294967295;@_p682 bra _L477;or.b64 _d987,_d1085,_d1084;atom.release.gpu.global.cas.b64 _d121,[_d52],_d1085,_d987;setp.eq.b64 _p683,_d121,_d1085;mov.b64 _d1085,_d121;
-@_p683 bra _L477;bra.uni _L478;_L477: @_p672 bra _L476;mov.b32 _r1807,0;st.relaxed.gpu.global.u32 [_d1044],_r1807;_L476: ld.acquire.gpu.global.u64 _d1086,[_d52];cvt.u32.u64 _r1808,_d1086;
-sub.s32 _r2011,_r1808,_r2020;_L467: setp.lt.u64 _p684,_d1086,4294967296;setp.lt.s32 _p685,_r2011,0;mov.b32 _r2013,26;and.pred _p686,_p684,_p685;@_p686 bra _L466;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1809},_d1086; }setp.gt.u64 _p687,_d1086,111669149695;selp.b32 _r225,24,_r1809,_p687;mov.b32 _r2012,7;setp.eq.b32 _p688,_r225,10;@_p688 bra _L479;
-setp.eq.b32 _p689,_r225,6;@_p689 bra _L479;setp.ne.b32 _p690,_r225,0;@_p690 bra _L480;mov.b32 _r2012,26;bra.uni _L479;_L480: mov.b32 _r2012,_r225;_L479: setp.eq.b32 _p691,_r2012,26;
-selp.b32 _r2013,0,_r2012,_p691;_L466: setp.ne.b32 _p692,_r2013,26;or.pred _p693,_p751,_p692;selp.b32 _r2014,_r2013,6,_p692;@_p693 bra _L481;mov.u64 _d988,%%globaltimer;sub.s64 _d122,_d988,_d980;
-min.u64 _d989,_d1081,3000;setp.gt.u64 _p694,_d989,_d122;@_p694 bra _L482;shr.u64 _d990,_d988,17;cvt.u32.u64 _r1810,_d990;or.b32 _r1814,_r1810,1;add.s64 _d991,_d118,32;
-ld.relaxed.gpu.global.u32 _r1813,[_d991];sub.s32 _r1811,_r1813,_r1814;setp.lt.u32 _p695,_r1811,3;@_p695 bra _L482;setp.ne.b32 _p696,_r1813,0;@_p696 bra _L483;bra.uni _L484;_L483:
-atom.relaxed.gpu.global.cas.b32 _r1812,[_d991],_r1813,_r1814;setp.eq.b32 _p697,_r1812,_r1813;@_p697 bra _L484;bra.uni _L482;_L484: ld.b64 _d123,[_d118+24];setp.eq.b64 _p698,_d123,0;mov.pred _p752,0;
-@_p698 bra _L485;ld.relaxed.sys.global.u32 _r1815,[_d123];setp.ne.b32 _p752,_r1815,0;_L485: setp.eq.b32 _p699,_r1813,0;xor.pred _p700,_p699,_p752;not.pred _p701,_p700;@_p701 bra _L486;
-selp.b32 _r1816,0,_r1814,_p752;st.relaxed.gpu.global.u32 [_d991],_r1816;_L486: mov.b32 _r2014,10;@_p752 bra _L481;_L482: setp.ge.u64 _p751,_d122,_d1081;setp.lt.u64 _p702,_d122,32001;@_p702 bra _L465;
-shr.u64 _d992,_d122,7;min.u64 _d993,_d992,4000;cvt.u32.u64 _r1817,_d993;nanosleep.u32 _r1817;bra.uni _L465;_L481: mov.u64 _d994,%%globaltimer;sub.s64 _d996,_d994,_d980;setp.lt.u64 _p704,_d996,50000;
-@_p704 bra _L487;atom.relaxed.gpu.global.add.u64 _d995,[_d56],_d996;_L487: setp.gt.u32 _p703,_r2014,25;selp.b32 _r2018,24,_r2014,_p703;setp.eq.b32 _p705,_r2018,0;mov.b32 _r2019,0;@_p705 bra _L488;
-ld.b64 _d997,[_d1053+184];setp.eq.b64 _p706,_d997,0;mov.b32 _r2016,0;mov.b32 _r2015,_r2016;@_p706 bra _L489;ld.relaxed.sys.global.u32 _r2015,[_d997];_L489: ld.b64 _d998,[_d1053+192];
-ld.b64 _d999,[_d998+8];setp.eq.b64 _p707,_d999,0;@_p707 bra _L490;ld.relaxed.sys.global.u32 _r1818,[_d999];shl.b32 _r1819,_r1818,4;and.b32 _r2016,_r1819,65520;_L490:
-ld.acquire.gpu.global.u64 _d1000,[_d52];cvt.u32.u64 _r1820,_d1000;add.s32 _r1821,_r2015,_r1820;shl.b32 _r1822,_r1821,17;or.b32 _r1823,_r1822,_r2016;or.b32 _r2017,_r1823,65536;
-xor.b32 _r1824,_r2017,_r1997;setp.gt.u32 _p708,_r1824,65535;@_p708 bra _L491;setp.gt.u32 _p709,_r1824,15;or.pred _p710,_p707,_p709;and.b32 _r1825,_r1997,15;selp.b32 _r1826,1,0,_p710;
-add.s32 _r1827,_r1825,_r1826;or.b32 _r2017,_r1827,_r2017;_L491: shr.u32 _r1828,_r2017,3;and.b32 _r1829,_r1828,1;setp.ne.b32 _p711,_r1829,0;setp.ne.b32 _p712,_r2018,6;or.pred _p713,_p712,_p711;
-ld.b64 _d124,[_d1053+192];@_p713 bra _L492;ld.b64 _d1001,[_d124];shr.u64 _d1081,_d1001,3;mov.b32 _r1997,_r2017;bra.uni _L429;_L460: ld.relaxed.gpu.global.u64 _d1083,[_d52];_L493: .pragma "nounroll";
-shr.u64 _d116,_d1083,32;setp.ne.b64 _p627,_d116,0;@_p627 bra _L494;or.b64 _d935,_d1083,25769803776;atom.release.gpu.global.cas.b64 _d117,[_d52],_d1083,_d935;setp.eq.b64 _p631,_d117,_d1083;
-mov.b32 _r2010,6;mov.b64 _d1083,_d117;@_p631 bra _L495;bra.uni _L493;_L494: cvt.u32.u64 _r1670,_d116;setp.gt.u64 _p628,_d1083,111669149695;selp.b32 _r203,24,_r1670,_p628;mov.b32 _r2010,7;
-setp.eq.b32 _p629,_r203,6;@_p629 bra _L495;setp.eq.b32 _p630,_r203,10;@_p630 bra _L495;mov.b32 _r2010,_r203;_L495: mov.b64 _d937,4;atom.relaxed.gpu.global.or.b64 _d936,[_d1053],_d937;bra.uni _L430;
-_L492: ld.b64 _d1002,[_d124+96];setp.eq.b64 _p714,_d1002,0;@_p714 bra _L496;add.s64 _d1003,_d124,104;mov.b32 _r1831,1;atom.relaxed.gpu.global.add.u32 _r1830,[_d1003],_r1831;add.s32 _r226,_r1830,1;
-and.b32 _r227,_r226,15;shl.b32 _r1833,_r1831,_r227;add.s64 _d1017,_d124,108;atom.acquire.gpu.global.or.b32 _r1832,[_d1017],_r1833;and.b32 _r1834,_r1833,_r1832;setp.ne.b32 _p715,_r1834,0;
-@_p715 bra _L496;ld.b64 _d1018,[_d124+96];mul.wide.u32 _d1019,_r227,64;add.s64 _d1004,_d1018,_d1019;mov.b64 _d1005,0;st.relaxed.sys.global.u64 [_d1004],_d1005;fence.acq_rel.sys;
-ld.relaxed.gpu.global.u64 _d1006,[_d1053];shr.u64 _d1011,_d1006,32;ld.acquire.gpu.global.u64 _d1007,[_d52];and.b64 _d1009,_d1007,4294967295;add.s64 _d1008,_d1004,40;
-st.relaxed.sys.global.u64 [_d1008],_d1009;add.s64 _d1010,_d1004,32;st.relaxed.sys.global.u64 [_d1010],_d1011;add.s64 _d1012,_d1004,24;st.relaxed.sys.global.u64 [_d1012],_d1005;
-add.s64 _d1013,_d1004,16;st.relaxed.sys.global.u64 [_d1013],_d1053;shl.b32 _r1842,_r2018,16;or.b32 _r1843,_r1842,774;mov.u32 _r1835,%%ctaid.x;mov.u32 _r1836,%%ctaid.y;mov.u32 _r1837,%%ctaid.z;
-mov.u32 _r1838,%%nctaid.y;mad.lo.s32 _r1844,_r1838,_r1837,_r1836;mov.u32 _r1839,%%nctaid.x;mad.lo.s32 _r1845,_r1844,_r1839,_r1835;cvt.u64.u32 _d1020,_r1845;shl.b64 _d1021,_d1020,32;
-cvt.u64.u32 _d1022,_r1843;or.b64 _d1015,_d1021,_d1022;add.s64 _d1014,_d1004,8;st.relaxed.sys.global.u64 [_d1014],_d1015;cvt.u64.u32 _d1016,_r226;st.release.sys.global.u64 [_d1004],_d1016;
-not.b32 _r1841,_r1833;atom.release.gpu.global.and.b32 _r1840,[_d1017],_r1841;_L496: ld.relaxed.gpu.global.u64 _d1087,[_d52];_L497: .pragma "nounroll";shr.u64 _d125,_d1087,32;setp.ne.b64 _p716,_d125,0;
-@_p716 bra _L498;cvt.u64.u32 _d1024,_r2018;shl.b64 _d1025,_d1024,32;or.b64 _d1023,_d1087,_d1025;atom.release.gpu.global.cas.b64 _d126,[_d52],_d1087,_d1023;setp.eq.b64 _p720,_d126,_d1087;
-mov.b64 _d1087,_d126;@_p720 bra _L499;bra.uni _L497;_L498: cvt.u32.u64 _r1846,_d125;setp.gt.u64 _p717,_d1087,111669149695;selp.b32 _r228,24,_r1846,_p717;mov.b32 _r2018,7;setp.eq.b32 _p718,_r228,6;
-@_p718 bra _L499;setp.eq.b32 _p719,_r228,10;@_p719 bra _L499;mov.b32 _r2018,_r228;_L499: mov.b64 _d1027,4;atom.relaxed.gpu.global.or.b64 _d1026,[_d1053],_d1027;mov.b32 _r2019,_r2018;_L488:
-setp.ne.b32 _p721,_r2019,0;mov.b64 _d1088,0;mov.b32 _r2020,_r2019;@_p721 bra _L173;ld.b64 _d1030,[_d1053+224];add.s64 _d1028,_d1030,_d1041;ld.relaxed.sys.global.u64 _d1088,[_d1028];mov.b32 _r1849,1;
-shl.b32 _r1850,_r1849,_r1942;not.b32 _r1848,_r1850;add.s64 _d1029,_d1053,540;atom.release.gpu.global.and.b32 _r1847,[_d1029],_r1848;mov.pred _p753,0;mov.pred _p737,-1;mov.b32 _r2020,0;@_p736 bra _L3;
-bra.uni _L173;_L424: ld.relaxed.gpu.global.u64 _d1080,[_d52];_L500: .pragma "nounroll";shr.u64 _d109,_d1080,32;setp.ne.b64 _p573,_d109,0;@_p573 bra _L501;or.b64 _d876,_d1080,25769803776;
-atom.release.gpu.global.cas.b64 _d110,[_d52],_d1080,_d876;setp.eq.b64 _p577,_d110,_d1080;mov.b32 _r1985,6;mov.b64 _d1080,_d110;@_p577 bra _L502;bra.uni _L500;_L501: cvt.u32.u64 _r1532,_d109;
-setp.gt.u64 _p574,_d1080,111669149695;selp.b32 _r178,24,_r1532,_p574;mov.b32 _r1985,7;setp.eq.b32 _p575,_r178,6;@_p575 bra _L502;setp.eq.b32 _p576,_r178,10;@_p576 bra _L502;mov.b32 _r1985,_r178;_L502:
-mov.b64 _d878,4;atom.relaxed.gpu.global.or.b64 _d877,[_d1053],_d878;bra.uni _L394;_L174: mov.u32 _r1851,%%lanemask_lt; shr.u32 _r1851,_r1851,31;cvt.u64.u32 _d1031,_r1851;or.b64 _d51,_d128,_d1031;
-@_p735 bra _L503;bra.uni _L504;_L503: fence.acq_rel.sys;bra.uni _L505;_L504: fence.acq_rel.gpu;_L505: atom.relaxed.sys.global.cas.b64 _d1088,[_d3],_d1032,_d51;add.s64 _d1033,_d4,520;mov.b64 _d1034,0;
-st.relaxed.gpu.global.u64 [_d1033],_d1034;@_p735 bra _L506;bra.uni _L507;_L506: fence.acq_rel.sys;mov.pred _p753,0;mov.b32 _r2020,0;bra.uni _L173;_L507: fence.acq_rel.gpu;mov.pred _p753,0;
-mov.b32 _r2020,0;_L173: selp.b64 _d1089,0,_d1088,_p753;selp.b32 _r2021,_r2020,26,_p753;_L0: setp.eq.b32 _p722,_r2021,26;selp.b32 _r1852,0,_r2021,_p722;setp.gt.u32 _p723,_r1852,25;
-selp.b32 _r2022,24,_r1852,_p723;setp.ne.b32 _p724,_r2022,0;@_p724 bra _L508;mov.b64 _d1035,%9;setp.eq.b64 _p725,_d1035,0;mov.b32 _r2022,26;@_p725 bra _L508;mov.b64 _out,_d1089;mov.b32 _wrote,1;_L508:
-setp.eq.b32 _p726,_r2022,26;selp.b32 _r1853,0,_r2022,_p726;mov.b32 _v0,_r1853;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<756>;.reg .b16 _s<27>;.reg .b32 _r<2022>;.reg .b64 _d<1090>;mov.b64 _d131,%3;mov.b64 _d1,%4;
+shr.u64 _d127,_d1,59;setp.ne.b64 _p1,_d127,7;setp.ne.b64 _p2,_d127,0;selp.b32 _r229,11,1,_p2;selp.b32 _r2020,_r229,1,_p1;and.b64 _d128,_d1,-72057594037927936;setp.ne.b64 _p3,_d128,4467570830351532032;
+setp.eq.b64 _p4,_d131,0;mov.b64 _d1089,0;or.pred _p5,_p3,_p4;@_p5 bra _L0;mov.b32 _r228,%8;mov.b64 _d125,%5;ld.relaxed.gpu.global.v2.u64 {_d129,_d130},[_d131];add.s64 _d134,_d131,16;
+ld.relaxed.gpu.global.v2.u64 {_d132,_d133},[_d134];add.s64 _d137,_d131,32;ld.relaxed.gpu.global.v2.u64 {_d135,_d136},[_d137];add.s64 _d138,_d131,64;ld.relaxed.gpu.global.u32 _r230,[_d138];
+add.s64 _d2,_d129,_d125;and.b64 _d140,_d2,7;setp.eq.b64 _p7,_d140,0;shr.u64 _d141,_d133,41;cvt.u32.u64 _r231,_d141;cvt.u32.u64 _r232,_d1;setp.eq.b32 _p8,_r231,_r232;shr.u64 _d142,_d133,40;
+cvt.u32.u64 _r233,_d142;shl.b32 _r234,_r232,1;setp.eq.b32 _p9,_r233,_r234;selp.b32 _r235,3,1,_p9;setp.ge.u64 _p10,_d130,_d125;sub.s64 _d143,_d130,_d125;setp.gt.u64 _p11,_d143,7;
+selp.b32 _r236,_r235,2,_p8;shr.u64 _d144,_d1,48;cvt.u32.u64 _r237,_d144;and.b32 _r238,_r237,255;setp.gt.u32 _p12,_r228,_r238;selp.b32 _r239,5,26,_p12;selp.b32 _r240,_r239,4,_p7;
+selp.b32 _r241,_r240,_r236,_p9;selp.b32 _r242,_r241,_r236,_p11;selp.b32 _r2020,_r242,_r236,_p10;setp.ne.b32 _p13,_r2020,26;@_p13 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d133; }
+and.b32 _r243,_r1,34;setp.ne.b32 _p14,_r243,2;and.b32 _r244,_r1,40;setp.ne.b32 _p15,_r244,0;mov.b32 _r2020,25;and.pred _p16,_p14,_p15;@_p16 bra _L0;mul.wide.u32 _d145,_r228,640;
+add.s64 _d4,_d132,_d145;and.b32 _r2,_r1,2;setp.eq.b32 _p17,_r2,0;mov.pred _p737,0;mov.pred _p736,_p737;@_p17 bra _L1;and.b32 _r3,_r1,4;add.s64 _d146,_d4,392;setp.eq.b32 _p18,_r3,0;
+ld.relaxed.gpu.global.u32 _r245,[_d146];setp.ne.b32 _p19,_r245,0;or.pred _p736,_p18,_p19;_L1: setp.eq.b64 _p6,_d135,0;add.s64 _d139,_d135,_d125;and.b32 _r246,_r1,128;setp.eq.b32 _p20,_r246,0;
+@_p20 bra _L2;ld.b64 _d147,[_d4+200];setp.ne.b64 _p737,_d147,0;_L2: mov.b64 _d126,%7;mov.b64 _d1031,%6;selp.b64 _d3,0,_d139,_p6;mov.pred _p738,0;mov.b64 _d1088,0;mov.b64 _d1052,_d4;_L3:
+.pragma "nounroll";not.pred _p21,_p737;setp.ne.b32 _p735,_r2,0;add.s64 _d413,_d1052,528;add.s64 _d404,_d1052,536;@_p21 bra _L4;ld.b32 _r247,[_d1052+248];setp.eq.b32 _p22,_r247,0;mov.b32 _r2019,0;
+@_p22 bra _L5;add.s64 _d5,_d1052,384;mov.b32 _r1883,0;mov.b64 _d1053,100000;_L6: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d148,[_d1052];{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d148; }
+mov.u64 _d149,%%globaltimer;ld.b64 _d6,[_d1052+192];mov.pred _p739,0;mov.pred _p740,_p739;_L7: .pragma "nounroll";add.s64 _d151,_d1052,512;ld.relaxed.gpu.global.u64 _d150,[_d151];
+add.s64 _d152,_d1052,548;ld.relaxed.gpu.global.u32 _r248,[_d152];setp.eq.b32 _p23,_r248,0;selp.b64 _d155,252,248,_p23;add.s64 _d156,_d1052,_d155;ld.b32 _r249,[_d156];
+ld.relaxed.gpu.global.u64 _d153,[_d1052];ld.acquire.gpu.global.u64 _d154,[_d5];shr.u64 _d157,_d154,32;setp.ne.b64 _p24,_d157,0;@_p24 bra _L8;cvt.u64.u32 _d7,_r249;cvt.u32.u64 _r250,_d7;
+{ .reg .b32 tmp; mov.b64 {tmp,_r251},_d150; }cvt.u32.u64 _r252,_d150;sub.s32 _r253,_r251,_r252;setp.lt.u32 _p25,_r253,_r250;sub.s32 _r254,_r251,_r4;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d153; }
+sub.s32 _r255,_r7,_r4;setp.gt.u32 _p26,_r254,_r255;or.pred _p27,_p25,_p26;@_p27 bra _L9;_L8: { .reg .b32 tmp; mov.b64 {tmp,_r6},_d154; }setp.gt.u64 _p118,_d154,111669149695;selp.b32 _r8,24,_r6,_p118;
+setp.eq.b32 _p119,_r8,0;@_p119 bra _L10;mov.b32 _r1901,7;setp.eq.b32 _p120,_r8,6;@_p120 bra _L11;setp.eq.b32 _p121,_r8,10;@_p121 bra _L11;mov.b32 _r1901,_r8;bra.uni _L11;_L10: mov.b32 _r1901,26;_L11:
+setp.eq.b32 _p122,_r1901,26;selp.b32 _r1902,0,_r1901,_p122;_L12: setp.eq.b32 _p123,_r1902,26;setp.ne.b32 _p124,_r1902,26;or.pred _p125,_p124,_p739;or.pred _p739,_p123,_p739;add.s64 _d29,_d1052,544;
+@_p125 bra _L13;mov.b32 _r511,1;atom.relaxed.gpu.global.add.u32 _r510,[_d29],_r511;mov.pred _p739,-1;_L13: or.pred _p126,_p740,_p124;selp.b32 _r1903,_r1902,6,_p124;@_p126 bra _L14;
+mov.u64 _d295,%%globaltimer;sub.s64 _d30,_d295,_d149;min.u64 _d296,_d1053,3000;setp.gt.u64 _p127,_d296,_d30;@_p127 bra _L15;shr.u64 _d297,_d295,17;cvt.u32.u64 _r512,_d297;or.b32 _r516,_r512,1;
+add.s64 _d298,_d6,32;ld.relaxed.gpu.global.u32 _r515,[_d298];sub.s32 _r513,_r515,_r516;setp.lt.u32 _p128,_r513,3;@_p128 bra _L15;setp.ne.b32 _p129,_r515,0;@_p129 bra _L16;bra.uni _L17;_L16:
+atom.relaxed.gpu.global.cas.b32 _r514,[_d298],_r515,_r516;setp.eq.b32 _p130,_r514,_r515;@_p130 bra _L17;bra.uni _L15;_L17: ld.b64 _d31,[_d6+24];setp.eq.b64 _p131,_d31,0;mov.pred _p741,0;
+@_p131 bra _L18;ld.relaxed.sys.global.u32 _r517,[_d31];setp.ne.b32 _p741,_r517,0;_L18: setp.eq.b32 _p132,_r515,0;xor.pred _p133,_p132,_p741;not.pred _p134,_p133;@_p134 bra _L19;
+selp.b32 _r518,0,_r516,_p741;st.relaxed.gpu.global.u32 [_d298],_r518;_L19: mov.b32 _r1903,10;@_p741 bra _L14;_L15: setp.ge.u64 _p740,_d30,_d1053;setp.lt.u64 _p135,_d30,32001;@_p135 bra _L7;
+shr.u64 _d299,_d30,7;min.u64 _d300,_d299,4000;cvt.u32.u64 _r519,_d300;nanosleep.u32 _r519;bra.uni _L7;_L9: add.s32 _r9,_r250,_r7;cvt.u32.u64 _r256,_d154;add.s64 _d9,_d1052,160;
+ld.b32 _r257,[_d1052+160];sub.s32 _r258,_r256,_r9;add.s32 _r10,_r258,_r257;setp.gt.s32 _p28,_r10,-1;@_p28 bra _L20;bra.uni _L21;_L20: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d167,_d13,_d153;
+atom.relaxed.gpu.global.cas.b64 _d166,[_d1052],_d153,_d167;setp.ne.b64 _p42,_d166,_d153;mov.b32 _r1902,26;@_p42 bra _L12;shr.u64 _d8,_d153,32;cvt.u64.u32 _d169,_r9;shl.b64 _d170,_d169,32;
+or.b64 _d168,_d170,_d8;st.relaxed.gpu.global.u64 [_d151],_d168;ld.v2.b64 {_d14,_d15},[_d1052+128];ld.v2.b64 {_d16,_d17},[_d1052+144];ld.v4.b32 {_r13,_r14,_r15,_r270},[_d9];setp.eq.b32 _p43,_r250,0;
+add.s32 _r1882,_r13,-1;@_p43 bra _L22;setp.eq.b32 _p44,_r250,1;and.b32 _r281,_r1882,_r7;mul.wide.u32 _d174,_r281,64;add.s64 _d171,_d14,_d174;ld.b32 _r282,[_d1052+248];sub.s32 _r283,_r282,_r250;
+ld.b64 _d175,[_d1052+240];mul.wide.u32 _d176,_r283,32;add.s64 _d177,_d175,_d176;ld.b64 _d178,[_d177];ld.b64 _d179,[_d177+8];ld.v2.b32 {_r284,_r285},[_d177+16];ld.b32 _r286,[_d177+24];
+setp.eq.b32 _p45,_r286,0;selp.b32 _r272,1744830464,1610612736,_p44;cvt.u32.u64 _r287,_d179;{ .reg .b32 tmp; mov.b64 {tmp,_r288},_d179; }prmt.b32 _r278,_r285,0,0x123U;prmt.b32 _r279,_r288,0,0x123U;
+prmt.b32 _r280,_r287,0,0x123U;shl.b32 _r16,_r7,8;and.b32 _r289,_r16,16776960;selp.b32 _r290,16,8,_p45;or.b32 _r291,_r290,_r289;cvt.u32.u64 _r292,_d178;{ .reg .b32 tmp; mov.b64 {tmp,_r293},_d178; }
+shl.b32 _r294,_r14,8;or.b32 _r295,_r294,3;prmt.b32 _r271,_r291,0,0x123U;prmt.b32 _r323,_r295,0,0x123U;mov.b32 _r273,0;st.global.v4.u32 [_d171],{_r271,_r323,_r272,_r273};add.s64 _d172,_d171,16;
+prmt.b32 _r274,_r293,0,0x123U;prmt.b32 _r275,_r292,0,0x123U;prmt.b32 _r276,_r284,0,0x123U;st.global.v4.u32 [_d172],{_r274,_r275,_r276,_r273};add.s64 _d173,_d171,32;mov.b32 _r277,134217728;
+st.global.v4.u32 [_d173],{_r277,_r278,_r279,_r280};@_p44 bra _L22;mov.b32 _r1886,1;setp.eq.b32 _p46,_r250,2;@_p46 bra _L23;sub.s32 _r1885,1,_r250;add.s32 _r1884,_r16,256;mov.b32 _r1886,1;_L24:
+.pragma "nounroll";add.s32 _r306,_r7,_r1886;add.s32 _r1886,_r1886,1;add.s32 _r17,_r1885,1;setp.eq.b32 _p47,_r17,0;selp.b32 _r307,134217728,0,_p47;and.b32 _r308,_r306,_r1882;
+mul.wide.u32 _d183,_r308,64;add.s64 _d180,_d14,_d183;ld.b32 _r309,[_d1052+248];add.s32 _r310,_r1885,_r309;ld.b64 _d184,[_d1052+240];mul.wide.u32 _d185,_r310,32;add.s64 _d186,_d184,_d185;
+ld.b64 _d187,[_d186];ld.b64 _d188,[_d186+8];ld.v2.b32 {_r311,_r312},[_d186+16];ld.b32 _r313,[_d186+24];setp.eq.b32 _p48,_r313,0;selp.b32 _r314,0,-2147483648,_p48;or.b32 _r297,_r314,_r307;
+cvt.u32.u64 _r315,_d188;{ .reg .b32 tmp; mov.b64 {tmp,_r316},_d188; }prmt.b32 _r303,_r312,0,0x123U;prmt.b32 _r304,_r316,0,0x123U;prmt.b32 _r305,_r315,0,0x123U;and.b32 _r317,_r1884,16776960;
+selp.b32 _r318,16,8,_p48;or.b32 _r319,_r318,_r317;cvt.u32.u64 _r320,_d187;{ .reg .b32 tmp; mov.b64 {tmp,_r321},_d187; }prmt.b32 _r296,_r319,0,0x123U;mov.b32 _r298,0;
+st.global.v4.u32 [_d180],{_r296,_r323,_r297,_r298};add.s64 _d181,_d180,16;prmt.b32 _r299,_r321,0,0x123U;prmt.b32 _r300,_r320,0,0x123U;prmt.b32 _r301,_r311,0,0x123U;
+st.global.v4.u32 [_d181],{_r299,_r300,_r301,_r298};add.s64 _d182,_d180,32;mov.b32 _r302,134217728;st.global.v4.u32 [_d182],{_r302,_r303,_r304,_r305};add.s32 _r1884,_r1884,256;setp.ne.b32 _p49,_r17,-1;
+mov.b32 _r1885,_r17;@_p49 bra _L24;_L23: add.s32 _r333,_r1886,_r7;add.s32 _r334,_r1886,1;setp.eq.b32 _p50,_r334,_r250;selp.b32 _r335,134217728,0,_p50;and.b32 _r336,_r333,_r1882;
+mul.wide.u32 _d192,_r336,64;add.s64 _d189,_d14,_d192;sub.s32 _r337,_r1886,_r250;ld.b32 _r338,[_d1052+248];add.s32 _r339,_r337,_r338;ld.b64 _d193,[_d1052+240];mul.wide.u32 _d194,_r339,32;
+add.s64 _d195,_d193,_d194;ld.b64 _d196,[_d195];ld.b64 _d197,[_d195+8];ld.v2.b32 {_r340,_r341},[_d195+16];ld.b32 _r342,[_d195+24];setp.eq.b32 _p51,_r342,0;selp.b32 _r343,0,-2147483648,_p51;
+or.b32 _r324,_r343,_r335;cvt.u32.u64 _r344,_d197;{ .reg .b32 tmp; mov.b64 {tmp,_r345},_d197; }prmt.b32 _r330,_r341,0,0x123U;prmt.b32 _r331,_r345,0,0x123U;prmt.b32 _r332,_r344,0,0x123U;
+shl.b32 _r346,_r333,8;and.b32 _r347,_r346,16776960;selp.b32 _r348,16,8,_p51;or.b32 _r349,_r348,_r347;cvt.u32.u64 _r350,_d196;{ .reg .b32 tmp; mov.b64 {tmp,_r351},_d196; }prmt.b32 _r322,_r349,0,0x123U;
+mov.b32 _r325,0;st.global.v4.u32 [_d189],{_r322,_r323,_r324,_r325};add.s64 _d190,_d189,16;prmt.b32 _r326,_r351,0,0x123U;prmt.b32 _r327,_r350,0,0x123U;prmt.b32 _r328,_r340,0,0x123U;
+st.global.v4.u32 [_d190],{_r326,_r327,_r328,_r325};add.s64 _d191,_d189,32;mov.b32 _r329,134217728;st.global.v4.u32 [_d191],{_r329,_r330,_r331,_r332};_L22: neg.s32 _r5,_r249;
+and.b64 _d18,_d153,4294967295;setp.eq.b64 _p52,_d18,0;@_p52 bra _L25;and.b32 _r352,_r15,1;setp.ne.b32 _p53,_r352,0;not.pred _p54,_p53;@_p54 bra _L26;bra.uni _L27;_L26: fence.acq_rel.gpu;bra.uni _L28;
+_L21: ld.b32 _r259,[_d1052+168];and.b32 _r11,_r259,1;setp.eq.b32 _p29,_r11,0;@_p29 bra _L29;bra.uni _L30;_L29: ld.b64 _d10,[_d1052+176];add.s64 _d158,_d10,60;ld.acquire.sys.global.u32 _r263,[_d158];
+prmt.b32 _r12,_r263,0,0x123U;and.b32 _r264,_r12,240;setp.ne.b32 _p32,_r264,208;@_p32 bra _L31;add.s64 _d163,_d10,52;ld.relaxed.sys.global.u32 _r266,[_d163];ld.b64 _d11,[_d1052+264];
+setp.eq.b64 _p34,_d11,0;@_p34 bra _L32;ld.acquire.sys.global.u32 _r268,[_d11];setp.ne.b32 _p35,_r268,0;mov.b64 _d1054,34359738368;@_p35 bra _L33;_L32: shr.u32 _r267,_r266,24;cvt.u16.u32 _s1,_r267;
+add.s16 _s8,_s1,-18;setp.lt.u16 _p36,_s8,2;@_p36 bra _L34;mov.b64 _d1054,34359738368;setp.eq.b16 _p37,_s1,240;@_p37 bra _L33;setp.ne.b16 _p38,_s1,21;@_p38 bra _L35;bra.uni _L33;_L35:
+mov.b64 _d1054,30064771072;bra.uni _L33;_L30: ld.relaxed.gpu.global.u32 _r260,[_d404];setp.eq.b32 _p30,_r260,0;@_p30 bra _L36;bra.uni _L37;_L36: mov.b32 _r262,1;
+atom.relaxed.gpu.global.or.b32 _r261,[_d404],_r262;setp.eq.b32 _p31,_r261,0;@_p31 bra _L29;bra.uni _L37;_L25: and.b64 _d198,_d153,-4294967296;add.s64 _d19,_d198,_d13;or.b64 _d200,_d19,1;
+atom.relaxed.gpu.global.cas.b64 _d199,[_d1052],_d19,_d200;and.b32 _r18,_r15,1;setp.eq.b32 _p55,_r18,0;@_p55 bra _L38;bra.uni _L39;_L38: fence.acq_rel.gpu;bra.uni _L40;_L31: add.s32 _r265,_r12,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r265; }cvt.u16.u64 _s6,_d154;setp.eq.b16 _p33,_s5,_s6;@_p33 bra _L41;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d159,_s7;add.s64 _d160,_d154,_d159;
+and.b64 _d162,_d160,4294967295;atom.release.gpu.global.cas.b64 _d161,[_d5],_d154,_d162;bra.uni _L41;_L27: fence.acq_rel.sys;bra.uni _L28;_L39: fence.acq_rel.sys;_L40: setp.ne.b64 _p56,_d199,_d19;
+@_p56 bra _L28;and.b32 _r492,_r5,31;mov.b32 _r493,-1;shr.u32 _r494,_r493,_r492;cvt.u64.u32 _d279,_r494;cvt.u32.u64 _r495,_d8;and.b32 _r496,_r495,31;shl.b64 _d280,_d279,_r496;shr.u64 _d285,_d280,32;
+and.b32 _r497,_r1882,_r7;shr.u32 _r498,_r497,5;mul.wide.u32 _d281,_r498,8;add.s64 _d277,_d15,_d281;and.b64 _d278,_d280,4294967295;atom.relaxed.gpu.global.xor.b64 _d276,[_d277],_d278;
+setp.lt.u32 _p113,_r250,2;setp.eq.b64 _p114,_d285,0;or.pred _p115,_p113,_p114;@_p115 bra _L42;add.s32 _r499,_r7,32;and.b32 _r500,_r1882,_r499;shr.u32 _r501,_r500,5;mul.wide.u32 _d282,_r501,8;
+add.s64 _d284,_d15,_d282;atom.relaxed.gpu.global.xor.b64 _d283,[_d284],_d285;_L42: { .reg .b32 tmp; mov.b64 {tmp,_r503},_d19; }and.b32 _r504,_r503,65535;prmt.b32 _r502,_r504,0,0x123U;
+st.relaxed.sys.global.u32 [_d16],_r502;setp.eq.b64 _p116,_d17,0;@_p116 bra _L43;@_p55 bra _L44;bra.uni _L45;_L44: fence.acq_rel.gpu;bra.uni _L46;_L28: and.b32 _r353,_r5,31;mov.b32 _r354,-1;
+shr.u32 _r355,_r354,_r353;cvt.u64.u32 _d204,_r355;cvt.u32.u64 _r356,_d8;and.b32 _r357,_r356,31;shl.b64 _d20,_d204,_r357;shr.u64 _d21,_d20,32;and.b32 _r358,_r1882,_r7;shr.u32 _r359,_r358,5;
+mul.wide.u32 _d205,_r359,8;add.s64 _d202,_d15,_d205;and.b64 _d203,_d20,4294967295;atom.relaxed.gpu.global.xor.b64 _d201,[_d202],_d203;setp.lt.u32 _p57,_r250,2;setp.eq.b64 _p58,_d21,0;
+or.pred _p59,_p57,_p58;add.s32 _r360,_r7,32;and.b32 _r361,_r1882,_r360;shr.u32 _r362,_r361,5;mul.wide.u32 _d206,_r362,8;add.s64 _d214,_d15,_d206;mov.b32 _r1887,0;@_p59 bra _L47;
+atom.relaxed.gpu.global.xor.b64 _d207,[_d214],_d21;{ .reg .b32 tmp; mov.b64 {tmp,_r1887},_d207; }_L47: shr.u64 _d208,_d201,32;and.b64 _d209,_d208,_d20;setp.ne.b64 _p60,_d209,0;@_p60 bra _L48;
+bra.uni _L49;_L48: shl.b64 _d210,_d209,32;not.b64 _d212,_d210;atom.relaxed.gpu.global.and.b64 _d211,[_d202],_d212;_L49: cvt.u32.u64 _r363,_d21;and.b32 _r19,_r1887,_r363;setp.eq.b32 _p61,_r19,0;
+@_p61 bra _L50;cvt.u64.u32 _d216,_r19;shl.b64 _d217,_d216,32;not.b64 _d215,_d217;atom.relaxed.gpu.global.and.b64 _d213,[_d214],_d215;bra.uni _L50;_L34: mov.b64 _d1054,38654705664;_L33:
+ld.relaxed.gpu.global.u64 _d1055,[_d5];_L51: .pragma "nounroll";setp.gt.u64 _p39,_d1055,4294967295;@_p39 bra _L41;or.b64 _d164,_d1055,_d1054;atom.release.gpu.global.cas.b64 _d12,[_d5],_d1055,_d164;
+setp.eq.b64 _p40,_d12,_d1055;mov.b64 _d1055,_d12;@_p40 bra _L41;bra.uni _L51;_L41: @_p29 bra _L37;mov.b32 _r269,0;st.relaxed.gpu.global.u32 [_d404],_r269;_L37: and.b64 _d165,_d153,4294967288;
+setp.eq.b64 _p41,_d165,0;mov.b32 _r1900,26;@_p41 bra _L52;_L50: ld.b64 _d22,[_d1052+136];ld.v2.b64 {_d23,_d24},[_d1052+144];ld.v4.b32 {_r20,_r21,_r22,_r364},[_d9];mov.b64 _d219,2;
+atom.release.gpu.global.or.b64 _d218,[_d1052],_d219;and.b64 _d220,_d218,2;setp.ne.b64 _p62,_d220,0;mov.b32 _r1900,26;@_p62 bra _L52;and.b64 _d221,_d218,1;setp.ne.b64 _p63,_d221,0;not.pred _p64,_p63;
+@_p64 bra _L53;mov.u64 _d1056,%%globaltimer;ld.relaxed.gpu.global.u64 _d222,[_d1052];and.b64 _d223,_d222,1;setp.ne.b64 _p65,_d223,0;not.pred _p66,_p65;@_p66 bra _L53;bra.uni _L54;_L53: mov.b64 _d235,3;
+atom.acquire.gpu.global.xor.b64 _d234,[_d1052],_d235;{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d234; }cvt.u32.u64 _r367,_d234;shr.u32 _r368,_r367,3;sub.s32 _r24,_r23,_r368;shr.u64 _d236,_d234,2;
+and.b64 _d237,_d236,1;setp.ne.b64 _p77,_d237,0;setp.eq.b32 _p78,_r368,0;or.pred _p79,_p77,_p78;mov.b32 _r1893,_r24;@_p79 bra _L55;bra.uni _L56;_L55: setp.eq.b32 _p110,_r1893,_r24;@_p110 bra _L57;
+and.b32 _r44,_r22,1;setp.eq.b32 _p111,_r44,0;@_p111 bra _L58;bra.uni _L59;_L58: fence.acq_rel.gpu;bra.uni _L60;_L61: setp.lt.s32 _p109,_r1891,0;@_p109 bra _L56;bra.uni _L55;_L56: .pragma "nounroll";
+add.s32 _r26,_r20,-1;and.b32 _r369,_r1893,_r26;shr.u32 _r370,_r369,5;mul.wide.u32 _d254,_r370,8;add.s64 _d239,_d22,_d254;ld.relaxed.gpu.global.u64 _d238,[_d239];add.s32 _r371,_r1893,32;
+and.b32 _r372,_r371,_r26;shr.u32 _r373,_r372,5;mul.wide.u32 _d255,_r373,8;add.s64 _d241,_d22,_d255;ld.relaxed.gpu.global.u64 _d240,[_d241];add.s32 _r374,_r1893,64;and.b32 _r375,_r374,_r26;
+shr.u32 _r376,_r375,5;mul.wide.u32 _d256,_r376,8;add.s64 _d243,_d22,_d256;ld.relaxed.gpu.global.u64 _d242,[_d243];add.s32 _r377,_r1893,96;and.b32 _r378,_r377,_r26;shr.u32 _r379,_r378,5;
+mul.wide.u32 _d257,_r379,8;add.s64 _d245,_d22,_d257;ld.relaxed.gpu.global.u64 _d244,[_d245];add.s32 _r380,_r1893,128;and.b32 _r381,_r380,_r26;shr.u32 _r382,_r381,5;mul.wide.u32 _d258,_r382,8;
+add.s64 _d247,_d22,_d258;ld.relaxed.gpu.global.u64 _d246,[_d247];add.s32 _r383,_r1893,160;and.b32 _r384,_r383,_r26;shr.u32 _r385,_r384,5;mul.wide.u32 _d259,_r385,8;add.s64 _d249,_d22,_d259;
+ld.relaxed.gpu.global.u64 _d248,[_d249];add.s32 _r386,_r1893,192;and.b32 _r387,_r386,_r26;shr.u32 _r388,_r387,5;mul.wide.u32 _d260,_r388,8;add.s64 _d251,_d22,_d260;
+ld.relaxed.gpu.global.u64 _d250,[_d251];add.s32 _r389,_r1893,224;and.b32 _r390,_r389,_r26;shr.u32 _r391,_r390,5;mul.wide.u32 _d261,_r391,8;add.s64 _d253,_d22,_d261;
+ld.relaxed.gpu.global.u64 _d252,[_d253];cvt.u32.u64 _r392,_d238;max.u32 _r34,_r20,32;and.b32 _r393,_r1893,_r34;setp.ne.b32 _p80,_r393,0;selp.b32 _r394,-1,0,_p80;xor.b32 _r395,_r392,_r394;
+and.b32 _r396,_r1893,31;shr.u32 _r397,_r395,_r396;not.b32 _r35,_r397;setp.eq.b32 _p81,_r35,0;mov.b32 _r1889,32;@_p81 bra _L62;add.s32 _r398,_r35,-1;not.b32 _r399,_r35;and.b32 _r400,_r399,_r398;
+popc.b32 _r1889,_r400;_L62: and.b32 _r33,_r1893,-32;add.s32 _r1893,_r1889,_r1893;sub.s32 _r401,_r1893,_r33;add.s32 _r402,_r401,-32;setp.lt.s32 _p82,_r402,0;@_p82 bra _L63;cvt.u32.u64 _r403,_d240;
+and.b32 _r404,_r1893,_r34;setp.ne.b32 _p83,_r404,0;selp.b32 _r405,-1,0,_p83;xor.b32 _r406,_r403,_r405;and.b32 _r407,_r1893,31;shr.u32 _r408,_r406,_r407;not.b32 _r37,_r408;setp.eq.b32 _p84,_r37,0;
+mov.b32 _r1892,32;@_p84 bra _L64;add.s32 _r409,_r37,-1;not.b32 _r410,_r37;and.b32 _r411,_r410,_r409;popc.b32 _r1892,_r411;_L64: add.s32 _r1893,_r1892,_r1893;_L63: sub.s32 _r412,_r1893,_r33;
+add.s32 _r413,_r412,-64;setp.lt.s32 _p85,_r413,0;@_p85 bra _L65;cvt.u32.u64 _r27,_d242;and.b32 _r414,_r1893,_r34;setp.ne.b32 _p86,_r414,0;selp.b32 _r415,-1,0,_p86;xor.b32 _r416,_r27,_r415;
+and.b32 _r417,_r1893,31;shr.u32 _r418,_r416,_r417;not.b32 _r38,_r418;setp.eq.b32 _p87,_r38,0;mov.b32 _r1894,32;@_p87 bra _L66;add.s32 _r419,_r38,-1;not.b32 _r420,_r38;and.b32 _r421,_r420,_r419;
+popc.b32 _r1894,_r421;_L66: add.s32 _r1893,_r1894,_r1893;_L65: sub.s32 _r422,_r1893,_r33;add.s32 _r423,_r422,-96;setp.lt.s32 _p88,_r423,0;@_p88 bra _L67;cvt.u32.u64 _r28,_d244;
+and.b32 _r424,_r1893,_r34;setp.ne.b32 _p89,_r424,0;selp.b32 _r425,-1,0,_p89;xor.b32 _r426,_r28,_r425;and.b32 _r427,_r1893,31;shr.u32 _r428,_r426,_r427;not.b32 _r39,_r428;setp.eq.b32 _p90,_r39,0;
+mov.b32 _r1895,32;@_p90 bra _L68;add.s32 _r429,_r39,-1;not.b32 _r430,_r39;and.b32 _r431,_r430,_r429;popc.b32 _r1895,_r431;_L68: add.s32 _r1893,_r1895,_r1893;_L67: sub.s32 _r432,_r1893,_r33;
+add.s32 _r433,_r432,-128;setp.lt.s32 _p91,_r433,0;@_p91 bra _L69;cvt.u32.u64 _r29,_d246;and.b32 _r434,_r1893,_r34;setp.ne.b32 _p92,_r434,0;selp.b32 _r435,-1,0,_p92;xor.b32 _r436,_r29,_r435;
+and.b32 _r437,_r1893,31;shr.u32 _r438,_r436,_r437;not.b32 _r40,_r438;setp.eq.b32 _p93,_r40,0;mov.b32 _r1896,32;@_p93 bra _L70;add.s32 _r439,_r40,-1;not.b32 _r440,_r40;and.b32 _r441,_r440,_r439;
+popc.b32 _r1896,_r441;_L70: add.s32 _r1893,_r1896,_r1893;_L69: sub.s32 _r442,_r1893,_r33;add.s32 _r443,_r442,-160;setp.lt.s32 _p94,_r443,0;@_p94 bra _L71;cvt.u32.u64 _r30,_d248;
+and.b32 _r444,_r1893,_r34;setp.ne.b32 _p95,_r444,0;selp.b32 _r445,-1,0,_p95;xor.b32 _r446,_r30,_r445;and.b32 _r447,_r1893,31;shr.u32 _r448,_r446,_r447;not.b32 _r41,_r448;setp.eq.b32 _p96,_r41,0;
+mov.b32 _r1897,32;@_p96 bra _L72;add.s32 _r449,_r41,-1;not.b32 _r450,_r41;and.b32 _r451,_r450,_r449;popc.b32 _r1897,_r451;_L72: add.s32 _r1893,_r1897,_r1893;_L71: sub.s32 _r452,_r1893,_r33;
+add.s32 _r453,_r452,-192;setp.lt.s32 _p97,_r453,0;@_p97 bra _L73;cvt.u32.u64 _r31,_d250;and.b32 _r454,_r1893,_r34;setp.ne.b32 _p98,_r454,0;selp.b32 _r455,-1,0,_p98;xor.b32 _r456,_r31,_r455;
+and.b32 _r457,_r1893,31;shr.u32 _r458,_r456,_r457;not.b32 _r42,_r458;setp.eq.b32 _p99,_r42,0;mov.b32 _r1898,32;@_p99 bra _L74;add.s32 _r459,_r42,-1;not.b32 _r460,_r42;and.b32 _r461,_r460,_r459;
+popc.b32 _r1898,_r461;_L74: add.s32 _r1893,_r1898,_r1893;_L73: sub.s32 _r462,_r1893,_r33;add.s32 _r463,_r462,-224;setp.lt.s32 _p100,_r463,0;@_p100 bra _L75;cvt.u32.u64 _r32,_d252;
+and.b32 _r464,_r1893,_r34;setp.ne.b32 _p101,_r464,0;selp.b32 _r465,-1,0,_p101;xor.b32 _r466,_r32,_r465;and.b32 _r467,_r1893,31;shr.u32 _r468,_r466,_r467;not.b32 _r43,_r468;setp.eq.b32 _p102,_r43,0;
+mov.b32 _r1899,32;@_p102 bra _L76;add.s32 _r469,_r43,-1;not.b32 _r470,_r43;and.b32 _r471,_r470,_r469;popc.b32 _r1899,_r471;_L76: add.s32 _r1893,_r1899,_r1893;_L75: add.s32 _r472,_r33,256;
+setp.ne.b32 _p103,_r1893,_r472;sub.s32 _r1891,_r1893,_r23;setp.lt.s32 _p104,_r1891,0;and.pred _p105,_p103,_p104;@_p105 bra _L77;bra.uni _L61;_L77: and.b32 _r473,_r1893,31;or.b32 _r474,_r473,32;
+mov.b64 _d265,1;shl.b64 _d264,_d265,_r474;and.b32 _r475,_r1893,_r26;shr.u32 _r476,_r475,5;mul.wide.u32 _d266,_r476,8;add.s64 _d263,_d22,_d266;atom.relaxed.gpu.global.or.b64 _d262,[_d263],_d264;
+and.b32 _r477,_r1893,_r34;setp.ne.b32 _p106,_r477,0;cvt.u32.u64 _r478,_d262;selp.b32 _r479,-1,0,_p106;xor.b32 _r480,_r478,_r479;shr.u32 _r481,_r480,_r473;not.b32 _r36,_r481;setp.eq.b32 _p107,_r36,0;
+mov.b32 _r1890,32;@_p107 bra _L78;add.s32 _r482,_r36,-1;not.b32 _r483,_r36;and.b32 _r484,_r483,_r482;popc.b32 _r1890,_r484;_L78: setp.eq.b32 _p108,_r1890,0;@_p108 bra _L55;
+add.s32 _r1893,_r1890,_r1893;sub.s32 _r1891,_r1893,_r23;bra.uni _L61;_L54: mov.b32 _r1888,0;bra.uni _L79;_L80: ld.relaxed.gpu.global.u64 _d229,[_d1052];and.b64 _d230,_d229,1;setp.ne.b64 _p70,_d230,0;
+not.pred _p71,_p70;@_p71 bra _L53;_L79: .pragma "nounroll";mov.u64 _d25,%%globaltimer;sub.s64 _d26,_d25,_d1056;ld.b64 _d224,[_d1052+192];ld.b64 _d225,[_d224];shr.u64 _d226,_d225,3;
+setp.le.u64 _p67,_d26,_d226;@_p67 bra _L81;add.s32 _r1888,_r1888,1;setp.eq.b32 _p68,_r1888,8;mov.b64 _d1056,_d25;@_p68 bra _L82;_L81: setp.gt.u64 _p69,_d26,32000;@_p69 bra _L83;bra.uni _L80;_L83:
+shr.u64 _d227,_d26,7;min.u64 _d228,_d227,4000;cvt.u32.u64 _r365,_d228;nanosleep.u32 _r365;bra.uni _L80;_L59: fence.acq_rel.sys;_L60: and.b32 _r486,_r1893,65535;prmt.b32 _r485,_r486,0,0x123U;
+st.relaxed.sys.global.u32 [_d23],_r485;setp.eq.b64 _p112,_d24,0;@_p112 bra _L57;@_p111 bra _L84;bra.uni _L85;_L84: fence.acq_rel.gpu;bra.uni _L86;_L85: fence.acq_rel.sys;_L86: shr.u32 _r487,_r485,8;
+prmt.b32 _r488,_r21,0,0x123U;shr.u32 _r489,_r488,8;cvt.u64.u32 _d268,_r489;shl.b64 _d269,_d268,32;cvt.u64.u32 _d270,_r487;or.b64 _d267,_d269,_d270;st.mmio.relaxed.sys.global.u64 [_d24],_d267;_L57:
+sub.s32 _r491,_r1893,_r24;mul.wide.u32 _d273,_r491,8;not.b64 _d274,_d273;mov.u32 _r490,%%lanemask_lt; shr.u32 _r490,_r490,31;cvt.u64.u32 _d275,_r490;or.b64 _d272,_d275,_d274;
+atom.release.gpu.global.add.u64 _d271,[_d1052],_d272;bra.uni _L52;_L82: ld.relaxed.gpu.global.u64 _d1057,[_d5];_L87: .pragma "nounroll";shr.u64 _d27,_d1057,32;setp.ne.b64 _p72,_d27,0;@_p72 bra _L88;
+or.b64 _d231,_d1057,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d1057,_d231;setp.eq.b64 _p76,_d28,_d1057;mov.b32 _r1900,6;mov.b64 _d1057,_d28;@_p76 bra _L89;bra.uni _L87;_L45:
+fence.acq_rel.sys;_L46: shr.u32 _r505,_r502,8;prmt.b32 _r506,_r14,0,0x123U;shr.u32 _r507,_r506,8;cvt.u64.u32 _d287,_r507;shl.b64 _d288,_d287,32;cvt.u64.u32 _d289,_r505;or.b64 _d286,_d288,_d289;
+st.mmio.relaxed.sys.global.u64 [_d17],_d286;_L43: shl.b64 _d292,_d7,3;not.b64 _d293,_d292;mov.u32 _r508,%%lanemask_lt; shr.u32 _r508,_r508,31;cvt.u64.u32 _d294,_r508;or.b64 _d291,_d294,_d293;
+atom.release.gpu.global.add.u64 _d290,[_d1052],_d291;mov.b32 _r1900,26;bra.uni _L52;_L88: cvt.u32.u64 _r366,_d27;setp.gt.u64 _p73,_d1057,111669149695;selp.b32 _r25,24,_r366,_p73;mov.b32 _r1900,7;
+setp.eq.b32 _p74,_r25,6;@_p74 bra _L89;setp.eq.b32 _p75,_r25,10;@_p75 bra _L89;mov.b32 _r1900,_r25;_L89: mov.b64 _d233,4;atom.relaxed.gpu.global.or.b64 _d232,[_d1052],_d233;_L52:
+selp.b32 _r509,0,26,_p28;setp.eq.b32 _p117,_r1900,26;selp.b32 _r1902,_r509,_r1900,_p117;bra.uni _L12;_L14: mov.u64 _d301,%%globaltimer;sub.s64 _d303,_d301,_d149;setp.lt.u64 _p137,_d303,50000;
+@_p137 bra _L90;atom.relaxed.gpu.global.add.u64 _d302,[_d413],_d303;_L90: not.pred _p138,_p739;@_p138 bra _L91;mov.b32 _r521,-1;atom.relaxed.gpu.global.add.u32 _r520,[_d29],_r521;_L91:
+setp.gt.u32 _p136,_r1903,25;selp.b32 _r1907,24,_r1903,_p136;setp.eq.b32 _p139,_r1907,0;mov.b32 _r2019,0;@_p139 bra _L5;ld.b64 _d304,[_d1052+184];setp.eq.b64 _p140,_d304,0;mov.b32 _r1905,0;
+mov.b32 _r1904,_r1905;@_p140 bra _L92;ld.relaxed.sys.global.u32 _r1904,[_d304];_L92: ld.b64 _d305,[_d1052+192];ld.b64 _d306,[_d305+8];setp.eq.b64 _p141,_d306,0;@_p141 bra _L93;
+ld.relaxed.sys.global.u32 _r522,[_d306];shl.b32 _r523,_r522,4;and.b32 _r1905,_r523,65520;_L93: ld.acquire.gpu.global.u64 _d307,[_d5];cvt.u32.u64 _r524,_d307;add.s32 _r525,_r1904,_r524;
+shl.b32 _r526,_r525,17;or.b32 _r527,_r526,_r1905;or.b32 _r1906,_r527,65536;xor.b32 _r528,_r1906,_r1883;setp.gt.u32 _p142,_r528,65535;@_p142 bra _L94;setp.gt.u32 _p143,_r528,15;
+or.pred _p144,_p141,_p143;and.b32 _r529,_r1883,15;selp.b32 _r530,1,0,_p144;add.s32 _r531,_r529,_r530;or.b32 _r1906,_r531,_r1906;_L94: shr.u32 _r532,_r1906,3;and.b32 _r533,_r532,1;
+setp.ne.b32 _p145,_r533,0;setp.ne.b32 _p146,_r1907,6;or.pred _p147,_p146,_p145;ld.b64 _d32,[_d1052+192];@_p147 bra _L95;ld.b64 _d308,[_d32];shr.u64 _d1053,_d308,3;mov.b32 _r1883,_r1906;bra.uni _L6;
+_L95: ld.b64 _d309,[_d32+96];setp.eq.b64 _p148,_d309,0;@_p148 bra _L96;add.s64 _d310,_d32,104;mov.b32 _r535,1;atom.relaxed.gpu.global.add.u32 _r534,[_d310],_r535;add.s32 _r45,_r534,1;
+and.b32 _r46,_r45,15;shl.b32 _r537,_r535,_r46;add.s64 _d324,_d32,108;atom.acquire.gpu.global.or.b32 _r536,[_d324],_r537;and.b32 _r538,_r537,_r536;setp.ne.b32 _p149,_r538,0;@_p149 bra _L96;
+ld.b64 _d325,[_d32+96];mul.wide.u32 _d326,_r46,64;add.s64 _d311,_d325,_d326;mov.b64 _d312,0;st.relaxed.sys.global.u64 [_d311],_d312;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d313,[_d1052];
+shr.u64 _d318,_d313,32;ld.acquire.gpu.global.u64 _d314,[_d5];and.b64 _d316,_d314,4294967295;add.s64 _d315,_d311,40;st.relaxed.sys.global.u64 [_d315],_d316;add.s64 _d317,_d311,32;
+st.relaxed.sys.global.u64 [_d317],_d318;add.s64 _d319,_d311,24;st.relaxed.sys.global.u64 [_d319],_d312;add.s64 _d320,_d311,16;st.relaxed.sys.global.u64 [_d320],_d1052;shl.b32 _r546,_r1907,16;
+or.b32 _r547,_r546,774;mov.u32 _r539,%%ctaid.x;mov.u32 _r540,%%ctaid.y;mov.u32 _r541,%%ctaid.z;mov.u32 _r542,%%nctaid.y;mad.lo.s32 _r548,_r542,_r541,_r540;mov.u32 _r543,%%nctaid.x;
+mad.lo.s32 _r549,_r548,_r543,_r539;cvt.u64.u32 _d327,_r549;shl.b64 _d328,_d327,32;cvt.u64.u32 _d329,_r547;or.b64 _d322,_d328,_d329;add.s64 _d321,_d311,8;st.relaxed.sys.global.u64 [_d321],_d322;
+cvt.u64.u32 _d323,_r45;st.release.sys.global.u64 [_d311],_d323;not.b32 _r545,_r537;atom.release.gpu.global.and.b32 _r544,[_d324],_r545;_L96: ld.relaxed.gpu.global.u64 _d1058,[_d5];_L97:
+.pragma "nounroll";shr.u64 _d33,_d1058,32;setp.ne.b64 _p150,_d33,0;@_p150 bra _L98;cvt.u64.u32 _d331,_r1907;shl.b64 _d332,_d331,32;or.b64 _d330,_d1058,_d332;
+atom.release.gpu.global.cas.b64 _d34,[_d5],_d1058,_d330;setp.eq.b64 _p154,_d34,_d1058;mov.b64 _d1058,_d34;@_p154 bra _L99;bra.uni _L97;_L98: cvt.u32.u64 _r550,_d33;
+setp.gt.u64 _p151,_d1058,111669149695;selp.b32 _r47,24,_r550,_p151;mov.b32 _r1907,7;setp.eq.b32 _p152,_r47,6;@_p152 bra _L99;setp.eq.b32 _p153,_r47,10;@_p153 bra _L99;mov.b32 _r1907,_r47;_L99:
+mov.b64 _d334,4;atom.relaxed.gpu.global.or.b64 _d333,[_d1052],_d334;mov.b32 _r2019,_r1907;_L5: setp.eq.b32 _p155,_r2019,0;@_p155 bra _L4;bra.uni _L100;_L4: or.pred _p156,_p735,_p737;mov.b32 _r2019,26;
+@_p156 bra _L101;bra.uni _L100;_L101: ld.relaxed.gpu.global.u64 _d335,[_d1052];{ .reg .b32 tmp; mov.b64 {tmp,_r48},_d335; }add.s64 _d426,_d1052,384;ld.acquire.gpu.global.u64 _d336,[_d426];
+setp.lt.u64 _p157,_d336,4294967296;cvt.u32.u64 _r551,_d336;sub.s32 _r552,_r551,_r48;setp.gt.s32 _p158,_r552,-1;and.pred _p159,_p157,_p158;@_p159 bra _L100;mov.b32 _r1908,0;mov.b64 _d1059,100000;_L102:
+.pragma "nounroll";ld.relaxed.gpu.global.u64 _d337,[_d1052];cvt.u32.u64 _r553,_d337;shr.u32 _r554,_r553,3;setp.ne.b32 _p160,_r554,0;{ .reg .b32 tmp; mov.b64 {tmp,_r555},_d337; }
+sub.s32 _r556,_r555,_r554;and.b32 _r557,_r556,31;setp.eq.b32 _p161,_r557,0;selp.b32 _r558,-31,0,_p161;selp.b32 _r559,_r558,0,_p160;add.s32 _r560,_r554,_r48;sub.s32 _r561,_r555,_r560;
+add.s32 _r562,_r561,_r559;setp.gt.s32 _p162,_r562,-1;mov.b32 _r1921,26;@_p162 bra _L103;ld.b64 _d35,[_d1052+136];ld.v2.b64 {_d36,_d37},[_d1052+144];ld.v4.b32 {_r49,_r50,_r51,_r563},[_d1052+160];
+mov.b64 _d339,2;atom.release.gpu.global.or.b64 _d338,[_d1052],_d339;and.b64 _d340,_d338,2;setp.ne.b64 _p163,_d340,0;@_p163 bra _L103;and.b64 _d341,_d338,1;setp.ne.b64 _p164,_d341,0;
+not.pred _p165,_p164;@_p165 bra _L104;mov.u64 _d1060,%%globaltimer;ld.relaxed.gpu.global.u64 _d342,[_d1052];and.b64 _d343,_d342,1;setp.ne.b64 _p166,_d343,0;not.pred _p167,_p166;@_p167 bra _L104;
+bra.uni _L105;_L104: mov.b64 _d355,3;atom.acquire.gpu.global.xor.b64 _d354,[_d1052],_d355;{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d354; }cvt.u32.u64 _r566,_d354;shr.u32 _r567,_r566,3;
+sub.s32 _r53,_r52,_r567;shr.u64 _d356,_d354,2;and.b64 _d357,_d356,1;setp.ne.b64 _p178,_d357,0;setp.eq.b32 _p179,_r567,0;or.pred _p180,_p178,_p179;mov.b32 _r1914,_r53;@_p180 bra _L106;bra.uni _L107;
+_L106: setp.eq.b32 _p211,_r1914,_r53;@_p211 bra _L108;and.b32 _r73,_r51,1;setp.eq.b32 _p212,_r73,0;@_p212 bra _L109;bra.uni _L110;_L109: fence.acq_rel.gpu;bra.uni _L111;_L112:
+setp.eq.b32 _p209,_r1911,0;@_p209 bra _L106;add.s32 _r1914,_r1911,_r1914;sub.s32 _r1912,_r1914,_r52;_L113: setp.lt.s32 _p210,_r1912,0;@_p210 bra _L107;bra.uni _L106;_L107: .pragma "nounroll";
+add.s32 _r55,_r49,-1;and.b32 _r568,_r1914,_r55;shr.u32 _r569,_r568,5;mul.wide.u32 _d374,_r569,8;add.s64 _d359,_d35,_d374;ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r570,_r1914,32;
+and.b32 _r571,_r570,_r55;shr.u32 _r572,_r571,5;mul.wide.u32 _d375,_r572,8;add.s64 _d361,_d35,_d375;ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r573,_r1914,64;and.b32 _r574,_r573,_r55;
+shr.u32 _r575,_r574,5;mul.wide.u32 _d376,_r575,8;add.s64 _d363,_d35,_d376;ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r576,_r1914,96;and.b32 _r577,_r576,_r55;shr.u32 _r578,_r577,5;
+mul.wide.u32 _d377,_r578,8;add.s64 _d365,_d35,_d377;ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r579,_r1914,128;and.b32 _r580,_r579,_r55;shr.u32 _r581,_r580,5;mul.wide.u32 _d378,_r581,8;
+add.s64 _d367,_d35,_d378;ld.relaxed.gpu.global.u64 _d366,[_d367];add.s32 _r582,_r1914,160;and.b32 _r583,_r582,_r55;shr.u32 _r584,_r583,5;mul.wide.u32 _d379,_r584,8;add.s64 _d369,_d35,_d379;
+ld.relaxed.gpu.global.u64 _d368,[_d369];add.s32 _r585,_r1914,192;and.b32 _r586,_r585,_r55;shr.u32 _r587,_r586,5;mul.wide.u32 _d380,_r587,8;add.s64 _d371,_d35,_d380;
+ld.relaxed.gpu.global.u64 _d370,[_d371];add.s32 _r588,_r1914,224;and.b32 _r589,_r588,_r55;shr.u32 _r590,_r589,5;mul.wide.u32 _d381,_r590,8;add.s64 _d373,_d35,_d381;
+ld.relaxed.gpu.global.u64 _d372,[_d373];cvt.u32.u64 _r591,_d358;max.u32 _r63,_r49,32;and.b32 _r592,_r1914,_r63;setp.ne.b32 _p181,_r592,0;selp.b32 _r593,-1,0,_p181;xor.b32 _r594,_r591,_r593;
+and.b32 _r595,_r1914,31;shr.u32 _r596,_r594,_r595;not.b32 _r64,_r596;setp.eq.b32 _p182,_r64,0;mov.b32 _r1910,32;@_p182 bra _L114;add.s32 _r597,_r64,-1;not.b32 _r598,_r64;and.b32 _r599,_r598,_r597;
+popc.b32 _r1910,_r599;_L114: and.b32 _r62,_r1914,-32;add.s32 _r1914,_r1910,_r1914;sub.s32 _r600,_r1914,_r62;add.s32 _r601,_r600,-32;setp.lt.s32 _p183,_r601,0;@_p183 bra _L115;cvt.u32.u64 _r602,_d360;
+and.b32 _r603,_r1914,_r63;setp.ne.b32 _p184,_r603,0;selp.b32 _r604,-1,0,_p184;xor.b32 _r605,_r602,_r604;and.b32 _r606,_r1914,31;shr.u32 _r607,_r605,_r606;not.b32 _r66,_r607;setp.eq.b32 _p185,_r66,0;
+mov.b32 _r1913,32;@_p185 bra _L116;add.s32 _r608,_r66,-1;not.b32 _r609,_r66;and.b32 _r610,_r609,_r608;popc.b32 _r1913,_r610;_L116: add.s32 _r1914,_r1913,_r1914;_L115: sub.s32 _r611,_r1914,_r62;
+add.s32 _r612,_r611,-64;setp.lt.s32 _p186,_r612,0;@_p186 bra _L117;cvt.u32.u64 _r56,_d362;and.b32 _r613,_r1914,_r63;setp.ne.b32 _p187,_r613,0;selp.b32 _r614,-1,0,_p187;xor.b32 _r615,_r56,_r614;
+and.b32 _r616,_r1914,31;shr.u32 _r617,_r615,_r616;not.b32 _r67,_r617;setp.eq.b32 _p188,_r67,0;mov.b32 _r1915,32;@_p188 bra _L118;add.s32 _r618,_r67,-1;not.b32 _r619,_r67;and.b32 _r620,_r619,_r618;
+popc.b32 _r1915,_r620;_L118: add.s32 _r1914,_r1915,_r1914;_L117: sub.s32 _r621,_r1914,_r62;add.s32 _r622,_r621,-96;setp.lt.s32 _p189,_r622,0;@_p189 bra _L119;cvt.u32.u64 _r57,_d364;
+and.b32 _r623,_r1914,_r63;setp.ne.b32 _p190,_r623,0;selp.b32 _r624,-1,0,_p190;xor.b32 _r625,_r57,_r624;and.b32 _r626,_r1914,31;shr.u32 _r627,_r625,_r626;not.b32 _r68,_r627;setp.eq.b32 _p191,_r68,0;
+mov.b32 _r1916,32;@_p191 bra _L120;add.s32 _r628,_r68,-1;not.b32 _r629,_r68;and.b32 _r630,_r629,_r628;popc.b32 _r1916,_r630;_L120: add.s32 _r1914,_r1916,_r1914;_L119: sub.s32 _r631,_r1914,_r62;
+add.s32 _r632,_r631,-128;setp.lt.s32 _p192,_r632,0;@_p192 bra _L121;cvt.u32.u64 _r58,_d366;and.b32 _r633,_r1914,_r63;setp.ne.b32 _p193,_r633,0;selp.b32 _r634,-1,0,_p193;xor.b32 _r635,_r58,_r634;
+and.b32 _r636,_r1914,31;shr.u32 _r637,_r635,_r636;not.b32 _r69,_r637;setp.eq.b32 _p194,_r69,0;mov.b32 _r1917,32;@_p194 bra _L122;add.s32 _r638,_r69,-1;not.b32 _r639,_r69;and.b32 _r640,_r639,_r638;
+popc.b32 _r1917,_r640;_L122: add.s32 _r1914,_r1917,_r1914;_L121: sub.s32 _r641,_r1914,_r62;add.s32 _r642,_r641,-160;setp.lt.s32 _p195,_r642,0;@_p195 bra _L123;cvt.u32.u64 _r59,_d368;
+and.b32 _r643,_r1914,_r63;setp.ne.b32 _p196,_r643,0;selp.b32 _r644,-1,0,_p196;xor.b32 _r645,_r59,_r644;and.b32 _r646,_r1914,31;shr.u32 _r647,_r645,_r646;not.b32 _r70,_r647;setp.eq.b32 _p197,_r70,0;
+mov.b32 _r1918,32;@_p197 bra _L124;add.s32 _r648,_r70,-1;not.b32 _r649,_r70;and.b32 _r650,_r649,_r648;popc.b32 _r1918,_r650;_L124: add.s32 _r1914,_r1918,_r1914;_L123: sub.s32 _r651,_r1914,_r62;
+add.s32 _r652,_r651,-192;setp.lt.s32 _p198,_r652,0;@_p198 bra _L125;cvt.u32.u64 _r60,_d370;and.b32 _r653,_r1914,_r63;setp.ne.b32 _p199,_r653,0;selp.b32 _r654,-1,0,_p199;xor.b32 _r655,_r60,_r654;
+and.b32 _r656,_r1914,31;shr.u32 _r657,_r655,_r656;not.b32 _r71,_r657;setp.eq.b32 _p200,_r71,0;mov.b32 _r1919,32;@_p200 bra _L126;add.s32 _r658,_r71,-1;not.b32 _r659,_r71;and.b32 _r660,_r659,_r658;
+popc.b32 _r1919,_r660;_L126: add.s32 _r1914,_r1919,_r1914;_L125: sub.s32 _r661,_r1914,_r62;add.s32 _r662,_r661,-224;setp.lt.s32 _p201,_r662,0;@_p201 bra _L127;cvt.u32.u64 _r61,_d372;
+and.b32 _r663,_r1914,_r63;setp.ne.b32 _p202,_r663,0;selp.b32 _r664,-1,0,_p202;xor.b32 _r665,_r61,_r664;and.b32 _r666,_r1914,31;shr.u32 _r667,_r665,_r666;not.b32 _r72,_r667;setp.eq.b32 _p203,_r72,0;
+mov.b32 _r1920,32;@_p203 bra _L128;add.s32 _r668,_r72,-1;not.b32 _r669,_r72;and.b32 _r670,_r669,_r668;popc.b32 _r1920,_r670;_L128: add.s32 _r1914,_r1920,_r1914;_L127: add.s32 _r671,_r62,256;
+setp.ne.b32 _p204,_r1914,_r671;sub.s32 _r1912,_r1914,_r52;setp.lt.s32 _p205,_r1912,0;and.pred _p206,_p204,_p205;@_p206 bra _L129;bra.uni _L113;_L129: and.b32 _r672,_r1914,31;or.b32 _r673,_r672,32;
+mov.b64 _d385,1;shl.b64 _d384,_d385,_r673;and.b32 _r674,_r1914,_r55;shr.u32 _r675,_r674,5;mul.wide.u32 _d386,_r675,8;add.s64 _d383,_d35,_d386;atom.relaxed.gpu.global.or.b64 _d382,[_d383],_d384;
+and.b32 _r676,_r1914,_r63;setp.ne.b32 _p207,_r676,0;cvt.u32.u64 _r677,_d382;selp.b32 _r678,-1,0,_p207;xor.b32 _r679,_r677,_r678;shr.u32 _r680,_r679,_r672;not.b32 _r65,_r680;setp.eq.b32 _p208,_r65,0;
+mov.b32 _r1911,32;@_p208 bra _L112;add.s32 _r681,_r65,-1;not.b32 _r682,_r65;and.b32 _r683,_r682,_r681;popc.b32 _r1911,_r683;bra.uni _L112;_L105: mov.b32 _r1909,0;bra.uni _L130;_L131:
+ld.relaxed.gpu.global.u64 _d349,[_d1052];and.b64 _d350,_d349,1;setp.ne.b64 _p171,_d350,0;not.pred _p172,_p171;@_p172 bra _L104;_L130: .pragma "nounroll";mov.u64 _d38,%%globaltimer;
+sub.s64 _d39,_d38,_d1060;ld.b64 _d344,[_d1052+192];ld.b64 _d345,[_d344];shr.u64 _d346,_d345,3;setp.le.u64 _p168,_d39,_d346;@_p168 bra _L132;add.s32 _r1909,_r1909,1;setp.eq.b32 _p169,_r1909,8;
+mov.b64 _d1060,_d38;@_p169 bra _L133;_L132: setp.gt.u64 _p170,_d39,32000;@_p170 bra _L134;bra.uni _L131;_L134: shr.u64 _d347,_d39,7;min.u64 _d348,_d347,4000;cvt.u32.u64 _r564,_d348;
+nanosleep.u32 _r564;bra.uni _L131;_L110: fence.acq_rel.sys;_L111: and.b32 _r685,_r1914,65535;prmt.b32 _r684,_r685,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r684;setp.eq.b64 _p213,_d37,0;
+@_p213 bra _L108;@_p212 bra _L135;bra.uni _L136;_L135: fence.acq_rel.gpu;bra.uni _L137;_L136: fence.acq_rel.sys;_L137: shr.u32 _r686,_r684,8;prmt.b32 _r687,_r50,0,0x123U;shr.u32 _r688,_r687,8;
+cvt.u64.u32 _d388,_r688;shl.b64 _d389,_d388,32;cvt.u64.u32 _d390,_r686;or.b64 _d387,_d389,_d390;st.mmio.relaxed.sys.global.u64 [_d37],_d387;_L108: sub.s32 _r690,_r1914,_r53;mul.wide.u32 _d393,_r690,8;
+not.b64 _d394,_d393;mov.u32 _r689,%%lanemask_lt; shr.u32 _r689,_r689,31;cvt.u64.u32 _d395,_r689;or.b64 _d392,_d395,_d394;atom.release.gpu.global.add.u64 _d391,[_d1052],_d392;_L103:
+mov.u64 _d396,%%globaltimer;ld.b64 _d42,[_d1052+192];mov.pred _p742,0;_L138: .pragma "nounroll";setp.ne.b32 _p214,_r1921,26;mov.b32 _r1924,_r1921;@_p214 bra _L139;
+ld.acquire.gpu.global.u64 _d1064,[_d426];setp.gt.u64 _p215,_d1064,4294967295;cvt.u32.u64 _r691,_d1064;sub.s32 _r1922,_r691,_r48;setp.gt.s32 _p216,_r1922,-1;or.pred _p217,_p215,_p216;@_p217 bra _L140;
+ld.b32 _r692,[_d1052+168];and.b32 _r74,_r692,1;setp.eq.b32 _p218,_r74,0;@_p218 bra _L141;bra.uni _L142;_L141: ld.b64 _d43,[_d1052+176];add.s64 _d397,_d43,60;ld.acquire.sys.global.u32 _r696,[_d397];
+prmt.b32 _r75,_r696,0,0x123U;and.b32 _r697,_r75,240;setp.ne.b32 _p221,_r697,208;@_p221 bra _L143;add.s64 _d402,_d43,52;ld.relaxed.sys.global.u32 _r699,[_d402];ld.b64 _d44,[_d1052+264];
+setp.eq.b64 _p223,_d44,0;@_p223 bra _L144;ld.acquire.sys.global.u32 _r701,[_d44];setp.ne.b32 _p224,_r701,0;mov.b64 _d1062,34359738368;@_p224 bra _L145;_L144: shr.u32 _r700,_r699,24;
+cvt.u16.u32 _s2,_r700;add.s16 _s12,_s2,-18;setp.lt.u16 _p225,_s12,2;@_p225 bra _L146;mov.b64 _d1062,34359738368;setp.eq.b16 _p226,_s2,240;@_p226 bra _L145;setp.ne.b16 _p227,_s2,21;@_p227 bra _L147;
+bra.uni _L145;_L147: mov.b64 _d1062,30064771072;bra.uni _L145;_L142: ld.relaxed.gpu.global.u32 _r693,[_d404];setp.eq.b32 _p219,_r693,0;@_p219 bra _L148;bra.uni _L149;_L148: mov.b32 _r695,1;
+atom.relaxed.gpu.global.or.b32 _r694,[_d404],_r695;setp.eq.b32 _p220,_r694,0;@_p220 bra _L141;bra.uni _L149;_L143: add.s32 _r698,_r75,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r698; }
+cvt.u16.u64 _s10,_d1064;setp.eq.b16 _p222,_s9,_s10;@_p222 bra _L150;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d398,_s11;add.s64 _d399,_d1064,_d398;and.b64 _d401,_d399,4294967295;
+atom.release.gpu.global.cas.b64 _d400,[_d426],_d1064,_d401;bra.uni _L150;_L146: mov.b64 _d1062,38654705664;_L145: ld.relaxed.gpu.global.u64 _d1063,[_d426];_L151: .pragma "nounroll";
+setp.gt.u64 _p228,_d1063,4294967295;@_p228 bra _L150;or.b64 _d403,_d1063,_d1062;atom.release.gpu.global.cas.b64 _d45,[_d426],_d1063,_d403;setp.eq.b64 _p229,_d45,_d1063;mov.b64 _d1063,_d45;
+@_p229 bra _L150;bra.uni _L151;_L150: @_p218 bra _L149;mov.b32 _r702,0;st.relaxed.gpu.global.u32 [_d404],_r702;_L149: ld.acquire.gpu.global.u64 _d1064,[_d426];cvt.u32.u64 _r703,_d1064;
+sub.s32 _r1922,_r703,_r48;_L140: setp.lt.u64 _p230,_d1064,4294967296;setp.lt.s32 _p231,_r1922,0;mov.b32 _r1924,26;and.pred _p232,_p230,_p231;@_p232 bra _L139;
+{ .reg .b32 tmp; mov.b64 {tmp,_r704},_d1064; }setp.gt.u64 _p233,_d1064,111669149695;selp.b32 _r76,24,_r704,_p233;mov.b32 _r1923,7;setp.eq.b32 _p234,_r76,10;@_p234 bra _L152;setp.eq.b32 _p235,_r76,6;
+@_p235 bra _L152;setp.ne.b32 _p236,_r76,0;@_p236 bra _L153;mov.b32 _r1923,26;bra.uni _L152;_L153: mov.b32 _r1923,_r76;_L152: setp.eq.b32 _p237,_r1923,26;selp.b32 _r1924,0,_r1923,_p237;_L139:
+setp.ne.b32 _p238,_r1924,26;or.pred _p239,_p742,_p238;selp.b32 _r1925,_r1924,6,_p238;@_p239 bra _L154;mov.u64 _d405,%%globaltimer;sub.s64 _d46,_d405,_d396;min.u64 _d406,_d1059,3000;
+setp.gt.u64 _p240,_d406,_d46;@_p240 bra _L155;shr.u64 _d407,_d405,17;cvt.u32.u64 _r705,_d407;or.b32 _r709,_r705,1;add.s64 _d408,_d42,32;ld.relaxed.gpu.global.u32 _r708,[_d408];
+sub.s32 _r706,_r708,_r709;setp.lt.u32 _p241,_r706,3;@_p241 bra _L155;setp.ne.b32 _p242,_r708,0;@_p242 bra _L156;bra.uni _L157;_L156: atom.relaxed.gpu.global.cas.b32 _r707,[_d408],_r708,_r709;
+setp.eq.b32 _p243,_r707,_r708;@_p243 bra _L157;bra.uni _L155;_L157: ld.b64 _d47,[_d42+24];setp.eq.b64 _p244,_d47,0;mov.pred _p743,0;@_p244 bra _L158;ld.relaxed.sys.global.u32 _r710,[_d47];
+setp.ne.b32 _p743,_r710,0;_L158: setp.eq.b32 _p245,_r708,0;xor.pred _p246,_p245,_p743;not.pred _p247,_p246;@_p247 bra _L159;selp.b32 _r711,0,_r709,_p743;st.relaxed.gpu.global.u32 [_d408],_r711;_L159:
+mov.b32 _r1925,10;@_p743 bra _L154;_L155: setp.ge.u64 _p742,_d46,_d1059;setp.lt.u64 _p248,_d46,32001;@_p248 bra _L138;shr.u64 _d409,_d46,7;min.u64 _d410,_d409,4000;cvt.u32.u64 _r712,_d410;
+nanosleep.u32 _r712;bra.uni _L138;_L154: mov.u64 _d411,%%globaltimer;sub.s64 _d414,_d411,_d396;setp.lt.u64 _p250,_d414,50000;@_p250 bra _L160;atom.relaxed.gpu.global.add.u64 _d412,[_d413],_d414;_L160:
+setp.gt.u32 _p249,_r1925,25;selp.b32 _r1929,24,_r1925,_p249;setp.eq.b32 _p251,_r1929,0;mov.b32 _r1930,0;@_p251 bra _L161;ld.b64 _d415,[_d1052+184];setp.eq.b64 _p252,_d415,0;mov.b32 _r1927,0;
+mov.b32 _r1926,_r1927;@_p252 bra _L162;ld.relaxed.sys.global.u32 _r1926,[_d415];_L162: ld.b64 _d416,[_d1052+192];ld.b64 _d417,[_d416+8];setp.eq.b64 _p253,_d417,0;@_p253 bra _L163;
+ld.relaxed.sys.global.u32 _r713,[_d417];shl.b32 _r714,_r713,4;and.b32 _r1927,_r714,65520;_L163: ld.acquire.gpu.global.u64 _d418,[_d426];cvt.u32.u64 _r715,_d418;add.s32 _r716,_r1926,_r715;
+shl.b32 _r717,_r716,17;or.b32 _r718,_r717,_r1927;or.b32 _r1928,_r718,65536;xor.b32 _r719,_r1928,_r1908;setp.gt.u32 _p254,_r719,65535;@_p254 bra _L164;setp.gt.u32 _p255,_r719,15;
+or.pred _p256,_p253,_p255;and.b32 _r720,_r1908,15;selp.b32 _r721,1,0,_p256;add.s32 _r722,_r720,_r721;or.b32 _r1928,_r722,_r1928;_L164: shr.u32 _r723,_r1928,3;and.b32 _r724,_r723,1;
+setp.ne.b32 _p257,_r724,0;setp.ne.b32 _p258,_r1929,6;or.pred _p259,_p258,_p257;ld.b64 _d48,[_d1052+192];@_p259 bra _L165;ld.b64 _d419,[_d48];shr.u64 _d1059,_d419,3;mov.b32 _r1908,_r1928;bra.uni _L102;
+_L133: ld.relaxed.gpu.global.u64 _d1061,[_d426];_L166: .pragma "nounroll";shr.u64 _d40,_d1061,32;setp.ne.b64 _p173,_d40,0;@_p173 bra _L167;or.b64 _d351,_d1061,25769803776;
+atom.release.gpu.global.cas.b64 _d41,[_d426],_d1061,_d351;setp.eq.b64 _p177,_d41,_d1061;mov.b32 _r1921,6;mov.b64 _d1061,_d41;@_p177 bra _L168;bra.uni _L166;_L167: cvt.u32.u64 _r565,_d40;
+setp.gt.u64 _p174,_d1061,111669149695;selp.b32 _r54,24,_r565,_p174;mov.b32 _r1921,7;setp.eq.b32 _p175,_r54,6;@_p175 bra _L168;setp.eq.b32 _p176,_r54,10;@_p176 bra _L168;mov.b32 _r1921,_r54;_L168:
+mov.b64 _d353,4;atom.relaxed.gpu.global.or.b64 _d352,[_d1052],_d353;bra.uni _L103;_L165: ld.b64 _d420,[_d48+96];setp.eq.b64 _p260,_d420,0;@_p260 bra _L169;add.s64 _d421,_d48,104;mov.b32 _r726,1;
+atom.relaxed.gpu.global.add.u32 _r725,[_d421],_r726;add.s32 _r77,_r725,1;and.b32 _r78,_r77,15;shl.b32 _r728,_r726,_r78;add.s64 _d436,_d48,108;atom.acquire.gpu.global.or.b32 _r727,[_d436],_r728;
+and.b32 _r729,_r728,_r727;setp.ne.b32 _p261,_r729,0;@_p261 bra _L169;ld.b64 _d437,[_d48+96];mul.wide.u32 _d438,_r78,64;add.s64 _d422,_d437,_d438;mov.b64 _d423,0;
+st.relaxed.sys.global.u64 [_d422],_d423;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d424,[_d1052];shr.u64 _d430,_d424,32;ld.acquire.gpu.global.u64 _d425,[_d426];and.b64 _d428,_d425,4294967295;
+add.s64 _d427,_d422,40;st.relaxed.sys.global.u64 [_d427],_d428;add.s64 _d429,_d422,32;st.relaxed.sys.global.u64 [_d429],_d430;add.s64 _d431,_d422,24;st.relaxed.sys.global.u64 [_d431],_d423;
+add.s64 _d432,_d422,16;st.relaxed.sys.global.u64 [_d432],_d1052;shl.b32 _r737,_r1929,16;or.b32 _r738,_r737,774;mov.u32 _r730,%%ctaid.x;mov.u32 _r731,%%ctaid.y;mov.u32 _r732,%%ctaid.z;
+mov.u32 _r733,%%nctaid.y;mad.lo.s32 _r739,_r733,_r732,_r731;mov.u32 _r734,%%nctaid.x;mad.lo.s32 _r740,_r739,_r734,_r730;cvt.u64.u32 _d439,_r740;shl.b64 _d440,_d439,32;cvt.u64.u32 _d441,_r738;
+or.b64 _d434,_d440,_d441;add.s64 _d433,_d422,8;st.relaxed.sys.global.u64 [_d433],_d434;cvt.u64.u32 _d435,_r77;st.release.sys.global.u64 [_d422],_d435;not.b32 _r736,_r728;
+atom.release.gpu.global.and.b32 _r735,[_d436],_r736;_L169: ld.relaxed.gpu.global.u64 _d1065,[_d426];_L170: .pragma "nounroll";shr.u64 _d49,_d1065,32;setp.ne.b64 _p262,_d49,0;@_p262 bra _L171;
+cvt.u64.u32 _d443,_r1929;shl.b64 _d444,_d443,32;or.b64 _d442,_d1065,_d444;atom.release.gpu.global.cas.b64 _d50,[_d426],_d1065,_d442;setp.eq.b64 _p266,_d50,_d1065;mov.b64 _d1065,_d50;@_p266 bra _L172;
+bra.uni _L170;_L171: cvt.u32.u64 _r741,_d49;setp.gt.u64 _p263,_d1065,111669149695;selp.b32 _r79,24,_r741,_p263;mov.b32 _r1929,7;setp.eq.b32 _p264,_r79,6;@_p264 bra _L172;setp.eq.b32 _p265,_r79,10;
+@_p265 bra _L172;mov.b32 _r1929,_r79;_L172: mov.b64 _d446,4;atom.relaxed.gpu.global.or.b64 _d445,[_d1052],_d446;mov.b32 _r1930,_r1929;_L161: setp.eq.b32 _p267,_r1930,0;selp.b32 _r2019,26,_r1930,_p267;
+_L100: setp.ne.b32 _p755,_r2019,26;or.pred _p268,_p738,_p755;@_p268 bra _L173;@_p735 bra _L174;@_p737 bra _L175;bra.uni _L176;_L175: ld.b64 _d447,[_d1052+200];setp.eq.b64 _p269,_d447,0;
+selp.b64 _d1052,_d1052,_d447,_p269;_L176: add.s64 _d52,_d1052,384;mov.b64 _d1066,100000;mov.b32 _r1939,0;mov.b32 _r1931,_r1939;_L177: .pragma "nounroll";mov.u64 _d448,%%globaltimer;
+ld.b64 _d53,[_d1052+192];mov.pred _p744,0;_L178: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d449,[_d52];{ .reg .b32 tmp; mov.b64 {tmp,_r742},_d449; }setp.gt.u64 _p270,_d449,111669149695;
+selp.b32 _r80,24,_r742,_p270;setp.eq.b32 _p271,_r80,0;@_p271 bra _L179;mov.b32 _r1932,7;setp.eq.b32 _p272,_r80,10;@_p272 bra _L180;setp.ne.b32 _p273,_r80,6;@_p273 bra _L181;bra.uni _L180;_L181:
+mov.b32 _r1932,_r80;bra.uni _L180;_L179: mov.b32 _r1932,26;_L180: setp.eq.b32 _p274,_r1932,26;mov.b32 _r1934,_r1939;@_p274 bra _L182;bra.uni _L183;_L182: add.s64 _d450,_d1052,540;
+ld.relaxed.gpu.global.u32 _r1933,[_d450];_L184: .pragma "nounroll";setp.eq.b32 _p275,_r1933,-1;mov.b32 _r1932,26;mov.b32 _r1934,_r1939;@_p275 bra _L183;not.b32 _r744,_r1933;add.s32 _r745,_r744,-1;
+and.b32 _r746,_r1933,_r745;popc.b32 _r1934,_r746;mov.b32 _r747,1;shl.b32 _r743,_r747,_r1934;atom.acquire.gpu.global.or.b32 _r1933,[_d450],_r743;and.b32 _r748,_r1933,_r743;setp.ne.b32 _p276,_r748,0;
+mov.b32 _r1932,0;@_p276 bra _L184;_L183: mov.b32 _r1939,_r1934;setp.ne.b32 _p277,_r1932,26;or.pred _p278,_p744,_p277;selp.b32 _r1935,_r1932,6,_p277;@_p278 bra _L185;mov.u64 _d451,%%globaltimer;
+sub.s64 _d54,_d451,_d448;min.u64 _d452,_d1066,3000;setp.gt.u64 _p279,_d452,_d54;@_p279 bra _L186;shr.u64 _d453,_d451,17;cvt.u32.u64 _r749,_d453;or.b32 _r753,_r749,1;add.s64 _d454,_d53,32;
+ld.relaxed.gpu.global.u32 _r752,[_d454];sub.s32 _r750,_r752,_r753;setp.lt.u32 _p280,_r750,3;@_p280 bra _L186;setp.ne.b32 _p281,_r752,0;@_p281 bra _L187;bra.uni _L188;_L187:
+atom.relaxed.gpu.global.cas.b32 _r751,[_d454],_r752,_r753;setp.eq.b32 _p282,_r751,_r752;@_p282 bra _L188;bra.uni _L186;_L188: ld.b64 _d55,[_d53+24];setp.eq.b64 _p283,_d55,0;mov.pred _p745,0;
+@_p283 bra _L189;ld.relaxed.sys.global.u32 _r754,[_d55];setp.ne.b32 _p745,_r754,0;_L189: setp.eq.b32 _p284,_r752,0;xor.pred _p285,_p284,_p745;not.pred _p286,_p285;@_p286 bra _L190;
+selp.b32 _r755,0,_r753,_p745;st.relaxed.gpu.global.u32 [_d454],_r755;_L190: mov.b32 _r1935,10;@_p745 bra _L185;_L186: setp.ge.u64 _p744,_d54,_d1066;setp.lt.u64 _p287,_d54,32001;@_p287 bra _L178;
+shr.u64 _d455,_d54,7;min.u64 _d456,_d455,4000;cvt.u32.u64 _r756,_d456;nanosleep.u32 _r756;bra.uni _L178;_L185: mov.u64 _d457,%%globaltimer;sub.s64 _d459,_d457,_d448;setp.lt.u64 _p288,_d459,50000;
+add.s64 _d56,_d1052,528;@_p288 bra _L191;atom.relaxed.gpu.global.add.u64 _d458,[_d56],_d459;_L191: setp.eq.b32 _p289,_r1935,0;mov.pred _p755,-1;mov.pred _p746,_p755;@_p289 bra _L192;
+ld.b64 _d460,[_d1052+184];setp.eq.b64 _p290,_d460,0;mov.b32 _r1937,0;mov.b32 _r1936,_r1937;@_p290 bra _L193;ld.relaxed.sys.global.u32 _r1936,[_d460];_L193: ld.b64 _d461,[_d1052+192];
+ld.b64 _d462,[_d461+8];setp.eq.b64 _p291,_d462,0;@_p291 bra _L194;ld.relaxed.sys.global.u32 _r757,[_d462];shl.b32 _r758,_r757,4;and.b32 _r1937,_r758,65520;_L194: ld.acquire.gpu.global.u64 _d463,[_d52];
+cvt.u32.u64 _r759,_d463;add.s32 _r760,_r1936,_r759;shl.b32 _r761,_r760,17;or.b32 _r762,_r761,_r1937;or.b32 _r1938,_r762,65536;xor.b32 _r763,_r1938,_r1931;setp.gt.u32 _p292,_r763,65535;
+@_p292 bra _L195;setp.gt.u32 _p293,_r763,15;or.pred _p294,_p291,_p293;and.b32 _r764,_r1931,15;selp.b32 _r765,1,0,_p294;add.s32 _r766,_r764,_r765;or.b32 _r1938,_r766,_r1938;_L195:
+shr.u32 _r767,_r1938,3;and.b32 _r768,_r767,1;setp.ne.b32 _p295,_r768,0;setp.ne.b32 _p296,_r1935,6;or.pred _p297,_p296,_p295;ld.b64 _d57,[_d1052+192];@_p297 bra _L196;ld.b64 _d464,[_d57];
+shr.u64 _d1066,_d464,3;mov.b32 _r1931,_r1938;bra.uni _L177;_L196: ld.b64 _d465,[_d57+96];setp.eq.b64 _p298,_d465,0;@_p298 bra _L197;add.s64 _d466,_d57,104;mov.b32 _r770,1;
+atom.relaxed.gpu.global.add.u32 _r769,[_d466],_r770;add.s32 _r81,_r769,1;and.b32 _r82,_r81,15;shl.b32 _r772,_r770,_r82;add.s64 _d480,_d57,108;atom.acquire.gpu.global.or.b32 _r771,[_d480],_r772;
+and.b32 _r773,_r772,_r771;setp.ne.b32 _p299,_r773,0;@_p299 bra _L197;ld.b64 _d481,[_d57+96];mul.wide.u32 _d482,_r82,64;add.s64 _d467,_d481,_d482;mov.b64 _d468,0;
+st.relaxed.sys.global.u64 [_d467],_d468;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d469,[_d1052];shr.u64 _d474,_d469,32;ld.acquire.gpu.global.u64 _d470,[_d52];and.b64 _d472,_d470,4294967295;
+add.s64 _d471,_d467,40;st.relaxed.sys.global.u64 [_d471],_d472;add.s64 _d473,_d467,32;st.relaxed.sys.global.u64 [_d473],_d474;add.s64 _d475,_d467,24;st.relaxed.sys.global.u64 [_d475],_d468;
+add.s64 _d476,_d467,16;st.relaxed.sys.global.u64 [_d476],_d1052;shl.b32 _r781,_r1935,16;or.b32 _r782,_r781,774;mov.u32 _r774,%%ctaid.x;mov.u32 _r775,%%ctaid.y;mov.u32 _r776,%%ctaid.z;
+mov.u32 _r777,%%nctaid.y;mad.lo.s32 _r783,_r777,_r776,_r775;mov.u32 _r778,%%nctaid.x;mad.lo.s32 _r784,_r783,_r778,_r774;cvt.u64.u32 _d483,_r784;shl.b64 _d484,_d483,32;cvt.u64.u32 _d485,_r782;
+or.b64 _d478,_d484,_d485;add.s64 _d477,_d467,8;st.relaxed.sys.global.u64 [_d477],_d478;cvt.u64.u32 _d479,_r81;st.release.sys.global.u64 [_d467],_d479;not.b32 _r780,_r772;
+atom.release.gpu.global.and.b32 _r779,[_d480],_r780;_L197: add.s64 _d486,_d1052,552;mov.b32 _r785,1;st.relaxed.gpu.global.u32 [_d486],_r785;ld.relaxed.gpu.global.u64 _d1067,[_d52];_L198:
+.pragma "nounroll";shr.u64 _d58,_d1067,32;setp.ne.b64 _p300,_d58,0;@_p300 bra _L199;cvt.u64.u32 _d488,_r1935;shl.b64 _d489,_d488,32;or.b64 _d487,_d1067,_d489;
+atom.release.gpu.global.cas.b64 _d59,[_d52],_d1067,_d487;setp.eq.b64 _p304,_d59,_d1067;mov.pred _p746,0;mov.b64 _d1067,_d59;mov.b32 _r1939,_r1935;@_p304 bra _L192;bra.uni _L198;_L199:
+cvt.u32.u64 _r786,_d58;setp.gt.u64 _p301,_d1067,111669149695;selp.b32 _r83,24,_r786,_p301;mov.b32 _r1939,7;mov.pred _p746,0;setp.eq.b32 _p302,_r83,6;@_p302 bra _L192;setp.eq.b32 _p303,_r83,10;
+@_p303 bra _L192;mov.b32 _r1939,_r83;_L192: not.pred _p305,_p746;mov.b64 _d1088,0;mov.b32 _r2019,_r1939;@_p305 bra _L173;add.s64 _d490,_d1052,272;ld.relaxed.gpu.global.u32 _r787,[_d490];
+setp.lt.u32 _p306,_r787,2;mov.b32 _r1940,1;@_p306 bra _L200;ld.b32 _r788,[_d1052+252];add.s32 _r1940,_r788,1;_L200: ld.b32 _r84,[_d1052+256];add.s64 _d491,_d1052,392;
+ld.relaxed.gpu.global.u32 _r789,[_d491];setp.ne.b32 _p307,_r789,0;@_p307 bra _L201;bra.uni _L202;_L201: ld.b32 _r790,[_d1052+168];and.b32 _r791,_r790,1;setp.ne.b32 _p308,_r791,0;@_p308 bra _L202;
+fence.acq_rel.sys;_L202: add.s32 _r85,_r84,_r1940;activemask.b32 _r1951;add.s32 _r792,_r1951,-1;and.b32 _r793,_r1951,_r792;setp.eq.b32 _p309,_r793,0;cvt.u64.u32 _d1047,_r85;@_p309 bra _L203;
+or.b64 _d492,_d1047,_d1052;match.any.sync.b64 _r794,_d492,_r1951;setp.gt.u32 _p310,_r85,2;mov.b32 _r1951,_r794;@_p310 bra _L204;bra.uni _L203;_L204: mov.u32 _r795,%%lanemask_lt;add.s32 _r1951,_r795,1;
+_L203: popc.b32 _r86,_r1951;setp.lt.u32 _p311,_r86,2;setp.eq.b32 _p732,_r85,0;setp.ne.b32 _p733,_r84,0;add.s64 _d1039,_d1052,548;cvt.u32.u64 _r1864,_d126;{ .reg .b32 tmp; mov.b64 {tmp,_r1865},_d126; }
+cvt.u32.u64 _r1866,_d1031;{ .reg .b32 tmp; mov.b64 {tmp,_r1867},_d1031; }cvt.u32.u64 _r1868,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r1869},_d2; }prmt.b32 _r1870,_r230,0,0x123U;mul.wide.u32 _d1040,_r1939,8;
+add.s64 _d1044,_d1052,128;add.s64 _d1045,_d1052,144;add.s64 _d1046,_d1052,160;@_p311 bra _L205;bra.uni _L206;_L205: ld.global.v4.u32 {_r1029,_r1030,_r1031,_r1032},[_d1044];
+ld.global.v4.u32 {_r1033,_r1034,_r1035,_r1036},[_d1045];ld.global.v4.u32 {_r130,_r131,_r132,_r1037},[_d1046];cvt.u64.u32 _d621,_r1029;cvt.u64.u32 _d622,_r1030;shl.b64 _d623,_d622,32;
+or.b64 _d76,_d623,_d621;cvt.u64.u32 _d624,_r1031;cvt.u64.u32 _d625,_r1032;shl.b64 _d626,_d625,32;or.b64 _d77,_d626,_d624;cvt.u64.u32 _d627,_r1033;cvt.u64.u32 _d628,_r1034;shl.b64 _d629,_d628,32;
+or.b64 _d78,_d629,_d627;cvt.u64.u32 _d630,_r1035;cvt.u64.u32 _d631,_r1036;shl.b64 _d632,_d631,32;or.b64 _d79,_d632,_d630;mul.lo.s64 _d60,_d1047,4294967304;
+mov.u32 _r1038,%%lanemask_lt; shr.u32 _r1038,_r1038,31;cvt.u64.u32 _d61,_r1038;or.b64 _d620,_d60,_d61;atom.relaxed.gpu.global.add.u64 _d619,[_d1052],_d620;ld.acquire.gpu.global.u64 _d1070,[_d52];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1953},_d619; }and.b64 _d63,_d619,4294967295;setp.eq.b64 _p380,_d63,0;selp.b16 _s26,1,0,_p380;setp.gt.u64 _p381,_d1070,4294967295;cvt.u32.u64 _r1039,_d1070;
+add.s32 _r87,_r85,_r1953;add.s32 _r1040,_r130,_r1039;sub.s32 _r1041,_r1040,_r87;setp.lt.s32 _p382,_r1041,0;setp.gt.u32 _p383,_r85,32;or.pred _p384,_p381,_p383;mov.b16 _s25,1;mov.pred _p751,0;
+mov.b32 _r1952,0;or.pred _p385,_p384,_p382;mov.pred _p747,_p751;@_p385 bra _L207;add.s32 _r1877,_r130,-1;@_p732 bra _L208;setp.eq.b32 _p386,_r85,1;selp.b32 _r88,8,0,_p386;and.b32 _r1042,_r1877,_r1953;
+mul.wide.u32 _d633,_r1042,64;add.s64 _d64,_d76,_d633;setp.eq.b32 _p387,_r1940,0;and.pred _p388,_p733,_p387;shl.b32 _r1873,_r1953,8;add.s32 _r1874,_r1940,-1;shl.b32 _r1875,_r131,8;
+add.s64 _d1050,_d64,16;add.s64 _d1051,_d64,32;@_p388 bra _L209;bra.uni _L210;_L209: ld.b64 _d642,[_d1052+240];ld.b64 _d643,[_d642];ld.b64 _d644,[_d642+8];ld.v2.b32 {_r1104,_r1105},[_d642+16];
+ld.b32 _r1106,[_d642+24];setp.eq.b32 _p393,_r1106,0;selp.b32 _r1107,0,128,_p393;or.b32 _r1108,_r1107,_r88;cvt.u32.u64 _r1109,_d644;{ .reg .b32 tmp; mov.b64 {tmp,_r1110},_d644; }
+prmt.b32 _r1101,_r1105,0,0x123U;prmt.b32 _r1102,_r1110,0,0x123U;prmt.b32 _r1103,_r1109,0,0x123U;and.b32 _r1111,_r1873,16776960;selp.b32 _r1112,16,8,_p393;or.b32 _r1113,_r1112,_r1111;
+cvt.u32.u64 _r1114,_d643;{ .reg .b32 tmp; mov.b64 {tmp,_r1115},_d643; }or.b32 _r1116,_r1875,3;prmt.b32 _r1093,_r1113,0,0x123U;prmt.b32 _r1094,_r1116,0,0x123U;shl.b32 _r1095,_r1108,24;mov.b32 _r1096,0;
+st.global.v4.u32 [_d64],{_r1093,_r1094,_r1095,_r1096};prmt.b32 _r1097,_r1115,0,0x123U;prmt.b32 _r1098,_r1114,0,0x123U;prmt.b32 _r1099,_r1104,0,0x123U;
+st.global.v4.u32 [_d1050],{_r1097,_r1098,_r1099,_r1096};mov.b32 _r1100,134217728;st.global.v4.u32 [_d1051],{_r1100,_r1101,_r1102,_r1103};bra.uni _L211;_L206: setp.eq.b32 _p312,_r1951,-1;
+ld.global.v4.u32 {_r796,_r797,_r798,_r799},[_d1044];ld.global.v4.u32 {_r800,_r801,_r802,_r803},[_d1045];ld.global.v4.u32 {_r130,_r131,_r132,_r804},[_d1046];cvt.u64.u32 _d493,_r796;
+cvt.u64.u32 _d494,_r797;shl.b64 _d495,_d494,32;or.b64 _d76,_d495,_d493;cvt.u64.u32 _d496,_r798;cvt.u64.u32 _d497,_r799;shl.b64 _d498,_d497,32;or.b64 _d77,_d498,_d496;cvt.u64.u32 _d499,_r800;
+cvt.u64.u32 _d500,_r801;shl.b64 _d501,_d500,32;or.b64 _d78,_d501,_d499;cvt.u64.u32 _d502,_r802;cvt.u64.u32 _d503,_r803;shl.b64 _d504,_d503,32;or.b64 _d79,_d504,_d502;mov.u32 _r805,%%lanemask_lt;
+add.s32 _r1856,_r130,-1;shl.b32 _r1857,_r131,8;@_p312 bra _L212;and.b32 _r98,_r805,_r1951;setp.ne.b32 _p313,_r98,0;mul.lo.s32 _r100,_r86,_r85;mov.b64 _d1070,0;mov.b64 _d1069,_d1070;@_p313 bra _L213;
+cvt.u64.u32 _d506,_r100;mul.lo.s64 _d507,_d506,4294967304;mov.u32 _r806,%%lanemask_lt; shr.u32 _r806,_r806,31;cvt.u64.u32 _d508,_r806;or.b64 _d505,_d507,_d508;
+atom.relaxed.gpu.global.add.u64 _d1069,[_d1052],_d505;ld.acquire.gpu.global.u64 _d1070,[_d52];_L213: mov.b32 _r808,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r808,0; vote.sync.ballot.b32 _r807,vote,_r1951; }{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d1069; }setp.eq.b32 _p314,_r1951,0;mov.b32 _r1944,32;@_p314 bra _L214;
+add.s32 _r809,_r1951,-1;not.b32 _r810,_r1951;and.b32 _r811,_r810,_r809;popc.b32 _r1944,_r811;_L214: setp.ne.b32 _p315,_r807,0;setp.eq.b32 _p316,_r98,0;shfl.sync.idx.b32 _r1953,_r101,_r1944,31,_r1951;
+cvt.u32.u64 _r814,_d1069;setp.eq.b32 _p317,_r814,0;selp.b16 _s25,1,0,_p315;selp.b16 _s26,1,0,_p317;bar.warp.sync _r1951;setp.gt.u64 _p318,_d1070,4294967295;cvt.u32.u64 _r815,_d1070;
+add.s32 _r816,_r130,_r815;add.s32 _r817,_r100,_r1953;sub.s32 _r818,_r816,_r817;setp.lt.s32 _p319,_r818,0;setp.gt.u32 _p320,_r100,32;or.pred _p321,_p318,_p320;or.pred _p322,_p321,_p319;
+and.pred _p323,_p316,_p322;selp.b32 _r813,1,0,_p323;{ .reg .pred vote; setp.ne.u32 vote,_r813,0; vote.sync.ballot.b32 _r812,vote,_r1951; }setp.eq.b32 _p324,_r812,0;mov.pred _p751,0;mov.b32 _r1952,0;
+mov.pred _p747,_p751;@_p324 bra _L215;bra.uni _L207;_L215: popc.b32 _r99,_r98;mul.lo.s32 _r112,_r99,_r85;@_p732 bra _L216;sub.s32 _r819,_r86,_r99;mad.lo.s32 _r113,_r85,_r819,-1;
+add.s32 _r114,_r1953,_r112;shl.b32 _r1948,_r114,8;neg.s32 _r115,_r1940;mov.b32 _r1949,0;bra.uni _L217;_L218: ld.b64 _d518,[_d1052+240];ld.b64 _d519,[_d518];ld.b64 _d520,[_d518+8];
+ld.v2.b32 {_r885,_r886},[_d518+16];ld.b32 _r887,[_d518+24];setp.eq.b32 _p333,_r887,0;selp.b32 _r888,0,128,_p333;or.b32 _r889,_r888,_r117;cvt.u32.u64 _r890,_d520;
+{ .reg .b32 tmp; mov.b64 {tmp,_r891},_d520; }prmt.b32 _r882,_r886,0,0x123U;prmt.b32 _r883,_r891,0,0x123U;prmt.b32 _r884,_r890,0,0x123U;selp.b32 _r892,16,8,_p333;or.b32 _r893,_r892,_r1851;
+cvt.u32.u64 _r894,_d519;{ .reg .b32 tmp; mov.b64 {tmp,_r895},_d519; }or.b32 _r896,_r1857,3;prmt.b32 _r874,_r893,0,0x123U;prmt.b32 _r875,_r896,0,0x123U;shl.b32 _r876,_r889,24;mov.b32 _r877,0;
+st.global.v4.u32 [_d72],{_r874,_r875,_r876,_r877};prmt.b32 _r878,_r895,0,0x123U;prmt.b32 _r879,_r894,0,0x123U;prmt.b32 _r880,_r885,0,0x123U;st.global.v4.u32 [_d1035],{_r878,_r879,_r880,_r877};
+mov.b32 _r881,134217728;st.global.v4.u32 [_d1036],{_r881,_r882,_r883,_r884};_L219: add.s32 _r1949,_r1949,1;add.s32 _r1948,_r1948,256;setp.ne.b32 _p334,_r85,_r1949;@_p334 bra _L217;bra.uni _L216;_L217:
+.pragma "nounroll";add.s32 _r116,_r115,_r1949;add.s32 _r820,_r114,_r1949;setp.eq.b32 _p325,_r113,_r1949;selp.b32 _r117,8,0,_p325;and.b32 _r821,_r820,_r1856;mul.wide.u32 _d509,_r821,64;
+add.s64 _d72,_d76,_d509;setp.eq.b32 _p326,_r116,0;and.pred _p327,_p733,_p326;and.b32 _r1851,_r1948,16776960;add.s64 _d1035,_d72,16;add.s64 _d1036,_d72,32;@_p327 bra _L218;setp.eq.b32 _p328,_r116,-1;
+@_p328 bra _L220;setp.eq.b32 _p329,_r1949,0;ld.b32 _r833,[_d1052+248];add.s32 _r834,_r116,_r833;add.s32 _r835,_r834,1;ld.b64 _d510,[_d1052+240];mul.wide.u32 _d511,_r835,32;add.s64 _d512,_d510,_d511;
+ld.b64 _d513,[_d512];ld.b64 _d514,[_d512+8];ld.v2.b32 {_r836,_r837},[_d512+16];ld.b32 _r838,[_d512+24];setp.eq.b32 _p330,_r838,0;selp.b32 _r839,0,128,_p330;selp.b32 _r840,96,_r839,_p329;
+or.b32 _r841,_r840,_r117;cvt.u32.u64 _r842,_d514;{ .reg .b32 tmp; mov.b64 {tmp,_r843},_d514; }prmt.b32 _r830,_r837,0,0x123U;prmt.b32 _r831,_r843,0,0x123U;prmt.b32 _r832,_r842,0,0x123U;
+selp.b32 _r844,16,8,_p330;or.b32 _r845,_r844,_r1851;cvt.u32.u64 _r846,_d513;{ .reg .b32 tmp; mov.b64 {tmp,_r847},_d513; }or.b32 _r848,_r1857,3;prmt.b32 _r822,_r845,0,0x123U;
+prmt.b32 _r823,_r848,0,0x123U;shl.b32 _r824,_r841,24;mov.b32 _r825,0;st.global.v4.u32 [_d72],{_r822,_r823,_r824,_r825};prmt.b32 _r826,_r847,0,0x123U;prmt.b32 _r827,_r846,0,0x123U;
+prmt.b32 _r828,_r836,0,0x123U;st.global.v4.u32 [_d1035],{_r826,_r827,_r828,_r825};mov.b32 _r829,134217728;st.global.v4.u32 [_d1036],{_r829,_r830,_r831,_r832};bra.uni _L219;_L220:
+ld.b64 _d516,[_d1052+224];ld.b32 _r864,[_d1052+232];ld.relaxed.gpu.global.u32 _r849,[_d1039];ld.b32 _r865,[_d1052+248];setp.eq.b32 _p331,_r865,0;or.b32 _r866,_r849,_r1949;setp.ne.b32 _p332,_r866,0;
+selp.b32 _r867,128,0,_p331;selp.b32 _r868,128,_r867,_p332;or.b32 _r869,_r868,_r117;prmt.b32 _r856,_r1865,0,0x123U;prmt.b32 _r857,_r1864,0,0x123U;prmt.b32 _r858,_r1867,0,0x123U;
+prmt.b32 _r859,_r1866,0,0x123U;or.b32 _r870,_r1851,17;or.b32 _r871,_r1857,4;prmt.b32 _r850,_r870,0,0x123U;prmt.b32 _r851,_r871,0,0x123U;shl.b32 _r852,_r869,24;mov.b32 _r853,0;
+st.global.v4.u32 [_d72],{_r850,_r851,_r852,_r853};prmt.b32 _r854,_r1869,0,0x123U;prmt.b32 _r855,_r1868,0,0x123U;st.global.v4.u32 [_d1035],{_r854,_r855,_r1870,_r853};
+st.global.v4.u32 [_d1036],{_r856,_r857,_r858,_r859};add.s64 _d515,_d72,48;add.s64 _d517,_d516,_d1040;cvt.u32.u64 _r872,_d517;prmt.b32 _r863,_r872,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r873},_d517; }
+prmt.b32 _r862,_r873,0,0x123U;prmt.b32 _r861,_r864,0,0x123U;mov.b32 _r860,134217728;st.global.v4.u32 [_d515],{_r860,_r861,_r862,_r863};bra.uni _L219;_L212: setp.ne.b32 _p347,_r805,0;
+shl.b32 _r97,_r85,5;mov.b64 _d1070,0;mov.b64 _d1068,_d1070;@_p347 bra _L221;cvt.u64.u32 _d563,_r97;mul.lo.s64 _d564,_d563,4294967304;mov.u32 _r920,%%lanemask_lt; shr.u32 _r920,_r920,31;
+cvt.u64.u32 _d565,_r920;or.b64 _d562,_d564,_d565;atom.relaxed.gpu.global.add.u64 _d1068,[_d1052],_d562;ld.acquire.gpu.global.u64 _d1070,[_d52];_L221: setp.eq.b32 _p348,_r805,0;mov.b32 _r922,1;
+mov.b32 _r1951,-1;{ .reg .pred vote; setp.ne.u32 vote,_r922,0; vote.sync.ballot.b32 _r921,vote,_r1951; }setp.ne.b32 _p349,_r921,0;{ .reg .b32 tmp; mov.b64 {tmp,_r923},_d1068; }mov.b32 _r1952,0;
+shfl.sync.idx.b32 _r1953,_r923,_r1952,31,_r1951;cvt.u32.u64 _r926,_d1068;setp.eq.b32 _p350,_r926,0;selp.b16 _s25,1,0,_p349;selp.b16 _s26,1,0,_p350;bar.warp.sync _r1951;
+setp.gt.u64 _p351,_d1070,4294967295;cvt.u32.u64 _r927,_d1070;add.s32 _r928,_r130,_r927;add.s32 _r929,_r97,_r1953;sub.s32 _r930,_r928,_r929;setp.lt.s32 _p352,_r930,0;setp.gt.u32 _p353,_r97,32;
+or.pred _p354,_p351,_p353;or.pred _p355,_p354,_p352;and.pred _p356,_p348,_p355;selp.b32 _r925,1,0,_p356;{ .reg .pred vote; setp.ne.u32 vote,_r925,0; vote.sync.ballot.b32 _r924,vote,_r1951; }
+setp.eq.b32 _p357,_r924,0;mov.pred _p751,0;mov.pred _p747,_p751;@_p357 bra _L222;bra.uni _L207;_L222: popc.b32 _r96,_r805;mul.lo.s32 _r103,_r96,_r85;@_p732 bra _L223;sub.s32 _r931,32,_r96;
+mad.lo.s32 _r104,_r85,_r931,-1;add.s32 _r105,_r1953,_r103;shl.b32 _r1945,_r105,8;neg.s32 _r106,_r1940;mov.b32 _r1946,0;bra.uni _L224;_L225: ld.b64 _d575,[_d1052+240];ld.b64 _d576,[_d575];
+ld.b64 _d577,[_d575+8];ld.v2.b32 {_r997,_r998},[_d575+16];ld.b32 _r999,[_d575+24];setp.eq.b32 _p366,_r999,0;selp.b32 _r1000,0,128,_p366;or.b32 _r1001,_r1000,_r108;cvt.u32.u64 _r1002,_d577;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1003},_d577; }prmt.b32 _r994,_r998,0,0x123U;prmt.b32 _r995,_r1003,0,0x123U;prmt.b32 _r996,_r1002,0,0x123U;selp.b32 _r1004,16,8,_p366;or.b32 _r1005,_r1004,_r1858;
+cvt.u32.u64 _r1006,_d576;{ .reg .b32 tmp; mov.b64 {tmp,_r1007},_d576; }or.b32 _r1008,_r1857,3;prmt.b32 _r986,_r1005,0,0x123U;prmt.b32 _r987,_r1008,0,0x123U;shl.b32 _r988,_r1001,24;mov.b32 _r989,0;
+st.global.v4.u32 [_d68],{_r986,_r987,_r988,_r989};prmt.b32 _r990,_r1007,0,0x123U;prmt.b32 _r991,_r1006,0,0x123U;prmt.b32 _r992,_r997,0,0x123U;st.global.v4.u32 [_d1037],{_r990,_r991,_r992,_r989};
+mov.b32 _r993,134217728;st.global.v4.u32 [_d1038],{_r993,_r994,_r995,_r996};_L226: add.s32 _r1946,_r1946,1;add.s32 _r1945,_r1945,256;setp.ne.b32 _p367,_r85,_r1946;@_p367 bra _L224;bra.uni _L223;_L224:
+.pragma "nounroll";add.s32 _r107,_r106,_r1946;add.s32 _r932,_r105,_r1946;setp.eq.b32 _p358,_r104,_r1946;selp.b32 _r108,8,0,_p358;and.b32 _r933,_r932,_r1856;mul.wide.u32 _d566,_r933,64;
+add.s64 _d68,_d76,_d566;setp.eq.b32 _p359,_r107,0;and.pred _p360,_p733,_p359;and.b32 _r1858,_r1945,16776960;add.s64 _d1037,_d68,16;add.s64 _d1038,_d68,32;@_p360 bra _L225;setp.eq.b32 _p361,_r107,-1;
+@_p361 bra _L227;setp.eq.b32 _p362,_r1946,0;ld.b32 _r945,[_d1052+248];add.s32 _r946,_r107,_r945;add.s32 _r947,_r946,1;ld.b64 _d567,[_d1052+240];mul.wide.u32 _d568,_r947,32;add.s64 _d569,_d567,_d568;
+ld.b64 _d570,[_d569];ld.b64 _d571,[_d569+8];ld.v2.b32 {_r948,_r949},[_d569+16];ld.b32 _r950,[_d569+24];setp.eq.b32 _p363,_r950,0;selp.b32 _r951,0,128,_p363;selp.b32 _r952,96,_r951,_p362;
+or.b32 _r953,_r952,_r108;cvt.u32.u64 _r954,_d571;{ .reg .b32 tmp; mov.b64 {tmp,_r955},_d571; }prmt.b32 _r942,_r949,0,0x123U;prmt.b32 _r943,_r955,0,0x123U;prmt.b32 _r944,_r954,0,0x123U;
+selp.b32 _r956,16,8,_p363;or.b32 _r957,_r956,_r1858;cvt.u32.u64 _r958,_d570;{ .reg .b32 tmp; mov.b64 {tmp,_r959},_d570; }or.b32 _r960,_r1857,3;prmt.b32 _r934,_r957,0,0x123U;
+prmt.b32 _r935,_r960,0,0x123U;shl.b32 _r936,_r953,24;mov.b32 _r937,0;st.global.v4.u32 [_d68],{_r934,_r935,_r936,_r937};prmt.b32 _r938,_r959,0,0x123U;prmt.b32 _r939,_r958,0,0x123U;
+prmt.b32 _r940,_r948,0,0x123U;st.global.v4.u32 [_d1037],{_r938,_r939,_r940,_r937};mov.b32 _r941,134217728;st.global.v4.u32 [_d1038],{_r941,_r942,_r943,_r944};bra.uni _L226;_L227:
+ld.b64 _d573,[_d1052+224];ld.b32 _r976,[_d1052+232];ld.relaxed.gpu.global.u32 _r961,[_d1039];ld.b32 _r977,[_d1052+248];setp.eq.b32 _p364,_r977,0;or.b32 _r978,_r961,_r1946;setp.ne.b32 _p365,_r978,0;
+selp.b32 _r979,128,0,_p364;selp.b32 _r980,128,_r979,_p365;or.b32 _r981,_r980,_r108;prmt.b32 _r968,_r1865,0,0x123U;prmt.b32 _r969,_r1864,0,0x123U;prmt.b32 _r970,_r1867,0,0x123U;
+prmt.b32 _r971,_r1866,0,0x123U;or.b32 _r982,_r1858,17;or.b32 _r983,_r1857,4;prmt.b32 _r962,_r982,0,0x123U;prmt.b32 _r963,_r983,0,0x123U;shl.b32 _r964,_r981,24;mov.b32 _r965,0;
+st.global.v4.u32 [_d68],{_r962,_r963,_r964,_r965};prmt.b32 _r966,_r1869,0,0x123U;prmt.b32 _r967,_r1868,0,0x123U;st.global.v4.u32 [_d1037],{_r966,_r967,_r1870,_r965};
+st.global.v4.u32 [_d1038],{_r968,_r969,_r970,_r971};add.s64 _d572,_d68,48;add.s64 _d574,_d573,_d1040;cvt.u32.u64 _r984,_d574;prmt.b32 _r975,_r984,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r985},_d574; }
+prmt.b32 _r974,_r985,0,0x123U;prmt.b32 _r973,_r976,0,0x123U;mov.b32 _r972,134217728;st.global.v4.u32 [_d572],{_r972,_r973,_r974,_r975};bra.uni _L226;_L216: bar.warp.sync _r1951;mov.pred _p751,0;
+@_p313 bra _L228;neg.s32 _r102,_r100;and.b16 _s13,_s25,_s26;setp.ne.b16 _p335,_s13,0;and.b32 _r1852,_r102,31;and.b32 _r1853,_r1953,31;setp.lt.u32 _p729,_r100,2;add.s32 _r1854,_r1953,32;
+and.b32 _r1855,_r132,1;@_p335 bra _L229;bra.uni _L230;_L229: cvt.u64.u32 _d521,_r1953;shl.b64 _d522,_d521,32;cvt.u64.u32 _d73,_r100;mad.lo.s64 _d74,_d73,4294967304,_d522;or.b64 _d524,_d74,1;
+atom.relaxed.gpu.global.cas.b64 _d523,[_d1052],_d74,_d524;setp.eq.b32 _p336,_r1855,0;@_p336 bra _L231;bra.uni _L232;_L231: fence.acq_rel.gpu;bra.uni _L233;_L210: setp.eq.b32 _p389,_r1874,0;
+@_p389 bra _L234;ld.b32 _r1054,[_d1052+248];sub.s32 _r1055,_r1054,_r1874;ld.b64 _d634,[_d1052+240];mul.wide.u32 _d635,_r1055,32;add.s64 _d636,_d634,_d635;ld.b64 _d637,[_d636];ld.b64 _d638,[_d636+8];
+ld.v2.b32 {_r1056,_r1057},[_d636+16];ld.b32 _r1058,[_d636+24];setp.eq.b32 _p390,_r1058,0;cvt.u32.u64 _r1059,_d638;{ .reg .b32 tmp; mov.b64 {tmp,_r1060},_d638; }prmt.b32 _r1051,_r1057,0,0x123U;
+prmt.b32 _r1052,_r1060,0,0x123U;prmt.b32 _r1053,_r1059,0,0x123U;and.b32 _r1061,_r1873,16776960;selp.b32 _r1062,16,8,_p390;or.b32 _r1063,_r1062,_r1061;cvt.u32.u64 _r1064,_d637;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1065},_d637; }or.b32 _r1066,_r1875,3;prmt.b32 _r1043,_r1063,0,0x123U;prmt.b32 _r1044,_r1066,0,0x123U;shl.b32 _r1067,_r88,24;or.b32 _r1045,_r1067,1610612736;
+mov.b32 _r1046,0;st.global.v4.u32 [_d64],{_r1043,_r1044,_r1045,_r1046};prmt.b32 _r1047,_r1065,0,0x123U;prmt.b32 _r1048,_r1064,0,0x123U;prmt.b32 _r1049,_r1056,0,0x123U;
+st.global.v4.u32 [_d1050],{_r1047,_r1048,_r1049,_r1046};mov.b32 _r1050,134217728;st.global.v4.u32 [_d1051],{_r1050,_r1051,_r1052,_r1053};bra.uni _L211;_L223: mov.b32 _r1951,-1;bar.warp.sync _r1951;
+mov.pred _p751,0;@_p347 bra _L235;and.b16 _s14,_s25,_s26;setp.ne.b16 _p368,_s14,0;and.b32 _r1859,_r1953,31;setp.eq.b32 _p730,_r97,0;add.s32 _r1860,_r1953,32;@_p368 bra _L236;bra.uni _L237;_L236:
+cvt.u64.u32 _d578,_r1953;shl.b64 _d579,_d578,32;cvt.u64.u32 _d69,_r97;mad.lo.s64 _d70,_d69,4294967304,_d579;or.b64 _d581,_d70,1;atom.relaxed.gpu.global.cas.b64 _d580,[_d1052],_d70,_d581;
+and.b32 _r109,_r132,1;setp.eq.b32 _p369,_r109,0;@_p369 bra _L238;bra.uni _L239;_L238: fence.acq_rel.gpu;bra.uni _L240;_L234: ld.b64 _d640,[_d1052+224];ld.b32 _r1083,[_d1052+232];
+ld.relaxed.gpu.global.u32 _r1068,[_d1039];ld.b32 _r1084,[_d1052+248];setp.eq.b32 _p391,_r1084,0;setp.ne.b32 _p392,_r1068,0;selp.b32 _r1085,128,0,_p391;selp.b32 _r1086,128,_r1085,_p392;
+or.b32 _r1087,_r1086,_r88;prmt.b32 _r1075,_r1865,0,0x123U;prmt.b32 _r1076,_r1864,0,0x123U;prmt.b32 _r1077,_r1867,0,0x123U;prmt.b32 _r1078,_r1866,0,0x123U;and.b32 _r1088,_r1873,16776960;
+or.b32 _r1089,_r1088,17;or.b32 _r1090,_r1875,4;prmt.b32 _r1069,_r1089,0,0x123U;prmt.b32 _r1070,_r1090,0,0x123U;shl.b32 _r1071,_r1087,24;mov.b32 _r1072,0;
+st.global.v4.u32 [_d64],{_r1069,_r1070,_r1071,_r1072};prmt.b32 _r1073,_r1869,0,0x123U;prmt.b32 _r1074,_r1868,0,0x123U;st.global.v4.u32 [_d1050],{_r1073,_r1074,_r1870,_r1072};
+st.global.v4.u32 [_d1051],{_r1075,_r1076,_r1077,_r1078};add.s64 _d639,_d64,48;add.s64 _d641,_d640,_d1040;cvt.u32.u64 _r1091,_d641;prmt.b32 _r1082,_r1091,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1092},_d641; }prmt.b32 _r1081,_r1092,0,0x123U;prmt.b32 _r1080,_r1083,0,0x123U;mov.b32 _r1079,134217728;st.global.v4.u32 [_d639],{_r1079,_r1080,_r1081,_r1082};_L211:
+@_p386 bra _L208;bra.uni _L241;_L208: shr.u64 _d62,_d619,32;and.b32 _r1878,_r132,1;neg.s32 _r1879,_r85;cvt.u32.u64 _r1880,_d62;setp.lt.u32 _p734,_r85,2;add.s32 _r1881,_r1953,32;@_p380 bra _L242;
+setp.ne.b32 _p401,_r1878,0;not.pred _p402,_p401;@_p402 bra _L243;bra.uni _L244;_L243: fence.acq_rel.gpu;bra.uni _L245;_L242: and.b64 _d657,_d619,-4294967296;add.s64 _d66,_d657,_d60;
+or.b64 _d659,_d66,1;atom.relaxed.gpu.global.cas.b64 _d658,[_d1052],_d66,_d659;setp.eq.b32 _p403,_r1878,0;@_p403 bra _L246;bra.uni _L247;_L246: fence.acq_rel.gpu;bra.uni _L248;_L241:
+add.s32 _r1942,_r1873,256;add.s32 _r89,_r1953,1;add.s32 _r90,_r85,-2;neg.s32 _r91,_r1940;add.s32 _r92,_r85,-1;mov.b32 _r1941,0;bra.uni _L249;_L250: ld.b64 _d654,[_d1052+240];ld.b64 _d655,[_d654];
+ld.b64 _d656,[_d654+8];ld.v2.b32 {_r1177,_r1178},[_d654+16];ld.b32 _r1179,[_d654+24];setp.eq.b32 _p399,_r1179,0;selp.b32 _r1180,0,128,_p399;or.b32 _r1181,_r1180,_r93;cvt.u32.u64 _r1182,_d656;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1183},_d656; }prmt.b32 _r1174,_r1178,0,0x123U;prmt.b32 _r1175,_r1183,0,0x123U;prmt.b32 _r1176,_r1182,0,0x123U;selp.b32 _r1184,16,8,_p399;or.b32 _r1185,_r1184,_r1876;
+cvt.u32.u64 _r1186,_d655;{ .reg .b32 tmp; mov.b64 {tmp,_r1187},_d655; }or.b32 _r1188,_r1875,3;prmt.b32 _r1166,_r1185,0,0x123U;prmt.b32 _r1167,_r1188,0,0x123U;shl.b32 _r1168,_r1181,24;mov.b32 _r1169,0;
+st.global.v4.u32 [_d65],{_r1166,_r1167,_r1168,_r1169};prmt.b32 _r1170,_r1187,0,0x123U;prmt.b32 _r1171,_r1186,0,0x123U;prmt.b32 _r1172,_r1177,0,0x123U;
+st.global.v4.u32 [_d1048],{_r1170,_r1171,_r1172,_r1169};mov.b32 _r1173,134217728;st.global.v4.u32 [_d1049],{_r1173,_r1174,_r1175,_r1176};_L251: add.s32 _r1942,_r1942,256;add.s32 _r1941,_r1941,1;
+setp.ne.b32 _p400,_r92,_r1941;@_p400 bra _L249;bra.uni _L208;_L249: .pragma "nounroll";add.s32 _r1117,_r89,_r1941;setp.eq.b32 _p394,_r90,_r1941;selp.b32 _r93,8,0,_p394;and.b32 _r1118,_r1117,_r1877;
+mul.wide.u32 _d645,_r1118,64;add.s64 _d65,_d76,_d645;setp.eq.b32 _p395,_r1874,_r1941;and.pred _p396,_p733,_p395;and.b32 _r1876,_r1942,16776960;add.s64 _d1048,_d65,16;add.s64 _d1049,_d65,32;
+@_p396 bra _L250;add.s32 _r94,_r91,_r1941;setp.eq.b32 _p397,_r94,-2;@_p397 bra _L252;ld.b32 _r1130,[_d1052+248];add.s32 _r1131,_r94,_r1130;add.s32 _r1132,_r1131,2;ld.b64 _d646,[_d1052+240];
+mul.wide.u32 _d647,_r1132,32;add.s64 _d648,_d646,_d647;ld.b64 _d649,[_d648];ld.b64 _d650,[_d648+8];ld.v2.b32 {_r1133,_r1134},[_d648+16];ld.b32 _r1135,[_d648+24];setp.eq.b32 _p398,_r1135,0;
+selp.b32 _r1136,0,128,_p398;or.b32 _r1137,_r1136,_r93;cvt.u32.u64 _r1138,_d650;{ .reg .b32 tmp; mov.b64 {tmp,_r1139},_d650; }prmt.b32 _r1127,_r1134,0,0x123U;prmt.b32 _r1128,_r1139,0,0x123U;
+prmt.b32 _r1129,_r1138,0,0x123U;selp.b32 _r1140,16,8,_p398;or.b32 _r1141,_r1140,_r1876;cvt.u32.u64 _r1142,_d649;{ .reg .b32 tmp; mov.b64 {tmp,_r1143},_d649; }or.b32 _r1144,_r1875,3;
+prmt.b32 _r1119,_r1141,0,0x123U;prmt.b32 _r1120,_r1144,0,0x123U;shl.b32 _r1121,_r1137,24;mov.b32 _r1122,0;st.global.v4.u32 [_d65],{_r1119,_r1120,_r1121,_r1122};prmt.b32 _r1123,_r1143,0,0x123U;
+prmt.b32 _r1124,_r1142,0,0x123U;prmt.b32 _r1125,_r1133,0,0x123U;st.global.v4.u32 [_d1048],{_r1123,_r1124,_r1125,_r1122};mov.b32 _r1126,134217728;
+st.global.v4.u32 [_d1049],{_r1126,_r1127,_r1128,_r1129};bra.uni _L251;_L252: ld.b64 _d652,[_d1052+224];ld.b32 _r1160,[_d1052+232];ld.relaxed.gpu.global.u32 _r1145,[_d1039];
+prmt.b32 _r1152,_r1865,0,0x123U;prmt.b32 _r1153,_r1864,0,0x123U;prmt.b32 _r1154,_r1867,0,0x123U;prmt.b32 _r1155,_r1866,0,0x123U;or.b32 _r1161,_r1876,17;or.b32 _r1162,_r1875,4;
+prmt.b32 _r1146,_r1161,0,0x123U;prmt.b32 _r1147,_r1162,0,0x123U;shl.b32 _r1163,_r93,24;or.b32 _r1148,_r1163,-2147483648;mov.b32 _r1149,0;st.global.v4.u32 [_d65],{_r1146,_r1147,_r1148,_r1149};
+prmt.b32 _r1150,_r1869,0,0x123U;prmt.b32 _r1151,_r1868,0,0x123U;st.global.v4.u32 [_d1048],{_r1150,_r1151,_r1870,_r1149};st.global.v4.u32 [_d1049],{_r1152,_r1153,_r1154,_r1155};add.s64 _d651,_d65,48;
+add.s64 _d653,_d652,_d1040;cvt.u32.u64 _r1164,_d653;prmt.b32 _r1159,_r1164,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1165},_d653; }prmt.b32 _r1158,_r1165,0,0x123U;prmt.b32 _r1157,_r1160,0,0x123U;
+mov.b32 _r1156,134217728;st.global.v4.u32 [_d651],{_r1156,_r1157,_r1158,_r1159};bra.uni _L251;_L244: fence.acq_rel.sys;bra.uni _L245;_L247: fence.acq_rel.sys;_L248: setp.ne.b64 _p404,_d658,_d66;
+@_p404 bra _L245;and.b32 _r1198,_r1879,31;mov.b32 _r1199,-1;shr.u32 _r1200,_r1199,_r1198;cvt.u64.u32 _d681,_r1200;and.b32 _r1201,_r1880,31;shl.b64 _d682,_d681,_r1201;shr.u64 _d687,_d682,32;
+and.b32 _r1202,_r1877,_r1953;shr.u32 _r1203,_r1202,5;mul.wide.u32 _d683,_r1203,8;add.s64 _d679,_d77,_d683;and.b64 _d680,_d682,4294967295;atom.relaxed.gpu.global.xor.b64 _d678,[_d679],_d680;
+setp.eq.b64 _p409,_d687,0;or.pred _p410,_p734,_p409;@_p410 bra _L253;and.b32 _r1204,_r1881,_r1877;shr.u32 _r1205,_r1204,5;mul.wide.u32 _d684,_r1205,8;add.s64 _d686,_d77,_d684;
+atom.relaxed.gpu.global.xor.b64 _d685,[_d686],_d687;_L253: { .reg .b32 tmp; mov.b64 {tmp,_r1207},_d66; }and.b32 _r1208,_r1207,65535;prmt.b32 _r1206,_r1208,0,0x123U;
+st.relaxed.sys.global.u32 [_d78],_r1206;setp.eq.b64 _p411,_d79,0;@_p411 bra _L254;@_p403 bra _L255;bra.uni _L256;_L255: fence.acq_rel.gpu;bra.uni _L257;_L245: and.b32 _r1189,_r1879,31;
+mov.b32 _r1190,-1;shr.u32 _r1191,_r1190,_r1189;cvt.u64.u32 _d663,_r1191;and.b32 _r1192,_r1880,31;shl.b64 _d67,_d663,_r1192;shr.u64 _d667,_d67,32;and.b32 _r1193,_r1877,_r1953;shr.u32 _r1194,_r1193,5;
+mul.wide.u32 _d664,_r1194,8;add.s64 _d661,_d77,_d664;and.b64 _d662,_d67,4294967295;atom.relaxed.gpu.global.xor.b64 _d660,[_d661],_d662;setp.eq.b64 _p405,_d667,0;or.pred _p406,_p734,_p405;
+and.b32 _r1195,_r1881,_r1877;shr.u32 _r1196,_r1195,5;mul.wide.u32 _d665,_r1196,8;add.s64 _d674,_d77,_d665;mov.b32 _r1943,0;@_p406 bra _L258;atom.relaxed.gpu.global.xor.b64 _d666,[_d674],_d667;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1943},_d666; }_L258: cvt.u32.u64 _r1197,_d667;shr.u64 _d668,_d660,32;and.b64 _d669,_d668,_d67;setp.ne.b64 _p407,_d669,0;@_p407 bra _L259;bra.uni _L260;_L259:
+shl.b64 _d670,_d669,32;not.b64 _d672,_d670;atom.relaxed.gpu.global.and.b64 _d671,[_d661],_d672;_L260: and.b32 _r95,_r1943,_r1197;setp.eq.b32 _p408,_r95,0;mov.pred _p751,-1;mov.b32 _r1952,_r87;
+mov.pred _p747,_p751;@_p408 bra _L207;cvt.u64.u32 _d676,_r95;shl.b64 _d677,_d676,32;not.b64 _d675,_d677;atom.relaxed.gpu.global.and.b64 _d673,[_d674],_d675;mov.b32 _r1952,_r87;mov.pred _p747,_p751;
+bra.uni _L207;_L230: setp.ne.b32 _p341,_r1855,0;not.pred _p342,_p341;@_p342 bra _L261;bra.uni _L262;_L261: fence.acq_rel.gpu;bra.uni _L263;_L256: fence.acq_rel.sys;_L257: shr.u32 _r1209,_r1206,8;
+prmt.b32 _r1210,_r131,0,0x123U;shr.u32 _r1211,_r1210,8;cvt.u64.u32 _d689,_r1211;shl.b64 _d690,_d689,32;cvt.u64.u32 _d691,_r1209;or.b64 _d688,_d690,_d691;st.mmio.relaxed.sys.global.u64 [_d79],_d688;
+_L254: shl.b64 _d694,_d1047,3;not.b64 _d695,_d694;or.b64 _d693,_d61,_d695;atom.release.gpu.global.add.u64 _d692,[_d1052],_d693;mov.b16 _s25,1;mov.pred _p747,-1;mov.b32 _r1952,_r87;mov.b16 _s26,_s25;
+bra.uni _L207;_L232: fence.acq_rel.sys;_L233: setp.ne.b64 _p337,_d523,_d74;@_p337 bra _L263;mov.b32 _r897,-1;shr.u32 _r898,_r897,_r1852;cvt.u64.u32 _d528,_r898;shl.b64 _d529,_d528,_r1853;
+shr.u64 _d534,_d529,32;and.b32 _r899,_r1953,_r1856;shr.u32 _r900,_r899,5;mul.wide.u32 _d530,_r900,8;add.s64 _d526,_d77,_d530;and.b64 _d527,_d529,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d525,[_d526],_d527;setp.eq.b64 _p338,_d534,0;or.pred _p339,_p729,_p338;@_p339 bra _L264;and.b32 _r901,_r1854,_r1856;shr.u32 _r902,_r901,5;mul.wide.u32 _d531,_r902,8;
+add.s64 _d533,_d77,_d531;atom.relaxed.gpu.global.xor.b64 _d532,[_d533],_d534;_L264: { .reg .b32 tmp; mov.b64 {tmp,_r904},_d74; }and.b32 _r905,_r904,65535;prmt.b32 _r903,_r905,0,0x123U;
+st.relaxed.sys.global.u32 [_d78],_r903;setp.eq.b64 _p340,_d79,0;@_p340 bra _L265;@_p336 bra _L266;bra.uni _L267;_L266: fence.acq_rel.gpu;bra.uni _L268;_L237: and.b32 _r1020,_r132,1;
+setp.ne.b32 _p374,_r1020,0;not.pred _p375,_p374;@_p375 bra _L269;bra.uni _L270;_L269: fence.acq_rel.gpu;bra.uni _L271;_L239: fence.acq_rel.sys;_L240: setp.ne.b64 _p370,_d580,_d70;@_p370 bra _L271;
+mov.b64 _d585,4294967295;shl.b64 _d586,_d585,_r1859;shr.u64 _d591,_d586,32;and.b32 _r1009,_r1953,_r1856;shr.u32 _r1010,_r1009,5;mul.wide.u32 _d587,_r1010,8;add.s64 _d583,_d77,_d587;
+and.b64 _d584,_d586,4294967295;atom.relaxed.gpu.global.xor.b64 _d582,[_d583],_d584;setp.eq.b64 _p371,_d591,0;or.pred _p372,_p730,_p371;@_p372 bra _L272;and.b32 _r1011,_r1860,_r1856;
+shr.u32 _r1012,_r1011,5;mul.wide.u32 _d588,_r1012,8;add.s64 _d590,_d77,_d588;atom.relaxed.gpu.global.xor.b64 _d589,[_d590],_d591;_L272: { .reg .b32 tmp; mov.b64 {tmp,_r1014},_d70; }
+and.b32 _r1015,_r1014,65535;prmt.b32 _r1013,_r1015,0,0x123U;st.relaxed.sys.global.u32 [_d78],_r1013;setp.eq.b64 _p373,_d79,0;@_p373 bra _L273;@_p369 bra _L274;bra.uni _L275;_L274: fence.acq_rel.gpu;
+bra.uni _L276;_L262: fence.acq_rel.sys;_L263: mov.b32 _r910,-1;shr.u32 _r911,_r910,_r1852;cvt.u64.u32 _d547,_r911;shl.b64 _d75,_d547,_r1853;shr.u64 _d548,_d75,32;and.b32 _r912,_r1953,_r1856;
+shr.u32 _r913,_r912,5;mul.wide.u32 _d549,_r913,8;add.s64 _d545,_d77,_d549;and.b64 _d546,_d75,4294967295;atom.relaxed.gpu.global.xor.b64 _d544,[_d545],_d546;setp.eq.b64 _p343,_d548,0;
+or.pred _p344,_p729,_p343;and.b32 _r914,_r1854,_r1856;shr.u32 _r915,_r914,5;mul.wide.u32 _d550,_r915,8;add.s64 _d558,_d77,_d550;mov.b32 _r1950,0;@_p344 bra _L277;
+atom.relaxed.gpu.global.xor.b64 _d551,[_d558],_d548;{ .reg .b32 tmp; mov.b64 {tmp,_r1950},_d551; }_L277: shr.u64 _d552,_d544,32;and.b64 _d553,_d552,_d75;setp.ne.b64 _p345,_d553,0;@_p345 bra _L278;
+bra.uni _L279;_L278: shl.b64 _d554,_d553,32;not.b64 _d556,_d554;atom.relaxed.gpu.global.and.b64 _d555,[_d545],_d556;_L279: cvt.u32.u64 _r916,_d548;and.b32 _r119,_r1950,_r916;setp.eq.b32 _p346,_r119,0;
+@_p346 bra _L280;cvt.u64.u32 _d560,_r119;shl.b64 _d561,_d560,32;not.b64 _d559,_d561;atom.relaxed.gpu.global.and.b64 _d557,[_d558],_d559;_L280: cvt.u32.u64 _r118,_d553;or.b32 _r917,_r119,_r118;
+or.b32 _r918,_r917,_r807;setp.ne.b32 _p751,_r918,0;bra.uni _L228;_L270: fence.acq_rel.sys;_L271: mov.b64 _d604,4294967295;shl.b64 _d71,_d604,_r1859;shr.u64 _d605,_d71,32;and.b32 _r1021,_r1953,_r1856;
+shr.u32 _r1022,_r1021,5;mul.wide.u32 _d606,_r1022,8;add.s64 _d602,_d77,_d606;and.b64 _d603,_d71,4294967295;atom.relaxed.gpu.global.xor.b64 _d601,[_d602],_d603;setp.eq.b64 _p376,_d605,0;
+or.pred _p377,_p730,_p376;and.b32 _r1023,_r1860,_r1856;shr.u32 _r1024,_r1023,5;mul.wide.u32 _d607,_r1024,8;add.s64 _d615,_d77,_d607;mov.b32 _r1947,0;@_p377 bra _L281;
+atom.relaxed.gpu.global.xor.b64 _d608,[_d615],_d605;{ .reg .b32 tmp; mov.b64 {tmp,_r1947},_d608; }_L281: shr.u64 _d609,_d601,32;and.b64 _d610,_d609,_d71;setp.ne.b64 _p378,_d610,0;@_p378 bra _L282;
+bra.uni _L283;_L282: shl.b64 _d611,_d610,32;not.b64 _d613,_d611;atom.relaxed.gpu.global.and.b64 _d612,[_d602],_d613;_L283: cvt.u32.u64 _r1025,_d605;and.b32 _r111,_r1947,_r1025;
+setp.eq.b32 _p379,_r111,0;@_p379 bra _L284;cvt.u64.u32 _d617,_r111;shl.b64 _d618,_d617,32;not.b64 _d616,_d618;atom.relaxed.gpu.global.and.b64 _d614,[_d615],_d616;_L284: cvt.u32.u64 _r110,_d610;
+or.b32 _r1026,_r111,_r110;or.b32 _r1027,_r1026,_r921;setp.ne.b32 _p751,_r1027,0;bra.uni _L235;_L267: fence.acq_rel.sys;_L268: shr.u32 _r906,_r903,8;prmt.b32 _r907,_r131,0,0x123U;shr.u32 _r908,_r907,8;
+cvt.u64.u32 _d536,_r908;shl.b64 _d537,_d536,32;cvt.u64.u32 _d538,_r906;or.b64 _d535,_d537,_d538;st.mmio.relaxed.sys.global.u64 [_d79],_d535;_L265: shl.b64 _d541,_d73,3;not.b64 _d542,_d541;
+mov.u32 _r909,%%lanemask_lt; shr.u32 _r909,_r909,31;cvt.u64.u32 _d543,_r909;or.b64 _d540,_d543,_d542;atom.release.gpu.global.add.u64 _d539,[_d1052],_d540;_L228: add.s32 _r919,_r112,_r85;
+add.s32 _r1952,_r919,_r1953;mov.pred _p747,-1;bra.uni _L207;_L275: fence.acq_rel.sys;_L276: shr.u32 _r1016,_r1013,8;prmt.b32 _r1017,_r131,0,0x123U;shr.u32 _r1018,_r1017,8;cvt.u64.u32 _d593,_r1018;
+shl.b64 _d594,_d593,32;cvt.u64.u32 _d595,_r1016;or.b64 _d592,_d594,_d595;st.mmio.relaxed.sys.global.u64 [_d79],_d592;_L273: shl.b64 _d598,_d69,3;not.b64 _d599,_d598;
+mov.u32 _r1019,%%lanemask_lt; shr.u32 _r1019,_r1019,31;cvt.u64.u32 _d600,_r1019;or.b64 _d597,_d600,_d599;atom.release.gpu.global.add.u64 _d596,[_d1052],_d597;_L235: add.s32 _r1028,_r103,_r85;
+add.s32 _r1952,_r1028,_r1953;mov.pred _p747,-1;_L207: mov.b32 _r1982,0;add.s64 _d1043,_d1052,536;@_p747 bra _L285;popc.b32 _r1214,_r1951;mul.lo.s32 _r120,_r1214,_r85;mov.u32 _r1212,%%lanemask_lt;
+and.b32 _r121,_r1212,_r1951;popc.b32 _r1215,_r121;mul.lo.s32 _r122,_r1215,_r85;add.s32 _r124,_r1953,_r122;add.s32 _r1952,_r124,_r85;not.b32 _r123,_r122;shl.b32 _r125,_r124,8;neg.s32 _r126,_r1940;
+mov.b32 _r1213,0;mov.pred _p751,0;mov.pred _p748,_p751;mov.b32 _r127,_r1213;bra.uni _L286;_L287: bar.warp.sync _r1951;@_p412 bra _L288;_L289: add.s32 _r127,_r129,_r127;setp.eq.b32 _p555,_r127,_r120;
+@_p555 bra _L290;_L286: .pragma "nounroll";sub.s32 _r1216,_r120,_r127;min.u32 _r128,_r130,_r1216;min.u32 _r129,_r128,32;setp.eq.b32 _p412,_r121,0;mov.b32 _r1954,_r1213;@_p412 bra _L291;bra.uni _L292;
+_L291: setp.lt.u64 _p413,_d1070,4294967296;cvt.u32.u64 _r1217,_d1070;sub.s32 _r1218,_r1953,_r130;add.s32 _r1219,_r1218,_r127;add.s32 _r134,_r1219,_r129;sub.s32 _r1220,_r1217,_r134;
+setp.gt.s32 _p414,_r1220,-1;and.pred _p415,_p413,_p414;mov.b32 _r1954,_r1213;@_p415 bra _L292;mov.b32 _r1956,0;mov.b64 _d1071,100000;_L293: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d696,[_d1052];
+cvt.u32.u64 _r1221,_d696;shr.u32 _r1222,_r1221,3;setp.ne.b32 _p416,_r1222,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1223},_d696; }sub.s32 _r1224,_r1223,_r1222;and.b32 _r1225,_r1224,31;
+setp.eq.b32 _p417,_r1225,0;selp.b32 _r1226,-31,0,_p417;selp.b32 _r1227,_r1226,0,_p416;add.s32 _r1228,_r134,_r1222;sub.s32 _r1229,_r1223,_r1228;add.s32 _r1230,_r1229,_r1227;setp.gt.s32 _p418,_r1230,-1;
+mov.b32 _r1969,26;@_p418 bra _L294;ld.b64 _d80,[_d1052+136];ld.v2.b64 {_d81,_d82},[_d1052+144];ld.v4.b32 {_r135,_r136,_r137,_r1231},[_d1052+160];mov.b64 _d698,2;
+atom.release.gpu.global.or.b64 _d697,[_d1052],_d698;and.b64 _d699,_d697,2;setp.ne.b64 _p419,_d699,0;@_p419 bra _L294;and.b64 _d700,_d697,1;setp.ne.b64 _p420,_d700,0;not.pred _p421,_p420;
+@_p421 bra _L295;mov.u64 _d1072,%%globaltimer;ld.relaxed.gpu.global.u64 _d701,[_d1052];and.b64 _d702,_d701,1;setp.ne.b64 _p422,_d702,0;not.pred _p423,_p422;@_p423 bra _L295;bra.uni _L296;_L295:
+mov.b64 _d714,3;atom.acquire.gpu.global.xor.b64 _d713,[_d1052],_d714;{ .reg .b32 tmp; mov.b64 {tmp,_r138},_d713; }cvt.u32.u64 _r1234,_d713;shr.u32 _r1235,_r1234,3;sub.s32 _r139,_r138,_r1235;
+shr.u64 _d715,_d713,2;and.b64 _d716,_d715,1;setp.ne.b64 _p434,_d716,0;setp.eq.b32 _p435,_r1235,0;or.pred _p436,_p434,_p435;mov.b32 _r1962,_r139;@_p436 bra _L297;bra.uni _L298;_L297:
+setp.eq.b32 _p467,_r1962,_r139;@_p467 bra _L299;and.b32 _r159,_r137,1;setp.eq.b32 _p468,_r159,0;@_p468 bra _L300;bra.uni _L301;_L300: fence.acq_rel.gpu;bra.uni _L302;_L303: setp.eq.b32 _p465,_r1959,0;
+@_p465 bra _L297;add.s32 _r1962,_r1959,_r1962;sub.s32 _r1960,_r1962,_r138;_L304: setp.lt.s32 _p466,_r1960,0;@_p466 bra _L298;bra.uni _L297;_L298: .pragma "nounroll";add.s32 _r141,_r135,-1;
+and.b32 _r1236,_r1962,_r141;shr.u32 _r1237,_r1236,5;mul.wide.u32 _d733,_r1237,8;add.s64 _d718,_d80,_d733;ld.relaxed.gpu.global.u64 _d717,[_d718];add.s32 _r1238,_r1962,32;and.b32 _r1239,_r1238,_r141;
+shr.u32 _r1240,_r1239,5;mul.wide.u32 _d734,_r1240,8;add.s64 _d720,_d80,_d734;ld.relaxed.gpu.global.u64 _d719,[_d720];add.s32 _r1241,_r1962,64;and.b32 _r1242,_r1241,_r141;shr.u32 _r1243,_r1242,5;
+mul.wide.u32 _d735,_r1243,8;add.s64 _d722,_d80,_d735;ld.relaxed.gpu.global.u64 _d721,[_d722];add.s32 _r1244,_r1962,96;and.b32 _r1245,_r1244,_r141;shr.u32 _r1246,_r1245,5;mul.wide.u32 _d736,_r1246,8;
+add.s64 _d724,_d80,_d736;ld.relaxed.gpu.global.u64 _d723,[_d724];add.s32 _r1247,_r1962,128;and.b32 _r1248,_r1247,_r141;shr.u32 _r1249,_r1248,5;mul.wide.u32 _d737,_r1249,8;add.s64 _d726,_d80,_d737;
+ld.relaxed.gpu.global.u64 _d725,[_d726];add.s32 _r1250,_r1962,160;and.b32 _r1251,_r1250,_r141;shr.u32 _r1252,_r1251,5;mul.wide.u32 _d738,_r1252,8;add.s64 _d728,_d80,_d738;
+ld.relaxed.gpu.global.u64 _d727,[_d728];add.s32 _r1253,_r1962,192;and.b32 _r1254,_r1253,_r141;shr.u32 _r1255,_r1254,5;mul.wide.u32 _d739,_r1255,8;add.s64 _d730,_d80,_d739;
+ld.relaxed.gpu.global.u64 _d729,[_d730];add.s32 _r1256,_r1962,224;and.b32 _r1257,_r1256,_r141;shr.u32 _r1258,_r1257,5;mul.wide.u32 _d740,_r1258,8;add.s64 _d732,_d80,_d740;
+ld.relaxed.gpu.global.u64 _d731,[_d732];cvt.u32.u64 _r1259,_d717;max.u32 _r149,_r135,32;and.b32 _r1260,_r1962,_r149;setp.ne.b32 _p437,_r1260,0;selp.b32 _r1261,-1,0,_p437;xor.b32 _r1262,_r1259,_r1261;
+and.b32 _r1263,_r1962,31;shr.u32 _r1264,_r1262,_r1263;not.b32 _r150,_r1264;setp.eq.b32 _p438,_r150,0;mov.b32 _r1958,32;@_p438 bra _L305;add.s32 _r1265,_r150,-1;not.b32 _r1266,_r150;
+and.b32 _r1267,_r1266,_r1265;popc.b32 _r1958,_r1267;_L305: and.b32 _r148,_r1962,-32;add.s32 _r1962,_r1958,_r1962;sub.s32 _r1268,_r1962,_r148;add.s32 _r1269,_r1268,-32;setp.lt.s32 _p439,_r1269,0;
+@_p439 bra _L306;cvt.u32.u64 _r1270,_d719;and.b32 _r1271,_r1962,_r149;setp.ne.b32 _p440,_r1271,0;selp.b32 _r1272,-1,0,_p440;xor.b32 _r1273,_r1270,_r1272;and.b32 _r1274,_r1962,31;
+shr.u32 _r1275,_r1273,_r1274;not.b32 _r152,_r1275;setp.eq.b32 _p441,_r152,0;mov.b32 _r1961,32;@_p441 bra _L307;add.s32 _r1276,_r152,-1;not.b32 _r1277,_r152;and.b32 _r1278,_r1277,_r1276;
+popc.b32 _r1961,_r1278;_L307: add.s32 _r1962,_r1961,_r1962;_L306: sub.s32 _r1279,_r1962,_r148;add.s32 _r1280,_r1279,-64;setp.lt.s32 _p442,_r1280,0;@_p442 bra _L308;cvt.u32.u64 _r142,_d721;
+and.b32 _r1281,_r1962,_r149;setp.ne.b32 _p443,_r1281,0;selp.b32 _r1282,-1,0,_p443;xor.b32 _r1283,_r142,_r1282;and.b32 _r1284,_r1962,31;shr.u32 _r1285,_r1283,_r1284;not.b32 _r153,_r1285;
+setp.eq.b32 _p444,_r153,0;mov.b32 _r1963,32;@_p444 bra _L309;add.s32 _r1286,_r153,-1;not.b32 _r1287,_r153;and.b32 _r1288,_r1287,_r1286;popc.b32 _r1963,_r1288;_L309: add.s32 _r1962,_r1963,_r1962;_L308:
+sub.s32 _r1289,_r1962,_r148;add.s32 _r1290,_r1289,-96;setp.lt.s32 _p445,_r1290,0;@_p445 bra _L310;cvt.u32.u64 _r143,_d723;and.b32 _r1291,_r1962,_r149;setp.ne.b32 _p446,_r1291,0;
+selp.b32 _r1292,-1,0,_p446;xor.b32 _r1293,_r143,_r1292;and.b32 _r1294,_r1962,31;shr.u32 _r1295,_r1293,_r1294;not.b32 _r154,_r1295;setp.eq.b32 _p447,_r154,0;mov.b32 _r1964,32;@_p447 bra _L311;
+add.s32 _r1296,_r154,-1;not.b32 _r1297,_r154;and.b32 _r1298,_r1297,_r1296;popc.b32 _r1964,_r1298;_L311: add.s32 _r1962,_r1964,_r1962;_L310: sub.s32 _r1299,_r1962,_r148;add.s32 _r1300,_r1299,-128;
+setp.lt.s32 _p448,_r1300,0;@_p448 bra _L312;cvt.u32.u64 _r144,_d725;and.b32 _r1301,_r1962,_r149;setp.ne.b32 _p449,_r1301,0;selp.b32 _r1302,-1,0,_p449;xor.b32 _r1303,_r144,_r1302;
+and.b32 _r1304,_r1962,31;shr.u32 _r1305,_r1303,_r1304;not.b32 _r155,_r1305;setp.eq.b32 _p450,_r155,0;mov.b32 _r1965,32;@_p450 bra _L313;add.s32 _r1306,_r155,-1;not.b32 _r1307,_r155;
+and.b32 _r1308,_r1307,_r1306;popc.b32 _r1965,_r1308;_L313: add.s32 _r1962,_r1965,_r1962;_L312: sub.s32 _r1309,_r1962,_r148;add.s32 _r1310,_r1309,-160;setp.lt.s32 _p451,_r1310,0;@_p451 bra _L314;
+cvt.u32.u64 _r145,_d727;and.b32 _r1311,_r1962,_r149;setp.ne.b32 _p452,_r1311,0;selp.b32 _r1312,-1,0,_p452;xor.b32 _r1313,_r145,_r1312;and.b32 _r1314,_r1962,31;shr.u32 _r1315,_r1313,_r1314;
+not.b32 _r156,_r1315;setp.eq.b32 _p453,_r156,0;mov.b32 _r1966,32;@_p453 bra _L315;add.s32 _r1316,_r156,-1;not.b32 _r1317,_r156;and.b32 _r1318,_r1317,_r1316;popc.b32 _r1966,_r1318;_L315:
+add.s32 _r1962,_r1966,_r1962;_L314: sub.s32 _r1319,_r1962,_r148;add.s32 _r1320,_r1319,-192;setp.lt.s32 _p454,_r1320,0;@_p454 bra _L316;cvt.u32.u64 _r146,_d729;and.b32 _r1321,_r1962,_r149;
+setp.ne.b32 _p455,_r1321,0;selp.b32 _r1322,-1,0,_p455;xor.b32 _r1323,_r146,_r1322;and.b32 _r1324,_r1962,31;shr.u32 _r1325,_r1323,_r1324;not.b32 _r157,_r1325;setp.eq.b32 _p456,_r157,0;
+mov.b32 _r1967,32;@_p456 bra _L317;add.s32 _r1326,_r157,-1;not.b32 _r1327,_r157;and.b32 _r1328,_r1327,_r1326;popc.b32 _r1967,_r1328;_L317: add.s32 _r1962,_r1967,_r1962;_L316:
+sub.s32 _r1329,_r1962,_r148;add.s32 _r1330,_r1329,-224;setp.lt.s32 _p457,_r1330,0;@_p457 bra _L318;cvt.u32.u64 _r147,_d731;and.b32 _r1331,_r1962,_r149;setp.ne.b32 _p458,_r1331,0;
+selp.b32 _r1332,-1,0,_p458;xor.b32 _r1333,_r147,_r1332;and.b32 _r1334,_r1962,31;shr.u32 _r1335,_r1333,_r1334;not.b32 _r158,_r1335;setp.eq.b32 _p459,_r158,0;mov.b32 _r1968,32;@_p459 bra _L319;
+add.s32 _r1336,_r158,-1;not.b32 _r1337,_r158;and.b32 _r1338,_r1337,_r1336;popc.b32 _r1968,_r1338;_L319: add.s32 _r1962,_r1968,_r1962;_L318: add.s32 _r1339,_r148,256;setp.ne.b32 _p460,_r1962,_r1339;
+sub.s32 _r1960,_r1962,_r138;setp.lt.s32 _p461,_r1960,0;and.pred _p462,_p460,_p461;@_p462 bra _L320;bra.uni _L304;_L320: and.b32 _r1340,_r1962,31;or.b32 _r1341,_r1340,32;mov.b64 _d744,1;
+shl.b64 _d743,_d744,_r1341;and.b32 _r1342,_r1962,_r141;shr.u32 _r1343,_r1342,5;mul.wide.u32 _d745,_r1343,8;add.s64 _d742,_d80,_d745;atom.relaxed.gpu.global.or.b64 _d741,[_d742],_d743;
+and.b32 _r1344,_r1962,_r149;setp.ne.b32 _p463,_r1344,0;cvt.u32.u64 _r1345,_d741;selp.b32 _r1346,-1,0,_p463;xor.b32 _r1347,_r1345,_r1346;shr.u32 _r1348,_r1347,_r1340;not.b32 _r151,_r1348;
+setp.eq.b32 _p464,_r151,0;mov.b32 _r1959,32;@_p464 bra _L303;add.s32 _r1349,_r151,-1;not.b32 _r1350,_r151;and.b32 _r1351,_r1350,_r1349;popc.b32 _r1959,_r1351;bra.uni _L303;_L296: mov.b32 _r1957,0;
+bra.uni _L321;_L322: ld.relaxed.gpu.global.u64 _d708,[_d1052];and.b64 _d709,_d708,1;setp.ne.b64 _p427,_d709,0;not.pred _p428,_p427;@_p428 bra _L295;_L321: .pragma "nounroll";
+mov.u64 _d83,%%globaltimer;sub.s64 _d84,_d83,_d1072;ld.b64 _d703,[_d1052+192];ld.b64 _d704,[_d703];shr.u64 _d705,_d704,3;setp.le.u64 _p424,_d84,_d705;@_p424 bra _L323;add.s32 _r1957,_r1957,1;
+setp.eq.b32 _p425,_r1957,8;mov.b64 _d1072,_d83;@_p425 bra _L324;_L323: setp.gt.u64 _p426,_d84,32000;@_p426 bra _L325;bra.uni _L322;_L325: shr.u64 _d706,_d84,7;min.u64 _d707,_d706,4000;
+cvt.u32.u64 _r1232,_d707;nanosleep.u32 _r1232;bra.uni _L322;_L301: fence.acq_rel.sys;_L302: and.b32 _r1353,_r1962,65535;prmt.b32 _r1352,_r1353,0,0x123U;st.relaxed.sys.global.u32 [_d81],_r1352;
+setp.eq.b64 _p469,_d82,0;@_p469 bra _L299;@_p468 bra _L326;bra.uni _L327;_L326: fence.acq_rel.gpu;bra.uni _L328;_L327: fence.acq_rel.sys;_L328: shr.u32 _r1354,_r1352,8;prmt.b32 _r1355,_r136,0,0x123U;
+shr.u32 _r1356,_r1355,8;cvt.u64.u32 _d747,_r1356;shl.b64 _d748,_d747,32;cvt.u64.u32 _d749,_r1354;or.b64 _d746,_d748,_d749;st.mmio.relaxed.sys.global.u64 [_d82],_d746;_L299: sub.s32 _r1358,_r1962,_r139;
+mul.wide.u32 _d752,_r1358,8;not.b64 _d753,_d752;mov.u32 _r1357,%%lanemask_lt; shr.u32 _r1357,_r1357,31;cvt.u64.u32 _d754,_r1357;or.b64 _d751,_d754,_d753;
+atom.release.gpu.global.add.u64 _d750,[_d1052],_d751;_L294: mov.u64 _d755,%%globaltimer;ld.b64 _d87,[_d1052+192];mov.pred _p749,0;_L329: .pragma "nounroll";setp.ne.b32 _p470,_r1969,26;
+mov.b32 _r1972,_r1969;@_p470 bra _L330;ld.acquire.gpu.global.u64 _d1076,[_d52];setp.gt.u64 _p471,_d1076,4294967295;cvt.u32.u64 _r1359,_d1076;sub.s32 _r1970,_r1359,_r134;setp.gt.s32 _p472,_r1970,-1;
+or.pred _p473,_p471,_p472;@_p473 bra _L331;ld.b32 _r1360,[_d1052+168];and.b32 _r160,_r1360,1;setp.eq.b32 _p474,_r160,0;@_p474 bra _L332;bra.uni _L333;_L332: ld.b64 _d88,[_d1052+176];
+add.s64 _d756,_d88,60;ld.acquire.sys.global.u32 _r1364,[_d756];prmt.b32 _r161,_r1364,0,0x123U;and.b32 _r1365,_r161,240;setp.ne.b32 _p477,_r1365,208;@_p477 bra _L334;add.s64 _d761,_d88,52;
+ld.relaxed.sys.global.u32 _r1367,[_d761];ld.b64 _d89,[_d1052+264];setp.eq.b64 _p479,_d89,0;@_p479 bra _L335;ld.acquire.sys.global.u32 _r1369,[_d89];setp.ne.b32 _p480,_r1369,0;
+mov.b64 _d1074,34359738368;@_p480 bra _L336;_L335: shr.u32 _r1368,_r1367,24;cvt.u16.u32 _s3,_r1368;add.s16 _s18,_s3,-18;setp.lt.u16 _p481,_s18,2;@_p481 bra _L337;mov.b64 _d1074,34359738368;
+setp.eq.b16 _p482,_s3,240;@_p482 bra _L336;setp.ne.b16 _p483,_s3,21;@_p483 bra _L338;bra.uni _L336;_L338: mov.b64 _d1074,30064771072;bra.uni _L336;_L333: ld.relaxed.gpu.global.u32 _r1361,[_d1043];
+setp.eq.b32 _p475,_r1361,0;@_p475 bra _L339;bra.uni _L340;_L339: mov.b32 _r1363,1;atom.relaxed.gpu.global.or.b32 _r1362,[_d1043],_r1363;setp.eq.b32 _p476,_r1362,0;@_p476 bra _L332;bra.uni _L340;_L334:
+add.s32 _r1366,_r161,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s15},_r1366; }cvt.u16.u64 _s16,_d1076;setp.eq.b16 _p478,_s15,_s16;@_p478 bra _L341;sub.s16 _s17,_s15,_s16;cvt.u64.u16 _d757,_s17;
+add.s64 _d758,_d1076,_d757;and.b64 _d760,_d758,4294967295;atom.release.gpu.global.cas.b64 _d759,[_d52],_d1076,_d760;bra.uni _L341;_L337: mov.b64 _d1074,38654705664;_L336:
+ld.relaxed.gpu.global.u64 _d1075,[_d52];_L342: .pragma "nounroll";setp.gt.u64 _p484,_d1075,4294967295;@_p484 bra _L341;or.b64 _d762,_d1075,_d1074;
+atom.release.gpu.global.cas.b64 _d90,[_d52],_d1075,_d762;setp.eq.b64 _p485,_d90,_d1075;mov.b64 _d1075,_d90;@_p485 bra _L341;bra.uni _L342;_L341: @_p474 bra _L340;mov.b32 _r1370,0;
+st.relaxed.gpu.global.u32 [_d1043],_r1370;_L340: ld.acquire.gpu.global.u64 _d1076,[_d52];cvt.u32.u64 _r1371,_d1076;sub.s32 _r1970,_r1371,_r134;_L331: setp.lt.u64 _p486,_d1076,4294967296;
+setp.lt.s32 _p487,_r1970,0;mov.b32 _r1972,26;and.pred _p488,_p486,_p487;@_p488 bra _L330;{ .reg .b32 tmp; mov.b64 {tmp,_r1372},_d1076; }setp.gt.u64 _p489,_d1076,111669149695;
+selp.b32 _r162,24,_r1372,_p489;mov.b32 _r1971,7;setp.eq.b32 _p490,_r162,10;@_p490 bra _L343;setp.eq.b32 _p491,_r162,6;@_p491 bra _L343;setp.ne.b32 _p492,_r162,0;@_p492 bra _L344;mov.b32 _r1971,26;
+bra.uni _L343;_L344: mov.b32 _r1971,_r162;_L343: setp.eq.b32 _p493,_r1971,26;selp.b32 _r1972,0,_r1971,_p493;_L330: setp.ne.b32 _p494,_r1972,26;or.pred _p495,_p749,_p494;selp.b32 _r1973,_r1972,6,_p494;
+@_p495 bra _L345;mov.u64 _d763,%%globaltimer;sub.s64 _d91,_d763,_d755;min.u64 _d764,_d1071,3000;setp.gt.u64 _p496,_d764,_d91;@_p496 bra _L346;shr.u64 _d765,_d763,17;cvt.u32.u64 _r1373,_d765;
+or.b32 _r1377,_r1373,1;add.s64 _d766,_d87,32;ld.relaxed.gpu.global.u32 _r1376,[_d766];sub.s32 _r1374,_r1376,_r1377;setp.lt.u32 _p497,_r1374,3;@_p497 bra _L346;setp.ne.b32 _p498,_r1376,0;
+@_p498 bra _L347;bra.uni _L348;_L347: atom.relaxed.gpu.global.cas.b32 _r1375,[_d766],_r1376,_r1377;setp.eq.b32 _p499,_r1375,_r1376;@_p499 bra _L348;bra.uni _L346;_L348: ld.b64 _d92,[_d87+24];
+setp.eq.b64 _p500,_d92,0;mov.pred _p750,0;@_p500 bra _L349;ld.relaxed.sys.global.u32 _r1378,[_d92];setp.ne.b32 _p750,_r1378,0;_L349: setp.eq.b32 _p501,_r1376,0;xor.pred _p502,_p501,_p750;
+not.pred _p503,_p502;@_p503 bra _L350;selp.b32 _r1379,0,_r1377,_p750;st.relaxed.gpu.global.u32 [_d766],_r1379;_L350: mov.b32 _r1973,10;@_p750 bra _L345;_L346: setp.ge.u64 _p749,_d91,_d1071;
+setp.lt.u64 _p504,_d91,32001;@_p504 bra _L329;shr.u64 _d767,_d91,7;min.u64 _d768,_d767,4000;cvt.u32.u64 _r1380,_d768;nanosleep.u32 _r1380;bra.uni _L329;_L345: mov.u64 _d769,%%globaltimer;
+sub.s64 _d771,_d769,_d755;setp.lt.u64 _p506,_d771,50000;@_p506 bra _L351;atom.relaxed.gpu.global.add.u64 _d770,[_d56],_d771;_L351: setp.gt.u32 _p505,_r1973,25;selp.b32 _r1977,24,_r1973,_p505;
+setp.eq.b32 _p507,_r1977,0;mov.b32 _r1954,0;@_p507 bra _L352;ld.b64 _d772,[_d1052+184];setp.eq.b64 _p508,_d772,0;mov.b32 _r1975,0;mov.b32 _r1974,_r1975;@_p508 bra _L353;
+ld.relaxed.sys.global.u32 _r1974,[_d772];_L353: ld.b64 _d773,[_d1052+192];ld.b64 _d774,[_d773+8];setp.eq.b64 _p509,_d774,0;@_p509 bra _L354;ld.relaxed.sys.global.u32 _r1381,[_d774];
+shl.b32 _r1382,_r1381,4;and.b32 _r1975,_r1382,65520;_L354: ld.acquire.gpu.global.u64 _d775,[_d52];cvt.u32.u64 _r1383,_d775;add.s32 _r1384,_r1974,_r1383;shl.b32 _r1385,_r1384,17;
+or.b32 _r1386,_r1385,_r1975;or.b32 _r1976,_r1386,65536;xor.b32 _r1387,_r1976,_r1956;setp.gt.u32 _p510,_r1387,65535;@_p510 bra _L355;setp.gt.u32 _p511,_r1387,15;or.pred _p512,_p509,_p511;
+and.b32 _r1388,_r1956,15;selp.b32 _r1389,1,0,_p512;add.s32 _r1390,_r1388,_r1389;or.b32 _r1976,_r1390,_r1976;_L355: shr.u32 _r1391,_r1976,3;and.b32 _r1392,_r1391,1;setp.ne.b32 _p513,_r1392,0;
+setp.ne.b32 _p514,_r1977,6;or.pred _p515,_p514,_p513;ld.b64 _d93,[_d1052+192];@_p515 bra _L356;ld.b64 _d776,[_d93];shr.u64 _d1071,_d776,3;mov.b32 _r1956,_r1976;bra.uni _L293;_L324:
+ld.relaxed.gpu.global.u64 _d1073,[_d52];_L357: .pragma "nounroll";shr.u64 _d85,_d1073,32;setp.ne.b64 _p429,_d85,0;@_p429 bra _L358;or.b64 _d710,_d1073,25769803776;
+atom.release.gpu.global.cas.b64 _d86,[_d52],_d1073,_d710;setp.eq.b64 _p433,_d86,_d1073;mov.b32 _r1969,6;mov.b64 _d1073,_d86;@_p433 bra _L359;bra.uni _L357;_L358: cvt.u32.u64 _r1233,_d85;
+setp.gt.u64 _p430,_d1073,111669149695;selp.b32 _r140,24,_r1233,_p430;mov.b32 _r1969,7;setp.eq.b32 _p431,_r140,6;@_p431 bra _L359;setp.eq.b32 _p432,_r140,10;@_p432 bra _L359;mov.b32 _r1969,_r140;_L359:
+mov.b64 _d712,4;atom.relaxed.gpu.global.or.b64 _d711,[_d1052],_d712;bra.uni _L294;_L288: add.s32 _r169,_r127,_r1953;and.b16 _s19,_s26,_s25;setp.ne.b16 _p538,_s19,0;setp.eq.b32 _p539,_r127,0;
+and.pred _p540,_p538,_p539;and.b32 _r1861,_r132,1;neg.s32 _r1862,_r129;setp.lt.u32 _p731,_r128,2;@_p540 bra _L360;bra.uni _L361;_L360: cvt.u64.u32 _d815,_r169;shl.b64 _d816,_d815,32;
+cvt.u64.u32 _d97,_r129;mad.lo.s64 _d98,_d97,4294967304,_d816;or.b64 _d818,_d98,1;atom.relaxed.gpu.global.cas.b64 _d817,[_d1052],_d98,_d818;setp.eq.b32 _p543,_r1861,0;@_p543 bra _L362;bra.uni _L363;
+_L362: fence.acq_rel.gpu;bra.uni _L364;_L361: setp.ne.b32 _p541,_r1861,0;not.pred _p542,_p541;@_p542 bra _L365;bra.uni _L366;_L365: fence.acq_rel.gpu;bra.uni _L367;_L356: ld.b64 _d777,[_d93+96];
+setp.eq.b64 _p516,_d777,0;@_p516 bra _L368;add.s64 _d778,_d93,104;mov.b32 _r1394,1;atom.relaxed.gpu.global.add.u32 _r1393,[_d778],_r1394;add.s32 _r163,_r1393,1;and.b32 _r164,_r163,15;
+shl.b32 _r1396,_r1394,_r164;add.s64 _d792,_d93,108;atom.acquire.gpu.global.or.b32 _r1395,[_d792],_r1396;and.b32 _r1397,_r1396,_r1395;setp.ne.b32 _p517,_r1397,0;@_p517 bra _L368;ld.b64 _d793,[_d93+96];
+mul.wide.u32 _d794,_r164,64;add.s64 _d779,_d793,_d794;mov.b64 _d780,0;st.relaxed.sys.global.u64 [_d779],_d780;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d781,[_d1052];shr.u64 _d786,_d781,32;
+ld.acquire.gpu.global.u64 _d782,[_d52];and.b64 _d784,_d782,4294967295;add.s64 _d783,_d779,40;st.relaxed.sys.global.u64 [_d783],_d784;add.s64 _d785,_d779,32;st.relaxed.sys.global.u64 [_d785],_d786;
+add.s64 _d787,_d779,24;st.relaxed.sys.global.u64 [_d787],_d780;add.s64 _d788,_d779,16;st.relaxed.sys.global.u64 [_d788],_d1052;shl.b32 _r1405,_r1977,16;or.b32 _r1406,_r1405,774;
+mov.u32 _r1398,%%ctaid.x;mov.u32 _r1399,%%ctaid.y;mov.u32 _r1400,%%ctaid.z;mov.u32 _r1401,%%nctaid.y;mad.lo.s32 _r1407,_r1401,_r1400,_r1399;mov.u32 _r1402,%%nctaid.x;
+mad.lo.s32 _r1408,_r1407,_r1402,_r1398;cvt.u64.u32 _d795,_r1408;shl.b64 _d796,_d795,32;cvt.u64.u32 _d797,_r1406;or.b64 _d790,_d796,_d797;add.s64 _d789,_d779,8;st.relaxed.sys.global.u64 [_d789],_d790;
+cvt.u64.u32 _d791,_r163;st.release.sys.global.u64 [_d779],_d791;not.b32 _r1404,_r1396;atom.release.gpu.global.and.b32 _r1403,[_d792],_r1404;_L368: ld.relaxed.gpu.global.u64 _d1077,[_d52];_L369:
+.pragma "nounroll";shr.u64 _d94,_d1077,32;setp.ne.b64 _p518,_d94,0;@_p518 bra _L370;cvt.u64.u32 _d799,_r1977;shl.b64 _d800,_d799,32;or.b64 _d798,_d1077,_d800;
+atom.release.gpu.global.cas.b64 _d95,[_d52],_d1077,_d798;setp.eq.b64 _p522,_d95,_d1077;mov.b64 _d1077,_d95;@_p522 bra _L371;bra.uni _L369;_L363: fence.acq_rel.sys;_L364: setp.ne.b64 _p544,_d817,_d98;
+@_p544 bra _L367;and.b32 _r1505,_r1862,31;mov.b32 _r1506,-1;shr.u32 _r1507,_r1506,_r1505;cvt.u64.u32 _d840,_r1507;and.b32 _r1508,_r1953,31;shl.b64 _d841,_d840,_r1508;shr.u64 _d846,_d841,32;
+and.b32 _r1509,_r1863,_r1953;shr.u32 _r1510,_r1509,5;mul.wide.u32 _d842,_r1510,8;add.s64 _d838,_d77,_d842;and.b64 _d839,_d841,4294967295;atom.relaxed.gpu.global.xor.b64 _d837,[_d838],_d839;
+setp.eq.b64 _p552,_d846,0;or.pred _p553,_p731,_p552;@_p553 bra _L372;add.s32 _r1511,_r1953,32;and.b32 _r1512,_r1863,_r1511;shr.u32 _r1513,_r1512,5;mul.wide.u32 _d843,_r1513,8;add.s64 _d845,_d77,_d843;
+atom.relaxed.gpu.global.xor.b64 _d844,[_d845],_d846;_L372: { .reg .b32 tmp; mov.b64 {tmp,_r1515},_d98; }and.b32 _r1516,_r1515,65535;prmt.b32 _r1514,_r1516,0,0x123U;
+st.relaxed.sys.global.u32 [_d78],_r1514;setp.eq.b64 _p554,_d79,0;@_p554 bra _L373;@_p543 bra _L374;bra.uni _L375;_L374: fence.acq_rel.gpu;bra.uni _L376;_L366: fence.acq_rel.sys;_L367:
+and.b32 _r1494,_r1862,31;mov.b32 _r1495,-1;shr.u32 _r1496,_r1495,_r1494;cvt.u64.u32 _d822,_r1496;and.b32 _r1497,_r169,31;shl.b64 _d99,_d822,_r1497;shr.u64 _d823,_d99,32;and.b32 _r1498,_r1863,_r169;
+shr.u32 _r1499,_r1498,5;mul.wide.u32 _d824,_r1499,8;add.s64 _d820,_d77,_d824;and.b64 _d821,_d99,4294967295;atom.relaxed.gpu.global.xor.b64 _d819,[_d820],_d821;setp.eq.b64 _p545,_d823,0;
+or.pred _p546,_p731,_p545;add.s32 _r1500,_r169,32;and.b32 _r1501,_r1863,_r1500;shr.u32 _r1502,_r1501,5;mul.wide.u32 _d825,_r1502,8;add.s64 _d833,_d77,_d825;mov.b32 _r1980,0;@_p546 bra _L377;
+atom.relaxed.gpu.global.xor.b64 _d826,[_d833],_d823;{ .reg .b32 tmp; mov.b64 {tmp,_r1980},_d826; }_L377: shr.u64 _d827,_d819,32;and.b64 _d828,_d827,_d99;setp.ne.b64 _p547,_d828,0;@_p547 bra _L378;
+bra.uni _L379;_L378: shl.b64 _d829,_d828,32;not.b64 _d831,_d829;atom.relaxed.gpu.global.and.b64 _d830,[_d820],_d831;_L379: cvt.u32.u64 _r1503,_d823;and.b32 _r171,_r1980,_r1503;
+setp.eq.b32 _p548,_r171,0;@_p548 bra _L380;cvt.u64.u32 _d835,_r171;shl.b64 _d836,_d835,32;not.b64 _d834,_d836;atom.relaxed.gpu.global.and.b64 _d832,[_d833],_d834;_L380: cvt.u32.u64 _r170,_d828;
+or.b32 _r1504,_r171,_r170;setp.ne.b32 _p549,_r1504,0;and.b16 _s20,_s25,1;setp.ne.b16 _p550,_s20,0;or.pred _p551,_p549,_p550;or.pred _p751,_p751,_p551;bra.uni _L289;_L370: cvt.u32.u64 _r1409,_d94;
+setp.gt.u64 _p519,_d1077,111669149695;selp.b32 _r165,24,_r1409,_p519;mov.b32 _r1977,7;setp.eq.b32 _p520,_r165,6;@_p520 bra _L371;setp.eq.b32 _p521,_r165,10;@_p521 bra _L371;mov.b32 _r1977,_r165;_L371:
+mov.b64 _d802,4;atom.relaxed.gpu.global.or.b64 _d801,[_d1052],_d802;mov.b32 _r1954,_r1977;_L352: ld.v2.b64 {_d76,_d77},[_d1052+128];ld.v2.b64 {_d78,_d79},[_d1052+144];
+ld.v4.b32 {_r130,_r131,_r132,_r1410},[_d1052+160];cvt.u64.u32 _d1070,_r134;mov.pred _p748,-1;_L292: bar.warp.sync _r1951;setp.eq.b32 _p523,_r1951,0;mov.b32 _r1955,32;@_p523 bra _L381;
+add.s32 _r1411,_r1951,-1;not.b32 _r1412,_r1951;and.b32 _r1413,_r1412,_r1411;popc.b32 _r1955,_r1413;_L381: shfl.sync.idx.b32 _r1414,_r1954,_r1955,31,_r1951;setp.gt.u32 _p524,_r1414,25;
+selp.b32 _r133,24,_r1414,_p524;setp.eq.b32 _p525,_r133,0;@_p525 bra _L382;bra.uni _L383;_L382: sub.s32 _r1415,_r122,_r127;setp.lt.u32 _p527,_r1415,_r129;add.s32 _r1863,_r130,-1;@_p527 bra _L384;
+bra.uni _L287;_L384: @_p732 bra _L287;add.s32 _r1416,_r123,_r127;add.s32 _r166,_r1416,_r129;mov.b32 _r1979,0;mov.b32 _r1978,_r125;bra.uni _L385;_L386: ld.b64 _d812,[_d1052+240];ld.b64 _d813,[_d812];
+ld.b64 _d814,[_d812+8];ld.v2.b32 {_r1482,_r1483},[_d812+16];ld.b32 _r1484,[_d812+24];setp.eq.b32 _p536,_r1484,0;selp.b32 _r1485,0,128,_p536;or.b32 _r1486,_r1485,_r168;cvt.u32.u64 _r1487,_d814;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1488},_d814; }prmt.b32 _r1479,_r1483,0,0x123U;prmt.b32 _r1480,_r1488,0,0x123U;prmt.b32 _r1481,_r1487,0,0x123U;selp.b32 _r1489,16,8,_p536;or.b32 _r1490,_r1489,_r1871;
+cvt.u32.u64 _r1491,_d813;{ .reg .b32 tmp; mov.b64 {tmp,_r1492},_d813; }or.b32 _r1493,_r1872,3;prmt.b32 _r1471,_r1490,0,0x123U;prmt.b32 _r1472,_r1493,0,0x123U;shl.b32 _r1473,_r1486,24;mov.b32 _r1474,0;
+st.global.v4.u32 [_d96],{_r1471,_r1472,_r1473,_r1474};prmt.b32 _r1475,_r1492,0,0x123U;prmt.b32 _r1476,_r1491,0,0x123U;prmt.b32 _r1477,_r1482,0,0x123U;
+st.global.v4.u32 [_d1041],{_r1475,_r1476,_r1477,_r1474};mov.b32 _r1478,134217728;st.global.v4.u32 [_d1042],{_r1478,_r1479,_r1480,_r1481};_L387: add.s32 _r1979,_r1979,1;add.s32 _r1978,_r1978,256;
+setp.ne.b32 _p537,_r85,_r1979;@_p537 bra _L385;bra.uni _L287;_L385: .pragma "nounroll";add.s32 _r167,_r126,_r1979;add.s32 _r1417,_r124,_r1979;setp.eq.b32 _p528,_r166,_r1979;selp.b32 _r168,8,0,_p528;
+and.b32 _r1418,_r1417,_r1863;mul.wide.u32 _d803,_r1418,64;add.s64 _d96,_d76,_d803;setp.eq.b32 _p529,_r167,0;and.pred _p530,_p733,_p529;and.b32 _r1871,_r1978,16776960;shl.b32 _r1872,_r131,8;
+add.s64 _d1041,_d96,16;add.s64 _d1042,_d96,32;@_p530 bra _L386;setp.eq.b32 _p531,_r167,-1;@_p531 bra _L388;setp.eq.b32 _p532,_r1979,0;ld.b32 _r1430,[_d1052+248];add.s32 _r1431,_r167,_r1430;
+add.s32 _r1432,_r1431,1;ld.b64 _d804,[_d1052+240];mul.wide.u32 _d805,_r1432,32;add.s64 _d806,_d804,_d805;ld.b64 _d807,[_d806];ld.b64 _d808,[_d806+8];ld.v2.b32 {_r1433,_r1434},[_d806+16];
+ld.b32 _r1435,[_d806+24];setp.eq.b32 _p533,_r1435,0;selp.b32 _r1436,0,128,_p533;selp.b32 _r1437,96,_r1436,_p532;or.b32 _r1438,_r1437,_r168;cvt.u32.u64 _r1439,_d808;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1440},_d808; }prmt.b32 _r1427,_r1434,0,0x123U;prmt.b32 _r1428,_r1440,0,0x123U;prmt.b32 _r1429,_r1439,0,0x123U;selp.b32 _r1441,16,8,_p533;or.b32 _r1442,_r1441,_r1871;
+cvt.u32.u64 _r1443,_d807;{ .reg .b32 tmp; mov.b64 {tmp,_r1444},_d807; }or.b32 _r1445,_r1872,3;prmt.b32 _r1419,_r1442,0,0x123U;prmt.b32 _r1420,_r1445,0,0x123U;shl.b32 _r1421,_r1438,24;mov.b32 _r1422,0;
+st.global.v4.u32 [_d96],{_r1419,_r1420,_r1421,_r1422};prmt.b32 _r1423,_r1444,0,0x123U;prmt.b32 _r1424,_r1443,0,0x123U;prmt.b32 _r1425,_r1433,0,0x123U;
+st.global.v4.u32 [_d1041],{_r1423,_r1424,_r1425,_r1422};mov.b32 _r1426,134217728;st.global.v4.u32 [_d1042],{_r1426,_r1427,_r1428,_r1429};bra.uni _L387;_L388: ld.b64 _d810,[_d1052+224];
+ld.b32 _r1461,[_d1052+232];ld.relaxed.gpu.global.u32 _r1446,[_d1039];ld.b32 _r1462,[_d1052+248];setp.eq.b32 _p534,_r1462,0;or.b32 _r1463,_r1446,_r1979;setp.ne.b32 _p535,_r1463,0;
+selp.b32 _r1464,128,0,_p534;selp.b32 _r1465,128,_r1464,_p535;or.b32 _r1466,_r1465,_r168;prmt.b32 _r1453,_r1865,0,0x123U;prmt.b32 _r1454,_r1864,0,0x123U;prmt.b32 _r1455,_r1867,0,0x123U;
+prmt.b32 _r1456,_r1866,0,0x123U;or.b32 _r1467,_r1871,17;or.b32 _r1468,_r1872,4;prmt.b32 _r1447,_r1467,0,0x123U;prmt.b32 _r1448,_r1468,0,0x123U;shl.b32 _r1449,_r1466,24;mov.b32 _r1450,0;
+st.global.v4.u32 [_d96],{_r1447,_r1448,_r1449,_r1450};prmt.b32 _r1451,_r1869,0,0x123U;prmt.b32 _r1452,_r1868,0,0x123U;st.global.v4.u32 [_d1041],{_r1451,_r1452,_r1870,_r1450};
+st.global.v4.u32 [_d1042],{_r1453,_r1454,_r1455,_r1456};add.s64 _d809,_d96,48;add.s64 _d811,_d810,_d1040;cvt.u32.u64 _r1469,_d811;prmt.b32 _r1460,_r1469,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1470},_d811; }prmt.b32 _r1459,_r1470,0,0x123U;prmt.b32 _r1458,_r1461,0,0x123U;mov.b32 _r1457,134217728;st.global.v4.u32 [_d809],{_r1457,_r1458,_r1459,_r1460};
+bra.uni _L387;_L375: fence.acq_rel.sys;_L376: shr.u32 _r1517,_r1514,8;prmt.b32 _r1518,_r131,0,0x123U;shr.u32 _r1519,_r1518,8;cvt.u64.u32 _d848,_r1519;shl.b64 _d849,_d848,32;cvt.u64.u32 _d850,_r1517;
+or.b64 _d847,_d849,_d850;st.mmio.relaxed.sys.global.u64 [_d79],_d847;_L373: shl.b64 _d853,_d97,3;not.b64 _d854,_d853;mov.u32 _r1520,%%lanemask_lt; shr.u32 _r1520,_r1520,31;cvt.u64.u32 _d855,_r1520;
+or.b64 _d852,_d855,_d854;atom.release.gpu.global.add.u64 _d851,[_d1052],_d852;bra.uni _L289;_L383: setp.lt.u32 _p526,_r122,_r127;selp.b32 _r1982,0,_r133,_p526;bra.uni _L285;_L290:
+selp.b32 _r1522,1,0,_p748;{ .reg .pred vote; setp.ne.u32 vote,_r1522,0; vote.sync.ballot.b32 _r1521,vote,_r1951; }setp.eq.b32 _p556,_r1521,0;mov.b32 _r1982,0;@_p556 bra _L285;
+ld.b32 _r1523,[_d1052+248];setp.eq.b32 _p557,_r1523,0;@_p557 bra _L285;mov.u64 _d1078,%%globaltimer;add.s64 _d861,_d1052,544;ld.relaxed.gpu.global.u32 _r1524,[_d861];setp.eq.b32 _p558,_r1524,0;
+@_p558 bra _L285;mov.b32 _r1981,0;bra.uni _L389;_L390: ld.relaxed.gpu.global.u32 _r1526,[_d861];setp.eq.b32 _p562,_r1526,0;mov.b32 _r1982,0;@_p562 bra _L285;_L389: .pragma "nounroll";
+mov.u64 _d100,%%globaltimer;sub.s64 _d101,_d100,_d1078;ld.b64 _d856,[_d1052+192];ld.b64 _d857,[_d856];shr.u64 _d858,_d857,3;setp.le.u64 _p559,_d101,_d858;@_p559 bra _L391;add.s32 _r1981,_r1981,1;
+setp.eq.b32 _p560,_r1981,8;mov.b32 _r1982,0;mov.b64 _d1078,_d100;@_p560 bra _L285;_L391: setp.gt.u64 _p561,_d101,32000;@_p561 bra _L392;bra.uni _L390;_L392: shr.u64 _d859,_d101,7;
+min.u64 _d860,_d859,4000;cvt.u32.u64 _r1525,_d860;nanosleep.u32 _r1525;bra.uni _L390;_L285: setp.ne.b32 _p752,_r1982,0;not.pred _p563,_p751;or.pred _p564,_p752,_p563;
+selp.b32 _r2019,_r1982,_r1952,_p752;@_p564 bra _L393;ld.b64 _d102,[_d1052+136];ld.v2.b64 {_d103,_d104},[_d1052+144];ld.v4.b32 {_r172,_r173,_r174,_r1527},[_d1052+160];mov.b64 _d863,2;
+atom.release.gpu.global.or.b64 _d862,[_d1052],_d863;and.b64 _d864,_d862,2;setp.ne.b64 _p565,_d864,0;mov.b32 _r1984,26;@_p565 bra _L394;and.b64 _d865,_d862,1;setp.ne.b64 _p566,_d865,0;
+not.pred _p567,_p566;@_p567 bra _L395;mov.u64 _d1079,%%globaltimer;ld.relaxed.gpu.global.u64 _d866,[_d1052];and.b64 _d867,_d866,1;setp.ne.b64 _p568,_d867,0;not.pred _p569,_p568;@_p569 bra _L395;
+bra.uni _L396;_L395: mov.b64 _d879,3;atom.acquire.gpu.global.xor.b64 _d878,[_d1052],_d879;{ .reg .b32 tmp; mov.b64 {tmp,_r175},_d878; }cvt.u32.u64 _r1530,_d878;shr.u32 _r1531,_r1530,3;
+sub.s32 _r176,_r175,_r1531;shr.u64 _d880,_d878,2;and.b64 _d881,_d880,1;setp.ne.b64 _p580,_d881,0;setp.eq.b32 _p581,_r1531,0;or.pred _p582,_p580,_p581;mov.b32 _r1989,_r176;@_p582 bra _L397;
+bra.uni _L398;_L397: setp.eq.b32 _p613,_r1989,_r176;@_p613 bra _L399;and.b32 _r196,_r174,1;setp.eq.b32 _p614,_r196,0;@_p614 bra _L400;bra.uni _L401;_L400: fence.acq_rel.gpu;bra.uni _L402;_L403:
+setp.eq.b32 _p611,_r1986,0;@_p611 bra _L397;add.s32 _r1989,_r1986,_r1989;sub.s32 _r1987,_r1989,_r175;_L404: setp.lt.s32 _p612,_r1987,0;@_p612 bra _L398;bra.uni _L397;_L398: .pragma "nounroll";
+add.s32 _r178,_r172,-1;and.b32 _r1532,_r1989,_r178;shr.u32 _r1533,_r1532,5;mul.wide.u32 _d898,_r1533,8;add.s64 _d883,_d102,_d898;ld.relaxed.gpu.global.u64 _d882,[_d883];add.s32 _r1534,_r1989,32;
+and.b32 _r1535,_r1534,_r178;shr.u32 _r1536,_r1535,5;mul.wide.u32 _d899,_r1536,8;add.s64 _d885,_d102,_d899;ld.relaxed.gpu.global.u64 _d884,[_d885];add.s32 _r1537,_r1989,64;and.b32 _r1538,_r1537,_r178;
+shr.u32 _r1539,_r1538,5;mul.wide.u32 _d900,_r1539,8;add.s64 _d887,_d102,_d900;ld.relaxed.gpu.global.u64 _d886,[_d887];add.s32 _r1540,_r1989,96;and.b32 _r1541,_r1540,_r178;shr.u32 _r1542,_r1541,5;
+mul.wide.u32 _d901,_r1542,8;add.s64 _d889,_d102,_d901;ld.relaxed.gpu.global.u64 _d888,[_d889];add.s32 _r1543,_r1989,128;and.b32 _r1544,_r1543,_r178;shr.u32 _r1545,_r1544,5;mul.wide.u32 _d902,_r1545,8;
+add.s64 _d891,_d102,_d902;ld.relaxed.gpu.global.u64 _d890,[_d891];add.s32 _r1546,_r1989,160;and.b32 _r1547,_r1546,_r178;shr.u32 _r1548,_r1547,5;mul.wide.u32 _d903,_r1548,8;add.s64 _d893,_d102,_d903;
+ld.relaxed.gpu.global.u64 _d892,[_d893];add.s32 _r1549,_r1989,192;and.b32 _r1550,_r1549,_r178;shr.u32 _r1551,_r1550,5;mul.wide.u32 _d904,_r1551,8;add.s64 _d895,_d102,_d904;
+ld.relaxed.gpu.global.u64 _d894,[_d895];add.s32 _r1552,_r1989,224;and.b32 _r1553,_r1552,_r178;shr.u32 _r1554,_r1553,5;mul.wide.u32 _d905,_r1554,8;add.s64 _d897,_d102,_d905;
+ld.relaxed.gpu.global.u64 _d896,[_d897];cvt.u32.u64 _r1555,_d882;max.u32 _r186,_r172,32;and.b32 _r1556,_r1989,_r186;setp.ne.b32 _p583,_r1556,0;selp.b32 _r1557,-1,0,_p583;xor.b32 _r1558,_r1555,_r1557;
+and.b32 _r1559,_r1989,31;shr.u32 _r1560,_r1558,_r1559;not.b32 _r187,_r1560;setp.eq.b32 _p584,_r187,0;mov.b32 _r1985,32;@_p584 bra _L405;add.s32 _r1561,_r187,-1;not.b32 _r1562,_r187;
+and.b32 _r1563,_r1562,_r1561;popc.b32 _r1985,_r1563;_L405: and.b32 _r185,_r1989,-32;add.s32 _r1989,_r1985,_r1989;sub.s32 _r1564,_r1989,_r185;add.s32 _r1565,_r1564,-32;setp.lt.s32 _p585,_r1565,0;
+@_p585 bra _L406;cvt.u32.u64 _r1566,_d884;and.b32 _r1567,_r1989,_r186;setp.ne.b32 _p586,_r1567,0;selp.b32 _r1568,-1,0,_p586;xor.b32 _r1569,_r1566,_r1568;and.b32 _r1570,_r1989,31;
+shr.u32 _r1571,_r1569,_r1570;not.b32 _r189,_r1571;setp.eq.b32 _p587,_r189,0;mov.b32 _r1988,32;@_p587 bra _L407;add.s32 _r1572,_r189,-1;not.b32 _r1573,_r189;and.b32 _r1574,_r1573,_r1572;
+popc.b32 _r1988,_r1574;_L407: add.s32 _r1989,_r1988,_r1989;_L406: sub.s32 _r1575,_r1989,_r185;add.s32 _r1576,_r1575,-64;setp.lt.s32 _p588,_r1576,0;@_p588 bra _L408;cvt.u32.u64 _r179,_d886;
+and.b32 _r1577,_r1989,_r186;setp.ne.b32 _p589,_r1577,0;selp.b32 _r1578,-1,0,_p589;xor.b32 _r1579,_r179,_r1578;and.b32 _r1580,_r1989,31;shr.u32 _r1581,_r1579,_r1580;not.b32 _r190,_r1581;
+setp.eq.b32 _p590,_r190,0;mov.b32 _r1990,32;@_p590 bra _L409;add.s32 _r1582,_r190,-1;not.b32 _r1583,_r190;and.b32 _r1584,_r1583,_r1582;popc.b32 _r1990,_r1584;_L409: add.s32 _r1989,_r1990,_r1989;_L408:
+sub.s32 _r1585,_r1989,_r185;add.s32 _r1586,_r1585,-96;setp.lt.s32 _p591,_r1586,0;@_p591 bra _L410;cvt.u32.u64 _r180,_d888;and.b32 _r1587,_r1989,_r186;setp.ne.b32 _p592,_r1587,0;
+selp.b32 _r1588,-1,0,_p592;xor.b32 _r1589,_r180,_r1588;and.b32 _r1590,_r1989,31;shr.u32 _r1591,_r1589,_r1590;not.b32 _r191,_r1591;setp.eq.b32 _p593,_r191,0;mov.b32 _r1991,32;@_p593 bra _L411;
+add.s32 _r1592,_r191,-1;not.b32 _r1593,_r191;and.b32 _r1594,_r1593,_r1592;popc.b32 _r1991,_r1594;_L411: add.s32 _r1989,_r1991,_r1989;_L410: sub.s32 _r1595,_r1989,_r185;add.s32 _r1596,_r1595,-128;
+setp.lt.s32 _p594,_r1596,0;@_p594 bra _L412;cvt.u32.u64 _r181,_d890;and.b32 _r1597,_r1989,_r186;setp.ne.b32 _p595,_r1597,0;selp.b32 _r1598,-1,0,_p595;xor.b32 _r1599,_r181,_r1598;
+and.b32 _r1600,_r1989,31;shr.u32 _r1601,_r1599,_r1600;not.b32 _r192,_r1601;setp.eq.b32 _p596,_r192,0;mov.b32 _r1992,32;@_p596 bra _L413;add.s32 _r1602,_r192,-1;not.b32 _r1603,_r192;
+and.b32 _r1604,_r1603,_r1602;popc.b32 _r1992,_r1604;_L413: add.s32 _r1989,_r1992,_r1989;_L412: sub.s32 _r1605,_r1989,_r185;add.s32 _r1606,_r1605,-160;setp.lt.s32 _p597,_r1606,0;@_p597 bra _L414;
+cvt.u32.u64 _r182,_d892;and.b32 _r1607,_r1989,_r186;setp.ne.b32 _p598,_r1607,0;selp.b32 _r1608,-1,0,_p598;xor.b32 _r1609,_r182,_r1608;and.b32 _r1610,_r1989,31;shr.u32 _r1611,_r1609,_r1610;
+not.b32 _r193,_r1611;setp.eq.b32 _p599,_r193,0;mov.b32 _r1993,32;@_p599 bra _L415;add.s32 _r1612,_r193,-1;not.b32 _r1613,_r193;and.b32 _r1614,_r1613,_r1612;popc.b32 _r1993,_r1614;_L415:
+add.s32 _r1989,_r1993,_r1989;_L414: sub.s32 _r1615,_r1989,_r185;add.s32 _r1616,_r1615,-192;setp.lt.s32 _p600,_r1616,0;@_p600 bra _L416;cvt.u32.u64 _r183,_d894;and.b32 _r1617,_r1989,_r186;
+setp.ne.b32 _p601,_r1617,0;selp.b32 _r1618,-1,0,_p601;xor.b32 _r1619,_r183,_r1618;and.b32 _r1620,_r1989,31;shr.u32 _r1621,_r1619,_r1620;not.b32 _r194,_r1621;setp.eq.b32 _p602,_r194,0;
+mov.b32 _r1994,32;@_p602 bra _L417;add.s32 _r1622,_r194,-1;not.b32 _r1623,_r194;and.b32 _r1624,_r1623,_r1622;popc.b32 _r1994,_r1624;_L417: add.s32 _r1989,_r1994,_r1989;_L416:
+sub.s32 _r1625,_r1989,_r185;add.s32 _r1626,_r1625,-224;setp.lt.s32 _p603,_r1626,0;@_p603 bra _L418;cvt.u32.u64 _r184,_d896;and.b32 _r1627,_r1989,_r186;setp.ne.b32 _p604,_r1627,0;
+selp.b32 _r1628,-1,0,_p604;xor.b32 _r1629,_r184,_r1628;and.b32 _r1630,_r1989,31;shr.u32 _r1631,_r1629,_r1630;not.b32 _r195,_r1631;setp.eq.b32 _p605,_r195,0;mov.b32 _r1995,32;@_p605 bra _L419;
+add.s32 _r1632,_r195,-1;not.b32 _r1633,_r195;and.b32 _r1634,_r1633,_r1632;popc.b32 _r1995,_r1634;_L419: add.s32 _r1989,_r1995,_r1989;_L418: add.s32 _r1635,_r185,256;setp.ne.b32 _p606,_r1989,_r1635;
+sub.s32 _r1987,_r1989,_r175;setp.lt.s32 _p607,_r1987,0;and.pred _p608,_p606,_p607;@_p608 bra _L420;bra.uni _L404;_L420: and.b32 _r1636,_r1989,31;or.b32 _r1637,_r1636,32;mov.b64 _d909,1;
+shl.b64 _d908,_d909,_r1637;and.b32 _r1638,_r1989,_r178;shr.u32 _r1639,_r1638,5;mul.wide.u32 _d910,_r1639,8;add.s64 _d907,_d102,_d910;atom.relaxed.gpu.global.or.b64 _d906,[_d907],_d908;
+and.b32 _r1640,_r1989,_r186;setp.ne.b32 _p609,_r1640,0;cvt.u32.u64 _r1641,_d906;selp.b32 _r1642,-1,0,_p609;xor.b32 _r1643,_r1641,_r1642;shr.u32 _r1644,_r1643,_r1636;not.b32 _r188,_r1644;
+setp.eq.b32 _p610,_r188,0;mov.b32 _r1986,32;@_p610 bra _L403;add.s32 _r1645,_r188,-1;not.b32 _r1646,_r188;and.b32 _r1647,_r1646,_r1645;popc.b32 _r1986,_r1647;bra.uni _L403;_L396: mov.b32 _r1983,0;
+bra.uni _L421;_L422: ld.relaxed.gpu.global.u64 _d873,[_d1052];and.b64 _d874,_d873,1;setp.ne.b64 _p573,_d874,0;not.pred _p574,_p573;@_p574 bra _L395;_L421: .pragma "nounroll";
+mov.u64 _d105,%%globaltimer;sub.s64 _d106,_d105,_d1079;ld.b64 _d868,[_d1052+192];ld.b64 _d869,[_d868];shr.u64 _d870,_d869,3;setp.le.u64 _p570,_d106,_d870;@_p570 bra _L423;add.s32 _r1983,_r1983,1;
+setp.eq.b32 _p571,_r1983,8;mov.b64 _d1079,_d105;@_p571 bra _L424;_L423: setp.gt.u64 _p572,_d106,32000;@_p572 bra _L425;bra.uni _L422;_L425: shr.u64 _d871,_d106,7;min.u64 _d872,_d871,4000;
+cvt.u32.u64 _r1528,_d872;nanosleep.u32 _r1528;bra.uni _L422;_L401: fence.acq_rel.sys;_L402: and.b32 _r1649,_r1989,65535;prmt.b32 _r1648,_r1649,0,0x123U;st.relaxed.sys.global.u32 [_d103],_r1648;
+setp.eq.b64 _p615,_d104,0;@_p615 bra _L399;@_p614 bra _L426;bra.uni _L427;_L426: fence.acq_rel.gpu;bra.uni _L428;_L427: fence.acq_rel.sys;_L428: shr.u32 _r1650,_r1648,8;prmt.b32 _r1651,_r173,0,0x123U;
+shr.u32 _r1652,_r1651,8;cvt.u64.u32 _d912,_r1652;shl.b64 _d913,_d912,32;cvt.u64.u32 _d914,_r1650;or.b64 _d911,_d913,_d914;st.mmio.relaxed.sys.global.u64 [_d104],_d911;_L399:
+sub.s32 _r1654,_r1989,_r176;mul.wide.u32 _d917,_r1654,8;not.b64 _d918,_d917;mov.u32 _r1653,%%lanemask_lt; shr.u32 _r1653,_r1653,31;cvt.u64.u32 _d919,_r1653;or.b64 _d916,_d919,_d918;
+atom.release.gpu.global.add.u64 _d915,[_d1052],_d916;_L394: setp.ne.b32 _p752,_r1984,26;selp.b32 _r2019,_r1984,_r1952,_p752;_L393: mov.b64 _d1088,0;@_p752 bra _L173;mov.b32 _r1996,0;
+mov.b64 _d1081,100000;_L429: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d920,[_d1052];cvt.u32.u64 _r1655,_d920;shr.u32 _r1656,_r1655,3;setp.ne.b32 _p616,_r1656,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1657},_d920; }sub.s32 _r1658,_r1657,_r1656;and.b32 _r1659,_r1658,31;setp.eq.b32 _p617,_r1659,0;selp.b32 _r1660,-31,0,_p617;selp.b32 _r1661,_r1660,0,_p616;
+add.s32 _r1662,_r2019,_r1656;sub.s32 _r1663,_r1657,_r1662;add.s32 _r1664,_r1663,_r1661;setp.gt.s32 _p618,_r1664,-1;mov.b32 _r2009,26;@_p618 bra _L430;ld.b64 _d109,[_d1052+136];
+ld.v2.b64 {_d110,_d111},[_d1052+144];ld.v4.b32 {_r197,_r198,_r199,_r1665},[_d1052+160];mov.b64 _d922,2;atom.release.gpu.global.or.b64 _d921,[_d1052],_d922;and.b64 _d923,_d921,2;
+setp.ne.b64 _p619,_d923,0;@_p619 bra _L430;and.b64 _d924,_d921,1;setp.ne.b64 _p620,_d924,0;not.pred _p621,_p620;@_p621 bra _L431;mov.u64 _d1082,%%globaltimer;ld.relaxed.gpu.global.u64 _d925,[_d1052];
+and.b64 _d926,_d925,1;setp.ne.b64 _p622,_d926,0;not.pred _p623,_p622;@_p623 bra _L431;bra.uni _L432;_L431: mov.b64 _d938,3;atom.acquire.gpu.global.xor.b64 _d937,[_d1052],_d938;
+{ .reg .b32 tmp; mov.b64 {tmp,_r200},_d937; }cvt.u32.u64 _r1668,_d937;shr.u32 _r1669,_r1668,3;sub.s32 _r201,_r200,_r1669;shr.u64 _d939,_d937,2;and.b64 _d940,_d939,1;setp.ne.b64 _p634,_d940,0;
+setp.eq.b32 _p635,_r1669,0;or.pred _p636,_p634,_p635;mov.b32 _r2002,_r201;@_p636 bra _L433;bra.uni _L434;_L433: setp.eq.b32 _p667,_r2002,_r201;@_p667 bra _L435;and.b32 _r221,_r199,1;
+setp.eq.b32 _p668,_r221,0;@_p668 bra _L436;bra.uni _L437;_L436: fence.acq_rel.gpu;bra.uni _L438;_L439: setp.lt.s32 _p666,_r2000,0;@_p666 bra _L434;bra.uni _L433;_L434: .pragma "nounroll";
+add.s32 _r203,_r197,-1;and.b32 _r1670,_r2002,_r203;shr.u32 _r1671,_r1670,5;mul.wide.u32 _d957,_r1671,8;add.s64 _d942,_d109,_d957;ld.relaxed.gpu.global.u64 _d941,[_d942];add.s32 _r1672,_r2002,32;
+and.b32 _r1673,_r1672,_r203;shr.u32 _r1674,_r1673,5;mul.wide.u32 _d958,_r1674,8;add.s64 _d944,_d109,_d958;ld.relaxed.gpu.global.u64 _d943,[_d944];add.s32 _r1675,_r2002,64;and.b32 _r1676,_r1675,_r203;
+shr.u32 _r1677,_r1676,5;mul.wide.u32 _d959,_r1677,8;add.s64 _d946,_d109,_d959;ld.relaxed.gpu.global.u64 _d945,[_d946];add.s32 _r1678,_r2002,96;and.b32 _r1679,_r1678,_r203;shr.u32 _r1680,_r1679,5;
+mul.wide.u32 _d960,_r1680,8;add.s64 _d948,_d109,_d960;ld.relaxed.gpu.global.u64 _d947,[_d948];add.s32 _r1681,_r2002,128;and.b32 _r1682,_r1681,_r203;shr.u32 _r1683,_r1682,5;mul.wide.u32 _d961,_r1683,8;
+add.s64 _d950,_d109,_d961;ld.relaxed.gpu.global.u64 _d949,[_d950];add.s32 _r1684,_r2002,160;and.b32 _r1685,_r1684,_r203;shr.u32 _r1686,_r1685,5;mul.wide.u32 _d962,_r1686,8;add.s64 _d952,_d109,_d962;
+ld.relaxed.gpu.global.u64 _d951,[_d952];add.s32 _r1687,_r2002,192;and.b32 _r1688,_r1687,_r203;shr.u32 _r1689,_r1688,5;mul.wide.u32 _d963,_r1689,8;add.s64 _d954,_d109,_d963;
+ld.relaxed.gpu.global.u64 _d953,[_d954];add.s32 _r1690,_r2002,224;and.b32 _r1691,_r1690,_r203;shr.u32 _r1692,_r1691,5;mul.wide.u32 _d964,_r1692,8;add.s64 _d956,_d109,_d964;
+ld.relaxed.gpu.global.u64 _d955,[_d956];cvt.u32.u64 _r1693,_d941;max.u32 _r211,_r197,32;and.b32 _r1694,_r2002,_r211;setp.ne.b32 _p637,_r1694,0;selp.b32 _r1695,-1,0,_p637;xor.b32 _r1696,_r1693,_r1695;
+and.b32 _r1697,_r2002,31;shr.u32 _r1698,_r1696,_r1697;not.b32 _r212,_r1698;setp.eq.b32 _p638,_r212,0;mov.b32 _r1998,32;@_p638 bra _L440;add.s32 _r1699,_r212,-1;not.b32 _r1700,_r212;
+and.b32 _r1701,_r1700,_r1699;popc.b32 _r1998,_r1701;_L440: and.b32 _r210,_r2002,-32;add.s32 _r2002,_r1998,_r2002;sub.s32 _r1702,_r2002,_r210;add.s32 _r1703,_r1702,-32;setp.lt.s32 _p639,_r1703,0;
+@_p639 bra _L441;cvt.u32.u64 _r1704,_d943;and.b32 _r1705,_r2002,_r211;setp.ne.b32 _p640,_r1705,0;selp.b32 _r1706,-1,0,_p640;xor.b32 _r1707,_r1704,_r1706;and.b32 _r1708,_r2002,31;
+shr.u32 _r1709,_r1707,_r1708;not.b32 _r214,_r1709;setp.eq.b32 _p641,_r214,0;mov.b32 _r2001,32;@_p641 bra _L442;add.s32 _r1710,_r214,-1;not.b32 _r1711,_r214;and.b32 _r1712,_r1711,_r1710;
+popc.b32 _r2001,_r1712;_L442: add.s32 _r2002,_r2001,_r2002;_L441: sub.s32 _r1713,_r2002,_r210;add.s32 _r1714,_r1713,-64;setp.lt.s32 _p642,_r1714,0;@_p642 bra _L443;cvt.u32.u64 _r204,_d945;
+and.b32 _r1715,_r2002,_r211;setp.ne.b32 _p643,_r1715,0;selp.b32 _r1716,-1,0,_p643;xor.b32 _r1717,_r204,_r1716;and.b32 _r1718,_r2002,31;shr.u32 _r1719,_r1717,_r1718;not.b32 _r215,_r1719;
+setp.eq.b32 _p644,_r215,0;mov.b32 _r2003,32;@_p644 bra _L444;add.s32 _r1720,_r215,-1;not.b32 _r1721,_r215;and.b32 _r1722,_r1721,_r1720;popc.b32 _r2003,_r1722;_L444: add.s32 _r2002,_r2003,_r2002;_L443:
+sub.s32 _r1723,_r2002,_r210;add.s32 _r1724,_r1723,-96;setp.lt.s32 _p645,_r1724,0;@_p645 bra _L445;cvt.u32.u64 _r205,_d947;and.b32 _r1725,_r2002,_r211;setp.ne.b32 _p646,_r1725,0;
+selp.b32 _r1726,-1,0,_p646;xor.b32 _r1727,_r205,_r1726;and.b32 _r1728,_r2002,31;shr.u32 _r1729,_r1727,_r1728;not.b32 _r216,_r1729;setp.eq.b32 _p647,_r216,0;mov.b32 _r2004,32;@_p647 bra _L446;
+add.s32 _r1730,_r216,-1;not.b32 _r1731,_r216;and.b32 _r1732,_r1731,_r1730;popc.b32 _r2004,_r1732;_L446: add.s32 _r2002,_r2004,_r2002;_L445: sub.s32 _r1733,_r2002,_r210;add.s32 _r1734,_r1733,-128;
+setp.lt.s32 _p648,_r1734,0;@_p648 bra _L447;cvt.u32.u64 _r206,_d949;and.b32 _r1735,_r2002,_r211;setp.ne.b32 _p649,_r1735,0;selp.b32 _r1736,-1,0,_p649;xor.b32 _r1737,_r206,_r1736;
+and.b32 _r1738,_r2002,31;shr.u32 _r1739,_r1737,_r1738;not.b32 _r217,_r1739;setp.eq.b32 _p650,_r217,0;mov.b32 _r2005,32;@_p650 bra _L448;add.s32 _r1740,_r217,-1;not.b32 _r1741,_r217;
+and.b32 _r1742,_r1741,_r1740;popc.b32 _r2005,_r1742;_L448: add.s32 _r2002,_r2005,_r2002;_L447: sub.s32 _r1743,_r2002,_r210;add.s32 _r1744,_r1743,-160;setp.lt.s32 _p651,_r1744,0;@_p651 bra _L449;
+cvt.u32.u64 _r207,_d951;and.b32 _r1745,_r2002,_r211;setp.ne.b32 _p652,_r1745,0;selp.b32 _r1746,-1,0,_p652;xor.b32 _r1747,_r207,_r1746;and.b32 _r1748,_r2002,31;shr.u32 _r1749,_r1747,_r1748;
+not.b32 _r218,_r1749;setp.eq.b32 _p653,_r218,0;mov.b32 _r2006,32;@_p653 bra _L450;add.s32 _r1750,_r218,-1;not.b32 _r1751,_r218;and.b32 _r1752,_r1751,_r1750;popc.b32 _r2006,_r1752;_L450:
+add.s32 _r2002,_r2006,_r2002;_L449: sub.s32 _r1753,_r2002,_r210;add.s32 _r1754,_r1753,-192;setp.lt.s32 _p654,_r1754,0;@_p654 bra _L451;cvt.u32.u64 _r208,_d953;and.b32 _r1755,_r2002,_r211;
+setp.ne.b32 _p655,_r1755,0;selp.b32 _r1756,-1,0,_p655;xor.b32 _r1757,_r208,_r1756;and.b32 _r1758,_r2002,31;shr.u32 _r1759,_r1757,_r1758;not.b32 _r219,_r1759;setp.eq.b32 _p656,_r219,0;
+mov.b32 _r2007,32;@_p656 bra _L452;add.s32 _r1760,_r219,-1;not.b32 _r1761,_r219;and.b32 _r1762,_r1761,_r1760;popc.b32 _r2007,_r1762;_L452: add.s32 _r2002,_r2007,_r2002;_L451:
+sub.s32 _r1763,_r2002,_r210;add.s32 _r1764,_r1763,-224;setp.lt.s32 _p657,_r1764,0;@_p657 bra _L453;cvt.u32.u64 _r209,_d955;and.b32 _r1765,_r2002,_r211;setp.ne.b32 _p658,_r1765,0;
+selp.b32 _r1766,-1,0,_p658;xor.b32 _r1767,_r209,_r1766;and.b32 _r1768,_r2002,31;shr.u32 _r1769,_r1767,_r1768;not.b32 _r220,_r1769;setp.eq.b32 _p659,_r220,0;mov.b32 _r2008,32;@_p659 bra _L454;
+add.s32 _r1770,_r220,-1;not.b32 _r1771,_r220;and.b32 _r1772,_r1771,_r1770;popc.b32 _r2008,_r1772;_L454: add.s32 _r2002,_r2008,_r2002;_L453: add.s32 _r1773,_r210,256;setp.ne.b32 _p660,_r2002,_r1773;
+sub.s32 _r2000,_r2002,_r200;setp.lt.s32 _p661,_r2000,0;and.pred _p662,_p660,_p661;@_p662 bra _L455;bra.uni _L439;_L455: and.b32 _r1774,_r2002,31;or.b32 _r1775,_r1774,32;mov.b64 _d968,1;
+shl.b64 _d967,_d968,_r1775;and.b32 _r1776,_r2002,_r203;shr.u32 _r1777,_r1776,5;mul.wide.u32 _d969,_r1777,8;add.s64 _d966,_d109,_d969;atom.relaxed.gpu.global.or.b64 _d965,[_d966],_d967;
+and.b32 _r1778,_r2002,_r211;setp.ne.b32 _p663,_r1778,0;cvt.u32.u64 _r1779,_d965;selp.b32 _r1780,-1,0,_p663;xor.b32 _r1781,_r1779,_r1780;shr.u32 _r1782,_r1781,_r1774;not.b32 _r213,_r1782;
+setp.eq.b32 _p664,_r213,0;mov.b32 _r1999,32;@_p664 bra _L456;add.s32 _r1783,_r213,-1;not.b32 _r1784,_r213;and.b32 _r1785,_r1784,_r1783;popc.b32 _r1999,_r1785;_L456: setp.eq.b32 _p665,_r1999,0;
+@_p665 bra _L433;add.s32 _r2002,_r1999,_r2002;sub.s32 _r2000,_r2002,_r200;bra.uni _L439;_L432: mov.b32 _r1997,0;bra.uni _L457;_L458: ld.relaxed.gpu.global.u64 _d932,[_d1052];and.b64 _d933,_d932,1;
+setp.ne.b64 _p627,_d933,0;not.pred _p628,_p627;@_p628 bra _L431;_L457: .pragma "nounroll";mov.u64 _d112,%%globaltimer;sub.s64 _d113,_d112,_d1082;ld.b64 _d927,[_d1052+192];ld.b64 _d928,[_d927];
+shr.u64 _d929,_d928,3;setp.le.u64 _p624,_d113,_d929;@_p624 bra _L459;add.s32 _r1997,_r1997,1;setp.eq.b32 _p625,_r1997,8;mov.b64 _d1082,_d112;@_p625 bra _L460;_L459: setp.gt.u64 _p626,_d113,32000;
+@_p626 bra _L461;bra.uni _L458;_L461: shr.u64 _d930,_d113,7;min.u64 _d931,_d930,4000;cvt.u32.u64 _r1666,_d931;nanosleep.u32 _r1666;bra.uni _L458;_L437: fence.acq_rel.sys;_L438:
+and.b32 _r1787,_r2002,65535;prmt.b32 _r1786,_r1787,0,0x123U;st.relaxed.sys.global.u32 [_d110],_r1786;setp.eq.b64 _p669,_d111,0;@_p669 bra _L435;@_p668 bra _L462;bra.uni _L463;_L462: fence.acq_rel.gpu;
+bra.uni _L464;_L463: fence.acq_rel.sys;_L464: shr.u32 _r1788,_r1786,8;prmt.b32 _r1789,_r198,0,0x123U;shr.u32 _r1790,_r1789,8;cvt.u64.u32 _d971,_r1790;shl.b64 _d972,_d971,32;cvt.u64.u32 _d973,_r1788;
+or.b64 _d970,_d972,_d973;st.mmio.relaxed.sys.global.u64 [_d111],_d970;_L435: sub.s32 _r1792,_r2002,_r201;mul.wide.u32 _d976,_r1792,8;not.b64 _d977,_d976;
+mov.u32 _r1791,%%lanemask_lt; shr.u32 _r1791,_r1791,31;cvt.u64.u32 _d978,_r1791;or.b64 _d975,_d978,_d977;atom.release.gpu.global.add.u64 _d974,[_d1052],_d975;_L430: mov.u64 _d979,%%globaltimer;
+ld.b64 _d116,[_d1052+192];mov.pred _p753,0;_L465: .pragma "nounroll";setp.ne.b32 _p670,_r2009,26;mov.b32 _r2012,_r2009;@_p670 bra _L466;ld.acquire.gpu.global.u64 _d1086,[_d52];
+setp.gt.u64 _p671,_d1086,4294967295;cvt.u32.u64 _r1793,_d1086;sub.s32 _r2010,_r1793,_r2019;setp.gt.s32 _p672,_r2010,-1;or.pred _p673,_p671,_p672;@_p673 bra _L467;ld.b32 _r1794,[_d1052+168];
+and.b32 _r222,_r1794,1;setp.eq.b32 _p674,_r222,0;@_p674 bra _L468;bra.uni _L469;_L468: ld.b64 _d117,[_d1052+176];add.s64 _d980,_d117,60;ld.acquire.sys.global.u32 _r1798,[_d980];
+prmt.b32 _r223,_r1798,0,0x123U;and.b32 _r1799,_r223,240;setp.ne.b32 _p677,_r1799,208;@_p677 bra _L470;add.s64 _d985,_d117,52;ld.relaxed.sys.global.u32 _r1801,[_d985];ld.b64 _d118,[_d1052+264];
+setp.eq.b64 _p679,_d118,0;@_p679 bra _L471;ld.acquire.sys.global.u32 _r1803,[_d118];setp.ne.b32 _p680,_r1803,0;mov.b64 _d1084,34359738368;@_p680 bra _L472;_L471: shr.u32 _r1802,_r1801,24;
+cvt.u16.u32 _s4,_r1802;add.s16 _s24,_s4,-18;setp.lt.u16 _p681,_s24,2;@_p681 bra _L473;mov.b64 _d1084,34359738368;setp.eq.b16 _p682,_s4,240;@_p682 bra _L472;setp.ne.b16 _p683,_s4,21;@_p683 bra _L474;
+bra.uni _L472;_L474: mov.b64 _d1084,30064771072;bra.uni _L472;_L469: ld.relaxed.gpu.global.u32 _r1795,[_d1043];setp.eq.b32 _p675,_r1795,0;@_p675 bra _L475;bra.uni _L476;_L475: mov.b32 _r1797,1;
+atom.relaxed.gpu.global.or.b32 _r1796,[_d1043],_r1797;setp.eq.b32 _p676,_r1796,0;@_p676 bra _L468;bra.uni _L476;_L470: add.s32 _r1800,_r223,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s21},_r1800; }
+cvt.u16.u64 _s22,_d1086;setp.eq.b16 _p678,_s21,_s22;@_p678 bra _L477;sub.s16 _s23,_s21,_s22;cvt.u64.u16 _d981,_s23;add.s64 _d982,_d1086,_d981;and.b64 _d984,_d982,4294967295;
+atom.release.gpu.global.cas.b64 _d983,[_d52],_d1086,_d984;bra.uni _L477;_L473: mov.b64 _d1084,38654705664;_L472: ld.relaxed.gpu.global.u64 _d1085,[_d52];_L478: .pragma "nounroll";
+setp.gt.u64 _p684,_d1085,4294967295;@_p684 bra _L477;or.b64 _d986,_d1085,_d1084;atom.release.gpu.global.cas.b64 _d119,[_d52],_d1085,_d986;setp.eq.b64 _p685,_d119,_d1085;mov.b64 _d1085,_d119;
+@_p685 bra _L477;bra.uni _L478;_L477: @_p674 bra _L476;mov.b32 _r1804,0;st.relaxed.gpu.global.u32 [_d1043],_r1804;_L476: ld.acquire.gpu.global.u64 _d1086,[_d52];cvt.u32.u64 _r1805,_d1086;
+sub.s32 _r2010,_r1805,_r2019;_L467: setp.lt.u64 _p686,_d1086,4294967296;setp.lt.s32 _p687,_r2010,0;mov.b32 _r2012,26;and.pred _p688,_p686,_p687;@_p688 bra _L466;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1806},_d1086; }setp.gt.u64 _p689,_d1086,111669149695;selp.b32 _r224,24,_r1806,_p689;mov.b32 _r2011,7;setp.eq.b32 _p690,_r224,10;@_p690 bra _L479;
+setp.eq.b32 _p691,_r224,6;@_p691 bra _L479;setp.ne.b32 _p692,_r224,0;@_p692 bra _L480;mov.b32 _r2011,26;bra.uni _L479;_L480: mov.b32 _r2011,_r224;_L479: setp.eq.b32 _p693,_r2011,26;
+selp.b32 _r2012,0,_r2011,_p693;_L466: setp.ne.b32 _p694,_r2012,26;or.pred _p695,_p753,_p694;selp.b32 _r2013,_r2012,6,_p694;@_p695 bra _L481;mov.u64 _d987,%%globaltimer;sub.s64 _d120,_d987,_d979;
+min.u64 _d988,_d1081,3000;setp.gt.u64 _p696,_d988,_d120;@_p696 bra _L482;shr.u64 _d989,_d987,17;cvt.u32.u64 _r1807,_d989;or.b32 _r1811,_r1807,1;add.s64 _d990,_d116,32;
+ld.relaxed.gpu.global.u32 _r1810,[_d990];sub.s32 _r1808,_r1810,_r1811;setp.lt.u32 _p697,_r1808,3;@_p697 bra _L482;setp.ne.b32 _p698,_r1810,0;@_p698 bra _L483;bra.uni _L484;_L483:
+atom.relaxed.gpu.global.cas.b32 _r1809,[_d990],_r1810,_r1811;setp.eq.b32 _p699,_r1809,_r1810;@_p699 bra _L484;bra.uni _L482;_L484: ld.b64 _d121,[_d116+24];setp.eq.b64 _p700,_d121,0;mov.pred _p754,0;
+@_p700 bra _L485;ld.relaxed.sys.global.u32 _r1812,[_d121];setp.ne.b32 _p754,_r1812,0;_L485: setp.eq.b32 _p701,_r1810,0;xor.pred _p702,_p701,_p754;not.pred _p703,_p702;@_p703 bra _L486;
+selp.b32 _r1813,0,_r1811,_p754;st.relaxed.gpu.global.u32 [_d990],_r1813;_L486: mov.b32 _r2013,10;@_p754 bra _L481;_L482: setp.ge.u64 _p753,_d120,_d1081;setp.lt.u64 _p704,_d120,32001;@_p704 bra _L465;
+shr.u64 _d991,_d120,7;min.u64 _d992,_d991,4000;cvt.u32.u64 _r1814,_d992;nanosleep.u32 _r1814;bra.uni _L465;_L481: mov.u64 _d993,%%globaltimer;sub.s64 _d995,_d993,_d979;setp.lt.u64 _p706,_d995,50000;
+@_p706 bra _L487;atom.relaxed.gpu.global.add.u64 _d994,[_d56],_d995;_L487: setp.gt.u32 _p705,_r2013,25;selp.b32 _r2017,24,_r2013,_p705;setp.eq.b32 _p707,_r2017,0;mov.b32 _r2018,0;@_p707 bra _L488;
+ld.b64 _d996,[_d1052+184];setp.eq.b64 _p708,_d996,0;mov.b32 _r2015,0;mov.b32 _r2014,_r2015;@_p708 bra _L489;ld.relaxed.sys.global.u32 _r2014,[_d996];_L489: ld.b64 _d997,[_d1052+192];
+ld.b64 _d998,[_d997+8];setp.eq.b64 _p709,_d998,0;@_p709 bra _L490;ld.relaxed.sys.global.u32 _r1815,[_d998];shl.b32 _r1816,_r1815,4;and.b32 _r2015,_r1816,65520;_L490:
+ld.acquire.gpu.global.u64 _d999,[_d52];cvt.u32.u64 _r1817,_d999;add.s32 _r1818,_r2014,_r1817;shl.b32 _r1819,_r1818,17;or.b32 _r1820,_r1819,_r2015;or.b32 _r2016,_r1820,65536;
+xor.b32 _r1821,_r2016,_r1996;setp.gt.u32 _p710,_r1821,65535;@_p710 bra _L491;setp.gt.u32 _p711,_r1821,15;or.pred _p712,_p709,_p711;and.b32 _r1822,_r1996,15;selp.b32 _r1823,1,0,_p712;
+add.s32 _r1824,_r1822,_r1823;or.b32 _r2016,_r1824,_r2016;_L491: shr.u32 _r1825,_r2016,3;and.b32 _r1826,_r1825,1;setp.ne.b32 _p713,_r1826,0;setp.ne.b32 _p714,_r2017,6;or.pred _p715,_p714,_p713;
+ld.b64 _d122,[_d1052+192];@_p715 bra _L492;ld.b64 _d1000,[_d122];shr.u64 _d1081,_d1000,3;mov.b32 _r1996,_r2016;bra.uni _L429;_L460: ld.relaxed.gpu.global.u64 _d1083,[_d52];_L493: .pragma "nounroll";
+shr.u64 _d114,_d1083,32;setp.ne.b64 _p629,_d114,0;@_p629 bra _L494;or.b64 _d934,_d1083,25769803776;atom.release.gpu.global.cas.b64 _d115,[_d52],_d1083,_d934;setp.eq.b64 _p633,_d115,_d1083;
+mov.b32 _r2009,6;mov.b64 _d1083,_d115;@_p633 bra _L495;bra.uni _L493;_L494: cvt.u32.u64 _r1667,_d114;setp.gt.u64 _p630,_d1083,111669149695;selp.b32 _r202,24,_r1667,_p630;mov.b32 _r2009,7;
+setp.eq.b32 _p631,_r202,6;@_p631 bra _L495;setp.eq.b32 _p632,_r202,10;@_p632 bra _L495;mov.b32 _r2009,_r202;_L495: mov.b64 _d936,4;atom.relaxed.gpu.global.or.b64 _d935,[_d1052],_d936;bra.uni _L430;
+_L492: ld.b64 _d1001,[_d122+96];setp.eq.b64 _p716,_d1001,0;@_p716 bra _L496;add.s64 _d1002,_d122,104;mov.b32 _r1828,1;atom.relaxed.gpu.global.add.u32 _r1827,[_d1002],_r1828;add.s32 _r225,_r1827,1;
+and.b32 _r226,_r225,15;shl.b32 _r1830,_r1828,_r226;add.s64 _d1016,_d122,108;atom.acquire.gpu.global.or.b32 _r1829,[_d1016],_r1830;and.b32 _r1831,_r1830,_r1829;setp.ne.b32 _p717,_r1831,0;
+@_p717 bra _L496;ld.b64 _d1017,[_d122+96];mul.wide.u32 _d1018,_r226,64;add.s64 _d1003,_d1017,_d1018;mov.b64 _d1004,0;st.relaxed.sys.global.u64 [_d1003],_d1004;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d1005,[_d1052];shr.u64 _d1010,_d1005,32;ld.acquire.gpu.global.u64 _d1006,[_d52];and.b64 _d1008,_d1006,4294967295;add.s64 _d1007,_d1003,40;
+st.relaxed.sys.global.u64 [_d1007],_d1008;add.s64 _d1009,_d1003,32;st.relaxed.sys.global.u64 [_d1009],_d1010;add.s64 _d1011,_d1003,24;st.relaxed.sys.global.u64 [_d1011],_d1004;
+add.s64 _d1012,_d1003,16;st.relaxed.sys.global.u64 [_d1012],_d1052;shl.b32 _r1839,_r2017,16;or.b32 _r1840,_r1839,774;mov.u32 _r1832,%%ctaid.x;mov.u32 _r1833,%%ctaid.y;mov.u32 _r1834,%%ctaid.z;
+mov.u32 _r1835,%%nctaid.y;mad.lo.s32 _r1841,_r1835,_r1834,_r1833;mov.u32 _r1836,%%nctaid.x;mad.lo.s32 _r1842,_r1841,_r1836,_r1832;cvt.u64.u32 _d1019,_r1842;shl.b64 _d1020,_d1019,32;
+cvt.u64.u32 _d1021,_r1840;or.b64 _d1014,_d1020,_d1021;add.s64 _d1013,_d1003,8;st.relaxed.sys.global.u64 [_d1013],_d1014;cvt.u64.u32 _d1015,_r225;st.release.sys.global.u64 [_d1003],_d1015;
+not.b32 _r1838,_r1830;atom.release.gpu.global.and.b32 _r1837,[_d1016],_r1838;_L496: ld.relaxed.gpu.global.u64 _d1087,[_d52];_L497: .pragma "nounroll";shr.u64 _d123,_d1087,32;setp.ne.b64 _p718,_d123,0;
+@_p718 bra _L498;cvt.u64.u32 _d1023,_r2017;shl.b64 _d1024,_d1023,32;or.b64 _d1022,_d1087,_d1024;atom.release.gpu.global.cas.b64 _d124,[_d52],_d1087,_d1022;setp.eq.b64 _p722,_d124,_d1087;
+mov.b64 _d1087,_d124;@_p722 bra _L499;bra.uni _L497;_L498: cvt.u32.u64 _r1843,_d123;setp.gt.u64 _p719,_d1087,111669149695;selp.b32 _r227,24,_r1843,_p719;mov.b32 _r2017,7;setp.eq.b32 _p720,_r227,6;
+@_p720 bra _L499;setp.eq.b32 _p721,_r227,10;@_p721 bra _L499;mov.b32 _r2017,_r227;_L499: mov.b64 _d1026,4;atom.relaxed.gpu.global.or.b64 _d1025,[_d1052],_d1026;mov.b32 _r2018,_r2017;_L488:
+setp.ne.b32 _p723,_r2018,0;mov.b64 _d1088,0;mov.b32 _r2019,_r2018;@_p723 bra _L173;ld.b64 _d1029,[_d1052+224];add.s64 _d1027,_d1029,_d1040;ld.relaxed.sys.global.u64 _d1088,[_d1027];mov.b32 _r1846,1;
+shl.b32 _r1847,_r1846,_r1939;not.b32 _r1845,_r1847;add.s64 _d1028,_d1052,540;atom.release.gpu.global.and.b32 _r1844,[_d1028],_r1845;mov.pred _p755,0;mov.pred _p738,-1;mov.b32 _r2019,0;@_p737 bra _L3;
+bra.uni _L173;_L424: ld.relaxed.gpu.global.u64 _d1080,[_d52];_L500: .pragma "nounroll";shr.u64 _d107,_d1080,32;setp.ne.b64 _p575,_d107,0;@_p575 bra _L501;or.b64 _d875,_d1080,25769803776;
+atom.release.gpu.global.cas.b64 _d108,[_d52],_d1080,_d875;setp.eq.b64 _p579,_d108,_d1080;mov.b32 _r1984,6;mov.b64 _d1080,_d108;@_p579 bra _L502;bra.uni _L500;_L501: cvt.u32.u64 _r1529,_d107;
+setp.gt.u64 _p576,_d1080,111669149695;selp.b32 _r177,24,_r1529,_p576;mov.b32 _r1984,7;setp.eq.b32 _p577,_r177,6;@_p577 bra _L502;setp.eq.b32 _p578,_r177,10;@_p578 bra _L502;mov.b32 _r1984,_r177;_L502:
+mov.b64 _d877,4;atom.relaxed.gpu.global.or.b64 _d876,[_d1052],_d877;bra.uni _L394;_L174: mov.u32 _r1848,%%lanemask_lt; shr.u32 _r1848,_r1848,31;cvt.u64.u32 _d1030,_r1848;or.b64 _d51,_d126,_d1030;
+@_p736 bra _L503;bra.uni _L504;_L503: fence.acq_rel.sys;bra.uni _L505;_L504: fence.acq_rel.gpu;_L505: atom.relaxed.sys.global.cas.b64 _d1088,[_d3],_d1031,_d51;add.s64 _d1032,_d4,520;mov.b64 _d1033,0;
+st.relaxed.gpu.global.u64 [_d1032],_d1033;@_p736 bra _L506;bra.uni _L507;_L506: fence.acq_rel.sys;mov.pred _p755,0;mov.b32 _r2019,0;bra.uni _L173;_L507: fence.acq_rel.gpu;mov.pred _p755,0;
+mov.b32 _r2019,0;_L173: selp.b64 _d1089,0,_d1088,_p755;selp.b32 _r2020,_r2019,26,_p755;_L0: setp.eq.b32 _p724,_r2020,26;selp.b32 _r1849,0,_r2020,_p724;setp.gt.u32 _p725,_r1849,25;
+selp.b32 _r2021,24,_r1849,_p725;setp.ne.b32 _p726,_r2021,0;@_p726 bra _L508;mov.b64 _d1034,%9;setp.eq.b64 _p727,_d1034,0;mov.b32 _r2021,26;@_p727 bra _L508;mov.b64 _out,_d1089;mov.b32 _wrote,1;_L508:
+setp.eq.b32 _p728,_r2021,26;selp.b32 _r1850,0,_r2021,_p728;mov.b32 _v0,_r1850;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)expected), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr))
         : "memory");
@@ -2765,15 +2766,15 @@ PEAL_DEVICE peal_status_t peal_compare_swap_warp(peal_remote_t dst, uint64_t off
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<646>;.reg .b16 _s<21>;.reg .b32 _r<1607>;.reg .b64 _d<891>;mov.b32 _r186,1;mov.b32 _r187,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r186,0; vote.sync.ballot.b32 _r1,vote,_r187; }bar.warp.sync _r1;mov.u32 _r188,%%lanemask_lt;and.b32 _r189,_r188,_r1;setp.ne.b32 _p2,_r189,0;mov.b32 _r1604,0;
-mov.b64 _d890,0;@_p2 bra _L0;mov.b64 _d120,%3;mov.b64 _d1,%4;shr.u64 _d116,_d1,59;setp.ne.b64 _p3,_d116,6;setp.ne.b64 _p4,_d116,0;selp.b32 _r190,11,1,_p4;selp.b32 _r1603,_r190,1,_p3;
-and.b64 _d117,_d1,-72057594037927936;setp.ne.b64 _p5,_d117,3891110078048108544;setp.eq.b64 _p6,_d120,0;mov.b64 _d890,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r185,%8;mov.b64 _d114,%5;
+mov.b64 _d890,0;@_p2 bra _L0;mov.b64 _d120,%3;mov.b64 _d1,%4;shr.u64 _d116,_d1,59;setp.ne.b64 _p3,_d116,7;setp.ne.b64 _p4,_d116,0;selp.b32 _r190,11,1,_p4;selp.b32 _r1603,_r190,1,_p3;
+and.b64 _d117,_d1,-72057594037927936;setp.ne.b64 _p5,_d117,4467570830351532032;setp.eq.b64 _p6,_d120,0;mov.b64 _d890,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r185,%8;mov.b64 _d114,%5;
 ld.relaxed.gpu.global.v2.u64 {_d118,_d119},[_d120];add.s64 _d123,_d120,16;ld.relaxed.gpu.global.v2.u64 {_d121,_d122},[_d123];add.s64 _d126,_d120,32;ld.relaxed.gpu.global.v2.u64 {_d124,_d125},[_d126];
 add.s64 _d127,_d120,64;ld.relaxed.gpu.global.u32 _r191,[_d127];add.s64 _d2,_d118,_d114;and.b64 _d129,_d2,7;setp.eq.b64 _p9,_d129,0;shr.u64 _d130,_d122,41;cvt.u32.u64 _r192,_d130;cvt.u32.u64 _r193,_d1;
 setp.eq.b32 _p10,_r192,_r193;shr.u64 _d131,_d122,40;cvt.u32.u64 _r194,_d131;shl.b32 _r195,_r193,1;setp.eq.b32 _p11,_r194,_r195;selp.b32 _r196,3,1,_p11;setp.ge.u64 _p12,_d119,_d114;
 sub.s64 _d132,_d119,_d114;setp.gt.u64 _p13,_d132,7;selp.b32 _r197,_r196,2,_p10;shr.u64 _d133,_d1,48;cvt.u32.u64 _r198,_d133;and.b32 _r199,_r198,255;setp.gt.u32 _p14,_r185,_r199;
 selp.b32 _r200,5,26,_p14;selp.b32 _r201,_r200,4,_p9;selp.b32 _r202,_r201,_r197,_p11;selp.b32 _r203,_r202,_r197,_p13;selp.b32 _r1603,_r203,_r197,_p12;setp.ne.b32 _p15,_r1603,26;@_p15 bra _L1;
 { .reg .b32 tmp; mov.b64 {tmp,_r2},_d122; }and.b32 _r204,_r2,34;setp.ne.b32 _p16,_r204,2;and.b32 _r205,_r2,40;setp.ne.b32 _p17,_r205,0;mov.b32 _r1603,25;and.pred _p18,_p16,_p17;@_p18 bra _L1;
-mul.wide.u32 _d134,_r185,640;add.s64 _d4,_d121,_d134;and.b32 _r3,_r2,2;setp.eq.b32 _p19,_r3,0;mov.pred _p629,0;mov.pred _p628,_p629;@_p19 bra _L2;and.b32 _r4,_r2,4;add.s64 _d135,_d4,276;
+mul.wide.u32 _d134,_r185,640;add.s64 _d4,_d121,_d134;and.b32 _r3,_r2,2;setp.eq.b32 _p19,_r3,0;mov.pred _p629,0;mov.pred _p628,_p629;@_p19 bra _L2;and.b32 _r4,_r2,4;add.s64 _d135,_d4,392;
 setp.eq.b32 _p20,_r4,0;ld.relaxed.gpu.global.u32 _r206,[_d135];setp.ne.b32 _p21,_r206,0;or.pred _p628,_p20,_p21;_L2: setp.eq.b64 _p8,_d124,0;add.s64 _d128,_d124,_d114;and.b32 _r207,_r2,128;
 setp.eq.b32 _p22,_r207,0;@_p22 bra _L3;ld.b64 _d136,[_d4+200];setp.ne.b64 _p629,_d136,0;_L3: mov.b64 _d115,%7;mov.b64 _d840,%6;selp.b64 _d3,0,_d128,_p8;mov.pred _p630,0;mov.b64 _d889,0;
 mov.b64 _d855,_d4;_L4: .pragma "nounroll";not.pred _p23,_p629;setp.ne.b32 _p627,_r3,0;add.s64 _d402,_d855,528;add.s64 _d393,_d855,536;@_p23 bra _L5;ld.b32 _r208,[_d855+248];setp.eq.b32 _p24,_r208,0;
@@ -3033,7 +3034,7 @@ atom.release.gpu.global.and.b32 _r740,[_d469],_r741;_L198: add.s64 _d475,_d855,5
 atom.release.gpu.global.cas.b64 _d59,[_d52],_d870,_d476;setp.eq.b64 _p306,_d59,_d870;mov.pred _p638,0;mov.b64 _d870,_d59;mov.b32 _r1534,_r1530;@_p306 bra _L193;bra.uni _L199;_L200:
 cvt.u32.u64 _r747,_d58;setp.gt.u64 _p303,_d870,111669149695;selp.b32 _r84,24,_r747,_p303;mov.b32 _r1534,7;mov.pred _p638,0;setp.eq.b32 _p304,_r84,6;@_p304 bra _L193;setp.eq.b32 _p305,_r84,10;
 @_p305 bra _L193;mov.b32 _r1534,_r84;_L193: not.pred _p307,_p638;mov.b64 _d889,0;mov.b32 _r1602,_r1534;@_p307 bra _L174;add.s64 _d479,_d855,272;ld.relaxed.gpu.global.u32 _r748,[_d479];
-setp.lt.u32 _p308,_r748,2;mov.b32 _r1535,1;@_p308 bra _L201;ld.b32 _r749,[_d855+252];add.s32 _r1535,_r749,1;_L201: ld.b32 _r85,[_d855+256];add.s64 _d480,_d855,276;
+setp.lt.u32 _p308,_r748,2;mov.b32 _r1535,1;@_p308 bra _L201;ld.b32 _r749,[_d855+252];add.s32 _r1535,_r749,1;_L201: ld.b32 _r85,[_d855+256];add.s64 _d480,_d855,392;
 ld.relaxed.gpu.global.u32 _r750,[_d480];setp.ne.b32 _p309,_r750,0;@_p309 bra _L202;bra.uni _L203;_L202: ld.b32 _r751,[_d855+168];and.b32 _r752,_r751,1;setp.ne.b32 _p310,_r752,0;@_p310 bra _L203;
 fence.acq_rel.sys;_L203: add.s32 _r763,_r85,_r1535;add.s64 _d481,_d855,128;ld.global.v4.u32 {_r753,_r754,_r755,_r756},[_d481];add.s64 _d482,_d855,144;
 ld.global.v4.u32 {_r757,_r758,_r759,_r760},[_d482];add.s64 _d483,_d855,160;ld.global.v4.u32 {_r1536,_r89,_r1537,_r761},[_d483];cvt.u64.u32 _d487,_r753;cvt.u64.u32 _d488,_r754;shl.b64 _d489,_d488,32;
@@ -3371,8 +3372,8 @@ shr.u32 _r3,_r1,5;mov.b32 _r214,0;mov.b32 _r1507,_r214;mov.b32 _r1508,_r214;_L4:
 { .reg .pred vote,part; setp.ne.u32 vote,_r213,0; setp.ne.u32 part,_r214,0;@part barrier.red.popc.u32 _r212,_r214,_r214,vote; @!part barrier.red.popc.u32 _r212,0,vote; }setp.lt.u32 _p7,_r1508,_r3;
 selp.b32 _r215,_r212,0,_p7;add.s32 _r1509,_r215,_r1509;add.s32 _r1508,_r1508,1;add.s32 _r1507,_r1507,32;setp.lt.u32 _p8,_r1507,_r2;@_p8 bra _L4;_L3: mov.u32 _r1510,%10;mov.b32 _r1512,_r1511;_L2:
 mov.b32 _r217,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r217,0; setp.ne.u32 part,_r1511,0;@part barrier.red.popc.u32 _r216,_r1512,_r1511,vote; @!part barrier.red.popc.u32 _r216,0,vote; }
-setp.ne.b32 _p9,_r1509,0;mov.b64 _d887,0;mov.b32 _r1639,_r217;@_p9 bra _L5;mov.b64 _d120,%3;mov.b64 _d1,%4;shr.u64 _d116,_d1,59;setp.ne.b64 _p10,_d116,6;setp.ne.b64 _p11,_d116,0;
-selp.b32 _r218,11,1,_p11;selp.b32 _r1638,_r218,1,_p10;and.b64 _d117,_d1,-72057594037927936;setp.ne.b64 _p12,_d117,3891110078048108544;setp.eq.b64 _p13,_d120,0;mov.b64 _d887,0;or.pred _p14,_p12,_p13;
+setp.ne.b32 _p9,_r1509,0;mov.b64 _d887,0;mov.b32 _r1639,_r217;@_p9 bra _L5;mov.b64 _d120,%3;mov.b64 _d1,%4;shr.u64 _d116,_d1,59;setp.ne.b64 _p10,_d116,7;setp.ne.b64 _p11,_d116,0;
+selp.b32 _r218,11,1,_p11;selp.b32 _r1638,_r218,1,_p10;and.b64 _d117,_d1,-72057594037927936;setp.ne.b64 _p12,_d117,4467570830351532032;setp.eq.b64 _p13,_d120,0;mov.b64 _d887,0;or.pred _p14,_p12,_p13;
 @_p14 bra _L6;mov.b32 _r187,%8;mov.b64 _d114,%5;ld.relaxed.gpu.global.v2.u64 {_d118,_d119},[_d120];add.s64 _d123,_d120,16;ld.relaxed.gpu.global.v2.u64 {_d121,_d122},[_d123];add.s64 _d126,_d120,32;
 ld.relaxed.gpu.global.v2.u64 {_d124,_d125},[_d126];add.s64 _d127,_d120,64;ld.relaxed.gpu.global.u32 _r219,[_d127];add.s64 _d2,_d118,_d114;and.b64 _d129,_d2,7;setp.eq.b64 _p16,_d129,0;
 shr.u64 _d130,_d122,41;cvt.u32.u64 _r220,_d130;cvt.u32.u64 _r221,_d1;setp.eq.b32 _p17,_r220,_r221;shr.u64 _d131,_d122,40;cvt.u32.u64 _r222,_d131;shl.b32 _r223,_r221,1;setp.eq.b32 _p18,_r222,_r223;
@@ -3380,7 +3381,7 @@ selp.b32 _r224,3,1,_p18;setp.ge.u64 _p19,_d119,_d114;sub.s64 _d132,_d119,_d114;s
 and.b32 _r227,_r226,255;setp.gt.u32 _p21,_r187,_r227;selp.b32 _r228,5,26,_p21;selp.b32 _r229,_r228,4,_p16;selp.b32 _r230,_r229,_r225,_p18;selp.b32 _r231,_r230,_r225,_p20;
 selp.b32 _r1638,_r231,_r225,_p19;setp.ne.b32 _p22,_r1638,26;@_p22 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d122; }and.b32 _r232,_r4,34;setp.ne.b32 _p23,_r232,2;and.b32 _r233,_r4,40;
 setp.ne.b32 _p24,_r233,0;mov.b32 _r1638,25;and.pred _p25,_p23,_p24;@_p25 bra _L6;mul.wide.u32 _d134,_r187,640;add.s64 _d4,_d121,_d134;and.b32 _r5,_r4,2;setp.eq.b32 _p26,_r5,0;mov.pred _p636,0;
-mov.pred _p635,_p636;@_p26 bra _L7;and.b32 _r6,_r4,4;add.s64 _d135,_d4,276;setp.eq.b32 _p27,_r6,0;ld.relaxed.gpu.global.u32 _r234,[_d135];setp.ne.b32 _p28,_r234,0;or.pred _p635,_p27,_p28;_L7:
+mov.pred _p635,_p636;@_p26 bra _L7;and.b32 _r6,_r4,4;add.s64 _d135,_d4,392;setp.eq.b32 _p27,_r6,0;ld.relaxed.gpu.global.u32 _r234,[_d135];setp.ne.b32 _p28,_r234,0;or.pred _p635,_p27,_p28;_L7:
 setp.eq.b64 _p15,_d124,0;add.s64 _d128,_d124,_d114;and.b32 _r235,_r4,128;setp.eq.b32 _p29,_r235,0;@_p29 bra _L8;ld.b64 _d136,[_d4+200];setp.ne.b64 _p636,_d136,0;_L8: mov.b64 _d115,%7;mov.b64 _d840,%6;
 selp.b64 _d3,0,_d128,_p15;mov.pred _p637,0;mov.b64 _d886,0;mov.b64 _d852,_d4;_L9: .pragma "nounroll";not.pred _p30,_p636;setp.ne.b32 _p634,_r5,0;add.s64 _d402,_d852,528;add.s64 _d393,_d852,536;
 @_p30 bra _L10;ld.b32 _r236,[_d852+248];setp.eq.b32 _p31,_r236,0;mov.b32 _r1637,0;@_p31 bra _L11;add.s64 _d5,_d852,384;mov.b32 _r1513,0;mov.b64 _d853,100000;_L12: .pragma "nounroll";
@@ -3640,7 +3641,7 @@ atom.release.gpu.global.and.b32 _r768,[_d469],_r769;_L203: add.s64 _d475,_d852,5
 atom.release.gpu.global.cas.b64 _d59,[_d52],_d867,_d476;setp.eq.b64 _p313,_d59,_d867;mov.pred _p645,0;mov.b64 _d867,_d59;mov.b32 _r1569,_r1565;@_p313 bra _L198;bra.uni _L204;_L205:
 cvt.u32.u64 _r775,_d58;setp.gt.u64 _p310,_d867,111669149695;selp.b32 _r86,24,_r775,_p310;mov.b32 _r1569,7;mov.pred _p645,0;setp.eq.b32 _p311,_r86,6;@_p311 bra _L198;setp.eq.b32 _p312,_r86,10;
 @_p312 bra _L198;mov.b32 _r1569,_r86;_L198: not.pred _p314,_p645;mov.b64 _d886,0;mov.b32 _r1637,_r1569;@_p314 bra _L179;add.s64 _d479,_d852,272;ld.relaxed.gpu.global.u32 _r776,[_d479];
-setp.lt.u32 _p315,_r776,2;mov.b32 _r1570,1;@_p315 bra _L206;ld.b32 _r777,[_d852+252];add.s32 _r1570,_r777,1;_L206: ld.b32 _r87,[_d852+256];add.s64 _d480,_d852,276;
+setp.lt.u32 _p315,_r776,2;mov.b32 _r1570,1;@_p315 bra _L206;ld.b32 _r777,[_d852+252];add.s32 _r1570,_r777,1;_L206: ld.b32 _r87,[_d852+256];add.s64 _d480,_d852,392;
 ld.relaxed.gpu.global.u32 _r778,[_d480];setp.ne.b32 _p316,_r778,0;@_p316 bra _L207;bra.uni _L208;_L207: ld.b32 _r779,[_d852+168];and.b32 _r780,_r779,1;setp.ne.b32 _p317,_r780,0;@_p317 bra _L208;
 fence.acq_rel.sys;_L208: add.s32 _r791,_r87,_r1570;add.s64 _d481,_d852,128;ld.global.v4.u32 {_r781,_r782,_r783,_r784},[_d481];add.s64 _d482,_d852,144;
 ld.global.v4.u32 {_r785,_r786,_r787,_r788},[_d482];add.s64 _d483,_d852,160;ld.global.v4.u32 {_r1571,_r91,_r1572,_r789},[_d483];cvt.u64.u32 _d487,_r781;cvt.u64.u32 _d488,_r782;shl.b64 _d489,_d488,32;

@@ -2,8 +2,8 @@
 
 PEAL_DEVICE peal_status_t peal_flush(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<454>;.reg .b16 _s<11>;.reg .b32 _r<1057>;.reg .b64 _d<625>;mov.b64 _d76,%1;mov.b64 _d1,%2;shr.u64 _d72,_d1,59;setp.ne.b64 _p3,_d72,6;setp.ne.b64 _p4,_d72,0;
-selp.b32 _r146,11,1,_p4;selp.b32 _r1034,_r146,1,_p3;and.b64 _d73,_d1,-72057594037927936;setp.ne.b64 _p5,_d73,3746994889972252672;setp.eq.b64 _p6,_d76,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<454>;.reg .b16 _s<11>;.reg .b32 _r<1057>;.reg .b64 _d<625>;mov.b64 _d76,%1;mov.b64 _d1,%2;shr.u64 _d72,_d1,59;setp.ne.b64 _p3,_d72,7;setp.ne.b64 _p4,_d72,0;
+selp.b32 _r146,11,1,_p4;selp.b32 _r1034,_r146,1,_p3;and.b64 _d73,_d1,-72057594037927936;setp.ne.b64 _p5,_d73,4323455642275676160;setp.eq.b64 _p6,_d76,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
 ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];add.s64 _d79,_d76,16;ld.relaxed.gpu.global.v2.u64 {_d77,_d78},[_d79];shr.u64 _d80,_d78,41;cvt.u32.u64 _r147,_d80;cvt.u32.u64 _r148,_d1;
 setp.ne.b32 _p8,_r147,_r148;mov.b32 _r1034,2;@_p8 bra _L0;add.s64 _d82,_d75,137438945264;shr.u64 _d83,_d82,5;cvt.u32.u64 _r1,_d83;mov.u64 _d81,%%globaltimer;setp.eq.b32 _p9,_r1,0;mov.b32 _r149,26;
 mov.b32 _r1034,_r149;@_p9 bra _L1;mov.b64 _d71,%3;add.s64 _d2,_d74,8208;not.b64 _d84,_d71;min.u64 _d85,_d81,_d84;add.s64 _d3,_d85,_d71;mov.pred _p434,0;mov.b32 _r984,0;mov.pred _p441,_p434;_L2:
@@ -390,8 +390,8 @@ mov.b32 _v0,_r978;_end: mov.b32 %0,_v0;})ptx"
 PEAL_DEVICE peal_status_t peal_flush_warp(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<486>;.reg .b16 _s<11>;.reg .b32 _r<1129>;.reg .b64 _d<630>;mov.b64 _d73,%1;mov.b64 _d1,%2;mov.b32 _r154,1;mov.b32 _r155,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r154,0; vote.sync.ballot.b32 _r153,vote,_r155; }bar.warp.sync _r153;shr.u64 _d69,_d1,59;setp.ne.b64 _p6,_d69,6;setp.ne.b64 _p7,_d69,0;selp.b32 _r156,11,1,_p7;
-selp.b32 _r1107,_r156,1,_p6;and.b64 _d70,_d1,-72057594037927936;setp.ne.b64 _p8,_d70,3746994889972252672;setp.eq.b64 _p9,_d73,0;or.pred _p10,_p8,_p9;@_p10 bra _L0;
+{ .reg .pred vote; setp.ne.u32 vote,_r154,0; vote.sync.ballot.b32 _r153,vote,_r155; }bar.warp.sync _r153;shr.u64 _d69,_d1,59;setp.ne.b64 _p6,_d69,7;setp.ne.b64 _p7,_d69,0;selp.b32 _r156,11,1,_p7;
+selp.b32 _r1107,_r156,1,_p6;and.b64 _d70,_d1,-72057594037927936;setp.ne.b64 _p8,_d70,4323455642275676160;setp.eq.b64 _p9,_d73,0;or.pred _p10,_p8,_p9;@_p10 bra _L0;
 ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];shr.u64 _d77,_d75,41;cvt.u32.u64 _r157,_d77;cvt.u32.u64 _r158,_d1;
 setp.eq.b32 _p11,_r157,_r158;setp.eq.b32 _p469,_r153,0;@_p11 bra _L1;bra.uni _L2;_L1: mov.b32 _r167,0;{ .reg .pred vote; setp.ne.u32 vote,_r167,0; vote.sync.ballot.b32 _r166,vote,_r153; }
 setp.eq.b32 _p14,_r166,0;mov.b32 _r1107,26;@_p14 bra _L3;mov.b32 _r1054,32;@_p469 bra _L4;add.s32 _r168,_r153,-1;not.b32 _r169,_r153;and.b32 _r170,_r169,_r168;popc.b32 _r1054,_r170;_L4:
@@ -818,7 +818,7 @@ shr.u32 _r3,_r1,5;mov.b32 _r178,0;mov.b32 _r1072,_r178;mov.b32 _r1073,_r178;_L4:
 { .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r178,0;@part barrier.red.popc.u32 _r176,_r178,_r178,vote; @!part barrier.red.popc.u32 _r176,0,vote; }setp.lt.u32 _p11,_r1073,_r3;
 selp.b32 _r179,_r176,0,_p11;add.s32 _r1074,_r179,_r1074;add.s32 _r1073,_r1073,1;add.s32 _r1072,_r1072,32;setp.lt.u32 _p12,_r1072,_r2;@_p12 bra _L4;_L3: mov.u32 _r1075,%4;mov.b32 _r1077,_r1076;_L2:
 mov.b32 _r181,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r181,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r180,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r180,0,vote; }
-shr.u64 _d69,_d1,59;setp.ne.b64 _p13,_d69,6;setp.ne.b64 _p14,_d69,0;selp.b32 _r182,11,1,_p14;selp.b32 _r1128,_r182,1,_p13;and.b64 _d70,_d1,-72057594037927936;setp.ne.b64 _p15,_d70,3746994889972252672;
+shr.u64 _d69,_d1,59;setp.ne.b64 _p13,_d69,7;setp.ne.b64 _p14,_d69,0;selp.b32 _r182,11,1,_p14;selp.b32 _r1128,_r182,1,_p13;and.b64 _d70,_d1,-72057594037927936;setp.ne.b64 _p15,_d70,4323455642275676160;
 setp.eq.b64 _p16,_d73,0;or.pred _p17,_p15,_p16;@_p17 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];shr.u64 _d77,_d75,41;
 cvt.u32.u64 _r185,_d77;cvt.u32.u64 _r186,_d1;setp.ne.b32 _p18,_r185,_r186;selp.b32 _r1128,2,26,_p18;selp.b32 _r184,1,0,_p18;{ .reg .pred vote,part; setp.ne.u32 vote,_r184,0; setp.ne.u32 part,_r1076,0;
 @part barrier.red.popc.u32 _r183,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r183,0,vote; }setp.eq.b32 _p19,_r183,0;setp.ne.b32 _p468,_r1074,0;setp.eq.b32 _p469,_r1074,0;@_p19 bra _L6;
@@ -1254,8 +1254,8 @@ PEAL_DEVICE peal_status_t peal_flush_warpgroup(peal_group_t group, uint64_t time
 
 PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<842>;.reg .b16 _s<21>;.reg .b32 _r<1838>;.reg .b64 _d<1197>;mov.b64 _d148,%1;mov.b32 _r238,%3;mov.b64 _d1,%2;shr.u64 _d145,_d1,59;setp.ne.b64 _p7,_d145,6;
-setp.ne.b64 _p8,_d145,0;selp.b32 _r239,11,1,_p8;selp.b32 _r240,_r239,1,_p7;and.b64 _d146,_d1,-72057594037927936;setp.eq.b64 _p9,_d146,3746994889972252672;setp.ne.b64 _p10,_d148,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<842>;.reg .b16 _s<21>;.reg .b32 _r<1838>;.reg .b64 _d<1197>;mov.b64 _d148,%1;mov.b32 _r238,%3;mov.b64 _d1,%2;shr.u64 _d145,_d1,59;setp.ne.b64 _p7,_d145,7;
+setp.ne.b64 _p8,_d145,0;selp.b32 _r239,11,1,_p8;selp.b32 _r240,_r239,1,_p7;and.b64 _d146,_d1,-72057594037927936;setp.eq.b64 _p9,_d146,4323455642275676160;setp.ne.b64 _p10,_d148,0;
 and.pred _p11,_p9,_p10;setp.lt.u32 _p12,_r238,1024;selp.b32 _r241,26,1,_p12;selp.b32 _r1764,_r241,_r240,_p11;and.pred _p13,_p12,_p11;not.pred _p14,_p13;@_p14 bra _L0;
 ld.relaxed.gpu.global.v2.u64 {_d2,_d147},[_d148];add.s64 _d151,_d148,16;ld.relaxed.gpu.global.v2.u64 {_d149,_d150},[_d151];shr.u64 _d152,_d150,41;cvt.u32.u64 _r242,_d152;cvt.u32.u64 _r243,_d1;
 setp.ne.b32 _p15,_r242,_r243;mov.b32 _r1764,2;@_p15 bra _L0;add.s64 _d3,_d2,8208;add.s64 _d155,_d147,137438945264;shr.u64 _d156,_d155,5;cvt.u32.u64 _r1,_d156;ld.b64 _d5,[_d2+8192];
@@ -1266,7 +1266,7 @@ or.pred _p813,_p813,_p20;or.pred _p815,_p815,_p22;setp.ne.b32 _p66,_r251,0;or.pr
 add.s32 _r1708,_r1708,1;setp.eq.b32 _p69,_r1708,_r1;mov.pred _p806,_p805;@_p69 bra _L1;_L2: .pragma "nounroll";mul.wide.u32 _d172,_r1708,32;add.s64 _d173,_d3,_d172;ld.v2.b64 {_d166,_d8},[_d173+16];
 ld.relaxed.gpu.global.v2.u64 {_d164,_d165},[_d166];add.s64 _d168,_d166,16;ld.relaxed.gpu.global.v2.u64 {_d9,_d167},[_d168];add.s64 _d171,_d166,32;ld.relaxed.gpu.global.v2.u64 {_d169,_d170},[_d171];
 shr.u64 _d174,_d167,41;cvt.u32.u64 _r249,_d174;cvt.u32.u64 _r250,_d8;setp.ne.b32 _p17,_r249,_r250;mov.pred _p805,-1;@_p17 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d167; }setp.ge.u32 _p18,_r2,_r1;
-and.b32 _r4,_r3,32;setp.eq.b32 _p19,_r4,0;and.b32 _r252,_r3,34;setp.ne.b32 _p20,_r252,2;and.b32 _r253,_r3,40;setp.ne.b32 _p21,_r253,0;and.pred _p22,_p20,_p21;add.s64 _d175,_d9,276;
+and.b32 _r4,_r3,32;setp.eq.b32 _p19,_r4,0;and.b32 _r252,_r3,34;setp.ne.b32 _p20,_r252,2;and.b32 _r253,_r3,40;setp.ne.b32 _p21,_r253,0;and.pred _p22,_p20,_p21;add.s64 _d175,_d9,392;
 ld.relaxed.gpu.global.u32 _r251,[_d175];and.pred _p23,_p18,_p19;@_p23 bra _L6;bra.uni _L7;_L6: ld.b32 _r302,[_d9+248];setp.ne.b32 _p59,_r302,0;ld.relaxed.gpu.global.u64 _d229,[_d9];
 add.s64 _d231,_d9,384;ld.acquire.gpu.global.u64 _d230,[_d231];shr.u64 _d14,_d229,32;{ .reg .b32 tmp; mov.b64 {tmp,_r303},_d229; }setp.lt.u64 _p60,_d230,4294967296;cvt.u32.u64 _r304,_d230;
 sub.s32 _r305,_r304,_r303;setp.gt.s32 _p61,_r305,-1;and.pred _p811,_p60,_p61;and.pred _p62,_p59,_p811;@_p62 bra _L8;bra.uni _L9;_L8: add.s64 _d233,_d9,512;ld.relaxed.gpu.global.u64 _d232,[_d233];
@@ -1743,7 +1743,7 @@ add.s64 _d826,_d806,512;ld.relaxed.gpu.global.u64 _d825,[_d826];cvt.u32.u64 _r11
 sub.s32 _r1163,_r1162,_r1161;add.s64 _d827,_d806,548;ld.relaxed.gpu.global.u32 _r1160,[_d827];setp.eq.b32 _p544,_r1160,0;selp.b64 _d829,252,248,_p544;add.s64 _d830,_d806,_d829;ld.b32 _r1164,[_d830];
 setp.lt.u32 _p545,_r1163,_r1164;or.pred _p546,_p543,_p545;@_p546 bra _L353;_L354: st.relaxed.sys.global.u64 [_d89],_d17;add.s64 _d831,_d806,520;mov.b64 _d832,0;st.relaxed.gpu.global.u64 [_d831],_d832;
 bra.uni _L342;_L353: add.s64 _d833,_d806,272;ld.relaxed.gpu.global.u32 _r1165,[_d833];add.s32 _r1166,_r1165,-1;setp.gt.u32 _p547,_r1166,-3;mov.b32 _r1788,1;@_p547 bra _L355;ld.b32 _r1167,[_d806+252];
-add.s32 _r1788,_r1167,1;_L355: add.s64 _d834,_d806,276;ld.relaxed.gpu.global.u32 _r1168,[_d834];setp.ne.b32 _p548,_r1168,0;@_p548 bra _L356;bra.uni _L357;_L356: ld.b32 _r1169,[_d806+168];
+add.s32 _r1788,_r1167,1;_L355: add.s64 _d834,_d806,392;ld.relaxed.gpu.global.u32 _r1168,[_d834];setp.ne.b32 _p548,_r1168,0;@_p548 bra _L356;bra.uni _L357;_L356: ld.b32 _r1169,[_d806+168];
 and.b32 _r1170,_r1169,1;setp.ne.b32 _p549,_r1170,0;@_p549 bra _L357;fence.acq_rel.sys;_L357: add.s64 _d835,_d806,128;ld.global.v4.u32 {_r1171,_r1172,_r1173,_r1174},[_d835];add.s64 _d836,_d806,144;
 ld.global.v4.u32 {_r1175,_r1176,_r1177,_r1178},[_d836];add.s64 _d837,_d806,160;ld.global.v4.u32 {_r1789,_r163,_r164,_r1179},[_d837];cvt.u64.u32 _d841,_r1171;cvt.u64.u32 _d842,_r1172;
 shl.b64 _d843,_d842,32;or.b64 _d1177,_d843,_d841;cvt.u64.u32 _d844,_r1173;cvt.u64.u32 _d845,_r1174;shl.b64 _d846,_d845,32;or.b64 _d96,_d846,_d844;cvt.u64.u32 _d847,_r1175;cvt.u64.u32 _d848,_r1176;
@@ -1959,7 +1959,7 @@ add.s64 _d1148,_d1126,_d1127;mov.b64 _d1193,0;st.relaxed.sys.global.u64 [_d1148]
 _L501: .pragma "nounroll";mov.b64 _d142,_d1193;cvt.u32.u64 _r1676,_d141;cvt.u32.u64 _r1677,_d142;setp.eq.b32 _p794,_r1676,_r1677;mov.b64 _d1194,_d141;@_p794 bra _L502;
 ld.acquire.sys.global.u64 _d1128,[_d1192];setp.gt.u64 _p795,_d1128,_d16;add.s64 _d1193,_d142,1;add.s64 _d1192,_d1192,8;mov.b64 _d1194,_d142;@_p795 bra _L501;_L502: shl.b64 _d1129,_d1194,3;
 add.s64 _d1144,_d6,_d1129;ld.relaxed.sys.global.u64 _d1141,[_d1144];shl.b64 _d1130,_d1194,5;add.s64 _d1131,_d3,_d1130;ld.v2.b64 {_d1135,_d143},[_d1131];and.b64 _d1132,_d143,-72057594037927936;
-setp.ne.b64 _p796,_d1132,3963167672086036480;setp.eq.b64 _p797,_d1135,0;mov.b64 _d1195,0;or.pred _p798,_p797,_p796;@_p798 bra _L503;ld.relaxed.gpu.global.v2.u64 {_d1133,_d1134},[_d1135];
+setp.ne.b64 _p796,_d1132,4539628424389459968;setp.eq.b64 _p797,_d1135,0;mov.b64 _d1195,0;or.pred _p798,_p797,_p796;@_p798 bra _L503;ld.relaxed.gpu.global.v2.u64 {_d1133,_d1134},[_d1135];
 add.s64 _d1138,_d1135,16;ld.relaxed.gpu.global.v2.u64 {_d1136,_d1137},[_d1138];shr.u64 _d1139,_d1137,41;cvt.u32.u64 _r1678,_d1139;cvt.u32.u64 _r1679,_d143;setp.eq.b32 _p799,_r1678,_r1679;
 selp.b64 _d1195,_d1136,0,_p799;_L503: add.s64 _d1140,_d1148,40;st.relaxed.sys.global.u64 [_d1140],_d1141;add.s64 _d1142,_d1148,32;st.relaxed.sys.global.u64 [_d1142],_d17;add.s64 _d1143,_d1148,24;
 st.relaxed.sys.global.u64 [_d1143],_d1144;add.s64 _d1145,_d1148,16;st.relaxed.sys.global.u64 [_d1145],_d1195;shl.b32 _r1687,_r235,16;or.b32 _r1688,_r1687,772;mov.u32 _r1680,%%ctaid.x;
@@ -1977,8 +1977,8 @@ setp.eq.b32 _p802,_r1764,26;selp.b32 _r1691,0,_r1764,_p802;mov.b32 _v0,_r1691;_e
 PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<883>;.reg .b16 _s<21>;.reg .b32 _r<1933>;.reg .b64 _d<1187>;mov.b64 _d146,%1;mov.b32 _r248,%3;mov.b64 _d1,%2;mov.b32 _r250,1;mov.b32 _r251,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r250,0; vote.sync.ballot.b32 _r249,vote,_r251; }bar.warp.sync _r249;shr.u64 _d143,_d1,59;setp.ne.b64 _p8,_d143,6;setp.ne.b64 _p9,_d143,0;selp.b32 _r252,11,1,_p9;
-selp.b32 _r253,_r252,1,_p8;and.b64 _d144,_d1,-72057594037927936;setp.eq.b64 _p10,_d144,3746994889972252672;setp.ne.b64 _p11,_d146,0;and.pred _p12,_p10,_p11;setp.lt.u32 _p13,_r248,1024;
+{ .reg .pred vote; setp.ne.u32 vote,_r250,0; vote.sync.ballot.b32 _r249,vote,_r251; }bar.warp.sync _r249;shr.u64 _d143,_d1,59;setp.ne.b64 _p8,_d143,7;setp.ne.b64 _p9,_d143,0;selp.b32 _r252,11,1,_p9;
+selp.b32 _r253,_r252,1,_p8;and.b64 _d144,_d1,-72057594037927936;setp.eq.b64 _p10,_d144,4323455642275676160;setp.ne.b64 _p11,_d146,0;and.pred _p12,_p10,_p11;setp.lt.u32 _p13,_r248,1024;
 selp.b32 _r254,26,1,_p13;selp.b32 _r1859,_r254,_r253,_p12;and.pred _p14,_p13,_p12;not.pred _p15,_p14;@_p15 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d145},[_d146];add.s64 _d149,_d146,16;
 ld.relaxed.gpu.global.v2.u64 {_d147,_d148},[_d149];shr.u64 _d150,_d148,41;cvt.u32.u64 _r255,_d150;cvt.u32.u64 _r256,_d1;setp.eq.b32 _p16,_r255,_r256;@_p16 bra _L1;bra.uni _L2;_L1: mov.b32 _r265,0;
 { .reg .pred vote; setp.ne.u32 vote,_r265,0; vote.sync.ballot.b32 _r264,vote,_r249; }setp.eq.b32 _p20,_r264,0;mov.b32 _r1859,26;@_p20 bra _L3;setp.eq.b32 _p21,_r249,0;mov.b32 _r1798,32;@_p21 bra _L4;
@@ -1996,7 +1996,7 @@ or.pred _p851,_p851,_p77;_L11: add.s32 _r1800,_r1800,_r4;setp.lt.u32 _p78,_r1800
 add.s64 _d170,_d3,_d169;ld.v2.b64 {_d163,_d9},[_d170+16];ld.relaxed.gpu.global.v2.u64 {_d161,_d162},[_d163];add.s64 _d165,_d163,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d164},[_d165];
 add.s64 _d168,_d163,32;ld.relaxed.gpu.global.v2.u64 {_d166,_d167},[_d168];shr.u64 _d171,_d164,41;cvt.u32.u64 _r281,_d171;cvt.u32.u64 _r282,_d9;setp.eq.b32 _p27,_r281,_r282;mov.pred _p849,-1;
 @_p27 bra _L13;bra.uni _L11;_L13: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d164; }and.b32 _r8,_r7,32;setp.eq.b32 _p28,_r8,0;and.b32 _r284,_r7,34;setp.ne.b32 _p29,_r284,2;and.b32 _r285,_r7,40;
-setp.ne.b32 _p30,_r285,0;and.pred _p31,_p29,_p30;add.s64 _d172,_d10,276;ld.relaxed.gpu.global.u32 _r283,[_d172];and.pred _p32,_p25,_p28;@_p32 bra _L14;bra.uni _L15;_L14: mul.wide.u32 _d230,_r6,640;
+setp.ne.b32 _p30,_r285,0;and.pred _p31,_p29,_p30;add.s64 _d172,_d10,392;ld.relaxed.gpu.global.u32 _r283,[_d172];and.pred _p32,_p25,_p28;@_p32 bra _L14;bra.uni _L15;_L14: mul.wide.u32 _d230,_r6,640;
 add.s64 _d227,_d10,_d230;ld.b32 _r334,[_d227+248];setp.ne.b32 _p68,_r334,0;ld.relaxed.gpu.global.u64 _d226,[_d227];add.s64 _d229,_d227,384;ld.acquire.gpu.global.u64 _d228,[_d229];
 shr.u64 _d15,_d226,32;{ .reg .b32 tmp; mov.b64 {tmp,_r335},_d226; }setp.lt.u64 _p69,_d228,4294967296;cvt.u32.u64 _r336,_d228;sub.s32 _r337,_r336,_r335;setp.gt.s32 _p70,_r337,-1;
 and.pred _p858,_p69,_p70;and.pred _p71,_p68,_p858;@_p71 bra _L16;bra.uni _L17;_L16: add.s64 _d232,_d227,512;ld.relaxed.gpu.global.u64 _d231,[_d232];cvt.u32.u64 _r339,_d231;shr.u64 _d234,_d231,32;
@@ -2503,7 +2503,7 @@ setp.eq.b32 _p575,_r1241,0;@_p575 bra _L386;shr.u64 _d88,_d814,32;add.s64 _d817,
 { .reg .b32 tmp; mov.b64 {tmp,_r1244},_d816; }setp.ne.b64 _p576,_d819,_d88;sub.s32 _r1245,_r1244,_r1243;add.s64 _d818,_d797,548;ld.relaxed.gpu.global.u32 _r1242,[_d818];setp.eq.b32 _p577,_r1242,0;
 selp.b64 _d820,252,248,_p577;add.s64 _d821,_d797,_d820;ld.b32 _r1246,[_d821];setp.lt.u32 _p578,_r1245,_r1246;or.pred _p579,_p576,_p578;@_p579 bra _L385;_L386: st.relaxed.sys.global.u64 [_d87],_d18;
 add.s64 _d822,_d797,520;mov.b64 _d823,0;st.relaxed.gpu.global.u64 [_d822],_d823;bra.uni _L375;_L385: add.s64 _d824,_d797,272;ld.relaxed.gpu.global.u32 _r1247,[_d824];add.s32 _r1248,_r1247,-1;
-setp.gt.u32 _p580,_r1248,-3;mov.b32 _r1882,1;@_p580 bra _L387;ld.b32 _r1249,[_d797+252];add.s32 _r1882,_r1249,1;_L387: add.s64 _d825,_d797,276;ld.relaxed.gpu.global.u32 _r1250,[_d825];
+setp.gt.u32 _p580,_r1248,-3;mov.b32 _r1882,1;@_p580 bra _L387;ld.b32 _r1249,[_d797+252];add.s32 _r1882,_r1249,1;_L387: add.s64 _d825,_d797,392;ld.relaxed.gpu.global.u32 _r1250,[_d825];
 setp.ne.b32 _p581,_r1250,0;@_p581 bra _L388;bra.uni _L389;_L388: ld.b32 _r1251,[_d797+168];and.b32 _r1252,_r1251,1;setp.ne.b32 _p582,_r1252,0;@_p582 bra _L389;fence.acq_rel.sys;_L389:
 add.s64 _d826,_d797,128;ld.global.v4.u32 {_r1253,_r1254,_r1255,_r1256},[_d826];add.s64 _d827,_d797,144;ld.global.v4.u32 {_r1257,_r1258,_r1259,_r1260},[_d827];add.s64 _d828,_d797,160;
 ld.global.v4.u32 {_r1883,_r174,_r175,_r1261},[_d828];cvt.u64.u32 _d832,_r1253;cvt.u64.u32 _d833,_r1254;shl.b64 _d834,_d833,32;or.b64 _d1166,_d834,_d832;cvt.u64.u32 _d835,_r1255;
@@ -2723,7 +2723,7 @@ add.s64 _d1131,_d1109,_d1110;mov.b64 _d1183,0;st.relaxed.sys.global.u64 [_d1131]
 _L535: .pragma "nounroll";mov.b64 _d140,_d1183;cvt.u32.u64 _r1763,_d139;cvt.u32.u64 _r1764,_d140;setp.eq.b32 _p835,_r1763,_r1764;mov.b64 _d1184,_d139;@_p835 bra _L536;
 ld.acquire.sys.global.u64 _d1111,[_d1182];setp.gt.u64 _p836,_d1111,_d17;add.s64 _d1183,_d140,1;add.s64 _d1182,_d1182,8;mov.b64 _d1184,_d140;@_p836 bra _L535;_L536: shl.b64 _d1112,_d1184,3;
 add.s64 _d1127,_d6,_d1112;ld.relaxed.sys.global.u64 _d1124,[_d1127];shl.b64 _d1113,_d1184,5;add.s64 _d1114,_d3,_d1113;ld.v2.b64 {_d1118,_d141},[_d1114];and.b64 _d1115,_d141,-72057594037927936;
-setp.ne.b64 _p837,_d1115,3963167672086036480;setp.eq.b64 _p838,_d1118,0;mov.b64 _d1185,0;or.pred _p839,_p838,_p837;@_p839 bra _L537;ld.relaxed.gpu.global.v2.u64 {_d1116,_d1117},[_d1118];
+setp.ne.b64 _p837,_d1115,4539628424389459968;setp.eq.b64 _p838,_d1118,0;mov.b64 _d1185,0;or.pred _p839,_p838,_p837;@_p839 bra _L537;ld.relaxed.gpu.global.v2.u64 {_d1116,_d1117},[_d1118];
 add.s64 _d1121,_d1118,16;ld.relaxed.gpu.global.v2.u64 {_d1119,_d1120},[_d1121];shr.u64 _d1122,_d1120,41;cvt.u32.u64 _r1765,_d1122;cvt.u32.u64 _r1766,_d141;setp.eq.b32 _p840,_r1765,_r1766;
 selp.b64 _d1185,_d1119,0,_p840;_L537: add.s64 _d1123,_d1131,40;st.relaxed.sys.global.u64 [_d1123],_d1124;add.s64 _d1125,_d1131,32;st.relaxed.sys.global.u64 [_d1125],_d18;add.s64 _d1126,_d1131,24;
 st.relaxed.sys.global.u64 [_d1126],_d1127;add.s64 _d1128,_d1131,16;st.relaxed.sys.global.u64 [_d1128],_d1185;shl.b32 _r1774,_r1932,16;or.b32 _r1775,_r1774,772;mov.u32 _r1767,%%ctaid.x;
@@ -2752,8 +2752,8 @@ setp.eq.b32 _p12,_r3,_r1827;selp.b32 _r270,1,0,_p12;{ .reg .pred vote,part; setp
 @part barrier.red.popc.u32 _r269,_r271,_r271,vote; @!part barrier.red.popc.u32 _r269,0,vote; }setp.lt.u32 _p13,_r1827,_r3;selp.b32 _r272,_r269,0,_p13;add.s32 _r1828,_r272,_r1828;
 add.s32 _r1827,_r1827,1;add.s32 _r1826,_r1826,32;setp.lt.u32 _p14,_r1826,_r2;@_p14 bra _L4;_L3: mov.u32 _r1829,%5;mov.b32 _r1831,_r1830;_L2: mov.b32 _r246,%3;mov.b64 _d146,%1;mov.b64 _d1,%2;
 setp.eq.b32 _p15,_r247,0;@_p15 bra _L5;mov.b32 _r274,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r274,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r273,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r273,0,vote; }_L5: shr.u64 _d143,_d1,59;setp.ne.b64 _p16,_d143,6;setp.ne.b64 _p17,_d143,0;selp.b32 _r275,11,1,_p17;
-selp.b32 _r276,_r275,1,_p16;and.b64 _d144,_d1,-72057594037927936;setp.eq.b64 _p18,_d144,3746994889972252672;setp.ne.b64 _p19,_d146,0;and.pred _p20,_p18,_p19;setp.lt.u32 _p21,_r246,1024;
+@part barrier.red.popc.u32 _r273,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r273,0,vote; }_L5: shr.u64 _d143,_d1,59;setp.ne.b64 _p16,_d143,7;setp.ne.b64 _p17,_d143,0;selp.b32 _r275,11,1,_p17;
+selp.b32 _r276,_r275,1,_p16;and.b64 _d144,_d1,-72057594037927936;setp.eq.b64 _p18,_d144,4323455642275676160;setp.ne.b64 _p19,_d146,0;and.pred _p20,_p18,_p19;setp.lt.u32 _p21,_r246,1024;
 selp.b32 _r277,26,1,_p21;selp.b32 _r1892,_r277,_r276,_p20;and.pred _p22,_p21,_p20;not.pred _p23,_p22;@_p23 bra _L6;ld.relaxed.gpu.global.v2.u64 {_d2,_d145},[_d146];add.s64 _d149,_d146,16;
 ld.relaxed.gpu.global.v2.u64 {_d147,_d148},[_d149];shr.u64 _d150,_d148,41;cvt.u32.u64 _r280,_d150;cvt.u32.u64 _r281,_d1;setp.ne.b32 _p24,_r280,_r281;selp.b32 _r1892,2,26,_p24;selp.b32 _r279,1,0,_p24;
 { .reg .pred vote,part; setp.ne.u32 vote,_r279,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r278,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r278,0,vote; }setp.eq.b32 _p25,_r278,0;
@@ -2770,7 +2770,7 @@ setp.ne.b32 _p78,_r299,0;or.pred _p849,_p853,_p859;and.b32 _r359,_r7,4;setp.eq.b
 setp.lt.u32 _p81,_r1834,_r4;mov.pred _p853,_p849;@_p81 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";mul.wide.u32 _d169,_r1834,32;add.s64 _d170,_d3,_d169;ld.v2.b64 {_d163,_d9},[_d170+16];
 ld.relaxed.gpu.global.v2.u64 {_d161,_d162},[_d163];add.s64 _d165,_d163,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d164},[_d165];add.s64 _d168,_d163,32;ld.relaxed.gpu.global.v2.u64 {_d166,_d167},[_d168];
 shr.u64 _d171,_d164,41;cvt.u32.u64 _r297,_d171;cvt.u32.u64 _r298,_d9;setp.eq.b32 _p30,_r297,_r298;mov.pred _p849,-1;@_p30 bra _L16;bra.uni _L14;_L16: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d164; }
-and.b32 _r8,_r7,32;setp.eq.b32 _p31,_r8,0;and.b32 _r300,_r7,34;setp.ne.b32 _p32,_r300,2;and.b32 _r301,_r7,40;setp.ne.b32 _p33,_r301,0;and.pred _p34,_p32,_p33;add.s64 _d172,_d10,276;
+and.b32 _r8,_r7,32;setp.eq.b32 _p31,_r8,0;and.b32 _r300,_r7,34;setp.ne.b32 _p32,_r300,2;and.b32 _r301,_r7,40;setp.ne.b32 _p33,_r301,0;and.pred _p34,_p32,_p33;add.s64 _d172,_d10,392;
 ld.relaxed.gpu.global.u32 _r299,[_d172];and.pred _p35,_p28,_p31;@_p35 bra _L17;bra.uni _L18;_L17: mul.wide.u32 _d230,_r6,640;add.s64 _d227,_d10,_d230;ld.b32 _r350,[_d227+248];setp.ne.b32 _p71,_r350,0;
 ld.relaxed.gpu.global.u64 _d226,[_d227];add.s64 _d229,_d227,384;ld.acquire.gpu.global.u64 _d228,[_d229];shr.u64 _d15,_d226,32;{ .reg .b32 tmp; mov.b64 {tmp,_r351},_d226; }
 setp.lt.u64 _p72,_d228,4294967296;cvt.u32.u64 _r352,_d228;sub.s32 _r353,_r352,_r351;setp.gt.s32 _p73,_r353,-1;and.pred _p858,_p72,_p73;and.pred _p74,_p71,_p858;@_p74 bra _L19;bra.uni _L20;_L19:
@@ -3296,7 +3296,7 @@ setp.eq.b32 _p574,_r1264,0;@_p574 bra _L392;shr.u64 _d88,_d812,32;add.s64 _d815,
 { .reg .b32 tmp; mov.b64 {tmp,_r1267},_d814; }setp.ne.b64 _p575,_d817,_d88;sub.s32 _r1268,_r1267,_r1266;add.s64 _d816,_d795,548;ld.relaxed.gpu.global.u32 _r1265,[_d816];setp.eq.b32 _p576,_r1265,0;
 selp.b64 _d818,252,248,_p576;add.s64 _d819,_d795,_d818;ld.b32 _r1269,[_d819];setp.lt.u32 _p577,_r1268,_r1269;or.pred _p578,_p575,_p577;@_p578 bra _L391;_L392: st.relaxed.sys.global.u64 [_d87],_d18;
 add.s64 _d820,_d795,520;mov.b64 _d821,0;st.relaxed.gpu.global.u64 [_d820],_d821;bra.uni _L381;_L391: add.s64 _d822,_d795,272;ld.relaxed.gpu.global.u32 _r1270,[_d822];add.s32 _r1271,_r1270,-1;
-setp.gt.u32 _p579,_r1271,-3;mov.b32 _r1915,1;@_p579 bra _L393;ld.b32 _r1272,[_d795+252];add.s32 _r1915,_r1272,1;_L393: add.s64 _d823,_d795,276;ld.relaxed.gpu.global.u32 _r1273,[_d823];
+setp.gt.u32 _p579,_r1271,-3;mov.b32 _r1915,1;@_p579 bra _L393;ld.b32 _r1272,[_d795+252];add.s32 _r1915,_r1272,1;_L393: add.s64 _d823,_d795,392;ld.relaxed.gpu.global.u32 _r1273,[_d823];
 setp.ne.b32 _p580,_r1273,0;@_p580 bra _L394;bra.uni _L395;_L394: ld.b32 _r1274,[_d795+168];and.b32 _r1275,_r1274,1;setp.ne.b32 _p581,_r1275,0;@_p581 bra _L395;fence.acq_rel.sys;_L395:
 add.s64 _d824,_d795,128;ld.global.v4.u32 {_r1276,_r1277,_r1278,_r1279},[_d824];add.s64 _d825,_d795,144;ld.global.v4.u32 {_r1280,_r1281,_r1282,_r1283},[_d825];add.s64 _d826,_d795,160;
 ld.global.v4.u32 {_r1916,_r172,_r173,_r1284},[_d826];cvt.u64.u32 _d830,_r1276;cvt.u64.u32 _d831,_r1277;shl.b64 _d832,_d831,32;or.b64 _d1164,_d832,_d830;cvt.u64.u32 _d833,_r1278;
@@ -3519,7 +3519,7 @@ add.s64 _d1129,_d1107,_d1108;mov.b64 _d1181,0;st.relaxed.sys.global.u64 [_d1129]
 _L542: .pragma "nounroll";mov.b64 _d140,_d1181;cvt.u32.u64 _r1790,_d139;cvt.u32.u64 _r1791,_d140;setp.eq.b32 _p834,_r1790,_r1791;mov.b64 _d1182,_d139;@_p834 bra _L543;
 ld.acquire.sys.global.u64 _d1109,[_d1180];setp.gt.u64 _p835,_d1109,_d17;add.s64 _d1181,_d140,1;add.s64 _d1180,_d1180,8;mov.b64 _d1182,_d140;@_p835 bra _L542;_L543: shl.b64 _d1110,_d1182,3;
 add.s64 _d1125,_d6,_d1110;ld.relaxed.sys.global.u64 _d1122,[_d1125];shl.b64 _d1111,_d1182,5;add.s64 _d1112,_d3,_d1111;ld.v2.b64 {_d1116,_d141},[_d1112];and.b64 _d1113,_d141,-72057594037927936;
-setp.ne.b64 _p836,_d1113,3963167672086036480;setp.eq.b64 _p837,_d1116,0;mov.b64 _d1183,0;or.pred _p838,_p837,_p836;@_p838 bra _L544;ld.relaxed.gpu.global.v2.u64 {_d1114,_d1115},[_d1116];
+setp.ne.b64 _p836,_d1113,4539628424389459968;setp.eq.b64 _p837,_d1116,0;mov.b64 _d1183,0;or.pred _p838,_p837,_p836;@_p838 bra _L544;ld.relaxed.gpu.global.v2.u64 {_d1114,_d1115},[_d1116];
 add.s64 _d1119,_d1116,16;ld.relaxed.gpu.global.v2.u64 {_d1117,_d1118},[_d1119];shr.u64 _d1120,_d1118,41;cvt.u32.u64 _r1792,_d1120;cvt.u32.u64 _r1793,_d141;setp.eq.b32 _p839,_r1792,_r1793;
 selp.b64 _d1183,_d1117,0,_p839;_L544: add.s64 _d1121,_d1129,40;st.relaxed.sys.global.u64 [_d1121],_d1122;add.s64 _d1123,_d1129,32;st.relaxed.sys.global.u64 [_d1123],_d18;add.s64 _d1124,_d1129,24;
 st.relaxed.sys.global.u64 [_d1124],_d1125;add.s64 _d1126,_d1129,16;st.relaxed.sys.global.u64 [_d1126],_d1183;shl.b32 _r1801,_r1965,16;or.b32 _r1802,_r1801,772;mov.u32 _r1794,%%ctaid.x;

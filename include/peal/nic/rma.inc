@@ -2,511 +2,604 @@
 
 PEAL_DEVICE peal_status_t peal_put(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<577>;.reg .b16 _s<19>;.reg .b32 _r<1348>;.reg .b64 _d<787>;mov.b64 _d91,%4;mov.b64 _d92,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d93,_d1,-72057594037927936;
-setp.eq.b64 _p10,_d93,3891110078048108544;setp.ne.b64 _p11,_d92,0;and.pred _p1,_p10,_p11;and.b64 _d94,_d2,-72057594037927936;setp.eq.b64 _p12,_d94,3819052484010180608;setp.ne.b64 _p13,_d91,0;
-and.pred _p2,_p12,_p13;and.pred _p14,_p1,_p2;not.pred _p15,_p14;@_p15 bra _L0;mov.b32 _r189,%9;mov.b32 _r188,%8;mov.b64 _d756,%7;mov.b64 _d90,%6;mov.b64 _d89,%3;
-ld.relaxed.gpu.global.v2.u64 {_d97,_d98},[_d92];add.s64 _d101,_d92,16;ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d104,_d92,32;ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d100; }ld.relaxed.gpu.global.v2.u64 {_d105,_d106},[_d91];add.s64 _d109,_d91,16;ld.relaxed.gpu.global.v2.u64 {_d107,_d108},[_d109];add.s64 _d755,_d97,_d89;
-setp.eq.b64 _p20,_d102,0;add.s64 _d3,_d102,_d89;selp.b64 _d4,0,_d3,_p20;add.s64 _d754,_d105,_d90;xor.b64 _d110,_d2,_d1;and.b64 _d5,_d110,281470681743360;setp.eq.b64 _p21,_d5,0;cvt.u32.u64 _r2,_d1;
-shr.u64 _d111,_d100,40;cvt.u32.u64 _r3,_d111;shl.b32 _r4,_r2,1;setp.eq.b32 _p22,_r3,_r4;setp.ge.u64 _p23,_d98,_d89;sub.s64 _d112,_d98,_d89;setp.le.u64 _p24,_d756,_d112;and.pred _p25,_p23,_p24;
-and.pred _p3,_p25,_p22;shr.u64 _d113,_d108,41;cvt.u32.u64 _r5,_d113;cvt.u32.u64 _r6,_d2;setp.eq.b32 _p26,_r5,_r6;setp.ge.u64 _p27,_d106,_d90;sub.s64 _d114,_d106,_d90;setp.le.u64 _p28,_d756,_d114;
-and.pred _p4,_p27,_p28;shr.u64 _d115,_d1,48;cvt.u32.u64 _r195,_d115;and.b32 _r7,_r195,255;setp.le.u32 _p29,_r188,_r7;or.b64 _d6,_d754,_d4;or.b64 _d116,_d6,_d756;or.b64 _d117,_d116,_d755;
-and.b32 _r8,_r189,2;setp.eq.b32 _p30,_r8,0;and.b64 _d118,_d117,15;setp.eq.b64 _p31,_d118,0;or.pred _p5,_p30,_p31;setp.lt.u32 _p32,_r189,16;and.pred _p33,_p32,_p5;and.pred _p34,_p4,_p33;
-and.pred _p35,_p26,_p34;and.pred _p36,_p3,_p35;and.pred _p37,_p21,_p36;and.pred _p38,_p29,_p37;setp.ne.b64 _p39,_d102,0;and.b32 _r196,_r1,40;setp.eq.b32 _p40,_r196,0;or.pred _p6,_p39,_p40;
-and.pred _p41,_p6,_p38;@_p41 bra _L1;bra.uni _L2;_L1: cvt.u32.u64 _r1201,_d100;cvt.u32.u64 _r1200,_d108;{ .reg .b32 tmp; mov.b64 {tmp,_r1199},_d108; }mul.wide.u32 _d119,_r188,640;
-add.s64 _d7,_d99,_d119;setp.ne.b64 _p45,_d4,0;and.b32 _r209,_r1,144;setp.ne.b32 _p46,_r209,0;or.pred _p47,_p45,_p46;@_p47 bra _L3;bra.uni _L4;_L3: and.b32 _r210,_r1,16;setp.eq.b32 _p48,_r210,0;
-mov.b32 _r1347,26;mov.pred _p576,-1;@_p48 bra _L5;add.s64 _d120,_d103,_d89;sub.s64 _d121,_d120,_d754;setp.eq.b64 _p49,_d120,_d754;abs.s64 _d122,_d121;setp.ge.u64 _p50,_d122,_d756;
-or.pred _p576,_p49,_p50;selp.b32 _r1347,26,1,_p576;_L5: not.pred _p51,_p576;@_p51 bra _L6;and.b32 _r211,_r1,128;setp.eq.b32 _p52,_r211,0;@_p52 bra _L7;shl.b32 _r212,_r188,2;and.b32 _r213,_r212,12;
-or.b32 _r214,_r213,48;cvt.u64.u32 _d124,_r214;add.s64 _d123,_d92,_d124;ld.relaxed.gpu.global.u32 _r1201,[_d123];ld.b32 _r215,[_d7+248];setp.eq.b32 _p53,_r215,0;@_p53 bra _L7;add.s64 _d125,_d91,_d124;
-ld.relaxed.gpu.global.u32 _r1200,[_d125];_L7: setp.eq.b64 _p54,_d4,0;@_p54 bra _L4;and.b32 _r161,_r189,4;setp.eq.b32 _p55,_r161,0;setp.eq.b64 _p56,_d756,8;and.b64 _d126,_d6,7;setp.eq.b64 _p57,_d126,0;
-and.pred _p58,_p56,_p57;and.pred _p8,_p55,_p58;mov.b64 _d781,0;not.pred _p59,_p8;@_p59 bra _L8;ld.global.u64 _d781,[_d754];_L8: add.s64 _d131,_d7,384;ld.relaxed.gpu.global.u64 _d127,[_d131];
-{ .reg .b32 tmp; mov.b64 {tmp,_r216},_d127; }setp.gt.u64 _p60,_d127,111669149695;selp.b32 _r217,24,_r216,_p60;setp.eq.b32 _p61,_r217,0;ld.relaxed.gpu.global.u64 _d128,[_d7];
-and.b64 _d129,_d128,4294967288;setp.eq.b64 _p62,_d129,0;and.b32 _r218,_r189,1;setp.ne.b32 _p63,_r218,0;or.pred _p64,_p63,_p62;and.pred _p9,_p61,_p64;@_p9 bra _L9;
-ld.relaxed.gpu.global.u64 _d130,[_d131];{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d130; }setp.gt.u64 _p65,_d130,111669149695;selp.b32 _r162,24,_r219,_p65;mov.b32 _r1287,7;setp.eq.b32 _p66,_r162,10;
-@_p66 bra _L10;setp.eq.b32 _p67,_r162,6;@_p67 bra _L10;setp.ne.b32 _p68,_r162,0;@_p68 bra _L11;mov.b32 _r1287,26;bra.uni _L10;_L0: shr.u64 _d95,_d2,59;setp.ne.b64 _p16,_d95,0;setp.ne.b64 _p17,_d95,6;
-shr.u64 _d96,_d1,59;setp.ne.b64 _p18,_d96,0;setp.ne.b64 _p19,_d96,6;selp.b32 _r190,11,1,_p18;selp.b32 _r191,_r190,1,_p19;selp.b32 _r192,11,1,_p16;selp.b32 _r193,_r192,1,_p17;
-selp.b32 _r194,0,_r193,_p2;selp.b32 _r1347,_r194,_r191,_p1;bra.uni _L6;_L2: selp.b32 _r197,26,4,_p5;selp.b32 _r198,_r197,1,_p32;selp.b32 _r199,26,3,_p4;selp.b32 _r200,_r199,2,_p26;shr.u32 _r201,_r1,9;
-setp.eq.b32 _p42,_r201,_r2;selp.b32 _r202,3,1,_p22;selp.b32 _r203,_r202,2,_p42;selp.b32 _r204,_r200,_r203,_p3;selp.b32 _r205,_r204,1,_p21;setp.eq.b32 _p43,_r205,26;selp.b32 _r206,_r198,5,_p29;
-selp.b32 _r207,_r206,_r205,_p43;setp.eq.b32 _p44,_r207,26;selp.b32 _r208,0,25,_p6;selp.b32 _r1347,_r208,_r207,_p44;bra.uni _L6;_L11: mov.b32 _r1287,_r162;_L10: setp.ne.b32 _p69,_r1287,26;
-@_p69 bra _L12;_L9: @_p8 bra _L13;bra.uni _L14;_L13: st.global.u64 [_d4],_d781;bra.uni _L15;_L14: @_p55 bra _L16;bra.uni _L15;_L16: setp.ne.b32 _p70,_r8,0;@_p70 bra _L17;_L18: .pragma "nounroll";
-min.u64 _d83,_d756,1073741824;sub.s64 _d140,_d754,_d3;cvt.u32.u64 _r224,_d140;and.b32 _r163,_r224,15;cvt.u32.u64 _r164,_d83;cvt.u32.u64 _r225,_d3;neg.s32 _r226,_r225;and.b32 _r165,_r226,15;
-setp.lt.u32 _p76,_r165,_r163;selp.b32 _r166,16,0,_p76;or.b32 _r227,_r166,_r165;min.u32 _r167,_r227,_r164;sub.s32 _r228,_r164,_r167;neg.s32 _r229,_r224;and.b32 _r168,_r229,15;max.u32 _r230,_r228,_r168;
-sub.s32 _r169,_r230,_r168;and.b32 _r170,_r169,-16;or.b64 _d142,_d83,_d754;or.b64 _d143,_d142,_d3;cvt.u32.u64 _r171,_d143;and.b32 _r231,_r171,7;setp.ne.b32 _p77,_r231,0;@_p77 bra _L19;bra.uni _L20;
-_L19: and.b32 _r232,_r171,3;setp.eq.b32 _p78,_r232,0;@_p78 bra _L21;setp.eq.b32 _p79,_r164,_r170;@_p79 bra _L22;add.s32 _r233,_r166,_r165;min.u32 _r234,_r233,_r164;sub.s32 _r235,_r164,_r234;
-min.u32 _r236,_r235,_r168;add.s32 _r237,_r236,_r234;sub.s32 _r238,_r164,_r237;and.b32 _r239,_r238,-16;sub.s32 _r240,_r164,_r239;max.u32 _r173,_r240,1;mov.b32 _r1289,0;_L23: .pragma "nounroll";
-setp.lt.u32 _p80,_r1289,_r167;selp.b32 _r242,0,_r170,_p80;add.s32 _r243,_r242,_r1289;cvt.u64.u32 _d146,_r243;add.s64 _d145,_d3,_d146;add.s64 _d144,_d754,_d146;ld.global.u8 _r241,[_d144];
-st.global.u8 [_d145],_r241;add.s32 _r1289,_r1289,1;setp.eq.b32 _p81,_r173,_r1289;@_p81 bra _L22;bra.uni _L23;_L20: setp.eq.b32 _p85,_r164,_r170;@_p85 bra _L22;sub.s32 _r172,_r164,_r170;
-mov.b32 _r1288,0;_L24: .pragma "nounroll";setp.lt.u32 _p86,_r1288,_r167;selp.b32 _r247,0,_r170,_p86;add.s32 _r248,_r247,_r1288;cvt.u64.u32 _d153,_r248;add.s64 _d152,_d3,_d153;
-add.s64 _d151,_d754,_d153;ld.global.u64 _d150,[_d151];st.global.u64 [_d152],_d150;add.s32 _r1288,_r1288,8;setp.lt.u32 _p87,_r1288,_r172;@_p87 bra _L24;bra.uni _L22;_L21: setp.eq.b32 _p82,_r164,_r170;
-@_p82 bra _L22;sub.s32 _r174,_r164,_r170;mov.b32 _r1290,0;_L25: .pragma "nounroll";setp.lt.u32 _p83,_r1290,_r167;selp.b32 _r245,0,_r170,_p83;add.s32 _r246,_r245,_r1290;cvt.u64.u32 _d149,_r246;
-add.s64 _d148,_d3,_d149;add.s64 _d147,_d754,_d149;ld.global.u32 _r244,[_d147];st.global.u32 [_d148],_r244;add.s32 _r1290,_r1290,4;setp.lt.u32 _p84,_r1290,_r174;@_p84 bra _L25;_L22:
-setp.ne.b32 _p88,_r163,0;@_p88 bra _L26;bra.uni _L27;_L26: setp.gt.s32 _p89,_r169,15;@_p89 bra _L28;bra.uni _L29;_L28: cvt.u64.u32 _d141,_r167;add.s64 _d785,_d3,_d141;add.s64 _d84,_d754,_d141;
-cvt.u32.u64 _r177,_d84;add.s32 _r249,_r166,_r165;cvt.u64.u32 _d154,_r249;min.u64 _d155,_d756,_d154;add.s64 _d156,_d754,_d155;and.b64 _d157,_d156,-16;add.s64 _d784,_d157,16;min.u32 _r250,_r249,_r164;
-sub.s32 _r251,_r164,_r250;min.u32 _r252,_r251,_r168;sub.s32 _r253,_r164,_r252;sub.s32 _r254,_r253,_r250;and.b32 _r255,_r254,-16;add.s32 _r1308,_r255,-16;bra.uni _L30;_L31: add.s64 _d160,_d785,16;
-shf.r.wrap.b32 _r262,_r1317,_r1316,_r260;shf.r.wrap.b32 _r263,_r1316,_r1315,_r260;shf.r.wrap.b32 _r264,_r1315,_r1314,_r260;shf.r.wrap.b32 _r265,_r1314,_r1313,_r260;
-st.global.v4.u32 [_d160],{_r262,_r263,_r264,_r265};_L32: add.s64 _d785,_d785,32;add.s64 _d784,_d784,32;add.s32 _r179,_r1308,-32;add.s32 _r266,_r1308,-16;setp.gt.s32 _p95,_r266,0;mov.b32 _r1308,_r179;
-@_p95 bra _L30;bra.uni _L29;_L30: .pragma "nounroll";add.s32 _r178,_r1308,16;setp.gt.s32 _p90,_r178,0;mov.b32 _r1334,0;mov.b32 _r1328,_r1334;mov.b32 _r1329,_r1334;mov.b32 _r1330,_r1334;
-mov.b32 _r1331,_r1334;mov.b32 _r1332,_r1334;mov.b32 _r1333,_r1334;mov.b32 _r1322,_r1334;mov.b32 _r1327,_r1334;@_p90 bra _L33;bra.uni _L34;_L33: add.s64 _d158,_d784,-16;
-ld.global.v4.u32 {_r1327,_r1322,_r1333,_r1332},[_d158];ld.global.v4.u32 {_r1331,_r1330,_r1329,_r1328},[_d784];_L34: setp.lt.s32 _p91,_r178,17;mov.b32 _r181,_r1334;mov.b32 _r182,_r1334;
-mov.b32 _r183,_r1334;mov.b32 _r184,_r1334;mov.b32 _r185,_r1334;mov.b32 _r186,_r1334;mov.b32 _r1317,_r1334;@_p91 bra _L35;ld.global.v4.u32 {_r1317,_r186,_r185,_r184},[_d784];add.s64 _d159,_d784,16;
-ld.global.v4.u32 {_r183,_r182,_r181,_r1334},[_d159];_L35: and.b32 _r187,_r177,8;setp.eq.b32 _p92,_r187,0;mov.b32 _r1318,_r1330;mov.b32 _r1319,_r1331;mov.b32 _r1320,_r1332;mov.b32 _r1321,_r1333;
-@_p92 bra _L36;mov.b32 _r1318,_r1328;mov.b32 _r1319,_r1329;mov.b32 _r1320,_r1330;mov.b32 _r1321,_r1331;mov.b32 _r1322,_r1332;mov.b32 _r1327,_r1333;_L36: and.b32 _r180,_r177,4;setp.eq.b32 _p93,_r180,0;
-mov.b32 _r1323,_r1319;mov.b32 _r1324,_r1320;mov.b32 _r1325,_r1321;mov.b32 _r1326,_r1322;@_p93 bra _L37;mov.b32 _r1323,_r1318;mov.b32 _r1324,_r1319;mov.b32 _r1325,_r1320;mov.b32 _r1326,_r1321;
-mov.b32 _r1327,_r1322;_L37: shl.b32 _r261,_r177,3;and.b32 _r260,_r261,24;shf.r.wrap.b32 _r256,_r1327,_r1326,_r260;shf.r.wrap.b32 _r257,_r1326,_r1325,_r260;shf.r.wrap.b32 _r258,_r1325,_r1324,_r260;
-shf.r.wrap.b32 _r259,_r1324,_r1323,_r260;st.global.v4.u32 [_d785],{_r256,_r257,_r258,_r259};setp.gt.s32 _p94,_r1308,0;@_p94 bra _L38;bra.uni _L32;_L38: mov.b32 _r1309,_r182;mov.b32 _r1310,_r183;
-mov.b32 _r1311,_r184;mov.b32 _r1312,_r185;@_p92 bra _L39;mov.b32 _r1309,_r1334;mov.b32 _r1310,_r181;mov.b32 _r1311,_r182;mov.b32 _r1312,_r183;mov.b32 _r186,_r184;mov.b32 _r1317,_r185;_L39:
-mov.b32 _r1313,_r1310;mov.b32 _r1314,_r1311;mov.b32 _r1315,_r1312;mov.b32 _r1316,_r186;@_p93 bra _L31;mov.b32 _r1313,_r1309;mov.b32 _r1314,_r1310;mov.b32 _r1315,_r1311;mov.b32 _r1316,_r1312;
-mov.b32 _r1317,_r186;bra.uni _L31;_L27: setp.lt.s32 _p96,_r169,16;@_p96 bra _L29;add.s32 _r267,_r166,_r165;cvt.u64.u32 _d161,_r267;min.u64 _d85,_d756,_d161;min.u32 _r268,_r267,_r164;
-sub.s32 _r269,_r164,_r268;min.u32 _r270,_r269,_r168;sub.s32 _r271,_r164,_r270;sub.s32 _r272,_r271,_r268;and.b32 _r273,_r272,-16;add.s32 _r1291,_r273,-48;mov.b64 _d782,_d754;mov.b64 _d783,_d3;
-bra.uni _L40;_L41: add.s64 _d783,_d783,64;add.s64 _d782,_d782,64;add.s32 _r176,_r1291,-64;add.s32 _r276,_r1291,-16;setp.gt.s32 _p104,_r276,0;mov.b32 _r1291,_r176;@_p104 bra _L40;bra.uni _L29;_L40:
-.pragma "nounroll";add.s64 _d87,_d85,_d782;add.s32 _r175,_r1291,48;setp.gt.s32 _p97,_r175,0;mov.b32 _r1296,0;mov.b32 _r1292,_r1296;mov.b32 _r1293,_r1296;mov.b32 _r1294,_r1296;mov.b32 _r1295,_r1296;
-@_p97 bra _L42;bra.uni _L43;_L42: ld.global.v4.u32 {_r1292,_r1293,_r1294,_r1295},[_d87];_L43: setp.lt.s32 _p98,_r175,17;mov.b32 _r1297,_r1296;mov.b32 _r1298,_r1296;mov.b32 _r1299,_r1296;
-@_p98 bra _L44;add.s64 _d162,_d87,16;ld.global.v4.u32 {_r1296,_r1297,_r1298,_r1299},[_d162];_L44: setp.lt.s32 _p99,_r175,33;mov.b32 _r1304,0;mov.b32 _r1300,_r1304;mov.b32 _r1301,_r1304;
-mov.b32 _r1302,_r1304;mov.b32 _r1303,_r1304;@_p99 bra _L45;add.s64 _d163,_d87,32;ld.global.v4.u32 {_r1300,_r1301,_r1302,_r1303},[_d163];_L45: setp.lt.s32 _p100,_r175,49;mov.b32 _r1305,_r1304;
-mov.b32 _r1306,_r1304;mov.b32 _r1307,_r1304;@_p100 bra _L46;add.s64 _d164,_d87,48;ld.global.v4.u32 {_r1304,_r1305,_r1306,_r1307},[_d164];_L46: add.s64 _d86,_d85,_d783;
-st.global.v4.u32 [_d86],{_r1292,_r1293,_r1294,_r1295};add.s32 _r274,_r1291,32;setp.gt.s32 _p101,_r274,0;@_p101 bra _L47;bra.uni _L48;_L47: add.s64 _d165,_d86,16;
-st.global.v4.u32 [_d165],{_r1296,_r1297,_r1298,_r1299};_L48: add.s32 _r275,_r1291,16;setp.lt.s32 _p102,_r275,1;@_p102 bra _L49;add.s64 _d166,_d86,32;
-st.global.v4.u32 [_d166],{_r1300,_r1301,_r1302,_r1303};_L49: setp.lt.s32 _p103,_r1291,1;@_p103 bra _L41;add.s64 _d167,_d86,48;st.global.v4.u32 [_d167],{_r1304,_r1305,_r1306,_r1307};bra.uni _L41;_L29:
-sub.s64 _d756,_d756,_d83;setp.eq.b64 _p105,_d756,0;@_p105 bra _L15;add.s64 _d3,_d3,_d83;add.s64 _d754,_d754,_d83;bra.uni _L18;_L12: cvt.u64.u32 _d132,_r1287;shl.b64 _d133,_d132,32;
-or.b64 _d786,_d133,1;bra.uni _L50;_L17: setp.lt.s64 _p71,_d756,1;@_p71 bra _L15;bra.uni _L51;_L15: selp.b64 _d786,256,0,_p9;_L50: { .reg .b32 tmp; mov.b64 {tmp,_r277},_d786; }and.b64 _d168,_d786,1;
-setp.ne.b64 _p106,_d168,0;and.b64 _d169,_d786,257;setp.eq.b64 _p107,_d169,0;selp.b32 _r1347,_r277,26,_p106;mov.b64 _d754,0;mov.b32 _r1200,0;mov.b32 _r1199,_r1200;mov.b32 _r1201,_r1200;
-mov.b64 _d755,_d754;mov.b64 _d756,_d754;@_p107 bra _L4;bra.uni _L6;_L4: and.b32 _r9,_r189,1;setp.lt.u64 _p108,_d756,1073741825;and.b32 _r278,_r1199,65;setp.eq.b32 _p109,_r278,0;
-and.pred _p110,_p109,_p108;add.s64 _d748,_d7,128;add.s64 _d749,_d7,144;add.s64 _d750,_d7,160;add.s64 _d751,_d7,384;prmt.b32 _r1194,_r1200,0,0x123U;prmt.b32 _r1195,_r1201,0,0x123U;
-add.s64 _d752,_d7,528;add.s64 _d753,_d7,536;mov.b64 _d757,_d756;@_p110 bra _L52;shr.u32 _r279,_r1199,6;and.b32 _r280,_r279,1;setp.ne.b32 _p111,_r280,0;setp.ne.b64 _p112,_d756,0;
-and.pred _p113,_p111,_p112;mov.b32 _r1347,16;@_p113 bra _L6;and.b32 _r10,_r1199,1;setp.eq.b32 _p114,_r10,0;@_p114 bra _L53;ld.b32 _r281,[_d7+168];and.b32 _r282,_r281,1;setp.ne.b32 _p115,_r282,0;
-not.pred _p116,_p115;@_p116 bra _L54;bra.uni _L53;_L54: fence.acq_rel.sys;_L53: min.u64 _d757,_d756,1073741824;@_p108 bra _L52;bra.uni _L55;_L52: setp.ne.b64 _p303,_d757,0;@_p303 bra _L56;
-bra.uni _L57;_L56: activemask.b32 _r15;popc.b32 _r14,_r15;setp.lt.u32 _p312,_r14,2;@_p312 bra _L58;or.b64 _d384,_d7,1;match.any.sync.b64 _r13,_d384,_r15;popc.b32 _r14,_r13;mov.b32 _r15,_r13;_L58:
-setp.gt.u32 _p313,_r14,1;setp.eq.b32 _p568,_r15,0;cvt.u32.u64 _r1189,_d757;cvt.u32.u64 _r1190,_d754;{ .reg .b32 tmp; mov.b64 {tmp,_r1191},_d754; }cvt.u32.u64 _r1192,_d755;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1193},_d755; }@_p313 bra _L59;selp.b32 _r11,-1,0,_p303;ld.global.v4.u32 {_r748,_r749,_r750,_r751},[_d748];ld.global.v4.u32 {_r752,_r753,_r754,_r755},[_d749];
-ld.global.v4.u32 {_r24,_r25,_r26,_r756},[_d750];cvt.u64.u32 _d493,_r748;cvt.u64.u32 _d494,_r749;shl.b64 _d495,_d494,32;or.b64 _d12,_d495,_d493;cvt.u64.u32 _d496,_r750;cvt.u64.u32 _d497,_r751;
-shl.b64 _d498,_d497,32;or.b64 _d13,_d498,_d496;cvt.u64.u32 _d499,_r752;cvt.u64.u32 _d500,_r753;shl.b64 _d501,_d500,32;or.b64 _d14,_d501,_d499;cvt.u64.u32 _d502,_r754;cvt.u64.u32 _d503,_r755;
-shl.b64 _d504,_d503,32;or.b64 _d15,_d504,_d502;mov.u32 _r757,%%lanemask_lt; shr.u32 _r757,_r757,31;cvt.u64.u32 _d8,_r757;or.b64 _d492,_d8,4294967304;atom.relaxed.gpu.global.add.u64 _d491,[_d7],_d492;
-ld.acquire.gpu.global.u64 _d16,[_d751];{ .reg .b32 tmp; mov.b64 {tmp,_r1203},_d491; }cvt.u32.u64 _r758,_d491;setp.eq.b32 _p355,_r758,0;cvt.u16.u32 _s9,_r9;xor.b16 _s17,_s9,1;selp.b16 _s18,1,0,_p355;
-setp.gt.u64 _p356,_d16,4294967295;cvt.u32.u64 _r759,_d16;add.s32 _r760,_r24,_r11;sub.s32 _r761,_r760,_r1203;add.s32 _r762,_r761,_r759;setp.lt.s32 _p357,_r762,0;or.pred _p358,_p356,_p357;
-@_p358 bra _L60;shr.u64 _d9,_d491,32;add.s32 _r1031,_r24,-1;and.b32 _r17,_r1031,_r1203;mul.wide.u32 _d666,_r17,64;add.s64 _d663,_d12,_d666;prmt.b32 _r1028,_r1189,0,0x123U;
-prmt.b32 _r1029,_r1191,0,0x123U;prmt.b32 _r1030,_r1190,0,0x123U;shl.b32 _r1032,_r1203,8;and.b32 _r1033,_r1032,16776960;or.b32 _r1034,_r1033,8;shl.b32 _r1035,_r25,8;or.b32 _r1036,_r1035,3;
-prmt.b32 _r1022,_r1034,0,0x123U;prmt.b32 _r1023,_r1036,0,0x123U;mov.b32 _r1024,134217728;mov.b32 _r1025,0;st.global.v4.u32 [_d663],{_r1022,_r1023,_r1024,_r1025};add.s64 _d664,_d663,16;
-prmt.b32 _r1026,_r1193,0,0x123U;prmt.b32 _r1027,_r1192,0,0x123U;st.global.v4.u32 [_d664],{_r1026,_r1027,_r1195,_r1025};add.s64 _d665,_d663,32;st.global.v4.u32 [_d665],{_r1028,_r1194,_r1029,_r1030};
-and.b16 _s16,_s17,_s18;setp.eq.b16 _p502,_s16,0;@_p502 bra _L61;and.b64 _d667,_d491,-4294967296;add.s64 _d10,_d667,4294967304;or.b64 _d669,_d10,1;
-atom.relaxed.gpu.global.cas.b64 _d668,[_d7],_d10,_d669;and.b32 _r18,_r26,1;setp.eq.b32 _p503,_r18,0;@_p503 bra _L62;bra.uni _L63;_L62: fence.acq_rel.gpu;bra.uni _L64;_L55: .pragma "nounroll";
-ld.global.v4.u32 {_r283,_r284,_r285,_r286},[_d748];ld.global.v4.u32 {_r287,_r288,_r289,_r290},[_d749];ld.global.v4.u32 {_r1247,_r103,_r1248,_r291},[_d750];cvt.u64.u32 _d173,_r283;
-cvt.u64.u32 _d174,_r284;shl.b64 _d175,_d174,32;or.b64 _d770,_d175,_d173;cvt.u64.u32 _d176,_r285;cvt.u64.u32 _d177,_r286;shl.b64 _d178,_d177,32;or.b64 _d55,_d178,_d176;cvt.u64.u32 _d179,_r287;
-cvt.u64.u32 _d180,_r288;shl.b64 _d181,_d180,32;or.b64 _d54,_d181,_d179;cvt.u64.u32 _d182,_r289;cvt.u64.u32 _d183,_r290;shl.b64 _d184,_d183,32;or.b64 _d53,_d184,_d182;
-mov.u32 _r292,%%lanemask_lt; shr.u32 _r292,_r292,31;cvt.u64.u32 _d50,_r292;or.b64 _d171,_d50,4294967304;atom.relaxed.gpu.global.add.u64 _d170,[_d7],_d171;ld.acquire.gpu.global.u64 _d172,[_d751];
-{ .reg .b32 tmp; mov.b64 {tmp,_r100},_d170; }setp.gt.u64 _p117,_d172,4294967295;cvt.u32.u64 _r293,_d172;sub.s32 _r101,_r100,_r1247;add.s32 _r102,_r101,1;sub.s32 _r294,_r293,_r102;
-setp.lt.s32 _p118,_r294,0;or.pred _p7,_p117,_p118;mov.b32 _r1249,0;not.pred _p119,_p7;@_p119 bra _L65;mov.b32 _r1250,0;mov.b64 _d771,100000;_L66: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d185,[_d7];cvt.u32.u64 _r295,_d185;shr.u32 _r296,_r295,3;setp.ne.b32 _p120,_r296,0;{ .reg .b32 tmp; mov.b64 {tmp,_r297},_d185; }sub.s32 _r298,_r297,_r296;
-and.b32 _r299,_r298,31;setp.eq.b32 _p121,_r299,0;selp.b32 _r300,-31,0,_p121;selp.b32 _r301,_r300,0,_p120;not.b32 _r302,_r101;add.s32 _r303,_r297,_r302;sub.s32 _r304,_r303,_r296;
-add.s32 _r305,_r304,_r301;setp.gt.s32 _p122,_r305,-1;mov.b32 _r1263,26;@_p122 bra _L67;ld.b64 _d56,[_d7+136];ld.v2.b64 {_d57,_d58},[_d7+144];ld.v4.b32 {_r104,_r105,_r106,_r306},[_d7+160];
-mov.b64 _d187,2;atom.release.gpu.global.or.b64 _d186,[_d7],_d187;and.b64 _d188,_d186,2;setp.ne.b64 _p123,_d188,0;@_p123 bra _L67;and.b64 _d189,_d186,1;setp.ne.b64 _p124,_d189,0;not.pred _p125,_p124;
-@_p125 bra _L68;mov.u64 _d772,%%globaltimer;ld.relaxed.gpu.global.u64 _d190,[_d7];and.b64 _d191,_d190,1;setp.ne.b64 _p126,_d191,0;not.pred _p127,_p126;@_p127 bra _L68;bra.uni _L69;_L68:
-mov.b64 _d203,3;atom.acquire.gpu.global.xor.b64 _d202,[_d7],_d203;{ .reg .b32 tmp; mov.b64 {tmp,_r107},_d202; }cvt.u32.u64 _r309,_d202;shr.u32 _r310,_r309,3;sub.s32 _r108,_r107,_r310;
-shr.u64 _d204,_d202,2;and.b64 _d205,_d204,1;setp.ne.b64 _p138,_d205,0;setp.eq.b32 _p139,_r310,0;or.pred _p140,_p138,_p139;mov.b32 _r1256,_r108;@_p140 bra _L70;bra.uni _L71;_L70:
-setp.eq.b32 _p171,_r1256,_r108;@_p171 bra _L72;and.b32 _r128,_r106,1;setp.eq.b32 _p172,_r128,0;@_p172 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.eq.b32 _p169,_r1253,0;
-@_p169 bra _L70;add.s32 _r1256,_r1253,_r1256;sub.s32 _r1254,_r1256,_r107;_L77: setp.lt.s32 _p170,_r1254,0;@_p170 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r110,_r104,-1;
-and.b32 _r311,_r1256,_r110;shr.u32 _r312,_r311,5;mul.wide.u32 _d222,_r312,8;add.s64 _d207,_d56,_d222;ld.relaxed.gpu.global.u64 _d206,[_d207];add.s32 _r313,_r1256,32;and.b32 _r314,_r313,_r110;
-shr.u32 _r315,_r314,5;mul.wide.u32 _d223,_r315,8;add.s64 _d209,_d56,_d223;ld.relaxed.gpu.global.u64 _d208,[_d209];add.s32 _r316,_r1256,64;and.b32 _r317,_r316,_r110;shr.u32 _r318,_r317,5;
-mul.wide.u32 _d224,_r318,8;add.s64 _d211,_d56,_d224;ld.relaxed.gpu.global.u64 _d210,[_d211];add.s32 _r319,_r1256,96;and.b32 _r320,_r319,_r110;shr.u32 _r321,_r320,5;mul.wide.u32 _d225,_r321,8;
-add.s64 _d213,_d56,_d225;ld.relaxed.gpu.global.u64 _d212,[_d213];add.s32 _r322,_r1256,128;and.b32 _r323,_r322,_r110;shr.u32 _r324,_r323,5;mul.wide.u32 _d226,_r324,8;add.s64 _d215,_d56,_d226;
-ld.relaxed.gpu.global.u64 _d214,[_d215];add.s32 _r325,_r1256,160;and.b32 _r326,_r325,_r110;shr.u32 _r327,_r326,5;mul.wide.u32 _d227,_r327,8;add.s64 _d217,_d56,_d227;
-ld.relaxed.gpu.global.u64 _d216,[_d217];add.s32 _r328,_r1256,192;and.b32 _r329,_r328,_r110;shr.u32 _r330,_r329,5;mul.wide.u32 _d228,_r330,8;add.s64 _d219,_d56,_d228;
-ld.relaxed.gpu.global.u64 _d218,[_d219];add.s32 _r331,_r1256,224;and.b32 _r332,_r331,_r110;shr.u32 _r333,_r332,5;mul.wide.u32 _d229,_r333,8;add.s64 _d221,_d56,_d229;
-ld.relaxed.gpu.global.u64 _d220,[_d221];cvt.u32.u64 _r334,_d206;max.u32 _r118,_r104,32;and.b32 _r335,_r1256,_r118;setp.ne.b32 _p141,_r335,0;selp.b32 _r336,-1,0,_p141;xor.b32 _r337,_r334,_r336;
-and.b32 _r338,_r1256,31;shr.u32 _r339,_r337,_r338;not.b32 _r119,_r339;setp.eq.b32 _p142,_r119,0;mov.b32 _r1252,32;@_p142 bra _L78;add.s32 _r340,_r119,-1;not.b32 _r341,_r119;and.b32 _r342,_r341,_r340;
-popc.b32 _r1252,_r342;_L78: and.b32 _r117,_r1256,-32;add.s32 _r1256,_r1252,_r1256;sub.s32 _r343,_r1256,_r117;add.s32 _r344,_r343,-32;setp.lt.s32 _p143,_r344,0;@_p143 bra _L79;cvt.u32.u64 _r345,_d208;
-and.b32 _r346,_r1256,_r118;setp.ne.b32 _p144,_r346,0;selp.b32 _r347,-1,0,_p144;xor.b32 _r348,_r345,_r347;and.b32 _r349,_r1256,31;shr.u32 _r350,_r348,_r349;not.b32 _r121,_r350;
-setp.eq.b32 _p145,_r121,0;mov.b32 _r1255,32;@_p145 bra _L80;add.s32 _r351,_r121,-1;not.b32 _r352,_r121;and.b32 _r353,_r352,_r351;popc.b32 _r1255,_r353;_L80: add.s32 _r1256,_r1255,_r1256;_L79:
-sub.s32 _r354,_r1256,_r117;add.s32 _r355,_r354,-64;setp.lt.s32 _p146,_r355,0;@_p146 bra _L81;cvt.u32.u64 _r111,_d210;and.b32 _r356,_r1256,_r118;setp.ne.b32 _p147,_r356,0;selp.b32 _r357,-1,0,_p147;
-xor.b32 _r358,_r111,_r357;and.b32 _r359,_r1256,31;shr.u32 _r360,_r358,_r359;not.b32 _r122,_r360;setp.eq.b32 _p148,_r122,0;mov.b32 _r1257,32;@_p148 bra _L82;add.s32 _r361,_r122,-1;not.b32 _r362,_r122;
-and.b32 _r363,_r362,_r361;popc.b32 _r1257,_r363;_L82: add.s32 _r1256,_r1257,_r1256;_L81: sub.s32 _r364,_r1256,_r117;add.s32 _r365,_r364,-96;setp.lt.s32 _p149,_r365,0;@_p149 bra _L83;
-cvt.u32.u64 _r112,_d212;and.b32 _r366,_r1256,_r118;setp.ne.b32 _p150,_r366,0;selp.b32 _r367,-1,0,_p150;xor.b32 _r368,_r112,_r367;and.b32 _r369,_r1256,31;shr.u32 _r370,_r368,_r369;not.b32 _r123,_r370;
-setp.eq.b32 _p151,_r123,0;mov.b32 _r1258,32;@_p151 bra _L84;add.s32 _r371,_r123,-1;not.b32 _r372,_r123;and.b32 _r373,_r372,_r371;popc.b32 _r1258,_r373;_L84: add.s32 _r1256,_r1258,_r1256;_L83:
-sub.s32 _r374,_r1256,_r117;add.s32 _r375,_r374,-128;setp.lt.s32 _p152,_r375,0;@_p152 bra _L85;cvt.u32.u64 _r113,_d214;and.b32 _r376,_r1256,_r118;setp.ne.b32 _p153,_r376,0;selp.b32 _r377,-1,0,_p153;
-xor.b32 _r378,_r113,_r377;and.b32 _r379,_r1256,31;shr.u32 _r380,_r378,_r379;not.b32 _r124,_r380;setp.eq.b32 _p154,_r124,0;mov.b32 _r1259,32;@_p154 bra _L86;add.s32 _r381,_r124,-1;not.b32 _r382,_r124;
-and.b32 _r383,_r382,_r381;popc.b32 _r1259,_r383;_L86: add.s32 _r1256,_r1259,_r1256;_L85: sub.s32 _r384,_r1256,_r117;add.s32 _r385,_r384,-160;setp.lt.s32 _p155,_r385,0;@_p155 bra _L87;
-cvt.u32.u64 _r114,_d216;and.b32 _r386,_r1256,_r118;setp.ne.b32 _p156,_r386,0;selp.b32 _r387,-1,0,_p156;xor.b32 _r388,_r114,_r387;and.b32 _r389,_r1256,31;shr.u32 _r390,_r388,_r389;not.b32 _r125,_r390;
-setp.eq.b32 _p157,_r125,0;mov.b32 _r1260,32;@_p157 bra _L88;add.s32 _r391,_r125,-1;not.b32 _r392,_r125;and.b32 _r393,_r392,_r391;popc.b32 _r1260,_r393;_L88: add.s32 _r1256,_r1260,_r1256;_L87:
-sub.s32 _r394,_r1256,_r117;add.s32 _r395,_r394,-192;setp.lt.s32 _p158,_r395,0;@_p158 bra _L89;cvt.u32.u64 _r115,_d218;and.b32 _r396,_r1256,_r118;setp.ne.b32 _p159,_r396,0;selp.b32 _r397,-1,0,_p159;
-xor.b32 _r398,_r115,_r397;and.b32 _r399,_r1256,31;shr.u32 _r400,_r398,_r399;not.b32 _r126,_r400;setp.eq.b32 _p160,_r126,0;mov.b32 _r1261,32;@_p160 bra _L90;add.s32 _r401,_r126,-1;not.b32 _r402,_r126;
-and.b32 _r403,_r402,_r401;popc.b32 _r1261,_r403;_L90: add.s32 _r1256,_r1261,_r1256;_L89: sub.s32 _r404,_r1256,_r117;add.s32 _r405,_r404,-224;setp.lt.s32 _p161,_r405,0;@_p161 bra _L91;
-cvt.u32.u64 _r116,_d220;and.b32 _r406,_r1256,_r118;setp.ne.b32 _p162,_r406,0;selp.b32 _r407,-1,0,_p162;xor.b32 _r408,_r116,_r407;and.b32 _r409,_r1256,31;shr.u32 _r410,_r408,_r409;not.b32 _r127,_r410;
-setp.eq.b32 _p163,_r127,0;mov.b32 _r1262,32;@_p163 bra _L92;add.s32 _r411,_r127,-1;not.b32 _r412,_r127;and.b32 _r413,_r412,_r411;popc.b32 _r1262,_r413;_L92: add.s32 _r1256,_r1262,_r1256;_L91:
-add.s32 _r414,_r117,256;setp.ne.b32 _p164,_r1256,_r414;sub.s32 _r1254,_r1256,_r107;setp.lt.s32 _p165,_r1254,0;and.pred _p166,_p164,_p165;@_p166 bra _L93;bra.uni _L77;_L93: and.b32 _r415,_r1256,31;
-or.b32 _r416,_r415,32;mov.b64 _d233,1;shl.b64 _d232,_d233,_r416;and.b32 _r417,_r1256,_r110;shr.u32 _r418,_r417,5;mul.wide.u32 _d234,_r418,8;add.s64 _d231,_d56,_d234;
-atom.relaxed.gpu.global.or.b64 _d230,[_d231],_d232;and.b32 _r419,_r1256,_r118;setp.ne.b32 _p167,_r419,0;cvt.u32.u64 _r420,_d230;selp.b32 _r421,-1,0,_p167;xor.b32 _r422,_r420,_r421;
-shr.u32 _r423,_r422,_r415;not.b32 _r120,_r423;setp.eq.b32 _p168,_r120,0;mov.b32 _r1253,32;@_p168 bra _L76;add.s32 _r424,_r120,-1;not.b32 _r425,_r120;and.b32 _r426,_r425,_r424;popc.b32 _r1253,_r426;
-bra.uni _L76;_L69: mov.b32 _r1251,0;bra.uni _L94;_L95: ld.relaxed.gpu.global.u64 _d197,[_d7];and.b64 _d198,_d197,1;setp.ne.b64 _p131,_d198,0;not.pred _p132,_p131;@_p132 bra _L68;_L94:
-.pragma "nounroll";mov.u64 _d59,%%globaltimer;sub.s64 _d60,_d59,_d772;ld.b64 _d192,[_d7+192];ld.b64 _d193,[_d192];shr.u64 _d194,_d193,3;setp.le.u64 _p128,_d60,_d194;@_p128 bra _L96;
-add.s32 _r1251,_r1251,1;setp.eq.b32 _p129,_r1251,8;mov.b64 _d772,_d59;@_p129 bra _L97;_L96: setp.gt.u64 _p130,_d60,32000;@_p130 bra _L98;bra.uni _L95;_L98: shr.u64 _d195,_d60,7;
-min.u64 _d196,_d195,4000;cvt.u32.u64 _r307,_d196;nanosleep.u32 _r307;bra.uni _L95;_L74: fence.acq_rel.sys;_L75: and.b32 _r428,_r1256,65535;prmt.b32 _r427,_r428,0,0x123U;
-st.relaxed.sys.global.u32 [_d57],_r427;setp.eq.b64 _p173,_d58,0;@_p173 bra _L72;@_p172 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;bra.uni _L101;_L100: fence.acq_rel.sys;_L101:
-shr.u32 _r429,_r427,8;prmt.b32 _r430,_r105,0,0x123U;shr.u32 _r431,_r430,8;cvt.u64.u32 _d236,_r431;shl.b64 _d237,_d236,32;cvt.u64.u32 _d238,_r429;or.b64 _d235,_d237,_d238;
-st.mmio.relaxed.sys.global.u64 [_d58],_d235;_L72: sub.s32 _r432,_r1256,_r108;mul.wide.u32 _d241,_r432,8;not.b64 _d242,_d241;or.b64 _d240,_d242,_d50;atom.release.gpu.global.add.u64 _d239,[_d7],_d240;
-_L67: mov.u64 _d243,%%globaltimer;ld.b64 _d63,[_d7+192];mov.pred _p573,0;_L102: .pragma "nounroll";setp.ne.b32 _p174,_r1263,26;mov.b32 _r1266,_r1263;@_p174 bra _L103;
-ld.acquire.gpu.global.u64 _d776,[_d751];setp.gt.u64 _p175,_d776,4294967295;cvt.u32.u64 _r433,_d776;sub.s32 _r1264,_r433,_r102;setp.gt.s32 _p176,_r1264,-1;or.pred _p177,_p175,_p176;@_p177 bra _L104;
-ld.b32 _r434,[_d7+168];and.b32 _r129,_r434,1;setp.eq.b32 _p178,_r129,0;@_p178 bra _L105;bra.uni _L106;_L105: ld.b64 _d64,[_d7+176];add.s64 _d244,_d64,60;ld.acquire.sys.global.u32 _r438,[_d244];
-prmt.b32 _r130,_r438,0,0x123U;and.b32 _r439,_r130,240;setp.ne.b32 _p181,_r439,208;@_p181 bra _L107;add.s64 _d249,_d64,52;ld.relaxed.sys.global.u32 _r441,[_d249];ld.b64 _d65,[_d7+264];
-setp.eq.b64 _p183,_d65,0;@_p183 bra _L108;ld.acquire.sys.global.u32 _r443,[_d65];setp.ne.b32 _p184,_r443,0;mov.b64 _d774,34359738368;@_p184 bra _L109;_L108: shr.u32 _r442,_r441,24;
-cvt.u16.u32 _s2,_r442;add.s16 _s6,_s2,-18;setp.lt.u16 _p185,_s6,2;@_p185 bra _L110;mov.b64 _d774,34359738368;setp.eq.b16 _p186,_s2,240;@_p186 bra _L109;setp.ne.b16 _p187,_s2,21;@_p187 bra _L111;
-bra.uni _L109;_L111: mov.b64 _d774,30064771072;bra.uni _L109;_L106: ld.relaxed.gpu.global.u32 _r435,[_d753];setp.eq.b32 _p179,_r435,0;@_p179 bra _L112;bra.uni _L113;_L112: mov.b32 _r437,1;
-atom.relaxed.gpu.global.or.b32 _r436,[_d753],_r437;setp.eq.b32 _p180,_r436,0;@_p180 bra _L105;bra.uni _L113;_L107: add.s32 _r440,_r130,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r440; }
-cvt.u16.u64 _s4,_d776;setp.eq.b16 _p182,_s3,_s4;@_p182 bra _L114;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d245,_s5;add.s64 _d246,_d776,_d245;and.b64 _d248,_d246,4294967295;
-atom.release.gpu.global.cas.b64 _d247,[_d751],_d776,_d248;bra.uni _L114;_L110: mov.b64 _d774,38654705664;_L109: ld.relaxed.gpu.global.u64 _d775,[_d751];_L115: .pragma "nounroll";
-setp.gt.u64 _p188,_d775,4294967295;@_p188 bra _L114;or.b64 _d250,_d775,_d774;atom.release.gpu.global.cas.b64 _d66,[_d751],_d775,_d250;setp.eq.b64 _p189,_d66,_d775;mov.b64 _d775,_d66;@_p189 bra _L114;
-bra.uni _L115;_L114: @_p178 bra _L113;mov.b32 _r444,0;st.relaxed.gpu.global.u32 [_d753],_r444;_L113: ld.acquire.gpu.global.u64 _d776,[_d751];cvt.u32.u64 _r445,_d776;sub.s32 _r1264,_r445,_r102;_L104:
-setp.lt.u64 _p190,_d776,4294967296;setp.lt.s32 _p191,_r1264,0;mov.b32 _r1266,26;and.pred _p192,_p190,_p191;@_p192 bra _L103;{ .reg .b32 tmp; mov.b64 {tmp,_r446},_d776; }
-setp.gt.u64 _p193,_d776,111669149695;selp.b32 _r131,24,_r446,_p193;mov.b32 _r1265,7;setp.eq.b32 _p194,_r131,10;@_p194 bra _L116;setp.eq.b32 _p195,_r131,6;@_p195 bra _L116;setp.ne.b32 _p196,_r131,0;
-@_p196 bra _L117;mov.b32 _r1265,26;bra.uni _L116;_L117: mov.b32 _r1265,_r131;_L116: setp.eq.b32 _p197,_r1265,26;selp.b32 _r1266,0,_r1265,_p197;_L103: setp.ne.b32 _p198,_r1266,26;
-or.pred _p199,_p573,_p198;selp.b32 _r1267,_r1266,6,_p198;@_p199 bra _L118;mov.u64 _d251,%%globaltimer;sub.s64 _d67,_d251,_d243;min.u64 _d252,_d771,3000;setp.gt.u64 _p200,_d252,_d67;@_p200 bra _L119;
-shr.u64 _d253,_d251,17;cvt.u32.u64 _r447,_d253;or.b32 _r451,_r447,1;add.s64 _d254,_d63,32;ld.relaxed.gpu.global.u32 _r450,[_d254];sub.s32 _r448,_r450,_r451;setp.lt.u32 _p201,_r448,3;@_p201 bra _L119;
-setp.ne.b32 _p202,_r450,0;@_p202 bra _L120;bra.uni _L121;_L120: atom.relaxed.gpu.global.cas.b32 _r449,[_d254],_r450,_r451;setp.eq.b32 _p203,_r449,_r450;@_p203 bra _L121;bra.uni _L119;_L121:
-ld.b64 _d68,[_d63+24];setp.eq.b64 _p204,_d68,0;mov.pred _p574,0;@_p204 bra _L122;ld.relaxed.sys.global.u32 _r452,[_d68];setp.ne.b32 _p574,_r452,0;_L122: setp.eq.b32 _p205,_r450,0;
-xor.pred _p206,_p205,_p574;not.pred _p207,_p206;@_p207 bra _L123;selp.b32 _r453,0,_r451,_p574;st.relaxed.gpu.global.u32 [_d254],_r453;_L123: mov.b32 _r1267,10;@_p574 bra _L118;_L119:
-setp.ge.u64 _p573,_d67,_d771;setp.lt.u64 _p208,_d67,32001;@_p208 bra _L102;shr.u64 _d255,_d67,7;min.u64 _d256,_d255,4000;cvt.u32.u64 _r454,_d256;nanosleep.u32 _r454;bra.uni _L102;_L118:
-mov.u64 _d257,%%globaltimer;sub.s64 _d259,_d257,_d243;setp.lt.u64 _p210,_d259,50000;@_p210 bra _L124;atom.relaxed.gpu.global.add.u64 _d258,[_d752],_d259;_L124: setp.gt.u32 _p209,_r1267,25;
-selp.b32 _r1271,24,_r1267,_p209;setp.eq.b32 _p211,_r1271,0;mov.b32 _r1249,0;@_p211 bra _L125;ld.b64 _d260,[_d7+184];setp.eq.b64 _p212,_d260,0;mov.b32 _r1269,0;mov.b32 _r1268,_r1269;@_p212 bra _L126;
-ld.relaxed.sys.global.u32 _r1268,[_d260];_L126: ld.b64 _d261,[_d7+192];ld.b64 _d262,[_d261+8];setp.eq.b64 _p213,_d262,0;@_p213 bra _L127;ld.relaxed.sys.global.u32 _r455,[_d262];shl.b32 _r456,_r455,4;
-and.b32 _r1269,_r456,65520;_L127: ld.acquire.gpu.global.u64 _d263,[_d751];cvt.u32.u64 _r457,_d263;add.s32 _r458,_r1268,_r457;shl.b32 _r459,_r458,17;or.b32 _r460,_r459,_r1269;or.b32 _r1270,_r460,65536;
-xor.b32 _r461,_r1270,_r1250;setp.gt.u32 _p214,_r461,65535;@_p214 bra _L128;setp.gt.u32 _p215,_r461,15;or.pred _p216,_p213,_p215;and.b32 _r462,_r1250,15;selp.b32 _r463,1,0,_p216;
-add.s32 _r464,_r462,_r463;or.b32 _r1270,_r464,_r1270;_L128: shr.u32 _r465,_r1270,3;and.b32 _r466,_r465,1;setp.ne.b32 _p217,_r466,0;setp.ne.b32 _p218,_r1271,6;or.pred _p219,_p218,_p217;
-ld.b64 _d69,[_d7+192];@_p219 bra _L129;ld.b64 _d264,[_d69];shr.u64 _d771,_d264,3;mov.b32 _r1250,_r1270;bra.uni _L66;_L97: ld.relaxed.gpu.global.u64 _d773,[_d751];_L130: .pragma "nounroll";
-shr.u64 _d61,_d773,32;setp.ne.b64 _p133,_d61,0;@_p133 bra _L131;or.b64 _d199,_d773,25769803776;atom.release.gpu.global.cas.b64 _d62,[_d751],_d773,_d199;setp.eq.b64 _p137,_d62,_d773;mov.b32 _r1263,6;
-mov.b64 _d773,_d62;@_p137 bra _L132;bra.uni _L130;_L131: cvt.u32.u64 _r308,_d61;setp.gt.u64 _p134,_d773,111669149695;selp.b32 _r109,24,_r308,_p134;mov.b32 _r1263,7;setp.eq.b32 _p135,_r109,6;
-@_p135 bra _L132;setp.eq.b32 _p136,_r109,10;@_p136 bra _L132;mov.b32 _r1263,_r109;_L132: mov.b64 _d201,4;atom.relaxed.gpu.global.or.b64 _d200,[_d7],_d201;bra.uni _L67;_L129: ld.b64 _d265,[_d69+96];
-setp.eq.b64 _p220,_d265,0;@_p220 bra _L133;add.s64 _d266,_d69,104;mov.b32 _r468,1;atom.relaxed.gpu.global.add.u32 _r467,[_d266],_r468;add.s32 _r132,_r467,1;and.b32 _r133,_r132,15;
-shl.b32 _r470,_r468,_r133;add.s64 _d280,_d69,108;atom.acquire.gpu.global.or.b32 _r469,[_d280],_r470;and.b32 _r471,_r470,_r469;setp.ne.b32 _p221,_r471,0;@_p221 bra _L133;ld.b64 _d281,[_d69+96];
-mul.wide.u32 _d282,_r133,64;add.s64 _d267,_d281,_d282;mov.b64 _d268,0;st.relaxed.sys.global.u64 [_d267],_d268;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d269,[_d7];shr.u64 _d274,_d269,32;
-ld.acquire.gpu.global.u64 _d270,[_d751];and.b64 _d272,_d270,4294967295;add.s64 _d271,_d267,40;st.relaxed.sys.global.u64 [_d271],_d272;add.s64 _d273,_d267,32;st.relaxed.sys.global.u64 [_d273],_d274;
-add.s64 _d275,_d267,24;st.relaxed.sys.global.u64 [_d275],_d268;add.s64 _d276,_d267,16;st.relaxed.sys.global.u64 [_d276],_d7;shl.b32 _r479,_r1271,16;or.b32 _r480,_r479,774;mov.u32 _r472,%%ctaid.x;
-mov.u32 _r473,%%ctaid.y;mov.u32 _r474,%%ctaid.z;mov.u32 _r475,%%nctaid.y;mad.lo.s32 _r481,_r475,_r474,_r473;mov.u32 _r476,%%nctaid.x;mad.lo.s32 _r482,_r481,_r476,_r472;cvt.u64.u32 _d283,_r482;
-shl.b64 _d284,_d283,32;cvt.u64.u32 _d285,_r480;or.b64 _d278,_d284,_d285;add.s64 _d277,_d267,8;st.relaxed.sys.global.u64 [_d277],_d278;cvt.u64.u32 _d279,_r132;st.release.sys.global.u64 [_d267],_d279;
-not.b32 _r478,_r470;atom.release.gpu.global.and.b32 _r477,[_d280],_r478;_L133: ld.relaxed.gpu.global.u64 _d777,[_d751];_L134: .pragma "nounroll";shr.u64 _d70,_d777,32;setp.ne.b64 _p222,_d70,0;
-@_p222 bra _L135;cvt.u64.u32 _d287,_r1271;shl.b64 _d288,_d287,32;or.b64 _d286,_d777,_d288;atom.release.gpu.global.cas.b64 _d71,[_d751],_d777,_d286;setp.eq.b64 _p226,_d71,_d777;mov.b64 _d777,_d71;
-@_p226 bra _L136;bra.uni _L134;_L135: cvt.u32.u64 _r483,_d70;setp.gt.u64 _p223,_d777,111669149695;selp.b32 _r134,24,_r483,_p223;mov.b32 _r1271,7;setp.eq.b32 _p224,_r134,6;@_p224 bra _L136;
-setp.eq.b32 _p225,_r134,10;@_p225 bra _L136;mov.b32 _r1271,_r134;_L136: mov.b64 _d290,4;atom.relaxed.gpu.global.or.b64 _d289,[_d7],_d290;mov.b32 _r1249,_r1271;_L125: ld.v2.b64 {_d770,_d55},[_d7+128];
-ld.v2.b64 {_d54,_d53},[_d7+144];ld.v4.b32 {_r1247,_r103,_r1248,_r484},[_d7+160];_L65: setp.gt.u32 _p227,_r1249,25;selp.b32 _r1273,24,_r1249,_p227;setp.eq.b32 _p228,_r1273,0;mov.pred _p575,0;
-@_p228 bra _L137;bra.uni _L138;_L137: shr.u64 _d51,_d170,32;and.b64 _d52,_d170,4294967295;setp.eq.b64 _p229,_d52,0;add.s32 _r494,_r1247,-1;and.b32 _r135,_r494,_r100;mul.wide.u32 _d294,_r135,64;
-add.s64 _d291,_d770,_d294;cvt.u32.u64 _r495,_d757;cvt.u32.u64 _r496,_d754;{ .reg .b32 tmp; mov.b64 {tmp,_r497},_d754; }prmt.b32 _r491,_r495,0,0x123U;prmt.b32 _r492,_r497,0,0x123U;
-prmt.b32 _r493,_r496,0,0x123U;shl.b32 _r498,_r100,8;and.b32 _r499,_r498,16776960;or.b32 _r500,_r499,8;cvt.u32.u64 _r501,_d755;{ .reg .b32 tmp; mov.b64 {tmp,_r502},_d755; }shl.b32 _r503,_r103,8;
-or.b32 _r504,_r503,3;prmt.b32 _r485,_r500,0,0x123U;prmt.b32 _r486,_r504,0,0x123U;mov.b32 _r487,134217728;mov.b32 _r488,0;st.global.v4.u32 [_d291],{_r485,_r486,_r487,_r488};add.s64 _d292,_d291,16;
-prmt.b32 _r489,_r502,0,0x123U;prmt.b32 _r490,_r501,0,0x123U;st.global.v4.u32 [_d292],{_r489,_r490,_r1195,_r488};add.s64 _d293,_d291,32;st.global.v4.u32 [_d293],{_r491,_r1194,_r492,_r493};
-setp.eq.b32 _p230,_r9,0;and.pred _p231,_p230,_p229;cvt.u32.u64 _r1196,_d51;shr.u32 _r1197,_r135,5;and.b32 _r1198,_r1248,1;@_p231 bra _L139;setp.ne.b32 _p235,_r1198,0;not.pred _p236,_p235;
-@_p236 bra _L140;bra.uni _L141;_L140: fence.acq_rel.gpu;bra.uni _L142;_L139: and.b64 _d295,_d170,-4294967296;add.s64 _d72,_d295,4294967304;or.b64 _d297,_d72,1;
-atom.relaxed.gpu.global.cas.b64 _d296,[_d7],_d72,_d297;setp.eq.b32 _p232,_r1198,0;@_p232 bra _L143;bra.uni _L144;_L143: fence.acq_rel.gpu;bra.uni _L145;_L141: fence.acq_rel.sys;bra.uni _L142;_L144:
-fence.acq_rel.sys;_L145: setp.ne.b64 _p233,_d296,_d72;@_p233 bra _L142;and.b32 _r506,_r1196,31;mov.b64 _d301,1;shl.b64 _d300,_d301,_r506;mul.wide.u32 _d302,_r1197,8;add.s64 _d299,_d55,_d302;
-atom.relaxed.gpu.global.xor.b64 _d298,[_d299],_d300;{ .reg .b32 tmp; mov.b64 {tmp,_r507},_d72; }and.b32 _r508,_r507,65535;prmt.b32 _r505,_r508,0,0x123U;st.relaxed.sys.global.u32 [_d54],_r505;
-setp.eq.b64 _p234,_d53,0;@_p234 bra _L146;@_p232 bra _L147;bra.uni _L148;_L147: fence.acq_rel.gpu;bra.uni _L149;_L142: and.b32 _r512,_r1196,31;mov.b64 _d312,1;shl.b64 _d311,_d312,_r512;
-mul.wide.u32 _d313,_r1197,8;add.s64 _d310,_d55,_d313;atom.relaxed.gpu.global.xor.b64 _d309,[_d310],_d311;shr.u64 _d314,_d309,32;and.b64 _d73,_d314,_d311;setp.ne.b64 _p237,_d73,0;@_p237 bra _L150;
-bra.uni _L151;_L150: shl.b64 _d315,_d73,32;not.b64 _d317,_d315;atom.relaxed.gpu.global.and.b64 _d316,[_d310],_d317;_L151: or.pred _p575,_p230,_p237;bra.uni _L152;_L148: fence.acq_rel.sys;_L149:
-shr.u32 _r509,_r505,8;prmt.b32 _r510,_r103,0,0x123U;shr.u32 _r511,_r510,8;cvt.u64.u32 _d304,_r511;shl.b64 _d305,_d304,32;cvt.u64.u32 _d306,_r509;or.b64 _d303,_d305,_d306;
-st.mmio.relaxed.sys.global.u64 [_d53],_d303;_L146: or.b64 _d308,_d50,-9;atom.release.gpu.global.add.u64 _d307,[_d7],_d308;mov.pred _p575,0;_L152: mov.b32 _r1273,0;@_p119 bra _L138;
-ld.b32 _r513,[_d7+248];setp.eq.b32 _p238,_r513,0;@_p238 bra _L138;mov.u64 _d778,%%globaltimer;add.s64 _d323,_d7,544;ld.relaxed.gpu.global.u32 _r514,[_d323];setp.eq.b32 _p239,_r514,0;@_p239 bra _L138;
-mov.b32 _r1272,0;bra.uni _L153;_L154: ld.relaxed.gpu.global.u32 _r516,[_d323];setp.eq.b32 _p243,_r516,0;mov.b32 _r1273,0;@_p243 bra _L138;_L153: .pragma "nounroll";mov.u64 _d74,%%globaltimer;
-sub.s64 _d75,_d74,_d778;ld.b64 _d318,[_d7+192];ld.b64 _d319,[_d318];shr.u64 _d320,_d319,3;setp.le.u64 _p240,_d75,_d320;@_p240 bra _L155;add.s32 _r1272,_r1272,1;setp.eq.b32 _p241,_r1272,8;
-mov.b32 _r1273,0;mov.b64 _d778,_d74;@_p241 bra _L138;_L155: setp.gt.u64 _p242,_d75,32000;@_p242 bra _L156;bra.uni _L154;_L156: shr.u64 _d321,_d75,7;min.u64 _d322,_d321,4000;cvt.u32.u64 _r515,_d322;
-nanosleep.u32 _r515;bra.uni _L154;_L138: setp.eq.b32 _p244,_r1273,0;setp.eq.b32 _p245,_r1273,26;or.pred _p246,_p244,_p245;and.pred _p247,_p246,_p575;selp.b32 _r1286,26,_r1273,_p244;
-not.pred _p248,_p247;@_p248 bra _L157;ld.b64 _d76,[_d7+136];ld.v2.b64 {_d77,_d78},[_d7+144];ld.v4.b32 {_r136,_r137,_r138,_r517},[_d7+160];mov.b64 _d325,2;
-atom.release.gpu.global.or.b64 _d324,[_d7],_d325;and.b64 _d326,_d324,2;setp.ne.b64 _p249,_d326,0;mov.b32 _r1286,26;@_p249 bra _L157;and.b64 _d327,_d324,1;setp.ne.b64 _p250,_d327,0;
-not.pred _p251,_p250;@_p251 bra _L158;mov.u64 _d779,%%globaltimer;ld.relaxed.gpu.global.u64 _d328,[_d7];and.b64 _d329,_d328,1;setp.ne.b64 _p252,_d329,0;not.pred _p253,_p252;@_p253 bra _L158;
-bra.uni _L159;_L158: mov.b64 _d341,3;atom.acquire.gpu.global.xor.b64 _d340,[_d7],_d341;{ .reg .b32 tmp; mov.b64 {tmp,_r139},_d340; }cvt.u32.u64 _r520,_d340;shr.u32 _r521,_r520,3;
-sub.s32 _r140,_r139,_r521;shr.u64 _d342,_d340,2;and.b64 _d343,_d342,1;setp.ne.b64 _p264,_d343,0;setp.eq.b32 _p265,_r521,0;or.pred _p266,_p264,_p265;mov.b32 _r1279,_r140;@_p266 bra _L160;bra.uni _L161;
-_L160: setp.eq.b32 _p297,_r1279,_r140;@_p297 bra _L162;and.b32 _r160,_r138,1;setp.eq.b32 _p298,_r160,0;@_p298 bra _L163;bra.uni _L164;_L163: fence.acq_rel.gpu;bra.uni _L165;_L166:
-setp.eq.b32 _p295,_r1276,0;@_p295 bra _L160;add.s32 _r1279,_r1276,_r1279;sub.s32 _r1277,_r1279,_r139;_L167: setp.lt.s32 _p296,_r1277,0;@_p296 bra _L161;bra.uni _L160;_L161: .pragma "nounroll";
-add.s32 _r142,_r136,-1;and.b32 _r522,_r1279,_r142;shr.u32 _r523,_r522,5;mul.wide.u32 _d360,_r523,8;add.s64 _d345,_d76,_d360;ld.relaxed.gpu.global.u64 _d344,[_d345];add.s32 _r524,_r1279,32;
-and.b32 _r525,_r524,_r142;shr.u32 _r526,_r525,5;mul.wide.u32 _d361,_r526,8;add.s64 _d347,_d76,_d361;ld.relaxed.gpu.global.u64 _d346,[_d347];add.s32 _r527,_r1279,64;and.b32 _r528,_r527,_r142;
-shr.u32 _r529,_r528,5;mul.wide.u32 _d362,_r529,8;add.s64 _d349,_d76,_d362;ld.relaxed.gpu.global.u64 _d348,[_d349];add.s32 _r530,_r1279,96;and.b32 _r531,_r530,_r142;shr.u32 _r532,_r531,5;
-mul.wide.u32 _d363,_r532,8;add.s64 _d351,_d76,_d363;ld.relaxed.gpu.global.u64 _d350,[_d351];add.s32 _r533,_r1279,128;and.b32 _r534,_r533,_r142;shr.u32 _r535,_r534,5;mul.wide.u32 _d364,_r535,8;
-add.s64 _d353,_d76,_d364;ld.relaxed.gpu.global.u64 _d352,[_d353];add.s32 _r536,_r1279,160;and.b32 _r537,_r536,_r142;shr.u32 _r538,_r537,5;mul.wide.u32 _d365,_r538,8;add.s64 _d355,_d76,_d365;
-ld.relaxed.gpu.global.u64 _d354,[_d355];add.s32 _r539,_r1279,192;and.b32 _r540,_r539,_r142;shr.u32 _r541,_r540,5;mul.wide.u32 _d366,_r541,8;add.s64 _d357,_d76,_d366;
-ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r542,_r1279,224;and.b32 _r543,_r542,_r142;shr.u32 _r544,_r543,5;mul.wide.u32 _d367,_r544,8;add.s64 _d359,_d76,_d367;
-ld.relaxed.gpu.global.u64 _d358,[_d359];cvt.u32.u64 _r545,_d344;max.u32 _r150,_r136,32;and.b32 _r546,_r1279,_r150;setp.ne.b32 _p267,_r546,0;selp.b32 _r547,-1,0,_p267;xor.b32 _r548,_r545,_r547;
-and.b32 _r549,_r1279,31;shr.u32 _r550,_r548,_r549;not.b32 _r151,_r550;setp.eq.b32 _p268,_r151,0;mov.b32 _r1275,32;@_p268 bra _L168;add.s32 _r551,_r151,-1;not.b32 _r552,_r151;and.b32 _r553,_r552,_r551;
-popc.b32 _r1275,_r553;_L168: and.b32 _r149,_r1279,-32;add.s32 _r1279,_r1275,_r1279;sub.s32 _r554,_r1279,_r149;add.s32 _r555,_r554,-32;setp.lt.s32 _p269,_r555,0;@_p269 bra _L169;
-cvt.u32.u64 _r556,_d346;and.b32 _r557,_r1279,_r150;setp.ne.b32 _p270,_r557,0;selp.b32 _r558,-1,0,_p270;xor.b32 _r559,_r556,_r558;and.b32 _r560,_r1279,31;shr.u32 _r561,_r559,_r560;not.b32 _r153,_r561;
-setp.eq.b32 _p271,_r153,0;mov.b32 _r1278,32;@_p271 bra _L170;add.s32 _r562,_r153,-1;not.b32 _r563,_r153;and.b32 _r564,_r563,_r562;popc.b32 _r1278,_r564;_L170: add.s32 _r1279,_r1278,_r1279;_L169:
-sub.s32 _r565,_r1279,_r149;add.s32 _r566,_r565,-64;setp.lt.s32 _p272,_r566,0;@_p272 bra _L171;cvt.u32.u64 _r143,_d348;and.b32 _r567,_r1279,_r150;setp.ne.b32 _p273,_r567,0;selp.b32 _r568,-1,0,_p273;
-xor.b32 _r569,_r143,_r568;and.b32 _r570,_r1279,31;shr.u32 _r571,_r569,_r570;not.b32 _r154,_r571;setp.eq.b32 _p274,_r154,0;mov.b32 _r1280,32;@_p274 bra _L172;add.s32 _r572,_r154,-1;not.b32 _r573,_r154;
-and.b32 _r574,_r573,_r572;popc.b32 _r1280,_r574;_L172: add.s32 _r1279,_r1280,_r1279;_L171: sub.s32 _r575,_r1279,_r149;add.s32 _r576,_r575,-96;setp.lt.s32 _p275,_r576,0;@_p275 bra _L173;
-cvt.u32.u64 _r144,_d350;and.b32 _r577,_r1279,_r150;setp.ne.b32 _p276,_r577,0;selp.b32 _r578,-1,0,_p276;xor.b32 _r579,_r144,_r578;and.b32 _r580,_r1279,31;shr.u32 _r581,_r579,_r580;not.b32 _r155,_r581;
-setp.eq.b32 _p277,_r155,0;mov.b32 _r1281,32;@_p277 bra _L174;add.s32 _r582,_r155,-1;not.b32 _r583,_r155;and.b32 _r584,_r583,_r582;popc.b32 _r1281,_r584;_L174: add.s32 _r1279,_r1281,_r1279;_L173:
-sub.s32 _r585,_r1279,_r149;add.s32 _r586,_r585,-128;setp.lt.s32 _p278,_r586,0;@_p278 bra _L175;cvt.u32.u64 _r145,_d352;and.b32 _r587,_r1279,_r150;setp.ne.b32 _p279,_r587,0;selp.b32 _r588,-1,0,_p279;
-xor.b32 _r589,_r145,_r588;and.b32 _r590,_r1279,31;shr.u32 _r591,_r589,_r590;not.b32 _r156,_r591;setp.eq.b32 _p280,_r156,0;mov.b32 _r1282,32;@_p280 bra _L176;add.s32 _r592,_r156,-1;not.b32 _r593,_r156;
-and.b32 _r594,_r593,_r592;popc.b32 _r1282,_r594;_L176: add.s32 _r1279,_r1282,_r1279;_L175: sub.s32 _r595,_r1279,_r149;add.s32 _r596,_r595,-160;setp.lt.s32 _p281,_r596,0;@_p281 bra _L177;
-cvt.u32.u64 _r146,_d354;and.b32 _r597,_r1279,_r150;setp.ne.b32 _p282,_r597,0;selp.b32 _r598,-1,0,_p282;xor.b32 _r599,_r146,_r598;and.b32 _r600,_r1279,31;shr.u32 _r601,_r599,_r600;not.b32 _r157,_r601;
-setp.eq.b32 _p283,_r157,0;mov.b32 _r1283,32;@_p283 bra _L178;add.s32 _r602,_r157,-1;not.b32 _r603,_r157;and.b32 _r604,_r603,_r602;popc.b32 _r1283,_r604;_L178: add.s32 _r1279,_r1283,_r1279;_L177:
-sub.s32 _r605,_r1279,_r149;add.s32 _r606,_r605,-192;setp.lt.s32 _p284,_r606,0;@_p284 bra _L179;cvt.u32.u64 _r147,_d356;and.b32 _r607,_r1279,_r150;setp.ne.b32 _p285,_r607,0;selp.b32 _r608,-1,0,_p285;
-xor.b32 _r609,_r147,_r608;and.b32 _r610,_r1279,31;shr.u32 _r611,_r609,_r610;not.b32 _r158,_r611;setp.eq.b32 _p286,_r158,0;mov.b32 _r1284,32;@_p286 bra _L180;add.s32 _r612,_r158,-1;not.b32 _r613,_r158;
-and.b32 _r614,_r613,_r612;popc.b32 _r1284,_r614;_L180: add.s32 _r1279,_r1284,_r1279;_L179: sub.s32 _r615,_r1279,_r149;add.s32 _r616,_r615,-224;setp.lt.s32 _p287,_r616,0;@_p287 bra _L181;
-cvt.u32.u64 _r148,_d358;and.b32 _r617,_r1279,_r150;setp.ne.b32 _p288,_r617,0;selp.b32 _r618,-1,0,_p288;xor.b32 _r619,_r148,_r618;and.b32 _r620,_r1279,31;shr.u32 _r621,_r619,_r620;not.b32 _r159,_r621;
-setp.eq.b32 _p289,_r159,0;mov.b32 _r1285,32;@_p289 bra _L182;add.s32 _r622,_r159,-1;not.b32 _r623,_r159;and.b32 _r624,_r623,_r622;popc.b32 _r1285,_r624;_L182: add.s32 _r1279,_r1285,_r1279;_L181:
-add.s32 _r625,_r149,256;setp.ne.b32 _p290,_r1279,_r625;sub.s32 _r1277,_r1279,_r139;setp.lt.s32 _p291,_r1277,0;and.pred _p292,_p290,_p291;@_p292 bra _L183;bra.uni _L167;_L183: and.b32 _r626,_r1279,31;
-or.b32 _r627,_r626,32;mov.b64 _d371,1;shl.b64 _d370,_d371,_r627;and.b32 _r628,_r1279,_r142;shr.u32 _r629,_r628,5;mul.wide.u32 _d372,_r629,8;add.s64 _d369,_d76,_d372;
-atom.relaxed.gpu.global.or.b64 _d368,[_d369],_d370;and.b32 _r630,_r1279,_r150;setp.ne.b32 _p293,_r630,0;cvt.u32.u64 _r631,_d368;selp.b32 _r632,-1,0,_p293;xor.b32 _r633,_r631,_r632;
-shr.u32 _r634,_r633,_r626;not.b32 _r152,_r634;setp.eq.b32 _p294,_r152,0;mov.b32 _r1276,32;@_p294 bra _L166;add.s32 _r635,_r152,-1;not.b32 _r636,_r152;and.b32 _r637,_r636,_r635;popc.b32 _r1276,_r637;
-bra.uni _L166;_L159: mov.b32 _r1274,0;bra.uni _L184;_L185: ld.relaxed.gpu.global.u64 _d335,[_d7];and.b64 _d336,_d335,1;setp.ne.b64 _p257,_d336,0;not.pred _p258,_p257;@_p258 bra _L158;_L184:
-.pragma "nounroll";mov.u64 _d79,%%globaltimer;sub.s64 _d80,_d79,_d779;ld.b64 _d330,[_d7+192];ld.b64 _d331,[_d330];shr.u64 _d332,_d331,3;setp.le.u64 _p254,_d80,_d332;@_p254 bra _L186;
-add.s32 _r1274,_r1274,1;setp.eq.b32 _p255,_r1274,8;mov.b64 _d779,_d79;@_p255 bra _L187;_L186: setp.gt.u64 _p256,_d80,32000;@_p256 bra _L188;bra.uni _L185;_L188: shr.u64 _d333,_d80,7;
-min.u64 _d334,_d333,4000;cvt.u32.u64 _r518,_d334;nanosleep.u32 _r518;bra.uni _L185;_L164: fence.acq_rel.sys;_L165: and.b32 _r639,_r1279,65535;prmt.b32 _r638,_r639,0,0x123U;
-st.relaxed.sys.global.u32 [_d77],_r638;setp.eq.b64 _p299,_d78,0;@_p299 bra _L162;@_p298 bra _L189;bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L190: fence.acq_rel.sys;_L191:
-shr.u32 _r640,_r638,8;prmt.b32 _r641,_r137,0,0x123U;shr.u32 _r642,_r641,8;cvt.u64.u32 _d374,_r642;shl.b64 _d375,_d374,32;cvt.u64.u32 _d376,_r640;or.b64 _d373,_d375,_d376;
-st.mmio.relaxed.sys.global.u64 [_d78],_d373;_L162: sub.s32 _r643,_r1279,_r140;mul.wide.u32 _d379,_r643,8;not.b64 _d380,_d379;or.b64 _d378,_d380,_d50;atom.release.gpu.global.add.u64 _d377,[_d7],_d378;
-_L157: setp.ne.b32 _p300,_r1286,26;@_p300 bra _L192;sub.s64 _d756,_d756,_d757;add.s64 _d754,_d754,_d757;add.s64 _d755,_d755,_d757;min.u64 _d757,_d756,1073741824;setp.lt.u64 _p302,_d756,1073741825;
-@_p302 bra _L52;bra.uni _L55;_L187: ld.relaxed.gpu.global.u64 _d780,[_d751];_L193: .pragma "nounroll";shr.u64 _d81,_d780,32;setp.ne.b64 _p259,_d81,0;@_p259 bra _L194;or.b64 _d337,_d780,25769803776;
-atom.release.gpu.global.cas.b64 _d82,[_d751],_d780,_d337;setp.eq.b64 _p263,_d82,_d780;mov.b32 _r1286,6;mov.b64 _d780,_d82;@_p263 bra _L195;bra.uni _L193;_L194: cvt.u32.u64 _r519,_d81;
-setp.gt.u64 _p260,_d780,111669149695;selp.b32 _r141,24,_r519,_p260;mov.b32 _r1286,7;setp.eq.b32 _p261,_r141,6;@_p261 bra _L195;setp.eq.b32 _p262,_r141,10;@_p262 bra _L195;mov.b32 _r1286,_r141;_L195:
-mov.b64 _d339,4;atom.relaxed.gpu.global.or.b64 _d338,[_d7],_d339;bra.uni _L157;_L196: add.s64 _d3,_d3,64;mov.b64 _d3,_d3;add.s64 _d754,_d754,64;mov.b64 _d754,_d754;add.s64 _d88,_d756,-64;
-setp.gt.u64 _p75,_d756,64;mov.b64 _d756,_d88;@_p75 bra _L51;bra.uni _L15;_L51: .pragma "nounroll";ld.global.v4.u32 {_r220,_r221,_r222,_r223},[_d754];setp.gt.u64 _p72,_d756,16;mov.b32 _r1339,0;
-mov.b32 _r1335,_r1339;mov.b32 _r1336,_r1339;mov.b32 _r1337,_r1339;mov.b32 _r1338,_r1339;@_p72 bra _L197;bra.uni _L198;_L197: add.s64 _d134,_d754,16;
-ld.global.v4.u32 {_r1335,_r1336,_r1337,_r1338},[_d134];_L198: setp.lt.u64 _p73,_d756,33;mov.b32 _r1340,_r1339;mov.b32 _r1341,_r1339;mov.b32 _r1342,_r1339;@_p73 bra _L199;add.s64 _d135,_d754,32;
-ld.global.v4.u32 {_r1339,_r1340,_r1341,_r1342},[_d135];_L199: setp.lt.u64 _p74,_d756,49;mov.b32 _r1343,0;mov.b32 _r1344,_r1343;mov.b32 _r1345,_r1343;mov.b32 _r1346,_r1343;@_p74 bra _L200;
-add.s64 _d136,_d754,48;ld.global.v4.u32 {_r1343,_r1344,_r1345,_r1346},[_d136];_L200: st.global.v4.u32 [_d3],{_r220,_r221,_r222,_r223};@_p72 bra _L201;bra.uni _L202;_L201: add.s64 _d137,_d3,16;
-st.global.v4.u32 [_d137],{_r1335,_r1336,_r1337,_r1338};_L202: @_p73 bra _L203;add.s64 _d138,_d3,32;st.global.v4.u32 [_d138],{_r1339,_r1340,_r1341,_r1342};_L203: @_p74 bra _L196;add.s64 _d139,_d3,48;
-st.global.v4.u32 [_d139],{_r1343,_r1344,_r1345,_r1346};bra.uni _L196;_L57: setp.ne.b32 _p304,_r9,0;not.pred _p305,_p304;ld.relaxed.gpu.global.u64 _d381,[_d7];and.b64 _d383,_d381,4294967288;
-setp.ne.b64 _p306,_d383,0;ld.relaxed.gpu.global.u64 _d382,[_d751];{ .reg .b32 tmp; mov.b64 {tmp,_r644},_d382; }setp.gt.u64 _p307,_d382,111669149695;selp.b32 _r12,24,_r644,_p307;
-setp.eq.b32 _p308,_r12,0;@_p308 bra _L204;mov.b32 _r1202,7;setp.eq.b32 _p309,_r12,10;@_p309 bra _L205;setp.ne.b32 _p310,_r12,6;@_p310 bra _L206;bra.uni _L205;_L206: mov.b32 _r1202,_r12;bra.uni _L205;
-_L59: setp.eq.b32 _p314,_r15,-1;ld.global.v4.u32 {_r645,_r646,_r647,_r648},[_d748];ld.global.v4.u32 {_r649,_r650,_r651,_r652},[_d749];ld.global.v4.u32 {_r24,_r25,_r26,_r653},[_d750];
-cvt.u64.u32 _d385,_r645;cvt.u64.u32 _d386,_r646;shl.b64 _d387,_d386,32;or.b64 _d12,_d387,_d385;cvt.u64.u32 _d388,_r647;cvt.u64.u32 _d389,_r648;shl.b64 _d390,_d389,32;or.b64 _d13,_d390,_d388;
-cvt.u64.u32 _d391,_r649;cvt.u64.u32 _d392,_r650;shl.b64 _d393,_d392,32;or.b64 _d14,_d393,_d391;cvt.u64.u32 _d394,_r651;cvt.u64.u32 _d395,_r652;shl.b64 _d396,_d395,32;or.b64 _d15,_d396,_d394;
-mov.u32 _r654,%%lanemask_lt;@_p314 bra _L207;and.b32 _r66,_r654,_r15;setp.ne.b32 _p315,_r66,0;mov.b64 _d16,0;mov.b64 _d767,_d16;@_p315 bra _L208;cvt.u64.u32 _d398,_r14;
-mul.lo.s64 _d399,_d398,4294967304;mov.u32 _r655,%%lanemask_lt; shr.u32 _r655,_r655,31;cvt.u64.u32 _d400,_r655;or.b64 _d397,_d399,_d400;atom.relaxed.gpu.global.add.u64 _d767,[_d7],_d397;
-ld.acquire.gpu.global.u64 _d16,[_d751];_L208: xor.b32 _r657,_r9,1;{ .reg .pred vote; setp.ne.u32 vote,_r657,0; vote.sync.ballot.b32 _r656,vote,_r15; }{ .reg .b32 tmp; mov.b64 {tmp,_r68},_d767; }
-mov.b32 _r1230,32;@_p568 bra _L209;add.s32 _r658,_r15,-1;not.b32 _r659,_r15;and.b32 _r660,_r659,_r658;popc.b32 _r1230,_r660;_L209: setp.ne.b32 _p316,_r656,0;setp.eq.b32 _p317,_r66,0;
-shfl.sync.idx.b32 _r1203,_r68,_r1230,31,_r15;cvt.u32.u64 _r663,_d767;setp.eq.b32 _p318,_r663,0;selp.b16 _s17,1,0,_p316;selp.b16 _s18,1,0,_p318;bar.warp.sync _r15;setp.gt.u64 _p319,_d16,4294967295;
-cvt.u32.u64 _r664,_d16;add.s32 _r665,_r24,_r664;add.s32 _r666,_r14,_r1203;sub.s32 _r667,_r665,_r666;setp.lt.s32 _p320,_r667,0;or.pred _p321,_p319,_p320;and.pred _p322,_p317,_p321;
-selp.b32 _r662,1,0,_p322;{ .reg .pred vote; setp.ne.u32 vote,_r662,0; vote.sync.ballot.b32 _r661,vote,_r15; }setp.ne.b32 _p323,_r661,0;@_p323 bra _L60;popc.b32 _r67,_r66;add.s32 _r676,_r67,_r1203;
-add.s32 _r69,_r24,-1;and.b32 _r677,_r676,_r69;mul.wide.u32 _d404,_r677,64;add.s64 _d401,_d12,_d404;add.s32 _r678,_r67,1;setp.eq.b32 _p324,_r678,_r14;selp.b32 _r670,134217728,0,_p324;
-prmt.b32 _r673,_r1189,0,0x123U;prmt.b32 _r674,_r1191,0,0x123U;prmt.b32 _r675,_r1190,0,0x123U;shl.b32 _r679,_r676,8;and.b32 _r680,_r679,16776960;or.b32 _r681,_r680,8;shl.b32 _r682,_r25,8;
-or.b32 _r683,_r682,3;prmt.b32 _r668,_r681,0,0x123U;prmt.b32 _r669,_r683,0,0x123U;mov.b32 _r1233,0;st.global.v4.u32 [_d401],{_r668,_r669,_r670,_r1233};add.s64 _d402,_d401,16;
-prmt.b32 _r671,_r1193,0,0x123U;prmt.b32 _r672,_r1192,0,0x123U;st.global.v4.u32 [_d402],{_r671,_r672,_r1195,_r1233};add.s64 _d403,_d401,32;st.global.v4.u32 [_d403],{_r673,_r1194,_r674,_r675};
-bar.warp.sync _r15;mov.pred _p572,0;@_p317 bra _L210;bra.uni _L211;_L210: neg.s32 _r16,_r14;and.b16 _s7,_s17,_s18;setp.ne.b16 _p325,_s7,0;and.b32 _r1181,_r16,31;and.b32 _r1182,_r1203,31;
-and.b32 _r1183,_r1203,_r69;add.s32 _r1184,_r1203,32;and.b32 _r1185,_r26,1;@_p325 bra _L212;bra.uni _L213;_L212: cvt.u64.u32 _d405,_r1203;shl.b64 _d406,_d405,32;cvt.u64.u32 _d40,_r14;
-mad.lo.s64 _d41,_d40,4294967304,_d406;or.b64 _d408,_d41,1;atom.relaxed.gpu.global.cas.b64 _d407,[_d7],_d41,_d408;setp.eq.b32 _p326,_r1185,0;@_p326 bra _L214;bra.uni _L215;_L214: fence.acq_rel.gpu;
-bra.uni _L216;_L207: setp.ne.b32 _p335,_r654,0;mov.b64 _d16,0;mov.b64 _d766,_d16;@_p335 bra _L217;mov.u32 _r704,%%lanemask_lt; shr.u32 _r704,_r704,31;cvt.u64.u32 _d447,_r704;
-or.b64 _d446,_d447,137438953728;atom.relaxed.gpu.global.add.u64 _d766,[_d7],_d446;ld.acquire.gpu.global.u64 _d16,[_d751];_L217: setp.eq.b32 _p336,_r654,0;xor.b32 _r706,_r9,1;mov.b32 _r707,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r706,0; vote.sync.ballot.b32 _r705,vote,_r707; }setp.ne.b32 _p337,_r705,0;{ .reg .b32 tmp; mov.b64 {tmp,_r708},_d766; }mov.b32 _r1233,0;
-shfl.sync.idx.b32 _r1203,_r708,_r1233,31,_r707;cvt.u32.u64 _r711,_d766;setp.eq.b32 _p338,_r711,0;selp.b16 _s17,1,0,_p337;selp.b16 _s18,1,0,_p338;bar.warp.sync _r707;setp.gt.u64 _p339,_d16,4294967295;
-cvt.u32.u64 _r712,_d16;add.s32 _r713,_r24,_r712;sub.s32 _r714,_r713,_r1203;add.s32 _r715,_r714,-32;setp.lt.s32 _p340,_r715,0;or.pred _p341,_p339,_p340;and.pred _p342,_p336,_p341;
-selp.b32 _r710,1,0,_p342;{ .reg .pred vote; setp.ne.u32 vote,_r710,0; vote.sync.ballot.b32 _r709,vote,_r707; }setp.ne.b32 _p343,_r709,0;@_p343 bra _L60;bra.uni _L218;_L60: mov.u32 _r763,%%lanemask_lt;
-and.b32 _r19,_r763,_r15;popc.b32 _r20,_r19;mov.b32 _r764,0;mov.pred _p572,0;mov.pred _p569,_p572;mov.b32 _r21,_r764;bra.uni _L219;_L220: bar.warp.sync _r15;@_p359 bra _L221;_L222:
-add.s32 _r21,_r23,_r21;setp.eq.b32 _p494,_r21,_r14;@_p494 bra _L223;_L219: .pragma "nounroll";sub.s32 _r765,_r14,_r21;min.u32 _r22,_r24,_r765;min.u32 _r23,_r22,32;setp.eq.b32 _p359,_r19,0;
-mov.b32 _r1204,_r764;@_p359 bra _L224;bra.uni _L225;_L224: setp.lt.u64 _p360,_d16,4294967296;cvt.u32.u64 _r766,_d16;sub.s32 _r767,_r1203,_r24;add.s32 _r768,_r767,_r21;add.s32 _r28,_r768,_r23;
-sub.s32 _r769,_r766,_r28;setp.gt.s32 _p361,_r769,-1;and.pred _p362,_p360,_p361;mov.b32 _r1204,_r764;@_p362 bra _L225;mov.b32 _r1206,0;mov.b64 _d758,100000;_L226: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d505,[_d7];cvt.u32.u64 _r770,_d505;shr.u32 _r771,_r770,3;setp.ne.b32 _p363,_r771,0;{ .reg .b32 tmp; mov.b64 {tmp,_r772},_d505; }sub.s32 _r773,_r772,_r771;
-and.b32 _r774,_r773,31;setp.eq.b32 _p364,_r774,0;selp.b32 _r775,-31,0,_p364;selp.b32 _r776,_r775,0,_p363;add.s32 _r777,_r28,_r771;sub.s32 _r778,_r772,_r777;add.s32 _r779,_r778,_r776;
-setp.gt.s32 _p365,_r779,-1;mov.b32 _r1219,26;@_p365 bra _L227;ld.b64 _d17,[_d7+136];ld.v2.b64 {_d18,_d19},[_d7+144];ld.v4.b32 {_r29,_r30,_r31,_r780},[_d7+160];mov.b64 _d507,2;
-atom.release.gpu.global.or.b64 _d506,[_d7],_d507;and.b64 _d508,_d506,2;setp.ne.b64 _p366,_d508,0;@_p366 bra _L227;and.b64 _d509,_d506,1;setp.ne.b64 _p367,_d509,0;not.pred _p368,_p367;@_p368 bra _L228;
-mov.u64 _d759,%%globaltimer;ld.relaxed.gpu.global.u64 _d510,[_d7];and.b64 _d511,_d510,1;setp.ne.b64 _p369,_d511,0;not.pred _p370,_p369;@_p370 bra _L228;bra.uni _L229;_L228: mov.b64 _d523,3;
-atom.acquire.gpu.global.xor.b64 _d522,[_d7],_d523;{ .reg .b32 tmp; mov.b64 {tmp,_r32},_d522; }cvt.u32.u64 _r783,_d522;shr.u32 _r784,_r783,3;sub.s32 _r33,_r32,_r784;shr.u64 _d524,_d522,2;
-and.b64 _d525,_d524,1;setp.ne.b64 _p381,_d525,0;setp.eq.b32 _p382,_r784,0;or.pred _p383,_p381,_p382;mov.b32 _r1212,_r33;@_p383 bra _L230;bra.uni _L231;_L230: setp.eq.b32 _p414,_r1212,_r33;
-@_p414 bra _L232;and.b32 _r53,_r31,1;setp.eq.b32 _p415,_r53,0;@_p415 bra _L233;bra.uni _L234;_L233: fence.acq_rel.gpu;bra.uni _L235;_L236: setp.lt.s32 _p413,_r1210,0;@_p413 bra _L231;bra.uni _L230;
-_L231: .pragma "nounroll";add.s32 _r35,_r29,-1;and.b32 _r785,_r1212,_r35;shr.u32 _r786,_r785,5;mul.wide.u32 _d542,_r786,8;add.s64 _d527,_d17,_d542;ld.relaxed.gpu.global.u64 _d526,[_d527];
-add.s32 _r787,_r1212,32;and.b32 _r788,_r787,_r35;shr.u32 _r789,_r788,5;mul.wide.u32 _d543,_r789,8;add.s64 _d529,_d17,_d543;ld.relaxed.gpu.global.u64 _d528,[_d529];add.s32 _r790,_r1212,64;
-and.b32 _r791,_r790,_r35;shr.u32 _r792,_r791,5;mul.wide.u32 _d544,_r792,8;add.s64 _d531,_d17,_d544;ld.relaxed.gpu.global.u64 _d530,[_d531];add.s32 _r793,_r1212,96;and.b32 _r794,_r793,_r35;
-shr.u32 _r795,_r794,5;mul.wide.u32 _d545,_r795,8;add.s64 _d533,_d17,_d545;ld.relaxed.gpu.global.u64 _d532,[_d533];add.s32 _r796,_r1212,128;and.b32 _r797,_r796,_r35;shr.u32 _r798,_r797,5;
-mul.wide.u32 _d546,_r798,8;add.s64 _d535,_d17,_d546;ld.relaxed.gpu.global.u64 _d534,[_d535];add.s32 _r799,_r1212,160;and.b32 _r800,_r799,_r35;shr.u32 _r801,_r800,5;mul.wide.u32 _d547,_r801,8;
-add.s64 _d537,_d17,_d547;ld.relaxed.gpu.global.u64 _d536,[_d537];add.s32 _r802,_r1212,192;and.b32 _r803,_r802,_r35;shr.u32 _r804,_r803,5;mul.wide.u32 _d548,_r804,8;add.s64 _d539,_d17,_d548;
-ld.relaxed.gpu.global.u64 _d538,[_d539];add.s32 _r805,_r1212,224;and.b32 _r806,_r805,_r35;shr.u32 _r807,_r806,5;mul.wide.u32 _d549,_r807,8;add.s64 _d541,_d17,_d549;
-ld.relaxed.gpu.global.u64 _d540,[_d541];cvt.u32.u64 _r808,_d526;max.u32 _r43,_r29,32;and.b32 _r809,_r1212,_r43;setp.ne.b32 _p384,_r809,0;selp.b32 _r810,-1,0,_p384;xor.b32 _r811,_r808,_r810;
-and.b32 _r812,_r1212,31;shr.u32 _r813,_r811,_r812;not.b32 _r44,_r813;setp.eq.b32 _p385,_r44,0;mov.b32 _r1208,32;@_p385 bra _L237;add.s32 _r814,_r44,-1;not.b32 _r815,_r44;and.b32 _r816,_r815,_r814;
-popc.b32 _r1208,_r816;_L237: and.b32 _r42,_r1212,-32;add.s32 _r1212,_r1208,_r1212;sub.s32 _r817,_r1212,_r42;add.s32 _r818,_r817,-32;setp.lt.s32 _p386,_r818,0;@_p386 bra _L238;cvt.u32.u64 _r819,_d528;
-and.b32 _r820,_r1212,_r43;setp.ne.b32 _p387,_r820,0;selp.b32 _r821,-1,0,_p387;xor.b32 _r822,_r819,_r821;and.b32 _r823,_r1212,31;shr.u32 _r824,_r822,_r823;not.b32 _r46,_r824;setp.eq.b32 _p388,_r46,0;
-mov.b32 _r1211,32;@_p388 bra _L239;add.s32 _r825,_r46,-1;not.b32 _r826,_r46;and.b32 _r827,_r826,_r825;popc.b32 _r1211,_r827;_L239: add.s32 _r1212,_r1211,_r1212;_L238: sub.s32 _r828,_r1212,_r42;
-add.s32 _r829,_r828,-64;setp.lt.s32 _p389,_r829,0;@_p389 bra _L240;cvt.u32.u64 _r36,_d530;and.b32 _r830,_r1212,_r43;setp.ne.b32 _p390,_r830,0;selp.b32 _r831,-1,0,_p390;xor.b32 _r832,_r36,_r831;
-and.b32 _r833,_r1212,31;shr.u32 _r834,_r832,_r833;not.b32 _r47,_r834;setp.eq.b32 _p391,_r47,0;mov.b32 _r1213,32;@_p391 bra _L241;add.s32 _r835,_r47,-1;not.b32 _r836,_r47;and.b32 _r837,_r836,_r835;
-popc.b32 _r1213,_r837;_L241: add.s32 _r1212,_r1213,_r1212;_L240: sub.s32 _r838,_r1212,_r42;add.s32 _r839,_r838,-96;setp.lt.s32 _p392,_r839,0;@_p392 bra _L242;cvt.u32.u64 _r37,_d532;
-and.b32 _r840,_r1212,_r43;setp.ne.b32 _p393,_r840,0;selp.b32 _r841,-1,0,_p393;xor.b32 _r842,_r37,_r841;and.b32 _r843,_r1212,31;shr.u32 _r844,_r842,_r843;not.b32 _r48,_r844;setp.eq.b32 _p394,_r48,0;
-mov.b32 _r1214,32;@_p394 bra _L243;add.s32 _r845,_r48,-1;not.b32 _r846,_r48;and.b32 _r847,_r846,_r845;popc.b32 _r1214,_r847;_L243: add.s32 _r1212,_r1214,_r1212;_L242: sub.s32 _r848,_r1212,_r42;
-add.s32 _r849,_r848,-128;setp.lt.s32 _p395,_r849,0;@_p395 bra _L244;cvt.u32.u64 _r38,_d534;and.b32 _r850,_r1212,_r43;setp.ne.b32 _p396,_r850,0;selp.b32 _r851,-1,0,_p396;xor.b32 _r852,_r38,_r851;
-and.b32 _r853,_r1212,31;shr.u32 _r854,_r852,_r853;not.b32 _r49,_r854;setp.eq.b32 _p397,_r49,0;mov.b32 _r1215,32;@_p397 bra _L245;add.s32 _r855,_r49,-1;not.b32 _r856,_r49;and.b32 _r857,_r856,_r855;
-popc.b32 _r1215,_r857;_L245: add.s32 _r1212,_r1215,_r1212;_L244: sub.s32 _r858,_r1212,_r42;add.s32 _r859,_r858,-160;setp.lt.s32 _p398,_r859,0;@_p398 bra _L246;cvt.u32.u64 _r39,_d536;
-and.b32 _r860,_r1212,_r43;setp.ne.b32 _p399,_r860,0;selp.b32 _r861,-1,0,_p399;xor.b32 _r862,_r39,_r861;and.b32 _r863,_r1212,31;shr.u32 _r864,_r862,_r863;not.b32 _r50,_r864;setp.eq.b32 _p400,_r50,0;
-mov.b32 _r1216,32;@_p400 bra _L247;add.s32 _r865,_r50,-1;not.b32 _r866,_r50;and.b32 _r867,_r866,_r865;popc.b32 _r1216,_r867;_L247: add.s32 _r1212,_r1216,_r1212;_L246: sub.s32 _r868,_r1212,_r42;
-add.s32 _r869,_r868,-192;setp.lt.s32 _p401,_r869,0;@_p401 bra _L248;cvt.u32.u64 _r40,_d538;and.b32 _r870,_r1212,_r43;setp.ne.b32 _p402,_r870,0;selp.b32 _r871,-1,0,_p402;xor.b32 _r872,_r40,_r871;
-and.b32 _r873,_r1212,31;shr.u32 _r874,_r872,_r873;not.b32 _r51,_r874;setp.eq.b32 _p403,_r51,0;mov.b32 _r1217,32;@_p403 bra _L249;add.s32 _r875,_r51,-1;not.b32 _r876,_r51;and.b32 _r877,_r876,_r875;
-popc.b32 _r1217,_r877;_L249: add.s32 _r1212,_r1217,_r1212;_L248: sub.s32 _r878,_r1212,_r42;add.s32 _r879,_r878,-224;setp.lt.s32 _p404,_r879,0;@_p404 bra _L250;cvt.u32.u64 _r41,_d540;
-and.b32 _r880,_r1212,_r43;setp.ne.b32 _p405,_r880,0;selp.b32 _r881,-1,0,_p405;xor.b32 _r882,_r41,_r881;and.b32 _r883,_r1212,31;shr.u32 _r884,_r882,_r883;not.b32 _r52,_r884;setp.eq.b32 _p406,_r52,0;
-mov.b32 _r1218,32;@_p406 bra _L251;add.s32 _r885,_r52,-1;not.b32 _r886,_r52;and.b32 _r887,_r886,_r885;popc.b32 _r1218,_r887;_L251: add.s32 _r1212,_r1218,_r1212;_L250: add.s32 _r888,_r42,256;
-setp.ne.b32 _p407,_r1212,_r888;sub.s32 _r1210,_r1212,_r32;setp.lt.s32 _p408,_r1210,0;and.pred _p409,_p407,_p408;@_p409 bra _L252;bra.uni _L236;_L252: and.b32 _r889,_r1212,31;or.b32 _r890,_r889,32;
-mov.b64 _d553,1;shl.b64 _d552,_d553,_r890;and.b32 _r891,_r1212,_r35;shr.u32 _r892,_r891,5;mul.wide.u32 _d554,_r892,8;add.s64 _d551,_d17,_d554;atom.relaxed.gpu.global.or.b64 _d550,[_d551],_d552;
-and.b32 _r893,_r1212,_r43;setp.ne.b32 _p410,_r893,0;cvt.u32.u64 _r894,_d550;selp.b32 _r895,-1,0,_p410;xor.b32 _r896,_r894,_r895;shr.u32 _r897,_r896,_r889;not.b32 _r45,_r897;setp.eq.b32 _p411,_r45,0;
-mov.b32 _r1209,32;@_p411 bra _L253;add.s32 _r898,_r45,-1;not.b32 _r899,_r45;and.b32 _r900,_r899,_r898;popc.b32 _r1209,_r900;_L253: setp.eq.b32 _p412,_r1209,0;@_p412 bra _L230;
-add.s32 _r1212,_r1209,_r1212;sub.s32 _r1210,_r1212,_r32;bra.uni _L236;_L229: mov.b32 _r1207,0;bra.uni _L254;_L255: ld.relaxed.gpu.global.u64 _d517,[_d7];and.b64 _d518,_d517,1;
-setp.ne.b64 _p374,_d518,0;not.pred _p375,_p374;@_p375 bra _L228;_L254: .pragma "nounroll";mov.u64 _d20,%%globaltimer;sub.s64 _d21,_d20,_d759;ld.b64 _d512,[_d7+192];ld.b64 _d513,[_d512];
-shr.u64 _d514,_d513,3;setp.le.u64 _p371,_d21,_d514;@_p371 bra _L256;add.s32 _r1207,_r1207,1;setp.eq.b32 _p372,_r1207,8;mov.b64 _d759,_d20;@_p372 bra _L257;_L256: setp.gt.u64 _p373,_d21,32000;
-@_p373 bra _L258;bra.uni _L255;_L258: shr.u64 _d515,_d21,7;min.u64 _d516,_d515,4000;cvt.u32.u64 _r781,_d516;nanosleep.u32 _r781;bra.uni _L255;_L234: fence.acq_rel.sys;_L235: and.b32 _r902,_r1212,65535;
-prmt.b32 _r901,_r902,0,0x123U;st.relaxed.sys.global.u32 [_d18],_r901;setp.eq.b64 _p416,_d19,0;@_p416 bra _L232;@_p415 bra _L259;bra.uni _L260;_L259: fence.acq_rel.gpu;bra.uni _L261;_L260:
-fence.acq_rel.sys;_L261: shr.u32 _r903,_r901,8;prmt.b32 _r904,_r30,0,0x123U;shr.u32 _r905,_r904,8;cvt.u64.u32 _d556,_r905;shl.b64 _d557,_d556,32;cvt.u64.u32 _d558,_r903;or.b64 _d555,_d557,_d558;
-st.mmio.relaxed.sys.global.u64 [_d19],_d555;_L232: sub.s32 _r907,_r1212,_r33;mul.wide.u32 _d561,_r907,8;not.b64 _d562,_d561;mov.u32 _r906,%%lanemask_lt; shr.u32 _r906,_r906,31;cvt.u64.u32 _d563,_r906;
-or.b64 _d560,_d563,_d562;atom.release.gpu.global.add.u64 _d559,[_d7],_d560;_L227: mov.u64 _d564,%%globaltimer;ld.b64 _d24,[_d7+192];mov.pred _p570,0;_L262: .pragma "nounroll";
-setp.ne.b32 _p417,_r1219,26;mov.b32 _r1222,_r1219;@_p417 bra _L263;ld.acquire.gpu.global.u64 _d763,[_d751];setp.gt.u64 _p418,_d763,4294967295;cvt.u32.u64 _r908,_d763;sub.s32 _r1220,_r908,_r28;
-setp.gt.s32 _p419,_r1220,-1;or.pred _p420,_p418,_p419;@_p420 bra _L264;ld.b32 _r909,[_d7+168];and.b32 _r54,_r909,1;setp.eq.b32 _p421,_r54,0;@_p421 bra _L265;bra.uni _L266;_L265: ld.b64 _d25,[_d7+176];
-add.s64 _d565,_d25,60;ld.acquire.sys.global.u32 _r913,[_d565];prmt.b32 _r55,_r913,0,0x123U;and.b32 _r914,_r55,240;setp.ne.b32 _p424,_r914,208;@_p424 bra _L267;add.s64 _d570,_d25,52;
-ld.relaxed.sys.global.u32 _r916,[_d570];ld.b64 _d26,[_d7+264];setp.eq.b64 _p426,_d26,0;@_p426 bra _L268;ld.acquire.sys.global.u32 _r918,[_d26];setp.ne.b32 _p427,_r918,0;mov.b64 _d761,34359738368;
-@_p427 bra _L269;_L268: shr.u32 _r917,_r916,24;cvt.u16.u32 _s1,_r917;add.s16 _s13,_s1,-18;setp.lt.u16 _p428,_s13,2;@_p428 bra _L270;mov.b64 _d761,34359738368;setp.eq.b16 _p429,_s1,240;
-@_p429 bra _L269;setp.ne.b16 _p430,_s1,21;@_p430 bra _L271;bra.uni _L269;_L271: mov.b64 _d761,30064771072;bra.uni _L269;_L266: ld.relaxed.gpu.global.u32 _r910,[_d753];setp.eq.b32 _p422,_r910,0;
-@_p422 bra _L272;bra.uni _L273;_L272: mov.b32 _r912,1;atom.relaxed.gpu.global.or.b32 _r911,[_d753],_r912;setp.eq.b32 _p423,_r911,0;@_p423 bra _L265;bra.uni _L273;_L267: add.s32 _r915,_r55,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s10},_r915; }cvt.u16.u64 _s11,_d763;setp.eq.b16 _p425,_s10,_s11;@_p425 bra _L274;sub.s16 _s12,_s10,_s11;cvt.u64.u16 _d566,_s12;add.s64 _d567,_d763,_d566;
-and.b64 _d569,_d567,4294967295;atom.release.gpu.global.cas.b64 _d568,[_d751],_d763,_d569;bra.uni _L274;_L270: mov.b64 _d761,38654705664;_L269: ld.relaxed.gpu.global.u64 _d762,[_d751];_L275:
-.pragma "nounroll";setp.gt.u64 _p431,_d762,4294967295;@_p431 bra _L274;or.b64 _d571,_d762,_d761;atom.release.gpu.global.cas.b64 _d27,[_d751],_d762,_d571;setp.eq.b64 _p432,_d27,_d762;
-mov.b64 _d762,_d27;@_p432 bra _L274;bra.uni _L275;_L274: @_p421 bra _L273;mov.b32 _r919,0;st.relaxed.gpu.global.u32 [_d753],_r919;_L273: ld.acquire.gpu.global.u64 _d763,[_d751];
-cvt.u32.u64 _r920,_d763;sub.s32 _r1220,_r920,_r28;_L264: setp.lt.u64 _p433,_d763,4294967296;setp.lt.s32 _p434,_r1220,0;mov.b32 _r1222,26;and.pred _p435,_p433,_p434;@_p435 bra _L263;
-{ .reg .b32 tmp; mov.b64 {tmp,_r921},_d763; }setp.gt.u64 _p436,_d763,111669149695;selp.b32 _r56,24,_r921,_p436;mov.b32 _r1221,7;setp.eq.b32 _p437,_r56,10;@_p437 bra _L276;setp.eq.b32 _p438,_r56,6;
-@_p438 bra _L276;setp.ne.b32 _p439,_r56,0;@_p439 bra _L277;mov.b32 _r1221,26;bra.uni _L276;_L277: mov.b32 _r1221,_r56;_L276: setp.eq.b32 _p440,_r1221,26;selp.b32 _r1222,0,_r1221,_p440;_L263:
-setp.ne.b32 _p441,_r1222,26;or.pred _p442,_p570,_p441;selp.b32 _r1223,_r1222,6,_p441;@_p442 bra _L278;mov.u64 _d572,%%globaltimer;sub.s64 _d28,_d572,_d564;min.u64 _d573,_d758,3000;
-setp.gt.u64 _p443,_d573,_d28;@_p443 bra _L279;shr.u64 _d574,_d572,17;cvt.u32.u64 _r922,_d574;or.b32 _r926,_r922,1;add.s64 _d575,_d24,32;ld.relaxed.gpu.global.u32 _r925,[_d575];
-sub.s32 _r923,_r925,_r926;setp.lt.u32 _p444,_r923,3;@_p444 bra _L279;setp.ne.b32 _p445,_r925,0;@_p445 bra _L280;bra.uni _L281;_L280: atom.relaxed.gpu.global.cas.b32 _r924,[_d575],_r925,_r926;
-setp.eq.b32 _p446,_r924,_r925;@_p446 bra _L281;bra.uni _L279;_L281: ld.b64 _d29,[_d24+24];setp.eq.b64 _p447,_d29,0;mov.pred _p571,0;@_p447 bra _L282;ld.relaxed.sys.global.u32 _r927,[_d29];
-setp.ne.b32 _p571,_r927,0;_L282: setp.eq.b32 _p448,_r925,0;xor.pred _p449,_p448,_p571;not.pred _p450,_p449;@_p450 bra _L283;selp.b32 _r928,0,_r926,_p571;st.relaxed.gpu.global.u32 [_d575],_r928;_L283:
-mov.b32 _r1223,10;@_p571 bra _L278;_L279: setp.ge.u64 _p570,_d28,_d758;setp.lt.u64 _p451,_d28,32001;@_p451 bra _L262;shr.u64 _d576,_d28,7;min.u64 _d577,_d576,4000;cvt.u32.u64 _r929,_d577;
-nanosleep.u32 _r929;bra.uni _L262;_L278: mov.u64 _d578,%%globaltimer;sub.s64 _d580,_d578,_d564;setp.lt.u64 _p453,_d580,50000;@_p453 bra _L284;atom.relaxed.gpu.global.add.u64 _d579,[_d752],_d580;_L284:
-setp.gt.u32 _p452,_r1223,25;selp.b32 _r1227,24,_r1223,_p452;setp.eq.b32 _p454,_r1227,0;mov.b32 _r1204,0;@_p454 bra _L285;ld.b64 _d581,[_d7+184];setp.eq.b64 _p455,_d581,0;mov.b32 _r1225,0;
-mov.b32 _r1224,_r1225;@_p455 bra _L286;ld.relaxed.sys.global.u32 _r1224,[_d581];_L286: ld.b64 _d582,[_d7+192];ld.b64 _d583,[_d582+8];setp.eq.b64 _p456,_d583,0;@_p456 bra _L287;
-ld.relaxed.sys.global.u32 _r930,[_d583];shl.b32 _r931,_r930,4;and.b32 _r1225,_r931,65520;_L287: ld.acquire.gpu.global.u64 _d584,[_d751];cvt.u32.u64 _r932,_d584;add.s32 _r933,_r1224,_r932;
-shl.b32 _r934,_r933,17;or.b32 _r935,_r934,_r1225;or.b32 _r1226,_r935,65536;xor.b32 _r936,_r1226,_r1206;setp.gt.u32 _p457,_r936,65535;@_p457 bra _L288;setp.gt.u32 _p458,_r936,15;
-or.pred _p459,_p456,_p458;and.b32 _r937,_r1206,15;selp.b32 _r938,1,0,_p459;add.s32 _r939,_r937,_r938;or.b32 _r1226,_r939,_r1226;_L288: shr.u32 _r940,_r1226,3;and.b32 _r941,_r940,1;
-setp.ne.b32 _p460,_r941,0;setp.ne.b32 _p461,_r1227,6;or.pred _p462,_p461,_p460;ld.b64 _d30,[_d7+192];@_p462 bra _L289;ld.b64 _d585,[_d30];shr.u64 _d758,_d585,3;mov.b32 _r1206,_r1226;bra.uni _L226;
-_L257: ld.relaxed.gpu.global.u64 _d760,[_d751];_L290: .pragma "nounroll";shr.u64 _d22,_d760,32;setp.ne.b64 _p376,_d22,0;@_p376 bra _L291;or.b64 _d519,_d760,25769803776;
-atom.release.gpu.global.cas.b64 _d23,[_d751],_d760,_d519;setp.eq.b64 _p380,_d23,_d760;mov.b32 _r1219,6;mov.b64 _d760,_d23;@_p380 bra _L292;bra.uni _L290;_L291: cvt.u32.u64 _r782,_d22;
-setp.gt.u64 _p377,_d760,111669149695;selp.b32 _r34,24,_r782,_p377;mov.b32 _r1219,7;setp.eq.b32 _p378,_r34,6;@_p378 bra _L292;setp.eq.b32 _p379,_r34,10;@_p379 bra _L292;mov.b32 _r1219,_r34;_L292:
-mov.b64 _d521,4;atom.relaxed.gpu.global.or.b64 _d520,[_d7],_d521;bra.uni _L227;_L221: add.s32 _r60,_r21,_r1203;and.b16 _s14,_s18,_s17;setp.ne.b16 _p475,_s14,0;setp.eq.b32 _p476,_r21,0;
-and.pred _p477,_p475,_p476;@_p477 bra _L293;bra.uni _L294;_L293: cvt.u64.u32 _d616,_r60;shl.b64 _d617,_d616,32;cvt.u64.u32 _d33,_r23;mad.lo.s64 _d34,_d33,4294967304,_d617;or.b64 _d619,_d34,1;
-atom.relaxed.gpu.global.cas.b64 _d618,[_d7],_d34,_d619;and.b32 _r61,_r26,1;setp.eq.b32 _p480,_r61,0;@_p480 bra _L295;bra.uni _L296;_L295: fence.acq_rel.gpu;bra.uni _L297;_L294: and.b32 _r984,_r26,1;
-setp.ne.b32 _p478,_r984,0;not.pred _p479,_p478;@_p479 bra _L298;bra.uni _L299;_L298: fence.acq_rel.gpu;bra.uni _L300;_L289: ld.b64 _d586,[_d30+96];setp.eq.b64 _p463,_d586,0;@_p463 bra _L301;
-add.s64 _d587,_d30,104;mov.b32 _r943,1;atom.relaxed.gpu.global.add.u32 _r942,[_d587],_r943;add.s32 _r57,_r942,1;and.b32 _r58,_r57,15;shl.b32 _r945,_r943,_r58;add.s64 _d601,_d30,108;
-atom.acquire.gpu.global.or.b32 _r944,[_d601],_r945;and.b32 _r946,_r945,_r944;setp.ne.b32 _p464,_r946,0;@_p464 bra _L301;ld.b64 _d602,[_d30+96];mul.wide.u32 _d603,_r58,64;add.s64 _d588,_d602,_d603;
-mov.b64 _d589,0;st.relaxed.sys.global.u64 [_d588],_d589;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d590,[_d7];shr.u64 _d595,_d590,32;ld.acquire.gpu.global.u64 _d591,[_d751];
-and.b64 _d593,_d591,4294967295;add.s64 _d592,_d588,40;st.relaxed.sys.global.u64 [_d592],_d593;add.s64 _d594,_d588,32;st.relaxed.sys.global.u64 [_d594],_d595;add.s64 _d596,_d588,24;
-st.relaxed.sys.global.u64 [_d596],_d589;add.s64 _d597,_d588,16;st.relaxed.sys.global.u64 [_d597],_d7;shl.b32 _r954,_r1227,16;or.b32 _r955,_r954,774;mov.u32 _r947,%%ctaid.x;mov.u32 _r948,%%ctaid.y;
-mov.u32 _r949,%%ctaid.z;mov.u32 _r950,%%nctaid.y;mad.lo.s32 _r956,_r950,_r949,_r948;mov.u32 _r951,%%nctaid.x;mad.lo.s32 _r957,_r956,_r951,_r947;cvt.u64.u32 _d604,_r957;shl.b64 _d605,_d604,32;
-cvt.u64.u32 _d606,_r955;or.b64 _d599,_d605,_d606;add.s64 _d598,_d588,8;st.relaxed.sys.global.u64 [_d598],_d599;cvt.u64.u32 _d600,_r57;st.release.sys.global.u64 [_d588],_d600;not.b32 _r953,_r945;
-atom.release.gpu.global.and.b32 _r952,[_d601],_r953;_L301: ld.relaxed.gpu.global.u64 _d764,[_d751];_L302: .pragma "nounroll";shr.u64 _d31,_d764,32;setp.ne.b64 _p465,_d31,0;@_p465 bra _L303;
-cvt.u64.u32 _d608,_r1227;shl.b64 _d609,_d608,32;or.b64 _d607,_d764,_d609;atom.release.gpu.global.cas.b64 _d32,[_d751],_d764,_d607;setp.eq.b64 _p469,_d32,_d764;mov.b64 _d764,_d32;@_p469 bra _L304;
-bra.uni _L302;_L296: fence.acq_rel.sys;_L297: setp.ne.b64 _p481,_d618,_d34;@_p481 bra _L300;neg.s32 _r998,_r23;and.b32 _r999,_r998,31;mov.b32 _r1000,-1;shr.u32 _r1001,_r1000,_r999;
-cvt.u64.u32 _d641,_r1001;and.b32 _r1002,_r1203,31;shl.b64 _d642,_d641,_r1002;shr.u64 _d647,_d642,32;add.s32 _r1003,_r24,-1;and.b32 _r1004,_r1003,_r1203;shr.u32 _r1005,_r1004,5;
-mul.wide.u32 _d643,_r1005,8;add.s64 _d639,_d13,_d643;and.b64 _d640,_d642,4294967295;atom.relaxed.gpu.global.xor.b64 _d638,[_d639],_d640;setp.lt.u32 _p490,_r22,2;setp.eq.b64 _p491,_d647,0;
-or.pred _p492,_p490,_p491;@_p492 bra _L305;add.s32 _r1006,_r1203,32;and.b32 _r1007,_r1003,_r1006;shr.u32 _r1008,_r1007,5;mul.wide.u32 _d644,_r1008,8;add.s64 _d646,_d13,_d644;
-atom.relaxed.gpu.global.xor.b64 _d645,[_d646],_d647;_L305: { .reg .b32 tmp; mov.b64 {tmp,_r1010},_d34; }and.b32 _r1011,_r1010,65535;prmt.b32 _r1009,_r1011,0,0x123U;
-st.relaxed.sys.global.u32 [_d14],_r1009;setp.eq.b64 _p493,_d15,0;@_p493 bra _L306;@_p480 bra _L307;bra.uni _L308;_L307: fence.acq_rel.gpu;bra.uni _L309;_L299: fence.acq_rel.sys;_L300:
-neg.s32 _r985,_r23;and.b32 _r986,_r985,31;mov.b32 _r987,-1;shr.u32 _r988,_r987,_r986;cvt.u64.u32 _d623,_r988;and.b32 _r989,_r60,31;shl.b64 _d35,_d623,_r989;shr.u64 _d624,_d35,32;add.s32 _r990,_r24,-1;
-and.b32 _r991,_r990,_r60;shr.u32 _r992,_r991,5;mul.wide.u32 _d625,_r992,8;add.s64 _d621,_d13,_d625;and.b64 _d622,_d35,4294967295;atom.relaxed.gpu.global.xor.b64 _d620,[_d621],_d622;
-setp.lt.u32 _p482,_r22,2;setp.eq.b64 _p483,_d624,0;or.pred _p484,_p482,_p483;add.s32 _r993,_r60,32;and.b32 _r994,_r990,_r993;shr.u32 _r995,_r994,5;mul.wide.u32 _d626,_r995,8;add.s64 _d634,_d13,_d626;
-mov.b32 _r1228,0;@_p484 bra _L310;atom.relaxed.gpu.global.xor.b64 _d627,[_d634],_d624;{ .reg .b32 tmp; mov.b64 {tmp,_r1228},_d627; }_L310: shr.u64 _d628,_d620,32;and.b64 _d629,_d628,_d35;
-setp.ne.b64 _p485,_d629,0;@_p485 bra _L311;bra.uni _L312;_L311: shl.b64 _d630,_d629,32;not.b64 _d632,_d630;atom.relaxed.gpu.global.and.b64 _d631,[_d621],_d632;_L312: cvt.u32.u64 _r996,_d624;
-and.b32 _r63,_r1228,_r996;setp.eq.b32 _p486,_r63,0;@_p486 bra _L313;cvt.u64.u32 _d636,_r63;shl.b64 _d637,_d636,32;not.b64 _d635,_d637;atom.relaxed.gpu.global.and.b64 _d633,[_d634],_d635;_L313:
-cvt.u32.u64 _r62,_d629;or.b32 _r997,_r63,_r62;setp.ne.b32 _p487,_r997,0;and.b16 _s15,_s17,1;setp.ne.b16 _p488,_s15,0;or.pred _p489,_p487,_p488;or.pred _p572,_p572,_p489;bra.uni _L222;_L303:
-cvt.u32.u64 _r958,_d31;setp.gt.u64 _p466,_d764,111669149695;selp.b32 _r59,24,_r958,_p466;mov.b32 _r1227,7;setp.eq.b32 _p467,_r59,6;@_p467 bra _L304;setp.eq.b32 _p468,_r59,10;@_p468 bra _L304;
-mov.b32 _r1227,_r59;_L304: mov.b64 _d611,4;atom.relaxed.gpu.global.or.b64 _d610,[_d7],_d611;mov.b32 _r1204,_r1227;_L285: ld.v2.b64 {_d12,_d13},[_d7+128];ld.v2.b64 {_d14,_d15},[_d7+144];
-ld.v4.b32 {_r24,_r25,_r26,_r959},[_d7+160];cvt.u64.u32 _d16,_r28;mov.pred _p569,-1;_L225: bar.warp.sync _r15;mov.b32 _r1205,32;@_p568 bra _L314;add.s32 _r960,_r15,-1;not.b32 _r961,_r15;
-and.b32 _r962,_r961,_r960;popc.b32 _r1205,_r962;_L314: shfl.sync.idx.b32 _r963,_r1204,_r1205,31,_r15;setp.gt.u32 _p470,_r963,25;selp.b32 _r27,24,_r963,_p470;setp.eq.b32 _p471,_r27,0;@_p471 bra _L315;
-bra.uni _L316;_L315: sub.s32 _r964,_r20,_r21;setp.lt.u32 _p473,_r964,_r23;@_p473 bra _L317;bra.uni _L220;_L317: add.s32 _r974,_r23,_r21;add.s32 _r975,_r20,_r1203;add.s32 _r976,_r24,-1;
-and.b32 _r977,_r975,_r976;mul.wide.u32 _d615,_r977,64;add.s64 _d612,_d12,_d615;add.s32 _r978,_r20,1;setp.eq.b32 _p474,_r978,_r974;selp.b32 _r967,134217728,0,_p474;prmt.b32 _r971,_r1189,0,0x123U;
-prmt.b32 _r972,_r1191,0,0x123U;prmt.b32 _r973,_r1190,0,0x123U;shl.b32 _r979,_r975,8;and.b32 _r980,_r979,16776960;or.b32 _r981,_r980,8;shl.b32 _r982,_r25,8;or.b32 _r983,_r982,3;
-prmt.b32 _r965,_r981,0,0x123U;prmt.b32 _r966,_r983,0,0x123U;mov.b32 _r968,0;st.global.v4.u32 [_d612],{_r965,_r966,_r967,_r968};add.s64 _d613,_d612,16;prmt.b32 _r969,_r1193,0,0x123U;
-prmt.b32 _r970,_r1192,0,0x123U;st.global.v4.u32 [_d613],{_r969,_r970,_r1195,_r968};add.s64 _d614,_d612,32;st.global.v4.u32 [_d614],{_r971,_r1194,_r972,_r973};bra.uni _L220;_L308: fence.acq_rel.sys;
-_L309: shr.u32 _r1012,_r1009,8;prmt.b32 _r1013,_r25,0,0x123U;shr.u32 _r1014,_r1013,8;cvt.u64.u32 _d649,_r1014;shl.b64 _d650,_d649,32;cvt.u64.u32 _d651,_r1012;or.b64 _d648,_d650,_d651;
-st.mmio.relaxed.sys.global.u64 [_d15],_d648;_L306: shl.b64 _d654,_d33,3;not.b64 _d655,_d654;mov.u32 _r1015,%%lanemask_lt; shr.u32 _r1015,_r1015,31;cvt.u64.u32 _d656,_r1015;or.b64 _d653,_d656,_d655;
-atom.release.gpu.global.add.u64 _d652,[_d7],_d653;bra.uni _L222;_L316: setp.lt.u32 _p472,_r20,_r21;selp.b32 _r1233,0,_r27,_p472;bra.uni _L211;_L223: selp.b32 _r1017,1,0,_p569;
-{ .reg .pred vote; setp.ne.u32 vote,_r1017,0; vote.sync.ballot.b32 _r1016,vote,_r15; }setp.eq.b32 _p495,_r1016,0;mov.b32 _r1233,0;@_p495 bra _L211;ld.b32 _r1018,[_d7+248];setp.eq.b32 _p496,_r1018,0;
-@_p496 bra _L211;mov.u64 _d765,%%globaltimer;add.s64 _d662,_d7,544;ld.relaxed.gpu.global.u32 _r1019,[_d662];setp.eq.b32 _p497,_r1019,0;@_p497 bra _L211;mov.b32 _r1229,0;bra.uni _L318;_L319:
-ld.relaxed.gpu.global.u32 _r1021,[_d662];setp.eq.b32 _p501,_r1021,0;mov.b32 _r1233,0;@_p501 bra _L211;_L318: .pragma "nounroll";mov.u64 _d36,%%globaltimer;sub.s64 _d37,_d36,_d765;
-ld.b64 _d657,[_d7+192];ld.b64 _d658,[_d657];shr.u64 _d659,_d658,3;setp.le.u64 _p498,_d37,_d659;@_p498 bra _L320;add.s32 _r1229,_r1229,1;setp.eq.b32 _p499,_r1229,8;mov.b32 _r1233,0;mov.b64 _d765,_d36;
-@_p499 bra _L211;_L320: setp.gt.u64 _p500,_d37,32000;@_p500 bra _L321;bra.uni _L319;_L321: shr.u64 _d660,_d37,7;min.u64 _d661,_d660,4000;cvt.u32.u64 _r1020,_d661;nanosleep.u32 _r1020;bra.uni _L319;
-_L204: mov.b32 _r1202,26;_L205: and.pred _p572,_p306,_p305;setp.eq.b32 _p311,_r1202,26;selp.b32 _r1233,0,_r1202,_p311;bra.uni _L211;_L192: setp.lt.u32 _p301,_r1286,26;selp.b32 _r1347,_r1286,24,_p301;
-bra.uni _L6;_L61: and.b32 _r1046,_r26,1;setp.ne.b32 _p506,_r1046,0;not.pred _p507,_p506;@_p507 bra _L322;bra.uni _L323;_L322: fence.acq_rel.gpu;bra.uni _L324;_L63: fence.acq_rel.sys;_L64:
-setp.ne.b64 _p504,_d668,_d10;@_p504 bra _L324;cvt.u32.u64 _r1038,_d9;and.b32 _r1039,_r1038,31;mov.b64 _d673,1;shl.b64 _d672,_d673,_r1039;shr.u32 _r1040,_r17,5;mul.wide.u32 _d674,_r1040,8;
-add.s64 _d671,_d13,_d674;atom.relaxed.gpu.global.xor.b64 _d670,[_d671],_d672;{ .reg .b32 tmp; mov.b64 {tmp,_r1041},_d10; }and.b32 _r1042,_r1041,65535;prmt.b32 _r1037,_r1042,0,0x123U;
-st.relaxed.sys.global.u32 [_d14],_r1037;setp.eq.b64 _p505,_d15,0;@_p505 bra _L325;@_p503 bra _L326;bra.uni _L327;_L326: fence.acq_rel.gpu;bra.uni _L328;_L218: popc.b32 _r64,_r654;
-add.s32 _r724,_r64,_r1203;add.s32 _r65,_r24,-1;and.b32 _r725,_r724,_r65;mul.wide.u32 _d451,_r725,64;add.s64 _d448,_d12,_d451;setp.eq.b32 _p344,_r64,31;selp.b32 _r718,134217728,0,_p344;
-prmt.b32 _r721,_r1189,0,0x123U;prmt.b32 _r722,_r1191,0,0x123U;prmt.b32 _r723,_r1190,0,0x123U;shl.b32 _r726,_r724,8;and.b32 _r727,_r726,16776960;or.b32 _r728,_r727,8;shl.b32 _r729,_r25,8;
-or.b32 _r730,_r729,3;prmt.b32 _r716,_r728,0,0x123U;prmt.b32 _r717,_r730,0,0x123U;st.global.v4.u32 [_d448],{_r716,_r717,_r718,_r1233};add.s64 _d449,_d448,16;prmt.b32 _r719,_r1193,0,0x123U;
-prmt.b32 _r720,_r1192,0,0x123U;st.global.v4.u32 [_d449],{_r719,_r720,_r1195,_r1233};add.s64 _d450,_d448,32;st.global.v4.u32 [_d450],{_r721,_r1194,_r722,_r723};bar.warp.sync _r707;mov.pred _p572,0;
-@_p336 bra _L329;bra.uni _L211;_L329: and.b16 _s8,_s17,_s18;setp.ne.b16 _p345,_s8,0;and.b32 _r1186,_r1203,31;and.b32 _r1187,_r1203,_r65;add.s32 _r1188,_r1203,32;@_p345 bra _L330;bra.uni _L331;_L330:
-cvt.u64.u32 _d452,_r1203;shl.b64 _d453,_d452,32;add.s64 _d38,_d453,137438953728;or.b64 _d455,_d38,1;atom.relaxed.gpu.global.cas.b64 _d454,[_d7],_d38,_d455;and.b32 _r70,_r26,1;setp.eq.b32 _p346,_r70,0;
-@_p346 bra _L332;bra.uni _L333;_L332: fence.acq_rel.gpu;bra.uni _L334;_L323: fence.acq_rel.sys;_L324: cvt.u32.u64 _r1047,_d9;and.b32 _r1048,_r1047,31;mov.b64 _d683,1;shl.b64 _d682,_d683,_r1048;
-shr.u32 _r1049,_r17,5;mul.wide.u32 _d684,_r1049,8;add.s64 _d688,_d13,_d684;atom.relaxed.gpu.global.xor.b64 _d681,[_d688],_d682;shr.u64 _d685,_d681,32;and.b64 _d11,_d685,_d682;setp.eq.b64 _p508,_d11,0;
-@_p508 bra _L335;shl.b64 _d686,_d11,32;not.b64 _d689,_d686;atom.relaxed.gpu.global.and.b64 _d687,[_d688],_d689;_L335: setp.eq.b32 _p509,_r9,0;setp.ne.b64 _p510,_d11,0;or.pred _p572,_p509,_p510;
-mov.b32 _r1233,0;bra.uni _L211;_L327: fence.acq_rel.sys;_L328: shr.u32 _r1043,_r1037,8;prmt.b32 _r1044,_r25,0,0x123U;shr.u32 _r1045,_r1044,8;cvt.u64.u32 _d676,_r1045;shl.b64 _d677,_d676,32;
-cvt.u64.u32 _d678,_r1043;or.b64 _d675,_d677,_d678;st.mmio.relaxed.sys.global.u64 [_d15],_d675;_L325: or.b64 _d680,_d8,-9;atom.release.gpu.global.add.u64 _d679,[_d7],_d680;mov.pred _p572,0;
-mov.b32 _r1233,0;bra.uni _L211;_L213: setp.ne.b32 _p330,_r1185,0;not.pred _p331,_p330;@_p331 bra _L336;bra.uni _L337;_L336: fence.acq_rel.gpu;bra.uni _L338;_L215: fence.acq_rel.sys;_L216:
-setp.ne.b64 _p327,_d407,_d41;@_p327 bra _L338;mov.b32 _r684,-1;shr.u32 _r685,_r684,_r1181;cvt.u64.u32 _d412,_r685;shl.b64 _d413,_d412,_r1182;shr.u64 _d418,_d413,32;shr.u32 _r686,_r1183,5;
-mul.wide.u32 _d414,_r686,8;add.s64 _d410,_d13,_d414;and.b64 _d411,_d413,4294967295;atom.relaxed.gpu.global.xor.b64 _d409,[_d410],_d411;setp.eq.b64 _p328,_d418,0;@_p328 bra _L339;
-and.b32 _r687,_r1184,_r69;shr.u32 _r688,_r687,5;mul.wide.u32 _d415,_r688,8;add.s64 _d417,_d13,_d415;atom.relaxed.gpu.global.xor.b64 _d416,[_d417],_d418;_L339:
-{ .reg .b32 tmp; mov.b64 {tmp,_r690},_d41; }and.b32 _r691,_r690,65535;prmt.b32 _r689,_r691,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r689;setp.eq.b64 _p329,_d15,0;@_p329 bra _L340;@_p326 bra _L341;
-bra.uni _L342;_L341: fence.acq_rel.gpu;bra.uni _L343;_L331: and.b32 _r741,_r26,1;setp.ne.b32 _p350,_r741,0;not.pred _p351,_p350;@_p351 bra _L344;bra.uni _L345;_L344: fence.acq_rel.gpu;bra.uni _L346;
-_L333: fence.acq_rel.sys;_L334: setp.ne.b64 _p347,_d454,_d38;@_p347 bra _L346;mov.b64 _d459,4294967295;shl.b64 _d460,_d459,_r1186;shr.u64 _d465,_d460,32;shr.u32 _r731,_r1187,5;
-mul.wide.u32 _d461,_r731,8;add.s64 _d457,_d13,_d461;and.b64 _d458,_d460,4294967295;atom.relaxed.gpu.global.xor.b64 _d456,[_d457],_d458;setp.eq.b64 _p348,_d465,0;@_p348 bra _L347;
-and.b32 _r732,_r1188,_r65;shr.u32 _r733,_r732,5;mul.wide.u32 _d462,_r733,8;add.s64 _d464,_d13,_d462;atom.relaxed.gpu.global.xor.b64 _d463,[_d464],_d465;_L347:
-{ .reg .b32 tmp; mov.b64 {tmp,_r735},_d38; }and.b32 _r736,_r735,65535;prmt.b32 _r734,_r736,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r734;setp.eq.b64 _p349,_d15,0;@_p349 bra _L348;@_p346 bra _L349;
-bra.uni _L350;_L349: fence.acq_rel.gpu;bra.uni _L351;_L337: fence.acq_rel.sys;_L338: mov.b32 _r696,-1;shr.u32 _r697,_r696,_r1181;cvt.u64.u32 _d431,_r697;shl.b64 _d42,_d431,_r1182;
-shr.u64 _d435,_d42,32;shr.u32 _r698,_r1183,5;mul.wide.u32 _d432,_r698,8;add.s64 _d429,_d13,_d432;and.b64 _d430,_d42,4294967295;atom.relaxed.gpu.global.xor.b64 _d428,[_d429],_d430;
-setp.eq.b64 _p332,_d435,0;and.b32 _r699,_r1184,_r69;shr.u32 _r700,_r699,5;mul.wide.u32 _d433,_r700,8;add.s64 _d442,_d13,_d433;mov.b32 _r1232,0;@_p332 bra _L352;
-atom.relaxed.gpu.global.xor.b64 _d434,[_d442],_d435;{ .reg .b32 tmp; mov.b64 {tmp,_r1232},_d434; }_L352: cvt.u32.u64 _r701,_d435;shr.u64 _d436,_d428,32;and.b64 _d437,_d436,_d42;
-and.b32 _r74,_r1232,_r701;setp.ne.b64 _p333,_d437,0;@_p333 bra _L353;bra.uni _L354;_L353: shl.b64 _d438,_d437,32;not.b64 _d440,_d438;atom.relaxed.gpu.global.and.b64 _d439,[_d429],_d440;_L354:
-cvt.u32.u64 _r73,_d437;setp.eq.b32 _p334,_r74,0;@_p334 bra _L355;cvt.u64.u32 _d444,_r74;shl.b64 _d445,_d444,32;not.b64 _d443,_d445;atom.relaxed.gpu.global.and.b64 _d441,[_d442],_d443;_L355:
-or.b32 _r702,_r74,_r73;or.b32 _r703,_r702,_r656;setp.ne.b32 _p572,_r703,0;mov.b32 _r1233,0;bra.uni _L211;_L345: fence.acq_rel.sys;_L346: mov.b64 _d476,4294967295;shl.b64 _d39,_d476,_r1186;
-shr.u64 _d480,_d39,32;shr.u32 _r742,_r1187,5;mul.wide.u32 _d477,_r742,8;add.s64 _d474,_d13,_d477;and.b64 _d475,_d39,4294967295;atom.relaxed.gpu.global.xor.b64 _d473,[_d474],_d475;
-setp.eq.b64 _p352,_d480,0;and.b32 _r743,_r1188,_r65;shr.u32 _r744,_r743,5;mul.wide.u32 _d478,_r744,8;add.s64 _d487,_d13,_d478;mov.b32 _r1231,0;@_p352 bra _L356;
-atom.relaxed.gpu.global.xor.b64 _d479,[_d487],_d480;{ .reg .b32 tmp; mov.b64 {tmp,_r1231},_d479; }_L356: cvt.u32.u64 _r745,_d480;shr.u64 _d481,_d473,32;and.b64 _d482,_d481,_d39;
-and.b32 _r72,_r1231,_r745;setp.ne.b64 _p353,_d482,0;@_p353 bra _L357;bra.uni _L358;_L357: shl.b64 _d483,_d482,32;not.b64 _d485,_d483;atom.relaxed.gpu.global.and.b64 _d484,[_d474],_d485;_L358:
-cvt.u32.u64 _r71,_d482;setp.eq.b32 _p354,_r72,0;@_p354 bra _L359;cvt.u64.u32 _d489,_r72;shl.b64 _d490,_d489,32;not.b64 _d488,_d490;atom.relaxed.gpu.global.and.b64 _d486,[_d487],_d488;_L359:
-or.b32 _r746,_r72,_r71;or.b32 _r747,_r746,_r705;setp.ne.b32 _p572,_r747,0;mov.b32 _r1233,0;bra.uni _L211;_L342: fence.acq_rel.sys;_L343: shr.u32 _r692,_r689,8;prmt.b32 _r693,_r25,0,0x123U;
-shr.u32 _r694,_r693,8;cvt.u64.u32 _d420,_r694;shl.b64 _d421,_d420,32;cvt.u64.u32 _d422,_r692;or.b64 _d419,_d421,_d422;st.mmio.relaxed.sys.global.u64 [_d15],_d419;_L340: shl.b64 _d425,_d40,3;
-not.b64 _d426,_d425;mov.u32 _r695,%%lanemask_lt; shr.u32 _r695,_r695,31;cvt.u64.u32 _d427,_r695;or.b64 _d424,_d427,_d426;atom.release.gpu.global.add.u64 _d423,[_d7],_d424;bra.uni _L211;_L350:
-fence.acq_rel.sys;_L351: shr.u32 _r737,_r734,8;prmt.b32 _r738,_r25,0,0x123U;shr.u32 _r739,_r738,8;cvt.u64.u32 _d467,_r739;shl.b64 _d468,_d467,32;cvt.u64.u32 _d469,_r737;or.b64 _d466,_d468,_d469;
-st.mmio.relaxed.sys.global.u64 [_d15],_d466;_L348: mov.u32 _r740,%%lanemask_lt; shr.u32 _r740,_r740,31;cvt.u64.u32 _d472,_r740;or.b64 _d471,_d472,-257;
-atom.release.gpu.global.add.u64 _d470,[_d7],_d471;_L211: setp.eq.b32 _p511,_r1233,0;and.pred _p512,_p511,_p572;selp.b32 _r1246,26,_r1233,_p511;not.pred _p513,_p512;@_p513 bra _L360;
-ld.b64 _d43,[_d7+136];ld.v2.b64 {_d44,_d45},[_d7+144];ld.v4.b32 {_r75,_r76,_r77,_r1050},[_d7+160];mov.b64 _d691,2;atom.release.gpu.global.or.b64 _d690,[_d7],_d691;and.b64 _d692,_d690,2;
-setp.ne.b64 _p514,_d692,0;mov.b32 _r1246,26;@_p514 bra _L360;and.b64 _d693,_d690,1;setp.ne.b64 _p515,_d693,0;not.pred _p516,_p515;@_p516 bra _L361;mov.u64 _d768,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d694,[_d7];and.b64 _d695,_d694,1;setp.ne.b64 _p517,_d695,0;not.pred _p518,_p517;@_p518 bra _L361;bra.uni _L362;_L361: mov.b64 _d707,3;
-atom.acquire.gpu.global.xor.b64 _d706,[_d7],_d707;{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d706; }cvt.u32.u64 _r1053,_d706;shr.u32 _r1054,_r1053,3;sub.s32 _r79,_r78,_r1054;shr.u64 _d708,_d706,2;
-and.b64 _d709,_d708,1;setp.ne.b64 _p529,_d709,0;setp.eq.b32 _p530,_r1054,0;or.pred _p531,_p529,_p530;mov.b32 _r1239,_r79;@_p531 bra _L363;bra.uni _L364;_L363: setp.eq.b32 _p562,_r1239,_r79;
-@_p562 bra _L365;and.b32 _r99,_r77,1;setp.eq.b32 _p563,_r99,0;@_p563 bra _L366;bra.uni _L367;_L366: fence.acq_rel.gpu;bra.uni _L368;_L369: setp.lt.s32 _p561,_r1237,0;@_p561 bra _L364;bra.uni _L363;
-_L364: .pragma "nounroll";add.s32 _r81,_r75,-1;and.b32 _r1055,_r1239,_r81;shr.u32 _r1056,_r1055,5;mul.wide.u32 _d726,_r1056,8;add.s64 _d711,_d43,_d726;ld.relaxed.gpu.global.u64 _d710,[_d711];
-add.s32 _r1057,_r1239,32;and.b32 _r1058,_r1057,_r81;shr.u32 _r1059,_r1058,5;mul.wide.u32 _d727,_r1059,8;add.s64 _d713,_d43,_d727;ld.relaxed.gpu.global.u64 _d712,[_d713];add.s32 _r1060,_r1239,64;
-and.b32 _r1061,_r1060,_r81;shr.u32 _r1062,_r1061,5;mul.wide.u32 _d728,_r1062,8;add.s64 _d715,_d43,_d728;ld.relaxed.gpu.global.u64 _d714,[_d715];add.s32 _r1063,_r1239,96;and.b32 _r1064,_r1063,_r81;
-shr.u32 _r1065,_r1064,5;mul.wide.u32 _d729,_r1065,8;add.s64 _d717,_d43,_d729;ld.relaxed.gpu.global.u64 _d716,[_d717];add.s32 _r1066,_r1239,128;and.b32 _r1067,_r1066,_r81;shr.u32 _r1068,_r1067,5;
-mul.wide.u32 _d730,_r1068,8;add.s64 _d719,_d43,_d730;ld.relaxed.gpu.global.u64 _d718,[_d719];add.s32 _r1069,_r1239,160;and.b32 _r1070,_r1069,_r81;shr.u32 _r1071,_r1070,5;mul.wide.u32 _d731,_r1071,8;
-add.s64 _d721,_d43,_d731;ld.relaxed.gpu.global.u64 _d720,[_d721];add.s32 _r1072,_r1239,192;and.b32 _r1073,_r1072,_r81;shr.u32 _r1074,_r1073,5;mul.wide.u32 _d732,_r1074,8;add.s64 _d723,_d43,_d732;
-ld.relaxed.gpu.global.u64 _d722,[_d723];add.s32 _r1075,_r1239,224;and.b32 _r1076,_r1075,_r81;shr.u32 _r1077,_r1076,5;mul.wide.u32 _d733,_r1077,8;add.s64 _d725,_d43,_d733;
-ld.relaxed.gpu.global.u64 _d724,[_d725];cvt.u32.u64 _r1078,_d710;max.u32 _r89,_r75,32;and.b32 _r1079,_r1239,_r89;setp.ne.b32 _p532,_r1079,0;selp.b32 _r1080,-1,0,_p532;xor.b32 _r1081,_r1078,_r1080;
-and.b32 _r1082,_r1239,31;shr.u32 _r1083,_r1081,_r1082;not.b32 _r90,_r1083;setp.eq.b32 _p533,_r90,0;mov.b32 _r1235,32;@_p533 bra _L370;add.s32 _r1084,_r90,-1;not.b32 _r1085,_r90;
-and.b32 _r1086,_r1085,_r1084;popc.b32 _r1235,_r1086;_L370: and.b32 _r88,_r1239,-32;add.s32 _r1239,_r1235,_r1239;sub.s32 _r1087,_r1239,_r88;add.s32 _r1088,_r1087,-32;setp.lt.s32 _p534,_r1088,0;
-@_p534 bra _L371;cvt.u32.u64 _r1089,_d712;and.b32 _r1090,_r1239,_r89;setp.ne.b32 _p535,_r1090,0;selp.b32 _r1091,-1,0,_p535;xor.b32 _r1092,_r1089,_r1091;and.b32 _r1093,_r1239,31;
-shr.u32 _r1094,_r1092,_r1093;not.b32 _r92,_r1094;setp.eq.b32 _p536,_r92,0;mov.b32 _r1238,32;@_p536 bra _L372;add.s32 _r1095,_r92,-1;not.b32 _r1096,_r92;and.b32 _r1097,_r1096,_r1095;
-popc.b32 _r1238,_r1097;_L372: add.s32 _r1239,_r1238,_r1239;_L371: sub.s32 _r1098,_r1239,_r88;add.s32 _r1099,_r1098,-64;setp.lt.s32 _p537,_r1099,0;@_p537 bra _L373;cvt.u32.u64 _r82,_d714;
-and.b32 _r1100,_r1239,_r89;setp.ne.b32 _p538,_r1100,0;selp.b32 _r1101,-1,0,_p538;xor.b32 _r1102,_r82,_r1101;and.b32 _r1103,_r1239,31;shr.u32 _r1104,_r1102,_r1103;not.b32 _r93,_r1104;
-setp.eq.b32 _p539,_r93,0;mov.b32 _r1240,32;@_p539 bra _L374;add.s32 _r1105,_r93,-1;not.b32 _r1106,_r93;and.b32 _r1107,_r1106,_r1105;popc.b32 _r1240,_r1107;_L374: add.s32 _r1239,_r1240,_r1239;_L373:
-sub.s32 _r1108,_r1239,_r88;add.s32 _r1109,_r1108,-96;setp.lt.s32 _p540,_r1109,0;@_p540 bra _L375;cvt.u32.u64 _r83,_d716;and.b32 _r1110,_r1239,_r89;setp.ne.b32 _p541,_r1110,0;
-selp.b32 _r1111,-1,0,_p541;xor.b32 _r1112,_r83,_r1111;and.b32 _r1113,_r1239,31;shr.u32 _r1114,_r1112,_r1113;not.b32 _r94,_r1114;setp.eq.b32 _p542,_r94,0;mov.b32 _r1241,32;@_p542 bra _L376;
-add.s32 _r1115,_r94,-1;not.b32 _r1116,_r94;and.b32 _r1117,_r1116,_r1115;popc.b32 _r1241,_r1117;_L376: add.s32 _r1239,_r1241,_r1239;_L375: sub.s32 _r1118,_r1239,_r88;add.s32 _r1119,_r1118,-128;
-setp.lt.s32 _p543,_r1119,0;@_p543 bra _L377;cvt.u32.u64 _r84,_d718;and.b32 _r1120,_r1239,_r89;setp.ne.b32 _p544,_r1120,0;selp.b32 _r1121,-1,0,_p544;xor.b32 _r1122,_r84,_r1121;and.b32 _r1123,_r1239,31;
-shr.u32 _r1124,_r1122,_r1123;not.b32 _r95,_r1124;setp.eq.b32 _p545,_r95,0;mov.b32 _r1242,32;@_p545 bra _L378;add.s32 _r1125,_r95,-1;not.b32 _r1126,_r95;and.b32 _r1127,_r1126,_r1125;
-popc.b32 _r1242,_r1127;_L378: add.s32 _r1239,_r1242,_r1239;_L377: sub.s32 _r1128,_r1239,_r88;add.s32 _r1129,_r1128,-160;setp.lt.s32 _p546,_r1129,0;@_p546 bra _L379;cvt.u32.u64 _r85,_d720;
-and.b32 _r1130,_r1239,_r89;setp.ne.b32 _p547,_r1130,0;selp.b32 _r1131,-1,0,_p547;xor.b32 _r1132,_r85,_r1131;and.b32 _r1133,_r1239,31;shr.u32 _r1134,_r1132,_r1133;not.b32 _r96,_r1134;
-setp.eq.b32 _p548,_r96,0;mov.b32 _r1243,32;@_p548 bra _L380;add.s32 _r1135,_r96,-1;not.b32 _r1136,_r96;and.b32 _r1137,_r1136,_r1135;popc.b32 _r1243,_r1137;_L380: add.s32 _r1239,_r1243,_r1239;_L379:
-sub.s32 _r1138,_r1239,_r88;add.s32 _r1139,_r1138,-192;setp.lt.s32 _p549,_r1139,0;@_p549 bra _L381;cvt.u32.u64 _r86,_d722;and.b32 _r1140,_r1239,_r89;setp.ne.b32 _p550,_r1140,0;
-selp.b32 _r1141,-1,0,_p550;xor.b32 _r1142,_r86,_r1141;and.b32 _r1143,_r1239,31;shr.u32 _r1144,_r1142,_r1143;not.b32 _r97,_r1144;setp.eq.b32 _p551,_r97,0;mov.b32 _r1244,32;@_p551 bra _L382;
-add.s32 _r1145,_r97,-1;not.b32 _r1146,_r97;and.b32 _r1147,_r1146,_r1145;popc.b32 _r1244,_r1147;_L382: add.s32 _r1239,_r1244,_r1239;_L381: sub.s32 _r1148,_r1239,_r88;add.s32 _r1149,_r1148,-224;
-setp.lt.s32 _p552,_r1149,0;@_p552 bra _L383;cvt.u32.u64 _r87,_d724;and.b32 _r1150,_r1239,_r89;setp.ne.b32 _p553,_r1150,0;selp.b32 _r1151,-1,0,_p553;xor.b32 _r1152,_r87,_r1151;and.b32 _r1153,_r1239,31;
-shr.u32 _r1154,_r1152,_r1153;not.b32 _r98,_r1154;setp.eq.b32 _p554,_r98,0;mov.b32 _r1245,32;@_p554 bra _L384;add.s32 _r1155,_r98,-1;not.b32 _r1156,_r98;and.b32 _r1157,_r1156,_r1155;
-popc.b32 _r1245,_r1157;_L384: add.s32 _r1239,_r1245,_r1239;_L383: add.s32 _r1158,_r88,256;setp.ne.b32 _p555,_r1239,_r1158;sub.s32 _r1237,_r1239,_r78;setp.lt.s32 _p556,_r1237,0;
-and.pred _p557,_p555,_p556;@_p557 bra _L385;bra.uni _L369;_L385: and.b32 _r1159,_r1239,31;or.b32 _r1160,_r1159,32;mov.b64 _d737,1;shl.b64 _d736,_d737,_r1160;and.b32 _r1161,_r1239,_r81;
-shr.u32 _r1162,_r1161,5;mul.wide.u32 _d738,_r1162,8;add.s64 _d735,_d43,_d738;atom.relaxed.gpu.global.or.b64 _d734,[_d735],_d736;and.b32 _r1163,_r1239,_r89;setp.ne.b32 _p558,_r1163,0;
-cvt.u32.u64 _r1164,_d734;selp.b32 _r1165,-1,0,_p558;xor.b32 _r1166,_r1164,_r1165;shr.u32 _r1167,_r1166,_r1159;not.b32 _r91,_r1167;setp.eq.b32 _p559,_r91,0;mov.b32 _r1236,32;@_p559 bra _L386;
-add.s32 _r1168,_r91,-1;not.b32 _r1169,_r91;and.b32 _r1170,_r1169,_r1168;popc.b32 _r1236,_r1170;_L386: setp.eq.b32 _p560,_r1236,0;@_p560 bra _L363;add.s32 _r1239,_r1236,_r1239;
-sub.s32 _r1237,_r1239,_r78;bra.uni _L369;_L362: mov.b32 _r1234,0;bra.uni _L387;_L388: ld.relaxed.gpu.global.u64 _d701,[_d7];and.b64 _d702,_d701,1;setp.ne.b64 _p522,_d702,0;not.pred _p523,_p522;
-@_p523 bra _L361;_L387: .pragma "nounroll";mov.u64 _d46,%%globaltimer;sub.s64 _d47,_d46,_d768;ld.b64 _d696,[_d7+192];ld.b64 _d697,[_d696];shr.u64 _d698,_d697,3;setp.le.u64 _p519,_d47,_d698;
-@_p519 bra _L389;add.s32 _r1234,_r1234,1;setp.eq.b32 _p520,_r1234,8;mov.b64 _d768,_d46;@_p520 bra _L390;_L389: setp.gt.u64 _p521,_d47,32000;@_p521 bra _L391;bra.uni _L388;_L391: shr.u64 _d699,_d47,7;
-min.u64 _d700,_d699,4000;cvt.u32.u64 _r1051,_d700;nanosleep.u32 _r1051;bra.uni _L388;_L367: fence.acq_rel.sys;_L368: and.b32 _r1172,_r1239,65535;prmt.b32 _r1171,_r1172,0,0x123U;
-st.relaxed.sys.global.u32 [_d44],_r1171;setp.eq.b64 _p564,_d45,0;@_p564 bra _L365;@_p563 bra _L392;bra.uni _L393;_L392: fence.acq_rel.gpu;bra.uni _L394;_L393: fence.acq_rel.sys;_L394:
-shr.u32 _r1173,_r1171,8;prmt.b32 _r1174,_r76,0,0x123U;shr.u32 _r1175,_r1174,8;cvt.u64.u32 _d740,_r1175;shl.b64 _d741,_d740,32;cvt.u64.u32 _d742,_r1173;or.b64 _d739,_d741,_d742;
-st.mmio.relaxed.sys.global.u64 [_d45],_d739;_L365: sub.s32 _r1177,_r1239,_r79;mul.wide.u32 _d745,_r1177,8;not.b64 _d746,_d745;mov.u32 _r1176,%%lanemask_lt; shr.u32 _r1176,_r1176,31;
-cvt.u64.u32 _d747,_r1176;or.b64 _d744,_d747,_d746;atom.release.gpu.global.add.u64 _d743,[_d7],_d744;_L360: setp.eq.b32 _p565,_r1246,26;selp.b32 _r1178,0,_r1246,_p565;setp.lt.u32 _p566,_r1178,26;
-selp.b32 _r1179,_r1178,24,_p566;selp.b32 _r1347,26,_r1179,_p565;_L6: setp.eq.b32 _p567,_r1347,26;selp.b32 _r1180,0,_r1347,_p567;mov.b32 _v0,_r1180;bra _end;_L390:
-ld.relaxed.gpu.global.u64 _d769,[_d751];_L395: .pragma "nounroll";shr.u64 _d48,_d769,32;setp.ne.b64 _p524,_d48,0;@_p524 bra _L396;or.b64 _d703,_d769,25769803776;
-atom.release.gpu.global.cas.b64 _d49,[_d751],_d769,_d703;setp.eq.b64 _p528,_d49,_d769;mov.b32 _r1246,6;mov.b64 _d769,_d49;@_p528 bra _L397;bra.uni _L395;_L396: cvt.u32.u64 _r1052,_d48;
-setp.gt.u64 _p525,_d769,111669149695;selp.b32 _r80,24,_r1052,_p525;mov.b32 _r1246,7;setp.eq.b32 _p526,_r80,6;@_p526 bra _L397;setp.eq.b32 _p527,_r80,10;@_p527 bra _L397;mov.b32 _r1246,_r80;_L397:
-mov.b64 _d705,4;atom.relaxed.gpu.global.or.b64 _d704,[_d7],_d705;bra.uni _L360;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<640>;.reg .b16 _s<23>;.reg .b32 _r<1547>;.reg .b64 _d<946>;mov.b64 _d95,%4;mov.b64 _d96,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d97,_d1,-72057594037927936;
+setp.eq.b64 _p13,_d97,4467570830351532032;setp.ne.b64 _p14,_d96,0;and.pred _p1,_p13,_p14;and.b64 _d98,_d2,-72057594037927936;setp.eq.b64 _p15,_d98,4395513236313604096;setp.ne.b64 _p16,_d95,0;
+and.pred _p2,_p15,_p16;and.pred _p17,_p1,_p2;not.pred _p18,_p17;@_p18 bra _L0;mov.b32 _r207,%9;mov.b32 _r206,%8;mov.b64 _d906,%7;mov.b64 _d94,%6;mov.b64 _d93,%3;
+ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d96];add.s64 _d105,_d96,16;ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d105];add.s64 _d108,_d96,32;ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d104; }ld.relaxed.gpu.global.v2.u64 {_d109,_d110},[_d95];add.s64 _d113,_d95,16;ld.relaxed.gpu.global.v2.u64 {_d111,_d112},[_d113];add.s64 _d910,_d101,_d93;
+setp.eq.b64 _p23,_d106,0;add.s64 _d3,_d106,_d93;selp.b64 _d4,0,_d3,_p23;add.s64 _d911,_d109,_d94;xor.b64 _d114,_d2,_d1;and.b64 _d5,_d114,281470681743360;setp.eq.b64 _p24,_d5,0;cvt.u32.u64 _r2,_d1;
+shr.u64 _d115,_d104,40;cvt.u32.u64 _r3,_d115;shl.b32 _r4,_r2,1;setp.eq.b32 _p25,_r3,_r4;setp.ge.u64 _p26,_d102,_d93;sub.s64 _d116,_d102,_d93;setp.le.u64 _p27,_d906,_d116;and.pred _p28,_p26,_p27;
+and.pred _p3,_p28,_p25;shr.u64 _d117,_d112,41;cvt.u32.u64 _r5,_d117;cvt.u32.u64 _r6,_d2;setp.eq.b32 _p29,_r5,_r6;setp.ge.u64 _p30,_d110,_d94;sub.s64 _d118,_d110,_d94;setp.le.u64 _p31,_d906,_d118;
+and.pred _p4,_p30,_p31;shr.u64 _d119,_d1,48;cvt.u32.u64 _r213,_d119;and.b32 _r7,_r213,255;setp.le.u32 _p32,_r206,_r7;or.b64 _d6,_d911,_d4;or.b64 _d120,_d6,_d906;or.b64 _d121,_d120,_d910;
+and.b32 _r8,_r207,2;setp.eq.b32 _p33,_r8,0;and.b64 _d122,_d121,15;setp.eq.b64 _p34,_d122,0;or.pred _p5,_p33,_p34;setp.lt.u32 _p35,_r207,16;and.pred _p36,_p35,_p5;and.pred _p37,_p4,_p36;
+and.pred _p38,_p29,_p37;and.pred _p39,_p3,_p38;and.pred _p40,_p24,_p39;and.pred _p41,_p32,_p40;setp.ne.b64 _p42,_d106,0;and.b32 _r214,_r1,40;setp.eq.b32 _p43,_r214,0;or.pred _p6,_p42,_p43;
+and.pred _p44,_p6,_p41;@_p44 bra _L1;bra.uni _L2;_L1: cvt.u32.u64 _r1394,_d104;cvt.u32.u64 _r1393,_d112;{ .reg .b32 tmp; mov.b64 {tmp,_r1392},_d112; }mul.wide.u32 _d123,_r206,640;
+add.s64 _d7,_d103,_d123;setp.ne.b64 _p48,_d4,0;and.b32 _r227,_r1,144;setp.ne.b32 _p49,_r227,0;or.pred _p50,_p48,_p49;@_p50 bra _L3;bra.uni _L4;_L3: and.b32 _r228,_r1,16;setp.eq.b32 _p51,_r228,0;
+mov.b32 _r1546,26;mov.pred _p639,-1;@_p51 bra _L5;add.s64 _d124,_d107,_d93;sub.s64 _d125,_d124,_d911;setp.eq.b64 _p52,_d124,_d911;abs.s64 _d126,_d125;setp.ge.u64 _p53,_d126,_d906;
+or.pred _p639,_p52,_p53;selp.b32 _r1546,26,1,_p639;_L5: not.pred _p54,_p639;@_p54 bra _L6;and.b32 _r229,_r1,128;setp.eq.b32 _p55,_r229,0;@_p55 bra _L7;shl.b32 _r230,_r206,2;and.b32 _r231,_r230,12;
+or.b32 _r232,_r231,48;cvt.u64.u32 _d128,_r232;add.s64 _d127,_d96,_d128;ld.relaxed.gpu.global.u32 _r1394,[_d127];ld.b32 _r233,[_d7+248];setp.eq.b32 _p56,_r233,0;@_p56 bra _L7;add.s64 _d129,_d95,_d128;
+ld.relaxed.gpu.global.u32 _r1393,[_d129];_L7: setp.eq.b64 _p57,_d4,0;@_p57 bra _L4;and.b32 _r179,_r207,4;setp.eq.b32 _p58,_r179,0;setp.eq.b64 _p59,_d906,8;and.b64 _d130,_d6,7;setp.eq.b64 _p60,_d130,0;
+and.pred _p61,_p59,_p60;and.pred _p11,_p58,_p61;mov.b64 _d940,0;not.pred _p62,_p11;@_p62 bra _L8;ld.global.u64 _d940,[_d911];_L8: add.s64 _d135,_d7,384;ld.relaxed.gpu.global.u64 _d131,[_d135];
+{ .reg .b32 tmp; mov.b64 {tmp,_r234},_d131; }setp.gt.u64 _p63,_d131,111669149695;selp.b32 _r235,24,_r234,_p63;setp.eq.b32 _p64,_r235,0;ld.relaxed.gpu.global.u64 _d132,[_d7];
+and.b64 _d133,_d132,4294967288;setp.eq.b64 _p65,_d133,0;and.b32 _r236,_r207,1;setp.ne.b32 _p66,_r236,0;or.pred _p67,_p66,_p65;and.pred _p12,_p64,_p67;@_p12 bra _L9;
+ld.relaxed.gpu.global.u64 _d134,[_d135];{ .reg .b32 tmp; mov.b64 {tmp,_r237},_d134; }setp.gt.u64 _p68,_d134,111669149695;selp.b32 _r180,24,_r237,_p68;mov.b32 _r1486,7;setp.eq.b32 _p69,_r180,10;
+@_p69 bra _L10;setp.eq.b32 _p70,_r180,6;@_p70 bra _L10;setp.ne.b32 _p71,_r180,0;@_p71 bra _L11;mov.b32 _r1486,26;bra.uni _L10;_L0: shr.u64 _d99,_d2,59;setp.ne.b64 _p19,_d99,0;setp.ne.b64 _p20,_d99,7;
+shr.u64 _d100,_d1,59;setp.ne.b64 _p21,_d100,0;setp.ne.b64 _p22,_d100,7;selp.b32 _r208,11,1,_p21;selp.b32 _r209,_r208,1,_p22;selp.b32 _r210,11,1,_p19;selp.b32 _r211,_r210,1,_p20;
+selp.b32 _r212,0,_r211,_p2;selp.b32 _r1546,_r212,_r209,_p1;bra.uni _L6;_L2: selp.b32 _r215,26,4,_p5;selp.b32 _r216,_r215,1,_p35;selp.b32 _r217,26,3,_p4;selp.b32 _r218,_r217,2,_p29;shr.u32 _r219,_r1,9;
+setp.eq.b32 _p45,_r219,_r2;selp.b32 _r220,3,1,_p25;selp.b32 _r221,_r220,2,_p45;selp.b32 _r222,_r218,_r221,_p3;selp.b32 _r223,_r222,1,_p24;setp.eq.b32 _p46,_r223,26;selp.b32 _r224,_r216,5,_p32;
+selp.b32 _r225,_r224,_r223,_p46;setp.eq.b32 _p47,_r225,26;selp.b32 _r226,0,25,_p6;selp.b32 _r1546,_r226,_r225,_p47;bra.uni _L6;_L11: mov.b32 _r1486,_r180;_L10: setp.ne.b32 _p72,_r1486,26;
+@_p72 bra _L12;_L9: @_p11 bra _L13;bra.uni _L14;_L13: st.global.u64 [_d4],_d940;bra.uni _L15;_L14: @_p58 bra _L16;bra.uni _L15;_L16: setp.ne.b32 _p73,_r8,0;@_p73 bra _L17;_L18: .pragma "nounroll";
+min.u64 _d87,_d906,1073741824;sub.s64 _d144,_d911,_d3;cvt.u32.u64 _r242,_d144;and.b32 _r181,_r242,15;cvt.u32.u64 _r182,_d87;cvt.u32.u64 _r243,_d3;neg.s32 _r244,_r243;and.b32 _r183,_r244,15;
+setp.lt.u32 _p79,_r183,_r181;selp.b32 _r184,16,0,_p79;or.b32 _r245,_r184,_r183;min.u32 _r185,_r245,_r182;sub.s32 _r246,_r182,_r185;neg.s32 _r247,_r242;and.b32 _r186,_r247,15;max.u32 _r248,_r246,_r186;
+sub.s32 _r187,_r248,_r186;and.b32 _r188,_r187,-16;or.b64 _d146,_d87,_d911;or.b64 _d147,_d146,_d3;cvt.u32.u64 _r189,_d147;and.b32 _r249,_r189,7;setp.ne.b32 _p80,_r249,0;setp.eq.b32 _p630,_r182,_r188;
+@_p80 bra _L19;bra.uni _L20;_L19: and.b32 _r250,_r189,3;setp.eq.b32 _p81,_r250,0;@_p81 bra _L21;@_p630 bra _L22;add.s32 _r251,_r184,_r183;min.u32 _r252,_r251,_r182;sub.s32 _r253,_r182,_r252;
+min.u32 _r254,_r253,_r186;add.s32 _r255,_r254,_r252;sub.s32 _r256,_r182,_r255;and.b32 _r257,_r256,-16;sub.s32 _r258,_r182,_r257;max.u32 _r191,_r258,1;mov.b32 _r1488,0;_L23: .pragma "nounroll";
+setp.lt.u32 _p82,_r1488,_r185;selp.b32 _r260,0,_r188,_p82;add.s32 _r261,_r260,_r1488;cvt.u64.u32 _d150,_r261;add.s64 _d149,_d3,_d150;add.s64 _d148,_d911,_d150;ld.global.u8 _r259,[_d148];
+st.global.u8 [_d149],_r259;add.s32 _r1488,_r1488,1;setp.eq.b32 _p83,_r191,_r1488;@_p83 bra _L22;bra.uni _L23;_L20: @_p630 bra _L22;sub.s32 _r190,_r182,_r188;mov.b32 _r1487,0;_L24: .pragma "nounroll";
+setp.lt.u32 _p86,_r1487,_r185;selp.b32 _r265,0,_r188,_p86;add.s32 _r266,_r265,_r1487;cvt.u64.u32 _d157,_r266;add.s64 _d156,_d3,_d157;add.s64 _d155,_d911,_d157;ld.global.u64 _d154,[_d155];
+st.global.u64 [_d156],_d154;add.s32 _r1487,_r1487,8;setp.lt.u32 _p87,_r1487,_r190;@_p87 bra _L24;bra.uni _L22;_L21: @_p630 bra _L22;sub.s32 _r192,_r182,_r188;mov.b32 _r1489,0;_L25: .pragma "nounroll";
+setp.lt.u32 _p84,_r1489,_r185;selp.b32 _r263,0,_r188,_p84;add.s32 _r264,_r263,_r1489;cvt.u64.u32 _d153,_r264;add.s64 _d152,_d3,_d153;add.s64 _d151,_d911,_d153;ld.global.u32 _r262,[_d151];
+st.global.u32 [_d152],_r262;add.s32 _r1489,_r1489,4;setp.lt.u32 _p85,_r1489,_r192;@_p85 bra _L25;_L22: setp.ne.b32 _p88,_r181,0;@_p88 bra _L26;bra.uni _L27;_L26: setp.gt.s32 _p89,_r187,15;
+@_p89 bra _L28;bra.uni _L29;_L28: cvt.u64.u32 _d145,_r185;add.s64 _d944,_d3,_d145;add.s64 _d88,_d911,_d145;cvt.u32.u64 _r195,_d88;add.s32 _r267,_r184,_r183;cvt.u64.u32 _d158,_r267;
+min.u64 _d159,_d906,_d158;add.s64 _d160,_d911,_d159;and.b64 _d161,_d160,-16;add.s64 _d943,_d161,16;min.u32 _r268,_r267,_r182;sub.s32 _r269,_r182,_r268;min.u32 _r270,_r269,_r186;
+sub.s32 _r271,_r182,_r270;sub.s32 _r272,_r271,_r268;and.b32 _r273,_r272,-16;add.s32 _r1507,_r273,-16;bra.uni _L30;_L31: add.s64 _d164,_d944,16;shf.r.wrap.b32 _r280,_r1516,_r1515,_r278;
+shf.r.wrap.b32 _r281,_r1515,_r1514,_r278;shf.r.wrap.b32 _r282,_r1514,_r1513,_r278;shf.r.wrap.b32 _r283,_r1513,_r1512,_r278;st.global.v4.u32 [_d164],{_r280,_r281,_r282,_r283};_L32:
+add.s64 _d944,_d944,32;add.s64 _d943,_d943,32;add.s32 _r197,_r1507,-32;add.s32 _r284,_r1507,-16;setp.gt.s32 _p95,_r284,0;mov.b32 _r1507,_r197;@_p95 bra _L30;bra.uni _L29;_L30: .pragma "nounroll";
+add.s32 _r196,_r1507,16;setp.gt.s32 _p90,_r196,0;mov.b32 _r1533,0;mov.b32 _r1527,_r1533;mov.b32 _r1528,_r1533;mov.b32 _r1529,_r1533;mov.b32 _r1530,_r1533;mov.b32 _r1531,_r1533;mov.b32 _r1532,_r1533;
+mov.b32 _r1521,_r1533;mov.b32 _r1526,_r1533;@_p90 bra _L33;bra.uni _L34;_L33: add.s64 _d162,_d943,-16;ld.global.v4.u32 {_r1526,_r1521,_r1532,_r1531},[_d162];
+ld.global.v4.u32 {_r1530,_r1529,_r1528,_r1527},[_d943];_L34: setp.lt.s32 _p91,_r196,17;mov.b32 _r199,_r1533;mov.b32 _r200,_r1533;mov.b32 _r201,_r1533;mov.b32 _r202,_r1533;mov.b32 _r203,_r1533;
+mov.b32 _r204,_r1533;mov.b32 _r1516,_r1533;@_p91 bra _L35;ld.global.v4.u32 {_r1516,_r204,_r203,_r202},[_d943];add.s64 _d163,_d943,16;ld.global.v4.u32 {_r201,_r200,_r199,_r1533},[_d163];_L35:
+and.b32 _r205,_r195,8;setp.eq.b32 _p92,_r205,0;mov.b32 _r1517,_r1529;mov.b32 _r1518,_r1530;mov.b32 _r1519,_r1531;mov.b32 _r1520,_r1532;@_p92 bra _L36;mov.b32 _r1517,_r1527;mov.b32 _r1518,_r1528;
+mov.b32 _r1519,_r1529;mov.b32 _r1520,_r1530;mov.b32 _r1521,_r1531;mov.b32 _r1526,_r1532;_L36: and.b32 _r198,_r195,4;setp.eq.b32 _p93,_r198,0;mov.b32 _r1522,_r1518;mov.b32 _r1523,_r1519;
+mov.b32 _r1524,_r1520;mov.b32 _r1525,_r1521;@_p93 bra _L37;mov.b32 _r1522,_r1517;mov.b32 _r1523,_r1518;mov.b32 _r1524,_r1519;mov.b32 _r1525,_r1520;mov.b32 _r1526,_r1521;_L37: shl.b32 _r279,_r195,3;
+and.b32 _r278,_r279,24;shf.r.wrap.b32 _r274,_r1526,_r1525,_r278;shf.r.wrap.b32 _r275,_r1525,_r1524,_r278;shf.r.wrap.b32 _r276,_r1524,_r1523,_r278;shf.r.wrap.b32 _r277,_r1523,_r1522,_r278;
+st.global.v4.u32 [_d944],{_r274,_r275,_r276,_r277};setp.gt.s32 _p94,_r1507,0;@_p94 bra _L38;bra.uni _L32;_L38: mov.b32 _r1508,_r200;mov.b32 _r1509,_r201;mov.b32 _r1510,_r202;mov.b32 _r1511,_r203;
+@_p92 bra _L39;mov.b32 _r1508,_r1533;mov.b32 _r1509,_r199;mov.b32 _r1510,_r200;mov.b32 _r1511,_r201;mov.b32 _r204,_r202;mov.b32 _r1516,_r203;_L39: mov.b32 _r1512,_r1509;mov.b32 _r1513,_r1510;
+mov.b32 _r1514,_r1511;mov.b32 _r1515,_r204;@_p93 bra _L31;mov.b32 _r1512,_r1508;mov.b32 _r1513,_r1509;mov.b32 _r1514,_r1510;mov.b32 _r1515,_r1511;mov.b32 _r1516,_r204;bra.uni _L31;_L27:
+setp.lt.s32 _p96,_r187,16;@_p96 bra _L29;add.s32 _r285,_r184,_r183;cvt.u64.u32 _d165,_r285;min.u64 _d89,_d906,_d165;min.u32 _r286,_r285,_r182;sub.s32 _r287,_r182,_r286;min.u32 _r288,_r287,_r186;
+sub.s32 _r289,_r182,_r288;sub.s32 _r290,_r289,_r286;and.b32 _r291,_r290,-16;add.s32 _r1490,_r291,-48;mov.b64 _d941,_d911;mov.b64 _d942,_d3;bra.uni _L40;_L41: add.s64 _d942,_d942,64;
+add.s64 _d941,_d941,64;add.s32 _r194,_r1490,-64;add.s32 _r294,_r1490,-16;setp.gt.s32 _p104,_r294,0;mov.b32 _r1490,_r194;@_p104 bra _L40;bra.uni _L29;_L40: .pragma "nounroll";add.s64 _d91,_d89,_d941;
+add.s32 _r193,_r1490,48;setp.gt.s32 _p97,_r193,0;mov.b32 _r1495,0;mov.b32 _r1491,_r1495;mov.b32 _r1492,_r1495;mov.b32 _r1493,_r1495;mov.b32 _r1494,_r1495;@_p97 bra _L42;bra.uni _L43;_L42:
+ld.global.v4.u32 {_r1491,_r1492,_r1493,_r1494},[_d91];_L43: setp.lt.s32 _p98,_r193,17;mov.b32 _r1496,_r1495;mov.b32 _r1497,_r1495;mov.b32 _r1498,_r1495;@_p98 bra _L44;add.s64 _d166,_d91,16;
+ld.global.v4.u32 {_r1495,_r1496,_r1497,_r1498},[_d166];_L44: setp.lt.s32 _p99,_r193,33;mov.b32 _r1503,0;mov.b32 _r1499,_r1503;mov.b32 _r1500,_r1503;mov.b32 _r1501,_r1503;mov.b32 _r1502,_r1503;
+@_p99 bra _L45;add.s64 _d167,_d91,32;ld.global.v4.u32 {_r1499,_r1500,_r1501,_r1502},[_d167];_L45: setp.lt.s32 _p100,_r193,49;mov.b32 _r1504,_r1503;mov.b32 _r1505,_r1503;mov.b32 _r1506,_r1503;
+@_p100 bra _L46;add.s64 _d168,_d91,48;ld.global.v4.u32 {_r1503,_r1504,_r1505,_r1506},[_d168];_L46: add.s64 _d90,_d89,_d942;st.global.v4.u32 [_d90],{_r1491,_r1492,_r1493,_r1494};
+add.s32 _r292,_r1490,32;setp.gt.s32 _p101,_r292,0;@_p101 bra _L47;bra.uni _L48;_L47: add.s64 _d169,_d90,16;st.global.v4.u32 [_d169],{_r1495,_r1496,_r1497,_r1498};_L48: add.s32 _r293,_r1490,16;
+setp.lt.s32 _p102,_r293,1;@_p102 bra _L49;add.s64 _d170,_d90,32;st.global.v4.u32 [_d170],{_r1499,_r1500,_r1501,_r1502};_L49: setp.lt.s32 _p103,_r1490,1;@_p103 bra _L41;add.s64 _d171,_d90,48;
+st.global.v4.u32 [_d171],{_r1503,_r1504,_r1505,_r1506};bra.uni _L41;_L29: sub.s64 _d906,_d906,_d87;setp.eq.b64 _p105,_d906,0;@_p105 bra _L15;add.s64 _d3,_d3,_d87;add.s64 _d911,_d911,_d87;bra.uni _L18;
+_L12: cvt.u64.u32 _d136,_r1486;shl.b64 _d137,_d136,32;or.b64 _d945,_d137,1;bra.uni _L50;_L17: setp.lt.s64 _p74,_d906,1;@_p74 bra _L15;bra.uni _L51;_L15: selp.b64 _d945,256,0,_p12;_L50:
+{ .reg .b32 tmp; mov.b64 {tmp,_r295},_d945; }and.b64 _d172,_d945,1;setp.ne.b64 _p106,_d172,0;and.b64 _d173,_d945,257;setp.eq.b64 _p107,_d173,0;selp.b32 _r1546,_r295,26,_p106;mov.b64 _d911,0;
+mov.b32 _r1393,0;mov.b32 _r1392,_r1393;mov.b32 _r1394,_r1393;mov.b64 _d910,_d911;mov.b64 _d906,_d911;@_p107 bra _L4;bra.uni _L6;_L4: and.b32 _r9,_r207,1;setp.eq.b32 _p9,_r9,0;
+setp.eq.b64 _p108,_d906,0;setp.gt.u64 _p109,_d906,1073741824;and.b32 _r296,_r1392,65;setp.ne.b32 _p110,_r296,0;or.pred _p7,_p110,_p109;or.pred _p8,_p108,_p7;not.pred _p111,_p8;
+prmt.b32 _r1385,_r1393,0,0x123U;prmt.b32 _r1386,_r1394,0,0x123U;add.s64 _d900,_d7,384;add.s64 _d901,_d7,128;add.s64 _d902,_d7,144;add.s64 _d903,_d7,160;add.s64 _d904,_d7,528;add.s64 _d905,_d7,536;
+@_p111 bra _L52;mov.b32 _r1407,26;mov.b64 _d915,0;mov.b64 _d916,0;mov.b64 _d917,0;mov.b64 _d918,0;mov.b32 _r1401,0;mov.b32 _r1399,0;mov.b32 _r1398,0;mov.b64 _d909,0;mov.b32 _r1400,0;mov.b16 _s22,0;
+mov.b16 _s21,0;mov.b32 _r1402,0;mov.pred _p632,0;mov.pred _p631,0;mov.b64 _d912,_d906;@_p7 bra _L53;bra.uni _L54;_L53: and.b32 _r11,_r1392,64;setp.ne.b32 _p170,_r11,0;setp.ne.b64 _p171,_d906,0;
+and.pred _p172,_p170,_p171;mov.b32 _r1546,16;@_p172 bra _L6;and.b32 _r10,_r1392,1;setp.eq.b32 _p173,_r10,0;@_p173 bra _L55;ld.b32 _r460,[_d7+168];and.b32 _r461,_r460,1;setp.ne.b32 _p174,_r461,0;
+not.pred _p175,_p174;@_p175 bra _L56;bra.uni _L55;_L56: fence.acq_rel.sys;_L55: setp.ne.b32 _p176,_r9,0;not.pred _p9,_p176;min.u64 _d912,_d906,1073741824;setp.lt.u64 _p177,_d906,1073741825;
+mov.b64 _d915,0;mov.b64 _d916,0;mov.b64 _d917,0;mov.b64 _d918,0;mov.b32 _r1401,0;mov.b32 _r1399,0;mov.b32 _r1398,0;mov.b64 _d909,0;mov.b32 _r1400,0;mov.b16 _s22,0;mov.b16 _s21,0;mov.b32 _r1402,0;
+mov.pred _p632,0;mov.pred _p631,0;@_p177 bra _L54;_L57: .pragma "nounroll";ld.global.v4.u32 {_r462,_r463,_r464,_r465},[_d901];ld.global.v4.u32 {_r466,_r467,_r468,_r469},[_d902];
+ld.global.v4.u32 {_r1447,_r119,_r120,_r470},[_d903];cvt.u64.u32 _d325,_r462;cvt.u64.u32 _d326,_r463;shl.b64 _d327,_d326,32;or.b64 _d929,_d327,_d325;cvt.u64.u32 _d328,_r464;cvt.u64.u32 _d329,_r465;
+shl.b64 _d330,_d329,32;or.b64 _d57,_d330,_d328;cvt.u64.u32 _d331,_r466;cvt.u64.u32 _d332,_r467;shl.b64 _d333,_d332,32;or.b64 _d58,_d333,_d331;cvt.u64.u32 _d334,_r468;cvt.u64.u32 _d335,_r469;
+shl.b64 _d336,_d335,32;or.b64 _d59,_d336,_d334;mov.u32 _r471,%%lanemask_lt; shr.u32 _r471,_r471,31;cvt.u64.u32 _d54,_r471;or.b64 _d323,_d54,4294967304;
+atom.relaxed.gpu.global.add.u64 _d322,[_d7],_d323;ld.acquire.gpu.global.u64 _d324,[_d900];{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d322; }setp.gt.u64 _p178,_d324,4294967295;cvt.u32.u64 _r472,_d324;
+sub.s32 _r117,_r116,_r1447;add.s32 _r118,_r117,1;sub.s32 _r473,_r472,_r118;setp.lt.s32 _p179,_r473,0;or.pred _p10,_p178,_p179;mov.b32 _r1448,0;not.pred _p180,_p10;@_p180 bra _L58;mov.b32 _r1449,0;
+mov.b64 _d930,100000;_L59: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d337,[_d7];cvt.u32.u64 _r474,_d337;shr.u32 _r475,_r474,3;setp.ne.b32 _p181,_r475,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r476},_d337; }sub.s32 _r477,_r476,_r475;and.b32 _r478,_r477,31;setp.eq.b32 _p182,_r478,0;selp.b32 _r479,-31,0,_p182;selp.b32 _r480,_r479,0,_p181;not.b32 _r481,_r117;
+add.s32 _r482,_r476,_r481;sub.s32 _r483,_r482,_r475;add.s32 _r484,_r483,_r480;setp.gt.s32 _p183,_r484,-1;mov.b32 _r1462,26;@_p183 bra _L60;ld.b64 _d60,[_d7+136];ld.v2.b64 {_d61,_d62},[_d7+144];
+ld.v4.b32 {_r121,_r122,_r123,_r485},[_d7+160];mov.b64 _d339,2;atom.release.gpu.global.or.b64 _d338,[_d7],_d339;and.b64 _d340,_d338,2;setp.ne.b64 _p184,_d340,0;@_p184 bra _L60;and.b64 _d341,_d338,1;
+setp.ne.b64 _p185,_d341,0;not.pred _p186,_p185;@_p186 bra _L61;mov.u64 _d931,%%globaltimer;ld.relaxed.gpu.global.u64 _d342,[_d7];and.b64 _d343,_d342,1;setp.ne.b64 _p187,_d343,0;not.pred _p188,_p187;
+@_p188 bra _L61;bra.uni _L62;_L61: mov.b64 _d355,3;atom.acquire.gpu.global.xor.b64 _d354,[_d7],_d355;{ .reg .b32 tmp; mov.b64 {tmp,_r124},_d354; }cvt.u32.u64 _r488,_d354;shr.u32 _r489,_r488,3;
+sub.s32 _r125,_r124,_r489;shr.u64 _d356,_d354,2;and.b64 _d357,_d356,1;setp.ne.b64 _p199,_d357,0;setp.eq.b32 _p200,_r489,0;or.pred _p201,_p199,_p200;mov.b32 _r1455,_r125;@_p201 bra _L63;bra.uni _L64;
+_L63: setp.eq.b32 _p232,_r1455,_r125;@_p232 bra _L65;and.b32 _r145,_r123,1;setp.eq.b32 _p233,_r145,0;@_p233 bra _L66;bra.uni _L67;_L66: fence.acq_rel.gpu;bra.uni _L68;_L69: setp.eq.b32 _p230,_r1452,0;
+@_p230 bra _L63;add.s32 _r1455,_r1452,_r1455;sub.s32 _r1453,_r1455,_r124;_L70: setp.lt.s32 _p231,_r1453,0;@_p231 bra _L64;bra.uni _L63;_L64: .pragma "nounroll";add.s32 _r127,_r121,-1;
+and.b32 _r490,_r1455,_r127;shr.u32 _r491,_r490,5;mul.wide.u32 _d374,_r491,8;add.s64 _d359,_d60,_d374;ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r492,_r1455,32;and.b32 _r493,_r492,_r127;
+shr.u32 _r494,_r493,5;mul.wide.u32 _d375,_r494,8;add.s64 _d361,_d60,_d375;ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r495,_r1455,64;and.b32 _r496,_r495,_r127;shr.u32 _r497,_r496,5;
+mul.wide.u32 _d376,_r497,8;add.s64 _d363,_d60,_d376;ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r498,_r1455,96;and.b32 _r499,_r498,_r127;shr.u32 _r500,_r499,5;mul.wide.u32 _d377,_r500,8;
+add.s64 _d365,_d60,_d377;ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r501,_r1455,128;and.b32 _r502,_r501,_r127;shr.u32 _r503,_r502,5;mul.wide.u32 _d378,_r503,8;add.s64 _d367,_d60,_d378;
+ld.relaxed.gpu.global.u64 _d366,[_d367];add.s32 _r504,_r1455,160;and.b32 _r505,_r504,_r127;shr.u32 _r506,_r505,5;mul.wide.u32 _d379,_r506,8;add.s64 _d369,_d60,_d379;
+ld.relaxed.gpu.global.u64 _d368,[_d369];add.s32 _r507,_r1455,192;and.b32 _r508,_r507,_r127;shr.u32 _r509,_r508,5;mul.wide.u32 _d380,_r509,8;add.s64 _d371,_d60,_d380;
+ld.relaxed.gpu.global.u64 _d370,[_d371];add.s32 _r510,_r1455,224;and.b32 _r511,_r510,_r127;shr.u32 _r512,_r511,5;mul.wide.u32 _d381,_r512,8;add.s64 _d373,_d60,_d381;
+ld.relaxed.gpu.global.u64 _d372,[_d373];cvt.u32.u64 _r513,_d358;max.u32 _r135,_r121,32;and.b32 _r514,_r1455,_r135;setp.ne.b32 _p202,_r514,0;selp.b32 _r515,-1,0,_p202;xor.b32 _r516,_r513,_r515;
+and.b32 _r517,_r1455,31;shr.u32 _r518,_r516,_r517;not.b32 _r136,_r518;setp.eq.b32 _p203,_r136,0;mov.b32 _r1451,32;@_p203 bra _L71;add.s32 _r519,_r136,-1;not.b32 _r520,_r136;and.b32 _r521,_r520,_r519;
+popc.b32 _r1451,_r521;_L71: and.b32 _r134,_r1455,-32;add.s32 _r1455,_r1451,_r1455;sub.s32 _r522,_r1455,_r134;add.s32 _r523,_r522,-32;setp.lt.s32 _p204,_r523,0;@_p204 bra _L72;cvt.u32.u64 _r524,_d360;
+and.b32 _r525,_r1455,_r135;setp.ne.b32 _p205,_r525,0;selp.b32 _r526,-1,0,_p205;xor.b32 _r527,_r524,_r526;and.b32 _r528,_r1455,31;shr.u32 _r529,_r527,_r528;not.b32 _r138,_r529;
+setp.eq.b32 _p206,_r138,0;mov.b32 _r1454,32;@_p206 bra _L73;add.s32 _r530,_r138,-1;not.b32 _r531,_r138;and.b32 _r532,_r531,_r530;popc.b32 _r1454,_r532;_L73: add.s32 _r1455,_r1454,_r1455;_L72:
+sub.s32 _r533,_r1455,_r134;add.s32 _r534,_r533,-64;setp.lt.s32 _p207,_r534,0;@_p207 bra _L74;cvt.u32.u64 _r128,_d362;and.b32 _r535,_r1455,_r135;setp.ne.b32 _p208,_r535,0;selp.b32 _r536,-1,0,_p208;
+xor.b32 _r537,_r128,_r536;and.b32 _r538,_r1455,31;shr.u32 _r539,_r537,_r538;not.b32 _r139,_r539;setp.eq.b32 _p209,_r139,0;mov.b32 _r1456,32;@_p209 bra _L75;add.s32 _r540,_r139,-1;not.b32 _r541,_r139;
+and.b32 _r542,_r541,_r540;popc.b32 _r1456,_r542;_L75: add.s32 _r1455,_r1456,_r1455;_L74: sub.s32 _r543,_r1455,_r134;add.s32 _r544,_r543,-96;setp.lt.s32 _p210,_r544,0;@_p210 bra _L76;
+cvt.u32.u64 _r129,_d364;and.b32 _r545,_r1455,_r135;setp.ne.b32 _p211,_r545,0;selp.b32 _r546,-1,0,_p211;xor.b32 _r547,_r129,_r546;and.b32 _r548,_r1455,31;shr.u32 _r549,_r547,_r548;not.b32 _r140,_r549;
+setp.eq.b32 _p212,_r140,0;mov.b32 _r1457,32;@_p212 bra _L77;add.s32 _r550,_r140,-1;not.b32 _r551,_r140;and.b32 _r552,_r551,_r550;popc.b32 _r1457,_r552;_L77: add.s32 _r1455,_r1457,_r1455;_L76:
+sub.s32 _r553,_r1455,_r134;add.s32 _r554,_r553,-128;setp.lt.s32 _p213,_r554,0;@_p213 bra _L78;cvt.u32.u64 _r130,_d366;and.b32 _r555,_r1455,_r135;setp.ne.b32 _p214,_r555,0;selp.b32 _r556,-1,0,_p214;
+xor.b32 _r557,_r130,_r556;and.b32 _r558,_r1455,31;shr.u32 _r559,_r557,_r558;not.b32 _r141,_r559;setp.eq.b32 _p215,_r141,0;mov.b32 _r1458,32;@_p215 bra _L79;add.s32 _r560,_r141,-1;not.b32 _r561,_r141;
+and.b32 _r562,_r561,_r560;popc.b32 _r1458,_r562;_L79: add.s32 _r1455,_r1458,_r1455;_L78: sub.s32 _r563,_r1455,_r134;add.s32 _r564,_r563,-160;setp.lt.s32 _p216,_r564,0;@_p216 bra _L80;
+cvt.u32.u64 _r131,_d368;and.b32 _r565,_r1455,_r135;setp.ne.b32 _p217,_r565,0;selp.b32 _r566,-1,0,_p217;xor.b32 _r567,_r131,_r566;and.b32 _r568,_r1455,31;shr.u32 _r569,_r567,_r568;not.b32 _r142,_r569;
+setp.eq.b32 _p218,_r142,0;mov.b32 _r1459,32;@_p218 bra _L81;add.s32 _r570,_r142,-1;not.b32 _r571,_r142;and.b32 _r572,_r571,_r570;popc.b32 _r1459,_r572;_L81: add.s32 _r1455,_r1459,_r1455;_L80:
+sub.s32 _r573,_r1455,_r134;add.s32 _r574,_r573,-192;setp.lt.s32 _p219,_r574,0;@_p219 bra _L82;cvt.u32.u64 _r132,_d370;and.b32 _r575,_r1455,_r135;setp.ne.b32 _p220,_r575,0;selp.b32 _r576,-1,0,_p220;
+xor.b32 _r577,_r132,_r576;and.b32 _r578,_r1455,31;shr.u32 _r579,_r577,_r578;not.b32 _r143,_r579;setp.eq.b32 _p221,_r143,0;mov.b32 _r1460,32;@_p221 bra _L83;add.s32 _r580,_r143,-1;not.b32 _r581,_r143;
+and.b32 _r582,_r581,_r580;popc.b32 _r1460,_r582;_L83: add.s32 _r1455,_r1460,_r1455;_L82: sub.s32 _r583,_r1455,_r134;add.s32 _r584,_r583,-224;setp.lt.s32 _p222,_r584,0;@_p222 bra _L84;
+cvt.u32.u64 _r133,_d372;and.b32 _r585,_r1455,_r135;setp.ne.b32 _p223,_r585,0;selp.b32 _r586,-1,0,_p223;xor.b32 _r587,_r133,_r586;and.b32 _r588,_r1455,31;shr.u32 _r589,_r587,_r588;not.b32 _r144,_r589;
+setp.eq.b32 _p224,_r144,0;mov.b32 _r1461,32;@_p224 bra _L85;add.s32 _r590,_r144,-1;not.b32 _r591,_r144;and.b32 _r592,_r591,_r590;popc.b32 _r1461,_r592;_L85: add.s32 _r1455,_r1461,_r1455;_L84:
+add.s32 _r593,_r134,256;setp.ne.b32 _p225,_r1455,_r593;sub.s32 _r1453,_r1455,_r124;setp.lt.s32 _p226,_r1453,0;and.pred _p227,_p225,_p226;@_p227 bra _L86;bra.uni _L70;_L86: and.b32 _r594,_r1455,31;
+or.b32 _r595,_r594,32;mov.b64 _d385,1;shl.b64 _d384,_d385,_r595;and.b32 _r596,_r1455,_r127;shr.u32 _r597,_r596,5;mul.wide.u32 _d386,_r597,8;add.s64 _d383,_d60,_d386;
+atom.relaxed.gpu.global.or.b64 _d382,[_d383],_d384;and.b32 _r598,_r1455,_r135;setp.ne.b32 _p228,_r598,0;cvt.u32.u64 _r599,_d382;selp.b32 _r600,-1,0,_p228;xor.b32 _r601,_r599,_r600;
+shr.u32 _r602,_r601,_r594;not.b32 _r137,_r602;setp.eq.b32 _p229,_r137,0;mov.b32 _r1452,32;@_p229 bra _L69;add.s32 _r603,_r137,-1;not.b32 _r604,_r137;and.b32 _r605,_r604,_r603;popc.b32 _r1452,_r605;
+bra.uni _L69;_L62: mov.b32 _r1450,0;bra.uni _L87;_L88: ld.relaxed.gpu.global.u64 _d349,[_d7];and.b64 _d350,_d349,1;setp.ne.b64 _p192,_d350,0;not.pred _p193,_p192;@_p193 bra _L61;_L87:
+.pragma "nounroll";mov.u64 _d63,%%globaltimer;sub.s64 _d64,_d63,_d931;ld.b64 _d344,[_d7+192];ld.b64 _d345,[_d344];shr.u64 _d346,_d345,3;setp.le.u64 _p189,_d64,_d346;@_p189 bra _L89;
+add.s32 _r1450,_r1450,1;setp.eq.b32 _p190,_r1450,8;mov.b64 _d931,_d63;@_p190 bra _L90;_L89: setp.gt.u64 _p191,_d64,32000;@_p191 bra _L91;bra.uni _L88;_L91: shr.u64 _d347,_d64,7;
+min.u64 _d348,_d347,4000;cvt.u32.u64 _r486,_d348;nanosleep.u32 _r486;bra.uni _L88;_L67: fence.acq_rel.sys;_L68: and.b32 _r607,_r1455,65535;prmt.b32 _r606,_r607,0,0x123U;
+st.relaxed.sys.global.u32 [_d61],_r606;setp.eq.b64 _p234,_d62,0;@_p234 bra _L65;@_p233 bra _L92;bra.uni _L93;_L92: fence.acq_rel.gpu;bra.uni _L94;_L93: fence.acq_rel.sys;_L94: shr.u32 _r608,_r606,8;
+prmt.b32 _r609,_r122,0,0x123U;shr.u32 _r610,_r609,8;cvt.u64.u32 _d388,_r610;shl.b64 _d389,_d388,32;cvt.u64.u32 _d390,_r608;or.b64 _d387,_d389,_d390;st.mmio.relaxed.sys.global.u64 [_d62],_d387;_L65:
+sub.s32 _r611,_r1455,_r125;mul.wide.u32 _d393,_r611,8;not.b64 _d394,_d393;or.b64 _d392,_d394,_d54;atom.release.gpu.global.add.u64 _d391,[_d7],_d392;_L60: mov.u64 _d395,%%globaltimer;
+ld.b64 _d67,[_d7+192];mov.pred _p636,0;_L95: .pragma "nounroll";setp.ne.b32 _p235,_r1462,26;mov.b32 _r1465,_r1462;@_p235 bra _L96;ld.acquire.gpu.global.u64 _d935,[_d900];
+setp.gt.u64 _p236,_d935,4294967295;cvt.u32.u64 _r612,_d935;sub.s32 _r1463,_r612,_r118;setp.gt.s32 _p237,_r1463,-1;or.pred _p238,_p236,_p237;@_p238 bra _L97;ld.b32 _r613,[_d7+168];
+and.b32 _r146,_r613,1;setp.eq.b32 _p239,_r146,0;@_p239 bra _L98;bra.uni _L99;_L98: ld.b64 _d68,[_d7+176];add.s64 _d396,_d68,60;ld.acquire.sys.global.u32 _r617,[_d396];prmt.b32 _r147,_r617,0,0x123U;
+and.b32 _r618,_r147,240;setp.ne.b32 _p242,_r618,208;@_p242 bra _L100;add.s64 _d401,_d68,52;ld.relaxed.sys.global.u32 _r620,[_d401];ld.b64 _d69,[_d7+264];setp.eq.b64 _p244,_d69,0;@_p244 bra _L101;
+ld.acquire.sys.global.u32 _r622,[_d69];setp.ne.b32 _p245,_r622,0;mov.b64 _d933,34359738368;@_p245 bra _L102;_L101: shr.u32 _r621,_r620,24;cvt.u16.u32 _s2,_r621;add.s16 _s10,_s2,-18;
+setp.lt.u16 _p246,_s10,2;@_p246 bra _L103;mov.b64 _d933,34359738368;setp.eq.b16 _p247,_s2,240;@_p247 bra _L102;setp.ne.b16 _p248,_s2,21;@_p248 bra _L104;bra.uni _L102;_L104: mov.b64 _d933,30064771072;
+bra.uni _L102;_L99: ld.relaxed.gpu.global.u32 _r614,[_d905];setp.eq.b32 _p240,_r614,0;@_p240 bra _L105;bra.uni _L106;_L105: mov.b32 _r616,1;atom.relaxed.gpu.global.or.b32 _r615,[_d905],_r616;
+setp.eq.b32 _p241,_r615,0;@_p241 bra _L98;bra.uni _L106;_L100: add.s32 _r619,_r147,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r619; }cvt.u16.u64 _s8,_d935;setp.eq.b16 _p243,_s7,_s8;@_p243 bra _L107;
+sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d397,_s9;add.s64 _d398,_d935,_d397;and.b64 _d400,_d398,4294967295;atom.release.gpu.global.cas.b64 _d399,[_d900],_d935,_d400;bra.uni _L107;_L103:
+mov.b64 _d933,38654705664;_L102: ld.relaxed.gpu.global.u64 _d934,[_d900];_L108: .pragma "nounroll";setp.gt.u64 _p249,_d934,4294967295;@_p249 bra _L107;or.b64 _d402,_d934,_d933;
+atom.release.gpu.global.cas.b64 _d70,[_d900],_d934,_d402;setp.eq.b64 _p250,_d70,_d934;mov.b64 _d934,_d70;@_p250 bra _L107;bra.uni _L108;_L107: @_p239 bra _L106;mov.b32 _r623,0;
+st.relaxed.gpu.global.u32 [_d905],_r623;_L106: ld.acquire.gpu.global.u64 _d935,[_d900];cvt.u32.u64 _r624,_d935;sub.s32 _r1463,_r624,_r118;_L97: setp.lt.u64 _p251,_d935,4294967296;
+setp.lt.s32 _p252,_r1463,0;mov.b32 _r1465,26;and.pred _p253,_p251,_p252;@_p253 bra _L96;{ .reg .b32 tmp; mov.b64 {tmp,_r625},_d935; }setp.gt.u64 _p254,_d935,111669149695;selp.b32 _r148,24,_r625,_p254;
+mov.b32 _r1464,7;setp.eq.b32 _p255,_r148,10;@_p255 bra _L109;setp.eq.b32 _p256,_r148,6;@_p256 bra _L109;setp.ne.b32 _p257,_r148,0;@_p257 bra _L110;mov.b32 _r1464,26;bra.uni _L109;_L110:
+mov.b32 _r1464,_r148;_L109: setp.eq.b32 _p258,_r1464,26;selp.b32 _r1465,0,_r1464,_p258;_L96: setp.ne.b32 _p259,_r1465,26;or.pred _p260,_p636,_p259;selp.b32 _r1466,_r1465,6,_p259;@_p260 bra _L111;
+mov.u64 _d403,%%globaltimer;sub.s64 _d71,_d403,_d395;min.u64 _d404,_d930,3000;setp.gt.u64 _p261,_d404,_d71;@_p261 bra _L112;shr.u64 _d405,_d403,17;cvt.u32.u64 _r626,_d405;or.b32 _r630,_r626,1;
+add.s64 _d406,_d67,32;ld.relaxed.gpu.global.u32 _r629,[_d406];sub.s32 _r627,_r629,_r630;setp.lt.u32 _p262,_r627,3;@_p262 bra _L112;setp.ne.b32 _p263,_r629,0;@_p263 bra _L113;bra.uni _L114;_L113:
+atom.relaxed.gpu.global.cas.b32 _r628,[_d406],_r629,_r630;setp.eq.b32 _p264,_r628,_r629;@_p264 bra _L114;bra.uni _L112;_L114: ld.b64 _d72,[_d67+24];setp.eq.b64 _p265,_d72,0;mov.pred _p637,0;
+@_p265 bra _L115;ld.relaxed.sys.global.u32 _r631,[_d72];setp.ne.b32 _p637,_r631,0;_L115: setp.eq.b32 _p266,_r629,0;xor.pred _p267,_p266,_p637;not.pred _p268,_p267;@_p268 bra _L116;
+selp.b32 _r632,0,_r630,_p637;st.relaxed.gpu.global.u32 [_d406],_r632;_L116: mov.b32 _r1466,10;@_p637 bra _L111;_L112: setp.ge.u64 _p636,_d71,_d930;setp.lt.u64 _p269,_d71,32001;@_p269 bra _L95;
+shr.u64 _d407,_d71,7;min.u64 _d408,_d407,4000;cvt.u32.u64 _r633,_d408;nanosleep.u32 _r633;bra.uni _L95;_L111: mov.u64 _d409,%%globaltimer;sub.s64 _d411,_d409,_d395;setp.lt.u64 _p271,_d411,50000;
+@_p271 bra _L117;atom.relaxed.gpu.global.add.u64 _d410,[_d904],_d411;_L117: setp.gt.u32 _p270,_r1466,25;selp.b32 _r1470,24,_r1466,_p270;setp.eq.b32 _p272,_r1470,0;mov.b32 _r1448,0;@_p272 bra _L118;
+ld.b64 _d412,[_d7+184];setp.eq.b64 _p273,_d412,0;mov.b32 _r1468,0;mov.b32 _r1467,_r1468;@_p273 bra _L119;ld.relaxed.sys.global.u32 _r1467,[_d412];_L119: ld.b64 _d413,[_d7+192];ld.b64 _d414,[_d413+8];
+setp.eq.b64 _p274,_d414,0;@_p274 bra _L120;ld.relaxed.sys.global.u32 _r634,[_d414];shl.b32 _r635,_r634,4;and.b32 _r1468,_r635,65520;_L120: ld.acquire.gpu.global.u64 _d415,[_d900];
+cvt.u32.u64 _r636,_d415;add.s32 _r637,_r1467,_r636;shl.b32 _r638,_r637,17;or.b32 _r639,_r638,_r1468;or.b32 _r1469,_r639,65536;xor.b32 _r640,_r1469,_r1449;setp.gt.u32 _p275,_r640,65535;
+@_p275 bra _L121;setp.gt.u32 _p276,_r640,15;or.pred _p277,_p274,_p276;and.b32 _r641,_r1449,15;selp.b32 _r642,1,0,_p277;add.s32 _r643,_r641,_r642;or.b32 _r1469,_r643,_r1469;_L121:
+shr.u32 _r644,_r1469,3;and.b32 _r645,_r644,1;setp.ne.b32 _p278,_r645,0;setp.ne.b32 _p279,_r1470,6;or.pred _p280,_p279,_p278;ld.b64 _d73,[_d7+192];@_p280 bra _L122;ld.b64 _d416,[_d73];
+shr.u64 _d930,_d416,3;mov.b32 _r1449,_r1469;bra.uni _L59;_L90: ld.relaxed.gpu.global.u64 _d932,[_d900];_L123: .pragma "nounroll";shr.u64 _d65,_d932,32;setp.ne.b64 _p194,_d65,0;@_p194 bra _L124;
+or.b64 _d351,_d932,25769803776;atom.release.gpu.global.cas.b64 _d66,[_d900],_d932,_d351;setp.eq.b64 _p198,_d66,_d932;mov.b32 _r1462,6;mov.b64 _d932,_d66;@_p198 bra _L125;bra.uni _L123;_L124:
+cvt.u32.u64 _r487,_d65;setp.gt.u64 _p195,_d932,111669149695;selp.b32 _r126,24,_r487,_p195;mov.b32 _r1462,7;setp.eq.b32 _p196,_r126,6;@_p196 bra _L125;setp.eq.b32 _p197,_r126,10;@_p197 bra _L125;
+mov.b32 _r1462,_r126;_L125: mov.b64 _d353,4;atom.relaxed.gpu.global.or.b64 _d352,[_d7],_d353;bra.uni _L60;_L122: ld.b64 _d417,[_d73+96];setp.eq.b64 _p281,_d417,0;@_p281 bra _L126;
+add.s64 _d418,_d73,104;mov.b32 _r647,1;atom.relaxed.gpu.global.add.u32 _r646,[_d418],_r647;add.s32 _r149,_r646,1;and.b32 _r150,_r149,15;shl.b32 _r649,_r647,_r150;add.s64 _d432,_d73,108;
+atom.acquire.gpu.global.or.b32 _r648,[_d432],_r649;and.b32 _r650,_r649,_r648;setp.ne.b32 _p282,_r650,0;@_p282 bra _L126;ld.b64 _d433,[_d73+96];mul.wide.u32 _d434,_r150,64;add.s64 _d419,_d433,_d434;
+mov.b64 _d420,0;st.relaxed.sys.global.u64 [_d419],_d420;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d421,[_d7];shr.u64 _d426,_d421,32;ld.acquire.gpu.global.u64 _d422,[_d900];
+and.b64 _d424,_d422,4294967295;add.s64 _d423,_d419,40;st.relaxed.sys.global.u64 [_d423],_d424;add.s64 _d425,_d419,32;st.relaxed.sys.global.u64 [_d425],_d426;add.s64 _d427,_d419,24;
+st.relaxed.sys.global.u64 [_d427],_d420;add.s64 _d428,_d419,16;st.relaxed.sys.global.u64 [_d428],_d7;shl.b32 _r658,_r1470,16;or.b32 _r659,_r658,774;mov.u32 _r651,%%ctaid.x;mov.u32 _r652,%%ctaid.y;
+mov.u32 _r653,%%ctaid.z;mov.u32 _r654,%%nctaid.y;mad.lo.s32 _r660,_r654,_r653,_r652;mov.u32 _r655,%%nctaid.x;mad.lo.s32 _r661,_r660,_r655,_r651;cvt.u64.u32 _d435,_r661;shl.b64 _d436,_d435,32;
+cvt.u64.u32 _d437,_r659;or.b64 _d430,_d436,_d437;add.s64 _d429,_d419,8;st.relaxed.sys.global.u64 [_d429],_d430;cvt.u64.u32 _d431,_r149;st.release.sys.global.u64 [_d419],_d431;not.b32 _r657,_r649;
+atom.release.gpu.global.and.b32 _r656,[_d432],_r657;_L126: ld.relaxed.gpu.global.u64 _d936,[_d900];_L127: .pragma "nounroll";shr.u64 _d74,_d936,32;setp.ne.b64 _p283,_d74,0;@_p283 bra _L128;
+cvt.u64.u32 _d439,_r1470;shl.b64 _d440,_d439,32;or.b64 _d438,_d936,_d440;atom.release.gpu.global.cas.b64 _d75,[_d900],_d936,_d438;setp.eq.b64 _p287,_d75,_d936;mov.b64 _d936,_d75;@_p287 bra _L129;
+bra.uni _L127;_L128: cvt.u32.u64 _r662,_d74;setp.gt.u64 _p284,_d936,111669149695;selp.b32 _r151,24,_r662,_p284;mov.b32 _r1470,7;setp.eq.b32 _p285,_r151,6;@_p285 bra _L129;setp.eq.b32 _p286,_r151,10;
+@_p286 bra _L129;mov.b32 _r1470,_r151;_L129: mov.b64 _d442,4;atom.relaxed.gpu.global.or.b64 _d441,[_d7],_d442;mov.b32 _r1448,_r1470;_L118: ld.v2.b64 {_d929,_d57},[_d7+128];
+ld.v2.b64 {_d58,_d59},[_d7+144];ld.v4.b32 {_r1447,_r119,_r120,_r663},[_d7+160];_L58: setp.gt.u32 _p288,_r1448,25;selp.b32 _r1472,24,_r1448,_p288;setp.eq.b32 _p289,_r1472,0;mov.pred _p638,0;
+@_p289 bra _L130;bra.uni _L131;_L130: shr.u64 _d55,_d322,32;and.b64 _d56,_d322,4294967295;setp.eq.b64 _p290,_d56,0;add.s32 _r673,_r1447,-1;and.b32 _r152,_r673,_r116;mul.wide.u32 _d446,_r152,64;
+add.s64 _d443,_d929,_d446;cvt.u32.u64 _r674,_d912;cvt.u32.u64 _r675,_d911;{ .reg .b32 tmp; mov.b64 {tmp,_r676},_d911; }prmt.b32 _r670,_r674,0,0x123U;prmt.b32 _r671,_r676,0,0x123U;
+prmt.b32 _r672,_r675,0,0x123U;shl.b32 _r677,_r116,8;and.b32 _r678,_r677,16776960;or.b32 _r679,_r678,8;cvt.u32.u64 _r680,_d910;{ .reg .b32 tmp; mov.b64 {tmp,_r681},_d910; }shl.b32 _r682,_r119,8;
+or.b32 _r683,_r682,3;prmt.b32 _r664,_r679,0,0x123U;prmt.b32 _r665,_r683,0,0x123U;mov.b32 _r666,134217728;mov.b32 _r667,0;st.global.v4.u32 [_d443],{_r664,_r665,_r666,_r667};add.s64 _d444,_d443,16;
+prmt.b32 _r668,_r681,0,0x123U;prmt.b32 _r669,_r680,0,0x123U;st.global.v4.u32 [_d444],{_r668,_r669,_r1386,_r667};add.s64 _d445,_d443,32;st.global.v4.u32 [_d445],{_r670,_r1385,_r671,_r672};
+setp.eq.b32 _p291,_r9,0;and.pred _p292,_p291,_p290;@_p292 bra _L132;and.b32 _r693,_r120,1;setp.ne.b32 _p296,_r693,0;not.pred _p297,_p296;@_p297 bra _L133;bra.uni _L134;_L133: fence.acq_rel.gpu;
+bra.uni _L135;_L132: and.b64 _d447,_d322,-4294967296;add.s64 _d76,_d447,4294967304;or.b64 _d449,_d76,1;atom.relaxed.gpu.global.cas.b64 _d448,[_d7],_d76,_d449;and.b32 _r153,_r120,1;
+setp.eq.b32 _p293,_r153,0;@_p293 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L134: fence.acq_rel.sys;bra.uni _L135;_L137: fence.acq_rel.sys;_L138: setp.ne.b64 _p294,_d448,_d76;
+@_p294 bra _L135;cvt.u32.u64 _r685,_d55;and.b32 _r686,_r685,31;mov.b64 _d453,1;shl.b64 _d452,_d453,_r686;shr.u32 _r687,_r152,5;mul.wide.u32 _d454,_r687,8;add.s64 _d451,_d57,_d454;
+atom.relaxed.gpu.global.xor.b64 _d450,[_d451],_d452;{ .reg .b32 tmp; mov.b64 {tmp,_r688},_d76; }and.b32 _r689,_r688,65535;prmt.b32 _r684,_r689,0,0x123U;st.relaxed.sys.global.u32 [_d58],_r684;
+setp.eq.b64 _p295,_d59,0;@_p295 bra _L139;@_p293 bra _L140;bra.uni _L141;_L140: fence.acq_rel.gpu;bra.uni _L142;_L135: cvt.u32.u64 _r694,_d55;and.b32 _r695,_r694,31;mov.b64 _d464,1;
+shl.b64 _d463,_d464,_r695;shr.u32 _r696,_r152,5;mul.wide.u32 _d465,_r696,8;add.s64 _d462,_d57,_d465;atom.relaxed.gpu.global.xor.b64 _d461,[_d462],_d463;shr.u64 _d466,_d461,32;and.b64 _d77,_d466,_d463;
+setp.ne.b64 _p298,_d77,0;@_p298 bra _L143;bra.uni _L144;_L143: shl.b64 _d467,_d77,32;not.b64 _d469,_d467;atom.relaxed.gpu.global.and.b64 _d468,[_d462],_d469;_L144: or.pred _p638,_p291,_p298;
+bra.uni _L145;_L141: fence.acq_rel.sys;_L142: shr.u32 _r690,_r684,8;prmt.b32 _r691,_r119,0,0x123U;shr.u32 _r692,_r691,8;cvt.u64.u32 _d456,_r692;shl.b64 _d457,_d456,32;cvt.u64.u32 _d458,_r690;
+or.b64 _d455,_d457,_d458;st.mmio.relaxed.sys.global.u64 [_d59],_d455;_L139: or.b64 _d460,_d54,-9;atom.release.gpu.global.add.u64 _d459,[_d7],_d460;mov.pred _p638,0;_L145: mov.b32 _r1472,0;
+@_p180 bra _L131;ld.b32 _r697,[_d7+248];setp.eq.b32 _p299,_r697,0;@_p299 bra _L131;mov.u64 _d937,%%globaltimer;add.s64 _d475,_d7,544;ld.relaxed.gpu.global.u32 _r698,[_d475];setp.eq.b32 _p300,_r698,0;
+@_p300 bra _L131;mov.b32 _r1471,0;bra.uni _L146;_L147: ld.relaxed.gpu.global.u32 _r700,[_d475];setp.eq.b32 _p304,_r700,0;mov.b32 _r1472,0;@_p304 bra _L131;_L146: .pragma "nounroll";
+mov.u64 _d78,%%globaltimer;sub.s64 _d79,_d78,_d937;ld.b64 _d470,[_d7+192];ld.b64 _d471,[_d470];shr.u64 _d472,_d471,3;setp.le.u64 _p301,_d79,_d472;@_p301 bra _L148;add.s32 _r1471,_r1471,1;
+setp.eq.b32 _p302,_r1471,8;mov.b32 _r1472,0;mov.b64 _d937,_d78;@_p302 bra _L131;_L148: setp.gt.u64 _p303,_d79,32000;@_p303 bra _L149;bra.uni _L147;_L149: shr.u64 _d473,_d79,7;min.u64 _d474,_d473,4000;
+cvt.u32.u64 _r699,_d474;nanosleep.u32 _r699;bra.uni _L147;_L131: setp.eq.b32 _p305,_r1472,0;setp.eq.b32 _p306,_r1472,26;or.pred _p307,_p305,_p306;and.pred _p308,_p307,_p638;
+selp.b32 _r1485,26,_r1472,_p305;not.pred _p309,_p308;@_p309 bra _L150;ld.b64 _d80,[_d7+136];ld.v2.b64 {_d81,_d82},[_d7+144];ld.v4.b32 {_r154,_r155,_r156,_r701},[_d7+160];mov.b64 _d477,2;
+atom.release.gpu.global.or.b64 _d476,[_d7],_d477;and.b64 _d478,_d476,2;setp.ne.b64 _p310,_d478,0;mov.b32 _r1485,26;@_p310 bra _L150;and.b64 _d479,_d476,1;setp.ne.b64 _p311,_d479,0;
+not.pred _p312,_p311;@_p312 bra _L151;mov.u64 _d938,%%globaltimer;ld.relaxed.gpu.global.u64 _d480,[_d7];and.b64 _d481,_d480,1;setp.ne.b64 _p313,_d481,0;not.pred _p314,_p313;@_p314 bra _L151;
+bra.uni _L152;_L151: mov.b64 _d493,3;atom.acquire.gpu.global.xor.b64 _d492,[_d7],_d493;{ .reg .b32 tmp; mov.b64 {tmp,_r157},_d492; }cvt.u32.u64 _r704,_d492;shr.u32 _r705,_r704,3;
+sub.s32 _r158,_r157,_r705;shr.u64 _d494,_d492,2;and.b64 _d495,_d494,1;setp.ne.b64 _p325,_d495,0;setp.eq.b32 _p326,_r705,0;or.pred _p327,_p325,_p326;mov.b32 _r1478,_r158;@_p327 bra _L153;bra.uni _L154;
+_L153: setp.eq.b32 _p358,_r1478,_r158;@_p358 bra _L155;and.b32 _r178,_r156,1;setp.eq.b32 _p359,_r178,0;@_p359 bra _L156;bra.uni _L157;_L156: fence.acq_rel.gpu;bra.uni _L158;_L159:
+setp.eq.b32 _p356,_r1475,0;@_p356 bra _L153;add.s32 _r1478,_r1475,_r1478;sub.s32 _r1476,_r1478,_r157;_L160: setp.lt.s32 _p357,_r1476,0;@_p357 bra _L154;bra.uni _L153;_L154: .pragma "nounroll";
+add.s32 _r160,_r154,-1;and.b32 _r706,_r1478,_r160;shr.u32 _r707,_r706,5;mul.wide.u32 _d512,_r707,8;add.s64 _d497,_d80,_d512;ld.relaxed.gpu.global.u64 _d496,[_d497];add.s32 _r708,_r1478,32;
+and.b32 _r709,_r708,_r160;shr.u32 _r710,_r709,5;mul.wide.u32 _d513,_r710,8;add.s64 _d499,_d80,_d513;ld.relaxed.gpu.global.u64 _d498,[_d499];add.s32 _r711,_r1478,64;and.b32 _r712,_r711,_r160;
+shr.u32 _r713,_r712,5;mul.wide.u32 _d514,_r713,8;add.s64 _d501,_d80,_d514;ld.relaxed.gpu.global.u64 _d500,[_d501];add.s32 _r714,_r1478,96;and.b32 _r715,_r714,_r160;shr.u32 _r716,_r715,5;
+mul.wide.u32 _d515,_r716,8;add.s64 _d503,_d80,_d515;ld.relaxed.gpu.global.u64 _d502,[_d503];add.s32 _r717,_r1478,128;and.b32 _r718,_r717,_r160;shr.u32 _r719,_r718,5;mul.wide.u32 _d516,_r719,8;
+add.s64 _d505,_d80,_d516;ld.relaxed.gpu.global.u64 _d504,[_d505];add.s32 _r720,_r1478,160;and.b32 _r721,_r720,_r160;shr.u32 _r722,_r721,5;mul.wide.u32 _d517,_r722,8;add.s64 _d507,_d80,_d517;
+ld.relaxed.gpu.global.u64 _d506,[_d507];add.s32 _r723,_r1478,192;and.b32 _r724,_r723,_r160;shr.u32 _r725,_r724,5;mul.wide.u32 _d518,_r725,8;add.s64 _d509,_d80,_d518;
+ld.relaxed.gpu.global.u64 _d508,[_d509];add.s32 _r726,_r1478,224;and.b32 _r727,_r726,_r160;shr.u32 _r728,_r727,5;mul.wide.u32 _d519,_r728,8;add.s64 _d511,_d80,_d519;
+ld.relaxed.gpu.global.u64 _d510,[_d511];cvt.u32.u64 _r729,_d496;max.u32 _r168,_r154,32;and.b32 _r730,_r1478,_r168;setp.ne.b32 _p328,_r730,0;selp.b32 _r731,-1,0,_p328;xor.b32 _r732,_r729,_r731;
+and.b32 _r733,_r1478,31;shr.u32 _r734,_r732,_r733;not.b32 _r169,_r734;setp.eq.b32 _p329,_r169,0;mov.b32 _r1474,32;@_p329 bra _L161;add.s32 _r735,_r169,-1;not.b32 _r736,_r169;and.b32 _r737,_r736,_r735;
+popc.b32 _r1474,_r737;_L161: and.b32 _r167,_r1478,-32;add.s32 _r1478,_r1474,_r1478;sub.s32 _r738,_r1478,_r167;add.s32 _r739,_r738,-32;setp.lt.s32 _p330,_r739,0;@_p330 bra _L162;
+cvt.u32.u64 _r740,_d498;and.b32 _r741,_r1478,_r168;setp.ne.b32 _p331,_r741,0;selp.b32 _r742,-1,0,_p331;xor.b32 _r743,_r740,_r742;and.b32 _r744,_r1478,31;shr.u32 _r745,_r743,_r744;not.b32 _r171,_r745;
+setp.eq.b32 _p332,_r171,0;mov.b32 _r1477,32;@_p332 bra _L163;add.s32 _r746,_r171,-1;not.b32 _r747,_r171;and.b32 _r748,_r747,_r746;popc.b32 _r1477,_r748;_L163: add.s32 _r1478,_r1477,_r1478;_L162:
+sub.s32 _r749,_r1478,_r167;add.s32 _r750,_r749,-64;setp.lt.s32 _p333,_r750,0;@_p333 bra _L164;cvt.u32.u64 _r161,_d500;and.b32 _r751,_r1478,_r168;setp.ne.b32 _p334,_r751,0;selp.b32 _r752,-1,0,_p334;
+xor.b32 _r753,_r161,_r752;and.b32 _r754,_r1478,31;shr.u32 _r755,_r753,_r754;not.b32 _r172,_r755;setp.eq.b32 _p335,_r172,0;mov.b32 _r1479,32;@_p335 bra _L165;add.s32 _r756,_r172,-1;not.b32 _r757,_r172;
+and.b32 _r758,_r757,_r756;popc.b32 _r1479,_r758;_L165: add.s32 _r1478,_r1479,_r1478;_L164: sub.s32 _r759,_r1478,_r167;add.s32 _r760,_r759,-96;setp.lt.s32 _p336,_r760,0;@_p336 bra _L166;
+cvt.u32.u64 _r162,_d502;and.b32 _r761,_r1478,_r168;setp.ne.b32 _p337,_r761,0;selp.b32 _r762,-1,0,_p337;xor.b32 _r763,_r162,_r762;and.b32 _r764,_r1478,31;shr.u32 _r765,_r763,_r764;not.b32 _r173,_r765;
+setp.eq.b32 _p338,_r173,0;mov.b32 _r1480,32;@_p338 bra _L167;add.s32 _r766,_r173,-1;not.b32 _r767,_r173;and.b32 _r768,_r767,_r766;popc.b32 _r1480,_r768;_L167: add.s32 _r1478,_r1480,_r1478;_L166:
+sub.s32 _r769,_r1478,_r167;add.s32 _r770,_r769,-128;setp.lt.s32 _p339,_r770,0;@_p339 bra _L168;cvt.u32.u64 _r163,_d504;and.b32 _r771,_r1478,_r168;setp.ne.b32 _p340,_r771,0;selp.b32 _r772,-1,0,_p340;
+xor.b32 _r773,_r163,_r772;and.b32 _r774,_r1478,31;shr.u32 _r775,_r773,_r774;not.b32 _r174,_r775;setp.eq.b32 _p341,_r174,0;mov.b32 _r1481,32;@_p341 bra _L169;add.s32 _r776,_r174,-1;not.b32 _r777,_r174;
+and.b32 _r778,_r777,_r776;popc.b32 _r1481,_r778;_L169: add.s32 _r1478,_r1481,_r1478;_L168: sub.s32 _r779,_r1478,_r167;add.s32 _r780,_r779,-160;setp.lt.s32 _p342,_r780,0;@_p342 bra _L170;
+cvt.u32.u64 _r164,_d506;and.b32 _r781,_r1478,_r168;setp.ne.b32 _p343,_r781,0;selp.b32 _r782,-1,0,_p343;xor.b32 _r783,_r164,_r782;and.b32 _r784,_r1478,31;shr.u32 _r785,_r783,_r784;not.b32 _r175,_r785;
+setp.eq.b32 _p344,_r175,0;mov.b32 _r1482,32;@_p344 bra _L171;add.s32 _r786,_r175,-1;not.b32 _r787,_r175;and.b32 _r788,_r787,_r786;popc.b32 _r1482,_r788;_L171: add.s32 _r1478,_r1482,_r1478;_L170:
+sub.s32 _r789,_r1478,_r167;add.s32 _r790,_r789,-192;setp.lt.s32 _p345,_r790,0;@_p345 bra _L172;cvt.u32.u64 _r165,_d508;and.b32 _r791,_r1478,_r168;setp.ne.b32 _p346,_r791,0;selp.b32 _r792,-1,0,_p346;
+xor.b32 _r793,_r165,_r792;and.b32 _r794,_r1478,31;shr.u32 _r795,_r793,_r794;not.b32 _r176,_r795;setp.eq.b32 _p347,_r176,0;mov.b32 _r1483,32;@_p347 bra _L173;add.s32 _r796,_r176,-1;not.b32 _r797,_r176;
+and.b32 _r798,_r797,_r796;popc.b32 _r1483,_r798;_L173: add.s32 _r1478,_r1483,_r1478;_L172: sub.s32 _r799,_r1478,_r167;add.s32 _r800,_r799,-224;setp.lt.s32 _p348,_r800,0;@_p348 bra _L174;
+cvt.u32.u64 _r166,_d510;and.b32 _r801,_r1478,_r168;setp.ne.b32 _p349,_r801,0;selp.b32 _r802,-1,0,_p349;xor.b32 _r803,_r166,_r802;and.b32 _r804,_r1478,31;shr.u32 _r805,_r803,_r804;not.b32 _r177,_r805;
+setp.eq.b32 _p350,_r177,0;mov.b32 _r1484,32;@_p350 bra _L175;add.s32 _r806,_r177,-1;not.b32 _r807,_r177;and.b32 _r808,_r807,_r806;popc.b32 _r1484,_r808;_L175: add.s32 _r1478,_r1484,_r1478;_L174:
+add.s32 _r809,_r167,256;setp.ne.b32 _p351,_r1478,_r809;sub.s32 _r1476,_r1478,_r157;setp.lt.s32 _p352,_r1476,0;and.pred _p353,_p351,_p352;@_p353 bra _L176;bra.uni _L160;_L176: and.b32 _r810,_r1478,31;
+or.b32 _r811,_r810,32;mov.b64 _d523,1;shl.b64 _d522,_d523,_r811;and.b32 _r812,_r1478,_r160;shr.u32 _r813,_r812,5;mul.wide.u32 _d524,_r813,8;add.s64 _d521,_d80,_d524;
+atom.relaxed.gpu.global.or.b64 _d520,[_d521],_d522;and.b32 _r814,_r1478,_r168;setp.ne.b32 _p354,_r814,0;cvt.u32.u64 _r815,_d520;selp.b32 _r816,-1,0,_p354;xor.b32 _r817,_r815,_r816;
+shr.u32 _r818,_r817,_r810;not.b32 _r170,_r818;setp.eq.b32 _p355,_r170,0;mov.b32 _r1475,32;@_p355 bra _L159;add.s32 _r819,_r170,-1;not.b32 _r820,_r170;and.b32 _r821,_r820,_r819;popc.b32 _r1475,_r821;
+bra.uni _L159;_L152: mov.b32 _r1473,0;bra.uni _L177;_L178: ld.relaxed.gpu.global.u64 _d487,[_d7];and.b64 _d488,_d487,1;setp.ne.b64 _p318,_d488,0;not.pred _p319,_p318;@_p319 bra _L151;_L177:
+.pragma "nounroll";mov.u64 _d83,%%globaltimer;sub.s64 _d84,_d83,_d938;ld.b64 _d482,[_d7+192];ld.b64 _d483,[_d482];shr.u64 _d484,_d483,3;setp.le.u64 _p315,_d84,_d484;@_p315 bra _L179;
+add.s32 _r1473,_r1473,1;setp.eq.b32 _p316,_r1473,8;mov.b64 _d938,_d83;@_p316 bra _L180;_L179: setp.gt.u64 _p317,_d84,32000;@_p317 bra _L181;bra.uni _L178;_L181: shr.u64 _d485,_d84,7;
+min.u64 _d486,_d485,4000;cvt.u32.u64 _r702,_d486;nanosleep.u32 _r702;bra.uni _L178;_L157: fence.acq_rel.sys;_L158: and.b32 _r823,_r1478,65535;prmt.b32 _r822,_r823,0,0x123U;
+st.relaxed.sys.global.u32 [_d81],_r822;setp.eq.b64 _p360,_d82,0;@_p360 bra _L155;@_p359 bra _L182;bra.uni _L183;_L182: fence.acq_rel.gpu;bra.uni _L184;_L183: fence.acq_rel.sys;_L184:
+shr.u32 _r824,_r822,8;prmt.b32 _r825,_r155,0,0x123U;shr.u32 _r826,_r825,8;cvt.u64.u32 _d526,_r826;shl.b64 _d527,_d526,32;cvt.u64.u32 _d528,_r824;or.b64 _d525,_d527,_d528;
+st.mmio.relaxed.sys.global.u64 [_d82],_d525;_L155: sub.s32 _r827,_r1478,_r158;mul.wide.u32 _d531,_r827,8;not.b64 _d532,_d531;or.b64 _d530,_d532,_d54;atom.release.gpu.global.add.u64 _d529,[_d7],_d530;
+_L150: setp.ne.b32 _p361,_r1485,26;@_p361 bra _L185;sub.s64 _d906,_d906,_d912;add.s64 _d911,_d911,_d912;add.s64 _d910,_d910,_d912;min.u64 _d912,_d906,1073741824;setp.lt.u64 _p363,_d906,1073741825;
+mov.b64 _d915,0;mov.b64 _d916,0;mov.b64 _d917,0;mov.b64 _d918,0;mov.b32 _r1401,0;mov.b32 _r1399,0;mov.b32 _r1398,0;mov.b64 _d909,0;mov.b32 _r1400,0;mov.b16 _s22,0;mov.b16 _s21,0;mov.b32 _r1402,0;
+mov.pred _p632,0;mov.pred _p631,0;@_p363 bra _L54;bra.uni _L57;_L180: ld.relaxed.gpu.global.u64 _d939,[_d900];_L186: .pragma "nounroll";shr.u64 _d85,_d939,32;setp.ne.b64 _p320,_d85,0;@_p320 bra _L187;
+or.b64 _d489,_d939,25769803776;atom.release.gpu.global.cas.b64 _d86,[_d900],_d939,_d489;setp.eq.b64 _p324,_d86,_d939;mov.b32 _r1485,6;mov.b64 _d939,_d86;@_p324 bra _L188;bra.uni _L186;_L187:
+cvt.u32.u64 _r703,_d85;setp.gt.u64 _p321,_d939,111669149695;selp.b32 _r159,24,_r703,_p321;mov.b32 _r1485,7;setp.eq.b32 _p322,_r159,6;@_p322 bra _L188;setp.eq.b32 _p323,_r159,10;@_p323 bra _L188;
+mov.b32 _r1485,_r159;_L188: mov.b64 _d491,4;atom.relaxed.gpu.global.or.b64 _d490,[_d7],_d491;bra.uni _L150;_L52: activemask.b32 _r1402;popc.b32 _r13,_r1402;setp.lt.u32 _p112,_r13,2;@_p112 bra _L189;
+or.b64 _d174,_d7,1;match.any.sync.b64 _r12,_d174,_r1402;popc.b32 _r13,_r12;mov.b32 _r1402,_r12;_L189: setp.gt.u32 _p113,_r13,1;@_p113 bra _L190;cvt.u16.u32 _s3,_r9;xor.b16 _s22,_s3,1;
+ld.global.v4.u32 {_r413,_r414,_r415,_r416},[_d901];ld.global.v4.u32 {_r417,_r418,_r419,_r420},[_d902];ld.global.v4.u32 {_r1401,_r1399,_r1398,_r421},[_d903];cvt.u64.u32 _d283,_r413;
+cvt.u64.u32 _d284,_r414;shl.b64 _d285,_d284,32;or.b64 _d915,_d285,_d283;cvt.u64.u32 _d286,_r415;cvt.u64.u32 _d287,_r416;shl.b64 _d288,_d287,32;or.b64 _d916,_d288,_d286;cvt.u64.u32 _d289,_r417;
+cvt.u64.u32 _d290,_r418;shl.b64 _d291,_d290,32;or.b64 _d917,_d291,_d289;cvt.u64.u32 _d292,_r419;cvt.u64.u32 _d293,_r420;shl.b64 _d294,_d293,32;or.b64 _d918,_d294,_d292;
+mov.u32 _r422,%%lanemask_lt; shr.u32 _r422,_r422,31;cvt.u64.u32 _d8,_r422;or.b64 _d282,_d8,4294967304;atom.relaxed.gpu.global.add.u64 _d281,[_d7],_d282;ld.acquire.gpu.global.u64 _d909,[_d900];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1400},_d281; }cvt.u32.u64 _r423,_d281;setp.eq.b32 _p156,_r423,0;selp.b16 _s21,1,0,_p156;setp.lt.u64 _p157,_d909,4294967296;cvt.u32.u64 _r424,_d909;
+add.s32 _r425,_r1401,_r424;sub.s32 _r426,_r1400,_r425;setp.lt.s32 _p158,_r426,0;and.pred _p159,_p157,_p158;mov.pred _p632,0;mov.pred _p631,_p632;@_p159 bra _L191;bra.uni _L192;_L191:
+shr.u64 _d9,_d281,32;add.s32 _r436,_r1401,-1;and.b32 _r15,_r436,_r1400;mul.wide.u32 _d298,_r15,64;add.s64 _d295,_d915,_d298;cvt.u32.u64 _r437,_d906;cvt.u32.u64 _r438,_d911;
+{ .reg .b32 tmp; mov.b64 {tmp,_r439},_d911; }prmt.b32 _r433,_r437,0,0x123U;prmt.b32 _r434,_r439,0,0x123U;prmt.b32 _r435,_r438,0,0x123U;shl.b32 _r440,_r1400,8;and.b32 _r441,_r440,16776960;
+or.b32 _r442,_r441,8;cvt.u32.u64 _r443,_d910;{ .reg .b32 tmp; mov.b64 {tmp,_r444},_d910; }shl.b32 _r445,_r1399,8;or.b32 _r446,_r445,3;prmt.b32 _r427,_r442,0,0x123U;prmt.b32 _r428,_r446,0,0x123U;
+mov.b32 _r429,134217728;mov.b32 _r430,0;st.global.v4.u32 [_d295],{_r427,_r428,_r429,_r430};add.s64 _d296,_d295,16;prmt.b32 _r431,_r444,0,0x123U;prmt.b32 _r432,_r443,0,0x123U;
+st.global.v4.u32 [_d296],{_r431,_r432,_r1386,_r430};add.s64 _d297,_d295,32;st.global.v4.u32 [_d297],{_r433,_r1385,_r434,_r435};and.b16 _s6,_s22,_s21;setp.ne.b16 _p160,_s6,0;@_p160 bra _L193;
+bra.uni _L194;_L193: and.b64 _d299,_d281,-4294967296;add.s64 _d10,_d299,4294967304;or.b64 _d301,_d10,1;atom.relaxed.gpu.global.cas.b64 _d300,[_d7],_d10,_d301;and.b32 _r16,_r1398,1;
+setp.eq.b32 _p161,_r16,0;@_p161 bra _L195;bra.uni _L196;_L195: fence.acq_rel.gpu;bra.uni _L197;_L198: add.s64 _d3,_d3,64;mov.b64 _d3,_d3;add.s64 _d911,_d911,64;mov.b64 _d911,_d911;
+add.s64 _d92,_d906,-64;setp.gt.u64 _p78,_d906,64;mov.b64 _d906,_d92;@_p78 bra _L51;bra.uni _L15;_L51: .pragma "nounroll";ld.global.v4.u32 {_r238,_r239,_r240,_r241},[_d911];setp.gt.u64 _p75,_d906,16;
+mov.b32 _r1538,0;mov.b32 _r1534,_r1538;mov.b32 _r1535,_r1538;mov.b32 _r1536,_r1538;mov.b32 _r1537,_r1538;@_p75 bra _L199;bra.uni _L200;_L199: add.s64 _d138,_d911,16;
+ld.global.v4.u32 {_r1534,_r1535,_r1536,_r1537},[_d138];_L200: setp.lt.u64 _p76,_d906,33;mov.b32 _r1539,_r1538;mov.b32 _r1540,_r1538;mov.b32 _r1541,_r1538;@_p76 bra _L201;add.s64 _d139,_d911,32;
+ld.global.v4.u32 {_r1538,_r1539,_r1540,_r1541},[_d139];_L201: setp.lt.u64 _p77,_d906,49;mov.b32 _r1542,0;mov.b32 _r1543,_r1542;mov.b32 _r1544,_r1542;mov.b32 _r1545,_r1542;@_p77 bra _L202;
+add.s64 _d140,_d911,48;ld.global.v4.u32 {_r1542,_r1543,_r1544,_r1545},[_d140];_L202: st.global.v4.u32 [_d3],{_r238,_r239,_r240,_r241};@_p75 bra _L203;bra.uni _L204;_L203: add.s64 _d141,_d3,16;
+st.global.v4.u32 [_d141],{_r1534,_r1535,_r1536,_r1537};_L204: @_p76 bra _L205;add.s64 _d142,_d3,32;st.global.v4.u32 [_d142],{_r1538,_r1539,_r1540,_r1541};_L205: @_p77 bra _L198;add.s64 _d143,_d3,48;
+st.global.v4.u32 [_d143],{_r1542,_r1543,_r1544,_r1545};bra.uni _L198;_L190: setp.eq.b32 _p114,_r1402,-1;ld.global.v4.u32 {_r297,_r298,_r299,_r300},[_d901];
+ld.global.v4.u32 {_r301,_r302,_r303,_r304},[_d902];ld.global.v4.u32 {_r1401,_r1399,_r1398,_r305},[_d903];cvt.u64.u32 _d175,_r297;cvt.u64.u32 _d176,_r298;shl.b64 _d177,_d176,32;
+or.b64 _d915,_d177,_d175;cvt.u64.u32 _d178,_r299;cvt.u64.u32 _d179,_r300;shl.b64 _d180,_d179,32;or.b64 _d916,_d180,_d178;cvt.u64.u32 _d181,_r301;cvt.u64.u32 _d182,_r302;shl.b64 _d183,_d182,32;
+or.b64 _d917,_d183,_d181;cvt.u64.u32 _d184,_r303;cvt.u64.u32 _d185,_r304;shl.b64 _d186,_d185,32;or.b64 _d918,_d186,_d184;mov.u32 _r306,%%lanemask_lt;xor.b32 _r1384,_r9,1;@_p114 bra _L206;
+and.b32 _r19,_r306,_r1402;setp.ne.b32 _p115,_r19,0;mov.b64 _d909,0;mov.b64 _d908,_d909;@_p115 bra _L207;cvt.u64.u32 _d188,_r13;mul.lo.s64 _d189,_d188,4294967304;
+mov.u32 _r307,%%lanemask_lt; shr.u32 _r307,_r307,31;cvt.u64.u32 _d190,_r307;or.b64 _d187,_d189,_d190;atom.relaxed.gpu.global.add.u64 _d908,[_d7],_d187;ld.acquire.gpu.global.u64 _d909,[_d900];_L207:
+{ .reg .pred vote; setp.ne.u32 vote,_r1384,0; vote.sync.ballot.b32 _r308,vote,_r1402; }{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d908; }setp.eq.b32 _p116,_r1402,0;mov.b32 _r1395,32;@_p116 bra _L208;
+add.s32 _r309,_r1402,-1;not.b32 _r310,_r1402;and.b32 _r311,_r310,_r309;popc.b32 _r1395,_r311;_L208: setp.ne.b32 _p117,_r308,0;setp.eq.b32 _p118,_r19,0;shfl.sync.idx.b32 _r1400,_r21,_r1395,31,_r1402;
+cvt.u32.u64 _r314,_d908;setp.eq.b32 _p119,_r314,0;selp.b16 _s22,1,0,_p117;selp.b16 _s21,1,0,_p119;bar.warp.sync _r1402;setp.gt.u64 _p120,_d909,4294967295;cvt.u32.u64 _r315,_d909;
+add.s32 _r316,_r1401,_r315;add.s32 _r317,_r13,_r1400;sub.s32 _r318,_r316,_r317;setp.lt.s32 _p121,_r318,0;or.pred _p122,_p120,_p121;and.pred _p123,_p118,_p122;selp.b32 _r313,1,0,_p123;
+{ .reg .pred vote; setp.ne.u32 vote,_r313,0; vote.sync.ballot.b32 _r312,vote,_r1402; }setp.eq.b32 _p124,_r312,0;mov.pred _p632,0;mov.pred _p631,_p632;@_p124 bra _L209;bra.uni _L192;_L209:
+popc.b32 _r20,_r19;add.s32 _r328,_r1400,_r20;add.s32 _r329,_r20,1;setp.eq.b32 _p125,_r329,_r13;selp.b32 _r321,134217728,0,_p125;add.s32 _r26,_r1401,-1;and.b32 _r330,_r328,_r26;
+mul.wide.u32 _d194,_r330,64;add.s64 _d191,_d915,_d194;cvt.u32.u64 _r331,_d906;cvt.u32.u64 _r332,_d911;{ .reg .b32 tmp; mov.b64 {tmp,_r333},_d911; }prmt.b32 _r325,_r331,0,0x123U;
+prmt.b32 _r326,_r333,0,0x123U;prmt.b32 _r327,_r332,0,0x123U;shl.b32 _r334,_r328,8;and.b32 _r335,_r334,16776960;or.b32 _r336,_r335,8;cvt.u32.u64 _r337,_d910;
+{ .reg .b32 tmp; mov.b64 {tmp,_r338},_d910; }shl.b32 _r339,_r1399,8;or.b32 _r340,_r339,3;prmt.b32 _r319,_r336,0,0x123U;prmt.b32 _r320,_r340,0,0x123U;mov.b32 _r322,0;
+st.global.v4.u32 [_d191],{_r319,_r320,_r321,_r322};add.s64 _d192,_d191,16;prmt.b32 _r323,_r338,0,0x123U;prmt.b32 _r324,_r337,0,0x123U;st.global.v4.u32 [_d192],{_r323,_r324,_r1386,_r322};
+add.s64 _d193,_d191,32;st.global.v4.u32 [_d193],{_r325,_r1385,_r326,_r327};bar.warp.sync _r1402;mov.pred _p631,-1;@_p115 bra _L192;neg.s32 _r14,_r13;and.b16 _s4,_s22,_s21;setp.ne.b16 _p126,_s4,0;
+and.b32 _r1379,_r14,31;and.b32 _r1380,_r1400,31;and.b32 _r1381,_r1400,_r26;add.s32 _r1382,_r1400,32;and.b32 _r1383,_r1398,1;@_p126 bra _L210;bra.uni _L211;_L210: cvt.u64.u32 _d195,_r1400;
+shl.b64 _d196,_d195,32;cvt.u64.u32 _d14,_r13;mad.lo.s64 _d15,_d14,4294967304,_d196;or.b64 _d198,_d15,1;atom.relaxed.gpu.global.cas.b64 _d197,[_d7],_d15,_d198;setp.eq.b32 _p127,_r1383,0;
+@_p127 bra _L212;bra.uni _L213;_L212: fence.acq_rel.gpu;bra.uni _L214;_L206: setp.ne.b32 _p136,_r306,0;mov.b64 _d909,0;mov.b64 _d907,_d909;@_p136 bra _L215;
+mov.u32 _r361,%%lanemask_lt; shr.u32 _r361,_r361,31;cvt.u64.u32 _d237,_r361;or.b64 _d236,_d237,137438953728;atom.relaxed.gpu.global.add.u64 _d907,[_d7],_d236;ld.acquire.gpu.global.u64 _d909,[_d900];
+_L215: setp.eq.b32 _p137,_r306,0;mov.b32 _r1402,-1;{ .reg .pred vote; setp.ne.u32 vote,_r1384,0; vote.sync.ballot.b32 _r362,vote,_r1402; }setp.ne.b32 _p138,_r362,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r363},_d907; }mov.b32 _r364,0;shfl.sync.idx.b32 _r1400,_r363,_r364,31,_r1402;cvt.u32.u64 _r367,_d907;setp.eq.b32 _p139,_r367,0;selp.b16 _s22,1,0,_p138;
+selp.b16 _s21,1,0,_p139;bar.warp.sync _r1402;setp.gt.u64 _p140,_d909,4294967295;cvt.u32.u64 _r368,_d909;add.s32 _r369,_r1401,_r368;sub.s32 _r370,_r369,_r1400;add.s32 _r371,_r370,-32;
+setp.lt.s32 _p141,_r371,0;or.pred _p142,_p140,_p141;and.pred _p143,_p137,_p142;selp.b32 _r366,1,0,_p143;{ .reg .pred vote; setp.ne.u32 vote,_r366,0; vote.sync.ballot.b32 _r365,vote,_r1402; }
+setp.eq.b32 _p144,_r365,0;mov.pred _p632,0;mov.pred _p631,_p632;@_p144 bra _L216;bra.uni _L192;_L216: popc.b32 _r17,_r306;add.s32 _r380,_r1400,_r17;setp.eq.b32 _p145,_r17,31;
+selp.b32 _r374,134217728,0,_p145;add.s32 _r22,_r1401,-1;and.b32 _r381,_r380,_r22;mul.wide.u32 _d241,_r381,64;add.s64 _d238,_d915,_d241;cvt.u32.u64 _r382,_d906;cvt.u32.u64 _r383,_d911;
+{ .reg .b32 tmp; mov.b64 {tmp,_r384},_d911; }prmt.b32 _r377,_r382,0,0x123U;prmt.b32 _r378,_r384,0,0x123U;prmt.b32 _r379,_r383,0,0x123U;shl.b32 _r385,_r380,8;and.b32 _r386,_r385,16776960;
+or.b32 _r387,_r386,8;cvt.u32.u64 _r388,_d910;{ .reg .b32 tmp; mov.b64 {tmp,_r389},_d910; }shl.b32 _r390,_r1399,8;or.b32 _r391,_r390,3;prmt.b32 _r372,_r387,0,0x123U;prmt.b32 _r373,_r391,0,0x123U;
+st.global.v4.u32 [_d238],{_r372,_r373,_r374,_r364};add.s64 _d239,_d238,16;prmt.b32 _r375,_r389,0,0x123U;prmt.b32 _r376,_r388,0,0x123U;st.global.v4.u32 [_d239],{_r375,_r376,_r1386,_r364};
+add.s64 _d240,_d238,32;st.global.v4.u32 [_d240],{_r377,_r1385,_r378,_r379};mov.b32 _r1402,-1;bar.warp.sync _r1402;mov.pred _p631,-1;@_p136 bra _L192;add.s32 _r18,_r1400,32;and.b16 _s5,_s22,_s21;
+setp.ne.b16 _p146,_s5,0;@_p146 bra _L217;bra.uni _L218;_L217: cvt.u64.u32 _d242,_r1400;shl.b64 _d243,_d242,32;add.s64 _d12,_d243,137438953728;or.b64 _d245,_d12,1;
+atom.relaxed.gpu.global.cas.b64 _d244,[_d7],_d12,_d245;and.b32 _r23,_r1398,1;setp.eq.b32 _p147,_r23,0;@_p147 bra _L219;bra.uni _L220;_L219: fence.acq_rel.gpu;bra.uni _L221;_L194:
+and.b32 _r456,_r1398,1;setp.ne.b32 _p164,_r456,0;not.pred _p165,_p164;@_p165 bra _L222;bra.uni _L223;_L222: fence.acq_rel.gpu;bra.uni _L224;_L196: fence.acq_rel.sys;_L197: setp.ne.b64 _p162,_d300,_d10;
+@_p162 bra _L224;cvt.u32.u64 _r448,_d9;and.b32 _r449,_r448,31;mov.b64 _d305,1;shl.b64 _d304,_d305,_r449;shr.u32 _r450,_r15,5;mul.wide.u32 _d306,_r450,8;add.s64 _d303,_d916,_d306;
+atom.relaxed.gpu.global.xor.b64 _d302,[_d303],_d304;{ .reg .b32 tmp; mov.b64 {tmp,_r451},_d10; }and.b32 _r452,_r451,65535;prmt.b32 _r447,_r452,0,0x123U;st.relaxed.sys.global.u32 [_d917],_r447;
+setp.eq.b64 _p163,_d918,0;@_p163 bra _L225;@_p161 bra _L226;bra.uni _L227;_L226: fence.acq_rel.gpu;bra.uni _L228;_L185: setp.lt.u32 _p362,_r1485,26;selp.b32 _r1546,_r1485,24,_p362;bra.uni _L6;_L223:
+fence.acq_rel.sys;_L224: cvt.u32.u64 _r457,_d9;and.b32 _r458,_r457,31;mov.b64 _d316,1;shl.b64 _d315,_d316,_r458;shr.u32 _r459,_r15,5;mul.wide.u32 _d317,_r459,8;add.s64 _d314,_d916,_d317;
+atom.relaxed.gpu.global.xor.b64 _d313,[_d314],_d315;shr.u64 _d318,_d313,32;and.b64 _d11,_d318,_d315;setp.ne.b64 _p166,_d11,0;@_p166 bra _L229;bra.uni _L230;_L229: shl.b64 _d319,_d11,32;
+not.b64 _d321,_d319;atom.relaxed.gpu.global.and.b64 _d320,[_d314],_d321;_L230: setp.eq.b32 _p167,_r9,0;or.pred _p632,_p167,_p166;mov.pred _p631,-1;bra.uni _L192;_L227: fence.acq_rel.sys;_L228:
+shr.u32 _r453,_r447,8;prmt.b32 _r454,_r1399,0,0x123U;shr.u32 _r455,_r454,8;cvt.u64.u32 _d308,_r455;shl.b64 _d309,_d308,32;cvt.u64.u32 _d310,_r453;or.b64 _d307,_d309,_d310;
+st.mmio.relaxed.sys.global.u64 [_d918],_d307;_L225: or.b64 _d312,_d8,-9;atom.release.gpu.global.add.u64 _d311,[_d7],_d312;mov.pred _p631,-1;bra.uni _L192;_L211: setp.ne.b32 _p131,_r1383,0;
+not.pred _p132,_p131;@_p132 bra _L231;bra.uni _L232;_L231: fence.acq_rel.gpu;bra.uni _L233;_L213: fence.acq_rel.sys;_L214: setp.ne.b64 _p128,_d197,_d15;@_p128 bra _L233;mov.b32 _r341,-1;
+shr.u32 _r342,_r341,_r1379;cvt.u64.u32 _d202,_r342;shl.b64 _d203,_d202,_r1380;shr.u64 _d208,_d203,32;shr.u32 _r343,_r1381,5;mul.wide.u32 _d204,_r343,8;add.s64 _d200,_d916,_d204;
+and.b64 _d201,_d203,4294967295;atom.relaxed.gpu.global.xor.b64 _d199,[_d200],_d201;setp.eq.b64 _p129,_d208,0;@_p129 bra _L234;and.b32 _r344,_r1382,_r26;shr.u32 _r345,_r344,5;
+mul.wide.u32 _d205,_r345,8;add.s64 _d207,_d916,_d205;atom.relaxed.gpu.global.xor.b64 _d206,[_d207],_d208;_L234: { .reg .b32 tmp; mov.b64 {tmp,_r347},_d15; }and.b32 _r348,_r347,65535;
+prmt.b32 _r346,_r348,0,0x123U;st.relaxed.sys.global.u32 [_d917],_r346;setp.eq.b64 _p130,_d918,0;@_p130 bra _L235;@_p127 bra _L236;bra.uni _L237;_L236: fence.acq_rel.gpu;bra.uni _L238;_L218:
+and.b32 _r404,_r1398,1;setp.ne.b32 _p151,_r404,0;not.pred _p152,_p151;@_p152 bra _L239;bra.uni _L240;_L239: fence.acq_rel.gpu;bra.uni _L241;_L220: fence.acq_rel.sys;_L221: setp.ne.b64 _p148,_d244,_d12;
+@_p148 bra _L241;and.b32 _r392,_r1400,31;mov.b64 _d249,4294967295;shl.b64 _d250,_d249,_r392;shr.u64 _d255,_d250,32;and.b32 _r393,_r1400,_r22;shr.u32 _r394,_r393,5;mul.wide.u32 _d251,_r394,8;
+add.s64 _d247,_d916,_d251;and.b64 _d248,_d250,4294967295;atom.relaxed.gpu.global.xor.b64 _d246,[_d247],_d248;setp.eq.b64 _p149,_d255,0;@_p149 bra _L242;and.b32 _r395,_r18,_r22;shr.u32 _r396,_r395,5;
+mul.wide.u32 _d252,_r396,8;add.s64 _d254,_d916,_d252;atom.relaxed.gpu.global.xor.b64 _d253,[_d254],_d255;_L242: { .reg .b32 tmp; mov.b64 {tmp,_r398},_d12; }and.b32 _r399,_r398,65535;
+prmt.b32 _r397,_r399,0,0x123U;st.relaxed.sys.global.u32 [_d917],_r397;setp.eq.b64 _p150,_d918,0;@_p150 bra _L243;@_p147 bra _L244;bra.uni _L245;_L244: fence.acq_rel.gpu;bra.uni _L246;_L232:
+fence.acq_rel.sys;_L233: mov.b32 _r353,-1;shr.u32 _r354,_r353,_r1379;cvt.u64.u32 _d221,_r354;shl.b64 _d16,_d221,_r1380;shr.u64 _d225,_d16,32;shr.u32 _r355,_r1381,5;mul.wide.u32 _d222,_r355,8;
+add.s64 _d219,_d916,_d222;and.b64 _d220,_d16,4294967295;atom.relaxed.gpu.global.xor.b64 _d218,[_d219],_d220;setp.eq.b64 _p133,_d225,0;and.b32 _r356,_r1382,_r26;shr.u32 _r357,_r356,5;
+mul.wide.u32 _d223,_r357,8;add.s64 _d232,_d916,_d223;mov.b32 _r1397,0;@_p133 bra _L247;atom.relaxed.gpu.global.xor.b64 _d224,[_d232],_d225;{ .reg .b32 tmp; mov.b64 {tmp,_r1397},_d224; }_L247:
+cvt.u32.u64 _r358,_d225;shr.u64 _d226,_d218,32;and.b64 _d227,_d226,_d16;and.b32 _r28,_r1397,_r358;setp.ne.b64 _p134,_d227,0;@_p134 bra _L248;bra.uni _L249;_L248: shl.b64 _d228,_d227,32;
+not.b64 _d230,_d228;atom.relaxed.gpu.global.and.b64 _d229,[_d219],_d230;_L249: cvt.u32.u64 _r27,_d227;setp.eq.b32 _p135,_r28,0;@_p135 bra _L250;cvt.u64.u32 _d234,_r28;shl.b64 _d235,_d234,32;
+not.b64 _d233,_d235;atom.relaxed.gpu.global.and.b64 _d231,[_d232],_d233;_L250: or.b32 _r359,_r28,_r27;or.b32 _r360,_r359,_r308;setp.ne.b32 _p632,_r360,0;bra.uni _L192;_L240: fence.acq_rel.sys;_L241:
+and.b32 _r405,_r1400,31;mov.b64 _d266,4294967295;shl.b64 _d13,_d266,_r405;shr.u64 _d270,_d13,32;and.b32 _r406,_r1400,_r22;shr.u32 _r407,_r406,5;mul.wide.u32 _d267,_r407,8;add.s64 _d264,_d916,_d267;
+and.b64 _d265,_d13,4294967295;atom.relaxed.gpu.global.xor.b64 _d263,[_d264],_d265;setp.eq.b64 _p153,_d270,0;and.b32 _r408,_r18,_r22;shr.u32 _r409,_r408,5;mul.wide.u32 _d268,_r409,8;
+add.s64 _d277,_d916,_d268;mov.b32 _r1396,0;@_p153 bra _L251;atom.relaxed.gpu.global.xor.b64 _d269,[_d277],_d270;{ .reg .b32 tmp; mov.b64 {tmp,_r1396},_d269; }_L251: cvt.u32.u64 _r410,_d270;
+shr.u64 _d271,_d263,32;and.b64 _d272,_d271,_d13;and.b32 _r25,_r1396,_r410;setp.ne.b64 _p154,_d272,0;@_p154 bra _L252;bra.uni _L253;_L252: shl.b64 _d273,_d272,32;not.b64 _d275,_d273;
+atom.relaxed.gpu.global.and.b64 _d274,[_d264],_d275;_L253: cvt.u32.u64 _r24,_d272;setp.eq.b32 _p155,_r25,0;@_p155 bra _L254;cvt.u64.u32 _d279,_r25;shl.b64 _d280,_d279,32;not.b64 _d278,_d280;
+atom.relaxed.gpu.global.and.b64 _d276,[_d277],_d278;_L254: or.b32 _r411,_r25,_r24;or.b32 _r412,_r411,_r362;setp.ne.b32 _p632,_r412,0;bra.uni _L192;_L237: fence.acq_rel.sys;_L238: shr.u32 _r349,_r346,8;
+prmt.b32 _r350,_r1399,0,0x123U;shr.u32 _r351,_r350,8;cvt.u64.u32 _d210,_r351;shl.b64 _d211,_d210,32;cvt.u64.u32 _d212,_r349;or.b64 _d209,_d211,_d212;st.mmio.relaxed.sys.global.u64 [_d918],_d209;_L235:
+shl.b64 _d215,_d14,3;not.b64 _d216,_d215;mov.u32 _r352,%%lanemask_lt; shr.u32 _r352,_r352,31;cvt.u64.u32 _d217,_r352;or.b64 _d214,_d217,_d216;atom.release.gpu.global.add.u64 _d213,[_d7],_d214;
+bra.uni _L192;_L245: fence.acq_rel.sys;_L246: shr.u32 _r400,_r397,8;prmt.b32 _r401,_r1399,0,0x123U;shr.u32 _r402,_r401,8;cvt.u64.u32 _d257,_r402;shl.b64 _d258,_d257,32;cvt.u64.u32 _d259,_r400;
+or.b64 _d256,_d258,_d259;st.mmio.relaxed.sys.global.u64 [_d918],_d256;_L243: mov.u32 _r403,%%lanemask_lt; shr.u32 _r403,_r403,31;cvt.u64.u32 _d262,_r403;or.b64 _d261,_d262,-257;
+atom.release.gpu.global.add.u64 _d260,[_d7],_d261;_L192: not.pred _p168,_p632;and.pred _p169,_p631,_p168;mov.b32 _r1407,0;mov.b32 _r1546,26;mov.b64 _d912,_d906;@_p169 bra _L6;_L54:
+setp.ne.b64 _p364,_d912,0;@_p364 bra _L255;bra.uni _L256;_L255: cvt.u32.u64 _r1387,_d912;cvt.u32.u64 _r1388,_d911;{ .reg .b32 tmp; mov.b64 {tmp,_r1389},_d911; }cvt.u32.u64 _r1390,_d910;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1391},_d910; }@_p111 bra _L257;activemask.b32 _r1402;popc.b32 _r32,_r1402;setp.lt.u32 _p371,_r32,2;@_p371 bra _L258;or.b64 _d536,_d7,1;
+match.any.sync.b64 _r31,_d536,_r1402;popc.b32 _r32,_r31;mov.b32 _r1402,_r31;_L258: setp.gt.u32 _p372,_r32,1;@_p372 bra _L259;selp.b32 _r29,-1,0,_p364;
+ld.global.v4.u32 {_r946,_r947,_r948,_r949},[_d901];ld.global.v4.u32 {_r950,_r951,_r952,_r953},[_d902];ld.global.v4.u32 {_r1401,_r1399,_r1398,_r954},[_d903];cvt.u64.u32 _d645,_r946;
+cvt.u64.u32 _d646,_r947;shl.b64 _d647,_d646,32;or.b64 _d915,_d647,_d645;cvt.u64.u32 _d648,_r948;cvt.u64.u32 _d649,_r949;shl.b64 _d650,_d649,32;or.b64 _d916,_d650,_d648;cvt.u64.u32 _d651,_r950;
+cvt.u64.u32 _d652,_r951;shl.b64 _d653,_d652,32;or.b64 _d917,_d653,_d651;cvt.u64.u32 _d654,_r952;cvt.u64.u32 _d655,_r953;shl.b64 _d656,_d655,32;or.b64 _d918,_d656,_d654;
+mov.u32 _r955,%%lanemask_lt; shr.u32 _r955,_r955,31;cvt.u64.u32 _d17,_r955;or.b64 _d644,_d17,4294967304;atom.relaxed.gpu.global.add.u64 _d643,[_d7],_d644;ld.acquire.gpu.global.u64 _d909,[_d900];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1400},_d643; }cvt.u32.u64 _r956,_d643;setp.eq.b32 _p415,_r956,0;selp.b16 _s22,1,0,_p9;selp.b16 _s21,1,0,_p415;setp.gt.u64 _p416,_d909,4294967295;
+cvt.u32.u64 _r957,_d909;add.s32 _r958,_r1401,_r29;sub.s32 _r959,_r958,_r1400;add.s32 _r960,_r959,_r957;setp.lt.s32 _p417,_r960,0;mov.b32 _r1407,0;mov.pred _p632,0;or.pred _p418,_p416,_p417;
+mov.pred _p631,_p632;@_p418 bra _L257;shr.u64 _d18,_d643,32;add.s32 _r970,_r1401,-1;and.b32 _r34,_r970,_r1400;mul.wide.u32 _d660,_r34,64;add.s64 _d657,_d915,_d660;prmt.b32 _r967,_r1387,0,0x123U;
+prmt.b32 _r968,_r1389,0,0x123U;prmt.b32 _r969,_r1388,0,0x123U;shl.b32 _r971,_r1400,8;and.b32 _r972,_r971,16776960;or.b32 _r973,_r972,8;shl.b32 _r974,_r1399,8;or.b32 _r975,_r974,3;
+prmt.b32 _r961,_r973,0,0x123U;prmt.b32 _r962,_r975,0,0x123U;mov.b32 _r963,134217728;mov.b32 _r964,0;st.global.v4.u32 [_d657],{_r961,_r962,_r963,_r964};add.s64 _d658,_d657,16;
+prmt.b32 _r965,_r1391,0,0x123U;prmt.b32 _r966,_r1390,0,0x123U;st.global.v4.u32 [_d658],{_r965,_r966,_r1386,_r964};add.s64 _d659,_d657,32;st.global.v4.u32 [_d659],{_r967,_r1385,_r968,_r969};
+and.b16 _s13,_s21,_s22;setp.eq.b16 _p419,_s13,0;@_p419 bra _L260;and.b64 _d661,_d643,-4294967296;add.s64 _d19,_d661,4294967304;or.b64 _d663,_d19,1;
+atom.relaxed.gpu.global.cas.b64 _d662,[_d7],_d19,_d663;and.b32 _r35,_r1398,1;setp.eq.b32 _p420,_r35,0;@_p420 bra _L261;bra.uni _L262;_L261: fence.acq_rel.gpu;bra.uni _L263;_L256:
+ld.relaxed.gpu.global.u64 _d533,[_d7];and.b64 _d535,_d533,4294967288;setp.ne.b64 _p365,_d535,0;ld.relaxed.gpu.global.u64 _d534,[_d900];{ .reg .b32 tmp; mov.b64 {tmp,_r828},_d534; }
+setp.gt.u64 _p366,_d534,111669149695;selp.b32 _r30,24,_r828,_p366;setp.eq.b32 _p367,_r30,0;@_p367 bra _L264;mov.b32 _r1403,7;setp.eq.b32 _p368,_r30,10;@_p368 bra _L265;setp.ne.b32 _p369,_r30,6;
+@_p369 bra _L266;bra.uni _L265;_L266: mov.b32 _r1403,_r30;bra.uni _L265;_L259: setp.eq.b32 _p373,_r1402,-1;ld.global.v4.u32 {_r829,_r830,_r831,_r832},[_d901];
+ld.global.v4.u32 {_r833,_r834,_r835,_r836},[_d902];ld.global.v4.u32 {_r1401,_r1399,_r1398,_r837},[_d903];cvt.u64.u32 _d537,_r829;cvt.u64.u32 _d538,_r830;shl.b64 _d539,_d538,32;
+or.b64 _d915,_d539,_d537;cvt.u64.u32 _d540,_r831;cvt.u64.u32 _d541,_r832;shl.b64 _d542,_d541,32;or.b64 _d916,_d542,_d540;cvt.u64.u32 _d543,_r833;cvt.u64.u32 _d544,_r834;shl.b64 _d545,_d544,32;
+or.b64 _d917,_d545,_d543;cvt.u64.u32 _d546,_r835;cvt.u64.u32 _d547,_r836;shl.b64 _d548,_d547,32;or.b64 _d918,_d548,_d546;mov.u32 _r838,%%lanemask_lt;@_p373 bra _L267;and.b32 _r38,_r838,_r1402;
+setp.ne.b32 _p374,_r38,0;mov.b64 _d909,0;mov.b64 _d914,_d909;@_p374 bra _L268;cvt.u64.u32 _d550,_r32;mul.lo.s64 _d551,_d550,4294967304;mov.u32 _r839,%%lanemask_lt; shr.u32 _r839,_r839,31;
+cvt.u64.u32 _d552,_r839;or.b64 _d549,_d551,_d552;atom.relaxed.gpu.global.add.u64 _d914,[_d7],_d549;ld.acquire.gpu.global.u64 _d909,[_d900];_L268: selp.b32 _r841,1,0,_p9;
+{ .reg .pred vote; setp.ne.u32 vote,_r841,0; vote.sync.ballot.b32 _r840,vote,_r1402; }{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d914; }setp.eq.b32 _p375,_r1402,0;mov.b32 _r1404,32;@_p375 bra _L269;
+add.s32 _r842,_r1402,-1;not.b32 _r843,_r1402;and.b32 _r844,_r843,_r842;popc.b32 _r1404,_r844;_L269: setp.ne.b32 _p376,_r840,0;setp.eq.b32 _p377,_r38,0;shfl.sync.idx.b32 _r1400,_r40,_r1404,31,_r1402;
+cvt.u32.u64 _r847,_d914;setp.eq.b32 _p378,_r847,0;selp.b16 _s22,1,0,_p376;selp.b16 _s21,1,0,_p378;bar.warp.sync _r1402;setp.gt.u64 _p379,_d909,4294967295;cvt.u32.u64 _r848,_d909;
+add.s32 _r849,_r1401,_r848;add.s32 _r850,_r32,_r1400;sub.s32 _r851,_r849,_r850;setp.lt.s32 _p380,_r851,0;or.pred _p381,_p379,_p380;and.pred _p382,_p377,_p381;selp.b32 _r846,1,0,_p382;
+{ .reg .pred vote; setp.ne.u32 vote,_r846,0; vote.sync.ballot.b32 _r845,vote,_r1402; }setp.ne.b32 _p383,_r845,0;mov.b32 _r1407,0;mov.pred _p632,0;mov.pred _p631,_p632;@_p383 bra _L257;
+popc.b32 _r39,_r38;add.s32 _r860,_r39,_r1400;add.s32 _r41,_r1401,-1;and.b32 _r861,_r860,_r41;mul.wide.u32 _d556,_r861,64;add.s64 _d553,_d915,_d556;add.s32 _r862,_r39,1;setp.eq.b32 _p384,_r862,_r32;
+selp.b32 _r854,134217728,0,_p384;prmt.b32 _r857,_r1387,0,0x123U;prmt.b32 _r858,_r1389,0,0x123U;prmt.b32 _r859,_r1388,0,0x123U;shl.b32 _r863,_r860,8;and.b32 _r864,_r863,16776960;or.b32 _r865,_r864,8;
+shl.b32 _r866,_r1399,8;or.b32 _r867,_r866,3;prmt.b32 _r852,_r865,0,0x123U;prmt.b32 _r853,_r867,0,0x123U;mov.b32 _r1407,0;st.global.v4.u32 [_d553],{_r852,_r853,_r854,_r1407};add.s64 _d554,_d553,16;
+prmt.b32 _r855,_r1391,0,0x123U;prmt.b32 _r856,_r1390,0,0x123U;st.global.v4.u32 [_d554],{_r855,_r856,_r1386,_r1407};add.s64 _d555,_d553,32;st.global.v4.u32 [_d555],{_r857,_r1385,_r858,_r859};
+bar.warp.sync _r1402;mov.pred _p631,-1;@_p377 bra _L270;bra.uni _L257;_L270: neg.s32 _r33,_r32;and.b16 _s11,_s22,_s21;setp.ne.b16 _p385,_s11,0;@_p385 bra _L271;bra.uni _L272;_L271:
+cvt.u64.u32 _d557,_r1400;shl.b64 _d558,_d557,32;cvt.u64.u32 _d23,_r32;mad.lo.s64 _d24,_d23,4294967304,_d558;or.b64 _d560,_d24,1;atom.relaxed.gpu.global.cas.b64 _d559,[_d7],_d24,_d560;
+and.b32 _r45,_r1398,1;setp.eq.b32 _p386,_r45,0;@_p386 bra _L273;bra.uni _L274;_L273: fence.acq_rel.gpu;bra.uni _L275;_L264: mov.b32 _r1403,26;_L265: and.pred _p632,_p9,_p365;
+setp.eq.b32 _p370,_r1403,26;selp.b32 _r1407,0,_r1403,_p370;bra.uni _L276;_L267: setp.ne.b32 _p395,_r838,0;mov.b64 _d909,0;mov.b64 _d913,_d909;@_p395 bra _L277;
+mov.u32 _r897,%%lanemask_lt; shr.u32 _r897,_r897,31;cvt.u64.u32 _d599,_r897;or.b64 _d598,_d599,137438953728;atom.relaxed.gpu.global.add.u64 _d913,[_d7],_d598;ld.acquire.gpu.global.u64 _d909,[_d900];
+_L277: setp.eq.b32 _p396,_r838,0;selp.b32 _r899,1,0,_p9;mov.b32 _r1402,-1;{ .reg .pred vote; setp.ne.u32 vote,_r899,0; vote.sync.ballot.b32 _r898,vote,_r1402; }setp.ne.b32 _p397,_r898,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r900},_d913; }mov.b32 _r1407,0;shfl.sync.idx.b32 _r1400,_r900,_r1407,31,_r1402;cvt.u32.u64 _r903,_d913;setp.eq.b32 _p398,_r903,0;selp.b16 _s22,1,0,_p397;
+selp.b16 _s21,1,0,_p398;bar.warp.sync _r1402;setp.gt.u64 _p399,_d909,4294967295;cvt.u32.u64 _r904,_d909;add.s32 _r905,_r1401,_r904;sub.s32 _r906,_r905,_r1400;add.s32 _r907,_r906,-32;
+setp.lt.s32 _p400,_r907,0;or.pred _p401,_p399,_p400;and.pred _p402,_p396,_p401;selp.b32 _r902,1,0,_p402;{ .reg .pred vote; setp.ne.u32 vote,_r902,0; vote.sync.ballot.b32 _r901,vote,_r1402; }
+setp.ne.b32 _p403,_r901,0;mov.pred _p632,0;mov.pred _p631,_p632;@_p403 bra _L257;popc.b32 _r36,_r838;add.s32 _r916,_r36,_r1400;add.s32 _r37,_r1401,-1;and.b32 _r917,_r916,_r37;
+mul.wide.u32 _d603,_r917,64;add.s64 _d600,_d915,_d603;setp.eq.b32 _p404,_r36,31;selp.b32 _r910,134217728,0,_p404;prmt.b32 _r913,_r1387,0,0x123U;prmt.b32 _r914,_r1389,0,0x123U;
+prmt.b32 _r915,_r1388,0,0x123U;shl.b32 _r918,_r916,8;and.b32 _r919,_r918,16776960;or.b32 _r920,_r919,8;shl.b32 _r921,_r1399,8;or.b32 _r922,_r921,3;prmt.b32 _r908,_r920,0,0x123U;
+prmt.b32 _r909,_r922,0,0x123U;mov.b32 _r1407,0;st.global.v4.u32 [_d600],{_r908,_r909,_r910,_r1407};add.s64 _d601,_d600,16;prmt.b32 _r911,_r1391,0,0x123U;prmt.b32 _r912,_r1390,0,0x123U;
+st.global.v4.u32 [_d601],{_r911,_r912,_r1386,_r1407};add.s64 _d602,_d600,32;st.global.v4.u32 [_d602],{_r913,_r1385,_r914,_r915};mov.b32 _r1402,-1;bar.warp.sync _r1402;mov.pred _p631,-1;
+@_p396 bra _L278;bra.uni _L257;_L278: and.b16 _s12,_s22,_s21;setp.ne.b16 _p405,_s12,0;@_p405 bra _L279;bra.uni _L280;_L279: cvt.u64.u32 _d604,_r1400;shl.b64 _d605,_d604,32;
+add.s64 _d21,_d605,137438953728;or.b64 _d607,_d21,1;atom.relaxed.gpu.global.cas.b64 _d606,[_d7],_d21,_d607;and.b32 _r42,_r1398,1;setp.eq.b32 _p406,_r42,0;@_p406 bra _L281;bra.uni _L282;_L281:
+fence.acq_rel.gpu;bra.uni _L283;_L260: and.b32 _r985,_r1398,1;setp.ne.b32 _p423,_r985,0;not.pred _p424,_p423;@_p424 bra _L284;bra.uni _L285;_L284: fence.acq_rel.gpu;bra.uni _L286;_L262:
+fence.acq_rel.sys;_L263: setp.ne.b64 _p421,_d662,_d19;@_p421 bra _L286;cvt.u32.u64 _r977,_d18;and.b32 _r978,_r977,31;mov.b64 _d667,1;shl.b64 _d666,_d667,_r978;shr.u32 _r979,_r34,5;
+mul.wide.u32 _d668,_r979,8;add.s64 _d665,_d916,_d668;atom.relaxed.gpu.global.xor.b64 _d664,[_d665],_d666;{ .reg .b32 tmp; mov.b64 {tmp,_r980},_d19; }and.b32 _r981,_r980,65535;
+prmt.b32 _r976,_r981,0,0x123U;st.relaxed.sys.global.u32 [_d917],_r976;setp.eq.b64 _p422,_d918,0;@_p422 bra _L287;@_p420 bra _L288;bra.uni _L289;_L288: fence.acq_rel.gpu;bra.uni _L290;_L285:
+fence.acq_rel.sys;_L286: cvt.u32.u64 _r986,_d18;and.b32 _r987,_r986,31;mov.b64 _d677,1;shl.b64 _d676,_d677,_r987;shr.u32 _r988,_r34,5;mul.wide.u32 _d678,_r988,8;add.s64 _d682,_d916,_d678;
+atom.relaxed.gpu.global.xor.b64 _d675,[_d682],_d676;shr.u64 _d679,_d675,32;and.b64 _d20,_d679,_d676;setp.eq.b64 _p425,_d20,0;@_p425 bra _L291;shl.b64 _d680,_d20,32;not.b64 _d683,_d680;
+atom.relaxed.gpu.global.and.b64 _d681,[_d682],_d683;_L291: setp.ne.b64 _p426,_d20,0;or.pred _p632,_p9,_p426;mov.b32 _r1407,0;mov.pred _p631,-1;bra.uni _L257;_L289: fence.acq_rel.sys;_L290:
+shr.u32 _r982,_r976,8;prmt.b32 _r983,_r1399,0,0x123U;shr.u32 _r984,_r983,8;cvt.u64.u32 _d670,_r984;shl.b64 _d671,_d670,32;cvt.u64.u32 _d672,_r982;or.b64 _d669,_d671,_d672;
+st.mmio.relaxed.sys.global.u64 [_d918],_d669;_L287: or.b64 _d674,_d17,-9;atom.release.gpu.global.add.u64 _d673,[_d7],_d674;mov.b32 _r1407,0;mov.pred _p631,-1;bra.uni _L257;_L272:
+and.b32 _r884,_r1398,1;setp.ne.b32 _p390,_r884,0;not.pred _p391,_p390;@_p391 bra _L292;bra.uni _L293;_L292: fence.acq_rel.gpu;bra.uni _L294;_L274: fence.acq_rel.sys;_L275: setp.ne.b64 _p387,_d559,_d24;
+@_p387 bra _L294;and.b32 _r868,_r33,31;mov.b32 _r869,-1;shr.u32 _r870,_r869,_r868;cvt.u64.u32 _d564,_r870;and.b32 _r871,_r1400,31;shl.b64 _d565,_d564,_r871;shr.u64 _d570,_d565,32;
+and.b32 _r872,_r1400,_r41;shr.u32 _r873,_r872,5;mul.wide.u32 _d566,_r873,8;add.s64 _d562,_d916,_d566;and.b64 _d563,_d565,4294967295;atom.relaxed.gpu.global.xor.b64 _d561,[_d562],_d563;
+setp.eq.b64 _p388,_d570,0;@_p388 bra _L295;add.s32 _r874,_r1400,32;and.b32 _r875,_r874,_r41;shr.u32 _r876,_r875,5;mul.wide.u32 _d567,_r876,8;add.s64 _d569,_d916,_d567;
+atom.relaxed.gpu.global.xor.b64 _d568,[_d569],_d570;_L295: { .reg .b32 tmp; mov.b64 {tmp,_r878},_d24; }and.b32 _r879,_r878,65535;prmt.b32 _r877,_r879,0,0x123U;st.relaxed.sys.global.u32 [_d917],_r877;
+setp.eq.b64 _p389,_d918,0;@_p389 bra _L296;@_p386 bra _L297;bra.uni _L298;_L297: fence.acq_rel.gpu;bra.uni _L299;_L280: and.b32 _r936,_r1398,1;setp.ne.b32 _p410,_r936,0;not.pred _p411,_p410;
+@_p411 bra _L300;bra.uni _L301;_L300: fence.acq_rel.gpu;bra.uni _L302;_L282: fence.acq_rel.sys;_L283: setp.ne.b64 _p407,_d606,_d21;@_p407 bra _L302;and.b32 _r923,_r1400,31;mov.b64 _d611,4294967295;
+shl.b64 _d612,_d611,_r923;shr.u64 _d617,_d612,32;and.b32 _r924,_r1400,_r37;shr.u32 _r925,_r924,5;mul.wide.u32 _d613,_r925,8;add.s64 _d609,_d916,_d613;and.b64 _d610,_d612,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d608,[_d609],_d610;setp.eq.b64 _p408,_d617,0;@_p408 bra _L303;add.s32 _r926,_r1400,32;and.b32 _r927,_r926,_r37;shr.u32 _r928,_r927,5;mul.wide.u32 _d614,_r928,8;
+add.s64 _d616,_d916,_d614;atom.relaxed.gpu.global.xor.b64 _d615,[_d616],_d617;_L303: { .reg .b32 tmp; mov.b64 {tmp,_r930},_d21; }and.b32 _r931,_r930,65535;prmt.b32 _r929,_r931,0,0x123U;
+st.relaxed.sys.global.u32 [_d917],_r929;setp.eq.b64 _p409,_d918,0;@_p409 bra _L304;@_p406 bra _L305;bra.uni _L306;_L305: fence.acq_rel.gpu;bra.uni _L307;_L293: fence.acq_rel.sys;_L294:
+and.b32 _r885,_r33,31;mov.b32 _r886,-1;shr.u32 _r887,_r886,_r885;cvt.u64.u32 _d583,_r887;and.b32 _r888,_r1400,31;shl.b64 _d25,_d583,_r888;shr.u64 _d587,_d25,32;and.b32 _r889,_r1400,_r41;
+shr.u32 _r890,_r889,5;mul.wide.u32 _d584,_r890,8;add.s64 _d581,_d916,_d584;and.b64 _d582,_d25,4294967295;atom.relaxed.gpu.global.xor.b64 _d580,[_d581],_d582;setp.eq.b64 _p392,_d587,0;
+add.s32 _r891,_r1400,32;and.b32 _r892,_r891,_r41;shr.u32 _r893,_r892,5;mul.wide.u32 _d585,_r893,8;add.s64 _d594,_d916,_d585;mov.b32 _r1406,0;@_p392 bra _L308;
+atom.relaxed.gpu.global.xor.b64 _d586,[_d594],_d587;{ .reg .b32 tmp; mov.b64 {tmp,_r1406},_d586; }_L308: cvt.u32.u64 _r894,_d587;shr.u64 _d588,_d580,32;and.b64 _d589,_d588,_d25;
+and.b32 _r47,_r1406,_r894;setp.ne.b64 _p393,_d589,0;@_p393 bra _L309;bra.uni _L310;_L309: shl.b64 _d590,_d589,32;not.b64 _d592,_d590;atom.relaxed.gpu.global.and.b64 _d591,[_d581],_d592;_L310:
+cvt.u32.u64 _r46,_d589;setp.eq.b32 _p394,_r47,0;@_p394 bra _L311;cvt.u64.u32 _d596,_r47;shl.b64 _d597,_d596,32;not.b64 _d595,_d597;atom.relaxed.gpu.global.and.b64 _d593,[_d594],_d595;_L311:
+or.b32 _r895,_r47,_r46;or.b32 _r896,_r895,_r840;setp.ne.b32 _p632,_r896,0;mov.b32 _r1407,0;bra.uni _L257;_L301: fence.acq_rel.sys;_L302: and.b32 _r937,_r1400,31;mov.b64 _d628,4294967295;
+shl.b64 _d22,_d628,_r937;shr.u64 _d632,_d22,32;and.b32 _r938,_r1400,_r37;shr.u32 _r939,_r938,5;mul.wide.u32 _d629,_r939,8;add.s64 _d626,_d916,_d629;and.b64 _d627,_d22,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d625,[_d626],_d627;setp.eq.b64 _p412,_d632,0;add.s32 _r940,_r1400,32;and.b32 _r941,_r940,_r37;shr.u32 _r942,_r941,5;mul.wide.u32 _d630,_r942,8;
+add.s64 _d639,_d916,_d630;mov.b32 _r1405,0;@_p412 bra _L312;atom.relaxed.gpu.global.xor.b64 _d631,[_d639],_d632;{ .reg .b32 tmp; mov.b64 {tmp,_r1405},_d631; }_L312: cvt.u32.u64 _r943,_d632;
+shr.u64 _d633,_d625,32;and.b64 _d634,_d633,_d22;and.b32 _r44,_r1405,_r943;setp.ne.b64 _p413,_d634,0;@_p413 bra _L313;bra.uni _L314;_L313: shl.b64 _d635,_d634,32;not.b64 _d637,_d635;
+atom.relaxed.gpu.global.and.b64 _d636,[_d626],_d637;_L314: cvt.u32.u64 _r43,_d634;setp.eq.b32 _p414,_r44,0;@_p414 bra _L315;cvt.u64.u32 _d641,_r44;shl.b64 _d642,_d641,32;not.b64 _d640,_d642;
+atom.relaxed.gpu.global.and.b64 _d638,[_d639],_d640;_L315: or.b32 _r944,_r44,_r43;or.b32 _r945,_r944,_r898;setp.ne.b32 _p632,_r945,0;mov.b32 _r1407,0;bra.uni _L257;_L298: fence.acq_rel.sys;_L299:
+shr.u32 _r880,_r877,8;prmt.b32 _r881,_r1399,0,0x123U;shr.u32 _r882,_r881,8;cvt.u64.u32 _d572,_r882;shl.b64 _d573,_d572,32;cvt.u64.u32 _d574,_r880;or.b64 _d571,_d573,_d574;
+st.mmio.relaxed.sys.global.u64 [_d918],_d571;_L296: shl.b64 _d577,_d23,3;not.b64 _d578,_d577;mov.u32 _r883,%%lanemask_lt; shr.u32 _r883,_r883,31;cvt.u64.u32 _d579,_r883;or.b64 _d576,_d579,_d578;
+atom.release.gpu.global.add.u64 _d575,[_d7],_d576;bra.uni _L257;_L306: fence.acq_rel.sys;_L307: shr.u32 _r932,_r929,8;prmt.b32 _r933,_r1399,0,0x123U;shr.u32 _r934,_r933,8;cvt.u64.u32 _d619,_r934;
+shl.b64 _d620,_d619,32;cvt.u64.u32 _d621,_r932;or.b64 _d618,_d620,_d621;st.mmio.relaxed.sys.global.u64 [_d918],_d618;_L304: mov.u32 _r935,%%lanemask_lt; shr.u32 _r935,_r935,31;cvt.u64.u32 _d624,_r935;
+or.b64 _d623,_d624,-257;atom.release.gpu.global.add.u64 _d622,[_d7],_d623;_L257: @_p631 bra _L276;popc.b32 _r48,_r1402;mov.u32 _r989,%%lanemask_lt;and.b32 _r49,_r989,_r1402;popc.b32 _r50,_r49;
+mov.b32 _r990,0;mov.pred _p632,0;mov.pred _p633,_p632;mov.b32 _r51,_r990;bra.uni _L316;_L317: bar.warp.sync _r1402;@_p427 bra _L318;_L319: add.s32 _r51,_r53,_r51;setp.eq.b32 _p563,_r51,_r48;
+@_p563 bra _L320;_L316: .pragma "nounroll";sub.s32 _r991,_r48,_r51;min.u32 _r52,_r1401,_r991;min.u32 _r53,_r52,32;setp.eq.b32 _p427,_r49,0;mov.b32 _r1408,_r990;@_p427 bra _L321;bra.uni _L322;_L321:
+setp.lt.u64 _p428,_d909,4294967296;cvt.u32.u64 _r992,_d909;sub.s32 _r993,_r1400,_r1401;add.s32 _r994,_r993,_r51;add.s32 _r55,_r994,_r53;sub.s32 _r995,_r992,_r55;setp.gt.s32 _p429,_r995,-1;
+and.pred _p430,_p428,_p429;mov.b32 _r1408,_r990;@_p430 bra _L322;mov.b32 _r1410,0;mov.b64 _d919,100000;_L323: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d684,[_d7];cvt.u32.u64 _r996,_d684;
+shr.u32 _r997,_r996,3;setp.ne.b32 _p431,_r997,0;{ .reg .b32 tmp; mov.b64 {tmp,_r998},_d684; }sub.s32 _r999,_r998,_r997;and.b32 _r1000,_r999,31;setp.eq.b32 _p432,_r1000,0;selp.b32 _r1001,-31,0,_p432;
+selp.b32 _r1002,_r1001,0,_p431;add.s32 _r1003,_r55,_r997;sub.s32 _r1004,_r998,_r1003;add.s32 _r1005,_r1004,_r1002;setp.gt.s32 _p433,_r1005,-1;mov.b32 _r1423,26;@_p433 bra _L324;ld.b64 _d26,[_d7+136];
+ld.v2.b64 {_d27,_d28},[_d7+144];ld.v4.b32 {_r56,_r57,_r58,_r1006},[_d7+160];mov.b64 _d686,2;atom.release.gpu.global.or.b64 _d685,[_d7],_d686;and.b64 _d687,_d685,2;setp.ne.b64 _p434,_d687,0;
+@_p434 bra _L324;and.b64 _d688,_d685,1;setp.ne.b64 _p435,_d688,0;not.pred _p436,_p435;@_p436 bra _L325;mov.u64 _d920,%%globaltimer;ld.relaxed.gpu.global.u64 _d689,[_d7];and.b64 _d690,_d689,1;
+setp.ne.b64 _p437,_d690,0;not.pred _p438,_p437;@_p438 bra _L325;bra.uni _L326;_L325: mov.b64 _d702,3;atom.acquire.gpu.global.xor.b64 _d701,[_d7],_d702;{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d701; }
+cvt.u32.u64 _r1009,_d701;shr.u32 _r1010,_r1009,3;sub.s32 _r60,_r59,_r1010;shr.u64 _d703,_d701,2;and.b64 _d704,_d703,1;setp.ne.b64 _p449,_d704,0;setp.eq.b32 _p450,_r1010,0;or.pred _p451,_p449,_p450;
+mov.b32 _r1416,_r60;@_p451 bra _L327;bra.uni _L328;_L327: setp.eq.b32 _p482,_r1416,_r60;@_p482 bra _L329;and.b32 _r80,_r58,1;setp.eq.b32 _p483,_r80,0;@_p483 bra _L330;bra.uni _L331;_L330:
+fence.acq_rel.gpu;bra.uni _L332;_L333: setp.eq.b32 _p480,_r1413,0;@_p480 bra _L327;add.s32 _r1416,_r1413,_r1416;sub.s32 _r1414,_r1416,_r59;_L334: setp.lt.s32 _p481,_r1414,0;@_p481 bra _L328;
+bra.uni _L327;_L328: .pragma "nounroll";add.s32 _r62,_r56,-1;and.b32 _r1011,_r1416,_r62;shr.u32 _r1012,_r1011,5;mul.wide.u32 _d721,_r1012,8;add.s64 _d706,_d26,_d721;
+ld.relaxed.gpu.global.u64 _d705,[_d706];add.s32 _r1013,_r1416,32;and.b32 _r1014,_r1013,_r62;shr.u32 _r1015,_r1014,5;mul.wide.u32 _d722,_r1015,8;add.s64 _d708,_d26,_d722;
+ld.relaxed.gpu.global.u64 _d707,[_d708];add.s32 _r1016,_r1416,64;and.b32 _r1017,_r1016,_r62;shr.u32 _r1018,_r1017,5;mul.wide.u32 _d723,_r1018,8;add.s64 _d710,_d26,_d723;
+ld.relaxed.gpu.global.u64 _d709,[_d710];add.s32 _r1019,_r1416,96;and.b32 _r1020,_r1019,_r62;shr.u32 _r1021,_r1020,5;mul.wide.u32 _d724,_r1021,8;add.s64 _d712,_d26,_d724;
+ld.relaxed.gpu.global.u64 _d711,[_d712];add.s32 _r1022,_r1416,128;and.b32 _r1023,_r1022,_r62;shr.u32 _r1024,_r1023,5;mul.wide.u32 _d725,_r1024,8;add.s64 _d714,_d26,_d725;
+ld.relaxed.gpu.global.u64 _d713,[_d714];add.s32 _r1025,_r1416,160;and.b32 _r1026,_r1025,_r62;shr.u32 _r1027,_r1026,5;mul.wide.u32 _d726,_r1027,8;add.s64 _d716,_d26,_d726;
+ld.relaxed.gpu.global.u64 _d715,[_d716];add.s32 _r1028,_r1416,192;and.b32 _r1029,_r1028,_r62;shr.u32 _r1030,_r1029,5;mul.wide.u32 _d727,_r1030,8;add.s64 _d718,_d26,_d727;
+ld.relaxed.gpu.global.u64 _d717,[_d718];add.s32 _r1031,_r1416,224;and.b32 _r1032,_r1031,_r62;shr.u32 _r1033,_r1032,5;mul.wide.u32 _d728,_r1033,8;add.s64 _d720,_d26,_d728;
+ld.relaxed.gpu.global.u64 _d719,[_d720];cvt.u32.u64 _r1034,_d705;max.u32 _r70,_r56,32;and.b32 _r1035,_r1416,_r70;setp.ne.b32 _p452,_r1035,0;selp.b32 _r1036,-1,0,_p452;xor.b32 _r1037,_r1034,_r1036;
+and.b32 _r1038,_r1416,31;shr.u32 _r1039,_r1037,_r1038;not.b32 _r71,_r1039;setp.eq.b32 _p453,_r71,0;mov.b32 _r1412,32;@_p453 bra _L335;add.s32 _r1040,_r71,-1;not.b32 _r1041,_r71;
+and.b32 _r1042,_r1041,_r1040;popc.b32 _r1412,_r1042;_L335: and.b32 _r69,_r1416,-32;add.s32 _r1416,_r1412,_r1416;sub.s32 _r1043,_r1416,_r69;add.s32 _r1044,_r1043,-32;setp.lt.s32 _p454,_r1044,0;
+@_p454 bra _L336;cvt.u32.u64 _r1045,_d707;and.b32 _r1046,_r1416,_r70;setp.ne.b32 _p455,_r1046,0;selp.b32 _r1047,-1,0,_p455;xor.b32 _r1048,_r1045,_r1047;and.b32 _r1049,_r1416,31;
+shr.u32 _r1050,_r1048,_r1049;not.b32 _r73,_r1050;setp.eq.b32 _p456,_r73,0;mov.b32 _r1415,32;@_p456 bra _L337;add.s32 _r1051,_r73,-1;not.b32 _r1052,_r73;and.b32 _r1053,_r1052,_r1051;
+popc.b32 _r1415,_r1053;_L337: add.s32 _r1416,_r1415,_r1416;_L336: sub.s32 _r1054,_r1416,_r69;add.s32 _r1055,_r1054,-64;setp.lt.s32 _p457,_r1055,0;@_p457 bra _L338;cvt.u32.u64 _r63,_d709;
+and.b32 _r1056,_r1416,_r70;setp.ne.b32 _p458,_r1056,0;selp.b32 _r1057,-1,0,_p458;xor.b32 _r1058,_r63,_r1057;and.b32 _r1059,_r1416,31;shr.u32 _r1060,_r1058,_r1059;not.b32 _r74,_r1060;
+setp.eq.b32 _p459,_r74,0;mov.b32 _r1417,32;@_p459 bra _L339;add.s32 _r1061,_r74,-1;not.b32 _r1062,_r74;and.b32 _r1063,_r1062,_r1061;popc.b32 _r1417,_r1063;_L339: add.s32 _r1416,_r1417,_r1416;_L338:
+sub.s32 _r1064,_r1416,_r69;add.s32 _r1065,_r1064,-96;setp.lt.s32 _p460,_r1065,0;@_p460 bra _L340;cvt.u32.u64 _r64,_d711;and.b32 _r1066,_r1416,_r70;setp.ne.b32 _p461,_r1066,0;
+selp.b32 _r1067,-1,0,_p461;xor.b32 _r1068,_r64,_r1067;and.b32 _r1069,_r1416,31;shr.u32 _r1070,_r1068,_r1069;not.b32 _r75,_r1070;setp.eq.b32 _p462,_r75,0;mov.b32 _r1418,32;@_p462 bra _L341;
+add.s32 _r1071,_r75,-1;not.b32 _r1072,_r75;and.b32 _r1073,_r1072,_r1071;popc.b32 _r1418,_r1073;_L341: add.s32 _r1416,_r1418,_r1416;_L340: sub.s32 _r1074,_r1416,_r69;add.s32 _r1075,_r1074,-128;
+setp.lt.s32 _p463,_r1075,0;@_p463 bra _L342;cvt.u32.u64 _r65,_d713;and.b32 _r1076,_r1416,_r70;setp.ne.b32 _p464,_r1076,0;selp.b32 _r1077,-1,0,_p464;xor.b32 _r1078,_r65,_r1077;and.b32 _r1079,_r1416,31;
+shr.u32 _r1080,_r1078,_r1079;not.b32 _r76,_r1080;setp.eq.b32 _p465,_r76,0;mov.b32 _r1419,32;@_p465 bra _L343;add.s32 _r1081,_r76,-1;not.b32 _r1082,_r76;and.b32 _r1083,_r1082,_r1081;
+popc.b32 _r1419,_r1083;_L343: add.s32 _r1416,_r1419,_r1416;_L342: sub.s32 _r1084,_r1416,_r69;add.s32 _r1085,_r1084,-160;setp.lt.s32 _p466,_r1085,0;@_p466 bra _L344;cvt.u32.u64 _r66,_d715;
+and.b32 _r1086,_r1416,_r70;setp.ne.b32 _p467,_r1086,0;selp.b32 _r1087,-1,0,_p467;xor.b32 _r1088,_r66,_r1087;and.b32 _r1089,_r1416,31;shr.u32 _r1090,_r1088,_r1089;not.b32 _r77,_r1090;
+setp.eq.b32 _p468,_r77,0;mov.b32 _r1420,32;@_p468 bra _L345;add.s32 _r1091,_r77,-1;not.b32 _r1092,_r77;and.b32 _r1093,_r1092,_r1091;popc.b32 _r1420,_r1093;_L345: add.s32 _r1416,_r1420,_r1416;_L344:
+sub.s32 _r1094,_r1416,_r69;add.s32 _r1095,_r1094,-192;setp.lt.s32 _p469,_r1095,0;@_p469 bra _L346;cvt.u32.u64 _r67,_d717;and.b32 _r1096,_r1416,_r70;setp.ne.b32 _p470,_r1096,0;
+selp.b32 _r1097,-1,0,_p470;xor.b32 _r1098,_r67,_r1097;and.b32 _r1099,_r1416,31;shr.u32 _r1100,_r1098,_r1099;not.b32 _r78,_r1100;setp.eq.b32 _p471,_r78,0;mov.b32 _r1421,32;@_p471 bra _L347;
+add.s32 _r1101,_r78,-1;not.b32 _r1102,_r78;and.b32 _r1103,_r1102,_r1101;popc.b32 _r1421,_r1103;_L347: add.s32 _r1416,_r1421,_r1416;_L346: sub.s32 _r1104,_r1416,_r69;add.s32 _r1105,_r1104,-224;
+setp.lt.s32 _p472,_r1105,0;@_p472 bra _L348;cvt.u32.u64 _r68,_d719;and.b32 _r1106,_r1416,_r70;setp.ne.b32 _p473,_r1106,0;selp.b32 _r1107,-1,0,_p473;xor.b32 _r1108,_r68,_r1107;and.b32 _r1109,_r1416,31;
+shr.u32 _r1110,_r1108,_r1109;not.b32 _r79,_r1110;setp.eq.b32 _p474,_r79,0;mov.b32 _r1422,32;@_p474 bra _L349;add.s32 _r1111,_r79,-1;not.b32 _r1112,_r79;and.b32 _r1113,_r1112,_r1111;
+popc.b32 _r1422,_r1113;_L349: add.s32 _r1416,_r1422,_r1416;_L348: add.s32 _r1114,_r69,256;setp.ne.b32 _p475,_r1416,_r1114;sub.s32 _r1414,_r1416,_r59;setp.lt.s32 _p476,_r1414,0;
+and.pred _p477,_p475,_p476;@_p477 bra _L350;bra.uni _L334;_L350: and.b32 _r1115,_r1416,31;or.b32 _r1116,_r1115,32;mov.b64 _d732,1;shl.b64 _d731,_d732,_r1116;and.b32 _r1117,_r1416,_r62;
+shr.u32 _r1118,_r1117,5;mul.wide.u32 _d733,_r1118,8;add.s64 _d730,_d26,_d733;atom.relaxed.gpu.global.or.b64 _d729,[_d730],_d731;and.b32 _r1119,_r1416,_r70;setp.ne.b32 _p478,_r1119,0;
+cvt.u32.u64 _r1120,_d729;selp.b32 _r1121,-1,0,_p478;xor.b32 _r1122,_r1120,_r1121;shr.u32 _r1123,_r1122,_r1115;not.b32 _r72,_r1123;setp.eq.b32 _p479,_r72,0;mov.b32 _r1413,32;@_p479 bra _L333;
+add.s32 _r1124,_r72,-1;not.b32 _r1125,_r72;and.b32 _r1126,_r1125,_r1124;popc.b32 _r1413,_r1126;bra.uni _L333;_L326: mov.b32 _r1411,0;bra.uni _L351;_L352: ld.relaxed.gpu.global.u64 _d696,[_d7];
+and.b64 _d697,_d696,1;setp.ne.b64 _p442,_d697,0;not.pred _p443,_p442;@_p443 bra _L325;_L351: .pragma "nounroll";mov.u64 _d29,%%globaltimer;sub.s64 _d30,_d29,_d920;ld.b64 _d691,[_d7+192];
+ld.b64 _d692,[_d691];shr.u64 _d693,_d692,3;setp.le.u64 _p439,_d30,_d693;@_p439 bra _L353;add.s32 _r1411,_r1411,1;setp.eq.b32 _p440,_r1411,8;mov.b64 _d920,_d29;@_p440 bra _L354;_L353:
+setp.gt.u64 _p441,_d30,32000;@_p441 bra _L355;bra.uni _L352;_L355: shr.u64 _d694,_d30,7;min.u64 _d695,_d694,4000;cvt.u32.u64 _r1007,_d695;nanosleep.u32 _r1007;bra.uni _L352;_L331: fence.acq_rel.sys;
+_L332: and.b32 _r1128,_r1416,65535;prmt.b32 _r1127,_r1128,0,0x123U;st.relaxed.sys.global.u32 [_d27],_r1127;setp.eq.b64 _p484,_d28,0;@_p484 bra _L329;@_p483 bra _L356;bra.uni _L357;_L356:
+fence.acq_rel.gpu;bra.uni _L358;_L357: fence.acq_rel.sys;_L358: shr.u32 _r1129,_r1127,8;prmt.b32 _r1130,_r57,0,0x123U;shr.u32 _r1131,_r1130,8;cvt.u64.u32 _d735,_r1131;shl.b64 _d736,_d735,32;
+cvt.u64.u32 _d737,_r1129;or.b64 _d734,_d736,_d737;st.mmio.relaxed.sys.global.u64 [_d28],_d734;_L329: sub.s32 _r1133,_r1416,_r60;mul.wide.u32 _d740,_r1133,8;not.b64 _d741,_d740;
+mov.u32 _r1132,%%lanemask_lt; shr.u32 _r1132,_r1132,31;cvt.u64.u32 _d742,_r1132;or.b64 _d739,_d742,_d741;atom.release.gpu.global.add.u64 _d738,[_d7],_d739;_L324: mov.u64 _d743,%%globaltimer;
+ld.b64 _d33,[_d7+192];mov.pred _p634,0;_L359: .pragma "nounroll";setp.ne.b32 _p485,_r1423,26;mov.b32 _r1426,_r1423;@_p485 bra _L360;ld.acquire.gpu.global.u64 _d924,[_d900];
+setp.gt.u64 _p486,_d924,4294967295;cvt.u32.u64 _r1134,_d924;sub.s32 _r1424,_r1134,_r55;setp.gt.s32 _p487,_r1424,-1;or.pred _p488,_p486,_p487;@_p488 bra _L361;ld.b32 _r1135,[_d7+168];
+and.b32 _r81,_r1135,1;setp.eq.b32 _p489,_r81,0;@_p489 bra _L362;bra.uni _L363;_L362: ld.b64 _d34,[_d7+176];add.s64 _d744,_d34,60;ld.acquire.sys.global.u32 _r1139,[_d744];prmt.b32 _r82,_r1139,0,0x123U;
+and.b32 _r1140,_r82,240;setp.ne.b32 _p492,_r1140,208;@_p492 bra _L364;add.s64 _d749,_d34,52;ld.relaxed.sys.global.u32 _r1142,[_d749];ld.b64 _d35,[_d7+264];setp.eq.b64 _p494,_d35,0;@_p494 bra _L365;
+ld.acquire.sys.global.u32 _r1144,[_d35];setp.ne.b32 _p495,_r1144,0;mov.b64 _d922,34359738368;@_p495 bra _L366;_L365: shr.u32 _r1143,_r1142,24;cvt.u16.u32 _s1,_r1143;add.s16 _s17,_s1,-18;
+setp.lt.u16 _p496,_s17,2;@_p496 bra _L367;mov.b64 _d922,34359738368;setp.eq.b16 _p497,_s1,240;@_p497 bra _L366;setp.ne.b16 _p498,_s1,21;@_p498 bra _L368;bra.uni _L366;_L368: mov.b64 _d922,30064771072;
+bra.uni _L366;_L363: ld.relaxed.gpu.global.u32 _r1136,[_d905];setp.eq.b32 _p490,_r1136,0;@_p490 bra _L369;bra.uni _L370;_L369: mov.b32 _r1138,1;atom.relaxed.gpu.global.or.b32 _r1137,[_d905],_r1138;
+setp.eq.b32 _p491,_r1137,0;@_p491 bra _L362;bra.uni _L370;_L364: add.s32 _r1141,_r82,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s14},_r1141; }cvt.u16.u64 _s15,_d924;setp.eq.b16 _p493,_s14,_s15;
+@_p493 bra _L371;sub.s16 _s16,_s14,_s15;cvt.u64.u16 _d745,_s16;add.s64 _d746,_d924,_d745;and.b64 _d748,_d746,4294967295;atom.release.gpu.global.cas.b64 _d747,[_d900],_d924,_d748;bra.uni _L371;_L367:
+mov.b64 _d922,38654705664;_L366: ld.relaxed.gpu.global.u64 _d923,[_d900];_L372: .pragma "nounroll";setp.gt.u64 _p499,_d923,4294967295;@_p499 bra _L371;or.b64 _d750,_d923,_d922;
+atom.release.gpu.global.cas.b64 _d36,[_d900],_d923,_d750;setp.eq.b64 _p500,_d36,_d923;mov.b64 _d923,_d36;@_p500 bra _L371;bra.uni _L372;_L371: @_p489 bra _L370;mov.b32 _r1145,0;
+st.relaxed.gpu.global.u32 [_d905],_r1145;_L370: ld.acquire.gpu.global.u64 _d924,[_d900];cvt.u32.u64 _r1146,_d924;sub.s32 _r1424,_r1146,_r55;_L361: setp.lt.u64 _p501,_d924,4294967296;
+setp.lt.s32 _p502,_r1424,0;mov.b32 _r1426,26;and.pred _p503,_p501,_p502;@_p503 bra _L360;{ .reg .b32 tmp; mov.b64 {tmp,_r1147},_d924; }setp.gt.u64 _p504,_d924,111669149695;
+selp.b32 _r83,24,_r1147,_p504;mov.b32 _r1425,7;setp.eq.b32 _p505,_r83,10;@_p505 bra _L373;setp.eq.b32 _p506,_r83,6;@_p506 bra _L373;setp.ne.b32 _p507,_r83,0;@_p507 bra _L374;mov.b32 _r1425,26;
+bra.uni _L373;_L374: mov.b32 _r1425,_r83;_L373: setp.eq.b32 _p508,_r1425,26;selp.b32 _r1426,0,_r1425,_p508;_L360: setp.ne.b32 _p509,_r1426,26;or.pred _p510,_p634,_p509;selp.b32 _r1427,_r1426,6,_p509;
+@_p510 bra _L375;mov.u64 _d751,%%globaltimer;sub.s64 _d37,_d751,_d743;min.u64 _d752,_d919,3000;setp.gt.u64 _p511,_d752,_d37;@_p511 bra _L376;shr.u64 _d753,_d751,17;cvt.u32.u64 _r1148,_d753;
+or.b32 _r1152,_r1148,1;add.s64 _d754,_d33,32;ld.relaxed.gpu.global.u32 _r1151,[_d754];sub.s32 _r1149,_r1151,_r1152;setp.lt.u32 _p512,_r1149,3;@_p512 bra _L376;setp.ne.b32 _p513,_r1151,0;
+@_p513 bra _L377;bra.uni _L378;_L377: atom.relaxed.gpu.global.cas.b32 _r1150,[_d754],_r1151,_r1152;setp.eq.b32 _p514,_r1150,_r1151;@_p514 bra _L378;bra.uni _L376;_L378: ld.b64 _d38,[_d33+24];
+setp.eq.b64 _p515,_d38,0;mov.pred _p635,0;@_p515 bra _L379;ld.relaxed.sys.global.u32 _r1153,[_d38];setp.ne.b32 _p635,_r1153,0;_L379: setp.eq.b32 _p516,_r1151,0;xor.pred _p517,_p516,_p635;
+not.pred _p518,_p517;@_p518 bra _L380;selp.b32 _r1154,0,_r1152,_p635;st.relaxed.gpu.global.u32 [_d754],_r1154;_L380: mov.b32 _r1427,10;@_p635 bra _L375;_L376: setp.ge.u64 _p634,_d37,_d919;
+setp.lt.u64 _p519,_d37,32001;@_p519 bra _L359;shr.u64 _d755,_d37,7;min.u64 _d756,_d755,4000;cvt.u32.u64 _r1155,_d756;nanosleep.u32 _r1155;bra.uni _L359;_L375: mov.u64 _d757,%%globaltimer;
+sub.s64 _d759,_d757,_d743;setp.lt.u64 _p521,_d759,50000;@_p521 bra _L381;atom.relaxed.gpu.global.add.u64 _d758,[_d904],_d759;_L381: setp.gt.u32 _p520,_r1427,25;selp.b32 _r1431,24,_r1427,_p520;
+setp.eq.b32 _p522,_r1431,0;mov.b32 _r1408,0;@_p522 bra _L382;ld.b64 _d760,[_d7+184];setp.eq.b64 _p523,_d760,0;mov.b32 _r1429,0;mov.b32 _r1428,_r1429;@_p523 bra _L383;
+ld.relaxed.sys.global.u32 _r1428,[_d760];_L383: ld.b64 _d761,[_d7+192];ld.b64 _d762,[_d761+8];setp.eq.b64 _p524,_d762,0;@_p524 bra _L384;ld.relaxed.sys.global.u32 _r1156,[_d762];
+shl.b32 _r1157,_r1156,4;and.b32 _r1429,_r1157,65520;_L384: ld.acquire.gpu.global.u64 _d763,[_d900];cvt.u32.u64 _r1158,_d763;add.s32 _r1159,_r1428,_r1158;shl.b32 _r1160,_r1159,17;
+or.b32 _r1161,_r1160,_r1429;or.b32 _r1430,_r1161,65536;xor.b32 _r1162,_r1430,_r1410;setp.gt.u32 _p525,_r1162,65535;@_p525 bra _L385;setp.gt.u32 _p526,_r1162,15;or.pred _p527,_p524,_p526;
+and.b32 _r1163,_r1410,15;selp.b32 _r1164,1,0,_p527;add.s32 _r1165,_r1163,_r1164;or.b32 _r1430,_r1165,_r1430;_L385: shr.u32 _r1166,_r1430,3;and.b32 _r1167,_r1166,1;setp.ne.b32 _p528,_r1167,0;
+setp.ne.b32 _p529,_r1431,6;or.pred _p530,_p529,_p528;ld.b64 _d39,[_d7+192];@_p530 bra _L386;ld.b64 _d764,[_d39];shr.u64 _d919,_d764,3;mov.b32 _r1410,_r1430;bra.uni _L323;_L354:
+ld.relaxed.gpu.global.u64 _d921,[_d900];_L387: .pragma "nounroll";shr.u64 _d31,_d921,32;setp.ne.b64 _p444,_d31,0;@_p444 bra _L388;or.b64 _d698,_d921,25769803776;
+atom.release.gpu.global.cas.b64 _d32,[_d900],_d921,_d698;setp.eq.b64 _p448,_d32,_d921;mov.b32 _r1423,6;mov.b64 _d921,_d32;@_p448 bra _L389;bra.uni _L387;_L388: cvt.u32.u64 _r1008,_d31;
+setp.gt.u64 _p445,_d921,111669149695;selp.b32 _r61,24,_r1008,_p445;mov.b32 _r1423,7;setp.eq.b32 _p446,_r61,6;@_p446 bra _L389;setp.eq.b32 _p447,_r61,10;@_p447 bra _L389;mov.b32 _r1423,_r61;_L389:
+mov.b64 _d700,4;atom.relaxed.gpu.global.or.b64 _d699,[_d7],_d700;bra.uni _L324;_L318: add.s32 _r87,_r51,_r1400;and.b16 _s18,_s21,_s22;and.b16 _s19,_s18,255;setp.ne.b16 _p544,_s19,0;
+setp.eq.b32 _p545,_r51,0;and.pred _p546,_p544,_p545;@_p546 bra _L390;bra.uni _L391;_L390: cvt.u64.u32 _d795,_r87;shl.b64 _d796,_d795,32;cvt.u64.u32 _d42,_r53;mad.lo.s64 _d43,_d42,4294967304,_d796;
+or.b64 _d798,_d43,1;atom.relaxed.gpu.global.cas.b64 _d797,[_d7],_d43,_d798;and.b32 _r88,_r1398,1;setp.eq.b32 _p549,_r88,0;@_p549 bra _L392;bra.uni _L393;_L392: fence.acq_rel.gpu;bra.uni _L394;_L391:
+and.b32 _r1210,_r1398,1;setp.ne.b32 _p547,_r1210,0;not.pred _p548,_p547;@_p548 bra _L395;bra.uni _L396;_L395: fence.acq_rel.gpu;bra.uni _L397;_L386: ld.b64 _d765,[_d39+96];setp.eq.b64 _p531,_d765,0;
+@_p531 bra _L398;add.s64 _d766,_d39,104;mov.b32 _r1169,1;atom.relaxed.gpu.global.add.u32 _r1168,[_d766],_r1169;add.s32 _r84,_r1168,1;and.b32 _r85,_r84,15;shl.b32 _r1171,_r1169,_r85;
+add.s64 _d780,_d39,108;atom.acquire.gpu.global.or.b32 _r1170,[_d780],_r1171;and.b32 _r1172,_r1171,_r1170;setp.ne.b32 _p532,_r1172,0;@_p532 bra _L398;ld.b64 _d781,[_d39+96];mul.wide.u32 _d782,_r85,64;
+add.s64 _d767,_d781,_d782;mov.b64 _d768,0;st.relaxed.sys.global.u64 [_d767],_d768;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d769,[_d7];shr.u64 _d774,_d769,32;
+ld.acquire.gpu.global.u64 _d770,[_d900];and.b64 _d772,_d770,4294967295;add.s64 _d771,_d767,40;st.relaxed.sys.global.u64 [_d771],_d772;add.s64 _d773,_d767,32;st.relaxed.sys.global.u64 [_d773],_d774;
+add.s64 _d775,_d767,24;st.relaxed.sys.global.u64 [_d775],_d768;add.s64 _d776,_d767,16;st.relaxed.sys.global.u64 [_d776],_d7;shl.b32 _r1180,_r1431,16;or.b32 _r1181,_r1180,774;mov.u32 _r1173,%%ctaid.x;
+mov.u32 _r1174,%%ctaid.y;mov.u32 _r1175,%%ctaid.z;mov.u32 _r1176,%%nctaid.y;mad.lo.s32 _r1182,_r1176,_r1175,_r1174;mov.u32 _r1177,%%nctaid.x;mad.lo.s32 _r1183,_r1182,_r1177,_r1173;
+cvt.u64.u32 _d783,_r1183;shl.b64 _d784,_d783,32;cvt.u64.u32 _d785,_r1181;or.b64 _d778,_d784,_d785;add.s64 _d777,_d767,8;st.relaxed.sys.global.u64 [_d777],_d778;cvt.u64.u32 _d779,_r84;
+st.release.sys.global.u64 [_d767],_d779;not.b32 _r1179,_r1171;atom.release.gpu.global.and.b32 _r1178,[_d780],_r1179;_L398: ld.relaxed.gpu.global.u64 _d925,[_d900];_L399: .pragma "nounroll";
+shr.u64 _d40,_d925,32;setp.ne.b64 _p533,_d40,0;@_p533 bra _L400;cvt.u64.u32 _d787,_r1431;shl.b64 _d788,_d787,32;or.b64 _d786,_d925,_d788;atom.release.gpu.global.cas.b64 _d41,[_d900],_d925,_d786;
+setp.eq.b64 _p537,_d41,_d925;mov.b64 _d925,_d41;@_p537 bra _L401;bra.uni _L399;_L393: fence.acq_rel.sys;_L394: setp.ne.b64 _p550,_d797,_d43;@_p550 bra _L397;neg.s32 _r1224,_r53;
+and.b32 _r1225,_r1224,31;mov.b32 _r1226,-1;shr.u32 _r1227,_r1226,_r1225;cvt.u64.u32 _d820,_r1227;and.b32 _r1228,_r1400,31;shl.b64 _d821,_d820,_r1228;shr.u64 _d826,_d821,32;add.s32 _r1229,_r1401,-1;
+and.b32 _r1230,_r1229,_r1400;shr.u32 _r1231,_r1230,5;mul.wide.u32 _d822,_r1231,8;add.s64 _d818,_d916,_d822;and.b64 _d819,_d821,4294967295;atom.relaxed.gpu.global.xor.b64 _d817,[_d818],_d819;
+setp.lt.u32 _p559,_r52,2;setp.eq.b64 _p560,_d826,0;or.pred _p561,_p559,_p560;@_p561 bra _L402;add.s32 _r1232,_r1400,32;and.b32 _r1233,_r1229,_r1232;shr.u32 _r1234,_r1233,5;mul.wide.u32 _d823,_r1234,8;
+add.s64 _d825,_d916,_d823;atom.relaxed.gpu.global.xor.b64 _d824,[_d825],_d826;_L402: { .reg .b32 tmp; mov.b64 {tmp,_r1236},_d43; }and.b32 _r1237,_r1236,65535;prmt.b32 _r1235,_r1237,0,0x123U;
+st.relaxed.sys.global.u32 [_d917],_r1235;setp.eq.b64 _p562,_d918,0;@_p562 bra _L403;@_p549 bra _L404;bra.uni _L405;_L404: fence.acq_rel.gpu;bra.uni _L406;_L396: fence.acq_rel.sys;_L397:
+neg.s32 _r1211,_r53;and.b32 _r1212,_r1211,31;mov.b32 _r1213,-1;shr.u32 _r1214,_r1213,_r1212;cvt.u64.u32 _d802,_r1214;and.b32 _r1215,_r87,31;shl.b64 _d44,_d802,_r1215;shr.u64 _d803,_d44,32;
+add.s32 _r1216,_r1401,-1;and.b32 _r1217,_r1216,_r87;shr.u32 _r1218,_r1217,5;mul.wide.u32 _d804,_r1218,8;add.s64 _d800,_d916,_d804;and.b64 _d801,_d44,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d799,[_d800],_d801;setp.lt.u32 _p551,_r52,2;setp.eq.b64 _p552,_d803,0;or.pred _p553,_p551,_p552;add.s32 _r1219,_r87,32;and.b32 _r1220,_r1216,_r1219;
+shr.u32 _r1221,_r1220,5;mul.wide.u32 _d805,_r1221,8;add.s64 _d813,_d916,_d805;mov.b32 _r1432,0;@_p553 bra _L407;atom.relaxed.gpu.global.xor.b64 _d806,[_d813],_d803;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1432},_d806; }_L407: shr.u64 _d807,_d799,32;and.b64 _d808,_d807,_d44;setp.ne.b64 _p554,_d808,0;@_p554 bra _L408;bra.uni _L409;_L408: shl.b64 _d809,_d808,32;
+not.b64 _d811,_d809;atom.relaxed.gpu.global.and.b64 _d810,[_d800],_d811;_L409: cvt.u32.u64 _r1222,_d803;and.b32 _r90,_r1432,_r1222;setp.eq.b32 _p555,_r90,0;@_p555 bra _L410;cvt.u64.u32 _d815,_r90;
+shl.b64 _d816,_d815,32;not.b64 _d814,_d816;atom.relaxed.gpu.global.and.b64 _d812,[_d813],_d814;_L410: cvt.u32.u64 _r89,_d808;or.b32 _r1223,_r90,_r89;setp.ne.b32 _p556,_r1223,0;and.b16 _s20,_s22,1;
+setp.ne.b16 _p557,_s20,0;or.pred _p558,_p556,_p557;or.pred _p632,_p632,_p558;bra.uni _L319;_L400: cvt.u32.u64 _r1184,_d40;setp.gt.u64 _p534,_d925,111669149695;selp.b32 _r86,24,_r1184,_p534;
+mov.b32 _r1431,7;setp.eq.b32 _p535,_r86,6;@_p535 bra _L401;setp.eq.b32 _p536,_r86,10;@_p536 bra _L401;mov.b32 _r1431,_r86;_L401: mov.b64 _d790,4;atom.relaxed.gpu.global.or.b64 _d789,[_d7],_d790;
+mov.b32 _r1408,_r1431;_L382: ld.v2.b64 {_d915,_d916},[_d7+128];ld.v2.b64 {_d917,_d918},[_d7+144];ld.v4.b32 {_r1401,_r1399,_r1398,_r1185},[_d7+160];cvt.u64.u32 _d909,_r55;mov.pred _p633,-1;_L322:
+bar.warp.sync _r1402;setp.eq.b32 _p538,_r1402,0;mov.b32 _r1409,32;@_p538 bra _L411;add.s32 _r1186,_r1402,-1;not.b32 _r1187,_r1402;and.b32 _r1188,_r1187,_r1186;popc.b32 _r1409,_r1188;_L411:
+shfl.sync.idx.b32 _r1189,_r1408,_r1409,31,_r1402;setp.gt.u32 _p539,_r1189,25;selp.b32 _r54,24,_r1189,_p539;setp.eq.b32 _p540,_r54,0;@_p540 bra _L412;bra.uni _L413;_L412: sub.s32 _r1190,_r50,_r51;
+setp.lt.u32 _p542,_r1190,_r53;@_p542 bra _L414;bra.uni _L317;_L414: add.s32 _r1200,_r53,_r51;add.s32 _r1201,_r50,_r1400;add.s32 _r1202,_r1401,-1;and.b32 _r1203,_r1201,_r1202;
+mul.wide.u32 _d794,_r1203,64;add.s64 _d791,_d915,_d794;add.s32 _r1204,_r50,1;setp.eq.b32 _p543,_r1204,_r1200;selp.b32 _r1193,134217728,0,_p543;prmt.b32 _r1197,_r1387,0,0x123U;
+prmt.b32 _r1198,_r1389,0,0x123U;prmt.b32 _r1199,_r1388,0,0x123U;shl.b32 _r1205,_r1201,8;and.b32 _r1206,_r1205,16776960;or.b32 _r1207,_r1206,8;shl.b32 _r1208,_r1399,8;or.b32 _r1209,_r1208,3;
+prmt.b32 _r1191,_r1207,0,0x123U;prmt.b32 _r1192,_r1209,0,0x123U;mov.b32 _r1194,0;st.global.v4.u32 [_d791],{_r1191,_r1192,_r1193,_r1194};add.s64 _d792,_d791,16;prmt.b32 _r1195,_r1391,0,0x123U;
+prmt.b32 _r1196,_r1390,0,0x123U;st.global.v4.u32 [_d792],{_r1195,_r1196,_r1386,_r1194};add.s64 _d793,_d791,32;st.global.v4.u32 [_d793],{_r1197,_r1385,_r1198,_r1199};bra.uni _L317;_L405:
+fence.acq_rel.sys;_L406: shr.u32 _r1238,_r1235,8;prmt.b32 _r1239,_r1399,0,0x123U;shr.u32 _r1240,_r1239,8;cvt.u64.u32 _d828,_r1240;shl.b64 _d829,_d828,32;cvt.u64.u32 _d830,_r1238;
+or.b64 _d827,_d829,_d830;st.mmio.relaxed.sys.global.u64 [_d918],_d827;_L403: shl.b64 _d833,_d42,3;not.b64 _d834,_d833;mov.u32 _r1241,%%lanemask_lt; shr.u32 _r1241,_r1241,31;cvt.u64.u32 _d835,_r1241;
+or.b64 _d832,_d835,_d834;atom.release.gpu.global.add.u64 _d831,[_d7],_d832;bra.uni _L319;_L413: setp.lt.u32 _p541,_r50,_r51;selp.b32 _r1407,0,_r54,_p541;bra.uni _L276;_L320: selp.b32 _r1243,1,0,_p633;
+{ .reg .pred vote; setp.ne.u32 vote,_r1243,0; vote.sync.ballot.b32 _r1242,vote,_r1402; }setp.eq.b32 _p564,_r1242,0;mov.b32 _r1407,0;@_p564 bra _L276;ld.b32 _r1244,[_d7+248];setp.eq.b32 _p565,_r1244,0;
+@_p565 bra _L276;mov.u64 _d926,%%globaltimer;add.s64 _d841,_d7,544;ld.relaxed.gpu.global.u32 _r1245,[_d841];setp.eq.b32 _p566,_r1245,0;@_p566 bra _L276;mov.b32 _r1433,0;bra.uni _L415;_L416:
+ld.relaxed.gpu.global.u32 _r1247,[_d841];setp.eq.b32 _p570,_r1247,0;mov.b32 _r1407,0;@_p570 bra _L276;_L415: .pragma "nounroll";mov.u64 _d45,%%globaltimer;sub.s64 _d46,_d45,_d926;
+ld.b64 _d836,[_d7+192];ld.b64 _d837,[_d836];shr.u64 _d838,_d837,3;setp.le.u64 _p567,_d46,_d838;@_p567 bra _L417;add.s32 _r1433,_r1433,1;setp.eq.b32 _p568,_r1433,8;mov.b32 _r1407,0;mov.b64 _d926,_d45;
+@_p568 bra _L276;_L417: setp.gt.u64 _p569,_d46,32000;@_p569 bra _L418;bra.uni _L416;_L418: shr.u64 _d839,_d46,7;min.u64 _d840,_d839,4000;cvt.u32.u64 _r1246,_d840;nanosleep.u32 _r1246;bra.uni _L416;
+_L276: setp.eq.b32 _p571,_r1407,0;setp.eq.b32 _p572,_r1407,26;or.pred _p573,_p571,_p572;and.pred _p574,_p573,_p632;selp.b32 _r1446,26,_r1407,_p571;not.pred _p575,_p574;@_p575 bra _L419;
+ld.b64 _d47,[_d7+136];ld.v2.b64 {_d48,_d49},[_d7+144];ld.v4.b32 {_r91,_r92,_r93,_r1248},[_d7+160];mov.b64 _d843,2;atom.release.gpu.global.or.b64 _d842,[_d7],_d843;and.b64 _d844,_d842,2;
+setp.ne.b64 _p576,_d844,0;mov.b32 _r1446,26;@_p576 bra _L419;and.b64 _d845,_d842,1;setp.ne.b64 _p577,_d845,0;not.pred _p578,_p577;@_p578 bra _L420;mov.u64 _d927,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d846,[_d7];and.b64 _d847,_d846,1;setp.ne.b64 _p579,_d847,0;not.pred _p580,_p579;@_p580 bra _L420;bra.uni _L421;_L420: mov.b64 _d859,3;
+atom.acquire.gpu.global.xor.b64 _d858,[_d7],_d859;{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d858; }cvt.u32.u64 _r1251,_d858;shr.u32 _r1252,_r1251,3;sub.s32 _r95,_r94,_r1252;shr.u64 _d860,_d858,2;
+and.b64 _d861,_d860,1;setp.ne.b64 _p591,_d861,0;setp.eq.b32 _p592,_r1252,0;or.pred _p593,_p591,_p592;mov.b32 _r1439,_r95;@_p593 bra _L422;bra.uni _L423;_L422: setp.eq.b32 _p624,_r1439,_r95;
+@_p624 bra _L424;and.b32 _r115,_r93,1;setp.eq.b32 _p625,_r115,0;@_p625 bra _L425;bra.uni _L426;_L425: fence.acq_rel.gpu;bra.uni _L427;_L428: setp.lt.s32 _p623,_r1437,0;@_p623 bra _L423;bra.uni _L422;
+_L423: .pragma "nounroll";add.s32 _r97,_r91,-1;and.b32 _r1253,_r1439,_r97;shr.u32 _r1254,_r1253,5;mul.wide.u32 _d878,_r1254,8;add.s64 _d863,_d47,_d878;ld.relaxed.gpu.global.u64 _d862,[_d863];
+add.s32 _r1255,_r1439,32;and.b32 _r1256,_r1255,_r97;shr.u32 _r1257,_r1256,5;mul.wide.u32 _d879,_r1257,8;add.s64 _d865,_d47,_d879;ld.relaxed.gpu.global.u64 _d864,[_d865];add.s32 _r1258,_r1439,64;
+and.b32 _r1259,_r1258,_r97;shr.u32 _r1260,_r1259,5;mul.wide.u32 _d880,_r1260,8;add.s64 _d867,_d47,_d880;ld.relaxed.gpu.global.u64 _d866,[_d867];add.s32 _r1261,_r1439,96;and.b32 _r1262,_r1261,_r97;
+shr.u32 _r1263,_r1262,5;mul.wide.u32 _d881,_r1263,8;add.s64 _d869,_d47,_d881;ld.relaxed.gpu.global.u64 _d868,[_d869];add.s32 _r1264,_r1439,128;and.b32 _r1265,_r1264,_r97;shr.u32 _r1266,_r1265,5;
+mul.wide.u32 _d882,_r1266,8;add.s64 _d871,_d47,_d882;ld.relaxed.gpu.global.u64 _d870,[_d871];add.s32 _r1267,_r1439,160;and.b32 _r1268,_r1267,_r97;shr.u32 _r1269,_r1268,5;mul.wide.u32 _d883,_r1269,8;
+add.s64 _d873,_d47,_d883;ld.relaxed.gpu.global.u64 _d872,[_d873];add.s32 _r1270,_r1439,192;and.b32 _r1271,_r1270,_r97;shr.u32 _r1272,_r1271,5;mul.wide.u32 _d884,_r1272,8;add.s64 _d875,_d47,_d884;
+ld.relaxed.gpu.global.u64 _d874,[_d875];add.s32 _r1273,_r1439,224;and.b32 _r1274,_r1273,_r97;shr.u32 _r1275,_r1274,5;mul.wide.u32 _d885,_r1275,8;add.s64 _d877,_d47,_d885;
+ld.relaxed.gpu.global.u64 _d876,[_d877];cvt.u32.u64 _r1276,_d862;max.u32 _r105,_r91,32;and.b32 _r1277,_r1439,_r105;setp.ne.b32 _p594,_r1277,0;selp.b32 _r1278,-1,0,_p594;xor.b32 _r1279,_r1276,_r1278;
+and.b32 _r1280,_r1439,31;shr.u32 _r1281,_r1279,_r1280;not.b32 _r106,_r1281;setp.eq.b32 _p595,_r106,0;mov.b32 _r1435,32;@_p595 bra _L429;add.s32 _r1282,_r106,-1;not.b32 _r1283,_r106;
+and.b32 _r1284,_r1283,_r1282;popc.b32 _r1435,_r1284;_L429: and.b32 _r104,_r1439,-32;add.s32 _r1439,_r1435,_r1439;sub.s32 _r1285,_r1439,_r104;add.s32 _r1286,_r1285,-32;setp.lt.s32 _p596,_r1286,0;
+@_p596 bra _L430;cvt.u32.u64 _r1287,_d864;and.b32 _r1288,_r1439,_r105;setp.ne.b32 _p597,_r1288,0;selp.b32 _r1289,-1,0,_p597;xor.b32 _r1290,_r1287,_r1289;and.b32 _r1291,_r1439,31;
+shr.u32 _r1292,_r1290,_r1291;not.b32 _r108,_r1292;setp.eq.b32 _p598,_r108,0;mov.b32 _r1438,32;@_p598 bra _L431;add.s32 _r1293,_r108,-1;not.b32 _r1294,_r108;and.b32 _r1295,_r1294,_r1293;
+popc.b32 _r1438,_r1295;_L431: add.s32 _r1439,_r1438,_r1439;_L430: sub.s32 _r1296,_r1439,_r104;add.s32 _r1297,_r1296,-64;setp.lt.s32 _p599,_r1297,0;@_p599 bra _L432;cvt.u32.u64 _r98,_d866;
+and.b32 _r1298,_r1439,_r105;setp.ne.b32 _p600,_r1298,0;selp.b32 _r1299,-1,0,_p600;xor.b32 _r1300,_r98,_r1299;and.b32 _r1301,_r1439,31;shr.u32 _r1302,_r1300,_r1301;not.b32 _r109,_r1302;
+setp.eq.b32 _p601,_r109,0;mov.b32 _r1440,32;@_p601 bra _L433;add.s32 _r1303,_r109,-1;not.b32 _r1304,_r109;and.b32 _r1305,_r1304,_r1303;popc.b32 _r1440,_r1305;_L433: add.s32 _r1439,_r1440,_r1439;_L432:
+sub.s32 _r1306,_r1439,_r104;add.s32 _r1307,_r1306,-96;setp.lt.s32 _p602,_r1307,0;@_p602 bra _L434;cvt.u32.u64 _r99,_d868;and.b32 _r1308,_r1439,_r105;setp.ne.b32 _p603,_r1308,0;
+selp.b32 _r1309,-1,0,_p603;xor.b32 _r1310,_r99,_r1309;and.b32 _r1311,_r1439,31;shr.u32 _r1312,_r1310,_r1311;not.b32 _r110,_r1312;setp.eq.b32 _p604,_r110,0;mov.b32 _r1441,32;@_p604 bra _L435;
+add.s32 _r1313,_r110,-1;not.b32 _r1314,_r110;and.b32 _r1315,_r1314,_r1313;popc.b32 _r1441,_r1315;_L435: add.s32 _r1439,_r1441,_r1439;_L434: sub.s32 _r1316,_r1439,_r104;add.s32 _r1317,_r1316,-128;
+setp.lt.s32 _p605,_r1317,0;@_p605 bra _L436;cvt.u32.u64 _r100,_d870;and.b32 _r1318,_r1439,_r105;setp.ne.b32 _p606,_r1318,0;selp.b32 _r1319,-1,0,_p606;xor.b32 _r1320,_r100,_r1319;
+and.b32 _r1321,_r1439,31;shr.u32 _r1322,_r1320,_r1321;not.b32 _r111,_r1322;setp.eq.b32 _p607,_r111,0;mov.b32 _r1442,32;@_p607 bra _L437;add.s32 _r1323,_r111,-1;not.b32 _r1324,_r111;
+and.b32 _r1325,_r1324,_r1323;popc.b32 _r1442,_r1325;_L437: add.s32 _r1439,_r1442,_r1439;_L436: sub.s32 _r1326,_r1439,_r104;add.s32 _r1327,_r1326,-160;setp.lt.s32 _p608,_r1327,0;@_p608 bra _L438;
+cvt.u32.u64 _r101,_d872;and.b32 _r1328,_r1439,_r105;setp.ne.b32 _p609,_r1328,0;selp.b32 _r1329,-1,0,_p609;xor.b32 _r1330,_r101,_r1329;and.b32 _r1331,_r1439,31;shr.u32 _r1332,_r1330,_r1331;
+not.b32 _r112,_r1332;setp.eq.b32 _p610,_r112,0;mov.b32 _r1443,32;@_p610 bra _L439;add.s32 _r1333,_r112,-1;not.b32 _r1334,_r112;and.b32 _r1335,_r1334,_r1333;popc.b32 _r1443,_r1335;_L439:
+add.s32 _r1439,_r1443,_r1439;_L438: sub.s32 _r1336,_r1439,_r104;add.s32 _r1337,_r1336,-192;setp.lt.s32 _p611,_r1337,0;@_p611 bra _L440;cvt.u32.u64 _r102,_d874;and.b32 _r1338,_r1439,_r105;
+setp.ne.b32 _p612,_r1338,0;selp.b32 _r1339,-1,0,_p612;xor.b32 _r1340,_r102,_r1339;and.b32 _r1341,_r1439,31;shr.u32 _r1342,_r1340,_r1341;not.b32 _r113,_r1342;setp.eq.b32 _p613,_r113,0;
+mov.b32 _r1444,32;@_p613 bra _L441;add.s32 _r1343,_r113,-1;not.b32 _r1344,_r113;and.b32 _r1345,_r1344,_r1343;popc.b32 _r1444,_r1345;_L441: add.s32 _r1439,_r1444,_r1439;_L440:
+sub.s32 _r1346,_r1439,_r104;add.s32 _r1347,_r1346,-224;setp.lt.s32 _p614,_r1347,0;@_p614 bra _L442;cvt.u32.u64 _r103,_d876;and.b32 _r1348,_r1439,_r105;setp.ne.b32 _p615,_r1348,0;
+selp.b32 _r1349,-1,0,_p615;xor.b32 _r1350,_r103,_r1349;and.b32 _r1351,_r1439,31;shr.u32 _r1352,_r1350,_r1351;not.b32 _r114,_r1352;setp.eq.b32 _p616,_r114,0;mov.b32 _r1445,32;@_p616 bra _L443;
+add.s32 _r1353,_r114,-1;not.b32 _r1354,_r114;and.b32 _r1355,_r1354,_r1353;popc.b32 _r1445,_r1355;_L443: add.s32 _r1439,_r1445,_r1439;_L442: add.s32 _r1356,_r104,256;setp.ne.b32 _p617,_r1439,_r1356;
+sub.s32 _r1437,_r1439,_r94;setp.lt.s32 _p618,_r1437,0;and.pred _p619,_p617,_p618;@_p619 bra _L444;bra.uni _L428;_L444: and.b32 _r1357,_r1439,31;or.b32 _r1358,_r1357,32;mov.b64 _d889,1;
+shl.b64 _d888,_d889,_r1358;and.b32 _r1359,_r1439,_r97;shr.u32 _r1360,_r1359,5;mul.wide.u32 _d890,_r1360,8;add.s64 _d887,_d47,_d890;atom.relaxed.gpu.global.or.b64 _d886,[_d887],_d888;
+and.b32 _r1361,_r1439,_r105;setp.ne.b32 _p620,_r1361,0;cvt.u32.u64 _r1362,_d886;selp.b32 _r1363,-1,0,_p620;xor.b32 _r1364,_r1362,_r1363;shr.u32 _r1365,_r1364,_r1357;not.b32 _r107,_r1365;
+setp.eq.b32 _p621,_r107,0;mov.b32 _r1436,32;@_p621 bra _L445;add.s32 _r1366,_r107,-1;not.b32 _r1367,_r107;and.b32 _r1368,_r1367,_r1366;popc.b32 _r1436,_r1368;_L445: setp.eq.b32 _p622,_r1436,0;
+@_p622 bra _L422;add.s32 _r1439,_r1436,_r1439;sub.s32 _r1437,_r1439,_r94;bra.uni _L428;_L421: mov.b32 _r1434,0;bra.uni _L446;_L447: ld.relaxed.gpu.global.u64 _d853,[_d7];and.b64 _d854,_d853,1;
+setp.ne.b64 _p584,_d854,0;not.pred _p585,_p584;@_p585 bra _L420;_L446: .pragma "nounroll";mov.u64 _d50,%%globaltimer;sub.s64 _d51,_d50,_d927;ld.b64 _d848,[_d7+192];ld.b64 _d849,[_d848];
+shr.u64 _d850,_d849,3;setp.le.u64 _p581,_d51,_d850;@_p581 bra _L448;add.s32 _r1434,_r1434,1;setp.eq.b32 _p582,_r1434,8;mov.b64 _d927,_d50;@_p582 bra _L449;_L448: setp.gt.u64 _p583,_d51,32000;
+@_p583 bra _L450;bra.uni _L447;_L450: shr.u64 _d851,_d51,7;min.u64 _d852,_d851,4000;cvt.u32.u64 _r1249,_d852;nanosleep.u32 _r1249;bra.uni _L447;_L426: fence.acq_rel.sys;_L427:
+and.b32 _r1370,_r1439,65535;prmt.b32 _r1369,_r1370,0,0x123U;st.relaxed.sys.global.u32 [_d48],_r1369;setp.eq.b64 _p626,_d49,0;@_p626 bra _L424;@_p625 bra _L451;bra.uni _L452;_L451: fence.acq_rel.gpu;
+bra.uni _L453;_L452: fence.acq_rel.sys;_L453: shr.u32 _r1371,_r1369,8;prmt.b32 _r1372,_r92,0,0x123U;shr.u32 _r1373,_r1372,8;cvt.u64.u32 _d892,_r1373;shl.b64 _d893,_d892,32;cvt.u64.u32 _d894,_r1371;
+or.b64 _d891,_d893,_d894;st.mmio.relaxed.sys.global.u64 [_d49],_d891;_L424: sub.s32 _r1375,_r1439,_r95;mul.wide.u32 _d897,_r1375,8;not.b64 _d898,_d897;
+mov.u32 _r1374,%%lanemask_lt; shr.u32 _r1374,_r1374,31;cvt.u64.u32 _d899,_r1374;or.b64 _d896,_d899,_d898;atom.release.gpu.global.add.u64 _d895,[_d7],_d896;_L419: setp.eq.b32 _p627,_r1446,26;
+selp.b32 _r1376,0,_r1446,_p627;setp.lt.u32 _p628,_r1376,26;selp.b32 _r1377,_r1376,24,_p628;selp.b32 _r1546,26,_r1377,_p627;_L6: setp.eq.b32 _p629,_r1546,26;selp.b32 _r1378,0,_r1546,_p629;
+mov.b32 _v0,_r1378;bra _end;_L449: ld.relaxed.gpu.global.u64 _d928,[_d900];_L454: .pragma "nounroll";shr.u64 _d52,_d928,32;setp.ne.b64 _p586,_d52,0;@_p586 bra _L455;or.b64 _d855,_d928,25769803776;
+atom.release.gpu.global.cas.b64 _d53,[_d900],_d928,_d855;setp.eq.b64 _p590,_d53,_d928;mov.b32 _r1446,6;mov.b64 _d928,_d53;@_p590 bra _L456;bra.uni _L454;_L455: cvt.u32.u64 _r1250,_d52;
+setp.gt.u64 _p587,_d928,111669149695;selp.b32 _r96,24,_r1250,_p587;mov.b32 _r1446,7;setp.eq.b32 _p588,_r96,6;@_p588 bra _L456;setp.eq.b32 _p589,_r96,10;@_p589 bra _L456;mov.b32 _r1446,_r96;_L456:
+mov.b64 _d857,4;atom.relaxed.gpu.global.or.b64 _d856,[_d7],_d857;bra.uni _L419;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -515,9 +608,9 @@ mov.b64 _d705,4;atom.relaxed.gpu.global.or.b64 _d704,[_d7],_d705;bra.uni _L360;_
 
 PEAL_DEVICE peal_status_t peal_put_warp(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<539>;.reg .b16 _s<11>;.reg .b32 _r<1235>;.reg .b64 _d<670>;mov.b64 _d90,%4;mov.b64 _d91,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b32 _r178,1;mov.b32 _r179,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r178,0; vote.sync.ballot.b32 _r1,vote,_r179; }bar.warp.sync _r1;and.b64 _d92,_d1,-72057594037927936;setp.eq.b64 _p10,_d92,3891110078048108544;
-setp.ne.b64 _p11,_d91,0;and.pred _p1,_p10,_p11;and.b64 _d93,_d2,-72057594037927936;setp.eq.b64 _p12,_d93,3819052484010180608;setp.ne.b64 _p13,_d90,0;and.pred _p2,_p12,_p13;and.pred _p14,_p1,_p2;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<540>;.reg .b16 _s<11>;.reg .b32 _r<1235>;.reg .b64 _d<670>;mov.b64 _d90,%4;mov.b64 _d91,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b32 _r178,1;mov.b32 _r179,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r178,0; vote.sync.ballot.b32 _r1,vote,_r179; }bar.warp.sync _r1;and.b64 _d92,_d1,-72057594037927936;setp.eq.b64 _p10,_d92,4467570830351532032;
+setp.ne.b64 _p11,_d91,0;and.pred _p1,_p10,_p11;and.b64 _d93,_d2,-72057594037927936;setp.eq.b64 _p12,_d93,4395513236313604096;setp.ne.b64 _p13,_d90,0;and.pred _p2,_p12,_p13;and.pred _p14,_p1,_p2;
 not.pred _p15,_p14;@_p15 bra _L0;mov.b32 _r177,%9;mov.b32 _r176,%8;mov.b64 _d89,%7;mov.b64 _d88,%6;mov.b64 _d87,%3;ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d91];add.s64 _d100,_d91,16;
 ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d100];add.s64 _d103,_d91,32;ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d99; }
 ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d90];add.s64 _d108,_d90,16;ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];add.s64 _d632,_d96,_d87;setp.eq.b64 _p20,_d101,0;add.s64 _d3,_d101,_d87;
@@ -533,11 +626,11 @@ selp.b32 _r199,_r198,1,_p21;setp.eq.b32 _p45,_r199,26;selp.b32 _r200,_r192,5,_p2
 setp.ne.b32 _p47,_r1078,26;selp.b32 _r190,1,0,_p47;{ .reg .pred vote; setp.ne.u32 vote,_r190,0; vote.sync.ballot.b32 _r189,vote,_r1; }setp.eq.b32 _p48,_r189,0;@_p48 bra _L2;selp.b32 _r202,2,25,_p6;
 selp.b32 _r207,_r202,_r10,_p46;setp.eq.b32 _p49,_r1,0;mov.b32 _r1077,32;@_p49 bra _L3;add.s32 _r203,_r1,-1;not.b32 _r204,_r1;and.b32 _r205,_r204,_r203;popc.b32 _r1077,_r205;_L3:
 shfl.sync.idx.b32 _r206,_r207,_r1077,31,_r1;setp.gt.u32 _p50,_r206,25;selp.b32 _r1078,24,_r206,_p50;_L2: setp.eq.b32 _p51,_r1078,26;selp.b32 _r1234,0,_r1078,_p51;bra.uni _L4;_L0: shr.u64 _d94,_d2,59;
-setp.ne.b64 _p16,_d94,0;setp.ne.b64 _p17,_d94,6;shr.u64 _d95,_d1,59;setp.ne.b64 _p18,_d95,0;setp.ne.b64 _p19,_d95,6;selp.b32 _r180,11,1,_p18;selp.b32 _r181,_r180,1,_p19;selp.b32 _r182,11,1,_p16;
-selp.b32 _r183,_r182,1,_p17;selp.b32 _r184,0,_r183,_p2;selp.b32 _r1234,_r184,_r181,_p1;_L4: setp.eq.b32 _p531,_r1234,26;selp.b32 _r1065,0,_r1234,_p531;mov.b32 _v0,_r1065;bra _end;_L1:
+setp.ne.b64 _p16,_d94,0;setp.ne.b64 _p17,_d94,7;shr.u64 _d95,_d1,59;setp.ne.b64 _p18,_d95,0;setp.ne.b64 _p19,_d95,7;selp.b32 _r180,11,1,_p18;selp.b32 _r181,_r180,1,_p19;selp.b32 _r182,11,1,_p16;
+selp.b32 _r183,_r182,1,_p17;selp.b32 _r184,0,_r183,_p2;selp.b32 _r1234,_r184,_r181,_p1;_L4: setp.eq.b32 _p532,_r1234,26;selp.b32 _r1065,0,_r1234,_p532;mov.b32 _v0,_r1065;bra _end;_L1:
 cvt.u32.u64 _r1081,_d99;cvt.u32.u64 _r1080,_d107;{ .reg .b32 tmp; mov.b64 {tmp,_r1079},_d107; }mul.wide.u32 _d119,_r176,640;add.s64 _d6,_d98,_d119;setp.ne.b64 _p52,_d4,0;and.b32 _r208,_r2,144;
-setp.ne.b32 _p53,_r208,0;or.pred _p54,_p52,_p53;@_p54 bra _L5;bra.uni _L6;_L5: and.b32 _r209,_r2,16;setp.eq.b32 _p55,_r209,0;mov.b32 _r1234,26;mov.pred _p538,-1;@_p55 bra _L7;add.s64 _d120,_d102,_d87;
-sub.s64 _d121,_d120,_d633;setp.eq.b64 _p56,_d120,_d633;abs.s64 _d122,_d121;setp.ge.u64 _p57,_d122,_d89;or.pred _p538,_p56,_p57;selp.b32 _r1234,26,1,_p538;_L7: not.pred _p58,_p538;@_p58 bra _L4;
+setp.ne.b32 _p53,_r208,0;or.pred _p54,_p52,_p53;@_p54 bra _L5;bra.uni _L6;_L5: and.b32 _r209,_r2,16;setp.eq.b32 _p55,_r209,0;mov.b32 _r1234,26;mov.pred _p539,-1;@_p55 bra _L7;add.s64 _d120,_d102,_d87;
+sub.s64 _d121,_d120,_d633;setp.eq.b64 _p56,_d120,_d633;abs.s64 _d122,_d121;setp.ge.u64 _p57,_d122,_d89;or.pred _p539,_p56,_p57;selp.b32 _r1234,26,1,_p539;_L7: not.pred _p58,_p539;@_p58 bra _L4;
 and.b32 _r210,_r2,128;setp.eq.b32 _p59,_r210,0;@_p59 bra _L8;shl.b32 _r211,_r176,2;and.b32 _r212,_r211,12;or.b32 _r213,_r212,48;cvt.u64.u32 _d124,_r213;add.s64 _d123,_d91,_d124;
 ld.relaxed.gpu.global.u32 _r1081,[_d123];ld.b32 _r214,[_d6+248];setp.eq.b32 _p60,_r214,0;@_p60 bra _L8;add.s64 _d125,_d90,_d124;ld.relaxed.gpu.global.u32 _r1080,[_d125];_L8: setp.eq.b64 _p61,_d4,0;
 @_p61 bra _L6;mov.u32 _r215,%%lanemask_lt;and.b32 _r136,_r215,_r1;setp.ne.b32 _p62,_r136,0;mov.b32 _r1167,0;@_p62 bra _L9;add.s64 _d127,_d6,384;ld.relaxed.gpu.global.u64 _d126,[_d127];
@@ -618,111 +711,111 @@ setp.eq.b32 _p133,_r219,0;bar.warp.sync _r1;selp.b64 _d669,0,256,_p133;bra.uni _
 setp.eq.b32 _p75,_r1,0;mov.b32 _r1170,32;@_p75 bra _L76;add.s32 _r221,_r1,-1;not.b32 _r222,_r1;and.b32 _r223,_r222,_r221;popc.b32 _r1170,_r223;_L76: shfl.sync.idx.b32 _r224,_r1169,_r1170,31,_r1;
 setp.gt.u32 _p76,_r224,25;selp.b32 _r139,24,_r224,_p76;setp.eq.b32 _p77,_r139,0;@_p77 bra _L10;cvt.u64.u32 _d132,_r139;shl.b64 _d133,_d132,32;or.b64 _d669,_d133,1;_L75:
 { .reg .b32 tmp; mov.b64 {tmp,_r316},_d669; }and.b64 _d194,_d669,1;setp.ne.b64 _p134,_d194,0;and.b64 _d195,_d669,257;setp.eq.b64 _p135,_d195,0;selp.b32 _r1234,_r316,26,_p134;mov.b64 _d633,0;
-mov.b32 _r1080,0;mov.b32 _r1079,_r1080;mov.b32 _r1081,_r1080;mov.b64 _d632,_d633;mov.b64 _d89,_d633;@_p135 bra _L6;bra.uni _L4;_L6: and.b32 _r11,_r177,1;setp.lt.u64 _p136,_d89,1073741825;
-and.b32 _r317,_r1079,65;setp.eq.b32 _p137,_r317,0;and.pred _p138,_p137,_p136;add.s64 _d628,_d6,384;add.s64 _d629,_d6,528;add.s64 _d630,_d6,536;mov.b64 _d634,_d89;@_p138 bra _L77;
+mov.b32 _r1080,0;mov.b32 _r1079,_r1080;mov.b32 _r1081,_r1080;mov.b64 _d632,_d633;mov.b64 _d89,_d633;@_p135 bra _L6;bra.uni _L4;_L6: and.b32 _r11,_r177,1;setp.gt.u64 _p136,_d89,1073741824;
+and.b32 _r317,_r1079,65;setp.ne.b32 _p137,_r317,0;or.pred _p138,_p137,_p136;add.s64 _d628,_d6,384;add.s64 _d629,_d6,528;add.s64 _d630,_d6,536;mov.b64 _d634,_d89;@_p138 bra _L77;bra.uni _L78;_L77:
 shr.u32 _r318,_r1079,6;and.b32 _r319,_r318,1;setp.ne.b32 _p139,_r319,0;setp.ne.b64 _p140,_d89,0;and.pred _p141,_p139,_p140;mov.b32 _r1234,16;@_p141 bra _L4;and.b32 _r12,_r1079,1;
-setp.eq.b32 _p142,_r12,0;@_p142 bra _L78;mov.u32 _r320,%%lanemask_lt;and.b32 _r321,_r320,_r1;setp.eq.b32 _p143,_r321,0;@_p143 bra _L79;bra.uni _L78;_L79: ld.b32 _r322,[_d6+168];and.b32 _r323,_r322,1;
-setp.ne.b32 _p144,_r323,0;@_p144 bra _L78;fence.acq_rel.sys;_L78: min.u64 _d634,_d89,1073741824;@_p136 bra _L77;bra.uni _L80;_L77: mov.u32 _r693,%%lanemask_lt;and.b32 _r694,_r693,_r1;
-setp.ne.b32 _p335,_r694,0;mov.b32 _r1123,0;@_p335 bra _L81;setp.ne.b64 _p336,_d634,0;@_p336 bra _L82;bra.uni _L83;_L82: add.s64 _d410,_d6,128;ld.global.v4.u32 {_r695,_r696,_r697,_r698},[_d410];
-add.s64 _d411,_d6,144;ld.global.v4.u32 {_r699,_r700,_r701,_r702},[_d411];add.s64 _d412,_d6,160;ld.global.v4.u32 {_r1083,_r16,_r1084,_r703},[_d412];cvt.u64.u32 _d416,_r695;cvt.u64.u32 _d417,_r696;
-shl.b64 _d418,_d417,32;or.b64 _d635,_d418,_d416;cvt.u64.u32 _d419,_r697;cvt.u64.u32 _d420,_r698;shl.b64 _d421,_d420,32;or.b64 _d10,_d421,_d419;cvt.u64.u32 _d422,_r699;cvt.u64.u32 _d423,_r700;
-shl.b64 _d424,_d423,32;or.b64 _d11,_d424,_d422;cvt.u64.u32 _d425,_r701;cvt.u64.u32 _d426,_r702;shl.b64 _d427,_d426,32;or.b64 _d12,_d427,_d425;mov.u32 _r704,%%lanemask_lt; shr.u32 _r704,_r704,31;
-cvt.u64.u32 _d7,_r704;or.b64 _d414,_d7,4294967304;atom.relaxed.gpu.global.add.u64 _d413,[_d6],_d414;ld.acquire.gpu.global.u64 _d415,[_d628];{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d413; }
-setp.gt.u64 _p337,_d415,4294967295;cvt.u32.u64 _r705,_d415;sub.s32 _r706,_r14,_r1083;add.s32 _r15,_r706,1;sub.s32 _r707,_r705,_r15;setp.lt.s32 _p338,_r707,0;or.pred _p8,_p337,_p338;mov.b32 _r1085,0;
-not.pred _p339,_p8;@_p339 bra _L84;mov.b32 _r1086,0;mov.b64 _d636,100000;_L85: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d428,[_d6];cvt.u32.u64 _r708,_d428;shr.u32 _r709,_r708,3;
-setp.ne.b32 _p340,_r709,0;{ .reg .b32 tmp; mov.b64 {tmp,_r710},_d428; }sub.s32 _r711,_r710,_r709;and.b32 _r712,_r711,31;setp.eq.b32 _p341,_r712,0;selp.b32 _r713,-31,0,_p341;
-selp.b32 _r714,_r713,0,_p340;add.s32 _r715,_r15,_r709;sub.s32 _r716,_r710,_r715;add.s32 _r717,_r716,_r714;setp.gt.s32 _p342,_r717,-1;mov.b32 _r1099,26;@_p342 bra _L86;ld.b64 _d13,[_d6+136];
-ld.v2.b64 {_d14,_d15},[_d6+144];ld.v4.b32 {_r17,_r18,_r19,_r718},[_d6+160];mov.b64 _d430,2;atom.release.gpu.global.or.b64 _d429,[_d6],_d430;and.b64 _d431,_d429,2;setp.ne.b64 _p343,_d431,0;
-@_p343 bra _L86;and.b64 _d432,_d429,1;setp.ne.b64 _p344,_d432,0;not.pred _p345,_p344;@_p345 bra _L87;mov.u64 _d637,%%globaltimer;ld.relaxed.gpu.global.u64 _d433,[_d6];and.b64 _d434,_d433,1;
-setp.ne.b64 _p346,_d434,0;not.pred _p347,_p346;@_p347 bra _L87;bra.uni _L88;_L87: mov.b64 _d446,3;atom.acquire.gpu.global.xor.b64 _d445,[_d6],_d446;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d445; }
-cvt.u32.u64 _r721,_d445;shr.u32 _r722,_r721,3;sub.s32 _r21,_r20,_r722;shr.u64 _d447,_d445,2;and.b64 _d448,_d447,1;setp.ne.b64 _p358,_d448,0;setp.eq.b32 _p359,_r722,0;or.pred _p360,_p358,_p359;
-mov.b32 _r1092,_r21;@_p360 bra _L89;bra.uni _L90;_L89: setp.eq.b32 _p391,_r1092,_r21;@_p391 bra _L91;and.b32 _r41,_r19,1;setp.eq.b32 _p392,_r41,0;@_p392 bra _L92;bra.uni _L93;_L92: fence.acq_rel.gpu;
-bra.uni _L94;_L95: setp.lt.s32 _p390,_r1090,0;@_p390 bra _L90;bra.uni _L89;_L90: .pragma "nounroll";add.s32 _r23,_r17,-1;and.b32 _r723,_r1092,_r23;shr.u32 _r724,_r723,5;mul.wide.u32 _d465,_r724,8;
-add.s64 _d450,_d13,_d465;ld.relaxed.gpu.global.u64 _d449,[_d450];add.s32 _r725,_r1092,32;and.b32 _r726,_r725,_r23;shr.u32 _r727,_r726,5;mul.wide.u32 _d466,_r727,8;add.s64 _d452,_d13,_d466;
-ld.relaxed.gpu.global.u64 _d451,[_d452];add.s32 _r728,_r1092,64;and.b32 _r729,_r728,_r23;shr.u32 _r730,_r729,5;mul.wide.u32 _d467,_r730,8;add.s64 _d454,_d13,_d467;
-ld.relaxed.gpu.global.u64 _d453,[_d454];add.s32 _r731,_r1092,96;and.b32 _r732,_r731,_r23;shr.u32 _r733,_r732,5;mul.wide.u32 _d468,_r733,8;add.s64 _d456,_d13,_d468;
-ld.relaxed.gpu.global.u64 _d455,[_d456];add.s32 _r734,_r1092,128;and.b32 _r735,_r734,_r23;shr.u32 _r736,_r735,5;mul.wide.u32 _d469,_r736,8;add.s64 _d458,_d13,_d469;
-ld.relaxed.gpu.global.u64 _d457,[_d458];add.s32 _r737,_r1092,160;and.b32 _r738,_r737,_r23;shr.u32 _r739,_r738,5;mul.wide.u32 _d470,_r739,8;add.s64 _d460,_d13,_d470;
-ld.relaxed.gpu.global.u64 _d459,[_d460];add.s32 _r740,_r1092,192;and.b32 _r741,_r740,_r23;shr.u32 _r742,_r741,5;mul.wide.u32 _d471,_r742,8;add.s64 _d462,_d13,_d471;
+setp.eq.b32 _p142,_r12,0;@_p142 bra _L79;mov.u32 _r320,%%lanemask_lt;and.b32 _r321,_r320,_r1;setp.eq.b32 _p143,_r321,0;@_p143 bra _L80;bra.uni _L79;_L80: ld.b32 _r322,[_d6+168];and.b32 _r323,_r322,1;
+setp.ne.b32 _p144,_r323,0;@_p144 bra _L79;fence.acq_rel.sys;_L79: min.u64 _d634,_d89,1073741824;setp.lt.u64 _p145,_d89,1073741825;@_p145 bra _L78;bra.uni _L81;_L78: mov.u32 _r693,%%lanemask_lt;
+and.b32 _r694,_r693,_r1;setp.ne.b32 _p336,_r694,0;mov.b32 _r1123,0;@_p336 bra _L82;setp.ne.b64 _p337,_d634,0;@_p337 bra _L83;bra.uni _L84;_L83: add.s64 _d410,_d6,128;
+ld.global.v4.u32 {_r695,_r696,_r697,_r698},[_d410];add.s64 _d411,_d6,144;ld.global.v4.u32 {_r699,_r700,_r701,_r702},[_d411];add.s64 _d412,_d6,160;ld.global.v4.u32 {_r1083,_r16,_r1084,_r703},[_d412];
+cvt.u64.u32 _d416,_r695;cvt.u64.u32 _d417,_r696;shl.b64 _d418,_d417,32;or.b64 _d635,_d418,_d416;cvt.u64.u32 _d419,_r697;cvt.u64.u32 _d420,_r698;shl.b64 _d421,_d420,32;or.b64 _d10,_d421,_d419;
+cvt.u64.u32 _d422,_r699;cvt.u64.u32 _d423,_r700;shl.b64 _d424,_d423,32;or.b64 _d11,_d424,_d422;cvt.u64.u32 _d425,_r701;cvt.u64.u32 _d426,_r702;shl.b64 _d427,_d426,32;or.b64 _d12,_d427,_d425;
+mov.u32 _r704,%%lanemask_lt; shr.u32 _r704,_r704,31;cvt.u64.u32 _d7,_r704;or.b64 _d414,_d7,4294967304;atom.relaxed.gpu.global.add.u64 _d413,[_d6],_d414;ld.acquire.gpu.global.u64 _d415,[_d628];
+{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d413; }setp.gt.u64 _p338,_d415,4294967295;cvt.u32.u64 _r705,_d415;sub.s32 _r706,_r14,_r1083;add.s32 _r15,_r706,1;sub.s32 _r707,_r705,_r15;
+setp.lt.s32 _p339,_r707,0;or.pred _p8,_p338,_p339;mov.b32 _r1085,0;not.pred _p340,_p8;@_p340 bra _L85;mov.b32 _r1086,0;mov.b64 _d636,100000;_L86: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d428,[_d6];cvt.u32.u64 _r708,_d428;shr.u32 _r709,_r708,3;setp.ne.b32 _p341,_r709,0;{ .reg .b32 tmp; mov.b64 {tmp,_r710},_d428; }sub.s32 _r711,_r710,_r709;
+and.b32 _r712,_r711,31;setp.eq.b32 _p342,_r712,0;selp.b32 _r713,-31,0,_p342;selp.b32 _r714,_r713,0,_p341;add.s32 _r715,_r15,_r709;sub.s32 _r716,_r710,_r715;add.s32 _r717,_r716,_r714;
+setp.gt.s32 _p343,_r717,-1;mov.b32 _r1099,26;@_p343 bra _L87;ld.b64 _d13,[_d6+136];ld.v2.b64 {_d14,_d15},[_d6+144];ld.v4.b32 {_r17,_r18,_r19,_r718},[_d6+160];mov.b64 _d430,2;
+atom.release.gpu.global.or.b64 _d429,[_d6],_d430;and.b64 _d431,_d429,2;setp.ne.b64 _p344,_d431,0;@_p344 bra _L87;and.b64 _d432,_d429,1;setp.ne.b64 _p345,_d432,0;not.pred _p346,_p345;@_p346 bra _L88;
+mov.u64 _d637,%%globaltimer;ld.relaxed.gpu.global.u64 _d433,[_d6];and.b64 _d434,_d433,1;setp.ne.b64 _p347,_d434,0;not.pred _p348,_p347;@_p348 bra _L88;bra.uni _L89;_L88: mov.b64 _d446,3;
+atom.acquire.gpu.global.xor.b64 _d445,[_d6],_d446;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d445; }cvt.u32.u64 _r721,_d445;shr.u32 _r722,_r721,3;sub.s32 _r21,_r20,_r722;shr.u64 _d447,_d445,2;
+and.b64 _d448,_d447,1;setp.ne.b64 _p359,_d448,0;setp.eq.b32 _p360,_r722,0;or.pred _p361,_p359,_p360;mov.b32 _r1092,_r21;@_p361 bra _L90;bra.uni _L91;_L90: setp.eq.b32 _p392,_r1092,_r21;
+@_p392 bra _L92;and.b32 _r41,_r19,1;setp.eq.b32 _p393,_r41,0;@_p393 bra _L93;bra.uni _L94;_L93: fence.acq_rel.gpu;bra.uni _L95;_L96: setp.lt.s32 _p391,_r1090,0;@_p391 bra _L91;bra.uni _L90;_L91:
+.pragma "nounroll";add.s32 _r23,_r17,-1;and.b32 _r723,_r1092,_r23;shr.u32 _r724,_r723,5;mul.wide.u32 _d465,_r724,8;add.s64 _d450,_d13,_d465;ld.relaxed.gpu.global.u64 _d449,[_d450];
+add.s32 _r725,_r1092,32;and.b32 _r726,_r725,_r23;shr.u32 _r727,_r726,5;mul.wide.u32 _d466,_r727,8;add.s64 _d452,_d13,_d466;ld.relaxed.gpu.global.u64 _d451,[_d452];add.s32 _r728,_r1092,64;
+and.b32 _r729,_r728,_r23;shr.u32 _r730,_r729,5;mul.wide.u32 _d467,_r730,8;add.s64 _d454,_d13,_d467;ld.relaxed.gpu.global.u64 _d453,[_d454];add.s32 _r731,_r1092,96;and.b32 _r732,_r731,_r23;
+shr.u32 _r733,_r732,5;mul.wide.u32 _d468,_r733,8;add.s64 _d456,_d13,_d468;ld.relaxed.gpu.global.u64 _d455,[_d456];add.s32 _r734,_r1092,128;and.b32 _r735,_r734,_r23;shr.u32 _r736,_r735,5;
+mul.wide.u32 _d469,_r736,8;add.s64 _d458,_d13,_d469;ld.relaxed.gpu.global.u64 _d457,[_d458];add.s32 _r737,_r1092,160;and.b32 _r738,_r737,_r23;shr.u32 _r739,_r738,5;mul.wide.u32 _d470,_r739,8;
+add.s64 _d460,_d13,_d470;ld.relaxed.gpu.global.u64 _d459,[_d460];add.s32 _r740,_r1092,192;and.b32 _r741,_r740,_r23;shr.u32 _r742,_r741,5;mul.wide.u32 _d471,_r742,8;add.s64 _d462,_d13,_d471;
 ld.relaxed.gpu.global.u64 _d461,[_d462];add.s32 _r743,_r1092,224;and.b32 _r744,_r743,_r23;shr.u32 _r745,_r744,5;mul.wide.u32 _d472,_r745,8;add.s64 _d464,_d13,_d472;
-ld.relaxed.gpu.global.u64 _d463,[_d464];cvt.u32.u64 _r746,_d449;max.u32 _r31,_r17,32;and.b32 _r747,_r1092,_r31;setp.ne.b32 _p361,_r747,0;selp.b32 _r748,-1,0,_p361;xor.b32 _r749,_r746,_r748;
-and.b32 _r750,_r1092,31;shr.u32 _r751,_r749,_r750;not.b32 _r32,_r751;setp.eq.b32 _p362,_r32,0;mov.b32 _r1088,32;@_p362 bra _L96;add.s32 _r752,_r32,-1;not.b32 _r753,_r32;and.b32 _r754,_r753,_r752;
-popc.b32 _r1088,_r754;_L96: and.b32 _r30,_r1092,-32;add.s32 _r1092,_r1088,_r1092;sub.s32 _r755,_r1092,_r30;add.s32 _r756,_r755,-32;setp.lt.s32 _p363,_r756,0;@_p363 bra _L97;cvt.u32.u64 _r757,_d451;
-and.b32 _r758,_r1092,_r31;setp.ne.b32 _p364,_r758,0;selp.b32 _r759,-1,0,_p364;xor.b32 _r760,_r757,_r759;and.b32 _r761,_r1092,31;shr.u32 _r762,_r760,_r761;not.b32 _r34,_r762;setp.eq.b32 _p365,_r34,0;
-mov.b32 _r1091,32;@_p365 bra _L98;add.s32 _r763,_r34,-1;not.b32 _r764,_r34;and.b32 _r765,_r764,_r763;popc.b32 _r1091,_r765;_L98: add.s32 _r1092,_r1091,_r1092;_L97: sub.s32 _r766,_r1092,_r30;
-add.s32 _r767,_r766,-64;setp.lt.s32 _p366,_r767,0;@_p366 bra _L99;cvt.u32.u64 _r24,_d453;and.b32 _r768,_r1092,_r31;setp.ne.b32 _p367,_r768,0;selp.b32 _r769,-1,0,_p367;xor.b32 _r770,_r24,_r769;
-and.b32 _r771,_r1092,31;shr.u32 _r772,_r770,_r771;not.b32 _r35,_r772;setp.eq.b32 _p368,_r35,0;mov.b32 _r1093,32;@_p368 bra _L100;add.s32 _r773,_r35,-1;not.b32 _r774,_r35;and.b32 _r775,_r774,_r773;
-popc.b32 _r1093,_r775;_L100: add.s32 _r1092,_r1093,_r1092;_L99: sub.s32 _r776,_r1092,_r30;add.s32 _r777,_r776,-96;setp.lt.s32 _p369,_r777,0;@_p369 bra _L101;cvt.u32.u64 _r25,_d455;
-and.b32 _r778,_r1092,_r31;setp.ne.b32 _p370,_r778,0;selp.b32 _r779,-1,0,_p370;xor.b32 _r780,_r25,_r779;and.b32 _r781,_r1092,31;shr.u32 _r782,_r780,_r781;not.b32 _r36,_r782;setp.eq.b32 _p371,_r36,0;
-mov.b32 _r1094,32;@_p371 bra _L102;add.s32 _r783,_r36,-1;not.b32 _r784,_r36;and.b32 _r785,_r784,_r783;popc.b32 _r1094,_r785;_L102: add.s32 _r1092,_r1094,_r1092;_L101: sub.s32 _r786,_r1092,_r30;
-add.s32 _r787,_r786,-128;setp.lt.s32 _p372,_r787,0;@_p372 bra _L103;cvt.u32.u64 _r26,_d457;and.b32 _r788,_r1092,_r31;setp.ne.b32 _p373,_r788,0;selp.b32 _r789,-1,0,_p373;xor.b32 _r790,_r26,_r789;
-and.b32 _r791,_r1092,31;shr.u32 _r792,_r790,_r791;not.b32 _r37,_r792;setp.eq.b32 _p374,_r37,0;mov.b32 _r1095,32;@_p374 bra _L104;add.s32 _r793,_r37,-1;not.b32 _r794,_r37;and.b32 _r795,_r794,_r793;
-popc.b32 _r1095,_r795;_L104: add.s32 _r1092,_r1095,_r1092;_L103: sub.s32 _r796,_r1092,_r30;add.s32 _r797,_r796,-160;setp.lt.s32 _p375,_r797,0;@_p375 bra _L105;cvt.u32.u64 _r27,_d459;
-and.b32 _r798,_r1092,_r31;setp.ne.b32 _p376,_r798,0;selp.b32 _r799,-1,0,_p376;xor.b32 _r800,_r27,_r799;and.b32 _r801,_r1092,31;shr.u32 _r802,_r800,_r801;not.b32 _r38,_r802;setp.eq.b32 _p377,_r38,0;
-mov.b32 _r1096,32;@_p377 bra _L106;add.s32 _r803,_r38,-1;not.b32 _r804,_r38;and.b32 _r805,_r804,_r803;popc.b32 _r1096,_r805;_L106: add.s32 _r1092,_r1096,_r1092;_L105: sub.s32 _r806,_r1092,_r30;
-add.s32 _r807,_r806,-192;setp.lt.s32 _p378,_r807,0;@_p378 bra _L107;cvt.u32.u64 _r28,_d461;and.b32 _r808,_r1092,_r31;setp.ne.b32 _p379,_r808,0;selp.b32 _r809,-1,0,_p379;xor.b32 _r810,_r28,_r809;
-and.b32 _r811,_r1092,31;shr.u32 _r812,_r810,_r811;not.b32 _r39,_r812;setp.eq.b32 _p380,_r39,0;mov.b32 _r1097,32;@_p380 bra _L108;add.s32 _r813,_r39,-1;not.b32 _r814,_r39;and.b32 _r815,_r814,_r813;
-popc.b32 _r1097,_r815;_L108: add.s32 _r1092,_r1097,_r1092;_L107: sub.s32 _r816,_r1092,_r30;add.s32 _r817,_r816,-224;setp.lt.s32 _p381,_r817,0;@_p381 bra _L109;cvt.u32.u64 _r29,_d463;
-and.b32 _r818,_r1092,_r31;setp.ne.b32 _p382,_r818,0;selp.b32 _r819,-1,0,_p382;xor.b32 _r820,_r29,_r819;and.b32 _r821,_r1092,31;shr.u32 _r822,_r820,_r821;not.b32 _r40,_r822;setp.eq.b32 _p383,_r40,0;
-mov.b32 _r1098,32;@_p383 bra _L110;add.s32 _r823,_r40,-1;not.b32 _r824,_r40;and.b32 _r825,_r824,_r823;popc.b32 _r1098,_r825;_L110: add.s32 _r1092,_r1098,_r1092;_L109: add.s32 _r826,_r30,256;
-setp.ne.b32 _p384,_r1092,_r826;sub.s32 _r1090,_r1092,_r20;setp.lt.s32 _p385,_r1090,0;and.pred _p386,_p384,_p385;@_p386 bra _L111;bra.uni _L95;_L111: and.b32 _r827,_r1092,31;or.b32 _r828,_r827,32;
+ld.relaxed.gpu.global.u64 _d463,[_d464];cvt.u32.u64 _r746,_d449;max.u32 _r31,_r17,32;and.b32 _r747,_r1092,_r31;setp.ne.b32 _p362,_r747,0;selp.b32 _r748,-1,0,_p362;xor.b32 _r749,_r746,_r748;
+and.b32 _r750,_r1092,31;shr.u32 _r751,_r749,_r750;not.b32 _r32,_r751;setp.eq.b32 _p363,_r32,0;mov.b32 _r1088,32;@_p363 bra _L97;add.s32 _r752,_r32,-1;not.b32 _r753,_r32;and.b32 _r754,_r753,_r752;
+popc.b32 _r1088,_r754;_L97: and.b32 _r30,_r1092,-32;add.s32 _r1092,_r1088,_r1092;sub.s32 _r755,_r1092,_r30;add.s32 _r756,_r755,-32;setp.lt.s32 _p364,_r756,0;@_p364 bra _L98;cvt.u32.u64 _r757,_d451;
+and.b32 _r758,_r1092,_r31;setp.ne.b32 _p365,_r758,0;selp.b32 _r759,-1,0,_p365;xor.b32 _r760,_r757,_r759;and.b32 _r761,_r1092,31;shr.u32 _r762,_r760,_r761;not.b32 _r34,_r762;setp.eq.b32 _p366,_r34,0;
+mov.b32 _r1091,32;@_p366 bra _L99;add.s32 _r763,_r34,-1;not.b32 _r764,_r34;and.b32 _r765,_r764,_r763;popc.b32 _r1091,_r765;_L99: add.s32 _r1092,_r1091,_r1092;_L98: sub.s32 _r766,_r1092,_r30;
+add.s32 _r767,_r766,-64;setp.lt.s32 _p367,_r767,0;@_p367 bra _L100;cvt.u32.u64 _r24,_d453;and.b32 _r768,_r1092,_r31;setp.ne.b32 _p368,_r768,0;selp.b32 _r769,-1,0,_p368;xor.b32 _r770,_r24,_r769;
+and.b32 _r771,_r1092,31;shr.u32 _r772,_r770,_r771;not.b32 _r35,_r772;setp.eq.b32 _p369,_r35,0;mov.b32 _r1093,32;@_p369 bra _L101;add.s32 _r773,_r35,-1;not.b32 _r774,_r35;and.b32 _r775,_r774,_r773;
+popc.b32 _r1093,_r775;_L101: add.s32 _r1092,_r1093,_r1092;_L100: sub.s32 _r776,_r1092,_r30;add.s32 _r777,_r776,-96;setp.lt.s32 _p370,_r777,0;@_p370 bra _L102;cvt.u32.u64 _r25,_d455;
+and.b32 _r778,_r1092,_r31;setp.ne.b32 _p371,_r778,0;selp.b32 _r779,-1,0,_p371;xor.b32 _r780,_r25,_r779;and.b32 _r781,_r1092,31;shr.u32 _r782,_r780,_r781;not.b32 _r36,_r782;setp.eq.b32 _p372,_r36,0;
+mov.b32 _r1094,32;@_p372 bra _L103;add.s32 _r783,_r36,-1;not.b32 _r784,_r36;and.b32 _r785,_r784,_r783;popc.b32 _r1094,_r785;_L103: add.s32 _r1092,_r1094,_r1092;_L102: sub.s32 _r786,_r1092,_r30;
+add.s32 _r787,_r786,-128;setp.lt.s32 _p373,_r787,0;@_p373 bra _L104;cvt.u32.u64 _r26,_d457;and.b32 _r788,_r1092,_r31;setp.ne.b32 _p374,_r788,0;selp.b32 _r789,-1,0,_p374;xor.b32 _r790,_r26,_r789;
+and.b32 _r791,_r1092,31;shr.u32 _r792,_r790,_r791;not.b32 _r37,_r792;setp.eq.b32 _p375,_r37,0;mov.b32 _r1095,32;@_p375 bra _L105;add.s32 _r793,_r37,-1;not.b32 _r794,_r37;and.b32 _r795,_r794,_r793;
+popc.b32 _r1095,_r795;_L105: add.s32 _r1092,_r1095,_r1092;_L104: sub.s32 _r796,_r1092,_r30;add.s32 _r797,_r796,-160;setp.lt.s32 _p376,_r797,0;@_p376 bra _L106;cvt.u32.u64 _r27,_d459;
+and.b32 _r798,_r1092,_r31;setp.ne.b32 _p377,_r798,0;selp.b32 _r799,-1,0,_p377;xor.b32 _r800,_r27,_r799;and.b32 _r801,_r1092,31;shr.u32 _r802,_r800,_r801;not.b32 _r38,_r802;setp.eq.b32 _p378,_r38,0;
+mov.b32 _r1096,32;@_p378 bra _L107;add.s32 _r803,_r38,-1;not.b32 _r804,_r38;and.b32 _r805,_r804,_r803;popc.b32 _r1096,_r805;_L107: add.s32 _r1092,_r1096,_r1092;_L106: sub.s32 _r806,_r1092,_r30;
+add.s32 _r807,_r806,-192;setp.lt.s32 _p379,_r807,0;@_p379 bra _L108;cvt.u32.u64 _r28,_d461;and.b32 _r808,_r1092,_r31;setp.ne.b32 _p380,_r808,0;selp.b32 _r809,-1,0,_p380;xor.b32 _r810,_r28,_r809;
+and.b32 _r811,_r1092,31;shr.u32 _r812,_r810,_r811;not.b32 _r39,_r812;setp.eq.b32 _p381,_r39,0;mov.b32 _r1097,32;@_p381 bra _L109;add.s32 _r813,_r39,-1;not.b32 _r814,_r39;and.b32 _r815,_r814,_r813;
+popc.b32 _r1097,_r815;_L109: add.s32 _r1092,_r1097,_r1092;_L108: sub.s32 _r816,_r1092,_r30;add.s32 _r817,_r816,-224;setp.lt.s32 _p382,_r817,0;@_p382 bra _L110;cvt.u32.u64 _r29,_d463;
+and.b32 _r818,_r1092,_r31;setp.ne.b32 _p383,_r818,0;selp.b32 _r819,-1,0,_p383;xor.b32 _r820,_r29,_r819;and.b32 _r821,_r1092,31;shr.u32 _r822,_r820,_r821;not.b32 _r40,_r822;setp.eq.b32 _p384,_r40,0;
+mov.b32 _r1098,32;@_p384 bra _L111;add.s32 _r823,_r40,-1;not.b32 _r824,_r40;and.b32 _r825,_r824,_r823;popc.b32 _r1098,_r825;_L111: add.s32 _r1092,_r1098,_r1092;_L110: add.s32 _r826,_r30,256;
+setp.ne.b32 _p385,_r1092,_r826;sub.s32 _r1090,_r1092,_r20;setp.lt.s32 _p386,_r1090,0;and.pred _p387,_p385,_p386;@_p387 bra _L112;bra.uni _L96;_L112: and.b32 _r827,_r1092,31;or.b32 _r828,_r827,32;
 mov.b64 _d476,1;shl.b64 _d475,_d476,_r828;and.b32 _r829,_r1092,_r23;shr.u32 _r830,_r829,5;mul.wide.u32 _d477,_r830,8;add.s64 _d474,_d13,_d477;atom.relaxed.gpu.global.or.b64 _d473,[_d474],_d475;
-and.b32 _r831,_r1092,_r31;setp.ne.b32 _p387,_r831,0;cvt.u32.u64 _r832,_d473;selp.b32 _r833,-1,0,_p387;xor.b32 _r834,_r832,_r833;shr.u32 _r835,_r834,_r827;not.b32 _r33,_r835;setp.eq.b32 _p388,_r33,0;
-mov.b32 _r1089,32;@_p388 bra _L112;add.s32 _r836,_r33,-1;not.b32 _r837,_r33;and.b32 _r838,_r837,_r836;popc.b32 _r1089,_r838;_L112: setp.eq.b32 _p389,_r1089,0;@_p389 bra _L89;
-add.s32 _r1092,_r1089,_r1092;sub.s32 _r1090,_r1092,_r20;bra.uni _L95;_L88: mov.b32 _r1087,0;bra.uni _L113;_L114: ld.relaxed.gpu.global.u64 _d440,[_d6];and.b64 _d441,_d440,1;setp.ne.b64 _p351,_d441,0;
-not.pred _p352,_p351;@_p352 bra _L87;_L113: .pragma "nounroll";mov.u64 _d16,%%globaltimer;sub.s64 _d17,_d16,_d637;ld.b64 _d435,[_d6+192];ld.b64 _d436,[_d435];shr.u64 _d437,_d436,3;
-setp.le.u64 _p348,_d17,_d437;@_p348 bra _L115;add.s32 _r1087,_r1087,1;setp.eq.b32 _p349,_r1087,8;mov.b64 _d637,_d16;@_p349 bra _L116;_L115: setp.gt.u64 _p350,_d17,32000;@_p350 bra _L117;bra.uni _L114;
-_L117: shr.u64 _d438,_d17,7;min.u64 _d439,_d438,4000;cvt.u32.u64 _r719,_d439;nanosleep.u32 _r719;bra.uni _L114;_L93: fence.acq_rel.sys;_L94: and.b32 _r840,_r1092,65535;prmt.b32 _r839,_r840,0,0x123U;
-st.relaxed.sys.global.u32 [_d14],_r839;setp.eq.b64 _p393,_d15,0;@_p393 bra _L91;@_p392 bra _L118;bra.uni _L119;_L118: fence.acq_rel.gpu;bra.uni _L120;_L119: fence.acq_rel.sys;_L120:
+and.b32 _r831,_r1092,_r31;setp.ne.b32 _p388,_r831,0;cvt.u32.u64 _r832,_d473;selp.b32 _r833,-1,0,_p388;xor.b32 _r834,_r832,_r833;shr.u32 _r835,_r834,_r827;not.b32 _r33,_r835;setp.eq.b32 _p389,_r33,0;
+mov.b32 _r1089,32;@_p389 bra _L113;add.s32 _r836,_r33,-1;not.b32 _r837,_r33;and.b32 _r838,_r837,_r836;popc.b32 _r1089,_r838;_L113: setp.eq.b32 _p390,_r1089,0;@_p390 bra _L90;
+add.s32 _r1092,_r1089,_r1092;sub.s32 _r1090,_r1092,_r20;bra.uni _L96;_L89: mov.b32 _r1087,0;bra.uni _L114;_L115: ld.relaxed.gpu.global.u64 _d440,[_d6];and.b64 _d441,_d440,1;setp.ne.b64 _p352,_d441,0;
+not.pred _p353,_p352;@_p353 bra _L88;_L114: .pragma "nounroll";mov.u64 _d16,%%globaltimer;sub.s64 _d17,_d16,_d637;ld.b64 _d435,[_d6+192];ld.b64 _d436,[_d435];shr.u64 _d437,_d436,3;
+setp.le.u64 _p349,_d17,_d437;@_p349 bra _L116;add.s32 _r1087,_r1087,1;setp.eq.b32 _p350,_r1087,8;mov.b64 _d637,_d16;@_p350 bra _L117;_L116: setp.gt.u64 _p351,_d17,32000;@_p351 bra _L118;bra.uni _L115;
+_L118: shr.u64 _d438,_d17,7;min.u64 _d439,_d438,4000;cvt.u32.u64 _r719,_d439;nanosleep.u32 _r719;bra.uni _L115;_L94: fence.acq_rel.sys;_L95: and.b32 _r840,_r1092,65535;prmt.b32 _r839,_r840,0,0x123U;
+st.relaxed.sys.global.u32 [_d14],_r839;setp.eq.b64 _p394,_d15,0;@_p394 bra _L92;@_p393 bra _L119;bra.uni _L120;_L119: fence.acq_rel.gpu;bra.uni _L121;_L120: fence.acq_rel.sys;_L121:
 shr.u32 _r841,_r839,8;prmt.b32 _r842,_r18,0,0x123U;shr.u32 _r843,_r842,8;cvt.u64.u32 _d479,_r843;shl.b64 _d480,_d479,32;cvt.u64.u32 _d481,_r841;or.b64 _d478,_d480,_d481;
-st.mmio.relaxed.sys.global.u64 [_d15],_d478;_L91: sub.s32 _r844,_r1092,_r21;mul.wide.u32 _d484,_r844,8;not.b64 _d485,_d484;or.b64 _d483,_d485,_d7;atom.release.gpu.global.add.u64 _d482,[_d6],_d483;
-_L86: mov.u64 _d486,%%globaltimer;ld.b64 _d20,[_d6+192];mov.pred _p532,0;_L121: .pragma "nounroll";setp.ne.b32 _p394,_r1099,26;mov.b32 _r1102,_r1099;@_p394 bra _L122;
-ld.acquire.gpu.global.u64 _d641,[_d628];setp.gt.u64 _p395,_d641,4294967295;cvt.u32.u64 _r845,_d641;sub.s32 _r1100,_r845,_r15;setp.gt.s32 _p396,_r1100,-1;or.pred _p397,_p395,_p396;@_p397 bra _L123;
-ld.b32 _r846,[_d6+168];and.b32 _r42,_r846,1;setp.eq.b32 _p398,_r42,0;@_p398 bra _L124;bra.uni _L125;_L124: ld.b64 _d21,[_d6+176];add.s64 _d487,_d21,60;ld.acquire.sys.global.u32 _r850,[_d487];
-prmt.b32 _r43,_r850,0,0x123U;and.b32 _r851,_r43,240;setp.ne.b32 _p401,_r851,208;@_p401 bra _L126;add.s64 _d492,_d21,52;ld.relaxed.sys.global.u32 _r853,[_d492];ld.b64 _d22,[_d6+264];
-setp.eq.b64 _p403,_d22,0;@_p403 bra _L127;ld.acquire.sys.global.u32 _r855,[_d22];setp.ne.b32 _p404,_r855,0;mov.b64 _d639,34359738368;@_p404 bra _L128;_L127: shr.u32 _r854,_r853,24;
-cvt.u16.u32 _s1,_r854;add.s16 _s10,_s1,-18;setp.lt.u16 _p405,_s10,2;@_p405 bra _L129;mov.b64 _d639,34359738368;setp.eq.b16 _p406,_s1,240;@_p406 bra _L128;setp.ne.b16 _p407,_s1,21;@_p407 bra _L130;
-bra.uni _L128;_L130: mov.b64 _d639,30064771072;bra.uni _L128;_L125: ld.relaxed.gpu.global.u32 _r847,[_d630];setp.eq.b32 _p399,_r847,0;@_p399 bra _L131;bra.uni _L132;_L131: mov.b32 _r849,1;
-atom.relaxed.gpu.global.or.b32 _r848,[_d630],_r849;setp.eq.b32 _p400,_r848,0;@_p400 bra _L124;bra.uni _L132;_L126: add.s32 _r852,_r43,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r852; }
-cvt.u16.u64 _s8,_d641;setp.eq.b16 _p402,_s7,_s8;@_p402 bra _L133;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d488,_s9;add.s64 _d489,_d641,_d488;and.b64 _d491,_d489,4294967295;
-atom.release.gpu.global.cas.b64 _d490,[_d628],_d641,_d491;bra.uni _L133;_L129: mov.b64 _d639,38654705664;_L128: ld.relaxed.gpu.global.u64 _d640,[_d628];_L134: .pragma "nounroll";
-setp.gt.u64 _p408,_d640,4294967295;@_p408 bra _L133;or.b64 _d493,_d640,_d639;atom.release.gpu.global.cas.b64 _d23,[_d628],_d640,_d493;setp.eq.b64 _p409,_d23,_d640;mov.b64 _d640,_d23;@_p409 bra _L133;
-bra.uni _L134;_L133: @_p398 bra _L132;mov.b32 _r856,0;st.relaxed.gpu.global.u32 [_d630],_r856;_L132: ld.acquire.gpu.global.u64 _d641,[_d628];cvt.u32.u64 _r857,_d641;sub.s32 _r1100,_r857,_r15;_L123:
-setp.lt.u64 _p410,_d641,4294967296;setp.lt.s32 _p411,_r1100,0;mov.b32 _r1102,26;and.pred _p412,_p410,_p411;@_p412 bra _L122;{ .reg .b32 tmp; mov.b64 {tmp,_r858},_d641; }
-setp.gt.u64 _p413,_d641,111669149695;selp.b32 _r44,24,_r858,_p413;mov.b32 _r1101,7;setp.eq.b32 _p414,_r44,10;@_p414 bra _L135;setp.eq.b32 _p415,_r44,6;@_p415 bra _L135;setp.ne.b32 _p416,_r44,0;
-@_p416 bra _L136;mov.b32 _r1101,26;bra.uni _L135;_L136: mov.b32 _r1101,_r44;_L135: setp.eq.b32 _p417,_r1101,26;selp.b32 _r1102,0,_r1101,_p417;_L122: setp.ne.b32 _p418,_r1102,26;
-or.pred _p419,_p532,_p418;selp.b32 _r1103,_r1102,6,_p418;@_p419 bra _L137;mov.u64 _d494,%%globaltimer;sub.s64 _d24,_d494,_d486;min.u64 _d495,_d636,3000;setp.gt.u64 _p420,_d495,_d24;@_p420 bra _L138;
-shr.u64 _d496,_d494,17;cvt.u32.u64 _r859,_d496;or.b32 _r863,_r859,1;add.s64 _d497,_d20,32;ld.relaxed.gpu.global.u32 _r862,[_d497];sub.s32 _r860,_r862,_r863;setp.lt.u32 _p421,_r860,3;@_p421 bra _L138;
-setp.ne.b32 _p422,_r862,0;@_p422 bra _L139;bra.uni _L140;_L139: atom.relaxed.gpu.global.cas.b32 _r861,[_d497],_r862,_r863;setp.eq.b32 _p423,_r861,_r862;@_p423 bra _L140;bra.uni _L138;_L140:
-ld.b64 _d25,[_d20+24];setp.eq.b64 _p424,_d25,0;mov.pred _p533,0;@_p424 bra _L141;ld.relaxed.sys.global.u32 _r864,[_d25];setp.ne.b32 _p533,_r864,0;_L141: setp.eq.b32 _p425,_r862,0;
-xor.pred _p426,_p425,_p533;not.pred _p427,_p426;@_p427 bra _L142;selp.b32 _r865,0,_r863,_p533;st.relaxed.gpu.global.u32 [_d497],_r865;_L142: mov.b32 _r1103,10;@_p533 bra _L137;_L138:
-setp.ge.u64 _p532,_d24,_d636;setp.lt.u64 _p428,_d24,32001;@_p428 bra _L121;shr.u64 _d498,_d24,7;min.u64 _d499,_d498,4000;cvt.u32.u64 _r866,_d499;nanosleep.u32 _r866;bra.uni _L121;_L137:
-mov.u64 _d500,%%globaltimer;sub.s64 _d502,_d500,_d486;setp.lt.u64 _p430,_d502,50000;@_p430 bra _L143;atom.relaxed.gpu.global.add.u64 _d501,[_d629],_d502;_L143: setp.gt.u32 _p429,_r1103,25;
-selp.b32 _r1107,24,_r1103,_p429;setp.eq.b32 _p431,_r1107,0;mov.b32 _r1085,0;@_p431 bra _L144;ld.b64 _d503,[_d6+184];setp.eq.b64 _p432,_d503,0;mov.b32 _r1105,0;mov.b32 _r1104,_r1105;@_p432 bra _L145;
-ld.relaxed.sys.global.u32 _r1104,[_d503];_L145: ld.b64 _d504,[_d6+192];ld.b64 _d505,[_d504+8];setp.eq.b64 _p433,_d505,0;@_p433 bra _L146;ld.relaxed.sys.global.u32 _r867,[_d505];shl.b32 _r868,_r867,4;
-and.b32 _r1105,_r868,65520;_L146: ld.acquire.gpu.global.u64 _d506,[_d628];cvt.u32.u64 _r869,_d506;add.s32 _r870,_r1104,_r869;shl.b32 _r871,_r870,17;or.b32 _r872,_r871,_r1105;or.b32 _r1106,_r872,65536;
-xor.b32 _r873,_r1106,_r1086;setp.gt.u32 _p434,_r873,65535;@_p434 bra _L147;setp.gt.u32 _p435,_r873,15;or.pred _p436,_p433,_p435;and.b32 _r874,_r1086,15;selp.b32 _r875,1,0,_p436;
-add.s32 _r876,_r874,_r875;or.b32 _r1106,_r876,_r1106;_L147: shr.u32 _r877,_r1106,3;and.b32 _r878,_r877,1;setp.ne.b32 _p437,_r878,0;setp.ne.b32 _p438,_r1107,6;or.pred _p439,_p438,_p437;
-ld.b64 _d26,[_d6+192];@_p439 bra _L148;ld.b64 _d507,[_d26];shr.u64 _d636,_d507,3;mov.b32 _r1086,_r1106;bra.uni _L85;_L116: ld.relaxed.gpu.global.u64 _d638,[_d628];_L149: .pragma "nounroll";
-shr.u64 _d18,_d638,32;setp.ne.b64 _p353,_d18,0;@_p353 bra _L150;or.b64 _d442,_d638,25769803776;atom.release.gpu.global.cas.b64 _d19,[_d628],_d638,_d442;setp.eq.b64 _p357,_d19,_d638;mov.b32 _r1099,6;
-mov.b64 _d638,_d19;@_p357 bra _L151;bra.uni _L149;_L150: cvt.u32.u64 _r720,_d18;setp.gt.u64 _p354,_d638,111669149695;selp.b32 _r22,24,_r720,_p354;mov.b32 _r1099,7;setp.eq.b32 _p355,_r22,6;
-@_p355 bra _L151;setp.eq.b32 _p356,_r22,10;@_p356 bra _L151;mov.b32 _r1099,_r22;_L151: mov.b64 _d444,4;atom.relaxed.gpu.global.or.b64 _d443,[_d6],_d444;bra.uni _L86;_L80: .pragma "nounroll";
-mov.u32 _r324,%%lanemask_lt;and.b32 _r325,_r324,_r1;setp.ne.b32 _p145,_r325,0;mov.b32 _r1165,0;@_p145 bra _L152;add.s64 _d196,_d6,128;ld.global.v4.u32 {_r326,_r327,_r328,_r329},[_d196];
+st.mmio.relaxed.sys.global.u64 [_d15],_d478;_L92: sub.s32 _r844,_r1092,_r21;mul.wide.u32 _d484,_r844,8;not.b64 _d485,_d484;or.b64 _d483,_d485,_d7;atom.release.gpu.global.add.u64 _d482,[_d6],_d483;
+_L87: mov.u64 _d486,%%globaltimer;ld.b64 _d20,[_d6+192];mov.pred _p533,0;_L122: .pragma "nounroll";setp.ne.b32 _p395,_r1099,26;mov.b32 _r1102,_r1099;@_p395 bra _L123;
+ld.acquire.gpu.global.u64 _d641,[_d628];setp.gt.u64 _p396,_d641,4294967295;cvt.u32.u64 _r845,_d641;sub.s32 _r1100,_r845,_r15;setp.gt.s32 _p397,_r1100,-1;or.pred _p398,_p396,_p397;@_p398 bra _L124;
+ld.b32 _r846,[_d6+168];and.b32 _r42,_r846,1;setp.eq.b32 _p399,_r42,0;@_p399 bra _L125;bra.uni _L126;_L125: ld.b64 _d21,[_d6+176];add.s64 _d487,_d21,60;ld.acquire.sys.global.u32 _r850,[_d487];
+prmt.b32 _r43,_r850,0,0x123U;and.b32 _r851,_r43,240;setp.ne.b32 _p402,_r851,208;@_p402 bra _L127;add.s64 _d492,_d21,52;ld.relaxed.sys.global.u32 _r853,[_d492];ld.b64 _d22,[_d6+264];
+setp.eq.b64 _p404,_d22,0;@_p404 bra _L128;ld.acquire.sys.global.u32 _r855,[_d22];setp.ne.b32 _p405,_r855,0;mov.b64 _d639,34359738368;@_p405 bra _L129;_L128: shr.u32 _r854,_r853,24;
+cvt.u16.u32 _s1,_r854;add.s16 _s10,_s1,-18;setp.lt.u16 _p406,_s10,2;@_p406 bra _L130;mov.b64 _d639,34359738368;setp.eq.b16 _p407,_s1,240;@_p407 bra _L129;setp.ne.b16 _p408,_s1,21;@_p408 bra _L131;
+bra.uni _L129;_L131: mov.b64 _d639,30064771072;bra.uni _L129;_L126: ld.relaxed.gpu.global.u32 _r847,[_d630];setp.eq.b32 _p400,_r847,0;@_p400 bra _L132;bra.uni _L133;_L132: mov.b32 _r849,1;
+atom.relaxed.gpu.global.or.b32 _r848,[_d630],_r849;setp.eq.b32 _p401,_r848,0;@_p401 bra _L125;bra.uni _L133;_L127: add.s32 _r852,_r43,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r852; }
+cvt.u16.u64 _s8,_d641;setp.eq.b16 _p403,_s7,_s8;@_p403 bra _L134;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d488,_s9;add.s64 _d489,_d641,_d488;and.b64 _d491,_d489,4294967295;
+atom.release.gpu.global.cas.b64 _d490,[_d628],_d641,_d491;bra.uni _L134;_L130: mov.b64 _d639,38654705664;_L129: ld.relaxed.gpu.global.u64 _d640,[_d628];_L135: .pragma "nounroll";
+setp.gt.u64 _p409,_d640,4294967295;@_p409 bra _L134;or.b64 _d493,_d640,_d639;atom.release.gpu.global.cas.b64 _d23,[_d628],_d640,_d493;setp.eq.b64 _p410,_d23,_d640;mov.b64 _d640,_d23;@_p410 bra _L134;
+bra.uni _L135;_L134: @_p399 bra _L133;mov.b32 _r856,0;st.relaxed.gpu.global.u32 [_d630],_r856;_L133: ld.acquire.gpu.global.u64 _d641,[_d628];cvt.u32.u64 _r857,_d641;sub.s32 _r1100,_r857,_r15;_L124:
+setp.lt.u64 _p411,_d641,4294967296;setp.lt.s32 _p412,_r1100,0;mov.b32 _r1102,26;and.pred _p413,_p411,_p412;@_p413 bra _L123;{ .reg .b32 tmp; mov.b64 {tmp,_r858},_d641; }
+setp.gt.u64 _p414,_d641,111669149695;selp.b32 _r44,24,_r858,_p414;mov.b32 _r1101,7;setp.eq.b32 _p415,_r44,10;@_p415 bra _L136;setp.eq.b32 _p416,_r44,6;@_p416 bra _L136;setp.ne.b32 _p417,_r44,0;
+@_p417 bra _L137;mov.b32 _r1101,26;bra.uni _L136;_L137: mov.b32 _r1101,_r44;_L136: setp.eq.b32 _p418,_r1101,26;selp.b32 _r1102,0,_r1101,_p418;_L123: setp.ne.b32 _p419,_r1102,26;
+or.pred _p420,_p533,_p419;selp.b32 _r1103,_r1102,6,_p419;@_p420 bra _L138;mov.u64 _d494,%%globaltimer;sub.s64 _d24,_d494,_d486;min.u64 _d495,_d636,3000;setp.gt.u64 _p421,_d495,_d24;@_p421 bra _L139;
+shr.u64 _d496,_d494,17;cvt.u32.u64 _r859,_d496;or.b32 _r863,_r859,1;add.s64 _d497,_d20,32;ld.relaxed.gpu.global.u32 _r862,[_d497];sub.s32 _r860,_r862,_r863;setp.lt.u32 _p422,_r860,3;@_p422 bra _L139;
+setp.ne.b32 _p423,_r862,0;@_p423 bra _L140;bra.uni _L141;_L140: atom.relaxed.gpu.global.cas.b32 _r861,[_d497],_r862,_r863;setp.eq.b32 _p424,_r861,_r862;@_p424 bra _L141;bra.uni _L139;_L141:
+ld.b64 _d25,[_d20+24];setp.eq.b64 _p425,_d25,0;mov.pred _p534,0;@_p425 bra _L142;ld.relaxed.sys.global.u32 _r864,[_d25];setp.ne.b32 _p534,_r864,0;_L142: setp.eq.b32 _p426,_r862,0;
+xor.pred _p427,_p426,_p534;not.pred _p428,_p427;@_p428 bra _L143;selp.b32 _r865,0,_r863,_p534;st.relaxed.gpu.global.u32 [_d497],_r865;_L143: mov.b32 _r1103,10;@_p534 bra _L138;_L139:
+setp.ge.u64 _p533,_d24,_d636;setp.lt.u64 _p429,_d24,32001;@_p429 bra _L122;shr.u64 _d498,_d24,7;min.u64 _d499,_d498,4000;cvt.u32.u64 _r866,_d499;nanosleep.u32 _r866;bra.uni _L122;_L138:
+mov.u64 _d500,%%globaltimer;sub.s64 _d502,_d500,_d486;setp.lt.u64 _p431,_d502,50000;@_p431 bra _L144;atom.relaxed.gpu.global.add.u64 _d501,[_d629],_d502;_L144: setp.gt.u32 _p430,_r1103,25;
+selp.b32 _r1107,24,_r1103,_p430;setp.eq.b32 _p432,_r1107,0;mov.b32 _r1085,0;@_p432 bra _L145;ld.b64 _d503,[_d6+184];setp.eq.b64 _p433,_d503,0;mov.b32 _r1105,0;mov.b32 _r1104,_r1105;@_p433 bra _L146;
+ld.relaxed.sys.global.u32 _r1104,[_d503];_L146: ld.b64 _d504,[_d6+192];ld.b64 _d505,[_d504+8];setp.eq.b64 _p434,_d505,0;@_p434 bra _L147;ld.relaxed.sys.global.u32 _r867,[_d505];shl.b32 _r868,_r867,4;
+and.b32 _r1105,_r868,65520;_L147: ld.acquire.gpu.global.u64 _d506,[_d628];cvt.u32.u64 _r869,_d506;add.s32 _r870,_r1104,_r869;shl.b32 _r871,_r870,17;or.b32 _r872,_r871,_r1105;or.b32 _r1106,_r872,65536;
+xor.b32 _r873,_r1106,_r1086;setp.gt.u32 _p435,_r873,65535;@_p435 bra _L148;setp.gt.u32 _p436,_r873,15;or.pred _p437,_p434,_p436;and.b32 _r874,_r1086,15;selp.b32 _r875,1,0,_p437;
+add.s32 _r876,_r874,_r875;or.b32 _r1106,_r876,_r1106;_L148: shr.u32 _r877,_r1106,3;and.b32 _r878,_r877,1;setp.ne.b32 _p438,_r878,0;setp.ne.b32 _p439,_r1107,6;or.pred _p440,_p439,_p438;
+ld.b64 _d26,[_d6+192];@_p440 bra _L149;ld.b64 _d507,[_d26];shr.u64 _d636,_d507,3;mov.b32 _r1086,_r1106;bra.uni _L86;_L117: ld.relaxed.gpu.global.u64 _d638,[_d628];_L150: .pragma "nounroll";
+shr.u64 _d18,_d638,32;setp.ne.b64 _p354,_d18,0;@_p354 bra _L151;or.b64 _d442,_d638,25769803776;atom.release.gpu.global.cas.b64 _d19,[_d628],_d638,_d442;setp.eq.b64 _p358,_d19,_d638;mov.b32 _r1099,6;
+mov.b64 _d638,_d19;@_p358 bra _L152;bra.uni _L150;_L151: cvt.u32.u64 _r720,_d18;setp.gt.u64 _p355,_d638,111669149695;selp.b32 _r22,24,_r720,_p355;mov.b32 _r1099,7;setp.eq.b32 _p356,_r22,6;
+@_p356 bra _L152;setp.eq.b32 _p357,_r22,10;@_p357 bra _L152;mov.b32 _r1099,_r22;_L152: mov.b64 _d444,4;atom.relaxed.gpu.global.or.b64 _d443,[_d6],_d444;bra.uni _L87;_L81: .pragma "nounroll";
+mov.u32 _r324,%%lanemask_lt;and.b32 _r325,_r324,_r1;setp.ne.b32 _p146,_r325,0;mov.b32 _r1165,0;@_p146 bra _L153;add.s64 _d196,_d6,128;ld.global.v4.u32 {_r326,_r327,_r328,_r329},[_d196];
 add.s64 _d197,_d6,144;ld.global.v4.u32 {_r330,_r331,_r332,_r333},[_d197];add.s64 _d198,_d6,160;ld.global.v4.u32 {_r1125,_r77,_r1126,_r334},[_d198];cvt.u64.u32 _d202,_r326;cvt.u64.u32 _d203,_r327;
 shl.b64 _d204,_d203,32;or.b64 _d646,_d204,_d202;cvt.u64.u32 _d205,_r328;cvt.u64.u32 _d206,_r329;shl.b64 _d207,_d206,32;or.b64 _d43,_d207,_d205;cvt.u64.u32 _d208,_r330;cvt.u64.u32 _d209,_r331;
 shl.b64 _d210,_d209,32;or.b64 _d44,_d210,_d208;cvt.u64.u32 _d211,_r332;cvt.u64.u32 _d212,_r333;shl.b64 _d213,_d212,32;or.b64 _d45,_d213,_d211;mov.u32 _r335,%%lanemask_lt; shr.u32 _r335,_r335,31;
 cvt.u64.u32 _d40,_r335;or.b64 _d200,_d40,4294967304;atom.relaxed.gpu.global.add.u64 _d199,[_d6],_d200;ld.acquire.gpu.global.u64 _d201,[_d628];{ .reg .b32 tmp; mov.b64 {tmp,_r74},_d199; }
-setp.gt.u64 _p146,_d201,4294967295;cvt.u32.u64 _r336,_d201;sub.s32 _r75,_r74,_r1125;add.s32 _r76,_r75,1;sub.s32 _r337,_r336,_r76;setp.lt.s32 _p147,_r337,0;or.pred _p9,_p146,_p147;mov.b32 _r1127,0;
-not.pred _p148,_p9;@_p148 bra _L153;mov.b32 _r1128,0;mov.b64 _d647,100000;_L154: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d214,[_d6];cvt.u32.u64 _r338,_d214;shr.u32 _r339,_r338,3;
-setp.ne.b32 _p149,_r339,0;{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d214; }sub.s32 _r341,_r340,_r339;and.b32 _r342,_r341,31;setp.eq.b32 _p150,_r342,0;selp.b32 _r343,-31,0,_p150;
-selp.b32 _r344,_r343,0,_p149;not.b32 _r345,_r75;add.s32 _r346,_r340,_r345;sub.s32 _r347,_r346,_r339;add.s32 _r348,_r347,_r344;setp.gt.s32 _p151,_r348,-1;mov.b32 _r1141,26;@_p151 bra _L155;
+setp.gt.u64 _p147,_d201,4294967295;cvt.u32.u64 _r336,_d201;sub.s32 _r75,_r74,_r1125;add.s32 _r76,_r75,1;sub.s32 _r337,_r336,_r76;setp.lt.s32 _p148,_r337,0;or.pred _p9,_p147,_p148;mov.b32 _r1127,0;
+not.pred _p149,_p9;@_p149 bra _L154;mov.b32 _r1128,0;mov.b64 _d647,100000;_L155: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d214,[_d6];cvt.u32.u64 _r338,_d214;shr.u32 _r339,_r338,3;
+setp.ne.b32 _p150,_r339,0;{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d214; }sub.s32 _r341,_r340,_r339;and.b32 _r342,_r341,31;setp.eq.b32 _p151,_r342,0;selp.b32 _r343,-31,0,_p151;
+selp.b32 _r344,_r343,0,_p150;not.b32 _r345,_r75;add.s32 _r346,_r340,_r345;sub.s32 _r347,_r346,_r339;add.s32 _r348,_r347,_r344;setp.gt.s32 _p152,_r348,-1;mov.b32 _r1141,26;@_p152 bra _L156;
 ld.b64 _d46,[_d6+136];ld.v2.b64 {_d47,_d48},[_d6+144];ld.v4.b32 {_r78,_r79,_r80,_r349},[_d6+160];mov.b64 _d216,2;atom.release.gpu.global.or.b64 _d215,[_d6],_d216;and.b64 _d217,_d215,2;
-setp.ne.b64 _p152,_d217,0;@_p152 bra _L155;and.b64 _d218,_d215,1;setp.ne.b64 _p153,_d218,0;not.pred _p154,_p153;@_p154 bra _L156;mov.u64 _d648,%%globaltimer;ld.relaxed.gpu.global.u64 _d219,[_d6];
-and.b64 _d220,_d219,1;setp.ne.b64 _p155,_d220,0;not.pred _p156,_p155;@_p156 bra _L156;bra.uni _L157;_L156: mov.b64 _d232,3;atom.acquire.gpu.global.xor.b64 _d231,[_d6],_d232;
-{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d231; }cvt.u32.u64 _r352,_d231;shr.u32 _r353,_r352,3;sub.s32 _r82,_r81,_r353;shr.u64 _d233,_d231,2;and.b64 _d234,_d233,1;setp.ne.b64 _p167,_d234,0;
-setp.eq.b32 _p168,_r353,0;or.pred _p169,_p167,_p168;mov.b32 _r1134,_r82;@_p169 bra _L158;bra.uni _L159;_L158: setp.eq.b32 _p200,_r1134,_r82;@_p200 bra _L160;and.b32 _r102,_r80,1;
-setp.eq.b32 _p201,_r102,0;@_p201 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;bra.uni _L163;_L164: setp.eq.b32 _p198,_r1131,0;@_p198 bra _L158;add.s32 _r1134,_r1131,_r1134;
-sub.s32 _r1132,_r1134,_r81;_L165: setp.lt.s32 _p199,_r1132,0;@_p199 bra _L159;bra.uni _L158;_L159: .pragma "nounroll";add.s32 _r84,_r78,-1;and.b32 _r354,_r1134,_r84;shr.u32 _r355,_r354,5;
+setp.ne.b64 _p153,_d217,0;@_p153 bra _L156;and.b64 _d218,_d215,1;setp.ne.b64 _p154,_d218,0;not.pred _p155,_p154;@_p155 bra _L157;mov.u64 _d648,%%globaltimer;ld.relaxed.gpu.global.u64 _d219,[_d6];
+and.b64 _d220,_d219,1;setp.ne.b64 _p156,_d220,0;not.pred _p157,_p156;@_p157 bra _L157;bra.uni _L158;_L157: mov.b64 _d232,3;atom.acquire.gpu.global.xor.b64 _d231,[_d6],_d232;
+{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d231; }cvt.u32.u64 _r352,_d231;shr.u32 _r353,_r352,3;sub.s32 _r82,_r81,_r353;shr.u64 _d233,_d231,2;and.b64 _d234,_d233,1;setp.ne.b64 _p168,_d234,0;
+setp.eq.b32 _p169,_r353,0;or.pred _p170,_p168,_p169;mov.b32 _r1134,_r82;@_p170 bra _L159;bra.uni _L160;_L159: setp.eq.b32 _p201,_r1134,_r82;@_p201 bra _L161;and.b32 _r102,_r80,1;
+setp.eq.b32 _p202,_r102,0;@_p202 bra _L162;bra.uni _L163;_L162: fence.acq_rel.gpu;bra.uni _L164;_L165: setp.eq.b32 _p199,_r1131,0;@_p199 bra _L159;add.s32 _r1134,_r1131,_r1134;
+sub.s32 _r1132,_r1134,_r81;_L166: setp.lt.s32 _p200,_r1132,0;@_p200 bra _L160;bra.uni _L159;_L160: .pragma "nounroll";add.s32 _r84,_r78,-1;and.b32 _r354,_r1134,_r84;shr.u32 _r355,_r354,5;
 mul.wide.u32 _d251,_r355,8;add.s64 _d236,_d46,_d251;ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r356,_r1134,32;and.b32 _r357,_r356,_r84;shr.u32 _r358,_r357,5;mul.wide.u32 _d252,_r358,8;
 add.s64 _d238,_d46,_d252;ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r359,_r1134,64;and.b32 _r360,_r359,_r84;shr.u32 _r361,_r360,5;mul.wide.u32 _d253,_r361,8;add.s64 _d240,_d46,_d253;
 ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r362,_r1134,96;and.b32 _r363,_r362,_r84;shr.u32 _r364,_r363,5;mul.wide.u32 _d254,_r364,8;add.s64 _d242,_d46,_d254;
@@ -730,107 +823,107 @@ ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r365,_r1134,128;and.b32 _r366,_
 ld.relaxed.gpu.global.u64 _d243,[_d244];add.s32 _r368,_r1134,160;and.b32 _r369,_r368,_r84;shr.u32 _r370,_r369,5;mul.wide.u32 _d256,_r370,8;add.s64 _d246,_d46,_d256;
 ld.relaxed.gpu.global.u64 _d245,[_d246];add.s32 _r371,_r1134,192;and.b32 _r372,_r371,_r84;shr.u32 _r373,_r372,5;mul.wide.u32 _d257,_r373,8;add.s64 _d248,_d46,_d257;
 ld.relaxed.gpu.global.u64 _d247,[_d248];add.s32 _r374,_r1134,224;and.b32 _r375,_r374,_r84;shr.u32 _r376,_r375,5;mul.wide.u32 _d258,_r376,8;add.s64 _d250,_d46,_d258;
-ld.relaxed.gpu.global.u64 _d249,[_d250];cvt.u32.u64 _r377,_d235;max.u32 _r92,_r78,32;and.b32 _r378,_r1134,_r92;setp.ne.b32 _p170,_r378,0;selp.b32 _r379,-1,0,_p170;xor.b32 _r380,_r377,_r379;
-and.b32 _r381,_r1134,31;shr.u32 _r382,_r380,_r381;not.b32 _r93,_r382;setp.eq.b32 _p171,_r93,0;mov.b32 _r1130,32;@_p171 bra _L166;add.s32 _r383,_r93,-1;not.b32 _r384,_r93;and.b32 _r385,_r384,_r383;
-popc.b32 _r1130,_r385;_L166: and.b32 _r91,_r1134,-32;add.s32 _r1134,_r1130,_r1134;sub.s32 _r386,_r1134,_r91;add.s32 _r387,_r386,-32;setp.lt.s32 _p172,_r387,0;@_p172 bra _L167;cvt.u32.u64 _r388,_d237;
-and.b32 _r389,_r1134,_r92;setp.ne.b32 _p173,_r389,0;selp.b32 _r390,-1,0,_p173;xor.b32 _r391,_r388,_r390;and.b32 _r392,_r1134,31;shr.u32 _r393,_r391,_r392;not.b32 _r95,_r393;setp.eq.b32 _p174,_r95,0;
-mov.b32 _r1133,32;@_p174 bra _L168;add.s32 _r394,_r95,-1;not.b32 _r395,_r95;and.b32 _r396,_r395,_r394;popc.b32 _r1133,_r396;_L168: add.s32 _r1134,_r1133,_r1134;_L167: sub.s32 _r397,_r1134,_r91;
-add.s32 _r398,_r397,-64;setp.lt.s32 _p175,_r398,0;@_p175 bra _L169;cvt.u32.u64 _r85,_d239;and.b32 _r399,_r1134,_r92;setp.ne.b32 _p176,_r399,0;selp.b32 _r400,-1,0,_p176;xor.b32 _r401,_r85,_r400;
-and.b32 _r402,_r1134,31;shr.u32 _r403,_r401,_r402;not.b32 _r96,_r403;setp.eq.b32 _p177,_r96,0;mov.b32 _r1135,32;@_p177 bra _L170;add.s32 _r404,_r96,-1;not.b32 _r405,_r96;and.b32 _r406,_r405,_r404;
-popc.b32 _r1135,_r406;_L170: add.s32 _r1134,_r1135,_r1134;_L169: sub.s32 _r407,_r1134,_r91;add.s32 _r408,_r407,-96;setp.lt.s32 _p178,_r408,0;@_p178 bra _L171;cvt.u32.u64 _r86,_d241;
-and.b32 _r409,_r1134,_r92;setp.ne.b32 _p179,_r409,0;selp.b32 _r410,-1,0,_p179;xor.b32 _r411,_r86,_r410;and.b32 _r412,_r1134,31;shr.u32 _r413,_r411,_r412;not.b32 _r97,_r413;setp.eq.b32 _p180,_r97,0;
-mov.b32 _r1136,32;@_p180 bra _L172;add.s32 _r414,_r97,-1;not.b32 _r415,_r97;and.b32 _r416,_r415,_r414;popc.b32 _r1136,_r416;_L172: add.s32 _r1134,_r1136,_r1134;_L171: sub.s32 _r417,_r1134,_r91;
-add.s32 _r418,_r417,-128;setp.lt.s32 _p181,_r418,0;@_p181 bra _L173;cvt.u32.u64 _r87,_d243;and.b32 _r419,_r1134,_r92;setp.ne.b32 _p182,_r419,0;selp.b32 _r420,-1,0,_p182;xor.b32 _r421,_r87,_r420;
-and.b32 _r422,_r1134,31;shr.u32 _r423,_r421,_r422;not.b32 _r98,_r423;setp.eq.b32 _p183,_r98,0;mov.b32 _r1137,32;@_p183 bra _L174;add.s32 _r424,_r98,-1;not.b32 _r425,_r98;and.b32 _r426,_r425,_r424;
-popc.b32 _r1137,_r426;_L174: add.s32 _r1134,_r1137,_r1134;_L173: sub.s32 _r427,_r1134,_r91;add.s32 _r428,_r427,-160;setp.lt.s32 _p184,_r428,0;@_p184 bra _L175;cvt.u32.u64 _r88,_d245;
-and.b32 _r429,_r1134,_r92;setp.ne.b32 _p185,_r429,0;selp.b32 _r430,-1,0,_p185;xor.b32 _r431,_r88,_r430;and.b32 _r432,_r1134,31;shr.u32 _r433,_r431,_r432;not.b32 _r99,_r433;setp.eq.b32 _p186,_r99,0;
-mov.b32 _r1138,32;@_p186 bra _L176;add.s32 _r434,_r99,-1;not.b32 _r435,_r99;and.b32 _r436,_r435,_r434;popc.b32 _r1138,_r436;_L176: add.s32 _r1134,_r1138,_r1134;_L175: sub.s32 _r437,_r1134,_r91;
-add.s32 _r438,_r437,-192;setp.lt.s32 _p187,_r438,0;@_p187 bra _L177;cvt.u32.u64 _r89,_d247;and.b32 _r439,_r1134,_r92;setp.ne.b32 _p188,_r439,0;selp.b32 _r440,-1,0,_p188;xor.b32 _r441,_r89,_r440;
-and.b32 _r442,_r1134,31;shr.u32 _r443,_r441,_r442;not.b32 _r100,_r443;setp.eq.b32 _p189,_r100,0;mov.b32 _r1139,32;@_p189 bra _L178;add.s32 _r444,_r100,-1;not.b32 _r445,_r100;and.b32 _r446,_r445,_r444;
-popc.b32 _r1139,_r446;_L178: add.s32 _r1134,_r1139,_r1134;_L177: sub.s32 _r447,_r1134,_r91;add.s32 _r448,_r447,-224;setp.lt.s32 _p190,_r448,0;@_p190 bra _L179;cvt.u32.u64 _r90,_d249;
-and.b32 _r449,_r1134,_r92;setp.ne.b32 _p191,_r449,0;selp.b32 _r450,-1,0,_p191;xor.b32 _r451,_r90,_r450;and.b32 _r452,_r1134,31;shr.u32 _r453,_r451,_r452;not.b32 _r101,_r453;setp.eq.b32 _p192,_r101,0;
-mov.b32 _r1140,32;@_p192 bra _L180;add.s32 _r454,_r101,-1;not.b32 _r455,_r101;and.b32 _r456,_r455,_r454;popc.b32 _r1140,_r456;_L180: add.s32 _r1134,_r1140,_r1134;_L179: add.s32 _r457,_r91,256;
-setp.ne.b32 _p193,_r1134,_r457;sub.s32 _r1132,_r1134,_r81;setp.lt.s32 _p194,_r1132,0;and.pred _p195,_p193,_p194;@_p195 bra _L181;bra.uni _L165;_L181: and.b32 _r458,_r1134,31;or.b32 _r459,_r458,32;
+ld.relaxed.gpu.global.u64 _d249,[_d250];cvt.u32.u64 _r377,_d235;max.u32 _r92,_r78,32;and.b32 _r378,_r1134,_r92;setp.ne.b32 _p171,_r378,0;selp.b32 _r379,-1,0,_p171;xor.b32 _r380,_r377,_r379;
+and.b32 _r381,_r1134,31;shr.u32 _r382,_r380,_r381;not.b32 _r93,_r382;setp.eq.b32 _p172,_r93,0;mov.b32 _r1130,32;@_p172 bra _L167;add.s32 _r383,_r93,-1;not.b32 _r384,_r93;and.b32 _r385,_r384,_r383;
+popc.b32 _r1130,_r385;_L167: and.b32 _r91,_r1134,-32;add.s32 _r1134,_r1130,_r1134;sub.s32 _r386,_r1134,_r91;add.s32 _r387,_r386,-32;setp.lt.s32 _p173,_r387,0;@_p173 bra _L168;cvt.u32.u64 _r388,_d237;
+and.b32 _r389,_r1134,_r92;setp.ne.b32 _p174,_r389,0;selp.b32 _r390,-1,0,_p174;xor.b32 _r391,_r388,_r390;and.b32 _r392,_r1134,31;shr.u32 _r393,_r391,_r392;not.b32 _r95,_r393;setp.eq.b32 _p175,_r95,0;
+mov.b32 _r1133,32;@_p175 bra _L169;add.s32 _r394,_r95,-1;not.b32 _r395,_r95;and.b32 _r396,_r395,_r394;popc.b32 _r1133,_r396;_L169: add.s32 _r1134,_r1133,_r1134;_L168: sub.s32 _r397,_r1134,_r91;
+add.s32 _r398,_r397,-64;setp.lt.s32 _p176,_r398,0;@_p176 bra _L170;cvt.u32.u64 _r85,_d239;and.b32 _r399,_r1134,_r92;setp.ne.b32 _p177,_r399,0;selp.b32 _r400,-1,0,_p177;xor.b32 _r401,_r85,_r400;
+and.b32 _r402,_r1134,31;shr.u32 _r403,_r401,_r402;not.b32 _r96,_r403;setp.eq.b32 _p178,_r96,0;mov.b32 _r1135,32;@_p178 bra _L171;add.s32 _r404,_r96,-1;not.b32 _r405,_r96;and.b32 _r406,_r405,_r404;
+popc.b32 _r1135,_r406;_L171: add.s32 _r1134,_r1135,_r1134;_L170: sub.s32 _r407,_r1134,_r91;add.s32 _r408,_r407,-96;setp.lt.s32 _p179,_r408,0;@_p179 bra _L172;cvt.u32.u64 _r86,_d241;
+and.b32 _r409,_r1134,_r92;setp.ne.b32 _p180,_r409,0;selp.b32 _r410,-1,0,_p180;xor.b32 _r411,_r86,_r410;and.b32 _r412,_r1134,31;shr.u32 _r413,_r411,_r412;not.b32 _r97,_r413;setp.eq.b32 _p181,_r97,0;
+mov.b32 _r1136,32;@_p181 bra _L173;add.s32 _r414,_r97,-1;not.b32 _r415,_r97;and.b32 _r416,_r415,_r414;popc.b32 _r1136,_r416;_L173: add.s32 _r1134,_r1136,_r1134;_L172: sub.s32 _r417,_r1134,_r91;
+add.s32 _r418,_r417,-128;setp.lt.s32 _p182,_r418,0;@_p182 bra _L174;cvt.u32.u64 _r87,_d243;and.b32 _r419,_r1134,_r92;setp.ne.b32 _p183,_r419,0;selp.b32 _r420,-1,0,_p183;xor.b32 _r421,_r87,_r420;
+and.b32 _r422,_r1134,31;shr.u32 _r423,_r421,_r422;not.b32 _r98,_r423;setp.eq.b32 _p184,_r98,0;mov.b32 _r1137,32;@_p184 bra _L175;add.s32 _r424,_r98,-1;not.b32 _r425,_r98;and.b32 _r426,_r425,_r424;
+popc.b32 _r1137,_r426;_L175: add.s32 _r1134,_r1137,_r1134;_L174: sub.s32 _r427,_r1134,_r91;add.s32 _r428,_r427,-160;setp.lt.s32 _p185,_r428,0;@_p185 bra _L176;cvt.u32.u64 _r88,_d245;
+and.b32 _r429,_r1134,_r92;setp.ne.b32 _p186,_r429,0;selp.b32 _r430,-1,0,_p186;xor.b32 _r431,_r88,_r430;and.b32 _r432,_r1134,31;shr.u32 _r433,_r431,_r432;not.b32 _r99,_r433;setp.eq.b32 _p187,_r99,0;
+mov.b32 _r1138,32;@_p187 bra _L177;add.s32 _r434,_r99,-1;not.b32 _r435,_r99;and.b32 _r436,_r435,_r434;popc.b32 _r1138,_r436;_L177: add.s32 _r1134,_r1138,_r1134;_L176: sub.s32 _r437,_r1134,_r91;
+add.s32 _r438,_r437,-192;setp.lt.s32 _p188,_r438,0;@_p188 bra _L178;cvt.u32.u64 _r89,_d247;and.b32 _r439,_r1134,_r92;setp.ne.b32 _p189,_r439,0;selp.b32 _r440,-1,0,_p189;xor.b32 _r441,_r89,_r440;
+and.b32 _r442,_r1134,31;shr.u32 _r443,_r441,_r442;not.b32 _r100,_r443;setp.eq.b32 _p190,_r100,0;mov.b32 _r1139,32;@_p190 bra _L179;add.s32 _r444,_r100,-1;not.b32 _r445,_r100;and.b32 _r446,_r445,_r444;
+popc.b32 _r1139,_r446;_L179: add.s32 _r1134,_r1139,_r1134;_L178: sub.s32 _r447,_r1134,_r91;add.s32 _r448,_r447,-224;setp.lt.s32 _p191,_r448,0;@_p191 bra _L180;cvt.u32.u64 _r90,_d249;
+and.b32 _r449,_r1134,_r92;setp.ne.b32 _p192,_r449,0;selp.b32 _r450,-1,0,_p192;xor.b32 _r451,_r90,_r450;and.b32 _r452,_r1134,31;shr.u32 _r453,_r451,_r452;not.b32 _r101,_r453;setp.eq.b32 _p193,_r101,0;
+mov.b32 _r1140,32;@_p193 bra _L181;add.s32 _r454,_r101,-1;not.b32 _r455,_r101;and.b32 _r456,_r455,_r454;popc.b32 _r1140,_r456;_L181: add.s32 _r1134,_r1140,_r1134;_L180: add.s32 _r457,_r91,256;
+setp.ne.b32 _p194,_r1134,_r457;sub.s32 _r1132,_r1134,_r81;setp.lt.s32 _p195,_r1132,0;and.pred _p196,_p194,_p195;@_p196 bra _L182;bra.uni _L166;_L182: and.b32 _r458,_r1134,31;or.b32 _r459,_r458,32;
 mov.b64 _d262,1;shl.b64 _d261,_d262,_r459;and.b32 _r460,_r1134,_r84;shr.u32 _r461,_r460,5;mul.wide.u32 _d263,_r461,8;add.s64 _d260,_d46,_d263;atom.relaxed.gpu.global.or.b64 _d259,[_d260],_d261;
-and.b32 _r462,_r1134,_r92;setp.ne.b32 _p196,_r462,0;cvt.u32.u64 _r463,_d259;selp.b32 _r464,-1,0,_p196;xor.b32 _r465,_r463,_r464;shr.u32 _r466,_r465,_r458;not.b32 _r94,_r466;setp.eq.b32 _p197,_r94,0;
-mov.b32 _r1131,32;@_p197 bra _L164;add.s32 _r467,_r94,-1;not.b32 _r468,_r94;and.b32 _r469,_r468,_r467;popc.b32 _r1131,_r469;bra.uni _L164;_L157: mov.b32 _r1129,0;bra.uni _L182;_L183:
-ld.relaxed.gpu.global.u64 _d226,[_d6];and.b64 _d227,_d226,1;setp.ne.b64 _p160,_d227,0;not.pred _p161,_p160;@_p161 bra _L156;_L182: .pragma "nounroll";mov.u64 _d49,%%globaltimer;
-sub.s64 _d50,_d49,_d648;ld.b64 _d221,[_d6+192];ld.b64 _d222,[_d221];shr.u64 _d223,_d222,3;setp.le.u64 _p157,_d50,_d223;@_p157 bra _L184;add.s32 _r1129,_r1129,1;setp.eq.b32 _p158,_r1129,8;
-mov.b64 _d648,_d49;@_p158 bra _L185;_L184: setp.gt.u64 _p159,_d50,32000;@_p159 bra _L186;bra.uni _L183;_L186: shr.u64 _d224,_d50,7;min.u64 _d225,_d224,4000;cvt.u32.u64 _r350,_d225;nanosleep.u32 _r350;
-bra.uni _L183;_L162: fence.acq_rel.sys;_L163: and.b32 _r471,_r1134,65535;prmt.b32 _r470,_r471,0,0x123U;st.relaxed.sys.global.u32 [_d47],_r470;setp.eq.b64 _p202,_d48,0;@_p202 bra _L160;
-@_p201 bra _L187;bra.uni _L188;_L187: fence.acq_rel.gpu;bra.uni _L189;_L188: fence.acq_rel.sys;_L189: shr.u32 _r472,_r470,8;prmt.b32 _r473,_r79,0,0x123U;shr.u32 _r474,_r473,8;cvt.u64.u32 _d265,_r474;
-shl.b64 _d266,_d265,32;cvt.u64.u32 _d267,_r472;or.b64 _d264,_d266,_d267;st.mmio.relaxed.sys.global.u64 [_d48],_d264;_L160: sub.s32 _r475,_r1134,_r82;mul.wide.u32 _d270,_r475,8;not.b64 _d271,_d270;
-or.b64 _d269,_d271,_d40;atom.release.gpu.global.add.u64 _d268,[_d6],_d269;_L155: mov.u64 _d272,%%globaltimer;ld.b64 _d53,[_d6+192];mov.pred _p535,0;_L190: .pragma "nounroll";
-setp.ne.b32 _p203,_r1141,26;mov.b32 _r1144,_r1141;@_p203 bra _L191;ld.acquire.gpu.global.u64 _d652,[_d628];setp.gt.u64 _p204,_d652,4294967295;cvt.u32.u64 _r476,_d652;sub.s32 _r1142,_r476,_r76;
-setp.gt.s32 _p205,_r1142,-1;or.pred _p206,_p204,_p205;@_p206 bra _L192;ld.b32 _r477,[_d6+168];and.b32 _r103,_r477,1;setp.eq.b32 _p207,_r103,0;@_p207 bra _L193;bra.uni _L194;_L193:
-ld.b64 _d54,[_d6+176];add.s64 _d273,_d54,60;ld.acquire.sys.global.u32 _r481,[_d273];prmt.b32 _r104,_r481,0,0x123U;and.b32 _r482,_r104,240;setp.ne.b32 _p210,_r482,208;@_p210 bra _L195;
-add.s64 _d278,_d54,52;ld.relaxed.sys.global.u32 _r484,[_d278];ld.b64 _d55,[_d6+264];setp.eq.b64 _p212,_d55,0;@_p212 bra _L196;ld.acquire.sys.global.u32 _r486,[_d55];setp.ne.b32 _p213,_r486,0;
-mov.b64 _d650,34359738368;@_p213 bra _L197;_L196: shr.u32 _r485,_r484,24;cvt.u16.u32 _s2,_r485;add.s16 _s6,_s2,-18;setp.lt.u16 _p214,_s6,2;@_p214 bra _L198;mov.b64 _d650,34359738368;
-setp.eq.b16 _p215,_s2,240;@_p215 bra _L197;setp.ne.b16 _p216,_s2,21;@_p216 bra _L199;bra.uni _L197;_L199: mov.b64 _d650,30064771072;bra.uni _L197;_L194: ld.relaxed.gpu.global.u32 _r478,[_d630];
-setp.eq.b32 _p208,_r478,0;@_p208 bra _L200;bra.uni _L201;_L200: mov.b32 _r480,1;atom.relaxed.gpu.global.or.b32 _r479,[_d630],_r480;setp.eq.b32 _p209,_r479,0;@_p209 bra _L193;bra.uni _L201;_L195:
-add.s32 _r483,_r104,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r483; }cvt.u16.u64 _s4,_d652;setp.eq.b16 _p211,_s3,_s4;@_p211 bra _L202;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d274,_s5;
-add.s64 _d275,_d652,_d274;and.b64 _d277,_d275,4294967295;atom.release.gpu.global.cas.b64 _d276,[_d628],_d652,_d277;bra.uni _L202;_L198: mov.b64 _d650,38654705664;_L197:
-ld.relaxed.gpu.global.u64 _d651,[_d628];_L203: .pragma "nounroll";setp.gt.u64 _p217,_d651,4294967295;@_p217 bra _L202;or.b64 _d279,_d651,_d650;atom.release.gpu.global.cas.b64 _d56,[_d628],_d651,_d279;
-setp.eq.b64 _p218,_d56,_d651;mov.b64 _d651,_d56;@_p218 bra _L202;bra.uni _L203;_L202: @_p207 bra _L201;mov.b32 _r487,0;st.relaxed.gpu.global.u32 [_d630],_r487;_L201:
-ld.acquire.gpu.global.u64 _d652,[_d628];cvt.u32.u64 _r488,_d652;sub.s32 _r1142,_r488,_r76;_L192: setp.lt.u64 _p219,_d652,4294967296;setp.lt.s32 _p220,_r1142,0;mov.b32 _r1144,26;
-and.pred _p221,_p219,_p220;@_p221 bra _L191;{ .reg .b32 tmp; mov.b64 {tmp,_r489},_d652; }setp.gt.u64 _p222,_d652,111669149695;selp.b32 _r105,24,_r489,_p222;mov.b32 _r1143,7;setp.eq.b32 _p223,_r105,10;
-@_p223 bra _L204;setp.eq.b32 _p224,_r105,6;@_p224 bra _L204;setp.ne.b32 _p225,_r105,0;@_p225 bra _L205;mov.b32 _r1143,26;bra.uni _L204;_L205: mov.b32 _r1143,_r105;_L204: setp.eq.b32 _p226,_r1143,26;
-selp.b32 _r1144,0,_r1143,_p226;_L191: setp.ne.b32 _p227,_r1144,26;or.pred _p228,_p535,_p227;selp.b32 _r1145,_r1144,6,_p227;@_p228 bra _L206;mov.u64 _d280,%%globaltimer;sub.s64 _d57,_d280,_d272;
-min.u64 _d281,_d647,3000;setp.gt.u64 _p229,_d281,_d57;@_p229 bra _L207;shr.u64 _d282,_d280,17;cvt.u32.u64 _r490,_d282;or.b32 _r494,_r490,1;add.s64 _d283,_d53,32;
-ld.relaxed.gpu.global.u32 _r493,[_d283];sub.s32 _r491,_r493,_r494;setp.lt.u32 _p230,_r491,3;@_p230 bra _L207;setp.ne.b32 _p231,_r493,0;@_p231 bra _L208;bra.uni _L209;_L208:
-atom.relaxed.gpu.global.cas.b32 _r492,[_d283],_r493,_r494;setp.eq.b32 _p232,_r492,_r493;@_p232 bra _L209;bra.uni _L207;_L209: ld.b64 _d58,[_d53+24];setp.eq.b64 _p233,_d58,0;mov.pred _p536,0;
-@_p233 bra _L210;ld.relaxed.sys.global.u32 _r495,[_d58];setp.ne.b32 _p536,_r495,0;_L210: setp.eq.b32 _p234,_r493,0;xor.pred _p235,_p234,_p536;not.pred _p236,_p235;@_p236 bra _L211;
-selp.b32 _r496,0,_r494,_p536;st.relaxed.gpu.global.u32 [_d283],_r496;_L211: mov.b32 _r1145,10;@_p536 bra _L206;_L207: setp.ge.u64 _p535,_d57,_d647;setp.lt.u64 _p237,_d57,32001;@_p237 bra _L190;
-shr.u64 _d284,_d57,7;min.u64 _d285,_d284,4000;cvt.u32.u64 _r497,_d285;nanosleep.u32 _r497;bra.uni _L190;_L206: mov.u64 _d286,%%globaltimer;sub.s64 _d288,_d286,_d272;setp.lt.u64 _p239,_d288,50000;
-@_p239 bra _L212;atom.relaxed.gpu.global.add.u64 _d287,[_d629],_d288;_L212: setp.gt.u32 _p238,_r1145,25;selp.b32 _r1149,24,_r1145,_p238;setp.eq.b32 _p240,_r1149,0;mov.b32 _r1127,0;@_p240 bra _L213;
-ld.b64 _d289,[_d6+184];setp.eq.b64 _p241,_d289,0;mov.b32 _r1147,0;mov.b32 _r1146,_r1147;@_p241 bra _L214;ld.relaxed.sys.global.u32 _r1146,[_d289];_L214: ld.b64 _d290,[_d6+192];ld.b64 _d291,[_d290+8];
-setp.eq.b64 _p242,_d291,0;@_p242 bra _L215;ld.relaxed.sys.global.u32 _r498,[_d291];shl.b32 _r499,_r498,4;and.b32 _r1147,_r499,65520;_L215: ld.acquire.gpu.global.u64 _d292,[_d628];
-cvt.u32.u64 _r500,_d292;add.s32 _r501,_r1146,_r500;shl.b32 _r502,_r501,17;or.b32 _r503,_r502,_r1147;or.b32 _r1148,_r503,65536;xor.b32 _r504,_r1148,_r1128;setp.gt.u32 _p243,_r504,65535;
-@_p243 bra _L216;setp.gt.u32 _p244,_r504,15;or.pred _p245,_p242,_p244;and.b32 _r505,_r1128,15;selp.b32 _r506,1,0,_p245;add.s32 _r507,_r505,_r506;or.b32 _r1148,_r507,_r1148;_L216:
-shr.u32 _r508,_r1148,3;and.b32 _r509,_r508,1;setp.ne.b32 _p246,_r509,0;setp.ne.b32 _p247,_r1149,6;or.pred _p248,_p247,_p246;ld.b64 _d59,[_d6+192];@_p248 bra _L217;ld.b64 _d293,[_d59];
-shr.u64 _d647,_d293,3;mov.b32 _r1128,_r1148;bra.uni _L154;_L185: ld.relaxed.gpu.global.u64 _d649,[_d628];_L218: .pragma "nounroll";shr.u64 _d51,_d649,32;setp.ne.b64 _p162,_d51,0;@_p162 bra _L219;
-or.b64 _d228,_d649,25769803776;atom.release.gpu.global.cas.b64 _d52,[_d628],_d649,_d228;setp.eq.b64 _p166,_d52,_d649;mov.b32 _r1141,6;mov.b64 _d649,_d52;@_p166 bra _L220;bra.uni _L218;_L219:
-cvt.u32.u64 _r351,_d51;setp.gt.u64 _p163,_d649,111669149695;selp.b32 _r83,24,_r351,_p163;mov.b32 _r1141,7;setp.eq.b32 _p164,_r83,6;@_p164 bra _L220;setp.eq.b32 _p165,_r83,10;@_p165 bra _L220;
-mov.b32 _r1141,_r83;_L220: mov.b64 _d230,4;atom.relaxed.gpu.global.or.b64 _d229,[_d6],_d230;bra.uni _L155;_L217: ld.b64 _d294,[_d59+96];setp.eq.b64 _p249,_d294,0;@_p249 bra _L221;
+and.b32 _r462,_r1134,_r92;setp.ne.b32 _p197,_r462,0;cvt.u32.u64 _r463,_d259;selp.b32 _r464,-1,0,_p197;xor.b32 _r465,_r463,_r464;shr.u32 _r466,_r465,_r458;not.b32 _r94,_r466;setp.eq.b32 _p198,_r94,0;
+mov.b32 _r1131,32;@_p198 bra _L165;add.s32 _r467,_r94,-1;not.b32 _r468,_r94;and.b32 _r469,_r468,_r467;popc.b32 _r1131,_r469;bra.uni _L165;_L158: mov.b32 _r1129,0;bra.uni _L183;_L184:
+ld.relaxed.gpu.global.u64 _d226,[_d6];and.b64 _d227,_d226,1;setp.ne.b64 _p161,_d227,0;not.pred _p162,_p161;@_p162 bra _L157;_L183: .pragma "nounroll";mov.u64 _d49,%%globaltimer;
+sub.s64 _d50,_d49,_d648;ld.b64 _d221,[_d6+192];ld.b64 _d222,[_d221];shr.u64 _d223,_d222,3;setp.le.u64 _p158,_d50,_d223;@_p158 bra _L185;add.s32 _r1129,_r1129,1;setp.eq.b32 _p159,_r1129,8;
+mov.b64 _d648,_d49;@_p159 bra _L186;_L185: setp.gt.u64 _p160,_d50,32000;@_p160 bra _L187;bra.uni _L184;_L187: shr.u64 _d224,_d50,7;min.u64 _d225,_d224,4000;cvt.u32.u64 _r350,_d225;nanosleep.u32 _r350;
+bra.uni _L184;_L163: fence.acq_rel.sys;_L164: and.b32 _r471,_r1134,65535;prmt.b32 _r470,_r471,0,0x123U;st.relaxed.sys.global.u32 [_d47],_r470;setp.eq.b64 _p203,_d48,0;@_p203 bra _L161;
+@_p202 bra _L188;bra.uni _L189;_L188: fence.acq_rel.gpu;bra.uni _L190;_L189: fence.acq_rel.sys;_L190: shr.u32 _r472,_r470,8;prmt.b32 _r473,_r79,0,0x123U;shr.u32 _r474,_r473,8;cvt.u64.u32 _d265,_r474;
+shl.b64 _d266,_d265,32;cvt.u64.u32 _d267,_r472;or.b64 _d264,_d266,_d267;st.mmio.relaxed.sys.global.u64 [_d48],_d264;_L161: sub.s32 _r475,_r1134,_r82;mul.wide.u32 _d270,_r475,8;not.b64 _d271,_d270;
+or.b64 _d269,_d271,_d40;atom.release.gpu.global.add.u64 _d268,[_d6],_d269;_L156: mov.u64 _d272,%%globaltimer;ld.b64 _d53,[_d6+192];mov.pred _p536,0;_L191: .pragma "nounroll";
+setp.ne.b32 _p204,_r1141,26;mov.b32 _r1144,_r1141;@_p204 bra _L192;ld.acquire.gpu.global.u64 _d652,[_d628];setp.gt.u64 _p205,_d652,4294967295;cvt.u32.u64 _r476,_d652;sub.s32 _r1142,_r476,_r76;
+setp.gt.s32 _p206,_r1142,-1;or.pred _p207,_p205,_p206;@_p207 bra _L193;ld.b32 _r477,[_d6+168];and.b32 _r103,_r477,1;setp.eq.b32 _p208,_r103,0;@_p208 bra _L194;bra.uni _L195;_L194:
+ld.b64 _d54,[_d6+176];add.s64 _d273,_d54,60;ld.acquire.sys.global.u32 _r481,[_d273];prmt.b32 _r104,_r481,0,0x123U;and.b32 _r482,_r104,240;setp.ne.b32 _p211,_r482,208;@_p211 bra _L196;
+add.s64 _d278,_d54,52;ld.relaxed.sys.global.u32 _r484,[_d278];ld.b64 _d55,[_d6+264];setp.eq.b64 _p213,_d55,0;@_p213 bra _L197;ld.acquire.sys.global.u32 _r486,[_d55];setp.ne.b32 _p214,_r486,0;
+mov.b64 _d650,34359738368;@_p214 bra _L198;_L197: shr.u32 _r485,_r484,24;cvt.u16.u32 _s2,_r485;add.s16 _s6,_s2,-18;setp.lt.u16 _p215,_s6,2;@_p215 bra _L199;mov.b64 _d650,34359738368;
+setp.eq.b16 _p216,_s2,240;@_p216 bra _L198;setp.ne.b16 _p217,_s2,21;@_p217 bra _L200;bra.uni _L198;_L200: mov.b64 _d650,30064771072;bra.uni _L198;_L195: ld.relaxed.gpu.global.u32 _r478,[_d630];
+setp.eq.b32 _p209,_r478,0;@_p209 bra _L201;bra.uni _L202;_L201: mov.b32 _r480,1;atom.relaxed.gpu.global.or.b32 _r479,[_d630],_r480;setp.eq.b32 _p210,_r479,0;@_p210 bra _L194;bra.uni _L202;_L196:
+add.s32 _r483,_r104,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r483; }cvt.u16.u64 _s4,_d652;setp.eq.b16 _p212,_s3,_s4;@_p212 bra _L203;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d274,_s5;
+add.s64 _d275,_d652,_d274;and.b64 _d277,_d275,4294967295;atom.release.gpu.global.cas.b64 _d276,[_d628],_d652,_d277;bra.uni _L203;_L199: mov.b64 _d650,38654705664;_L198:
+ld.relaxed.gpu.global.u64 _d651,[_d628];_L204: .pragma "nounroll";setp.gt.u64 _p218,_d651,4294967295;@_p218 bra _L203;or.b64 _d279,_d651,_d650;atom.release.gpu.global.cas.b64 _d56,[_d628],_d651,_d279;
+setp.eq.b64 _p219,_d56,_d651;mov.b64 _d651,_d56;@_p219 bra _L203;bra.uni _L204;_L203: @_p208 bra _L202;mov.b32 _r487,0;st.relaxed.gpu.global.u32 [_d630],_r487;_L202:
+ld.acquire.gpu.global.u64 _d652,[_d628];cvt.u32.u64 _r488,_d652;sub.s32 _r1142,_r488,_r76;_L193: setp.lt.u64 _p220,_d652,4294967296;setp.lt.s32 _p221,_r1142,0;mov.b32 _r1144,26;
+and.pred _p222,_p220,_p221;@_p222 bra _L192;{ .reg .b32 tmp; mov.b64 {tmp,_r489},_d652; }setp.gt.u64 _p223,_d652,111669149695;selp.b32 _r105,24,_r489,_p223;mov.b32 _r1143,7;setp.eq.b32 _p224,_r105,10;
+@_p224 bra _L205;setp.eq.b32 _p225,_r105,6;@_p225 bra _L205;setp.ne.b32 _p226,_r105,0;@_p226 bra _L206;mov.b32 _r1143,26;bra.uni _L205;_L206: mov.b32 _r1143,_r105;_L205: setp.eq.b32 _p227,_r1143,26;
+selp.b32 _r1144,0,_r1143,_p227;_L192: setp.ne.b32 _p228,_r1144,26;or.pred _p229,_p536,_p228;selp.b32 _r1145,_r1144,6,_p228;@_p229 bra _L207;mov.u64 _d280,%%globaltimer;sub.s64 _d57,_d280,_d272;
+min.u64 _d281,_d647,3000;setp.gt.u64 _p230,_d281,_d57;@_p230 bra _L208;shr.u64 _d282,_d280,17;cvt.u32.u64 _r490,_d282;or.b32 _r494,_r490,1;add.s64 _d283,_d53,32;
+ld.relaxed.gpu.global.u32 _r493,[_d283];sub.s32 _r491,_r493,_r494;setp.lt.u32 _p231,_r491,3;@_p231 bra _L208;setp.ne.b32 _p232,_r493,0;@_p232 bra _L209;bra.uni _L210;_L209:
+atom.relaxed.gpu.global.cas.b32 _r492,[_d283],_r493,_r494;setp.eq.b32 _p233,_r492,_r493;@_p233 bra _L210;bra.uni _L208;_L210: ld.b64 _d58,[_d53+24];setp.eq.b64 _p234,_d58,0;mov.pred _p537,0;
+@_p234 bra _L211;ld.relaxed.sys.global.u32 _r495,[_d58];setp.ne.b32 _p537,_r495,0;_L211: setp.eq.b32 _p235,_r493,0;xor.pred _p236,_p235,_p537;not.pred _p237,_p236;@_p237 bra _L212;
+selp.b32 _r496,0,_r494,_p537;st.relaxed.gpu.global.u32 [_d283],_r496;_L212: mov.b32 _r1145,10;@_p537 bra _L207;_L208: setp.ge.u64 _p536,_d57,_d647;setp.lt.u64 _p238,_d57,32001;@_p238 bra _L191;
+shr.u64 _d284,_d57,7;min.u64 _d285,_d284,4000;cvt.u32.u64 _r497,_d285;nanosleep.u32 _r497;bra.uni _L191;_L207: mov.u64 _d286,%%globaltimer;sub.s64 _d288,_d286,_d272;setp.lt.u64 _p240,_d288,50000;
+@_p240 bra _L213;atom.relaxed.gpu.global.add.u64 _d287,[_d629],_d288;_L213: setp.gt.u32 _p239,_r1145,25;selp.b32 _r1149,24,_r1145,_p239;setp.eq.b32 _p241,_r1149,0;mov.b32 _r1127,0;@_p241 bra _L214;
+ld.b64 _d289,[_d6+184];setp.eq.b64 _p242,_d289,0;mov.b32 _r1147,0;mov.b32 _r1146,_r1147;@_p242 bra _L215;ld.relaxed.sys.global.u32 _r1146,[_d289];_L215: ld.b64 _d290,[_d6+192];ld.b64 _d291,[_d290+8];
+setp.eq.b64 _p243,_d291,0;@_p243 bra _L216;ld.relaxed.sys.global.u32 _r498,[_d291];shl.b32 _r499,_r498,4;and.b32 _r1147,_r499,65520;_L216: ld.acquire.gpu.global.u64 _d292,[_d628];
+cvt.u32.u64 _r500,_d292;add.s32 _r501,_r1146,_r500;shl.b32 _r502,_r501,17;or.b32 _r503,_r502,_r1147;or.b32 _r1148,_r503,65536;xor.b32 _r504,_r1148,_r1128;setp.gt.u32 _p244,_r504,65535;
+@_p244 bra _L217;setp.gt.u32 _p245,_r504,15;or.pred _p246,_p243,_p245;and.b32 _r505,_r1128,15;selp.b32 _r506,1,0,_p246;add.s32 _r507,_r505,_r506;or.b32 _r1148,_r507,_r1148;_L217:
+shr.u32 _r508,_r1148,3;and.b32 _r509,_r508,1;setp.ne.b32 _p247,_r509,0;setp.ne.b32 _p248,_r1149,6;or.pred _p249,_p248,_p247;ld.b64 _d59,[_d6+192];@_p249 bra _L218;ld.b64 _d293,[_d59];
+shr.u64 _d647,_d293,3;mov.b32 _r1128,_r1148;bra.uni _L155;_L186: ld.relaxed.gpu.global.u64 _d649,[_d628];_L219: .pragma "nounroll";shr.u64 _d51,_d649,32;setp.ne.b64 _p163,_d51,0;@_p163 bra _L220;
+or.b64 _d228,_d649,25769803776;atom.release.gpu.global.cas.b64 _d52,[_d628],_d649,_d228;setp.eq.b64 _p167,_d52,_d649;mov.b32 _r1141,6;mov.b64 _d649,_d52;@_p167 bra _L221;bra.uni _L219;_L220:
+cvt.u32.u64 _r351,_d51;setp.gt.u64 _p164,_d649,111669149695;selp.b32 _r83,24,_r351,_p164;mov.b32 _r1141,7;setp.eq.b32 _p165,_r83,6;@_p165 bra _L221;setp.eq.b32 _p166,_r83,10;@_p166 bra _L221;
+mov.b32 _r1141,_r83;_L221: mov.b64 _d230,4;atom.relaxed.gpu.global.or.b64 _d229,[_d6],_d230;bra.uni _L156;_L218: ld.b64 _d294,[_d59+96];setp.eq.b64 _p250,_d294,0;@_p250 bra _L222;
 add.s64 _d295,_d59,104;mov.b32 _r511,1;atom.relaxed.gpu.global.add.u32 _r510,[_d295],_r511;add.s32 _r106,_r510,1;and.b32 _r107,_r106,15;shl.b32 _r513,_r511,_r107;add.s64 _d309,_d59,108;
-atom.acquire.gpu.global.or.b32 _r512,[_d309],_r513;and.b32 _r514,_r513,_r512;setp.ne.b32 _p250,_r514,0;@_p250 bra _L221;ld.b64 _d310,[_d59+96];mul.wide.u32 _d311,_r107,64;add.s64 _d296,_d310,_d311;
+atom.acquire.gpu.global.or.b32 _r512,[_d309],_r513;and.b32 _r514,_r513,_r512;setp.ne.b32 _p251,_r514,0;@_p251 bra _L222;ld.b64 _d310,[_d59+96];mul.wide.u32 _d311,_r107,64;add.s64 _d296,_d310,_d311;
 mov.b64 _d297,0;st.relaxed.sys.global.u64 [_d296],_d297;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d298,[_d6];shr.u64 _d303,_d298,32;ld.acquire.gpu.global.u64 _d299,[_d628];
 and.b64 _d301,_d299,4294967295;add.s64 _d300,_d296,40;st.relaxed.sys.global.u64 [_d300],_d301;add.s64 _d302,_d296,32;st.relaxed.sys.global.u64 [_d302],_d303;add.s64 _d304,_d296,24;
 st.relaxed.sys.global.u64 [_d304],_d297;add.s64 _d305,_d296,16;st.relaxed.sys.global.u64 [_d305],_d6;shl.b32 _r522,_r1149,16;or.b32 _r523,_r522,774;mov.u32 _r515,%%ctaid.x;mov.u32 _r516,%%ctaid.y;
 mov.u32 _r517,%%ctaid.z;mov.u32 _r518,%%nctaid.y;mad.lo.s32 _r524,_r518,_r517,_r516;mov.u32 _r519,%%nctaid.x;mad.lo.s32 _r525,_r524,_r519,_r515;cvt.u64.u32 _d312,_r525;shl.b64 _d313,_d312,32;
 cvt.u64.u32 _d314,_r523;or.b64 _d307,_d313,_d314;add.s64 _d306,_d296,8;st.relaxed.sys.global.u64 [_d306],_d307;cvt.u64.u32 _d308,_r106;st.release.sys.global.u64 [_d296],_d308;not.b32 _r521,_r513;
-atom.release.gpu.global.and.b32 _r520,[_d309],_r521;_L221: ld.relaxed.gpu.global.u64 _d653,[_d628];_L222: .pragma "nounroll";shr.u64 _d60,_d653,32;setp.ne.b64 _p251,_d60,0;@_p251 bra _L223;
-cvt.u64.u32 _d316,_r1149;shl.b64 _d317,_d316,32;or.b64 _d315,_d653,_d317;atom.release.gpu.global.cas.b64 _d61,[_d628],_d653,_d315;setp.eq.b64 _p255,_d61,_d653;mov.b64 _d653,_d61;@_p255 bra _L224;
-bra.uni _L222;_L223: cvt.u32.u64 _r526,_d60;setp.gt.u64 _p252,_d653,111669149695;selp.b32 _r108,24,_r526,_p252;mov.b32 _r1149,7;setp.eq.b32 _p253,_r108,6;@_p253 bra _L224;setp.eq.b32 _p254,_r108,10;
-@_p254 bra _L224;mov.b32 _r1149,_r108;_L224: mov.b64 _d319,4;atom.relaxed.gpu.global.or.b64 _d318,[_d6],_d319;mov.b32 _r1127,_r1149;_L213: ld.v2.b64 {_d646,_d43},[_d6+128];
-ld.v2.b64 {_d44,_d45},[_d6+144];ld.v4.b32 {_r1125,_r77,_r1126,_r527},[_d6+160];_L153: setp.gt.u32 _p256,_r1127,25;selp.b32 _r1151,24,_r1127,_p256;setp.eq.b32 _p257,_r1151,0;mov.pred _p537,0;
-@_p257 bra _L225;bra.uni _L226;_L225: shr.u64 _d41,_d199,32;and.b64 _d42,_d199,4294967295;setp.eq.b64 _p258,_d42,0;add.s32 _r539,_r1125,-1;and.b32 _r109,_r539,_r74;mul.wide.u32 _d323,_r109,64;
+atom.release.gpu.global.and.b32 _r520,[_d309],_r521;_L222: ld.relaxed.gpu.global.u64 _d653,[_d628];_L223: .pragma "nounroll";shr.u64 _d60,_d653,32;setp.ne.b64 _p252,_d60,0;@_p252 bra _L224;
+cvt.u64.u32 _d316,_r1149;shl.b64 _d317,_d316,32;or.b64 _d315,_d653,_d317;atom.release.gpu.global.cas.b64 _d61,[_d628],_d653,_d315;setp.eq.b64 _p256,_d61,_d653;mov.b64 _d653,_d61;@_p256 bra _L225;
+bra.uni _L223;_L224: cvt.u32.u64 _r526,_d60;setp.gt.u64 _p253,_d653,111669149695;selp.b32 _r108,24,_r526,_p253;mov.b32 _r1149,7;setp.eq.b32 _p254,_r108,6;@_p254 bra _L225;setp.eq.b32 _p255,_r108,10;
+@_p255 bra _L225;mov.b32 _r1149,_r108;_L225: mov.b64 _d319,4;atom.relaxed.gpu.global.or.b64 _d318,[_d6],_d319;mov.b32 _r1127,_r1149;_L214: ld.v2.b64 {_d646,_d43},[_d6+128];
+ld.v2.b64 {_d44,_d45},[_d6+144];ld.v4.b32 {_r1125,_r77,_r1126,_r527},[_d6+160];_L154: setp.gt.u32 _p257,_r1127,25;selp.b32 _r1151,24,_r1127,_p257;setp.eq.b32 _p258,_r1151,0;mov.pred _p538,0;
+@_p258 bra _L226;bra.uni _L227;_L226: shr.u64 _d41,_d199,32;and.b64 _d42,_d199,4294967295;setp.eq.b64 _p259,_d42,0;add.s32 _r539,_r1125,-1;and.b32 _r109,_r539,_r74;mul.wide.u32 _d323,_r109,64;
 add.s64 _d320,_d646,_d323;cvt.u32.u64 _r540,_d634;cvt.u32.u64 _r541,_d633;{ .reg .b32 tmp; mov.b64 {tmp,_r542},_d633; }prmt.b32 _r535,_r540,0,0x123U;prmt.b32 _r536,_r1080,0,0x123U;
 prmt.b32 _r537,_r542,0,0x123U;prmt.b32 _r538,_r541,0,0x123U;shl.b32 _r543,_r74,8;and.b32 _r544,_r543,16776960;or.b32 _r545,_r544,8;cvt.u32.u64 _r546,_d632;{ .reg .b32 tmp; mov.b64 {tmp,_r547},_d632; }
 shl.b32 _r548,_r77,8;or.b32 _r549,_r548,3;prmt.b32 _r528,_r545,0,0x123U;prmt.b32 _r529,_r549,0,0x123U;mov.b32 _r530,134217728;mov.b32 _r531,0;st.global.v4.u32 [_d320],{_r528,_r529,_r530,_r531};
 add.s64 _d321,_d320,16;prmt.b32 _r532,_r547,0,0x123U;prmt.b32 _r533,_r546,0,0x123U;prmt.b32 _r534,_r1081,0,0x123U;st.global.v4.u32 [_d321],{_r532,_r533,_r534,_r531};add.s64 _d322,_d320,32;
-st.global.v4.u32 [_d322],{_r535,_r536,_r537,_r538};setp.eq.b32 _p259,_r11,0;and.pred _p260,_p259,_p258;cvt.u32.u64 _r1069,_d41;shr.u32 _r1070,_r109,5;and.b32 _r1071,_r1126,1;@_p260 bra _L227;
-setp.ne.b32 _p264,_r1071,0;not.pred _p265,_p264;@_p265 bra _L228;bra.uni _L229;_L228: fence.acq_rel.gpu;bra.uni _L230;_L227: and.b64 _d324,_d199,-4294967296;add.s64 _d62,_d324,4294967304;
-or.b64 _d326,_d62,1;atom.relaxed.gpu.global.cas.b64 _d325,[_d6],_d62,_d326;setp.eq.b32 _p261,_r1071,0;@_p261 bra _L231;bra.uni _L232;_L231: fence.acq_rel.gpu;bra.uni _L233;_L229: fence.acq_rel.sys;
-bra.uni _L230;_L232: fence.acq_rel.sys;_L233: setp.ne.b64 _p262,_d325,_d62;@_p262 bra _L230;and.b32 _r551,_r1069,31;mov.b64 _d330,1;shl.b64 _d329,_d330,_r551;mul.wide.u32 _d331,_r1070,8;
+st.global.v4.u32 [_d322],{_r535,_r536,_r537,_r538};setp.eq.b32 _p260,_r11,0;and.pred _p261,_p260,_p259;cvt.u32.u64 _r1069,_d41;shr.u32 _r1070,_r109,5;and.b32 _r1071,_r1126,1;@_p261 bra _L228;
+setp.ne.b32 _p265,_r1071,0;not.pred _p266,_p265;@_p266 bra _L229;bra.uni _L230;_L229: fence.acq_rel.gpu;bra.uni _L231;_L228: and.b64 _d324,_d199,-4294967296;add.s64 _d62,_d324,4294967304;
+or.b64 _d326,_d62,1;atom.relaxed.gpu.global.cas.b64 _d325,[_d6],_d62,_d326;setp.eq.b32 _p262,_r1071,0;@_p262 bra _L232;bra.uni _L233;_L232: fence.acq_rel.gpu;bra.uni _L234;_L230: fence.acq_rel.sys;
+bra.uni _L231;_L233: fence.acq_rel.sys;_L234: setp.ne.b64 _p263,_d325,_d62;@_p263 bra _L231;and.b32 _r551,_r1069,31;mov.b64 _d330,1;shl.b64 _d329,_d330,_r551;mul.wide.u32 _d331,_r1070,8;
 add.s64 _d328,_d43,_d331;atom.relaxed.gpu.global.xor.b64 _d327,[_d328],_d329;{ .reg .b32 tmp; mov.b64 {tmp,_r552},_d62; }and.b32 _r553,_r552,65535;prmt.b32 _r550,_r553,0,0x123U;
-st.relaxed.sys.global.u32 [_d44],_r550;setp.eq.b64 _p263,_d45,0;@_p263 bra _L234;@_p261 bra _L235;bra.uni _L236;_L235: fence.acq_rel.gpu;bra.uni _L237;_L230: and.b32 _r557,_r1069,31;mov.b64 _d341,1;
+st.relaxed.sys.global.u32 [_d44],_r550;setp.eq.b64 _p264,_d45,0;@_p264 bra _L235;@_p262 bra _L236;bra.uni _L237;_L236: fence.acq_rel.gpu;bra.uni _L238;_L231: and.b32 _r557,_r1069,31;mov.b64 _d341,1;
 shl.b64 _d340,_d341,_r557;mul.wide.u32 _d342,_r1070,8;add.s64 _d339,_d43,_d342;atom.relaxed.gpu.global.xor.b64 _d338,[_d339],_d340;shr.u64 _d343,_d338,32;and.b64 _d63,_d343,_d340;
-setp.ne.b64 _p266,_d63,0;@_p266 bra _L238;bra.uni _L239;_L238: shl.b64 _d344,_d63,32;not.b64 _d346,_d344;atom.relaxed.gpu.global.and.b64 _d345,[_d339],_d346;_L239: or.pred _p537,_p259,_p266;
-bra.uni _L240;_L236: fence.acq_rel.sys;_L237: shr.u32 _r554,_r550,8;prmt.b32 _r555,_r77,0,0x123U;shr.u32 _r556,_r555,8;cvt.u64.u32 _d333,_r556;shl.b64 _d334,_d333,32;cvt.u64.u32 _d335,_r554;
-or.b64 _d332,_d334,_d335;st.mmio.relaxed.sys.global.u64 [_d45],_d332;_L234: or.b64 _d337,_d40,-9;atom.release.gpu.global.add.u64 _d336,[_d6],_d337;mov.pred _p537,0;_L240: mov.b32 _r1151,0;
-@_p148 bra _L226;ld.b32 _r558,[_d6+248];setp.eq.b32 _p267,_r558,0;@_p267 bra _L226;mov.u64 _d654,%%globaltimer;add.s64 _d352,_d6,544;ld.relaxed.gpu.global.u32 _r559,[_d352];setp.eq.b32 _p268,_r559,0;
-@_p268 bra _L226;mov.b32 _r1150,0;bra.uni _L241;_L242: ld.relaxed.gpu.global.u32 _r561,[_d352];setp.eq.b32 _p272,_r561,0;mov.b32 _r1151,0;@_p272 bra _L226;_L241: .pragma "nounroll";
-mov.u64 _d64,%%globaltimer;sub.s64 _d65,_d64,_d654;ld.b64 _d347,[_d6+192];ld.b64 _d348,[_d347];shr.u64 _d349,_d348,3;setp.le.u64 _p269,_d65,_d349;@_p269 bra _L243;add.s32 _r1150,_r1150,1;
-setp.eq.b32 _p270,_r1150,8;mov.b32 _r1151,0;mov.b64 _d654,_d64;@_p270 bra _L226;_L243: setp.gt.u64 _p271,_d65,32000;@_p271 bra _L244;bra.uni _L242;_L244: shr.u64 _d350,_d65,7;min.u64 _d351,_d350,4000;
-cvt.u32.u64 _r560,_d351;nanosleep.u32 _r560;bra.uni _L242;_L226: setp.eq.b32 _p273,_r1151,0;setp.eq.b32 _p274,_r1151,26;or.pred _p275,_p273,_p274;and.pred _p276,_p275,_p537;
-selp.b32 _r1164,26,_r1151,_p273;not.pred _p277,_p276;@_p277 bra _L245;ld.b64 _d66,[_d6+136];ld.v2.b64 {_d67,_d68},[_d6+144];ld.v4.b32 {_r110,_r111,_r112,_r562},[_d6+160];mov.b64 _d354,2;
-atom.release.gpu.global.or.b64 _d353,[_d6],_d354;and.b64 _d355,_d353,2;setp.ne.b64 _p278,_d355,0;mov.b32 _r1164,26;@_p278 bra _L245;and.b64 _d356,_d353,1;setp.ne.b64 _p279,_d356,0;
-not.pred _p280,_p279;@_p280 bra _L246;mov.u64 _d655,%%globaltimer;ld.relaxed.gpu.global.u64 _d357,[_d6];and.b64 _d358,_d357,1;setp.ne.b64 _p281,_d358,0;not.pred _p282,_p281;@_p282 bra _L246;
-bra.uni _L247;_L246: mov.b64 _d370,3;atom.acquire.gpu.global.xor.b64 _d369,[_d6],_d370;{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d369; }cvt.u32.u64 _r565,_d369;shr.u32 _r566,_r565,3;
-sub.s32 _r114,_r113,_r566;shr.u64 _d371,_d369,2;and.b64 _d372,_d371,1;setp.ne.b64 _p293,_d372,0;setp.eq.b32 _p294,_r566,0;or.pred _p295,_p293,_p294;mov.b32 _r1157,_r114;@_p295 bra _L248;bra.uni _L249;
-_L248: setp.eq.b32 _p326,_r1157,_r114;@_p326 bra _L250;and.b32 _r134,_r112,1;setp.eq.b32 _p327,_r134,0;@_p327 bra _L251;bra.uni _L252;_L251: fence.acq_rel.gpu;bra.uni _L253;_L254:
-setp.eq.b32 _p324,_r1154,0;@_p324 bra _L248;add.s32 _r1157,_r1154,_r1157;sub.s32 _r1155,_r1157,_r113;_L255: setp.lt.s32 _p325,_r1155,0;@_p325 bra _L249;bra.uni _L248;_L249: .pragma "nounroll";
+setp.ne.b64 _p267,_d63,0;@_p267 bra _L239;bra.uni _L240;_L239: shl.b64 _d344,_d63,32;not.b64 _d346,_d344;atom.relaxed.gpu.global.and.b64 _d345,[_d339],_d346;_L240: or.pred _p538,_p260,_p267;
+bra.uni _L241;_L237: fence.acq_rel.sys;_L238: shr.u32 _r554,_r550,8;prmt.b32 _r555,_r77,0,0x123U;shr.u32 _r556,_r555,8;cvt.u64.u32 _d333,_r556;shl.b64 _d334,_d333,32;cvt.u64.u32 _d335,_r554;
+or.b64 _d332,_d334,_d335;st.mmio.relaxed.sys.global.u64 [_d45],_d332;_L235: or.b64 _d337,_d40,-9;atom.release.gpu.global.add.u64 _d336,[_d6],_d337;mov.pred _p538,0;_L241: mov.b32 _r1151,0;
+@_p149 bra _L227;ld.b32 _r558,[_d6+248];setp.eq.b32 _p268,_r558,0;@_p268 bra _L227;mov.u64 _d654,%%globaltimer;add.s64 _d352,_d6,544;ld.relaxed.gpu.global.u32 _r559,[_d352];setp.eq.b32 _p269,_r559,0;
+@_p269 bra _L227;mov.b32 _r1150,0;bra.uni _L242;_L243: ld.relaxed.gpu.global.u32 _r561,[_d352];setp.eq.b32 _p273,_r561,0;mov.b32 _r1151,0;@_p273 bra _L227;_L242: .pragma "nounroll";
+mov.u64 _d64,%%globaltimer;sub.s64 _d65,_d64,_d654;ld.b64 _d347,[_d6+192];ld.b64 _d348,[_d347];shr.u64 _d349,_d348,3;setp.le.u64 _p270,_d65,_d349;@_p270 bra _L244;add.s32 _r1150,_r1150,1;
+setp.eq.b32 _p271,_r1150,8;mov.b32 _r1151,0;mov.b64 _d654,_d64;@_p271 bra _L227;_L244: setp.gt.u64 _p272,_d65,32000;@_p272 bra _L245;bra.uni _L243;_L245: shr.u64 _d350,_d65,7;min.u64 _d351,_d350,4000;
+cvt.u32.u64 _r560,_d351;nanosleep.u32 _r560;bra.uni _L243;_L227: setp.eq.b32 _p274,_r1151,0;setp.eq.b32 _p275,_r1151,26;or.pred _p276,_p274,_p275;and.pred _p277,_p276,_p538;
+selp.b32 _r1164,26,_r1151,_p274;not.pred _p278,_p277;@_p278 bra _L246;ld.b64 _d66,[_d6+136];ld.v2.b64 {_d67,_d68},[_d6+144];ld.v4.b32 {_r110,_r111,_r112,_r562},[_d6+160];mov.b64 _d354,2;
+atom.release.gpu.global.or.b64 _d353,[_d6],_d354;and.b64 _d355,_d353,2;setp.ne.b64 _p279,_d355,0;mov.b32 _r1164,26;@_p279 bra _L246;and.b64 _d356,_d353,1;setp.ne.b64 _p280,_d356,0;
+not.pred _p281,_p280;@_p281 bra _L247;mov.u64 _d655,%%globaltimer;ld.relaxed.gpu.global.u64 _d357,[_d6];and.b64 _d358,_d357,1;setp.ne.b64 _p282,_d358,0;not.pred _p283,_p282;@_p283 bra _L247;
+bra.uni _L248;_L247: mov.b64 _d370,3;atom.acquire.gpu.global.xor.b64 _d369,[_d6],_d370;{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d369; }cvt.u32.u64 _r565,_d369;shr.u32 _r566,_r565,3;
+sub.s32 _r114,_r113,_r566;shr.u64 _d371,_d369,2;and.b64 _d372,_d371,1;setp.ne.b64 _p294,_d372,0;setp.eq.b32 _p295,_r566,0;or.pred _p296,_p294,_p295;mov.b32 _r1157,_r114;@_p296 bra _L249;bra.uni _L250;
+_L249: setp.eq.b32 _p327,_r1157,_r114;@_p327 bra _L251;and.b32 _r134,_r112,1;setp.eq.b32 _p328,_r134,0;@_p328 bra _L252;bra.uni _L253;_L252: fence.acq_rel.gpu;bra.uni _L254;_L255:
+setp.eq.b32 _p325,_r1154,0;@_p325 bra _L249;add.s32 _r1157,_r1154,_r1157;sub.s32 _r1155,_r1157,_r113;_L256: setp.lt.s32 _p326,_r1155,0;@_p326 bra _L250;bra.uni _L249;_L250: .pragma "nounroll";
 add.s32 _r116,_r110,-1;and.b32 _r567,_r1157,_r116;shr.u32 _r568,_r567,5;mul.wide.u32 _d389,_r568,8;add.s64 _d374,_d66,_d389;ld.relaxed.gpu.global.u64 _d373,[_d374];add.s32 _r569,_r1157,32;
 and.b32 _r570,_r569,_r116;shr.u32 _r571,_r570,5;mul.wide.u32 _d390,_r571,8;add.s64 _d376,_d66,_d390;ld.relaxed.gpu.global.u64 _d375,[_d376];add.s32 _r572,_r1157,64;and.b32 _r573,_r572,_r116;
 shr.u32 _r574,_r573,5;mul.wide.u32 _d391,_r574,8;add.s64 _d378,_d66,_d391;ld.relaxed.gpu.global.u64 _d377,[_d378];add.s32 _r575,_r1157,96;and.b32 _r576,_r575,_r116;shr.u32 _r577,_r576,5;
@@ -838,86 +931,86 @@ mul.wide.u32 _d392,_r577,8;add.s64 _d380,_d66,_d392;ld.relaxed.gpu.global.u64 _d
 add.s64 _d382,_d66,_d393;ld.relaxed.gpu.global.u64 _d381,[_d382];add.s32 _r581,_r1157,160;and.b32 _r582,_r581,_r116;shr.u32 _r583,_r582,5;mul.wide.u32 _d394,_r583,8;add.s64 _d384,_d66,_d394;
 ld.relaxed.gpu.global.u64 _d383,[_d384];add.s32 _r584,_r1157,192;and.b32 _r585,_r584,_r116;shr.u32 _r586,_r585,5;mul.wide.u32 _d395,_r586,8;add.s64 _d386,_d66,_d395;
 ld.relaxed.gpu.global.u64 _d385,[_d386];add.s32 _r587,_r1157,224;and.b32 _r588,_r587,_r116;shr.u32 _r589,_r588,5;mul.wide.u32 _d396,_r589,8;add.s64 _d388,_d66,_d396;
-ld.relaxed.gpu.global.u64 _d387,[_d388];cvt.u32.u64 _r590,_d373;max.u32 _r124,_r110,32;and.b32 _r591,_r1157,_r124;setp.ne.b32 _p296,_r591,0;selp.b32 _r592,-1,0,_p296;xor.b32 _r593,_r590,_r592;
-and.b32 _r594,_r1157,31;shr.u32 _r595,_r593,_r594;not.b32 _r125,_r595;setp.eq.b32 _p297,_r125,0;mov.b32 _r1153,32;@_p297 bra _L256;add.s32 _r596,_r125,-1;not.b32 _r597,_r125;and.b32 _r598,_r597,_r596;
-popc.b32 _r1153,_r598;_L256: and.b32 _r123,_r1157,-32;add.s32 _r1157,_r1153,_r1157;sub.s32 _r599,_r1157,_r123;add.s32 _r600,_r599,-32;setp.lt.s32 _p298,_r600,0;@_p298 bra _L257;
-cvt.u32.u64 _r601,_d375;and.b32 _r602,_r1157,_r124;setp.ne.b32 _p299,_r602,0;selp.b32 _r603,-1,0,_p299;xor.b32 _r604,_r601,_r603;and.b32 _r605,_r1157,31;shr.u32 _r606,_r604,_r605;not.b32 _r127,_r606;
-setp.eq.b32 _p300,_r127,0;mov.b32 _r1156,32;@_p300 bra _L258;add.s32 _r607,_r127,-1;not.b32 _r608,_r127;and.b32 _r609,_r608,_r607;popc.b32 _r1156,_r609;_L258: add.s32 _r1157,_r1156,_r1157;_L257:
-sub.s32 _r610,_r1157,_r123;add.s32 _r611,_r610,-64;setp.lt.s32 _p301,_r611,0;@_p301 bra _L259;cvt.u32.u64 _r117,_d377;and.b32 _r612,_r1157,_r124;setp.ne.b32 _p302,_r612,0;selp.b32 _r613,-1,0,_p302;
-xor.b32 _r614,_r117,_r613;and.b32 _r615,_r1157,31;shr.u32 _r616,_r614,_r615;not.b32 _r128,_r616;setp.eq.b32 _p303,_r128,0;mov.b32 _r1158,32;@_p303 bra _L260;add.s32 _r617,_r128,-1;not.b32 _r618,_r128;
-and.b32 _r619,_r618,_r617;popc.b32 _r1158,_r619;_L260: add.s32 _r1157,_r1158,_r1157;_L259: sub.s32 _r620,_r1157,_r123;add.s32 _r621,_r620,-96;setp.lt.s32 _p304,_r621,0;@_p304 bra _L261;
-cvt.u32.u64 _r118,_d379;and.b32 _r622,_r1157,_r124;setp.ne.b32 _p305,_r622,0;selp.b32 _r623,-1,0,_p305;xor.b32 _r624,_r118,_r623;and.b32 _r625,_r1157,31;shr.u32 _r626,_r624,_r625;not.b32 _r129,_r626;
-setp.eq.b32 _p306,_r129,0;mov.b32 _r1159,32;@_p306 bra _L262;add.s32 _r627,_r129,-1;not.b32 _r628,_r129;and.b32 _r629,_r628,_r627;popc.b32 _r1159,_r629;_L262: add.s32 _r1157,_r1159,_r1157;_L261:
-sub.s32 _r630,_r1157,_r123;add.s32 _r631,_r630,-128;setp.lt.s32 _p307,_r631,0;@_p307 bra _L263;cvt.u32.u64 _r119,_d381;and.b32 _r632,_r1157,_r124;setp.ne.b32 _p308,_r632,0;selp.b32 _r633,-1,0,_p308;
-xor.b32 _r634,_r119,_r633;and.b32 _r635,_r1157,31;shr.u32 _r636,_r634,_r635;not.b32 _r130,_r636;setp.eq.b32 _p309,_r130,0;mov.b32 _r1160,32;@_p309 bra _L264;add.s32 _r637,_r130,-1;not.b32 _r638,_r130;
-and.b32 _r639,_r638,_r637;popc.b32 _r1160,_r639;_L264: add.s32 _r1157,_r1160,_r1157;_L263: sub.s32 _r640,_r1157,_r123;add.s32 _r641,_r640,-160;setp.lt.s32 _p310,_r641,0;@_p310 bra _L265;
-cvt.u32.u64 _r120,_d383;and.b32 _r642,_r1157,_r124;setp.ne.b32 _p311,_r642,0;selp.b32 _r643,-1,0,_p311;xor.b32 _r644,_r120,_r643;and.b32 _r645,_r1157,31;shr.u32 _r646,_r644,_r645;not.b32 _r131,_r646;
-setp.eq.b32 _p312,_r131,0;mov.b32 _r1161,32;@_p312 bra _L266;add.s32 _r647,_r131,-1;not.b32 _r648,_r131;and.b32 _r649,_r648,_r647;popc.b32 _r1161,_r649;_L266: add.s32 _r1157,_r1161,_r1157;_L265:
-sub.s32 _r650,_r1157,_r123;add.s32 _r651,_r650,-192;setp.lt.s32 _p313,_r651,0;@_p313 bra _L267;cvt.u32.u64 _r121,_d385;and.b32 _r652,_r1157,_r124;setp.ne.b32 _p314,_r652,0;selp.b32 _r653,-1,0,_p314;
-xor.b32 _r654,_r121,_r653;and.b32 _r655,_r1157,31;shr.u32 _r656,_r654,_r655;not.b32 _r132,_r656;setp.eq.b32 _p315,_r132,0;mov.b32 _r1162,32;@_p315 bra _L268;add.s32 _r657,_r132,-1;not.b32 _r658,_r132;
-and.b32 _r659,_r658,_r657;popc.b32 _r1162,_r659;_L268: add.s32 _r1157,_r1162,_r1157;_L267: sub.s32 _r660,_r1157,_r123;add.s32 _r661,_r660,-224;setp.lt.s32 _p316,_r661,0;@_p316 bra _L269;
-cvt.u32.u64 _r122,_d387;and.b32 _r662,_r1157,_r124;setp.ne.b32 _p317,_r662,0;selp.b32 _r663,-1,0,_p317;xor.b32 _r664,_r122,_r663;and.b32 _r665,_r1157,31;shr.u32 _r666,_r664,_r665;not.b32 _r133,_r666;
-setp.eq.b32 _p318,_r133,0;mov.b32 _r1163,32;@_p318 bra _L270;add.s32 _r667,_r133,-1;not.b32 _r668,_r133;and.b32 _r669,_r668,_r667;popc.b32 _r1163,_r669;_L270: add.s32 _r1157,_r1163,_r1157;_L269:
-add.s32 _r670,_r123,256;setp.ne.b32 _p319,_r1157,_r670;sub.s32 _r1155,_r1157,_r113;setp.lt.s32 _p320,_r1155,0;and.pred _p321,_p319,_p320;@_p321 bra _L271;bra.uni _L255;_L271: and.b32 _r671,_r1157,31;
+ld.relaxed.gpu.global.u64 _d387,[_d388];cvt.u32.u64 _r590,_d373;max.u32 _r124,_r110,32;and.b32 _r591,_r1157,_r124;setp.ne.b32 _p297,_r591,0;selp.b32 _r592,-1,0,_p297;xor.b32 _r593,_r590,_r592;
+and.b32 _r594,_r1157,31;shr.u32 _r595,_r593,_r594;not.b32 _r125,_r595;setp.eq.b32 _p298,_r125,0;mov.b32 _r1153,32;@_p298 bra _L257;add.s32 _r596,_r125,-1;not.b32 _r597,_r125;and.b32 _r598,_r597,_r596;
+popc.b32 _r1153,_r598;_L257: and.b32 _r123,_r1157,-32;add.s32 _r1157,_r1153,_r1157;sub.s32 _r599,_r1157,_r123;add.s32 _r600,_r599,-32;setp.lt.s32 _p299,_r600,0;@_p299 bra _L258;
+cvt.u32.u64 _r601,_d375;and.b32 _r602,_r1157,_r124;setp.ne.b32 _p300,_r602,0;selp.b32 _r603,-1,0,_p300;xor.b32 _r604,_r601,_r603;and.b32 _r605,_r1157,31;shr.u32 _r606,_r604,_r605;not.b32 _r127,_r606;
+setp.eq.b32 _p301,_r127,0;mov.b32 _r1156,32;@_p301 bra _L259;add.s32 _r607,_r127,-1;not.b32 _r608,_r127;and.b32 _r609,_r608,_r607;popc.b32 _r1156,_r609;_L259: add.s32 _r1157,_r1156,_r1157;_L258:
+sub.s32 _r610,_r1157,_r123;add.s32 _r611,_r610,-64;setp.lt.s32 _p302,_r611,0;@_p302 bra _L260;cvt.u32.u64 _r117,_d377;and.b32 _r612,_r1157,_r124;setp.ne.b32 _p303,_r612,0;selp.b32 _r613,-1,0,_p303;
+xor.b32 _r614,_r117,_r613;and.b32 _r615,_r1157,31;shr.u32 _r616,_r614,_r615;not.b32 _r128,_r616;setp.eq.b32 _p304,_r128,0;mov.b32 _r1158,32;@_p304 bra _L261;add.s32 _r617,_r128,-1;not.b32 _r618,_r128;
+and.b32 _r619,_r618,_r617;popc.b32 _r1158,_r619;_L261: add.s32 _r1157,_r1158,_r1157;_L260: sub.s32 _r620,_r1157,_r123;add.s32 _r621,_r620,-96;setp.lt.s32 _p305,_r621,0;@_p305 bra _L262;
+cvt.u32.u64 _r118,_d379;and.b32 _r622,_r1157,_r124;setp.ne.b32 _p306,_r622,0;selp.b32 _r623,-1,0,_p306;xor.b32 _r624,_r118,_r623;and.b32 _r625,_r1157,31;shr.u32 _r626,_r624,_r625;not.b32 _r129,_r626;
+setp.eq.b32 _p307,_r129,0;mov.b32 _r1159,32;@_p307 bra _L263;add.s32 _r627,_r129,-1;not.b32 _r628,_r129;and.b32 _r629,_r628,_r627;popc.b32 _r1159,_r629;_L263: add.s32 _r1157,_r1159,_r1157;_L262:
+sub.s32 _r630,_r1157,_r123;add.s32 _r631,_r630,-128;setp.lt.s32 _p308,_r631,0;@_p308 bra _L264;cvt.u32.u64 _r119,_d381;and.b32 _r632,_r1157,_r124;setp.ne.b32 _p309,_r632,0;selp.b32 _r633,-1,0,_p309;
+xor.b32 _r634,_r119,_r633;and.b32 _r635,_r1157,31;shr.u32 _r636,_r634,_r635;not.b32 _r130,_r636;setp.eq.b32 _p310,_r130,0;mov.b32 _r1160,32;@_p310 bra _L265;add.s32 _r637,_r130,-1;not.b32 _r638,_r130;
+and.b32 _r639,_r638,_r637;popc.b32 _r1160,_r639;_L265: add.s32 _r1157,_r1160,_r1157;_L264: sub.s32 _r640,_r1157,_r123;add.s32 _r641,_r640,-160;setp.lt.s32 _p311,_r641,0;@_p311 bra _L266;
+cvt.u32.u64 _r120,_d383;and.b32 _r642,_r1157,_r124;setp.ne.b32 _p312,_r642,0;selp.b32 _r643,-1,0,_p312;xor.b32 _r644,_r120,_r643;and.b32 _r645,_r1157,31;shr.u32 _r646,_r644,_r645;not.b32 _r131,_r646;
+setp.eq.b32 _p313,_r131,0;mov.b32 _r1161,32;@_p313 bra _L267;add.s32 _r647,_r131,-1;not.b32 _r648,_r131;and.b32 _r649,_r648,_r647;popc.b32 _r1161,_r649;_L267: add.s32 _r1157,_r1161,_r1157;_L266:
+sub.s32 _r650,_r1157,_r123;add.s32 _r651,_r650,-192;setp.lt.s32 _p314,_r651,0;@_p314 bra _L268;cvt.u32.u64 _r121,_d385;and.b32 _r652,_r1157,_r124;setp.ne.b32 _p315,_r652,0;selp.b32 _r653,-1,0,_p315;
+xor.b32 _r654,_r121,_r653;and.b32 _r655,_r1157,31;shr.u32 _r656,_r654,_r655;not.b32 _r132,_r656;setp.eq.b32 _p316,_r132,0;mov.b32 _r1162,32;@_p316 bra _L269;add.s32 _r657,_r132,-1;not.b32 _r658,_r132;
+and.b32 _r659,_r658,_r657;popc.b32 _r1162,_r659;_L269: add.s32 _r1157,_r1162,_r1157;_L268: sub.s32 _r660,_r1157,_r123;add.s32 _r661,_r660,-224;setp.lt.s32 _p317,_r661,0;@_p317 bra _L270;
+cvt.u32.u64 _r122,_d387;and.b32 _r662,_r1157,_r124;setp.ne.b32 _p318,_r662,0;selp.b32 _r663,-1,0,_p318;xor.b32 _r664,_r122,_r663;and.b32 _r665,_r1157,31;shr.u32 _r666,_r664,_r665;not.b32 _r133,_r666;
+setp.eq.b32 _p319,_r133,0;mov.b32 _r1163,32;@_p319 bra _L271;add.s32 _r667,_r133,-1;not.b32 _r668,_r133;and.b32 _r669,_r668,_r667;popc.b32 _r1163,_r669;_L271: add.s32 _r1157,_r1163,_r1157;_L270:
+add.s32 _r670,_r123,256;setp.ne.b32 _p320,_r1157,_r670;sub.s32 _r1155,_r1157,_r113;setp.lt.s32 _p321,_r1155,0;and.pred _p322,_p320,_p321;@_p322 bra _L272;bra.uni _L256;_L272: and.b32 _r671,_r1157,31;
 or.b32 _r672,_r671,32;mov.b64 _d400,1;shl.b64 _d399,_d400,_r672;and.b32 _r673,_r1157,_r116;shr.u32 _r674,_r673,5;mul.wide.u32 _d401,_r674,8;add.s64 _d398,_d66,_d401;
-atom.relaxed.gpu.global.or.b64 _d397,[_d398],_d399;and.b32 _r675,_r1157,_r124;setp.ne.b32 _p322,_r675,0;cvt.u32.u64 _r676,_d397;selp.b32 _r677,-1,0,_p322;xor.b32 _r678,_r676,_r677;
-shr.u32 _r679,_r678,_r671;not.b32 _r126,_r679;setp.eq.b32 _p323,_r126,0;mov.b32 _r1154,32;@_p323 bra _L254;add.s32 _r680,_r126,-1;not.b32 _r681,_r126;and.b32 _r682,_r681,_r680;popc.b32 _r1154,_r682;
-bra.uni _L254;_L247: mov.b32 _r1152,0;bra.uni _L272;_L273: ld.relaxed.gpu.global.u64 _d364,[_d6];and.b64 _d365,_d364,1;setp.ne.b64 _p286,_d365,0;not.pred _p287,_p286;@_p287 bra _L246;_L272:
-.pragma "nounroll";mov.u64 _d69,%%globaltimer;sub.s64 _d70,_d69,_d655;ld.b64 _d359,[_d6+192];ld.b64 _d360,[_d359];shr.u64 _d361,_d360,3;setp.le.u64 _p283,_d70,_d361;@_p283 bra _L274;
-add.s32 _r1152,_r1152,1;setp.eq.b32 _p284,_r1152,8;mov.b64 _d655,_d69;@_p284 bra _L275;_L274: setp.gt.u64 _p285,_d70,32000;@_p285 bra _L276;bra.uni _L273;_L276: shr.u64 _d362,_d70,7;
-min.u64 _d363,_d362,4000;cvt.u32.u64 _r563,_d363;nanosleep.u32 _r563;bra.uni _L273;_L252: fence.acq_rel.sys;_L253: and.b32 _r684,_r1157,65535;prmt.b32 _r683,_r684,0,0x123U;
-st.relaxed.sys.global.u32 [_d67],_r683;setp.eq.b64 _p328,_d68,0;@_p328 bra _L250;@_p327 bra _L277;bra.uni _L278;_L277: fence.acq_rel.gpu;bra.uni _L279;_L278: fence.acq_rel.sys;_L279:
+atom.relaxed.gpu.global.or.b64 _d397,[_d398],_d399;and.b32 _r675,_r1157,_r124;setp.ne.b32 _p323,_r675,0;cvt.u32.u64 _r676,_d397;selp.b32 _r677,-1,0,_p323;xor.b32 _r678,_r676,_r677;
+shr.u32 _r679,_r678,_r671;not.b32 _r126,_r679;setp.eq.b32 _p324,_r126,0;mov.b32 _r1154,32;@_p324 bra _L255;add.s32 _r680,_r126,-1;not.b32 _r681,_r126;and.b32 _r682,_r681,_r680;popc.b32 _r1154,_r682;
+bra.uni _L255;_L248: mov.b32 _r1152,0;bra.uni _L273;_L274: ld.relaxed.gpu.global.u64 _d364,[_d6];and.b64 _d365,_d364,1;setp.ne.b64 _p287,_d365,0;not.pred _p288,_p287;@_p288 bra _L247;_L273:
+.pragma "nounroll";mov.u64 _d69,%%globaltimer;sub.s64 _d70,_d69,_d655;ld.b64 _d359,[_d6+192];ld.b64 _d360,[_d359];shr.u64 _d361,_d360,3;setp.le.u64 _p284,_d70,_d361;@_p284 bra _L275;
+add.s32 _r1152,_r1152,1;setp.eq.b32 _p285,_r1152,8;mov.b64 _d655,_d69;@_p285 bra _L276;_L275: setp.gt.u64 _p286,_d70,32000;@_p286 bra _L277;bra.uni _L274;_L277: shr.u64 _d362,_d70,7;
+min.u64 _d363,_d362,4000;cvt.u32.u64 _r563,_d363;nanosleep.u32 _r563;bra.uni _L274;_L253: fence.acq_rel.sys;_L254: and.b32 _r684,_r1157,65535;prmt.b32 _r683,_r684,0,0x123U;
+st.relaxed.sys.global.u32 [_d67],_r683;setp.eq.b64 _p329,_d68,0;@_p329 bra _L251;@_p328 bra _L278;bra.uni _L279;_L278: fence.acq_rel.gpu;bra.uni _L280;_L279: fence.acq_rel.sys;_L280:
 shr.u32 _r685,_r683,8;prmt.b32 _r686,_r111,0,0x123U;shr.u32 _r687,_r686,8;cvt.u64.u32 _d403,_r687;shl.b64 _d404,_d403,32;cvt.u64.u32 _d405,_r685;or.b64 _d402,_d404,_d405;
-st.mmio.relaxed.sys.global.u64 [_d68],_d402;_L250: sub.s32 _r688,_r1157,_r114;mul.wide.u32 _d408,_r688,8;not.b64 _d409,_d408;or.b64 _d407,_d409,_d40;atom.release.gpu.global.add.u64 _d406,[_d6],_d407;
-_L245: setp.eq.b32 _p329,_r1164,26;selp.b32 _r1165,0,_r1164,_p329;_L152: bar.warp.sync _r1;setp.eq.b32 _p330,_r1,0;mov.b32 _r1166,32;@_p330 bra _L280;add.s32 _r689,_r1,-1;not.b32 _r690,_r1;
-and.b32 _r691,_r690,_r689;popc.b32 _r1166,_r691;_L280: shfl.sync.idx.b32 _r692,_r1165,_r1166,31,_r1;setp.gt.u32 _p331,_r692,25;selp.b32 _r1234,24,_r692,_p331;setp.ne.b32 _p332,_r1234,0;@_p332 bra _L4;
-sub.s64 _d89,_d89,_d634;add.s64 _d633,_d633,_d634;add.s64 _d632,_d632,_d634;min.u64 _d634,_d89,1073741824;setp.lt.u64 _p333,_d89,1073741825;@_p333 bra _L77;bra.uni _L80;_L275:
-ld.relaxed.gpu.global.u64 _d656,[_d628];_L281: .pragma "nounroll";shr.u64 _d71,_d656,32;setp.ne.b64 _p288,_d71,0;@_p288 bra _L282;or.b64 _d366,_d656,25769803776;
-atom.release.gpu.global.cas.b64 _d72,[_d628],_d656,_d366;setp.eq.b64 _p292,_d72,_d656;mov.b32 _r1164,6;mov.b64 _d656,_d72;@_p292 bra _L283;bra.uni _L281;_L282: cvt.u32.u64 _r564,_d71;
-setp.gt.u64 _p289,_d656,111669149695;selp.b32 _r115,24,_r564,_p289;mov.b32 _r1164,7;setp.eq.b32 _p290,_r115,6;@_p290 bra _L283;setp.eq.b32 _p291,_r115,10;@_p291 bra _L283;mov.b32 _r1164,_r115;_L283:
-mov.b64 _d368,4;atom.relaxed.gpu.global.or.b64 _d367,[_d6],_d368;bra.uni _L245;_L83: setp.ne.b32 _p334,_r11,0;not.pred _p7,_p334;ld.relaxed.gpu.global.u64 _d567,[_d6];and.b64 _d569,_d567,4294967288;
-setp.ne.b64 _p465,_d569,0;ld.relaxed.gpu.global.u64 _d568,[_d628];{ .reg .b32 tmp; mov.b64 {tmp,_r931},_d568; }setp.gt.u64 _p466,_d568,111669149695;selp.b32 _r13,24,_r931,_p466;
-setp.eq.b32 _p467,_r13,0;@_p467 bra _L284;mov.b32 _r1082,7;setp.eq.b32 _p468,_r13,10;@_p468 bra _L285;setp.ne.b32 _p469,_r13,6;@_p469 bra _L286;bra.uni _L285;_L286: mov.b32 _r1082,_r13;bra.uni _L285;
-_L148: ld.b64 _d508,[_d26+96];setp.eq.b64 _p440,_d508,0;@_p440 bra _L287;add.s64 _d509,_d26,104;mov.b32 _r880,1;atom.relaxed.gpu.global.add.u32 _r879,[_d509],_r880;add.s32 _r45,_r879,1;
-and.b32 _r46,_r45,15;shl.b32 _r882,_r880,_r46;add.s64 _d523,_d26,108;atom.acquire.gpu.global.or.b32 _r881,[_d523],_r882;and.b32 _r883,_r882,_r881;setp.ne.b32 _p441,_r883,0;@_p441 bra _L287;
+st.mmio.relaxed.sys.global.u64 [_d68],_d402;_L251: sub.s32 _r688,_r1157,_r114;mul.wide.u32 _d408,_r688,8;not.b64 _d409,_d408;or.b64 _d407,_d409,_d40;atom.release.gpu.global.add.u64 _d406,[_d6],_d407;
+_L246: setp.eq.b32 _p330,_r1164,26;selp.b32 _r1165,0,_r1164,_p330;_L153: bar.warp.sync _r1;setp.eq.b32 _p331,_r1,0;mov.b32 _r1166,32;@_p331 bra _L281;add.s32 _r689,_r1,-1;not.b32 _r690,_r1;
+and.b32 _r691,_r690,_r689;popc.b32 _r1166,_r691;_L281: shfl.sync.idx.b32 _r692,_r1165,_r1166,31,_r1;setp.gt.u32 _p332,_r692,25;selp.b32 _r1234,24,_r692,_p332;setp.ne.b32 _p333,_r1234,0;@_p333 bra _L4;
+sub.s64 _d89,_d89,_d634;add.s64 _d633,_d633,_d634;add.s64 _d632,_d632,_d634;min.u64 _d634,_d89,1073741824;setp.lt.u64 _p334,_d89,1073741825;@_p334 bra _L78;bra.uni _L81;_L276:
+ld.relaxed.gpu.global.u64 _d656,[_d628];_L282: .pragma "nounroll";shr.u64 _d71,_d656,32;setp.ne.b64 _p289,_d71,0;@_p289 bra _L283;or.b64 _d366,_d656,25769803776;
+atom.release.gpu.global.cas.b64 _d72,[_d628],_d656,_d366;setp.eq.b64 _p293,_d72,_d656;mov.b32 _r1164,6;mov.b64 _d656,_d72;@_p293 bra _L284;bra.uni _L282;_L283: cvt.u32.u64 _r564,_d71;
+setp.gt.u64 _p290,_d656,111669149695;selp.b32 _r115,24,_r564,_p290;mov.b32 _r1164,7;setp.eq.b32 _p291,_r115,6;@_p291 bra _L284;setp.eq.b32 _p292,_r115,10;@_p292 bra _L284;mov.b32 _r1164,_r115;_L284:
+mov.b64 _d368,4;atom.relaxed.gpu.global.or.b64 _d367,[_d6],_d368;bra.uni _L246;_L84: setp.ne.b32 _p335,_r11,0;not.pred _p7,_p335;ld.relaxed.gpu.global.u64 _d567,[_d6];and.b64 _d569,_d567,4294967288;
+setp.ne.b64 _p466,_d569,0;ld.relaxed.gpu.global.u64 _d568,[_d628];{ .reg .b32 tmp; mov.b64 {tmp,_r931},_d568; }setp.gt.u64 _p467,_d568,111669149695;selp.b32 _r13,24,_r931,_p467;
+setp.eq.b32 _p468,_r13,0;@_p468 bra _L285;mov.b32 _r1082,7;setp.eq.b32 _p469,_r13,10;@_p469 bra _L286;setp.ne.b32 _p470,_r13,6;@_p470 bra _L287;bra.uni _L286;_L287: mov.b32 _r1082,_r13;bra.uni _L286;
+_L149: ld.b64 _d508,[_d26+96];setp.eq.b64 _p441,_d508,0;@_p441 bra _L288;add.s64 _d509,_d26,104;mov.b32 _r880,1;atom.relaxed.gpu.global.add.u32 _r879,[_d509],_r880;add.s32 _r45,_r879,1;
+and.b32 _r46,_r45,15;shl.b32 _r882,_r880,_r46;add.s64 _d523,_d26,108;atom.acquire.gpu.global.or.b32 _r881,[_d523],_r882;and.b32 _r883,_r882,_r881;setp.ne.b32 _p442,_r883,0;@_p442 bra _L288;
 ld.b64 _d524,[_d26+96];mul.wide.u32 _d525,_r46,64;add.s64 _d510,_d524,_d525;mov.b64 _d511,0;st.relaxed.sys.global.u64 [_d510],_d511;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d512,[_d6];
 shr.u64 _d517,_d512,32;ld.acquire.gpu.global.u64 _d513,[_d628];and.b64 _d515,_d513,4294967295;add.s64 _d514,_d510,40;st.relaxed.sys.global.u64 [_d514],_d515;add.s64 _d516,_d510,32;
 st.relaxed.sys.global.u64 [_d516],_d517;add.s64 _d518,_d510,24;st.relaxed.sys.global.u64 [_d518],_d511;add.s64 _d519,_d510,16;st.relaxed.sys.global.u64 [_d519],_d6;shl.b32 _r891,_r1107,16;
 or.b32 _r892,_r891,774;mov.u32 _r884,%%ctaid.x;mov.u32 _r885,%%ctaid.y;mov.u32 _r886,%%ctaid.z;mov.u32 _r887,%%nctaid.y;mad.lo.s32 _r893,_r887,_r886,_r885;mov.u32 _r888,%%nctaid.x;
 mad.lo.s32 _r894,_r893,_r888,_r884;cvt.u64.u32 _d526,_r894;shl.b64 _d527,_d526,32;cvt.u64.u32 _d528,_r892;or.b64 _d521,_d527,_d528;add.s64 _d520,_d510,8;st.relaxed.sys.global.u64 [_d520],_d521;
-cvt.u64.u32 _d522,_r45;st.release.sys.global.u64 [_d510],_d522;not.b32 _r890,_r882;atom.release.gpu.global.and.b32 _r889,[_d523],_r890;_L287: ld.relaxed.gpu.global.u64 _d642,[_d628];_L288:
-.pragma "nounroll";shr.u64 _d27,_d642,32;setp.ne.b64 _p442,_d27,0;@_p442 bra _L289;cvt.u64.u32 _d530,_r1107;shl.b64 _d531,_d530,32;or.b64 _d529,_d642,_d531;
-atom.release.gpu.global.cas.b64 _d28,[_d628],_d642,_d529;setp.eq.b64 _p446,_d28,_d642;mov.b64 _d642,_d28;@_p446 bra _L290;bra.uni _L288;_L284: mov.b32 _r1082,26;_L285: and.pred _p534,_p465,_p7;
-setp.eq.b32 _p470,_r1082,26;selp.b32 _r1109,0,_r1082,_p470;bra.uni _L291;_L289: cvt.u32.u64 _r895,_d27;setp.gt.u64 _p443,_d642,111669149695;selp.b32 _r47,24,_r895,_p443;mov.b32 _r1107,7;
-setp.eq.b32 _p444,_r47,6;@_p444 bra _L290;setp.eq.b32 _p445,_r47,10;@_p445 bra _L290;mov.b32 _r1107,_r47;_L290: mov.b64 _d533,4;atom.relaxed.gpu.global.or.b64 _d532,[_d6],_d533;mov.b32 _r1085,_r1107;
-_L144: ld.v2.b64 {_d635,_d10},[_d6+128];ld.v2.b64 {_d11,_d12},[_d6+144];ld.v4.b32 {_r1083,_r16,_r1084,_r896},[_d6+160];_L84: setp.gt.u32 _p447,_r1085,25;selp.b32 _r1109,24,_r1085,_p447;
-setp.eq.b32 _p448,_r1109,0;mov.pred _p534,0;@_p448 bra _L292;bra.uni _L291;_L292: shr.u64 _d8,_d413,32;and.b64 _d9,_d413,4294967295;setp.eq.b64 _p449,_d9,0;setp.eq.b32 _p450,_r11,0;
+cvt.u64.u32 _d522,_r45;st.release.sys.global.u64 [_d510],_d522;not.b32 _r890,_r882;atom.release.gpu.global.and.b32 _r889,[_d523],_r890;_L288: ld.relaxed.gpu.global.u64 _d642,[_d628];_L289:
+.pragma "nounroll";shr.u64 _d27,_d642,32;setp.ne.b64 _p443,_d27,0;@_p443 bra _L290;cvt.u64.u32 _d530,_r1107;shl.b64 _d531,_d530,32;or.b64 _d529,_d642,_d531;
+atom.release.gpu.global.cas.b64 _d28,[_d628],_d642,_d529;setp.eq.b64 _p447,_d28,_d642;mov.b64 _d642,_d28;@_p447 bra _L291;bra.uni _L289;_L285: mov.b32 _r1082,26;_L286: and.pred _p535,_p466,_p7;
+setp.eq.b32 _p471,_r1082,26;selp.b32 _r1109,0,_r1082,_p471;bra.uni _L292;_L290: cvt.u32.u64 _r895,_d27;setp.gt.u64 _p444,_d642,111669149695;selp.b32 _r47,24,_r895,_p444;mov.b32 _r1107,7;
+setp.eq.b32 _p445,_r47,6;@_p445 bra _L291;setp.eq.b32 _p446,_r47,10;@_p446 bra _L291;mov.b32 _r1107,_r47;_L291: mov.b64 _d533,4;atom.relaxed.gpu.global.or.b64 _d532,[_d6],_d533;mov.b32 _r1085,_r1107;
+_L145: ld.v2.b64 {_d635,_d10},[_d6+128];ld.v2.b64 {_d11,_d12},[_d6+144];ld.v4.b32 {_r1083,_r16,_r1084,_r896},[_d6+160];_L85: setp.gt.u32 _p448,_r1085,25;selp.b32 _r1109,24,_r1085,_p448;
+setp.eq.b32 _p449,_r1109,0;mov.pred _p535,0;@_p449 bra _L293;bra.uni _L292;_L293: shr.u64 _d8,_d413,32;and.b64 _d9,_d413,4294967295;setp.eq.b64 _p450,_d9,0;setp.eq.b32 _p451,_r11,0;
 add.s32 _r908,_r1083,-1;and.b32 _r48,_r908,_r14;mul.wide.u32 _d537,_r48,64;add.s64 _d534,_d635,_d537;cvt.u32.u64 _r909,_d634;cvt.u32.u64 _r910,_d633;{ .reg .b32 tmp; mov.b64 {tmp,_r911},_d633; }
 prmt.b32 _r904,_r909,0,0x123U;prmt.b32 _r905,_r1080,0,0x123U;prmt.b32 _r906,_r911,0,0x123U;prmt.b32 _r907,_r910,0,0x123U;shl.b32 _r912,_r14,8;and.b32 _r913,_r912,16776960;or.b32 _r914,_r913,8;
 cvt.u32.u64 _r915,_d632;{ .reg .b32 tmp; mov.b64 {tmp,_r916},_d632; }shl.b32 _r917,_r16,8;or.b32 _r918,_r917,3;prmt.b32 _r897,_r914,0,0x123U;prmt.b32 _r898,_r918,0,0x123U;mov.b32 _r899,134217728;
 mov.b32 _r900,0;st.global.v4.u32 [_d534],{_r897,_r898,_r899,_r900};add.s64 _d535,_d534,16;prmt.b32 _r901,_r916,0,0x123U;prmt.b32 _r902,_r915,0,0x123U;prmt.b32 _r903,_r1081,0,0x123U;
-st.global.v4.u32 [_d535],{_r901,_r902,_r903,_r900};add.s64 _d536,_d534,32;st.global.v4.u32 [_d536],{_r904,_r905,_r906,_r907};and.pred _p451,_p449,_p450;and.b32 _r1066,_r1084,1;cvt.u32.u64 _r1067,_d8;
-shr.u32 _r1068,_r48,5;@_p451 bra _L293;bra.uni _L294;_L293: and.b64 _d538,_d413,-4294967296;add.s64 _d29,_d538,4294967304;or.b64 _d540,_d29,1;atom.relaxed.gpu.global.cas.b64 _d539,[_d6],_d29,_d540;
-setp.eq.b32 _p454,_r1066,0;@_p454 bra _L295;bra.uni _L296;_L295: fence.acq_rel.gpu;bra.uni _L297;_L294: setp.ne.b32 _p452,_r1066,0;not.pred _p453,_p452;@_p453 bra _L298;bra.uni _L299;_L298:
-fence.acq_rel.gpu;bra.uni _L300;_L296: fence.acq_rel.sys;_L297: setp.ne.b64 _p455,_d539,_d29;@_p455 bra _L300;and.b32 _r921,_r1067,31;mov.b64 _d553,1;shl.b64 _d552,_d553,_r921;
+st.global.v4.u32 [_d535],{_r901,_r902,_r903,_r900};add.s64 _d536,_d534,32;st.global.v4.u32 [_d536],{_r904,_r905,_r906,_r907};and.pred _p452,_p450,_p451;and.b32 _r1066,_r1084,1;cvt.u32.u64 _r1067,_d8;
+shr.u32 _r1068,_r48,5;@_p452 bra _L294;bra.uni _L295;_L294: and.b64 _d538,_d413,-4294967296;add.s64 _d29,_d538,4294967304;or.b64 _d540,_d29,1;atom.relaxed.gpu.global.cas.b64 _d539,[_d6],_d29,_d540;
+setp.eq.b32 _p455,_r1066,0;@_p455 bra _L296;bra.uni _L297;_L296: fence.acq_rel.gpu;bra.uni _L298;_L295: setp.ne.b32 _p453,_r1066,0;not.pred _p454,_p453;@_p454 bra _L299;bra.uni _L300;_L299:
+fence.acq_rel.gpu;bra.uni _L301;_L297: fence.acq_rel.sys;_L298: setp.ne.b64 _p456,_d539,_d29;@_p456 bra _L301;and.b32 _r921,_r1067,31;mov.b64 _d553,1;shl.b64 _d552,_d553,_r921;
 mul.wide.u32 _d554,_r1068,8;add.s64 _d551,_d10,_d554;atom.relaxed.gpu.global.xor.b64 _d550,[_d551],_d552;{ .reg .b32 tmp; mov.b64 {tmp,_r922},_d29; }and.b32 _r923,_r922,65535;
-prmt.b32 _r920,_r923,0,0x123U;st.relaxed.sys.global.u32 [_d11],_r920;setp.eq.b64 _p458,_d12,0;@_p458 bra _L301;@_p454 bra _L302;bra.uni _L303;_L302: fence.acq_rel.gpu;bra.uni _L304;_L299:
-fence.acq_rel.sys;_L300: and.b32 _r919,_r1067,31;mov.b64 _d543,1;shl.b64 _d542,_d543,_r919;mul.wide.u32 _d544,_r1068,8;add.s64 _d548,_d10,_d544;atom.relaxed.gpu.global.xor.b64 _d541,[_d548],_d542;
-shr.u64 _d545,_d541,32;and.b64 _d30,_d545,_d542;setp.eq.b64 _p456,_d30,0;@_p456 bra _L305;shl.b64 _d546,_d30,32;not.b64 _d549,_d546;atom.relaxed.gpu.global.and.b64 _d547,[_d548],_d549;_L305:
-setp.ne.b64 _p457,_d30,0;or.pred _p534,_p450,_p457;bra.uni _L306;_L303: fence.acq_rel.sys;_L304: shr.u32 _r924,_r920,8;prmt.b32 _r925,_r16,0,0x123U;shr.u32 _r926,_r925,8;cvt.u64.u32 _d556,_r926;
-shl.b64 _d557,_d556,32;cvt.u64.u32 _d558,_r924;or.b64 _d555,_d557,_d558;st.mmio.relaxed.sys.global.u64 [_d12],_d555;_L301: or.b64 _d560,_d7,-9;atom.release.gpu.global.add.u64 _d559,[_d6],_d560;
-mov.pred _p534,0;_L306: mov.b32 _r1109,0;@_p339 bra _L291;ld.b32 _r927,[_d6+248];setp.eq.b32 _p459,_r927,0;@_p459 bra _L291;mov.u64 _d643,%%globaltimer;add.s64 _d566,_d6,544;
-ld.relaxed.gpu.global.u32 _r928,[_d566];setp.eq.b32 _p460,_r928,0;@_p460 bra _L291;mov.b32 _r1108,0;bra.uni _L307;_L308: ld.relaxed.gpu.global.u32 _r930,[_d566];setp.eq.b32 _p464,_r930,0;
-mov.b32 _r1109,0;@_p464 bra _L291;_L307: .pragma "nounroll";mov.u64 _d31,%%globaltimer;sub.s64 _d32,_d31,_d643;ld.b64 _d561,[_d6+192];ld.b64 _d562,[_d561];shr.u64 _d563,_d562,3;
-setp.le.u64 _p461,_d32,_d563;@_p461 bra _L309;add.s32 _r1108,_r1108,1;setp.eq.b32 _p462,_r1108,8;mov.b32 _r1109,0;mov.b64 _d643,_d31;@_p462 bra _L291;_L309: setp.gt.u64 _p463,_d32,32000;
-@_p463 bra _L310;bra.uni _L308;_L310: shr.u64 _d564,_d32,7;min.u64 _d565,_d564,4000;cvt.u32.u64 _r929,_d565;nanosleep.u32 _r929;bra.uni _L308;_L291: setp.eq.b32 _p471,_r1109,0;
-setp.eq.b32 _p472,_r1109,26;or.pred _p473,_p471,_p472;and.pred _p474,_p473,_p534;selp.b32 _r1122,26,_r1109,_p471;not.pred _p475,_p474;@_p475 bra _L311;ld.b64 _d33,[_d6+136];
-ld.v2.b64 {_d34,_d35},[_d6+144];ld.v4.b32 {_r49,_r50,_r51,_r932},[_d6+160];mov.b64 _d571,2;atom.release.gpu.global.or.b64 _d570,[_d6],_d571;and.b64 _d572,_d570,2;setp.ne.b64 _p476,_d572,0;
-mov.b32 _r1122,26;@_p476 bra _L311;and.b64 _d573,_d570,1;setp.ne.b64 _p477,_d573,0;not.pred _p478,_p477;@_p478 bra _L312;mov.u64 _d644,%%globaltimer;ld.relaxed.gpu.global.u64 _d574,[_d6];
-and.b64 _d575,_d574,1;setp.ne.b64 _p479,_d575,0;not.pred _p480,_p479;@_p480 bra _L312;bra.uni _L313;_L312: mov.b64 _d587,3;atom.acquire.gpu.global.xor.b64 _d586,[_d6],_d587;
-{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d586; }cvt.u32.u64 _r935,_d586;shr.u32 _r936,_r935,3;sub.s32 _r53,_r52,_r936;shr.u64 _d588,_d586,2;and.b64 _d589,_d588,1;setp.ne.b64 _p491,_d589,0;
-setp.eq.b32 _p492,_r936,0;or.pred _p493,_p491,_p492;mov.b32 _r1115,_r53;@_p493 bra _L314;bra.uni _L315;_L314: setp.eq.b32 _p524,_r1115,_r53;@_p524 bra _L316;and.b32 _r73,_r51,1;
-setp.eq.b32 _p525,_r73,0;@_p525 bra _L317;bra.uni _L318;_L317: fence.acq_rel.gpu;bra.uni _L319;_L320: setp.lt.s32 _p523,_r1113,0;@_p523 bra _L315;bra.uni _L314;_L315: .pragma "nounroll";
+prmt.b32 _r920,_r923,0,0x123U;st.relaxed.sys.global.u32 [_d11],_r920;setp.eq.b64 _p459,_d12,0;@_p459 bra _L302;@_p455 bra _L303;bra.uni _L304;_L303: fence.acq_rel.gpu;bra.uni _L305;_L300:
+fence.acq_rel.sys;_L301: and.b32 _r919,_r1067,31;mov.b64 _d543,1;shl.b64 _d542,_d543,_r919;mul.wide.u32 _d544,_r1068,8;add.s64 _d548,_d10,_d544;atom.relaxed.gpu.global.xor.b64 _d541,[_d548],_d542;
+shr.u64 _d545,_d541,32;and.b64 _d30,_d545,_d542;setp.eq.b64 _p457,_d30,0;@_p457 bra _L306;shl.b64 _d546,_d30,32;not.b64 _d549,_d546;atom.relaxed.gpu.global.and.b64 _d547,[_d548],_d549;_L306:
+setp.ne.b64 _p458,_d30,0;or.pred _p535,_p451,_p458;bra.uni _L307;_L304: fence.acq_rel.sys;_L305: shr.u32 _r924,_r920,8;prmt.b32 _r925,_r16,0,0x123U;shr.u32 _r926,_r925,8;cvt.u64.u32 _d556,_r926;
+shl.b64 _d557,_d556,32;cvt.u64.u32 _d558,_r924;or.b64 _d555,_d557,_d558;st.mmio.relaxed.sys.global.u64 [_d12],_d555;_L302: or.b64 _d560,_d7,-9;atom.release.gpu.global.add.u64 _d559,[_d6],_d560;
+mov.pred _p535,0;_L307: mov.b32 _r1109,0;@_p340 bra _L292;ld.b32 _r927,[_d6+248];setp.eq.b32 _p460,_r927,0;@_p460 bra _L292;mov.u64 _d643,%%globaltimer;add.s64 _d566,_d6,544;
+ld.relaxed.gpu.global.u32 _r928,[_d566];setp.eq.b32 _p461,_r928,0;@_p461 bra _L292;mov.b32 _r1108,0;bra.uni _L308;_L309: ld.relaxed.gpu.global.u32 _r930,[_d566];setp.eq.b32 _p465,_r930,0;
+mov.b32 _r1109,0;@_p465 bra _L292;_L308: .pragma "nounroll";mov.u64 _d31,%%globaltimer;sub.s64 _d32,_d31,_d643;ld.b64 _d561,[_d6+192];ld.b64 _d562,[_d561];shr.u64 _d563,_d562,3;
+setp.le.u64 _p462,_d32,_d563;@_p462 bra _L310;add.s32 _r1108,_r1108,1;setp.eq.b32 _p463,_r1108,8;mov.b32 _r1109,0;mov.b64 _d643,_d31;@_p463 bra _L292;_L310: setp.gt.u64 _p464,_d32,32000;
+@_p464 bra _L311;bra.uni _L309;_L311: shr.u64 _d564,_d32,7;min.u64 _d565,_d564,4000;cvt.u32.u64 _r929,_d565;nanosleep.u32 _r929;bra.uni _L309;_L292: setp.eq.b32 _p472,_r1109,0;
+setp.eq.b32 _p473,_r1109,26;or.pred _p474,_p472,_p473;and.pred _p475,_p474,_p535;selp.b32 _r1122,26,_r1109,_p472;not.pred _p476,_p475;@_p476 bra _L312;ld.b64 _d33,[_d6+136];
+ld.v2.b64 {_d34,_d35},[_d6+144];ld.v4.b32 {_r49,_r50,_r51,_r932},[_d6+160];mov.b64 _d571,2;atom.release.gpu.global.or.b64 _d570,[_d6],_d571;and.b64 _d572,_d570,2;setp.ne.b64 _p477,_d572,0;
+mov.b32 _r1122,26;@_p477 bra _L312;and.b64 _d573,_d570,1;setp.ne.b64 _p478,_d573,0;not.pred _p479,_p478;@_p479 bra _L313;mov.u64 _d644,%%globaltimer;ld.relaxed.gpu.global.u64 _d574,[_d6];
+and.b64 _d575,_d574,1;setp.ne.b64 _p480,_d575,0;not.pred _p481,_p480;@_p481 bra _L313;bra.uni _L314;_L313: mov.b64 _d587,3;atom.acquire.gpu.global.xor.b64 _d586,[_d6],_d587;
+{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d586; }cvt.u32.u64 _r935,_d586;shr.u32 _r936,_r935,3;sub.s32 _r53,_r52,_r936;shr.u64 _d588,_d586,2;and.b64 _d589,_d588,1;setp.ne.b64 _p492,_d589,0;
+setp.eq.b32 _p493,_r936,0;or.pred _p494,_p492,_p493;mov.b32 _r1115,_r53;@_p494 bra _L315;bra.uni _L316;_L315: setp.eq.b32 _p525,_r1115,_r53;@_p525 bra _L317;and.b32 _r73,_r51,1;
+setp.eq.b32 _p526,_r73,0;@_p526 bra _L318;bra.uni _L319;_L318: fence.acq_rel.gpu;bra.uni _L320;_L321: setp.lt.s32 _p524,_r1113,0;@_p524 bra _L316;bra.uni _L315;_L316: .pragma "nounroll";
 add.s32 _r55,_r49,-1;and.b32 _r937,_r1115,_r55;shr.u32 _r938,_r937,5;mul.wide.u32 _d606,_r938,8;add.s64 _d591,_d33,_d606;ld.relaxed.gpu.global.u64 _d590,[_d591];add.s32 _r939,_r1115,32;
 and.b32 _r940,_r939,_r55;shr.u32 _r941,_r940,5;mul.wide.u32 _d607,_r941,8;add.s64 _d593,_d33,_d607;ld.relaxed.gpu.global.u64 _d592,[_d593];add.s32 _r942,_r1115,64;and.b32 _r943,_r942,_r55;
 shr.u32 _r944,_r943,5;mul.wide.u32 _d608,_r944,8;add.s64 _d595,_d33,_d608;ld.relaxed.gpu.global.u64 _d594,[_d595];add.s32 _r945,_r1115,96;and.b32 _r946,_r945,_r55;shr.u32 _r947,_r946,5;
@@ -925,45 +1018,45 @@ mul.wide.u32 _d609,_r947,8;add.s64 _d597,_d33,_d609;ld.relaxed.gpu.global.u64 _d
 add.s64 _d599,_d33,_d610;ld.relaxed.gpu.global.u64 _d598,[_d599];add.s32 _r951,_r1115,160;and.b32 _r952,_r951,_r55;shr.u32 _r953,_r952,5;mul.wide.u32 _d611,_r953,8;add.s64 _d601,_d33,_d611;
 ld.relaxed.gpu.global.u64 _d600,[_d601];add.s32 _r954,_r1115,192;and.b32 _r955,_r954,_r55;shr.u32 _r956,_r955,5;mul.wide.u32 _d612,_r956,8;add.s64 _d603,_d33,_d612;
 ld.relaxed.gpu.global.u64 _d602,[_d603];add.s32 _r957,_r1115,224;and.b32 _r958,_r957,_r55;shr.u32 _r959,_r958,5;mul.wide.u32 _d613,_r959,8;add.s64 _d605,_d33,_d613;
-ld.relaxed.gpu.global.u64 _d604,[_d605];cvt.u32.u64 _r960,_d590;max.u32 _r63,_r49,32;and.b32 _r961,_r1115,_r63;setp.ne.b32 _p494,_r961,0;selp.b32 _r962,-1,0,_p494;xor.b32 _r963,_r960,_r962;
-and.b32 _r964,_r1115,31;shr.u32 _r965,_r963,_r964;not.b32 _r64,_r965;setp.eq.b32 _p495,_r64,0;mov.b32 _r1111,32;@_p495 bra _L321;add.s32 _r966,_r64,-1;not.b32 _r967,_r64;and.b32 _r968,_r967,_r966;
-popc.b32 _r1111,_r968;_L321: and.b32 _r62,_r1115,-32;add.s32 _r1115,_r1111,_r1115;sub.s32 _r969,_r1115,_r62;add.s32 _r970,_r969,-32;setp.lt.s32 _p496,_r970,0;@_p496 bra _L322;cvt.u32.u64 _r971,_d592;
-and.b32 _r972,_r1115,_r63;setp.ne.b32 _p497,_r972,0;selp.b32 _r973,-1,0,_p497;xor.b32 _r974,_r971,_r973;and.b32 _r975,_r1115,31;shr.u32 _r976,_r974,_r975;not.b32 _r66,_r976;setp.eq.b32 _p498,_r66,0;
-mov.b32 _r1114,32;@_p498 bra _L323;add.s32 _r977,_r66,-1;not.b32 _r978,_r66;and.b32 _r979,_r978,_r977;popc.b32 _r1114,_r979;_L323: add.s32 _r1115,_r1114,_r1115;_L322: sub.s32 _r980,_r1115,_r62;
-add.s32 _r981,_r980,-64;setp.lt.s32 _p499,_r981,0;@_p499 bra _L324;cvt.u32.u64 _r56,_d594;and.b32 _r982,_r1115,_r63;setp.ne.b32 _p500,_r982,0;selp.b32 _r983,-1,0,_p500;xor.b32 _r984,_r56,_r983;
-and.b32 _r985,_r1115,31;shr.u32 _r986,_r984,_r985;not.b32 _r67,_r986;setp.eq.b32 _p501,_r67,0;mov.b32 _r1116,32;@_p501 bra _L325;add.s32 _r987,_r67,-1;not.b32 _r988,_r67;and.b32 _r989,_r988,_r987;
-popc.b32 _r1116,_r989;_L325: add.s32 _r1115,_r1116,_r1115;_L324: sub.s32 _r990,_r1115,_r62;add.s32 _r991,_r990,-96;setp.lt.s32 _p502,_r991,0;@_p502 bra _L326;cvt.u32.u64 _r57,_d596;
-and.b32 _r992,_r1115,_r63;setp.ne.b32 _p503,_r992,0;selp.b32 _r993,-1,0,_p503;xor.b32 _r994,_r57,_r993;and.b32 _r995,_r1115,31;shr.u32 _r996,_r994,_r995;not.b32 _r68,_r996;setp.eq.b32 _p504,_r68,0;
-mov.b32 _r1117,32;@_p504 bra _L327;add.s32 _r997,_r68,-1;not.b32 _r998,_r68;and.b32 _r999,_r998,_r997;popc.b32 _r1117,_r999;_L327: add.s32 _r1115,_r1117,_r1115;_L326: sub.s32 _r1000,_r1115,_r62;
-add.s32 _r1001,_r1000,-128;setp.lt.s32 _p505,_r1001,0;@_p505 bra _L328;cvt.u32.u64 _r58,_d598;and.b32 _r1002,_r1115,_r63;setp.ne.b32 _p506,_r1002,0;selp.b32 _r1003,-1,0,_p506;
-xor.b32 _r1004,_r58,_r1003;and.b32 _r1005,_r1115,31;shr.u32 _r1006,_r1004,_r1005;not.b32 _r69,_r1006;setp.eq.b32 _p507,_r69,0;mov.b32 _r1118,32;@_p507 bra _L329;add.s32 _r1007,_r69,-1;
-not.b32 _r1008,_r69;and.b32 _r1009,_r1008,_r1007;popc.b32 _r1118,_r1009;_L329: add.s32 _r1115,_r1118,_r1115;_L328: sub.s32 _r1010,_r1115,_r62;add.s32 _r1011,_r1010,-160;setp.lt.s32 _p508,_r1011,0;
-@_p508 bra _L330;cvt.u32.u64 _r59,_d600;and.b32 _r1012,_r1115,_r63;setp.ne.b32 _p509,_r1012,0;selp.b32 _r1013,-1,0,_p509;xor.b32 _r1014,_r59,_r1013;and.b32 _r1015,_r1115,31;
-shr.u32 _r1016,_r1014,_r1015;not.b32 _r70,_r1016;setp.eq.b32 _p510,_r70,0;mov.b32 _r1119,32;@_p510 bra _L331;add.s32 _r1017,_r70,-1;not.b32 _r1018,_r70;and.b32 _r1019,_r1018,_r1017;
-popc.b32 _r1119,_r1019;_L331: add.s32 _r1115,_r1119,_r1115;_L330: sub.s32 _r1020,_r1115,_r62;add.s32 _r1021,_r1020,-192;setp.lt.s32 _p511,_r1021,0;@_p511 bra _L332;cvt.u32.u64 _r60,_d602;
-and.b32 _r1022,_r1115,_r63;setp.ne.b32 _p512,_r1022,0;selp.b32 _r1023,-1,0,_p512;xor.b32 _r1024,_r60,_r1023;and.b32 _r1025,_r1115,31;shr.u32 _r1026,_r1024,_r1025;not.b32 _r71,_r1026;
-setp.eq.b32 _p513,_r71,0;mov.b32 _r1120,32;@_p513 bra _L333;add.s32 _r1027,_r71,-1;not.b32 _r1028,_r71;and.b32 _r1029,_r1028,_r1027;popc.b32 _r1120,_r1029;_L333: add.s32 _r1115,_r1120,_r1115;_L332:
-sub.s32 _r1030,_r1115,_r62;add.s32 _r1031,_r1030,-224;setp.lt.s32 _p514,_r1031,0;@_p514 bra _L334;cvt.u32.u64 _r61,_d604;and.b32 _r1032,_r1115,_r63;setp.ne.b32 _p515,_r1032,0;
-selp.b32 _r1033,-1,0,_p515;xor.b32 _r1034,_r61,_r1033;and.b32 _r1035,_r1115,31;shr.u32 _r1036,_r1034,_r1035;not.b32 _r72,_r1036;setp.eq.b32 _p516,_r72,0;mov.b32 _r1121,32;@_p516 bra _L335;
-add.s32 _r1037,_r72,-1;not.b32 _r1038,_r72;and.b32 _r1039,_r1038,_r1037;popc.b32 _r1121,_r1039;_L335: add.s32 _r1115,_r1121,_r1115;_L334: add.s32 _r1040,_r62,256;setp.ne.b32 _p517,_r1115,_r1040;
-sub.s32 _r1113,_r1115,_r52;setp.lt.s32 _p518,_r1113,0;and.pred _p519,_p517,_p518;@_p519 bra _L336;bra.uni _L320;_L336: and.b32 _r1041,_r1115,31;or.b32 _r1042,_r1041,32;mov.b64 _d617,1;
+ld.relaxed.gpu.global.u64 _d604,[_d605];cvt.u32.u64 _r960,_d590;max.u32 _r63,_r49,32;and.b32 _r961,_r1115,_r63;setp.ne.b32 _p495,_r961,0;selp.b32 _r962,-1,0,_p495;xor.b32 _r963,_r960,_r962;
+and.b32 _r964,_r1115,31;shr.u32 _r965,_r963,_r964;not.b32 _r64,_r965;setp.eq.b32 _p496,_r64,0;mov.b32 _r1111,32;@_p496 bra _L322;add.s32 _r966,_r64,-1;not.b32 _r967,_r64;and.b32 _r968,_r967,_r966;
+popc.b32 _r1111,_r968;_L322: and.b32 _r62,_r1115,-32;add.s32 _r1115,_r1111,_r1115;sub.s32 _r969,_r1115,_r62;add.s32 _r970,_r969,-32;setp.lt.s32 _p497,_r970,0;@_p497 bra _L323;cvt.u32.u64 _r971,_d592;
+and.b32 _r972,_r1115,_r63;setp.ne.b32 _p498,_r972,0;selp.b32 _r973,-1,0,_p498;xor.b32 _r974,_r971,_r973;and.b32 _r975,_r1115,31;shr.u32 _r976,_r974,_r975;not.b32 _r66,_r976;setp.eq.b32 _p499,_r66,0;
+mov.b32 _r1114,32;@_p499 bra _L324;add.s32 _r977,_r66,-1;not.b32 _r978,_r66;and.b32 _r979,_r978,_r977;popc.b32 _r1114,_r979;_L324: add.s32 _r1115,_r1114,_r1115;_L323: sub.s32 _r980,_r1115,_r62;
+add.s32 _r981,_r980,-64;setp.lt.s32 _p500,_r981,0;@_p500 bra _L325;cvt.u32.u64 _r56,_d594;and.b32 _r982,_r1115,_r63;setp.ne.b32 _p501,_r982,0;selp.b32 _r983,-1,0,_p501;xor.b32 _r984,_r56,_r983;
+and.b32 _r985,_r1115,31;shr.u32 _r986,_r984,_r985;not.b32 _r67,_r986;setp.eq.b32 _p502,_r67,0;mov.b32 _r1116,32;@_p502 bra _L326;add.s32 _r987,_r67,-1;not.b32 _r988,_r67;and.b32 _r989,_r988,_r987;
+popc.b32 _r1116,_r989;_L326: add.s32 _r1115,_r1116,_r1115;_L325: sub.s32 _r990,_r1115,_r62;add.s32 _r991,_r990,-96;setp.lt.s32 _p503,_r991,0;@_p503 bra _L327;cvt.u32.u64 _r57,_d596;
+and.b32 _r992,_r1115,_r63;setp.ne.b32 _p504,_r992,0;selp.b32 _r993,-1,0,_p504;xor.b32 _r994,_r57,_r993;and.b32 _r995,_r1115,31;shr.u32 _r996,_r994,_r995;not.b32 _r68,_r996;setp.eq.b32 _p505,_r68,0;
+mov.b32 _r1117,32;@_p505 bra _L328;add.s32 _r997,_r68,-1;not.b32 _r998,_r68;and.b32 _r999,_r998,_r997;popc.b32 _r1117,_r999;_L328: add.s32 _r1115,_r1117,_r1115;_L327: sub.s32 _r1000,_r1115,_r62;
+add.s32 _r1001,_r1000,-128;setp.lt.s32 _p506,_r1001,0;@_p506 bra _L329;cvt.u32.u64 _r58,_d598;and.b32 _r1002,_r1115,_r63;setp.ne.b32 _p507,_r1002,0;selp.b32 _r1003,-1,0,_p507;
+xor.b32 _r1004,_r58,_r1003;and.b32 _r1005,_r1115,31;shr.u32 _r1006,_r1004,_r1005;not.b32 _r69,_r1006;setp.eq.b32 _p508,_r69,0;mov.b32 _r1118,32;@_p508 bra _L330;add.s32 _r1007,_r69,-1;
+not.b32 _r1008,_r69;and.b32 _r1009,_r1008,_r1007;popc.b32 _r1118,_r1009;_L330: add.s32 _r1115,_r1118,_r1115;_L329: sub.s32 _r1010,_r1115,_r62;add.s32 _r1011,_r1010,-160;setp.lt.s32 _p509,_r1011,0;
+@_p509 bra _L331;cvt.u32.u64 _r59,_d600;and.b32 _r1012,_r1115,_r63;setp.ne.b32 _p510,_r1012,0;selp.b32 _r1013,-1,0,_p510;xor.b32 _r1014,_r59,_r1013;and.b32 _r1015,_r1115,31;
+shr.u32 _r1016,_r1014,_r1015;not.b32 _r70,_r1016;setp.eq.b32 _p511,_r70,0;mov.b32 _r1119,32;@_p511 bra _L332;add.s32 _r1017,_r70,-1;not.b32 _r1018,_r70;and.b32 _r1019,_r1018,_r1017;
+popc.b32 _r1119,_r1019;_L332: add.s32 _r1115,_r1119,_r1115;_L331: sub.s32 _r1020,_r1115,_r62;add.s32 _r1021,_r1020,-192;setp.lt.s32 _p512,_r1021,0;@_p512 bra _L333;cvt.u32.u64 _r60,_d602;
+and.b32 _r1022,_r1115,_r63;setp.ne.b32 _p513,_r1022,0;selp.b32 _r1023,-1,0,_p513;xor.b32 _r1024,_r60,_r1023;and.b32 _r1025,_r1115,31;shr.u32 _r1026,_r1024,_r1025;not.b32 _r71,_r1026;
+setp.eq.b32 _p514,_r71,0;mov.b32 _r1120,32;@_p514 bra _L334;add.s32 _r1027,_r71,-1;not.b32 _r1028,_r71;and.b32 _r1029,_r1028,_r1027;popc.b32 _r1120,_r1029;_L334: add.s32 _r1115,_r1120,_r1115;_L333:
+sub.s32 _r1030,_r1115,_r62;add.s32 _r1031,_r1030,-224;setp.lt.s32 _p515,_r1031,0;@_p515 bra _L335;cvt.u32.u64 _r61,_d604;and.b32 _r1032,_r1115,_r63;setp.ne.b32 _p516,_r1032,0;
+selp.b32 _r1033,-1,0,_p516;xor.b32 _r1034,_r61,_r1033;and.b32 _r1035,_r1115,31;shr.u32 _r1036,_r1034,_r1035;not.b32 _r72,_r1036;setp.eq.b32 _p517,_r72,0;mov.b32 _r1121,32;@_p517 bra _L336;
+add.s32 _r1037,_r72,-1;not.b32 _r1038,_r72;and.b32 _r1039,_r1038,_r1037;popc.b32 _r1121,_r1039;_L336: add.s32 _r1115,_r1121,_r1115;_L335: add.s32 _r1040,_r62,256;setp.ne.b32 _p518,_r1115,_r1040;
+sub.s32 _r1113,_r1115,_r52;setp.lt.s32 _p519,_r1113,0;and.pred _p520,_p518,_p519;@_p520 bra _L337;bra.uni _L321;_L337: and.b32 _r1041,_r1115,31;or.b32 _r1042,_r1041,32;mov.b64 _d617,1;
 shl.b64 _d616,_d617,_r1042;and.b32 _r1043,_r1115,_r55;shr.u32 _r1044,_r1043,5;mul.wide.u32 _d618,_r1044,8;add.s64 _d615,_d33,_d618;atom.relaxed.gpu.global.or.b64 _d614,[_d615],_d616;
-and.b32 _r1045,_r1115,_r63;setp.ne.b32 _p520,_r1045,0;cvt.u32.u64 _r1046,_d614;selp.b32 _r1047,-1,0,_p520;xor.b32 _r1048,_r1046,_r1047;shr.u32 _r1049,_r1048,_r1041;not.b32 _r65,_r1049;
-setp.eq.b32 _p521,_r65,0;mov.b32 _r1112,32;@_p521 bra _L337;add.s32 _r1050,_r65,-1;not.b32 _r1051,_r65;and.b32 _r1052,_r1051,_r1050;popc.b32 _r1112,_r1052;_L337: setp.eq.b32 _p522,_r1112,0;
-@_p522 bra _L314;add.s32 _r1115,_r1112,_r1115;sub.s32 _r1113,_r1115,_r52;bra.uni _L320;_L313: mov.b32 _r1110,0;bra.uni _L338;_L339: ld.relaxed.gpu.global.u64 _d581,[_d6];and.b64 _d582,_d581,1;
-setp.ne.b64 _p484,_d582,0;not.pred _p485,_p484;@_p485 bra _L312;_L338: .pragma "nounroll";mov.u64 _d36,%%globaltimer;sub.s64 _d37,_d36,_d644;ld.b64 _d576,[_d6+192];ld.b64 _d577,[_d576];
-shr.u64 _d578,_d577,3;setp.le.u64 _p481,_d37,_d578;@_p481 bra _L340;add.s32 _r1110,_r1110,1;setp.eq.b32 _p482,_r1110,8;mov.b64 _d644,_d36;@_p482 bra _L341;_L340: setp.gt.u64 _p483,_d37,32000;
-@_p483 bra _L342;bra.uni _L339;_L342: shr.u64 _d579,_d37,7;min.u64 _d580,_d579,4000;cvt.u32.u64 _r933,_d580;nanosleep.u32 _r933;bra.uni _L339;_L318: fence.acq_rel.sys;_L319:
-and.b32 _r1054,_r1115,65535;prmt.b32 _r1053,_r1054,0,0x123U;st.relaxed.sys.global.u32 [_d34],_r1053;setp.eq.b64 _p526,_d35,0;@_p526 bra _L316;@_p525 bra _L343;bra.uni _L344;_L343: fence.acq_rel.gpu;
-bra.uni _L345;_L344: fence.acq_rel.sys;_L345: shr.u32 _r1055,_r1053,8;prmt.b32 _r1056,_r50,0,0x123U;shr.u32 _r1057,_r1056,8;cvt.u64.u32 _d620,_r1057;shl.b64 _d621,_d620,32;cvt.u64.u32 _d622,_r1055;
-or.b64 _d619,_d621,_d622;st.mmio.relaxed.sys.global.u64 [_d35],_d619;_L316: sub.s32 _r1059,_r1115,_r53;mul.wide.u32 _d625,_r1059,8;not.b64 _d626,_d625;
-mov.u32 _r1058,%%lanemask_lt; shr.u32 _r1058,_r1058,31;cvt.u64.u32 _d627,_r1058;or.b64 _d624,_d627,_d626;atom.release.gpu.global.add.u64 _d623,[_d6],_d624;_L311: setp.eq.b32 _p527,_r1122,26;
-selp.b32 _r1123,0,_r1122,_p527;_L81: bar.warp.sync _r1;setp.eq.b32 _p528,_r1,0;mov.b32 _r1124,32;@_p528 bra _L346;add.s32 _r1060,_r1,-1;not.b32 _r1061,_r1;and.b32 _r1062,_r1061,_r1060;
-popc.b32 _r1124,_r1062;_L346: shfl.sync.idx.b32 _r1063,_r1123,_r1124,31,_r1;setp.gt.u32 _p529,_r1063,25;selp.b32 _r1064,24,_r1063,_p529;setp.eq.b32 _p530,_r1064,0;selp.b32 _r1234,26,_r1064,_p530;
-bra.uni _L4;_L341: ld.relaxed.gpu.global.u64 _d645,[_d628];_L347: .pragma "nounroll";shr.u64 _d38,_d645,32;setp.ne.b64 _p486,_d38,0;@_p486 bra _L348;or.b64 _d583,_d645,25769803776;
-atom.release.gpu.global.cas.b64 _d39,[_d628],_d645,_d583;setp.eq.b64 _p490,_d39,_d645;mov.b32 _r1122,6;mov.b64 _d645,_d39;@_p490 bra _L349;bra.uni _L347;_L348: cvt.u32.u64 _r934,_d38;
-setp.gt.u64 _p487,_d645,111669149695;selp.b32 _r54,24,_r934,_p487;mov.b32 _r1122,7;setp.eq.b32 _p488,_r54,6;@_p488 bra _L349;setp.eq.b32 _p489,_r54,10;@_p489 bra _L349;mov.b32 _r1122,_r54;_L349:
-mov.b64 _d585,4;atom.relaxed.gpu.global.or.b64 _d584,[_d6],_d585;bra.uni _L311;_end: mov.b32 %0,_v0;})ptx"
+and.b32 _r1045,_r1115,_r63;setp.ne.b32 _p521,_r1045,0;cvt.u32.u64 _r1046,_d614;selp.b32 _r1047,-1,0,_p521;xor.b32 _r1048,_r1046,_r1047;shr.u32 _r1049,_r1048,_r1041;not.b32 _r65,_r1049;
+setp.eq.b32 _p522,_r65,0;mov.b32 _r1112,32;@_p522 bra _L338;add.s32 _r1050,_r65,-1;not.b32 _r1051,_r65;and.b32 _r1052,_r1051,_r1050;popc.b32 _r1112,_r1052;_L338: setp.eq.b32 _p523,_r1112,0;
+@_p523 bra _L315;add.s32 _r1115,_r1112,_r1115;sub.s32 _r1113,_r1115,_r52;bra.uni _L321;_L314: mov.b32 _r1110,0;bra.uni _L339;_L340: ld.relaxed.gpu.global.u64 _d581,[_d6];and.b64 _d582,_d581,1;
+setp.ne.b64 _p485,_d582,0;not.pred _p486,_p485;@_p486 bra _L313;_L339: .pragma "nounroll";mov.u64 _d36,%%globaltimer;sub.s64 _d37,_d36,_d644;ld.b64 _d576,[_d6+192];ld.b64 _d577,[_d576];
+shr.u64 _d578,_d577,3;setp.le.u64 _p482,_d37,_d578;@_p482 bra _L341;add.s32 _r1110,_r1110,1;setp.eq.b32 _p483,_r1110,8;mov.b64 _d644,_d36;@_p483 bra _L342;_L341: setp.gt.u64 _p484,_d37,32000;
+@_p484 bra _L343;bra.uni _L340;_L343: shr.u64 _d579,_d37,7;min.u64 _d580,_d579,4000;cvt.u32.u64 _r933,_d580;nanosleep.u32 _r933;bra.uni _L340;_L319: fence.acq_rel.sys;_L320:
+and.b32 _r1054,_r1115,65535;prmt.b32 _r1053,_r1054,0,0x123U;st.relaxed.sys.global.u32 [_d34],_r1053;setp.eq.b64 _p527,_d35,0;@_p527 bra _L317;@_p526 bra _L344;bra.uni _L345;_L344: fence.acq_rel.gpu;
+bra.uni _L346;_L345: fence.acq_rel.sys;_L346: shr.u32 _r1055,_r1053,8;prmt.b32 _r1056,_r50,0,0x123U;shr.u32 _r1057,_r1056,8;cvt.u64.u32 _d620,_r1057;shl.b64 _d621,_d620,32;cvt.u64.u32 _d622,_r1055;
+or.b64 _d619,_d621,_d622;st.mmio.relaxed.sys.global.u64 [_d35],_d619;_L317: sub.s32 _r1059,_r1115,_r53;mul.wide.u32 _d625,_r1059,8;not.b64 _d626,_d625;
+mov.u32 _r1058,%%lanemask_lt; shr.u32 _r1058,_r1058,31;cvt.u64.u32 _d627,_r1058;or.b64 _d624,_d627,_d626;atom.release.gpu.global.add.u64 _d623,[_d6],_d624;_L312: setp.eq.b32 _p528,_r1122,26;
+selp.b32 _r1123,0,_r1122,_p528;_L82: bar.warp.sync _r1;setp.eq.b32 _p529,_r1,0;mov.b32 _r1124,32;@_p529 bra _L347;add.s32 _r1060,_r1,-1;not.b32 _r1061,_r1;and.b32 _r1062,_r1061,_r1060;
+popc.b32 _r1124,_r1062;_L347: shfl.sync.idx.b32 _r1063,_r1123,_r1124,31,_r1;setp.gt.u32 _p530,_r1063,25;selp.b32 _r1064,24,_r1063,_p530;setp.eq.b32 _p531,_r1064,0;selp.b32 _r1234,26,_r1064,_p531;
+bra.uni _L4;_L342: ld.relaxed.gpu.global.u64 _d645,[_d628];_L348: .pragma "nounroll";shr.u64 _d38,_d645,32;setp.ne.b64 _p487,_d38,0;@_p487 bra _L349;or.b64 _d583,_d645,25769803776;
+atom.release.gpu.global.cas.b64 _d39,[_d628],_d645,_d583;setp.eq.b64 _p491,_d39,_d645;mov.b32 _r1122,6;mov.b64 _d645,_d39;@_p491 bra _L350;bra.uni _L348;_L349: cvt.u32.u64 _r934,_d38;
+setp.gt.u64 _p488,_d645,111669149695;selp.b32 _r54,24,_r934,_p488;mov.b32 _r1122,7;setp.eq.b32 _p489,_r54,6;@_p489 bra _L350;setp.eq.b32 _p490,_r54,10;@_p490 bra _L350;mov.b32 _r1122,_r54;_L350:
+mov.b64 _d585,4;atom.relaxed.gpu.global.or.b64 _d584,[_d6],_d585;bra.uni _L312;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -973,7 +1066,7 @@ mov.b64 _d585,4;atom.relaxed.gpu.global.or.b64 _d584,[_d6],_d585;bra.uni _L311;_
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<527>;.reg .b16 _s<11>;.reg .b32 _r<1216>;.reg .b64 _d<649>;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%4;mov.b64 _d4,%5;mov.u32 _r175,%11;setp.ne.b32 _p10,_r175,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<528>;.reg .b16 _s<11>;.reg .b32 _r<1216>;.reg .b64 _d<649>;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%4;mov.b64 _d4,%5;mov.u32 _r175,%11;setp.ne.b32 _p10,_r175,0;
 mov.u32 _r176,%%ntid.x;mov.u32 _r177,%%ntid.y;mov.u32 _r178,%%tid.z;mov.u32 _r179,%%tid.y;mad.lo.s32 _r182,_r178,_r177,_r179;mov.u32 _r180,%%tid.x;mad.lo.s32 _r1,_r182,_r176,_r180;
 mul.lo.s32 _r183,_r177,_r176;mov.u32 _r181,%%ntid.z;mul.lo.s32 _r2,_r183,_r181;@_p10 bra _L0;bra.uni _L1;_L0: and.b32 _r185,_r1,-128;sub.s32 _r186,_r2,_r185;min.u32 _r7,_r186,128;and.b32 _r187,_r7,31;
 setp.eq.b32 _p11,_r187,0;and.b32 _r188,_r7,224;add.s32 _r189,_r188,32;selp.b32 _r5,_r7,_r189,_p11;shr.u32 _r190,_r1,7;sub.s32 _r6,15,_r190;and.b32 _r1079,_r1,127;mov.u32 _r184,%10;
@@ -984,8 +1077,8 @@ shr.u32 _r3,_r1,5;mov.b32 _r199,0;mov.b32 _r1077,_r199;mov.b32 _r1078,_r199;_L4:
 { .reg .pred vote,part; setp.ne.u32 vote,_r198,0; setp.ne.u32 part,_r199,0;@part barrier.red.popc.u32 _r197,_r199,_r199,vote; @!part barrier.red.popc.u32 _r197,0,vote; }setp.lt.u32 _p15,_r1078,_r3;
 selp.b32 _r200,_r197,0,_p15;add.s32 _r1079,_r200,_r1079;add.s32 _r1078,_r1078,1;add.s32 _r1077,_r1077,32;setp.lt.u32 _p16,_r1077,_r2;@_p16 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
 mov.b32 _r202,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r202,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r201,_r6,_r5,vote; @!part barrier.red.popc.u32 _r201,0,vote; }
-and.b64 _d90,_d2,-72057594037927936;setp.eq.b64 _p17,_d90,3891110078048108544;setp.ne.b64 _p18,_d1,0;and.pred _p1,_p17,_p18;and.b64 _d91,_d4,-72057594037927936;
-setp.eq.b64 _p19,_d91,3819052484010180608;setp.ne.b64 _p20,_d3,0;and.pred _p2,_p19,_p20;and.pred _p21,_p1,_p2;not.pred _p22,_p21;@_p22 bra _L5;mov.b32 _r174,%9;mov.b32 _r173,%8;mov.b64 _d609,%7;
+and.b64 _d90,_d2,-72057594037927936;setp.eq.b64 _p17,_d90,4467570830351532032;setp.ne.b64 _p18,_d1,0;and.pred _p1,_p17,_p18;and.b64 _d91,_d4,-72057594037927936;
+setp.eq.b64 _p19,_d91,4395513236313604096;setp.ne.b64 _p20,_d3,0;and.pred _p2,_p19,_p20;and.pred _p21,_p1,_p2;not.pred _p22,_p21;@_p22 bra _L5;mov.b32 _r174,%9;mov.b32 _r173,%8;mov.b64 _d609,%7;
 mov.b64 _d89,%6;mov.b64 _d88,%3;ld.relaxed.gpu.global.v2.u64 {_d94,_d95},[_d1];add.s64 _d98,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];add.s64 _d101,_d1,32;
 ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d97; }ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d3];add.s64 _d106,_d3,16;
 ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d106];add.s64 _d608,_d94,_d88;setp.eq.b64 _p27,_d99,0;add.s64 _d5,_d99,_d88;selp.b64 _d6,0,_d5,_p27;add.s64 _d607,_d102,_d89;xor.b64 _d107,_d4,_d2;
@@ -1003,12 +1096,12 @@ setp.eq.b32 _p53,_r16,26;selp.b32 _r1080,_r224,_r16,_p53;setp.ne.b32 _p54,_r1080
 selp.b32 _r226,_r225,_r16,_p53;st.shared.u32 [_r4],_r226;_L8: setp.eq.b32 _p57,_r1079,0;selp.b32 _r228,1,0,_p57;{ .reg .pred vote,part; setp.ne.u32 vote,_r228,0; setp.ne.u32 part,_r5,0;
 @part barrier.red.popc.u32 _r227,_r6,_r5,vote; @!part barrier.red.popc.u32 _r227,0,vote; }ld.shared.u32 _r229,[_r4];mov.b32 _r231,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r230,_r6,_r5,vote; @!part barrier.red.popc.u32 _r230,0,vote; }setp.gt.u32 _p58,_r229,25;
-selp.b32 _r1080,24,_r229,_p58;_L7: setp.eq.b32 _p59,_r1080,26;selp.b32 _r1215,0,_r1080,_p59;bra.uni _L9;_L5: shr.u64 _d92,_d4,59;setp.ne.b64 _p23,_d92,0;setp.ne.b64 _p24,_d92,6;shr.u64 _d93,_d2,59;
-setp.ne.b64 _p25,_d93,0;setp.ne.b64 _p26,_d93,6;selp.b32 _r203,11,1,_p25;selp.b32 _r204,_r203,1,_p26;selp.b32 _r205,11,1,_p23;selp.b32 _r206,_r205,1,_p24;selp.b32 _r207,0,_r206,_p2;
-selp.b32 _r1215,_r207,_r204,_p1;_L9: setp.eq.b32 _p519,_r1215,26;selp.b32 _r1066,0,_r1215,_p519;mov.b32 _v0,_r1066;bra _end;_L6: cvt.u32.u64 _r1083,_d97;cvt.u32.u64 _r1082,_d105;
+selp.b32 _r1080,24,_r229,_p58;_L7: setp.eq.b32 _p59,_r1080,26;selp.b32 _r1215,0,_r1080,_p59;bra.uni _L9;_L5: shr.u64 _d92,_d4,59;setp.ne.b64 _p23,_d92,0;setp.ne.b64 _p24,_d92,7;shr.u64 _d93,_d2,59;
+setp.ne.b64 _p25,_d93,0;setp.ne.b64 _p26,_d93,7;selp.b32 _r203,11,1,_p25;selp.b32 _r204,_r203,1,_p26;selp.b32 _r205,11,1,_p23;selp.b32 _r206,_r205,1,_p24;selp.b32 _r207,0,_r206,_p2;
+selp.b32 _r1215,_r207,_r204,_p1;_L9: setp.eq.b32 _p520,_r1215,26;selp.b32 _r1066,0,_r1215,_p520;mov.b32 _v0,_r1066;bra _end;_L6: cvt.u32.u64 _r1083,_d97;cvt.u32.u64 _r1082,_d105;
 { .reg .b32 tmp; mov.b64 {tmp,_r1081},_d105; }mul.wide.u32 _d117,_r173,640;add.s64 _d8,_d96,_d117;setp.ne.b64 _p60,_d6,0;and.b32 _r232,_r8,144;setp.ne.b32 _p61,_r232,0;or.pred _p62,_p60,_p61;
-@_p62 bra _L10;bra.uni _L11;_L10: and.b32 _r233,_r8,16;setp.eq.b32 _p63,_r233,0;mov.b32 _r1215,26;mov.pred _p526,-1;@_p63 bra _L12;add.s64 _d118,_d100,_d88;sub.s64 _d119,_d118,_d607;
-setp.eq.b64 _p64,_d118,_d607;abs.s64 _d120,_d119;setp.ge.u64 _p65,_d120,_d609;or.pred _p526,_p64,_p65;selp.b32 _r1215,26,1,_p526;_L12: not.pred _p66,_p526;@_p66 bra _L9;and.b32 _r234,_r8,128;
+@_p62 bra _L10;bra.uni _L11;_L10: and.b32 _r233,_r8,16;setp.eq.b32 _p63,_r233,0;mov.b32 _r1215,26;mov.pred _p527,-1;@_p63 bra _L12;add.s64 _d118,_d100,_d88;sub.s64 _d119,_d118,_d607;
+setp.eq.b64 _p64,_d118,_d607;abs.s64 _d120,_d119;setp.ge.u64 _p65,_d120,_d609;or.pred _p527,_p64,_p65;selp.b32 _r1215,26,1,_p527;_L12: not.pred _p66,_p527;@_p66 bra _L9;and.b32 _r234,_r8,128;
 setp.eq.b32 _p67,_r234,0;@_p67 bra _L13;shl.b32 _r235,_r173,2;and.b32 _r236,_r235,12;or.b32 _r237,_r236,48;cvt.u64.u32 _d122,_r237;add.s64 _d121,_d1,_d122;ld.relaxed.gpu.global.u32 _r1083,[_d121];
 ld.b32 _r238,[_d8+248];setp.eq.b32 _p68,_r238,0;@_p68 bra _L13;add.s64 _d123,_d3,_d122;ld.relaxed.gpu.global.u32 _r1082,[_d123];_L13: setp.eq.b64 _p69,_d6,0;@_p69 bra _L11;setp.ne.b32 _p70,_r1079,0;
 mov.b32 _r1165,0;@_p70 bra _L14;add.s64 _d125,_d8,384;ld.relaxed.gpu.global.u64 _d124,[_d125];{ .reg .b32 tmp; mov.b64 {tmp,_r239},_d124; }setp.gt.u64 _p71,_d124,111669149695;
@@ -1074,29 +1167,29 @@ setp.eq.b32 _p83,_r1079,0;selp.b32 _r250,1,0,_p83;{ .reg .pred vote,part; setp.n
 { .reg .pred vote,part; setp.ne.u32 vote,_r253,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r252,_r6,_r5,vote; @!part barrier.red.popc.u32 _r252,0,vote; }setp.gt.u32 _p84,_r251,25;
 selp.b32 _r143,24,_r251,_p84;setp.eq.b32 _p85,_r143,0;@_p85 bra _L15;cvt.u64.u32 _d130,_r143;shl.b64 _d131,_d130,32;or.b64 _d648,_d131,1;_L60: { .reg .b32 tmp; mov.b64 {tmp,_r311},_d648; }
 and.b64 _d170,_d648,1;setp.ne.b64 _p122,_d170,0;and.b64 _d171,_d648,257;setp.eq.b64 _p123,_d171,0;selp.b32 _r1215,_r311,26,_p122;mov.b64 _d607,0;mov.b32 _r1082,0;mov.b32 _r1081,_r1082;
-mov.b32 _r1083,_r1082;mov.b64 _d608,_d607;mov.b64 _d609,_d607;@_p123 bra _L11;bra.uni _L9;_L11: and.b32 _r17,_r174,1;setp.lt.u64 _p124,_d609,1073741825;and.b32 _r312,_r1081,65;
-setp.eq.b32 _p125,_r312,0;and.pred _p126,_p125,_p124;add.s64 _d604,_d8,384;add.s64 _d605,_d8,528;add.s64 _d606,_d8,536;mov.b64 _d610,_d609;@_p126 bra _L63;shr.u32 _r313,_r1081,6;and.b32 _r314,_r313,1;
-setp.ne.b32 _p127,_r314,0;setp.ne.b64 _p128,_d609,0;and.pred _p129,_p127,_p128;mov.b32 _r1215,16;@_p129 bra _L9;and.b32 _r18,_r1081,1;setp.ne.b32 _p130,_r18,0;setp.eq.b32 _p131,_r1079,0;
-and.pred _p132,_p130,_p131;@_p132 bra _L64;bra.uni _L65;_L64: ld.b32 _r315,[_d8+168];and.b32 _r316,_r315,1;setp.ne.b32 _p133,_r316,0;@_p133 bra _L65;fence.acq_rel.sys;_L65:
-min.u64 _d610,_d609,1073741824;@_p124 bra _L63;bra.uni _L66;_L63: setp.ne.b32 _p323,_r1079,0;@_p323 bra _L67;bra.uni _L68;_L67: mov.b32 _r691,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r691,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r690,_r6,_r5,vote; @!part barrier.red.popc.u32 _r690,0,vote; }bra.uni _L69;_L66: .pragma "nounroll";
-setp.ne.b32 _p134,_r1079,0;@_p134 bra _L70;bra.uni _L71;_L70: mov.b32 _r318,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r318,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r317,_r6,_r5,vote; @!part barrier.red.popc.u32 _r317,0,vote; }bra.uni _L72;_L71: add.s64 _d172,_d8,128;ld.global.v4.u32 {_r319,_r320,_r321,_r322},[_d172];
+mov.b32 _r1083,_r1082;mov.b64 _d608,_d607;mov.b64 _d609,_d607;@_p123 bra _L11;bra.uni _L9;_L11: and.b32 _r17,_r174,1;setp.gt.u64 _p124,_d609,1073741824;and.b32 _r312,_r1081,65;
+setp.ne.b32 _p125,_r312,0;or.pred _p126,_p125,_p124;add.s64 _d604,_d8,384;add.s64 _d605,_d8,528;add.s64 _d606,_d8,536;mov.b64 _d610,_d609;@_p126 bra _L63;bra.uni _L64;_L63: shr.u32 _r313,_r1081,6;
+and.b32 _r314,_r313,1;setp.ne.b32 _p127,_r314,0;setp.ne.b64 _p128,_d609,0;and.pred _p129,_p127,_p128;mov.b32 _r1215,16;@_p129 bra _L9;and.b32 _r18,_r1081,1;setp.ne.b32 _p130,_r18,0;
+setp.eq.b32 _p131,_r1079,0;and.pred _p132,_p130,_p131;@_p132 bra _L65;bra.uni _L66;_L65: ld.b32 _r315,[_d8+168];and.b32 _r316,_r315,1;setp.ne.b32 _p133,_r316,0;@_p133 bra _L66;fence.acq_rel.sys;_L66:
+min.u64 _d610,_d609,1073741824;setp.lt.u64 _p134,_d609,1073741825;@_p134 bra _L64;bra.uni _L67;_L64: setp.ne.b32 _p324,_r1079,0;@_p324 bra _L68;bra.uni _L69;_L68: mov.b32 _r691,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r691,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r690,_r6,_r5,vote; @!part barrier.red.popc.u32 _r690,0,vote; }bra.uni _L70;_L67: .pragma "nounroll";
+setp.ne.b32 _p135,_r1079,0;@_p135 bra _L71;bra.uni _L72;_L71: mov.b32 _r318,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r318,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r317,_r6,_r5,vote; @!part barrier.red.popc.u32 _r317,0,vote; }bra.uni _L73;_L72: add.s64 _d172,_d8,128;ld.global.v4.u32 {_r319,_r320,_r321,_r322},[_d172];
 add.s64 _d173,_d8,144;ld.global.v4.u32 {_r323,_r324,_r325,_r326},[_d173];add.s64 _d174,_d8,160;ld.global.v4.u32 {_r1125,_r83,_r1126,_r327},[_d174];cvt.u64.u32 _d178,_r319;cvt.u64.u32 _d179,_r320;
 shl.b64 _d180,_d179,32;or.b64 _d622,_d180,_d178;cvt.u64.u32 _d181,_r321;cvt.u64.u32 _d182,_r322;shl.b64 _d183,_d182,32;or.b64 _d45,_d183,_d181;cvt.u64.u32 _d184,_r323;cvt.u64.u32 _d185,_r324;
 shl.b64 _d186,_d185,32;or.b64 _d46,_d186,_d184;cvt.u64.u32 _d187,_r325;cvt.u64.u32 _d188,_r326;shl.b64 _d189,_d188,32;or.b64 _d47,_d189,_d187;mov.u32 _r328,%%lanemask_lt; shr.u32 _r328,_r328,31;
 cvt.u64.u32 _d42,_r328;or.b64 _d176,_d42,4294967304;atom.relaxed.gpu.global.add.u64 _d175,[_d8],_d176;ld.acquire.gpu.global.u64 _d177,[_d604];{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d175; }
-setp.gt.u64 _p135,_d177,4294967295;cvt.u32.u64 _r329,_d177;sub.s32 _r81,_r80,_r1125;add.s32 _r82,_r81,1;sub.s32 _r330,_r329,_r82;setp.lt.s32 _p136,_r330,0;or.pred _p9,_p135,_p136;mov.b32 _r1127,0;
-not.pred _p137,_p9;@_p137 bra _L73;mov.b32 _r1128,0;mov.b64 _d623,100000;_L74: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d190,[_d8];cvt.u32.u64 _r331,_d190;shr.u32 _r332,_r331,3;
-setp.ne.b32 _p138,_r332,0;{ .reg .b32 tmp; mov.b64 {tmp,_r333},_d190; }sub.s32 _r334,_r333,_r332;and.b32 _r335,_r334,31;setp.eq.b32 _p139,_r335,0;selp.b32 _r336,-31,0,_p139;
-selp.b32 _r337,_r336,0,_p138;not.b32 _r338,_r81;add.s32 _r339,_r333,_r338;sub.s32 _r340,_r339,_r332;add.s32 _r341,_r340,_r337;setp.gt.s32 _p140,_r341,-1;mov.b32 _r1141,26;@_p140 bra _L75;
+setp.gt.u64 _p136,_d177,4294967295;cvt.u32.u64 _r329,_d177;sub.s32 _r81,_r80,_r1125;add.s32 _r82,_r81,1;sub.s32 _r330,_r329,_r82;setp.lt.s32 _p137,_r330,0;or.pred _p9,_p136,_p137;mov.b32 _r1127,0;
+not.pred _p138,_p9;@_p138 bra _L74;mov.b32 _r1128,0;mov.b64 _d623,100000;_L75: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d190,[_d8];cvt.u32.u64 _r331,_d190;shr.u32 _r332,_r331,3;
+setp.ne.b32 _p139,_r332,0;{ .reg .b32 tmp; mov.b64 {tmp,_r333},_d190; }sub.s32 _r334,_r333,_r332;and.b32 _r335,_r334,31;setp.eq.b32 _p140,_r335,0;selp.b32 _r336,-31,0,_p140;
+selp.b32 _r337,_r336,0,_p139;not.b32 _r338,_r81;add.s32 _r339,_r333,_r338;sub.s32 _r340,_r339,_r332;add.s32 _r341,_r340,_r337;setp.gt.s32 _p141,_r341,-1;mov.b32 _r1141,26;@_p141 bra _L76;
 ld.b64 _d48,[_d8+136];ld.v2.b64 {_d49,_d50},[_d8+144];ld.v4.b32 {_r84,_r85,_r86,_r342},[_d8+160];mov.b64 _d192,2;atom.release.gpu.global.or.b64 _d191,[_d8],_d192;and.b64 _d193,_d191,2;
-setp.ne.b64 _p141,_d193,0;@_p141 bra _L75;and.b64 _d194,_d191,1;setp.ne.b64 _p142,_d194,0;not.pred _p143,_p142;@_p143 bra _L76;mov.u64 _d624,%%globaltimer;ld.relaxed.gpu.global.u64 _d195,[_d8];
-and.b64 _d196,_d195,1;setp.ne.b64 _p144,_d196,0;not.pred _p145,_p144;@_p145 bra _L76;bra.uni _L77;_L76: mov.b64 _d208,3;atom.acquire.gpu.global.xor.b64 _d207,[_d8],_d208;
-{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d207; }cvt.u32.u64 _r345,_d207;shr.u32 _r346,_r345,3;sub.s32 _r88,_r87,_r346;shr.u64 _d209,_d207,2;and.b64 _d210,_d209,1;setp.ne.b64 _p156,_d210,0;
-setp.eq.b32 _p157,_r346,0;or.pred _p158,_p156,_p157;mov.b32 _r1134,_r88;@_p158 bra _L78;bra.uni _L79;_L78: setp.eq.b32 _p189,_r1134,_r88;@_p189 bra _L80;and.b32 _r108,_r86,1;setp.eq.b32 _p190,_r108,0;
-@_p190 bra _L81;bra.uni _L82;_L81: fence.acq_rel.gpu;bra.uni _L83;_L84: setp.eq.b32 _p187,_r1131,0;@_p187 bra _L78;add.s32 _r1134,_r1131,_r1134;sub.s32 _r1132,_r1134,_r87;_L85:
-setp.lt.s32 _p188,_r1132,0;@_p188 bra _L79;bra.uni _L78;_L79: .pragma "nounroll";add.s32 _r90,_r84,-1;and.b32 _r347,_r1134,_r90;shr.u32 _r348,_r347,5;mul.wide.u32 _d227,_r348,8;
+setp.ne.b64 _p142,_d193,0;@_p142 bra _L76;and.b64 _d194,_d191,1;setp.ne.b64 _p143,_d194,0;not.pred _p144,_p143;@_p144 bra _L77;mov.u64 _d624,%%globaltimer;ld.relaxed.gpu.global.u64 _d195,[_d8];
+and.b64 _d196,_d195,1;setp.ne.b64 _p145,_d196,0;not.pred _p146,_p145;@_p146 bra _L77;bra.uni _L78;_L77: mov.b64 _d208,3;atom.acquire.gpu.global.xor.b64 _d207,[_d8],_d208;
+{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d207; }cvt.u32.u64 _r345,_d207;shr.u32 _r346,_r345,3;sub.s32 _r88,_r87,_r346;shr.u64 _d209,_d207,2;and.b64 _d210,_d209,1;setp.ne.b64 _p157,_d210,0;
+setp.eq.b32 _p158,_r346,0;or.pred _p159,_p157,_p158;mov.b32 _r1134,_r88;@_p159 bra _L79;bra.uni _L80;_L79: setp.eq.b32 _p190,_r1134,_r88;@_p190 bra _L81;and.b32 _r108,_r86,1;setp.eq.b32 _p191,_r108,0;
+@_p191 bra _L82;bra.uni _L83;_L82: fence.acq_rel.gpu;bra.uni _L84;_L85: setp.eq.b32 _p188,_r1131,0;@_p188 bra _L79;add.s32 _r1134,_r1131,_r1134;sub.s32 _r1132,_r1134,_r87;_L86:
+setp.lt.s32 _p189,_r1132,0;@_p189 bra _L80;bra.uni _L79;_L80: .pragma "nounroll";add.s32 _r90,_r84,-1;and.b32 _r347,_r1134,_r90;shr.u32 _r348,_r347,5;mul.wide.u32 _d227,_r348,8;
 add.s64 _d212,_d48,_d227;ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r349,_r1134,32;and.b32 _r350,_r349,_r90;shr.u32 _r351,_r350,5;mul.wide.u32 _d228,_r351,8;add.s64 _d214,_d48,_d228;
 ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r352,_r1134,64;and.b32 _r353,_r352,_r90;shr.u32 _r354,_r353,5;mul.wide.u32 _d229,_r354,8;add.s64 _d216,_d48,_d229;
 ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r355,_r1134,96;and.b32 _r356,_r355,_r90;shr.u32 _r357,_r356,5;mul.wide.u32 _d230,_r357,8;add.s64 _d218,_d48,_d230;
@@ -1104,107 +1197,107 @@ ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r358,_r1134,128;and.b32 _r359,_
 ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r361,_r1134,160;and.b32 _r362,_r361,_r90;shr.u32 _r363,_r362,5;mul.wide.u32 _d232,_r363,8;add.s64 _d222,_d48,_d232;
 ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r364,_r1134,192;and.b32 _r365,_r364,_r90;shr.u32 _r366,_r365,5;mul.wide.u32 _d233,_r366,8;add.s64 _d224,_d48,_d233;
 ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r367,_r1134,224;and.b32 _r368,_r367,_r90;shr.u32 _r369,_r368,5;mul.wide.u32 _d234,_r369,8;add.s64 _d226,_d48,_d234;
-ld.relaxed.gpu.global.u64 _d225,[_d226];cvt.u32.u64 _r370,_d211;max.u32 _r98,_r84,32;and.b32 _r371,_r1134,_r98;setp.ne.b32 _p159,_r371,0;selp.b32 _r372,-1,0,_p159;xor.b32 _r373,_r370,_r372;
-and.b32 _r374,_r1134,31;shr.u32 _r375,_r373,_r374;not.b32 _r99,_r375;setp.eq.b32 _p160,_r99,0;mov.b32 _r1130,32;@_p160 bra _L86;add.s32 _r376,_r99,-1;not.b32 _r377,_r99;and.b32 _r378,_r377,_r376;
-popc.b32 _r1130,_r378;_L86: and.b32 _r97,_r1134,-32;add.s32 _r1134,_r1130,_r1134;sub.s32 _r379,_r1134,_r97;add.s32 _r380,_r379,-32;setp.lt.s32 _p161,_r380,0;@_p161 bra _L87;cvt.u32.u64 _r381,_d213;
-and.b32 _r382,_r1134,_r98;setp.ne.b32 _p162,_r382,0;selp.b32 _r383,-1,0,_p162;xor.b32 _r384,_r381,_r383;and.b32 _r385,_r1134,31;shr.u32 _r386,_r384,_r385;not.b32 _r101,_r386;setp.eq.b32 _p163,_r101,0;
-mov.b32 _r1133,32;@_p163 bra _L88;add.s32 _r387,_r101,-1;not.b32 _r388,_r101;and.b32 _r389,_r388,_r387;popc.b32 _r1133,_r389;_L88: add.s32 _r1134,_r1133,_r1134;_L87: sub.s32 _r390,_r1134,_r97;
-add.s32 _r391,_r390,-64;setp.lt.s32 _p164,_r391,0;@_p164 bra _L89;cvt.u32.u64 _r91,_d215;and.b32 _r392,_r1134,_r98;setp.ne.b32 _p165,_r392,0;selp.b32 _r393,-1,0,_p165;xor.b32 _r394,_r91,_r393;
-and.b32 _r395,_r1134,31;shr.u32 _r396,_r394,_r395;not.b32 _r102,_r396;setp.eq.b32 _p166,_r102,0;mov.b32 _r1135,32;@_p166 bra _L90;add.s32 _r397,_r102,-1;not.b32 _r398,_r102;and.b32 _r399,_r398,_r397;
-popc.b32 _r1135,_r399;_L90: add.s32 _r1134,_r1135,_r1134;_L89: sub.s32 _r400,_r1134,_r97;add.s32 _r401,_r400,-96;setp.lt.s32 _p167,_r401,0;@_p167 bra _L91;cvt.u32.u64 _r92,_d217;
-and.b32 _r402,_r1134,_r98;setp.ne.b32 _p168,_r402,0;selp.b32 _r403,-1,0,_p168;xor.b32 _r404,_r92,_r403;and.b32 _r405,_r1134,31;shr.u32 _r406,_r404,_r405;not.b32 _r103,_r406;setp.eq.b32 _p169,_r103,0;
-mov.b32 _r1136,32;@_p169 bra _L92;add.s32 _r407,_r103,-1;not.b32 _r408,_r103;and.b32 _r409,_r408,_r407;popc.b32 _r1136,_r409;_L92: add.s32 _r1134,_r1136,_r1134;_L91: sub.s32 _r410,_r1134,_r97;
-add.s32 _r411,_r410,-128;setp.lt.s32 _p170,_r411,0;@_p170 bra _L93;cvt.u32.u64 _r93,_d219;and.b32 _r412,_r1134,_r98;setp.ne.b32 _p171,_r412,0;selp.b32 _r413,-1,0,_p171;xor.b32 _r414,_r93,_r413;
-and.b32 _r415,_r1134,31;shr.u32 _r416,_r414,_r415;not.b32 _r104,_r416;setp.eq.b32 _p172,_r104,0;mov.b32 _r1137,32;@_p172 bra _L94;add.s32 _r417,_r104,-1;not.b32 _r418,_r104;and.b32 _r419,_r418,_r417;
-popc.b32 _r1137,_r419;_L94: add.s32 _r1134,_r1137,_r1134;_L93: sub.s32 _r420,_r1134,_r97;add.s32 _r421,_r420,-160;setp.lt.s32 _p173,_r421,0;@_p173 bra _L95;cvt.u32.u64 _r94,_d221;
-and.b32 _r422,_r1134,_r98;setp.ne.b32 _p174,_r422,0;selp.b32 _r423,-1,0,_p174;xor.b32 _r424,_r94,_r423;and.b32 _r425,_r1134,31;shr.u32 _r426,_r424,_r425;not.b32 _r105,_r426;setp.eq.b32 _p175,_r105,0;
-mov.b32 _r1138,32;@_p175 bra _L96;add.s32 _r427,_r105,-1;not.b32 _r428,_r105;and.b32 _r429,_r428,_r427;popc.b32 _r1138,_r429;_L96: add.s32 _r1134,_r1138,_r1134;_L95: sub.s32 _r430,_r1134,_r97;
-add.s32 _r431,_r430,-192;setp.lt.s32 _p176,_r431,0;@_p176 bra _L97;cvt.u32.u64 _r95,_d223;and.b32 _r432,_r1134,_r98;setp.ne.b32 _p177,_r432,0;selp.b32 _r433,-1,0,_p177;xor.b32 _r434,_r95,_r433;
-and.b32 _r435,_r1134,31;shr.u32 _r436,_r434,_r435;not.b32 _r106,_r436;setp.eq.b32 _p178,_r106,0;mov.b32 _r1139,32;@_p178 bra _L98;add.s32 _r437,_r106,-1;not.b32 _r438,_r106;and.b32 _r439,_r438,_r437;
-popc.b32 _r1139,_r439;_L98: add.s32 _r1134,_r1139,_r1134;_L97: sub.s32 _r440,_r1134,_r97;add.s32 _r441,_r440,-224;setp.lt.s32 _p179,_r441,0;@_p179 bra _L99;cvt.u32.u64 _r96,_d225;
-and.b32 _r442,_r1134,_r98;setp.ne.b32 _p180,_r442,0;selp.b32 _r443,-1,0,_p180;xor.b32 _r444,_r96,_r443;and.b32 _r445,_r1134,31;shr.u32 _r446,_r444,_r445;not.b32 _r107,_r446;setp.eq.b32 _p181,_r107,0;
-mov.b32 _r1140,32;@_p181 bra _L100;add.s32 _r447,_r107,-1;not.b32 _r448,_r107;and.b32 _r449,_r448,_r447;popc.b32 _r1140,_r449;_L100: add.s32 _r1134,_r1140,_r1134;_L99: add.s32 _r450,_r97,256;
-setp.ne.b32 _p182,_r1134,_r450;sub.s32 _r1132,_r1134,_r87;setp.lt.s32 _p183,_r1132,0;and.pred _p184,_p182,_p183;@_p184 bra _L101;bra.uni _L85;_L101: and.b32 _r451,_r1134,31;or.b32 _r452,_r451,32;
+ld.relaxed.gpu.global.u64 _d225,[_d226];cvt.u32.u64 _r370,_d211;max.u32 _r98,_r84,32;and.b32 _r371,_r1134,_r98;setp.ne.b32 _p160,_r371,0;selp.b32 _r372,-1,0,_p160;xor.b32 _r373,_r370,_r372;
+and.b32 _r374,_r1134,31;shr.u32 _r375,_r373,_r374;not.b32 _r99,_r375;setp.eq.b32 _p161,_r99,0;mov.b32 _r1130,32;@_p161 bra _L87;add.s32 _r376,_r99,-1;not.b32 _r377,_r99;and.b32 _r378,_r377,_r376;
+popc.b32 _r1130,_r378;_L87: and.b32 _r97,_r1134,-32;add.s32 _r1134,_r1130,_r1134;sub.s32 _r379,_r1134,_r97;add.s32 _r380,_r379,-32;setp.lt.s32 _p162,_r380,0;@_p162 bra _L88;cvt.u32.u64 _r381,_d213;
+and.b32 _r382,_r1134,_r98;setp.ne.b32 _p163,_r382,0;selp.b32 _r383,-1,0,_p163;xor.b32 _r384,_r381,_r383;and.b32 _r385,_r1134,31;shr.u32 _r386,_r384,_r385;not.b32 _r101,_r386;setp.eq.b32 _p164,_r101,0;
+mov.b32 _r1133,32;@_p164 bra _L89;add.s32 _r387,_r101,-1;not.b32 _r388,_r101;and.b32 _r389,_r388,_r387;popc.b32 _r1133,_r389;_L89: add.s32 _r1134,_r1133,_r1134;_L88: sub.s32 _r390,_r1134,_r97;
+add.s32 _r391,_r390,-64;setp.lt.s32 _p165,_r391,0;@_p165 bra _L90;cvt.u32.u64 _r91,_d215;and.b32 _r392,_r1134,_r98;setp.ne.b32 _p166,_r392,0;selp.b32 _r393,-1,0,_p166;xor.b32 _r394,_r91,_r393;
+and.b32 _r395,_r1134,31;shr.u32 _r396,_r394,_r395;not.b32 _r102,_r396;setp.eq.b32 _p167,_r102,0;mov.b32 _r1135,32;@_p167 bra _L91;add.s32 _r397,_r102,-1;not.b32 _r398,_r102;and.b32 _r399,_r398,_r397;
+popc.b32 _r1135,_r399;_L91: add.s32 _r1134,_r1135,_r1134;_L90: sub.s32 _r400,_r1134,_r97;add.s32 _r401,_r400,-96;setp.lt.s32 _p168,_r401,0;@_p168 bra _L92;cvt.u32.u64 _r92,_d217;
+and.b32 _r402,_r1134,_r98;setp.ne.b32 _p169,_r402,0;selp.b32 _r403,-1,0,_p169;xor.b32 _r404,_r92,_r403;and.b32 _r405,_r1134,31;shr.u32 _r406,_r404,_r405;not.b32 _r103,_r406;setp.eq.b32 _p170,_r103,0;
+mov.b32 _r1136,32;@_p170 bra _L93;add.s32 _r407,_r103,-1;not.b32 _r408,_r103;and.b32 _r409,_r408,_r407;popc.b32 _r1136,_r409;_L93: add.s32 _r1134,_r1136,_r1134;_L92: sub.s32 _r410,_r1134,_r97;
+add.s32 _r411,_r410,-128;setp.lt.s32 _p171,_r411,0;@_p171 bra _L94;cvt.u32.u64 _r93,_d219;and.b32 _r412,_r1134,_r98;setp.ne.b32 _p172,_r412,0;selp.b32 _r413,-1,0,_p172;xor.b32 _r414,_r93,_r413;
+and.b32 _r415,_r1134,31;shr.u32 _r416,_r414,_r415;not.b32 _r104,_r416;setp.eq.b32 _p173,_r104,0;mov.b32 _r1137,32;@_p173 bra _L95;add.s32 _r417,_r104,-1;not.b32 _r418,_r104;and.b32 _r419,_r418,_r417;
+popc.b32 _r1137,_r419;_L95: add.s32 _r1134,_r1137,_r1134;_L94: sub.s32 _r420,_r1134,_r97;add.s32 _r421,_r420,-160;setp.lt.s32 _p174,_r421,0;@_p174 bra _L96;cvt.u32.u64 _r94,_d221;
+and.b32 _r422,_r1134,_r98;setp.ne.b32 _p175,_r422,0;selp.b32 _r423,-1,0,_p175;xor.b32 _r424,_r94,_r423;and.b32 _r425,_r1134,31;shr.u32 _r426,_r424,_r425;not.b32 _r105,_r426;setp.eq.b32 _p176,_r105,0;
+mov.b32 _r1138,32;@_p176 bra _L97;add.s32 _r427,_r105,-1;not.b32 _r428,_r105;and.b32 _r429,_r428,_r427;popc.b32 _r1138,_r429;_L97: add.s32 _r1134,_r1138,_r1134;_L96: sub.s32 _r430,_r1134,_r97;
+add.s32 _r431,_r430,-192;setp.lt.s32 _p177,_r431,0;@_p177 bra _L98;cvt.u32.u64 _r95,_d223;and.b32 _r432,_r1134,_r98;setp.ne.b32 _p178,_r432,0;selp.b32 _r433,-1,0,_p178;xor.b32 _r434,_r95,_r433;
+and.b32 _r435,_r1134,31;shr.u32 _r436,_r434,_r435;not.b32 _r106,_r436;setp.eq.b32 _p179,_r106,0;mov.b32 _r1139,32;@_p179 bra _L99;add.s32 _r437,_r106,-1;not.b32 _r438,_r106;and.b32 _r439,_r438,_r437;
+popc.b32 _r1139,_r439;_L99: add.s32 _r1134,_r1139,_r1134;_L98: sub.s32 _r440,_r1134,_r97;add.s32 _r441,_r440,-224;setp.lt.s32 _p180,_r441,0;@_p180 bra _L100;cvt.u32.u64 _r96,_d225;
+and.b32 _r442,_r1134,_r98;setp.ne.b32 _p181,_r442,0;selp.b32 _r443,-1,0,_p181;xor.b32 _r444,_r96,_r443;and.b32 _r445,_r1134,31;shr.u32 _r446,_r444,_r445;not.b32 _r107,_r446;setp.eq.b32 _p182,_r107,0;
+mov.b32 _r1140,32;@_p182 bra _L101;add.s32 _r447,_r107,-1;not.b32 _r448,_r107;and.b32 _r449,_r448,_r447;popc.b32 _r1140,_r449;_L101: add.s32 _r1134,_r1140,_r1134;_L100: add.s32 _r450,_r97,256;
+setp.ne.b32 _p183,_r1134,_r450;sub.s32 _r1132,_r1134,_r87;setp.lt.s32 _p184,_r1132,0;and.pred _p185,_p183,_p184;@_p185 bra _L102;bra.uni _L86;_L102: and.b32 _r451,_r1134,31;or.b32 _r452,_r451,32;
 mov.b64 _d238,1;shl.b64 _d237,_d238,_r452;and.b32 _r453,_r1134,_r90;shr.u32 _r454,_r453,5;mul.wide.u32 _d239,_r454,8;add.s64 _d236,_d48,_d239;atom.relaxed.gpu.global.or.b64 _d235,[_d236],_d237;
-and.b32 _r455,_r1134,_r98;setp.ne.b32 _p185,_r455,0;cvt.u32.u64 _r456,_d235;selp.b32 _r457,-1,0,_p185;xor.b32 _r458,_r456,_r457;shr.u32 _r459,_r458,_r451;not.b32 _r100,_r459;setp.eq.b32 _p186,_r100,0;
-mov.b32 _r1131,32;@_p186 bra _L84;add.s32 _r460,_r100,-1;not.b32 _r461,_r100;and.b32 _r462,_r461,_r460;popc.b32 _r1131,_r462;bra.uni _L84;_L77: mov.b32 _r1129,0;bra.uni _L102;_L103:
-ld.relaxed.gpu.global.u64 _d202,[_d8];and.b64 _d203,_d202,1;setp.ne.b64 _p149,_d203,0;not.pred _p150,_p149;@_p150 bra _L76;_L102: .pragma "nounroll";mov.u64 _d51,%%globaltimer;sub.s64 _d52,_d51,_d624;
-ld.b64 _d197,[_d8+192];ld.b64 _d198,[_d197];shr.u64 _d199,_d198,3;setp.le.u64 _p146,_d52,_d199;@_p146 bra _L104;add.s32 _r1129,_r1129,1;setp.eq.b32 _p147,_r1129,8;mov.b64 _d624,_d51;@_p147 bra _L105;
-_L104: setp.gt.u64 _p148,_d52,32000;@_p148 bra _L106;bra.uni _L103;_L106: shr.u64 _d200,_d52,7;min.u64 _d201,_d200,4000;cvt.u32.u64 _r343,_d201;nanosleep.u32 _r343;bra.uni _L103;_L82:
-fence.acq_rel.sys;_L83: and.b32 _r464,_r1134,65535;prmt.b32 _r463,_r464,0,0x123U;st.relaxed.sys.global.u32 [_d49],_r463;setp.eq.b64 _p191,_d50,0;@_p191 bra _L80;@_p190 bra _L107;bra.uni _L108;_L107:
-fence.acq_rel.gpu;bra.uni _L109;_L108: fence.acq_rel.sys;_L109: shr.u32 _r465,_r463,8;prmt.b32 _r466,_r85,0,0x123U;shr.u32 _r467,_r466,8;cvt.u64.u32 _d241,_r467;shl.b64 _d242,_d241,32;
-cvt.u64.u32 _d243,_r465;or.b64 _d240,_d242,_d243;st.mmio.relaxed.sys.global.u64 [_d50],_d240;_L80: sub.s32 _r468,_r1134,_r88;mul.wide.u32 _d246,_r468,8;not.b64 _d247,_d246;or.b64 _d245,_d247,_d42;
-atom.release.gpu.global.add.u64 _d244,[_d8],_d245;_L75: mov.u64 _d248,%%globaltimer;ld.b64 _d55,[_d8+192];mov.pred _p523,0;_L110: .pragma "nounroll";setp.ne.b32 _p192,_r1141,26;mov.b32 _r1144,_r1141;
-@_p192 bra _L111;ld.acquire.gpu.global.u64 _d628,[_d604];setp.gt.u64 _p193,_d628,4294967295;cvt.u32.u64 _r469,_d628;sub.s32 _r1142,_r469,_r82;setp.gt.s32 _p194,_r1142,-1;or.pred _p195,_p193,_p194;
-@_p195 bra _L112;ld.b32 _r470,[_d8+168];and.b32 _r109,_r470,1;setp.eq.b32 _p196,_r109,0;@_p196 bra _L113;bra.uni _L114;_L113: ld.b64 _d56,[_d8+176];add.s64 _d249,_d56,60;
-ld.acquire.sys.global.u32 _r474,[_d249];prmt.b32 _r110,_r474,0,0x123U;and.b32 _r475,_r110,240;setp.ne.b32 _p199,_r475,208;@_p199 bra _L115;add.s64 _d254,_d56,52;
-ld.relaxed.sys.global.u32 _r477,[_d254];ld.b64 _d57,[_d8+264];setp.eq.b64 _p201,_d57,0;@_p201 bra _L116;ld.acquire.sys.global.u32 _r479,[_d57];setp.ne.b32 _p202,_r479,0;mov.b64 _d626,34359738368;
-@_p202 bra _L117;_L116: shr.u32 _r478,_r477,24;cvt.u16.u32 _s2,_r478;add.s16 _s6,_s2,-18;setp.lt.u16 _p203,_s6,2;@_p203 bra _L118;mov.b64 _d626,34359738368;setp.eq.b16 _p204,_s2,240;@_p204 bra _L117;
-setp.ne.b16 _p205,_s2,21;@_p205 bra _L119;bra.uni _L117;_L119: mov.b64 _d626,30064771072;bra.uni _L117;_L114: ld.relaxed.gpu.global.u32 _r471,[_d606];setp.eq.b32 _p197,_r471,0;@_p197 bra _L120;
-bra.uni _L121;_L120: mov.b32 _r473,1;atom.relaxed.gpu.global.or.b32 _r472,[_d606],_r473;setp.eq.b32 _p198,_r472,0;@_p198 bra _L113;bra.uni _L121;_L115: add.s32 _r476,_r110,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r476; }cvt.u16.u64 _s4,_d628;setp.eq.b16 _p200,_s3,_s4;@_p200 bra _L122;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d250,_s5;add.s64 _d251,_d628,_d250;
-and.b64 _d253,_d251,4294967295;atom.release.gpu.global.cas.b64 _d252,[_d604],_d628,_d253;bra.uni _L122;_L118: mov.b64 _d626,38654705664;_L117: ld.relaxed.gpu.global.u64 _d627,[_d604];_L123:
-.pragma "nounroll";setp.gt.u64 _p206,_d627,4294967295;@_p206 bra _L122;or.b64 _d255,_d627,_d626;atom.release.gpu.global.cas.b64 _d58,[_d604],_d627,_d255;setp.eq.b64 _p207,_d58,_d627;
-mov.b64 _d627,_d58;@_p207 bra _L122;bra.uni _L123;_L122: @_p196 bra _L121;mov.b32 _r480,0;st.relaxed.gpu.global.u32 [_d606],_r480;_L121: ld.acquire.gpu.global.u64 _d628,[_d604];
-cvt.u32.u64 _r481,_d628;sub.s32 _r1142,_r481,_r82;_L112: setp.lt.u64 _p208,_d628,4294967296;setp.lt.s32 _p209,_r1142,0;mov.b32 _r1144,26;and.pred _p210,_p208,_p209;@_p210 bra _L111;
-{ .reg .b32 tmp; mov.b64 {tmp,_r482},_d628; }setp.gt.u64 _p211,_d628,111669149695;selp.b32 _r111,24,_r482,_p211;mov.b32 _r1143,7;setp.eq.b32 _p212,_r111,10;@_p212 bra _L124;setp.eq.b32 _p213,_r111,6;
-@_p213 bra _L124;setp.ne.b32 _p214,_r111,0;@_p214 bra _L125;mov.b32 _r1143,26;bra.uni _L124;_L125: mov.b32 _r1143,_r111;_L124: setp.eq.b32 _p215,_r1143,26;selp.b32 _r1144,0,_r1143,_p215;_L111:
-setp.ne.b32 _p216,_r1144,26;or.pred _p217,_p523,_p216;selp.b32 _r1145,_r1144,6,_p216;@_p217 bra _L126;mov.u64 _d256,%%globaltimer;sub.s64 _d59,_d256,_d248;min.u64 _d257,_d623,3000;
-setp.gt.u64 _p218,_d257,_d59;@_p218 bra _L127;shr.u64 _d258,_d256,17;cvt.u32.u64 _r483,_d258;or.b32 _r487,_r483,1;add.s64 _d259,_d55,32;ld.relaxed.gpu.global.u32 _r486,[_d259];
-sub.s32 _r484,_r486,_r487;setp.lt.u32 _p219,_r484,3;@_p219 bra _L127;setp.ne.b32 _p220,_r486,0;@_p220 bra _L128;bra.uni _L129;_L128: atom.relaxed.gpu.global.cas.b32 _r485,[_d259],_r486,_r487;
-setp.eq.b32 _p221,_r485,_r486;@_p221 bra _L129;bra.uni _L127;_L129: ld.b64 _d60,[_d55+24];setp.eq.b64 _p222,_d60,0;mov.pred _p524,0;@_p222 bra _L130;ld.relaxed.sys.global.u32 _r488,[_d60];
-setp.ne.b32 _p524,_r488,0;_L130: setp.eq.b32 _p223,_r486,0;xor.pred _p224,_p223,_p524;not.pred _p225,_p224;@_p225 bra _L131;selp.b32 _r489,0,_r487,_p524;st.relaxed.gpu.global.u32 [_d259],_r489;_L131:
-mov.b32 _r1145,10;@_p524 bra _L126;_L127: setp.ge.u64 _p523,_d59,_d623;setp.lt.u64 _p226,_d59,32001;@_p226 bra _L110;shr.u64 _d260,_d59,7;min.u64 _d261,_d260,4000;cvt.u32.u64 _r490,_d261;
-nanosleep.u32 _r490;bra.uni _L110;_L126: mov.u64 _d262,%%globaltimer;sub.s64 _d264,_d262,_d248;setp.lt.u64 _p228,_d264,50000;@_p228 bra _L132;atom.relaxed.gpu.global.add.u64 _d263,[_d605],_d264;_L132:
-setp.gt.u32 _p227,_r1145,25;selp.b32 _r1149,24,_r1145,_p227;setp.eq.b32 _p229,_r1149,0;mov.b32 _r1127,0;@_p229 bra _L133;ld.b64 _d265,[_d8+184];setp.eq.b64 _p230,_d265,0;mov.b32 _r1147,0;
-mov.b32 _r1146,_r1147;@_p230 bra _L134;ld.relaxed.sys.global.u32 _r1146,[_d265];_L134: ld.b64 _d266,[_d8+192];ld.b64 _d267,[_d266+8];setp.eq.b64 _p231,_d267,0;@_p231 bra _L135;
-ld.relaxed.sys.global.u32 _r491,[_d267];shl.b32 _r492,_r491,4;and.b32 _r1147,_r492,65520;_L135: ld.acquire.gpu.global.u64 _d268,[_d604];cvt.u32.u64 _r493,_d268;add.s32 _r494,_r1146,_r493;
-shl.b32 _r495,_r494,17;or.b32 _r496,_r495,_r1147;or.b32 _r1148,_r496,65536;xor.b32 _r497,_r1148,_r1128;setp.gt.u32 _p232,_r497,65535;@_p232 bra _L136;setp.gt.u32 _p233,_r497,15;
-or.pred _p234,_p231,_p233;and.b32 _r498,_r1128,15;selp.b32 _r499,1,0,_p234;add.s32 _r500,_r498,_r499;or.b32 _r1148,_r500,_r1148;_L136: shr.u32 _r501,_r1148,3;and.b32 _r502,_r501,1;
-setp.ne.b32 _p235,_r502,0;setp.ne.b32 _p236,_r1149,6;or.pred _p237,_p236,_p235;ld.b64 _d61,[_d8+192];@_p237 bra _L137;ld.b64 _d269,[_d61];shr.u64 _d623,_d269,3;mov.b32 _r1128,_r1148;bra.uni _L74;
-_L105: ld.relaxed.gpu.global.u64 _d625,[_d604];_L138: .pragma "nounroll";shr.u64 _d53,_d625,32;setp.ne.b64 _p151,_d53,0;@_p151 bra _L139;or.b64 _d204,_d625,25769803776;
-atom.release.gpu.global.cas.b64 _d54,[_d604],_d625,_d204;setp.eq.b64 _p155,_d54,_d625;mov.b32 _r1141,6;mov.b64 _d625,_d54;@_p155 bra _L140;bra.uni _L138;_L139: cvt.u32.u64 _r344,_d53;
-setp.gt.u64 _p152,_d625,111669149695;selp.b32 _r89,24,_r344,_p152;mov.b32 _r1141,7;setp.eq.b32 _p153,_r89,6;@_p153 bra _L140;setp.eq.b32 _p154,_r89,10;@_p154 bra _L140;mov.b32 _r1141,_r89;_L140:
-mov.b64 _d206,4;atom.relaxed.gpu.global.or.b64 _d205,[_d8],_d206;bra.uni _L75;_L137: ld.b64 _d270,[_d61+96];setp.eq.b64 _p238,_d270,0;@_p238 bra _L141;add.s64 _d271,_d61,104;mov.b32 _r504,1;
+and.b32 _r455,_r1134,_r98;setp.ne.b32 _p186,_r455,0;cvt.u32.u64 _r456,_d235;selp.b32 _r457,-1,0,_p186;xor.b32 _r458,_r456,_r457;shr.u32 _r459,_r458,_r451;not.b32 _r100,_r459;setp.eq.b32 _p187,_r100,0;
+mov.b32 _r1131,32;@_p187 bra _L85;add.s32 _r460,_r100,-1;not.b32 _r461,_r100;and.b32 _r462,_r461,_r460;popc.b32 _r1131,_r462;bra.uni _L85;_L78: mov.b32 _r1129,0;bra.uni _L103;_L104:
+ld.relaxed.gpu.global.u64 _d202,[_d8];and.b64 _d203,_d202,1;setp.ne.b64 _p150,_d203,0;not.pred _p151,_p150;@_p151 bra _L77;_L103: .pragma "nounroll";mov.u64 _d51,%%globaltimer;sub.s64 _d52,_d51,_d624;
+ld.b64 _d197,[_d8+192];ld.b64 _d198,[_d197];shr.u64 _d199,_d198,3;setp.le.u64 _p147,_d52,_d199;@_p147 bra _L105;add.s32 _r1129,_r1129,1;setp.eq.b32 _p148,_r1129,8;mov.b64 _d624,_d51;@_p148 bra _L106;
+_L105: setp.gt.u64 _p149,_d52,32000;@_p149 bra _L107;bra.uni _L104;_L107: shr.u64 _d200,_d52,7;min.u64 _d201,_d200,4000;cvt.u32.u64 _r343,_d201;nanosleep.u32 _r343;bra.uni _L104;_L83:
+fence.acq_rel.sys;_L84: and.b32 _r464,_r1134,65535;prmt.b32 _r463,_r464,0,0x123U;st.relaxed.sys.global.u32 [_d49],_r463;setp.eq.b64 _p192,_d50,0;@_p192 bra _L81;@_p191 bra _L108;bra.uni _L109;_L108:
+fence.acq_rel.gpu;bra.uni _L110;_L109: fence.acq_rel.sys;_L110: shr.u32 _r465,_r463,8;prmt.b32 _r466,_r85,0,0x123U;shr.u32 _r467,_r466,8;cvt.u64.u32 _d241,_r467;shl.b64 _d242,_d241,32;
+cvt.u64.u32 _d243,_r465;or.b64 _d240,_d242,_d243;st.mmio.relaxed.sys.global.u64 [_d50],_d240;_L81: sub.s32 _r468,_r1134,_r88;mul.wide.u32 _d246,_r468,8;not.b64 _d247,_d246;or.b64 _d245,_d247,_d42;
+atom.release.gpu.global.add.u64 _d244,[_d8],_d245;_L76: mov.u64 _d248,%%globaltimer;ld.b64 _d55,[_d8+192];mov.pred _p524,0;_L111: .pragma "nounroll";setp.ne.b32 _p193,_r1141,26;mov.b32 _r1144,_r1141;
+@_p193 bra _L112;ld.acquire.gpu.global.u64 _d628,[_d604];setp.gt.u64 _p194,_d628,4294967295;cvt.u32.u64 _r469,_d628;sub.s32 _r1142,_r469,_r82;setp.gt.s32 _p195,_r1142,-1;or.pred _p196,_p194,_p195;
+@_p196 bra _L113;ld.b32 _r470,[_d8+168];and.b32 _r109,_r470,1;setp.eq.b32 _p197,_r109,0;@_p197 bra _L114;bra.uni _L115;_L114: ld.b64 _d56,[_d8+176];add.s64 _d249,_d56,60;
+ld.acquire.sys.global.u32 _r474,[_d249];prmt.b32 _r110,_r474,0,0x123U;and.b32 _r475,_r110,240;setp.ne.b32 _p200,_r475,208;@_p200 bra _L116;add.s64 _d254,_d56,52;
+ld.relaxed.sys.global.u32 _r477,[_d254];ld.b64 _d57,[_d8+264];setp.eq.b64 _p202,_d57,0;@_p202 bra _L117;ld.acquire.sys.global.u32 _r479,[_d57];setp.ne.b32 _p203,_r479,0;mov.b64 _d626,34359738368;
+@_p203 bra _L118;_L117: shr.u32 _r478,_r477,24;cvt.u16.u32 _s2,_r478;add.s16 _s6,_s2,-18;setp.lt.u16 _p204,_s6,2;@_p204 bra _L119;mov.b64 _d626,34359738368;setp.eq.b16 _p205,_s2,240;@_p205 bra _L118;
+setp.ne.b16 _p206,_s2,21;@_p206 bra _L120;bra.uni _L118;_L120: mov.b64 _d626,30064771072;bra.uni _L118;_L115: ld.relaxed.gpu.global.u32 _r471,[_d606];setp.eq.b32 _p198,_r471,0;@_p198 bra _L121;
+bra.uni _L122;_L121: mov.b32 _r473,1;atom.relaxed.gpu.global.or.b32 _r472,[_d606],_r473;setp.eq.b32 _p199,_r472,0;@_p199 bra _L114;bra.uni _L122;_L116: add.s32 _r476,_r110,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r476; }cvt.u16.u64 _s4,_d628;setp.eq.b16 _p201,_s3,_s4;@_p201 bra _L123;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d250,_s5;add.s64 _d251,_d628,_d250;
+and.b64 _d253,_d251,4294967295;atom.release.gpu.global.cas.b64 _d252,[_d604],_d628,_d253;bra.uni _L123;_L119: mov.b64 _d626,38654705664;_L118: ld.relaxed.gpu.global.u64 _d627,[_d604];_L124:
+.pragma "nounroll";setp.gt.u64 _p207,_d627,4294967295;@_p207 bra _L123;or.b64 _d255,_d627,_d626;atom.release.gpu.global.cas.b64 _d58,[_d604],_d627,_d255;setp.eq.b64 _p208,_d58,_d627;
+mov.b64 _d627,_d58;@_p208 bra _L123;bra.uni _L124;_L123: @_p197 bra _L122;mov.b32 _r480,0;st.relaxed.gpu.global.u32 [_d606],_r480;_L122: ld.acquire.gpu.global.u64 _d628,[_d604];
+cvt.u32.u64 _r481,_d628;sub.s32 _r1142,_r481,_r82;_L113: setp.lt.u64 _p209,_d628,4294967296;setp.lt.s32 _p210,_r1142,0;mov.b32 _r1144,26;and.pred _p211,_p209,_p210;@_p211 bra _L112;
+{ .reg .b32 tmp; mov.b64 {tmp,_r482},_d628; }setp.gt.u64 _p212,_d628,111669149695;selp.b32 _r111,24,_r482,_p212;mov.b32 _r1143,7;setp.eq.b32 _p213,_r111,10;@_p213 bra _L125;setp.eq.b32 _p214,_r111,6;
+@_p214 bra _L125;setp.ne.b32 _p215,_r111,0;@_p215 bra _L126;mov.b32 _r1143,26;bra.uni _L125;_L126: mov.b32 _r1143,_r111;_L125: setp.eq.b32 _p216,_r1143,26;selp.b32 _r1144,0,_r1143,_p216;_L112:
+setp.ne.b32 _p217,_r1144,26;or.pred _p218,_p524,_p217;selp.b32 _r1145,_r1144,6,_p217;@_p218 bra _L127;mov.u64 _d256,%%globaltimer;sub.s64 _d59,_d256,_d248;min.u64 _d257,_d623,3000;
+setp.gt.u64 _p219,_d257,_d59;@_p219 bra _L128;shr.u64 _d258,_d256,17;cvt.u32.u64 _r483,_d258;or.b32 _r487,_r483,1;add.s64 _d259,_d55,32;ld.relaxed.gpu.global.u32 _r486,[_d259];
+sub.s32 _r484,_r486,_r487;setp.lt.u32 _p220,_r484,3;@_p220 bra _L128;setp.ne.b32 _p221,_r486,0;@_p221 bra _L129;bra.uni _L130;_L129: atom.relaxed.gpu.global.cas.b32 _r485,[_d259],_r486,_r487;
+setp.eq.b32 _p222,_r485,_r486;@_p222 bra _L130;bra.uni _L128;_L130: ld.b64 _d60,[_d55+24];setp.eq.b64 _p223,_d60,0;mov.pred _p525,0;@_p223 bra _L131;ld.relaxed.sys.global.u32 _r488,[_d60];
+setp.ne.b32 _p525,_r488,0;_L131: setp.eq.b32 _p224,_r486,0;xor.pred _p225,_p224,_p525;not.pred _p226,_p225;@_p226 bra _L132;selp.b32 _r489,0,_r487,_p525;st.relaxed.gpu.global.u32 [_d259],_r489;_L132:
+mov.b32 _r1145,10;@_p525 bra _L127;_L128: setp.ge.u64 _p524,_d59,_d623;setp.lt.u64 _p227,_d59,32001;@_p227 bra _L111;shr.u64 _d260,_d59,7;min.u64 _d261,_d260,4000;cvt.u32.u64 _r490,_d261;
+nanosleep.u32 _r490;bra.uni _L111;_L127: mov.u64 _d262,%%globaltimer;sub.s64 _d264,_d262,_d248;setp.lt.u64 _p229,_d264,50000;@_p229 bra _L133;atom.relaxed.gpu.global.add.u64 _d263,[_d605],_d264;_L133:
+setp.gt.u32 _p228,_r1145,25;selp.b32 _r1149,24,_r1145,_p228;setp.eq.b32 _p230,_r1149,0;mov.b32 _r1127,0;@_p230 bra _L134;ld.b64 _d265,[_d8+184];setp.eq.b64 _p231,_d265,0;mov.b32 _r1147,0;
+mov.b32 _r1146,_r1147;@_p231 bra _L135;ld.relaxed.sys.global.u32 _r1146,[_d265];_L135: ld.b64 _d266,[_d8+192];ld.b64 _d267,[_d266+8];setp.eq.b64 _p232,_d267,0;@_p232 bra _L136;
+ld.relaxed.sys.global.u32 _r491,[_d267];shl.b32 _r492,_r491,4;and.b32 _r1147,_r492,65520;_L136: ld.acquire.gpu.global.u64 _d268,[_d604];cvt.u32.u64 _r493,_d268;add.s32 _r494,_r1146,_r493;
+shl.b32 _r495,_r494,17;or.b32 _r496,_r495,_r1147;or.b32 _r1148,_r496,65536;xor.b32 _r497,_r1148,_r1128;setp.gt.u32 _p233,_r497,65535;@_p233 bra _L137;setp.gt.u32 _p234,_r497,15;
+or.pred _p235,_p232,_p234;and.b32 _r498,_r1128,15;selp.b32 _r499,1,0,_p235;add.s32 _r500,_r498,_r499;or.b32 _r1148,_r500,_r1148;_L137: shr.u32 _r501,_r1148,3;and.b32 _r502,_r501,1;
+setp.ne.b32 _p236,_r502,0;setp.ne.b32 _p237,_r1149,6;or.pred _p238,_p237,_p236;ld.b64 _d61,[_d8+192];@_p238 bra _L138;ld.b64 _d269,[_d61];shr.u64 _d623,_d269,3;mov.b32 _r1128,_r1148;bra.uni _L75;
+_L106: ld.relaxed.gpu.global.u64 _d625,[_d604];_L139: .pragma "nounroll";shr.u64 _d53,_d625,32;setp.ne.b64 _p152,_d53,0;@_p152 bra _L140;or.b64 _d204,_d625,25769803776;
+atom.release.gpu.global.cas.b64 _d54,[_d604],_d625,_d204;setp.eq.b64 _p156,_d54,_d625;mov.b32 _r1141,6;mov.b64 _d625,_d54;@_p156 bra _L141;bra.uni _L139;_L140: cvt.u32.u64 _r344,_d53;
+setp.gt.u64 _p153,_d625,111669149695;selp.b32 _r89,24,_r344,_p153;mov.b32 _r1141,7;setp.eq.b32 _p154,_r89,6;@_p154 bra _L141;setp.eq.b32 _p155,_r89,10;@_p155 bra _L141;mov.b32 _r1141,_r89;_L141:
+mov.b64 _d206,4;atom.relaxed.gpu.global.or.b64 _d205,[_d8],_d206;bra.uni _L76;_L138: ld.b64 _d270,[_d61+96];setp.eq.b64 _p239,_d270,0;@_p239 bra _L142;add.s64 _d271,_d61,104;mov.b32 _r504,1;
 atom.relaxed.gpu.global.add.u32 _r503,[_d271],_r504;add.s32 _r112,_r503,1;and.b32 _r113,_r112,15;shl.b32 _r506,_r504,_r113;add.s64 _d285,_d61,108;atom.acquire.gpu.global.or.b32 _r505,[_d285],_r506;
-and.b32 _r507,_r506,_r505;setp.ne.b32 _p239,_r507,0;@_p239 bra _L141;ld.b64 _d286,[_d61+96];mul.wide.u32 _d287,_r113,64;add.s64 _d272,_d286,_d287;mov.b64 _d273,0;
+and.b32 _r507,_r506,_r505;setp.ne.b32 _p240,_r507,0;@_p240 bra _L142;ld.b64 _d286,[_d61+96];mul.wide.u32 _d287,_r113,64;add.s64 _d272,_d286,_d287;mov.b64 _d273,0;
 st.relaxed.sys.global.u64 [_d272],_d273;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d274,[_d8];shr.u64 _d279,_d274,32;ld.acquire.gpu.global.u64 _d275,[_d604];and.b64 _d277,_d275,4294967295;
 add.s64 _d276,_d272,40;st.relaxed.sys.global.u64 [_d276],_d277;add.s64 _d278,_d272,32;st.relaxed.sys.global.u64 [_d278],_d279;add.s64 _d280,_d272,24;st.relaxed.sys.global.u64 [_d280],_d273;
 add.s64 _d281,_d272,16;st.relaxed.sys.global.u64 [_d281],_d8;shl.b32 _r515,_r1149,16;or.b32 _r516,_r515,774;mov.u32 _r508,%%ctaid.x;mov.u32 _r509,%%ctaid.y;mov.u32 _r510,%%ctaid.z;
 mov.u32 _r511,%%nctaid.y;mad.lo.s32 _r517,_r511,_r510,_r509;mov.u32 _r512,%%nctaid.x;mad.lo.s32 _r518,_r517,_r512,_r508;cvt.u64.u32 _d288,_r518;shl.b64 _d289,_d288,32;cvt.u64.u32 _d290,_r516;
 or.b64 _d283,_d289,_d290;add.s64 _d282,_d272,8;st.relaxed.sys.global.u64 [_d282],_d283;cvt.u64.u32 _d284,_r112;st.release.sys.global.u64 [_d272],_d284;not.b32 _r514,_r506;
-atom.release.gpu.global.and.b32 _r513,[_d285],_r514;_L141: ld.relaxed.gpu.global.u64 _d629,[_d604];_L142: .pragma "nounroll";shr.u64 _d62,_d629,32;setp.ne.b64 _p240,_d62,0;@_p240 bra _L143;
-cvt.u64.u32 _d292,_r1149;shl.b64 _d293,_d292,32;or.b64 _d291,_d629,_d293;atom.release.gpu.global.cas.b64 _d63,[_d604],_d629,_d291;setp.eq.b64 _p244,_d63,_d629;mov.b64 _d629,_d63;@_p244 bra _L144;
-bra.uni _L142;_L143: cvt.u32.u64 _r519,_d62;setp.gt.u64 _p241,_d629,111669149695;selp.b32 _r114,24,_r519,_p241;mov.b32 _r1149,7;setp.eq.b32 _p242,_r114,6;@_p242 bra _L144;setp.eq.b32 _p243,_r114,10;
-@_p243 bra _L144;mov.b32 _r1149,_r114;_L144: mov.b64 _d295,4;atom.relaxed.gpu.global.or.b64 _d294,[_d8],_d295;mov.b32 _r1127,_r1149;_L133: ld.v2.b64 {_d622,_d45},[_d8+128];
-ld.v2.b64 {_d46,_d47},[_d8+144];ld.v4.b32 {_r1125,_r83,_r1126,_r520},[_d8+160];_L73: setp.gt.u32 _p245,_r1127,25;selp.b32 _r1151,24,_r1127,_p245;setp.eq.b32 _p246,_r1151,0;mov.pred _p525,0;
-@_p246 bra _L145;bra.uni _L146;_L145: shr.u64 _d43,_d175,32;and.b64 _d44,_d175,4294967295;setp.eq.b64 _p247,_d44,0;add.s32 _r532,_r1125,-1;and.b32 _r115,_r532,_r80;mul.wide.u32 _d299,_r115,64;
+atom.release.gpu.global.and.b32 _r513,[_d285],_r514;_L142: ld.relaxed.gpu.global.u64 _d629,[_d604];_L143: .pragma "nounroll";shr.u64 _d62,_d629,32;setp.ne.b64 _p241,_d62,0;@_p241 bra _L144;
+cvt.u64.u32 _d292,_r1149;shl.b64 _d293,_d292,32;or.b64 _d291,_d629,_d293;atom.release.gpu.global.cas.b64 _d63,[_d604],_d629,_d291;setp.eq.b64 _p245,_d63,_d629;mov.b64 _d629,_d63;@_p245 bra _L145;
+bra.uni _L143;_L144: cvt.u32.u64 _r519,_d62;setp.gt.u64 _p242,_d629,111669149695;selp.b32 _r114,24,_r519,_p242;mov.b32 _r1149,7;setp.eq.b32 _p243,_r114,6;@_p243 bra _L145;setp.eq.b32 _p244,_r114,10;
+@_p244 bra _L145;mov.b32 _r1149,_r114;_L145: mov.b64 _d295,4;atom.relaxed.gpu.global.or.b64 _d294,[_d8],_d295;mov.b32 _r1127,_r1149;_L134: ld.v2.b64 {_d622,_d45},[_d8+128];
+ld.v2.b64 {_d46,_d47},[_d8+144];ld.v4.b32 {_r1125,_r83,_r1126,_r520},[_d8+160];_L74: setp.gt.u32 _p246,_r1127,25;selp.b32 _r1151,24,_r1127,_p246;setp.eq.b32 _p247,_r1151,0;mov.pred _p526,0;
+@_p247 bra _L146;bra.uni _L147;_L146: shr.u64 _d43,_d175,32;and.b64 _d44,_d175,4294967295;setp.eq.b64 _p248,_d44,0;add.s32 _r532,_r1125,-1;and.b32 _r115,_r532,_r80;mul.wide.u32 _d299,_r115,64;
 add.s64 _d296,_d622,_d299;cvt.u32.u64 _r533,_d610;cvt.u32.u64 _r534,_d607;{ .reg .b32 tmp; mov.b64 {tmp,_r535},_d607; }prmt.b32 _r528,_r533,0,0x123U;prmt.b32 _r529,_r1082,0,0x123U;
 prmt.b32 _r530,_r535,0,0x123U;prmt.b32 _r531,_r534,0,0x123U;shl.b32 _r536,_r80,8;and.b32 _r537,_r536,16776960;or.b32 _r538,_r537,8;cvt.u32.u64 _r539,_d608;{ .reg .b32 tmp; mov.b64 {tmp,_r540},_d608; }
 shl.b32 _r541,_r83,8;or.b32 _r542,_r541,3;prmt.b32 _r521,_r538,0,0x123U;prmt.b32 _r522,_r542,0,0x123U;mov.b32 _r523,134217728;mov.b32 _r524,0;st.global.v4.u32 [_d296],{_r521,_r522,_r523,_r524};
 add.s64 _d297,_d296,16;prmt.b32 _r525,_r540,0,0x123U;prmt.b32 _r526,_r539,0,0x123U;prmt.b32 _r527,_r1083,0,0x123U;st.global.v4.u32 [_d297],{_r525,_r526,_r527,_r524};add.s64 _d298,_d296,32;
-st.global.v4.u32 [_d298],{_r528,_r529,_r530,_r531};setp.eq.b32 _p248,_r17,0;and.pred _p249,_p248,_p247;cvt.u32.u64 _r1070,_d43;shr.u32 _r1071,_r115,5;and.b32 _r1072,_r1126,1;@_p249 bra _L147;
-setp.ne.b32 _p253,_r1072,0;not.pred _p254,_p253;@_p254 bra _L148;bra.uni _L149;_L148: fence.acq_rel.gpu;bra.uni _L150;_L147: and.b64 _d300,_d175,-4294967296;add.s64 _d64,_d300,4294967304;
-or.b64 _d302,_d64,1;atom.relaxed.gpu.global.cas.b64 _d301,[_d8],_d64,_d302;setp.eq.b32 _p250,_r1072,0;@_p250 bra _L151;bra.uni _L152;_L151: fence.acq_rel.gpu;bra.uni _L153;_L149: fence.acq_rel.sys;
-bra.uni _L150;_L152: fence.acq_rel.sys;_L153: setp.ne.b64 _p251,_d301,_d64;@_p251 bra _L150;and.b32 _r544,_r1070,31;mov.b64 _d306,1;shl.b64 _d305,_d306,_r544;mul.wide.u32 _d307,_r1071,8;
+st.global.v4.u32 [_d298],{_r528,_r529,_r530,_r531};setp.eq.b32 _p249,_r17,0;and.pred _p250,_p249,_p248;cvt.u32.u64 _r1070,_d43;shr.u32 _r1071,_r115,5;and.b32 _r1072,_r1126,1;@_p250 bra _L148;
+setp.ne.b32 _p254,_r1072,0;not.pred _p255,_p254;@_p255 bra _L149;bra.uni _L150;_L149: fence.acq_rel.gpu;bra.uni _L151;_L148: and.b64 _d300,_d175,-4294967296;add.s64 _d64,_d300,4294967304;
+or.b64 _d302,_d64,1;atom.relaxed.gpu.global.cas.b64 _d301,[_d8],_d64,_d302;setp.eq.b32 _p251,_r1072,0;@_p251 bra _L152;bra.uni _L153;_L152: fence.acq_rel.gpu;bra.uni _L154;_L150: fence.acq_rel.sys;
+bra.uni _L151;_L153: fence.acq_rel.sys;_L154: setp.ne.b64 _p252,_d301,_d64;@_p252 bra _L151;and.b32 _r544,_r1070,31;mov.b64 _d306,1;shl.b64 _d305,_d306,_r544;mul.wide.u32 _d307,_r1071,8;
 add.s64 _d304,_d45,_d307;atom.relaxed.gpu.global.xor.b64 _d303,[_d304],_d305;{ .reg .b32 tmp; mov.b64 {tmp,_r545},_d64; }and.b32 _r546,_r545,65535;prmt.b32 _r543,_r546,0,0x123U;
-st.relaxed.sys.global.u32 [_d46],_r543;setp.eq.b64 _p252,_d47,0;@_p252 bra _L154;@_p250 bra _L155;bra.uni _L156;_L155: fence.acq_rel.gpu;bra.uni _L157;_L150: and.b32 _r550,_r1070,31;mov.b64 _d317,1;
+st.relaxed.sys.global.u32 [_d46],_r543;setp.eq.b64 _p253,_d47,0;@_p253 bra _L155;@_p251 bra _L156;bra.uni _L157;_L156: fence.acq_rel.gpu;bra.uni _L158;_L151: and.b32 _r550,_r1070,31;mov.b64 _d317,1;
 shl.b64 _d316,_d317,_r550;mul.wide.u32 _d318,_r1071,8;add.s64 _d315,_d45,_d318;atom.relaxed.gpu.global.xor.b64 _d314,[_d315],_d316;shr.u64 _d319,_d314,32;and.b64 _d65,_d319,_d316;
-setp.ne.b64 _p255,_d65,0;@_p255 bra _L158;bra.uni _L159;_L158: shl.b64 _d320,_d65,32;not.b64 _d322,_d320;atom.relaxed.gpu.global.and.b64 _d321,[_d315],_d322;_L159: or.pred _p525,_p248,_p255;
-bra.uni _L160;_L156: fence.acq_rel.sys;_L157: shr.u32 _r547,_r543,8;prmt.b32 _r548,_r83,0,0x123U;shr.u32 _r549,_r548,8;cvt.u64.u32 _d309,_r549;shl.b64 _d310,_d309,32;cvt.u64.u32 _d311,_r547;
-or.b64 _d308,_d310,_d311;st.mmio.relaxed.sys.global.u64 [_d47],_d308;_L154: or.b64 _d313,_d42,-9;atom.release.gpu.global.add.u64 _d312,[_d8],_d313;mov.pred _p525,0;_L160: mov.b32 _r1151,0;
-@_p137 bra _L146;ld.b32 _r551,[_d8+248];setp.eq.b32 _p256,_r551,0;@_p256 bra _L146;mov.u64 _d630,%%globaltimer;add.s64 _d328,_d8,544;ld.relaxed.gpu.global.u32 _r552,[_d328];setp.eq.b32 _p257,_r552,0;
-@_p257 bra _L146;mov.b32 _r1150,0;bra.uni _L161;_L162: ld.relaxed.gpu.global.u32 _r554,[_d328];setp.eq.b32 _p261,_r554,0;mov.b32 _r1151,0;@_p261 bra _L146;_L161: .pragma "nounroll";
-mov.u64 _d66,%%globaltimer;sub.s64 _d67,_d66,_d630;ld.b64 _d323,[_d8+192];ld.b64 _d324,[_d323];shr.u64 _d325,_d324,3;setp.le.u64 _p258,_d67,_d325;@_p258 bra _L163;add.s32 _r1150,_r1150,1;
-setp.eq.b32 _p259,_r1150,8;mov.b32 _r1151,0;mov.b64 _d630,_d66;@_p259 bra _L146;_L163: setp.gt.u64 _p260,_d67,32000;@_p260 bra _L164;bra.uni _L162;_L164: shr.u64 _d326,_d67,7;min.u64 _d327,_d326,4000;
-cvt.u32.u64 _r553,_d327;nanosleep.u32 _r553;bra.uni _L162;_L146: setp.eq.b32 _p262,_r1151,0;setp.eq.b32 _p263,_r1151,26;or.pred _p264,_p262,_p263;and.pred _p265,_p264,_p525;
-selp.b32 _r1164,26,_r1151,_p262;not.pred _p266,_p265;@_p266 bra _L165;ld.b64 _d68,[_d8+136];ld.v2.b64 {_d69,_d70},[_d8+144];ld.v4.b32 {_r116,_r117,_r118,_r555},[_d8+160];mov.b64 _d330,2;
-atom.release.gpu.global.or.b64 _d329,[_d8],_d330;and.b64 _d331,_d329,2;setp.ne.b64 _p267,_d331,0;mov.b32 _r1164,26;@_p267 bra _L165;and.b64 _d332,_d329,1;setp.ne.b64 _p268,_d332,0;
-not.pred _p269,_p268;@_p269 bra _L166;mov.u64 _d631,%%globaltimer;ld.relaxed.gpu.global.u64 _d333,[_d8];and.b64 _d334,_d333,1;setp.ne.b64 _p270,_d334,0;not.pred _p271,_p270;@_p271 bra _L166;
-bra.uni _L167;_L166: mov.b64 _d346,3;atom.acquire.gpu.global.xor.b64 _d345,[_d8],_d346;{ .reg .b32 tmp; mov.b64 {tmp,_r119},_d345; }cvt.u32.u64 _r558,_d345;shr.u32 _r559,_r558,3;
-sub.s32 _r120,_r119,_r559;shr.u64 _d347,_d345,2;and.b64 _d348,_d347,1;setp.ne.b64 _p282,_d348,0;setp.eq.b32 _p283,_r559,0;or.pred _p284,_p282,_p283;mov.b32 _r1157,_r120;@_p284 bra _L168;bra.uni _L169;
-_L168: setp.eq.b32 _p315,_r1157,_r120;@_p315 bra _L170;and.b32 _r140,_r118,1;setp.eq.b32 _p316,_r140,0;@_p316 bra _L171;bra.uni _L172;_L171: fence.acq_rel.gpu;bra.uni _L173;_L174:
-setp.eq.b32 _p313,_r1154,0;@_p313 bra _L168;add.s32 _r1157,_r1154,_r1157;sub.s32 _r1155,_r1157,_r119;_L175: setp.lt.s32 _p314,_r1155,0;@_p314 bra _L169;bra.uni _L168;_L169: .pragma "nounroll";
+setp.ne.b64 _p256,_d65,0;@_p256 bra _L159;bra.uni _L160;_L159: shl.b64 _d320,_d65,32;not.b64 _d322,_d320;atom.relaxed.gpu.global.and.b64 _d321,[_d315],_d322;_L160: or.pred _p526,_p249,_p256;
+bra.uni _L161;_L157: fence.acq_rel.sys;_L158: shr.u32 _r547,_r543,8;prmt.b32 _r548,_r83,0,0x123U;shr.u32 _r549,_r548,8;cvt.u64.u32 _d309,_r549;shl.b64 _d310,_d309,32;cvt.u64.u32 _d311,_r547;
+or.b64 _d308,_d310,_d311;st.mmio.relaxed.sys.global.u64 [_d47],_d308;_L155: or.b64 _d313,_d42,-9;atom.release.gpu.global.add.u64 _d312,[_d8],_d313;mov.pred _p526,0;_L161: mov.b32 _r1151,0;
+@_p138 bra _L147;ld.b32 _r551,[_d8+248];setp.eq.b32 _p257,_r551,0;@_p257 bra _L147;mov.u64 _d630,%%globaltimer;add.s64 _d328,_d8,544;ld.relaxed.gpu.global.u32 _r552,[_d328];setp.eq.b32 _p258,_r552,0;
+@_p258 bra _L147;mov.b32 _r1150,0;bra.uni _L162;_L163: ld.relaxed.gpu.global.u32 _r554,[_d328];setp.eq.b32 _p262,_r554,0;mov.b32 _r1151,0;@_p262 bra _L147;_L162: .pragma "nounroll";
+mov.u64 _d66,%%globaltimer;sub.s64 _d67,_d66,_d630;ld.b64 _d323,[_d8+192];ld.b64 _d324,[_d323];shr.u64 _d325,_d324,3;setp.le.u64 _p259,_d67,_d325;@_p259 bra _L164;add.s32 _r1150,_r1150,1;
+setp.eq.b32 _p260,_r1150,8;mov.b32 _r1151,0;mov.b64 _d630,_d66;@_p260 bra _L147;_L164: setp.gt.u64 _p261,_d67,32000;@_p261 bra _L165;bra.uni _L163;_L165: shr.u64 _d326,_d67,7;min.u64 _d327,_d326,4000;
+cvt.u32.u64 _r553,_d327;nanosleep.u32 _r553;bra.uni _L163;_L147: setp.eq.b32 _p263,_r1151,0;setp.eq.b32 _p264,_r1151,26;or.pred _p265,_p263,_p264;and.pred _p266,_p265,_p526;
+selp.b32 _r1164,26,_r1151,_p263;not.pred _p267,_p266;@_p267 bra _L166;ld.b64 _d68,[_d8+136];ld.v2.b64 {_d69,_d70},[_d8+144];ld.v4.b32 {_r116,_r117,_r118,_r555},[_d8+160];mov.b64 _d330,2;
+atom.release.gpu.global.or.b64 _d329,[_d8],_d330;and.b64 _d331,_d329,2;setp.ne.b64 _p268,_d331,0;mov.b32 _r1164,26;@_p268 bra _L166;and.b64 _d332,_d329,1;setp.ne.b64 _p269,_d332,0;
+not.pred _p270,_p269;@_p270 bra _L167;mov.u64 _d631,%%globaltimer;ld.relaxed.gpu.global.u64 _d333,[_d8];and.b64 _d334,_d333,1;setp.ne.b64 _p271,_d334,0;not.pred _p272,_p271;@_p272 bra _L167;
+bra.uni _L168;_L167: mov.b64 _d346,3;atom.acquire.gpu.global.xor.b64 _d345,[_d8],_d346;{ .reg .b32 tmp; mov.b64 {tmp,_r119},_d345; }cvt.u32.u64 _r558,_d345;shr.u32 _r559,_r558,3;
+sub.s32 _r120,_r119,_r559;shr.u64 _d347,_d345,2;and.b64 _d348,_d347,1;setp.ne.b64 _p283,_d348,0;setp.eq.b32 _p284,_r559,0;or.pred _p285,_p283,_p284;mov.b32 _r1157,_r120;@_p285 bra _L169;bra.uni _L170;
+_L169: setp.eq.b32 _p316,_r1157,_r120;@_p316 bra _L171;and.b32 _r140,_r118,1;setp.eq.b32 _p317,_r140,0;@_p317 bra _L172;bra.uni _L173;_L172: fence.acq_rel.gpu;bra.uni _L174;_L175:
+setp.eq.b32 _p314,_r1154,0;@_p314 bra _L169;add.s32 _r1157,_r1154,_r1157;sub.s32 _r1155,_r1157,_r119;_L176: setp.lt.s32 _p315,_r1155,0;@_p315 bra _L170;bra.uni _L169;_L170: .pragma "nounroll";
 add.s32 _r122,_r116,-1;and.b32 _r560,_r1157,_r122;shr.u32 _r561,_r560,5;mul.wide.u32 _d365,_r561,8;add.s64 _d350,_d68,_d365;ld.relaxed.gpu.global.u64 _d349,[_d350];add.s32 _r562,_r1157,32;
 and.b32 _r563,_r562,_r122;shr.u32 _r564,_r563,5;mul.wide.u32 _d366,_r564,8;add.s64 _d352,_d68,_d366;ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r565,_r1157,64;and.b32 _r566,_r565,_r122;
 shr.u32 _r567,_r566,5;mul.wide.u32 _d367,_r567,8;add.s64 _d354,_d68,_d367;ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r568,_r1157,96;and.b32 _r569,_r568,_r122;shr.u32 _r570,_r569,5;
@@ -1212,172 +1305,172 @@ mul.wide.u32 _d368,_r570,8;add.s64 _d356,_d68,_d368;ld.relaxed.gpu.global.u64 _d
 add.s64 _d358,_d68,_d369;ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r574,_r1157,160;and.b32 _r575,_r574,_r122;shr.u32 _r576,_r575,5;mul.wide.u32 _d370,_r576,8;add.s64 _d360,_d68,_d370;
 ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r577,_r1157,192;and.b32 _r578,_r577,_r122;shr.u32 _r579,_r578,5;mul.wide.u32 _d371,_r579,8;add.s64 _d362,_d68,_d371;
 ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r580,_r1157,224;and.b32 _r581,_r580,_r122;shr.u32 _r582,_r581,5;mul.wide.u32 _d372,_r582,8;add.s64 _d364,_d68,_d372;
-ld.relaxed.gpu.global.u64 _d363,[_d364];cvt.u32.u64 _r583,_d349;max.u32 _r130,_r116,32;and.b32 _r584,_r1157,_r130;setp.ne.b32 _p285,_r584,0;selp.b32 _r585,-1,0,_p285;xor.b32 _r586,_r583,_r585;
-and.b32 _r587,_r1157,31;shr.u32 _r588,_r586,_r587;not.b32 _r131,_r588;setp.eq.b32 _p286,_r131,0;mov.b32 _r1153,32;@_p286 bra _L176;add.s32 _r589,_r131,-1;not.b32 _r590,_r131;and.b32 _r591,_r590,_r589;
-popc.b32 _r1153,_r591;_L176: and.b32 _r129,_r1157,-32;add.s32 _r1157,_r1153,_r1157;sub.s32 _r592,_r1157,_r129;add.s32 _r593,_r592,-32;setp.lt.s32 _p287,_r593,0;@_p287 bra _L177;
-cvt.u32.u64 _r594,_d351;and.b32 _r595,_r1157,_r130;setp.ne.b32 _p288,_r595,0;selp.b32 _r596,-1,0,_p288;xor.b32 _r597,_r594,_r596;and.b32 _r598,_r1157,31;shr.u32 _r599,_r597,_r598;not.b32 _r133,_r599;
-setp.eq.b32 _p289,_r133,0;mov.b32 _r1156,32;@_p289 bra _L178;add.s32 _r600,_r133,-1;not.b32 _r601,_r133;and.b32 _r602,_r601,_r600;popc.b32 _r1156,_r602;_L178: add.s32 _r1157,_r1156,_r1157;_L177:
-sub.s32 _r603,_r1157,_r129;add.s32 _r604,_r603,-64;setp.lt.s32 _p290,_r604,0;@_p290 bra _L179;cvt.u32.u64 _r123,_d353;and.b32 _r605,_r1157,_r130;setp.ne.b32 _p291,_r605,0;selp.b32 _r606,-1,0,_p291;
-xor.b32 _r607,_r123,_r606;and.b32 _r608,_r1157,31;shr.u32 _r609,_r607,_r608;not.b32 _r134,_r609;setp.eq.b32 _p292,_r134,0;mov.b32 _r1158,32;@_p292 bra _L180;add.s32 _r610,_r134,-1;not.b32 _r611,_r134;
-and.b32 _r612,_r611,_r610;popc.b32 _r1158,_r612;_L180: add.s32 _r1157,_r1158,_r1157;_L179: sub.s32 _r613,_r1157,_r129;add.s32 _r614,_r613,-96;setp.lt.s32 _p293,_r614,0;@_p293 bra _L181;
-cvt.u32.u64 _r124,_d355;and.b32 _r615,_r1157,_r130;setp.ne.b32 _p294,_r615,0;selp.b32 _r616,-1,0,_p294;xor.b32 _r617,_r124,_r616;and.b32 _r618,_r1157,31;shr.u32 _r619,_r617,_r618;not.b32 _r135,_r619;
-setp.eq.b32 _p295,_r135,0;mov.b32 _r1159,32;@_p295 bra _L182;add.s32 _r620,_r135,-1;not.b32 _r621,_r135;and.b32 _r622,_r621,_r620;popc.b32 _r1159,_r622;_L182: add.s32 _r1157,_r1159,_r1157;_L181:
-sub.s32 _r623,_r1157,_r129;add.s32 _r624,_r623,-128;setp.lt.s32 _p296,_r624,0;@_p296 bra _L183;cvt.u32.u64 _r125,_d357;and.b32 _r625,_r1157,_r130;setp.ne.b32 _p297,_r625,0;selp.b32 _r626,-1,0,_p297;
-xor.b32 _r627,_r125,_r626;and.b32 _r628,_r1157,31;shr.u32 _r629,_r627,_r628;not.b32 _r136,_r629;setp.eq.b32 _p298,_r136,0;mov.b32 _r1160,32;@_p298 bra _L184;add.s32 _r630,_r136,-1;not.b32 _r631,_r136;
-and.b32 _r632,_r631,_r630;popc.b32 _r1160,_r632;_L184: add.s32 _r1157,_r1160,_r1157;_L183: sub.s32 _r633,_r1157,_r129;add.s32 _r634,_r633,-160;setp.lt.s32 _p299,_r634,0;@_p299 bra _L185;
-cvt.u32.u64 _r126,_d359;and.b32 _r635,_r1157,_r130;setp.ne.b32 _p300,_r635,0;selp.b32 _r636,-1,0,_p300;xor.b32 _r637,_r126,_r636;and.b32 _r638,_r1157,31;shr.u32 _r639,_r637,_r638;not.b32 _r137,_r639;
-setp.eq.b32 _p301,_r137,0;mov.b32 _r1161,32;@_p301 bra _L186;add.s32 _r640,_r137,-1;not.b32 _r641,_r137;and.b32 _r642,_r641,_r640;popc.b32 _r1161,_r642;_L186: add.s32 _r1157,_r1161,_r1157;_L185:
-sub.s32 _r643,_r1157,_r129;add.s32 _r644,_r643,-192;setp.lt.s32 _p302,_r644,0;@_p302 bra _L187;cvt.u32.u64 _r127,_d361;and.b32 _r645,_r1157,_r130;setp.ne.b32 _p303,_r645,0;selp.b32 _r646,-1,0,_p303;
-xor.b32 _r647,_r127,_r646;and.b32 _r648,_r1157,31;shr.u32 _r649,_r647,_r648;not.b32 _r138,_r649;setp.eq.b32 _p304,_r138,0;mov.b32 _r1162,32;@_p304 bra _L188;add.s32 _r650,_r138,-1;not.b32 _r651,_r138;
-and.b32 _r652,_r651,_r650;popc.b32 _r1162,_r652;_L188: add.s32 _r1157,_r1162,_r1157;_L187: sub.s32 _r653,_r1157,_r129;add.s32 _r654,_r653,-224;setp.lt.s32 _p305,_r654,0;@_p305 bra _L189;
-cvt.u32.u64 _r128,_d363;and.b32 _r655,_r1157,_r130;setp.ne.b32 _p306,_r655,0;selp.b32 _r656,-1,0,_p306;xor.b32 _r657,_r128,_r656;and.b32 _r658,_r1157,31;shr.u32 _r659,_r657,_r658;not.b32 _r139,_r659;
-setp.eq.b32 _p307,_r139,0;mov.b32 _r1163,32;@_p307 bra _L190;add.s32 _r660,_r139,-1;not.b32 _r661,_r139;and.b32 _r662,_r661,_r660;popc.b32 _r1163,_r662;_L190: add.s32 _r1157,_r1163,_r1157;_L189:
-add.s32 _r663,_r129,256;setp.ne.b32 _p308,_r1157,_r663;sub.s32 _r1155,_r1157,_r119;setp.lt.s32 _p309,_r1155,0;and.pred _p310,_p308,_p309;@_p310 bra _L191;bra.uni _L175;_L191: and.b32 _r664,_r1157,31;
+ld.relaxed.gpu.global.u64 _d363,[_d364];cvt.u32.u64 _r583,_d349;max.u32 _r130,_r116,32;and.b32 _r584,_r1157,_r130;setp.ne.b32 _p286,_r584,0;selp.b32 _r585,-1,0,_p286;xor.b32 _r586,_r583,_r585;
+and.b32 _r587,_r1157,31;shr.u32 _r588,_r586,_r587;not.b32 _r131,_r588;setp.eq.b32 _p287,_r131,0;mov.b32 _r1153,32;@_p287 bra _L177;add.s32 _r589,_r131,-1;not.b32 _r590,_r131;and.b32 _r591,_r590,_r589;
+popc.b32 _r1153,_r591;_L177: and.b32 _r129,_r1157,-32;add.s32 _r1157,_r1153,_r1157;sub.s32 _r592,_r1157,_r129;add.s32 _r593,_r592,-32;setp.lt.s32 _p288,_r593,0;@_p288 bra _L178;
+cvt.u32.u64 _r594,_d351;and.b32 _r595,_r1157,_r130;setp.ne.b32 _p289,_r595,0;selp.b32 _r596,-1,0,_p289;xor.b32 _r597,_r594,_r596;and.b32 _r598,_r1157,31;shr.u32 _r599,_r597,_r598;not.b32 _r133,_r599;
+setp.eq.b32 _p290,_r133,0;mov.b32 _r1156,32;@_p290 bra _L179;add.s32 _r600,_r133,-1;not.b32 _r601,_r133;and.b32 _r602,_r601,_r600;popc.b32 _r1156,_r602;_L179: add.s32 _r1157,_r1156,_r1157;_L178:
+sub.s32 _r603,_r1157,_r129;add.s32 _r604,_r603,-64;setp.lt.s32 _p291,_r604,0;@_p291 bra _L180;cvt.u32.u64 _r123,_d353;and.b32 _r605,_r1157,_r130;setp.ne.b32 _p292,_r605,0;selp.b32 _r606,-1,0,_p292;
+xor.b32 _r607,_r123,_r606;and.b32 _r608,_r1157,31;shr.u32 _r609,_r607,_r608;not.b32 _r134,_r609;setp.eq.b32 _p293,_r134,0;mov.b32 _r1158,32;@_p293 bra _L181;add.s32 _r610,_r134,-1;not.b32 _r611,_r134;
+and.b32 _r612,_r611,_r610;popc.b32 _r1158,_r612;_L181: add.s32 _r1157,_r1158,_r1157;_L180: sub.s32 _r613,_r1157,_r129;add.s32 _r614,_r613,-96;setp.lt.s32 _p294,_r614,0;@_p294 bra _L182;
+cvt.u32.u64 _r124,_d355;and.b32 _r615,_r1157,_r130;setp.ne.b32 _p295,_r615,0;selp.b32 _r616,-1,0,_p295;xor.b32 _r617,_r124,_r616;and.b32 _r618,_r1157,31;shr.u32 _r619,_r617,_r618;not.b32 _r135,_r619;
+setp.eq.b32 _p296,_r135,0;mov.b32 _r1159,32;@_p296 bra _L183;add.s32 _r620,_r135,-1;not.b32 _r621,_r135;and.b32 _r622,_r621,_r620;popc.b32 _r1159,_r622;_L183: add.s32 _r1157,_r1159,_r1157;_L182:
+sub.s32 _r623,_r1157,_r129;add.s32 _r624,_r623,-128;setp.lt.s32 _p297,_r624,0;@_p297 bra _L184;cvt.u32.u64 _r125,_d357;and.b32 _r625,_r1157,_r130;setp.ne.b32 _p298,_r625,0;selp.b32 _r626,-1,0,_p298;
+xor.b32 _r627,_r125,_r626;and.b32 _r628,_r1157,31;shr.u32 _r629,_r627,_r628;not.b32 _r136,_r629;setp.eq.b32 _p299,_r136,0;mov.b32 _r1160,32;@_p299 bra _L185;add.s32 _r630,_r136,-1;not.b32 _r631,_r136;
+and.b32 _r632,_r631,_r630;popc.b32 _r1160,_r632;_L185: add.s32 _r1157,_r1160,_r1157;_L184: sub.s32 _r633,_r1157,_r129;add.s32 _r634,_r633,-160;setp.lt.s32 _p300,_r634,0;@_p300 bra _L186;
+cvt.u32.u64 _r126,_d359;and.b32 _r635,_r1157,_r130;setp.ne.b32 _p301,_r635,0;selp.b32 _r636,-1,0,_p301;xor.b32 _r637,_r126,_r636;and.b32 _r638,_r1157,31;shr.u32 _r639,_r637,_r638;not.b32 _r137,_r639;
+setp.eq.b32 _p302,_r137,0;mov.b32 _r1161,32;@_p302 bra _L187;add.s32 _r640,_r137,-1;not.b32 _r641,_r137;and.b32 _r642,_r641,_r640;popc.b32 _r1161,_r642;_L187: add.s32 _r1157,_r1161,_r1157;_L186:
+sub.s32 _r643,_r1157,_r129;add.s32 _r644,_r643,-192;setp.lt.s32 _p303,_r644,0;@_p303 bra _L188;cvt.u32.u64 _r127,_d361;and.b32 _r645,_r1157,_r130;setp.ne.b32 _p304,_r645,0;selp.b32 _r646,-1,0,_p304;
+xor.b32 _r647,_r127,_r646;and.b32 _r648,_r1157,31;shr.u32 _r649,_r647,_r648;not.b32 _r138,_r649;setp.eq.b32 _p305,_r138,0;mov.b32 _r1162,32;@_p305 bra _L189;add.s32 _r650,_r138,-1;not.b32 _r651,_r138;
+and.b32 _r652,_r651,_r650;popc.b32 _r1162,_r652;_L189: add.s32 _r1157,_r1162,_r1157;_L188: sub.s32 _r653,_r1157,_r129;add.s32 _r654,_r653,-224;setp.lt.s32 _p306,_r654,0;@_p306 bra _L190;
+cvt.u32.u64 _r128,_d363;and.b32 _r655,_r1157,_r130;setp.ne.b32 _p307,_r655,0;selp.b32 _r656,-1,0,_p307;xor.b32 _r657,_r128,_r656;and.b32 _r658,_r1157,31;shr.u32 _r659,_r657,_r658;not.b32 _r139,_r659;
+setp.eq.b32 _p308,_r139,0;mov.b32 _r1163,32;@_p308 bra _L191;add.s32 _r660,_r139,-1;not.b32 _r661,_r139;and.b32 _r662,_r661,_r660;popc.b32 _r1163,_r662;_L191: add.s32 _r1157,_r1163,_r1157;_L190:
+add.s32 _r663,_r129,256;setp.ne.b32 _p309,_r1157,_r663;sub.s32 _r1155,_r1157,_r119;setp.lt.s32 _p310,_r1155,0;and.pred _p311,_p309,_p310;@_p311 bra _L192;bra.uni _L176;_L192: and.b32 _r664,_r1157,31;
 or.b32 _r665,_r664,32;mov.b64 _d376,1;shl.b64 _d375,_d376,_r665;and.b32 _r666,_r1157,_r122;shr.u32 _r667,_r666,5;mul.wide.u32 _d377,_r667,8;add.s64 _d374,_d68,_d377;
-atom.relaxed.gpu.global.or.b64 _d373,[_d374],_d375;and.b32 _r668,_r1157,_r130;setp.ne.b32 _p311,_r668,0;cvt.u32.u64 _r669,_d373;selp.b32 _r670,-1,0,_p311;xor.b32 _r671,_r669,_r670;
-shr.u32 _r672,_r671,_r664;not.b32 _r132,_r672;setp.eq.b32 _p312,_r132,0;mov.b32 _r1154,32;@_p312 bra _L174;add.s32 _r673,_r132,-1;not.b32 _r674,_r132;and.b32 _r675,_r674,_r673;popc.b32 _r1154,_r675;
-bra.uni _L174;_L167: mov.b32 _r1152,0;bra.uni _L192;_L193: ld.relaxed.gpu.global.u64 _d340,[_d8];and.b64 _d341,_d340,1;setp.ne.b64 _p275,_d341,0;not.pred _p276,_p275;@_p276 bra _L166;_L192:
-.pragma "nounroll";mov.u64 _d71,%%globaltimer;sub.s64 _d72,_d71,_d631;ld.b64 _d335,[_d8+192];ld.b64 _d336,[_d335];shr.u64 _d337,_d336,3;setp.le.u64 _p272,_d72,_d337;@_p272 bra _L194;
-add.s32 _r1152,_r1152,1;setp.eq.b32 _p273,_r1152,8;mov.b64 _d631,_d71;@_p273 bra _L195;_L194: setp.gt.u64 _p274,_d72,32000;@_p274 bra _L196;bra.uni _L193;_L196: shr.u64 _d338,_d72,7;
-min.u64 _d339,_d338,4000;cvt.u32.u64 _r556,_d339;nanosleep.u32 _r556;bra.uni _L193;_L172: fence.acq_rel.sys;_L173: and.b32 _r677,_r1157,65535;prmt.b32 _r676,_r677,0,0x123U;
-st.relaxed.sys.global.u32 [_d69],_r676;setp.eq.b64 _p317,_d70,0;@_p317 bra _L170;@_p316 bra _L197;bra.uni _L198;_L197: fence.acq_rel.gpu;bra.uni _L199;_L198: fence.acq_rel.sys;_L199:
+atom.relaxed.gpu.global.or.b64 _d373,[_d374],_d375;and.b32 _r668,_r1157,_r130;setp.ne.b32 _p312,_r668,0;cvt.u32.u64 _r669,_d373;selp.b32 _r670,-1,0,_p312;xor.b32 _r671,_r669,_r670;
+shr.u32 _r672,_r671,_r664;not.b32 _r132,_r672;setp.eq.b32 _p313,_r132,0;mov.b32 _r1154,32;@_p313 bra _L175;add.s32 _r673,_r132,-1;not.b32 _r674,_r132;and.b32 _r675,_r674,_r673;popc.b32 _r1154,_r675;
+bra.uni _L175;_L168: mov.b32 _r1152,0;bra.uni _L193;_L194: ld.relaxed.gpu.global.u64 _d340,[_d8];and.b64 _d341,_d340,1;setp.ne.b64 _p276,_d341,0;not.pred _p277,_p276;@_p277 bra _L167;_L193:
+.pragma "nounroll";mov.u64 _d71,%%globaltimer;sub.s64 _d72,_d71,_d631;ld.b64 _d335,[_d8+192];ld.b64 _d336,[_d335];shr.u64 _d337,_d336,3;setp.le.u64 _p273,_d72,_d337;@_p273 bra _L195;
+add.s32 _r1152,_r1152,1;setp.eq.b32 _p274,_r1152,8;mov.b64 _d631,_d71;@_p274 bra _L196;_L195: setp.gt.u64 _p275,_d72,32000;@_p275 bra _L197;bra.uni _L194;_L197: shr.u64 _d338,_d72,7;
+min.u64 _d339,_d338,4000;cvt.u32.u64 _r556,_d339;nanosleep.u32 _r556;bra.uni _L194;_L173: fence.acq_rel.sys;_L174: and.b32 _r677,_r1157,65535;prmt.b32 _r676,_r677,0,0x123U;
+st.relaxed.sys.global.u32 [_d69],_r676;setp.eq.b64 _p318,_d70,0;@_p318 bra _L171;@_p317 bra _L198;bra.uni _L199;_L198: fence.acq_rel.gpu;bra.uni _L200;_L199: fence.acq_rel.sys;_L200:
 shr.u32 _r678,_r676,8;prmt.b32 _r679,_r117,0,0x123U;shr.u32 _r680,_r679,8;cvt.u64.u32 _d379,_r680;shl.b64 _d380,_d379,32;cvt.u64.u32 _d381,_r678;or.b64 _d378,_d380,_d381;
-st.mmio.relaxed.sys.global.u64 [_d70],_d378;_L170: sub.s32 _r681,_r1157,_r120;mul.wide.u32 _d384,_r681,8;not.b64 _d385,_d384;or.b64 _d383,_d385,_d42;atom.release.gpu.global.add.u64 _d382,[_d8],_d383;
-_L165: mov.b32 _r683,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r683,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r682,_r6,_r5,vote; @!part barrier.red.popc.u32 _r682,0,vote; }
-setp.eq.b32 _p318,_r1164,26;selp.b32 _r684,0,_r1164,_p318;st.shared.u32 [_r4],_r684;_L72: selp.b32 _r686,1,0,_p131;{ .reg .pred vote,part; setp.ne.u32 vote,_r686,0; setp.ne.u32 part,_r5,0;
+st.mmio.relaxed.sys.global.u64 [_d70],_d378;_L171: sub.s32 _r681,_r1157,_r120;mul.wide.u32 _d384,_r681,8;not.b64 _d385,_d384;or.b64 _d383,_d385,_d42;atom.release.gpu.global.add.u64 _d382,[_d8],_d383;
+_L166: mov.b32 _r683,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r683,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r682,_r6,_r5,vote; @!part barrier.red.popc.u32 _r682,0,vote; }
+setp.eq.b32 _p319,_r1164,26;selp.b32 _r684,0,_r1164,_p319;st.shared.u32 [_r4],_r684;_L73: selp.b32 _r686,1,0,_p131;{ .reg .pred vote,part; setp.ne.u32 vote,_r686,0; setp.ne.u32 part,_r5,0;
 @part barrier.red.popc.u32 _r685,_r6,_r5,vote; @!part barrier.red.popc.u32 _r685,0,vote; }ld.shared.u32 _r687,[_r4];mov.b32 _r689,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r689,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r688,_r6,_r5,vote; @!part barrier.red.popc.u32 _r688,0,vote; }setp.gt.u32 _p319,_r687,25;
-selp.b32 _r1215,24,_r687,_p319;setp.ne.b32 _p320,_r1215,0;@_p320 bra _L9;sub.s64 _d609,_d609,_d610;add.s64 _d607,_d607,_d610;add.s64 _d608,_d608,_d610;min.u64 _d610,_d609,1073741824;
-setp.lt.u64 _p321,_d609,1073741825;@_p321 bra _L63;bra.uni _L66;_L195: ld.relaxed.gpu.global.u64 _d632,[_d604];_L200: .pragma "nounroll";shr.u64 _d73,_d632,32;setp.ne.b64 _p277,_d73,0;
-@_p277 bra _L201;or.b64 _d342,_d632,25769803776;atom.release.gpu.global.cas.b64 _d74,[_d604],_d632,_d342;setp.eq.b64 _p281,_d74,_d632;mov.b32 _r1164,6;mov.b64 _d632,_d74;@_p281 bra _L202;
-bra.uni _L200;_L201: cvt.u32.u64 _r557,_d73;setp.gt.u64 _p278,_d632,111669149695;selp.b32 _r121,24,_r557,_p278;mov.b32 _r1164,7;setp.eq.b32 _p279,_r121,6;@_p279 bra _L202;setp.eq.b32 _p280,_r121,10;
-@_p280 bra _L202;mov.b32 _r1164,_r121;_L202: mov.b64 _d344,4;atom.relaxed.gpu.global.or.b64 _d343,[_d8],_d344;bra.uni _L165;_L68: setp.ne.b64 _p324,_d610,0;@_p324 bra _L203;bra.uni _L204;_L203:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r689,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r688,_r6,_r5,vote; @!part barrier.red.popc.u32 _r688,0,vote; }setp.gt.u32 _p320,_r687,25;
+selp.b32 _r1215,24,_r687,_p320;setp.ne.b32 _p321,_r1215,0;@_p321 bra _L9;sub.s64 _d609,_d609,_d610;add.s64 _d607,_d607,_d610;add.s64 _d608,_d608,_d610;min.u64 _d610,_d609,1073741824;
+setp.lt.u64 _p322,_d609,1073741825;@_p322 bra _L64;bra.uni _L67;_L196: ld.relaxed.gpu.global.u64 _d632,[_d604];_L201: .pragma "nounroll";shr.u64 _d73,_d632,32;setp.ne.b64 _p278,_d73,0;
+@_p278 bra _L202;or.b64 _d342,_d632,25769803776;atom.release.gpu.global.cas.b64 _d74,[_d604],_d632,_d342;setp.eq.b64 _p282,_d74,_d632;mov.b32 _r1164,6;mov.b64 _d632,_d74;@_p282 bra _L203;
+bra.uni _L201;_L202: cvt.u32.u64 _r557,_d73;setp.gt.u64 _p279,_d632,111669149695;selp.b32 _r121,24,_r557,_p279;mov.b32 _r1164,7;setp.eq.b32 _p280,_r121,6;@_p280 bra _L203;setp.eq.b32 _p281,_r121,10;
+@_p281 bra _L203;mov.b32 _r1164,_r121;_L203: mov.b64 _d344,4;atom.relaxed.gpu.global.or.b64 _d343,[_d8],_d344;bra.uni _L166;_L69: setp.ne.b64 _p325,_d610,0;@_p325 bra _L204;bra.uni _L205;_L204:
 add.s64 _d386,_d8,128;ld.global.v4.u32 {_r692,_r693,_r694,_r695},[_d386];add.s64 _d387,_d8,144;ld.global.v4.u32 {_r696,_r697,_r698,_r699},[_d387];add.s64 _d388,_d8,160;
 ld.global.v4.u32 {_r1085,_r22,_r1086,_r700},[_d388];cvt.u64.u32 _d392,_r692;cvt.u64.u32 _d393,_r693;shl.b64 _d394,_d393,32;or.b64 _d611,_d394,_d392;cvt.u64.u32 _d395,_r694;cvt.u64.u32 _d396,_r695;
 shl.b64 _d397,_d396,32;or.b64 _d12,_d397,_d395;cvt.u64.u32 _d398,_r696;cvt.u64.u32 _d399,_r697;shl.b64 _d400,_d399,32;or.b64 _d13,_d400,_d398;cvt.u64.u32 _d401,_r698;cvt.u64.u32 _d402,_r699;
 shl.b64 _d403,_d402,32;or.b64 _d14,_d403,_d401;mov.u32 _r701,%%lanemask_lt; shr.u32 _r701,_r701,31;cvt.u64.u32 _d9,_r701;or.b64 _d390,_d9,4294967304;atom.relaxed.gpu.global.add.u64 _d389,[_d8],_d390;
-ld.acquire.gpu.global.u64 _d391,[_d604];{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d389; }setp.gt.u64 _p325,_d391,4294967295;cvt.u32.u64 _r702,_d391;sub.s32 _r703,_r20,_r1085;add.s32 _r21,_r703,1;
-sub.s32 _r704,_r702,_r21;setp.lt.s32 _p326,_r704,0;or.pred _p8,_p325,_p326;mov.b32 _r1087,0;not.pred _p327,_p8;@_p327 bra _L205;mov.b32 _r1088,0;mov.b64 _d612,100000;_L206: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d404,[_d8];cvt.u32.u64 _r705,_d404;shr.u32 _r706,_r705,3;setp.ne.b32 _p328,_r706,0;{ .reg .b32 tmp; mov.b64 {tmp,_r707},_d404; }sub.s32 _r708,_r707,_r706;
-and.b32 _r709,_r708,31;setp.eq.b32 _p329,_r709,0;selp.b32 _r710,-31,0,_p329;selp.b32 _r711,_r710,0,_p328;add.s32 _r712,_r21,_r706;sub.s32 _r713,_r707,_r712;add.s32 _r714,_r713,_r711;
-setp.gt.s32 _p330,_r714,-1;mov.b32 _r1101,26;@_p330 bra _L207;ld.b64 _d15,[_d8+136];ld.v2.b64 {_d16,_d17},[_d8+144];ld.v4.b32 {_r23,_r24,_r25,_r715},[_d8+160];mov.b64 _d406,2;
-atom.release.gpu.global.or.b64 _d405,[_d8],_d406;and.b64 _d407,_d405,2;setp.ne.b64 _p331,_d407,0;@_p331 bra _L207;and.b64 _d408,_d405,1;setp.ne.b64 _p332,_d408,0;not.pred _p333,_p332;@_p333 bra _L208;
-mov.u64 _d613,%%globaltimer;ld.relaxed.gpu.global.u64 _d409,[_d8];and.b64 _d410,_d409,1;setp.ne.b64 _p334,_d410,0;not.pred _p335,_p334;@_p335 bra _L208;bra.uni _L209;_L208: mov.b64 _d422,3;
+ld.acquire.gpu.global.u64 _d391,[_d604];{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d389; }setp.gt.u64 _p326,_d391,4294967295;cvt.u32.u64 _r702,_d391;sub.s32 _r703,_r20,_r1085;add.s32 _r21,_r703,1;
+sub.s32 _r704,_r702,_r21;setp.lt.s32 _p327,_r704,0;or.pred _p8,_p326,_p327;mov.b32 _r1087,0;not.pred _p328,_p8;@_p328 bra _L206;mov.b32 _r1088,0;mov.b64 _d612,100000;_L207: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d404,[_d8];cvt.u32.u64 _r705,_d404;shr.u32 _r706,_r705,3;setp.ne.b32 _p329,_r706,0;{ .reg .b32 tmp; mov.b64 {tmp,_r707},_d404; }sub.s32 _r708,_r707,_r706;
+and.b32 _r709,_r708,31;setp.eq.b32 _p330,_r709,0;selp.b32 _r710,-31,0,_p330;selp.b32 _r711,_r710,0,_p329;add.s32 _r712,_r21,_r706;sub.s32 _r713,_r707,_r712;add.s32 _r714,_r713,_r711;
+setp.gt.s32 _p331,_r714,-1;mov.b32 _r1101,26;@_p331 bra _L208;ld.b64 _d15,[_d8+136];ld.v2.b64 {_d16,_d17},[_d8+144];ld.v4.b32 {_r23,_r24,_r25,_r715},[_d8+160];mov.b64 _d406,2;
+atom.release.gpu.global.or.b64 _d405,[_d8],_d406;and.b64 _d407,_d405,2;setp.ne.b64 _p332,_d407,0;@_p332 bra _L208;and.b64 _d408,_d405,1;setp.ne.b64 _p333,_d408,0;not.pred _p334,_p333;@_p334 bra _L209;
+mov.u64 _d613,%%globaltimer;ld.relaxed.gpu.global.u64 _d409,[_d8];and.b64 _d410,_d409,1;setp.ne.b64 _p335,_d410,0;not.pred _p336,_p335;@_p336 bra _L209;bra.uni _L210;_L209: mov.b64 _d422,3;
 atom.acquire.gpu.global.xor.b64 _d421,[_d8],_d422;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d421; }cvt.u32.u64 _r718,_d421;shr.u32 _r719,_r718,3;sub.s32 _r27,_r26,_r719;shr.u64 _d423,_d421,2;
-and.b64 _d424,_d423,1;setp.ne.b64 _p346,_d424,0;setp.eq.b32 _p347,_r719,0;or.pred _p348,_p346,_p347;mov.b32 _r1094,_r27;@_p348 bra _L210;bra.uni _L211;_L210: setp.eq.b32 _p379,_r1094,_r27;
-@_p379 bra _L212;and.b32 _r47,_r25,1;setp.eq.b32 _p380,_r47,0;@_p380 bra _L213;bra.uni _L214;_L213: fence.acq_rel.gpu;bra.uni _L215;_L216: setp.lt.s32 _p378,_r1092,0;@_p378 bra _L211;bra.uni _L210;
-_L211: .pragma "nounroll";add.s32 _r29,_r23,-1;and.b32 _r720,_r1094,_r29;shr.u32 _r721,_r720,5;mul.wide.u32 _d441,_r721,8;add.s64 _d426,_d15,_d441;ld.relaxed.gpu.global.u64 _d425,[_d426];
+and.b64 _d424,_d423,1;setp.ne.b64 _p347,_d424,0;setp.eq.b32 _p348,_r719,0;or.pred _p349,_p347,_p348;mov.b32 _r1094,_r27;@_p349 bra _L211;bra.uni _L212;_L211: setp.eq.b32 _p380,_r1094,_r27;
+@_p380 bra _L213;and.b32 _r47,_r25,1;setp.eq.b32 _p381,_r47,0;@_p381 bra _L214;bra.uni _L215;_L214: fence.acq_rel.gpu;bra.uni _L216;_L217: setp.lt.s32 _p379,_r1092,0;@_p379 bra _L212;bra.uni _L211;
+_L212: .pragma "nounroll";add.s32 _r29,_r23,-1;and.b32 _r720,_r1094,_r29;shr.u32 _r721,_r720,5;mul.wide.u32 _d441,_r721,8;add.s64 _d426,_d15,_d441;ld.relaxed.gpu.global.u64 _d425,[_d426];
 add.s32 _r722,_r1094,32;and.b32 _r723,_r722,_r29;shr.u32 _r724,_r723,5;mul.wide.u32 _d442,_r724,8;add.s64 _d428,_d15,_d442;ld.relaxed.gpu.global.u64 _d427,[_d428];add.s32 _r725,_r1094,64;
 and.b32 _r726,_r725,_r29;shr.u32 _r727,_r726,5;mul.wide.u32 _d443,_r727,8;add.s64 _d430,_d15,_d443;ld.relaxed.gpu.global.u64 _d429,[_d430];add.s32 _r728,_r1094,96;and.b32 _r729,_r728,_r29;
 shr.u32 _r730,_r729,5;mul.wide.u32 _d444,_r730,8;add.s64 _d432,_d15,_d444;ld.relaxed.gpu.global.u64 _d431,[_d432];add.s32 _r731,_r1094,128;and.b32 _r732,_r731,_r29;shr.u32 _r733,_r732,5;
 mul.wide.u32 _d445,_r733,8;add.s64 _d434,_d15,_d445;ld.relaxed.gpu.global.u64 _d433,[_d434];add.s32 _r734,_r1094,160;and.b32 _r735,_r734,_r29;shr.u32 _r736,_r735,5;mul.wide.u32 _d446,_r736,8;
 add.s64 _d436,_d15,_d446;ld.relaxed.gpu.global.u64 _d435,[_d436];add.s32 _r737,_r1094,192;and.b32 _r738,_r737,_r29;shr.u32 _r739,_r738,5;mul.wide.u32 _d447,_r739,8;add.s64 _d438,_d15,_d447;
 ld.relaxed.gpu.global.u64 _d437,[_d438];add.s32 _r740,_r1094,224;and.b32 _r741,_r740,_r29;shr.u32 _r742,_r741,5;mul.wide.u32 _d448,_r742,8;add.s64 _d440,_d15,_d448;
-ld.relaxed.gpu.global.u64 _d439,[_d440];cvt.u32.u64 _r743,_d425;max.u32 _r37,_r23,32;and.b32 _r744,_r1094,_r37;setp.ne.b32 _p349,_r744,0;selp.b32 _r745,-1,0,_p349;xor.b32 _r746,_r743,_r745;
-and.b32 _r747,_r1094,31;shr.u32 _r748,_r746,_r747;not.b32 _r38,_r748;setp.eq.b32 _p350,_r38,0;mov.b32 _r1090,32;@_p350 bra _L217;add.s32 _r749,_r38,-1;not.b32 _r750,_r38;and.b32 _r751,_r750,_r749;
-popc.b32 _r1090,_r751;_L217: and.b32 _r36,_r1094,-32;add.s32 _r1094,_r1090,_r1094;sub.s32 _r752,_r1094,_r36;add.s32 _r753,_r752,-32;setp.lt.s32 _p351,_r753,0;@_p351 bra _L218;cvt.u32.u64 _r754,_d427;
-and.b32 _r755,_r1094,_r37;setp.ne.b32 _p352,_r755,0;selp.b32 _r756,-1,0,_p352;xor.b32 _r757,_r754,_r756;and.b32 _r758,_r1094,31;shr.u32 _r759,_r757,_r758;not.b32 _r40,_r759;setp.eq.b32 _p353,_r40,0;
-mov.b32 _r1093,32;@_p353 bra _L219;add.s32 _r760,_r40,-1;not.b32 _r761,_r40;and.b32 _r762,_r761,_r760;popc.b32 _r1093,_r762;_L219: add.s32 _r1094,_r1093,_r1094;_L218: sub.s32 _r763,_r1094,_r36;
-add.s32 _r764,_r763,-64;setp.lt.s32 _p354,_r764,0;@_p354 bra _L220;cvt.u32.u64 _r30,_d429;and.b32 _r765,_r1094,_r37;setp.ne.b32 _p355,_r765,0;selp.b32 _r766,-1,0,_p355;xor.b32 _r767,_r30,_r766;
-and.b32 _r768,_r1094,31;shr.u32 _r769,_r767,_r768;not.b32 _r41,_r769;setp.eq.b32 _p356,_r41,0;mov.b32 _r1095,32;@_p356 bra _L221;add.s32 _r770,_r41,-1;not.b32 _r771,_r41;and.b32 _r772,_r771,_r770;
-popc.b32 _r1095,_r772;_L221: add.s32 _r1094,_r1095,_r1094;_L220: sub.s32 _r773,_r1094,_r36;add.s32 _r774,_r773,-96;setp.lt.s32 _p357,_r774,0;@_p357 bra _L222;cvt.u32.u64 _r31,_d431;
-and.b32 _r775,_r1094,_r37;setp.ne.b32 _p358,_r775,0;selp.b32 _r776,-1,0,_p358;xor.b32 _r777,_r31,_r776;and.b32 _r778,_r1094,31;shr.u32 _r779,_r777,_r778;not.b32 _r42,_r779;setp.eq.b32 _p359,_r42,0;
-mov.b32 _r1096,32;@_p359 bra _L223;add.s32 _r780,_r42,-1;not.b32 _r781,_r42;and.b32 _r782,_r781,_r780;popc.b32 _r1096,_r782;_L223: add.s32 _r1094,_r1096,_r1094;_L222: sub.s32 _r783,_r1094,_r36;
-add.s32 _r784,_r783,-128;setp.lt.s32 _p360,_r784,0;@_p360 bra _L224;cvt.u32.u64 _r32,_d433;and.b32 _r785,_r1094,_r37;setp.ne.b32 _p361,_r785,0;selp.b32 _r786,-1,0,_p361;xor.b32 _r787,_r32,_r786;
-and.b32 _r788,_r1094,31;shr.u32 _r789,_r787,_r788;not.b32 _r43,_r789;setp.eq.b32 _p362,_r43,0;mov.b32 _r1097,32;@_p362 bra _L225;add.s32 _r790,_r43,-1;not.b32 _r791,_r43;and.b32 _r792,_r791,_r790;
-popc.b32 _r1097,_r792;_L225: add.s32 _r1094,_r1097,_r1094;_L224: sub.s32 _r793,_r1094,_r36;add.s32 _r794,_r793,-160;setp.lt.s32 _p363,_r794,0;@_p363 bra _L226;cvt.u32.u64 _r33,_d435;
-and.b32 _r795,_r1094,_r37;setp.ne.b32 _p364,_r795,0;selp.b32 _r796,-1,0,_p364;xor.b32 _r797,_r33,_r796;and.b32 _r798,_r1094,31;shr.u32 _r799,_r797,_r798;not.b32 _r44,_r799;setp.eq.b32 _p365,_r44,0;
-mov.b32 _r1098,32;@_p365 bra _L227;add.s32 _r800,_r44,-1;not.b32 _r801,_r44;and.b32 _r802,_r801,_r800;popc.b32 _r1098,_r802;_L227: add.s32 _r1094,_r1098,_r1094;_L226: sub.s32 _r803,_r1094,_r36;
-add.s32 _r804,_r803,-192;setp.lt.s32 _p366,_r804,0;@_p366 bra _L228;cvt.u32.u64 _r34,_d437;and.b32 _r805,_r1094,_r37;setp.ne.b32 _p367,_r805,0;selp.b32 _r806,-1,0,_p367;xor.b32 _r807,_r34,_r806;
-and.b32 _r808,_r1094,31;shr.u32 _r809,_r807,_r808;not.b32 _r45,_r809;setp.eq.b32 _p368,_r45,0;mov.b32 _r1099,32;@_p368 bra _L229;add.s32 _r810,_r45,-1;not.b32 _r811,_r45;and.b32 _r812,_r811,_r810;
-popc.b32 _r1099,_r812;_L229: add.s32 _r1094,_r1099,_r1094;_L228: sub.s32 _r813,_r1094,_r36;add.s32 _r814,_r813,-224;setp.lt.s32 _p369,_r814,0;@_p369 bra _L230;cvt.u32.u64 _r35,_d439;
-and.b32 _r815,_r1094,_r37;setp.ne.b32 _p370,_r815,0;selp.b32 _r816,-1,0,_p370;xor.b32 _r817,_r35,_r816;and.b32 _r818,_r1094,31;shr.u32 _r819,_r817,_r818;not.b32 _r46,_r819;setp.eq.b32 _p371,_r46,0;
-mov.b32 _r1100,32;@_p371 bra _L231;add.s32 _r820,_r46,-1;not.b32 _r821,_r46;and.b32 _r822,_r821,_r820;popc.b32 _r1100,_r822;_L231: add.s32 _r1094,_r1100,_r1094;_L230: add.s32 _r823,_r36,256;
-setp.ne.b32 _p372,_r1094,_r823;sub.s32 _r1092,_r1094,_r26;setp.lt.s32 _p373,_r1092,0;and.pred _p374,_p372,_p373;@_p374 bra _L232;bra.uni _L216;_L232: and.b32 _r824,_r1094,31;or.b32 _r825,_r824,32;
+ld.relaxed.gpu.global.u64 _d439,[_d440];cvt.u32.u64 _r743,_d425;max.u32 _r37,_r23,32;and.b32 _r744,_r1094,_r37;setp.ne.b32 _p350,_r744,0;selp.b32 _r745,-1,0,_p350;xor.b32 _r746,_r743,_r745;
+and.b32 _r747,_r1094,31;shr.u32 _r748,_r746,_r747;not.b32 _r38,_r748;setp.eq.b32 _p351,_r38,0;mov.b32 _r1090,32;@_p351 bra _L218;add.s32 _r749,_r38,-1;not.b32 _r750,_r38;and.b32 _r751,_r750,_r749;
+popc.b32 _r1090,_r751;_L218: and.b32 _r36,_r1094,-32;add.s32 _r1094,_r1090,_r1094;sub.s32 _r752,_r1094,_r36;add.s32 _r753,_r752,-32;setp.lt.s32 _p352,_r753,0;@_p352 bra _L219;cvt.u32.u64 _r754,_d427;
+and.b32 _r755,_r1094,_r37;setp.ne.b32 _p353,_r755,0;selp.b32 _r756,-1,0,_p353;xor.b32 _r757,_r754,_r756;and.b32 _r758,_r1094,31;shr.u32 _r759,_r757,_r758;not.b32 _r40,_r759;setp.eq.b32 _p354,_r40,0;
+mov.b32 _r1093,32;@_p354 bra _L220;add.s32 _r760,_r40,-1;not.b32 _r761,_r40;and.b32 _r762,_r761,_r760;popc.b32 _r1093,_r762;_L220: add.s32 _r1094,_r1093,_r1094;_L219: sub.s32 _r763,_r1094,_r36;
+add.s32 _r764,_r763,-64;setp.lt.s32 _p355,_r764,0;@_p355 bra _L221;cvt.u32.u64 _r30,_d429;and.b32 _r765,_r1094,_r37;setp.ne.b32 _p356,_r765,0;selp.b32 _r766,-1,0,_p356;xor.b32 _r767,_r30,_r766;
+and.b32 _r768,_r1094,31;shr.u32 _r769,_r767,_r768;not.b32 _r41,_r769;setp.eq.b32 _p357,_r41,0;mov.b32 _r1095,32;@_p357 bra _L222;add.s32 _r770,_r41,-1;not.b32 _r771,_r41;and.b32 _r772,_r771,_r770;
+popc.b32 _r1095,_r772;_L222: add.s32 _r1094,_r1095,_r1094;_L221: sub.s32 _r773,_r1094,_r36;add.s32 _r774,_r773,-96;setp.lt.s32 _p358,_r774,0;@_p358 bra _L223;cvt.u32.u64 _r31,_d431;
+and.b32 _r775,_r1094,_r37;setp.ne.b32 _p359,_r775,0;selp.b32 _r776,-1,0,_p359;xor.b32 _r777,_r31,_r776;and.b32 _r778,_r1094,31;shr.u32 _r779,_r777,_r778;not.b32 _r42,_r779;setp.eq.b32 _p360,_r42,0;
+mov.b32 _r1096,32;@_p360 bra _L224;add.s32 _r780,_r42,-1;not.b32 _r781,_r42;and.b32 _r782,_r781,_r780;popc.b32 _r1096,_r782;_L224: add.s32 _r1094,_r1096,_r1094;_L223: sub.s32 _r783,_r1094,_r36;
+add.s32 _r784,_r783,-128;setp.lt.s32 _p361,_r784,0;@_p361 bra _L225;cvt.u32.u64 _r32,_d433;and.b32 _r785,_r1094,_r37;setp.ne.b32 _p362,_r785,0;selp.b32 _r786,-1,0,_p362;xor.b32 _r787,_r32,_r786;
+and.b32 _r788,_r1094,31;shr.u32 _r789,_r787,_r788;not.b32 _r43,_r789;setp.eq.b32 _p363,_r43,0;mov.b32 _r1097,32;@_p363 bra _L226;add.s32 _r790,_r43,-1;not.b32 _r791,_r43;and.b32 _r792,_r791,_r790;
+popc.b32 _r1097,_r792;_L226: add.s32 _r1094,_r1097,_r1094;_L225: sub.s32 _r793,_r1094,_r36;add.s32 _r794,_r793,-160;setp.lt.s32 _p364,_r794,0;@_p364 bra _L227;cvt.u32.u64 _r33,_d435;
+and.b32 _r795,_r1094,_r37;setp.ne.b32 _p365,_r795,0;selp.b32 _r796,-1,0,_p365;xor.b32 _r797,_r33,_r796;and.b32 _r798,_r1094,31;shr.u32 _r799,_r797,_r798;not.b32 _r44,_r799;setp.eq.b32 _p366,_r44,0;
+mov.b32 _r1098,32;@_p366 bra _L228;add.s32 _r800,_r44,-1;not.b32 _r801,_r44;and.b32 _r802,_r801,_r800;popc.b32 _r1098,_r802;_L228: add.s32 _r1094,_r1098,_r1094;_L227: sub.s32 _r803,_r1094,_r36;
+add.s32 _r804,_r803,-192;setp.lt.s32 _p367,_r804,0;@_p367 bra _L229;cvt.u32.u64 _r34,_d437;and.b32 _r805,_r1094,_r37;setp.ne.b32 _p368,_r805,0;selp.b32 _r806,-1,0,_p368;xor.b32 _r807,_r34,_r806;
+and.b32 _r808,_r1094,31;shr.u32 _r809,_r807,_r808;not.b32 _r45,_r809;setp.eq.b32 _p369,_r45,0;mov.b32 _r1099,32;@_p369 bra _L230;add.s32 _r810,_r45,-1;not.b32 _r811,_r45;and.b32 _r812,_r811,_r810;
+popc.b32 _r1099,_r812;_L230: add.s32 _r1094,_r1099,_r1094;_L229: sub.s32 _r813,_r1094,_r36;add.s32 _r814,_r813,-224;setp.lt.s32 _p370,_r814,0;@_p370 bra _L231;cvt.u32.u64 _r35,_d439;
+and.b32 _r815,_r1094,_r37;setp.ne.b32 _p371,_r815,0;selp.b32 _r816,-1,0,_p371;xor.b32 _r817,_r35,_r816;and.b32 _r818,_r1094,31;shr.u32 _r819,_r817,_r818;not.b32 _r46,_r819;setp.eq.b32 _p372,_r46,0;
+mov.b32 _r1100,32;@_p372 bra _L232;add.s32 _r820,_r46,-1;not.b32 _r821,_r46;and.b32 _r822,_r821,_r820;popc.b32 _r1100,_r822;_L232: add.s32 _r1094,_r1100,_r1094;_L231: add.s32 _r823,_r36,256;
+setp.ne.b32 _p373,_r1094,_r823;sub.s32 _r1092,_r1094,_r26;setp.lt.s32 _p374,_r1092,0;and.pred _p375,_p373,_p374;@_p375 bra _L233;bra.uni _L217;_L233: and.b32 _r824,_r1094,31;or.b32 _r825,_r824,32;
 mov.b64 _d452,1;shl.b64 _d451,_d452,_r825;and.b32 _r826,_r1094,_r29;shr.u32 _r827,_r826,5;mul.wide.u32 _d453,_r827,8;add.s64 _d450,_d15,_d453;atom.relaxed.gpu.global.or.b64 _d449,[_d450],_d451;
-and.b32 _r828,_r1094,_r37;setp.ne.b32 _p375,_r828,0;cvt.u32.u64 _r829,_d449;selp.b32 _r830,-1,0,_p375;xor.b32 _r831,_r829,_r830;shr.u32 _r832,_r831,_r824;not.b32 _r39,_r832;setp.eq.b32 _p376,_r39,0;
-mov.b32 _r1091,32;@_p376 bra _L233;add.s32 _r833,_r39,-1;not.b32 _r834,_r39;and.b32 _r835,_r834,_r833;popc.b32 _r1091,_r835;_L233: setp.eq.b32 _p377,_r1091,0;@_p377 bra _L210;
-add.s32 _r1094,_r1091,_r1094;sub.s32 _r1092,_r1094,_r26;bra.uni _L216;_L209: mov.b32 _r1089,0;bra.uni _L234;_L235: ld.relaxed.gpu.global.u64 _d416,[_d8];and.b64 _d417,_d416,1;
-setp.ne.b64 _p339,_d417,0;not.pred _p340,_p339;@_p340 bra _L208;_L234: .pragma "nounroll";mov.u64 _d18,%%globaltimer;sub.s64 _d19,_d18,_d613;ld.b64 _d411,[_d8+192];ld.b64 _d412,[_d411];
-shr.u64 _d413,_d412,3;setp.le.u64 _p336,_d19,_d413;@_p336 bra _L236;add.s32 _r1089,_r1089,1;setp.eq.b32 _p337,_r1089,8;mov.b64 _d613,_d18;@_p337 bra _L237;_L236: setp.gt.u64 _p338,_d19,32000;
-@_p338 bra _L238;bra.uni _L235;_L238: shr.u64 _d414,_d19,7;min.u64 _d415,_d414,4000;cvt.u32.u64 _r716,_d415;nanosleep.u32 _r716;bra.uni _L235;_L214: fence.acq_rel.sys;_L215: and.b32 _r837,_r1094,65535;
-prmt.b32 _r836,_r837,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r836;setp.eq.b64 _p381,_d17,0;@_p381 bra _L212;@_p380 bra _L239;bra.uni _L240;_L239: fence.acq_rel.gpu;bra.uni _L241;_L240:
-fence.acq_rel.sys;_L241: shr.u32 _r838,_r836,8;prmt.b32 _r839,_r24,0,0x123U;shr.u32 _r840,_r839,8;cvt.u64.u32 _d455,_r840;shl.b64 _d456,_d455,32;cvt.u64.u32 _d457,_r838;or.b64 _d454,_d456,_d457;
-st.mmio.relaxed.sys.global.u64 [_d17],_d454;_L212: sub.s32 _r841,_r1094,_r27;mul.wide.u32 _d460,_r841,8;not.b64 _d461,_d460;or.b64 _d459,_d461,_d9;atom.release.gpu.global.add.u64 _d458,[_d8],_d459;
-_L207: mov.u64 _d462,%%globaltimer;ld.b64 _d22,[_d8+192];mov.pred _p520,0;_L242: .pragma "nounroll";setp.ne.b32 _p382,_r1101,26;mov.b32 _r1104,_r1101;@_p382 bra _L243;
-ld.acquire.gpu.global.u64 _d617,[_d604];setp.gt.u64 _p383,_d617,4294967295;cvt.u32.u64 _r842,_d617;sub.s32 _r1102,_r842,_r21;setp.gt.s32 _p384,_r1102,-1;or.pred _p385,_p383,_p384;@_p385 bra _L244;
-ld.b32 _r843,[_d8+168];and.b32 _r48,_r843,1;setp.eq.b32 _p386,_r48,0;@_p386 bra _L245;bra.uni _L246;_L245: ld.b64 _d23,[_d8+176];add.s64 _d463,_d23,60;ld.acquire.sys.global.u32 _r847,[_d463];
-prmt.b32 _r49,_r847,0,0x123U;and.b32 _r848,_r49,240;setp.ne.b32 _p389,_r848,208;@_p389 bra _L247;add.s64 _d468,_d23,52;ld.relaxed.sys.global.u32 _r850,[_d468];ld.b64 _d24,[_d8+264];
-setp.eq.b64 _p391,_d24,0;@_p391 bra _L248;ld.acquire.sys.global.u32 _r852,[_d24];setp.ne.b32 _p392,_r852,0;mov.b64 _d615,34359738368;@_p392 bra _L249;_L248: shr.u32 _r851,_r850,24;
-cvt.u16.u32 _s1,_r851;add.s16 _s10,_s1,-18;setp.lt.u16 _p393,_s10,2;@_p393 bra _L250;mov.b64 _d615,34359738368;setp.eq.b16 _p394,_s1,240;@_p394 bra _L249;setp.ne.b16 _p395,_s1,21;@_p395 bra _L251;
-bra.uni _L249;_L251: mov.b64 _d615,30064771072;bra.uni _L249;_L246: ld.relaxed.gpu.global.u32 _r844,[_d606];setp.eq.b32 _p387,_r844,0;@_p387 bra _L252;bra.uni _L253;_L252: mov.b32 _r846,1;
-atom.relaxed.gpu.global.or.b32 _r845,[_d606],_r846;setp.eq.b32 _p388,_r845,0;@_p388 bra _L245;bra.uni _L253;_L247: add.s32 _r849,_r49,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r849; }
-cvt.u16.u64 _s8,_d617;setp.eq.b16 _p390,_s7,_s8;@_p390 bra _L254;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d464,_s9;add.s64 _d465,_d617,_d464;and.b64 _d467,_d465,4294967295;
-atom.release.gpu.global.cas.b64 _d466,[_d604],_d617,_d467;bra.uni _L254;_L250: mov.b64 _d615,38654705664;_L249: ld.relaxed.gpu.global.u64 _d616,[_d604];_L255: .pragma "nounroll";
-setp.gt.u64 _p396,_d616,4294967295;@_p396 bra _L254;or.b64 _d469,_d616,_d615;atom.release.gpu.global.cas.b64 _d25,[_d604],_d616,_d469;setp.eq.b64 _p397,_d25,_d616;mov.b64 _d616,_d25;@_p397 bra _L254;
-bra.uni _L255;_L254: @_p386 bra _L253;mov.b32 _r853,0;st.relaxed.gpu.global.u32 [_d606],_r853;_L253: ld.acquire.gpu.global.u64 _d617,[_d604];cvt.u32.u64 _r854,_d617;sub.s32 _r1102,_r854,_r21;_L244:
-setp.lt.u64 _p398,_d617,4294967296;setp.lt.s32 _p399,_r1102,0;mov.b32 _r1104,26;and.pred _p400,_p398,_p399;@_p400 bra _L243;{ .reg .b32 tmp; mov.b64 {tmp,_r855},_d617; }
-setp.gt.u64 _p401,_d617,111669149695;selp.b32 _r50,24,_r855,_p401;mov.b32 _r1103,7;setp.eq.b32 _p402,_r50,10;@_p402 bra _L256;setp.eq.b32 _p403,_r50,6;@_p403 bra _L256;setp.ne.b32 _p404,_r50,0;
-@_p404 bra _L257;mov.b32 _r1103,26;bra.uni _L256;_L257: mov.b32 _r1103,_r50;_L256: setp.eq.b32 _p405,_r1103,26;selp.b32 _r1104,0,_r1103,_p405;_L243: setp.ne.b32 _p406,_r1104,26;
-or.pred _p407,_p520,_p406;selp.b32 _r1105,_r1104,6,_p406;@_p407 bra _L258;mov.u64 _d470,%%globaltimer;sub.s64 _d26,_d470,_d462;min.u64 _d471,_d612,3000;setp.gt.u64 _p408,_d471,_d26;@_p408 bra _L259;
-shr.u64 _d472,_d470,17;cvt.u32.u64 _r856,_d472;or.b32 _r860,_r856,1;add.s64 _d473,_d22,32;ld.relaxed.gpu.global.u32 _r859,[_d473];sub.s32 _r857,_r859,_r860;setp.lt.u32 _p409,_r857,3;@_p409 bra _L259;
-setp.ne.b32 _p410,_r859,0;@_p410 bra _L260;bra.uni _L261;_L260: atom.relaxed.gpu.global.cas.b32 _r858,[_d473],_r859,_r860;setp.eq.b32 _p411,_r858,_r859;@_p411 bra _L261;bra.uni _L259;_L261:
-ld.b64 _d27,[_d22+24];setp.eq.b64 _p412,_d27,0;mov.pred _p521,0;@_p412 bra _L262;ld.relaxed.sys.global.u32 _r861,[_d27];setp.ne.b32 _p521,_r861,0;_L262: setp.eq.b32 _p413,_r859,0;
-xor.pred _p414,_p413,_p521;not.pred _p415,_p414;@_p415 bra _L263;selp.b32 _r862,0,_r860,_p521;st.relaxed.gpu.global.u32 [_d473],_r862;_L263: mov.b32 _r1105,10;@_p521 bra _L258;_L259:
-setp.ge.u64 _p520,_d26,_d612;setp.lt.u64 _p416,_d26,32001;@_p416 bra _L242;shr.u64 _d474,_d26,7;min.u64 _d475,_d474,4000;cvt.u32.u64 _r863,_d475;nanosleep.u32 _r863;bra.uni _L242;_L258:
-mov.u64 _d476,%%globaltimer;sub.s64 _d478,_d476,_d462;setp.lt.u64 _p418,_d478,50000;@_p418 bra _L264;atom.relaxed.gpu.global.add.u64 _d477,[_d605],_d478;_L264: setp.gt.u32 _p417,_r1105,25;
-selp.b32 _r1109,24,_r1105,_p417;setp.eq.b32 _p419,_r1109,0;mov.b32 _r1087,0;@_p419 bra _L265;ld.b64 _d479,[_d8+184];setp.eq.b64 _p420,_d479,0;mov.b32 _r1107,0;mov.b32 _r1106,_r1107;@_p420 bra _L266;
-ld.relaxed.sys.global.u32 _r1106,[_d479];_L266: ld.b64 _d480,[_d8+192];ld.b64 _d481,[_d480+8];setp.eq.b64 _p421,_d481,0;@_p421 bra _L267;ld.relaxed.sys.global.u32 _r864,[_d481];shl.b32 _r865,_r864,4;
-and.b32 _r1107,_r865,65520;_L267: ld.acquire.gpu.global.u64 _d482,[_d604];cvt.u32.u64 _r866,_d482;add.s32 _r867,_r1106,_r866;shl.b32 _r868,_r867,17;or.b32 _r869,_r868,_r1107;or.b32 _r1108,_r869,65536;
-xor.b32 _r870,_r1108,_r1088;setp.gt.u32 _p422,_r870,65535;@_p422 bra _L268;setp.gt.u32 _p423,_r870,15;or.pred _p424,_p421,_p423;and.b32 _r871,_r1088,15;selp.b32 _r872,1,0,_p424;
-add.s32 _r873,_r871,_r872;or.b32 _r1108,_r873,_r1108;_L268: shr.u32 _r874,_r1108,3;and.b32 _r875,_r874,1;setp.ne.b32 _p425,_r875,0;setp.ne.b32 _p426,_r1109,6;or.pred _p427,_p426,_p425;
-ld.b64 _d28,[_d8+192];@_p427 bra _L269;ld.b64 _d483,[_d28];shr.u64 _d612,_d483,3;mov.b32 _r1088,_r1108;bra.uni _L206;_L237: ld.relaxed.gpu.global.u64 _d614,[_d604];_L270: .pragma "nounroll";
-shr.u64 _d20,_d614,32;setp.ne.b64 _p341,_d20,0;@_p341 bra _L271;or.b64 _d418,_d614,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d604],_d614,_d418;setp.eq.b64 _p345,_d21,_d614;mov.b32 _r1101,6;
-mov.b64 _d614,_d21;@_p345 bra _L272;bra.uni _L270;_L271: cvt.u32.u64 _r717,_d20;setp.gt.u64 _p342,_d614,111669149695;selp.b32 _r28,24,_r717,_p342;mov.b32 _r1101,7;setp.eq.b32 _p343,_r28,6;
-@_p343 bra _L272;setp.eq.b32 _p344,_r28,10;@_p344 bra _L272;mov.b32 _r1101,_r28;_L272: mov.b64 _d420,4;atom.relaxed.gpu.global.or.b64 _d419,[_d8],_d420;bra.uni _L207;_L204: setp.ne.b32 _p322,_r17,0;
-not.pred _p7,_p322;ld.relaxed.gpu.global.u64 _d543,[_d8];and.b64 _d545,_d543,4294967288;setp.ne.b64 _p453,_d545,0;ld.relaxed.gpu.global.u64 _d544,[_d604];{ .reg .b32 tmp; mov.b64 {tmp,_r928},_d544; }
-setp.gt.u64 _p454,_d544,111669149695;selp.b32 _r19,24,_r928,_p454;setp.eq.b32 _p455,_r19,0;@_p455 bra _L273;mov.b32 _r1084,7;setp.eq.b32 _p456,_r19,10;@_p456 bra _L274;setp.ne.b32 _p457,_r19,6;
-@_p457 bra _L275;bra.uni _L274;_L275: mov.b32 _r1084,_r19;bra.uni _L274;_L269: ld.b64 _d484,[_d28+96];setp.eq.b64 _p428,_d484,0;@_p428 bra _L276;add.s64 _d485,_d28,104;mov.b32 _r877,1;
+and.b32 _r828,_r1094,_r37;setp.ne.b32 _p376,_r828,0;cvt.u32.u64 _r829,_d449;selp.b32 _r830,-1,0,_p376;xor.b32 _r831,_r829,_r830;shr.u32 _r832,_r831,_r824;not.b32 _r39,_r832;setp.eq.b32 _p377,_r39,0;
+mov.b32 _r1091,32;@_p377 bra _L234;add.s32 _r833,_r39,-1;not.b32 _r834,_r39;and.b32 _r835,_r834,_r833;popc.b32 _r1091,_r835;_L234: setp.eq.b32 _p378,_r1091,0;@_p378 bra _L211;
+add.s32 _r1094,_r1091,_r1094;sub.s32 _r1092,_r1094,_r26;bra.uni _L217;_L210: mov.b32 _r1089,0;bra.uni _L235;_L236: ld.relaxed.gpu.global.u64 _d416,[_d8];and.b64 _d417,_d416,1;
+setp.ne.b64 _p340,_d417,0;not.pred _p341,_p340;@_p341 bra _L209;_L235: .pragma "nounroll";mov.u64 _d18,%%globaltimer;sub.s64 _d19,_d18,_d613;ld.b64 _d411,[_d8+192];ld.b64 _d412,[_d411];
+shr.u64 _d413,_d412,3;setp.le.u64 _p337,_d19,_d413;@_p337 bra _L237;add.s32 _r1089,_r1089,1;setp.eq.b32 _p338,_r1089,8;mov.b64 _d613,_d18;@_p338 bra _L238;_L237: setp.gt.u64 _p339,_d19,32000;
+@_p339 bra _L239;bra.uni _L236;_L239: shr.u64 _d414,_d19,7;min.u64 _d415,_d414,4000;cvt.u32.u64 _r716,_d415;nanosleep.u32 _r716;bra.uni _L236;_L215: fence.acq_rel.sys;_L216: and.b32 _r837,_r1094,65535;
+prmt.b32 _r836,_r837,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r836;setp.eq.b64 _p382,_d17,0;@_p382 bra _L213;@_p381 bra _L240;bra.uni _L241;_L240: fence.acq_rel.gpu;bra.uni _L242;_L241:
+fence.acq_rel.sys;_L242: shr.u32 _r838,_r836,8;prmt.b32 _r839,_r24,0,0x123U;shr.u32 _r840,_r839,8;cvt.u64.u32 _d455,_r840;shl.b64 _d456,_d455,32;cvt.u64.u32 _d457,_r838;or.b64 _d454,_d456,_d457;
+st.mmio.relaxed.sys.global.u64 [_d17],_d454;_L213: sub.s32 _r841,_r1094,_r27;mul.wide.u32 _d460,_r841,8;not.b64 _d461,_d460;or.b64 _d459,_d461,_d9;atom.release.gpu.global.add.u64 _d458,[_d8],_d459;
+_L208: mov.u64 _d462,%%globaltimer;ld.b64 _d22,[_d8+192];mov.pred _p521,0;_L243: .pragma "nounroll";setp.ne.b32 _p383,_r1101,26;mov.b32 _r1104,_r1101;@_p383 bra _L244;
+ld.acquire.gpu.global.u64 _d617,[_d604];setp.gt.u64 _p384,_d617,4294967295;cvt.u32.u64 _r842,_d617;sub.s32 _r1102,_r842,_r21;setp.gt.s32 _p385,_r1102,-1;or.pred _p386,_p384,_p385;@_p386 bra _L245;
+ld.b32 _r843,[_d8+168];and.b32 _r48,_r843,1;setp.eq.b32 _p387,_r48,0;@_p387 bra _L246;bra.uni _L247;_L246: ld.b64 _d23,[_d8+176];add.s64 _d463,_d23,60;ld.acquire.sys.global.u32 _r847,[_d463];
+prmt.b32 _r49,_r847,0,0x123U;and.b32 _r848,_r49,240;setp.ne.b32 _p390,_r848,208;@_p390 bra _L248;add.s64 _d468,_d23,52;ld.relaxed.sys.global.u32 _r850,[_d468];ld.b64 _d24,[_d8+264];
+setp.eq.b64 _p392,_d24,0;@_p392 bra _L249;ld.acquire.sys.global.u32 _r852,[_d24];setp.ne.b32 _p393,_r852,0;mov.b64 _d615,34359738368;@_p393 bra _L250;_L249: shr.u32 _r851,_r850,24;
+cvt.u16.u32 _s1,_r851;add.s16 _s10,_s1,-18;setp.lt.u16 _p394,_s10,2;@_p394 bra _L251;mov.b64 _d615,34359738368;setp.eq.b16 _p395,_s1,240;@_p395 bra _L250;setp.ne.b16 _p396,_s1,21;@_p396 bra _L252;
+bra.uni _L250;_L252: mov.b64 _d615,30064771072;bra.uni _L250;_L247: ld.relaxed.gpu.global.u32 _r844,[_d606];setp.eq.b32 _p388,_r844,0;@_p388 bra _L253;bra.uni _L254;_L253: mov.b32 _r846,1;
+atom.relaxed.gpu.global.or.b32 _r845,[_d606],_r846;setp.eq.b32 _p389,_r845,0;@_p389 bra _L246;bra.uni _L254;_L248: add.s32 _r849,_r49,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r849; }
+cvt.u16.u64 _s8,_d617;setp.eq.b16 _p391,_s7,_s8;@_p391 bra _L255;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d464,_s9;add.s64 _d465,_d617,_d464;and.b64 _d467,_d465,4294967295;
+atom.release.gpu.global.cas.b64 _d466,[_d604],_d617,_d467;bra.uni _L255;_L251: mov.b64 _d615,38654705664;_L250: ld.relaxed.gpu.global.u64 _d616,[_d604];_L256: .pragma "nounroll";
+setp.gt.u64 _p397,_d616,4294967295;@_p397 bra _L255;or.b64 _d469,_d616,_d615;atom.release.gpu.global.cas.b64 _d25,[_d604],_d616,_d469;setp.eq.b64 _p398,_d25,_d616;mov.b64 _d616,_d25;@_p398 bra _L255;
+bra.uni _L256;_L255: @_p387 bra _L254;mov.b32 _r853,0;st.relaxed.gpu.global.u32 [_d606],_r853;_L254: ld.acquire.gpu.global.u64 _d617,[_d604];cvt.u32.u64 _r854,_d617;sub.s32 _r1102,_r854,_r21;_L245:
+setp.lt.u64 _p399,_d617,4294967296;setp.lt.s32 _p400,_r1102,0;mov.b32 _r1104,26;and.pred _p401,_p399,_p400;@_p401 bra _L244;{ .reg .b32 tmp; mov.b64 {tmp,_r855},_d617; }
+setp.gt.u64 _p402,_d617,111669149695;selp.b32 _r50,24,_r855,_p402;mov.b32 _r1103,7;setp.eq.b32 _p403,_r50,10;@_p403 bra _L257;setp.eq.b32 _p404,_r50,6;@_p404 bra _L257;setp.ne.b32 _p405,_r50,0;
+@_p405 bra _L258;mov.b32 _r1103,26;bra.uni _L257;_L258: mov.b32 _r1103,_r50;_L257: setp.eq.b32 _p406,_r1103,26;selp.b32 _r1104,0,_r1103,_p406;_L244: setp.ne.b32 _p407,_r1104,26;
+or.pred _p408,_p521,_p407;selp.b32 _r1105,_r1104,6,_p407;@_p408 bra _L259;mov.u64 _d470,%%globaltimer;sub.s64 _d26,_d470,_d462;min.u64 _d471,_d612,3000;setp.gt.u64 _p409,_d471,_d26;@_p409 bra _L260;
+shr.u64 _d472,_d470,17;cvt.u32.u64 _r856,_d472;or.b32 _r860,_r856,1;add.s64 _d473,_d22,32;ld.relaxed.gpu.global.u32 _r859,[_d473];sub.s32 _r857,_r859,_r860;setp.lt.u32 _p410,_r857,3;@_p410 bra _L260;
+setp.ne.b32 _p411,_r859,0;@_p411 bra _L261;bra.uni _L262;_L261: atom.relaxed.gpu.global.cas.b32 _r858,[_d473],_r859,_r860;setp.eq.b32 _p412,_r858,_r859;@_p412 bra _L262;bra.uni _L260;_L262:
+ld.b64 _d27,[_d22+24];setp.eq.b64 _p413,_d27,0;mov.pred _p522,0;@_p413 bra _L263;ld.relaxed.sys.global.u32 _r861,[_d27];setp.ne.b32 _p522,_r861,0;_L263: setp.eq.b32 _p414,_r859,0;
+xor.pred _p415,_p414,_p522;not.pred _p416,_p415;@_p416 bra _L264;selp.b32 _r862,0,_r860,_p522;st.relaxed.gpu.global.u32 [_d473],_r862;_L264: mov.b32 _r1105,10;@_p522 bra _L259;_L260:
+setp.ge.u64 _p521,_d26,_d612;setp.lt.u64 _p417,_d26,32001;@_p417 bra _L243;shr.u64 _d474,_d26,7;min.u64 _d475,_d474,4000;cvt.u32.u64 _r863,_d475;nanosleep.u32 _r863;bra.uni _L243;_L259:
+mov.u64 _d476,%%globaltimer;sub.s64 _d478,_d476,_d462;setp.lt.u64 _p419,_d478,50000;@_p419 bra _L265;atom.relaxed.gpu.global.add.u64 _d477,[_d605],_d478;_L265: setp.gt.u32 _p418,_r1105,25;
+selp.b32 _r1109,24,_r1105,_p418;setp.eq.b32 _p420,_r1109,0;mov.b32 _r1087,0;@_p420 bra _L266;ld.b64 _d479,[_d8+184];setp.eq.b64 _p421,_d479,0;mov.b32 _r1107,0;mov.b32 _r1106,_r1107;@_p421 bra _L267;
+ld.relaxed.sys.global.u32 _r1106,[_d479];_L267: ld.b64 _d480,[_d8+192];ld.b64 _d481,[_d480+8];setp.eq.b64 _p422,_d481,0;@_p422 bra _L268;ld.relaxed.sys.global.u32 _r864,[_d481];shl.b32 _r865,_r864,4;
+and.b32 _r1107,_r865,65520;_L268: ld.acquire.gpu.global.u64 _d482,[_d604];cvt.u32.u64 _r866,_d482;add.s32 _r867,_r1106,_r866;shl.b32 _r868,_r867,17;or.b32 _r869,_r868,_r1107;or.b32 _r1108,_r869,65536;
+xor.b32 _r870,_r1108,_r1088;setp.gt.u32 _p423,_r870,65535;@_p423 bra _L269;setp.gt.u32 _p424,_r870,15;or.pred _p425,_p422,_p424;and.b32 _r871,_r1088,15;selp.b32 _r872,1,0,_p425;
+add.s32 _r873,_r871,_r872;or.b32 _r1108,_r873,_r1108;_L269: shr.u32 _r874,_r1108,3;and.b32 _r875,_r874,1;setp.ne.b32 _p426,_r875,0;setp.ne.b32 _p427,_r1109,6;or.pred _p428,_p427,_p426;
+ld.b64 _d28,[_d8+192];@_p428 bra _L270;ld.b64 _d483,[_d28];shr.u64 _d612,_d483,3;mov.b32 _r1088,_r1108;bra.uni _L207;_L238: ld.relaxed.gpu.global.u64 _d614,[_d604];_L271: .pragma "nounroll";
+shr.u64 _d20,_d614,32;setp.ne.b64 _p342,_d20,0;@_p342 bra _L272;or.b64 _d418,_d614,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d604],_d614,_d418;setp.eq.b64 _p346,_d21,_d614;mov.b32 _r1101,6;
+mov.b64 _d614,_d21;@_p346 bra _L273;bra.uni _L271;_L272: cvt.u32.u64 _r717,_d20;setp.gt.u64 _p343,_d614,111669149695;selp.b32 _r28,24,_r717,_p343;mov.b32 _r1101,7;setp.eq.b32 _p344,_r28,6;
+@_p344 bra _L273;setp.eq.b32 _p345,_r28,10;@_p345 bra _L273;mov.b32 _r1101,_r28;_L273: mov.b64 _d420,4;atom.relaxed.gpu.global.or.b64 _d419,[_d8],_d420;bra.uni _L208;_L205: setp.ne.b32 _p323,_r17,0;
+not.pred _p7,_p323;ld.relaxed.gpu.global.u64 _d543,[_d8];and.b64 _d545,_d543,4294967288;setp.ne.b64 _p454,_d545,0;ld.relaxed.gpu.global.u64 _d544,[_d604];{ .reg .b32 tmp; mov.b64 {tmp,_r928},_d544; }
+setp.gt.u64 _p455,_d544,111669149695;selp.b32 _r19,24,_r928,_p455;setp.eq.b32 _p456,_r19,0;@_p456 bra _L274;mov.b32 _r1084,7;setp.eq.b32 _p457,_r19,10;@_p457 bra _L275;setp.ne.b32 _p458,_r19,6;
+@_p458 bra _L276;bra.uni _L275;_L276: mov.b32 _r1084,_r19;bra.uni _L275;_L270: ld.b64 _d484,[_d28+96];setp.eq.b64 _p429,_d484,0;@_p429 bra _L277;add.s64 _d485,_d28,104;mov.b32 _r877,1;
 atom.relaxed.gpu.global.add.u32 _r876,[_d485],_r877;add.s32 _r51,_r876,1;and.b32 _r52,_r51,15;shl.b32 _r879,_r877,_r52;add.s64 _d499,_d28,108;atom.acquire.gpu.global.or.b32 _r878,[_d499],_r879;
-and.b32 _r880,_r879,_r878;setp.ne.b32 _p429,_r880,0;@_p429 bra _L276;ld.b64 _d500,[_d28+96];mul.wide.u32 _d501,_r52,64;add.s64 _d486,_d500,_d501;mov.b64 _d487,0;
+and.b32 _r880,_r879,_r878;setp.ne.b32 _p430,_r880,0;@_p430 bra _L277;ld.b64 _d500,[_d28+96];mul.wide.u32 _d501,_r52,64;add.s64 _d486,_d500,_d501;mov.b64 _d487,0;
 st.relaxed.sys.global.u64 [_d486],_d487;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d488,[_d8];shr.u64 _d493,_d488,32;ld.acquire.gpu.global.u64 _d489,[_d604];and.b64 _d491,_d489,4294967295;
 add.s64 _d490,_d486,40;st.relaxed.sys.global.u64 [_d490],_d491;add.s64 _d492,_d486,32;st.relaxed.sys.global.u64 [_d492],_d493;add.s64 _d494,_d486,24;st.relaxed.sys.global.u64 [_d494],_d487;
 add.s64 _d495,_d486,16;st.relaxed.sys.global.u64 [_d495],_d8;shl.b32 _r888,_r1109,16;or.b32 _r889,_r888,774;mov.u32 _r881,%%ctaid.x;mov.u32 _r882,%%ctaid.y;mov.u32 _r883,%%ctaid.z;
 mov.u32 _r884,%%nctaid.y;mad.lo.s32 _r890,_r884,_r883,_r882;mov.u32 _r885,%%nctaid.x;mad.lo.s32 _r891,_r890,_r885,_r881;cvt.u64.u32 _d502,_r891;shl.b64 _d503,_d502,32;cvt.u64.u32 _d504,_r889;
 or.b64 _d497,_d503,_d504;add.s64 _d496,_d486,8;st.relaxed.sys.global.u64 [_d496],_d497;cvt.u64.u32 _d498,_r51;st.release.sys.global.u64 [_d486],_d498;not.b32 _r887,_r879;
-atom.release.gpu.global.and.b32 _r886,[_d499],_r887;_L276: ld.relaxed.gpu.global.u64 _d618,[_d604];_L277: .pragma "nounroll";shr.u64 _d29,_d618,32;setp.ne.b64 _p430,_d29,0;@_p430 bra _L278;
-cvt.u64.u32 _d506,_r1109;shl.b64 _d507,_d506,32;or.b64 _d505,_d618,_d507;atom.release.gpu.global.cas.b64 _d30,[_d604],_d618,_d505;setp.eq.b64 _p434,_d30,_d618;mov.b64 _d618,_d30;@_p434 bra _L279;
-bra.uni _L277;_L273: mov.b32 _r1084,26;_L274: and.pred _p522,_p453,_p7;setp.eq.b32 _p458,_r1084,26;selp.b32 _r1111,0,_r1084,_p458;bra.uni _L280;_L278: cvt.u32.u64 _r892,_d29;
-setp.gt.u64 _p431,_d618,111669149695;selp.b32 _r53,24,_r892,_p431;mov.b32 _r1109,7;setp.eq.b32 _p432,_r53,6;@_p432 bra _L279;setp.eq.b32 _p433,_r53,10;@_p433 bra _L279;mov.b32 _r1109,_r53;_L279:
-mov.b64 _d509,4;atom.relaxed.gpu.global.or.b64 _d508,[_d8],_d509;mov.b32 _r1087,_r1109;_L265: ld.v2.b64 {_d611,_d12},[_d8+128];ld.v2.b64 {_d13,_d14},[_d8+144];
-ld.v4.b32 {_r1085,_r22,_r1086,_r893},[_d8+160];_L205: setp.gt.u32 _p435,_r1087,25;selp.b32 _r1111,24,_r1087,_p435;setp.eq.b32 _p436,_r1111,0;mov.pred _p522,0;@_p436 bra _L281;bra.uni _L280;_L281:
-shr.u64 _d10,_d389,32;and.b64 _d11,_d389,4294967295;setp.eq.b64 _p437,_d11,0;setp.eq.b32 _p438,_r17,0;add.s32 _r905,_r1085,-1;and.b32 _r54,_r905,_r20;mul.wide.u32 _d513,_r54,64;
+atom.release.gpu.global.and.b32 _r886,[_d499],_r887;_L277: ld.relaxed.gpu.global.u64 _d618,[_d604];_L278: .pragma "nounroll";shr.u64 _d29,_d618,32;setp.ne.b64 _p431,_d29,0;@_p431 bra _L279;
+cvt.u64.u32 _d506,_r1109;shl.b64 _d507,_d506,32;or.b64 _d505,_d618,_d507;atom.release.gpu.global.cas.b64 _d30,[_d604],_d618,_d505;setp.eq.b64 _p435,_d30,_d618;mov.b64 _d618,_d30;@_p435 bra _L280;
+bra.uni _L278;_L274: mov.b32 _r1084,26;_L275: and.pred _p523,_p454,_p7;setp.eq.b32 _p459,_r1084,26;selp.b32 _r1111,0,_r1084,_p459;bra.uni _L281;_L279: cvt.u32.u64 _r892,_d29;
+setp.gt.u64 _p432,_d618,111669149695;selp.b32 _r53,24,_r892,_p432;mov.b32 _r1109,7;setp.eq.b32 _p433,_r53,6;@_p433 bra _L280;setp.eq.b32 _p434,_r53,10;@_p434 bra _L280;mov.b32 _r1109,_r53;_L280:
+mov.b64 _d509,4;atom.relaxed.gpu.global.or.b64 _d508,[_d8],_d509;mov.b32 _r1087,_r1109;_L266: ld.v2.b64 {_d611,_d12},[_d8+128];ld.v2.b64 {_d13,_d14},[_d8+144];
+ld.v4.b32 {_r1085,_r22,_r1086,_r893},[_d8+160];_L206: setp.gt.u32 _p436,_r1087,25;selp.b32 _r1111,24,_r1087,_p436;setp.eq.b32 _p437,_r1111,0;mov.pred _p523,0;@_p437 bra _L282;bra.uni _L281;_L282:
+shr.u64 _d10,_d389,32;and.b64 _d11,_d389,4294967295;setp.eq.b64 _p438,_d11,0;setp.eq.b32 _p439,_r17,0;add.s32 _r905,_r1085,-1;and.b32 _r54,_r905,_r20;mul.wide.u32 _d513,_r54,64;
 add.s64 _d510,_d611,_d513;cvt.u32.u64 _r906,_d610;cvt.u32.u64 _r907,_d607;{ .reg .b32 tmp; mov.b64 {tmp,_r908},_d607; }prmt.b32 _r901,_r906,0,0x123U;prmt.b32 _r902,_r1082,0,0x123U;
 prmt.b32 _r903,_r908,0,0x123U;prmt.b32 _r904,_r907,0,0x123U;shl.b32 _r909,_r20,8;and.b32 _r910,_r909,16776960;or.b32 _r911,_r910,8;cvt.u32.u64 _r912,_d608;{ .reg .b32 tmp; mov.b64 {tmp,_r913},_d608; }
 shl.b32 _r914,_r22,8;or.b32 _r915,_r914,3;prmt.b32 _r894,_r911,0,0x123U;prmt.b32 _r895,_r915,0,0x123U;mov.b32 _r896,134217728;mov.b32 _r897,0;st.global.v4.u32 [_d510],{_r894,_r895,_r896,_r897};
 add.s64 _d511,_d510,16;prmt.b32 _r898,_r913,0,0x123U;prmt.b32 _r899,_r912,0,0x123U;prmt.b32 _r900,_r1083,0,0x123U;st.global.v4.u32 [_d511],{_r898,_r899,_r900,_r897};add.s64 _d512,_d510,32;
-st.global.v4.u32 [_d512],{_r901,_r902,_r903,_r904};and.pred _p439,_p437,_p438;and.b32 _r1067,_r1086,1;cvt.u32.u64 _r1068,_d10;shr.u32 _r1069,_r54,5;@_p439 bra _L282;bra.uni _L283;_L282:
-and.b64 _d514,_d389,-4294967296;add.s64 _d31,_d514,4294967304;or.b64 _d516,_d31,1;atom.relaxed.gpu.global.cas.b64 _d515,[_d8],_d31,_d516;setp.eq.b32 _p442,_r1067,0;@_p442 bra _L284;bra.uni _L285;
-_L284: fence.acq_rel.gpu;bra.uni _L286;_L283: setp.ne.b32 _p440,_r1067,0;not.pred _p441,_p440;@_p441 bra _L287;bra.uni _L288;_L287: fence.acq_rel.gpu;bra.uni _L289;_L285: fence.acq_rel.sys;_L286:
-setp.ne.b64 _p443,_d515,_d31;@_p443 bra _L289;and.b32 _r918,_r1068,31;mov.b64 _d529,1;shl.b64 _d528,_d529,_r918;mul.wide.u32 _d530,_r1069,8;add.s64 _d527,_d12,_d530;
+st.global.v4.u32 [_d512],{_r901,_r902,_r903,_r904};and.pred _p440,_p438,_p439;and.b32 _r1067,_r1086,1;cvt.u32.u64 _r1068,_d10;shr.u32 _r1069,_r54,5;@_p440 bra _L283;bra.uni _L284;_L283:
+and.b64 _d514,_d389,-4294967296;add.s64 _d31,_d514,4294967304;or.b64 _d516,_d31,1;atom.relaxed.gpu.global.cas.b64 _d515,[_d8],_d31,_d516;setp.eq.b32 _p443,_r1067,0;@_p443 bra _L285;bra.uni _L286;
+_L285: fence.acq_rel.gpu;bra.uni _L287;_L284: setp.ne.b32 _p441,_r1067,0;not.pred _p442,_p441;@_p442 bra _L288;bra.uni _L289;_L288: fence.acq_rel.gpu;bra.uni _L290;_L286: fence.acq_rel.sys;_L287:
+setp.ne.b64 _p444,_d515,_d31;@_p444 bra _L290;and.b32 _r918,_r1068,31;mov.b64 _d529,1;shl.b64 _d528,_d529,_r918;mul.wide.u32 _d530,_r1069,8;add.s64 _d527,_d12,_d530;
 atom.relaxed.gpu.global.xor.b64 _d526,[_d527],_d528;{ .reg .b32 tmp; mov.b64 {tmp,_r919},_d31; }and.b32 _r920,_r919,65535;prmt.b32 _r917,_r920,0,0x123U;st.relaxed.sys.global.u32 [_d13],_r917;
-setp.eq.b64 _p446,_d14,0;@_p446 bra _L290;@_p442 bra _L291;bra.uni _L292;_L291: fence.acq_rel.gpu;bra.uni _L293;_L288: fence.acq_rel.sys;_L289: and.b32 _r916,_r1068,31;mov.b64 _d519,1;
+setp.eq.b64 _p447,_d14,0;@_p447 bra _L291;@_p443 bra _L292;bra.uni _L293;_L292: fence.acq_rel.gpu;bra.uni _L294;_L289: fence.acq_rel.sys;_L290: and.b32 _r916,_r1068,31;mov.b64 _d519,1;
 shl.b64 _d518,_d519,_r916;mul.wide.u32 _d520,_r1069,8;add.s64 _d524,_d12,_d520;atom.relaxed.gpu.global.xor.b64 _d517,[_d524],_d518;shr.u64 _d521,_d517,32;and.b64 _d32,_d521,_d518;
-setp.eq.b64 _p444,_d32,0;@_p444 bra _L294;shl.b64 _d522,_d32,32;not.b64 _d525,_d522;atom.relaxed.gpu.global.and.b64 _d523,[_d524],_d525;_L294: setp.ne.b64 _p445,_d32,0;or.pred _p522,_p438,_p445;
-bra.uni _L295;_L292: fence.acq_rel.sys;_L293: shr.u32 _r921,_r917,8;prmt.b32 _r922,_r22,0,0x123U;shr.u32 _r923,_r922,8;cvt.u64.u32 _d532,_r923;shl.b64 _d533,_d532,32;cvt.u64.u32 _d534,_r921;
-or.b64 _d531,_d533,_d534;st.mmio.relaxed.sys.global.u64 [_d14],_d531;_L290: or.b64 _d536,_d9,-9;atom.release.gpu.global.add.u64 _d535,[_d8],_d536;mov.pred _p522,0;_L295: mov.b32 _r1111,0;
-@_p327 bra _L280;ld.b32 _r924,[_d8+248];setp.eq.b32 _p447,_r924,0;@_p447 bra _L280;mov.u64 _d619,%%globaltimer;add.s64 _d542,_d8,544;ld.relaxed.gpu.global.u32 _r925,[_d542];setp.eq.b32 _p448,_r925,0;
-@_p448 bra _L280;mov.b32 _r1110,0;bra.uni _L296;_L297: ld.relaxed.gpu.global.u32 _r927,[_d542];setp.eq.b32 _p452,_r927,0;mov.b32 _r1111,0;@_p452 bra _L280;_L296: .pragma "nounroll";
-mov.u64 _d33,%%globaltimer;sub.s64 _d34,_d33,_d619;ld.b64 _d537,[_d8+192];ld.b64 _d538,[_d537];shr.u64 _d539,_d538,3;setp.le.u64 _p449,_d34,_d539;@_p449 bra _L298;add.s32 _r1110,_r1110,1;
-setp.eq.b32 _p450,_r1110,8;mov.b32 _r1111,0;mov.b64 _d619,_d33;@_p450 bra _L280;_L298: setp.gt.u64 _p451,_d34,32000;@_p451 bra _L299;bra.uni _L297;_L299: shr.u64 _d540,_d34,7;min.u64 _d541,_d540,4000;
-cvt.u32.u64 _r926,_d541;nanosleep.u32 _r926;bra.uni _L297;_L280: setp.eq.b32 _p459,_r1111,0;setp.eq.b32 _p460,_r1111,26;or.pred _p461,_p459,_p460;and.pred _p462,_p461,_p522;
-selp.b32 _r1124,26,_r1111,_p459;not.pred _p463,_p462;@_p463 bra _L300;ld.b64 _d35,[_d8+136];ld.v2.b64 {_d36,_d37},[_d8+144];ld.v4.b32 {_r55,_r56,_r57,_r929},[_d8+160];mov.b64 _d547,2;
-atom.release.gpu.global.or.b64 _d546,[_d8],_d547;and.b64 _d548,_d546,2;setp.ne.b64 _p464,_d548,0;mov.b32 _r1124,26;@_p464 bra _L300;and.b64 _d549,_d546,1;setp.ne.b64 _p465,_d549,0;
-not.pred _p466,_p465;@_p466 bra _L301;mov.u64 _d620,%%globaltimer;ld.relaxed.gpu.global.u64 _d550,[_d8];and.b64 _d551,_d550,1;setp.ne.b64 _p467,_d551,0;not.pred _p468,_p467;@_p468 bra _L301;
-bra.uni _L302;_L301: mov.b64 _d563,3;atom.acquire.gpu.global.xor.b64 _d562,[_d8],_d563;{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d562; }cvt.u32.u64 _r932,_d562;shr.u32 _r933,_r932,3;
-sub.s32 _r59,_r58,_r933;shr.u64 _d564,_d562,2;and.b64 _d565,_d564,1;setp.ne.b64 _p479,_d565,0;setp.eq.b32 _p480,_r933,0;or.pred _p481,_p479,_p480;mov.b32 _r1117,_r59;@_p481 bra _L303;bra.uni _L304;
-_L303: setp.eq.b32 _p512,_r1117,_r59;@_p512 bra _L305;and.b32 _r79,_r57,1;setp.eq.b32 _p513,_r79,0;@_p513 bra _L306;bra.uni _L307;_L306: fence.acq_rel.gpu;bra.uni _L308;_L309:
-setp.lt.s32 _p511,_r1115,0;@_p511 bra _L304;bra.uni _L303;_L304: .pragma "nounroll";add.s32 _r61,_r55,-1;and.b32 _r934,_r1117,_r61;shr.u32 _r935,_r934,5;mul.wide.u32 _d582,_r935,8;
+setp.eq.b64 _p445,_d32,0;@_p445 bra _L295;shl.b64 _d522,_d32,32;not.b64 _d525,_d522;atom.relaxed.gpu.global.and.b64 _d523,[_d524],_d525;_L295: setp.ne.b64 _p446,_d32,0;or.pred _p523,_p439,_p446;
+bra.uni _L296;_L293: fence.acq_rel.sys;_L294: shr.u32 _r921,_r917,8;prmt.b32 _r922,_r22,0,0x123U;shr.u32 _r923,_r922,8;cvt.u64.u32 _d532,_r923;shl.b64 _d533,_d532,32;cvt.u64.u32 _d534,_r921;
+or.b64 _d531,_d533,_d534;st.mmio.relaxed.sys.global.u64 [_d14],_d531;_L291: or.b64 _d536,_d9,-9;atom.release.gpu.global.add.u64 _d535,[_d8],_d536;mov.pred _p523,0;_L296: mov.b32 _r1111,0;
+@_p328 bra _L281;ld.b32 _r924,[_d8+248];setp.eq.b32 _p448,_r924,0;@_p448 bra _L281;mov.u64 _d619,%%globaltimer;add.s64 _d542,_d8,544;ld.relaxed.gpu.global.u32 _r925,[_d542];setp.eq.b32 _p449,_r925,0;
+@_p449 bra _L281;mov.b32 _r1110,0;bra.uni _L297;_L298: ld.relaxed.gpu.global.u32 _r927,[_d542];setp.eq.b32 _p453,_r927,0;mov.b32 _r1111,0;@_p453 bra _L281;_L297: .pragma "nounroll";
+mov.u64 _d33,%%globaltimer;sub.s64 _d34,_d33,_d619;ld.b64 _d537,[_d8+192];ld.b64 _d538,[_d537];shr.u64 _d539,_d538,3;setp.le.u64 _p450,_d34,_d539;@_p450 bra _L299;add.s32 _r1110,_r1110,1;
+setp.eq.b32 _p451,_r1110,8;mov.b32 _r1111,0;mov.b64 _d619,_d33;@_p451 bra _L281;_L299: setp.gt.u64 _p452,_d34,32000;@_p452 bra _L300;bra.uni _L298;_L300: shr.u64 _d540,_d34,7;min.u64 _d541,_d540,4000;
+cvt.u32.u64 _r926,_d541;nanosleep.u32 _r926;bra.uni _L298;_L281: setp.eq.b32 _p460,_r1111,0;setp.eq.b32 _p461,_r1111,26;or.pred _p462,_p460,_p461;and.pred _p463,_p462,_p523;
+selp.b32 _r1124,26,_r1111,_p460;not.pred _p464,_p463;@_p464 bra _L301;ld.b64 _d35,[_d8+136];ld.v2.b64 {_d36,_d37},[_d8+144];ld.v4.b32 {_r55,_r56,_r57,_r929},[_d8+160];mov.b64 _d547,2;
+atom.release.gpu.global.or.b64 _d546,[_d8],_d547;and.b64 _d548,_d546,2;setp.ne.b64 _p465,_d548,0;mov.b32 _r1124,26;@_p465 bra _L301;and.b64 _d549,_d546,1;setp.ne.b64 _p466,_d549,0;
+not.pred _p467,_p466;@_p467 bra _L302;mov.u64 _d620,%%globaltimer;ld.relaxed.gpu.global.u64 _d550,[_d8];and.b64 _d551,_d550,1;setp.ne.b64 _p468,_d551,0;not.pred _p469,_p468;@_p469 bra _L302;
+bra.uni _L303;_L302: mov.b64 _d563,3;atom.acquire.gpu.global.xor.b64 _d562,[_d8],_d563;{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d562; }cvt.u32.u64 _r932,_d562;shr.u32 _r933,_r932,3;
+sub.s32 _r59,_r58,_r933;shr.u64 _d564,_d562,2;and.b64 _d565,_d564,1;setp.ne.b64 _p480,_d565,0;setp.eq.b32 _p481,_r933,0;or.pred _p482,_p480,_p481;mov.b32 _r1117,_r59;@_p482 bra _L304;bra.uni _L305;
+_L304: setp.eq.b32 _p513,_r1117,_r59;@_p513 bra _L306;and.b32 _r79,_r57,1;setp.eq.b32 _p514,_r79,0;@_p514 bra _L307;bra.uni _L308;_L307: fence.acq_rel.gpu;bra.uni _L309;_L310:
+setp.lt.s32 _p512,_r1115,0;@_p512 bra _L305;bra.uni _L304;_L305: .pragma "nounroll";add.s32 _r61,_r55,-1;and.b32 _r934,_r1117,_r61;shr.u32 _r935,_r934,5;mul.wide.u32 _d582,_r935,8;
 add.s64 _d567,_d35,_d582;ld.relaxed.gpu.global.u64 _d566,[_d567];add.s32 _r936,_r1117,32;and.b32 _r937,_r936,_r61;shr.u32 _r938,_r937,5;mul.wide.u32 _d583,_r938,8;add.s64 _d569,_d35,_d583;
 ld.relaxed.gpu.global.u64 _d568,[_d569];add.s32 _r939,_r1117,64;and.b32 _r940,_r939,_r61;shr.u32 _r941,_r940,5;mul.wide.u32 _d584,_r941,8;add.s64 _d571,_d35,_d584;
 ld.relaxed.gpu.global.u64 _d570,[_d571];add.s32 _r942,_r1117,96;and.b32 _r943,_r942,_r61;shr.u32 _r944,_r943,5;mul.wide.u32 _d585,_r944,8;add.s64 _d573,_d35,_d585;
@@ -1385,47 +1478,47 @@ ld.relaxed.gpu.global.u64 _d572,[_d573];add.s32 _r945,_r1117,128;and.b32 _r946,_
 ld.relaxed.gpu.global.u64 _d574,[_d575];add.s32 _r948,_r1117,160;and.b32 _r949,_r948,_r61;shr.u32 _r950,_r949,5;mul.wide.u32 _d587,_r950,8;add.s64 _d577,_d35,_d587;
 ld.relaxed.gpu.global.u64 _d576,[_d577];add.s32 _r951,_r1117,192;and.b32 _r952,_r951,_r61;shr.u32 _r953,_r952,5;mul.wide.u32 _d588,_r953,8;add.s64 _d579,_d35,_d588;
 ld.relaxed.gpu.global.u64 _d578,[_d579];add.s32 _r954,_r1117,224;and.b32 _r955,_r954,_r61;shr.u32 _r956,_r955,5;mul.wide.u32 _d589,_r956,8;add.s64 _d581,_d35,_d589;
-ld.relaxed.gpu.global.u64 _d580,[_d581];cvt.u32.u64 _r957,_d566;max.u32 _r69,_r55,32;and.b32 _r958,_r1117,_r69;setp.ne.b32 _p482,_r958,0;selp.b32 _r959,-1,0,_p482;xor.b32 _r960,_r957,_r959;
-and.b32 _r961,_r1117,31;shr.u32 _r962,_r960,_r961;not.b32 _r70,_r962;setp.eq.b32 _p483,_r70,0;mov.b32 _r1113,32;@_p483 bra _L310;add.s32 _r963,_r70,-1;not.b32 _r964,_r70;and.b32 _r965,_r964,_r963;
-popc.b32 _r1113,_r965;_L310: and.b32 _r68,_r1117,-32;add.s32 _r1117,_r1113,_r1117;sub.s32 _r966,_r1117,_r68;add.s32 _r967,_r966,-32;setp.lt.s32 _p484,_r967,0;@_p484 bra _L311;cvt.u32.u64 _r968,_d568;
-and.b32 _r969,_r1117,_r69;setp.ne.b32 _p485,_r969,0;selp.b32 _r970,-1,0,_p485;xor.b32 _r971,_r968,_r970;and.b32 _r972,_r1117,31;shr.u32 _r973,_r971,_r972;not.b32 _r72,_r973;setp.eq.b32 _p486,_r72,0;
-mov.b32 _r1116,32;@_p486 bra _L312;add.s32 _r974,_r72,-1;not.b32 _r975,_r72;and.b32 _r976,_r975,_r974;popc.b32 _r1116,_r976;_L312: add.s32 _r1117,_r1116,_r1117;_L311: sub.s32 _r977,_r1117,_r68;
-add.s32 _r978,_r977,-64;setp.lt.s32 _p487,_r978,0;@_p487 bra _L313;cvt.u32.u64 _r62,_d570;and.b32 _r979,_r1117,_r69;setp.ne.b32 _p488,_r979,0;selp.b32 _r980,-1,0,_p488;xor.b32 _r981,_r62,_r980;
-and.b32 _r982,_r1117,31;shr.u32 _r983,_r981,_r982;not.b32 _r73,_r983;setp.eq.b32 _p489,_r73,0;mov.b32 _r1118,32;@_p489 bra _L314;add.s32 _r984,_r73,-1;not.b32 _r985,_r73;and.b32 _r986,_r985,_r984;
-popc.b32 _r1118,_r986;_L314: add.s32 _r1117,_r1118,_r1117;_L313: sub.s32 _r987,_r1117,_r68;add.s32 _r988,_r987,-96;setp.lt.s32 _p490,_r988,0;@_p490 bra _L315;cvt.u32.u64 _r63,_d572;
-and.b32 _r989,_r1117,_r69;setp.ne.b32 _p491,_r989,0;selp.b32 _r990,-1,0,_p491;xor.b32 _r991,_r63,_r990;and.b32 _r992,_r1117,31;shr.u32 _r993,_r991,_r992;not.b32 _r74,_r993;setp.eq.b32 _p492,_r74,0;
-mov.b32 _r1119,32;@_p492 bra _L316;add.s32 _r994,_r74,-1;not.b32 _r995,_r74;and.b32 _r996,_r995,_r994;popc.b32 _r1119,_r996;_L316: add.s32 _r1117,_r1119,_r1117;_L315: sub.s32 _r997,_r1117,_r68;
-add.s32 _r998,_r997,-128;setp.lt.s32 _p493,_r998,0;@_p493 bra _L317;cvt.u32.u64 _r64,_d574;and.b32 _r999,_r1117,_r69;setp.ne.b32 _p494,_r999,0;selp.b32 _r1000,-1,0,_p494;xor.b32 _r1001,_r64,_r1000;
-and.b32 _r1002,_r1117,31;shr.u32 _r1003,_r1001,_r1002;not.b32 _r75,_r1003;setp.eq.b32 _p495,_r75,0;mov.b32 _r1120,32;@_p495 bra _L318;add.s32 _r1004,_r75,-1;not.b32 _r1005,_r75;
-and.b32 _r1006,_r1005,_r1004;popc.b32 _r1120,_r1006;_L318: add.s32 _r1117,_r1120,_r1117;_L317: sub.s32 _r1007,_r1117,_r68;add.s32 _r1008,_r1007,-160;setp.lt.s32 _p496,_r1008,0;@_p496 bra _L319;
-cvt.u32.u64 _r65,_d576;and.b32 _r1009,_r1117,_r69;setp.ne.b32 _p497,_r1009,0;selp.b32 _r1010,-1,0,_p497;xor.b32 _r1011,_r65,_r1010;and.b32 _r1012,_r1117,31;shr.u32 _r1013,_r1011,_r1012;
-not.b32 _r76,_r1013;setp.eq.b32 _p498,_r76,0;mov.b32 _r1121,32;@_p498 bra _L320;add.s32 _r1014,_r76,-1;not.b32 _r1015,_r76;and.b32 _r1016,_r1015,_r1014;popc.b32 _r1121,_r1016;_L320:
-add.s32 _r1117,_r1121,_r1117;_L319: sub.s32 _r1017,_r1117,_r68;add.s32 _r1018,_r1017,-192;setp.lt.s32 _p499,_r1018,0;@_p499 bra _L321;cvt.u32.u64 _r66,_d578;and.b32 _r1019,_r1117,_r69;
-setp.ne.b32 _p500,_r1019,0;selp.b32 _r1020,-1,0,_p500;xor.b32 _r1021,_r66,_r1020;and.b32 _r1022,_r1117,31;shr.u32 _r1023,_r1021,_r1022;not.b32 _r77,_r1023;setp.eq.b32 _p501,_r77,0;mov.b32 _r1122,32;
-@_p501 bra _L322;add.s32 _r1024,_r77,-1;not.b32 _r1025,_r77;and.b32 _r1026,_r1025,_r1024;popc.b32 _r1122,_r1026;_L322: add.s32 _r1117,_r1122,_r1117;_L321: sub.s32 _r1027,_r1117,_r68;
-add.s32 _r1028,_r1027,-224;setp.lt.s32 _p502,_r1028,0;@_p502 bra _L323;cvt.u32.u64 _r67,_d580;and.b32 _r1029,_r1117,_r69;setp.ne.b32 _p503,_r1029,0;selp.b32 _r1030,-1,0,_p503;
-xor.b32 _r1031,_r67,_r1030;and.b32 _r1032,_r1117,31;shr.u32 _r1033,_r1031,_r1032;not.b32 _r78,_r1033;setp.eq.b32 _p504,_r78,0;mov.b32 _r1123,32;@_p504 bra _L324;add.s32 _r1034,_r78,-1;
-not.b32 _r1035,_r78;and.b32 _r1036,_r1035,_r1034;popc.b32 _r1123,_r1036;_L324: add.s32 _r1117,_r1123,_r1117;_L323: add.s32 _r1037,_r68,256;setp.ne.b32 _p505,_r1117,_r1037;sub.s32 _r1115,_r1117,_r58;
-setp.lt.s32 _p506,_r1115,0;and.pred _p507,_p505,_p506;@_p507 bra _L325;bra.uni _L309;_L325: and.b32 _r1038,_r1117,31;or.b32 _r1039,_r1038,32;mov.b64 _d593,1;shl.b64 _d592,_d593,_r1039;
+ld.relaxed.gpu.global.u64 _d580,[_d581];cvt.u32.u64 _r957,_d566;max.u32 _r69,_r55,32;and.b32 _r958,_r1117,_r69;setp.ne.b32 _p483,_r958,0;selp.b32 _r959,-1,0,_p483;xor.b32 _r960,_r957,_r959;
+and.b32 _r961,_r1117,31;shr.u32 _r962,_r960,_r961;not.b32 _r70,_r962;setp.eq.b32 _p484,_r70,0;mov.b32 _r1113,32;@_p484 bra _L311;add.s32 _r963,_r70,-1;not.b32 _r964,_r70;and.b32 _r965,_r964,_r963;
+popc.b32 _r1113,_r965;_L311: and.b32 _r68,_r1117,-32;add.s32 _r1117,_r1113,_r1117;sub.s32 _r966,_r1117,_r68;add.s32 _r967,_r966,-32;setp.lt.s32 _p485,_r967,0;@_p485 bra _L312;cvt.u32.u64 _r968,_d568;
+and.b32 _r969,_r1117,_r69;setp.ne.b32 _p486,_r969,0;selp.b32 _r970,-1,0,_p486;xor.b32 _r971,_r968,_r970;and.b32 _r972,_r1117,31;shr.u32 _r973,_r971,_r972;not.b32 _r72,_r973;setp.eq.b32 _p487,_r72,0;
+mov.b32 _r1116,32;@_p487 bra _L313;add.s32 _r974,_r72,-1;not.b32 _r975,_r72;and.b32 _r976,_r975,_r974;popc.b32 _r1116,_r976;_L313: add.s32 _r1117,_r1116,_r1117;_L312: sub.s32 _r977,_r1117,_r68;
+add.s32 _r978,_r977,-64;setp.lt.s32 _p488,_r978,0;@_p488 bra _L314;cvt.u32.u64 _r62,_d570;and.b32 _r979,_r1117,_r69;setp.ne.b32 _p489,_r979,0;selp.b32 _r980,-1,0,_p489;xor.b32 _r981,_r62,_r980;
+and.b32 _r982,_r1117,31;shr.u32 _r983,_r981,_r982;not.b32 _r73,_r983;setp.eq.b32 _p490,_r73,0;mov.b32 _r1118,32;@_p490 bra _L315;add.s32 _r984,_r73,-1;not.b32 _r985,_r73;and.b32 _r986,_r985,_r984;
+popc.b32 _r1118,_r986;_L315: add.s32 _r1117,_r1118,_r1117;_L314: sub.s32 _r987,_r1117,_r68;add.s32 _r988,_r987,-96;setp.lt.s32 _p491,_r988,0;@_p491 bra _L316;cvt.u32.u64 _r63,_d572;
+and.b32 _r989,_r1117,_r69;setp.ne.b32 _p492,_r989,0;selp.b32 _r990,-1,0,_p492;xor.b32 _r991,_r63,_r990;and.b32 _r992,_r1117,31;shr.u32 _r993,_r991,_r992;not.b32 _r74,_r993;setp.eq.b32 _p493,_r74,0;
+mov.b32 _r1119,32;@_p493 bra _L317;add.s32 _r994,_r74,-1;not.b32 _r995,_r74;and.b32 _r996,_r995,_r994;popc.b32 _r1119,_r996;_L317: add.s32 _r1117,_r1119,_r1117;_L316: sub.s32 _r997,_r1117,_r68;
+add.s32 _r998,_r997,-128;setp.lt.s32 _p494,_r998,0;@_p494 bra _L318;cvt.u32.u64 _r64,_d574;and.b32 _r999,_r1117,_r69;setp.ne.b32 _p495,_r999,0;selp.b32 _r1000,-1,0,_p495;xor.b32 _r1001,_r64,_r1000;
+and.b32 _r1002,_r1117,31;shr.u32 _r1003,_r1001,_r1002;not.b32 _r75,_r1003;setp.eq.b32 _p496,_r75,0;mov.b32 _r1120,32;@_p496 bra _L319;add.s32 _r1004,_r75,-1;not.b32 _r1005,_r75;
+and.b32 _r1006,_r1005,_r1004;popc.b32 _r1120,_r1006;_L319: add.s32 _r1117,_r1120,_r1117;_L318: sub.s32 _r1007,_r1117,_r68;add.s32 _r1008,_r1007,-160;setp.lt.s32 _p497,_r1008,0;@_p497 bra _L320;
+cvt.u32.u64 _r65,_d576;and.b32 _r1009,_r1117,_r69;setp.ne.b32 _p498,_r1009,0;selp.b32 _r1010,-1,0,_p498;xor.b32 _r1011,_r65,_r1010;and.b32 _r1012,_r1117,31;shr.u32 _r1013,_r1011,_r1012;
+not.b32 _r76,_r1013;setp.eq.b32 _p499,_r76,0;mov.b32 _r1121,32;@_p499 bra _L321;add.s32 _r1014,_r76,-1;not.b32 _r1015,_r76;and.b32 _r1016,_r1015,_r1014;popc.b32 _r1121,_r1016;_L321:
+add.s32 _r1117,_r1121,_r1117;_L320: sub.s32 _r1017,_r1117,_r68;add.s32 _r1018,_r1017,-192;setp.lt.s32 _p500,_r1018,0;@_p500 bra _L322;cvt.u32.u64 _r66,_d578;and.b32 _r1019,_r1117,_r69;
+setp.ne.b32 _p501,_r1019,0;selp.b32 _r1020,-1,0,_p501;xor.b32 _r1021,_r66,_r1020;and.b32 _r1022,_r1117,31;shr.u32 _r1023,_r1021,_r1022;not.b32 _r77,_r1023;setp.eq.b32 _p502,_r77,0;mov.b32 _r1122,32;
+@_p502 bra _L323;add.s32 _r1024,_r77,-1;not.b32 _r1025,_r77;and.b32 _r1026,_r1025,_r1024;popc.b32 _r1122,_r1026;_L323: add.s32 _r1117,_r1122,_r1117;_L322: sub.s32 _r1027,_r1117,_r68;
+add.s32 _r1028,_r1027,-224;setp.lt.s32 _p503,_r1028,0;@_p503 bra _L324;cvt.u32.u64 _r67,_d580;and.b32 _r1029,_r1117,_r69;setp.ne.b32 _p504,_r1029,0;selp.b32 _r1030,-1,0,_p504;
+xor.b32 _r1031,_r67,_r1030;and.b32 _r1032,_r1117,31;shr.u32 _r1033,_r1031,_r1032;not.b32 _r78,_r1033;setp.eq.b32 _p505,_r78,0;mov.b32 _r1123,32;@_p505 bra _L325;add.s32 _r1034,_r78,-1;
+not.b32 _r1035,_r78;and.b32 _r1036,_r1035,_r1034;popc.b32 _r1123,_r1036;_L325: add.s32 _r1117,_r1123,_r1117;_L324: add.s32 _r1037,_r68,256;setp.ne.b32 _p506,_r1117,_r1037;sub.s32 _r1115,_r1117,_r58;
+setp.lt.s32 _p507,_r1115,0;and.pred _p508,_p506,_p507;@_p508 bra _L326;bra.uni _L310;_L326: and.b32 _r1038,_r1117,31;or.b32 _r1039,_r1038,32;mov.b64 _d593,1;shl.b64 _d592,_d593,_r1039;
 and.b32 _r1040,_r1117,_r61;shr.u32 _r1041,_r1040,5;mul.wide.u32 _d594,_r1041,8;add.s64 _d591,_d35,_d594;atom.relaxed.gpu.global.or.b64 _d590,[_d591],_d592;and.b32 _r1042,_r1117,_r69;
-setp.ne.b32 _p508,_r1042,0;cvt.u32.u64 _r1043,_d590;selp.b32 _r1044,-1,0,_p508;xor.b32 _r1045,_r1043,_r1044;shr.u32 _r1046,_r1045,_r1038;not.b32 _r71,_r1046;setp.eq.b32 _p509,_r71,0;mov.b32 _r1114,32;
-@_p509 bra _L326;add.s32 _r1047,_r71,-1;not.b32 _r1048,_r71;and.b32 _r1049,_r1048,_r1047;popc.b32 _r1114,_r1049;_L326: setp.eq.b32 _p510,_r1114,0;@_p510 bra _L303;add.s32 _r1117,_r1114,_r1117;
-sub.s32 _r1115,_r1117,_r58;bra.uni _L309;_L302: mov.b32 _r1112,0;bra.uni _L327;_L328: ld.relaxed.gpu.global.u64 _d557,[_d8];and.b64 _d558,_d557,1;setp.ne.b64 _p472,_d558,0;not.pred _p473,_p472;
-@_p473 bra _L301;_L327: .pragma "nounroll";mov.u64 _d38,%%globaltimer;sub.s64 _d39,_d38,_d620;ld.b64 _d552,[_d8+192];ld.b64 _d553,[_d552];shr.u64 _d554,_d553,3;setp.le.u64 _p469,_d39,_d554;
-@_p469 bra _L329;add.s32 _r1112,_r1112,1;setp.eq.b32 _p470,_r1112,8;mov.b64 _d620,_d38;@_p470 bra _L330;_L329: setp.gt.u64 _p471,_d39,32000;@_p471 bra _L331;bra.uni _L328;_L331: shr.u64 _d555,_d39,7;
-min.u64 _d556,_d555,4000;cvt.u32.u64 _r930,_d556;nanosleep.u32 _r930;bra.uni _L328;_L307: fence.acq_rel.sys;_L308: and.b32 _r1051,_r1117,65535;prmt.b32 _r1050,_r1051,0,0x123U;
-st.relaxed.sys.global.u32 [_d36],_r1050;setp.eq.b64 _p514,_d37,0;@_p514 bra _L305;@_p513 bra _L332;bra.uni _L333;_L332: fence.acq_rel.gpu;bra.uni _L334;_L333: fence.acq_rel.sys;_L334:
+setp.ne.b32 _p509,_r1042,0;cvt.u32.u64 _r1043,_d590;selp.b32 _r1044,-1,0,_p509;xor.b32 _r1045,_r1043,_r1044;shr.u32 _r1046,_r1045,_r1038;not.b32 _r71,_r1046;setp.eq.b32 _p510,_r71,0;mov.b32 _r1114,32;
+@_p510 bra _L327;add.s32 _r1047,_r71,-1;not.b32 _r1048,_r71;and.b32 _r1049,_r1048,_r1047;popc.b32 _r1114,_r1049;_L327: setp.eq.b32 _p511,_r1114,0;@_p511 bra _L304;add.s32 _r1117,_r1114,_r1117;
+sub.s32 _r1115,_r1117,_r58;bra.uni _L310;_L303: mov.b32 _r1112,0;bra.uni _L328;_L329: ld.relaxed.gpu.global.u64 _d557,[_d8];and.b64 _d558,_d557,1;setp.ne.b64 _p473,_d558,0;not.pred _p474,_p473;
+@_p474 bra _L302;_L328: .pragma "nounroll";mov.u64 _d38,%%globaltimer;sub.s64 _d39,_d38,_d620;ld.b64 _d552,[_d8+192];ld.b64 _d553,[_d552];shr.u64 _d554,_d553,3;setp.le.u64 _p470,_d39,_d554;
+@_p470 bra _L330;add.s32 _r1112,_r1112,1;setp.eq.b32 _p471,_r1112,8;mov.b64 _d620,_d38;@_p471 bra _L331;_L330: setp.gt.u64 _p472,_d39,32000;@_p472 bra _L332;bra.uni _L329;_L332: shr.u64 _d555,_d39,7;
+min.u64 _d556,_d555,4000;cvt.u32.u64 _r930,_d556;nanosleep.u32 _r930;bra.uni _L329;_L308: fence.acq_rel.sys;_L309: and.b32 _r1051,_r1117,65535;prmt.b32 _r1050,_r1051,0,0x123U;
+st.relaxed.sys.global.u32 [_d36],_r1050;setp.eq.b64 _p515,_d37,0;@_p515 bra _L306;@_p514 bra _L333;bra.uni _L334;_L333: fence.acq_rel.gpu;bra.uni _L335;_L334: fence.acq_rel.sys;_L335:
 shr.u32 _r1052,_r1050,8;prmt.b32 _r1053,_r56,0,0x123U;shr.u32 _r1054,_r1053,8;cvt.u64.u32 _d596,_r1054;shl.b64 _d597,_d596,32;cvt.u64.u32 _d598,_r1052;or.b64 _d595,_d597,_d598;
-st.mmio.relaxed.sys.global.u64 [_d37],_d595;_L305: sub.s32 _r1056,_r1117,_r59;mul.wide.u32 _d601,_r1056,8;not.b64 _d602,_d601;mov.u32 _r1055,%%lanemask_lt; shr.u32 _r1055,_r1055,31;
-cvt.u64.u32 _d603,_r1055;or.b64 _d600,_d603,_d602;atom.release.gpu.global.add.u64 _d599,[_d8],_d600;_L300: setp.eq.b32 _p515,_r1124,26;selp.b32 _r1059,0,_r1124,_p515;mov.b32 _r1058,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1058,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1057,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1057,0,vote; }st.shared.u32 [_r4],_r1059;_L69:
-setp.eq.b32 _p516,_r1079,0;selp.b32 _r1061,1,0,_p516;{ .reg .pred vote,part; setp.ne.u32 vote,_r1061,0; setp.ne.u32 part,_r5,0;
+st.mmio.relaxed.sys.global.u64 [_d37],_d595;_L306: sub.s32 _r1056,_r1117,_r59;mul.wide.u32 _d601,_r1056,8;not.b64 _d602,_d601;mov.u32 _r1055,%%lanemask_lt; shr.u32 _r1055,_r1055,31;
+cvt.u64.u32 _d603,_r1055;or.b64 _d600,_d603,_d602;atom.release.gpu.global.add.u64 _d599,[_d8],_d600;_L301: setp.eq.b32 _p516,_r1124,26;selp.b32 _r1059,0,_r1124,_p516;mov.b32 _r1058,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1058,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1057,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1057,0,vote; }st.shared.u32 [_r4],_r1059;_L70:
+setp.eq.b32 _p517,_r1079,0;selp.b32 _r1061,1,0,_p517;{ .reg .pred vote,part; setp.ne.u32 vote,_r1061,0; setp.ne.u32 part,_r5,0;
 @part barrier.red.popc.u32 _r1060,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1060,0,vote; }ld.shared.u32 _r1062,[_r4];mov.b32 _r1064,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1064,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1063,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1063,0,vote; }setp.gt.u32 _p517,_r1062,25;
-selp.b32 _r1065,24,_r1062,_p517;setp.eq.b32 _p518,_r1065,0;selp.b32 _r1215,26,_r1065,_p518;bra.uni _L9;_L330: ld.relaxed.gpu.global.u64 _d621,[_d604];_L335: .pragma "nounroll";shr.u64 _d40,_d621,32;
-setp.ne.b64 _p474,_d40,0;@_p474 bra _L336;or.b64 _d559,_d621,25769803776;atom.release.gpu.global.cas.b64 _d41,[_d604],_d621,_d559;setp.eq.b64 _p478,_d41,_d621;mov.b32 _r1124,6;mov.b64 _d621,_d41;
-@_p478 bra _L337;bra.uni _L335;_L336: cvt.u32.u64 _r931,_d40;setp.gt.u64 _p475,_d621,111669149695;selp.b32 _r60,24,_r931,_p475;mov.b32 _r1124,7;setp.eq.b32 _p476,_r60,6;@_p476 bra _L337;
-setp.eq.b32 _p477,_r60,10;@_p477 bra _L337;mov.b32 _r1124,_r60;_L337: mov.b64 _d561,4;atom.relaxed.gpu.global.or.b64 _d560,[_d8],_d561;bra.uni _L300;_end: mov.b32 %0,_v0;})ptx"
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1064,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1063,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1063,0,vote; }setp.gt.u32 _p518,_r1062,25;
+selp.b32 _r1065,24,_r1062,_p518;setp.eq.b32 _p519,_r1065,0;selp.b32 _r1215,26,_r1065,_p519;bra.uni _L9;_L331: ld.relaxed.gpu.global.u64 _d621,[_d604];_L336: .pragma "nounroll";shr.u64 _d40,_d621,32;
+setp.ne.b64 _p475,_d40,0;@_p475 bra _L337;or.b64 _d559,_d621,25769803776;atom.release.gpu.global.cas.b64 _d41,[_d604],_d621,_d559;setp.eq.b64 _p479,_d41,_d621;mov.b32 _r1124,6;mov.b64 _d621,_d41;
+@_p479 bra _L338;bra.uni _L336;_L337: cvt.u32.u64 _r931,_d40;setp.gt.u64 _p476,_d621,111669149695;selp.b32 _r60,24,_r931,_p476;mov.b32 _r1124,7;setp.eq.b32 _p477,_r60,6;@_p477 bra _L338;
+setp.eq.b32 _p478,_r60,10;@_p478 bra _L338;mov.b32 _r1124,_r60;_L338: mov.b64 _d561,4;atom.relaxed.gpu.global.or.b64 _d560,[_d8],_d561;bra.uni _L301;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1441,509 +1534,603 @@ PEAL_DEVICE peal_status_t peal_put_warpgroup(peal_remote_t dst, uint64_t dst_off
 
 PEAL_DEVICE peal_status_t peal_get(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<571>;.reg .b16 _s<19>;.reg .b32 _r<1348>;.reg .b64 _d<786>;mov.b64 _d92,%1;mov.b64 _d93,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d94,_d2,-72057594037927936;
-setp.eq.b64 _p9,_d94,3891110078048108544;setp.ne.b64 _p10,_d93,0;and.pred _p1,_p9,_p10;and.b64 _d95,_d1,-72057594037927936;setp.eq.b64 _p11,_d95,3819052484010180608;setp.ne.b64 _p12,_d92,0;
-and.pred _p2,_p11,_p12;and.pred _p13,_p2,_p1;not.pred _p14,_p13;@_p14 bra _L0;mov.b32 _r190,%9;mov.b32 _r189,%8;mov.b64 _d91,%7;mov.b64 _d90,%6;mov.b64 _d89,%3;
-ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d93];add.s64 _d102,_d93,16;ld.relaxed.gpu.global.v2.u64 {_d100,_d101},[_d102];add.s64 _d105,_d93,32;ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d105];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d101; }ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d92];add.s64 _d110,_d92,16;ld.relaxed.gpu.global.v2.u64 {_d108,_d109},[_d110];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1199},_d109; }add.s64 _d756,_d98,_d90;setp.eq.b64 _p19,_d103,0;add.s64 _d3,_d103,_d90;selp.b64 _d4,0,_d3,_p19;add.s64 _d5,_d106,_d89;xor.b64 _d111,_d2,_d1;
-and.b64 _d6,_d111,281470681743360;setp.eq.b64 _p20,_d6,0;shr.u64 _d112,_d101,41;cvt.u32.u64 _r2,_d112;cvt.u32.u64 _r3,_d2;setp.eq.b32 _p21,_r2,_r3;setp.ge.u64 _p22,_d99,_d90;sub.s64 _d113,_d99,_d90;
-setp.le.u64 _p23,_d91,_d113;and.pred _p3,_p22,_p23;cvt.u32.u64 _r4,_d1;shr.u64 _d114,_d109,40;cvt.u32.u64 _r5,_d114;shl.b32 _r6,_r4,1;setp.eq.b32 _p24,_r5,_r6;setp.ge.u64 _p25,_d107,_d89;
-sub.s64 _d115,_d107,_d89;setp.le.u64 _p26,_d91,_d115;and.pred _p27,_p25,_p26;and.pred _p4,_p27,_p24;shr.u64 _d116,_d2,48;cvt.u32.u64 _r196,_d116;and.b32 _r7,_r196,255;setp.le.u32 _p28,_r189,_r7;
-or.b64 _d117,_d756,_d91;or.b64 _d118,_d117,_d4;or.b64 _d119,_d118,_d5;and.b32 _r8,_r190,2;setp.eq.b32 _p29,_r8,0;and.b64 _d120,_d119,15;setp.eq.b64 _p30,_d120,0;or.pred _p5,_p29,_p30;
-and.b32 _r9,_r190,-12;setp.eq.b32 _p31,_r9,0;and.pred _p32,_p31,_p5;and.pred _p33,_p3,_p32;and.pred _p34,_p21,_p33;and.pred _p35,_p4,_p34;and.pred _p36,_p20,_p35;and.pred _p37,_p28,_p36;
-setp.ne.b64 _p38,_d103,0;and.b32 _r197,_r1,40;setp.eq.b32 _p39,_r197,0;or.pred _p6,_p38,_p39;and.pred _p40,_p6,_p37;@_p40 bra _L1;bra.uni _L2;_L1: cvt.u32.u64 _r1201,_d101;cvt.u32.u64 _r1200,_d109;
-mul.wide.u32 _d121,_r189,640;add.s64 _d7,_d100,_d121;setp.ne.b64 _p45,_d4,0;and.b32 _r211,_r1,144;setp.ne.b32 _p46,_r211,0;or.pred _p47,_p45,_p46;@_p47 bra _L3;bra.uni _L4;_L3: and.b32 _r212,_r1,16;
-setp.eq.b32 _p48,_r212,0;mov.b32 _r1347,26;mov.pred _p570,-1;@_p48 bra _L5;add.s64 _d122,_d104,_d90;sub.s64 _d123,_d122,_d5;setp.eq.b64 _p49,_d122,_d5;abs.s64 _d124,_d123;setp.ge.u64 _p50,_d124,_d91;
-or.pred _p570,_p49,_p50;selp.b32 _r1347,26,1,_p570;_L5: not.pred _p51,_p570;@_p51 bra _L6;and.b32 _r213,_r1,128;setp.eq.b32 _p52,_r213,0;@_p52 bra _L7;shl.b32 _r214,_r189,2;and.b32 _r215,_r214,12;
-or.b32 _r216,_r215,48;cvt.u64.u32 _d126,_r216;add.s64 _d125,_d93,_d126;ld.relaxed.gpu.global.u32 _r1201,[_d125];ld.b32 _r217,[_d7+248];setp.eq.b32 _p53,_r217,0;@_p53 bra _L7;add.s64 _d127,_d92,_d126;
-ld.relaxed.gpu.global.u32 _r1200,[_d127];_L7: setp.eq.b64 _p54,_d4,0;@_p54 bra _L4;add.s64 _d132,_d7,384;ld.relaxed.gpu.global.u64 _d128,[_d132];{ .reg .b32 tmp; mov.b64 {tmp,_r218},_d128; }
-setp.gt.u64 _p55,_d128,111669149695;selp.b32 _r219,24,_r218,_p55;setp.eq.b32 _p56,_r219,0;ld.relaxed.gpu.global.u64 _d129,[_d7];and.b64 _d130,_d129,4294967288;setp.eq.b64 _p57,_d130,0;
-and.b32 _r220,_r190,1;setp.ne.b32 _p58,_r220,0;or.pred _p59,_p58,_p57;and.pred _p8,_p56,_p59;@_p8 bra _L8;ld.relaxed.gpu.global.u64 _d131,[_d132];{ .reg .b32 tmp; mov.b64 {tmp,_r221},_d131; }
-setp.gt.u64 _p60,_d131,111669149695;selp.b32 _r163,24,_r221,_p60;mov.b32 _r1287,7;setp.eq.b32 _p61,_r163,10;@_p61 bra _L9;setp.eq.b32 _p62,_r163,6;@_p62 bra _L9;setp.ne.b32 _p63,_r163,0;
-@_p63 bra _L10;mov.b32 _r1287,26;bra.uni _L9;_L0: shr.u64 _d96,_d1,59;setp.ne.b64 _p15,_d96,0;setp.ne.b64 _p16,_d96,6;shr.u64 _d97,_d2,59;setp.ne.b64 _p17,_d97,0;setp.ne.b64 _p18,_d97,6;
-selp.b32 _r191,11,1,_p17;selp.b32 _r192,_r191,1,_p18;selp.b32 _r193,11,1,_p15;selp.b32 _r194,_r193,1,_p16;selp.b32 _r195,0,_r194,_p2;selp.b32 _r1347,_r195,_r192,_p1;bra.uni _L6;_L2:
-selp.b32 _r198,26,4,_p5;selp.b32 _r199,_r198,1,_p31;shr.u32 _r200,_r1199,9;setp.eq.b32 _p41,_r200,_r4;selp.b32 _r201,3,1,_p24;selp.b32 _r202,_r201,2,_p41;selp.b32 _r203,26,3,_p3;
-selp.b32 _r204,_r203,2,_p21;selp.b32 _r205,_r204,1,_p20;setp.eq.b32 _p42,_r205,26;selp.b32 _r206,26,5,_p28;selp.b32 _r207,_r206,_r202,_p4;selp.b32 _r208,_r207,_r205,_p42;setp.eq.b32 _p43,_r208,26;
-selp.b32 _r209,_r199,_r208,_p43;setp.eq.b32 _p44,_r209,26;selp.b32 _r210,0,25,_p6;selp.b32 _r1347,_r210,_r209,_p44;bra.uni _L6;_L10: mov.b32 _r1287,_r163;_L9: setp.eq.b32 _p64,_r1287,26;@_p64 bra _L8;
-bra.uni _L11;_L8: and.b32 _r162,_r190,4;setp.ne.b32 _p65,_r162,0;@_p65 bra _L12;setp.ne.b32 _p66,_r8,0;@_p66 bra _L13;_L14: .pragma "nounroll";min.u64 _d83,_d91,1073741824;sub.s64 _d141,_d3,_d5;
-cvt.u32.u64 _r226,_d141;and.b32 _r164,_r226,15;cvt.u32.u64 _r165,_d83;cvt.u32.u64 _r227,_d5;neg.s32 _r228,_r227;and.b32 _r166,_r228,15;setp.lt.u32 _p72,_r166,_r164;selp.b32 _r167,16,0,_p72;
-or.b32 _r229,_r167,_r166;min.u32 _r168,_r229,_r165;sub.s32 _r230,_r165,_r168;neg.s32 _r231,_r226;and.b32 _r169,_r231,15;max.u32 _r232,_r230,_r169;sub.s32 _r170,_r232,_r169;and.b32 _r171,_r170,-16;
-or.b64 _d143,_d83,_d3;or.b64 _d144,_d143,_d5;cvt.u32.u64 _r172,_d144;and.b32 _r233,_r172,7;setp.ne.b32 _p73,_r233,0;@_p73 bra _L15;bra.uni _L16;_L15: and.b32 _r234,_r172,3;setp.eq.b32 _p74,_r234,0;
-@_p74 bra _L17;setp.eq.b32 _p75,_r165,_r171;@_p75 bra _L18;add.s32 _r235,_r167,_r166;min.u32 _r236,_r235,_r165;sub.s32 _r237,_r165,_r236;min.u32 _r238,_r237,_r169;add.s32 _r239,_r238,_r236;
-sub.s32 _r240,_r165,_r239;and.b32 _r241,_r240,-16;sub.s32 _r242,_r165,_r241;max.u32 _r174,_r242,1;mov.b32 _r1289,0;_L19: .pragma "nounroll";setp.lt.u32 _p76,_r1289,_r168;selp.b32 _r244,0,_r171,_p76;
-add.s32 _r245,_r244,_r1289;cvt.u64.u32 _d147,_r245;add.s64 _d146,_d5,_d147;add.s64 _d145,_d3,_d147;ld.global.u8 _r243,[_d145];st.global.u8 [_d146],_r243;add.s32 _r1289,_r1289,1;
-setp.eq.b32 _p77,_r174,_r1289;@_p77 bra _L18;bra.uni _L19;_L16: setp.eq.b32 _p81,_r165,_r171;@_p81 bra _L18;sub.s32 _r173,_r165,_r171;mov.b32 _r1288,0;_L20: .pragma "nounroll";
-setp.lt.u32 _p82,_r1288,_r168;selp.b32 _r249,0,_r171,_p82;add.s32 _r250,_r249,_r1288;cvt.u64.u32 _d154,_r250;add.s64 _d153,_d5,_d154;add.s64 _d152,_d3,_d154;ld.global.u64 _d151,[_d152];
-st.global.u64 [_d153],_d151;add.s32 _r1288,_r1288,8;setp.lt.u32 _p83,_r1288,_r173;@_p83 bra _L20;bra.uni _L18;_L17: setp.eq.b32 _p78,_r165,_r171;@_p78 bra _L18;sub.s32 _r175,_r165,_r171;
-mov.b32 _r1290,0;_L21: .pragma "nounroll";setp.lt.u32 _p79,_r1290,_r168;selp.b32 _r247,0,_r171,_p79;add.s32 _r248,_r247,_r1290;cvt.u64.u32 _d150,_r248;add.s64 _d149,_d5,_d150;add.s64 _d148,_d3,_d150;
-ld.global.u32 _r246,[_d148];st.global.u32 [_d149],_r246;add.s32 _r1290,_r1290,4;setp.lt.u32 _p80,_r1290,_r175;@_p80 bra _L21;_L18: setp.ne.b32 _p84,_r164,0;@_p84 bra _L22;bra.uni _L23;_L22:
-setp.gt.s32 _p85,_r170,15;@_p85 bra _L24;bra.uni _L25;_L24: cvt.u64.u32 _d142,_r168;add.s64 _d784,_d5,_d142;add.s64 _d84,_d3,_d142;cvt.u32.u64 _r178,_d84;add.s32 _r251,_r167,_r166;
-cvt.u64.u32 _d155,_r251;min.u64 _d156,_d91,_d155;add.s64 _d157,_d3,_d156;and.b64 _d158,_d157,-16;add.s64 _d783,_d158,16;min.u32 _r252,_r251,_r165;sub.s32 _r253,_r165,_r252;min.u32 _r254,_r253,_r169;
-sub.s32 _r255,_r165,_r254;sub.s32 _r256,_r255,_r252;and.b32 _r257,_r256,-16;add.s32 _r1308,_r257,-16;bra.uni _L26;_L27: add.s64 _d161,_d784,16;shf.r.wrap.b32 _r264,_r1317,_r1316,_r262;
-shf.r.wrap.b32 _r265,_r1316,_r1315,_r262;shf.r.wrap.b32 _r266,_r1315,_r1314,_r262;shf.r.wrap.b32 _r267,_r1314,_r1313,_r262;st.global.v4.u32 [_d161],{_r264,_r265,_r266,_r267};_L28:
-add.s64 _d784,_d784,32;add.s64 _d783,_d783,32;add.s32 _r180,_r1308,-32;add.s32 _r268,_r1308,-16;setp.gt.s32 _p91,_r268,0;mov.b32 _r1308,_r180;@_p91 bra _L26;bra.uni _L25;_L26: .pragma "nounroll";
-add.s32 _r179,_r1308,16;setp.gt.s32 _p86,_r179,0;mov.b32 _r1334,0;mov.b32 _r1328,_r1334;mov.b32 _r1329,_r1334;mov.b32 _r1330,_r1334;mov.b32 _r1331,_r1334;mov.b32 _r1332,_r1334;mov.b32 _r1333,_r1334;
-mov.b32 _r1322,_r1334;mov.b32 _r1327,_r1334;@_p86 bra _L29;bra.uni _L30;_L29: add.s64 _d159,_d783,-16;ld.global.v4.u32 {_r1327,_r1322,_r1333,_r1332},[_d159];
-ld.global.v4.u32 {_r1331,_r1330,_r1329,_r1328},[_d783];_L30: setp.lt.s32 _p87,_r179,17;mov.b32 _r182,_r1334;mov.b32 _r183,_r1334;mov.b32 _r184,_r1334;mov.b32 _r185,_r1334;mov.b32 _r186,_r1334;
-mov.b32 _r187,_r1334;mov.b32 _r1317,_r1334;@_p87 bra _L31;ld.global.v4.u32 {_r1317,_r187,_r186,_r185},[_d783];add.s64 _d160,_d783,16;ld.global.v4.u32 {_r184,_r183,_r182,_r1334},[_d160];_L31:
-and.b32 _r188,_r178,8;setp.eq.b32 _p88,_r188,0;mov.b32 _r1318,_r1330;mov.b32 _r1319,_r1331;mov.b32 _r1320,_r1332;mov.b32 _r1321,_r1333;@_p88 bra _L32;mov.b32 _r1318,_r1328;mov.b32 _r1319,_r1329;
-mov.b32 _r1320,_r1330;mov.b32 _r1321,_r1331;mov.b32 _r1322,_r1332;mov.b32 _r1327,_r1333;_L32: and.b32 _r181,_r178,4;setp.eq.b32 _p89,_r181,0;mov.b32 _r1323,_r1319;mov.b32 _r1324,_r1320;
-mov.b32 _r1325,_r1321;mov.b32 _r1326,_r1322;@_p89 bra _L33;mov.b32 _r1323,_r1318;mov.b32 _r1324,_r1319;mov.b32 _r1325,_r1320;mov.b32 _r1326,_r1321;mov.b32 _r1327,_r1322;_L33: shl.b32 _r263,_r178,3;
-and.b32 _r262,_r263,24;shf.r.wrap.b32 _r258,_r1327,_r1326,_r262;shf.r.wrap.b32 _r259,_r1326,_r1325,_r262;shf.r.wrap.b32 _r260,_r1325,_r1324,_r262;shf.r.wrap.b32 _r261,_r1324,_r1323,_r262;
-st.global.v4.u32 [_d784],{_r258,_r259,_r260,_r261};setp.gt.s32 _p90,_r1308,0;@_p90 bra _L34;bra.uni _L28;_L34: mov.b32 _r1309,_r183;mov.b32 _r1310,_r184;mov.b32 _r1311,_r185;mov.b32 _r1312,_r186;
-@_p88 bra _L35;mov.b32 _r1309,_r1334;mov.b32 _r1310,_r182;mov.b32 _r1311,_r183;mov.b32 _r1312,_r184;mov.b32 _r187,_r185;mov.b32 _r1317,_r186;_L35: mov.b32 _r1313,_r1310;mov.b32 _r1314,_r1311;
-mov.b32 _r1315,_r1312;mov.b32 _r1316,_r187;@_p89 bra _L27;mov.b32 _r1313,_r1309;mov.b32 _r1314,_r1310;mov.b32 _r1315,_r1311;mov.b32 _r1316,_r1312;mov.b32 _r1317,_r187;bra.uni _L27;_L23:
-setp.lt.s32 _p92,_r170,16;@_p92 bra _L25;add.s32 _r269,_r167,_r166;cvt.u64.u32 _d162,_r269;min.u64 _d85,_d91,_d162;min.u32 _r270,_r269,_r165;sub.s32 _r271,_r165,_r270;min.u32 _r272,_r271,_r169;
-sub.s32 _r273,_r165,_r272;sub.s32 _r274,_r273,_r270;and.b32 _r275,_r274,-16;add.s32 _r1291,_r275,-48;mov.b64 _d781,_d3;mov.b64 _d782,_d5;bra.uni _L36;_L37: add.s64 _d782,_d782,64;
-add.s64 _d781,_d781,64;add.s32 _r177,_r1291,-64;add.s32 _r278,_r1291,-16;setp.gt.s32 _p100,_r278,0;mov.b32 _r1291,_r177;@_p100 bra _L36;bra.uni _L25;_L36: .pragma "nounroll";add.s64 _d87,_d85,_d781;
-add.s32 _r176,_r1291,48;setp.gt.s32 _p93,_r176,0;mov.b32 _r1296,0;mov.b32 _r1292,_r1296;mov.b32 _r1293,_r1296;mov.b32 _r1294,_r1296;mov.b32 _r1295,_r1296;@_p93 bra _L38;bra.uni _L39;_L38:
-ld.global.v4.u32 {_r1292,_r1293,_r1294,_r1295},[_d87];_L39: setp.lt.s32 _p94,_r176,17;mov.b32 _r1297,_r1296;mov.b32 _r1298,_r1296;mov.b32 _r1299,_r1296;@_p94 bra _L40;add.s64 _d163,_d87,16;
-ld.global.v4.u32 {_r1296,_r1297,_r1298,_r1299},[_d163];_L40: setp.lt.s32 _p95,_r176,33;mov.b32 _r1304,0;mov.b32 _r1300,_r1304;mov.b32 _r1301,_r1304;mov.b32 _r1302,_r1304;mov.b32 _r1303,_r1304;
-@_p95 bra _L41;add.s64 _d164,_d87,32;ld.global.v4.u32 {_r1300,_r1301,_r1302,_r1303},[_d164];_L41: setp.lt.s32 _p96,_r176,49;mov.b32 _r1305,_r1304;mov.b32 _r1306,_r1304;mov.b32 _r1307,_r1304;
-@_p96 bra _L42;add.s64 _d165,_d87,48;ld.global.v4.u32 {_r1304,_r1305,_r1306,_r1307},[_d165];_L42: add.s64 _d86,_d85,_d782;st.global.v4.u32 [_d86],{_r1292,_r1293,_r1294,_r1295};add.s32 _r276,_r1291,32;
-setp.gt.s32 _p97,_r276,0;@_p97 bra _L43;bra.uni _L44;_L43: add.s64 _d166,_d86,16;st.global.v4.u32 [_d166],{_r1296,_r1297,_r1298,_r1299};_L44: add.s32 _r277,_r1291,16;setp.lt.s32 _p98,_r277,1;
-@_p98 bra _L45;add.s64 _d167,_d86,32;st.global.v4.u32 [_d167],{_r1300,_r1301,_r1302,_r1303};_L45: setp.lt.s32 _p99,_r1291,1;@_p99 bra _L37;add.s64 _d168,_d86,48;
-st.global.v4.u32 [_d168],{_r1304,_r1305,_r1306,_r1307};bra.uni _L37;_L25: sub.s64 _d91,_d91,_d83;setp.eq.b64 _p101,_d91,0;@_p101 bra _L12;add.s64 _d5,_d5,_d83;add.s64 _d3,_d3,_d83;bra.uni _L14;_L11:
-cvt.u64.u32 _d133,_r1287;shl.b64 _d134,_d133,32;or.b64 _d785,_d134,1;bra.uni _L46;_L13: setp.lt.s64 _p67,_d91,1;@_p67 bra _L12;bra.uni _L47;_L12: selp.b64 _d785,256,0,_p8;_L46:
-{ .reg .b32 tmp; mov.b64 {tmp,_r279},_d785; }and.b64 _d169,_d785,1;setp.ne.b64 _p102,_d169,0;and.b64 _d170,_d785,257;setp.eq.b64 _p103,_d170,0;selp.b32 _r1347,_r279,26,_p102;mov.b64 _d5,0;
-mov.b32 _r1200,0;mov.b32 _r1199,_r1200;mov.b32 _r1201,_r1200;mov.b64 _d756,_d5;mov.b64 _d91,_d5;@_p103 bra _L4;bra.uni _L6;_L4: setp.ne.b64 _p104,_d91,0;@_p104 bra _L48;bra.uni _L49;_L48:
-add.s64 _d171,_d7,548;mov.b32 _r280,1;st.relaxed.gpu.global.u32 [_d171],_r280;_L49: and.b32 _r10,_r190,1;setp.gt.u64 _p105,_d91,1073741824;shr.u32 _r281,_r1199,6;and.b32 _r282,_r281,1;
-setp.ne.b32 _p106,_r282,0;or.pred _p107,_p106,_p105;add.s64 _d750,_d7,128;add.s64 _d751,_d7,144;add.s64 _d752,_d7,160;add.s64 _d753,_d7,384;prmt.b32 _r1194,_r1200,0,0x123U;
-prmt.b32 _r1195,_r1201,0,0x123U;add.s64 _d754,_d7,528;add.s64 _d755,_d7,536;mov.b64 _d757,_d91;@_p107 bra _L50;bra.uni _L51;_L50: and.b32 _r11,_r1199,64;setp.ne.b32 _p108,_r11,0;
-and.pred _p109,_p108,_p104;mov.b32 _r1347,16;@_p109 bra _L6;min.u64 _d757,_d91,1073741824;setp.lt.u64 _p110,_d91,1073741825;@_p110 bra _L51;bra.uni _L52;_L51: setp.ne.b64 _p297,_d757,0;
-@_p297 bra _L53;bra.uni _L54;_L53: activemask.b32 _r16;popc.b32 _r15,_r16;setp.lt.u32 _p306,_r15,2;@_p306 bra _L55;or.b64 _d386,_d7,1;match.any.sync.b64 _r14,_d386,_r16;popc.b32 _r15,_r14;
-mov.b32 _r16,_r14;_L55: setp.gt.u32 _p307,_r15,1;setp.eq.b32 _p562,_r16,0;cvt.u32.u64 _r1189,_d757;cvt.u32.u64 _r1190,_d5;{ .reg .b32 tmp; mov.b64 {tmp,_r1191},_d5; }cvt.u32.u64 _r1192,_d756;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1193},_d756; }@_p307 bra _L56;selp.b32 _r12,-1,0,_p297;ld.global.v4.u32 {_r748,_r749,_r750,_r751},[_d750];ld.global.v4.u32 {_r752,_r753,_r754,_r755},[_d751];
-ld.global.v4.u32 {_r25,_r26,_r27,_r756},[_d752];cvt.u64.u32 _d495,_r748;cvt.u64.u32 _d496,_r749;shl.b64 _d497,_d496,32;or.b64 _d12,_d497,_d495;cvt.u64.u32 _d498,_r750;cvt.u64.u32 _d499,_r751;
-shl.b64 _d500,_d499,32;or.b64 _d13,_d500,_d498;cvt.u64.u32 _d501,_r752;cvt.u64.u32 _d502,_r753;shl.b64 _d503,_d502,32;or.b64 _d14,_d503,_d501;cvt.u64.u32 _d504,_r754;cvt.u64.u32 _d505,_r755;
-shl.b64 _d506,_d505,32;or.b64 _d15,_d506,_d504;mov.u32 _r757,%%lanemask_lt; shr.u32 _r757,_r757,31;cvt.u64.u32 _d8,_r757;or.b64 _d494,_d8,4294967304;atom.relaxed.gpu.global.add.u64 _d493,[_d7],_d494;
-ld.acquire.gpu.global.u64 _d16,[_d753];{ .reg .b32 tmp; mov.b64 {tmp,_r1203},_d493; }cvt.u32.u64 _r758,_d493;setp.eq.b32 _p349,_r758,0;cvt.u16.u32 _s9,_r10;xor.b16 _s17,_s9,1;selp.b16 _s18,1,0,_p349;
-setp.gt.u64 _p350,_d16,4294967295;cvt.u32.u64 _r759,_d16;add.s32 _r760,_r25,_r12;sub.s32 _r761,_r760,_r1203;add.s32 _r762,_r761,_r759;setp.lt.s32 _p351,_r762,0;or.pred _p352,_p350,_p351;
-@_p352 bra _L57;shr.u64 _d9,_d493,32;add.s32 _r1031,_r25,-1;and.b32 _r18,_r1031,_r1203;mul.wide.u32 _d668,_r18,64;add.s64 _d665,_d12,_d668;prmt.b32 _r1028,_r1189,0,0x123U;
-prmt.b32 _r1029,_r1191,0,0x123U;prmt.b32 _r1030,_r1190,0,0x123U;shl.b32 _r1032,_r1203,8;and.b32 _r1033,_r1032,16776960;or.b32 _r1034,_r1033,16;shl.b32 _r1035,_r26,8;or.b32 _r1036,_r1035,3;
-prmt.b32 _r1022,_r1034,0,0x123U;prmt.b32 _r1023,_r1036,0,0x123U;mov.b32 _r1024,134217728;mov.b32 _r1025,0;st.global.v4.u32 [_d665],{_r1022,_r1023,_r1024,_r1025};add.s64 _d666,_d665,16;
-prmt.b32 _r1026,_r1193,0,0x123U;prmt.b32 _r1027,_r1192,0,0x123U;st.global.v4.u32 [_d666],{_r1026,_r1027,_r1195,_r1025};add.s64 _d667,_d665,32;st.global.v4.u32 [_d667],{_r1028,_r1194,_r1029,_r1030};
-and.b16 _s16,_s17,_s18;setp.eq.b16 _p496,_s16,0;@_p496 bra _L58;and.b64 _d669,_d493,-4294967296;add.s64 _d10,_d669,4294967304;or.b64 _d671,_d10,1;
-atom.relaxed.gpu.global.cas.b64 _d670,[_d7],_d10,_d671;and.b32 _r19,_r27,1;setp.eq.b32 _p497,_r19,0;@_p497 bra _L59;bra.uni _L60;_L59: fence.acq_rel.gpu;bra.uni _L61;_L52: .pragma "nounroll";
-ld.global.v4.u32 {_r283,_r284,_r285,_r286},[_d750];ld.global.v4.u32 {_r287,_r288,_r289,_r290},[_d751];ld.global.v4.u32 {_r1247,_r104,_r1248,_r291},[_d752];cvt.u64.u32 _d175,_r283;
-cvt.u64.u32 _d176,_r284;shl.b64 _d177,_d176,32;or.b64 _d770,_d177,_d175;cvt.u64.u32 _d178,_r285;cvt.u64.u32 _d179,_r286;shl.b64 _d180,_d179,32;or.b64 _d55,_d180,_d178;cvt.u64.u32 _d181,_r287;
-cvt.u64.u32 _d182,_r288;shl.b64 _d183,_d182,32;or.b64 _d54,_d183,_d181;cvt.u64.u32 _d184,_r289;cvt.u64.u32 _d185,_r290;shl.b64 _d186,_d185,32;or.b64 _d53,_d186,_d184;
-mov.u32 _r292,%%lanemask_lt; shr.u32 _r292,_r292,31;cvt.u64.u32 _d50,_r292;or.b64 _d173,_d50,4294967304;atom.relaxed.gpu.global.add.u64 _d172,[_d7],_d173;ld.acquire.gpu.global.u64 _d174,[_d753];
-{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d172; }setp.gt.u64 _p111,_d174,4294967295;cvt.u32.u64 _r293,_d174;sub.s32 _r102,_r101,_r1247;add.s32 _r103,_r102,1;sub.s32 _r294,_r293,_r103;
-setp.lt.s32 _p112,_r294,0;or.pred _p7,_p111,_p112;mov.b32 _r1249,0;not.pred _p113,_p7;@_p113 bra _L62;mov.b32 _r1250,0;mov.b64 _d771,100000;_L63: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d187,[_d7];cvt.u32.u64 _r295,_d187;shr.u32 _r296,_r295,3;setp.ne.b32 _p114,_r296,0;{ .reg .b32 tmp; mov.b64 {tmp,_r297},_d187; }sub.s32 _r298,_r297,_r296;
-and.b32 _r299,_r298,31;setp.eq.b32 _p115,_r299,0;selp.b32 _r300,-31,0,_p115;selp.b32 _r301,_r300,0,_p114;not.b32 _r302,_r102;add.s32 _r303,_r297,_r302;sub.s32 _r304,_r303,_r296;
-add.s32 _r305,_r304,_r301;setp.gt.s32 _p116,_r305,-1;mov.b32 _r1263,26;@_p116 bra _L64;ld.b64 _d56,[_d7+136];ld.v2.b64 {_d57,_d58},[_d7+144];ld.v4.b32 {_r105,_r106,_r107,_r306},[_d7+160];
-mov.b64 _d189,2;atom.release.gpu.global.or.b64 _d188,[_d7],_d189;and.b64 _d190,_d188,2;setp.ne.b64 _p117,_d190,0;@_p117 bra _L64;and.b64 _d191,_d188,1;setp.ne.b64 _p118,_d191,0;not.pred _p119,_p118;
-@_p119 bra _L65;mov.u64 _d772,%%globaltimer;ld.relaxed.gpu.global.u64 _d192,[_d7];and.b64 _d193,_d192,1;setp.ne.b64 _p120,_d193,0;not.pred _p121,_p120;@_p121 bra _L65;bra.uni _L66;_L65:
-mov.b64 _d205,3;atom.acquire.gpu.global.xor.b64 _d204,[_d7],_d205;{ .reg .b32 tmp; mov.b64 {tmp,_r108},_d204; }cvt.u32.u64 _r309,_d204;shr.u32 _r310,_r309,3;sub.s32 _r109,_r108,_r310;
-shr.u64 _d206,_d204,2;and.b64 _d207,_d206,1;setp.ne.b64 _p132,_d207,0;setp.eq.b32 _p133,_r310,0;or.pred _p134,_p132,_p133;mov.b32 _r1256,_r109;@_p134 bra _L67;bra.uni _L68;_L67:
-setp.eq.b32 _p165,_r1256,_r109;@_p165 bra _L69;and.b32 _r129,_r107,1;setp.eq.b32 _p166,_r129,0;@_p166 bra _L70;bra.uni _L71;_L70: fence.acq_rel.gpu;bra.uni _L72;_L73: setp.eq.b32 _p163,_r1253,0;
-@_p163 bra _L67;add.s32 _r1256,_r1253,_r1256;sub.s32 _r1254,_r1256,_r108;_L74: setp.lt.s32 _p164,_r1254,0;@_p164 bra _L68;bra.uni _L67;_L68: .pragma "nounroll";add.s32 _r111,_r105,-1;
-and.b32 _r311,_r1256,_r111;shr.u32 _r312,_r311,5;mul.wide.u32 _d224,_r312,8;add.s64 _d209,_d56,_d224;ld.relaxed.gpu.global.u64 _d208,[_d209];add.s32 _r313,_r1256,32;and.b32 _r314,_r313,_r111;
-shr.u32 _r315,_r314,5;mul.wide.u32 _d225,_r315,8;add.s64 _d211,_d56,_d225;ld.relaxed.gpu.global.u64 _d210,[_d211];add.s32 _r316,_r1256,64;and.b32 _r317,_r316,_r111;shr.u32 _r318,_r317,5;
-mul.wide.u32 _d226,_r318,8;add.s64 _d213,_d56,_d226;ld.relaxed.gpu.global.u64 _d212,[_d213];add.s32 _r319,_r1256,96;and.b32 _r320,_r319,_r111;shr.u32 _r321,_r320,5;mul.wide.u32 _d227,_r321,8;
-add.s64 _d215,_d56,_d227;ld.relaxed.gpu.global.u64 _d214,[_d215];add.s32 _r322,_r1256,128;and.b32 _r323,_r322,_r111;shr.u32 _r324,_r323,5;mul.wide.u32 _d228,_r324,8;add.s64 _d217,_d56,_d228;
-ld.relaxed.gpu.global.u64 _d216,[_d217];add.s32 _r325,_r1256,160;and.b32 _r326,_r325,_r111;shr.u32 _r327,_r326,5;mul.wide.u32 _d229,_r327,8;add.s64 _d219,_d56,_d229;
-ld.relaxed.gpu.global.u64 _d218,[_d219];add.s32 _r328,_r1256,192;and.b32 _r329,_r328,_r111;shr.u32 _r330,_r329,5;mul.wide.u32 _d230,_r330,8;add.s64 _d221,_d56,_d230;
-ld.relaxed.gpu.global.u64 _d220,[_d221];add.s32 _r331,_r1256,224;and.b32 _r332,_r331,_r111;shr.u32 _r333,_r332,5;mul.wide.u32 _d231,_r333,8;add.s64 _d223,_d56,_d231;
-ld.relaxed.gpu.global.u64 _d222,[_d223];cvt.u32.u64 _r334,_d208;max.u32 _r119,_r105,32;and.b32 _r335,_r1256,_r119;setp.ne.b32 _p135,_r335,0;selp.b32 _r336,-1,0,_p135;xor.b32 _r337,_r334,_r336;
-and.b32 _r338,_r1256,31;shr.u32 _r339,_r337,_r338;not.b32 _r120,_r339;setp.eq.b32 _p136,_r120,0;mov.b32 _r1252,32;@_p136 bra _L75;add.s32 _r340,_r120,-1;not.b32 _r341,_r120;and.b32 _r342,_r341,_r340;
-popc.b32 _r1252,_r342;_L75: and.b32 _r118,_r1256,-32;add.s32 _r1256,_r1252,_r1256;sub.s32 _r343,_r1256,_r118;add.s32 _r344,_r343,-32;setp.lt.s32 _p137,_r344,0;@_p137 bra _L76;cvt.u32.u64 _r345,_d210;
-and.b32 _r346,_r1256,_r119;setp.ne.b32 _p138,_r346,0;selp.b32 _r347,-1,0,_p138;xor.b32 _r348,_r345,_r347;and.b32 _r349,_r1256,31;shr.u32 _r350,_r348,_r349;not.b32 _r122,_r350;
-setp.eq.b32 _p139,_r122,0;mov.b32 _r1255,32;@_p139 bra _L77;add.s32 _r351,_r122,-1;not.b32 _r352,_r122;and.b32 _r353,_r352,_r351;popc.b32 _r1255,_r353;_L77: add.s32 _r1256,_r1255,_r1256;_L76:
-sub.s32 _r354,_r1256,_r118;add.s32 _r355,_r354,-64;setp.lt.s32 _p140,_r355,0;@_p140 bra _L78;cvt.u32.u64 _r112,_d212;and.b32 _r356,_r1256,_r119;setp.ne.b32 _p141,_r356,0;selp.b32 _r357,-1,0,_p141;
-xor.b32 _r358,_r112,_r357;and.b32 _r359,_r1256,31;shr.u32 _r360,_r358,_r359;not.b32 _r123,_r360;setp.eq.b32 _p142,_r123,0;mov.b32 _r1257,32;@_p142 bra _L79;add.s32 _r361,_r123,-1;not.b32 _r362,_r123;
-and.b32 _r363,_r362,_r361;popc.b32 _r1257,_r363;_L79: add.s32 _r1256,_r1257,_r1256;_L78: sub.s32 _r364,_r1256,_r118;add.s32 _r365,_r364,-96;setp.lt.s32 _p143,_r365,0;@_p143 bra _L80;
-cvt.u32.u64 _r113,_d214;and.b32 _r366,_r1256,_r119;setp.ne.b32 _p144,_r366,0;selp.b32 _r367,-1,0,_p144;xor.b32 _r368,_r113,_r367;and.b32 _r369,_r1256,31;shr.u32 _r370,_r368,_r369;not.b32 _r124,_r370;
-setp.eq.b32 _p145,_r124,0;mov.b32 _r1258,32;@_p145 bra _L81;add.s32 _r371,_r124,-1;not.b32 _r372,_r124;and.b32 _r373,_r372,_r371;popc.b32 _r1258,_r373;_L81: add.s32 _r1256,_r1258,_r1256;_L80:
-sub.s32 _r374,_r1256,_r118;add.s32 _r375,_r374,-128;setp.lt.s32 _p146,_r375,0;@_p146 bra _L82;cvt.u32.u64 _r114,_d216;and.b32 _r376,_r1256,_r119;setp.ne.b32 _p147,_r376,0;selp.b32 _r377,-1,0,_p147;
-xor.b32 _r378,_r114,_r377;and.b32 _r379,_r1256,31;shr.u32 _r380,_r378,_r379;not.b32 _r125,_r380;setp.eq.b32 _p148,_r125,0;mov.b32 _r1259,32;@_p148 bra _L83;add.s32 _r381,_r125,-1;not.b32 _r382,_r125;
-and.b32 _r383,_r382,_r381;popc.b32 _r1259,_r383;_L83: add.s32 _r1256,_r1259,_r1256;_L82: sub.s32 _r384,_r1256,_r118;add.s32 _r385,_r384,-160;setp.lt.s32 _p149,_r385,0;@_p149 bra _L84;
-cvt.u32.u64 _r115,_d218;and.b32 _r386,_r1256,_r119;setp.ne.b32 _p150,_r386,0;selp.b32 _r387,-1,0,_p150;xor.b32 _r388,_r115,_r387;and.b32 _r389,_r1256,31;shr.u32 _r390,_r388,_r389;not.b32 _r126,_r390;
-setp.eq.b32 _p151,_r126,0;mov.b32 _r1260,32;@_p151 bra _L85;add.s32 _r391,_r126,-1;not.b32 _r392,_r126;and.b32 _r393,_r392,_r391;popc.b32 _r1260,_r393;_L85: add.s32 _r1256,_r1260,_r1256;_L84:
-sub.s32 _r394,_r1256,_r118;add.s32 _r395,_r394,-192;setp.lt.s32 _p152,_r395,0;@_p152 bra _L86;cvt.u32.u64 _r116,_d220;and.b32 _r396,_r1256,_r119;setp.ne.b32 _p153,_r396,0;selp.b32 _r397,-1,0,_p153;
-xor.b32 _r398,_r116,_r397;and.b32 _r399,_r1256,31;shr.u32 _r400,_r398,_r399;not.b32 _r127,_r400;setp.eq.b32 _p154,_r127,0;mov.b32 _r1261,32;@_p154 bra _L87;add.s32 _r401,_r127,-1;not.b32 _r402,_r127;
-and.b32 _r403,_r402,_r401;popc.b32 _r1261,_r403;_L87: add.s32 _r1256,_r1261,_r1256;_L86: sub.s32 _r404,_r1256,_r118;add.s32 _r405,_r404,-224;setp.lt.s32 _p155,_r405,0;@_p155 bra _L88;
-cvt.u32.u64 _r117,_d222;and.b32 _r406,_r1256,_r119;setp.ne.b32 _p156,_r406,0;selp.b32 _r407,-1,0,_p156;xor.b32 _r408,_r117,_r407;and.b32 _r409,_r1256,31;shr.u32 _r410,_r408,_r409;not.b32 _r128,_r410;
-setp.eq.b32 _p157,_r128,0;mov.b32 _r1262,32;@_p157 bra _L89;add.s32 _r411,_r128,-1;not.b32 _r412,_r128;and.b32 _r413,_r412,_r411;popc.b32 _r1262,_r413;_L89: add.s32 _r1256,_r1262,_r1256;_L88:
-add.s32 _r414,_r118,256;setp.ne.b32 _p158,_r1256,_r414;sub.s32 _r1254,_r1256,_r108;setp.lt.s32 _p159,_r1254,0;and.pred _p160,_p158,_p159;@_p160 bra _L90;bra.uni _L74;_L90: and.b32 _r415,_r1256,31;
-or.b32 _r416,_r415,32;mov.b64 _d235,1;shl.b64 _d234,_d235,_r416;and.b32 _r417,_r1256,_r111;shr.u32 _r418,_r417,5;mul.wide.u32 _d236,_r418,8;add.s64 _d233,_d56,_d236;
-atom.relaxed.gpu.global.or.b64 _d232,[_d233],_d234;and.b32 _r419,_r1256,_r119;setp.ne.b32 _p161,_r419,0;cvt.u32.u64 _r420,_d232;selp.b32 _r421,-1,0,_p161;xor.b32 _r422,_r420,_r421;
-shr.u32 _r423,_r422,_r415;not.b32 _r121,_r423;setp.eq.b32 _p162,_r121,0;mov.b32 _r1253,32;@_p162 bra _L73;add.s32 _r424,_r121,-1;not.b32 _r425,_r121;and.b32 _r426,_r425,_r424;popc.b32 _r1253,_r426;
-bra.uni _L73;_L66: mov.b32 _r1251,0;bra.uni _L91;_L92: ld.relaxed.gpu.global.u64 _d199,[_d7];and.b64 _d200,_d199,1;setp.ne.b64 _p125,_d200,0;not.pred _p126,_p125;@_p126 bra _L65;_L91:
-.pragma "nounroll";mov.u64 _d59,%%globaltimer;sub.s64 _d60,_d59,_d772;ld.b64 _d194,[_d7+192];ld.b64 _d195,[_d194];shr.u64 _d196,_d195,3;setp.le.u64 _p122,_d60,_d196;@_p122 bra _L93;
-add.s32 _r1251,_r1251,1;setp.eq.b32 _p123,_r1251,8;mov.b64 _d772,_d59;@_p123 bra _L94;_L93: setp.gt.u64 _p124,_d60,32000;@_p124 bra _L95;bra.uni _L92;_L95: shr.u64 _d197,_d60,7;
-min.u64 _d198,_d197,4000;cvt.u32.u64 _r307,_d198;nanosleep.u32 _r307;bra.uni _L92;_L71: fence.acq_rel.sys;_L72: and.b32 _r428,_r1256,65535;prmt.b32 _r427,_r428,0,0x123U;
-st.relaxed.sys.global.u32 [_d57],_r427;setp.eq.b64 _p167,_d58,0;@_p167 bra _L69;@_p166 bra _L96;bra.uni _L97;_L96: fence.acq_rel.gpu;bra.uni _L98;_L97: fence.acq_rel.sys;_L98: shr.u32 _r429,_r427,8;
-prmt.b32 _r430,_r106,0,0x123U;shr.u32 _r431,_r430,8;cvt.u64.u32 _d238,_r431;shl.b64 _d239,_d238,32;cvt.u64.u32 _d240,_r429;or.b64 _d237,_d239,_d240;st.mmio.relaxed.sys.global.u64 [_d58],_d237;_L69:
-sub.s32 _r432,_r1256,_r109;mul.wide.u32 _d243,_r432,8;not.b64 _d244,_d243;or.b64 _d242,_d244,_d50;atom.release.gpu.global.add.u64 _d241,[_d7],_d242;_L64: mov.u64 _d245,%%globaltimer;
-ld.b64 _d63,[_d7+192];mov.pred _p567,0;_L99: .pragma "nounroll";setp.ne.b32 _p168,_r1263,26;mov.b32 _r1266,_r1263;@_p168 bra _L100;ld.acquire.gpu.global.u64 _d776,[_d753];
-setp.gt.u64 _p169,_d776,4294967295;cvt.u32.u64 _r433,_d776;sub.s32 _r1264,_r433,_r103;setp.gt.s32 _p170,_r1264,-1;or.pred _p171,_p169,_p170;@_p171 bra _L101;ld.b32 _r434,[_d7+168];
-and.b32 _r130,_r434,1;setp.eq.b32 _p172,_r130,0;@_p172 bra _L102;bra.uni _L103;_L102: ld.b64 _d64,[_d7+176];add.s64 _d246,_d64,60;ld.acquire.sys.global.u32 _r438,[_d246];prmt.b32 _r131,_r438,0,0x123U;
-and.b32 _r439,_r131,240;setp.ne.b32 _p175,_r439,208;@_p175 bra _L104;add.s64 _d251,_d64,52;ld.relaxed.sys.global.u32 _r441,[_d251];ld.b64 _d65,[_d7+264];setp.eq.b64 _p177,_d65,0;@_p177 bra _L105;
-ld.acquire.sys.global.u32 _r443,[_d65];setp.ne.b32 _p178,_r443,0;mov.b64 _d774,34359738368;@_p178 bra _L106;_L105: shr.u32 _r442,_r441,24;cvt.u16.u32 _s2,_r442;add.s16 _s6,_s2,-18;
-setp.lt.u16 _p179,_s6,2;@_p179 bra _L107;mov.b64 _d774,34359738368;setp.eq.b16 _p180,_s2,240;@_p180 bra _L106;setp.ne.b16 _p181,_s2,21;@_p181 bra _L108;bra.uni _L106;_L108: mov.b64 _d774,30064771072;
-bra.uni _L106;_L103: ld.relaxed.gpu.global.u32 _r435,[_d755];setp.eq.b32 _p173,_r435,0;@_p173 bra _L109;bra.uni _L110;_L109: mov.b32 _r437,1;atom.relaxed.gpu.global.or.b32 _r436,[_d755],_r437;
-setp.eq.b32 _p174,_r436,0;@_p174 bra _L102;bra.uni _L110;_L104: add.s32 _r440,_r131,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r440; }cvt.u16.u64 _s4,_d776;setp.eq.b16 _p176,_s3,_s4;@_p176 bra _L111;
-sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d247,_s5;add.s64 _d248,_d776,_d247;and.b64 _d250,_d248,4294967295;atom.release.gpu.global.cas.b64 _d249,[_d753],_d776,_d250;bra.uni _L111;_L107:
-mov.b64 _d774,38654705664;_L106: ld.relaxed.gpu.global.u64 _d775,[_d753];_L112: .pragma "nounroll";setp.gt.u64 _p182,_d775,4294967295;@_p182 bra _L111;or.b64 _d252,_d775,_d774;
-atom.release.gpu.global.cas.b64 _d66,[_d753],_d775,_d252;setp.eq.b64 _p183,_d66,_d775;mov.b64 _d775,_d66;@_p183 bra _L111;bra.uni _L112;_L111: @_p172 bra _L110;mov.b32 _r444,0;
-st.relaxed.gpu.global.u32 [_d755],_r444;_L110: ld.acquire.gpu.global.u64 _d776,[_d753];cvt.u32.u64 _r445,_d776;sub.s32 _r1264,_r445,_r103;_L101: setp.lt.u64 _p184,_d776,4294967296;
-setp.lt.s32 _p185,_r1264,0;mov.b32 _r1266,26;and.pred _p186,_p184,_p185;@_p186 bra _L100;{ .reg .b32 tmp; mov.b64 {tmp,_r446},_d776; }setp.gt.u64 _p187,_d776,111669149695;
-selp.b32 _r132,24,_r446,_p187;mov.b32 _r1265,7;setp.eq.b32 _p188,_r132,10;@_p188 bra _L113;setp.eq.b32 _p189,_r132,6;@_p189 bra _L113;setp.ne.b32 _p190,_r132,0;@_p190 bra _L114;mov.b32 _r1265,26;
-bra.uni _L113;_L114: mov.b32 _r1265,_r132;_L113: setp.eq.b32 _p191,_r1265,26;selp.b32 _r1266,0,_r1265,_p191;_L100: setp.ne.b32 _p192,_r1266,26;or.pred _p193,_p567,_p192;selp.b32 _r1267,_r1266,6,_p192;
-@_p193 bra _L115;mov.u64 _d253,%%globaltimer;sub.s64 _d67,_d253,_d245;min.u64 _d254,_d771,3000;setp.gt.u64 _p194,_d254,_d67;@_p194 bra _L116;shr.u64 _d255,_d253,17;cvt.u32.u64 _r447,_d255;
-or.b32 _r451,_r447,1;add.s64 _d256,_d63,32;ld.relaxed.gpu.global.u32 _r450,[_d256];sub.s32 _r448,_r450,_r451;setp.lt.u32 _p195,_r448,3;@_p195 bra _L116;setp.ne.b32 _p196,_r450,0;@_p196 bra _L117;
-bra.uni _L118;_L117: atom.relaxed.gpu.global.cas.b32 _r449,[_d256],_r450,_r451;setp.eq.b32 _p197,_r449,_r450;@_p197 bra _L118;bra.uni _L116;_L118: ld.b64 _d68,[_d63+24];setp.eq.b64 _p198,_d68,0;
-mov.pred _p568,0;@_p198 bra _L119;ld.relaxed.sys.global.u32 _r452,[_d68];setp.ne.b32 _p568,_r452,0;_L119: setp.eq.b32 _p199,_r450,0;xor.pred _p200,_p199,_p568;not.pred _p201,_p200;@_p201 bra _L120;
-selp.b32 _r453,0,_r451,_p568;st.relaxed.gpu.global.u32 [_d256],_r453;_L120: mov.b32 _r1267,10;@_p568 bra _L115;_L116: setp.ge.u64 _p567,_d67,_d771;setp.lt.u64 _p202,_d67,32001;@_p202 bra _L99;
-shr.u64 _d257,_d67,7;min.u64 _d258,_d257,4000;cvt.u32.u64 _r454,_d258;nanosleep.u32 _r454;bra.uni _L99;_L115: mov.u64 _d259,%%globaltimer;sub.s64 _d261,_d259,_d245;setp.lt.u64 _p204,_d261,50000;
-@_p204 bra _L121;atom.relaxed.gpu.global.add.u64 _d260,[_d754],_d261;_L121: setp.gt.u32 _p203,_r1267,25;selp.b32 _r1271,24,_r1267,_p203;setp.eq.b32 _p205,_r1271,0;mov.b32 _r1249,0;@_p205 bra _L122;
-ld.b64 _d262,[_d7+184];setp.eq.b64 _p206,_d262,0;mov.b32 _r1269,0;mov.b32 _r1268,_r1269;@_p206 bra _L123;ld.relaxed.sys.global.u32 _r1268,[_d262];_L123: ld.b64 _d263,[_d7+192];ld.b64 _d264,[_d263+8];
-setp.eq.b64 _p207,_d264,0;@_p207 bra _L124;ld.relaxed.sys.global.u32 _r455,[_d264];shl.b32 _r456,_r455,4;and.b32 _r1269,_r456,65520;_L124: ld.acquire.gpu.global.u64 _d265,[_d753];
-cvt.u32.u64 _r457,_d265;add.s32 _r458,_r1268,_r457;shl.b32 _r459,_r458,17;or.b32 _r460,_r459,_r1269;or.b32 _r1270,_r460,65536;xor.b32 _r461,_r1270,_r1250;setp.gt.u32 _p208,_r461,65535;
-@_p208 bra _L125;setp.gt.u32 _p209,_r461,15;or.pred _p210,_p207,_p209;and.b32 _r462,_r1250,15;selp.b32 _r463,1,0,_p210;add.s32 _r464,_r462,_r463;or.b32 _r1270,_r464,_r1270;_L125:
-shr.u32 _r465,_r1270,3;and.b32 _r466,_r465,1;setp.ne.b32 _p211,_r466,0;setp.ne.b32 _p212,_r1271,6;or.pred _p213,_p212,_p211;ld.b64 _d69,[_d7+192];@_p213 bra _L126;ld.b64 _d266,[_d69];
-shr.u64 _d771,_d266,3;mov.b32 _r1250,_r1270;bra.uni _L63;_L94: ld.relaxed.gpu.global.u64 _d773,[_d753];_L127: .pragma "nounroll";shr.u64 _d61,_d773,32;setp.ne.b64 _p127,_d61,0;@_p127 bra _L128;
-or.b64 _d201,_d773,25769803776;atom.release.gpu.global.cas.b64 _d62,[_d753],_d773,_d201;setp.eq.b64 _p131,_d62,_d773;mov.b32 _r1263,6;mov.b64 _d773,_d62;@_p131 bra _L129;bra.uni _L127;_L128:
-cvt.u32.u64 _r308,_d61;setp.gt.u64 _p128,_d773,111669149695;selp.b32 _r110,24,_r308,_p128;mov.b32 _r1263,7;setp.eq.b32 _p129,_r110,6;@_p129 bra _L129;setp.eq.b32 _p130,_r110,10;@_p130 bra _L129;
-mov.b32 _r1263,_r110;_L129: mov.b64 _d203,4;atom.relaxed.gpu.global.or.b64 _d202,[_d7],_d203;bra.uni _L64;_L126: ld.b64 _d267,[_d69+96];setp.eq.b64 _p214,_d267,0;@_p214 bra _L130;
-add.s64 _d268,_d69,104;mov.b32 _r468,1;atom.relaxed.gpu.global.add.u32 _r467,[_d268],_r468;add.s32 _r133,_r467,1;and.b32 _r134,_r133,15;shl.b32 _r470,_r468,_r134;add.s64 _d282,_d69,108;
-atom.acquire.gpu.global.or.b32 _r469,[_d282],_r470;and.b32 _r471,_r470,_r469;setp.ne.b32 _p215,_r471,0;@_p215 bra _L130;ld.b64 _d283,[_d69+96];mul.wide.u32 _d284,_r134,64;add.s64 _d269,_d283,_d284;
-mov.b64 _d270,0;st.relaxed.sys.global.u64 [_d269],_d270;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d271,[_d7];shr.u64 _d276,_d271,32;ld.acquire.gpu.global.u64 _d272,[_d753];
-and.b64 _d274,_d272,4294967295;add.s64 _d273,_d269,40;st.relaxed.sys.global.u64 [_d273],_d274;add.s64 _d275,_d269,32;st.relaxed.sys.global.u64 [_d275],_d276;add.s64 _d277,_d269,24;
-st.relaxed.sys.global.u64 [_d277],_d270;add.s64 _d278,_d269,16;st.relaxed.sys.global.u64 [_d278],_d7;shl.b32 _r479,_r1271,16;or.b32 _r480,_r479,774;mov.u32 _r472,%%ctaid.x;mov.u32 _r473,%%ctaid.y;
-mov.u32 _r474,%%ctaid.z;mov.u32 _r475,%%nctaid.y;mad.lo.s32 _r481,_r475,_r474,_r473;mov.u32 _r476,%%nctaid.x;mad.lo.s32 _r482,_r481,_r476,_r472;cvt.u64.u32 _d285,_r482;shl.b64 _d286,_d285,32;
-cvt.u64.u32 _d287,_r480;or.b64 _d280,_d286,_d287;add.s64 _d279,_d269,8;st.relaxed.sys.global.u64 [_d279],_d280;cvt.u64.u32 _d281,_r133;st.release.sys.global.u64 [_d269],_d281;not.b32 _r478,_r470;
-atom.release.gpu.global.and.b32 _r477,[_d282],_r478;_L130: ld.relaxed.gpu.global.u64 _d777,[_d753];_L131: .pragma "nounroll";shr.u64 _d70,_d777,32;setp.ne.b64 _p216,_d70,0;@_p216 bra _L132;
-cvt.u64.u32 _d289,_r1271;shl.b64 _d290,_d289,32;or.b64 _d288,_d777,_d290;atom.release.gpu.global.cas.b64 _d71,[_d753],_d777,_d288;setp.eq.b64 _p220,_d71,_d777;mov.b64 _d777,_d71;@_p220 bra _L133;
-bra.uni _L131;_L132: cvt.u32.u64 _r483,_d70;setp.gt.u64 _p217,_d777,111669149695;selp.b32 _r135,24,_r483,_p217;mov.b32 _r1271,7;setp.eq.b32 _p218,_r135,6;@_p218 bra _L133;setp.eq.b32 _p219,_r135,10;
-@_p219 bra _L133;mov.b32 _r1271,_r135;_L133: mov.b64 _d292,4;atom.relaxed.gpu.global.or.b64 _d291,[_d7],_d292;mov.b32 _r1249,_r1271;_L122: ld.v2.b64 {_d770,_d55},[_d7+128];
-ld.v2.b64 {_d54,_d53},[_d7+144];ld.v4.b32 {_r1247,_r104,_r1248,_r484},[_d7+160];_L62: setp.gt.u32 _p221,_r1249,25;selp.b32 _r1273,24,_r1249,_p221;setp.eq.b32 _p222,_r1273,0;mov.pred _p569,0;
-@_p222 bra _L134;bra.uni _L135;_L134: shr.u64 _d51,_d172,32;and.b64 _d52,_d172,4294967295;setp.eq.b64 _p223,_d52,0;add.s32 _r494,_r1247,-1;and.b32 _r136,_r494,_r101;mul.wide.u32 _d296,_r136,64;
-add.s64 _d293,_d770,_d296;cvt.u32.u64 _r495,_d757;cvt.u32.u64 _r496,_d5;{ .reg .b32 tmp; mov.b64 {tmp,_r497},_d5; }prmt.b32 _r491,_r495,0,0x123U;prmt.b32 _r492,_r497,0,0x123U;
-prmt.b32 _r493,_r496,0,0x123U;shl.b32 _r498,_r101,8;and.b32 _r499,_r498,16776960;or.b32 _r500,_r499,16;cvt.u32.u64 _r501,_d756;{ .reg .b32 tmp; mov.b64 {tmp,_r502},_d756; }shl.b32 _r503,_r104,8;
-or.b32 _r504,_r503,3;prmt.b32 _r485,_r500,0,0x123U;prmt.b32 _r486,_r504,0,0x123U;mov.b32 _r487,134217728;mov.b32 _r488,0;st.global.v4.u32 [_d293],{_r485,_r486,_r487,_r488};add.s64 _d294,_d293,16;
-prmt.b32 _r489,_r502,0,0x123U;prmt.b32 _r490,_r501,0,0x123U;st.global.v4.u32 [_d294],{_r489,_r490,_r1195,_r488};add.s64 _d295,_d293,32;st.global.v4.u32 [_d295],{_r491,_r1194,_r492,_r493};
-setp.eq.b32 _p224,_r10,0;and.pred _p225,_p224,_p223;cvt.u32.u64 _r1196,_d51;shr.u32 _r1197,_r136,5;and.b32 _r1198,_r1248,1;@_p225 bra _L136;setp.ne.b32 _p229,_r1198,0;not.pred _p230,_p229;
-@_p230 bra _L137;bra.uni _L138;_L137: fence.acq_rel.gpu;bra.uni _L139;_L136: and.b64 _d297,_d172,-4294967296;add.s64 _d72,_d297,4294967304;or.b64 _d299,_d72,1;
-atom.relaxed.gpu.global.cas.b64 _d298,[_d7],_d72,_d299;setp.eq.b32 _p226,_r1198,0;@_p226 bra _L140;bra.uni _L141;_L140: fence.acq_rel.gpu;bra.uni _L142;_L138: fence.acq_rel.sys;bra.uni _L139;_L141:
-fence.acq_rel.sys;_L142: setp.ne.b64 _p227,_d298,_d72;@_p227 bra _L139;and.b32 _r506,_r1196,31;mov.b64 _d303,1;shl.b64 _d302,_d303,_r506;mul.wide.u32 _d304,_r1197,8;add.s64 _d301,_d55,_d304;
-atom.relaxed.gpu.global.xor.b64 _d300,[_d301],_d302;{ .reg .b32 tmp; mov.b64 {tmp,_r507},_d72; }and.b32 _r508,_r507,65535;prmt.b32 _r505,_r508,0,0x123U;st.relaxed.sys.global.u32 [_d54],_r505;
-setp.eq.b64 _p228,_d53,0;@_p228 bra _L143;@_p226 bra _L144;bra.uni _L145;_L144: fence.acq_rel.gpu;bra.uni _L146;_L139: and.b32 _r512,_r1196,31;mov.b64 _d314,1;shl.b64 _d313,_d314,_r512;
-mul.wide.u32 _d315,_r1197,8;add.s64 _d312,_d55,_d315;atom.relaxed.gpu.global.xor.b64 _d311,[_d312],_d313;shr.u64 _d316,_d311,32;and.b64 _d73,_d316,_d313;setp.ne.b64 _p231,_d73,0;@_p231 bra _L147;
-bra.uni _L148;_L147: shl.b64 _d317,_d73,32;not.b64 _d319,_d317;atom.relaxed.gpu.global.and.b64 _d318,[_d312],_d319;_L148: or.pred _p569,_p224,_p231;bra.uni _L149;_L145: fence.acq_rel.sys;_L146:
-shr.u32 _r509,_r505,8;prmt.b32 _r510,_r104,0,0x123U;shr.u32 _r511,_r510,8;cvt.u64.u32 _d306,_r511;shl.b64 _d307,_d306,32;cvt.u64.u32 _d308,_r509;or.b64 _d305,_d307,_d308;
-st.mmio.relaxed.sys.global.u64 [_d53],_d305;_L143: or.b64 _d310,_d50,-9;atom.release.gpu.global.add.u64 _d309,[_d7],_d310;mov.pred _p569,0;_L149: mov.b32 _r1273,0;@_p113 bra _L135;
-ld.b32 _r513,[_d7+248];setp.eq.b32 _p232,_r513,0;@_p232 bra _L135;mov.u64 _d778,%%globaltimer;add.s64 _d325,_d7,544;ld.relaxed.gpu.global.u32 _r514,[_d325];setp.eq.b32 _p233,_r514,0;@_p233 bra _L135;
-mov.b32 _r1272,0;bra.uni _L150;_L151: ld.relaxed.gpu.global.u32 _r516,[_d325];setp.eq.b32 _p237,_r516,0;mov.b32 _r1273,0;@_p237 bra _L135;_L150: .pragma "nounroll";mov.u64 _d74,%%globaltimer;
-sub.s64 _d75,_d74,_d778;ld.b64 _d320,[_d7+192];ld.b64 _d321,[_d320];shr.u64 _d322,_d321,3;setp.le.u64 _p234,_d75,_d322;@_p234 bra _L152;add.s32 _r1272,_r1272,1;setp.eq.b32 _p235,_r1272,8;
-mov.b32 _r1273,0;mov.b64 _d778,_d74;@_p235 bra _L135;_L152: setp.gt.u64 _p236,_d75,32000;@_p236 bra _L153;bra.uni _L151;_L153: shr.u64 _d323,_d75,7;min.u64 _d324,_d323,4000;cvt.u32.u64 _r515,_d324;
-nanosleep.u32 _r515;bra.uni _L151;_L135: setp.eq.b32 _p238,_r1273,0;setp.eq.b32 _p239,_r1273,26;or.pred _p240,_p238,_p239;and.pred _p241,_p240,_p569;selp.b32 _r1286,26,_r1273,_p238;
-not.pred _p242,_p241;@_p242 bra _L154;ld.b64 _d76,[_d7+136];ld.v2.b64 {_d77,_d78},[_d7+144];ld.v4.b32 {_r137,_r138,_r139,_r517},[_d7+160];mov.b64 _d327,2;
-atom.release.gpu.global.or.b64 _d326,[_d7],_d327;and.b64 _d328,_d326,2;setp.ne.b64 _p243,_d328,0;mov.b32 _r1286,26;@_p243 bra _L154;and.b64 _d329,_d326,1;setp.ne.b64 _p244,_d329,0;
-not.pred _p245,_p244;@_p245 bra _L155;mov.u64 _d779,%%globaltimer;ld.relaxed.gpu.global.u64 _d330,[_d7];and.b64 _d331,_d330,1;setp.ne.b64 _p246,_d331,0;not.pred _p247,_p246;@_p247 bra _L155;
-bra.uni _L156;_L155: mov.b64 _d343,3;atom.acquire.gpu.global.xor.b64 _d342,[_d7],_d343;{ .reg .b32 tmp; mov.b64 {tmp,_r140},_d342; }cvt.u32.u64 _r520,_d342;shr.u32 _r521,_r520,3;
-sub.s32 _r141,_r140,_r521;shr.u64 _d344,_d342,2;and.b64 _d345,_d344,1;setp.ne.b64 _p258,_d345,0;setp.eq.b32 _p259,_r521,0;or.pred _p260,_p258,_p259;mov.b32 _r1279,_r141;@_p260 bra _L157;bra.uni _L158;
-_L157: setp.eq.b32 _p291,_r1279,_r141;@_p291 bra _L159;and.b32 _r161,_r139,1;setp.eq.b32 _p292,_r161,0;@_p292 bra _L160;bra.uni _L161;_L160: fence.acq_rel.gpu;bra.uni _L162;_L163:
-setp.eq.b32 _p289,_r1276,0;@_p289 bra _L157;add.s32 _r1279,_r1276,_r1279;sub.s32 _r1277,_r1279,_r140;_L164: setp.lt.s32 _p290,_r1277,0;@_p290 bra _L158;bra.uni _L157;_L158: .pragma "nounroll";
-add.s32 _r143,_r137,-1;and.b32 _r522,_r1279,_r143;shr.u32 _r523,_r522,5;mul.wide.u32 _d362,_r523,8;add.s64 _d347,_d76,_d362;ld.relaxed.gpu.global.u64 _d346,[_d347];add.s32 _r524,_r1279,32;
-and.b32 _r525,_r524,_r143;shr.u32 _r526,_r525,5;mul.wide.u32 _d363,_r526,8;add.s64 _d349,_d76,_d363;ld.relaxed.gpu.global.u64 _d348,[_d349];add.s32 _r527,_r1279,64;and.b32 _r528,_r527,_r143;
-shr.u32 _r529,_r528,5;mul.wide.u32 _d364,_r529,8;add.s64 _d351,_d76,_d364;ld.relaxed.gpu.global.u64 _d350,[_d351];add.s32 _r530,_r1279,96;and.b32 _r531,_r530,_r143;shr.u32 _r532,_r531,5;
-mul.wide.u32 _d365,_r532,8;add.s64 _d353,_d76,_d365;ld.relaxed.gpu.global.u64 _d352,[_d353];add.s32 _r533,_r1279,128;and.b32 _r534,_r533,_r143;shr.u32 _r535,_r534,5;mul.wide.u32 _d366,_r535,8;
-add.s64 _d355,_d76,_d366;ld.relaxed.gpu.global.u64 _d354,[_d355];add.s32 _r536,_r1279,160;and.b32 _r537,_r536,_r143;shr.u32 _r538,_r537,5;mul.wide.u32 _d367,_r538,8;add.s64 _d357,_d76,_d367;
-ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r539,_r1279,192;and.b32 _r540,_r539,_r143;shr.u32 _r541,_r540,5;mul.wide.u32 _d368,_r541,8;add.s64 _d359,_d76,_d368;
-ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r542,_r1279,224;and.b32 _r543,_r542,_r143;shr.u32 _r544,_r543,5;mul.wide.u32 _d369,_r544,8;add.s64 _d361,_d76,_d369;
-ld.relaxed.gpu.global.u64 _d360,[_d361];cvt.u32.u64 _r545,_d346;max.u32 _r151,_r137,32;and.b32 _r546,_r1279,_r151;setp.ne.b32 _p261,_r546,0;selp.b32 _r547,-1,0,_p261;xor.b32 _r548,_r545,_r547;
-and.b32 _r549,_r1279,31;shr.u32 _r550,_r548,_r549;not.b32 _r152,_r550;setp.eq.b32 _p262,_r152,0;mov.b32 _r1275,32;@_p262 bra _L165;add.s32 _r551,_r152,-1;not.b32 _r552,_r152;and.b32 _r553,_r552,_r551;
-popc.b32 _r1275,_r553;_L165: and.b32 _r150,_r1279,-32;add.s32 _r1279,_r1275,_r1279;sub.s32 _r554,_r1279,_r150;add.s32 _r555,_r554,-32;setp.lt.s32 _p263,_r555,0;@_p263 bra _L166;
-cvt.u32.u64 _r556,_d348;and.b32 _r557,_r1279,_r151;setp.ne.b32 _p264,_r557,0;selp.b32 _r558,-1,0,_p264;xor.b32 _r559,_r556,_r558;and.b32 _r560,_r1279,31;shr.u32 _r561,_r559,_r560;not.b32 _r154,_r561;
-setp.eq.b32 _p265,_r154,0;mov.b32 _r1278,32;@_p265 bra _L167;add.s32 _r562,_r154,-1;not.b32 _r563,_r154;and.b32 _r564,_r563,_r562;popc.b32 _r1278,_r564;_L167: add.s32 _r1279,_r1278,_r1279;_L166:
-sub.s32 _r565,_r1279,_r150;add.s32 _r566,_r565,-64;setp.lt.s32 _p266,_r566,0;@_p266 bra _L168;cvt.u32.u64 _r144,_d350;and.b32 _r567,_r1279,_r151;setp.ne.b32 _p267,_r567,0;selp.b32 _r568,-1,0,_p267;
-xor.b32 _r569,_r144,_r568;and.b32 _r570,_r1279,31;shr.u32 _r571,_r569,_r570;not.b32 _r155,_r571;setp.eq.b32 _p268,_r155,0;mov.b32 _r1280,32;@_p268 bra _L169;add.s32 _r572,_r155,-1;not.b32 _r573,_r155;
-and.b32 _r574,_r573,_r572;popc.b32 _r1280,_r574;_L169: add.s32 _r1279,_r1280,_r1279;_L168: sub.s32 _r575,_r1279,_r150;add.s32 _r576,_r575,-96;setp.lt.s32 _p269,_r576,0;@_p269 bra _L170;
-cvt.u32.u64 _r145,_d352;and.b32 _r577,_r1279,_r151;setp.ne.b32 _p270,_r577,0;selp.b32 _r578,-1,0,_p270;xor.b32 _r579,_r145,_r578;and.b32 _r580,_r1279,31;shr.u32 _r581,_r579,_r580;not.b32 _r156,_r581;
-setp.eq.b32 _p271,_r156,0;mov.b32 _r1281,32;@_p271 bra _L171;add.s32 _r582,_r156,-1;not.b32 _r583,_r156;and.b32 _r584,_r583,_r582;popc.b32 _r1281,_r584;_L171: add.s32 _r1279,_r1281,_r1279;_L170:
-sub.s32 _r585,_r1279,_r150;add.s32 _r586,_r585,-128;setp.lt.s32 _p272,_r586,0;@_p272 bra _L172;cvt.u32.u64 _r146,_d354;and.b32 _r587,_r1279,_r151;setp.ne.b32 _p273,_r587,0;selp.b32 _r588,-1,0,_p273;
-xor.b32 _r589,_r146,_r588;and.b32 _r590,_r1279,31;shr.u32 _r591,_r589,_r590;not.b32 _r157,_r591;setp.eq.b32 _p274,_r157,0;mov.b32 _r1282,32;@_p274 bra _L173;add.s32 _r592,_r157,-1;not.b32 _r593,_r157;
-and.b32 _r594,_r593,_r592;popc.b32 _r1282,_r594;_L173: add.s32 _r1279,_r1282,_r1279;_L172: sub.s32 _r595,_r1279,_r150;add.s32 _r596,_r595,-160;setp.lt.s32 _p275,_r596,0;@_p275 bra _L174;
-cvt.u32.u64 _r147,_d356;and.b32 _r597,_r1279,_r151;setp.ne.b32 _p276,_r597,0;selp.b32 _r598,-1,0,_p276;xor.b32 _r599,_r147,_r598;and.b32 _r600,_r1279,31;shr.u32 _r601,_r599,_r600;not.b32 _r158,_r601;
-setp.eq.b32 _p277,_r158,0;mov.b32 _r1283,32;@_p277 bra _L175;add.s32 _r602,_r158,-1;not.b32 _r603,_r158;and.b32 _r604,_r603,_r602;popc.b32 _r1283,_r604;_L175: add.s32 _r1279,_r1283,_r1279;_L174:
-sub.s32 _r605,_r1279,_r150;add.s32 _r606,_r605,-192;setp.lt.s32 _p278,_r606,0;@_p278 bra _L176;cvt.u32.u64 _r148,_d358;and.b32 _r607,_r1279,_r151;setp.ne.b32 _p279,_r607,0;selp.b32 _r608,-1,0,_p279;
-xor.b32 _r609,_r148,_r608;and.b32 _r610,_r1279,31;shr.u32 _r611,_r609,_r610;not.b32 _r159,_r611;setp.eq.b32 _p280,_r159,0;mov.b32 _r1284,32;@_p280 bra _L177;add.s32 _r612,_r159,-1;not.b32 _r613,_r159;
-and.b32 _r614,_r613,_r612;popc.b32 _r1284,_r614;_L177: add.s32 _r1279,_r1284,_r1279;_L176: sub.s32 _r615,_r1279,_r150;add.s32 _r616,_r615,-224;setp.lt.s32 _p281,_r616,0;@_p281 bra _L178;
-cvt.u32.u64 _r149,_d360;and.b32 _r617,_r1279,_r151;setp.ne.b32 _p282,_r617,0;selp.b32 _r618,-1,0,_p282;xor.b32 _r619,_r149,_r618;and.b32 _r620,_r1279,31;shr.u32 _r621,_r619,_r620;not.b32 _r160,_r621;
-setp.eq.b32 _p283,_r160,0;mov.b32 _r1285,32;@_p283 bra _L179;add.s32 _r622,_r160,-1;not.b32 _r623,_r160;and.b32 _r624,_r623,_r622;popc.b32 _r1285,_r624;_L179: add.s32 _r1279,_r1285,_r1279;_L178:
-add.s32 _r625,_r150,256;setp.ne.b32 _p284,_r1279,_r625;sub.s32 _r1277,_r1279,_r140;setp.lt.s32 _p285,_r1277,0;and.pred _p286,_p284,_p285;@_p286 bra _L180;bra.uni _L164;_L180: and.b32 _r626,_r1279,31;
-or.b32 _r627,_r626,32;mov.b64 _d373,1;shl.b64 _d372,_d373,_r627;and.b32 _r628,_r1279,_r143;shr.u32 _r629,_r628,5;mul.wide.u32 _d374,_r629,8;add.s64 _d371,_d76,_d374;
-atom.relaxed.gpu.global.or.b64 _d370,[_d371],_d372;and.b32 _r630,_r1279,_r151;setp.ne.b32 _p287,_r630,0;cvt.u32.u64 _r631,_d370;selp.b32 _r632,-1,0,_p287;xor.b32 _r633,_r631,_r632;
-shr.u32 _r634,_r633,_r626;not.b32 _r153,_r634;setp.eq.b32 _p288,_r153,0;mov.b32 _r1276,32;@_p288 bra _L163;add.s32 _r635,_r153,-1;not.b32 _r636,_r153;and.b32 _r637,_r636,_r635;popc.b32 _r1276,_r637;
-bra.uni _L163;_L156: mov.b32 _r1274,0;bra.uni _L181;_L182: ld.relaxed.gpu.global.u64 _d337,[_d7];and.b64 _d338,_d337,1;setp.ne.b64 _p251,_d338,0;not.pred _p252,_p251;@_p252 bra _L155;_L181:
-.pragma "nounroll";mov.u64 _d79,%%globaltimer;sub.s64 _d80,_d79,_d779;ld.b64 _d332,[_d7+192];ld.b64 _d333,[_d332];shr.u64 _d334,_d333,3;setp.le.u64 _p248,_d80,_d334;@_p248 bra _L183;
-add.s32 _r1274,_r1274,1;setp.eq.b32 _p249,_r1274,8;mov.b64 _d779,_d79;@_p249 bra _L184;_L183: setp.gt.u64 _p250,_d80,32000;@_p250 bra _L185;bra.uni _L182;_L185: shr.u64 _d335,_d80,7;
-min.u64 _d336,_d335,4000;cvt.u32.u64 _r518,_d336;nanosleep.u32 _r518;bra.uni _L182;_L161: fence.acq_rel.sys;_L162: and.b32 _r639,_r1279,65535;prmt.b32 _r638,_r639,0,0x123U;
-st.relaxed.sys.global.u32 [_d77],_r638;setp.eq.b64 _p293,_d78,0;@_p293 bra _L159;@_p292 bra _L186;bra.uni _L187;_L186: fence.acq_rel.gpu;bra.uni _L188;_L187: fence.acq_rel.sys;_L188:
-shr.u32 _r640,_r638,8;prmt.b32 _r641,_r138,0,0x123U;shr.u32 _r642,_r641,8;cvt.u64.u32 _d376,_r642;shl.b64 _d377,_d376,32;cvt.u64.u32 _d378,_r640;or.b64 _d375,_d377,_d378;
-st.mmio.relaxed.sys.global.u64 [_d78],_d375;_L159: sub.s32 _r643,_r1279,_r141;mul.wide.u32 _d381,_r643,8;not.b64 _d382,_d381;or.b64 _d380,_d382,_d50;atom.release.gpu.global.add.u64 _d379,[_d7],_d380;
-_L154: setp.ne.b32 _p294,_r1286,26;@_p294 bra _L189;sub.s64 _d91,_d91,_d757;add.s64 _d5,_d5,_d757;add.s64 _d756,_d756,_d757;min.u64 _d757,_d91,1073741824;setp.lt.u64 _p296,_d91,1073741825;
-@_p296 bra _L51;bra.uni _L52;_L184: ld.relaxed.gpu.global.u64 _d780,[_d753];_L190: .pragma "nounroll";shr.u64 _d81,_d780,32;setp.ne.b64 _p253,_d81,0;@_p253 bra _L191;or.b64 _d339,_d780,25769803776;
-atom.release.gpu.global.cas.b64 _d82,[_d753],_d780,_d339;setp.eq.b64 _p257,_d82,_d780;mov.b32 _r1286,6;mov.b64 _d780,_d82;@_p257 bra _L192;bra.uni _L190;_L191: cvt.u32.u64 _r519,_d81;
-setp.gt.u64 _p254,_d780,111669149695;selp.b32 _r142,24,_r519,_p254;mov.b32 _r1286,7;setp.eq.b32 _p255,_r142,6;@_p255 bra _L192;setp.eq.b32 _p256,_r142,10;@_p256 bra _L192;mov.b32 _r1286,_r142;_L192:
-mov.b64 _d341,4;atom.relaxed.gpu.global.or.b64 _d340,[_d7],_d341;bra.uni _L154;_L193: add.s64 _d5,_d5,64;mov.b64 _d5,_d5;add.s64 _d3,_d3,64;mov.b64 _d3,_d3;add.s64 _d88,_d91,-64;
-setp.gt.u64 _p71,_d91,64;mov.b64 _d91,_d88;@_p71 bra _L47;bra.uni _L12;_L47: .pragma "nounroll";ld.global.v4.u32 {_r222,_r223,_r224,_r225},[_d3];setp.gt.u64 _p68,_d91,16;mov.b32 _r1339,0;
-mov.b32 _r1335,_r1339;mov.b32 _r1336,_r1339;mov.b32 _r1337,_r1339;mov.b32 _r1338,_r1339;@_p68 bra _L194;bra.uni _L195;_L194: add.s64 _d135,_d3,16;
-ld.global.v4.u32 {_r1335,_r1336,_r1337,_r1338},[_d135];_L195: setp.lt.u64 _p69,_d91,33;mov.b32 _r1340,_r1339;mov.b32 _r1341,_r1339;mov.b32 _r1342,_r1339;@_p69 bra _L196;add.s64 _d136,_d3,32;
-ld.global.v4.u32 {_r1339,_r1340,_r1341,_r1342},[_d136];_L196: setp.lt.u64 _p70,_d91,49;mov.b32 _r1343,0;mov.b32 _r1344,_r1343;mov.b32 _r1345,_r1343;mov.b32 _r1346,_r1343;@_p70 bra _L197;
-add.s64 _d137,_d3,48;ld.global.v4.u32 {_r1343,_r1344,_r1345,_r1346},[_d137];_L197: st.global.v4.u32 [_d5],{_r222,_r223,_r224,_r225};@_p68 bra _L198;bra.uni _L199;_L198: add.s64 _d138,_d5,16;
-st.global.v4.u32 [_d138],{_r1335,_r1336,_r1337,_r1338};_L199: @_p69 bra _L200;add.s64 _d139,_d5,32;st.global.v4.u32 [_d139],{_r1339,_r1340,_r1341,_r1342};_L200: @_p70 bra _L193;add.s64 _d140,_d5,48;
-st.global.v4.u32 [_d140],{_r1343,_r1344,_r1345,_r1346};bra.uni _L193;_L54: setp.ne.b32 _p298,_r10,0;not.pred _p299,_p298;ld.relaxed.gpu.global.u64 _d383,[_d7];and.b64 _d385,_d383,4294967288;
-setp.ne.b64 _p300,_d385,0;ld.relaxed.gpu.global.u64 _d384,[_d753];{ .reg .b32 tmp; mov.b64 {tmp,_r644},_d384; }setp.gt.u64 _p301,_d384,111669149695;selp.b32 _r13,24,_r644,_p301;
-setp.eq.b32 _p302,_r13,0;@_p302 bra _L201;mov.b32 _r1202,7;setp.eq.b32 _p303,_r13,10;@_p303 bra _L202;setp.ne.b32 _p304,_r13,6;@_p304 bra _L203;bra.uni _L202;_L203: mov.b32 _r1202,_r13;bra.uni _L202;
-_L56: setp.eq.b32 _p308,_r16,-1;ld.global.v4.u32 {_r645,_r646,_r647,_r648},[_d750];ld.global.v4.u32 {_r649,_r650,_r651,_r652},[_d751];ld.global.v4.u32 {_r25,_r26,_r27,_r653},[_d752];
-cvt.u64.u32 _d387,_r645;cvt.u64.u32 _d388,_r646;shl.b64 _d389,_d388,32;or.b64 _d12,_d389,_d387;cvt.u64.u32 _d390,_r647;cvt.u64.u32 _d391,_r648;shl.b64 _d392,_d391,32;or.b64 _d13,_d392,_d390;
-cvt.u64.u32 _d393,_r649;cvt.u64.u32 _d394,_r650;shl.b64 _d395,_d394,32;or.b64 _d14,_d395,_d393;cvt.u64.u32 _d396,_r651;cvt.u64.u32 _d397,_r652;shl.b64 _d398,_d397,32;or.b64 _d15,_d398,_d396;
-mov.u32 _r654,%%lanemask_lt;@_p308 bra _L204;and.b32 _r67,_r654,_r16;setp.ne.b32 _p309,_r67,0;mov.b64 _d16,0;mov.b64 _d767,_d16;@_p309 bra _L205;cvt.u64.u32 _d400,_r15;
-mul.lo.s64 _d401,_d400,4294967304;mov.u32 _r655,%%lanemask_lt; shr.u32 _r655,_r655,31;cvt.u64.u32 _d402,_r655;or.b64 _d399,_d401,_d402;atom.relaxed.gpu.global.add.u64 _d767,[_d7],_d399;
-ld.acquire.gpu.global.u64 _d16,[_d753];_L205: xor.b32 _r657,_r10,1;{ .reg .pred vote; setp.ne.u32 vote,_r657,0; vote.sync.ballot.b32 _r656,vote,_r16; }{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d767; }
-mov.b32 _r1230,32;@_p562 bra _L206;add.s32 _r658,_r16,-1;not.b32 _r659,_r16;and.b32 _r660,_r659,_r658;popc.b32 _r1230,_r660;_L206: setp.ne.b32 _p310,_r656,0;setp.eq.b32 _p311,_r67,0;
-shfl.sync.idx.b32 _r1203,_r69,_r1230,31,_r16;cvt.u32.u64 _r663,_d767;setp.eq.b32 _p312,_r663,0;selp.b16 _s17,1,0,_p310;selp.b16 _s18,1,0,_p312;bar.warp.sync _r16;setp.gt.u64 _p313,_d16,4294967295;
-cvt.u32.u64 _r664,_d16;add.s32 _r665,_r25,_r664;add.s32 _r666,_r15,_r1203;sub.s32 _r667,_r665,_r666;setp.lt.s32 _p314,_r667,0;or.pred _p315,_p313,_p314;and.pred _p316,_p311,_p315;
-selp.b32 _r662,1,0,_p316;{ .reg .pred vote; setp.ne.u32 vote,_r662,0; vote.sync.ballot.b32 _r661,vote,_r16; }setp.ne.b32 _p317,_r661,0;@_p317 bra _L57;popc.b32 _r68,_r67;add.s32 _r676,_r68,_r1203;
-add.s32 _r70,_r25,-1;and.b32 _r677,_r676,_r70;mul.wide.u32 _d406,_r677,64;add.s64 _d403,_d12,_d406;add.s32 _r678,_r68,1;setp.eq.b32 _p318,_r678,_r15;selp.b32 _r670,134217728,0,_p318;
-prmt.b32 _r673,_r1189,0,0x123U;prmt.b32 _r674,_r1191,0,0x123U;prmt.b32 _r675,_r1190,0,0x123U;shl.b32 _r679,_r676,8;and.b32 _r680,_r679,16776960;or.b32 _r681,_r680,16;shl.b32 _r682,_r26,8;
-or.b32 _r683,_r682,3;prmt.b32 _r668,_r681,0,0x123U;prmt.b32 _r669,_r683,0,0x123U;mov.b32 _r1233,0;st.global.v4.u32 [_d403],{_r668,_r669,_r670,_r1233};add.s64 _d404,_d403,16;
-prmt.b32 _r671,_r1193,0,0x123U;prmt.b32 _r672,_r1192,0,0x123U;st.global.v4.u32 [_d404],{_r671,_r672,_r1195,_r1233};add.s64 _d405,_d403,32;st.global.v4.u32 [_d405],{_r673,_r1194,_r674,_r675};
-bar.warp.sync _r16;mov.pred _p566,0;@_p311 bra _L207;bra.uni _L208;_L207: neg.s32 _r17,_r15;and.b16 _s7,_s17,_s18;setp.ne.b16 _p319,_s7,0;and.b32 _r1181,_r17,31;and.b32 _r1182,_r1203,31;
-and.b32 _r1183,_r1203,_r70;add.s32 _r1184,_r1203,32;and.b32 _r1185,_r27,1;@_p319 bra _L209;bra.uni _L210;_L209: cvt.u64.u32 _d407,_r1203;shl.b64 _d408,_d407,32;cvt.u64.u32 _d40,_r15;
-mad.lo.s64 _d41,_d40,4294967304,_d408;or.b64 _d410,_d41,1;atom.relaxed.gpu.global.cas.b64 _d409,[_d7],_d41,_d410;setp.eq.b32 _p320,_r1185,0;@_p320 bra _L211;bra.uni _L212;_L211: fence.acq_rel.gpu;
-bra.uni _L213;_L204: setp.ne.b32 _p329,_r654,0;mov.b64 _d16,0;mov.b64 _d766,_d16;@_p329 bra _L214;mov.u32 _r704,%%lanemask_lt; shr.u32 _r704,_r704,31;cvt.u64.u32 _d449,_r704;
-or.b64 _d448,_d449,137438953728;atom.relaxed.gpu.global.add.u64 _d766,[_d7],_d448;ld.acquire.gpu.global.u64 _d16,[_d753];_L214: setp.eq.b32 _p330,_r654,0;xor.b32 _r706,_r10,1;mov.b32 _r707,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r706,0; vote.sync.ballot.b32 _r705,vote,_r707; }setp.ne.b32 _p331,_r705,0;{ .reg .b32 tmp; mov.b64 {tmp,_r708},_d766; }mov.b32 _r1233,0;
-shfl.sync.idx.b32 _r1203,_r708,_r1233,31,_r707;cvt.u32.u64 _r711,_d766;setp.eq.b32 _p332,_r711,0;selp.b16 _s17,1,0,_p331;selp.b16 _s18,1,0,_p332;bar.warp.sync _r707;setp.gt.u64 _p333,_d16,4294967295;
-cvt.u32.u64 _r712,_d16;add.s32 _r713,_r25,_r712;sub.s32 _r714,_r713,_r1203;add.s32 _r715,_r714,-32;setp.lt.s32 _p334,_r715,0;or.pred _p335,_p333,_p334;and.pred _p336,_p330,_p335;
-selp.b32 _r710,1,0,_p336;{ .reg .pred vote; setp.ne.u32 vote,_r710,0; vote.sync.ballot.b32 _r709,vote,_r707; }setp.ne.b32 _p337,_r709,0;@_p337 bra _L57;bra.uni _L215;_L57: mov.u32 _r763,%%lanemask_lt;
-and.b32 _r20,_r763,_r16;popc.b32 _r21,_r20;mov.b32 _r764,0;mov.pred _p566,0;mov.pred _p563,_p566;mov.b32 _r22,_r764;bra.uni _L216;_L217: bar.warp.sync _r16;@_p353 bra _L218;_L219:
-add.s32 _r22,_r24,_r22;setp.eq.b32 _p488,_r22,_r15;@_p488 bra _L220;_L216: .pragma "nounroll";sub.s32 _r765,_r15,_r22;min.u32 _r23,_r25,_r765;min.u32 _r24,_r23,32;setp.eq.b32 _p353,_r20,0;
-mov.b32 _r1204,_r764;@_p353 bra _L221;bra.uni _L222;_L221: setp.lt.u64 _p354,_d16,4294967296;cvt.u32.u64 _r766,_d16;sub.s32 _r767,_r1203,_r25;add.s32 _r768,_r767,_r22;add.s32 _r29,_r768,_r24;
-sub.s32 _r769,_r766,_r29;setp.gt.s32 _p355,_r769,-1;and.pred _p356,_p354,_p355;mov.b32 _r1204,_r764;@_p356 bra _L222;mov.b32 _r1206,0;mov.b64 _d758,100000;_L223: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d507,[_d7];cvt.u32.u64 _r770,_d507;shr.u32 _r771,_r770,3;setp.ne.b32 _p357,_r771,0;{ .reg .b32 tmp; mov.b64 {tmp,_r772},_d507; }sub.s32 _r773,_r772,_r771;
-and.b32 _r774,_r773,31;setp.eq.b32 _p358,_r774,0;selp.b32 _r775,-31,0,_p358;selp.b32 _r776,_r775,0,_p357;add.s32 _r777,_r29,_r771;sub.s32 _r778,_r772,_r777;add.s32 _r779,_r778,_r776;
-setp.gt.s32 _p359,_r779,-1;mov.b32 _r1219,26;@_p359 bra _L224;ld.b64 _d17,[_d7+136];ld.v2.b64 {_d18,_d19},[_d7+144];ld.v4.b32 {_r30,_r31,_r32,_r780},[_d7+160];mov.b64 _d509,2;
-atom.release.gpu.global.or.b64 _d508,[_d7],_d509;and.b64 _d510,_d508,2;setp.ne.b64 _p360,_d510,0;@_p360 bra _L224;and.b64 _d511,_d508,1;setp.ne.b64 _p361,_d511,0;not.pred _p362,_p361;@_p362 bra _L225;
-mov.u64 _d759,%%globaltimer;ld.relaxed.gpu.global.u64 _d512,[_d7];and.b64 _d513,_d512,1;setp.ne.b64 _p363,_d513,0;not.pred _p364,_p363;@_p364 bra _L225;bra.uni _L226;_L225: mov.b64 _d525,3;
-atom.acquire.gpu.global.xor.b64 _d524,[_d7],_d525;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d524; }cvt.u32.u64 _r783,_d524;shr.u32 _r784,_r783,3;sub.s32 _r34,_r33,_r784;shr.u64 _d526,_d524,2;
-and.b64 _d527,_d526,1;setp.ne.b64 _p375,_d527,0;setp.eq.b32 _p376,_r784,0;or.pred _p377,_p375,_p376;mov.b32 _r1212,_r34;@_p377 bra _L227;bra.uni _L228;_L227: setp.eq.b32 _p408,_r1212,_r34;
-@_p408 bra _L229;and.b32 _r54,_r32,1;setp.eq.b32 _p409,_r54,0;@_p409 bra _L230;bra.uni _L231;_L230: fence.acq_rel.gpu;bra.uni _L232;_L233: setp.lt.s32 _p407,_r1210,0;@_p407 bra _L228;bra.uni _L227;
-_L228: .pragma "nounroll";add.s32 _r36,_r30,-1;and.b32 _r785,_r1212,_r36;shr.u32 _r786,_r785,5;mul.wide.u32 _d544,_r786,8;add.s64 _d529,_d17,_d544;ld.relaxed.gpu.global.u64 _d528,[_d529];
-add.s32 _r787,_r1212,32;and.b32 _r788,_r787,_r36;shr.u32 _r789,_r788,5;mul.wide.u32 _d545,_r789,8;add.s64 _d531,_d17,_d545;ld.relaxed.gpu.global.u64 _d530,[_d531];add.s32 _r790,_r1212,64;
-and.b32 _r791,_r790,_r36;shr.u32 _r792,_r791,5;mul.wide.u32 _d546,_r792,8;add.s64 _d533,_d17,_d546;ld.relaxed.gpu.global.u64 _d532,[_d533];add.s32 _r793,_r1212,96;and.b32 _r794,_r793,_r36;
-shr.u32 _r795,_r794,5;mul.wide.u32 _d547,_r795,8;add.s64 _d535,_d17,_d547;ld.relaxed.gpu.global.u64 _d534,[_d535];add.s32 _r796,_r1212,128;and.b32 _r797,_r796,_r36;shr.u32 _r798,_r797,5;
-mul.wide.u32 _d548,_r798,8;add.s64 _d537,_d17,_d548;ld.relaxed.gpu.global.u64 _d536,[_d537];add.s32 _r799,_r1212,160;and.b32 _r800,_r799,_r36;shr.u32 _r801,_r800,5;mul.wide.u32 _d549,_r801,8;
-add.s64 _d539,_d17,_d549;ld.relaxed.gpu.global.u64 _d538,[_d539];add.s32 _r802,_r1212,192;and.b32 _r803,_r802,_r36;shr.u32 _r804,_r803,5;mul.wide.u32 _d550,_r804,8;add.s64 _d541,_d17,_d550;
-ld.relaxed.gpu.global.u64 _d540,[_d541];add.s32 _r805,_r1212,224;and.b32 _r806,_r805,_r36;shr.u32 _r807,_r806,5;mul.wide.u32 _d551,_r807,8;add.s64 _d543,_d17,_d551;
-ld.relaxed.gpu.global.u64 _d542,[_d543];cvt.u32.u64 _r808,_d528;max.u32 _r44,_r30,32;and.b32 _r809,_r1212,_r44;setp.ne.b32 _p378,_r809,0;selp.b32 _r810,-1,0,_p378;xor.b32 _r811,_r808,_r810;
-and.b32 _r812,_r1212,31;shr.u32 _r813,_r811,_r812;not.b32 _r45,_r813;setp.eq.b32 _p379,_r45,0;mov.b32 _r1208,32;@_p379 bra _L234;add.s32 _r814,_r45,-1;not.b32 _r815,_r45;and.b32 _r816,_r815,_r814;
-popc.b32 _r1208,_r816;_L234: and.b32 _r43,_r1212,-32;add.s32 _r1212,_r1208,_r1212;sub.s32 _r817,_r1212,_r43;add.s32 _r818,_r817,-32;setp.lt.s32 _p380,_r818,0;@_p380 bra _L235;cvt.u32.u64 _r819,_d530;
-and.b32 _r820,_r1212,_r44;setp.ne.b32 _p381,_r820,0;selp.b32 _r821,-1,0,_p381;xor.b32 _r822,_r819,_r821;and.b32 _r823,_r1212,31;shr.u32 _r824,_r822,_r823;not.b32 _r47,_r824;setp.eq.b32 _p382,_r47,0;
-mov.b32 _r1211,32;@_p382 bra _L236;add.s32 _r825,_r47,-1;not.b32 _r826,_r47;and.b32 _r827,_r826,_r825;popc.b32 _r1211,_r827;_L236: add.s32 _r1212,_r1211,_r1212;_L235: sub.s32 _r828,_r1212,_r43;
-add.s32 _r829,_r828,-64;setp.lt.s32 _p383,_r829,0;@_p383 bra _L237;cvt.u32.u64 _r37,_d532;and.b32 _r830,_r1212,_r44;setp.ne.b32 _p384,_r830,0;selp.b32 _r831,-1,0,_p384;xor.b32 _r832,_r37,_r831;
-and.b32 _r833,_r1212,31;shr.u32 _r834,_r832,_r833;not.b32 _r48,_r834;setp.eq.b32 _p385,_r48,0;mov.b32 _r1213,32;@_p385 bra _L238;add.s32 _r835,_r48,-1;not.b32 _r836,_r48;and.b32 _r837,_r836,_r835;
-popc.b32 _r1213,_r837;_L238: add.s32 _r1212,_r1213,_r1212;_L237: sub.s32 _r838,_r1212,_r43;add.s32 _r839,_r838,-96;setp.lt.s32 _p386,_r839,0;@_p386 bra _L239;cvt.u32.u64 _r38,_d534;
-and.b32 _r840,_r1212,_r44;setp.ne.b32 _p387,_r840,0;selp.b32 _r841,-1,0,_p387;xor.b32 _r842,_r38,_r841;and.b32 _r843,_r1212,31;shr.u32 _r844,_r842,_r843;not.b32 _r49,_r844;setp.eq.b32 _p388,_r49,0;
-mov.b32 _r1214,32;@_p388 bra _L240;add.s32 _r845,_r49,-1;not.b32 _r846,_r49;and.b32 _r847,_r846,_r845;popc.b32 _r1214,_r847;_L240: add.s32 _r1212,_r1214,_r1212;_L239: sub.s32 _r848,_r1212,_r43;
-add.s32 _r849,_r848,-128;setp.lt.s32 _p389,_r849,0;@_p389 bra _L241;cvt.u32.u64 _r39,_d536;and.b32 _r850,_r1212,_r44;setp.ne.b32 _p390,_r850,0;selp.b32 _r851,-1,0,_p390;xor.b32 _r852,_r39,_r851;
-and.b32 _r853,_r1212,31;shr.u32 _r854,_r852,_r853;not.b32 _r50,_r854;setp.eq.b32 _p391,_r50,0;mov.b32 _r1215,32;@_p391 bra _L242;add.s32 _r855,_r50,-1;not.b32 _r856,_r50;and.b32 _r857,_r856,_r855;
-popc.b32 _r1215,_r857;_L242: add.s32 _r1212,_r1215,_r1212;_L241: sub.s32 _r858,_r1212,_r43;add.s32 _r859,_r858,-160;setp.lt.s32 _p392,_r859,0;@_p392 bra _L243;cvt.u32.u64 _r40,_d538;
-and.b32 _r860,_r1212,_r44;setp.ne.b32 _p393,_r860,0;selp.b32 _r861,-1,0,_p393;xor.b32 _r862,_r40,_r861;and.b32 _r863,_r1212,31;shr.u32 _r864,_r862,_r863;not.b32 _r51,_r864;setp.eq.b32 _p394,_r51,0;
-mov.b32 _r1216,32;@_p394 bra _L244;add.s32 _r865,_r51,-1;not.b32 _r866,_r51;and.b32 _r867,_r866,_r865;popc.b32 _r1216,_r867;_L244: add.s32 _r1212,_r1216,_r1212;_L243: sub.s32 _r868,_r1212,_r43;
-add.s32 _r869,_r868,-192;setp.lt.s32 _p395,_r869,0;@_p395 bra _L245;cvt.u32.u64 _r41,_d540;and.b32 _r870,_r1212,_r44;setp.ne.b32 _p396,_r870,0;selp.b32 _r871,-1,0,_p396;xor.b32 _r872,_r41,_r871;
-and.b32 _r873,_r1212,31;shr.u32 _r874,_r872,_r873;not.b32 _r52,_r874;setp.eq.b32 _p397,_r52,0;mov.b32 _r1217,32;@_p397 bra _L246;add.s32 _r875,_r52,-1;not.b32 _r876,_r52;and.b32 _r877,_r876,_r875;
-popc.b32 _r1217,_r877;_L246: add.s32 _r1212,_r1217,_r1212;_L245: sub.s32 _r878,_r1212,_r43;add.s32 _r879,_r878,-224;setp.lt.s32 _p398,_r879,0;@_p398 bra _L247;cvt.u32.u64 _r42,_d542;
-and.b32 _r880,_r1212,_r44;setp.ne.b32 _p399,_r880,0;selp.b32 _r881,-1,0,_p399;xor.b32 _r882,_r42,_r881;and.b32 _r883,_r1212,31;shr.u32 _r884,_r882,_r883;not.b32 _r53,_r884;setp.eq.b32 _p400,_r53,0;
-mov.b32 _r1218,32;@_p400 bra _L248;add.s32 _r885,_r53,-1;not.b32 _r886,_r53;and.b32 _r887,_r886,_r885;popc.b32 _r1218,_r887;_L248: add.s32 _r1212,_r1218,_r1212;_L247: add.s32 _r888,_r43,256;
-setp.ne.b32 _p401,_r1212,_r888;sub.s32 _r1210,_r1212,_r33;setp.lt.s32 _p402,_r1210,0;and.pred _p403,_p401,_p402;@_p403 bra _L249;bra.uni _L233;_L249: and.b32 _r889,_r1212,31;or.b32 _r890,_r889,32;
-mov.b64 _d555,1;shl.b64 _d554,_d555,_r890;and.b32 _r891,_r1212,_r36;shr.u32 _r892,_r891,5;mul.wide.u32 _d556,_r892,8;add.s64 _d553,_d17,_d556;atom.relaxed.gpu.global.or.b64 _d552,[_d553],_d554;
-and.b32 _r893,_r1212,_r44;setp.ne.b32 _p404,_r893,0;cvt.u32.u64 _r894,_d552;selp.b32 _r895,-1,0,_p404;xor.b32 _r896,_r894,_r895;shr.u32 _r897,_r896,_r889;not.b32 _r46,_r897;setp.eq.b32 _p405,_r46,0;
-mov.b32 _r1209,32;@_p405 bra _L250;add.s32 _r898,_r46,-1;not.b32 _r899,_r46;and.b32 _r900,_r899,_r898;popc.b32 _r1209,_r900;_L250: setp.eq.b32 _p406,_r1209,0;@_p406 bra _L227;
-add.s32 _r1212,_r1209,_r1212;sub.s32 _r1210,_r1212,_r33;bra.uni _L233;_L226: mov.b32 _r1207,0;bra.uni _L251;_L252: ld.relaxed.gpu.global.u64 _d519,[_d7];and.b64 _d520,_d519,1;
-setp.ne.b64 _p368,_d520,0;not.pred _p369,_p368;@_p369 bra _L225;_L251: .pragma "nounroll";mov.u64 _d20,%%globaltimer;sub.s64 _d21,_d20,_d759;ld.b64 _d514,[_d7+192];ld.b64 _d515,[_d514];
-shr.u64 _d516,_d515,3;setp.le.u64 _p365,_d21,_d516;@_p365 bra _L253;add.s32 _r1207,_r1207,1;setp.eq.b32 _p366,_r1207,8;mov.b64 _d759,_d20;@_p366 bra _L254;_L253: setp.gt.u64 _p367,_d21,32000;
-@_p367 bra _L255;bra.uni _L252;_L255: shr.u64 _d517,_d21,7;min.u64 _d518,_d517,4000;cvt.u32.u64 _r781,_d518;nanosleep.u32 _r781;bra.uni _L252;_L231: fence.acq_rel.sys;_L232: and.b32 _r902,_r1212,65535;
-prmt.b32 _r901,_r902,0,0x123U;st.relaxed.sys.global.u32 [_d18],_r901;setp.eq.b64 _p410,_d19,0;@_p410 bra _L229;@_p409 bra _L256;bra.uni _L257;_L256: fence.acq_rel.gpu;bra.uni _L258;_L257:
-fence.acq_rel.sys;_L258: shr.u32 _r903,_r901,8;prmt.b32 _r904,_r31,0,0x123U;shr.u32 _r905,_r904,8;cvt.u64.u32 _d558,_r905;shl.b64 _d559,_d558,32;cvt.u64.u32 _d560,_r903;or.b64 _d557,_d559,_d560;
-st.mmio.relaxed.sys.global.u64 [_d19],_d557;_L229: sub.s32 _r907,_r1212,_r34;mul.wide.u32 _d563,_r907,8;not.b64 _d564,_d563;mov.u32 _r906,%%lanemask_lt; shr.u32 _r906,_r906,31;cvt.u64.u32 _d565,_r906;
-or.b64 _d562,_d565,_d564;atom.release.gpu.global.add.u64 _d561,[_d7],_d562;_L224: mov.u64 _d566,%%globaltimer;ld.b64 _d24,[_d7+192];mov.pred _p564,0;_L259: .pragma "nounroll";
-setp.ne.b32 _p411,_r1219,26;mov.b32 _r1222,_r1219;@_p411 bra _L260;ld.acquire.gpu.global.u64 _d763,[_d753];setp.gt.u64 _p412,_d763,4294967295;cvt.u32.u64 _r908,_d763;sub.s32 _r1220,_r908,_r29;
-setp.gt.s32 _p413,_r1220,-1;or.pred _p414,_p412,_p413;@_p414 bra _L261;ld.b32 _r909,[_d7+168];and.b32 _r55,_r909,1;setp.eq.b32 _p415,_r55,0;@_p415 bra _L262;bra.uni _L263;_L262: ld.b64 _d25,[_d7+176];
-add.s64 _d567,_d25,60;ld.acquire.sys.global.u32 _r913,[_d567];prmt.b32 _r56,_r913,0,0x123U;and.b32 _r914,_r56,240;setp.ne.b32 _p418,_r914,208;@_p418 bra _L264;add.s64 _d572,_d25,52;
-ld.relaxed.sys.global.u32 _r916,[_d572];ld.b64 _d26,[_d7+264];setp.eq.b64 _p420,_d26,0;@_p420 bra _L265;ld.acquire.sys.global.u32 _r918,[_d26];setp.ne.b32 _p421,_r918,0;mov.b64 _d761,34359738368;
-@_p421 bra _L266;_L265: shr.u32 _r917,_r916,24;cvt.u16.u32 _s1,_r917;add.s16 _s13,_s1,-18;setp.lt.u16 _p422,_s13,2;@_p422 bra _L267;mov.b64 _d761,34359738368;setp.eq.b16 _p423,_s1,240;
-@_p423 bra _L266;setp.ne.b16 _p424,_s1,21;@_p424 bra _L268;bra.uni _L266;_L268: mov.b64 _d761,30064771072;bra.uni _L266;_L263: ld.relaxed.gpu.global.u32 _r910,[_d755];setp.eq.b32 _p416,_r910,0;
-@_p416 bra _L269;bra.uni _L270;_L269: mov.b32 _r912,1;atom.relaxed.gpu.global.or.b32 _r911,[_d755],_r912;setp.eq.b32 _p417,_r911,0;@_p417 bra _L262;bra.uni _L270;_L264: add.s32 _r915,_r56,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s10},_r915; }cvt.u16.u64 _s11,_d763;setp.eq.b16 _p419,_s10,_s11;@_p419 bra _L271;sub.s16 _s12,_s10,_s11;cvt.u64.u16 _d568,_s12;add.s64 _d569,_d763,_d568;
-and.b64 _d571,_d569,4294967295;atom.release.gpu.global.cas.b64 _d570,[_d753],_d763,_d571;bra.uni _L271;_L267: mov.b64 _d761,38654705664;_L266: ld.relaxed.gpu.global.u64 _d762,[_d753];_L272:
-.pragma "nounroll";setp.gt.u64 _p425,_d762,4294967295;@_p425 bra _L271;or.b64 _d573,_d762,_d761;atom.release.gpu.global.cas.b64 _d27,[_d753],_d762,_d573;setp.eq.b64 _p426,_d27,_d762;
-mov.b64 _d762,_d27;@_p426 bra _L271;bra.uni _L272;_L271: @_p415 bra _L270;mov.b32 _r919,0;st.relaxed.gpu.global.u32 [_d755],_r919;_L270: ld.acquire.gpu.global.u64 _d763,[_d753];
-cvt.u32.u64 _r920,_d763;sub.s32 _r1220,_r920,_r29;_L261: setp.lt.u64 _p427,_d763,4294967296;setp.lt.s32 _p428,_r1220,0;mov.b32 _r1222,26;and.pred _p429,_p427,_p428;@_p429 bra _L260;
-{ .reg .b32 tmp; mov.b64 {tmp,_r921},_d763; }setp.gt.u64 _p430,_d763,111669149695;selp.b32 _r57,24,_r921,_p430;mov.b32 _r1221,7;setp.eq.b32 _p431,_r57,10;@_p431 bra _L273;setp.eq.b32 _p432,_r57,6;
-@_p432 bra _L273;setp.ne.b32 _p433,_r57,0;@_p433 bra _L274;mov.b32 _r1221,26;bra.uni _L273;_L274: mov.b32 _r1221,_r57;_L273: setp.eq.b32 _p434,_r1221,26;selp.b32 _r1222,0,_r1221,_p434;_L260:
-setp.ne.b32 _p435,_r1222,26;or.pred _p436,_p564,_p435;selp.b32 _r1223,_r1222,6,_p435;@_p436 bra _L275;mov.u64 _d574,%%globaltimer;sub.s64 _d28,_d574,_d566;min.u64 _d575,_d758,3000;
-setp.gt.u64 _p437,_d575,_d28;@_p437 bra _L276;shr.u64 _d576,_d574,17;cvt.u32.u64 _r922,_d576;or.b32 _r926,_r922,1;add.s64 _d577,_d24,32;ld.relaxed.gpu.global.u32 _r925,[_d577];
-sub.s32 _r923,_r925,_r926;setp.lt.u32 _p438,_r923,3;@_p438 bra _L276;setp.ne.b32 _p439,_r925,0;@_p439 bra _L277;bra.uni _L278;_L277: atom.relaxed.gpu.global.cas.b32 _r924,[_d577],_r925,_r926;
-setp.eq.b32 _p440,_r924,_r925;@_p440 bra _L278;bra.uni _L276;_L278: ld.b64 _d29,[_d24+24];setp.eq.b64 _p441,_d29,0;mov.pred _p565,0;@_p441 bra _L279;ld.relaxed.sys.global.u32 _r927,[_d29];
-setp.ne.b32 _p565,_r927,0;_L279: setp.eq.b32 _p442,_r925,0;xor.pred _p443,_p442,_p565;not.pred _p444,_p443;@_p444 bra _L280;selp.b32 _r928,0,_r926,_p565;st.relaxed.gpu.global.u32 [_d577],_r928;_L280:
-mov.b32 _r1223,10;@_p565 bra _L275;_L276: setp.ge.u64 _p564,_d28,_d758;setp.lt.u64 _p445,_d28,32001;@_p445 bra _L259;shr.u64 _d578,_d28,7;min.u64 _d579,_d578,4000;cvt.u32.u64 _r929,_d579;
-nanosleep.u32 _r929;bra.uni _L259;_L275: mov.u64 _d580,%%globaltimer;sub.s64 _d582,_d580,_d566;setp.lt.u64 _p447,_d582,50000;@_p447 bra _L281;atom.relaxed.gpu.global.add.u64 _d581,[_d754],_d582;_L281:
-setp.gt.u32 _p446,_r1223,25;selp.b32 _r1227,24,_r1223,_p446;setp.eq.b32 _p448,_r1227,0;mov.b32 _r1204,0;@_p448 bra _L282;ld.b64 _d583,[_d7+184];setp.eq.b64 _p449,_d583,0;mov.b32 _r1225,0;
-mov.b32 _r1224,_r1225;@_p449 bra _L283;ld.relaxed.sys.global.u32 _r1224,[_d583];_L283: ld.b64 _d584,[_d7+192];ld.b64 _d585,[_d584+8];setp.eq.b64 _p450,_d585,0;@_p450 bra _L284;
-ld.relaxed.sys.global.u32 _r930,[_d585];shl.b32 _r931,_r930,4;and.b32 _r1225,_r931,65520;_L284: ld.acquire.gpu.global.u64 _d586,[_d753];cvt.u32.u64 _r932,_d586;add.s32 _r933,_r1224,_r932;
-shl.b32 _r934,_r933,17;or.b32 _r935,_r934,_r1225;or.b32 _r1226,_r935,65536;xor.b32 _r936,_r1226,_r1206;setp.gt.u32 _p451,_r936,65535;@_p451 bra _L285;setp.gt.u32 _p452,_r936,15;
-or.pred _p453,_p450,_p452;and.b32 _r937,_r1206,15;selp.b32 _r938,1,0,_p453;add.s32 _r939,_r937,_r938;or.b32 _r1226,_r939,_r1226;_L285: shr.u32 _r940,_r1226,3;and.b32 _r941,_r940,1;
-setp.ne.b32 _p454,_r941,0;setp.ne.b32 _p455,_r1227,6;or.pred _p456,_p455,_p454;ld.b64 _d30,[_d7+192];@_p456 bra _L286;ld.b64 _d587,[_d30];shr.u64 _d758,_d587,3;mov.b32 _r1206,_r1226;bra.uni _L223;
-_L254: ld.relaxed.gpu.global.u64 _d760,[_d753];_L287: .pragma "nounroll";shr.u64 _d22,_d760,32;setp.ne.b64 _p370,_d22,0;@_p370 bra _L288;or.b64 _d521,_d760,25769803776;
-atom.release.gpu.global.cas.b64 _d23,[_d753],_d760,_d521;setp.eq.b64 _p374,_d23,_d760;mov.b32 _r1219,6;mov.b64 _d760,_d23;@_p374 bra _L289;bra.uni _L287;_L288: cvt.u32.u64 _r782,_d22;
-setp.gt.u64 _p371,_d760,111669149695;selp.b32 _r35,24,_r782,_p371;mov.b32 _r1219,7;setp.eq.b32 _p372,_r35,6;@_p372 bra _L289;setp.eq.b32 _p373,_r35,10;@_p373 bra _L289;mov.b32 _r1219,_r35;_L289:
-mov.b64 _d523,4;atom.relaxed.gpu.global.or.b64 _d522,[_d7],_d523;bra.uni _L224;_L218: add.s32 _r61,_r22,_r1203;and.b16 _s14,_s18,_s17;setp.ne.b16 _p469,_s14,0;setp.eq.b32 _p470,_r22,0;
-and.pred _p471,_p469,_p470;@_p471 bra _L290;bra.uni _L291;_L290: cvt.u64.u32 _d618,_r61;shl.b64 _d619,_d618,32;cvt.u64.u32 _d33,_r24;mad.lo.s64 _d34,_d33,4294967304,_d619;or.b64 _d621,_d34,1;
-atom.relaxed.gpu.global.cas.b64 _d620,[_d7],_d34,_d621;and.b32 _r62,_r27,1;setp.eq.b32 _p474,_r62,0;@_p474 bra _L292;bra.uni _L293;_L292: fence.acq_rel.gpu;bra.uni _L294;_L291: and.b32 _r984,_r27,1;
-setp.ne.b32 _p472,_r984,0;not.pred _p473,_p472;@_p473 bra _L295;bra.uni _L296;_L295: fence.acq_rel.gpu;bra.uni _L297;_L286: ld.b64 _d588,[_d30+96];setp.eq.b64 _p457,_d588,0;@_p457 bra _L298;
-add.s64 _d589,_d30,104;mov.b32 _r943,1;atom.relaxed.gpu.global.add.u32 _r942,[_d589],_r943;add.s32 _r58,_r942,1;and.b32 _r59,_r58,15;shl.b32 _r945,_r943,_r59;add.s64 _d603,_d30,108;
-atom.acquire.gpu.global.or.b32 _r944,[_d603],_r945;and.b32 _r946,_r945,_r944;setp.ne.b32 _p458,_r946,0;@_p458 bra _L298;ld.b64 _d604,[_d30+96];mul.wide.u32 _d605,_r59,64;add.s64 _d590,_d604,_d605;
-mov.b64 _d591,0;st.relaxed.sys.global.u64 [_d590],_d591;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d592,[_d7];shr.u64 _d597,_d592,32;ld.acquire.gpu.global.u64 _d593,[_d753];
-and.b64 _d595,_d593,4294967295;add.s64 _d594,_d590,40;st.relaxed.sys.global.u64 [_d594],_d595;add.s64 _d596,_d590,32;st.relaxed.sys.global.u64 [_d596],_d597;add.s64 _d598,_d590,24;
-st.relaxed.sys.global.u64 [_d598],_d591;add.s64 _d599,_d590,16;st.relaxed.sys.global.u64 [_d599],_d7;shl.b32 _r954,_r1227,16;or.b32 _r955,_r954,774;mov.u32 _r947,%%ctaid.x;mov.u32 _r948,%%ctaid.y;
-mov.u32 _r949,%%ctaid.z;mov.u32 _r950,%%nctaid.y;mad.lo.s32 _r956,_r950,_r949,_r948;mov.u32 _r951,%%nctaid.x;mad.lo.s32 _r957,_r956,_r951,_r947;cvt.u64.u32 _d606,_r957;shl.b64 _d607,_d606,32;
-cvt.u64.u32 _d608,_r955;or.b64 _d601,_d607,_d608;add.s64 _d600,_d590,8;st.relaxed.sys.global.u64 [_d600],_d601;cvt.u64.u32 _d602,_r58;st.release.sys.global.u64 [_d590],_d602;not.b32 _r953,_r945;
-atom.release.gpu.global.and.b32 _r952,[_d603],_r953;_L298: ld.relaxed.gpu.global.u64 _d764,[_d753];_L299: .pragma "nounroll";shr.u64 _d31,_d764,32;setp.ne.b64 _p459,_d31,0;@_p459 bra _L300;
-cvt.u64.u32 _d610,_r1227;shl.b64 _d611,_d610,32;or.b64 _d609,_d764,_d611;atom.release.gpu.global.cas.b64 _d32,[_d753],_d764,_d609;setp.eq.b64 _p463,_d32,_d764;mov.b64 _d764,_d32;@_p463 bra _L301;
-bra.uni _L299;_L293: fence.acq_rel.sys;_L294: setp.ne.b64 _p475,_d620,_d34;@_p475 bra _L297;neg.s32 _r998,_r24;and.b32 _r999,_r998,31;mov.b32 _r1000,-1;shr.u32 _r1001,_r1000,_r999;
-cvt.u64.u32 _d643,_r1001;and.b32 _r1002,_r1203,31;shl.b64 _d644,_d643,_r1002;shr.u64 _d649,_d644,32;add.s32 _r1003,_r25,-1;and.b32 _r1004,_r1003,_r1203;shr.u32 _r1005,_r1004,5;
-mul.wide.u32 _d645,_r1005,8;add.s64 _d641,_d13,_d645;and.b64 _d642,_d644,4294967295;atom.relaxed.gpu.global.xor.b64 _d640,[_d641],_d642;setp.lt.u32 _p484,_r23,2;setp.eq.b64 _p485,_d649,0;
-or.pred _p486,_p484,_p485;@_p486 bra _L302;add.s32 _r1006,_r1203,32;and.b32 _r1007,_r1003,_r1006;shr.u32 _r1008,_r1007,5;mul.wide.u32 _d646,_r1008,8;add.s64 _d648,_d13,_d646;
-atom.relaxed.gpu.global.xor.b64 _d647,[_d648],_d649;_L302: { .reg .b32 tmp; mov.b64 {tmp,_r1010},_d34; }and.b32 _r1011,_r1010,65535;prmt.b32 _r1009,_r1011,0,0x123U;
-st.relaxed.sys.global.u32 [_d14],_r1009;setp.eq.b64 _p487,_d15,0;@_p487 bra _L303;@_p474 bra _L304;bra.uni _L305;_L304: fence.acq_rel.gpu;bra.uni _L306;_L296: fence.acq_rel.sys;_L297:
-neg.s32 _r985,_r24;and.b32 _r986,_r985,31;mov.b32 _r987,-1;shr.u32 _r988,_r987,_r986;cvt.u64.u32 _d625,_r988;and.b32 _r989,_r61,31;shl.b64 _d35,_d625,_r989;shr.u64 _d626,_d35,32;add.s32 _r990,_r25,-1;
-and.b32 _r991,_r990,_r61;shr.u32 _r992,_r991,5;mul.wide.u32 _d627,_r992,8;add.s64 _d623,_d13,_d627;and.b64 _d624,_d35,4294967295;atom.relaxed.gpu.global.xor.b64 _d622,[_d623],_d624;
-setp.lt.u32 _p476,_r23,2;setp.eq.b64 _p477,_d626,0;or.pred _p478,_p476,_p477;add.s32 _r993,_r61,32;and.b32 _r994,_r990,_r993;shr.u32 _r995,_r994,5;mul.wide.u32 _d628,_r995,8;add.s64 _d636,_d13,_d628;
-mov.b32 _r1228,0;@_p478 bra _L307;atom.relaxed.gpu.global.xor.b64 _d629,[_d636],_d626;{ .reg .b32 tmp; mov.b64 {tmp,_r1228},_d629; }_L307: shr.u64 _d630,_d622,32;and.b64 _d631,_d630,_d35;
-setp.ne.b64 _p479,_d631,0;@_p479 bra _L308;bra.uni _L309;_L308: shl.b64 _d632,_d631,32;not.b64 _d634,_d632;atom.relaxed.gpu.global.and.b64 _d633,[_d623],_d634;_L309: cvt.u32.u64 _r996,_d626;
-and.b32 _r64,_r1228,_r996;setp.eq.b32 _p480,_r64,0;@_p480 bra _L310;cvt.u64.u32 _d638,_r64;shl.b64 _d639,_d638,32;not.b64 _d637,_d639;atom.relaxed.gpu.global.and.b64 _d635,[_d636],_d637;_L310:
-cvt.u32.u64 _r63,_d631;or.b32 _r997,_r64,_r63;setp.ne.b32 _p481,_r997,0;and.b16 _s15,_s17,1;setp.ne.b16 _p482,_s15,0;or.pred _p483,_p481,_p482;or.pred _p566,_p566,_p483;bra.uni _L219;_L300:
-cvt.u32.u64 _r958,_d31;setp.gt.u64 _p460,_d764,111669149695;selp.b32 _r60,24,_r958,_p460;mov.b32 _r1227,7;setp.eq.b32 _p461,_r60,6;@_p461 bra _L301;setp.eq.b32 _p462,_r60,10;@_p462 bra _L301;
-mov.b32 _r1227,_r60;_L301: mov.b64 _d613,4;atom.relaxed.gpu.global.or.b64 _d612,[_d7],_d613;mov.b32 _r1204,_r1227;_L282: ld.v2.b64 {_d12,_d13},[_d7+128];ld.v2.b64 {_d14,_d15},[_d7+144];
-ld.v4.b32 {_r25,_r26,_r27,_r959},[_d7+160];cvt.u64.u32 _d16,_r29;mov.pred _p563,-1;_L222: bar.warp.sync _r16;mov.b32 _r1205,32;@_p562 bra _L311;add.s32 _r960,_r16,-1;not.b32 _r961,_r16;
-and.b32 _r962,_r961,_r960;popc.b32 _r1205,_r962;_L311: shfl.sync.idx.b32 _r963,_r1204,_r1205,31,_r16;setp.gt.u32 _p464,_r963,25;selp.b32 _r28,24,_r963,_p464;setp.eq.b32 _p465,_r28,0;@_p465 bra _L312;
-bra.uni _L313;_L312: sub.s32 _r964,_r21,_r22;setp.lt.u32 _p467,_r964,_r24;@_p467 bra _L314;bra.uni _L217;_L314: add.s32 _r974,_r24,_r22;add.s32 _r975,_r21,_r1203;add.s32 _r976,_r25,-1;
-and.b32 _r977,_r975,_r976;mul.wide.u32 _d617,_r977,64;add.s64 _d614,_d12,_d617;add.s32 _r978,_r21,1;setp.eq.b32 _p468,_r978,_r974;selp.b32 _r967,134217728,0,_p468;prmt.b32 _r971,_r1189,0,0x123U;
-prmt.b32 _r972,_r1191,0,0x123U;prmt.b32 _r973,_r1190,0,0x123U;shl.b32 _r979,_r975,8;and.b32 _r980,_r979,16776960;or.b32 _r981,_r980,16;shl.b32 _r982,_r26,8;or.b32 _r983,_r982,3;
-prmt.b32 _r965,_r981,0,0x123U;prmt.b32 _r966,_r983,0,0x123U;mov.b32 _r968,0;st.global.v4.u32 [_d614],{_r965,_r966,_r967,_r968};add.s64 _d615,_d614,16;prmt.b32 _r969,_r1193,0,0x123U;
-prmt.b32 _r970,_r1192,0,0x123U;st.global.v4.u32 [_d615],{_r969,_r970,_r1195,_r968};add.s64 _d616,_d614,32;st.global.v4.u32 [_d616],{_r971,_r1194,_r972,_r973};bra.uni _L217;_L305: fence.acq_rel.sys;
-_L306: shr.u32 _r1012,_r1009,8;prmt.b32 _r1013,_r26,0,0x123U;shr.u32 _r1014,_r1013,8;cvt.u64.u32 _d651,_r1014;shl.b64 _d652,_d651,32;cvt.u64.u32 _d653,_r1012;or.b64 _d650,_d652,_d653;
-st.mmio.relaxed.sys.global.u64 [_d15],_d650;_L303: shl.b64 _d656,_d33,3;not.b64 _d657,_d656;mov.u32 _r1015,%%lanemask_lt; shr.u32 _r1015,_r1015,31;cvt.u64.u32 _d658,_r1015;or.b64 _d655,_d658,_d657;
-atom.release.gpu.global.add.u64 _d654,[_d7],_d655;bra.uni _L219;_L313: setp.lt.u32 _p466,_r21,_r22;selp.b32 _r1233,0,_r28,_p466;bra.uni _L208;_L220: selp.b32 _r1017,1,0,_p563;
-{ .reg .pred vote; setp.ne.u32 vote,_r1017,0; vote.sync.ballot.b32 _r1016,vote,_r16; }setp.eq.b32 _p489,_r1016,0;mov.b32 _r1233,0;@_p489 bra _L208;ld.b32 _r1018,[_d7+248];setp.eq.b32 _p490,_r1018,0;
-@_p490 bra _L208;mov.u64 _d765,%%globaltimer;add.s64 _d664,_d7,544;ld.relaxed.gpu.global.u32 _r1019,[_d664];setp.eq.b32 _p491,_r1019,0;@_p491 bra _L208;mov.b32 _r1229,0;bra.uni _L315;_L316:
-ld.relaxed.gpu.global.u32 _r1021,[_d664];setp.eq.b32 _p495,_r1021,0;mov.b32 _r1233,0;@_p495 bra _L208;_L315: .pragma "nounroll";mov.u64 _d36,%%globaltimer;sub.s64 _d37,_d36,_d765;
-ld.b64 _d659,[_d7+192];ld.b64 _d660,[_d659];shr.u64 _d661,_d660,3;setp.le.u64 _p492,_d37,_d661;@_p492 bra _L317;add.s32 _r1229,_r1229,1;setp.eq.b32 _p493,_r1229,8;mov.b32 _r1233,0;mov.b64 _d765,_d36;
-@_p493 bra _L208;_L317: setp.gt.u64 _p494,_d37,32000;@_p494 bra _L318;bra.uni _L316;_L318: shr.u64 _d662,_d37,7;min.u64 _d663,_d662,4000;cvt.u32.u64 _r1020,_d663;nanosleep.u32 _r1020;bra.uni _L316;
-_L201: mov.b32 _r1202,26;_L202: and.pred _p566,_p300,_p299;setp.eq.b32 _p305,_r1202,26;selp.b32 _r1233,0,_r1202,_p305;bra.uni _L208;_L189: setp.lt.u32 _p295,_r1286,26;selp.b32 _r1347,_r1286,24,_p295;
-bra.uni _L6;_L58: and.b32 _r1046,_r27,1;setp.ne.b32 _p500,_r1046,0;not.pred _p501,_p500;@_p501 bra _L319;bra.uni _L320;_L319: fence.acq_rel.gpu;bra.uni _L321;_L60: fence.acq_rel.sys;_L61:
-setp.ne.b64 _p498,_d670,_d10;@_p498 bra _L321;cvt.u32.u64 _r1038,_d9;and.b32 _r1039,_r1038,31;mov.b64 _d675,1;shl.b64 _d674,_d675,_r1039;shr.u32 _r1040,_r18,5;mul.wide.u32 _d676,_r1040,8;
-add.s64 _d673,_d13,_d676;atom.relaxed.gpu.global.xor.b64 _d672,[_d673],_d674;{ .reg .b32 tmp; mov.b64 {tmp,_r1041},_d10; }and.b32 _r1042,_r1041,65535;prmt.b32 _r1037,_r1042,0,0x123U;
-st.relaxed.sys.global.u32 [_d14],_r1037;setp.eq.b64 _p499,_d15,0;@_p499 bra _L322;@_p497 bra _L323;bra.uni _L324;_L323: fence.acq_rel.gpu;bra.uni _L325;_L215: popc.b32 _r65,_r654;
-add.s32 _r724,_r65,_r1203;add.s32 _r66,_r25,-1;and.b32 _r725,_r724,_r66;mul.wide.u32 _d453,_r725,64;add.s64 _d450,_d12,_d453;setp.eq.b32 _p338,_r65,31;selp.b32 _r718,134217728,0,_p338;
-prmt.b32 _r721,_r1189,0,0x123U;prmt.b32 _r722,_r1191,0,0x123U;prmt.b32 _r723,_r1190,0,0x123U;shl.b32 _r726,_r724,8;and.b32 _r727,_r726,16776960;or.b32 _r728,_r727,16;shl.b32 _r729,_r26,8;
-or.b32 _r730,_r729,3;prmt.b32 _r716,_r728,0,0x123U;prmt.b32 _r717,_r730,0,0x123U;st.global.v4.u32 [_d450],{_r716,_r717,_r718,_r1233};add.s64 _d451,_d450,16;prmt.b32 _r719,_r1193,0,0x123U;
-prmt.b32 _r720,_r1192,0,0x123U;st.global.v4.u32 [_d451],{_r719,_r720,_r1195,_r1233};add.s64 _d452,_d450,32;st.global.v4.u32 [_d452],{_r721,_r1194,_r722,_r723};bar.warp.sync _r707;mov.pred _p566,0;
-@_p330 bra _L326;bra.uni _L208;_L326: and.b16 _s8,_s17,_s18;setp.ne.b16 _p339,_s8,0;and.b32 _r1186,_r1203,31;and.b32 _r1187,_r1203,_r66;add.s32 _r1188,_r1203,32;@_p339 bra _L327;bra.uni _L328;_L327:
-cvt.u64.u32 _d454,_r1203;shl.b64 _d455,_d454,32;add.s64 _d38,_d455,137438953728;or.b64 _d457,_d38,1;atom.relaxed.gpu.global.cas.b64 _d456,[_d7],_d38,_d457;and.b32 _r71,_r27,1;setp.eq.b32 _p340,_r71,0;
-@_p340 bra _L329;bra.uni _L330;_L329: fence.acq_rel.gpu;bra.uni _L331;_L320: fence.acq_rel.sys;_L321: cvt.u32.u64 _r1047,_d9;and.b32 _r1048,_r1047,31;mov.b64 _d685,1;shl.b64 _d684,_d685,_r1048;
-shr.u32 _r1049,_r18,5;mul.wide.u32 _d686,_r1049,8;add.s64 _d690,_d13,_d686;atom.relaxed.gpu.global.xor.b64 _d683,[_d690],_d684;shr.u64 _d687,_d683,32;and.b64 _d11,_d687,_d684;setp.eq.b64 _p502,_d11,0;
-@_p502 bra _L332;shl.b64 _d688,_d11,32;not.b64 _d691,_d688;atom.relaxed.gpu.global.and.b64 _d689,[_d690],_d691;_L332: setp.eq.b32 _p503,_r10,0;setp.ne.b64 _p504,_d11,0;or.pred _p566,_p503,_p504;
-mov.b32 _r1233,0;bra.uni _L208;_L324: fence.acq_rel.sys;_L325: shr.u32 _r1043,_r1037,8;prmt.b32 _r1044,_r26,0,0x123U;shr.u32 _r1045,_r1044,8;cvt.u64.u32 _d678,_r1045;shl.b64 _d679,_d678,32;
-cvt.u64.u32 _d680,_r1043;or.b64 _d677,_d679,_d680;st.mmio.relaxed.sys.global.u64 [_d15],_d677;_L322: or.b64 _d682,_d8,-9;atom.release.gpu.global.add.u64 _d681,[_d7],_d682;mov.pred _p566,0;
-mov.b32 _r1233,0;bra.uni _L208;_L210: setp.ne.b32 _p324,_r1185,0;not.pred _p325,_p324;@_p325 bra _L333;bra.uni _L334;_L333: fence.acq_rel.gpu;bra.uni _L335;_L212: fence.acq_rel.sys;_L213:
-setp.ne.b64 _p321,_d409,_d41;@_p321 bra _L335;mov.b32 _r684,-1;shr.u32 _r685,_r684,_r1181;cvt.u64.u32 _d414,_r685;shl.b64 _d415,_d414,_r1182;shr.u64 _d420,_d415,32;shr.u32 _r686,_r1183,5;
-mul.wide.u32 _d416,_r686,8;add.s64 _d412,_d13,_d416;and.b64 _d413,_d415,4294967295;atom.relaxed.gpu.global.xor.b64 _d411,[_d412],_d413;setp.eq.b64 _p322,_d420,0;@_p322 bra _L336;
-and.b32 _r687,_r1184,_r70;shr.u32 _r688,_r687,5;mul.wide.u32 _d417,_r688,8;add.s64 _d419,_d13,_d417;atom.relaxed.gpu.global.xor.b64 _d418,[_d419],_d420;_L336:
-{ .reg .b32 tmp; mov.b64 {tmp,_r690},_d41; }and.b32 _r691,_r690,65535;prmt.b32 _r689,_r691,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r689;setp.eq.b64 _p323,_d15,0;@_p323 bra _L337;@_p320 bra _L338;
-bra.uni _L339;_L338: fence.acq_rel.gpu;bra.uni _L340;_L328: and.b32 _r741,_r27,1;setp.ne.b32 _p344,_r741,0;not.pred _p345,_p344;@_p345 bra _L341;bra.uni _L342;_L341: fence.acq_rel.gpu;bra.uni _L343;
-_L330: fence.acq_rel.sys;_L331: setp.ne.b64 _p341,_d456,_d38;@_p341 bra _L343;mov.b64 _d461,4294967295;shl.b64 _d462,_d461,_r1186;shr.u64 _d467,_d462,32;shr.u32 _r731,_r1187,5;
-mul.wide.u32 _d463,_r731,8;add.s64 _d459,_d13,_d463;and.b64 _d460,_d462,4294967295;atom.relaxed.gpu.global.xor.b64 _d458,[_d459],_d460;setp.eq.b64 _p342,_d467,0;@_p342 bra _L344;
-and.b32 _r732,_r1188,_r66;shr.u32 _r733,_r732,5;mul.wide.u32 _d464,_r733,8;add.s64 _d466,_d13,_d464;atom.relaxed.gpu.global.xor.b64 _d465,[_d466],_d467;_L344:
-{ .reg .b32 tmp; mov.b64 {tmp,_r735},_d38; }and.b32 _r736,_r735,65535;prmt.b32 _r734,_r736,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r734;setp.eq.b64 _p343,_d15,0;@_p343 bra _L345;@_p340 bra _L346;
-bra.uni _L347;_L346: fence.acq_rel.gpu;bra.uni _L348;_L334: fence.acq_rel.sys;_L335: mov.b32 _r696,-1;shr.u32 _r697,_r696,_r1181;cvt.u64.u32 _d433,_r697;shl.b64 _d42,_d433,_r1182;
-shr.u64 _d437,_d42,32;shr.u32 _r698,_r1183,5;mul.wide.u32 _d434,_r698,8;add.s64 _d431,_d13,_d434;and.b64 _d432,_d42,4294967295;atom.relaxed.gpu.global.xor.b64 _d430,[_d431],_d432;
-setp.eq.b64 _p326,_d437,0;and.b32 _r699,_r1184,_r70;shr.u32 _r700,_r699,5;mul.wide.u32 _d435,_r700,8;add.s64 _d444,_d13,_d435;mov.b32 _r1232,0;@_p326 bra _L349;
-atom.relaxed.gpu.global.xor.b64 _d436,[_d444],_d437;{ .reg .b32 tmp; mov.b64 {tmp,_r1232},_d436; }_L349: cvt.u32.u64 _r701,_d437;shr.u64 _d438,_d430,32;and.b64 _d439,_d438,_d42;
-and.b32 _r75,_r1232,_r701;setp.ne.b64 _p327,_d439,0;@_p327 bra _L350;bra.uni _L351;_L350: shl.b64 _d440,_d439,32;not.b64 _d442,_d440;atom.relaxed.gpu.global.and.b64 _d441,[_d431],_d442;_L351:
-cvt.u32.u64 _r74,_d439;setp.eq.b32 _p328,_r75,0;@_p328 bra _L352;cvt.u64.u32 _d446,_r75;shl.b64 _d447,_d446,32;not.b64 _d445,_d447;atom.relaxed.gpu.global.and.b64 _d443,[_d444],_d445;_L352:
-or.b32 _r702,_r75,_r74;or.b32 _r703,_r702,_r656;setp.ne.b32 _p566,_r703,0;mov.b32 _r1233,0;bra.uni _L208;_L342: fence.acq_rel.sys;_L343: mov.b64 _d478,4294967295;shl.b64 _d39,_d478,_r1186;
-shr.u64 _d482,_d39,32;shr.u32 _r742,_r1187,5;mul.wide.u32 _d479,_r742,8;add.s64 _d476,_d13,_d479;and.b64 _d477,_d39,4294967295;atom.relaxed.gpu.global.xor.b64 _d475,[_d476],_d477;
-setp.eq.b64 _p346,_d482,0;and.b32 _r743,_r1188,_r66;shr.u32 _r744,_r743,5;mul.wide.u32 _d480,_r744,8;add.s64 _d489,_d13,_d480;mov.b32 _r1231,0;@_p346 bra _L353;
-atom.relaxed.gpu.global.xor.b64 _d481,[_d489],_d482;{ .reg .b32 tmp; mov.b64 {tmp,_r1231},_d481; }_L353: cvt.u32.u64 _r745,_d482;shr.u64 _d483,_d475,32;and.b64 _d484,_d483,_d39;
-and.b32 _r73,_r1231,_r745;setp.ne.b64 _p347,_d484,0;@_p347 bra _L354;bra.uni _L355;_L354: shl.b64 _d485,_d484,32;not.b64 _d487,_d485;atom.relaxed.gpu.global.and.b64 _d486,[_d476],_d487;_L355:
-cvt.u32.u64 _r72,_d484;setp.eq.b32 _p348,_r73,0;@_p348 bra _L356;cvt.u64.u32 _d491,_r73;shl.b64 _d492,_d491,32;not.b64 _d490,_d492;atom.relaxed.gpu.global.and.b64 _d488,[_d489],_d490;_L356:
-or.b32 _r746,_r73,_r72;or.b32 _r747,_r746,_r705;setp.ne.b32 _p566,_r747,0;mov.b32 _r1233,0;bra.uni _L208;_L339: fence.acq_rel.sys;_L340: shr.u32 _r692,_r689,8;prmt.b32 _r693,_r26,0,0x123U;
-shr.u32 _r694,_r693,8;cvt.u64.u32 _d422,_r694;shl.b64 _d423,_d422,32;cvt.u64.u32 _d424,_r692;or.b64 _d421,_d423,_d424;st.mmio.relaxed.sys.global.u64 [_d15],_d421;_L337: shl.b64 _d427,_d40,3;
-not.b64 _d428,_d427;mov.u32 _r695,%%lanemask_lt; shr.u32 _r695,_r695,31;cvt.u64.u32 _d429,_r695;or.b64 _d426,_d429,_d428;atom.release.gpu.global.add.u64 _d425,[_d7],_d426;bra.uni _L208;_L347:
-fence.acq_rel.sys;_L348: shr.u32 _r737,_r734,8;prmt.b32 _r738,_r26,0,0x123U;shr.u32 _r739,_r738,8;cvt.u64.u32 _d469,_r739;shl.b64 _d470,_d469,32;cvt.u64.u32 _d471,_r737;or.b64 _d468,_d470,_d471;
-st.mmio.relaxed.sys.global.u64 [_d15],_d468;_L345: mov.u32 _r740,%%lanemask_lt; shr.u32 _r740,_r740,31;cvt.u64.u32 _d474,_r740;or.b64 _d473,_d474,-257;
-atom.release.gpu.global.add.u64 _d472,[_d7],_d473;_L208: setp.eq.b32 _p505,_r1233,0;and.pred _p506,_p505,_p566;selp.b32 _r1246,26,_r1233,_p505;not.pred _p507,_p506;@_p507 bra _L357;
-ld.b64 _d43,[_d7+136];ld.v2.b64 {_d44,_d45},[_d7+144];ld.v4.b32 {_r76,_r77,_r78,_r1050},[_d7+160];mov.b64 _d693,2;atom.release.gpu.global.or.b64 _d692,[_d7],_d693;and.b64 _d694,_d692,2;
-setp.ne.b64 _p508,_d694,0;mov.b32 _r1246,26;@_p508 bra _L357;and.b64 _d695,_d692,1;setp.ne.b64 _p509,_d695,0;not.pred _p510,_p509;@_p510 bra _L358;mov.u64 _d768,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d696,[_d7];and.b64 _d697,_d696,1;setp.ne.b64 _p511,_d697,0;not.pred _p512,_p511;@_p512 bra _L358;bra.uni _L359;_L358: mov.b64 _d709,3;
-atom.acquire.gpu.global.xor.b64 _d708,[_d7],_d709;{ .reg .b32 tmp; mov.b64 {tmp,_r79},_d708; }cvt.u32.u64 _r1053,_d708;shr.u32 _r1054,_r1053,3;sub.s32 _r80,_r79,_r1054;shr.u64 _d710,_d708,2;
-and.b64 _d711,_d710,1;setp.ne.b64 _p523,_d711,0;setp.eq.b32 _p524,_r1054,0;or.pred _p525,_p523,_p524;mov.b32 _r1239,_r80;@_p525 bra _L360;bra.uni _L361;_L360: setp.eq.b32 _p556,_r1239,_r80;
-@_p556 bra _L362;and.b32 _r100,_r78,1;setp.eq.b32 _p557,_r100,0;@_p557 bra _L363;bra.uni _L364;_L363: fence.acq_rel.gpu;bra.uni _L365;_L366: setp.lt.s32 _p555,_r1237,0;@_p555 bra _L361;bra.uni _L360;
-_L361: .pragma "nounroll";add.s32 _r82,_r76,-1;and.b32 _r1055,_r1239,_r82;shr.u32 _r1056,_r1055,5;mul.wide.u32 _d728,_r1056,8;add.s64 _d713,_d43,_d728;ld.relaxed.gpu.global.u64 _d712,[_d713];
-add.s32 _r1057,_r1239,32;and.b32 _r1058,_r1057,_r82;shr.u32 _r1059,_r1058,5;mul.wide.u32 _d729,_r1059,8;add.s64 _d715,_d43,_d729;ld.relaxed.gpu.global.u64 _d714,[_d715];add.s32 _r1060,_r1239,64;
-and.b32 _r1061,_r1060,_r82;shr.u32 _r1062,_r1061,5;mul.wide.u32 _d730,_r1062,8;add.s64 _d717,_d43,_d730;ld.relaxed.gpu.global.u64 _d716,[_d717];add.s32 _r1063,_r1239,96;and.b32 _r1064,_r1063,_r82;
-shr.u32 _r1065,_r1064,5;mul.wide.u32 _d731,_r1065,8;add.s64 _d719,_d43,_d731;ld.relaxed.gpu.global.u64 _d718,[_d719];add.s32 _r1066,_r1239,128;and.b32 _r1067,_r1066,_r82;shr.u32 _r1068,_r1067,5;
-mul.wide.u32 _d732,_r1068,8;add.s64 _d721,_d43,_d732;ld.relaxed.gpu.global.u64 _d720,[_d721];add.s32 _r1069,_r1239,160;and.b32 _r1070,_r1069,_r82;shr.u32 _r1071,_r1070,5;mul.wide.u32 _d733,_r1071,8;
-add.s64 _d723,_d43,_d733;ld.relaxed.gpu.global.u64 _d722,[_d723];add.s32 _r1072,_r1239,192;and.b32 _r1073,_r1072,_r82;shr.u32 _r1074,_r1073,5;mul.wide.u32 _d734,_r1074,8;add.s64 _d725,_d43,_d734;
-ld.relaxed.gpu.global.u64 _d724,[_d725];add.s32 _r1075,_r1239,224;and.b32 _r1076,_r1075,_r82;shr.u32 _r1077,_r1076,5;mul.wide.u32 _d735,_r1077,8;add.s64 _d727,_d43,_d735;
-ld.relaxed.gpu.global.u64 _d726,[_d727];cvt.u32.u64 _r1078,_d712;max.u32 _r90,_r76,32;and.b32 _r1079,_r1239,_r90;setp.ne.b32 _p526,_r1079,0;selp.b32 _r1080,-1,0,_p526;xor.b32 _r1081,_r1078,_r1080;
-and.b32 _r1082,_r1239,31;shr.u32 _r1083,_r1081,_r1082;not.b32 _r91,_r1083;setp.eq.b32 _p527,_r91,0;mov.b32 _r1235,32;@_p527 bra _L367;add.s32 _r1084,_r91,-1;not.b32 _r1085,_r91;
-and.b32 _r1086,_r1085,_r1084;popc.b32 _r1235,_r1086;_L367: and.b32 _r89,_r1239,-32;add.s32 _r1239,_r1235,_r1239;sub.s32 _r1087,_r1239,_r89;add.s32 _r1088,_r1087,-32;setp.lt.s32 _p528,_r1088,0;
-@_p528 bra _L368;cvt.u32.u64 _r1089,_d714;and.b32 _r1090,_r1239,_r90;setp.ne.b32 _p529,_r1090,0;selp.b32 _r1091,-1,0,_p529;xor.b32 _r1092,_r1089,_r1091;and.b32 _r1093,_r1239,31;
-shr.u32 _r1094,_r1092,_r1093;not.b32 _r93,_r1094;setp.eq.b32 _p530,_r93,0;mov.b32 _r1238,32;@_p530 bra _L369;add.s32 _r1095,_r93,-1;not.b32 _r1096,_r93;and.b32 _r1097,_r1096,_r1095;
-popc.b32 _r1238,_r1097;_L369: add.s32 _r1239,_r1238,_r1239;_L368: sub.s32 _r1098,_r1239,_r89;add.s32 _r1099,_r1098,-64;setp.lt.s32 _p531,_r1099,0;@_p531 bra _L370;cvt.u32.u64 _r83,_d716;
-and.b32 _r1100,_r1239,_r90;setp.ne.b32 _p532,_r1100,0;selp.b32 _r1101,-1,0,_p532;xor.b32 _r1102,_r83,_r1101;and.b32 _r1103,_r1239,31;shr.u32 _r1104,_r1102,_r1103;not.b32 _r94,_r1104;
-setp.eq.b32 _p533,_r94,0;mov.b32 _r1240,32;@_p533 bra _L371;add.s32 _r1105,_r94,-1;not.b32 _r1106,_r94;and.b32 _r1107,_r1106,_r1105;popc.b32 _r1240,_r1107;_L371: add.s32 _r1239,_r1240,_r1239;_L370:
-sub.s32 _r1108,_r1239,_r89;add.s32 _r1109,_r1108,-96;setp.lt.s32 _p534,_r1109,0;@_p534 bra _L372;cvt.u32.u64 _r84,_d718;and.b32 _r1110,_r1239,_r90;setp.ne.b32 _p535,_r1110,0;
-selp.b32 _r1111,-1,0,_p535;xor.b32 _r1112,_r84,_r1111;and.b32 _r1113,_r1239,31;shr.u32 _r1114,_r1112,_r1113;not.b32 _r95,_r1114;setp.eq.b32 _p536,_r95,0;mov.b32 _r1241,32;@_p536 bra _L373;
-add.s32 _r1115,_r95,-1;not.b32 _r1116,_r95;and.b32 _r1117,_r1116,_r1115;popc.b32 _r1241,_r1117;_L373: add.s32 _r1239,_r1241,_r1239;_L372: sub.s32 _r1118,_r1239,_r89;add.s32 _r1119,_r1118,-128;
-setp.lt.s32 _p537,_r1119,0;@_p537 bra _L374;cvt.u32.u64 _r85,_d720;and.b32 _r1120,_r1239,_r90;setp.ne.b32 _p538,_r1120,0;selp.b32 _r1121,-1,0,_p538;xor.b32 _r1122,_r85,_r1121;and.b32 _r1123,_r1239,31;
-shr.u32 _r1124,_r1122,_r1123;not.b32 _r96,_r1124;setp.eq.b32 _p539,_r96,0;mov.b32 _r1242,32;@_p539 bra _L375;add.s32 _r1125,_r96,-1;not.b32 _r1126,_r96;and.b32 _r1127,_r1126,_r1125;
-popc.b32 _r1242,_r1127;_L375: add.s32 _r1239,_r1242,_r1239;_L374: sub.s32 _r1128,_r1239,_r89;add.s32 _r1129,_r1128,-160;setp.lt.s32 _p540,_r1129,0;@_p540 bra _L376;cvt.u32.u64 _r86,_d722;
-and.b32 _r1130,_r1239,_r90;setp.ne.b32 _p541,_r1130,0;selp.b32 _r1131,-1,0,_p541;xor.b32 _r1132,_r86,_r1131;and.b32 _r1133,_r1239,31;shr.u32 _r1134,_r1132,_r1133;not.b32 _r97,_r1134;
-setp.eq.b32 _p542,_r97,0;mov.b32 _r1243,32;@_p542 bra _L377;add.s32 _r1135,_r97,-1;not.b32 _r1136,_r97;and.b32 _r1137,_r1136,_r1135;popc.b32 _r1243,_r1137;_L377: add.s32 _r1239,_r1243,_r1239;_L376:
-sub.s32 _r1138,_r1239,_r89;add.s32 _r1139,_r1138,-192;setp.lt.s32 _p543,_r1139,0;@_p543 bra _L378;cvt.u32.u64 _r87,_d724;and.b32 _r1140,_r1239,_r90;setp.ne.b32 _p544,_r1140,0;
-selp.b32 _r1141,-1,0,_p544;xor.b32 _r1142,_r87,_r1141;and.b32 _r1143,_r1239,31;shr.u32 _r1144,_r1142,_r1143;not.b32 _r98,_r1144;setp.eq.b32 _p545,_r98,0;mov.b32 _r1244,32;@_p545 bra _L379;
-add.s32 _r1145,_r98,-1;not.b32 _r1146,_r98;and.b32 _r1147,_r1146,_r1145;popc.b32 _r1244,_r1147;_L379: add.s32 _r1239,_r1244,_r1239;_L378: sub.s32 _r1148,_r1239,_r89;add.s32 _r1149,_r1148,-224;
-setp.lt.s32 _p546,_r1149,0;@_p546 bra _L380;cvt.u32.u64 _r88,_d726;and.b32 _r1150,_r1239,_r90;setp.ne.b32 _p547,_r1150,0;selp.b32 _r1151,-1,0,_p547;xor.b32 _r1152,_r88,_r1151;and.b32 _r1153,_r1239,31;
-shr.u32 _r1154,_r1152,_r1153;not.b32 _r99,_r1154;setp.eq.b32 _p548,_r99,0;mov.b32 _r1245,32;@_p548 bra _L381;add.s32 _r1155,_r99,-1;not.b32 _r1156,_r99;and.b32 _r1157,_r1156,_r1155;
-popc.b32 _r1245,_r1157;_L381: add.s32 _r1239,_r1245,_r1239;_L380: add.s32 _r1158,_r89,256;setp.ne.b32 _p549,_r1239,_r1158;sub.s32 _r1237,_r1239,_r79;setp.lt.s32 _p550,_r1237,0;
-and.pred _p551,_p549,_p550;@_p551 bra _L382;bra.uni _L366;_L382: and.b32 _r1159,_r1239,31;or.b32 _r1160,_r1159,32;mov.b64 _d739,1;shl.b64 _d738,_d739,_r1160;and.b32 _r1161,_r1239,_r82;
-shr.u32 _r1162,_r1161,5;mul.wide.u32 _d740,_r1162,8;add.s64 _d737,_d43,_d740;atom.relaxed.gpu.global.or.b64 _d736,[_d737],_d738;and.b32 _r1163,_r1239,_r90;setp.ne.b32 _p552,_r1163,0;
-cvt.u32.u64 _r1164,_d736;selp.b32 _r1165,-1,0,_p552;xor.b32 _r1166,_r1164,_r1165;shr.u32 _r1167,_r1166,_r1159;not.b32 _r92,_r1167;setp.eq.b32 _p553,_r92,0;mov.b32 _r1236,32;@_p553 bra _L383;
-add.s32 _r1168,_r92,-1;not.b32 _r1169,_r92;and.b32 _r1170,_r1169,_r1168;popc.b32 _r1236,_r1170;_L383: setp.eq.b32 _p554,_r1236,0;@_p554 bra _L360;add.s32 _r1239,_r1236,_r1239;
-sub.s32 _r1237,_r1239,_r79;bra.uni _L366;_L359: mov.b32 _r1234,0;bra.uni _L384;_L385: ld.relaxed.gpu.global.u64 _d703,[_d7];and.b64 _d704,_d703,1;setp.ne.b64 _p516,_d704,0;not.pred _p517,_p516;
-@_p517 bra _L358;_L384: .pragma "nounroll";mov.u64 _d46,%%globaltimer;sub.s64 _d47,_d46,_d768;ld.b64 _d698,[_d7+192];ld.b64 _d699,[_d698];shr.u64 _d700,_d699,3;setp.le.u64 _p513,_d47,_d700;
-@_p513 bra _L386;add.s32 _r1234,_r1234,1;setp.eq.b32 _p514,_r1234,8;mov.b64 _d768,_d46;@_p514 bra _L387;_L386: setp.gt.u64 _p515,_d47,32000;@_p515 bra _L388;bra.uni _L385;_L388: shr.u64 _d701,_d47,7;
-min.u64 _d702,_d701,4000;cvt.u32.u64 _r1051,_d702;nanosleep.u32 _r1051;bra.uni _L385;_L364: fence.acq_rel.sys;_L365: and.b32 _r1172,_r1239,65535;prmt.b32 _r1171,_r1172,0,0x123U;
-st.relaxed.sys.global.u32 [_d44],_r1171;setp.eq.b64 _p558,_d45,0;@_p558 bra _L362;@_p557 bra _L389;bra.uni _L390;_L389: fence.acq_rel.gpu;bra.uni _L391;_L390: fence.acq_rel.sys;_L391:
-shr.u32 _r1173,_r1171,8;prmt.b32 _r1174,_r77,0,0x123U;shr.u32 _r1175,_r1174,8;cvt.u64.u32 _d742,_r1175;shl.b64 _d743,_d742,32;cvt.u64.u32 _d744,_r1173;or.b64 _d741,_d743,_d744;
-st.mmio.relaxed.sys.global.u64 [_d45],_d741;_L362: sub.s32 _r1177,_r1239,_r80;mul.wide.u32 _d747,_r1177,8;not.b64 _d748,_d747;mov.u32 _r1176,%%lanemask_lt; shr.u32 _r1176,_r1176,31;
-cvt.u64.u32 _d749,_r1176;or.b64 _d746,_d749,_d748;atom.release.gpu.global.add.u64 _d745,[_d7],_d746;_L357: setp.eq.b32 _p559,_r1246,26;selp.b32 _r1178,0,_r1246,_p559;setp.lt.u32 _p560,_r1178,26;
-selp.b32 _r1179,_r1178,24,_p560;selp.b32 _r1347,26,_r1179,_p559;_L6: setp.eq.b32 _p561,_r1347,26;selp.b32 _r1180,0,_r1347,_p561;mov.b32 _v0,_r1180;bra _end;_L387:
-ld.relaxed.gpu.global.u64 _d769,[_d753];_L392: .pragma "nounroll";shr.u64 _d48,_d769,32;setp.ne.b64 _p518,_d48,0;@_p518 bra _L393;or.b64 _d705,_d769,25769803776;
-atom.release.gpu.global.cas.b64 _d49,[_d753],_d769,_d705;setp.eq.b64 _p522,_d49,_d769;mov.b32 _r1246,6;mov.b64 _d769,_d49;@_p522 bra _L394;bra.uni _L392;_L393: cvt.u32.u64 _r1052,_d48;
-setp.gt.u64 _p519,_d769,111669149695;selp.b32 _r81,24,_r1052,_p519;mov.b32 _r1246,7;setp.eq.b32 _p520,_r81,6;@_p520 bra _L394;setp.eq.b32 _p521,_r81,10;@_p521 bra _L394;mov.b32 _r1246,_r81;_L394:
-mov.b64 _d707,4;atom.relaxed.gpu.global.or.b64 _d706,[_d7],_d707;bra.uni _L357;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<633>;.reg .b16 _s<23>;.reg .b32 _r<1548>;.reg .b64 _d<945>;mov.b64 _d95,%1;mov.b64 _d96,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d97,_d2,-72057594037927936;
+setp.eq.b64 _p12,_d97,4467570830351532032;setp.ne.b64 _p13,_d96,0;and.pred _p1,_p12,_p13;and.b64 _d98,_d1,-72057594037927936;setp.eq.b64 _p14,_d98,4395513236313604096;setp.ne.b64 _p15,_d95,0;
+and.pred _p2,_p14,_p15;and.pred _p16,_p2,_p1;not.pred _p17,_p16;@_p17 bra _L0;mov.b32 _r207,%9;mov.b32 _r206,%8;mov.b64 _d94,%7;mov.b64 _d93,%6;mov.b64 _d92,%3;
+ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d96];add.s64 _d105,_d96,16;ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d105];add.s64 _d108,_d96,32;ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d104; }ld.relaxed.gpu.global.v2.u64 {_d109,_d110},[_d95];add.s64 _d113,_d95,16;ld.relaxed.gpu.global.v2.u64 {_d111,_d112},[_d113];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1393},_d112; }add.s64 _d910,_d101,_d93;setp.eq.b64 _p22,_d106,0;add.s64 _d3,_d106,_d93;selp.b64 _d4,0,_d3,_p22;add.s64 _d911,_d109,_d92;xor.b64 _d114,_d2,_d1;
+and.b64 _d5,_d114,281470681743360;setp.eq.b64 _p23,_d5,0;shr.u64 _d115,_d104,41;cvt.u32.u64 _r2,_d115;cvt.u32.u64 _r3,_d2;setp.eq.b32 _p24,_r2,_r3;setp.ge.u64 _p25,_d102,_d93;sub.s64 _d116,_d102,_d93;
+setp.le.u64 _p26,_d94,_d116;and.pred _p3,_p25,_p26;cvt.u32.u64 _r4,_d1;shr.u64 _d117,_d112,40;cvt.u32.u64 _r5,_d117;shl.b32 _r6,_r4,1;setp.eq.b32 _p27,_r5,_r6;setp.ge.u64 _p28,_d110,_d92;
+sub.s64 _d118,_d110,_d92;setp.le.u64 _p29,_d94,_d118;and.pred _p30,_p28,_p29;and.pred _p4,_p30,_p27;shr.u64 _d119,_d2,48;cvt.u32.u64 _r213,_d119;and.b32 _r7,_r213,255;setp.le.u32 _p31,_r206,_r7;
+or.b64 _d120,_d910,_d94;or.b64 _d121,_d120,_d4;or.b64 _d122,_d121,_d911;and.b32 _r8,_r207,2;setp.eq.b32 _p32,_r8,0;and.b64 _d123,_d122,15;setp.eq.b64 _p33,_d123,0;or.pred _p5,_p32,_p33;
+and.b32 _r9,_r207,-12;setp.eq.b32 _p34,_r9,0;and.pred _p35,_p34,_p5;and.pred _p36,_p3,_p35;and.pred _p37,_p24,_p36;and.pred _p38,_p4,_p37;and.pred _p39,_p23,_p38;and.pred _p40,_p31,_p39;
+setp.ne.b64 _p41,_d106,0;and.b32 _r214,_r1,40;setp.eq.b32 _p42,_r214,0;or.pred _p6,_p41,_p42;and.pred _p43,_p6,_p40;@_p43 bra _L1;bra.uni _L2;_L1: cvt.u32.u64 _r1395,_d104;cvt.u32.u64 _r1394,_d112;
+mul.wide.u32 _d124,_r206,640;add.s64 _d6,_d103,_d124;setp.ne.b64 _p48,_d4,0;and.b32 _r228,_r1,144;setp.ne.b32 _p49,_r228,0;or.pred _p50,_p48,_p49;@_p50 bra _L3;bra.uni _L4;_L3: and.b32 _r229,_r1,16;
+setp.eq.b32 _p51,_r229,0;mov.b32 _r1547,26;mov.pred _p632,-1;@_p51 bra _L5;add.s64 _d125,_d107,_d93;sub.s64 _d126,_d125,_d911;setp.eq.b64 _p52,_d125,_d911;abs.s64 _d127,_d126;
+setp.ge.u64 _p53,_d127,_d94;or.pred _p632,_p52,_p53;selp.b32 _r1547,26,1,_p632;_L5: not.pred _p54,_p632;@_p54 bra _L6;and.b32 _r230,_r1,128;setp.eq.b32 _p55,_r230,0;@_p55 bra _L7;
+shl.b32 _r231,_r206,2;and.b32 _r232,_r231,12;or.b32 _r233,_r232,48;cvt.u64.u32 _d129,_r233;add.s64 _d128,_d96,_d129;ld.relaxed.gpu.global.u32 _r1395,[_d128];ld.b32 _r234,[_d6+248];
+setp.eq.b32 _p56,_r234,0;@_p56 bra _L7;add.s64 _d130,_d95,_d129;ld.relaxed.gpu.global.u32 _r1394,[_d130];_L7: setp.eq.b64 _p57,_d4,0;@_p57 bra _L4;add.s64 _d135,_d6,384;
+ld.relaxed.gpu.global.u64 _d131,[_d135];{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d131; }setp.gt.u64 _p58,_d131,111669149695;selp.b32 _r236,24,_r235,_p58;setp.eq.b32 _p59,_r236,0;
+ld.relaxed.gpu.global.u64 _d132,[_d6];and.b64 _d133,_d132,4294967288;setp.eq.b64 _p60,_d133,0;and.b32 _r237,_r207,1;setp.ne.b32 _p61,_r237,0;or.pred _p62,_p61,_p60;and.pred _p11,_p59,_p62;
+@_p11 bra _L8;ld.relaxed.gpu.global.u64 _d134,[_d135];{ .reg .b32 tmp; mov.b64 {tmp,_r238},_d134; }setp.gt.u64 _p63,_d134,111669149695;selp.b32 _r180,24,_r238,_p63;mov.b32 _r1487,7;
+setp.eq.b32 _p64,_r180,10;@_p64 bra _L9;setp.eq.b32 _p65,_r180,6;@_p65 bra _L9;setp.ne.b32 _p66,_r180,0;@_p66 bra _L10;mov.b32 _r1487,26;bra.uni _L9;_L0: shr.u64 _d99,_d1,59;setp.ne.b64 _p18,_d99,0;
+setp.ne.b64 _p19,_d99,7;shr.u64 _d100,_d2,59;setp.ne.b64 _p20,_d100,0;setp.ne.b64 _p21,_d100,7;selp.b32 _r208,11,1,_p20;selp.b32 _r209,_r208,1,_p21;selp.b32 _r210,11,1,_p18;
+selp.b32 _r211,_r210,1,_p19;selp.b32 _r212,0,_r211,_p2;selp.b32 _r1547,_r212,_r209,_p1;bra.uni _L6;_L2: selp.b32 _r215,26,4,_p5;selp.b32 _r216,_r215,1,_p34;shr.u32 _r217,_r1393,9;
+setp.eq.b32 _p44,_r217,_r4;selp.b32 _r218,3,1,_p27;selp.b32 _r219,_r218,2,_p44;selp.b32 _r220,26,3,_p3;selp.b32 _r221,_r220,2,_p24;selp.b32 _r222,_r221,1,_p23;setp.eq.b32 _p45,_r222,26;
+selp.b32 _r223,26,5,_p31;selp.b32 _r224,_r223,_r219,_p4;selp.b32 _r225,_r224,_r222,_p45;setp.eq.b32 _p46,_r225,26;selp.b32 _r226,_r216,_r225,_p46;setp.eq.b32 _p47,_r226,26;selp.b32 _r227,0,25,_p6;
+selp.b32 _r1547,_r227,_r226,_p47;bra.uni _L6;_L10: mov.b32 _r1487,_r180;_L9: setp.eq.b32 _p67,_r1487,26;@_p67 bra _L8;bra.uni _L11;_L8: and.b32 _r179,_r207,4;setp.ne.b32 _p68,_r179,0;@_p68 bra _L12;
+setp.ne.b32 _p69,_r8,0;@_p69 bra _L13;_L14: .pragma "nounroll";min.u64 _d86,_d94,1073741824;sub.s64 _d144,_d3,_d911;cvt.u32.u64 _r243,_d144;and.b32 _r181,_r243,15;cvt.u32.u64 _r182,_d86;
+cvt.u32.u64 _r244,_d911;neg.s32 _r245,_r244;and.b32 _r183,_r245,15;setp.lt.u32 _p75,_r183,_r181;selp.b32 _r184,16,0,_p75;or.b32 _r246,_r184,_r183;min.u32 _r185,_r246,_r182;sub.s32 _r247,_r182,_r185;
+neg.s32 _r248,_r243;and.b32 _r186,_r248,15;max.u32 _r249,_r247,_r186;sub.s32 _r187,_r249,_r186;and.b32 _r188,_r187,-16;or.b64 _d146,_d86,_d3;or.b64 _d147,_d146,_d911;cvt.u32.u64 _r189,_d147;
+and.b32 _r250,_r189,7;setp.ne.b32 _p76,_r250,0;setp.eq.b32 _p623,_r182,_r188;@_p76 bra _L15;bra.uni _L16;_L15: and.b32 _r251,_r189,3;setp.eq.b32 _p77,_r251,0;@_p77 bra _L17;@_p623 bra _L18;
+add.s32 _r252,_r184,_r183;min.u32 _r253,_r252,_r182;sub.s32 _r254,_r182,_r253;min.u32 _r255,_r254,_r186;add.s32 _r256,_r255,_r253;sub.s32 _r257,_r182,_r256;and.b32 _r258,_r257,-16;
+sub.s32 _r259,_r182,_r258;max.u32 _r191,_r259,1;mov.b32 _r1489,0;_L19: .pragma "nounroll";setp.lt.u32 _p78,_r1489,_r185;selp.b32 _r261,0,_r188,_p78;add.s32 _r262,_r261,_r1489;cvt.u64.u32 _d150,_r262;
+add.s64 _d149,_d911,_d150;add.s64 _d148,_d3,_d150;ld.global.u8 _r260,[_d148];st.global.u8 [_d149],_r260;add.s32 _r1489,_r1489,1;setp.eq.b32 _p79,_r191,_r1489;@_p79 bra _L18;bra.uni _L19;_L16:
+@_p623 bra _L18;sub.s32 _r190,_r182,_r188;mov.b32 _r1488,0;_L20: .pragma "nounroll";setp.lt.u32 _p82,_r1488,_r185;selp.b32 _r266,0,_r188,_p82;add.s32 _r267,_r266,_r1488;cvt.u64.u32 _d157,_r267;
+add.s64 _d156,_d911,_d157;add.s64 _d155,_d3,_d157;ld.global.u64 _d154,[_d155];st.global.u64 [_d156],_d154;add.s32 _r1488,_r1488,8;setp.lt.u32 _p83,_r1488,_r190;@_p83 bra _L20;bra.uni _L18;_L17:
+@_p623 bra _L18;sub.s32 _r192,_r182,_r188;mov.b32 _r1490,0;_L21: .pragma "nounroll";setp.lt.u32 _p80,_r1490,_r185;selp.b32 _r264,0,_r188,_p80;add.s32 _r265,_r264,_r1490;cvt.u64.u32 _d153,_r265;
+add.s64 _d152,_d911,_d153;add.s64 _d151,_d3,_d153;ld.global.u32 _r263,[_d151];st.global.u32 [_d152],_r263;add.s32 _r1490,_r1490,4;setp.lt.u32 _p81,_r1490,_r192;@_p81 bra _L21;_L18:
+setp.ne.b32 _p84,_r181,0;@_p84 bra _L22;bra.uni _L23;_L22: setp.gt.s32 _p85,_r187,15;@_p85 bra _L24;bra.uni _L25;_L24: cvt.u64.u32 _d145,_r185;add.s64 _d943,_d911,_d145;add.s64 _d87,_d3,_d145;
+cvt.u32.u64 _r195,_d87;add.s32 _r268,_r184,_r183;cvt.u64.u32 _d158,_r268;min.u64 _d159,_d94,_d158;add.s64 _d160,_d3,_d159;and.b64 _d161,_d160,-16;add.s64 _d942,_d161,16;min.u32 _r269,_r268,_r182;
+sub.s32 _r270,_r182,_r269;min.u32 _r271,_r270,_r186;sub.s32 _r272,_r182,_r271;sub.s32 _r273,_r272,_r269;and.b32 _r274,_r273,-16;add.s32 _r1508,_r274,-16;bra.uni _L26;_L27: add.s64 _d164,_d943,16;
+shf.r.wrap.b32 _r281,_r1517,_r1516,_r279;shf.r.wrap.b32 _r282,_r1516,_r1515,_r279;shf.r.wrap.b32 _r283,_r1515,_r1514,_r279;shf.r.wrap.b32 _r284,_r1514,_r1513,_r279;
+st.global.v4.u32 [_d164],{_r281,_r282,_r283,_r284};_L28: add.s64 _d943,_d943,32;add.s64 _d942,_d942,32;add.s32 _r197,_r1508,-32;add.s32 _r285,_r1508,-16;setp.gt.s32 _p91,_r285,0;mov.b32 _r1508,_r197;
+@_p91 bra _L26;bra.uni _L25;_L26: .pragma "nounroll";add.s32 _r196,_r1508,16;setp.gt.s32 _p86,_r196,0;mov.b32 _r1534,0;mov.b32 _r1528,_r1534;mov.b32 _r1529,_r1534;mov.b32 _r1530,_r1534;
+mov.b32 _r1531,_r1534;mov.b32 _r1532,_r1534;mov.b32 _r1533,_r1534;mov.b32 _r1522,_r1534;mov.b32 _r1527,_r1534;@_p86 bra _L29;bra.uni _L30;_L29: add.s64 _d162,_d942,-16;
+ld.global.v4.u32 {_r1527,_r1522,_r1533,_r1532},[_d162];ld.global.v4.u32 {_r1531,_r1530,_r1529,_r1528},[_d942];_L30: setp.lt.s32 _p87,_r196,17;mov.b32 _r199,_r1534;mov.b32 _r200,_r1534;
+mov.b32 _r201,_r1534;mov.b32 _r202,_r1534;mov.b32 _r203,_r1534;mov.b32 _r204,_r1534;mov.b32 _r1517,_r1534;@_p87 bra _L31;ld.global.v4.u32 {_r1517,_r204,_r203,_r202},[_d942];add.s64 _d163,_d942,16;
+ld.global.v4.u32 {_r201,_r200,_r199,_r1534},[_d163];_L31: and.b32 _r205,_r195,8;setp.eq.b32 _p88,_r205,0;mov.b32 _r1518,_r1530;mov.b32 _r1519,_r1531;mov.b32 _r1520,_r1532;mov.b32 _r1521,_r1533;
+@_p88 bra _L32;mov.b32 _r1518,_r1528;mov.b32 _r1519,_r1529;mov.b32 _r1520,_r1530;mov.b32 _r1521,_r1531;mov.b32 _r1522,_r1532;mov.b32 _r1527,_r1533;_L32: and.b32 _r198,_r195,4;setp.eq.b32 _p89,_r198,0;
+mov.b32 _r1523,_r1519;mov.b32 _r1524,_r1520;mov.b32 _r1525,_r1521;mov.b32 _r1526,_r1522;@_p89 bra _L33;mov.b32 _r1523,_r1518;mov.b32 _r1524,_r1519;mov.b32 _r1525,_r1520;mov.b32 _r1526,_r1521;
+mov.b32 _r1527,_r1522;_L33: shl.b32 _r280,_r195,3;and.b32 _r279,_r280,24;shf.r.wrap.b32 _r275,_r1527,_r1526,_r279;shf.r.wrap.b32 _r276,_r1526,_r1525,_r279;shf.r.wrap.b32 _r277,_r1525,_r1524,_r279;
+shf.r.wrap.b32 _r278,_r1524,_r1523,_r279;st.global.v4.u32 [_d943],{_r275,_r276,_r277,_r278};setp.gt.s32 _p90,_r1508,0;@_p90 bra _L34;bra.uni _L28;_L34: mov.b32 _r1509,_r200;mov.b32 _r1510,_r201;
+mov.b32 _r1511,_r202;mov.b32 _r1512,_r203;@_p88 bra _L35;mov.b32 _r1509,_r1534;mov.b32 _r1510,_r199;mov.b32 _r1511,_r200;mov.b32 _r1512,_r201;mov.b32 _r204,_r202;mov.b32 _r1517,_r203;_L35:
+mov.b32 _r1513,_r1510;mov.b32 _r1514,_r1511;mov.b32 _r1515,_r1512;mov.b32 _r1516,_r204;@_p89 bra _L27;mov.b32 _r1513,_r1509;mov.b32 _r1514,_r1510;mov.b32 _r1515,_r1511;mov.b32 _r1516,_r1512;
+mov.b32 _r1517,_r204;bra.uni _L27;_L23: setp.lt.s32 _p92,_r187,16;@_p92 bra _L25;add.s32 _r286,_r184,_r183;cvt.u64.u32 _d165,_r286;min.u64 _d88,_d94,_d165;min.u32 _r287,_r286,_r182;
+sub.s32 _r288,_r182,_r287;min.u32 _r289,_r288,_r186;sub.s32 _r290,_r182,_r289;sub.s32 _r291,_r290,_r287;and.b32 _r292,_r291,-16;add.s32 _r1491,_r292,-48;mov.b64 _d940,_d3;mov.b64 _d941,_d911;
+bra.uni _L36;_L37: add.s64 _d941,_d941,64;add.s64 _d940,_d940,64;add.s32 _r194,_r1491,-64;add.s32 _r295,_r1491,-16;setp.gt.s32 _p100,_r295,0;mov.b32 _r1491,_r194;@_p100 bra _L36;bra.uni _L25;_L36:
+.pragma "nounroll";add.s64 _d90,_d88,_d940;add.s32 _r193,_r1491,48;setp.gt.s32 _p93,_r193,0;mov.b32 _r1496,0;mov.b32 _r1492,_r1496;mov.b32 _r1493,_r1496;mov.b32 _r1494,_r1496;mov.b32 _r1495,_r1496;
+@_p93 bra _L38;bra.uni _L39;_L38: ld.global.v4.u32 {_r1492,_r1493,_r1494,_r1495},[_d90];_L39: setp.lt.s32 _p94,_r193,17;mov.b32 _r1497,_r1496;mov.b32 _r1498,_r1496;mov.b32 _r1499,_r1496;
+@_p94 bra _L40;add.s64 _d166,_d90,16;ld.global.v4.u32 {_r1496,_r1497,_r1498,_r1499},[_d166];_L40: setp.lt.s32 _p95,_r193,33;mov.b32 _r1504,0;mov.b32 _r1500,_r1504;mov.b32 _r1501,_r1504;
+mov.b32 _r1502,_r1504;mov.b32 _r1503,_r1504;@_p95 bra _L41;add.s64 _d167,_d90,32;ld.global.v4.u32 {_r1500,_r1501,_r1502,_r1503},[_d167];_L41: setp.lt.s32 _p96,_r193,49;mov.b32 _r1505,_r1504;
+mov.b32 _r1506,_r1504;mov.b32 _r1507,_r1504;@_p96 bra _L42;add.s64 _d168,_d90,48;ld.global.v4.u32 {_r1504,_r1505,_r1506,_r1507},[_d168];_L42: add.s64 _d89,_d88,_d941;
+st.global.v4.u32 [_d89],{_r1492,_r1493,_r1494,_r1495};add.s32 _r293,_r1491,32;setp.gt.s32 _p97,_r293,0;@_p97 bra _L43;bra.uni _L44;_L43: add.s64 _d169,_d89,16;
+st.global.v4.u32 [_d169],{_r1496,_r1497,_r1498,_r1499};_L44: add.s32 _r294,_r1491,16;setp.lt.s32 _p98,_r294,1;@_p98 bra _L45;add.s64 _d170,_d89,32;
+st.global.v4.u32 [_d170],{_r1500,_r1501,_r1502,_r1503};_L45: setp.lt.s32 _p99,_r1491,1;@_p99 bra _L37;add.s64 _d171,_d89,48;st.global.v4.u32 [_d171],{_r1504,_r1505,_r1506,_r1507};bra.uni _L37;_L25:
+sub.s64 _d94,_d94,_d86;setp.eq.b64 _p101,_d94,0;@_p101 bra _L12;add.s64 _d911,_d911,_d86;add.s64 _d3,_d3,_d86;bra.uni _L14;_L11: cvt.u64.u32 _d136,_r1487;shl.b64 _d137,_d136,32;or.b64 _d944,_d137,1;
+bra.uni _L46;_L13: setp.lt.s64 _p70,_d94,1;@_p70 bra _L12;bra.uni _L47;_L12: selp.b64 _d944,256,0,_p11;_L46: { .reg .b32 tmp; mov.b64 {tmp,_r296},_d944; }and.b64 _d172,_d944,1;
+setp.ne.b64 _p102,_d172,0;and.b64 _d173,_d944,257;setp.eq.b64 _p103,_d173,0;selp.b32 _r1547,_r296,26,_p102;mov.b64 _d911,0;mov.b32 _r1394,0;mov.b32 _r1393,_r1394;mov.b32 _r1395,_r1394;
+mov.b64 _d910,_d911;mov.b64 _d94,_d911;@_p103 bra _L4;bra.uni _L6;_L4: and.b32 _r10,_r207,1;setp.ne.b64 _p104,_d94,0;@_p104 bra _L48;bra.uni _L49;_L48: add.s64 _d174,_d6,548;mov.b32 _r297,1;
+st.relaxed.gpu.global.u32 [_d174],_r297;_L49: setp.eq.b32 _p9,_r10,0;setp.eq.b64 _p105,_d94,0;shr.u32 _r298,_r1393,6;and.b32 _r299,_r298,1;setp.ne.b32 _p106,_r299,0;setp.gt.u64 _p107,_d94,1073741824;
+or.pred _p7,_p106,_p107;or.pred _p8,_p105,_p7;prmt.b32 _r1386,_r1394,0,0x123U;prmt.b32 _r1387,_r1395,0,0x123U;add.s64 _d901,_d6,384;add.s64 _d902,_d6,128;add.s64 _d903,_d6,144;add.s64 _d904,_d6,160;
+add.s64 _d905,_d6,528;add.s64 _d906,_d6,536;@_p8 bra _L50;bra.uni _L51;_L50: mov.b32 _r1408,26;mov.b64 _d915,0;mov.b64 _d916,0;mov.b64 _d917,0;mov.b64 _d918,0;mov.b32 _r1402,0;mov.b32 _r1400,0;
+mov.b32 _r1399,0;mov.b64 _d909,0;mov.b32 _r1401,0;mov.b16 _s22,0;mov.b16 _s21,0;mov.b32 _r1403,0;mov.pred _p625,0;mov.pred _p624,0;mov.b64 _d912,_d94;@_p7 bra _L52;bra.uni _L53;_L52:
+and.b32 _r11,_r1393,64;setp.ne.b32 _p166,_r11,0;and.pred _p167,_p166,_p104;mov.b32 _r1547,16;@_p167 bra _L6;setp.ne.b32 _p168,_r10,0;not.pred _p9,_p168;min.u64 _d912,_d94,1073741824;
+setp.lt.u64 _p169,_d94,1073741825;mov.b64 _d915,0;mov.b64 _d916,0;mov.b64 _d917,0;mov.b64 _d918,0;mov.b32 _r1402,0;mov.b32 _r1400,0;mov.b32 _r1399,0;mov.b64 _d909,0;mov.b32 _r1401,0;mov.b16 _s22,0;
+mov.b16 _s21,0;mov.b32 _r1403,0;mov.pred _p625,0;mov.pred _p624,0;@_p169 bra _L53;_L54: .pragma "nounroll";ld.global.v4.u32 {_r463,_r464,_r465,_r466},[_d902];
+ld.global.v4.u32 {_r467,_r468,_r469,_r470},[_d903];ld.global.v4.u32 {_r1448,_r119,_r120,_r471},[_d904];cvt.u64.u32 _d326,_r463;cvt.u64.u32 _d327,_r464;shl.b64 _d328,_d327,32;or.b64 _d929,_d328,_d326;
+cvt.u64.u32 _d329,_r465;cvt.u64.u32 _d330,_r466;shl.b64 _d331,_d330,32;or.b64 _d56,_d331,_d329;cvt.u64.u32 _d332,_r467;cvt.u64.u32 _d333,_r468;shl.b64 _d334,_d333,32;or.b64 _d57,_d334,_d332;
+cvt.u64.u32 _d335,_r469;cvt.u64.u32 _d336,_r470;shl.b64 _d337,_d336,32;or.b64 _d58,_d337,_d335;mov.u32 _r472,%%lanemask_lt; shr.u32 _r472,_r472,31;cvt.u64.u32 _d53,_r472;or.b64 _d324,_d53,4294967304;
+atom.relaxed.gpu.global.add.u64 _d323,[_d6],_d324;ld.acquire.gpu.global.u64 _d325,[_d901];{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d323; }setp.gt.u64 _p170,_d325,4294967295;cvt.u32.u64 _r473,_d325;
+sub.s32 _r117,_r116,_r1448;add.s32 _r118,_r117,1;sub.s32 _r474,_r473,_r118;setp.lt.s32 _p171,_r474,0;or.pred _p10,_p170,_p171;mov.b32 _r1449,0;not.pred _p172,_p10;@_p172 bra _L55;mov.b32 _r1450,0;
+mov.b64 _d930,100000;_L56: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d338,[_d6];cvt.u32.u64 _r475,_d338;shr.u32 _r476,_r475,3;setp.ne.b32 _p173,_r476,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r477},_d338; }sub.s32 _r478,_r477,_r476;and.b32 _r479,_r478,31;setp.eq.b32 _p174,_r479,0;selp.b32 _r480,-31,0,_p174;selp.b32 _r481,_r480,0,_p173;not.b32 _r482,_r117;
+add.s32 _r483,_r477,_r482;sub.s32 _r484,_r483,_r476;add.s32 _r485,_r484,_r481;setp.gt.s32 _p175,_r485,-1;mov.b32 _r1463,26;@_p175 bra _L57;ld.b64 _d59,[_d6+136];ld.v2.b64 {_d60,_d61},[_d6+144];
+ld.v4.b32 {_r121,_r122,_r123,_r486},[_d6+160];mov.b64 _d340,2;atom.release.gpu.global.or.b64 _d339,[_d6],_d340;and.b64 _d341,_d339,2;setp.ne.b64 _p176,_d341,0;@_p176 bra _L57;and.b64 _d342,_d339,1;
+setp.ne.b64 _p177,_d342,0;not.pred _p178,_p177;@_p178 bra _L58;mov.u64 _d931,%%globaltimer;ld.relaxed.gpu.global.u64 _d343,[_d6];and.b64 _d344,_d343,1;setp.ne.b64 _p179,_d344,0;not.pred _p180,_p179;
+@_p180 bra _L58;bra.uni _L59;_L58: mov.b64 _d356,3;atom.acquire.gpu.global.xor.b64 _d355,[_d6],_d356;{ .reg .b32 tmp; mov.b64 {tmp,_r124},_d355; }cvt.u32.u64 _r489,_d355;shr.u32 _r490,_r489,3;
+sub.s32 _r125,_r124,_r490;shr.u64 _d357,_d355,2;and.b64 _d358,_d357,1;setp.ne.b64 _p191,_d358,0;setp.eq.b32 _p192,_r490,0;or.pred _p193,_p191,_p192;mov.b32 _r1456,_r125;@_p193 bra _L60;bra.uni _L61;
+_L60: setp.eq.b32 _p224,_r1456,_r125;@_p224 bra _L62;and.b32 _r145,_r123,1;setp.eq.b32 _p225,_r145,0;@_p225 bra _L63;bra.uni _L64;_L63: fence.acq_rel.gpu;bra.uni _L65;_L66: setp.eq.b32 _p222,_r1453,0;
+@_p222 bra _L60;add.s32 _r1456,_r1453,_r1456;sub.s32 _r1454,_r1456,_r124;_L67: setp.lt.s32 _p223,_r1454,0;@_p223 bra _L61;bra.uni _L60;_L61: .pragma "nounroll";add.s32 _r127,_r121,-1;
+and.b32 _r491,_r1456,_r127;shr.u32 _r492,_r491,5;mul.wide.u32 _d375,_r492,8;add.s64 _d360,_d59,_d375;ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r493,_r1456,32;and.b32 _r494,_r493,_r127;
+shr.u32 _r495,_r494,5;mul.wide.u32 _d376,_r495,8;add.s64 _d362,_d59,_d376;ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r496,_r1456,64;and.b32 _r497,_r496,_r127;shr.u32 _r498,_r497,5;
+mul.wide.u32 _d377,_r498,8;add.s64 _d364,_d59,_d377;ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r499,_r1456,96;and.b32 _r500,_r499,_r127;shr.u32 _r501,_r500,5;mul.wide.u32 _d378,_r501,8;
+add.s64 _d366,_d59,_d378;ld.relaxed.gpu.global.u64 _d365,[_d366];add.s32 _r502,_r1456,128;and.b32 _r503,_r502,_r127;shr.u32 _r504,_r503,5;mul.wide.u32 _d379,_r504,8;add.s64 _d368,_d59,_d379;
+ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r505,_r1456,160;and.b32 _r506,_r505,_r127;shr.u32 _r507,_r506,5;mul.wide.u32 _d380,_r507,8;add.s64 _d370,_d59,_d380;
+ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r508,_r1456,192;and.b32 _r509,_r508,_r127;shr.u32 _r510,_r509,5;mul.wide.u32 _d381,_r510,8;add.s64 _d372,_d59,_d381;
+ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r511,_r1456,224;and.b32 _r512,_r511,_r127;shr.u32 _r513,_r512,5;mul.wide.u32 _d382,_r513,8;add.s64 _d374,_d59,_d382;
+ld.relaxed.gpu.global.u64 _d373,[_d374];cvt.u32.u64 _r514,_d359;max.u32 _r135,_r121,32;and.b32 _r515,_r1456,_r135;setp.ne.b32 _p194,_r515,0;selp.b32 _r516,-1,0,_p194;xor.b32 _r517,_r514,_r516;
+and.b32 _r518,_r1456,31;shr.u32 _r519,_r517,_r518;not.b32 _r136,_r519;setp.eq.b32 _p195,_r136,0;mov.b32 _r1452,32;@_p195 bra _L68;add.s32 _r520,_r136,-1;not.b32 _r521,_r136;and.b32 _r522,_r521,_r520;
+popc.b32 _r1452,_r522;_L68: and.b32 _r134,_r1456,-32;add.s32 _r1456,_r1452,_r1456;sub.s32 _r523,_r1456,_r134;add.s32 _r524,_r523,-32;setp.lt.s32 _p196,_r524,0;@_p196 bra _L69;cvt.u32.u64 _r525,_d361;
+and.b32 _r526,_r1456,_r135;setp.ne.b32 _p197,_r526,0;selp.b32 _r527,-1,0,_p197;xor.b32 _r528,_r525,_r527;and.b32 _r529,_r1456,31;shr.u32 _r530,_r528,_r529;not.b32 _r138,_r530;
+setp.eq.b32 _p198,_r138,0;mov.b32 _r1455,32;@_p198 bra _L70;add.s32 _r531,_r138,-1;not.b32 _r532,_r138;and.b32 _r533,_r532,_r531;popc.b32 _r1455,_r533;_L70: add.s32 _r1456,_r1455,_r1456;_L69:
+sub.s32 _r534,_r1456,_r134;add.s32 _r535,_r534,-64;setp.lt.s32 _p199,_r535,0;@_p199 bra _L71;cvt.u32.u64 _r128,_d363;and.b32 _r536,_r1456,_r135;setp.ne.b32 _p200,_r536,0;selp.b32 _r537,-1,0,_p200;
+xor.b32 _r538,_r128,_r537;and.b32 _r539,_r1456,31;shr.u32 _r540,_r538,_r539;not.b32 _r139,_r540;setp.eq.b32 _p201,_r139,0;mov.b32 _r1457,32;@_p201 bra _L72;add.s32 _r541,_r139,-1;not.b32 _r542,_r139;
+and.b32 _r543,_r542,_r541;popc.b32 _r1457,_r543;_L72: add.s32 _r1456,_r1457,_r1456;_L71: sub.s32 _r544,_r1456,_r134;add.s32 _r545,_r544,-96;setp.lt.s32 _p202,_r545,0;@_p202 bra _L73;
+cvt.u32.u64 _r129,_d365;and.b32 _r546,_r1456,_r135;setp.ne.b32 _p203,_r546,0;selp.b32 _r547,-1,0,_p203;xor.b32 _r548,_r129,_r547;and.b32 _r549,_r1456,31;shr.u32 _r550,_r548,_r549;not.b32 _r140,_r550;
+setp.eq.b32 _p204,_r140,0;mov.b32 _r1458,32;@_p204 bra _L74;add.s32 _r551,_r140,-1;not.b32 _r552,_r140;and.b32 _r553,_r552,_r551;popc.b32 _r1458,_r553;_L74: add.s32 _r1456,_r1458,_r1456;_L73:
+sub.s32 _r554,_r1456,_r134;add.s32 _r555,_r554,-128;setp.lt.s32 _p205,_r555,0;@_p205 bra _L75;cvt.u32.u64 _r130,_d367;and.b32 _r556,_r1456,_r135;setp.ne.b32 _p206,_r556,0;selp.b32 _r557,-1,0,_p206;
+xor.b32 _r558,_r130,_r557;and.b32 _r559,_r1456,31;shr.u32 _r560,_r558,_r559;not.b32 _r141,_r560;setp.eq.b32 _p207,_r141,0;mov.b32 _r1459,32;@_p207 bra _L76;add.s32 _r561,_r141,-1;not.b32 _r562,_r141;
+and.b32 _r563,_r562,_r561;popc.b32 _r1459,_r563;_L76: add.s32 _r1456,_r1459,_r1456;_L75: sub.s32 _r564,_r1456,_r134;add.s32 _r565,_r564,-160;setp.lt.s32 _p208,_r565,0;@_p208 bra _L77;
+cvt.u32.u64 _r131,_d369;and.b32 _r566,_r1456,_r135;setp.ne.b32 _p209,_r566,0;selp.b32 _r567,-1,0,_p209;xor.b32 _r568,_r131,_r567;and.b32 _r569,_r1456,31;shr.u32 _r570,_r568,_r569;not.b32 _r142,_r570;
+setp.eq.b32 _p210,_r142,0;mov.b32 _r1460,32;@_p210 bra _L78;add.s32 _r571,_r142,-1;not.b32 _r572,_r142;and.b32 _r573,_r572,_r571;popc.b32 _r1460,_r573;_L78: add.s32 _r1456,_r1460,_r1456;_L77:
+sub.s32 _r574,_r1456,_r134;add.s32 _r575,_r574,-192;setp.lt.s32 _p211,_r575,0;@_p211 bra _L79;cvt.u32.u64 _r132,_d371;and.b32 _r576,_r1456,_r135;setp.ne.b32 _p212,_r576,0;selp.b32 _r577,-1,0,_p212;
+xor.b32 _r578,_r132,_r577;and.b32 _r579,_r1456,31;shr.u32 _r580,_r578,_r579;not.b32 _r143,_r580;setp.eq.b32 _p213,_r143,0;mov.b32 _r1461,32;@_p213 bra _L80;add.s32 _r581,_r143,-1;not.b32 _r582,_r143;
+and.b32 _r583,_r582,_r581;popc.b32 _r1461,_r583;_L80: add.s32 _r1456,_r1461,_r1456;_L79: sub.s32 _r584,_r1456,_r134;add.s32 _r585,_r584,-224;setp.lt.s32 _p214,_r585,0;@_p214 bra _L81;
+cvt.u32.u64 _r133,_d373;and.b32 _r586,_r1456,_r135;setp.ne.b32 _p215,_r586,0;selp.b32 _r587,-1,0,_p215;xor.b32 _r588,_r133,_r587;and.b32 _r589,_r1456,31;shr.u32 _r590,_r588,_r589;not.b32 _r144,_r590;
+setp.eq.b32 _p216,_r144,0;mov.b32 _r1462,32;@_p216 bra _L82;add.s32 _r591,_r144,-1;not.b32 _r592,_r144;and.b32 _r593,_r592,_r591;popc.b32 _r1462,_r593;_L82: add.s32 _r1456,_r1462,_r1456;_L81:
+add.s32 _r594,_r134,256;setp.ne.b32 _p217,_r1456,_r594;sub.s32 _r1454,_r1456,_r124;setp.lt.s32 _p218,_r1454,0;and.pred _p219,_p217,_p218;@_p219 bra _L83;bra.uni _L67;_L83: and.b32 _r595,_r1456,31;
+or.b32 _r596,_r595,32;mov.b64 _d386,1;shl.b64 _d385,_d386,_r596;and.b32 _r597,_r1456,_r127;shr.u32 _r598,_r597,5;mul.wide.u32 _d387,_r598,8;add.s64 _d384,_d59,_d387;
+atom.relaxed.gpu.global.or.b64 _d383,[_d384],_d385;and.b32 _r599,_r1456,_r135;setp.ne.b32 _p220,_r599,0;cvt.u32.u64 _r600,_d383;selp.b32 _r601,-1,0,_p220;xor.b32 _r602,_r600,_r601;
+shr.u32 _r603,_r602,_r595;not.b32 _r137,_r603;setp.eq.b32 _p221,_r137,0;mov.b32 _r1453,32;@_p221 bra _L66;add.s32 _r604,_r137,-1;not.b32 _r605,_r137;and.b32 _r606,_r605,_r604;popc.b32 _r1453,_r606;
+bra.uni _L66;_L59: mov.b32 _r1451,0;bra.uni _L84;_L85: ld.relaxed.gpu.global.u64 _d350,[_d6];and.b64 _d351,_d350,1;setp.ne.b64 _p184,_d351,0;not.pred _p185,_p184;@_p185 bra _L58;_L84:
+.pragma "nounroll";mov.u64 _d62,%%globaltimer;sub.s64 _d63,_d62,_d931;ld.b64 _d345,[_d6+192];ld.b64 _d346,[_d345];shr.u64 _d347,_d346,3;setp.le.u64 _p181,_d63,_d347;@_p181 bra _L86;
+add.s32 _r1451,_r1451,1;setp.eq.b32 _p182,_r1451,8;mov.b64 _d931,_d62;@_p182 bra _L87;_L86: setp.gt.u64 _p183,_d63,32000;@_p183 bra _L88;bra.uni _L85;_L88: shr.u64 _d348,_d63,7;
+min.u64 _d349,_d348,4000;cvt.u32.u64 _r487,_d349;nanosleep.u32 _r487;bra.uni _L85;_L64: fence.acq_rel.sys;_L65: and.b32 _r608,_r1456,65535;prmt.b32 _r607,_r608,0,0x123U;
+st.relaxed.sys.global.u32 [_d60],_r607;setp.eq.b64 _p226,_d61,0;@_p226 bra _L62;@_p225 bra _L89;bra.uni _L90;_L89: fence.acq_rel.gpu;bra.uni _L91;_L90: fence.acq_rel.sys;_L91: shr.u32 _r609,_r607,8;
+prmt.b32 _r610,_r122,0,0x123U;shr.u32 _r611,_r610,8;cvt.u64.u32 _d389,_r611;shl.b64 _d390,_d389,32;cvt.u64.u32 _d391,_r609;or.b64 _d388,_d390,_d391;st.mmio.relaxed.sys.global.u64 [_d61],_d388;_L62:
+sub.s32 _r612,_r1456,_r125;mul.wide.u32 _d394,_r612,8;not.b64 _d395,_d394;or.b64 _d393,_d395,_d53;atom.release.gpu.global.add.u64 _d392,[_d6],_d393;_L57: mov.u64 _d396,%%globaltimer;
+ld.b64 _d66,[_d6+192];mov.pred _p629,0;_L92: .pragma "nounroll";setp.ne.b32 _p227,_r1463,26;mov.b32 _r1466,_r1463;@_p227 bra _L93;ld.acquire.gpu.global.u64 _d935,[_d901];
+setp.gt.u64 _p228,_d935,4294967295;cvt.u32.u64 _r613,_d935;sub.s32 _r1464,_r613,_r118;setp.gt.s32 _p229,_r1464,-1;or.pred _p230,_p228,_p229;@_p230 bra _L94;ld.b32 _r614,[_d6+168];
+and.b32 _r146,_r614,1;setp.eq.b32 _p231,_r146,0;@_p231 bra _L95;bra.uni _L96;_L95: ld.b64 _d67,[_d6+176];add.s64 _d397,_d67,60;ld.acquire.sys.global.u32 _r618,[_d397];prmt.b32 _r147,_r618,0,0x123U;
+and.b32 _r619,_r147,240;setp.ne.b32 _p234,_r619,208;@_p234 bra _L97;add.s64 _d402,_d67,52;ld.relaxed.sys.global.u32 _r621,[_d402];ld.b64 _d68,[_d6+264];setp.eq.b64 _p236,_d68,0;@_p236 bra _L98;
+ld.acquire.sys.global.u32 _r623,[_d68];setp.ne.b32 _p237,_r623,0;mov.b64 _d933,34359738368;@_p237 bra _L99;_L98: shr.u32 _r622,_r621,24;cvt.u16.u32 _s2,_r622;add.s16 _s10,_s2,-18;
+setp.lt.u16 _p238,_s10,2;@_p238 bra _L100;mov.b64 _d933,34359738368;setp.eq.b16 _p239,_s2,240;@_p239 bra _L99;setp.ne.b16 _p240,_s2,21;@_p240 bra _L101;bra.uni _L99;_L101: mov.b64 _d933,30064771072;
+bra.uni _L99;_L96: ld.relaxed.gpu.global.u32 _r615,[_d906];setp.eq.b32 _p232,_r615,0;@_p232 bra _L102;bra.uni _L103;_L102: mov.b32 _r617,1;atom.relaxed.gpu.global.or.b32 _r616,[_d906],_r617;
+setp.eq.b32 _p233,_r616,0;@_p233 bra _L95;bra.uni _L103;_L97: add.s32 _r620,_r147,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r620; }cvt.u16.u64 _s8,_d935;setp.eq.b16 _p235,_s7,_s8;@_p235 bra _L104;
+sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d398,_s9;add.s64 _d399,_d935,_d398;and.b64 _d401,_d399,4294967295;atom.release.gpu.global.cas.b64 _d400,[_d901],_d935,_d401;bra.uni _L104;_L100:
+mov.b64 _d933,38654705664;_L99: ld.relaxed.gpu.global.u64 _d934,[_d901];_L105: .pragma "nounroll";setp.gt.u64 _p241,_d934,4294967295;@_p241 bra _L104;or.b64 _d403,_d934,_d933;
+atom.release.gpu.global.cas.b64 _d69,[_d901],_d934,_d403;setp.eq.b64 _p242,_d69,_d934;mov.b64 _d934,_d69;@_p242 bra _L104;bra.uni _L105;_L104: @_p231 bra _L103;mov.b32 _r624,0;
+st.relaxed.gpu.global.u32 [_d906],_r624;_L103: ld.acquire.gpu.global.u64 _d935,[_d901];cvt.u32.u64 _r625,_d935;sub.s32 _r1464,_r625,_r118;_L94: setp.lt.u64 _p243,_d935,4294967296;
+setp.lt.s32 _p244,_r1464,0;mov.b32 _r1466,26;and.pred _p245,_p243,_p244;@_p245 bra _L93;{ .reg .b32 tmp; mov.b64 {tmp,_r626},_d935; }setp.gt.u64 _p246,_d935,111669149695;selp.b32 _r148,24,_r626,_p246;
+mov.b32 _r1465,7;setp.eq.b32 _p247,_r148,10;@_p247 bra _L106;setp.eq.b32 _p248,_r148,6;@_p248 bra _L106;setp.ne.b32 _p249,_r148,0;@_p249 bra _L107;mov.b32 _r1465,26;bra.uni _L106;_L107:
+mov.b32 _r1465,_r148;_L106: setp.eq.b32 _p250,_r1465,26;selp.b32 _r1466,0,_r1465,_p250;_L93: setp.ne.b32 _p251,_r1466,26;or.pred _p252,_p629,_p251;selp.b32 _r1467,_r1466,6,_p251;@_p252 bra _L108;
+mov.u64 _d404,%%globaltimer;sub.s64 _d70,_d404,_d396;min.u64 _d405,_d930,3000;setp.gt.u64 _p253,_d405,_d70;@_p253 bra _L109;shr.u64 _d406,_d404,17;cvt.u32.u64 _r627,_d406;or.b32 _r631,_r627,1;
+add.s64 _d407,_d66,32;ld.relaxed.gpu.global.u32 _r630,[_d407];sub.s32 _r628,_r630,_r631;setp.lt.u32 _p254,_r628,3;@_p254 bra _L109;setp.ne.b32 _p255,_r630,0;@_p255 bra _L110;bra.uni _L111;_L110:
+atom.relaxed.gpu.global.cas.b32 _r629,[_d407],_r630,_r631;setp.eq.b32 _p256,_r629,_r630;@_p256 bra _L111;bra.uni _L109;_L111: ld.b64 _d71,[_d66+24];setp.eq.b64 _p257,_d71,0;mov.pred _p630,0;
+@_p257 bra _L112;ld.relaxed.sys.global.u32 _r632,[_d71];setp.ne.b32 _p630,_r632,0;_L112: setp.eq.b32 _p258,_r630,0;xor.pred _p259,_p258,_p630;not.pred _p260,_p259;@_p260 bra _L113;
+selp.b32 _r633,0,_r631,_p630;st.relaxed.gpu.global.u32 [_d407],_r633;_L113: mov.b32 _r1467,10;@_p630 bra _L108;_L109: setp.ge.u64 _p629,_d70,_d930;setp.lt.u64 _p261,_d70,32001;@_p261 bra _L92;
+shr.u64 _d408,_d70,7;min.u64 _d409,_d408,4000;cvt.u32.u64 _r634,_d409;nanosleep.u32 _r634;bra.uni _L92;_L108: mov.u64 _d410,%%globaltimer;sub.s64 _d412,_d410,_d396;setp.lt.u64 _p263,_d412,50000;
+@_p263 bra _L114;atom.relaxed.gpu.global.add.u64 _d411,[_d905],_d412;_L114: setp.gt.u32 _p262,_r1467,25;selp.b32 _r1471,24,_r1467,_p262;setp.eq.b32 _p264,_r1471,0;mov.b32 _r1449,0;@_p264 bra _L115;
+ld.b64 _d413,[_d6+184];setp.eq.b64 _p265,_d413,0;mov.b32 _r1469,0;mov.b32 _r1468,_r1469;@_p265 bra _L116;ld.relaxed.sys.global.u32 _r1468,[_d413];_L116: ld.b64 _d414,[_d6+192];ld.b64 _d415,[_d414+8];
+setp.eq.b64 _p266,_d415,0;@_p266 bra _L117;ld.relaxed.sys.global.u32 _r635,[_d415];shl.b32 _r636,_r635,4;and.b32 _r1469,_r636,65520;_L117: ld.acquire.gpu.global.u64 _d416,[_d901];
+cvt.u32.u64 _r637,_d416;add.s32 _r638,_r1468,_r637;shl.b32 _r639,_r638,17;or.b32 _r640,_r639,_r1469;or.b32 _r1470,_r640,65536;xor.b32 _r641,_r1470,_r1450;setp.gt.u32 _p267,_r641,65535;
+@_p267 bra _L118;setp.gt.u32 _p268,_r641,15;or.pred _p269,_p266,_p268;and.b32 _r642,_r1450,15;selp.b32 _r643,1,0,_p269;add.s32 _r644,_r642,_r643;or.b32 _r1470,_r644,_r1470;_L118:
+shr.u32 _r645,_r1470,3;and.b32 _r646,_r645,1;setp.ne.b32 _p270,_r646,0;setp.ne.b32 _p271,_r1471,6;or.pred _p272,_p271,_p270;ld.b64 _d72,[_d6+192];@_p272 bra _L119;ld.b64 _d417,[_d72];
+shr.u64 _d930,_d417,3;mov.b32 _r1450,_r1470;bra.uni _L56;_L87: ld.relaxed.gpu.global.u64 _d932,[_d901];_L120: .pragma "nounroll";shr.u64 _d64,_d932,32;setp.ne.b64 _p186,_d64,0;@_p186 bra _L121;
+or.b64 _d352,_d932,25769803776;atom.release.gpu.global.cas.b64 _d65,[_d901],_d932,_d352;setp.eq.b64 _p190,_d65,_d932;mov.b32 _r1463,6;mov.b64 _d932,_d65;@_p190 bra _L122;bra.uni _L120;_L121:
+cvt.u32.u64 _r488,_d64;setp.gt.u64 _p187,_d932,111669149695;selp.b32 _r126,24,_r488,_p187;mov.b32 _r1463,7;setp.eq.b32 _p188,_r126,6;@_p188 bra _L122;setp.eq.b32 _p189,_r126,10;@_p189 bra _L122;
+mov.b32 _r1463,_r126;_L122: mov.b64 _d354,4;atom.relaxed.gpu.global.or.b64 _d353,[_d6],_d354;bra.uni _L57;_L119: ld.b64 _d418,[_d72+96];setp.eq.b64 _p273,_d418,0;@_p273 bra _L123;
+add.s64 _d419,_d72,104;mov.b32 _r648,1;atom.relaxed.gpu.global.add.u32 _r647,[_d419],_r648;add.s32 _r149,_r647,1;and.b32 _r150,_r149,15;shl.b32 _r650,_r648,_r150;add.s64 _d433,_d72,108;
+atom.acquire.gpu.global.or.b32 _r649,[_d433],_r650;and.b32 _r651,_r650,_r649;setp.ne.b32 _p274,_r651,0;@_p274 bra _L123;ld.b64 _d434,[_d72+96];mul.wide.u32 _d435,_r150,64;add.s64 _d420,_d434,_d435;
+mov.b64 _d421,0;st.relaxed.sys.global.u64 [_d420],_d421;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d422,[_d6];shr.u64 _d427,_d422,32;ld.acquire.gpu.global.u64 _d423,[_d901];
+and.b64 _d425,_d423,4294967295;add.s64 _d424,_d420,40;st.relaxed.sys.global.u64 [_d424],_d425;add.s64 _d426,_d420,32;st.relaxed.sys.global.u64 [_d426],_d427;add.s64 _d428,_d420,24;
+st.relaxed.sys.global.u64 [_d428],_d421;add.s64 _d429,_d420,16;st.relaxed.sys.global.u64 [_d429],_d6;shl.b32 _r659,_r1471,16;or.b32 _r660,_r659,774;mov.u32 _r652,%%ctaid.x;mov.u32 _r653,%%ctaid.y;
+mov.u32 _r654,%%ctaid.z;mov.u32 _r655,%%nctaid.y;mad.lo.s32 _r661,_r655,_r654,_r653;mov.u32 _r656,%%nctaid.x;mad.lo.s32 _r662,_r661,_r656,_r652;cvt.u64.u32 _d436,_r662;shl.b64 _d437,_d436,32;
+cvt.u64.u32 _d438,_r660;or.b64 _d431,_d437,_d438;add.s64 _d430,_d420,8;st.relaxed.sys.global.u64 [_d430],_d431;cvt.u64.u32 _d432,_r149;st.release.sys.global.u64 [_d420],_d432;not.b32 _r658,_r650;
+atom.release.gpu.global.and.b32 _r657,[_d433],_r658;_L123: ld.relaxed.gpu.global.u64 _d936,[_d901];_L124: .pragma "nounroll";shr.u64 _d73,_d936,32;setp.ne.b64 _p275,_d73,0;@_p275 bra _L125;
+cvt.u64.u32 _d440,_r1471;shl.b64 _d441,_d440,32;or.b64 _d439,_d936,_d441;atom.release.gpu.global.cas.b64 _d74,[_d901],_d936,_d439;setp.eq.b64 _p279,_d74,_d936;mov.b64 _d936,_d74;@_p279 bra _L126;
+bra.uni _L124;_L125: cvt.u32.u64 _r663,_d73;setp.gt.u64 _p276,_d936,111669149695;selp.b32 _r151,24,_r663,_p276;mov.b32 _r1471,7;setp.eq.b32 _p277,_r151,6;@_p277 bra _L126;setp.eq.b32 _p278,_r151,10;
+@_p278 bra _L126;mov.b32 _r1471,_r151;_L126: mov.b64 _d443,4;atom.relaxed.gpu.global.or.b64 _d442,[_d6],_d443;mov.b32 _r1449,_r1471;_L115: ld.v2.b64 {_d929,_d56},[_d6+128];
+ld.v2.b64 {_d57,_d58},[_d6+144];ld.v4.b32 {_r1448,_r119,_r120,_r664},[_d6+160];_L55: setp.gt.u32 _p280,_r1449,25;selp.b32 _r1473,24,_r1449,_p280;setp.eq.b32 _p281,_r1473,0;mov.pred _p631,0;
+@_p281 bra _L127;bra.uni _L128;_L127: shr.u64 _d54,_d323,32;and.b64 _d55,_d323,4294967295;setp.eq.b64 _p282,_d55,0;add.s32 _r674,_r1448,-1;and.b32 _r152,_r674,_r116;mul.wide.u32 _d447,_r152,64;
+add.s64 _d444,_d929,_d447;cvt.u32.u64 _r675,_d912;cvt.u32.u64 _r676,_d911;{ .reg .b32 tmp; mov.b64 {tmp,_r677},_d911; }prmt.b32 _r671,_r675,0,0x123U;prmt.b32 _r672,_r677,0,0x123U;
+prmt.b32 _r673,_r676,0,0x123U;shl.b32 _r678,_r116,8;and.b32 _r679,_r678,16776960;or.b32 _r680,_r679,16;cvt.u32.u64 _r681,_d910;{ .reg .b32 tmp; mov.b64 {tmp,_r682},_d910; }shl.b32 _r683,_r119,8;
+or.b32 _r684,_r683,3;prmt.b32 _r665,_r680,0,0x123U;prmt.b32 _r666,_r684,0,0x123U;mov.b32 _r667,134217728;mov.b32 _r668,0;st.global.v4.u32 [_d444],{_r665,_r666,_r667,_r668};add.s64 _d445,_d444,16;
+prmt.b32 _r669,_r682,0,0x123U;prmt.b32 _r670,_r681,0,0x123U;st.global.v4.u32 [_d445],{_r669,_r670,_r1387,_r668};add.s64 _d446,_d444,32;st.global.v4.u32 [_d446],{_r671,_r1386,_r672,_r673};
+setp.eq.b32 _p283,_r10,0;and.pred _p284,_p283,_p282;@_p284 bra _L129;and.b32 _r694,_r120,1;setp.ne.b32 _p288,_r694,0;not.pred _p289,_p288;@_p289 bra _L130;bra.uni _L131;_L130: fence.acq_rel.gpu;
+bra.uni _L132;_L129: and.b64 _d448,_d323,-4294967296;add.s64 _d75,_d448,4294967304;or.b64 _d450,_d75,1;atom.relaxed.gpu.global.cas.b64 _d449,[_d6],_d75,_d450;and.b32 _r153,_r120,1;
+setp.eq.b32 _p285,_r153,0;@_p285 bra _L133;bra.uni _L134;_L133: fence.acq_rel.gpu;bra.uni _L135;_L131: fence.acq_rel.sys;bra.uni _L132;_L134: fence.acq_rel.sys;_L135: setp.ne.b64 _p286,_d449,_d75;
+@_p286 bra _L132;cvt.u32.u64 _r686,_d54;and.b32 _r687,_r686,31;mov.b64 _d454,1;shl.b64 _d453,_d454,_r687;shr.u32 _r688,_r152,5;mul.wide.u32 _d455,_r688,8;add.s64 _d452,_d56,_d455;
+atom.relaxed.gpu.global.xor.b64 _d451,[_d452],_d453;{ .reg .b32 tmp; mov.b64 {tmp,_r689},_d75; }and.b32 _r690,_r689,65535;prmt.b32 _r685,_r690,0,0x123U;st.relaxed.sys.global.u32 [_d57],_r685;
+setp.eq.b64 _p287,_d58,0;@_p287 bra _L136;@_p285 bra _L137;bra.uni _L138;_L137: fence.acq_rel.gpu;bra.uni _L139;_L132: cvt.u32.u64 _r695,_d54;and.b32 _r696,_r695,31;mov.b64 _d465,1;
+shl.b64 _d464,_d465,_r696;shr.u32 _r697,_r152,5;mul.wide.u32 _d466,_r697,8;add.s64 _d463,_d56,_d466;atom.relaxed.gpu.global.xor.b64 _d462,[_d463],_d464;shr.u64 _d467,_d462,32;and.b64 _d76,_d467,_d464;
+setp.ne.b64 _p290,_d76,0;@_p290 bra _L140;bra.uni _L141;_L140: shl.b64 _d468,_d76,32;not.b64 _d470,_d468;atom.relaxed.gpu.global.and.b64 _d469,[_d463],_d470;_L141: or.pred _p631,_p283,_p290;
+bra.uni _L142;_L138: fence.acq_rel.sys;_L139: shr.u32 _r691,_r685,8;prmt.b32 _r692,_r119,0,0x123U;shr.u32 _r693,_r692,8;cvt.u64.u32 _d457,_r693;shl.b64 _d458,_d457,32;cvt.u64.u32 _d459,_r691;
+or.b64 _d456,_d458,_d459;st.mmio.relaxed.sys.global.u64 [_d58],_d456;_L136: or.b64 _d461,_d53,-9;atom.release.gpu.global.add.u64 _d460,[_d6],_d461;mov.pred _p631,0;_L142: mov.b32 _r1473,0;
+@_p172 bra _L128;ld.b32 _r698,[_d6+248];setp.eq.b32 _p291,_r698,0;@_p291 bra _L128;mov.u64 _d937,%%globaltimer;add.s64 _d476,_d6,544;ld.relaxed.gpu.global.u32 _r699,[_d476];setp.eq.b32 _p292,_r699,0;
+@_p292 bra _L128;mov.b32 _r1472,0;bra.uni _L143;_L144: ld.relaxed.gpu.global.u32 _r701,[_d476];setp.eq.b32 _p296,_r701,0;mov.b32 _r1473,0;@_p296 bra _L128;_L143: .pragma "nounroll";
+mov.u64 _d77,%%globaltimer;sub.s64 _d78,_d77,_d937;ld.b64 _d471,[_d6+192];ld.b64 _d472,[_d471];shr.u64 _d473,_d472,3;setp.le.u64 _p293,_d78,_d473;@_p293 bra _L145;add.s32 _r1472,_r1472,1;
+setp.eq.b32 _p294,_r1472,8;mov.b32 _r1473,0;mov.b64 _d937,_d77;@_p294 bra _L128;_L145: setp.gt.u64 _p295,_d78,32000;@_p295 bra _L146;bra.uni _L144;_L146: shr.u64 _d474,_d78,7;min.u64 _d475,_d474,4000;
+cvt.u32.u64 _r700,_d475;nanosleep.u32 _r700;bra.uni _L144;_L128: setp.eq.b32 _p297,_r1473,0;setp.eq.b32 _p298,_r1473,26;or.pred _p299,_p297,_p298;and.pred _p300,_p299,_p631;
+selp.b32 _r1486,26,_r1473,_p297;not.pred _p301,_p300;@_p301 bra _L147;ld.b64 _d79,[_d6+136];ld.v2.b64 {_d80,_d81},[_d6+144];ld.v4.b32 {_r154,_r155,_r156,_r702},[_d6+160];mov.b64 _d478,2;
+atom.release.gpu.global.or.b64 _d477,[_d6],_d478;and.b64 _d479,_d477,2;setp.ne.b64 _p302,_d479,0;mov.b32 _r1486,26;@_p302 bra _L147;and.b64 _d480,_d477,1;setp.ne.b64 _p303,_d480,0;
+not.pred _p304,_p303;@_p304 bra _L148;mov.u64 _d938,%%globaltimer;ld.relaxed.gpu.global.u64 _d481,[_d6];and.b64 _d482,_d481,1;setp.ne.b64 _p305,_d482,0;not.pred _p306,_p305;@_p306 bra _L148;
+bra.uni _L149;_L148: mov.b64 _d494,3;atom.acquire.gpu.global.xor.b64 _d493,[_d6],_d494;{ .reg .b32 tmp; mov.b64 {tmp,_r157},_d493; }cvt.u32.u64 _r705,_d493;shr.u32 _r706,_r705,3;
+sub.s32 _r158,_r157,_r706;shr.u64 _d495,_d493,2;and.b64 _d496,_d495,1;setp.ne.b64 _p317,_d496,0;setp.eq.b32 _p318,_r706,0;or.pred _p319,_p317,_p318;mov.b32 _r1479,_r158;@_p319 bra _L150;bra.uni _L151;
+_L150: setp.eq.b32 _p350,_r1479,_r158;@_p350 bra _L152;and.b32 _r178,_r156,1;setp.eq.b32 _p351,_r178,0;@_p351 bra _L153;bra.uni _L154;_L153: fence.acq_rel.gpu;bra.uni _L155;_L156:
+setp.eq.b32 _p348,_r1476,0;@_p348 bra _L150;add.s32 _r1479,_r1476,_r1479;sub.s32 _r1477,_r1479,_r157;_L157: setp.lt.s32 _p349,_r1477,0;@_p349 bra _L151;bra.uni _L150;_L151: .pragma "nounroll";
+add.s32 _r160,_r154,-1;and.b32 _r707,_r1479,_r160;shr.u32 _r708,_r707,5;mul.wide.u32 _d513,_r708,8;add.s64 _d498,_d79,_d513;ld.relaxed.gpu.global.u64 _d497,[_d498];add.s32 _r709,_r1479,32;
+and.b32 _r710,_r709,_r160;shr.u32 _r711,_r710,5;mul.wide.u32 _d514,_r711,8;add.s64 _d500,_d79,_d514;ld.relaxed.gpu.global.u64 _d499,[_d500];add.s32 _r712,_r1479,64;and.b32 _r713,_r712,_r160;
+shr.u32 _r714,_r713,5;mul.wide.u32 _d515,_r714,8;add.s64 _d502,_d79,_d515;ld.relaxed.gpu.global.u64 _d501,[_d502];add.s32 _r715,_r1479,96;and.b32 _r716,_r715,_r160;shr.u32 _r717,_r716,5;
+mul.wide.u32 _d516,_r717,8;add.s64 _d504,_d79,_d516;ld.relaxed.gpu.global.u64 _d503,[_d504];add.s32 _r718,_r1479,128;and.b32 _r719,_r718,_r160;shr.u32 _r720,_r719,5;mul.wide.u32 _d517,_r720,8;
+add.s64 _d506,_d79,_d517;ld.relaxed.gpu.global.u64 _d505,[_d506];add.s32 _r721,_r1479,160;and.b32 _r722,_r721,_r160;shr.u32 _r723,_r722,5;mul.wide.u32 _d518,_r723,8;add.s64 _d508,_d79,_d518;
+ld.relaxed.gpu.global.u64 _d507,[_d508];add.s32 _r724,_r1479,192;and.b32 _r725,_r724,_r160;shr.u32 _r726,_r725,5;mul.wide.u32 _d519,_r726,8;add.s64 _d510,_d79,_d519;
+ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r727,_r1479,224;and.b32 _r728,_r727,_r160;shr.u32 _r729,_r728,5;mul.wide.u32 _d520,_r729,8;add.s64 _d512,_d79,_d520;
+ld.relaxed.gpu.global.u64 _d511,[_d512];cvt.u32.u64 _r730,_d497;max.u32 _r168,_r154,32;and.b32 _r731,_r1479,_r168;setp.ne.b32 _p320,_r731,0;selp.b32 _r732,-1,0,_p320;xor.b32 _r733,_r730,_r732;
+and.b32 _r734,_r1479,31;shr.u32 _r735,_r733,_r734;not.b32 _r169,_r735;setp.eq.b32 _p321,_r169,0;mov.b32 _r1475,32;@_p321 bra _L158;add.s32 _r736,_r169,-1;not.b32 _r737,_r169;and.b32 _r738,_r737,_r736;
+popc.b32 _r1475,_r738;_L158: and.b32 _r167,_r1479,-32;add.s32 _r1479,_r1475,_r1479;sub.s32 _r739,_r1479,_r167;add.s32 _r740,_r739,-32;setp.lt.s32 _p322,_r740,0;@_p322 bra _L159;
+cvt.u32.u64 _r741,_d499;and.b32 _r742,_r1479,_r168;setp.ne.b32 _p323,_r742,0;selp.b32 _r743,-1,0,_p323;xor.b32 _r744,_r741,_r743;and.b32 _r745,_r1479,31;shr.u32 _r746,_r744,_r745;not.b32 _r171,_r746;
+setp.eq.b32 _p324,_r171,0;mov.b32 _r1478,32;@_p324 bra _L160;add.s32 _r747,_r171,-1;not.b32 _r748,_r171;and.b32 _r749,_r748,_r747;popc.b32 _r1478,_r749;_L160: add.s32 _r1479,_r1478,_r1479;_L159:
+sub.s32 _r750,_r1479,_r167;add.s32 _r751,_r750,-64;setp.lt.s32 _p325,_r751,0;@_p325 bra _L161;cvt.u32.u64 _r161,_d501;and.b32 _r752,_r1479,_r168;setp.ne.b32 _p326,_r752,0;selp.b32 _r753,-1,0,_p326;
+xor.b32 _r754,_r161,_r753;and.b32 _r755,_r1479,31;shr.u32 _r756,_r754,_r755;not.b32 _r172,_r756;setp.eq.b32 _p327,_r172,0;mov.b32 _r1480,32;@_p327 bra _L162;add.s32 _r757,_r172,-1;not.b32 _r758,_r172;
+and.b32 _r759,_r758,_r757;popc.b32 _r1480,_r759;_L162: add.s32 _r1479,_r1480,_r1479;_L161: sub.s32 _r760,_r1479,_r167;add.s32 _r761,_r760,-96;setp.lt.s32 _p328,_r761,0;@_p328 bra _L163;
+cvt.u32.u64 _r162,_d503;and.b32 _r762,_r1479,_r168;setp.ne.b32 _p329,_r762,0;selp.b32 _r763,-1,0,_p329;xor.b32 _r764,_r162,_r763;and.b32 _r765,_r1479,31;shr.u32 _r766,_r764,_r765;not.b32 _r173,_r766;
+setp.eq.b32 _p330,_r173,0;mov.b32 _r1481,32;@_p330 bra _L164;add.s32 _r767,_r173,-1;not.b32 _r768,_r173;and.b32 _r769,_r768,_r767;popc.b32 _r1481,_r769;_L164: add.s32 _r1479,_r1481,_r1479;_L163:
+sub.s32 _r770,_r1479,_r167;add.s32 _r771,_r770,-128;setp.lt.s32 _p331,_r771,0;@_p331 bra _L165;cvt.u32.u64 _r163,_d505;and.b32 _r772,_r1479,_r168;setp.ne.b32 _p332,_r772,0;selp.b32 _r773,-1,0,_p332;
+xor.b32 _r774,_r163,_r773;and.b32 _r775,_r1479,31;shr.u32 _r776,_r774,_r775;not.b32 _r174,_r776;setp.eq.b32 _p333,_r174,0;mov.b32 _r1482,32;@_p333 bra _L166;add.s32 _r777,_r174,-1;not.b32 _r778,_r174;
+and.b32 _r779,_r778,_r777;popc.b32 _r1482,_r779;_L166: add.s32 _r1479,_r1482,_r1479;_L165: sub.s32 _r780,_r1479,_r167;add.s32 _r781,_r780,-160;setp.lt.s32 _p334,_r781,0;@_p334 bra _L167;
+cvt.u32.u64 _r164,_d507;and.b32 _r782,_r1479,_r168;setp.ne.b32 _p335,_r782,0;selp.b32 _r783,-1,0,_p335;xor.b32 _r784,_r164,_r783;and.b32 _r785,_r1479,31;shr.u32 _r786,_r784,_r785;not.b32 _r175,_r786;
+setp.eq.b32 _p336,_r175,0;mov.b32 _r1483,32;@_p336 bra _L168;add.s32 _r787,_r175,-1;not.b32 _r788,_r175;and.b32 _r789,_r788,_r787;popc.b32 _r1483,_r789;_L168: add.s32 _r1479,_r1483,_r1479;_L167:
+sub.s32 _r790,_r1479,_r167;add.s32 _r791,_r790,-192;setp.lt.s32 _p337,_r791,0;@_p337 bra _L169;cvt.u32.u64 _r165,_d509;and.b32 _r792,_r1479,_r168;setp.ne.b32 _p338,_r792,0;selp.b32 _r793,-1,0,_p338;
+xor.b32 _r794,_r165,_r793;and.b32 _r795,_r1479,31;shr.u32 _r796,_r794,_r795;not.b32 _r176,_r796;setp.eq.b32 _p339,_r176,0;mov.b32 _r1484,32;@_p339 bra _L170;add.s32 _r797,_r176,-1;not.b32 _r798,_r176;
+and.b32 _r799,_r798,_r797;popc.b32 _r1484,_r799;_L170: add.s32 _r1479,_r1484,_r1479;_L169: sub.s32 _r800,_r1479,_r167;add.s32 _r801,_r800,-224;setp.lt.s32 _p340,_r801,0;@_p340 bra _L171;
+cvt.u32.u64 _r166,_d511;and.b32 _r802,_r1479,_r168;setp.ne.b32 _p341,_r802,0;selp.b32 _r803,-1,0,_p341;xor.b32 _r804,_r166,_r803;and.b32 _r805,_r1479,31;shr.u32 _r806,_r804,_r805;not.b32 _r177,_r806;
+setp.eq.b32 _p342,_r177,0;mov.b32 _r1485,32;@_p342 bra _L172;add.s32 _r807,_r177,-1;not.b32 _r808,_r177;and.b32 _r809,_r808,_r807;popc.b32 _r1485,_r809;_L172: add.s32 _r1479,_r1485,_r1479;_L171:
+add.s32 _r810,_r167,256;setp.ne.b32 _p343,_r1479,_r810;sub.s32 _r1477,_r1479,_r157;setp.lt.s32 _p344,_r1477,0;and.pred _p345,_p343,_p344;@_p345 bra _L173;bra.uni _L157;_L173: and.b32 _r811,_r1479,31;
+or.b32 _r812,_r811,32;mov.b64 _d524,1;shl.b64 _d523,_d524,_r812;and.b32 _r813,_r1479,_r160;shr.u32 _r814,_r813,5;mul.wide.u32 _d525,_r814,8;add.s64 _d522,_d79,_d525;
+atom.relaxed.gpu.global.or.b64 _d521,[_d522],_d523;and.b32 _r815,_r1479,_r168;setp.ne.b32 _p346,_r815,0;cvt.u32.u64 _r816,_d521;selp.b32 _r817,-1,0,_p346;xor.b32 _r818,_r816,_r817;
+shr.u32 _r819,_r818,_r811;not.b32 _r170,_r819;setp.eq.b32 _p347,_r170,0;mov.b32 _r1476,32;@_p347 bra _L156;add.s32 _r820,_r170,-1;not.b32 _r821,_r170;and.b32 _r822,_r821,_r820;popc.b32 _r1476,_r822;
+bra.uni _L156;_L149: mov.b32 _r1474,0;bra.uni _L174;_L175: ld.relaxed.gpu.global.u64 _d488,[_d6];and.b64 _d489,_d488,1;setp.ne.b64 _p310,_d489,0;not.pred _p311,_p310;@_p311 bra _L148;_L174:
+.pragma "nounroll";mov.u64 _d82,%%globaltimer;sub.s64 _d83,_d82,_d938;ld.b64 _d483,[_d6+192];ld.b64 _d484,[_d483];shr.u64 _d485,_d484,3;setp.le.u64 _p307,_d83,_d485;@_p307 bra _L176;
+add.s32 _r1474,_r1474,1;setp.eq.b32 _p308,_r1474,8;mov.b64 _d938,_d82;@_p308 bra _L177;_L176: setp.gt.u64 _p309,_d83,32000;@_p309 bra _L178;bra.uni _L175;_L178: shr.u64 _d486,_d83,7;
+min.u64 _d487,_d486,4000;cvt.u32.u64 _r703,_d487;nanosleep.u32 _r703;bra.uni _L175;_L154: fence.acq_rel.sys;_L155: and.b32 _r824,_r1479,65535;prmt.b32 _r823,_r824,0,0x123U;
+st.relaxed.sys.global.u32 [_d80],_r823;setp.eq.b64 _p352,_d81,0;@_p352 bra _L152;@_p351 bra _L179;bra.uni _L180;_L179: fence.acq_rel.gpu;bra.uni _L181;_L180: fence.acq_rel.sys;_L181:
+shr.u32 _r825,_r823,8;prmt.b32 _r826,_r155,0,0x123U;shr.u32 _r827,_r826,8;cvt.u64.u32 _d527,_r827;shl.b64 _d528,_d527,32;cvt.u64.u32 _d529,_r825;or.b64 _d526,_d528,_d529;
+st.mmio.relaxed.sys.global.u64 [_d81],_d526;_L152: sub.s32 _r828,_r1479,_r158;mul.wide.u32 _d532,_r828,8;not.b64 _d533,_d532;or.b64 _d531,_d533,_d53;atom.release.gpu.global.add.u64 _d530,[_d6],_d531;
+_L147: setp.ne.b32 _p353,_r1486,26;@_p353 bra _L182;sub.s64 _d94,_d94,_d912;add.s64 _d911,_d911,_d912;add.s64 _d910,_d910,_d912;min.u64 _d912,_d94,1073741824;setp.lt.u64 _p355,_d94,1073741825;
+mov.b64 _d915,0;mov.b64 _d916,0;mov.b64 _d917,0;mov.b64 _d918,0;mov.b32 _r1402,0;mov.b32 _r1400,0;mov.b32 _r1399,0;mov.b64 _d909,0;mov.b32 _r1401,0;mov.b16 _s22,0;mov.b16 _s21,0;mov.b32 _r1403,0;
+mov.pred _p625,0;mov.pred _p624,0;@_p355 bra _L53;bra.uni _L54;_L177: ld.relaxed.gpu.global.u64 _d939,[_d901];_L183: .pragma "nounroll";shr.u64 _d84,_d939,32;setp.ne.b64 _p312,_d84,0;@_p312 bra _L184;
+or.b64 _d490,_d939,25769803776;atom.release.gpu.global.cas.b64 _d85,[_d901],_d939,_d490;setp.eq.b64 _p316,_d85,_d939;mov.b32 _r1486,6;mov.b64 _d939,_d85;@_p316 bra _L185;bra.uni _L183;_L184:
+cvt.u32.u64 _r704,_d84;setp.gt.u64 _p313,_d939,111669149695;selp.b32 _r159,24,_r704,_p313;mov.b32 _r1486,7;setp.eq.b32 _p314,_r159,6;@_p314 bra _L185;setp.eq.b32 _p315,_r159,10;@_p315 bra _L185;
+mov.b32 _r1486,_r159;_L185: mov.b64 _d492,4;atom.relaxed.gpu.global.or.b64 _d491,[_d6],_d492;bra.uni _L147;_L186: add.s64 _d911,_d911,64;mov.b64 _d911,_d911;add.s64 _d3,_d3,64;mov.b64 _d3,_d3;
+add.s64 _d91,_d94,-64;setp.gt.u64 _p74,_d94,64;mov.b64 _d94,_d91;@_p74 bra _L47;bra.uni _L12;_L47: .pragma "nounroll";ld.global.v4.u32 {_r239,_r240,_r241,_r242},[_d3];setp.gt.u64 _p71,_d94,16;
+mov.b32 _r1539,0;mov.b32 _r1535,_r1539;mov.b32 _r1536,_r1539;mov.b32 _r1537,_r1539;mov.b32 _r1538,_r1539;@_p71 bra _L187;bra.uni _L188;_L187: add.s64 _d138,_d3,16;
+ld.global.v4.u32 {_r1535,_r1536,_r1537,_r1538},[_d138];_L188: setp.lt.u64 _p72,_d94,33;mov.b32 _r1540,_r1539;mov.b32 _r1541,_r1539;mov.b32 _r1542,_r1539;@_p72 bra _L189;add.s64 _d139,_d3,32;
+ld.global.v4.u32 {_r1539,_r1540,_r1541,_r1542},[_d139];_L189: setp.lt.u64 _p73,_d94,49;mov.b32 _r1543,0;mov.b32 _r1544,_r1543;mov.b32 _r1545,_r1543;mov.b32 _r1546,_r1543;@_p73 bra _L190;
+add.s64 _d140,_d3,48;ld.global.v4.u32 {_r1543,_r1544,_r1545,_r1546},[_d140];_L190: st.global.v4.u32 [_d911],{_r239,_r240,_r241,_r242};@_p71 bra _L191;bra.uni _L192;_L191: add.s64 _d141,_d911,16;
+st.global.v4.u32 [_d141],{_r1535,_r1536,_r1537,_r1538};_L192: @_p72 bra _L193;add.s64 _d142,_d911,32;st.global.v4.u32 [_d142],{_r1539,_r1540,_r1541,_r1542};_L193: @_p73 bra _L186;
+add.s64 _d143,_d911,48;st.global.v4.u32 [_d143],{_r1543,_r1544,_r1545,_r1546};bra.uni _L186;_L51: activemask.b32 _r1403;popc.b32 _r13,_r1403;setp.lt.u32 _p108,_r13,2;@_p108 bra _L194;
+or.b64 _d175,_d6,1;match.any.sync.b64 _r12,_d175,_r1403;popc.b32 _r13,_r12;mov.b32 _r1403,_r12;_L194: setp.gt.u32 _p109,_r13,1;@_p109 bra _L195;cvt.u16.u32 _s3,_r10;xor.b16 _s22,_s3,1;
+ld.global.v4.u32 {_r416,_r417,_r418,_r419},[_d902];ld.global.v4.u32 {_r420,_r421,_r422,_r423},[_d903];ld.global.v4.u32 {_r1402,_r1400,_r1399,_r424},[_d904];cvt.u64.u32 _d284,_r416;
+cvt.u64.u32 _d285,_r417;shl.b64 _d286,_d285,32;or.b64 _d915,_d286,_d284;cvt.u64.u32 _d287,_r418;cvt.u64.u32 _d288,_r419;shl.b64 _d289,_d288,32;or.b64 _d916,_d289,_d287;cvt.u64.u32 _d290,_r420;
+cvt.u64.u32 _d291,_r421;shl.b64 _d292,_d291,32;or.b64 _d917,_d292,_d290;cvt.u64.u32 _d293,_r422;cvt.u64.u32 _d294,_r423;shl.b64 _d295,_d294,32;or.b64 _d918,_d295,_d293;
+mov.u32 _r425,%%lanemask_lt; shr.u32 _r425,_r425,31;cvt.u64.u32 _d7,_r425;or.b64 _d283,_d7,4294967304;atom.relaxed.gpu.global.add.u64 _d282,[_d6],_d283;ld.acquire.gpu.global.u64 _d909,[_d901];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1401},_d282; }cvt.u32.u64 _r426,_d282;setp.eq.b32 _p152,_r426,0;selp.b16 _s21,1,0,_p152;setp.lt.u64 _p153,_d909,4294967296;cvt.u32.u64 _r427,_d909;
+add.s32 _r428,_r1402,_r427;sub.s32 _r429,_r1401,_r428;setp.lt.s32 _p154,_r429,0;and.pred _p155,_p153,_p154;mov.pred _p625,0;mov.pred _p624,_p625;@_p155 bra _L196;bra.uni _L197;_L196:
+shr.u64 _d8,_d282,32;add.s32 _r439,_r1402,-1;and.b32 _r15,_r439,_r1401;mul.wide.u32 _d299,_r15,64;add.s64 _d296,_d915,_d299;cvt.u32.u64 _r440,_d94;cvt.u32.u64 _r441,_d911;
+{ .reg .b32 tmp; mov.b64 {tmp,_r442},_d911; }prmt.b32 _r436,_r440,0,0x123U;prmt.b32 _r437,_r442,0,0x123U;prmt.b32 _r438,_r441,0,0x123U;shl.b32 _r443,_r1401,8;and.b32 _r444,_r443,16776960;
+or.b32 _r445,_r444,16;cvt.u32.u64 _r446,_d910;{ .reg .b32 tmp; mov.b64 {tmp,_r447},_d910; }shl.b32 _r448,_r1400,8;or.b32 _r449,_r448,3;prmt.b32 _r430,_r445,0,0x123U;prmt.b32 _r431,_r449,0,0x123U;
+mov.b32 _r432,134217728;mov.b32 _r433,0;st.global.v4.u32 [_d296],{_r430,_r431,_r432,_r433};add.s64 _d297,_d296,16;prmt.b32 _r434,_r447,0,0x123U;prmt.b32 _r435,_r446,0,0x123U;
+st.global.v4.u32 [_d297],{_r434,_r435,_r1387,_r433};add.s64 _d298,_d296,32;st.global.v4.u32 [_d298],{_r436,_r1386,_r437,_r438};and.b16 _s6,_s22,_s21;setp.ne.b16 _p156,_s6,0;@_p156 bra _L198;
+bra.uni _L199;_L198: and.b64 _d300,_d282,-4294967296;add.s64 _d9,_d300,4294967304;or.b64 _d302,_d9,1;atom.relaxed.gpu.global.cas.b64 _d301,[_d6],_d9,_d302;and.b32 _r16,_r1399,1;
+setp.eq.b32 _p157,_r16,0;@_p157 bra _L200;bra.uni _L201;_L200: fence.acq_rel.gpu;bra.uni _L202;_L195: setp.eq.b32 _p110,_r1403,-1;ld.global.v4.u32 {_r300,_r301,_r302,_r303},[_d902];
+ld.global.v4.u32 {_r304,_r305,_r306,_r307},[_d903];ld.global.v4.u32 {_r1402,_r1400,_r1399,_r308},[_d904];cvt.u64.u32 _d176,_r300;cvt.u64.u32 _d177,_r301;shl.b64 _d178,_d177,32;
+or.b64 _d915,_d178,_d176;cvt.u64.u32 _d179,_r302;cvt.u64.u32 _d180,_r303;shl.b64 _d181,_d180,32;or.b64 _d916,_d181,_d179;cvt.u64.u32 _d182,_r304;cvt.u64.u32 _d183,_r305;shl.b64 _d184,_d183,32;
+or.b64 _d917,_d184,_d182;cvt.u64.u32 _d185,_r306;cvt.u64.u32 _d186,_r307;shl.b64 _d187,_d186,32;or.b64 _d918,_d187,_d185;mov.u32 _r309,%%lanemask_lt;xor.b32 _r1385,_r10,1;@_p110 bra _L203;
+and.b32 _r19,_r309,_r1403;setp.ne.b32 _p111,_r19,0;mov.b64 _d909,0;mov.b64 _d908,_d909;@_p111 bra _L204;cvt.u64.u32 _d189,_r13;mul.lo.s64 _d190,_d189,4294967304;
+mov.u32 _r310,%%lanemask_lt; shr.u32 _r310,_r310,31;cvt.u64.u32 _d191,_r310;or.b64 _d188,_d190,_d191;atom.relaxed.gpu.global.add.u64 _d908,[_d6],_d188;ld.acquire.gpu.global.u64 _d909,[_d901];_L204:
+{ .reg .pred vote; setp.ne.u32 vote,_r1385,0; vote.sync.ballot.b32 _r311,vote,_r1403; }{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d908; }setp.eq.b32 _p112,_r1403,0;mov.b32 _r1396,32;@_p112 bra _L205;
+add.s32 _r312,_r1403,-1;not.b32 _r313,_r1403;and.b32 _r314,_r313,_r312;popc.b32 _r1396,_r314;_L205: setp.ne.b32 _p113,_r311,0;setp.eq.b32 _p114,_r19,0;shfl.sync.idx.b32 _r1401,_r21,_r1396,31,_r1403;
+cvt.u32.u64 _r317,_d908;setp.eq.b32 _p115,_r317,0;selp.b16 _s22,1,0,_p113;selp.b16 _s21,1,0,_p115;bar.warp.sync _r1403;setp.gt.u64 _p116,_d909,4294967295;cvt.u32.u64 _r318,_d909;
+add.s32 _r319,_r1402,_r318;add.s32 _r320,_r13,_r1401;sub.s32 _r321,_r319,_r320;setp.lt.s32 _p117,_r321,0;or.pred _p118,_p116,_p117;and.pred _p119,_p114,_p118;selp.b32 _r316,1,0,_p119;
+{ .reg .pred vote; setp.ne.u32 vote,_r316,0; vote.sync.ballot.b32 _r315,vote,_r1403; }setp.eq.b32 _p120,_r315,0;mov.pred _p625,0;mov.pred _p624,_p625;@_p120 bra _L206;bra.uni _L197;_L206:
+popc.b32 _r20,_r19;add.s32 _r331,_r1401,_r20;add.s32 _r332,_r20,1;setp.eq.b32 _p121,_r332,_r13;selp.b32 _r324,134217728,0,_p121;add.s32 _r26,_r1402,-1;and.b32 _r333,_r331,_r26;
+mul.wide.u32 _d195,_r333,64;add.s64 _d192,_d915,_d195;cvt.u32.u64 _r334,_d94;cvt.u32.u64 _r335,_d911;{ .reg .b32 tmp; mov.b64 {tmp,_r336},_d911; }prmt.b32 _r328,_r334,0,0x123U;
+prmt.b32 _r329,_r336,0,0x123U;prmt.b32 _r330,_r335,0,0x123U;shl.b32 _r337,_r331,8;and.b32 _r338,_r337,16776960;or.b32 _r339,_r338,16;cvt.u32.u64 _r340,_d910;
+{ .reg .b32 tmp; mov.b64 {tmp,_r341},_d910; }shl.b32 _r342,_r1400,8;or.b32 _r343,_r342,3;prmt.b32 _r322,_r339,0,0x123U;prmt.b32 _r323,_r343,0,0x123U;mov.b32 _r325,0;
+st.global.v4.u32 [_d192],{_r322,_r323,_r324,_r325};add.s64 _d193,_d192,16;prmt.b32 _r326,_r341,0,0x123U;prmt.b32 _r327,_r340,0,0x123U;st.global.v4.u32 [_d193],{_r326,_r327,_r1387,_r325};
+add.s64 _d194,_d192,32;st.global.v4.u32 [_d194],{_r328,_r1386,_r329,_r330};bar.warp.sync _r1403;mov.pred _p624,-1;@_p111 bra _L197;neg.s32 _r14,_r13;and.b16 _s4,_s22,_s21;setp.ne.b16 _p122,_s4,0;
+and.b32 _r1380,_r14,31;and.b32 _r1381,_r1401,31;and.b32 _r1382,_r1401,_r26;add.s32 _r1383,_r1401,32;and.b32 _r1384,_r1399,1;@_p122 bra _L207;bra.uni _L208;_L207: cvt.u64.u32 _d196,_r1401;
+shl.b64 _d197,_d196,32;cvt.u64.u32 _d13,_r13;mad.lo.s64 _d14,_d13,4294967304,_d197;or.b64 _d199,_d14,1;atom.relaxed.gpu.global.cas.b64 _d198,[_d6],_d14,_d199;setp.eq.b32 _p123,_r1384,0;
+@_p123 bra _L209;bra.uni _L210;_L209: fence.acq_rel.gpu;bra.uni _L211;_L203: setp.ne.b32 _p132,_r309,0;mov.b64 _d909,0;mov.b64 _d907,_d909;@_p132 bra _L212;
+mov.u32 _r364,%%lanemask_lt; shr.u32 _r364,_r364,31;cvt.u64.u32 _d238,_r364;or.b64 _d237,_d238,137438953728;atom.relaxed.gpu.global.add.u64 _d907,[_d6],_d237;ld.acquire.gpu.global.u64 _d909,[_d901];
+_L212: setp.eq.b32 _p133,_r309,0;mov.b32 _r1403,-1;{ .reg .pred vote; setp.ne.u32 vote,_r1385,0; vote.sync.ballot.b32 _r365,vote,_r1403; }setp.ne.b32 _p134,_r365,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r366},_d907; }mov.b32 _r367,0;shfl.sync.idx.b32 _r1401,_r366,_r367,31,_r1403;cvt.u32.u64 _r370,_d907;setp.eq.b32 _p135,_r370,0;selp.b16 _s22,1,0,_p134;
+selp.b16 _s21,1,0,_p135;bar.warp.sync _r1403;setp.gt.u64 _p136,_d909,4294967295;cvt.u32.u64 _r371,_d909;add.s32 _r372,_r1402,_r371;sub.s32 _r373,_r372,_r1401;add.s32 _r374,_r373,-32;
+setp.lt.s32 _p137,_r374,0;or.pred _p138,_p136,_p137;and.pred _p139,_p133,_p138;selp.b32 _r369,1,0,_p139;{ .reg .pred vote; setp.ne.u32 vote,_r369,0; vote.sync.ballot.b32 _r368,vote,_r1403; }
+setp.eq.b32 _p140,_r368,0;mov.pred _p625,0;mov.pred _p624,_p625;@_p140 bra _L213;bra.uni _L197;_L213: popc.b32 _r17,_r309;add.s32 _r383,_r1401,_r17;setp.eq.b32 _p141,_r17,31;
+selp.b32 _r377,134217728,0,_p141;add.s32 _r22,_r1402,-1;and.b32 _r384,_r383,_r22;mul.wide.u32 _d242,_r384,64;add.s64 _d239,_d915,_d242;cvt.u32.u64 _r385,_d94;cvt.u32.u64 _r386,_d911;
+{ .reg .b32 tmp; mov.b64 {tmp,_r387},_d911; }prmt.b32 _r380,_r385,0,0x123U;prmt.b32 _r381,_r387,0,0x123U;prmt.b32 _r382,_r386,0,0x123U;shl.b32 _r388,_r383,8;and.b32 _r389,_r388,16776960;
+or.b32 _r390,_r389,16;cvt.u32.u64 _r391,_d910;{ .reg .b32 tmp; mov.b64 {tmp,_r392},_d910; }shl.b32 _r393,_r1400,8;or.b32 _r394,_r393,3;prmt.b32 _r375,_r390,0,0x123U;prmt.b32 _r376,_r394,0,0x123U;
+st.global.v4.u32 [_d239],{_r375,_r376,_r377,_r367};add.s64 _d240,_d239,16;prmt.b32 _r378,_r392,0,0x123U;prmt.b32 _r379,_r391,0,0x123U;st.global.v4.u32 [_d240],{_r378,_r379,_r1387,_r367};
+add.s64 _d241,_d239,32;st.global.v4.u32 [_d241],{_r380,_r1386,_r381,_r382};mov.b32 _r1403,-1;bar.warp.sync _r1403;mov.pred _p624,-1;@_p132 bra _L197;add.s32 _r18,_r1401,32;and.b16 _s5,_s22,_s21;
+setp.ne.b16 _p142,_s5,0;@_p142 bra _L214;bra.uni _L215;_L214: cvt.u64.u32 _d243,_r1401;shl.b64 _d244,_d243,32;add.s64 _d11,_d244,137438953728;or.b64 _d246,_d11,1;
+atom.relaxed.gpu.global.cas.b64 _d245,[_d6],_d11,_d246;and.b32 _r23,_r1399,1;setp.eq.b32 _p143,_r23,0;@_p143 bra _L216;bra.uni _L217;_L216: fence.acq_rel.gpu;bra.uni _L218;_L199:
+and.b32 _r459,_r1399,1;setp.ne.b32 _p160,_r459,0;not.pred _p161,_p160;@_p161 bra _L219;bra.uni _L220;_L219: fence.acq_rel.gpu;bra.uni _L221;_L201: fence.acq_rel.sys;_L202: setp.ne.b64 _p158,_d301,_d9;
+@_p158 bra _L221;cvt.u32.u64 _r451,_d8;and.b32 _r452,_r451,31;mov.b64 _d306,1;shl.b64 _d305,_d306,_r452;shr.u32 _r453,_r15,5;mul.wide.u32 _d307,_r453,8;add.s64 _d304,_d916,_d307;
+atom.relaxed.gpu.global.xor.b64 _d303,[_d304],_d305;{ .reg .b32 tmp; mov.b64 {tmp,_r454},_d9; }and.b32 _r455,_r454,65535;prmt.b32 _r450,_r455,0,0x123U;st.relaxed.sys.global.u32 [_d917],_r450;
+setp.eq.b64 _p159,_d918,0;@_p159 bra _L222;@_p157 bra _L223;bra.uni _L224;_L223: fence.acq_rel.gpu;bra.uni _L225;_L182: setp.lt.u32 _p354,_r1486,26;selp.b32 _r1547,_r1486,24,_p354;bra.uni _L6;_L220:
+fence.acq_rel.sys;_L221: cvt.u32.u64 _r460,_d8;and.b32 _r461,_r460,31;mov.b64 _d317,1;shl.b64 _d316,_d317,_r461;shr.u32 _r462,_r15,5;mul.wide.u32 _d318,_r462,8;add.s64 _d315,_d916,_d318;
+atom.relaxed.gpu.global.xor.b64 _d314,[_d315],_d316;shr.u64 _d319,_d314,32;and.b64 _d10,_d319,_d316;setp.ne.b64 _p162,_d10,0;@_p162 bra _L226;bra.uni _L227;_L226: shl.b64 _d320,_d10,32;
+not.b64 _d322,_d320;atom.relaxed.gpu.global.and.b64 _d321,[_d315],_d322;_L227: setp.eq.b32 _p163,_r10,0;or.pred _p625,_p163,_p162;mov.pred _p624,-1;bra.uni _L197;_L224: fence.acq_rel.sys;_L225:
+shr.u32 _r456,_r450,8;prmt.b32 _r457,_r1400,0,0x123U;shr.u32 _r458,_r457,8;cvt.u64.u32 _d309,_r458;shl.b64 _d310,_d309,32;cvt.u64.u32 _d311,_r456;or.b64 _d308,_d310,_d311;
+st.mmio.relaxed.sys.global.u64 [_d918],_d308;_L222: or.b64 _d313,_d7,-9;atom.release.gpu.global.add.u64 _d312,[_d6],_d313;mov.pred _p624,-1;bra.uni _L197;_L208: setp.ne.b32 _p127,_r1384,0;
+not.pred _p128,_p127;@_p128 bra _L228;bra.uni _L229;_L228: fence.acq_rel.gpu;bra.uni _L230;_L210: fence.acq_rel.sys;_L211: setp.ne.b64 _p124,_d198,_d14;@_p124 bra _L230;mov.b32 _r344,-1;
+shr.u32 _r345,_r344,_r1380;cvt.u64.u32 _d203,_r345;shl.b64 _d204,_d203,_r1381;shr.u64 _d209,_d204,32;shr.u32 _r346,_r1382,5;mul.wide.u32 _d205,_r346,8;add.s64 _d201,_d916,_d205;
+and.b64 _d202,_d204,4294967295;atom.relaxed.gpu.global.xor.b64 _d200,[_d201],_d202;setp.eq.b64 _p125,_d209,0;@_p125 bra _L231;and.b32 _r347,_r1383,_r26;shr.u32 _r348,_r347,5;
+mul.wide.u32 _d206,_r348,8;add.s64 _d208,_d916,_d206;atom.relaxed.gpu.global.xor.b64 _d207,[_d208],_d209;_L231: { .reg .b32 tmp; mov.b64 {tmp,_r350},_d14; }and.b32 _r351,_r350,65535;
+prmt.b32 _r349,_r351,0,0x123U;st.relaxed.sys.global.u32 [_d917],_r349;setp.eq.b64 _p126,_d918,0;@_p126 bra _L232;@_p123 bra _L233;bra.uni _L234;_L233: fence.acq_rel.gpu;bra.uni _L235;_L215:
+and.b32 _r407,_r1399,1;setp.ne.b32 _p147,_r407,0;not.pred _p148,_p147;@_p148 bra _L236;bra.uni _L237;_L236: fence.acq_rel.gpu;bra.uni _L238;_L217: fence.acq_rel.sys;_L218: setp.ne.b64 _p144,_d245,_d11;
+@_p144 bra _L238;and.b32 _r395,_r1401,31;mov.b64 _d250,4294967295;shl.b64 _d251,_d250,_r395;shr.u64 _d256,_d251,32;and.b32 _r396,_r1401,_r22;shr.u32 _r397,_r396,5;mul.wide.u32 _d252,_r397,8;
+add.s64 _d248,_d916,_d252;and.b64 _d249,_d251,4294967295;atom.relaxed.gpu.global.xor.b64 _d247,[_d248],_d249;setp.eq.b64 _p145,_d256,0;@_p145 bra _L239;and.b32 _r398,_r18,_r22;shr.u32 _r399,_r398,5;
+mul.wide.u32 _d253,_r399,8;add.s64 _d255,_d916,_d253;atom.relaxed.gpu.global.xor.b64 _d254,[_d255],_d256;_L239: { .reg .b32 tmp; mov.b64 {tmp,_r401},_d11; }and.b32 _r402,_r401,65535;
+prmt.b32 _r400,_r402,0,0x123U;st.relaxed.sys.global.u32 [_d917],_r400;setp.eq.b64 _p146,_d918,0;@_p146 bra _L240;@_p143 bra _L241;bra.uni _L242;_L241: fence.acq_rel.gpu;bra.uni _L243;_L229:
+fence.acq_rel.sys;_L230: mov.b32 _r356,-1;shr.u32 _r357,_r356,_r1380;cvt.u64.u32 _d222,_r357;shl.b64 _d15,_d222,_r1381;shr.u64 _d226,_d15,32;shr.u32 _r358,_r1382,5;mul.wide.u32 _d223,_r358,8;
+add.s64 _d220,_d916,_d223;and.b64 _d221,_d15,4294967295;atom.relaxed.gpu.global.xor.b64 _d219,[_d220],_d221;setp.eq.b64 _p129,_d226,0;and.b32 _r359,_r1383,_r26;shr.u32 _r360,_r359,5;
+mul.wide.u32 _d224,_r360,8;add.s64 _d233,_d916,_d224;mov.b32 _r1398,0;@_p129 bra _L244;atom.relaxed.gpu.global.xor.b64 _d225,[_d233],_d226;{ .reg .b32 tmp; mov.b64 {tmp,_r1398},_d225; }_L244:
+cvt.u32.u64 _r361,_d226;shr.u64 _d227,_d219,32;and.b64 _d228,_d227,_d15;and.b32 _r28,_r1398,_r361;setp.ne.b64 _p130,_d228,0;@_p130 bra _L245;bra.uni _L246;_L245: shl.b64 _d229,_d228,32;
+not.b64 _d231,_d229;atom.relaxed.gpu.global.and.b64 _d230,[_d220],_d231;_L246: cvt.u32.u64 _r27,_d228;setp.eq.b32 _p131,_r28,0;@_p131 bra _L247;cvt.u64.u32 _d235,_r28;shl.b64 _d236,_d235,32;
+not.b64 _d234,_d236;atom.relaxed.gpu.global.and.b64 _d232,[_d233],_d234;_L247: or.b32 _r362,_r28,_r27;or.b32 _r363,_r362,_r311;setp.ne.b32 _p625,_r363,0;bra.uni _L197;_L237: fence.acq_rel.sys;_L238:
+and.b32 _r408,_r1401,31;mov.b64 _d267,4294967295;shl.b64 _d12,_d267,_r408;shr.u64 _d271,_d12,32;and.b32 _r409,_r1401,_r22;shr.u32 _r410,_r409,5;mul.wide.u32 _d268,_r410,8;add.s64 _d265,_d916,_d268;
+and.b64 _d266,_d12,4294967295;atom.relaxed.gpu.global.xor.b64 _d264,[_d265],_d266;setp.eq.b64 _p149,_d271,0;and.b32 _r411,_r18,_r22;shr.u32 _r412,_r411,5;mul.wide.u32 _d269,_r412,8;
+add.s64 _d278,_d916,_d269;mov.b32 _r1397,0;@_p149 bra _L248;atom.relaxed.gpu.global.xor.b64 _d270,[_d278],_d271;{ .reg .b32 tmp; mov.b64 {tmp,_r1397},_d270; }_L248: cvt.u32.u64 _r413,_d271;
+shr.u64 _d272,_d264,32;and.b64 _d273,_d272,_d12;and.b32 _r25,_r1397,_r413;setp.ne.b64 _p150,_d273,0;@_p150 bra _L249;bra.uni _L250;_L249: shl.b64 _d274,_d273,32;not.b64 _d276,_d274;
+atom.relaxed.gpu.global.and.b64 _d275,[_d265],_d276;_L250: cvt.u32.u64 _r24,_d273;setp.eq.b32 _p151,_r25,0;@_p151 bra _L251;cvt.u64.u32 _d280,_r25;shl.b64 _d281,_d280,32;not.b64 _d279,_d281;
+atom.relaxed.gpu.global.and.b64 _d277,[_d278],_d279;_L251: or.b32 _r414,_r25,_r24;or.b32 _r415,_r414,_r365;setp.ne.b32 _p625,_r415,0;bra.uni _L197;_L234: fence.acq_rel.sys;_L235: shr.u32 _r352,_r349,8;
+prmt.b32 _r353,_r1400,0,0x123U;shr.u32 _r354,_r353,8;cvt.u64.u32 _d211,_r354;shl.b64 _d212,_d211,32;cvt.u64.u32 _d213,_r352;or.b64 _d210,_d212,_d213;st.mmio.relaxed.sys.global.u64 [_d918],_d210;_L232:
+shl.b64 _d216,_d13,3;not.b64 _d217,_d216;mov.u32 _r355,%%lanemask_lt; shr.u32 _r355,_r355,31;cvt.u64.u32 _d218,_r355;or.b64 _d215,_d218,_d217;atom.release.gpu.global.add.u64 _d214,[_d6],_d215;
+bra.uni _L197;_L242: fence.acq_rel.sys;_L243: shr.u32 _r403,_r400,8;prmt.b32 _r404,_r1400,0,0x123U;shr.u32 _r405,_r404,8;cvt.u64.u32 _d258,_r405;shl.b64 _d259,_d258,32;cvt.u64.u32 _d260,_r403;
+or.b64 _d257,_d259,_d260;st.mmio.relaxed.sys.global.u64 [_d918],_d257;_L240: mov.u32 _r406,%%lanemask_lt; shr.u32 _r406,_r406,31;cvt.u64.u32 _d263,_r406;or.b64 _d262,_d263,-257;
+atom.release.gpu.global.add.u64 _d261,[_d6],_d262;_L197: not.pred _p164,_p625;and.pred _p165,_p624,_p164;mov.b32 _r1408,0;mov.b32 _r1547,26;mov.b64 _d912,_d94;@_p165 bra _L6;_L53:
+setp.ne.b64 _p356,_d912,0;@_p356 bra _L252;bra.uni _L253;_L252: not.pred _p363,_p8;cvt.u32.u64 _r1388,_d912;cvt.u32.u64 _r1389,_d911;{ .reg .b32 tmp; mov.b64 {tmp,_r1390},_d911; }
+cvt.u32.u64 _r1391,_d910;{ .reg .b32 tmp; mov.b64 {tmp,_r1392},_d910; }@_p363 bra _L254;activemask.b32 _r1403;popc.b32 _r32,_r1403;setp.lt.u32 _p364,_r32,2;@_p364 bra _L255;or.b64 _d537,_d6,1;
+match.any.sync.b64 _r31,_d537,_r1403;popc.b32 _r32,_r31;mov.b32 _r1403,_r31;_L255: setp.gt.u32 _p365,_r32,1;@_p365 bra _L256;selp.b32 _r29,-1,0,_p356;
+ld.global.v4.u32 {_r947,_r948,_r949,_r950},[_d902];ld.global.v4.u32 {_r951,_r952,_r953,_r954},[_d903];ld.global.v4.u32 {_r1402,_r1400,_r1399,_r955},[_d904];cvt.u64.u32 _d646,_r947;
+cvt.u64.u32 _d647,_r948;shl.b64 _d648,_d647,32;or.b64 _d915,_d648,_d646;cvt.u64.u32 _d649,_r949;cvt.u64.u32 _d650,_r950;shl.b64 _d651,_d650,32;or.b64 _d916,_d651,_d649;cvt.u64.u32 _d652,_r951;
+cvt.u64.u32 _d653,_r952;shl.b64 _d654,_d653,32;or.b64 _d917,_d654,_d652;cvt.u64.u32 _d655,_r953;cvt.u64.u32 _d656,_r954;shl.b64 _d657,_d656,32;or.b64 _d918,_d657,_d655;
+mov.u32 _r956,%%lanemask_lt; shr.u32 _r956,_r956,31;cvt.u64.u32 _d16,_r956;or.b64 _d645,_d16,4294967304;atom.relaxed.gpu.global.add.u64 _d644,[_d6],_d645;ld.acquire.gpu.global.u64 _d909,[_d901];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1401},_d644; }cvt.u32.u64 _r957,_d644;setp.eq.b32 _p408,_r957,0;selp.b16 _s22,1,0,_p9;selp.b16 _s21,1,0,_p408;setp.gt.u64 _p409,_d909,4294967295;
+cvt.u32.u64 _r958,_d909;add.s32 _r959,_r1402,_r29;sub.s32 _r960,_r959,_r1401;add.s32 _r961,_r960,_r958;setp.lt.s32 _p410,_r961,0;mov.b32 _r1408,0;mov.pred _p625,0;or.pred _p411,_p409,_p410;
+mov.pred _p624,_p625;@_p411 bra _L254;shr.u64 _d17,_d644,32;add.s32 _r971,_r1402,-1;and.b32 _r34,_r971,_r1401;mul.wide.u32 _d661,_r34,64;add.s64 _d658,_d915,_d661;prmt.b32 _r968,_r1388,0,0x123U;
+prmt.b32 _r969,_r1390,0,0x123U;prmt.b32 _r970,_r1389,0,0x123U;shl.b32 _r972,_r1401,8;and.b32 _r973,_r972,16776960;or.b32 _r974,_r973,16;shl.b32 _r975,_r1400,8;or.b32 _r976,_r975,3;
+prmt.b32 _r962,_r974,0,0x123U;prmt.b32 _r963,_r976,0,0x123U;mov.b32 _r964,134217728;mov.b32 _r965,0;st.global.v4.u32 [_d658],{_r962,_r963,_r964,_r965};add.s64 _d659,_d658,16;
+prmt.b32 _r966,_r1392,0,0x123U;prmt.b32 _r967,_r1391,0,0x123U;st.global.v4.u32 [_d659],{_r966,_r967,_r1387,_r965};add.s64 _d660,_d658,32;st.global.v4.u32 [_d660],{_r968,_r1386,_r969,_r970};
+and.b16 _s13,_s21,_s22;setp.eq.b16 _p412,_s13,0;@_p412 bra _L257;and.b64 _d662,_d644,-4294967296;add.s64 _d18,_d662,4294967304;or.b64 _d664,_d18,1;
+atom.relaxed.gpu.global.cas.b64 _d663,[_d6],_d18,_d664;and.b32 _r35,_r1399,1;setp.eq.b32 _p413,_r35,0;@_p413 bra _L258;bra.uni _L259;_L258: fence.acq_rel.gpu;bra.uni _L260;_L253:
+ld.relaxed.gpu.global.u64 _d534,[_d6];and.b64 _d536,_d534,4294967288;setp.ne.b64 _p357,_d536,0;ld.relaxed.gpu.global.u64 _d535,[_d901];{ .reg .b32 tmp; mov.b64 {tmp,_r829},_d535; }
+setp.gt.u64 _p358,_d535,111669149695;selp.b32 _r30,24,_r829,_p358;setp.eq.b32 _p359,_r30,0;@_p359 bra _L261;mov.b32 _r1404,7;setp.eq.b32 _p360,_r30,10;@_p360 bra _L262;setp.ne.b32 _p361,_r30,6;
+@_p361 bra _L263;bra.uni _L262;_L263: mov.b32 _r1404,_r30;bra.uni _L262;_L256: setp.eq.b32 _p366,_r1403,-1;ld.global.v4.u32 {_r830,_r831,_r832,_r833},[_d902];
+ld.global.v4.u32 {_r834,_r835,_r836,_r837},[_d903];ld.global.v4.u32 {_r1402,_r1400,_r1399,_r838},[_d904];cvt.u64.u32 _d538,_r830;cvt.u64.u32 _d539,_r831;shl.b64 _d540,_d539,32;
+or.b64 _d915,_d540,_d538;cvt.u64.u32 _d541,_r832;cvt.u64.u32 _d542,_r833;shl.b64 _d543,_d542,32;or.b64 _d916,_d543,_d541;cvt.u64.u32 _d544,_r834;cvt.u64.u32 _d545,_r835;shl.b64 _d546,_d545,32;
+or.b64 _d917,_d546,_d544;cvt.u64.u32 _d547,_r836;cvt.u64.u32 _d548,_r837;shl.b64 _d549,_d548,32;or.b64 _d918,_d549,_d547;mov.u32 _r839,%%lanemask_lt;@_p366 bra _L264;and.b32 _r38,_r839,_r1403;
+setp.ne.b32 _p367,_r38,0;mov.b64 _d909,0;mov.b64 _d914,_d909;@_p367 bra _L265;cvt.u64.u32 _d551,_r32;mul.lo.s64 _d552,_d551,4294967304;mov.u32 _r840,%%lanemask_lt; shr.u32 _r840,_r840,31;
+cvt.u64.u32 _d553,_r840;or.b64 _d550,_d552,_d553;atom.relaxed.gpu.global.add.u64 _d914,[_d6],_d550;ld.acquire.gpu.global.u64 _d909,[_d901];_L265: selp.b32 _r842,1,0,_p9;
+{ .reg .pred vote; setp.ne.u32 vote,_r842,0; vote.sync.ballot.b32 _r841,vote,_r1403; }{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d914; }setp.eq.b32 _p368,_r1403,0;mov.b32 _r1405,32;@_p368 bra _L266;
+add.s32 _r843,_r1403,-1;not.b32 _r844,_r1403;and.b32 _r845,_r844,_r843;popc.b32 _r1405,_r845;_L266: setp.ne.b32 _p369,_r841,0;setp.eq.b32 _p370,_r38,0;shfl.sync.idx.b32 _r1401,_r40,_r1405,31,_r1403;
+cvt.u32.u64 _r848,_d914;setp.eq.b32 _p371,_r848,0;selp.b16 _s22,1,0,_p369;selp.b16 _s21,1,0,_p371;bar.warp.sync _r1403;setp.gt.u64 _p372,_d909,4294967295;cvt.u32.u64 _r849,_d909;
+add.s32 _r850,_r1402,_r849;add.s32 _r851,_r32,_r1401;sub.s32 _r852,_r850,_r851;setp.lt.s32 _p373,_r852,0;or.pred _p374,_p372,_p373;and.pred _p375,_p370,_p374;selp.b32 _r847,1,0,_p375;
+{ .reg .pred vote; setp.ne.u32 vote,_r847,0; vote.sync.ballot.b32 _r846,vote,_r1403; }setp.ne.b32 _p376,_r846,0;mov.b32 _r1408,0;mov.pred _p625,0;mov.pred _p624,_p625;@_p376 bra _L254;
+popc.b32 _r39,_r38;add.s32 _r861,_r39,_r1401;add.s32 _r41,_r1402,-1;and.b32 _r862,_r861,_r41;mul.wide.u32 _d557,_r862,64;add.s64 _d554,_d915,_d557;add.s32 _r863,_r39,1;setp.eq.b32 _p377,_r863,_r32;
+selp.b32 _r855,134217728,0,_p377;prmt.b32 _r858,_r1388,0,0x123U;prmt.b32 _r859,_r1390,0,0x123U;prmt.b32 _r860,_r1389,0,0x123U;shl.b32 _r864,_r861,8;and.b32 _r865,_r864,16776960;or.b32 _r866,_r865,16;
+shl.b32 _r867,_r1400,8;or.b32 _r868,_r867,3;prmt.b32 _r853,_r866,0,0x123U;prmt.b32 _r854,_r868,0,0x123U;mov.b32 _r1408,0;st.global.v4.u32 [_d554],{_r853,_r854,_r855,_r1408};add.s64 _d555,_d554,16;
+prmt.b32 _r856,_r1392,0,0x123U;prmt.b32 _r857,_r1391,0,0x123U;st.global.v4.u32 [_d555],{_r856,_r857,_r1387,_r1408};add.s64 _d556,_d554,32;st.global.v4.u32 [_d556],{_r858,_r1386,_r859,_r860};
+bar.warp.sync _r1403;mov.pred _p624,-1;@_p370 bra _L267;bra.uni _L254;_L267: neg.s32 _r33,_r32;and.b16 _s11,_s22,_s21;setp.ne.b16 _p378,_s11,0;@_p378 bra _L268;bra.uni _L269;_L268:
+cvt.u64.u32 _d558,_r1401;shl.b64 _d559,_d558,32;cvt.u64.u32 _d22,_r32;mad.lo.s64 _d23,_d22,4294967304,_d559;or.b64 _d561,_d23,1;atom.relaxed.gpu.global.cas.b64 _d560,[_d6],_d23,_d561;
+and.b32 _r45,_r1399,1;setp.eq.b32 _p379,_r45,0;@_p379 bra _L270;bra.uni _L271;_L270: fence.acq_rel.gpu;bra.uni _L272;_L261: mov.b32 _r1404,26;_L262: and.pred _p625,_p9,_p357;
+setp.eq.b32 _p362,_r1404,26;selp.b32 _r1408,0,_r1404,_p362;bra.uni _L273;_L264: setp.ne.b32 _p388,_r839,0;mov.b64 _d909,0;mov.b64 _d913,_d909;@_p388 bra _L274;
+mov.u32 _r898,%%lanemask_lt; shr.u32 _r898,_r898,31;cvt.u64.u32 _d600,_r898;or.b64 _d599,_d600,137438953728;atom.relaxed.gpu.global.add.u64 _d913,[_d6],_d599;ld.acquire.gpu.global.u64 _d909,[_d901];
+_L274: setp.eq.b32 _p389,_r839,0;selp.b32 _r900,1,0,_p9;mov.b32 _r1403,-1;{ .reg .pred vote; setp.ne.u32 vote,_r900,0; vote.sync.ballot.b32 _r899,vote,_r1403; }setp.ne.b32 _p390,_r899,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r901},_d913; }mov.b32 _r1408,0;shfl.sync.idx.b32 _r1401,_r901,_r1408,31,_r1403;cvt.u32.u64 _r904,_d913;setp.eq.b32 _p391,_r904,0;selp.b16 _s22,1,0,_p390;
+selp.b16 _s21,1,0,_p391;bar.warp.sync _r1403;setp.gt.u64 _p392,_d909,4294967295;cvt.u32.u64 _r905,_d909;add.s32 _r906,_r1402,_r905;sub.s32 _r907,_r906,_r1401;add.s32 _r908,_r907,-32;
+setp.lt.s32 _p393,_r908,0;or.pred _p394,_p392,_p393;and.pred _p395,_p389,_p394;selp.b32 _r903,1,0,_p395;{ .reg .pred vote; setp.ne.u32 vote,_r903,0; vote.sync.ballot.b32 _r902,vote,_r1403; }
+setp.ne.b32 _p396,_r902,0;mov.pred _p625,0;mov.pred _p624,_p625;@_p396 bra _L254;popc.b32 _r36,_r839;add.s32 _r917,_r36,_r1401;add.s32 _r37,_r1402,-1;and.b32 _r918,_r917,_r37;
+mul.wide.u32 _d604,_r918,64;add.s64 _d601,_d915,_d604;setp.eq.b32 _p397,_r36,31;selp.b32 _r911,134217728,0,_p397;prmt.b32 _r914,_r1388,0,0x123U;prmt.b32 _r915,_r1390,0,0x123U;
+prmt.b32 _r916,_r1389,0,0x123U;shl.b32 _r919,_r917,8;and.b32 _r920,_r919,16776960;or.b32 _r921,_r920,16;shl.b32 _r922,_r1400,8;or.b32 _r923,_r922,3;prmt.b32 _r909,_r921,0,0x123U;
+prmt.b32 _r910,_r923,0,0x123U;mov.b32 _r1408,0;st.global.v4.u32 [_d601],{_r909,_r910,_r911,_r1408};add.s64 _d602,_d601,16;prmt.b32 _r912,_r1392,0,0x123U;prmt.b32 _r913,_r1391,0,0x123U;
+st.global.v4.u32 [_d602],{_r912,_r913,_r1387,_r1408};add.s64 _d603,_d601,32;st.global.v4.u32 [_d603],{_r914,_r1386,_r915,_r916};mov.b32 _r1403,-1;bar.warp.sync _r1403;mov.pred _p624,-1;
+@_p389 bra _L275;bra.uni _L254;_L275: and.b16 _s12,_s22,_s21;setp.ne.b16 _p398,_s12,0;@_p398 bra _L276;bra.uni _L277;_L276: cvt.u64.u32 _d605,_r1401;shl.b64 _d606,_d605,32;
+add.s64 _d20,_d606,137438953728;or.b64 _d608,_d20,1;atom.relaxed.gpu.global.cas.b64 _d607,[_d6],_d20,_d608;and.b32 _r42,_r1399,1;setp.eq.b32 _p399,_r42,0;@_p399 bra _L278;bra.uni _L279;_L278:
+fence.acq_rel.gpu;bra.uni _L280;_L257: and.b32 _r986,_r1399,1;setp.ne.b32 _p416,_r986,0;not.pred _p417,_p416;@_p417 bra _L281;bra.uni _L282;_L281: fence.acq_rel.gpu;bra.uni _L283;_L259:
+fence.acq_rel.sys;_L260: setp.ne.b64 _p414,_d663,_d18;@_p414 bra _L283;cvt.u32.u64 _r978,_d17;and.b32 _r979,_r978,31;mov.b64 _d668,1;shl.b64 _d667,_d668,_r979;shr.u32 _r980,_r34,5;
+mul.wide.u32 _d669,_r980,8;add.s64 _d666,_d916,_d669;atom.relaxed.gpu.global.xor.b64 _d665,[_d666],_d667;{ .reg .b32 tmp; mov.b64 {tmp,_r981},_d18; }and.b32 _r982,_r981,65535;
+prmt.b32 _r977,_r982,0,0x123U;st.relaxed.sys.global.u32 [_d917],_r977;setp.eq.b64 _p415,_d918,0;@_p415 bra _L284;@_p413 bra _L285;bra.uni _L286;_L285: fence.acq_rel.gpu;bra.uni _L287;_L282:
+fence.acq_rel.sys;_L283: cvt.u32.u64 _r987,_d17;and.b32 _r988,_r987,31;mov.b64 _d678,1;shl.b64 _d677,_d678,_r988;shr.u32 _r989,_r34,5;mul.wide.u32 _d679,_r989,8;add.s64 _d683,_d916,_d679;
+atom.relaxed.gpu.global.xor.b64 _d676,[_d683],_d677;shr.u64 _d680,_d676,32;and.b64 _d19,_d680,_d677;setp.eq.b64 _p418,_d19,0;@_p418 bra _L288;shl.b64 _d681,_d19,32;not.b64 _d684,_d681;
+atom.relaxed.gpu.global.and.b64 _d682,[_d683],_d684;_L288: setp.ne.b64 _p419,_d19,0;or.pred _p625,_p9,_p419;mov.b32 _r1408,0;mov.pred _p624,-1;bra.uni _L254;_L286: fence.acq_rel.sys;_L287:
+shr.u32 _r983,_r977,8;prmt.b32 _r984,_r1400,0,0x123U;shr.u32 _r985,_r984,8;cvt.u64.u32 _d671,_r985;shl.b64 _d672,_d671,32;cvt.u64.u32 _d673,_r983;or.b64 _d670,_d672,_d673;
+st.mmio.relaxed.sys.global.u64 [_d918],_d670;_L284: or.b64 _d675,_d16,-9;atom.release.gpu.global.add.u64 _d674,[_d6],_d675;mov.b32 _r1408,0;mov.pred _p624,-1;bra.uni _L254;_L269:
+and.b32 _r885,_r1399,1;setp.ne.b32 _p383,_r885,0;not.pred _p384,_p383;@_p384 bra _L289;bra.uni _L290;_L289: fence.acq_rel.gpu;bra.uni _L291;_L271: fence.acq_rel.sys;_L272: setp.ne.b64 _p380,_d560,_d23;
+@_p380 bra _L291;and.b32 _r869,_r33,31;mov.b32 _r870,-1;shr.u32 _r871,_r870,_r869;cvt.u64.u32 _d565,_r871;and.b32 _r872,_r1401,31;shl.b64 _d566,_d565,_r872;shr.u64 _d571,_d566,32;
+and.b32 _r873,_r1401,_r41;shr.u32 _r874,_r873,5;mul.wide.u32 _d567,_r874,8;add.s64 _d563,_d916,_d567;and.b64 _d564,_d566,4294967295;atom.relaxed.gpu.global.xor.b64 _d562,[_d563],_d564;
+setp.eq.b64 _p381,_d571,0;@_p381 bra _L292;add.s32 _r875,_r1401,32;and.b32 _r876,_r875,_r41;shr.u32 _r877,_r876,5;mul.wide.u32 _d568,_r877,8;add.s64 _d570,_d916,_d568;
+atom.relaxed.gpu.global.xor.b64 _d569,[_d570],_d571;_L292: { .reg .b32 tmp; mov.b64 {tmp,_r879},_d23; }and.b32 _r880,_r879,65535;prmt.b32 _r878,_r880,0,0x123U;st.relaxed.sys.global.u32 [_d917],_r878;
+setp.eq.b64 _p382,_d918,0;@_p382 bra _L293;@_p379 bra _L294;bra.uni _L295;_L294: fence.acq_rel.gpu;bra.uni _L296;_L277: and.b32 _r937,_r1399,1;setp.ne.b32 _p403,_r937,0;not.pred _p404,_p403;
+@_p404 bra _L297;bra.uni _L298;_L297: fence.acq_rel.gpu;bra.uni _L299;_L279: fence.acq_rel.sys;_L280: setp.ne.b64 _p400,_d607,_d20;@_p400 bra _L299;and.b32 _r924,_r1401,31;mov.b64 _d612,4294967295;
+shl.b64 _d613,_d612,_r924;shr.u64 _d618,_d613,32;and.b32 _r925,_r1401,_r37;shr.u32 _r926,_r925,5;mul.wide.u32 _d614,_r926,8;add.s64 _d610,_d916,_d614;and.b64 _d611,_d613,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d609,[_d610],_d611;setp.eq.b64 _p401,_d618,0;@_p401 bra _L300;add.s32 _r927,_r1401,32;and.b32 _r928,_r927,_r37;shr.u32 _r929,_r928,5;mul.wide.u32 _d615,_r929,8;
+add.s64 _d617,_d916,_d615;atom.relaxed.gpu.global.xor.b64 _d616,[_d617],_d618;_L300: { .reg .b32 tmp; mov.b64 {tmp,_r931},_d20; }and.b32 _r932,_r931,65535;prmt.b32 _r930,_r932,0,0x123U;
+st.relaxed.sys.global.u32 [_d917],_r930;setp.eq.b64 _p402,_d918,0;@_p402 bra _L301;@_p399 bra _L302;bra.uni _L303;_L302: fence.acq_rel.gpu;bra.uni _L304;_L290: fence.acq_rel.sys;_L291:
+and.b32 _r886,_r33,31;mov.b32 _r887,-1;shr.u32 _r888,_r887,_r886;cvt.u64.u32 _d584,_r888;and.b32 _r889,_r1401,31;shl.b64 _d24,_d584,_r889;shr.u64 _d588,_d24,32;and.b32 _r890,_r1401,_r41;
+shr.u32 _r891,_r890,5;mul.wide.u32 _d585,_r891,8;add.s64 _d582,_d916,_d585;and.b64 _d583,_d24,4294967295;atom.relaxed.gpu.global.xor.b64 _d581,[_d582],_d583;setp.eq.b64 _p385,_d588,0;
+add.s32 _r892,_r1401,32;and.b32 _r893,_r892,_r41;shr.u32 _r894,_r893,5;mul.wide.u32 _d586,_r894,8;add.s64 _d595,_d916,_d586;mov.b32 _r1407,0;@_p385 bra _L305;
+atom.relaxed.gpu.global.xor.b64 _d587,[_d595],_d588;{ .reg .b32 tmp; mov.b64 {tmp,_r1407},_d587; }_L305: cvt.u32.u64 _r895,_d588;shr.u64 _d589,_d581,32;and.b64 _d590,_d589,_d24;
+and.b32 _r47,_r1407,_r895;setp.ne.b64 _p386,_d590,0;@_p386 bra _L306;bra.uni _L307;_L306: shl.b64 _d591,_d590,32;not.b64 _d593,_d591;atom.relaxed.gpu.global.and.b64 _d592,[_d582],_d593;_L307:
+cvt.u32.u64 _r46,_d590;setp.eq.b32 _p387,_r47,0;@_p387 bra _L308;cvt.u64.u32 _d597,_r47;shl.b64 _d598,_d597,32;not.b64 _d596,_d598;atom.relaxed.gpu.global.and.b64 _d594,[_d595],_d596;_L308:
+or.b32 _r896,_r47,_r46;or.b32 _r897,_r896,_r841;setp.ne.b32 _p625,_r897,0;mov.b32 _r1408,0;bra.uni _L254;_L298: fence.acq_rel.sys;_L299: and.b32 _r938,_r1401,31;mov.b64 _d629,4294967295;
+shl.b64 _d21,_d629,_r938;shr.u64 _d633,_d21,32;and.b32 _r939,_r1401,_r37;shr.u32 _r940,_r939,5;mul.wide.u32 _d630,_r940,8;add.s64 _d627,_d916,_d630;and.b64 _d628,_d21,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d626,[_d627],_d628;setp.eq.b64 _p405,_d633,0;add.s32 _r941,_r1401,32;and.b32 _r942,_r941,_r37;shr.u32 _r943,_r942,5;mul.wide.u32 _d631,_r943,8;
+add.s64 _d640,_d916,_d631;mov.b32 _r1406,0;@_p405 bra _L309;atom.relaxed.gpu.global.xor.b64 _d632,[_d640],_d633;{ .reg .b32 tmp; mov.b64 {tmp,_r1406},_d632; }_L309: cvt.u32.u64 _r944,_d633;
+shr.u64 _d634,_d626,32;and.b64 _d635,_d634,_d21;and.b32 _r44,_r1406,_r944;setp.ne.b64 _p406,_d635,0;@_p406 bra _L310;bra.uni _L311;_L310: shl.b64 _d636,_d635,32;not.b64 _d638,_d636;
+atom.relaxed.gpu.global.and.b64 _d637,[_d627],_d638;_L311: cvt.u32.u64 _r43,_d635;setp.eq.b32 _p407,_r44,0;@_p407 bra _L312;cvt.u64.u32 _d642,_r44;shl.b64 _d643,_d642,32;not.b64 _d641,_d643;
+atom.relaxed.gpu.global.and.b64 _d639,[_d640],_d641;_L312: or.b32 _r945,_r44,_r43;or.b32 _r946,_r945,_r899;setp.ne.b32 _p625,_r946,0;mov.b32 _r1408,0;bra.uni _L254;_L295: fence.acq_rel.sys;_L296:
+shr.u32 _r881,_r878,8;prmt.b32 _r882,_r1400,0,0x123U;shr.u32 _r883,_r882,8;cvt.u64.u32 _d573,_r883;shl.b64 _d574,_d573,32;cvt.u64.u32 _d575,_r881;or.b64 _d572,_d574,_d575;
+st.mmio.relaxed.sys.global.u64 [_d918],_d572;_L293: shl.b64 _d578,_d22,3;not.b64 _d579,_d578;mov.u32 _r884,%%lanemask_lt; shr.u32 _r884,_r884,31;cvt.u64.u32 _d580,_r884;or.b64 _d577,_d580,_d579;
+atom.release.gpu.global.add.u64 _d576,[_d6],_d577;bra.uni _L254;_L303: fence.acq_rel.sys;_L304: shr.u32 _r933,_r930,8;prmt.b32 _r934,_r1400,0,0x123U;shr.u32 _r935,_r934,8;cvt.u64.u32 _d620,_r935;
+shl.b64 _d621,_d620,32;cvt.u64.u32 _d622,_r933;or.b64 _d619,_d621,_d622;st.mmio.relaxed.sys.global.u64 [_d918],_d619;_L301: mov.u32 _r936,%%lanemask_lt; shr.u32 _r936,_r936,31;cvt.u64.u32 _d625,_r936;
+or.b64 _d624,_d625,-257;atom.release.gpu.global.add.u64 _d623,[_d6],_d624;_L254: @_p624 bra _L273;popc.b32 _r48,_r1403;mov.u32 _r990,%%lanemask_lt;and.b32 _r49,_r990,_r1403;popc.b32 _r50,_r49;
+mov.b32 _r991,0;mov.pred _p625,0;mov.pred _p626,_p625;mov.b32 _r51,_r991;bra.uni _L313;_L314: bar.warp.sync _r1403;@_p420 bra _L315;_L316: add.s32 _r51,_r53,_r51;setp.eq.b32 _p556,_r51,_r48;
+@_p556 bra _L317;_L313: .pragma "nounroll";sub.s32 _r992,_r48,_r51;min.u32 _r52,_r1402,_r992;min.u32 _r53,_r52,32;setp.eq.b32 _p420,_r49,0;mov.b32 _r1409,_r991;@_p420 bra _L318;bra.uni _L319;_L318:
+setp.lt.u64 _p421,_d909,4294967296;cvt.u32.u64 _r993,_d909;sub.s32 _r994,_r1401,_r1402;add.s32 _r995,_r994,_r51;add.s32 _r55,_r995,_r53;sub.s32 _r996,_r993,_r55;setp.gt.s32 _p422,_r996,-1;
+and.pred _p423,_p421,_p422;mov.b32 _r1409,_r991;@_p423 bra _L319;mov.b32 _r1411,0;mov.b64 _d919,100000;_L320: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d685,[_d6];cvt.u32.u64 _r997,_d685;
+shr.u32 _r998,_r997,3;setp.ne.b32 _p424,_r998,0;{ .reg .b32 tmp; mov.b64 {tmp,_r999},_d685; }sub.s32 _r1000,_r999,_r998;and.b32 _r1001,_r1000,31;setp.eq.b32 _p425,_r1001,0;selp.b32 _r1002,-31,0,_p425;
+selp.b32 _r1003,_r1002,0,_p424;add.s32 _r1004,_r55,_r998;sub.s32 _r1005,_r999,_r1004;add.s32 _r1006,_r1005,_r1003;setp.gt.s32 _p426,_r1006,-1;mov.b32 _r1424,26;@_p426 bra _L321;ld.b64 _d25,[_d6+136];
+ld.v2.b64 {_d26,_d27},[_d6+144];ld.v4.b32 {_r56,_r57,_r58,_r1007},[_d6+160];mov.b64 _d687,2;atom.release.gpu.global.or.b64 _d686,[_d6],_d687;and.b64 _d688,_d686,2;setp.ne.b64 _p427,_d688,0;
+@_p427 bra _L321;and.b64 _d689,_d686,1;setp.ne.b64 _p428,_d689,0;not.pred _p429,_p428;@_p429 bra _L322;mov.u64 _d920,%%globaltimer;ld.relaxed.gpu.global.u64 _d690,[_d6];and.b64 _d691,_d690,1;
+setp.ne.b64 _p430,_d691,0;not.pred _p431,_p430;@_p431 bra _L322;bra.uni _L323;_L322: mov.b64 _d703,3;atom.acquire.gpu.global.xor.b64 _d702,[_d6],_d703;{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d702; }
+cvt.u32.u64 _r1010,_d702;shr.u32 _r1011,_r1010,3;sub.s32 _r60,_r59,_r1011;shr.u64 _d704,_d702,2;and.b64 _d705,_d704,1;setp.ne.b64 _p442,_d705,0;setp.eq.b32 _p443,_r1011,0;or.pred _p444,_p442,_p443;
+mov.b32 _r1417,_r60;@_p444 bra _L324;bra.uni _L325;_L324: setp.eq.b32 _p475,_r1417,_r60;@_p475 bra _L326;and.b32 _r80,_r58,1;setp.eq.b32 _p476,_r80,0;@_p476 bra _L327;bra.uni _L328;_L327:
+fence.acq_rel.gpu;bra.uni _L329;_L330: setp.eq.b32 _p473,_r1414,0;@_p473 bra _L324;add.s32 _r1417,_r1414,_r1417;sub.s32 _r1415,_r1417,_r59;_L331: setp.lt.s32 _p474,_r1415,0;@_p474 bra _L325;
+bra.uni _L324;_L325: .pragma "nounroll";add.s32 _r62,_r56,-1;and.b32 _r1012,_r1417,_r62;shr.u32 _r1013,_r1012,5;mul.wide.u32 _d722,_r1013,8;add.s64 _d707,_d25,_d722;
+ld.relaxed.gpu.global.u64 _d706,[_d707];add.s32 _r1014,_r1417,32;and.b32 _r1015,_r1014,_r62;shr.u32 _r1016,_r1015,5;mul.wide.u32 _d723,_r1016,8;add.s64 _d709,_d25,_d723;
+ld.relaxed.gpu.global.u64 _d708,[_d709];add.s32 _r1017,_r1417,64;and.b32 _r1018,_r1017,_r62;shr.u32 _r1019,_r1018,5;mul.wide.u32 _d724,_r1019,8;add.s64 _d711,_d25,_d724;
+ld.relaxed.gpu.global.u64 _d710,[_d711];add.s32 _r1020,_r1417,96;and.b32 _r1021,_r1020,_r62;shr.u32 _r1022,_r1021,5;mul.wide.u32 _d725,_r1022,8;add.s64 _d713,_d25,_d725;
+ld.relaxed.gpu.global.u64 _d712,[_d713];add.s32 _r1023,_r1417,128;and.b32 _r1024,_r1023,_r62;shr.u32 _r1025,_r1024,5;mul.wide.u32 _d726,_r1025,8;add.s64 _d715,_d25,_d726;
+ld.relaxed.gpu.global.u64 _d714,[_d715];add.s32 _r1026,_r1417,160;and.b32 _r1027,_r1026,_r62;shr.u32 _r1028,_r1027,5;mul.wide.u32 _d727,_r1028,8;add.s64 _d717,_d25,_d727;
+ld.relaxed.gpu.global.u64 _d716,[_d717];add.s32 _r1029,_r1417,192;and.b32 _r1030,_r1029,_r62;shr.u32 _r1031,_r1030,5;mul.wide.u32 _d728,_r1031,8;add.s64 _d719,_d25,_d728;
+ld.relaxed.gpu.global.u64 _d718,[_d719];add.s32 _r1032,_r1417,224;and.b32 _r1033,_r1032,_r62;shr.u32 _r1034,_r1033,5;mul.wide.u32 _d729,_r1034,8;add.s64 _d721,_d25,_d729;
+ld.relaxed.gpu.global.u64 _d720,[_d721];cvt.u32.u64 _r1035,_d706;max.u32 _r70,_r56,32;and.b32 _r1036,_r1417,_r70;setp.ne.b32 _p445,_r1036,0;selp.b32 _r1037,-1,0,_p445;xor.b32 _r1038,_r1035,_r1037;
+and.b32 _r1039,_r1417,31;shr.u32 _r1040,_r1038,_r1039;not.b32 _r71,_r1040;setp.eq.b32 _p446,_r71,0;mov.b32 _r1413,32;@_p446 bra _L332;add.s32 _r1041,_r71,-1;not.b32 _r1042,_r71;
+and.b32 _r1043,_r1042,_r1041;popc.b32 _r1413,_r1043;_L332: and.b32 _r69,_r1417,-32;add.s32 _r1417,_r1413,_r1417;sub.s32 _r1044,_r1417,_r69;add.s32 _r1045,_r1044,-32;setp.lt.s32 _p447,_r1045,0;
+@_p447 bra _L333;cvt.u32.u64 _r1046,_d708;and.b32 _r1047,_r1417,_r70;setp.ne.b32 _p448,_r1047,0;selp.b32 _r1048,-1,0,_p448;xor.b32 _r1049,_r1046,_r1048;and.b32 _r1050,_r1417,31;
+shr.u32 _r1051,_r1049,_r1050;not.b32 _r73,_r1051;setp.eq.b32 _p449,_r73,0;mov.b32 _r1416,32;@_p449 bra _L334;add.s32 _r1052,_r73,-1;not.b32 _r1053,_r73;and.b32 _r1054,_r1053,_r1052;
+popc.b32 _r1416,_r1054;_L334: add.s32 _r1417,_r1416,_r1417;_L333: sub.s32 _r1055,_r1417,_r69;add.s32 _r1056,_r1055,-64;setp.lt.s32 _p450,_r1056,0;@_p450 bra _L335;cvt.u32.u64 _r63,_d710;
+and.b32 _r1057,_r1417,_r70;setp.ne.b32 _p451,_r1057,0;selp.b32 _r1058,-1,0,_p451;xor.b32 _r1059,_r63,_r1058;and.b32 _r1060,_r1417,31;shr.u32 _r1061,_r1059,_r1060;not.b32 _r74,_r1061;
+setp.eq.b32 _p452,_r74,0;mov.b32 _r1418,32;@_p452 bra _L336;add.s32 _r1062,_r74,-1;not.b32 _r1063,_r74;and.b32 _r1064,_r1063,_r1062;popc.b32 _r1418,_r1064;_L336: add.s32 _r1417,_r1418,_r1417;_L335:
+sub.s32 _r1065,_r1417,_r69;add.s32 _r1066,_r1065,-96;setp.lt.s32 _p453,_r1066,0;@_p453 bra _L337;cvt.u32.u64 _r64,_d712;and.b32 _r1067,_r1417,_r70;setp.ne.b32 _p454,_r1067,0;
+selp.b32 _r1068,-1,0,_p454;xor.b32 _r1069,_r64,_r1068;and.b32 _r1070,_r1417,31;shr.u32 _r1071,_r1069,_r1070;not.b32 _r75,_r1071;setp.eq.b32 _p455,_r75,0;mov.b32 _r1419,32;@_p455 bra _L338;
+add.s32 _r1072,_r75,-1;not.b32 _r1073,_r75;and.b32 _r1074,_r1073,_r1072;popc.b32 _r1419,_r1074;_L338: add.s32 _r1417,_r1419,_r1417;_L337: sub.s32 _r1075,_r1417,_r69;add.s32 _r1076,_r1075,-128;
+setp.lt.s32 _p456,_r1076,0;@_p456 bra _L339;cvt.u32.u64 _r65,_d714;and.b32 _r1077,_r1417,_r70;setp.ne.b32 _p457,_r1077,0;selp.b32 _r1078,-1,0,_p457;xor.b32 _r1079,_r65,_r1078;and.b32 _r1080,_r1417,31;
+shr.u32 _r1081,_r1079,_r1080;not.b32 _r76,_r1081;setp.eq.b32 _p458,_r76,0;mov.b32 _r1420,32;@_p458 bra _L340;add.s32 _r1082,_r76,-1;not.b32 _r1083,_r76;and.b32 _r1084,_r1083,_r1082;
+popc.b32 _r1420,_r1084;_L340: add.s32 _r1417,_r1420,_r1417;_L339: sub.s32 _r1085,_r1417,_r69;add.s32 _r1086,_r1085,-160;setp.lt.s32 _p459,_r1086,0;@_p459 bra _L341;cvt.u32.u64 _r66,_d716;
+and.b32 _r1087,_r1417,_r70;setp.ne.b32 _p460,_r1087,0;selp.b32 _r1088,-1,0,_p460;xor.b32 _r1089,_r66,_r1088;and.b32 _r1090,_r1417,31;shr.u32 _r1091,_r1089,_r1090;not.b32 _r77,_r1091;
+setp.eq.b32 _p461,_r77,0;mov.b32 _r1421,32;@_p461 bra _L342;add.s32 _r1092,_r77,-1;not.b32 _r1093,_r77;and.b32 _r1094,_r1093,_r1092;popc.b32 _r1421,_r1094;_L342: add.s32 _r1417,_r1421,_r1417;_L341:
+sub.s32 _r1095,_r1417,_r69;add.s32 _r1096,_r1095,-192;setp.lt.s32 _p462,_r1096,0;@_p462 bra _L343;cvt.u32.u64 _r67,_d718;and.b32 _r1097,_r1417,_r70;setp.ne.b32 _p463,_r1097,0;
+selp.b32 _r1098,-1,0,_p463;xor.b32 _r1099,_r67,_r1098;and.b32 _r1100,_r1417,31;shr.u32 _r1101,_r1099,_r1100;not.b32 _r78,_r1101;setp.eq.b32 _p464,_r78,0;mov.b32 _r1422,32;@_p464 bra _L344;
+add.s32 _r1102,_r78,-1;not.b32 _r1103,_r78;and.b32 _r1104,_r1103,_r1102;popc.b32 _r1422,_r1104;_L344: add.s32 _r1417,_r1422,_r1417;_L343: sub.s32 _r1105,_r1417,_r69;add.s32 _r1106,_r1105,-224;
+setp.lt.s32 _p465,_r1106,0;@_p465 bra _L345;cvt.u32.u64 _r68,_d720;and.b32 _r1107,_r1417,_r70;setp.ne.b32 _p466,_r1107,0;selp.b32 _r1108,-1,0,_p466;xor.b32 _r1109,_r68,_r1108;and.b32 _r1110,_r1417,31;
+shr.u32 _r1111,_r1109,_r1110;not.b32 _r79,_r1111;setp.eq.b32 _p467,_r79,0;mov.b32 _r1423,32;@_p467 bra _L346;add.s32 _r1112,_r79,-1;not.b32 _r1113,_r79;and.b32 _r1114,_r1113,_r1112;
+popc.b32 _r1423,_r1114;_L346: add.s32 _r1417,_r1423,_r1417;_L345: add.s32 _r1115,_r69,256;setp.ne.b32 _p468,_r1417,_r1115;sub.s32 _r1415,_r1417,_r59;setp.lt.s32 _p469,_r1415,0;
+and.pred _p470,_p468,_p469;@_p470 bra _L347;bra.uni _L331;_L347: and.b32 _r1116,_r1417,31;or.b32 _r1117,_r1116,32;mov.b64 _d733,1;shl.b64 _d732,_d733,_r1117;and.b32 _r1118,_r1417,_r62;
+shr.u32 _r1119,_r1118,5;mul.wide.u32 _d734,_r1119,8;add.s64 _d731,_d25,_d734;atom.relaxed.gpu.global.or.b64 _d730,[_d731],_d732;and.b32 _r1120,_r1417,_r70;setp.ne.b32 _p471,_r1120,0;
+cvt.u32.u64 _r1121,_d730;selp.b32 _r1122,-1,0,_p471;xor.b32 _r1123,_r1121,_r1122;shr.u32 _r1124,_r1123,_r1116;not.b32 _r72,_r1124;setp.eq.b32 _p472,_r72,0;mov.b32 _r1414,32;@_p472 bra _L330;
+add.s32 _r1125,_r72,-1;not.b32 _r1126,_r72;and.b32 _r1127,_r1126,_r1125;popc.b32 _r1414,_r1127;bra.uni _L330;_L323: mov.b32 _r1412,0;bra.uni _L348;_L349: ld.relaxed.gpu.global.u64 _d697,[_d6];
+and.b64 _d698,_d697,1;setp.ne.b64 _p435,_d698,0;not.pred _p436,_p435;@_p436 bra _L322;_L348: .pragma "nounroll";mov.u64 _d28,%%globaltimer;sub.s64 _d29,_d28,_d920;ld.b64 _d692,[_d6+192];
+ld.b64 _d693,[_d692];shr.u64 _d694,_d693,3;setp.le.u64 _p432,_d29,_d694;@_p432 bra _L350;add.s32 _r1412,_r1412,1;setp.eq.b32 _p433,_r1412,8;mov.b64 _d920,_d28;@_p433 bra _L351;_L350:
+setp.gt.u64 _p434,_d29,32000;@_p434 bra _L352;bra.uni _L349;_L352: shr.u64 _d695,_d29,7;min.u64 _d696,_d695,4000;cvt.u32.u64 _r1008,_d696;nanosleep.u32 _r1008;bra.uni _L349;_L328: fence.acq_rel.sys;
+_L329: and.b32 _r1129,_r1417,65535;prmt.b32 _r1128,_r1129,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r1128;setp.eq.b64 _p477,_d27,0;@_p477 bra _L326;@_p476 bra _L353;bra.uni _L354;_L353:
+fence.acq_rel.gpu;bra.uni _L355;_L354: fence.acq_rel.sys;_L355: shr.u32 _r1130,_r1128,8;prmt.b32 _r1131,_r57,0,0x123U;shr.u32 _r1132,_r1131,8;cvt.u64.u32 _d736,_r1132;shl.b64 _d737,_d736,32;
+cvt.u64.u32 _d738,_r1130;or.b64 _d735,_d737,_d738;st.mmio.relaxed.sys.global.u64 [_d27],_d735;_L326: sub.s32 _r1134,_r1417,_r60;mul.wide.u32 _d741,_r1134,8;not.b64 _d742,_d741;
+mov.u32 _r1133,%%lanemask_lt; shr.u32 _r1133,_r1133,31;cvt.u64.u32 _d743,_r1133;or.b64 _d740,_d743,_d742;atom.release.gpu.global.add.u64 _d739,[_d6],_d740;_L321: mov.u64 _d744,%%globaltimer;
+ld.b64 _d32,[_d6+192];mov.pred _p627,0;_L356: .pragma "nounroll";setp.ne.b32 _p478,_r1424,26;mov.b32 _r1427,_r1424;@_p478 bra _L357;ld.acquire.gpu.global.u64 _d924,[_d901];
+setp.gt.u64 _p479,_d924,4294967295;cvt.u32.u64 _r1135,_d924;sub.s32 _r1425,_r1135,_r55;setp.gt.s32 _p480,_r1425,-1;or.pred _p481,_p479,_p480;@_p481 bra _L358;ld.b32 _r1136,[_d6+168];
+and.b32 _r81,_r1136,1;setp.eq.b32 _p482,_r81,0;@_p482 bra _L359;bra.uni _L360;_L359: ld.b64 _d33,[_d6+176];add.s64 _d745,_d33,60;ld.acquire.sys.global.u32 _r1140,[_d745];prmt.b32 _r82,_r1140,0,0x123U;
+and.b32 _r1141,_r82,240;setp.ne.b32 _p485,_r1141,208;@_p485 bra _L361;add.s64 _d750,_d33,52;ld.relaxed.sys.global.u32 _r1143,[_d750];ld.b64 _d34,[_d6+264];setp.eq.b64 _p487,_d34,0;@_p487 bra _L362;
+ld.acquire.sys.global.u32 _r1145,[_d34];setp.ne.b32 _p488,_r1145,0;mov.b64 _d922,34359738368;@_p488 bra _L363;_L362: shr.u32 _r1144,_r1143,24;cvt.u16.u32 _s1,_r1144;add.s16 _s17,_s1,-18;
+setp.lt.u16 _p489,_s17,2;@_p489 bra _L364;mov.b64 _d922,34359738368;setp.eq.b16 _p490,_s1,240;@_p490 bra _L363;setp.ne.b16 _p491,_s1,21;@_p491 bra _L365;bra.uni _L363;_L365: mov.b64 _d922,30064771072;
+bra.uni _L363;_L360: ld.relaxed.gpu.global.u32 _r1137,[_d906];setp.eq.b32 _p483,_r1137,0;@_p483 bra _L366;bra.uni _L367;_L366: mov.b32 _r1139,1;atom.relaxed.gpu.global.or.b32 _r1138,[_d906],_r1139;
+setp.eq.b32 _p484,_r1138,0;@_p484 bra _L359;bra.uni _L367;_L361: add.s32 _r1142,_r82,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s14},_r1142; }cvt.u16.u64 _s15,_d924;setp.eq.b16 _p486,_s14,_s15;
+@_p486 bra _L368;sub.s16 _s16,_s14,_s15;cvt.u64.u16 _d746,_s16;add.s64 _d747,_d924,_d746;and.b64 _d749,_d747,4294967295;atom.release.gpu.global.cas.b64 _d748,[_d901],_d924,_d749;bra.uni _L368;_L364:
+mov.b64 _d922,38654705664;_L363: ld.relaxed.gpu.global.u64 _d923,[_d901];_L369: .pragma "nounroll";setp.gt.u64 _p492,_d923,4294967295;@_p492 bra _L368;or.b64 _d751,_d923,_d922;
+atom.release.gpu.global.cas.b64 _d35,[_d901],_d923,_d751;setp.eq.b64 _p493,_d35,_d923;mov.b64 _d923,_d35;@_p493 bra _L368;bra.uni _L369;_L368: @_p482 bra _L367;mov.b32 _r1146,0;
+st.relaxed.gpu.global.u32 [_d906],_r1146;_L367: ld.acquire.gpu.global.u64 _d924,[_d901];cvt.u32.u64 _r1147,_d924;sub.s32 _r1425,_r1147,_r55;_L358: setp.lt.u64 _p494,_d924,4294967296;
+setp.lt.s32 _p495,_r1425,0;mov.b32 _r1427,26;and.pred _p496,_p494,_p495;@_p496 bra _L357;{ .reg .b32 tmp; mov.b64 {tmp,_r1148},_d924; }setp.gt.u64 _p497,_d924,111669149695;
+selp.b32 _r83,24,_r1148,_p497;mov.b32 _r1426,7;setp.eq.b32 _p498,_r83,10;@_p498 bra _L370;setp.eq.b32 _p499,_r83,6;@_p499 bra _L370;setp.ne.b32 _p500,_r83,0;@_p500 bra _L371;mov.b32 _r1426,26;
+bra.uni _L370;_L371: mov.b32 _r1426,_r83;_L370: setp.eq.b32 _p501,_r1426,26;selp.b32 _r1427,0,_r1426,_p501;_L357: setp.ne.b32 _p502,_r1427,26;or.pred _p503,_p627,_p502;selp.b32 _r1428,_r1427,6,_p502;
+@_p503 bra _L372;mov.u64 _d752,%%globaltimer;sub.s64 _d36,_d752,_d744;min.u64 _d753,_d919,3000;setp.gt.u64 _p504,_d753,_d36;@_p504 bra _L373;shr.u64 _d754,_d752,17;cvt.u32.u64 _r1149,_d754;
+or.b32 _r1153,_r1149,1;add.s64 _d755,_d32,32;ld.relaxed.gpu.global.u32 _r1152,[_d755];sub.s32 _r1150,_r1152,_r1153;setp.lt.u32 _p505,_r1150,3;@_p505 bra _L373;setp.ne.b32 _p506,_r1152,0;
+@_p506 bra _L374;bra.uni _L375;_L374: atom.relaxed.gpu.global.cas.b32 _r1151,[_d755],_r1152,_r1153;setp.eq.b32 _p507,_r1151,_r1152;@_p507 bra _L375;bra.uni _L373;_L375: ld.b64 _d37,[_d32+24];
+setp.eq.b64 _p508,_d37,0;mov.pred _p628,0;@_p508 bra _L376;ld.relaxed.sys.global.u32 _r1154,[_d37];setp.ne.b32 _p628,_r1154,0;_L376: setp.eq.b32 _p509,_r1152,0;xor.pred _p510,_p509,_p628;
+not.pred _p511,_p510;@_p511 bra _L377;selp.b32 _r1155,0,_r1153,_p628;st.relaxed.gpu.global.u32 [_d755],_r1155;_L377: mov.b32 _r1428,10;@_p628 bra _L372;_L373: setp.ge.u64 _p627,_d36,_d919;
+setp.lt.u64 _p512,_d36,32001;@_p512 bra _L356;shr.u64 _d756,_d36,7;min.u64 _d757,_d756,4000;cvt.u32.u64 _r1156,_d757;nanosleep.u32 _r1156;bra.uni _L356;_L372: mov.u64 _d758,%%globaltimer;
+sub.s64 _d760,_d758,_d744;setp.lt.u64 _p514,_d760,50000;@_p514 bra _L378;atom.relaxed.gpu.global.add.u64 _d759,[_d905],_d760;_L378: setp.gt.u32 _p513,_r1428,25;selp.b32 _r1432,24,_r1428,_p513;
+setp.eq.b32 _p515,_r1432,0;mov.b32 _r1409,0;@_p515 bra _L379;ld.b64 _d761,[_d6+184];setp.eq.b64 _p516,_d761,0;mov.b32 _r1430,0;mov.b32 _r1429,_r1430;@_p516 bra _L380;
+ld.relaxed.sys.global.u32 _r1429,[_d761];_L380: ld.b64 _d762,[_d6+192];ld.b64 _d763,[_d762+8];setp.eq.b64 _p517,_d763,0;@_p517 bra _L381;ld.relaxed.sys.global.u32 _r1157,[_d763];
+shl.b32 _r1158,_r1157,4;and.b32 _r1430,_r1158,65520;_L381: ld.acquire.gpu.global.u64 _d764,[_d901];cvt.u32.u64 _r1159,_d764;add.s32 _r1160,_r1429,_r1159;shl.b32 _r1161,_r1160,17;
+or.b32 _r1162,_r1161,_r1430;or.b32 _r1431,_r1162,65536;xor.b32 _r1163,_r1431,_r1411;setp.gt.u32 _p518,_r1163,65535;@_p518 bra _L382;setp.gt.u32 _p519,_r1163,15;or.pred _p520,_p517,_p519;
+and.b32 _r1164,_r1411,15;selp.b32 _r1165,1,0,_p520;add.s32 _r1166,_r1164,_r1165;or.b32 _r1431,_r1166,_r1431;_L382: shr.u32 _r1167,_r1431,3;and.b32 _r1168,_r1167,1;setp.ne.b32 _p521,_r1168,0;
+setp.ne.b32 _p522,_r1432,6;or.pred _p523,_p522,_p521;ld.b64 _d38,[_d6+192];@_p523 bra _L383;ld.b64 _d765,[_d38];shr.u64 _d919,_d765,3;mov.b32 _r1411,_r1431;bra.uni _L320;_L351:
+ld.relaxed.gpu.global.u64 _d921,[_d901];_L384: .pragma "nounroll";shr.u64 _d30,_d921,32;setp.ne.b64 _p437,_d30,0;@_p437 bra _L385;or.b64 _d699,_d921,25769803776;
+atom.release.gpu.global.cas.b64 _d31,[_d901],_d921,_d699;setp.eq.b64 _p441,_d31,_d921;mov.b32 _r1424,6;mov.b64 _d921,_d31;@_p441 bra _L386;bra.uni _L384;_L385: cvt.u32.u64 _r1009,_d30;
+setp.gt.u64 _p438,_d921,111669149695;selp.b32 _r61,24,_r1009,_p438;mov.b32 _r1424,7;setp.eq.b32 _p439,_r61,6;@_p439 bra _L386;setp.eq.b32 _p440,_r61,10;@_p440 bra _L386;mov.b32 _r1424,_r61;_L386:
+mov.b64 _d701,4;atom.relaxed.gpu.global.or.b64 _d700,[_d6],_d701;bra.uni _L321;_L315: add.s32 _r87,_r51,_r1401;and.b16 _s18,_s21,_s22;and.b16 _s19,_s18,255;setp.ne.b16 _p537,_s19,0;
+setp.eq.b32 _p538,_r51,0;and.pred _p539,_p537,_p538;@_p539 bra _L387;bra.uni _L388;_L387: cvt.u64.u32 _d796,_r87;shl.b64 _d797,_d796,32;cvt.u64.u32 _d41,_r53;mad.lo.s64 _d42,_d41,4294967304,_d797;
+or.b64 _d799,_d42,1;atom.relaxed.gpu.global.cas.b64 _d798,[_d6],_d42,_d799;and.b32 _r88,_r1399,1;setp.eq.b32 _p542,_r88,0;@_p542 bra _L389;bra.uni _L390;_L389: fence.acq_rel.gpu;bra.uni _L391;_L388:
+and.b32 _r1211,_r1399,1;setp.ne.b32 _p540,_r1211,0;not.pred _p541,_p540;@_p541 bra _L392;bra.uni _L393;_L392: fence.acq_rel.gpu;bra.uni _L394;_L383: ld.b64 _d766,[_d38+96];setp.eq.b64 _p524,_d766,0;
+@_p524 bra _L395;add.s64 _d767,_d38,104;mov.b32 _r1170,1;atom.relaxed.gpu.global.add.u32 _r1169,[_d767],_r1170;add.s32 _r84,_r1169,1;and.b32 _r85,_r84,15;shl.b32 _r1172,_r1170,_r85;
+add.s64 _d781,_d38,108;atom.acquire.gpu.global.or.b32 _r1171,[_d781],_r1172;and.b32 _r1173,_r1172,_r1171;setp.ne.b32 _p525,_r1173,0;@_p525 bra _L395;ld.b64 _d782,[_d38+96];mul.wide.u32 _d783,_r85,64;
+add.s64 _d768,_d782,_d783;mov.b64 _d769,0;st.relaxed.sys.global.u64 [_d768],_d769;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d770,[_d6];shr.u64 _d775,_d770,32;
+ld.acquire.gpu.global.u64 _d771,[_d901];and.b64 _d773,_d771,4294967295;add.s64 _d772,_d768,40;st.relaxed.sys.global.u64 [_d772],_d773;add.s64 _d774,_d768,32;st.relaxed.sys.global.u64 [_d774],_d775;
+add.s64 _d776,_d768,24;st.relaxed.sys.global.u64 [_d776],_d769;add.s64 _d777,_d768,16;st.relaxed.sys.global.u64 [_d777],_d6;shl.b32 _r1181,_r1432,16;or.b32 _r1182,_r1181,774;mov.u32 _r1174,%%ctaid.x;
+mov.u32 _r1175,%%ctaid.y;mov.u32 _r1176,%%ctaid.z;mov.u32 _r1177,%%nctaid.y;mad.lo.s32 _r1183,_r1177,_r1176,_r1175;mov.u32 _r1178,%%nctaid.x;mad.lo.s32 _r1184,_r1183,_r1178,_r1174;
+cvt.u64.u32 _d784,_r1184;shl.b64 _d785,_d784,32;cvt.u64.u32 _d786,_r1182;or.b64 _d779,_d785,_d786;add.s64 _d778,_d768,8;st.relaxed.sys.global.u64 [_d778],_d779;cvt.u64.u32 _d780,_r84;
+st.release.sys.global.u64 [_d768],_d780;not.b32 _r1180,_r1172;atom.release.gpu.global.and.b32 _r1179,[_d781],_r1180;_L395: ld.relaxed.gpu.global.u64 _d925,[_d901];_L396: .pragma "nounroll";
+shr.u64 _d39,_d925,32;setp.ne.b64 _p526,_d39,0;@_p526 bra _L397;cvt.u64.u32 _d788,_r1432;shl.b64 _d789,_d788,32;or.b64 _d787,_d925,_d789;atom.release.gpu.global.cas.b64 _d40,[_d901],_d925,_d787;
+setp.eq.b64 _p530,_d40,_d925;mov.b64 _d925,_d40;@_p530 bra _L398;bra.uni _L396;_L390: fence.acq_rel.sys;_L391: setp.ne.b64 _p543,_d798,_d42;@_p543 bra _L394;neg.s32 _r1225,_r53;
+and.b32 _r1226,_r1225,31;mov.b32 _r1227,-1;shr.u32 _r1228,_r1227,_r1226;cvt.u64.u32 _d821,_r1228;and.b32 _r1229,_r1401,31;shl.b64 _d822,_d821,_r1229;shr.u64 _d827,_d822,32;add.s32 _r1230,_r1402,-1;
+and.b32 _r1231,_r1230,_r1401;shr.u32 _r1232,_r1231,5;mul.wide.u32 _d823,_r1232,8;add.s64 _d819,_d916,_d823;and.b64 _d820,_d822,4294967295;atom.relaxed.gpu.global.xor.b64 _d818,[_d819],_d820;
+setp.lt.u32 _p552,_r52,2;setp.eq.b64 _p553,_d827,0;or.pred _p554,_p552,_p553;@_p554 bra _L399;add.s32 _r1233,_r1401,32;and.b32 _r1234,_r1230,_r1233;shr.u32 _r1235,_r1234,5;mul.wide.u32 _d824,_r1235,8;
+add.s64 _d826,_d916,_d824;atom.relaxed.gpu.global.xor.b64 _d825,[_d826],_d827;_L399: { .reg .b32 tmp; mov.b64 {tmp,_r1237},_d42; }and.b32 _r1238,_r1237,65535;prmt.b32 _r1236,_r1238,0,0x123U;
+st.relaxed.sys.global.u32 [_d917],_r1236;setp.eq.b64 _p555,_d918,0;@_p555 bra _L400;@_p542 bra _L401;bra.uni _L402;_L401: fence.acq_rel.gpu;bra.uni _L403;_L393: fence.acq_rel.sys;_L394:
+neg.s32 _r1212,_r53;and.b32 _r1213,_r1212,31;mov.b32 _r1214,-1;shr.u32 _r1215,_r1214,_r1213;cvt.u64.u32 _d803,_r1215;and.b32 _r1216,_r87,31;shl.b64 _d43,_d803,_r1216;shr.u64 _d804,_d43,32;
+add.s32 _r1217,_r1402,-1;and.b32 _r1218,_r1217,_r87;shr.u32 _r1219,_r1218,5;mul.wide.u32 _d805,_r1219,8;add.s64 _d801,_d916,_d805;and.b64 _d802,_d43,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d800,[_d801],_d802;setp.lt.u32 _p544,_r52,2;setp.eq.b64 _p545,_d804,0;or.pred _p546,_p544,_p545;add.s32 _r1220,_r87,32;and.b32 _r1221,_r1217,_r1220;
+shr.u32 _r1222,_r1221,5;mul.wide.u32 _d806,_r1222,8;add.s64 _d814,_d916,_d806;mov.b32 _r1433,0;@_p546 bra _L404;atom.relaxed.gpu.global.xor.b64 _d807,[_d814],_d804;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1433},_d807; }_L404: shr.u64 _d808,_d800,32;and.b64 _d809,_d808,_d43;setp.ne.b64 _p547,_d809,0;@_p547 bra _L405;bra.uni _L406;_L405: shl.b64 _d810,_d809,32;
+not.b64 _d812,_d810;atom.relaxed.gpu.global.and.b64 _d811,[_d801],_d812;_L406: cvt.u32.u64 _r1223,_d804;and.b32 _r90,_r1433,_r1223;setp.eq.b32 _p548,_r90,0;@_p548 bra _L407;cvt.u64.u32 _d816,_r90;
+shl.b64 _d817,_d816,32;not.b64 _d815,_d817;atom.relaxed.gpu.global.and.b64 _d813,[_d814],_d815;_L407: cvt.u32.u64 _r89,_d809;or.b32 _r1224,_r90,_r89;setp.ne.b32 _p549,_r1224,0;and.b16 _s20,_s22,1;
+setp.ne.b16 _p550,_s20,0;or.pred _p551,_p549,_p550;or.pred _p625,_p625,_p551;bra.uni _L316;_L397: cvt.u32.u64 _r1185,_d39;setp.gt.u64 _p527,_d925,111669149695;selp.b32 _r86,24,_r1185,_p527;
+mov.b32 _r1432,7;setp.eq.b32 _p528,_r86,6;@_p528 bra _L398;setp.eq.b32 _p529,_r86,10;@_p529 bra _L398;mov.b32 _r1432,_r86;_L398: mov.b64 _d791,4;atom.relaxed.gpu.global.or.b64 _d790,[_d6],_d791;
+mov.b32 _r1409,_r1432;_L379: ld.v2.b64 {_d915,_d916},[_d6+128];ld.v2.b64 {_d917,_d918},[_d6+144];ld.v4.b32 {_r1402,_r1400,_r1399,_r1186},[_d6+160];cvt.u64.u32 _d909,_r55;mov.pred _p626,-1;_L319:
+bar.warp.sync _r1403;setp.eq.b32 _p531,_r1403,0;mov.b32 _r1410,32;@_p531 bra _L408;add.s32 _r1187,_r1403,-1;not.b32 _r1188,_r1403;and.b32 _r1189,_r1188,_r1187;popc.b32 _r1410,_r1189;_L408:
+shfl.sync.idx.b32 _r1190,_r1409,_r1410,31,_r1403;setp.gt.u32 _p532,_r1190,25;selp.b32 _r54,24,_r1190,_p532;setp.eq.b32 _p533,_r54,0;@_p533 bra _L409;bra.uni _L410;_L409: sub.s32 _r1191,_r50,_r51;
+setp.lt.u32 _p535,_r1191,_r53;@_p535 bra _L411;bra.uni _L314;_L411: add.s32 _r1201,_r53,_r51;add.s32 _r1202,_r50,_r1401;add.s32 _r1203,_r1402,-1;and.b32 _r1204,_r1202,_r1203;
+mul.wide.u32 _d795,_r1204,64;add.s64 _d792,_d915,_d795;add.s32 _r1205,_r50,1;setp.eq.b32 _p536,_r1205,_r1201;selp.b32 _r1194,134217728,0,_p536;prmt.b32 _r1198,_r1388,0,0x123U;
+prmt.b32 _r1199,_r1390,0,0x123U;prmt.b32 _r1200,_r1389,0,0x123U;shl.b32 _r1206,_r1202,8;and.b32 _r1207,_r1206,16776960;or.b32 _r1208,_r1207,16;shl.b32 _r1209,_r1400,8;or.b32 _r1210,_r1209,3;
+prmt.b32 _r1192,_r1208,0,0x123U;prmt.b32 _r1193,_r1210,0,0x123U;mov.b32 _r1195,0;st.global.v4.u32 [_d792],{_r1192,_r1193,_r1194,_r1195};add.s64 _d793,_d792,16;prmt.b32 _r1196,_r1392,0,0x123U;
+prmt.b32 _r1197,_r1391,0,0x123U;st.global.v4.u32 [_d793],{_r1196,_r1197,_r1387,_r1195};add.s64 _d794,_d792,32;st.global.v4.u32 [_d794],{_r1198,_r1386,_r1199,_r1200};bra.uni _L314;_L402:
+fence.acq_rel.sys;_L403: shr.u32 _r1239,_r1236,8;prmt.b32 _r1240,_r1400,0,0x123U;shr.u32 _r1241,_r1240,8;cvt.u64.u32 _d829,_r1241;shl.b64 _d830,_d829,32;cvt.u64.u32 _d831,_r1239;
+or.b64 _d828,_d830,_d831;st.mmio.relaxed.sys.global.u64 [_d918],_d828;_L400: shl.b64 _d834,_d41,3;not.b64 _d835,_d834;mov.u32 _r1242,%%lanemask_lt; shr.u32 _r1242,_r1242,31;cvt.u64.u32 _d836,_r1242;
+or.b64 _d833,_d836,_d835;atom.release.gpu.global.add.u64 _d832,[_d6],_d833;bra.uni _L316;_L410: setp.lt.u32 _p534,_r50,_r51;selp.b32 _r1408,0,_r54,_p534;bra.uni _L273;_L317: selp.b32 _r1244,1,0,_p626;
+{ .reg .pred vote; setp.ne.u32 vote,_r1244,0; vote.sync.ballot.b32 _r1243,vote,_r1403; }setp.eq.b32 _p557,_r1243,0;mov.b32 _r1408,0;@_p557 bra _L273;ld.b32 _r1245,[_d6+248];setp.eq.b32 _p558,_r1245,0;
+@_p558 bra _L273;mov.u64 _d926,%%globaltimer;add.s64 _d842,_d6,544;ld.relaxed.gpu.global.u32 _r1246,[_d842];setp.eq.b32 _p559,_r1246,0;@_p559 bra _L273;mov.b32 _r1434,0;bra.uni _L412;_L413:
+ld.relaxed.gpu.global.u32 _r1248,[_d842];setp.eq.b32 _p563,_r1248,0;mov.b32 _r1408,0;@_p563 bra _L273;_L412: .pragma "nounroll";mov.u64 _d44,%%globaltimer;sub.s64 _d45,_d44,_d926;
+ld.b64 _d837,[_d6+192];ld.b64 _d838,[_d837];shr.u64 _d839,_d838,3;setp.le.u64 _p560,_d45,_d839;@_p560 bra _L414;add.s32 _r1434,_r1434,1;setp.eq.b32 _p561,_r1434,8;mov.b32 _r1408,0;mov.b64 _d926,_d44;
+@_p561 bra _L273;_L414: setp.gt.u64 _p562,_d45,32000;@_p562 bra _L415;bra.uni _L413;_L415: shr.u64 _d840,_d45,7;min.u64 _d841,_d840,4000;cvt.u32.u64 _r1247,_d841;nanosleep.u32 _r1247;bra.uni _L413;
+_L273: setp.eq.b32 _p564,_r1408,0;setp.eq.b32 _p565,_r1408,26;or.pred _p566,_p564,_p565;and.pred _p567,_p566,_p625;selp.b32 _r1447,26,_r1408,_p564;not.pred _p568,_p567;@_p568 bra _L416;
+ld.b64 _d46,[_d6+136];ld.v2.b64 {_d47,_d48},[_d6+144];ld.v4.b32 {_r91,_r92,_r93,_r1249},[_d6+160];mov.b64 _d844,2;atom.release.gpu.global.or.b64 _d843,[_d6],_d844;and.b64 _d845,_d843,2;
+setp.ne.b64 _p569,_d845,0;mov.b32 _r1447,26;@_p569 bra _L416;and.b64 _d846,_d843,1;setp.ne.b64 _p570,_d846,0;not.pred _p571,_p570;@_p571 bra _L417;mov.u64 _d927,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d847,[_d6];and.b64 _d848,_d847,1;setp.ne.b64 _p572,_d848,0;not.pred _p573,_p572;@_p573 bra _L417;bra.uni _L418;_L417: mov.b64 _d860,3;
+atom.acquire.gpu.global.xor.b64 _d859,[_d6],_d860;{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d859; }cvt.u32.u64 _r1252,_d859;shr.u32 _r1253,_r1252,3;sub.s32 _r95,_r94,_r1253;shr.u64 _d861,_d859,2;
+and.b64 _d862,_d861,1;setp.ne.b64 _p584,_d862,0;setp.eq.b32 _p585,_r1253,0;or.pred _p586,_p584,_p585;mov.b32 _r1440,_r95;@_p586 bra _L419;bra.uni _L420;_L419: setp.eq.b32 _p617,_r1440,_r95;
+@_p617 bra _L421;and.b32 _r115,_r93,1;setp.eq.b32 _p618,_r115,0;@_p618 bra _L422;bra.uni _L423;_L422: fence.acq_rel.gpu;bra.uni _L424;_L425: setp.lt.s32 _p616,_r1438,0;@_p616 bra _L420;bra.uni _L419;
+_L420: .pragma "nounroll";add.s32 _r97,_r91,-1;and.b32 _r1254,_r1440,_r97;shr.u32 _r1255,_r1254,5;mul.wide.u32 _d879,_r1255,8;add.s64 _d864,_d46,_d879;ld.relaxed.gpu.global.u64 _d863,[_d864];
+add.s32 _r1256,_r1440,32;and.b32 _r1257,_r1256,_r97;shr.u32 _r1258,_r1257,5;mul.wide.u32 _d880,_r1258,8;add.s64 _d866,_d46,_d880;ld.relaxed.gpu.global.u64 _d865,[_d866];add.s32 _r1259,_r1440,64;
+and.b32 _r1260,_r1259,_r97;shr.u32 _r1261,_r1260,5;mul.wide.u32 _d881,_r1261,8;add.s64 _d868,_d46,_d881;ld.relaxed.gpu.global.u64 _d867,[_d868];add.s32 _r1262,_r1440,96;and.b32 _r1263,_r1262,_r97;
+shr.u32 _r1264,_r1263,5;mul.wide.u32 _d882,_r1264,8;add.s64 _d870,_d46,_d882;ld.relaxed.gpu.global.u64 _d869,[_d870];add.s32 _r1265,_r1440,128;and.b32 _r1266,_r1265,_r97;shr.u32 _r1267,_r1266,5;
+mul.wide.u32 _d883,_r1267,8;add.s64 _d872,_d46,_d883;ld.relaxed.gpu.global.u64 _d871,[_d872];add.s32 _r1268,_r1440,160;and.b32 _r1269,_r1268,_r97;shr.u32 _r1270,_r1269,5;mul.wide.u32 _d884,_r1270,8;
+add.s64 _d874,_d46,_d884;ld.relaxed.gpu.global.u64 _d873,[_d874];add.s32 _r1271,_r1440,192;and.b32 _r1272,_r1271,_r97;shr.u32 _r1273,_r1272,5;mul.wide.u32 _d885,_r1273,8;add.s64 _d876,_d46,_d885;
+ld.relaxed.gpu.global.u64 _d875,[_d876];add.s32 _r1274,_r1440,224;and.b32 _r1275,_r1274,_r97;shr.u32 _r1276,_r1275,5;mul.wide.u32 _d886,_r1276,8;add.s64 _d878,_d46,_d886;
+ld.relaxed.gpu.global.u64 _d877,[_d878];cvt.u32.u64 _r1277,_d863;max.u32 _r105,_r91,32;and.b32 _r1278,_r1440,_r105;setp.ne.b32 _p587,_r1278,0;selp.b32 _r1279,-1,0,_p587;xor.b32 _r1280,_r1277,_r1279;
+and.b32 _r1281,_r1440,31;shr.u32 _r1282,_r1280,_r1281;not.b32 _r106,_r1282;setp.eq.b32 _p588,_r106,0;mov.b32 _r1436,32;@_p588 bra _L426;add.s32 _r1283,_r106,-1;not.b32 _r1284,_r106;
+and.b32 _r1285,_r1284,_r1283;popc.b32 _r1436,_r1285;_L426: and.b32 _r104,_r1440,-32;add.s32 _r1440,_r1436,_r1440;sub.s32 _r1286,_r1440,_r104;add.s32 _r1287,_r1286,-32;setp.lt.s32 _p589,_r1287,0;
+@_p589 bra _L427;cvt.u32.u64 _r1288,_d865;and.b32 _r1289,_r1440,_r105;setp.ne.b32 _p590,_r1289,0;selp.b32 _r1290,-1,0,_p590;xor.b32 _r1291,_r1288,_r1290;and.b32 _r1292,_r1440,31;
+shr.u32 _r1293,_r1291,_r1292;not.b32 _r108,_r1293;setp.eq.b32 _p591,_r108,0;mov.b32 _r1439,32;@_p591 bra _L428;add.s32 _r1294,_r108,-1;not.b32 _r1295,_r108;and.b32 _r1296,_r1295,_r1294;
+popc.b32 _r1439,_r1296;_L428: add.s32 _r1440,_r1439,_r1440;_L427: sub.s32 _r1297,_r1440,_r104;add.s32 _r1298,_r1297,-64;setp.lt.s32 _p592,_r1298,0;@_p592 bra _L429;cvt.u32.u64 _r98,_d867;
+and.b32 _r1299,_r1440,_r105;setp.ne.b32 _p593,_r1299,0;selp.b32 _r1300,-1,0,_p593;xor.b32 _r1301,_r98,_r1300;and.b32 _r1302,_r1440,31;shr.u32 _r1303,_r1301,_r1302;not.b32 _r109,_r1303;
+setp.eq.b32 _p594,_r109,0;mov.b32 _r1441,32;@_p594 bra _L430;add.s32 _r1304,_r109,-1;not.b32 _r1305,_r109;and.b32 _r1306,_r1305,_r1304;popc.b32 _r1441,_r1306;_L430: add.s32 _r1440,_r1441,_r1440;_L429:
+sub.s32 _r1307,_r1440,_r104;add.s32 _r1308,_r1307,-96;setp.lt.s32 _p595,_r1308,0;@_p595 bra _L431;cvt.u32.u64 _r99,_d869;and.b32 _r1309,_r1440,_r105;setp.ne.b32 _p596,_r1309,0;
+selp.b32 _r1310,-1,0,_p596;xor.b32 _r1311,_r99,_r1310;and.b32 _r1312,_r1440,31;shr.u32 _r1313,_r1311,_r1312;not.b32 _r110,_r1313;setp.eq.b32 _p597,_r110,0;mov.b32 _r1442,32;@_p597 bra _L432;
+add.s32 _r1314,_r110,-1;not.b32 _r1315,_r110;and.b32 _r1316,_r1315,_r1314;popc.b32 _r1442,_r1316;_L432: add.s32 _r1440,_r1442,_r1440;_L431: sub.s32 _r1317,_r1440,_r104;add.s32 _r1318,_r1317,-128;
+setp.lt.s32 _p598,_r1318,0;@_p598 bra _L433;cvt.u32.u64 _r100,_d871;and.b32 _r1319,_r1440,_r105;setp.ne.b32 _p599,_r1319,0;selp.b32 _r1320,-1,0,_p599;xor.b32 _r1321,_r100,_r1320;
+and.b32 _r1322,_r1440,31;shr.u32 _r1323,_r1321,_r1322;not.b32 _r111,_r1323;setp.eq.b32 _p600,_r111,0;mov.b32 _r1443,32;@_p600 bra _L434;add.s32 _r1324,_r111,-1;not.b32 _r1325,_r111;
+and.b32 _r1326,_r1325,_r1324;popc.b32 _r1443,_r1326;_L434: add.s32 _r1440,_r1443,_r1440;_L433: sub.s32 _r1327,_r1440,_r104;add.s32 _r1328,_r1327,-160;setp.lt.s32 _p601,_r1328,0;@_p601 bra _L435;
+cvt.u32.u64 _r101,_d873;and.b32 _r1329,_r1440,_r105;setp.ne.b32 _p602,_r1329,0;selp.b32 _r1330,-1,0,_p602;xor.b32 _r1331,_r101,_r1330;and.b32 _r1332,_r1440,31;shr.u32 _r1333,_r1331,_r1332;
+not.b32 _r112,_r1333;setp.eq.b32 _p603,_r112,0;mov.b32 _r1444,32;@_p603 bra _L436;add.s32 _r1334,_r112,-1;not.b32 _r1335,_r112;and.b32 _r1336,_r1335,_r1334;popc.b32 _r1444,_r1336;_L436:
+add.s32 _r1440,_r1444,_r1440;_L435: sub.s32 _r1337,_r1440,_r104;add.s32 _r1338,_r1337,-192;setp.lt.s32 _p604,_r1338,0;@_p604 bra _L437;cvt.u32.u64 _r102,_d875;and.b32 _r1339,_r1440,_r105;
+setp.ne.b32 _p605,_r1339,0;selp.b32 _r1340,-1,0,_p605;xor.b32 _r1341,_r102,_r1340;and.b32 _r1342,_r1440,31;shr.u32 _r1343,_r1341,_r1342;not.b32 _r113,_r1343;setp.eq.b32 _p606,_r113,0;
+mov.b32 _r1445,32;@_p606 bra _L438;add.s32 _r1344,_r113,-1;not.b32 _r1345,_r113;and.b32 _r1346,_r1345,_r1344;popc.b32 _r1445,_r1346;_L438: add.s32 _r1440,_r1445,_r1440;_L437:
+sub.s32 _r1347,_r1440,_r104;add.s32 _r1348,_r1347,-224;setp.lt.s32 _p607,_r1348,0;@_p607 bra _L439;cvt.u32.u64 _r103,_d877;and.b32 _r1349,_r1440,_r105;setp.ne.b32 _p608,_r1349,0;
+selp.b32 _r1350,-1,0,_p608;xor.b32 _r1351,_r103,_r1350;and.b32 _r1352,_r1440,31;shr.u32 _r1353,_r1351,_r1352;not.b32 _r114,_r1353;setp.eq.b32 _p609,_r114,0;mov.b32 _r1446,32;@_p609 bra _L440;
+add.s32 _r1354,_r114,-1;not.b32 _r1355,_r114;and.b32 _r1356,_r1355,_r1354;popc.b32 _r1446,_r1356;_L440: add.s32 _r1440,_r1446,_r1440;_L439: add.s32 _r1357,_r104,256;setp.ne.b32 _p610,_r1440,_r1357;
+sub.s32 _r1438,_r1440,_r94;setp.lt.s32 _p611,_r1438,0;and.pred _p612,_p610,_p611;@_p612 bra _L441;bra.uni _L425;_L441: and.b32 _r1358,_r1440,31;or.b32 _r1359,_r1358,32;mov.b64 _d890,1;
+shl.b64 _d889,_d890,_r1359;and.b32 _r1360,_r1440,_r97;shr.u32 _r1361,_r1360,5;mul.wide.u32 _d891,_r1361,8;add.s64 _d888,_d46,_d891;atom.relaxed.gpu.global.or.b64 _d887,[_d888],_d889;
+and.b32 _r1362,_r1440,_r105;setp.ne.b32 _p613,_r1362,0;cvt.u32.u64 _r1363,_d887;selp.b32 _r1364,-1,0,_p613;xor.b32 _r1365,_r1363,_r1364;shr.u32 _r1366,_r1365,_r1358;not.b32 _r107,_r1366;
+setp.eq.b32 _p614,_r107,0;mov.b32 _r1437,32;@_p614 bra _L442;add.s32 _r1367,_r107,-1;not.b32 _r1368,_r107;and.b32 _r1369,_r1368,_r1367;popc.b32 _r1437,_r1369;_L442: setp.eq.b32 _p615,_r1437,0;
+@_p615 bra _L419;add.s32 _r1440,_r1437,_r1440;sub.s32 _r1438,_r1440,_r94;bra.uni _L425;_L418: mov.b32 _r1435,0;bra.uni _L443;_L444: ld.relaxed.gpu.global.u64 _d854,[_d6];and.b64 _d855,_d854,1;
+setp.ne.b64 _p577,_d855,0;not.pred _p578,_p577;@_p578 bra _L417;_L443: .pragma "nounroll";mov.u64 _d49,%%globaltimer;sub.s64 _d50,_d49,_d927;ld.b64 _d849,[_d6+192];ld.b64 _d850,[_d849];
+shr.u64 _d851,_d850,3;setp.le.u64 _p574,_d50,_d851;@_p574 bra _L445;add.s32 _r1435,_r1435,1;setp.eq.b32 _p575,_r1435,8;mov.b64 _d927,_d49;@_p575 bra _L446;_L445: setp.gt.u64 _p576,_d50,32000;
+@_p576 bra _L447;bra.uni _L444;_L447: shr.u64 _d852,_d50,7;min.u64 _d853,_d852,4000;cvt.u32.u64 _r1250,_d853;nanosleep.u32 _r1250;bra.uni _L444;_L423: fence.acq_rel.sys;_L424:
+and.b32 _r1371,_r1440,65535;prmt.b32 _r1370,_r1371,0,0x123U;st.relaxed.sys.global.u32 [_d47],_r1370;setp.eq.b64 _p619,_d48,0;@_p619 bra _L421;@_p618 bra _L448;bra.uni _L449;_L448: fence.acq_rel.gpu;
+bra.uni _L450;_L449: fence.acq_rel.sys;_L450: shr.u32 _r1372,_r1370,8;prmt.b32 _r1373,_r92,0,0x123U;shr.u32 _r1374,_r1373,8;cvt.u64.u32 _d893,_r1374;shl.b64 _d894,_d893,32;cvt.u64.u32 _d895,_r1372;
+or.b64 _d892,_d894,_d895;st.mmio.relaxed.sys.global.u64 [_d48],_d892;_L421: sub.s32 _r1376,_r1440,_r95;mul.wide.u32 _d898,_r1376,8;not.b64 _d899,_d898;
+mov.u32 _r1375,%%lanemask_lt; shr.u32 _r1375,_r1375,31;cvt.u64.u32 _d900,_r1375;or.b64 _d897,_d900,_d899;atom.release.gpu.global.add.u64 _d896,[_d6],_d897;_L416: setp.eq.b32 _p620,_r1447,26;
+selp.b32 _r1377,0,_r1447,_p620;setp.lt.u32 _p621,_r1377,26;selp.b32 _r1378,_r1377,24,_p621;selp.b32 _r1547,26,_r1378,_p620;_L6: setp.eq.b32 _p622,_r1547,26;selp.b32 _r1379,0,_r1547,_p622;
+mov.b32 _v0,_r1379;bra _end;_L446: ld.relaxed.gpu.global.u64 _d928,[_d901];_L451: .pragma "nounroll";shr.u64 _d51,_d928,32;setp.ne.b64 _p579,_d51,0;@_p579 bra _L452;or.b64 _d856,_d928,25769803776;
+atom.release.gpu.global.cas.b64 _d52,[_d901],_d928,_d856;setp.eq.b64 _p583,_d52,_d928;mov.b32 _r1447,6;mov.b64 _d928,_d52;@_p583 bra _L453;bra.uni _L451;_L452: cvt.u32.u64 _r1251,_d51;
+setp.gt.u64 _p580,_d928,111669149695;selp.b32 _r96,24,_r1251,_p580;mov.b32 _r1447,7;setp.eq.b32 _p581,_r96,6;@_p581 bra _L453;setp.eq.b32 _p582,_r96,10;@_p582 bra _L453;mov.b32 _r1447,_r96;_L453:
+mov.b64 _d858,4;atom.relaxed.gpu.global.or.b64 _d857,[_d6],_d858;bra.uni _L416;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1953,8 +2140,8 @@ mov.b64 _d707,4;atom.relaxed.gpu.global.or.b64 _d706,[_d7],_d707;bra.uni _L357;_
 PEAL_DEVICE peal_status_t peal_get_warp(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<539>;.reg .b16 _s<11>;.reg .b32 _r<1235>;.reg .b64 _d<671>;mov.b64 _d90,%1;mov.b64 _d91,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b32 _r179,1;mov.b32 _r180,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r179,0; vote.sync.ballot.b32 _r1,vote,_r180; }bar.warp.sync _r1;and.b64 _d92,_d2,-72057594037927936;setp.eq.b64 _p10,_d92,3891110078048108544;
-setp.ne.b64 _p11,_d91,0;and.pred _p1,_p10,_p11;and.b64 _d93,_d1,-72057594037927936;setp.eq.b64 _p12,_d93,3819052484010180608;setp.ne.b64 _p13,_d90,0;and.pred _p2,_p12,_p13;and.pred _p14,_p2,_p1;
+{ .reg .pred vote; setp.ne.u32 vote,_r179,0; vote.sync.ballot.b32 _r1,vote,_r180; }bar.warp.sync _r1;and.b64 _d92,_d2,-72057594037927936;setp.eq.b64 _p10,_d92,4467570830351532032;
+setp.ne.b64 _p11,_d91,0;and.pred _p1,_p10,_p11;and.b64 _d93,_d1,-72057594037927936;setp.eq.b64 _p12,_d93,4395513236313604096;setp.ne.b64 _p13,_d90,0;and.pred _p2,_p12,_p13;and.pred _p14,_p2,_p1;
 not.pred _p15,_p14;@_p15 bra _L0;mov.b32 _r178,%9;mov.b32 _r177,%8;mov.b64 _d89,%7;mov.b64 _d88,%6;mov.b64 _d87,%3;ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d91];add.s64 _d100,_d91,16;
 ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d100];add.s64 _d103,_d91,32;ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d99; }
 ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d90];add.s64 _d108,_d90,16;ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];{ .reg .b32 tmp; mov.b64 {tmp,_r1079},_d107; }add.s64 _d633,_d96,_d88;
@@ -1970,8 +2157,8 @@ selp.b32 _r198,_r197,2,_p22;selp.b32 _r199,_r198,1,_p21;setp.eq.b32 _p45,_r199,2
 selp.b32 _r11,_r193,_r202,_p46;selp.b32 _r203,26,25,_p6;setp.eq.b32 _p47,_r11,26;selp.b32 _r1078,_r203,_r11,_p47;setp.ne.b32 _p48,_r1078,26;selp.b32 _r191,1,0,_p48;
 { .reg .pred vote; setp.ne.u32 vote,_r191,0; vote.sync.ballot.b32 _r190,vote,_r1; }setp.eq.b32 _p49,_r190,0;@_p49 bra _L2;selp.b32 _r204,2,25,_p6;selp.b32 _r209,_r204,_r11,_p47;setp.eq.b32 _p50,_r1,0;
 mov.b32 _r1077,32;@_p50 bra _L3;add.s32 _r205,_r1,-1;not.b32 _r206,_r1;and.b32 _r207,_r206,_r205;popc.b32 _r1077,_r207;_L3: shfl.sync.idx.b32 _r208,_r209,_r1077,31,_r1;setp.gt.u32 _p51,_r208,25;
-selp.b32 _r1078,24,_r208,_p51;_L2: setp.eq.b32 _p52,_r1078,26;selp.b32 _r1234,0,_r1078,_p52;bra.uni _L4;_L0: shr.u64 _d94,_d1,59;setp.ne.b64 _p16,_d94,0;setp.ne.b64 _p17,_d94,6;shr.u64 _d95,_d2,59;
-setp.ne.b64 _p18,_d95,0;setp.ne.b64 _p19,_d95,6;selp.b32 _r181,11,1,_p18;selp.b32 _r182,_r181,1,_p19;selp.b32 _r183,11,1,_p16;selp.b32 _r184,_r183,1,_p17;selp.b32 _r185,0,_r184,_p2;
+selp.b32 _r1078,24,_r208,_p51;_L2: setp.eq.b32 _p52,_r1078,26;selp.b32 _r1234,0,_r1078,_p52;bra.uni _L4;_L0: shr.u64 _d94,_d1,59;setp.ne.b64 _p16,_d94,0;setp.ne.b64 _p17,_d94,7;shr.u64 _d95,_d2,59;
+setp.ne.b64 _p18,_d95,0;setp.ne.b64 _p19,_d95,7;selp.b32 _r181,11,1,_p18;selp.b32 _r182,_r181,1,_p19;selp.b32 _r183,11,1,_p16;selp.b32 _r184,_r183,1,_p17;selp.b32 _r185,0,_r184,_p2;
 selp.b32 _r1234,_r185,_r182,_p1;_L4: setp.eq.b32 _p531,_r1234,26;selp.b32 _r1065,0,_r1234,_p531;mov.b32 _v0,_r1065;bra _end;_L1: cvt.u32.u64 _r1081,_d99;cvt.u32.u64 _r1080,_d107;
 mul.wide.u32 _d119,_r177,640;add.s64 _d6,_d98,_d119;setp.ne.b64 _p53,_d4,0;and.b32 _r210,_r2,144;setp.ne.b32 _p54,_r210,0;or.pred _p55,_p53,_p54;@_p55 bra _L5;bra.uni _L6;_L5: and.b32 _r211,_r2,16;
 setp.eq.b32 _p56,_r211,0;mov.b32 _r1234,26;mov.pred _p538,-1;@_p56 bra _L7;add.s64 _d120,_d102,_d88;sub.s64 _d121,_d120,_d634;setp.eq.b64 _p57,_d120,_d634;abs.s64 _d122,_d121;
@@ -2422,8 +2609,8 @@ shr.u32 _r3,_r1,5;mov.b32 _r200,0;mov.b32 _r1077,_r200;mov.b32 _r1078,_r200;_L4:
 { .reg .pred vote,part; setp.ne.u32 vote,_r199,0; setp.ne.u32 part,_r200,0;@part barrier.red.popc.u32 _r198,_r200,_r200,vote; @!part barrier.red.popc.u32 _r198,0,vote; }setp.lt.u32 _p15,_r1078,_r3;
 selp.b32 _r201,_r198,0,_p15;add.s32 _r1079,_r201,_r1079;add.s32 _r1078,_r1078,1;add.s32 _r1077,_r1077,32;setp.lt.u32 _p16,_r1077,_r2;@_p16 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
 mov.b32 _r203,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r203,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r202,_r6,_r5,vote; @!part barrier.red.popc.u32 _r202,0,vote; }
-and.b64 _d92,_d4,-72057594037927936;setp.eq.b64 _p17,_d92,3891110078048108544;setp.ne.b64 _p18,_d3,0;and.pred _p1,_p17,_p18;and.b64 _d93,_d2,-72057594037927936;
-setp.eq.b64 _p19,_d93,3819052484010180608;setp.ne.b64 _p20,_d1,0;and.pred _p2,_p19,_p20;and.pred _p21,_p2,_p1;not.pred _p22,_p21;@_p22 bra _L5;mov.b32 _r175,%9;mov.b32 _r174,%8;mov.b64 _d91,%7;
+and.b64 _d92,_d4,-72057594037927936;setp.eq.b64 _p17,_d92,4467570830351532032;setp.ne.b64 _p18,_d3,0;and.pred _p1,_p17,_p18;and.b64 _d93,_d2,-72057594037927936;
+setp.eq.b64 _p19,_d93,4395513236313604096;setp.ne.b64 _p20,_d1,0;and.pred _p2,_p19,_p20;and.pred _p21,_p2,_p1;not.pred _p22,_p21;@_p22 bra _L5;mov.b32 _r175,%9;mov.b32 _r174,%8;mov.b64 _d91,%7;
 mov.b64 _d90,%6;mov.b64 _d89,%3;ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d3];add.s64 _d100,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d100];add.s64 _d103,_d3,32;
 ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d99; }ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d1];add.s64 _d108,_d1,16;
 ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];{ .reg .b32 tmp; mov.b64 {tmp,_r1081},_d107; }add.s64 _d610,_d96,_d90;setp.eq.b64 _p27,_d101,0;add.s64 _d5,_d101,_d90;selp.b64 _d6,0,_d5,_p27;
@@ -2442,7 +2629,7 @@ setp.eq.b32 _p53,_r225,26;selp.b32 _r17,_r216,_r225,_p53;selp.b32 _r226,26,25,_p
 { .reg .pred vote,part; setp.ne.u32 vote,_r230,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r229,_r6,_r5,vote; @!part barrier.red.popc.u32 _r229,0,vote; }ld.shared.u32 _r231,[_r4];
 mov.b32 _r233,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r233,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r232,_r6,_r5,vote; @!part barrier.red.popc.u32 _r232,0,vote; }
 setp.gt.u32 _p59,_r231,25;selp.b32 _r1080,24,_r231,_p59;_L7: setp.eq.b32 _p60,_r1080,26;selp.b32 _r1215,0,_r1080,_p60;bra.uni _L9;_L5: shr.u64 _d94,_d2,59;setp.ne.b64 _p23,_d94,0;
-setp.ne.b64 _p24,_d94,6;shr.u64 _d95,_d4,59;setp.ne.b64 _p25,_d95,0;setp.ne.b64 _p26,_d95,6;selp.b32 _r204,11,1,_p25;selp.b32 _r205,_r204,1,_p26;selp.b32 _r206,11,1,_p23;selp.b32 _r207,_r206,1,_p24;
+setp.ne.b64 _p24,_d94,7;shr.u64 _d95,_d4,59;setp.ne.b64 _p25,_d95,0;setp.ne.b64 _p26,_d95,7;selp.b32 _r204,11,1,_p25;selp.b32 _r205,_r204,1,_p26;selp.b32 _r206,11,1,_p23;selp.b32 _r207,_r206,1,_p24;
 selp.b32 _r208,0,_r207,_p2;selp.b32 _r1215,_r208,_r205,_p1;_L9: setp.eq.b32 _p518,_r1215,26;selp.b32 _r1066,0,_r1215,_p518;mov.b32 _v0,_r1066;bra _end;_L6: cvt.u32.u64 _r1083,_d99;
 cvt.u32.u64 _r1082,_d107;mul.wide.u32 _d119,_r174,640;add.s64 _d9,_d98,_d119;setp.ne.b64 _p61,_d6,0;and.b32 _r234,_r8,144;setp.ne.b32 _p62,_r234,0;or.pred _p63,_p61,_p62;@_p63 bra _L10;bra.uni _L11;
 _L10: and.b32 _r235,_r8,16;setp.eq.b32 _p64,_r235,0;mov.b32 _r1215,26;mov.pred _p525,-1;@_p64 bra _L12;add.s64 _d120,_d102,_d90;sub.s64 _d121,_d120,_d7;setp.eq.b64 _p65,_d120,_d7;abs.s64 _d122,_d121;
@@ -2879,270 +3066,273 @@ PEAL_DEVICE peal_status_t peal_get_warpgroup(peal_local_t dst, uint64_t dst_offs
 
 PEAL_DEVICE peal_status_t peal_put_value(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<291>;.reg .b16 _s<14>;.reg .b32 _r<703>;.reg .b64 _d<462>;mov.b32 _r94,%5;add.s32 _r97,_r94,-1;setp.gt.u32 _p1,_r97,7;mov.b32 _r690,1;@_p1 bra _L0;mov.b64 _d1,%1;
-mov.b64 _d2,%2;shr.u64 _d54,_d2,59;setp.ne.b64 _p2,_d54,6;setp.ne.b64 _p3,_d54,0;selp.b32 _r98,11,1,_p3;selp.b32 _r690,_r98,1,_p2;and.b64 _d55,_d2,-72057594037927936;
-setp.ne.b64 _p4,_d55,3891110078048108544;setp.eq.b64 _p5,_d1,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r96,%7;mov.b32 _r95,%6;mov.b64 _d52,%3;ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d1];
-add.s64 _d60,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];cvt.u64.u32 _d3,_r94;shr.u64 _d64,_d59,41;cvt.u32.u64 _r99,_d64;
-cvt.u32.u64 _r100,_d2;setp.eq.b32 _p7,_r99,_r100;shr.u64 _d65,_d59,40;cvt.u32.u64 _r101,_d65;shl.b32 _r102,_r100,1;setp.eq.b32 _p8,_r101,_r102;selp.b32 _r103,3,1,_p8;setp.ge.u64 _p9,_d57,_d52;
-sub.s64 _d66,_d57,_d52;setp.ge.u64 _p10,_d66,_d3;selp.b32 _r104,_r103,2,_p7;and.b32 _r105,_r96,-10;setp.eq.b32 _p11,_r105,0;shr.u64 _d67,_d2,48;cvt.u32.u64 _r106,_d67;and.b32 _r107,_r106,255;
-setp.gt.u32 _p12,_r95,_r107;selp.b32 _r108,5,26,_p12;selp.b32 _r109,_r108,1,_p11;selp.b32 _r110,_r109,_r104,_p8;selp.b32 _r111,_r110,_r104,_p10;selp.b32 _r690,_r111,_r104,_p9;
-setp.ne.b32 _p13,_r690,26;@_p13 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d59; }setp.eq.b64 _p14,_d61,0;and.b32 _r112,_r1,40;setp.ne.b32 _p15,_r112,0;mov.b32 _r690,25;and.pred _p16,_p14,_p15;
-@_p16 bra _L0;cvt.u32.u64 _r659,_d59;setp.ne.b64 _p17,_d61,0;mul.wide.u32 _d68,_r95,640;add.s64 _d4,_d58,_d68;add.s64 _d6,_d61,_d52;selp.b64 _d7,_d6,0,_p17;and.b32 _r113,_r1,128;
-setp.ne.b32 _p18,_r113,0;@_p18 bra _L1;bra.uni _L2;_L1: shl.b32 _r114,_r95,2;and.b32 _r115,_r114,12;or.b32 _r116,_r115,48;cvt.u64.u32 _d69,_r116;add.s64 _d70,_d1,_d69;
-ld.relaxed.gpu.global.u32 _r659,[_d70];_L2: mov.b64 _d53,%4;and.b32 _r2,_r96,1;setp.eq.b64 _p19,_d7,0;add.s64 _d449,_d4,384;@_p19 bra _L3;ld.relaxed.gpu.global.u64 _d71,[_d449];
-{ .reg .b32 tmp; mov.b64 {tmp,_r117},_d71; }setp.gt.u64 _p20,_d71,111669149695;selp.b32 _r68,24,_r117,_p20;setp.eq.b32 _p21,_r68,0;@_p21 bra _L4;mov.b32 _r690,7;setp.eq.b32 _p22,_r68,6;@_p22 bra _L5;
-setp.eq.b32 _p23,_r68,10;@_p23 bra _L5;mov.b32 _r690,_r68;bra.uni _L5;_L3: add.s64 _d5,_d56,_d52;shr.u64 _d8,_d53,32;activemask.b32 _r6;popc.b32 _r5,_r6;setp.lt.u32 _p32,_r5,2;@_p32 bra _L6;
-or.b64 _d76,_d4,1;match.any.sync.b64 _r4,_d76,_r6;popc.b32 _r5,_r4;mov.b32 _r6,_r4;_L6: cvt.u32.u64 _r3,_d53;setp.gt.u32 _p33,_r5,1;setp.eq.b32 _p286,_r6,0;cvt.u32.u64 _r654,_d8;
-or.b32 _r655,_r94,-2147483648;cvt.u32.u64 _r656,_d5;{ .reg .b32 tmp; mov.b64 {tmp,_r657},_d5; }prmt.b32 _r658,_r659,0,0x123U;@_p33 bra _L7;add.s64 _d186,_d4,128;
-ld.global.v4.u32 {_r221,_r222,_r223,_r224},[_d186];add.s64 _d187,_d4,144;ld.global.v4.u32 {_r225,_r226,_r227,_r228},[_d187];add.s64 _d188,_d4,160;ld.global.v4.u32 {_r16,_r17,_r18,_r229},[_d188];
-cvt.u64.u32 _d191,_r221;cvt.u64.u32 _d192,_r222;shl.b64 _d193,_d192,32;or.b64 _d16,_d193,_d191;cvt.u64.u32 _d194,_r223;cvt.u64.u32 _d195,_r224;shl.b64 _d196,_d195,32;or.b64 _d15,_d196,_d194;
-cvt.u64.u32 _d197,_r225;cvt.u64.u32 _d198,_r226;shl.b64 _d199,_d198,32;or.b64 _d14,_d199,_d197;cvt.u64.u32 _d200,_r227;cvt.u64.u32 _d201,_r228;shl.b64 _d202,_d201,32;or.b64 _d13,_d202,_d200;
-mov.u32 _r230,%%lanemask_lt; shr.u32 _r230,_r230,31;cvt.u64.u32 _d9,_r230;or.b64 _d190,_d9,4294967304;atom.relaxed.gpu.global.add.u64 _d189,[_d4],_d190;ld.acquire.gpu.global.u64 _d17,[_d449];
-{ .reg .b32 tmp; mov.b64 {tmp,_r660},_d189; }cvt.u32.u64 _r231,_d189;setp.eq.b32 _p75,_r231,0;cvt.u16.u32 _s4,_r2;xor.b16 _s12,_s4,1;selp.b16 _s13,1,0,_p75;setp.lt.u64 _p76,_d17,4294967296;
-cvt.u32.u64 _r232,_d17;add.s32 _r233,_r16,_r232;sub.s32 _r234,_r660,_r233;setp.lt.s32 _p77,_r234,0;and.pred _p78,_p76,_p77;@_p78 bra _L8;bra.uni _L9;_L8: shr.u64 _d10,_d189,32;add.s32 _r499,_r16,-1;
-and.b32 _r8,_r499,_r660;mul.wide.u32 _d367,_r8,64;add.s64 _d364,_d16,_d367;prmt.b32 _r498,_r655,0,0x123U;shl.b32 _r500,_r660,8;and.b32 _r501,_r500,16776960;or.b32 _r502,_r501,8;shl.b32 _r503,_r17,8;
-or.b32 _r504,_r503,3;prmt.b32 _r492,_r502,0,0x123U;prmt.b32 _r493,_r504,0,0x123U;mov.b32 _r494,134217728;mov.b32 _r495,0;st.global.v4.u32 [_d364],{_r492,_r493,_r494,_r495};add.s64 _d365,_d364,16;
-prmt.b32 _r496,_r657,0,0x123U;prmt.b32 _r497,_r656,0,0x123U;st.global.v4.u32 [_d365],{_r496,_r497,_r658,_r495};add.s64 _d366,_d364,32;st.global.v4.u32 [_d366],{_r498,_r3,_r654,_r495};
-and.b16 _s11,_s12,_s13;setp.ne.b16 _p224,_s11,0;@_p224 bra _L10;bra.uni _L11;_L10: and.b64 _d368,_d189,-4294967296;add.s64 _d11,_d368,4294967304;or.b64 _d370,_d11,1;
-atom.relaxed.gpu.global.cas.b64 _d369,[_d4],_d11,_d370;and.b32 _r9,_r18,1;setp.eq.b32 _p225,_r9,0;@_p225 bra _L12;bra.uni _L13;_L12: fence.acq_rel.gpu;bra.uni _L14;_L7: setp.eq.b32 _p34,_r6,-1;
-add.s64 _d77,_d4,128;ld.global.v4.u32 {_r120,_r121,_r122,_r123},[_d77];add.s64 _d78,_d4,144;ld.global.v4.u32 {_r124,_r125,_r126,_r127},[_d78];add.s64 _d79,_d4,160;
-ld.global.v4.u32 {_r16,_r17,_r18,_r128},[_d79];cvt.u64.u32 _d80,_r120;cvt.u64.u32 _d81,_r121;shl.b64 _d82,_d81,32;or.b64 _d16,_d82,_d80;cvt.u64.u32 _d83,_r122;cvt.u64.u32 _d84,_r123;
-shl.b64 _d85,_d84,32;or.b64 _d15,_d85,_d83;cvt.u64.u32 _d86,_r124;cvt.u64.u32 _d87,_r125;shl.b64 _d88,_d87,32;or.b64 _d14,_d88,_d86;cvt.u64.u32 _d89,_r126;cvt.u64.u32 _d90,_r127;shl.b64 _d91,_d90,32;
-or.b64 _d13,_d91,_d89;mov.u32 _r129,%%lanemask_lt;xor.b32 _r653,_r2,1;@_p34 bra _L15;and.b32 _r58,_r129,_r6;setp.ne.b32 _p35,_r58,0;mov.b64 _d17,0;mov.b64 _d459,_d17;@_p35 bra _L16;
-cvt.u64.u32 _d93,_r5;mul.lo.s64 _d94,_d93,4294967304;mov.u32 _r130,%%lanemask_lt; shr.u32 _r130,_r130,31;cvt.u64.u32 _d95,_r130;or.b64 _d92,_d94,_d95;atom.relaxed.gpu.global.add.u64 _d459,[_d4],_d92;
-ld.acquire.gpu.global.u64 _d17,[_d449];_L16: { .reg .pred vote; setp.ne.u32 vote,_r653,0; vote.sync.ballot.b32 _r131,vote,_r6; }{ .reg .b32 tmp; mov.b64 {tmp,_r60},_d459; }mov.b32 _r687,32;
-@_p286 bra _L17;add.s32 _r132,_r6,-1;not.b32 _r133,_r6;and.b32 _r134,_r133,_r132;popc.b32 _r687,_r134;_L17: setp.ne.b32 _p36,_r131,0;setp.eq.b32 _p37,_r58,0;shfl.sync.idx.b32 _r660,_r60,_r687,31,_r6;
-cvt.u32.u64 _r137,_d459;setp.eq.b32 _p38,_r137,0;selp.b16 _s12,1,0,_p36;selp.b16 _s13,1,0,_p38;bar.warp.sync _r6;setp.gt.u64 _p39,_d17,4294967295;cvt.u32.u64 _r138,_d17;add.s32 _r139,_r16,_r138;
-add.s32 _r140,_r5,_r660;sub.s32 _r141,_r139,_r140;setp.lt.s32 _p40,_r141,0;or.pred _p41,_p39,_p40;and.pred _p42,_p37,_p41;selp.b32 _r136,1,0,_p42;
-{ .reg .pred vote; setp.ne.u32 vote,_r136,0; vote.sync.ballot.b32 _r135,vote,_r6; }setp.eq.b32 _p43,_r135,0;@_p43 bra _L18;bra.uni _L9;_L18: popc.b32 _r59,_r58;add.s32 _r148,_r660,_r59;
-add.s32 _r149,_r59,1;setp.eq.b32 _p44,_r149,_r5;selp.b32 _r144,134217728,0,_p44;add.s32 _r65,_r16,-1;and.b32 _r150,_r148,_r65;mul.wide.u32 _d99,_r150,64;add.s64 _d96,_d16,_d99;
-prmt.b32 _r147,_r655,0,0x123U;shl.b32 _r151,_r148,8;and.b32 _r152,_r151,16776960;or.b32 _r153,_r152,8;shl.b32 _r154,_r17,8;or.b32 _r155,_r154,3;prmt.b32 _r142,_r153,0,0x123U;
-prmt.b32 _r143,_r155,0,0x123U;mov.b32 _r690,0;st.global.v4.u32 [_d96],{_r142,_r143,_r144,_r690};add.s64 _d97,_d96,16;prmt.b32 _r145,_r657,0,0x123U;prmt.b32 _r146,_r656,0,0x123U;
-st.global.v4.u32 [_d97],{_r145,_r146,_r658,_r690};add.s64 _d98,_d96,32;st.global.v4.u32 [_d98],{_r147,_r3,_r654,_r690};bar.warp.sync _r6;mov.pred _p290,0;@_p35 bra _L19;neg.s32 _r7,_r5;
-and.b16 _s2,_s12,_s13;setp.ne.b16 _p45,_s2,0;and.b32 _r648,_r7,31;and.b32 _r649,_r660,31;and.b32 _r650,_r660,_r65;add.s32 _r651,_r660,32;and.b32 _r652,_r18,1;@_p45 bra _L20;bra.uni _L21;_L20:
-cvt.u64.u32 _d100,_r660;shl.b64 _d101,_d100,32;cvt.u64.u32 _d41,_r5;mad.lo.s64 _d42,_d41,4294967304,_d101;or.b64 _d103,_d42,1;atom.relaxed.gpu.global.cas.b64 _d102,[_d4],_d42,_d103;
-setp.eq.b32 _p46,_r652,0;@_p46 bra _L22;bra.uni _L23;_L22: fence.acq_rel.gpu;bra.uni _L24;_L4: mov.b32 _r690,26;_L5: setp.eq.b32 _p24,_r690,26;@_p24 bra _L25;bra.uni _L0;_L25: setp.eq.b32 _p25,_r94,4;
-@_p25 bra _L26;setp.ne.b32 _p26,_r94,8;@_p26 bra _L27;and.b64 _d73,_d7,7;setp.ne.b64 _p28,_d73,0;@_p28 bra _L27;st.global.u64 [_d7],_d53;bra.uni _L28;_L26: and.b64 _d72,_d7,3;setp.eq.b64 _p27,_d72,0;
-@_p27 bra _L29;_L27: add.s64 _d44,_d7,_d3;setp.eq.b64 _p29,_d6,_d44;@_p29 bra _L28;_L30: .pragma "nounroll";cvt.u32.u64 _r119,_d53;st.global.u8 [_d6],_r119;add.s64 _d6,_d6,1;shr.u64 _d53,_d53,8;
-setp.ne.b64 _p30,_d44,_d6;@_p30 bra _L30;bra.uni _L28;_L15: setp.ne.b32 _p55,_r129,0;mov.b64 _d17,0;mov.b64 _d458,_d17;@_p55 bra _L31;mov.u32 _r176,%%lanemask_lt; shr.u32 _r176,_r176,31;
-cvt.u64.u32 _d142,_r176;or.b64 _d141,_d142,137438953728;atom.relaxed.gpu.global.add.u64 _d458,[_d4],_d141;ld.acquire.gpu.global.u64 _d17,[_d449];_L31: setp.eq.b32 _p56,_r129,0;mov.b32 _r181,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r653,0; vote.sync.ballot.b32 _r177,vote,_r181; }setp.ne.b32 _p57,_r177,0;{ .reg .b32 tmp; mov.b64 {tmp,_r178},_d458; }mov.b32 _r690,0;
-shfl.sync.idx.b32 _r660,_r178,_r690,31,_r181;cvt.u32.u64 _r182,_d458;setp.eq.b32 _p58,_r182,0;selp.b16 _s12,1,0,_p57;selp.b16 _s13,1,0,_p58;bar.warp.sync _r181;setp.gt.u64 _p59,_d17,4294967295;
-cvt.u32.u64 _r183,_d17;add.s32 _r184,_r16,_r183;sub.s32 _r185,_r184,_r660;add.s32 _r186,_r185,-32;setp.lt.s32 _p60,_r186,0;or.pred _p61,_p59,_p60;and.pred _p62,_p56,_p61;selp.b32 _r180,1,0,_p62;
-{ .reg .pred vote; setp.ne.u32 vote,_r180,0; vote.sync.ballot.b32 _r179,vote,_r181; }setp.eq.b32 _p63,_r179,0;@_p63 bra _L32;_L9: mov.u32 _r235,%%lanemask_lt;and.b32 _r10,_r235,_r6;popc.b32 _r11,_r10;
-add.s32 _r12,_r11,1;mov.b32 _r236,0;mov.pred _p290,0;mov.pred _p287,_p290;mov.b32 _r13,_r236;bra.uni _L33;_L34: bar.warp.sync _r6;@_p79 bra _L35;_L36: add.s32 _r13,_r15,_r13;
-setp.eq.b32 _p216,_r13,_r5;@_p216 bra _L37;_L33: .pragma "nounroll";sub.s32 _r237,_r5,_r13;min.u32 _r14,_r16,_r237;min.u32 _r15,_r14,32;setp.eq.b32 _p79,_r10,0;mov.b32 _r661,_r236;@_p79 bra _L38;
-bra.uni _L39;_L38: setp.lt.u64 _p80,_d17,4294967296;cvt.u32.u64 _r238,_d17;sub.s32 _r239,_r660,_r16;add.s32 _r240,_r239,_r13;add.s32 _r20,_r240,_r15;sub.s32 _r241,_r238,_r20;setp.gt.s32 _p81,_r241,-1;
-and.pred _p82,_p80,_p81;mov.b32 _r661,_r236;@_p82 bra _L39;mov.b32 _r663,0;mov.b64 _d450,100000;_L40: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d203,[_d4];cvt.u32.u64 _r242,_d203;
-shr.u32 _r243,_r242,3;setp.ne.b32 _p83,_r243,0;{ .reg .b32 tmp; mov.b64 {tmp,_r244},_d203; }sub.s32 _r245,_r244,_r243;and.b32 _r246,_r245,31;setp.eq.b32 _p84,_r246,0;selp.b32 _r247,-31,0,_p84;
-selp.b32 _r248,_r247,0,_p83;add.s32 _r249,_r20,_r243;sub.s32 _r250,_r244,_r249;add.s32 _r251,_r250,_r248;setp.gt.s32 _p85,_r251,-1;mov.b32 _r676,26;@_p85 bra _L41;ld.b64 _d18,[_d4+136];
-ld.v2.b64 {_d19,_d20},[_d4+144];ld.v4.b32 {_r21,_r22,_r23,_r252},[_d4+160];mov.b64 _d205,2;atom.release.gpu.global.or.b64 _d204,[_d4],_d205;and.b64 _d206,_d204,2;setp.ne.b64 _p86,_d206,0;
-@_p86 bra _L41;and.b64 _d207,_d204,1;setp.ne.b64 _p87,_d207,0;not.pred _p88,_p87;@_p88 bra _L42;mov.u64 _d451,%%globaltimer;ld.relaxed.gpu.global.u64 _d208,[_d4];and.b64 _d209,_d208,1;
-setp.ne.b64 _p89,_d209,0;not.pred _p90,_p89;@_p90 bra _L42;bra.uni _L43;_L42: mov.b64 _d221,3;atom.acquire.gpu.global.xor.b64 _d220,[_d4],_d221;{ .reg .b32 tmp; mov.b64 {tmp,_r24},_d220; }
-cvt.u32.u64 _r255,_d220;shr.u32 _r256,_r255,3;sub.s32 _r25,_r24,_r256;shr.u64 _d222,_d220,2;and.b64 _d223,_d222,1;setp.ne.b64 _p101,_d223,0;setp.eq.b32 _p102,_r256,0;or.pred _p103,_p101,_p102;
-mov.b32 _r669,_r25;@_p103 bra _L44;bra.uni _L45;_L44: setp.eq.b32 _p134,_r669,_r25;@_p134 bra _L46;and.b32 _r45,_r23,1;setp.eq.b32 _p135,_r45,0;@_p135 bra _L47;bra.uni _L48;_L47: fence.acq_rel.gpu;
-bra.uni _L49;_L50: setp.eq.b32 _p132,_r666,0;@_p132 bra _L44;add.s32 _r669,_r666,_r669;sub.s32 _r667,_r669,_r24;_L51: setp.lt.s32 _p133,_r667,0;@_p133 bra _L45;bra.uni _L44;_L45: .pragma "nounroll";
-add.s32 _r27,_r21,-1;and.b32 _r257,_r669,_r27;shr.u32 _r258,_r257,5;mul.wide.u32 _d240,_r258,8;add.s64 _d225,_d18,_d240;ld.relaxed.gpu.global.u64 _d224,[_d225];add.s32 _r259,_r669,32;
-and.b32 _r260,_r259,_r27;shr.u32 _r261,_r260,5;mul.wide.u32 _d241,_r261,8;add.s64 _d227,_d18,_d241;ld.relaxed.gpu.global.u64 _d226,[_d227];add.s32 _r262,_r669,64;and.b32 _r263,_r262,_r27;
-shr.u32 _r264,_r263,5;mul.wide.u32 _d242,_r264,8;add.s64 _d229,_d18,_d242;ld.relaxed.gpu.global.u64 _d228,[_d229];add.s32 _r265,_r669,96;and.b32 _r266,_r265,_r27;shr.u32 _r267,_r266,5;
-mul.wide.u32 _d243,_r267,8;add.s64 _d231,_d18,_d243;ld.relaxed.gpu.global.u64 _d230,[_d231];add.s32 _r268,_r669,128;and.b32 _r269,_r268,_r27;shr.u32 _r270,_r269,5;mul.wide.u32 _d244,_r270,8;
-add.s64 _d233,_d18,_d244;ld.relaxed.gpu.global.u64 _d232,[_d233];add.s32 _r271,_r669,160;and.b32 _r272,_r271,_r27;shr.u32 _r273,_r272,5;mul.wide.u32 _d245,_r273,8;add.s64 _d235,_d18,_d245;
-ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r274,_r669,192;and.b32 _r275,_r274,_r27;shr.u32 _r276,_r275,5;mul.wide.u32 _d246,_r276,8;add.s64 _d237,_d18,_d246;
-ld.relaxed.gpu.global.u64 _d236,[_d237];add.s32 _r277,_r669,224;and.b32 _r278,_r277,_r27;shr.u32 _r279,_r278,5;mul.wide.u32 _d247,_r279,8;add.s64 _d239,_d18,_d247;
-ld.relaxed.gpu.global.u64 _d238,[_d239];cvt.u32.u64 _r280,_d224;max.u32 _r35,_r21,32;and.b32 _r281,_r669,_r35;setp.ne.b32 _p104,_r281,0;selp.b32 _r282,-1,0,_p104;xor.b32 _r283,_r280,_r282;
-and.b32 _r284,_r669,31;shr.u32 _r285,_r283,_r284;not.b32 _r36,_r285;setp.eq.b32 _p105,_r36,0;mov.b32 _r665,32;@_p105 bra _L52;add.s32 _r286,_r36,-1;not.b32 _r287,_r36;and.b32 _r288,_r287,_r286;
-popc.b32 _r665,_r288;_L52: and.b32 _r34,_r669,-32;add.s32 _r669,_r665,_r669;sub.s32 _r289,_r669,_r34;add.s32 _r290,_r289,-32;setp.lt.s32 _p106,_r290,0;@_p106 bra _L53;cvt.u32.u64 _r291,_d226;
-and.b32 _r292,_r669,_r35;setp.ne.b32 _p107,_r292,0;selp.b32 _r293,-1,0,_p107;xor.b32 _r294,_r291,_r293;and.b32 _r295,_r669,31;shr.u32 _r296,_r294,_r295;not.b32 _r38,_r296;setp.eq.b32 _p108,_r38,0;
-mov.b32 _r668,32;@_p108 bra _L54;add.s32 _r297,_r38,-1;not.b32 _r298,_r38;and.b32 _r299,_r298,_r297;popc.b32 _r668,_r299;_L54: add.s32 _r669,_r668,_r669;_L53: sub.s32 _r300,_r669,_r34;
-add.s32 _r301,_r300,-64;setp.lt.s32 _p109,_r301,0;@_p109 bra _L55;cvt.u32.u64 _r28,_d228;and.b32 _r302,_r669,_r35;setp.ne.b32 _p110,_r302,0;selp.b32 _r303,-1,0,_p110;xor.b32 _r304,_r28,_r303;
-and.b32 _r305,_r669,31;shr.u32 _r306,_r304,_r305;not.b32 _r39,_r306;setp.eq.b32 _p111,_r39,0;mov.b32 _r670,32;@_p111 bra _L56;add.s32 _r307,_r39,-1;not.b32 _r308,_r39;and.b32 _r309,_r308,_r307;
-popc.b32 _r670,_r309;_L56: add.s32 _r669,_r670,_r669;_L55: sub.s32 _r310,_r669,_r34;add.s32 _r311,_r310,-96;setp.lt.s32 _p112,_r311,0;@_p112 bra _L57;cvt.u32.u64 _r29,_d230;and.b32 _r312,_r669,_r35;
-setp.ne.b32 _p113,_r312,0;selp.b32 _r313,-1,0,_p113;xor.b32 _r314,_r29,_r313;and.b32 _r315,_r669,31;shr.u32 _r316,_r314,_r315;not.b32 _r40,_r316;setp.eq.b32 _p114,_r40,0;mov.b32 _r671,32;
-@_p114 bra _L58;add.s32 _r317,_r40,-1;not.b32 _r318,_r40;and.b32 _r319,_r318,_r317;popc.b32 _r671,_r319;_L58: add.s32 _r669,_r671,_r669;_L57: sub.s32 _r320,_r669,_r34;add.s32 _r321,_r320,-128;
-setp.lt.s32 _p115,_r321,0;@_p115 bra _L59;cvt.u32.u64 _r30,_d232;and.b32 _r322,_r669,_r35;setp.ne.b32 _p116,_r322,0;selp.b32 _r323,-1,0,_p116;xor.b32 _r324,_r30,_r323;and.b32 _r325,_r669,31;
-shr.u32 _r326,_r324,_r325;not.b32 _r41,_r326;setp.eq.b32 _p117,_r41,0;mov.b32 _r672,32;@_p117 bra _L60;add.s32 _r327,_r41,-1;not.b32 _r328,_r41;and.b32 _r329,_r328,_r327;popc.b32 _r672,_r329;_L60:
-add.s32 _r669,_r672,_r669;_L59: sub.s32 _r330,_r669,_r34;add.s32 _r331,_r330,-160;setp.lt.s32 _p118,_r331,0;@_p118 bra _L61;cvt.u32.u64 _r31,_d234;and.b32 _r332,_r669,_r35;setp.ne.b32 _p119,_r332,0;
-selp.b32 _r333,-1,0,_p119;xor.b32 _r334,_r31,_r333;and.b32 _r335,_r669,31;shr.u32 _r336,_r334,_r335;not.b32 _r42,_r336;setp.eq.b32 _p120,_r42,0;mov.b32 _r673,32;@_p120 bra _L62;add.s32 _r337,_r42,-1;
-not.b32 _r338,_r42;and.b32 _r339,_r338,_r337;popc.b32 _r673,_r339;_L62: add.s32 _r669,_r673,_r669;_L61: sub.s32 _r340,_r669,_r34;add.s32 _r341,_r340,-192;setp.lt.s32 _p121,_r341,0;@_p121 bra _L63;
-cvt.u32.u64 _r32,_d236;and.b32 _r342,_r669,_r35;setp.ne.b32 _p122,_r342,0;selp.b32 _r343,-1,0,_p122;xor.b32 _r344,_r32,_r343;and.b32 _r345,_r669,31;shr.u32 _r346,_r344,_r345;not.b32 _r43,_r346;
-setp.eq.b32 _p123,_r43,0;mov.b32 _r674,32;@_p123 bra _L64;add.s32 _r347,_r43,-1;not.b32 _r348,_r43;and.b32 _r349,_r348,_r347;popc.b32 _r674,_r349;_L64: add.s32 _r669,_r674,_r669;_L63:
-sub.s32 _r350,_r669,_r34;add.s32 _r351,_r350,-224;setp.lt.s32 _p124,_r351,0;@_p124 bra _L65;cvt.u32.u64 _r33,_d238;and.b32 _r352,_r669,_r35;setp.ne.b32 _p125,_r352,0;selp.b32 _r353,-1,0,_p125;
-xor.b32 _r354,_r33,_r353;and.b32 _r355,_r669,31;shr.u32 _r356,_r354,_r355;not.b32 _r44,_r356;setp.eq.b32 _p126,_r44,0;mov.b32 _r675,32;@_p126 bra _L66;add.s32 _r357,_r44,-1;not.b32 _r358,_r44;
-and.b32 _r359,_r358,_r357;popc.b32 _r675,_r359;_L66: add.s32 _r669,_r675,_r669;_L65: add.s32 _r360,_r34,256;setp.ne.b32 _p127,_r669,_r360;sub.s32 _r667,_r669,_r24;setp.lt.s32 _p128,_r667,0;
-and.pred _p129,_p127,_p128;@_p129 bra _L67;bra.uni _L51;_L67: and.b32 _r361,_r669,31;or.b32 _r362,_r361,32;mov.b64 _d251,1;shl.b64 _d250,_d251,_r362;and.b32 _r363,_r669,_r27;shr.u32 _r364,_r363,5;
-mul.wide.u32 _d252,_r364,8;add.s64 _d249,_d18,_d252;atom.relaxed.gpu.global.or.b64 _d248,[_d249],_d250;and.b32 _r365,_r669,_r35;setp.ne.b32 _p130,_r365,0;cvt.u32.u64 _r366,_d248;
-selp.b32 _r367,-1,0,_p130;xor.b32 _r368,_r366,_r367;shr.u32 _r369,_r368,_r361;not.b32 _r37,_r369;setp.eq.b32 _p131,_r37,0;mov.b32 _r666,32;@_p131 bra _L50;add.s32 _r370,_r37,-1;not.b32 _r371,_r37;
-and.b32 _r372,_r371,_r370;popc.b32 _r666,_r372;bra.uni _L50;_L43: mov.b32 _r664,0;bra.uni _L68;_L69: ld.relaxed.gpu.global.u64 _d215,[_d4];and.b64 _d216,_d215,1;setp.ne.b64 _p94,_d216,0;
-not.pred _p95,_p94;@_p95 bra _L42;_L68: .pragma "nounroll";mov.u64 _d21,%%globaltimer;sub.s64 _d22,_d21,_d451;ld.b64 _d210,[_d4+192];ld.b64 _d211,[_d210];shr.u64 _d212,_d211,3;
-setp.le.u64 _p91,_d22,_d212;@_p91 bra _L70;add.s32 _r664,_r664,1;setp.eq.b32 _p92,_r664,8;mov.b64 _d451,_d21;@_p92 bra _L71;_L70: setp.gt.u64 _p93,_d22,32000;@_p93 bra _L72;bra.uni _L69;_L72:
-shr.u64 _d213,_d22,7;min.u64 _d214,_d213,4000;cvt.u32.u64 _r253,_d214;nanosleep.u32 _r253;bra.uni _L69;_L48: fence.acq_rel.sys;_L49: and.b32 _r374,_r669,65535;prmt.b32 _r373,_r374,0,0x123U;
-st.relaxed.sys.global.u32 [_d19],_r373;setp.eq.b64 _p136,_d20,0;@_p136 bra _L46;@_p135 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L74: fence.acq_rel.sys;_L75: shr.u32 _r375,_r373,8;
-prmt.b32 _r376,_r22,0,0x123U;shr.u32 _r377,_r376,8;cvt.u64.u32 _d254,_r377;shl.b64 _d255,_d254,32;cvt.u64.u32 _d256,_r375;or.b64 _d253,_d255,_d256;st.mmio.relaxed.sys.global.u64 [_d20],_d253;_L46:
-sub.s32 _r379,_r669,_r25;mul.wide.u32 _d259,_r379,8;not.b64 _d260,_d259;mov.u32 _r378,%%lanemask_lt; shr.u32 _r378,_r378,31;cvt.u64.u32 _d261,_r378;or.b64 _d258,_d261,_d260;
-atom.release.gpu.global.add.u64 _d257,[_d4],_d258;_L41: mov.u64 _d262,%%globaltimer;ld.b64 _d25,[_d4+192];mov.pred _p288,0;_L76: .pragma "nounroll";setp.ne.b32 _p137,_r676,26;mov.b32 _r679,_r676;
-@_p137 bra _L77;ld.acquire.gpu.global.u64 _d455,[_d449];setp.gt.u64 _p138,_d455,4294967295;cvt.u32.u64 _r380,_d455;sub.s32 _r677,_r380,_r20;setp.gt.s32 _p139,_r677,-1;or.pred _p140,_p138,_p139;
-@_p140 bra _L78;ld.b32 _r381,[_d4+168];and.b32 _r46,_r381,1;setp.eq.b32 _p141,_r46,0;add.s64 _d270,_d4,536;@_p141 bra _L79;bra.uni _L80;_L79: ld.b64 _d26,[_d4+176];add.s64 _d263,_d26,60;
-ld.acquire.sys.global.u32 _r385,[_d263];prmt.b32 _r47,_r385,0,0x123U;and.b32 _r386,_r47,240;setp.ne.b32 _p144,_r386,208;@_p144 bra _L81;add.s64 _d268,_d26,52;ld.relaxed.sys.global.u32 _r388,[_d268];
-ld.b64 _d27,[_d4+264];setp.eq.b64 _p146,_d27,0;@_p146 bra _L82;ld.acquire.sys.global.u32 _r390,[_d27];setp.ne.b32 _p147,_r390,0;mov.b64 _d453,34359738368;@_p147 bra _L83;_L82: shr.u32 _r389,_r388,24;
-cvt.u16.u32 _s1,_r389;add.s16 _s8,_s1,-18;setp.lt.u16 _p148,_s8,2;@_p148 bra _L84;mov.b64 _d453,34359738368;setp.eq.b16 _p149,_s1,240;@_p149 bra _L83;setp.ne.b16 _p150,_s1,21;@_p150 bra _L85;
-bra.uni _L83;_L85: mov.b64 _d453,30064771072;bra.uni _L83;_L80: ld.relaxed.gpu.global.u32 _r382,[_d270];setp.eq.b32 _p142,_r382,0;@_p142 bra _L86;bra.uni _L87;_L86: mov.b32 _r384,1;
-atom.relaxed.gpu.global.or.b32 _r383,[_d270],_r384;setp.eq.b32 _p143,_r383,0;@_p143 bra _L79;bra.uni _L87;_L81: add.s32 _r387,_r47,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r387; }
-cvt.u16.u64 _s6,_d455;setp.eq.b16 _p145,_s5,_s6;@_p145 bra _L88;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d264,_s7;add.s64 _d265,_d455,_d264;and.b64 _d267,_d265,4294967295;
-atom.release.gpu.global.cas.b64 _d266,[_d449],_d455,_d267;bra.uni _L88;_L84: mov.b64 _d453,38654705664;_L83: ld.relaxed.gpu.global.u64 _d454,[_d449];_L89: .pragma "nounroll";
-setp.gt.u64 _p151,_d454,4294967295;@_p151 bra _L88;or.b64 _d269,_d454,_d453;atom.release.gpu.global.cas.b64 _d28,[_d449],_d454,_d269;setp.eq.b64 _p152,_d28,_d454;mov.b64 _d454,_d28;@_p152 bra _L88;
-bra.uni _L89;_L88: @_p141 bra _L87;mov.b32 _r391,0;st.relaxed.gpu.global.u32 [_d270],_r391;_L87: ld.acquire.gpu.global.u64 _d455,[_d449];cvt.u32.u64 _r392,_d455;sub.s32 _r677,_r392,_r20;_L78:
-setp.lt.u64 _p153,_d455,4294967296;setp.lt.s32 _p154,_r677,0;mov.b32 _r679,26;and.pred _p155,_p153,_p154;@_p155 bra _L77;{ .reg .b32 tmp; mov.b64 {tmp,_r393},_d455; }
-setp.gt.u64 _p156,_d455,111669149695;selp.b32 _r48,24,_r393,_p156;mov.b32 _r678,7;setp.eq.b32 _p157,_r48,10;@_p157 bra _L90;setp.eq.b32 _p158,_r48,6;@_p158 bra _L90;setp.ne.b32 _p159,_r48,0;
-@_p159 bra _L91;mov.b32 _r678,26;bra.uni _L90;_L91: mov.b32 _r678,_r48;_L90: setp.eq.b32 _p160,_r678,26;selp.b32 _r679,0,_r678,_p160;_L77: setp.ne.b32 _p161,_r679,26;or.pred _p162,_p288,_p161;
-selp.b32 _r680,_r679,6,_p161;@_p162 bra _L92;mov.u64 _d271,%%globaltimer;sub.s64 _d29,_d271,_d262;min.u64 _d272,_d450,3000;setp.gt.u64 _p163,_d272,_d29;@_p163 bra _L93;shr.u64 _d273,_d271,17;
-cvt.u32.u64 _r394,_d273;or.b32 _r398,_r394,1;add.s64 _d274,_d25,32;ld.relaxed.gpu.global.u32 _r397,[_d274];sub.s32 _r395,_r397,_r398;setp.lt.u32 _p164,_r395,3;@_p164 bra _L93;
-setp.ne.b32 _p165,_r397,0;@_p165 bra _L94;bra.uni _L95;_L94: atom.relaxed.gpu.global.cas.b32 _r396,[_d274],_r397,_r398;setp.eq.b32 _p166,_r396,_r397;@_p166 bra _L95;bra.uni _L93;_L95:
-ld.b64 _d30,[_d25+24];setp.eq.b64 _p167,_d30,0;mov.pred _p289,0;@_p167 bra _L96;ld.relaxed.sys.global.u32 _r399,[_d30];setp.ne.b32 _p289,_r399,0;_L96: setp.eq.b32 _p168,_r397,0;
-xor.pred _p169,_p168,_p289;not.pred _p170,_p169;@_p170 bra _L97;selp.b32 _r400,0,_r398,_p289;st.relaxed.gpu.global.u32 [_d274],_r400;_L97: mov.b32 _r680,10;@_p289 bra _L92;_L93:
-setp.ge.u64 _p288,_d29,_d450;setp.lt.u64 _p171,_d29,32001;@_p171 bra _L76;shr.u64 _d275,_d29,7;min.u64 _d276,_d275,4000;cvt.u32.u64 _r401,_d276;nanosleep.u32 _r401;bra.uni _L76;_L92:
-mov.u64 _d277,%%globaltimer;sub.s64 _d280,_d277,_d262;setp.lt.u64 _p173,_d280,50000;@_p173 bra _L98;add.s64 _d279,_d4,528;atom.relaxed.gpu.global.add.u64 _d278,[_d279],_d280;_L98:
-setp.gt.u32 _p172,_r680,25;selp.b32 _r684,24,_r680,_p172;setp.eq.b32 _p174,_r684,0;mov.b32 _r661,0;@_p174 bra _L99;ld.b64 _d281,[_d4+184];setp.eq.b64 _p175,_d281,0;mov.b32 _r682,0;mov.b32 _r681,_r682;
-@_p175 bra _L100;ld.relaxed.sys.global.u32 _r681,[_d281];_L100: ld.b64 _d282,[_d4+192];ld.b64 _d283,[_d282+8];setp.eq.b64 _p176,_d283,0;@_p176 bra _L101;ld.relaxed.sys.global.u32 _r402,[_d283];
-shl.b32 _r403,_r402,4;and.b32 _r682,_r403,65520;_L101: ld.acquire.gpu.global.u64 _d284,[_d449];cvt.u32.u64 _r404,_d284;add.s32 _r405,_r681,_r404;shl.b32 _r406,_r405,17;or.b32 _r407,_r406,_r682;
-or.b32 _r683,_r407,65536;xor.b32 _r408,_r683,_r663;setp.gt.u32 _p177,_r408,65535;@_p177 bra _L102;setp.gt.u32 _p178,_r408,15;or.pred _p179,_p176,_p178;and.b32 _r409,_r663,15;selp.b32 _r410,1,0,_p179;
-add.s32 _r411,_r409,_r410;or.b32 _r683,_r411,_r683;_L102: shr.u32 _r412,_r683,3;and.b32 _r413,_r412,1;setp.ne.b32 _p180,_r413,0;setp.ne.b32 _p181,_r684,6;or.pred _p182,_p181,_p180;
-ld.b64 _d31,[_d4+192];@_p182 bra _L103;ld.b64 _d285,[_d31];shr.u64 _d450,_d285,3;mov.b32 _r663,_r683;bra.uni _L40;_L71: ld.relaxed.gpu.global.u64 _d452,[_d449];_L104: .pragma "nounroll";
-shr.u64 _d23,_d452,32;setp.ne.b64 _p96,_d23,0;@_p96 bra _L105;or.b64 _d217,_d452,25769803776;atom.release.gpu.global.cas.b64 _d24,[_d449],_d452,_d217;setp.eq.b64 _p100,_d24,_d452;mov.b32 _r676,6;
-mov.b64 _d452,_d24;@_p100 bra _L106;bra.uni _L104;_L105: cvt.u32.u64 _r254,_d23;setp.gt.u64 _p97,_d452,111669149695;selp.b32 _r26,24,_r254,_p97;mov.b32 _r676,7;setp.eq.b32 _p98,_r26,6;@_p98 bra _L106;
-setp.eq.b32 _p99,_r26,10;@_p99 bra _L106;mov.b32 _r676,_r26;_L106: mov.b64 _d219,4;atom.relaxed.gpu.global.or.b64 _d218,[_d4],_d219;bra.uni _L41;_L35: add.s32 _r52,_r13,_r660;and.b16 _s9,_s13,_s12;
-setp.ne.b16 _p197,_s9,0;setp.eq.b32 _p198,_r13,0;and.pred _p199,_p197,_p198;@_p199 bra _L107;bra.uni _L108;_L107: cvt.u64.u32 _d317,_r52;shl.b64 _d318,_d317,32;cvt.u64.u32 _d34,_r15;
-mad.lo.s64 _d35,_d34,4294967304,_d318;or.b64 _d320,_d35,1;atom.relaxed.gpu.global.cas.b64 _d319,[_d4],_d35,_d320;and.b32 _r53,_r18,1;setp.eq.b32 _p202,_r53,0;@_p202 bra _L109;bra.uni _L110;_L109:
-fence.acq_rel.gpu;bra.uni _L111;_L108: and.b32 _r454,_r18,1;setp.ne.b32 _p200,_r454,0;not.pred _p201,_p200;@_p201 bra _L112;bra.uni _L113;_L112: fence.acq_rel.gpu;bra.uni _L114;_L103:
-ld.b64 _d286,[_d31+96];setp.eq.b64 _p183,_d286,0;@_p183 bra _L115;add.s64 _d287,_d31,104;mov.b32 _r415,1;atom.relaxed.gpu.global.add.u32 _r414,[_d287],_r415;add.s32 _r49,_r414,1;and.b32 _r50,_r49,15;
-shl.b32 _r417,_r415,_r50;add.s64 _d301,_d31,108;atom.acquire.gpu.global.or.b32 _r416,[_d301],_r417;and.b32 _r418,_r417,_r416;setp.ne.b32 _p184,_r418,0;@_p184 bra _L115;ld.b64 _d302,[_d31+96];
-mul.wide.u32 _d303,_r50,64;add.s64 _d288,_d302,_d303;mov.b64 _d289,0;st.relaxed.sys.global.u64 [_d288],_d289;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d290,[_d4];shr.u64 _d295,_d290,32;
-ld.acquire.gpu.global.u64 _d291,[_d449];and.b64 _d293,_d291,4294967295;add.s64 _d292,_d288,40;st.relaxed.sys.global.u64 [_d292],_d293;add.s64 _d294,_d288,32;st.relaxed.sys.global.u64 [_d294],_d295;
-add.s64 _d296,_d288,24;st.relaxed.sys.global.u64 [_d296],_d289;add.s64 _d297,_d288,16;st.relaxed.sys.global.u64 [_d297],_d4;shl.b32 _r426,_r684,16;or.b32 _r427,_r426,774;mov.u32 _r419,%%ctaid.x;
-mov.u32 _r420,%%ctaid.y;mov.u32 _r421,%%ctaid.z;mov.u32 _r422,%%nctaid.y;mad.lo.s32 _r428,_r422,_r421,_r420;mov.u32 _r423,%%nctaid.x;mad.lo.s32 _r429,_r428,_r423,_r419;cvt.u64.u32 _d304,_r429;
-shl.b64 _d305,_d304,32;cvt.u64.u32 _d306,_r427;or.b64 _d299,_d305,_d306;add.s64 _d298,_d288,8;st.relaxed.sys.global.u64 [_d298],_d299;cvt.u64.u32 _d300,_r49;st.release.sys.global.u64 [_d288],_d300;
-not.b32 _r425,_r417;atom.release.gpu.global.and.b32 _r424,[_d301],_r425;_L115: ld.relaxed.gpu.global.u64 _d456,[_d449];_L116: .pragma "nounroll";shr.u64 _d32,_d456,32;setp.ne.b64 _p185,_d32,0;
-@_p185 bra _L117;cvt.u64.u32 _d308,_r684;shl.b64 _d309,_d308,32;or.b64 _d307,_d456,_d309;atom.release.gpu.global.cas.b64 _d33,[_d449],_d456,_d307;setp.eq.b64 _p189,_d33,_d456;mov.b64 _d456,_d33;
-@_p189 bra _L118;bra.uni _L116;_L110: fence.acq_rel.sys;_L111: setp.ne.b64 _p203,_d319,_d35;@_p203 bra _L114;neg.s32 _r468,_r15;and.b32 _r469,_r468,31;mov.b32 _r470,-1;shr.u32 _r471,_r470,_r469;
-cvt.u64.u32 _d342,_r471;and.b32 _r472,_r660,31;shl.b64 _d343,_d342,_r472;shr.u64 _d348,_d343,32;add.s32 _r473,_r16,-1;and.b32 _r474,_r473,_r660;shr.u32 _r475,_r474,5;mul.wide.u32 _d344,_r475,8;
-add.s64 _d340,_d15,_d344;and.b64 _d341,_d343,4294967295;atom.relaxed.gpu.global.xor.b64 _d339,[_d340],_d341;setp.lt.u32 _p212,_r14,2;setp.eq.b64 _p213,_d348,0;or.pred _p214,_p212,_p213;
-@_p214 bra _L119;add.s32 _r476,_r660,32;and.b32 _r477,_r473,_r476;shr.u32 _r478,_r477,5;mul.wide.u32 _d345,_r478,8;add.s64 _d347,_d15,_d345;atom.relaxed.gpu.global.xor.b64 _d346,[_d347],_d348;_L119:
-{ .reg .b32 tmp; mov.b64 {tmp,_r480},_d35; }and.b32 _r481,_r480,65535;prmt.b32 _r479,_r481,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r479;setp.eq.b64 _p215,_d13,0;@_p215 bra _L120;@_p202 bra _L121;
-bra.uni _L122;_L121: fence.acq_rel.gpu;bra.uni _L123;_L113: fence.acq_rel.sys;_L114: neg.s32 _r455,_r15;and.b32 _r456,_r455,31;mov.b32 _r457,-1;shr.u32 _r458,_r457,_r456;cvt.u64.u32 _d324,_r458;
-and.b32 _r459,_r52,31;shl.b64 _d36,_d324,_r459;shr.u64 _d325,_d36,32;add.s32 _r460,_r16,-1;and.b32 _r461,_r460,_r52;shr.u32 _r462,_r461,5;mul.wide.u32 _d326,_r462,8;add.s64 _d322,_d15,_d326;
-and.b64 _d323,_d36,4294967295;atom.relaxed.gpu.global.xor.b64 _d321,[_d322],_d323;setp.lt.u32 _p204,_r14,2;setp.eq.b64 _p205,_d325,0;or.pred _p206,_p204,_p205;add.s32 _r463,_r52,32;
-and.b32 _r464,_r460,_r463;shr.u32 _r465,_r464,5;mul.wide.u32 _d327,_r465,8;add.s64 _d335,_d15,_d327;mov.b32 _r685,0;@_p206 bra _L124;atom.relaxed.gpu.global.xor.b64 _d328,[_d335],_d325;
-{ .reg .b32 tmp; mov.b64 {tmp,_r685},_d328; }_L124: shr.u64 _d329,_d321,32;and.b64 _d330,_d329,_d36;setp.ne.b64 _p207,_d330,0;@_p207 bra _L125;bra.uni _L126;_L125: shl.b64 _d331,_d330,32;
-not.b64 _d333,_d331;atom.relaxed.gpu.global.and.b64 _d332,[_d322],_d333;_L126: cvt.u32.u64 _r466,_d325;and.b32 _r55,_r685,_r466;setp.eq.b32 _p208,_r55,0;@_p208 bra _L127;cvt.u64.u32 _d337,_r55;
-shl.b64 _d338,_d337,32;not.b64 _d336,_d338;atom.relaxed.gpu.global.and.b64 _d334,[_d335],_d336;_L127: cvt.u32.u64 _r54,_d330;or.b32 _r467,_r55,_r54;setp.ne.b32 _p209,_r467,0;and.b16 _s10,_s12,1;
-setp.ne.b16 _p210,_s10,0;or.pred _p211,_p209,_p210;or.pred _p290,_p290,_p211;bra.uni _L36;_L117: cvt.u32.u64 _r430,_d32;setp.gt.u64 _p186,_d456,111669149695;selp.b32 _r51,24,_r430,_p186;
-mov.b32 _r684,7;setp.eq.b32 _p187,_r51,6;@_p187 bra _L118;setp.eq.b32 _p188,_r51,10;@_p188 bra _L118;mov.b32 _r684,_r51;_L118: mov.b64 _d311,4;atom.relaxed.gpu.global.or.b64 _d310,[_d4],_d311;
-mov.b32 _r661,_r684;_L99: ld.v2.b64 {_d16,_d15},[_d4+128];ld.v2.b64 {_d14,_d13},[_d4+144];ld.v4.b32 {_r16,_r17,_r18,_r431},[_d4+160];cvt.u64.u32 _d17,_r20;mov.pred _p287,-1;_L39: bar.warp.sync _r6;
-mov.b32 _r662,32;@_p286 bra _L128;add.s32 _r432,_r6,-1;not.b32 _r433,_r6;and.b32 _r434,_r433,_r432;popc.b32 _r662,_r434;_L128: shfl.sync.idx.b32 _r435,_r661,_r662,31,_r6;setp.gt.u32 _p190,_r435,25;
-selp.b32 _r19,24,_r435,_p190;setp.eq.b32 _p191,_r19,0;@_p191 bra _L129;bra.uni _L130;_L129: sub.s32 _r436,_r11,_r13;setp.lt.u32 _p193,_r436,_r15;@_p193 bra _L131;bra.uni _L34;_L131:
-add.s32 _r443,_r15,_r13;add.s32 _r444,_r11,_r660;setp.eq.b32 _p194,_r12,_r443;selp.b32 _r439,134217728,0,_p194;add.s32 _r445,_r16,-1;and.b32 _r446,_r445,_r444;mul.wide.u32 _d315,_r446,64;
-add.s64 _d312,_d16,_d315;setp.lt.u32 _p195,_r94,13;setp.gt.u32 _p196,_r94,12;selp.b32 _r447,4,3,_p196;prmt.b32 _r442,_r655,0,0x123U;shl.b32 _r448,_r444,8;and.b32 _r449,_r448,16776960;
-or.b32 _r450,_r449,8;shl.b32 _r451,_r17,8;or.b32 _r452,_r451,_r447;prmt.b32 _r437,_r450,0,0x123U;prmt.b32 _r438,_r452,0,0x123U;mov.b32 _r453,0;st.global.v4.u32 [_d312],{_r437,_r438,_r439,_r453};
-add.s64 _d313,_d312,16;prmt.b32 _r440,_r657,0,0x123U;prmt.b32 _r441,_r656,0,0x123U;st.global.v4.u32 [_d313],{_r440,_r441,_r658,_r453};add.s64 _d314,_d312,32;
-st.global.v4.u32 [_d314],{_r442,_r3,_r654,_r453};@_p195 bra _L34;add.s64 _d316,_d312,48;st.global.v4.u32 [_d316],{_r453,_r453,_r453,_r453};bra.uni _L34;_L122: fence.acq_rel.sys;_L123:
-shr.u32 _r482,_r479,8;prmt.b32 _r483,_r17,0,0x123U;shr.u32 _r484,_r483,8;cvt.u64.u32 _d350,_r484;shl.b64 _d351,_d350,32;cvt.u64.u32 _d352,_r482;or.b64 _d349,_d351,_d352;
-st.mmio.relaxed.sys.global.u64 [_d13],_d349;_L120: shl.b64 _d355,_d34,3;not.b64 _d356,_d355;mov.u32 _r485,%%lanemask_lt; shr.u32 _r485,_r485,31;cvt.u64.u32 _d357,_r485;or.b64 _d354,_d357,_d356;
-atom.release.gpu.global.add.u64 _d353,[_d4],_d354;bra.uni _L36;_L130: setp.lt.u32 _p192,_r11,_r13;selp.b32 _r690,0,_r19,_p192;bra.uni _L19;_L37: selp.b32 _r487,1,0,_p287;
-{ .reg .pred vote; setp.ne.u32 vote,_r487,0; vote.sync.ballot.b32 _r486,vote,_r6; }setp.eq.b32 _p217,_r486,0;mov.b32 _r690,0;@_p217 bra _L19;ld.b32 _r488,[_d4+248];setp.eq.b32 _p218,_r488,0;
-@_p218 bra _L19;mov.u64 _d457,%%globaltimer;add.s64 _d363,_d4,544;ld.relaxed.gpu.global.u32 _r489,[_d363];setp.eq.b32 _p219,_r489,0;@_p219 bra _L19;mov.b32 _r686,0;bra.uni _L132;_L133:
-ld.relaxed.gpu.global.u32 _r491,[_d363];setp.eq.b32 _p223,_r491,0;mov.b32 _r690,0;@_p223 bra _L19;_L132: .pragma "nounroll";mov.u64 _d37,%%globaltimer;sub.s64 _d38,_d37,_d457;ld.b64 _d358,[_d4+192];
-ld.b64 _d359,[_d358];shr.u64 _d360,_d359,3;setp.le.u64 _p220,_d38,_d360;@_p220 bra _L134;add.s32 _r686,_r686,1;setp.eq.b32 _p221,_r686,8;mov.b32 _r690,0;mov.b64 _d457,_d37;@_p221 bra _L19;_L134:
-setp.gt.u64 _p222,_d38,32000;@_p222 bra _L135;bra.uni _L133;_L135: shr.u64 _d361,_d38,7;min.u64 _d362,_d361,4000;cvt.u32.u64 _r490,_d362;nanosleep.u32 _r490;bra.uni _L133;_L29: cvt.u32.u64 _r118,_d53;
-st.global.u32 [_d7],_r118;_L28: setp.ne.b32 _p31,_r2,0;mov.b32 _r690,26;@_p31 bra _L0;ld.relaxed.gpu.global.u64 _d74,[_d4];and.b64 _d75,_d74,4294967288;setp.ne.b64 _p290,_d75,0;bra.uni _L136;_L11:
-and.b32 _r514,_r18,1;setp.ne.b32 _p228,_r514,0;not.pred _p229,_p228;@_p229 bra _L137;bra.uni _L138;_L137: fence.acq_rel.gpu;bra.uni _L139;_L13: fence.acq_rel.sys;_L14: setp.ne.b64 _p226,_d369,_d11;
-@_p226 bra _L139;cvt.u32.u64 _r506,_d10;and.b32 _r507,_r506,31;mov.b64 _d374,1;shl.b64 _d373,_d374,_r507;shr.u32 _r508,_r8,5;mul.wide.u32 _d375,_r508,8;add.s64 _d372,_d15,_d375;
-atom.relaxed.gpu.global.xor.b64 _d371,[_d372],_d373;{ .reg .b32 tmp; mov.b64 {tmp,_r509},_d11; }and.b32 _r510,_r509,65535;prmt.b32 _r505,_r510,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r505;
-setp.eq.b64 _p227,_d13,0;@_p227 bra _L140;@_p225 bra _L141;bra.uni _L142;_L141: fence.acq_rel.gpu;bra.uni _L143;_L32: popc.b32 _r56,_r129;add.s32 _r193,_r660,_r56;setp.eq.b32 _p64,_r56,31;
-selp.b32 _r189,134217728,0,_p64;add.s32 _r61,_r16,-1;and.b32 _r194,_r193,_r61;mul.wide.u32 _d146,_r194,64;add.s64 _d143,_d16,_d146;prmt.b32 _r192,_r655,0,0x123U;shl.b32 _r195,_r193,8;
-and.b32 _r196,_r195,16776960;or.b32 _r197,_r196,8;shl.b32 _r198,_r17,8;or.b32 _r199,_r198,3;prmt.b32 _r187,_r197,0,0x123U;prmt.b32 _r188,_r199,0,0x123U;
-st.global.v4.u32 [_d143],{_r187,_r188,_r189,_r690};add.s64 _d144,_d143,16;prmt.b32 _r190,_r657,0,0x123U;prmt.b32 _r191,_r656,0,0x123U;st.global.v4.u32 [_d144],{_r190,_r191,_r658,_r690};
-add.s64 _d145,_d143,32;st.global.v4.u32 [_d145],{_r192,_r3,_r654,_r690};bar.warp.sync _r181;mov.pred _p290,0;@_p55 bra _L19;add.s32 _r57,_r660,32;and.b16 _s3,_s12,_s13;setp.ne.b16 _p65,_s3,0;
-@_p65 bra _L144;bra.uni _L145;_L144: cvt.u64.u32 _d147,_r660;shl.b64 _d148,_d147,32;add.s64 _d39,_d148,137438953728;or.b64 _d150,_d39,1;atom.relaxed.gpu.global.cas.b64 _d149,[_d4],_d39,_d150;
-and.b32 _r62,_r18,1;setp.eq.b32 _p66,_r62,0;@_p66 bra _L146;bra.uni _L147;_L146: fence.acq_rel.gpu;bra.uni _L148;_L138: fence.acq_rel.sys;_L139: cvt.u32.u64 _r515,_d10;and.b32 _r516,_r515,31;
-mov.b64 _d385,1;shl.b64 _d384,_d385,_r516;shr.u32 _r517,_r8,5;mul.wide.u32 _d386,_r517,8;add.s64 _d383,_d15,_d386;atom.relaxed.gpu.global.xor.b64 _d382,[_d383],_d384;shr.u64 _d387,_d382,32;
-and.b64 _d12,_d387,_d384;setp.ne.b64 _p230,_d12,0;@_p230 bra _L149;bra.uni _L150;_L149: shl.b64 _d388,_d12,32;not.b64 _d390,_d388;atom.relaxed.gpu.global.and.b64 _d389,[_d383],_d390;_L150:
-setp.eq.b32 _p231,_r2,0;or.pred _p290,_p231,_p230;mov.b32 _r690,0;bra.uni _L19;_L142: fence.acq_rel.sys;_L143: shr.u32 _r511,_r505,8;prmt.b32 _r512,_r17,0,0x123U;shr.u32 _r513,_r512,8;
-cvt.u64.u32 _d377,_r513;shl.b64 _d378,_d377,32;cvt.u64.u32 _d379,_r511;or.b64 _d376,_d378,_d379;st.mmio.relaxed.sys.global.u64 [_d13],_d376;_L140: or.b64 _d381,_d9,-9;
-atom.release.gpu.global.add.u64 _d380,[_d4],_d381;mov.b32 _r690,0;mov.pred _p290,0;bra.uni _L19;_L21: setp.ne.b32 _p50,_r652,0;not.pred _p51,_p50;@_p51 bra _L151;bra.uni _L152;_L151: fence.acq_rel.gpu;
-bra.uni _L153;_L23: fence.acq_rel.sys;_L24: setp.ne.b64 _p47,_d102,_d42;@_p47 bra _L153;mov.b32 _r156,-1;shr.u32 _r157,_r156,_r648;cvt.u64.u32 _d107,_r157;shl.b64 _d108,_d107,_r649;
-shr.u64 _d113,_d108,32;shr.u32 _r158,_r650,5;mul.wide.u32 _d109,_r158,8;add.s64 _d105,_d15,_d109;and.b64 _d106,_d108,4294967295;atom.relaxed.gpu.global.xor.b64 _d104,[_d105],_d106;
-setp.eq.b64 _p48,_d113,0;@_p48 bra _L154;and.b32 _r159,_r651,_r65;shr.u32 _r160,_r159,5;mul.wide.u32 _d110,_r160,8;add.s64 _d112,_d15,_d110;atom.relaxed.gpu.global.xor.b64 _d111,[_d112],_d113;_L154:
-{ .reg .b32 tmp; mov.b64 {tmp,_r162},_d42; }and.b32 _r163,_r162,65535;prmt.b32 _r161,_r163,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r161;setp.eq.b64 _p49,_d13,0;@_p49 bra _L155;@_p46 bra _L156;
-bra.uni _L157;_L156: fence.acq_rel.gpu;bra.uni _L158;_L145: and.b32 _r212,_r18,1;setp.ne.b32 _p70,_r212,0;not.pred _p71,_p70;@_p71 bra _L159;bra.uni _L160;_L159: fence.acq_rel.gpu;bra.uni _L161;_L147:
-fence.acq_rel.sys;_L148: setp.ne.b64 _p67,_d149,_d39;@_p67 bra _L161;and.b32 _r200,_r660,31;mov.b64 _d154,4294967295;shl.b64 _d155,_d154,_r200;shr.u64 _d160,_d155,32;and.b32 _r201,_r660,_r61;
-shr.u32 _r202,_r201,5;mul.wide.u32 _d156,_r202,8;add.s64 _d152,_d15,_d156;and.b64 _d153,_d155,4294967295;atom.relaxed.gpu.global.xor.b64 _d151,[_d152],_d153;setp.eq.b64 _p68,_d160,0;@_p68 bra _L162;
-and.b32 _r203,_r57,_r61;shr.u32 _r204,_r203,5;mul.wide.u32 _d157,_r204,8;add.s64 _d159,_d15,_d157;atom.relaxed.gpu.global.xor.b64 _d158,[_d159],_d160;_L162: { .reg .b32 tmp; mov.b64 {tmp,_r206},_d39; }
-and.b32 _r207,_r206,65535;prmt.b32 _r205,_r207,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r205;setp.eq.b64 _p69,_d13,0;@_p69 bra _L163;@_p66 bra _L164;bra.uni _L165;_L164: fence.acq_rel.gpu;
-bra.uni _L166;_L152: fence.acq_rel.sys;_L153: mov.b32 _r168,-1;shr.u32 _r169,_r168,_r648;cvt.u64.u32 _d126,_r169;shl.b64 _d43,_d126,_r649;shr.u64 _d130,_d43,32;shr.u32 _r170,_r650,5;
-mul.wide.u32 _d127,_r170,8;add.s64 _d124,_d15,_d127;and.b64 _d125,_d43,4294967295;atom.relaxed.gpu.global.xor.b64 _d123,[_d124],_d125;setp.eq.b64 _p52,_d130,0;and.b32 _r171,_r651,_r65;
-shr.u32 _r172,_r171,5;mul.wide.u32 _d128,_r172,8;add.s64 _d137,_d15,_d128;mov.b32 _r689,0;@_p52 bra _L167;atom.relaxed.gpu.global.xor.b64 _d129,[_d137],_d130;
-{ .reg .b32 tmp; mov.b64 {tmp,_r689},_d129; }_L167: cvt.u32.u64 _r173,_d130;shr.u64 _d131,_d123,32;and.b64 _d132,_d131,_d43;and.b32 _r67,_r689,_r173;setp.ne.b64 _p53,_d132,0;@_p53 bra _L168;
-bra.uni _L169;_L168: shl.b64 _d133,_d132,32;not.b64 _d135,_d133;atom.relaxed.gpu.global.and.b64 _d134,[_d124],_d135;_L169: cvt.u32.u64 _r66,_d132;setp.eq.b32 _p54,_r67,0;@_p54 bra _L170;
-cvt.u64.u32 _d139,_r67;shl.b64 _d140,_d139,32;not.b64 _d138,_d140;atom.relaxed.gpu.global.and.b64 _d136,[_d137],_d138;_L170: or.b32 _r174,_r67,_r66;or.b32 _r175,_r174,_r131;setp.ne.b32 _p290,_r175,0;
-mov.b32 _r690,0;bra.uni _L19;_L160: fence.acq_rel.sys;_L161: and.b32 _r213,_r660,31;mov.b64 _d171,4294967295;shl.b64 _d40,_d171,_r213;shr.u64 _d175,_d40,32;and.b32 _r214,_r660,_r61;
-shr.u32 _r215,_r214,5;mul.wide.u32 _d172,_r215,8;add.s64 _d169,_d15,_d172;and.b64 _d170,_d40,4294967295;atom.relaxed.gpu.global.xor.b64 _d168,[_d169],_d170;setp.eq.b64 _p72,_d175,0;
-and.b32 _r216,_r57,_r61;shr.u32 _r217,_r216,5;mul.wide.u32 _d173,_r217,8;add.s64 _d182,_d15,_d173;mov.b32 _r688,0;@_p72 bra _L171;atom.relaxed.gpu.global.xor.b64 _d174,[_d182],_d175;
-{ .reg .b32 tmp; mov.b64 {tmp,_r688},_d174; }_L171: cvt.u32.u64 _r218,_d175;shr.u64 _d176,_d168,32;and.b64 _d177,_d176,_d40;and.b32 _r64,_r688,_r218;setp.ne.b64 _p73,_d177,0;@_p73 bra _L172;
-bra.uni _L173;_L172: shl.b64 _d178,_d177,32;not.b64 _d180,_d178;atom.relaxed.gpu.global.and.b64 _d179,[_d169],_d180;_L173: cvt.u32.u64 _r63,_d177;setp.eq.b32 _p74,_r64,0;@_p74 bra _L174;
-cvt.u64.u32 _d184,_r64;shl.b64 _d185,_d184,32;not.b64 _d183,_d185;atom.relaxed.gpu.global.and.b64 _d181,[_d182],_d183;_L174: or.b32 _r219,_r64,_r63;or.b32 _r220,_r219,_r177;setp.ne.b32 _p290,_r220,0;
-mov.b32 _r690,0;bra.uni _L19;_L157: fence.acq_rel.sys;_L158: shr.u32 _r164,_r161,8;prmt.b32 _r165,_r17,0,0x123U;shr.u32 _r166,_r165,8;cvt.u64.u32 _d115,_r166;shl.b64 _d116,_d115,32;
-cvt.u64.u32 _d117,_r164;or.b64 _d114,_d116,_d117;st.mmio.relaxed.sys.global.u64 [_d13],_d114;_L155: shl.b64 _d120,_d41,3;not.b64 _d121,_d120;mov.u32 _r167,%%lanemask_lt; shr.u32 _r167,_r167,31;
-cvt.u64.u32 _d122,_r167;or.b64 _d119,_d122,_d121;atom.release.gpu.global.add.u64 _d118,[_d4],_d119;bra.uni _L19;_L165: fence.acq_rel.sys;_L166: shr.u32 _r208,_r205,8;prmt.b32 _r209,_r17,0,0x123U;
-shr.u32 _r210,_r209,8;cvt.u64.u32 _d162,_r210;shl.b64 _d163,_d162,32;cvt.u64.u32 _d164,_r208;or.b64 _d161,_d163,_d164;st.mmio.relaxed.sys.global.u64 [_d13],_d161;_L163:
-mov.u32 _r211,%%lanemask_lt; shr.u32 _r211,_r211,31;cvt.u64.u32 _d167,_r211;or.b64 _d166,_d167,-257;atom.release.gpu.global.add.u64 _d165,[_d4],_d166;_L19: setp.eq.b32 _p232,_r690,0;@_p232 bra _L136;
-bra.uni _L0;_L136: mov.b32 _r690,26;@_p290 bra _L175;bra.uni _L0;_L175: ld.b64 _d45,[_d4+136];ld.v2.b64 {_d46,_d47},[_d4+144];ld.v4.b32 {_r69,_r70,_r71,_r518},[_d4+160];mov.b64 _d392,2;
-atom.release.gpu.global.or.b64 _d391,[_d4],_d392;and.b64 _d393,_d391,2;setp.ne.b64 _p233,_d393,0;@_p233 bra _L0;and.b64 _d394,_d391,1;setp.ne.b64 _p234,_d394,0;not.pred _p235,_p234;@_p235 bra _L176;
-mov.u64 _d460,%%globaltimer;ld.relaxed.gpu.global.u64 _d395,[_d4];and.b64 _d396,_d395,1;setp.ne.b64 _p236,_d396,0;not.pred _p237,_p236;@_p237 bra _L176;bra.uni _L177;_L176: mov.b64 _d408,3;
-atom.acquire.gpu.global.xor.b64 _d407,[_d4],_d408;{ .reg .b32 tmp; mov.b64 {tmp,_r72},_d407; }cvt.u32.u64 _r521,_d407;shr.u32 _r522,_r521,3;sub.s32 _r73,_r72,_r522;shr.u64 _d409,_d407,2;
-and.b64 _d410,_d409,1;setp.ne.b64 _p248,_d410,0;setp.eq.b32 _p249,_r522,0;or.pred _p250,_p248,_p249;mov.b32 _r696,_r73;@_p250 bra _L178;bra.uni _L179;_L178: setp.eq.b32 _p281,_r696,_r73;
-@_p281 bra _L180;and.b32 _r93,_r71,1;setp.eq.b32 _p282,_r93,0;@_p282 bra _L181;bra.uni _L182;_L181: fence.acq_rel.gpu;bra.uni _L183;_L184: setp.lt.s32 _p280,_r694,0;@_p280 bra _L179;bra.uni _L178;
-_L179: .pragma "nounroll";add.s32 _r75,_r69,-1;and.b32 _r523,_r696,_r75;shr.u32 _r524,_r523,5;mul.wide.u32 _d427,_r524,8;add.s64 _d412,_d45,_d427;ld.relaxed.gpu.global.u64 _d411,[_d412];
-add.s32 _r525,_r696,32;and.b32 _r526,_r525,_r75;shr.u32 _r527,_r526,5;mul.wide.u32 _d428,_r527,8;add.s64 _d414,_d45,_d428;ld.relaxed.gpu.global.u64 _d413,[_d414];add.s32 _r528,_r696,64;
-and.b32 _r529,_r528,_r75;shr.u32 _r530,_r529,5;mul.wide.u32 _d429,_r530,8;add.s64 _d416,_d45,_d429;ld.relaxed.gpu.global.u64 _d415,[_d416];add.s32 _r531,_r696,96;and.b32 _r532,_r531,_r75;
-shr.u32 _r533,_r532,5;mul.wide.u32 _d430,_r533,8;add.s64 _d418,_d45,_d430;ld.relaxed.gpu.global.u64 _d417,[_d418];add.s32 _r534,_r696,128;and.b32 _r535,_r534,_r75;shr.u32 _r536,_r535,5;
-mul.wide.u32 _d431,_r536,8;add.s64 _d420,_d45,_d431;ld.relaxed.gpu.global.u64 _d419,[_d420];add.s32 _r537,_r696,160;and.b32 _r538,_r537,_r75;shr.u32 _r539,_r538,5;mul.wide.u32 _d432,_r539,8;
-add.s64 _d422,_d45,_d432;ld.relaxed.gpu.global.u64 _d421,[_d422];add.s32 _r540,_r696,192;and.b32 _r541,_r540,_r75;shr.u32 _r542,_r541,5;mul.wide.u32 _d433,_r542,8;add.s64 _d424,_d45,_d433;
-ld.relaxed.gpu.global.u64 _d423,[_d424];add.s32 _r543,_r696,224;and.b32 _r544,_r543,_r75;shr.u32 _r545,_r544,5;mul.wide.u32 _d434,_r545,8;add.s64 _d426,_d45,_d434;
-ld.relaxed.gpu.global.u64 _d425,[_d426];cvt.u32.u64 _r546,_d411;max.u32 _r83,_r69,32;and.b32 _r547,_r696,_r83;setp.ne.b32 _p251,_r547,0;selp.b32 _r548,-1,0,_p251;xor.b32 _r549,_r546,_r548;
-and.b32 _r550,_r696,31;shr.u32 _r551,_r549,_r550;not.b32 _r84,_r551;setp.eq.b32 _p252,_r84,0;mov.b32 _r692,32;@_p252 bra _L185;add.s32 _r552,_r84,-1;not.b32 _r553,_r84;and.b32 _r554,_r553,_r552;
-popc.b32 _r692,_r554;_L185: and.b32 _r82,_r696,-32;add.s32 _r696,_r692,_r696;sub.s32 _r555,_r696,_r82;add.s32 _r556,_r555,-32;setp.lt.s32 _p253,_r556,0;@_p253 bra _L186;cvt.u32.u64 _r557,_d413;
-and.b32 _r558,_r696,_r83;setp.ne.b32 _p254,_r558,0;selp.b32 _r559,-1,0,_p254;xor.b32 _r560,_r557,_r559;and.b32 _r561,_r696,31;shr.u32 _r562,_r560,_r561;not.b32 _r86,_r562;setp.eq.b32 _p255,_r86,0;
-mov.b32 _r695,32;@_p255 bra _L187;add.s32 _r563,_r86,-1;not.b32 _r564,_r86;and.b32 _r565,_r564,_r563;popc.b32 _r695,_r565;_L187: add.s32 _r696,_r695,_r696;_L186: sub.s32 _r566,_r696,_r82;
-add.s32 _r567,_r566,-64;setp.lt.s32 _p256,_r567,0;@_p256 bra _L188;cvt.u32.u64 _r76,_d415;and.b32 _r568,_r696,_r83;setp.ne.b32 _p257,_r568,0;selp.b32 _r569,-1,0,_p257;xor.b32 _r570,_r76,_r569;
-and.b32 _r571,_r696,31;shr.u32 _r572,_r570,_r571;not.b32 _r87,_r572;setp.eq.b32 _p258,_r87,0;mov.b32 _r697,32;@_p258 bra _L189;add.s32 _r573,_r87,-1;not.b32 _r574,_r87;and.b32 _r575,_r574,_r573;
-popc.b32 _r697,_r575;_L189: add.s32 _r696,_r697,_r696;_L188: sub.s32 _r576,_r696,_r82;add.s32 _r577,_r576,-96;setp.lt.s32 _p259,_r577,0;@_p259 bra _L190;cvt.u32.u64 _r77,_d417;
-and.b32 _r578,_r696,_r83;setp.ne.b32 _p260,_r578,0;selp.b32 _r579,-1,0,_p260;xor.b32 _r580,_r77,_r579;and.b32 _r581,_r696,31;shr.u32 _r582,_r580,_r581;not.b32 _r88,_r582;setp.eq.b32 _p261,_r88,0;
-mov.b32 _r698,32;@_p261 bra _L191;add.s32 _r583,_r88,-1;not.b32 _r584,_r88;and.b32 _r585,_r584,_r583;popc.b32 _r698,_r585;_L191: add.s32 _r696,_r698,_r696;_L190: sub.s32 _r586,_r696,_r82;
-add.s32 _r587,_r586,-128;setp.lt.s32 _p262,_r587,0;@_p262 bra _L192;cvt.u32.u64 _r78,_d419;and.b32 _r588,_r696,_r83;setp.ne.b32 _p263,_r588,0;selp.b32 _r589,-1,0,_p263;xor.b32 _r590,_r78,_r589;
-and.b32 _r591,_r696,31;shr.u32 _r592,_r590,_r591;not.b32 _r89,_r592;setp.eq.b32 _p264,_r89,0;mov.b32 _r699,32;@_p264 bra _L193;add.s32 _r593,_r89,-1;not.b32 _r594,_r89;and.b32 _r595,_r594,_r593;
-popc.b32 _r699,_r595;_L193: add.s32 _r696,_r699,_r696;_L192: sub.s32 _r596,_r696,_r82;add.s32 _r597,_r596,-160;setp.lt.s32 _p265,_r597,0;@_p265 bra _L194;cvt.u32.u64 _r79,_d421;
-and.b32 _r598,_r696,_r83;setp.ne.b32 _p266,_r598,0;selp.b32 _r599,-1,0,_p266;xor.b32 _r600,_r79,_r599;and.b32 _r601,_r696,31;shr.u32 _r602,_r600,_r601;not.b32 _r90,_r602;setp.eq.b32 _p267,_r90,0;
-mov.b32 _r700,32;@_p267 bra _L195;add.s32 _r603,_r90,-1;not.b32 _r604,_r90;and.b32 _r605,_r604,_r603;popc.b32 _r700,_r605;_L195: add.s32 _r696,_r700,_r696;_L194: sub.s32 _r606,_r696,_r82;
-add.s32 _r607,_r606,-192;setp.lt.s32 _p268,_r607,0;@_p268 bra _L196;cvt.u32.u64 _r80,_d423;and.b32 _r608,_r696,_r83;setp.ne.b32 _p269,_r608,0;selp.b32 _r609,-1,0,_p269;xor.b32 _r610,_r80,_r609;
-and.b32 _r611,_r696,31;shr.u32 _r612,_r610,_r611;not.b32 _r91,_r612;setp.eq.b32 _p270,_r91,0;mov.b32 _r701,32;@_p270 bra _L197;add.s32 _r613,_r91,-1;not.b32 _r614,_r91;and.b32 _r615,_r614,_r613;
-popc.b32 _r701,_r615;_L197: add.s32 _r696,_r701,_r696;_L196: sub.s32 _r616,_r696,_r82;add.s32 _r617,_r616,-224;setp.lt.s32 _p271,_r617,0;@_p271 bra _L198;cvt.u32.u64 _r81,_d425;
-and.b32 _r618,_r696,_r83;setp.ne.b32 _p272,_r618,0;selp.b32 _r619,-1,0,_p272;xor.b32 _r620,_r81,_r619;and.b32 _r621,_r696,31;shr.u32 _r622,_r620,_r621;not.b32 _r92,_r622;setp.eq.b32 _p273,_r92,0;
-mov.b32 _r702,32;@_p273 bra _L199;add.s32 _r623,_r92,-1;not.b32 _r624,_r92;and.b32 _r625,_r624,_r623;popc.b32 _r702,_r625;_L199: add.s32 _r696,_r702,_r696;_L198: add.s32 _r626,_r82,256;
-setp.ne.b32 _p274,_r696,_r626;sub.s32 _r694,_r696,_r72;setp.lt.s32 _p275,_r694,0;and.pred _p276,_p274,_p275;@_p276 bra _L200;bra.uni _L184;_L200: and.b32 _r627,_r696,31;or.b32 _r628,_r627,32;
-mov.b64 _d438,1;shl.b64 _d437,_d438,_r628;and.b32 _r629,_r696,_r75;shr.u32 _r630,_r629,5;mul.wide.u32 _d439,_r630,8;add.s64 _d436,_d45,_d439;atom.relaxed.gpu.global.or.b64 _d435,[_d436],_d437;
-and.b32 _r631,_r696,_r83;setp.ne.b32 _p277,_r631,0;cvt.u32.u64 _r632,_d435;selp.b32 _r633,-1,0,_p277;xor.b32 _r634,_r632,_r633;shr.u32 _r635,_r634,_r627;not.b32 _r85,_r635;setp.eq.b32 _p278,_r85,0;
-mov.b32 _r693,32;@_p278 bra _L201;add.s32 _r636,_r85,-1;not.b32 _r637,_r85;and.b32 _r638,_r637,_r636;popc.b32 _r693,_r638;_L201: setp.eq.b32 _p279,_r693,0;@_p279 bra _L178;add.s32 _r696,_r693,_r696;
-sub.s32 _r694,_r696,_r72;bra.uni _L184;_L177: mov.b32 _r691,0;bra.uni _L202;_L203: ld.relaxed.gpu.global.u64 _d402,[_d4];and.b64 _d403,_d402,1;setp.ne.b64 _p241,_d403,0;not.pred _p242,_p241;
-@_p242 bra _L176;_L202: .pragma "nounroll";mov.u64 _d48,%%globaltimer;sub.s64 _d49,_d48,_d460;ld.b64 _d397,[_d4+192];ld.b64 _d398,[_d397];shr.u64 _d399,_d398,3;setp.le.u64 _p238,_d49,_d399;
-@_p238 bra _L204;add.s32 _r691,_r691,1;setp.eq.b32 _p239,_r691,8;mov.b64 _d460,_d48;@_p239 bra _L205;_L204: setp.gt.u64 _p240,_d49,32000;@_p240 bra _L206;bra.uni _L203;_L206: shr.u64 _d400,_d49,7;
-min.u64 _d401,_d400,4000;cvt.u32.u64 _r519,_d401;nanosleep.u32 _r519;bra.uni _L203;_L182: fence.acq_rel.sys;_L183: and.b32 _r640,_r696,65535;prmt.b32 _r639,_r640,0,0x123U;
-st.relaxed.sys.global.u32 [_d46],_r639;setp.eq.b64 _p283,_d47,0;@_p283 bra _L180;@_p282 bra _L207;bra.uni _L208;_L207: fence.acq_rel.gpu;bra.uni _L209;_L208: fence.acq_rel.sys;_L209:
-shr.u32 _r641,_r639,8;prmt.b32 _r642,_r70,0,0x123U;shr.u32 _r643,_r642,8;cvt.u64.u32 _d441,_r643;shl.b64 _d442,_d441,32;cvt.u64.u32 _d443,_r641;or.b64 _d440,_d442,_d443;
-st.mmio.relaxed.sys.global.u64 [_d47],_d440;_L180: sub.s32 _r645,_r696,_r73;mul.wide.u32 _d446,_r645,8;not.b64 _d447,_d446;mov.u32 _r644,%%lanemask_lt; shr.u32 _r644,_r644,31;cvt.u64.u32 _d448,_r644;
-or.b64 _d445,_d448,_d447;atom.release.gpu.global.add.u64 _d444,[_d4],_d445;_L0: setp.eq.b32 _p284,_r690,26;selp.b32 _r646,0,_r690,_p284;setp.gt.u32 _p285,_r646,25;selp.b32 _r647,24,_r646,_p285;
-mov.b32 _v0,_r647;bra _end;_L205: ld.relaxed.gpu.global.u64 _d461,[_d449];_L210: .pragma "nounroll";shr.u64 _d50,_d461,32;setp.ne.b64 _p243,_d50,0;@_p243 bra _L211;or.b64 _d404,_d461,25769803776;
-atom.release.gpu.global.cas.b64 _d51,[_d449],_d461,_d404;setp.eq.b64 _p247,_d51,_d461;mov.b32 _r690,6;mov.b64 _d461,_d51;@_p247 bra _L212;bra.uni _L210;_L211: cvt.u32.u64 _r520,_d50;
-setp.gt.u64 _p244,_d461,111669149695;selp.b32 _r74,24,_r520,_p244;mov.b32 _r690,7;setp.eq.b32 _p245,_r74,6;@_p245 bra _L212;setp.eq.b32 _p246,_r74,10;@_p246 bra _L212;mov.b32 _r690,_r74;_L212:
-mov.b64 _d406,4;atom.relaxed.gpu.global.or.b64 _d405,[_d4],_d406;bra.uni _L0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<293>;.reg .b16 _s<14>;.reg .b32 _r<711>;.reg .b64 _d<462>;mov.b32 _r95,%5;add.s32 _r98,_r95,-1;setp.gt.u32 _p1,_r98,7;mov.b32 _r710,1;@_p1 bra _L0;mov.b64 _d1,%1;
+mov.b64 _d2,%2;shr.u64 _d53,_d2,59;setp.ne.b64 _p2,_d53,7;setp.ne.b64 _p3,_d53,0;selp.b32 _r99,11,1,_p3;selp.b32 _r710,_r99,1,_p2;and.b64 _d54,_d2,-72057594037927936;
+setp.ne.b64 _p4,_d54,4467570830351532032;setp.eq.b64 _p5,_d1,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r97,%7;mov.b32 _r96,%6;mov.b64 _d51,%3;ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d1];
+add.s64 _d59,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];cvt.u64.u32 _d3,_r95;shr.u64 _d63,_d58,41;
+cvt.u32.u64 _r100,_d63;cvt.u32.u64 _r101,_d2;setp.eq.b32 _p7,_r100,_r101;shr.u64 _d64,_d58,40;cvt.u32.u64 _r102,_d64;shl.b32 _r103,_r101,1;setp.eq.b32 _p8,_r102,_r103;selp.b32 _r104,3,1,_p8;
+setp.ge.u64 _p9,_d56,_d51;sub.s64 _d65,_d56,_d51;setp.ge.u64 _p10,_d65,_d3;selp.b32 _r105,_r104,2,_p7;and.b32 _r106,_r97,-10;setp.eq.b32 _p11,_r106,0;shr.u64 _d66,_d2,48;cvt.u32.u64 _r107,_d66;
+and.b32 _r108,_r107,255;setp.gt.u32 _p12,_r96,_r108;selp.b32 _r109,5,26,_p12;selp.b32 _r110,_r109,1,_p11;selp.b32 _r111,_r110,_r105,_p8;selp.b32 _r112,_r111,_r105,_p10;selp.b32 _r710,_r112,_r105,_p9;
+setp.ne.b32 _p13,_r710,26;@_p13 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d58; }setp.eq.b64 _p14,_d60,0;and.b32 _r113,_r1,40;setp.ne.b32 _p15,_r113,0;mov.b32 _r710,25;and.pred _p16,_p14,_p15;
+@_p16 bra _L0;cvt.u32.u64 _r666,_d58;setp.ne.b64 _p17,_d60,0;mul.wide.u32 _d67,_r96,640;add.s64 _d4,_d57,_d67;add.s64 _d6,_d60,_d51;selp.b64 _d7,_d6,0,_p17;and.b32 _r114,_r1,128;
+setp.ne.b32 _p18,_r114,0;@_p18 bra _L1;bra.uni _L2;_L1: shl.b32 _r115,_r96,2;and.b32 _r116,_r115,12;or.b32 _r117,_r116,48;cvt.u64.u32 _d68,_r117;add.s64 _d69,_d1,_d68;
+ld.relaxed.gpu.global.u32 _r666,[_d69];_L2: mov.b64 _d52,%4;and.b32 _r2,_r97,1;setp.eq.b64 _p19,_d7,0;add.s64 _d448,_d4,384;@_p19 bra _L3;ld.relaxed.gpu.global.u64 _d70,[_d448];
+{ .reg .b32 tmp; mov.b64 {tmp,_r118},_d70; }setp.gt.u64 _p20,_d70,111669149695;selp.b32 _r69,24,_r118,_p20;setp.eq.b32 _p21,_r69,0;@_p21 bra _L4;mov.b32 _r710,7;setp.eq.b32 _p22,_r69,6;@_p22 bra _L5;
+setp.eq.b32 _p23,_r69,10;@_p23 bra _L5;mov.b32 _r710,_r69;bra.uni _L5;_L3: add.s64 _d5,_d55,_d51;shr.u64 _d8,_d52,32;activemask.b32 _r671;popc.b32 _r5,_r671;setp.lt.u32 _p32,_r5,2;@_p32 bra _L6;
+or.b64 _d75,_d4,1;match.any.sync.b64 _r4,_d75,_r671;popc.b32 _r5,_r4;mov.b32 _r671,_r4;_L6: cvt.u32.u64 _r3,_d52;setp.gt.u32 _p33,_r5,1;cvt.u32.u64 _r661,_d8;or.b32 _r662,_r95,-2147483648;
+cvt.u32.u64 _r663,_d5;{ .reg .b32 tmp; mov.b64 {tmp,_r664},_d5; }prmt.b32 _r665,_r666,0,0x123U;@_p33 bra _L7;add.s64 _d185,_d4,128;ld.global.v4.u32 {_r234,_r235,_r236,_r237},[_d185];
+add.s64 _d186,_d4,144;ld.global.v4.u32 {_r238,_r239,_r240,_r241},[_d186];add.s64 _d187,_d4,160;ld.global.v4.u32 {_r31,_r30,_r29,_r242},[_d187];cvt.u64.u32 _d190,_r234;cvt.u64.u32 _d191,_r235;
+shl.b64 _d192,_d191,32;or.b64 _d21,_d192,_d190;cvt.u64.u32 _d193,_r236;cvt.u64.u32 _d194,_r237;shl.b64 _d195,_d194,32;or.b64 _d20,_d195,_d193;cvt.u64.u32 _d196,_r238;cvt.u64.u32 _d197,_r239;
+shl.b64 _d198,_d197,32;or.b64 _d19,_d198,_d196;cvt.u64.u32 _d199,_r240;cvt.u64.u32 _d200,_r241;shl.b64 _d201,_d200,32;or.b64 _d18,_d201,_d199;mov.u32 _r243,%%lanemask_lt; shr.u32 _r243,_r243,31;
+cvt.u64.u32 _d9,_r243;or.b64 _d189,_d9,4294967304;atom.relaxed.gpu.global.add.u64 _d188,[_d4],_d189;ld.acquire.gpu.global.u64 _d451,[_d448];{ .reg .b32 tmp; mov.b64 {tmp,_r670},_d188; }
+cvt.u32.u64 _r244,_d188;setp.eq.b32 _p76,_r244,0;cvt.u16.u32 _s4,_r2;xor.b16 _s12,_s4,1;selp.b16 _s13,1,0,_p76;setp.lt.u64 _p77,_d451,4294967296;cvt.u32.u64 _r245,_d451;add.s32 _r246,_r31,_r245;
+sub.s32 _r247,_r670,_r246;setp.lt.s32 _p78,_r247,0;and.pred _p79,_p77,_p78;mov.pred _p289,0;mov.pred _p288,_p289;@_p79 bra _L8;bra.uni _L9;_L8: shr.u64 _d10,_d188,32;add.s32 _r255,_r31,-1;
+and.b32 _r7,_r255,_r670;mul.wide.u32 _d205,_r7,64;add.s64 _d202,_d21,_d205;prmt.b32 _r254,_r662,0,0x123U;shl.b32 _r256,_r670,8;and.b32 _r257,_r256,16776960;or.b32 _r258,_r257,8;shl.b32 _r259,_r30,8;
+or.b32 _r260,_r259,3;prmt.b32 _r248,_r258,0,0x123U;prmt.b32 _r249,_r260,0,0x123U;mov.b32 _r250,134217728;mov.b32 _r251,0;st.global.v4.u32 [_d202],{_r248,_r249,_r250,_r251};add.s64 _d203,_d202,16;
+prmt.b32 _r252,_r664,0,0x123U;prmt.b32 _r253,_r663,0,0x123U;st.global.v4.u32 [_d203],{_r252,_r253,_r665,_r251};add.s64 _d204,_d202,32;st.global.v4.u32 [_d204],{_r254,_r3,_r661,_r251};
+and.b16 _s5,_s12,_s13;setp.ne.b16 _p80,_s5,0;@_p80 bra _L10;bra.uni _L11;_L10: and.b64 _d206,_d188,-4294967296;add.s64 _d11,_d206,4294967304;or.b64 _d208,_d11,1;
+atom.relaxed.gpu.global.cas.b64 _d207,[_d4],_d11,_d208;and.b32 _r8,_r29,1;setp.eq.b32 _p81,_r8,0;@_p81 bra _L12;bra.uni _L13;_L12: fence.acq_rel.gpu;bra.uni _L14;_L7: setp.eq.b32 _p34,_r671,-1;
+add.s64 _d76,_d4,128;ld.global.v4.u32 {_r121,_r122,_r123,_r124},[_d76];add.s64 _d77,_d4,144;ld.global.v4.u32 {_r125,_r126,_r127,_r128},[_d77];add.s64 _d78,_d4,160;
+ld.global.v4.u32 {_r31,_r30,_r29,_r129},[_d78];cvt.u64.u32 _d79,_r121;cvt.u64.u32 _d80,_r122;shl.b64 _d81,_d80,32;or.b64 _d21,_d81,_d79;cvt.u64.u32 _d82,_r123;cvt.u64.u32 _d83,_r124;
+shl.b64 _d84,_d83,32;or.b64 _d20,_d84,_d82;cvt.u64.u32 _d85,_r125;cvt.u64.u32 _d86,_r126;shl.b64 _d87,_d86,32;or.b64 _d19,_d87,_d85;cvt.u64.u32 _d88,_r127;cvt.u64.u32 _d89,_r128;shl.b64 _d90,_d89,32;
+or.b64 _d18,_d90,_d88;mov.u32 _r130,%%lanemask_lt;@_p34 bra _L15;and.b32 _r11,_r130,_r671;setp.ne.b32 _p35,_r11,0;mov.b64 _d451,0;mov.b64 _d450,_d451;@_p35 bra _L16;cvt.u64.u32 _d92,_r5;
+mul.lo.s64 _d93,_d92,4294967304;mov.u32 _r131,%%lanemask_lt; shr.u32 _r131,_r131,31;cvt.u64.u32 _d94,_r131;or.b64 _d91,_d93,_d94;atom.relaxed.gpu.global.add.u64 _d450,[_d4],_d91;
+ld.acquire.gpu.global.u64 _d451,[_d448];_L16: xor.b32 _r133,_r2,1;{ .reg .pred vote; setp.ne.u32 vote,_r133,0; vote.sync.ballot.b32 _r132,vote,_r671; }{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d450; }
+setp.eq.b32 _p36,_r671,0;mov.b32 _r667,32;@_p36 bra _L17;add.s32 _r134,_r671,-1;not.b32 _r135,_r671;and.b32 _r136,_r135,_r134;popc.b32 _r667,_r136;_L17: setp.ne.b32 _p37,_r132,0;
+setp.eq.b32 _p38,_r11,0;shfl.sync.idx.b32 _r670,_r13,_r667,31,_r671;cvt.u32.u64 _r139,_d450;setp.eq.b32 _p39,_r139,0;selp.b16 _s12,1,0,_p37;selp.b16 _s13,1,0,_p39;bar.warp.sync _r671;
+setp.gt.u64 _p40,_d451,4294967295;cvt.u32.u64 _r140,_d451;add.s32 _r141,_r31,_r140;add.s32 _r142,_r5,_r670;sub.s32 _r143,_r141,_r142;setp.lt.s32 _p41,_r143,0;or.pred _p42,_p40,_p41;
+and.pred _p43,_p38,_p42;selp.b32 _r138,1,0,_p43;{ .reg .pred vote; setp.ne.u32 vote,_r138,0; vote.sync.ballot.b32 _r137,vote,_r671; }setp.eq.b32 _p44,_r137,0;mov.pred _p289,0;mov.pred _p288,_p289;
+@_p44 bra _L18;bra.uni _L9;_L18: popc.b32 _r12,_r11;add.s32 _r151,_r670,_r12;add.s32 _r152,_r12,1;setp.eq.b32 _p45,_r152,_r5;selp.b32 _r146,134217728,0,_p45;add.s32 _r18,_r31,-1;
+and.b32 _r153,_r151,_r18;mul.wide.u32 _d98,_r153,64;add.s64 _d95,_d21,_d98;prmt.b32 _r150,_r662,0,0x123U;shl.b32 _r154,_r151,8;and.b32 _r155,_r154,16776960;or.b32 _r156,_r155,8;shl.b32 _r157,_r30,8;
+or.b32 _r158,_r157,3;prmt.b32 _r144,_r156,0,0x123U;prmt.b32 _r145,_r158,0,0x123U;mov.b32 _r147,0;st.global.v4.u32 [_d95],{_r144,_r145,_r146,_r147};add.s64 _d96,_d95,16;prmt.b32 _r148,_r664,0,0x123U;
+prmt.b32 _r149,_r663,0,0x123U;st.global.v4.u32 [_d96],{_r148,_r149,_r665,_r147};add.s64 _d97,_d95,32;st.global.v4.u32 [_d97],{_r150,_r3,_r661,_r147};bar.warp.sync _r671;mov.pred _p288,-1;
+@_p35 bra _L9;neg.s32 _r6,_r5;and.b16 _s2,_s12,_s13;setp.ne.b16 _p46,_s2,0;@_p46 bra _L19;bra.uni _L20;_L19: cvt.u64.u32 _d99,_r670;shl.b64 _d100,_d99,32;cvt.u64.u32 _d15,_r5;
+mad.lo.s64 _d16,_d15,4294967304,_d100;or.b64 _d102,_d16,1;atom.relaxed.gpu.global.cas.b64 _d101,[_d4],_d16,_d102;and.b32 _r19,_r29,1;setp.eq.b32 _p47,_r19,0;@_p47 bra _L21;bra.uni _L22;_L21:
+fence.acq_rel.gpu;bra.uni _L23;_L4: mov.b32 _r710,26;_L5: setp.eq.b32 _p24,_r710,26;@_p24 bra _L24;bra.uni _L0;_L24: setp.eq.b32 _p25,_r95,4;@_p25 bra _L25;setp.ne.b32 _p26,_r95,8;@_p26 bra _L26;
+and.b64 _d72,_d7,7;setp.ne.b64 _p28,_d72,0;@_p28 bra _L26;st.global.u64 [_d7],_d52;bra.uni _L27;_L25: and.b64 _d71,_d7,3;setp.eq.b64 _p27,_d71,0;@_p27 bra _L28;_L26: add.s64 _d43,_d7,_d3;
+setp.eq.b64 _p29,_d6,_d43;@_p29 bra _L27;_L29: .pragma "nounroll";cvt.u32.u64 _r120,_d52;st.global.u8 [_d6],_r120;add.s64 _d6,_d6,1;shr.u64 _d52,_d52,8;setp.ne.b64 _p30,_d43,_d6;@_p30 bra _L29;
+bra.uni _L27;_L15: setp.ne.b32 _p56,_r130,0;mov.b64 _d451,0;mov.b64 _d449,_d451;@_p56 bra _L30;mov.u32 _r188,%%lanemask_lt; shr.u32 _r188,_r188,31;cvt.u64.u32 _d141,_r188;
+or.b64 _d140,_d141,137438953728;atom.relaxed.gpu.global.add.u64 _d449,[_d4],_d140;ld.acquire.gpu.global.u64 _d451,[_d448];_L30: setp.eq.b32 _p57,_r130,0;xor.b32 _r190,_r2,1;mov.b32 _r671,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r190,0; vote.sync.ballot.b32 _r189,vote,_r671; }setp.ne.b32 _p58,_r189,0;{ .reg .b32 tmp; mov.b64 {tmp,_r191},_d449; }mov.b32 _r192,0;
+shfl.sync.idx.b32 _r670,_r191,_r192,31,_r671;cvt.u32.u64 _r195,_d449;setp.eq.b32 _p59,_r195,0;selp.b16 _s12,1,0,_p58;selp.b16 _s13,1,0,_p59;bar.warp.sync _r671;setp.gt.u64 _p60,_d451,4294967295;
+cvt.u32.u64 _r196,_d451;add.s32 _r197,_r31,_r196;sub.s32 _r198,_r197,_r670;add.s32 _r199,_r198,-32;setp.lt.s32 _p61,_r199,0;or.pred _p62,_p60,_p61;and.pred _p63,_p57,_p62;selp.b32 _r194,1,0,_p63;
+{ .reg .pred vote; setp.ne.u32 vote,_r194,0; vote.sync.ballot.b32 _r193,vote,_r671; }setp.eq.b32 _p64,_r193,0;mov.pred _p289,0;mov.pred _p288,_p289;@_p64 bra _L31;bra.uni _L9;_L31: popc.b32 _r9,_r130;
+add.s32 _r206,_r670,_r9;setp.eq.b32 _p65,_r9,31;selp.b32 _r202,134217728,0,_p65;add.s32 _r14,_r31,-1;and.b32 _r207,_r206,_r14;mul.wide.u32 _d145,_r207,64;add.s64 _d142,_d21,_d145;
+prmt.b32 _r205,_r662,0,0x123U;shl.b32 _r208,_r206,8;and.b32 _r209,_r208,16776960;or.b32 _r210,_r209,8;shl.b32 _r211,_r30,8;or.b32 _r212,_r211,3;prmt.b32 _r200,_r210,0,0x123U;
+prmt.b32 _r201,_r212,0,0x123U;st.global.v4.u32 [_d142],{_r200,_r201,_r202,_r192};add.s64 _d143,_d142,16;prmt.b32 _r203,_r664,0,0x123U;prmt.b32 _r204,_r663,0,0x123U;
+st.global.v4.u32 [_d143],{_r203,_r204,_r665,_r192};add.s64 _d144,_d142,32;st.global.v4.u32 [_d144],{_r205,_r3,_r661,_r192};mov.b32 _r671,-1;bar.warp.sync _r671;mov.pred _p288,-1;@_p56 bra _L9;
+add.s32 _r10,_r670,32;and.b16 _s3,_s12,_s13;setp.ne.b16 _p66,_s3,0;@_p66 bra _L32;bra.uni _L33;_L32: cvt.u64.u32 _d146,_r670;shl.b64 _d147,_d146,32;add.s64 _d13,_d147,137438953728;or.b64 _d149,_d13,1;
+atom.relaxed.gpu.global.cas.b64 _d148,[_d4],_d13,_d149;and.b32 _r15,_r29,1;setp.eq.b32 _p67,_r15,0;@_p67 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L28: cvt.u32.u64 _r119,_d52;
+st.global.u32 [_d7],_r119;_L27: setp.ne.b32 _p31,_r2,0;mov.b32 _r710,26;@_p31 bra _L0;ld.relaxed.gpu.global.u64 _d73,[_d4];and.b64 _d74,_d73,4294967288;setp.ne.b64 _p289,_d74,0;bra.uni _L37;_L11:
+and.b32 _r270,_r29,1;setp.ne.b32 _p84,_r270,0;not.pred _p85,_p84;@_p85 bra _L38;bra.uni _L39;_L38: fence.acq_rel.gpu;bra.uni _L40;_L13: fence.acq_rel.sys;_L14: setp.ne.b64 _p82,_d207,_d11;
+@_p82 bra _L40;cvt.u32.u64 _r262,_d10;and.b32 _r263,_r262,31;mov.b64 _d212,1;shl.b64 _d211,_d212,_r263;shr.u32 _r264,_r7,5;mul.wide.u32 _d213,_r264,8;add.s64 _d210,_d20,_d213;
+atom.relaxed.gpu.global.xor.b64 _d209,[_d210],_d211;{ .reg .b32 tmp; mov.b64 {tmp,_r265},_d11; }and.b32 _r266,_r265,65535;prmt.b32 _r261,_r266,0,0x123U;st.relaxed.sys.global.u32 [_d19],_r261;
+setp.eq.b64 _p83,_d18,0;@_p83 bra _L41;@_p81 bra _L42;bra.uni _L43;_L42: fence.acq_rel.gpu;bra.uni _L44;_L39: fence.acq_rel.sys;_L40: cvt.u32.u64 _r271,_d10;and.b32 _r272,_r271,31;mov.b64 _d223,1;
+shl.b64 _d222,_d223,_r272;shr.u32 _r273,_r7,5;mul.wide.u32 _d224,_r273,8;add.s64 _d221,_d20,_d224;atom.relaxed.gpu.global.xor.b64 _d220,[_d221],_d222;shr.u64 _d225,_d220,32;and.b64 _d12,_d225,_d222;
+setp.ne.b64 _p86,_d12,0;@_p86 bra _L45;bra.uni _L46;_L45: shl.b64 _d226,_d12,32;not.b64 _d228,_d226;atom.relaxed.gpu.global.and.b64 _d227,[_d221],_d228;_L46: setp.eq.b32 _p87,_r2,0;
+or.pred _p289,_p87,_p86;mov.pred _p288,-1;bra.uni _L9;_L43: fence.acq_rel.sys;_L44: shr.u32 _r267,_r261,8;prmt.b32 _r268,_r30,0,0x123U;shr.u32 _r269,_r268,8;cvt.u64.u32 _d215,_r269;
+shl.b64 _d216,_d215,32;cvt.u64.u32 _d217,_r267;or.b64 _d214,_d216,_d217;st.mmio.relaxed.sys.global.u64 [_d18],_d214;_L41: or.b64 _d219,_d9,-9;atom.release.gpu.global.add.u64 _d218,[_d4],_d219;
+mov.pred _p288,-1;bra.uni _L9;_L20: and.b32 _r175,_r29,1;setp.ne.b32 _p51,_r175,0;not.pred _p52,_p51;@_p52 bra _L47;bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L22: fence.acq_rel.sys;_L23:
+setp.ne.b64 _p48,_d101,_d16;@_p48 bra _L49;and.b32 _r159,_r6,31;mov.b32 _r160,-1;shr.u32 _r161,_r160,_r159;cvt.u64.u32 _d106,_r161;and.b32 _r162,_r670,31;shl.b64 _d107,_d106,_r162;
+shr.u64 _d112,_d107,32;and.b32 _r163,_r670,_r18;shr.u32 _r164,_r163,5;mul.wide.u32 _d108,_r164,8;add.s64 _d104,_d20,_d108;and.b64 _d105,_d107,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d103,[_d104],_d105;setp.eq.b64 _p49,_d112,0;@_p49 bra _L50;add.s32 _r165,_r670,32;and.b32 _r166,_r165,_r18;shr.u32 _r167,_r166,5;mul.wide.u32 _d109,_r167,8;
+add.s64 _d111,_d20,_d109;atom.relaxed.gpu.global.xor.b64 _d110,[_d111],_d112;_L50: { .reg .b32 tmp; mov.b64 {tmp,_r169},_d16; }and.b32 _r170,_r169,65535;prmt.b32 _r168,_r170,0,0x123U;
+st.relaxed.sys.global.u32 [_d19],_r168;setp.eq.b64 _p50,_d18,0;@_p50 bra _L51;@_p47 bra _L52;bra.uni _L53;_L52: fence.acq_rel.gpu;bra.uni _L54;_L33: and.b32 _r225,_r29,1;setp.ne.b32 _p71,_r225,0;
+not.pred _p72,_p71;@_p72 bra _L55;bra.uni _L56;_L55: fence.acq_rel.gpu;bra.uni _L57;_L35: fence.acq_rel.sys;_L36: setp.ne.b64 _p68,_d148,_d13;@_p68 bra _L57;and.b32 _r213,_r670,31;
+mov.b64 _d153,4294967295;shl.b64 _d154,_d153,_r213;shr.u64 _d159,_d154,32;and.b32 _r214,_r670,_r14;shr.u32 _r215,_r214,5;mul.wide.u32 _d155,_r215,8;add.s64 _d151,_d20,_d155;
+and.b64 _d152,_d154,4294967295;atom.relaxed.gpu.global.xor.b64 _d150,[_d151],_d152;setp.eq.b64 _p69,_d159,0;@_p69 bra _L58;and.b32 _r216,_r10,_r14;shr.u32 _r217,_r216,5;mul.wide.u32 _d156,_r217,8;
+add.s64 _d158,_d20,_d156;atom.relaxed.gpu.global.xor.b64 _d157,[_d158],_d159;_L58: { .reg .b32 tmp; mov.b64 {tmp,_r219},_d13; }and.b32 _r220,_r219,65535;prmt.b32 _r218,_r220,0,0x123U;
+st.relaxed.sys.global.u32 [_d19],_r218;setp.eq.b64 _p70,_d18,0;@_p70 bra _L59;@_p67 bra _L60;bra.uni _L61;_L60: fence.acq_rel.gpu;bra.uni _L62;_L48: fence.acq_rel.sys;_L49: and.b32 _r176,_r6,31;
+mov.b32 _r177,-1;shr.u32 _r178,_r177,_r176;cvt.u64.u32 _d125,_r178;and.b32 _r179,_r670,31;shl.b64 _d17,_d125,_r179;shr.u64 _d129,_d17,32;and.b32 _r180,_r670,_r18;shr.u32 _r181,_r180,5;
+mul.wide.u32 _d126,_r181,8;add.s64 _d123,_d20,_d126;and.b64 _d124,_d17,4294967295;atom.relaxed.gpu.global.xor.b64 _d122,[_d123],_d124;setp.eq.b64 _p53,_d129,0;add.s32 _r182,_r670,32;
+and.b32 _r183,_r182,_r18;shr.u32 _r184,_r183,5;mul.wide.u32 _d127,_r184,8;add.s64 _d136,_d20,_d127;mov.b32 _r669,0;@_p53 bra _L63;atom.relaxed.gpu.global.xor.b64 _d128,[_d136],_d129;
+{ .reg .b32 tmp; mov.b64 {tmp,_r669},_d128; }_L63: cvt.u32.u64 _r185,_d129;shr.u64 _d130,_d122,32;and.b64 _d131,_d130,_d17;and.b32 _r21,_r669,_r185;setp.ne.b64 _p54,_d131,0;@_p54 bra _L64;
+bra.uni _L65;_L64: shl.b64 _d132,_d131,32;not.b64 _d134,_d132;atom.relaxed.gpu.global.and.b64 _d133,[_d123],_d134;_L65: cvt.u32.u64 _r20,_d131;setp.eq.b32 _p55,_r21,0;@_p55 bra _L66;
+cvt.u64.u32 _d138,_r21;shl.b64 _d139,_d138,32;not.b64 _d137,_d139;atom.relaxed.gpu.global.and.b64 _d135,[_d136],_d137;_L66: or.b32 _r186,_r21,_r20;or.b32 _r187,_r186,_r132;setp.ne.b32 _p289,_r187,0;
+bra.uni _L9;_L56: fence.acq_rel.sys;_L57: and.b32 _r226,_r670,31;mov.b64 _d170,4294967295;shl.b64 _d14,_d170,_r226;shr.u64 _d174,_d14,32;and.b32 _r227,_r670,_r14;shr.u32 _r228,_r227,5;
+mul.wide.u32 _d171,_r228,8;add.s64 _d168,_d20,_d171;and.b64 _d169,_d14,4294967295;atom.relaxed.gpu.global.xor.b64 _d167,[_d168],_d169;setp.eq.b64 _p73,_d174,0;and.b32 _r229,_r10,_r14;
+shr.u32 _r230,_r229,5;mul.wide.u32 _d172,_r230,8;add.s64 _d181,_d20,_d172;mov.b32 _r668,0;@_p73 bra _L67;atom.relaxed.gpu.global.xor.b64 _d173,[_d181],_d174;
+{ .reg .b32 tmp; mov.b64 {tmp,_r668},_d173; }_L67: cvt.u32.u64 _r231,_d174;shr.u64 _d175,_d167,32;and.b64 _d176,_d175,_d14;and.b32 _r17,_r668,_r231;setp.ne.b64 _p74,_d176,0;@_p74 bra _L68;
+bra.uni _L69;_L68: shl.b64 _d177,_d176,32;not.b64 _d179,_d177;atom.relaxed.gpu.global.and.b64 _d178,[_d168],_d179;_L69: cvt.u32.u64 _r16,_d176;setp.eq.b32 _p75,_r17,0;@_p75 bra _L70;
+cvt.u64.u32 _d183,_r17;shl.b64 _d184,_d183,32;not.b64 _d182,_d184;atom.relaxed.gpu.global.and.b64 _d180,[_d181],_d182;_L70: or.b32 _r232,_r17,_r16;or.b32 _r233,_r232,_r189;setp.ne.b32 _p289,_r233,0;
+bra.uni _L9;_L53: fence.acq_rel.sys;_L54: shr.u32 _r171,_r168,8;prmt.b32 _r172,_r30,0,0x123U;shr.u32 _r173,_r172,8;cvt.u64.u32 _d114,_r173;shl.b64 _d115,_d114,32;cvt.u64.u32 _d116,_r171;
+or.b64 _d113,_d115,_d116;st.mmio.relaxed.sys.global.u64 [_d18],_d113;_L51: shl.b64 _d119,_d15,3;not.b64 _d120,_d119;mov.u32 _r174,%%lanemask_lt; shr.u32 _r174,_r174,31;cvt.u64.u32 _d121,_r174;
+or.b64 _d118,_d121,_d120;atom.release.gpu.global.add.u64 _d117,[_d4],_d118;bra.uni _L9;_L61: fence.acq_rel.sys;_L62: shr.u32 _r221,_r218,8;prmt.b32 _r222,_r30,0,0x123U;shr.u32 _r223,_r222,8;
+cvt.u64.u32 _d161,_r223;shl.b64 _d162,_d161,32;cvt.u64.u32 _d163,_r221;or.b64 _d160,_d162,_d163;st.mmio.relaxed.sys.global.u64 [_d18],_d160;_L59: mov.u32 _r224,%%lanemask_lt; shr.u32 _r224,_r224,31;
+cvt.u64.u32 _d166,_r224;or.b64 _d165,_d166,-257;atom.release.gpu.global.add.u64 _d164,[_d4],_d165;_L9: mov.b32 _r710,0;@_p288 bra _L71;popc.b32 _r22,_r671;mov.u32 _r274,%%lanemask_lt;
+and.b32 _r23,_r274,_r671;popc.b32 _r24,_r23;add.s32 _r25,_r24,1;mov.b32 _r275,0;mov.pred _p289,0;mov.pred _p290,_p289;mov.b32 _r26,_r275;bra.uni _L72;_L73: bar.warp.sync _r671;@_p88 bra _L74;_L75:
+add.s32 _r26,_r28,_r26;setp.eq.b32 _p226,_r26,_r22;@_p226 bra _L76;_L72: .pragma "nounroll";sub.s32 _r276,_r22,_r26;min.u32 _r27,_r31,_r276;min.u32 _r28,_r27,32;setp.eq.b32 _p88,_r23,0;
+mov.b32 _r672,_r275;@_p88 bra _L77;bra.uni _L78;_L77: setp.lt.u64 _p89,_d451,4294967296;cvt.u32.u64 _r277,_d451;sub.s32 _r278,_r670,_r31;add.s32 _r279,_r278,_r26;add.s32 _r33,_r279,_r28;
+sub.s32 _r280,_r277,_r33;setp.gt.s32 _p90,_r280,-1;and.pred _p91,_p89,_p90;mov.b32 _r672,_r275;@_p91 bra _L78;mov.b32 _r674,0;mov.b64 _d452,100000;_L79: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d229,[_d4];cvt.u32.u64 _r281,_d229;shr.u32 _r282,_r281,3;setp.ne.b32 _p92,_r282,0;{ .reg .b32 tmp; mov.b64 {tmp,_r283},_d229; }sub.s32 _r284,_r283,_r282;
+and.b32 _r285,_r284,31;setp.eq.b32 _p93,_r285,0;selp.b32 _r286,-31,0,_p93;selp.b32 _r287,_r286,0,_p92;add.s32 _r288,_r33,_r282;sub.s32 _r289,_r283,_r288;add.s32 _r290,_r289,_r287;
+setp.gt.s32 _p94,_r290,-1;mov.b32 _r687,26;@_p94 bra _L80;ld.b64 _d22,[_d4+136];ld.v2.b64 {_d23,_d24},[_d4+144];ld.v4.b32 {_r34,_r35,_r36,_r291},[_d4+160];mov.b64 _d231,2;
+atom.release.gpu.global.or.b64 _d230,[_d4],_d231;and.b64 _d232,_d230,2;setp.ne.b64 _p95,_d232,0;@_p95 bra _L80;and.b64 _d233,_d230,1;setp.ne.b64 _p96,_d233,0;not.pred _p97,_p96;@_p97 bra _L81;
+mov.u64 _d453,%%globaltimer;ld.relaxed.gpu.global.u64 _d234,[_d4];and.b64 _d235,_d234,1;setp.ne.b64 _p98,_d235,0;not.pred _p99,_p98;@_p99 bra _L81;bra.uni _L82;_L81: mov.b64 _d247,3;
+atom.acquire.gpu.global.xor.b64 _d246,[_d4],_d247;{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d246; }cvt.u32.u64 _r294,_d246;shr.u32 _r295,_r294,3;sub.s32 _r38,_r37,_r295;shr.u64 _d248,_d246,2;
+and.b64 _d249,_d248,1;setp.ne.b64 _p110,_d249,0;setp.eq.b32 _p111,_r295,0;or.pred _p112,_p110,_p111;mov.b32 _r680,_r38;@_p112 bra _L83;bra.uni _L84;_L83: setp.eq.b32 _p143,_r680,_r38;@_p143 bra _L85;
+and.b32 _r58,_r36,1;setp.eq.b32 _p144,_r58,0;@_p144 bra _L86;bra.uni _L87;_L86: fence.acq_rel.gpu;bra.uni _L88;_L89: setp.eq.b32 _p141,_r677,0;@_p141 bra _L83;add.s32 _r680,_r677,_r680;
+sub.s32 _r678,_r680,_r37;_L90: setp.lt.s32 _p142,_r678,0;@_p142 bra _L84;bra.uni _L83;_L84: .pragma "nounroll";add.s32 _r40,_r34,-1;and.b32 _r296,_r680,_r40;shr.u32 _r297,_r296,5;
+mul.wide.u32 _d266,_r297,8;add.s64 _d251,_d22,_d266;ld.relaxed.gpu.global.u64 _d250,[_d251];add.s32 _r298,_r680,32;and.b32 _r299,_r298,_r40;shr.u32 _r300,_r299,5;mul.wide.u32 _d267,_r300,8;
+add.s64 _d253,_d22,_d267;ld.relaxed.gpu.global.u64 _d252,[_d253];add.s32 _r301,_r680,64;and.b32 _r302,_r301,_r40;shr.u32 _r303,_r302,5;mul.wide.u32 _d268,_r303,8;add.s64 _d255,_d22,_d268;
+ld.relaxed.gpu.global.u64 _d254,[_d255];add.s32 _r304,_r680,96;and.b32 _r305,_r304,_r40;shr.u32 _r306,_r305,5;mul.wide.u32 _d269,_r306,8;add.s64 _d257,_d22,_d269;
+ld.relaxed.gpu.global.u64 _d256,[_d257];add.s32 _r307,_r680,128;and.b32 _r308,_r307,_r40;shr.u32 _r309,_r308,5;mul.wide.u32 _d270,_r309,8;add.s64 _d259,_d22,_d270;
+ld.relaxed.gpu.global.u64 _d258,[_d259];add.s32 _r310,_r680,160;and.b32 _r311,_r310,_r40;shr.u32 _r312,_r311,5;mul.wide.u32 _d271,_r312,8;add.s64 _d261,_d22,_d271;
+ld.relaxed.gpu.global.u64 _d260,[_d261];add.s32 _r313,_r680,192;and.b32 _r314,_r313,_r40;shr.u32 _r315,_r314,5;mul.wide.u32 _d272,_r315,8;add.s64 _d263,_d22,_d272;
+ld.relaxed.gpu.global.u64 _d262,[_d263];add.s32 _r316,_r680,224;and.b32 _r317,_r316,_r40;shr.u32 _r318,_r317,5;mul.wide.u32 _d273,_r318,8;add.s64 _d265,_d22,_d273;
+ld.relaxed.gpu.global.u64 _d264,[_d265];cvt.u32.u64 _r319,_d250;max.u32 _r48,_r34,32;and.b32 _r320,_r680,_r48;setp.ne.b32 _p113,_r320,0;selp.b32 _r321,-1,0,_p113;xor.b32 _r322,_r319,_r321;
+and.b32 _r323,_r680,31;shr.u32 _r324,_r322,_r323;not.b32 _r49,_r324;setp.eq.b32 _p114,_r49,0;mov.b32 _r676,32;@_p114 bra _L91;add.s32 _r325,_r49,-1;not.b32 _r326,_r49;and.b32 _r327,_r326,_r325;
+popc.b32 _r676,_r327;_L91: and.b32 _r47,_r680,-32;add.s32 _r680,_r676,_r680;sub.s32 _r328,_r680,_r47;add.s32 _r329,_r328,-32;setp.lt.s32 _p115,_r329,0;@_p115 bra _L92;cvt.u32.u64 _r330,_d252;
+and.b32 _r331,_r680,_r48;setp.ne.b32 _p116,_r331,0;selp.b32 _r332,-1,0,_p116;xor.b32 _r333,_r330,_r332;and.b32 _r334,_r680,31;shr.u32 _r335,_r333,_r334;not.b32 _r51,_r335;setp.eq.b32 _p117,_r51,0;
+mov.b32 _r679,32;@_p117 bra _L93;add.s32 _r336,_r51,-1;not.b32 _r337,_r51;and.b32 _r338,_r337,_r336;popc.b32 _r679,_r338;_L93: add.s32 _r680,_r679,_r680;_L92: sub.s32 _r339,_r680,_r47;
+add.s32 _r340,_r339,-64;setp.lt.s32 _p118,_r340,0;@_p118 bra _L94;cvt.u32.u64 _r41,_d254;and.b32 _r341,_r680,_r48;setp.ne.b32 _p119,_r341,0;selp.b32 _r342,-1,0,_p119;xor.b32 _r343,_r41,_r342;
+and.b32 _r344,_r680,31;shr.u32 _r345,_r343,_r344;not.b32 _r52,_r345;setp.eq.b32 _p120,_r52,0;mov.b32 _r681,32;@_p120 bra _L95;add.s32 _r346,_r52,-1;not.b32 _r347,_r52;and.b32 _r348,_r347,_r346;
+popc.b32 _r681,_r348;_L95: add.s32 _r680,_r681,_r680;_L94: sub.s32 _r349,_r680,_r47;add.s32 _r350,_r349,-96;setp.lt.s32 _p121,_r350,0;@_p121 bra _L96;cvt.u32.u64 _r42,_d256;and.b32 _r351,_r680,_r48;
+setp.ne.b32 _p122,_r351,0;selp.b32 _r352,-1,0,_p122;xor.b32 _r353,_r42,_r352;and.b32 _r354,_r680,31;shr.u32 _r355,_r353,_r354;not.b32 _r53,_r355;setp.eq.b32 _p123,_r53,0;mov.b32 _r682,32;
+@_p123 bra _L97;add.s32 _r356,_r53,-1;not.b32 _r357,_r53;and.b32 _r358,_r357,_r356;popc.b32 _r682,_r358;_L97: add.s32 _r680,_r682,_r680;_L96: sub.s32 _r359,_r680,_r47;add.s32 _r360,_r359,-128;
+setp.lt.s32 _p124,_r360,0;@_p124 bra _L98;cvt.u32.u64 _r43,_d258;and.b32 _r361,_r680,_r48;setp.ne.b32 _p125,_r361,0;selp.b32 _r362,-1,0,_p125;xor.b32 _r363,_r43,_r362;and.b32 _r364,_r680,31;
+shr.u32 _r365,_r363,_r364;not.b32 _r54,_r365;setp.eq.b32 _p126,_r54,0;mov.b32 _r683,32;@_p126 bra _L99;add.s32 _r366,_r54,-1;not.b32 _r367,_r54;and.b32 _r368,_r367,_r366;popc.b32 _r683,_r368;_L99:
+add.s32 _r680,_r683,_r680;_L98: sub.s32 _r369,_r680,_r47;add.s32 _r370,_r369,-160;setp.lt.s32 _p127,_r370,0;@_p127 bra _L100;cvt.u32.u64 _r44,_d260;and.b32 _r371,_r680,_r48;setp.ne.b32 _p128,_r371,0;
+selp.b32 _r372,-1,0,_p128;xor.b32 _r373,_r44,_r372;and.b32 _r374,_r680,31;shr.u32 _r375,_r373,_r374;not.b32 _r55,_r375;setp.eq.b32 _p129,_r55,0;mov.b32 _r684,32;@_p129 bra _L101;add.s32 _r376,_r55,-1;
+not.b32 _r377,_r55;and.b32 _r378,_r377,_r376;popc.b32 _r684,_r378;_L101: add.s32 _r680,_r684,_r680;_L100: sub.s32 _r379,_r680,_r47;add.s32 _r380,_r379,-192;setp.lt.s32 _p130,_r380,0;@_p130 bra _L102;
+cvt.u32.u64 _r45,_d262;and.b32 _r381,_r680,_r48;setp.ne.b32 _p131,_r381,0;selp.b32 _r382,-1,0,_p131;xor.b32 _r383,_r45,_r382;and.b32 _r384,_r680,31;shr.u32 _r385,_r383,_r384;not.b32 _r56,_r385;
+setp.eq.b32 _p132,_r56,0;mov.b32 _r685,32;@_p132 bra _L103;add.s32 _r386,_r56,-1;not.b32 _r387,_r56;and.b32 _r388,_r387,_r386;popc.b32 _r685,_r388;_L103: add.s32 _r680,_r685,_r680;_L102:
+sub.s32 _r389,_r680,_r47;add.s32 _r390,_r389,-224;setp.lt.s32 _p133,_r390,0;@_p133 bra _L104;cvt.u32.u64 _r46,_d264;and.b32 _r391,_r680,_r48;setp.ne.b32 _p134,_r391,0;selp.b32 _r392,-1,0,_p134;
+xor.b32 _r393,_r46,_r392;and.b32 _r394,_r680,31;shr.u32 _r395,_r393,_r394;not.b32 _r57,_r395;setp.eq.b32 _p135,_r57,0;mov.b32 _r686,32;@_p135 bra _L105;add.s32 _r396,_r57,-1;not.b32 _r397,_r57;
+and.b32 _r398,_r397,_r396;popc.b32 _r686,_r398;_L105: add.s32 _r680,_r686,_r680;_L104: add.s32 _r399,_r47,256;setp.ne.b32 _p136,_r680,_r399;sub.s32 _r678,_r680,_r37;setp.lt.s32 _p137,_r678,0;
+and.pred _p138,_p136,_p137;@_p138 bra _L106;bra.uni _L90;_L106: and.b32 _r400,_r680,31;or.b32 _r401,_r400,32;mov.b64 _d277,1;shl.b64 _d276,_d277,_r401;and.b32 _r402,_r680,_r40;shr.u32 _r403,_r402,5;
+mul.wide.u32 _d278,_r403,8;add.s64 _d275,_d22,_d278;atom.relaxed.gpu.global.or.b64 _d274,[_d275],_d276;and.b32 _r404,_r680,_r48;setp.ne.b32 _p139,_r404,0;cvt.u32.u64 _r405,_d274;
+selp.b32 _r406,-1,0,_p139;xor.b32 _r407,_r405,_r406;shr.u32 _r408,_r407,_r400;not.b32 _r50,_r408;setp.eq.b32 _p140,_r50,0;mov.b32 _r677,32;@_p140 bra _L89;add.s32 _r409,_r50,-1;not.b32 _r410,_r50;
+and.b32 _r411,_r410,_r409;popc.b32 _r677,_r411;bra.uni _L89;_L82: mov.b32 _r675,0;bra.uni _L107;_L108: ld.relaxed.gpu.global.u64 _d241,[_d4];and.b64 _d242,_d241,1;setp.ne.b64 _p103,_d242,0;
+not.pred _p104,_p103;@_p104 bra _L81;_L107: .pragma "nounroll";mov.u64 _d25,%%globaltimer;sub.s64 _d26,_d25,_d453;ld.b64 _d236,[_d4+192];ld.b64 _d237,[_d236];shr.u64 _d238,_d237,3;
+setp.le.u64 _p100,_d26,_d238;@_p100 bra _L109;add.s32 _r675,_r675,1;setp.eq.b32 _p101,_r675,8;mov.b64 _d453,_d25;@_p101 bra _L110;_L109: setp.gt.u64 _p102,_d26,32000;@_p102 bra _L111;bra.uni _L108;
+_L111: shr.u64 _d239,_d26,7;min.u64 _d240,_d239,4000;cvt.u32.u64 _r292,_d240;nanosleep.u32 _r292;bra.uni _L108;_L87: fence.acq_rel.sys;_L88: and.b32 _r413,_r680,65535;prmt.b32 _r412,_r413,0,0x123U;
+st.relaxed.sys.global.u32 [_d23],_r412;setp.eq.b64 _p145,_d24,0;@_p145 bra _L85;@_p144 bra _L112;bra.uni _L113;_L112: fence.acq_rel.gpu;bra.uni _L114;_L113: fence.acq_rel.sys;_L114:
+shr.u32 _r414,_r412,8;prmt.b32 _r415,_r35,0,0x123U;shr.u32 _r416,_r415,8;cvt.u64.u32 _d280,_r416;shl.b64 _d281,_d280,32;cvt.u64.u32 _d282,_r414;or.b64 _d279,_d281,_d282;
+st.mmio.relaxed.sys.global.u64 [_d24],_d279;_L85: sub.s32 _r418,_r680,_r38;mul.wide.u32 _d285,_r418,8;not.b64 _d286,_d285;mov.u32 _r417,%%lanemask_lt; shr.u32 _r417,_r417,31;cvt.u64.u32 _d287,_r417;
+or.b64 _d284,_d287,_d286;atom.release.gpu.global.add.u64 _d283,[_d4],_d284;_L80: mov.u64 _d288,%%globaltimer;ld.b64 _d29,[_d4+192];mov.pred _p291,0;_L115: .pragma "nounroll";
+setp.ne.b32 _p146,_r687,26;mov.b32 _r690,_r687;@_p146 bra _L116;ld.acquire.gpu.global.u64 _d457,[_d448];setp.gt.u64 _p147,_d457,4294967295;cvt.u32.u64 _r419,_d457;sub.s32 _r688,_r419,_r33;
+setp.gt.s32 _p148,_r688,-1;or.pred _p149,_p147,_p148;@_p149 bra _L117;ld.b32 _r420,[_d4+168];and.b32 _r59,_r420,1;setp.eq.b32 _p150,_r59,0;add.s64 _d296,_d4,536;@_p150 bra _L118;bra.uni _L119;_L118:
+ld.b64 _d30,[_d4+176];add.s64 _d289,_d30,60;ld.acquire.sys.global.u32 _r424,[_d289];prmt.b32 _r60,_r424,0,0x123U;and.b32 _r425,_r60,240;setp.ne.b32 _p153,_r425,208;@_p153 bra _L120;
+add.s64 _d294,_d30,52;ld.relaxed.sys.global.u32 _r427,[_d294];ld.b64 _d31,[_d4+264];setp.eq.b64 _p155,_d31,0;@_p155 bra _L121;ld.acquire.sys.global.u32 _r429,[_d31];setp.ne.b32 _p156,_r429,0;
+mov.b64 _d455,34359738368;@_p156 bra _L122;_L121: shr.u32 _r428,_r427,24;cvt.u16.u32 _s1,_r428;add.s16 _s9,_s1,-18;setp.lt.u16 _p157,_s9,2;@_p157 bra _L123;mov.b64 _d455,34359738368;
+setp.eq.b16 _p158,_s1,240;@_p158 bra _L122;setp.ne.b16 _p159,_s1,21;@_p159 bra _L124;bra.uni _L122;_L124: mov.b64 _d455,30064771072;bra.uni _L122;_L119: ld.relaxed.gpu.global.u32 _r421,[_d296];
+setp.eq.b32 _p151,_r421,0;@_p151 bra _L125;bra.uni _L126;_L125: mov.b32 _r423,1;atom.relaxed.gpu.global.or.b32 _r422,[_d296],_r423;setp.eq.b32 _p152,_r422,0;@_p152 bra _L118;bra.uni _L126;_L120:
+add.s32 _r426,_r60,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s6},_r426; }cvt.u16.u64 _s7,_d457;setp.eq.b16 _p154,_s6,_s7;@_p154 bra _L127;sub.s16 _s8,_s6,_s7;cvt.u64.u16 _d290,_s8;
+add.s64 _d291,_d457,_d290;and.b64 _d293,_d291,4294967295;atom.release.gpu.global.cas.b64 _d292,[_d448],_d457,_d293;bra.uni _L127;_L123: mov.b64 _d455,38654705664;_L122:
+ld.relaxed.gpu.global.u64 _d456,[_d448];_L128: .pragma "nounroll";setp.gt.u64 _p160,_d456,4294967295;@_p160 bra _L127;or.b64 _d295,_d456,_d455;atom.release.gpu.global.cas.b64 _d32,[_d448],_d456,_d295;
+setp.eq.b64 _p161,_d32,_d456;mov.b64 _d456,_d32;@_p161 bra _L127;bra.uni _L128;_L127: @_p150 bra _L126;mov.b32 _r430,0;st.relaxed.gpu.global.u32 [_d296],_r430;_L126:
+ld.acquire.gpu.global.u64 _d457,[_d448];cvt.u32.u64 _r431,_d457;sub.s32 _r688,_r431,_r33;_L117: setp.lt.u64 _p162,_d457,4294967296;setp.lt.s32 _p163,_r688,0;mov.b32 _r690,26;
+and.pred _p164,_p162,_p163;@_p164 bra _L116;{ .reg .b32 tmp; mov.b64 {tmp,_r432},_d457; }setp.gt.u64 _p165,_d457,111669149695;selp.b32 _r61,24,_r432,_p165;mov.b32 _r689,7;setp.eq.b32 _p166,_r61,10;
+@_p166 bra _L129;setp.eq.b32 _p167,_r61,6;@_p167 bra _L129;setp.ne.b32 _p168,_r61,0;@_p168 bra _L130;mov.b32 _r689,26;bra.uni _L129;_L130: mov.b32 _r689,_r61;_L129: setp.eq.b32 _p169,_r689,26;
+selp.b32 _r690,0,_r689,_p169;_L116: setp.ne.b32 _p170,_r690,26;or.pred _p171,_p291,_p170;selp.b32 _r691,_r690,6,_p170;@_p171 bra _L131;mov.u64 _d297,%%globaltimer;sub.s64 _d33,_d297,_d288;
+min.u64 _d298,_d452,3000;setp.gt.u64 _p172,_d298,_d33;@_p172 bra _L132;shr.u64 _d299,_d297,17;cvt.u32.u64 _r433,_d299;or.b32 _r437,_r433,1;add.s64 _d300,_d29,32;
+ld.relaxed.gpu.global.u32 _r436,[_d300];sub.s32 _r434,_r436,_r437;setp.lt.u32 _p173,_r434,3;@_p173 bra _L132;setp.ne.b32 _p174,_r436,0;@_p174 bra _L133;bra.uni _L134;_L133:
+atom.relaxed.gpu.global.cas.b32 _r435,[_d300],_r436,_r437;setp.eq.b32 _p175,_r435,_r436;@_p175 bra _L134;bra.uni _L132;_L134: ld.b64 _d34,[_d29+24];setp.eq.b64 _p176,_d34,0;mov.pred _p292,0;
+@_p176 bra _L135;ld.relaxed.sys.global.u32 _r438,[_d34];setp.ne.b32 _p292,_r438,0;_L135: setp.eq.b32 _p177,_r436,0;xor.pred _p178,_p177,_p292;not.pred _p179,_p178;@_p179 bra _L136;
+selp.b32 _r439,0,_r437,_p292;st.relaxed.gpu.global.u32 [_d300],_r439;_L136: mov.b32 _r691,10;@_p292 bra _L131;_L132: setp.ge.u64 _p291,_d33,_d452;setp.lt.u64 _p180,_d33,32001;@_p180 bra _L115;
+shr.u64 _d301,_d33,7;min.u64 _d302,_d301,4000;cvt.u32.u64 _r440,_d302;nanosleep.u32 _r440;bra.uni _L115;_L131: mov.u64 _d303,%%globaltimer;sub.s64 _d306,_d303,_d288;setp.lt.u64 _p182,_d306,50000;
+@_p182 bra _L137;add.s64 _d305,_d4,528;atom.relaxed.gpu.global.add.u64 _d304,[_d305],_d306;_L137: setp.gt.u32 _p181,_r691,25;selp.b32 _r695,24,_r691,_p181;setp.eq.b32 _p183,_r695,0;mov.b32 _r672,0;
+@_p183 bra _L138;ld.b64 _d307,[_d4+184];setp.eq.b64 _p184,_d307,0;mov.b32 _r693,0;mov.b32 _r692,_r693;@_p184 bra _L139;ld.relaxed.sys.global.u32 _r692,[_d307];_L139: ld.b64 _d308,[_d4+192];
+ld.b64 _d309,[_d308+8];setp.eq.b64 _p185,_d309,0;@_p185 bra _L140;ld.relaxed.sys.global.u32 _r441,[_d309];shl.b32 _r442,_r441,4;and.b32 _r693,_r442,65520;_L140: ld.acquire.gpu.global.u64 _d310,[_d448];
+cvt.u32.u64 _r443,_d310;add.s32 _r444,_r692,_r443;shl.b32 _r445,_r444,17;or.b32 _r446,_r445,_r693;or.b32 _r694,_r446,65536;xor.b32 _r447,_r694,_r674;setp.gt.u32 _p186,_r447,65535;@_p186 bra _L141;
+setp.gt.u32 _p187,_r447,15;or.pred _p188,_p185,_p187;and.b32 _r448,_r674,15;selp.b32 _r449,1,0,_p188;add.s32 _r450,_r448,_r449;or.b32 _r694,_r450,_r694;_L141: shr.u32 _r451,_r694,3;
+and.b32 _r452,_r451,1;setp.ne.b32 _p189,_r452,0;setp.ne.b32 _p190,_r695,6;or.pred _p191,_p190,_p189;ld.b64 _d35,[_d4+192];@_p191 bra _L142;ld.b64 _d311,[_d35];shr.u64 _d452,_d311,3;
+mov.b32 _r674,_r694;bra.uni _L79;_L110: ld.relaxed.gpu.global.u64 _d454,[_d448];_L143: .pragma "nounroll";shr.u64 _d27,_d454,32;setp.ne.b64 _p105,_d27,0;@_p105 bra _L144;
+or.b64 _d243,_d454,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d448],_d454,_d243;setp.eq.b64 _p109,_d28,_d454;mov.b32 _r687,6;mov.b64 _d454,_d28;@_p109 bra _L145;bra.uni _L143;_L144:
+cvt.u32.u64 _r293,_d27;setp.gt.u64 _p106,_d454,111669149695;selp.b32 _r39,24,_r293,_p106;mov.b32 _r687,7;setp.eq.b32 _p107,_r39,6;@_p107 bra _L145;setp.eq.b32 _p108,_r39,10;@_p108 bra _L145;
+mov.b32 _r687,_r39;_L145: mov.b64 _d245,4;atom.relaxed.gpu.global.or.b64 _d244,[_d4],_d245;bra.uni _L80;_L74: add.s32 _r65,_r26,_r670;and.b16 _s10,_s13,_s12;setp.ne.b16 _p207,_s10,0;
+setp.eq.b32 _p208,_r26,0;and.pred _p209,_p207,_p208;@_p209 bra _L146;bra.uni _L147;_L146: cvt.u64.u32 _d343,_r65;shl.b64 _d344,_d343,32;cvt.u64.u32 _d38,_r28;mad.lo.s64 _d39,_d38,4294967304,_d344;
+or.b64 _d346,_d39,1;atom.relaxed.gpu.global.cas.b64 _d345,[_d4],_d39,_d346;and.b32 _r66,_r29,1;setp.eq.b32 _p212,_r66,0;@_p212 bra _L148;bra.uni _L149;_L148: fence.acq_rel.gpu;bra.uni _L150;_L147:
+and.b32 _r493,_r29,1;setp.ne.b32 _p210,_r493,0;not.pred _p211,_p210;@_p211 bra _L151;bra.uni _L152;_L151: fence.acq_rel.gpu;bra.uni _L153;_L142: ld.b64 _d312,[_d35+96];setp.eq.b64 _p192,_d312,0;
+@_p192 bra _L154;add.s64 _d313,_d35,104;mov.b32 _r454,1;atom.relaxed.gpu.global.add.u32 _r453,[_d313],_r454;add.s32 _r62,_r453,1;and.b32 _r63,_r62,15;shl.b32 _r456,_r454,_r63;add.s64 _d327,_d35,108;
+atom.acquire.gpu.global.or.b32 _r455,[_d327],_r456;and.b32 _r457,_r456,_r455;setp.ne.b32 _p193,_r457,0;@_p193 bra _L154;ld.b64 _d328,[_d35+96];mul.wide.u32 _d329,_r63,64;add.s64 _d314,_d328,_d329;
+mov.b64 _d315,0;st.relaxed.sys.global.u64 [_d314],_d315;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d316,[_d4];shr.u64 _d321,_d316,32;ld.acquire.gpu.global.u64 _d317,[_d448];
+and.b64 _d319,_d317,4294967295;add.s64 _d318,_d314,40;st.relaxed.sys.global.u64 [_d318],_d319;add.s64 _d320,_d314,32;st.relaxed.sys.global.u64 [_d320],_d321;add.s64 _d322,_d314,24;
+st.relaxed.sys.global.u64 [_d322],_d315;add.s64 _d323,_d314,16;st.relaxed.sys.global.u64 [_d323],_d4;shl.b32 _r465,_r695,16;or.b32 _r466,_r465,774;mov.u32 _r458,%%ctaid.x;mov.u32 _r459,%%ctaid.y;
+mov.u32 _r460,%%ctaid.z;mov.u32 _r461,%%nctaid.y;mad.lo.s32 _r467,_r461,_r460,_r459;mov.u32 _r462,%%nctaid.x;mad.lo.s32 _r468,_r467,_r462,_r458;cvt.u64.u32 _d330,_r468;shl.b64 _d331,_d330,32;
+cvt.u64.u32 _d332,_r466;or.b64 _d325,_d331,_d332;add.s64 _d324,_d314,8;st.relaxed.sys.global.u64 [_d324],_d325;cvt.u64.u32 _d326,_r62;st.release.sys.global.u64 [_d314],_d326;not.b32 _r464,_r456;
+atom.release.gpu.global.and.b32 _r463,[_d327],_r464;_L154: ld.relaxed.gpu.global.u64 _d458,[_d448];_L155: .pragma "nounroll";shr.u64 _d36,_d458,32;setp.ne.b64 _p194,_d36,0;@_p194 bra _L156;
+cvt.u64.u32 _d334,_r695;shl.b64 _d335,_d334,32;or.b64 _d333,_d458,_d335;atom.release.gpu.global.cas.b64 _d37,[_d448],_d458,_d333;setp.eq.b64 _p198,_d37,_d458;mov.b64 _d458,_d37;@_p198 bra _L157;
+bra.uni _L155;_L149: fence.acq_rel.sys;_L150: setp.ne.b64 _p213,_d345,_d39;@_p213 bra _L153;neg.s32 _r507,_r28;and.b32 _r508,_r507,31;mov.b32 _r509,-1;shr.u32 _r510,_r509,_r508;
+cvt.u64.u32 _d368,_r510;and.b32 _r511,_r670,31;shl.b64 _d369,_d368,_r511;shr.u64 _d374,_d369,32;add.s32 _r512,_r31,-1;and.b32 _r513,_r512,_r670;shr.u32 _r514,_r513,5;mul.wide.u32 _d370,_r514,8;
+add.s64 _d366,_d20,_d370;and.b64 _d367,_d369,4294967295;atom.relaxed.gpu.global.xor.b64 _d365,[_d366],_d367;setp.lt.u32 _p222,_r27,2;setp.eq.b64 _p223,_d374,0;or.pred _p224,_p222,_p223;
+@_p224 bra _L158;add.s32 _r515,_r670,32;and.b32 _r516,_r512,_r515;shr.u32 _r517,_r516,5;mul.wide.u32 _d371,_r517,8;add.s64 _d373,_d20,_d371;atom.relaxed.gpu.global.xor.b64 _d372,[_d373],_d374;_L158:
+{ .reg .b32 tmp; mov.b64 {tmp,_r519},_d39; }and.b32 _r520,_r519,65535;prmt.b32 _r518,_r520,0,0x123U;st.relaxed.sys.global.u32 [_d19],_r518;setp.eq.b64 _p225,_d18,0;@_p225 bra _L159;@_p212 bra _L160;
+bra.uni _L161;_L160: fence.acq_rel.gpu;bra.uni _L162;_L152: fence.acq_rel.sys;_L153: neg.s32 _r494,_r28;and.b32 _r495,_r494,31;mov.b32 _r496,-1;shr.u32 _r497,_r496,_r495;cvt.u64.u32 _d350,_r497;
+and.b32 _r498,_r65,31;shl.b64 _d40,_d350,_r498;shr.u64 _d351,_d40,32;add.s32 _r499,_r31,-1;and.b32 _r500,_r499,_r65;shr.u32 _r501,_r500,5;mul.wide.u32 _d352,_r501,8;add.s64 _d348,_d20,_d352;
+and.b64 _d349,_d40,4294967295;atom.relaxed.gpu.global.xor.b64 _d347,[_d348],_d349;setp.lt.u32 _p214,_r27,2;setp.eq.b64 _p215,_d351,0;or.pred _p216,_p214,_p215;add.s32 _r502,_r65,32;
+and.b32 _r503,_r499,_r502;shr.u32 _r504,_r503,5;mul.wide.u32 _d353,_r504,8;add.s64 _d361,_d20,_d353;mov.b32 _r696,0;@_p216 bra _L163;atom.relaxed.gpu.global.xor.b64 _d354,[_d361],_d351;
+{ .reg .b32 tmp; mov.b64 {tmp,_r696},_d354; }_L163: shr.u64 _d355,_d347,32;and.b64 _d356,_d355,_d40;setp.ne.b64 _p217,_d356,0;@_p217 bra _L164;bra.uni _L165;_L164: shl.b64 _d357,_d356,32;
+not.b64 _d359,_d357;atom.relaxed.gpu.global.and.b64 _d358,[_d348],_d359;_L165: cvt.u32.u64 _r505,_d351;and.b32 _r68,_r696,_r505;setp.eq.b32 _p218,_r68,0;@_p218 bra _L166;cvt.u64.u32 _d363,_r68;
+shl.b64 _d364,_d363,32;not.b64 _d362,_d364;atom.relaxed.gpu.global.and.b64 _d360,[_d361],_d362;_L166: cvt.u32.u64 _r67,_d356;or.b32 _r506,_r68,_r67;setp.ne.b32 _p219,_r506,0;and.b16 _s11,_s12,1;
+setp.ne.b16 _p220,_s11,0;or.pred _p221,_p219,_p220;or.pred _p289,_p289,_p221;bra.uni _L75;_L156: cvt.u32.u64 _r469,_d36;setp.gt.u64 _p195,_d458,111669149695;selp.b32 _r64,24,_r469,_p195;
+mov.b32 _r695,7;setp.eq.b32 _p196,_r64,6;@_p196 bra _L157;setp.eq.b32 _p197,_r64,10;@_p197 bra _L157;mov.b32 _r695,_r64;_L157: mov.b64 _d337,4;atom.relaxed.gpu.global.or.b64 _d336,[_d4],_d337;
+mov.b32 _r672,_r695;_L138: ld.v2.b64 {_d21,_d20},[_d4+128];ld.v2.b64 {_d19,_d18},[_d4+144];ld.v4.b32 {_r31,_r30,_r29,_r470},[_d4+160];cvt.u64.u32 _d451,_r33;mov.pred _p290,-1;_L78: bar.warp.sync _r671;
+setp.eq.b32 _p199,_r671,0;mov.b32 _r673,32;@_p199 bra _L167;add.s32 _r471,_r671,-1;not.b32 _r472,_r671;and.b32 _r473,_r472,_r471;popc.b32 _r673,_r473;_L167:
+shfl.sync.idx.b32 _r474,_r672,_r673,31,_r671;setp.gt.u32 _p200,_r474,25;selp.b32 _r32,24,_r474,_p200;setp.eq.b32 _p201,_r32,0;@_p201 bra _L168;bra.uni _L169;_L168: sub.s32 _r475,_r24,_r26;
+setp.lt.u32 _p203,_r475,_r28;@_p203 bra _L170;bra.uni _L73;_L170: add.s32 _r482,_r28,_r26;add.s32 _r483,_r24,_r670;setp.eq.b32 _p204,_r25,_r482;selp.b32 _r478,134217728,0,_p204;add.s32 _r484,_r31,-1;
+and.b32 _r485,_r484,_r483;mul.wide.u32 _d341,_r485,64;add.s64 _d338,_d21,_d341;setp.lt.u32 _p205,_r95,13;setp.gt.u32 _p206,_r95,12;selp.b32 _r486,4,3,_p206;prmt.b32 _r481,_r662,0,0x123U;
+shl.b32 _r487,_r483,8;and.b32 _r488,_r487,16776960;or.b32 _r489,_r488,8;shl.b32 _r490,_r30,8;or.b32 _r491,_r490,_r486;prmt.b32 _r476,_r489,0,0x123U;prmt.b32 _r477,_r491,0,0x123U;mov.b32 _r492,0;
+st.global.v4.u32 [_d338],{_r476,_r477,_r478,_r492};add.s64 _d339,_d338,16;prmt.b32 _r479,_r664,0,0x123U;prmt.b32 _r480,_r663,0,0x123U;st.global.v4.u32 [_d339],{_r479,_r480,_r665,_r492};
+add.s64 _d340,_d338,32;st.global.v4.u32 [_d340],{_r481,_r3,_r661,_r492};@_p205 bra _L73;add.s64 _d342,_d338,48;st.global.v4.u32 [_d342],{_r492,_r492,_r492,_r492};bra.uni _L73;_L161: fence.acq_rel.sys;
+_L162: shr.u32 _r521,_r518,8;prmt.b32 _r522,_r30,0,0x123U;shr.u32 _r523,_r522,8;cvt.u64.u32 _d376,_r523;shl.b64 _d377,_d376,32;cvt.u64.u32 _d378,_r521;or.b64 _d375,_d377,_d378;
+st.mmio.relaxed.sys.global.u64 [_d18],_d375;_L159: shl.b64 _d381,_d38,3;not.b64 _d382,_d381;mov.u32 _r524,%%lanemask_lt; shr.u32 _r524,_r524,31;cvt.u64.u32 _d383,_r524;or.b64 _d380,_d383,_d382;
+atom.release.gpu.global.add.u64 _d379,[_d4],_d380;bra.uni _L75;_L169: setp.lt.u32 _p202,_r24,_r26;selp.b32 _r710,0,_r32,_p202;bra.uni _L71;_L76: selp.b32 _r526,1,0,_p290;
+{ .reg .pred vote; setp.ne.u32 vote,_r526,0; vote.sync.ballot.b32 _r525,vote,_r671; }setp.eq.b32 _p227,_r525,0;mov.b32 _r710,0;@_p227 bra _L71;ld.b32 _r527,[_d4+248];setp.eq.b32 _p228,_r527,0;
+@_p228 bra _L71;mov.u64 _d459,%%globaltimer;add.s64 _d389,_d4,544;ld.relaxed.gpu.global.u32 _r528,[_d389];setp.eq.b32 _p229,_r528,0;@_p229 bra _L71;mov.b32 _r697,0;bra.uni _L171;_L172:
+ld.relaxed.gpu.global.u32 _r530,[_d389];setp.eq.b32 _p233,_r530,0;mov.b32 _r710,0;@_p233 bra _L71;_L171: .pragma "nounroll";mov.u64 _d41,%%globaltimer;sub.s64 _d42,_d41,_d459;ld.b64 _d384,[_d4+192];
+ld.b64 _d385,[_d384];shr.u64 _d386,_d385,3;setp.le.u64 _p230,_d42,_d386;@_p230 bra _L173;add.s32 _r697,_r697,1;setp.eq.b32 _p231,_r697,8;mov.b32 _r710,0;mov.b64 _d459,_d41;@_p231 bra _L71;_L173:
+setp.gt.u64 _p232,_d42,32000;@_p232 bra _L174;bra.uni _L172;_L174: shr.u64 _d387,_d42,7;min.u64 _d388,_d387,4000;cvt.u32.u64 _r529,_d388;nanosleep.u32 _r529;bra.uni _L172;_L71:
+setp.eq.b32 _p234,_r710,0;@_p234 bra _L37;bra.uni _L0;_L37: mov.b32 _r710,26;@_p289 bra _L175;bra.uni _L0;_L175: ld.b64 _d44,[_d4+136];ld.v2.b64 {_d45,_d46},[_d4+144];
+ld.v4.b32 {_r70,_r71,_r72,_r531},[_d4+160];mov.b64 _d391,2;atom.release.gpu.global.or.b64 _d390,[_d4],_d391;and.b64 _d392,_d390,2;setp.ne.b64 _p235,_d392,0;@_p235 bra _L0;and.b64 _d393,_d390,1;
+setp.ne.b64 _p236,_d393,0;not.pred _p237,_p236;@_p237 bra _L176;mov.u64 _d460,%%globaltimer;ld.relaxed.gpu.global.u64 _d394,[_d4];and.b64 _d395,_d394,1;setp.ne.b64 _p238,_d395,0;not.pred _p239,_p238;
+@_p239 bra _L176;bra.uni _L177;_L176: mov.b64 _d407,3;atom.acquire.gpu.global.xor.b64 _d406,[_d4],_d407;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d406; }cvt.u32.u64 _r534,_d406;shr.u32 _r535,_r534,3;
+sub.s32 _r74,_r73,_r535;shr.u64 _d408,_d406,2;and.b64 _d409,_d408,1;setp.ne.b64 _p250,_d409,0;setp.eq.b32 _p251,_r535,0;or.pred _p252,_p250,_p251;mov.b32 _r703,_r74;@_p252 bra _L178;bra.uni _L179;
+_L178: setp.eq.b32 _p283,_r703,_r74;@_p283 bra _L180;and.b32 _r94,_r72,1;setp.eq.b32 _p284,_r94,0;@_p284 bra _L181;bra.uni _L182;_L181: fence.acq_rel.gpu;bra.uni _L183;_L184: setp.eq.b32 _p281,_r700,0;
+@_p281 bra _L178;add.s32 _r703,_r700,_r703;sub.s32 _r701,_r703,_r73;_L185: setp.lt.s32 _p282,_r701,0;@_p282 bra _L179;bra.uni _L178;_L179: .pragma "nounroll";add.s32 _r76,_r70,-1;
+and.b32 _r536,_r703,_r76;shr.u32 _r537,_r536,5;mul.wide.u32 _d426,_r537,8;add.s64 _d411,_d44,_d426;ld.relaxed.gpu.global.u64 _d410,[_d411];add.s32 _r538,_r703,32;and.b32 _r539,_r538,_r76;
+shr.u32 _r540,_r539,5;mul.wide.u32 _d427,_r540,8;add.s64 _d413,_d44,_d427;ld.relaxed.gpu.global.u64 _d412,[_d413];add.s32 _r541,_r703,64;and.b32 _r542,_r541,_r76;shr.u32 _r543,_r542,5;
+mul.wide.u32 _d428,_r543,8;add.s64 _d415,_d44,_d428;ld.relaxed.gpu.global.u64 _d414,[_d415];add.s32 _r544,_r703,96;and.b32 _r545,_r544,_r76;shr.u32 _r546,_r545,5;mul.wide.u32 _d429,_r546,8;
+add.s64 _d417,_d44,_d429;ld.relaxed.gpu.global.u64 _d416,[_d417];add.s32 _r547,_r703,128;and.b32 _r548,_r547,_r76;shr.u32 _r549,_r548,5;mul.wide.u32 _d430,_r549,8;add.s64 _d419,_d44,_d430;
+ld.relaxed.gpu.global.u64 _d418,[_d419];add.s32 _r550,_r703,160;and.b32 _r551,_r550,_r76;shr.u32 _r552,_r551,5;mul.wide.u32 _d431,_r552,8;add.s64 _d421,_d44,_d431;
+ld.relaxed.gpu.global.u64 _d420,[_d421];add.s32 _r553,_r703,192;and.b32 _r554,_r553,_r76;shr.u32 _r555,_r554,5;mul.wide.u32 _d432,_r555,8;add.s64 _d423,_d44,_d432;
+ld.relaxed.gpu.global.u64 _d422,[_d423];add.s32 _r556,_r703,224;and.b32 _r557,_r556,_r76;shr.u32 _r558,_r557,5;mul.wide.u32 _d433,_r558,8;add.s64 _d425,_d44,_d433;
+ld.relaxed.gpu.global.u64 _d424,[_d425];cvt.u32.u64 _r559,_d410;max.u32 _r84,_r70,32;and.b32 _r560,_r703,_r84;setp.ne.b32 _p253,_r560,0;selp.b32 _r561,-1,0,_p253;xor.b32 _r562,_r559,_r561;
+and.b32 _r563,_r703,31;shr.u32 _r564,_r562,_r563;not.b32 _r85,_r564;setp.eq.b32 _p254,_r85,0;mov.b32 _r699,32;@_p254 bra _L186;add.s32 _r565,_r85,-1;not.b32 _r566,_r85;and.b32 _r567,_r566,_r565;
+popc.b32 _r699,_r567;_L186: and.b32 _r83,_r703,-32;add.s32 _r703,_r699,_r703;sub.s32 _r568,_r703,_r83;add.s32 _r569,_r568,-32;setp.lt.s32 _p255,_r569,0;@_p255 bra _L187;cvt.u32.u64 _r570,_d412;
+and.b32 _r571,_r703,_r84;setp.ne.b32 _p256,_r571,0;selp.b32 _r572,-1,0,_p256;xor.b32 _r573,_r570,_r572;and.b32 _r574,_r703,31;shr.u32 _r575,_r573,_r574;not.b32 _r87,_r575;setp.eq.b32 _p257,_r87,0;
+mov.b32 _r702,32;@_p257 bra _L188;add.s32 _r576,_r87,-1;not.b32 _r577,_r87;and.b32 _r578,_r577,_r576;popc.b32 _r702,_r578;_L188: add.s32 _r703,_r702,_r703;_L187: sub.s32 _r579,_r703,_r83;
+add.s32 _r580,_r579,-64;setp.lt.s32 _p258,_r580,0;@_p258 bra _L189;cvt.u32.u64 _r77,_d414;and.b32 _r581,_r703,_r84;setp.ne.b32 _p259,_r581,0;selp.b32 _r582,-1,0,_p259;xor.b32 _r583,_r77,_r582;
+and.b32 _r584,_r703,31;shr.u32 _r585,_r583,_r584;not.b32 _r88,_r585;setp.eq.b32 _p260,_r88,0;mov.b32 _r704,32;@_p260 bra _L190;add.s32 _r586,_r88,-1;not.b32 _r587,_r88;and.b32 _r588,_r587,_r586;
+popc.b32 _r704,_r588;_L190: add.s32 _r703,_r704,_r703;_L189: sub.s32 _r589,_r703,_r83;add.s32 _r590,_r589,-96;setp.lt.s32 _p261,_r590,0;@_p261 bra _L191;cvt.u32.u64 _r78,_d416;
+and.b32 _r591,_r703,_r84;setp.ne.b32 _p262,_r591,0;selp.b32 _r592,-1,0,_p262;xor.b32 _r593,_r78,_r592;and.b32 _r594,_r703,31;shr.u32 _r595,_r593,_r594;not.b32 _r89,_r595;setp.eq.b32 _p263,_r89,0;
+mov.b32 _r705,32;@_p263 bra _L192;add.s32 _r596,_r89,-1;not.b32 _r597,_r89;and.b32 _r598,_r597,_r596;popc.b32 _r705,_r598;_L192: add.s32 _r703,_r705,_r703;_L191: sub.s32 _r599,_r703,_r83;
+add.s32 _r600,_r599,-128;setp.lt.s32 _p264,_r600,0;@_p264 bra _L193;cvt.u32.u64 _r79,_d418;and.b32 _r601,_r703,_r84;setp.ne.b32 _p265,_r601,0;selp.b32 _r602,-1,0,_p265;xor.b32 _r603,_r79,_r602;
+and.b32 _r604,_r703,31;shr.u32 _r605,_r603,_r604;not.b32 _r90,_r605;setp.eq.b32 _p266,_r90,0;mov.b32 _r706,32;@_p266 bra _L194;add.s32 _r606,_r90,-1;not.b32 _r607,_r90;and.b32 _r608,_r607,_r606;
+popc.b32 _r706,_r608;_L194: add.s32 _r703,_r706,_r703;_L193: sub.s32 _r609,_r703,_r83;add.s32 _r610,_r609,-160;setp.lt.s32 _p267,_r610,0;@_p267 bra _L195;cvt.u32.u64 _r80,_d420;
+and.b32 _r611,_r703,_r84;setp.ne.b32 _p268,_r611,0;selp.b32 _r612,-1,0,_p268;xor.b32 _r613,_r80,_r612;and.b32 _r614,_r703,31;shr.u32 _r615,_r613,_r614;not.b32 _r91,_r615;setp.eq.b32 _p269,_r91,0;
+mov.b32 _r707,32;@_p269 bra _L196;add.s32 _r616,_r91,-1;not.b32 _r617,_r91;and.b32 _r618,_r617,_r616;popc.b32 _r707,_r618;_L196: add.s32 _r703,_r707,_r703;_L195: sub.s32 _r619,_r703,_r83;
+add.s32 _r620,_r619,-192;setp.lt.s32 _p270,_r620,0;@_p270 bra _L197;cvt.u32.u64 _r81,_d422;and.b32 _r621,_r703,_r84;setp.ne.b32 _p271,_r621,0;selp.b32 _r622,-1,0,_p271;xor.b32 _r623,_r81,_r622;
+and.b32 _r624,_r703,31;shr.u32 _r625,_r623,_r624;not.b32 _r92,_r625;setp.eq.b32 _p272,_r92,0;mov.b32 _r708,32;@_p272 bra _L198;add.s32 _r626,_r92,-1;not.b32 _r627,_r92;and.b32 _r628,_r627,_r626;
+popc.b32 _r708,_r628;_L198: add.s32 _r703,_r708,_r703;_L197: sub.s32 _r629,_r703,_r83;add.s32 _r630,_r629,-224;setp.lt.s32 _p273,_r630,0;@_p273 bra _L199;cvt.u32.u64 _r82,_d424;
+and.b32 _r631,_r703,_r84;setp.ne.b32 _p274,_r631,0;selp.b32 _r632,-1,0,_p274;xor.b32 _r633,_r82,_r632;and.b32 _r634,_r703,31;shr.u32 _r635,_r633,_r634;not.b32 _r93,_r635;setp.eq.b32 _p275,_r93,0;
+mov.b32 _r709,32;@_p275 bra _L200;add.s32 _r636,_r93,-1;not.b32 _r637,_r93;and.b32 _r638,_r637,_r636;popc.b32 _r709,_r638;_L200: add.s32 _r703,_r709,_r703;_L199: add.s32 _r639,_r83,256;
+setp.ne.b32 _p276,_r703,_r639;sub.s32 _r701,_r703,_r73;setp.lt.s32 _p277,_r701,0;and.pred _p278,_p276,_p277;@_p278 bra _L201;bra.uni _L185;_L201: and.b32 _r640,_r703,31;or.b32 _r641,_r640,32;
+mov.b64 _d437,1;shl.b64 _d436,_d437,_r641;and.b32 _r642,_r703,_r76;shr.u32 _r643,_r642,5;mul.wide.u32 _d438,_r643,8;add.s64 _d435,_d44,_d438;atom.relaxed.gpu.global.or.b64 _d434,[_d435],_d436;
+and.b32 _r644,_r703,_r84;setp.ne.b32 _p279,_r644,0;cvt.u32.u64 _r645,_d434;selp.b32 _r646,-1,0,_p279;xor.b32 _r647,_r645,_r646;shr.u32 _r648,_r647,_r640;not.b32 _r86,_r648;setp.eq.b32 _p280,_r86,0;
+mov.b32 _r700,32;@_p280 bra _L184;add.s32 _r649,_r86,-1;not.b32 _r650,_r86;and.b32 _r651,_r650,_r649;popc.b32 _r700,_r651;bra.uni _L184;_L177: mov.b32 _r698,0;bra.uni _L202;_L203:
+ld.relaxed.gpu.global.u64 _d401,[_d4];and.b64 _d402,_d401,1;setp.ne.b64 _p243,_d402,0;not.pred _p244,_p243;@_p244 bra _L176;_L202: .pragma "nounroll";mov.u64 _d47,%%globaltimer;
+sub.s64 _d48,_d47,_d460;ld.b64 _d396,[_d4+192];ld.b64 _d397,[_d396];shr.u64 _d398,_d397,3;setp.le.u64 _p240,_d48,_d398;@_p240 bra _L204;add.s32 _r698,_r698,1;setp.eq.b32 _p241,_r698,8;
+mov.b64 _d460,_d47;@_p241 bra _L205;_L204: setp.gt.u64 _p242,_d48,32000;@_p242 bra _L206;bra.uni _L203;_L206: shr.u64 _d399,_d48,7;min.u64 _d400,_d399,4000;cvt.u32.u64 _r532,_d400;nanosleep.u32 _r532;
+bra.uni _L203;_L182: fence.acq_rel.sys;_L183: and.b32 _r653,_r703,65535;prmt.b32 _r652,_r653,0,0x123U;st.relaxed.sys.global.u32 [_d45],_r652;setp.eq.b64 _p285,_d46,0;@_p285 bra _L180;@_p284 bra _L207;
+bra.uni _L208;_L207: fence.acq_rel.gpu;bra.uni _L209;_L208: fence.acq_rel.sys;_L209: shr.u32 _r654,_r652,8;prmt.b32 _r655,_r71,0,0x123U;shr.u32 _r656,_r655,8;cvt.u64.u32 _d440,_r656;
+shl.b64 _d441,_d440,32;cvt.u64.u32 _d442,_r654;or.b64 _d439,_d441,_d442;st.mmio.relaxed.sys.global.u64 [_d46],_d439;_L180: sub.s32 _r658,_r703,_r74;mul.wide.u32 _d445,_r658,8;not.b64 _d446,_d445;
+mov.u32 _r657,%%lanemask_lt; shr.u32 _r657,_r657,31;cvt.u64.u32 _d447,_r657;or.b64 _d444,_d447,_d446;atom.release.gpu.global.add.u64 _d443,[_d4],_d444;_L0: setp.eq.b32 _p286,_r710,26;
+selp.b32 _r659,0,_r710,_p286;setp.gt.u32 _p287,_r659,25;selp.b32 _r660,24,_r659,_p287;mov.b32 _v0,_r660;bra _end;_L205: ld.relaxed.gpu.global.u64 _d461,[_d448];_L210: .pragma "nounroll";
+shr.u64 _d49,_d461,32;setp.ne.b64 _p245,_d49,0;@_p245 bra _L211;or.b64 _d403,_d461,25769803776;atom.release.gpu.global.cas.b64 _d50,[_d448],_d461,_d403;setp.eq.b64 _p249,_d50,_d461;mov.b32 _r710,6;
+mov.b64 _d461,_d50;@_p249 bra _L212;bra.uni _L210;_L211: cvt.u32.u64 _r533,_d49;setp.gt.u64 _p246,_d461,111669149695;selp.b32 _r75,24,_r533,_p246;mov.b32 _r710,7;setp.eq.b32 _p247,_r75,6;
+@_p247 bra _L212;setp.eq.b32 _p248,_r75,10;@_p248 bra _L212;mov.b32 _r710,_r75;_L212: mov.b64 _d405,4;atom.relaxed.gpu.global.or.b64 _d404,[_d4],_d405;bra.uni _L0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -3153,8 +3343,8 @@ PEAL_DEVICE peal_status_t peal_put_value_warp(peal_remote_t dst, uint64_t dst_of
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<223>;.reg .b16 _s<6>;.reg .b32 _r<509>;.reg .b64 _d<299>;mov.b32 _r506,1;mov.b32 _r69,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r506,0; vote.sync.ballot.b32 _r460,vote,_r69; }bar.warp.sync _r460;mov.u32 _r70,%%lanemask_lt;and.b32 _r71,_r70,_r460;setp.ne.b32 _p2,_r71,0;mov.b32 _r507,0;
-@_p2 bra _L0;mov.b32 _r66,%5;add.s32 _r72,_r66,-1;setp.gt.u32 _p3,_r72,7;@_p3 bra _L1;mov.b64 _d1,%1;mov.b64 _d2,%2;shr.u64 _d45,_d2,59;setp.ne.b64 _p4,_d45,6;setp.ne.b64 _p5,_d45,0;
-selp.b32 _r73,11,1,_p5;selp.b32 _r506,_r73,1,_p4;and.b64 _d46,_d2,-72057594037927936;setp.ne.b64 _p6,_d46,3891110078048108544;setp.eq.b64 _p7,_d1,0;or.pred _p8,_p6,_p7;@_p8 bra _L1;mov.b32 _r68,%7;
+@_p2 bra _L0;mov.b32 _r66,%5;add.s32 _r72,_r66,-1;setp.gt.u32 _p3,_r72,7;@_p3 bra _L1;mov.b64 _d1,%1;mov.b64 _d2,%2;shr.u64 _d45,_d2,59;setp.ne.b64 _p4,_d45,7;setp.ne.b64 _p5,_d45,0;
+selp.b32 _r73,11,1,_p5;selp.b32 _r506,_r73,1,_p4;and.b64 _d46,_d2,-72057594037927936;setp.ne.b64 _p6,_d46,4467570830351532032;setp.eq.b64 _p7,_d1,0;or.pred _p8,_p6,_p7;@_p8 bra _L1;mov.b32 _r68,%7;
 mov.b32 _r67,%6;mov.b64 _d43,%3;ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d1];add.s64 _d51,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];add.s64 _d54,_d1,32;
 ld.relaxed.gpu.global.v2.u64 {_d52,_d53},[_d54];cvt.u64.u32 _d3,_r66;shr.u64 _d55,_d50,41;cvt.u32.u64 _r74,_d55;cvt.u32.u64 _r75,_d2;setp.eq.b32 _p9,_r74,_r75;shr.u64 _d56,_d50,40;
 cvt.u32.u64 _r76,_d56;shl.b32 _r77,_r75,1;setp.eq.b32 _p10,_r76,_r77;selp.b32 _r78,3,1,_p10;setp.ge.u64 _p11,_d48,_d43;sub.s64 _d57,_d48,_d43;setp.ge.u64 _p12,_d57,_d3;selp.b32 _r79,_r78,2,_p9;
@@ -3353,8 +3543,8 @@ setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r98,0;mov.b32 _r50
 selp.b32 _r99,_r96,0,_p7;add.s32 _r505,_r99,_r505;add.s32 _r504,_r504,1;add.s32 _r503,_r503,32;setp.lt.u32 _p8,_r503,_r2;@_p8 bra _L4;_L3: mov.u32 _r506,%8;mov.b32 _r508,_r507;_L2: mov.b32 _r101,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r101,0; setp.ne.u32 part,_r507,0;@part barrier.red.popc.u32 _r100,_r508,_r507,vote; @!part barrier.red.popc.u32 _r100,0,vote; }setp.ne.b32 _p9,_r505,0;
 @_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r101,0; setp.ne.u32 part,_r507,0;@part barrier.red.popc.u32 _r102,_r508,_r507,vote; @!part barrier.red.popc.u32 _r102,0,vote; }
-bra.uni _L7;_L6: mov.b32 _r69,%5;add.s32 _r103,_r69,-1;setp.gt.u32 _p10,_r103,7;mov.b32 _r548,1;@_p10 bra _L8;mov.b64 _d1,%1;mov.b64 _d2,%2;shr.u64 _d45,_d2,59;setp.ne.b64 _p11,_d45,6;
-setp.ne.b64 _p12,_d45,0;selp.b32 _r104,11,1,_p12;selp.b32 _r548,_r104,1,_p11;and.b64 _d46,_d2,-72057594037927936;setp.ne.b64 _p13,_d46,3891110078048108544;setp.eq.b64 _p14,_d1,0;
+bra.uni _L7;_L6: mov.b32 _r69,%5;add.s32 _r103,_r69,-1;setp.gt.u32 _p10,_r103,7;mov.b32 _r548,1;@_p10 bra _L8;mov.b64 _d1,%1;mov.b64 _d2,%2;shr.u64 _d45,_d2,59;setp.ne.b64 _p11,_d45,7;
+setp.ne.b64 _p12,_d45,0;selp.b32 _r104,11,1,_p12;selp.b32 _r548,_r104,1,_p11;and.b64 _d46,_d2,-72057594037927936;setp.ne.b64 _p13,_d46,4467570830351532032;setp.eq.b64 _p14,_d1,0;
 or.pred _p15,_p13,_p14;@_p15 bra _L8;mov.b32 _r71,%7;mov.b32 _r70,%6;mov.b64 _d43,%3;ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d1];add.s64 _d51,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];
 add.s64 _d54,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d52,_d53},[_d54];cvt.u64.u32 _d3,_r69;shr.u64 _d55,_d50,41;cvt.u32.u64 _r105,_d55;cvt.u32.u64 _r106,_d2;setp.eq.b32 _p16,_r105,_r106;
 shr.u64 _d56,_d50,40;cvt.u32.u64 _r107,_d56;shl.b32 _r108,_r106,1;setp.eq.b32 _p17,_r107,_r108;selp.b32 _r109,3,1,_p17;setp.ge.u64 _p18,_d48,_d43;sub.s64 _d57,_d48,_d43;setp.ge.u64 _p19,_d57,_d3;
@@ -3559,9 +3749,9 @@ PEAL_DEVICE peal_status_t peal_put_pointer(peal_remote_view_t dst, uint64_t dst_
 mov.b64 _d2,%12;mov.b64 _d9,%10;mov.b64 _d8,%9;mov.b64 _d1,%7;mov.b64 _d6,%4;mov.b64 _d5,%3;mov.b64 _d11,%14;mov.b64 _d10,%13;mov.b64 _d7,%8;add.s64 _d51,_d5,_d7;add.s64 _d13,_d10,_d8;
 sub.s64 _d14,_d51,_d13;max.u64 _d15,_d6,_d11;sub.s64 _d16,_d15,_d11;setp.lt.u64 _p3,_d7,_d16;max.u64 _d17,_d9,_d11;sub.s64 _d18,_d17,_d11;setp.lt.u64 _p4,_d10,_d18;and.pred _p5,_p3,_p4;
 xor.b64 _d19,_d2,_d1;and.b64 _d3,_d19,281470681743360;setp.eq.b64 _p6,_d3,0;setp.ge.u64 _p7,_d14,_d11;and.pred _p8,_p7,_p5;neg.s64 _d20,_d14;setp.le.u64 _p9,_d11,_d20;and.pred _p10,_p9,_p8;
-and.pred _p11,_p6,_p10;mov.pred _p2,0;mov.pred _p44,_p2;mov.b32 _r29,0;@_p11 bra _L1;mov.b64 _d36,%11;mov.b64 _d27,%6;shr.u64 _d21,_d1,59;setp.ne.b64 _p12,_d21,6;setp.ne.b64 _p13,_d21,0;
-selp.b32 _r2,11,1,_p13;selp.b32 _r3,_r2,1,_p12;and.b64 _d22,_d1,-72057594037927936;setp.eq.b64 _p14,_d22,3891110078048108544;setp.ne.b64 _p15,_d27,0;and.pred _p16,_p14,_p15;shr.u64 _d23,_d2,59;
-setp.ne.b64 _p17,_d23,6;setp.ne.b64 _p18,_d23,0;selp.b32 _r4,11,1,_p18;selp.b32 _r5,_r4,1,_p17;and.b64 _d24,_d2,-72057594037927936;setp.eq.b64 _p19,_d24,3819052484010180608;setp.ne.b64 _p20,_d36,0;
+and.pred _p11,_p6,_p10;mov.pred _p2,0;mov.pred _p44,_p2;mov.b32 _r29,0;@_p11 bra _L1;mov.b64 _d36,%11;mov.b64 _d27,%6;shr.u64 _d21,_d1,59;setp.ne.b64 _p12,_d21,7;setp.ne.b64 _p13,_d21,0;
+selp.b32 _r2,11,1,_p13;selp.b32 _r3,_r2,1,_p12;and.b64 _d22,_d1,-72057594037927936;setp.eq.b64 _p14,_d22,4467570830351532032;setp.ne.b64 _p15,_d27,0;and.pred _p16,_p14,_p15;shr.u64 _d23,_d2,59;
+setp.ne.b64 _p17,_d23,7;setp.ne.b64 _p18,_d23,0;selp.b32 _r4,11,1,_p18;selp.b32 _r5,_r4,1,_p17;and.b64 _d24,_d2,-72057594037927936;setp.eq.b64 _p19,_d24,4395513236313604096;setp.ne.b64 _p20,_d36,0;
 and.pred _p21,_p19,_p20;selp.b32 _r6,26,_r5,_p21;selp.b32 _r29,_r6,_r3,_p16;and.pred _p22,_p16,_p21;mov.pred _p44,-1;not.pred _p23,_p22;mov.b64 _d51,0;@_p23 bra _L1;
 ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
 { .reg .b32 tmp; mov.b64 {tmp,_r7},_d29; }ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];add.s64 _d39,_d36,16;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];setp.eq.b64 _p24,_d31,0;
@@ -3583,331 +3773,332 @@ setp.eq.b32 _p43,_r29,26;selp.b32 _r30,0,_r29,_p43;_L0: mov.b32 _v0,_r30;_end: m
 
 PEAL_DEVICE peal_status_t peal_put_packet(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t flag, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<365>;.reg .b16 _s<14>;.reg .b32 _r<875>;.reg .b64 _d<560>;mov.b64 _d2,%5;mov.b64 _d63,%2;mov.b64 _d62,%1;mov.b32 _r126,%10;mov.b32 _r125,%9;mov.b32 _r124,%8;
-mov.b64 _d66,%7;mov.b64 _d65,%6;shr.u64 _d3,_d66,32;add.s64 _d4,_d62,_d65;max.u64 _d67,_d63,16;add.s64 _d68,_d67,-16;setp.lt.u64 _p1,_d65,_d68;shr.u64 _d69,_d2,48;cvt.u32.u64 _r127,_d69;
-and.b32 _r1,_r127,255;setp.le.u32 _p2,_r125,_r1;and.pred _p3,_p1,_p2;and.b64 _d70,_d4,15;setp.eq.b64 _p4,_d70,0;and.pred _p5,_p4,_p3;and.b32 _r2,_r126,-10;setp.eq.b32 _p6,_r2,0;and.pred _p7,_p5,_p6;
-cvt.u64.u32 _d542,_r124;mul.wide.u32 _d543,_r125,640;@_p7 bra _L0;bra.uni _L1;_L0: mov.b64 _d64,%3;shl.b64 _d478,_d542,32;and.b64 _d479,_d66,4294967295;or.b64 _d472,_d478,_d479;or.b64 _d473,_d478,_d3;
-st.relaxed.sys.global.v2.u64 [_d4],{_d472,_d473};and.b64 _d480,_d64,-4;add.s64 _d475,_d480,_d543;ld.relaxed.gpu.global.u64 _d474,[_d475];add.s64 _d477,_d475,384;
-ld.relaxed.gpu.global.u64 _d476,[_d477];and.b32 _r677,_r126,1;setp.ne.b32 _p298,_r677,0;setp.lt.u64 _p299,_d476,4294967296;and.b64 _d481,_d474,4294967288;setp.eq.b64 _p300,_d481,0;
-or.pred _p301,_p298,_p300;and.pred _p302,_p299,_p301;mov.b32 _r676,26;mov.b32 _r874,_r676;@_p302 bra _L2;ld.relaxed.gpu.global.u64 _d482,[_d477];{ .reg .b32 tmp; mov.b64 {tmp,_r678},_d482; }
-setp.gt.u64 _p303,_d482,111669149695;selp.b32 _r3,24,_r678,_p303;setp.eq.b32 _p304,_r3,0;@_p304 bra _L3;mov.b32 _r874,7;setp.eq.b32 _p305,_r3,10;@_p305 bra _L4;setp.ne.b32 _p306,_r3,6;@_p306 bra _L5;
-bra.uni _L4;_L5: mov.b32 _r874,_r3;bra.uni _L4;_L1: mov.b64 _d1,%4;shr.u64 _d71,_d2,59;setp.ne.b64 _p8,_d71,6;setp.ne.b64 _p9,_d71,0;selp.b32 _r128,11,1,_p9;selp.b32 _r129,_r128,1,_p8;
-and.b64 _d72,_d2,-72057594037927936;setp.eq.b64 _p10,_d72,3891110078048108544;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;selp.b32 _r130,26,1,_p6;selp.b32 _r874,_r130,_r129,_p12;
-and.pred _p13,_p12,_p6;@_p13 bra _L6;bra.uni _L2;_L6: ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d1];add.s64 _d88,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d88];add.s64 _d91,_d1,32;
-ld.relaxed.gpu.global.v2.u64 {_d77,_d78},[_d91];add.s64 _d79,_d73,_d65;and.b64 _d80,_d79,15;setp.eq.b64 _p14,_d80,0;shr.u64 _d81,_d76,41;cvt.u32.u64 _r131,_d81;cvt.u32.u64 _r29,_d2;
-setp.eq.b32 _p15,_r131,_r29;shr.u64 _d82,_d76,40;cvt.u32.u64 _r30,_d82;shl.b32 _r132,_r29,1;setp.eq.b32 _p16,_r30,_r132;selp.b32 _r133,3,1,_p16;setp.ge.u64 _p17,_d74,_d65;sub.s64 _d83,_d74,_d65;
-setp.gt.u64 _p18,_d83,15;and.pred _p19,_p17,_p18;and.pred _p20,_p19,_p16;selp.b32 _r134,_r133,2,_p15;selp.b32 _r135,26,4,_p14;selp.b32 _r874,_r135,_r134,_p20;and.pred _p21,_p20,_p14;
-not.pred _p22,_p21;@_p22 bra _L2;and.b64 _d12,_d66,4294967295;mov.b32 _r829,1;mov.b64 _d546,_d65;_L7: .pragma "nounroll";ld.relaxed.gpu.global.v2.u64 {_d84,_d85},[_d1];
-ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d88];ld.relaxed.gpu.global.v2.u64 {_d89,_d90},[_d91];shr.u64 _d93,_d87,41;cvt.u32.u64 _r136,_d93;setp.eq.b32 _p23,_r136,_r29;shr.u64 _d94,_d87,40;
-cvt.u32.u64 _r137,_d94;setp.eq.b32 _p24,_r137,_r30;selp.b32 _r138,3,1,_p24;setp.ge.u64 _p25,_d85,_d546;sub.s64 _d95,_d85,_d546;setp.gt.u64 _p26,_d95,7;selp.b32 _r139,_r138,2,_p23;
-setp.gt.u32 _p27,_r125,_r1;selp.b32 _r140,5,26,_p27;selp.b32 _r141,_r140,_r139,_p24;selp.b32 _r142,_r141,_r139,_p26;selp.b32 _r861,_r142,_r139,_p25;setp.ne.b32 _p28,_r861,26;@_p28 bra _L8;
-{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d87; }setp.eq.b64 _p29,_d89,0;and.b32 _r143,_r31,40;setp.ne.b32 _p30,_r143,0;mov.b32 _r861,25;and.pred _p31,_p29,_p30;@_p31 bra _L8;cvt.u32.u64 _r830,_d87;
-and.b32 _r144,_r31,128;setp.ne.b32 _p33,_r144,0;@_p33 bra _L9;bra.uni _L10;_L9: shl.b32 _r145,_r125,2;and.b32 _r146,_r145,12;or.b32 _r147,_r146,48;cvt.u64.u32 _d96,_r147;add.s64 _d97,_d1,_d96;
-ld.relaxed.gpu.global.u32 _r830,[_d97];_L10: setp.ne.b64 _p32,_d89,0;add.s64 _d13,_d86,_d543;add.s64 _d15,_d89,_d546;selp.b64 _d16,_d15,0,_p32;and.b32 _r32,_r829,1;setp.eq.b64 _p34,_d16,0;
-add.s64 _d541,_d13,384;@_p34 bra _L11;ld.relaxed.gpu.global.u64 _d98,[_d541];{ .reg .b32 tmp; mov.b64 {tmp,_r148},_d98; }setp.gt.u64 _p35,_d98,111669149695;selp.b32 _r98,24,_r148,_p35;
-setp.eq.b32 _p36,_r98,0;@_p36 bra _L12;mov.b32 _r861,7;setp.eq.b32 _p37,_r98,6;@_p37 bra _L13;setp.eq.b32 _p38,_r98,10;@_p38 bra _L13;mov.b32 _r861,_r98;bra.uni _L13;_L11: activemask.b32 _r36;
-popc.b32 _r35,_r36;setp.lt.u32 _p44,_r35,2;@_p44 bra _L14;or.b64 _d102,_d13,1;match.any.sync.b64 _r34,_d102,_r36;popc.b32 _r35,_r34;mov.b32 _r36,_r34;_L14: add.s64 _d14,_d84,_d546;
-cvt.u32.u64 _r33,_d12;setp.gt.u32 _p45,_r35,1;setp.eq.b32 _p360,_r36,0;cvt.u32.u64 _r814,_d14;{ .reg .b32 tmp; mov.b64 {tmp,_r815},_d14; }prmt.b32 _r816,_r830,0,0x123U;@_p45 bra _L15;
-add.s64 _d210,_d13,128;ld.global.v4.u32 {_r251,_r252,_r253,_r254},[_d210];add.s64 _d211,_d13,144;ld.global.v4.u32 {_r255,_r256,_r257,_r258},[_d211];add.s64 _d212,_d13,160;
-ld.global.v4.u32 {_r46,_r47,_r48,_r259},[_d212];cvt.u64.u32 _d215,_r251;cvt.u64.u32 _d216,_r252;shl.b64 _d217,_d216,32;or.b64 _d21,_d217,_d215;cvt.u64.u32 _d218,_r253;cvt.u64.u32 _d219,_r254;
-shl.b64 _d220,_d219,32;or.b64 _d22,_d220,_d218;cvt.u64.u32 _d221,_r255;cvt.u64.u32 _d222,_r256;shl.b64 _d223,_d222,32;or.b64 _d23,_d223,_d221;cvt.u64.u32 _d224,_r257;cvt.u64.u32 _d225,_r258;
-shl.b64 _d226,_d225,32;or.b64 _d24,_d226,_d224;mov.u32 _r260,%%lanemask_lt; shr.u32 _r260,_r260,31;cvt.u64.u32 _d17,_r260;or.b64 _d214,_d17,4294967304;
-atom.relaxed.gpu.global.add.u64 _d213,[_d13],_d214;ld.acquire.gpu.global.u64 _d25,[_d541];{ .reg .b32 tmp; mov.b64 {tmp,_r831},_d213; }cvt.u32.u64 _r261,_d213;setp.eq.b32 _p87,_r261,0;
-cvt.u16.u32 _s4,_r32;xor.b16 _s12,_s4,1;selp.b16 _s13,1,0,_p87;setp.lt.u64 _p88,_d25,4294967296;cvt.u32.u64 _r262,_d25;add.s32 _r263,_r46,_r262;sub.s32 _r264,_r831,_r263;setp.lt.s32 _p89,_r264,0;
-and.pred _p90,_p88,_p89;@_p90 bra _L16;bra.uni _L17;_L16: shr.u64 _d18,_d213,32;add.s32 _r528,_r46,-1;and.b32 _r38,_r528,_r831;mul.wide.u32 _d390,_r38,64;add.s64 _d387,_d21,_d390;
-shl.b32 _r529,_r831,8;and.b32 _r530,_r529,16776960;or.b32 _r531,_r530,8;shl.b32 _r532,_r47,8;or.b32 _r533,_r532,3;prmt.b32 _r521,_r531,0,0x123U;prmt.b32 _r522,_r533,0,0x123U;mov.b32 _r523,134217728;
-mov.b32 _r524,0;st.global.v4.u32 [_d387],{_r521,_r522,_r523,_r524};add.s64 _d388,_d387,16;prmt.b32 _r525,_r815,0,0x123U;prmt.b32 _r526,_r814,0,0x123U;
-st.global.v4.u32 [_d388],{_r525,_r526,_r816,_r524};add.s64 _d389,_d387,32;mov.b32 _r527,134217856;st.global.v4.u32 [_d389],{_r527,_r33,_r124,_r524};and.b16 _s11,_s12,_s13;setp.ne.b16 _p234,_s11,0;
-@_p234 bra _L18;bra.uni _L19;_L18: and.b64 _d391,_d213,-4294967296;add.s64 _d19,_d391,4294967304;or.b64 _d393,_d19,1;atom.relaxed.gpu.global.cas.b64 _d392,[_d13],_d19,_d393;and.b32 _r39,_r48,1;
-setp.eq.b32 _p235,_r39,0;@_p235 bra _L20;bra.uni _L21;_L20: fence.acq_rel.gpu;bra.uni _L22;_L15: setp.eq.b32 _p46,_r36,-1;add.s64 _d103,_d13,128;ld.global.v4.u32 {_r150,_r151,_r152,_r153},[_d103];
-add.s64 _d104,_d13,144;ld.global.v4.u32 {_r154,_r155,_r156,_r157},[_d104];add.s64 _d105,_d13,160;ld.global.v4.u32 {_r46,_r47,_r48,_r158},[_d105];cvt.u64.u32 _d106,_r150;cvt.u64.u32 _d107,_r151;
-shl.b64 _d108,_d107,32;or.b64 _d21,_d108,_d106;cvt.u64.u32 _d109,_r152;cvt.u64.u32 _d110,_r153;shl.b64 _d111,_d110,32;or.b64 _d22,_d111,_d109;cvt.u64.u32 _d112,_r154;cvt.u64.u32 _d113,_r155;
-shl.b64 _d114,_d113,32;or.b64 _d23,_d114,_d112;cvt.u64.u32 _d115,_r156;cvt.u64.u32 _d116,_r157;shl.b64 _d117,_d116,32;or.b64 _d24,_d117,_d115;mov.u32 _r159,%%lanemask_lt;xor.b32 _r813,_r32,1;
-@_p46 bra _L23;and.b32 _r88,_r159,_r36;setp.ne.b32 _p47,_r88,0;mov.b64 _d25,0;mov.b64 _d556,_d25;@_p47 bra _L24;cvt.u64.u32 _d119,_r35;mul.lo.s64 _d120,_d119,4294967304;
-mov.u32 _r160,%%lanemask_lt; shr.u32 _r160,_r160,31;cvt.u64.u32 _d121,_r160;or.b64 _d118,_d120,_d121;atom.relaxed.gpu.global.add.u64 _d556,[_d13],_d118;ld.acquire.gpu.global.u64 _d25,[_d541];_L24:
-{ .reg .pred vote; setp.ne.u32 vote,_r813,0; vote.sync.ballot.b32 _r161,vote,_r36; }{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d556; }mov.b32 _r858,32;@_p360 bra _L25;add.s32 _r162,_r36,-1;
-not.b32 _r163,_r36;and.b32 _r164,_r163,_r162;popc.b32 _r858,_r164;_L25: setp.ne.b32 _p48,_r161,0;setp.eq.b32 _p49,_r88,0;shfl.sync.idx.b32 _r831,_r90,_r858,31,_r36;cvt.u32.u64 _r167,_d556;
-setp.eq.b32 _p50,_r167,0;selp.b16 _s12,1,0,_p48;selp.b16 _s13,1,0,_p50;bar.warp.sync _r36;setp.gt.u64 _p51,_d25,4294967295;cvt.u32.u64 _r168,_d25;add.s32 _r169,_r46,_r168;add.s32 _r170,_r35,_r831;
-sub.s32 _r171,_r169,_r170;setp.lt.s32 _p52,_r171,0;or.pred _p53,_p51,_p52;and.pred _p54,_p49,_p53;selp.b32 _r166,1,0,_p54;
-{ .reg .pred vote; setp.ne.u32 vote,_r166,0; vote.sync.ballot.b32 _r165,vote,_r36; }setp.eq.b32 _p55,_r165,0;@_p55 bra _L26;bra.uni _L17;_L26: popc.b32 _r89,_r88;add.s32 _r178,_r831,_r89;
-add.s32 _r179,_r89,1;setp.eq.b32 _p56,_r179,_r35;selp.b32 _r174,134217728,0,_p56;add.s32 _r95,_r46,-1;and.b32 _r180,_r178,_r95;mul.wide.u32 _d125,_r180,64;add.s64 _d122,_d21,_d125;
-shl.b32 _r181,_r178,8;and.b32 _r182,_r181,16776960;or.b32 _r183,_r182,8;shl.b32 _r184,_r47,8;or.b32 _r185,_r184,3;prmt.b32 _r172,_r183,0,0x123U;prmt.b32 _r173,_r185,0,0x123U;mov.b32 _r861,0;
-st.global.v4.u32 [_d122],{_r172,_r173,_r174,_r861};add.s64 _d123,_d122,16;prmt.b32 _r175,_r815,0,0x123U;prmt.b32 _r176,_r814,0,0x123U;st.global.v4.u32 [_d123],{_r175,_r176,_r816,_r861};
-add.s64 _d124,_d122,32;mov.b32 _r177,134217856;st.global.v4.u32 [_d124],{_r177,_r33,_r124,_r861};bar.warp.sync _r36;mov.pred _p364,0;@_p47 bra _L27;neg.s32 _r37,_r35;and.b16 _s2,_s12,_s13;
-setp.ne.b16 _p57,_s2,0;and.b32 _r808,_r37,31;and.b32 _r809,_r831,31;and.b32 _r810,_r831,_r95;add.s32 _r811,_r831,32;and.b32 _r812,_r48,1;@_p57 bra _L28;bra.uni _L29;_L28: cvt.u64.u32 _d126,_r831;
-shl.b64 _d127,_d126,32;cvt.u64.u32 _d50,_r35;mad.lo.s64 _d51,_d50,4294967304,_d127;or.b64 _d129,_d51,1;atom.relaxed.gpu.global.cas.b64 _d128,[_d13],_d51,_d129;setp.eq.b32 _p58,_r812,0;@_p58 bra _L30;
-bra.uni _L31;_L30: fence.acq_rel.gpu;bra.uni _L32;_L12: mov.b32 _r861,26;_L13: setp.eq.b32 _p39,_r861,26;@_p39 bra _L33;bra.uni _L8;_L33: shl.b64 _d92,_d542,32;or.b64 _d557,_d12,_d92;
-and.b64 _d99,_d16,7;setp.ne.b64 _p40,_d99,0;@_p40 bra _L34;bra.uni _L35;_L34: add.s64 _d54,_d16,8;setp.eq.b64 _p41,_d15,_d54;@_p41 bra _L36;_L37: .pragma "nounroll";cvt.u32.u64 _r149,_d557;
-st.global.u8 [_d15],_r149;add.s64 _d15,_d15,1;shr.u64 _d557,_d557,8;setp.ne.b64 _p42,_d54,_d15;@_p42 bra _L37;bra.uni _L36;_L35: st.global.u64 [_d16],_d557;_L36: setp.ne.b32 _p43,_r32,0;
-mov.b32 _r861,26;@_p43 bra _L8;ld.relaxed.gpu.global.u64 _d100,[_d13];and.b64 _d101,_d100,4294967288;setp.ne.b64 _p364,_d101,0;bra.uni _L38;_L23: setp.ne.b32 _p67,_r159,0;mov.b64 _d25,0;
-mov.b64 _d555,_d25;@_p67 bra _L39;mov.u32 _r206,%%lanemask_lt; shr.u32 _r206,_r206,31;cvt.u64.u32 _d167,_r206;or.b64 _d166,_d167,137438953728;atom.relaxed.gpu.global.add.u64 _d555,[_d13],_d166;
-ld.acquire.gpu.global.u64 _d25,[_d541];_L39: setp.eq.b32 _p68,_r159,0;mov.b32 _r211,-1;{ .reg .pred vote; setp.ne.u32 vote,_r813,0; vote.sync.ballot.b32 _r207,vote,_r211; }setp.ne.b32 _p69,_r207,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r208},_d555; }mov.b32 _r861,0;shfl.sync.idx.b32 _r831,_r208,_r861,31,_r211;cvt.u32.u64 _r212,_d555;setp.eq.b32 _p70,_r212,0;selp.b16 _s12,1,0,_p69;
-selp.b16 _s13,1,0,_p70;bar.warp.sync _r211;setp.gt.u64 _p71,_d25,4294967295;cvt.u32.u64 _r213,_d25;add.s32 _r214,_r46,_r213;sub.s32 _r215,_r214,_r831;add.s32 _r216,_r215,-32;setp.lt.s32 _p72,_r216,0;
-or.pred _p73,_p71,_p72;and.pred _p74,_p68,_p73;selp.b32 _r210,1,0,_p74;{ .reg .pred vote; setp.ne.u32 vote,_r210,0; vote.sync.ballot.b32 _r209,vote,_r211; }setp.eq.b32 _p75,_r209,0;@_p75 bra _L40;
-_L17: mov.u32 _r265,%%lanemask_lt;and.b32 _r40,_r265,_r36;popc.b32 _r41,_r40;add.s32 _r42,_r41,1;mov.b32 _r266,0;mov.pred _p364,0;mov.pred _p361,_p364;mov.b32 _r43,_r266;bra.uni _L41;_L42:
-bar.warp.sync _r36;@_p91 bra _L43;_L44: add.s32 _r43,_r45,_r43;setp.eq.b32 _p226,_r43,_r35;@_p226 bra _L45;_L41: .pragma "nounroll";sub.s32 _r267,_r35,_r43;min.u32 _r44,_r46,_r267;
-min.u32 _r45,_r44,32;setp.eq.b32 _p91,_r40,0;mov.b32 _r832,_r266;@_p91 bra _L46;bra.uni _L47;_L46: setp.lt.u64 _p92,_d25,4294967296;cvt.u32.u64 _r268,_d25;sub.s32 _r269,_r831,_r46;
-add.s32 _r270,_r269,_r43;add.s32 _r50,_r270,_r45;sub.s32 _r271,_r268,_r50;setp.gt.s32 _p93,_r271,-1;and.pred _p94,_p92,_p93;mov.b32 _r832,_r266;@_p94 bra _L47;mov.b32 _r834,0;mov.b64 _d547,100000;
-_L48: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d227,[_d13];cvt.u32.u64 _r272,_d227;shr.u32 _r273,_r272,3;setp.ne.b32 _p95,_r273,0;{ .reg .b32 tmp; mov.b64 {tmp,_r274},_d227; }
-sub.s32 _r275,_r274,_r273;and.b32 _r276,_r275,31;setp.eq.b32 _p96,_r276,0;selp.b32 _r277,-31,0,_p96;selp.b32 _r278,_r277,0,_p95;add.s32 _r279,_r50,_r273;sub.s32 _r280,_r274,_r279;
-add.s32 _r281,_r280,_r278;setp.gt.s32 _p97,_r281,-1;mov.b32 _r847,26;@_p97 bra _L49;ld.b64 _d26,[_d13+136];ld.v2.b64 {_d27,_d28},[_d13+144];ld.v4.b32 {_r51,_r52,_r53,_r282},[_d13+160];mov.b64 _d229,2;
-atom.release.gpu.global.or.b64 _d228,[_d13],_d229;and.b64 _d230,_d228,2;setp.ne.b64 _p98,_d230,0;@_p98 bra _L49;and.b64 _d231,_d228,1;setp.ne.b64 _p99,_d231,0;not.pred _p100,_p99;@_p100 bra _L50;
-mov.u64 _d548,%%globaltimer;ld.relaxed.gpu.global.u64 _d232,[_d13];and.b64 _d233,_d232,1;setp.ne.b64 _p101,_d233,0;not.pred _p102,_p101;@_p102 bra _L50;bra.uni _L51;_L50: mov.b64 _d245,3;
-atom.acquire.gpu.global.xor.b64 _d244,[_d13],_d245;{ .reg .b32 tmp; mov.b64 {tmp,_r54},_d244; }cvt.u32.u64 _r285,_d244;shr.u32 _r286,_r285,3;sub.s32 _r55,_r54,_r286;shr.u64 _d246,_d244,2;
-and.b64 _d247,_d246,1;setp.ne.b64 _p113,_d247,0;setp.eq.b32 _p114,_r286,0;or.pred _p115,_p113,_p114;mov.b32 _r840,_r55;@_p115 bra _L52;bra.uni _L53;_L52: setp.eq.b32 _p146,_r840,_r55;@_p146 bra _L54;
-and.b32 _r75,_r53,1;setp.eq.b32 _p147,_r75,0;@_p147 bra _L55;bra.uni _L56;_L55: fence.acq_rel.gpu;bra.uni _L57;_L58: setp.eq.b32 _p144,_r837,0;@_p144 bra _L52;add.s32 _r840,_r837,_r840;
-sub.s32 _r838,_r840,_r54;_L59: setp.lt.s32 _p145,_r838,0;@_p145 bra _L53;bra.uni _L52;_L53: .pragma "nounroll";add.s32 _r57,_r51,-1;and.b32 _r287,_r840,_r57;shr.u32 _r288,_r287,5;
-mul.wide.u32 _d264,_r288,8;add.s64 _d249,_d26,_d264;ld.relaxed.gpu.global.u64 _d248,[_d249];add.s32 _r289,_r840,32;and.b32 _r290,_r289,_r57;shr.u32 _r291,_r290,5;mul.wide.u32 _d265,_r291,8;
-add.s64 _d251,_d26,_d265;ld.relaxed.gpu.global.u64 _d250,[_d251];add.s32 _r292,_r840,64;and.b32 _r293,_r292,_r57;shr.u32 _r294,_r293,5;mul.wide.u32 _d266,_r294,8;add.s64 _d253,_d26,_d266;
-ld.relaxed.gpu.global.u64 _d252,[_d253];add.s32 _r295,_r840,96;and.b32 _r296,_r295,_r57;shr.u32 _r297,_r296,5;mul.wide.u32 _d267,_r297,8;add.s64 _d255,_d26,_d267;
-ld.relaxed.gpu.global.u64 _d254,[_d255];add.s32 _r298,_r840,128;and.b32 _r299,_r298,_r57;shr.u32 _r300,_r299,5;mul.wide.u32 _d268,_r300,8;add.s64 _d257,_d26,_d268;
-ld.relaxed.gpu.global.u64 _d256,[_d257];add.s32 _r301,_r840,160;and.b32 _r302,_r301,_r57;shr.u32 _r303,_r302,5;mul.wide.u32 _d269,_r303,8;add.s64 _d259,_d26,_d269;
-ld.relaxed.gpu.global.u64 _d258,[_d259];add.s32 _r304,_r840,192;and.b32 _r305,_r304,_r57;shr.u32 _r306,_r305,5;mul.wide.u32 _d270,_r306,8;add.s64 _d261,_d26,_d270;
-ld.relaxed.gpu.global.u64 _d260,[_d261];add.s32 _r307,_r840,224;and.b32 _r308,_r307,_r57;shr.u32 _r309,_r308,5;mul.wide.u32 _d271,_r309,8;add.s64 _d263,_d26,_d271;
-ld.relaxed.gpu.global.u64 _d262,[_d263];cvt.u32.u64 _r310,_d248;max.u32 _r65,_r51,32;and.b32 _r311,_r840,_r65;setp.ne.b32 _p116,_r311,0;selp.b32 _r312,-1,0,_p116;xor.b32 _r313,_r310,_r312;
-and.b32 _r314,_r840,31;shr.u32 _r315,_r313,_r314;not.b32 _r66,_r315;setp.eq.b32 _p117,_r66,0;mov.b32 _r836,32;@_p117 bra _L60;add.s32 _r316,_r66,-1;not.b32 _r317,_r66;and.b32 _r318,_r317,_r316;
-popc.b32 _r836,_r318;_L60: and.b32 _r64,_r840,-32;add.s32 _r840,_r836,_r840;sub.s32 _r319,_r840,_r64;add.s32 _r320,_r319,-32;setp.lt.s32 _p118,_r320,0;@_p118 bra _L61;cvt.u32.u64 _r321,_d250;
-and.b32 _r322,_r840,_r65;setp.ne.b32 _p119,_r322,0;selp.b32 _r323,-1,0,_p119;xor.b32 _r324,_r321,_r323;and.b32 _r325,_r840,31;shr.u32 _r326,_r324,_r325;not.b32 _r68,_r326;setp.eq.b32 _p120,_r68,0;
-mov.b32 _r839,32;@_p120 bra _L62;add.s32 _r327,_r68,-1;not.b32 _r328,_r68;and.b32 _r329,_r328,_r327;popc.b32 _r839,_r329;_L62: add.s32 _r840,_r839,_r840;_L61: sub.s32 _r330,_r840,_r64;
-add.s32 _r331,_r330,-64;setp.lt.s32 _p121,_r331,0;@_p121 bra _L63;cvt.u32.u64 _r58,_d252;and.b32 _r332,_r840,_r65;setp.ne.b32 _p122,_r332,0;selp.b32 _r333,-1,0,_p122;xor.b32 _r334,_r58,_r333;
-and.b32 _r335,_r840,31;shr.u32 _r336,_r334,_r335;not.b32 _r69,_r336;setp.eq.b32 _p123,_r69,0;mov.b32 _r841,32;@_p123 bra _L64;add.s32 _r337,_r69,-1;not.b32 _r338,_r69;and.b32 _r339,_r338,_r337;
-popc.b32 _r841,_r339;_L64: add.s32 _r840,_r841,_r840;_L63: sub.s32 _r340,_r840,_r64;add.s32 _r341,_r340,-96;setp.lt.s32 _p124,_r341,0;@_p124 bra _L65;cvt.u32.u64 _r59,_d254;and.b32 _r342,_r840,_r65;
-setp.ne.b32 _p125,_r342,0;selp.b32 _r343,-1,0,_p125;xor.b32 _r344,_r59,_r343;and.b32 _r345,_r840,31;shr.u32 _r346,_r344,_r345;not.b32 _r70,_r346;setp.eq.b32 _p126,_r70,0;mov.b32 _r842,32;
-@_p126 bra _L66;add.s32 _r347,_r70,-1;not.b32 _r348,_r70;and.b32 _r349,_r348,_r347;popc.b32 _r842,_r349;_L66: add.s32 _r840,_r842,_r840;_L65: sub.s32 _r350,_r840,_r64;add.s32 _r351,_r350,-128;
-setp.lt.s32 _p127,_r351,0;@_p127 bra _L67;cvt.u32.u64 _r60,_d256;and.b32 _r352,_r840,_r65;setp.ne.b32 _p128,_r352,0;selp.b32 _r353,-1,0,_p128;xor.b32 _r354,_r60,_r353;and.b32 _r355,_r840,31;
-shr.u32 _r356,_r354,_r355;not.b32 _r71,_r356;setp.eq.b32 _p129,_r71,0;mov.b32 _r843,32;@_p129 bra _L68;add.s32 _r357,_r71,-1;not.b32 _r358,_r71;and.b32 _r359,_r358,_r357;popc.b32 _r843,_r359;_L68:
-add.s32 _r840,_r843,_r840;_L67: sub.s32 _r360,_r840,_r64;add.s32 _r361,_r360,-160;setp.lt.s32 _p130,_r361,0;@_p130 bra _L69;cvt.u32.u64 _r61,_d258;and.b32 _r362,_r840,_r65;setp.ne.b32 _p131,_r362,0;
-selp.b32 _r363,-1,0,_p131;xor.b32 _r364,_r61,_r363;and.b32 _r365,_r840,31;shr.u32 _r366,_r364,_r365;not.b32 _r72,_r366;setp.eq.b32 _p132,_r72,0;mov.b32 _r844,32;@_p132 bra _L70;add.s32 _r367,_r72,-1;
-not.b32 _r368,_r72;and.b32 _r369,_r368,_r367;popc.b32 _r844,_r369;_L70: add.s32 _r840,_r844,_r840;_L69: sub.s32 _r370,_r840,_r64;add.s32 _r371,_r370,-192;setp.lt.s32 _p133,_r371,0;@_p133 bra _L71;
-cvt.u32.u64 _r62,_d260;and.b32 _r372,_r840,_r65;setp.ne.b32 _p134,_r372,0;selp.b32 _r373,-1,0,_p134;xor.b32 _r374,_r62,_r373;and.b32 _r375,_r840,31;shr.u32 _r376,_r374,_r375;not.b32 _r73,_r376;
-setp.eq.b32 _p135,_r73,0;mov.b32 _r845,32;@_p135 bra _L72;add.s32 _r377,_r73,-1;not.b32 _r378,_r73;and.b32 _r379,_r378,_r377;popc.b32 _r845,_r379;_L72: add.s32 _r840,_r845,_r840;_L71:
-sub.s32 _r380,_r840,_r64;add.s32 _r381,_r380,-224;setp.lt.s32 _p136,_r381,0;@_p136 bra _L73;cvt.u32.u64 _r63,_d262;and.b32 _r382,_r840,_r65;setp.ne.b32 _p137,_r382,0;selp.b32 _r383,-1,0,_p137;
-xor.b32 _r384,_r63,_r383;and.b32 _r385,_r840,31;shr.u32 _r386,_r384,_r385;not.b32 _r74,_r386;setp.eq.b32 _p138,_r74,0;mov.b32 _r846,32;@_p138 bra _L74;add.s32 _r387,_r74,-1;not.b32 _r388,_r74;
-and.b32 _r389,_r388,_r387;popc.b32 _r846,_r389;_L74: add.s32 _r840,_r846,_r840;_L73: add.s32 _r390,_r64,256;setp.ne.b32 _p139,_r840,_r390;sub.s32 _r838,_r840,_r54;setp.lt.s32 _p140,_r838,0;
-and.pred _p141,_p139,_p140;@_p141 bra _L75;bra.uni _L59;_L75: and.b32 _r391,_r840,31;or.b32 _r392,_r391,32;mov.b64 _d275,1;shl.b64 _d274,_d275,_r392;and.b32 _r393,_r840,_r57;shr.u32 _r394,_r393,5;
-mul.wide.u32 _d276,_r394,8;add.s64 _d273,_d26,_d276;atom.relaxed.gpu.global.or.b64 _d272,[_d273],_d274;and.b32 _r395,_r840,_r65;setp.ne.b32 _p142,_r395,0;cvt.u32.u64 _r396,_d272;
-selp.b32 _r397,-1,0,_p142;xor.b32 _r398,_r396,_r397;shr.u32 _r399,_r398,_r391;not.b32 _r67,_r399;setp.eq.b32 _p143,_r67,0;mov.b32 _r837,32;@_p143 bra _L58;add.s32 _r400,_r67,-1;not.b32 _r401,_r67;
-and.b32 _r402,_r401,_r400;popc.b32 _r837,_r402;bra.uni _L58;_L51: mov.b32 _r835,0;bra.uni _L76;_L77: ld.relaxed.gpu.global.u64 _d239,[_d13];and.b64 _d240,_d239,1;setp.ne.b64 _p106,_d240,0;
-not.pred _p107,_p106;@_p107 bra _L50;_L76: .pragma "nounroll";mov.u64 _d29,%%globaltimer;sub.s64 _d30,_d29,_d548;ld.b64 _d234,[_d13+192];ld.b64 _d235,[_d234];shr.u64 _d236,_d235,3;
-setp.le.u64 _p103,_d30,_d236;@_p103 bra _L78;add.s32 _r835,_r835,1;setp.eq.b32 _p104,_r835,8;mov.b64 _d548,_d29;@_p104 bra _L79;_L78: setp.gt.u64 _p105,_d30,32000;@_p105 bra _L80;bra.uni _L77;_L80:
-shr.u64 _d237,_d30,7;min.u64 _d238,_d237,4000;cvt.u32.u64 _r283,_d238;nanosleep.u32 _r283;bra.uni _L77;_L56: fence.acq_rel.sys;_L57: and.b32 _r404,_r840,65535;prmt.b32 _r403,_r404,0,0x123U;
-st.relaxed.sys.global.u32 [_d27],_r403;setp.eq.b64 _p148,_d28,0;@_p148 bra _L54;@_p147 bra _L81;bra.uni _L82;_L81: fence.acq_rel.gpu;bra.uni _L83;_L82: fence.acq_rel.sys;_L83: shr.u32 _r405,_r403,8;
-prmt.b32 _r406,_r52,0,0x123U;shr.u32 _r407,_r406,8;cvt.u64.u32 _d278,_r407;shl.b64 _d279,_d278,32;cvt.u64.u32 _d280,_r405;or.b64 _d277,_d279,_d280;st.mmio.relaxed.sys.global.u64 [_d28],_d277;_L54:
-sub.s32 _r409,_r840,_r55;mul.wide.u32 _d283,_r409,8;not.b64 _d284,_d283;mov.u32 _r408,%%lanemask_lt; shr.u32 _r408,_r408,31;cvt.u64.u32 _d285,_r408;or.b64 _d282,_d285,_d284;
-atom.release.gpu.global.add.u64 _d281,[_d13],_d282;_L49: mov.u64 _d286,%%globaltimer;ld.b64 _d33,[_d13+192];mov.pred _p362,0;_L84: .pragma "nounroll";setp.ne.b32 _p149,_r847,26;mov.b32 _r850,_r847;
-@_p149 bra _L85;ld.acquire.gpu.global.u64 _d552,[_d541];setp.gt.u64 _p150,_d552,4294967295;cvt.u32.u64 _r410,_d552;sub.s32 _r848,_r410,_r50;setp.gt.s32 _p151,_r848,-1;or.pred _p152,_p150,_p151;
-@_p152 bra _L86;ld.b32 _r411,[_d13+168];and.b32 _r76,_r411,1;setp.eq.b32 _p153,_r76,0;add.s64 _d294,_d13,536;@_p153 bra _L87;bra.uni _L88;_L87: ld.b64 _d34,[_d13+176];add.s64 _d287,_d34,60;
-ld.acquire.sys.global.u32 _r415,[_d287];prmt.b32 _r77,_r415,0,0x123U;and.b32 _r416,_r77,240;setp.ne.b32 _p156,_r416,208;@_p156 bra _L89;add.s64 _d292,_d34,52;ld.relaxed.sys.global.u32 _r418,[_d292];
-ld.b64 _d35,[_d13+264];setp.eq.b64 _p158,_d35,0;@_p158 bra _L90;ld.acquire.sys.global.u32 _r420,[_d35];setp.ne.b32 _p159,_r420,0;mov.b64 _d550,34359738368;@_p159 bra _L91;_L90: shr.u32 _r419,_r418,24;
-cvt.u16.u32 _s1,_r419;add.s16 _s8,_s1,-18;setp.lt.u16 _p160,_s8,2;@_p160 bra _L92;mov.b64 _d550,34359738368;setp.eq.b16 _p161,_s1,240;@_p161 bra _L91;setp.ne.b16 _p162,_s1,21;@_p162 bra _L93;
-bra.uni _L91;_L93: mov.b64 _d550,30064771072;bra.uni _L91;_L88: ld.relaxed.gpu.global.u32 _r412,[_d294];setp.eq.b32 _p154,_r412,0;@_p154 bra _L94;bra.uni _L95;_L94: mov.b32 _r414,1;
-atom.relaxed.gpu.global.or.b32 _r413,[_d294],_r414;setp.eq.b32 _p155,_r413,0;@_p155 bra _L87;bra.uni _L95;_L89: add.s32 _r417,_r77,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r417; }
-cvt.u16.u64 _s6,_d552;setp.eq.b16 _p157,_s5,_s6;@_p157 bra _L96;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d288,_s7;add.s64 _d289,_d552,_d288;and.b64 _d291,_d289,4294967295;
-atom.release.gpu.global.cas.b64 _d290,[_d541],_d552,_d291;bra.uni _L96;_L92: mov.b64 _d550,38654705664;_L91: ld.relaxed.gpu.global.u64 _d551,[_d541];_L97: .pragma "nounroll";
-setp.gt.u64 _p163,_d551,4294967295;@_p163 bra _L96;or.b64 _d293,_d551,_d550;atom.release.gpu.global.cas.b64 _d36,[_d541],_d551,_d293;setp.eq.b64 _p164,_d36,_d551;mov.b64 _d551,_d36;@_p164 bra _L96;
-bra.uni _L97;_L96: @_p153 bra _L95;mov.b32 _r421,0;st.relaxed.gpu.global.u32 [_d294],_r421;_L95: ld.acquire.gpu.global.u64 _d552,[_d541];cvt.u32.u64 _r422,_d552;sub.s32 _r848,_r422,_r50;_L86:
-setp.lt.u64 _p165,_d552,4294967296;setp.lt.s32 _p166,_r848,0;mov.b32 _r850,26;and.pred _p167,_p165,_p166;@_p167 bra _L85;{ .reg .b32 tmp; mov.b64 {tmp,_r423},_d552; }
-setp.gt.u64 _p168,_d552,111669149695;selp.b32 _r78,24,_r423,_p168;mov.b32 _r849,7;setp.eq.b32 _p169,_r78,10;@_p169 bra _L98;setp.eq.b32 _p170,_r78,6;@_p170 bra _L98;setp.ne.b32 _p171,_r78,0;
-@_p171 bra _L99;mov.b32 _r849,26;bra.uni _L98;_L99: mov.b32 _r849,_r78;_L98: setp.eq.b32 _p172,_r849,26;selp.b32 _r850,0,_r849,_p172;_L85: setp.ne.b32 _p173,_r850,26;or.pred _p174,_p362,_p173;
-selp.b32 _r851,_r850,6,_p173;@_p174 bra _L100;mov.u64 _d295,%%globaltimer;sub.s64 _d37,_d295,_d286;min.u64 _d296,_d547,3000;setp.gt.u64 _p175,_d296,_d37;@_p175 bra _L101;shr.u64 _d297,_d295,17;
-cvt.u32.u64 _r424,_d297;or.b32 _r428,_r424,1;add.s64 _d298,_d33,32;ld.relaxed.gpu.global.u32 _r427,[_d298];sub.s32 _r425,_r427,_r428;setp.lt.u32 _p176,_r425,3;@_p176 bra _L101;
-setp.ne.b32 _p177,_r427,0;@_p177 bra _L102;bra.uni _L103;_L102: atom.relaxed.gpu.global.cas.b32 _r426,[_d298],_r427,_r428;setp.eq.b32 _p178,_r426,_r427;@_p178 bra _L103;bra.uni _L101;_L103:
-ld.b64 _d38,[_d33+24];setp.eq.b64 _p179,_d38,0;mov.pred _p363,0;@_p179 bra _L104;ld.relaxed.sys.global.u32 _r429,[_d38];setp.ne.b32 _p363,_r429,0;_L104: setp.eq.b32 _p180,_r427,0;
-xor.pred _p181,_p180,_p363;not.pred _p182,_p181;@_p182 bra _L105;selp.b32 _r430,0,_r428,_p363;st.relaxed.gpu.global.u32 [_d298],_r430;_L105: mov.b32 _r851,10;@_p363 bra _L100;_L101:
-setp.ge.u64 _p362,_d37,_d547;setp.lt.u64 _p183,_d37,32001;@_p183 bra _L84;shr.u64 _d299,_d37,7;min.u64 _d300,_d299,4000;cvt.u32.u64 _r431,_d300;nanosleep.u32 _r431;bra.uni _L84;_L100:
-mov.u64 _d301,%%globaltimer;sub.s64 _d304,_d301,_d286;setp.lt.u64 _p185,_d304,50000;@_p185 bra _L106;add.s64 _d303,_d13,528;atom.relaxed.gpu.global.add.u64 _d302,[_d303],_d304;_L106:
-setp.gt.u32 _p184,_r851,25;selp.b32 _r855,24,_r851,_p184;setp.eq.b32 _p186,_r855,0;mov.b32 _r832,0;@_p186 bra _L107;ld.b64 _d305,[_d13+184];setp.eq.b64 _p187,_d305,0;mov.b32 _r853,0;
-mov.b32 _r852,_r853;@_p187 bra _L108;ld.relaxed.sys.global.u32 _r852,[_d305];_L108: ld.b64 _d306,[_d13+192];ld.b64 _d307,[_d306+8];setp.eq.b64 _p188,_d307,0;@_p188 bra _L109;
-ld.relaxed.sys.global.u32 _r432,[_d307];shl.b32 _r433,_r432,4;and.b32 _r853,_r433,65520;_L109: ld.acquire.gpu.global.u64 _d308,[_d541];cvt.u32.u64 _r434,_d308;add.s32 _r435,_r852,_r434;
-shl.b32 _r436,_r435,17;or.b32 _r437,_r436,_r853;or.b32 _r854,_r437,65536;xor.b32 _r438,_r854,_r834;setp.gt.u32 _p189,_r438,65535;@_p189 bra _L110;setp.gt.u32 _p190,_r438,15;or.pred _p191,_p188,_p190;
-and.b32 _r439,_r834,15;selp.b32 _r440,1,0,_p191;add.s32 _r441,_r439,_r440;or.b32 _r854,_r441,_r854;_L110: shr.u32 _r442,_r854,3;and.b32 _r443,_r442,1;setp.ne.b32 _p192,_r443,0;
-setp.ne.b32 _p193,_r855,6;or.pred _p194,_p193,_p192;ld.b64 _d39,[_d13+192];@_p194 bra _L111;ld.b64 _d309,[_d39];shr.u64 _d547,_d309,3;mov.b32 _r834,_r854;bra.uni _L48;_L79:
-ld.relaxed.gpu.global.u64 _d549,[_d541];_L112: .pragma "nounroll";shr.u64 _d31,_d549,32;setp.ne.b64 _p108,_d31,0;@_p108 bra _L113;or.b64 _d241,_d549,25769803776;
-atom.release.gpu.global.cas.b64 _d32,[_d541],_d549,_d241;setp.eq.b64 _p112,_d32,_d549;mov.b32 _r847,6;mov.b64 _d549,_d32;@_p112 bra _L114;bra.uni _L112;_L113: cvt.u32.u64 _r284,_d31;
-setp.gt.u64 _p109,_d549,111669149695;selp.b32 _r56,24,_r284,_p109;mov.b32 _r847,7;setp.eq.b32 _p110,_r56,6;@_p110 bra _L114;setp.eq.b32 _p111,_r56,10;@_p111 bra _L114;mov.b32 _r847,_r56;_L114:
-mov.b64 _d243,4;atom.relaxed.gpu.global.or.b64 _d242,[_d13],_d243;bra.uni _L49;_L43: add.s32 _r82,_r43,_r831;and.b16 _s9,_s13,_s12;setp.ne.b16 _p207,_s9,0;setp.eq.b32 _p208,_r43,0;
-and.pred _p209,_p207,_p208;@_p209 bra _L115;bra.uni _L116;_L115: cvt.u64.u32 _d340,_r82;shl.b64 _d341,_d340,32;cvt.u64.u32 _d42,_r45;mad.lo.s64 _d43,_d42,4294967304,_d341;or.b64 _d343,_d43,1;
-atom.relaxed.gpu.global.cas.b64 _d342,[_d13],_d43,_d343;and.b32 _r83,_r48,1;setp.eq.b32 _p212,_r83,0;@_p212 bra _L117;bra.uni _L118;_L117: fence.acq_rel.gpu;bra.uni _L119;_L116: and.b32 _r483,_r48,1;
-setp.ne.b32 _p210,_r483,0;not.pred _p211,_p210;@_p211 bra _L120;bra.uni _L121;_L120: fence.acq_rel.gpu;bra.uni _L122;_L111: ld.b64 _d310,[_d39+96];setp.eq.b64 _p195,_d310,0;@_p195 bra _L123;
-add.s64 _d311,_d39,104;mov.b32 _r445,1;atom.relaxed.gpu.global.add.u32 _r444,[_d311],_r445;add.s32 _r79,_r444,1;and.b32 _r80,_r79,15;shl.b32 _r447,_r445,_r80;add.s64 _d325,_d39,108;
-atom.acquire.gpu.global.or.b32 _r446,[_d325],_r447;and.b32 _r448,_r447,_r446;setp.ne.b32 _p196,_r448,0;@_p196 bra _L123;ld.b64 _d326,[_d39+96];mul.wide.u32 _d327,_r80,64;add.s64 _d312,_d326,_d327;
-mov.b64 _d313,0;st.relaxed.sys.global.u64 [_d312],_d313;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d314,[_d13];shr.u64 _d319,_d314,32;ld.acquire.gpu.global.u64 _d315,[_d541];
-and.b64 _d317,_d315,4294967295;add.s64 _d316,_d312,40;st.relaxed.sys.global.u64 [_d316],_d317;add.s64 _d318,_d312,32;st.relaxed.sys.global.u64 [_d318],_d319;add.s64 _d320,_d312,24;
-st.relaxed.sys.global.u64 [_d320],_d313;add.s64 _d321,_d312,16;st.relaxed.sys.global.u64 [_d321],_d13;shl.b32 _r456,_r855,16;or.b32 _r457,_r456,774;mov.u32 _r449,%%ctaid.x;mov.u32 _r450,%%ctaid.y;
-mov.u32 _r451,%%ctaid.z;mov.u32 _r452,%%nctaid.y;mad.lo.s32 _r458,_r452,_r451,_r450;mov.u32 _r453,%%nctaid.x;mad.lo.s32 _r459,_r458,_r453,_r449;cvt.u64.u32 _d328,_r459;shl.b64 _d329,_d328,32;
-cvt.u64.u32 _d330,_r457;or.b64 _d323,_d329,_d330;add.s64 _d322,_d312,8;st.relaxed.sys.global.u64 [_d322],_d323;cvt.u64.u32 _d324,_r79;st.release.sys.global.u64 [_d312],_d324;not.b32 _r455,_r447;
-atom.release.gpu.global.and.b32 _r454,[_d325],_r455;_L123: ld.relaxed.gpu.global.u64 _d553,[_d541];_L124: .pragma "nounroll";shr.u64 _d40,_d553,32;setp.ne.b64 _p197,_d40,0;@_p197 bra _L125;
-cvt.u64.u32 _d332,_r855;shl.b64 _d333,_d332,32;or.b64 _d331,_d553,_d333;atom.release.gpu.global.cas.b64 _d41,[_d541],_d553,_d331;setp.eq.b64 _p201,_d41,_d553;mov.b64 _d553,_d41;@_p201 bra _L126;
-bra.uni _L124;_L118: fence.acq_rel.sys;_L119: setp.ne.b64 _p213,_d342,_d43;@_p213 bra _L122;neg.s32 _r497,_r45;and.b32 _r498,_r497,31;mov.b32 _r499,-1;shr.u32 _r500,_r499,_r498;
-cvt.u64.u32 _d365,_r500;and.b32 _r501,_r831,31;shl.b64 _d366,_d365,_r501;shr.u64 _d371,_d366,32;add.s32 _r502,_r46,-1;and.b32 _r503,_r502,_r831;shr.u32 _r504,_r503,5;mul.wide.u32 _d367,_r504,8;
-add.s64 _d363,_d22,_d367;and.b64 _d364,_d366,4294967295;atom.relaxed.gpu.global.xor.b64 _d362,[_d363],_d364;setp.lt.u32 _p222,_r44,2;setp.eq.b64 _p223,_d371,0;or.pred _p224,_p222,_p223;
-@_p224 bra _L127;add.s32 _r505,_r831,32;and.b32 _r506,_r502,_r505;shr.u32 _r507,_r506,5;mul.wide.u32 _d368,_r507,8;add.s64 _d370,_d22,_d368;atom.relaxed.gpu.global.xor.b64 _d369,[_d370],_d371;_L127:
-{ .reg .b32 tmp; mov.b64 {tmp,_r509},_d43; }and.b32 _r510,_r509,65535;prmt.b32 _r508,_r510,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r508;setp.eq.b64 _p225,_d24,0;@_p225 bra _L128;@_p212 bra _L129;
-bra.uni _L130;_L129: fence.acq_rel.gpu;bra.uni _L131;_L121: fence.acq_rel.sys;_L122: neg.s32 _r484,_r45;and.b32 _r485,_r484,31;mov.b32 _r486,-1;shr.u32 _r487,_r486,_r485;cvt.u64.u32 _d347,_r487;
-and.b32 _r488,_r82,31;shl.b64 _d44,_d347,_r488;shr.u64 _d348,_d44,32;add.s32 _r489,_r46,-1;and.b32 _r490,_r489,_r82;shr.u32 _r491,_r490,5;mul.wide.u32 _d349,_r491,8;add.s64 _d345,_d22,_d349;
-and.b64 _d346,_d44,4294967295;atom.relaxed.gpu.global.xor.b64 _d344,[_d345],_d346;setp.lt.u32 _p214,_r44,2;setp.eq.b64 _p215,_d348,0;or.pred _p216,_p214,_p215;add.s32 _r492,_r82,32;
-and.b32 _r493,_r489,_r492;shr.u32 _r494,_r493,5;mul.wide.u32 _d350,_r494,8;add.s64 _d358,_d22,_d350;mov.b32 _r856,0;@_p216 bra _L132;atom.relaxed.gpu.global.xor.b64 _d351,[_d358],_d348;
-{ .reg .b32 tmp; mov.b64 {tmp,_r856},_d351; }_L132: shr.u64 _d352,_d344,32;and.b64 _d353,_d352,_d44;setp.ne.b64 _p217,_d353,0;@_p217 bra _L133;bra.uni _L134;_L133: shl.b64 _d354,_d353,32;
-not.b64 _d356,_d354;atom.relaxed.gpu.global.and.b64 _d355,[_d345],_d356;_L134: cvt.u32.u64 _r495,_d348;and.b32 _r85,_r856,_r495;setp.eq.b32 _p218,_r85,0;@_p218 bra _L135;cvt.u64.u32 _d360,_r85;
-shl.b64 _d361,_d360,32;not.b64 _d359,_d361;atom.relaxed.gpu.global.and.b64 _d357,[_d358],_d359;_L135: cvt.u32.u64 _r84,_d353;or.b32 _r496,_r85,_r84;setp.ne.b32 _p219,_r496,0;and.b16 _s10,_s12,1;
-setp.ne.b16 _p220,_s10,0;or.pred _p221,_p219,_p220;or.pred _p364,_p364,_p221;bra.uni _L44;_L125: cvt.u32.u64 _r460,_d40;setp.gt.u64 _p198,_d553,111669149695;selp.b32 _r81,24,_r460,_p198;
-mov.b32 _r855,7;setp.eq.b32 _p199,_r81,6;@_p199 bra _L126;setp.eq.b32 _p200,_r81,10;@_p200 bra _L126;mov.b32 _r855,_r81;_L126: mov.b64 _d335,4;atom.relaxed.gpu.global.or.b64 _d334,[_d13],_d335;
-mov.b32 _r832,_r855;_L107: ld.v2.b64 {_d21,_d22},[_d13+128];ld.v2.b64 {_d23,_d24},[_d13+144];ld.v4.b32 {_r46,_r47,_r48,_r461},[_d13+160];cvt.u64.u32 _d25,_r50;mov.pred _p361,-1;_L47:
-bar.warp.sync _r36;mov.b32 _r833,32;@_p360 bra _L136;add.s32 _r462,_r36,-1;not.b32 _r463,_r36;and.b32 _r464,_r463,_r462;popc.b32 _r833,_r464;_L136: shfl.sync.idx.b32 _r465,_r832,_r833,31,_r36;
-setp.gt.u32 _p202,_r465,25;selp.b32 _r49,24,_r465,_p202;setp.eq.b32 _p203,_r49,0;@_p203 bra _L137;bra.uni _L138;_L137: sub.s32 _r466,_r41,_r43;setp.lt.u32 _p205,_r466,_r45;@_p205 bra _L139;
-bra.uni _L42;_L139: add.s32 _r474,_r45,_r43;add.s32 _r475,_r41,_r831;setp.eq.b32 _p206,_r42,_r474;selp.b32 _r469,134217728,0,_p206;add.s32 _r476,_r46,-1;and.b32 _r477,_r476,_r475;
-mul.wide.u32 _d339,_r477,64;add.s64 _d336,_d21,_d339;shl.b32 _r478,_r475,8;and.b32 _r479,_r478,16776960;or.b32 _r480,_r479,8;shl.b32 _r481,_r47,8;or.b32 _r482,_r481,3;prmt.b32 _r467,_r480,0,0x123U;
-prmt.b32 _r468,_r482,0,0x123U;mov.b32 _r470,0;st.global.v4.u32 [_d336],{_r467,_r468,_r469,_r470};add.s64 _d337,_d336,16;prmt.b32 _r471,_r815,0,0x123U;prmt.b32 _r472,_r814,0,0x123U;
-st.global.v4.u32 [_d337],{_r471,_r472,_r816,_r470};add.s64 _d338,_d336,32;mov.b32 _r473,134217856;st.global.v4.u32 [_d338],{_r473,_r33,_r124,_r470};bra.uni _L42;_L130: fence.acq_rel.sys;_L131:
-shr.u32 _r511,_r508,8;prmt.b32 _r512,_r47,0,0x123U;shr.u32 _r513,_r512,8;cvt.u64.u32 _d373,_r513;shl.b64 _d374,_d373,32;cvt.u64.u32 _d375,_r511;or.b64 _d372,_d374,_d375;
-st.mmio.relaxed.sys.global.u64 [_d24],_d372;_L128: shl.b64 _d378,_d42,3;not.b64 _d379,_d378;mov.u32 _r514,%%lanemask_lt; shr.u32 _r514,_r514,31;cvt.u64.u32 _d380,_r514;or.b64 _d377,_d380,_d379;
-atom.release.gpu.global.add.u64 _d376,[_d13],_d377;bra.uni _L44;_L138: setp.lt.u32 _p204,_r41,_r43;selp.b32 _r861,0,_r49,_p204;bra.uni _L27;_L45: selp.b32 _r516,1,0,_p361;
-{ .reg .pred vote; setp.ne.u32 vote,_r516,0; vote.sync.ballot.b32 _r515,vote,_r36; }setp.eq.b32 _p227,_r515,0;mov.b32 _r861,0;@_p227 bra _L27;ld.b32 _r517,[_d13+248];setp.eq.b32 _p228,_r517,0;
-@_p228 bra _L27;mov.u64 _d554,%%globaltimer;add.s64 _d386,_d13,544;ld.relaxed.gpu.global.u32 _r518,[_d386];setp.eq.b32 _p229,_r518,0;@_p229 bra _L27;mov.b32 _r857,0;bra.uni _L140;_L141:
-ld.relaxed.gpu.global.u32 _r520,[_d386];setp.eq.b32 _p233,_r520,0;mov.b32 _r861,0;@_p233 bra _L27;_L140: .pragma "nounroll";mov.u64 _d45,%%globaltimer;sub.s64 _d46,_d45,_d554;ld.b64 _d381,[_d13+192];
-ld.b64 _d382,[_d381];shr.u64 _d383,_d382,3;setp.le.u64 _p230,_d46,_d383;@_p230 bra _L142;add.s32 _r857,_r857,1;setp.eq.b32 _p231,_r857,8;mov.b32 _r861,0;mov.b64 _d554,_d45;@_p231 bra _L27;_L142:
-setp.gt.u64 _p232,_d46,32000;@_p232 bra _L143;bra.uni _L141;_L143: shr.u64 _d384,_d46,7;min.u64 _d385,_d384,4000;cvt.u32.u64 _r519,_d385;nanosleep.u32 _r519;bra.uni _L141;_L19: and.b32 _r543,_r48,1;
-setp.ne.b32 _p238,_r543,0;not.pred _p239,_p238;@_p239 bra _L144;bra.uni _L145;_L144: fence.acq_rel.gpu;bra.uni _L146;_L21: fence.acq_rel.sys;_L22: setp.ne.b64 _p236,_d392,_d19;@_p236 bra _L146;
-cvt.u32.u64 _r535,_d18;and.b32 _r536,_r535,31;mov.b64 _d397,1;shl.b64 _d396,_d397,_r536;shr.u32 _r537,_r38,5;mul.wide.u32 _d398,_r537,8;add.s64 _d395,_d22,_d398;
-atom.relaxed.gpu.global.xor.b64 _d394,[_d395],_d396;{ .reg .b32 tmp; mov.b64 {tmp,_r538},_d19; }and.b32 _r539,_r538,65535;prmt.b32 _r534,_r539,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r534;
-setp.eq.b64 _p237,_d24,0;@_p237 bra _L147;@_p235 bra _L148;bra.uni _L149;_L148: fence.acq_rel.gpu;bra.uni _L150;_L40: popc.b32 _r86,_r159;add.s32 _r223,_r831,_r86;setp.eq.b32 _p76,_r86,31;
-selp.b32 _r219,134217728,0,_p76;add.s32 _r91,_r46,-1;and.b32 _r224,_r223,_r91;mul.wide.u32 _d171,_r224,64;add.s64 _d168,_d21,_d171;shl.b32 _r225,_r223,8;and.b32 _r226,_r225,16776960;
-or.b32 _r227,_r226,8;shl.b32 _r228,_r47,8;or.b32 _r229,_r228,3;prmt.b32 _r217,_r227,0,0x123U;prmt.b32 _r218,_r229,0,0x123U;st.global.v4.u32 [_d168],{_r217,_r218,_r219,_r861};add.s64 _d169,_d168,16;
-prmt.b32 _r220,_r815,0,0x123U;prmt.b32 _r221,_r814,0,0x123U;st.global.v4.u32 [_d169],{_r220,_r221,_r816,_r861};add.s64 _d170,_d168,32;mov.b32 _r222,134217856;
-st.global.v4.u32 [_d170],{_r222,_r33,_r124,_r861};bar.warp.sync _r211;mov.pred _p364,0;@_p67 bra _L27;add.s32 _r87,_r831,32;and.b16 _s3,_s12,_s13;setp.ne.b16 _p77,_s3,0;@_p77 bra _L151;bra.uni _L152;
-_L151: cvt.u64.u32 _d172,_r831;shl.b64 _d173,_d172,32;add.s64 _d47,_d173,137438953728;or.b64 _d175,_d47,1;atom.relaxed.gpu.global.cas.b64 _d174,[_d13],_d47,_d175;and.b32 _r92,_r48,1;
-setp.eq.b32 _p78,_r92,0;@_p78 bra _L153;bra.uni _L154;_L153: fence.acq_rel.gpu;bra.uni _L155;_L145: fence.acq_rel.sys;_L146: cvt.u32.u64 _r544,_d18;and.b32 _r545,_r544,31;mov.b64 _d408,1;
-shl.b64 _d407,_d408,_r545;shr.u32 _r546,_r38,5;mul.wide.u32 _d409,_r546,8;add.s64 _d406,_d22,_d409;atom.relaxed.gpu.global.xor.b64 _d405,[_d406],_d407;shr.u64 _d410,_d405,32;and.b64 _d20,_d410,_d407;
-setp.ne.b64 _p240,_d20,0;@_p240 bra _L156;bra.uni _L157;_L156: shl.b64 _d411,_d20,32;not.b64 _d413,_d411;atom.relaxed.gpu.global.and.b64 _d412,[_d406],_d413;_L157: setp.eq.b32 _p241,_r32,0;
-or.pred _p364,_p241,_p240;mov.b32 _r861,0;bra.uni _L27;_L149: fence.acq_rel.sys;_L150: shr.u32 _r540,_r534,8;prmt.b32 _r541,_r47,0,0x123U;shr.u32 _r542,_r541,8;cvt.u64.u32 _d400,_r542;
-shl.b64 _d401,_d400,32;cvt.u64.u32 _d402,_r540;or.b64 _d399,_d401,_d402;st.mmio.relaxed.sys.global.u64 [_d24],_d399;_L147: or.b64 _d404,_d17,-9;atom.release.gpu.global.add.u64 _d403,[_d13],_d404;
-mov.pred _p364,0;mov.b32 _r861,0;bra.uni _L27;_L29: setp.ne.b32 _p62,_r812,0;not.pred _p63,_p62;@_p63 bra _L158;bra.uni _L159;_L158: fence.acq_rel.gpu;bra.uni _L160;_L31: fence.acq_rel.sys;_L32:
-setp.ne.b64 _p59,_d128,_d51;@_p59 bra _L160;mov.b32 _r186,-1;shr.u32 _r187,_r186,_r808;cvt.u64.u32 _d133,_r187;shl.b64 _d134,_d133,_r809;shr.u64 _d139,_d134,32;shr.u32 _r188,_r810,5;
-mul.wide.u32 _d135,_r188,8;add.s64 _d131,_d22,_d135;and.b64 _d132,_d134,4294967295;atom.relaxed.gpu.global.xor.b64 _d130,[_d131],_d132;setp.eq.b64 _p60,_d139,0;@_p60 bra _L161;
-and.b32 _r189,_r811,_r95;shr.u32 _r190,_r189,5;mul.wide.u32 _d136,_r190,8;add.s64 _d138,_d22,_d136;atom.relaxed.gpu.global.xor.b64 _d137,[_d138],_d139;_L161:
-{ .reg .b32 tmp; mov.b64 {tmp,_r192},_d51; }and.b32 _r193,_r192,65535;prmt.b32 _r191,_r193,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r191;setp.eq.b64 _p61,_d24,0;@_p61 bra _L162;@_p58 bra _L163;
-bra.uni _L164;_L163: fence.acq_rel.gpu;bra.uni _L165;_L152: and.b32 _r242,_r48,1;setp.ne.b32 _p82,_r242,0;not.pred _p83,_p82;@_p83 bra _L166;bra.uni _L167;_L166: fence.acq_rel.gpu;bra.uni _L168;_L154:
-fence.acq_rel.sys;_L155: setp.ne.b64 _p79,_d174,_d47;@_p79 bra _L168;and.b32 _r230,_r831,31;mov.b64 _d179,4294967295;shl.b64 _d180,_d179,_r230;shr.u64 _d185,_d180,32;and.b32 _r231,_r831,_r91;
-shr.u32 _r232,_r231,5;mul.wide.u32 _d181,_r232,8;add.s64 _d177,_d22,_d181;and.b64 _d178,_d180,4294967295;atom.relaxed.gpu.global.xor.b64 _d176,[_d177],_d178;setp.eq.b64 _p80,_d185,0;@_p80 bra _L169;
-and.b32 _r233,_r87,_r91;shr.u32 _r234,_r233,5;mul.wide.u32 _d182,_r234,8;add.s64 _d184,_d22,_d182;atom.relaxed.gpu.global.xor.b64 _d183,[_d184],_d185;_L169: { .reg .b32 tmp; mov.b64 {tmp,_r236},_d47; }
-and.b32 _r237,_r236,65535;prmt.b32 _r235,_r237,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r235;setp.eq.b64 _p81,_d24,0;@_p81 bra _L170;@_p78 bra _L171;bra.uni _L172;_L171: fence.acq_rel.gpu;
-bra.uni _L173;_L159: fence.acq_rel.sys;_L160: mov.b32 _r198,-1;shr.u32 _r199,_r198,_r808;cvt.u64.u32 _d152,_r199;shl.b64 _d52,_d152,_r809;shr.u64 _d53,_d52,32;shr.u32 _r200,_r810,5;
-mul.wide.u32 _d153,_r200,8;add.s64 _d150,_d22,_d153;and.b64 _d151,_d52,4294967295;atom.relaxed.gpu.global.xor.b64 _d149,[_d150],_d151;setp.eq.b64 _p64,_d53,0;and.b32 _r201,_r811,_r95;
-shr.u32 _r202,_r201,5;mul.wide.u32 _d154,_r202,8;add.s64 _d162,_d22,_d154;mov.b32 _r860,0;@_p64 bra _L174;atom.relaxed.gpu.global.xor.b64 _d155,[_d162],_d53;
-{ .reg .b32 tmp; mov.b64 {tmp,_r860},_d155; }_L174: shr.u64 _d156,_d149,32;and.b64 _d157,_d156,_d52;setp.ne.b64 _p65,_d157,0;@_p65 bra _L175;bra.uni _L176;_L175: shl.b64 _d158,_d157,32;
-not.b64 _d160,_d158;atom.relaxed.gpu.global.and.b64 _d159,[_d150],_d160;_L176: cvt.u32.u64 _r203,_d53;and.b32 _r97,_r860,_r203;setp.eq.b32 _p66,_r97,0;@_p66 bra _L177;cvt.u64.u32 _d164,_r97;
-shl.b64 _d165,_d164,32;not.b64 _d163,_d165;atom.relaxed.gpu.global.and.b64 _d161,[_d162],_d163;_L177: cvt.u32.u64 _r96,_d157;or.b32 _r204,_r97,_r96;or.b32 _r205,_r204,_r161;setp.ne.b32 _p364,_r205,0;
-mov.b32 _r861,0;bra.uni _L27;_L167: fence.acq_rel.sys;_L168: and.b32 _r243,_r831,31;mov.b64 _d196,4294967295;shl.b64 _d48,_d196,_r243;shr.u64 _d49,_d48,32;and.b32 _r244,_r831,_r91;
-shr.u32 _r245,_r244,5;mul.wide.u32 _d197,_r245,8;add.s64 _d194,_d22,_d197;and.b64 _d195,_d48,4294967295;atom.relaxed.gpu.global.xor.b64 _d193,[_d194],_d195;setp.eq.b64 _p84,_d49,0;
-and.b32 _r246,_r87,_r91;shr.u32 _r247,_r246,5;mul.wide.u32 _d198,_r247,8;add.s64 _d206,_d22,_d198;mov.b32 _r859,0;@_p84 bra _L178;atom.relaxed.gpu.global.xor.b64 _d199,[_d206],_d49;
-{ .reg .b32 tmp; mov.b64 {tmp,_r859},_d199; }_L178: shr.u64 _d200,_d193,32;and.b64 _d201,_d200,_d48;setp.ne.b64 _p85,_d201,0;@_p85 bra _L179;bra.uni _L180;_L179: shl.b64 _d202,_d201,32;
-not.b64 _d204,_d202;atom.relaxed.gpu.global.and.b64 _d203,[_d194],_d204;_L180: cvt.u32.u64 _r248,_d49;and.b32 _r94,_r859,_r248;setp.eq.b32 _p86,_r94,0;@_p86 bra _L181;cvt.u64.u32 _d208,_r94;
-shl.b64 _d209,_d208,32;not.b64 _d207,_d209;atom.relaxed.gpu.global.and.b64 _d205,[_d206],_d207;_L181: cvt.u32.u64 _r93,_d201;or.b32 _r249,_r94,_r93;or.b32 _r250,_r249,_r207;setp.ne.b32 _p364,_r250,0;
-mov.b32 _r861,0;bra.uni _L27;_L164: fence.acq_rel.sys;_L165: shr.u32 _r194,_r191,8;prmt.b32 _r195,_r47,0,0x123U;shr.u32 _r196,_r195,8;cvt.u64.u32 _d141,_r196;shl.b64 _d142,_d141,32;
-cvt.u64.u32 _d143,_r194;or.b64 _d140,_d142,_d143;st.mmio.relaxed.sys.global.u64 [_d24],_d140;_L162: shl.b64 _d146,_d50,3;not.b64 _d147,_d146;mov.u32 _r197,%%lanemask_lt; shr.u32 _r197,_r197,31;
-cvt.u64.u32 _d148,_r197;or.b64 _d145,_d148,_d147;atom.release.gpu.global.add.u64 _d144,[_d13],_d145;bra.uni _L27;_L172: fence.acq_rel.sys;_L173: shr.u32 _r238,_r235,8;prmt.b32 _r239,_r47,0,0x123U;
-shr.u32 _r240,_r239,8;cvt.u64.u32 _d187,_r240;shl.b64 _d188,_d187,32;cvt.u64.u32 _d189,_r238;or.b64 _d186,_d188,_d189;st.mmio.relaxed.sys.global.u64 [_d24],_d186;_L170:
-mov.u32 _r241,%%lanemask_lt; shr.u32 _r241,_r241,31;cvt.u64.u32 _d192,_r241;or.b64 _d191,_d192,-257;atom.release.gpu.global.add.u64 _d190,[_d13],_d191;_L27: setp.eq.b32 _p242,_r861,0;@_p242 bra _L38;
-bra.uni _L8;_L38: mov.b32 _r861,26;@_p364 bra _L182;bra.uni _L8;_L182: ld.b64 _d55,[_d13+136];ld.v2.b64 {_d56,_d57},[_d13+144];ld.v4.b32 {_r99,_r100,_r101,_r547},[_d13+160];mov.b64 _d415,2;
-atom.release.gpu.global.or.b64 _d414,[_d13],_d415;and.b64 _d416,_d414,2;setp.ne.b64 _p243,_d416,0;@_p243 bra _L8;and.b64 _d417,_d414,1;setp.ne.b64 _p244,_d417,0;not.pred _p245,_p244;@_p245 bra _L183;
-mov.u64 _d558,%%globaltimer;ld.relaxed.gpu.global.u64 _d418,[_d13];and.b64 _d419,_d418,1;setp.ne.b64 _p246,_d419,0;not.pred _p247,_p246;@_p247 bra _L183;bra.uni _L184;_L183: mov.b64 _d431,3;
-atom.acquire.gpu.global.xor.b64 _d430,[_d13],_d431;{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d430; }cvt.u32.u64 _r550,_d430;shr.u32 _r551,_r550,3;sub.s32 _r103,_r102,_r551;shr.u64 _d432,_d430,2;
-and.b64 _d433,_d432,1;setp.ne.b64 _p258,_d433,0;setp.eq.b32 _p259,_r551,0;or.pred _p260,_p258,_p259;mov.b32 _r867,_r103;@_p260 bra _L185;bra.uni _L186;_L185: setp.eq.b32 _p291,_r867,_r103;
-@_p291 bra _L187;and.b32 _r123,_r101,1;setp.eq.b32 _p292,_r123,0;@_p292 bra _L188;bra.uni _L189;_L188: fence.acq_rel.gpu;bra.uni _L190;_L191: setp.lt.s32 _p290,_r865,0;@_p290 bra _L186;bra.uni _L185;
-_L186: .pragma "nounroll";add.s32 _r105,_r99,-1;and.b32 _r552,_r867,_r105;shr.u32 _r553,_r552,5;mul.wide.u32 _d450,_r553,8;add.s64 _d435,_d55,_d450;ld.relaxed.gpu.global.u64 _d434,[_d435];
-add.s32 _r554,_r867,32;and.b32 _r555,_r554,_r105;shr.u32 _r556,_r555,5;mul.wide.u32 _d451,_r556,8;add.s64 _d437,_d55,_d451;ld.relaxed.gpu.global.u64 _d436,[_d437];add.s32 _r557,_r867,64;
-and.b32 _r558,_r557,_r105;shr.u32 _r559,_r558,5;mul.wide.u32 _d452,_r559,8;add.s64 _d439,_d55,_d452;ld.relaxed.gpu.global.u64 _d438,[_d439];add.s32 _r560,_r867,96;and.b32 _r561,_r560,_r105;
-shr.u32 _r562,_r561,5;mul.wide.u32 _d453,_r562,8;add.s64 _d441,_d55,_d453;ld.relaxed.gpu.global.u64 _d440,[_d441];add.s32 _r563,_r867,128;and.b32 _r564,_r563,_r105;shr.u32 _r565,_r564,5;
-mul.wide.u32 _d454,_r565,8;add.s64 _d443,_d55,_d454;ld.relaxed.gpu.global.u64 _d442,[_d443];add.s32 _r566,_r867,160;and.b32 _r567,_r566,_r105;shr.u32 _r568,_r567,5;mul.wide.u32 _d455,_r568,8;
-add.s64 _d445,_d55,_d455;ld.relaxed.gpu.global.u64 _d444,[_d445];add.s32 _r569,_r867,192;and.b32 _r570,_r569,_r105;shr.u32 _r571,_r570,5;mul.wide.u32 _d456,_r571,8;add.s64 _d447,_d55,_d456;
-ld.relaxed.gpu.global.u64 _d446,[_d447];add.s32 _r572,_r867,224;and.b32 _r573,_r572,_r105;shr.u32 _r574,_r573,5;mul.wide.u32 _d457,_r574,8;add.s64 _d449,_d55,_d457;
-ld.relaxed.gpu.global.u64 _d448,[_d449];cvt.u32.u64 _r575,_d434;max.u32 _r113,_r99,32;and.b32 _r576,_r867,_r113;setp.ne.b32 _p261,_r576,0;selp.b32 _r577,-1,0,_p261;xor.b32 _r578,_r575,_r577;
-and.b32 _r579,_r867,31;shr.u32 _r580,_r578,_r579;not.b32 _r114,_r580;setp.eq.b32 _p262,_r114,0;mov.b32 _r863,32;@_p262 bra _L192;add.s32 _r581,_r114,-1;not.b32 _r582,_r114;and.b32 _r583,_r582,_r581;
-popc.b32 _r863,_r583;_L192: and.b32 _r112,_r867,-32;add.s32 _r867,_r863,_r867;sub.s32 _r584,_r867,_r112;add.s32 _r585,_r584,-32;setp.lt.s32 _p263,_r585,0;@_p263 bra _L193;cvt.u32.u64 _r586,_d436;
-and.b32 _r587,_r867,_r113;setp.ne.b32 _p264,_r587,0;selp.b32 _r588,-1,0,_p264;xor.b32 _r589,_r586,_r588;and.b32 _r590,_r867,31;shr.u32 _r591,_r589,_r590;not.b32 _r116,_r591;setp.eq.b32 _p265,_r116,0;
-mov.b32 _r866,32;@_p265 bra _L194;add.s32 _r592,_r116,-1;not.b32 _r593,_r116;and.b32 _r594,_r593,_r592;popc.b32 _r866,_r594;_L194: add.s32 _r867,_r866,_r867;_L193: sub.s32 _r595,_r867,_r112;
-add.s32 _r596,_r595,-64;setp.lt.s32 _p266,_r596,0;@_p266 bra _L195;cvt.u32.u64 _r106,_d438;and.b32 _r597,_r867,_r113;setp.ne.b32 _p267,_r597,0;selp.b32 _r598,-1,0,_p267;xor.b32 _r599,_r106,_r598;
-and.b32 _r600,_r867,31;shr.u32 _r601,_r599,_r600;not.b32 _r117,_r601;setp.eq.b32 _p268,_r117,0;mov.b32 _r868,32;@_p268 bra _L196;add.s32 _r602,_r117,-1;not.b32 _r603,_r117;and.b32 _r604,_r603,_r602;
-popc.b32 _r868,_r604;_L196: add.s32 _r867,_r868,_r867;_L195: sub.s32 _r605,_r867,_r112;add.s32 _r606,_r605,-96;setp.lt.s32 _p269,_r606,0;@_p269 bra _L197;cvt.u32.u64 _r107,_d440;
-and.b32 _r607,_r867,_r113;setp.ne.b32 _p270,_r607,0;selp.b32 _r608,-1,0,_p270;xor.b32 _r609,_r107,_r608;and.b32 _r610,_r867,31;shr.u32 _r611,_r609,_r610;not.b32 _r118,_r611;setp.eq.b32 _p271,_r118,0;
-mov.b32 _r869,32;@_p271 bra _L198;add.s32 _r612,_r118,-1;not.b32 _r613,_r118;and.b32 _r614,_r613,_r612;popc.b32 _r869,_r614;_L198: add.s32 _r867,_r869,_r867;_L197: sub.s32 _r615,_r867,_r112;
-add.s32 _r616,_r615,-128;setp.lt.s32 _p272,_r616,0;@_p272 bra _L199;cvt.u32.u64 _r108,_d442;and.b32 _r617,_r867,_r113;setp.ne.b32 _p273,_r617,0;selp.b32 _r618,-1,0,_p273;xor.b32 _r619,_r108,_r618;
-and.b32 _r620,_r867,31;shr.u32 _r621,_r619,_r620;not.b32 _r119,_r621;setp.eq.b32 _p274,_r119,0;mov.b32 _r870,32;@_p274 bra _L200;add.s32 _r622,_r119,-1;not.b32 _r623,_r119;and.b32 _r624,_r623,_r622;
-popc.b32 _r870,_r624;_L200: add.s32 _r867,_r870,_r867;_L199: sub.s32 _r625,_r867,_r112;add.s32 _r626,_r625,-160;setp.lt.s32 _p275,_r626,0;@_p275 bra _L201;cvt.u32.u64 _r109,_d444;
-and.b32 _r627,_r867,_r113;setp.ne.b32 _p276,_r627,0;selp.b32 _r628,-1,0,_p276;xor.b32 _r629,_r109,_r628;and.b32 _r630,_r867,31;shr.u32 _r631,_r629,_r630;not.b32 _r120,_r631;setp.eq.b32 _p277,_r120,0;
-mov.b32 _r871,32;@_p277 bra _L202;add.s32 _r632,_r120,-1;not.b32 _r633,_r120;and.b32 _r634,_r633,_r632;popc.b32 _r871,_r634;_L202: add.s32 _r867,_r871,_r867;_L201: sub.s32 _r635,_r867,_r112;
-add.s32 _r636,_r635,-192;setp.lt.s32 _p278,_r636,0;@_p278 bra _L203;cvt.u32.u64 _r110,_d446;and.b32 _r637,_r867,_r113;setp.ne.b32 _p279,_r637,0;selp.b32 _r638,-1,0,_p279;xor.b32 _r639,_r110,_r638;
-and.b32 _r640,_r867,31;shr.u32 _r641,_r639,_r640;not.b32 _r121,_r641;setp.eq.b32 _p280,_r121,0;mov.b32 _r872,32;@_p280 bra _L204;add.s32 _r642,_r121,-1;not.b32 _r643,_r121;and.b32 _r644,_r643,_r642;
-popc.b32 _r872,_r644;_L204: add.s32 _r867,_r872,_r867;_L203: sub.s32 _r645,_r867,_r112;add.s32 _r646,_r645,-224;setp.lt.s32 _p281,_r646,0;@_p281 bra _L205;cvt.u32.u64 _r111,_d448;
-and.b32 _r647,_r867,_r113;setp.ne.b32 _p282,_r647,0;selp.b32 _r648,-1,0,_p282;xor.b32 _r649,_r111,_r648;and.b32 _r650,_r867,31;shr.u32 _r651,_r649,_r650;not.b32 _r122,_r651;setp.eq.b32 _p283,_r122,0;
-mov.b32 _r873,32;@_p283 bra _L206;add.s32 _r652,_r122,-1;not.b32 _r653,_r122;and.b32 _r654,_r653,_r652;popc.b32 _r873,_r654;_L206: add.s32 _r867,_r873,_r867;_L205: add.s32 _r655,_r112,256;
-setp.ne.b32 _p284,_r867,_r655;sub.s32 _r865,_r867,_r102;setp.lt.s32 _p285,_r865,0;and.pred _p286,_p284,_p285;@_p286 bra _L207;bra.uni _L191;_L207: and.b32 _r656,_r867,31;or.b32 _r657,_r656,32;
-mov.b64 _d461,1;shl.b64 _d460,_d461,_r657;and.b32 _r658,_r867,_r105;shr.u32 _r659,_r658,5;mul.wide.u32 _d462,_r659,8;add.s64 _d459,_d55,_d462;atom.relaxed.gpu.global.or.b64 _d458,[_d459],_d460;
-and.b32 _r660,_r867,_r113;setp.ne.b32 _p287,_r660,0;cvt.u32.u64 _r661,_d458;selp.b32 _r662,-1,0,_p287;xor.b32 _r663,_r661,_r662;shr.u32 _r664,_r663,_r656;not.b32 _r115,_r664;setp.eq.b32 _p288,_r115,0;
-mov.b32 _r864,32;@_p288 bra _L208;add.s32 _r665,_r115,-1;not.b32 _r666,_r115;and.b32 _r667,_r666,_r665;popc.b32 _r864,_r667;_L208: setp.eq.b32 _p289,_r864,0;@_p289 bra _L185;add.s32 _r867,_r864,_r867;
-sub.s32 _r865,_r867,_r102;bra.uni _L191;_L184: mov.b32 _r862,0;bra.uni _L209;_L210: ld.relaxed.gpu.global.u64 _d425,[_d13];and.b64 _d426,_d425,1;setp.ne.b64 _p251,_d426,0;not.pred _p252,_p251;
-@_p252 bra _L183;_L209: .pragma "nounroll";mov.u64 _d58,%%globaltimer;sub.s64 _d59,_d58,_d558;ld.b64 _d420,[_d13+192];ld.b64 _d421,[_d420];shr.u64 _d422,_d421,3;setp.le.u64 _p248,_d59,_d422;
-@_p248 bra _L211;add.s32 _r862,_r862,1;setp.eq.b32 _p249,_r862,8;mov.b64 _d558,_d58;@_p249 bra _L212;_L211: setp.gt.u64 _p250,_d59,32000;@_p250 bra _L213;bra.uni _L210;_L213: shr.u64 _d423,_d59,7;
-min.u64 _d424,_d423,4000;cvt.u32.u64 _r548,_d424;nanosleep.u32 _r548;bra.uni _L210;_L189: fence.acq_rel.sys;_L190: and.b32 _r669,_r867,65535;prmt.b32 _r668,_r669,0,0x123U;
-st.relaxed.sys.global.u32 [_d56],_r668;setp.eq.b64 _p293,_d57,0;@_p293 bra _L187;@_p292 bra _L214;bra.uni _L215;_L214: fence.acq_rel.gpu;bra.uni _L216;_L215: fence.acq_rel.sys;_L216:
-shr.u32 _r670,_r668,8;prmt.b32 _r671,_r100,0,0x123U;shr.u32 _r672,_r671,8;cvt.u64.u32 _d464,_r672;shl.b64 _d465,_d464,32;cvt.u64.u32 _d466,_r670;or.b64 _d463,_d465,_d466;
-st.mmio.relaxed.sys.global.u64 [_d57],_d463;_L187: sub.s32 _r674,_r867,_r103;mul.wide.u32 _d469,_r674,8;not.b64 _d470,_d469;mov.u32 _r673,%%lanemask_lt; shr.u32 _r673,_r673,31;cvt.u64.u32 _d471,_r673;
-or.b64 _d468,_d471,_d470;atom.release.gpu.global.add.u64 _d467,[_d13],_d468;_L8: setp.eq.b32 _p294,_r861,26;selp.b32 _r675,0,_r861,_p294;setp.gt.u32 _p295,_r675,25;selp.b32 _r874,24,_r675,_p295;
-setp.ne.b32 _p296,_r874,0;@_p296 bra _L2;setp.ne.b64 _p297,_d546,_d65;mov.b32 _r874,26;@_p297 bra _L2;add.s64 _d546,_d65,8;mov.b64 _d12,_d3;mov.b32 _r829,_r126;bra.uni _L7;_L212:
-ld.relaxed.gpu.global.u64 _d559,[_d541];_L217: .pragma "nounroll";shr.u64 _d60,_d559,32;setp.ne.b64 _p253,_d60,0;@_p253 bra _L218;or.b64 _d427,_d559,25769803776;
-atom.release.gpu.global.cas.b64 _d61,[_d541],_d559,_d427;setp.eq.b64 _p257,_d61,_d559;mov.b32 _r861,6;mov.b64 _d559,_d61;@_p257 bra _L219;bra.uni _L217;_L218: cvt.u32.u64 _r549,_d60;
-setp.gt.u64 _p254,_d559,111669149695;selp.b32 _r104,24,_r549,_p254;mov.b32 _r861,7;setp.eq.b32 _p255,_r104,6;@_p255 bra _L219;setp.eq.b32 _p256,_r104,10;@_p256 bra _L219;mov.b32 _r861,_r104;_L219:
-mov.b64 _d429,4;atom.relaxed.gpu.global.or.b64 _d428,[_d13],_d429;bra.uni _L8;_L3: mov.b32 _r874,26;_L4: setp.eq.b32 _p307,_r874,26;@_p307 bra _L220;bra.uni _L2;_L220: ld.b64 _d5,[_d475+136];
-ld.v2.b64 {_d6,_d7},[_d475+144];ld.v4.b32 {_r4,_r5,_r6,_r679},[_d475+160];mov.b64 _d484,2;atom.release.gpu.global.or.b64 _d483,[_d475],_d484;and.b64 _d485,_d483,2;setp.ne.b64 _p308,_d485,0;
-mov.b32 _r874,_r676;@_p308 bra _L2;and.b64 _d486,_d483,1;setp.ne.b64 _p309,_d486,0;not.pred _p310,_p309;@_p310 bra _L221;mov.u64 _d544,%%globaltimer;ld.relaxed.gpu.global.u64 _d487,[_d475];
-and.b64 _d488,_d487,1;setp.ne.b64 _p311,_d488,0;not.pred _p312,_p311;@_p312 bra _L221;bra.uni _L222;_L221: mov.b64 _d500,3;atom.acquire.gpu.global.xor.b64 _d499,[_d475],_d500;
-{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d499; }cvt.u32.u64 _r682,_d499;shr.u32 _r683,_r682,3;sub.s32 _r8,_r7,_r683;shr.u64 _d501,_d499,2;and.b64 _d502,_d501,1;setp.ne.b64 _p323,_d502,0;
-setp.eq.b32 _p324,_r683,0;or.pred _p325,_p323,_p324;mov.b32 _r822,_r8;@_p325 bra _L223;bra.uni _L224;_L223: setp.eq.b32 _p356,_r822,_r8;@_p356 bra _L225;and.b32 _r28,_r6,1;setp.eq.b32 _p357,_r28,0;
-@_p357 bra _L226;bra.uni _L227;_L226: fence.acq_rel.gpu;bra.uni _L228;_L229: setp.eq.b32 _p354,_r819,0;@_p354 bra _L223;add.s32 _r822,_r819,_r822;sub.s32 _r820,_r822,_r7;_L230:
-setp.lt.s32 _p355,_r820,0;@_p355 bra _L224;bra.uni _L223;_L224: .pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r684,_r822,_r10;shr.u32 _r685,_r684,5;mul.wide.u32 _d519,_r685,8;
-add.s64 _d504,_d5,_d519;ld.relaxed.gpu.global.u64 _d503,[_d504];add.s32 _r686,_r822,32;and.b32 _r687,_r686,_r10;shr.u32 _r688,_r687,5;mul.wide.u32 _d520,_r688,8;add.s64 _d506,_d5,_d520;
-ld.relaxed.gpu.global.u64 _d505,[_d506];add.s32 _r689,_r822,64;and.b32 _r690,_r689,_r10;shr.u32 _r691,_r690,5;mul.wide.u32 _d521,_r691,8;add.s64 _d508,_d5,_d521;
-ld.relaxed.gpu.global.u64 _d507,[_d508];add.s32 _r692,_r822,96;and.b32 _r693,_r692,_r10;shr.u32 _r694,_r693,5;mul.wide.u32 _d522,_r694,8;add.s64 _d510,_d5,_d522;
-ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r695,_r822,128;and.b32 _r696,_r695,_r10;shr.u32 _r697,_r696,5;mul.wide.u32 _d523,_r697,8;add.s64 _d512,_d5,_d523;
-ld.relaxed.gpu.global.u64 _d511,[_d512];add.s32 _r698,_r822,160;and.b32 _r699,_r698,_r10;shr.u32 _r700,_r699,5;mul.wide.u32 _d524,_r700,8;add.s64 _d514,_d5,_d524;
-ld.relaxed.gpu.global.u64 _d513,[_d514];add.s32 _r701,_r822,192;and.b32 _r702,_r701,_r10;shr.u32 _r703,_r702,5;mul.wide.u32 _d525,_r703,8;add.s64 _d516,_d5,_d525;
-ld.relaxed.gpu.global.u64 _d515,[_d516];add.s32 _r704,_r822,224;and.b32 _r705,_r704,_r10;shr.u32 _r706,_r705,5;mul.wide.u32 _d526,_r706,8;add.s64 _d518,_d5,_d526;
-ld.relaxed.gpu.global.u64 _d517,[_d518];cvt.u32.u64 _r707,_d503;max.u32 _r18,_r4,32;and.b32 _r708,_r822,_r18;setp.ne.b32 _p326,_r708,0;selp.b32 _r709,-1,0,_p326;xor.b32 _r710,_r707,_r709;
-and.b32 _r711,_r822,31;shr.u32 _r712,_r710,_r711;not.b32 _r19,_r712;setp.eq.b32 _p327,_r19,0;mov.b32 _r818,32;@_p327 bra _L231;add.s32 _r713,_r19,-1;not.b32 _r714,_r19;and.b32 _r715,_r714,_r713;
-popc.b32 _r818,_r715;_L231: and.b32 _r17,_r822,-32;add.s32 _r822,_r818,_r822;sub.s32 _r716,_r822,_r17;add.s32 _r717,_r716,-32;setp.lt.s32 _p328,_r717,0;@_p328 bra _L232;cvt.u32.u64 _r718,_d505;
-and.b32 _r719,_r822,_r18;setp.ne.b32 _p329,_r719,0;selp.b32 _r720,-1,0,_p329;xor.b32 _r721,_r718,_r720;and.b32 _r722,_r822,31;shr.u32 _r723,_r721,_r722;not.b32 _r21,_r723;setp.eq.b32 _p330,_r21,0;
-mov.b32 _r821,32;@_p330 bra _L233;add.s32 _r724,_r21,-1;not.b32 _r725,_r21;and.b32 _r726,_r725,_r724;popc.b32 _r821,_r726;_L233: add.s32 _r822,_r821,_r822;_L232: sub.s32 _r727,_r822,_r17;
-add.s32 _r728,_r727,-64;setp.lt.s32 _p331,_r728,0;@_p331 bra _L234;cvt.u32.u64 _r11,_d507;and.b32 _r729,_r822,_r18;setp.ne.b32 _p332,_r729,0;selp.b32 _r730,-1,0,_p332;xor.b32 _r731,_r11,_r730;
-and.b32 _r732,_r822,31;shr.u32 _r733,_r731,_r732;not.b32 _r22,_r733;setp.eq.b32 _p333,_r22,0;mov.b32 _r823,32;@_p333 bra _L235;add.s32 _r734,_r22,-1;not.b32 _r735,_r22;and.b32 _r736,_r735,_r734;
-popc.b32 _r823,_r736;_L235: add.s32 _r822,_r823,_r822;_L234: sub.s32 _r737,_r822,_r17;add.s32 _r738,_r737,-96;setp.lt.s32 _p334,_r738,0;@_p334 bra _L236;cvt.u32.u64 _r12,_d509;
-and.b32 _r739,_r822,_r18;setp.ne.b32 _p335,_r739,0;selp.b32 _r740,-1,0,_p335;xor.b32 _r741,_r12,_r740;and.b32 _r742,_r822,31;shr.u32 _r743,_r741,_r742;not.b32 _r23,_r743;setp.eq.b32 _p336,_r23,0;
-mov.b32 _r824,32;@_p336 bra _L237;add.s32 _r744,_r23,-1;not.b32 _r745,_r23;and.b32 _r746,_r745,_r744;popc.b32 _r824,_r746;_L237: add.s32 _r822,_r824,_r822;_L236: sub.s32 _r747,_r822,_r17;
-add.s32 _r748,_r747,-128;setp.lt.s32 _p337,_r748,0;@_p337 bra _L238;cvt.u32.u64 _r13,_d511;and.b32 _r749,_r822,_r18;setp.ne.b32 _p338,_r749,0;selp.b32 _r750,-1,0,_p338;xor.b32 _r751,_r13,_r750;
-and.b32 _r752,_r822,31;shr.u32 _r753,_r751,_r752;not.b32 _r24,_r753;setp.eq.b32 _p339,_r24,0;mov.b32 _r825,32;@_p339 bra _L239;add.s32 _r754,_r24,-1;not.b32 _r755,_r24;and.b32 _r756,_r755,_r754;
-popc.b32 _r825,_r756;_L239: add.s32 _r822,_r825,_r822;_L238: sub.s32 _r757,_r822,_r17;add.s32 _r758,_r757,-160;setp.lt.s32 _p340,_r758,0;@_p340 bra _L240;cvt.u32.u64 _r14,_d513;
-and.b32 _r759,_r822,_r18;setp.ne.b32 _p341,_r759,0;selp.b32 _r760,-1,0,_p341;xor.b32 _r761,_r14,_r760;and.b32 _r762,_r822,31;shr.u32 _r763,_r761,_r762;not.b32 _r25,_r763;setp.eq.b32 _p342,_r25,0;
-mov.b32 _r826,32;@_p342 bra _L241;add.s32 _r764,_r25,-1;not.b32 _r765,_r25;and.b32 _r766,_r765,_r764;popc.b32 _r826,_r766;_L241: add.s32 _r822,_r826,_r822;_L240: sub.s32 _r767,_r822,_r17;
-add.s32 _r768,_r767,-192;setp.lt.s32 _p343,_r768,0;@_p343 bra _L242;cvt.u32.u64 _r15,_d515;and.b32 _r769,_r822,_r18;setp.ne.b32 _p344,_r769,0;selp.b32 _r770,-1,0,_p344;xor.b32 _r771,_r15,_r770;
-and.b32 _r772,_r822,31;shr.u32 _r773,_r771,_r772;not.b32 _r26,_r773;setp.eq.b32 _p345,_r26,0;mov.b32 _r827,32;@_p345 bra _L243;add.s32 _r774,_r26,-1;not.b32 _r775,_r26;and.b32 _r776,_r775,_r774;
-popc.b32 _r827,_r776;_L243: add.s32 _r822,_r827,_r822;_L242: sub.s32 _r777,_r822,_r17;add.s32 _r778,_r777,-224;setp.lt.s32 _p346,_r778,0;@_p346 bra _L244;cvt.u32.u64 _r16,_d517;
-and.b32 _r779,_r822,_r18;setp.ne.b32 _p347,_r779,0;selp.b32 _r780,-1,0,_p347;xor.b32 _r781,_r16,_r780;and.b32 _r782,_r822,31;shr.u32 _r783,_r781,_r782;not.b32 _r27,_r783;setp.eq.b32 _p348,_r27,0;
-mov.b32 _r828,32;@_p348 bra _L245;add.s32 _r784,_r27,-1;not.b32 _r785,_r27;and.b32 _r786,_r785,_r784;popc.b32 _r828,_r786;_L245: add.s32 _r822,_r828,_r822;_L244: add.s32 _r787,_r17,256;
-setp.ne.b32 _p349,_r822,_r787;sub.s32 _r820,_r822,_r7;setp.lt.s32 _p350,_r820,0;and.pred _p351,_p349,_p350;@_p351 bra _L246;bra.uni _L230;_L246: and.b32 _r788,_r822,31;or.b32 _r789,_r788,32;
-mov.b64 _d530,1;shl.b64 _d529,_d530,_r789;and.b32 _r790,_r822,_r10;shr.u32 _r791,_r790,5;mul.wide.u32 _d531,_r791,8;add.s64 _d528,_d5,_d531;atom.relaxed.gpu.global.or.b64 _d527,[_d528],_d529;
-and.b32 _r792,_r822,_r18;setp.ne.b32 _p352,_r792,0;cvt.u32.u64 _r793,_d527;selp.b32 _r794,-1,0,_p352;xor.b32 _r795,_r793,_r794;shr.u32 _r796,_r795,_r788;not.b32 _r20,_r796;setp.eq.b32 _p353,_r20,0;
-mov.b32 _r819,32;@_p353 bra _L229;add.s32 _r797,_r20,-1;not.b32 _r798,_r20;and.b32 _r799,_r798,_r797;popc.b32 _r819,_r799;bra.uni _L229;_L222: mov.b32 _r817,0;bra.uni _L247;_L248:
-ld.relaxed.gpu.global.u64 _d494,[_d475];and.b64 _d495,_d494,1;setp.ne.b64 _p316,_d495,0;not.pred _p317,_p316;@_p317 bra _L221;_L247: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d544;
-ld.b64 _d489,[_d475+192];ld.b64 _d490,[_d489];shr.u64 _d491,_d490,3;setp.le.u64 _p313,_d9,_d491;@_p313 bra _L249;add.s32 _r817,_r817,1;setp.eq.b32 _p314,_r817,8;mov.b64 _d544,_d8;@_p314 bra _L250;
-_L249: setp.gt.u64 _p315,_d9,32000;@_p315 bra _L251;bra.uni _L248;_L251: shr.u64 _d492,_d9,7;min.u64 _d493,_d492,4000;cvt.u32.u64 _r680,_d493;nanosleep.u32 _r680;bra.uni _L248;_L227: fence.acq_rel.sys;
-_L228: and.b32 _r801,_r822,65535;prmt.b32 _r800,_r801,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r800;setp.eq.b64 _p358,_d7,0;@_p358 bra _L225;@_p357 bra _L252;bra.uni _L253;_L252: fence.acq_rel.gpu;
-bra.uni _L254;_L253: fence.acq_rel.sys;_L254: shr.u32 _r802,_r800,8;prmt.b32 _r803,_r5,0,0x123U;shr.u32 _r804,_r803,8;cvt.u64.u32 _d533,_r804;shl.b64 _d534,_d533,32;cvt.u64.u32 _d535,_r802;
-or.b64 _d532,_d534,_d535;st.mmio.relaxed.sys.global.u64 [_d7],_d532;_L225: sub.s32 _r806,_r822,_r8;mul.wide.u32 _d538,_r806,8;not.b64 _d539,_d538;mov.u32 _r805,%%lanemask_lt; shr.u32 _r805,_r805,31;
-cvt.u64.u32 _d540,_r805;or.b64 _d537,_d540,_d539;atom.release.gpu.global.add.u64 _d536,[_d475],_d537;mov.b32 _r874,_r676;_L2: setp.eq.b32 _p359,_r874,26;selp.b32 _r807,0,_r874,_p359;mov.b32 _v0,_r807;
-bra _end;_L250: ld.relaxed.gpu.global.u64 _d545,[_d477];_L255: .pragma "nounroll";shr.u64 _d10,_d545,32;setp.ne.b64 _p318,_d10,0;@_p318 bra _L256;or.b64 _d496,_d545,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d477],_d545,_d496;setp.eq.b64 _p322,_d11,_d545;mov.b32 _r874,6;mov.b64 _d545,_d11;@_p322 bra _L257;bra.uni _L255;_L256: cvt.u32.u64 _r681,_d10;
-setp.gt.u64 _p319,_d545,111669149695;selp.b32 _r9,24,_r681,_p319;mov.b32 _r874,7;setp.eq.b32 _p320,_r9,6;@_p320 bra _L257;setp.eq.b32 _p321,_r9,10;@_p321 bra _L257;mov.b32 _r874,_r9;_L257:
-mov.b64 _d498,4;atom.relaxed.gpu.global.or.b64 _d497,[_d475],_d498;bra.uni _L2;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<367>;.reg .b16 _s<14>;.reg .b32 _r<883>;.reg .b64 _d<560>;mov.b64 _d2,%5;mov.b64 _d62,%2;mov.b64 _d61,%1;mov.b32 _r127,%10;mov.b32 _r126,%9;mov.b32 _r125,%8;
+mov.b64 _d65,%7;mov.b64 _d64,%6;shr.u64 _d3,_d65,32;add.s64 _d4,_d61,_d64;max.u64 _d66,_d62,16;add.s64 _d67,_d66,-16;setp.lt.u64 _p1,_d64,_d67;shr.u64 _d68,_d2,48;cvt.u32.u64 _r128,_d68;
+and.b32 _r1,_r128,255;setp.le.u32 _p2,_r126,_r1;and.pred _p3,_p1,_p2;and.b64 _d69,_d4,15;setp.eq.b64 _p4,_d69,0;and.pred _p5,_p4,_p3;and.b32 _r2,_r127,-10;setp.eq.b32 _p6,_r2,0;and.pred _p7,_p5,_p6;
+cvt.u64.u32 _d541,_r125;mul.wide.u32 _d542,_r126,640;@_p7 bra _L0;bra.uni _L1;_L0: mov.b64 _d63,%3;shl.b64 _d477,_d541,32;and.b64 _d478,_d65,4294967295;or.b64 _d471,_d477,_d478;or.b64 _d472,_d477,_d3;
+st.relaxed.sys.global.v2.u64 [_d4],{_d471,_d472};and.b64 _d479,_d63,-4;add.s64 _d474,_d479,_d542;ld.relaxed.gpu.global.u64 _d473,[_d474];add.s64 _d476,_d474,384;
+ld.relaxed.gpu.global.u64 _d475,[_d476];and.b32 _r690,_r127,1;setp.ne.b32 _p300,_r690,0;setp.lt.u64 _p301,_d475,4294967296;and.b64 _d480,_d473,4294967288;setp.eq.b64 _p302,_d480,0;
+or.pred _p303,_p300,_p302;and.pred _p304,_p301,_p303;mov.b32 _r689,26;mov.b32 _r882,_r689;@_p304 bra _L2;ld.relaxed.gpu.global.u64 _d481,[_d476];{ .reg .b32 tmp; mov.b64 {tmp,_r691},_d481; }
+setp.gt.u64 _p305,_d481,111669149695;selp.b32 _r3,24,_r691,_p305;setp.eq.b32 _p306,_r3,0;@_p306 bra _L3;mov.b32 _r882,7;setp.eq.b32 _p307,_r3,10;@_p307 bra _L4;setp.ne.b32 _p308,_r3,6;@_p308 bra _L5;
+bra.uni _L4;_L5: mov.b32 _r882,_r3;bra.uni _L4;_L1: mov.b64 _d1,%4;shr.u64 _d70,_d2,59;setp.ne.b64 _p8,_d70,7;setp.ne.b64 _p9,_d70,0;selp.b32 _r129,11,1,_p9;selp.b32 _r130,_r129,1,_p8;
+and.b64 _d71,_d2,-72057594037927936;setp.eq.b64 _p10,_d71,4467570830351532032;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;selp.b32 _r131,26,1,_p6;selp.b32 _r882,_r131,_r130,_p12;
+and.pred _p13,_p12,_p6;@_p13 bra _L6;bra.uni _L2;_L6: ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d1];add.s64 _d87,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d87];add.s64 _d90,_d1,32;
+ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d90];add.s64 _d78,_d72,_d64;and.b64 _d79,_d78,15;setp.eq.b64 _p14,_d79,0;shr.u64 _d80,_d75,41;cvt.u32.u64 _r132,_d80;cvt.u32.u64 _r29,_d2;
+setp.eq.b32 _p15,_r132,_r29;shr.u64 _d81,_d75,40;cvt.u32.u64 _r30,_d81;shl.b32 _r133,_r29,1;setp.eq.b32 _p16,_r30,_r133;selp.b32 _r134,3,1,_p16;setp.ge.u64 _p17,_d73,_d64;sub.s64 _d82,_d73,_d64;
+setp.gt.u64 _p18,_d82,15;and.pred _p19,_p17,_p18;and.pred _p20,_p19,_p16;selp.b32 _r135,_r134,2,_p15;selp.b32 _r136,26,4,_p14;selp.b32 _r882,_r136,_r135,_p20;and.pred _p21,_p20,_p14;
+not.pred _p22,_p21;@_p22 bra _L2;and.b64 _d12,_d65,4294967295;mov.b32 _r836,1;mov.b64 _d545,_d64;_L7: .pragma "nounroll";ld.relaxed.gpu.global.v2.u64 {_d83,_d84},[_d1];
+ld.relaxed.gpu.global.v2.u64 {_d85,_d86},[_d87];ld.relaxed.gpu.global.v2.u64 {_d88,_d89},[_d90];shr.u64 _d92,_d86,41;cvt.u32.u64 _r137,_d92;setp.eq.b32 _p23,_r137,_r29;shr.u64 _d93,_d86,40;
+cvt.u32.u64 _r138,_d93;setp.eq.b32 _p24,_r138,_r30;selp.b32 _r139,3,1,_p24;setp.ge.u64 _p25,_d84,_d545;sub.s64 _d94,_d84,_d545;setp.gt.u64 _p26,_d94,7;selp.b32 _r140,_r139,2,_p23;
+setp.gt.u32 _p27,_r126,_r1;selp.b32 _r141,5,26,_p27;selp.b32 _r142,_r141,_r140,_p24;selp.b32 _r143,_r142,_r140,_p26;selp.b32 _r881,_r143,_r140,_p25;setp.ne.b32 _p28,_r881,26;@_p28 bra _L8;
+{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d86; }setp.eq.b64 _p29,_d88,0;and.b32 _r144,_r31,40;setp.ne.b32 _p30,_r144,0;mov.b32 _r881,25;and.pred _p31,_p29,_p30;@_p31 bra _L8;cvt.u32.u64 _r837,_d86;
+and.b32 _r145,_r31,128;setp.ne.b32 _p33,_r145,0;@_p33 bra _L9;bra.uni _L10;_L9: shl.b32 _r146,_r126,2;and.b32 _r147,_r146,12;or.b32 _r148,_r147,48;cvt.u64.u32 _d95,_r148;add.s64 _d96,_d1,_d95;
+ld.relaxed.gpu.global.u32 _r837,[_d96];_L10: setp.ne.b64 _p32,_d88,0;add.s64 _d13,_d85,_d542;add.s64 _d15,_d88,_d545;selp.b64 _d16,_d15,0,_p32;and.b32 _r32,_r836,1;setp.eq.b64 _p34,_d16,0;
+add.s64 _d540,_d13,384;@_p34 bra _L11;ld.relaxed.gpu.global.u64 _d97,[_d540];{ .reg .b32 tmp; mov.b64 {tmp,_r149},_d97; }setp.gt.u64 _p35,_d97,111669149695;selp.b32 _r99,24,_r149,_p35;
+setp.eq.b32 _p36,_r99,0;@_p36 bra _L12;mov.b32 _r881,7;setp.eq.b32 _p37,_r99,6;@_p37 bra _L13;setp.eq.b32 _p38,_r99,10;@_p38 bra _L13;mov.b32 _r881,_r99;bra.uni _L13;_L11: activemask.b32 _r841;
+popc.b32 _r35,_r841;setp.lt.u32 _p44,_r35,2;@_p44 bra _L14;or.b64 _d101,_d13,1;match.any.sync.b64 _r34,_d101,_r841;popc.b32 _r35,_r34;mov.b32 _r841,_r34;_L14: add.s64 _d14,_d83,_d545;
+cvt.u32.u64 _r33,_d12;setp.gt.u32 _p45,_r35,1;cvt.u32.u64 _r821,_d14;{ .reg .b32 tmp; mov.b64 {tmp,_r822},_d14; }prmt.b32 _r823,_r837,0,0x123U;@_p45 bra _L15;add.s64 _d209,_d13,128;
+ld.global.v4.u32 {_r264,_r265,_r266,_r267},[_d209];add.s64 _d210,_d13,144;ld.global.v4.u32 {_r268,_r269,_r270,_r271},[_d210];add.s64 _d211,_d13,160;ld.global.v4.u32 {_r59,_r60,_r61,_r272},[_d211];
+cvt.u64.u32 _d214,_r264;cvt.u64.u32 _d215,_r265;shl.b64 _d216,_d215,32;or.b64 _d31,_d216,_d214;cvt.u64.u32 _d217,_r266;cvt.u64.u32 _d218,_r267;shl.b64 _d219,_d218,32;or.b64 _d30,_d219,_d217;
+cvt.u64.u32 _d220,_r268;cvt.u64.u32 _d221,_r269;shl.b64 _d222,_d221,32;or.b64 _d29,_d222,_d220;cvt.u64.u32 _d223,_r270;cvt.u64.u32 _d224,_r271;shl.b64 _d225,_d224,32;or.b64 _d28,_d225,_d223;
+mov.u32 _r273,%%lanemask_lt; shr.u32 _r273,_r273,31;cvt.u64.u32 _d17,_r273;or.b64 _d213,_d17,4294967304;atom.relaxed.gpu.global.add.u64 _d212,[_d13],_d213;ld.acquire.gpu.global.u64 _d548,[_d540];
+{ .reg .b32 tmp; mov.b64 {tmp,_r842},_d212; }cvt.u32.u64 _r274,_d212;setp.eq.b32 _p88,_r274,0;cvt.u16.u32 _s4,_r32;xor.b16 _s12,_s4,1;selp.b16 _s13,1,0,_p88;setp.lt.u64 _p89,_d548,4294967296;
+cvt.u32.u64 _r275,_d548;add.s32 _r276,_r59,_r275;sub.s32 _r277,_r842,_r276;setp.lt.s32 _p90,_r277,0;and.pred _p91,_p89,_p90;mov.pred _p363,0;mov.pred _p362,_p363;@_p91 bra _L16;bra.uni _L17;_L16:
+shr.u64 _d18,_d212,32;add.s32 _r285,_r59,-1;and.b32 _r37,_r285,_r842;mul.wide.u32 _d229,_r37,64;add.s64 _d226,_d31,_d229;shl.b32 _r286,_r842,8;and.b32 _r287,_r286,16776960;or.b32 _r288,_r287,8;
+shl.b32 _r289,_r60,8;or.b32 _r290,_r289,3;prmt.b32 _r278,_r288,0,0x123U;prmt.b32 _r279,_r290,0,0x123U;mov.b32 _r280,134217728;mov.b32 _r281,0;st.global.v4.u32 [_d226],{_r278,_r279,_r280,_r281};
+add.s64 _d227,_d226,16;prmt.b32 _r282,_r822,0,0x123U;prmt.b32 _r283,_r821,0,0x123U;st.global.v4.u32 [_d227],{_r282,_r283,_r823,_r281};add.s64 _d228,_d226,32;mov.b32 _r284,134217856;
+st.global.v4.u32 [_d228],{_r284,_r33,_r125,_r281};and.b16 _s5,_s12,_s13;setp.ne.b16 _p92,_s5,0;@_p92 bra _L18;bra.uni _L19;_L18: and.b64 _d230,_d212,-4294967296;add.s64 _d19,_d230,4294967304;
+or.b64 _d232,_d19,1;atom.relaxed.gpu.global.cas.b64 _d231,[_d13],_d19,_d232;and.b32 _r38,_r61,1;setp.eq.b32 _p93,_r38,0;@_p93 bra _L20;bra.uni _L21;_L20: fence.acq_rel.gpu;bra.uni _L22;_L15:
+setp.eq.b32 _p46,_r841,-1;add.s64 _d102,_d13,128;ld.global.v4.u32 {_r151,_r152,_r153,_r154},[_d102];add.s64 _d103,_d13,144;ld.global.v4.u32 {_r155,_r156,_r157,_r158},[_d103];add.s64 _d104,_d13,160;
+ld.global.v4.u32 {_r59,_r60,_r61,_r159},[_d104];cvt.u64.u32 _d105,_r151;cvt.u64.u32 _d106,_r152;shl.b64 _d107,_d106,32;or.b64 _d31,_d107,_d105;cvt.u64.u32 _d108,_r153;cvt.u64.u32 _d109,_r154;
+shl.b64 _d110,_d109,32;or.b64 _d30,_d110,_d108;cvt.u64.u32 _d111,_r155;cvt.u64.u32 _d112,_r156;shl.b64 _d113,_d112,32;or.b64 _d29,_d113,_d111;cvt.u64.u32 _d114,_r157;cvt.u64.u32 _d115,_r158;
+shl.b64 _d116,_d115,32;or.b64 _d28,_d116,_d114;mov.u32 _r160,%%lanemask_lt;@_p46 bra _L23;and.b32 _r41,_r160,_r841;setp.ne.b32 _p47,_r41,0;mov.b64 _d548,0;mov.b64 _d547,_d548;@_p47 bra _L24;
+cvt.u64.u32 _d118,_r35;mul.lo.s64 _d119,_d118,4294967304;mov.u32 _r161,%%lanemask_lt; shr.u32 _r161,_r161,31;cvt.u64.u32 _d120,_r161;or.b64 _d117,_d119,_d120;
+atom.relaxed.gpu.global.add.u64 _d547,[_d13],_d117;ld.acquire.gpu.global.u64 _d548,[_d540];_L24: xor.b32 _r163,_r32,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r163,0; vote.sync.ballot.b32 _r162,vote,_r841; }{ .reg .b32 tmp; mov.b64 {tmp,_r43},_d547; }setp.eq.b32 _p48,_r841,0;mov.b32 _r838,32;@_p48 bra _L25;
+add.s32 _r164,_r841,-1;not.b32 _r165,_r841;and.b32 _r166,_r165,_r164;popc.b32 _r838,_r166;_L25: setp.ne.b32 _p49,_r162,0;setp.eq.b32 _p50,_r41,0;shfl.sync.idx.b32 _r842,_r43,_r838,31,_r841;
+cvt.u32.u64 _r169,_d547;setp.eq.b32 _p51,_r169,0;selp.b16 _s12,1,0,_p49;selp.b16 _s13,1,0,_p51;bar.warp.sync _r841;setp.gt.u64 _p52,_d548,4294967295;cvt.u32.u64 _r170,_d548;add.s32 _r171,_r59,_r170;
+add.s32 _r172,_r35,_r842;sub.s32 _r173,_r171,_r172;setp.lt.s32 _p53,_r173,0;or.pred _p54,_p52,_p53;and.pred _p55,_p50,_p54;selp.b32 _r168,1,0,_p55;
+{ .reg .pred vote; setp.ne.u32 vote,_r168,0; vote.sync.ballot.b32 _r167,vote,_r841; }setp.eq.b32 _p56,_r167,0;mov.pred _p363,0;mov.pred _p362,_p363;@_p56 bra _L26;bra.uni _L17;_L26: popc.b32 _r42,_r41;
+add.s32 _r181,_r842,_r42;add.s32 _r182,_r42,1;setp.eq.b32 _p57,_r182,_r35;selp.b32 _r176,134217728,0,_p57;add.s32 _r48,_r59,-1;and.b32 _r183,_r181,_r48;mul.wide.u32 _d124,_r183,64;
+add.s64 _d121,_d31,_d124;shl.b32 _r184,_r181,8;and.b32 _r185,_r184,16776960;or.b32 _r186,_r185,8;shl.b32 _r187,_r60,8;or.b32 _r188,_r187,3;prmt.b32 _r174,_r186,0,0x123U;prmt.b32 _r175,_r188,0,0x123U;
+mov.b32 _r177,0;st.global.v4.u32 [_d121],{_r174,_r175,_r176,_r177};add.s64 _d122,_d121,16;prmt.b32 _r178,_r822,0,0x123U;prmt.b32 _r179,_r821,0,0x123U;
+st.global.v4.u32 [_d122],{_r178,_r179,_r823,_r177};add.s64 _d123,_d121,32;mov.b32 _r180,134217856;st.global.v4.u32 [_d123],{_r180,_r33,_r125,_r177};bar.warp.sync _r841;mov.pred _p362,-1;
+@_p47 bra _L17;neg.s32 _r36,_r35;and.b16 _s2,_s12,_s13;setp.ne.b16 _p58,_s2,0;@_p58 bra _L27;bra.uni _L28;_L27: cvt.u64.u32 _d125,_r842;shl.b64 _d126,_d125,32;cvt.u64.u32 _d24,_r35;
+mad.lo.s64 _d25,_d24,4294967304,_d126;or.b64 _d128,_d25,1;atom.relaxed.gpu.global.cas.b64 _d127,[_d13],_d25,_d128;and.b32 _r49,_r61,1;setp.eq.b32 _p59,_r49,0;@_p59 bra _L29;bra.uni _L30;_L29:
+fence.acq_rel.gpu;bra.uni _L31;_L12: mov.b32 _r881,26;_L13: setp.eq.b32 _p39,_r881,26;@_p39 bra _L32;bra.uni _L8;_L32: shl.b64 _d91,_d541,32;or.b64 _d557,_d12,_d91;and.b64 _d98,_d16,7;
+setp.ne.b64 _p40,_d98,0;@_p40 bra _L33;bra.uni _L34;_L33: add.s64 _d53,_d16,8;setp.eq.b64 _p41,_d15,_d53;@_p41 bra _L35;_L36: .pragma "nounroll";cvt.u32.u64 _r150,_d557;st.global.u8 [_d15],_r150;
+add.s64 _d15,_d15,1;shr.u64 _d557,_d557,8;setp.ne.b64 _p42,_d53,_d15;@_p42 bra _L36;bra.uni _L35;_L34: st.global.u64 [_d16],_d557;_L35: setp.ne.b32 _p43,_r32,0;mov.b32 _r881,26;@_p43 bra _L8;
+ld.relaxed.gpu.global.u64 _d99,[_d13];and.b64 _d100,_d99,4294967288;setp.ne.b64 _p363,_d100,0;bra.uni _L37;_L23: setp.ne.b32 _p68,_r160,0;mov.b64 _d548,0;mov.b64 _d546,_d548;@_p68 bra _L38;
+mov.u32 _r218,%%lanemask_lt; shr.u32 _r218,_r218,31;cvt.u64.u32 _d166,_r218;or.b64 _d165,_d166,137438953728;atom.relaxed.gpu.global.add.u64 _d546,[_d13],_d165;ld.acquire.gpu.global.u64 _d548,[_d540];
+_L38: setp.eq.b32 _p69,_r160,0;xor.b32 _r220,_r32,1;mov.b32 _r841,-1;{ .reg .pred vote; setp.ne.u32 vote,_r220,0; vote.sync.ballot.b32 _r219,vote,_r841; }setp.ne.b32 _p70,_r219,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r221},_d546; }mov.b32 _r222,0;shfl.sync.idx.b32 _r842,_r221,_r222,31,_r841;cvt.u32.u64 _r225,_d546;setp.eq.b32 _p71,_r225,0;selp.b16 _s12,1,0,_p70;
+selp.b16 _s13,1,0,_p71;bar.warp.sync _r841;setp.gt.u64 _p72,_d548,4294967295;cvt.u32.u64 _r226,_d548;add.s32 _r227,_r59,_r226;sub.s32 _r228,_r227,_r842;add.s32 _r229,_r228,-32;
+setp.lt.s32 _p73,_r229,0;or.pred _p74,_p72,_p73;and.pred _p75,_p69,_p74;selp.b32 _r224,1,0,_p75;{ .reg .pred vote; setp.ne.u32 vote,_r224,0; vote.sync.ballot.b32 _r223,vote,_r841; }
+setp.eq.b32 _p76,_r223,0;mov.pred _p363,0;mov.pred _p362,_p363;@_p76 bra _L39;bra.uni _L17;_L39: popc.b32 _r39,_r160;add.s32 _r236,_r842,_r39;setp.eq.b32 _p77,_r39,31;selp.b32 _r232,134217728,0,_p77;
+add.s32 _r44,_r59,-1;and.b32 _r237,_r236,_r44;mul.wide.u32 _d170,_r237,64;add.s64 _d167,_d31,_d170;shl.b32 _r238,_r236,8;and.b32 _r239,_r238,16776960;or.b32 _r240,_r239,8;shl.b32 _r241,_r60,8;
+or.b32 _r242,_r241,3;prmt.b32 _r230,_r240,0,0x123U;prmt.b32 _r231,_r242,0,0x123U;st.global.v4.u32 [_d167],{_r230,_r231,_r232,_r222};add.s64 _d168,_d167,16;prmt.b32 _r233,_r822,0,0x123U;
+prmt.b32 _r234,_r821,0,0x123U;st.global.v4.u32 [_d168],{_r233,_r234,_r823,_r222};add.s64 _d169,_d167,32;mov.b32 _r235,134217856;st.global.v4.u32 [_d169],{_r235,_r33,_r125,_r222};mov.b32 _r841,-1;
+bar.warp.sync _r841;mov.pred _p362,-1;@_p68 bra _L17;add.s32 _r40,_r842,32;and.b16 _s3,_s12,_s13;setp.ne.b16 _p78,_s3,0;@_p78 bra _L40;bra.uni _L41;_L40: cvt.u64.u32 _d171,_r842;
+shl.b64 _d172,_d171,32;add.s64 _d21,_d172,137438953728;or.b64 _d174,_d21,1;atom.relaxed.gpu.global.cas.b64 _d173,[_d13],_d21,_d174;and.b32 _r45,_r61,1;setp.eq.b32 _p79,_r45,0;@_p79 bra _L42;
+bra.uni _L43;_L42: fence.acq_rel.gpu;bra.uni _L44;_L19: and.b32 _r300,_r61,1;setp.ne.b32 _p96,_r300,0;not.pred _p97,_p96;@_p97 bra _L45;bra.uni _L46;_L45: fence.acq_rel.gpu;bra.uni _L47;_L21:
+fence.acq_rel.sys;_L22: setp.ne.b64 _p94,_d231,_d19;@_p94 bra _L47;cvt.u32.u64 _r292,_d18;and.b32 _r293,_r292,31;mov.b64 _d236,1;shl.b64 _d235,_d236,_r293;shr.u32 _r294,_r37,5;
+mul.wide.u32 _d237,_r294,8;add.s64 _d234,_d30,_d237;atom.relaxed.gpu.global.xor.b64 _d233,[_d234],_d235;{ .reg .b32 tmp; mov.b64 {tmp,_r295},_d19; }and.b32 _r296,_r295,65535;
+prmt.b32 _r291,_r296,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r291;setp.eq.b64 _p95,_d28,0;@_p95 bra _L48;@_p93 bra _L49;bra.uni _L50;_L49: fence.acq_rel.gpu;bra.uni _L51;_L46: fence.acq_rel.sys;
+_L47: cvt.u32.u64 _r301,_d18;and.b32 _r302,_r301,31;mov.b64 _d247,1;shl.b64 _d246,_d247,_r302;shr.u32 _r303,_r37,5;mul.wide.u32 _d248,_r303,8;add.s64 _d245,_d30,_d248;
+atom.relaxed.gpu.global.xor.b64 _d244,[_d245],_d246;shr.u64 _d249,_d244,32;and.b64 _d20,_d249,_d246;setp.ne.b64 _p98,_d20,0;@_p98 bra _L52;bra.uni _L53;_L52: shl.b64 _d250,_d20,32;not.b64 _d252,_d250;
+atom.relaxed.gpu.global.and.b64 _d251,[_d245],_d252;_L53: setp.eq.b32 _p99,_r32,0;or.pred _p363,_p99,_p98;mov.pred _p362,-1;bra.uni _L17;_L50: fence.acq_rel.sys;_L51: shr.u32 _r297,_r291,8;
+prmt.b32 _r298,_r60,0,0x123U;shr.u32 _r299,_r298,8;cvt.u64.u32 _d239,_r299;shl.b64 _d240,_d239,32;cvt.u64.u32 _d241,_r297;or.b64 _d238,_d240,_d241;st.mmio.relaxed.sys.global.u64 [_d28],_d238;_L48:
+or.b64 _d243,_d17,-9;atom.release.gpu.global.add.u64 _d242,[_d13],_d243;mov.pred _p362,-1;bra.uni _L17;_L28: and.b32 _r205,_r61,1;setp.ne.b32 _p63,_r205,0;not.pred _p64,_p63;@_p64 bra _L54;
+bra.uni _L55;_L54: fence.acq_rel.gpu;bra.uni _L56;_L30: fence.acq_rel.sys;_L31: setp.ne.b64 _p60,_d127,_d25;@_p60 bra _L56;and.b32 _r189,_r36,31;mov.b32 _r190,-1;shr.u32 _r191,_r190,_r189;
+cvt.u64.u32 _d132,_r191;and.b32 _r192,_r842,31;shl.b64 _d133,_d132,_r192;shr.u64 _d138,_d133,32;and.b32 _r193,_r842,_r48;shr.u32 _r194,_r193,5;mul.wide.u32 _d134,_r194,8;add.s64 _d130,_d30,_d134;
+and.b64 _d131,_d133,4294967295;atom.relaxed.gpu.global.xor.b64 _d129,[_d130],_d131;setp.eq.b64 _p61,_d138,0;@_p61 bra _L57;add.s32 _r195,_r842,32;and.b32 _r196,_r195,_r48;shr.u32 _r197,_r196,5;
+mul.wide.u32 _d135,_r197,8;add.s64 _d137,_d30,_d135;atom.relaxed.gpu.global.xor.b64 _d136,[_d137],_d138;_L57: { .reg .b32 tmp; mov.b64 {tmp,_r199},_d25; }and.b32 _r200,_r199,65535;
+prmt.b32 _r198,_r200,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r198;setp.eq.b64 _p62,_d28,0;@_p62 bra _L58;@_p59 bra _L59;bra.uni _L60;_L59: fence.acq_rel.gpu;bra.uni _L61;_L41: and.b32 _r255,_r61,1;
+setp.ne.b32 _p83,_r255,0;not.pred _p84,_p83;@_p84 bra _L62;bra.uni _L63;_L62: fence.acq_rel.gpu;bra.uni _L64;_L43: fence.acq_rel.sys;_L44: setp.ne.b64 _p80,_d173,_d21;@_p80 bra _L64;
+and.b32 _r243,_r842,31;mov.b64 _d178,4294967295;shl.b64 _d179,_d178,_r243;shr.u64 _d184,_d179,32;and.b32 _r244,_r842,_r44;shr.u32 _r245,_r244,5;mul.wide.u32 _d180,_r245,8;add.s64 _d176,_d30,_d180;
+and.b64 _d177,_d179,4294967295;atom.relaxed.gpu.global.xor.b64 _d175,[_d176],_d177;setp.eq.b64 _p81,_d184,0;@_p81 bra _L65;and.b32 _r246,_r40,_r44;shr.u32 _r247,_r246,5;mul.wide.u32 _d181,_r247,8;
+add.s64 _d183,_d30,_d181;atom.relaxed.gpu.global.xor.b64 _d182,[_d183],_d184;_L65: { .reg .b32 tmp; mov.b64 {tmp,_r249},_d21; }and.b32 _r250,_r249,65535;prmt.b32 _r248,_r250,0,0x123U;
+st.relaxed.sys.global.u32 [_d29],_r248;setp.eq.b64 _p82,_d28,0;@_p82 bra _L66;@_p79 bra _L67;bra.uni _L68;_L67: fence.acq_rel.gpu;bra.uni _L69;_L55: fence.acq_rel.sys;_L56: and.b32 _r206,_r36,31;
+mov.b32 _r207,-1;shr.u32 _r208,_r207,_r206;cvt.u64.u32 _d151,_r208;and.b32 _r209,_r842,31;shl.b64 _d26,_d151,_r209;shr.u64 _d27,_d26,32;and.b32 _r210,_r842,_r48;shr.u32 _r211,_r210,5;
+mul.wide.u32 _d152,_r211,8;add.s64 _d149,_d30,_d152;and.b64 _d150,_d26,4294967295;atom.relaxed.gpu.global.xor.b64 _d148,[_d149],_d150;setp.eq.b64 _p65,_d27,0;add.s32 _r212,_r842,32;
+and.b32 _r213,_r212,_r48;shr.u32 _r214,_r213,5;mul.wide.u32 _d153,_r214,8;add.s64 _d161,_d30,_d153;mov.b32 _r840,0;@_p65 bra _L70;atom.relaxed.gpu.global.xor.b64 _d154,[_d161],_d27;
+{ .reg .b32 tmp; mov.b64 {tmp,_r840},_d154; }_L70: shr.u64 _d155,_d148,32;and.b64 _d156,_d155,_d26;setp.ne.b64 _p66,_d156,0;@_p66 bra _L71;bra.uni _L72;_L71: shl.b64 _d157,_d156,32;
+not.b64 _d159,_d157;atom.relaxed.gpu.global.and.b64 _d158,[_d149],_d159;_L72: cvt.u32.u64 _r215,_d27;cvt.u32.u64 _r50,_d156;and.b32 _r51,_r840,_r215;setp.eq.b32 _p67,_r51,0;@_p67 bra _L73;
+cvt.u64.u32 _d163,_r51;shl.b64 _d164,_d163,32;not.b64 _d162,_d164;atom.relaxed.gpu.global.and.b64 _d160,[_d161],_d162;_L73: or.b32 _r216,_r51,_r50;or.b32 _r217,_r216,_r162;setp.ne.b32 _p363,_r217,0;
+bra.uni _L17;_L63: fence.acq_rel.sys;_L64: and.b32 _r256,_r842,31;mov.b64 _d195,4294967295;shl.b64 _d22,_d195,_r256;shr.u64 _d23,_d22,32;and.b32 _r257,_r842,_r44;shr.u32 _r258,_r257,5;
+mul.wide.u32 _d196,_r258,8;add.s64 _d193,_d30,_d196;and.b64 _d194,_d22,4294967295;atom.relaxed.gpu.global.xor.b64 _d192,[_d193],_d194;setp.eq.b64 _p85,_d23,0;and.b32 _r259,_r40,_r44;
+shr.u32 _r260,_r259,5;mul.wide.u32 _d197,_r260,8;add.s64 _d205,_d30,_d197;mov.b32 _r839,0;@_p85 bra _L74;atom.relaxed.gpu.global.xor.b64 _d198,[_d205],_d23;
+{ .reg .b32 tmp; mov.b64 {tmp,_r839},_d198; }_L74: shr.u64 _d199,_d192,32;and.b64 _d200,_d199,_d22;setp.ne.b64 _p86,_d200,0;@_p86 bra _L75;bra.uni _L76;_L75: shl.b64 _d201,_d200,32;
+not.b64 _d203,_d201;atom.relaxed.gpu.global.and.b64 _d202,[_d193],_d203;_L76: cvt.u32.u64 _r261,_d23;cvt.u32.u64 _r46,_d200;and.b32 _r47,_r839,_r261;setp.eq.b32 _p87,_r47,0;@_p87 bra _L77;
+cvt.u64.u32 _d207,_r47;shl.b64 _d208,_d207,32;not.b64 _d206,_d208;atom.relaxed.gpu.global.and.b64 _d204,[_d205],_d206;_L77: or.b32 _r262,_r47,_r46;or.b32 _r263,_r262,_r219;setp.ne.b32 _p363,_r263,0;
+bra.uni _L17;_L60: fence.acq_rel.sys;_L61: shr.u32 _r201,_r198,8;prmt.b32 _r202,_r60,0,0x123U;shr.u32 _r203,_r202,8;cvt.u64.u32 _d140,_r203;shl.b64 _d141,_d140,32;cvt.u64.u32 _d142,_r201;
+or.b64 _d139,_d141,_d142;st.mmio.relaxed.sys.global.u64 [_d28],_d139;_L58: shl.b64 _d145,_d24,3;not.b64 _d146,_d145;mov.u32 _r204,%%lanemask_lt; shr.u32 _r204,_r204,31;cvt.u64.u32 _d147,_r204;
+or.b64 _d144,_d147,_d146;atom.release.gpu.global.add.u64 _d143,[_d13],_d144;bra.uni _L17;_L68: fence.acq_rel.sys;_L69: shr.u32 _r251,_r248,8;prmt.b32 _r252,_r60,0,0x123U;shr.u32 _r253,_r252,8;
+cvt.u64.u32 _d186,_r253;shl.b64 _d187,_d186,32;cvt.u64.u32 _d188,_r251;or.b64 _d185,_d187,_d188;st.mmio.relaxed.sys.global.u64 [_d28],_d185;_L66: mov.u32 _r254,%%lanemask_lt; shr.u32 _r254,_r254,31;
+cvt.u64.u32 _d191,_r254;or.b64 _d190,_d191,-257;atom.release.gpu.global.add.u64 _d189,[_d13],_d190;_L17: mov.b32 _r881,0;@_p362 bra _L78;popc.b32 _r52,_r841;mov.u32 _r304,%%lanemask_lt;
+and.b32 _r53,_r304,_r841;popc.b32 _r54,_r53;add.s32 _r55,_r54,1;mov.b32 _r305,0;mov.pred _p363,0;mov.pred _p364,_p363;mov.b32 _r56,_r305;bra.uni _L79;_L80: bar.warp.sync _r841;@_p100 bra _L81;_L82:
+add.s32 _r56,_r58,_r56;setp.eq.b32 _p236,_r56,_r52;@_p236 bra _L83;_L79: .pragma "nounroll";sub.s32 _r306,_r52,_r56;min.u32 _r57,_r59,_r306;min.u32 _r58,_r57,32;setp.eq.b32 _p100,_r53,0;
+mov.b32 _r843,_r305;@_p100 bra _L84;bra.uni _L85;_L84: setp.lt.u64 _p101,_d548,4294967296;cvt.u32.u64 _r307,_d548;sub.s32 _r308,_r842,_r59;add.s32 _r309,_r308,_r56;add.s32 _r63,_r309,_r58;
+sub.s32 _r310,_r307,_r63;setp.gt.s32 _p102,_r310,-1;and.pred _p103,_p101,_p102;mov.b32 _r843,_r305;@_p103 bra _L85;mov.b32 _r845,0;mov.b64 _d549,100000;_L86: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d253,[_d13];cvt.u32.u64 _r311,_d253;shr.u32 _r312,_r311,3;setp.ne.b32 _p104,_r312,0;{ .reg .b32 tmp; mov.b64 {tmp,_r313},_d253; }sub.s32 _r314,_r313,_r312;
+and.b32 _r315,_r314,31;setp.eq.b32 _p105,_r315,0;selp.b32 _r316,-31,0,_p105;selp.b32 _r317,_r316,0,_p104;add.s32 _r318,_r63,_r312;sub.s32 _r319,_r313,_r318;add.s32 _r320,_r319,_r317;
+setp.gt.s32 _p106,_r320,-1;mov.b32 _r858,26;@_p106 bra _L87;ld.b64 _d32,[_d13+136];ld.v2.b64 {_d33,_d34},[_d13+144];ld.v4.b32 {_r64,_r65,_r66,_r321},[_d13+160];mov.b64 _d255,2;
+atom.release.gpu.global.or.b64 _d254,[_d13],_d255;and.b64 _d256,_d254,2;setp.ne.b64 _p107,_d256,0;@_p107 bra _L87;and.b64 _d257,_d254,1;setp.ne.b64 _p108,_d257,0;not.pred _p109,_p108;@_p109 bra _L88;
+mov.u64 _d550,%%globaltimer;ld.relaxed.gpu.global.u64 _d258,[_d13];and.b64 _d259,_d258,1;setp.ne.b64 _p110,_d259,0;not.pred _p111,_p110;@_p111 bra _L88;bra.uni _L89;_L88: mov.b64 _d271,3;
+atom.acquire.gpu.global.xor.b64 _d270,[_d13],_d271;{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d270; }cvt.u32.u64 _r324,_d270;shr.u32 _r325,_r324,3;sub.s32 _r68,_r67,_r325;shr.u64 _d272,_d270,2;
+and.b64 _d273,_d272,1;setp.ne.b64 _p122,_d273,0;setp.eq.b32 _p123,_r325,0;or.pred _p124,_p122,_p123;mov.b32 _r851,_r68;@_p124 bra _L90;bra.uni _L91;_L90: setp.eq.b32 _p155,_r851,_r68;@_p155 bra _L92;
+and.b32 _r88,_r66,1;setp.eq.b32 _p156,_r88,0;@_p156 bra _L93;bra.uni _L94;_L93: fence.acq_rel.gpu;bra.uni _L95;_L96: setp.eq.b32 _p153,_r848,0;@_p153 bra _L90;add.s32 _r851,_r848,_r851;
+sub.s32 _r849,_r851,_r67;_L97: setp.lt.s32 _p154,_r849,0;@_p154 bra _L91;bra.uni _L90;_L91: .pragma "nounroll";add.s32 _r70,_r64,-1;and.b32 _r326,_r851,_r70;shr.u32 _r327,_r326,5;
+mul.wide.u32 _d290,_r327,8;add.s64 _d275,_d32,_d290;ld.relaxed.gpu.global.u64 _d274,[_d275];add.s32 _r328,_r851,32;and.b32 _r329,_r328,_r70;shr.u32 _r330,_r329,5;mul.wide.u32 _d291,_r330,8;
+add.s64 _d277,_d32,_d291;ld.relaxed.gpu.global.u64 _d276,[_d277];add.s32 _r331,_r851,64;and.b32 _r332,_r331,_r70;shr.u32 _r333,_r332,5;mul.wide.u32 _d292,_r333,8;add.s64 _d279,_d32,_d292;
+ld.relaxed.gpu.global.u64 _d278,[_d279];add.s32 _r334,_r851,96;and.b32 _r335,_r334,_r70;shr.u32 _r336,_r335,5;mul.wide.u32 _d293,_r336,8;add.s64 _d281,_d32,_d293;
+ld.relaxed.gpu.global.u64 _d280,[_d281];add.s32 _r337,_r851,128;and.b32 _r338,_r337,_r70;shr.u32 _r339,_r338,5;mul.wide.u32 _d294,_r339,8;add.s64 _d283,_d32,_d294;
+ld.relaxed.gpu.global.u64 _d282,[_d283];add.s32 _r340,_r851,160;and.b32 _r341,_r340,_r70;shr.u32 _r342,_r341,5;mul.wide.u32 _d295,_r342,8;add.s64 _d285,_d32,_d295;
+ld.relaxed.gpu.global.u64 _d284,[_d285];add.s32 _r343,_r851,192;and.b32 _r344,_r343,_r70;shr.u32 _r345,_r344,5;mul.wide.u32 _d296,_r345,8;add.s64 _d287,_d32,_d296;
+ld.relaxed.gpu.global.u64 _d286,[_d287];add.s32 _r346,_r851,224;and.b32 _r347,_r346,_r70;shr.u32 _r348,_r347,5;mul.wide.u32 _d297,_r348,8;add.s64 _d289,_d32,_d297;
+ld.relaxed.gpu.global.u64 _d288,[_d289];cvt.u32.u64 _r349,_d274;max.u32 _r78,_r64,32;and.b32 _r350,_r851,_r78;setp.ne.b32 _p125,_r350,0;selp.b32 _r351,-1,0,_p125;xor.b32 _r352,_r349,_r351;
+and.b32 _r353,_r851,31;shr.u32 _r354,_r352,_r353;not.b32 _r79,_r354;setp.eq.b32 _p126,_r79,0;mov.b32 _r847,32;@_p126 bra _L98;add.s32 _r355,_r79,-1;not.b32 _r356,_r79;and.b32 _r357,_r356,_r355;
+popc.b32 _r847,_r357;_L98: and.b32 _r77,_r851,-32;add.s32 _r851,_r847,_r851;sub.s32 _r358,_r851,_r77;add.s32 _r359,_r358,-32;setp.lt.s32 _p127,_r359,0;@_p127 bra _L99;cvt.u32.u64 _r360,_d276;
+and.b32 _r361,_r851,_r78;setp.ne.b32 _p128,_r361,0;selp.b32 _r362,-1,0,_p128;xor.b32 _r363,_r360,_r362;and.b32 _r364,_r851,31;shr.u32 _r365,_r363,_r364;not.b32 _r81,_r365;setp.eq.b32 _p129,_r81,0;
+mov.b32 _r850,32;@_p129 bra _L100;add.s32 _r366,_r81,-1;not.b32 _r367,_r81;and.b32 _r368,_r367,_r366;popc.b32 _r850,_r368;_L100: add.s32 _r851,_r850,_r851;_L99: sub.s32 _r369,_r851,_r77;
+add.s32 _r370,_r369,-64;setp.lt.s32 _p130,_r370,0;@_p130 bra _L101;cvt.u32.u64 _r71,_d278;and.b32 _r371,_r851,_r78;setp.ne.b32 _p131,_r371,0;selp.b32 _r372,-1,0,_p131;xor.b32 _r373,_r71,_r372;
+and.b32 _r374,_r851,31;shr.u32 _r375,_r373,_r374;not.b32 _r82,_r375;setp.eq.b32 _p132,_r82,0;mov.b32 _r852,32;@_p132 bra _L102;add.s32 _r376,_r82,-1;not.b32 _r377,_r82;and.b32 _r378,_r377,_r376;
+popc.b32 _r852,_r378;_L102: add.s32 _r851,_r852,_r851;_L101: sub.s32 _r379,_r851,_r77;add.s32 _r380,_r379,-96;setp.lt.s32 _p133,_r380,0;@_p133 bra _L103;cvt.u32.u64 _r72,_d280;
+and.b32 _r381,_r851,_r78;setp.ne.b32 _p134,_r381,0;selp.b32 _r382,-1,0,_p134;xor.b32 _r383,_r72,_r382;and.b32 _r384,_r851,31;shr.u32 _r385,_r383,_r384;not.b32 _r83,_r385;setp.eq.b32 _p135,_r83,0;
+mov.b32 _r853,32;@_p135 bra _L104;add.s32 _r386,_r83,-1;not.b32 _r387,_r83;and.b32 _r388,_r387,_r386;popc.b32 _r853,_r388;_L104: add.s32 _r851,_r853,_r851;_L103: sub.s32 _r389,_r851,_r77;
+add.s32 _r390,_r389,-128;setp.lt.s32 _p136,_r390,0;@_p136 bra _L105;cvt.u32.u64 _r73,_d282;and.b32 _r391,_r851,_r78;setp.ne.b32 _p137,_r391,0;selp.b32 _r392,-1,0,_p137;xor.b32 _r393,_r73,_r392;
+and.b32 _r394,_r851,31;shr.u32 _r395,_r393,_r394;not.b32 _r84,_r395;setp.eq.b32 _p138,_r84,0;mov.b32 _r854,32;@_p138 bra _L106;add.s32 _r396,_r84,-1;not.b32 _r397,_r84;and.b32 _r398,_r397,_r396;
+popc.b32 _r854,_r398;_L106: add.s32 _r851,_r854,_r851;_L105: sub.s32 _r399,_r851,_r77;add.s32 _r400,_r399,-160;setp.lt.s32 _p139,_r400,0;@_p139 bra _L107;cvt.u32.u64 _r74,_d284;
+and.b32 _r401,_r851,_r78;setp.ne.b32 _p140,_r401,0;selp.b32 _r402,-1,0,_p140;xor.b32 _r403,_r74,_r402;and.b32 _r404,_r851,31;shr.u32 _r405,_r403,_r404;not.b32 _r85,_r405;setp.eq.b32 _p141,_r85,0;
+mov.b32 _r855,32;@_p141 bra _L108;add.s32 _r406,_r85,-1;not.b32 _r407,_r85;and.b32 _r408,_r407,_r406;popc.b32 _r855,_r408;_L108: add.s32 _r851,_r855,_r851;_L107: sub.s32 _r409,_r851,_r77;
+add.s32 _r410,_r409,-192;setp.lt.s32 _p142,_r410,0;@_p142 bra _L109;cvt.u32.u64 _r75,_d286;and.b32 _r411,_r851,_r78;setp.ne.b32 _p143,_r411,0;selp.b32 _r412,-1,0,_p143;xor.b32 _r413,_r75,_r412;
+and.b32 _r414,_r851,31;shr.u32 _r415,_r413,_r414;not.b32 _r86,_r415;setp.eq.b32 _p144,_r86,0;mov.b32 _r856,32;@_p144 bra _L110;add.s32 _r416,_r86,-1;not.b32 _r417,_r86;and.b32 _r418,_r417,_r416;
+popc.b32 _r856,_r418;_L110: add.s32 _r851,_r856,_r851;_L109: sub.s32 _r419,_r851,_r77;add.s32 _r420,_r419,-224;setp.lt.s32 _p145,_r420,0;@_p145 bra _L111;cvt.u32.u64 _r76,_d288;
+and.b32 _r421,_r851,_r78;setp.ne.b32 _p146,_r421,0;selp.b32 _r422,-1,0,_p146;xor.b32 _r423,_r76,_r422;and.b32 _r424,_r851,31;shr.u32 _r425,_r423,_r424;not.b32 _r87,_r425;setp.eq.b32 _p147,_r87,0;
+mov.b32 _r857,32;@_p147 bra _L112;add.s32 _r426,_r87,-1;not.b32 _r427,_r87;and.b32 _r428,_r427,_r426;popc.b32 _r857,_r428;_L112: add.s32 _r851,_r857,_r851;_L111: add.s32 _r429,_r77,256;
+setp.ne.b32 _p148,_r851,_r429;sub.s32 _r849,_r851,_r67;setp.lt.s32 _p149,_r849,0;and.pred _p150,_p148,_p149;@_p150 bra _L113;bra.uni _L97;_L113: and.b32 _r430,_r851,31;or.b32 _r431,_r430,32;
+mov.b64 _d301,1;shl.b64 _d300,_d301,_r431;and.b32 _r432,_r851,_r70;shr.u32 _r433,_r432,5;mul.wide.u32 _d302,_r433,8;add.s64 _d299,_d32,_d302;atom.relaxed.gpu.global.or.b64 _d298,[_d299],_d300;
+and.b32 _r434,_r851,_r78;setp.ne.b32 _p151,_r434,0;cvt.u32.u64 _r435,_d298;selp.b32 _r436,-1,0,_p151;xor.b32 _r437,_r435,_r436;shr.u32 _r438,_r437,_r430;not.b32 _r80,_r438;setp.eq.b32 _p152,_r80,0;
+mov.b32 _r848,32;@_p152 bra _L96;add.s32 _r439,_r80,-1;not.b32 _r440,_r80;and.b32 _r441,_r440,_r439;popc.b32 _r848,_r441;bra.uni _L96;_L89: mov.b32 _r846,0;bra.uni _L114;_L115:
+ld.relaxed.gpu.global.u64 _d265,[_d13];and.b64 _d266,_d265,1;setp.ne.b64 _p115,_d266,0;not.pred _p116,_p115;@_p116 bra _L88;_L114: .pragma "nounroll";mov.u64 _d35,%%globaltimer;
+sub.s64 _d36,_d35,_d550;ld.b64 _d260,[_d13+192];ld.b64 _d261,[_d260];shr.u64 _d262,_d261,3;setp.le.u64 _p112,_d36,_d262;@_p112 bra _L116;add.s32 _r846,_r846,1;setp.eq.b32 _p113,_r846,8;
+mov.b64 _d550,_d35;@_p113 bra _L117;_L116: setp.gt.u64 _p114,_d36,32000;@_p114 bra _L118;bra.uni _L115;_L118: shr.u64 _d263,_d36,7;min.u64 _d264,_d263,4000;cvt.u32.u64 _r322,_d264;nanosleep.u32 _r322;
+bra.uni _L115;_L94: fence.acq_rel.sys;_L95: and.b32 _r443,_r851,65535;prmt.b32 _r442,_r443,0,0x123U;st.relaxed.sys.global.u32 [_d33],_r442;setp.eq.b64 _p157,_d34,0;@_p157 bra _L92;@_p156 bra _L119;
+bra.uni _L120;_L119: fence.acq_rel.gpu;bra.uni _L121;_L120: fence.acq_rel.sys;_L121: shr.u32 _r444,_r442,8;prmt.b32 _r445,_r65,0,0x123U;shr.u32 _r446,_r445,8;cvt.u64.u32 _d304,_r446;
+shl.b64 _d305,_d304,32;cvt.u64.u32 _d306,_r444;or.b64 _d303,_d305,_d306;st.mmio.relaxed.sys.global.u64 [_d34],_d303;_L92: sub.s32 _r448,_r851,_r68;mul.wide.u32 _d309,_r448,8;not.b64 _d310,_d309;
+mov.u32 _r447,%%lanemask_lt; shr.u32 _r447,_r447,31;cvt.u64.u32 _d311,_r447;or.b64 _d308,_d311,_d310;atom.release.gpu.global.add.u64 _d307,[_d13],_d308;_L87: mov.u64 _d312,%%globaltimer;
+ld.b64 _d39,[_d13+192];mov.pred _p365,0;_L122: .pragma "nounroll";setp.ne.b32 _p158,_r858,26;mov.b32 _r861,_r858;@_p158 bra _L123;ld.acquire.gpu.global.u64 _d554,[_d540];
+setp.gt.u64 _p159,_d554,4294967295;cvt.u32.u64 _r449,_d554;sub.s32 _r859,_r449,_r63;setp.gt.s32 _p160,_r859,-1;or.pred _p161,_p159,_p160;@_p161 bra _L124;ld.b32 _r450,[_d13+168];and.b32 _r89,_r450,1;
+setp.eq.b32 _p162,_r89,0;add.s64 _d320,_d13,536;@_p162 bra _L125;bra.uni _L126;_L125: ld.b64 _d40,[_d13+176];add.s64 _d313,_d40,60;ld.acquire.sys.global.u32 _r454,[_d313];prmt.b32 _r90,_r454,0,0x123U;
+and.b32 _r455,_r90,240;setp.ne.b32 _p165,_r455,208;@_p165 bra _L127;add.s64 _d318,_d40,52;ld.relaxed.sys.global.u32 _r457,[_d318];ld.b64 _d41,[_d13+264];setp.eq.b64 _p167,_d41,0;@_p167 bra _L128;
+ld.acquire.sys.global.u32 _r459,[_d41];setp.ne.b32 _p168,_r459,0;mov.b64 _d552,34359738368;@_p168 bra _L129;_L128: shr.u32 _r458,_r457,24;cvt.u16.u32 _s1,_r458;add.s16 _s9,_s1,-18;
+setp.lt.u16 _p169,_s9,2;@_p169 bra _L130;mov.b64 _d552,34359738368;setp.eq.b16 _p170,_s1,240;@_p170 bra _L129;setp.ne.b16 _p171,_s1,21;@_p171 bra _L131;bra.uni _L129;_L131: mov.b64 _d552,30064771072;
+bra.uni _L129;_L126: ld.relaxed.gpu.global.u32 _r451,[_d320];setp.eq.b32 _p163,_r451,0;@_p163 bra _L132;bra.uni _L133;_L132: mov.b32 _r453,1;atom.relaxed.gpu.global.or.b32 _r452,[_d320],_r453;
+setp.eq.b32 _p164,_r452,0;@_p164 bra _L125;bra.uni _L133;_L127: add.s32 _r456,_r90,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s6},_r456; }cvt.u16.u64 _s7,_d554;setp.eq.b16 _p166,_s6,_s7;@_p166 bra _L134;
+sub.s16 _s8,_s6,_s7;cvt.u64.u16 _d314,_s8;add.s64 _d315,_d554,_d314;and.b64 _d317,_d315,4294967295;atom.release.gpu.global.cas.b64 _d316,[_d540],_d554,_d317;bra.uni _L134;_L130:
+mov.b64 _d552,38654705664;_L129: ld.relaxed.gpu.global.u64 _d553,[_d540];_L135: .pragma "nounroll";setp.gt.u64 _p172,_d553,4294967295;@_p172 bra _L134;or.b64 _d319,_d553,_d552;
+atom.release.gpu.global.cas.b64 _d42,[_d540],_d553,_d319;setp.eq.b64 _p173,_d42,_d553;mov.b64 _d553,_d42;@_p173 bra _L134;bra.uni _L135;_L134: @_p162 bra _L133;mov.b32 _r460,0;
+st.relaxed.gpu.global.u32 [_d320],_r460;_L133: ld.acquire.gpu.global.u64 _d554,[_d540];cvt.u32.u64 _r461,_d554;sub.s32 _r859,_r461,_r63;_L124: setp.lt.u64 _p174,_d554,4294967296;
+setp.lt.s32 _p175,_r859,0;mov.b32 _r861,26;and.pred _p176,_p174,_p175;@_p176 bra _L123;{ .reg .b32 tmp; mov.b64 {tmp,_r462},_d554; }setp.gt.u64 _p177,_d554,111669149695;selp.b32 _r91,24,_r462,_p177;
+mov.b32 _r860,7;setp.eq.b32 _p178,_r91,10;@_p178 bra _L136;setp.eq.b32 _p179,_r91,6;@_p179 bra _L136;setp.ne.b32 _p180,_r91,0;@_p180 bra _L137;mov.b32 _r860,26;bra.uni _L136;_L137: mov.b32 _r860,_r91;
+_L136: setp.eq.b32 _p181,_r860,26;selp.b32 _r861,0,_r860,_p181;_L123: setp.ne.b32 _p182,_r861,26;or.pred _p183,_p365,_p182;selp.b32 _r862,_r861,6,_p182;@_p183 bra _L138;mov.u64 _d321,%%globaltimer;
+sub.s64 _d43,_d321,_d312;min.u64 _d322,_d549,3000;setp.gt.u64 _p184,_d322,_d43;@_p184 bra _L139;shr.u64 _d323,_d321,17;cvt.u32.u64 _r463,_d323;or.b32 _r467,_r463,1;add.s64 _d324,_d39,32;
+ld.relaxed.gpu.global.u32 _r466,[_d324];sub.s32 _r464,_r466,_r467;setp.lt.u32 _p185,_r464,3;@_p185 bra _L139;setp.ne.b32 _p186,_r466,0;@_p186 bra _L140;bra.uni _L141;_L140:
+atom.relaxed.gpu.global.cas.b32 _r465,[_d324],_r466,_r467;setp.eq.b32 _p187,_r465,_r466;@_p187 bra _L141;bra.uni _L139;_L141: ld.b64 _d44,[_d39+24];setp.eq.b64 _p188,_d44,0;mov.pred _p366,0;
+@_p188 bra _L142;ld.relaxed.sys.global.u32 _r468,[_d44];setp.ne.b32 _p366,_r468,0;_L142: setp.eq.b32 _p189,_r466,0;xor.pred _p190,_p189,_p366;not.pred _p191,_p190;@_p191 bra _L143;
+selp.b32 _r469,0,_r467,_p366;st.relaxed.gpu.global.u32 [_d324],_r469;_L143: mov.b32 _r862,10;@_p366 bra _L138;_L139: setp.ge.u64 _p365,_d43,_d549;setp.lt.u64 _p192,_d43,32001;@_p192 bra _L122;
+shr.u64 _d325,_d43,7;min.u64 _d326,_d325,4000;cvt.u32.u64 _r470,_d326;nanosleep.u32 _r470;bra.uni _L122;_L138: mov.u64 _d327,%%globaltimer;sub.s64 _d330,_d327,_d312;setp.lt.u64 _p194,_d330,50000;
+@_p194 bra _L144;add.s64 _d329,_d13,528;atom.relaxed.gpu.global.add.u64 _d328,[_d329],_d330;_L144: setp.gt.u32 _p193,_r862,25;selp.b32 _r866,24,_r862,_p193;setp.eq.b32 _p195,_r866,0;mov.b32 _r843,0;
+@_p195 bra _L145;ld.b64 _d331,[_d13+184];setp.eq.b64 _p196,_d331,0;mov.b32 _r864,0;mov.b32 _r863,_r864;@_p196 bra _L146;ld.relaxed.sys.global.u32 _r863,[_d331];_L146: ld.b64 _d332,[_d13+192];
+ld.b64 _d333,[_d332+8];setp.eq.b64 _p197,_d333,0;@_p197 bra _L147;ld.relaxed.sys.global.u32 _r471,[_d333];shl.b32 _r472,_r471,4;and.b32 _r864,_r472,65520;_L147: ld.acquire.gpu.global.u64 _d334,[_d540];
+cvt.u32.u64 _r473,_d334;add.s32 _r474,_r863,_r473;shl.b32 _r475,_r474,17;or.b32 _r476,_r475,_r864;or.b32 _r865,_r476,65536;xor.b32 _r477,_r865,_r845;setp.gt.u32 _p198,_r477,65535;@_p198 bra _L148;
+setp.gt.u32 _p199,_r477,15;or.pred _p200,_p197,_p199;and.b32 _r478,_r845,15;selp.b32 _r479,1,0,_p200;add.s32 _r480,_r478,_r479;or.b32 _r865,_r480,_r865;_L148: shr.u32 _r481,_r865,3;
+and.b32 _r482,_r481,1;setp.ne.b32 _p201,_r482,0;setp.ne.b32 _p202,_r866,6;or.pred _p203,_p202,_p201;ld.b64 _d45,[_d13+192];@_p203 bra _L149;ld.b64 _d335,[_d45];shr.u64 _d549,_d335,3;
+mov.b32 _r845,_r865;bra.uni _L86;_L117: ld.relaxed.gpu.global.u64 _d551,[_d540];_L150: .pragma "nounroll";shr.u64 _d37,_d551,32;setp.ne.b64 _p117,_d37,0;@_p117 bra _L151;
+or.b64 _d267,_d551,25769803776;atom.release.gpu.global.cas.b64 _d38,[_d540],_d551,_d267;setp.eq.b64 _p121,_d38,_d551;mov.b32 _r858,6;mov.b64 _d551,_d38;@_p121 bra _L152;bra.uni _L150;_L151:
+cvt.u32.u64 _r323,_d37;setp.gt.u64 _p118,_d551,111669149695;selp.b32 _r69,24,_r323,_p118;mov.b32 _r858,7;setp.eq.b32 _p119,_r69,6;@_p119 bra _L152;setp.eq.b32 _p120,_r69,10;@_p120 bra _L152;
+mov.b32 _r858,_r69;_L152: mov.b64 _d269,4;atom.relaxed.gpu.global.or.b64 _d268,[_d13],_d269;bra.uni _L87;_L81: add.s32 _r95,_r56,_r842;and.b16 _s10,_s13,_s12;setp.ne.b16 _p217,_s10,0;
+setp.eq.b32 _p218,_r56,0;and.pred _p219,_p217,_p218;@_p219 bra _L153;bra.uni _L154;_L153: cvt.u64.u32 _d366,_r95;shl.b64 _d367,_d366,32;cvt.u64.u32 _d48,_r58;mad.lo.s64 _d49,_d48,4294967304,_d367;
+or.b64 _d369,_d49,1;atom.relaxed.gpu.global.cas.b64 _d368,[_d13],_d49,_d369;and.b32 _r96,_r61,1;setp.eq.b32 _p222,_r96,0;@_p222 bra _L155;bra.uni _L156;_L155: fence.acq_rel.gpu;bra.uni _L157;_L154:
+and.b32 _r522,_r61,1;setp.ne.b32 _p220,_r522,0;not.pred _p221,_p220;@_p221 bra _L158;bra.uni _L159;_L158: fence.acq_rel.gpu;bra.uni _L160;_L149: ld.b64 _d336,[_d45+96];setp.eq.b64 _p204,_d336,0;
+@_p204 bra _L161;add.s64 _d337,_d45,104;mov.b32 _r484,1;atom.relaxed.gpu.global.add.u32 _r483,[_d337],_r484;add.s32 _r92,_r483,1;and.b32 _r93,_r92,15;shl.b32 _r486,_r484,_r93;add.s64 _d351,_d45,108;
+atom.acquire.gpu.global.or.b32 _r485,[_d351],_r486;and.b32 _r487,_r486,_r485;setp.ne.b32 _p205,_r487,0;@_p205 bra _L161;ld.b64 _d352,[_d45+96];mul.wide.u32 _d353,_r93,64;add.s64 _d338,_d352,_d353;
+mov.b64 _d339,0;st.relaxed.sys.global.u64 [_d338],_d339;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d340,[_d13];shr.u64 _d345,_d340,32;ld.acquire.gpu.global.u64 _d341,[_d540];
+and.b64 _d343,_d341,4294967295;add.s64 _d342,_d338,40;st.relaxed.sys.global.u64 [_d342],_d343;add.s64 _d344,_d338,32;st.relaxed.sys.global.u64 [_d344],_d345;add.s64 _d346,_d338,24;
+st.relaxed.sys.global.u64 [_d346],_d339;add.s64 _d347,_d338,16;st.relaxed.sys.global.u64 [_d347],_d13;shl.b32 _r495,_r866,16;or.b32 _r496,_r495,774;mov.u32 _r488,%%ctaid.x;mov.u32 _r489,%%ctaid.y;
+mov.u32 _r490,%%ctaid.z;mov.u32 _r491,%%nctaid.y;mad.lo.s32 _r497,_r491,_r490,_r489;mov.u32 _r492,%%nctaid.x;mad.lo.s32 _r498,_r497,_r492,_r488;cvt.u64.u32 _d354,_r498;shl.b64 _d355,_d354,32;
+cvt.u64.u32 _d356,_r496;or.b64 _d349,_d355,_d356;add.s64 _d348,_d338,8;st.relaxed.sys.global.u64 [_d348],_d349;cvt.u64.u32 _d350,_r92;st.release.sys.global.u64 [_d338],_d350;not.b32 _r494,_r486;
+atom.release.gpu.global.and.b32 _r493,[_d351],_r494;_L161: ld.relaxed.gpu.global.u64 _d555,[_d540];_L162: .pragma "nounroll";shr.u64 _d46,_d555,32;setp.ne.b64 _p206,_d46,0;@_p206 bra _L163;
+cvt.u64.u32 _d358,_r866;shl.b64 _d359,_d358,32;or.b64 _d357,_d555,_d359;atom.release.gpu.global.cas.b64 _d47,[_d540],_d555,_d357;setp.eq.b64 _p210,_d47,_d555;mov.b64 _d555,_d47;@_p210 bra _L164;
+bra.uni _L162;_L156: fence.acq_rel.sys;_L157: setp.ne.b64 _p223,_d368,_d49;@_p223 bra _L160;neg.s32 _r536,_r58;and.b32 _r537,_r536,31;mov.b32 _r538,-1;shr.u32 _r539,_r538,_r537;
+cvt.u64.u32 _d391,_r539;and.b32 _r540,_r842,31;shl.b64 _d392,_d391,_r540;shr.u64 _d397,_d392,32;add.s32 _r541,_r59,-1;and.b32 _r542,_r541,_r842;shr.u32 _r543,_r542,5;mul.wide.u32 _d393,_r543,8;
+add.s64 _d389,_d30,_d393;and.b64 _d390,_d392,4294967295;atom.relaxed.gpu.global.xor.b64 _d388,[_d389],_d390;setp.lt.u32 _p232,_r57,2;setp.eq.b64 _p233,_d397,0;or.pred _p234,_p232,_p233;
+@_p234 bra _L165;add.s32 _r544,_r842,32;and.b32 _r545,_r541,_r544;shr.u32 _r546,_r545,5;mul.wide.u32 _d394,_r546,8;add.s64 _d396,_d30,_d394;atom.relaxed.gpu.global.xor.b64 _d395,[_d396],_d397;_L165:
+{ .reg .b32 tmp; mov.b64 {tmp,_r548},_d49; }and.b32 _r549,_r548,65535;prmt.b32 _r547,_r549,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r547;setp.eq.b64 _p235,_d28,0;@_p235 bra _L166;@_p222 bra _L167;
+bra.uni _L168;_L167: fence.acq_rel.gpu;bra.uni _L169;_L159: fence.acq_rel.sys;_L160: neg.s32 _r523,_r58;and.b32 _r524,_r523,31;mov.b32 _r525,-1;shr.u32 _r526,_r525,_r524;cvt.u64.u32 _d373,_r526;
+and.b32 _r527,_r95,31;shl.b64 _d50,_d373,_r527;shr.u64 _d374,_d50,32;add.s32 _r528,_r59,-1;and.b32 _r529,_r528,_r95;shr.u32 _r530,_r529,5;mul.wide.u32 _d375,_r530,8;add.s64 _d371,_d30,_d375;
+and.b64 _d372,_d50,4294967295;atom.relaxed.gpu.global.xor.b64 _d370,[_d371],_d372;setp.lt.u32 _p224,_r57,2;setp.eq.b64 _p225,_d374,0;or.pred _p226,_p224,_p225;add.s32 _r531,_r95,32;
+and.b32 _r532,_r528,_r531;shr.u32 _r533,_r532,5;mul.wide.u32 _d376,_r533,8;add.s64 _d384,_d30,_d376;mov.b32 _r867,0;@_p226 bra _L170;atom.relaxed.gpu.global.xor.b64 _d377,[_d384],_d374;
+{ .reg .b32 tmp; mov.b64 {tmp,_r867},_d377; }_L170: shr.u64 _d378,_d370,32;and.b64 _d379,_d378,_d50;setp.ne.b64 _p227,_d379,0;@_p227 bra _L171;bra.uni _L172;_L171: shl.b64 _d380,_d379,32;
+not.b64 _d382,_d380;atom.relaxed.gpu.global.and.b64 _d381,[_d371],_d382;_L172: cvt.u32.u64 _r534,_d374;and.b32 _r98,_r867,_r534;setp.eq.b32 _p228,_r98,0;@_p228 bra _L173;cvt.u64.u32 _d386,_r98;
+shl.b64 _d387,_d386,32;not.b64 _d385,_d387;atom.relaxed.gpu.global.and.b64 _d383,[_d384],_d385;_L173: cvt.u32.u64 _r97,_d379;or.b32 _r535,_r98,_r97;setp.ne.b32 _p229,_r535,0;and.b16 _s11,_s12,1;
+setp.ne.b16 _p230,_s11,0;or.pred _p231,_p229,_p230;or.pred _p363,_p363,_p231;bra.uni _L82;_L163: cvt.u32.u64 _r499,_d46;setp.gt.u64 _p207,_d555,111669149695;selp.b32 _r94,24,_r499,_p207;
+mov.b32 _r866,7;setp.eq.b32 _p208,_r94,6;@_p208 bra _L164;setp.eq.b32 _p209,_r94,10;@_p209 bra _L164;mov.b32 _r866,_r94;_L164: mov.b64 _d361,4;atom.relaxed.gpu.global.or.b64 _d360,[_d13],_d361;
+mov.b32 _r843,_r866;_L145: ld.v2.b64 {_d31,_d30},[_d13+128];ld.v2.b64 {_d29,_d28},[_d13+144];ld.v4.b32 {_r59,_r60,_r61,_r500},[_d13+160];cvt.u64.u32 _d548,_r63;mov.pred _p364,-1;_L85:
+bar.warp.sync _r841;setp.eq.b32 _p211,_r841,0;mov.b32 _r844,32;@_p211 bra _L174;add.s32 _r501,_r841,-1;not.b32 _r502,_r841;and.b32 _r503,_r502,_r501;popc.b32 _r844,_r503;_L174:
+shfl.sync.idx.b32 _r504,_r843,_r844,31,_r841;setp.gt.u32 _p212,_r504,25;selp.b32 _r62,24,_r504,_p212;setp.eq.b32 _p213,_r62,0;@_p213 bra _L175;bra.uni _L176;_L175: sub.s32 _r505,_r54,_r56;
+setp.lt.u32 _p215,_r505,_r58;@_p215 bra _L177;bra.uni _L80;_L177: add.s32 _r513,_r58,_r56;add.s32 _r514,_r54,_r842;setp.eq.b32 _p216,_r55,_r513;selp.b32 _r508,134217728,0,_p216;add.s32 _r515,_r59,-1;
+and.b32 _r516,_r515,_r514;mul.wide.u32 _d365,_r516,64;add.s64 _d362,_d31,_d365;shl.b32 _r517,_r514,8;and.b32 _r518,_r517,16776960;or.b32 _r519,_r518,8;shl.b32 _r520,_r60,8;or.b32 _r521,_r520,3;
+prmt.b32 _r506,_r519,0,0x123U;prmt.b32 _r507,_r521,0,0x123U;mov.b32 _r509,0;st.global.v4.u32 [_d362],{_r506,_r507,_r508,_r509};add.s64 _d363,_d362,16;prmt.b32 _r510,_r822,0,0x123U;
+prmt.b32 _r511,_r821,0,0x123U;st.global.v4.u32 [_d363],{_r510,_r511,_r823,_r509};add.s64 _d364,_d362,32;mov.b32 _r512,134217856;st.global.v4.u32 [_d364],{_r512,_r33,_r125,_r509};bra.uni _L80;_L168:
+fence.acq_rel.sys;_L169: shr.u32 _r550,_r547,8;prmt.b32 _r551,_r60,0,0x123U;shr.u32 _r552,_r551,8;cvt.u64.u32 _d399,_r552;shl.b64 _d400,_d399,32;cvt.u64.u32 _d401,_r550;or.b64 _d398,_d400,_d401;
+st.mmio.relaxed.sys.global.u64 [_d28],_d398;_L166: shl.b64 _d404,_d48,3;not.b64 _d405,_d404;mov.u32 _r553,%%lanemask_lt; shr.u32 _r553,_r553,31;cvt.u64.u32 _d406,_r553;or.b64 _d403,_d406,_d405;
+atom.release.gpu.global.add.u64 _d402,[_d13],_d403;bra.uni _L82;_L176: setp.lt.u32 _p214,_r54,_r56;selp.b32 _r881,0,_r62,_p214;bra.uni _L78;_L83: selp.b32 _r555,1,0,_p364;
+{ .reg .pred vote; setp.ne.u32 vote,_r555,0; vote.sync.ballot.b32 _r554,vote,_r841; }setp.eq.b32 _p237,_r554,0;mov.b32 _r881,0;@_p237 bra _L78;ld.b32 _r556,[_d13+248];setp.eq.b32 _p238,_r556,0;
+@_p238 bra _L78;mov.u64 _d556,%%globaltimer;add.s64 _d412,_d13,544;ld.relaxed.gpu.global.u32 _r557,[_d412];setp.eq.b32 _p239,_r557,0;@_p239 bra _L78;mov.b32 _r868,0;bra.uni _L178;_L179:
+ld.relaxed.gpu.global.u32 _r559,[_d412];setp.eq.b32 _p243,_r559,0;mov.b32 _r881,0;@_p243 bra _L78;_L178: .pragma "nounroll";mov.u64 _d51,%%globaltimer;sub.s64 _d52,_d51,_d556;ld.b64 _d407,[_d13+192];
+ld.b64 _d408,[_d407];shr.u64 _d409,_d408,3;setp.le.u64 _p240,_d52,_d409;@_p240 bra _L180;add.s32 _r868,_r868,1;setp.eq.b32 _p241,_r868,8;mov.b32 _r881,0;mov.b64 _d556,_d51;@_p241 bra _L78;_L180:
+setp.gt.u64 _p242,_d52,32000;@_p242 bra _L181;bra.uni _L179;_L181: shr.u64 _d410,_d52,7;min.u64 _d411,_d410,4000;cvt.u32.u64 _r558,_d411;nanosleep.u32 _r558;bra.uni _L179;_L78:
+setp.eq.b32 _p244,_r881,0;@_p244 bra _L37;bra.uni _L8;_L37: mov.b32 _r881,26;@_p363 bra _L182;bra.uni _L8;_L182: ld.b64 _d54,[_d13+136];ld.v2.b64 {_d55,_d56},[_d13+144];
+ld.v4.b32 {_r100,_r101,_r102,_r560},[_d13+160];mov.b64 _d414,2;atom.release.gpu.global.or.b64 _d413,[_d13],_d414;and.b64 _d415,_d413,2;setp.ne.b64 _p245,_d415,0;@_p245 bra _L8;and.b64 _d416,_d413,1;
+setp.ne.b64 _p246,_d416,0;not.pred _p247,_p246;@_p247 bra _L183;mov.u64 _d558,%%globaltimer;ld.relaxed.gpu.global.u64 _d417,[_d13];and.b64 _d418,_d417,1;setp.ne.b64 _p248,_d418,0;not.pred _p249,_p248;
+@_p249 bra _L183;bra.uni _L184;_L183: mov.b64 _d430,3;atom.acquire.gpu.global.xor.b64 _d429,[_d13],_d430;{ .reg .b32 tmp; mov.b64 {tmp,_r103},_d429; }cvt.u32.u64 _r563,_d429;shr.u32 _r564,_r563,3;
+sub.s32 _r104,_r103,_r564;shr.u64 _d431,_d429,2;and.b64 _d432,_d431,1;setp.ne.b64 _p260,_d432,0;setp.eq.b32 _p261,_r564,0;or.pred _p262,_p260,_p261;mov.b32 _r874,_r104;@_p262 bra _L185;bra.uni _L186;
+_L185: setp.eq.b32 _p293,_r874,_r104;@_p293 bra _L187;and.b32 _r124,_r102,1;setp.eq.b32 _p294,_r124,0;@_p294 bra _L188;bra.uni _L189;_L188: fence.acq_rel.gpu;bra.uni _L190;_L191:
+setp.eq.b32 _p291,_r871,0;@_p291 bra _L185;add.s32 _r874,_r871,_r874;sub.s32 _r872,_r874,_r103;_L192: setp.lt.s32 _p292,_r872,0;@_p292 bra _L186;bra.uni _L185;_L186: .pragma "nounroll";
+add.s32 _r106,_r100,-1;and.b32 _r565,_r874,_r106;shr.u32 _r566,_r565,5;mul.wide.u32 _d449,_r566,8;add.s64 _d434,_d54,_d449;ld.relaxed.gpu.global.u64 _d433,[_d434];add.s32 _r567,_r874,32;
+and.b32 _r568,_r567,_r106;shr.u32 _r569,_r568,5;mul.wide.u32 _d450,_r569,8;add.s64 _d436,_d54,_d450;ld.relaxed.gpu.global.u64 _d435,[_d436];add.s32 _r570,_r874,64;and.b32 _r571,_r570,_r106;
+shr.u32 _r572,_r571,5;mul.wide.u32 _d451,_r572,8;add.s64 _d438,_d54,_d451;ld.relaxed.gpu.global.u64 _d437,[_d438];add.s32 _r573,_r874,96;and.b32 _r574,_r573,_r106;shr.u32 _r575,_r574,5;
+mul.wide.u32 _d452,_r575,8;add.s64 _d440,_d54,_d452;ld.relaxed.gpu.global.u64 _d439,[_d440];add.s32 _r576,_r874,128;and.b32 _r577,_r576,_r106;shr.u32 _r578,_r577,5;mul.wide.u32 _d453,_r578,8;
+add.s64 _d442,_d54,_d453;ld.relaxed.gpu.global.u64 _d441,[_d442];add.s32 _r579,_r874,160;and.b32 _r580,_r579,_r106;shr.u32 _r581,_r580,5;mul.wide.u32 _d454,_r581,8;add.s64 _d444,_d54,_d454;
+ld.relaxed.gpu.global.u64 _d443,[_d444];add.s32 _r582,_r874,192;and.b32 _r583,_r582,_r106;shr.u32 _r584,_r583,5;mul.wide.u32 _d455,_r584,8;add.s64 _d446,_d54,_d455;
+ld.relaxed.gpu.global.u64 _d445,[_d446];add.s32 _r585,_r874,224;and.b32 _r586,_r585,_r106;shr.u32 _r587,_r586,5;mul.wide.u32 _d456,_r587,8;add.s64 _d448,_d54,_d456;
+ld.relaxed.gpu.global.u64 _d447,[_d448];cvt.u32.u64 _r588,_d433;max.u32 _r114,_r100,32;and.b32 _r589,_r874,_r114;setp.ne.b32 _p263,_r589,0;selp.b32 _r590,-1,0,_p263;xor.b32 _r591,_r588,_r590;
+and.b32 _r592,_r874,31;shr.u32 _r593,_r591,_r592;not.b32 _r115,_r593;setp.eq.b32 _p264,_r115,0;mov.b32 _r870,32;@_p264 bra _L193;add.s32 _r594,_r115,-1;not.b32 _r595,_r115;and.b32 _r596,_r595,_r594;
+popc.b32 _r870,_r596;_L193: and.b32 _r113,_r874,-32;add.s32 _r874,_r870,_r874;sub.s32 _r597,_r874,_r113;add.s32 _r598,_r597,-32;setp.lt.s32 _p265,_r598,0;@_p265 bra _L194;cvt.u32.u64 _r599,_d435;
+and.b32 _r600,_r874,_r114;setp.ne.b32 _p266,_r600,0;selp.b32 _r601,-1,0,_p266;xor.b32 _r602,_r599,_r601;and.b32 _r603,_r874,31;shr.u32 _r604,_r602,_r603;not.b32 _r117,_r604;setp.eq.b32 _p267,_r117,0;
+mov.b32 _r873,32;@_p267 bra _L195;add.s32 _r605,_r117,-1;not.b32 _r606,_r117;and.b32 _r607,_r606,_r605;popc.b32 _r873,_r607;_L195: add.s32 _r874,_r873,_r874;_L194: sub.s32 _r608,_r874,_r113;
+add.s32 _r609,_r608,-64;setp.lt.s32 _p268,_r609,0;@_p268 bra _L196;cvt.u32.u64 _r107,_d437;and.b32 _r610,_r874,_r114;setp.ne.b32 _p269,_r610,0;selp.b32 _r611,-1,0,_p269;xor.b32 _r612,_r107,_r611;
+and.b32 _r613,_r874,31;shr.u32 _r614,_r612,_r613;not.b32 _r118,_r614;setp.eq.b32 _p270,_r118,0;mov.b32 _r875,32;@_p270 bra _L197;add.s32 _r615,_r118,-1;not.b32 _r616,_r118;and.b32 _r617,_r616,_r615;
+popc.b32 _r875,_r617;_L197: add.s32 _r874,_r875,_r874;_L196: sub.s32 _r618,_r874,_r113;add.s32 _r619,_r618,-96;setp.lt.s32 _p271,_r619,0;@_p271 bra _L198;cvt.u32.u64 _r108,_d439;
+and.b32 _r620,_r874,_r114;setp.ne.b32 _p272,_r620,0;selp.b32 _r621,-1,0,_p272;xor.b32 _r622,_r108,_r621;and.b32 _r623,_r874,31;shr.u32 _r624,_r622,_r623;not.b32 _r119,_r624;setp.eq.b32 _p273,_r119,0;
+mov.b32 _r876,32;@_p273 bra _L199;add.s32 _r625,_r119,-1;not.b32 _r626,_r119;and.b32 _r627,_r626,_r625;popc.b32 _r876,_r627;_L199: add.s32 _r874,_r876,_r874;_L198: sub.s32 _r628,_r874,_r113;
+add.s32 _r629,_r628,-128;setp.lt.s32 _p274,_r629,0;@_p274 bra _L200;cvt.u32.u64 _r109,_d441;and.b32 _r630,_r874,_r114;setp.ne.b32 _p275,_r630,0;selp.b32 _r631,-1,0,_p275;xor.b32 _r632,_r109,_r631;
+and.b32 _r633,_r874,31;shr.u32 _r634,_r632,_r633;not.b32 _r120,_r634;setp.eq.b32 _p276,_r120,0;mov.b32 _r877,32;@_p276 bra _L201;add.s32 _r635,_r120,-1;not.b32 _r636,_r120;and.b32 _r637,_r636,_r635;
+popc.b32 _r877,_r637;_L201: add.s32 _r874,_r877,_r874;_L200: sub.s32 _r638,_r874,_r113;add.s32 _r639,_r638,-160;setp.lt.s32 _p277,_r639,0;@_p277 bra _L202;cvt.u32.u64 _r110,_d443;
+and.b32 _r640,_r874,_r114;setp.ne.b32 _p278,_r640,0;selp.b32 _r641,-1,0,_p278;xor.b32 _r642,_r110,_r641;and.b32 _r643,_r874,31;shr.u32 _r644,_r642,_r643;not.b32 _r121,_r644;setp.eq.b32 _p279,_r121,0;
+mov.b32 _r878,32;@_p279 bra _L203;add.s32 _r645,_r121,-1;not.b32 _r646,_r121;and.b32 _r647,_r646,_r645;popc.b32 _r878,_r647;_L203: add.s32 _r874,_r878,_r874;_L202: sub.s32 _r648,_r874,_r113;
+add.s32 _r649,_r648,-192;setp.lt.s32 _p280,_r649,0;@_p280 bra _L204;cvt.u32.u64 _r111,_d445;and.b32 _r650,_r874,_r114;setp.ne.b32 _p281,_r650,0;selp.b32 _r651,-1,0,_p281;xor.b32 _r652,_r111,_r651;
+and.b32 _r653,_r874,31;shr.u32 _r654,_r652,_r653;not.b32 _r122,_r654;setp.eq.b32 _p282,_r122,0;mov.b32 _r879,32;@_p282 bra _L205;add.s32 _r655,_r122,-1;not.b32 _r656,_r122;and.b32 _r657,_r656,_r655;
+popc.b32 _r879,_r657;_L205: add.s32 _r874,_r879,_r874;_L204: sub.s32 _r658,_r874,_r113;add.s32 _r659,_r658,-224;setp.lt.s32 _p283,_r659,0;@_p283 bra _L206;cvt.u32.u64 _r112,_d447;
+and.b32 _r660,_r874,_r114;setp.ne.b32 _p284,_r660,0;selp.b32 _r661,-1,0,_p284;xor.b32 _r662,_r112,_r661;and.b32 _r663,_r874,31;shr.u32 _r664,_r662,_r663;not.b32 _r123,_r664;setp.eq.b32 _p285,_r123,0;
+mov.b32 _r880,32;@_p285 bra _L207;add.s32 _r665,_r123,-1;not.b32 _r666,_r123;and.b32 _r667,_r666,_r665;popc.b32 _r880,_r667;_L207: add.s32 _r874,_r880,_r874;_L206: add.s32 _r668,_r113,256;
+setp.ne.b32 _p286,_r874,_r668;sub.s32 _r872,_r874,_r103;setp.lt.s32 _p287,_r872,0;and.pred _p288,_p286,_p287;@_p288 bra _L208;bra.uni _L192;_L208: and.b32 _r669,_r874,31;or.b32 _r670,_r669,32;
+mov.b64 _d460,1;shl.b64 _d459,_d460,_r670;and.b32 _r671,_r874,_r106;shr.u32 _r672,_r671,5;mul.wide.u32 _d461,_r672,8;add.s64 _d458,_d54,_d461;atom.relaxed.gpu.global.or.b64 _d457,[_d458],_d459;
+and.b32 _r673,_r874,_r114;setp.ne.b32 _p289,_r673,0;cvt.u32.u64 _r674,_d457;selp.b32 _r675,-1,0,_p289;xor.b32 _r676,_r674,_r675;shr.u32 _r677,_r676,_r669;not.b32 _r116,_r677;setp.eq.b32 _p290,_r116,0;
+mov.b32 _r871,32;@_p290 bra _L191;add.s32 _r678,_r116,-1;not.b32 _r679,_r116;and.b32 _r680,_r679,_r678;popc.b32 _r871,_r680;bra.uni _L191;_L184: mov.b32 _r869,0;bra.uni _L209;_L210:
+ld.relaxed.gpu.global.u64 _d424,[_d13];and.b64 _d425,_d424,1;setp.ne.b64 _p253,_d425,0;not.pred _p254,_p253;@_p254 bra _L183;_L209: .pragma "nounroll";mov.u64 _d57,%%globaltimer;
+sub.s64 _d58,_d57,_d558;ld.b64 _d419,[_d13+192];ld.b64 _d420,[_d419];shr.u64 _d421,_d420,3;setp.le.u64 _p250,_d58,_d421;@_p250 bra _L211;add.s32 _r869,_r869,1;setp.eq.b32 _p251,_r869,8;
+mov.b64 _d558,_d57;@_p251 bra _L212;_L211: setp.gt.u64 _p252,_d58,32000;@_p252 bra _L213;bra.uni _L210;_L213: shr.u64 _d422,_d58,7;min.u64 _d423,_d422,4000;cvt.u32.u64 _r561,_d423;nanosleep.u32 _r561;
+bra.uni _L210;_L189: fence.acq_rel.sys;_L190: and.b32 _r682,_r874,65535;prmt.b32 _r681,_r682,0,0x123U;st.relaxed.sys.global.u32 [_d55],_r681;setp.eq.b64 _p295,_d56,0;@_p295 bra _L187;@_p294 bra _L214;
+bra.uni _L215;_L214: fence.acq_rel.gpu;bra.uni _L216;_L215: fence.acq_rel.sys;_L216: shr.u32 _r683,_r681,8;prmt.b32 _r684,_r101,0,0x123U;shr.u32 _r685,_r684,8;cvt.u64.u32 _d463,_r685;
+shl.b64 _d464,_d463,32;cvt.u64.u32 _d465,_r683;or.b64 _d462,_d464,_d465;st.mmio.relaxed.sys.global.u64 [_d56],_d462;_L187: sub.s32 _r687,_r874,_r104;mul.wide.u32 _d468,_r687,8;not.b64 _d469,_d468;
+mov.u32 _r686,%%lanemask_lt; shr.u32 _r686,_r686,31;cvt.u64.u32 _d470,_r686;or.b64 _d467,_d470,_d469;atom.release.gpu.global.add.u64 _d466,[_d13],_d467;_L8: setp.eq.b32 _p296,_r881,26;
+selp.b32 _r688,0,_r881,_p296;setp.gt.u32 _p297,_r688,25;selp.b32 _r882,24,_r688,_p297;setp.ne.b32 _p298,_r882,0;@_p298 bra _L2;setp.ne.b64 _p299,_d545,_d64;mov.b32 _r882,26;@_p299 bra _L2;
+add.s64 _d545,_d64,8;mov.b64 _d12,_d3;mov.b32 _r836,_r127;bra.uni _L7;_L212: ld.relaxed.gpu.global.u64 _d559,[_d540];_L217: .pragma "nounroll";shr.u64 _d59,_d559,32;setp.ne.b64 _p255,_d59,0;
+@_p255 bra _L218;or.b64 _d426,_d559,25769803776;atom.release.gpu.global.cas.b64 _d60,[_d540],_d559,_d426;setp.eq.b64 _p259,_d60,_d559;mov.b32 _r881,6;mov.b64 _d559,_d60;@_p259 bra _L219;bra.uni _L217;
+_L218: cvt.u32.u64 _r562,_d59;setp.gt.u64 _p256,_d559,111669149695;selp.b32 _r105,24,_r562,_p256;mov.b32 _r881,7;setp.eq.b32 _p257,_r105,6;@_p257 bra _L219;setp.eq.b32 _p258,_r105,10;@_p258 bra _L219;
+mov.b32 _r881,_r105;_L219: mov.b64 _d428,4;atom.relaxed.gpu.global.or.b64 _d427,[_d13],_d428;bra.uni _L8;_L3: mov.b32 _r882,26;_L4: setp.eq.b32 _p309,_r882,26;@_p309 bra _L220;bra.uni _L2;_L220:
+ld.b64 _d5,[_d474+136];ld.v2.b64 {_d6,_d7},[_d474+144];ld.v4.b32 {_r4,_r5,_r6,_r692},[_d474+160];mov.b64 _d483,2;atom.release.gpu.global.or.b64 _d482,[_d474],_d483;and.b64 _d484,_d482,2;
+setp.ne.b64 _p310,_d484,0;mov.b32 _r882,_r689;@_p310 bra _L2;and.b64 _d485,_d482,1;setp.ne.b64 _p311,_d485,0;not.pred _p312,_p311;@_p312 bra _L221;mov.u64 _d543,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d486,[_d474];and.b64 _d487,_d486,1;setp.ne.b64 _p313,_d487,0;not.pred _p314,_p313;@_p314 bra _L221;bra.uni _L222;_L221: mov.b64 _d499,3;
+atom.acquire.gpu.global.xor.b64 _d498,[_d474],_d499;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d498; }cvt.u32.u64 _r695,_d498;shr.u32 _r696,_r695,3;sub.s32 _r8,_r7,_r696;shr.u64 _d500,_d498,2;
+and.b64 _d501,_d500,1;setp.ne.b64 _p325,_d501,0;setp.eq.b32 _p326,_r696,0;or.pred _p327,_p325,_p326;mov.b32 _r829,_r8;@_p327 bra _L223;bra.uni _L224;_L223: setp.eq.b32 _p358,_r829,_r8;
+@_p358 bra _L225;and.b32 _r28,_r6,1;setp.eq.b32 _p359,_r28,0;@_p359 bra _L226;bra.uni _L227;_L226: fence.acq_rel.gpu;bra.uni _L228;_L229: setp.lt.s32 _p357,_r827,0;@_p357 bra _L224;bra.uni _L223;
+_L224: .pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r697,_r829,_r10;shr.u32 _r698,_r697,5;mul.wide.u32 _d518,_r698,8;add.s64 _d503,_d5,_d518;ld.relaxed.gpu.global.u64 _d502,[_d503];
+add.s32 _r699,_r829,32;and.b32 _r700,_r699,_r10;shr.u32 _r701,_r700,5;mul.wide.u32 _d519,_r701,8;add.s64 _d505,_d5,_d519;ld.relaxed.gpu.global.u64 _d504,[_d505];add.s32 _r702,_r829,64;
+and.b32 _r703,_r702,_r10;shr.u32 _r704,_r703,5;mul.wide.u32 _d520,_r704,8;add.s64 _d507,_d5,_d520;ld.relaxed.gpu.global.u64 _d506,[_d507];add.s32 _r705,_r829,96;and.b32 _r706,_r705,_r10;
+shr.u32 _r707,_r706,5;mul.wide.u32 _d521,_r707,8;add.s64 _d509,_d5,_d521;ld.relaxed.gpu.global.u64 _d508,[_d509];add.s32 _r708,_r829,128;and.b32 _r709,_r708,_r10;shr.u32 _r710,_r709,5;
+mul.wide.u32 _d522,_r710,8;add.s64 _d511,_d5,_d522;ld.relaxed.gpu.global.u64 _d510,[_d511];add.s32 _r711,_r829,160;and.b32 _r712,_r711,_r10;shr.u32 _r713,_r712,5;mul.wide.u32 _d523,_r713,8;
+add.s64 _d513,_d5,_d523;ld.relaxed.gpu.global.u64 _d512,[_d513];add.s32 _r714,_r829,192;and.b32 _r715,_r714,_r10;shr.u32 _r716,_r715,5;mul.wide.u32 _d524,_r716,8;add.s64 _d515,_d5,_d524;
+ld.relaxed.gpu.global.u64 _d514,[_d515];add.s32 _r717,_r829,224;and.b32 _r718,_r717,_r10;shr.u32 _r719,_r718,5;mul.wide.u32 _d525,_r719,8;add.s64 _d517,_d5,_d525;
+ld.relaxed.gpu.global.u64 _d516,[_d517];cvt.u32.u64 _r720,_d502;max.u32 _r18,_r4,32;and.b32 _r721,_r829,_r18;setp.ne.b32 _p328,_r721,0;selp.b32 _r722,-1,0,_p328;xor.b32 _r723,_r720,_r722;
+and.b32 _r724,_r829,31;shr.u32 _r725,_r723,_r724;not.b32 _r19,_r725;setp.eq.b32 _p329,_r19,0;mov.b32 _r825,32;@_p329 bra _L230;add.s32 _r726,_r19,-1;not.b32 _r727,_r19;and.b32 _r728,_r727,_r726;
+popc.b32 _r825,_r728;_L230: and.b32 _r17,_r829,-32;add.s32 _r829,_r825,_r829;sub.s32 _r729,_r829,_r17;add.s32 _r730,_r729,-32;setp.lt.s32 _p330,_r730,0;@_p330 bra _L231;cvt.u32.u64 _r731,_d504;
+and.b32 _r732,_r829,_r18;setp.ne.b32 _p331,_r732,0;selp.b32 _r733,-1,0,_p331;xor.b32 _r734,_r731,_r733;and.b32 _r735,_r829,31;shr.u32 _r736,_r734,_r735;not.b32 _r21,_r736;setp.eq.b32 _p332,_r21,0;
+mov.b32 _r828,32;@_p332 bra _L232;add.s32 _r737,_r21,-1;not.b32 _r738,_r21;and.b32 _r739,_r738,_r737;popc.b32 _r828,_r739;_L232: add.s32 _r829,_r828,_r829;_L231: sub.s32 _r740,_r829,_r17;
+add.s32 _r741,_r740,-64;setp.lt.s32 _p333,_r741,0;@_p333 bra _L233;cvt.u32.u64 _r11,_d506;and.b32 _r742,_r829,_r18;setp.ne.b32 _p334,_r742,0;selp.b32 _r743,-1,0,_p334;xor.b32 _r744,_r11,_r743;
+and.b32 _r745,_r829,31;shr.u32 _r746,_r744,_r745;not.b32 _r22,_r746;setp.eq.b32 _p335,_r22,0;mov.b32 _r830,32;@_p335 bra _L234;add.s32 _r747,_r22,-1;not.b32 _r748,_r22;and.b32 _r749,_r748,_r747;
+popc.b32 _r830,_r749;_L234: add.s32 _r829,_r830,_r829;_L233: sub.s32 _r750,_r829,_r17;add.s32 _r751,_r750,-96;setp.lt.s32 _p336,_r751,0;@_p336 bra _L235;cvt.u32.u64 _r12,_d508;
+and.b32 _r752,_r829,_r18;setp.ne.b32 _p337,_r752,0;selp.b32 _r753,-1,0,_p337;xor.b32 _r754,_r12,_r753;and.b32 _r755,_r829,31;shr.u32 _r756,_r754,_r755;not.b32 _r23,_r756;setp.eq.b32 _p338,_r23,0;
+mov.b32 _r831,32;@_p338 bra _L236;add.s32 _r757,_r23,-1;not.b32 _r758,_r23;and.b32 _r759,_r758,_r757;popc.b32 _r831,_r759;_L236: add.s32 _r829,_r831,_r829;_L235: sub.s32 _r760,_r829,_r17;
+add.s32 _r761,_r760,-128;setp.lt.s32 _p339,_r761,0;@_p339 bra _L237;cvt.u32.u64 _r13,_d510;and.b32 _r762,_r829,_r18;setp.ne.b32 _p340,_r762,0;selp.b32 _r763,-1,0,_p340;xor.b32 _r764,_r13,_r763;
+and.b32 _r765,_r829,31;shr.u32 _r766,_r764,_r765;not.b32 _r24,_r766;setp.eq.b32 _p341,_r24,0;mov.b32 _r832,32;@_p341 bra _L238;add.s32 _r767,_r24,-1;not.b32 _r768,_r24;and.b32 _r769,_r768,_r767;
+popc.b32 _r832,_r769;_L238: add.s32 _r829,_r832,_r829;_L237: sub.s32 _r770,_r829,_r17;add.s32 _r771,_r770,-160;setp.lt.s32 _p342,_r771,0;@_p342 bra _L239;cvt.u32.u64 _r14,_d512;
+and.b32 _r772,_r829,_r18;setp.ne.b32 _p343,_r772,0;selp.b32 _r773,-1,0,_p343;xor.b32 _r774,_r14,_r773;and.b32 _r775,_r829,31;shr.u32 _r776,_r774,_r775;not.b32 _r25,_r776;setp.eq.b32 _p344,_r25,0;
+mov.b32 _r833,32;@_p344 bra _L240;add.s32 _r777,_r25,-1;not.b32 _r778,_r25;and.b32 _r779,_r778,_r777;popc.b32 _r833,_r779;_L240: add.s32 _r829,_r833,_r829;_L239: sub.s32 _r780,_r829,_r17;
+add.s32 _r781,_r780,-192;setp.lt.s32 _p345,_r781,0;@_p345 bra _L241;cvt.u32.u64 _r15,_d514;and.b32 _r782,_r829,_r18;setp.ne.b32 _p346,_r782,0;selp.b32 _r783,-1,0,_p346;xor.b32 _r784,_r15,_r783;
+and.b32 _r785,_r829,31;shr.u32 _r786,_r784,_r785;not.b32 _r26,_r786;setp.eq.b32 _p347,_r26,0;mov.b32 _r834,32;@_p347 bra _L242;add.s32 _r787,_r26,-1;not.b32 _r788,_r26;and.b32 _r789,_r788,_r787;
+popc.b32 _r834,_r789;_L242: add.s32 _r829,_r834,_r829;_L241: sub.s32 _r790,_r829,_r17;add.s32 _r791,_r790,-224;setp.lt.s32 _p348,_r791,0;@_p348 bra _L243;cvt.u32.u64 _r16,_d516;
+and.b32 _r792,_r829,_r18;setp.ne.b32 _p349,_r792,0;selp.b32 _r793,-1,0,_p349;xor.b32 _r794,_r16,_r793;and.b32 _r795,_r829,31;shr.u32 _r796,_r794,_r795;not.b32 _r27,_r796;setp.eq.b32 _p350,_r27,0;
+mov.b32 _r835,32;@_p350 bra _L244;add.s32 _r797,_r27,-1;not.b32 _r798,_r27;and.b32 _r799,_r798,_r797;popc.b32 _r835,_r799;_L244: add.s32 _r829,_r835,_r829;_L243: add.s32 _r800,_r17,256;
+setp.ne.b32 _p351,_r829,_r800;sub.s32 _r827,_r829,_r7;setp.lt.s32 _p352,_r827,0;and.pred _p353,_p351,_p352;@_p353 bra _L245;bra.uni _L229;_L245: and.b32 _r801,_r829,31;or.b32 _r802,_r801,32;
+mov.b64 _d529,1;shl.b64 _d528,_d529,_r802;and.b32 _r803,_r829,_r10;shr.u32 _r804,_r803,5;mul.wide.u32 _d530,_r804,8;add.s64 _d527,_d5,_d530;atom.relaxed.gpu.global.or.b64 _d526,[_d527],_d528;
+and.b32 _r805,_r829,_r18;setp.ne.b32 _p354,_r805,0;cvt.u32.u64 _r806,_d526;selp.b32 _r807,-1,0,_p354;xor.b32 _r808,_r806,_r807;shr.u32 _r809,_r808,_r801;not.b32 _r20,_r809;setp.eq.b32 _p355,_r20,0;
+mov.b32 _r826,32;@_p355 bra _L246;add.s32 _r810,_r20,-1;not.b32 _r811,_r20;and.b32 _r812,_r811,_r810;popc.b32 _r826,_r812;_L246: setp.eq.b32 _p356,_r826,0;@_p356 bra _L223;add.s32 _r829,_r826,_r829;
+sub.s32 _r827,_r829,_r7;bra.uni _L229;_L222: mov.b32 _r824,0;bra.uni _L247;_L248: ld.relaxed.gpu.global.u64 _d493,[_d474];and.b64 _d494,_d493,1;setp.ne.b64 _p318,_d494,0;not.pred _p319,_p318;
+@_p319 bra _L221;_L247: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d543;ld.b64 _d488,[_d474+192];ld.b64 _d489,[_d488];shr.u64 _d490,_d489,3;setp.le.u64 _p315,_d9,_d490;
+@_p315 bra _L249;add.s32 _r824,_r824,1;setp.eq.b32 _p316,_r824,8;mov.b64 _d543,_d8;@_p316 bra _L250;_L249: setp.gt.u64 _p317,_d9,32000;@_p317 bra _L251;bra.uni _L248;_L251: shr.u64 _d491,_d9,7;
+min.u64 _d492,_d491,4000;cvt.u32.u64 _r693,_d492;nanosleep.u32 _r693;bra.uni _L248;_L227: fence.acq_rel.sys;_L228: and.b32 _r814,_r829,65535;prmt.b32 _r813,_r814,0,0x123U;
+st.relaxed.sys.global.u32 [_d6],_r813;setp.eq.b64 _p360,_d7,0;@_p360 bra _L225;@_p359 bra _L252;bra.uni _L253;_L252: fence.acq_rel.gpu;bra.uni _L254;_L253: fence.acq_rel.sys;_L254:
+shr.u32 _r815,_r813,8;prmt.b32 _r816,_r5,0,0x123U;shr.u32 _r817,_r816,8;cvt.u64.u32 _d532,_r817;shl.b64 _d533,_d532,32;cvt.u64.u32 _d534,_r815;or.b64 _d531,_d533,_d534;
+st.mmio.relaxed.sys.global.u64 [_d7],_d531;_L225: sub.s32 _r819,_r829,_r8;mul.wide.u32 _d537,_r819,8;not.b64 _d538,_d537;mov.u32 _r818,%%lanemask_lt; shr.u32 _r818,_r818,31;cvt.u64.u32 _d539,_r818;
+or.b64 _d536,_d539,_d538;atom.release.gpu.global.add.u64 _d535,[_d474],_d536;mov.b32 _r882,_r689;_L2: setp.eq.b32 _p361,_r882,26;selp.b32 _r820,0,_r882,_p361;mov.b32 _v0,_r820;bra _end;_L250:
+ld.relaxed.gpu.global.u64 _d544,[_d476];_L255: .pragma "nounroll";shr.u64 _d10,_d544,32;setp.ne.b64 _p320,_d10,0;@_p320 bra _L256;or.b64 _d495,_d544,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d476],_d544,_d495;setp.eq.b64 _p324,_d11,_d544;mov.b32 _r882,6;mov.b64 _d544,_d11;@_p324 bra _L257;bra.uni _L255;_L256: cvt.u32.u64 _r694,_d10;
+setp.gt.u64 _p321,_d544,111669149695;selp.b32 _r9,24,_r694,_p321;mov.b32 _r882,7;setp.eq.b32 _p322,_r9,6;@_p322 bra _L257;setp.eq.b32 _p323,_r9,10;@_p323 bra _L257;mov.b32 _r882,_r9;_L257:
+mov.b64 _d497,4;atom.relaxed.gpu.global.or.b64 _d496,[_d474],_d497;bra.uni _L2;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)flag), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -3916,57 +4107,58 @@ mov.b64 _d498,4;atom.relaxed.gpu.global.or.b64 _d497,[_d475],_d498;bra.uni _L2;_
 
 PEAL_DEVICE peal_status_t peal_put(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<63>;.reg .b32 _r<149>;.reg .b64 _d<78>;mov.b64 _d11,%5;mov.b64 _d9,%2;mov.b64 _d8,%1;mov.b32 _r29,%14;mov.b32 _r28,%13;mov.b64 _d77,%12;mov.b64 _d12,%6;mov.b64 _d13,%10;
-mov.b64 _d14,%8;mov.b64 _d15,%7;mov.b64 _d16,%11;add.s64 _d75,_d8,_d12;add.s64 _d76,_d15,_d16;sub.s64 _d17,_d75,_d76;max.u64 _d18,_d9,_d77;sub.s64 _d19,_d18,_d77;setp.lt.u64 _p1,_d12,_d19;
-shr.u64 _d20,_d11,48;cvt.u32.u64 _r30,_d20;and.b32 _r31,_r30,255;setp.le.u32 _p2,_r28,_r31;max.u64 _d21,_d14,_d77;sub.s64 _d22,_d21,_d77;setp.lt.u64 _p3,_d16,_d22;and.pred _p4,_p1,_p3;
-and.pred _p5,_p4,_p2;xor.b64 _d23,_d13,_d11;and.b64 _d24,_d23,281470681743360;setp.eq.b64 _p6,_d24,0;and.pred _p7,_p6,_p5;setp.ge.u64 _p8,_d17,_d77;and.pred _p9,_p8,_p7;neg.s64 _d25,_d17;
-setp.le.u64 _p10,_d77,_d25;and.pred _p11,_p10,_p9;or.b64 _d1,_d76,_d75;or.b64 _d26,_d1,_d77;and.b32 _r1,_r29,2;setp.eq.b32 _p12,_r1,0;and.b64 _d27,_d26,15;setp.eq.b64 _p13,_d27,0;
-or.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r29,16;and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p11;not.pred _p18,_p17;@_p18 bra _L0;mov.b64 _d10,%3;and.b64 _d32,_d10,-4;mul.wide.u32 _d33,_r28,640;
-add.s64 _d29,_d32,_d33;ld.relaxed.gpu.global.u64 _d28,[_d29];add.s64 _d31,_d29,384;ld.relaxed.gpu.global.u64 _d30,[_d31];setp.eq.b64 _p19,_d77,8;and.b64 _d34,_d1,7;setp.eq.b64 _p20,_d34,0;
-and.pred _p21,_p19,_p20;and.b32 _r2,_r29,4;setp.eq.b32 _p22,_r2,0;and.pred _p23,_p21,_p22;@_p23 bra _L1;bra.uni _L2;_L1: ld.global.u64 _d69,[_d76];st.global.u64 [_d75],_d69;bra.uni _L3;_L2:
-@_p22 bra _L4;bra.uni _L3;_L4: setp.ne.b32 _p24,_r1,0;@_p24 bra _L5;_L6: .pragma "nounroll";min.u64 _d2,_d77,1073741824;sub.s64 _d41,_d76,_d75;cvt.u32.u64 _r36,_d41;and.b32 _r3,_r36,15;
-cvt.u32.u64 _r4,_d2;cvt.u32.u64 _r37,_d75;neg.s32 _r38,_r37;and.b32 _r5,_r38,15;setp.lt.u32 _p30,_r5,_r3;selp.b32 _r6,16,0,_p30;or.b32 _r39,_r6,_r5;min.u32 _r7,_r39,_r4;sub.s32 _r40,_r4,_r7;
-neg.s32 _r41,_r36;and.b32 _r8,_r41,15;max.u32 _r42,_r40,_r8;sub.s32 _r9,_r42,_r8;and.b32 _r10,_r9,-16;or.b64 _d43,_d2,_d76;or.b64 _d44,_d43,_d75;cvt.u32.u64 _r11,_d44;and.b32 _r43,_r11,7;
-setp.ne.b32 _p31,_r43,0;setp.eq.b32 _p62,_r4,_r10;@_p31 bra _L7;bra.uni _L8;_L7: and.b32 _r44,_r11,3;setp.eq.b32 _p32,_r44,0;@_p32 bra _L9;@_p62 bra _L10;add.s32 _r45,_r6,_r5;min.u32 _r46,_r45,_r4;
-sub.s32 _r47,_r4,_r46;min.u32 _r48,_r47,_r8;add.s32 _r49,_r48,_r46;sub.s32 _r50,_r4,_r49;and.b32 _r51,_r50,-16;sub.s32 _r52,_r4,_r51;max.u32 _r13,_r52,1;mov.b32 _r91,0;_L11: .pragma "nounroll";
-setp.lt.u32 _p33,_r91,_r7;selp.b32 _r54,0,_r10,_p33;add.s32 _r55,_r54,_r91;cvt.u64.u32 _d47,_r55;add.s64 _d46,_d75,_d47;add.s64 _d45,_d76,_d47;ld.global.u8 _r53,[_d45];st.global.u8 [_d46],_r53;
-add.s32 _r91,_r91,1;setp.eq.b32 _p34,_r13,_r91;@_p34 bra _L10;bra.uni _L11;_L8: @_p62 bra _L10;sub.s32 _r12,_r4,_r10;mov.b32 _r90,0;_L12: .pragma "nounroll";setp.lt.u32 _p37,_r90,_r7;
-selp.b32 _r59,0,_r10,_p37;add.s32 _r60,_r59,_r90;cvt.u64.u32 _d54,_r60;add.s64 _d53,_d75,_d54;add.s64 _d52,_d76,_d54;ld.global.u64 _d51,[_d52];st.global.u64 [_d53],_d51;add.s32 _r90,_r90,8;
-setp.lt.u32 _p38,_r90,_r12;@_p38 bra _L12;bra.uni _L10;_L9: @_p62 bra _L10;sub.s32 _r14,_r4,_r10;mov.b32 _r92,0;_L13: .pragma "nounroll";setp.lt.u32 _p35,_r92,_r7;selp.b32 _r57,0,_r10,_p35;
-add.s32 _r58,_r57,_r92;cvt.u64.u32 _d50,_r58;add.s64 _d49,_d75,_d50;add.s64 _d48,_d76,_d50;ld.global.u32 _r56,[_d48];st.global.u32 [_d49],_r56;add.s32 _r92,_r92,4;setp.lt.u32 _p36,_r92,_r14;
-@_p36 bra _L13;_L10: setp.ne.b32 _p39,_r3,0;@_p39 bra _L14;bra.uni _L15;_L14: setp.gt.s32 _p40,_r9,15;@_p40 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d42,_r7;add.s64 _d74,_d75,_d42;
-add.s64 _d3,_d76,_d42;cvt.u32.u64 _r17,_d3;add.s32 _r61,_r6,_r5;cvt.u64.u32 _d55,_r61;min.u64 _d56,_d77,_d55;add.s64 _d57,_d76,_d56;and.b64 _d58,_d57,-16;add.s64 _d73,_d58,16;min.u32 _r62,_r61,_r4;
-sub.s32 _r63,_r4,_r62;min.u32 _r64,_r63,_r8;sub.s32 _r65,_r4,_r64;sub.s32 _r66,_r65,_r62;and.b32 _r67,_r66,-16;add.s32 _r110,_r67,-16;bra.uni _L18;_L19: add.s64 _d61,_d74,16;
-shf.r.wrap.b32 _r74,_r119,_r118,_r72;shf.r.wrap.b32 _r75,_r118,_r117,_r72;shf.r.wrap.b32 _r76,_r117,_r116,_r72;shf.r.wrap.b32 _r77,_r116,_r115,_r72;st.global.v4.u32 [_d61],{_r74,_r75,_r76,_r77};_L20:
-add.s64 _d74,_d74,32;add.s64 _d73,_d73,32;add.s32 _r19,_r110,-32;add.s32 _r78,_r110,-16;setp.gt.s32 _p46,_r78,0;mov.b32 _r110,_r19;@_p46 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";
-add.s32 _r18,_r110,16;setp.gt.s32 _p41,_r18,0;mov.b32 _r136,0;mov.b32 _r130,_r136;mov.b32 _r131,_r136;mov.b32 _r132,_r136;mov.b32 _r133,_r136;mov.b32 _r134,_r136;mov.b32 _r135,_r136;
-mov.b32 _r124,_r136;mov.b32 _r129,_r136;@_p41 bra _L21;bra.uni _L22;_L21: add.s64 _d59,_d73,-16;ld.global.v4.u32 {_r129,_r124,_r135,_r134},[_d59];ld.global.v4.u32 {_r133,_r132,_r131,_r130},[_d73];
-_L22: setp.lt.s32 _p42,_r18,17;mov.b32 _r21,_r136;mov.b32 _r22,_r136;mov.b32 _r23,_r136;mov.b32 _r24,_r136;mov.b32 _r25,_r136;mov.b32 _r26,_r136;mov.b32 _r119,_r136;@_p42 bra _L23;
-ld.global.v4.u32 {_r119,_r26,_r25,_r24},[_d73];add.s64 _d60,_d73,16;ld.global.v4.u32 {_r23,_r22,_r21,_r136},[_d60];_L23: and.b32 _r27,_r17,8;setp.eq.b32 _p43,_r27,0;mov.b32 _r120,_r132;
-mov.b32 _r121,_r133;mov.b32 _r122,_r134;mov.b32 _r123,_r135;@_p43 bra _L24;mov.b32 _r120,_r130;mov.b32 _r121,_r131;mov.b32 _r122,_r132;mov.b32 _r123,_r133;mov.b32 _r124,_r134;mov.b32 _r129,_r135;_L24:
-and.b32 _r20,_r17,4;setp.eq.b32 _p44,_r20,0;mov.b32 _r125,_r121;mov.b32 _r126,_r122;mov.b32 _r127,_r123;mov.b32 _r128,_r124;@_p44 bra _L25;mov.b32 _r125,_r120;mov.b32 _r126,_r121;mov.b32 _r127,_r122;
-mov.b32 _r128,_r123;mov.b32 _r129,_r124;_L25: shl.b32 _r73,_r17,3;and.b32 _r72,_r73,24;shf.r.wrap.b32 _r68,_r129,_r128,_r72;shf.r.wrap.b32 _r69,_r128,_r127,_r72;shf.r.wrap.b32 _r70,_r127,_r126,_r72;
-shf.r.wrap.b32 _r71,_r126,_r125,_r72;st.global.v4.u32 [_d74],{_r68,_r69,_r70,_r71};setp.gt.s32 _p45,_r110,0;@_p45 bra _L26;bra.uni _L20;_L26: mov.b32 _r111,_r22;mov.b32 _r112,_r23;mov.b32 _r113,_r24;
-mov.b32 _r114,_r25;@_p43 bra _L27;mov.b32 _r111,_r136;mov.b32 _r112,_r21;mov.b32 _r113,_r22;mov.b32 _r114,_r23;mov.b32 _r26,_r24;mov.b32 _r119,_r25;_L27: mov.b32 _r115,_r112;mov.b32 _r116,_r113;
-mov.b32 _r117,_r114;mov.b32 _r118,_r26;@_p44 bra _L19;mov.b32 _r115,_r111;mov.b32 _r116,_r112;mov.b32 _r117,_r113;mov.b32 _r118,_r114;mov.b32 _r119,_r26;bra.uni _L19;_L15: setp.lt.s32 _p47,_r9,16;
-@_p47 bra _L17;add.s32 _r79,_r6,_r5;cvt.u64.u32 _d62,_r79;min.u64 _d4,_d77,_d62;min.u32 _r80,_r79,_r4;sub.s32 _r81,_r4,_r80;min.u32 _r82,_r81,_r8;sub.s32 _r83,_r4,_r82;sub.s32 _r84,_r83,_r80;
-and.b32 _r85,_r84,-16;add.s32 _r93,_r85,-48;mov.b64 _d71,_d76;mov.b64 _d72,_d75;bra.uni _L28;_L29: add.s64 _d72,_d72,64;add.s64 _d71,_d71,64;add.s32 _r16,_r93,-64;add.s32 _r88,_r93,-16;
-setp.gt.s32 _p55,_r88,0;mov.b32 _r93,_r16;@_p55 bra _L28;bra.uni _L17;_L28: .pragma "nounroll";add.s64 _d6,_d4,_d71;add.s32 _r15,_r93,48;setp.gt.s32 _p48,_r15,0;mov.b32 _r98,0;mov.b32 _r94,_r98;
-mov.b32 _r95,_r98;mov.b32 _r96,_r98;mov.b32 _r97,_r98;@_p48 bra _L30;bra.uni _L31;_L30: ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d6];_L31: setp.lt.s32 _p49,_r15,17;mov.b32 _r99,_r98;
-mov.b32 _r100,_r98;mov.b32 _r101,_r98;@_p49 bra _L32;add.s64 _d63,_d6,16;ld.global.v4.u32 {_r98,_r99,_r100,_r101},[_d63];_L32: setp.lt.s32 _p50,_r15,33;mov.b32 _r106,0;mov.b32 _r102,_r106;
-mov.b32 _r103,_r106;mov.b32 _r104,_r106;mov.b32 _r105,_r106;@_p50 bra _L33;add.s64 _d64,_d6,32;ld.global.v4.u32 {_r102,_r103,_r104,_r105},[_d64];_L33: setp.lt.s32 _p51,_r15,49;mov.b32 _r107,_r106;
-mov.b32 _r108,_r106;mov.b32 _r109,_r106;@_p51 bra _L34;add.s64 _d65,_d6,48;ld.global.v4.u32 {_r106,_r107,_r108,_r109},[_d65];_L34: add.s64 _d5,_d4,_d72;st.global.v4.u32 [_d5],{_r94,_r95,_r96,_r97};
-add.s32 _r86,_r93,32;setp.gt.s32 _p52,_r86,0;@_p52 bra _L35;bra.uni _L36;_L35: add.s64 _d66,_d5,16;st.global.v4.u32 [_d66],{_r98,_r99,_r100,_r101};_L36: add.s32 _r87,_r93,16;setp.lt.s32 _p53,_r87,1;
-@_p53 bra _L37;add.s64 _d67,_d5,32;st.global.v4.u32 [_d67],{_r102,_r103,_r104,_r105};_L37: setp.lt.s32 _p54,_r93,1;@_p54 bra _L29;add.s64 _d68,_d5,48;st.global.v4.u32 [_d68],{_r106,_r107,_r108,_r109};
-bra.uni _L29;_L17: sub.s64 _d77,_d77,_d2;setp.eq.b64 _p56,_d77,0;@_p56 bra _L3;add.s64 _d75,_d75,_d2;add.s64 _d76,_d76,_d2;bra.uni _L6;_L5: setp.lt.s64 _p25,_d77,1;@_p25 bra _L3;bra.uni _L38;_L3:
-and.b32 _r89,_r29,1;setp.ne.b32 _p57,_r89,0;setp.lt.u64 _p58,_d30,4294967296;and.b64 _d70,_d28,4294967288;setp.eq.b64 _p59,_d70,0;or.pred _p60,_p57,_p59;and.pred _p61,_p58,_p60;@_p61 bra _L39;_L0:
-mov.b32 _v0,0xffffffff;bra _end;_L39: mov.b32 _v0,0;bra _end;_L40: add.s64 _d75,_d75,64;mov.b64 _d75,_d75;add.s64 _d76,_d76,64;mov.b64 _d76,_d76;add.s64 _d7,_d77,-64;setp.gt.u64 _p29,_d77,64;
-mov.b64 _d77,_d7;@_p29 bra _L38;bra.uni _L3;_L38: .pragma "nounroll";ld.global.v4.u32 {_r32,_r33,_r34,_r35},[_d76];setp.gt.u64 _p26,_d77,16;mov.b32 _r141,0;mov.b32 _r137,_r141;mov.b32 _r138,_r141;
-mov.b32 _r139,_r141;mov.b32 _r140,_r141;@_p26 bra _L41;bra.uni _L42;_L41: add.s64 _d35,_d76,16;ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d35];_L42: setp.lt.u64 _p27,_d77,33;mov.b32 _r142,_r141;
-mov.b32 _r143,_r141;mov.b32 _r144,_r141;@_p27 bra _L43;add.s64 _d36,_d76,32;ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d36];_L43: setp.lt.u64 _p28,_d77,49;mov.b32 _r145,0;mov.b32 _r146,_r145;
-mov.b32 _r147,_r145;mov.b32 _r148,_r145;@_p28 bra _L44;add.s64 _d37,_d76,48;ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d37];_L44: st.global.v4.u32 [_d75],{_r32,_r33,_r34,_r35};@_p26 bra _L45;
-bra.uni _L46;_L45: add.s64 _d38,_d75,16;st.global.v4.u32 [_d38],{_r137,_r138,_r139,_r140};_L46: @_p27 bra _L47;add.s64 _d39,_d75,32;st.global.v4.u32 [_d39],{_r141,_r142,_r143,_r144};_L47:
-@_p28 bra _L40;add.s64 _d40,_d75,48;st.global.v4.u32 [_d40],{_r145,_r146,_r147,_r148};bra.uni _L40;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<65>;.reg .b32 _r<149>;.reg .b64 _d<78>;mov.b32 _r30,%14;mov.b32 _r29,%13;mov.b64 _d77,%12;mov.b64 _d13,%11;mov.b64 _d12,%6;mov.b64 _d2,%5;mov.b64 _d1,%2;mov.b64 _d15,%1;
+mov.b64 _d3,%8;mov.b64 _d4,%10;mov.b64 _d16,%7;add.s64 _d75,_d15,_d12;add.s64 _d76,_d16,_d13;setp.eq.b64 _p1,_d1,0;shr.u64 _d17,_d2,48;cvt.u32.u64 _r31,_d17;and.b32 _r1,_r31,255;
+setp.gt.u32 _p2,_r29,_r1;mov.b64 _d69,0;or.pred _p3,_p1,_p2;mov.b64 _d70,_d69;@_p3 bra _L0;mov.b64 _d14,%3;and.b64 _d18,_d14,-4;mul.wide.u32 _d19,_r29,640;add.s64 _d20,_d18,_d19;add.s64 _d21,_d20,384;
+ld.relaxed.gpu.global.u64 _d69,[_d20];ld.relaxed.gpu.global.u64 _d70,[_d21];_L0: sub.s64 _d22,_d75,_d76;max.u64 _d23,_d1,_d77;sub.s64 _d24,_d23,_d77;setp.lt.u64 _p4,_d12,_d24;max.u64 _d25,_d3,_d77;
+sub.s64 _d26,_d25,_d77;setp.lt.u64 _p5,_d13,_d26;and.pred _p6,_p4,_p5;xor.b64 _d27,_d4,_d2;and.b64 _d28,_d27,281470681743360;setp.eq.b64 _p7,_d28,0;and.pred _p8,_p7,_p6;setp.ge.u64 _p9,_d22,_d77;
+and.pred _p10,_p9,_p8;neg.s64 _d29,_d22;setp.le.u64 _p11,_d77,_d29;and.pred _p12,_p11,_p10;or.b64 _d5,_d76,_d75;or.b64 _d30,_d5,_d77;and.b32 _r2,_r30,2;setp.eq.b32 _p13,_r2,0;and.b64 _d31,_d30,15;
+setp.eq.b64 _p14,_d31,0;or.pred _p15,_p13,_p14;setp.lt.u32 _p16,_r30,16;and.pred _p17,_p16,_p15;and.pred _p18,_p12,_p17;not.pred _p19,_p18;or.pred _p20,_p2,_p19;@_p20 bra _L1;setp.eq.b64 _p21,_d77,8;
+and.b64 _d32,_d5,7;setp.eq.b64 _p22,_d32,0;and.pred _p23,_p21,_p22;and.b32 _r3,_r30,4;setp.eq.b32 _p24,_r3,0;and.pred _p25,_p23,_p24;@_p25 bra _L2;bra.uni _L3;_L2: ld.global.u64 _d67,[_d76];
+st.global.u64 [_d75],_d67;bra.uni _L4;_L3: @_p24 bra _L5;bra.uni _L4;_L5: setp.ne.b32 _p26,_r2,0;@_p26 bra _L6;_L7: .pragma "nounroll";min.u64 _d6,_d77,1073741824;sub.s64 _d39,_d76,_d75;
+cvt.u32.u64 _r36,_d39;and.b32 _r4,_r36,15;cvt.u32.u64 _r5,_d6;cvt.u32.u64 _r37,_d75;neg.s32 _r38,_r37;and.b32 _r6,_r38,15;setp.lt.u32 _p32,_r6,_r4;selp.b32 _r7,16,0,_p32;or.b32 _r39,_r7,_r6;
+min.u32 _r8,_r39,_r5;sub.s32 _r40,_r5,_r8;neg.s32 _r41,_r36;and.b32 _r9,_r41,15;max.u32 _r42,_r40,_r9;sub.s32 _r10,_r42,_r9;and.b32 _r11,_r10,-16;or.b64 _d41,_d6,_d76;or.b64 _d42,_d41,_d75;
+cvt.u32.u64 _r12,_d42;and.b32 _r43,_r12,7;setp.ne.b32 _p33,_r43,0;setp.eq.b32 _p64,_r5,_r11;@_p33 bra _L8;bra.uni _L9;_L8: and.b32 _r44,_r12,3;setp.eq.b32 _p34,_r44,0;@_p34 bra _L10;@_p64 bra _L11;
+add.s32 _r45,_r7,_r6;min.u32 _r46,_r45,_r5;sub.s32 _r47,_r5,_r46;min.u32 _r48,_r47,_r9;add.s32 _r49,_r48,_r46;sub.s32 _r50,_r5,_r49;and.b32 _r51,_r50,-16;sub.s32 _r52,_r5,_r51;max.u32 _r14,_r52,1;
+mov.b32 _r91,0;_L12: .pragma "nounroll";setp.lt.u32 _p35,_r91,_r8;selp.b32 _r54,0,_r11,_p35;add.s32 _r55,_r54,_r91;cvt.u64.u32 _d45,_r55;add.s64 _d44,_d75,_d45;add.s64 _d43,_d76,_d45;
+ld.global.u8 _r53,[_d43];st.global.u8 [_d44],_r53;add.s32 _r91,_r91,1;setp.eq.b32 _p36,_r14,_r91;@_p36 bra _L11;bra.uni _L12;_L9: @_p64 bra _L11;sub.s32 _r13,_r5,_r11;mov.b32 _r90,0;_L13:
+.pragma "nounroll";setp.lt.u32 _p39,_r90,_r8;selp.b32 _r59,0,_r11,_p39;add.s32 _r60,_r59,_r90;cvt.u64.u32 _d52,_r60;add.s64 _d51,_d75,_d52;add.s64 _d50,_d76,_d52;ld.global.u64 _d49,[_d50];
+st.global.u64 [_d51],_d49;add.s32 _r90,_r90,8;setp.lt.u32 _p40,_r90,_r13;@_p40 bra _L13;bra.uni _L11;_L10: @_p64 bra _L11;sub.s32 _r15,_r5,_r11;mov.b32 _r92,0;_L14: .pragma "nounroll";
+setp.lt.u32 _p37,_r92,_r8;selp.b32 _r57,0,_r11,_p37;add.s32 _r58,_r57,_r92;cvt.u64.u32 _d48,_r58;add.s64 _d47,_d75,_d48;add.s64 _d46,_d76,_d48;ld.global.u32 _r56,[_d46];st.global.u32 [_d47],_r56;
+add.s32 _r92,_r92,4;setp.lt.u32 _p38,_r92,_r15;@_p38 bra _L14;_L11: setp.ne.b32 _p41,_r4,0;@_p41 bra _L15;bra.uni _L16;_L15: setp.gt.s32 _p42,_r10,15;@_p42 bra _L17;bra.uni _L18;_L17:
+cvt.u64.u32 _d40,_r8;add.s64 _d74,_d75,_d40;add.s64 _d7,_d76,_d40;cvt.u32.u64 _r18,_d7;add.s32 _r61,_r7,_r6;cvt.u64.u32 _d53,_r61;min.u64 _d54,_d77,_d53;add.s64 _d55,_d76,_d54;and.b64 _d56,_d55,-16;
+add.s64 _d73,_d56,16;min.u32 _r62,_r61,_r5;sub.s32 _r63,_r5,_r62;min.u32 _r64,_r63,_r9;sub.s32 _r65,_r5,_r64;sub.s32 _r66,_r65,_r62;and.b32 _r67,_r66,-16;add.s32 _r110,_r67,-16;bra.uni _L19;_L20:
+add.s64 _d59,_d74,16;shf.r.wrap.b32 _r74,_r119,_r118,_r72;shf.r.wrap.b32 _r75,_r118,_r117,_r72;shf.r.wrap.b32 _r76,_r117,_r116,_r72;shf.r.wrap.b32 _r77,_r116,_r115,_r72;
+st.global.v4.u32 [_d59],{_r74,_r75,_r76,_r77};_L21: add.s64 _d74,_d74,32;add.s64 _d73,_d73,32;add.s32 _r20,_r110,-32;add.s32 _r78,_r110,-16;setp.gt.s32 _p48,_r78,0;mov.b32 _r110,_r20;@_p48 bra _L19;
+bra.uni _L18;_L19: .pragma "nounroll";add.s32 _r19,_r110,16;setp.gt.s32 _p43,_r19,0;mov.b32 _r136,0;mov.b32 _r130,_r136;mov.b32 _r131,_r136;mov.b32 _r132,_r136;mov.b32 _r133,_r136;mov.b32 _r134,_r136;
+mov.b32 _r135,_r136;mov.b32 _r124,_r136;mov.b32 _r129,_r136;@_p43 bra _L22;bra.uni _L23;_L22: add.s64 _d57,_d73,-16;ld.global.v4.u32 {_r129,_r124,_r135,_r134},[_d57];
+ld.global.v4.u32 {_r133,_r132,_r131,_r130},[_d73];_L23: setp.lt.s32 _p44,_r19,17;mov.b32 _r22,_r136;mov.b32 _r23,_r136;mov.b32 _r24,_r136;mov.b32 _r25,_r136;mov.b32 _r26,_r136;mov.b32 _r27,_r136;
+mov.b32 _r119,_r136;@_p44 bra _L24;ld.global.v4.u32 {_r119,_r27,_r26,_r25},[_d73];add.s64 _d58,_d73,16;ld.global.v4.u32 {_r24,_r23,_r22,_r136},[_d58];_L24: and.b32 _r28,_r18,8;setp.eq.b32 _p45,_r28,0;
+mov.b32 _r120,_r132;mov.b32 _r121,_r133;mov.b32 _r122,_r134;mov.b32 _r123,_r135;@_p45 bra _L25;mov.b32 _r120,_r130;mov.b32 _r121,_r131;mov.b32 _r122,_r132;mov.b32 _r123,_r133;mov.b32 _r124,_r134;
+mov.b32 _r129,_r135;_L25: and.b32 _r21,_r18,4;setp.eq.b32 _p46,_r21,0;mov.b32 _r125,_r121;mov.b32 _r126,_r122;mov.b32 _r127,_r123;mov.b32 _r128,_r124;@_p46 bra _L26;mov.b32 _r125,_r120;
+mov.b32 _r126,_r121;mov.b32 _r127,_r122;mov.b32 _r128,_r123;mov.b32 _r129,_r124;_L26: shl.b32 _r73,_r18,3;and.b32 _r72,_r73,24;shf.r.wrap.b32 _r68,_r129,_r128,_r72;
+shf.r.wrap.b32 _r69,_r128,_r127,_r72;shf.r.wrap.b32 _r70,_r127,_r126,_r72;shf.r.wrap.b32 _r71,_r126,_r125,_r72;st.global.v4.u32 [_d74],{_r68,_r69,_r70,_r71};setp.gt.s32 _p47,_r110,0;@_p47 bra _L27;
+bra.uni _L21;_L27: mov.b32 _r111,_r23;mov.b32 _r112,_r24;mov.b32 _r113,_r25;mov.b32 _r114,_r26;@_p45 bra _L28;mov.b32 _r111,_r136;mov.b32 _r112,_r22;mov.b32 _r113,_r23;mov.b32 _r114,_r24;
+mov.b32 _r27,_r25;mov.b32 _r119,_r26;_L28: mov.b32 _r115,_r112;mov.b32 _r116,_r113;mov.b32 _r117,_r114;mov.b32 _r118,_r27;@_p46 bra _L20;mov.b32 _r115,_r111;mov.b32 _r116,_r112;mov.b32 _r117,_r113;
+mov.b32 _r118,_r114;mov.b32 _r119,_r27;bra.uni _L20;_L16: setp.lt.s32 _p49,_r10,16;@_p49 bra _L18;add.s32 _r79,_r7,_r6;cvt.u64.u32 _d60,_r79;min.u64 _d8,_d77,_d60;min.u32 _r80,_r79,_r5;
+sub.s32 _r81,_r5,_r80;min.u32 _r82,_r81,_r9;sub.s32 _r83,_r5,_r82;sub.s32 _r84,_r83,_r80;and.b32 _r85,_r84,-16;add.s32 _r93,_r85,-48;mov.b64 _d71,_d76;mov.b64 _d72,_d75;bra.uni _L29;_L30:
+add.s64 _d72,_d72,64;add.s64 _d71,_d71,64;add.s32 _r17,_r93,-64;add.s32 _r88,_r93,-16;setp.gt.s32 _p57,_r88,0;mov.b32 _r93,_r17;@_p57 bra _L29;bra.uni _L18;_L29: .pragma "nounroll";
+add.s64 _d10,_d8,_d71;add.s32 _r16,_r93,48;setp.gt.s32 _p50,_r16,0;mov.b32 _r98,0;mov.b32 _r94,_r98;mov.b32 _r95,_r98;mov.b32 _r96,_r98;mov.b32 _r97,_r98;@_p50 bra _L31;bra.uni _L32;_L31:
+ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d10];_L32: setp.lt.s32 _p51,_r16,17;mov.b32 _r99,_r98;mov.b32 _r100,_r98;mov.b32 _r101,_r98;@_p51 bra _L33;add.s64 _d61,_d10,16;
+ld.global.v4.u32 {_r98,_r99,_r100,_r101},[_d61];_L33: setp.lt.s32 _p52,_r16,33;mov.b32 _r106,0;mov.b32 _r102,_r106;mov.b32 _r103,_r106;mov.b32 _r104,_r106;mov.b32 _r105,_r106;@_p52 bra _L34;
+add.s64 _d62,_d10,32;ld.global.v4.u32 {_r102,_r103,_r104,_r105},[_d62];_L34: setp.lt.s32 _p53,_r16,49;mov.b32 _r107,_r106;mov.b32 _r108,_r106;mov.b32 _r109,_r106;@_p53 bra _L35;add.s64 _d63,_d10,48;
+ld.global.v4.u32 {_r106,_r107,_r108,_r109},[_d63];_L35: add.s64 _d9,_d8,_d72;st.global.v4.u32 [_d9],{_r94,_r95,_r96,_r97};add.s32 _r86,_r93,32;setp.gt.s32 _p54,_r86,0;@_p54 bra _L36;bra.uni _L37;_L36:
+add.s64 _d64,_d9,16;st.global.v4.u32 [_d64],{_r98,_r99,_r100,_r101};_L37: add.s32 _r87,_r93,16;setp.lt.s32 _p55,_r87,1;@_p55 bra _L38;add.s64 _d65,_d9,32;
+st.global.v4.u32 [_d65],{_r102,_r103,_r104,_r105};_L38: setp.lt.s32 _p56,_r93,1;@_p56 bra _L30;add.s64 _d66,_d9,48;st.global.v4.u32 [_d66],{_r106,_r107,_r108,_r109};bra.uni _L30;_L18:
+sub.s64 _d77,_d77,_d6;setp.eq.b64 _p58,_d77,0;@_p58 bra _L4;add.s64 _d75,_d75,_d6;add.s64 _d76,_d76,_d6;bra.uni _L7;_L6: setp.lt.s64 _p27,_d77,1;@_p27 bra _L4;bra.uni _L39;_L4: mov.b64 _d69,_d69;
+mov.b64 _d70,_d70;and.b32 _r89,_r30,1;setp.ne.b32 _p59,_r89,0;setp.lt.u64 _p60,_d70,4294967296;and.b64 _d68,_d69,4294967288;setp.eq.b64 _p61,_d68,0;or.pred _p62,_p59,_p61;and.pred _p63,_p60,_p62;
+@_p63 bra _L40;_L1: mov.b32 _v0,0xffffffff;bra _end;_L40: mov.b32 _v0,0;bra _end;_L41: add.s64 _d75,_d75,64;mov.b64 _d75,_d75;add.s64 _d76,_d76,64;mov.b64 _d76,_d76;add.s64 _d11,_d77,-64;
+setp.gt.u64 _p31,_d77,64;mov.b64 _d77,_d11;@_p31 bra _L39;bra.uni _L4;_L39: .pragma "nounroll";ld.global.v4.u32 {_r32,_r33,_r34,_r35},[_d76];setp.gt.u64 _p28,_d77,16;mov.b32 _r141,0;
+mov.b32 _r137,_r141;mov.b32 _r138,_r141;mov.b32 _r139,_r141;mov.b32 _r140,_r141;@_p28 bra _L42;bra.uni _L43;_L42: add.s64 _d33,_d76,16;ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d33];_L43:
+setp.lt.u64 _p29,_d77,33;mov.b32 _r142,_r141;mov.b32 _r143,_r141;mov.b32 _r144,_r141;@_p29 bra _L44;add.s64 _d34,_d76,32;ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d34];_L44:
+setp.lt.u64 _p30,_d77,49;mov.b32 _r145,0;mov.b32 _r146,_r145;mov.b32 _r147,_r145;mov.b32 _r148,_r145;@_p30 bra _L45;add.s64 _d35,_d76,48;ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d35];_L45:
+st.global.v4.u32 [_d75],{_r32,_r33,_r34,_r35};@_p28 bra _L46;bra.uni _L47;_L46: add.s64 _d36,_d75,16;st.global.v4.u32 [_d36],{_r137,_r138,_r139,_r140};_L47: @_p29 bra _L48;add.s64 _d37,_d75,32;
+st.global.v4.u32 [_d37],{_r141,_r142,_r143,_r144};_L48: @_p30 bra _L41;add.s64 _d38,_d75,48;st.global.v4.u32 [_d38],{_r145,_r146,_r147,_r148};bra.uni _L41;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -3977,81 +4169,82 @@ bra.uni _L46;_L45: add.s64 _d38,_d75,16;st.global.v4.u32 [_d38],{_r137,_r138,_r1
 
 PEAL_DEVICE peal_status_t peal_put_warp(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<83>;.reg .b32 _r<211>;.reg .b64 _d<120>;mov.b32 _r37,%14;mov.b32 _r36,%13;mov.b64 _d107,%12;mov.b64 _d20,%5;mov.b64 _d21,%2;mov.b64 _d22,%1;mov.b64 _d23,%6;
-mov.b64 _d24,%10;mov.b64 _d25,%8;mov.b64 _d26,%7;mov.b64 _d27,%11;mov.b32 _r38,1;mov.b32 _r39,-1;{ .reg .pred vote; setp.ne.u32 vote,_r38,0; vote.sync.ballot.b32 _r40,vote,_r39; }
-add.s64 _d2,_d22,_d23;add.s64 _d3,_d26,_d27;sub.s64 _d28,_d2,_d3;max.u64 _d29,_d21,_d107;sub.s64 _d30,_d29,_d107;setp.lt.u64 _p1,_d23,_d30;shr.u64 _d31,_d20,48;cvt.u32.u64 _r43,_d31;
-and.b32 _r44,_r43,255;setp.le.u32 _p2,_r36,_r44;max.u64 _d32,_d25,_d107;sub.s64 _d33,_d32,_d107;setp.lt.u64 _p3,_d27,_d33;and.pred _p4,_p1,_p3;and.pred _p5,_p4,_p2;xor.b64 _d34,_d24,_d20;
-and.b64 _d35,_d34,281470681743360;setp.eq.b64 _p6,_d35,0;and.pred _p7,_p6,_p5;setp.ge.u64 _p8,_d28,_d107;and.pred _p9,_p8,_p7;neg.s64 _d36,_d28;setp.le.u64 _p10,_d107,_d36;and.pred _p11,_p10,_p9;
-or.b64 _d37,_d3,_d2;or.b64 _d38,_d37,_d107;and.b32 _r1,_r37,2;setp.eq.b32 _p12,_r1,0;and.b64 _d39,_d38,15;setp.eq.b64 _p13,_d39,0;or.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r37,16;
-and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p11;not.pred _p18,_p17;bar.warp.sync _r40;selp.b32 _r42,1,0,_p18;{ .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r41,vote,_r40; }
-setp.ne.b32 _p19,_r41,0;@_p19 bra _L0;mov.u32 _r45,%%lanemask_lt;and.b32 _r46,_r45,_r40;setp.ne.b32 _p20,_r46,0;mov.pred _p81,0;mov.pred _p82,_p81;@_p20 bra _L1;mov.b64 _d1,%3;and.b64 _d44,_d1,-4;
-mul.wide.u32 _d45,_r36,640;add.s64 _d41,_d44,_d45;ld.relaxed.gpu.global.u64 _d40,[_d41];add.s64 _d43,_d41,384;ld.relaxed.gpu.global.u64 _d42,[_d43];setp.gt.u64 _p82,_d42,4294967295;
-and.b64 _d46,_d40,4294967288;setp.ne.b64 _p81,_d46,0;_L1: and.b32 _r47,_r37,4;setp.ne.b32 _p21,_r47,0;@_p21 bra _L2;popc.b32 _r2,_r46;setp.ne.b32 _p22,_r1,0;@_p22 bra _L3;setp.ne.b32 _p31,_r40,-1;
-@_p31 bra _L4;bra.uni _L5;_L4: shl.b32 _r145,_r2,2;shl.b32 _r147,_r2,3;popc.b32 _r24,_r40;shl.b32 _r25,_r24,2;shl.b32 _r26,_r24,3;mul.wide.u32 _d9,_r2,16;mul.wide.u32 _d10,_r24,16;_L6:
-.pragma "nounroll";min.u64 _d11,_d107,1073741824;sub.s64 _d53,_d3,_d2;cvt.u32.u64 _r57,_d53;and.b32 _r27,_r57,15;cvt.u32.u64 _r28,_d11;cvt.u32.u64 _r58,_d2;neg.s32 _r59,_r58;and.b32 _r29,_r59,15;
-setp.lt.u32 _p32,_r29,_r27;selp.b32 _r30,16,0,_p32;or.b32 _r60,_r30,_r29;min.u32 _r31,_r60,_r28;sub.s32 _r61,_r28,_r31;neg.s32 _r62,_r57;and.b32 _r63,_r62,15;max.u32 _r64,_r61,_r63;
-sub.s32 _r65,_r64,_r63;shr.u32 _r32,_r65,4;and.b32 _r33,_r65,-16;or.b64 _d55,_d11,_d3;or.b64 _d56,_d55,_d2;cvt.u32.u64 _r34,_d56;and.b32 _r66,_r34,7;setp.eq.b32 _p33,_r66,0;sub.s32 _r144,_r28,_r33;
-@_p33 bra _L7;and.b32 _r67,_r34,3;setp.eq.b32 _p34,_r67,0;@_p34 bra _L8;setp.ge.u32 _p35,_r2,_r144;mov.b32 _r185,_r2;@_p35 bra _L9;_L10: .pragma "nounroll";setp.lt.u32 _p36,_r185,_r31;
-selp.b32 _r69,0,_r33,_p36;add.s32 _r70,_r69,_r185;cvt.u64.u32 _d59,_r70;add.s64 _d58,_d2,_d59;add.s64 _d57,_d3,_d59;ld.global.u8 _r68,[_d57];st.global.u8 [_d58],_r68;add.s32 _r185,_r185,_r24;
-setp.lt.u32 _p37,_r185,_r144;@_p37 bra _L10;bra.uni _L9;_L7: setp.ge.u32 _p41,_r147,_r144;@_p41 bra _L9;mov.b32 _r184,_r147;_L11: .pragma "nounroll";setp.lt.u32 _p42,_r184,_r31;
-selp.b32 _r74,0,_r33,_p42;add.s32 _r75,_r74,_r184;cvt.u64.u32 _d66,_r75;add.s64 _d65,_d2,_d66;add.s64 _d64,_d3,_d66;ld.global.u64 _d63,[_d64];st.global.u64 [_d65],_d63;add.s32 _r184,_r184,_r26;
-setp.lt.u32 _p43,_r184,_r144;@_p43 bra _L11;bra.uni _L9;_L8: setp.ge.u32 _p38,_r145,_r144;@_p38 bra _L9;mov.b32 _r186,_r145;_L12: .pragma "nounroll";setp.lt.u32 _p39,_r186,_r31;
-selp.b32 _r72,0,_r33,_p39;add.s32 _r73,_r72,_r186;cvt.u64.u32 _d62,_r73;add.s64 _d61,_d2,_d62;add.s64 _d60,_d3,_d62;ld.global.u32 _r71,[_d60];st.global.u32 [_d61],_r71;add.s32 _r186,_r186,_r25;
-setp.lt.u32 _p40,_r186,_r144;@_p40 bra _L12;_L9: setp.ne.b32 _p44,_r27,0;shl.b32 _r142,_r24,4;sub.s32 _r143,_r32,_r2;@_p44 bra _L13;bra.uni _L14;_L13: shl.b32 _r188,_r143,4;setp.gt.s32 _p45,_r188,0;
-@_p45 bra _L15;bra.uni _L16;_L15: cvt.u64.u32 _d54,_r31;add.s64 _d12,_d3,_d54;cvt.u32.u64 _r35,_d12;add.s32 _r76,_r30,_r29;cvt.u64.u32 _d67,_r76;min.u64 _d68,_d107,_d67;add.s64 _d13,_d2,_d68;
-add.s64 _d69,_d3,_d68;and.b64 _d14,_d69,-16;mov.b64 _d113,_d9;bra.uni _L17;_L18: add.s64 _d15,_d13,_d113;shl.b32 _r90,_r35,3;and.b32 _r86,_r90,24;shf.r.wrap.b32 _r85,_r198,_r197,_r86;
-shf.r.wrap.b32 _r87,_r197,_r196,_r86;shf.r.wrap.b32 _r88,_r196,_r195,_r86;shf.r.wrap.b32 _r89,_r195,_r194,_r86;st.global.v4.u32 [_d15],{_r85,_r87,_r88,_r89};sub.s32 _r188,_r188,_r142;
-add.s64 _d113,_d113,_d10;setp.gt.s32 _p48,_r188,0;@_p48 bra _L17;bra.uni _L16;_L17: .pragma "nounroll";add.s64 _d70,_d14,_d113;ld.global.v4.u32 {_r198,_r193,_r77,_r78},[_d70];add.s64 _d71,_d70,16;
-ld.global.v4.u32 {_r79,_r80,_r81,_r82},[_d71];and.b32 _r83,_r35,8;setp.eq.b32 _p46,_r83,0;mov.b32 _r189,_r80;mov.b32 _r190,_r79;mov.b32 _r191,_r78;mov.b32 _r192,_r77;@_p46 bra _L19;mov.b32 _r189,_r82;
-mov.b32 _r190,_r81;mov.b32 _r191,_r80;mov.b32 _r192,_r79;mov.b32 _r193,_r78;mov.b32 _r198,_r77;_L19: and.b32 _r84,_r35,4;setp.eq.b32 _p47,_r84,0;mov.b32 _r194,_r190;mov.b32 _r195,_r191;
-mov.b32 _r196,_r192;mov.b32 _r197,_r193;@_p47 bra _L18;mov.b32 _r194,_r189;mov.b32 _r195,_r190;mov.b32 _r196,_r191;mov.b32 _r197,_r192;mov.b32 _r198,_r193;bra.uni _L18;_L14: shl.b32 _r187,_r143,4;
-setp.lt.s32 _p49,_r187,1;@_p49 bra _L16;add.s32 _r91,_r30,_r29;cvt.u64.u32 _d72,_r91;min.u64 _d73,_d107,_d72;add.s64 _d112,_d9,_d73;_L20: .pragma "nounroll";add.s64 _d75,_d2,_d112;
-add.s64 _d74,_d3,_d112;ld.global.v4.u32 {_r92,_r93,_r94,_r95},[_d74];st.global.v4.u32 [_d75],{_r92,_r93,_r94,_r95};sub.s32 _r187,_r187,_r142;add.s64 _d112,_d112,_d10;setp.gt.s32 _p50,_r187,0;
-@_p50 bra _L20;_L16: sub.s64 _d107,_d107,_d11;setp.eq.b64 _p51,_d107,0;@_p51 bra _L2;add.s64 _d2,_d2,_d11;add.s64 _d3,_d3,_d11;bra.uni _L6;_L3: setp.ne.b32 _p23,_r40,-1;@_p23 bra _L21;bra.uni _L22;
-_L21: mul.wide.u32 _d19,_r2,16;sub.s64 _d119,_d107,_d19;setp.lt.s64 _p24,_d119,1;@_p24 bra _L2;popc.b32 _r48,_r40;mul.wide.u32 _d18,_r48,16;add.s64 _d118,_d3,_d19;add.s64 _d117,_d2,_d19;_L23:
-.pragma "nounroll";ld.global.v4.u32 {_r49,_r50,_r51,_r52},[_d118];st.global.v4.u32 [_d117],{_r49,_r50,_r51,_r52};add.s64 _d117,_d117,_d18;mov.b64 _d117,_d117;add.s64 _d118,_d118,_d18;
-mov.b64 _d118,_d118;sub.s64 _d119,_d119,_d18;setp.gt.s64 _p25,_d119,0;@_p25 bra _L23;bra.uni _L2;_L5: mul.wide.u32 _d4,_r2,16;_L24: .pragma "nounroll";min.u64 _d5,_d107,1073741824;
-sub.s64 _d76,_d3,_d2;cvt.u32.u64 _r96,_d76;and.b32 _r3,_r96,15;cvt.u32.u64 _r4,_d5;cvt.u32.u64 _r97,_d2;neg.s32 _r98,_r97;and.b32 _r5,_r98,15;setp.lt.u32 _p52,_r5,_r3;selp.b32 _r6,16,0,_p52;
-or.b32 _r99,_r6,_r5;min.u32 _r7,_r99,_r4;sub.s32 _r100,_r4,_r7;neg.s32 _r101,_r96;and.b32 _r102,_r101,15;max.u32 _r103,_r100,_r102;sub.s32 _r104,_r103,_r102;and.b32 _r9,_r104,-16;or.b64 _d78,_d5,_d3;
-or.b64 _d79,_d78,_d2;cvt.u32.u64 _r10,_d79;and.b32 _r105,_r10,7;setp.eq.b32 _p53,_r105,0;@_p53 bra _L25;and.b32 _r106,_r10,3;setp.eq.b32 _p54,_r106,0;sub.s32 _r146,_r4,_r9;@_p54 bra _L26;
-setp.ge.u32 _p55,_r2,_r146;mov.b32 _r149,_r2;@_p55 bra _L27;_L28: .pragma "nounroll";setp.lt.u32 _p56,_r149,_r7;selp.b32 _r108,0,_r9,_p56;add.s32 _r109,_r108,_r149;cvt.u64.u32 _d82,_r109;
-add.s64 _d81,_d2,_d82;add.s64 _d80,_d3,_d82;ld.global.u8 _r107,[_d80];st.global.u8 [_d81],_r107;add.s32 _r149,_r149,32;setp.lt.u32 _p57,_r149,_r146;@_p57 bra _L28;bra.uni _L27;_L25:
-shl.b32 _r148,_r2,3;sub.s32 _r11,_r4,_r9;setp.ge.u32 _p61,_r148,_r11;@_p61 bra _L27;_L29: .pragma "nounroll";setp.lt.u32 _p62,_r148,_r7;selp.b32 _r113,0,_r9,_p62;add.s32 _r114,_r113,_r148;
-cvt.u64.u32 _d89,_r114;add.s64 _d88,_d2,_d89;add.s64 _d87,_d3,_d89;ld.global.u64 _d86,[_d87];st.global.u64 [_d88],_d86;add.s32 _r148,_r148,256;setp.lt.u32 _p63,_r148,_r11;@_p63 bra _L29;bra.uni _L27;
-_L26: shl.b32 _r150,_r2,2;setp.ge.u32 _p58,_r150,_r146;@_p58 bra _L27;_L30: .pragma "nounroll";setp.lt.u32 _p59,_r150,_r7;selp.b32 _r111,0,_r9,_p59;add.s32 _r112,_r111,_r150;cvt.u64.u32 _d85,_r112;
-add.s64 _d84,_d2,_d85;add.s64 _d83,_d3,_d85;ld.global.u32 _r110,[_d83];st.global.u32 [_d84],_r110;add.s32 _r150,_r150,128;setp.lt.u32 _p60,_r150,_r146;@_p60 bra _L30;_L27: shr.u32 _r8,_r104,4;
-setp.ne.b32 _p64,_r3,0;@_p64 bra _L31;bra.uni _L32;_L31: sub.s32 _r115,_r8,_r2;shl.b32 _r164,_r115,4;setp.gt.s32 _p65,_r164,0;@_p65 bra _L33;bra.uni _L34;_L33: cvt.u64.u32 _d77,_r7;
-add.s64 _d6,_d3,_d77;cvt.u32.u64 _r13,_d6;add.s32 _r116,_r6,_r5;cvt.u64.u32 _d90,_r116;min.u64 _d91,_d107,_d90;add.s64 _d111,_d2,_d91;add.s64 _d92,_d3,_d91;and.b64 _d110,_d92,-16;bra.uni _L35;_L36:
-add.s64 _d97,_d8,512;shf.r.wrap.b32 _r129,_r173,_r172,_r127;shf.r.wrap.b32 _r130,_r172,_r171,_r127;shf.r.wrap.b32 _r131,_r171,_r170,_r127;shf.r.wrap.b32 _r132,_r170,_r169,_r127;
-st.global.v4.u32 [_d97],{_r129,_r130,_r131,_r132};_L37: add.s32 _r14,_r164,-1024;add.s64 _d111,_d111,1024;add.s64 _d110,_d110,1024;setp.gt.u32 _p69,_r164,1024;mov.b32 _r164,_r14;@_p69 bra _L35;
-bra.uni _L34;_L35: .pragma "nounroll";add.s64 _d93,_d4,_d110;ld.global.v4.u32 {_r183,_r178,_r117,_r118},[_d93];add.s64 _d94,_d93,16;ld.global.v4.u32 {_r119,_r120,_r121,_r122},[_d94];
-setp.gt.u32 _p66,_r164,512;mov.b32 _r173,0;mov.b32 _r16,_r173;mov.b32 _r17,_r173;mov.b32 _r18,_r173;mov.b32 _r19,_r173;mov.b32 _r20,_r173;mov.b32 _r21,_r173;mov.b32 _r22,_r173;@_p66 bra _L38;
-bra.uni _L39;_L38: add.s64 _d95,_d93,512;ld.global.v4.u32 {_r173,_r16,_r17,_r18},[_d95];add.s64 _d96,_d93,528;ld.global.v4.u32 {_r19,_r20,_r21,_r22},[_d96];_L39: and.b32 _r23,_r13,8;
-setp.eq.b32 _p67,_r23,0;mov.b32 _r174,_r120;mov.b32 _r175,_r119;mov.b32 _r176,_r118;mov.b32 _r177,_r117;@_p67 bra _L40;mov.b32 _r174,_r122;mov.b32 _r175,_r121;mov.b32 _r176,_r120;mov.b32 _r177,_r119;
-mov.b32 _r178,_r118;mov.b32 _r183,_r117;_L40: and.b32 _r15,_r13,4;setp.eq.b32 _p68,_r15,0;mov.b32 _r179,_r175;mov.b32 _r180,_r176;mov.b32 _r181,_r177;mov.b32 _r182,_r178;@_p68 bra _L41;
-mov.b32 _r179,_r174;mov.b32 _r180,_r175;mov.b32 _r181,_r176;mov.b32 _r182,_r177;mov.b32 _r183,_r178;_L41: add.s64 _d8,_d4,_d111;shl.b32 _r128,_r13,3;and.b32 _r127,_r128,24;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<86>;.reg .b32 _r<211>;.reg .b64 _d<120>;mov.b32 _r39,%14;mov.b32 _r38,%13;mov.b64 _d107,%12;mov.b64 _d24,%11;mov.b64 _d23,%6;mov.b64 _d2,%5;mov.b64 _d1,%2;mov.b64 _d26,%1;
+mov.b64 _d3,%8;mov.b64 _d4,%10;mov.b64 _d27,%7;mov.b32 _r40,1;mov.b32 _r41,-1;{ .reg .pred vote; setp.ne.u32 vote,_r40,0; vote.sync.ballot.b32 _r1,vote,_r41; }add.s64 _d5,_d26,_d23;
+add.s64 _d6,_d27,_d24;bar.warp.sync _r1;mov.u32 _r42,%%lanemask_lt;and.b32 _r43,_r42,_r1;setp.ne.b32 _p1,_r43,0;setp.eq.b64 _p2,_d1,0;shr.u64 _d28,_d2,48;cvt.u32.u64 _r44,_d28;and.b32 _r3,_r44,255;
+setp.gt.u32 _p3,_r38,_r3;or.pred _p4,_p2,_p1;mov.b64 _d105,0;or.pred _p5,_p3,_p4;mov.b64 _d106,_d105;@_p5 bra _L0;mov.b64 _d25,%3;and.b64 _d29,_d25,-4;mul.wide.u32 _d30,_r38,640;
+add.s64 _d31,_d29,_d30;add.s64 _d32,_d31,384;ld.relaxed.gpu.global.u64 _d105,[_d31];ld.relaxed.gpu.global.u64 _d106,[_d32];_L0: sub.s64 _d33,_d5,_d6;max.u64 _d34,_d1,_d107;sub.s64 _d35,_d34,_d107;
+setp.lt.u64 _p6,_d23,_d35;max.u64 _d36,_d3,_d107;sub.s64 _d37,_d36,_d107;setp.lt.u64 _p7,_d24,_d37;and.pred _p8,_p6,_p7;xor.b64 _d38,_d4,_d2;and.b64 _d39,_d38,281470681743360;setp.eq.b64 _p9,_d39,0;
+and.pred _p10,_p9,_p8;setp.ge.u64 _p11,_d33,_d107;and.pred _p12,_p11,_p10;neg.s64 _d40,_d33;setp.le.u64 _p13,_d107,_d40;and.pred _p14,_p13,_p12;or.b64 _d41,_d6,_d5;or.b64 _d42,_d41,_d107;
+and.b32 _r4,_r39,2;setp.eq.b32 _p15,_r4,0;and.b64 _d43,_d42,15;setp.eq.b64 _p16,_d43,0;or.pred _p17,_p15,_p16;setp.lt.u32 _p18,_r39,16;and.pred _p19,_p18,_p17;and.pred _p20,_p14,_p19;
+not.pred _p21,_p20;or.pred _p22,_p3,_p21;bar.warp.sync _r1;selp.b32 _r46,1,0,_p22;{ .reg .pred vote; setp.ne.u32 vote,_r46,0; vote.sync.ballot.b32 _r45,vote,_r1; }setp.ne.b32 _p23,_r45,0;
+@_p23 bra _L1;and.b32 _r47,_r39,4;setp.ne.b32 _p24,_r47,0;@_p24 bra _L2;popc.b32 _r2,_r43;setp.ne.b32 _p25,_r4,0;@_p25 bra _L3;setp.ne.b32 _p34,_r1,-1;@_p34 bra _L4;bra.uni _L5;_L4:
+shl.b32 _r145,_r2,2;shl.b32 _r147,_r2,3;popc.b32 _r26,_r1;shl.b32 _r27,_r26,2;shl.b32 _r28,_r26,3;mul.wide.u32 _d12,_r2,16;mul.wide.u32 _d13,_r26,16;_L6: .pragma "nounroll";
+min.u64 _d14,_d107,1073741824;sub.s64 _d50,_d6,_d5;cvt.u32.u64 _r57,_d50;and.b32 _r29,_r57,15;cvt.u32.u64 _r30,_d14;cvt.u32.u64 _r58,_d5;neg.s32 _r59,_r58;and.b32 _r31,_r59,15;
+setp.lt.u32 _p35,_r31,_r29;selp.b32 _r32,16,0,_p35;or.b32 _r60,_r32,_r31;min.u32 _r33,_r60,_r30;sub.s32 _r61,_r30,_r33;neg.s32 _r62,_r57;and.b32 _r63,_r62,15;max.u32 _r64,_r61,_r63;
+sub.s32 _r65,_r64,_r63;shr.u32 _r34,_r65,4;and.b32 _r35,_r65,-16;or.b64 _d52,_d14,_d6;or.b64 _d53,_d52,_d5;cvt.u32.u64 _r36,_d53;and.b32 _r66,_r36,7;setp.eq.b32 _p36,_r66,0;sub.s32 _r144,_r30,_r35;
+@_p36 bra _L7;and.b32 _r67,_r36,3;setp.eq.b32 _p37,_r67,0;@_p37 bra _L8;setp.ge.u32 _p38,_r2,_r144;mov.b32 _r185,_r2;@_p38 bra _L9;_L10: .pragma "nounroll";setp.lt.u32 _p39,_r185,_r33;
+selp.b32 _r69,0,_r35,_p39;add.s32 _r70,_r69,_r185;cvt.u64.u32 _d56,_r70;add.s64 _d55,_d5,_d56;add.s64 _d54,_d6,_d56;ld.global.u8 _r68,[_d54];st.global.u8 [_d55],_r68;add.s32 _r185,_r185,_r26;
+setp.lt.u32 _p40,_r185,_r144;@_p40 bra _L10;bra.uni _L9;_L7: setp.ge.u32 _p44,_r147,_r144;@_p44 bra _L9;mov.b32 _r184,_r147;_L11: .pragma "nounroll";setp.lt.u32 _p45,_r184,_r33;
+selp.b32 _r74,0,_r35,_p45;add.s32 _r75,_r74,_r184;cvt.u64.u32 _d63,_r75;add.s64 _d62,_d5,_d63;add.s64 _d61,_d6,_d63;ld.global.u64 _d60,[_d61];st.global.u64 [_d62],_d60;add.s32 _r184,_r184,_r28;
+setp.lt.u32 _p46,_r184,_r144;@_p46 bra _L11;bra.uni _L9;_L8: setp.ge.u32 _p41,_r145,_r144;@_p41 bra _L9;mov.b32 _r186,_r145;_L12: .pragma "nounroll";setp.lt.u32 _p42,_r186,_r33;
+selp.b32 _r72,0,_r35,_p42;add.s32 _r73,_r72,_r186;cvt.u64.u32 _d59,_r73;add.s64 _d58,_d5,_d59;add.s64 _d57,_d6,_d59;ld.global.u32 _r71,[_d57];st.global.u32 [_d58],_r71;add.s32 _r186,_r186,_r27;
+setp.lt.u32 _p43,_r186,_r144;@_p43 bra _L12;_L9: setp.ne.b32 _p47,_r29,0;shl.b32 _r142,_r26,4;sub.s32 _r143,_r34,_r2;@_p47 bra _L13;bra.uni _L14;_L13: shl.b32 _r188,_r143,4;setp.gt.s32 _p48,_r188,0;
+@_p48 bra _L15;bra.uni _L16;_L15: cvt.u64.u32 _d51,_r33;add.s64 _d15,_d6,_d51;cvt.u32.u64 _r37,_d15;add.s32 _r76,_r32,_r31;cvt.u64.u32 _d64,_r76;min.u64 _d65,_d107,_d64;add.s64 _d16,_d5,_d65;
+add.s64 _d66,_d6,_d65;and.b64 _d17,_d66,-16;mov.b64 _d113,_d12;bra.uni _L17;_L18: add.s64 _d18,_d16,_d113;shl.b32 _r90,_r37,3;and.b32 _r86,_r90,24;shf.r.wrap.b32 _r85,_r198,_r197,_r86;
+shf.r.wrap.b32 _r87,_r197,_r196,_r86;shf.r.wrap.b32 _r88,_r196,_r195,_r86;shf.r.wrap.b32 _r89,_r195,_r194,_r86;st.global.v4.u32 [_d18],{_r85,_r87,_r88,_r89};sub.s32 _r188,_r188,_r142;
+add.s64 _d113,_d113,_d13;setp.gt.s32 _p51,_r188,0;@_p51 bra _L17;bra.uni _L16;_L17: .pragma "nounroll";add.s64 _d67,_d17,_d113;ld.global.v4.u32 {_r198,_r193,_r77,_r78},[_d67];add.s64 _d68,_d67,16;
+ld.global.v4.u32 {_r79,_r80,_r81,_r82},[_d68];and.b32 _r83,_r37,8;setp.eq.b32 _p49,_r83,0;mov.b32 _r189,_r80;mov.b32 _r190,_r79;mov.b32 _r191,_r78;mov.b32 _r192,_r77;@_p49 bra _L19;mov.b32 _r189,_r82;
+mov.b32 _r190,_r81;mov.b32 _r191,_r80;mov.b32 _r192,_r79;mov.b32 _r193,_r78;mov.b32 _r198,_r77;_L19: and.b32 _r84,_r37,4;setp.eq.b32 _p50,_r84,0;mov.b32 _r194,_r190;mov.b32 _r195,_r191;
+mov.b32 _r196,_r192;mov.b32 _r197,_r193;@_p50 bra _L18;mov.b32 _r194,_r189;mov.b32 _r195,_r190;mov.b32 _r196,_r191;mov.b32 _r197,_r192;mov.b32 _r198,_r193;bra.uni _L18;_L14: shl.b32 _r187,_r143,4;
+setp.lt.s32 _p52,_r187,1;@_p52 bra _L16;add.s32 _r91,_r32,_r31;cvt.u64.u32 _d69,_r91;min.u64 _d70,_d107,_d69;add.s64 _d112,_d12,_d70;_L20: .pragma "nounroll";add.s64 _d72,_d5,_d112;
+add.s64 _d71,_d6,_d112;ld.global.v4.u32 {_r92,_r93,_r94,_r95},[_d71];st.global.v4.u32 [_d72],{_r92,_r93,_r94,_r95};sub.s32 _r187,_r187,_r142;add.s64 _d112,_d112,_d13;setp.gt.s32 _p53,_r187,0;
+@_p53 bra _L20;_L16: sub.s64 _d107,_d107,_d14;setp.eq.b64 _p54,_d107,0;@_p54 bra _L2;add.s64 _d5,_d5,_d14;add.s64 _d6,_d6,_d14;bra.uni _L6;_L3: setp.ne.b32 _p26,_r1,-1;@_p26 bra _L21;bra.uni _L22;
+_L21: mul.wide.u32 _d22,_r2,16;sub.s64 _d119,_d107,_d22;setp.lt.s64 _p27,_d119,1;@_p27 bra _L2;popc.b32 _r48,_r1;mul.wide.u32 _d21,_r48,16;add.s64 _d118,_d6,_d22;add.s64 _d117,_d5,_d22;_L23:
+.pragma "nounroll";ld.global.v4.u32 {_r49,_r50,_r51,_r52},[_d118];st.global.v4.u32 [_d117],{_r49,_r50,_r51,_r52};add.s64 _d117,_d117,_d21;mov.b64 _d117,_d117;add.s64 _d118,_d118,_d21;
+mov.b64 _d118,_d118;sub.s64 _d119,_d119,_d21;setp.gt.s64 _p28,_d119,0;@_p28 bra _L23;bra.uni _L2;_L5: mul.wide.u32 _d7,_r2,16;_L24: .pragma "nounroll";min.u64 _d8,_d107,1073741824;
+sub.s64 _d73,_d6,_d5;cvt.u32.u64 _r96,_d73;and.b32 _r5,_r96,15;cvt.u32.u64 _r6,_d8;cvt.u32.u64 _r97,_d5;neg.s32 _r98,_r97;and.b32 _r7,_r98,15;setp.lt.u32 _p55,_r7,_r5;selp.b32 _r8,16,0,_p55;
+or.b32 _r99,_r8,_r7;min.u32 _r9,_r99,_r6;sub.s32 _r100,_r6,_r9;neg.s32 _r101,_r96;and.b32 _r102,_r101,15;max.u32 _r103,_r100,_r102;sub.s32 _r104,_r103,_r102;and.b32 _r11,_r104,-16;or.b64 _d75,_d8,_d6;
+or.b64 _d76,_d75,_d5;cvt.u32.u64 _r12,_d76;and.b32 _r105,_r12,7;setp.eq.b32 _p56,_r105,0;@_p56 bra _L25;and.b32 _r106,_r12,3;setp.eq.b32 _p57,_r106,0;sub.s32 _r146,_r6,_r11;@_p57 bra _L26;
+setp.ge.u32 _p58,_r2,_r146;mov.b32 _r149,_r2;@_p58 bra _L27;_L28: .pragma "nounroll";setp.lt.u32 _p59,_r149,_r9;selp.b32 _r108,0,_r11,_p59;add.s32 _r109,_r108,_r149;cvt.u64.u32 _d79,_r109;
+add.s64 _d78,_d5,_d79;add.s64 _d77,_d6,_d79;ld.global.u8 _r107,[_d77];st.global.u8 [_d78],_r107;add.s32 _r149,_r149,32;setp.lt.u32 _p60,_r149,_r146;@_p60 bra _L28;bra.uni _L27;_L25:
+shl.b32 _r148,_r2,3;sub.s32 _r13,_r6,_r11;setp.ge.u32 _p64,_r148,_r13;@_p64 bra _L27;_L29: .pragma "nounroll";setp.lt.u32 _p65,_r148,_r9;selp.b32 _r113,0,_r11,_p65;add.s32 _r114,_r113,_r148;
+cvt.u64.u32 _d86,_r114;add.s64 _d85,_d5,_d86;add.s64 _d84,_d6,_d86;ld.global.u64 _d83,[_d84];st.global.u64 [_d85],_d83;add.s32 _r148,_r148,256;setp.lt.u32 _p66,_r148,_r13;@_p66 bra _L29;bra.uni _L27;
+_L26: shl.b32 _r150,_r2,2;setp.ge.u32 _p61,_r150,_r146;@_p61 bra _L27;_L30: .pragma "nounroll";setp.lt.u32 _p62,_r150,_r9;selp.b32 _r111,0,_r11,_p62;add.s32 _r112,_r111,_r150;cvt.u64.u32 _d82,_r112;
+add.s64 _d81,_d5,_d82;add.s64 _d80,_d6,_d82;ld.global.u32 _r110,[_d80];st.global.u32 [_d81],_r110;add.s32 _r150,_r150,128;setp.lt.u32 _p63,_r150,_r146;@_p63 bra _L30;_L27: shr.u32 _r10,_r104,4;
+setp.ne.b32 _p67,_r5,0;@_p67 bra _L31;bra.uni _L32;_L31: sub.s32 _r115,_r10,_r2;shl.b32 _r164,_r115,4;setp.gt.s32 _p68,_r164,0;@_p68 bra _L33;bra.uni _L34;_L33: cvt.u64.u32 _d74,_r9;
+add.s64 _d9,_d6,_d74;cvt.u32.u64 _r15,_d9;add.s32 _r116,_r8,_r7;cvt.u64.u32 _d87,_r116;min.u64 _d88,_d107,_d87;add.s64 _d111,_d5,_d88;add.s64 _d89,_d6,_d88;and.b64 _d110,_d89,-16;bra.uni _L35;_L36:
+add.s64 _d94,_d11,512;shf.r.wrap.b32 _r129,_r173,_r172,_r127;shf.r.wrap.b32 _r130,_r172,_r171,_r127;shf.r.wrap.b32 _r131,_r171,_r170,_r127;shf.r.wrap.b32 _r132,_r170,_r169,_r127;
+st.global.v4.u32 [_d94],{_r129,_r130,_r131,_r132};_L37: add.s32 _r16,_r164,-1024;add.s64 _d111,_d111,1024;add.s64 _d110,_d110,1024;setp.gt.u32 _p72,_r164,1024;mov.b32 _r164,_r16;@_p72 bra _L35;
+bra.uni _L34;_L35: .pragma "nounroll";add.s64 _d90,_d7,_d110;ld.global.v4.u32 {_r183,_r178,_r117,_r118},[_d90];add.s64 _d91,_d90,16;ld.global.v4.u32 {_r119,_r120,_r121,_r122},[_d91];
+setp.gt.u32 _p69,_r164,512;mov.b32 _r173,0;mov.b32 _r18,_r173;mov.b32 _r19,_r173;mov.b32 _r20,_r173;mov.b32 _r21,_r173;mov.b32 _r22,_r173;mov.b32 _r23,_r173;mov.b32 _r24,_r173;@_p69 bra _L38;
+bra.uni _L39;_L38: add.s64 _d92,_d90,512;ld.global.v4.u32 {_r173,_r18,_r19,_r20},[_d92];add.s64 _d93,_d90,528;ld.global.v4.u32 {_r21,_r22,_r23,_r24},[_d93];_L39: and.b32 _r25,_r15,8;
+setp.eq.b32 _p70,_r25,0;mov.b32 _r174,_r120;mov.b32 _r175,_r119;mov.b32 _r176,_r118;mov.b32 _r177,_r117;@_p70 bra _L40;mov.b32 _r174,_r122;mov.b32 _r175,_r121;mov.b32 _r176,_r120;mov.b32 _r177,_r119;
+mov.b32 _r178,_r118;mov.b32 _r183,_r117;_L40: and.b32 _r17,_r15,4;setp.eq.b32 _p71,_r17,0;mov.b32 _r179,_r175;mov.b32 _r180,_r176;mov.b32 _r181,_r177;mov.b32 _r182,_r178;@_p71 bra _L41;
+mov.b32 _r179,_r174;mov.b32 _r180,_r175;mov.b32 _r181,_r176;mov.b32 _r182,_r177;mov.b32 _r183,_r178;_L41: add.s64 _d11,_d7,_d111;shl.b32 _r128,_r15,3;and.b32 _r127,_r128,24;
 shf.r.wrap.b32 _r123,_r183,_r182,_r127;shf.r.wrap.b32 _r124,_r182,_r181,_r127;shf.r.wrap.b32 _r125,_r181,_r180,_r127;shf.r.wrap.b32 _r126,_r180,_r179,_r127;
-st.global.v4.u32 [_d8],{_r123,_r124,_r125,_r126};@_p66 bra _L42;bra.uni _L37;_L42: mov.b32 _r165,_r20;mov.b32 _r166,_r19;mov.b32 _r167,_r18;mov.b32 _r168,_r17;@_p67 bra _L43;mov.b32 _r165,_r22;
-mov.b32 _r166,_r21;mov.b32 _r167,_r20;mov.b32 _r168,_r19;mov.b32 _r16,_r18;mov.b32 _r173,_r17;_L43: mov.b32 _r169,_r166;mov.b32 _r170,_r167;mov.b32 _r171,_r168;mov.b32 _r172,_r16;@_p68 bra _L36;
-mov.b32 _r169,_r165;mov.b32 _r170,_r166;mov.b32 _r171,_r167;mov.b32 _r172,_r168;mov.b32 _r173,_r16;bra.uni _L36;_L32: sub.s32 _r133,_r8,_r2;shl.b32 _r151,_r133,4;setp.lt.s32 _p70,_r151,1;
-@_p70 bra _L34;add.s32 _r134,_r6,_r5;cvt.u64.u32 _d98,_r134;min.u64 _d99,_d107,_d98;add.s64 _d109,_d2,_d99;add.s64 _d108,_d3,_d99;bra.uni _L44;_L45: add.s32 _r12,_r151,-2048;add.s64 _d109,_d109,2048;
-add.s64 _d108,_d108,2048;setp.gt.u32 _p74,_r151,2048;mov.b32 _r151,_r12;@_p74 bra _L44;bra.uni _L34;_L44: .pragma "nounroll";add.s64 _d100,_d4,_d108;ld.global.v4.u32 {_r135,_r136,_r137,_r138},[_d100];
-setp.gt.u32 _p71,_r151,512;mov.b32 _r156,0;mov.b32 _r152,_r156;mov.b32 _r153,_r156;mov.b32 _r154,_r156;mov.b32 _r155,_r156;@_p71 bra _L46;bra.uni _L47;_L46: add.s64 _d101,_d100,512;
-ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d101];_L47: setp.lt.u32 _p72,_r151,1025;mov.b32 _r157,_r156;mov.b32 _r158,_r156;mov.b32 _r159,_r156;@_p72 bra _L48;add.s64 _d102,_d100,1024;
-ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d102];_L48: setp.lt.u32 _p73,_r151,1537;mov.b32 _r160,0;mov.b32 _r161,_r160;mov.b32 _r162,_r160;mov.b32 _r163,_r160;@_p73 bra _L49;
-add.s64 _d103,_d100,1536;ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d103];_L49: add.s64 _d7,_d4,_d109;st.global.v4.u32 [_d7],{_r135,_r136,_r137,_r138};@_p71 bra _L50;bra.uni _L51;_L50:
-add.s64 _d104,_d7,512;st.global.v4.u32 [_d104],{_r152,_r153,_r154,_r155};_L51: @_p72 bra _L52;add.s64 _d105,_d7,1024;st.global.v4.u32 [_d105],{_r156,_r157,_r158,_r159};_L52: @_p73 bra _L45;
-add.s64 _d106,_d7,1536;st.global.v4.u32 [_d106],{_r160,_r161,_r162,_r163};bra.uni _L45;_L34: sub.s64 _d107,_d107,_d5;setp.eq.b64 _p75,_d107,0;@_p75 bra _L2;add.s64 _d2,_d2,_d5;add.s64 _d3,_d3,_d5;
-bra.uni _L24;_L22: mul.wide.u32 _d16,_r2,16;sub.s64 _d116,_d107,_d16;setp.lt.s64 _p26,_d116,1;@_p26 bra _L2;add.s64 _d115,_d3,_d16;add.s64 _d114,_d2,_d16;bra.uni _L53;_L54: add.s64 _d114,_d114,2048;
-mov.b64 _d114,_d114;add.s64 _d115,_d115,2048;mov.b64 _d115,_d115;add.s64 _d17,_d116,-2048;setp.gt.u64 _p30,_d116,2048;mov.b64 _d116,_d17;@_p30 bra _L53;bra.uni _L2;_L53: .pragma "nounroll";
-ld.global.v4.u32 {_r53,_r54,_r55,_r56},[_d115];setp.gt.u64 _p27,_d116,512;mov.b32 _r203,0;mov.b32 _r199,_r203;mov.b32 _r200,_r203;mov.b32 _r201,_r203;mov.b32 _r202,_r203;@_p27 bra _L55;bra.uni _L56;
-_L55: add.s64 _d47,_d115,512;ld.global.v4.u32 {_r199,_r200,_r201,_r202},[_d47];_L56: setp.lt.u64 _p28,_d116,1025;mov.b32 _r204,_r203;mov.b32 _r205,_r203;mov.b32 _r206,_r203;@_p28 bra _L57;
-add.s64 _d48,_d115,1024;ld.global.v4.u32 {_r203,_r204,_r205,_r206},[_d48];_L57: setp.lt.u64 _p29,_d116,1537;mov.b32 _r207,0;mov.b32 _r208,_r207;mov.b32 _r209,_r207;mov.b32 _r210,_r207;@_p29 bra _L58;
-add.s64 _d49,_d115,1536;ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d49];_L58: st.global.v4.u32 [_d114],{_r53,_r54,_r55,_r56};@_p27 bra _L59;bra.uni _L60;_L59: add.s64 _d50,_d114,512;
-st.global.v4.u32 [_d50],{_r199,_r200,_r201,_r202};_L60: @_p28 bra _L61;add.s64 _d51,_d114,1024;st.global.v4.u32 [_d51],{_r203,_r204,_r205,_r206};_L61: @_p29 bra _L54;add.s64 _d52,_d114,1536;
-st.global.v4.u32 [_d52],{_r207,_r208,_r209,_r210};bra.uni _L54;_L2: and.b32 _r141,_r37,1;setp.ne.b32 _p76,_r141,0;not.pred _p77,_p76;and.pred _p78,_p77,_p81;or.pred _p79,_p78,_p82;bar.warp.sync _r40;
-selp.b32 _r140,1,0,_p79;{ .reg .pred vote; setp.ne.u32 vote,_r140,0; vote.sync.ballot.b32 _r139,vote,_r40; }setp.eq.b32 _p80,_r139,0;@_p80 bra _L62;_L0: mov.b32 _v0,0xffffffff;bra _end;_L62:
-mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+st.global.v4.u32 [_d11],{_r123,_r124,_r125,_r126};@_p69 bra _L42;bra.uni _L37;_L42: mov.b32 _r165,_r22;mov.b32 _r166,_r21;mov.b32 _r167,_r20;mov.b32 _r168,_r19;@_p70 bra _L43;mov.b32 _r165,_r24;
+mov.b32 _r166,_r23;mov.b32 _r167,_r22;mov.b32 _r168,_r21;mov.b32 _r18,_r20;mov.b32 _r173,_r19;_L43: mov.b32 _r169,_r166;mov.b32 _r170,_r167;mov.b32 _r171,_r168;mov.b32 _r172,_r18;@_p71 bra _L36;
+mov.b32 _r169,_r165;mov.b32 _r170,_r166;mov.b32 _r171,_r167;mov.b32 _r172,_r168;mov.b32 _r173,_r18;bra.uni _L36;_L32: sub.s32 _r133,_r10,_r2;shl.b32 _r151,_r133,4;setp.lt.s32 _p73,_r151,1;
+@_p73 bra _L34;add.s32 _r134,_r8,_r7;cvt.u64.u32 _d95,_r134;min.u64 _d96,_d107,_d95;add.s64 _d109,_d5,_d96;add.s64 _d108,_d6,_d96;bra.uni _L44;_L45: add.s32 _r14,_r151,-2048;add.s64 _d109,_d109,2048;
+add.s64 _d108,_d108,2048;setp.gt.u32 _p77,_r151,2048;mov.b32 _r151,_r14;@_p77 bra _L44;bra.uni _L34;_L44: .pragma "nounroll";add.s64 _d97,_d7,_d108;ld.global.v4.u32 {_r135,_r136,_r137,_r138},[_d97];
+setp.gt.u32 _p74,_r151,512;mov.b32 _r156,0;mov.b32 _r152,_r156;mov.b32 _r153,_r156;mov.b32 _r154,_r156;mov.b32 _r155,_r156;@_p74 bra _L46;bra.uni _L47;_L46: add.s64 _d98,_d97,512;
+ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d98];_L47: setp.lt.u32 _p75,_r151,1025;mov.b32 _r157,_r156;mov.b32 _r158,_r156;mov.b32 _r159,_r156;@_p75 bra _L48;add.s64 _d99,_d97,1024;
+ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d99];_L48: setp.lt.u32 _p76,_r151,1537;mov.b32 _r160,0;mov.b32 _r161,_r160;mov.b32 _r162,_r160;mov.b32 _r163,_r160;@_p76 bra _L49;add.s64 _d100,_d97,1536;
+ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d100];_L49: add.s64 _d10,_d7,_d109;st.global.v4.u32 [_d10],{_r135,_r136,_r137,_r138};@_p74 bra _L50;bra.uni _L51;_L50: add.s64 _d101,_d10,512;
+st.global.v4.u32 [_d101],{_r152,_r153,_r154,_r155};_L51: @_p75 bra _L52;add.s64 _d102,_d10,1024;st.global.v4.u32 [_d102],{_r156,_r157,_r158,_r159};_L52: @_p76 bra _L45;add.s64 _d103,_d10,1536;
+st.global.v4.u32 [_d103],{_r160,_r161,_r162,_r163};bra.uni _L45;_L34: sub.s64 _d107,_d107,_d8;setp.eq.b64 _p78,_d107,0;@_p78 bra _L2;add.s64 _d5,_d5,_d8;add.s64 _d6,_d6,_d8;bra.uni _L24;_L22:
+mul.wide.u32 _d19,_r2,16;sub.s64 _d116,_d107,_d19;setp.lt.s64 _p29,_d116,1;@_p29 bra _L2;add.s64 _d115,_d6,_d19;add.s64 _d114,_d5,_d19;bra.uni _L53;_L54: add.s64 _d114,_d114,2048;mov.b64 _d114,_d114;
+add.s64 _d115,_d115,2048;mov.b64 _d115,_d115;add.s64 _d20,_d116,-2048;setp.gt.u64 _p33,_d116,2048;mov.b64 _d116,_d20;@_p33 bra _L53;bra.uni _L2;_L53: .pragma "nounroll";
+ld.global.v4.u32 {_r53,_r54,_r55,_r56},[_d115];setp.gt.u64 _p30,_d116,512;mov.b32 _r203,0;mov.b32 _r199,_r203;mov.b32 _r200,_r203;mov.b32 _r201,_r203;mov.b32 _r202,_r203;@_p30 bra _L55;bra.uni _L56;
+_L55: add.s64 _d44,_d115,512;ld.global.v4.u32 {_r199,_r200,_r201,_r202},[_d44];_L56: setp.lt.u64 _p31,_d116,1025;mov.b32 _r204,_r203;mov.b32 _r205,_r203;mov.b32 _r206,_r203;@_p31 bra _L57;
+add.s64 _d45,_d115,1024;ld.global.v4.u32 {_r203,_r204,_r205,_r206},[_d45];_L57: setp.lt.u64 _p32,_d116,1537;mov.b32 _r207,0;mov.b32 _r208,_r207;mov.b32 _r209,_r207;mov.b32 _r210,_r207;@_p32 bra _L58;
+add.s64 _d46,_d115,1536;ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d46];_L58: st.global.v4.u32 [_d114],{_r53,_r54,_r55,_r56};@_p30 bra _L59;bra.uni _L60;_L59: add.s64 _d47,_d114,512;
+st.global.v4.u32 [_d47],{_r199,_r200,_r201,_r202};_L60: @_p31 bra _L61;add.s64 _d48,_d114,1024;st.global.v4.u32 [_d48],{_r203,_r204,_r205,_r206};_L61: @_p32 bra _L54;add.s64 _d49,_d114,1536;
+st.global.v4.u32 [_d49],{_r207,_r208,_r209,_r210};bra.uni _L54;_L2: mov.b64 _d105,_d105;mov.b64 _d106,_d106;and.b32 _r141,_r39,1;setp.ne.b32 _p79,_r141,0;not.pred _p80,_p79;
+setp.gt.u64 _p81,_d106,4294967295;and.b64 _d104,_d105,4294967288;setp.ne.b64 _p82,_d104,0;and.pred _p83,_p80,_p82;or.pred _p84,_p81,_p83;bar.warp.sync _r1;selp.b32 _r140,1,0,_p84;
+{ .reg .pred vote; setp.ne.u32 vote,_r140,0; vote.sync.ballot.b32 _r139,vote,_r1; }setp.eq.b32 _p85,_r139,0;@_p85 bra _L62;_L1: mov.b32 _v0,0xffffffff;bra _end;_L62: mov.b32 _v0,0;_end: mov.b32 %0,_v0;
+})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -4063,85 +4256,89 @@ mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block_view(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<98>;.reg .b32 _r<202>;.reg .b64 _d<127>;mov.b32 _r35,%14;mov.b64 _d107,%12;mov.b64 _d23,%11;mov.b64 _d22,%6;mov.b64 _d1,%1;mov.b64 _d5,%7;mov.u32 _r36,%15;
-setp.eq.b32 _p1,_r36,0;mov.u32 _r37,%%ntid.x;mov.u32 _r38,%%ntid.y;mov.u32 _r39,%%tid.z;mov.u32 _r40,%%tid.y;mad.lo.s32 _r43,_r39,_r38,_r40;mov.u32 _r41,%%tid.x;mad.lo.s32 _r139,_r43,_r37,_r41;
-mul.lo.s32 _r44,_r38,_r37;mov.u32 _r42,%%ntid.z;mul.lo.s32 _r138,_r44,_r42;mov.b32 _r136,0;mov.b32 _r137,_r136;@_p1 bra _L0;and.b32 _r45,_r139,-128;sub.s32 _r46,_r138,_r45;min.u32 _r138,_r46,128;
-and.b32 _r47,_r138,31;setp.eq.b32 _p2,_r47,0;and.b32 _r48,_r138,224;add.s32 _r49,_r48,32;selp.b32 _r136,_r138,_r49,_p2;shr.u32 _r50,_r139,7;sub.s32 _r137,15,_r50;and.b32 _r139,_r139,127;_L0:
-mov.b32 _r34,%13;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d6,%8;mov.b64 _d7,%10;add.s64 _d109,_d1,_d22;add.s64 _d108,_d5,_d23;and.b32 _r51,_r35,-2;setp.eq.b32 _p3,_r51,2;
-and.b32 _r52,_r138,31;setp.eq.b32 _p4,_r52,0;and.pred _p5,_p3,_p4;setp.lt.u64 _p6,_d107,1073741825;and.pred _p7,_p6,_p5;@_p7 bra _L1;bra.uni _L2;_L1: setp.lt.u32 _p66,_r139,32;@_p66 bra _L3;
-bra.uni _L4;_L3: mov.b64 _d22,_d22;sub.s64 _d81,_d1,_d108;add.s64 _d82,_d81,_d22;max.u64 _d83,_d2,_d107;sub.s64 _d84,_d83,_d107;setp.lt.u64 _p69,_d22,_d84;shr.u64 _d85,_d4,48;cvt.u32.u64 _r114,_d85;
-and.b32 _r115,_r114,255;setp.le.u32 _p70,_r34,_r115;max.u64 _d86,_d6,_d107;sub.s64 _d87,_d86,_d107;setp.lt.u64 _p71,_d23,_d87;and.pred _p72,_p69,_p71;and.pred _p73,_p72,_p70;xor.b64 _d88,_d7,_d4;
-and.b64 _d89,_d88,281470681743360;setp.eq.b64 _p74,_d89,0;and.pred _p75,_p74,_p73;setp.ge.u64 _p76,_d82,_d107;and.pred _p77,_p76,_p75;neg.s64 _d90,_d82;setp.le.u64 _p78,_d107,_d90;
-and.pred _p79,_p78,_p77;or.b64 _d91,_d108,_d109;or.b64 _d92,_d91,_d107;and.b64 _d93,_d92,15;setp.eq.b64 _p80,_d93,0;and.pred _p96,_p80,_p79;bra.uni _L5;_L2: sub.s64 _d24,_d109,_d108;
-max.u64 _d25,_d2,_d107;sub.s64 _d26,_d25,_d107;setp.lt.u64 _p8,_d22,_d26;shr.u64 _d27,_d4,48;cvt.u32.u64 _r55,_d27;and.b32 _r56,_r55,255;setp.le.u32 _p9,_r34,_r56;max.u64 _d28,_d6,_d107;
-sub.s64 _d29,_d28,_d107;setp.lt.u64 _p10,_d23,_d29;and.pred _p11,_p8,_p10;and.pred _p12,_p11,_p9;xor.b64 _d30,_d7,_d4;and.b64 _d31,_d30,281470681743360;setp.eq.b64 _p13,_d31,0;and.pred _p14,_p13,_p12;
-setp.ge.u64 _p15,_d24,_d107;and.pred _p16,_p15,_p14;neg.s64 _d32,_d24;setp.le.u64 _p17,_d107,_d32;and.pred _p18,_p17,_p16;or.b64 _d33,_d108,_d109;or.b64 _d34,_d33,_d107;and.b32 _r1,_r35,2;
-setp.eq.b32 _p19,_r1,0;and.b64 _d35,_d34,15;setp.eq.b64 _p20,_d35,0;or.pred _p21,_p19,_p20;setp.lt.u32 _p22,_r35,16;and.pred _p23,_p22,_p21;and.pred _p24,_p23,_p18;selp.b32 _r54,1,0,_p24;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r54,0; setp.ne.u32 part,_r136,0;@part barrier.red.popc.u32 _r53,_r137,_r136,vote; @!part barrier.red.popc.u32 _r53,0,vote; }setp.eq.b32 _p25,_r53,_r138;
-@_p25 bra _L6;bra.uni _L7;_L6: setp.ne.b32 _p26,_r139,0;mov.pred _p94,0;mov.pred _p95,_p94;@_p26 bra _L8;and.b64 _d40,_d3,-4;mul.wide.u32 _d41,_r34,640;add.s64 _d37,_d40,_d41;
-ld.relaxed.gpu.global.u64 _d36,[_d37];add.s64 _d39,_d37,384;ld.relaxed.gpu.global.u64 _d38,[_d39];setp.gt.u64 _p95,_d38,4294967295;and.b64 _d42,_d36,4294967288;setp.ne.b64 _p94,_d42,0;_L8:
-and.b32 _r57,_r35,4;setp.ne.b32 _p27,_r57,0;@_p27 bra _L9;setp.ne.b32 _p28,_r1,0;shl.b32 _r131,_r138,5;mul.lo.s32 _r134,_r138,48;@_p28 bra _L10;shl.b32 _r2,_r139,2;shl.b32 _r3,_r138,2;
-shl.b32 _r4,_r139,3;shl.b32 _r5,_r138,3;shl.b32 _r64,_r139,4;cvt.u64.u32 _d8,_r64;shl.b32 _r65,_r138,4;cvt.u64.u32 _d9,_r65;mul.wide.u32 _d10,_r65,2;neg.s32 _r6,_r65;mul.wide.u32 _d11,_r65,4;
-mul.wide.u32 _d12,_r65,3;shl.b32 _r7,_r138,6;mul.lo.s32 _r8,_r138,-48;neg.s32 _r9,_r131;_L11: .pragma "nounroll";min.u64 _d13,_d107,1073741824;sub.s64 _d50,_d108,_d109;cvt.u32.u64 _r66,_d50;
-and.b32 _r10,_r66,15;cvt.u32.u64 _r11,_d13;cvt.u32.u64 _r67,_d109;neg.s32 _r68,_r67;and.b32 _r12,_r68,15;setp.lt.u32 _p34,_r12,_r10;selp.b32 _r13,16,0,_p34;or.b32 _r69,_r13,_r12;
-min.u32 _r14,_r69,_r11;sub.s32 _r70,_r11,_r14;neg.s32 _r71,_r66;and.b32 _r72,_r71,15;max.u32 _r73,_r70,_r72;sub.s32 _r74,_r73,_r72;and.b32 _r16,_r74,-16;or.b64 _d52,_d13,_d108;or.b64 _d53,_d52,_d109;
-cvt.u32.u64 _r17,_d53;and.b32 _r75,_r17,7;setp.eq.b32 _p35,_r75,0;sub.s32 _r135,_r11,_r16;@_p35 bra _L12;and.b32 _r76,_r17,3;setp.eq.b32 _p36,_r76,0;@_p36 bra _L13;setp.ge.u32 _p37,_r139,_r135;
-mov.b32 _r141,_r139;@_p37 bra _L14;_L15: .pragma "nounroll";setp.lt.u32 _p38,_r141,_r14;selp.b32 _r78,0,_r16,_p38;add.s32 _r79,_r78,_r141;cvt.u64.u32 _d56,_r79;add.s64 _d55,_d109,_d56;
-add.s64 _d54,_d108,_d56;ld.global.u8 _r77,[_d54];st.global.u8 [_d55],_r77;add.s32 _r141,_r141,_r138;setp.lt.u32 _p39,_r141,_r135;@_p39 bra _L15;bra.uni _L14;_L12: setp.ge.u32 _p43,_r4,_r135;
-@_p43 bra _L14;mov.b32 _r140,_r4;_L16: .pragma "nounroll";setp.lt.u32 _p44,_r140,_r14;selp.b32 _r83,0,_r16,_p44;add.s32 _r84,_r83,_r140;cvt.u64.u32 _d63,_r84;add.s64 _d62,_d109,_d63;
-add.s64 _d61,_d108,_d63;ld.global.u64 _d60,[_d61];st.global.u64 [_d62],_d60;add.s32 _r140,_r140,_r5;setp.lt.u32 _p45,_r140,_r135;@_p45 bra _L16;bra.uni _L14;_L13: setp.ge.u32 _p40,_r2,_r135;
-@_p40 bra _L14;mov.b32 _r142,_r2;_L17: .pragma "nounroll";setp.lt.u32 _p41,_r142,_r14;selp.b32 _r81,0,_r16,_p41;add.s32 _r82,_r81,_r142;cvt.u64.u32 _d59,_r82;add.s64 _d58,_d109,_d59;
-add.s64 _d57,_d108,_d59;ld.global.u32 _r80,[_d57];st.global.u32 [_d58],_r80;add.s32 _r142,_r142,_r3;setp.lt.u32 _p42,_r142,_r135;@_p42 bra _L17;_L14: shr.u32 _r15,_r74,4;setp.ne.b32 _p46,_r10,0;
-sub.s32 _r132,_r15,_r139;cvt.u32.u64 _r133,_d9;@_p46 bra _L18;bra.uni _L19;_L18: shl.b32 _r156,_r132,4;setp.gt.s32 _p47,_r156,0;@_p47 bra _L20;bra.uni _L21;_L20: cvt.u64.u32 _d51,_r14;
-add.s64 _d14,_d108,_d51;cvt.u32.u64 _r18,_d14;add.s32 _r85,_r13,_r12;cvt.u64.u32 _d64,_r85;min.u64 _d65,_d107,_d64;add.s64 _d121,_d109,_d65;add.s64 _d120,_d121,_d9;add.s64 _d66,_d108,_d65;
-and.b64 _d119,_d66,-16;add.s64 _d118,_d9,_d119;bra.uni _L22;_L23: add.s64 _d71,_d8,_d120;shf.r.wrap.b32 _r99,_r165,_r164,_r96;shf.r.wrap.b32 _r100,_r164,_r163,_r96;
-shf.r.wrap.b32 _r101,_r163,_r162,_r96;shf.r.wrap.b32 _r102,_r162,_r161,_r96;st.global.v4.u32 [_d71],{_r99,_r100,_r101,_r102};_L24: add.s64 _d121,_d121,_d10;add.s64 _d120,_d120,_d10;
-add.s64 _d119,_d119,_d10;add.s64 _d118,_d118,_d10;sub.s32 _r156,_r156,_r131;setp.gt.s32 _p52,_r156,0;@_p52 bra _L22;bra.uni _L21;_L22: .pragma "nounroll";add.s64 _d67,_d8,_d119;
-ld.global.v4.u32 {_r175,_r170,_r86,_r87},[_d67];add.s64 _d68,_d67,16;ld.global.v4.u32 {_r88,_r89,_r90,_r91},[_d68];setp.gt.s32 _p48,_r156,_r133;mov.b32 _r20,0;mov.b32 _r21,_r20;mov.b32 _r22,_r20;
-mov.b32 _r23,_r20;mov.b32 _r24,_r20;mov.b32 _r25,_r20;mov.b32 _r26,_r20;mov.b32 _r165,_r20;@_p48 bra _L25;bra.uni _L26;_L25: add.s64 _d69,_d8,_d118;ld.global.v4.u32 {_r165,_r26,_r25,_r24},[_d69];
-add.s64 _d70,_d69,16;ld.global.v4.u32 {_r23,_r22,_r21,_r20},[_d70];_L26: and.b32 _r27,_r18,8;setp.eq.b32 _p49,_r27,0;mov.b32 _r166,_r89;mov.b32 _r167,_r88;mov.b32 _r168,_r87;mov.b32 _r169,_r86;
-@_p49 bra _L27;mov.b32 _r166,_r91;mov.b32 _r167,_r90;mov.b32 _r168,_r89;mov.b32 _r169,_r88;mov.b32 _r170,_r87;mov.b32 _r175,_r86;_L27: and.b32 _r19,_r18,4;setp.eq.b32 _p50,_r19,0;mov.b32 _r171,_r167;
-mov.b32 _r172,_r168;mov.b32 _r173,_r169;mov.b32 _r174,_r170;@_p50 bra _L28;mov.b32 _r171,_r166;mov.b32 _r172,_r167;mov.b32 _r173,_r168;mov.b32 _r174,_r169;mov.b32 _r175,_r170;_L28:
-add.s64 _d16,_d8,_d121;shl.b32 _r97,_r18,3;and.b32 _r96,_r97,24;shf.r.wrap.b32 _r92,_r175,_r174,_r96;shf.r.wrap.b32 _r93,_r174,_r173,_r96;shf.r.wrap.b32 _r94,_r173,_r172,_r96;
-shf.r.wrap.b32 _r95,_r172,_r171,_r96;st.global.v4.u32 [_d16],{_r92,_r93,_r94,_r95};add.s32 _r98,_r6,_r156;setp.gt.s32 _p51,_r98,0;@_p51 bra _L29;bra.uni _L24;_L29: mov.b32 _r157,_r22;
-mov.b32 _r158,_r23;mov.b32 _r159,_r24;mov.b32 _r160,_r25;@_p49 bra _L30;mov.b32 _r157,_r20;mov.b32 _r158,_r21;mov.b32 _r159,_r22;mov.b32 _r160,_r23;mov.b32 _r26,_r24;mov.b32 _r165,_r25;_L30:
-mov.b32 _r161,_r158;mov.b32 _r162,_r159;mov.b32 _r163,_r160;mov.b32 _r164,_r26;@_p50 bra _L23;mov.b32 _r161,_r157;mov.b32 _r162,_r158;mov.b32 _r163,_r159;mov.b32 _r164,_r160;mov.b32 _r165,_r26;
-bra.uni _L23;_L19: shl.b32 _r143,_r132,4;setp.lt.s32 _p53,_r143,1;@_p53 bra _L21;add.s32 _r103,_r13,_r12;cvt.u64.u32 _d72,_r103;min.u64 _d73,_d107,_d72;add.s64 _d117,_d109,_d73;
-add.s64 _d116,_d117,_d12;add.s64 _d115,_d117,_d10;add.s64 _d114,_d117,_d9;add.s64 _d113,_d108,_d73;add.s64 _d112,_d113,_d12;add.s64 _d111,_d113,_d10;add.s64 _d110,_d113,_d9;bra.uni _L31;_L32:
-add.s64 _d117,_d117,_d11;add.s64 _d116,_d116,_d11;add.s64 _d115,_d115,_d11;add.s64 _d114,_d114,_d11;add.s64 _d113,_d113,_d11;add.s64 _d112,_d112,_d11;add.s64 _d111,_d111,_d11;add.s64 _d110,_d110,_d11;
-sub.s32 _r143,_r143,_r7;setp.gt.s32 _p60,_r143,0;@_p60 bra _L31;bra.uni _L21;_L31: .pragma "nounroll";add.s64 _d74,_d8,_d113;ld.global.v4.u32 {_r104,_r105,_r106,_r107},[_d74];
-setp.gt.s32 _p54,_r143,_r133;mov.b32 _r148,0;mov.b32 _r144,_r148;mov.b32 _r145,_r148;mov.b32 _r146,_r148;mov.b32 _r147,_r148;@_p54 bra _L33;bra.uni _L34;_L33: add.s64 _d75,_d8,_d110;
-ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d75];_L34: setp.le.s32 _p55,_r143,_r131;mov.b32 _r149,_r148;mov.b32 _r150,_r148;mov.b32 _r151,_r148;@_p55 bra _L35;add.s64 _d76,_d8,_d111;
-ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d76];_L35: setp.le.s32 _p56,_r143,_r134;mov.b32 _r152,0;mov.b32 _r153,_r152;mov.b32 _r154,_r152;mov.b32 _r155,_r152;@_p56 bra _L36;add.s64 _d77,_d8,_d112;
-ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d77];_L36: add.s64 _d15,_d8,_d117;st.global.v4.u32 [_d15],{_r104,_r105,_r106,_r107};add.s32 _r108,_r6,_r143;setp.gt.s32 _p57,_r108,0;@_p57 bra _L37;
-bra.uni _L38;_L37: add.s64 _d78,_d8,_d114;st.global.v4.u32 [_d78],{_r144,_r145,_r146,_r147};_L38: add.s32 _r109,_r9,_r143;setp.lt.s32 _p58,_r109,1;@_p58 bra _L39;add.s64 _d79,_d8,_d115;
-st.global.v4.u32 [_d79],{_r148,_r149,_r150,_r151};_L39: add.s32 _r110,_r8,_r143;setp.lt.s32 _p59,_r110,1;@_p59 bra _L32;add.s64 _d80,_d8,_d116;st.global.v4.u32 [_d80],{_r152,_r153,_r154,_r155};
-bra.uni _L32;_L21: sub.s64 _d107,_d107,_d13;setp.eq.b64 _p61,_d107,0;@_p61 bra _L9;add.s64 _d109,_d109,_d13;add.s64 _d108,_d108,_d13;bra.uni _L11;_L4: setp.ne.b64 _p67,_d2,0;setp.ne.b64 _p68,_d6,0;
-and.pred _p96,_p67,_p68;_L5: selp.b32 _r116,1,0,_p96;mov.b32 _r116,_r116;setp.ne.b32 _p81,_r116,0;selp.b32 _r118,1,0,_p81;{ .reg .pred vote,part; setp.ne.u32 vote,_r118,0; setp.ne.u32 part,_r136,0;
-@part barrier.red.popc.u32 _r117,_r137,_r136,vote; @!part barrier.red.popc.u32 _r117,0,vote; }setp.ne.b32 _p82,_r117,_r138;@_p82 bra _L7;add.s32 _r119,_r139,1;setp.ne.b32 _p83,_r119,_r138;
-mov.b64 _d125,0;mov.b64 _d126,_d125;@_p83 bra _L40;and.b64 _d94,_d3,-4;mul.wide.u32 _d95,_r34,640;add.s64 _d96,_d94,_d95;add.s64 _d97,_d96,384;ld.relaxed.gpu.global.u64 _d126,[_d96];
-ld.relaxed.gpu.global.u64 _d125,[_d97];_L40: cvt.u32.u64 _r30,_d107;shl.b32 _r120,_r139,6;and.b32 _r31,_r120,-2048;shl.b32 _r121,_r139,4;and.b32 _r32,_r121,496;or.b32 _r189,_r31,_r32;
-setp.ge.u32 _p84,_r189,_r30;@_p84 bra _L41;shl.b32 _r33,_r138,6;sub.s32 _r122,_r30,_r32;sub.s32 _r188,_r122,_r31;bra.uni _L42;_L43: cvt.u32.u64 _r127,_d21;add.s32 _r189,_r127,_r33;
-sub.s32 _r188,_r188,_r33;setp.lt.u32 _p88,_r189,_r30;@_p88 bra _L42;bra.uni _L41;_L42: .pragma "nounroll";cvt.u64.u32 _d21,_r189;add.s64 _d98,_d108,_d21;
-ld.global.v4.u32 {_r123,_r124,_r125,_r126},[_d98];setp.gt.u32 _p85,_r188,512;mov.b32 _r194,0;mov.b32 _r190,_r194;mov.b32 _r191,_r194;mov.b32 _r192,_r194;mov.b32 _r193,_r194;@_p85 bra _L44;
-bra.uni _L45;_L44: add.s64 _d99,_d98,512;ld.global.v4.u32 {_r193,_r192,_r191,_r190},[_d99];_L45: setp.lt.u32 _p86,_r188,1025;mov.b32 _r195,_r194;mov.b32 _r196,_r194;mov.b32 _r197,_r194;@_p86 bra _L46;
-add.s64 _d100,_d98,1024;ld.global.v4.u32 {_r197,_r196,_r195,_r194},[_d100];_L46: setp.lt.u32 _p87,_r188,1537;mov.b32 _r198,0;mov.b32 _r199,_r198;mov.b32 _r200,_r198;mov.b32 _r201,_r198;@_p87 bra _L47;
-add.s64 _d101,_d98,1536;ld.global.v4.u32 {_r201,_r200,_r199,_r198},[_d101];_L47: add.s64 _d102,_d109,_d21;st.global.v4.u32 [_d102],{_r123,_r124,_r125,_r126};@_p85 bra _L48;bra.uni _L49;_L48:
-add.s64 _d103,_d102,512;st.global.v4.u32 [_d103],{_r193,_r192,_r191,_r190};_L49: @_p86 bra _L50;add.s64 _d104,_d102,1024;st.global.v4.u32 [_d104],{_r197,_r196,_r195,_r194};_L50: @_p87 bra _L43;
-add.s64 _d105,_d102,1536;st.global.v4.u32 [_d105],{_r201,_r200,_r199,_r198};bra.uni _L43;_L41: mov.b64 _d126,_d126;mov.b64 _d125,_d125;and.b32 _r130,_r35,1;setp.ne.b32 _p89,_r130,0;
-setp.lt.u64 _p90,_d125,4294967296;and.b64 _d106,_d126,4294967288;setp.eq.b64 _p91,_d106,0;or.pred _p92,_p89,_p91;and.pred _p93,_p90,_p92;selp.b32 _r129,1,0,_p93;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r129,0; setp.ne.u32 part,_r136,0;@part barrier.red.popc.u32 _r128,_r137,_r136,vote; @!part barrier.red.popc.u32 _r128,0,vote; }setp.eq.b32 _p97,_r128,_r138;
-bra.uni _L51;_L10: shl.b32 _r59,_r139,4;cvt.u64.u32 _d18,_r59;sub.s64 _d124,_d107,_d18;setp.lt.s64 _p29,_d124,1;@_p29 bra _L9;shl.b32 _r58,_r138,4;cvt.u64.u32 _d17,_r58;add.s64 _d123,_d108,_d18;
-add.s64 _d122,_d109,_d18;shl.b64 _d19,_d17,2;bra.uni _L52;_L53: add.s64 _d122,_d49,_d17;mov.b64 _d122,_d122;add.s64 _d123,_d123,_d19;mov.b64 _d123,_d123;sub.s64 _d124,_d124,_d19;
-setp.gt.s64 _p33,_d124,0;@_p33 bra _L52;bra.uni _L9;_L52: .pragma "nounroll";cvt.u32.u64 _r28,_d17;min.u64 _d43,_d124,1073741824;cvt.u32.u64 _r29,_d43;ld.global.v4.u32 {_r60,_r61,_r62,_r63},[_d123];
-setp.lt.u32 _p30,_r28,_r29;mov.b32 _r180,0;mov.b32 _r176,_r180;mov.b32 _r177,_r180;mov.b32 _r178,_r180;mov.b32 _r179,_r180;@_p30 bra _L54;bra.uni _L55;_L54: add.s64 _d44,_d123,_d17;
-ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d44];_L55: setp.ge.u32 _p31,_r131,_r29;mov.b32 _r181,_r180;mov.b32 _r182,_r180;mov.b32 _r183,_r180;@_p31 bra _L56;shl.b64 _d46,_d17,1;
-add.s64 _d45,_d46,_d123;ld.global.v4.u32 {_r180,_r181,_r182,_r183},[_d45];_L56: setp.ge.u32 _p32,_r134,_r29;mov.b32 _r184,0;mov.b32 _r185,_r184;mov.b32 _r186,_r184;mov.b32 _r187,_r184;@_p32 bra _L57;
-mad.lo.s64 _d47,_d17,3,_d123;ld.global.v4.u32 {_r184,_r185,_r186,_r187},[_d47];_L57: st.global.v4.u32 [_d122],{_r60,_r61,_r62,_r63};add.s64 _d20,_d122,_d17;@_p30 bra _L58;bra.uni _L59;_L58:
-st.global.v4.u32 [_d20],{_r176,_r177,_r178,_r179};_L59: add.s64 _d48,_d20,_d17;@_p31 bra _L60;st.global.v4.u32 [_d48],{_r180,_r181,_r182,_r183};_L60: add.s64 _d49,_d48,_d17;@_p32 bra _L53;
-st.global.v4.u32 [_d49],{_r184,_r185,_r186,_r187};bra.uni _L53;_L9: and.b32 _r113,_r35,1;setp.ne.b32 _p62,_r113,0;not.pred _p63,_p62;and.pred _p64,_p63,_p94;or.pred _p65,_p64,_p95;
-selp.b32 _r112,1,0,_p65;{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r136,0;@part barrier.red.popc.u32 _r111,_r137,_r136,vote; @!part barrier.red.popc.u32 _r111,0,vote; }
-setp.eq.b32 _p97,_r111,0;_L51: @_p97 bra _L61;_L7: mov.b32 _v0,0xffffffff;bra _end;_L61: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<105>;.reg .b32 _r<206>;.reg .b64 _d<130>;mov.b32 _r35,%14;mov.b64 _d110,%12;mov.b64 _d23,%11;mov.b64 _d22,%6;mov.b64 _d1,%1;mov.b64 _d5,%7;mov.u32 _r36,%15;
+setp.eq.b32 _p1,_r36,0;mov.u32 _r37,%%ntid.x;mov.u32 _r38,%%ntid.y;mov.u32 _r39,%%tid.z;mov.u32 _r40,%%tid.y;mad.lo.s32 _r43,_r39,_r38,_r40;mov.u32 _r41,%%tid.x;mad.lo.s32 _r142,_r43,_r37,_r41;
+mul.lo.s32 _r44,_r38,_r37;mov.u32 _r42,%%ntid.z;mul.lo.s32 _r141,_r44,_r42;mov.b32 _r139,0;mov.b32 _r140,_r139;@_p1 bra _L0;and.b32 _r45,_r142,-128;sub.s32 _r46,_r141,_r45;min.u32 _r141,_r46,128;
+and.b32 _r47,_r141,31;setp.eq.b32 _p2,_r47,0;and.b32 _r48,_r141,224;add.s32 _r49,_r48,32;selp.b32 _r139,_r141,_r49,_p2;shr.u32 _r50,_r142,7;sub.s32 _r140,15,_r50;and.b32 _r142,_r142,127;_L0:
+mov.b32 _r34,%13;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d6,%8;mov.b64 _d7,%10;add.s64 _d112,_d1,_d22;add.s64 _d111,_d5,_d23;and.b32 _r51,_r35,-2;setp.eq.b32 _p3,_r51,2;
+and.b32 _r52,_r141,31;setp.eq.b32 _p4,_r52,0;and.pred _p5,_p3,_p4;setp.lt.u64 _p6,_d110,1073741825;and.pred _p7,_p6,_p5;@_p7 bra _L1;bra.uni _L2;_L1: setp.ne.b64 _p68,_d2,0;setp.ne.b64 _p69,_d6,0;
+and.pred _p70,_p68,_p69;selp.b32 _r191,1,0,_p70;mov.b32 _r191,_r191;setp.lt.u32 _p71,_r142,288;@_p71 bra _L3;bra.uni _L4;_L3: mov.b32 _r114,_r142;mov.b32 _r114,_r114;setp.lt.u32 _p72,_r142,32;
+@_p72 bra _L5;bra.uni _L6;_L5: mov.b64 _d22,_d22;sub.s64 _d82,_d1,_d111;add.s64 _d83,_d82,_d22;max.u64 _d84,_d2,_d110;sub.s64 _d85,_d84,_d110;setp.lt.u64 _p78,_d22,_d85;shr.u64 _d86,_d4,48;
+cvt.u32.u64 _r118,_d86;and.b32 _r119,_r118,255;setp.le.u32 _p79,_r34,_r119;max.u64 _d87,_d6,_d110;sub.s64 _d88,_d87,_d110;setp.lt.u64 _p80,_d23,_d88;and.pred _p81,_p78,_p80;and.pred _p82,_p81,_p79;
+xor.b64 _d89,_d7,_d4;and.b64 _d90,_d89,281470681743360;setp.eq.b64 _p83,_d90,0;and.pred _p84,_p83,_p82;setp.ge.u64 _p85,_d83,_d110;and.pred _p86,_p85,_p84;neg.s64 _d91,_d83;
+setp.le.u64 _p87,_d110,_d91;and.pred _p88,_p87,_p86;or.b64 _d92,_d111,_d112;or.b64 _d93,_d92,_d110;and.b64 _d94,_d93,15;setp.eq.b64 _p89,_d94,0;and.pred _p90,_p89,_p88;selp.b32 _r191,1,0,_p90;
+bra.uni _L4;_L2: sub.s64 _d24,_d112,_d111;max.u64 _d25,_d2,_d110;sub.s64 _d26,_d25,_d110;setp.lt.u64 _p8,_d22,_d26;shr.u64 _d27,_d4,48;cvt.u32.u64 _r55,_d27;and.b32 _r56,_r55,255;
+setp.le.u32 _p9,_r34,_r56;max.u64 _d28,_d6,_d110;sub.s64 _d29,_d28,_d110;setp.lt.u64 _p10,_d23,_d29;and.pred _p11,_p8,_p10;and.pred _p12,_p11,_p9;xor.b64 _d30,_d7,_d4;
+and.b64 _d31,_d30,281470681743360;setp.eq.b64 _p13,_d31,0;and.pred _p14,_p13,_p12;setp.ge.u64 _p15,_d24,_d110;and.pred _p16,_p15,_p14;neg.s64 _d32,_d24;setp.le.u64 _p17,_d110,_d32;
+and.pred _p18,_p17,_p16;or.b64 _d33,_d111,_d112;or.b64 _d34,_d33,_d110;and.b32 _r1,_r35,2;setp.eq.b32 _p19,_r1,0;and.b64 _d35,_d34,15;setp.eq.b64 _p20,_d35,0;or.pred _p21,_p19,_p20;
+setp.lt.u32 _p22,_r35,16;and.pred _p23,_p22,_p21;and.pred _p24,_p23,_p18;selp.b32 _r54,1,0,_p24;{ .reg .pred vote,part; setp.ne.u32 vote,_r54,0; setp.ne.u32 part,_r139,0;
+@part barrier.red.popc.u32 _r53,_r140,_r139,vote; @!part barrier.red.popc.u32 _r53,0,vote; }setp.eq.b32 _p25,_r53,_r141;@_p25 bra _L7;bra.uni _L8;_L7: setp.ne.b32 _p26,_r142,0;mov.b64 _d108,0;
+mov.b64 _d109,_d108;@_p26 bra _L9;and.b64 _d36,_d3,-4;mul.wide.u32 _d37,_r34,640;add.s64 _d38,_d36,_d37;add.s64 _d39,_d38,384;ld.relaxed.gpu.global.u64 _d108,[_d38];
+ld.relaxed.gpu.global.u64 _d109,[_d39];_L9: and.b32 _r57,_r35,4;setp.ne.b32 _p27,_r57,0;@_p27 bra _L10;setp.ne.b32 _p28,_r1,0;shl.b32 _r134,_r141,5;mul.lo.s32 _r137,_r141,48;@_p28 bra _L11;
+shl.b32 _r2,_r142,2;shl.b32 _r3,_r141,2;shl.b32 _r4,_r142,3;shl.b32 _r5,_r141,3;shl.b32 _r64,_r142,4;cvt.u64.u32 _d8,_r64;shl.b32 _r65,_r141,4;cvt.u64.u32 _d9,_r65;mul.wide.u32 _d10,_r65,2;
+neg.s32 _r6,_r65;mul.wide.u32 _d11,_r65,4;mul.wide.u32 _d12,_r65,3;shl.b32 _r7,_r141,6;mul.lo.s32 _r8,_r141,-48;neg.s32 _r9,_r134;_L12: .pragma "nounroll";min.u64 _d13,_d110,1073741824;
+sub.s64 _d47,_d111,_d112;cvt.u32.u64 _r66,_d47;and.b32 _r10,_r66,15;cvt.u32.u64 _r11,_d13;cvt.u32.u64 _r67,_d112;neg.s32 _r68,_r67;and.b32 _r12,_r68,15;setp.lt.u32 _p34,_r12,_r10;
+selp.b32 _r13,16,0,_p34;or.b32 _r69,_r13,_r12;min.u32 _r14,_r69,_r11;sub.s32 _r70,_r11,_r14;neg.s32 _r71,_r66;and.b32 _r72,_r71,15;max.u32 _r73,_r70,_r72;sub.s32 _r74,_r73,_r72;and.b32 _r16,_r74,-16;
+or.b64 _d49,_d13,_d111;or.b64 _d50,_d49,_d112;cvt.u32.u64 _r17,_d50;and.b32 _r75,_r17,7;setp.eq.b32 _p35,_r75,0;sub.s32 _r138,_r11,_r16;@_p35 bra _L13;and.b32 _r76,_r17,3;setp.eq.b32 _p36,_r76,0;
+@_p36 bra _L14;setp.ge.u32 _p37,_r142,_r138;mov.b32 _r144,_r142;@_p37 bra _L15;_L16: .pragma "nounroll";setp.lt.u32 _p38,_r144,_r14;selp.b32 _r78,0,_r16,_p38;add.s32 _r79,_r78,_r144;
+cvt.u64.u32 _d53,_r79;add.s64 _d52,_d112,_d53;add.s64 _d51,_d111,_d53;ld.global.u8 _r77,[_d51];st.global.u8 [_d52],_r77;add.s32 _r144,_r144,_r141;setp.lt.u32 _p39,_r144,_r138;@_p39 bra _L16;
+bra.uni _L15;_L13: setp.ge.u32 _p43,_r4,_r138;@_p43 bra _L15;mov.b32 _r143,_r4;_L17: .pragma "nounroll";setp.lt.u32 _p44,_r143,_r14;selp.b32 _r83,0,_r16,_p44;add.s32 _r84,_r83,_r143;
+cvt.u64.u32 _d60,_r84;add.s64 _d59,_d112,_d60;add.s64 _d58,_d111,_d60;ld.global.u64 _d57,[_d58];st.global.u64 [_d59],_d57;add.s32 _r143,_r143,_r5;setp.lt.u32 _p45,_r143,_r138;@_p45 bra _L17;
+bra.uni _L15;_L14: setp.ge.u32 _p40,_r2,_r138;@_p40 bra _L15;mov.b32 _r145,_r2;_L18: .pragma "nounroll";setp.lt.u32 _p41,_r145,_r14;selp.b32 _r81,0,_r16,_p41;add.s32 _r82,_r81,_r145;
+cvt.u64.u32 _d56,_r82;add.s64 _d55,_d112,_d56;add.s64 _d54,_d111,_d56;ld.global.u32 _r80,[_d54];st.global.u32 [_d55],_r80;add.s32 _r145,_r145,_r3;setp.lt.u32 _p42,_r145,_r138;@_p42 bra _L18;_L15:
+shr.u32 _r15,_r74,4;setp.ne.b32 _p46,_r10,0;sub.s32 _r135,_r15,_r142;cvt.u32.u64 _r136,_d9;@_p46 bra _L19;bra.uni _L20;_L19: shl.b32 _r159,_r135,4;setp.gt.s32 _p47,_r159,0;@_p47 bra _L21;bra.uni _L22;
+_L21: cvt.u64.u32 _d48,_r14;add.s64 _d14,_d111,_d48;cvt.u32.u64 _r18,_d14;add.s32 _r85,_r13,_r12;cvt.u64.u32 _d61,_r85;min.u64 _d62,_d110,_d61;add.s64 _d124,_d112,_d62;add.s64 _d123,_d124,_d9;
+add.s64 _d63,_d111,_d62;and.b64 _d122,_d63,-16;add.s64 _d121,_d9,_d122;bra.uni _L23;_L24: add.s64 _d68,_d8,_d123;shf.r.wrap.b32 _r99,_r168,_r167,_r96;shf.r.wrap.b32 _r100,_r167,_r166,_r96;
+shf.r.wrap.b32 _r101,_r166,_r165,_r96;shf.r.wrap.b32 _r102,_r165,_r164,_r96;st.global.v4.u32 [_d68],{_r99,_r100,_r101,_r102};_L25: add.s64 _d124,_d124,_d10;add.s64 _d123,_d123,_d10;
+add.s64 _d122,_d122,_d10;add.s64 _d121,_d121,_d10;sub.s32 _r159,_r159,_r134;setp.gt.s32 _p52,_r159,0;@_p52 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s64 _d64,_d8,_d122;
+ld.global.v4.u32 {_r178,_r173,_r86,_r87},[_d64];add.s64 _d65,_d64,16;ld.global.v4.u32 {_r88,_r89,_r90,_r91},[_d65];setp.gt.s32 _p48,_r159,_r136;mov.b32 _r20,0;mov.b32 _r21,_r20;mov.b32 _r22,_r20;
+mov.b32 _r23,_r20;mov.b32 _r24,_r20;mov.b32 _r25,_r20;mov.b32 _r26,_r20;mov.b32 _r168,_r20;@_p48 bra _L26;bra.uni _L27;_L26: add.s64 _d66,_d8,_d121;ld.global.v4.u32 {_r168,_r26,_r25,_r24},[_d66];
+add.s64 _d67,_d66,16;ld.global.v4.u32 {_r23,_r22,_r21,_r20},[_d67];_L27: and.b32 _r27,_r18,8;setp.eq.b32 _p49,_r27,0;mov.b32 _r169,_r89;mov.b32 _r170,_r88;mov.b32 _r171,_r87;mov.b32 _r172,_r86;
+@_p49 bra _L28;mov.b32 _r169,_r91;mov.b32 _r170,_r90;mov.b32 _r171,_r89;mov.b32 _r172,_r88;mov.b32 _r173,_r87;mov.b32 _r178,_r86;_L28: and.b32 _r19,_r18,4;setp.eq.b32 _p50,_r19,0;mov.b32 _r174,_r170;
+mov.b32 _r175,_r171;mov.b32 _r176,_r172;mov.b32 _r177,_r173;@_p50 bra _L29;mov.b32 _r174,_r169;mov.b32 _r175,_r170;mov.b32 _r176,_r171;mov.b32 _r177,_r172;mov.b32 _r178,_r173;_L29:
+add.s64 _d16,_d8,_d124;shl.b32 _r97,_r18,3;and.b32 _r96,_r97,24;shf.r.wrap.b32 _r92,_r178,_r177,_r96;shf.r.wrap.b32 _r93,_r177,_r176,_r96;shf.r.wrap.b32 _r94,_r176,_r175,_r96;
+shf.r.wrap.b32 _r95,_r175,_r174,_r96;st.global.v4.u32 [_d16],{_r92,_r93,_r94,_r95};add.s32 _r98,_r6,_r159;setp.gt.s32 _p51,_r98,0;@_p51 bra _L30;bra.uni _L25;_L30: mov.b32 _r160,_r22;
+mov.b32 _r161,_r23;mov.b32 _r162,_r24;mov.b32 _r163,_r25;@_p49 bra _L31;mov.b32 _r160,_r20;mov.b32 _r161,_r21;mov.b32 _r162,_r22;mov.b32 _r163,_r23;mov.b32 _r26,_r24;mov.b32 _r168,_r25;_L31:
+mov.b32 _r164,_r161;mov.b32 _r165,_r162;mov.b32 _r166,_r163;mov.b32 _r167,_r26;@_p50 bra _L24;mov.b32 _r164,_r160;mov.b32 _r165,_r161;mov.b32 _r166,_r162;mov.b32 _r167,_r163;mov.b32 _r168,_r26;
+bra.uni _L24;_L20: shl.b32 _r146,_r135,4;setp.lt.s32 _p53,_r146,1;@_p53 bra _L22;add.s32 _r103,_r13,_r12;cvt.u64.u32 _d69,_r103;min.u64 _d70,_d110,_d69;add.s64 _d120,_d112,_d70;
+add.s64 _d119,_d120,_d12;add.s64 _d118,_d120,_d10;add.s64 _d117,_d120,_d9;add.s64 _d116,_d111,_d70;add.s64 _d115,_d116,_d12;add.s64 _d114,_d116,_d10;add.s64 _d113,_d116,_d9;bra.uni _L32;_L33:
+add.s64 _d120,_d120,_d11;add.s64 _d119,_d119,_d11;add.s64 _d118,_d118,_d11;add.s64 _d117,_d117,_d11;add.s64 _d116,_d116,_d11;add.s64 _d115,_d115,_d11;add.s64 _d114,_d114,_d11;add.s64 _d113,_d113,_d11;
+sub.s32 _r146,_r146,_r7;setp.gt.s32 _p60,_r146,0;@_p60 bra _L32;bra.uni _L22;_L32: .pragma "nounroll";add.s64 _d71,_d8,_d116;ld.global.v4.u32 {_r104,_r105,_r106,_r107},[_d71];
+setp.gt.s32 _p54,_r146,_r136;mov.b32 _r151,0;mov.b32 _r147,_r151;mov.b32 _r148,_r151;mov.b32 _r149,_r151;mov.b32 _r150,_r151;@_p54 bra _L34;bra.uni _L35;_L34: add.s64 _d72,_d8,_d113;
+ld.global.v4.u32 {_r147,_r148,_r149,_r150},[_d72];_L35: setp.le.s32 _p55,_r146,_r134;mov.b32 _r152,_r151;mov.b32 _r153,_r151;mov.b32 _r154,_r151;@_p55 bra _L36;add.s64 _d73,_d8,_d114;
+ld.global.v4.u32 {_r151,_r152,_r153,_r154},[_d73];_L36: setp.le.s32 _p56,_r146,_r137;mov.b32 _r155,0;mov.b32 _r156,_r155;mov.b32 _r157,_r155;mov.b32 _r158,_r155;@_p56 bra _L37;add.s64 _d74,_d8,_d115;
+ld.global.v4.u32 {_r155,_r156,_r157,_r158},[_d74];_L37: add.s64 _d15,_d8,_d120;st.global.v4.u32 [_d15],{_r104,_r105,_r106,_r107};add.s32 _r108,_r6,_r146;setp.gt.s32 _p57,_r108,0;@_p57 bra _L38;
+bra.uni _L39;_L38: add.s64 _d75,_d8,_d117;st.global.v4.u32 [_d75],{_r147,_r148,_r149,_r150};_L39: add.s32 _r109,_r9,_r146;setp.lt.s32 _p58,_r109,1;@_p58 bra _L40;add.s64 _d76,_d8,_d118;
+st.global.v4.u32 [_d76],{_r151,_r152,_r153,_r154};_L40: add.s32 _r110,_r8,_r146;setp.lt.s32 _p59,_r110,1;@_p59 bra _L33;add.s64 _d77,_d8,_d119;st.global.v4.u32 [_d77],{_r155,_r156,_r157,_r158};
+bra.uni _L33;_L22: sub.s64 _d110,_d110,_d13;setp.eq.b64 _p61,_d110,0;@_p61 bra _L10;add.s64 _d112,_d112,_d13;add.s64 _d111,_d111,_d13;bra.uni _L12;_L6: shl.b32 _r115,_r114,7;add.s32 _r116,_r115,-4096;
+cvt.u32.u64 _r117,_d110;setp.lt.u32 _p73,_r116,_r117;mov.b64 _d23,_d23;setp.lt.u64 _p74,_d23,_d6;add.s64 _d79,_d23,_d110;mov.b64 _d6,_d6;setp.lt.u64 _p75,_d79,_d6;and.pred _p76,_p74,_p75;
+and.pred _p77,_p73,_p76;@_p77 bra _L41;bra.uni _L4;_L41: cvt.u64.u32 _d80,_r116;add.s64 _d81,_d111,_d80;prefetch.global.L2 [_d81];_L4: mov.b32 _r191,_r191;setp.ne.b32 _p91,_r191,0;
+selp.b32 _r121,1,0,_p91;{ .reg .pred vote,part; setp.ne.u32 vote,_r121,0; setp.ne.u32 part,_r139,0;@part barrier.red.popc.u32 _r120,_r140,_r139,vote; @!part barrier.red.popc.u32 _r120,0,vote; }
+setp.eq.b32 _p92,_r120,_r141;@_p92 bra _L42;bra.uni _L8;_L42: add.s32 _r122,_r142,1;setp.ne.b32 _p93,_r122,_r141;mov.b64 _d128,0;mov.b64 _d129,_d128;@_p93 bra _L43;and.b64 _d95,_d3,-4;
+mul.wide.u32 _d96,_r34,640;add.s64 _d97,_d95,_d96;add.s64 _d98,_d97,384;ld.relaxed.gpu.global.u64 _d129,[_d97];ld.relaxed.gpu.global.u64 _d128,[_d98];_L43: cvt.u32.u64 _r30,_d110;
+shl.b32 _r123,_r142,6;and.b32 _r31,_r123,-2048;shl.b32 _r124,_r142,4;and.b32 _r32,_r124,496;or.b32 _r193,_r31,_r32;setp.ge.u32 _p94,_r193,_r30;@_p94 bra _L44;shl.b32 _r33,_r141,6;
+sub.s32 _r125,_r30,_r32;sub.s32 _r192,_r125,_r31;bra.uni _L45;_L46: cvt.u32.u64 _r130,_d21;add.s32 _r193,_r130,_r33;sub.s32 _r192,_r192,_r33;setp.lt.u32 _p98,_r193,_r30;@_p98 bra _L45;bra.uni _L44;
+_L45: .pragma "nounroll";cvt.u64.u32 _d21,_r193;add.s64 _d99,_d111,_d21;ld.global.v4.u32 {_r126,_r127,_r128,_r129},[_d99];setp.gt.u32 _p95,_r192,512;mov.b32 _r198,0;mov.b32 _r194,_r198;
+mov.b32 _r195,_r198;mov.b32 _r196,_r198;mov.b32 _r197,_r198;@_p95 bra _L47;bra.uni _L48;_L47: add.s64 _d100,_d99,512;ld.global.v4.u32 {_r197,_r196,_r195,_r194},[_d100];_L48:
+setp.lt.u32 _p96,_r192,1025;mov.b32 _r199,_r198;mov.b32 _r200,_r198;mov.b32 _r201,_r198;@_p96 bra _L49;add.s64 _d101,_d99,1024;ld.global.v4.u32 {_r201,_r200,_r199,_r198},[_d101];_L49:
+setp.lt.u32 _p97,_r192,1537;mov.b32 _r202,0;mov.b32 _r203,_r202;mov.b32 _r204,_r202;mov.b32 _r205,_r202;@_p97 bra _L50;add.s64 _d102,_d99,1536;ld.global.v4.u32 {_r205,_r204,_r203,_r202},[_d102];_L50:
+add.s64 _d103,_d112,_d21;st.global.v4.u32 [_d103],{_r126,_r127,_r128,_r129};@_p95 bra _L51;bra.uni _L52;_L51: add.s64 _d104,_d103,512;st.global.v4.u32 [_d104],{_r197,_r196,_r195,_r194};_L52:
+@_p96 bra _L53;add.s64 _d105,_d103,1024;st.global.v4.u32 [_d105],{_r201,_r200,_r199,_r198};_L53: @_p97 bra _L46;add.s64 _d106,_d103,1536;st.global.v4.u32 [_d106],{_r205,_r204,_r203,_r202};
+bra.uni _L46;_L44: mov.b64 _d129,_d129;mov.b64 _d128,_d128;and.b32 _r133,_r35,1;setp.ne.b32 _p99,_r133,0;setp.lt.u64 _p100,_d128,4294967296;and.b64 _d107,_d129,4294967288;setp.eq.b64 _p101,_d107,0;
+or.pred _p102,_p99,_p101;and.pred _p103,_p100,_p102;selp.b32 _r132,1,0,_p103;{ .reg .pred vote,part; setp.ne.u32 vote,_r132,0; setp.ne.u32 part,_r139,0;
+@part barrier.red.popc.u32 _r131,_r140,_r139,vote; @!part barrier.red.popc.u32 _r131,0,vote; }setp.eq.b32 _p104,_r131,_r141;bra.uni _L54;_L11: shl.b32 _r59,_r142,4;cvt.u64.u32 _d18,_r59;
+sub.s64 _d127,_d110,_d18;setp.lt.s64 _p29,_d127,1;@_p29 bra _L10;shl.b32 _r58,_r141,4;cvt.u64.u32 _d17,_r58;add.s64 _d126,_d111,_d18;add.s64 _d125,_d112,_d18;shl.b64 _d19,_d17,2;bra.uni _L55;_L56:
+add.s64 _d125,_d46,_d17;mov.b64 _d125,_d125;add.s64 _d126,_d126,_d19;mov.b64 _d126,_d126;sub.s64 _d127,_d127,_d19;setp.gt.s64 _p33,_d127,0;@_p33 bra _L55;bra.uni _L10;_L55: .pragma "nounroll";
+cvt.u32.u64 _r28,_d17;min.u64 _d40,_d127,1073741824;cvt.u32.u64 _r29,_d40;ld.global.v4.u32 {_r60,_r61,_r62,_r63},[_d126];setp.lt.u32 _p30,_r28,_r29;mov.b32 _r183,0;mov.b32 _r179,_r183;
+mov.b32 _r180,_r183;mov.b32 _r181,_r183;mov.b32 _r182,_r183;@_p30 bra _L57;bra.uni _L58;_L57: add.s64 _d41,_d126,_d17;ld.global.v4.u32 {_r179,_r180,_r181,_r182},[_d41];_L58:
+setp.ge.u32 _p31,_r134,_r29;mov.b32 _r184,_r183;mov.b32 _r185,_r183;mov.b32 _r186,_r183;@_p31 bra _L59;shl.b64 _d43,_d17,1;add.s64 _d42,_d43,_d126;ld.global.v4.u32 {_r183,_r184,_r185,_r186},[_d42];
+_L59: setp.ge.u32 _p32,_r137,_r29;mov.b32 _r187,0;mov.b32 _r188,_r187;mov.b32 _r189,_r187;mov.b32 _r190,_r187;@_p32 bra _L60;mad.lo.s64 _d44,_d17,3,_d126;
+ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d44];_L60: st.global.v4.u32 [_d125],{_r60,_r61,_r62,_r63};add.s64 _d20,_d125,_d17;@_p30 bra _L61;bra.uni _L62;_L61:
+st.global.v4.u32 [_d20],{_r179,_r180,_r181,_r182};_L62: add.s64 _d45,_d20,_d17;@_p31 bra _L63;st.global.v4.u32 [_d45],{_r183,_r184,_r185,_r186};_L63: add.s64 _d46,_d45,_d17;@_p32 bra _L56;
+st.global.v4.u32 [_d46],{_r187,_r188,_r189,_r190};bra.uni _L56;_L10: mov.b64 _d108,_d108;mov.b64 _d109,_d109;and.b32 _r113,_r35,1;setp.ne.b32 _p62,_r113,0;not.pred _p63,_p62;
+setp.gt.u64 _p64,_d109,4294967295;and.b64 _d78,_d108,4294967288;setp.ne.b64 _p65,_d78,0;and.pred _p66,_p63,_p65;or.pred _p67,_p64,_p66;selp.b32 _r112,1,0,_p67;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r139,0;@part barrier.red.popc.u32 _r111,_r140,_r139,vote; @!part barrier.red.popc.u32 _r111,0,vote; }setp.eq.b32 _p104,_r111,0;_L54:
+@_p104 bra _L64;_L8: mov.b32 _v0,0xffffffff;bra _end;_L64: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -4163,9 +4360,9 @@ PEAL_DEVICE peal_status_t peal_put_shared(peal_remote_view_t dst, uint64_t dst_o
 mov.b64 _d4,%11;mov.b64 _d19,%9;mov.b64 _d20,%8;cvt.u64.u32 _d142,_r29;max.u64 _d21,_d18,_d142;sub.s64 _d22,_d21,_d142;setp.lt.u64 _p2,_d15,_d22;shr.u64 _d23,_d3,48;cvt.u32.u64 _r32,_d23;
 and.b32 _r1,_r32,255;setp.le.u32 _p3,_r30,_r1;add.s64 _d141,_d17,_d15;add.s64 _d24,_d16,_d20;sub.s64 _d25,_d141,_d24;max.u64 _d26,_d19,_d142;sub.s64 _d27,_d26,_d142;setp.lt.u64 _p4,_d16,_d27;
 xor.b64 _d28,_d4,_d3;and.b64 _d5,_d28,281470681743360;setp.eq.b64 _p5,_d5,0;setp.ge.u64 _p6,_d25,_d142;and.pred _p7,_p6,_p4;neg.s64 _d29,_d25;setp.le.u64 _p8,_d142,_d29;and.pred _p9,_p8,_p7;
-and.pred _p10,_p2,_p9;and.pred _p11,_p5,_p10;mov.pred _p127,0;mov.pred _p126,_p127;mov.b32 _r201,0;@_p11 bra _L0;mov.b64 _d44,%10;shr.u64 _d30,_d3,59;setp.ne.b64 _p12,_d30,6;setp.ne.b64 _p13,_d30,0;
-selp.b32 _r33,11,1,_p13;selp.b32 _r34,_r33,1,_p12;and.b64 _d31,_d3,-72057594037927936;setp.eq.b64 _p14,_d31,3891110078048108544;setp.ne.b64 _p15,_d2,0;and.pred _p16,_p14,_p15;shr.u64 _d32,_d4,59;
-setp.ne.b64 _p17,_d32,6;setp.ne.b64 _p18,_d32,0;selp.b32 _r35,11,1,_p18;selp.b32 _r36,_r35,1,_p17;and.b64 _d33,_d4,-72057594037927936;setp.eq.b64 _p19,_d33,3819052484010180608;setp.ne.b64 _p20,_d44,0;
+and.pred _p10,_p2,_p9;and.pred _p11,_p5,_p10;mov.pred _p127,0;mov.pred _p126,_p127;mov.b32 _r201,0;@_p11 bra _L0;mov.b64 _d44,%10;shr.u64 _d30,_d3,59;setp.ne.b64 _p12,_d30,7;setp.ne.b64 _p13,_d30,0;
+selp.b32 _r33,11,1,_p13;selp.b32 _r34,_r33,1,_p12;and.b64 _d31,_d3,-72057594037927936;setp.eq.b64 _p14,_d31,4467570830351532032;setp.ne.b64 _p15,_d2,0;and.pred _p16,_p14,_p15;shr.u64 _d32,_d4,59;
+setp.ne.b64 _p17,_d32,7;setp.ne.b64 _p18,_d32,0;selp.b32 _r35,11,1,_p18;selp.b32 _r36,_r35,1,_p17;and.b64 _d33,_d4,-72057594037927936;setp.eq.b64 _p19,_d33,4395513236313604096;setp.ne.b64 _p20,_d44,0;
 and.pred _p21,_p19,_p20;selp.b32 _r37,26,_r36,_p21;selp.b32 _r201,_r37,_r34,_p16;and.pred _p22,_p16,_p21;mov.pred _p126,-1;not.pred _p23,_p22;mov.b64 _d141,0;@_p23 bra _L0;
 ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d2];add.s64 _d38,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d2,32;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
 { .reg .b32 tmp; mov.b64 {tmp,_r38},_d37; }ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];setp.eq.b64 _p24,_d39,0;
@@ -4256,9 +4453,9 @@ mov.b64 _d4,%11;mov.b64 _d25,%9;mov.b64 _d26,%8;mov.b32 _r223,1;mov.b32 _r38,-1;
 max.u64 _d27,_d24,_d5;sub.s64 _d28,_d27,_d5;setp.lt.u64 _p4,_d20,_d28;shr.u64 _d29,_d3,48;cvt.u32.u64 _r39,_d29;and.b32 _r2,_r39,255;setp.le.u32 _p5,_r36,_r2;add.s64 _d150,_d23,_d20;
 add.s64 _d30,_d22,_d26;sub.s64 _d31,_d150,_d30;max.u64 _d32,_d25,_d5;sub.s64 _d33,_d32,_d5;setp.lt.u64 _p6,_d22,_d33;xor.b64 _d34,_d4,_d3;and.b64 _d6,_d34,281470681743360;setp.eq.b64 _p7,_d6,0;
 setp.ge.u64 _p8,_d31,_d5;and.pred _p9,_p8,_p6;neg.s64 _d35,_d31;setp.le.u64 _p10,_d5,_d35;and.pred _p11,_p10,_p9;and.pred _p12,_p4,_p11;and.pred _p13,_p7,_p12;mov.pred _p3,0;mov.pred _p139,_p3;
-mov.b32 _r224,0;@_p13 bra _L0;mov.b64 _d50,%10;shr.u64 _d36,_d3,59;setp.ne.b64 _p14,_d36,6;setp.ne.b64 _p15,_d36,0;selp.b32 _r40,11,1,_p15;selp.b32 _r41,_r40,1,_p14;
-and.b64 _d37,_d3,-72057594037927936;setp.eq.b64 _p16,_d37,3891110078048108544;setp.ne.b64 _p17,_d2,0;and.pred _p18,_p16,_p17;shr.u64 _d38,_d4,59;setp.ne.b64 _p19,_d38,6;setp.ne.b64 _p20,_d38,0;
-selp.b32 _r42,11,1,_p20;selp.b32 _r43,_r42,1,_p19;and.b64 _d39,_d4,-72057594037927936;setp.eq.b64 _p21,_d39,3819052484010180608;setp.ne.b64 _p22,_d50,0;and.pred _p23,_p21,_p22;
+mov.b32 _r224,0;@_p13 bra _L0;mov.b64 _d50,%10;shr.u64 _d36,_d3,59;setp.ne.b64 _p14,_d36,7;setp.ne.b64 _p15,_d36,0;selp.b32 _r40,11,1,_p15;selp.b32 _r41,_r40,1,_p14;
+and.b64 _d37,_d3,-72057594037927936;setp.eq.b64 _p16,_d37,4467570830351532032;setp.ne.b64 _p17,_d2,0;and.pred _p18,_p16,_p17;shr.u64 _d38,_d4,59;setp.ne.b64 _p19,_d38,7;setp.ne.b64 _p20,_d38,0;
+selp.b32 _r42,11,1,_p20;selp.b32 _r43,_r42,1,_p19;and.b64 _d39,_d4,-72057594037927936;setp.eq.b64 _p21,_d39,4395513236313604096;setp.ne.b64 _p22,_d50,0;and.pred _p23,_p21,_p22;
 selp.b32 _r44,26,_r43,_p23;selp.b32 _r224,_r44,_r41,_p18;and.pred _p24,_p18,_p23;mov.pred _p139,-1;not.pred _p25,_p24;mov.b64 _d150,0;@_p25 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d2];
 add.s64 _d44,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d2,32;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];{ .reg .b32 tmp; mov.b64 {tmp,_r45},_d43; }
 ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];add.s64 _d53,_d50,16;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];setp.eq.b64 _p26,_d45,0;add.s64 _d54,_d45,_d20;selp.b64 _d7,0,_d54,_p26;
@@ -4367,9 +4564,9 @@ selp.b32 _r60,_r57,0,_p8;add.s32 _r252,_r60,_r252;add.s32 _r251,_r251,1;add.s32 
 cvt.u64.u32 _d8,_r32;max.u64 _d26,_d2,_d8;sub.s64 _d27,_d26,_d8;setp.lt.u64 _p11,_d23,_d27;shr.u64 _d28,_d4,48;cvt.u32.u64 _r61,_d28;and.b32 _r4,_r61,255;setp.le.u32 _p12,_r33,_r4;
 add.s64 _d150,_d1,_d23;add.s64 _d29,_d25,_d5;sub.s64 _d30,_d150,_d29;max.u64 _d31,_d6,_d8;sub.s64 _d32,_d31,_d8;setp.lt.u64 _p13,_d25,_d32;xor.b64 _d33,_d7,_d4;and.b64 _d9,_d33,281470681743360;
 setp.eq.b64 _p14,_d9,0;setp.ge.u64 _p15,_d30,_d8;and.pred _p16,_p15,_p13;neg.s64 _d34,_d30;setp.le.u64 _p17,_d8,_d34;and.pred _p18,_p17,_p16;and.pred _p19,_p11,_p18;and.pred _p20,_p14,_p19;
-mov.pred _p10,0;mov.pred _p147,_p10;mov.b32 _r259,0;@_p20 bra _L5;mov.b64 _d49,%10;shr.u64 _d35,_d4,59;setp.ne.b64 _p21,_d35,6;setp.ne.b64 _p22,_d35,0;selp.b32 _r62,11,1,_p22;
-selp.b32 _r63,_r62,1,_p21;and.b64 _d36,_d4,-72057594037927936;setp.eq.b64 _p23,_d36,3891110078048108544;setp.ne.b64 _p24,_d65,0;and.pred _p25,_p23,_p24;shr.u64 _d37,_d7,59;setp.ne.b64 _p26,_d37,6;
-setp.ne.b64 _p27,_d37,0;selp.b32 _r64,11,1,_p27;selp.b32 _r65,_r64,1,_p26;and.b64 _d38,_d7,-72057594037927936;setp.eq.b64 _p28,_d38,3819052484010180608;setp.ne.b64 _p29,_d49,0;and.pred _p30,_p28,_p29;
+mov.pred _p10,0;mov.pred _p147,_p10;mov.b32 _r259,0;@_p20 bra _L5;mov.b64 _d49,%10;shr.u64 _d35,_d4,59;setp.ne.b64 _p21,_d35,7;setp.ne.b64 _p22,_d35,0;selp.b32 _r62,11,1,_p22;
+selp.b32 _r63,_r62,1,_p21;and.b64 _d36,_d4,-72057594037927936;setp.eq.b64 _p23,_d36,4467570830351532032;setp.ne.b64 _p24,_d65,0;and.pred _p25,_p23,_p24;shr.u64 _d37,_d7,59;setp.ne.b64 _p26,_d37,7;
+setp.ne.b64 _p27,_d37,0;selp.b32 _r64,11,1,_p27;selp.b32 _r65,_r64,1,_p26;and.b64 _d38,_d7,-72057594037927936;setp.eq.b64 _p28,_d38,4395513236313604096;setp.ne.b64 _p29,_d49,0;and.pred _p30,_p28,_p29;
 selp.b32 _r66,26,_r65,_p30;selp.b32 _r259,_r66,_r63,_p25;and.pred _p31,_p25,_p30;mov.pred _p147,-1;not.pred _p32,_p31;mov.b64 _d150,0;@_p32 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d65];
 add.s64 _d43,_d65,16;ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];add.s64 _d46,_d65,32;ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d46];{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d42; }
 ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d49];add.s64 _d52,_d49,16;ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];setp.eq.b64 _p33,_d44,0;add.s64 _d53,_d44,_d23;selp.b64 _d10,0,_d53,_p33;

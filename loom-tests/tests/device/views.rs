@@ -11,7 +11,8 @@ use peal_device::{Compare, IN_PLACE, SignalOp, Thread};
 use crate::handles::{ENCODER, mapped, region};
 use crate::rig::{self, Rig, Shape, TIMEOUT_NS};
 
-const VIEW: &str = "device-kernels/src/ops/view.rs";
+const SIGNAL: &str = "device-kernels/src/ops/view/signal.rs";
+const WAIT: &str = "device-kernels/src/ops/view/wait.rs";
 
 #[derive(Default)]
 struct Words {
@@ -80,7 +81,7 @@ fn a_packet_is_never_torn() {
 models! {
     a_packet_is_never_torn(3, 2) {}
     the_waiter_sees_the_data(3, 2) {
-        needs_the_fence: Omit(VIEW, "update", "sys::fence") => "old data",
-        needs_the_acquire: Relax("device-kernels/src/sys/cpu.rs", "acquire_if", "SysAcquire") => "old data",
+        needs_the_fence: Omit(SIGNAL, "apply", "sys::fence") => "old data",
+        needs_the_acquire: Omit(WAIT, "try_wait_signal", "sys::acquire_polled") => "old data",
     }
 }

@@ -19,8 +19,8 @@ pub const CONTINUE_MARK: &str = "/* peal.continue_as ";
 pub const CONTINUE: &str = "0xffffffff";
 /// Marks the load of a 0 that stands for whether a warpgroup calls.
 const WARPGROUP_MARK: &str = "/* peal.is_warpgroup */ mov.u32 ";
-/// Begins a comment that holds PTX for sm_90 and later.
-const SM_90_MARK: &str = "/* peal.sm_90 ";
+/// What begins a comment that holds PTX for a later GPU or toolkit, and the macro that keeps it only for those.
+const LATER_MARKS: [(&str, &str); 2] = [("/* peal.sm_90 ", "PEAL_ON_SM_90_"), ("/* peal.ptx_86 ", "PEAL_ON_PTX_86_")];
 
 /// The name, without a level, of the function to which this one hands over, if it does.
 pub fn continues_as<'a>(function: &Function<'a>) -> Option<&'a str> {
@@ -145,9 +145,11 @@ impl<'a> Translator<'a> {
             ensure!(self.result == Some(Shape::Bits32), "only a function that returns a status can hand over");
             return Ok(format!("mov.b32 _v0,{CONTINUE};bra _end;"));
         }
-        if let Some(ptx) = line.strip_prefix(SM_90_MARK).and_then(|rest| rest.strip_suffix(" */")) {
-            // ptxas refuses a later GPU's instruction even where it cannot be reached, so the preprocessor drops it.
-            return Ok(format!(r#")ptx" PEAL_ON_SM_90_("{}") R"ptx("#, self.rename(ptx)?));
+        for (mark, keep) in LATER_MARKS {
+            if let Some(ptx) = line.strip_prefix(mark).and_then(|rest| rest.strip_suffix(" */")) {
+                // ptxas refuses a later instruction even where it cannot be reached, so the preprocessor drops it.
+                return Ok(format!(r#")ptx" {keep}("{}") R"ptx("#, self.rename(ptx)?));
+            }
         }
         if let Some((_, copies)) = &self.out {
             let harmless = ["setp.", "mov.b64 ", "ld.param."].iter().any(|opcode| line.starts_with(opcode));

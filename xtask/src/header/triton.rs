@@ -56,7 +56,8 @@ fn define(name: &str, body: &str, ptx: &Module, signature: &Signature) -> Result
     ensure!(continues_as(function).is_none(), "it hands over to another function");
     let out = out_parameter(function, signature)?;
     let template = translate(function, out)?;
-    ensure!(!template.text.contains(")ptx\""), "part of it is left to C's preprocessor");
+    // Python drops what is marked for PTX 8.6, which a body can do without.
+    ensure!(!template.text.contains("PEAL_ON_SM_90_"), "part of it is left to C's preprocessor");
 
     let result = template.result.context("it returns nothing")?;
     let mut output_bits = vec![result.word_bits(); result.words()];

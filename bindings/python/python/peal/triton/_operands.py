@@ -20,7 +20,8 @@ def body(file: str, declaration: str) -> Any:
     """The assembly of the header's function with this declaration, with its operands as LLVM names them."""
     text = _read(file)
     start = text.index('R"ptx(', text.index(f"PEAL_DEVICE {declaration} {{")) + len('R"ptx(')
-    assembly = text[start : text.index(')ptx"', start)]
+    # Triton chooses the version of PTX, so what needs a late one is left out.
+    assembly = re.sub(r'\)ptx" PEAL_ON_PTX_86_\(".*?"\) R"ptx\(', "", text[start:]).partition(')ptx"')[0]
     return tl.constexpr(re.sub(r"%(%|\d+)", lambda it: "%" if it[1] == "%" else f"${it[1]}", assembly))
 
 
