@@ -1,11 +1,11 @@
 //! Both ends of a session's notifications: the initiator's count of what it may send, and the responder's mailbox.
 
 use std::collections::VecDeque;
-use std::io::Read;
 use std::sync::{Arc, Weak};
 
 use super::control_socket::ControlSocket;
 use crate::proto::wire::notification::{Notice, OVERHEAD, WINDOW};
+use crate::sys::reserved::Fifo;
 use crate::sys::sync::Mutex;
 use crate::{Error, Identity, Result, Status};
 
@@ -49,10 +49,9 @@ pub struct Notification {
     pub len: usize,
 }
 
-#[derive(Default)]
 struct Contents {
     /// Each notification's length, and then its bytes.
-    bytes: VecDeque<u8>,
+    bytes: Fifo<u8>,
     received: u64,
     taken: u64,
     /// `taken`, as of the last receipt.
@@ -76,8 +75,7 @@ pub(super) struct Mailbox {
 
 impl Mailbox {
     pub fn new(identity: Identity, name: &str, link: &Arc<ControlSocket>) -> Result<Arc<Self>> {
-        let mut contents = Contents::default();
-        contents.bytes.try_reserve_exact(WINDOW)?;
+        let contents = Contents { bytes: Fifo::try_new(WINDOW)?, received: 0, taken: 0, told: 0 };
         Ok(Arc::new(Self { identity, name: name.into(), link: Arc::downgrade(link), contents: Mutex::new(contents) }))
     }
 }
@@ -116,8 +114,8 @@ impl Mailboxes {
         if contents.bytes.is_empty() {
             filled.push_back(mailbox.clone());
         }
-        contents.bytes.extend((bytes.len() as u32).to_ne_bytes());
-        contents.bytes.extend(bytes);
+        contents.bytes.extend_from_slice(&(bytes.len() as u32).to_ne_bytes());
+        contents.bytes.extend_from_slice(bytes);
         contents.received += (OVERHEAD + bytes.len()) as u64;
         contents.send_receipt(link);
         Ok(())
@@ -133,8 +131,8 @@ impl Mailboxes {
             let why = format_args!("the buffer holds {} bytes, and the next notification has {len}", buffer.len());
             return Err(Error::new(Status::OutOfRange, why));
         }
-        contents.bytes.drain(..OVERHEAD);
-        contents.bytes.read_exact(&mut buffer[..len])?;
+        buffer[..len].copy_from_slice(&contents.bytes[OVERHEAD..][..len]);
+        contents.bytes.discard(OVERHEAD + len);
         contents.taken += (OVERHEAD + len) as u64;
         // With less than half the window untold, the sender of an empty mailbox always has room for the longest.
         if contents.taken - contents.told >= WINDOW as u64 / 2

@@ -8,6 +8,7 @@ pub(crate) mod limits;
 pub(crate) mod mlx5dv;
 pub(crate) mod profiler;
 pub(crate) mod rendezvous;
+pub(crate) mod reserved;
 pub(crate) mod shared_copy;
 pub(crate) mod stopwatch;
 pub(crate) mod sync;

@@ -1,6 +1,5 @@
 //! Wraps the initiator's end of any link, and makes it delay, pause and fail as a network does.
 
-use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -12,6 +11,7 @@ use peal_device::internals::sys::now_ns;
 use super::link::{Link, Sink};
 use crate::proto::wire::frame::Frame;
 use crate::proxy::{NO_REGION, SessionWaker};
+use crate::sys::reserved::Fifo;
 use crate::sys::stopwatch::nanoseconds;
 use crate::sys::sync::Mutex;
 use crate::{Error, Result, Status};
@@ -91,16 +91,16 @@ struct HeldFrame {
 pub(super) struct FaultInjector<L> {
     link: L,
     switches: Arc<Switches>,
-    held: VecDeque<HeldFrame>,
+    held: Fifo<HeldFrame>,
     /// How many frames the link has been given.
     passed_on: u64,
     /// The replies to the request with this number, and to later ones, wait until this time.
-    replies_due: VecDeque<(u64, u64)>,
+    replies_due: Fifo<(u64, u64)>,
 }
 
 impl<L: Link> FaultInjector<L> {
     pub fn new(link: L, faults: &Faults) -> Self {
-        let (held, replies_due) = (VecDeque::with_capacity(CAPACITY), VecDeque::with_capacity(CAPACITY));
+        let (held, replies_due) = (Fifo::new(CAPACITY), Fifo::new(CAPACITY));
         Self { link, switches: faults.0.clone(), held, passed_on: 0, replies_due }
     }
 
@@ -115,7 +115,7 @@ impl<L: Link> FaultInjector<L> {
         let frame = Frame { region: if is_refused { NO_REGION } else { frame.region }, ..*frame };
         let delay_ns = self.switches.delay_ns.load(Relaxed);
         let due_ns = if delay_ns == 0 { 0 } else { now_ns().saturating_add(delay_ns) };
-        self.held.push_back(HeldFrame { frame, payload: payload as usize, due_ns });
+        self.held.push(HeldFrame { frame, payload: payload as usize, due_ns });
     }
 
     /// Gives the link the frames that are due, and flushes it.
@@ -129,15 +129,15 @@ impl<L: Link> FaultInjector<L> {
         while !is_paused
             && self.link.room() > 0
             && self.replies_due.len() < CAPACITY
-            && let Some(HeldFrame { frame, payload, .. }) = self.held.pop_front_if(|held| held.due_ns <= now)
+            && let Some(HeldFrame { frame, payload, .. }) = self.held.pop_if(|held| held.due_ns <= now)
         {
             // SAFETY: the sender keeps the payload until a flush counts the frame, and only the inner link's flush
             // counts it.
             unsafe { self.link.send(&frame, payload as *const u8) };
             self.passed_on += 1;
             let reply_due_ns = now.saturating_add(delay_ns);
-            if delay_ns != 0 && self.replies_due.back().is_none_or(|&(_, last_ns)| last_ns < reply_due_ns) {
-                self.replies_due.push_back((self.passed_on, reply_due_ns));
+            if delay_ns != 0 && self.replies_due.last().is_none_or(|&(_, last_ns)| last_ns < reply_due_ns) {
+                self.replies_due.push((self.passed_on, reply_due_ns));
             }
         }
         // Once the link has failed, stop delaying replies: the peer's last ones are read now or never.
@@ -151,8 +151,8 @@ impl<L: Link> FaultInjector<L> {
             return Ok(&[]);
         }
         let now = now_ns();
-        while self.replies_due.pop_front_if(|(_, due_ns)| *due_ns <= now).is_some() {}
-        let first_held = self.replies_due.front().map_or(u64::MAX, |&(request, _)| request);
+        while self.replies_due.pop_if(|(_, due_ns)| *due_ns <= now).is_some() {}
+        let first_held = self.replies_due.first().map_or(u64::MAX, |&(request, _)| request);
         let replies = self.link.arrived()?;
         Ok(&replies[..replies.iter().take_while(|reply| reply.position < first_held).count()])
     }

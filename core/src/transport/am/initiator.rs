@@ -1,7 +1,6 @@
 //! The initiator's end of a session: it sends its queues' WQEs as frames, and completes each once the target has
 //! applied it.
 
-use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
@@ -12,6 +11,7 @@ use super::framing::{FrameResource, OutgoingFrame, take_piece, take_values};
 use super::payload::Payload;
 use crate::proto::wire::frame::{Frame, FrameKind};
 use crate::proxy::{AsyncError, DEREGISTERED, ErrorSink, ProxyTask, ShardState, SqReader, publish_activity};
+use crate::sys::reserved::Fifo;
 use crate::sys::stopwatch::Stopwatch;
 use crate::transport::link::{Link, RUN};
 use crate::{Error, Result, Status};
@@ -55,7 +55,7 @@ pub(super) struct Initiator {
     channels: Vec<SqReader>,
     /// The channel that goes first, so that a full link starves none.
     turn: usize,
-    in_flight: VecDeque<InFlight>,
+    in_flight: Fifo<InFlight>,
     bytes_in_flight: u64,
     /// How many of the batches in flight the link has finished reading.
     read_batches: usize,
@@ -78,7 +78,7 @@ fn out_of_turn(frame: &Frame) -> Error {
 
 impl Initiator {
     pub(super) fn new(link: Box<dyn Link>, channels: Vec<SqReader>, report: ErrorSink) -> Self {
-        let in_flight = VecDeque::with_capacity(IN_FLIGHT);
+        let in_flight = Fifo::new(IN_FLIGHT);
         let run = [Frame::reply(FrameKind::Done, 0); RUN];
         Self {
             link: Some(link),
@@ -119,7 +119,7 @@ impl ProxyTask for Initiator {
             payload.end(shard);
         }
         self.channels.iter_mut().for_each(SqReader::lose);
-        while let Some(batch) = self.in_flight.pop_front() {
+        while let Some(batch) = self.in_flight.pop() {
             self.retire(batch, shard);
         }
     }
@@ -161,7 +161,7 @@ impl Initiator {
             ending.timeout = Stopwatch::new(LAST_REPLIES);
         }
         // Without a link, only gets whose data is still in the inbox can finish.
-        let may_finish = self.in_flight.front().is_some_and(|next| self.link.is_some() || next.upto <= self.answered);
+        let may_finish = self.in_flight.first().is_some_and(|next| self.link.is_some() || next.upto <= self.answered);
         if may_finish && !ending.timeout.is_over() {
             return worked;
         }
@@ -268,7 +268,7 @@ impl Initiator {
                     channel.bytes += size;
                     self.sent += 1;
                     if !matches!(hold, FrameResource::Nothing) {
-                        self.in_flight.push_back(batch(self.sent, channel.next, hold, size as u32));
+                        self.in_flight.push(batch(self.sent, channel.next, hold, size as u32));
                         self.bytes_in_flight += size;
                         recorded = self.sent;
                     }
@@ -277,7 +277,7 @@ impl Initiator {
             }
         }
         if recorded != self.sent {
-            self.in_flight.push_back(batch(self.sent, channel.next, FrameResource::Nothing, 0));
+            self.in_flight.push(batch(self.sent, channel.next, FrameResource::Nothing, 0));
         }
         if let Some(syndrome) = failure {
             self.fail(number, syndrome, DEREGISTERED);
@@ -292,7 +292,7 @@ impl Initiator {
     /// Whether an unanswered frame before the `end`th needs a reply of its own. Those of a failed channel get none.
     fn passes_over_an_answer(&self, end: u64) -> bool {
         let first = self.in_flight.partition_point(|batch| batch.upto <= self.answered.max(self.accepted));
-        self.in_flight.range(first..).take_while(|batch| batch.upto < end).any(|batch| {
+        self.in_flight[first..].iter().take_while(|batch| batch.upto < end).any(|batch| {
             matches!(batch.hold, FrameResource::GetDest(..) | FrameResource::Cell(_))
                 && !self.channels[usize::from(batch.channel)].has_failed
         })
@@ -357,7 +357,7 @@ impl Initiator {
     /// Retires the batches that the target has finished and the link no longer reads. Returns whether there were any.
     fn complete(&mut self, gone: u64, shard: &mut ShardState) -> bool {
         let (before, upto, applied) = (self.in_flight.len(), self.answered.min(gone), shard.applied());
-        while let Some(batch) = self.in_flight.pop_front_if(|batch| batch.upto <= upto && batch.mark <= applied) {
+        while let Some(batch) = self.in_flight.pop_if(|batch| batch.upto <= upto && batch.mark <= applied) {
             self.retire(batch, shard);
         }
         self.in_flight.len() != before

@@ -1,13 +1,11 @@
 //! A session's replies, from the request until the link is done with them.
 
-use std::collections::VecDeque;
-use std::mem::MaybeUninit;
-
 use peal_device::internals::inbox::Mark;
 
 use crate::Result;
 use crate::proto::wire::frame::{Frame, FrameKind, MAX_GET_BYTES};
 use crate::proxy::{ReplyBuffers, ShardState};
+use crate::sys::reserved::{Fifo, ReservedPages};
 use crate::transport::link::Link;
 
 const CAPACITY: usize = 1024;
@@ -31,7 +29,7 @@ struct Reply {
 }
 
 pub(super) struct Replies {
-    waiting: VecDeque<Reply>,
+    waiting: Fifo<Reply>,
     /// How many waiting replies are more than a plain `Done`.
     answers: usize,
     /// Counts of requests: those that a reply covers, and those that the peer has been told are accepted.
@@ -39,27 +37,27 @@ pub(super) struct Replies {
     accepted: u64,
     sent: u64,
     /// Buffers that the link still reads, each with the count of frames at which it is done.
-    lent: VecDeque<(u64, ReplyBuffer)>,
+    lent: Fifo<(u64, ReplyBuffer)>,
     /// How many of the last of those are empty, because the link reads the answer from its region.
     in_regions: usize,
     /// How many buffers it has that count against the pool's `lendable`.
     borrowed: usize,
     spares: heapless::Vec<u64, SPARES>,
-    _spare_memory: Vec<MaybeUninit<[u8; MAX_GET_BYTES as usize]>>,
+    _spare_memory: ReservedPages<[u8; MAX_GET_BYTES as usize]>,
 }
 
 impl Replies {
     /// For a shard that has this many reply buffers.
     pub fn new(pool: usize) -> Self {
-        let mut memory = Box::new_uninit_slice(SPARES).into_vec();
-        let first = memory.as_mut_ptr() as u64;
+        let memory = ReservedPages::new(SPARES);
+        let first = memory.as_ptr() as u64;
         Self {
-            waiting: VecDeque::with_capacity(CAPACITY),
+            waiting: Fifo::new(CAPACITY),
             answers: 0,
             covered: 0,
             accepted: 0,
             sent: 0,
-            lent: VecDeque::with_capacity(pool + SPARES),
+            lent: Fifo::new(pool + SPARES),
             in_regions: 0,
             borrowed: 0,
             spares: (0..SPARES as u64).map(|nth| first + nth * MAX_GET_BYTES).collect(),
@@ -113,7 +111,7 @@ impl Replies {
     pub fn queue(&mut self, frame: Frame, buffer: Option<(ReplyBuffer, u64)>, shard: &ShardState) {
         self.covered = frame.position;
         self.answers += usize::from(frame.kind != FrameKind::Done);
-        self.waiting.push_back(Reply { frame, mark: shard.written(), buffer });
+        self.waiting.push(Reply { frame, mark: shard.written(), buffer });
     }
 
     /// Has the link read a get's answer from its region, which saves a copy, if it can start now. Otherwise it gives
@@ -135,7 +133,7 @@ impl Replies {
         // SAFETY: the caller keeps the bytes until `send` has moved what is left of them.
         unsafe { link.send(&frame, from as *const u8) };
         (self.covered, self.sent, self.in_regions) = (frame.position, self.sent + 1, self.in_regions + 1);
-        self.lent.push_back((self.sent, buffer));
+        self.lent.push((self.sent, buffer));
         None
     }
 
@@ -163,20 +161,20 @@ impl Replies {
         self.pass_on(link, shard);
         let gone = link.flush()?;
         // A peer that stops reading must not keep a region from ending, or see what is written to it later.
-        for (nth, buffer) in self.lent.range(in_regions).filter(|(nth, _)| *nth > gone) {
+        for (nth, buffer) in self.lent[in_regions].iter().filter(|(nth, _)| *nth > gone) {
             // SAFETY: the buffer holds any answer, and is lent until the link is done with the frame.
             unsafe {
                 link.move_payload(*nth, buffer.pooled.expect("only an answer in a spare leaves its buffer") as _)
             };
         }
-        while let Some((_, buffer)) = self.lent.pop_front_if(|(count, _)| *count <= gone) {
+        while let Some((_, buffer)) = self.lent.pop_if(|(count, _)| *count <= gone) {
             self.give_back(buffer, &mut shard.replies);
         }
         Ok(self.sent != first)
     }
 
     fn pop_due(&mut self, applied: Mark) -> Option<Reply> {
-        let reply = self.waiting.pop_front_if(|reply| reply.mark <= applied)?;
+        let reply = self.waiting.pop_if(|reply| reply.mark <= applied)?;
         self.answers -= usize::from(reply.frame.kind != FrameKind::Done);
         Some(reply)
     }
@@ -186,7 +184,7 @@ impl Replies {
         while link.room() > 0
             && let Some(Reply { mut frame, buffer, .. }) = self.pop_due(applied)
         {
-            if frame.kind == FrameKind::Done && self.waiting.front().is_some_and(|next| next.mark <= applied) {
+            if frame.kind == FrameKind::Done && self.waiting.first().is_some_and(|next| next.mark <= applied) {
                 continue;
             }
             self.sent += 1;
@@ -207,14 +205,14 @@ impl Replies {
                 }
                 link.send(&frame, answer as *const u8);
             }
-            self.lent.push_back((self.sent, buffer));
+            self.lent.push((self.sent, buffer));
         }
     }
 
     /// For a session whose link has been dropped: gives back the buffers that the inbox no longer writes.
     pub fn discard(&mut self, shard: &mut ShardState) {
         self.in_regions = 0;
-        while let Some((_, buffer)) = self.lent.pop_front() {
+        while let Some((_, buffer)) = self.lent.pop() {
             self.give_back(buffer, &mut shard.replies);
         }
         while let Some(reply) = self.pop_due(shard.applied()) {

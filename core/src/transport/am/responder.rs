@@ -3,7 +3,6 @@
 //! A process may end as soon as it sees a signal, before any reply could be sent. So the signals of a pass are applied
 //! at its end, once the `Accepted` frame is sure to reach the peer.
 
-use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 
 use peal_device::internals::inbox::AtomicOp;
@@ -13,6 +12,7 @@ use super::replies::Replies;
 use super::updater::Updater;
 use crate::proto::wire::frame::{Frame, FrameKind};
 use crate::proxy::{ProxyTask, RegionAddr, ShardState};
+use crate::sys::reserved::Fifo;
 use crate::transport::link::Link;
 use crate::{Error, Result, Status};
 
@@ -40,7 +40,7 @@ pub(super) struct Responder {
     incoming: Option<(Payload, u16)>,
     /// The count of requests that have been carried out, or are among the signals.
     taken: u64,
-    signals: VecDeque<PendingSignal>,
+    signals: Fifo<PendingSignal>,
     updater: Updater,
     replies: Replies,
 }
@@ -53,7 +53,7 @@ impl Responder {
             failed: vec![false; channels as usize],
             incoming: None,
             taken: 0,
-            signals: VecDeque::with_capacity(FRAMES_PER_PASS as usize),
+            signals: Fifo::new(FRAMES_PER_PASS as usize),
             updater,
             replies: Replies::new(reply_buffers),
         }
@@ -174,7 +174,7 @@ impl Responder {
     fn apply_signals(&mut self, shard: &mut ShardState) -> bool {
         let before = self.signals.len();
         while let Some(signal) =
-            self.signals.pop_front_if(|next| self.updater.update(shard, next.place, next.op, [next.value, 0], 0))
+            self.signals.pop_if(|next| self.updater.update(shard, next.place, next.op, [next.value, 0], 0))
         {
             shard.regions.unpin(signal.place.region);
         }
@@ -255,7 +255,7 @@ impl Responder {
             (FrameKind::Set | FrameKind::Add, _) if self.replies.has_answers() => return Ok(false),
             (FrameKind::Set | FrameKind::Add, Some(op)) => {
                 shard.regions.pin(place.region);
-                self.signals.push_back(PendingSignal { place, op, value: frame.value });
+                self.signals.push(PendingSignal { place, op, value: frame.value });
                 return Ok(true);
             }
             _ => {}
