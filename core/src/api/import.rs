@@ -52,7 +52,7 @@ pub struct Import {
     pub(super) has_ended: Arc<AtomicBool>,
     /// The steps that `undo` must reverse, in the order in which it does.
     id: Option<Id>,
-    mapping: Option<Mapping>,
+    mapping: Option<Box<Mapping>>,
     local_peer_memory: Option<Arc<Memory>>,
     is_granted: bool,
     is_begun: bool,
@@ -109,7 +109,7 @@ impl Import {
         remote.id = Some(id);
         let Grant { rkeys, fds } = session.outbound.import(key.region, proof_of(&key.encode()))?;
         remote.is_granted = true;
-        session.update_imports(|imports| imports.granted(key.region, key.clone()))?;
+        session.update_imports(|imports| imports.granted(key.region, Box::new(key.clone())))?;
         let own_memory = remote.memory_in_process(&key)?;
 
         let mapped = match why_never_mapped {
@@ -165,7 +165,7 @@ impl Import {
         // SAFETY: the owner has confirmed the key, and keeps the region until this import is released.
         let mapping = unsafe { runtime.mapper.map(key, fds) }?;
         self.mapped = Addresses { cpu: mapping.cpu_addr().unwrap_or(0), gpu: mapping.gpu_addr().unwrap_or(0) };
-        self.mapping = Some(mapping);
+        self.mapping = Some(Box::new(mapping));
         Ok(())
     }
 
@@ -176,7 +176,7 @@ impl Import {
         let is_owners_kind =
             !self.session.has(Caps::NIC_ATOMICS) && on_gpu == key.flags.contains(KeyFlags::OWNER_HAS_GPU);
         let reaches = |mapping: &Mapping| if on_gpu { mapping.native_atomics() } else { self.mapped.cpu != 0 };
-        is_owners_kind && self.mapping.as_ref().is_some_and(reaches)
+        is_owners_kind && self.mapping.as_deref().is_some_and(reaches)
     }
 
     /// Writes its descriptors.
@@ -188,7 +188,7 @@ impl Import {
         may_hold_data: bool,
     ) -> Result<PerSide<RemoteHandle>> {
         let has_gpu_scope =
-            !self.session.runtime.config.system_scope && self.mapping.as_ref().is_some_and(Mapping::same_gpu);
+            !self.session.runtime.config.system_scope && self.mapping.as_deref().is_some_and(Mapping::same_gpu);
         self.session.runtime.sides.try_map(|side| {
             let on_gpu = side.is_on_gpu();
             let (mapped, alias) = (self.mapped.for_threads(on_gpu), self.alias.for_threads(on_gpu));
@@ -266,7 +266,7 @@ impl Import {
             self.session.runtime.import_ids.lock().give_back(id);
             Ok(())
         });
-        let unmapped = self.mapping.take().map_or(Ok(()), Mapping::release);
+        let unmapped = self.mapping.take().map_or(Ok(()), |mapping| mapping.release());
         self.local_peer_memory = None;
         let ended = if std::mem::take(&mut self.is_begun) {
             let end = if self.is_granted { ImporterState::end } else { ImporterState::refused };

@@ -19,7 +19,7 @@ pub struct Registration {
     sync_memops: bool,
     is_read_only: bool,
     // Dropped in this order: what exports it, then the pin, then the memory.
-    export: OnceLock<Exported>,
+    export: OnceLock<Box<Exported>>,
     place: Residence,
     block: Option<MemoryBlock>,
 }
@@ -146,7 +146,7 @@ impl Registration {
             return Ok(&export.share);
         }
         let export = self.make_export().map_err(|error| error.during("exporting a region"))?;
-        Ok(&self.export.get_or_init(|| export).share)
+        Ok(&self.export.get_or_init(|| Box::new(export)).share)
     }
 
     /// What one import by another process needs besides the key, for its [`Mapper::map`](super::Mapper::map): a file,

@@ -124,7 +124,8 @@ impl Sessions {
 
 #[derive(Default)]
 struct Imports {
-    state: ImporterState<Key, Id>,
+    /// The keys are boxed because they are large, and its map has about twice as many places as entries.
+    state: ImporterState<Box<Key>, Id>,
     /// The flags that every import's descriptor has.
     flags: DescriptorFlags,
 }
@@ -316,10 +317,10 @@ impl Session {
     }
 
     /// Changes the state of its imports, and does all that this calls for. Returns the first error.
-    pub fn update_imports(&self, change: impl FnOnce(&mut ImporterState<Key, Id>)) -> Result<()> {
+    pub fn update_imports(&self, change: impl FnOnce(&mut ImporterState<Box<Key>, Id>)) -> Result<()> {
         let Imports { state, .. } = &mut *self.imports.lock();
         change(state);
-        let act = |action| match action {
+        let act = |action: ImporterAction<Box<Key>, Id>| match action {
             ImporterAction::Retire(id) => self.retire(DescriptorTable::Imports, id),
             // A mapping that is busy holds another region of the same allocation, and is closed with that one.
             ImporterAction::Evict(key) => self.runtime.mapper.evict(&key).map(drop),
