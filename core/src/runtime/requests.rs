@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -153,14 +154,18 @@ impl RequestPool {
 }
 
 /// It is allocated with the context.
-pub(crate) struct Requests(Mutex<RequestPool>);
+pub(crate) struct Requests {
+    pool: Mutex<RequestPool>,
+    /// Set while any request is pending, so that an idle progress takes no lock. It changes only under the lock.
+    may_have_pending: AtomicBool,
+}
 
 /// Publishes a request's outcome once its callback has returned or panicked.
 struct Completing<'a>(&'a Requests, u32, Status);
 
 impl Drop for Completing<'_> {
     fn drop(&mut self) {
-        let mut pool = self.0.0.lock();
+        let mut pool = self.0.pool.lock();
         let slot = pool.slot(self.1);
         (slot.outcome, slot.stats.completed) = (Some(self.2), Some(slot.started.elapsed()));
         pool.let_go(self.1);
@@ -173,13 +178,13 @@ impl Requests {
         pool.slots.try_reserve_exact(limit)?;
         pool.free.try_reserve_exact(limit)?;
         pool.pending.try_reserve_exact(limit)?;
-        Ok(Self(Mutex::new(pool)))
+        Ok(Self { pool: Mutex::new(pool), may_have_pending: AtomicBool::new(false) })
     }
 
     /// Takes a slot for a handle, which must be [released](Self::release).
     pub fn take(&self, started: Instant, bytes: u64, elements: u64) -> Option<u32> {
         let stats = RequestStats { bytes, elements, ..RequestStats::default() };
-        let (mut pool, slot) = (self.0.lock(), RequestSlot { outcome: None, holders: 1, started, stats });
+        let (mut pool, slot) = (self.pool.lock(), RequestSlot { outcome: None, holders: 1, started, stats });
         if let Some(index) = pool.free.pop() {
             *pool.slot(index) = slot;
             return Some(index);
@@ -192,31 +197,36 @@ impl Requests {
 
     /// Keeps a slot for its transfer, until that is [handed over](Self::hand_over).
     pub fn hold(&self, index: u32) {
-        self.0.lock().slot(index).holders += 1;
+        self.pool.lock().slot(index).holders += 1;
     }
 
     pub fn note_posted(&self, index: u32) {
-        let mut pool = self.0.lock();
+        let mut pool = self.pool.lock();
         let slot = pool.slot(index);
         slot.stats.posted = Some(slot.started.elapsed());
     }
 
     /// Leaves a held request to progress, which completes it once those WQEs have finished.
     pub fn hand_over(&self, index: u32, ends: QueueEnds, status: Status, callback: Option<Callback>) {
-        let mut pool = self.0.lock();
+        let mut pool = self.pool.lock();
         let slot = pool.slot(index);
         if status == Status::Ok {
             slot.stats.posted.get_or_insert_with(|| slot.started.elapsed());
         }
         match slot.holders == 1 && callback.is_none() {
             true => pool.let_go(index),
-            false => pool.pending.push_back(Pending { index, ends, status, callback }),
+            false => self.add_pending(&mut pool, Pending { index, ends, status, callback }),
         }
+    }
+
+    fn add_pending(&self, pool: &mut RequestPool, pending: Pending) {
+        pool.pending.push_back(pending);
+        self.may_have_pending.store(true, Ordering::Relaxed);
     }
 
     /// Gives up a handle.
     pub fn release(&self, index: u32) {
-        let mut pool = self.0.lock();
+        let mut pool = self.pool.lock();
         // Without a callback nobody can learn the outcome, so free the slot now and not in `progress`. The search
         // starts at the newest request, which is the likeliest match.
         if pool.slot(index).holders == 2
@@ -230,16 +240,16 @@ impl Requests {
     }
 
     pub fn outcome(&self, index: u32) -> Option<Status> {
-        self.0.lock().slot(index).outcome
+        self.pool.lock().slot(index).outcome
     }
 
     pub fn stats(&self, index: u32) -> RequestStats {
-        self.0.lock().slot(index).stats
+        self.pool.lock().slot(index).stats
     }
 
     /// Records which requests have succeeded, before a session ends and its queues can no longer be read.
     pub fn note_successes(&self, session: &Arc<Session>) {
-        let mut pool = self.0.lock();
+        let mut pool = self.pool.lock();
         for end in pool.pending.iter_mut().flat_map(|pending| &mut pending.ends.0) {
             end.take_if(|end| end.session.as_ptr() == Arc::as_ptr(session) && end.outcome() == Some(Status::Ok));
         }
@@ -248,20 +258,32 @@ impl Requests {
     /// Visits only as many requests as are pending now, so it terminates however many the callbacks post. No lock is
     /// held around a callback.
     pub fn progress(&self) -> usize {
-        let (waiting, mut completed) = (self.0.lock().pending.len(), 0);
-        for _ in 0..waiting {
-            let Some(pending) = self.0.lock().pending.pop_front() else { break };
+        if !self.may_have_pending.load(Ordering::Relaxed) {
+            return 0;
+        }
+        let (mut pool, mut completed) = (self.pool.lock(), 0);
+        for _ in 0..pool.pending.len() {
+            let Some(pending) = pool.pending.pop_front() else { break };
+            // Looking at its queues may drop the last reference to their session, which takes other locks.
+            drop(pool);
             let Some(status) = pending.ends.outcome() else {
-                self.0.lock().pending.push_back(pending);
+                pool = self.pool.lock();
+                self.add_pending(&mut pool, pending);
                 continue;
             };
-            let status = if status == Status::Ok { pending.status } else { status };
-            let _completing = Completing(self, pending.index, status);
-            if let Some(callback) = pending.callback {
-                callback.call(status);
-            }
-            completed += 1;
+            self.complete(pending, status);
+            (pool, completed) = (self.pool.lock(), completed + 1);
         }
+        self.may_have_pending.store(!pool.pending.is_empty(), Ordering::Relaxed);
         completed
+    }
+
+    /// For a request whose WQEs have finished with `status`.
+    fn complete(&self, pending: Pending, status: Status) {
+        let status = if status == Status::Ok { pending.status } else { status };
+        let _completing = Completing(self, pending.index, status);
+        if let Some(callback) = pending.callback {
+            callback.call(status);
+        }
     }
 }
