@@ -185,7 +185,7 @@ impl Proxy {
     fn wait_until(&self, timeout: Duration, holds: impl Fn(&TaskSet) -> bool) -> bool {
         let started = Instant::now();
         for shard in &self.shards {
-            while !holds(&shard.lock()) {
+            while !shard.holds(&holds) {
                 if started.elapsed() >= timeout {
                     return false;
                 }

@@ -90,11 +90,26 @@ impl Shard {
 
     /// Stops the data path, for a short change. Never call the CUDA driver meanwhile.
     pub(super) fn lock(&self) -> MutexGuard<'_, TaskSet> {
-        self.wanted.fetch_add(1, Relaxed);
-        let mut tasks = self.tasks.lock();
-        self.wanted.fetch_sub(1, Relaxed);
+        let mut tasks = self.lock_quietly();
         self.wakeup.wake_from_long_sleep();
         tasks.adopt_new_tasks();
+        tasks
+    }
+
+    /// Whether something holds between two passes. If it does, a sleeping proxy is not woken, and so does not spin.
+    pub(super) fn holds(&self, condition: impl Fn(&TaskSet) -> bool) -> bool {
+        let tasks = self.lock_quietly();
+        let holds = condition(&tasks);
+        if !holds {
+            self.wakeup.wake_from_long_sleep();
+        }
+        holds
+    }
+
+    fn lock_quietly(&self) -> MutexGuard<'_, TaskSet> {
+        self.wanted.fetch_add(1, Relaxed);
+        let tasks = self.tasks.lock();
+        self.wanted.fetch_sub(1, Relaxed);
         tasks
     }
 

@@ -78,6 +78,9 @@ impl Drain {
 
     /// Waits until all have finished or failed, and says whether they did before their peers stalled for `timeout`.
     pub fn wait(&mut self, runtime: &Runtime, timeout: Duration) -> Result<bool> {
+        if self.0.is_empty() {
+            return Ok(true);
+        }
         let (started, mut seen, mut since_progress) = (Instant::now(), None, Stopwatch::new(timeout));
         loop {
             let progress = Some(self.poll()?);

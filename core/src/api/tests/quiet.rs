@@ -71,6 +71,14 @@ fn a_proxy_sleeps_long_only_while_every_post_would_wake_it() {
 }
 
 #[test]
+fn ending_an_unused_region_leaves_the_proxy_asleep() {
+    let (a, b) = pair(Path::Loopback);
+    let _peer = a.connect(&b.address()).unwrap();
+    let sleeps_long = || a.runtime().proxy.wakeup(0).is_in_long_sleep();
+    eventually(|| sleeps_long() && a.alloc(8).unwrap().deregister().is_ok() && sleeps_long());
+}
+
+#[test]
 fn a_quiet_link_that_is_cut_is_reported() {
     let (a, b) = pair(Path::Loopback);
     let peer = a.connect(&b.address()).unwrap();
