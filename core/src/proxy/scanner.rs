@@ -69,10 +69,11 @@ impl DoorbellScanner {
         self.known[first..].iter_mut().zip(channels).for_each(|(known, channel)| *known = wqe::record(channel.next));
     }
 
-    /// Reads the rows whose turn it is, and activates the tasks that have been posted to.
+    /// Reads the rows whose turn it is, and activates the tasks that have been posted to. Says whether there
+    /// were any.
     #[inline]
-    pub fn look(&mut self, wakeup: &Wakeup) {
-        let mut count = self.rows.len();
+    pub fn look(&mut self, wakeup: &Wakeup) -> bool {
+        let (mut count, mut has_found) = (self.rows.len(), false);
         if count > FEWEST_ROWS {
             let now = now_ns();
             let since = now - std::mem::replace(&mut self.last_look_ns, now);
@@ -88,7 +89,9 @@ impl DoorbellScanner {
                 && records.zip(known).fold(0, |changes, (now, known)| changes | now ^ known) != 0
             {
                 wakeup.activate(*token);
+                has_found = true;
             }
         }
+        has_found
     }
 }

@@ -32,6 +32,9 @@ const YIELD_AFTER_NS: u64 = 2_000;
 /// With a GPU and many cores the proxy first spins for a kernel's whole round trip, which a yield would lengthen.
 const YIELD_LATE_NS: u64 = 50_000;
 const MANY_CORES: usize = 8;
+/// Work early in a wait is not timed. Reading the clock would delay the wait's end, and prolong its passes by no more
+/// than this.
+const EARLY_NS: u64 = 10_000;
 
 /// Runs at each turn of the proxy's thread, and several times within `PEAL_TIMEOUT`. It must not wait.
 pub(crate) type Tick = Box<dyn Fn() + Send + Sync>;
@@ -143,6 +146,7 @@ impl Shard {
             let tasks = self.try_lock();
             self.wakeup.wake_from_long_sleep();
             match tasks.map(|mut tasks| tasks.progress_inline(waited_ns)) {
+                Some(true) if waited_ns < EARLY_NS => return,
                 Some(true) => return self.useful_at_ns.store(now_ns(), Relaxed),
                 Some(false) => return sys::pause(waited_ns),
                 None => {}

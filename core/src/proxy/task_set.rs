@@ -59,6 +59,8 @@ pub(super) struct TaskSet {
     new_tasks: Arc<NewTasks>,
     wakeup: Arc<Wakeup>,
     scanner: DoorbellScanner,
+    /// Whether the last pass by a host thread left the scan to the next.
+    has_put_off_scan: bool,
     state: ShardState,
     poller: Poll,
     events: Events,
@@ -87,6 +89,7 @@ impl TaskSet {
             new_tasks,
             wakeup,
             scanner: DoorbellScanner::new(sides * peers, config.channels as usize)?,
+            has_put_off_scan: false,
             state,
             poller,
             events: Events::with_capacity(EVENTS),
@@ -215,7 +218,10 @@ impl TaskSet {
     /// Does what can be done without waiting, and returns whether there was any work. After a sleep, `has_events` says
     /// whether the poller is ready, which saves a system call.
     pub fn pass(&mut self, has_events: Option<bool>) -> bool {
-        self.visit_all(has_events, false)
+        let refreshed = self.begin_pass();
+        self.scanner.look(&self.wakeup);
+        let sent = self.visit_active(SessionToken::OUTBOUND, false);
+        self.end_pass(has_events, false) | refreshed | sent
     }
 
     /// A pass by a host thread whose wait has lasted `waited_ns`.
@@ -226,19 +232,29 @@ impl TaskSet {
             self.with_task(token, |task, _| task.socket_ready());
             self.wakeup.activate(token);
         }
-        let worked = self.visit_all(partner.map(|_| false), may_delay_ack);
-        self.delayed_ack.note_pass(now_ns());
+        let mut worked = self.begin_pass() | self.visit_active(SessionToken::OUTBOUND, false);
+        // The thread's own sessions are active, so a scan would only delay its request or the end of its wait.
+        self.has_put_off_scan = worked && !self.has_put_off_scan;
+        if !self.has_put_off_scan && self.scanner.look(&self.wakeup) {
+            worked |= self.visit_active(SessionToken::OUTBOUND, false);
+        }
+        worked |= self.end_pass(partner.map(|_| false), may_delay_ack);
+        if self.has_sockets {
+            self.delayed_ack.note_pass(now_ns());
+        }
         worked
     }
 
-    fn visit_all(&mut self, has_events: Option<bool>, may_delay_ack: bool) -> bool {
+    /// What a pass does before it visits the outbound tasks.
+    #[inline]
+    fn begin_pass(&mut self) -> bool {
         self.adopt_new_tasks();
-        let mut worked = self.state.inbox.as_mut().is_some_and(|inbox| inbox.refresh());
-        self.scanner.look(&self.wakeup);
-        worked |= self.visit_active(SessionToken::OUTBOUND, false);
-        if has_events.unwrap_or(self.has_sockets) {
-            worked |= self.take_events();
-        }
+        self.state.inbox.as_mut().is_some_and(|inbox| inbox.refresh())
+    }
+
+    /// What a pass does after it has visited them.
+    fn end_pass(&mut self, has_events: Option<bool>, may_delay_ack: bool) -> bool {
+        let mut worked = has_events.unwrap_or(self.has_sockets) && self.take_events();
         worked |= self.visit_active(SessionToken::INBOUND, may_delay_ack);
         self.closing.retain_mut(|task| {
             worked |= task.progress(&mut self.state, false);
