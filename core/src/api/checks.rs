@@ -83,6 +83,12 @@ impl Import {
         }
         region.memory().map(Memory::note_use).map(|()| region.handles.host)
     }
+
+    /// Makes the checks of [`Import::local_handle`], unless the region has passed them. A fork is the caller's to check.
+    #[inline(always)]
+    pub(super) fn check_ready(&self, region: &Region) -> Result<()> {
+        if region.is_ready_for(&self.context) { Ok(()) } else { self.local_handle(region).map(|_| region.note_ready()) }
+    }
 }
 
 impl Session {

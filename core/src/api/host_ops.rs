@@ -3,11 +3,14 @@
 use std::cell::Cell;
 
 use peal_device::{
-    SignalOp, Status, Thread, compare_swap, fetch_add, get, put, put_signal, put_value, signal_add, signal_set,
+    PathSet, SignalOp, Status, Team, Thread, compare_swap, fetch_add, get, put, put_signal, put_value, signal_add,
+    signal_set,
 };
 
 use super::checks::check_value_length;
 use super::{Import, Region};
+use crate::proto::layout::HandleParts;
+use crate::proxy::Addresses;
 use crate::runtime::host_team::{CopyKind, HostTeam};
 use crate::sys::profiler;
 use crate::{Error, Result};
@@ -28,6 +31,9 @@ bitflags::bitflags! {
         const ONLY_SETS = peal_device::ONLY_SETS;
     }
 }
+
+/// A function with the arguments of [`Import::put`].
+pub(super) type Put = fn(&Import, u64, &Region, u64, u64, u32, Flags) -> Result<()>;
 
 impl Import {
     /// Makes a copy of an operation that has GPU memory at either end: through GDRCopy, the driver or a kernel.
@@ -61,7 +67,7 @@ impl Import {
 
     #[inline(always)]
     fn wake_proxy(&self, flags: Flags) {
-        let wakeup = &self.session.wakeup;
+        let wakeup = &self.wakeup;
         // A deferred post seldom leaves the proxy anything to do.
         if flags.contains(Flags::DEFER) { wakeup.wake_if_sleeping() } else { wakeup.wake_for(self.session.slot.index) }
     }
@@ -109,6 +115,7 @@ macro_rules! operate {
 impl Import {
     /// Writes `bytes` from a local region to this one. The source may be reused after a
     /// [flush](crate::Connection::flush). If the two ranges are of the same memory, they must be equal or apart.
+    #[inline]
     pub fn put(
         &self,
         dst_offset: u64,
@@ -118,14 +125,35 @@ impl Import {
         channel: u32,
         flags: Flags,
     ) -> Result<()> {
-        let is_on_gpu = self.mapped.is_gpu_only();
-        if !src.is_ready_for(&self.context) || self.owner.is_ancestor() || is_on_gpu || !Flags::DEFER.contains(flags) {
-            return self.put_in_general(dst_offset, src, src_offset, bytes, channel, flags);
+        let is_ready = src.is_ready_for(&self.context) && !self.owner.is_ancestor() && Flags::DEFER.contains(flags);
+        let put = if is_ready { self.ready_put } else { Self::put_in_general };
+        put(self, dst_offset, src, src_offset, bytes, channel, flags)
+    }
+
+    /// The put from a source that [is ready](Region::is_ready_for), for an import that is mapped at these addresses.
+    pub(super) fn choose_ready_put(mapped: Addresses) -> Put {
+        match mapped {
+            Addresses { cpu: 0, gpu: 0 } => Self::put_on_host::<false>,
+            Addresses { cpu: 0, .. } => Self::put_in_general,
+            _ => Self::put_on_host::<true>,
         }
-        // Fast path: between host memories, from a source that an earlier put has checked.
-        let (to, from, bits) = (self.handles.host, src.handles.host, (flags & Flags::DEFER).bits());
+    }
+
+    /// Fast path: between host memories, from a source of the same context that an earlier put has checked. A mapped
+    /// put is compiled without the code for posting, which would crowd its values out of the registers.
+    fn put_on_host<const IS_MAPPED: bool>(
+        &self,
+        dst_offset: u64,
+        src: &Region,
+        src_offset: u64,
+        bytes: u64,
+        channel: u32,
+        flags: Flags,
+    ) -> Result<()> {
+        let team = Thread.with_paths(if IS_MAPPED { PathSet::Mapped } else { PathSet::All });
+        let ((to, from), bits) = (HandleParts::host_handles(self.parts, src.parts), (flags & Flags::DEFER).bits());
         // SAFETY: the handles are the host's own, of objects that are borrowed here and keep their context alive.
-        let outcome = unsafe { put(Thread, to, dst_offset, from, src_offset, bytes, channel, bits) };
+        let outcome = unsafe { put(team, to, dst_offset, from, src_offset, bytes, channel, bits) };
         self.wake_proxy(flags);
         outcome.map_err(move |status| {
             let cause = self.check_copy(dst_offset, src, src_offset, bytes, false).err();
@@ -134,7 +162,7 @@ impl Import {
     }
 
     #[inline(never)]
-    fn put_in_general(
+    pub(super) fn put_in_general(
         &self,
         dst_offset: u64,
         src: &Region,

@@ -10,14 +10,15 @@ use peal_device::RemoteHandle;
 use peal_device::internals::descriptor::{Descriptor, DescriptorFlags};
 use peal_device::internals::wqe::Wqe;
 
+use super::host_ops::Put;
 use super::{Connection, Context};
 use crate::control::Grant;
 use crate::memory::Mapping;
-use crate::proto::layout::Id;
+use crate::proto::layout::{HandleParts, Id};
 use crate::proto::revocation::{ImporterState, SHORT_TIMEOUT};
 use crate::proto::wire::key::{Key, KeyFlags};
 use crate::proto::wire::share::Method;
-use crate::proxy::Addresses;
+use crate::proxy::{Addresses, Wakeup};
 use crate::queues::PerSide;
 use crate::runtime::drain::Drain;
 use crate::runtime::exports::{Memory, proof_of};
@@ -32,6 +33,7 @@ use crate::{Error, Mode, Path, Result, Status};
 ///
 /// It must not be released while a kernel uses its handle. Its methods are the host's operations, which any number of
 /// threads may call; they are ordered against kernels' operations only by a flush.
+#[repr(C)]
 pub struct Import {
     region: u32,
     len: u64,
@@ -57,8 +59,13 @@ pub struct Import {
     is_granted: bool,
     is_begun: bool,
     pub(super) session: Arc<Session>,
-    /// The context's, kept here to spare a put three loads.
+    // What the fast path of a put reads lies together from here on, so that it takes few cache lines.
+    pub(super) ready_put: Put,
+    /// Those of the host's handle.
+    pub(super) parts: HandleParts,
+    /// The context's owner and the session's wakeup, kept here to spare a put the loads.
     pub(super) owner: Owner,
+    pub(super) wakeup: Arc<Wakeup>,
     pub(super) context: Context,
 }
 
@@ -102,7 +109,10 @@ impl Import {
             is_granted: false,
             is_begun: true,
             session: session.clone(),
+            ready_put: Self::put_in_general,
+            parts: HandleParts::default(),
             owner: session.runtime.owner,
+            wakeup: session.wakeup.clone(),
             context: peer.context.clone(),
         };
         let id = session.runtime.import_ids.lock().take().map_err(|error| error.during("the context's imports"))?;
@@ -140,6 +150,9 @@ impl Import {
             remote.access = session.endpoint.import(&region)?;
             remote.describe(&key, id, flags, may_hold_data)
         })?;
+        let memory = &session.runtime.sides.host.memory;
+        remote.parts = memory.handle_parts(memory.import(id.index), id);
+        remote.ready_put = Self::choose_ready_put(remote.mapped);
         Ok(remote)
     }
 

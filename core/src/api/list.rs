@@ -233,7 +233,7 @@ impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> Elements for ListedElements<'_
                 }
                 let Ok(next) = (self.element)(nth) else { break };
                 if !std::ptr::eq(region, next.src) {
-                    match first.dst.local_handle(next.src).and_then(|_| next.src.end_of_list()) {
+                    match first.dst.check_ready(next.src).and_then(|()| next.src.end_of_list()) {
                         Ok(local) if !(self.is_get && local.is_read_only) => pair = Pair::new(pair.remote, local),
                         _ => break,
                     }

@@ -10,7 +10,7 @@ use peal_device::internals::descriptor::{Descriptor, DescriptorFlags};
 use super::Context;
 use crate::memory::Registration;
 use crate::proto::error::Refusal;
-use crate::proto::layout::Id;
+use crate::proto::layout::{HandleParts, Id};
 use crate::proto::revocation::LONG_TIMEOUT;
 use crate::proto::wire::Token;
 use crate::proto::wire::key::{Key, KeyFlags};
@@ -33,18 +33,22 @@ const SHORT_READ_BYTES: u64 = 256;
 /// Memory that this rank's operations read and write, and that peers can import.
 ///
 /// Dropping it [destroys](Region::destroy) it, but does not wait for peers to release their mappings.
+#[repr(C)]
 pub struct Region {
-    id: Id,
     secret: u128,
+    id: Id,
     pub(super) handles: PerSide<LocalHandle>,
     pub(super) start: Addresses,
     address: u64,
     len: u64,
-    kind: MemoryKind,
     /// `None` once it is deregistered.
     memory: Option<Arc<Memory>>,
+    kind: MemoryKind,
+    // What the fast path of a put reads lies together from here on, so that it takes few cache lines.
     /// See [`Region::is_ready_for`].
     is_ready: AtomicBool,
+    /// Those of the host's handle.
+    pub(super) parts: HandleParts,
     pub(super) context: Context,
 }
 
@@ -101,7 +105,9 @@ impl Region {
         flags.set(DescriptorFlags::READ_ONLY, is_read_only);
         let (handles, memory) = (PerSide { host: LocalHandle::default(), gpu: None }, Some(memory));
         let (is_ready, context) = (AtomicBool::new(false), context.clone());
-        let mut region = Self { id, secret, handles, start, address, len, kind, memory, is_ready, context };
+        let host = &runtime.sides.host.memory;
+        let parts = host.handle_parts(host.region(id.index), id);
+        let mut region = Self { secret, id, handles, start, address, len, memory, kind, is_ready, parts, context };
         region.handles = runtime.sides.try_map(|side| {
             let (address, keys) = (start.for_threads(side.is_on_gpu()), gdaki_lkeys.unwrap_or([region_number(id); _]));
             side.memory.describe_region(

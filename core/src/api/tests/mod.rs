@@ -18,6 +18,7 @@ mod owners;
 mod prepared;
 mod processes;
 mod proxy_threads;
+mod puts;
 mod queued_lists;
 mod quiet;
 mod random_frames;

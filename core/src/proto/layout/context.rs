@@ -2,13 +2,13 @@
 
 use core::mem::offset_of;
 
-use peal_device::LocalHandle;
 use peal_device::internals::descriptor::{Descriptor, DescriptorFlags, HandleEncoder, gen_flags};
 use peal_device::internals::failure_log::{FAILURE_RECORDS, FailureLog, FailureRecord};
 use peal_device::internals::inbox::Inbox;
 use peal_device::internals::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, FreeWord, StagingPool};
 use peal_device::internals::sys::{IdleHook, Word32, Word64, join, split};
 use peal_device::internals::wait::{Abort, DeviceContext};
+use peal_device::{LocalHandle, RemoteHandle};
 
 use super::blocks::{Blocks, HostLayout, LocalLayout, PeerHostLayout, PeerLocalLayout, QueueSizes};
 use super::store::{Store, write_all};
@@ -168,6 +168,11 @@ impl ContextMemory {
         DescriptorSlot(self.local.imports.at(self.at.local, index))
     }
 
+    /// The parts of the handle of a descriptor's use.
+    pub fn handle_parts(&self, slot: DescriptorSlot, id: Id) -> HandleParts {
+        HandleParts { descriptor: slot.0, generation: id.generation, last_channel: (self.sizes.channels - 1) as u8 }
+    }
+
     /// Describes a local region, but for its `owner`, and gives its handle.
     pub fn describe_region<S: Store>(
         &self,
@@ -179,6 +184,24 @@ impl ContextMemory {
         let (slot, owner) = (self.region(id.index), self.device_context() as u64);
         slot.describe(store, id, flags, Descriptor { owner, ..descriptor })?;
         Ok(self.encoder.local(slot.0, id.generation))
+    }
+}
+
+/// A handle, but for its kind and its context. The default is no handle.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HandleParts {
+    descriptor: u64,
+    generation: u32,
+    last_channel: u8,
+}
+
+impl HandleParts {
+    /// The host's handles of an import and a local region that are known to be of one context, for use together. Their
+    /// kinds and contexts are constants, so an operation that is inlined makes those checks as it is compiled.
+    #[inline(always)]
+    pub fn host_handles(import: Self, region: Self) -> (RemoteHandle, LocalHandle) {
+        let encoder = HandleEncoder { on_gpu: false, channels: u32::from(import.last_channel) + 1, context: 0 };
+        (encoder.remote(import.descriptor, import.generation), encoder.local(region.descriptor, region.generation))
     }
 }
 

@@ -9,6 +9,6 @@ mod store;
 
 pub use blocks::{Blocks, QueueSizes, Results};
 pub use builder::LayoutBuilder;
-pub use context::{ContextMemory, DescriptorSlot, Id, peer_share};
+pub use context::{ContextMemory, DescriptorSlot, HandleParts, Id, peer_share};
 pub use peer::{NicQueue, OtherRails, PeerMemory, SqBuffers};
 pub use store::{CpuStore, Store};
