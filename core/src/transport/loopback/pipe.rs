@@ -1,7 +1,5 @@
 //! One direction of the in-process link: a ring of frames from one proxy to another.
 
-use std::cell::UnsafeCell;
-use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::sync::{Arc, OnceLock};
@@ -10,6 +8,7 @@ use peal_device::internals::sys::{Line, prefetch, prefetch_for_write};
 
 use crate::proto::wire::frame::Frame;
 use crate::proxy::SessionWaker;
+use crate::sys::reserved::ReservedPages;
 use crate::transport::link::RUN;
 
 /// The frames that it holds.
@@ -19,7 +18,7 @@ const LOOKAHEAD: u64 = 2 * RUN as u64;
 const FRAMES_PER_LINE: usize = 64 / size_of::<Frame>();
 
 pub(super) struct Pipe {
-    frames: Box<UnsafeCell<[MaybeUninit<Frame>]>>,
+    frames: ReservedPages<Frame>,
     /// Counts of frames: those that the receiver may read, and those that it is done with.
     published: Line<AtomicU64>,
     freed: Line<AtomicU64>,
@@ -35,7 +34,7 @@ unsafe impl Sync for Pipe {}
 
 impl Pipe {
     fn frame(&self, count: u64) -> *mut Frame {
-        self.frames.get().cast::<Frame>().wrapping_add(count as usize % CAPACITY)
+        self.frames.as_ptr().wrapping_add(count as usize % CAPACITY)
     }
 
     /// Has the receiver's proxy look at what has been stored.
@@ -55,8 +54,7 @@ fn to_the_end(count: u64) -> usize {
 
 /// Both ends of an empty pipe.
 pub(super) fn new() -> (PipeSender, PipeReceiver) {
-    // SAFETY: a cell is laid out as what it holds.
-    let frames = unsafe { Box::from_raw(Box::into_raw(Box::<[Frame]>::new_uninit_slice(CAPACITY)) as *mut _) };
+    let frames = ReservedPages::new(CAPACITY);
     let (published, freed, is_read, waker) = Default::default();
     let pipe = Arc::new(Pipe { frames, published, freed, is_read, waker });
     (
