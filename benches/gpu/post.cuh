@@ -129,17 +129,18 @@ template <class Poster, Mode mode> class PostRig {
 // Measures the cases whose shape the implementation `suits`.
 template <class Poster, Mode mode>
 void measure_posts(Harness &harness, const char *impl, bool (*suits)(Shape) = nullptr) {
-    // The warm-up goes round each ring twice, and sets the length of the runs that count.
-    constexpr uint32_t FEWEST_LAPS = 2;
-    constexpr double RUN_NS = 20e6;
+    // The warm-up goes round each ring a few times, and sets the length of the runs that count.
+    constexpr uint32_t FEWEST_LAPS = 8;
     for (const PostCase &post : POST_CASES) {
         const Shape shape = post.shape;
         Label label{"post", post.name, mode == Mode::PROMPT ? "prompt" : "deferred", impl, "Mops/s"};
         if (!harness.wants(label) || (suits && !suits(shape))) continue;
-        uint32_t rounds = FEWEST_LAPS * DEPTH * shape.queues / shape.posters();
+        // Each place's run is long enough that the prompt posts which end a deferred one count for little.
+        const unsigned places = shape.posters() <= WARP ? PLACES : 1;
+        const double run_ns = places == 1 ? 20e6 : places * 6e6;
+        uint32_t rounds = (places == 1 ? FEWEST_LAPS : 2) * DEPTH * shape.queues / shape.posters();
         unsigned run = 0;
         harness.measure(label, [&] {
-            const unsigned places = shape.queues == 1 ? PLACES : 1;
             double ns = 0;
             std::string fault;
             for (unsigned place = 0; place < places && fault.empty(); place++) {
@@ -147,7 +148,7 @@ void measure_posts(Harness &harness, const char *impl, bool (*suits)(Shape) = nu
                 ns += outcome.ns(), fault = outcome.fault();
             }
             Sample sample{1e3 * rounds * shape.posters() * places / ns, fault};
-            if (run++ == 0) rounds = std::clamp<double>(rounds * RUN_NS / ns, rounds, MOST_PUTS / shape.posters());
+            if (run++ == 0) rounds = std::clamp<double>(rounds * run_ns / ns, rounds, MOST_PUTS / shape.posters());
             return sample;
         });
     }
