@@ -1,8 +1,9 @@
 //! The initiator's end of a session.
 
-use std::fmt;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
 
 use super::control_socket::{ControlSocket, SocketKind};
 use super::dial::{Answer, DialRoute, dial};
@@ -15,6 +16,10 @@ use crate::proto::wire::{Address, Token};
 use crate::sys::stopwatch::Stopwatch;
 use crate::sys::sync::Mutex;
 use crate::{Error, Result, Status};
+
+/// How long an import polls for its answer before it sleeps. A peer on this host answers sooner, and waking a thread
+/// would take a good part of that time.
+const IMPORT_SPIN: Duration = Duration::from_micros(50);
 
 /// A session that this context opened. Dropping it ends the session, and with it every hold.
 pub struct Outbound {
@@ -114,6 +119,13 @@ impl Outbound {
             request
         };
         self.session.link.send(&Message::Import { request, region, secret: Token(secret.to_le_bytes()) });
+        let sent = Instant::now();
+        while sent.elapsed() < IMPORT_SPIN {
+            if let Ok(answer) = reply.try_recv() {
+                return answer;
+            }
+            thread::yield_now();
+        }
         let timeout = self.shared.connect_timeout;
         let mut clock = Stopwatch::new(timeout);
         std::iter::from_fn(|| clock.next_wait()).find_map(|step| reply.recv_timeout(step).ok()).unwrap_or_else(|| {
