@@ -120,16 +120,16 @@ mod tests {
     #[test]
     fn the_best_peer_includes_the_warp_call_but_not_the_per_block_mode() {
         let rows = [
-            "post 32768t-128q prompt peal 3000 Mops/s",
+            "post 32768t-128q prompt peal 2000 Mops/s",
             "post 32768t-128q prompt ucx 50 Mops/s",
             "post 32768t-128q prompt doca 30 Mops/s",
             "post 32768t-128q prompt doca-warp 2400 Mops/s",
             "post 32768t-128q prompt doca-block-warp 9000 Mops/s",
             "post 32768t-128q deferred peal 9999 Mops/s",
         ];
-        assert_row(&rows, "| 1.25× | 1.5× the best peer | no |");
-        assert_row(&rows[..3], "| 60.0× | 1.5× the best peer | yes |");
-        assert_row(&rows[..2], "|  | 1.5× the best peer | not measured |");
+        assert_row(&rows, "| 0.833× | 1× the best peer | no |");
+        assert_row(&rows[..3], "| 40.0× | 1× the best peer | yes |");
+        assert_row(&rows[..2], "|  | 1× the best peer | not measured |");
     }
 
     #[test]
