@@ -187,6 +187,10 @@ impl<L: Link> Link for FaultInjector<L> {
         if self.is_used() { self.flush_held() } else { self.link.flush() }
     }
 
+    fn has_send_buffer(&self) -> bool {
+        self.link.has_send_buffer()
+    }
+
     fn commit(&mut self) -> Result<bool> {
         Ok(self.link.commit()? && self.held.is_empty())
     }

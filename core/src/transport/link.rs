@@ -37,6 +37,11 @@ pub(crate) trait Link: Send {
     /// Sends what it can, and returns the total count of frames that it is done with.
     fn flush(&mut self) -> Result<u64>;
 
+    /// Whether a frame that [`Link::flush`] has counted may still wait in a buffer on its way to the peer.
+    fn has_send_buffer(&self) -> bool {
+        false
+    }
+
     /// Whether it has [`Link::move_payload`].
     fn can_move_payloads(&self) -> bool {
         false

@@ -195,12 +195,15 @@ impl Initiator {
         }
         let taken = self.take_replies(&mut *link, shard);
         link.end_receive();
+        let has_send_buffer = link.has_send_buffer();
         self.link = Some(link);
         let received = taken == Ok(true) || answered != self.answered;
         let is_over = taken.is_err() || flushed.is_err() && !received && self.incoming.is_none();
         match flushed.and_then(|gone| taken.map(|_| gone)) {
             Ok(gone) => {
-                self.return_staging(gone);
+                if has_send_buffer {
+                    self.return_staging(gone);
+                }
                 return (gone, received);
             }
             Err(error) => self.note_end(error),
@@ -212,7 +215,8 @@ impl Initiator {
         (self.sent, received)
     }
 
-    /// Frees the chunks of the first `gone` frames. Waiting for the target's reply would keep each twice as long.
+    /// Frees the chunks of the first `gone` frames. Waiting for the target's reply would keep each twice as long. A
+    /// link with no send buffer does wait for it, which there gives a kernel's puts more bandwidth.
     fn return_staging(&mut self, gone: u64) {
         while let Some(batch) = self.in_flight.get_mut(self.read_batches).filter(|batch| batch.upto <= gone) {
             if let FrameResource::Chunk(chunk) = batch.hold {

@@ -252,6 +252,10 @@ impl Link for TcpLink {
         Ok(self.gone)
     }
 
+    fn has_send_buffer(&self) -> bool {
+        true
+    }
+
     fn can_move_payloads(&self) -> bool {
         true
     }
