@@ -9,6 +9,7 @@ use crate::protocol::Memory;
 const HANDLE_BYTES: u64 = 20 << 20;
 /// How far into its first handle a region of [`Memory::Handles`] starts.
 const INSET: u64 = (5 << 20) + 256;
+const MOST_HOLES: usize = 32;
 const STREAM: RawStream = RawStream(0);
 
 type Free = Box<dyn FnOnce() -> DriverResult>;
@@ -32,15 +33,23 @@ impl Foreign {
         Ok(Self { address, bytes, gpu, free: Some(free) })
     }
 
-    /// Frees it and allocates again, which usually gives the same address.
+    /// Frees it and allocates again, at the same address if the allocator can be brought to that.
     pub fn renew(&mut self, memory: Memory, bytes: u64) -> Result<()> {
         assert_eq!(bytes, self.bytes);
         match self.free.take() {
             None => _ = map_host(self.address, bytes, libc::MAP_FIXED)?,
             Some(free) => {
                 free_on_gpu(self.gpu, free)?;
-                let (address, free) = allocate_on_gpu(self.gpu, memory, bytes)?;
-                (self.address, self.free) = (address, Some(free));
+                // The driver may fill other holes first, and holding each of those leaves it the old one.
+                let mut in_other_holes = Vec::new();
+                (self.address, self.free) = loop {
+                    let (address, free) = allocate_on_gpu(self.gpu, memory, bytes)?;
+                    if address == self.address || in_other_holes.len() == MOST_HOLES {
+                        break (address, Some(free));
+                    }
+                    in_other_holes.push(free);
+                };
+                in_other_holes.into_iter().try_for_each(|free| free_on_gpu(self.gpu, free))?;
             }
         }
         Ok(())
