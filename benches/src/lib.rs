@@ -99,7 +99,7 @@ impl Model {
             returned: null(),
             words: 0,
             cap: Word32::new(0),
-            reclaiming: Word32::new(0),
+            next_ticket: Word32::new(0),
         };
         let descriptor = |address, key, owner: *const Self, flags| Descriptor {
             address,

@@ -415,7 +415,7 @@ impl Team for Block {
 
     #[inline(always)]
     fn sync(self) {
-        self.barrier.count(false);
+        self.barrier.sync();
     }
 
     #[inline(always)]

@@ -95,8 +95,7 @@ impl QueueSet {
     /// The side of the threads of `gpu`, or else of the host's. It needs [`ContextMemory::start`].
     pub fn new(config: &Config, gpu: Option<&Arc<Gpu>>, has_staging: bool, context: u16) -> Result<Self> {
         let (Config { channels, queue_depth, regions, imports, fabric, .. }, peers) = (config, config.peers);
-        // Each proxy thread needs as much under way to stay busy.
-        let staging = if has_staging { (config.staging * u64::from(config.proxy_threads)).min(1 << 30) } else { 0 };
+        let staging = if has_staging { config.staging } else { 0 };
         let sizes = QueueSizes {
             channels: *channels,
             queue_depth: *queue_depth,

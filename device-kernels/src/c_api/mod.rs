@@ -10,12 +10,17 @@ use crate::{
     Block, LocalHandle, LocalView, PathSet, PeerHandle, RemoteHandle, RemoteView, Status, Team, Thread, WindowHandle,
 };
 
-/// Ends the function as the C function of this name does, at the same level. That takes the arguments of the same
-/// names: each view's handle, and 0 for those that this function lacks. The header generator makes the call in C++, so
-/// that the header has one copy of its body.
+/// Ends the function as the C function of this name does, at the same level, or with success if it is already done.
+/// That takes the arguments of the same names: each view's handle, and 0 for those that this function lacks. The header
+/// generator makes the call in C++, so that the header has one copy of its body. With a branch of its own here, ptxas
+/// would test the condition twice.
 macro_rules! continue_as {
-    ($name:ident) => {{
-        core::arch::asm!(concat!("/* peal.continue_as ", stringify!($name), " */"));
+    ($name:ident) => {
+        continue_as!($name, unless false)
+    };
+    ($name:ident, unless $is_done:expr) => {{
+        let is_done = u32::from($is_done);
+        core::arch::asm!(concat!("/* peal.continue_as ", stringify!($name), " unless {} */"), in(reg32) is_done);
         Status::Ok
     }};
 }
@@ -64,6 +69,16 @@ unsafe fn answer(result: Result<u64, Status>, out: *mut u64) -> Status {
         unsafe { core::arch::asm!("/* peal.out */ st.u64 [{}], {};", in(reg64) out, in(reg64) value) };
     }
     Status::of(result)
+}
+
+/// Ends a single thread's wait with a fence that it does not need, at which ptxas waits for all of the wait's loads. A
+/// view's wait rejoins its caller here, and ptxas would otherwise make the code that follows wait for its own next load
+/// too early, as if that were one of these.
+#[inline(always)]
+fn drain_loads<T: Team>(_: impl Fn() -> T) {
+    if T::ALONE {
+        crate::sys::acquire_polled();
+    }
 }
 
 /// Reads one of this rank's signals into `value`; the data that came before it is then readable. Polling with it makes

@@ -6,7 +6,7 @@
 
 use core::ffi::c_void;
 
-use super::{CompareCode, PATHS, SignalOpCode, answer, block_or_warpgroup};
+use super::{CompareCode, PATHS, SignalOpCode, answer, block_or_warpgroup, drain_loads};
 use crate::{
     Block, Compare, GetElement, GroupHandle, ListElement, LocalHandle, LocalView, PeerHandle, RemoteHandle, RemoteView,
     Signal, SignalOp, Status, Strides, Team, Thread, Warp, WindowHandle,
@@ -52,7 +52,7 @@ operations! {
         dst: RemoteView, dst_offset: u64, src: LocalView, src_offset: u64, bytes: u64, channel: u32, flags: u32,
     ) |team as launched| {
         let is_done = dst.try_put(team(), dst_offset, src, src_offset, bytes, channel, flags);
-        if is_done { Status::Ok } else { continue_as!(peal_put) }
+        continue_as!(peal_put, unless is_done)
     }
 
     /// Puts `bytes` of shared memory, which may be reused on return. If the import is not mapped they pass through
@@ -99,7 +99,7 @@ operations! {
         let Ok(op) = SignalOp::from_code(op) else { return Status::InvalidArgument };
         let (signal, update) = ((signal, signal_offset), (op, value));
         let is_done = dst.try_put_signal(team(), dst_offset, src, src_offset, bytes, signal, update, channel, flags);
-        if is_done { Status::Ok } else { continue_as!(peal_put_signal) }
+        continue_as!(peal_put_signal, unless is_done)
     }
 
     /// Writes the low `bytes` of `value`, from 1 to 8, to a peer's region. An aligned four or eight are never torn.
@@ -127,7 +127,7 @@ operations! {
         let Ok(op) = SignalOp::from_code(op) else { return Status::InvalidArgument };
         let (signal, update) = ((signal, signal_offset), (op, signal_value));
         let is_done = dst.try_put_value_signal(team(), dst_offset, (value, bytes), signal, update, channel, flags);
-        if is_done { Status::Ok } else { continue_as!(peal_put_value_signal) }
+        continue_as!(peal_put_value_signal, unless is_done)
     }
 
     /// Adds `value` to a peer's signal, after every put and get before it on the channel.
@@ -142,7 +142,7 @@ operations! {
         dst: RemoteView, offset: u64, value: u64, channel: u32, flags: u32,
     ) |team as launched| {
         let is_done = dst.try_signal(team(), offset, (SignalOp::Add, value), channel, flags);
-        if is_done { Status::Ok } else { continue_as!(peal_signal_add) }
+        continue_as!(peal_signal_add, unless is_done)
     }
 
     /// Stores `value` in a peer's signal, after every put and get before it on the channel.
@@ -157,7 +157,7 @@ operations! {
         dst: RemoteView, offset: u64, value: u64, channel: u32, flags: u32,
     ) |team as launched| {
         let is_done = dst.try_signal(team(), offset, (SignalOp::Set, value), channel, flags);
-        if is_done { Status::Ok } else { continue_as!(peal_signal_set) }
+        continue_as!(peal_signal_set, unless is_done)
     }
 
     /// Adds `value` to a peer's word, and waits for what it held. `old` may be null.
@@ -197,13 +197,13 @@ operations! {
     fn peal_wait_signal, peal_wait_signal_warp, peal_wait_signal_block(
         signal: LocalHandle, offset: u64, compare: CompareCode, value: u64, timeout_ns: u64, seen: *mut u64,
     ) |team| {
-        answer(
-            Compare::from_code(compare).and_then(
-                #[inline(always)]
-                |compare| crate::wait_signal(team(), signal, offset, compare, value, timeout_ns),
-            ),
-            seen,
-        )
+        let found = Compare::from_code(compare).and_then(
+            #[inline(always)]
+            |compare| crate::wait_signal(team(), signal, offset, compare, value, timeout_ns),
+        );
+        let status = answer(found, seen);
+        drain_loads(team);
+        status
     }
 
     /// The same, through a view.
@@ -211,10 +211,11 @@ operations! {
         signal: LocalView, offset: u64, compare: CompareCode, value: u64, timeout_ns: u64, seen: *mut u64,
     ) |team as launched| {
         let Ok(compare) = Compare::from_code(compare) else { return Status::InvalidArgument };
-        match signal.try_wait_signal(team(), offset, compare, value, timeout_ns) {
-            Some(found) => answer(Ok(found), seen),
-            None => continue_as!(peal_wait_signal),
+        let found = signal.try_wait_signal(team(), offset, compare, value, timeout_ns);
+        if let Some(found) = found {
+            _ = answer(Ok(found), seen);
         }
+        continue_as!(peal_wait_signal, unless crate::sys::not_before(found.is_some().into()) != 0)
     }
 
     /// The same, but it ends with `PEAL_PEER_LOST` once `peer` is lost, unless the signal has come.

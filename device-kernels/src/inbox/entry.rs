@@ -1,5 +1,7 @@
 //! The three kinds of inbox entry.
 
+use super::TILE;
+use crate::Team;
 use crate::copy::{self, CopyShare};
 use crate::sys::{self, Order, Quad, Word64, join, split};
 
@@ -147,11 +149,20 @@ impl InboxEntry {
     /// # Safety
     /// As for [`InboxEntry::read`], and both ranges are valid for the caller.
     #[inline(always)]
-    pub(super) unsafe fn apply_copy(&self, share: CopyShare, loads_in_flight: usize) {
+    pub(super) unsafe fn apply_copy<T: Team>(&self, share: CopyShare) {
         // SAFETY: the entry is published, and its ranges valid, by this function's contract.
         unsafe {
             let [to, from, bytes, _] = self.read();
-            copy::copy_congruent(share, loads_in_flight, to, from, bytes as u32);
+            if !T::IS_BLOCK {
+                return copy::copy_congruent(share, T::LOADS_OVER_PCIE, to, from, bytes as u32);
+            }
+            // With a constant stride the loads share one address, and a block of 1,024 does not spill. In a block of
+            // less than a tile, each thread does several threads' parts.
+            let mut rank = share.rank;
+            while rank < TILE {
+                copy::copy_congruent(CopyShare { rank, size: TILE }, T::LOADS_OVER_PCIE, to, from, bytes as u32);
+                rank += share.size;
+            }
         }
     }
 

@@ -263,7 +263,7 @@ impl Inbox {
         let mut nth = rank / TILE;
         while rank / TILE < tiles && nth < count(COPIES) {
             // SAFETY: the entry is published, and the proxy has checked its addresses. Likewise below.
-            unsafe { entry(COPIES, nth).apply_copy(share, T::LOADS_OVER_PCIE) };
+            unsafe { entry(COPIES, nth).apply_copy::<T>(share) };
             nth += tiles;
         }
 

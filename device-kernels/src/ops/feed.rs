@@ -70,7 +70,7 @@ unsafe fn has_staging(queue: &Queue) -> bool {
     // SAFETY: a staged queue has a credit, and its context has a pool. No WQE points to the chunk.
     unsafe {
         let (pool, credit) = (&queue.context().staging, &*queue.credit());
-        // A try that finds nothing reclaims what the proxy has returned.
+        // A try that finds the peer at its cap reloads what the proxy has returned.
         let chunk = pool.try_take(credit).or_else(|| pool.try_take(credit));
         chunk.inspect(|&chunk| pool.give_back(credit, chunk)).is_some()
     }

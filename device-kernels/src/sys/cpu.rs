@@ -215,6 +215,9 @@ pub fn sync_lanes(_lanes: u32) {}
 
 impl BlockBarrier {
     #[inline(always)]
+    pub fn sync(self) {}
+
+    #[inline(always)]
     pub fn count(self, vote: bool) -> u32 {
         u32::from(vote)
     }

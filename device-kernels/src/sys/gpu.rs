@@ -268,6 +268,16 @@ pub fn sync_lanes(lanes: u32) {
 }
 
 impl BlockBarrier {
+    /// Waits for its live threads, and orders their memory accesses. It takes less time than a count.
+    #[inline(always)]
+    pub fn sync(self) {
+        // SAFETY: touches registers only.
+        unsafe {
+            asm!("{{ .reg .pred part; setp.ne.u32 part, {1}, 0; @part barrier.sync {0}, {1}; @!part barrier.sync 0; }}",
+                in(reg32) self.id, in(reg32) self.threads)
+        }
+    }
+
     /// Waits for its live threads, orders their memory accesses, and counts those that pass true.
     #[inline(always)]
     pub fn count(self, vote: bool) -> u32 {
@@ -315,7 +325,7 @@ macro_rules! share {
                 let has_leader = barrier.count(leads) != 0;
                 // SAFETY: as above; the barrier has made the store visible.
                 unsafe { asm!(concat!("ld.shared.", stringify!($int), " {}, [{}];"), out($reg) value, in(reg32) self.0) };
-                barrier.count(false);
+                barrier.sync();
                 (value, has_leader)
             }
         }

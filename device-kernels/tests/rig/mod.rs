@@ -49,7 +49,7 @@ pub fn context(timeout_ns: u64) -> DeviceContext {
         returned: null(),
         words: 0,
         cap: Word32::new(0),
-        reclaiming: Word32::new(0),
+        next_ticket: Word32::new(0),
     };
     DeviceContext {
         timeout_ns,

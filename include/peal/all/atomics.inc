@@ -2004,906 +2004,905 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_fetch_add_block(peal_re
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<909>;.reg .b16 _s<29>;.reg .b32 _r<2178>;.reg .b64 _d<1518>;mov.u32 _r241,%10;setp.ne.b32 _p4,_r241,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<909>;.reg .b16 _s<29>;.reg .b32 _r<2171>;.reg .b64 _d<1518>;mov.u32 _r241,%10;setp.ne.b32 _p4,_r241,0;
 mov.u32 _r242,%%ntid.x;mov.u32 _r243,%%ntid.y;mov.u32 _r244,%%tid.z;mov.u32 _r245,%%tid.y;mad.lo.s32 _r248,_r244,_r243,_r245;mov.u32 _r246,%%tid.x;mad.lo.s32 _r1,_r248,_r242,_r246;
 mul.lo.s32 _r249,_r243,_r242;mov.u32 _r247,%%ntid.z;mul.lo.s32 _r2,_r249,_r247;@_p4 bra _L0;bra.uni _L1;_L0: and.b32 _r251,_r1,-128;sub.s32 _r252,_r2,_r251;min.u32 _r253,_r252,128;
-and.b32 _r254,_r253,31;setp.eq.b32 _p5,_r254,0;and.b32 _r255,_r253,224;add.s32 _r256,_r255,32;selp.b32 _r2014,_r253,_r256,_p5;shr.u32 _r257,_r1,7;sub.s32 _r2015,15,_r257;and.b32 _r2012,_r1,127;
-mov.u32 _r250,%9;shl.b32 _r258,_r257,3;add.s32 _r2013,_r258,_r250;bra.uni _L2;_L1: mov.b32 _r260,1;mov.b32 _r2014,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r260,0; setp.ne.u32 part,_r2014,0;
-@part barrier.red.popc.u32 _r259,_r2014,_r2014,vote; @!part barrier.red.popc.u32 _r259,0,vote; }setp.eq.b32 _p6,_r259,_r2;mov.b32 _r2012,_r1;@_p6 bra _L3;mov.b32 _r262,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r260,0; vote.sync.ballot.b32 _r261,vote,_r262; }mov.u32 _r263,%%lanemask_lt;and.b32 _r264,_r263,_r261;popc.b32 _r2012,_r264;setp.eq.b32 _p7,_r2,0;@_p7 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r267,0;mov.b32 _r2010,_r267;mov.b32 _r2011,_r267;_L4: .pragma "nounroll";setp.eq.b32 _p8,_r3,_r2011;selp.b32 _r266,1,0,_p8;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r266,0; setp.ne.u32 part,_r267,0;@part barrier.red.popc.u32 _r265,_r267,_r267,vote; @!part barrier.red.popc.u32 _r265,0,vote; }setp.lt.u32 _p9,_r2011,_r3;
-selp.b32 _r268,_r265,0,_p9;add.s32 _r2012,_r268,_r2012;add.s32 _r2011,_r2011,1;add.s32 _r2010,_r2010,32;setp.lt.u32 _p10,_r2010,_r2;@_p10 bra _L4;_L3: mov.u32 _r2013,%9;mov.b32 _r2015,_r2014;_L2:
-mov.b32 _r270,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r270,0; setp.ne.u32 part,_r2014,0;@part barrier.red.popc.u32 _r269,_r2015,_r2014,vote; @!part barrier.red.popc.u32 _r269,0,vote; }
-setp.ne.b32 _p11,_r2012,0;mov.b64 _d1517,0;mov.b32 _r2176,_r270;@_p11 bra _L5;mov.b64 _d177,%3;mov.b64 _d1,%4;shr.u64 _d173,_d1,59;setp.ne.b64 _p12,_d173,7;setp.ne.b64 _p13,_d173,0;
-selp.b32 _r271,11,1,_p13;selp.b32 _r2175,_r271,1,_p12;and.b64 _d174,_d1,-72057594037927936;setp.ne.b64 _p14,_d174,4467570830351532032;setp.eq.b64 _p15,_d177,0;mov.b64 _d1517,0;or.pred _p16,_p14,_p15;
-@_p16 bra _L6;mov.b32 _r240,%7;mov.b64 _d171,%5;ld.relaxed.gpu.global.v2.u64 {_d175,_d176},[_d177];add.s64 _d180,_d177,16;ld.relaxed.gpu.global.v2.u64 {_d178,_d179},[_d180];add.s64 _d183,_d177,32;
-ld.relaxed.gpu.global.v2.u64 {_d181,_d182},[_d183];add.s64 _d184,_d177,64;ld.relaxed.gpu.global.u32 _r272,[_d184];add.s64 _d2,_d175,_d171;and.b64 _d186,_d2,7;setp.eq.b64 _p18,_d186,0;
-shr.u64 _d187,_d179,41;cvt.u32.u64 _r273,_d187;cvt.u32.u64 _r274,_d1;setp.eq.b32 _p19,_r273,_r274;shr.u64 _d188,_d179,40;cvt.u32.u64 _r275,_d188;shl.b32 _r276,_r274,1;setp.eq.b32 _p20,_r275,_r276;
-selp.b32 _r277,3,1,_p20;setp.ge.u64 _p21,_d176,_d171;sub.s64 _d189,_d176,_d171;setp.gt.u64 _p22,_d189,7;selp.b32 _r278,_r277,2,_p19;shr.u64 _d190,_d1,48;cvt.u32.u64 _r279,_d190;
-and.b32 _r280,_r279,255;setp.gt.u32 _p23,_r240,_r280;selp.b32 _r281,5,26,_p23;selp.b32 _r282,_r281,4,_p18;selp.b32 _r283,_r282,_r278,_p20;selp.b32 _r284,_r283,_r278,_p22;
-selp.b32 _r2175,_r284,_r278,_p21;setp.ne.b32 _p24,_r2175,26;@_p24 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d179; }mul.wide.u32 _d191,_r240,640;add.s64 _d4,_d178,_d191;and.b32 _r5,_r4,2;
-setp.eq.b32 _p25,_r5,0;and.b32 _r7,_r4,32;mov.pred _p883,0;mov.pred _p882,_p883;@_p25 bra _L7;add.s64 _d192,_d4,392;and.b32 _r6,_r4,4;setp.eq.b32 _p26,_r6,0;ld.relaxed.gpu.global.u32 _r285,[_d192];
-or.b32 _r286,_r285,_r7;setp.ne.b32 _p27,_r286,0;or.pred _p882,_p26,_p27;_L7: setp.eq.b64 _p17,_d181,0;add.s64 _d185,_d181,_d171;and.b32 _r287,_r4,128;setp.eq.b32 _p28,_r287,0;@_p28 bra _L8;
-ld.b64 _d193,[_d4+200];setp.ne.b64 _p883,_d193,0;_L8: mov.b64 _d172,%6;selp.b64 _d3,0,_d185,_p17;mov.pred _p884,0;mov.b64 _d1516,0;mov.b64 _d1445,_d4;_L9: .pragma "nounroll";setp.eq.b32 _p29,_r7,0;
-mov.pred _p885,-1;mov.b64 _d1446,_d1445;@_p29 bra _L10;add.s64 _d195,_d1445,280;ld.relaxed.gpu.global.u64 _d194,[_d195];and.b64 _d1446,_d194,-2;mov.pred _p885,0;bra.uni _L10;_L11: mov.pred _p885,-1;
-mov.b32 _r2174,26;mov.b64 _d1446,_d1445;@_p1 bra _L12;_L10: .pragma "nounroll";mov.pred _p1,_p885;not.pred _p2,_p1;or.pred _p30,_p883,_p2;not.pred _p31,_p30;setp.ne.b32 _p880,_r5,0;
-add.s64 _d1443,_d1446,528;add.s64 _d1444,_d1446,536;@_p31 bra _L13;ld.b32 _r288,[_d1446+248];setp.eq.b32 _p32,_r288,0;mov.b32 _r2174,0;@_p32 bra _L14;add.s64 _d5,_d1446,384;mov.b32 _r2016,0;
-mov.b64 _d1447,100000;_L15: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d196,[_d1446];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d196; }mov.u64 _d197,%%globaltimer;ld.b64 _d6,[_d1446+192];mov.pred _p886,0;
-mov.pred _p887,_p886;_L16: .pragma "nounroll";add.s64 _d199,_d1446,512;ld.relaxed.gpu.global.u64 _d198,[_d199];add.s64 _d200,_d1446,548;ld.relaxed.gpu.global.u32 _r289,[_d200];
-setp.eq.b32 _p33,_r289,0;selp.b64 _d203,252,248,_p33;add.s64 _d204,_d1446,_d203;ld.b32 _r290,[_d204];ld.relaxed.gpu.global.u64 _d201,[_d1446];ld.acquire.gpu.global.u64 _d202,[_d5];
-shr.u64 _d205,_d202,32;setp.ne.b64 _p34,_d205,0;@_p34 bra _L17;cvt.u64.u32 _d7,_r290;cvt.u32.u64 _r291,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r292},_d198; }cvt.u32.u64 _r293,_d198;
-sub.s32 _r294,_r292,_r293;setp.lt.u32 _p35,_r294,_r291;sub.s32 _r295,_r292,_r8;{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d201; }sub.s32 _r296,_r11,_r8;setp.gt.u32 _p36,_r295,_r296;or.pred _p37,_p35,_p36;
-@_p37 bra _L18;_L17: { .reg .b32 tmp; mov.b64 {tmp,_r10},_d202; }setp.gt.u64 _p128,_d202,111669149695;selp.b32 _r12,24,_r10,_p128;setp.eq.b32 _p129,_r12,0;@_p129 bra _L19;mov.b32 _r2034,7;
-setp.eq.b32 _p130,_r12,6;@_p130 bra _L20;setp.eq.b32 _p131,_r12,10;@_p131 bra _L20;mov.b32 _r2034,_r12;bra.uni _L20;_L19: mov.b32 _r2034,26;_L20: setp.eq.b32 _p132,_r2034,26;
-selp.b32 _r2035,0,_r2034,_p132;_L21: setp.eq.b32 _p133,_r2035,26;setp.ne.b32 _p134,_r2035,26;or.pred _p135,_p134,_p886;or.pred _p886,_p133,_p886;add.s64 _d29,_d1446,544;@_p135 bra _L22;
-mov.b32 _r545,1;atom.relaxed.gpu.global.add.u32 _r544,[_d29],_r545;mov.pred _p886,-1;_L22: or.pred _p136,_p887,_p134;selp.b32 _r2036,_r2035,6,_p134;@_p136 bra _L23;mov.u64 _d343,%%globaltimer;
-sub.s64 _d30,_d343,_d197;min.u64 _d344,_d1447,3000;setp.gt.u64 _p137,_d344,_d30;@_p137 bra _L24;shr.u64 _d345,_d343,17;cvt.u32.u64 _r546,_d345;or.b32 _r550,_r546,1;add.s64 _d346,_d6,32;
-ld.relaxed.gpu.global.u32 _r549,[_d346];sub.s32 _r547,_r549,_r550;setp.lt.u32 _p138,_r547,3;@_p138 bra _L24;setp.ne.b32 _p139,_r549,0;@_p139 bra _L25;bra.uni _L26;_L25:
-atom.relaxed.gpu.global.cas.b32 _r548,[_d346],_r549,_r550;setp.eq.b32 _p140,_r548,_r549;@_p140 bra _L26;bra.uni _L24;_L26: ld.b64 _d31,[_d6+24];setp.eq.b64 _p141,_d31,0;mov.pred _p888,0;
-@_p141 bra _L27;ld.relaxed.sys.global.u32 _r551,[_d31];setp.ne.b32 _p888,_r551,0;_L27: setp.eq.b32 _p142,_r549,0;xor.pred _p143,_p142,_p888;not.pred _p144,_p143;@_p144 bra _L28;
-selp.b32 _r552,0,_r550,_p888;st.relaxed.gpu.global.u32 [_d346],_r552;_L28: mov.b32 _r2036,10;@_p888 bra _L23;_L24: setp.ge.u64 _p887,_d30,_d1447;setp.lt.u64 _p145,_d30,32001;@_p145 bra _L16;
-shr.u64 _d347,_d30,7;min.u64 _d348,_d347,4000;cvt.u32.u64 _r553,_d348;nanosleep.u32 _r553;bra.uni _L16;_L18: add.s32 _r13,_r291,_r11;cvt.u32.u64 _r297,_d202;add.s64 _d9,_d1446,160;
-ld.b32 _r298,[_d1446+160];sub.s32 _r299,_r297,_r13;add.s32 _r14,_r299,_r298;setp.gt.s32 _p38,_r14,-1;@_p38 bra _L29;bra.uni _L30;_L29: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d215,_d13,_d201;
-atom.relaxed.gpu.global.cas.b64 _d214,[_d1446],_d201,_d215;setp.ne.b64 _p52,_d214,_d201;mov.b32 _r2035,26;@_p52 bra _L21;neg.s32 _r9,_r290;shr.u64 _d8,_d201,32;cvt.u64.u32 _d217,_r13;
-shl.b64 _d218,_d217,32;or.b64 _d216,_d218,_d8;st.relaxed.gpu.global.u64 [_d199],_d216;ld.v2.b64 {_d14,_d15},[_d1446+128];ld.v2.b64 {_d16,_d17},[_d1446+144];ld.v4.b32 {_r17,_r18,_r19,_r311},[_d9];
-setp.eq.b32 _p53,_r291,0;add.s32 _r2005,_r17,-1;@_p53 bra _L31;setp.eq.b32 _p54,_r291,1;and.b32 _r322,_r2005,_r11;mul.wide.u32 _d222,_r322,64;add.s64 _d219,_d14,_d222;ld.b32 _r323,[_d1446+248];
-sub.s32 _r324,_r323,_r291;ld.b64 _d223,[_d1446+240];mul.wide.u32 _d224,_r324,32;add.s64 _d225,_d223,_d224;ld.b64 _d226,[_d225];ld.b64 _d227,[_d225+8];ld.v2.b32 {_r325,_r326},[_d225+16];
-ld.b32 _r327,[_d225+24];setp.eq.b32 _p55,_r327,0;selp.b32 _r313,1744830464,1610612736,_p54;cvt.u32.u64 _r328,_d227;{ .reg .b32 tmp; mov.b64 {tmp,_r329},_d227; }prmt.b32 _r319,_r326,0,0x123U;
-prmt.b32 _r320,_r329,0,0x123U;prmt.b32 _r321,_r328,0,0x123U;shl.b32 _r20,_r11,8;and.b32 _r330,_r20,16776960;selp.b32 _r331,16,8,_p55;or.b32 _r332,_r331,_r330;cvt.u32.u64 _r333,_d226;
-{ .reg .b32 tmp; mov.b64 {tmp,_r334},_d226; }shl.b32 _r335,_r18,8;or.b32 _r336,_r335,3;prmt.b32 _r312,_r332,0,0x123U;prmt.b32 _r364,_r336,0,0x123U;mov.b32 _r314,0;
-st.global.v4.u32 [_d219],{_r312,_r364,_r313,_r314};add.s64 _d220,_d219,16;prmt.b32 _r315,_r334,0,0x123U;prmt.b32 _r316,_r333,0,0x123U;prmt.b32 _r317,_r325,0,0x123U;
-st.global.v4.u32 [_d220],{_r315,_r316,_r317,_r314};add.s64 _d221,_d219,32;mov.b32 _r318,134217728;st.global.v4.u32 [_d221],{_r318,_r319,_r320,_r321};@_p54 bra _L31;mov.b32 _r2019,1;
-setp.eq.b32 _p56,_r291,2;@_p56 bra _L32;sub.s32 _r2018,1,_r291;add.s32 _r2017,_r20,256;mov.b32 _r2019,1;_L33: .pragma "nounroll";add.s32 _r347,_r11,_r2019;add.s32 _r2019,_r2019,1;
-add.s32 _r21,_r2018,1;setp.eq.b32 _p57,_r21,0;selp.b32 _r348,134217728,0,_p57;and.b32 _r349,_r347,_r2005;mul.wide.u32 _d231,_r349,64;add.s64 _d228,_d14,_d231;ld.b32 _r350,[_d1446+248];
-add.s32 _r351,_r2018,_r350;ld.b64 _d232,[_d1446+240];mul.wide.u32 _d233,_r351,32;add.s64 _d234,_d232,_d233;ld.b64 _d235,[_d234];ld.b64 _d236,[_d234+8];ld.v2.b32 {_r352,_r353},[_d234+16];
-ld.b32 _r354,[_d234+24];setp.eq.b32 _p58,_r354,0;selp.b32 _r355,0,-2147483648,_p58;or.b32 _r338,_r355,_r348;cvt.u32.u64 _r356,_d236;{ .reg .b32 tmp; mov.b64 {tmp,_r357},_d236; }
-prmt.b32 _r344,_r353,0,0x123U;prmt.b32 _r345,_r357,0,0x123U;prmt.b32 _r346,_r356,0,0x123U;and.b32 _r358,_r2017,16776960;selp.b32 _r359,16,8,_p58;or.b32 _r360,_r359,_r358;cvt.u32.u64 _r361,_d235;
-{ .reg .b32 tmp; mov.b64 {tmp,_r362},_d235; }prmt.b32 _r337,_r360,0,0x123U;mov.b32 _r339,0;st.global.v4.u32 [_d228],{_r337,_r364,_r338,_r339};add.s64 _d229,_d228,16;prmt.b32 _r340,_r362,0,0x123U;
-prmt.b32 _r341,_r361,0,0x123U;prmt.b32 _r342,_r352,0,0x123U;st.global.v4.u32 [_d229],{_r340,_r341,_r342,_r339};add.s64 _d230,_d228,32;mov.b32 _r343,134217728;
-st.global.v4.u32 [_d230],{_r343,_r344,_r345,_r346};add.s32 _r2017,_r2017,256;setp.ne.b32 _p59,_r21,-1;mov.b32 _r2018,_r21;@_p59 bra _L33;_L32: add.s32 _r374,_r2019,_r11;add.s32 _r375,_r2019,1;
-setp.eq.b32 _p60,_r375,_r291;selp.b32 _r376,134217728,0,_p60;and.b32 _r377,_r374,_r2005;mul.wide.u32 _d240,_r377,64;add.s64 _d237,_d14,_d240;sub.s32 _r378,_r2019,_r291;ld.b32 _r379,[_d1446+248];
-add.s32 _r380,_r378,_r379;ld.b64 _d241,[_d1446+240];mul.wide.u32 _d242,_r380,32;add.s64 _d243,_d241,_d242;ld.b64 _d244,[_d243];ld.b64 _d245,[_d243+8];ld.v2.b32 {_r381,_r382},[_d243+16];
-ld.b32 _r383,[_d243+24];setp.eq.b32 _p61,_r383,0;selp.b32 _r384,0,-2147483648,_p61;or.b32 _r365,_r384,_r376;cvt.u32.u64 _r385,_d245;{ .reg .b32 tmp; mov.b64 {tmp,_r386},_d245; }
-prmt.b32 _r371,_r382,0,0x123U;prmt.b32 _r372,_r386,0,0x123U;prmt.b32 _r373,_r385,0,0x123U;shl.b32 _r387,_r374,8;and.b32 _r388,_r387,16776960;selp.b32 _r389,16,8,_p61;or.b32 _r390,_r389,_r388;
-cvt.u32.u64 _r391,_d244;{ .reg .b32 tmp; mov.b64 {tmp,_r392},_d244; }prmt.b32 _r363,_r390,0,0x123U;mov.b32 _r366,0;st.global.v4.u32 [_d237],{_r363,_r364,_r365,_r366};add.s64 _d238,_d237,16;
-prmt.b32 _r367,_r392,0,0x123U;prmt.b32 _r368,_r391,0,0x123U;prmt.b32 _r369,_r381,0,0x123U;st.global.v4.u32 [_d238],{_r367,_r368,_r369,_r366};add.s64 _d239,_d237,32;mov.b32 _r370,134217728;
-st.global.v4.u32 [_d239],{_r370,_r371,_r372,_r373};_L31: and.b64 _d18,_d201,4294967295;setp.eq.b64 _p62,_d18,0;and.b32 _r2006,_r19,1;and.b32 _r2007,_r9,31;cvt.u32.u64 _r2008,_d8;
-add.s32 _r2009,_r11,32;@_p62 bra _L34;setp.ne.b32 _p63,_r2006,0;not.pred _p64,_p63;@_p64 bra _L35;bra.uni _L36;_L35: fence.acq_rel.gpu;bra.uni _L37;_L30: ld.b32 _r300,[_d1446+168];
-and.b32 _r15,_r300,1;setp.eq.b32 _p39,_r15,0;@_p39 bra _L38;bra.uni _L39;_L38: ld.b64 _d10,[_d1446+176];add.s64 _d206,_d10,60;ld.acquire.sys.global.u32 _r304,[_d206];prmt.b32 _r16,_r304,0,0x123U;
-and.b32 _r305,_r16,240;setp.ne.b32 _p42,_r305,208;@_p42 bra _L40;add.s64 _d211,_d10,52;ld.relaxed.sys.global.u32 _r307,[_d211];ld.b64 _d11,[_d1446+264];setp.eq.b64 _p44,_d11,0;@_p44 bra _L41;
-ld.acquire.sys.global.u32 _r309,[_d11];setp.ne.b32 _p45,_r309,0;mov.b64 _d1448,34359738368;@_p45 bra _L42;_L41: shr.u32 _r308,_r307,24;cvt.u16.u32 _s1,_r308;add.s16 _s12,_s1,-18;
+and.b32 _r254,_r253,31;setp.eq.b32 _p5,_r254,0;and.b32 _r255,_r253,224;add.s32 _r256,_r255,32;selp.b32 _r2007,_r253,_r256,_p5;shr.u32 _r257,_r1,7;sub.s32 _r2008,15,_r257;and.b32 _r2005,_r1,127;
+mov.u32 _r250,%9;shl.b32 _r258,_r257,3;add.s32 _r2006,_r258,_r250;bra.uni _L2;_L1: mov.b32 _r260,1;mov.b32 _r2007,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r260,0; setp.ne.u32 part,_r2007,0;
+@part barrier.red.popc.u32 _r259,_r2007,_r2007,vote; @!part barrier.red.popc.u32 _r259,0,vote; }setp.eq.b32 _p6,_r259,_r2;mov.b32 _r2005,_r1;@_p6 bra _L3;mov.b32 _r262,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r260,0; vote.sync.ballot.b32 _r261,vote,_r262; }mov.u32 _r263,%%lanemask_lt;and.b32 _r264,_r263,_r261;popc.b32 _r2005,_r264;setp.eq.b32 _p7,_r2,0;@_p7 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r267,0;mov.b32 _r2003,_r267;mov.b32 _r2004,_r267;_L4: .pragma "nounroll";setp.eq.b32 _p8,_r3,_r2004;selp.b32 _r266,1,0,_p8;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r266,0; setp.ne.u32 part,_r267,0;@part barrier.red.popc.u32 _r265,_r267,_r267,vote; @!part barrier.red.popc.u32 _r265,0,vote; }setp.lt.u32 _p9,_r2004,_r3;
+selp.b32 _r268,_r265,0,_p9;add.s32 _r2005,_r268,_r2005;add.s32 _r2004,_r2004,1;add.s32 _r2003,_r2003,32;setp.lt.u32 _p10,_r2003,_r2;@_p10 bra _L4;_L3: mov.u32 _r2006,%9;mov.b32 _r2008,_r2007;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r2007,0; @part barrier.sync _r2008,_r2007; @!part barrier.sync 0; }setp.ne.b32 _p11,_r2005,0;mov.b32 _r2169,0;mov.b64 _d1517,0;@_p11 bra _L5;mov.b64 _d177,%3;
+mov.b64 _d1,%4;shr.u64 _d173,_d1,59;setp.ne.b64 _p12,_d173,7;setp.ne.b64 _p13,_d173,0;selp.b32 _r269,11,1,_p13;selp.b32 _r2168,_r269,1,_p12;and.b64 _d174,_d1,-72057594037927936;
+setp.ne.b64 _p14,_d174,4467570830351532032;setp.eq.b64 _p15,_d177,0;mov.b64 _d1517,0;or.pred _p16,_p14,_p15;@_p16 bra _L6;mov.b32 _r240,%7;mov.b64 _d171,%5;
+ld.relaxed.gpu.global.v2.u64 {_d175,_d176},[_d177];add.s64 _d180,_d177,16;ld.relaxed.gpu.global.v2.u64 {_d178,_d179},[_d180];add.s64 _d183,_d177,32;ld.relaxed.gpu.global.v2.u64 {_d181,_d182},[_d183];
+add.s64 _d184,_d177,64;ld.relaxed.gpu.global.u32 _r270,[_d184];add.s64 _d2,_d175,_d171;and.b64 _d186,_d2,7;setp.eq.b64 _p18,_d186,0;shr.u64 _d187,_d179,41;cvt.u32.u64 _r271,_d187;
+cvt.u32.u64 _r272,_d1;setp.eq.b32 _p19,_r271,_r272;shr.u64 _d188,_d179,40;cvt.u32.u64 _r273,_d188;shl.b32 _r274,_r272,1;setp.eq.b32 _p20,_r273,_r274;selp.b32 _r275,3,1,_p20;
+setp.ge.u64 _p21,_d176,_d171;sub.s64 _d189,_d176,_d171;setp.gt.u64 _p22,_d189,7;selp.b32 _r276,_r275,2,_p19;shr.u64 _d190,_d1,48;cvt.u32.u64 _r277,_d190;and.b32 _r278,_r277,255;
+setp.gt.u32 _p23,_r240,_r278;selp.b32 _r279,5,26,_p23;selp.b32 _r280,_r279,4,_p18;selp.b32 _r281,_r280,_r276,_p20;selp.b32 _r282,_r281,_r276,_p22;selp.b32 _r2168,_r282,_r276,_p21;
+setp.ne.b32 _p24,_r2168,26;@_p24 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d179; }mul.wide.u32 _d191,_r240,640;add.s64 _d4,_d178,_d191;and.b32 _r5,_r4,2;setp.eq.b32 _p25,_r5,0;and.b32 _r7,_r4,32;
+mov.pred _p883,0;mov.pred _p882,_p883;@_p25 bra _L7;add.s64 _d192,_d4,392;and.b32 _r6,_r4,4;setp.eq.b32 _p26,_r6,0;ld.relaxed.gpu.global.u32 _r283,[_d192];or.b32 _r284,_r283,_r7;
+setp.ne.b32 _p27,_r284,0;or.pred _p882,_p26,_p27;_L7: setp.eq.b64 _p17,_d181,0;add.s64 _d185,_d181,_d171;and.b32 _r285,_r4,128;setp.eq.b32 _p28,_r285,0;@_p28 bra _L8;ld.b64 _d193,[_d4+200];
+setp.ne.b64 _p883,_d193,0;_L8: mov.b64 _d172,%6;selp.b64 _d3,0,_d185,_p17;mov.pred _p884,0;mov.b64 _d1516,0;mov.b64 _d1445,_d4;_L9: .pragma "nounroll";setp.eq.b32 _p29,_r7,0;mov.pred _p885,-1;
+mov.b64 _d1446,_d1445;@_p29 bra _L10;add.s64 _d195,_d1445,280;ld.relaxed.gpu.global.u64 _d194,[_d195];and.b64 _d1446,_d194,-2;mov.pred _p885,0;bra.uni _L10;_L11: mov.pred _p885,-1;mov.b32 _r2167,26;
+mov.b64 _d1446,_d1445;@_p1 bra _L12;_L10: .pragma "nounroll";mov.pred _p1,_p885;not.pred _p2,_p1;or.pred _p30,_p883,_p2;not.pred _p31,_p30;setp.ne.b32 _p880,_r5,0;add.s64 _d1443,_d1446,528;
+add.s64 _d1444,_d1446,536;@_p31 bra _L13;ld.b32 _r286,[_d1446+248];setp.eq.b32 _p32,_r286,0;mov.b32 _r2167,0;@_p32 bra _L14;add.s64 _d5,_d1446,384;mov.b32 _r2009,0;mov.b64 _d1447,100000;_L15:
+.pragma "nounroll";ld.relaxed.gpu.global.u64 _d196,[_d1446];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d196; }mov.u64 _d197,%%globaltimer;ld.b64 _d6,[_d1446+192];mov.pred _p886,0;mov.pred _p887,_p886;_L16:
+.pragma "nounroll";add.s64 _d199,_d1446,512;ld.relaxed.gpu.global.u64 _d198,[_d199];add.s64 _d200,_d1446,548;ld.relaxed.gpu.global.u32 _r287,[_d200];setp.eq.b32 _p33,_r287,0;
+selp.b64 _d203,252,248,_p33;add.s64 _d204,_d1446,_d203;ld.b32 _r288,[_d204];ld.relaxed.gpu.global.u64 _d201,[_d1446];ld.acquire.gpu.global.u64 _d202,[_d5];shr.u64 _d205,_d202,32;
+setp.ne.b64 _p34,_d205,0;@_p34 bra _L17;cvt.u64.u32 _d7,_r288;cvt.u32.u64 _r289,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r290},_d198; }cvt.u32.u64 _r291,_d198;sub.s32 _r292,_r290,_r291;
+setp.lt.u32 _p35,_r292,_r289;sub.s32 _r293,_r290,_r8;{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d201; }sub.s32 _r294,_r11,_r8;setp.gt.u32 _p36,_r293,_r294;or.pred _p37,_p35,_p36;@_p37 bra _L18;_L17:
+{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d202; }setp.gt.u64 _p128,_d202,111669149695;selp.b32 _r12,24,_r10,_p128;setp.eq.b32 _p129,_r12,0;@_p129 bra _L19;mov.b32 _r2027,7;setp.eq.b32 _p130,_r12,6;
+@_p130 bra _L20;setp.eq.b32 _p131,_r12,10;@_p131 bra _L20;mov.b32 _r2027,_r12;bra.uni _L20;_L19: mov.b32 _r2027,26;_L20: setp.eq.b32 _p132,_r2027,26;selp.b32 _r2028,0,_r2027,_p132;_L21:
+setp.eq.b32 _p133,_r2028,26;setp.ne.b32 _p134,_r2028,26;or.pred _p135,_p134,_p886;or.pred _p886,_p133,_p886;add.s64 _d29,_d1446,544;@_p135 bra _L22;mov.b32 _r543,1;
+atom.relaxed.gpu.global.add.u32 _r542,[_d29],_r543;mov.pred _p886,-1;_L22: or.pred _p136,_p887,_p134;selp.b32 _r2029,_r2028,6,_p134;@_p136 bra _L23;mov.u64 _d343,%%globaltimer;
+sub.s64 _d30,_d343,_d197;min.u64 _d344,_d1447,3000;setp.gt.u64 _p137,_d344,_d30;@_p137 bra _L24;shr.u64 _d345,_d343,17;cvt.u32.u64 _r544,_d345;or.b32 _r548,_r544,1;add.s64 _d346,_d6,32;
+ld.relaxed.gpu.global.u32 _r547,[_d346];sub.s32 _r545,_r547,_r548;setp.lt.u32 _p138,_r545,3;@_p138 bra _L24;setp.ne.b32 _p139,_r547,0;@_p139 bra _L25;bra.uni _L26;_L25:
+atom.relaxed.gpu.global.cas.b32 _r546,[_d346],_r547,_r548;setp.eq.b32 _p140,_r546,_r547;@_p140 bra _L26;bra.uni _L24;_L26: ld.b64 _d31,[_d6+24];setp.eq.b64 _p141,_d31,0;mov.pred _p888,0;
+@_p141 bra _L27;ld.relaxed.sys.global.u32 _r549,[_d31];setp.ne.b32 _p888,_r549,0;_L27: setp.eq.b32 _p142,_r547,0;xor.pred _p143,_p142,_p888;not.pred _p144,_p143;@_p144 bra _L28;
+selp.b32 _r550,0,_r548,_p888;st.relaxed.gpu.global.u32 [_d346],_r550;_L28: mov.b32 _r2029,10;@_p888 bra _L23;_L24: setp.ge.u64 _p887,_d30,_d1447;setp.lt.u64 _p145,_d30,32001;@_p145 bra _L16;
+shr.u64 _d347,_d30,7;min.u64 _d348,_d347,4000;cvt.u32.u64 _r551,_d348;nanosleep.u32 _r551;bra.uni _L16;_L18: add.s32 _r13,_r289,_r11;cvt.u32.u64 _r295,_d202;add.s64 _d9,_d1446,160;
+ld.b32 _r296,[_d1446+160];sub.s32 _r297,_r295,_r13;add.s32 _r14,_r297,_r296;setp.gt.s32 _p38,_r14,-1;@_p38 bra _L29;bra.uni _L30;_L29: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d215,_d13,_d201;
+atom.relaxed.gpu.global.cas.b64 _d214,[_d1446],_d201,_d215;setp.ne.b64 _p52,_d214,_d201;mov.b32 _r2028,26;@_p52 bra _L21;neg.s32 _r9,_r288;shr.u64 _d8,_d201,32;cvt.u64.u32 _d217,_r13;
+shl.b64 _d218,_d217,32;or.b64 _d216,_d218,_d8;st.relaxed.gpu.global.u64 [_d199],_d216;ld.v2.b64 {_d14,_d15},[_d1446+128];ld.v2.b64 {_d16,_d17},[_d1446+144];ld.v4.b32 {_r17,_r18,_r19,_r309},[_d9];
+setp.eq.b32 _p53,_r289,0;add.s32 _r1998,_r17,-1;@_p53 bra _L31;setp.eq.b32 _p54,_r289,1;and.b32 _r320,_r1998,_r11;mul.wide.u32 _d222,_r320,64;add.s64 _d219,_d14,_d222;ld.b32 _r321,[_d1446+248];
+sub.s32 _r322,_r321,_r289;ld.b64 _d223,[_d1446+240];mul.wide.u32 _d224,_r322,32;add.s64 _d225,_d223,_d224;ld.b64 _d226,[_d225];ld.b64 _d227,[_d225+8];ld.v2.b32 {_r323,_r324},[_d225+16];
+ld.b32 _r325,[_d225+24];setp.eq.b32 _p55,_r325,0;selp.b32 _r311,1744830464,1610612736,_p54;cvt.u32.u64 _r326,_d227;{ .reg .b32 tmp; mov.b64 {tmp,_r327},_d227; }prmt.b32 _r317,_r324,0,0x123U;
+prmt.b32 _r318,_r327,0,0x123U;prmt.b32 _r319,_r326,0,0x123U;shl.b32 _r20,_r11,8;and.b32 _r328,_r20,16776960;selp.b32 _r329,16,8,_p55;or.b32 _r330,_r329,_r328;cvt.u32.u64 _r331,_d226;
+{ .reg .b32 tmp; mov.b64 {tmp,_r332},_d226; }shl.b32 _r333,_r18,8;or.b32 _r334,_r333,3;prmt.b32 _r310,_r330,0,0x123U;prmt.b32 _r362,_r334,0,0x123U;mov.b32 _r312,0;
+st.global.v4.u32 [_d219],{_r310,_r362,_r311,_r312};add.s64 _d220,_d219,16;prmt.b32 _r313,_r332,0,0x123U;prmt.b32 _r314,_r331,0,0x123U;prmt.b32 _r315,_r323,0,0x123U;
+st.global.v4.u32 [_d220],{_r313,_r314,_r315,_r312};add.s64 _d221,_d219,32;mov.b32 _r316,134217728;st.global.v4.u32 [_d221],{_r316,_r317,_r318,_r319};@_p54 bra _L31;mov.b32 _r2012,1;
+setp.eq.b32 _p56,_r289,2;@_p56 bra _L32;sub.s32 _r2011,1,_r289;add.s32 _r2010,_r20,256;mov.b32 _r2012,1;_L33: .pragma "nounroll";add.s32 _r345,_r11,_r2012;add.s32 _r2012,_r2012,1;
+add.s32 _r21,_r2011,1;setp.eq.b32 _p57,_r21,0;selp.b32 _r346,134217728,0,_p57;and.b32 _r347,_r345,_r1998;mul.wide.u32 _d231,_r347,64;add.s64 _d228,_d14,_d231;ld.b32 _r348,[_d1446+248];
+add.s32 _r349,_r2011,_r348;ld.b64 _d232,[_d1446+240];mul.wide.u32 _d233,_r349,32;add.s64 _d234,_d232,_d233;ld.b64 _d235,[_d234];ld.b64 _d236,[_d234+8];ld.v2.b32 {_r350,_r351},[_d234+16];
+ld.b32 _r352,[_d234+24];setp.eq.b32 _p58,_r352,0;selp.b32 _r353,0,-2147483648,_p58;or.b32 _r336,_r353,_r346;cvt.u32.u64 _r354,_d236;{ .reg .b32 tmp; mov.b64 {tmp,_r355},_d236; }
+prmt.b32 _r342,_r351,0,0x123U;prmt.b32 _r343,_r355,0,0x123U;prmt.b32 _r344,_r354,0,0x123U;and.b32 _r356,_r2010,16776960;selp.b32 _r357,16,8,_p58;or.b32 _r358,_r357,_r356;cvt.u32.u64 _r359,_d235;
+{ .reg .b32 tmp; mov.b64 {tmp,_r360},_d235; }prmt.b32 _r335,_r358,0,0x123U;mov.b32 _r337,0;st.global.v4.u32 [_d228],{_r335,_r362,_r336,_r337};add.s64 _d229,_d228,16;prmt.b32 _r338,_r360,0,0x123U;
+prmt.b32 _r339,_r359,0,0x123U;prmt.b32 _r340,_r350,0,0x123U;st.global.v4.u32 [_d229],{_r338,_r339,_r340,_r337};add.s64 _d230,_d228,32;mov.b32 _r341,134217728;
+st.global.v4.u32 [_d230],{_r341,_r342,_r343,_r344};add.s32 _r2010,_r2010,256;setp.ne.b32 _p59,_r21,-1;mov.b32 _r2011,_r21;@_p59 bra _L33;_L32: add.s32 _r372,_r2012,_r11;add.s32 _r373,_r2012,1;
+setp.eq.b32 _p60,_r373,_r289;selp.b32 _r374,134217728,0,_p60;and.b32 _r375,_r372,_r1998;mul.wide.u32 _d240,_r375,64;add.s64 _d237,_d14,_d240;sub.s32 _r376,_r2012,_r289;ld.b32 _r377,[_d1446+248];
+add.s32 _r378,_r376,_r377;ld.b64 _d241,[_d1446+240];mul.wide.u32 _d242,_r378,32;add.s64 _d243,_d241,_d242;ld.b64 _d244,[_d243];ld.b64 _d245,[_d243+8];ld.v2.b32 {_r379,_r380},[_d243+16];
+ld.b32 _r381,[_d243+24];setp.eq.b32 _p61,_r381,0;selp.b32 _r382,0,-2147483648,_p61;or.b32 _r363,_r382,_r374;cvt.u32.u64 _r383,_d245;{ .reg .b32 tmp; mov.b64 {tmp,_r384},_d245; }
+prmt.b32 _r369,_r380,0,0x123U;prmt.b32 _r370,_r384,0,0x123U;prmt.b32 _r371,_r383,0,0x123U;shl.b32 _r385,_r372,8;and.b32 _r386,_r385,16776960;selp.b32 _r387,16,8,_p61;or.b32 _r388,_r387,_r386;
+cvt.u32.u64 _r389,_d244;{ .reg .b32 tmp; mov.b64 {tmp,_r390},_d244; }prmt.b32 _r361,_r388,0,0x123U;mov.b32 _r364,0;st.global.v4.u32 [_d237],{_r361,_r362,_r363,_r364};add.s64 _d238,_d237,16;
+prmt.b32 _r365,_r390,0,0x123U;prmt.b32 _r366,_r389,0,0x123U;prmt.b32 _r367,_r379,0,0x123U;st.global.v4.u32 [_d238],{_r365,_r366,_r367,_r364};add.s64 _d239,_d237,32;mov.b32 _r368,134217728;
+st.global.v4.u32 [_d239],{_r368,_r369,_r370,_r371};_L31: and.b64 _d18,_d201,4294967295;setp.eq.b64 _p62,_d18,0;and.b32 _r1999,_r19,1;and.b32 _r2000,_r9,31;cvt.u32.u64 _r2001,_d8;
+add.s32 _r2002,_r11,32;@_p62 bra _L34;setp.ne.b32 _p63,_r1999,0;not.pred _p64,_p63;@_p64 bra _L35;bra.uni _L36;_L35: fence.acq_rel.gpu;bra.uni _L37;_L30: ld.b32 _r298,[_d1446+168];
+and.b32 _r15,_r298,1;setp.eq.b32 _p39,_r15,0;@_p39 bra _L38;bra.uni _L39;_L38: ld.b64 _d10,[_d1446+176];add.s64 _d206,_d10,60;ld.acquire.sys.global.u32 _r302,[_d206];prmt.b32 _r16,_r302,0,0x123U;
+and.b32 _r303,_r16,240;setp.ne.b32 _p42,_r303,208;@_p42 bra _L40;add.s64 _d211,_d10,52;ld.relaxed.sys.global.u32 _r305,[_d211];ld.b64 _d11,[_d1446+264];setp.eq.b64 _p44,_d11,0;@_p44 bra _L41;
+ld.acquire.sys.global.u32 _r307,[_d11];setp.ne.b32 _p45,_r307,0;mov.b64 _d1448,34359738368;@_p45 bra _L42;_L41: shr.u32 _r306,_r305,24;cvt.u16.u32 _s1,_r306;add.s16 _s12,_s1,-18;
 setp.lt.u16 _p46,_s12,2;@_p46 bra _L43;mov.b64 _d1448,34359738368;setp.eq.b16 _p47,_s1,240;@_p47 bra _L42;setp.ne.b16 _p48,_s1,21;@_p48 bra _L44;bra.uni _L42;_L44: mov.b64 _d1448,30064771072;
-bra.uni _L42;_L39: ld.relaxed.gpu.global.u32 _r301,[_d1444];setp.eq.b32 _p40,_r301,0;@_p40 bra _L45;bra.uni _L46;_L45: mov.b32 _r303,1;atom.relaxed.gpu.global.or.b32 _r302,[_d1444],_r303;
-setp.eq.b32 _p41,_r302,0;@_p41 bra _L38;bra.uni _L46;_L34: and.b64 _d246,_d201,-4294967296;add.s64 _d19,_d246,_d13;or.b64 _d248,_d19,1;atom.relaxed.gpu.global.cas.b64 _d247,[_d1446],_d19,_d248;
-setp.eq.b32 _p65,_r2006,0;@_p65 bra _L47;bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L40: add.s32 _r306,_r16,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r306; }cvt.u16.u64 _s10,_d202;
+bra.uni _L42;_L39: ld.relaxed.gpu.global.u32 _r299,[_d1444];setp.eq.b32 _p40,_r299,0;@_p40 bra _L45;bra.uni _L46;_L45: mov.b32 _r301,1;atom.relaxed.gpu.global.or.b32 _r300,[_d1444],_r301;
+setp.eq.b32 _p41,_r300,0;@_p41 bra _L38;bra.uni _L46;_L34: and.b64 _d246,_d201,-4294967296;add.s64 _d19,_d246,_d13;or.b64 _d248,_d19,1;atom.relaxed.gpu.global.cas.b64 _d247,[_d1446],_d19,_d248;
+setp.eq.b32 _p65,_r1999,0;@_p65 bra _L47;bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L40: add.s32 _r304,_r16,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r304; }cvt.u16.u64 _s10,_d202;
 setp.eq.b16 _p43,_s9,_s10;@_p43 bra _L50;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d207,_s11;add.s64 _d208,_d202,_d207;and.b64 _d210,_d208,4294967295;atom.release.gpu.global.cas.b64 _d209,[_d5],_d202,_d210;
-bra.uni _L50;_L36: fence.acq_rel.sys;bra.uni _L37;_L48: fence.acq_rel.sys;_L49: setp.ne.b64 _p66,_d247,_d19;@_p66 bra _L37;mov.b32 _r529,-1;shr.u32 _r530,_r529,_r2007;cvt.u64.u32 _d327,_r530;
-and.b32 _r531,_r2008,31;shl.b64 _d328,_d327,_r531;shr.u64 _d333,_d328,32;and.b32 _r532,_r2005,_r11;shr.u32 _r533,_r532,5;mul.wide.u32 _d329,_r533,8;add.s64 _d325,_d15,_d329;
-and.b64 _d326,_d328,4294967295;atom.relaxed.gpu.global.xor.b64 _d324,[_d325],_d326;setp.lt.u32 _p123,_r291,2;setp.eq.b64 _p124,_d333,0;or.pred _p125,_p123,_p124;@_p125 bra _L51;
-and.b32 _r534,_r2005,_r2009;shr.u32 _r535,_r534,5;mul.wide.u32 _d330,_r535,8;add.s64 _d332,_d15,_d330;atom.relaxed.gpu.global.xor.b64 _d331,[_d332],_d333;_L51:
-{ .reg .b32 tmp; mov.b64 {tmp,_r537},_d19; }and.b32 _r538,_r537,65535;prmt.b32 _r536,_r538,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r536;setp.eq.b64 _p126,_d17,0;@_p126 bra _L52;@_p65 bra _L53;
-bra.uni _L54;_L53: fence.acq_rel.gpu;bra.uni _L55;_L37: mov.b32 _r393,-1;shr.u32 _r394,_r393,_r2007;cvt.u64.u32 _d252,_r394;and.b32 _r395,_r2008,31;shl.b64 _d20,_d252,_r395;shr.u64 _d21,_d20,32;
-and.b32 _r396,_r2005,_r11;shr.u32 _r397,_r396,5;mul.wide.u32 _d253,_r397,8;add.s64 _d250,_d15,_d253;and.b64 _d251,_d20,4294967295;atom.relaxed.gpu.global.xor.b64 _d249,[_d250],_d251;
-setp.lt.u32 _p67,_r291,2;setp.eq.b64 _p68,_d21,0;or.pred _p69,_p67,_p68;and.b32 _r398,_r2005,_r2009;shr.u32 _r399,_r398,5;mul.wide.u32 _d254,_r399,8;add.s64 _d262,_d15,_d254;mov.b32 _r2020,0;
-@_p69 bra _L56;atom.relaxed.gpu.global.xor.b64 _d255,[_d262],_d21;{ .reg .b32 tmp; mov.b64 {tmp,_r2020},_d255; }_L56: shr.u64 _d256,_d249,32;and.b64 _d257,_d256,_d20;setp.ne.b64 _p70,_d257,0;
-@_p70 bra _L57;bra.uni _L58;_L57: shl.b64 _d258,_d257,32;not.b64 _d260,_d258;atom.relaxed.gpu.global.and.b64 _d259,[_d250],_d260;_L58: cvt.u32.u64 _r400,_d21;and.b32 _r22,_r2020,_r400;
+bra.uni _L50;_L36: fence.acq_rel.sys;bra.uni _L37;_L48: fence.acq_rel.sys;_L49: setp.ne.b64 _p66,_d247,_d19;@_p66 bra _L37;mov.b32 _r527,-1;shr.u32 _r528,_r527,_r2000;cvt.u64.u32 _d327,_r528;
+and.b32 _r529,_r2001,31;shl.b64 _d328,_d327,_r529;shr.u64 _d333,_d328,32;and.b32 _r530,_r1998,_r11;shr.u32 _r531,_r530,5;mul.wide.u32 _d329,_r531,8;add.s64 _d325,_d15,_d329;
+and.b64 _d326,_d328,4294967295;atom.relaxed.gpu.global.xor.b64 _d324,[_d325],_d326;setp.lt.u32 _p123,_r289,2;setp.eq.b64 _p124,_d333,0;or.pred _p125,_p123,_p124;@_p125 bra _L51;
+and.b32 _r532,_r1998,_r2002;shr.u32 _r533,_r532,5;mul.wide.u32 _d330,_r533,8;add.s64 _d332,_d15,_d330;atom.relaxed.gpu.global.xor.b64 _d331,[_d332],_d333;_L51:
+{ .reg .b32 tmp; mov.b64 {tmp,_r535},_d19; }and.b32 _r536,_r535,65535;prmt.b32 _r534,_r536,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r534;setp.eq.b64 _p126,_d17,0;@_p126 bra _L52;@_p65 bra _L53;
+bra.uni _L54;_L53: fence.acq_rel.gpu;bra.uni _L55;_L37: mov.b32 _r391,-1;shr.u32 _r392,_r391,_r2000;cvt.u64.u32 _d252,_r392;and.b32 _r393,_r2001,31;shl.b64 _d20,_d252,_r393;shr.u64 _d21,_d20,32;
+and.b32 _r394,_r1998,_r11;shr.u32 _r395,_r394,5;mul.wide.u32 _d253,_r395,8;add.s64 _d250,_d15,_d253;and.b64 _d251,_d20,4294967295;atom.relaxed.gpu.global.xor.b64 _d249,[_d250],_d251;
+setp.lt.u32 _p67,_r289,2;setp.eq.b64 _p68,_d21,0;or.pred _p69,_p67,_p68;and.b32 _r396,_r1998,_r2002;shr.u32 _r397,_r396,5;mul.wide.u32 _d254,_r397,8;add.s64 _d262,_d15,_d254;mov.b32 _r2013,0;
+@_p69 bra _L56;atom.relaxed.gpu.global.xor.b64 _d255,[_d262],_d21;{ .reg .b32 tmp; mov.b64 {tmp,_r2013},_d255; }_L56: shr.u64 _d256,_d249,32;and.b64 _d257,_d256,_d20;setp.ne.b64 _p70,_d257,0;
+@_p70 bra _L57;bra.uni _L58;_L57: shl.b64 _d258,_d257,32;not.b64 _d260,_d258;atom.relaxed.gpu.global.and.b64 _d259,[_d250],_d260;_L58: cvt.u32.u64 _r398,_d21;and.b32 _r22,_r2013,_r398;
 setp.eq.b32 _p71,_r22,0;@_p71 bra _L59;cvt.u64.u32 _d264,_r22;shl.b64 _d265,_d264,32;not.b64 _d263,_d265;atom.relaxed.gpu.global.and.b64 _d261,[_d262],_d263;bra.uni _L59;_L43:
 mov.b64 _d1448,38654705664;_L42: ld.relaxed.gpu.global.u64 _d1449,[_d5];_L60: .pragma "nounroll";setp.gt.u64 _p49,_d1449,4294967295;@_p49 bra _L50;or.b64 _d212,_d1449,_d1448;
-atom.release.gpu.global.cas.b64 _d12,[_d5],_d1449,_d212;setp.eq.b64 _p50,_d12,_d1449;mov.b64 _d1449,_d12;@_p50 bra _L50;bra.uni _L60;_L50: @_p39 bra _L46;mov.b32 _r310,0;
-st.relaxed.gpu.global.u32 [_d1444],_r310;_L46: and.b64 _d213,_d201,4294967288;setp.eq.b64 _p51,_d213,0;mov.b32 _r2033,26;@_p51 bra _L61;_L59: ld.b64 _d22,[_d1446+136];
-ld.v2.b64 {_d23,_d24},[_d1446+144];ld.v4.b32 {_r23,_r24,_r25,_r401},[_d9];mov.b64 _d267,2;atom.release.gpu.global.or.b64 _d266,[_d1446],_d267;and.b64 _d268,_d266,2;setp.ne.b64 _p72,_d268,0;
-mov.b32 _r2033,26;@_p72 bra _L61;and.b64 _d269,_d266,1;setp.ne.b64 _p73,_d269,0;not.pred _p74,_p73;@_p74 bra _L62;mov.u64 _d1450,%%globaltimer;ld.relaxed.gpu.global.u64 _d270,[_d1446];
+atom.release.gpu.global.cas.b64 _d12,[_d5],_d1449,_d212;setp.eq.b64 _p50,_d12,_d1449;mov.b64 _d1449,_d12;@_p50 bra _L50;bra.uni _L60;_L50: @_p39 bra _L46;mov.b32 _r308,0;
+st.relaxed.gpu.global.u32 [_d1444],_r308;_L46: and.b64 _d213,_d201,4294967288;setp.eq.b64 _p51,_d213,0;mov.b32 _r2026,26;@_p51 bra _L61;_L59: ld.b64 _d22,[_d1446+136];
+ld.v2.b64 {_d23,_d24},[_d1446+144];ld.v4.b32 {_r23,_r24,_r25,_r399},[_d9];mov.b64 _d267,2;atom.release.gpu.global.or.b64 _d266,[_d1446],_d267;and.b64 _d268,_d266,2;setp.ne.b64 _p72,_d268,0;
+mov.b32 _r2026,26;@_p72 bra _L61;and.b64 _d269,_d266,1;setp.ne.b64 _p73,_d269,0;not.pred _p74,_p73;@_p74 bra _L62;mov.u64 _d1450,%%globaltimer;ld.relaxed.gpu.global.u64 _d270,[_d1446];
 and.b64 _d271,_d270,1;setp.ne.b64 _p75,_d271,0;not.pred _p76,_p75;@_p76 bra _L62;bra.uni _L63;_L62: mov.b64 _d283,3;atom.acquire.gpu.global.xor.b64 _d282,[_d1446],_d283;
-{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d282; }cvt.u32.u64 _r404,_d282;shr.u32 _r405,_r404,3;sub.s32 _r27,_r26,_r405;shr.u64 _d284,_d282,2;and.b64 _d285,_d284,1;setp.ne.b64 _p87,_d285,0;
-setp.eq.b32 _p88,_r405,0;or.pred _p89,_p87,_p88;mov.b32 _r2026,_r27;@_p89 bra _L64;bra.uni _L65;_L64: setp.eq.b32 _p120,_r2026,_r27;@_p120 bra _L66;and.b32 _r47,_r25,1;setp.eq.b32 _p121,_r47,0;
-@_p121 bra _L67;bra.uni _L68;_L67: fence.acq_rel.gpu;bra.uni _L69;_L70: setp.eq.b32 _p118,_r2023,0;@_p118 bra _L64;add.s32 _r2026,_r2023,_r2026;sub.s32 _r2024,_r2026,_r26;_L71:
-setp.lt.s32 _p119,_r2024,0;@_p119 bra _L65;bra.uni _L64;_L65: .pragma "nounroll";add.s32 _r29,_r23,-1;and.b32 _r406,_r2026,_r29;shr.u32 _r407,_r406,5;mul.wide.u32 _d302,_r407,8;
-add.s64 _d287,_d22,_d302;ld.relaxed.gpu.global.u64 _d286,[_d287];add.s32 _r408,_r2026,32;and.b32 _r409,_r408,_r29;shr.u32 _r410,_r409,5;mul.wide.u32 _d303,_r410,8;add.s64 _d289,_d22,_d303;
-ld.relaxed.gpu.global.u64 _d288,[_d289];add.s32 _r411,_r2026,64;and.b32 _r412,_r411,_r29;shr.u32 _r413,_r412,5;mul.wide.u32 _d304,_r413,8;add.s64 _d291,_d22,_d304;
-ld.relaxed.gpu.global.u64 _d290,[_d291];add.s32 _r414,_r2026,96;and.b32 _r415,_r414,_r29;shr.u32 _r416,_r415,5;mul.wide.u32 _d305,_r416,8;add.s64 _d293,_d22,_d305;
-ld.relaxed.gpu.global.u64 _d292,[_d293];add.s32 _r417,_r2026,128;and.b32 _r418,_r417,_r29;shr.u32 _r419,_r418,5;mul.wide.u32 _d306,_r419,8;add.s64 _d295,_d22,_d306;
-ld.relaxed.gpu.global.u64 _d294,[_d295];add.s32 _r420,_r2026,160;and.b32 _r421,_r420,_r29;shr.u32 _r422,_r421,5;mul.wide.u32 _d307,_r422,8;add.s64 _d297,_d22,_d307;
-ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r423,_r2026,192;and.b32 _r424,_r423,_r29;shr.u32 _r425,_r424,5;mul.wide.u32 _d308,_r425,8;add.s64 _d299,_d22,_d308;
-ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r426,_r2026,224;and.b32 _r427,_r426,_r29;shr.u32 _r428,_r427,5;mul.wide.u32 _d309,_r428,8;add.s64 _d301,_d22,_d309;
-ld.relaxed.gpu.global.u64 _d300,[_d301];cvt.u32.u64 _r429,_d286;max.u32 _r37,_r23,32;and.b32 _r430,_r2026,_r37;setp.ne.b32 _p90,_r430,0;selp.b32 _r431,-1,0,_p90;xor.b32 _r432,_r429,_r431;
-and.b32 _r433,_r2026,31;shr.u32 _r434,_r432,_r433;not.b32 _r38,_r434;setp.eq.b32 _p91,_r38,0;mov.b32 _r2022,32;@_p91 bra _L72;add.s32 _r435,_r38,-1;not.b32 _r436,_r38;and.b32 _r437,_r436,_r435;
-popc.b32 _r2022,_r437;_L72: and.b32 _r36,_r2026,-32;add.s32 _r2026,_r2022,_r2026;sub.s32 _r438,_r2026,_r36;add.s32 _r439,_r438,-32;setp.lt.s32 _p92,_r439,0;@_p92 bra _L73;cvt.u32.u64 _r440,_d288;
-and.b32 _r441,_r2026,_r37;setp.ne.b32 _p93,_r441,0;selp.b32 _r442,-1,0,_p93;xor.b32 _r443,_r440,_r442;and.b32 _r444,_r2026,31;shr.u32 _r445,_r443,_r444;not.b32 _r40,_r445;setp.eq.b32 _p94,_r40,0;
-mov.b32 _r2025,32;@_p94 bra _L74;add.s32 _r446,_r40,-1;not.b32 _r447,_r40;and.b32 _r448,_r447,_r446;popc.b32 _r2025,_r448;_L74: add.s32 _r2026,_r2025,_r2026;_L73: sub.s32 _r449,_r2026,_r36;
-add.s32 _r450,_r449,-64;setp.lt.s32 _p95,_r450,0;@_p95 bra _L75;cvt.u32.u64 _r30,_d290;and.b32 _r451,_r2026,_r37;setp.ne.b32 _p96,_r451,0;selp.b32 _r452,-1,0,_p96;xor.b32 _r453,_r30,_r452;
-and.b32 _r454,_r2026,31;shr.u32 _r455,_r453,_r454;not.b32 _r41,_r455;setp.eq.b32 _p97,_r41,0;mov.b32 _r2027,32;@_p97 bra _L76;add.s32 _r456,_r41,-1;not.b32 _r457,_r41;and.b32 _r458,_r457,_r456;
-popc.b32 _r2027,_r458;_L76: add.s32 _r2026,_r2027,_r2026;_L75: sub.s32 _r459,_r2026,_r36;add.s32 _r460,_r459,-96;setp.lt.s32 _p98,_r460,0;@_p98 bra _L77;cvt.u32.u64 _r31,_d292;
-and.b32 _r461,_r2026,_r37;setp.ne.b32 _p99,_r461,0;selp.b32 _r462,-1,0,_p99;xor.b32 _r463,_r31,_r462;and.b32 _r464,_r2026,31;shr.u32 _r465,_r463,_r464;not.b32 _r42,_r465;setp.eq.b32 _p100,_r42,0;
-mov.b32 _r2028,32;@_p100 bra _L78;add.s32 _r466,_r42,-1;not.b32 _r467,_r42;and.b32 _r468,_r467,_r466;popc.b32 _r2028,_r468;_L78: add.s32 _r2026,_r2028,_r2026;_L77: sub.s32 _r469,_r2026,_r36;
-add.s32 _r470,_r469,-128;setp.lt.s32 _p101,_r470,0;@_p101 bra _L79;cvt.u32.u64 _r32,_d294;and.b32 _r471,_r2026,_r37;setp.ne.b32 _p102,_r471,0;selp.b32 _r472,-1,0,_p102;xor.b32 _r473,_r32,_r472;
-and.b32 _r474,_r2026,31;shr.u32 _r475,_r473,_r474;not.b32 _r43,_r475;setp.eq.b32 _p103,_r43,0;mov.b32 _r2029,32;@_p103 bra _L80;add.s32 _r476,_r43,-1;not.b32 _r477,_r43;and.b32 _r478,_r477,_r476;
-popc.b32 _r2029,_r478;_L80: add.s32 _r2026,_r2029,_r2026;_L79: sub.s32 _r479,_r2026,_r36;add.s32 _r480,_r479,-160;setp.lt.s32 _p104,_r480,0;@_p104 bra _L81;cvt.u32.u64 _r33,_d296;
-and.b32 _r481,_r2026,_r37;setp.ne.b32 _p105,_r481,0;selp.b32 _r482,-1,0,_p105;xor.b32 _r483,_r33,_r482;and.b32 _r484,_r2026,31;shr.u32 _r485,_r483,_r484;not.b32 _r44,_r485;setp.eq.b32 _p106,_r44,0;
-mov.b32 _r2030,32;@_p106 bra _L82;add.s32 _r486,_r44,-1;not.b32 _r487,_r44;and.b32 _r488,_r487,_r486;popc.b32 _r2030,_r488;_L82: add.s32 _r2026,_r2030,_r2026;_L81: sub.s32 _r489,_r2026,_r36;
-add.s32 _r490,_r489,-192;setp.lt.s32 _p107,_r490,0;@_p107 bra _L83;cvt.u32.u64 _r34,_d298;and.b32 _r491,_r2026,_r37;setp.ne.b32 _p108,_r491,0;selp.b32 _r492,-1,0,_p108;xor.b32 _r493,_r34,_r492;
-and.b32 _r494,_r2026,31;shr.u32 _r495,_r493,_r494;not.b32 _r45,_r495;setp.eq.b32 _p109,_r45,0;mov.b32 _r2031,32;@_p109 bra _L84;add.s32 _r496,_r45,-1;not.b32 _r497,_r45;and.b32 _r498,_r497,_r496;
-popc.b32 _r2031,_r498;_L84: add.s32 _r2026,_r2031,_r2026;_L83: sub.s32 _r499,_r2026,_r36;add.s32 _r500,_r499,-224;setp.lt.s32 _p110,_r500,0;@_p110 bra _L85;cvt.u32.u64 _r35,_d300;
-and.b32 _r501,_r2026,_r37;setp.ne.b32 _p111,_r501,0;selp.b32 _r502,-1,0,_p111;xor.b32 _r503,_r35,_r502;and.b32 _r504,_r2026,31;shr.u32 _r505,_r503,_r504;not.b32 _r46,_r505;setp.eq.b32 _p112,_r46,0;
-mov.b32 _r2032,32;@_p112 bra _L86;add.s32 _r506,_r46,-1;not.b32 _r507,_r46;and.b32 _r508,_r507,_r506;popc.b32 _r2032,_r508;_L86: add.s32 _r2026,_r2032,_r2026;_L85: add.s32 _r509,_r36,256;
-setp.ne.b32 _p113,_r2026,_r509;sub.s32 _r2024,_r2026,_r26;setp.lt.s32 _p114,_r2024,0;and.pred _p115,_p113,_p114;@_p115 bra _L87;bra.uni _L71;_L87: and.b32 _r510,_r2026,31;or.b32 _r511,_r510,32;
-mov.b64 _d313,1;shl.b64 _d312,_d313,_r511;and.b32 _r512,_r2026,_r29;shr.u32 _r513,_r512,5;mul.wide.u32 _d314,_r513,8;add.s64 _d311,_d22,_d314;atom.relaxed.gpu.global.or.b64 _d310,[_d311],_d312;
-and.b32 _r514,_r2026,_r37;setp.ne.b32 _p116,_r514,0;cvt.u32.u64 _r515,_d310;selp.b32 _r516,-1,0,_p116;xor.b32 _r517,_r515,_r516;shr.u32 _r518,_r517,_r510;not.b32 _r39,_r518;setp.eq.b32 _p117,_r39,0;
-mov.b32 _r2023,32;@_p117 bra _L70;add.s32 _r519,_r39,-1;not.b32 _r520,_r39;and.b32 _r521,_r520,_r519;popc.b32 _r2023,_r521;bra.uni _L70;_L63: mov.b32 _r2021,0;bra.uni _L88;_L89:
+{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d282; }cvt.u32.u64 _r402,_d282;shr.u32 _r403,_r402,3;sub.s32 _r27,_r26,_r403;shr.u64 _d284,_d282,2;and.b64 _d285,_d284,1;setp.ne.b64 _p87,_d285,0;
+setp.eq.b32 _p88,_r403,0;or.pred _p89,_p87,_p88;mov.b32 _r2019,_r27;@_p89 bra _L64;bra.uni _L65;_L64: setp.eq.b32 _p120,_r2019,_r27;@_p120 bra _L66;and.b32 _r47,_r25,1;setp.eq.b32 _p121,_r47,0;
+@_p121 bra _L67;bra.uni _L68;_L67: fence.acq_rel.gpu;bra.uni _L69;_L70: setp.eq.b32 _p118,_r2016,0;@_p118 bra _L64;add.s32 _r2019,_r2016,_r2019;sub.s32 _r2017,_r2019,_r26;_L71:
+setp.lt.s32 _p119,_r2017,0;@_p119 bra _L65;bra.uni _L64;_L65: .pragma "nounroll";add.s32 _r29,_r23,-1;and.b32 _r404,_r2019,_r29;shr.u32 _r405,_r404,5;mul.wide.u32 _d302,_r405,8;
+add.s64 _d287,_d22,_d302;ld.relaxed.gpu.global.u64 _d286,[_d287];add.s32 _r406,_r2019,32;and.b32 _r407,_r406,_r29;shr.u32 _r408,_r407,5;mul.wide.u32 _d303,_r408,8;add.s64 _d289,_d22,_d303;
+ld.relaxed.gpu.global.u64 _d288,[_d289];add.s32 _r409,_r2019,64;and.b32 _r410,_r409,_r29;shr.u32 _r411,_r410,5;mul.wide.u32 _d304,_r411,8;add.s64 _d291,_d22,_d304;
+ld.relaxed.gpu.global.u64 _d290,[_d291];add.s32 _r412,_r2019,96;and.b32 _r413,_r412,_r29;shr.u32 _r414,_r413,5;mul.wide.u32 _d305,_r414,8;add.s64 _d293,_d22,_d305;
+ld.relaxed.gpu.global.u64 _d292,[_d293];add.s32 _r415,_r2019,128;and.b32 _r416,_r415,_r29;shr.u32 _r417,_r416,5;mul.wide.u32 _d306,_r417,8;add.s64 _d295,_d22,_d306;
+ld.relaxed.gpu.global.u64 _d294,[_d295];add.s32 _r418,_r2019,160;and.b32 _r419,_r418,_r29;shr.u32 _r420,_r419,5;mul.wide.u32 _d307,_r420,8;add.s64 _d297,_d22,_d307;
+ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r421,_r2019,192;and.b32 _r422,_r421,_r29;shr.u32 _r423,_r422,5;mul.wide.u32 _d308,_r423,8;add.s64 _d299,_d22,_d308;
+ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r424,_r2019,224;and.b32 _r425,_r424,_r29;shr.u32 _r426,_r425,5;mul.wide.u32 _d309,_r426,8;add.s64 _d301,_d22,_d309;
+ld.relaxed.gpu.global.u64 _d300,[_d301];cvt.u32.u64 _r427,_d286;max.u32 _r37,_r23,32;and.b32 _r428,_r2019,_r37;setp.ne.b32 _p90,_r428,0;selp.b32 _r429,-1,0,_p90;xor.b32 _r430,_r427,_r429;
+and.b32 _r431,_r2019,31;shr.u32 _r432,_r430,_r431;not.b32 _r38,_r432;setp.eq.b32 _p91,_r38,0;mov.b32 _r2015,32;@_p91 bra _L72;add.s32 _r433,_r38,-1;not.b32 _r434,_r38;and.b32 _r435,_r434,_r433;
+popc.b32 _r2015,_r435;_L72: and.b32 _r36,_r2019,-32;add.s32 _r2019,_r2015,_r2019;sub.s32 _r436,_r2019,_r36;add.s32 _r437,_r436,-32;setp.lt.s32 _p92,_r437,0;@_p92 bra _L73;cvt.u32.u64 _r438,_d288;
+and.b32 _r439,_r2019,_r37;setp.ne.b32 _p93,_r439,0;selp.b32 _r440,-1,0,_p93;xor.b32 _r441,_r438,_r440;and.b32 _r442,_r2019,31;shr.u32 _r443,_r441,_r442;not.b32 _r40,_r443;setp.eq.b32 _p94,_r40,0;
+mov.b32 _r2018,32;@_p94 bra _L74;add.s32 _r444,_r40,-1;not.b32 _r445,_r40;and.b32 _r446,_r445,_r444;popc.b32 _r2018,_r446;_L74: add.s32 _r2019,_r2018,_r2019;_L73: sub.s32 _r447,_r2019,_r36;
+add.s32 _r448,_r447,-64;setp.lt.s32 _p95,_r448,0;@_p95 bra _L75;cvt.u32.u64 _r30,_d290;and.b32 _r449,_r2019,_r37;setp.ne.b32 _p96,_r449,0;selp.b32 _r450,-1,0,_p96;xor.b32 _r451,_r30,_r450;
+and.b32 _r452,_r2019,31;shr.u32 _r453,_r451,_r452;not.b32 _r41,_r453;setp.eq.b32 _p97,_r41,0;mov.b32 _r2020,32;@_p97 bra _L76;add.s32 _r454,_r41,-1;not.b32 _r455,_r41;and.b32 _r456,_r455,_r454;
+popc.b32 _r2020,_r456;_L76: add.s32 _r2019,_r2020,_r2019;_L75: sub.s32 _r457,_r2019,_r36;add.s32 _r458,_r457,-96;setp.lt.s32 _p98,_r458,0;@_p98 bra _L77;cvt.u32.u64 _r31,_d292;
+and.b32 _r459,_r2019,_r37;setp.ne.b32 _p99,_r459,0;selp.b32 _r460,-1,0,_p99;xor.b32 _r461,_r31,_r460;and.b32 _r462,_r2019,31;shr.u32 _r463,_r461,_r462;not.b32 _r42,_r463;setp.eq.b32 _p100,_r42,0;
+mov.b32 _r2021,32;@_p100 bra _L78;add.s32 _r464,_r42,-1;not.b32 _r465,_r42;and.b32 _r466,_r465,_r464;popc.b32 _r2021,_r466;_L78: add.s32 _r2019,_r2021,_r2019;_L77: sub.s32 _r467,_r2019,_r36;
+add.s32 _r468,_r467,-128;setp.lt.s32 _p101,_r468,0;@_p101 bra _L79;cvt.u32.u64 _r32,_d294;and.b32 _r469,_r2019,_r37;setp.ne.b32 _p102,_r469,0;selp.b32 _r470,-1,0,_p102;xor.b32 _r471,_r32,_r470;
+and.b32 _r472,_r2019,31;shr.u32 _r473,_r471,_r472;not.b32 _r43,_r473;setp.eq.b32 _p103,_r43,0;mov.b32 _r2022,32;@_p103 bra _L80;add.s32 _r474,_r43,-1;not.b32 _r475,_r43;and.b32 _r476,_r475,_r474;
+popc.b32 _r2022,_r476;_L80: add.s32 _r2019,_r2022,_r2019;_L79: sub.s32 _r477,_r2019,_r36;add.s32 _r478,_r477,-160;setp.lt.s32 _p104,_r478,0;@_p104 bra _L81;cvt.u32.u64 _r33,_d296;
+and.b32 _r479,_r2019,_r37;setp.ne.b32 _p105,_r479,0;selp.b32 _r480,-1,0,_p105;xor.b32 _r481,_r33,_r480;and.b32 _r482,_r2019,31;shr.u32 _r483,_r481,_r482;not.b32 _r44,_r483;setp.eq.b32 _p106,_r44,0;
+mov.b32 _r2023,32;@_p106 bra _L82;add.s32 _r484,_r44,-1;not.b32 _r485,_r44;and.b32 _r486,_r485,_r484;popc.b32 _r2023,_r486;_L82: add.s32 _r2019,_r2023,_r2019;_L81: sub.s32 _r487,_r2019,_r36;
+add.s32 _r488,_r487,-192;setp.lt.s32 _p107,_r488,0;@_p107 bra _L83;cvt.u32.u64 _r34,_d298;and.b32 _r489,_r2019,_r37;setp.ne.b32 _p108,_r489,0;selp.b32 _r490,-1,0,_p108;xor.b32 _r491,_r34,_r490;
+and.b32 _r492,_r2019,31;shr.u32 _r493,_r491,_r492;not.b32 _r45,_r493;setp.eq.b32 _p109,_r45,0;mov.b32 _r2024,32;@_p109 bra _L84;add.s32 _r494,_r45,-1;not.b32 _r495,_r45;and.b32 _r496,_r495,_r494;
+popc.b32 _r2024,_r496;_L84: add.s32 _r2019,_r2024,_r2019;_L83: sub.s32 _r497,_r2019,_r36;add.s32 _r498,_r497,-224;setp.lt.s32 _p110,_r498,0;@_p110 bra _L85;cvt.u32.u64 _r35,_d300;
+and.b32 _r499,_r2019,_r37;setp.ne.b32 _p111,_r499,0;selp.b32 _r500,-1,0,_p111;xor.b32 _r501,_r35,_r500;and.b32 _r502,_r2019,31;shr.u32 _r503,_r501,_r502;not.b32 _r46,_r503;setp.eq.b32 _p112,_r46,0;
+mov.b32 _r2025,32;@_p112 bra _L86;add.s32 _r504,_r46,-1;not.b32 _r505,_r46;and.b32 _r506,_r505,_r504;popc.b32 _r2025,_r506;_L86: add.s32 _r2019,_r2025,_r2019;_L85: add.s32 _r507,_r36,256;
+setp.ne.b32 _p113,_r2019,_r507;sub.s32 _r2017,_r2019,_r26;setp.lt.s32 _p114,_r2017,0;and.pred _p115,_p113,_p114;@_p115 bra _L87;bra.uni _L71;_L87: and.b32 _r508,_r2019,31;or.b32 _r509,_r508,32;
+mov.b64 _d313,1;shl.b64 _d312,_d313,_r509;and.b32 _r510,_r2019,_r29;shr.u32 _r511,_r510,5;mul.wide.u32 _d314,_r511,8;add.s64 _d311,_d22,_d314;atom.relaxed.gpu.global.or.b64 _d310,[_d311],_d312;
+and.b32 _r512,_r2019,_r37;setp.ne.b32 _p116,_r512,0;cvt.u32.u64 _r513,_d310;selp.b32 _r514,-1,0,_p116;xor.b32 _r515,_r513,_r514;shr.u32 _r516,_r515,_r508;not.b32 _r39,_r516;setp.eq.b32 _p117,_r39,0;
+mov.b32 _r2016,32;@_p117 bra _L70;add.s32 _r517,_r39,-1;not.b32 _r518,_r39;and.b32 _r519,_r518,_r517;popc.b32 _r2016,_r519;bra.uni _L70;_L63: mov.b32 _r2014,0;bra.uni _L88;_L89:
 ld.relaxed.gpu.global.u64 _d277,[_d1446];and.b64 _d278,_d277,1;setp.ne.b64 _p80,_d278,0;not.pred _p81,_p80;@_p81 bra _L62;_L88: .pragma "nounroll";mov.u64 _d25,%%globaltimer;sub.s64 _d26,_d25,_d1450;
-ld.b64 _d272,[_d1446+192];ld.b64 _d273,[_d272];shr.u64 _d274,_d273,3;setp.le.u64 _p77,_d26,_d274;@_p77 bra _L90;add.s32 _r2021,_r2021,1;setp.eq.b32 _p78,_r2021,8;mov.b64 _d1450,_d25;@_p78 bra _L91;
-_L90: setp.gt.u64 _p79,_d26,32000;@_p79 bra _L92;bra.uni _L89;_L92: shr.u64 _d275,_d26,7;min.u64 _d276,_d275,4000;cvt.u32.u64 _r402,_d276;nanosleep.u32 _r402;bra.uni _L89;_L68: fence.acq_rel.sys;_L69:
-and.b32 _r523,_r2026,65535;prmt.b32 _r522,_r523,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r522;setp.eq.b64 _p122,_d24,0;@_p122 bra _L66;@_p121 bra _L93;bra.uni _L94;_L93: fence.acq_rel.gpu;
-bra.uni _L95;_L94: fence.acq_rel.sys;_L95: shr.u32 _r524,_r522,8;prmt.b32 _r525,_r24,0,0x123U;shr.u32 _r526,_r525,8;cvt.u64.u32 _d316,_r526;shl.b64 _d317,_d316,32;cvt.u64.u32 _d318,_r524;
-or.b64 _d315,_d317,_d318;st.mmio.relaxed.sys.global.u64 [_d24],_d315;_L66: sub.s32 _r528,_r2026,_r27;mul.wide.u32 _d321,_r528,8;not.b64 _d322,_d321;mov.u32 _r527,%%lanemask_lt; shr.u32 _r527,_r527,31;
-cvt.u64.u32 _d323,_r527;or.b64 _d320,_d323,_d322;atom.release.gpu.global.add.u64 _d319,[_d1446],_d320;bra.uni _L61;_L91: ld.relaxed.gpu.global.u64 _d1451,[_d5];_L96: .pragma "nounroll";
-shr.u64 _d27,_d1451,32;setp.ne.b64 _p82,_d27,0;@_p82 bra _L97;or.b64 _d279,_d1451,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d1451,_d279;setp.eq.b64 _p86,_d28,_d1451;mov.b32 _r2033,6;
-mov.b64 _d1451,_d28;@_p86 bra _L98;bra.uni _L96;_L54: fence.acq_rel.sys;_L55: shr.u32 _r539,_r536,8;prmt.b32 _r540,_r18,0,0x123U;shr.u32 _r541,_r540,8;cvt.u64.u32 _d335,_r541;shl.b64 _d336,_d335,32;
-cvt.u64.u32 _d337,_r539;or.b64 _d334,_d336,_d337;st.mmio.relaxed.sys.global.u64 [_d17],_d334;_L52: shl.b64 _d340,_d7,3;not.b64 _d341,_d340;mov.u32 _r542,%%lanemask_lt; shr.u32 _r542,_r542,31;
-cvt.u64.u32 _d342,_r542;or.b64 _d339,_d342,_d341;atom.release.gpu.global.add.u64 _d338,[_d1446],_d339;mov.b32 _r2033,26;bra.uni _L61;_L97: cvt.u32.u64 _r403,_d27;setp.gt.u64 _p83,_d1451,111669149695;
-selp.b32 _r28,24,_r403,_p83;mov.b32 _r2033,7;setp.eq.b32 _p84,_r28,6;@_p84 bra _L98;setp.eq.b32 _p85,_r28,10;@_p85 bra _L98;mov.b32 _r2033,_r28;_L98: mov.b64 _d281,4;
-atom.relaxed.gpu.global.or.b64 _d280,[_d1446],_d281;_L61: selp.b32 _r543,0,26,_p38;setp.eq.b32 _p127,_r2033,26;selp.b32 _r2035,_r543,_r2033,_p127;bra.uni _L21;_L23: mov.u64 _d349,%%globaltimer;
-sub.s64 _d351,_d349,_d197;setp.lt.u64 _p147,_d351,50000;@_p147 bra _L99;atom.relaxed.gpu.global.add.u64 _d350,[_d1443],_d351;_L99: not.pred _p148,_p886;@_p148 bra _L100;mov.b32 _r555,-1;
-atom.relaxed.gpu.global.add.u32 _r554,[_d29],_r555;_L100: setp.gt.u32 _p146,_r2036,25;selp.b32 _r2040,24,_r2036,_p146;setp.eq.b32 _p149,_r2040,0;mov.b32 _r2174,0;@_p149 bra _L14;
-ld.b64 _d352,[_d1446+184];setp.eq.b64 _p150,_d352,0;mov.b32 _r2038,0;mov.b32 _r2037,_r2038;@_p150 bra _L101;ld.relaxed.sys.global.u32 _r2037,[_d352];_L101: ld.b64 _d353,[_d1446+192];
-ld.b64 _d354,[_d353+8];setp.eq.b64 _p151,_d354,0;@_p151 bra _L102;ld.relaxed.sys.global.u32 _r556,[_d354];shl.b32 _r557,_r556,4;and.b32 _r2038,_r557,65520;_L102: ld.acquire.gpu.global.u64 _d355,[_d5];
-cvt.u32.u64 _r558,_d355;add.s32 _r559,_r2037,_r558;shl.b32 _r560,_r559,17;or.b32 _r561,_r560,_r2038;or.b32 _r2039,_r561,65536;xor.b32 _r562,_r2039,_r2016;setp.gt.u32 _p152,_r562,65535;
-@_p152 bra _L103;setp.gt.u32 _p153,_r562,15;or.pred _p154,_p151,_p153;and.b32 _r563,_r2016,15;selp.b32 _r564,1,0,_p154;add.s32 _r565,_r563,_r564;or.b32 _r2039,_r565,_r2039;_L103:
-shr.u32 _r566,_r2039,3;and.b32 _r567,_r566,1;setp.ne.b32 _p155,_r567,0;setp.ne.b32 _p156,_r2040,6;or.pred _p157,_p156,_p155;ld.b64 _d32,[_d1446+192];@_p157 bra _L104;ld.b64 _d356,[_d32];
-shr.u64 _d1447,_d356,3;mov.b32 _r2016,_r2039;bra.uni _L15;_L104: ld.b64 _d357,[_d32+96];setp.eq.b64 _p158,_d357,0;@_p158 bra _L105;add.s64 _d358,_d32,104;mov.b32 _r569,1;
-atom.relaxed.gpu.global.add.u32 _r568,[_d358],_r569;add.s32 _r48,_r568,1;and.b32 _r49,_r48,15;shl.b32 _r571,_r569,_r49;add.s64 _d372,_d32,108;atom.acquire.gpu.global.or.b32 _r570,[_d372],_r571;
-and.b32 _r572,_r571,_r570;setp.ne.b32 _p159,_r572,0;@_p159 bra _L105;ld.b64 _d373,[_d32+96];mul.wide.u32 _d374,_r49,64;add.s64 _d359,_d373,_d374;mov.b64 _d360,0;
+ld.b64 _d272,[_d1446+192];ld.b64 _d273,[_d272];shr.u64 _d274,_d273,3;setp.le.u64 _p77,_d26,_d274;@_p77 bra _L90;add.s32 _r2014,_r2014,1;setp.eq.b32 _p78,_r2014,8;mov.b64 _d1450,_d25;@_p78 bra _L91;
+_L90: setp.gt.u64 _p79,_d26,32000;@_p79 bra _L92;bra.uni _L89;_L92: shr.u64 _d275,_d26,7;min.u64 _d276,_d275,4000;cvt.u32.u64 _r400,_d276;nanosleep.u32 _r400;bra.uni _L89;_L68: fence.acq_rel.sys;_L69:
+and.b32 _r521,_r2019,65535;prmt.b32 _r520,_r521,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r520;setp.eq.b64 _p122,_d24,0;@_p122 bra _L66;@_p121 bra _L93;bra.uni _L94;_L93: fence.acq_rel.gpu;
+bra.uni _L95;_L94: fence.acq_rel.sys;_L95: shr.u32 _r522,_r520,8;prmt.b32 _r523,_r24,0,0x123U;shr.u32 _r524,_r523,8;cvt.u64.u32 _d316,_r524;shl.b64 _d317,_d316,32;cvt.u64.u32 _d318,_r522;
+or.b64 _d315,_d317,_d318;st.mmio.relaxed.sys.global.u64 [_d24],_d315;_L66: sub.s32 _r526,_r2019,_r27;mul.wide.u32 _d321,_r526,8;not.b64 _d322,_d321;mov.u32 _r525,%%lanemask_lt; shr.u32 _r525,_r525,31;
+cvt.u64.u32 _d323,_r525;or.b64 _d320,_d323,_d322;atom.release.gpu.global.add.u64 _d319,[_d1446],_d320;bra.uni _L61;_L91: ld.relaxed.gpu.global.u64 _d1451,[_d5];_L96: .pragma "nounroll";
+shr.u64 _d27,_d1451,32;setp.ne.b64 _p82,_d27,0;@_p82 bra _L97;or.b64 _d279,_d1451,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d1451,_d279;setp.eq.b64 _p86,_d28,_d1451;mov.b32 _r2026,6;
+mov.b64 _d1451,_d28;@_p86 bra _L98;bra.uni _L96;_L54: fence.acq_rel.sys;_L55: shr.u32 _r537,_r534,8;prmt.b32 _r538,_r18,0,0x123U;shr.u32 _r539,_r538,8;cvt.u64.u32 _d335,_r539;shl.b64 _d336,_d335,32;
+cvt.u64.u32 _d337,_r537;or.b64 _d334,_d336,_d337;st.mmio.relaxed.sys.global.u64 [_d17],_d334;_L52: shl.b64 _d340,_d7,3;not.b64 _d341,_d340;mov.u32 _r540,%%lanemask_lt; shr.u32 _r540,_r540,31;
+cvt.u64.u32 _d342,_r540;or.b64 _d339,_d342,_d341;atom.release.gpu.global.add.u64 _d338,[_d1446],_d339;mov.b32 _r2026,26;bra.uni _L61;_L97: cvt.u32.u64 _r401,_d27;setp.gt.u64 _p83,_d1451,111669149695;
+selp.b32 _r28,24,_r401,_p83;mov.b32 _r2026,7;setp.eq.b32 _p84,_r28,6;@_p84 bra _L98;setp.eq.b32 _p85,_r28,10;@_p85 bra _L98;mov.b32 _r2026,_r28;_L98: mov.b64 _d281,4;
+atom.relaxed.gpu.global.or.b64 _d280,[_d1446],_d281;_L61: selp.b32 _r541,0,26,_p38;setp.eq.b32 _p127,_r2026,26;selp.b32 _r2028,_r541,_r2026,_p127;bra.uni _L21;_L23: mov.u64 _d349,%%globaltimer;
+sub.s64 _d351,_d349,_d197;setp.lt.u64 _p147,_d351,50000;@_p147 bra _L99;atom.relaxed.gpu.global.add.u64 _d350,[_d1443],_d351;_L99: not.pred _p148,_p886;@_p148 bra _L100;mov.b32 _r553,-1;
+atom.relaxed.gpu.global.add.u32 _r552,[_d29],_r553;_L100: setp.gt.u32 _p146,_r2029,25;selp.b32 _r2033,24,_r2029,_p146;setp.eq.b32 _p149,_r2033,0;mov.b32 _r2167,0;@_p149 bra _L14;
+ld.b64 _d352,[_d1446+184];setp.eq.b64 _p150,_d352,0;mov.b32 _r2031,0;mov.b32 _r2030,_r2031;@_p150 bra _L101;ld.relaxed.sys.global.u32 _r2030,[_d352];_L101: ld.b64 _d353,[_d1446+192];
+ld.b64 _d354,[_d353+8];setp.eq.b64 _p151,_d354,0;@_p151 bra _L102;ld.relaxed.sys.global.u32 _r554,[_d354];shl.b32 _r555,_r554,4;and.b32 _r2031,_r555,65520;_L102: ld.acquire.gpu.global.u64 _d355,[_d5];
+cvt.u32.u64 _r556,_d355;add.s32 _r557,_r2030,_r556;shl.b32 _r558,_r557,17;or.b32 _r559,_r558,_r2031;or.b32 _r2032,_r559,65536;xor.b32 _r560,_r2032,_r2009;setp.gt.u32 _p152,_r560,65535;
+@_p152 bra _L103;setp.gt.u32 _p153,_r560,15;or.pred _p154,_p151,_p153;and.b32 _r561,_r2009,15;selp.b32 _r562,1,0,_p154;add.s32 _r563,_r561,_r562;or.b32 _r2032,_r563,_r2032;_L103:
+shr.u32 _r564,_r2032,3;and.b32 _r565,_r564,1;setp.ne.b32 _p155,_r565,0;setp.ne.b32 _p156,_r2033,6;or.pred _p157,_p156,_p155;ld.b64 _d32,[_d1446+192];@_p157 bra _L104;ld.b64 _d356,[_d32];
+shr.u64 _d1447,_d356,3;mov.b32 _r2009,_r2032;bra.uni _L15;_L104: ld.b64 _d357,[_d32+96];setp.eq.b64 _p158,_d357,0;@_p158 bra _L105;add.s64 _d358,_d32,104;mov.b32 _r567,1;
+atom.relaxed.gpu.global.add.u32 _r566,[_d358],_r567;add.s32 _r48,_r566,1;and.b32 _r49,_r48,15;shl.b32 _r569,_r567,_r49;add.s64 _d372,_d32,108;atom.acquire.gpu.global.or.b32 _r568,[_d372],_r569;
+and.b32 _r570,_r569,_r568;setp.ne.b32 _p159,_r570,0;@_p159 bra _L105;ld.b64 _d373,[_d32+96];mul.wide.u32 _d374,_r49,64;add.s64 _d359,_d373,_d374;mov.b64 _d360,0;
 st.relaxed.sys.global.u64 [_d359],_d360;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d361,[_d1446];shr.u64 _d366,_d361,32;ld.acquire.gpu.global.u64 _d362,[_d5];and.b64 _d364,_d362,4294967295;
 add.s64 _d363,_d359,40;st.relaxed.sys.global.u64 [_d363],_d364;add.s64 _d365,_d359,32;st.relaxed.sys.global.u64 [_d365],_d366;add.s64 _d367,_d359,24;st.relaxed.sys.global.u64 [_d367],_d360;
-add.s64 _d368,_d359,16;st.relaxed.sys.global.u64 [_d368],_d1446;shl.b32 _r580,_r2040,16;or.b32 _r581,_r580,774;mov.u32 _r573,%%ctaid.x;mov.u32 _r574,%%ctaid.y;mov.u32 _r575,%%ctaid.z;
-mov.u32 _r576,%%nctaid.y;mad.lo.s32 _r582,_r576,_r575,_r574;mov.u32 _r577,%%nctaid.x;mad.lo.s32 _r583,_r582,_r577,_r573;cvt.u64.u32 _d375,_r583;shl.b64 _d376,_d375,32;cvt.u64.u32 _d377,_r581;
-or.b64 _d370,_d376,_d377;add.s64 _d369,_d359,8;st.relaxed.sys.global.u64 [_d369],_d370;cvt.u64.u32 _d371,_r48;st.release.sys.global.u64 [_d359],_d371;not.b32 _r579,_r571;
-atom.release.gpu.global.and.b32 _r578,[_d372],_r579;_L105: ld.relaxed.gpu.global.u64 _d1452,[_d5];_L106: .pragma "nounroll";shr.u64 _d33,_d1452,32;setp.ne.b64 _p160,_d33,0;@_p160 bra _L107;
-cvt.u64.u32 _d379,_r2040;shl.b64 _d380,_d379,32;or.b64 _d378,_d1452,_d380;atom.release.gpu.global.cas.b64 _d34,[_d5],_d1452,_d378;setp.eq.b64 _p164,_d34,_d1452;mov.b64 _d1452,_d34;@_p164 bra _L108;
-bra.uni _L106;_L107: cvt.u32.u64 _r584,_d33;setp.gt.u64 _p161,_d1452,111669149695;selp.b32 _r50,24,_r584,_p161;mov.b32 _r2040,7;setp.eq.b32 _p162,_r50,6;@_p162 bra _L108;setp.eq.b32 _p163,_r50,10;
-@_p163 bra _L108;mov.b32 _r2040,_r50;_L108: mov.b64 _d382,4;atom.relaxed.gpu.global.or.b64 _d381,[_d1446],_d382;mov.b32 _r2174,_r2040;_L14: setp.eq.b32 _p165,_r2174,0;@_p165 bra _L13;bra.uni _L12;
+add.s64 _d368,_d359,16;st.relaxed.sys.global.u64 [_d368],_d1446;shl.b32 _r578,_r2033,16;or.b32 _r579,_r578,774;mov.u32 _r571,%%ctaid.x;mov.u32 _r572,%%ctaid.y;mov.u32 _r573,%%ctaid.z;
+mov.u32 _r574,%%nctaid.y;mad.lo.s32 _r580,_r574,_r573,_r572;mov.u32 _r575,%%nctaid.x;mad.lo.s32 _r581,_r580,_r575,_r571;cvt.u64.u32 _d375,_r581;shl.b64 _d376,_d375,32;cvt.u64.u32 _d377,_r579;
+or.b64 _d370,_d376,_d377;add.s64 _d369,_d359,8;st.relaxed.sys.global.u64 [_d369],_d370;cvt.u64.u32 _d371,_r48;st.release.sys.global.u64 [_d359],_d371;not.b32 _r577,_r569;
+atom.release.gpu.global.and.b32 _r576,[_d372],_r577;_L105: ld.relaxed.gpu.global.u64 _d1452,[_d5];_L106: .pragma "nounroll";shr.u64 _d33,_d1452,32;setp.ne.b64 _p160,_d33,0;@_p160 bra _L107;
+cvt.u64.u32 _d379,_r2033;shl.b64 _d380,_d379,32;or.b64 _d378,_d1452,_d380;atom.release.gpu.global.cas.b64 _d34,[_d5],_d1452,_d378;setp.eq.b64 _p164,_d34,_d1452;mov.b64 _d1452,_d34;@_p164 bra _L108;
+bra.uni _L106;_L107: cvt.u32.u64 _r582,_d33;setp.gt.u64 _p161,_d1452,111669149695;selp.b32 _r50,24,_r582,_p161;mov.b32 _r2033,7;setp.eq.b32 _p162,_r50,6;@_p162 bra _L108;setp.eq.b32 _p163,_r50,10;
+@_p163 bra _L108;mov.b32 _r2033,_r50;_L108: mov.b64 _d382,4;atom.relaxed.gpu.global.or.b64 _d381,[_d1446],_d382;mov.b32 _r2167,_r2033;_L14: setp.eq.b32 _p165,_r2167,0;@_p165 bra _L13;bra.uni _L12;
 _L13: or.pred _p166,_p880,_p883;or.pred _p167,_p166,_p2;@_p167 bra _L109;bra.uni _L11;_L109: ld.relaxed.gpu.global.u64 _d383,[_d1446];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d383; }
-add.s64 _d385,_d1446,384;ld.acquire.gpu.global.u64 _d384,[_d385];setp.lt.u64 _p168,_d384,4294967296;cvt.u32.u64 _r585,_d384;sub.s32 _r586,_r585,_r51;setp.gt.s32 _p169,_r586,-1;
-and.pred _p170,_p168,_p169;@_p170 bra _L11;mov.b32 _r2041,0;mov.b64 _d1453,100000;_L110: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d386,[_d1446];cvt.u32.u64 _r587,_d386;shr.u32 _r588,_r587,3;
-setp.ne.b32 _p171,_r588,0;{ .reg .b32 tmp; mov.b64 {tmp,_r589},_d386; }sub.s32 _r590,_r589,_r588;and.b32 _r591,_r590,31;setp.eq.b32 _p172,_r591,0;selp.b32 _r592,-31,0,_p172;
-selp.b32 _r593,_r592,0,_p171;add.s32 _r594,_r588,_r51;sub.s32 _r595,_r589,_r594;add.s32 _r596,_r595,_r593;setp.gt.s32 _p173,_r596,-1;mov.b32 _r2054,26;@_p173 bra _L111;ld.b64 _d35,[_d1446+136];
-ld.v2.b64 {_d36,_d37},[_d1446+144];ld.v4.b32 {_r52,_r53,_r54,_r597},[_d1446+160];mov.b64 _d388,2;atom.release.gpu.global.or.b64 _d387,[_d1446],_d388;and.b64 _d389,_d387,2;setp.ne.b64 _p174,_d389,0;
+add.s64 _d385,_d1446,384;ld.acquire.gpu.global.u64 _d384,[_d385];setp.lt.u64 _p168,_d384,4294967296;cvt.u32.u64 _r583,_d384;sub.s32 _r584,_r583,_r51;setp.gt.s32 _p169,_r584,-1;
+and.pred _p170,_p168,_p169;@_p170 bra _L11;mov.b32 _r2034,0;mov.b64 _d1453,100000;_L110: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d386,[_d1446];cvt.u32.u64 _r585,_d386;shr.u32 _r586,_r585,3;
+setp.ne.b32 _p171,_r586,0;{ .reg .b32 tmp; mov.b64 {tmp,_r587},_d386; }sub.s32 _r588,_r587,_r586;and.b32 _r589,_r588,31;setp.eq.b32 _p172,_r589,0;selp.b32 _r590,-31,0,_p172;
+selp.b32 _r591,_r590,0,_p171;add.s32 _r592,_r586,_r51;sub.s32 _r593,_r587,_r592;add.s32 _r594,_r593,_r591;setp.gt.s32 _p173,_r594,-1;mov.b32 _r2047,26;@_p173 bra _L111;ld.b64 _d35,[_d1446+136];
+ld.v2.b64 {_d36,_d37},[_d1446+144];ld.v4.b32 {_r52,_r53,_r54,_r595},[_d1446+160];mov.b64 _d388,2;atom.release.gpu.global.or.b64 _d387,[_d1446],_d388;and.b64 _d389,_d387,2;setp.ne.b64 _p174,_d389,0;
 @_p174 bra _L111;and.b64 _d390,_d387,1;setp.ne.b64 _p175,_d390,0;not.pred _p176,_p175;@_p176 bra _L112;mov.u64 _d1454,%%globaltimer;ld.relaxed.gpu.global.u64 _d391,[_d1446];and.b64 _d392,_d391,1;
 setp.ne.b64 _p177,_d392,0;not.pred _p178,_p177;@_p178 bra _L112;bra.uni _L113;_L112: mov.b64 _d404,3;atom.acquire.gpu.global.xor.b64 _d403,[_d1446],_d404;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d403; }
-cvt.u32.u64 _r600,_d403;shr.u32 _r601,_r600,3;sub.s32 _r56,_r55,_r601;shr.u64 _d405,_d403,2;and.b64 _d406,_d405,1;setp.ne.b64 _p189,_d406,0;setp.eq.b32 _p190,_r601,0;or.pred _p191,_p189,_p190;
-mov.b32 _r2047,_r56;@_p191 bra _L114;bra.uni _L115;_L114: setp.eq.b32 _p222,_r2047,_r56;@_p222 bra _L116;and.b32 _r76,_r54,1;setp.eq.b32 _p223,_r76,0;@_p223 bra _L117;bra.uni _L118;_L117:
-fence.acq_rel.gpu;bra.uni _L119;_L120: setp.eq.b32 _p220,_r2044,0;@_p220 bra _L114;add.s32 _r2047,_r2044,_r2047;sub.s32 _r2045,_r2047,_r55;_L121: setp.lt.s32 _p221,_r2045,0;@_p221 bra _L115;
-bra.uni _L114;_L115: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r602,_r2047,_r58;shr.u32 _r603,_r602,5;mul.wide.u32 _d423,_r603,8;add.s64 _d408,_d35,_d423;
-ld.relaxed.gpu.global.u64 _d407,[_d408];add.s32 _r604,_r2047,32;and.b32 _r605,_r604,_r58;shr.u32 _r606,_r605,5;mul.wide.u32 _d424,_r606,8;add.s64 _d410,_d35,_d424;
-ld.relaxed.gpu.global.u64 _d409,[_d410];add.s32 _r607,_r2047,64;and.b32 _r608,_r607,_r58;shr.u32 _r609,_r608,5;mul.wide.u32 _d425,_r609,8;add.s64 _d412,_d35,_d425;
-ld.relaxed.gpu.global.u64 _d411,[_d412];add.s32 _r610,_r2047,96;and.b32 _r611,_r610,_r58;shr.u32 _r612,_r611,5;mul.wide.u32 _d426,_r612,8;add.s64 _d414,_d35,_d426;
-ld.relaxed.gpu.global.u64 _d413,[_d414];add.s32 _r613,_r2047,128;and.b32 _r614,_r613,_r58;shr.u32 _r615,_r614,5;mul.wide.u32 _d427,_r615,8;add.s64 _d416,_d35,_d427;
-ld.relaxed.gpu.global.u64 _d415,[_d416];add.s32 _r616,_r2047,160;and.b32 _r617,_r616,_r58;shr.u32 _r618,_r617,5;mul.wide.u32 _d428,_r618,8;add.s64 _d418,_d35,_d428;
-ld.relaxed.gpu.global.u64 _d417,[_d418];add.s32 _r619,_r2047,192;and.b32 _r620,_r619,_r58;shr.u32 _r621,_r620,5;mul.wide.u32 _d429,_r621,8;add.s64 _d420,_d35,_d429;
-ld.relaxed.gpu.global.u64 _d419,[_d420];add.s32 _r622,_r2047,224;and.b32 _r623,_r622,_r58;shr.u32 _r624,_r623,5;mul.wide.u32 _d430,_r624,8;add.s64 _d422,_d35,_d430;
-ld.relaxed.gpu.global.u64 _d421,[_d422];cvt.u32.u64 _r625,_d407;max.u32 _r66,_r52,32;and.b32 _r626,_r2047,_r66;setp.ne.b32 _p192,_r626,0;selp.b32 _r627,-1,0,_p192;xor.b32 _r628,_r625,_r627;
-and.b32 _r629,_r2047,31;shr.u32 _r630,_r628,_r629;not.b32 _r67,_r630;setp.eq.b32 _p193,_r67,0;mov.b32 _r2043,32;@_p193 bra _L122;add.s32 _r631,_r67,-1;not.b32 _r632,_r67;and.b32 _r633,_r632,_r631;
-popc.b32 _r2043,_r633;_L122: and.b32 _r65,_r2047,-32;add.s32 _r2047,_r2043,_r2047;sub.s32 _r634,_r2047,_r65;add.s32 _r635,_r634,-32;setp.lt.s32 _p194,_r635,0;@_p194 bra _L123;cvt.u32.u64 _r636,_d409;
-and.b32 _r637,_r2047,_r66;setp.ne.b32 _p195,_r637,0;selp.b32 _r638,-1,0,_p195;xor.b32 _r639,_r636,_r638;and.b32 _r640,_r2047,31;shr.u32 _r641,_r639,_r640;not.b32 _r69,_r641;setp.eq.b32 _p196,_r69,0;
-mov.b32 _r2046,32;@_p196 bra _L124;add.s32 _r642,_r69,-1;not.b32 _r643,_r69;and.b32 _r644,_r643,_r642;popc.b32 _r2046,_r644;_L124: add.s32 _r2047,_r2046,_r2047;_L123: sub.s32 _r645,_r2047,_r65;
-add.s32 _r646,_r645,-64;setp.lt.s32 _p197,_r646,0;@_p197 bra _L125;cvt.u32.u64 _r59,_d411;and.b32 _r647,_r2047,_r66;setp.ne.b32 _p198,_r647,0;selp.b32 _r648,-1,0,_p198;xor.b32 _r649,_r59,_r648;
-and.b32 _r650,_r2047,31;shr.u32 _r651,_r649,_r650;not.b32 _r70,_r651;setp.eq.b32 _p199,_r70,0;mov.b32 _r2048,32;@_p199 bra _L126;add.s32 _r652,_r70,-1;not.b32 _r653,_r70;and.b32 _r654,_r653,_r652;
-popc.b32 _r2048,_r654;_L126: add.s32 _r2047,_r2048,_r2047;_L125: sub.s32 _r655,_r2047,_r65;add.s32 _r656,_r655,-96;setp.lt.s32 _p200,_r656,0;@_p200 bra _L127;cvt.u32.u64 _r60,_d413;
-and.b32 _r657,_r2047,_r66;setp.ne.b32 _p201,_r657,0;selp.b32 _r658,-1,0,_p201;xor.b32 _r659,_r60,_r658;and.b32 _r660,_r2047,31;shr.u32 _r661,_r659,_r660;not.b32 _r71,_r661;setp.eq.b32 _p202,_r71,0;
-mov.b32 _r2049,32;@_p202 bra _L128;add.s32 _r662,_r71,-1;not.b32 _r663,_r71;and.b32 _r664,_r663,_r662;popc.b32 _r2049,_r664;_L128: add.s32 _r2047,_r2049,_r2047;_L127: sub.s32 _r665,_r2047,_r65;
-add.s32 _r666,_r665,-128;setp.lt.s32 _p203,_r666,0;@_p203 bra _L129;cvt.u32.u64 _r61,_d415;and.b32 _r667,_r2047,_r66;setp.ne.b32 _p204,_r667,0;selp.b32 _r668,-1,0,_p204;xor.b32 _r669,_r61,_r668;
-and.b32 _r670,_r2047,31;shr.u32 _r671,_r669,_r670;not.b32 _r72,_r671;setp.eq.b32 _p205,_r72,0;mov.b32 _r2050,32;@_p205 bra _L130;add.s32 _r672,_r72,-1;not.b32 _r673,_r72;and.b32 _r674,_r673,_r672;
-popc.b32 _r2050,_r674;_L130: add.s32 _r2047,_r2050,_r2047;_L129: sub.s32 _r675,_r2047,_r65;add.s32 _r676,_r675,-160;setp.lt.s32 _p206,_r676,0;@_p206 bra _L131;cvt.u32.u64 _r62,_d417;
-and.b32 _r677,_r2047,_r66;setp.ne.b32 _p207,_r677,0;selp.b32 _r678,-1,0,_p207;xor.b32 _r679,_r62,_r678;and.b32 _r680,_r2047,31;shr.u32 _r681,_r679,_r680;not.b32 _r73,_r681;setp.eq.b32 _p208,_r73,0;
-mov.b32 _r2051,32;@_p208 bra _L132;add.s32 _r682,_r73,-1;not.b32 _r683,_r73;and.b32 _r684,_r683,_r682;popc.b32 _r2051,_r684;_L132: add.s32 _r2047,_r2051,_r2047;_L131: sub.s32 _r685,_r2047,_r65;
-add.s32 _r686,_r685,-192;setp.lt.s32 _p209,_r686,0;@_p209 bra _L133;cvt.u32.u64 _r63,_d419;and.b32 _r687,_r2047,_r66;setp.ne.b32 _p210,_r687,0;selp.b32 _r688,-1,0,_p210;xor.b32 _r689,_r63,_r688;
-and.b32 _r690,_r2047,31;shr.u32 _r691,_r689,_r690;not.b32 _r74,_r691;setp.eq.b32 _p211,_r74,0;mov.b32 _r2052,32;@_p211 bra _L134;add.s32 _r692,_r74,-1;not.b32 _r693,_r74;and.b32 _r694,_r693,_r692;
-popc.b32 _r2052,_r694;_L134: add.s32 _r2047,_r2052,_r2047;_L133: sub.s32 _r695,_r2047,_r65;add.s32 _r696,_r695,-224;setp.lt.s32 _p212,_r696,0;@_p212 bra _L135;cvt.u32.u64 _r64,_d421;
-and.b32 _r697,_r2047,_r66;setp.ne.b32 _p213,_r697,0;selp.b32 _r698,-1,0,_p213;xor.b32 _r699,_r64,_r698;and.b32 _r700,_r2047,31;shr.u32 _r701,_r699,_r700;not.b32 _r75,_r701;setp.eq.b32 _p214,_r75,0;
-mov.b32 _r2053,32;@_p214 bra _L136;add.s32 _r702,_r75,-1;not.b32 _r703,_r75;and.b32 _r704,_r703,_r702;popc.b32 _r2053,_r704;_L136: add.s32 _r2047,_r2053,_r2047;_L135: add.s32 _r705,_r65,256;
-setp.ne.b32 _p215,_r2047,_r705;sub.s32 _r2045,_r2047,_r55;setp.lt.s32 _p216,_r2045,0;and.pred _p217,_p215,_p216;@_p217 bra _L137;bra.uni _L121;_L137: and.b32 _r706,_r2047,31;or.b32 _r707,_r706,32;
-mov.b64 _d434,1;shl.b64 _d433,_d434,_r707;and.b32 _r708,_r2047,_r58;shr.u32 _r709,_r708,5;mul.wide.u32 _d435,_r709,8;add.s64 _d432,_d35,_d435;atom.relaxed.gpu.global.or.b64 _d431,[_d432],_d433;
-and.b32 _r710,_r2047,_r66;setp.ne.b32 _p218,_r710,0;cvt.u32.u64 _r711,_d431;selp.b32 _r712,-1,0,_p218;xor.b32 _r713,_r711,_r712;shr.u32 _r714,_r713,_r706;not.b32 _r68,_r714;setp.eq.b32 _p219,_r68,0;
-mov.b32 _r2044,32;@_p219 bra _L120;add.s32 _r715,_r68,-1;not.b32 _r716,_r68;and.b32 _r717,_r716,_r715;popc.b32 _r2044,_r717;bra.uni _L120;_L113: mov.b32 _r2042,0;bra.uni _L138;_L139:
+cvt.u32.u64 _r598,_d403;shr.u32 _r599,_r598,3;sub.s32 _r56,_r55,_r599;shr.u64 _d405,_d403,2;and.b64 _d406,_d405,1;setp.ne.b64 _p189,_d406,0;setp.eq.b32 _p190,_r599,0;or.pred _p191,_p189,_p190;
+mov.b32 _r2040,_r56;@_p191 bra _L114;bra.uni _L115;_L114: setp.eq.b32 _p222,_r2040,_r56;@_p222 bra _L116;and.b32 _r76,_r54,1;setp.eq.b32 _p223,_r76,0;@_p223 bra _L117;bra.uni _L118;_L117:
+fence.acq_rel.gpu;bra.uni _L119;_L120: setp.eq.b32 _p220,_r2037,0;@_p220 bra _L114;add.s32 _r2040,_r2037,_r2040;sub.s32 _r2038,_r2040,_r55;_L121: setp.lt.s32 _p221,_r2038,0;@_p221 bra _L115;
+bra.uni _L114;_L115: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r600,_r2040,_r58;shr.u32 _r601,_r600,5;mul.wide.u32 _d423,_r601,8;add.s64 _d408,_d35,_d423;
+ld.relaxed.gpu.global.u64 _d407,[_d408];add.s32 _r602,_r2040,32;and.b32 _r603,_r602,_r58;shr.u32 _r604,_r603,5;mul.wide.u32 _d424,_r604,8;add.s64 _d410,_d35,_d424;
+ld.relaxed.gpu.global.u64 _d409,[_d410];add.s32 _r605,_r2040,64;and.b32 _r606,_r605,_r58;shr.u32 _r607,_r606,5;mul.wide.u32 _d425,_r607,8;add.s64 _d412,_d35,_d425;
+ld.relaxed.gpu.global.u64 _d411,[_d412];add.s32 _r608,_r2040,96;and.b32 _r609,_r608,_r58;shr.u32 _r610,_r609,5;mul.wide.u32 _d426,_r610,8;add.s64 _d414,_d35,_d426;
+ld.relaxed.gpu.global.u64 _d413,[_d414];add.s32 _r611,_r2040,128;and.b32 _r612,_r611,_r58;shr.u32 _r613,_r612,5;mul.wide.u32 _d427,_r613,8;add.s64 _d416,_d35,_d427;
+ld.relaxed.gpu.global.u64 _d415,[_d416];add.s32 _r614,_r2040,160;and.b32 _r615,_r614,_r58;shr.u32 _r616,_r615,5;mul.wide.u32 _d428,_r616,8;add.s64 _d418,_d35,_d428;
+ld.relaxed.gpu.global.u64 _d417,[_d418];add.s32 _r617,_r2040,192;and.b32 _r618,_r617,_r58;shr.u32 _r619,_r618,5;mul.wide.u32 _d429,_r619,8;add.s64 _d420,_d35,_d429;
+ld.relaxed.gpu.global.u64 _d419,[_d420];add.s32 _r620,_r2040,224;and.b32 _r621,_r620,_r58;shr.u32 _r622,_r621,5;mul.wide.u32 _d430,_r622,8;add.s64 _d422,_d35,_d430;
+ld.relaxed.gpu.global.u64 _d421,[_d422];cvt.u32.u64 _r623,_d407;max.u32 _r66,_r52,32;and.b32 _r624,_r2040,_r66;setp.ne.b32 _p192,_r624,0;selp.b32 _r625,-1,0,_p192;xor.b32 _r626,_r623,_r625;
+and.b32 _r627,_r2040,31;shr.u32 _r628,_r626,_r627;not.b32 _r67,_r628;setp.eq.b32 _p193,_r67,0;mov.b32 _r2036,32;@_p193 bra _L122;add.s32 _r629,_r67,-1;not.b32 _r630,_r67;and.b32 _r631,_r630,_r629;
+popc.b32 _r2036,_r631;_L122: and.b32 _r65,_r2040,-32;add.s32 _r2040,_r2036,_r2040;sub.s32 _r632,_r2040,_r65;add.s32 _r633,_r632,-32;setp.lt.s32 _p194,_r633,0;@_p194 bra _L123;cvt.u32.u64 _r634,_d409;
+and.b32 _r635,_r2040,_r66;setp.ne.b32 _p195,_r635,0;selp.b32 _r636,-1,0,_p195;xor.b32 _r637,_r634,_r636;and.b32 _r638,_r2040,31;shr.u32 _r639,_r637,_r638;not.b32 _r69,_r639;setp.eq.b32 _p196,_r69,0;
+mov.b32 _r2039,32;@_p196 bra _L124;add.s32 _r640,_r69,-1;not.b32 _r641,_r69;and.b32 _r642,_r641,_r640;popc.b32 _r2039,_r642;_L124: add.s32 _r2040,_r2039,_r2040;_L123: sub.s32 _r643,_r2040,_r65;
+add.s32 _r644,_r643,-64;setp.lt.s32 _p197,_r644,0;@_p197 bra _L125;cvt.u32.u64 _r59,_d411;and.b32 _r645,_r2040,_r66;setp.ne.b32 _p198,_r645,0;selp.b32 _r646,-1,0,_p198;xor.b32 _r647,_r59,_r646;
+and.b32 _r648,_r2040,31;shr.u32 _r649,_r647,_r648;not.b32 _r70,_r649;setp.eq.b32 _p199,_r70,0;mov.b32 _r2041,32;@_p199 bra _L126;add.s32 _r650,_r70,-1;not.b32 _r651,_r70;and.b32 _r652,_r651,_r650;
+popc.b32 _r2041,_r652;_L126: add.s32 _r2040,_r2041,_r2040;_L125: sub.s32 _r653,_r2040,_r65;add.s32 _r654,_r653,-96;setp.lt.s32 _p200,_r654,0;@_p200 bra _L127;cvt.u32.u64 _r60,_d413;
+and.b32 _r655,_r2040,_r66;setp.ne.b32 _p201,_r655,0;selp.b32 _r656,-1,0,_p201;xor.b32 _r657,_r60,_r656;and.b32 _r658,_r2040,31;shr.u32 _r659,_r657,_r658;not.b32 _r71,_r659;setp.eq.b32 _p202,_r71,0;
+mov.b32 _r2042,32;@_p202 bra _L128;add.s32 _r660,_r71,-1;not.b32 _r661,_r71;and.b32 _r662,_r661,_r660;popc.b32 _r2042,_r662;_L128: add.s32 _r2040,_r2042,_r2040;_L127: sub.s32 _r663,_r2040,_r65;
+add.s32 _r664,_r663,-128;setp.lt.s32 _p203,_r664,0;@_p203 bra _L129;cvt.u32.u64 _r61,_d415;and.b32 _r665,_r2040,_r66;setp.ne.b32 _p204,_r665,0;selp.b32 _r666,-1,0,_p204;xor.b32 _r667,_r61,_r666;
+and.b32 _r668,_r2040,31;shr.u32 _r669,_r667,_r668;not.b32 _r72,_r669;setp.eq.b32 _p205,_r72,0;mov.b32 _r2043,32;@_p205 bra _L130;add.s32 _r670,_r72,-1;not.b32 _r671,_r72;and.b32 _r672,_r671,_r670;
+popc.b32 _r2043,_r672;_L130: add.s32 _r2040,_r2043,_r2040;_L129: sub.s32 _r673,_r2040,_r65;add.s32 _r674,_r673,-160;setp.lt.s32 _p206,_r674,0;@_p206 bra _L131;cvt.u32.u64 _r62,_d417;
+and.b32 _r675,_r2040,_r66;setp.ne.b32 _p207,_r675,0;selp.b32 _r676,-1,0,_p207;xor.b32 _r677,_r62,_r676;and.b32 _r678,_r2040,31;shr.u32 _r679,_r677,_r678;not.b32 _r73,_r679;setp.eq.b32 _p208,_r73,0;
+mov.b32 _r2044,32;@_p208 bra _L132;add.s32 _r680,_r73,-1;not.b32 _r681,_r73;and.b32 _r682,_r681,_r680;popc.b32 _r2044,_r682;_L132: add.s32 _r2040,_r2044,_r2040;_L131: sub.s32 _r683,_r2040,_r65;
+add.s32 _r684,_r683,-192;setp.lt.s32 _p209,_r684,0;@_p209 bra _L133;cvt.u32.u64 _r63,_d419;and.b32 _r685,_r2040,_r66;setp.ne.b32 _p210,_r685,0;selp.b32 _r686,-1,0,_p210;xor.b32 _r687,_r63,_r686;
+and.b32 _r688,_r2040,31;shr.u32 _r689,_r687,_r688;not.b32 _r74,_r689;setp.eq.b32 _p211,_r74,0;mov.b32 _r2045,32;@_p211 bra _L134;add.s32 _r690,_r74,-1;not.b32 _r691,_r74;and.b32 _r692,_r691,_r690;
+popc.b32 _r2045,_r692;_L134: add.s32 _r2040,_r2045,_r2040;_L133: sub.s32 _r693,_r2040,_r65;add.s32 _r694,_r693,-224;setp.lt.s32 _p212,_r694,0;@_p212 bra _L135;cvt.u32.u64 _r64,_d421;
+and.b32 _r695,_r2040,_r66;setp.ne.b32 _p213,_r695,0;selp.b32 _r696,-1,0,_p213;xor.b32 _r697,_r64,_r696;and.b32 _r698,_r2040,31;shr.u32 _r699,_r697,_r698;not.b32 _r75,_r699;setp.eq.b32 _p214,_r75,0;
+mov.b32 _r2046,32;@_p214 bra _L136;add.s32 _r700,_r75,-1;not.b32 _r701,_r75;and.b32 _r702,_r701,_r700;popc.b32 _r2046,_r702;_L136: add.s32 _r2040,_r2046,_r2040;_L135: add.s32 _r703,_r65,256;
+setp.ne.b32 _p215,_r2040,_r703;sub.s32 _r2038,_r2040,_r55;setp.lt.s32 _p216,_r2038,0;and.pred _p217,_p215,_p216;@_p217 bra _L137;bra.uni _L121;_L137: and.b32 _r704,_r2040,31;or.b32 _r705,_r704,32;
+mov.b64 _d434,1;shl.b64 _d433,_d434,_r705;and.b32 _r706,_r2040,_r58;shr.u32 _r707,_r706,5;mul.wide.u32 _d435,_r707,8;add.s64 _d432,_d35,_d435;atom.relaxed.gpu.global.or.b64 _d431,[_d432],_d433;
+and.b32 _r708,_r2040,_r66;setp.ne.b32 _p218,_r708,0;cvt.u32.u64 _r709,_d431;selp.b32 _r710,-1,0,_p218;xor.b32 _r711,_r709,_r710;shr.u32 _r712,_r711,_r704;not.b32 _r68,_r712;setp.eq.b32 _p219,_r68,0;
+mov.b32 _r2037,32;@_p219 bra _L120;add.s32 _r713,_r68,-1;not.b32 _r714,_r68;and.b32 _r715,_r714,_r713;popc.b32 _r2037,_r715;bra.uni _L120;_L113: mov.b32 _r2035,0;bra.uni _L138;_L139:
 ld.relaxed.gpu.global.u64 _d398,[_d1446];and.b64 _d399,_d398,1;setp.ne.b64 _p182,_d399,0;not.pred _p183,_p182;@_p183 bra _L112;_L138: .pragma "nounroll";mov.u64 _d38,%%globaltimer;
-sub.s64 _d39,_d38,_d1454;ld.b64 _d393,[_d1446+192];ld.b64 _d394,[_d393];shr.u64 _d395,_d394,3;setp.le.u64 _p179,_d39,_d395;@_p179 bra _L140;add.s32 _r2042,_r2042,1;setp.eq.b32 _p180,_r2042,8;
-mov.b64 _d1454,_d38;@_p180 bra _L141;_L140: setp.gt.u64 _p181,_d39,32000;@_p181 bra _L142;bra.uni _L139;_L142: shr.u64 _d396,_d39,7;min.u64 _d397,_d396,4000;cvt.u32.u64 _r598,_d397;
-nanosleep.u32 _r598;bra.uni _L139;_L118: fence.acq_rel.sys;_L119: and.b32 _r719,_r2047,65535;prmt.b32 _r718,_r719,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r718;setp.eq.b64 _p224,_d37,0;
-@_p224 bra _L116;@_p223 bra _L143;bra.uni _L144;_L143: fence.acq_rel.gpu;bra.uni _L145;_L144: fence.acq_rel.sys;_L145: shr.u32 _r720,_r718,8;prmt.b32 _r721,_r53,0,0x123U;shr.u32 _r722,_r721,8;
-cvt.u64.u32 _d437,_r722;shl.b64 _d438,_d437,32;cvt.u64.u32 _d439,_r720;or.b64 _d436,_d438,_d439;st.mmio.relaxed.sys.global.u64 [_d37],_d436;_L116: sub.s32 _r724,_r2047,_r56;mul.wide.u32 _d442,_r724,8;
-not.b64 _d443,_d442;mov.u32 _r723,%%lanemask_lt; shr.u32 _r723,_r723,31;cvt.u64.u32 _d444,_r723;or.b64 _d441,_d444,_d443;atom.release.gpu.global.add.u64 _d440,[_d1446],_d441;_L111:
+sub.s64 _d39,_d38,_d1454;ld.b64 _d393,[_d1446+192];ld.b64 _d394,[_d393];shr.u64 _d395,_d394,3;setp.le.u64 _p179,_d39,_d395;@_p179 bra _L140;add.s32 _r2035,_r2035,1;setp.eq.b32 _p180,_r2035,8;
+mov.b64 _d1454,_d38;@_p180 bra _L141;_L140: setp.gt.u64 _p181,_d39,32000;@_p181 bra _L142;bra.uni _L139;_L142: shr.u64 _d396,_d39,7;min.u64 _d397,_d396,4000;cvt.u32.u64 _r596,_d397;
+nanosleep.u32 _r596;bra.uni _L139;_L118: fence.acq_rel.sys;_L119: and.b32 _r717,_r2040,65535;prmt.b32 _r716,_r717,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r716;setp.eq.b64 _p224,_d37,0;
+@_p224 bra _L116;@_p223 bra _L143;bra.uni _L144;_L143: fence.acq_rel.gpu;bra.uni _L145;_L144: fence.acq_rel.sys;_L145: shr.u32 _r718,_r716,8;prmt.b32 _r719,_r53,0,0x123U;shr.u32 _r720,_r719,8;
+cvt.u64.u32 _d437,_r720;shl.b64 _d438,_d437,32;cvt.u64.u32 _d439,_r718;or.b64 _d436,_d438,_d439;st.mmio.relaxed.sys.global.u64 [_d37],_d436;_L116: sub.s32 _r722,_r2040,_r56;mul.wide.u32 _d442,_r722,8;
+not.b64 _d443,_d442;mov.u32 _r721,%%lanemask_lt; shr.u32 _r721,_r721,31;cvt.u64.u32 _d444,_r721;or.b64 _d441,_d444,_d443;atom.release.gpu.global.add.u64 _d440,[_d1446],_d441;_L111:
 mov.u64 _d445,%%globaltimer;ld.b64 _d42,[_d1446+192];add.s64 _d43,_d1446,216;mov.b64 _d1456,0;mov.b32 _r78,1;mov.b32 _r77,0;mov.pred _p889,0;bra.uni _L146;_L147: mov.u64 _d584,%%globaltimer;
-shr.u64 _d588,_d584,18;cvt.u32.u64 _r857,_d588;add.s64 _d585,_d586,44;st.relaxed.gpu.global.u32 [_d585],_r857;ld.relaxed.gpu.global.u32 _r858,[_d586];add.s32 _r859,_r858,1;ld.b64 _d589,[_d586+24];
-add.s64 _d587,_d589,384;st.relaxed.sys.global.u32 [_d587],_r859;st.release.gpu.global.u32 [_d586],_r859;and.b64 _d590,_d1460,-9223090561878065152;setp.eq.b64 _p319,_d590,-9223090561878065152;
-selp.b32 _r78,_r859,1,_p319;mov.b64 _d1456,0;mov.b32 _r77,0;_L146: .pragma "nounroll";setp.ne.b32 _p225,_r2054,26;mov.b32 _r2057,_r2054;@_p225 bra _L148;ld.acquire.gpu.global.u64 _d1459,[_d385];
-setp.gt.u64 _p226,_d1459,4294967295;cvt.u32.u64 _r725,_d1459;sub.s32 _r2055,_r725,_r51;setp.gt.s32 _p227,_r2055,-1;or.pred _p228,_p226,_p227;@_p228 bra _L149;ld.b32 _r726,[_d1446+168];
-and.b32 _r79,_r726,1;setp.eq.b32 _p229,_r79,0;@_p229 bra _L150;bra.uni _L151;_L150: ld.b64 _d44,[_d1446+176];add.s64 _d446,_d44,60;ld.acquire.sys.global.u32 _r730,[_d446];prmt.b32 _r80,_r730,0,0x123U;
-and.b32 _r731,_r80,240;setp.ne.b32 _p232,_r731,208;@_p232 bra _L152;add.s64 _d451,_d44,52;ld.relaxed.sys.global.u32 _r733,[_d451];ld.b64 _d45,[_d1446+264];setp.eq.b64 _p234,_d45,0;@_p234 bra _L153;
-ld.acquire.sys.global.u32 _r735,[_d45];setp.ne.b32 _p235,_r735,0;mov.b64 _d1457,34359738368;@_p235 bra _L154;_L153: shr.u32 _r734,_r733,24;cvt.u16.u32 _s2,_r734;add.s16 _s16,_s2,-18;
+shr.u64 _d588,_d584,18;cvt.u32.u64 _r855,_d588;add.s64 _d585,_d586,44;st.relaxed.gpu.global.u32 [_d585],_r855;ld.relaxed.gpu.global.u32 _r856,[_d586];add.s32 _r857,_r856,1;ld.b64 _d589,[_d586+24];
+add.s64 _d587,_d589,384;st.relaxed.sys.global.u32 [_d587],_r857;st.release.gpu.global.u32 [_d586],_r857;and.b64 _d590,_d1460,-9223090561878065152;setp.eq.b64 _p319,_d590,-9223090561878065152;
+selp.b32 _r78,_r857,1,_p319;mov.b64 _d1456,0;mov.b32 _r77,0;_L146: .pragma "nounroll";setp.ne.b32 _p225,_r2047,26;mov.b32 _r2050,_r2047;@_p225 bra _L148;ld.acquire.gpu.global.u64 _d1459,[_d385];
+setp.gt.u64 _p226,_d1459,4294967295;cvt.u32.u64 _r723,_d1459;sub.s32 _r2048,_r723,_r51;setp.gt.s32 _p227,_r2048,-1;or.pred _p228,_p226,_p227;@_p228 bra _L149;ld.b32 _r724,[_d1446+168];
+and.b32 _r79,_r724,1;setp.eq.b32 _p229,_r79,0;@_p229 bra _L150;bra.uni _L151;_L150: ld.b64 _d44,[_d1446+176];add.s64 _d446,_d44,60;ld.acquire.sys.global.u32 _r728,[_d446];prmt.b32 _r80,_r728,0,0x123U;
+and.b32 _r729,_r80,240;setp.ne.b32 _p232,_r729,208;@_p232 bra _L152;add.s64 _d451,_d44,52;ld.relaxed.sys.global.u32 _r731,[_d451];ld.b64 _d45,[_d1446+264];setp.eq.b64 _p234,_d45,0;@_p234 bra _L153;
+ld.acquire.sys.global.u32 _r733,[_d45];setp.ne.b32 _p235,_r733,0;mov.b64 _d1457,34359738368;@_p235 bra _L154;_L153: shr.u32 _r732,_r731,24;cvt.u16.u32 _s2,_r732;add.s16 _s16,_s2,-18;
 setp.lt.u16 _p236,_s16,2;@_p236 bra _L155;mov.b64 _d1457,34359738368;setp.eq.b16 _p237,_s2,240;@_p237 bra _L154;setp.ne.b16 _p238,_s2,21;@_p238 bra _L156;bra.uni _L154;_L156:
-mov.b64 _d1457,30064771072;bra.uni _L154;_L151: ld.relaxed.gpu.global.u32 _r727,[_d1444];setp.eq.b32 _p230,_r727,0;@_p230 bra _L157;bra.uni _L158;_L157: mov.b32 _r729,1;
-atom.relaxed.gpu.global.or.b32 _r728,[_d1444],_r729;setp.eq.b32 _p231,_r728,0;@_p231 bra _L150;bra.uni _L158;_L152: add.s32 _r732,_r80,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r732; }
+mov.b64 _d1457,30064771072;bra.uni _L154;_L151: ld.relaxed.gpu.global.u32 _r725,[_d1444];setp.eq.b32 _p230,_r725,0;@_p230 bra _L157;bra.uni _L158;_L157: mov.b32 _r727,1;
+atom.relaxed.gpu.global.or.b32 _r726,[_d1444],_r727;setp.eq.b32 _p231,_r726,0;@_p231 bra _L150;bra.uni _L158;_L152: add.s32 _r730,_r80,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r730; }
 cvt.u16.u64 _s14,_d1459;setp.eq.b16 _p233,_s13,_s14;@_p233 bra _L159;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d447,_s15;add.s64 _d448,_d1459,_d447;and.b64 _d450,_d448,4294967295;
 atom.release.gpu.global.cas.b64 _d449,[_d385],_d1459,_d450;bra.uni _L159;_L155: mov.b64 _d1457,38654705664;_L154: ld.relaxed.gpu.global.u64 _d1458,[_d385];_L160: .pragma "nounroll";
 setp.gt.u64 _p239,_d1458,4294967295;@_p239 bra _L159;or.b64 _d452,_d1458,_d1457;atom.release.gpu.global.cas.b64 _d46,[_d385],_d1458,_d452;setp.eq.b64 _p240,_d46,_d1458;mov.b64 _d1458,_d46;
-@_p240 bra _L159;bra.uni _L160;_L159: @_p229 bra _L158;mov.b32 _r736,0;st.relaxed.gpu.global.u32 [_d1444],_r736;_L158: ld.acquire.gpu.global.u64 _d1459,[_d385];cvt.u32.u64 _r737,_d1459;
-sub.s32 _r2055,_r737,_r51;_L149: setp.lt.u64 _p241,_d1459,4294967296;setp.lt.s32 _p242,_r2055,0;mov.b32 _r2057,26;and.pred _p243,_p241,_p242;@_p243 bra _L148;
-{ .reg .b32 tmp; mov.b64 {tmp,_r738},_d1459; }setp.gt.u64 _p244,_d1459,111669149695;selp.b32 _r81,24,_r738,_p244;mov.b32 _r2056,7;setp.eq.b32 _p245,_r81,10;@_p245 bra _L161;setp.eq.b32 _p246,_r81,6;
-@_p246 bra _L161;setp.ne.b32 _p247,_r81,0;@_p247 bra _L162;mov.b32 _r2056,26;bra.uni _L161;_L162: mov.b32 _r2056,_r81;_L161: setp.eq.b32 _p248,_r2056,26;selp.b32 _r2057,0,_r2056,_p248;_L148:
-setp.eq.b32 _p249,_r2057,26;@_p249 bra _L163;bra.uni _L164;_L163: mov.b64 _d1460,6;mov.pred _p250,-1;not.pred _p251,_p889;mov.pred _p889,_p250;@_p251 bra _L165;bra.uni _L166;_L165:
+@_p240 bra _L159;bra.uni _L160;_L159: @_p229 bra _L158;mov.b32 _r734,0;st.relaxed.gpu.global.u32 [_d1444],_r734;_L158: ld.acquire.gpu.global.u64 _d1459,[_d385];cvt.u32.u64 _r735,_d1459;
+sub.s32 _r2048,_r735,_r51;_L149: setp.lt.u64 _p241,_d1459,4294967296;setp.lt.s32 _p242,_r2048,0;mov.b32 _r2050,26;and.pred _p243,_p241,_p242;@_p243 bra _L148;
+{ .reg .b32 tmp; mov.b64 {tmp,_r736},_d1459; }setp.gt.u64 _p244,_d1459,111669149695;selp.b32 _r81,24,_r736,_p244;mov.b32 _r2049,7;setp.eq.b32 _p245,_r81,10;@_p245 bra _L161;setp.eq.b32 _p246,_r81,6;
+@_p246 bra _L161;setp.ne.b32 _p247,_r81,0;@_p247 bra _L162;mov.b32 _r2049,26;bra.uni _L161;_L162: mov.b32 _r2049,_r81;_L161: setp.eq.b32 _p248,_r2049,26;selp.b32 _r2050,0,_r2049,_p248;_L148:
+setp.eq.b32 _p249,_r2050,26;@_p249 bra _L163;bra.uni _L164;_L163: mov.b64 _d1460,6;mov.pred _p250,-1;not.pred _p251,_p889;mov.pred _p889,_p250;@_p251 bra _L165;bra.uni _L166;_L165:
 mov.u64 _d453,%%globaltimer;sub.s64 _d47,_d453,_d445;setp.ge.u64 _p889,_d47,_d1453;min.u64 _d454,_d1453,3000;setp.gt.u64 _p252,_d454,_d47;@_p252 bra _L167;shr.u64 _d455,_d453,17;
-cvt.u32.u64 _r739,_d455;or.b32 _r743,_r739,1;add.s64 _d456,_d42,32;ld.relaxed.gpu.global.u32 _r742,[_d456];sub.s32 _r740,_r742,_r743;setp.lt.u32 _p253,_r740,3;@_p253 bra _L168;
-setp.ne.b32 _p254,_r742,0;@_p254 bra _L169;bra.uni _L170;_L169: atom.relaxed.gpu.global.cas.b32 _r741,[_d456],_r742,_r743;setp.eq.b32 _p255,_r741,_r742;@_p255 bra _L170;bra.uni _L168;_L170:
-ld.b64 _d48,[_d42+24];setp.eq.b64 _p256,_d48,0;mov.pred _p890,0;@_p256 bra _L171;ld.relaxed.sys.global.u32 _r744,[_d48];setp.ne.b32 _p890,_r744,0;_L171: setp.eq.b32 _p257,_r742,0;
-xor.pred _p258,_p257,_p890;not.pred _p259,_p258;@_p259 bra _L172;selp.b32 _r745,0,_r743,_p890;st.relaxed.gpu.global.u32 [_d456],_r745;_L172: mov.b64 _d1460,10;@_p890 bra _L166;_L168:
+cvt.u32.u64 _r737,_d455;or.b32 _r741,_r737,1;add.s64 _d456,_d42,32;ld.relaxed.gpu.global.u32 _r740,[_d456];sub.s32 _r738,_r740,_r741;setp.lt.u32 _p253,_r738,3;@_p253 bra _L168;
+setp.ne.b32 _p254,_r740,0;@_p254 bra _L169;bra.uni _L170;_L169: atom.relaxed.gpu.global.cas.b32 _r739,[_d456],_r740,_r741;setp.eq.b32 _p255,_r739,_r740;@_p255 bra _L170;bra.uni _L168;_L170:
+ld.b64 _d48,[_d42+24];setp.eq.b64 _p256,_d48,0;mov.pred _p890,0;@_p256 bra _L171;ld.relaxed.sys.global.u32 _r742,[_d48];setp.ne.b32 _p890,_r742,0;_L171: setp.eq.b32 _p257,_r740,0;
+xor.pred _p258,_p257,_p890;not.pred _p259,_p258;@_p259 bra _L172;selp.b32 _r743,0,_r741,_p890;st.relaxed.gpu.global.u32 [_d456],_r743;_L172: mov.b64 _d1460,10;@_p890 bra _L166;_L168:
 setp.eq.b64 _p260,_d1456,0;@_p260 bra _L173;_L174: setp.eq.b64 _p264,_d1456,0;@_p264 bra _L175;add.s64 _d461,_d1456,8;ld.relaxed.gpu.global.u64 _d460,[_d461];add.s64 _d464,_d1456,16;
 ld.relaxed.gpu.global.u64 _d1461,[_d464];ld.b64 _d462,[_d1456+24];ld.acquire.sys.global.u64 _d465,[_d462];and.b64 _d463,_d460,281474976710656;setp.ne.b64 _p265,_d463,0;@_p265 bra _L176;
 setp.eq.b64 _p266,_d465,_d460;@_p266 bra _L175;bra.uni _L177;_L175: ld.b64 _d49,[_d43];setp.eq.b64 _p270,_d49,0;@_p270 bra _L167;shr.u64 _d483,_d47,18;cvt.u32.u64 _r82,_d483;
-setp.eq.b32 _p272,_r77,_r82;mov.pred _p271,0;mov.b64 _d1463,0;mov.pred _p892,_p271;@_p272 bra _L178;and.b32 _r765,_r78,1;setp.ne.b32 _p273,_r765,0;@_p273 bra _L179;or.b32 _r767,_r78,1;
-atom.acquire.gpu.global.cas.b32 _r766,[_d49],_r78,_r767;setp.ne.b32 _p274,_r766,_r78;@_p274 bra _L179;ld.b64 _d488,[_d49+24];add.s64 _d484,_d488,384;st.relaxed.sys.global.u32 [_d484],_r767;
+setp.eq.b32 _p272,_r77,_r82;mov.pred _p271,0;mov.b64 _d1463,0;mov.pred _p892,_p271;@_p272 bra _L178;and.b32 _r763,_r78,1;setp.ne.b32 _p273,_r763,0;@_p273 bra _L179;or.b32 _r765,_r78,1;
+atom.acquire.gpu.global.cas.b32 _r764,[_d49],_r78,_r765;setp.ne.b32 _p274,_r764,_r78;@_p274 bra _L179;ld.b64 _d488,[_d49+24];add.s64 _d484,_d488,384;st.relaxed.sys.global.u32 [_d484],_r765;
 add.s64 _d486,_d49,8;ld.relaxed.gpu.global.u64 _d485,[_d486];add.s64 _d490,_d49,16;ld.relaxed.gpu.global.u64 _d1462,[_d490];ld.b64 _d487,[_d49+24];ld.acquire.sys.global.u64 _d491,[_d487];
 and.b64 _d489,_d485,281474976710656;setp.ne.b64 _p275,_d489,0;@_p275 bra _L180;setp.eq.b64 _p276,_d491,_d485;mov.pred _p891,0;mov.b64 _d1463,0;@_p276 bra _L181;st.relaxed.gpu.global.u64 [_d490],_d491;
-mov.b64 _d1462,_d491;_L180: cvt.u32.u64 _r768,_d1462;cvt.u32.u64 _r769,_d485;sub.s32 _r770,_r768,_r769;and.b32 _r771,_r770,65535;min.u32 _r772,_r771,512;shr.u32 _r773,_r768,16;shr.u64 _d492,_d485,16;
-cvt.u32.u64 _r774,_d492;sub.s32 _r775,_r773,_r774;and.b32 _r776,_r775,65535;min.u32 _r777,_r776,8;setp.lt.u32 _p277,_r771,513;setp.lt.u32 _p278,_r776,9;{ .reg .b32 tmp; mov.b64 {tmp,_r778},_d1462; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r779},_d485; }sub.s32 _r780,_r778,_r779;and.b32 _r781,_r780,65535;min.u32 _r782,_r781,512;cvt.u64.u32 _d493,_r782;shl.b64 _d494,_d493,32;selp.b64 _d495,_d494,0,_p278;
-selp.b64 _d496,_d495,0,_p277;cvt.u64.u32 _d497,_r772;add.s64 _d498,_d485,_d497;and.b64 _d499,_d498,65535;cvt.u64.u32 _d500,_r777;add.s64 _d501,_d492,_d500;shl.b64 _d502,_d501,16;
+mov.b64 _d1462,_d491;_L180: cvt.u32.u64 _r766,_d1462;cvt.u32.u64 _r767,_d485;sub.s32 _r768,_r766,_r767;and.b32 _r769,_r768,65535;min.u32 _r770,_r769,512;shr.u32 _r771,_r766,16;shr.u64 _d492,_d485,16;
+cvt.u32.u64 _r772,_d492;sub.s32 _r773,_r771,_r772;and.b32 _r774,_r773,65535;min.u32 _r775,_r774,8;setp.lt.u32 _p277,_r769,513;setp.lt.u32 _p278,_r774,9;{ .reg .b32 tmp; mov.b64 {tmp,_r776},_d1462; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r777},_d485; }sub.s32 _r778,_r776,_r777;and.b32 _r779,_r778,65535;min.u32 _r780,_r779,512;cvt.u64.u32 _d493,_r780;shl.b64 _d494,_d493,32;selp.b64 _d495,_d494,0,_p278;
+selp.b64 _d496,_d495,0,_p277;cvt.u64.u32 _d497,_r770;add.s64 _d498,_d485,_d497;and.b64 _d499,_d498,65535;cvt.u64.u32 _d500,_r775;add.s64 _d501,_d492,_d500;shl.b64 _d502,_d501,16;
 and.b64 _d503,_d502,4294901760;or.b64 _d504,_d503,_d499;add.s64 _d505,_d496,_d485;and.b64 _d506,_d505,281470681743360;or.b64 _d507,_d504,_d506;setp.eq.b64 _p279,_d507,_d1462;
 or.b64 _d508,_d507,281474976710656;selp.b64 _d1463,_d507,_d508,_p279;mov.pred _p891,-1;_L181: mov.pred _p892,-1;mov.b32 _r77,_r82;@_p891 bra _L178;mov.u64 _d509,%%globaltimer;shr.u64 _d512,_d509,18;
-cvt.u32.u64 _r783,_d512;add.s64 _d510,_d49,44;st.relaxed.gpu.global.u32 [_d510],_r783;ld.relaxed.gpu.global.u32 _r784,[_d49];add.s32 _r785,_r784,1;ld.b64 _d513,[_d49+24];add.s64 _d511,_d513,384;
-st.relaxed.sys.global.u32 [_d511],_r785;st.release.gpu.global.u32 [_d49],_r785;_L179: ld.relaxed.gpu.global.u32 _r78,[_d49];mov.b32 _r77,_r82;mov.b64 _d1463,0;mov.pred _p892,_p271;_L178:
-not.pred _p280,_p892;@_p280 bra _L167;or.b64 _d1460,_d1463,-9223372036854775808;bra.uni _L166;_L164: cvt.u64.u32 _d1460,_r2057;_L166: setp.eq.b64 _p282,_d1456,0;@_p282 bra _L182;
-mov.u64 _d516,%%globaltimer;shr.u64 _d519,_d516,18;cvt.u32.u64 _r787,_d519;add.s64 _d517,_d1456,44;st.relaxed.gpu.global.u32 [_d517],_r787;ld.relaxed.gpu.global.u32 _r788,[_d1456];
-add.s32 _r789,_r788,1;ld.b64 _d520,[_d1456+24];add.s64 _d518,_d520,384;st.relaxed.sys.global.u32 [_d518],_r789;st.release.gpu.global.u32 [_d1456],_r789;_L182: setp.eq.b64 _p283,_d1460,0;
-mov.b32 _r2070,0;@_p283 bra _L183;setp.gt.u64 _p284,_d1460,4611686018427387903;cvt.u32.u64 _r2004,_d1460;@_p284 bra _L184;bra.uni _L185;_L184: and.b64 _d523,_d1460,4611686018427387904;
-setp.eq.b64 _p285,_d523,0;add.s64 _d524,_d42,16;selp.b64 _d525,_d43,_d524,_p285;ld.b64 _d586,[_d525];add.s64 _d522,_d586,8;ld.relaxed.gpu.global.u64 _d521,[_d522];shr.u32 _r790,_r2004,16;
-shr.u64 _d526,_d521,16;cvt.u32.u64 _r83,_d526;sub.s32 _r791,_r790,_r83;and.b32 _r84,_r791,65535;setp.eq.b32 _p286,_r84,0;@_p286 bra _L186;mov.b32 _r2058,0;bra.uni _L187;_L188: add.s32 _r2058,_r2058,1;
-setp.ne.b32 _p298,_r2058,_r84;@_p298 bra _L187;bra.uni _L186;_L187: .pragma "nounroll";ld.b32 _r800,[_d586+4];and.b32 _r801,_r83,65535;add.s32 _r802,_r2058,_r801;add.s32 _r803,_r800,2147483647;
-and.b32 _r804,_r803,_r802;add.s32 _r805,_r804,_r800;ld.b64 _d529,[_d586+32];mul.wide.u32 _d530,_r805,32;add.s64 _d527,_d529,_d530;ld.global.v4.u32 {_r792,_r793,_r794,_r795},[_d527];
-add.s64 _d528,_d527,16;ld.global.v4.u32 {_r796,_r797,_r798,_r799},[_d528];cvt.u64.u32 _d531,_r793;shl.b64 _d532,_d531,32;cvt.u64.u32 _d533,_r792;or.b64 _d51,_d532,_d533;cvt.u64.u32 _d534,_r795;
-shl.b64 _d535,_d534,32;cvt.u64.u32 _d536,_r794;or.b64 _d52,_d535,_d536;neg.s32 _r806,_r792;and.b32 _r807,_r806,15;min.u32 _r85,_r796,_r807;sub.s32 _r86,_r796,_r85;and.b32 _r2062,_r86,-16;
-or.b32 _r808,_r792,_r794;or.b32 _r87,_r808,_r796;and.b32 _r809,_r87,7;setp.ne.b32 _p287,_r809,0;@_p287 bra _L189;bra.uni _L190;_L189: and.b32 _r810,_r87,3;setp.eq.b32 _p288,_r810,0;
-setp.eq.b32 _p881,_r796,_r2062;@_p288 bra _L191;@_p881 bra _L192;sub.s32 _r89,_r796,_r2062;mov.b32 _r2060,0;_L193: .pragma "nounroll";setp.lt.u32 _p289,_r2060,_r85;selp.b32 _r812,0,_r2062,_p289;
-add.s32 _r813,_r812,_r2060;cvt.u64.u32 _d539,_r813;add.s64 _d538,_d51,_d539;add.s64 _d537,_d52,_d539;ld.global.u8 _r811,[_d537];st.global.u8 [_d538],_r811;add.s32 _r2060,_r2060,1;
-setp.eq.b32 _p290,_r89,_r2060;@_p290 bra _L192;bra.uni _L193;_L190: setp.eq.b32 _p293,_r796,_r2062;@_p293 bra _L192;sub.s32 _r88,_r796,_r2062;mov.b32 _r2059,0;_L194: .pragma "nounroll";
-setp.lt.u32 _p294,_r2059,_r85;selp.b32 _r817,0,_r2062,_p294;add.s32 _r818,_r817,_r2059;cvt.u64.u32 _d546,_r818;add.s64 _d545,_d51,_d546;add.s64 _d544,_d52,_d546;ld.global.u64 _d543,[_d544];
-st.global.u64 [_d545],_d543;add.s32 _r2059,_r2059,8;setp.lt.u32 _p295,_r2059,_r88;@_p295 bra _L194;bra.uni _L192;_L191: @_p881 bra _L192;sub.s32 _r90,_r796,_r2062;mov.b32 _r2061,0;_L195:
-.pragma "nounroll";setp.lt.u32 _p291,_r2061,_r85;selp.b32 _r815,0,_r2062,_p291;add.s32 _r816,_r815,_r2061;cvt.u64.u32 _d542,_r816;add.s64 _d541,_d51,_d542;add.s64 _d540,_d52,_d542;
-ld.global.u32 _r814,[_d540];st.global.u32 [_d541],_r814;add.s32 _r2061,_r2061,4;setp.lt.u32 _p292,_r2061,_r90;@_p292 bra _L195;_L192: setp.lt.s32 _p296,_r86,16;@_p296 bra _L188;cvt.u64.u32 _d547,_r85;
-add.s64 _d1465,_d52,_d547;add.s64 _d1464,_d51,_d547;_L196: .pragma "nounroll";ld.global.v4.u32 {_r819,_r820,_r821,_r822},[_d1465];add.s64 _d1465,_d1465,16;
-st.global.v4.u32 [_d1464],{_r819,_r820,_r821,_r822};add.s64 _d1464,_d1464,16;add.s32 _r2062,_r2062,-16;setp.gt.s32 _p297,_r2062,0;@_p297 bra _L196;bra.uni _L188;_L186:
-and.b64 _d50,_d1460,4611686018427387903;mov.b32 _r823,0;mov.b32 _r2063,_r823;bra.uni _L197;_L198: st.global.u64 [_d54],_d53;_L199: add.s32 _r2063,_r2063,1;setp.lt.u32 _p306,_r2063,_r92;
-@_p306 bra _L197;bra.uni _L200;_L197: .pragma "nounroll";cvt.u32.u64 _r91,_d521;sub.s32 _r824,_r2004,_r91;and.b32 _r92,_r824,65535;setp.ge.u32 _p299,_r2063,_r92;mov.b64 _d53,0;mov.b64 _d54,_d53;
-mov.b32 _r2064,_r823;@_p299 bra _L201;and.b32 _r832,_r91,65535;add.s32 _r833,_r2063,_r832;ld.b32 _r834,[_d586+4];add.s32 _r835,_r834,2147483647;and.b32 _r836,_r835,_r833;ld.b64 _d550,[_d586+32];
-mul.wide.u32 _d551,_r836,32;add.s64 _d548,_d550,_d551;ld.global.v4.u32 {_r825,_r826,_r827,_r828},[_d548];add.s64 _d549,_d548,16;ld.global.v4.u32 {_r2064,_r829,_r830,_r831},[_d549];
-cvt.u64.u32 _d552,_r826;shl.b64 _d553,_d552,32;cvt.u64.u32 _d554,_r825;or.b64 _d54,_d553,_d554;cvt.u64.u32 _d555,_r828;shl.b64 _d556,_d555,32;cvt.u64.u32 _d557,_r827;or.b64 _d53,_d556,_d557;_L201:
-setp.eq.b32 _p300,_r2064,4;@_p300 bra _L202;setp.ne.b32 _p301,_r2064,8;@_p301 bra _L203;and.b64 _d559,_d54,7;setp.ne.b64 _p303,_d559,0;@_p303 bra _L203;bra.uni _L198;_L202: and.b64 _d558,_d54,3;
-setp.eq.b64 _p302,_d558,0;@_p302 bra _L204;_L203: setp.eq.b32 _p304,_r2064,0;@_p304 bra _L199;cvt.u64.u32 _d1466,_r2064;_L205: .pragma "nounroll";cvt.u32.u64 _r838,_d53;st.global.u8 [_d54],_r838;
-add.s64 _d54,_d54,1;shr.u64 _d53,_d53,8;add.s64 _d1466,_d1466,-1;setp.ne.b64 _p305,_d1466,0;@_p305 bra _L205;bra.uni _L199;_L204: cvt.u32.u64 _r837,_d53;st.global.u32 [_d54],_r837;bra.uni _L199;_L200:
-{ .reg .b32 tmp; mov.b64 {tmp,_r839},_d1460; }{ .reg .b32 tmp; mov.b64 {tmp,_r840},_d521; }sub.s32 _r841,_r839,_r840;and.b32 _r2066,_r841,65535;setp.eq.b32 _p307,_r2066,0;@_p307 bra _L206;
-shr.u64 _d55,_d521,32;cvt.u32.u64 _r842,_d55;and.b32 _r2065,_r842,65535;bra.uni _L207;_L208: add.s32 _r2066,_r2066,-1;add.s32 _r2065,_r2065,1;setp.eq.b32 _p317,_r2066,0;@_p317 bra _L206;_L207:
-.pragma "nounroll";ld.b32 _r851,[_d586+4];shl.b32 _r852,_r851,1;add.s32 _r853,_r851,2147483647;and.b32 _r854,_r853,_r2065;add.s32 _r855,_r854,_r852;ld.b64 _d562,[_d586+32];mul.wide.u32 _d563,_r855,32;
-add.s64 _d560,_d562,_d563;ld.global.v4.u32 {_r843,_r844,_r845,_r846},[_d560];add.s64 _d561,_d560,16;ld.global.v4.u32 {_r847,_r848,_r849,_r850},[_d561];cvt.u64.u32 _d61,_r849;and.b64 _d573,_d61,4;
-setp.ne.b64 _p310,_d573,0;@_p310 bra _L209;fence.acq_rel.gpu;bra.uni _L210;_L209: fence.acq_rel.sys;_L210: cvt.u64.u32 _d564,_r844;shl.b64 _d56,_d564,32;cvt.u64.u32 _d57,_r843;cvt.u64.u32 _d565,_r846;
-shl.b64 _d566,_d565,32;cvt.u64.u32 _d567,_r845;or.b64 _d58,_d566,_d567;cvt.u64.u32 _d568,_r848;shl.b64 _d569,_d568,32;cvt.u64.u32 _d570,_r847;or.b64 _d59,_d569,_d570;cvt.u64.u32 _d571,_r850;
+cvt.u32.u64 _r781,_d512;add.s64 _d510,_d49,44;st.relaxed.gpu.global.u32 [_d510],_r781;ld.relaxed.gpu.global.u32 _r782,[_d49];add.s32 _r783,_r782,1;ld.b64 _d513,[_d49+24];add.s64 _d511,_d513,384;
+st.relaxed.sys.global.u32 [_d511],_r783;st.release.gpu.global.u32 [_d49],_r783;_L179: ld.relaxed.gpu.global.u32 _r78,[_d49];mov.b32 _r77,_r82;mov.b64 _d1463,0;mov.pred _p892,_p271;_L178:
+not.pred _p280,_p892;@_p280 bra _L167;or.b64 _d1460,_d1463,-9223372036854775808;bra.uni _L166;_L164: cvt.u64.u32 _d1460,_r2050;_L166: setp.eq.b64 _p282,_d1456,0;@_p282 bra _L182;
+mov.u64 _d516,%%globaltimer;shr.u64 _d519,_d516,18;cvt.u32.u64 _r785,_d519;add.s64 _d517,_d1456,44;st.relaxed.gpu.global.u32 [_d517],_r785;ld.relaxed.gpu.global.u32 _r786,[_d1456];
+add.s32 _r787,_r786,1;ld.b64 _d520,[_d1456+24];add.s64 _d518,_d520,384;st.relaxed.sys.global.u32 [_d518],_r787;st.release.gpu.global.u32 [_d1456],_r787;_L182: setp.eq.b64 _p283,_d1460,0;
+mov.b32 _r2063,0;@_p283 bra _L183;setp.gt.u64 _p284,_d1460,4611686018427387903;cvt.u32.u64 _r1997,_d1460;@_p284 bra _L184;bra.uni _L185;_L184: and.b64 _d523,_d1460,4611686018427387904;
+setp.eq.b64 _p285,_d523,0;add.s64 _d524,_d42,16;selp.b64 _d525,_d43,_d524,_p285;ld.b64 _d586,[_d525];add.s64 _d522,_d586,8;ld.relaxed.gpu.global.u64 _d521,[_d522];shr.u32 _r788,_r1997,16;
+shr.u64 _d526,_d521,16;cvt.u32.u64 _r83,_d526;sub.s32 _r789,_r788,_r83;and.b32 _r84,_r789,65535;setp.eq.b32 _p286,_r84,0;@_p286 bra _L186;mov.b32 _r2051,0;bra.uni _L187;_L188: add.s32 _r2051,_r2051,1;
+setp.ne.b32 _p298,_r2051,_r84;@_p298 bra _L187;bra.uni _L186;_L187: .pragma "nounroll";ld.b32 _r798,[_d586+4];and.b32 _r799,_r83,65535;add.s32 _r800,_r2051,_r799;add.s32 _r801,_r798,2147483647;
+and.b32 _r802,_r801,_r800;add.s32 _r803,_r802,_r798;ld.b64 _d529,[_d586+32];mul.wide.u32 _d530,_r803,32;add.s64 _d527,_d529,_d530;ld.global.v4.u32 {_r790,_r791,_r792,_r793},[_d527];
+add.s64 _d528,_d527,16;ld.global.v4.u32 {_r794,_r795,_r796,_r797},[_d528];cvt.u64.u32 _d531,_r791;shl.b64 _d532,_d531,32;cvt.u64.u32 _d533,_r790;or.b64 _d51,_d532,_d533;cvt.u64.u32 _d534,_r793;
+shl.b64 _d535,_d534,32;cvt.u64.u32 _d536,_r792;or.b64 _d52,_d535,_d536;neg.s32 _r804,_r790;and.b32 _r805,_r804,15;min.u32 _r85,_r794,_r805;sub.s32 _r86,_r794,_r85;and.b32 _r2055,_r86,-16;
+or.b32 _r806,_r790,_r792;or.b32 _r87,_r806,_r794;and.b32 _r807,_r87,7;setp.ne.b32 _p287,_r807,0;@_p287 bra _L189;bra.uni _L190;_L189: and.b32 _r808,_r87,3;setp.eq.b32 _p288,_r808,0;
+setp.eq.b32 _p881,_r794,_r2055;@_p288 bra _L191;@_p881 bra _L192;sub.s32 _r89,_r794,_r2055;mov.b32 _r2053,0;_L193: .pragma "nounroll";setp.lt.u32 _p289,_r2053,_r85;selp.b32 _r810,0,_r2055,_p289;
+add.s32 _r811,_r810,_r2053;cvt.u64.u32 _d539,_r811;add.s64 _d538,_d51,_d539;add.s64 _d537,_d52,_d539;ld.global.u8 _r809,[_d537];st.global.u8 [_d538],_r809;add.s32 _r2053,_r2053,1;
+setp.eq.b32 _p290,_r89,_r2053;@_p290 bra _L192;bra.uni _L193;_L190: setp.eq.b32 _p293,_r794,_r2055;@_p293 bra _L192;sub.s32 _r88,_r794,_r2055;mov.b32 _r2052,0;_L194: .pragma "nounroll";
+setp.lt.u32 _p294,_r2052,_r85;selp.b32 _r815,0,_r2055,_p294;add.s32 _r816,_r815,_r2052;cvt.u64.u32 _d546,_r816;add.s64 _d545,_d51,_d546;add.s64 _d544,_d52,_d546;ld.global.u64 _d543,[_d544];
+st.global.u64 [_d545],_d543;add.s32 _r2052,_r2052,8;setp.lt.u32 _p295,_r2052,_r88;@_p295 bra _L194;bra.uni _L192;_L191: @_p881 bra _L192;sub.s32 _r90,_r794,_r2055;mov.b32 _r2054,0;_L195:
+.pragma "nounroll";setp.lt.u32 _p291,_r2054,_r85;selp.b32 _r813,0,_r2055,_p291;add.s32 _r814,_r813,_r2054;cvt.u64.u32 _d542,_r814;add.s64 _d541,_d51,_d542;add.s64 _d540,_d52,_d542;
+ld.global.u32 _r812,[_d540];st.global.u32 [_d541],_r812;add.s32 _r2054,_r2054,4;setp.lt.u32 _p292,_r2054,_r90;@_p292 bra _L195;_L192: setp.lt.s32 _p296,_r86,16;@_p296 bra _L188;cvt.u64.u32 _d547,_r85;
+add.s64 _d1465,_d52,_d547;add.s64 _d1464,_d51,_d547;_L196: .pragma "nounroll";ld.global.v4.u32 {_r817,_r818,_r819,_r820},[_d1465];add.s64 _d1465,_d1465,16;
+st.global.v4.u32 [_d1464],{_r817,_r818,_r819,_r820};add.s64 _d1464,_d1464,16;add.s32 _r2055,_r2055,-16;setp.gt.s32 _p297,_r2055,0;@_p297 bra _L196;bra.uni _L188;_L186:
+and.b64 _d50,_d1460,4611686018427387903;mov.b32 _r821,0;mov.b32 _r2056,_r821;bra.uni _L197;_L198: st.global.u64 [_d54],_d53;_L199: add.s32 _r2056,_r2056,1;setp.lt.u32 _p306,_r2056,_r92;
+@_p306 bra _L197;bra.uni _L200;_L197: .pragma "nounroll";cvt.u32.u64 _r91,_d521;sub.s32 _r822,_r1997,_r91;and.b32 _r92,_r822,65535;setp.ge.u32 _p299,_r2056,_r92;mov.b64 _d53,0;mov.b64 _d54,_d53;
+mov.b32 _r2057,_r821;@_p299 bra _L201;and.b32 _r830,_r91,65535;add.s32 _r831,_r2056,_r830;ld.b32 _r832,[_d586+4];add.s32 _r833,_r832,2147483647;and.b32 _r834,_r833,_r831;ld.b64 _d550,[_d586+32];
+mul.wide.u32 _d551,_r834,32;add.s64 _d548,_d550,_d551;ld.global.v4.u32 {_r823,_r824,_r825,_r826},[_d548];add.s64 _d549,_d548,16;ld.global.v4.u32 {_r2057,_r827,_r828,_r829},[_d549];
+cvt.u64.u32 _d552,_r824;shl.b64 _d553,_d552,32;cvt.u64.u32 _d554,_r823;or.b64 _d54,_d553,_d554;cvt.u64.u32 _d555,_r826;shl.b64 _d556,_d555,32;cvt.u64.u32 _d557,_r825;or.b64 _d53,_d556,_d557;_L201:
+setp.eq.b32 _p300,_r2057,4;@_p300 bra _L202;setp.ne.b32 _p301,_r2057,8;@_p301 bra _L203;and.b64 _d559,_d54,7;setp.ne.b64 _p303,_d559,0;@_p303 bra _L203;bra.uni _L198;_L202: and.b64 _d558,_d54,3;
+setp.eq.b64 _p302,_d558,0;@_p302 bra _L204;_L203: setp.eq.b32 _p304,_r2057,0;@_p304 bra _L199;cvt.u64.u32 _d1466,_r2057;_L205: .pragma "nounroll";cvt.u32.u64 _r836,_d53;st.global.u8 [_d54],_r836;
+add.s64 _d54,_d54,1;shr.u64 _d53,_d53,8;add.s64 _d1466,_d1466,-1;setp.ne.b64 _p305,_d1466,0;@_p305 bra _L205;bra.uni _L199;_L204: cvt.u32.u64 _r835,_d53;st.global.u32 [_d54],_r835;bra.uni _L199;_L200:
+{ .reg .b32 tmp; mov.b64 {tmp,_r837},_d1460; }{ .reg .b32 tmp; mov.b64 {tmp,_r838},_d521; }sub.s32 _r839,_r837,_r838;and.b32 _r2059,_r839,65535;setp.eq.b32 _p307,_r2059,0;@_p307 bra _L206;
+shr.u64 _d55,_d521,32;cvt.u32.u64 _r840,_d55;and.b32 _r2058,_r840,65535;bra.uni _L207;_L208: add.s32 _r2059,_r2059,-1;add.s32 _r2058,_r2058,1;setp.eq.b32 _p317,_r2059,0;@_p317 bra _L206;_L207:
+.pragma "nounroll";ld.b32 _r849,[_d586+4];shl.b32 _r850,_r849,1;add.s32 _r851,_r849,2147483647;and.b32 _r852,_r851,_r2058;add.s32 _r853,_r852,_r850;ld.b64 _d562,[_d586+32];mul.wide.u32 _d563,_r853,32;
+add.s64 _d560,_d562,_d563;ld.global.v4.u32 {_r841,_r842,_r843,_r844},[_d560];add.s64 _d561,_d560,16;ld.global.v4.u32 {_r845,_r846,_r847,_r848},[_d561];cvt.u64.u32 _d61,_r847;and.b64 _d573,_d61,4;
+setp.ne.b64 _p310,_d573,0;@_p310 bra _L209;fence.acq_rel.gpu;bra.uni _L210;_L209: fence.acq_rel.sys;_L210: cvt.u64.u32 _d564,_r842;shl.b64 _d56,_d564,32;cvt.u64.u32 _d57,_r841;cvt.u64.u32 _d565,_r844;
+shl.b64 _d566,_d565,32;cvt.u64.u32 _d567,_r843;or.b64 _d58,_d566,_d567;cvt.u64.u32 _d568,_r846;shl.b64 _d569,_d568,32;cvt.u64.u32 _d570,_r845;or.b64 _d59,_d569,_d570;cvt.u64.u32 _d571,_r848;
 shl.b64 _d60,_d571,32;and.b64 _d572,_d61,3;setp.eq.b64 _p308,_d572,1;selp.b16 _s17,1,2,_p308;setp.eq.b64 _p309,_d572,0;selp.b16 _s3,0,_s17,_p309;and.b64 _d574,_d57,4294967294;or.b64 _d62,_d56,_d574;
 and.b64 _d575,_d57,1;setp.ne.b64 _p311,_d575,0;@_p311 bra _L211;setp.eq.b16 _p314,_s3,0;@_p314 bra _L212;setp.eq.b16 _p315,_s3,1;@_p315 bra _L213;bra.uni _L214;_L213:
 atom.relaxed.sys.global.add.u64 _d1467,[_d62],_d58;bra.uni _L215;_L211: setp.eq.b16 _p312,_s3,2;@_p312 bra _L216;setp.eq.b16 _p313,_s3,1;@_p313 bra _L217;bra.uni _L218;_L217:
 atom.relaxed.gpu.global.add.u64 _d1467,[_d62],_d58;bra.uni _L215;_L212: st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1467,0;bra.uni _L215;_L216:
 atom.relaxed.gpu.global.cas.b64 _d1467,[_d62],_d59,_d58;bra.uni _L215;_L214: atom.relaxed.sys.global.cas.b64 _d1467,[_d62],_d59,_d58;bra.uni _L215;_L218: st.relaxed.sys.global.u64 [_d62],_d58;
 mov.b64 _d1467,0;_L215: and.b64 _d576,_d61,4294967288;or.b64 _d577,_d60,_d576;setp.eq.b64 _p316,_d577,0;@_p316 bra _L208;st.relaxed.sys.global.u64 [_d577],_d1467;bra.uni _L208;_L206:
-mov.u64 _d578,%%globaltimer;shr.u64 _d580,_d578,18;cvt.u32.u64 _r856,_d580;add.s64 _d579,_d586,40;st.relaxed.gpu.global.u32 [_d579],_r856;st.relaxed.gpu.global.u64 [_d522],_d50;
+mov.u64 _d578,%%globaltimer;shr.u64 _d580,_d578,18;cvt.u32.u64 _r854,_d580;add.s64 _d579,_d586,40;st.relaxed.gpu.global.u32 [_d579],_r854;st.relaxed.gpu.global.u64 [_d522],_d50;
 and.b64 _d581,_d1460,281474976710656;setp.ne.b64 _p318,_d581,0;@_p318 bra _L147;fence.acq_rel.sys;ld.b64 _d583,[_d586+24];add.s64 _d582,_d583,256;st.relaxed.sys.global.u64 [_d582],_d50;bra.uni _L147;
-_L167: setp.gt.u64 _p281,_d47,32000;@_p281 bra _L219;bra.uni _L146;_L219: shr.u64 _d514,_d47,7;min.u64 _d515,_d514,4000;cvt.u32.u64 _r786,_d515;nanosleep.u32 _r786;bra.uni _L146;_L173:
-ld.b64 _d457,[_d42+16];setp.eq.b64 _p261,_d457,0;mov.b64 _d1456,0;@_p261 bra _L174;ld.relaxed.gpu.global.u32 _r748,[_d457];and.b32 _r746,_r748,1;setp.ne.b32 _p262,_r746,0;@_p262 bra _L174;
-or.b32 _r749,_r748,1;atom.acquire.gpu.global.cas.b32 _r747,[_d457],_r748,_r749;setp.ne.b32 _p263,_r747,_r748;@_p263 bra _L174;ld.b64 _d459,[_d457+24];add.s64 _d458,_d459,384;
-st.relaxed.sys.global.u32 [_d458],_r749;mov.b64 _d1456,_d457;bra.uni _L174;_L177: st.relaxed.gpu.global.u64 [_d464],_d465;mov.b64 _d1461,_d465;_L176: cvt.u32.u64 _r750,_d1461;cvt.u32.u64 _r751,_d460;
-sub.s32 _r752,_r750,_r751;and.b32 _r753,_r752,65535;min.u32 _r754,_r753,512;shr.u32 _r755,_r750,16;shr.u64 _d466,_d460,16;cvt.u32.u64 _r756,_d466;sub.s32 _r757,_r755,_r756;and.b32 _r758,_r757,65535;
-min.u32 _r759,_r758,8;setp.lt.u32 _p267,_r753,513;setp.lt.u32 _p268,_r758,9;{ .reg .b32 tmp; mov.b64 {tmp,_r760},_d1461; }{ .reg .b32 tmp; mov.b64 {tmp,_r761},_d460; }sub.s32 _r762,_r760,_r761;
-and.b32 _r763,_r762,65535;min.u32 _r764,_r763,512;cvt.u64.u32 _d467,_r764;shl.b64 _d468,_d467,32;selp.b64 _d469,_d468,0,_p268;selp.b64 _d470,_d469,0,_p267;cvt.u64.u32 _d471,_r754;
-add.s64 _d472,_d460,_d471;and.b64 _d473,_d472,65535;cvt.u64.u32 _d474,_r759;add.s64 _d475,_d466,_d474;shl.b64 _d476,_d475,16;and.b64 _d477,_d476,4294901760;or.b64 _d478,_d477,_d473;
+_L167: setp.gt.u64 _p281,_d47,32000;@_p281 bra _L219;bra.uni _L146;_L219: shr.u64 _d514,_d47,7;min.u64 _d515,_d514,4000;cvt.u32.u64 _r784,_d515;nanosleep.u32 _r784;bra.uni _L146;_L173:
+ld.b64 _d457,[_d42+16];setp.eq.b64 _p261,_d457,0;mov.b64 _d1456,0;@_p261 bra _L174;ld.relaxed.gpu.global.u32 _r746,[_d457];and.b32 _r744,_r746,1;setp.ne.b32 _p262,_r744,0;@_p262 bra _L174;
+or.b32 _r747,_r746,1;atom.acquire.gpu.global.cas.b32 _r745,[_d457],_r746,_r747;setp.ne.b32 _p263,_r745,_r746;@_p263 bra _L174;ld.b64 _d459,[_d457+24];add.s64 _d458,_d459,384;
+st.relaxed.sys.global.u32 [_d458],_r747;mov.b64 _d1456,_d457;bra.uni _L174;_L177: st.relaxed.gpu.global.u64 [_d464],_d465;mov.b64 _d1461,_d465;_L176: cvt.u32.u64 _r748,_d1461;cvt.u32.u64 _r749,_d460;
+sub.s32 _r750,_r748,_r749;and.b32 _r751,_r750,65535;min.u32 _r752,_r751,512;shr.u32 _r753,_r748,16;shr.u64 _d466,_d460,16;cvt.u32.u64 _r754,_d466;sub.s32 _r755,_r753,_r754;and.b32 _r756,_r755,65535;
+min.u32 _r757,_r756,8;setp.lt.u32 _p267,_r751,513;setp.lt.u32 _p268,_r756,9;{ .reg .b32 tmp; mov.b64 {tmp,_r758},_d1461; }{ .reg .b32 tmp; mov.b64 {tmp,_r759},_d460; }sub.s32 _r760,_r758,_r759;
+and.b32 _r761,_r760,65535;min.u32 _r762,_r761,512;cvt.u64.u32 _d467,_r762;shl.b64 _d468,_d467,32;selp.b64 _d469,_d468,0,_p268;selp.b64 _d470,_d469,0,_p267;cvt.u64.u32 _d471,_r752;
+add.s64 _d472,_d460,_d471;and.b64 _d473,_d472,65535;cvt.u64.u32 _d474,_r757;add.s64 _d475,_d466,_d474;shl.b64 _d476,_d475,16;and.b64 _d477,_d476,4294901760;or.b64 _d478,_d477,_d473;
 add.s64 _d479,_d470,_d460;and.b64 _d480,_d479,281470681743360;or.b64 _d481,_d478,_d480;setp.eq.b64 _p269,_d481,_d1461;selp.b64 _d482,4611686018427387904,4611967493404098560,_p269;
-or.b64 _d1460,_d482,_d481;bra.uni _L182;_L185: setp.gt.u64 _p320,_d1460,25;selp.b32 _r2070,24,_r2004,_p320;_L183: mov.u64 _d591,%%globaltimer;sub.s64 _d593,_d591,_d445;setp.lt.u64 _p321,_d593,50000;
-@_p321 bra _L220;atom.relaxed.gpu.global.add.u64 _d592,[_d1443],_d593;_L220: setp.eq.b32 _p322,_r2070,0;mov.b32 _r2071,0;@_p322 bra _L221;ld.b64 _d594,[_d1446+184];setp.eq.b64 _p323,_d594,0;
-mov.b32 _r2068,0;mov.b32 _r2067,_r2068;@_p323 bra _L222;ld.relaxed.sys.global.u32 _r2067,[_d594];_L222: ld.b64 _d595,[_d1446+192];ld.b64 _d596,[_d595+8];setp.eq.b64 _p324,_d596,0;@_p324 bra _L223;
-ld.relaxed.sys.global.u32 _r860,[_d596];shl.b32 _r861,_r860,4;and.b32 _r2068,_r861,65520;_L223: ld.acquire.gpu.global.u64 _d597,[_d385];cvt.u32.u64 _r862,_d597;add.s32 _r863,_r2067,_r862;
-shl.b32 _r864,_r863,17;or.b32 _r865,_r864,_r2068;or.b32 _r2069,_r865,65536;xor.b32 _r866,_r2069,_r2041;setp.gt.u32 _p325,_r866,65535;@_p325 bra _L224;setp.gt.u32 _p326,_r866,15;
-or.pred _p327,_p324,_p326;and.b32 _r867,_r2041,15;selp.b32 _r868,1,0,_p327;add.s32 _r869,_r867,_r868;or.b32 _r2069,_r869,_r2069;_L224: shr.u32 _r870,_r2069,3;and.b32 _r871,_r870,1;
-setp.ne.b32 _p328,_r871,0;setp.ne.b32 _p329,_r2070,6;or.pred _p330,_p329,_p328;ld.b64 _d63,[_d1446+192];@_p330 bra _L225;ld.b64 _d598,[_d63];shr.u64 _d1453,_d598,3;mov.b32 _r2041,_r2069;bra.uni _L110;
+or.b64 _d1460,_d482,_d481;bra.uni _L182;_L185: setp.gt.u64 _p320,_d1460,25;selp.b32 _r2063,24,_r1997,_p320;_L183: mov.u64 _d591,%%globaltimer;sub.s64 _d593,_d591,_d445;setp.lt.u64 _p321,_d593,50000;
+@_p321 bra _L220;atom.relaxed.gpu.global.add.u64 _d592,[_d1443],_d593;_L220: setp.eq.b32 _p322,_r2063,0;mov.b32 _r2064,0;@_p322 bra _L221;ld.b64 _d594,[_d1446+184];setp.eq.b64 _p323,_d594,0;
+mov.b32 _r2061,0;mov.b32 _r2060,_r2061;@_p323 bra _L222;ld.relaxed.sys.global.u32 _r2060,[_d594];_L222: ld.b64 _d595,[_d1446+192];ld.b64 _d596,[_d595+8];setp.eq.b64 _p324,_d596,0;@_p324 bra _L223;
+ld.relaxed.sys.global.u32 _r858,[_d596];shl.b32 _r859,_r858,4;and.b32 _r2061,_r859,65520;_L223: ld.acquire.gpu.global.u64 _d597,[_d385];cvt.u32.u64 _r860,_d597;add.s32 _r861,_r2060,_r860;
+shl.b32 _r862,_r861,17;or.b32 _r863,_r862,_r2061;or.b32 _r2062,_r863,65536;xor.b32 _r864,_r2062,_r2034;setp.gt.u32 _p325,_r864,65535;@_p325 bra _L224;setp.gt.u32 _p326,_r864,15;
+or.pred _p327,_p324,_p326;and.b32 _r865,_r2034,15;selp.b32 _r866,1,0,_p327;add.s32 _r867,_r865,_r866;or.b32 _r2062,_r867,_r2062;_L224: shr.u32 _r868,_r2062,3;and.b32 _r869,_r868,1;
+setp.ne.b32 _p328,_r869,0;setp.ne.b32 _p329,_r2063,6;or.pred _p330,_p329,_p328;ld.b64 _d63,[_d1446+192];@_p330 bra _L225;ld.b64 _d598,[_d63];shr.u64 _d1453,_d598,3;mov.b32 _r2034,_r2062;bra.uni _L110;
 _L141: ld.relaxed.gpu.global.u64 _d1455,[_d385];_L226: .pragma "nounroll";shr.u64 _d40,_d1455,32;setp.ne.b64 _p184,_d40,0;@_p184 bra _L227;or.b64 _d400,_d1455,25769803776;
-atom.release.gpu.global.cas.b64 _d41,[_d385],_d1455,_d400;setp.eq.b64 _p188,_d41,_d1455;mov.b32 _r2054,6;mov.b64 _d1455,_d41;@_p188 bra _L228;bra.uni _L226;_L227: cvt.u32.u64 _r599,_d40;
-setp.gt.u64 _p185,_d1455,111669149695;selp.b32 _r57,24,_r599,_p185;mov.b32 _r2054,7;setp.eq.b32 _p186,_r57,6;@_p186 bra _L228;setp.eq.b32 _p187,_r57,10;@_p187 bra _L228;mov.b32 _r2054,_r57;_L228:
-mov.b64 _d402,4;atom.relaxed.gpu.global.or.b64 _d401,[_d1446],_d402;bra.uni _L111;_L225: ld.b64 _d599,[_d63+96];setp.eq.b64 _p331,_d599,0;@_p331 bra _L229;add.s64 _d600,_d63,104;mov.b32 _r873,1;
-atom.relaxed.gpu.global.add.u32 _r872,[_d600],_r873;add.s32 _r93,_r872,1;and.b32 _r94,_r93,15;shl.b32 _r875,_r873,_r94;add.s64 _d614,_d63,108;atom.acquire.gpu.global.or.b32 _r874,[_d614],_r875;
-and.b32 _r876,_r875,_r874;setp.ne.b32 _p332,_r876,0;@_p332 bra _L229;ld.b64 _d615,[_d63+96];mul.wide.u32 _d616,_r94,64;add.s64 _d601,_d615,_d616;mov.b64 _d602,0;
+atom.release.gpu.global.cas.b64 _d41,[_d385],_d1455,_d400;setp.eq.b64 _p188,_d41,_d1455;mov.b32 _r2047,6;mov.b64 _d1455,_d41;@_p188 bra _L228;bra.uni _L226;_L227: cvt.u32.u64 _r597,_d40;
+setp.gt.u64 _p185,_d1455,111669149695;selp.b32 _r57,24,_r597,_p185;mov.b32 _r2047,7;setp.eq.b32 _p186,_r57,6;@_p186 bra _L228;setp.eq.b32 _p187,_r57,10;@_p187 bra _L228;mov.b32 _r2047,_r57;_L228:
+mov.b64 _d402,4;atom.relaxed.gpu.global.or.b64 _d401,[_d1446],_d402;bra.uni _L111;_L225: ld.b64 _d599,[_d63+96];setp.eq.b64 _p331,_d599,0;@_p331 bra _L229;add.s64 _d600,_d63,104;mov.b32 _r871,1;
+atom.relaxed.gpu.global.add.u32 _r870,[_d600],_r871;add.s32 _r93,_r870,1;and.b32 _r94,_r93,15;shl.b32 _r873,_r871,_r94;add.s64 _d614,_d63,108;atom.acquire.gpu.global.or.b32 _r872,[_d614],_r873;
+and.b32 _r874,_r873,_r872;setp.ne.b32 _p332,_r874,0;@_p332 bra _L229;ld.b64 _d615,[_d63+96];mul.wide.u32 _d616,_r94,64;add.s64 _d601,_d615,_d616;mov.b64 _d602,0;
 st.relaxed.sys.global.u64 [_d601],_d602;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d603,[_d1446];shr.u64 _d608,_d603,32;ld.acquire.gpu.global.u64 _d604,[_d385];and.b64 _d606,_d604,4294967295;
 add.s64 _d605,_d601,40;st.relaxed.sys.global.u64 [_d605],_d606;add.s64 _d607,_d601,32;st.relaxed.sys.global.u64 [_d607],_d608;add.s64 _d609,_d601,24;st.relaxed.sys.global.u64 [_d609],_d602;
-add.s64 _d610,_d601,16;st.relaxed.sys.global.u64 [_d610],_d1446;shl.b32 _r884,_r2070,16;or.b32 _r885,_r884,774;mov.u32 _r877,%%ctaid.x;mov.u32 _r878,%%ctaid.y;mov.u32 _r879,%%ctaid.z;
-mov.u32 _r880,%%nctaid.y;mad.lo.s32 _r886,_r880,_r879,_r878;mov.u32 _r881,%%nctaid.x;mad.lo.s32 _r887,_r886,_r881,_r877;cvt.u64.u32 _d617,_r887;shl.b64 _d618,_d617,32;cvt.u64.u32 _d619,_r885;
-or.b64 _d612,_d618,_d619;add.s64 _d611,_d601,8;st.relaxed.sys.global.u64 [_d611],_d612;cvt.u64.u32 _d613,_r93;st.release.sys.global.u64 [_d601],_d613;not.b32 _r883,_r875;
-atom.release.gpu.global.and.b32 _r882,[_d614],_r883;_L229: ld.relaxed.gpu.global.u64 _d1468,[_d385];_L230: .pragma "nounroll";shr.u64 _d64,_d1468,32;setp.ne.b64 _p333,_d64,0;@_p333 bra _L231;
-cvt.u64.u32 _d621,_r2070;shl.b64 _d622,_d621,32;or.b64 _d620,_d1468,_d622;atom.release.gpu.global.cas.b64 _d65,[_d385],_d1468,_d620;setp.eq.b64 _p337,_d65,_d1468;mov.b64 _d1468,_d65;@_p337 bra _L232;
-bra.uni _L230;_L231: cvt.u32.u64 _r888,_d64;setp.gt.u64 _p334,_d1468,111669149695;selp.b32 _r95,24,_r888,_p334;mov.b32 _r2070,7;setp.eq.b32 _p335,_r95,6;@_p335 bra _L232;setp.eq.b32 _p336,_r95,10;
-@_p336 bra _L232;mov.b32 _r2070,_r95;_L232: mov.b64 _d624,4;atom.relaxed.gpu.global.or.b64 _d623,[_d1446],_d624;mov.b32 _r2071,_r2070;_L221: setp.ne.b32 _p338,_r2071,0;selp.b32 _r2174,_r2071,26,_p338;
-or.pred _p339,_p1,_p338;mov.pred _p885,-1;not.pred _p340,_p339;mov.b64 _d1446,_d1445;@_p340 bra _L10;_L12: setp.ne.b32 _p908,_r2174,26;or.pred _p341,_p884,_p908;@_p341 bra _L233;@_p880 bra _L234;
-@_p883 bra _L235;bra.uni _L236;_L235: ld.b64 _d625,[_d1445+200];setp.eq.b64 _p342,_d625,0;selp.b64 _d1445,_d1445,_d625,_p342;_L236: mov.b64 _d1469,100000;mov.b32 _r889,0;mov.b32 _r2073,_r889;
-mov.b32 _r2072,_r889;_L237: .pragma "nounroll";mov.u64 _d626,%%globaltimer;ld.b64 _d67,[_d1445+192];add.s64 _d68,_d1445,216;mov.b64 _d1470,0;mov.b32 _r97,1;mov.pred _p893,0;mov.b32 _r96,_r889;
-bra.uni _L238;_L239: mov.u64 _d761,%%globaltimer;shr.u64 _d765,_d761,18;cvt.u32.u64 _r1015,_d765;add.s64 _d762,_d763,44;st.relaxed.gpu.global.u32 [_d762],_r1015;
-ld.relaxed.gpu.global.u32 _r1016,[_d763];add.s32 _r1017,_r1016,1;ld.b64 _d766,[_d763+24];add.s64 _d764,_d766,384;st.relaxed.sys.global.u32 [_d764],_r1017;st.release.gpu.global.u32 [_d763],_r1017;
-and.b64 _d767,_d1471,-9223090561878065152;setp.eq.b64 _p420,_d767,-9223090561878065152;selp.b32 _r97,_r1017,1,_p420;mov.b64 _d1470,0;mov.b32 _r96,0;mov.b32 _r2073,_r2089;_L238: .pragma "nounroll";
-add.s64 _d628,_d1445,384;ld.relaxed.gpu.global.u64 _d627,[_d628];{ .reg .b32 tmp; mov.b64 {tmp,_r890},_d627; }setp.gt.u64 _p343,_d627,111669149695;selp.b32 _r98,24,_r890,_p343;
-setp.eq.b32 _p344,_r98,0;@_p344 bra _L240;mov.b32 _r2074,7;setp.eq.b32 _p345,_r98,10;@_p345 bra _L241;setp.ne.b32 _p346,_r98,6;@_p346 bra _L242;bra.uni _L241;_L242: mov.b32 _r2074,_r98;bra.uni _L241;
-_L240: mov.b32 _r2074,26;_L241: setp.eq.b32 _p347,_r2074,26;mov.b32 _r2089,_r2073;@_p347 bra _L243;bra.uni _L244;_L243: add.s64 _d629,_d1445,540;ld.relaxed.gpu.global.u32 _r2075,[_d629];_L245:
-.pragma "nounroll";setp.eq.b32 _p348,_r2075,-1;mov.b32 _r2074,26;mov.b32 _r2089,_r2073;@_p348 bra _L244;not.b32 _r892,_r2075;add.s32 _r893,_r892,-1;and.b32 _r894,_r2075,_r893;popc.b32 _r2089,_r894;
-mov.b32 _r895,1;shl.b32 _r891,_r895,_r2089;atom.acquire.gpu.global.or.b32 _r2075,[_d629],_r891;and.b32 _r896,_r2075,_r891;setp.ne.b32 _p349,_r896,0;mov.b32 _r2074,0;@_p349 bra _L245;_L244:
-setp.eq.b32 _p350,_r2074,26;@_p350 bra _L246;bra.uni _L247;_L246: mov.b64 _d1471,6;mov.pred _p351,-1;not.pred _p352,_p893;mov.pred _p893,_p351;@_p352 bra _L248;bra.uni _L249;_L248:
+add.s64 _d610,_d601,16;st.relaxed.sys.global.u64 [_d610],_d1446;shl.b32 _r882,_r2063,16;or.b32 _r883,_r882,774;mov.u32 _r875,%%ctaid.x;mov.u32 _r876,%%ctaid.y;mov.u32 _r877,%%ctaid.z;
+mov.u32 _r878,%%nctaid.y;mad.lo.s32 _r884,_r878,_r877,_r876;mov.u32 _r879,%%nctaid.x;mad.lo.s32 _r885,_r884,_r879,_r875;cvt.u64.u32 _d617,_r885;shl.b64 _d618,_d617,32;cvt.u64.u32 _d619,_r883;
+or.b64 _d612,_d618,_d619;add.s64 _d611,_d601,8;st.relaxed.sys.global.u64 [_d611],_d612;cvt.u64.u32 _d613,_r93;st.release.sys.global.u64 [_d601],_d613;not.b32 _r881,_r873;
+atom.release.gpu.global.and.b32 _r880,[_d614],_r881;_L229: ld.relaxed.gpu.global.u64 _d1468,[_d385];_L230: .pragma "nounroll";shr.u64 _d64,_d1468,32;setp.ne.b64 _p333,_d64,0;@_p333 bra _L231;
+cvt.u64.u32 _d621,_r2063;shl.b64 _d622,_d621,32;or.b64 _d620,_d1468,_d622;atom.release.gpu.global.cas.b64 _d65,[_d385],_d1468,_d620;setp.eq.b64 _p337,_d65,_d1468;mov.b64 _d1468,_d65;@_p337 bra _L232;
+bra.uni _L230;_L231: cvt.u32.u64 _r886,_d64;setp.gt.u64 _p334,_d1468,111669149695;selp.b32 _r95,24,_r886,_p334;mov.b32 _r2063,7;setp.eq.b32 _p335,_r95,6;@_p335 bra _L232;setp.eq.b32 _p336,_r95,10;
+@_p336 bra _L232;mov.b32 _r2063,_r95;_L232: mov.b64 _d624,4;atom.relaxed.gpu.global.or.b64 _d623,[_d1446],_d624;mov.b32 _r2064,_r2063;_L221: setp.ne.b32 _p338,_r2064,0;selp.b32 _r2167,_r2064,26,_p338;
+or.pred _p339,_p1,_p338;mov.pred _p885,-1;not.pred _p340,_p339;mov.b64 _d1446,_d1445;@_p340 bra _L10;_L12: setp.ne.b32 _p908,_r2167,26;or.pred _p341,_p884,_p908;@_p341 bra _L233;@_p880 bra _L234;
+@_p883 bra _L235;bra.uni _L236;_L235: ld.b64 _d625,[_d1445+200];setp.eq.b64 _p342,_d625,0;selp.b64 _d1445,_d1445,_d625,_p342;_L236: mov.b64 _d1469,100000;mov.b32 _r887,0;mov.b32 _r2066,_r887;
+mov.b32 _r2065,_r887;_L237: .pragma "nounroll";mov.u64 _d626,%%globaltimer;ld.b64 _d67,[_d1445+192];add.s64 _d68,_d1445,216;mov.b64 _d1470,0;mov.b32 _r97,1;mov.pred _p893,0;mov.b32 _r96,_r887;
+bra.uni _L238;_L239: mov.u64 _d761,%%globaltimer;shr.u64 _d765,_d761,18;cvt.u32.u64 _r1013,_d765;add.s64 _d762,_d763,44;st.relaxed.gpu.global.u32 [_d762],_r1013;
+ld.relaxed.gpu.global.u32 _r1014,[_d763];add.s32 _r1015,_r1014,1;ld.b64 _d766,[_d763+24];add.s64 _d764,_d766,384;st.relaxed.sys.global.u32 [_d764],_r1015;st.release.gpu.global.u32 [_d763],_r1015;
+and.b64 _d767,_d1471,-9223090561878065152;setp.eq.b64 _p420,_d767,-9223090561878065152;selp.b32 _r97,_r1015,1,_p420;mov.b64 _d1470,0;mov.b32 _r96,0;mov.b32 _r2066,_r2082;_L238: .pragma "nounroll";
+add.s64 _d628,_d1445,384;ld.relaxed.gpu.global.u64 _d627,[_d628];{ .reg .b32 tmp; mov.b64 {tmp,_r888},_d627; }setp.gt.u64 _p343,_d627,111669149695;selp.b32 _r98,24,_r888,_p343;
+setp.eq.b32 _p344,_r98,0;@_p344 bra _L240;mov.b32 _r2067,7;setp.eq.b32 _p345,_r98,10;@_p345 bra _L241;setp.ne.b32 _p346,_r98,6;@_p346 bra _L242;bra.uni _L241;_L242: mov.b32 _r2067,_r98;bra.uni _L241;
+_L240: mov.b32 _r2067,26;_L241: setp.eq.b32 _p347,_r2067,26;mov.b32 _r2082,_r2066;@_p347 bra _L243;bra.uni _L244;_L243: add.s64 _d629,_d1445,540;ld.relaxed.gpu.global.u32 _r2068,[_d629];_L245:
+.pragma "nounroll";setp.eq.b32 _p348,_r2068,-1;mov.b32 _r2067,26;mov.b32 _r2082,_r2066;@_p348 bra _L244;not.b32 _r890,_r2068;add.s32 _r891,_r890,-1;and.b32 _r892,_r2068,_r891;popc.b32 _r2082,_r892;
+mov.b32 _r893,1;shl.b32 _r889,_r893,_r2082;atom.acquire.gpu.global.or.b32 _r2068,[_d629],_r889;and.b32 _r894,_r2068,_r889;setp.ne.b32 _p349,_r894,0;mov.b32 _r2067,0;@_p349 bra _L245;_L244:
+setp.eq.b32 _p350,_r2067,26;@_p350 bra _L246;bra.uni _L247;_L246: mov.b64 _d1471,6;mov.pred _p351,-1;not.pred _p352,_p893;mov.pred _p893,_p351;@_p352 bra _L248;bra.uni _L249;_L248:
 mov.u64 _d630,%%globaltimer;sub.s64 _d69,_d630,_d626;setp.ge.u64 _p893,_d69,_d1469;min.u64 _d631,_d1469,3000;setp.gt.u64 _p353,_d631,_d69;@_p353 bra _L250;shr.u64 _d632,_d630,17;
-cvt.u32.u64 _r897,_d632;or.b32 _r901,_r897,1;add.s64 _d633,_d67,32;ld.relaxed.gpu.global.u32 _r900,[_d633];sub.s32 _r898,_r900,_r901;setp.lt.u32 _p354,_r898,3;@_p354 bra _L251;
-setp.ne.b32 _p355,_r900,0;@_p355 bra _L252;bra.uni _L253;_L252: atom.relaxed.gpu.global.cas.b32 _r899,[_d633],_r900,_r901;setp.eq.b32 _p356,_r899,_r900;@_p356 bra _L253;bra.uni _L251;_L253:
-ld.b64 _d70,[_d67+24];setp.eq.b64 _p357,_d70,0;mov.pred _p894,0;@_p357 bra _L254;ld.relaxed.sys.global.u32 _r902,[_d70];setp.ne.b32 _p894,_r902,0;_L254: setp.eq.b32 _p358,_r900,0;
-xor.pred _p359,_p358,_p894;not.pred _p360,_p359;@_p360 bra _L255;selp.b32 _r903,0,_r901,_p894;st.relaxed.gpu.global.u32 [_d633],_r903;_L255: mov.b64 _d1471,10;@_p894 bra _L249;_L251:
+cvt.u32.u64 _r895,_d632;or.b32 _r899,_r895,1;add.s64 _d633,_d67,32;ld.relaxed.gpu.global.u32 _r898,[_d633];sub.s32 _r896,_r898,_r899;setp.lt.u32 _p354,_r896,3;@_p354 bra _L251;
+setp.ne.b32 _p355,_r898,0;@_p355 bra _L252;bra.uni _L253;_L252: atom.relaxed.gpu.global.cas.b32 _r897,[_d633],_r898,_r899;setp.eq.b32 _p356,_r897,_r898;@_p356 bra _L253;bra.uni _L251;_L253:
+ld.b64 _d70,[_d67+24];setp.eq.b64 _p357,_d70,0;mov.pred _p894,0;@_p357 bra _L254;ld.relaxed.sys.global.u32 _r900,[_d70];setp.ne.b32 _p894,_r900,0;_L254: setp.eq.b32 _p358,_r898,0;
+xor.pred _p359,_p358,_p894;not.pred _p360,_p359;@_p360 bra _L255;selp.b32 _r901,0,_r899,_p894;st.relaxed.gpu.global.u32 [_d633],_r901;_L255: mov.b64 _d1471,10;@_p894 bra _L249;_L251:
 setp.eq.b64 _p361,_d1470,0;@_p361 bra _L256;_L257: setp.eq.b64 _p365,_d1470,0;@_p365 bra _L258;add.s64 _d638,_d1470,8;ld.relaxed.gpu.global.u64 _d637,[_d638];add.s64 _d641,_d1470,16;
 ld.relaxed.gpu.global.u64 _d1472,[_d641];ld.b64 _d639,[_d1470+24];ld.acquire.sys.global.u64 _d642,[_d639];and.b64 _d640,_d637,281474976710656;setp.ne.b64 _p366,_d640,0;@_p366 bra _L259;
 setp.eq.b64 _p367,_d642,_d637;@_p367 bra _L258;bra.uni _L260;_L258: ld.b64 _d71,[_d68];setp.eq.b64 _p371,_d71,0;@_p371 bra _L250;shr.u64 _d660,_d69,18;cvt.u32.u64 _r99,_d660;
-setp.eq.b32 _p373,_r96,_r99;mov.pred _p372,0;mov.b64 _d1474,0;mov.pred _p896,_p372;@_p373 bra _L261;and.b32 _r923,_r97,1;setp.ne.b32 _p374,_r923,0;@_p374 bra _L262;or.b32 _r925,_r97,1;
-atom.acquire.gpu.global.cas.b32 _r924,[_d71],_r97,_r925;setp.ne.b32 _p375,_r924,_r97;@_p375 bra _L262;ld.b64 _d665,[_d71+24];add.s64 _d661,_d665,384;st.relaxed.sys.global.u32 [_d661],_r925;
+setp.eq.b32 _p373,_r96,_r99;mov.pred _p372,0;mov.b64 _d1474,0;mov.pred _p896,_p372;@_p373 bra _L261;and.b32 _r921,_r97,1;setp.ne.b32 _p374,_r921,0;@_p374 bra _L262;or.b32 _r923,_r97,1;
+atom.acquire.gpu.global.cas.b32 _r922,[_d71],_r97,_r923;setp.ne.b32 _p375,_r922,_r97;@_p375 bra _L262;ld.b64 _d665,[_d71+24];add.s64 _d661,_d665,384;st.relaxed.sys.global.u32 [_d661],_r923;
 add.s64 _d663,_d71,8;ld.relaxed.gpu.global.u64 _d662,[_d663];add.s64 _d667,_d71,16;ld.relaxed.gpu.global.u64 _d1473,[_d667];ld.b64 _d664,[_d71+24];ld.acquire.sys.global.u64 _d668,[_d664];
 and.b64 _d666,_d662,281474976710656;setp.ne.b64 _p376,_d666,0;@_p376 bra _L263;setp.eq.b64 _p377,_d668,_d662;mov.pred _p895,0;mov.b64 _d1474,0;@_p377 bra _L264;st.relaxed.gpu.global.u64 [_d667],_d668;
-mov.b64 _d1473,_d668;_L263: cvt.u32.u64 _r926,_d1473;cvt.u32.u64 _r927,_d662;sub.s32 _r928,_r926,_r927;and.b32 _r929,_r928,65535;min.u32 _r930,_r929,512;shr.u32 _r931,_r926,16;shr.u64 _d669,_d662,16;
-cvt.u32.u64 _r932,_d669;sub.s32 _r933,_r931,_r932;and.b32 _r934,_r933,65535;min.u32 _r935,_r934,8;setp.lt.u32 _p378,_r929,513;setp.lt.u32 _p379,_r934,9;{ .reg .b32 tmp; mov.b64 {tmp,_r936},_d1473; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r937},_d662; }sub.s32 _r938,_r936,_r937;and.b32 _r939,_r938,65535;min.u32 _r940,_r939,512;cvt.u64.u32 _d670,_r940;shl.b64 _d671,_d670,32;selp.b64 _d672,_d671,0,_p379;
-selp.b64 _d673,_d672,0,_p378;cvt.u64.u32 _d674,_r930;add.s64 _d675,_d662,_d674;and.b64 _d676,_d675,65535;cvt.u64.u32 _d677,_r935;add.s64 _d678,_d669,_d677;shl.b64 _d679,_d678,16;
+mov.b64 _d1473,_d668;_L263: cvt.u32.u64 _r924,_d1473;cvt.u32.u64 _r925,_d662;sub.s32 _r926,_r924,_r925;and.b32 _r927,_r926,65535;min.u32 _r928,_r927,512;shr.u32 _r929,_r924,16;shr.u64 _d669,_d662,16;
+cvt.u32.u64 _r930,_d669;sub.s32 _r931,_r929,_r930;and.b32 _r932,_r931,65535;min.u32 _r933,_r932,8;setp.lt.u32 _p378,_r927,513;setp.lt.u32 _p379,_r932,9;{ .reg .b32 tmp; mov.b64 {tmp,_r934},_d1473; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r935},_d662; }sub.s32 _r936,_r934,_r935;and.b32 _r937,_r936,65535;min.u32 _r938,_r937,512;cvt.u64.u32 _d670,_r938;shl.b64 _d671,_d670,32;selp.b64 _d672,_d671,0,_p379;
+selp.b64 _d673,_d672,0,_p378;cvt.u64.u32 _d674,_r928;add.s64 _d675,_d662,_d674;and.b64 _d676,_d675,65535;cvt.u64.u32 _d677,_r933;add.s64 _d678,_d669,_d677;shl.b64 _d679,_d678,16;
 and.b64 _d680,_d679,4294901760;or.b64 _d681,_d680,_d676;add.s64 _d682,_d673,_d662;and.b64 _d683,_d682,281470681743360;or.b64 _d684,_d681,_d683;setp.eq.b64 _p380,_d684,_d1473;
 or.b64 _d685,_d684,281474976710656;selp.b64 _d1474,_d684,_d685,_p380;mov.pred _p895,-1;_L264: mov.pred _p896,-1;mov.b32 _r96,_r99;@_p895 bra _L261;mov.u64 _d686,%%globaltimer;shr.u64 _d689,_d686,18;
-cvt.u32.u64 _r941,_d689;add.s64 _d687,_d71,44;st.relaxed.gpu.global.u32 [_d687],_r941;ld.relaxed.gpu.global.u32 _r942,[_d71];add.s32 _r943,_r942,1;ld.b64 _d690,[_d71+24];add.s64 _d688,_d690,384;
-st.relaxed.sys.global.u32 [_d688],_r943;st.release.gpu.global.u32 [_d71],_r943;_L262: ld.relaxed.gpu.global.u32 _r97,[_d71];mov.b32 _r96,_r99;mov.b64 _d1474,0;mov.pred _p896,_p372;_L261:
-not.pred _p381,_p896;@_p381 bra _L250;or.b64 _d1471,_d1474,-9223372036854775808;bra.uni _L249;_L247: cvt.u64.u32 _d1471,_r2074;_L249: setp.eq.b64 _p383,_d1470,0;@_p383 bra _L265;
-mov.u64 _d693,%%globaltimer;shr.u64 _d696,_d693,18;cvt.u32.u64 _r945,_d696;add.s64 _d694,_d1470,44;st.relaxed.gpu.global.u32 [_d694],_r945;ld.relaxed.gpu.global.u32 _r946,[_d1470];
-add.s32 _r947,_r946,1;ld.b64 _d697,[_d1470+24];add.s64 _d695,_d697,384;st.relaxed.sys.global.u32 [_d695],_r947;st.release.gpu.global.u32 [_d1470],_r947;_L265: setp.eq.b64 _p384,_d1471,0;
-mov.b32 _r2085,0;@_p384 bra _L266;setp.gt.u64 _p385,_d1471,4611686018427387903;cvt.u32.u64 _r2085,_d1471;@_p385 bra _L267;bra.uni _L266;_L267: and.b64 _d700,_d1471,4611686018427387904;
-setp.eq.b64 _p386,_d700,0;add.s64 _d701,_d67,16;selp.b64 _d702,_d68,_d701,_p386;ld.b64 _d763,[_d702];add.s64 _d699,_d763,8;ld.relaxed.gpu.global.u64 _d698,[_d699];shr.u32 _r948,_r2085,16;
-shr.u64 _d703,_d698,16;cvt.u32.u64 _r100,_d703;sub.s32 _r949,_r948,_r100;and.b32 _r101,_r949,65535;setp.eq.b32 _p387,_r101,0;@_p387 bra _L268;mov.b32 _r2076,0;bra.uni _L269;_L270:
-add.s32 _r2076,_r2076,1;setp.ne.b32 _p401,_r2076,_r101;@_p401 bra _L269;bra.uni _L268;_L269: .pragma "nounroll";ld.b32 _r958,[_d763+4];and.b32 _r959,_r100,65535;add.s32 _r960,_r2076,_r959;
-add.s32 _r961,_r958,2147483647;and.b32 _r962,_r961,_r960;add.s32 _r963,_r962,_r958;ld.b64 _d706,[_d763+32];mul.wide.u32 _d707,_r963,32;add.s64 _d704,_d706,_d707;
-ld.global.v4.u32 {_r950,_r951,_r952,_r953},[_d704];add.s64 _d705,_d704,16;ld.global.v4.u32 {_r954,_r955,_r956,_r957},[_d705];cvt.u64.u32 _d708,_r951;shl.b64 _d709,_d708,32;cvt.u64.u32 _d710,_r950;
-or.b64 _d73,_d709,_d710;cvt.u64.u32 _d711,_r953;shl.b64 _d712,_d711,32;cvt.u64.u32 _d713,_r952;or.b64 _d74,_d712,_d713;neg.s32 _r964,_r950;and.b32 _r965,_r964,15;min.u32 _r102,_r954,_r965;
-sub.s32 _r103,_r954,_r102;and.b32 _r2080,_r103,-16;or.b32 _r966,_r950,_r952;or.b32 _r104,_r966,_r954;and.b32 _r967,_r104,7;setp.ne.b32 _p388,_r967,0;@_p388 bra _L271;bra.uni _L272;_L271:
-and.b32 _r968,_r104,3;setp.eq.b32 _p389,_r968,0;@_p389 bra _L273;setp.eq.b32 _p390,_r954,_r2080;@_p390 bra _L274;sub.s32 _r106,_r954,_r2080;mov.b32 _r2078,0;_L275: .pragma "nounroll";
-setp.lt.u32 _p391,_r2078,_r102;selp.b32 _r970,0,_r2080,_p391;add.s32 _r971,_r970,_r2078;cvt.u64.u32 _d716,_r971;add.s64 _d715,_d73,_d716;add.s64 _d714,_d74,_d716;ld.global.u8 _r969,[_d714];
-st.global.u8 [_d715],_r969;add.s32 _r2078,_r2078,1;setp.eq.b32 _p392,_r106,_r2078;@_p392 bra _L274;bra.uni _L275;_L272: setp.eq.b32 _p396,_r954,_r2080;@_p396 bra _L274;sub.s32 _r105,_r954,_r2080;
-mov.b32 _r2077,0;_L276: .pragma "nounroll";setp.lt.u32 _p397,_r2077,_r102;selp.b32 _r975,0,_r2080,_p397;add.s32 _r976,_r975,_r2077;cvt.u64.u32 _d723,_r976;add.s64 _d722,_d73,_d723;
-add.s64 _d721,_d74,_d723;ld.global.u64 _d720,[_d721];st.global.u64 [_d722],_d720;add.s32 _r2077,_r2077,8;setp.lt.u32 _p398,_r2077,_r105;@_p398 bra _L276;bra.uni _L274;_L273:
-setp.eq.b32 _p393,_r954,_r2080;@_p393 bra _L274;sub.s32 _r107,_r954,_r2080;mov.b32 _r2079,0;_L277: .pragma "nounroll";setp.lt.u32 _p394,_r2079,_r102;selp.b32 _r973,0,_r2080,_p394;
-add.s32 _r974,_r973,_r2079;cvt.u64.u32 _d719,_r974;add.s64 _d718,_d73,_d719;add.s64 _d717,_d74,_d719;ld.global.u32 _r972,[_d717];st.global.u32 [_d718],_r972;add.s32 _r2079,_r2079,4;
-setp.lt.u32 _p395,_r2079,_r107;@_p395 bra _L277;_L274: setp.lt.s32 _p399,_r103,16;@_p399 bra _L270;cvt.u64.u32 _d724,_r102;add.s64 _d1476,_d74,_d724;add.s64 _d1475,_d73,_d724;_L278: .pragma "nounroll";
-ld.global.v4.u32 {_r977,_r978,_r979,_r980},[_d1476];add.s64 _d1476,_d1476,16;st.global.v4.u32 [_d1475],{_r977,_r978,_r979,_r980};add.s64 _d1475,_d1475,16;add.s32 _r2080,_r2080,-16;
-setp.gt.s32 _p400,_r2080,0;@_p400 bra _L278;bra.uni _L270;_L268: and.b64 _d72,_d1471,4611686018427387903;mov.b32 _r981,0;mov.b32 _r2081,_r981;bra.uni _L279;_L280: st.global.u64 [_d76],_d75;_L281:
-add.s32 _r2081,_r2081,1;setp.lt.u32 _p409,_r2081,_r109;@_p409 bra _L279;bra.uni _L282;_L279: .pragma "nounroll";cvt.u32.u64 _r108,_d698;sub.s32 _r982,_r2085,_r108;and.b32 _r109,_r982,65535;
-setp.ge.u32 _p402,_r2081,_r109;mov.b64 _d75,0;mov.b64 _d76,_d75;mov.b32 _r2082,_r981;@_p402 bra _L283;and.b32 _r990,_r108,65535;add.s32 _r991,_r2081,_r990;ld.b32 _r992,[_d763+4];
-add.s32 _r993,_r992,2147483647;and.b32 _r994,_r993,_r991;ld.b64 _d727,[_d763+32];mul.wide.u32 _d728,_r994,32;add.s64 _d725,_d727,_d728;ld.global.v4.u32 {_r983,_r984,_r985,_r986},[_d725];
-add.s64 _d726,_d725,16;ld.global.v4.u32 {_r2082,_r987,_r988,_r989},[_d726];cvt.u64.u32 _d729,_r984;shl.b64 _d730,_d729,32;cvt.u64.u32 _d731,_r983;or.b64 _d76,_d730,_d731;cvt.u64.u32 _d732,_r986;
-shl.b64 _d733,_d732,32;cvt.u64.u32 _d734,_r985;or.b64 _d75,_d733,_d734;_L283: setp.eq.b32 _p403,_r2082,4;@_p403 bra _L284;setp.ne.b32 _p404,_r2082,8;@_p404 bra _L285;and.b64 _d736,_d76,7;
-setp.ne.b64 _p406,_d736,0;@_p406 bra _L285;bra.uni _L280;_L284: and.b64 _d735,_d76,3;setp.eq.b64 _p405,_d735,0;@_p405 bra _L286;_L285: setp.eq.b32 _p407,_r2082,0;@_p407 bra _L281;
-cvt.u64.u32 _d1477,_r2082;_L287: .pragma "nounroll";cvt.u32.u64 _r996,_d75;st.global.u8 [_d76],_r996;add.s64 _d76,_d76,1;shr.u64 _d75,_d75,8;add.s64 _d1477,_d1477,-1;setp.ne.b64 _p408,_d1477,0;
-@_p408 bra _L287;bra.uni _L281;_L286: cvt.u32.u64 _r995,_d75;st.global.u32 [_d76],_r995;bra.uni _L281;_L282: { .reg .b32 tmp; mov.b64 {tmp,_r997},_d1471; }{ .reg .b32 tmp; mov.b64 {tmp,_r998},_d698; }
-sub.s32 _r999,_r997,_r998;and.b32 _r2084,_r999,65535;setp.eq.b32 _p410,_r2084,0;@_p410 bra _L288;shr.u64 _d77,_d698,32;cvt.u32.u64 _r1000,_d77;and.b32 _r2083,_r1000,65535;bra.uni _L289;_L290:
-add.s32 _r2084,_r2084,-1;add.s32 _r2083,_r2083,1;setp.eq.b32 _p418,_r2084,0;@_p418 bra _L288;_L289: .pragma "nounroll";ld.b32 _r1009,[_d763+4];shl.b32 _r1010,_r1009,1;add.s32 _r1011,_r1009,2147483647;
-and.b32 _r1012,_r1011,_r2083;add.s32 _r1013,_r1012,_r1010;ld.b64 _d739,[_d763+32];mul.wide.u32 _d740,_r1013,32;add.s64 _d737,_d739,_d740;ld.global.v4.u32 {_r1001,_r1002,_r1003,_r1004},[_d737];
-add.s64 _d738,_d737,16;ld.global.v4.u32 {_r1005,_r1006,_r1007,_r1008},[_d738];cvt.u64.u32 _d83,_r1007;and.b64 _d750,_d83,4;setp.ne.b64 _p413,_d750,0;@_p413 bra _L291;fence.acq_rel.gpu;bra.uni _L292;
-_L291: fence.acq_rel.sys;_L292: cvt.u64.u32 _d741,_r1002;shl.b64 _d78,_d741,32;cvt.u64.u32 _d79,_r1001;cvt.u64.u32 _d742,_r1004;shl.b64 _d743,_d742,32;cvt.u64.u32 _d744,_r1003;or.b64 _d80,_d743,_d744;
-cvt.u64.u32 _d745,_r1006;shl.b64 _d746,_d745,32;cvt.u64.u32 _d747,_r1005;or.b64 _d81,_d746,_d747;cvt.u64.u32 _d748,_r1008;shl.b64 _d82,_d748,32;and.b64 _d749,_d83,3;setp.eq.b64 _p411,_d749,1;
+cvt.u32.u64 _r939,_d689;add.s64 _d687,_d71,44;st.relaxed.gpu.global.u32 [_d687],_r939;ld.relaxed.gpu.global.u32 _r940,[_d71];add.s32 _r941,_r940,1;ld.b64 _d690,[_d71+24];add.s64 _d688,_d690,384;
+st.relaxed.sys.global.u32 [_d688],_r941;st.release.gpu.global.u32 [_d71],_r941;_L262: ld.relaxed.gpu.global.u32 _r97,[_d71];mov.b32 _r96,_r99;mov.b64 _d1474,0;mov.pred _p896,_p372;_L261:
+not.pred _p381,_p896;@_p381 bra _L250;or.b64 _d1471,_d1474,-9223372036854775808;bra.uni _L249;_L247: cvt.u64.u32 _d1471,_r2067;_L249: setp.eq.b64 _p383,_d1470,0;@_p383 bra _L265;
+mov.u64 _d693,%%globaltimer;shr.u64 _d696,_d693,18;cvt.u32.u64 _r943,_d696;add.s64 _d694,_d1470,44;st.relaxed.gpu.global.u32 [_d694],_r943;ld.relaxed.gpu.global.u32 _r944,[_d1470];
+add.s32 _r945,_r944,1;ld.b64 _d697,[_d1470+24];add.s64 _d695,_d697,384;st.relaxed.sys.global.u32 [_d695],_r945;st.release.gpu.global.u32 [_d1470],_r945;_L265: setp.eq.b64 _p384,_d1471,0;
+mov.b32 _r2078,0;@_p384 bra _L266;setp.gt.u64 _p385,_d1471,4611686018427387903;cvt.u32.u64 _r2078,_d1471;@_p385 bra _L267;bra.uni _L266;_L267: and.b64 _d700,_d1471,4611686018427387904;
+setp.eq.b64 _p386,_d700,0;add.s64 _d701,_d67,16;selp.b64 _d702,_d68,_d701,_p386;ld.b64 _d763,[_d702];add.s64 _d699,_d763,8;ld.relaxed.gpu.global.u64 _d698,[_d699];shr.u32 _r946,_r2078,16;
+shr.u64 _d703,_d698,16;cvt.u32.u64 _r100,_d703;sub.s32 _r947,_r946,_r100;and.b32 _r101,_r947,65535;setp.eq.b32 _p387,_r101,0;@_p387 bra _L268;mov.b32 _r2069,0;bra.uni _L269;_L270:
+add.s32 _r2069,_r2069,1;setp.ne.b32 _p401,_r2069,_r101;@_p401 bra _L269;bra.uni _L268;_L269: .pragma "nounroll";ld.b32 _r956,[_d763+4];and.b32 _r957,_r100,65535;add.s32 _r958,_r2069,_r957;
+add.s32 _r959,_r956,2147483647;and.b32 _r960,_r959,_r958;add.s32 _r961,_r960,_r956;ld.b64 _d706,[_d763+32];mul.wide.u32 _d707,_r961,32;add.s64 _d704,_d706,_d707;
+ld.global.v4.u32 {_r948,_r949,_r950,_r951},[_d704];add.s64 _d705,_d704,16;ld.global.v4.u32 {_r952,_r953,_r954,_r955},[_d705];cvt.u64.u32 _d708,_r949;shl.b64 _d709,_d708,32;cvt.u64.u32 _d710,_r948;
+or.b64 _d73,_d709,_d710;cvt.u64.u32 _d711,_r951;shl.b64 _d712,_d711,32;cvt.u64.u32 _d713,_r950;or.b64 _d74,_d712,_d713;neg.s32 _r962,_r948;and.b32 _r963,_r962,15;min.u32 _r102,_r952,_r963;
+sub.s32 _r103,_r952,_r102;and.b32 _r2073,_r103,-16;or.b32 _r964,_r948,_r950;or.b32 _r104,_r964,_r952;and.b32 _r965,_r104,7;setp.ne.b32 _p388,_r965,0;@_p388 bra _L271;bra.uni _L272;_L271:
+and.b32 _r966,_r104,3;setp.eq.b32 _p389,_r966,0;@_p389 bra _L273;setp.eq.b32 _p390,_r952,_r2073;@_p390 bra _L274;sub.s32 _r106,_r952,_r2073;mov.b32 _r2071,0;_L275: .pragma "nounroll";
+setp.lt.u32 _p391,_r2071,_r102;selp.b32 _r968,0,_r2073,_p391;add.s32 _r969,_r968,_r2071;cvt.u64.u32 _d716,_r969;add.s64 _d715,_d73,_d716;add.s64 _d714,_d74,_d716;ld.global.u8 _r967,[_d714];
+st.global.u8 [_d715],_r967;add.s32 _r2071,_r2071,1;setp.eq.b32 _p392,_r106,_r2071;@_p392 bra _L274;bra.uni _L275;_L272: setp.eq.b32 _p396,_r952,_r2073;@_p396 bra _L274;sub.s32 _r105,_r952,_r2073;
+mov.b32 _r2070,0;_L276: .pragma "nounroll";setp.lt.u32 _p397,_r2070,_r102;selp.b32 _r973,0,_r2073,_p397;add.s32 _r974,_r973,_r2070;cvt.u64.u32 _d723,_r974;add.s64 _d722,_d73,_d723;
+add.s64 _d721,_d74,_d723;ld.global.u64 _d720,[_d721];st.global.u64 [_d722],_d720;add.s32 _r2070,_r2070,8;setp.lt.u32 _p398,_r2070,_r105;@_p398 bra _L276;bra.uni _L274;_L273:
+setp.eq.b32 _p393,_r952,_r2073;@_p393 bra _L274;sub.s32 _r107,_r952,_r2073;mov.b32 _r2072,0;_L277: .pragma "nounroll";setp.lt.u32 _p394,_r2072,_r102;selp.b32 _r971,0,_r2073,_p394;
+add.s32 _r972,_r971,_r2072;cvt.u64.u32 _d719,_r972;add.s64 _d718,_d73,_d719;add.s64 _d717,_d74,_d719;ld.global.u32 _r970,[_d717];st.global.u32 [_d718],_r970;add.s32 _r2072,_r2072,4;
+setp.lt.u32 _p395,_r2072,_r107;@_p395 bra _L277;_L274: setp.lt.s32 _p399,_r103,16;@_p399 bra _L270;cvt.u64.u32 _d724,_r102;add.s64 _d1476,_d74,_d724;add.s64 _d1475,_d73,_d724;_L278: .pragma "nounroll";
+ld.global.v4.u32 {_r975,_r976,_r977,_r978},[_d1476];add.s64 _d1476,_d1476,16;st.global.v4.u32 [_d1475],{_r975,_r976,_r977,_r978};add.s64 _d1475,_d1475,16;add.s32 _r2073,_r2073,-16;
+setp.gt.s32 _p400,_r2073,0;@_p400 bra _L278;bra.uni _L270;_L268: and.b64 _d72,_d1471,4611686018427387903;mov.b32 _r979,0;mov.b32 _r2074,_r979;bra.uni _L279;_L280: st.global.u64 [_d76],_d75;_L281:
+add.s32 _r2074,_r2074,1;setp.lt.u32 _p409,_r2074,_r109;@_p409 bra _L279;bra.uni _L282;_L279: .pragma "nounroll";cvt.u32.u64 _r108,_d698;sub.s32 _r980,_r2078,_r108;and.b32 _r109,_r980,65535;
+setp.ge.u32 _p402,_r2074,_r109;mov.b64 _d75,0;mov.b64 _d76,_d75;mov.b32 _r2075,_r979;@_p402 bra _L283;and.b32 _r988,_r108,65535;add.s32 _r989,_r2074,_r988;ld.b32 _r990,[_d763+4];
+add.s32 _r991,_r990,2147483647;and.b32 _r992,_r991,_r989;ld.b64 _d727,[_d763+32];mul.wide.u32 _d728,_r992,32;add.s64 _d725,_d727,_d728;ld.global.v4.u32 {_r981,_r982,_r983,_r984},[_d725];
+add.s64 _d726,_d725,16;ld.global.v4.u32 {_r2075,_r985,_r986,_r987},[_d726];cvt.u64.u32 _d729,_r982;shl.b64 _d730,_d729,32;cvt.u64.u32 _d731,_r981;or.b64 _d76,_d730,_d731;cvt.u64.u32 _d732,_r984;
+shl.b64 _d733,_d732,32;cvt.u64.u32 _d734,_r983;or.b64 _d75,_d733,_d734;_L283: setp.eq.b32 _p403,_r2075,4;@_p403 bra _L284;setp.ne.b32 _p404,_r2075,8;@_p404 bra _L285;and.b64 _d736,_d76,7;
+setp.ne.b64 _p406,_d736,0;@_p406 bra _L285;bra.uni _L280;_L284: and.b64 _d735,_d76,3;setp.eq.b64 _p405,_d735,0;@_p405 bra _L286;_L285: setp.eq.b32 _p407,_r2075,0;@_p407 bra _L281;
+cvt.u64.u32 _d1477,_r2075;_L287: .pragma "nounroll";cvt.u32.u64 _r994,_d75;st.global.u8 [_d76],_r994;add.s64 _d76,_d76,1;shr.u64 _d75,_d75,8;add.s64 _d1477,_d1477,-1;setp.ne.b64 _p408,_d1477,0;
+@_p408 bra _L287;bra.uni _L281;_L286: cvt.u32.u64 _r993,_d75;st.global.u32 [_d76],_r993;bra.uni _L281;_L282: { .reg .b32 tmp; mov.b64 {tmp,_r995},_d1471; }{ .reg .b32 tmp; mov.b64 {tmp,_r996},_d698; }
+sub.s32 _r997,_r995,_r996;and.b32 _r2077,_r997,65535;setp.eq.b32 _p410,_r2077,0;@_p410 bra _L288;shr.u64 _d77,_d698,32;cvt.u32.u64 _r998,_d77;and.b32 _r2076,_r998,65535;bra.uni _L289;_L290:
+add.s32 _r2077,_r2077,-1;add.s32 _r2076,_r2076,1;setp.eq.b32 _p418,_r2077,0;@_p418 bra _L288;_L289: .pragma "nounroll";ld.b32 _r1007,[_d763+4];shl.b32 _r1008,_r1007,1;add.s32 _r1009,_r1007,2147483647;
+and.b32 _r1010,_r1009,_r2076;add.s32 _r1011,_r1010,_r1008;ld.b64 _d739,[_d763+32];mul.wide.u32 _d740,_r1011,32;add.s64 _d737,_d739,_d740;ld.global.v4.u32 {_r999,_r1000,_r1001,_r1002},[_d737];
+add.s64 _d738,_d737,16;ld.global.v4.u32 {_r1003,_r1004,_r1005,_r1006},[_d738];cvt.u64.u32 _d83,_r1005;and.b64 _d750,_d83,4;setp.ne.b64 _p413,_d750,0;@_p413 bra _L291;fence.acq_rel.gpu;bra.uni _L292;
+_L291: fence.acq_rel.sys;_L292: cvt.u64.u32 _d741,_r1000;shl.b64 _d78,_d741,32;cvt.u64.u32 _d79,_r999;cvt.u64.u32 _d742,_r1002;shl.b64 _d743,_d742,32;cvt.u64.u32 _d744,_r1001;or.b64 _d80,_d743,_d744;
+cvt.u64.u32 _d745,_r1004;shl.b64 _d746,_d745,32;cvt.u64.u32 _d747,_r1003;or.b64 _d81,_d746,_d747;cvt.u64.u32 _d748,_r1006;shl.b64 _d82,_d748,32;and.b64 _d749,_d83,3;setp.eq.b64 _p411,_d749,1;
 selp.b16 _s18,1,2,_p411;setp.eq.b64 _p412,_d749,0;selp.b16 _s4,0,_s18,_p412;and.b64 _d751,_d79,4294967294;or.b64 _d84,_d78,_d751;and.b64 _d752,_d79,1;setp.ne.b64 _p414,_d752,0;setp.eq.b16 _p876,_s4,2;
 @_p414 bra _L293;@_p876 bra _L294;setp.eq.b16 _p416,_s4,1;@_p416 bra _L295;bra.uni _L296;_L295: atom.relaxed.sys.global.add.u64 _d1478,[_d84],_d80;bra.uni _L297;_L293: @_p876 bra _L298;
 setp.eq.b16 _p415,_s4,1;@_p415 bra _L299;bra.uni _L300;_L299: atom.relaxed.gpu.global.add.u64 _d1478,[_d84],_d80;bra.uni _L297;_L294: atom.relaxed.sys.global.cas.b64 _d1478,[_d84],_d81,_d80;
 bra.uni _L297;_L298: atom.relaxed.gpu.global.cas.b64 _d1478,[_d84],_d81,_d80;bra.uni _L297;_L296: st.relaxed.sys.global.u64 [_d84],_d80;mov.b64 _d1478,0;bra.uni _L297;_L300:
 st.relaxed.sys.global.u64 [_d84],_d80;mov.b64 _d1478,0;_L297: and.b64 _d753,_d83,4294967288;or.b64 _d754,_d82,_d753;setp.eq.b64 _p417,_d754,0;@_p417 bra _L290;st.relaxed.sys.global.u64 [_d754],_d1478;
-bra.uni _L290;_L288: mov.u64 _d755,%%globaltimer;shr.u64 _d757,_d755,18;cvt.u32.u64 _r1014,_d757;add.s64 _d756,_d763,40;st.relaxed.gpu.global.u32 [_d756],_r1014;st.relaxed.gpu.global.u64 [_d699],_d72;
+bra.uni _L290;_L288: mov.u64 _d755,%%globaltimer;shr.u64 _d757,_d755,18;cvt.u32.u64 _r1012,_d757;add.s64 _d756,_d763,40;st.relaxed.gpu.global.u32 [_d756],_r1012;st.relaxed.gpu.global.u64 [_d699],_d72;
 and.b64 _d758,_d1471,281474976710656;setp.ne.b64 _p419,_d758,0;@_p419 bra _L239;fence.acq_rel.sys;ld.b64 _d760,[_d763+24];add.s64 _d759,_d760,256;st.relaxed.sys.global.u64 [_d759],_d72;bra.uni _L239;
-_L250: setp.gt.u64 _p382,_d69,32000;mov.b32 _r2073,_r2089;@_p382 bra _L301;bra.uni _L238;_L301: shr.u64 _d691,_d69,7;min.u64 _d692,_d691,4000;cvt.u32.u64 _r944,_d692;nanosleep.u32 _r944;
-mov.b32 _r2073,_r2089;bra.uni _L238;_L256: ld.b64 _d634,[_d67+16];setp.eq.b64 _p362,_d634,0;mov.b64 _d1470,0;@_p362 bra _L257;ld.relaxed.gpu.global.u32 _r906,[_d634];and.b32 _r904,_r906,1;
-setp.ne.b32 _p363,_r904,0;@_p363 bra _L257;or.b32 _r907,_r906,1;atom.acquire.gpu.global.cas.b32 _r905,[_d634],_r906,_r907;setp.ne.b32 _p364,_r905,_r906;@_p364 bra _L257;ld.b64 _d636,[_d634+24];
-add.s64 _d635,_d636,384;st.relaxed.sys.global.u32 [_d635],_r907;mov.b64 _d1470,_d634;bra.uni _L257;_L260: st.relaxed.gpu.global.u64 [_d641],_d642;mov.b64 _d1472,_d642;_L259: cvt.u32.u64 _r908,_d1472;
-cvt.u32.u64 _r909,_d637;sub.s32 _r910,_r908,_r909;and.b32 _r911,_r910,65535;min.u32 _r912,_r911,512;shr.u32 _r913,_r908,16;shr.u64 _d643,_d637,16;cvt.u32.u64 _r914,_d643;sub.s32 _r915,_r913,_r914;
-and.b32 _r916,_r915,65535;min.u32 _r917,_r916,8;setp.lt.u32 _p368,_r911,513;setp.lt.u32 _p369,_r916,9;{ .reg .b32 tmp; mov.b64 {tmp,_r918},_d1472; }{ .reg .b32 tmp; mov.b64 {tmp,_r919},_d637; }
-sub.s32 _r920,_r918,_r919;and.b32 _r921,_r920,65535;min.u32 _r922,_r921,512;cvt.u64.u32 _d644,_r922;shl.b64 _d645,_d644,32;selp.b64 _d646,_d645,0,_p369;selp.b64 _d647,_d646,0,_p368;
-cvt.u64.u32 _d648,_r912;add.s64 _d649,_d637,_d648;and.b64 _d650,_d649,65535;cvt.u64.u32 _d651,_r917;add.s64 _d652,_d643,_d651;shl.b64 _d653,_d652,16;and.b64 _d654,_d653,4294901760;
+_L250: setp.gt.u64 _p382,_d69,32000;mov.b32 _r2066,_r2082;@_p382 bra _L301;bra.uni _L238;_L301: shr.u64 _d691,_d69,7;min.u64 _d692,_d691,4000;cvt.u32.u64 _r942,_d692;nanosleep.u32 _r942;
+mov.b32 _r2066,_r2082;bra.uni _L238;_L256: ld.b64 _d634,[_d67+16];setp.eq.b64 _p362,_d634,0;mov.b64 _d1470,0;@_p362 bra _L257;ld.relaxed.gpu.global.u32 _r904,[_d634];and.b32 _r902,_r904,1;
+setp.ne.b32 _p363,_r902,0;@_p363 bra _L257;or.b32 _r905,_r904,1;atom.acquire.gpu.global.cas.b32 _r903,[_d634],_r904,_r905;setp.ne.b32 _p364,_r903,_r904;@_p364 bra _L257;ld.b64 _d636,[_d634+24];
+add.s64 _d635,_d636,384;st.relaxed.sys.global.u32 [_d635],_r905;mov.b64 _d1470,_d634;bra.uni _L257;_L260: st.relaxed.gpu.global.u64 [_d641],_d642;mov.b64 _d1472,_d642;_L259: cvt.u32.u64 _r906,_d1472;
+cvt.u32.u64 _r907,_d637;sub.s32 _r908,_r906,_r907;and.b32 _r909,_r908,65535;min.u32 _r910,_r909,512;shr.u32 _r911,_r906,16;shr.u64 _d643,_d637,16;cvt.u32.u64 _r912,_d643;sub.s32 _r913,_r911,_r912;
+and.b32 _r914,_r913,65535;min.u32 _r915,_r914,8;setp.lt.u32 _p368,_r909,513;setp.lt.u32 _p369,_r914,9;{ .reg .b32 tmp; mov.b64 {tmp,_r916},_d1472; }{ .reg .b32 tmp; mov.b64 {tmp,_r917},_d637; }
+sub.s32 _r918,_r916,_r917;and.b32 _r919,_r918,65535;min.u32 _r920,_r919,512;cvt.u64.u32 _d644,_r920;shl.b64 _d645,_d644,32;selp.b64 _d646,_d645,0,_p369;selp.b64 _d647,_d646,0,_p368;
+cvt.u64.u32 _d648,_r910;add.s64 _d649,_d637,_d648;and.b64 _d650,_d649,65535;cvt.u64.u32 _d651,_r915;add.s64 _d652,_d643,_d651;shl.b64 _d653,_d652,16;and.b64 _d654,_d653,4294901760;
 or.b64 _d655,_d654,_d650;add.s64 _d656,_d647,_d637;and.b64 _d657,_d656,281470681743360;or.b64 _d658,_d655,_d657;setp.eq.b64 _p370,_d658,_d1472;
 selp.b64 _d659,4611686018427387904,4611967493404098560,_p370;or.b64 _d1471,_d659,_d658;bra.uni _L265;_L266: mov.u64 _d768,%%globaltimer;sub.s64 _d770,_d768,_d626;setp.lt.u64 _p421,_d770,50000;
-add.s64 _d85,_d1445,528;@_p421 bra _L302;atom.relaxed.gpu.global.add.u64 _d769,[_d85],_d770;_L302: setp.eq.b32 _p422,_r2085,0;mov.pred _p908,-1;mov.pred _p897,_p908;@_p422 bra _L303;
-ld.b64 _d771,[_d1445+184];setp.eq.b64 _p423,_d771,0;mov.b32 _r2087,0;mov.b32 _r2086,_r2087;@_p423 bra _L304;ld.relaxed.sys.global.u32 _r2086,[_d771];_L304: ld.b64 _d772,[_d1445+192];
-ld.b64 _d773,[_d772+8];setp.eq.b64 _p424,_d773,0;@_p424 bra _L305;ld.relaxed.sys.global.u32 _r1018,[_d773];shl.b32 _r1019,_r1018,4;and.b32 _r2087,_r1019,65520;_L305:
-ld.acquire.gpu.global.u64 _d774,[_d628];cvt.u32.u64 _r1020,_d774;add.s32 _r1021,_r2086,_r1020;shl.b32 _r1022,_r1021,17;or.b32 _r1023,_r1022,_r2087;or.b32 _r2088,_r1023,65536;
-xor.b32 _r1024,_r2088,_r2072;setp.gt.u32 _p425,_r1024,65535;@_p425 bra _L306;setp.gt.u32 _p426,_r1024,15;or.pred _p427,_p424,_p426;and.b32 _r1025,_r2072,15;selp.b32 _r1026,1,0,_p427;
-add.s32 _r1027,_r1025,_r1026;or.b32 _r2088,_r1027,_r2088;_L306: shr.u32 _r1028,_r2088,3;and.b32 _r1029,_r1028,1;setp.ne.b32 _p428,_r1029,0;setp.ne.b32 _p429,_r2085,6;or.pred _p430,_p429,_p428;
-ld.b64 _d86,[_d1445+192];@_p430 bra _L307;ld.b64 _d775,[_d86];shr.u64 _d1469,_d775,3;mov.b32 _r2073,_r2089;mov.b32 _r2072,_r2088;bra.uni _L237;_L307: ld.b64 _d776,[_d86+96];setp.eq.b64 _p431,_d776,0;
-@_p431 bra _L308;add.s64 _d777,_d86,104;mov.b32 _r1031,1;atom.relaxed.gpu.global.add.u32 _r1030,[_d777],_r1031;add.s32 _r110,_r1030,1;and.b32 _r111,_r110,15;shl.b32 _r1033,_r1031,_r111;
-add.s64 _d791,_d86,108;atom.acquire.gpu.global.or.b32 _r1032,[_d791],_r1033;and.b32 _r1034,_r1033,_r1032;setp.ne.b32 _p432,_r1034,0;@_p432 bra _L308;ld.b64 _d792,[_d86+96];mul.wide.u32 _d793,_r111,64;
+add.s64 _d85,_d1445,528;@_p421 bra _L302;atom.relaxed.gpu.global.add.u64 _d769,[_d85],_d770;_L302: setp.eq.b32 _p422,_r2078,0;mov.pred _p908,-1;mov.pred _p897,_p908;@_p422 bra _L303;
+ld.b64 _d771,[_d1445+184];setp.eq.b64 _p423,_d771,0;mov.b32 _r2080,0;mov.b32 _r2079,_r2080;@_p423 bra _L304;ld.relaxed.sys.global.u32 _r2079,[_d771];_L304: ld.b64 _d772,[_d1445+192];
+ld.b64 _d773,[_d772+8];setp.eq.b64 _p424,_d773,0;@_p424 bra _L305;ld.relaxed.sys.global.u32 _r1016,[_d773];shl.b32 _r1017,_r1016,4;and.b32 _r2080,_r1017,65520;_L305:
+ld.acquire.gpu.global.u64 _d774,[_d628];cvt.u32.u64 _r1018,_d774;add.s32 _r1019,_r2079,_r1018;shl.b32 _r1020,_r1019,17;or.b32 _r1021,_r1020,_r2080;or.b32 _r2081,_r1021,65536;
+xor.b32 _r1022,_r2081,_r2065;setp.gt.u32 _p425,_r1022,65535;@_p425 bra _L306;setp.gt.u32 _p426,_r1022,15;or.pred _p427,_p424,_p426;and.b32 _r1023,_r2065,15;selp.b32 _r1024,1,0,_p427;
+add.s32 _r1025,_r1023,_r1024;or.b32 _r2081,_r1025,_r2081;_L306: shr.u32 _r1026,_r2081,3;and.b32 _r1027,_r1026,1;setp.ne.b32 _p428,_r1027,0;setp.ne.b32 _p429,_r2078,6;or.pred _p430,_p429,_p428;
+ld.b64 _d86,[_d1445+192];@_p430 bra _L307;ld.b64 _d775,[_d86];shr.u64 _d1469,_d775,3;mov.b32 _r2066,_r2082;mov.b32 _r2065,_r2081;bra.uni _L237;_L307: ld.b64 _d776,[_d86+96];setp.eq.b64 _p431,_d776,0;
+@_p431 bra _L308;add.s64 _d777,_d86,104;mov.b32 _r1029,1;atom.relaxed.gpu.global.add.u32 _r1028,[_d777],_r1029;add.s32 _r110,_r1028,1;and.b32 _r111,_r110,15;shl.b32 _r1031,_r1029,_r111;
+add.s64 _d791,_d86,108;atom.acquire.gpu.global.or.b32 _r1030,[_d791],_r1031;and.b32 _r1032,_r1031,_r1030;setp.ne.b32 _p432,_r1032,0;@_p432 bra _L308;ld.b64 _d792,[_d86+96];mul.wide.u32 _d793,_r111,64;
 add.s64 _d778,_d792,_d793;mov.b64 _d779,0;st.relaxed.sys.global.u64 [_d778],_d779;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d780,[_d1445];shr.u64 _d785,_d780,32;
 ld.acquire.gpu.global.u64 _d781,[_d628];and.b64 _d783,_d781,4294967295;add.s64 _d782,_d778,40;st.relaxed.sys.global.u64 [_d782],_d783;add.s64 _d784,_d778,32;st.relaxed.sys.global.u64 [_d784],_d785;
-add.s64 _d786,_d778,24;st.relaxed.sys.global.u64 [_d786],_d779;add.s64 _d787,_d778,16;st.relaxed.sys.global.u64 [_d787],_d1445;shl.b32 _r1042,_r2085,16;or.b32 _r1043,_r1042,774;
-mov.u32 _r1035,%%ctaid.x;mov.u32 _r1036,%%ctaid.y;mov.u32 _r1037,%%ctaid.z;mov.u32 _r1038,%%nctaid.y;mad.lo.s32 _r1044,_r1038,_r1037,_r1036;mov.u32 _r1039,%%nctaid.x;
-mad.lo.s32 _r1045,_r1044,_r1039,_r1035;cvt.u64.u32 _d794,_r1045;shl.b64 _d795,_d794,32;cvt.u64.u32 _d796,_r1043;or.b64 _d789,_d795,_d796;add.s64 _d788,_d778,8;st.relaxed.sys.global.u64 [_d788],_d789;
-cvt.u64.u32 _d790,_r110;st.release.sys.global.u64 [_d778],_d790;not.b32 _r1041,_r1033;atom.release.gpu.global.and.b32 _r1040,[_d791],_r1041;_L308: add.s64 _d797,_d1445,552;mov.b32 _r1046,1;
-st.relaxed.gpu.global.u32 [_d797],_r1046;ld.relaxed.gpu.global.u64 _d1479,[_d628];_L309: .pragma "nounroll";shr.u64 _d87,_d1479,32;setp.ne.b64 _p433,_d87,0;@_p433 bra _L310;cvt.u64.u32 _d799,_r2085;
-shl.b64 _d800,_d799,32;or.b64 _d798,_d1479,_d800;atom.release.gpu.global.cas.b64 _d88,[_d628],_d1479,_d798;setp.eq.b64 _p437,_d88,_d1479;mov.pred _p897,0;mov.b64 _d1479,_d88;mov.b32 _r2089,_r2085;
-@_p437 bra _L303;bra.uni _L309;_L310: cvt.u32.u64 _r1047,_d87;setp.gt.u64 _p434,_d1479,111669149695;selp.b32 _r112,24,_r1047,_p434;mov.b32 _r2089,7;mov.pred _p897,0;setp.eq.b32 _p435,_r112,6;
-@_p435 bra _L303;setp.eq.b32 _p436,_r112,10;@_p436 bra _L303;mov.b32 _r2089,_r112;_L303: not.pred _p438,_p897;mov.b64 _d1516,0;mov.b32 _r2174,_r2089;@_p438 bra _L233;add.s64 _d801,_d1445,272;
-ld.relaxed.gpu.global.u32 _r1048,[_d801];setp.lt.u32 _p439,_r1048,2;mov.b32 _r2090,1;@_p439 bra _L311;ld.b32 _r1049,[_d1445+252];add.s32 _r2090,_r1049,1;_L311: setp.eq.b32 _p440,_r2089,32;
-mov.b32 _r2091,0;@_p440 bra _L312;ld.b32 _r2091,[_d1445+256];_L312: add.s64 _d802,_d1445,392;ld.relaxed.gpu.global.u32 _r1050,[_d802];setp.ne.b32 _p441,_r1050,0;@_p441 bra _L313;bra.uni _L314;_L313:
-ld.b32 _r1051,[_d1445+168];and.b32 _r1052,_r1051,1;setp.ne.b32 _p442,_r1052,0;@_p442 bra _L314;fence.acq_rel.sys;_L314: add.s32 _r1063,_r2091,_r2090;add.s64 _d803,_d1445,128;
-ld.global.v4.u32 {_r1053,_r1054,_r1055,_r1056},[_d803];add.s64 _d804,_d1445,144;ld.global.v4.u32 {_r1057,_r1058,_r1059,_r1060},[_d804];add.s64 _d805,_d1445,160;
-ld.global.v4.u32 {_r2092,_r116,_r2093,_r1061},[_d805];cvt.u64.u32 _d809,_r1053;cvt.u64.u32 _d810,_r1054;shl.b64 _d811,_d810,32;or.b64 _d1480,_d811,_d809;cvt.u64.u32 _d812,_r1055;
-cvt.u64.u32 _d813,_r1056;shl.b64 _d814,_d813,32;or.b64 _d94,_d814,_d812;cvt.u64.u32 _d815,_r1057;cvt.u64.u32 _d816,_r1058;shl.b64 _d817,_d816,32;or.b64 _d95,_d817,_d815;cvt.u64.u32 _d818,_r1059;
-cvt.u64.u32 _d819,_r1060;shl.b64 _d820,_d819,32;or.b64 _d96,_d820,_d818;cvt.u64.u32 _d89,_r1063;mul.lo.s64 _d90,_d89,4294967304;mov.u32 _r1062,%%lanemask_lt; shr.u32 _r1062,_r1062,31;
-cvt.u64.u32 _d91,_r1062;or.b64 _d807,_d90,_d91;atom.relaxed.gpu.global.add.u64 _d806,[_d1445],_d807;ld.acquire.gpu.global.u64 _d808,[_d628];{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d806; }
-setp.gt.u64 _p443,_d808,4294967295;cvt.u32.u64 _r1064,_d808;sub.s32 _r1065,_r113,_r2092;add.s32 _r115,_r1065,_r1063;sub.s32 _r1066,_r1064,_r115;setp.lt.s32 _p444,_r1066,0;or.pred _p3,_p443,_p444;
-mov.b32 _r2094,0;not.pred _p445,_p3;add.s64 _d1442,_d1445,536;@_p445 bra _L315;mov.b32 _r2095,0;mov.b64 _d1481,100000;_L316: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d821,[_d1445];
-cvt.u32.u64 _r1067,_d821;shr.u32 _r1068,_r1067,3;setp.ne.b32 _p446,_r1068,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1069},_d821; }sub.s32 _r1070,_r1069,_r1068;and.b32 _r1071,_r1070,31;
-setp.eq.b32 _p447,_r1071,0;selp.b32 _r1072,-31,0,_p447;selp.b32 _r1073,_r1072,0,_p446;add.s32 _r1074,_r115,_r1068;sub.s32 _r1075,_r1069,_r1074;add.s32 _r1076,_r1075,_r1073;setp.gt.s32 _p448,_r1076,-1;
-mov.b32 _r2108,26;@_p448 bra _L317;ld.b64 _d97,[_d1445+136];ld.v2.b64 {_d98,_d99},[_d1445+144];ld.v4.b32 {_r117,_r118,_r119,_r1077},[_d1445+160];mov.b64 _d823,2;
+add.s64 _d786,_d778,24;st.relaxed.sys.global.u64 [_d786],_d779;add.s64 _d787,_d778,16;st.relaxed.sys.global.u64 [_d787],_d1445;shl.b32 _r1040,_r2078,16;or.b32 _r1041,_r1040,774;
+mov.u32 _r1033,%%ctaid.x;mov.u32 _r1034,%%ctaid.y;mov.u32 _r1035,%%ctaid.z;mov.u32 _r1036,%%nctaid.y;mad.lo.s32 _r1042,_r1036,_r1035,_r1034;mov.u32 _r1037,%%nctaid.x;
+mad.lo.s32 _r1043,_r1042,_r1037,_r1033;cvt.u64.u32 _d794,_r1043;shl.b64 _d795,_d794,32;cvt.u64.u32 _d796,_r1041;or.b64 _d789,_d795,_d796;add.s64 _d788,_d778,8;st.relaxed.sys.global.u64 [_d788],_d789;
+cvt.u64.u32 _d790,_r110;st.release.sys.global.u64 [_d778],_d790;not.b32 _r1039,_r1031;atom.release.gpu.global.and.b32 _r1038,[_d791],_r1039;_L308: add.s64 _d797,_d1445,552;mov.b32 _r1044,1;
+st.relaxed.gpu.global.u32 [_d797],_r1044;ld.relaxed.gpu.global.u64 _d1479,[_d628];_L309: .pragma "nounroll";shr.u64 _d87,_d1479,32;setp.ne.b64 _p433,_d87,0;@_p433 bra _L310;cvt.u64.u32 _d799,_r2078;
+shl.b64 _d800,_d799,32;or.b64 _d798,_d1479,_d800;atom.release.gpu.global.cas.b64 _d88,[_d628],_d1479,_d798;setp.eq.b64 _p437,_d88,_d1479;mov.pred _p897,0;mov.b64 _d1479,_d88;mov.b32 _r2082,_r2078;
+@_p437 bra _L303;bra.uni _L309;_L310: cvt.u32.u64 _r1045,_d87;setp.gt.u64 _p434,_d1479,111669149695;selp.b32 _r112,24,_r1045,_p434;mov.b32 _r2082,7;mov.pred _p897,0;setp.eq.b32 _p435,_r112,6;
+@_p435 bra _L303;setp.eq.b32 _p436,_r112,10;@_p436 bra _L303;mov.b32 _r2082,_r112;_L303: not.pred _p438,_p897;mov.b64 _d1516,0;mov.b32 _r2167,_r2082;@_p438 bra _L233;add.s64 _d801,_d1445,272;
+ld.relaxed.gpu.global.u32 _r1046,[_d801];setp.lt.u32 _p439,_r1046,2;mov.b32 _r2083,1;@_p439 bra _L311;ld.b32 _r1047,[_d1445+252];add.s32 _r2083,_r1047,1;_L311: setp.eq.b32 _p440,_r2082,32;
+mov.b32 _r2084,0;@_p440 bra _L312;ld.b32 _r2084,[_d1445+256];_L312: add.s64 _d802,_d1445,392;ld.relaxed.gpu.global.u32 _r1048,[_d802];setp.ne.b32 _p441,_r1048,0;@_p441 bra _L313;bra.uni _L314;_L313:
+ld.b32 _r1049,[_d1445+168];and.b32 _r1050,_r1049,1;setp.ne.b32 _p442,_r1050,0;@_p442 bra _L314;fence.acq_rel.sys;_L314: add.s32 _r1061,_r2084,_r2083;add.s64 _d803,_d1445,128;
+ld.global.v4.u32 {_r1051,_r1052,_r1053,_r1054},[_d803];add.s64 _d804,_d1445,144;ld.global.v4.u32 {_r1055,_r1056,_r1057,_r1058},[_d804];add.s64 _d805,_d1445,160;
+ld.global.v4.u32 {_r2085,_r116,_r2086,_r1059},[_d805];cvt.u64.u32 _d809,_r1051;cvt.u64.u32 _d810,_r1052;shl.b64 _d811,_d810,32;or.b64 _d1480,_d811,_d809;cvt.u64.u32 _d812,_r1053;
+cvt.u64.u32 _d813,_r1054;shl.b64 _d814,_d813,32;or.b64 _d94,_d814,_d812;cvt.u64.u32 _d815,_r1055;cvt.u64.u32 _d816,_r1056;shl.b64 _d817,_d816,32;or.b64 _d95,_d817,_d815;cvt.u64.u32 _d818,_r1057;
+cvt.u64.u32 _d819,_r1058;shl.b64 _d820,_d819,32;or.b64 _d96,_d820,_d818;cvt.u64.u32 _d89,_r1061;mul.lo.s64 _d90,_d89,4294967304;mov.u32 _r1060,%%lanemask_lt; shr.u32 _r1060,_r1060,31;
+cvt.u64.u32 _d91,_r1060;or.b64 _d807,_d90,_d91;atom.relaxed.gpu.global.add.u64 _d806,[_d1445],_d807;ld.acquire.gpu.global.u64 _d808,[_d628];{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d806; }
+setp.gt.u64 _p443,_d808,4294967295;cvt.u32.u64 _r1062,_d808;sub.s32 _r1063,_r113,_r2085;add.s32 _r115,_r1063,_r1061;sub.s32 _r1064,_r1062,_r115;setp.lt.s32 _p444,_r1064,0;or.pred _p3,_p443,_p444;
+mov.b32 _r2087,0;not.pred _p445,_p3;add.s64 _d1442,_d1445,536;@_p445 bra _L315;mov.b32 _r2088,0;mov.b64 _d1481,100000;_L316: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d821,[_d1445];
+cvt.u32.u64 _r1065,_d821;shr.u32 _r1066,_r1065,3;setp.ne.b32 _p446,_r1066,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1067},_d821; }sub.s32 _r1068,_r1067,_r1066;and.b32 _r1069,_r1068,31;
+setp.eq.b32 _p447,_r1069,0;selp.b32 _r1070,-31,0,_p447;selp.b32 _r1071,_r1070,0,_p446;add.s32 _r1072,_r115,_r1066;sub.s32 _r1073,_r1067,_r1072;add.s32 _r1074,_r1073,_r1071;setp.gt.s32 _p448,_r1074,-1;
+mov.b32 _r2101,26;@_p448 bra _L317;ld.b64 _d97,[_d1445+136];ld.v2.b64 {_d98,_d99},[_d1445+144];ld.v4.b32 {_r117,_r118,_r119,_r1075},[_d1445+160];mov.b64 _d823,2;
 atom.release.gpu.global.or.b64 _d822,[_d1445],_d823;and.b64 _d824,_d822,2;setp.ne.b64 _p449,_d824,0;@_p449 bra _L317;and.b64 _d825,_d822,1;setp.ne.b64 _p450,_d825,0;not.pred _p451,_p450;
 @_p451 bra _L318;mov.u64 _d1482,%%globaltimer;ld.relaxed.gpu.global.u64 _d826,[_d1445];and.b64 _d827,_d826,1;setp.ne.b64 _p452,_d827,0;not.pred _p453,_p452;@_p453 bra _L318;bra.uni _L319;_L318:
-mov.b64 _d839,3;atom.acquire.gpu.global.xor.b64 _d838,[_d1445],_d839;{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d838; }cvt.u32.u64 _r1080,_d838;shr.u32 _r1081,_r1080,3;sub.s32 _r121,_r120,_r1081;
-shr.u64 _d840,_d838,2;and.b64 _d841,_d840,1;setp.ne.b64 _p464,_d841,0;setp.eq.b32 _p465,_r1081,0;or.pred _p466,_p464,_p465;mov.b32 _r2101,_r121;@_p466 bra _L320;bra.uni _L321;_L320:
-setp.eq.b32 _p497,_r2101,_r121;@_p497 bra _L322;and.b32 _r141,_r119,1;setp.eq.b32 _p498,_r141,0;@_p498 bra _L323;bra.uni _L324;_L323: fence.acq_rel.gpu;bra.uni _L325;_L326: setp.lt.s32 _p496,_r2099,0;
-@_p496 bra _L321;bra.uni _L320;_L321: .pragma "nounroll";add.s32 _r123,_r117,-1;and.b32 _r1082,_r2101,_r123;shr.u32 _r1083,_r1082,5;mul.wide.u32 _d858,_r1083,8;add.s64 _d843,_d97,_d858;
-ld.relaxed.gpu.global.u64 _d842,[_d843];add.s32 _r1084,_r2101,32;and.b32 _r1085,_r1084,_r123;shr.u32 _r1086,_r1085,5;mul.wide.u32 _d859,_r1086,8;add.s64 _d845,_d97,_d859;
-ld.relaxed.gpu.global.u64 _d844,[_d845];add.s32 _r1087,_r2101,64;and.b32 _r1088,_r1087,_r123;shr.u32 _r1089,_r1088,5;mul.wide.u32 _d860,_r1089,8;add.s64 _d847,_d97,_d860;
-ld.relaxed.gpu.global.u64 _d846,[_d847];add.s32 _r1090,_r2101,96;and.b32 _r1091,_r1090,_r123;shr.u32 _r1092,_r1091,5;mul.wide.u32 _d861,_r1092,8;add.s64 _d849,_d97,_d861;
-ld.relaxed.gpu.global.u64 _d848,[_d849];add.s32 _r1093,_r2101,128;and.b32 _r1094,_r1093,_r123;shr.u32 _r1095,_r1094,5;mul.wide.u32 _d862,_r1095,8;add.s64 _d851,_d97,_d862;
-ld.relaxed.gpu.global.u64 _d850,[_d851];add.s32 _r1096,_r2101,160;and.b32 _r1097,_r1096,_r123;shr.u32 _r1098,_r1097,5;mul.wide.u32 _d863,_r1098,8;add.s64 _d853,_d97,_d863;
-ld.relaxed.gpu.global.u64 _d852,[_d853];add.s32 _r1099,_r2101,192;and.b32 _r1100,_r1099,_r123;shr.u32 _r1101,_r1100,5;mul.wide.u32 _d864,_r1101,8;add.s64 _d855,_d97,_d864;
-ld.relaxed.gpu.global.u64 _d854,[_d855];add.s32 _r1102,_r2101,224;and.b32 _r1103,_r1102,_r123;shr.u32 _r1104,_r1103,5;mul.wide.u32 _d865,_r1104,8;add.s64 _d857,_d97,_d865;
-ld.relaxed.gpu.global.u64 _d856,[_d857];cvt.u32.u64 _r1105,_d842;max.u32 _r131,_r117,32;and.b32 _r1106,_r2101,_r131;setp.ne.b32 _p467,_r1106,0;selp.b32 _r1107,-1,0,_p467;xor.b32 _r1108,_r1105,_r1107;
-and.b32 _r1109,_r2101,31;shr.u32 _r1110,_r1108,_r1109;not.b32 _r132,_r1110;setp.eq.b32 _p468,_r132,0;mov.b32 _r2097,32;@_p468 bra _L327;add.s32 _r1111,_r132,-1;not.b32 _r1112,_r132;
-and.b32 _r1113,_r1112,_r1111;popc.b32 _r2097,_r1113;_L327: and.b32 _r130,_r2101,-32;add.s32 _r2101,_r2097,_r2101;sub.s32 _r1114,_r2101,_r130;add.s32 _r1115,_r1114,-32;setp.lt.s32 _p469,_r1115,0;
-@_p469 bra _L328;cvt.u32.u64 _r1116,_d844;and.b32 _r1117,_r2101,_r131;setp.ne.b32 _p470,_r1117,0;selp.b32 _r1118,-1,0,_p470;xor.b32 _r1119,_r1116,_r1118;and.b32 _r1120,_r2101,31;
-shr.u32 _r1121,_r1119,_r1120;not.b32 _r134,_r1121;setp.eq.b32 _p471,_r134,0;mov.b32 _r2100,32;@_p471 bra _L329;add.s32 _r1122,_r134,-1;not.b32 _r1123,_r134;and.b32 _r1124,_r1123,_r1122;
-popc.b32 _r2100,_r1124;_L329: add.s32 _r2101,_r2100,_r2101;_L328: sub.s32 _r1125,_r2101,_r130;add.s32 _r1126,_r1125,-64;setp.lt.s32 _p472,_r1126,0;@_p472 bra _L330;cvt.u32.u64 _r124,_d846;
-and.b32 _r1127,_r2101,_r131;setp.ne.b32 _p473,_r1127,0;selp.b32 _r1128,-1,0,_p473;xor.b32 _r1129,_r124,_r1128;and.b32 _r1130,_r2101,31;shr.u32 _r1131,_r1129,_r1130;not.b32 _r135,_r1131;
-setp.eq.b32 _p474,_r135,0;mov.b32 _r2102,32;@_p474 bra _L331;add.s32 _r1132,_r135,-1;not.b32 _r1133,_r135;and.b32 _r1134,_r1133,_r1132;popc.b32 _r2102,_r1134;_L331: add.s32 _r2101,_r2102,_r2101;_L330:
-sub.s32 _r1135,_r2101,_r130;add.s32 _r1136,_r1135,-96;setp.lt.s32 _p475,_r1136,0;@_p475 bra _L332;cvt.u32.u64 _r125,_d848;and.b32 _r1137,_r2101,_r131;setp.ne.b32 _p476,_r1137,0;
-selp.b32 _r1138,-1,0,_p476;xor.b32 _r1139,_r125,_r1138;and.b32 _r1140,_r2101,31;shr.u32 _r1141,_r1139,_r1140;not.b32 _r136,_r1141;setp.eq.b32 _p477,_r136,0;mov.b32 _r2103,32;@_p477 bra _L333;
-add.s32 _r1142,_r136,-1;not.b32 _r1143,_r136;and.b32 _r1144,_r1143,_r1142;popc.b32 _r2103,_r1144;_L333: add.s32 _r2101,_r2103,_r2101;_L332: sub.s32 _r1145,_r2101,_r130;add.s32 _r1146,_r1145,-128;
-setp.lt.s32 _p478,_r1146,0;@_p478 bra _L334;cvt.u32.u64 _r126,_d850;and.b32 _r1147,_r2101,_r131;setp.ne.b32 _p479,_r1147,0;selp.b32 _r1148,-1,0,_p479;xor.b32 _r1149,_r126,_r1148;
-and.b32 _r1150,_r2101,31;shr.u32 _r1151,_r1149,_r1150;not.b32 _r137,_r1151;setp.eq.b32 _p480,_r137,0;mov.b32 _r2104,32;@_p480 bra _L335;add.s32 _r1152,_r137,-1;not.b32 _r1153,_r137;
-and.b32 _r1154,_r1153,_r1152;popc.b32 _r2104,_r1154;_L335: add.s32 _r2101,_r2104,_r2101;_L334: sub.s32 _r1155,_r2101,_r130;add.s32 _r1156,_r1155,-160;setp.lt.s32 _p481,_r1156,0;@_p481 bra _L336;
-cvt.u32.u64 _r127,_d852;and.b32 _r1157,_r2101,_r131;setp.ne.b32 _p482,_r1157,0;selp.b32 _r1158,-1,0,_p482;xor.b32 _r1159,_r127,_r1158;and.b32 _r1160,_r2101,31;shr.u32 _r1161,_r1159,_r1160;
-not.b32 _r138,_r1161;setp.eq.b32 _p483,_r138,0;mov.b32 _r2105,32;@_p483 bra _L337;add.s32 _r1162,_r138,-1;not.b32 _r1163,_r138;and.b32 _r1164,_r1163,_r1162;popc.b32 _r2105,_r1164;_L337:
-add.s32 _r2101,_r2105,_r2101;_L336: sub.s32 _r1165,_r2101,_r130;add.s32 _r1166,_r1165,-192;setp.lt.s32 _p484,_r1166,0;@_p484 bra _L338;cvt.u32.u64 _r128,_d854;and.b32 _r1167,_r2101,_r131;
-setp.ne.b32 _p485,_r1167,0;selp.b32 _r1168,-1,0,_p485;xor.b32 _r1169,_r128,_r1168;and.b32 _r1170,_r2101,31;shr.u32 _r1171,_r1169,_r1170;not.b32 _r139,_r1171;setp.eq.b32 _p486,_r139,0;
-mov.b32 _r2106,32;@_p486 bra _L339;add.s32 _r1172,_r139,-1;not.b32 _r1173,_r139;and.b32 _r1174,_r1173,_r1172;popc.b32 _r2106,_r1174;_L339: add.s32 _r2101,_r2106,_r2101;_L338:
-sub.s32 _r1175,_r2101,_r130;add.s32 _r1176,_r1175,-224;setp.lt.s32 _p487,_r1176,0;@_p487 bra _L340;cvt.u32.u64 _r129,_d856;and.b32 _r1177,_r2101,_r131;setp.ne.b32 _p488,_r1177,0;
-selp.b32 _r1178,-1,0,_p488;xor.b32 _r1179,_r129,_r1178;and.b32 _r1180,_r2101,31;shr.u32 _r1181,_r1179,_r1180;not.b32 _r140,_r1181;setp.eq.b32 _p489,_r140,0;mov.b32 _r2107,32;@_p489 bra _L341;
-add.s32 _r1182,_r140,-1;not.b32 _r1183,_r140;and.b32 _r1184,_r1183,_r1182;popc.b32 _r2107,_r1184;_L341: add.s32 _r2101,_r2107,_r2101;_L340: add.s32 _r1185,_r130,256;setp.ne.b32 _p490,_r2101,_r1185;
-sub.s32 _r2099,_r2101,_r120;setp.lt.s32 _p491,_r2099,0;and.pred _p492,_p490,_p491;@_p492 bra _L342;bra.uni _L326;_L342: and.b32 _r1186,_r2101,31;or.b32 _r1187,_r1186,32;mov.b64 _d869,1;
-shl.b64 _d868,_d869,_r1187;and.b32 _r1188,_r2101,_r123;shr.u32 _r1189,_r1188,5;mul.wide.u32 _d870,_r1189,8;add.s64 _d867,_d97,_d870;atom.relaxed.gpu.global.or.b64 _d866,[_d867],_d868;
-and.b32 _r1190,_r2101,_r131;setp.ne.b32 _p493,_r1190,0;cvt.u32.u64 _r1191,_d866;selp.b32 _r1192,-1,0,_p493;xor.b32 _r1193,_r1191,_r1192;shr.u32 _r1194,_r1193,_r1186;not.b32 _r133,_r1194;
-setp.eq.b32 _p494,_r133,0;mov.b32 _r2098,32;@_p494 bra _L343;add.s32 _r1195,_r133,-1;not.b32 _r1196,_r133;and.b32 _r1197,_r1196,_r1195;popc.b32 _r2098,_r1197;_L343: setp.eq.b32 _p495,_r2098,0;
-@_p495 bra _L320;add.s32 _r2101,_r2098,_r2101;sub.s32 _r2099,_r2101,_r120;bra.uni _L326;_L319: mov.b32 _r2096,0;bra.uni _L344;_L345: ld.relaxed.gpu.global.u64 _d833,[_d1445];and.b64 _d834,_d833,1;
+mov.b64 _d839,3;atom.acquire.gpu.global.xor.b64 _d838,[_d1445],_d839;{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d838; }cvt.u32.u64 _r1078,_d838;shr.u32 _r1079,_r1078,3;sub.s32 _r121,_r120,_r1079;
+shr.u64 _d840,_d838,2;and.b64 _d841,_d840,1;setp.ne.b64 _p464,_d841,0;setp.eq.b32 _p465,_r1079,0;or.pred _p466,_p464,_p465;mov.b32 _r2094,_r121;@_p466 bra _L320;bra.uni _L321;_L320:
+setp.eq.b32 _p497,_r2094,_r121;@_p497 bra _L322;and.b32 _r141,_r119,1;setp.eq.b32 _p498,_r141,0;@_p498 bra _L323;bra.uni _L324;_L323: fence.acq_rel.gpu;bra.uni _L325;_L326: setp.lt.s32 _p496,_r2092,0;
+@_p496 bra _L321;bra.uni _L320;_L321: .pragma "nounroll";add.s32 _r123,_r117,-1;and.b32 _r1080,_r2094,_r123;shr.u32 _r1081,_r1080,5;mul.wide.u32 _d858,_r1081,8;add.s64 _d843,_d97,_d858;
+ld.relaxed.gpu.global.u64 _d842,[_d843];add.s32 _r1082,_r2094,32;and.b32 _r1083,_r1082,_r123;shr.u32 _r1084,_r1083,5;mul.wide.u32 _d859,_r1084,8;add.s64 _d845,_d97,_d859;
+ld.relaxed.gpu.global.u64 _d844,[_d845];add.s32 _r1085,_r2094,64;and.b32 _r1086,_r1085,_r123;shr.u32 _r1087,_r1086,5;mul.wide.u32 _d860,_r1087,8;add.s64 _d847,_d97,_d860;
+ld.relaxed.gpu.global.u64 _d846,[_d847];add.s32 _r1088,_r2094,96;and.b32 _r1089,_r1088,_r123;shr.u32 _r1090,_r1089,5;mul.wide.u32 _d861,_r1090,8;add.s64 _d849,_d97,_d861;
+ld.relaxed.gpu.global.u64 _d848,[_d849];add.s32 _r1091,_r2094,128;and.b32 _r1092,_r1091,_r123;shr.u32 _r1093,_r1092,5;mul.wide.u32 _d862,_r1093,8;add.s64 _d851,_d97,_d862;
+ld.relaxed.gpu.global.u64 _d850,[_d851];add.s32 _r1094,_r2094,160;and.b32 _r1095,_r1094,_r123;shr.u32 _r1096,_r1095,5;mul.wide.u32 _d863,_r1096,8;add.s64 _d853,_d97,_d863;
+ld.relaxed.gpu.global.u64 _d852,[_d853];add.s32 _r1097,_r2094,192;and.b32 _r1098,_r1097,_r123;shr.u32 _r1099,_r1098,5;mul.wide.u32 _d864,_r1099,8;add.s64 _d855,_d97,_d864;
+ld.relaxed.gpu.global.u64 _d854,[_d855];add.s32 _r1100,_r2094,224;and.b32 _r1101,_r1100,_r123;shr.u32 _r1102,_r1101,5;mul.wide.u32 _d865,_r1102,8;add.s64 _d857,_d97,_d865;
+ld.relaxed.gpu.global.u64 _d856,[_d857];cvt.u32.u64 _r1103,_d842;max.u32 _r131,_r117,32;and.b32 _r1104,_r2094,_r131;setp.ne.b32 _p467,_r1104,0;selp.b32 _r1105,-1,0,_p467;xor.b32 _r1106,_r1103,_r1105;
+and.b32 _r1107,_r2094,31;shr.u32 _r1108,_r1106,_r1107;not.b32 _r132,_r1108;setp.eq.b32 _p468,_r132,0;mov.b32 _r2090,32;@_p468 bra _L327;add.s32 _r1109,_r132,-1;not.b32 _r1110,_r132;
+and.b32 _r1111,_r1110,_r1109;popc.b32 _r2090,_r1111;_L327: and.b32 _r130,_r2094,-32;add.s32 _r2094,_r2090,_r2094;sub.s32 _r1112,_r2094,_r130;add.s32 _r1113,_r1112,-32;setp.lt.s32 _p469,_r1113,0;
+@_p469 bra _L328;cvt.u32.u64 _r1114,_d844;and.b32 _r1115,_r2094,_r131;setp.ne.b32 _p470,_r1115,0;selp.b32 _r1116,-1,0,_p470;xor.b32 _r1117,_r1114,_r1116;and.b32 _r1118,_r2094,31;
+shr.u32 _r1119,_r1117,_r1118;not.b32 _r134,_r1119;setp.eq.b32 _p471,_r134,0;mov.b32 _r2093,32;@_p471 bra _L329;add.s32 _r1120,_r134,-1;not.b32 _r1121,_r134;and.b32 _r1122,_r1121,_r1120;
+popc.b32 _r2093,_r1122;_L329: add.s32 _r2094,_r2093,_r2094;_L328: sub.s32 _r1123,_r2094,_r130;add.s32 _r1124,_r1123,-64;setp.lt.s32 _p472,_r1124,0;@_p472 bra _L330;cvt.u32.u64 _r124,_d846;
+and.b32 _r1125,_r2094,_r131;setp.ne.b32 _p473,_r1125,0;selp.b32 _r1126,-1,0,_p473;xor.b32 _r1127,_r124,_r1126;and.b32 _r1128,_r2094,31;shr.u32 _r1129,_r1127,_r1128;not.b32 _r135,_r1129;
+setp.eq.b32 _p474,_r135,0;mov.b32 _r2095,32;@_p474 bra _L331;add.s32 _r1130,_r135,-1;not.b32 _r1131,_r135;and.b32 _r1132,_r1131,_r1130;popc.b32 _r2095,_r1132;_L331: add.s32 _r2094,_r2095,_r2094;_L330:
+sub.s32 _r1133,_r2094,_r130;add.s32 _r1134,_r1133,-96;setp.lt.s32 _p475,_r1134,0;@_p475 bra _L332;cvt.u32.u64 _r125,_d848;and.b32 _r1135,_r2094,_r131;setp.ne.b32 _p476,_r1135,0;
+selp.b32 _r1136,-1,0,_p476;xor.b32 _r1137,_r125,_r1136;and.b32 _r1138,_r2094,31;shr.u32 _r1139,_r1137,_r1138;not.b32 _r136,_r1139;setp.eq.b32 _p477,_r136,0;mov.b32 _r2096,32;@_p477 bra _L333;
+add.s32 _r1140,_r136,-1;not.b32 _r1141,_r136;and.b32 _r1142,_r1141,_r1140;popc.b32 _r2096,_r1142;_L333: add.s32 _r2094,_r2096,_r2094;_L332: sub.s32 _r1143,_r2094,_r130;add.s32 _r1144,_r1143,-128;
+setp.lt.s32 _p478,_r1144,0;@_p478 bra _L334;cvt.u32.u64 _r126,_d850;and.b32 _r1145,_r2094,_r131;setp.ne.b32 _p479,_r1145,0;selp.b32 _r1146,-1,0,_p479;xor.b32 _r1147,_r126,_r1146;
+and.b32 _r1148,_r2094,31;shr.u32 _r1149,_r1147,_r1148;not.b32 _r137,_r1149;setp.eq.b32 _p480,_r137,0;mov.b32 _r2097,32;@_p480 bra _L335;add.s32 _r1150,_r137,-1;not.b32 _r1151,_r137;
+and.b32 _r1152,_r1151,_r1150;popc.b32 _r2097,_r1152;_L335: add.s32 _r2094,_r2097,_r2094;_L334: sub.s32 _r1153,_r2094,_r130;add.s32 _r1154,_r1153,-160;setp.lt.s32 _p481,_r1154,0;@_p481 bra _L336;
+cvt.u32.u64 _r127,_d852;and.b32 _r1155,_r2094,_r131;setp.ne.b32 _p482,_r1155,0;selp.b32 _r1156,-1,0,_p482;xor.b32 _r1157,_r127,_r1156;and.b32 _r1158,_r2094,31;shr.u32 _r1159,_r1157,_r1158;
+not.b32 _r138,_r1159;setp.eq.b32 _p483,_r138,0;mov.b32 _r2098,32;@_p483 bra _L337;add.s32 _r1160,_r138,-1;not.b32 _r1161,_r138;and.b32 _r1162,_r1161,_r1160;popc.b32 _r2098,_r1162;_L337:
+add.s32 _r2094,_r2098,_r2094;_L336: sub.s32 _r1163,_r2094,_r130;add.s32 _r1164,_r1163,-192;setp.lt.s32 _p484,_r1164,0;@_p484 bra _L338;cvt.u32.u64 _r128,_d854;and.b32 _r1165,_r2094,_r131;
+setp.ne.b32 _p485,_r1165,0;selp.b32 _r1166,-1,0,_p485;xor.b32 _r1167,_r128,_r1166;and.b32 _r1168,_r2094,31;shr.u32 _r1169,_r1167,_r1168;not.b32 _r139,_r1169;setp.eq.b32 _p486,_r139,0;
+mov.b32 _r2099,32;@_p486 bra _L339;add.s32 _r1170,_r139,-1;not.b32 _r1171,_r139;and.b32 _r1172,_r1171,_r1170;popc.b32 _r2099,_r1172;_L339: add.s32 _r2094,_r2099,_r2094;_L338:
+sub.s32 _r1173,_r2094,_r130;add.s32 _r1174,_r1173,-224;setp.lt.s32 _p487,_r1174,0;@_p487 bra _L340;cvt.u32.u64 _r129,_d856;and.b32 _r1175,_r2094,_r131;setp.ne.b32 _p488,_r1175,0;
+selp.b32 _r1176,-1,0,_p488;xor.b32 _r1177,_r129,_r1176;and.b32 _r1178,_r2094,31;shr.u32 _r1179,_r1177,_r1178;not.b32 _r140,_r1179;setp.eq.b32 _p489,_r140,0;mov.b32 _r2100,32;@_p489 bra _L341;
+add.s32 _r1180,_r140,-1;not.b32 _r1181,_r140;and.b32 _r1182,_r1181,_r1180;popc.b32 _r2100,_r1182;_L341: add.s32 _r2094,_r2100,_r2094;_L340: add.s32 _r1183,_r130,256;setp.ne.b32 _p490,_r2094,_r1183;
+sub.s32 _r2092,_r2094,_r120;setp.lt.s32 _p491,_r2092,0;and.pred _p492,_p490,_p491;@_p492 bra _L342;bra.uni _L326;_L342: and.b32 _r1184,_r2094,31;or.b32 _r1185,_r1184,32;mov.b64 _d869,1;
+shl.b64 _d868,_d869,_r1185;and.b32 _r1186,_r2094,_r123;shr.u32 _r1187,_r1186,5;mul.wide.u32 _d870,_r1187,8;add.s64 _d867,_d97,_d870;atom.relaxed.gpu.global.or.b64 _d866,[_d867],_d868;
+and.b32 _r1188,_r2094,_r131;setp.ne.b32 _p493,_r1188,0;cvt.u32.u64 _r1189,_d866;selp.b32 _r1190,-1,0,_p493;xor.b32 _r1191,_r1189,_r1190;shr.u32 _r1192,_r1191,_r1184;not.b32 _r133,_r1192;
+setp.eq.b32 _p494,_r133,0;mov.b32 _r2091,32;@_p494 bra _L343;add.s32 _r1193,_r133,-1;not.b32 _r1194,_r133;and.b32 _r1195,_r1194,_r1193;popc.b32 _r2091,_r1195;_L343: setp.eq.b32 _p495,_r2091,0;
+@_p495 bra _L320;add.s32 _r2094,_r2091,_r2094;sub.s32 _r2092,_r2094,_r120;bra.uni _L326;_L319: mov.b32 _r2089,0;bra.uni _L344;_L345: ld.relaxed.gpu.global.u64 _d833,[_d1445];and.b64 _d834,_d833,1;
 setp.ne.b64 _p457,_d834,0;not.pred _p458,_p457;@_p458 bra _L318;_L344: .pragma "nounroll";mov.u64 _d100,%%globaltimer;sub.s64 _d101,_d100,_d1482;ld.b64 _d828,[_d1445+192];ld.b64 _d829,[_d828];
-shr.u64 _d830,_d829,3;setp.le.u64 _p454,_d101,_d830;@_p454 bra _L346;add.s32 _r2096,_r2096,1;setp.eq.b32 _p455,_r2096,8;mov.b64 _d1482,_d100;@_p455 bra _L347;_L346: setp.gt.u64 _p456,_d101,32000;
-@_p456 bra _L348;bra.uni _L345;_L348: shr.u64 _d831,_d101,7;min.u64 _d832,_d831,4000;cvt.u32.u64 _r1078,_d832;nanosleep.u32 _r1078;bra.uni _L345;_L324: fence.acq_rel.sys;_L325:
-and.b32 _r1199,_r2101,65535;prmt.b32 _r1198,_r1199,0,0x123U;st.relaxed.sys.global.u32 [_d98],_r1198;setp.eq.b64 _p499,_d99,0;@_p499 bra _L322;@_p498 bra _L349;bra.uni _L350;_L349: fence.acq_rel.gpu;
-bra.uni _L351;_L350: fence.acq_rel.sys;_L351: shr.u32 _r1200,_r1198,8;prmt.b32 _r1201,_r118,0,0x123U;shr.u32 _r1202,_r1201,8;cvt.u64.u32 _d872,_r1202;shl.b64 _d873,_d872,32;cvt.u64.u32 _d874,_r1200;
-or.b64 _d871,_d873,_d874;st.mmio.relaxed.sys.global.u64 [_d99],_d871;_L322: sub.s32 _r1203,_r2101,_r121;mul.wide.u32 _d877,_r1203,8;not.b64 _d878,_d877;or.b64 _d876,_d878,_d91;
+shr.u64 _d830,_d829,3;setp.le.u64 _p454,_d101,_d830;@_p454 bra _L346;add.s32 _r2089,_r2089,1;setp.eq.b32 _p455,_r2089,8;mov.b64 _d1482,_d100;@_p455 bra _L347;_L346: setp.gt.u64 _p456,_d101,32000;
+@_p456 bra _L348;bra.uni _L345;_L348: shr.u64 _d831,_d101,7;min.u64 _d832,_d831,4000;cvt.u32.u64 _r1076,_d832;nanosleep.u32 _r1076;bra.uni _L345;_L324: fence.acq_rel.sys;_L325:
+and.b32 _r1197,_r2094,65535;prmt.b32 _r1196,_r1197,0,0x123U;st.relaxed.sys.global.u32 [_d98],_r1196;setp.eq.b64 _p499,_d99,0;@_p499 bra _L322;@_p498 bra _L349;bra.uni _L350;_L349: fence.acq_rel.gpu;
+bra.uni _L351;_L350: fence.acq_rel.sys;_L351: shr.u32 _r1198,_r1196,8;prmt.b32 _r1199,_r118,0,0x123U;shr.u32 _r1200,_r1199,8;cvt.u64.u32 _d872,_r1200;shl.b64 _d873,_d872,32;cvt.u64.u32 _d874,_r1198;
+or.b64 _d871,_d873,_d874;st.mmio.relaxed.sys.global.u64 [_d99],_d871;_L322: sub.s32 _r1201,_r2094,_r121;mul.wide.u32 _d877,_r1201,8;not.b64 _d878,_d877;or.b64 _d876,_d878,_d91;
 atom.release.gpu.global.add.u64 _d875,[_d1445],_d876;_L317: mov.u64 _d879,%%globaltimer;ld.b64 _d104,[_d1445+192];mov.b64 _d1484,0;mov.b32 _r143,1;mov.b32 _r142,0;mov.pred _p898,0;bra.uni _L352;_L353:
-mov.u64 _d1018,%%globaltimer;shr.u64 _d1022,_d1018,18;cvt.u32.u64 _r1336,_d1022;add.s64 _d1019,_d1020,44;st.relaxed.gpu.global.u32 [_d1019],_r1336;ld.relaxed.gpu.global.u32 _r1337,[_d1020];
-add.s32 _r1338,_r1337,1;ld.b64 _d1023,[_d1020+24];add.s64 _d1021,_d1023,384;st.relaxed.sys.global.u32 [_d1021],_r1338;st.release.gpu.global.u32 [_d1020],_r1338;
-and.b64 _d1024,_d1488,-9223090561878065152;setp.eq.b64 _p594,_d1024,-9223090561878065152;selp.b32 _r143,_r1338,1,_p594;mov.b64 _d1484,0;mov.b32 _r142,0;_L352: .pragma "nounroll";
-setp.ne.b32 _p500,_r2108,26;mov.b32 _r2111,_r2108;@_p500 bra _L354;ld.acquire.gpu.global.u64 _d1487,[_d628];setp.gt.u64 _p501,_d1487,4294967295;cvt.u32.u64 _r1204,_d1487;sub.s32 _r2109,_r1204,_r115;
-setp.gt.s32 _p502,_r2109,-1;or.pred _p503,_p501,_p502;@_p503 bra _L355;ld.b32 _r1205,[_d1445+168];and.b32 _r144,_r1205,1;setp.eq.b32 _p504,_r144,0;@_p504 bra _L356;bra.uni _L357;_L356:
-ld.b64 _d105,[_d1445+176];add.s64 _d880,_d105,60;ld.acquire.sys.global.u32 _r1209,[_d880];prmt.b32 _r145,_r1209,0,0x123U;and.b32 _r1210,_r145,240;setp.ne.b32 _p507,_r1210,208;@_p507 bra _L358;
-add.s64 _d885,_d105,52;ld.relaxed.sys.global.u32 _r1212,[_d885];ld.b64 _d106,[_d1445+264];setp.eq.b64 _p509,_d106,0;@_p509 bra _L359;ld.acquire.sys.global.u32 _r1214,[_d106];
-setp.ne.b32 _p510,_r1214,0;mov.b64 _d1485,34359738368;@_p510 bra _L360;_L359: shr.u32 _r1213,_r1212,24;cvt.u16.u32 _s5,_r1213;add.s16 _s22,_s5,-18;setp.lt.u16 _p511,_s22,2;@_p511 bra _L361;
+mov.u64 _d1018,%%globaltimer;shr.u64 _d1022,_d1018,18;cvt.u32.u64 _r1334,_d1022;add.s64 _d1019,_d1020,44;st.relaxed.gpu.global.u32 [_d1019],_r1334;ld.relaxed.gpu.global.u32 _r1335,[_d1020];
+add.s32 _r1336,_r1335,1;ld.b64 _d1023,[_d1020+24];add.s64 _d1021,_d1023,384;st.relaxed.sys.global.u32 [_d1021],_r1336;st.release.gpu.global.u32 [_d1020],_r1336;
+and.b64 _d1024,_d1488,-9223090561878065152;setp.eq.b64 _p594,_d1024,-9223090561878065152;selp.b32 _r143,_r1336,1,_p594;mov.b64 _d1484,0;mov.b32 _r142,0;_L352: .pragma "nounroll";
+setp.ne.b32 _p500,_r2101,26;mov.b32 _r2104,_r2101;@_p500 bra _L354;ld.acquire.gpu.global.u64 _d1487,[_d628];setp.gt.u64 _p501,_d1487,4294967295;cvt.u32.u64 _r1202,_d1487;sub.s32 _r2102,_r1202,_r115;
+setp.gt.s32 _p502,_r2102,-1;or.pred _p503,_p501,_p502;@_p503 bra _L355;ld.b32 _r1203,[_d1445+168];and.b32 _r144,_r1203,1;setp.eq.b32 _p504,_r144,0;@_p504 bra _L356;bra.uni _L357;_L356:
+ld.b64 _d105,[_d1445+176];add.s64 _d880,_d105,60;ld.acquire.sys.global.u32 _r1207,[_d880];prmt.b32 _r145,_r1207,0,0x123U;and.b32 _r1208,_r145,240;setp.ne.b32 _p507,_r1208,208;@_p507 bra _L358;
+add.s64 _d885,_d105,52;ld.relaxed.sys.global.u32 _r1210,[_d885];ld.b64 _d106,[_d1445+264];setp.eq.b64 _p509,_d106,0;@_p509 bra _L359;ld.acquire.sys.global.u32 _r1212,[_d106];
+setp.ne.b32 _p510,_r1212,0;mov.b64 _d1485,34359738368;@_p510 bra _L360;_L359: shr.u32 _r1211,_r1210,24;cvt.u16.u32 _s5,_r1211;add.s16 _s22,_s5,-18;setp.lt.u16 _p511,_s22,2;@_p511 bra _L361;
 mov.b64 _d1485,34359738368;setp.eq.b16 _p512,_s5,240;@_p512 bra _L360;setp.ne.b16 _p513,_s5,21;@_p513 bra _L362;bra.uni _L360;_L362: mov.b64 _d1485,30064771072;bra.uni _L360;_L357:
-ld.relaxed.gpu.global.u32 _r1206,[_d1442];setp.eq.b32 _p505,_r1206,0;@_p505 bra _L363;bra.uni _L364;_L363: mov.b32 _r1208,1;atom.relaxed.gpu.global.or.b32 _r1207,[_d1442],_r1208;
-setp.eq.b32 _p506,_r1207,0;@_p506 bra _L356;bra.uni _L364;_L358: add.s32 _r1211,_r145,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s19},_r1211; }cvt.u16.u64 _s20,_d1487;setp.eq.b16 _p508,_s19,_s20;
+ld.relaxed.gpu.global.u32 _r1204,[_d1442];setp.eq.b32 _p505,_r1204,0;@_p505 bra _L363;bra.uni _L364;_L363: mov.b32 _r1206,1;atom.relaxed.gpu.global.or.b32 _r1205,[_d1442],_r1206;
+setp.eq.b32 _p506,_r1205,0;@_p506 bra _L356;bra.uni _L364;_L358: add.s32 _r1209,_r145,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s19},_r1209; }cvt.u16.u64 _s20,_d1487;setp.eq.b16 _p508,_s19,_s20;
 @_p508 bra _L365;sub.s16 _s21,_s19,_s20;cvt.u64.u16 _d881,_s21;add.s64 _d882,_d1487,_d881;and.b64 _d884,_d882,4294967295;atom.release.gpu.global.cas.b64 _d883,[_d628],_d1487,_d884;bra.uni _L365;_L361:
 mov.b64 _d1485,38654705664;_L360: ld.relaxed.gpu.global.u64 _d1486,[_d628];_L366: .pragma "nounroll";setp.gt.u64 _p514,_d1486,4294967295;@_p514 bra _L365;or.b64 _d886,_d1486,_d1485;
-atom.release.gpu.global.cas.b64 _d107,[_d628],_d1486,_d886;setp.eq.b64 _p515,_d107,_d1486;mov.b64 _d1486,_d107;@_p515 bra _L365;bra.uni _L366;_L365: @_p504 bra _L364;mov.b32 _r1215,0;
-st.relaxed.gpu.global.u32 [_d1442],_r1215;_L364: ld.acquire.gpu.global.u64 _d1487,[_d628];cvt.u32.u64 _r1216,_d1487;sub.s32 _r2109,_r1216,_r115;_L355: setp.lt.u64 _p516,_d1487,4294967296;
-setp.lt.s32 _p517,_r2109,0;mov.b32 _r2111,26;and.pred _p518,_p516,_p517;@_p518 bra _L354;{ .reg .b32 tmp; mov.b64 {tmp,_r1217},_d1487; }setp.gt.u64 _p519,_d1487,111669149695;
-selp.b32 _r146,24,_r1217,_p519;mov.b32 _r2110,7;setp.eq.b32 _p520,_r146,10;@_p520 bra _L367;setp.eq.b32 _p521,_r146,6;@_p521 bra _L367;setp.ne.b32 _p522,_r146,0;@_p522 bra _L368;mov.b32 _r2110,26;
-bra.uni _L367;_L368: mov.b32 _r2110,_r146;_L367: setp.eq.b32 _p523,_r2110,26;selp.b32 _r2111,0,_r2110,_p523;_L354: setp.eq.b32 _p524,_r2111,26;@_p524 bra _L369;bra.uni _L370;_L369: mov.b64 _d1488,6;
+atom.release.gpu.global.cas.b64 _d107,[_d628],_d1486,_d886;setp.eq.b64 _p515,_d107,_d1486;mov.b64 _d1486,_d107;@_p515 bra _L365;bra.uni _L366;_L365: @_p504 bra _L364;mov.b32 _r1213,0;
+st.relaxed.gpu.global.u32 [_d1442],_r1213;_L364: ld.acquire.gpu.global.u64 _d1487,[_d628];cvt.u32.u64 _r1214,_d1487;sub.s32 _r2102,_r1214,_r115;_L355: setp.lt.u64 _p516,_d1487,4294967296;
+setp.lt.s32 _p517,_r2102,0;mov.b32 _r2104,26;and.pred _p518,_p516,_p517;@_p518 bra _L354;{ .reg .b32 tmp; mov.b64 {tmp,_r1215},_d1487; }setp.gt.u64 _p519,_d1487,111669149695;
+selp.b32 _r146,24,_r1215,_p519;mov.b32 _r2103,7;setp.eq.b32 _p520,_r146,10;@_p520 bra _L367;setp.eq.b32 _p521,_r146,6;@_p521 bra _L367;setp.ne.b32 _p522,_r146,0;@_p522 bra _L368;mov.b32 _r2103,26;
+bra.uni _L367;_L368: mov.b32 _r2103,_r146;_L367: setp.eq.b32 _p523,_r2103,26;selp.b32 _r2104,0,_r2103,_p523;_L354: setp.eq.b32 _p524,_r2104,26;@_p524 bra _L369;bra.uni _L370;_L369: mov.b64 _d1488,6;
 mov.pred _p525,-1;not.pred _p526,_p898;mov.pred _p898,_p525;@_p526 bra _L371;bra.uni _L372;_L371: mov.u64 _d887,%%globaltimer;sub.s64 _d108,_d887,_d879;setp.ge.u64 _p898,_d108,_d1481;
-min.u64 _d888,_d1481,3000;setp.gt.u64 _p527,_d888,_d108;@_p527 bra _L373;shr.u64 _d889,_d887,17;cvt.u32.u64 _r1218,_d889;or.b32 _r1222,_r1218,1;add.s64 _d890,_d104,32;
-ld.relaxed.gpu.global.u32 _r1221,[_d890];sub.s32 _r1219,_r1221,_r1222;setp.lt.u32 _p528,_r1219,3;@_p528 bra _L374;setp.ne.b32 _p529,_r1221,0;@_p529 bra _L375;bra.uni _L376;_L375:
-atom.relaxed.gpu.global.cas.b32 _r1220,[_d890],_r1221,_r1222;setp.eq.b32 _p530,_r1220,_r1221;@_p530 bra _L376;bra.uni _L374;_L376: ld.b64 _d109,[_d104+24];setp.eq.b64 _p531,_d109,0;mov.pred _p899,0;
-@_p531 bra _L377;ld.relaxed.sys.global.u32 _r1223,[_d109];setp.ne.b32 _p899,_r1223,0;_L377: setp.eq.b32 _p532,_r1221,0;xor.pred _p533,_p532,_p899;not.pred _p534,_p533;@_p534 bra _L378;
-selp.b32 _r1224,0,_r1222,_p899;st.relaxed.gpu.global.u32 [_d890],_r1224;_L378: mov.b64 _d1488,10;@_p899 bra _L372;_L374: setp.eq.b64 _p535,_d1484,0;@_p535 bra _L379;_L380: setp.eq.b64 _p539,_d1484,0;
+min.u64 _d888,_d1481,3000;setp.gt.u64 _p527,_d888,_d108;@_p527 bra _L373;shr.u64 _d889,_d887,17;cvt.u32.u64 _r1216,_d889;or.b32 _r1220,_r1216,1;add.s64 _d890,_d104,32;
+ld.relaxed.gpu.global.u32 _r1219,[_d890];sub.s32 _r1217,_r1219,_r1220;setp.lt.u32 _p528,_r1217,3;@_p528 bra _L374;setp.ne.b32 _p529,_r1219,0;@_p529 bra _L375;bra.uni _L376;_L375:
+atom.relaxed.gpu.global.cas.b32 _r1218,[_d890],_r1219,_r1220;setp.eq.b32 _p530,_r1218,_r1219;@_p530 bra _L376;bra.uni _L374;_L376: ld.b64 _d109,[_d104+24];setp.eq.b64 _p531,_d109,0;mov.pred _p899,0;
+@_p531 bra _L377;ld.relaxed.sys.global.u32 _r1221,[_d109];setp.ne.b32 _p899,_r1221,0;_L377: setp.eq.b32 _p532,_r1219,0;xor.pred _p533,_p532,_p899;not.pred _p534,_p533;@_p534 bra _L378;
+selp.b32 _r1222,0,_r1220,_p899;st.relaxed.gpu.global.u32 [_d890],_r1222;_L378: mov.b64 _d1488,10;@_p899 bra _L372;_L374: setp.eq.b64 _p535,_d1484,0;@_p535 bra _L379;_L380: setp.eq.b64 _p539,_d1484,0;
 @_p539 bra _L381;add.s64 _d895,_d1484,8;ld.relaxed.gpu.global.u64 _d894,[_d895];add.s64 _d898,_d1484,16;ld.relaxed.gpu.global.u64 _d1489,[_d898];ld.b64 _d896,[_d1484+24];
 ld.acquire.sys.global.u64 _d899,[_d896];and.b64 _d897,_d894,281474976710656;setp.ne.b64 _p540,_d897,0;@_p540 bra _L382;setp.eq.b64 _p541,_d899,_d894;@_p541 bra _L381;bra.uni _L383;_L381:
 ld.b64 _d110,[_d68];setp.eq.b64 _p545,_d110,0;@_p545 bra _L373;shr.u64 _d917,_d108,18;cvt.u32.u64 _r147,_d917;setp.eq.b32 _p547,_r142,_r147;mov.pred _p546,0;mov.b64 _d1491,0;mov.pred _p901,_p546;
-@_p547 bra _L384;and.b32 _r1244,_r143,1;setp.ne.b32 _p548,_r1244,0;@_p548 bra _L385;or.b32 _r1246,_r143,1;atom.acquire.gpu.global.cas.b32 _r1245,[_d110],_r143,_r1246;setp.ne.b32 _p549,_r1245,_r143;
-@_p549 bra _L385;ld.b64 _d922,[_d110+24];add.s64 _d918,_d922,384;st.relaxed.sys.global.u32 [_d918],_r1246;add.s64 _d920,_d110,8;ld.relaxed.gpu.global.u64 _d919,[_d920];add.s64 _d924,_d110,16;
+@_p547 bra _L384;and.b32 _r1242,_r143,1;setp.ne.b32 _p548,_r1242,0;@_p548 bra _L385;or.b32 _r1244,_r143,1;atom.acquire.gpu.global.cas.b32 _r1243,[_d110],_r143,_r1244;setp.ne.b32 _p549,_r1243,_r143;
+@_p549 bra _L385;ld.b64 _d922,[_d110+24];add.s64 _d918,_d922,384;st.relaxed.sys.global.u32 [_d918],_r1244;add.s64 _d920,_d110,8;ld.relaxed.gpu.global.u64 _d919,[_d920];add.s64 _d924,_d110,16;
 ld.relaxed.gpu.global.u64 _d1490,[_d924];ld.b64 _d921,[_d110+24];ld.acquire.sys.global.u64 _d925,[_d921];and.b64 _d923,_d919,281474976710656;setp.ne.b64 _p550,_d923,0;@_p550 bra _L386;
-setp.eq.b64 _p551,_d925,_d919;mov.pred _p900,0;mov.b64 _d1491,0;@_p551 bra _L387;st.relaxed.gpu.global.u64 [_d924],_d925;mov.b64 _d1490,_d925;_L386: cvt.u32.u64 _r1247,_d1490;cvt.u32.u64 _r1248,_d919;
-sub.s32 _r1249,_r1247,_r1248;and.b32 _r1250,_r1249,65535;min.u32 _r1251,_r1250,512;shr.u32 _r1252,_r1247,16;shr.u64 _d926,_d919,16;cvt.u32.u64 _r1253,_d926;sub.s32 _r1254,_r1252,_r1253;
-and.b32 _r1255,_r1254,65535;min.u32 _r1256,_r1255,8;setp.lt.u32 _p552,_r1250,513;setp.lt.u32 _p553,_r1255,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1257},_d1490; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1258},_d919; }sub.s32 _r1259,_r1257,_r1258;and.b32 _r1260,_r1259,65535;min.u32 _r1261,_r1260,512;cvt.u64.u32 _d927,_r1261;shl.b64 _d928,_d927,32;
-selp.b64 _d929,_d928,0,_p553;selp.b64 _d930,_d929,0,_p552;cvt.u64.u32 _d931,_r1251;add.s64 _d932,_d919,_d931;and.b64 _d933,_d932,65535;cvt.u64.u32 _d934,_r1256;add.s64 _d935,_d926,_d934;
+setp.eq.b64 _p551,_d925,_d919;mov.pred _p900,0;mov.b64 _d1491,0;@_p551 bra _L387;st.relaxed.gpu.global.u64 [_d924],_d925;mov.b64 _d1490,_d925;_L386: cvt.u32.u64 _r1245,_d1490;cvt.u32.u64 _r1246,_d919;
+sub.s32 _r1247,_r1245,_r1246;and.b32 _r1248,_r1247,65535;min.u32 _r1249,_r1248,512;shr.u32 _r1250,_r1245,16;shr.u64 _d926,_d919,16;cvt.u32.u64 _r1251,_d926;sub.s32 _r1252,_r1250,_r1251;
+and.b32 _r1253,_r1252,65535;min.u32 _r1254,_r1253,8;setp.lt.u32 _p552,_r1248,513;setp.lt.u32 _p553,_r1253,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1255},_d1490; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1256},_d919; }sub.s32 _r1257,_r1255,_r1256;and.b32 _r1258,_r1257,65535;min.u32 _r1259,_r1258,512;cvt.u64.u32 _d927,_r1259;shl.b64 _d928,_d927,32;
+selp.b64 _d929,_d928,0,_p553;selp.b64 _d930,_d929,0,_p552;cvt.u64.u32 _d931,_r1249;add.s64 _d932,_d919,_d931;and.b64 _d933,_d932,65535;cvt.u64.u32 _d934,_r1254;add.s64 _d935,_d926,_d934;
 shl.b64 _d936,_d935,16;and.b64 _d937,_d936,4294901760;or.b64 _d938,_d937,_d933;add.s64 _d939,_d930,_d919;and.b64 _d940,_d939,281470681743360;or.b64 _d941,_d938,_d940;setp.eq.b64 _p554,_d941,_d1490;
 or.b64 _d942,_d941,281474976710656;selp.b64 _d1491,_d941,_d942,_p554;mov.pred _p900,-1;_L387: mov.pred _p901,-1;mov.b32 _r142,_r147;@_p900 bra _L384;mov.u64 _d943,%%globaltimer;shr.u64 _d946,_d943,18;
-cvt.u32.u64 _r1262,_d946;add.s64 _d944,_d110,44;st.relaxed.gpu.global.u32 [_d944],_r1262;ld.relaxed.gpu.global.u32 _r1263,[_d110];add.s32 _r1264,_r1263,1;ld.b64 _d947,[_d110+24];
-add.s64 _d945,_d947,384;st.relaxed.sys.global.u32 [_d945],_r1264;st.release.gpu.global.u32 [_d110],_r1264;_L385: ld.relaxed.gpu.global.u32 _r143,[_d110];mov.b32 _r142,_r147;mov.b64 _d1491,0;
-mov.pred _p901,_p546;_L384: not.pred _p555,_p901;@_p555 bra _L373;or.b64 _d1488,_d1491,-9223372036854775808;bra.uni _L372;_L370: cvt.u64.u32 _d1488,_r2111;_L372: setp.eq.b64 _p557,_d1484,0;
-@_p557 bra _L388;mov.u64 _d950,%%globaltimer;shr.u64 _d953,_d950,18;cvt.u32.u64 _r1266,_d953;add.s64 _d951,_d1484,44;st.relaxed.gpu.global.u32 [_d951],_r1266;ld.relaxed.gpu.global.u32 _r1267,[_d1484];
-add.s32 _r1268,_r1267,1;ld.b64 _d954,[_d1484+24];add.s64 _d952,_d954,384;st.relaxed.sys.global.u32 [_d952],_r1268;st.release.gpu.global.u32 [_d1484],_r1268;_L388: setp.eq.b64 _p558,_d1488,0;
-mov.b32 _r2124,0;@_p558 bra _L389;setp.gt.u64 _p559,_d1488,4611686018427387903;cvt.u32.u64 _r2003,_d1488;@_p559 bra _L390;bra.uni _L391;_L390: and.b64 _d957,_d1488,4611686018427387904;
-setp.eq.b64 _p560,_d957,0;add.s64 _d958,_d104,16;selp.b64 _d959,_d68,_d958,_p560;ld.b64 _d1020,[_d959];add.s64 _d956,_d1020,8;ld.relaxed.gpu.global.u64 _d955,[_d956];shr.u32 _r1269,_r2003,16;
-shr.u64 _d960,_d955,16;cvt.u32.u64 _r148,_d960;sub.s32 _r1270,_r1269,_r148;and.b32 _r149,_r1270,65535;setp.eq.b32 _p561,_r149,0;@_p561 bra _L392;mov.b32 _r2112,0;bra.uni _L393;_L394:
-add.s32 _r2112,_r2112,1;setp.ne.b32 _p573,_r2112,_r149;@_p573 bra _L393;bra.uni _L392;_L393: .pragma "nounroll";ld.b32 _r1279,[_d1020+4];and.b32 _r1280,_r148,65535;add.s32 _r1281,_r2112,_r1280;
-add.s32 _r1282,_r1279,2147483647;and.b32 _r1283,_r1282,_r1281;add.s32 _r1284,_r1283,_r1279;ld.b64 _d963,[_d1020+32];mul.wide.u32 _d964,_r1284,32;add.s64 _d961,_d963,_d964;
-ld.global.v4.u32 {_r1271,_r1272,_r1273,_r1274},[_d961];add.s64 _d962,_d961,16;ld.global.v4.u32 {_r1275,_r1276,_r1277,_r1278},[_d962];cvt.u64.u32 _d965,_r1272;shl.b64 _d966,_d965,32;
-cvt.u64.u32 _d967,_r1271;or.b64 _d112,_d966,_d967;cvt.u64.u32 _d968,_r1274;shl.b64 _d969,_d968,32;cvt.u64.u32 _d970,_r1273;or.b64 _d113,_d969,_d970;neg.s32 _r1285,_r1271;and.b32 _r1286,_r1285,15;
-min.u32 _r150,_r1275,_r1286;sub.s32 _r151,_r1275,_r150;and.b32 _r2116,_r151,-16;or.b32 _r1287,_r1271,_r1273;or.b32 _r152,_r1287,_r1275;and.b32 _r1288,_r152,7;setp.ne.b32 _p562,_r1288,0;
-@_p562 bra _L395;bra.uni _L396;_L395: and.b32 _r1289,_r152,3;setp.eq.b32 _p563,_r1289,0;setp.eq.b32 _p879,_r1275,_r2116;@_p563 bra _L397;@_p879 bra _L398;sub.s32 _r154,_r1275,_r2116;mov.b32 _r2114,0;
-_L399: .pragma "nounroll";setp.lt.u32 _p564,_r2114,_r150;selp.b32 _r1291,0,_r2116,_p564;add.s32 _r1292,_r1291,_r2114;cvt.u64.u32 _d973,_r1292;add.s64 _d972,_d112,_d973;add.s64 _d971,_d113,_d973;
-ld.global.u8 _r1290,[_d971];st.global.u8 [_d972],_r1290;add.s32 _r2114,_r2114,1;setp.eq.b32 _p565,_r154,_r2114;@_p565 bra _L398;bra.uni _L399;_L396: setp.eq.b32 _p568,_r1275,_r2116;@_p568 bra _L398;
-sub.s32 _r153,_r1275,_r2116;mov.b32 _r2113,0;_L400: .pragma "nounroll";setp.lt.u32 _p569,_r2113,_r150;selp.b32 _r1296,0,_r2116,_p569;add.s32 _r1297,_r1296,_r2113;cvt.u64.u32 _d980,_r1297;
-add.s64 _d979,_d112,_d980;add.s64 _d978,_d113,_d980;ld.global.u64 _d977,[_d978];st.global.u64 [_d979],_d977;add.s32 _r2113,_r2113,8;setp.lt.u32 _p570,_r2113,_r153;@_p570 bra _L400;bra.uni _L398;_L397:
-@_p879 bra _L398;sub.s32 _r155,_r1275,_r2116;mov.b32 _r2115,0;_L401: .pragma "nounroll";setp.lt.u32 _p566,_r2115,_r150;selp.b32 _r1294,0,_r2116,_p566;add.s32 _r1295,_r1294,_r2115;
-cvt.u64.u32 _d976,_r1295;add.s64 _d975,_d112,_d976;add.s64 _d974,_d113,_d976;ld.global.u32 _r1293,[_d974];st.global.u32 [_d975],_r1293;add.s32 _r2115,_r2115,4;setp.lt.u32 _p567,_r2115,_r155;
+cvt.u32.u64 _r1260,_d946;add.s64 _d944,_d110,44;st.relaxed.gpu.global.u32 [_d944],_r1260;ld.relaxed.gpu.global.u32 _r1261,[_d110];add.s32 _r1262,_r1261,1;ld.b64 _d947,[_d110+24];
+add.s64 _d945,_d947,384;st.relaxed.sys.global.u32 [_d945],_r1262;st.release.gpu.global.u32 [_d110],_r1262;_L385: ld.relaxed.gpu.global.u32 _r143,[_d110];mov.b32 _r142,_r147;mov.b64 _d1491,0;
+mov.pred _p901,_p546;_L384: not.pred _p555,_p901;@_p555 bra _L373;or.b64 _d1488,_d1491,-9223372036854775808;bra.uni _L372;_L370: cvt.u64.u32 _d1488,_r2104;_L372: setp.eq.b64 _p557,_d1484,0;
+@_p557 bra _L388;mov.u64 _d950,%%globaltimer;shr.u64 _d953,_d950,18;cvt.u32.u64 _r1264,_d953;add.s64 _d951,_d1484,44;st.relaxed.gpu.global.u32 [_d951],_r1264;ld.relaxed.gpu.global.u32 _r1265,[_d1484];
+add.s32 _r1266,_r1265,1;ld.b64 _d954,[_d1484+24];add.s64 _d952,_d954,384;st.relaxed.sys.global.u32 [_d952],_r1266;st.release.gpu.global.u32 [_d1484],_r1266;_L388: setp.eq.b64 _p558,_d1488,0;
+mov.b32 _r2117,0;@_p558 bra _L389;setp.gt.u64 _p559,_d1488,4611686018427387903;cvt.u32.u64 _r1996,_d1488;@_p559 bra _L390;bra.uni _L391;_L390: and.b64 _d957,_d1488,4611686018427387904;
+setp.eq.b64 _p560,_d957,0;add.s64 _d958,_d104,16;selp.b64 _d959,_d68,_d958,_p560;ld.b64 _d1020,[_d959];add.s64 _d956,_d1020,8;ld.relaxed.gpu.global.u64 _d955,[_d956];shr.u32 _r1267,_r1996,16;
+shr.u64 _d960,_d955,16;cvt.u32.u64 _r148,_d960;sub.s32 _r1268,_r1267,_r148;and.b32 _r149,_r1268,65535;setp.eq.b32 _p561,_r149,0;@_p561 bra _L392;mov.b32 _r2105,0;bra.uni _L393;_L394:
+add.s32 _r2105,_r2105,1;setp.ne.b32 _p573,_r2105,_r149;@_p573 bra _L393;bra.uni _L392;_L393: .pragma "nounroll";ld.b32 _r1277,[_d1020+4];and.b32 _r1278,_r148,65535;add.s32 _r1279,_r2105,_r1278;
+add.s32 _r1280,_r1277,2147483647;and.b32 _r1281,_r1280,_r1279;add.s32 _r1282,_r1281,_r1277;ld.b64 _d963,[_d1020+32];mul.wide.u32 _d964,_r1282,32;add.s64 _d961,_d963,_d964;
+ld.global.v4.u32 {_r1269,_r1270,_r1271,_r1272},[_d961];add.s64 _d962,_d961,16;ld.global.v4.u32 {_r1273,_r1274,_r1275,_r1276},[_d962];cvt.u64.u32 _d965,_r1270;shl.b64 _d966,_d965,32;
+cvt.u64.u32 _d967,_r1269;or.b64 _d112,_d966,_d967;cvt.u64.u32 _d968,_r1272;shl.b64 _d969,_d968,32;cvt.u64.u32 _d970,_r1271;or.b64 _d113,_d969,_d970;neg.s32 _r1283,_r1269;and.b32 _r1284,_r1283,15;
+min.u32 _r150,_r1273,_r1284;sub.s32 _r151,_r1273,_r150;and.b32 _r2109,_r151,-16;or.b32 _r1285,_r1269,_r1271;or.b32 _r152,_r1285,_r1273;and.b32 _r1286,_r152,7;setp.ne.b32 _p562,_r1286,0;
+@_p562 bra _L395;bra.uni _L396;_L395: and.b32 _r1287,_r152,3;setp.eq.b32 _p563,_r1287,0;setp.eq.b32 _p879,_r1273,_r2109;@_p563 bra _L397;@_p879 bra _L398;sub.s32 _r154,_r1273,_r2109;mov.b32 _r2107,0;
+_L399: .pragma "nounroll";setp.lt.u32 _p564,_r2107,_r150;selp.b32 _r1289,0,_r2109,_p564;add.s32 _r1290,_r1289,_r2107;cvt.u64.u32 _d973,_r1290;add.s64 _d972,_d112,_d973;add.s64 _d971,_d113,_d973;
+ld.global.u8 _r1288,[_d971];st.global.u8 [_d972],_r1288;add.s32 _r2107,_r2107,1;setp.eq.b32 _p565,_r154,_r2107;@_p565 bra _L398;bra.uni _L399;_L396: setp.eq.b32 _p568,_r1273,_r2109;@_p568 bra _L398;
+sub.s32 _r153,_r1273,_r2109;mov.b32 _r2106,0;_L400: .pragma "nounroll";setp.lt.u32 _p569,_r2106,_r150;selp.b32 _r1294,0,_r2109,_p569;add.s32 _r1295,_r1294,_r2106;cvt.u64.u32 _d980,_r1295;
+add.s64 _d979,_d112,_d980;add.s64 _d978,_d113,_d980;ld.global.u64 _d977,[_d978];st.global.u64 [_d979],_d977;add.s32 _r2106,_r2106,8;setp.lt.u32 _p570,_r2106,_r153;@_p570 bra _L400;bra.uni _L398;_L397:
+@_p879 bra _L398;sub.s32 _r155,_r1273,_r2109;mov.b32 _r2108,0;_L401: .pragma "nounroll";setp.lt.u32 _p566,_r2108,_r150;selp.b32 _r1292,0,_r2109,_p566;add.s32 _r1293,_r1292,_r2108;
+cvt.u64.u32 _d976,_r1293;add.s64 _d975,_d112,_d976;add.s64 _d974,_d113,_d976;ld.global.u32 _r1291,[_d974];st.global.u32 [_d975],_r1291;add.s32 _r2108,_r2108,4;setp.lt.u32 _p567,_r2108,_r155;
 @_p567 bra _L401;_L398: setp.lt.s32 _p571,_r151,16;@_p571 bra _L394;cvt.u64.u32 _d981,_r150;add.s64 _d1493,_d113,_d981;add.s64 _d1492,_d112,_d981;_L402: .pragma "nounroll";
-ld.global.v4.u32 {_r1298,_r1299,_r1300,_r1301},[_d1493];add.s64 _d1493,_d1493,16;st.global.v4.u32 [_d1492],{_r1298,_r1299,_r1300,_r1301};add.s64 _d1492,_d1492,16;add.s32 _r2116,_r2116,-16;
-setp.gt.s32 _p572,_r2116,0;@_p572 bra _L402;bra.uni _L394;_L392: and.b64 _d111,_d1488,4611686018427387903;mov.b32 _r1302,0;mov.b32 _r2117,_r1302;bra.uni _L403;_L404: st.global.u64 [_d115],_d114;_L405:
-add.s32 _r2117,_r2117,1;setp.lt.u32 _p581,_r2117,_r157;@_p581 bra _L403;bra.uni _L406;_L403: .pragma "nounroll";cvt.u32.u64 _r156,_d955;sub.s32 _r1303,_r2003,_r156;and.b32 _r157,_r1303,65535;
-setp.ge.u32 _p574,_r2117,_r157;mov.b64 _d114,0;mov.b64 _d115,_d114;mov.b32 _r2118,_r1302;@_p574 bra _L407;and.b32 _r1311,_r156,65535;add.s32 _r1312,_r2117,_r1311;ld.b32 _r1313,[_d1020+4];
-add.s32 _r1314,_r1313,2147483647;and.b32 _r1315,_r1314,_r1312;ld.b64 _d984,[_d1020+32];mul.wide.u32 _d985,_r1315,32;add.s64 _d982,_d984,_d985;ld.global.v4.u32 {_r1304,_r1305,_r1306,_r1307},[_d982];
-add.s64 _d983,_d982,16;ld.global.v4.u32 {_r2118,_r1308,_r1309,_r1310},[_d983];cvt.u64.u32 _d986,_r1305;shl.b64 _d987,_d986,32;cvt.u64.u32 _d988,_r1304;or.b64 _d115,_d987,_d988;
-cvt.u64.u32 _d989,_r1307;shl.b64 _d990,_d989,32;cvt.u64.u32 _d991,_r1306;or.b64 _d114,_d990,_d991;_L407: setp.eq.b32 _p575,_r2118,4;@_p575 bra _L408;setp.ne.b32 _p576,_r2118,8;@_p576 bra _L409;
-and.b64 _d993,_d115,7;setp.ne.b64 _p578,_d993,0;@_p578 bra _L409;bra.uni _L404;_L408: and.b64 _d992,_d115,3;setp.eq.b64 _p577,_d992,0;@_p577 bra _L410;_L409: setp.eq.b32 _p579,_r2118,0;
-@_p579 bra _L405;cvt.u64.u32 _d1494,_r2118;_L411: .pragma "nounroll";cvt.u32.u64 _r1317,_d114;st.global.u8 [_d115],_r1317;add.s64 _d115,_d115,1;shr.u64 _d114,_d114,8;add.s64 _d1494,_d1494,-1;
-setp.ne.b64 _p580,_d1494,0;@_p580 bra _L411;bra.uni _L405;_L410: cvt.u32.u64 _r1316,_d114;st.global.u32 [_d115],_r1316;bra.uni _L405;_L406: { .reg .b32 tmp; mov.b64 {tmp,_r1318},_d1488; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1319},_d955; }sub.s32 _r1320,_r1318,_r1319;and.b32 _r2120,_r1320,65535;setp.eq.b32 _p582,_r2120,0;@_p582 bra _L412;shr.u64 _d116,_d955,32;cvt.u32.u64 _r1321,_d116;
-and.b32 _r2119,_r1321,65535;bra.uni _L413;_L414: add.s32 _r2120,_r2120,-1;add.s32 _r2119,_r2119,1;setp.eq.b32 _p592,_r2120,0;@_p592 bra _L412;_L413: .pragma "nounroll";ld.b32 _r1330,[_d1020+4];
-shl.b32 _r1331,_r1330,1;add.s32 _r1332,_r1330,2147483647;and.b32 _r1333,_r1332,_r2119;add.s32 _r1334,_r1333,_r1331;ld.b64 _d996,[_d1020+32];mul.wide.u32 _d997,_r1334,32;add.s64 _d994,_d996,_d997;
-ld.global.v4.u32 {_r1322,_r1323,_r1324,_r1325},[_d994];add.s64 _d995,_d994,16;ld.global.v4.u32 {_r1326,_r1327,_r1328,_r1329},[_d995];cvt.u64.u32 _d122,_r1328;and.b64 _d1007,_d122,4;
-setp.ne.b64 _p585,_d1007,0;@_p585 bra _L415;fence.acq_rel.gpu;bra.uni _L416;_L415: fence.acq_rel.sys;_L416: cvt.u64.u32 _d998,_r1323;shl.b64 _d117,_d998,32;cvt.u64.u32 _d118,_r1322;
-cvt.u64.u32 _d999,_r1325;shl.b64 _d1000,_d999,32;cvt.u64.u32 _d1001,_r1324;or.b64 _d119,_d1000,_d1001;cvt.u64.u32 _d1002,_r1327;shl.b64 _d1003,_d1002,32;cvt.u64.u32 _d1004,_r1326;
-or.b64 _d120,_d1003,_d1004;cvt.u64.u32 _d1005,_r1329;shl.b64 _d121,_d1005,32;and.b64 _d1006,_d122,3;setp.eq.b64 _p583,_d1006,1;selp.b16 _s23,1,2,_p583;setp.eq.b64 _p584,_d1006,0;
+ld.global.v4.u32 {_r1296,_r1297,_r1298,_r1299},[_d1493];add.s64 _d1493,_d1493,16;st.global.v4.u32 [_d1492],{_r1296,_r1297,_r1298,_r1299};add.s64 _d1492,_d1492,16;add.s32 _r2109,_r2109,-16;
+setp.gt.s32 _p572,_r2109,0;@_p572 bra _L402;bra.uni _L394;_L392: and.b64 _d111,_d1488,4611686018427387903;mov.b32 _r1300,0;mov.b32 _r2110,_r1300;bra.uni _L403;_L404: st.global.u64 [_d115],_d114;_L405:
+add.s32 _r2110,_r2110,1;setp.lt.u32 _p581,_r2110,_r157;@_p581 bra _L403;bra.uni _L406;_L403: .pragma "nounroll";cvt.u32.u64 _r156,_d955;sub.s32 _r1301,_r1996,_r156;and.b32 _r157,_r1301,65535;
+setp.ge.u32 _p574,_r2110,_r157;mov.b64 _d114,0;mov.b64 _d115,_d114;mov.b32 _r2111,_r1300;@_p574 bra _L407;and.b32 _r1309,_r156,65535;add.s32 _r1310,_r2110,_r1309;ld.b32 _r1311,[_d1020+4];
+add.s32 _r1312,_r1311,2147483647;and.b32 _r1313,_r1312,_r1310;ld.b64 _d984,[_d1020+32];mul.wide.u32 _d985,_r1313,32;add.s64 _d982,_d984,_d985;ld.global.v4.u32 {_r1302,_r1303,_r1304,_r1305},[_d982];
+add.s64 _d983,_d982,16;ld.global.v4.u32 {_r2111,_r1306,_r1307,_r1308},[_d983];cvt.u64.u32 _d986,_r1303;shl.b64 _d987,_d986,32;cvt.u64.u32 _d988,_r1302;or.b64 _d115,_d987,_d988;
+cvt.u64.u32 _d989,_r1305;shl.b64 _d990,_d989,32;cvt.u64.u32 _d991,_r1304;or.b64 _d114,_d990,_d991;_L407: setp.eq.b32 _p575,_r2111,4;@_p575 bra _L408;setp.ne.b32 _p576,_r2111,8;@_p576 bra _L409;
+and.b64 _d993,_d115,7;setp.ne.b64 _p578,_d993,0;@_p578 bra _L409;bra.uni _L404;_L408: and.b64 _d992,_d115,3;setp.eq.b64 _p577,_d992,0;@_p577 bra _L410;_L409: setp.eq.b32 _p579,_r2111,0;
+@_p579 bra _L405;cvt.u64.u32 _d1494,_r2111;_L411: .pragma "nounroll";cvt.u32.u64 _r1315,_d114;st.global.u8 [_d115],_r1315;add.s64 _d115,_d115,1;shr.u64 _d114,_d114,8;add.s64 _d1494,_d1494,-1;
+setp.ne.b64 _p580,_d1494,0;@_p580 bra _L411;bra.uni _L405;_L410: cvt.u32.u64 _r1314,_d114;st.global.u32 [_d115],_r1314;bra.uni _L405;_L406: { .reg .b32 tmp; mov.b64 {tmp,_r1316},_d1488; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1317},_d955; }sub.s32 _r1318,_r1316,_r1317;and.b32 _r2113,_r1318,65535;setp.eq.b32 _p582,_r2113,0;@_p582 bra _L412;shr.u64 _d116,_d955,32;cvt.u32.u64 _r1319,_d116;
+and.b32 _r2112,_r1319,65535;bra.uni _L413;_L414: add.s32 _r2113,_r2113,-1;add.s32 _r2112,_r2112,1;setp.eq.b32 _p592,_r2113,0;@_p592 bra _L412;_L413: .pragma "nounroll";ld.b32 _r1328,[_d1020+4];
+shl.b32 _r1329,_r1328,1;add.s32 _r1330,_r1328,2147483647;and.b32 _r1331,_r1330,_r2112;add.s32 _r1332,_r1331,_r1329;ld.b64 _d996,[_d1020+32];mul.wide.u32 _d997,_r1332,32;add.s64 _d994,_d996,_d997;
+ld.global.v4.u32 {_r1320,_r1321,_r1322,_r1323},[_d994];add.s64 _d995,_d994,16;ld.global.v4.u32 {_r1324,_r1325,_r1326,_r1327},[_d995];cvt.u64.u32 _d122,_r1326;and.b64 _d1007,_d122,4;
+setp.ne.b64 _p585,_d1007,0;@_p585 bra _L415;fence.acq_rel.gpu;bra.uni _L416;_L415: fence.acq_rel.sys;_L416: cvt.u64.u32 _d998,_r1321;shl.b64 _d117,_d998,32;cvt.u64.u32 _d118,_r1320;
+cvt.u64.u32 _d999,_r1323;shl.b64 _d1000,_d999,32;cvt.u64.u32 _d1001,_r1322;or.b64 _d119,_d1000,_d1001;cvt.u64.u32 _d1002,_r1325;shl.b64 _d1003,_d1002,32;cvt.u64.u32 _d1004,_r1324;
+or.b64 _d120,_d1003,_d1004;cvt.u64.u32 _d1005,_r1327;shl.b64 _d121,_d1005,32;and.b64 _d1006,_d122,3;setp.eq.b64 _p583,_d1006,1;selp.b16 _s23,1,2,_p583;setp.eq.b64 _p584,_d1006,0;
 selp.b16 _s6,0,_s23,_p584;and.b64 _d1008,_d118,4294967294;or.b64 _d123,_d117,_d1008;and.b64 _d1009,_d118,1;setp.ne.b64 _p586,_d1009,0;@_p586 bra _L417;setp.eq.b16 _p589,_s6,2;@_p589 bra _L418;
 setp.eq.b16 _p590,_s6,1;@_p590 bra _L419;bra.uni _L420;_L419: atom.relaxed.sys.global.add.u64 _d1495,[_d123],_d119;bra.uni _L421;_L417: setp.eq.b16 _p587,_s6,2;@_p587 bra _L422;
 setp.eq.b16 _p588,_s6,1;@_p588 bra _L423;bra.uni _L424;_L423: atom.relaxed.gpu.global.add.u64 _d1495,[_d123],_d119;bra.uni _L421;_L418: atom.relaxed.sys.global.cas.b64 _d1495,[_d123],_d120,_d119;
 bra.uni _L421;_L422: atom.relaxed.gpu.global.cas.b64 _d1495,[_d123],_d120,_d119;bra.uni _L421;_L420: st.relaxed.sys.global.u64 [_d123],_d119;mov.b64 _d1495,0;bra.uni _L421;_L424:
 st.relaxed.sys.global.u64 [_d123],_d119;mov.b64 _d1495,0;_L421: and.b64 _d1010,_d122,4294967288;or.b64 _d1011,_d121,_d1010;setp.eq.b64 _p591,_d1011,0;@_p591 bra _L414;
-st.relaxed.sys.global.u64 [_d1011],_d1495;bra.uni _L414;_L412: mov.u64 _d1012,%%globaltimer;shr.u64 _d1014,_d1012,18;cvt.u32.u64 _r1335,_d1014;add.s64 _d1013,_d1020,40;
-st.relaxed.gpu.global.u32 [_d1013],_r1335;st.relaxed.gpu.global.u64 [_d956],_d111;and.b64 _d1015,_d1488,281474976710656;setp.ne.b64 _p593,_d1015,0;@_p593 bra _L353;fence.acq_rel.sys;
+st.relaxed.sys.global.u64 [_d1011],_d1495;bra.uni _L414;_L412: mov.u64 _d1012,%%globaltimer;shr.u64 _d1014,_d1012,18;cvt.u32.u64 _r1333,_d1014;add.s64 _d1013,_d1020,40;
+st.relaxed.gpu.global.u32 [_d1013],_r1333;st.relaxed.gpu.global.u64 [_d956],_d111;and.b64 _d1015,_d1488,281474976710656;setp.ne.b64 _p593,_d1015,0;@_p593 bra _L353;fence.acq_rel.sys;
 ld.b64 _d1017,[_d1020+24];add.s64 _d1016,_d1017,256;st.relaxed.sys.global.u64 [_d1016],_d111;bra.uni _L353;_L373: setp.gt.u64 _p556,_d108,32000;@_p556 bra _L425;bra.uni _L352;_L425:
-shr.u64 _d948,_d108,7;min.u64 _d949,_d948,4000;cvt.u32.u64 _r1265,_d949;nanosleep.u32 _r1265;bra.uni _L352;_L379: ld.b64 _d891,[_d104+16];setp.eq.b64 _p536,_d891,0;mov.b64 _d1484,0;@_p536 bra _L380;
-ld.relaxed.gpu.global.u32 _r1227,[_d891];and.b32 _r1225,_r1227,1;setp.ne.b32 _p537,_r1225,0;@_p537 bra _L380;or.b32 _r1228,_r1227,1;atom.acquire.gpu.global.cas.b32 _r1226,[_d891],_r1227,_r1228;
-setp.ne.b32 _p538,_r1226,_r1227;@_p538 bra _L380;ld.b64 _d893,[_d891+24];add.s64 _d892,_d893,384;st.relaxed.sys.global.u32 [_d892],_r1228;mov.b64 _d1484,_d891;bra.uni _L380;_L383:
-st.relaxed.gpu.global.u64 [_d898],_d899;mov.b64 _d1489,_d899;_L382: cvt.u32.u64 _r1229,_d1489;cvt.u32.u64 _r1230,_d894;sub.s32 _r1231,_r1229,_r1230;and.b32 _r1232,_r1231,65535;
-min.u32 _r1233,_r1232,512;shr.u32 _r1234,_r1229,16;shr.u64 _d900,_d894,16;cvt.u32.u64 _r1235,_d900;sub.s32 _r1236,_r1234,_r1235;and.b32 _r1237,_r1236,65535;min.u32 _r1238,_r1237,8;
-setp.lt.u32 _p542,_r1232,513;setp.lt.u32 _p543,_r1237,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1239},_d1489; }{ .reg .b32 tmp; mov.b64 {tmp,_r1240},_d894; }sub.s32 _r1241,_r1239,_r1240;
-and.b32 _r1242,_r1241,65535;min.u32 _r1243,_r1242,512;cvt.u64.u32 _d901,_r1243;shl.b64 _d902,_d901,32;selp.b64 _d903,_d902,0,_p543;selp.b64 _d904,_d903,0,_p542;cvt.u64.u32 _d905,_r1233;
-add.s64 _d906,_d894,_d905;and.b64 _d907,_d906,65535;cvt.u64.u32 _d908,_r1238;add.s64 _d909,_d900,_d908;shl.b64 _d910,_d909,16;and.b64 _d911,_d910,4294901760;or.b64 _d912,_d911,_d907;
+shr.u64 _d948,_d108,7;min.u64 _d949,_d948,4000;cvt.u32.u64 _r1263,_d949;nanosleep.u32 _r1263;bra.uni _L352;_L379: ld.b64 _d891,[_d104+16];setp.eq.b64 _p536,_d891,0;mov.b64 _d1484,0;@_p536 bra _L380;
+ld.relaxed.gpu.global.u32 _r1225,[_d891];and.b32 _r1223,_r1225,1;setp.ne.b32 _p537,_r1223,0;@_p537 bra _L380;or.b32 _r1226,_r1225,1;atom.acquire.gpu.global.cas.b32 _r1224,[_d891],_r1225,_r1226;
+setp.ne.b32 _p538,_r1224,_r1225;@_p538 bra _L380;ld.b64 _d893,[_d891+24];add.s64 _d892,_d893,384;st.relaxed.sys.global.u32 [_d892],_r1226;mov.b64 _d1484,_d891;bra.uni _L380;_L383:
+st.relaxed.gpu.global.u64 [_d898],_d899;mov.b64 _d1489,_d899;_L382: cvt.u32.u64 _r1227,_d1489;cvt.u32.u64 _r1228,_d894;sub.s32 _r1229,_r1227,_r1228;and.b32 _r1230,_r1229,65535;
+min.u32 _r1231,_r1230,512;shr.u32 _r1232,_r1227,16;shr.u64 _d900,_d894,16;cvt.u32.u64 _r1233,_d900;sub.s32 _r1234,_r1232,_r1233;and.b32 _r1235,_r1234,65535;min.u32 _r1236,_r1235,8;
+setp.lt.u32 _p542,_r1230,513;setp.lt.u32 _p543,_r1235,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1237},_d1489; }{ .reg .b32 tmp; mov.b64 {tmp,_r1238},_d894; }sub.s32 _r1239,_r1237,_r1238;
+and.b32 _r1240,_r1239,65535;min.u32 _r1241,_r1240,512;cvt.u64.u32 _d901,_r1241;shl.b64 _d902,_d901,32;selp.b64 _d903,_d902,0,_p543;selp.b64 _d904,_d903,0,_p542;cvt.u64.u32 _d905,_r1231;
+add.s64 _d906,_d894,_d905;and.b64 _d907,_d906,65535;cvt.u64.u32 _d908,_r1236;add.s64 _d909,_d900,_d908;shl.b64 _d910,_d909,16;and.b64 _d911,_d910,4294901760;or.b64 _d912,_d911,_d907;
 add.s64 _d913,_d904,_d894;and.b64 _d914,_d913,281470681743360;or.b64 _d915,_d912,_d914;setp.eq.b64 _p544,_d915,_d1489;selp.b64 _d916,4611686018427387904,4611967493404098560,_p544;
-or.b64 _d1488,_d916,_d915;bra.uni _L388;_L391: setp.gt.u64 _p595,_d1488,25;selp.b32 _r2124,24,_r2003,_p595;_L389: mov.u64 _d1025,%%globaltimer;sub.s64 _d1027,_d1025,_d879;
-setp.lt.u64 _p596,_d1027,50000;@_p596 bra _L426;atom.relaxed.gpu.global.add.u64 _d1026,[_d85],_d1027;_L426: setp.eq.b32 _p597,_r2124,0;mov.b32 _r2094,0;@_p597 bra _L427;ld.b64 _d1028,[_d1445+184];
-setp.eq.b64 _p598,_d1028,0;mov.b32 _r2122,0;mov.b32 _r2121,_r2122;@_p598 bra _L428;ld.relaxed.sys.global.u32 _r2121,[_d1028];_L428: ld.b64 _d1029,[_d1445+192];ld.b64 _d1030,[_d1029+8];
-setp.eq.b64 _p599,_d1030,0;@_p599 bra _L429;ld.relaxed.sys.global.u32 _r1339,[_d1030];shl.b32 _r1340,_r1339,4;and.b32 _r2122,_r1340,65520;_L429: ld.acquire.gpu.global.u64 _d1031,[_d628];
-cvt.u32.u64 _r1341,_d1031;add.s32 _r1342,_r2121,_r1341;shl.b32 _r1343,_r1342,17;or.b32 _r1344,_r1343,_r2122;or.b32 _r2123,_r1344,65536;xor.b32 _r1345,_r2123,_r2095;setp.gt.u32 _p600,_r1345,65535;
-@_p600 bra _L430;setp.gt.u32 _p601,_r1345,15;or.pred _p602,_p599,_p601;and.b32 _r1346,_r2095,15;selp.b32 _r1347,1,0,_p602;add.s32 _r1348,_r1346,_r1347;or.b32 _r2123,_r1348,_r2123;_L430:
-shr.u32 _r1349,_r2123,3;and.b32 _r1350,_r1349,1;setp.ne.b32 _p603,_r1350,0;setp.ne.b32 _p604,_r2124,6;or.pred _p605,_p604,_p603;ld.b64 _d124,[_d1445+192];@_p605 bra _L431;ld.b64 _d1032,[_d124];
-shr.u64 _d1481,_d1032,3;mov.b32 _r2095,_r2123;bra.uni _L316;_L347: ld.relaxed.gpu.global.u64 _d1483,[_d628];_L432: .pragma "nounroll";shr.u64 _d102,_d1483,32;setp.ne.b64 _p459,_d102,0;
-@_p459 bra _L433;or.b64 _d835,_d1483,25769803776;atom.release.gpu.global.cas.b64 _d103,[_d628],_d1483,_d835;setp.eq.b64 _p463,_d103,_d1483;mov.b32 _r2108,6;mov.b64 _d1483,_d103;@_p463 bra _L434;
-bra.uni _L432;_L433: cvt.u32.u64 _r1079,_d102;setp.gt.u64 _p460,_d1483,111669149695;selp.b32 _r122,24,_r1079,_p460;mov.b32 _r2108,7;setp.eq.b32 _p461,_r122,6;@_p461 bra _L434;
-setp.eq.b32 _p462,_r122,10;@_p462 bra _L434;mov.b32 _r2108,_r122;_L434: mov.b64 _d837,4;atom.relaxed.gpu.global.or.b64 _d836,[_d1445],_d837;bra.uni _L317;_L431: ld.b64 _d1033,[_d124+96];
-setp.eq.b64 _p606,_d1033,0;@_p606 bra _L435;add.s64 _d1034,_d124,104;mov.b32 _r1352,1;atom.relaxed.gpu.global.add.u32 _r1351,[_d1034],_r1352;add.s32 _r158,_r1351,1;and.b32 _r159,_r158,15;
-shl.b32 _r1354,_r1352,_r159;add.s64 _d1048,_d124,108;atom.acquire.gpu.global.or.b32 _r1353,[_d1048],_r1354;and.b32 _r1355,_r1354,_r1353;setp.ne.b32 _p607,_r1355,0;@_p607 bra _L435;
+or.b64 _d1488,_d916,_d915;bra.uni _L388;_L391: setp.gt.u64 _p595,_d1488,25;selp.b32 _r2117,24,_r1996,_p595;_L389: mov.u64 _d1025,%%globaltimer;sub.s64 _d1027,_d1025,_d879;
+setp.lt.u64 _p596,_d1027,50000;@_p596 bra _L426;atom.relaxed.gpu.global.add.u64 _d1026,[_d85],_d1027;_L426: setp.eq.b32 _p597,_r2117,0;mov.b32 _r2087,0;@_p597 bra _L427;ld.b64 _d1028,[_d1445+184];
+setp.eq.b64 _p598,_d1028,0;mov.b32 _r2115,0;mov.b32 _r2114,_r2115;@_p598 bra _L428;ld.relaxed.sys.global.u32 _r2114,[_d1028];_L428: ld.b64 _d1029,[_d1445+192];ld.b64 _d1030,[_d1029+8];
+setp.eq.b64 _p599,_d1030,0;@_p599 bra _L429;ld.relaxed.sys.global.u32 _r1337,[_d1030];shl.b32 _r1338,_r1337,4;and.b32 _r2115,_r1338,65520;_L429: ld.acquire.gpu.global.u64 _d1031,[_d628];
+cvt.u32.u64 _r1339,_d1031;add.s32 _r1340,_r2114,_r1339;shl.b32 _r1341,_r1340,17;or.b32 _r1342,_r1341,_r2115;or.b32 _r2116,_r1342,65536;xor.b32 _r1343,_r2116,_r2088;setp.gt.u32 _p600,_r1343,65535;
+@_p600 bra _L430;setp.gt.u32 _p601,_r1343,15;or.pred _p602,_p599,_p601;and.b32 _r1344,_r2088,15;selp.b32 _r1345,1,0,_p602;add.s32 _r1346,_r1344,_r1345;or.b32 _r2116,_r1346,_r2116;_L430:
+shr.u32 _r1347,_r2116,3;and.b32 _r1348,_r1347,1;setp.ne.b32 _p603,_r1348,0;setp.ne.b32 _p604,_r2117,6;or.pred _p605,_p604,_p603;ld.b64 _d124,[_d1445+192];@_p605 bra _L431;ld.b64 _d1032,[_d124];
+shr.u64 _d1481,_d1032,3;mov.b32 _r2088,_r2116;bra.uni _L316;_L347: ld.relaxed.gpu.global.u64 _d1483,[_d628];_L432: .pragma "nounroll";shr.u64 _d102,_d1483,32;setp.ne.b64 _p459,_d102,0;
+@_p459 bra _L433;or.b64 _d835,_d1483,25769803776;atom.release.gpu.global.cas.b64 _d103,[_d628],_d1483,_d835;setp.eq.b64 _p463,_d103,_d1483;mov.b32 _r2101,6;mov.b64 _d1483,_d103;@_p463 bra _L434;
+bra.uni _L432;_L433: cvt.u32.u64 _r1077,_d102;setp.gt.u64 _p460,_d1483,111669149695;selp.b32 _r122,24,_r1077,_p460;mov.b32 _r2101,7;setp.eq.b32 _p461,_r122,6;@_p461 bra _L434;
+setp.eq.b32 _p462,_r122,10;@_p462 bra _L434;mov.b32 _r2101,_r122;_L434: mov.b64 _d837,4;atom.relaxed.gpu.global.or.b64 _d836,[_d1445],_d837;bra.uni _L317;_L431: ld.b64 _d1033,[_d124+96];
+setp.eq.b64 _p606,_d1033,0;@_p606 bra _L435;add.s64 _d1034,_d124,104;mov.b32 _r1350,1;atom.relaxed.gpu.global.add.u32 _r1349,[_d1034],_r1350;add.s32 _r158,_r1349,1;and.b32 _r159,_r158,15;
+shl.b32 _r1352,_r1350,_r159;add.s64 _d1048,_d124,108;atom.acquire.gpu.global.or.b32 _r1351,[_d1048],_r1352;and.b32 _r1353,_r1352,_r1351;setp.ne.b32 _p607,_r1353,0;@_p607 bra _L435;
 ld.b64 _d1049,[_d124+96];mul.wide.u32 _d1050,_r159,64;add.s64 _d1035,_d1049,_d1050;mov.b64 _d1036,0;st.relaxed.sys.global.u64 [_d1035],_d1036;fence.acq_rel.sys;
 ld.relaxed.gpu.global.u64 _d1037,[_d1445];shr.u64 _d1042,_d1037,32;ld.acquire.gpu.global.u64 _d1038,[_d628];and.b64 _d1040,_d1038,4294967295;add.s64 _d1039,_d1035,40;
 st.relaxed.sys.global.u64 [_d1039],_d1040;add.s64 _d1041,_d1035,32;st.relaxed.sys.global.u64 [_d1041],_d1042;add.s64 _d1043,_d1035,24;st.relaxed.sys.global.u64 [_d1043],_d1036;
-add.s64 _d1044,_d1035,16;st.relaxed.sys.global.u64 [_d1044],_d1445;shl.b32 _r1363,_r2124,16;or.b32 _r1364,_r1363,774;mov.u32 _r1356,%%ctaid.x;mov.u32 _r1357,%%ctaid.y;mov.u32 _r1358,%%ctaid.z;
-mov.u32 _r1359,%%nctaid.y;mad.lo.s32 _r1365,_r1359,_r1358,_r1357;mov.u32 _r1360,%%nctaid.x;mad.lo.s32 _r1366,_r1365,_r1360,_r1356;cvt.u64.u32 _d1051,_r1366;shl.b64 _d1052,_d1051,32;
-cvt.u64.u32 _d1053,_r1364;or.b64 _d1046,_d1052,_d1053;add.s64 _d1045,_d1035,8;st.relaxed.sys.global.u64 [_d1045],_d1046;cvt.u64.u32 _d1047,_r158;st.release.sys.global.u64 [_d1035],_d1047;
-not.b32 _r1362,_r1354;atom.release.gpu.global.and.b32 _r1361,[_d1048],_r1362;_L435: ld.relaxed.gpu.global.u64 _d1496,[_d628];_L436: .pragma "nounroll";shr.u64 _d125,_d1496,32;
-setp.ne.b64 _p608,_d125,0;@_p608 bra _L437;cvt.u64.u32 _d1055,_r2124;shl.b64 _d1056,_d1055,32;or.b64 _d1054,_d1496,_d1056;atom.release.gpu.global.cas.b64 _d126,[_d628],_d1496,_d1054;
-setp.eq.b64 _p612,_d126,_d1496;mov.b64 _d1496,_d126;@_p612 bra _L438;bra.uni _L436;_L437: cvt.u32.u64 _r1367,_d125;setp.gt.u64 _p609,_d1496,111669149695;selp.b32 _r160,24,_r1367,_p609;
-mov.b32 _r2124,7;setp.eq.b32 _p610,_r160,6;@_p610 bra _L438;setp.eq.b32 _p611,_r160,10;@_p611 bra _L438;mov.b32 _r2124,_r160;_L438: mov.b64 _d1058,4;
-atom.relaxed.gpu.global.or.b64 _d1057,[_d1445],_d1058;mov.b32 _r2094,_r2124;_L427: ld.v2.b64 {_d1480,_d94},[_d1445+128];ld.v2.b64 {_d95,_d96},[_d1445+144];
-ld.v4.b32 {_r2092,_r116,_r2093,_r1368},[_d1445+160];_L315: add.s32 _r114,_r1063,_r113;setp.gt.u32 _p613,_r2094,25;selp.b32 _r2129,24,_r2094,_p613;setp.eq.b32 _p614,_r2129,0;mov.pred _p902,0;
-mul.wide.u32 _d1441,_r2089,8;@_p614 bra _L439;bra.uni _L440;_L439: cvt.u32.u64 _r1369,_d89;setp.eq.b32 _p615,_r1369,0;add.s32 _r1999,_r2092,-1;@_p615 bra _L441;setp.eq.b32 _p616,_r1369,1;
-selp.b32 _r161,8,0,_p616;and.b32 _r1370,_r1999,_r113;mul.wide.u32 _d1059,_r1370,64;add.s64 _d127,_d1480,_d1059;setp.ne.b32 _p617,_r2091,0;setp.eq.b32 _p618,_r2090,0;and.pred _p619,_p617,_p618;
-shl.b32 _r1993,_r116,8;add.s64 _d1440,_d1445,548;cvt.u32.u64 _r1994,_d172;{ .reg .b32 tmp; mov.b64 {tmp,_r1995},_d172; }cvt.u32.u64 _r1996,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r1997},_d2; }
-prmt.b32 _r1998,_r272,0,0x123U;@_p619 bra _L442;bra.uni _L443;_L442: ld.b64 _d1070,[_d1445+240];ld.b64 _d1071,[_d1070];ld.b64 _d1072,[_d1070+8];ld.v2.b32 {_r1430,_r1431},[_d1070+16];
-ld.b32 _r1432,[_d1070+24];setp.eq.b32 _p624,_r1432,0;selp.b32 _r1433,0,128,_p624;or.b32 _r1434,_r1433,_r161;cvt.u32.u64 _r1435,_d1072;{ .reg .b32 tmp; mov.b64 {tmp,_r1436},_d1072; }
-prmt.b32 _r1427,_r1431,0,0x123U;prmt.b32 _r1428,_r1436,0,0x123U;prmt.b32 _r1429,_r1435,0,0x123U;shl.b32 _r1437,_r113,8;and.b32 _r1438,_r1437,16776960;selp.b32 _r1439,16,8,_p624;
-or.b32 _r1440,_r1439,_r1438;cvt.u32.u64 _r1441,_d1071;{ .reg .b32 tmp; mov.b64 {tmp,_r1442},_d1071; }or.b32 _r1443,_r1993,3;prmt.b32 _r1419,_r1440,0,0x123U;prmt.b32 _r1420,_r1443,0,0x123U;
-shl.b32 _r1421,_r1434,24;mov.b32 _r1422,0;st.global.v4.u32 [_d127],{_r1419,_r1420,_r1421,_r1422};add.s64 _d1068,_d127,16;prmt.b32 _r1423,_r1442,0,0x123U;prmt.b32 _r1424,_r1441,0,0x123U;
-prmt.b32 _r1425,_r1430,0,0x123U;st.global.v4.u32 [_d1068],{_r1423,_r1424,_r1425,_r1422};add.s64 _d1069,_d127,32;mov.b32 _r1426,134217728;st.global.v4.u32 [_d1069],{_r1426,_r1427,_r1428,_r1429};
-bra.uni _L444;_L443: add.s32 _r162,_r2090,-1;setp.eq.b32 _p620,_r162,0;shl.b32 _r1992,_r113,8;add.s64 _d1438,_d127,16;add.s64 _d1439,_d127,32;@_p620 bra _L445;ld.b32 _r1382,[_d1445+248];
-sub.s32 _r1383,_r1382,_r162;ld.b64 _d1060,[_d1445+240];mul.wide.u32 _d1061,_r1383,32;add.s64 _d1062,_d1060,_d1061;ld.b64 _d1063,[_d1062];ld.b64 _d1064,[_d1062+8];ld.v2.b32 {_r1384,_r1385},[_d1062+16];
-ld.b32 _r1386,[_d1062+24];setp.eq.b32 _p621,_r1386,0;cvt.u32.u64 _r1387,_d1064;{ .reg .b32 tmp; mov.b64 {tmp,_r1388},_d1064; }prmt.b32 _r1379,_r1385,0,0x123U;prmt.b32 _r1380,_r1388,0,0x123U;
-prmt.b32 _r1381,_r1387,0,0x123U;and.b32 _r1389,_r1992,16776960;selp.b32 _r1390,16,8,_p621;or.b32 _r1391,_r1390,_r1389;cvt.u32.u64 _r1392,_d1063;{ .reg .b32 tmp; mov.b64 {tmp,_r1393},_d1063; }
-or.b32 _r1394,_r1993,3;prmt.b32 _r1371,_r1391,0,0x123U;prmt.b32 _r1372,_r1394,0,0x123U;shl.b32 _r1395,_r161,24;or.b32 _r1373,_r1395,1610612736;mov.b32 _r1374,0;
-st.global.v4.u32 [_d127],{_r1371,_r1372,_r1373,_r1374};prmt.b32 _r1375,_r1393,0,0x123U;prmt.b32 _r1376,_r1392,0,0x123U;prmt.b32 _r1377,_r1384,0,0x123U;
-st.global.v4.u32 [_d1438],{_r1375,_r1376,_r1377,_r1374};mov.b32 _r1378,134217728;st.global.v4.u32 [_d1439],{_r1378,_r1379,_r1380,_r1381};bra.uni _L444;_L445: ld.b64 _d1066,[_d1445+224];
-ld.b32 _r1409,[_d1445+232];ld.relaxed.gpu.global.u32 _r1396,[_d1440];ld.b32 _r1410,[_d1445+248];setp.eq.b32 _p622,_r1410,0;setp.ne.b32 _p623,_r1396,0;selp.b32 _r1411,128,0,_p622;
-selp.b32 _r1412,128,_r1411,_p623;or.b32 _r1413,_r1412,_r161;prmt.b32 _r1403,_r1995,0,0x123U;prmt.b32 _r1404,_r1994,0,0x123U;and.b32 _r1414,_r1992,16776960;or.b32 _r1415,_r1414,18;
-or.b32 _r1416,_r1993,4;prmt.b32 _r1397,_r1415,0,0x123U;prmt.b32 _r1398,_r1416,0,0x123U;shl.b32 _r1399,_r1413,24;mov.b32 _r1400,0;st.global.v4.u32 [_d127],{_r1397,_r1398,_r1399,_r1400};
-prmt.b32 _r1401,_r1997,0,0x123U;prmt.b32 _r1402,_r1996,0,0x123U;st.global.v4.u32 [_d1438],{_r1401,_r1402,_r1998,_r1400};st.global.v4.u32 [_d1439],{_r1403,_r1404,_r1400,_r1400};add.s64 _d1065,_d127,48;
-add.s64 _d1067,_d1066,_d1441;cvt.u32.u64 _r1417,_d1067;prmt.b32 _r1408,_r1417,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1418},_d1067; }prmt.b32 _r1407,_r1418,0,0x123U;prmt.b32 _r1406,_r1409,0,0x123U;
-mov.b32 _r1405,134217728;st.global.v4.u32 [_d1065],{_r1405,_r1406,_r1407,_r1408};_L444: @_p616 bra _L441;bra.uni _L446;_L441: shr.u64 _d92,_d806,32;and.b64 _d93,_d806,4294967295;
-setp.eq.b64 _p632,_d93,0;and.b32 _r2000,_r2093,1;cvt.u32.u64 _r2001,_d92;add.s32 _r2002,_r113,32;@_p632 bra _L447;setp.ne.b32 _p633,_r2000,0;not.pred _p634,_p633;@_p634 bra _L448;bra.uni _L449;_L448:
+add.s64 _d1044,_d1035,16;st.relaxed.sys.global.u64 [_d1044],_d1445;shl.b32 _r1361,_r2117,16;or.b32 _r1362,_r1361,774;mov.u32 _r1354,%%ctaid.x;mov.u32 _r1355,%%ctaid.y;mov.u32 _r1356,%%ctaid.z;
+mov.u32 _r1357,%%nctaid.y;mad.lo.s32 _r1363,_r1357,_r1356,_r1355;mov.u32 _r1358,%%nctaid.x;mad.lo.s32 _r1364,_r1363,_r1358,_r1354;cvt.u64.u32 _d1051,_r1364;shl.b64 _d1052,_d1051,32;
+cvt.u64.u32 _d1053,_r1362;or.b64 _d1046,_d1052,_d1053;add.s64 _d1045,_d1035,8;st.relaxed.sys.global.u64 [_d1045],_d1046;cvt.u64.u32 _d1047,_r158;st.release.sys.global.u64 [_d1035],_d1047;
+not.b32 _r1360,_r1352;atom.release.gpu.global.and.b32 _r1359,[_d1048],_r1360;_L435: ld.relaxed.gpu.global.u64 _d1496,[_d628];_L436: .pragma "nounroll";shr.u64 _d125,_d1496,32;
+setp.ne.b64 _p608,_d125,0;@_p608 bra _L437;cvt.u64.u32 _d1055,_r2117;shl.b64 _d1056,_d1055,32;or.b64 _d1054,_d1496,_d1056;atom.release.gpu.global.cas.b64 _d126,[_d628],_d1496,_d1054;
+setp.eq.b64 _p612,_d126,_d1496;mov.b64 _d1496,_d126;@_p612 bra _L438;bra.uni _L436;_L437: cvt.u32.u64 _r1365,_d125;setp.gt.u64 _p609,_d1496,111669149695;selp.b32 _r160,24,_r1365,_p609;
+mov.b32 _r2117,7;setp.eq.b32 _p610,_r160,6;@_p610 bra _L438;setp.eq.b32 _p611,_r160,10;@_p611 bra _L438;mov.b32 _r2117,_r160;_L438: mov.b64 _d1058,4;
+atom.relaxed.gpu.global.or.b64 _d1057,[_d1445],_d1058;mov.b32 _r2087,_r2117;_L427: ld.v2.b64 {_d1480,_d94},[_d1445+128];ld.v2.b64 {_d95,_d96},[_d1445+144];
+ld.v4.b32 {_r2085,_r116,_r2086,_r1366},[_d1445+160];_L315: add.s32 _r114,_r1061,_r113;setp.gt.u32 _p613,_r2087,25;selp.b32 _r2122,24,_r2087,_p613;setp.eq.b32 _p614,_r2122,0;mov.pred _p902,0;
+mul.wide.u32 _d1441,_r2082,8;@_p614 bra _L439;bra.uni _L440;_L439: cvt.u32.u64 _r1367,_d89;setp.eq.b32 _p615,_r1367,0;add.s32 _r1992,_r2085,-1;@_p615 bra _L441;setp.eq.b32 _p616,_r1367,1;
+selp.b32 _r161,8,0,_p616;and.b32 _r1368,_r1992,_r113;mul.wide.u32 _d1059,_r1368,64;add.s64 _d127,_d1480,_d1059;setp.ne.b32 _p617,_r2084,0;setp.eq.b32 _p618,_r2083,0;and.pred _p619,_p617,_p618;
+shl.b32 _r1986,_r116,8;add.s64 _d1440,_d1445,548;cvt.u32.u64 _r1987,_d172;{ .reg .b32 tmp; mov.b64 {tmp,_r1988},_d172; }cvt.u32.u64 _r1989,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r1990},_d2; }
+prmt.b32 _r1991,_r270,0,0x123U;@_p619 bra _L442;bra.uni _L443;_L442: ld.b64 _d1070,[_d1445+240];ld.b64 _d1071,[_d1070];ld.b64 _d1072,[_d1070+8];ld.v2.b32 {_r1428,_r1429},[_d1070+16];
+ld.b32 _r1430,[_d1070+24];setp.eq.b32 _p624,_r1430,0;selp.b32 _r1431,0,128,_p624;or.b32 _r1432,_r1431,_r161;cvt.u32.u64 _r1433,_d1072;{ .reg .b32 tmp; mov.b64 {tmp,_r1434},_d1072; }
+prmt.b32 _r1425,_r1429,0,0x123U;prmt.b32 _r1426,_r1434,0,0x123U;prmt.b32 _r1427,_r1433,0,0x123U;shl.b32 _r1435,_r113,8;and.b32 _r1436,_r1435,16776960;selp.b32 _r1437,16,8,_p624;
+or.b32 _r1438,_r1437,_r1436;cvt.u32.u64 _r1439,_d1071;{ .reg .b32 tmp; mov.b64 {tmp,_r1440},_d1071; }or.b32 _r1441,_r1986,3;prmt.b32 _r1417,_r1438,0,0x123U;prmt.b32 _r1418,_r1441,0,0x123U;
+shl.b32 _r1419,_r1432,24;mov.b32 _r1420,0;st.global.v4.u32 [_d127],{_r1417,_r1418,_r1419,_r1420};add.s64 _d1068,_d127,16;prmt.b32 _r1421,_r1440,0,0x123U;prmt.b32 _r1422,_r1439,0,0x123U;
+prmt.b32 _r1423,_r1428,0,0x123U;st.global.v4.u32 [_d1068],{_r1421,_r1422,_r1423,_r1420};add.s64 _d1069,_d127,32;mov.b32 _r1424,134217728;st.global.v4.u32 [_d1069],{_r1424,_r1425,_r1426,_r1427};
+bra.uni _L444;_L443: add.s32 _r162,_r2083,-1;setp.eq.b32 _p620,_r162,0;shl.b32 _r1985,_r113,8;add.s64 _d1438,_d127,16;add.s64 _d1439,_d127,32;@_p620 bra _L445;ld.b32 _r1380,[_d1445+248];
+sub.s32 _r1381,_r1380,_r162;ld.b64 _d1060,[_d1445+240];mul.wide.u32 _d1061,_r1381,32;add.s64 _d1062,_d1060,_d1061;ld.b64 _d1063,[_d1062];ld.b64 _d1064,[_d1062+8];ld.v2.b32 {_r1382,_r1383},[_d1062+16];
+ld.b32 _r1384,[_d1062+24];setp.eq.b32 _p621,_r1384,0;cvt.u32.u64 _r1385,_d1064;{ .reg .b32 tmp; mov.b64 {tmp,_r1386},_d1064; }prmt.b32 _r1377,_r1383,0,0x123U;prmt.b32 _r1378,_r1386,0,0x123U;
+prmt.b32 _r1379,_r1385,0,0x123U;and.b32 _r1387,_r1985,16776960;selp.b32 _r1388,16,8,_p621;or.b32 _r1389,_r1388,_r1387;cvt.u32.u64 _r1390,_d1063;{ .reg .b32 tmp; mov.b64 {tmp,_r1391},_d1063; }
+or.b32 _r1392,_r1986,3;prmt.b32 _r1369,_r1389,0,0x123U;prmt.b32 _r1370,_r1392,0,0x123U;shl.b32 _r1393,_r161,24;or.b32 _r1371,_r1393,1610612736;mov.b32 _r1372,0;
+st.global.v4.u32 [_d127],{_r1369,_r1370,_r1371,_r1372};prmt.b32 _r1373,_r1391,0,0x123U;prmt.b32 _r1374,_r1390,0,0x123U;prmt.b32 _r1375,_r1382,0,0x123U;
+st.global.v4.u32 [_d1438],{_r1373,_r1374,_r1375,_r1372};mov.b32 _r1376,134217728;st.global.v4.u32 [_d1439],{_r1376,_r1377,_r1378,_r1379};bra.uni _L444;_L445: ld.b64 _d1066,[_d1445+224];
+ld.b32 _r1407,[_d1445+232];ld.relaxed.gpu.global.u32 _r1394,[_d1440];ld.b32 _r1408,[_d1445+248];setp.eq.b32 _p622,_r1408,0;setp.ne.b32 _p623,_r1394,0;selp.b32 _r1409,128,0,_p622;
+selp.b32 _r1410,128,_r1409,_p623;or.b32 _r1411,_r1410,_r161;prmt.b32 _r1401,_r1988,0,0x123U;prmt.b32 _r1402,_r1987,0,0x123U;and.b32 _r1412,_r1985,16776960;or.b32 _r1413,_r1412,18;
+or.b32 _r1414,_r1986,4;prmt.b32 _r1395,_r1413,0,0x123U;prmt.b32 _r1396,_r1414,0,0x123U;shl.b32 _r1397,_r1411,24;mov.b32 _r1398,0;st.global.v4.u32 [_d127],{_r1395,_r1396,_r1397,_r1398};
+prmt.b32 _r1399,_r1990,0,0x123U;prmt.b32 _r1400,_r1989,0,0x123U;st.global.v4.u32 [_d1438],{_r1399,_r1400,_r1991,_r1398};st.global.v4.u32 [_d1439],{_r1401,_r1402,_r1398,_r1398};add.s64 _d1065,_d127,48;
+add.s64 _d1067,_d1066,_d1441;cvt.u32.u64 _r1415,_d1067;prmt.b32 _r1406,_r1415,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1416},_d1067; }prmt.b32 _r1405,_r1416,0,0x123U;prmt.b32 _r1404,_r1407,0,0x123U;
+mov.b32 _r1403,134217728;st.global.v4.u32 [_d1065],{_r1403,_r1404,_r1405,_r1406};_L444: @_p616 bra _L441;bra.uni _L446;_L441: shr.u64 _d92,_d806,32;and.b64 _d93,_d806,4294967295;
+setp.eq.b64 _p632,_d93,0;and.b32 _r1993,_r2086,1;cvt.u32.u64 _r1994,_d92;add.s32 _r1995,_r113,32;@_p632 bra _L447;setp.ne.b32 _p633,_r1993,0;not.pred _p634,_p633;@_p634 bra _L448;bra.uni _L449;_L448:
 fence.acq_rel.gpu;bra.uni _L450;_L447: and.b64 _d1091,_d806,-4294967296;add.s64 _d129,_d1091,_d90;or.b64 _d1093,_d129,1;atom.relaxed.gpu.global.cas.b64 _d1092,[_d1445],_d129,_d1093;
-setp.eq.b32 _p635,_r2000,0;@_p635 bra _L451;bra.uni _L452;_L451: fence.acq_rel.gpu;bra.uni _L453;_L446: shl.b32 _r1444,_r113,8;add.s32 _r2126,_r1444,256;add.s32 _r163,_r113,1;add.s32 _r164,_r1369,-2;
-neg.s32 _r165,_r2090;add.s32 _r166,_r2090,-1;add.s32 _r167,_r1369,-1;mov.b32 _r2125,0;bra.uni _L454;_L455: ld.b64 _d1088,[_d1445+240];ld.b64 _d1089,[_d1088];ld.b64 _d1090,[_d1088+8];
-ld.v2.b32 {_r1505,_r1506},[_d1088+16];ld.b32 _r1507,[_d1088+24];setp.eq.b32 _p630,_r1507,0;selp.b32 _r1508,0,128,_p630;or.b32 _r1509,_r1508,_r168;cvt.u32.u64 _r1510,_d1090;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1511},_d1090; }prmt.b32 _r1502,_r1506,0,0x123U;prmt.b32 _r1503,_r1511,0,0x123U;prmt.b32 _r1504,_r1510,0,0x123U;and.b32 _r1512,_r2126,16776960;
-selp.b32 _r1513,16,8,_p630;or.b32 _r1514,_r1513,_r1512;cvt.u32.u64 _r1515,_d1089;{ .reg .b32 tmp; mov.b64 {tmp,_r1516},_d1089; }or.b32 _r1517,_r1993,3;prmt.b32 _r1494,_r1514,0,0x123U;
-prmt.b32 _r1495,_r1517,0,0x123U;shl.b32 _r1496,_r1509,24;mov.b32 _r1497,0;st.global.v4.u32 [_d128],{_r1494,_r1495,_r1496,_r1497};add.s64 _d1086,_d128,16;prmt.b32 _r1498,_r1516,0,0x123U;
-prmt.b32 _r1499,_r1515,0,0x123U;prmt.b32 _r1500,_r1505,0,0x123U;st.global.v4.u32 [_d1086],{_r1498,_r1499,_r1500,_r1497};add.s64 _d1087,_d128,32;mov.b32 _r1501,134217728;
-st.global.v4.u32 [_d1087],{_r1501,_r1502,_r1503,_r1504};_L456: add.s32 _r2126,_r2126,256;add.s32 _r2125,_r2125,1;setp.ne.b32 _p631,_r167,_r2125;@_p631 bra _L454;bra.uni _L441;_L454: .pragma "nounroll";
-add.s32 _r1445,_r163,_r2125;setp.eq.b32 _p625,_r164,_r2125;selp.b32 _r168,8,0,_p625;and.b32 _r1446,_r1445,_r1999;mul.wide.u32 _d1073,_r1446,64;add.s64 _d128,_d1480,_d1073;
-setp.eq.b32 _p626,_r166,_r2125;and.pred _p627,_p617,_p626;@_p627 bra _L455;add.s32 _r169,_r165,_r2125;setp.eq.b32 _p628,_r169,-2;@_p628 bra _L457;ld.b32 _r1458,[_d1445+248];
-add.s32 _r1459,_r169,_r1458;add.s32 _r1460,_r1459,2;ld.b64 _d1076,[_d1445+240];mul.wide.u32 _d1077,_r1460,32;add.s64 _d1078,_d1076,_d1077;ld.b64 _d1079,[_d1078];ld.b64 _d1080,[_d1078+8];
-ld.v2.b32 {_r1461,_r1462},[_d1078+16];ld.b32 _r1463,[_d1078+24];setp.eq.b32 _p629,_r1463,0;selp.b32 _r1464,0,128,_p629;or.b32 _r1465,_r1464,_r168;cvt.u32.u64 _r1466,_d1080;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1467},_d1080; }prmt.b32 _r1455,_r1462,0,0x123U;prmt.b32 _r1456,_r1467,0,0x123U;prmt.b32 _r1457,_r1466,0,0x123U;and.b32 _r1468,_r2126,16776960;
-selp.b32 _r1469,16,8,_p629;or.b32 _r1470,_r1469,_r1468;cvt.u32.u64 _r1471,_d1079;{ .reg .b32 tmp; mov.b64 {tmp,_r1472},_d1079; }or.b32 _r1473,_r1993,3;prmt.b32 _r1447,_r1470,0,0x123U;
-prmt.b32 _r1448,_r1473,0,0x123U;shl.b32 _r1449,_r1465,24;mov.b32 _r1450,0;st.global.v4.u32 [_d128],{_r1447,_r1448,_r1449,_r1450};add.s64 _d1074,_d128,16;prmt.b32 _r1451,_r1472,0,0x123U;
-prmt.b32 _r1452,_r1471,0,0x123U;prmt.b32 _r1453,_r1461,0,0x123U;st.global.v4.u32 [_d1074],{_r1451,_r1452,_r1453,_r1450};add.s64 _d1075,_d128,32;mov.b32 _r1454,134217728;
-st.global.v4.u32 [_d1075],{_r1454,_r1455,_r1456,_r1457};bra.uni _L456;_L457: ld.b64 _d1084,[_d1445+224];ld.b32 _r1487,[_d1445+232];ld.relaxed.gpu.global.u32 _r1474,[_d1440];
-prmt.b32 _r1481,_r1995,0,0x123U;prmt.b32 _r1482,_r1994,0,0x123U;and.b32 _r1488,_r2126,16776960;or.b32 _r1489,_r1488,18;or.b32 _r1490,_r1993,4;prmt.b32 _r1475,_r1489,0,0x123U;
-prmt.b32 _r1476,_r1490,0,0x123U;shl.b32 _r1491,_r168,24;or.b32 _r1477,_r1491,-2147483648;mov.b32 _r1478,0;st.global.v4.u32 [_d128],{_r1475,_r1476,_r1477,_r1478};add.s64 _d1081,_d128,16;
-prmt.b32 _r1479,_r1997,0,0x123U;prmt.b32 _r1480,_r1996,0,0x123U;st.global.v4.u32 [_d1081],{_r1479,_r1480,_r1998,_r1478};add.s64 _d1082,_d128,32;st.global.v4.u32 [_d1082],{_r1481,_r1482,_r1478,_r1478};
-add.s64 _d1083,_d128,48;add.s64 _d1085,_d1084,_d1441;cvt.u32.u64 _r1492,_d1085;prmt.b32 _r1486,_r1492,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1493},_d1085; }prmt.b32 _r1485,_r1493,0,0x123U;
-prmt.b32 _r1484,_r1487,0,0x123U;mov.b32 _r1483,134217728;st.global.v4.u32 [_d1083],{_r1483,_r1484,_r1485,_r1486};bra.uni _L456;_L449: fence.acq_rel.sys;bra.uni _L450;_L452: fence.acq_rel.sys;_L453:
-setp.ne.b64 _p636,_d1092,_d129;@_p636 bra _L450;neg.s32 _r1528,_r1369;and.b32 _r1529,_r1528,31;mov.b32 _r1530,-1;shr.u32 _r1531,_r1530,_r1529;cvt.u64.u32 _d1114,_r1531;and.b32 _r1532,_r2001,31;
-shl.b64 _d1115,_d1114,_r1532;shr.u64 _d1120,_d1115,32;and.b32 _r1533,_r1999,_r113;shr.u32 _r1534,_r1533,5;mul.wide.u32 _d1116,_r1534,8;add.s64 _d1112,_d94,_d1116;and.b64 _d1113,_d1115,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d1111,[_d1112],_d1113;setp.lt.u32 _p642,_r1369,2;setp.eq.b64 _p643,_d1120,0;or.pred _p644,_p642,_p643;@_p644 bra _L458;and.b32 _r1535,_r1999,_r2002;
-shr.u32 _r1536,_r1535,5;mul.wide.u32 _d1117,_r1536,8;add.s64 _d1119,_d94,_d1117;atom.relaxed.gpu.global.xor.b64 _d1118,[_d1119],_d1120;_L458: { .reg .b32 tmp; mov.b64 {tmp,_r1538},_d129; }
-and.b32 _r1539,_r1538,65535;prmt.b32 _r1537,_r1539,0,0x123U;st.relaxed.sys.global.u32 [_d95],_r1537;setp.eq.b64 _p645,_d96,0;@_p645 bra _L459;@_p635 bra _L460;bra.uni _L461;_L460: fence.acq_rel.gpu;
-bra.uni _L462;_L450: neg.s32 _r1518,_r1369;and.b32 _r1519,_r1518,31;mov.b32 _r1520,-1;shr.u32 _r1521,_r1520,_r1519;cvt.u64.u32 _d1097,_r1521;and.b32 _r1522,_r2001,31;shl.b64 _d130,_d1097,_r1522;
-shr.u64 _d131,_d130,32;and.b32 _r1523,_r1999,_r113;shr.u32 _r1524,_r1523,5;mul.wide.u32 _d1098,_r1524,8;add.s64 _d1095,_d94,_d1098;and.b64 _d1096,_d130,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d1094,[_d1095],_d1096;setp.lt.u32 _p637,_r1369,2;setp.eq.b64 _p638,_d131,0;or.pred _p639,_p637,_p638;and.b32 _r1525,_r1999,_r2002;shr.u32 _r1526,_r1525,5;
-mul.wide.u32 _d1099,_r1526,8;add.s64 _d1107,_d94,_d1099;mov.b32 _r2127,0;@_p639 bra _L463;atom.relaxed.gpu.global.xor.b64 _d1100,[_d1107],_d131;{ .reg .b32 tmp; mov.b64 {tmp,_r2127},_d1100; }_L463:
+setp.eq.b32 _p635,_r1993,0;@_p635 bra _L451;bra.uni _L452;_L451: fence.acq_rel.gpu;bra.uni _L453;_L446: shl.b32 _r1442,_r113,8;add.s32 _r2119,_r1442,256;add.s32 _r163,_r113,1;add.s32 _r164,_r1367,-2;
+neg.s32 _r165,_r2083;add.s32 _r166,_r2083,-1;add.s32 _r167,_r1367,-1;mov.b32 _r2118,0;bra.uni _L454;_L455: ld.b64 _d1088,[_d1445+240];ld.b64 _d1089,[_d1088];ld.b64 _d1090,[_d1088+8];
+ld.v2.b32 {_r1503,_r1504},[_d1088+16];ld.b32 _r1505,[_d1088+24];setp.eq.b32 _p630,_r1505,0;selp.b32 _r1506,0,128,_p630;or.b32 _r1507,_r1506,_r168;cvt.u32.u64 _r1508,_d1090;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1509},_d1090; }prmt.b32 _r1500,_r1504,0,0x123U;prmt.b32 _r1501,_r1509,0,0x123U;prmt.b32 _r1502,_r1508,0,0x123U;and.b32 _r1510,_r2119,16776960;
+selp.b32 _r1511,16,8,_p630;or.b32 _r1512,_r1511,_r1510;cvt.u32.u64 _r1513,_d1089;{ .reg .b32 tmp; mov.b64 {tmp,_r1514},_d1089; }or.b32 _r1515,_r1986,3;prmt.b32 _r1492,_r1512,0,0x123U;
+prmt.b32 _r1493,_r1515,0,0x123U;shl.b32 _r1494,_r1507,24;mov.b32 _r1495,0;st.global.v4.u32 [_d128],{_r1492,_r1493,_r1494,_r1495};add.s64 _d1086,_d128,16;prmt.b32 _r1496,_r1514,0,0x123U;
+prmt.b32 _r1497,_r1513,0,0x123U;prmt.b32 _r1498,_r1503,0,0x123U;st.global.v4.u32 [_d1086],{_r1496,_r1497,_r1498,_r1495};add.s64 _d1087,_d128,32;mov.b32 _r1499,134217728;
+st.global.v4.u32 [_d1087],{_r1499,_r1500,_r1501,_r1502};_L456: add.s32 _r2119,_r2119,256;add.s32 _r2118,_r2118,1;setp.ne.b32 _p631,_r167,_r2118;@_p631 bra _L454;bra.uni _L441;_L454: .pragma "nounroll";
+add.s32 _r1443,_r163,_r2118;setp.eq.b32 _p625,_r164,_r2118;selp.b32 _r168,8,0,_p625;and.b32 _r1444,_r1443,_r1992;mul.wide.u32 _d1073,_r1444,64;add.s64 _d128,_d1480,_d1073;
+setp.eq.b32 _p626,_r166,_r2118;and.pred _p627,_p617,_p626;@_p627 bra _L455;add.s32 _r169,_r165,_r2118;setp.eq.b32 _p628,_r169,-2;@_p628 bra _L457;ld.b32 _r1456,[_d1445+248];
+add.s32 _r1457,_r169,_r1456;add.s32 _r1458,_r1457,2;ld.b64 _d1076,[_d1445+240];mul.wide.u32 _d1077,_r1458,32;add.s64 _d1078,_d1076,_d1077;ld.b64 _d1079,[_d1078];ld.b64 _d1080,[_d1078+8];
+ld.v2.b32 {_r1459,_r1460},[_d1078+16];ld.b32 _r1461,[_d1078+24];setp.eq.b32 _p629,_r1461,0;selp.b32 _r1462,0,128,_p629;or.b32 _r1463,_r1462,_r168;cvt.u32.u64 _r1464,_d1080;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1465},_d1080; }prmt.b32 _r1453,_r1460,0,0x123U;prmt.b32 _r1454,_r1465,0,0x123U;prmt.b32 _r1455,_r1464,0,0x123U;and.b32 _r1466,_r2119,16776960;
+selp.b32 _r1467,16,8,_p629;or.b32 _r1468,_r1467,_r1466;cvt.u32.u64 _r1469,_d1079;{ .reg .b32 tmp; mov.b64 {tmp,_r1470},_d1079; }or.b32 _r1471,_r1986,3;prmt.b32 _r1445,_r1468,0,0x123U;
+prmt.b32 _r1446,_r1471,0,0x123U;shl.b32 _r1447,_r1463,24;mov.b32 _r1448,0;st.global.v4.u32 [_d128],{_r1445,_r1446,_r1447,_r1448};add.s64 _d1074,_d128,16;prmt.b32 _r1449,_r1470,0,0x123U;
+prmt.b32 _r1450,_r1469,0,0x123U;prmt.b32 _r1451,_r1459,0,0x123U;st.global.v4.u32 [_d1074],{_r1449,_r1450,_r1451,_r1448};add.s64 _d1075,_d128,32;mov.b32 _r1452,134217728;
+st.global.v4.u32 [_d1075],{_r1452,_r1453,_r1454,_r1455};bra.uni _L456;_L457: ld.b64 _d1084,[_d1445+224];ld.b32 _r1485,[_d1445+232];ld.relaxed.gpu.global.u32 _r1472,[_d1440];
+prmt.b32 _r1479,_r1988,0,0x123U;prmt.b32 _r1480,_r1987,0,0x123U;and.b32 _r1486,_r2119,16776960;or.b32 _r1487,_r1486,18;or.b32 _r1488,_r1986,4;prmt.b32 _r1473,_r1487,0,0x123U;
+prmt.b32 _r1474,_r1488,0,0x123U;shl.b32 _r1489,_r168,24;or.b32 _r1475,_r1489,-2147483648;mov.b32 _r1476,0;st.global.v4.u32 [_d128],{_r1473,_r1474,_r1475,_r1476};add.s64 _d1081,_d128,16;
+prmt.b32 _r1477,_r1990,0,0x123U;prmt.b32 _r1478,_r1989,0,0x123U;st.global.v4.u32 [_d1081],{_r1477,_r1478,_r1991,_r1476};add.s64 _d1082,_d128,32;st.global.v4.u32 [_d1082],{_r1479,_r1480,_r1476,_r1476};
+add.s64 _d1083,_d128,48;add.s64 _d1085,_d1084,_d1441;cvt.u32.u64 _r1490,_d1085;prmt.b32 _r1484,_r1490,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1491},_d1085; }prmt.b32 _r1483,_r1491,0,0x123U;
+prmt.b32 _r1482,_r1485,0,0x123U;mov.b32 _r1481,134217728;st.global.v4.u32 [_d1083],{_r1481,_r1482,_r1483,_r1484};bra.uni _L456;_L449: fence.acq_rel.sys;bra.uni _L450;_L452: fence.acq_rel.sys;_L453:
+setp.ne.b64 _p636,_d1092,_d129;@_p636 bra _L450;neg.s32 _r1526,_r1367;and.b32 _r1527,_r1526,31;mov.b32 _r1528,-1;shr.u32 _r1529,_r1528,_r1527;cvt.u64.u32 _d1114,_r1529;and.b32 _r1530,_r1994,31;
+shl.b64 _d1115,_d1114,_r1530;shr.u64 _d1120,_d1115,32;and.b32 _r1531,_r1992,_r113;shr.u32 _r1532,_r1531,5;mul.wide.u32 _d1116,_r1532,8;add.s64 _d1112,_d94,_d1116;and.b64 _d1113,_d1115,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d1111,[_d1112],_d1113;setp.lt.u32 _p642,_r1367,2;setp.eq.b64 _p643,_d1120,0;or.pred _p644,_p642,_p643;@_p644 bra _L458;and.b32 _r1533,_r1992,_r1995;
+shr.u32 _r1534,_r1533,5;mul.wide.u32 _d1117,_r1534,8;add.s64 _d1119,_d94,_d1117;atom.relaxed.gpu.global.xor.b64 _d1118,[_d1119],_d1120;_L458: { .reg .b32 tmp; mov.b64 {tmp,_r1536},_d129; }
+and.b32 _r1537,_r1536,65535;prmt.b32 _r1535,_r1537,0,0x123U;st.relaxed.sys.global.u32 [_d95],_r1535;setp.eq.b64 _p645,_d96,0;@_p645 bra _L459;@_p635 bra _L460;bra.uni _L461;_L460: fence.acq_rel.gpu;
+bra.uni _L462;_L450: neg.s32 _r1516,_r1367;and.b32 _r1517,_r1516,31;mov.b32 _r1518,-1;shr.u32 _r1519,_r1518,_r1517;cvt.u64.u32 _d1097,_r1519;and.b32 _r1520,_r1994,31;shl.b64 _d130,_d1097,_r1520;
+shr.u64 _d131,_d130,32;and.b32 _r1521,_r1992,_r113;shr.u32 _r1522,_r1521,5;mul.wide.u32 _d1098,_r1522,8;add.s64 _d1095,_d94,_d1098;and.b64 _d1096,_d130,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d1094,[_d1095],_d1096;setp.lt.u32 _p637,_r1367,2;setp.eq.b64 _p638,_d131,0;or.pred _p639,_p637,_p638;and.b32 _r1523,_r1992,_r1995;shr.u32 _r1524,_r1523,5;
+mul.wide.u32 _d1099,_r1524,8;add.s64 _d1107,_d94,_d1099;mov.b32 _r2120,0;@_p639 bra _L463;atom.relaxed.gpu.global.xor.b64 _d1100,[_d1107],_d131;{ .reg .b32 tmp; mov.b64 {tmp,_r2120},_d1100; }_L463:
 shr.u64 _d1101,_d1094,32;and.b64 _d1102,_d1101,_d130;setp.ne.b64 _p640,_d1102,0;@_p640 bra _L464;bra.uni _L465;_L464: shl.b64 _d1103,_d1102,32;not.b64 _d1105,_d1103;
-atom.relaxed.gpu.global.and.b64 _d1104,[_d1095],_d1105;_L465: cvt.u32.u64 _r1527,_d131;and.b32 _r170,_r2127,_r1527;setp.eq.b32 _p641,_r170,0;mov.pred _p902,-1;@_p641 bra _L466;
-cvt.u64.u32 _d1109,_r170;shl.b64 _d1110,_d1109,32;not.b64 _d1108,_d1110;atom.relaxed.gpu.global.and.b64 _d1106,[_d1107],_d1108;bra.uni _L466;_L461: fence.acq_rel.sys;_L462: shr.u32 _r1540,_r1537,8;
-prmt.b32 _r1541,_r116,0,0x123U;shr.u32 _r1542,_r1541,8;cvt.u64.u32 _d1122,_r1542;shl.b64 _d1123,_d1122,32;cvt.u64.u32 _d1124,_r1540;or.b64 _d1121,_d1123,_d1124;
+atom.relaxed.gpu.global.and.b64 _d1104,[_d1095],_d1105;_L465: cvt.u32.u64 _r1525,_d131;and.b32 _r170,_r2120,_r1525;setp.eq.b32 _p641,_r170,0;mov.pred _p902,-1;@_p641 bra _L466;
+cvt.u64.u32 _d1109,_r170;shl.b64 _d1110,_d1109,32;not.b64 _d1108,_d1110;atom.relaxed.gpu.global.and.b64 _d1106,[_d1107],_d1108;bra.uni _L466;_L461: fence.acq_rel.sys;_L462: shr.u32 _r1538,_r1535,8;
+prmt.b32 _r1539,_r116,0,0x123U;shr.u32 _r1540,_r1539,8;cvt.u64.u32 _d1122,_r1540;shl.b64 _d1123,_d1122,32;cvt.u64.u32 _d1124,_r1538;or.b64 _d1121,_d1123,_d1124;
 st.mmio.relaxed.sys.global.u64 [_d96],_d1121;_L459: shl.b64 _d1127,_d89,3;not.b64 _d1128,_d1127;or.b64 _d1126,_d91,_d1128;atom.release.gpu.global.add.u64 _d1125,[_d1445],_d1126;mov.pred _p902,0;_L466:
-mov.b32 _r2129,0;@_p445 bra _L440;ld.b32 _r1543,[_d1445+248];setp.eq.b32 _p646,_r1543,0;@_p646 bra _L440;mov.u64 _d1497,%%globaltimer;add.s64 _d1134,_d1445,544;
-ld.relaxed.gpu.global.u32 _r1544,[_d1134];setp.eq.b32 _p647,_r1544,0;@_p647 bra _L440;mov.b32 _r2128,0;bra.uni _L467;_L468: ld.relaxed.gpu.global.u32 _r1546,[_d1134];setp.eq.b32 _p651,_r1546,0;
-mov.b32 _r2129,0;@_p651 bra _L440;_L467: .pragma "nounroll";mov.u64 _d132,%%globaltimer;sub.s64 _d133,_d132,_d1497;ld.b64 _d1129,[_d1445+192];ld.b64 _d1130,[_d1129];shr.u64 _d1131,_d1130,3;
-setp.le.u64 _p648,_d133,_d1131;@_p648 bra _L469;add.s32 _r2128,_r2128,1;setp.eq.b32 _p649,_r2128,8;mov.b32 _r2129,0;mov.b64 _d1497,_d132;@_p649 bra _L440;_L469: setp.gt.u64 _p650,_d133,32000;
-@_p650 bra _L470;bra.uni _L468;_L470: shr.u64 _d1132,_d133,7;min.u64 _d1133,_d1132,4000;cvt.u32.u64 _r1545,_d1133;nanosleep.u32 _r1545;bra.uni _L468;_L440: setp.ne.b32 _p903,_r2129,0;
-not.pred _p652,_p902;or.pred _p653,_p903,_p652;selp.b32 _r2174,_r2129,_r114,_p903;@_p653 bra _L471;ld.b64 _d134,[_d1445+136];ld.v2.b64 {_d135,_d136},[_d1445+144];
-ld.v4.b32 {_r171,_r172,_r173,_r1547},[_d1445+160];mov.b64 _d1136,2;atom.release.gpu.global.or.b64 _d1135,[_d1445],_d1136;and.b64 _d1137,_d1135,2;setp.ne.b64 _p654,_d1137,0;mov.b32 _r2131,26;
+mov.b32 _r2122,0;@_p445 bra _L440;ld.b32 _r1541,[_d1445+248];setp.eq.b32 _p646,_r1541,0;@_p646 bra _L440;mov.u64 _d1497,%%globaltimer;add.s64 _d1134,_d1445,544;
+ld.relaxed.gpu.global.u32 _r1542,[_d1134];setp.eq.b32 _p647,_r1542,0;@_p647 bra _L440;mov.b32 _r2121,0;bra.uni _L467;_L468: ld.relaxed.gpu.global.u32 _r1544,[_d1134];setp.eq.b32 _p651,_r1544,0;
+mov.b32 _r2122,0;@_p651 bra _L440;_L467: .pragma "nounroll";mov.u64 _d132,%%globaltimer;sub.s64 _d133,_d132,_d1497;ld.b64 _d1129,[_d1445+192];ld.b64 _d1130,[_d1129];shr.u64 _d1131,_d1130,3;
+setp.le.u64 _p648,_d133,_d1131;@_p648 bra _L469;add.s32 _r2121,_r2121,1;setp.eq.b32 _p649,_r2121,8;mov.b32 _r2122,0;mov.b64 _d1497,_d132;@_p649 bra _L440;_L469: setp.gt.u64 _p650,_d133,32000;
+@_p650 bra _L470;bra.uni _L468;_L470: shr.u64 _d1132,_d133,7;min.u64 _d1133,_d1132,4000;cvt.u32.u64 _r1543,_d1133;nanosleep.u32 _r1543;bra.uni _L468;_L440: setp.ne.b32 _p903,_r2122,0;
+not.pred _p652,_p902;or.pred _p653,_p903,_p652;selp.b32 _r2167,_r2122,_r114,_p903;@_p653 bra _L471;ld.b64 _d134,[_d1445+136];ld.v2.b64 {_d135,_d136},[_d1445+144];
+ld.v4.b32 {_r171,_r172,_r173,_r1545},[_d1445+160];mov.b64 _d1136,2;atom.release.gpu.global.or.b64 _d1135,[_d1445],_d1136;and.b64 _d1137,_d1135,2;setp.ne.b64 _p654,_d1137,0;mov.b32 _r2124,26;
 @_p654 bra _L472;and.b64 _d1138,_d1135,1;setp.ne.b64 _p655,_d1138,0;not.pred _p656,_p655;@_p656 bra _L473;mov.u64 _d1498,%%globaltimer;ld.relaxed.gpu.global.u64 _d1139,[_d1445];
 and.b64 _d1140,_d1139,1;setp.ne.b64 _p657,_d1140,0;not.pred _p658,_p657;@_p658 bra _L473;bra.uni _L474;_L473: mov.b64 _d1152,3;atom.acquire.gpu.global.xor.b64 _d1151,[_d1445],_d1152;
-{ .reg .b32 tmp; mov.b64 {tmp,_r174},_d1151; }cvt.u32.u64 _r1550,_d1151;shr.u32 _r1551,_r1550,3;sub.s32 _r175,_r174,_r1551;shr.u64 _d1153,_d1151,2;and.b64 _d1154,_d1153,1;setp.ne.b64 _p669,_d1154,0;
-setp.eq.b32 _p670,_r1551,0;or.pred _p671,_p669,_p670;mov.b32 _r2136,_r175;@_p671 bra _L475;bra.uni _L476;_L475: setp.eq.b32 _p702,_r2136,_r175;@_p702 bra _L477;and.b32 _r195,_r173,1;
-setp.eq.b32 _p703,_r195,0;@_p703 bra _L478;bra.uni _L479;_L478: fence.acq_rel.gpu;bra.uni _L480;_L481: setp.lt.s32 _p701,_r2134,0;@_p701 bra _L476;bra.uni _L475;_L476: .pragma "nounroll";
-add.s32 _r177,_r171,-1;and.b32 _r1552,_r2136,_r177;shr.u32 _r1553,_r1552,5;mul.wide.u32 _d1171,_r1553,8;add.s64 _d1156,_d134,_d1171;ld.relaxed.gpu.global.u64 _d1155,[_d1156];add.s32 _r1554,_r2136,32;
-and.b32 _r1555,_r1554,_r177;shr.u32 _r1556,_r1555,5;mul.wide.u32 _d1172,_r1556,8;add.s64 _d1158,_d134,_d1172;ld.relaxed.gpu.global.u64 _d1157,[_d1158];add.s32 _r1557,_r2136,64;
-and.b32 _r1558,_r1557,_r177;shr.u32 _r1559,_r1558,5;mul.wide.u32 _d1173,_r1559,8;add.s64 _d1160,_d134,_d1173;ld.relaxed.gpu.global.u64 _d1159,[_d1160];add.s32 _r1560,_r2136,96;
-and.b32 _r1561,_r1560,_r177;shr.u32 _r1562,_r1561,5;mul.wide.u32 _d1174,_r1562,8;add.s64 _d1162,_d134,_d1174;ld.relaxed.gpu.global.u64 _d1161,[_d1162];add.s32 _r1563,_r2136,128;
-and.b32 _r1564,_r1563,_r177;shr.u32 _r1565,_r1564,5;mul.wide.u32 _d1175,_r1565,8;add.s64 _d1164,_d134,_d1175;ld.relaxed.gpu.global.u64 _d1163,[_d1164];add.s32 _r1566,_r2136,160;
-and.b32 _r1567,_r1566,_r177;shr.u32 _r1568,_r1567,5;mul.wide.u32 _d1176,_r1568,8;add.s64 _d1166,_d134,_d1176;ld.relaxed.gpu.global.u64 _d1165,[_d1166];add.s32 _r1569,_r2136,192;
-and.b32 _r1570,_r1569,_r177;shr.u32 _r1571,_r1570,5;mul.wide.u32 _d1177,_r1571,8;add.s64 _d1168,_d134,_d1177;ld.relaxed.gpu.global.u64 _d1167,[_d1168];add.s32 _r1572,_r2136,224;
-and.b32 _r1573,_r1572,_r177;shr.u32 _r1574,_r1573,5;mul.wide.u32 _d1178,_r1574,8;add.s64 _d1170,_d134,_d1178;ld.relaxed.gpu.global.u64 _d1169,[_d1170];cvt.u32.u64 _r1575,_d1155;max.u32 _r185,_r171,32;
-and.b32 _r1576,_r2136,_r185;setp.ne.b32 _p672,_r1576,0;selp.b32 _r1577,-1,0,_p672;xor.b32 _r1578,_r1575,_r1577;and.b32 _r1579,_r2136,31;shr.u32 _r1580,_r1578,_r1579;not.b32 _r186,_r1580;
-setp.eq.b32 _p673,_r186,0;mov.b32 _r2132,32;@_p673 bra _L482;add.s32 _r1581,_r186,-1;not.b32 _r1582,_r186;and.b32 _r1583,_r1582,_r1581;popc.b32 _r2132,_r1583;_L482: and.b32 _r184,_r2136,-32;
-add.s32 _r2136,_r2132,_r2136;sub.s32 _r1584,_r2136,_r184;add.s32 _r1585,_r1584,-32;setp.lt.s32 _p674,_r1585,0;@_p674 bra _L483;cvt.u32.u64 _r1586,_d1157;and.b32 _r1587,_r2136,_r185;
-setp.ne.b32 _p675,_r1587,0;selp.b32 _r1588,-1,0,_p675;xor.b32 _r1589,_r1586,_r1588;and.b32 _r1590,_r2136,31;shr.u32 _r1591,_r1589,_r1590;not.b32 _r188,_r1591;setp.eq.b32 _p676,_r188,0;
-mov.b32 _r2135,32;@_p676 bra _L484;add.s32 _r1592,_r188,-1;not.b32 _r1593,_r188;and.b32 _r1594,_r1593,_r1592;popc.b32 _r2135,_r1594;_L484: add.s32 _r2136,_r2135,_r2136;_L483:
-sub.s32 _r1595,_r2136,_r184;add.s32 _r1596,_r1595,-64;setp.lt.s32 _p677,_r1596,0;@_p677 bra _L485;cvt.u32.u64 _r178,_d1159;and.b32 _r1597,_r2136,_r185;setp.ne.b32 _p678,_r1597,0;
-selp.b32 _r1598,-1,0,_p678;xor.b32 _r1599,_r178,_r1598;and.b32 _r1600,_r2136,31;shr.u32 _r1601,_r1599,_r1600;not.b32 _r189,_r1601;setp.eq.b32 _p679,_r189,0;mov.b32 _r2137,32;@_p679 bra _L486;
-add.s32 _r1602,_r189,-1;not.b32 _r1603,_r189;and.b32 _r1604,_r1603,_r1602;popc.b32 _r2137,_r1604;_L486: add.s32 _r2136,_r2137,_r2136;_L485: sub.s32 _r1605,_r2136,_r184;add.s32 _r1606,_r1605,-96;
-setp.lt.s32 _p680,_r1606,0;@_p680 bra _L487;cvt.u32.u64 _r179,_d1161;and.b32 _r1607,_r2136,_r185;setp.ne.b32 _p681,_r1607,0;selp.b32 _r1608,-1,0,_p681;xor.b32 _r1609,_r179,_r1608;
-and.b32 _r1610,_r2136,31;shr.u32 _r1611,_r1609,_r1610;not.b32 _r190,_r1611;setp.eq.b32 _p682,_r190,0;mov.b32 _r2138,32;@_p682 bra _L488;add.s32 _r1612,_r190,-1;not.b32 _r1613,_r190;
-and.b32 _r1614,_r1613,_r1612;popc.b32 _r2138,_r1614;_L488: add.s32 _r2136,_r2138,_r2136;_L487: sub.s32 _r1615,_r2136,_r184;add.s32 _r1616,_r1615,-128;setp.lt.s32 _p683,_r1616,0;@_p683 bra _L489;
-cvt.u32.u64 _r180,_d1163;and.b32 _r1617,_r2136,_r185;setp.ne.b32 _p684,_r1617,0;selp.b32 _r1618,-1,0,_p684;xor.b32 _r1619,_r180,_r1618;and.b32 _r1620,_r2136,31;shr.u32 _r1621,_r1619,_r1620;
-not.b32 _r191,_r1621;setp.eq.b32 _p685,_r191,0;mov.b32 _r2139,32;@_p685 bra _L490;add.s32 _r1622,_r191,-1;not.b32 _r1623,_r191;and.b32 _r1624,_r1623,_r1622;popc.b32 _r2139,_r1624;_L490:
-add.s32 _r2136,_r2139,_r2136;_L489: sub.s32 _r1625,_r2136,_r184;add.s32 _r1626,_r1625,-160;setp.lt.s32 _p686,_r1626,0;@_p686 bra _L491;cvt.u32.u64 _r181,_d1165;and.b32 _r1627,_r2136,_r185;
-setp.ne.b32 _p687,_r1627,0;selp.b32 _r1628,-1,0,_p687;xor.b32 _r1629,_r181,_r1628;and.b32 _r1630,_r2136,31;shr.u32 _r1631,_r1629,_r1630;not.b32 _r192,_r1631;setp.eq.b32 _p688,_r192,0;
-mov.b32 _r2140,32;@_p688 bra _L492;add.s32 _r1632,_r192,-1;not.b32 _r1633,_r192;and.b32 _r1634,_r1633,_r1632;popc.b32 _r2140,_r1634;_L492: add.s32 _r2136,_r2140,_r2136;_L491:
-sub.s32 _r1635,_r2136,_r184;add.s32 _r1636,_r1635,-192;setp.lt.s32 _p689,_r1636,0;@_p689 bra _L493;cvt.u32.u64 _r182,_d1167;and.b32 _r1637,_r2136,_r185;setp.ne.b32 _p690,_r1637,0;
-selp.b32 _r1638,-1,0,_p690;xor.b32 _r1639,_r182,_r1638;and.b32 _r1640,_r2136,31;shr.u32 _r1641,_r1639,_r1640;not.b32 _r193,_r1641;setp.eq.b32 _p691,_r193,0;mov.b32 _r2141,32;@_p691 bra _L494;
-add.s32 _r1642,_r193,-1;not.b32 _r1643,_r193;and.b32 _r1644,_r1643,_r1642;popc.b32 _r2141,_r1644;_L494: add.s32 _r2136,_r2141,_r2136;_L493: sub.s32 _r1645,_r2136,_r184;add.s32 _r1646,_r1645,-224;
-setp.lt.s32 _p692,_r1646,0;@_p692 bra _L495;cvt.u32.u64 _r183,_d1169;and.b32 _r1647,_r2136,_r185;setp.ne.b32 _p693,_r1647,0;selp.b32 _r1648,-1,0,_p693;xor.b32 _r1649,_r183,_r1648;
-and.b32 _r1650,_r2136,31;shr.u32 _r1651,_r1649,_r1650;not.b32 _r194,_r1651;setp.eq.b32 _p694,_r194,0;mov.b32 _r2142,32;@_p694 bra _L496;add.s32 _r1652,_r194,-1;not.b32 _r1653,_r194;
-and.b32 _r1654,_r1653,_r1652;popc.b32 _r2142,_r1654;_L496: add.s32 _r2136,_r2142,_r2136;_L495: add.s32 _r1655,_r184,256;setp.ne.b32 _p695,_r2136,_r1655;sub.s32 _r2134,_r2136,_r174;
-setp.lt.s32 _p696,_r2134,0;and.pred _p697,_p695,_p696;@_p697 bra _L497;bra.uni _L481;_L497: and.b32 _r1656,_r2136,31;or.b32 _r1657,_r1656,32;mov.b64 _d1182,1;shl.b64 _d1181,_d1182,_r1657;
-and.b32 _r1658,_r2136,_r177;shr.u32 _r1659,_r1658,5;mul.wide.u32 _d1183,_r1659,8;add.s64 _d1180,_d134,_d1183;atom.relaxed.gpu.global.or.b64 _d1179,[_d1180],_d1181;and.b32 _r1660,_r2136,_r185;
-setp.ne.b32 _p698,_r1660,0;cvt.u32.u64 _r1661,_d1179;selp.b32 _r1662,-1,0,_p698;xor.b32 _r1663,_r1661,_r1662;shr.u32 _r1664,_r1663,_r1656;not.b32 _r187,_r1664;setp.eq.b32 _p699,_r187,0;
-mov.b32 _r2133,32;@_p699 bra _L498;add.s32 _r1665,_r187,-1;not.b32 _r1666,_r187;and.b32 _r1667,_r1666,_r1665;popc.b32 _r2133,_r1667;_L498: setp.eq.b32 _p700,_r2133,0;@_p700 bra _L475;
-add.s32 _r2136,_r2133,_r2136;sub.s32 _r2134,_r2136,_r174;bra.uni _L481;_L474: mov.b32 _r2130,0;bra.uni _L499;_L500: ld.relaxed.gpu.global.u64 _d1146,[_d1445];and.b64 _d1147,_d1146,1;
+{ .reg .b32 tmp; mov.b64 {tmp,_r174},_d1151; }cvt.u32.u64 _r1548,_d1151;shr.u32 _r1549,_r1548,3;sub.s32 _r175,_r174,_r1549;shr.u64 _d1153,_d1151,2;and.b64 _d1154,_d1153,1;setp.ne.b64 _p669,_d1154,0;
+setp.eq.b32 _p670,_r1549,0;or.pred _p671,_p669,_p670;mov.b32 _r2129,_r175;@_p671 bra _L475;bra.uni _L476;_L475: setp.eq.b32 _p702,_r2129,_r175;@_p702 bra _L477;and.b32 _r195,_r173,1;
+setp.eq.b32 _p703,_r195,0;@_p703 bra _L478;bra.uni _L479;_L478: fence.acq_rel.gpu;bra.uni _L480;_L481: setp.lt.s32 _p701,_r2127,0;@_p701 bra _L476;bra.uni _L475;_L476: .pragma "nounroll";
+add.s32 _r177,_r171,-1;and.b32 _r1550,_r2129,_r177;shr.u32 _r1551,_r1550,5;mul.wide.u32 _d1171,_r1551,8;add.s64 _d1156,_d134,_d1171;ld.relaxed.gpu.global.u64 _d1155,[_d1156];add.s32 _r1552,_r2129,32;
+and.b32 _r1553,_r1552,_r177;shr.u32 _r1554,_r1553,5;mul.wide.u32 _d1172,_r1554,8;add.s64 _d1158,_d134,_d1172;ld.relaxed.gpu.global.u64 _d1157,[_d1158];add.s32 _r1555,_r2129,64;
+and.b32 _r1556,_r1555,_r177;shr.u32 _r1557,_r1556,5;mul.wide.u32 _d1173,_r1557,8;add.s64 _d1160,_d134,_d1173;ld.relaxed.gpu.global.u64 _d1159,[_d1160];add.s32 _r1558,_r2129,96;
+and.b32 _r1559,_r1558,_r177;shr.u32 _r1560,_r1559,5;mul.wide.u32 _d1174,_r1560,8;add.s64 _d1162,_d134,_d1174;ld.relaxed.gpu.global.u64 _d1161,[_d1162];add.s32 _r1561,_r2129,128;
+and.b32 _r1562,_r1561,_r177;shr.u32 _r1563,_r1562,5;mul.wide.u32 _d1175,_r1563,8;add.s64 _d1164,_d134,_d1175;ld.relaxed.gpu.global.u64 _d1163,[_d1164];add.s32 _r1564,_r2129,160;
+and.b32 _r1565,_r1564,_r177;shr.u32 _r1566,_r1565,5;mul.wide.u32 _d1176,_r1566,8;add.s64 _d1166,_d134,_d1176;ld.relaxed.gpu.global.u64 _d1165,[_d1166];add.s32 _r1567,_r2129,192;
+and.b32 _r1568,_r1567,_r177;shr.u32 _r1569,_r1568,5;mul.wide.u32 _d1177,_r1569,8;add.s64 _d1168,_d134,_d1177;ld.relaxed.gpu.global.u64 _d1167,[_d1168];add.s32 _r1570,_r2129,224;
+and.b32 _r1571,_r1570,_r177;shr.u32 _r1572,_r1571,5;mul.wide.u32 _d1178,_r1572,8;add.s64 _d1170,_d134,_d1178;ld.relaxed.gpu.global.u64 _d1169,[_d1170];cvt.u32.u64 _r1573,_d1155;max.u32 _r185,_r171,32;
+and.b32 _r1574,_r2129,_r185;setp.ne.b32 _p672,_r1574,0;selp.b32 _r1575,-1,0,_p672;xor.b32 _r1576,_r1573,_r1575;and.b32 _r1577,_r2129,31;shr.u32 _r1578,_r1576,_r1577;not.b32 _r186,_r1578;
+setp.eq.b32 _p673,_r186,0;mov.b32 _r2125,32;@_p673 bra _L482;add.s32 _r1579,_r186,-1;not.b32 _r1580,_r186;and.b32 _r1581,_r1580,_r1579;popc.b32 _r2125,_r1581;_L482: and.b32 _r184,_r2129,-32;
+add.s32 _r2129,_r2125,_r2129;sub.s32 _r1582,_r2129,_r184;add.s32 _r1583,_r1582,-32;setp.lt.s32 _p674,_r1583,0;@_p674 bra _L483;cvt.u32.u64 _r1584,_d1157;and.b32 _r1585,_r2129,_r185;
+setp.ne.b32 _p675,_r1585,0;selp.b32 _r1586,-1,0,_p675;xor.b32 _r1587,_r1584,_r1586;and.b32 _r1588,_r2129,31;shr.u32 _r1589,_r1587,_r1588;not.b32 _r188,_r1589;setp.eq.b32 _p676,_r188,0;
+mov.b32 _r2128,32;@_p676 bra _L484;add.s32 _r1590,_r188,-1;not.b32 _r1591,_r188;and.b32 _r1592,_r1591,_r1590;popc.b32 _r2128,_r1592;_L484: add.s32 _r2129,_r2128,_r2129;_L483:
+sub.s32 _r1593,_r2129,_r184;add.s32 _r1594,_r1593,-64;setp.lt.s32 _p677,_r1594,0;@_p677 bra _L485;cvt.u32.u64 _r178,_d1159;and.b32 _r1595,_r2129,_r185;setp.ne.b32 _p678,_r1595,0;
+selp.b32 _r1596,-1,0,_p678;xor.b32 _r1597,_r178,_r1596;and.b32 _r1598,_r2129,31;shr.u32 _r1599,_r1597,_r1598;not.b32 _r189,_r1599;setp.eq.b32 _p679,_r189,0;mov.b32 _r2130,32;@_p679 bra _L486;
+add.s32 _r1600,_r189,-1;not.b32 _r1601,_r189;and.b32 _r1602,_r1601,_r1600;popc.b32 _r2130,_r1602;_L486: add.s32 _r2129,_r2130,_r2129;_L485: sub.s32 _r1603,_r2129,_r184;add.s32 _r1604,_r1603,-96;
+setp.lt.s32 _p680,_r1604,0;@_p680 bra _L487;cvt.u32.u64 _r179,_d1161;and.b32 _r1605,_r2129,_r185;setp.ne.b32 _p681,_r1605,0;selp.b32 _r1606,-1,0,_p681;xor.b32 _r1607,_r179,_r1606;
+and.b32 _r1608,_r2129,31;shr.u32 _r1609,_r1607,_r1608;not.b32 _r190,_r1609;setp.eq.b32 _p682,_r190,0;mov.b32 _r2131,32;@_p682 bra _L488;add.s32 _r1610,_r190,-1;not.b32 _r1611,_r190;
+and.b32 _r1612,_r1611,_r1610;popc.b32 _r2131,_r1612;_L488: add.s32 _r2129,_r2131,_r2129;_L487: sub.s32 _r1613,_r2129,_r184;add.s32 _r1614,_r1613,-128;setp.lt.s32 _p683,_r1614,0;@_p683 bra _L489;
+cvt.u32.u64 _r180,_d1163;and.b32 _r1615,_r2129,_r185;setp.ne.b32 _p684,_r1615,0;selp.b32 _r1616,-1,0,_p684;xor.b32 _r1617,_r180,_r1616;and.b32 _r1618,_r2129,31;shr.u32 _r1619,_r1617,_r1618;
+not.b32 _r191,_r1619;setp.eq.b32 _p685,_r191,0;mov.b32 _r2132,32;@_p685 bra _L490;add.s32 _r1620,_r191,-1;not.b32 _r1621,_r191;and.b32 _r1622,_r1621,_r1620;popc.b32 _r2132,_r1622;_L490:
+add.s32 _r2129,_r2132,_r2129;_L489: sub.s32 _r1623,_r2129,_r184;add.s32 _r1624,_r1623,-160;setp.lt.s32 _p686,_r1624,0;@_p686 bra _L491;cvt.u32.u64 _r181,_d1165;and.b32 _r1625,_r2129,_r185;
+setp.ne.b32 _p687,_r1625,0;selp.b32 _r1626,-1,0,_p687;xor.b32 _r1627,_r181,_r1626;and.b32 _r1628,_r2129,31;shr.u32 _r1629,_r1627,_r1628;not.b32 _r192,_r1629;setp.eq.b32 _p688,_r192,0;
+mov.b32 _r2133,32;@_p688 bra _L492;add.s32 _r1630,_r192,-1;not.b32 _r1631,_r192;and.b32 _r1632,_r1631,_r1630;popc.b32 _r2133,_r1632;_L492: add.s32 _r2129,_r2133,_r2129;_L491:
+sub.s32 _r1633,_r2129,_r184;add.s32 _r1634,_r1633,-192;setp.lt.s32 _p689,_r1634,0;@_p689 bra _L493;cvt.u32.u64 _r182,_d1167;and.b32 _r1635,_r2129,_r185;setp.ne.b32 _p690,_r1635,0;
+selp.b32 _r1636,-1,0,_p690;xor.b32 _r1637,_r182,_r1636;and.b32 _r1638,_r2129,31;shr.u32 _r1639,_r1637,_r1638;not.b32 _r193,_r1639;setp.eq.b32 _p691,_r193,0;mov.b32 _r2134,32;@_p691 bra _L494;
+add.s32 _r1640,_r193,-1;not.b32 _r1641,_r193;and.b32 _r1642,_r1641,_r1640;popc.b32 _r2134,_r1642;_L494: add.s32 _r2129,_r2134,_r2129;_L493: sub.s32 _r1643,_r2129,_r184;add.s32 _r1644,_r1643,-224;
+setp.lt.s32 _p692,_r1644,0;@_p692 bra _L495;cvt.u32.u64 _r183,_d1169;and.b32 _r1645,_r2129,_r185;setp.ne.b32 _p693,_r1645,0;selp.b32 _r1646,-1,0,_p693;xor.b32 _r1647,_r183,_r1646;
+and.b32 _r1648,_r2129,31;shr.u32 _r1649,_r1647,_r1648;not.b32 _r194,_r1649;setp.eq.b32 _p694,_r194,0;mov.b32 _r2135,32;@_p694 bra _L496;add.s32 _r1650,_r194,-1;not.b32 _r1651,_r194;
+and.b32 _r1652,_r1651,_r1650;popc.b32 _r2135,_r1652;_L496: add.s32 _r2129,_r2135,_r2129;_L495: add.s32 _r1653,_r184,256;setp.ne.b32 _p695,_r2129,_r1653;sub.s32 _r2127,_r2129,_r174;
+setp.lt.s32 _p696,_r2127,0;and.pred _p697,_p695,_p696;@_p697 bra _L497;bra.uni _L481;_L497: and.b32 _r1654,_r2129,31;or.b32 _r1655,_r1654,32;mov.b64 _d1182,1;shl.b64 _d1181,_d1182,_r1655;
+and.b32 _r1656,_r2129,_r177;shr.u32 _r1657,_r1656,5;mul.wide.u32 _d1183,_r1657,8;add.s64 _d1180,_d134,_d1183;atom.relaxed.gpu.global.or.b64 _d1179,[_d1180],_d1181;and.b32 _r1658,_r2129,_r185;
+setp.ne.b32 _p698,_r1658,0;cvt.u32.u64 _r1659,_d1179;selp.b32 _r1660,-1,0,_p698;xor.b32 _r1661,_r1659,_r1660;shr.u32 _r1662,_r1661,_r1654;not.b32 _r187,_r1662;setp.eq.b32 _p699,_r187,0;
+mov.b32 _r2126,32;@_p699 bra _L498;add.s32 _r1663,_r187,-1;not.b32 _r1664,_r187;and.b32 _r1665,_r1664,_r1663;popc.b32 _r2126,_r1665;_L498: setp.eq.b32 _p700,_r2126,0;@_p700 bra _L475;
+add.s32 _r2129,_r2126,_r2129;sub.s32 _r2127,_r2129,_r174;bra.uni _L481;_L474: mov.b32 _r2123,0;bra.uni _L499;_L500: ld.relaxed.gpu.global.u64 _d1146,[_d1445];and.b64 _d1147,_d1146,1;
 setp.ne.b64 _p662,_d1147,0;not.pred _p663,_p662;@_p663 bra _L473;_L499: .pragma "nounroll";mov.u64 _d137,%%globaltimer;sub.s64 _d138,_d137,_d1498;ld.b64 _d1141,[_d1445+192];ld.b64 _d1142,[_d1141];
-shr.u64 _d1143,_d1142,3;setp.le.u64 _p659,_d138,_d1143;@_p659 bra _L501;add.s32 _r2130,_r2130,1;setp.eq.b32 _p660,_r2130,8;mov.b64 _d1498,_d137;@_p660 bra _L502;_L501: setp.gt.u64 _p661,_d138,32000;
-@_p661 bra _L503;bra.uni _L500;_L503: shr.u64 _d1144,_d138,7;min.u64 _d1145,_d1144,4000;cvt.u32.u64 _r1548,_d1145;nanosleep.u32 _r1548;bra.uni _L500;_L479: fence.acq_rel.sys;_L480:
-and.b32 _r1669,_r2136,65535;prmt.b32 _r1668,_r1669,0,0x123U;st.relaxed.sys.global.u32 [_d135],_r1668;setp.eq.b64 _p704,_d136,0;@_p704 bra _L477;@_p703 bra _L504;bra.uni _L505;_L504: fence.acq_rel.gpu;
-bra.uni _L506;_L505: fence.acq_rel.sys;_L506: shr.u32 _r1670,_r1668,8;prmt.b32 _r1671,_r172,0,0x123U;shr.u32 _r1672,_r1671,8;cvt.u64.u32 _d1185,_r1672;shl.b64 _d1186,_d1185,32;
-cvt.u64.u32 _d1187,_r1670;or.b64 _d1184,_d1186,_d1187;st.mmio.relaxed.sys.global.u64 [_d136],_d1184;_L477: sub.s32 _r1673,_r2136,_r175;mul.wide.u32 _d1190,_r1673,8;not.b64 _d1191,_d1190;
-or.b64 _d1189,_d1191,_d91;atom.release.gpu.global.add.u64 _d1188,[_d1445],_d1189;_L472: setp.ne.b32 _p903,_r2131,26;selp.b32 _r2174,_r2131,_r114,_p903;_L471: mov.b64 _d1516,0;@_p903 bra _L233;
-mov.b32 _r2143,0;mov.b64 _d1500,100000;_L507: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d1192,[_d1445];cvt.u32.u64 _r1674,_d1192;shr.u32 _r1675,_r1674,3;setp.ne.b32 _p705,_r1675,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1676},_d1192; }sub.s32 _r1677,_r1676,_r1675;and.b32 _r1678,_r1677,31;setp.eq.b32 _p706,_r1678,0;selp.b32 _r1679,-31,0,_p706;selp.b32 _r1680,_r1679,0,_p705;
-add.s32 _r1681,_r2174,_r1675;sub.s32 _r1682,_r1676,_r1681;add.s32 _r1683,_r1682,_r1680;setp.gt.s32 _p707,_r1683,-1;mov.b32 _r2156,26;@_p707 bra _L508;ld.b64 _d141,[_d1445+136];
-ld.v2.b64 {_d142,_d143},[_d1445+144];ld.v4.b32 {_r196,_r197,_r198,_r1684},[_d1445+160];mov.b64 _d1194,2;atom.release.gpu.global.or.b64 _d1193,[_d1445],_d1194;and.b64 _d1195,_d1193,2;
+shr.u64 _d1143,_d1142,3;setp.le.u64 _p659,_d138,_d1143;@_p659 bra _L501;add.s32 _r2123,_r2123,1;setp.eq.b32 _p660,_r2123,8;mov.b64 _d1498,_d137;@_p660 bra _L502;_L501: setp.gt.u64 _p661,_d138,32000;
+@_p661 bra _L503;bra.uni _L500;_L503: shr.u64 _d1144,_d138,7;min.u64 _d1145,_d1144,4000;cvt.u32.u64 _r1546,_d1145;nanosleep.u32 _r1546;bra.uni _L500;_L479: fence.acq_rel.sys;_L480:
+and.b32 _r1667,_r2129,65535;prmt.b32 _r1666,_r1667,0,0x123U;st.relaxed.sys.global.u32 [_d135],_r1666;setp.eq.b64 _p704,_d136,0;@_p704 bra _L477;@_p703 bra _L504;bra.uni _L505;_L504: fence.acq_rel.gpu;
+bra.uni _L506;_L505: fence.acq_rel.sys;_L506: shr.u32 _r1668,_r1666,8;prmt.b32 _r1669,_r172,0,0x123U;shr.u32 _r1670,_r1669,8;cvt.u64.u32 _d1185,_r1670;shl.b64 _d1186,_d1185,32;
+cvt.u64.u32 _d1187,_r1668;or.b64 _d1184,_d1186,_d1187;st.mmio.relaxed.sys.global.u64 [_d136],_d1184;_L477: sub.s32 _r1671,_r2129,_r175;mul.wide.u32 _d1190,_r1671,8;not.b64 _d1191,_d1190;
+or.b64 _d1189,_d1191,_d91;atom.release.gpu.global.add.u64 _d1188,[_d1445],_d1189;_L472: setp.ne.b32 _p903,_r2124,26;selp.b32 _r2167,_r2124,_r114,_p903;_L471: mov.b64 _d1516,0;@_p903 bra _L233;
+mov.b32 _r2136,0;mov.b64 _d1500,100000;_L507: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d1192,[_d1445];cvt.u32.u64 _r1672,_d1192;shr.u32 _r1673,_r1672,3;setp.ne.b32 _p705,_r1673,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1674},_d1192; }sub.s32 _r1675,_r1674,_r1673;and.b32 _r1676,_r1675,31;setp.eq.b32 _p706,_r1676,0;selp.b32 _r1677,-31,0,_p706;selp.b32 _r1678,_r1677,0,_p705;
+add.s32 _r1679,_r2167,_r1673;sub.s32 _r1680,_r1674,_r1679;add.s32 _r1681,_r1680,_r1678;setp.gt.s32 _p707,_r1681,-1;mov.b32 _r2149,26;@_p707 bra _L508;ld.b64 _d141,[_d1445+136];
+ld.v2.b64 {_d142,_d143},[_d1445+144];ld.v4.b32 {_r196,_r197,_r198,_r1682},[_d1445+160];mov.b64 _d1194,2;atom.release.gpu.global.or.b64 _d1193,[_d1445],_d1194;and.b64 _d1195,_d1193,2;
 setp.ne.b64 _p708,_d1195,0;@_p708 bra _L508;and.b64 _d1196,_d1193,1;setp.ne.b64 _p709,_d1196,0;not.pred _p710,_p709;@_p710 bra _L509;mov.u64 _d1501,%%globaltimer;
 ld.relaxed.gpu.global.u64 _d1197,[_d1445];and.b64 _d1198,_d1197,1;setp.ne.b64 _p711,_d1198,0;not.pred _p712,_p711;@_p712 bra _L509;bra.uni _L510;_L509: mov.b64 _d1210,3;
-atom.acquire.gpu.global.xor.b64 _d1209,[_d1445],_d1210;{ .reg .b32 tmp; mov.b64 {tmp,_r199},_d1209; }cvt.u32.u64 _r1687,_d1209;shr.u32 _r1688,_r1687,3;sub.s32 _r200,_r199,_r1688;
-shr.u64 _d1211,_d1209,2;and.b64 _d1212,_d1211,1;setp.ne.b64 _p723,_d1212,0;setp.eq.b32 _p724,_r1688,0;or.pred _p725,_p723,_p724;mov.b32 _r2149,_r200;@_p725 bra _L511;bra.uni _L512;_L511:
-setp.eq.b32 _p756,_r2149,_r200;@_p756 bra _L513;and.b32 _r220,_r198,1;setp.eq.b32 _p757,_r220,0;@_p757 bra _L514;bra.uni _L515;_L514: fence.acq_rel.gpu;bra.uni _L516;_L517: setp.eq.b32 _p754,_r2146,0;
-@_p754 bra _L511;add.s32 _r2149,_r2146,_r2149;sub.s32 _r2147,_r2149,_r199;_L518: setp.lt.s32 _p755,_r2147,0;@_p755 bra _L512;bra.uni _L511;_L512: .pragma "nounroll";add.s32 _r202,_r196,-1;
-and.b32 _r1689,_r2149,_r202;shr.u32 _r1690,_r1689,5;mul.wide.u32 _d1229,_r1690,8;add.s64 _d1214,_d141,_d1229;ld.relaxed.gpu.global.u64 _d1213,[_d1214];add.s32 _r1691,_r2149,32;
-and.b32 _r1692,_r1691,_r202;shr.u32 _r1693,_r1692,5;mul.wide.u32 _d1230,_r1693,8;add.s64 _d1216,_d141,_d1230;ld.relaxed.gpu.global.u64 _d1215,[_d1216];add.s32 _r1694,_r2149,64;
-and.b32 _r1695,_r1694,_r202;shr.u32 _r1696,_r1695,5;mul.wide.u32 _d1231,_r1696,8;add.s64 _d1218,_d141,_d1231;ld.relaxed.gpu.global.u64 _d1217,[_d1218];add.s32 _r1697,_r2149,96;
-and.b32 _r1698,_r1697,_r202;shr.u32 _r1699,_r1698,5;mul.wide.u32 _d1232,_r1699,8;add.s64 _d1220,_d141,_d1232;ld.relaxed.gpu.global.u64 _d1219,[_d1220];add.s32 _r1700,_r2149,128;
-and.b32 _r1701,_r1700,_r202;shr.u32 _r1702,_r1701,5;mul.wide.u32 _d1233,_r1702,8;add.s64 _d1222,_d141,_d1233;ld.relaxed.gpu.global.u64 _d1221,[_d1222];add.s32 _r1703,_r2149,160;
-and.b32 _r1704,_r1703,_r202;shr.u32 _r1705,_r1704,5;mul.wide.u32 _d1234,_r1705,8;add.s64 _d1224,_d141,_d1234;ld.relaxed.gpu.global.u64 _d1223,[_d1224];add.s32 _r1706,_r2149,192;
-and.b32 _r1707,_r1706,_r202;shr.u32 _r1708,_r1707,5;mul.wide.u32 _d1235,_r1708,8;add.s64 _d1226,_d141,_d1235;ld.relaxed.gpu.global.u64 _d1225,[_d1226];add.s32 _r1709,_r2149,224;
-and.b32 _r1710,_r1709,_r202;shr.u32 _r1711,_r1710,5;mul.wide.u32 _d1236,_r1711,8;add.s64 _d1228,_d141,_d1236;ld.relaxed.gpu.global.u64 _d1227,[_d1228];cvt.u32.u64 _r1712,_d1213;max.u32 _r210,_r196,32;
-and.b32 _r1713,_r2149,_r210;setp.ne.b32 _p726,_r1713,0;selp.b32 _r1714,-1,0,_p726;xor.b32 _r1715,_r1712,_r1714;and.b32 _r1716,_r2149,31;shr.u32 _r1717,_r1715,_r1716;not.b32 _r211,_r1717;
-setp.eq.b32 _p727,_r211,0;mov.b32 _r2145,32;@_p727 bra _L519;add.s32 _r1718,_r211,-1;not.b32 _r1719,_r211;and.b32 _r1720,_r1719,_r1718;popc.b32 _r2145,_r1720;_L519: and.b32 _r209,_r2149,-32;
-add.s32 _r2149,_r2145,_r2149;sub.s32 _r1721,_r2149,_r209;add.s32 _r1722,_r1721,-32;setp.lt.s32 _p728,_r1722,0;@_p728 bra _L520;cvt.u32.u64 _r1723,_d1215;and.b32 _r1724,_r2149,_r210;
-setp.ne.b32 _p729,_r1724,0;selp.b32 _r1725,-1,0,_p729;xor.b32 _r1726,_r1723,_r1725;and.b32 _r1727,_r2149,31;shr.u32 _r1728,_r1726,_r1727;not.b32 _r213,_r1728;setp.eq.b32 _p730,_r213,0;
-mov.b32 _r2148,32;@_p730 bra _L521;add.s32 _r1729,_r213,-1;not.b32 _r1730,_r213;and.b32 _r1731,_r1730,_r1729;popc.b32 _r2148,_r1731;_L521: add.s32 _r2149,_r2148,_r2149;_L520:
-sub.s32 _r1732,_r2149,_r209;add.s32 _r1733,_r1732,-64;setp.lt.s32 _p731,_r1733,0;@_p731 bra _L522;cvt.u32.u64 _r203,_d1217;and.b32 _r1734,_r2149,_r210;setp.ne.b32 _p732,_r1734,0;
-selp.b32 _r1735,-1,0,_p732;xor.b32 _r1736,_r203,_r1735;and.b32 _r1737,_r2149,31;shr.u32 _r1738,_r1736,_r1737;not.b32 _r214,_r1738;setp.eq.b32 _p733,_r214,0;mov.b32 _r2150,32;@_p733 bra _L523;
-add.s32 _r1739,_r214,-1;not.b32 _r1740,_r214;and.b32 _r1741,_r1740,_r1739;popc.b32 _r2150,_r1741;_L523: add.s32 _r2149,_r2150,_r2149;_L522: sub.s32 _r1742,_r2149,_r209;add.s32 _r1743,_r1742,-96;
-setp.lt.s32 _p734,_r1743,0;@_p734 bra _L524;cvt.u32.u64 _r204,_d1219;and.b32 _r1744,_r2149,_r210;setp.ne.b32 _p735,_r1744,0;selp.b32 _r1745,-1,0,_p735;xor.b32 _r1746,_r204,_r1745;
-and.b32 _r1747,_r2149,31;shr.u32 _r1748,_r1746,_r1747;not.b32 _r215,_r1748;setp.eq.b32 _p736,_r215,0;mov.b32 _r2151,32;@_p736 bra _L525;add.s32 _r1749,_r215,-1;not.b32 _r1750,_r215;
-and.b32 _r1751,_r1750,_r1749;popc.b32 _r2151,_r1751;_L525: add.s32 _r2149,_r2151,_r2149;_L524: sub.s32 _r1752,_r2149,_r209;add.s32 _r1753,_r1752,-128;setp.lt.s32 _p737,_r1753,0;@_p737 bra _L526;
-cvt.u32.u64 _r205,_d1221;and.b32 _r1754,_r2149,_r210;setp.ne.b32 _p738,_r1754,0;selp.b32 _r1755,-1,0,_p738;xor.b32 _r1756,_r205,_r1755;and.b32 _r1757,_r2149,31;shr.u32 _r1758,_r1756,_r1757;
-not.b32 _r216,_r1758;setp.eq.b32 _p739,_r216,0;mov.b32 _r2152,32;@_p739 bra _L527;add.s32 _r1759,_r216,-1;not.b32 _r1760,_r216;and.b32 _r1761,_r1760,_r1759;popc.b32 _r2152,_r1761;_L527:
-add.s32 _r2149,_r2152,_r2149;_L526: sub.s32 _r1762,_r2149,_r209;add.s32 _r1763,_r1762,-160;setp.lt.s32 _p740,_r1763,0;@_p740 bra _L528;cvt.u32.u64 _r206,_d1223;and.b32 _r1764,_r2149,_r210;
-setp.ne.b32 _p741,_r1764,0;selp.b32 _r1765,-1,0,_p741;xor.b32 _r1766,_r206,_r1765;and.b32 _r1767,_r2149,31;shr.u32 _r1768,_r1766,_r1767;not.b32 _r217,_r1768;setp.eq.b32 _p742,_r217,0;
-mov.b32 _r2153,32;@_p742 bra _L529;add.s32 _r1769,_r217,-1;not.b32 _r1770,_r217;and.b32 _r1771,_r1770,_r1769;popc.b32 _r2153,_r1771;_L529: add.s32 _r2149,_r2153,_r2149;_L528:
-sub.s32 _r1772,_r2149,_r209;add.s32 _r1773,_r1772,-192;setp.lt.s32 _p743,_r1773,0;@_p743 bra _L530;cvt.u32.u64 _r207,_d1225;and.b32 _r1774,_r2149,_r210;setp.ne.b32 _p744,_r1774,0;
-selp.b32 _r1775,-1,0,_p744;xor.b32 _r1776,_r207,_r1775;and.b32 _r1777,_r2149,31;shr.u32 _r1778,_r1776,_r1777;not.b32 _r218,_r1778;setp.eq.b32 _p745,_r218,0;mov.b32 _r2154,32;@_p745 bra _L531;
-add.s32 _r1779,_r218,-1;not.b32 _r1780,_r218;and.b32 _r1781,_r1780,_r1779;popc.b32 _r2154,_r1781;_L531: add.s32 _r2149,_r2154,_r2149;_L530: sub.s32 _r1782,_r2149,_r209;add.s32 _r1783,_r1782,-224;
-setp.lt.s32 _p746,_r1783,0;@_p746 bra _L532;cvt.u32.u64 _r208,_d1227;and.b32 _r1784,_r2149,_r210;setp.ne.b32 _p747,_r1784,0;selp.b32 _r1785,-1,0,_p747;xor.b32 _r1786,_r208,_r1785;
-and.b32 _r1787,_r2149,31;shr.u32 _r1788,_r1786,_r1787;not.b32 _r219,_r1788;setp.eq.b32 _p748,_r219,0;mov.b32 _r2155,32;@_p748 bra _L533;add.s32 _r1789,_r219,-1;not.b32 _r1790,_r219;
-and.b32 _r1791,_r1790,_r1789;popc.b32 _r2155,_r1791;_L533: add.s32 _r2149,_r2155,_r2149;_L532: add.s32 _r1792,_r209,256;setp.ne.b32 _p749,_r2149,_r1792;sub.s32 _r2147,_r2149,_r199;
-setp.lt.s32 _p750,_r2147,0;and.pred _p751,_p749,_p750;@_p751 bra _L534;bra.uni _L518;_L534: and.b32 _r1793,_r2149,31;or.b32 _r1794,_r1793,32;mov.b64 _d1240,1;shl.b64 _d1239,_d1240,_r1794;
-and.b32 _r1795,_r2149,_r202;shr.u32 _r1796,_r1795,5;mul.wide.u32 _d1241,_r1796,8;add.s64 _d1238,_d141,_d1241;atom.relaxed.gpu.global.or.b64 _d1237,[_d1238],_d1239;and.b32 _r1797,_r2149,_r210;
-setp.ne.b32 _p752,_r1797,0;cvt.u32.u64 _r1798,_d1237;selp.b32 _r1799,-1,0,_p752;xor.b32 _r1800,_r1798,_r1799;shr.u32 _r1801,_r1800,_r1793;not.b32 _r212,_r1801;setp.eq.b32 _p753,_r212,0;
-mov.b32 _r2146,32;@_p753 bra _L517;add.s32 _r1802,_r212,-1;not.b32 _r1803,_r212;and.b32 _r1804,_r1803,_r1802;popc.b32 _r2146,_r1804;bra.uni _L517;_L510: mov.b32 _r2144,0;bra.uni _L535;_L536:
+atom.acquire.gpu.global.xor.b64 _d1209,[_d1445],_d1210;{ .reg .b32 tmp; mov.b64 {tmp,_r199},_d1209; }cvt.u32.u64 _r1685,_d1209;shr.u32 _r1686,_r1685,3;sub.s32 _r200,_r199,_r1686;
+shr.u64 _d1211,_d1209,2;and.b64 _d1212,_d1211,1;setp.ne.b64 _p723,_d1212,0;setp.eq.b32 _p724,_r1686,0;or.pred _p725,_p723,_p724;mov.b32 _r2142,_r200;@_p725 bra _L511;bra.uni _L512;_L511:
+setp.eq.b32 _p756,_r2142,_r200;@_p756 bra _L513;and.b32 _r220,_r198,1;setp.eq.b32 _p757,_r220,0;@_p757 bra _L514;bra.uni _L515;_L514: fence.acq_rel.gpu;bra.uni _L516;_L517: setp.eq.b32 _p754,_r2139,0;
+@_p754 bra _L511;add.s32 _r2142,_r2139,_r2142;sub.s32 _r2140,_r2142,_r199;_L518: setp.lt.s32 _p755,_r2140,0;@_p755 bra _L512;bra.uni _L511;_L512: .pragma "nounroll";add.s32 _r202,_r196,-1;
+and.b32 _r1687,_r2142,_r202;shr.u32 _r1688,_r1687,5;mul.wide.u32 _d1229,_r1688,8;add.s64 _d1214,_d141,_d1229;ld.relaxed.gpu.global.u64 _d1213,[_d1214];add.s32 _r1689,_r2142,32;
+and.b32 _r1690,_r1689,_r202;shr.u32 _r1691,_r1690,5;mul.wide.u32 _d1230,_r1691,8;add.s64 _d1216,_d141,_d1230;ld.relaxed.gpu.global.u64 _d1215,[_d1216];add.s32 _r1692,_r2142,64;
+and.b32 _r1693,_r1692,_r202;shr.u32 _r1694,_r1693,5;mul.wide.u32 _d1231,_r1694,8;add.s64 _d1218,_d141,_d1231;ld.relaxed.gpu.global.u64 _d1217,[_d1218];add.s32 _r1695,_r2142,96;
+and.b32 _r1696,_r1695,_r202;shr.u32 _r1697,_r1696,5;mul.wide.u32 _d1232,_r1697,8;add.s64 _d1220,_d141,_d1232;ld.relaxed.gpu.global.u64 _d1219,[_d1220];add.s32 _r1698,_r2142,128;
+and.b32 _r1699,_r1698,_r202;shr.u32 _r1700,_r1699,5;mul.wide.u32 _d1233,_r1700,8;add.s64 _d1222,_d141,_d1233;ld.relaxed.gpu.global.u64 _d1221,[_d1222];add.s32 _r1701,_r2142,160;
+and.b32 _r1702,_r1701,_r202;shr.u32 _r1703,_r1702,5;mul.wide.u32 _d1234,_r1703,8;add.s64 _d1224,_d141,_d1234;ld.relaxed.gpu.global.u64 _d1223,[_d1224];add.s32 _r1704,_r2142,192;
+and.b32 _r1705,_r1704,_r202;shr.u32 _r1706,_r1705,5;mul.wide.u32 _d1235,_r1706,8;add.s64 _d1226,_d141,_d1235;ld.relaxed.gpu.global.u64 _d1225,[_d1226];add.s32 _r1707,_r2142,224;
+and.b32 _r1708,_r1707,_r202;shr.u32 _r1709,_r1708,5;mul.wide.u32 _d1236,_r1709,8;add.s64 _d1228,_d141,_d1236;ld.relaxed.gpu.global.u64 _d1227,[_d1228];cvt.u32.u64 _r1710,_d1213;max.u32 _r210,_r196,32;
+and.b32 _r1711,_r2142,_r210;setp.ne.b32 _p726,_r1711,0;selp.b32 _r1712,-1,0,_p726;xor.b32 _r1713,_r1710,_r1712;and.b32 _r1714,_r2142,31;shr.u32 _r1715,_r1713,_r1714;not.b32 _r211,_r1715;
+setp.eq.b32 _p727,_r211,0;mov.b32 _r2138,32;@_p727 bra _L519;add.s32 _r1716,_r211,-1;not.b32 _r1717,_r211;and.b32 _r1718,_r1717,_r1716;popc.b32 _r2138,_r1718;_L519: and.b32 _r209,_r2142,-32;
+add.s32 _r2142,_r2138,_r2142;sub.s32 _r1719,_r2142,_r209;add.s32 _r1720,_r1719,-32;setp.lt.s32 _p728,_r1720,0;@_p728 bra _L520;cvt.u32.u64 _r1721,_d1215;and.b32 _r1722,_r2142,_r210;
+setp.ne.b32 _p729,_r1722,0;selp.b32 _r1723,-1,0,_p729;xor.b32 _r1724,_r1721,_r1723;and.b32 _r1725,_r2142,31;shr.u32 _r1726,_r1724,_r1725;not.b32 _r213,_r1726;setp.eq.b32 _p730,_r213,0;
+mov.b32 _r2141,32;@_p730 bra _L521;add.s32 _r1727,_r213,-1;not.b32 _r1728,_r213;and.b32 _r1729,_r1728,_r1727;popc.b32 _r2141,_r1729;_L521: add.s32 _r2142,_r2141,_r2142;_L520:
+sub.s32 _r1730,_r2142,_r209;add.s32 _r1731,_r1730,-64;setp.lt.s32 _p731,_r1731,0;@_p731 bra _L522;cvt.u32.u64 _r203,_d1217;and.b32 _r1732,_r2142,_r210;setp.ne.b32 _p732,_r1732,0;
+selp.b32 _r1733,-1,0,_p732;xor.b32 _r1734,_r203,_r1733;and.b32 _r1735,_r2142,31;shr.u32 _r1736,_r1734,_r1735;not.b32 _r214,_r1736;setp.eq.b32 _p733,_r214,0;mov.b32 _r2143,32;@_p733 bra _L523;
+add.s32 _r1737,_r214,-1;not.b32 _r1738,_r214;and.b32 _r1739,_r1738,_r1737;popc.b32 _r2143,_r1739;_L523: add.s32 _r2142,_r2143,_r2142;_L522: sub.s32 _r1740,_r2142,_r209;add.s32 _r1741,_r1740,-96;
+setp.lt.s32 _p734,_r1741,0;@_p734 bra _L524;cvt.u32.u64 _r204,_d1219;and.b32 _r1742,_r2142,_r210;setp.ne.b32 _p735,_r1742,0;selp.b32 _r1743,-1,0,_p735;xor.b32 _r1744,_r204,_r1743;
+and.b32 _r1745,_r2142,31;shr.u32 _r1746,_r1744,_r1745;not.b32 _r215,_r1746;setp.eq.b32 _p736,_r215,0;mov.b32 _r2144,32;@_p736 bra _L525;add.s32 _r1747,_r215,-1;not.b32 _r1748,_r215;
+and.b32 _r1749,_r1748,_r1747;popc.b32 _r2144,_r1749;_L525: add.s32 _r2142,_r2144,_r2142;_L524: sub.s32 _r1750,_r2142,_r209;add.s32 _r1751,_r1750,-128;setp.lt.s32 _p737,_r1751,0;@_p737 bra _L526;
+cvt.u32.u64 _r205,_d1221;and.b32 _r1752,_r2142,_r210;setp.ne.b32 _p738,_r1752,0;selp.b32 _r1753,-1,0,_p738;xor.b32 _r1754,_r205,_r1753;and.b32 _r1755,_r2142,31;shr.u32 _r1756,_r1754,_r1755;
+not.b32 _r216,_r1756;setp.eq.b32 _p739,_r216,0;mov.b32 _r2145,32;@_p739 bra _L527;add.s32 _r1757,_r216,-1;not.b32 _r1758,_r216;and.b32 _r1759,_r1758,_r1757;popc.b32 _r2145,_r1759;_L527:
+add.s32 _r2142,_r2145,_r2142;_L526: sub.s32 _r1760,_r2142,_r209;add.s32 _r1761,_r1760,-160;setp.lt.s32 _p740,_r1761,0;@_p740 bra _L528;cvt.u32.u64 _r206,_d1223;and.b32 _r1762,_r2142,_r210;
+setp.ne.b32 _p741,_r1762,0;selp.b32 _r1763,-1,0,_p741;xor.b32 _r1764,_r206,_r1763;and.b32 _r1765,_r2142,31;shr.u32 _r1766,_r1764,_r1765;not.b32 _r217,_r1766;setp.eq.b32 _p742,_r217,0;
+mov.b32 _r2146,32;@_p742 bra _L529;add.s32 _r1767,_r217,-1;not.b32 _r1768,_r217;and.b32 _r1769,_r1768,_r1767;popc.b32 _r2146,_r1769;_L529: add.s32 _r2142,_r2146,_r2142;_L528:
+sub.s32 _r1770,_r2142,_r209;add.s32 _r1771,_r1770,-192;setp.lt.s32 _p743,_r1771,0;@_p743 bra _L530;cvt.u32.u64 _r207,_d1225;and.b32 _r1772,_r2142,_r210;setp.ne.b32 _p744,_r1772,0;
+selp.b32 _r1773,-1,0,_p744;xor.b32 _r1774,_r207,_r1773;and.b32 _r1775,_r2142,31;shr.u32 _r1776,_r1774,_r1775;not.b32 _r218,_r1776;setp.eq.b32 _p745,_r218,0;mov.b32 _r2147,32;@_p745 bra _L531;
+add.s32 _r1777,_r218,-1;not.b32 _r1778,_r218;and.b32 _r1779,_r1778,_r1777;popc.b32 _r2147,_r1779;_L531: add.s32 _r2142,_r2147,_r2142;_L530: sub.s32 _r1780,_r2142,_r209;add.s32 _r1781,_r1780,-224;
+setp.lt.s32 _p746,_r1781,0;@_p746 bra _L532;cvt.u32.u64 _r208,_d1227;and.b32 _r1782,_r2142,_r210;setp.ne.b32 _p747,_r1782,0;selp.b32 _r1783,-1,0,_p747;xor.b32 _r1784,_r208,_r1783;
+and.b32 _r1785,_r2142,31;shr.u32 _r1786,_r1784,_r1785;not.b32 _r219,_r1786;setp.eq.b32 _p748,_r219,0;mov.b32 _r2148,32;@_p748 bra _L533;add.s32 _r1787,_r219,-1;not.b32 _r1788,_r219;
+and.b32 _r1789,_r1788,_r1787;popc.b32 _r2148,_r1789;_L533: add.s32 _r2142,_r2148,_r2142;_L532: add.s32 _r1790,_r209,256;setp.ne.b32 _p749,_r2142,_r1790;sub.s32 _r2140,_r2142,_r199;
+setp.lt.s32 _p750,_r2140,0;and.pred _p751,_p749,_p750;@_p751 bra _L534;bra.uni _L518;_L534: and.b32 _r1791,_r2142,31;or.b32 _r1792,_r1791,32;mov.b64 _d1240,1;shl.b64 _d1239,_d1240,_r1792;
+and.b32 _r1793,_r2142,_r202;shr.u32 _r1794,_r1793,5;mul.wide.u32 _d1241,_r1794,8;add.s64 _d1238,_d141,_d1241;atom.relaxed.gpu.global.or.b64 _d1237,[_d1238],_d1239;and.b32 _r1795,_r2142,_r210;
+setp.ne.b32 _p752,_r1795,0;cvt.u32.u64 _r1796,_d1237;selp.b32 _r1797,-1,0,_p752;xor.b32 _r1798,_r1796,_r1797;shr.u32 _r1799,_r1798,_r1791;not.b32 _r212,_r1799;setp.eq.b32 _p753,_r212,0;
+mov.b32 _r2139,32;@_p753 bra _L517;add.s32 _r1800,_r212,-1;not.b32 _r1801,_r212;and.b32 _r1802,_r1801,_r1800;popc.b32 _r2139,_r1802;bra.uni _L517;_L510: mov.b32 _r2137,0;bra.uni _L535;_L536:
 ld.relaxed.gpu.global.u64 _d1204,[_d1445];and.b64 _d1205,_d1204,1;setp.ne.b64 _p716,_d1205,0;not.pred _p717,_p716;@_p717 bra _L509;_L535: .pragma "nounroll";mov.u64 _d144,%%globaltimer;
-sub.s64 _d145,_d144,_d1501;ld.b64 _d1199,[_d1445+192];ld.b64 _d1200,[_d1199];shr.u64 _d1201,_d1200,3;setp.le.u64 _p713,_d145,_d1201;@_p713 bra _L537;add.s32 _r2144,_r2144,1;setp.eq.b32 _p714,_r2144,8;
-mov.b64 _d1501,_d144;@_p714 bra _L538;_L537: setp.gt.u64 _p715,_d145,32000;@_p715 bra _L539;bra.uni _L536;_L539: shr.u64 _d1202,_d145,7;min.u64 _d1203,_d1202,4000;cvt.u32.u64 _r1685,_d1203;
-nanosleep.u32 _r1685;bra.uni _L536;_L515: fence.acq_rel.sys;_L516: and.b32 _r1806,_r2149,65535;prmt.b32 _r1805,_r1806,0,0x123U;st.relaxed.sys.global.u32 [_d142],_r1805;setp.eq.b64 _p758,_d143,0;
-@_p758 bra _L513;@_p757 bra _L540;bra.uni _L541;_L540: fence.acq_rel.gpu;bra.uni _L542;_L541: fence.acq_rel.sys;_L542: shr.u32 _r1807,_r1805,8;prmt.b32 _r1808,_r197,0,0x123U;shr.u32 _r1809,_r1808,8;
-cvt.u64.u32 _d1243,_r1809;shl.b64 _d1244,_d1243,32;cvt.u64.u32 _d1245,_r1807;or.b64 _d1242,_d1244,_d1245;st.mmio.relaxed.sys.global.u64 [_d143],_d1242;_L513: sub.s32 _r1810,_r2149,_r200;
-mul.wide.u32 _d1248,_r1810,8;not.b64 _d1249,_d1248;or.b64 _d1247,_d1249,_d91;atom.release.gpu.global.add.u64 _d1246,[_d1445],_d1247;_L508: mov.u64 _d1250,%%globaltimer;ld.b64 _d148,[_d1445+192];
-mov.b64 _d1503,0;mov.b32 _r222,1;mov.b32 _r221,0;mov.pred _p904,0;bra.uni _L543;_L544: mov.u64 _d1389,%%globaltimer;shr.u64 _d1393,_d1389,18;cvt.u32.u64 _r1943,_d1393;add.s64 _d1390,_d1391,44;
-st.relaxed.gpu.global.u32 [_d1390],_r1943;ld.relaxed.gpu.global.u32 _r1944,[_d1391];add.s32 _r1945,_r1944,1;ld.b64 _d1394,[_d1391+24];add.s64 _d1392,_d1394,384;
-st.relaxed.sys.global.u32 [_d1392],_r1945;st.release.gpu.global.u32 [_d1391],_r1945;and.b64 _d1395,_d1507,-9223090561878065152;setp.eq.b64 _p850,_d1395,-9223090561878065152;
-selp.b32 _r222,_r1945,1,_p850;mov.b64 _d1503,0;mov.b32 _r221,0;_L543: .pragma "nounroll";setp.ne.b32 _p759,_r2156,26;mov.b32 _r2159,_r2156;@_p759 bra _L545;ld.acquire.gpu.global.u64 _d1506,[_d628];
-setp.gt.u64 _p760,_d1506,4294967295;cvt.u32.u64 _r1811,_d1506;sub.s32 _r2157,_r1811,_r2174;setp.gt.s32 _p761,_r2157,-1;or.pred _p762,_p760,_p761;@_p762 bra _L546;ld.b32 _r1812,[_d1445+168];
-and.b32 _r223,_r1812,1;setp.eq.b32 _p763,_r223,0;@_p763 bra _L547;bra.uni _L548;_L547: ld.b64 _d149,[_d1445+176];add.s64 _d1251,_d149,60;ld.acquire.sys.global.u32 _r1816,[_d1251];
-prmt.b32 _r224,_r1816,0,0x123U;and.b32 _r1817,_r224,240;setp.ne.b32 _p766,_r1817,208;@_p766 bra _L549;add.s64 _d1256,_d149,52;ld.relaxed.sys.global.u32 _r1819,[_d1256];ld.b64 _d150,[_d1445+264];
-setp.eq.b64 _p768,_d150,0;@_p768 bra _L550;ld.acquire.sys.global.u32 _r1821,[_d150];setp.ne.b32 _p769,_r1821,0;mov.b64 _d1504,34359738368;@_p769 bra _L551;_L550: shr.u32 _r1820,_r1819,24;
-cvt.u16.u32 _s7,_r1820;add.s16 _s27,_s7,-18;setp.lt.u16 _p770,_s27,2;@_p770 bra _L552;mov.b64 _d1504,34359738368;setp.eq.b16 _p771,_s7,240;@_p771 bra _L551;setp.ne.b16 _p772,_s7,21;@_p772 bra _L553;
-bra.uni _L551;_L553: mov.b64 _d1504,30064771072;bra.uni _L551;_L548: ld.relaxed.gpu.global.u32 _r1813,[_d1442];setp.eq.b32 _p764,_r1813,0;@_p764 bra _L554;bra.uni _L555;_L554: mov.b32 _r1815,1;
-atom.relaxed.gpu.global.or.b32 _r1814,[_d1442],_r1815;setp.eq.b32 _p765,_r1814,0;@_p765 bra _L547;bra.uni _L555;_L549: add.s32 _r1818,_r224,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s24},_r1818; }
+sub.s64 _d145,_d144,_d1501;ld.b64 _d1199,[_d1445+192];ld.b64 _d1200,[_d1199];shr.u64 _d1201,_d1200,3;setp.le.u64 _p713,_d145,_d1201;@_p713 bra _L537;add.s32 _r2137,_r2137,1;setp.eq.b32 _p714,_r2137,8;
+mov.b64 _d1501,_d144;@_p714 bra _L538;_L537: setp.gt.u64 _p715,_d145,32000;@_p715 bra _L539;bra.uni _L536;_L539: shr.u64 _d1202,_d145,7;min.u64 _d1203,_d1202,4000;cvt.u32.u64 _r1683,_d1203;
+nanosleep.u32 _r1683;bra.uni _L536;_L515: fence.acq_rel.sys;_L516: and.b32 _r1804,_r2142,65535;prmt.b32 _r1803,_r1804,0,0x123U;st.relaxed.sys.global.u32 [_d142],_r1803;setp.eq.b64 _p758,_d143,0;
+@_p758 bra _L513;@_p757 bra _L540;bra.uni _L541;_L540: fence.acq_rel.gpu;bra.uni _L542;_L541: fence.acq_rel.sys;_L542: shr.u32 _r1805,_r1803,8;prmt.b32 _r1806,_r197,0,0x123U;shr.u32 _r1807,_r1806,8;
+cvt.u64.u32 _d1243,_r1807;shl.b64 _d1244,_d1243,32;cvt.u64.u32 _d1245,_r1805;or.b64 _d1242,_d1244,_d1245;st.mmio.relaxed.sys.global.u64 [_d143],_d1242;_L513: sub.s32 _r1808,_r2142,_r200;
+mul.wide.u32 _d1248,_r1808,8;not.b64 _d1249,_d1248;or.b64 _d1247,_d1249,_d91;atom.release.gpu.global.add.u64 _d1246,[_d1445],_d1247;_L508: mov.u64 _d1250,%%globaltimer;ld.b64 _d148,[_d1445+192];
+mov.b64 _d1503,0;mov.b32 _r222,1;mov.b32 _r221,0;mov.pred _p904,0;bra.uni _L543;_L544: mov.u64 _d1389,%%globaltimer;shr.u64 _d1393,_d1389,18;cvt.u32.u64 _r1941,_d1393;add.s64 _d1390,_d1391,44;
+st.relaxed.gpu.global.u32 [_d1390],_r1941;ld.relaxed.gpu.global.u32 _r1942,[_d1391];add.s32 _r1943,_r1942,1;ld.b64 _d1394,[_d1391+24];add.s64 _d1392,_d1394,384;
+st.relaxed.sys.global.u32 [_d1392],_r1943;st.release.gpu.global.u32 [_d1391],_r1943;and.b64 _d1395,_d1507,-9223090561878065152;setp.eq.b64 _p850,_d1395,-9223090561878065152;
+selp.b32 _r222,_r1943,1,_p850;mov.b64 _d1503,0;mov.b32 _r221,0;_L543: .pragma "nounroll";setp.ne.b32 _p759,_r2149,26;mov.b32 _r2152,_r2149;@_p759 bra _L545;ld.acquire.gpu.global.u64 _d1506,[_d628];
+setp.gt.u64 _p760,_d1506,4294967295;cvt.u32.u64 _r1809,_d1506;sub.s32 _r2150,_r1809,_r2167;setp.gt.s32 _p761,_r2150,-1;or.pred _p762,_p760,_p761;@_p762 bra _L546;ld.b32 _r1810,[_d1445+168];
+and.b32 _r223,_r1810,1;setp.eq.b32 _p763,_r223,0;@_p763 bra _L547;bra.uni _L548;_L547: ld.b64 _d149,[_d1445+176];add.s64 _d1251,_d149,60;ld.acquire.sys.global.u32 _r1814,[_d1251];
+prmt.b32 _r224,_r1814,0,0x123U;and.b32 _r1815,_r224,240;setp.ne.b32 _p766,_r1815,208;@_p766 bra _L549;add.s64 _d1256,_d149,52;ld.relaxed.sys.global.u32 _r1817,[_d1256];ld.b64 _d150,[_d1445+264];
+setp.eq.b64 _p768,_d150,0;@_p768 bra _L550;ld.acquire.sys.global.u32 _r1819,[_d150];setp.ne.b32 _p769,_r1819,0;mov.b64 _d1504,34359738368;@_p769 bra _L551;_L550: shr.u32 _r1818,_r1817,24;
+cvt.u16.u32 _s7,_r1818;add.s16 _s27,_s7,-18;setp.lt.u16 _p770,_s27,2;@_p770 bra _L552;mov.b64 _d1504,34359738368;setp.eq.b16 _p771,_s7,240;@_p771 bra _L551;setp.ne.b16 _p772,_s7,21;@_p772 bra _L553;
+bra.uni _L551;_L553: mov.b64 _d1504,30064771072;bra.uni _L551;_L548: ld.relaxed.gpu.global.u32 _r1811,[_d1442];setp.eq.b32 _p764,_r1811,0;@_p764 bra _L554;bra.uni _L555;_L554: mov.b32 _r1813,1;
+atom.relaxed.gpu.global.or.b32 _r1812,[_d1442],_r1813;setp.eq.b32 _p765,_r1812,0;@_p765 bra _L547;bra.uni _L555;_L549: add.s32 _r1816,_r224,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s24},_r1816; }
 cvt.u16.u64 _s25,_d1506;setp.eq.b16 _p767,_s24,_s25;@_p767 bra _L556;sub.s16 _s26,_s24,_s25;cvt.u64.u16 _d1252,_s26;add.s64 _d1253,_d1506,_d1252;and.b64 _d1255,_d1253,4294967295;
 atom.release.gpu.global.cas.b64 _d1254,[_d628],_d1506,_d1255;bra.uni _L556;_L552: mov.b64 _d1504,38654705664;_L551: ld.relaxed.gpu.global.u64 _d1505,[_d628];_L557: .pragma "nounroll";
 setp.gt.u64 _p773,_d1505,4294967295;@_p773 bra _L556;or.b64 _d1257,_d1505,_d1504;atom.release.gpu.global.cas.b64 _d151,[_d628],_d1505,_d1257;setp.eq.b64 _p774,_d151,_d1505;mov.b64 _d1505,_d151;
-@_p774 bra _L556;bra.uni _L557;_L556: @_p763 bra _L555;mov.b32 _r1822,0;st.relaxed.gpu.global.u32 [_d1442],_r1822;_L555: ld.acquire.gpu.global.u64 _d1506,[_d628];cvt.u32.u64 _r1823,_d1506;
-sub.s32 _r2157,_r1823,_r2174;_L546: setp.lt.u64 _p775,_d1506,4294967296;setp.lt.s32 _p776,_r2157,0;mov.b32 _r2159,26;and.pred _p777,_p775,_p776;@_p777 bra _L545;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1824},_d1506; }setp.gt.u64 _p778,_d1506,111669149695;selp.b32 _r225,24,_r1824,_p778;mov.b32 _r2158,7;setp.eq.b32 _p779,_r225,10;@_p779 bra _L558;
-setp.eq.b32 _p780,_r225,6;@_p780 bra _L558;setp.ne.b32 _p781,_r225,0;@_p781 bra _L559;mov.b32 _r2158,26;bra.uni _L558;_L559: mov.b32 _r2158,_r225;_L558: setp.eq.b32 _p782,_r2158,26;
-selp.b32 _r2159,0,_r2158,_p782;_L545: setp.eq.b32 _p783,_r2159,26;@_p783 bra _L560;bra.uni _L561;_L560: mov.b64 _d1507,6;mov.pred _p784,-1;not.pred _p785,_p904;mov.pred _p904,_p784;@_p785 bra _L562;
+@_p774 bra _L556;bra.uni _L557;_L556: @_p763 bra _L555;mov.b32 _r1820,0;st.relaxed.gpu.global.u32 [_d1442],_r1820;_L555: ld.acquire.gpu.global.u64 _d1506,[_d628];cvt.u32.u64 _r1821,_d1506;
+sub.s32 _r2150,_r1821,_r2167;_L546: setp.lt.u64 _p775,_d1506,4294967296;setp.lt.s32 _p776,_r2150,0;mov.b32 _r2152,26;and.pred _p777,_p775,_p776;@_p777 bra _L545;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1822},_d1506; }setp.gt.u64 _p778,_d1506,111669149695;selp.b32 _r225,24,_r1822,_p778;mov.b32 _r2151,7;setp.eq.b32 _p779,_r225,10;@_p779 bra _L558;
+setp.eq.b32 _p780,_r225,6;@_p780 bra _L558;setp.ne.b32 _p781,_r225,0;@_p781 bra _L559;mov.b32 _r2151,26;bra.uni _L558;_L559: mov.b32 _r2151,_r225;_L558: setp.eq.b32 _p782,_r2151,26;
+selp.b32 _r2152,0,_r2151,_p782;_L545: setp.eq.b32 _p783,_r2152,26;@_p783 bra _L560;bra.uni _L561;_L560: mov.b64 _d1507,6;mov.pred _p784,-1;not.pred _p785,_p904;mov.pred _p904,_p784;@_p785 bra _L562;
 bra.uni _L563;_L562: mov.u64 _d1258,%%globaltimer;sub.s64 _d152,_d1258,_d1250;setp.ge.u64 _p904,_d152,_d1500;min.u64 _d1259,_d1500,3000;setp.gt.u64 _p786,_d1259,_d152;@_p786 bra _L564;
-shr.u64 _d1260,_d1258,17;cvt.u32.u64 _r1825,_d1260;or.b32 _r1829,_r1825,1;add.s64 _d1261,_d148,32;ld.relaxed.gpu.global.u32 _r1828,[_d1261];sub.s32 _r1826,_r1828,_r1829;setp.lt.u32 _p787,_r1826,3;
-@_p787 bra _L565;setp.ne.b32 _p788,_r1828,0;@_p788 bra _L566;bra.uni _L567;_L566: atom.relaxed.gpu.global.cas.b32 _r1827,[_d1261],_r1828,_r1829;setp.eq.b32 _p789,_r1827,_r1828;@_p789 bra _L567;
-bra.uni _L565;_L567: ld.b64 _d153,[_d148+24];setp.eq.b64 _p790,_d153,0;mov.pred _p905,0;@_p790 bra _L568;ld.relaxed.sys.global.u32 _r1830,[_d153];setp.ne.b32 _p905,_r1830,0;_L568:
-setp.eq.b32 _p791,_r1828,0;xor.pred _p792,_p791,_p905;not.pred _p793,_p792;@_p793 bra _L569;selp.b32 _r1831,0,_r1829,_p905;st.relaxed.gpu.global.u32 [_d1261],_r1831;_L569: mov.b64 _d1507,10;
+shr.u64 _d1260,_d1258,17;cvt.u32.u64 _r1823,_d1260;or.b32 _r1827,_r1823,1;add.s64 _d1261,_d148,32;ld.relaxed.gpu.global.u32 _r1826,[_d1261];sub.s32 _r1824,_r1826,_r1827;setp.lt.u32 _p787,_r1824,3;
+@_p787 bra _L565;setp.ne.b32 _p788,_r1826,0;@_p788 bra _L566;bra.uni _L567;_L566: atom.relaxed.gpu.global.cas.b32 _r1825,[_d1261],_r1826,_r1827;setp.eq.b32 _p789,_r1825,_r1826;@_p789 bra _L567;
+bra.uni _L565;_L567: ld.b64 _d153,[_d148+24];setp.eq.b64 _p790,_d153,0;mov.pred _p905,0;@_p790 bra _L568;ld.relaxed.sys.global.u32 _r1828,[_d153];setp.ne.b32 _p905,_r1828,0;_L568:
+setp.eq.b32 _p791,_r1826,0;xor.pred _p792,_p791,_p905;not.pred _p793,_p792;@_p793 bra _L569;selp.b32 _r1829,0,_r1827,_p905;st.relaxed.gpu.global.u32 [_d1261],_r1829;_L569: mov.b64 _d1507,10;
 @_p905 bra _L563;_L565: setp.eq.b64 _p794,_d1503,0;@_p794 bra _L570;_L571: setp.eq.b64 _p798,_d1503,0;@_p798 bra _L572;add.s64 _d1266,_d1503,8;ld.relaxed.gpu.global.u64 _d1265,[_d1266];
 add.s64 _d1269,_d1503,16;ld.relaxed.gpu.global.u64 _d1508,[_d1269];ld.b64 _d1267,[_d1503+24];ld.acquire.sys.global.u64 _d1270,[_d1267];and.b64 _d1268,_d1265,281474976710656;setp.ne.b64 _p799,_d1268,0;
 @_p799 bra _L573;setp.eq.b64 _p800,_d1270,_d1265;@_p800 bra _L572;bra.uni _L574;_L572: ld.b64 _d154,[_d68];setp.eq.b64 _p804,_d154,0;@_p804 bra _L564;shr.u64 _d1288,_d152,18;cvt.u32.u64 _r226,_d1288;
-setp.eq.b32 _p806,_r221,_r226;mov.pred _p805,0;mov.b64 _d1510,0;mov.pred _p907,_p805;@_p806 bra _L575;and.b32 _r1851,_r222,1;setp.ne.b32 _p807,_r1851,0;@_p807 bra _L576;or.b32 _r1853,_r222,1;
-atom.acquire.gpu.global.cas.b32 _r1852,[_d154],_r222,_r1853;setp.ne.b32 _p808,_r1852,_r222;@_p808 bra _L576;ld.b64 _d1293,[_d154+24];add.s64 _d1289,_d1293,384;
-st.relaxed.sys.global.u32 [_d1289],_r1853;add.s64 _d1291,_d154,8;ld.relaxed.gpu.global.u64 _d1290,[_d1291];add.s64 _d1295,_d154,16;ld.relaxed.gpu.global.u64 _d1509,[_d1295];ld.b64 _d1292,[_d154+24];
+setp.eq.b32 _p806,_r221,_r226;mov.pred _p805,0;mov.b64 _d1510,0;mov.pred _p907,_p805;@_p806 bra _L575;and.b32 _r1849,_r222,1;setp.ne.b32 _p807,_r1849,0;@_p807 bra _L576;or.b32 _r1851,_r222,1;
+atom.acquire.gpu.global.cas.b32 _r1850,[_d154],_r222,_r1851;setp.ne.b32 _p808,_r1850,_r222;@_p808 bra _L576;ld.b64 _d1293,[_d154+24];add.s64 _d1289,_d1293,384;
+st.relaxed.sys.global.u32 [_d1289],_r1851;add.s64 _d1291,_d154,8;ld.relaxed.gpu.global.u64 _d1290,[_d1291];add.s64 _d1295,_d154,16;ld.relaxed.gpu.global.u64 _d1509,[_d1295];ld.b64 _d1292,[_d154+24];
 ld.acquire.sys.global.u64 _d1296,[_d1292];and.b64 _d1294,_d1290,281474976710656;setp.ne.b64 _p809,_d1294,0;@_p809 bra _L577;setp.eq.b64 _p810,_d1296,_d1290;mov.pred _p906,0;mov.b64 _d1510,0;
-@_p810 bra _L578;st.relaxed.gpu.global.u64 [_d1295],_d1296;mov.b64 _d1509,_d1296;_L577: cvt.u32.u64 _r1854,_d1509;cvt.u32.u64 _r1855,_d1290;sub.s32 _r1856,_r1854,_r1855;and.b32 _r1857,_r1856,65535;
-min.u32 _r1858,_r1857,512;shr.u32 _r1859,_r1854,16;shr.u64 _d1297,_d1290,16;cvt.u32.u64 _r1860,_d1297;sub.s32 _r1861,_r1859,_r1860;and.b32 _r1862,_r1861,65535;min.u32 _r1863,_r1862,8;
-setp.lt.u32 _p811,_r1857,513;setp.lt.u32 _p812,_r1862,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1864},_d1509; }{ .reg .b32 tmp; mov.b64 {tmp,_r1865},_d1290; }sub.s32 _r1866,_r1864,_r1865;
-and.b32 _r1867,_r1866,65535;min.u32 _r1868,_r1867,512;cvt.u64.u32 _d1298,_r1868;shl.b64 _d1299,_d1298,32;selp.b64 _d1300,_d1299,0,_p812;selp.b64 _d1301,_d1300,0,_p811;cvt.u64.u32 _d1302,_r1858;
-add.s64 _d1303,_d1290,_d1302;and.b64 _d1304,_d1303,65535;cvt.u64.u32 _d1305,_r1863;add.s64 _d1306,_d1297,_d1305;shl.b64 _d1307,_d1306,16;and.b64 _d1308,_d1307,4294901760;or.b64 _d1309,_d1308,_d1304;
+@_p810 bra _L578;st.relaxed.gpu.global.u64 [_d1295],_d1296;mov.b64 _d1509,_d1296;_L577: cvt.u32.u64 _r1852,_d1509;cvt.u32.u64 _r1853,_d1290;sub.s32 _r1854,_r1852,_r1853;and.b32 _r1855,_r1854,65535;
+min.u32 _r1856,_r1855,512;shr.u32 _r1857,_r1852,16;shr.u64 _d1297,_d1290,16;cvt.u32.u64 _r1858,_d1297;sub.s32 _r1859,_r1857,_r1858;and.b32 _r1860,_r1859,65535;min.u32 _r1861,_r1860,8;
+setp.lt.u32 _p811,_r1855,513;setp.lt.u32 _p812,_r1860,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1862},_d1509; }{ .reg .b32 tmp; mov.b64 {tmp,_r1863},_d1290; }sub.s32 _r1864,_r1862,_r1863;
+and.b32 _r1865,_r1864,65535;min.u32 _r1866,_r1865,512;cvt.u64.u32 _d1298,_r1866;shl.b64 _d1299,_d1298,32;selp.b64 _d1300,_d1299,0,_p812;selp.b64 _d1301,_d1300,0,_p811;cvt.u64.u32 _d1302,_r1856;
+add.s64 _d1303,_d1290,_d1302;and.b64 _d1304,_d1303,65535;cvt.u64.u32 _d1305,_r1861;add.s64 _d1306,_d1297,_d1305;shl.b64 _d1307,_d1306,16;and.b64 _d1308,_d1307,4294901760;or.b64 _d1309,_d1308,_d1304;
 add.s64 _d1310,_d1301,_d1290;and.b64 _d1311,_d1310,281470681743360;or.b64 _d1312,_d1309,_d1311;setp.eq.b64 _p813,_d1312,_d1509;or.b64 _d1313,_d1312,281474976710656;selp.b64 _d1510,_d1312,_d1313,_p813;
-mov.pred _p906,-1;_L578: mov.pred _p907,-1;mov.b32 _r221,_r226;@_p906 bra _L575;mov.u64 _d1314,%%globaltimer;shr.u64 _d1317,_d1314,18;cvt.u32.u64 _r1869,_d1317;add.s64 _d1315,_d154,44;
-st.relaxed.gpu.global.u32 [_d1315],_r1869;ld.relaxed.gpu.global.u32 _r1870,[_d154];add.s32 _r1871,_r1870,1;ld.b64 _d1318,[_d154+24];add.s64 _d1316,_d1318,384;st.relaxed.sys.global.u32 [_d1316],_r1871;
-st.release.gpu.global.u32 [_d154],_r1871;_L576: ld.relaxed.gpu.global.u32 _r222,[_d154];mov.b32 _r221,_r226;mov.b64 _d1510,0;mov.pred _p907,_p805;_L575: not.pred _p814,_p907;@_p814 bra _L564;
-or.b64 _d1507,_d1510,-9223372036854775808;bra.uni _L563;_L561: cvt.u64.u32 _d1507,_r2159;_L563: setp.eq.b64 _p816,_d1503,0;@_p816 bra _L579;mov.u64 _d1321,%%globaltimer;shr.u64 _d1324,_d1321,18;
-cvt.u32.u64 _r1873,_d1324;add.s64 _d1322,_d1503,44;st.relaxed.gpu.global.u32 [_d1322],_r1873;ld.relaxed.gpu.global.u32 _r1874,[_d1503];add.s32 _r1875,_r1874,1;ld.b64 _d1325,[_d1503+24];
-add.s64 _d1323,_d1325,384;st.relaxed.sys.global.u32 [_d1323],_r1875;st.release.gpu.global.u32 [_d1503],_r1875;_L579: setp.eq.b64 _p817,_d1507,0;mov.b32 _r2172,0;@_p817 bra _L580;
-setp.gt.u64 _p818,_d1507,4611686018427387903;cvt.u32.u64 _r1991,_d1507;@_p818 bra _L581;bra.uni _L582;_L581: and.b64 _d1328,_d1507,4611686018427387904;setp.eq.b64 _p819,_d1328,0;
-add.s64 _d1329,_d148,16;selp.b64 _d1330,_d68,_d1329,_p819;ld.b64 _d1391,[_d1330];add.s64 _d1327,_d1391,8;ld.relaxed.gpu.global.u64 _d1326,[_d1327];shr.u32 _r1876,_r1991,16;shr.u64 _d1331,_d1326,16;
-cvt.u32.u64 _r227,_d1331;sub.s32 _r1877,_r1876,_r227;and.b32 _r228,_r1877,65535;setp.eq.b32 _p820,_r228,0;@_p820 bra _L583;mov.b32 _r2160,0;bra.uni _L584;_L585: add.s32 _r2160,_r2160,1;
-setp.ne.b32 _p831,_r2160,_r228;@_p831 bra _L584;bra.uni _L583;_L584: .pragma "nounroll";ld.b32 _r1886,[_d1391+4];and.b32 _r1887,_r227,65535;add.s32 _r1888,_r2160,_r1887;
-add.s32 _r1889,_r1886,2147483647;and.b32 _r1890,_r1889,_r1888;add.s32 _r1891,_r1890,_r1886;ld.b64 _d1334,[_d1391+32];mul.wide.u32 _d1335,_r1891,32;add.s64 _d1332,_d1334,_d1335;
-ld.global.v4.u32 {_r1878,_r1879,_r1880,_r1881},[_d1332];add.s64 _d1333,_d1332,16;ld.global.v4.u32 {_r1882,_r1883,_r1884,_r1885},[_d1333];cvt.u64.u32 _d1336,_r1879;shl.b64 _d1337,_d1336,32;
-cvt.u64.u32 _d1338,_r1878;or.b64 _d156,_d1337,_d1338;cvt.u64.u32 _d1339,_r1881;shl.b64 _d1340,_d1339,32;cvt.u64.u32 _d1341,_r1880;or.b64 _d157,_d1340,_d1341;neg.s32 _r1892,_r1878;
-and.b32 _r1893,_r1892,15;min.u32 _r229,_r1882,_r1893;sub.s32 _r230,_r1882,_r229;and.b32 _r2164,_r230,-16;or.b32 _r1894,_r1878,_r1880;or.b32 _r231,_r1894,_r1882;and.b32 _r1895,_r231,7;
-setp.ne.b32 _p821,_r1895,0;setp.eq.b32 _p877,_r1882,_r2164;@_p821 bra _L586;bra.uni _L587;_L586: and.b32 _r1896,_r231,3;setp.eq.b32 _p822,_r1896,0;@_p822 bra _L588;@_p877 bra _L589;
-sub.s32 _r233,_r1882,_r2164;mov.b32 _r2162,0;_L590: .pragma "nounroll";setp.lt.u32 _p823,_r2162,_r229;selp.b32 _r1898,0,_r2164,_p823;add.s32 _r1899,_r1898,_r2162;cvt.u64.u32 _d1344,_r1899;
-add.s64 _d1343,_d156,_d1344;add.s64 _d1342,_d157,_d1344;ld.global.u8 _r1897,[_d1342];st.global.u8 [_d1343],_r1897;add.s32 _r2162,_r2162,1;setp.eq.b32 _p824,_r233,_r2162;@_p824 bra _L589;bra.uni _L590;
-_L587: @_p877 bra _L589;sub.s32 _r232,_r1882,_r2164;mov.b32 _r2161,0;_L591: .pragma "nounroll";setp.lt.u32 _p827,_r2161,_r229;selp.b32 _r1903,0,_r2164,_p827;add.s32 _r1904,_r1903,_r2161;
-cvt.u64.u32 _d1351,_r1904;add.s64 _d1350,_d156,_d1351;add.s64 _d1349,_d157,_d1351;ld.global.u64 _d1348,[_d1349];st.global.u64 [_d1350],_d1348;add.s32 _r2161,_r2161,8;setp.lt.u32 _p828,_r2161,_r232;
-@_p828 bra _L591;bra.uni _L589;_L588: @_p877 bra _L589;sub.s32 _r234,_r1882,_r2164;mov.b32 _r2163,0;_L592: .pragma "nounroll";setp.lt.u32 _p825,_r2163,_r229;selp.b32 _r1901,0,_r2164,_p825;
-add.s32 _r1902,_r1901,_r2163;cvt.u64.u32 _d1347,_r1902;add.s64 _d1346,_d156,_d1347;add.s64 _d1345,_d157,_d1347;ld.global.u32 _r1900,[_d1345];st.global.u32 [_d1346],_r1900;add.s32 _r2163,_r2163,4;
-setp.lt.u32 _p826,_r2163,_r234;@_p826 bra _L592;_L589: setp.lt.s32 _p829,_r230,16;@_p829 bra _L585;cvt.u64.u32 _d1352,_r229;add.s64 _d1512,_d157,_d1352;add.s64 _d1511,_d156,_d1352;_L593:
-.pragma "nounroll";ld.global.v4.u32 {_r1905,_r1906,_r1907,_r1908},[_d1512];add.s64 _d1512,_d1512,16;st.global.v4.u32 [_d1511],{_r1905,_r1906,_r1907,_r1908};add.s64 _d1511,_d1511,16;
-add.s32 _r2164,_r2164,-16;setp.gt.s32 _p830,_r2164,0;@_p830 bra _L593;bra.uni _L585;_L583: and.b64 _d155,_d1507,4611686018427387903;mov.b32 _r1909,0;mov.b32 _r2165,_r1909;bra.uni _L594;_L595:
-st.global.u64 [_d159],_d158;_L596: add.s32 _r2165,_r2165,1;setp.lt.u32 _p839,_r2165,_r236;@_p839 bra _L594;bra.uni _L597;_L594: .pragma "nounroll";cvt.u32.u64 _r235,_d1326;sub.s32 _r1910,_r1991,_r235;
-and.b32 _r236,_r1910,65535;setp.ge.u32 _p832,_r2165,_r236;mov.b64 _d158,0;mov.b64 _d159,_d158;mov.b32 _r2166,_r1909;@_p832 bra _L598;and.b32 _r1918,_r235,65535;add.s32 _r1919,_r2165,_r1918;
-ld.b32 _r1920,[_d1391+4];add.s32 _r1921,_r1920,2147483647;and.b32 _r1922,_r1921,_r1919;ld.b64 _d1355,[_d1391+32];mul.wide.u32 _d1356,_r1922,32;add.s64 _d1353,_d1355,_d1356;
-ld.global.v4.u32 {_r1911,_r1912,_r1913,_r1914},[_d1353];add.s64 _d1354,_d1353,16;ld.global.v4.u32 {_r2166,_r1915,_r1916,_r1917},[_d1354];cvt.u64.u32 _d1357,_r1912;shl.b64 _d1358,_d1357,32;
-cvt.u64.u32 _d1359,_r1911;or.b64 _d159,_d1358,_d1359;cvt.u64.u32 _d1360,_r1914;shl.b64 _d1361,_d1360,32;cvt.u64.u32 _d1362,_r1913;or.b64 _d158,_d1361,_d1362;_L598: setp.eq.b32 _p833,_r2166,4;
-@_p833 bra _L599;setp.ne.b32 _p834,_r2166,8;@_p834 bra _L600;and.b64 _d1364,_d159,7;setp.ne.b64 _p836,_d1364,0;@_p836 bra _L600;bra.uni _L595;_L599: and.b64 _d1363,_d159,3;setp.eq.b64 _p835,_d1363,0;
-@_p835 bra _L601;_L600: setp.eq.b32 _p837,_r2166,0;@_p837 bra _L596;cvt.u64.u32 _d1513,_r2166;_L602: .pragma "nounroll";cvt.u32.u64 _r1924,_d158;st.global.u8 [_d159],_r1924;add.s64 _d159,_d159,1;
-shr.u64 _d158,_d158,8;add.s64 _d1513,_d1513,-1;setp.ne.b64 _p838,_d1513,0;@_p838 bra _L602;bra.uni _L596;_L601: cvt.u32.u64 _r1923,_d158;st.global.u32 [_d159],_r1923;bra.uni _L596;_L597:
-{ .reg .b32 tmp; mov.b64 {tmp,_r1925},_d1507; }{ .reg .b32 tmp; mov.b64 {tmp,_r1926},_d1326; }sub.s32 _r1927,_r1925,_r1926;and.b32 _r2168,_r1927,65535;setp.eq.b32 _p840,_r2168,0;@_p840 bra _L603;
-shr.u64 _d160,_d1326,32;cvt.u32.u64 _r1928,_d160;and.b32 _r2167,_r1928,65535;bra.uni _L604;_L605: add.s32 _r2168,_r2168,-1;add.s32 _r2167,_r2167,1;setp.eq.b32 _p848,_r2168,0;@_p848 bra _L603;_L604:
-.pragma "nounroll";ld.b32 _r1937,[_d1391+4];shl.b32 _r1938,_r1937,1;add.s32 _r1939,_r1937,2147483647;and.b32 _r1940,_r1939,_r2167;add.s32 _r1941,_r1940,_r1938;ld.b64 _d1367,[_d1391+32];
-mul.wide.u32 _d1368,_r1941,32;add.s64 _d1365,_d1367,_d1368;ld.global.v4.u32 {_r1929,_r1930,_r1931,_r1932},[_d1365];add.s64 _d1366,_d1365,16;ld.global.v4.u32 {_r1933,_r1934,_r1935,_r1936},[_d1366];
-cvt.u64.u32 _d166,_r1935;and.b64 _d1378,_d166,4;setp.ne.b64 _p843,_d1378,0;@_p843 bra _L606;fence.acq_rel.gpu;bra.uni _L607;_L606: fence.acq_rel.sys;_L607: cvt.u64.u32 _d1369,_r1930;
-shl.b64 _d161,_d1369,32;cvt.u64.u32 _d162,_r1929;cvt.u64.u32 _d1370,_r1932;shl.b64 _d1371,_d1370,32;cvt.u64.u32 _d1372,_r1931;or.b64 _d163,_d1371,_d1372;cvt.u64.u32 _d1373,_r1934;
-shl.b64 _d1374,_d1373,32;cvt.u64.u32 _d1375,_r1933;or.b64 _d164,_d1374,_d1375;cvt.u64.u32 _d1376,_r1936;shl.b64 _d165,_d1376,32;and.b64 _d1377,_d166,3;setp.eq.b64 _p841,_d1377,1;
+mov.pred _p906,-1;_L578: mov.pred _p907,-1;mov.b32 _r221,_r226;@_p906 bra _L575;mov.u64 _d1314,%%globaltimer;shr.u64 _d1317,_d1314,18;cvt.u32.u64 _r1867,_d1317;add.s64 _d1315,_d154,44;
+st.relaxed.gpu.global.u32 [_d1315],_r1867;ld.relaxed.gpu.global.u32 _r1868,[_d154];add.s32 _r1869,_r1868,1;ld.b64 _d1318,[_d154+24];add.s64 _d1316,_d1318,384;st.relaxed.sys.global.u32 [_d1316],_r1869;
+st.release.gpu.global.u32 [_d154],_r1869;_L576: ld.relaxed.gpu.global.u32 _r222,[_d154];mov.b32 _r221,_r226;mov.b64 _d1510,0;mov.pred _p907,_p805;_L575: not.pred _p814,_p907;@_p814 bra _L564;
+or.b64 _d1507,_d1510,-9223372036854775808;bra.uni _L563;_L561: cvt.u64.u32 _d1507,_r2152;_L563: setp.eq.b64 _p816,_d1503,0;@_p816 bra _L579;mov.u64 _d1321,%%globaltimer;shr.u64 _d1324,_d1321,18;
+cvt.u32.u64 _r1871,_d1324;add.s64 _d1322,_d1503,44;st.relaxed.gpu.global.u32 [_d1322],_r1871;ld.relaxed.gpu.global.u32 _r1872,[_d1503];add.s32 _r1873,_r1872,1;ld.b64 _d1325,[_d1503+24];
+add.s64 _d1323,_d1325,384;st.relaxed.sys.global.u32 [_d1323],_r1873;st.release.gpu.global.u32 [_d1503],_r1873;_L579: setp.eq.b64 _p817,_d1507,0;mov.b32 _r2165,0;@_p817 bra _L580;
+setp.gt.u64 _p818,_d1507,4611686018427387903;cvt.u32.u64 _r1984,_d1507;@_p818 bra _L581;bra.uni _L582;_L581: and.b64 _d1328,_d1507,4611686018427387904;setp.eq.b64 _p819,_d1328,0;
+add.s64 _d1329,_d148,16;selp.b64 _d1330,_d68,_d1329,_p819;ld.b64 _d1391,[_d1330];add.s64 _d1327,_d1391,8;ld.relaxed.gpu.global.u64 _d1326,[_d1327];shr.u32 _r1874,_r1984,16;shr.u64 _d1331,_d1326,16;
+cvt.u32.u64 _r227,_d1331;sub.s32 _r1875,_r1874,_r227;and.b32 _r228,_r1875,65535;setp.eq.b32 _p820,_r228,0;@_p820 bra _L583;mov.b32 _r2153,0;bra.uni _L584;_L585: add.s32 _r2153,_r2153,1;
+setp.ne.b32 _p831,_r2153,_r228;@_p831 bra _L584;bra.uni _L583;_L584: .pragma "nounroll";ld.b32 _r1884,[_d1391+4];and.b32 _r1885,_r227,65535;add.s32 _r1886,_r2153,_r1885;
+add.s32 _r1887,_r1884,2147483647;and.b32 _r1888,_r1887,_r1886;add.s32 _r1889,_r1888,_r1884;ld.b64 _d1334,[_d1391+32];mul.wide.u32 _d1335,_r1889,32;add.s64 _d1332,_d1334,_d1335;
+ld.global.v4.u32 {_r1876,_r1877,_r1878,_r1879},[_d1332];add.s64 _d1333,_d1332,16;ld.global.v4.u32 {_r1880,_r1881,_r1882,_r1883},[_d1333];cvt.u64.u32 _d1336,_r1877;shl.b64 _d1337,_d1336,32;
+cvt.u64.u32 _d1338,_r1876;or.b64 _d156,_d1337,_d1338;cvt.u64.u32 _d1339,_r1879;shl.b64 _d1340,_d1339,32;cvt.u64.u32 _d1341,_r1878;or.b64 _d157,_d1340,_d1341;neg.s32 _r1890,_r1876;
+and.b32 _r1891,_r1890,15;min.u32 _r229,_r1880,_r1891;sub.s32 _r230,_r1880,_r229;and.b32 _r2157,_r230,-16;or.b32 _r1892,_r1876,_r1878;or.b32 _r231,_r1892,_r1880;and.b32 _r1893,_r231,7;
+setp.ne.b32 _p821,_r1893,0;setp.eq.b32 _p877,_r1880,_r2157;@_p821 bra _L586;bra.uni _L587;_L586: and.b32 _r1894,_r231,3;setp.eq.b32 _p822,_r1894,0;@_p822 bra _L588;@_p877 bra _L589;
+sub.s32 _r233,_r1880,_r2157;mov.b32 _r2155,0;_L590: .pragma "nounroll";setp.lt.u32 _p823,_r2155,_r229;selp.b32 _r1896,0,_r2157,_p823;add.s32 _r1897,_r1896,_r2155;cvt.u64.u32 _d1344,_r1897;
+add.s64 _d1343,_d156,_d1344;add.s64 _d1342,_d157,_d1344;ld.global.u8 _r1895,[_d1342];st.global.u8 [_d1343],_r1895;add.s32 _r2155,_r2155,1;setp.eq.b32 _p824,_r233,_r2155;@_p824 bra _L589;bra.uni _L590;
+_L587: @_p877 bra _L589;sub.s32 _r232,_r1880,_r2157;mov.b32 _r2154,0;_L591: .pragma "nounroll";setp.lt.u32 _p827,_r2154,_r229;selp.b32 _r1901,0,_r2157,_p827;add.s32 _r1902,_r1901,_r2154;
+cvt.u64.u32 _d1351,_r1902;add.s64 _d1350,_d156,_d1351;add.s64 _d1349,_d157,_d1351;ld.global.u64 _d1348,[_d1349];st.global.u64 [_d1350],_d1348;add.s32 _r2154,_r2154,8;setp.lt.u32 _p828,_r2154,_r232;
+@_p828 bra _L591;bra.uni _L589;_L588: @_p877 bra _L589;sub.s32 _r234,_r1880,_r2157;mov.b32 _r2156,0;_L592: .pragma "nounroll";setp.lt.u32 _p825,_r2156,_r229;selp.b32 _r1899,0,_r2157,_p825;
+add.s32 _r1900,_r1899,_r2156;cvt.u64.u32 _d1347,_r1900;add.s64 _d1346,_d156,_d1347;add.s64 _d1345,_d157,_d1347;ld.global.u32 _r1898,[_d1345];st.global.u32 [_d1346],_r1898;add.s32 _r2156,_r2156,4;
+setp.lt.u32 _p826,_r2156,_r234;@_p826 bra _L592;_L589: setp.lt.s32 _p829,_r230,16;@_p829 bra _L585;cvt.u64.u32 _d1352,_r229;add.s64 _d1512,_d157,_d1352;add.s64 _d1511,_d156,_d1352;_L593:
+.pragma "nounroll";ld.global.v4.u32 {_r1903,_r1904,_r1905,_r1906},[_d1512];add.s64 _d1512,_d1512,16;st.global.v4.u32 [_d1511],{_r1903,_r1904,_r1905,_r1906};add.s64 _d1511,_d1511,16;
+add.s32 _r2157,_r2157,-16;setp.gt.s32 _p830,_r2157,0;@_p830 bra _L593;bra.uni _L585;_L583: and.b64 _d155,_d1507,4611686018427387903;mov.b32 _r1907,0;mov.b32 _r2158,_r1907;bra.uni _L594;_L595:
+st.global.u64 [_d159],_d158;_L596: add.s32 _r2158,_r2158,1;setp.lt.u32 _p839,_r2158,_r236;@_p839 bra _L594;bra.uni _L597;_L594: .pragma "nounroll";cvt.u32.u64 _r235,_d1326;sub.s32 _r1908,_r1984,_r235;
+and.b32 _r236,_r1908,65535;setp.ge.u32 _p832,_r2158,_r236;mov.b64 _d158,0;mov.b64 _d159,_d158;mov.b32 _r2159,_r1907;@_p832 bra _L598;and.b32 _r1916,_r235,65535;add.s32 _r1917,_r2158,_r1916;
+ld.b32 _r1918,[_d1391+4];add.s32 _r1919,_r1918,2147483647;and.b32 _r1920,_r1919,_r1917;ld.b64 _d1355,[_d1391+32];mul.wide.u32 _d1356,_r1920,32;add.s64 _d1353,_d1355,_d1356;
+ld.global.v4.u32 {_r1909,_r1910,_r1911,_r1912},[_d1353];add.s64 _d1354,_d1353,16;ld.global.v4.u32 {_r2159,_r1913,_r1914,_r1915},[_d1354];cvt.u64.u32 _d1357,_r1910;shl.b64 _d1358,_d1357,32;
+cvt.u64.u32 _d1359,_r1909;or.b64 _d159,_d1358,_d1359;cvt.u64.u32 _d1360,_r1912;shl.b64 _d1361,_d1360,32;cvt.u64.u32 _d1362,_r1911;or.b64 _d158,_d1361,_d1362;_L598: setp.eq.b32 _p833,_r2159,4;
+@_p833 bra _L599;setp.ne.b32 _p834,_r2159,8;@_p834 bra _L600;and.b64 _d1364,_d159,7;setp.ne.b64 _p836,_d1364,0;@_p836 bra _L600;bra.uni _L595;_L599: and.b64 _d1363,_d159,3;setp.eq.b64 _p835,_d1363,0;
+@_p835 bra _L601;_L600: setp.eq.b32 _p837,_r2159,0;@_p837 bra _L596;cvt.u64.u32 _d1513,_r2159;_L602: .pragma "nounroll";cvt.u32.u64 _r1922,_d158;st.global.u8 [_d159],_r1922;add.s64 _d159,_d159,1;
+shr.u64 _d158,_d158,8;add.s64 _d1513,_d1513,-1;setp.ne.b64 _p838,_d1513,0;@_p838 bra _L602;bra.uni _L596;_L601: cvt.u32.u64 _r1921,_d158;st.global.u32 [_d159],_r1921;bra.uni _L596;_L597:
+{ .reg .b32 tmp; mov.b64 {tmp,_r1923},_d1507; }{ .reg .b32 tmp; mov.b64 {tmp,_r1924},_d1326; }sub.s32 _r1925,_r1923,_r1924;and.b32 _r2161,_r1925,65535;setp.eq.b32 _p840,_r2161,0;@_p840 bra _L603;
+shr.u64 _d160,_d1326,32;cvt.u32.u64 _r1926,_d160;and.b32 _r2160,_r1926,65535;bra.uni _L604;_L605: add.s32 _r2161,_r2161,-1;add.s32 _r2160,_r2160,1;setp.eq.b32 _p848,_r2161,0;@_p848 bra _L603;_L604:
+.pragma "nounroll";ld.b32 _r1935,[_d1391+4];shl.b32 _r1936,_r1935,1;add.s32 _r1937,_r1935,2147483647;and.b32 _r1938,_r1937,_r2160;add.s32 _r1939,_r1938,_r1936;ld.b64 _d1367,[_d1391+32];
+mul.wide.u32 _d1368,_r1939,32;add.s64 _d1365,_d1367,_d1368;ld.global.v4.u32 {_r1927,_r1928,_r1929,_r1930},[_d1365];add.s64 _d1366,_d1365,16;ld.global.v4.u32 {_r1931,_r1932,_r1933,_r1934},[_d1366];
+cvt.u64.u32 _d166,_r1933;and.b64 _d1378,_d166,4;setp.ne.b64 _p843,_d1378,0;@_p843 bra _L606;fence.acq_rel.gpu;bra.uni _L607;_L606: fence.acq_rel.sys;_L607: cvt.u64.u32 _d1369,_r1928;
+shl.b64 _d161,_d1369,32;cvt.u64.u32 _d162,_r1927;cvt.u64.u32 _d1370,_r1930;shl.b64 _d1371,_d1370,32;cvt.u64.u32 _d1372,_r1929;or.b64 _d163,_d1371,_d1372;cvt.u64.u32 _d1373,_r1932;
+shl.b64 _d1374,_d1373,32;cvt.u64.u32 _d1375,_r1931;or.b64 _d164,_d1374,_d1375;cvt.u64.u32 _d1376,_r1934;shl.b64 _d165,_d1376,32;and.b64 _d1377,_d166,3;setp.eq.b64 _p841,_d1377,1;
 selp.b16 _s28,1,2,_p841;setp.eq.b64 _p842,_d1377,0;selp.b16 _s8,0,_s28,_p842;and.b64 _d1379,_d162,4294967294;or.b64 _d167,_d161,_d1379;and.b64 _d1380,_d162,1;setp.ne.b64 _p844,_d1380,0;
 setp.eq.b16 _p878,_s8,2;@_p844 bra _L608;@_p878 bra _L609;setp.eq.b16 _p846,_s8,1;@_p846 bra _L610;bra.uni _L611;_L610: atom.relaxed.sys.global.add.u64 _d1514,[_d167],_d163;bra.uni _L612;_L608:
 @_p878 bra _L613;setp.eq.b16 _p845,_s8,1;@_p845 bra _L614;bra.uni _L615;_L614: atom.relaxed.gpu.global.add.u64 _d1514,[_d167],_d163;bra.uni _L612;_L609:
 atom.relaxed.sys.global.cas.b64 _d1514,[_d167],_d164,_d163;bra.uni _L612;_L613: atom.relaxed.gpu.global.cas.b64 _d1514,[_d167],_d164,_d163;bra.uni _L612;_L611: st.relaxed.sys.global.u64 [_d167],_d163;
 mov.b64 _d1514,0;bra.uni _L612;_L615: st.relaxed.sys.global.u64 [_d167],_d163;mov.b64 _d1514,0;_L612: and.b64 _d1381,_d166,4294967288;or.b64 _d1382,_d165,_d1381;setp.eq.b64 _p847,_d1382,0;
-@_p847 bra _L605;st.relaxed.sys.global.u64 [_d1382],_d1514;bra.uni _L605;_L603: mov.u64 _d1383,%%globaltimer;shr.u64 _d1385,_d1383,18;cvt.u32.u64 _r1942,_d1385;add.s64 _d1384,_d1391,40;
-st.relaxed.gpu.global.u32 [_d1384],_r1942;st.relaxed.gpu.global.u64 [_d1327],_d155;and.b64 _d1386,_d1507,281474976710656;setp.ne.b64 _p849,_d1386,0;@_p849 bra _L544;fence.acq_rel.sys;
+@_p847 bra _L605;st.relaxed.sys.global.u64 [_d1382],_d1514;bra.uni _L605;_L603: mov.u64 _d1383,%%globaltimer;shr.u64 _d1385,_d1383,18;cvt.u32.u64 _r1940,_d1385;add.s64 _d1384,_d1391,40;
+st.relaxed.gpu.global.u32 [_d1384],_r1940;st.relaxed.gpu.global.u64 [_d1327],_d155;and.b64 _d1386,_d1507,281474976710656;setp.ne.b64 _p849,_d1386,0;@_p849 bra _L544;fence.acq_rel.sys;
 ld.b64 _d1388,[_d1391+24];add.s64 _d1387,_d1388,256;st.relaxed.sys.global.u64 [_d1387],_d155;bra.uni _L544;_L564: setp.gt.u64 _p815,_d152,32000;@_p815 bra _L616;bra.uni _L543;_L616:
-shr.u64 _d1319,_d152,7;min.u64 _d1320,_d1319,4000;cvt.u32.u64 _r1872,_d1320;nanosleep.u32 _r1872;bra.uni _L543;_L570: ld.b64 _d1262,[_d148+16];setp.eq.b64 _p795,_d1262,0;mov.b64 _d1503,0;
-@_p795 bra _L571;ld.relaxed.gpu.global.u32 _r1834,[_d1262];and.b32 _r1832,_r1834,1;setp.ne.b32 _p796,_r1832,0;@_p796 bra _L571;or.b32 _r1835,_r1834,1;
-atom.acquire.gpu.global.cas.b32 _r1833,[_d1262],_r1834,_r1835;setp.ne.b32 _p797,_r1833,_r1834;@_p797 bra _L571;ld.b64 _d1264,[_d1262+24];add.s64 _d1263,_d1264,384;
-st.relaxed.sys.global.u32 [_d1263],_r1835;mov.b64 _d1503,_d1262;bra.uni _L571;_L574: st.relaxed.gpu.global.u64 [_d1269],_d1270;mov.b64 _d1508,_d1270;_L573: cvt.u32.u64 _r1836,_d1508;
-cvt.u32.u64 _r1837,_d1265;sub.s32 _r1838,_r1836,_r1837;and.b32 _r1839,_r1838,65535;min.u32 _r1840,_r1839,512;shr.u32 _r1841,_r1836,16;shr.u64 _d1271,_d1265,16;cvt.u32.u64 _r1842,_d1271;
-sub.s32 _r1843,_r1841,_r1842;and.b32 _r1844,_r1843,65535;min.u32 _r1845,_r1844,8;setp.lt.u32 _p801,_r1839,513;setp.lt.u32 _p802,_r1844,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1846},_d1508; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1847},_d1265; }sub.s32 _r1848,_r1846,_r1847;and.b32 _r1849,_r1848,65535;min.u32 _r1850,_r1849,512;cvt.u64.u32 _d1272,_r1850;shl.b64 _d1273,_d1272,32;
-selp.b64 _d1274,_d1273,0,_p802;selp.b64 _d1275,_d1274,0,_p801;cvt.u64.u32 _d1276,_r1840;add.s64 _d1277,_d1265,_d1276;and.b64 _d1278,_d1277,65535;cvt.u64.u32 _d1279,_r1845;add.s64 _d1280,_d1271,_d1279;
+shr.u64 _d1319,_d152,7;min.u64 _d1320,_d1319,4000;cvt.u32.u64 _r1870,_d1320;nanosleep.u32 _r1870;bra.uni _L543;_L570: ld.b64 _d1262,[_d148+16];setp.eq.b64 _p795,_d1262,0;mov.b64 _d1503,0;
+@_p795 bra _L571;ld.relaxed.gpu.global.u32 _r1832,[_d1262];and.b32 _r1830,_r1832,1;setp.ne.b32 _p796,_r1830,0;@_p796 bra _L571;or.b32 _r1833,_r1832,1;
+atom.acquire.gpu.global.cas.b32 _r1831,[_d1262],_r1832,_r1833;setp.ne.b32 _p797,_r1831,_r1832;@_p797 bra _L571;ld.b64 _d1264,[_d1262+24];add.s64 _d1263,_d1264,384;
+st.relaxed.sys.global.u32 [_d1263],_r1833;mov.b64 _d1503,_d1262;bra.uni _L571;_L574: st.relaxed.gpu.global.u64 [_d1269],_d1270;mov.b64 _d1508,_d1270;_L573: cvt.u32.u64 _r1834,_d1508;
+cvt.u32.u64 _r1835,_d1265;sub.s32 _r1836,_r1834,_r1835;and.b32 _r1837,_r1836,65535;min.u32 _r1838,_r1837,512;shr.u32 _r1839,_r1834,16;shr.u64 _d1271,_d1265,16;cvt.u32.u64 _r1840,_d1271;
+sub.s32 _r1841,_r1839,_r1840;and.b32 _r1842,_r1841,65535;min.u32 _r1843,_r1842,8;setp.lt.u32 _p801,_r1837,513;setp.lt.u32 _p802,_r1842,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1844},_d1508; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1845},_d1265; }sub.s32 _r1846,_r1844,_r1845;and.b32 _r1847,_r1846,65535;min.u32 _r1848,_r1847,512;cvt.u64.u32 _d1272,_r1848;shl.b64 _d1273,_d1272,32;
+selp.b64 _d1274,_d1273,0,_p802;selp.b64 _d1275,_d1274,0,_p801;cvt.u64.u32 _d1276,_r1838;add.s64 _d1277,_d1265,_d1276;and.b64 _d1278,_d1277,65535;cvt.u64.u32 _d1279,_r1843;add.s64 _d1280,_d1271,_d1279;
 shl.b64 _d1281,_d1280,16;and.b64 _d1282,_d1281,4294901760;or.b64 _d1283,_d1282,_d1278;add.s64 _d1284,_d1275,_d1265;and.b64 _d1285,_d1284,281470681743360;or.b64 _d1286,_d1283,_d1285;
 setp.eq.b64 _p803,_d1286,_d1508;selp.b64 _d1287,4611686018427387904,4611967493404098560,_p803;or.b64 _d1507,_d1287,_d1286;bra.uni _L579;_L582: setp.gt.u64 _p851,_d1507,25;
-selp.b32 _r2172,24,_r1991,_p851;_L580: mov.u64 _d1396,%%globaltimer;sub.s64 _d1398,_d1396,_d1250;setp.lt.u64 _p852,_d1398,50000;@_p852 bra _L617;atom.relaxed.gpu.global.add.u64 _d1397,[_d85],_d1398;
-_L617: setp.eq.b32 _p853,_r2172,0;mov.b32 _r2173,0;@_p853 bra _L618;ld.b64 _d1399,[_d1445+184];setp.eq.b64 _p854,_d1399,0;mov.b32 _r2170,0;mov.b32 _r2169,_r2170;@_p854 bra _L619;
-ld.relaxed.sys.global.u32 _r2169,[_d1399];_L619: ld.b64 _d1400,[_d1445+192];ld.b64 _d1401,[_d1400+8];setp.eq.b64 _p855,_d1401,0;@_p855 bra _L620;ld.relaxed.sys.global.u32 _r1946,[_d1401];
-shl.b32 _r1947,_r1946,4;and.b32 _r2170,_r1947,65520;_L620: ld.acquire.gpu.global.u64 _d1402,[_d628];cvt.u32.u64 _r1948,_d1402;add.s32 _r1949,_r2169,_r1948;shl.b32 _r1950,_r1949,17;
-or.b32 _r1951,_r1950,_r2170;or.b32 _r2171,_r1951,65536;xor.b32 _r1952,_r2171,_r2143;setp.gt.u32 _p856,_r1952,65535;@_p856 bra _L621;setp.gt.u32 _p857,_r1952,15;or.pred _p858,_p855,_p857;
-and.b32 _r1953,_r2143,15;selp.b32 _r1954,1,0,_p858;add.s32 _r1955,_r1953,_r1954;or.b32 _r2171,_r1955,_r2171;_L621: shr.u32 _r1956,_r2171,3;and.b32 _r1957,_r1956,1;setp.ne.b32 _p859,_r1957,0;
-setp.ne.b32 _p860,_r2172,6;or.pred _p861,_p860,_p859;ld.b64 _d168,[_d1445+192];@_p861 bra _L622;ld.b64 _d1403,[_d168];shr.u64 _d1500,_d1403,3;mov.b32 _r2143,_r2171;bra.uni _L507;_L538:
+selp.b32 _r2165,24,_r1984,_p851;_L580: mov.u64 _d1396,%%globaltimer;sub.s64 _d1398,_d1396,_d1250;setp.lt.u64 _p852,_d1398,50000;@_p852 bra _L617;atom.relaxed.gpu.global.add.u64 _d1397,[_d85],_d1398;
+_L617: setp.eq.b32 _p853,_r2165,0;mov.b32 _r2166,0;@_p853 bra _L618;ld.b64 _d1399,[_d1445+184];setp.eq.b64 _p854,_d1399,0;mov.b32 _r2163,0;mov.b32 _r2162,_r2163;@_p854 bra _L619;
+ld.relaxed.sys.global.u32 _r2162,[_d1399];_L619: ld.b64 _d1400,[_d1445+192];ld.b64 _d1401,[_d1400+8];setp.eq.b64 _p855,_d1401,0;@_p855 bra _L620;ld.relaxed.sys.global.u32 _r1944,[_d1401];
+shl.b32 _r1945,_r1944,4;and.b32 _r2163,_r1945,65520;_L620: ld.acquire.gpu.global.u64 _d1402,[_d628];cvt.u32.u64 _r1946,_d1402;add.s32 _r1947,_r2162,_r1946;shl.b32 _r1948,_r1947,17;
+or.b32 _r1949,_r1948,_r2163;or.b32 _r2164,_r1949,65536;xor.b32 _r1950,_r2164,_r2136;setp.gt.u32 _p856,_r1950,65535;@_p856 bra _L621;setp.gt.u32 _p857,_r1950,15;or.pred _p858,_p855,_p857;
+and.b32 _r1951,_r2136,15;selp.b32 _r1952,1,0,_p858;add.s32 _r1953,_r1951,_r1952;or.b32 _r2164,_r1953,_r2164;_L621: shr.u32 _r1954,_r2164,3;and.b32 _r1955,_r1954,1;setp.ne.b32 _p859,_r1955,0;
+setp.ne.b32 _p860,_r2165,6;or.pred _p861,_p860,_p859;ld.b64 _d168,[_d1445+192];@_p861 bra _L622;ld.b64 _d1403,[_d168];shr.u64 _d1500,_d1403,3;mov.b32 _r2136,_r2164;bra.uni _L507;_L538:
 ld.relaxed.gpu.global.u64 _d1502,[_d628];_L623: .pragma "nounroll";shr.u64 _d146,_d1502,32;setp.ne.b64 _p718,_d146,0;@_p718 bra _L624;or.b64 _d1206,_d1502,25769803776;
-atom.release.gpu.global.cas.b64 _d147,[_d628],_d1502,_d1206;setp.eq.b64 _p722,_d147,_d1502;mov.b32 _r2156,6;mov.b64 _d1502,_d147;@_p722 bra _L625;bra.uni _L623;_L624: cvt.u32.u64 _r1686,_d146;
-setp.gt.u64 _p719,_d1502,111669149695;selp.b32 _r201,24,_r1686,_p719;mov.b32 _r2156,7;setp.eq.b32 _p720,_r201,6;@_p720 bra _L625;setp.eq.b32 _p721,_r201,10;@_p721 bra _L625;mov.b32 _r2156,_r201;_L625:
+atom.release.gpu.global.cas.b64 _d147,[_d628],_d1502,_d1206;setp.eq.b64 _p722,_d147,_d1502;mov.b32 _r2149,6;mov.b64 _d1502,_d147;@_p722 bra _L625;bra.uni _L623;_L624: cvt.u32.u64 _r1684,_d146;
+setp.gt.u64 _p719,_d1502,111669149695;selp.b32 _r201,24,_r1684,_p719;mov.b32 _r2149,7;setp.eq.b32 _p720,_r201,6;@_p720 bra _L625;setp.eq.b32 _p721,_r201,10;@_p721 bra _L625;mov.b32 _r2149,_r201;_L625:
 mov.b64 _d1208,4;atom.relaxed.gpu.global.or.b64 _d1207,[_d1445],_d1208;bra.uni _L508;_L622: ld.b64 _d1404,[_d168+96];setp.eq.b64 _p862,_d1404,0;@_p862 bra _L626;add.s64 _d1405,_d168,104;
-mov.b32 _r1959,1;atom.relaxed.gpu.global.add.u32 _r1958,[_d1405],_r1959;add.s32 _r237,_r1958,1;and.b32 _r238,_r237,15;shl.b32 _r1961,_r1959,_r238;add.s64 _d1419,_d168,108;
-atom.acquire.gpu.global.or.b32 _r1960,[_d1419],_r1961;and.b32 _r1962,_r1961,_r1960;setp.ne.b32 _p863,_r1962,0;@_p863 bra _L626;ld.b64 _d1420,[_d168+96];mul.wide.u32 _d1421,_r238,64;
+mov.b32 _r1957,1;atom.relaxed.gpu.global.add.u32 _r1956,[_d1405],_r1957;add.s32 _r237,_r1956,1;and.b32 _r238,_r237,15;shl.b32 _r1959,_r1957,_r238;add.s64 _d1419,_d168,108;
+atom.acquire.gpu.global.or.b32 _r1958,[_d1419],_r1959;and.b32 _r1960,_r1959,_r1958;setp.ne.b32 _p863,_r1960,0;@_p863 bra _L626;ld.b64 _d1420,[_d168+96];mul.wide.u32 _d1421,_r238,64;
 add.s64 _d1406,_d1420,_d1421;mov.b64 _d1407,0;st.relaxed.sys.global.u64 [_d1406],_d1407;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d1408,[_d1445];shr.u64 _d1413,_d1408,32;
 ld.acquire.gpu.global.u64 _d1409,[_d628];and.b64 _d1411,_d1409,4294967295;add.s64 _d1410,_d1406,40;st.relaxed.sys.global.u64 [_d1410],_d1411;add.s64 _d1412,_d1406,32;
 st.relaxed.sys.global.u64 [_d1412],_d1413;add.s64 _d1414,_d1406,24;st.relaxed.sys.global.u64 [_d1414],_d1407;add.s64 _d1415,_d1406,16;st.relaxed.sys.global.u64 [_d1415],_d1445;
-shl.b32 _r1970,_r2172,16;or.b32 _r1971,_r1970,774;mov.u32 _r1963,%%ctaid.x;mov.u32 _r1964,%%ctaid.y;mov.u32 _r1965,%%ctaid.z;mov.u32 _r1966,%%nctaid.y;mad.lo.s32 _r1972,_r1966,_r1965,_r1964;
-mov.u32 _r1967,%%nctaid.x;mad.lo.s32 _r1973,_r1972,_r1967,_r1963;cvt.u64.u32 _d1422,_r1973;shl.b64 _d1423,_d1422,32;cvt.u64.u32 _d1424,_r1971;or.b64 _d1417,_d1423,_d1424;add.s64 _d1416,_d1406,8;
-st.relaxed.sys.global.u64 [_d1416],_d1417;cvt.u64.u32 _d1418,_r237;st.release.sys.global.u64 [_d1406],_d1418;not.b32 _r1969,_r1961;atom.release.gpu.global.and.b32 _r1968,[_d1419],_r1969;_L626:
-ld.relaxed.gpu.global.u64 _d1515,[_d628];_L627: .pragma "nounroll";shr.u64 _d169,_d1515,32;setp.ne.b64 _p864,_d169,0;@_p864 bra _L628;cvt.u64.u32 _d1426,_r2172;shl.b64 _d1427,_d1426,32;
+shl.b32 _r1968,_r2165,16;or.b32 _r1969,_r1968,774;mov.u32 _r1961,%%ctaid.x;mov.u32 _r1962,%%ctaid.y;mov.u32 _r1963,%%ctaid.z;mov.u32 _r1964,%%nctaid.y;mad.lo.s32 _r1970,_r1964,_r1963,_r1962;
+mov.u32 _r1965,%%nctaid.x;mad.lo.s32 _r1971,_r1970,_r1965,_r1961;cvt.u64.u32 _d1422,_r1971;shl.b64 _d1423,_d1422,32;cvt.u64.u32 _d1424,_r1969;or.b64 _d1417,_d1423,_d1424;add.s64 _d1416,_d1406,8;
+st.relaxed.sys.global.u64 [_d1416],_d1417;cvt.u64.u32 _d1418,_r237;st.release.sys.global.u64 [_d1406],_d1418;not.b32 _r1967,_r1959;atom.release.gpu.global.and.b32 _r1966,[_d1419],_r1967;_L626:
+ld.relaxed.gpu.global.u64 _d1515,[_d628];_L627: .pragma "nounroll";shr.u64 _d169,_d1515,32;setp.ne.b64 _p864,_d169,0;@_p864 bra _L628;cvt.u64.u32 _d1426,_r2165;shl.b64 _d1427,_d1426,32;
 or.b64 _d1425,_d1515,_d1427;atom.release.gpu.global.cas.b64 _d170,[_d628],_d1515,_d1425;setp.eq.b64 _p868,_d170,_d1515;mov.b64 _d1515,_d170;@_p868 bra _L629;bra.uni _L627;_L628:
-cvt.u32.u64 _r1974,_d169;setp.gt.u64 _p865,_d1515,111669149695;selp.b32 _r239,24,_r1974,_p865;mov.b32 _r2172,7;setp.eq.b32 _p866,_r239,6;@_p866 bra _L629;setp.eq.b32 _p867,_r239,10;@_p867 bra _L629;
-mov.b32 _r2172,_r239;_L629: mov.b64 _d1429,4;atom.relaxed.gpu.global.or.b64 _d1428,[_d1445],_d1429;mov.b32 _r2173,_r2172;_L618: setp.ne.b32 _p869,_r2173,0;mov.b64 _d1516,0;mov.b32 _r2174,_r2173;
-@_p869 bra _L233;ld.b64 _d1432,[_d1445+224];add.s64 _d1430,_d1432,_d1441;ld.relaxed.sys.global.u64 _d1516,[_d1430];and.b32 _r1977,_r2089,31;mov.b32 _r1978,1;shl.b32 _r1979,_r1978,_r1977;
-not.b32 _r1976,_r1979;add.s64 _d1431,_d1445,540;atom.release.gpu.global.and.b32 _r1975,[_d1431],_r1976;mov.pred _p908,0;mov.pred _p884,-1;mov.b32 _r2174,0;@_p883 bra _L9;bra.uni _L233;_L502:
+cvt.u32.u64 _r1972,_d169;setp.gt.u64 _p865,_d1515,111669149695;selp.b32 _r239,24,_r1972,_p865;mov.b32 _r2165,7;setp.eq.b32 _p866,_r239,6;@_p866 bra _L629;setp.eq.b32 _p867,_r239,10;@_p867 bra _L629;
+mov.b32 _r2165,_r239;_L629: mov.b64 _d1429,4;atom.relaxed.gpu.global.or.b64 _d1428,[_d1445],_d1429;mov.b32 _r2166,_r2165;_L618: setp.ne.b32 _p869,_r2166,0;mov.b64 _d1516,0;mov.b32 _r2167,_r2166;
+@_p869 bra _L233;ld.b64 _d1432,[_d1445+224];add.s64 _d1430,_d1432,_d1441;ld.relaxed.sys.global.u64 _d1516,[_d1430];and.b32 _r1975,_r2082,31;mov.b32 _r1976,1;shl.b32 _r1977,_r1976,_r1975;
+not.b32 _r1974,_r1977;add.s64 _d1431,_d1445,540;atom.release.gpu.global.and.b32 _r1973,[_d1431],_r1974;mov.pred _p908,0;mov.pred _p884,-1;mov.b32 _r2167,0;@_p883 bra _L9;bra.uni _L233;_L502:
 ld.relaxed.gpu.global.u64 _d1499,[_d628];_L630: .pragma "nounroll";shr.u64 _d139,_d1499,32;setp.ne.b64 _p664,_d139,0;@_p664 bra _L631;or.b64 _d1148,_d1499,25769803776;
-atom.release.gpu.global.cas.b64 _d140,[_d628],_d1499,_d1148;setp.eq.b64 _p668,_d140,_d1499;mov.b32 _r2131,6;mov.b64 _d1499,_d140;@_p668 bra _L632;bra.uni _L630;_L631: cvt.u32.u64 _r1549,_d139;
-setp.gt.u64 _p665,_d1499,111669149695;selp.b32 _r176,24,_r1549,_p665;mov.b32 _r2131,7;setp.eq.b32 _p666,_r176,6;@_p666 bra _L632;setp.eq.b32 _p667,_r176,10;@_p667 bra _L632;mov.b32 _r2131,_r176;_L632:
-mov.b64 _d1150,4;atom.relaxed.gpu.global.or.b64 _d1149,[_d1445],_d1150;bra.uni _L472;_L234: mov.u32 _r1980,%%lanemask_lt; shr.u32 _r1980,_r1980,31;cvt.u64.u32 _d1433,_r1980;or.b64 _d66,_d172,_d1433;
+atom.release.gpu.global.cas.b64 _d140,[_d628],_d1499,_d1148;setp.eq.b64 _p668,_d140,_d1499;mov.b32 _r2124,6;mov.b64 _d1499,_d140;@_p668 bra _L632;bra.uni _L630;_L631: cvt.u32.u64 _r1547,_d139;
+setp.gt.u64 _p665,_d1499,111669149695;selp.b32 _r176,24,_r1547,_p665;mov.b32 _r2124,7;setp.eq.b32 _p666,_r176,6;@_p666 bra _L632;setp.eq.b32 _p667,_r176,10;@_p667 bra _L632;mov.b32 _r2124,_r176;_L632:
+mov.b64 _d1150,4;atom.relaxed.gpu.global.or.b64 _d1149,[_d1445],_d1150;bra.uni _L472;_L234: mov.u32 _r1978,%%lanemask_lt; shr.u32 _r1978,_r1978,31;cvt.u64.u32 _d1433,_r1978;or.b64 _d66,_d172,_d1433;
 @_p882 bra _L633;bra.uni _L634;_L633: fence.acq_rel.sys;bra.uni _L635;_L634: fence.acq_rel.gpu;_L635: atom.relaxed.sys.global.add.u64 _d1516,[_d3],_d66;add.s64 _d1434,_d4,520;mov.b64 _d1435,0;
-st.relaxed.gpu.global.u64 [_d1434],_d1435;@_p882 bra _L636;bra.uni _L637;_L636: fence.acq_rel.sys;mov.pred _p908,0;mov.b32 _r2174,0;bra.uni _L233;_L637: fence.acq_rel.gpu;mov.pred _p908,0;
-mov.b32 _r2174,0;_L233: selp.b64 _d1517,0,_d1516,_p908;selp.b32 _r2175,_r2174,26,_p908;_L6: setp.eq.b32 _p870,_r2175,26;selp.b32 _r2176,0,_r2175,_p870;_L5:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r270,0; setp.ne.u32 part,_r2014,0;@part barrier.red.popc.u32 _r1981,_r2015,_r2014,vote; @!part barrier.red.popc.u32 _r1981,0,vote; }@_p11 bra _L638;
-st.shared.u32 [_r2013],_r2176;_L638: setp.eq.b32 _p871,_r2012,0;selp.b32 _r1987,1,0,_p871;{ .reg .pred vote,part; setp.ne.u32 vote,_r1987,0; setp.ne.u32 part,_r2014,0;
-@part barrier.red.popc.u32 _r1982,_r2015,_r2014,vote; @!part barrier.red.popc.u32 _r1982,0,vote; }ld.shared.u32 _r1983,[_r2013];mov.b32 _r1985,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1985,0; setp.ne.u32 part,_r2014,0;@part barrier.red.popc.u32 _r1984,_r2015,_r2014,vote; @!part barrier.red.popc.u32 _r1984,0,vote; }
-setp.gt.u32 _p872,_r1983,25;selp.b32 _r2177,24,_r1983,_p872;setp.ne.b32 _p873,_r2177,0;@_p873 bra _L639;mov.b64 _d1436,%8;@_p11 bra _L640;st.shared.u64 [_r2013],_d1517;_L640:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1987,0; setp.ne.u32 part,_r2014,0;@part barrier.red.popc.u32 _r1986,_r2015,_r2014,vote; @!part barrier.red.popc.u32 _r1986,0,vote; }
-ld.shared.u64 _d1437,[_r2013];mov.b32 _r1989,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1989,0; setp.ne.u32 part,_r2014,0;
-@part barrier.red.popc.u32 _r1988,_r2015,_r2014,vote; @!part barrier.red.popc.u32 _r1988,0,vote; }setp.eq.b64 _p874,_d1436,0;mov.b32 _r2177,26;@_p874 bra _L639;mov.b64 _out,_d1437;mov.b32 _wrote,1;
-_L639: setp.eq.b32 _p875,_r2177,26;selp.b32 _r1990,0,_r2177,_p875;mov.b32 _v0,_r1990;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+st.relaxed.gpu.global.u64 [_d1434],_d1435;@_p882 bra _L636;bra.uni _L637;_L636: fence.acq_rel.sys;mov.pred _p908,0;mov.b32 _r2167,0;bra.uni _L233;_L637: fence.acq_rel.gpu;mov.pred _p908,0;
+mov.b32 _r2167,0;_L233: selp.b64 _d1517,0,_d1516,_p908;selp.b32 _r2168,_r2167,26,_p908;_L6: setp.eq.b32 _p870,_r2168,26;selp.b32 _r2169,0,_r2168,_p870;_L5:
+{ .reg .pred part; setp.ne.u32 part,_r2007,0; @part barrier.sync _r2008,_r2007; @!part barrier.sync 0; }@_p11 bra _L638;st.shared.u32 [_r2006],_r2169;_L638: setp.eq.b32 _p871,_r2005,0;
+selp.b32 _r1982,1,0,_p871;{ .reg .pred vote,part; setp.ne.u32 vote,_r1982,0; setp.ne.u32 part,_r2007,0;
+@part barrier.red.popc.u32 _r1979,_r2008,_r2007,vote; @!part barrier.red.popc.u32 _r1979,0,vote; }ld.shared.u32 _r1980,[_r2006];
+{ .reg .pred part; setp.ne.u32 part,_r2007,0; @part barrier.sync _r2008,_r2007; @!part barrier.sync 0; }setp.gt.u32 _p872,_r1980,25;selp.b32 _r2170,24,_r1980,_p872;setp.ne.b32 _p873,_r2170,0;
+@_p873 bra _L639;mov.b64 _d1436,%8;@_p11 bra _L640;st.shared.u64 [_r2006],_d1517;_L640: { .reg .pred vote,part; setp.ne.u32 vote,_r1982,0; setp.ne.u32 part,_r2007,0;
+@part barrier.red.popc.u32 _r1981,_r2008,_r2007,vote; @!part barrier.red.popc.u32 _r1981,0,vote; }ld.shared.u64 _d1437,[_r2006];
+{ .reg .pred part; setp.ne.u32 part,_r2007,0; @part barrier.sync _r2008,_r2007; @!part barrier.sync 0; }setp.eq.b64 _p874,_d1436,0;mov.b32 _r2170,26;@_p874 bra _L639;
+mov.b64 _out,_d1437;mov.b32 _wrote,1;_L639: setp.eq.b32 _p875,_r2170,26;selp.b32 _r1983,0,_r2170,_p875;mov.b32 _v0,_r1983;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -4866,906 +4865,905 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_compare_swap_block(peal
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<909>;.reg .b16 _s<29>;.reg .b32 _r<2184>;.reg .b64 _d<1519>;mov.u32 _r241,%11;setp.ne.b32 _p4,_r241,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<909>;.reg .b16 _s<29>;.reg .b32 _r<2177>;.reg .b64 _d<1519>;mov.u32 _r241,%11;setp.ne.b32 _p4,_r241,0;
 mov.u32 _r242,%%ntid.x;mov.u32 _r243,%%ntid.y;mov.u32 _r244,%%tid.z;mov.u32 _r245,%%tid.y;mad.lo.s32 _r248,_r244,_r243,_r245;mov.u32 _r246,%%tid.x;mad.lo.s32 _r1,_r248,_r242,_r246;
 mul.lo.s32 _r249,_r243,_r242;mov.u32 _r247,%%ntid.z;mul.lo.s32 _r2,_r249,_r247;@_p4 bra _L0;bra.uni _L1;_L0: and.b32 _r251,_r1,-128;sub.s32 _r252,_r2,_r251;min.u32 _r253,_r252,128;
-and.b32 _r254,_r253,31;setp.eq.b32 _p5,_r254,0;and.b32 _r255,_r253,224;add.s32 _r256,_r255,32;selp.b32 _r2020,_r253,_r256,_p5;shr.u32 _r257,_r1,7;sub.s32 _r2021,15,_r257;and.b32 _r2018,_r1,127;
-mov.u32 _r250,%10;shl.b32 _r258,_r257,3;add.s32 _r2019,_r258,_r250;bra.uni _L2;_L1: mov.b32 _r260,1;mov.b32 _r2020,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r260,0; setp.ne.u32 part,_r2020,0;
-@part barrier.red.popc.u32 _r259,_r2020,_r2020,vote; @!part barrier.red.popc.u32 _r259,0,vote; }setp.eq.b32 _p6,_r259,_r2;mov.b32 _r2018,_r1;@_p6 bra _L3;mov.b32 _r262,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r260,0; vote.sync.ballot.b32 _r261,vote,_r262; }mov.u32 _r263,%%lanemask_lt;and.b32 _r264,_r263,_r261;popc.b32 _r2018,_r264;setp.eq.b32 _p7,_r2,0;@_p7 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r267,0;mov.b32 _r2016,_r267;mov.b32 _r2017,_r267;_L4: .pragma "nounroll";setp.eq.b32 _p8,_r3,_r2017;selp.b32 _r266,1,0,_p8;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r266,0; setp.ne.u32 part,_r267,0;@part barrier.red.popc.u32 _r265,_r267,_r267,vote; @!part barrier.red.popc.u32 _r265,0,vote; }setp.lt.u32 _p9,_r2017,_r3;
-selp.b32 _r268,_r265,0,_p9;add.s32 _r2018,_r268,_r2018;add.s32 _r2017,_r2017,1;add.s32 _r2016,_r2016,32;setp.lt.u32 _p10,_r2016,_r2;@_p10 bra _L4;_L3: mov.u32 _r2019,%10;mov.b32 _r2021,_r2020;_L2:
-mov.b32 _r270,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r270,0; setp.ne.u32 part,_r2020,0;@part barrier.red.popc.u32 _r269,_r2021,_r2020,vote; @!part barrier.red.popc.u32 _r269,0,vote; }
-setp.ne.b32 _p11,_r2018,0;mov.b64 _d1518,0;mov.b32 _r2182,_r270;@_p11 bra _L5;mov.b64 _d177,%3;mov.b64 _d1,%4;shr.u64 _d173,_d1,59;setp.ne.b64 _p12,_d173,7;setp.ne.b64 _p13,_d173,0;
-selp.b32 _r271,11,1,_p13;selp.b32 _r2181,_r271,1,_p12;and.b64 _d174,_d1,-72057594037927936;setp.ne.b64 _p14,_d174,4467570830351532032;setp.eq.b64 _p15,_d177,0;mov.b64 _d1518,0;or.pred _p16,_p14,_p15;
-@_p16 bra _L6;mov.b32 _r240,%8;mov.b64 _d171,%5;ld.relaxed.gpu.global.v2.u64 {_d175,_d176},[_d177];add.s64 _d180,_d177,16;ld.relaxed.gpu.global.v2.u64 {_d178,_d179},[_d180];add.s64 _d183,_d177,32;
-ld.relaxed.gpu.global.v2.u64 {_d181,_d182},[_d183];add.s64 _d184,_d177,64;ld.relaxed.gpu.global.u32 _r272,[_d184];add.s64 _d2,_d175,_d171;and.b64 _d186,_d2,7;setp.eq.b64 _p18,_d186,0;
-shr.u64 _d187,_d179,41;cvt.u32.u64 _r273,_d187;cvt.u32.u64 _r274,_d1;setp.eq.b32 _p19,_r273,_r274;shr.u64 _d188,_d179,40;cvt.u32.u64 _r275,_d188;shl.b32 _r276,_r274,1;setp.eq.b32 _p20,_r275,_r276;
-selp.b32 _r277,3,1,_p20;setp.ge.u64 _p21,_d176,_d171;sub.s64 _d189,_d176,_d171;setp.gt.u64 _p22,_d189,7;selp.b32 _r278,_r277,2,_p19;shr.u64 _d190,_d1,48;cvt.u32.u64 _r279,_d190;
-and.b32 _r280,_r279,255;setp.gt.u32 _p23,_r240,_r280;selp.b32 _r281,5,26,_p23;selp.b32 _r282,_r281,4,_p18;selp.b32 _r283,_r282,_r278,_p20;selp.b32 _r284,_r283,_r278,_p22;
-selp.b32 _r2181,_r284,_r278,_p21;setp.ne.b32 _p24,_r2181,26;@_p24 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d179; }mul.wide.u32 _d191,_r240,640;add.s64 _d4,_d178,_d191;and.b32 _r5,_r4,2;
-setp.eq.b32 _p25,_r5,0;and.b32 _r7,_r4,32;mov.pred _p883,0;mov.pred _p882,_p883;@_p25 bra _L7;add.s64 _d192,_d4,392;and.b32 _r6,_r4,4;setp.eq.b32 _p26,_r6,0;ld.relaxed.gpu.global.u32 _r285,[_d192];
-or.b32 _r286,_r285,_r7;setp.ne.b32 _p27,_r286,0;or.pred _p882,_p26,_p27;_L7: setp.eq.b64 _p17,_d181,0;add.s64 _d185,_d181,_d171;and.b32 _r287,_r4,128;setp.eq.b32 _p28,_r287,0;@_p28 bra _L8;
-ld.b64 _d193,[_d4+200];setp.ne.b64 _p883,_d193,0;_L8: mov.b64 _d172,%7;mov.b64 _d1434,%6;selp.b64 _d3,0,_d185,_p17;mov.pred _p884,0;mov.b64 _d1517,0;mov.b64 _d1446,_d4;_L9: .pragma "nounroll";
-setp.eq.b32 _p29,_r7,0;mov.pred _p885,-1;mov.b64 _d1447,_d1446;@_p29 bra _L10;add.s64 _d195,_d1446,280;ld.relaxed.gpu.global.u64 _d194,[_d195];and.b64 _d1447,_d194,-2;mov.pred _p885,0;bra.uni _L10;
-_L11: mov.pred _p885,-1;mov.b32 _r2180,26;mov.b64 _d1447,_d1446;@_p1 bra _L12;_L10: .pragma "nounroll";mov.pred _p1,_p885;not.pred _p2,_p1;or.pred _p30,_p883,_p2;not.pred _p31,_p30;
-setp.ne.b32 _p880,_r5,0;add.s64 _d1444,_d1447,528;add.s64 _d1445,_d1447,536;@_p31 bra _L13;ld.b32 _r288,[_d1447+248];setp.eq.b32 _p32,_r288,0;mov.b32 _r2180,0;@_p32 bra _L14;add.s64 _d5,_d1447,384;
-mov.b32 _r2022,0;mov.b64 _d1448,100000;_L15: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d196,[_d1447];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d196; }mov.u64 _d197,%%globaltimer;ld.b64 _d6,[_d1447+192];
-mov.pred _p886,0;mov.pred _p887,_p886;_L16: .pragma "nounroll";add.s64 _d199,_d1447,512;ld.relaxed.gpu.global.u64 _d198,[_d199];add.s64 _d200,_d1447,548;ld.relaxed.gpu.global.u32 _r289,[_d200];
-setp.eq.b32 _p33,_r289,0;selp.b64 _d203,252,248,_p33;add.s64 _d204,_d1447,_d203;ld.b32 _r290,[_d204];ld.relaxed.gpu.global.u64 _d201,[_d1447];ld.acquire.gpu.global.u64 _d202,[_d5];
-shr.u64 _d205,_d202,32;setp.ne.b64 _p34,_d205,0;@_p34 bra _L17;cvt.u64.u32 _d7,_r290;cvt.u32.u64 _r291,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r292},_d198; }cvt.u32.u64 _r293,_d198;
-sub.s32 _r294,_r292,_r293;setp.lt.u32 _p35,_r294,_r291;sub.s32 _r295,_r292,_r8;{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d201; }sub.s32 _r296,_r11,_r8;setp.gt.u32 _p36,_r295,_r296;or.pred _p37,_p35,_p36;
-@_p37 bra _L18;_L17: { .reg .b32 tmp; mov.b64 {tmp,_r10},_d202; }setp.gt.u64 _p128,_d202,111669149695;selp.b32 _r12,24,_r10,_p128;setp.eq.b32 _p129,_r12,0;@_p129 bra _L19;mov.b32 _r2040,7;
-setp.eq.b32 _p130,_r12,6;@_p130 bra _L20;setp.eq.b32 _p131,_r12,10;@_p131 bra _L20;mov.b32 _r2040,_r12;bra.uni _L20;_L19: mov.b32 _r2040,26;_L20: setp.eq.b32 _p132,_r2040,26;
-selp.b32 _r2041,0,_r2040,_p132;_L21: setp.eq.b32 _p133,_r2041,26;setp.ne.b32 _p134,_r2041,26;or.pred _p135,_p134,_p886;or.pred _p886,_p133,_p886;add.s64 _d29,_d1447,544;@_p135 bra _L22;
-mov.b32 _r545,1;atom.relaxed.gpu.global.add.u32 _r544,[_d29],_r545;mov.pred _p886,-1;_L22: or.pred _p136,_p887,_p134;selp.b32 _r2042,_r2041,6,_p134;@_p136 bra _L23;mov.u64 _d343,%%globaltimer;
-sub.s64 _d30,_d343,_d197;min.u64 _d344,_d1448,3000;setp.gt.u64 _p137,_d344,_d30;@_p137 bra _L24;shr.u64 _d345,_d343,17;cvt.u32.u64 _r546,_d345;or.b32 _r550,_r546,1;add.s64 _d346,_d6,32;
-ld.relaxed.gpu.global.u32 _r549,[_d346];sub.s32 _r547,_r549,_r550;setp.lt.u32 _p138,_r547,3;@_p138 bra _L24;setp.ne.b32 _p139,_r549,0;@_p139 bra _L25;bra.uni _L26;_L25:
-atom.relaxed.gpu.global.cas.b32 _r548,[_d346],_r549,_r550;setp.eq.b32 _p140,_r548,_r549;@_p140 bra _L26;bra.uni _L24;_L26: ld.b64 _d31,[_d6+24];setp.eq.b64 _p141,_d31,0;mov.pred _p888,0;
-@_p141 bra _L27;ld.relaxed.sys.global.u32 _r551,[_d31];setp.ne.b32 _p888,_r551,0;_L27: setp.eq.b32 _p142,_r549,0;xor.pred _p143,_p142,_p888;not.pred _p144,_p143;@_p144 bra _L28;
-selp.b32 _r552,0,_r550,_p888;st.relaxed.gpu.global.u32 [_d346],_r552;_L28: mov.b32 _r2042,10;@_p888 bra _L23;_L24: setp.ge.u64 _p887,_d30,_d1448;setp.lt.u64 _p145,_d30,32001;@_p145 bra _L16;
-shr.u64 _d347,_d30,7;min.u64 _d348,_d347,4000;cvt.u32.u64 _r553,_d348;nanosleep.u32 _r553;bra.uni _L16;_L18: add.s32 _r13,_r291,_r11;cvt.u32.u64 _r297,_d202;add.s64 _d9,_d1447,160;
-ld.b32 _r298,[_d1447+160];sub.s32 _r299,_r297,_r13;add.s32 _r14,_r299,_r298;setp.gt.s32 _p38,_r14,-1;@_p38 bra _L29;bra.uni _L30;_L29: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d215,_d13,_d201;
-atom.relaxed.gpu.global.cas.b64 _d214,[_d1447],_d201,_d215;setp.ne.b64 _p52,_d214,_d201;mov.b32 _r2041,26;@_p52 bra _L21;neg.s32 _r9,_r290;shr.u64 _d8,_d201,32;cvt.u64.u32 _d217,_r13;
-shl.b64 _d218,_d217,32;or.b64 _d216,_d218,_d8;st.relaxed.gpu.global.u64 [_d199],_d216;ld.v2.b64 {_d14,_d15},[_d1447+128];ld.v2.b64 {_d16,_d17},[_d1447+144];ld.v4.b32 {_r17,_r18,_r19,_r311},[_d9];
-setp.eq.b32 _p53,_r291,0;add.s32 _r2011,_r17,-1;@_p53 bra _L31;setp.eq.b32 _p54,_r291,1;and.b32 _r322,_r2011,_r11;mul.wide.u32 _d222,_r322,64;add.s64 _d219,_d14,_d222;ld.b32 _r323,[_d1447+248];
-sub.s32 _r324,_r323,_r291;ld.b64 _d223,[_d1447+240];mul.wide.u32 _d224,_r324,32;add.s64 _d225,_d223,_d224;ld.b64 _d226,[_d225];ld.b64 _d227,[_d225+8];ld.v2.b32 {_r325,_r326},[_d225+16];
-ld.b32 _r327,[_d225+24];setp.eq.b32 _p55,_r327,0;selp.b32 _r313,1744830464,1610612736,_p54;cvt.u32.u64 _r328,_d227;{ .reg .b32 tmp; mov.b64 {tmp,_r329},_d227; }prmt.b32 _r319,_r326,0,0x123U;
-prmt.b32 _r320,_r329,0,0x123U;prmt.b32 _r321,_r328,0,0x123U;shl.b32 _r20,_r11,8;and.b32 _r330,_r20,16776960;selp.b32 _r331,16,8,_p55;or.b32 _r332,_r331,_r330;cvt.u32.u64 _r333,_d226;
-{ .reg .b32 tmp; mov.b64 {tmp,_r334},_d226; }shl.b32 _r335,_r18,8;or.b32 _r336,_r335,3;prmt.b32 _r312,_r332,0,0x123U;prmt.b32 _r364,_r336,0,0x123U;mov.b32 _r314,0;
-st.global.v4.u32 [_d219],{_r312,_r364,_r313,_r314};add.s64 _d220,_d219,16;prmt.b32 _r315,_r334,0,0x123U;prmt.b32 _r316,_r333,0,0x123U;prmt.b32 _r317,_r325,0,0x123U;
-st.global.v4.u32 [_d220],{_r315,_r316,_r317,_r314};add.s64 _d221,_d219,32;mov.b32 _r318,134217728;st.global.v4.u32 [_d221],{_r318,_r319,_r320,_r321};@_p54 bra _L31;mov.b32 _r2025,1;
-setp.eq.b32 _p56,_r291,2;@_p56 bra _L32;sub.s32 _r2024,1,_r291;add.s32 _r2023,_r20,256;mov.b32 _r2025,1;_L33: .pragma "nounroll";add.s32 _r347,_r11,_r2025;add.s32 _r2025,_r2025,1;
-add.s32 _r21,_r2024,1;setp.eq.b32 _p57,_r21,0;selp.b32 _r348,134217728,0,_p57;and.b32 _r349,_r347,_r2011;mul.wide.u32 _d231,_r349,64;add.s64 _d228,_d14,_d231;ld.b32 _r350,[_d1447+248];
-add.s32 _r351,_r2024,_r350;ld.b64 _d232,[_d1447+240];mul.wide.u32 _d233,_r351,32;add.s64 _d234,_d232,_d233;ld.b64 _d235,[_d234];ld.b64 _d236,[_d234+8];ld.v2.b32 {_r352,_r353},[_d234+16];
-ld.b32 _r354,[_d234+24];setp.eq.b32 _p58,_r354,0;selp.b32 _r355,0,-2147483648,_p58;or.b32 _r338,_r355,_r348;cvt.u32.u64 _r356,_d236;{ .reg .b32 tmp; mov.b64 {tmp,_r357},_d236; }
-prmt.b32 _r344,_r353,0,0x123U;prmt.b32 _r345,_r357,0,0x123U;prmt.b32 _r346,_r356,0,0x123U;and.b32 _r358,_r2023,16776960;selp.b32 _r359,16,8,_p58;or.b32 _r360,_r359,_r358;cvt.u32.u64 _r361,_d235;
-{ .reg .b32 tmp; mov.b64 {tmp,_r362},_d235; }prmt.b32 _r337,_r360,0,0x123U;mov.b32 _r339,0;st.global.v4.u32 [_d228],{_r337,_r364,_r338,_r339};add.s64 _d229,_d228,16;prmt.b32 _r340,_r362,0,0x123U;
-prmt.b32 _r341,_r361,0,0x123U;prmt.b32 _r342,_r352,0,0x123U;st.global.v4.u32 [_d229],{_r340,_r341,_r342,_r339};add.s64 _d230,_d228,32;mov.b32 _r343,134217728;
-st.global.v4.u32 [_d230],{_r343,_r344,_r345,_r346};add.s32 _r2023,_r2023,256;setp.ne.b32 _p59,_r21,-1;mov.b32 _r2024,_r21;@_p59 bra _L33;_L32: add.s32 _r374,_r2025,_r11;add.s32 _r375,_r2025,1;
-setp.eq.b32 _p60,_r375,_r291;selp.b32 _r376,134217728,0,_p60;and.b32 _r377,_r374,_r2011;mul.wide.u32 _d240,_r377,64;add.s64 _d237,_d14,_d240;sub.s32 _r378,_r2025,_r291;ld.b32 _r379,[_d1447+248];
-add.s32 _r380,_r378,_r379;ld.b64 _d241,[_d1447+240];mul.wide.u32 _d242,_r380,32;add.s64 _d243,_d241,_d242;ld.b64 _d244,[_d243];ld.b64 _d245,[_d243+8];ld.v2.b32 {_r381,_r382},[_d243+16];
-ld.b32 _r383,[_d243+24];setp.eq.b32 _p61,_r383,0;selp.b32 _r384,0,-2147483648,_p61;or.b32 _r365,_r384,_r376;cvt.u32.u64 _r385,_d245;{ .reg .b32 tmp; mov.b64 {tmp,_r386},_d245; }
-prmt.b32 _r371,_r382,0,0x123U;prmt.b32 _r372,_r386,0,0x123U;prmt.b32 _r373,_r385,0,0x123U;shl.b32 _r387,_r374,8;and.b32 _r388,_r387,16776960;selp.b32 _r389,16,8,_p61;or.b32 _r390,_r389,_r388;
-cvt.u32.u64 _r391,_d244;{ .reg .b32 tmp; mov.b64 {tmp,_r392},_d244; }prmt.b32 _r363,_r390,0,0x123U;mov.b32 _r366,0;st.global.v4.u32 [_d237],{_r363,_r364,_r365,_r366};add.s64 _d238,_d237,16;
-prmt.b32 _r367,_r392,0,0x123U;prmt.b32 _r368,_r391,0,0x123U;prmt.b32 _r369,_r381,0,0x123U;st.global.v4.u32 [_d238],{_r367,_r368,_r369,_r366};add.s64 _d239,_d237,32;mov.b32 _r370,134217728;
-st.global.v4.u32 [_d239],{_r370,_r371,_r372,_r373};_L31: and.b64 _d18,_d201,4294967295;setp.eq.b64 _p62,_d18,0;and.b32 _r2012,_r19,1;and.b32 _r2013,_r9,31;cvt.u32.u64 _r2014,_d8;
-add.s32 _r2015,_r11,32;@_p62 bra _L34;setp.ne.b32 _p63,_r2012,0;not.pred _p64,_p63;@_p64 bra _L35;bra.uni _L36;_L35: fence.acq_rel.gpu;bra.uni _L37;_L30: ld.b32 _r300,[_d1447+168];
-and.b32 _r15,_r300,1;setp.eq.b32 _p39,_r15,0;@_p39 bra _L38;bra.uni _L39;_L38: ld.b64 _d10,[_d1447+176];add.s64 _d206,_d10,60;ld.acquire.sys.global.u32 _r304,[_d206];prmt.b32 _r16,_r304,0,0x123U;
-and.b32 _r305,_r16,240;setp.ne.b32 _p42,_r305,208;@_p42 bra _L40;add.s64 _d211,_d10,52;ld.relaxed.sys.global.u32 _r307,[_d211];ld.b64 _d11,[_d1447+264];setp.eq.b64 _p44,_d11,0;@_p44 bra _L41;
-ld.acquire.sys.global.u32 _r309,[_d11];setp.ne.b32 _p45,_r309,0;mov.b64 _d1449,34359738368;@_p45 bra _L42;_L41: shr.u32 _r308,_r307,24;cvt.u16.u32 _s1,_r308;add.s16 _s12,_s1,-18;
+and.b32 _r254,_r253,31;setp.eq.b32 _p5,_r254,0;and.b32 _r255,_r253,224;add.s32 _r256,_r255,32;selp.b32 _r2013,_r253,_r256,_p5;shr.u32 _r257,_r1,7;sub.s32 _r2014,15,_r257;and.b32 _r2011,_r1,127;
+mov.u32 _r250,%10;shl.b32 _r258,_r257,3;add.s32 _r2012,_r258,_r250;bra.uni _L2;_L1: mov.b32 _r260,1;mov.b32 _r2013,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r260,0; setp.ne.u32 part,_r2013,0;
+@part barrier.red.popc.u32 _r259,_r2013,_r2013,vote; @!part barrier.red.popc.u32 _r259,0,vote; }setp.eq.b32 _p6,_r259,_r2;mov.b32 _r2011,_r1;@_p6 bra _L3;mov.b32 _r262,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r260,0; vote.sync.ballot.b32 _r261,vote,_r262; }mov.u32 _r263,%%lanemask_lt;and.b32 _r264,_r263,_r261;popc.b32 _r2011,_r264;setp.eq.b32 _p7,_r2,0;@_p7 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r267,0;mov.b32 _r2009,_r267;mov.b32 _r2010,_r267;_L4: .pragma "nounroll";setp.eq.b32 _p8,_r3,_r2010;selp.b32 _r266,1,0,_p8;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r266,0; setp.ne.u32 part,_r267,0;@part barrier.red.popc.u32 _r265,_r267,_r267,vote; @!part barrier.red.popc.u32 _r265,0,vote; }setp.lt.u32 _p9,_r2010,_r3;
+selp.b32 _r268,_r265,0,_p9;add.s32 _r2011,_r268,_r2011;add.s32 _r2010,_r2010,1;add.s32 _r2009,_r2009,32;setp.lt.u32 _p10,_r2009,_r2;@_p10 bra _L4;_L3: mov.u32 _r2012,%10;mov.b32 _r2014,_r2013;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r2013,0; @part barrier.sync _r2014,_r2013; @!part barrier.sync 0; }setp.ne.b32 _p11,_r2011,0;mov.b32 _r2175,0;mov.b64 _d1518,0;@_p11 bra _L5;mov.b64 _d177,%3;
+mov.b64 _d1,%4;shr.u64 _d173,_d1,59;setp.ne.b64 _p12,_d173,7;setp.ne.b64 _p13,_d173,0;selp.b32 _r269,11,1,_p13;selp.b32 _r2174,_r269,1,_p12;and.b64 _d174,_d1,-72057594037927936;
+setp.ne.b64 _p14,_d174,4467570830351532032;setp.eq.b64 _p15,_d177,0;mov.b64 _d1518,0;or.pred _p16,_p14,_p15;@_p16 bra _L6;mov.b32 _r240,%8;mov.b64 _d171,%5;
+ld.relaxed.gpu.global.v2.u64 {_d175,_d176},[_d177];add.s64 _d180,_d177,16;ld.relaxed.gpu.global.v2.u64 {_d178,_d179},[_d180];add.s64 _d183,_d177,32;ld.relaxed.gpu.global.v2.u64 {_d181,_d182},[_d183];
+add.s64 _d184,_d177,64;ld.relaxed.gpu.global.u32 _r270,[_d184];add.s64 _d2,_d175,_d171;and.b64 _d186,_d2,7;setp.eq.b64 _p18,_d186,0;shr.u64 _d187,_d179,41;cvt.u32.u64 _r271,_d187;
+cvt.u32.u64 _r272,_d1;setp.eq.b32 _p19,_r271,_r272;shr.u64 _d188,_d179,40;cvt.u32.u64 _r273,_d188;shl.b32 _r274,_r272,1;setp.eq.b32 _p20,_r273,_r274;selp.b32 _r275,3,1,_p20;
+setp.ge.u64 _p21,_d176,_d171;sub.s64 _d189,_d176,_d171;setp.gt.u64 _p22,_d189,7;selp.b32 _r276,_r275,2,_p19;shr.u64 _d190,_d1,48;cvt.u32.u64 _r277,_d190;and.b32 _r278,_r277,255;
+setp.gt.u32 _p23,_r240,_r278;selp.b32 _r279,5,26,_p23;selp.b32 _r280,_r279,4,_p18;selp.b32 _r281,_r280,_r276,_p20;selp.b32 _r282,_r281,_r276,_p22;selp.b32 _r2174,_r282,_r276,_p21;
+setp.ne.b32 _p24,_r2174,26;@_p24 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d179; }mul.wide.u32 _d191,_r240,640;add.s64 _d4,_d178,_d191;and.b32 _r5,_r4,2;setp.eq.b32 _p25,_r5,0;and.b32 _r7,_r4,32;
+mov.pred _p883,0;mov.pred _p882,_p883;@_p25 bra _L7;add.s64 _d192,_d4,392;and.b32 _r6,_r4,4;setp.eq.b32 _p26,_r6,0;ld.relaxed.gpu.global.u32 _r283,[_d192];or.b32 _r284,_r283,_r7;
+setp.ne.b32 _p27,_r284,0;or.pred _p882,_p26,_p27;_L7: setp.eq.b64 _p17,_d181,0;add.s64 _d185,_d181,_d171;and.b32 _r285,_r4,128;setp.eq.b32 _p28,_r285,0;@_p28 bra _L8;ld.b64 _d193,[_d4+200];
+setp.ne.b64 _p883,_d193,0;_L8: mov.b64 _d172,%7;mov.b64 _d1434,%6;selp.b64 _d3,0,_d185,_p17;mov.pred _p884,0;mov.b64 _d1517,0;mov.b64 _d1446,_d4;_L9: .pragma "nounroll";setp.eq.b32 _p29,_r7,0;
+mov.pred _p885,-1;mov.b64 _d1447,_d1446;@_p29 bra _L10;add.s64 _d195,_d1446,280;ld.relaxed.gpu.global.u64 _d194,[_d195];and.b64 _d1447,_d194,-2;mov.pred _p885,0;bra.uni _L10;_L11: mov.pred _p885,-1;
+mov.b32 _r2173,26;mov.b64 _d1447,_d1446;@_p1 bra _L12;_L10: .pragma "nounroll";mov.pred _p1,_p885;not.pred _p2,_p1;or.pred _p30,_p883,_p2;not.pred _p31,_p30;setp.ne.b32 _p880,_r5,0;
+add.s64 _d1444,_d1447,528;add.s64 _d1445,_d1447,536;@_p31 bra _L13;ld.b32 _r286,[_d1447+248];setp.eq.b32 _p32,_r286,0;mov.b32 _r2173,0;@_p32 bra _L14;add.s64 _d5,_d1447,384;mov.b32 _r2015,0;
+mov.b64 _d1448,100000;_L15: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d196,[_d1447];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d196; }mov.u64 _d197,%%globaltimer;ld.b64 _d6,[_d1447+192];mov.pred _p886,0;
+mov.pred _p887,_p886;_L16: .pragma "nounroll";add.s64 _d199,_d1447,512;ld.relaxed.gpu.global.u64 _d198,[_d199];add.s64 _d200,_d1447,548;ld.relaxed.gpu.global.u32 _r287,[_d200];
+setp.eq.b32 _p33,_r287,0;selp.b64 _d203,252,248,_p33;add.s64 _d204,_d1447,_d203;ld.b32 _r288,[_d204];ld.relaxed.gpu.global.u64 _d201,[_d1447];ld.acquire.gpu.global.u64 _d202,[_d5];
+shr.u64 _d205,_d202,32;setp.ne.b64 _p34,_d205,0;@_p34 bra _L17;cvt.u64.u32 _d7,_r288;cvt.u32.u64 _r289,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r290},_d198; }cvt.u32.u64 _r291,_d198;
+sub.s32 _r292,_r290,_r291;setp.lt.u32 _p35,_r292,_r289;sub.s32 _r293,_r290,_r8;{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d201; }sub.s32 _r294,_r11,_r8;setp.gt.u32 _p36,_r293,_r294;or.pred _p37,_p35,_p36;
+@_p37 bra _L18;_L17: { .reg .b32 tmp; mov.b64 {tmp,_r10},_d202; }setp.gt.u64 _p128,_d202,111669149695;selp.b32 _r12,24,_r10,_p128;setp.eq.b32 _p129,_r12,0;@_p129 bra _L19;mov.b32 _r2033,7;
+setp.eq.b32 _p130,_r12,6;@_p130 bra _L20;setp.eq.b32 _p131,_r12,10;@_p131 bra _L20;mov.b32 _r2033,_r12;bra.uni _L20;_L19: mov.b32 _r2033,26;_L20: setp.eq.b32 _p132,_r2033,26;
+selp.b32 _r2034,0,_r2033,_p132;_L21: setp.eq.b32 _p133,_r2034,26;setp.ne.b32 _p134,_r2034,26;or.pred _p135,_p134,_p886;or.pred _p886,_p133,_p886;add.s64 _d29,_d1447,544;@_p135 bra _L22;
+mov.b32 _r543,1;atom.relaxed.gpu.global.add.u32 _r542,[_d29],_r543;mov.pred _p886,-1;_L22: or.pred _p136,_p887,_p134;selp.b32 _r2035,_r2034,6,_p134;@_p136 bra _L23;mov.u64 _d343,%%globaltimer;
+sub.s64 _d30,_d343,_d197;min.u64 _d344,_d1448,3000;setp.gt.u64 _p137,_d344,_d30;@_p137 bra _L24;shr.u64 _d345,_d343,17;cvt.u32.u64 _r544,_d345;or.b32 _r548,_r544,1;add.s64 _d346,_d6,32;
+ld.relaxed.gpu.global.u32 _r547,[_d346];sub.s32 _r545,_r547,_r548;setp.lt.u32 _p138,_r545,3;@_p138 bra _L24;setp.ne.b32 _p139,_r547,0;@_p139 bra _L25;bra.uni _L26;_L25:
+atom.relaxed.gpu.global.cas.b32 _r546,[_d346],_r547,_r548;setp.eq.b32 _p140,_r546,_r547;@_p140 bra _L26;bra.uni _L24;_L26: ld.b64 _d31,[_d6+24];setp.eq.b64 _p141,_d31,0;mov.pred _p888,0;
+@_p141 bra _L27;ld.relaxed.sys.global.u32 _r549,[_d31];setp.ne.b32 _p888,_r549,0;_L27: setp.eq.b32 _p142,_r547,0;xor.pred _p143,_p142,_p888;not.pred _p144,_p143;@_p144 bra _L28;
+selp.b32 _r550,0,_r548,_p888;st.relaxed.gpu.global.u32 [_d346],_r550;_L28: mov.b32 _r2035,10;@_p888 bra _L23;_L24: setp.ge.u64 _p887,_d30,_d1448;setp.lt.u64 _p145,_d30,32001;@_p145 bra _L16;
+shr.u64 _d347,_d30,7;min.u64 _d348,_d347,4000;cvt.u32.u64 _r551,_d348;nanosleep.u32 _r551;bra.uni _L16;_L18: add.s32 _r13,_r289,_r11;cvt.u32.u64 _r295,_d202;add.s64 _d9,_d1447,160;
+ld.b32 _r296,[_d1447+160];sub.s32 _r297,_r295,_r13;add.s32 _r14,_r297,_r296;setp.gt.s32 _p38,_r14,-1;@_p38 bra _L29;bra.uni _L30;_L29: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d215,_d13,_d201;
+atom.relaxed.gpu.global.cas.b64 _d214,[_d1447],_d201,_d215;setp.ne.b64 _p52,_d214,_d201;mov.b32 _r2034,26;@_p52 bra _L21;neg.s32 _r9,_r288;shr.u64 _d8,_d201,32;cvt.u64.u32 _d217,_r13;
+shl.b64 _d218,_d217,32;or.b64 _d216,_d218,_d8;st.relaxed.gpu.global.u64 [_d199],_d216;ld.v2.b64 {_d14,_d15},[_d1447+128];ld.v2.b64 {_d16,_d17},[_d1447+144];ld.v4.b32 {_r17,_r18,_r19,_r309},[_d9];
+setp.eq.b32 _p53,_r289,0;add.s32 _r2004,_r17,-1;@_p53 bra _L31;setp.eq.b32 _p54,_r289,1;and.b32 _r320,_r2004,_r11;mul.wide.u32 _d222,_r320,64;add.s64 _d219,_d14,_d222;ld.b32 _r321,[_d1447+248];
+sub.s32 _r322,_r321,_r289;ld.b64 _d223,[_d1447+240];mul.wide.u32 _d224,_r322,32;add.s64 _d225,_d223,_d224;ld.b64 _d226,[_d225];ld.b64 _d227,[_d225+8];ld.v2.b32 {_r323,_r324},[_d225+16];
+ld.b32 _r325,[_d225+24];setp.eq.b32 _p55,_r325,0;selp.b32 _r311,1744830464,1610612736,_p54;cvt.u32.u64 _r326,_d227;{ .reg .b32 tmp; mov.b64 {tmp,_r327},_d227; }prmt.b32 _r317,_r324,0,0x123U;
+prmt.b32 _r318,_r327,0,0x123U;prmt.b32 _r319,_r326,0,0x123U;shl.b32 _r20,_r11,8;and.b32 _r328,_r20,16776960;selp.b32 _r329,16,8,_p55;or.b32 _r330,_r329,_r328;cvt.u32.u64 _r331,_d226;
+{ .reg .b32 tmp; mov.b64 {tmp,_r332},_d226; }shl.b32 _r333,_r18,8;or.b32 _r334,_r333,3;prmt.b32 _r310,_r330,0,0x123U;prmt.b32 _r362,_r334,0,0x123U;mov.b32 _r312,0;
+st.global.v4.u32 [_d219],{_r310,_r362,_r311,_r312};add.s64 _d220,_d219,16;prmt.b32 _r313,_r332,0,0x123U;prmt.b32 _r314,_r331,0,0x123U;prmt.b32 _r315,_r323,0,0x123U;
+st.global.v4.u32 [_d220],{_r313,_r314,_r315,_r312};add.s64 _d221,_d219,32;mov.b32 _r316,134217728;st.global.v4.u32 [_d221],{_r316,_r317,_r318,_r319};@_p54 bra _L31;mov.b32 _r2018,1;
+setp.eq.b32 _p56,_r289,2;@_p56 bra _L32;sub.s32 _r2017,1,_r289;add.s32 _r2016,_r20,256;mov.b32 _r2018,1;_L33: .pragma "nounroll";add.s32 _r345,_r11,_r2018;add.s32 _r2018,_r2018,1;
+add.s32 _r21,_r2017,1;setp.eq.b32 _p57,_r21,0;selp.b32 _r346,134217728,0,_p57;and.b32 _r347,_r345,_r2004;mul.wide.u32 _d231,_r347,64;add.s64 _d228,_d14,_d231;ld.b32 _r348,[_d1447+248];
+add.s32 _r349,_r2017,_r348;ld.b64 _d232,[_d1447+240];mul.wide.u32 _d233,_r349,32;add.s64 _d234,_d232,_d233;ld.b64 _d235,[_d234];ld.b64 _d236,[_d234+8];ld.v2.b32 {_r350,_r351},[_d234+16];
+ld.b32 _r352,[_d234+24];setp.eq.b32 _p58,_r352,0;selp.b32 _r353,0,-2147483648,_p58;or.b32 _r336,_r353,_r346;cvt.u32.u64 _r354,_d236;{ .reg .b32 tmp; mov.b64 {tmp,_r355},_d236; }
+prmt.b32 _r342,_r351,0,0x123U;prmt.b32 _r343,_r355,0,0x123U;prmt.b32 _r344,_r354,0,0x123U;and.b32 _r356,_r2016,16776960;selp.b32 _r357,16,8,_p58;or.b32 _r358,_r357,_r356;cvt.u32.u64 _r359,_d235;
+{ .reg .b32 tmp; mov.b64 {tmp,_r360},_d235; }prmt.b32 _r335,_r358,0,0x123U;mov.b32 _r337,0;st.global.v4.u32 [_d228],{_r335,_r362,_r336,_r337};add.s64 _d229,_d228,16;prmt.b32 _r338,_r360,0,0x123U;
+prmt.b32 _r339,_r359,0,0x123U;prmt.b32 _r340,_r350,0,0x123U;st.global.v4.u32 [_d229],{_r338,_r339,_r340,_r337};add.s64 _d230,_d228,32;mov.b32 _r341,134217728;
+st.global.v4.u32 [_d230],{_r341,_r342,_r343,_r344};add.s32 _r2016,_r2016,256;setp.ne.b32 _p59,_r21,-1;mov.b32 _r2017,_r21;@_p59 bra _L33;_L32: add.s32 _r372,_r2018,_r11;add.s32 _r373,_r2018,1;
+setp.eq.b32 _p60,_r373,_r289;selp.b32 _r374,134217728,0,_p60;and.b32 _r375,_r372,_r2004;mul.wide.u32 _d240,_r375,64;add.s64 _d237,_d14,_d240;sub.s32 _r376,_r2018,_r289;ld.b32 _r377,[_d1447+248];
+add.s32 _r378,_r376,_r377;ld.b64 _d241,[_d1447+240];mul.wide.u32 _d242,_r378,32;add.s64 _d243,_d241,_d242;ld.b64 _d244,[_d243];ld.b64 _d245,[_d243+8];ld.v2.b32 {_r379,_r380},[_d243+16];
+ld.b32 _r381,[_d243+24];setp.eq.b32 _p61,_r381,0;selp.b32 _r382,0,-2147483648,_p61;or.b32 _r363,_r382,_r374;cvt.u32.u64 _r383,_d245;{ .reg .b32 tmp; mov.b64 {tmp,_r384},_d245; }
+prmt.b32 _r369,_r380,0,0x123U;prmt.b32 _r370,_r384,0,0x123U;prmt.b32 _r371,_r383,0,0x123U;shl.b32 _r385,_r372,8;and.b32 _r386,_r385,16776960;selp.b32 _r387,16,8,_p61;or.b32 _r388,_r387,_r386;
+cvt.u32.u64 _r389,_d244;{ .reg .b32 tmp; mov.b64 {tmp,_r390},_d244; }prmt.b32 _r361,_r388,0,0x123U;mov.b32 _r364,0;st.global.v4.u32 [_d237],{_r361,_r362,_r363,_r364};add.s64 _d238,_d237,16;
+prmt.b32 _r365,_r390,0,0x123U;prmt.b32 _r366,_r389,0,0x123U;prmt.b32 _r367,_r379,0,0x123U;st.global.v4.u32 [_d238],{_r365,_r366,_r367,_r364};add.s64 _d239,_d237,32;mov.b32 _r368,134217728;
+st.global.v4.u32 [_d239],{_r368,_r369,_r370,_r371};_L31: and.b64 _d18,_d201,4294967295;setp.eq.b64 _p62,_d18,0;and.b32 _r2005,_r19,1;and.b32 _r2006,_r9,31;cvt.u32.u64 _r2007,_d8;
+add.s32 _r2008,_r11,32;@_p62 bra _L34;setp.ne.b32 _p63,_r2005,0;not.pred _p64,_p63;@_p64 bra _L35;bra.uni _L36;_L35: fence.acq_rel.gpu;bra.uni _L37;_L30: ld.b32 _r298,[_d1447+168];
+and.b32 _r15,_r298,1;setp.eq.b32 _p39,_r15,0;@_p39 bra _L38;bra.uni _L39;_L38: ld.b64 _d10,[_d1447+176];add.s64 _d206,_d10,60;ld.acquire.sys.global.u32 _r302,[_d206];prmt.b32 _r16,_r302,0,0x123U;
+and.b32 _r303,_r16,240;setp.ne.b32 _p42,_r303,208;@_p42 bra _L40;add.s64 _d211,_d10,52;ld.relaxed.sys.global.u32 _r305,[_d211];ld.b64 _d11,[_d1447+264];setp.eq.b64 _p44,_d11,0;@_p44 bra _L41;
+ld.acquire.sys.global.u32 _r307,[_d11];setp.ne.b32 _p45,_r307,0;mov.b64 _d1449,34359738368;@_p45 bra _L42;_L41: shr.u32 _r306,_r305,24;cvt.u16.u32 _s1,_r306;add.s16 _s12,_s1,-18;
 setp.lt.u16 _p46,_s12,2;@_p46 bra _L43;mov.b64 _d1449,34359738368;setp.eq.b16 _p47,_s1,240;@_p47 bra _L42;setp.ne.b16 _p48,_s1,21;@_p48 bra _L44;bra.uni _L42;_L44: mov.b64 _d1449,30064771072;
-bra.uni _L42;_L39: ld.relaxed.gpu.global.u32 _r301,[_d1445];setp.eq.b32 _p40,_r301,0;@_p40 bra _L45;bra.uni _L46;_L45: mov.b32 _r303,1;atom.relaxed.gpu.global.or.b32 _r302,[_d1445],_r303;
-setp.eq.b32 _p41,_r302,0;@_p41 bra _L38;bra.uni _L46;_L34: and.b64 _d246,_d201,-4294967296;add.s64 _d19,_d246,_d13;or.b64 _d248,_d19,1;atom.relaxed.gpu.global.cas.b64 _d247,[_d1447],_d19,_d248;
-setp.eq.b32 _p65,_r2012,0;@_p65 bra _L47;bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L40: add.s32 _r306,_r16,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r306; }cvt.u16.u64 _s10,_d202;
+bra.uni _L42;_L39: ld.relaxed.gpu.global.u32 _r299,[_d1445];setp.eq.b32 _p40,_r299,0;@_p40 bra _L45;bra.uni _L46;_L45: mov.b32 _r301,1;atom.relaxed.gpu.global.or.b32 _r300,[_d1445],_r301;
+setp.eq.b32 _p41,_r300,0;@_p41 bra _L38;bra.uni _L46;_L34: and.b64 _d246,_d201,-4294967296;add.s64 _d19,_d246,_d13;or.b64 _d248,_d19,1;atom.relaxed.gpu.global.cas.b64 _d247,[_d1447],_d19,_d248;
+setp.eq.b32 _p65,_r2005,0;@_p65 bra _L47;bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L40: add.s32 _r304,_r16,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r304; }cvt.u16.u64 _s10,_d202;
 setp.eq.b16 _p43,_s9,_s10;@_p43 bra _L50;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d207,_s11;add.s64 _d208,_d202,_d207;and.b64 _d210,_d208,4294967295;atom.release.gpu.global.cas.b64 _d209,[_d5],_d202,_d210;
-bra.uni _L50;_L36: fence.acq_rel.sys;bra.uni _L37;_L48: fence.acq_rel.sys;_L49: setp.ne.b64 _p66,_d247,_d19;@_p66 bra _L37;mov.b32 _r529,-1;shr.u32 _r530,_r529,_r2013;cvt.u64.u32 _d327,_r530;
-and.b32 _r531,_r2014,31;shl.b64 _d328,_d327,_r531;shr.u64 _d333,_d328,32;and.b32 _r532,_r2011,_r11;shr.u32 _r533,_r532,5;mul.wide.u32 _d329,_r533,8;add.s64 _d325,_d15,_d329;
-and.b64 _d326,_d328,4294967295;atom.relaxed.gpu.global.xor.b64 _d324,[_d325],_d326;setp.lt.u32 _p123,_r291,2;setp.eq.b64 _p124,_d333,0;or.pred _p125,_p123,_p124;@_p125 bra _L51;
-and.b32 _r534,_r2011,_r2015;shr.u32 _r535,_r534,5;mul.wide.u32 _d330,_r535,8;add.s64 _d332,_d15,_d330;atom.relaxed.gpu.global.xor.b64 _d331,[_d332],_d333;_L51:
-{ .reg .b32 tmp; mov.b64 {tmp,_r537},_d19; }and.b32 _r538,_r537,65535;prmt.b32 _r536,_r538,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r536;setp.eq.b64 _p126,_d17,0;@_p126 bra _L52;@_p65 bra _L53;
-bra.uni _L54;_L53: fence.acq_rel.gpu;bra.uni _L55;_L37: mov.b32 _r393,-1;shr.u32 _r394,_r393,_r2013;cvt.u64.u32 _d252,_r394;and.b32 _r395,_r2014,31;shl.b64 _d20,_d252,_r395;shr.u64 _d21,_d20,32;
-and.b32 _r396,_r2011,_r11;shr.u32 _r397,_r396,5;mul.wide.u32 _d253,_r397,8;add.s64 _d250,_d15,_d253;and.b64 _d251,_d20,4294967295;atom.relaxed.gpu.global.xor.b64 _d249,[_d250],_d251;
-setp.lt.u32 _p67,_r291,2;setp.eq.b64 _p68,_d21,0;or.pred _p69,_p67,_p68;and.b32 _r398,_r2011,_r2015;shr.u32 _r399,_r398,5;mul.wide.u32 _d254,_r399,8;add.s64 _d262,_d15,_d254;mov.b32 _r2026,0;
-@_p69 bra _L56;atom.relaxed.gpu.global.xor.b64 _d255,[_d262],_d21;{ .reg .b32 tmp; mov.b64 {tmp,_r2026},_d255; }_L56: shr.u64 _d256,_d249,32;and.b64 _d257,_d256,_d20;setp.ne.b64 _p70,_d257,0;
-@_p70 bra _L57;bra.uni _L58;_L57: shl.b64 _d258,_d257,32;not.b64 _d260,_d258;atom.relaxed.gpu.global.and.b64 _d259,[_d250],_d260;_L58: cvt.u32.u64 _r400,_d21;and.b32 _r22,_r2026,_r400;
+bra.uni _L50;_L36: fence.acq_rel.sys;bra.uni _L37;_L48: fence.acq_rel.sys;_L49: setp.ne.b64 _p66,_d247,_d19;@_p66 bra _L37;mov.b32 _r527,-1;shr.u32 _r528,_r527,_r2006;cvt.u64.u32 _d327,_r528;
+and.b32 _r529,_r2007,31;shl.b64 _d328,_d327,_r529;shr.u64 _d333,_d328,32;and.b32 _r530,_r2004,_r11;shr.u32 _r531,_r530,5;mul.wide.u32 _d329,_r531,8;add.s64 _d325,_d15,_d329;
+and.b64 _d326,_d328,4294967295;atom.relaxed.gpu.global.xor.b64 _d324,[_d325],_d326;setp.lt.u32 _p123,_r289,2;setp.eq.b64 _p124,_d333,0;or.pred _p125,_p123,_p124;@_p125 bra _L51;
+and.b32 _r532,_r2004,_r2008;shr.u32 _r533,_r532,5;mul.wide.u32 _d330,_r533,8;add.s64 _d332,_d15,_d330;atom.relaxed.gpu.global.xor.b64 _d331,[_d332],_d333;_L51:
+{ .reg .b32 tmp; mov.b64 {tmp,_r535},_d19; }and.b32 _r536,_r535,65535;prmt.b32 _r534,_r536,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r534;setp.eq.b64 _p126,_d17,0;@_p126 bra _L52;@_p65 bra _L53;
+bra.uni _L54;_L53: fence.acq_rel.gpu;bra.uni _L55;_L37: mov.b32 _r391,-1;shr.u32 _r392,_r391,_r2006;cvt.u64.u32 _d252,_r392;and.b32 _r393,_r2007,31;shl.b64 _d20,_d252,_r393;shr.u64 _d21,_d20,32;
+and.b32 _r394,_r2004,_r11;shr.u32 _r395,_r394,5;mul.wide.u32 _d253,_r395,8;add.s64 _d250,_d15,_d253;and.b64 _d251,_d20,4294967295;atom.relaxed.gpu.global.xor.b64 _d249,[_d250],_d251;
+setp.lt.u32 _p67,_r289,2;setp.eq.b64 _p68,_d21,0;or.pred _p69,_p67,_p68;and.b32 _r396,_r2004,_r2008;shr.u32 _r397,_r396,5;mul.wide.u32 _d254,_r397,8;add.s64 _d262,_d15,_d254;mov.b32 _r2019,0;
+@_p69 bra _L56;atom.relaxed.gpu.global.xor.b64 _d255,[_d262],_d21;{ .reg .b32 tmp; mov.b64 {tmp,_r2019},_d255; }_L56: shr.u64 _d256,_d249,32;and.b64 _d257,_d256,_d20;setp.ne.b64 _p70,_d257,0;
+@_p70 bra _L57;bra.uni _L58;_L57: shl.b64 _d258,_d257,32;not.b64 _d260,_d258;atom.relaxed.gpu.global.and.b64 _d259,[_d250],_d260;_L58: cvt.u32.u64 _r398,_d21;and.b32 _r22,_r2019,_r398;
 setp.eq.b32 _p71,_r22,0;@_p71 bra _L59;cvt.u64.u32 _d264,_r22;shl.b64 _d265,_d264,32;not.b64 _d263,_d265;atom.relaxed.gpu.global.and.b64 _d261,[_d262],_d263;bra.uni _L59;_L43:
 mov.b64 _d1449,38654705664;_L42: ld.relaxed.gpu.global.u64 _d1450,[_d5];_L60: .pragma "nounroll";setp.gt.u64 _p49,_d1450,4294967295;@_p49 bra _L50;or.b64 _d212,_d1450,_d1449;
-atom.release.gpu.global.cas.b64 _d12,[_d5],_d1450,_d212;setp.eq.b64 _p50,_d12,_d1450;mov.b64 _d1450,_d12;@_p50 bra _L50;bra.uni _L60;_L50: @_p39 bra _L46;mov.b32 _r310,0;
-st.relaxed.gpu.global.u32 [_d1445],_r310;_L46: and.b64 _d213,_d201,4294967288;setp.eq.b64 _p51,_d213,0;mov.b32 _r2039,26;@_p51 bra _L61;_L59: ld.b64 _d22,[_d1447+136];
-ld.v2.b64 {_d23,_d24},[_d1447+144];ld.v4.b32 {_r23,_r24,_r25,_r401},[_d9];mov.b64 _d267,2;atom.release.gpu.global.or.b64 _d266,[_d1447],_d267;and.b64 _d268,_d266,2;setp.ne.b64 _p72,_d268,0;
-mov.b32 _r2039,26;@_p72 bra _L61;and.b64 _d269,_d266,1;setp.ne.b64 _p73,_d269,0;not.pred _p74,_p73;@_p74 bra _L62;mov.u64 _d1451,%%globaltimer;ld.relaxed.gpu.global.u64 _d270,[_d1447];
+atom.release.gpu.global.cas.b64 _d12,[_d5],_d1450,_d212;setp.eq.b64 _p50,_d12,_d1450;mov.b64 _d1450,_d12;@_p50 bra _L50;bra.uni _L60;_L50: @_p39 bra _L46;mov.b32 _r308,0;
+st.relaxed.gpu.global.u32 [_d1445],_r308;_L46: and.b64 _d213,_d201,4294967288;setp.eq.b64 _p51,_d213,0;mov.b32 _r2032,26;@_p51 bra _L61;_L59: ld.b64 _d22,[_d1447+136];
+ld.v2.b64 {_d23,_d24},[_d1447+144];ld.v4.b32 {_r23,_r24,_r25,_r399},[_d9];mov.b64 _d267,2;atom.release.gpu.global.or.b64 _d266,[_d1447],_d267;and.b64 _d268,_d266,2;setp.ne.b64 _p72,_d268,0;
+mov.b32 _r2032,26;@_p72 bra _L61;and.b64 _d269,_d266,1;setp.ne.b64 _p73,_d269,0;not.pred _p74,_p73;@_p74 bra _L62;mov.u64 _d1451,%%globaltimer;ld.relaxed.gpu.global.u64 _d270,[_d1447];
 and.b64 _d271,_d270,1;setp.ne.b64 _p75,_d271,0;not.pred _p76,_p75;@_p76 bra _L62;bra.uni _L63;_L62: mov.b64 _d283,3;atom.acquire.gpu.global.xor.b64 _d282,[_d1447],_d283;
-{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d282; }cvt.u32.u64 _r404,_d282;shr.u32 _r405,_r404,3;sub.s32 _r27,_r26,_r405;shr.u64 _d284,_d282,2;and.b64 _d285,_d284,1;setp.ne.b64 _p87,_d285,0;
-setp.eq.b32 _p88,_r405,0;or.pred _p89,_p87,_p88;mov.b32 _r2032,_r27;@_p89 bra _L64;bra.uni _L65;_L64: setp.eq.b32 _p120,_r2032,_r27;@_p120 bra _L66;and.b32 _r47,_r25,1;setp.eq.b32 _p121,_r47,0;
-@_p121 bra _L67;bra.uni _L68;_L67: fence.acq_rel.gpu;bra.uni _L69;_L70: setp.eq.b32 _p118,_r2029,0;@_p118 bra _L64;add.s32 _r2032,_r2029,_r2032;sub.s32 _r2030,_r2032,_r26;_L71:
-setp.lt.s32 _p119,_r2030,0;@_p119 bra _L65;bra.uni _L64;_L65: .pragma "nounroll";add.s32 _r29,_r23,-1;and.b32 _r406,_r2032,_r29;shr.u32 _r407,_r406,5;mul.wide.u32 _d302,_r407,8;
-add.s64 _d287,_d22,_d302;ld.relaxed.gpu.global.u64 _d286,[_d287];add.s32 _r408,_r2032,32;and.b32 _r409,_r408,_r29;shr.u32 _r410,_r409,5;mul.wide.u32 _d303,_r410,8;add.s64 _d289,_d22,_d303;
-ld.relaxed.gpu.global.u64 _d288,[_d289];add.s32 _r411,_r2032,64;and.b32 _r412,_r411,_r29;shr.u32 _r413,_r412,5;mul.wide.u32 _d304,_r413,8;add.s64 _d291,_d22,_d304;
-ld.relaxed.gpu.global.u64 _d290,[_d291];add.s32 _r414,_r2032,96;and.b32 _r415,_r414,_r29;shr.u32 _r416,_r415,5;mul.wide.u32 _d305,_r416,8;add.s64 _d293,_d22,_d305;
-ld.relaxed.gpu.global.u64 _d292,[_d293];add.s32 _r417,_r2032,128;and.b32 _r418,_r417,_r29;shr.u32 _r419,_r418,5;mul.wide.u32 _d306,_r419,8;add.s64 _d295,_d22,_d306;
-ld.relaxed.gpu.global.u64 _d294,[_d295];add.s32 _r420,_r2032,160;and.b32 _r421,_r420,_r29;shr.u32 _r422,_r421,5;mul.wide.u32 _d307,_r422,8;add.s64 _d297,_d22,_d307;
-ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r423,_r2032,192;and.b32 _r424,_r423,_r29;shr.u32 _r425,_r424,5;mul.wide.u32 _d308,_r425,8;add.s64 _d299,_d22,_d308;
-ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r426,_r2032,224;and.b32 _r427,_r426,_r29;shr.u32 _r428,_r427,5;mul.wide.u32 _d309,_r428,8;add.s64 _d301,_d22,_d309;
-ld.relaxed.gpu.global.u64 _d300,[_d301];cvt.u32.u64 _r429,_d286;max.u32 _r37,_r23,32;and.b32 _r430,_r2032,_r37;setp.ne.b32 _p90,_r430,0;selp.b32 _r431,-1,0,_p90;xor.b32 _r432,_r429,_r431;
-and.b32 _r433,_r2032,31;shr.u32 _r434,_r432,_r433;not.b32 _r38,_r434;setp.eq.b32 _p91,_r38,0;mov.b32 _r2028,32;@_p91 bra _L72;add.s32 _r435,_r38,-1;not.b32 _r436,_r38;and.b32 _r437,_r436,_r435;
-popc.b32 _r2028,_r437;_L72: and.b32 _r36,_r2032,-32;add.s32 _r2032,_r2028,_r2032;sub.s32 _r438,_r2032,_r36;add.s32 _r439,_r438,-32;setp.lt.s32 _p92,_r439,0;@_p92 bra _L73;cvt.u32.u64 _r440,_d288;
-and.b32 _r441,_r2032,_r37;setp.ne.b32 _p93,_r441,0;selp.b32 _r442,-1,0,_p93;xor.b32 _r443,_r440,_r442;and.b32 _r444,_r2032,31;shr.u32 _r445,_r443,_r444;not.b32 _r40,_r445;setp.eq.b32 _p94,_r40,0;
-mov.b32 _r2031,32;@_p94 bra _L74;add.s32 _r446,_r40,-1;not.b32 _r447,_r40;and.b32 _r448,_r447,_r446;popc.b32 _r2031,_r448;_L74: add.s32 _r2032,_r2031,_r2032;_L73: sub.s32 _r449,_r2032,_r36;
-add.s32 _r450,_r449,-64;setp.lt.s32 _p95,_r450,0;@_p95 bra _L75;cvt.u32.u64 _r30,_d290;and.b32 _r451,_r2032,_r37;setp.ne.b32 _p96,_r451,0;selp.b32 _r452,-1,0,_p96;xor.b32 _r453,_r30,_r452;
-and.b32 _r454,_r2032,31;shr.u32 _r455,_r453,_r454;not.b32 _r41,_r455;setp.eq.b32 _p97,_r41,0;mov.b32 _r2033,32;@_p97 bra _L76;add.s32 _r456,_r41,-1;not.b32 _r457,_r41;and.b32 _r458,_r457,_r456;
-popc.b32 _r2033,_r458;_L76: add.s32 _r2032,_r2033,_r2032;_L75: sub.s32 _r459,_r2032,_r36;add.s32 _r460,_r459,-96;setp.lt.s32 _p98,_r460,0;@_p98 bra _L77;cvt.u32.u64 _r31,_d292;
-and.b32 _r461,_r2032,_r37;setp.ne.b32 _p99,_r461,0;selp.b32 _r462,-1,0,_p99;xor.b32 _r463,_r31,_r462;and.b32 _r464,_r2032,31;shr.u32 _r465,_r463,_r464;not.b32 _r42,_r465;setp.eq.b32 _p100,_r42,0;
-mov.b32 _r2034,32;@_p100 bra _L78;add.s32 _r466,_r42,-1;not.b32 _r467,_r42;and.b32 _r468,_r467,_r466;popc.b32 _r2034,_r468;_L78: add.s32 _r2032,_r2034,_r2032;_L77: sub.s32 _r469,_r2032,_r36;
-add.s32 _r470,_r469,-128;setp.lt.s32 _p101,_r470,0;@_p101 bra _L79;cvt.u32.u64 _r32,_d294;and.b32 _r471,_r2032,_r37;setp.ne.b32 _p102,_r471,0;selp.b32 _r472,-1,0,_p102;xor.b32 _r473,_r32,_r472;
-and.b32 _r474,_r2032,31;shr.u32 _r475,_r473,_r474;not.b32 _r43,_r475;setp.eq.b32 _p103,_r43,0;mov.b32 _r2035,32;@_p103 bra _L80;add.s32 _r476,_r43,-1;not.b32 _r477,_r43;and.b32 _r478,_r477,_r476;
-popc.b32 _r2035,_r478;_L80: add.s32 _r2032,_r2035,_r2032;_L79: sub.s32 _r479,_r2032,_r36;add.s32 _r480,_r479,-160;setp.lt.s32 _p104,_r480,0;@_p104 bra _L81;cvt.u32.u64 _r33,_d296;
-and.b32 _r481,_r2032,_r37;setp.ne.b32 _p105,_r481,0;selp.b32 _r482,-1,0,_p105;xor.b32 _r483,_r33,_r482;and.b32 _r484,_r2032,31;shr.u32 _r485,_r483,_r484;not.b32 _r44,_r485;setp.eq.b32 _p106,_r44,0;
-mov.b32 _r2036,32;@_p106 bra _L82;add.s32 _r486,_r44,-1;not.b32 _r487,_r44;and.b32 _r488,_r487,_r486;popc.b32 _r2036,_r488;_L82: add.s32 _r2032,_r2036,_r2032;_L81: sub.s32 _r489,_r2032,_r36;
-add.s32 _r490,_r489,-192;setp.lt.s32 _p107,_r490,0;@_p107 bra _L83;cvt.u32.u64 _r34,_d298;and.b32 _r491,_r2032,_r37;setp.ne.b32 _p108,_r491,0;selp.b32 _r492,-1,0,_p108;xor.b32 _r493,_r34,_r492;
-and.b32 _r494,_r2032,31;shr.u32 _r495,_r493,_r494;not.b32 _r45,_r495;setp.eq.b32 _p109,_r45,0;mov.b32 _r2037,32;@_p109 bra _L84;add.s32 _r496,_r45,-1;not.b32 _r497,_r45;and.b32 _r498,_r497,_r496;
-popc.b32 _r2037,_r498;_L84: add.s32 _r2032,_r2037,_r2032;_L83: sub.s32 _r499,_r2032,_r36;add.s32 _r500,_r499,-224;setp.lt.s32 _p110,_r500,0;@_p110 bra _L85;cvt.u32.u64 _r35,_d300;
-and.b32 _r501,_r2032,_r37;setp.ne.b32 _p111,_r501,0;selp.b32 _r502,-1,0,_p111;xor.b32 _r503,_r35,_r502;and.b32 _r504,_r2032,31;shr.u32 _r505,_r503,_r504;not.b32 _r46,_r505;setp.eq.b32 _p112,_r46,0;
-mov.b32 _r2038,32;@_p112 bra _L86;add.s32 _r506,_r46,-1;not.b32 _r507,_r46;and.b32 _r508,_r507,_r506;popc.b32 _r2038,_r508;_L86: add.s32 _r2032,_r2038,_r2032;_L85: add.s32 _r509,_r36,256;
-setp.ne.b32 _p113,_r2032,_r509;sub.s32 _r2030,_r2032,_r26;setp.lt.s32 _p114,_r2030,0;and.pred _p115,_p113,_p114;@_p115 bra _L87;bra.uni _L71;_L87: and.b32 _r510,_r2032,31;or.b32 _r511,_r510,32;
-mov.b64 _d313,1;shl.b64 _d312,_d313,_r511;and.b32 _r512,_r2032,_r29;shr.u32 _r513,_r512,5;mul.wide.u32 _d314,_r513,8;add.s64 _d311,_d22,_d314;atom.relaxed.gpu.global.or.b64 _d310,[_d311],_d312;
-and.b32 _r514,_r2032,_r37;setp.ne.b32 _p116,_r514,0;cvt.u32.u64 _r515,_d310;selp.b32 _r516,-1,0,_p116;xor.b32 _r517,_r515,_r516;shr.u32 _r518,_r517,_r510;not.b32 _r39,_r518;setp.eq.b32 _p117,_r39,0;
-mov.b32 _r2029,32;@_p117 bra _L70;add.s32 _r519,_r39,-1;not.b32 _r520,_r39;and.b32 _r521,_r520,_r519;popc.b32 _r2029,_r521;bra.uni _L70;_L63: mov.b32 _r2027,0;bra.uni _L88;_L89:
+{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d282; }cvt.u32.u64 _r402,_d282;shr.u32 _r403,_r402,3;sub.s32 _r27,_r26,_r403;shr.u64 _d284,_d282,2;and.b64 _d285,_d284,1;setp.ne.b64 _p87,_d285,0;
+setp.eq.b32 _p88,_r403,0;or.pred _p89,_p87,_p88;mov.b32 _r2025,_r27;@_p89 bra _L64;bra.uni _L65;_L64: setp.eq.b32 _p120,_r2025,_r27;@_p120 bra _L66;and.b32 _r47,_r25,1;setp.eq.b32 _p121,_r47,0;
+@_p121 bra _L67;bra.uni _L68;_L67: fence.acq_rel.gpu;bra.uni _L69;_L70: setp.eq.b32 _p118,_r2022,0;@_p118 bra _L64;add.s32 _r2025,_r2022,_r2025;sub.s32 _r2023,_r2025,_r26;_L71:
+setp.lt.s32 _p119,_r2023,0;@_p119 bra _L65;bra.uni _L64;_L65: .pragma "nounroll";add.s32 _r29,_r23,-1;and.b32 _r404,_r2025,_r29;shr.u32 _r405,_r404,5;mul.wide.u32 _d302,_r405,8;
+add.s64 _d287,_d22,_d302;ld.relaxed.gpu.global.u64 _d286,[_d287];add.s32 _r406,_r2025,32;and.b32 _r407,_r406,_r29;shr.u32 _r408,_r407,5;mul.wide.u32 _d303,_r408,8;add.s64 _d289,_d22,_d303;
+ld.relaxed.gpu.global.u64 _d288,[_d289];add.s32 _r409,_r2025,64;and.b32 _r410,_r409,_r29;shr.u32 _r411,_r410,5;mul.wide.u32 _d304,_r411,8;add.s64 _d291,_d22,_d304;
+ld.relaxed.gpu.global.u64 _d290,[_d291];add.s32 _r412,_r2025,96;and.b32 _r413,_r412,_r29;shr.u32 _r414,_r413,5;mul.wide.u32 _d305,_r414,8;add.s64 _d293,_d22,_d305;
+ld.relaxed.gpu.global.u64 _d292,[_d293];add.s32 _r415,_r2025,128;and.b32 _r416,_r415,_r29;shr.u32 _r417,_r416,5;mul.wide.u32 _d306,_r417,8;add.s64 _d295,_d22,_d306;
+ld.relaxed.gpu.global.u64 _d294,[_d295];add.s32 _r418,_r2025,160;and.b32 _r419,_r418,_r29;shr.u32 _r420,_r419,5;mul.wide.u32 _d307,_r420,8;add.s64 _d297,_d22,_d307;
+ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r421,_r2025,192;and.b32 _r422,_r421,_r29;shr.u32 _r423,_r422,5;mul.wide.u32 _d308,_r423,8;add.s64 _d299,_d22,_d308;
+ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r424,_r2025,224;and.b32 _r425,_r424,_r29;shr.u32 _r426,_r425,5;mul.wide.u32 _d309,_r426,8;add.s64 _d301,_d22,_d309;
+ld.relaxed.gpu.global.u64 _d300,[_d301];cvt.u32.u64 _r427,_d286;max.u32 _r37,_r23,32;and.b32 _r428,_r2025,_r37;setp.ne.b32 _p90,_r428,0;selp.b32 _r429,-1,0,_p90;xor.b32 _r430,_r427,_r429;
+and.b32 _r431,_r2025,31;shr.u32 _r432,_r430,_r431;not.b32 _r38,_r432;setp.eq.b32 _p91,_r38,0;mov.b32 _r2021,32;@_p91 bra _L72;add.s32 _r433,_r38,-1;not.b32 _r434,_r38;and.b32 _r435,_r434,_r433;
+popc.b32 _r2021,_r435;_L72: and.b32 _r36,_r2025,-32;add.s32 _r2025,_r2021,_r2025;sub.s32 _r436,_r2025,_r36;add.s32 _r437,_r436,-32;setp.lt.s32 _p92,_r437,0;@_p92 bra _L73;cvt.u32.u64 _r438,_d288;
+and.b32 _r439,_r2025,_r37;setp.ne.b32 _p93,_r439,0;selp.b32 _r440,-1,0,_p93;xor.b32 _r441,_r438,_r440;and.b32 _r442,_r2025,31;shr.u32 _r443,_r441,_r442;not.b32 _r40,_r443;setp.eq.b32 _p94,_r40,0;
+mov.b32 _r2024,32;@_p94 bra _L74;add.s32 _r444,_r40,-1;not.b32 _r445,_r40;and.b32 _r446,_r445,_r444;popc.b32 _r2024,_r446;_L74: add.s32 _r2025,_r2024,_r2025;_L73: sub.s32 _r447,_r2025,_r36;
+add.s32 _r448,_r447,-64;setp.lt.s32 _p95,_r448,0;@_p95 bra _L75;cvt.u32.u64 _r30,_d290;and.b32 _r449,_r2025,_r37;setp.ne.b32 _p96,_r449,0;selp.b32 _r450,-1,0,_p96;xor.b32 _r451,_r30,_r450;
+and.b32 _r452,_r2025,31;shr.u32 _r453,_r451,_r452;not.b32 _r41,_r453;setp.eq.b32 _p97,_r41,0;mov.b32 _r2026,32;@_p97 bra _L76;add.s32 _r454,_r41,-1;not.b32 _r455,_r41;and.b32 _r456,_r455,_r454;
+popc.b32 _r2026,_r456;_L76: add.s32 _r2025,_r2026,_r2025;_L75: sub.s32 _r457,_r2025,_r36;add.s32 _r458,_r457,-96;setp.lt.s32 _p98,_r458,0;@_p98 bra _L77;cvt.u32.u64 _r31,_d292;
+and.b32 _r459,_r2025,_r37;setp.ne.b32 _p99,_r459,0;selp.b32 _r460,-1,0,_p99;xor.b32 _r461,_r31,_r460;and.b32 _r462,_r2025,31;shr.u32 _r463,_r461,_r462;not.b32 _r42,_r463;setp.eq.b32 _p100,_r42,0;
+mov.b32 _r2027,32;@_p100 bra _L78;add.s32 _r464,_r42,-1;not.b32 _r465,_r42;and.b32 _r466,_r465,_r464;popc.b32 _r2027,_r466;_L78: add.s32 _r2025,_r2027,_r2025;_L77: sub.s32 _r467,_r2025,_r36;
+add.s32 _r468,_r467,-128;setp.lt.s32 _p101,_r468,0;@_p101 bra _L79;cvt.u32.u64 _r32,_d294;and.b32 _r469,_r2025,_r37;setp.ne.b32 _p102,_r469,0;selp.b32 _r470,-1,0,_p102;xor.b32 _r471,_r32,_r470;
+and.b32 _r472,_r2025,31;shr.u32 _r473,_r471,_r472;not.b32 _r43,_r473;setp.eq.b32 _p103,_r43,0;mov.b32 _r2028,32;@_p103 bra _L80;add.s32 _r474,_r43,-1;not.b32 _r475,_r43;and.b32 _r476,_r475,_r474;
+popc.b32 _r2028,_r476;_L80: add.s32 _r2025,_r2028,_r2025;_L79: sub.s32 _r477,_r2025,_r36;add.s32 _r478,_r477,-160;setp.lt.s32 _p104,_r478,0;@_p104 bra _L81;cvt.u32.u64 _r33,_d296;
+and.b32 _r479,_r2025,_r37;setp.ne.b32 _p105,_r479,0;selp.b32 _r480,-1,0,_p105;xor.b32 _r481,_r33,_r480;and.b32 _r482,_r2025,31;shr.u32 _r483,_r481,_r482;not.b32 _r44,_r483;setp.eq.b32 _p106,_r44,0;
+mov.b32 _r2029,32;@_p106 bra _L82;add.s32 _r484,_r44,-1;not.b32 _r485,_r44;and.b32 _r486,_r485,_r484;popc.b32 _r2029,_r486;_L82: add.s32 _r2025,_r2029,_r2025;_L81: sub.s32 _r487,_r2025,_r36;
+add.s32 _r488,_r487,-192;setp.lt.s32 _p107,_r488,0;@_p107 bra _L83;cvt.u32.u64 _r34,_d298;and.b32 _r489,_r2025,_r37;setp.ne.b32 _p108,_r489,0;selp.b32 _r490,-1,0,_p108;xor.b32 _r491,_r34,_r490;
+and.b32 _r492,_r2025,31;shr.u32 _r493,_r491,_r492;not.b32 _r45,_r493;setp.eq.b32 _p109,_r45,0;mov.b32 _r2030,32;@_p109 bra _L84;add.s32 _r494,_r45,-1;not.b32 _r495,_r45;and.b32 _r496,_r495,_r494;
+popc.b32 _r2030,_r496;_L84: add.s32 _r2025,_r2030,_r2025;_L83: sub.s32 _r497,_r2025,_r36;add.s32 _r498,_r497,-224;setp.lt.s32 _p110,_r498,0;@_p110 bra _L85;cvt.u32.u64 _r35,_d300;
+and.b32 _r499,_r2025,_r37;setp.ne.b32 _p111,_r499,0;selp.b32 _r500,-1,0,_p111;xor.b32 _r501,_r35,_r500;and.b32 _r502,_r2025,31;shr.u32 _r503,_r501,_r502;not.b32 _r46,_r503;setp.eq.b32 _p112,_r46,0;
+mov.b32 _r2031,32;@_p112 bra _L86;add.s32 _r504,_r46,-1;not.b32 _r505,_r46;and.b32 _r506,_r505,_r504;popc.b32 _r2031,_r506;_L86: add.s32 _r2025,_r2031,_r2025;_L85: add.s32 _r507,_r36,256;
+setp.ne.b32 _p113,_r2025,_r507;sub.s32 _r2023,_r2025,_r26;setp.lt.s32 _p114,_r2023,0;and.pred _p115,_p113,_p114;@_p115 bra _L87;bra.uni _L71;_L87: and.b32 _r508,_r2025,31;or.b32 _r509,_r508,32;
+mov.b64 _d313,1;shl.b64 _d312,_d313,_r509;and.b32 _r510,_r2025,_r29;shr.u32 _r511,_r510,5;mul.wide.u32 _d314,_r511,8;add.s64 _d311,_d22,_d314;atom.relaxed.gpu.global.or.b64 _d310,[_d311],_d312;
+and.b32 _r512,_r2025,_r37;setp.ne.b32 _p116,_r512,0;cvt.u32.u64 _r513,_d310;selp.b32 _r514,-1,0,_p116;xor.b32 _r515,_r513,_r514;shr.u32 _r516,_r515,_r508;not.b32 _r39,_r516;setp.eq.b32 _p117,_r39,0;
+mov.b32 _r2022,32;@_p117 bra _L70;add.s32 _r517,_r39,-1;not.b32 _r518,_r39;and.b32 _r519,_r518,_r517;popc.b32 _r2022,_r519;bra.uni _L70;_L63: mov.b32 _r2020,0;bra.uni _L88;_L89:
 ld.relaxed.gpu.global.u64 _d277,[_d1447];and.b64 _d278,_d277,1;setp.ne.b64 _p80,_d278,0;not.pred _p81,_p80;@_p81 bra _L62;_L88: .pragma "nounroll";mov.u64 _d25,%%globaltimer;sub.s64 _d26,_d25,_d1451;
-ld.b64 _d272,[_d1447+192];ld.b64 _d273,[_d272];shr.u64 _d274,_d273,3;setp.le.u64 _p77,_d26,_d274;@_p77 bra _L90;add.s32 _r2027,_r2027,1;setp.eq.b32 _p78,_r2027,8;mov.b64 _d1451,_d25;@_p78 bra _L91;
-_L90: setp.gt.u64 _p79,_d26,32000;@_p79 bra _L92;bra.uni _L89;_L92: shr.u64 _d275,_d26,7;min.u64 _d276,_d275,4000;cvt.u32.u64 _r402,_d276;nanosleep.u32 _r402;bra.uni _L89;_L68: fence.acq_rel.sys;_L69:
-and.b32 _r523,_r2032,65535;prmt.b32 _r522,_r523,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r522;setp.eq.b64 _p122,_d24,0;@_p122 bra _L66;@_p121 bra _L93;bra.uni _L94;_L93: fence.acq_rel.gpu;
-bra.uni _L95;_L94: fence.acq_rel.sys;_L95: shr.u32 _r524,_r522,8;prmt.b32 _r525,_r24,0,0x123U;shr.u32 _r526,_r525,8;cvt.u64.u32 _d316,_r526;shl.b64 _d317,_d316,32;cvt.u64.u32 _d318,_r524;
-or.b64 _d315,_d317,_d318;st.mmio.relaxed.sys.global.u64 [_d24],_d315;_L66: sub.s32 _r528,_r2032,_r27;mul.wide.u32 _d321,_r528,8;not.b64 _d322,_d321;mov.u32 _r527,%%lanemask_lt; shr.u32 _r527,_r527,31;
-cvt.u64.u32 _d323,_r527;or.b64 _d320,_d323,_d322;atom.release.gpu.global.add.u64 _d319,[_d1447],_d320;bra.uni _L61;_L91: ld.relaxed.gpu.global.u64 _d1452,[_d5];_L96: .pragma "nounroll";
-shr.u64 _d27,_d1452,32;setp.ne.b64 _p82,_d27,0;@_p82 bra _L97;or.b64 _d279,_d1452,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d1452,_d279;setp.eq.b64 _p86,_d28,_d1452;mov.b32 _r2039,6;
-mov.b64 _d1452,_d28;@_p86 bra _L98;bra.uni _L96;_L54: fence.acq_rel.sys;_L55: shr.u32 _r539,_r536,8;prmt.b32 _r540,_r18,0,0x123U;shr.u32 _r541,_r540,8;cvt.u64.u32 _d335,_r541;shl.b64 _d336,_d335,32;
-cvt.u64.u32 _d337,_r539;or.b64 _d334,_d336,_d337;st.mmio.relaxed.sys.global.u64 [_d17],_d334;_L52: shl.b64 _d340,_d7,3;not.b64 _d341,_d340;mov.u32 _r542,%%lanemask_lt; shr.u32 _r542,_r542,31;
-cvt.u64.u32 _d342,_r542;or.b64 _d339,_d342,_d341;atom.release.gpu.global.add.u64 _d338,[_d1447],_d339;mov.b32 _r2039,26;bra.uni _L61;_L97: cvt.u32.u64 _r403,_d27;setp.gt.u64 _p83,_d1452,111669149695;
-selp.b32 _r28,24,_r403,_p83;mov.b32 _r2039,7;setp.eq.b32 _p84,_r28,6;@_p84 bra _L98;setp.eq.b32 _p85,_r28,10;@_p85 bra _L98;mov.b32 _r2039,_r28;_L98: mov.b64 _d281,4;
-atom.relaxed.gpu.global.or.b64 _d280,[_d1447],_d281;_L61: selp.b32 _r543,0,26,_p38;setp.eq.b32 _p127,_r2039,26;selp.b32 _r2041,_r543,_r2039,_p127;bra.uni _L21;_L23: mov.u64 _d349,%%globaltimer;
-sub.s64 _d351,_d349,_d197;setp.lt.u64 _p147,_d351,50000;@_p147 bra _L99;atom.relaxed.gpu.global.add.u64 _d350,[_d1444],_d351;_L99: not.pred _p148,_p886;@_p148 bra _L100;mov.b32 _r555,-1;
-atom.relaxed.gpu.global.add.u32 _r554,[_d29],_r555;_L100: setp.gt.u32 _p146,_r2042,25;selp.b32 _r2046,24,_r2042,_p146;setp.eq.b32 _p149,_r2046,0;mov.b32 _r2180,0;@_p149 bra _L14;
-ld.b64 _d352,[_d1447+184];setp.eq.b64 _p150,_d352,0;mov.b32 _r2044,0;mov.b32 _r2043,_r2044;@_p150 bra _L101;ld.relaxed.sys.global.u32 _r2043,[_d352];_L101: ld.b64 _d353,[_d1447+192];
-ld.b64 _d354,[_d353+8];setp.eq.b64 _p151,_d354,0;@_p151 bra _L102;ld.relaxed.sys.global.u32 _r556,[_d354];shl.b32 _r557,_r556,4;and.b32 _r2044,_r557,65520;_L102: ld.acquire.gpu.global.u64 _d355,[_d5];
-cvt.u32.u64 _r558,_d355;add.s32 _r559,_r2043,_r558;shl.b32 _r560,_r559,17;or.b32 _r561,_r560,_r2044;or.b32 _r2045,_r561,65536;xor.b32 _r562,_r2045,_r2022;setp.gt.u32 _p152,_r562,65535;
-@_p152 bra _L103;setp.gt.u32 _p153,_r562,15;or.pred _p154,_p151,_p153;and.b32 _r563,_r2022,15;selp.b32 _r564,1,0,_p154;add.s32 _r565,_r563,_r564;or.b32 _r2045,_r565,_r2045;_L103:
-shr.u32 _r566,_r2045,3;and.b32 _r567,_r566,1;setp.ne.b32 _p155,_r567,0;setp.ne.b32 _p156,_r2046,6;or.pred _p157,_p156,_p155;ld.b64 _d32,[_d1447+192];@_p157 bra _L104;ld.b64 _d356,[_d32];
-shr.u64 _d1448,_d356,3;mov.b32 _r2022,_r2045;bra.uni _L15;_L104: ld.b64 _d357,[_d32+96];setp.eq.b64 _p158,_d357,0;@_p158 bra _L105;add.s64 _d358,_d32,104;mov.b32 _r569,1;
-atom.relaxed.gpu.global.add.u32 _r568,[_d358],_r569;add.s32 _r48,_r568,1;and.b32 _r49,_r48,15;shl.b32 _r571,_r569,_r49;add.s64 _d372,_d32,108;atom.acquire.gpu.global.or.b32 _r570,[_d372],_r571;
-and.b32 _r572,_r571,_r570;setp.ne.b32 _p159,_r572,0;@_p159 bra _L105;ld.b64 _d373,[_d32+96];mul.wide.u32 _d374,_r49,64;add.s64 _d359,_d373,_d374;mov.b64 _d360,0;
+ld.b64 _d272,[_d1447+192];ld.b64 _d273,[_d272];shr.u64 _d274,_d273,3;setp.le.u64 _p77,_d26,_d274;@_p77 bra _L90;add.s32 _r2020,_r2020,1;setp.eq.b32 _p78,_r2020,8;mov.b64 _d1451,_d25;@_p78 bra _L91;
+_L90: setp.gt.u64 _p79,_d26,32000;@_p79 bra _L92;bra.uni _L89;_L92: shr.u64 _d275,_d26,7;min.u64 _d276,_d275,4000;cvt.u32.u64 _r400,_d276;nanosleep.u32 _r400;bra.uni _L89;_L68: fence.acq_rel.sys;_L69:
+and.b32 _r521,_r2025,65535;prmt.b32 _r520,_r521,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r520;setp.eq.b64 _p122,_d24,0;@_p122 bra _L66;@_p121 bra _L93;bra.uni _L94;_L93: fence.acq_rel.gpu;
+bra.uni _L95;_L94: fence.acq_rel.sys;_L95: shr.u32 _r522,_r520,8;prmt.b32 _r523,_r24,0,0x123U;shr.u32 _r524,_r523,8;cvt.u64.u32 _d316,_r524;shl.b64 _d317,_d316,32;cvt.u64.u32 _d318,_r522;
+or.b64 _d315,_d317,_d318;st.mmio.relaxed.sys.global.u64 [_d24],_d315;_L66: sub.s32 _r526,_r2025,_r27;mul.wide.u32 _d321,_r526,8;not.b64 _d322,_d321;mov.u32 _r525,%%lanemask_lt; shr.u32 _r525,_r525,31;
+cvt.u64.u32 _d323,_r525;or.b64 _d320,_d323,_d322;atom.release.gpu.global.add.u64 _d319,[_d1447],_d320;bra.uni _L61;_L91: ld.relaxed.gpu.global.u64 _d1452,[_d5];_L96: .pragma "nounroll";
+shr.u64 _d27,_d1452,32;setp.ne.b64 _p82,_d27,0;@_p82 bra _L97;or.b64 _d279,_d1452,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d1452,_d279;setp.eq.b64 _p86,_d28,_d1452;mov.b32 _r2032,6;
+mov.b64 _d1452,_d28;@_p86 bra _L98;bra.uni _L96;_L54: fence.acq_rel.sys;_L55: shr.u32 _r537,_r534,8;prmt.b32 _r538,_r18,0,0x123U;shr.u32 _r539,_r538,8;cvt.u64.u32 _d335,_r539;shl.b64 _d336,_d335,32;
+cvt.u64.u32 _d337,_r537;or.b64 _d334,_d336,_d337;st.mmio.relaxed.sys.global.u64 [_d17],_d334;_L52: shl.b64 _d340,_d7,3;not.b64 _d341,_d340;mov.u32 _r540,%%lanemask_lt; shr.u32 _r540,_r540,31;
+cvt.u64.u32 _d342,_r540;or.b64 _d339,_d342,_d341;atom.release.gpu.global.add.u64 _d338,[_d1447],_d339;mov.b32 _r2032,26;bra.uni _L61;_L97: cvt.u32.u64 _r401,_d27;setp.gt.u64 _p83,_d1452,111669149695;
+selp.b32 _r28,24,_r401,_p83;mov.b32 _r2032,7;setp.eq.b32 _p84,_r28,6;@_p84 bra _L98;setp.eq.b32 _p85,_r28,10;@_p85 bra _L98;mov.b32 _r2032,_r28;_L98: mov.b64 _d281,4;
+atom.relaxed.gpu.global.or.b64 _d280,[_d1447],_d281;_L61: selp.b32 _r541,0,26,_p38;setp.eq.b32 _p127,_r2032,26;selp.b32 _r2034,_r541,_r2032,_p127;bra.uni _L21;_L23: mov.u64 _d349,%%globaltimer;
+sub.s64 _d351,_d349,_d197;setp.lt.u64 _p147,_d351,50000;@_p147 bra _L99;atom.relaxed.gpu.global.add.u64 _d350,[_d1444],_d351;_L99: not.pred _p148,_p886;@_p148 bra _L100;mov.b32 _r553,-1;
+atom.relaxed.gpu.global.add.u32 _r552,[_d29],_r553;_L100: setp.gt.u32 _p146,_r2035,25;selp.b32 _r2039,24,_r2035,_p146;setp.eq.b32 _p149,_r2039,0;mov.b32 _r2173,0;@_p149 bra _L14;
+ld.b64 _d352,[_d1447+184];setp.eq.b64 _p150,_d352,0;mov.b32 _r2037,0;mov.b32 _r2036,_r2037;@_p150 bra _L101;ld.relaxed.sys.global.u32 _r2036,[_d352];_L101: ld.b64 _d353,[_d1447+192];
+ld.b64 _d354,[_d353+8];setp.eq.b64 _p151,_d354,0;@_p151 bra _L102;ld.relaxed.sys.global.u32 _r554,[_d354];shl.b32 _r555,_r554,4;and.b32 _r2037,_r555,65520;_L102: ld.acquire.gpu.global.u64 _d355,[_d5];
+cvt.u32.u64 _r556,_d355;add.s32 _r557,_r2036,_r556;shl.b32 _r558,_r557,17;or.b32 _r559,_r558,_r2037;or.b32 _r2038,_r559,65536;xor.b32 _r560,_r2038,_r2015;setp.gt.u32 _p152,_r560,65535;
+@_p152 bra _L103;setp.gt.u32 _p153,_r560,15;or.pred _p154,_p151,_p153;and.b32 _r561,_r2015,15;selp.b32 _r562,1,0,_p154;add.s32 _r563,_r561,_r562;or.b32 _r2038,_r563,_r2038;_L103:
+shr.u32 _r564,_r2038,3;and.b32 _r565,_r564,1;setp.ne.b32 _p155,_r565,0;setp.ne.b32 _p156,_r2039,6;or.pred _p157,_p156,_p155;ld.b64 _d32,[_d1447+192];@_p157 bra _L104;ld.b64 _d356,[_d32];
+shr.u64 _d1448,_d356,3;mov.b32 _r2015,_r2038;bra.uni _L15;_L104: ld.b64 _d357,[_d32+96];setp.eq.b64 _p158,_d357,0;@_p158 bra _L105;add.s64 _d358,_d32,104;mov.b32 _r567,1;
+atom.relaxed.gpu.global.add.u32 _r566,[_d358],_r567;add.s32 _r48,_r566,1;and.b32 _r49,_r48,15;shl.b32 _r569,_r567,_r49;add.s64 _d372,_d32,108;atom.acquire.gpu.global.or.b32 _r568,[_d372],_r569;
+and.b32 _r570,_r569,_r568;setp.ne.b32 _p159,_r570,0;@_p159 bra _L105;ld.b64 _d373,[_d32+96];mul.wide.u32 _d374,_r49,64;add.s64 _d359,_d373,_d374;mov.b64 _d360,0;
 st.relaxed.sys.global.u64 [_d359],_d360;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d361,[_d1447];shr.u64 _d366,_d361,32;ld.acquire.gpu.global.u64 _d362,[_d5];and.b64 _d364,_d362,4294967295;
 add.s64 _d363,_d359,40;st.relaxed.sys.global.u64 [_d363],_d364;add.s64 _d365,_d359,32;st.relaxed.sys.global.u64 [_d365],_d366;add.s64 _d367,_d359,24;st.relaxed.sys.global.u64 [_d367],_d360;
-add.s64 _d368,_d359,16;st.relaxed.sys.global.u64 [_d368],_d1447;shl.b32 _r580,_r2046,16;or.b32 _r581,_r580,774;mov.u32 _r573,%%ctaid.x;mov.u32 _r574,%%ctaid.y;mov.u32 _r575,%%ctaid.z;
-mov.u32 _r576,%%nctaid.y;mad.lo.s32 _r582,_r576,_r575,_r574;mov.u32 _r577,%%nctaid.x;mad.lo.s32 _r583,_r582,_r577,_r573;cvt.u64.u32 _d375,_r583;shl.b64 _d376,_d375,32;cvt.u64.u32 _d377,_r581;
-or.b64 _d370,_d376,_d377;add.s64 _d369,_d359,8;st.relaxed.sys.global.u64 [_d369],_d370;cvt.u64.u32 _d371,_r48;st.release.sys.global.u64 [_d359],_d371;not.b32 _r579,_r571;
-atom.release.gpu.global.and.b32 _r578,[_d372],_r579;_L105: ld.relaxed.gpu.global.u64 _d1453,[_d5];_L106: .pragma "nounroll";shr.u64 _d33,_d1453,32;setp.ne.b64 _p160,_d33,0;@_p160 bra _L107;
-cvt.u64.u32 _d379,_r2046;shl.b64 _d380,_d379,32;or.b64 _d378,_d1453,_d380;atom.release.gpu.global.cas.b64 _d34,[_d5],_d1453,_d378;setp.eq.b64 _p164,_d34,_d1453;mov.b64 _d1453,_d34;@_p164 bra _L108;
-bra.uni _L106;_L107: cvt.u32.u64 _r584,_d33;setp.gt.u64 _p161,_d1453,111669149695;selp.b32 _r50,24,_r584,_p161;mov.b32 _r2046,7;setp.eq.b32 _p162,_r50,6;@_p162 bra _L108;setp.eq.b32 _p163,_r50,10;
-@_p163 bra _L108;mov.b32 _r2046,_r50;_L108: mov.b64 _d382,4;atom.relaxed.gpu.global.or.b64 _d381,[_d1447],_d382;mov.b32 _r2180,_r2046;_L14: setp.eq.b32 _p165,_r2180,0;@_p165 bra _L13;bra.uni _L12;
+add.s64 _d368,_d359,16;st.relaxed.sys.global.u64 [_d368],_d1447;shl.b32 _r578,_r2039,16;or.b32 _r579,_r578,774;mov.u32 _r571,%%ctaid.x;mov.u32 _r572,%%ctaid.y;mov.u32 _r573,%%ctaid.z;
+mov.u32 _r574,%%nctaid.y;mad.lo.s32 _r580,_r574,_r573,_r572;mov.u32 _r575,%%nctaid.x;mad.lo.s32 _r581,_r580,_r575,_r571;cvt.u64.u32 _d375,_r581;shl.b64 _d376,_d375,32;cvt.u64.u32 _d377,_r579;
+or.b64 _d370,_d376,_d377;add.s64 _d369,_d359,8;st.relaxed.sys.global.u64 [_d369],_d370;cvt.u64.u32 _d371,_r48;st.release.sys.global.u64 [_d359],_d371;not.b32 _r577,_r569;
+atom.release.gpu.global.and.b32 _r576,[_d372],_r577;_L105: ld.relaxed.gpu.global.u64 _d1453,[_d5];_L106: .pragma "nounroll";shr.u64 _d33,_d1453,32;setp.ne.b64 _p160,_d33,0;@_p160 bra _L107;
+cvt.u64.u32 _d379,_r2039;shl.b64 _d380,_d379,32;or.b64 _d378,_d1453,_d380;atom.release.gpu.global.cas.b64 _d34,[_d5],_d1453,_d378;setp.eq.b64 _p164,_d34,_d1453;mov.b64 _d1453,_d34;@_p164 bra _L108;
+bra.uni _L106;_L107: cvt.u32.u64 _r582,_d33;setp.gt.u64 _p161,_d1453,111669149695;selp.b32 _r50,24,_r582,_p161;mov.b32 _r2039,7;setp.eq.b32 _p162,_r50,6;@_p162 bra _L108;setp.eq.b32 _p163,_r50,10;
+@_p163 bra _L108;mov.b32 _r2039,_r50;_L108: mov.b64 _d382,4;atom.relaxed.gpu.global.or.b64 _d381,[_d1447],_d382;mov.b32 _r2173,_r2039;_L14: setp.eq.b32 _p165,_r2173,0;@_p165 bra _L13;bra.uni _L12;
 _L13: or.pred _p166,_p880,_p883;or.pred _p167,_p166,_p2;@_p167 bra _L109;bra.uni _L11;_L109: ld.relaxed.gpu.global.u64 _d383,[_d1447];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d383; }
-add.s64 _d385,_d1447,384;ld.acquire.gpu.global.u64 _d384,[_d385];setp.lt.u64 _p168,_d384,4294967296;cvt.u32.u64 _r585,_d384;sub.s32 _r586,_r585,_r51;setp.gt.s32 _p169,_r586,-1;
-and.pred _p170,_p168,_p169;@_p170 bra _L11;mov.b32 _r2047,0;mov.b64 _d1454,100000;_L110: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d386,[_d1447];cvt.u32.u64 _r587,_d386;shr.u32 _r588,_r587,3;
-setp.ne.b32 _p171,_r588,0;{ .reg .b32 tmp; mov.b64 {tmp,_r589},_d386; }sub.s32 _r590,_r589,_r588;and.b32 _r591,_r590,31;setp.eq.b32 _p172,_r591,0;selp.b32 _r592,-31,0,_p172;
-selp.b32 _r593,_r592,0,_p171;add.s32 _r594,_r588,_r51;sub.s32 _r595,_r589,_r594;add.s32 _r596,_r595,_r593;setp.gt.s32 _p173,_r596,-1;mov.b32 _r2060,26;@_p173 bra _L111;ld.b64 _d35,[_d1447+136];
-ld.v2.b64 {_d36,_d37},[_d1447+144];ld.v4.b32 {_r52,_r53,_r54,_r597},[_d1447+160];mov.b64 _d388,2;atom.release.gpu.global.or.b64 _d387,[_d1447],_d388;and.b64 _d389,_d387,2;setp.ne.b64 _p174,_d389,0;
+add.s64 _d385,_d1447,384;ld.acquire.gpu.global.u64 _d384,[_d385];setp.lt.u64 _p168,_d384,4294967296;cvt.u32.u64 _r583,_d384;sub.s32 _r584,_r583,_r51;setp.gt.s32 _p169,_r584,-1;
+and.pred _p170,_p168,_p169;@_p170 bra _L11;mov.b32 _r2040,0;mov.b64 _d1454,100000;_L110: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d386,[_d1447];cvt.u32.u64 _r585,_d386;shr.u32 _r586,_r585,3;
+setp.ne.b32 _p171,_r586,0;{ .reg .b32 tmp; mov.b64 {tmp,_r587},_d386; }sub.s32 _r588,_r587,_r586;and.b32 _r589,_r588,31;setp.eq.b32 _p172,_r589,0;selp.b32 _r590,-31,0,_p172;
+selp.b32 _r591,_r590,0,_p171;add.s32 _r592,_r586,_r51;sub.s32 _r593,_r587,_r592;add.s32 _r594,_r593,_r591;setp.gt.s32 _p173,_r594,-1;mov.b32 _r2053,26;@_p173 bra _L111;ld.b64 _d35,[_d1447+136];
+ld.v2.b64 {_d36,_d37},[_d1447+144];ld.v4.b32 {_r52,_r53,_r54,_r595},[_d1447+160];mov.b64 _d388,2;atom.release.gpu.global.or.b64 _d387,[_d1447],_d388;and.b64 _d389,_d387,2;setp.ne.b64 _p174,_d389,0;
 @_p174 bra _L111;and.b64 _d390,_d387,1;setp.ne.b64 _p175,_d390,0;not.pred _p176,_p175;@_p176 bra _L112;mov.u64 _d1455,%%globaltimer;ld.relaxed.gpu.global.u64 _d391,[_d1447];and.b64 _d392,_d391,1;
 setp.ne.b64 _p177,_d392,0;not.pred _p178,_p177;@_p178 bra _L112;bra.uni _L113;_L112: mov.b64 _d404,3;atom.acquire.gpu.global.xor.b64 _d403,[_d1447],_d404;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d403; }
-cvt.u32.u64 _r600,_d403;shr.u32 _r601,_r600,3;sub.s32 _r56,_r55,_r601;shr.u64 _d405,_d403,2;and.b64 _d406,_d405,1;setp.ne.b64 _p189,_d406,0;setp.eq.b32 _p190,_r601,0;or.pred _p191,_p189,_p190;
-mov.b32 _r2053,_r56;@_p191 bra _L114;bra.uni _L115;_L114: setp.eq.b32 _p222,_r2053,_r56;@_p222 bra _L116;and.b32 _r76,_r54,1;setp.eq.b32 _p223,_r76,0;@_p223 bra _L117;bra.uni _L118;_L117:
-fence.acq_rel.gpu;bra.uni _L119;_L120: setp.eq.b32 _p220,_r2050,0;@_p220 bra _L114;add.s32 _r2053,_r2050,_r2053;sub.s32 _r2051,_r2053,_r55;_L121: setp.lt.s32 _p221,_r2051,0;@_p221 bra _L115;
-bra.uni _L114;_L115: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r602,_r2053,_r58;shr.u32 _r603,_r602,5;mul.wide.u32 _d423,_r603,8;add.s64 _d408,_d35,_d423;
-ld.relaxed.gpu.global.u64 _d407,[_d408];add.s32 _r604,_r2053,32;and.b32 _r605,_r604,_r58;shr.u32 _r606,_r605,5;mul.wide.u32 _d424,_r606,8;add.s64 _d410,_d35,_d424;
-ld.relaxed.gpu.global.u64 _d409,[_d410];add.s32 _r607,_r2053,64;and.b32 _r608,_r607,_r58;shr.u32 _r609,_r608,5;mul.wide.u32 _d425,_r609,8;add.s64 _d412,_d35,_d425;
-ld.relaxed.gpu.global.u64 _d411,[_d412];add.s32 _r610,_r2053,96;and.b32 _r611,_r610,_r58;shr.u32 _r612,_r611,5;mul.wide.u32 _d426,_r612,8;add.s64 _d414,_d35,_d426;
-ld.relaxed.gpu.global.u64 _d413,[_d414];add.s32 _r613,_r2053,128;and.b32 _r614,_r613,_r58;shr.u32 _r615,_r614,5;mul.wide.u32 _d427,_r615,8;add.s64 _d416,_d35,_d427;
-ld.relaxed.gpu.global.u64 _d415,[_d416];add.s32 _r616,_r2053,160;and.b32 _r617,_r616,_r58;shr.u32 _r618,_r617,5;mul.wide.u32 _d428,_r618,8;add.s64 _d418,_d35,_d428;
-ld.relaxed.gpu.global.u64 _d417,[_d418];add.s32 _r619,_r2053,192;and.b32 _r620,_r619,_r58;shr.u32 _r621,_r620,5;mul.wide.u32 _d429,_r621,8;add.s64 _d420,_d35,_d429;
-ld.relaxed.gpu.global.u64 _d419,[_d420];add.s32 _r622,_r2053,224;and.b32 _r623,_r622,_r58;shr.u32 _r624,_r623,5;mul.wide.u32 _d430,_r624,8;add.s64 _d422,_d35,_d430;
-ld.relaxed.gpu.global.u64 _d421,[_d422];cvt.u32.u64 _r625,_d407;max.u32 _r66,_r52,32;and.b32 _r626,_r2053,_r66;setp.ne.b32 _p192,_r626,0;selp.b32 _r627,-1,0,_p192;xor.b32 _r628,_r625,_r627;
-and.b32 _r629,_r2053,31;shr.u32 _r630,_r628,_r629;not.b32 _r67,_r630;setp.eq.b32 _p193,_r67,0;mov.b32 _r2049,32;@_p193 bra _L122;add.s32 _r631,_r67,-1;not.b32 _r632,_r67;and.b32 _r633,_r632,_r631;
-popc.b32 _r2049,_r633;_L122: and.b32 _r65,_r2053,-32;add.s32 _r2053,_r2049,_r2053;sub.s32 _r634,_r2053,_r65;add.s32 _r635,_r634,-32;setp.lt.s32 _p194,_r635,0;@_p194 bra _L123;cvt.u32.u64 _r636,_d409;
-and.b32 _r637,_r2053,_r66;setp.ne.b32 _p195,_r637,0;selp.b32 _r638,-1,0,_p195;xor.b32 _r639,_r636,_r638;and.b32 _r640,_r2053,31;shr.u32 _r641,_r639,_r640;not.b32 _r69,_r641;setp.eq.b32 _p196,_r69,0;
-mov.b32 _r2052,32;@_p196 bra _L124;add.s32 _r642,_r69,-1;not.b32 _r643,_r69;and.b32 _r644,_r643,_r642;popc.b32 _r2052,_r644;_L124: add.s32 _r2053,_r2052,_r2053;_L123: sub.s32 _r645,_r2053,_r65;
-add.s32 _r646,_r645,-64;setp.lt.s32 _p197,_r646,0;@_p197 bra _L125;cvt.u32.u64 _r59,_d411;and.b32 _r647,_r2053,_r66;setp.ne.b32 _p198,_r647,0;selp.b32 _r648,-1,0,_p198;xor.b32 _r649,_r59,_r648;
-and.b32 _r650,_r2053,31;shr.u32 _r651,_r649,_r650;not.b32 _r70,_r651;setp.eq.b32 _p199,_r70,0;mov.b32 _r2054,32;@_p199 bra _L126;add.s32 _r652,_r70,-1;not.b32 _r653,_r70;and.b32 _r654,_r653,_r652;
-popc.b32 _r2054,_r654;_L126: add.s32 _r2053,_r2054,_r2053;_L125: sub.s32 _r655,_r2053,_r65;add.s32 _r656,_r655,-96;setp.lt.s32 _p200,_r656,0;@_p200 bra _L127;cvt.u32.u64 _r60,_d413;
-and.b32 _r657,_r2053,_r66;setp.ne.b32 _p201,_r657,0;selp.b32 _r658,-1,0,_p201;xor.b32 _r659,_r60,_r658;and.b32 _r660,_r2053,31;shr.u32 _r661,_r659,_r660;not.b32 _r71,_r661;setp.eq.b32 _p202,_r71,0;
-mov.b32 _r2055,32;@_p202 bra _L128;add.s32 _r662,_r71,-1;not.b32 _r663,_r71;and.b32 _r664,_r663,_r662;popc.b32 _r2055,_r664;_L128: add.s32 _r2053,_r2055,_r2053;_L127: sub.s32 _r665,_r2053,_r65;
-add.s32 _r666,_r665,-128;setp.lt.s32 _p203,_r666,0;@_p203 bra _L129;cvt.u32.u64 _r61,_d415;and.b32 _r667,_r2053,_r66;setp.ne.b32 _p204,_r667,0;selp.b32 _r668,-1,0,_p204;xor.b32 _r669,_r61,_r668;
-and.b32 _r670,_r2053,31;shr.u32 _r671,_r669,_r670;not.b32 _r72,_r671;setp.eq.b32 _p205,_r72,0;mov.b32 _r2056,32;@_p205 bra _L130;add.s32 _r672,_r72,-1;not.b32 _r673,_r72;and.b32 _r674,_r673,_r672;
-popc.b32 _r2056,_r674;_L130: add.s32 _r2053,_r2056,_r2053;_L129: sub.s32 _r675,_r2053,_r65;add.s32 _r676,_r675,-160;setp.lt.s32 _p206,_r676,0;@_p206 bra _L131;cvt.u32.u64 _r62,_d417;
-and.b32 _r677,_r2053,_r66;setp.ne.b32 _p207,_r677,0;selp.b32 _r678,-1,0,_p207;xor.b32 _r679,_r62,_r678;and.b32 _r680,_r2053,31;shr.u32 _r681,_r679,_r680;not.b32 _r73,_r681;setp.eq.b32 _p208,_r73,0;
-mov.b32 _r2057,32;@_p208 bra _L132;add.s32 _r682,_r73,-1;not.b32 _r683,_r73;and.b32 _r684,_r683,_r682;popc.b32 _r2057,_r684;_L132: add.s32 _r2053,_r2057,_r2053;_L131: sub.s32 _r685,_r2053,_r65;
-add.s32 _r686,_r685,-192;setp.lt.s32 _p209,_r686,0;@_p209 bra _L133;cvt.u32.u64 _r63,_d419;and.b32 _r687,_r2053,_r66;setp.ne.b32 _p210,_r687,0;selp.b32 _r688,-1,0,_p210;xor.b32 _r689,_r63,_r688;
-and.b32 _r690,_r2053,31;shr.u32 _r691,_r689,_r690;not.b32 _r74,_r691;setp.eq.b32 _p211,_r74,0;mov.b32 _r2058,32;@_p211 bra _L134;add.s32 _r692,_r74,-1;not.b32 _r693,_r74;and.b32 _r694,_r693,_r692;
-popc.b32 _r2058,_r694;_L134: add.s32 _r2053,_r2058,_r2053;_L133: sub.s32 _r695,_r2053,_r65;add.s32 _r696,_r695,-224;setp.lt.s32 _p212,_r696,0;@_p212 bra _L135;cvt.u32.u64 _r64,_d421;
-and.b32 _r697,_r2053,_r66;setp.ne.b32 _p213,_r697,0;selp.b32 _r698,-1,0,_p213;xor.b32 _r699,_r64,_r698;and.b32 _r700,_r2053,31;shr.u32 _r701,_r699,_r700;not.b32 _r75,_r701;setp.eq.b32 _p214,_r75,0;
-mov.b32 _r2059,32;@_p214 bra _L136;add.s32 _r702,_r75,-1;not.b32 _r703,_r75;and.b32 _r704,_r703,_r702;popc.b32 _r2059,_r704;_L136: add.s32 _r2053,_r2059,_r2053;_L135: add.s32 _r705,_r65,256;
-setp.ne.b32 _p215,_r2053,_r705;sub.s32 _r2051,_r2053,_r55;setp.lt.s32 _p216,_r2051,0;and.pred _p217,_p215,_p216;@_p217 bra _L137;bra.uni _L121;_L137: and.b32 _r706,_r2053,31;or.b32 _r707,_r706,32;
-mov.b64 _d434,1;shl.b64 _d433,_d434,_r707;and.b32 _r708,_r2053,_r58;shr.u32 _r709,_r708,5;mul.wide.u32 _d435,_r709,8;add.s64 _d432,_d35,_d435;atom.relaxed.gpu.global.or.b64 _d431,[_d432],_d433;
-and.b32 _r710,_r2053,_r66;setp.ne.b32 _p218,_r710,0;cvt.u32.u64 _r711,_d431;selp.b32 _r712,-1,0,_p218;xor.b32 _r713,_r711,_r712;shr.u32 _r714,_r713,_r706;not.b32 _r68,_r714;setp.eq.b32 _p219,_r68,0;
-mov.b32 _r2050,32;@_p219 bra _L120;add.s32 _r715,_r68,-1;not.b32 _r716,_r68;and.b32 _r717,_r716,_r715;popc.b32 _r2050,_r717;bra.uni _L120;_L113: mov.b32 _r2048,0;bra.uni _L138;_L139:
+cvt.u32.u64 _r598,_d403;shr.u32 _r599,_r598,3;sub.s32 _r56,_r55,_r599;shr.u64 _d405,_d403,2;and.b64 _d406,_d405,1;setp.ne.b64 _p189,_d406,0;setp.eq.b32 _p190,_r599,0;or.pred _p191,_p189,_p190;
+mov.b32 _r2046,_r56;@_p191 bra _L114;bra.uni _L115;_L114: setp.eq.b32 _p222,_r2046,_r56;@_p222 bra _L116;and.b32 _r76,_r54,1;setp.eq.b32 _p223,_r76,0;@_p223 bra _L117;bra.uni _L118;_L117:
+fence.acq_rel.gpu;bra.uni _L119;_L120: setp.eq.b32 _p220,_r2043,0;@_p220 bra _L114;add.s32 _r2046,_r2043,_r2046;sub.s32 _r2044,_r2046,_r55;_L121: setp.lt.s32 _p221,_r2044,0;@_p221 bra _L115;
+bra.uni _L114;_L115: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r600,_r2046,_r58;shr.u32 _r601,_r600,5;mul.wide.u32 _d423,_r601,8;add.s64 _d408,_d35,_d423;
+ld.relaxed.gpu.global.u64 _d407,[_d408];add.s32 _r602,_r2046,32;and.b32 _r603,_r602,_r58;shr.u32 _r604,_r603,5;mul.wide.u32 _d424,_r604,8;add.s64 _d410,_d35,_d424;
+ld.relaxed.gpu.global.u64 _d409,[_d410];add.s32 _r605,_r2046,64;and.b32 _r606,_r605,_r58;shr.u32 _r607,_r606,5;mul.wide.u32 _d425,_r607,8;add.s64 _d412,_d35,_d425;
+ld.relaxed.gpu.global.u64 _d411,[_d412];add.s32 _r608,_r2046,96;and.b32 _r609,_r608,_r58;shr.u32 _r610,_r609,5;mul.wide.u32 _d426,_r610,8;add.s64 _d414,_d35,_d426;
+ld.relaxed.gpu.global.u64 _d413,[_d414];add.s32 _r611,_r2046,128;and.b32 _r612,_r611,_r58;shr.u32 _r613,_r612,5;mul.wide.u32 _d427,_r613,8;add.s64 _d416,_d35,_d427;
+ld.relaxed.gpu.global.u64 _d415,[_d416];add.s32 _r614,_r2046,160;and.b32 _r615,_r614,_r58;shr.u32 _r616,_r615,5;mul.wide.u32 _d428,_r616,8;add.s64 _d418,_d35,_d428;
+ld.relaxed.gpu.global.u64 _d417,[_d418];add.s32 _r617,_r2046,192;and.b32 _r618,_r617,_r58;shr.u32 _r619,_r618,5;mul.wide.u32 _d429,_r619,8;add.s64 _d420,_d35,_d429;
+ld.relaxed.gpu.global.u64 _d419,[_d420];add.s32 _r620,_r2046,224;and.b32 _r621,_r620,_r58;shr.u32 _r622,_r621,5;mul.wide.u32 _d430,_r622,8;add.s64 _d422,_d35,_d430;
+ld.relaxed.gpu.global.u64 _d421,[_d422];cvt.u32.u64 _r623,_d407;max.u32 _r66,_r52,32;and.b32 _r624,_r2046,_r66;setp.ne.b32 _p192,_r624,0;selp.b32 _r625,-1,0,_p192;xor.b32 _r626,_r623,_r625;
+and.b32 _r627,_r2046,31;shr.u32 _r628,_r626,_r627;not.b32 _r67,_r628;setp.eq.b32 _p193,_r67,0;mov.b32 _r2042,32;@_p193 bra _L122;add.s32 _r629,_r67,-1;not.b32 _r630,_r67;and.b32 _r631,_r630,_r629;
+popc.b32 _r2042,_r631;_L122: and.b32 _r65,_r2046,-32;add.s32 _r2046,_r2042,_r2046;sub.s32 _r632,_r2046,_r65;add.s32 _r633,_r632,-32;setp.lt.s32 _p194,_r633,0;@_p194 bra _L123;cvt.u32.u64 _r634,_d409;
+and.b32 _r635,_r2046,_r66;setp.ne.b32 _p195,_r635,0;selp.b32 _r636,-1,0,_p195;xor.b32 _r637,_r634,_r636;and.b32 _r638,_r2046,31;shr.u32 _r639,_r637,_r638;not.b32 _r69,_r639;setp.eq.b32 _p196,_r69,0;
+mov.b32 _r2045,32;@_p196 bra _L124;add.s32 _r640,_r69,-1;not.b32 _r641,_r69;and.b32 _r642,_r641,_r640;popc.b32 _r2045,_r642;_L124: add.s32 _r2046,_r2045,_r2046;_L123: sub.s32 _r643,_r2046,_r65;
+add.s32 _r644,_r643,-64;setp.lt.s32 _p197,_r644,0;@_p197 bra _L125;cvt.u32.u64 _r59,_d411;and.b32 _r645,_r2046,_r66;setp.ne.b32 _p198,_r645,0;selp.b32 _r646,-1,0,_p198;xor.b32 _r647,_r59,_r646;
+and.b32 _r648,_r2046,31;shr.u32 _r649,_r647,_r648;not.b32 _r70,_r649;setp.eq.b32 _p199,_r70,0;mov.b32 _r2047,32;@_p199 bra _L126;add.s32 _r650,_r70,-1;not.b32 _r651,_r70;and.b32 _r652,_r651,_r650;
+popc.b32 _r2047,_r652;_L126: add.s32 _r2046,_r2047,_r2046;_L125: sub.s32 _r653,_r2046,_r65;add.s32 _r654,_r653,-96;setp.lt.s32 _p200,_r654,0;@_p200 bra _L127;cvt.u32.u64 _r60,_d413;
+and.b32 _r655,_r2046,_r66;setp.ne.b32 _p201,_r655,0;selp.b32 _r656,-1,0,_p201;xor.b32 _r657,_r60,_r656;and.b32 _r658,_r2046,31;shr.u32 _r659,_r657,_r658;not.b32 _r71,_r659;setp.eq.b32 _p202,_r71,0;
+mov.b32 _r2048,32;@_p202 bra _L128;add.s32 _r660,_r71,-1;not.b32 _r661,_r71;and.b32 _r662,_r661,_r660;popc.b32 _r2048,_r662;_L128: add.s32 _r2046,_r2048,_r2046;_L127: sub.s32 _r663,_r2046,_r65;
+add.s32 _r664,_r663,-128;setp.lt.s32 _p203,_r664,0;@_p203 bra _L129;cvt.u32.u64 _r61,_d415;and.b32 _r665,_r2046,_r66;setp.ne.b32 _p204,_r665,0;selp.b32 _r666,-1,0,_p204;xor.b32 _r667,_r61,_r666;
+and.b32 _r668,_r2046,31;shr.u32 _r669,_r667,_r668;not.b32 _r72,_r669;setp.eq.b32 _p205,_r72,0;mov.b32 _r2049,32;@_p205 bra _L130;add.s32 _r670,_r72,-1;not.b32 _r671,_r72;and.b32 _r672,_r671,_r670;
+popc.b32 _r2049,_r672;_L130: add.s32 _r2046,_r2049,_r2046;_L129: sub.s32 _r673,_r2046,_r65;add.s32 _r674,_r673,-160;setp.lt.s32 _p206,_r674,0;@_p206 bra _L131;cvt.u32.u64 _r62,_d417;
+and.b32 _r675,_r2046,_r66;setp.ne.b32 _p207,_r675,0;selp.b32 _r676,-1,0,_p207;xor.b32 _r677,_r62,_r676;and.b32 _r678,_r2046,31;shr.u32 _r679,_r677,_r678;not.b32 _r73,_r679;setp.eq.b32 _p208,_r73,0;
+mov.b32 _r2050,32;@_p208 bra _L132;add.s32 _r680,_r73,-1;not.b32 _r681,_r73;and.b32 _r682,_r681,_r680;popc.b32 _r2050,_r682;_L132: add.s32 _r2046,_r2050,_r2046;_L131: sub.s32 _r683,_r2046,_r65;
+add.s32 _r684,_r683,-192;setp.lt.s32 _p209,_r684,0;@_p209 bra _L133;cvt.u32.u64 _r63,_d419;and.b32 _r685,_r2046,_r66;setp.ne.b32 _p210,_r685,0;selp.b32 _r686,-1,0,_p210;xor.b32 _r687,_r63,_r686;
+and.b32 _r688,_r2046,31;shr.u32 _r689,_r687,_r688;not.b32 _r74,_r689;setp.eq.b32 _p211,_r74,0;mov.b32 _r2051,32;@_p211 bra _L134;add.s32 _r690,_r74,-1;not.b32 _r691,_r74;and.b32 _r692,_r691,_r690;
+popc.b32 _r2051,_r692;_L134: add.s32 _r2046,_r2051,_r2046;_L133: sub.s32 _r693,_r2046,_r65;add.s32 _r694,_r693,-224;setp.lt.s32 _p212,_r694,0;@_p212 bra _L135;cvt.u32.u64 _r64,_d421;
+and.b32 _r695,_r2046,_r66;setp.ne.b32 _p213,_r695,0;selp.b32 _r696,-1,0,_p213;xor.b32 _r697,_r64,_r696;and.b32 _r698,_r2046,31;shr.u32 _r699,_r697,_r698;not.b32 _r75,_r699;setp.eq.b32 _p214,_r75,0;
+mov.b32 _r2052,32;@_p214 bra _L136;add.s32 _r700,_r75,-1;not.b32 _r701,_r75;and.b32 _r702,_r701,_r700;popc.b32 _r2052,_r702;_L136: add.s32 _r2046,_r2052,_r2046;_L135: add.s32 _r703,_r65,256;
+setp.ne.b32 _p215,_r2046,_r703;sub.s32 _r2044,_r2046,_r55;setp.lt.s32 _p216,_r2044,0;and.pred _p217,_p215,_p216;@_p217 bra _L137;bra.uni _L121;_L137: and.b32 _r704,_r2046,31;or.b32 _r705,_r704,32;
+mov.b64 _d434,1;shl.b64 _d433,_d434,_r705;and.b32 _r706,_r2046,_r58;shr.u32 _r707,_r706,5;mul.wide.u32 _d435,_r707,8;add.s64 _d432,_d35,_d435;atom.relaxed.gpu.global.or.b64 _d431,[_d432],_d433;
+and.b32 _r708,_r2046,_r66;setp.ne.b32 _p218,_r708,0;cvt.u32.u64 _r709,_d431;selp.b32 _r710,-1,0,_p218;xor.b32 _r711,_r709,_r710;shr.u32 _r712,_r711,_r704;not.b32 _r68,_r712;setp.eq.b32 _p219,_r68,0;
+mov.b32 _r2043,32;@_p219 bra _L120;add.s32 _r713,_r68,-1;not.b32 _r714,_r68;and.b32 _r715,_r714,_r713;popc.b32 _r2043,_r715;bra.uni _L120;_L113: mov.b32 _r2041,0;bra.uni _L138;_L139:
 ld.relaxed.gpu.global.u64 _d398,[_d1447];and.b64 _d399,_d398,1;setp.ne.b64 _p182,_d399,0;not.pred _p183,_p182;@_p183 bra _L112;_L138: .pragma "nounroll";mov.u64 _d38,%%globaltimer;
-sub.s64 _d39,_d38,_d1455;ld.b64 _d393,[_d1447+192];ld.b64 _d394,[_d393];shr.u64 _d395,_d394,3;setp.le.u64 _p179,_d39,_d395;@_p179 bra _L140;add.s32 _r2048,_r2048,1;setp.eq.b32 _p180,_r2048,8;
-mov.b64 _d1455,_d38;@_p180 bra _L141;_L140: setp.gt.u64 _p181,_d39,32000;@_p181 bra _L142;bra.uni _L139;_L142: shr.u64 _d396,_d39,7;min.u64 _d397,_d396,4000;cvt.u32.u64 _r598,_d397;
-nanosleep.u32 _r598;bra.uni _L139;_L118: fence.acq_rel.sys;_L119: and.b32 _r719,_r2053,65535;prmt.b32 _r718,_r719,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r718;setp.eq.b64 _p224,_d37,0;
-@_p224 bra _L116;@_p223 bra _L143;bra.uni _L144;_L143: fence.acq_rel.gpu;bra.uni _L145;_L144: fence.acq_rel.sys;_L145: shr.u32 _r720,_r718,8;prmt.b32 _r721,_r53,0,0x123U;shr.u32 _r722,_r721,8;
-cvt.u64.u32 _d437,_r722;shl.b64 _d438,_d437,32;cvt.u64.u32 _d439,_r720;or.b64 _d436,_d438,_d439;st.mmio.relaxed.sys.global.u64 [_d37],_d436;_L116: sub.s32 _r724,_r2053,_r56;mul.wide.u32 _d442,_r724,8;
-not.b64 _d443,_d442;mov.u32 _r723,%%lanemask_lt; shr.u32 _r723,_r723,31;cvt.u64.u32 _d444,_r723;or.b64 _d441,_d444,_d443;atom.release.gpu.global.add.u64 _d440,[_d1447],_d441;_L111:
+sub.s64 _d39,_d38,_d1455;ld.b64 _d393,[_d1447+192];ld.b64 _d394,[_d393];shr.u64 _d395,_d394,3;setp.le.u64 _p179,_d39,_d395;@_p179 bra _L140;add.s32 _r2041,_r2041,1;setp.eq.b32 _p180,_r2041,8;
+mov.b64 _d1455,_d38;@_p180 bra _L141;_L140: setp.gt.u64 _p181,_d39,32000;@_p181 bra _L142;bra.uni _L139;_L142: shr.u64 _d396,_d39,7;min.u64 _d397,_d396,4000;cvt.u32.u64 _r596,_d397;
+nanosleep.u32 _r596;bra.uni _L139;_L118: fence.acq_rel.sys;_L119: and.b32 _r717,_r2046,65535;prmt.b32 _r716,_r717,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r716;setp.eq.b64 _p224,_d37,0;
+@_p224 bra _L116;@_p223 bra _L143;bra.uni _L144;_L143: fence.acq_rel.gpu;bra.uni _L145;_L144: fence.acq_rel.sys;_L145: shr.u32 _r718,_r716,8;prmt.b32 _r719,_r53,0,0x123U;shr.u32 _r720,_r719,8;
+cvt.u64.u32 _d437,_r720;shl.b64 _d438,_d437,32;cvt.u64.u32 _d439,_r718;or.b64 _d436,_d438,_d439;st.mmio.relaxed.sys.global.u64 [_d37],_d436;_L116: sub.s32 _r722,_r2046,_r56;mul.wide.u32 _d442,_r722,8;
+not.b64 _d443,_d442;mov.u32 _r721,%%lanemask_lt; shr.u32 _r721,_r721,31;cvt.u64.u32 _d444,_r721;or.b64 _d441,_d444,_d443;atom.release.gpu.global.add.u64 _d440,[_d1447],_d441;_L111:
 mov.u64 _d445,%%globaltimer;ld.b64 _d42,[_d1447+192];add.s64 _d43,_d1447,216;mov.b64 _d1457,0;mov.b32 _r78,1;mov.b32 _r77,0;mov.pred _p889,0;bra.uni _L146;_L147: mov.u64 _d584,%%globaltimer;
-shr.u64 _d588,_d584,18;cvt.u32.u64 _r857,_d588;add.s64 _d585,_d586,44;st.relaxed.gpu.global.u32 [_d585],_r857;ld.relaxed.gpu.global.u32 _r858,[_d586];add.s32 _r859,_r858,1;ld.b64 _d589,[_d586+24];
-add.s64 _d587,_d589,384;st.relaxed.sys.global.u32 [_d587],_r859;st.release.gpu.global.u32 [_d586],_r859;and.b64 _d590,_d1461,-9223090561878065152;setp.eq.b64 _p319,_d590,-9223090561878065152;
-selp.b32 _r78,_r859,1,_p319;mov.b64 _d1457,0;mov.b32 _r77,0;_L146: .pragma "nounroll";setp.ne.b32 _p225,_r2060,26;mov.b32 _r2063,_r2060;@_p225 bra _L148;ld.acquire.gpu.global.u64 _d1460,[_d385];
-setp.gt.u64 _p226,_d1460,4294967295;cvt.u32.u64 _r725,_d1460;sub.s32 _r2061,_r725,_r51;setp.gt.s32 _p227,_r2061,-1;or.pred _p228,_p226,_p227;@_p228 bra _L149;ld.b32 _r726,[_d1447+168];
-and.b32 _r79,_r726,1;setp.eq.b32 _p229,_r79,0;@_p229 bra _L150;bra.uni _L151;_L150: ld.b64 _d44,[_d1447+176];add.s64 _d446,_d44,60;ld.acquire.sys.global.u32 _r730,[_d446];prmt.b32 _r80,_r730,0,0x123U;
-and.b32 _r731,_r80,240;setp.ne.b32 _p232,_r731,208;@_p232 bra _L152;add.s64 _d451,_d44,52;ld.relaxed.sys.global.u32 _r733,[_d451];ld.b64 _d45,[_d1447+264];setp.eq.b64 _p234,_d45,0;@_p234 bra _L153;
-ld.acquire.sys.global.u32 _r735,[_d45];setp.ne.b32 _p235,_r735,0;mov.b64 _d1458,34359738368;@_p235 bra _L154;_L153: shr.u32 _r734,_r733,24;cvt.u16.u32 _s2,_r734;add.s16 _s16,_s2,-18;
+shr.u64 _d588,_d584,18;cvt.u32.u64 _r855,_d588;add.s64 _d585,_d586,44;st.relaxed.gpu.global.u32 [_d585],_r855;ld.relaxed.gpu.global.u32 _r856,[_d586];add.s32 _r857,_r856,1;ld.b64 _d589,[_d586+24];
+add.s64 _d587,_d589,384;st.relaxed.sys.global.u32 [_d587],_r857;st.release.gpu.global.u32 [_d586],_r857;and.b64 _d590,_d1461,-9223090561878065152;setp.eq.b64 _p319,_d590,-9223090561878065152;
+selp.b32 _r78,_r857,1,_p319;mov.b64 _d1457,0;mov.b32 _r77,0;_L146: .pragma "nounroll";setp.ne.b32 _p225,_r2053,26;mov.b32 _r2056,_r2053;@_p225 bra _L148;ld.acquire.gpu.global.u64 _d1460,[_d385];
+setp.gt.u64 _p226,_d1460,4294967295;cvt.u32.u64 _r723,_d1460;sub.s32 _r2054,_r723,_r51;setp.gt.s32 _p227,_r2054,-1;or.pred _p228,_p226,_p227;@_p228 bra _L149;ld.b32 _r724,[_d1447+168];
+and.b32 _r79,_r724,1;setp.eq.b32 _p229,_r79,0;@_p229 bra _L150;bra.uni _L151;_L150: ld.b64 _d44,[_d1447+176];add.s64 _d446,_d44,60;ld.acquire.sys.global.u32 _r728,[_d446];prmt.b32 _r80,_r728,0,0x123U;
+and.b32 _r729,_r80,240;setp.ne.b32 _p232,_r729,208;@_p232 bra _L152;add.s64 _d451,_d44,52;ld.relaxed.sys.global.u32 _r731,[_d451];ld.b64 _d45,[_d1447+264];setp.eq.b64 _p234,_d45,0;@_p234 bra _L153;
+ld.acquire.sys.global.u32 _r733,[_d45];setp.ne.b32 _p235,_r733,0;mov.b64 _d1458,34359738368;@_p235 bra _L154;_L153: shr.u32 _r732,_r731,24;cvt.u16.u32 _s2,_r732;add.s16 _s16,_s2,-18;
 setp.lt.u16 _p236,_s16,2;@_p236 bra _L155;mov.b64 _d1458,34359738368;setp.eq.b16 _p237,_s2,240;@_p237 bra _L154;setp.ne.b16 _p238,_s2,21;@_p238 bra _L156;bra.uni _L154;_L156:
-mov.b64 _d1458,30064771072;bra.uni _L154;_L151: ld.relaxed.gpu.global.u32 _r727,[_d1445];setp.eq.b32 _p230,_r727,0;@_p230 bra _L157;bra.uni _L158;_L157: mov.b32 _r729,1;
-atom.relaxed.gpu.global.or.b32 _r728,[_d1445],_r729;setp.eq.b32 _p231,_r728,0;@_p231 bra _L150;bra.uni _L158;_L152: add.s32 _r732,_r80,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r732; }
+mov.b64 _d1458,30064771072;bra.uni _L154;_L151: ld.relaxed.gpu.global.u32 _r725,[_d1445];setp.eq.b32 _p230,_r725,0;@_p230 bra _L157;bra.uni _L158;_L157: mov.b32 _r727,1;
+atom.relaxed.gpu.global.or.b32 _r726,[_d1445],_r727;setp.eq.b32 _p231,_r726,0;@_p231 bra _L150;bra.uni _L158;_L152: add.s32 _r730,_r80,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r730; }
 cvt.u16.u64 _s14,_d1460;setp.eq.b16 _p233,_s13,_s14;@_p233 bra _L159;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d447,_s15;add.s64 _d448,_d1460,_d447;and.b64 _d450,_d448,4294967295;
 atom.release.gpu.global.cas.b64 _d449,[_d385],_d1460,_d450;bra.uni _L159;_L155: mov.b64 _d1458,38654705664;_L154: ld.relaxed.gpu.global.u64 _d1459,[_d385];_L160: .pragma "nounroll";
 setp.gt.u64 _p239,_d1459,4294967295;@_p239 bra _L159;or.b64 _d452,_d1459,_d1458;atom.release.gpu.global.cas.b64 _d46,[_d385],_d1459,_d452;setp.eq.b64 _p240,_d46,_d1459;mov.b64 _d1459,_d46;
-@_p240 bra _L159;bra.uni _L160;_L159: @_p229 bra _L158;mov.b32 _r736,0;st.relaxed.gpu.global.u32 [_d1445],_r736;_L158: ld.acquire.gpu.global.u64 _d1460,[_d385];cvt.u32.u64 _r737,_d1460;
-sub.s32 _r2061,_r737,_r51;_L149: setp.lt.u64 _p241,_d1460,4294967296;setp.lt.s32 _p242,_r2061,0;mov.b32 _r2063,26;and.pred _p243,_p241,_p242;@_p243 bra _L148;
-{ .reg .b32 tmp; mov.b64 {tmp,_r738},_d1460; }setp.gt.u64 _p244,_d1460,111669149695;selp.b32 _r81,24,_r738,_p244;mov.b32 _r2062,7;setp.eq.b32 _p245,_r81,10;@_p245 bra _L161;setp.eq.b32 _p246,_r81,6;
-@_p246 bra _L161;setp.ne.b32 _p247,_r81,0;@_p247 bra _L162;mov.b32 _r2062,26;bra.uni _L161;_L162: mov.b32 _r2062,_r81;_L161: setp.eq.b32 _p248,_r2062,26;selp.b32 _r2063,0,_r2062,_p248;_L148:
-setp.eq.b32 _p249,_r2063,26;@_p249 bra _L163;bra.uni _L164;_L163: mov.b64 _d1461,6;mov.pred _p250,-1;not.pred _p251,_p889;mov.pred _p889,_p250;@_p251 bra _L165;bra.uni _L166;_L165:
+@_p240 bra _L159;bra.uni _L160;_L159: @_p229 bra _L158;mov.b32 _r734,0;st.relaxed.gpu.global.u32 [_d1445],_r734;_L158: ld.acquire.gpu.global.u64 _d1460,[_d385];cvt.u32.u64 _r735,_d1460;
+sub.s32 _r2054,_r735,_r51;_L149: setp.lt.u64 _p241,_d1460,4294967296;setp.lt.s32 _p242,_r2054,0;mov.b32 _r2056,26;and.pred _p243,_p241,_p242;@_p243 bra _L148;
+{ .reg .b32 tmp; mov.b64 {tmp,_r736},_d1460; }setp.gt.u64 _p244,_d1460,111669149695;selp.b32 _r81,24,_r736,_p244;mov.b32 _r2055,7;setp.eq.b32 _p245,_r81,10;@_p245 bra _L161;setp.eq.b32 _p246,_r81,6;
+@_p246 bra _L161;setp.ne.b32 _p247,_r81,0;@_p247 bra _L162;mov.b32 _r2055,26;bra.uni _L161;_L162: mov.b32 _r2055,_r81;_L161: setp.eq.b32 _p248,_r2055,26;selp.b32 _r2056,0,_r2055,_p248;_L148:
+setp.eq.b32 _p249,_r2056,26;@_p249 bra _L163;bra.uni _L164;_L163: mov.b64 _d1461,6;mov.pred _p250,-1;not.pred _p251,_p889;mov.pred _p889,_p250;@_p251 bra _L165;bra.uni _L166;_L165:
 mov.u64 _d453,%%globaltimer;sub.s64 _d47,_d453,_d445;setp.ge.u64 _p889,_d47,_d1454;min.u64 _d454,_d1454,3000;setp.gt.u64 _p252,_d454,_d47;@_p252 bra _L167;shr.u64 _d455,_d453,17;
-cvt.u32.u64 _r739,_d455;or.b32 _r743,_r739,1;add.s64 _d456,_d42,32;ld.relaxed.gpu.global.u32 _r742,[_d456];sub.s32 _r740,_r742,_r743;setp.lt.u32 _p253,_r740,3;@_p253 bra _L168;
-setp.ne.b32 _p254,_r742,0;@_p254 bra _L169;bra.uni _L170;_L169: atom.relaxed.gpu.global.cas.b32 _r741,[_d456],_r742,_r743;setp.eq.b32 _p255,_r741,_r742;@_p255 bra _L170;bra.uni _L168;_L170:
-ld.b64 _d48,[_d42+24];setp.eq.b64 _p256,_d48,0;mov.pred _p890,0;@_p256 bra _L171;ld.relaxed.sys.global.u32 _r744,[_d48];setp.ne.b32 _p890,_r744,0;_L171: setp.eq.b32 _p257,_r742,0;
-xor.pred _p258,_p257,_p890;not.pred _p259,_p258;@_p259 bra _L172;selp.b32 _r745,0,_r743,_p890;st.relaxed.gpu.global.u32 [_d456],_r745;_L172: mov.b64 _d1461,10;@_p890 bra _L166;_L168:
+cvt.u32.u64 _r737,_d455;or.b32 _r741,_r737,1;add.s64 _d456,_d42,32;ld.relaxed.gpu.global.u32 _r740,[_d456];sub.s32 _r738,_r740,_r741;setp.lt.u32 _p253,_r738,3;@_p253 bra _L168;
+setp.ne.b32 _p254,_r740,0;@_p254 bra _L169;bra.uni _L170;_L169: atom.relaxed.gpu.global.cas.b32 _r739,[_d456],_r740,_r741;setp.eq.b32 _p255,_r739,_r740;@_p255 bra _L170;bra.uni _L168;_L170:
+ld.b64 _d48,[_d42+24];setp.eq.b64 _p256,_d48,0;mov.pred _p890,0;@_p256 bra _L171;ld.relaxed.sys.global.u32 _r742,[_d48];setp.ne.b32 _p890,_r742,0;_L171: setp.eq.b32 _p257,_r740,0;
+xor.pred _p258,_p257,_p890;not.pred _p259,_p258;@_p259 bra _L172;selp.b32 _r743,0,_r741,_p890;st.relaxed.gpu.global.u32 [_d456],_r743;_L172: mov.b64 _d1461,10;@_p890 bra _L166;_L168:
 setp.eq.b64 _p260,_d1457,0;@_p260 bra _L173;_L174: setp.eq.b64 _p264,_d1457,0;@_p264 bra _L175;add.s64 _d461,_d1457,8;ld.relaxed.gpu.global.u64 _d460,[_d461];add.s64 _d464,_d1457,16;
 ld.relaxed.gpu.global.u64 _d1462,[_d464];ld.b64 _d462,[_d1457+24];ld.acquire.sys.global.u64 _d465,[_d462];and.b64 _d463,_d460,281474976710656;setp.ne.b64 _p265,_d463,0;@_p265 bra _L176;
 setp.eq.b64 _p266,_d465,_d460;@_p266 bra _L175;bra.uni _L177;_L175: ld.b64 _d49,[_d43];setp.eq.b64 _p270,_d49,0;@_p270 bra _L167;shr.u64 _d483,_d47,18;cvt.u32.u64 _r82,_d483;
-setp.eq.b32 _p272,_r77,_r82;mov.pred _p271,0;mov.b64 _d1464,0;mov.pred _p892,_p271;@_p272 bra _L178;and.b32 _r765,_r78,1;setp.ne.b32 _p273,_r765,0;@_p273 bra _L179;or.b32 _r767,_r78,1;
-atom.acquire.gpu.global.cas.b32 _r766,[_d49],_r78,_r767;setp.ne.b32 _p274,_r766,_r78;@_p274 bra _L179;ld.b64 _d488,[_d49+24];add.s64 _d484,_d488,384;st.relaxed.sys.global.u32 [_d484],_r767;
+setp.eq.b32 _p272,_r77,_r82;mov.pred _p271,0;mov.b64 _d1464,0;mov.pred _p892,_p271;@_p272 bra _L178;and.b32 _r763,_r78,1;setp.ne.b32 _p273,_r763,0;@_p273 bra _L179;or.b32 _r765,_r78,1;
+atom.acquire.gpu.global.cas.b32 _r764,[_d49],_r78,_r765;setp.ne.b32 _p274,_r764,_r78;@_p274 bra _L179;ld.b64 _d488,[_d49+24];add.s64 _d484,_d488,384;st.relaxed.sys.global.u32 [_d484],_r765;
 add.s64 _d486,_d49,8;ld.relaxed.gpu.global.u64 _d485,[_d486];add.s64 _d490,_d49,16;ld.relaxed.gpu.global.u64 _d1463,[_d490];ld.b64 _d487,[_d49+24];ld.acquire.sys.global.u64 _d491,[_d487];
 and.b64 _d489,_d485,281474976710656;setp.ne.b64 _p275,_d489,0;@_p275 bra _L180;setp.eq.b64 _p276,_d491,_d485;mov.pred _p891,0;mov.b64 _d1464,0;@_p276 bra _L181;st.relaxed.gpu.global.u64 [_d490],_d491;
-mov.b64 _d1463,_d491;_L180: cvt.u32.u64 _r768,_d1463;cvt.u32.u64 _r769,_d485;sub.s32 _r770,_r768,_r769;and.b32 _r771,_r770,65535;min.u32 _r772,_r771,512;shr.u32 _r773,_r768,16;shr.u64 _d492,_d485,16;
-cvt.u32.u64 _r774,_d492;sub.s32 _r775,_r773,_r774;and.b32 _r776,_r775,65535;min.u32 _r777,_r776,8;setp.lt.u32 _p277,_r771,513;setp.lt.u32 _p278,_r776,9;{ .reg .b32 tmp; mov.b64 {tmp,_r778},_d1463; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r779},_d485; }sub.s32 _r780,_r778,_r779;and.b32 _r781,_r780,65535;min.u32 _r782,_r781,512;cvt.u64.u32 _d493,_r782;shl.b64 _d494,_d493,32;selp.b64 _d495,_d494,0,_p278;
-selp.b64 _d496,_d495,0,_p277;cvt.u64.u32 _d497,_r772;add.s64 _d498,_d485,_d497;and.b64 _d499,_d498,65535;cvt.u64.u32 _d500,_r777;add.s64 _d501,_d492,_d500;shl.b64 _d502,_d501,16;
+mov.b64 _d1463,_d491;_L180: cvt.u32.u64 _r766,_d1463;cvt.u32.u64 _r767,_d485;sub.s32 _r768,_r766,_r767;and.b32 _r769,_r768,65535;min.u32 _r770,_r769,512;shr.u32 _r771,_r766,16;shr.u64 _d492,_d485,16;
+cvt.u32.u64 _r772,_d492;sub.s32 _r773,_r771,_r772;and.b32 _r774,_r773,65535;min.u32 _r775,_r774,8;setp.lt.u32 _p277,_r769,513;setp.lt.u32 _p278,_r774,9;{ .reg .b32 tmp; mov.b64 {tmp,_r776},_d1463; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r777},_d485; }sub.s32 _r778,_r776,_r777;and.b32 _r779,_r778,65535;min.u32 _r780,_r779,512;cvt.u64.u32 _d493,_r780;shl.b64 _d494,_d493,32;selp.b64 _d495,_d494,0,_p278;
+selp.b64 _d496,_d495,0,_p277;cvt.u64.u32 _d497,_r770;add.s64 _d498,_d485,_d497;and.b64 _d499,_d498,65535;cvt.u64.u32 _d500,_r775;add.s64 _d501,_d492,_d500;shl.b64 _d502,_d501,16;
 and.b64 _d503,_d502,4294901760;or.b64 _d504,_d503,_d499;add.s64 _d505,_d496,_d485;and.b64 _d506,_d505,281470681743360;or.b64 _d507,_d504,_d506;setp.eq.b64 _p279,_d507,_d1463;
 or.b64 _d508,_d507,281474976710656;selp.b64 _d1464,_d507,_d508,_p279;mov.pred _p891,-1;_L181: mov.pred _p892,-1;mov.b32 _r77,_r82;@_p891 bra _L178;mov.u64 _d509,%%globaltimer;shr.u64 _d512,_d509,18;
-cvt.u32.u64 _r783,_d512;add.s64 _d510,_d49,44;st.relaxed.gpu.global.u32 [_d510],_r783;ld.relaxed.gpu.global.u32 _r784,[_d49];add.s32 _r785,_r784,1;ld.b64 _d513,[_d49+24];add.s64 _d511,_d513,384;
-st.relaxed.sys.global.u32 [_d511],_r785;st.release.gpu.global.u32 [_d49],_r785;_L179: ld.relaxed.gpu.global.u32 _r78,[_d49];mov.b32 _r77,_r82;mov.b64 _d1464,0;mov.pred _p892,_p271;_L178:
-not.pred _p280,_p892;@_p280 bra _L167;or.b64 _d1461,_d1464,-9223372036854775808;bra.uni _L166;_L164: cvt.u64.u32 _d1461,_r2063;_L166: setp.eq.b64 _p282,_d1457,0;@_p282 bra _L182;
-mov.u64 _d516,%%globaltimer;shr.u64 _d519,_d516,18;cvt.u32.u64 _r787,_d519;add.s64 _d517,_d1457,44;st.relaxed.gpu.global.u32 [_d517],_r787;ld.relaxed.gpu.global.u32 _r788,[_d1457];
-add.s32 _r789,_r788,1;ld.b64 _d520,[_d1457+24];add.s64 _d518,_d520,384;st.relaxed.sys.global.u32 [_d518],_r789;st.release.gpu.global.u32 [_d1457],_r789;_L182: setp.eq.b64 _p283,_d1461,0;
-mov.b32 _r2076,0;@_p283 bra _L183;setp.gt.u64 _p284,_d1461,4611686018427387903;cvt.u32.u64 _r2010,_d1461;@_p284 bra _L184;bra.uni _L185;_L184: and.b64 _d523,_d1461,4611686018427387904;
-setp.eq.b64 _p285,_d523,0;add.s64 _d524,_d42,16;selp.b64 _d525,_d43,_d524,_p285;ld.b64 _d586,[_d525];add.s64 _d522,_d586,8;ld.relaxed.gpu.global.u64 _d521,[_d522];shr.u32 _r790,_r2010,16;
-shr.u64 _d526,_d521,16;cvt.u32.u64 _r83,_d526;sub.s32 _r791,_r790,_r83;and.b32 _r84,_r791,65535;setp.eq.b32 _p286,_r84,0;@_p286 bra _L186;mov.b32 _r2064,0;bra.uni _L187;_L188: add.s32 _r2064,_r2064,1;
-setp.ne.b32 _p298,_r2064,_r84;@_p298 bra _L187;bra.uni _L186;_L187: .pragma "nounroll";ld.b32 _r800,[_d586+4];and.b32 _r801,_r83,65535;add.s32 _r802,_r2064,_r801;add.s32 _r803,_r800,2147483647;
-and.b32 _r804,_r803,_r802;add.s32 _r805,_r804,_r800;ld.b64 _d529,[_d586+32];mul.wide.u32 _d530,_r805,32;add.s64 _d527,_d529,_d530;ld.global.v4.u32 {_r792,_r793,_r794,_r795},[_d527];
-add.s64 _d528,_d527,16;ld.global.v4.u32 {_r796,_r797,_r798,_r799},[_d528];cvt.u64.u32 _d531,_r793;shl.b64 _d532,_d531,32;cvt.u64.u32 _d533,_r792;or.b64 _d51,_d532,_d533;cvt.u64.u32 _d534,_r795;
-shl.b64 _d535,_d534,32;cvt.u64.u32 _d536,_r794;or.b64 _d52,_d535,_d536;neg.s32 _r806,_r792;and.b32 _r807,_r806,15;min.u32 _r85,_r796,_r807;sub.s32 _r86,_r796,_r85;and.b32 _r2068,_r86,-16;
-or.b32 _r808,_r792,_r794;or.b32 _r87,_r808,_r796;and.b32 _r809,_r87,7;setp.ne.b32 _p287,_r809,0;@_p287 bra _L189;bra.uni _L190;_L189: and.b32 _r810,_r87,3;setp.eq.b32 _p288,_r810,0;
-setp.eq.b32 _p881,_r796,_r2068;@_p288 bra _L191;@_p881 bra _L192;sub.s32 _r89,_r796,_r2068;mov.b32 _r2066,0;_L193: .pragma "nounroll";setp.lt.u32 _p289,_r2066,_r85;selp.b32 _r812,0,_r2068,_p289;
-add.s32 _r813,_r812,_r2066;cvt.u64.u32 _d539,_r813;add.s64 _d538,_d51,_d539;add.s64 _d537,_d52,_d539;ld.global.u8 _r811,[_d537];st.global.u8 [_d538],_r811;add.s32 _r2066,_r2066,1;
-setp.eq.b32 _p290,_r89,_r2066;@_p290 bra _L192;bra.uni _L193;_L190: setp.eq.b32 _p293,_r796,_r2068;@_p293 bra _L192;sub.s32 _r88,_r796,_r2068;mov.b32 _r2065,0;_L194: .pragma "nounroll";
-setp.lt.u32 _p294,_r2065,_r85;selp.b32 _r817,0,_r2068,_p294;add.s32 _r818,_r817,_r2065;cvt.u64.u32 _d546,_r818;add.s64 _d545,_d51,_d546;add.s64 _d544,_d52,_d546;ld.global.u64 _d543,[_d544];
-st.global.u64 [_d545],_d543;add.s32 _r2065,_r2065,8;setp.lt.u32 _p295,_r2065,_r88;@_p295 bra _L194;bra.uni _L192;_L191: @_p881 bra _L192;sub.s32 _r90,_r796,_r2068;mov.b32 _r2067,0;_L195:
-.pragma "nounroll";setp.lt.u32 _p291,_r2067,_r85;selp.b32 _r815,0,_r2068,_p291;add.s32 _r816,_r815,_r2067;cvt.u64.u32 _d542,_r816;add.s64 _d541,_d51,_d542;add.s64 _d540,_d52,_d542;
-ld.global.u32 _r814,[_d540];st.global.u32 [_d541],_r814;add.s32 _r2067,_r2067,4;setp.lt.u32 _p292,_r2067,_r90;@_p292 bra _L195;_L192: setp.lt.s32 _p296,_r86,16;@_p296 bra _L188;cvt.u64.u32 _d547,_r85;
-add.s64 _d1466,_d52,_d547;add.s64 _d1465,_d51,_d547;_L196: .pragma "nounroll";ld.global.v4.u32 {_r819,_r820,_r821,_r822},[_d1466];add.s64 _d1466,_d1466,16;
-st.global.v4.u32 [_d1465],{_r819,_r820,_r821,_r822};add.s64 _d1465,_d1465,16;add.s32 _r2068,_r2068,-16;setp.gt.s32 _p297,_r2068,0;@_p297 bra _L196;bra.uni _L188;_L186:
-and.b64 _d50,_d1461,4611686018427387903;mov.b32 _r823,0;mov.b32 _r2069,_r823;bra.uni _L197;_L198: st.global.u64 [_d54],_d53;_L199: add.s32 _r2069,_r2069,1;setp.lt.u32 _p306,_r2069,_r92;
-@_p306 bra _L197;bra.uni _L200;_L197: .pragma "nounroll";cvt.u32.u64 _r91,_d521;sub.s32 _r824,_r2010,_r91;and.b32 _r92,_r824,65535;setp.ge.u32 _p299,_r2069,_r92;mov.b64 _d53,0;mov.b64 _d54,_d53;
-mov.b32 _r2070,_r823;@_p299 bra _L201;and.b32 _r832,_r91,65535;add.s32 _r833,_r2069,_r832;ld.b32 _r834,[_d586+4];add.s32 _r835,_r834,2147483647;and.b32 _r836,_r835,_r833;ld.b64 _d550,[_d586+32];
-mul.wide.u32 _d551,_r836,32;add.s64 _d548,_d550,_d551;ld.global.v4.u32 {_r825,_r826,_r827,_r828},[_d548];add.s64 _d549,_d548,16;ld.global.v4.u32 {_r2070,_r829,_r830,_r831},[_d549];
-cvt.u64.u32 _d552,_r826;shl.b64 _d553,_d552,32;cvt.u64.u32 _d554,_r825;or.b64 _d54,_d553,_d554;cvt.u64.u32 _d555,_r828;shl.b64 _d556,_d555,32;cvt.u64.u32 _d557,_r827;or.b64 _d53,_d556,_d557;_L201:
-setp.eq.b32 _p300,_r2070,4;@_p300 bra _L202;setp.ne.b32 _p301,_r2070,8;@_p301 bra _L203;and.b64 _d559,_d54,7;setp.ne.b64 _p303,_d559,0;@_p303 bra _L203;bra.uni _L198;_L202: and.b64 _d558,_d54,3;
-setp.eq.b64 _p302,_d558,0;@_p302 bra _L204;_L203: setp.eq.b32 _p304,_r2070,0;@_p304 bra _L199;cvt.u64.u32 _d1467,_r2070;_L205: .pragma "nounroll";cvt.u32.u64 _r838,_d53;st.global.u8 [_d54],_r838;
-add.s64 _d54,_d54,1;shr.u64 _d53,_d53,8;add.s64 _d1467,_d1467,-1;setp.ne.b64 _p305,_d1467,0;@_p305 bra _L205;bra.uni _L199;_L204: cvt.u32.u64 _r837,_d53;st.global.u32 [_d54],_r837;bra.uni _L199;_L200:
-{ .reg .b32 tmp; mov.b64 {tmp,_r839},_d1461; }{ .reg .b32 tmp; mov.b64 {tmp,_r840},_d521; }sub.s32 _r841,_r839,_r840;and.b32 _r2072,_r841,65535;setp.eq.b32 _p307,_r2072,0;@_p307 bra _L206;
-shr.u64 _d55,_d521,32;cvt.u32.u64 _r842,_d55;and.b32 _r2071,_r842,65535;bra.uni _L207;_L208: add.s32 _r2072,_r2072,-1;add.s32 _r2071,_r2071,1;setp.eq.b32 _p317,_r2072,0;@_p317 bra _L206;_L207:
-.pragma "nounroll";ld.b32 _r851,[_d586+4];shl.b32 _r852,_r851,1;add.s32 _r853,_r851,2147483647;and.b32 _r854,_r853,_r2071;add.s32 _r855,_r854,_r852;ld.b64 _d562,[_d586+32];mul.wide.u32 _d563,_r855,32;
-add.s64 _d560,_d562,_d563;ld.global.v4.u32 {_r843,_r844,_r845,_r846},[_d560];add.s64 _d561,_d560,16;ld.global.v4.u32 {_r847,_r848,_r849,_r850},[_d561];cvt.u64.u32 _d61,_r849;and.b64 _d573,_d61,4;
-setp.ne.b64 _p310,_d573,0;@_p310 bra _L209;fence.acq_rel.gpu;bra.uni _L210;_L209: fence.acq_rel.sys;_L210: cvt.u64.u32 _d564,_r844;shl.b64 _d56,_d564,32;cvt.u64.u32 _d57,_r843;cvt.u64.u32 _d565,_r846;
-shl.b64 _d566,_d565,32;cvt.u64.u32 _d567,_r845;or.b64 _d58,_d566,_d567;cvt.u64.u32 _d568,_r848;shl.b64 _d569,_d568,32;cvt.u64.u32 _d570,_r847;or.b64 _d59,_d569,_d570;cvt.u64.u32 _d571,_r850;
+cvt.u32.u64 _r781,_d512;add.s64 _d510,_d49,44;st.relaxed.gpu.global.u32 [_d510],_r781;ld.relaxed.gpu.global.u32 _r782,[_d49];add.s32 _r783,_r782,1;ld.b64 _d513,[_d49+24];add.s64 _d511,_d513,384;
+st.relaxed.sys.global.u32 [_d511],_r783;st.release.gpu.global.u32 [_d49],_r783;_L179: ld.relaxed.gpu.global.u32 _r78,[_d49];mov.b32 _r77,_r82;mov.b64 _d1464,0;mov.pred _p892,_p271;_L178:
+not.pred _p280,_p892;@_p280 bra _L167;or.b64 _d1461,_d1464,-9223372036854775808;bra.uni _L166;_L164: cvt.u64.u32 _d1461,_r2056;_L166: setp.eq.b64 _p282,_d1457,0;@_p282 bra _L182;
+mov.u64 _d516,%%globaltimer;shr.u64 _d519,_d516,18;cvt.u32.u64 _r785,_d519;add.s64 _d517,_d1457,44;st.relaxed.gpu.global.u32 [_d517],_r785;ld.relaxed.gpu.global.u32 _r786,[_d1457];
+add.s32 _r787,_r786,1;ld.b64 _d520,[_d1457+24];add.s64 _d518,_d520,384;st.relaxed.sys.global.u32 [_d518],_r787;st.release.gpu.global.u32 [_d1457],_r787;_L182: setp.eq.b64 _p283,_d1461,0;
+mov.b32 _r2069,0;@_p283 bra _L183;setp.gt.u64 _p284,_d1461,4611686018427387903;cvt.u32.u64 _r2003,_d1461;@_p284 bra _L184;bra.uni _L185;_L184: and.b64 _d523,_d1461,4611686018427387904;
+setp.eq.b64 _p285,_d523,0;add.s64 _d524,_d42,16;selp.b64 _d525,_d43,_d524,_p285;ld.b64 _d586,[_d525];add.s64 _d522,_d586,8;ld.relaxed.gpu.global.u64 _d521,[_d522];shr.u32 _r788,_r2003,16;
+shr.u64 _d526,_d521,16;cvt.u32.u64 _r83,_d526;sub.s32 _r789,_r788,_r83;and.b32 _r84,_r789,65535;setp.eq.b32 _p286,_r84,0;@_p286 bra _L186;mov.b32 _r2057,0;bra.uni _L187;_L188: add.s32 _r2057,_r2057,1;
+setp.ne.b32 _p298,_r2057,_r84;@_p298 bra _L187;bra.uni _L186;_L187: .pragma "nounroll";ld.b32 _r798,[_d586+4];and.b32 _r799,_r83,65535;add.s32 _r800,_r2057,_r799;add.s32 _r801,_r798,2147483647;
+and.b32 _r802,_r801,_r800;add.s32 _r803,_r802,_r798;ld.b64 _d529,[_d586+32];mul.wide.u32 _d530,_r803,32;add.s64 _d527,_d529,_d530;ld.global.v4.u32 {_r790,_r791,_r792,_r793},[_d527];
+add.s64 _d528,_d527,16;ld.global.v4.u32 {_r794,_r795,_r796,_r797},[_d528];cvt.u64.u32 _d531,_r791;shl.b64 _d532,_d531,32;cvt.u64.u32 _d533,_r790;or.b64 _d51,_d532,_d533;cvt.u64.u32 _d534,_r793;
+shl.b64 _d535,_d534,32;cvt.u64.u32 _d536,_r792;or.b64 _d52,_d535,_d536;neg.s32 _r804,_r790;and.b32 _r805,_r804,15;min.u32 _r85,_r794,_r805;sub.s32 _r86,_r794,_r85;and.b32 _r2061,_r86,-16;
+or.b32 _r806,_r790,_r792;or.b32 _r87,_r806,_r794;and.b32 _r807,_r87,7;setp.ne.b32 _p287,_r807,0;@_p287 bra _L189;bra.uni _L190;_L189: and.b32 _r808,_r87,3;setp.eq.b32 _p288,_r808,0;
+setp.eq.b32 _p881,_r794,_r2061;@_p288 bra _L191;@_p881 bra _L192;sub.s32 _r89,_r794,_r2061;mov.b32 _r2059,0;_L193: .pragma "nounroll";setp.lt.u32 _p289,_r2059,_r85;selp.b32 _r810,0,_r2061,_p289;
+add.s32 _r811,_r810,_r2059;cvt.u64.u32 _d539,_r811;add.s64 _d538,_d51,_d539;add.s64 _d537,_d52,_d539;ld.global.u8 _r809,[_d537];st.global.u8 [_d538],_r809;add.s32 _r2059,_r2059,1;
+setp.eq.b32 _p290,_r89,_r2059;@_p290 bra _L192;bra.uni _L193;_L190: setp.eq.b32 _p293,_r794,_r2061;@_p293 bra _L192;sub.s32 _r88,_r794,_r2061;mov.b32 _r2058,0;_L194: .pragma "nounroll";
+setp.lt.u32 _p294,_r2058,_r85;selp.b32 _r815,0,_r2061,_p294;add.s32 _r816,_r815,_r2058;cvt.u64.u32 _d546,_r816;add.s64 _d545,_d51,_d546;add.s64 _d544,_d52,_d546;ld.global.u64 _d543,[_d544];
+st.global.u64 [_d545],_d543;add.s32 _r2058,_r2058,8;setp.lt.u32 _p295,_r2058,_r88;@_p295 bra _L194;bra.uni _L192;_L191: @_p881 bra _L192;sub.s32 _r90,_r794,_r2061;mov.b32 _r2060,0;_L195:
+.pragma "nounroll";setp.lt.u32 _p291,_r2060,_r85;selp.b32 _r813,0,_r2061,_p291;add.s32 _r814,_r813,_r2060;cvt.u64.u32 _d542,_r814;add.s64 _d541,_d51,_d542;add.s64 _d540,_d52,_d542;
+ld.global.u32 _r812,[_d540];st.global.u32 [_d541],_r812;add.s32 _r2060,_r2060,4;setp.lt.u32 _p292,_r2060,_r90;@_p292 bra _L195;_L192: setp.lt.s32 _p296,_r86,16;@_p296 bra _L188;cvt.u64.u32 _d547,_r85;
+add.s64 _d1466,_d52,_d547;add.s64 _d1465,_d51,_d547;_L196: .pragma "nounroll";ld.global.v4.u32 {_r817,_r818,_r819,_r820},[_d1466];add.s64 _d1466,_d1466,16;
+st.global.v4.u32 [_d1465],{_r817,_r818,_r819,_r820};add.s64 _d1465,_d1465,16;add.s32 _r2061,_r2061,-16;setp.gt.s32 _p297,_r2061,0;@_p297 bra _L196;bra.uni _L188;_L186:
+and.b64 _d50,_d1461,4611686018427387903;mov.b32 _r821,0;mov.b32 _r2062,_r821;bra.uni _L197;_L198: st.global.u64 [_d54],_d53;_L199: add.s32 _r2062,_r2062,1;setp.lt.u32 _p306,_r2062,_r92;
+@_p306 bra _L197;bra.uni _L200;_L197: .pragma "nounroll";cvt.u32.u64 _r91,_d521;sub.s32 _r822,_r2003,_r91;and.b32 _r92,_r822,65535;setp.ge.u32 _p299,_r2062,_r92;mov.b64 _d53,0;mov.b64 _d54,_d53;
+mov.b32 _r2063,_r821;@_p299 bra _L201;and.b32 _r830,_r91,65535;add.s32 _r831,_r2062,_r830;ld.b32 _r832,[_d586+4];add.s32 _r833,_r832,2147483647;and.b32 _r834,_r833,_r831;ld.b64 _d550,[_d586+32];
+mul.wide.u32 _d551,_r834,32;add.s64 _d548,_d550,_d551;ld.global.v4.u32 {_r823,_r824,_r825,_r826},[_d548];add.s64 _d549,_d548,16;ld.global.v4.u32 {_r2063,_r827,_r828,_r829},[_d549];
+cvt.u64.u32 _d552,_r824;shl.b64 _d553,_d552,32;cvt.u64.u32 _d554,_r823;or.b64 _d54,_d553,_d554;cvt.u64.u32 _d555,_r826;shl.b64 _d556,_d555,32;cvt.u64.u32 _d557,_r825;or.b64 _d53,_d556,_d557;_L201:
+setp.eq.b32 _p300,_r2063,4;@_p300 bra _L202;setp.ne.b32 _p301,_r2063,8;@_p301 bra _L203;and.b64 _d559,_d54,7;setp.ne.b64 _p303,_d559,0;@_p303 bra _L203;bra.uni _L198;_L202: and.b64 _d558,_d54,3;
+setp.eq.b64 _p302,_d558,0;@_p302 bra _L204;_L203: setp.eq.b32 _p304,_r2063,0;@_p304 bra _L199;cvt.u64.u32 _d1467,_r2063;_L205: .pragma "nounroll";cvt.u32.u64 _r836,_d53;st.global.u8 [_d54],_r836;
+add.s64 _d54,_d54,1;shr.u64 _d53,_d53,8;add.s64 _d1467,_d1467,-1;setp.ne.b64 _p305,_d1467,0;@_p305 bra _L205;bra.uni _L199;_L204: cvt.u32.u64 _r835,_d53;st.global.u32 [_d54],_r835;bra.uni _L199;_L200:
+{ .reg .b32 tmp; mov.b64 {tmp,_r837},_d1461; }{ .reg .b32 tmp; mov.b64 {tmp,_r838},_d521; }sub.s32 _r839,_r837,_r838;and.b32 _r2065,_r839,65535;setp.eq.b32 _p307,_r2065,0;@_p307 bra _L206;
+shr.u64 _d55,_d521,32;cvt.u32.u64 _r840,_d55;and.b32 _r2064,_r840,65535;bra.uni _L207;_L208: add.s32 _r2065,_r2065,-1;add.s32 _r2064,_r2064,1;setp.eq.b32 _p317,_r2065,0;@_p317 bra _L206;_L207:
+.pragma "nounroll";ld.b32 _r849,[_d586+4];shl.b32 _r850,_r849,1;add.s32 _r851,_r849,2147483647;and.b32 _r852,_r851,_r2064;add.s32 _r853,_r852,_r850;ld.b64 _d562,[_d586+32];mul.wide.u32 _d563,_r853,32;
+add.s64 _d560,_d562,_d563;ld.global.v4.u32 {_r841,_r842,_r843,_r844},[_d560];add.s64 _d561,_d560,16;ld.global.v4.u32 {_r845,_r846,_r847,_r848},[_d561];cvt.u64.u32 _d61,_r847;and.b64 _d573,_d61,4;
+setp.ne.b64 _p310,_d573,0;@_p310 bra _L209;fence.acq_rel.gpu;bra.uni _L210;_L209: fence.acq_rel.sys;_L210: cvt.u64.u32 _d564,_r842;shl.b64 _d56,_d564,32;cvt.u64.u32 _d57,_r841;cvt.u64.u32 _d565,_r844;
+shl.b64 _d566,_d565,32;cvt.u64.u32 _d567,_r843;or.b64 _d58,_d566,_d567;cvt.u64.u32 _d568,_r846;shl.b64 _d569,_d568,32;cvt.u64.u32 _d570,_r845;or.b64 _d59,_d569,_d570;cvt.u64.u32 _d571,_r848;
 shl.b64 _d60,_d571,32;and.b64 _d572,_d61,3;setp.eq.b64 _p308,_d572,1;selp.b16 _s17,1,2,_p308;setp.eq.b64 _p309,_d572,0;selp.b16 _s3,0,_s17,_p309;and.b64 _d574,_d57,4294967294;or.b64 _d62,_d56,_d574;
 and.b64 _d575,_d57,1;setp.ne.b64 _p311,_d575,0;@_p311 bra _L211;setp.eq.b16 _p314,_s3,0;@_p314 bra _L212;setp.eq.b16 _p315,_s3,1;@_p315 bra _L213;bra.uni _L214;_L213:
 atom.relaxed.sys.global.add.u64 _d1468,[_d62],_d58;bra.uni _L215;_L211: setp.eq.b16 _p312,_s3,2;@_p312 bra _L216;setp.eq.b16 _p313,_s3,1;@_p313 bra _L217;bra.uni _L218;_L217:
 atom.relaxed.gpu.global.add.u64 _d1468,[_d62],_d58;bra.uni _L215;_L212: st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1468,0;bra.uni _L215;_L216:
 atom.relaxed.gpu.global.cas.b64 _d1468,[_d62],_d59,_d58;bra.uni _L215;_L214: atom.relaxed.sys.global.cas.b64 _d1468,[_d62],_d59,_d58;bra.uni _L215;_L218: st.relaxed.sys.global.u64 [_d62],_d58;
 mov.b64 _d1468,0;_L215: and.b64 _d576,_d61,4294967288;or.b64 _d577,_d60,_d576;setp.eq.b64 _p316,_d577,0;@_p316 bra _L208;st.relaxed.sys.global.u64 [_d577],_d1468;bra.uni _L208;_L206:
-mov.u64 _d578,%%globaltimer;shr.u64 _d580,_d578,18;cvt.u32.u64 _r856,_d580;add.s64 _d579,_d586,40;st.relaxed.gpu.global.u32 [_d579],_r856;st.relaxed.gpu.global.u64 [_d522],_d50;
+mov.u64 _d578,%%globaltimer;shr.u64 _d580,_d578,18;cvt.u32.u64 _r854,_d580;add.s64 _d579,_d586,40;st.relaxed.gpu.global.u32 [_d579],_r854;st.relaxed.gpu.global.u64 [_d522],_d50;
 and.b64 _d581,_d1461,281474976710656;setp.ne.b64 _p318,_d581,0;@_p318 bra _L147;fence.acq_rel.sys;ld.b64 _d583,[_d586+24];add.s64 _d582,_d583,256;st.relaxed.sys.global.u64 [_d582],_d50;bra.uni _L147;
-_L167: setp.gt.u64 _p281,_d47,32000;@_p281 bra _L219;bra.uni _L146;_L219: shr.u64 _d514,_d47,7;min.u64 _d515,_d514,4000;cvt.u32.u64 _r786,_d515;nanosleep.u32 _r786;bra.uni _L146;_L173:
-ld.b64 _d457,[_d42+16];setp.eq.b64 _p261,_d457,0;mov.b64 _d1457,0;@_p261 bra _L174;ld.relaxed.gpu.global.u32 _r748,[_d457];and.b32 _r746,_r748,1;setp.ne.b32 _p262,_r746,0;@_p262 bra _L174;
-or.b32 _r749,_r748,1;atom.acquire.gpu.global.cas.b32 _r747,[_d457],_r748,_r749;setp.ne.b32 _p263,_r747,_r748;@_p263 bra _L174;ld.b64 _d459,[_d457+24];add.s64 _d458,_d459,384;
-st.relaxed.sys.global.u32 [_d458],_r749;mov.b64 _d1457,_d457;bra.uni _L174;_L177: st.relaxed.gpu.global.u64 [_d464],_d465;mov.b64 _d1462,_d465;_L176: cvt.u32.u64 _r750,_d1462;cvt.u32.u64 _r751,_d460;
-sub.s32 _r752,_r750,_r751;and.b32 _r753,_r752,65535;min.u32 _r754,_r753,512;shr.u32 _r755,_r750,16;shr.u64 _d466,_d460,16;cvt.u32.u64 _r756,_d466;sub.s32 _r757,_r755,_r756;and.b32 _r758,_r757,65535;
-min.u32 _r759,_r758,8;setp.lt.u32 _p267,_r753,513;setp.lt.u32 _p268,_r758,9;{ .reg .b32 tmp; mov.b64 {tmp,_r760},_d1462; }{ .reg .b32 tmp; mov.b64 {tmp,_r761},_d460; }sub.s32 _r762,_r760,_r761;
-and.b32 _r763,_r762,65535;min.u32 _r764,_r763,512;cvt.u64.u32 _d467,_r764;shl.b64 _d468,_d467,32;selp.b64 _d469,_d468,0,_p268;selp.b64 _d470,_d469,0,_p267;cvt.u64.u32 _d471,_r754;
-add.s64 _d472,_d460,_d471;and.b64 _d473,_d472,65535;cvt.u64.u32 _d474,_r759;add.s64 _d475,_d466,_d474;shl.b64 _d476,_d475,16;and.b64 _d477,_d476,4294901760;or.b64 _d478,_d477,_d473;
+_L167: setp.gt.u64 _p281,_d47,32000;@_p281 bra _L219;bra.uni _L146;_L219: shr.u64 _d514,_d47,7;min.u64 _d515,_d514,4000;cvt.u32.u64 _r784,_d515;nanosleep.u32 _r784;bra.uni _L146;_L173:
+ld.b64 _d457,[_d42+16];setp.eq.b64 _p261,_d457,0;mov.b64 _d1457,0;@_p261 bra _L174;ld.relaxed.gpu.global.u32 _r746,[_d457];and.b32 _r744,_r746,1;setp.ne.b32 _p262,_r744,0;@_p262 bra _L174;
+or.b32 _r747,_r746,1;atom.acquire.gpu.global.cas.b32 _r745,[_d457],_r746,_r747;setp.ne.b32 _p263,_r745,_r746;@_p263 bra _L174;ld.b64 _d459,[_d457+24];add.s64 _d458,_d459,384;
+st.relaxed.sys.global.u32 [_d458],_r747;mov.b64 _d1457,_d457;bra.uni _L174;_L177: st.relaxed.gpu.global.u64 [_d464],_d465;mov.b64 _d1462,_d465;_L176: cvt.u32.u64 _r748,_d1462;cvt.u32.u64 _r749,_d460;
+sub.s32 _r750,_r748,_r749;and.b32 _r751,_r750,65535;min.u32 _r752,_r751,512;shr.u32 _r753,_r748,16;shr.u64 _d466,_d460,16;cvt.u32.u64 _r754,_d466;sub.s32 _r755,_r753,_r754;and.b32 _r756,_r755,65535;
+min.u32 _r757,_r756,8;setp.lt.u32 _p267,_r751,513;setp.lt.u32 _p268,_r756,9;{ .reg .b32 tmp; mov.b64 {tmp,_r758},_d1462; }{ .reg .b32 tmp; mov.b64 {tmp,_r759},_d460; }sub.s32 _r760,_r758,_r759;
+and.b32 _r761,_r760,65535;min.u32 _r762,_r761,512;cvt.u64.u32 _d467,_r762;shl.b64 _d468,_d467,32;selp.b64 _d469,_d468,0,_p268;selp.b64 _d470,_d469,0,_p267;cvt.u64.u32 _d471,_r752;
+add.s64 _d472,_d460,_d471;and.b64 _d473,_d472,65535;cvt.u64.u32 _d474,_r757;add.s64 _d475,_d466,_d474;shl.b64 _d476,_d475,16;and.b64 _d477,_d476,4294901760;or.b64 _d478,_d477,_d473;
 add.s64 _d479,_d470,_d460;and.b64 _d480,_d479,281470681743360;or.b64 _d481,_d478,_d480;setp.eq.b64 _p269,_d481,_d1462;selp.b64 _d482,4611686018427387904,4611967493404098560,_p269;
-or.b64 _d1461,_d482,_d481;bra.uni _L182;_L185: setp.gt.u64 _p320,_d1461,25;selp.b32 _r2076,24,_r2010,_p320;_L183: mov.u64 _d591,%%globaltimer;sub.s64 _d593,_d591,_d445;setp.lt.u64 _p321,_d593,50000;
-@_p321 bra _L220;atom.relaxed.gpu.global.add.u64 _d592,[_d1444],_d593;_L220: setp.eq.b32 _p322,_r2076,0;mov.b32 _r2077,0;@_p322 bra _L221;ld.b64 _d594,[_d1447+184];setp.eq.b64 _p323,_d594,0;
-mov.b32 _r2074,0;mov.b32 _r2073,_r2074;@_p323 bra _L222;ld.relaxed.sys.global.u32 _r2073,[_d594];_L222: ld.b64 _d595,[_d1447+192];ld.b64 _d596,[_d595+8];setp.eq.b64 _p324,_d596,0;@_p324 bra _L223;
-ld.relaxed.sys.global.u32 _r860,[_d596];shl.b32 _r861,_r860,4;and.b32 _r2074,_r861,65520;_L223: ld.acquire.gpu.global.u64 _d597,[_d385];cvt.u32.u64 _r862,_d597;add.s32 _r863,_r2073,_r862;
-shl.b32 _r864,_r863,17;or.b32 _r865,_r864,_r2074;or.b32 _r2075,_r865,65536;xor.b32 _r866,_r2075,_r2047;setp.gt.u32 _p325,_r866,65535;@_p325 bra _L224;setp.gt.u32 _p326,_r866,15;
-or.pred _p327,_p324,_p326;and.b32 _r867,_r2047,15;selp.b32 _r868,1,0,_p327;add.s32 _r869,_r867,_r868;or.b32 _r2075,_r869,_r2075;_L224: shr.u32 _r870,_r2075,3;and.b32 _r871,_r870,1;
-setp.ne.b32 _p328,_r871,0;setp.ne.b32 _p329,_r2076,6;or.pred _p330,_p329,_p328;ld.b64 _d63,[_d1447+192];@_p330 bra _L225;ld.b64 _d598,[_d63];shr.u64 _d1454,_d598,3;mov.b32 _r2047,_r2075;bra.uni _L110;
+or.b64 _d1461,_d482,_d481;bra.uni _L182;_L185: setp.gt.u64 _p320,_d1461,25;selp.b32 _r2069,24,_r2003,_p320;_L183: mov.u64 _d591,%%globaltimer;sub.s64 _d593,_d591,_d445;setp.lt.u64 _p321,_d593,50000;
+@_p321 bra _L220;atom.relaxed.gpu.global.add.u64 _d592,[_d1444],_d593;_L220: setp.eq.b32 _p322,_r2069,0;mov.b32 _r2070,0;@_p322 bra _L221;ld.b64 _d594,[_d1447+184];setp.eq.b64 _p323,_d594,0;
+mov.b32 _r2067,0;mov.b32 _r2066,_r2067;@_p323 bra _L222;ld.relaxed.sys.global.u32 _r2066,[_d594];_L222: ld.b64 _d595,[_d1447+192];ld.b64 _d596,[_d595+8];setp.eq.b64 _p324,_d596,0;@_p324 bra _L223;
+ld.relaxed.sys.global.u32 _r858,[_d596];shl.b32 _r859,_r858,4;and.b32 _r2067,_r859,65520;_L223: ld.acquire.gpu.global.u64 _d597,[_d385];cvt.u32.u64 _r860,_d597;add.s32 _r861,_r2066,_r860;
+shl.b32 _r862,_r861,17;or.b32 _r863,_r862,_r2067;or.b32 _r2068,_r863,65536;xor.b32 _r864,_r2068,_r2040;setp.gt.u32 _p325,_r864,65535;@_p325 bra _L224;setp.gt.u32 _p326,_r864,15;
+or.pred _p327,_p324,_p326;and.b32 _r865,_r2040,15;selp.b32 _r866,1,0,_p327;add.s32 _r867,_r865,_r866;or.b32 _r2068,_r867,_r2068;_L224: shr.u32 _r868,_r2068,3;and.b32 _r869,_r868,1;
+setp.ne.b32 _p328,_r869,0;setp.ne.b32 _p329,_r2069,6;or.pred _p330,_p329,_p328;ld.b64 _d63,[_d1447+192];@_p330 bra _L225;ld.b64 _d598,[_d63];shr.u64 _d1454,_d598,3;mov.b32 _r2040,_r2068;bra.uni _L110;
 _L141: ld.relaxed.gpu.global.u64 _d1456,[_d385];_L226: .pragma "nounroll";shr.u64 _d40,_d1456,32;setp.ne.b64 _p184,_d40,0;@_p184 bra _L227;or.b64 _d400,_d1456,25769803776;
-atom.release.gpu.global.cas.b64 _d41,[_d385],_d1456,_d400;setp.eq.b64 _p188,_d41,_d1456;mov.b32 _r2060,6;mov.b64 _d1456,_d41;@_p188 bra _L228;bra.uni _L226;_L227: cvt.u32.u64 _r599,_d40;
-setp.gt.u64 _p185,_d1456,111669149695;selp.b32 _r57,24,_r599,_p185;mov.b32 _r2060,7;setp.eq.b32 _p186,_r57,6;@_p186 bra _L228;setp.eq.b32 _p187,_r57,10;@_p187 bra _L228;mov.b32 _r2060,_r57;_L228:
-mov.b64 _d402,4;atom.relaxed.gpu.global.or.b64 _d401,[_d1447],_d402;bra.uni _L111;_L225: ld.b64 _d599,[_d63+96];setp.eq.b64 _p331,_d599,0;@_p331 bra _L229;add.s64 _d600,_d63,104;mov.b32 _r873,1;
-atom.relaxed.gpu.global.add.u32 _r872,[_d600],_r873;add.s32 _r93,_r872,1;and.b32 _r94,_r93,15;shl.b32 _r875,_r873,_r94;add.s64 _d614,_d63,108;atom.acquire.gpu.global.or.b32 _r874,[_d614],_r875;
-and.b32 _r876,_r875,_r874;setp.ne.b32 _p332,_r876,0;@_p332 bra _L229;ld.b64 _d615,[_d63+96];mul.wide.u32 _d616,_r94,64;add.s64 _d601,_d615,_d616;mov.b64 _d602,0;
+atom.release.gpu.global.cas.b64 _d41,[_d385],_d1456,_d400;setp.eq.b64 _p188,_d41,_d1456;mov.b32 _r2053,6;mov.b64 _d1456,_d41;@_p188 bra _L228;bra.uni _L226;_L227: cvt.u32.u64 _r597,_d40;
+setp.gt.u64 _p185,_d1456,111669149695;selp.b32 _r57,24,_r597,_p185;mov.b32 _r2053,7;setp.eq.b32 _p186,_r57,6;@_p186 bra _L228;setp.eq.b32 _p187,_r57,10;@_p187 bra _L228;mov.b32 _r2053,_r57;_L228:
+mov.b64 _d402,4;atom.relaxed.gpu.global.or.b64 _d401,[_d1447],_d402;bra.uni _L111;_L225: ld.b64 _d599,[_d63+96];setp.eq.b64 _p331,_d599,0;@_p331 bra _L229;add.s64 _d600,_d63,104;mov.b32 _r871,1;
+atom.relaxed.gpu.global.add.u32 _r870,[_d600],_r871;add.s32 _r93,_r870,1;and.b32 _r94,_r93,15;shl.b32 _r873,_r871,_r94;add.s64 _d614,_d63,108;atom.acquire.gpu.global.or.b32 _r872,[_d614],_r873;
+and.b32 _r874,_r873,_r872;setp.ne.b32 _p332,_r874,0;@_p332 bra _L229;ld.b64 _d615,[_d63+96];mul.wide.u32 _d616,_r94,64;add.s64 _d601,_d615,_d616;mov.b64 _d602,0;
 st.relaxed.sys.global.u64 [_d601],_d602;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d603,[_d1447];shr.u64 _d608,_d603,32;ld.acquire.gpu.global.u64 _d604,[_d385];and.b64 _d606,_d604,4294967295;
 add.s64 _d605,_d601,40;st.relaxed.sys.global.u64 [_d605],_d606;add.s64 _d607,_d601,32;st.relaxed.sys.global.u64 [_d607],_d608;add.s64 _d609,_d601,24;st.relaxed.sys.global.u64 [_d609],_d602;
-add.s64 _d610,_d601,16;st.relaxed.sys.global.u64 [_d610],_d1447;shl.b32 _r884,_r2076,16;or.b32 _r885,_r884,774;mov.u32 _r877,%%ctaid.x;mov.u32 _r878,%%ctaid.y;mov.u32 _r879,%%ctaid.z;
-mov.u32 _r880,%%nctaid.y;mad.lo.s32 _r886,_r880,_r879,_r878;mov.u32 _r881,%%nctaid.x;mad.lo.s32 _r887,_r886,_r881,_r877;cvt.u64.u32 _d617,_r887;shl.b64 _d618,_d617,32;cvt.u64.u32 _d619,_r885;
-or.b64 _d612,_d618,_d619;add.s64 _d611,_d601,8;st.relaxed.sys.global.u64 [_d611],_d612;cvt.u64.u32 _d613,_r93;st.release.sys.global.u64 [_d601],_d613;not.b32 _r883,_r875;
-atom.release.gpu.global.and.b32 _r882,[_d614],_r883;_L229: ld.relaxed.gpu.global.u64 _d1469,[_d385];_L230: .pragma "nounroll";shr.u64 _d64,_d1469,32;setp.ne.b64 _p333,_d64,0;@_p333 bra _L231;
-cvt.u64.u32 _d621,_r2076;shl.b64 _d622,_d621,32;or.b64 _d620,_d1469,_d622;atom.release.gpu.global.cas.b64 _d65,[_d385],_d1469,_d620;setp.eq.b64 _p337,_d65,_d1469;mov.b64 _d1469,_d65;@_p337 bra _L232;
-bra.uni _L230;_L231: cvt.u32.u64 _r888,_d64;setp.gt.u64 _p334,_d1469,111669149695;selp.b32 _r95,24,_r888,_p334;mov.b32 _r2076,7;setp.eq.b32 _p335,_r95,6;@_p335 bra _L232;setp.eq.b32 _p336,_r95,10;
-@_p336 bra _L232;mov.b32 _r2076,_r95;_L232: mov.b64 _d624,4;atom.relaxed.gpu.global.or.b64 _d623,[_d1447],_d624;mov.b32 _r2077,_r2076;_L221: setp.ne.b32 _p338,_r2077,0;selp.b32 _r2180,_r2077,26,_p338;
-or.pred _p339,_p1,_p338;mov.pred _p885,-1;not.pred _p340,_p339;mov.b64 _d1447,_d1446;@_p340 bra _L10;_L12: setp.ne.b32 _p908,_r2180,26;or.pred _p341,_p884,_p908;@_p341 bra _L233;@_p880 bra _L234;
-@_p883 bra _L235;bra.uni _L236;_L235: ld.b64 _d625,[_d1446+200];setp.eq.b64 _p342,_d625,0;selp.b64 _d1446,_d1446,_d625,_p342;_L236: mov.b64 _d1470,100000;mov.b32 _r889,0;mov.b32 _r2079,_r889;
-mov.b32 _r2078,_r889;_L237: .pragma "nounroll";mov.u64 _d626,%%globaltimer;ld.b64 _d67,[_d1446+192];add.s64 _d68,_d1446,216;mov.b64 _d1471,0;mov.b32 _r97,1;mov.pred _p893,0;mov.b32 _r96,_r889;
-bra.uni _L238;_L239: mov.u64 _d761,%%globaltimer;shr.u64 _d765,_d761,18;cvt.u32.u64 _r1015,_d765;add.s64 _d762,_d763,44;st.relaxed.gpu.global.u32 [_d762],_r1015;
-ld.relaxed.gpu.global.u32 _r1016,[_d763];add.s32 _r1017,_r1016,1;ld.b64 _d766,[_d763+24];add.s64 _d764,_d766,384;st.relaxed.sys.global.u32 [_d764],_r1017;st.release.gpu.global.u32 [_d763],_r1017;
-and.b64 _d767,_d1472,-9223090561878065152;setp.eq.b64 _p420,_d767,-9223090561878065152;selp.b32 _r97,_r1017,1,_p420;mov.b64 _d1471,0;mov.b32 _r96,0;mov.b32 _r2079,_r2095;_L238: .pragma "nounroll";
-add.s64 _d628,_d1446,384;ld.relaxed.gpu.global.u64 _d627,[_d628];{ .reg .b32 tmp; mov.b64 {tmp,_r890},_d627; }setp.gt.u64 _p343,_d627,111669149695;selp.b32 _r98,24,_r890,_p343;
-setp.eq.b32 _p344,_r98,0;@_p344 bra _L240;mov.b32 _r2080,7;setp.eq.b32 _p345,_r98,10;@_p345 bra _L241;setp.ne.b32 _p346,_r98,6;@_p346 bra _L242;bra.uni _L241;_L242: mov.b32 _r2080,_r98;bra.uni _L241;
-_L240: mov.b32 _r2080,26;_L241: setp.eq.b32 _p347,_r2080,26;mov.b32 _r2095,_r2079;@_p347 bra _L243;bra.uni _L244;_L243: add.s64 _d629,_d1446,540;ld.relaxed.gpu.global.u32 _r2081,[_d629];_L245:
-.pragma "nounroll";setp.eq.b32 _p348,_r2081,-1;mov.b32 _r2080,26;mov.b32 _r2095,_r2079;@_p348 bra _L244;not.b32 _r892,_r2081;add.s32 _r893,_r892,-1;and.b32 _r894,_r2081,_r893;popc.b32 _r2095,_r894;
-mov.b32 _r895,1;shl.b32 _r891,_r895,_r2095;atom.acquire.gpu.global.or.b32 _r2081,[_d629],_r891;and.b32 _r896,_r2081,_r891;setp.ne.b32 _p349,_r896,0;mov.b32 _r2080,0;@_p349 bra _L245;_L244:
-setp.eq.b32 _p350,_r2080,26;@_p350 bra _L246;bra.uni _L247;_L246: mov.b64 _d1472,6;mov.pred _p351,-1;not.pred _p352,_p893;mov.pred _p893,_p351;@_p352 bra _L248;bra.uni _L249;_L248:
+add.s64 _d610,_d601,16;st.relaxed.sys.global.u64 [_d610],_d1447;shl.b32 _r882,_r2069,16;or.b32 _r883,_r882,774;mov.u32 _r875,%%ctaid.x;mov.u32 _r876,%%ctaid.y;mov.u32 _r877,%%ctaid.z;
+mov.u32 _r878,%%nctaid.y;mad.lo.s32 _r884,_r878,_r877,_r876;mov.u32 _r879,%%nctaid.x;mad.lo.s32 _r885,_r884,_r879,_r875;cvt.u64.u32 _d617,_r885;shl.b64 _d618,_d617,32;cvt.u64.u32 _d619,_r883;
+or.b64 _d612,_d618,_d619;add.s64 _d611,_d601,8;st.relaxed.sys.global.u64 [_d611],_d612;cvt.u64.u32 _d613,_r93;st.release.sys.global.u64 [_d601],_d613;not.b32 _r881,_r873;
+atom.release.gpu.global.and.b32 _r880,[_d614],_r881;_L229: ld.relaxed.gpu.global.u64 _d1469,[_d385];_L230: .pragma "nounroll";shr.u64 _d64,_d1469,32;setp.ne.b64 _p333,_d64,0;@_p333 bra _L231;
+cvt.u64.u32 _d621,_r2069;shl.b64 _d622,_d621,32;or.b64 _d620,_d1469,_d622;atom.release.gpu.global.cas.b64 _d65,[_d385],_d1469,_d620;setp.eq.b64 _p337,_d65,_d1469;mov.b64 _d1469,_d65;@_p337 bra _L232;
+bra.uni _L230;_L231: cvt.u32.u64 _r886,_d64;setp.gt.u64 _p334,_d1469,111669149695;selp.b32 _r95,24,_r886,_p334;mov.b32 _r2069,7;setp.eq.b32 _p335,_r95,6;@_p335 bra _L232;setp.eq.b32 _p336,_r95,10;
+@_p336 bra _L232;mov.b32 _r2069,_r95;_L232: mov.b64 _d624,4;atom.relaxed.gpu.global.or.b64 _d623,[_d1447],_d624;mov.b32 _r2070,_r2069;_L221: setp.ne.b32 _p338,_r2070,0;selp.b32 _r2173,_r2070,26,_p338;
+or.pred _p339,_p1,_p338;mov.pred _p885,-1;not.pred _p340,_p339;mov.b64 _d1447,_d1446;@_p340 bra _L10;_L12: setp.ne.b32 _p908,_r2173,26;or.pred _p341,_p884,_p908;@_p341 bra _L233;@_p880 bra _L234;
+@_p883 bra _L235;bra.uni _L236;_L235: ld.b64 _d625,[_d1446+200];setp.eq.b64 _p342,_d625,0;selp.b64 _d1446,_d1446,_d625,_p342;_L236: mov.b64 _d1470,100000;mov.b32 _r887,0;mov.b32 _r2072,_r887;
+mov.b32 _r2071,_r887;_L237: .pragma "nounroll";mov.u64 _d626,%%globaltimer;ld.b64 _d67,[_d1446+192];add.s64 _d68,_d1446,216;mov.b64 _d1471,0;mov.b32 _r97,1;mov.pred _p893,0;mov.b32 _r96,_r887;
+bra.uni _L238;_L239: mov.u64 _d761,%%globaltimer;shr.u64 _d765,_d761,18;cvt.u32.u64 _r1013,_d765;add.s64 _d762,_d763,44;st.relaxed.gpu.global.u32 [_d762],_r1013;
+ld.relaxed.gpu.global.u32 _r1014,[_d763];add.s32 _r1015,_r1014,1;ld.b64 _d766,[_d763+24];add.s64 _d764,_d766,384;st.relaxed.sys.global.u32 [_d764],_r1015;st.release.gpu.global.u32 [_d763],_r1015;
+and.b64 _d767,_d1472,-9223090561878065152;setp.eq.b64 _p420,_d767,-9223090561878065152;selp.b32 _r97,_r1015,1,_p420;mov.b64 _d1471,0;mov.b32 _r96,0;mov.b32 _r2072,_r2088;_L238: .pragma "nounroll";
+add.s64 _d628,_d1446,384;ld.relaxed.gpu.global.u64 _d627,[_d628];{ .reg .b32 tmp; mov.b64 {tmp,_r888},_d627; }setp.gt.u64 _p343,_d627,111669149695;selp.b32 _r98,24,_r888,_p343;
+setp.eq.b32 _p344,_r98,0;@_p344 bra _L240;mov.b32 _r2073,7;setp.eq.b32 _p345,_r98,10;@_p345 bra _L241;setp.ne.b32 _p346,_r98,6;@_p346 bra _L242;bra.uni _L241;_L242: mov.b32 _r2073,_r98;bra.uni _L241;
+_L240: mov.b32 _r2073,26;_L241: setp.eq.b32 _p347,_r2073,26;mov.b32 _r2088,_r2072;@_p347 bra _L243;bra.uni _L244;_L243: add.s64 _d629,_d1446,540;ld.relaxed.gpu.global.u32 _r2074,[_d629];_L245:
+.pragma "nounroll";setp.eq.b32 _p348,_r2074,-1;mov.b32 _r2073,26;mov.b32 _r2088,_r2072;@_p348 bra _L244;not.b32 _r890,_r2074;add.s32 _r891,_r890,-1;and.b32 _r892,_r2074,_r891;popc.b32 _r2088,_r892;
+mov.b32 _r893,1;shl.b32 _r889,_r893,_r2088;atom.acquire.gpu.global.or.b32 _r2074,[_d629],_r889;and.b32 _r894,_r2074,_r889;setp.ne.b32 _p349,_r894,0;mov.b32 _r2073,0;@_p349 bra _L245;_L244:
+setp.eq.b32 _p350,_r2073,26;@_p350 bra _L246;bra.uni _L247;_L246: mov.b64 _d1472,6;mov.pred _p351,-1;not.pred _p352,_p893;mov.pred _p893,_p351;@_p352 bra _L248;bra.uni _L249;_L248:
 mov.u64 _d630,%%globaltimer;sub.s64 _d69,_d630,_d626;setp.ge.u64 _p893,_d69,_d1470;min.u64 _d631,_d1470,3000;setp.gt.u64 _p353,_d631,_d69;@_p353 bra _L250;shr.u64 _d632,_d630,17;
-cvt.u32.u64 _r897,_d632;or.b32 _r901,_r897,1;add.s64 _d633,_d67,32;ld.relaxed.gpu.global.u32 _r900,[_d633];sub.s32 _r898,_r900,_r901;setp.lt.u32 _p354,_r898,3;@_p354 bra _L251;
-setp.ne.b32 _p355,_r900,0;@_p355 bra _L252;bra.uni _L253;_L252: atom.relaxed.gpu.global.cas.b32 _r899,[_d633],_r900,_r901;setp.eq.b32 _p356,_r899,_r900;@_p356 bra _L253;bra.uni _L251;_L253:
-ld.b64 _d70,[_d67+24];setp.eq.b64 _p357,_d70,0;mov.pred _p894,0;@_p357 bra _L254;ld.relaxed.sys.global.u32 _r902,[_d70];setp.ne.b32 _p894,_r902,0;_L254: setp.eq.b32 _p358,_r900,0;
-xor.pred _p359,_p358,_p894;not.pred _p360,_p359;@_p360 bra _L255;selp.b32 _r903,0,_r901,_p894;st.relaxed.gpu.global.u32 [_d633],_r903;_L255: mov.b64 _d1472,10;@_p894 bra _L249;_L251:
+cvt.u32.u64 _r895,_d632;or.b32 _r899,_r895,1;add.s64 _d633,_d67,32;ld.relaxed.gpu.global.u32 _r898,[_d633];sub.s32 _r896,_r898,_r899;setp.lt.u32 _p354,_r896,3;@_p354 bra _L251;
+setp.ne.b32 _p355,_r898,0;@_p355 bra _L252;bra.uni _L253;_L252: atom.relaxed.gpu.global.cas.b32 _r897,[_d633],_r898,_r899;setp.eq.b32 _p356,_r897,_r898;@_p356 bra _L253;bra.uni _L251;_L253:
+ld.b64 _d70,[_d67+24];setp.eq.b64 _p357,_d70,0;mov.pred _p894,0;@_p357 bra _L254;ld.relaxed.sys.global.u32 _r900,[_d70];setp.ne.b32 _p894,_r900,0;_L254: setp.eq.b32 _p358,_r898,0;
+xor.pred _p359,_p358,_p894;not.pred _p360,_p359;@_p360 bra _L255;selp.b32 _r901,0,_r899,_p894;st.relaxed.gpu.global.u32 [_d633],_r901;_L255: mov.b64 _d1472,10;@_p894 bra _L249;_L251:
 setp.eq.b64 _p361,_d1471,0;@_p361 bra _L256;_L257: setp.eq.b64 _p365,_d1471,0;@_p365 bra _L258;add.s64 _d638,_d1471,8;ld.relaxed.gpu.global.u64 _d637,[_d638];add.s64 _d641,_d1471,16;
 ld.relaxed.gpu.global.u64 _d1473,[_d641];ld.b64 _d639,[_d1471+24];ld.acquire.sys.global.u64 _d642,[_d639];and.b64 _d640,_d637,281474976710656;setp.ne.b64 _p366,_d640,0;@_p366 bra _L259;
 setp.eq.b64 _p367,_d642,_d637;@_p367 bra _L258;bra.uni _L260;_L258: ld.b64 _d71,[_d68];setp.eq.b64 _p371,_d71,0;@_p371 bra _L250;shr.u64 _d660,_d69,18;cvt.u32.u64 _r99,_d660;
-setp.eq.b32 _p373,_r96,_r99;mov.pred _p372,0;mov.b64 _d1475,0;mov.pred _p896,_p372;@_p373 bra _L261;and.b32 _r923,_r97,1;setp.ne.b32 _p374,_r923,0;@_p374 bra _L262;or.b32 _r925,_r97,1;
-atom.acquire.gpu.global.cas.b32 _r924,[_d71],_r97,_r925;setp.ne.b32 _p375,_r924,_r97;@_p375 bra _L262;ld.b64 _d665,[_d71+24];add.s64 _d661,_d665,384;st.relaxed.sys.global.u32 [_d661],_r925;
+setp.eq.b32 _p373,_r96,_r99;mov.pred _p372,0;mov.b64 _d1475,0;mov.pred _p896,_p372;@_p373 bra _L261;and.b32 _r921,_r97,1;setp.ne.b32 _p374,_r921,0;@_p374 bra _L262;or.b32 _r923,_r97,1;
+atom.acquire.gpu.global.cas.b32 _r922,[_d71],_r97,_r923;setp.ne.b32 _p375,_r922,_r97;@_p375 bra _L262;ld.b64 _d665,[_d71+24];add.s64 _d661,_d665,384;st.relaxed.sys.global.u32 [_d661],_r923;
 add.s64 _d663,_d71,8;ld.relaxed.gpu.global.u64 _d662,[_d663];add.s64 _d667,_d71,16;ld.relaxed.gpu.global.u64 _d1474,[_d667];ld.b64 _d664,[_d71+24];ld.acquire.sys.global.u64 _d668,[_d664];
 and.b64 _d666,_d662,281474976710656;setp.ne.b64 _p376,_d666,0;@_p376 bra _L263;setp.eq.b64 _p377,_d668,_d662;mov.pred _p895,0;mov.b64 _d1475,0;@_p377 bra _L264;st.relaxed.gpu.global.u64 [_d667],_d668;
-mov.b64 _d1474,_d668;_L263: cvt.u32.u64 _r926,_d1474;cvt.u32.u64 _r927,_d662;sub.s32 _r928,_r926,_r927;and.b32 _r929,_r928,65535;min.u32 _r930,_r929,512;shr.u32 _r931,_r926,16;shr.u64 _d669,_d662,16;
-cvt.u32.u64 _r932,_d669;sub.s32 _r933,_r931,_r932;and.b32 _r934,_r933,65535;min.u32 _r935,_r934,8;setp.lt.u32 _p378,_r929,513;setp.lt.u32 _p379,_r934,9;{ .reg .b32 tmp; mov.b64 {tmp,_r936},_d1474; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r937},_d662; }sub.s32 _r938,_r936,_r937;and.b32 _r939,_r938,65535;min.u32 _r940,_r939,512;cvt.u64.u32 _d670,_r940;shl.b64 _d671,_d670,32;selp.b64 _d672,_d671,0,_p379;
-selp.b64 _d673,_d672,0,_p378;cvt.u64.u32 _d674,_r930;add.s64 _d675,_d662,_d674;and.b64 _d676,_d675,65535;cvt.u64.u32 _d677,_r935;add.s64 _d678,_d669,_d677;shl.b64 _d679,_d678,16;
+mov.b64 _d1474,_d668;_L263: cvt.u32.u64 _r924,_d1474;cvt.u32.u64 _r925,_d662;sub.s32 _r926,_r924,_r925;and.b32 _r927,_r926,65535;min.u32 _r928,_r927,512;shr.u32 _r929,_r924,16;shr.u64 _d669,_d662,16;
+cvt.u32.u64 _r930,_d669;sub.s32 _r931,_r929,_r930;and.b32 _r932,_r931,65535;min.u32 _r933,_r932,8;setp.lt.u32 _p378,_r927,513;setp.lt.u32 _p379,_r932,9;{ .reg .b32 tmp; mov.b64 {tmp,_r934},_d1474; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r935},_d662; }sub.s32 _r936,_r934,_r935;and.b32 _r937,_r936,65535;min.u32 _r938,_r937,512;cvt.u64.u32 _d670,_r938;shl.b64 _d671,_d670,32;selp.b64 _d672,_d671,0,_p379;
+selp.b64 _d673,_d672,0,_p378;cvt.u64.u32 _d674,_r928;add.s64 _d675,_d662,_d674;and.b64 _d676,_d675,65535;cvt.u64.u32 _d677,_r933;add.s64 _d678,_d669,_d677;shl.b64 _d679,_d678,16;
 and.b64 _d680,_d679,4294901760;or.b64 _d681,_d680,_d676;add.s64 _d682,_d673,_d662;and.b64 _d683,_d682,281470681743360;or.b64 _d684,_d681,_d683;setp.eq.b64 _p380,_d684,_d1474;
 or.b64 _d685,_d684,281474976710656;selp.b64 _d1475,_d684,_d685,_p380;mov.pred _p895,-1;_L264: mov.pred _p896,-1;mov.b32 _r96,_r99;@_p895 bra _L261;mov.u64 _d686,%%globaltimer;shr.u64 _d689,_d686,18;
-cvt.u32.u64 _r941,_d689;add.s64 _d687,_d71,44;st.relaxed.gpu.global.u32 [_d687],_r941;ld.relaxed.gpu.global.u32 _r942,[_d71];add.s32 _r943,_r942,1;ld.b64 _d690,[_d71+24];add.s64 _d688,_d690,384;
-st.relaxed.sys.global.u32 [_d688],_r943;st.release.gpu.global.u32 [_d71],_r943;_L262: ld.relaxed.gpu.global.u32 _r97,[_d71];mov.b32 _r96,_r99;mov.b64 _d1475,0;mov.pred _p896,_p372;_L261:
-not.pred _p381,_p896;@_p381 bra _L250;or.b64 _d1472,_d1475,-9223372036854775808;bra.uni _L249;_L247: cvt.u64.u32 _d1472,_r2080;_L249: setp.eq.b64 _p383,_d1471,0;@_p383 bra _L265;
-mov.u64 _d693,%%globaltimer;shr.u64 _d696,_d693,18;cvt.u32.u64 _r945,_d696;add.s64 _d694,_d1471,44;st.relaxed.gpu.global.u32 [_d694],_r945;ld.relaxed.gpu.global.u32 _r946,[_d1471];
-add.s32 _r947,_r946,1;ld.b64 _d697,[_d1471+24];add.s64 _d695,_d697,384;st.relaxed.sys.global.u32 [_d695],_r947;st.release.gpu.global.u32 [_d1471],_r947;_L265: setp.eq.b64 _p384,_d1472,0;
-mov.b32 _r2091,0;@_p384 bra _L266;setp.gt.u64 _p385,_d1472,4611686018427387903;cvt.u32.u64 _r2091,_d1472;@_p385 bra _L267;bra.uni _L266;_L267: and.b64 _d700,_d1472,4611686018427387904;
-setp.eq.b64 _p386,_d700,0;add.s64 _d701,_d67,16;selp.b64 _d702,_d68,_d701,_p386;ld.b64 _d763,[_d702];add.s64 _d699,_d763,8;ld.relaxed.gpu.global.u64 _d698,[_d699];shr.u32 _r948,_r2091,16;
-shr.u64 _d703,_d698,16;cvt.u32.u64 _r100,_d703;sub.s32 _r949,_r948,_r100;and.b32 _r101,_r949,65535;setp.eq.b32 _p387,_r101,0;@_p387 bra _L268;mov.b32 _r2082,0;bra.uni _L269;_L270:
-add.s32 _r2082,_r2082,1;setp.ne.b32 _p401,_r2082,_r101;@_p401 bra _L269;bra.uni _L268;_L269: .pragma "nounroll";ld.b32 _r958,[_d763+4];and.b32 _r959,_r100,65535;add.s32 _r960,_r2082,_r959;
-add.s32 _r961,_r958,2147483647;and.b32 _r962,_r961,_r960;add.s32 _r963,_r962,_r958;ld.b64 _d706,[_d763+32];mul.wide.u32 _d707,_r963,32;add.s64 _d704,_d706,_d707;
-ld.global.v4.u32 {_r950,_r951,_r952,_r953},[_d704];add.s64 _d705,_d704,16;ld.global.v4.u32 {_r954,_r955,_r956,_r957},[_d705];cvt.u64.u32 _d708,_r951;shl.b64 _d709,_d708,32;cvt.u64.u32 _d710,_r950;
-or.b64 _d73,_d709,_d710;cvt.u64.u32 _d711,_r953;shl.b64 _d712,_d711,32;cvt.u64.u32 _d713,_r952;or.b64 _d74,_d712,_d713;neg.s32 _r964,_r950;and.b32 _r965,_r964,15;min.u32 _r102,_r954,_r965;
-sub.s32 _r103,_r954,_r102;and.b32 _r2086,_r103,-16;or.b32 _r966,_r950,_r952;or.b32 _r104,_r966,_r954;and.b32 _r967,_r104,7;setp.ne.b32 _p388,_r967,0;@_p388 bra _L271;bra.uni _L272;_L271:
-and.b32 _r968,_r104,3;setp.eq.b32 _p389,_r968,0;@_p389 bra _L273;setp.eq.b32 _p390,_r954,_r2086;@_p390 bra _L274;sub.s32 _r106,_r954,_r2086;mov.b32 _r2084,0;_L275: .pragma "nounroll";
-setp.lt.u32 _p391,_r2084,_r102;selp.b32 _r970,0,_r2086,_p391;add.s32 _r971,_r970,_r2084;cvt.u64.u32 _d716,_r971;add.s64 _d715,_d73,_d716;add.s64 _d714,_d74,_d716;ld.global.u8 _r969,[_d714];
-st.global.u8 [_d715],_r969;add.s32 _r2084,_r2084,1;setp.eq.b32 _p392,_r106,_r2084;@_p392 bra _L274;bra.uni _L275;_L272: setp.eq.b32 _p396,_r954,_r2086;@_p396 bra _L274;sub.s32 _r105,_r954,_r2086;
-mov.b32 _r2083,0;_L276: .pragma "nounroll";setp.lt.u32 _p397,_r2083,_r102;selp.b32 _r975,0,_r2086,_p397;add.s32 _r976,_r975,_r2083;cvt.u64.u32 _d723,_r976;add.s64 _d722,_d73,_d723;
-add.s64 _d721,_d74,_d723;ld.global.u64 _d720,[_d721];st.global.u64 [_d722],_d720;add.s32 _r2083,_r2083,8;setp.lt.u32 _p398,_r2083,_r105;@_p398 bra _L276;bra.uni _L274;_L273:
-setp.eq.b32 _p393,_r954,_r2086;@_p393 bra _L274;sub.s32 _r107,_r954,_r2086;mov.b32 _r2085,0;_L277: .pragma "nounroll";setp.lt.u32 _p394,_r2085,_r102;selp.b32 _r973,0,_r2086,_p394;
-add.s32 _r974,_r973,_r2085;cvt.u64.u32 _d719,_r974;add.s64 _d718,_d73,_d719;add.s64 _d717,_d74,_d719;ld.global.u32 _r972,[_d717];st.global.u32 [_d718],_r972;add.s32 _r2085,_r2085,4;
-setp.lt.u32 _p395,_r2085,_r107;@_p395 bra _L277;_L274: setp.lt.s32 _p399,_r103,16;@_p399 bra _L270;cvt.u64.u32 _d724,_r102;add.s64 _d1477,_d74,_d724;add.s64 _d1476,_d73,_d724;_L278: .pragma "nounroll";
-ld.global.v4.u32 {_r977,_r978,_r979,_r980},[_d1477];add.s64 _d1477,_d1477,16;st.global.v4.u32 [_d1476],{_r977,_r978,_r979,_r980};add.s64 _d1476,_d1476,16;add.s32 _r2086,_r2086,-16;
-setp.gt.s32 _p400,_r2086,0;@_p400 bra _L278;bra.uni _L270;_L268: and.b64 _d72,_d1472,4611686018427387903;mov.b32 _r981,0;mov.b32 _r2087,_r981;bra.uni _L279;_L280: st.global.u64 [_d76],_d75;_L281:
-add.s32 _r2087,_r2087,1;setp.lt.u32 _p409,_r2087,_r109;@_p409 bra _L279;bra.uni _L282;_L279: .pragma "nounroll";cvt.u32.u64 _r108,_d698;sub.s32 _r982,_r2091,_r108;and.b32 _r109,_r982,65535;
-setp.ge.u32 _p402,_r2087,_r109;mov.b64 _d75,0;mov.b64 _d76,_d75;mov.b32 _r2088,_r981;@_p402 bra _L283;and.b32 _r990,_r108,65535;add.s32 _r991,_r2087,_r990;ld.b32 _r992,[_d763+4];
-add.s32 _r993,_r992,2147483647;and.b32 _r994,_r993,_r991;ld.b64 _d727,[_d763+32];mul.wide.u32 _d728,_r994,32;add.s64 _d725,_d727,_d728;ld.global.v4.u32 {_r983,_r984,_r985,_r986},[_d725];
-add.s64 _d726,_d725,16;ld.global.v4.u32 {_r2088,_r987,_r988,_r989},[_d726];cvt.u64.u32 _d729,_r984;shl.b64 _d730,_d729,32;cvt.u64.u32 _d731,_r983;or.b64 _d76,_d730,_d731;cvt.u64.u32 _d732,_r986;
-shl.b64 _d733,_d732,32;cvt.u64.u32 _d734,_r985;or.b64 _d75,_d733,_d734;_L283: setp.eq.b32 _p403,_r2088,4;@_p403 bra _L284;setp.ne.b32 _p404,_r2088,8;@_p404 bra _L285;and.b64 _d736,_d76,7;
-setp.ne.b64 _p406,_d736,0;@_p406 bra _L285;bra.uni _L280;_L284: and.b64 _d735,_d76,3;setp.eq.b64 _p405,_d735,0;@_p405 bra _L286;_L285: setp.eq.b32 _p407,_r2088,0;@_p407 bra _L281;
-cvt.u64.u32 _d1478,_r2088;_L287: .pragma "nounroll";cvt.u32.u64 _r996,_d75;st.global.u8 [_d76],_r996;add.s64 _d76,_d76,1;shr.u64 _d75,_d75,8;add.s64 _d1478,_d1478,-1;setp.ne.b64 _p408,_d1478,0;
-@_p408 bra _L287;bra.uni _L281;_L286: cvt.u32.u64 _r995,_d75;st.global.u32 [_d76],_r995;bra.uni _L281;_L282: { .reg .b32 tmp; mov.b64 {tmp,_r997},_d1472; }{ .reg .b32 tmp; mov.b64 {tmp,_r998},_d698; }
-sub.s32 _r999,_r997,_r998;and.b32 _r2090,_r999,65535;setp.eq.b32 _p410,_r2090,0;@_p410 bra _L288;shr.u64 _d77,_d698,32;cvt.u32.u64 _r1000,_d77;and.b32 _r2089,_r1000,65535;bra.uni _L289;_L290:
-add.s32 _r2090,_r2090,-1;add.s32 _r2089,_r2089,1;setp.eq.b32 _p418,_r2090,0;@_p418 bra _L288;_L289: .pragma "nounroll";ld.b32 _r1009,[_d763+4];shl.b32 _r1010,_r1009,1;add.s32 _r1011,_r1009,2147483647;
-and.b32 _r1012,_r1011,_r2089;add.s32 _r1013,_r1012,_r1010;ld.b64 _d739,[_d763+32];mul.wide.u32 _d740,_r1013,32;add.s64 _d737,_d739,_d740;ld.global.v4.u32 {_r1001,_r1002,_r1003,_r1004},[_d737];
-add.s64 _d738,_d737,16;ld.global.v4.u32 {_r1005,_r1006,_r1007,_r1008},[_d738];cvt.u64.u32 _d83,_r1007;and.b64 _d750,_d83,4;setp.ne.b64 _p413,_d750,0;@_p413 bra _L291;fence.acq_rel.gpu;bra.uni _L292;
-_L291: fence.acq_rel.sys;_L292: cvt.u64.u32 _d741,_r1002;shl.b64 _d78,_d741,32;cvt.u64.u32 _d79,_r1001;cvt.u64.u32 _d742,_r1004;shl.b64 _d743,_d742,32;cvt.u64.u32 _d744,_r1003;or.b64 _d80,_d743,_d744;
-cvt.u64.u32 _d745,_r1006;shl.b64 _d746,_d745,32;cvt.u64.u32 _d747,_r1005;or.b64 _d81,_d746,_d747;cvt.u64.u32 _d748,_r1008;shl.b64 _d82,_d748,32;and.b64 _d749,_d83,3;setp.eq.b64 _p411,_d749,1;
+cvt.u32.u64 _r939,_d689;add.s64 _d687,_d71,44;st.relaxed.gpu.global.u32 [_d687],_r939;ld.relaxed.gpu.global.u32 _r940,[_d71];add.s32 _r941,_r940,1;ld.b64 _d690,[_d71+24];add.s64 _d688,_d690,384;
+st.relaxed.sys.global.u32 [_d688],_r941;st.release.gpu.global.u32 [_d71],_r941;_L262: ld.relaxed.gpu.global.u32 _r97,[_d71];mov.b32 _r96,_r99;mov.b64 _d1475,0;mov.pred _p896,_p372;_L261:
+not.pred _p381,_p896;@_p381 bra _L250;or.b64 _d1472,_d1475,-9223372036854775808;bra.uni _L249;_L247: cvt.u64.u32 _d1472,_r2073;_L249: setp.eq.b64 _p383,_d1471,0;@_p383 bra _L265;
+mov.u64 _d693,%%globaltimer;shr.u64 _d696,_d693,18;cvt.u32.u64 _r943,_d696;add.s64 _d694,_d1471,44;st.relaxed.gpu.global.u32 [_d694],_r943;ld.relaxed.gpu.global.u32 _r944,[_d1471];
+add.s32 _r945,_r944,1;ld.b64 _d697,[_d1471+24];add.s64 _d695,_d697,384;st.relaxed.sys.global.u32 [_d695],_r945;st.release.gpu.global.u32 [_d1471],_r945;_L265: setp.eq.b64 _p384,_d1472,0;
+mov.b32 _r2084,0;@_p384 bra _L266;setp.gt.u64 _p385,_d1472,4611686018427387903;cvt.u32.u64 _r2084,_d1472;@_p385 bra _L267;bra.uni _L266;_L267: and.b64 _d700,_d1472,4611686018427387904;
+setp.eq.b64 _p386,_d700,0;add.s64 _d701,_d67,16;selp.b64 _d702,_d68,_d701,_p386;ld.b64 _d763,[_d702];add.s64 _d699,_d763,8;ld.relaxed.gpu.global.u64 _d698,[_d699];shr.u32 _r946,_r2084,16;
+shr.u64 _d703,_d698,16;cvt.u32.u64 _r100,_d703;sub.s32 _r947,_r946,_r100;and.b32 _r101,_r947,65535;setp.eq.b32 _p387,_r101,0;@_p387 bra _L268;mov.b32 _r2075,0;bra.uni _L269;_L270:
+add.s32 _r2075,_r2075,1;setp.ne.b32 _p401,_r2075,_r101;@_p401 bra _L269;bra.uni _L268;_L269: .pragma "nounroll";ld.b32 _r956,[_d763+4];and.b32 _r957,_r100,65535;add.s32 _r958,_r2075,_r957;
+add.s32 _r959,_r956,2147483647;and.b32 _r960,_r959,_r958;add.s32 _r961,_r960,_r956;ld.b64 _d706,[_d763+32];mul.wide.u32 _d707,_r961,32;add.s64 _d704,_d706,_d707;
+ld.global.v4.u32 {_r948,_r949,_r950,_r951},[_d704];add.s64 _d705,_d704,16;ld.global.v4.u32 {_r952,_r953,_r954,_r955},[_d705];cvt.u64.u32 _d708,_r949;shl.b64 _d709,_d708,32;cvt.u64.u32 _d710,_r948;
+or.b64 _d73,_d709,_d710;cvt.u64.u32 _d711,_r951;shl.b64 _d712,_d711,32;cvt.u64.u32 _d713,_r950;or.b64 _d74,_d712,_d713;neg.s32 _r962,_r948;and.b32 _r963,_r962,15;min.u32 _r102,_r952,_r963;
+sub.s32 _r103,_r952,_r102;and.b32 _r2079,_r103,-16;or.b32 _r964,_r948,_r950;or.b32 _r104,_r964,_r952;and.b32 _r965,_r104,7;setp.ne.b32 _p388,_r965,0;@_p388 bra _L271;bra.uni _L272;_L271:
+and.b32 _r966,_r104,3;setp.eq.b32 _p389,_r966,0;@_p389 bra _L273;setp.eq.b32 _p390,_r952,_r2079;@_p390 bra _L274;sub.s32 _r106,_r952,_r2079;mov.b32 _r2077,0;_L275: .pragma "nounroll";
+setp.lt.u32 _p391,_r2077,_r102;selp.b32 _r968,0,_r2079,_p391;add.s32 _r969,_r968,_r2077;cvt.u64.u32 _d716,_r969;add.s64 _d715,_d73,_d716;add.s64 _d714,_d74,_d716;ld.global.u8 _r967,[_d714];
+st.global.u8 [_d715],_r967;add.s32 _r2077,_r2077,1;setp.eq.b32 _p392,_r106,_r2077;@_p392 bra _L274;bra.uni _L275;_L272: setp.eq.b32 _p396,_r952,_r2079;@_p396 bra _L274;sub.s32 _r105,_r952,_r2079;
+mov.b32 _r2076,0;_L276: .pragma "nounroll";setp.lt.u32 _p397,_r2076,_r102;selp.b32 _r973,0,_r2079,_p397;add.s32 _r974,_r973,_r2076;cvt.u64.u32 _d723,_r974;add.s64 _d722,_d73,_d723;
+add.s64 _d721,_d74,_d723;ld.global.u64 _d720,[_d721];st.global.u64 [_d722],_d720;add.s32 _r2076,_r2076,8;setp.lt.u32 _p398,_r2076,_r105;@_p398 bra _L276;bra.uni _L274;_L273:
+setp.eq.b32 _p393,_r952,_r2079;@_p393 bra _L274;sub.s32 _r107,_r952,_r2079;mov.b32 _r2078,0;_L277: .pragma "nounroll";setp.lt.u32 _p394,_r2078,_r102;selp.b32 _r971,0,_r2079,_p394;
+add.s32 _r972,_r971,_r2078;cvt.u64.u32 _d719,_r972;add.s64 _d718,_d73,_d719;add.s64 _d717,_d74,_d719;ld.global.u32 _r970,[_d717];st.global.u32 [_d718],_r970;add.s32 _r2078,_r2078,4;
+setp.lt.u32 _p395,_r2078,_r107;@_p395 bra _L277;_L274: setp.lt.s32 _p399,_r103,16;@_p399 bra _L270;cvt.u64.u32 _d724,_r102;add.s64 _d1477,_d74,_d724;add.s64 _d1476,_d73,_d724;_L278: .pragma "nounroll";
+ld.global.v4.u32 {_r975,_r976,_r977,_r978},[_d1477];add.s64 _d1477,_d1477,16;st.global.v4.u32 [_d1476],{_r975,_r976,_r977,_r978};add.s64 _d1476,_d1476,16;add.s32 _r2079,_r2079,-16;
+setp.gt.s32 _p400,_r2079,0;@_p400 bra _L278;bra.uni _L270;_L268: and.b64 _d72,_d1472,4611686018427387903;mov.b32 _r979,0;mov.b32 _r2080,_r979;bra.uni _L279;_L280: st.global.u64 [_d76],_d75;_L281:
+add.s32 _r2080,_r2080,1;setp.lt.u32 _p409,_r2080,_r109;@_p409 bra _L279;bra.uni _L282;_L279: .pragma "nounroll";cvt.u32.u64 _r108,_d698;sub.s32 _r980,_r2084,_r108;and.b32 _r109,_r980,65535;
+setp.ge.u32 _p402,_r2080,_r109;mov.b64 _d75,0;mov.b64 _d76,_d75;mov.b32 _r2081,_r979;@_p402 bra _L283;and.b32 _r988,_r108,65535;add.s32 _r989,_r2080,_r988;ld.b32 _r990,[_d763+4];
+add.s32 _r991,_r990,2147483647;and.b32 _r992,_r991,_r989;ld.b64 _d727,[_d763+32];mul.wide.u32 _d728,_r992,32;add.s64 _d725,_d727,_d728;ld.global.v4.u32 {_r981,_r982,_r983,_r984},[_d725];
+add.s64 _d726,_d725,16;ld.global.v4.u32 {_r2081,_r985,_r986,_r987},[_d726];cvt.u64.u32 _d729,_r982;shl.b64 _d730,_d729,32;cvt.u64.u32 _d731,_r981;or.b64 _d76,_d730,_d731;cvt.u64.u32 _d732,_r984;
+shl.b64 _d733,_d732,32;cvt.u64.u32 _d734,_r983;or.b64 _d75,_d733,_d734;_L283: setp.eq.b32 _p403,_r2081,4;@_p403 bra _L284;setp.ne.b32 _p404,_r2081,8;@_p404 bra _L285;and.b64 _d736,_d76,7;
+setp.ne.b64 _p406,_d736,0;@_p406 bra _L285;bra.uni _L280;_L284: and.b64 _d735,_d76,3;setp.eq.b64 _p405,_d735,0;@_p405 bra _L286;_L285: setp.eq.b32 _p407,_r2081,0;@_p407 bra _L281;
+cvt.u64.u32 _d1478,_r2081;_L287: .pragma "nounroll";cvt.u32.u64 _r994,_d75;st.global.u8 [_d76],_r994;add.s64 _d76,_d76,1;shr.u64 _d75,_d75,8;add.s64 _d1478,_d1478,-1;setp.ne.b64 _p408,_d1478,0;
+@_p408 bra _L287;bra.uni _L281;_L286: cvt.u32.u64 _r993,_d75;st.global.u32 [_d76],_r993;bra.uni _L281;_L282: { .reg .b32 tmp; mov.b64 {tmp,_r995},_d1472; }{ .reg .b32 tmp; mov.b64 {tmp,_r996},_d698; }
+sub.s32 _r997,_r995,_r996;and.b32 _r2083,_r997,65535;setp.eq.b32 _p410,_r2083,0;@_p410 bra _L288;shr.u64 _d77,_d698,32;cvt.u32.u64 _r998,_d77;and.b32 _r2082,_r998,65535;bra.uni _L289;_L290:
+add.s32 _r2083,_r2083,-1;add.s32 _r2082,_r2082,1;setp.eq.b32 _p418,_r2083,0;@_p418 bra _L288;_L289: .pragma "nounroll";ld.b32 _r1007,[_d763+4];shl.b32 _r1008,_r1007,1;add.s32 _r1009,_r1007,2147483647;
+and.b32 _r1010,_r1009,_r2082;add.s32 _r1011,_r1010,_r1008;ld.b64 _d739,[_d763+32];mul.wide.u32 _d740,_r1011,32;add.s64 _d737,_d739,_d740;ld.global.v4.u32 {_r999,_r1000,_r1001,_r1002},[_d737];
+add.s64 _d738,_d737,16;ld.global.v4.u32 {_r1003,_r1004,_r1005,_r1006},[_d738];cvt.u64.u32 _d83,_r1005;and.b64 _d750,_d83,4;setp.ne.b64 _p413,_d750,0;@_p413 bra _L291;fence.acq_rel.gpu;bra.uni _L292;
+_L291: fence.acq_rel.sys;_L292: cvt.u64.u32 _d741,_r1000;shl.b64 _d78,_d741,32;cvt.u64.u32 _d79,_r999;cvt.u64.u32 _d742,_r1002;shl.b64 _d743,_d742,32;cvt.u64.u32 _d744,_r1001;or.b64 _d80,_d743,_d744;
+cvt.u64.u32 _d745,_r1004;shl.b64 _d746,_d745,32;cvt.u64.u32 _d747,_r1003;or.b64 _d81,_d746,_d747;cvt.u64.u32 _d748,_r1006;shl.b64 _d82,_d748,32;and.b64 _d749,_d83,3;setp.eq.b64 _p411,_d749,1;
 selp.b16 _s18,1,2,_p411;setp.eq.b64 _p412,_d749,0;selp.b16 _s4,0,_s18,_p412;and.b64 _d751,_d79,4294967294;or.b64 _d84,_d78,_d751;and.b64 _d752,_d79,1;setp.ne.b64 _p414,_d752,0;setp.eq.b16 _p876,_s4,2;
 @_p414 bra _L293;@_p876 bra _L294;setp.eq.b16 _p416,_s4,1;@_p416 bra _L295;bra.uni _L296;_L295: atom.relaxed.sys.global.add.u64 _d1479,[_d84],_d80;bra.uni _L297;_L293: @_p876 bra _L298;
 setp.eq.b16 _p415,_s4,1;@_p415 bra _L299;bra.uni _L300;_L299: atom.relaxed.gpu.global.add.u64 _d1479,[_d84],_d80;bra.uni _L297;_L294: atom.relaxed.sys.global.cas.b64 _d1479,[_d84],_d81,_d80;
 bra.uni _L297;_L298: atom.relaxed.gpu.global.cas.b64 _d1479,[_d84],_d81,_d80;bra.uni _L297;_L296: st.relaxed.sys.global.u64 [_d84],_d80;mov.b64 _d1479,0;bra.uni _L297;_L300:
 st.relaxed.sys.global.u64 [_d84],_d80;mov.b64 _d1479,0;_L297: and.b64 _d753,_d83,4294967288;or.b64 _d754,_d82,_d753;setp.eq.b64 _p417,_d754,0;@_p417 bra _L290;st.relaxed.sys.global.u64 [_d754],_d1479;
-bra.uni _L290;_L288: mov.u64 _d755,%%globaltimer;shr.u64 _d757,_d755,18;cvt.u32.u64 _r1014,_d757;add.s64 _d756,_d763,40;st.relaxed.gpu.global.u32 [_d756],_r1014;st.relaxed.gpu.global.u64 [_d699],_d72;
+bra.uni _L290;_L288: mov.u64 _d755,%%globaltimer;shr.u64 _d757,_d755,18;cvt.u32.u64 _r1012,_d757;add.s64 _d756,_d763,40;st.relaxed.gpu.global.u32 [_d756],_r1012;st.relaxed.gpu.global.u64 [_d699],_d72;
 and.b64 _d758,_d1472,281474976710656;setp.ne.b64 _p419,_d758,0;@_p419 bra _L239;fence.acq_rel.sys;ld.b64 _d760,[_d763+24];add.s64 _d759,_d760,256;st.relaxed.sys.global.u64 [_d759],_d72;bra.uni _L239;
-_L250: setp.gt.u64 _p382,_d69,32000;mov.b32 _r2079,_r2095;@_p382 bra _L301;bra.uni _L238;_L301: shr.u64 _d691,_d69,7;min.u64 _d692,_d691,4000;cvt.u32.u64 _r944,_d692;nanosleep.u32 _r944;
-mov.b32 _r2079,_r2095;bra.uni _L238;_L256: ld.b64 _d634,[_d67+16];setp.eq.b64 _p362,_d634,0;mov.b64 _d1471,0;@_p362 bra _L257;ld.relaxed.gpu.global.u32 _r906,[_d634];and.b32 _r904,_r906,1;
-setp.ne.b32 _p363,_r904,0;@_p363 bra _L257;or.b32 _r907,_r906,1;atom.acquire.gpu.global.cas.b32 _r905,[_d634],_r906,_r907;setp.ne.b32 _p364,_r905,_r906;@_p364 bra _L257;ld.b64 _d636,[_d634+24];
-add.s64 _d635,_d636,384;st.relaxed.sys.global.u32 [_d635],_r907;mov.b64 _d1471,_d634;bra.uni _L257;_L260: st.relaxed.gpu.global.u64 [_d641],_d642;mov.b64 _d1473,_d642;_L259: cvt.u32.u64 _r908,_d1473;
-cvt.u32.u64 _r909,_d637;sub.s32 _r910,_r908,_r909;and.b32 _r911,_r910,65535;min.u32 _r912,_r911,512;shr.u32 _r913,_r908,16;shr.u64 _d643,_d637,16;cvt.u32.u64 _r914,_d643;sub.s32 _r915,_r913,_r914;
-and.b32 _r916,_r915,65535;min.u32 _r917,_r916,8;setp.lt.u32 _p368,_r911,513;setp.lt.u32 _p369,_r916,9;{ .reg .b32 tmp; mov.b64 {tmp,_r918},_d1473; }{ .reg .b32 tmp; mov.b64 {tmp,_r919},_d637; }
-sub.s32 _r920,_r918,_r919;and.b32 _r921,_r920,65535;min.u32 _r922,_r921,512;cvt.u64.u32 _d644,_r922;shl.b64 _d645,_d644,32;selp.b64 _d646,_d645,0,_p369;selp.b64 _d647,_d646,0,_p368;
-cvt.u64.u32 _d648,_r912;add.s64 _d649,_d637,_d648;and.b64 _d650,_d649,65535;cvt.u64.u32 _d651,_r917;add.s64 _d652,_d643,_d651;shl.b64 _d653,_d652,16;and.b64 _d654,_d653,4294901760;
+_L250: setp.gt.u64 _p382,_d69,32000;mov.b32 _r2072,_r2088;@_p382 bra _L301;bra.uni _L238;_L301: shr.u64 _d691,_d69,7;min.u64 _d692,_d691,4000;cvt.u32.u64 _r942,_d692;nanosleep.u32 _r942;
+mov.b32 _r2072,_r2088;bra.uni _L238;_L256: ld.b64 _d634,[_d67+16];setp.eq.b64 _p362,_d634,0;mov.b64 _d1471,0;@_p362 bra _L257;ld.relaxed.gpu.global.u32 _r904,[_d634];and.b32 _r902,_r904,1;
+setp.ne.b32 _p363,_r902,0;@_p363 bra _L257;or.b32 _r905,_r904,1;atom.acquire.gpu.global.cas.b32 _r903,[_d634],_r904,_r905;setp.ne.b32 _p364,_r903,_r904;@_p364 bra _L257;ld.b64 _d636,[_d634+24];
+add.s64 _d635,_d636,384;st.relaxed.sys.global.u32 [_d635],_r905;mov.b64 _d1471,_d634;bra.uni _L257;_L260: st.relaxed.gpu.global.u64 [_d641],_d642;mov.b64 _d1473,_d642;_L259: cvt.u32.u64 _r906,_d1473;
+cvt.u32.u64 _r907,_d637;sub.s32 _r908,_r906,_r907;and.b32 _r909,_r908,65535;min.u32 _r910,_r909,512;shr.u32 _r911,_r906,16;shr.u64 _d643,_d637,16;cvt.u32.u64 _r912,_d643;sub.s32 _r913,_r911,_r912;
+and.b32 _r914,_r913,65535;min.u32 _r915,_r914,8;setp.lt.u32 _p368,_r909,513;setp.lt.u32 _p369,_r914,9;{ .reg .b32 tmp; mov.b64 {tmp,_r916},_d1473; }{ .reg .b32 tmp; mov.b64 {tmp,_r917},_d637; }
+sub.s32 _r918,_r916,_r917;and.b32 _r919,_r918,65535;min.u32 _r920,_r919,512;cvt.u64.u32 _d644,_r920;shl.b64 _d645,_d644,32;selp.b64 _d646,_d645,0,_p369;selp.b64 _d647,_d646,0,_p368;
+cvt.u64.u32 _d648,_r910;add.s64 _d649,_d637,_d648;and.b64 _d650,_d649,65535;cvt.u64.u32 _d651,_r915;add.s64 _d652,_d643,_d651;shl.b64 _d653,_d652,16;and.b64 _d654,_d653,4294901760;
 or.b64 _d655,_d654,_d650;add.s64 _d656,_d647,_d637;and.b64 _d657,_d656,281470681743360;or.b64 _d658,_d655,_d657;setp.eq.b64 _p370,_d658,_d1473;
 selp.b64 _d659,4611686018427387904,4611967493404098560,_p370;or.b64 _d1472,_d659,_d658;bra.uni _L265;_L266: mov.u64 _d768,%%globaltimer;sub.s64 _d770,_d768,_d626;setp.lt.u64 _p421,_d770,50000;
-add.s64 _d85,_d1446,528;@_p421 bra _L302;atom.relaxed.gpu.global.add.u64 _d769,[_d85],_d770;_L302: setp.eq.b32 _p422,_r2091,0;mov.pred _p908,-1;mov.pred _p897,_p908;@_p422 bra _L303;
-ld.b64 _d771,[_d1446+184];setp.eq.b64 _p423,_d771,0;mov.b32 _r2093,0;mov.b32 _r2092,_r2093;@_p423 bra _L304;ld.relaxed.sys.global.u32 _r2092,[_d771];_L304: ld.b64 _d772,[_d1446+192];
-ld.b64 _d773,[_d772+8];setp.eq.b64 _p424,_d773,0;@_p424 bra _L305;ld.relaxed.sys.global.u32 _r1018,[_d773];shl.b32 _r1019,_r1018,4;and.b32 _r2093,_r1019,65520;_L305:
-ld.acquire.gpu.global.u64 _d774,[_d628];cvt.u32.u64 _r1020,_d774;add.s32 _r1021,_r2092,_r1020;shl.b32 _r1022,_r1021,17;or.b32 _r1023,_r1022,_r2093;or.b32 _r2094,_r1023,65536;
-xor.b32 _r1024,_r2094,_r2078;setp.gt.u32 _p425,_r1024,65535;@_p425 bra _L306;setp.gt.u32 _p426,_r1024,15;or.pred _p427,_p424,_p426;and.b32 _r1025,_r2078,15;selp.b32 _r1026,1,0,_p427;
-add.s32 _r1027,_r1025,_r1026;or.b32 _r2094,_r1027,_r2094;_L306: shr.u32 _r1028,_r2094,3;and.b32 _r1029,_r1028,1;setp.ne.b32 _p428,_r1029,0;setp.ne.b32 _p429,_r2091,6;or.pred _p430,_p429,_p428;
-ld.b64 _d86,[_d1446+192];@_p430 bra _L307;ld.b64 _d775,[_d86];shr.u64 _d1470,_d775,3;mov.b32 _r2079,_r2095;mov.b32 _r2078,_r2094;bra.uni _L237;_L307: ld.b64 _d776,[_d86+96];setp.eq.b64 _p431,_d776,0;
-@_p431 bra _L308;add.s64 _d777,_d86,104;mov.b32 _r1031,1;atom.relaxed.gpu.global.add.u32 _r1030,[_d777],_r1031;add.s32 _r110,_r1030,1;and.b32 _r111,_r110,15;shl.b32 _r1033,_r1031,_r111;
-add.s64 _d791,_d86,108;atom.acquire.gpu.global.or.b32 _r1032,[_d791],_r1033;and.b32 _r1034,_r1033,_r1032;setp.ne.b32 _p432,_r1034,0;@_p432 bra _L308;ld.b64 _d792,[_d86+96];mul.wide.u32 _d793,_r111,64;
+add.s64 _d85,_d1446,528;@_p421 bra _L302;atom.relaxed.gpu.global.add.u64 _d769,[_d85],_d770;_L302: setp.eq.b32 _p422,_r2084,0;mov.pred _p908,-1;mov.pred _p897,_p908;@_p422 bra _L303;
+ld.b64 _d771,[_d1446+184];setp.eq.b64 _p423,_d771,0;mov.b32 _r2086,0;mov.b32 _r2085,_r2086;@_p423 bra _L304;ld.relaxed.sys.global.u32 _r2085,[_d771];_L304: ld.b64 _d772,[_d1446+192];
+ld.b64 _d773,[_d772+8];setp.eq.b64 _p424,_d773,0;@_p424 bra _L305;ld.relaxed.sys.global.u32 _r1016,[_d773];shl.b32 _r1017,_r1016,4;and.b32 _r2086,_r1017,65520;_L305:
+ld.acquire.gpu.global.u64 _d774,[_d628];cvt.u32.u64 _r1018,_d774;add.s32 _r1019,_r2085,_r1018;shl.b32 _r1020,_r1019,17;or.b32 _r1021,_r1020,_r2086;or.b32 _r2087,_r1021,65536;
+xor.b32 _r1022,_r2087,_r2071;setp.gt.u32 _p425,_r1022,65535;@_p425 bra _L306;setp.gt.u32 _p426,_r1022,15;or.pred _p427,_p424,_p426;and.b32 _r1023,_r2071,15;selp.b32 _r1024,1,0,_p427;
+add.s32 _r1025,_r1023,_r1024;or.b32 _r2087,_r1025,_r2087;_L306: shr.u32 _r1026,_r2087,3;and.b32 _r1027,_r1026,1;setp.ne.b32 _p428,_r1027,0;setp.ne.b32 _p429,_r2084,6;or.pred _p430,_p429,_p428;
+ld.b64 _d86,[_d1446+192];@_p430 bra _L307;ld.b64 _d775,[_d86];shr.u64 _d1470,_d775,3;mov.b32 _r2072,_r2088;mov.b32 _r2071,_r2087;bra.uni _L237;_L307: ld.b64 _d776,[_d86+96];setp.eq.b64 _p431,_d776,0;
+@_p431 bra _L308;add.s64 _d777,_d86,104;mov.b32 _r1029,1;atom.relaxed.gpu.global.add.u32 _r1028,[_d777],_r1029;add.s32 _r110,_r1028,1;and.b32 _r111,_r110,15;shl.b32 _r1031,_r1029,_r111;
+add.s64 _d791,_d86,108;atom.acquire.gpu.global.or.b32 _r1030,[_d791],_r1031;and.b32 _r1032,_r1031,_r1030;setp.ne.b32 _p432,_r1032,0;@_p432 bra _L308;ld.b64 _d792,[_d86+96];mul.wide.u32 _d793,_r111,64;
 add.s64 _d778,_d792,_d793;mov.b64 _d779,0;st.relaxed.sys.global.u64 [_d778],_d779;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d780,[_d1446];shr.u64 _d785,_d780,32;
 ld.acquire.gpu.global.u64 _d781,[_d628];and.b64 _d783,_d781,4294967295;add.s64 _d782,_d778,40;st.relaxed.sys.global.u64 [_d782],_d783;add.s64 _d784,_d778,32;st.relaxed.sys.global.u64 [_d784],_d785;
-add.s64 _d786,_d778,24;st.relaxed.sys.global.u64 [_d786],_d779;add.s64 _d787,_d778,16;st.relaxed.sys.global.u64 [_d787],_d1446;shl.b32 _r1042,_r2091,16;or.b32 _r1043,_r1042,774;
-mov.u32 _r1035,%%ctaid.x;mov.u32 _r1036,%%ctaid.y;mov.u32 _r1037,%%ctaid.z;mov.u32 _r1038,%%nctaid.y;mad.lo.s32 _r1044,_r1038,_r1037,_r1036;mov.u32 _r1039,%%nctaid.x;
-mad.lo.s32 _r1045,_r1044,_r1039,_r1035;cvt.u64.u32 _d794,_r1045;shl.b64 _d795,_d794,32;cvt.u64.u32 _d796,_r1043;or.b64 _d789,_d795,_d796;add.s64 _d788,_d778,8;st.relaxed.sys.global.u64 [_d788],_d789;
-cvt.u64.u32 _d790,_r110;st.release.sys.global.u64 [_d778],_d790;not.b32 _r1041,_r1033;atom.release.gpu.global.and.b32 _r1040,[_d791],_r1041;_L308: add.s64 _d797,_d1446,552;mov.b32 _r1046,1;
-st.relaxed.gpu.global.u32 [_d797],_r1046;ld.relaxed.gpu.global.u64 _d1480,[_d628];_L309: .pragma "nounroll";shr.u64 _d87,_d1480,32;setp.ne.b64 _p433,_d87,0;@_p433 bra _L310;cvt.u64.u32 _d799,_r2091;
-shl.b64 _d800,_d799,32;or.b64 _d798,_d1480,_d800;atom.release.gpu.global.cas.b64 _d88,[_d628],_d1480,_d798;setp.eq.b64 _p437,_d88,_d1480;mov.pred _p897,0;mov.b64 _d1480,_d88;mov.b32 _r2095,_r2091;
-@_p437 bra _L303;bra.uni _L309;_L310: cvt.u32.u64 _r1047,_d87;setp.gt.u64 _p434,_d1480,111669149695;selp.b32 _r112,24,_r1047,_p434;mov.b32 _r2095,7;mov.pred _p897,0;setp.eq.b32 _p435,_r112,6;
-@_p435 bra _L303;setp.eq.b32 _p436,_r112,10;@_p436 bra _L303;mov.b32 _r2095,_r112;_L303: not.pred _p438,_p897;mov.b64 _d1517,0;mov.b32 _r2180,_r2095;@_p438 bra _L233;add.s64 _d801,_d1446,272;
-ld.relaxed.gpu.global.u32 _r1048,[_d801];setp.lt.u32 _p439,_r1048,2;mov.b32 _r2096,1;@_p439 bra _L311;ld.b32 _r1049,[_d1446+252];add.s32 _r2096,_r1049,1;_L311: setp.eq.b32 _p440,_r2095,32;
-mov.b32 _r2097,0;@_p440 bra _L312;ld.b32 _r2097,[_d1446+256];_L312: add.s64 _d802,_d1446,392;ld.relaxed.gpu.global.u32 _r1050,[_d802];setp.ne.b32 _p441,_r1050,0;@_p441 bra _L313;bra.uni _L314;_L313:
-ld.b32 _r1051,[_d1446+168];and.b32 _r1052,_r1051,1;setp.ne.b32 _p442,_r1052,0;@_p442 bra _L314;fence.acq_rel.sys;_L314: add.s32 _r1063,_r2097,_r2096;add.s64 _d803,_d1446,128;
-ld.global.v4.u32 {_r1053,_r1054,_r1055,_r1056},[_d803];add.s64 _d804,_d1446,144;ld.global.v4.u32 {_r1057,_r1058,_r1059,_r1060},[_d804];add.s64 _d805,_d1446,160;
-ld.global.v4.u32 {_r2098,_r116,_r2099,_r1061},[_d805];cvt.u64.u32 _d809,_r1053;cvt.u64.u32 _d810,_r1054;shl.b64 _d811,_d810,32;or.b64 _d1481,_d811,_d809;cvt.u64.u32 _d812,_r1055;
-cvt.u64.u32 _d813,_r1056;shl.b64 _d814,_d813,32;or.b64 _d94,_d814,_d812;cvt.u64.u32 _d815,_r1057;cvt.u64.u32 _d816,_r1058;shl.b64 _d817,_d816,32;or.b64 _d95,_d817,_d815;cvt.u64.u32 _d818,_r1059;
-cvt.u64.u32 _d819,_r1060;shl.b64 _d820,_d819,32;or.b64 _d96,_d820,_d818;cvt.u64.u32 _d89,_r1063;mul.lo.s64 _d90,_d89,4294967304;mov.u32 _r1062,%%lanemask_lt; shr.u32 _r1062,_r1062,31;
-cvt.u64.u32 _d91,_r1062;or.b64 _d807,_d90,_d91;atom.relaxed.gpu.global.add.u64 _d806,[_d1446],_d807;ld.acquire.gpu.global.u64 _d808,[_d628];{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d806; }
-setp.gt.u64 _p443,_d808,4294967295;cvt.u32.u64 _r1064,_d808;sub.s32 _r1065,_r113,_r2098;add.s32 _r115,_r1065,_r1063;sub.s32 _r1066,_r1064,_r115;setp.lt.s32 _p444,_r1066,0;or.pred _p3,_p443,_p444;
-mov.b32 _r2100,0;not.pred _p445,_p3;add.s64 _d1443,_d1446,536;@_p445 bra _L315;mov.b32 _r2101,0;mov.b64 _d1482,100000;_L316: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d821,[_d1446];
-cvt.u32.u64 _r1067,_d821;shr.u32 _r1068,_r1067,3;setp.ne.b32 _p446,_r1068,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1069},_d821; }sub.s32 _r1070,_r1069,_r1068;and.b32 _r1071,_r1070,31;
-setp.eq.b32 _p447,_r1071,0;selp.b32 _r1072,-31,0,_p447;selp.b32 _r1073,_r1072,0,_p446;add.s32 _r1074,_r115,_r1068;sub.s32 _r1075,_r1069,_r1074;add.s32 _r1076,_r1075,_r1073;setp.gt.s32 _p448,_r1076,-1;
-mov.b32 _r2114,26;@_p448 bra _L317;ld.b64 _d97,[_d1446+136];ld.v2.b64 {_d98,_d99},[_d1446+144];ld.v4.b32 {_r117,_r118,_r119,_r1077},[_d1446+160];mov.b64 _d823,2;
+add.s64 _d786,_d778,24;st.relaxed.sys.global.u64 [_d786],_d779;add.s64 _d787,_d778,16;st.relaxed.sys.global.u64 [_d787],_d1446;shl.b32 _r1040,_r2084,16;or.b32 _r1041,_r1040,774;
+mov.u32 _r1033,%%ctaid.x;mov.u32 _r1034,%%ctaid.y;mov.u32 _r1035,%%ctaid.z;mov.u32 _r1036,%%nctaid.y;mad.lo.s32 _r1042,_r1036,_r1035,_r1034;mov.u32 _r1037,%%nctaid.x;
+mad.lo.s32 _r1043,_r1042,_r1037,_r1033;cvt.u64.u32 _d794,_r1043;shl.b64 _d795,_d794,32;cvt.u64.u32 _d796,_r1041;or.b64 _d789,_d795,_d796;add.s64 _d788,_d778,8;st.relaxed.sys.global.u64 [_d788],_d789;
+cvt.u64.u32 _d790,_r110;st.release.sys.global.u64 [_d778],_d790;not.b32 _r1039,_r1031;atom.release.gpu.global.and.b32 _r1038,[_d791],_r1039;_L308: add.s64 _d797,_d1446,552;mov.b32 _r1044,1;
+st.relaxed.gpu.global.u32 [_d797],_r1044;ld.relaxed.gpu.global.u64 _d1480,[_d628];_L309: .pragma "nounroll";shr.u64 _d87,_d1480,32;setp.ne.b64 _p433,_d87,0;@_p433 bra _L310;cvt.u64.u32 _d799,_r2084;
+shl.b64 _d800,_d799,32;or.b64 _d798,_d1480,_d800;atom.release.gpu.global.cas.b64 _d88,[_d628],_d1480,_d798;setp.eq.b64 _p437,_d88,_d1480;mov.pred _p897,0;mov.b64 _d1480,_d88;mov.b32 _r2088,_r2084;
+@_p437 bra _L303;bra.uni _L309;_L310: cvt.u32.u64 _r1045,_d87;setp.gt.u64 _p434,_d1480,111669149695;selp.b32 _r112,24,_r1045,_p434;mov.b32 _r2088,7;mov.pred _p897,0;setp.eq.b32 _p435,_r112,6;
+@_p435 bra _L303;setp.eq.b32 _p436,_r112,10;@_p436 bra _L303;mov.b32 _r2088,_r112;_L303: not.pred _p438,_p897;mov.b64 _d1517,0;mov.b32 _r2173,_r2088;@_p438 bra _L233;add.s64 _d801,_d1446,272;
+ld.relaxed.gpu.global.u32 _r1046,[_d801];setp.lt.u32 _p439,_r1046,2;mov.b32 _r2089,1;@_p439 bra _L311;ld.b32 _r1047,[_d1446+252];add.s32 _r2089,_r1047,1;_L311: setp.eq.b32 _p440,_r2088,32;
+mov.b32 _r2090,0;@_p440 bra _L312;ld.b32 _r2090,[_d1446+256];_L312: add.s64 _d802,_d1446,392;ld.relaxed.gpu.global.u32 _r1048,[_d802];setp.ne.b32 _p441,_r1048,0;@_p441 bra _L313;bra.uni _L314;_L313:
+ld.b32 _r1049,[_d1446+168];and.b32 _r1050,_r1049,1;setp.ne.b32 _p442,_r1050,0;@_p442 bra _L314;fence.acq_rel.sys;_L314: add.s32 _r1061,_r2090,_r2089;add.s64 _d803,_d1446,128;
+ld.global.v4.u32 {_r1051,_r1052,_r1053,_r1054},[_d803];add.s64 _d804,_d1446,144;ld.global.v4.u32 {_r1055,_r1056,_r1057,_r1058},[_d804];add.s64 _d805,_d1446,160;
+ld.global.v4.u32 {_r2091,_r116,_r2092,_r1059},[_d805];cvt.u64.u32 _d809,_r1051;cvt.u64.u32 _d810,_r1052;shl.b64 _d811,_d810,32;or.b64 _d1481,_d811,_d809;cvt.u64.u32 _d812,_r1053;
+cvt.u64.u32 _d813,_r1054;shl.b64 _d814,_d813,32;or.b64 _d94,_d814,_d812;cvt.u64.u32 _d815,_r1055;cvt.u64.u32 _d816,_r1056;shl.b64 _d817,_d816,32;or.b64 _d95,_d817,_d815;cvt.u64.u32 _d818,_r1057;
+cvt.u64.u32 _d819,_r1058;shl.b64 _d820,_d819,32;or.b64 _d96,_d820,_d818;cvt.u64.u32 _d89,_r1061;mul.lo.s64 _d90,_d89,4294967304;mov.u32 _r1060,%%lanemask_lt; shr.u32 _r1060,_r1060,31;
+cvt.u64.u32 _d91,_r1060;or.b64 _d807,_d90,_d91;atom.relaxed.gpu.global.add.u64 _d806,[_d1446],_d807;ld.acquire.gpu.global.u64 _d808,[_d628];{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d806; }
+setp.gt.u64 _p443,_d808,4294967295;cvt.u32.u64 _r1062,_d808;sub.s32 _r1063,_r113,_r2091;add.s32 _r115,_r1063,_r1061;sub.s32 _r1064,_r1062,_r115;setp.lt.s32 _p444,_r1064,0;or.pred _p3,_p443,_p444;
+mov.b32 _r2093,0;not.pred _p445,_p3;add.s64 _d1443,_d1446,536;@_p445 bra _L315;mov.b32 _r2094,0;mov.b64 _d1482,100000;_L316: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d821,[_d1446];
+cvt.u32.u64 _r1065,_d821;shr.u32 _r1066,_r1065,3;setp.ne.b32 _p446,_r1066,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1067},_d821; }sub.s32 _r1068,_r1067,_r1066;and.b32 _r1069,_r1068,31;
+setp.eq.b32 _p447,_r1069,0;selp.b32 _r1070,-31,0,_p447;selp.b32 _r1071,_r1070,0,_p446;add.s32 _r1072,_r115,_r1066;sub.s32 _r1073,_r1067,_r1072;add.s32 _r1074,_r1073,_r1071;setp.gt.s32 _p448,_r1074,-1;
+mov.b32 _r2107,26;@_p448 bra _L317;ld.b64 _d97,[_d1446+136];ld.v2.b64 {_d98,_d99},[_d1446+144];ld.v4.b32 {_r117,_r118,_r119,_r1075},[_d1446+160];mov.b64 _d823,2;
 atom.release.gpu.global.or.b64 _d822,[_d1446],_d823;and.b64 _d824,_d822,2;setp.ne.b64 _p449,_d824,0;@_p449 bra _L317;and.b64 _d825,_d822,1;setp.ne.b64 _p450,_d825,0;not.pred _p451,_p450;
 @_p451 bra _L318;mov.u64 _d1483,%%globaltimer;ld.relaxed.gpu.global.u64 _d826,[_d1446];and.b64 _d827,_d826,1;setp.ne.b64 _p452,_d827,0;not.pred _p453,_p452;@_p453 bra _L318;bra.uni _L319;_L318:
-mov.b64 _d839,3;atom.acquire.gpu.global.xor.b64 _d838,[_d1446],_d839;{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d838; }cvt.u32.u64 _r1080,_d838;shr.u32 _r1081,_r1080,3;sub.s32 _r121,_r120,_r1081;
-shr.u64 _d840,_d838,2;and.b64 _d841,_d840,1;setp.ne.b64 _p464,_d841,0;setp.eq.b32 _p465,_r1081,0;or.pred _p466,_p464,_p465;mov.b32 _r2107,_r121;@_p466 bra _L320;bra.uni _L321;_L320:
-setp.eq.b32 _p497,_r2107,_r121;@_p497 bra _L322;and.b32 _r141,_r119,1;setp.eq.b32 _p498,_r141,0;@_p498 bra _L323;bra.uni _L324;_L323: fence.acq_rel.gpu;bra.uni _L325;_L326: setp.lt.s32 _p496,_r2105,0;
-@_p496 bra _L321;bra.uni _L320;_L321: .pragma "nounroll";add.s32 _r123,_r117,-1;and.b32 _r1082,_r2107,_r123;shr.u32 _r1083,_r1082,5;mul.wide.u32 _d858,_r1083,8;add.s64 _d843,_d97,_d858;
-ld.relaxed.gpu.global.u64 _d842,[_d843];add.s32 _r1084,_r2107,32;and.b32 _r1085,_r1084,_r123;shr.u32 _r1086,_r1085,5;mul.wide.u32 _d859,_r1086,8;add.s64 _d845,_d97,_d859;
-ld.relaxed.gpu.global.u64 _d844,[_d845];add.s32 _r1087,_r2107,64;and.b32 _r1088,_r1087,_r123;shr.u32 _r1089,_r1088,5;mul.wide.u32 _d860,_r1089,8;add.s64 _d847,_d97,_d860;
-ld.relaxed.gpu.global.u64 _d846,[_d847];add.s32 _r1090,_r2107,96;and.b32 _r1091,_r1090,_r123;shr.u32 _r1092,_r1091,5;mul.wide.u32 _d861,_r1092,8;add.s64 _d849,_d97,_d861;
-ld.relaxed.gpu.global.u64 _d848,[_d849];add.s32 _r1093,_r2107,128;and.b32 _r1094,_r1093,_r123;shr.u32 _r1095,_r1094,5;mul.wide.u32 _d862,_r1095,8;add.s64 _d851,_d97,_d862;
-ld.relaxed.gpu.global.u64 _d850,[_d851];add.s32 _r1096,_r2107,160;and.b32 _r1097,_r1096,_r123;shr.u32 _r1098,_r1097,5;mul.wide.u32 _d863,_r1098,8;add.s64 _d853,_d97,_d863;
-ld.relaxed.gpu.global.u64 _d852,[_d853];add.s32 _r1099,_r2107,192;and.b32 _r1100,_r1099,_r123;shr.u32 _r1101,_r1100,5;mul.wide.u32 _d864,_r1101,8;add.s64 _d855,_d97,_d864;
-ld.relaxed.gpu.global.u64 _d854,[_d855];add.s32 _r1102,_r2107,224;and.b32 _r1103,_r1102,_r123;shr.u32 _r1104,_r1103,5;mul.wide.u32 _d865,_r1104,8;add.s64 _d857,_d97,_d865;
-ld.relaxed.gpu.global.u64 _d856,[_d857];cvt.u32.u64 _r1105,_d842;max.u32 _r131,_r117,32;and.b32 _r1106,_r2107,_r131;setp.ne.b32 _p467,_r1106,0;selp.b32 _r1107,-1,0,_p467;xor.b32 _r1108,_r1105,_r1107;
-and.b32 _r1109,_r2107,31;shr.u32 _r1110,_r1108,_r1109;not.b32 _r132,_r1110;setp.eq.b32 _p468,_r132,0;mov.b32 _r2103,32;@_p468 bra _L327;add.s32 _r1111,_r132,-1;not.b32 _r1112,_r132;
-and.b32 _r1113,_r1112,_r1111;popc.b32 _r2103,_r1113;_L327: and.b32 _r130,_r2107,-32;add.s32 _r2107,_r2103,_r2107;sub.s32 _r1114,_r2107,_r130;add.s32 _r1115,_r1114,-32;setp.lt.s32 _p469,_r1115,0;
-@_p469 bra _L328;cvt.u32.u64 _r1116,_d844;and.b32 _r1117,_r2107,_r131;setp.ne.b32 _p470,_r1117,0;selp.b32 _r1118,-1,0,_p470;xor.b32 _r1119,_r1116,_r1118;and.b32 _r1120,_r2107,31;
-shr.u32 _r1121,_r1119,_r1120;not.b32 _r134,_r1121;setp.eq.b32 _p471,_r134,0;mov.b32 _r2106,32;@_p471 bra _L329;add.s32 _r1122,_r134,-1;not.b32 _r1123,_r134;and.b32 _r1124,_r1123,_r1122;
-popc.b32 _r2106,_r1124;_L329: add.s32 _r2107,_r2106,_r2107;_L328: sub.s32 _r1125,_r2107,_r130;add.s32 _r1126,_r1125,-64;setp.lt.s32 _p472,_r1126,0;@_p472 bra _L330;cvt.u32.u64 _r124,_d846;
-and.b32 _r1127,_r2107,_r131;setp.ne.b32 _p473,_r1127,0;selp.b32 _r1128,-1,0,_p473;xor.b32 _r1129,_r124,_r1128;and.b32 _r1130,_r2107,31;shr.u32 _r1131,_r1129,_r1130;not.b32 _r135,_r1131;
-setp.eq.b32 _p474,_r135,0;mov.b32 _r2108,32;@_p474 bra _L331;add.s32 _r1132,_r135,-1;not.b32 _r1133,_r135;and.b32 _r1134,_r1133,_r1132;popc.b32 _r2108,_r1134;_L331: add.s32 _r2107,_r2108,_r2107;_L330:
-sub.s32 _r1135,_r2107,_r130;add.s32 _r1136,_r1135,-96;setp.lt.s32 _p475,_r1136,0;@_p475 bra _L332;cvt.u32.u64 _r125,_d848;and.b32 _r1137,_r2107,_r131;setp.ne.b32 _p476,_r1137,0;
-selp.b32 _r1138,-1,0,_p476;xor.b32 _r1139,_r125,_r1138;and.b32 _r1140,_r2107,31;shr.u32 _r1141,_r1139,_r1140;not.b32 _r136,_r1141;setp.eq.b32 _p477,_r136,0;mov.b32 _r2109,32;@_p477 bra _L333;
-add.s32 _r1142,_r136,-1;not.b32 _r1143,_r136;and.b32 _r1144,_r1143,_r1142;popc.b32 _r2109,_r1144;_L333: add.s32 _r2107,_r2109,_r2107;_L332: sub.s32 _r1145,_r2107,_r130;add.s32 _r1146,_r1145,-128;
-setp.lt.s32 _p478,_r1146,0;@_p478 bra _L334;cvt.u32.u64 _r126,_d850;and.b32 _r1147,_r2107,_r131;setp.ne.b32 _p479,_r1147,0;selp.b32 _r1148,-1,0,_p479;xor.b32 _r1149,_r126,_r1148;
-and.b32 _r1150,_r2107,31;shr.u32 _r1151,_r1149,_r1150;not.b32 _r137,_r1151;setp.eq.b32 _p480,_r137,0;mov.b32 _r2110,32;@_p480 bra _L335;add.s32 _r1152,_r137,-1;not.b32 _r1153,_r137;
-and.b32 _r1154,_r1153,_r1152;popc.b32 _r2110,_r1154;_L335: add.s32 _r2107,_r2110,_r2107;_L334: sub.s32 _r1155,_r2107,_r130;add.s32 _r1156,_r1155,-160;setp.lt.s32 _p481,_r1156,0;@_p481 bra _L336;
-cvt.u32.u64 _r127,_d852;and.b32 _r1157,_r2107,_r131;setp.ne.b32 _p482,_r1157,0;selp.b32 _r1158,-1,0,_p482;xor.b32 _r1159,_r127,_r1158;and.b32 _r1160,_r2107,31;shr.u32 _r1161,_r1159,_r1160;
-not.b32 _r138,_r1161;setp.eq.b32 _p483,_r138,0;mov.b32 _r2111,32;@_p483 bra _L337;add.s32 _r1162,_r138,-1;not.b32 _r1163,_r138;and.b32 _r1164,_r1163,_r1162;popc.b32 _r2111,_r1164;_L337:
-add.s32 _r2107,_r2111,_r2107;_L336: sub.s32 _r1165,_r2107,_r130;add.s32 _r1166,_r1165,-192;setp.lt.s32 _p484,_r1166,0;@_p484 bra _L338;cvt.u32.u64 _r128,_d854;and.b32 _r1167,_r2107,_r131;
-setp.ne.b32 _p485,_r1167,0;selp.b32 _r1168,-1,0,_p485;xor.b32 _r1169,_r128,_r1168;and.b32 _r1170,_r2107,31;shr.u32 _r1171,_r1169,_r1170;not.b32 _r139,_r1171;setp.eq.b32 _p486,_r139,0;
-mov.b32 _r2112,32;@_p486 bra _L339;add.s32 _r1172,_r139,-1;not.b32 _r1173,_r139;and.b32 _r1174,_r1173,_r1172;popc.b32 _r2112,_r1174;_L339: add.s32 _r2107,_r2112,_r2107;_L338:
-sub.s32 _r1175,_r2107,_r130;add.s32 _r1176,_r1175,-224;setp.lt.s32 _p487,_r1176,0;@_p487 bra _L340;cvt.u32.u64 _r129,_d856;and.b32 _r1177,_r2107,_r131;setp.ne.b32 _p488,_r1177,0;
-selp.b32 _r1178,-1,0,_p488;xor.b32 _r1179,_r129,_r1178;and.b32 _r1180,_r2107,31;shr.u32 _r1181,_r1179,_r1180;not.b32 _r140,_r1181;setp.eq.b32 _p489,_r140,0;mov.b32 _r2113,32;@_p489 bra _L341;
-add.s32 _r1182,_r140,-1;not.b32 _r1183,_r140;and.b32 _r1184,_r1183,_r1182;popc.b32 _r2113,_r1184;_L341: add.s32 _r2107,_r2113,_r2107;_L340: add.s32 _r1185,_r130,256;setp.ne.b32 _p490,_r2107,_r1185;
-sub.s32 _r2105,_r2107,_r120;setp.lt.s32 _p491,_r2105,0;and.pred _p492,_p490,_p491;@_p492 bra _L342;bra.uni _L326;_L342: and.b32 _r1186,_r2107,31;or.b32 _r1187,_r1186,32;mov.b64 _d869,1;
-shl.b64 _d868,_d869,_r1187;and.b32 _r1188,_r2107,_r123;shr.u32 _r1189,_r1188,5;mul.wide.u32 _d870,_r1189,8;add.s64 _d867,_d97,_d870;atom.relaxed.gpu.global.or.b64 _d866,[_d867],_d868;
-and.b32 _r1190,_r2107,_r131;setp.ne.b32 _p493,_r1190,0;cvt.u32.u64 _r1191,_d866;selp.b32 _r1192,-1,0,_p493;xor.b32 _r1193,_r1191,_r1192;shr.u32 _r1194,_r1193,_r1186;not.b32 _r133,_r1194;
-setp.eq.b32 _p494,_r133,0;mov.b32 _r2104,32;@_p494 bra _L343;add.s32 _r1195,_r133,-1;not.b32 _r1196,_r133;and.b32 _r1197,_r1196,_r1195;popc.b32 _r2104,_r1197;_L343: setp.eq.b32 _p495,_r2104,0;
-@_p495 bra _L320;add.s32 _r2107,_r2104,_r2107;sub.s32 _r2105,_r2107,_r120;bra.uni _L326;_L319: mov.b32 _r2102,0;bra.uni _L344;_L345: ld.relaxed.gpu.global.u64 _d833,[_d1446];and.b64 _d834,_d833,1;
+mov.b64 _d839,3;atom.acquire.gpu.global.xor.b64 _d838,[_d1446],_d839;{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d838; }cvt.u32.u64 _r1078,_d838;shr.u32 _r1079,_r1078,3;sub.s32 _r121,_r120,_r1079;
+shr.u64 _d840,_d838,2;and.b64 _d841,_d840,1;setp.ne.b64 _p464,_d841,0;setp.eq.b32 _p465,_r1079,0;or.pred _p466,_p464,_p465;mov.b32 _r2100,_r121;@_p466 bra _L320;bra.uni _L321;_L320:
+setp.eq.b32 _p497,_r2100,_r121;@_p497 bra _L322;and.b32 _r141,_r119,1;setp.eq.b32 _p498,_r141,0;@_p498 bra _L323;bra.uni _L324;_L323: fence.acq_rel.gpu;bra.uni _L325;_L326: setp.lt.s32 _p496,_r2098,0;
+@_p496 bra _L321;bra.uni _L320;_L321: .pragma "nounroll";add.s32 _r123,_r117,-1;and.b32 _r1080,_r2100,_r123;shr.u32 _r1081,_r1080,5;mul.wide.u32 _d858,_r1081,8;add.s64 _d843,_d97,_d858;
+ld.relaxed.gpu.global.u64 _d842,[_d843];add.s32 _r1082,_r2100,32;and.b32 _r1083,_r1082,_r123;shr.u32 _r1084,_r1083,5;mul.wide.u32 _d859,_r1084,8;add.s64 _d845,_d97,_d859;
+ld.relaxed.gpu.global.u64 _d844,[_d845];add.s32 _r1085,_r2100,64;and.b32 _r1086,_r1085,_r123;shr.u32 _r1087,_r1086,5;mul.wide.u32 _d860,_r1087,8;add.s64 _d847,_d97,_d860;
+ld.relaxed.gpu.global.u64 _d846,[_d847];add.s32 _r1088,_r2100,96;and.b32 _r1089,_r1088,_r123;shr.u32 _r1090,_r1089,5;mul.wide.u32 _d861,_r1090,8;add.s64 _d849,_d97,_d861;
+ld.relaxed.gpu.global.u64 _d848,[_d849];add.s32 _r1091,_r2100,128;and.b32 _r1092,_r1091,_r123;shr.u32 _r1093,_r1092,5;mul.wide.u32 _d862,_r1093,8;add.s64 _d851,_d97,_d862;
+ld.relaxed.gpu.global.u64 _d850,[_d851];add.s32 _r1094,_r2100,160;and.b32 _r1095,_r1094,_r123;shr.u32 _r1096,_r1095,5;mul.wide.u32 _d863,_r1096,8;add.s64 _d853,_d97,_d863;
+ld.relaxed.gpu.global.u64 _d852,[_d853];add.s32 _r1097,_r2100,192;and.b32 _r1098,_r1097,_r123;shr.u32 _r1099,_r1098,5;mul.wide.u32 _d864,_r1099,8;add.s64 _d855,_d97,_d864;
+ld.relaxed.gpu.global.u64 _d854,[_d855];add.s32 _r1100,_r2100,224;and.b32 _r1101,_r1100,_r123;shr.u32 _r1102,_r1101,5;mul.wide.u32 _d865,_r1102,8;add.s64 _d857,_d97,_d865;
+ld.relaxed.gpu.global.u64 _d856,[_d857];cvt.u32.u64 _r1103,_d842;max.u32 _r131,_r117,32;and.b32 _r1104,_r2100,_r131;setp.ne.b32 _p467,_r1104,0;selp.b32 _r1105,-1,0,_p467;xor.b32 _r1106,_r1103,_r1105;
+and.b32 _r1107,_r2100,31;shr.u32 _r1108,_r1106,_r1107;not.b32 _r132,_r1108;setp.eq.b32 _p468,_r132,0;mov.b32 _r2096,32;@_p468 bra _L327;add.s32 _r1109,_r132,-1;not.b32 _r1110,_r132;
+and.b32 _r1111,_r1110,_r1109;popc.b32 _r2096,_r1111;_L327: and.b32 _r130,_r2100,-32;add.s32 _r2100,_r2096,_r2100;sub.s32 _r1112,_r2100,_r130;add.s32 _r1113,_r1112,-32;setp.lt.s32 _p469,_r1113,0;
+@_p469 bra _L328;cvt.u32.u64 _r1114,_d844;and.b32 _r1115,_r2100,_r131;setp.ne.b32 _p470,_r1115,0;selp.b32 _r1116,-1,0,_p470;xor.b32 _r1117,_r1114,_r1116;and.b32 _r1118,_r2100,31;
+shr.u32 _r1119,_r1117,_r1118;not.b32 _r134,_r1119;setp.eq.b32 _p471,_r134,0;mov.b32 _r2099,32;@_p471 bra _L329;add.s32 _r1120,_r134,-1;not.b32 _r1121,_r134;and.b32 _r1122,_r1121,_r1120;
+popc.b32 _r2099,_r1122;_L329: add.s32 _r2100,_r2099,_r2100;_L328: sub.s32 _r1123,_r2100,_r130;add.s32 _r1124,_r1123,-64;setp.lt.s32 _p472,_r1124,0;@_p472 bra _L330;cvt.u32.u64 _r124,_d846;
+and.b32 _r1125,_r2100,_r131;setp.ne.b32 _p473,_r1125,0;selp.b32 _r1126,-1,0,_p473;xor.b32 _r1127,_r124,_r1126;and.b32 _r1128,_r2100,31;shr.u32 _r1129,_r1127,_r1128;not.b32 _r135,_r1129;
+setp.eq.b32 _p474,_r135,0;mov.b32 _r2101,32;@_p474 bra _L331;add.s32 _r1130,_r135,-1;not.b32 _r1131,_r135;and.b32 _r1132,_r1131,_r1130;popc.b32 _r2101,_r1132;_L331: add.s32 _r2100,_r2101,_r2100;_L330:
+sub.s32 _r1133,_r2100,_r130;add.s32 _r1134,_r1133,-96;setp.lt.s32 _p475,_r1134,0;@_p475 bra _L332;cvt.u32.u64 _r125,_d848;and.b32 _r1135,_r2100,_r131;setp.ne.b32 _p476,_r1135,0;
+selp.b32 _r1136,-1,0,_p476;xor.b32 _r1137,_r125,_r1136;and.b32 _r1138,_r2100,31;shr.u32 _r1139,_r1137,_r1138;not.b32 _r136,_r1139;setp.eq.b32 _p477,_r136,0;mov.b32 _r2102,32;@_p477 bra _L333;
+add.s32 _r1140,_r136,-1;not.b32 _r1141,_r136;and.b32 _r1142,_r1141,_r1140;popc.b32 _r2102,_r1142;_L333: add.s32 _r2100,_r2102,_r2100;_L332: sub.s32 _r1143,_r2100,_r130;add.s32 _r1144,_r1143,-128;
+setp.lt.s32 _p478,_r1144,0;@_p478 bra _L334;cvt.u32.u64 _r126,_d850;and.b32 _r1145,_r2100,_r131;setp.ne.b32 _p479,_r1145,0;selp.b32 _r1146,-1,0,_p479;xor.b32 _r1147,_r126,_r1146;
+and.b32 _r1148,_r2100,31;shr.u32 _r1149,_r1147,_r1148;not.b32 _r137,_r1149;setp.eq.b32 _p480,_r137,0;mov.b32 _r2103,32;@_p480 bra _L335;add.s32 _r1150,_r137,-1;not.b32 _r1151,_r137;
+and.b32 _r1152,_r1151,_r1150;popc.b32 _r2103,_r1152;_L335: add.s32 _r2100,_r2103,_r2100;_L334: sub.s32 _r1153,_r2100,_r130;add.s32 _r1154,_r1153,-160;setp.lt.s32 _p481,_r1154,0;@_p481 bra _L336;
+cvt.u32.u64 _r127,_d852;and.b32 _r1155,_r2100,_r131;setp.ne.b32 _p482,_r1155,0;selp.b32 _r1156,-1,0,_p482;xor.b32 _r1157,_r127,_r1156;and.b32 _r1158,_r2100,31;shr.u32 _r1159,_r1157,_r1158;
+not.b32 _r138,_r1159;setp.eq.b32 _p483,_r138,0;mov.b32 _r2104,32;@_p483 bra _L337;add.s32 _r1160,_r138,-1;not.b32 _r1161,_r138;and.b32 _r1162,_r1161,_r1160;popc.b32 _r2104,_r1162;_L337:
+add.s32 _r2100,_r2104,_r2100;_L336: sub.s32 _r1163,_r2100,_r130;add.s32 _r1164,_r1163,-192;setp.lt.s32 _p484,_r1164,0;@_p484 bra _L338;cvt.u32.u64 _r128,_d854;and.b32 _r1165,_r2100,_r131;
+setp.ne.b32 _p485,_r1165,0;selp.b32 _r1166,-1,0,_p485;xor.b32 _r1167,_r128,_r1166;and.b32 _r1168,_r2100,31;shr.u32 _r1169,_r1167,_r1168;not.b32 _r139,_r1169;setp.eq.b32 _p486,_r139,0;
+mov.b32 _r2105,32;@_p486 bra _L339;add.s32 _r1170,_r139,-1;not.b32 _r1171,_r139;and.b32 _r1172,_r1171,_r1170;popc.b32 _r2105,_r1172;_L339: add.s32 _r2100,_r2105,_r2100;_L338:
+sub.s32 _r1173,_r2100,_r130;add.s32 _r1174,_r1173,-224;setp.lt.s32 _p487,_r1174,0;@_p487 bra _L340;cvt.u32.u64 _r129,_d856;and.b32 _r1175,_r2100,_r131;setp.ne.b32 _p488,_r1175,0;
+selp.b32 _r1176,-1,0,_p488;xor.b32 _r1177,_r129,_r1176;and.b32 _r1178,_r2100,31;shr.u32 _r1179,_r1177,_r1178;not.b32 _r140,_r1179;setp.eq.b32 _p489,_r140,0;mov.b32 _r2106,32;@_p489 bra _L341;
+add.s32 _r1180,_r140,-1;not.b32 _r1181,_r140;and.b32 _r1182,_r1181,_r1180;popc.b32 _r2106,_r1182;_L341: add.s32 _r2100,_r2106,_r2100;_L340: add.s32 _r1183,_r130,256;setp.ne.b32 _p490,_r2100,_r1183;
+sub.s32 _r2098,_r2100,_r120;setp.lt.s32 _p491,_r2098,0;and.pred _p492,_p490,_p491;@_p492 bra _L342;bra.uni _L326;_L342: and.b32 _r1184,_r2100,31;or.b32 _r1185,_r1184,32;mov.b64 _d869,1;
+shl.b64 _d868,_d869,_r1185;and.b32 _r1186,_r2100,_r123;shr.u32 _r1187,_r1186,5;mul.wide.u32 _d870,_r1187,8;add.s64 _d867,_d97,_d870;atom.relaxed.gpu.global.or.b64 _d866,[_d867],_d868;
+and.b32 _r1188,_r2100,_r131;setp.ne.b32 _p493,_r1188,0;cvt.u32.u64 _r1189,_d866;selp.b32 _r1190,-1,0,_p493;xor.b32 _r1191,_r1189,_r1190;shr.u32 _r1192,_r1191,_r1184;not.b32 _r133,_r1192;
+setp.eq.b32 _p494,_r133,0;mov.b32 _r2097,32;@_p494 bra _L343;add.s32 _r1193,_r133,-1;not.b32 _r1194,_r133;and.b32 _r1195,_r1194,_r1193;popc.b32 _r2097,_r1195;_L343: setp.eq.b32 _p495,_r2097,0;
+@_p495 bra _L320;add.s32 _r2100,_r2097,_r2100;sub.s32 _r2098,_r2100,_r120;bra.uni _L326;_L319: mov.b32 _r2095,0;bra.uni _L344;_L345: ld.relaxed.gpu.global.u64 _d833,[_d1446];and.b64 _d834,_d833,1;
 setp.ne.b64 _p457,_d834,0;not.pred _p458,_p457;@_p458 bra _L318;_L344: .pragma "nounroll";mov.u64 _d100,%%globaltimer;sub.s64 _d101,_d100,_d1483;ld.b64 _d828,[_d1446+192];ld.b64 _d829,[_d828];
-shr.u64 _d830,_d829,3;setp.le.u64 _p454,_d101,_d830;@_p454 bra _L346;add.s32 _r2102,_r2102,1;setp.eq.b32 _p455,_r2102,8;mov.b64 _d1483,_d100;@_p455 bra _L347;_L346: setp.gt.u64 _p456,_d101,32000;
-@_p456 bra _L348;bra.uni _L345;_L348: shr.u64 _d831,_d101,7;min.u64 _d832,_d831,4000;cvt.u32.u64 _r1078,_d832;nanosleep.u32 _r1078;bra.uni _L345;_L324: fence.acq_rel.sys;_L325:
-and.b32 _r1199,_r2107,65535;prmt.b32 _r1198,_r1199,0,0x123U;st.relaxed.sys.global.u32 [_d98],_r1198;setp.eq.b64 _p499,_d99,0;@_p499 bra _L322;@_p498 bra _L349;bra.uni _L350;_L349: fence.acq_rel.gpu;
-bra.uni _L351;_L350: fence.acq_rel.sys;_L351: shr.u32 _r1200,_r1198,8;prmt.b32 _r1201,_r118,0,0x123U;shr.u32 _r1202,_r1201,8;cvt.u64.u32 _d872,_r1202;shl.b64 _d873,_d872,32;cvt.u64.u32 _d874,_r1200;
-or.b64 _d871,_d873,_d874;st.mmio.relaxed.sys.global.u64 [_d99],_d871;_L322: sub.s32 _r1203,_r2107,_r121;mul.wide.u32 _d877,_r1203,8;not.b64 _d878,_d877;or.b64 _d876,_d878,_d91;
+shr.u64 _d830,_d829,3;setp.le.u64 _p454,_d101,_d830;@_p454 bra _L346;add.s32 _r2095,_r2095,1;setp.eq.b32 _p455,_r2095,8;mov.b64 _d1483,_d100;@_p455 bra _L347;_L346: setp.gt.u64 _p456,_d101,32000;
+@_p456 bra _L348;bra.uni _L345;_L348: shr.u64 _d831,_d101,7;min.u64 _d832,_d831,4000;cvt.u32.u64 _r1076,_d832;nanosleep.u32 _r1076;bra.uni _L345;_L324: fence.acq_rel.sys;_L325:
+and.b32 _r1197,_r2100,65535;prmt.b32 _r1196,_r1197,0,0x123U;st.relaxed.sys.global.u32 [_d98],_r1196;setp.eq.b64 _p499,_d99,0;@_p499 bra _L322;@_p498 bra _L349;bra.uni _L350;_L349: fence.acq_rel.gpu;
+bra.uni _L351;_L350: fence.acq_rel.sys;_L351: shr.u32 _r1198,_r1196,8;prmt.b32 _r1199,_r118,0,0x123U;shr.u32 _r1200,_r1199,8;cvt.u64.u32 _d872,_r1200;shl.b64 _d873,_d872,32;cvt.u64.u32 _d874,_r1198;
+or.b64 _d871,_d873,_d874;st.mmio.relaxed.sys.global.u64 [_d99],_d871;_L322: sub.s32 _r1201,_r2100,_r121;mul.wide.u32 _d877,_r1201,8;not.b64 _d878,_d877;or.b64 _d876,_d878,_d91;
 atom.release.gpu.global.add.u64 _d875,[_d1446],_d876;_L317: mov.u64 _d879,%%globaltimer;ld.b64 _d104,[_d1446+192];mov.b64 _d1485,0;mov.b32 _r143,1;mov.b32 _r142,0;mov.pred _p898,0;bra.uni _L352;_L353:
-mov.u64 _d1018,%%globaltimer;shr.u64 _d1022,_d1018,18;cvt.u32.u64 _r1336,_d1022;add.s64 _d1019,_d1020,44;st.relaxed.gpu.global.u32 [_d1019],_r1336;ld.relaxed.gpu.global.u32 _r1337,[_d1020];
-add.s32 _r1338,_r1337,1;ld.b64 _d1023,[_d1020+24];add.s64 _d1021,_d1023,384;st.relaxed.sys.global.u32 [_d1021],_r1338;st.release.gpu.global.u32 [_d1020],_r1338;
-and.b64 _d1024,_d1489,-9223090561878065152;setp.eq.b64 _p594,_d1024,-9223090561878065152;selp.b32 _r143,_r1338,1,_p594;mov.b64 _d1485,0;mov.b32 _r142,0;_L352: .pragma "nounroll";
-setp.ne.b32 _p500,_r2114,26;mov.b32 _r2117,_r2114;@_p500 bra _L354;ld.acquire.gpu.global.u64 _d1488,[_d628];setp.gt.u64 _p501,_d1488,4294967295;cvt.u32.u64 _r1204,_d1488;sub.s32 _r2115,_r1204,_r115;
-setp.gt.s32 _p502,_r2115,-1;or.pred _p503,_p501,_p502;@_p503 bra _L355;ld.b32 _r1205,[_d1446+168];and.b32 _r144,_r1205,1;setp.eq.b32 _p504,_r144,0;@_p504 bra _L356;bra.uni _L357;_L356:
-ld.b64 _d105,[_d1446+176];add.s64 _d880,_d105,60;ld.acquire.sys.global.u32 _r1209,[_d880];prmt.b32 _r145,_r1209,0,0x123U;and.b32 _r1210,_r145,240;setp.ne.b32 _p507,_r1210,208;@_p507 bra _L358;
-add.s64 _d885,_d105,52;ld.relaxed.sys.global.u32 _r1212,[_d885];ld.b64 _d106,[_d1446+264];setp.eq.b64 _p509,_d106,0;@_p509 bra _L359;ld.acquire.sys.global.u32 _r1214,[_d106];
-setp.ne.b32 _p510,_r1214,0;mov.b64 _d1486,34359738368;@_p510 bra _L360;_L359: shr.u32 _r1213,_r1212,24;cvt.u16.u32 _s5,_r1213;add.s16 _s22,_s5,-18;setp.lt.u16 _p511,_s22,2;@_p511 bra _L361;
+mov.u64 _d1018,%%globaltimer;shr.u64 _d1022,_d1018,18;cvt.u32.u64 _r1334,_d1022;add.s64 _d1019,_d1020,44;st.relaxed.gpu.global.u32 [_d1019],_r1334;ld.relaxed.gpu.global.u32 _r1335,[_d1020];
+add.s32 _r1336,_r1335,1;ld.b64 _d1023,[_d1020+24];add.s64 _d1021,_d1023,384;st.relaxed.sys.global.u32 [_d1021],_r1336;st.release.gpu.global.u32 [_d1020],_r1336;
+and.b64 _d1024,_d1489,-9223090561878065152;setp.eq.b64 _p594,_d1024,-9223090561878065152;selp.b32 _r143,_r1336,1,_p594;mov.b64 _d1485,0;mov.b32 _r142,0;_L352: .pragma "nounroll";
+setp.ne.b32 _p500,_r2107,26;mov.b32 _r2110,_r2107;@_p500 bra _L354;ld.acquire.gpu.global.u64 _d1488,[_d628];setp.gt.u64 _p501,_d1488,4294967295;cvt.u32.u64 _r1202,_d1488;sub.s32 _r2108,_r1202,_r115;
+setp.gt.s32 _p502,_r2108,-1;or.pred _p503,_p501,_p502;@_p503 bra _L355;ld.b32 _r1203,[_d1446+168];and.b32 _r144,_r1203,1;setp.eq.b32 _p504,_r144,0;@_p504 bra _L356;bra.uni _L357;_L356:
+ld.b64 _d105,[_d1446+176];add.s64 _d880,_d105,60;ld.acquire.sys.global.u32 _r1207,[_d880];prmt.b32 _r145,_r1207,0,0x123U;and.b32 _r1208,_r145,240;setp.ne.b32 _p507,_r1208,208;@_p507 bra _L358;
+add.s64 _d885,_d105,52;ld.relaxed.sys.global.u32 _r1210,[_d885];ld.b64 _d106,[_d1446+264];setp.eq.b64 _p509,_d106,0;@_p509 bra _L359;ld.acquire.sys.global.u32 _r1212,[_d106];
+setp.ne.b32 _p510,_r1212,0;mov.b64 _d1486,34359738368;@_p510 bra _L360;_L359: shr.u32 _r1211,_r1210,24;cvt.u16.u32 _s5,_r1211;add.s16 _s22,_s5,-18;setp.lt.u16 _p511,_s22,2;@_p511 bra _L361;
 mov.b64 _d1486,34359738368;setp.eq.b16 _p512,_s5,240;@_p512 bra _L360;setp.ne.b16 _p513,_s5,21;@_p513 bra _L362;bra.uni _L360;_L362: mov.b64 _d1486,30064771072;bra.uni _L360;_L357:
-ld.relaxed.gpu.global.u32 _r1206,[_d1443];setp.eq.b32 _p505,_r1206,0;@_p505 bra _L363;bra.uni _L364;_L363: mov.b32 _r1208,1;atom.relaxed.gpu.global.or.b32 _r1207,[_d1443],_r1208;
-setp.eq.b32 _p506,_r1207,0;@_p506 bra _L356;bra.uni _L364;_L358: add.s32 _r1211,_r145,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s19},_r1211; }cvt.u16.u64 _s20,_d1488;setp.eq.b16 _p508,_s19,_s20;
+ld.relaxed.gpu.global.u32 _r1204,[_d1443];setp.eq.b32 _p505,_r1204,0;@_p505 bra _L363;bra.uni _L364;_L363: mov.b32 _r1206,1;atom.relaxed.gpu.global.or.b32 _r1205,[_d1443],_r1206;
+setp.eq.b32 _p506,_r1205,0;@_p506 bra _L356;bra.uni _L364;_L358: add.s32 _r1209,_r145,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s19},_r1209; }cvt.u16.u64 _s20,_d1488;setp.eq.b16 _p508,_s19,_s20;
 @_p508 bra _L365;sub.s16 _s21,_s19,_s20;cvt.u64.u16 _d881,_s21;add.s64 _d882,_d1488,_d881;and.b64 _d884,_d882,4294967295;atom.release.gpu.global.cas.b64 _d883,[_d628],_d1488,_d884;bra.uni _L365;_L361:
 mov.b64 _d1486,38654705664;_L360: ld.relaxed.gpu.global.u64 _d1487,[_d628];_L366: .pragma "nounroll";setp.gt.u64 _p514,_d1487,4294967295;@_p514 bra _L365;or.b64 _d886,_d1487,_d1486;
-atom.release.gpu.global.cas.b64 _d107,[_d628],_d1487,_d886;setp.eq.b64 _p515,_d107,_d1487;mov.b64 _d1487,_d107;@_p515 bra _L365;bra.uni _L366;_L365: @_p504 bra _L364;mov.b32 _r1215,0;
-st.relaxed.gpu.global.u32 [_d1443],_r1215;_L364: ld.acquire.gpu.global.u64 _d1488,[_d628];cvt.u32.u64 _r1216,_d1488;sub.s32 _r2115,_r1216,_r115;_L355: setp.lt.u64 _p516,_d1488,4294967296;
-setp.lt.s32 _p517,_r2115,0;mov.b32 _r2117,26;and.pred _p518,_p516,_p517;@_p518 bra _L354;{ .reg .b32 tmp; mov.b64 {tmp,_r1217},_d1488; }setp.gt.u64 _p519,_d1488,111669149695;
-selp.b32 _r146,24,_r1217,_p519;mov.b32 _r2116,7;setp.eq.b32 _p520,_r146,10;@_p520 bra _L367;setp.eq.b32 _p521,_r146,6;@_p521 bra _L367;setp.ne.b32 _p522,_r146,0;@_p522 bra _L368;mov.b32 _r2116,26;
-bra.uni _L367;_L368: mov.b32 _r2116,_r146;_L367: setp.eq.b32 _p523,_r2116,26;selp.b32 _r2117,0,_r2116,_p523;_L354: setp.eq.b32 _p524,_r2117,26;@_p524 bra _L369;bra.uni _L370;_L369: mov.b64 _d1489,6;
+atom.release.gpu.global.cas.b64 _d107,[_d628],_d1487,_d886;setp.eq.b64 _p515,_d107,_d1487;mov.b64 _d1487,_d107;@_p515 bra _L365;bra.uni _L366;_L365: @_p504 bra _L364;mov.b32 _r1213,0;
+st.relaxed.gpu.global.u32 [_d1443],_r1213;_L364: ld.acquire.gpu.global.u64 _d1488,[_d628];cvt.u32.u64 _r1214,_d1488;sub.s32 _r2108,_r1214,_r115;_L355: setp.lt.u64 _p516,_d1488,4294967296;
+setp.lt.s32 _p517,_r2108,0;mov.b32 _r2110,26;and.pred _p518,_p516,_p517;@_p518 bra _L354;{ .reg .b32 tmp; mov.b64 {tmp,_r1215},_d1488; }setp.gt.u64 _p519,_d1488,111669149695;
+selp.b32 _r146,24,_r1215,_p519;mov.b32 _r2109,7;setp.eq.b32 _p520,_r146,10;@_p520 bra _L367;setp.eq.b32 _p521,_r146,6;@_p521 bra _L367;setp.ne.b32 _p522,_r146,0;@_p522 bra _L368;mov.b32 _r2109,26;
+bra.uni _L367;_L368: mov.b32 _r2109,_r146;_L367: setp.eq.b32 _p523,_r2109,26;selp.b32 _r2110,0,_r2109,_p523;_L354: setp.eq.b32 _p524,_r2110,26;@_p524 bra _L369;bra.uni _L370;_L369: mov.b64 _d1489,6;
 mov.pred _p525,-1;not.pred _p526,_p898;mov.pred _p898,_p525;@_p526 bra _L371;bra.uni _L372;_L371: mov.u64 _d887,%%globaltimer;sub.s64 _d108,_d887,_d879;setp.ge.u64 _p898,_d108,_d1482;
-min.u64 _d888,_d1482,3000;setp.gt.u64 _p527,_d888,_d108;@_p527 bra _L373;shr.u64 _d889,_d887,17;cvt.u32.u64 _r1218,_d889;or.b32 _r1222,_r1218,1;add.s64 _d890,_d104,32;
-ld.relaxed.gpu.global.u32 _r1221,[_d890];sub.s32 _r1219,_r1221,_r1222;setp.lt.u32 _p528,_r1219,3;@_p528 bra _L374;setp.ne.b32 _p529,_r1221,0;@_p529 bra _L375;bra.uni _L376;_L375:
-atom.relaxed.gpu.global.cas.b32 _r1220,[_d890],_r1221,_r1222;setp.eq.b32 _p530,_r1220,_r1221;@_p530 bra _L376;bra.uni _L374;_L376: ld.b64 _d109,[_d104+24];setp.eq.b64 _p531,_d109,0;mov.pred _p899,0;
-@_p531 bra _L377;ld.relaxed.sys.global.u32 _r1223,[_d109];setp.ne.b32 _p899,_r1223,0;_L377: setp.eq.b32 _p532,_r1221,0;xor.pred _p533,_p532,_p899;not.pred _p534,_p533;@_p534 bra _L378;
-selp.b32 _r1224,0,_r1222,_p899;st.relaxed.gpu.global.u32 [_d890],_r1224;_L378: mov.b64 _d1489,10;@_p899 bra _L372;_L374: setp.eq.b64 _p535,_d1485,0;@_p535 bra _L379;_L380: setp.eq.b64 _p539,_d1485,0;
+min.u64 _d888,_d1482,3000;setp.gt.u64 _p527,_d888,_d108;@_p527 bra _L373;shr.u64 _d889,_d887,17;cvt.u32.u64 _r1216,_d889;or.b32 _r1220,_r1216,1;add.s64 _d890,_d104,32;
+ld.relaxed.gpu.global.u32 _r1219,[_d890];sub.s32 _r1217,_r1219,_r1220;setp.lt.u32 _p528,_r1217,3;@_p528 bra _L374;setp.ne.b32 _p529,_r1219,0;@_p529 bra _L375;bra.uni _L376;_L375:
+atom.relaxed.gpu.global.cas.b32 _r1218,[_d890],_r1219,_r1220;setp.eq.b32 _p530,_r1218,_r1219;@_p530 bra _L376;bra.uni _L374;_L376: ld.b64 _d109,[_d104+24];setp.eq.b64 _p531,_d109,0;mov.pred _p899,0;
+@_p531 bra _L377;ld.relaxed.sys.global.u32 _r1221,[_d109];setp.ne.b32 _p899,_r1221,0;_L377: setp.eq.b32 _p532,_r1219,0;xor.pred _p533,_p532,_p899;not.pred _p534,_p533;@_p534 bra _L378;
+selp.b32 _r1222,0,_r1220,_p899;st.relaxed.gpu.global.u32 [_d890],_r1222;_L378: mov.b64 _d1489,10;@_p899 bra _L372;_L374: setp.eq.b64 _p535,_d1485,0;@_p535 bra _L379;_L380: setp.eq.b64 _p539,_d1485,0;
 @_p539 bra _L381;add.s64 _d895,_d1485,8;ld.relaxed.gpu.global.u64 _d894,[_d895];add.s64 _d898,_d1485,16;ld.relaxed.gpu.global.u64 _d1490,[_d898];ld.b64 _d896,[_d1485+24];
 ld.acquire.sys.global.u64 _d899,[_d896];and.b64 _d897,_d894,281474976710656;setp.ne.b64 _p540,_d897,0;@_p540 bra _L382;setp.eq.b64 _p541,_d899,_d894;@_p541 bra _L381;bra.uni _L383;_L381:
 ld.b64 _d110,[_d68];setp.eq.b64 _p545,_d110,0;@_p545 bra _L373;shr.u64 _d917,_d108,18;cvt.u32.u64 _r147,_d917;setp.eq.b32 _p547,_r142,_r147;mov.pred _p546,0;mov.b64 _d1492,0;mov.pred _p901,_p546;
-@_p547 bra _L384;and.b32 _r1244,_r143,1;setp.ne.b32 _p548,_r1244,0;@_p548 bra _L385;or.b32 _r1246,_r143,1;atom.acquire.gpu.global.cas.b32 _r1245,[_d110],_r143,_r1246;setp.ne.b32 _p549,_r1245,_r143;
-@_p549 bra _L385;ld.b64 _d922,[_d110+24];add.s64 _d918,_d922,384;st.relaxed.sys.global.u32 [_d918],_r1246;add.s64 _d920,_d110,8;ld.relaxed.gpu.global.u64 _d919,[_d920];add.s64 _d924,_d110,16;
+@_p547 bra _L384;and.b32 _r1242,_r143,1;setp.ne.b32 _p548,_r1242,0;@_p548 bra _L385;or.b32 _r1244,_r143,1;atom.acquire.gpu.global.cas.b32 _r1243,[_d110],_r143,_r1244;setp.ne.b32 _p549,_r1243,_r143;
+@_p549 bra _L385;ld.b64 _d922,[_d110+24];add.s64 _d918,_d922,384;st.relaxed.sys.global.u32 [_d918],_r1244;add.s64 _d920,_d110,8;ld.relaxed.gpu.global.u64 _d919,[_d920];add.s64 _d924,_d110,16;
 ld.relaxed.gpu.global.u64 _d1491,[_d924];ld.b64 _d921,[_d110+24];ld.acquire.sys.global.u64 _d925,[_d921];and.b64 _d923,_d919,281474976710656;setp.ne.b64 _p550,_d923,0;@_p550 bra _L386;
-setp.eq.b64 _p551,_d925,_d919;mov.pred _p900,0;mov.b64 _d1492,0;@_p551 bra _L387;st.relaxed.gpu.global.u64 [_d924],_d925;mov.b64 _d1491,_d925;_L386: cvt.u32.u64 _r1247,_d1491;cvt.u32.u64 _r1248,_d919;
-sub.s32 _r1249,_r1247,_r1248;and.b32 _r1250,_r1249,65535;min.u32 _r1251,_r1250,512;shr.u32 _r1252,_r1247,16;shr.u64 _d926,_d919,16;cvt.u32.u64 _r1253,_d926;sub.s32 _r1254,_r1252,_r1253;
-and.b32 _r1255,_r1254,65535;min.u32 _r1256,_r1255,8;setp.lt.u32 _p552,_r1250,513;setp.lt.u32 _p553,_r1255,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1257},_d1491; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1258},_d919; }sub.s32 _r1259,_r1257,_r1258;and.b32 _r1260,_r1259,65535;min.u32 _r1261,_r1260,512;cvt.u64.u32 _d927,_r1261;shl.b64 _d928,_d927,32;
-selp.b64 _d929,_d928,0,_p553;selp.b64 _d930,_d929,0,_p552;cvt.u64.u32 _d931,_r1251;add.s64 _d932,_d919,_d931;and.b64 _d933,_d932,65535;cvt.u64.u32 _d934,_r1256;add.s64 _d935,_d926,_d934;
+setp.eq.b64 _p551,_d925,_d919;mov.pred _p900,0;mov.b64 _d1492,0;@_p551 bra _L387;st.relaxed.gpu.global.u64 [_d924],_d925;mov.b64 _d1491,_d925;_L386: cvt.u32.u64 _r1245,_d1491;cvt.u32.u64 _r1246,_d919;
+sub.s32 _r1247,_r1245,_r1246;and.b32 _r1248,_r1247,65535;min.u32 _r1249,_r1248,512;shr.u32 _r1250,_r1245,16;shr.u64 _d926,_d919,16;cvt.u32.u64 _r1251,_d926;sub.s32 _r1252,_r1250,_r1251;
+and.b32 _r1253,_r1252,65535;min.u32 _r1254,_r1253,8;setp.lt.u32 _p552,_r1248,513;setp.lt.u32 _p553,_r1253,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1255},_d1491; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1256},_d919; }sub.s32 _r1257,_r1255,_r1256;and.b32 _r1258,_r1257,65535;min.u32 _r1259,_r1258,512;cvt.u64.u32 _d927,_r1259;shl.b64 _d928,_d927,32;
+selp.b64 _d929,_d928,0,_p553;selp.b64 _d930,_d929,0,_p552;cvt.u64.u32 _d931,_r1249;add.s64 _d932,_d919,_d931;and.b64 _d933,_d932,65535;cvt.u64.u32 _d934,_r1254;add.s64 _d935,_d926,_d934;
 shl.b64 _d936,_d935,16;and.b64 _d937,_d936,4294901760;or.b64 _d938,_d937,_d933;add.s64 _d939,_d930,_d919;and.b64 _d940,_d939,281470681743360;or.b64 _d941,_d938,_d940;setp.eq.b64 _p554,_d941,_d1491;
 or.b64 _d942,_d941,281474976710656;selp.b64 _d1492,_d941,_d942,_p554;mov.pred _p900,-1;_L387: mov.pred _p901,-1;mov.b32 _r142,_r147;@_p900 bra _L384;mov.u64 _d943,%%globaltimer;shr.u64 _d946,_d943,18;
-cvt.u32.u64 _r1262,_d946;add.s64 _d944,_d110,44;st.relaxed.gpu.global.u32 [_d944],_r1262;ld.relaxed.gpu.global.u32 _r1263,[_d110];add.s32 _r1264,_r1263,1;ld.b64 _d947,[_d110+24];
-add.s64 _d945,_d947,384;st.relaxed.sys.global.u32 [_d945],_r1264;st.release.gpu.global.u32 [_d110],_r1264;_L385: ld.relaxed.gpu.global.u32 _r143,[_d110];mov.b32 _r142,_r147;mov.b64 _d1492,0;
-mov.pred _p901,_p546;_L384: not.pred _p555,_p901;@_p555 bra _L373;or.b64 _d1489,_d1492,-9223372036854775808;bra.uni _L372;_L370: cvt.u64.u32 _d1489,_r2117;_L372: setp.eq.b64 _p557,_d1485,0;
-@_p557 bra _L388;mov.u64 _d950,%%globaltimer;shr.u64 _d953,_d950,18;cvt.u32.u64 _r1266,_d953;add.s64 _d951,_d1485,44;st.relaxed.gpu.global.u32 [_d951],_r1266;ld.relaxed.gpu.global.u32 _r1267,[_d1485];
-add.s32 _r1268,_r1267,1;ld.b64 _d954,[_d1485+24];add.s64 _d952,_d954,384;st.relaxed.sys.global.u32 [_d952],_r1268;st.release.gpu.global.u32 [_d1485],_r1268;_L388: setp.eq.b64 _p558,_d1489,0;
-mov.b32 _r2130,0;@_p558 bra _L389;setp.gt.u64 _p559,_d1489,4611686018427387903;cvt.u32.u64 _r2009,_d1489;@_p559 bra _L390;bra.uni _L391;_L390: and.b64 _d957,_d1489,4611686018427387904;
-setp.eq.b64 _p560,_d957,0;add.s64 _d958,_d104,16;selp.b64 _d959,_d68,_d958,_p560;ld.b64 _d1020,[_d959];add.s64 _d956,_d1020,8;ld.relaxed.gpu.global.u64 _d955,[_d956];shr.u32 _r1269,_r2009,16;
-shr.u64 _d960,_d955,16;cvt.u32.u64 _r148,_d960;sub.s32 _r1270,_r1269,_r148;and.b32 _r149,_r1270,65535;setp.eq.b32 _p561,_r149,0;@_p561 bra _L392;mov.b32 _r2118,0;bra.uni _L393;_L394:
-add.s32 _r2118,_r2118,1;setp.ne.b32 _p573,_r2118,_r149;@_p573 bra _L393;bra.uni _L392;_L393: .pragma "nounroll";ld.b32 _r1279,[_d1020+4];and.b32 _r1280,_r148,65535;add.s32 _r1281,_r2118,_r1280;
-add.s32 _r1282,_r1279,2147483647;and.b32 _r1283,_r1282,_r1281;add.s32 _r1284,_r1283,_r1279;ld.b64 _d963,[_d1020+32];mul.wide.u32 _d964,_r1284,32;add.s64 _d961,_d963,_d964;
-ld.global.v4.u32 {_r1271,_r1272,_r1273,_r1274},[_d961];add.s64 _d962,_d961,16;ld.global.v4.u32 {_r1275,_r1276,_r1277,_r1278},[_d962];cvt.u64.u32 _d965,_r1272;shl.b64 _d966,_d965,32;
-cvt.u64.u32 _d967,_r1271;or.b64 _d112,_d966,_d967;cvt.u64.u32 _d968,_r1274;shl.b64 _d969,_d968,32;cvt.u64.u32 _d970,_r1273;or.b64 _d113,_d969,_d970;neg.s32 _r1285,_r1271;and.b32 _r1286,_r1285,15;
-min.u32 _r150,_r1275,_r1286;sub.s32 _r151,_r1275,_r150;and.b32 _r2122,_r151,-16;or.b32 _r1287,_r1271,_r1273;or.b32 _r152,_r1287,_r1275;and.b32 _r1288,_r152,7;setp.ne.b32 _p562,_r1288,0;
-@_p562 bra _L395;bra.uni _L396;_L395: and.b32 _r1289,_r152,3;setp.eq.b32 _p563,_r1289,0;setp.eq.b32 _p879,_r1275,_r2122;@_p563 bra _L397;@_p879 bra _L398;sub.s32 _r154,_r1275,_r2122;mov.b32 _r2120,0;
-_L399: .pragma "nounroll";setp.lt.u32 _p564,_r2120,_r150;selp.b32 _r1291,0,_r2122,_p564;add.s32 _r1292,_r1291,_r2120;cvt.u64.u32 _d973,_r1292;add.s64 _d972,_d112,_d973;add.s64 _d971,_d113,_d973;
-ld.global.u8 _r1290,[_d971];st.global.u8 [_d972],_r1290;add.s32 _r2120,_r2120,1;setp.eq.b32 _p565,_r154,_r2120;@_p565 bra _L398;bra.uni _L399;_L396: setp.eq.b32 _p568,_r1275,_r2122;@_p568 bra _L398;
-sub.s32 _r153,_r1275,_r2122;mov.b32 _r2119,0;_L400: .pragma "nounroll";setp.lt.u32 _p569,_r2119,_r150;selp.b32 _r1296,0,_r2122,_p569;add.s32 _r1297,_r1296,_r2119;cvt.u64.u32 _d980,_r1297;
-add.s64 _d979,_d112,_d980;add.s64 _d978,_d113,_d980;ld.global.u64 _d977,[_d978];st.global.u64 [_d979],_d977;add.s32 _r2119,_r2119,8;setp.lt.u32 _p570,_r2119,_r153;@_p570 bra _L400;bra.uni _L398;_L397:
-@_p879 bra _L398;sub.s32 _r155,_r1275,_r2122;mov.b32 _r2121,0;_L401: .pragma "nounroll";setp.lt.u32 _p566,_r2121,_r150;selp.b32 _r1294,0,_r2122,_p566;add.s32 _r1295,_r1294,_r2121;
-cvt.u64.u32 _d976,_r1295;add.s64 _d975,_d112,_d976;add.s64 _d974,_d113,_d976;ld.global.u32 _r1293,[_d974];st.global.u32 [_d975],_r1293;add.s32 _r2121,_r2121,4;setp.lt.u32 _p567,_r2121,_r155;
+cvt.u32.u64 _r1260,_d946;add.s64 _d944,_d110,44;st.relaxed.gpu.global.u32 [_d944],_r1260;ld.relaxed.gpu.global.u32 _r1261,[_d110];add.s32 _r1262,_r1261,1;ld.b64 _d947,[_d110+24];
+add.s64 _d945,_d947,384;st.relaxed.sys.global.u32 [_d945],_r1262;st.release.gpu.global.u32 [_d110],_r1262;_L385: ld.relaxed.gpu.global.u32 _r143,[_d110];mov.b32 _r142,_r147;mov.b64 _d1492,0;
+mov.pred _p901,_p546;_L384: not.pred _p555,_p901;@_p555 bra _L373;or.b64 _d1489,_d1492,-9223372036854775808;bra.uni _L372;_L370: cvt.u64.u32 _d1489,_r2110;_L372: setp.eq.b64 _p557,_d1485,0;
+@_p557 bra _L388;mov.u64 _d950,%%globaltimer;shr.u64 _d953,_d950,18;cvt.u32.u64 _r1264,_d953;add.s64 _d951,_d1485,44;st.relaxed.gpu.global.u32 [_d951],_r1264;ld.relaxed.gpu.global.u32 _r1265,[_d1485];
+add.s32 _r1266,_r1265,1;ld.b64 _d954,[_d1485+24];add.s64 _d952,_d954,384;st.relaxed.sys.global.u32 [_d952],_r1266;st.release.gpu.global.u32 [_d1485],_r1266;_L388: setp.eq.b64 _p558,_d1489,0;
+mov.b32 _r2123,0;@_p558 bra _L389;setp.gt.u64 _p559,_d1489,4611686018427387903;cvt.u32.u64 _r2002,_d1489;@_p559 bra _L390;bra.uni _L391;_L390: and.b64 _d957,_d1489,4611686018427387904;
+setp.eq.b64 _p560,_d957,0;add.s64 _d958,_d104,16;selp.b64 _d959,_d68,_d958,_p560;ld.b64 _d1020,[_d959];add.s64 _d956,_d1020,8;ld.relaxed.gpu.global.u64 _d955,[_d956];shr.u32 _r1267,_r2002,16;
+shr.u64 _d960,_d955,16;cvt.u32.u64 _r148,_d960;sub.s32 _r1268,_r1267,_r148;and.b32 _r149,_r1268,65535;setp.eq.b32 _p561,_r149,0;@_p561 bra _L392;mov.b32 _r2111,0;bra.uni _L393;_L394:
+add.s32 _r2111,_r2111,1;setp.ne.b32 _p573,_r2111,_r149;@_p573 bra _L393;bra.uni _L392;_L393: .pragma "nounroll";ld.b32 _r1277,[_d1020+4];and.b32 _r1278,_r148,65535;add.s32 _r1279,_r2111,_r1278;
+add.s32 _r1280,_r1277,2147483647;and.b32 _r1281,_r1280,_r1279;add.s32 _r1282,_r1281,_r1277;ld.b64 _d963,[_d1020+32];mul.wide.u32 _d964,_r1282,32;add.s64 _d961,_d963,_d964;
+ld.global.v4.u32 {_r1269,_r1270,_r1271,_r1272},[_d961];add.s64 _d962,_d961,16;ld.global.v4.u32 {_r1273,_r1274,_r1275,_r1276},[_d962];cvt.u64.u32 _d965,_r1270;shl.b64 _d966,_d965,32;
+cvt.u64.u32 _d967,_r1269;or.b64 _d112,_d966,_d967;cvt.u64.u32 _d968,_r1272;shl.b64 _d969,_d968,32;cvt.u64.u32 _d970,_r1271;or.b64 _d113,_d969,_d970;neg.s32 _r1283,_r1269;and.b32 _r1284,_r1283,15;
+min.u32 _r150,_r1273,_r1284;sub.s32 _r151,_r1273,_r150;and.b32 _r2115,_r151,-16;or.b32 _r1285,_r1269,_r1271;or.b32 _r152,_r1285,_r1273;and.b32 _r1286,_r152,7;setp.ne.b32 _p562,_r1286,0;
+@_p562 bra _L395;bra.uni _L396;_L395: and.b32 _r1287,_r152,3;setp.eq.b32 _p563,_r1287,0;setp.eq.b32 _p879,_r1273,_r2115;@_p563 bra _L397;@_p879 bra _L398;sub.s32 _r154,_r1273,_r2115;mov.b32 _r2113,0;
+_L399: .pragma "nounroll";setp.lt.u32 _p564,_r2113,_r150;selp.b32 _r1289,0,_r2115,_p564;add.s32 _r1290,_r1289,_r2113;cvt.u64.u32 _d973,_r1290;add.s64 _d972,_d112,_d973;add.s64 _d971,_d113,_d973;
+ld.global.u8 _r1288,[_d971];st.global.u8 [_d972],_r1288;add.s32 _r2113,_r2113,1;setp.eq.b32 _p565,_r154,_r2113;@_p565 bra _L398;bra.uni _L399;_L396: setp.eq.b32 _p568,_r1273,_r2115;@_p568 bra _L398;
+sub.s32 _r153,_r1273,_r2115;mov.b32 _r2112,0;_L400: .pragma "nounroll";setp.lt.u32 _p569,_r2112,_r150;selp.b32 _r1294,0,_r2115,_p569;add.s32 _r1295,_r1294,_r2112;cvt.u64.u32 _d980,_r1295;
+add.s64 _d979,_d112,_d980;add.s64 _d978,_d113,_d980;ld.global.u64 _d977,[_d978];st.global.u64 [_d979],_d977;add.s32 _r2112,_r2112,8;setp.lt.u32 _p570,_r2112,_r153;@_p570 bra _L400;bra.uni _L398;_L397:
+@_p879 bra _L398;sub.s32 _r155,_r1273,_r2115;mov.b32 _r2114,0;_L401: .pragma "nounroll";setp.lt.u32 _p566,_r2114,_r150;selp.b32 _r1292,0,_r2115,_p566;add.s32 _r1293,_r1292,_r2114;
+cvt.u64.u32 _d976,_r1293;add.s64 _d975,_d112,_d976;add.s64 _d974,_d113,_d976;ld.global.u32 _r1291,[_d974];st.global.u32 [_d975],_r1291;add.s32 _r2114,_r2114,4;setp.lt.u32 _p567,_r2114,_r155;
 @_p567 bra _L401;_L398: setp.lt.s32 _p571,_r151,16;@_p571 bra _L394;cvt.u64.u32 _d981,_r150;add.s64 _d1494,_d113,_d981;add.s64 _d1493,_d112,_d981;_L402: .pragma "nounroll";
-ld.global.v4.u32 {_r1298,_r1299,_r1300,_r1301},[_d1494];add.s64 _d1494,_d1494,16;st.global.v4.u32 [_d1493],{_r1298,_r1299,_r1300,_r1301};add.s64 _d1493,_d1493,16;add.s32 _r2122,_r2122,-16;
-setp.gt.s32 _p572,_r2122,0;@_p572 bra _L402;bra.uni _L394;_L392: and.b64 _d111,_d1489,4611686018427387903;mov.b32 _r1302,0;mov.b32 _r2123,_r1302;bra.uni _L403;_L404: st.global.u64 [_d115],_d114;_L405:
-add.s32 _r2123,_r2123,1;setp.lt.u32 _p581,_r2123,_r157;@_p581 bra _L403;bra.uni _L406;_L403: .pragma "nounroll";cvt.u32.u64 _r156,_d955;sub.s32 _r1303,_r2009,_r156;and.b32 _r157,_r1303,65535;
-setp.ge.u32 _p574,_r2123,_r157;mov.b64 _d114,0;mov.b64 _d115,_d114;mov.b32 _r2124,_r1302;@_p574 bra _L407;and.b32 _r1311,_r156,65535;add.s32 _r1312,_r2123,_r1311;ld.b32 _r1313,[_d1020+4];
-add.s32 _r1314,_r1313,2147483647;and.b32 _r1315,_r1314,_r1312;ld.b64 _d984,[_d1020+32];mul.wide.u32 _d985,_r1315,32;add.s64 _d982,_d984,_d985;ld.global.v4.u32 {_r1304,_r1305,_r1306,_r1307},[_d982];
-add.s64 _d983,_d982,16;ld.global.v4.u32 {_r2124,_r1308,_r1309,_r1310},[_d983];cvt.u64.u32 _d986,_r1305;shl.b64 _d987,_d986,32;cvt.u64.u32 _d988,_r1304;or.b64 _d115,_d987,_d988;
-cvt.u64.u32 _d989,_r1307;shl.b64 _d990,_d989,32;cvt.u64.u32 _d991,_r1306;or.b64 _d114,_d990,_d991;_L407: setp.eq.b32 _p575,_r2124,4;@_p575 bra _L408;setp.ne.b32 _p576,_r2124,8;@_p576 bra _L409;
-and.b64 _d993,_d115,7;setp.ne.b64 _p578,_d993,0;@_p578 bra _L409;bra.uni _L404;_L408: and.b64 _d992,_d115,3;setp.eq.b64 _p577,_d992,0;@_p577 bra _L410;_L409: setp.eq.b32 _p579,_r2124,0;
-@_p579 bra _L405;cvt.u64.u32 _d1495,_r2124;_L411: .pragma "nounroll";cvt.u32.u64 _r1317,_d114;st.global.u8 [_d115],_r1317;add.s64 _d115,_d115,1;shr.u64 _d114,_d114,8;add.s64 _d1495,_d1495,-1;
-setp.ne.b64 _p580,_d1495,0;@_p580 bra _L411;bra.uni _L405;_L410: cvt.u32.u64 _r1316,_d114;st.global.u32 [_d115],_r1316;bra.uni _L405;_L406: { .reg .b32 tmp; mov.b64 {tmp,_r1318},_d1489; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1319},_d955; }sub.s32 _r1320,_r1318,_r1319;and.b32 _r2126,_r1320,65535;setp.eq.b32 _p582,_r2126,0;@_p582 bra _L412;shr.u64 _d116,_d955,32;cvt.u32.u64 _r1321,_d116;
-and.b32 _r2125,_r1321,65535;bra.uni _L413;_L414: add.s32 _r2126,_r2126,-1;add.s32 _r2125,_r2125,1;setp.eq.b32 _p592,_r2126,0;@_p592 bra _L412;_L413: .pragma "nounroll";ld.b32 _r1330,[_d1020+4];
-shl.b32 _r1331,_r1330,1;add.s32 _r1332,_r1330,2147483647;and.b32 _r1333,_r1332,_r2125;add.s32 _r1334,_r1333,_r1331;ld.b64 _d996,[_d1020+32];mul.wide.u32 _d997,_r1334,32;add.s64 _d994,_d996,_d997;
-ld.global.v4.u32 {_r1322,_r1323,_r1324,_r1325},[_d994];add.s64 _d995,_d994,16;ld.global.v4.u32 {_r1326,_r1327,_r1328,_r1329},[_d995];cvt.u64.u32 _d122,_r1328;and.b64 _d1007,_d122,4;
-setp.ne.b64 _p585,_d1007,0;@_p585 bra _L415;fence.acq_rel.gpu;bra.uni _L416;_L415: fence.acq_rel.sys;_L416: cvt.u64.u32 _d998,_r1323;shl.b64 _d117,_d998,32;cvt.u64.u32 _d118,_r1322;
-cvt.u64.u32 _d999,_r1325;shl.b64 _d1000,_d999,32;cvt.u64.u32 _d1001,_r1324;or.b64 _d119,_d1000,_d1001;cvt.u64.u32 _d1002,_r1327;shl.b64 _d1003,_d1002,32;cvt.u64.u32 _d1004,_r1326;
-or.b64 _d120,_d1003,_d1004;cvt.u64.u32 _d1005,_r1329;shl.b64 _d121,_d1005,32;and.b64 _d1006,_d122,3;setp.eq.b64 _p583,_d1006,1;selp.b16 _s23,1,2,_p583;setp.eq.b64 _p584,_d1006,0;
+ld.global.v4.u32 {_r1296,_r1297,_r1298,_r1299},[_d1494];add.s64 _d1494,_d1494,16;st.global.v4.u32 [_d1493],{_r1296,_r1297,_r1298,_r1299};add.s64 _d1493,_d1493,16;add.s32 _r2115,_r2115,-16;
+setp.gt.s32 _p572,_r2115,0;@_p572 bra _L402;bra.uni _L394;_L392: and.b64 _d111,_d1489,4611686018427387903;mov.b32 _r1300,0;mov.b32 _r2116,_r1300;bra.uni _L403;_L404: st.global.u64 [_d115],_d114;_L405:
+add.s32 _r2116,_r2116,1;setp.lt.u32 _p581,_r2116,_r157;@_p581 bra _L403;bra.uni _L406;_L403: .pragma "nounroll";cvt.u32.u64 _r156,_d955;sub.s32 _r1301,_r2002,_r156;and.b32 _r157,_r1301,65535;
+setp.ge.u32 _p574,_r2116,_r157;mov.b64 _d114,0;mov.b64 _d115,_d114;mov.b32 _r2117,_r1300;@_p574 bra _L407;and.b32 _r1309,_r156,65535;add.s32 _r1310,_r2116,_r1309;ld.b32 _r1311,[_d1020+4];
+add.s32 _r1312,_r1311,2147483647;and.b32 _r1313,_r1312,_r1310;ld.b64 _d984,[_d1020+32];mul.wide.u32 _d985,_r1313,32;add.s64 _d982,_d984,_d985;ld.global.v4.u32 {_r1302,_r1303,_r1304,_r1305},[_d982];
+add.s64 _d983,_d982,16;ld.global.v4.u32 {_r2117,_r1306,_r1307,_r1308},[_d983];cvt.u64.u32 _d986,_r1303;shl.b64 _d987,_d986,32;cvt.u64.u32 _d988,_r1302;or.b64 _d115,_d987,_d988;
+cvt.u64.u32 _d989,_r1305;shl.b64 _d990,_d989,32;cvt.u64.u32 _d991,_r1304;or.b64 _d114,_d990,_d991;_L407: setp.eq.b32 _p575,_r2117,4;@_p575 bra _L408;setp.ne.b32 _p576,_r2117,8;@_p576 bra _L409;
+and.b64 _d993,_d115,7;setp.ne.b64 _p578,_d993,0;@_p578 bra _L409;bra.uni _L404;_L408: and.b64 _d992,_d115,3;setp.eq.b64 _p577,_d992,0;@_p577 bra _L410;_L409: setp.eq.b32 _p579,_r2117,0;
+@_p579 bra _L405;cvt.u64.u32 _d1495,_r2117;_L411: .pragma "nounroll";cvt.u32.u64 _r1315,_d114;st.global.u8 [_d115],_r1315;add.s64 _d115,_d115,1;shr.u64 _d114,_d114,8;add.s64 _d1495,_d1495,-1;
+setp.ne.b64 _p580,_d1495,0;@_p580 bra _L411;bra.uni _L405;_L410: cvt.u32.u64 _r1314,_d114;st.global.u32 [_d115],_r1314;bra.uni _L405;_L406: { .reg .b32 tmp; mov.b64 {tmp,_r1316},_d1489; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1317},_d955; }sub.s32 _r1318,_r1316,_r1317;and.b32 _r2119,_r1318,65535;setp.eq.b32 _p582,_r2119,0;@_p582 bra _L412;shr.u64 _d116,_d955,32;cvt.u32.u64 _r1319,_d116;
+and.b32 _r2118,_r1319,65535;bra.uni _L413;_L414: add.s32 _r2119,_r2119,-1;add.s32 _r2118,_r2118,1;setp.eq.b32 _p592,_r2119,0;@_p592 bra _L412;_L413: .pragma "nounroll";ld.b32 _r1328,[_d1020+4];
+shl.b32 _r1329,_r1328,1;add.s32 _r1330,_r1328,2147483647;and.b32 _r1331,_r1330,_r2118;add.s32 _r1332,_r1331,_r1329;ld.b64 _d996,[_d1020+32];mul.wide.u32 _d997,_r1332,32;add.s64 _d994,_d996,_d997;
+ld.global.v4.u32 {_r1320,_r1321,_r1322,_r1323},[_d994];add.s64 _d995,_d994,16;ld.global.v4.u32 {_r1324,_r1325,_r1326,_r1327},[_d995];cvt.u64.u32 _d122,_r1326;and.b64 _d1007,_d122,4;
+setp.ne.b64 _p585,_d1007,0;@_p585 bra _L415;fence.acq_rel.gpu;bra.uni _L416;_L415: fence.acq_rel.sys;_L416: cvt.u64.u32 _d998,_r1321;shl.b64 _d117,_d998,32;cvt.u64.u32 _d118,_r1320;
+cvt.u64.u32 _d999,_r1323;shl.b64 _d1000,_d999,32;cvt.u64.u32 _d1001,_r1322;or.b64 _d119,_d1000,_d1001;cvt.u64.u32 _d1002,_r1325;shl.b64 _d1003,_d1002,32;cvt.u64.u32 _d1004,_r1324;
+or.b64 _d120,_d1003,_d1004;cvt.u64.u32 _d1005,_r1327;shl.b64 _d121,_d1005,32;and.b64 _d1006,_d122,3;setp.eq.b64 _p583,_d1006,1;selp.b16 _s23,1,2,_p583;setp.eq.b64 _p584,_d1006,0;
 selp.b16 _s6,0,_s23,_p584;and.b64 _d1008,_d118,4294967294;or.b64 _d123,_d117,_d1008;and.b64 _d1009,_d118,1;setp.ne.b64 _p586,_d1009,0;@_p586 bra _L417;setp.eq.b16 _p589,_s6,2;@_p589 bra _L418;
 setp.eq.b16 _p590,_s6,1;@_p590 bra _L419;bra.uni _L420;_L419: atom.relaxed.sys.global.add.u64 _d1496,[_d123],_d119;bra.uni _L421;_L417: setp.eq.b16 _p587,_s6,2;@_p587 bra _L422;
 setp.eq.b16 _p588,_s6,1;@_p588 bra _L423;bra.uni _L424;_L423: atom.relaxed.gpu.global.add.u64 _d1496,[_d123],_d119;bra.uni _L421;_L418: atom.relaxed.sys.global.cas.b64 _d1496,[_d123],_d120,_d119;
 bra.uni _L421;_L422: atom.relaxed.gpu.global.cas.b64 _d1496,[_d123],_d120,_d119;bra.uni _L421;_L420: st.relaxed.sys.global.u64 [_d123],_d119;mov.b64 _d1496,0;bra.uni _L421;_L424:
 st.relaxed.sys.global.u64 [_d123],_d119;mov.b64 _d1496,0;_L421: and.b64 _d1010,_d122,4294967288;or.b64 _d1011,_d121,_d1010;setp.eq.b64 _p591,_d1011,0;@_p591 bra _L414;
-st.relaxed.sys.global.u64 [_d1011],_d1496;bra.uni _L414;_L412: mov.u64 _d1012,%%globaltimer;shr.u64 _d1014,_d1012,18;cvt.u32.u64 _r1335,_d1014;add.s64 _d1013,_d1020,40;
-st.relaxed.gpu.global.u32 [_d1013],_r1335;st.relaxed.gpu.global.u64 [_d956],_d111;and.b64 _d1015,_d1489,281474976710656;setp.ne.b64 _p593,_d1015,0;@_p593 bra _L353;fence.acq_rel.sys;
+st.relaxed.sys.global.u64 [_d1011],_d1496;bra.uni _L414;_L412: mov.u64 _d1012,%%globaltimer;shr.u64 _d1014,_d1012,18;cvt.u32.u64 _r1333,_d1014;add.s64 _d1013,_d1020,40;
+st.relaxed.gpu.global.u32 [_d1013],_r1333;st.relaxed.gpu.global.u64 [_d956],_d111;and.b64 _d1015,_d1489,281474976710656;setp.ne.b64 _p593,_d1015,0;@_p593 bra _L353;fence.acq_rel.sys;
 ld.b64 _d1017,[_d1020+24];add.s64 _d1016,_d1017,256;st.relaxed.sys.global.u64 [_d1016],_d111;bra.uni _L353;_L373: setp.gt.u64 _p556,_d108,32000;@_p556 bra _L425;bra.uni _L352;_L425:
-shr.u64 _d948,_d108,7;min.u64 _d949,_d948,4000;cvt.u32.u64 _r1265,_d949;nanosleep.u32 _r1265;bra.uni _L352;_L379: ld.b64 _d891,[_d104+16];setp.eq.b64 _p536,_d891,0;mov.b64 _d1485,0;@_p536 bra _L380;
-ld.relaxed.gpu.global.u32 _r1227,[_d891];and.b32 _r1225,_r1227,1;setp.ne.b32 _p537,_r1225,0;@_p537 bra _L380;or.b32 _r1228,_r1227,1;atom.acquire.gpu.global.cas.b32 _r1226,[_d891],_r1227,_r1228;
-setp.ne.b32 _p538,_r1226,_r1227;@_p538 bra _L380;ld.b64 _d893,[_d891+24];add.s64 _d892,_d893,384;st.relaxed.sys.global.u32 [_d892],_r1228;mov.b64 _d1485,_d891;bra.uni _L380;_L383:
-st.relaxed.gpu.global.u64 [_d898],_d899;mov.b64 _d1490,_d899;_L382: cvt.u32.u64 _r1229,_d1490;cvt.u32.u64 _r1230,_d894;sub.s32 _r1231,_r1229,_r1230;and.b32 _r1232,_r1231,65535;
-min.u32 _r1233,_r1232,512;shr.u32 _r1234,_r1229,16;shr.u64 _d900,_d894,16;cvt.u32.u64 _r1235,_d900;sub.s32 _r1236,_r1234,_r1235;and.b32 _r1237,_r1236,65535;min.u32 _r1238,_r1237,8;
-setp.lt.u32 _p542,_r1232,513;setp.lt.u32 _p543,_r1237,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1239},_d1490; }{ .reg .b32 tmp; mov.b64 {tmp,_r1240},_d894; }sub.s32 _r1241,_r1239,_r1240;
-and.b32 _r1242,_r1241,65535;min.u32 _r1243,_r1242,512;cvt.u64.u32 _d901,_r1243;shl.b64 _d902,_d901,32;selp.b64 _d903,_d902,0,_p543;selp.b64 _d904,_d903,0,_p542;cvt.u64.u32 _d905,_r1233;
-add.s64 _d906,_d894,_d905;and.b64 _d907,_d906,65535;cvt.u64.u32 _d908,_r1238;add.s64 _d909,_d900,_d908;shl.b64 _d910,_d909,16;and.b64 _d911,_d910,4294901760;or.b64 _d912,_d911,_d907;
+shr.u64 _d948,_d108,7;min.u64 _d949,_d948,4000;cvt.u32.u64 _r1263,_d949;nanosleep.u32 _r1263;bra.uni _L352;_L379: ld.b64 _d891,[_d104+16];setp.eq.b64 _p536,_d891,0;mov.b64 _d1485,0;@_p536 bra _L380;
+ld.relaxed.gpu.global.u32 _r1225,[_d891];and.b32 _r1223,_r1225,1;setp.ne.b32 _p537,_r1223,0;@_p537 bra _L380;or.b32 _r1226,_r1225,1;atom.acquire.gpu.global.cas.b32 _r1224,[_d891],_r1225,_r1226;
+setp.ne.b32 _p538,_r1224,_r1225;@_p538 bra _L380;ld.b64 _d893,[_d891+24];add.s64 _d892,_d893,384;st.relaxed.sys.global.u32 [_d892],_r1226;mov.b64 _d1485,_d891;bra.uni _L380;_L383:
+st.relaxed.gpu.global.u64 [_d898],_d899;mov.b64 _d1490,_d899;_L382: cvt.u32.u64 _r1227,_d1490;cvt.u32.u64 _r1228,_d894;sub.s32 _r1229,_r1227,_r1228;and.b32 _r1230,_r1229,65535;
+min.u32 _r1231,_r1230,512;shr.u32 _r1232,_r1227,16;shr.u64 _d900,_d894,16;cvt.u32.u64 _r1233,_d900;sub.s32 _r1234,_r1232,_r1233;and.b32 _r1235,_r1234,65535;min.u32 _r1236,_r1235,8;
+setp.lt.u32 _p542,_r1230,513;setp.lt.u32 _p543,_r1235,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1237},_d1490; }{ .reg .b32 tmp; mov.b64 {tmp,_r1238},_d894; }sub.s32 _r1239,_r1237,_r1238;
+and.b32 _r1240,_r1239,65535;min.u32 _r1241,_r1240,512;cvt.u64.u32 _d901,_r1241;shl.b64 _d902,_d901,32;selp.b64 _d903,_d902,0,_p543;selp.b64 _d904,_d903,0,_p542;cvt.u64.u32 _d905,_r1231;
+add.s64 _d906,_d894,_d905;and.b64 _d907,_d906,65535;cvt.u64.u32 _d908,_r1236;add.s64 _d909,_d900,_d908;shl.b64 _d910,_d909,16;and.b64 _d911,_d910,4294901760;or.b64 _d912,_d911,_d907;
 add.s64 _d913,_d904,_d894;and.b64 _d914,_d913,281470681743360;or.b64 _d915,_d912,_d914;setp.eq.b64 _p544,_d915,_d1490;selp.b64 _d916,4611686018427387904,4611967493404098560,_p544;
-or.b64 _d1489,_d916,_d915;bra.uni _L388;_L391: setp.gt.u64 _p595,_d1489,25;selp.b32 _r2130,24,_r2009,_p595;_L389: mov.u64 _d1025,%%globaltimer;sub.s64 _d1027,_d1025,_d879;
-setp.lt.u64 _p596,_d1027,50000;@_p596 bra _L426;atom.relaxed.gpu.global.add.u64 _d1026,[_d85],_d1027;_L426: setp.eq.b32 _p597,_r2130,0;mov.b32 _r2100,0;@_p597 bra _L427;ld.b64 _d1028,[_d1446+184];
-setp.eq.b64 _p598,_d1028,0;mov.b32 _r2128,0;mov.b32 _r2127,_r2128;@_p598 bra _L428;ld.relaxed.sys.global.u32 _r2127,[_d1028];_L428: ld.b64 _d1029,[_d1446+192];ld.b64 _d1030,[_d1029+8];
-setp.eq.b64 _p599,_d1030,0;@_p599 bra _L429;ld.relaxed.sys.global.u32 _r1339,[_d1030];shl.b32 _r1340,_r1339,4;and.b32 _r2128,_r1340,65520;_L429: ld.acquire.gpu.global.u64 _d1031,[_d628];
-cvt.u32.u64 _r1341,_d1031;add.s32 _r1342,_r2127,_r1341;shl.b32 _r1343,_r1342,17;or.b32 _r1344,_r1343,_r2128;or.b32 _r2129,_r1344,65536;xor.b32 _r1345,_r2129,_r2101;setp.gt.u32 _p600,_r1345,65535;
-@_p600 bra _L430;setp.gt.u32 _p601,_r1345,15;or.pred _p602,_p599,_p601;and.b32 _r1346,_r2101,15;selp.b32 _r1347,1,0,_p602;add.s32 _r1348,_r1346,_r1347;or.b32 _r2129,_r1348,_r2129;_L430:
-shr.u32 _r1349,_r2129,3;and.b32 _r1350,_r1349,1;setp.ne.b32 _p603,_r1350,0;setp.ne.b32 _p604,_r2130,6;or.pred _p605,_p604,_p603;ld.b64 _d124,[_d1446+192];@_p605 bra _L431;ld.b64 _d1032,[_d124];
-shr.u64 _d1482,_d1032,3;mov.b32 _r2101,_r2129;bra.uni _L316;_L347: ld.relaxed.gpu.global.u64 _d1484,[_d628];_L432: .pragma "nounroll";shr.u64 _d102,_d1484,32;setp.ne.b64 _p459,_d102,0;
-@_p459 bra _L433;or.b64 _d835,_d1484,25769803776;atom.release.gpu.global.cas.b64 _d103,[_d628],_d1484,_d835;setp.eq.b64 _p463,_d103,_d1484;mov.b32 _r2114,6;mov.b64 _d1484,_d103;@_p463 bra _L434;
-bra.uni _L432;_L433: cvt.u32.u64 _r1079,_d102;setp.gt.u64 _p460,_d1484,111669149695;selp.b32 _r122,24,_r1079,_p460;mov.b32 _r2114,7;setp.eq.b32 _p461,_r122,6;@_p461 bra _L434;
-setp.eq.b32 _p462,_r122,10;@_p462 bra _L434;mov.b32 _r2114,_r122;_L434: mov.b64 _d837,4;atom.relaxed.gpu.global.or.b64 _d836,[_d1446],_d837;bra.uni _L317;_L431: ld.b64 _d1033,[_d124+96];
-setp.eq.b64 _p606,_d1033,0;@_p606 bra _L435;add.s64 _d1034,_d124,104;mov.b32 _r1352,1;atom.relaxed.gpu.global.add.u32 _r1351,[_d1034],_r1352;add.s32 _r158,_r1351,1;and.b32 _r159,_r158,15;
-shl.b32 _r1354,_r1352,_r159;add.s64 _d1048,_d124,108;atom.acquire.gpu.global.or.b32 _r1353,[_d1048],_r1354;and.b32 _r1355,_r1354,_r1353;setp.ne.b32 _p607,_r1355,0;@_p607 bra _L435;
+or.b64 _d1489,_d916,_d915;bra.uni _L388;_L391: setp.gt.u64 _p595,_d1489,25;selp.b32 _r2123,24,_r2002,_p595;_L389: mov.u64 _d1025,%%globaltimer;sub.s64 _d1027,_d1025,_d879;
+setp.lt.u64 _p596,_d1027,50000;@_p596 bra _L426;atom.relaxed.gpu.global.add.u64 _d1026,[_d85],_d1027;_L426: setp.eq.b32 _p597,_r2123,0;mov.b32 _r2093,0;@_p597 bra _L427;ld.b64 _d1028,[_d1446+184];
+setp.eq.b64 _p598,_d1028,0;mov.b32 _r2121,0;mov.b32 _r2120,_r2121;@_p598 bra _L428;ld.relaxed.sys.global.u32 _r2120,[_d1028];_L428: ld.b64 _d1029,[_d1446+192];ld.b64 _d1030,[_d1029+8];
+setp.eq.b64 _p599,_d1030,0;@_p599 bra _L429;ld.relaxed.sys.global.u32 _r1337,[_d1030];shl.b32 _r1338,_r1337,4;and.b32 _r2121,_r1338,65520;_L429: ld.acquire.gpu.global.u64 _d1031,[_d628];
+cvt.u32.u64 _r1339,_d1031;add.s32 _r1340,_r2120,_r1339;shl.b32 _r1341,_r1340,17;or.b32 _r1342,_r1341,_r2121;or.b32 _r2122,_r1342,65536;xor.b32 _r1343,_r2122,_r2094;setp.gt.u32 _p600,_r1343,65535;
+@_p600 bra _L430;setp.gt.u32 _p601,_r1343,15;or.pred _p602,_p599,_p601;and.b32 _r1344,_r2094,15;selp.b32 _r1345,1,0,_p602;add.s32 _r1346,_r1344,_r1345;or.b32 _r2122,_r1346,_r2122;_L430:
+shr.u32 _r1347,_r2122,3;and.b32 _r1348,_r1347,1;setp.ne.b32 _p603,_r1348,0;setp.ne.b32 _p604,_r2123,6;or.pred _p605,_p604,_p603;ld.b64 _d124,[_d1446+192];@_p605 bra _L431;ld.b64 _d1032,[_d124];
+shr.u64 _d1482,_d1032,3;mov.b32 _r2094,_r2122;bra.uni _L316;_L347: ld.relaxed.gpu.global.u64 _d1484,[_d628];_L432: .pragma "nounroll";shr.u64 _d102,_d1484,32;setp.ne.b64 _p459,_d102,0;
+@_p459 bra _L433;or.b64 _d835,_d1484,25769803776;atom.release.gpu.global.cas.b64 _d103,[_d628],_d1484,_d835;setp.eq.b64 _p463,_d103,_d1484;mov.b32 _r2107,6;mov.b64 _d1484,_d103;@_p463 bra _L434;
+bra.uni _L432;_L433: cvt.u32.u64 _r1077,_d102;setp.gt.u64 _p460,_d1484,111669149695;selp.b32 _r122,24,_r1077,_p460;mov.b32 _r2107,7;setp.eq.b32 _p461,_r122,6;@_p461 bra _L434;
+setp.eq.b32 _p462,_r122,10;@_p462 bra _L434;mov.b32 _r2107,_r122;_L434: mov.b64 _d837,4;atom.relaxed.gpu.global.or.b64 _d836,[_d1446],_d837;bra.uni _L317;_L431: ld.b64 _d1033,[_d124+96];
+setp.eq.b64 _p606,_d1033,0;@_p606 bra _L435;add.s64 _d1034,_d124,104;mov.b32 _r1350,1;atom.relaxed.gpu.global.add.u32 _r1349,[_d1034],_r1350;add.s32 _r158,_r1349,1;and.b32 _r159,_r158,15;
+shl.b32 _r1352,_r1350,_r159;add.s64 _d1048,_d124,108;atom.acquire.gpu.global.or.b32 _r1351,[_d1048],_r1352;and.b32 _r1353,_r1352,_r1351;setp.ne.b32 _p607,_r1353,0;@_p607 bra _L435;
 ld.b64 _d1049,[_d124+96];mul.wide.u32 _d1050,_r159,64;add.s64 _d1035,_d1049,_d1050;mov.b64 _d1036,0;st.relaxed.sys.global.u64 [_d1035],_d1036;fence.acq_rel.sys;
 ld.relaxed.gpu.global.u64 _d1037,[_d1446];shr.u64 _d1042,_d1037,32;ld.acquire.gpu.global.u64 _d1038,[_d628];and.b64 _d1040,_d1038,4294967295;add.s64 _d1039,_d1035,40;
 st.relaxed.sys.global.u64 [_d1039],_d1040;add.s64 _d1041,_d1035,32;st.relaxed.sys.global.u64 [_d1041],_d1042;add.s64 _d1043,_d1035,24;st.relaxed.sys.global.u64 [_d1043],_d1036;
-add.s64 _d1044,_d1035,16;st.relaxed.sys.global.u64 [_d1044],_d1446;shl.b32 _r1363,_r2130,16;or.b32 _r1364,_r1363,774;mov.u32 _r1356,%%ctaid.x;mov.u32 _r1357,%%ctaid.y;mov.u32 _r1358,%%ctaid.z;
-mov.u32 _r1359,%%nctaid.y;mad.lo.s32 _r1365,_r1359,_r1358,_r1357;mov.u32 _r1360,%%nctaid.x;mad.lo.s32 _r1366,_r1365,_r1360,_r1356;cvt.u64.u32 _d1051,_r1366;shl.b64 _d1052,_d1051,32;
-cvt.u64.u32 _d1053,_r1364;or.b64 _d1046,_d1052,_d1053;add.s64 _d1045,_d1035,8;st.relaxed.sys.global.u64 [_d1045],_d1046;cvt.u64.u32 _d1047,_r158;st.release.sys.global.u64 [_d1035],_d1047;
-not.b32 _r1362,_r1354;atom.release.gpu.global.and.b32 _r1361,[_d1048],_r1362;_L435: ld.relaxed.gpu.global.u64 _d1497,[_d628];_L436: .pragma "nounroll";shr.u64 _d125,_d1497,32;
-setp.ne.b64 _p608,_d125,0;@_p608 bra _L437;cvt.u64.u32 _d1055,_r2130;shl.b64 _d1056,_d1055,32;or.b64 _d1054,_d1497,_d1056;atom.release.gpu.global.cas.b64 _d126,[_d628],_d1497,_d1054;
-setp.eq.b64 _p612,_d126,_d1497;mov.b64 _d1497,_d126;@_p612 bra _L438;bra.uni _L436;_L437: cvt.u32.u64 _r1367,_d125;setp.gt.u64 _p609,_d1497,111669149695;selp.b32 _r160,24,_r1367,_p609;
-mov.b32 _r2130,7;setp.eq.b32 _p610,_r160,6;@_p610 bra _L438;setp.eq.b32 _p611,_r160,10;@_p611 bra _L438;mov.b32 _r2130,_r160;_L438: mov.b64 _d1058,4;
-atom.relaxed.gpu.global.or.b64 _d1057,[_d1446],_d1058;mov.b32 _r2100,_r2130;_L427: ld.v2.b64 {_d1481,_d94},[_d1446+128];ld.v2.b64 {_d95,_d96},[_d1446+144];
-ld.v4.b32 {_r2098,_r116,_r2099,_r1368},[_d1446+160];_L315: add.s32 _r114,_r1063,_r113;setp.gt.u32 _p613,_r2100,25;selp.b32 _r2135,24,_r2100,_p613;setp.eq.b32 _p614,_r2135,0;mov.pred _p902,0;
-mul.wide.u32 _d1442,_r2095,8;@_p614 bra _L439;bra.uni _L440;_L439: cvt.u32.u64 _r1369,_d89;setp.eq.b32 _p615,_r1369,0;add.s32 _r2005,_r2098,-1;@_p615 bra _L441;setp.eq.b32 _p616,_r1369,1;
-selp.b32 _r161,8,0,_p616;and.b32 _r1370,_r2005,_r113;mul.wide.u32 _d1059,_r1370,64;add.s64 _d127,_d1481,_d1059;setp.ne.b32 _p617,_r2097,0;setp.eq.b32 _p618,_r2096,0;and.pred _p619,_p617,_p618;
-shl.b32 _r1997,_r116,8;add.s64 _d1441,_d1446,548;cvt.u32.u64 _r1998,_d172;{ .reg .b32 tmp; mov.b64 {tmp,_r1999},_d172; }cvt.u32.u64 _r2000,_d1434;{ .reg .b32 tmp; mov.b64 {tmp,_r2001},_d1434; }
-cvt.u32.u64 _r2002,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r2003},_d2; }prmt.b32 _r2004,_r272,0,0x123U;@_p619 bra _L442;bra.uni _L443;_L442: ld.b64 _d1070,[_d1446+240];ld.b64 _d1071,[_d1070];
-ld.b64 _d1072,[_d1070+8];ld.v2.b32 {_r1432,_r1433},[_d1070+16];ld.b32 _r1434,[_d1070+24];setp.eq.b32 _p624,_r1434,0;selp.b32 _r1435,0,128,_p624;or.b32 _r1436,_r1435,_r161;cvt.u32.u64 _r1437,_d1072;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1438},_d1072; }prmt.b32 _r1429,_r1433,0,0x123U;prmt.b32 _r1430,_r1438,0,0x123U;prmt.b32 _r1431,_r1437,0,0x123U;shl.b32 _r1439,_r113,8;and.b32 _r1440,_r1439,16776960;
-selp.b32 _r1441,16,8,_p624;or.b32 _r1442,_r1441,_r1440;cvt.u32.u64 _r1443,_d1071;{ .reg .b32 tmp; mov.b64 {tmp,_r1444},_d1071; }or.b32 _r1445,_r1997,3;prmt.b32 _r1421,_r1442,0,0x123U;
-prmt.b32 _r1422,_r1445,0,0x123U;shl.b32 _r1423,_r1436,24;mov.b32 _r1424,0;st.global.v4.u32 [_d127],{_r1421,_r1422,_r1423,_r1424};add.s64 _d1068,_d127,16;prmt.b32 _r1425,_r1444,0,0x123U;
-prmt.b32 _r1426,_r1443,0,0x123U;prmt.b32 _r1427,_r1432,0,0x123U;st.global.v4.u32 [_d1068],{_r1425,_r1426,_r1427,_r1424};add.s64 _d1069,_d127,32;mov.b32 _r1428,134217728;
-st.global.v4.u32 [_d1069],{_r1428,_r1429,_r1430,_r1431};bra.uni _L444;_L443: add.s32 _r162,_r2096,-1;setp.eq.b32 _p620,_r162,0;shl.b32 _r1996,_r113,8;add.s64 _d1439,_d127,16;add.s64 _d1440,_d127,32;
-@_p620 bra _L445;ld.b32 _r1382,[_d1446+248];sub.s32 _r1383,_r1382,_r162;ld.b64 _d1060,[_d1446+240];mul.wide.u32 _d1061,_r1383,32;add.s64 _d1062,_d1060,_d1061;ld.b64 _d1063,[_d1062];
-ld.b64 _d1064,[_d1062+8];ld.v2.b32 {_r1384,_r1385},[_d1062+16];ld.b32 _r1386,[_d1062+24];setp.eq.b32 _p621,_r1386,0;cvt.u32.u64 _r1387,_d1064;{ .reg .b32 tmp; mov.b64 {tmp,_r1388},_d1064; }
-prmt.b32 _r1379,_r1385,0,0x123U;prmt.b32 _r1380,_r1388,0,0x123U;prmt.b32 _r1381,_r1387,0,0x123U;and.b32 _r1389,_r1996,16776960;selp.b32 _r1390,16,8,_p621;or.b32 _r1391,_r1390,_r1389;
-cvt.u32.u64 _r1392,_d1063;{ .reg .b32 tmp; mov.b64 {tmp,_r1393},_d1063; }or.b32 _r1394,_r1997,3;prmt.b32 _r1371,_r1391,0,0x123U;prmt.b32 _r1372,_r1394,0,0x123U;shl.b32 _r1395,_r161,24;
-or.b32 _r1373,_r1395,1610612736;mov.b32 _r1374,0;st.global.v4.u32 [_d127],{_r1371,_r1372,_r1373,_r1374};prmt.b32 _r1375,_r1393,0,0x123U;prmt.b32 _r1376,_r1392,0,0x123U;prmt.b32 _r1377,_r1384,0,0x123U;
-st.global.v4.u32 [_d1439],{_r1375,_r1376,_r1377,_r1374};mov.b32 _r1378,134217728;st.global.v4.u32 [_d1440],{_r1378,_r1379,_r1380,_r1381};bra.uni _L444;_L445: ld.b64 _d1066,[_d1446+224];
-ld.b32 _r1411,[_d1446+232];ld.relaxed.gpu.global.u32 _r1396,[_d1441];ld.b32 _r1412,[_d1446+248];setp.eq.b32 _p622,_r1412,0;setp.ne.b32 _p623,_r1396,0;selp.b32 _r1413,128,0,_p622;
-selp.b32 _r1414,128,_r1413,_p623;or.b32 _r1415,_r1414,_r161;prmt.b32 _r1403,_r1999,0,0x123U;prmt.b32 _r1404,_r1998,0,0x123U;prmt.b32 _r1405,_r2001,0,0x123U;prmt.b32 _r1406,_r2000,0,0x123U;
-and.b32 _r1416,_r1996,16776960;or.b32 _r1417,_r1416,17;or.b32 _r1418,_r1997,4;prmt.b32 _r1397,_r1417,0,0x123U;prmt.b32 _r1398,_r1418,0,0x123U;shl.b32 _r1399,_r1415,24;mov.b32 _r1400,0;
-st.global.v4.u32 [_d127],{_r1397,_r1398,_r1399,_r1400};prmt.b32 _r1401,_r2003,0,0x123U;prmt.b32 _r1402,_r2002,0,0x123U;st.global.v4.u32 [_d1439],{_r1401,_r1402,_r2004,_r1400};
-st.global.v4.u32 [_d1440],{_r1403,_r1404,_r1405,_r1406};add.s64 _d1065,_d127,48;add.s64 _d1067,_d1066,_d1442;cvt.u32.u64 _r1419,_d1067;prmt.b32 _r1410,_r1419,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1420},_d1067; }prmt.b32 _r1409,_r1420,0,0x123U;prmt.b32 _r1408,_r1411,0,0x123U;mov.b32 _r1407,134217728;st.global.v4.u32 [_d1065],{_r1407,_r1408,_r1409,_r1410};_L444:
-@_p616 bra _L441;bra.uni _L446;_L441: shr.u64 _d92,_d806,32;and.b64 _d93,_d806,4294967295;setp.eq.b64 _p632,_d93,0;and.b32 _r2006,_r2099,1;cvt.u32.u64 _r2007,_d92;add.s32 _r2008,_r113,32;
-@_p632 bra _L447;setp.ne.b32 _p633,_r2006,0;not.pred _p634,_p633;@_p634 bra _L448;bra.uni _L449;_L448: fence.acq_rel.gpu;bra.uni _L450;_L447: and.b64 _d1091,_d806,-4294967296;
-add.s64 _d129,_d1091,_d90;or.b64 _d1093,_d129,1;atom.relaxed.gpu.global.cas.b64 _d1092,[_d1446],_d129,_d1093;setp.eq.b32 _p635,_r2006,0;@_p635 bra _L451;bra.uni _L452;_L451: fence.acq_rel.gpu;
-bra.uni _L453;_L446: shl.b32 _r1446,_r113,8;add.s32 _r2132,_r1446,256;add.s32 _r163,_r113,1;add.s32 _r164,_r1369,-2;neg.s32 _r165,_r2096;add.s32 _r166,_r2096,-1;add.s32 _r167,_r1369,-1;
-mov.b32 _r2131,0;bra.uni _L454;_L455: ld.b64 _d1088,[_d1446+240];ld.b64 _d1089,[_d1088];ld.b64 _d1090,[_d1088+8];ld.v2.b32 {_r1509,_r1510},[_d1088+16];ld.b32 _r1511,[_d1088+24];
-setp.eq.b32 _p630,_r1511,0;selp.b32 _r1512,0,128,_p630;or.b32 _r1513,_r1512,_r168;cvt.u32.u64 _r1514,_d1090;{ .reg .b32 tmp; mov.b64 {tmp,_r1515},_d1090; }prmt.b32 _r1506,_r1510,0,0x123U;
-prmt.b32 _r1507,_r1515,0,0x123U;prmt.b32 _r1508,_r1514,0,0x123U;and.b32 _r1516,_r2132,16776960;selp.b32 _r1517,16,8,_p630;or.b32 _r1518,_r1517,_r1516;cvt.u32.u64 _r1519,_d1089;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1520},_d1089; }or.b32 _r1521,_r1997,3;prmt.b32 _r1498,_r1518,0,0x123U;prmt.b32 _r1499,_r1521,0,0x123U;shl.b32 _r1500,_r1513,24;mov.b32 _r1501,0;
-st.global.v4.u32 [_d128],{_r1498,_r1499,_r1500,_r1501};add.s64 _d1086,_d128,16;prmt.b32 _r1502,_r1520,0,0x123U;prmt.b32 _r1503,_r1519,0,0x123U;prmt.b32 _r1504,_r1509,0,0x123U;
-st.global.v4.u32 [_d1086],{_r1502,_r1503,_r1504,_r1501};add.s64 _d1087,_d128,32;mov.b32 _r1505,134217728;st.global.v4.u32 [_d1087],{_r1505,_r1506,_r1507,_r1508};_L456: add.s32 _r2132,_r2132,256;
-add.s32 _r2131,_r2131,1;setp.ne.b32 _p631,_r167,_r2131;@_p631 bra _L454;bra.uni _L441;_L454: .pragma "nounroll";add.s32 _r1447,_r163,_r2131;setp.eq.b32 _p625,_r164,_r2131;selp.b32 _r168,8,0,_p625;
-and.b32 _r1448,_r1447,_r2005;mul.wide.u32 _d1073,_r1448,64;add.s64 _d128,_d1481,_d1073;setp.eq.b32 _p626,_r166,_r2131;and.pred _p627,_p617,_p626;@_p627 bra _L455;add.s32 _r169,_r165,_r2131;
-setp.eq.b32 _p628,_r169,-2;@_p628 bra _L457;ld.b32 _r1460,[_d1446+248];add.s32 _r1461,_r169,_r1460;add.s32 _r1462,_r1461,2;ld.b64 _d1076,[_d1446+240];mul.wide.u32 _d1077,_r1462,32;
-add.s64 _d1078,_d1076,_d1077;ld.b64 _d1079,[_d1078];ld.b64 _d1080,[_d1078+8];ld.v2.b32 {_r1463,_r1464},[_d1078+16];ld.b32 _r1465,[_d1078+24];setp.eq.b32 _p629,_r1465,0;selp.b32 _r1466,0,128,_p629;
-or.b32 _r1467,_r1466,_r168;cvt.u32.u64 _r1468,_d1080;{ .reg .b32 tmp; mov.b64 {tmp,_r1469},_d1080; }prmt.b32 _r1457,_r1464,0,0x123U;prmt.b32 _r1458,_r1469,0,0x123U;prmt.b32 _r1459,_r1468,0,0x123U;
-and.b32 _r1470,_r2132,16776960;selp.b32 _r1471,16,8,_p629;or.b32 _r1472,_r1471,_r1470;cvt.u32.u64 _r1473,_d1079;{ .reg .b32 tmp; mov.b64 {tmp,_r1474},_d1079; }or.b32 _r1475,_r1997,3;
-prmt.b32 _r1449,_r1472,0,0x123U;prmt.b32 _r1450,_r1475,0,0x123U;shl.b32 _r1451,_r1467,24;mov.b32 _r1452,0;st.global.v4.u32 [_d128],{_r1449,_r1450,_r1451,_r1452};add.s64 _d1074,_d128,16;
-prmt.b32 _r1453,_r1474,0,0x123U;prmt.b32 _r1454,_r1473,0,0x123U;prmt.b32 _r1455,_r1463,0,0x123U;st.global.v4.u32 [_d1074],{_r1453,_r1454,_r1455,_r1452};add.s64 _d1075,_d128,32;
-mov.b32 _r1456,134217728;st.global.v4.u32 [_d1075],{_r1456,_r1457,_r1458,_r1459};bra.uni _L456;_L457: ld.b64 _d1084,[_d1446+224];ld.b32 _r1491,[_d1446+232];ld.relaxed.gpu.global.u32 _r1476,[_d1441];
-prmt.b32 _r1483,_r1999,0,0x123U;prmt.b32 _r1484,_r1998,0,0x123U;prmt.b32 _r1485,_r2001,0,0x123U;prmt.b32 _r1486,_r2000,0,0x123U;and.b32 _r1492,_r2132,16776960;or.b32 _r1493,_r1492,17;
-or.b32 _r1494,_r1997,4;prmt.b32 _r1477,_r1493,0,0x123U;prmt.b32 _r1478,_r1494,0,0x123U;shl.b32 _r1495,_r168,24;or.b32 _r1479,_r1495,-2147483648;mov.b32 _r1480,0;
-st.global.v4.u32 [_d128],{_r1477,_r1478,_r1479,_r1480};add.s64 _d1081,_d128,16;prmt.b32 _r1481,_r2003,0,0x123U;prmt.b32 _r1482,_r2002,0,0x123U;st.global.v4.u32 [_d1081],{_r1481,_r1482,_r2004,_r1480};
-add.s64 _d1082,_d128,32;st.global.v4.u32 [_d1082],{_r1483,_r1484,_r1485,_r1486};add.s64 _d1083,_d128,48;add.s64 _d1085,_d1084,_d1442;cvt.u32.u64 _r1496,_d1085;prmt.b32 _r1490,_r1496,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1497},_d1085; }prmt.b32 _r1489,_r1497,0,0x123U;prmt.b32 _r1488,_r1491,0,0x123U;mov.b32 _r1487,134217728;st.global.v4.u32 [_d1083],{_r1487,_r1488,_r1489,_r1490};
-bra.uni _L456;_L449: fence.acq_rel.sys;bra.uni _L450;_L452: fence.acq_rel.sys;_L453: setp.ne.b64 _p636,_d1092,_d129;@_p636 bra _L450;neg.s32 _r1532,_r1369;and.b32 _r1533,_r1532,31;mov.b32 _r1534,-1;
-shr.u32 _r1535,_r1534,_r1533;cvt.u64.u32 _d1114,_r1535;and.b32 _r1536,_r2007,31;shl.b64 _d1115,_d1114,_r1536;shr.u64 _d1120,_d1115,32;and.b32 _r1537,_r2005,_r113;shr.u32 _r1538,_r1537,5;
-mul.wide.u32 _d1116,_r1538,8;add.s64 _d1112,_d94,_d1116;and.b64 _d1113,_d1115,4294967295;atom.relaxed.gpu.global.xor.b64 _d1111,[_d1112],_d1113;setp.lt.u32 _p642,_r1369,2;setp.eq.b64 _p643,_d1120,0;
-or.pred _p644,_p642,_p643;@_p644 bra _L458;and.b32 _r1539,_r2005,_r2008;shr.u32 _r1540,_r1539,5;mul.wide.u32 _d1117,_r1540,8;add.s64 _d1119,_d94,_d1117;
-atom.relaxed.gpu.global.xor.b64 _d1118,[_d1119],_d1120;_L458: { .reg .b32 tmp; mov.b64 {tmp,_r1542},_d129; }and.b32 _r1543,_r1542,65535;prmt.b32 _r1541,_r1543,0,0x123U;
-st.relaxed.sys.global.u32 [_d95],_r1541;setp.eq.b64 _p645,_d96,0;@_p645 bra _L459;@_p635 bra _L460;bra.uni _L461;_L460: fence.acq_rel.gpu;bra.uni _L462;_L450: neg.s32 _r1522,_r1369;
-and.b32 _r1523,_r1522,31;mov.b32 _r1524,-1;shr.u32 _r1525,_r1524,_r1523;cvt.u64.u32 _d1097,_r1525;and.b32 _r1526,_r2007,31;shl.b64 _d130,_d1097,_r1526;shr.u64 _d131,_d130,32;
-and.b32 _r1527,_r2005,_r113;shr.u32 _r1528,_r1527,5;mul.wide.u32 _d1098,_r1528,8;add.s64 _d1095,_d94,_d1098;and.b64 _d1096,_d130,4294967295;atom.relaxed.gpu.global.xor.b64 _d1094,[_d1095],_d1096;
-setp.lt.u32 _p637,_r1369,2;setp.eq.b64 _p638,_d131,0;or.pred _p639,_p637,_p638;and.b32 _r1529,_r2005,_r2008;shr.u32 _r1530,_r1529,5;mul.wide.u32 _d1099,_r1530,8;add.s64 _d1107,_d94,_d1099;
-mov.b32 _r2133,0;@_p639 bra _L463;atom.relaxed.gpu.global.xor.b64 _d1100,[_d1107],_d131;{ .reg .b32 tmp; mov.b64 {tmp,_r2133},_d1100; }_L463: shr.u64 _d1101,_d1094,32;and.b64 _d1102,_d1101,_d130;
-setp.ne.b64 _p640,_d1102,0;@_p640 bra _L464;bra.uni _L465;_L464: shl.b64 _d1103,_d1102,32;not.b64 _d1105,_d1103;atom.relaxed.gpu.global.and.b64 _d1104,[_d1095],_d1105;_L465: cvt.u32.u64 _r1531,_d131;
-and.b32 _r170,_r2133,_r1531;setp.eq.b32 _p641,_r170,0;mov.pred _p902,-1;@_p641 bra _L466;cvt.u64.u32 _d1109,_r170;shl.b64 _d1110,_d1109,32;not.b64 _d1108,_d1110;
-atom.relaxed.gpu.global.and.b64 _d1106,[_d1107],_d1108;bra.uni _L466;_L461: fence.acq_rel.sys;_L462: shr.u32 _r1544,_r1541,8;prmt.b32 _r1545,_r116,0,0x123U;shr.u32 _r1546,_r1545,8;
-cvt.u64.u32 _d1122,_r1546;shl.b64 _d1123,_d1122,32;cvt.u64.u32 _d1124,_r1544;or.b64 _d1121,_d1123,_d1124;st.mmio.relaxed.sys.global.u64 [_d96],_d1121;_L459: shl.b64 _d1127,_d89,3;
-not.b64 _d1128,_d1127;or.b64 _d1126,_d91,_d1128;atom.release.gpu.global.add.u64 _d1125,[_d1446],_d1126;mov.pred _p902,0;_L466: mov.b32 _r2135,0;@_p445 bra _L440;ld.b32 _r1547,[_d1446+248];
-setp.eq.b32 _p646,_r1547,0;@_p646 bra _L440;mov.u64 _d1498,%%globaltimer;add.s64 _d1134,_d1446,544;ld.relaxed.gpu.global.u32 _r1548,[_d1134];setp.eq.b32 _p647,_r1548,0;@_p647 bra _L440;
-mov.b32 _r2134,0;bra.uni _L467;_L468: ld.relaxed.gpu.global.u32 _r1550,[_d1134];setp.eq.b32 _p651,_r1550,0;mov.b32 _r2135,0;@_p651 bra _L440;_L467: .pragma "nounroll";mov.u64 _d132,%%globaltimer;
-sub.s64 _d133,_d132,_d1498;ld.b64 _d1129,[_d1446+192];ld.b64 _d1130,[_d1129];shr.u64 _d1131,_d1130,3;setp.le.u64 _p648,_d133,_d1131;@_p648 bra _L469;add.s32 _r2134,_r2134,1;setp.eq.b32 _p649,_r2134,8;
-mov.b32 _r2135,0;mov.b64 _d1498,_d132;@_p649 bra _L440;_L469: setp.gt.u64 _p650,_d133,32000;@_p650 bra _L470;bra.uni _L468;_L470: shr.u64 _d1132,_d133,7;min.u64 _d1133,_d1132,4000;
-cvt.u32.u64 _r1549,_d1133;nanosleep.u32 _r1549;bra.uni _L468;_L440: setp.ne.b32 _p903,_r2135,0;not.pred _p652,_p902;or.pred _p653,_p903,_p652;selp.b32 _r2180,_r2135,_r114,_p903;@_p653 bra _L471;
-ld.b64 _d134,[_d1446+136];ld.v2.b64 {_d135,_d136},[_d1446+144];ld.v4.b32 {_r171,_r172,_r173,_r1551},[_d1446+160];mov.b64 _d1136,2;atom.release.gpu.global.or.b64 _d1135,[_d1446],_d1136;
-and.b64 _d1137,_d1135,2;setp.ne.b64 _p654,_d1137,0;mov.b32 _r2137,26;@_p654 bra _L472;and.b64 _d1138,_d1135,1;setp.ne.b64 _p655,_d1138,0;not.pred _p656,_p655;@_p656 bra _L473;
+add.s64 _d1044,_d1035,16;st.relaxed.sys.global.u64 [_d1044],_d1446;shl.b32 _r1361,_r2123,16;or.b32 _r1362,_r1361,774;mov.u32 _r1354,%%ctaid.x;mov.u32 _r1355,%%ctaid.y;mov.u32 _r1356,%%ctaid.z;
+mov.u32 _r1357,%%nctaid.y;mad.lo.s32 _r1363,_r1357,_r1356,_r1355;mov.u32 _r1358,%%nctaid.x;mad.lo.s32 _r1364,_r1363,_r1358,_r1354;cvt.u64.u32 _d1051,_r1364;shl.b64 _d1052,_d1051,32;
+cvt.u64.u32 _d1053,_r1362;or.b64 _d1046,_d1052,_d1053;add.s64 _d1045,_d1035,8;st.relaxed.sys.global.u64 [_d1045],_d1046;cvt.u64.u32 _d1047,_r158;st.release.sys.global.u64 [_d1035],_d1047;
+not.b32 _r1360,_r1352;atom.release.gpu.global.and.b32 _r1359,[_d1048],_r1360;_L435: ld.relaxed.gpu.global.u64 _d1497,[_d628];_L436: .pragma "nounroll";shr.u64 _d125,_d1497,32;
+setp.ne.b64 _p608,_d125,0;@_p608 bra _L437;cvt.u64.u32 _d1055,_r2123;shl.b64 _d1056,_d1055,32;or.b64 _d1054,_d1497,_d1056;atom.release.gpu.global.cas.b64 _d126,[_d628],_d1497,_d1054;
+setp.eq.b64 _p612,_d126,_d1497;mov.b64 _d1497,_d126;@_p612 bra _L438;bra.uni _L436;_L437: cvt.u32.u64 _r1365,_d125;setp.gt.u64 _p609,_d1497,111669149695;selp.b32 _r160,24,_r1365,_p609;
+mov.b32 _r2123,7;setp.eq.b32 _p610,_r160,6;@_p610 bra _L438;setp.eq.b32 _p611,_r160,10;@_p611 bra _L438;mov.b32 _r2123,_r160;_L438: mov.b64 _d1058,4;
+atom.relaxed.gpu.global.or.b64 _d1057,[_d1446],_d1058;mov.b32 _r2093,_r2123;_L427: ld.v2.b64 {_d1481,_d94},[_d1446+128];ld.v2.b64 {_d95,_d96},[_d1446+144];
+ld.v4.b32 {_r2091,_r116,_r2092,_r1366},[_d1446+160];_L315: add.s32 _r114,_r1061,_r113;setp.gt.u32 _p613,_r2093,25;selp.b32 _r2128,24,_r2093,_p613;setp.eq.b32 _p614,_r2128,0;mov.pred _p902,0;
+mul.wide.u32 _d1442,_r2088,8;@_p614 bra _L439;bra.uni _L440;_L439: cvt.u32.u64 _r1367,_d89;setp.eq.b32 _p615,_r1367,0;add.s32 _r1998,_r2091,-1;@_p615 bra _L441;setp.eq.b32 _p616,_r1367,1;
+selp.b32 _r161,8,0,_p616;and.b32 _r1368,_r1998,_r113;mul.wide.u32 _d1059,_r1368,64;add.s64 _d127,_d1481,_d1059;setp.ne.b32 _p617,_r2090,0;setp.eq.b32 _p618,_r2089,0;and.pred _p619,_p617,_p618;
+shl.b32 _r1990,_r116,8;add.s64 _d1441,_d1446,548;cvt.u32.u64 _r1991,_d172;{ .reg .b32 tmp; mov.b64 {tmp,_r1992},_d172; }cvt.u32.u64 _r1993,_d1434;{ .reg .b32 tmp; mov.b64 {tmp,_r1994},_d1434; }
+cvt.u32.u64 _r1995,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r1996},_d2; }prmt.b32 _r1997,_r270,0,0x123U;@_p619 bra _L442;bra.uni _L443;_L442: ld.b64 _d1070,[_d1446+240];ld.b64 _d1071,[_d1070];
+ld.b64 _d1072,[_d1070+8];ld.v2.b32 {_r1430,_r1431},[_d1070+16];ld.b32 _r1432,[_d1070+24];setp.eq.b32 _p624,_r1432,0;selp.b32 _r1433,0,128,_p624;or.b32 _r1434,_r1433,_r161;cvt.u32.u64 _r1435,_d1072;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1436},_d1072; }prmt.b32 _r1427,_r1431,0,0x123U;prmt.b32 _r1428,_r1436,0,0x123U;prmt.b32 _r1429,_r1435,0,0x123U;shl.b32 _r1437,_r113,8;and.b32 _r1438,_r1437,16776960;
+selp.b32 _r1439,16,8,_p624;or.b32 _r1440,_r1439,_r1438;cvt.u32.u64 _r1441,_d1071;{ .reg .b32 tmp; mov.b64 {tmp,_r1442},_d1071; }or.b32 _r1443,_r1990,3;prmt.b32 _r1419,_r1440,0,0x123U;
+prmt.b32 _r1420,_r1443,0,0x123U;shl.b32 _r1421,_r1434,24;mov.b32 _r1422,0;st.global.v4.u32 [_d127],{_r1419,_r1420,_r1421,_r1422};add.s64 _d1068,_d127,16;prmt.b32 _r1423,_r1442,0,0x123U;
+prmt.b32 _r1424,_r1441,0,0x123U;prmt.b32 _r1425,_r1430,0,0x123U;st.global.v4.u32 [_d1068],{_r1423,_r1424,_r1425,_r1422};add.s64 _d1069,_d127,32;mov.b32 _r1426,134217728;
+st.global.v4.u32 [_d1069],{_r1426,_r1427,_r1428,_r1429};bra.uni _L444;_L443: add.s32 _r162,_r2089,-1;setp.eq.b32 _p620,_r162,0;shl.b32 _r1989,_r113,8;add.s64 _d1439,_d127,16;add.s64 _d1440,_d127,32;
+@_p620 bra _L445;ld.b32 _r1380,[_d1446+248];sub.s32 _r1381,_r1380,_r162;ld.b64 _d1060,[_d1446+240];mul.wide.u32 _d1061,_r1381,32;add.s64 _d1062,_d1060,_d1061;ld.b64 _d1063,[_d1062];
+ld.b64 _d1064,[_d1062+8];ld.v2.b32 {_r1382,_r1383},[_d1062+16];ld.b32 _r1384,[_d1062+24];setp.eq.b32 _p621,_r1384,0;cvt.u32.u64 _r1385,_d1064;{ .reg .b32 tmp; mov.b64 {tmp,_r1386},_d1064; }
+prmt.b32 _r1377,_r1383,0,0x123U;prmt.b32 _r1378,_r1386,0,0x123U;prmt.b32 _r1379,_r1385,0,0x123U;and.b32 _r1387,_r1989,16776960;selp.b32 _r1388,16,8,_p621;or.b32 _r1389,_r1388,_r1387;
+cvt.u32.u64 _r1390,_d1063;{ .reg .b32 tmp; mov.b64 {tmp,_r1391},_d1063; }or.b32 _r1392,_r1990,3;prmt.b32 _r1369,_r1389,0,0x123U;prmt.b32 _r1370,_r1392,0,0x123U;shl.b32 _r1393,_r161,24;
+or.b32 _r1371,_r1393,1610612736;mov.b32 _r1372,0;st.global.v4.u32 [_d127],{_r1369,_r1370,_r1371,_r1372};prmt.b32 _r1373,_r1391,0,0x123U;prmt.b32 _r1374,_r1390,0,0x123U;prmt.b32 _r1375,_r1382,0,0x123U;
+st.global.v4.u32 [_d1439],{_r1373,_r1374,_r1375,_r1372};mov.b32 _r1376,134217728;st.global.v4.u32 [_d1440],{_r1376,_r1377,_r1378,_r1379};bra.uni _L444;_L445: ld.b64 _d1066,[_d1446+224];
+ld.b32 _r1409,[_d1446+232];ld.relaxed.gpu.global.u32 _r1394,[_d1441];ld.b32 _r1410,[_d1446+248];setp.eq.b32 _p622,_r1410,0;setp.ne.b32 _p623,_r1394,0;selp.b32 _r1411,128,0,_p622;
+selp.b32 _r1412,128,_r1411,_p623;or.b32 _r1413,_r1412,_r161;prmt.b32 _r1401,_r1992,0,0x123U;prmt.b32 _r1402,_r1991,0,0x123U;prmt.b32 _r1403,_r1994,0,0x123U;prmt.b32 _r1404,_r1993,0,0x123U;
+and.b32 _r1414,_r1989,16776960;or.b32 _r1415,_r1414,17;or.b32 _r1416,_r1990,4;prmt.b32 _r1395,_r1415,0,0x123U;prmt.b32 _r1396,_r1416,0,0x123U;shl.b32 _r1397,_r1413,24;mov.b32 _r1398,0;
+st.global.v4.u32 [_d127],{_r1395,_r1396,_r1397,_r1398};prmt.b32 _r1399,_r1996,0,0x123U;prmt.b32 _r1400,_r1995,0,0x123U;st.global.v4.u32 [_d1439],{_r1399,_r1400,_r1997,_r1398};
+st.global.v4.u32 [_d1440],{_r1401,_r1402,_r1403,_r1404};add.s64 _d1065,_d127,48;add.s64 _d1067,_d1066,_d1442;cvt.u32.u64 _r1417,_d1067;prmt.b32 _r1408,_r1417,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1418},_d1067; }prmt.b32 _r1407,_r1418,0,0x123U;prmt.b32 _r1406,_r1409,0,0x123U;mov.b32 _r1405,134217728;st.global.v4.u32 [_d1065],{_r1405,_r1406,_r1407,_r1408};_L444:
+@_p616 bra _L441;bra.uni _L446;_L441: shr.u64 _d92,_d806,32;and.b64 _d93,_d806,4294967295;setp.eq.b64 _p632,_d93,0;and.b32 _r1999,_r2092,1;cvt.u32.u64 _r2000,_d92;add.s32 _r2001,_r113,32;
+@_p632 bra _L447;setp.ne.b32 _p633,_r1999,0;not.pred _p634,_p633;@_p634 bra _L448;bra.uni _L449;_L448: fence.acq_rel.gpu;bra.uni _L450;_L447: and.b64 _d1091,_d806,-4294967296;
+add.s64 _d129,_d1091,_d90;or.b64 _d1093,_d129,1;atom.relaxed.gpu.global.cas.b64 _d1092,[_d1446],_d129,_d1093;setp.eq.b32 _p635,_r1999,0;@_p635 bra _L451;bra.uni _L452;_L451: fence.acq_rel.gpu;
+bra.uni _L453;_L446: shl.b32 _r1444,_r113,8;add.s32 _r2125,_r1444,256;add.s32 _r163,_r113,1;add.s32 _r164,_r1367,-2;neg.s32 _r165,_r2089;add.s32 _r166,_r2089,-1;add.s32 _r167,_r1367,-1;
+mov.b32 _r2124,0;bra.uni _L454;_L455: ld.b64 _d1088,[_d1446+240];ld.b64 _d1089,[_d1088];ld.b64 _d1090,[_d1088+8];ld.v2.b32 {_r1507,_r1508},[_d1088+16];ld.b32 _r1509,[_d1088+24];
+setp.eq.b32 _p630,_r1509,0;selp.b32 _r1510,0,128,_p630;or.b32 _r1511,_r1510,_r168;cvt.u32.u64 _r1512,_d1090;{ .reg .b32 tmp; mov.b64 {tmp,_r1513},_d1090; }prmt.b32 _r1504,_r1508,0,0x123U;
+prmt.b32 _r1505,_r1513,0,0x123U;prmt.b32 _r1506,_r1512,0,0x123U;and.b32 _r1514,_r2125,16776960;selp.b32 _r1515,16,8,_p630;or.b32 _r1516,_r1515,_r1514;cvt.u32.u64 _r1517,_d1089;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1518},_d1089; }or.b32 _r1519,_r1990,3;prmt.b32 _r1496,_r1516,0,0x123U;prmt.b32 _r1497,_r1519,0,0x123U;shl.b32 _r1498,_r1511,24;mov.b32 _r1499,0;
+st.global.v4.u32 [_d128],{_r1496,_r1497,_r1498,_r1499};add.s64 _d1086,_d128,16;prmt.b32 _r1500,_r1518,0,0x123U;prmt.b32 _r1501,_r1517,0,0x123U;prmt.b32 _r1502,_r1507,0,0x123U;
+st.global.v4.u32 [_d1086],{_r1500,_r1501,_r1502,_r1499};add.s64 _d1087,_d128,32;mov.b32 _r1503,134217728;st.global.v4.u32 [_d1087],{_r1503,_r1504,_r1505,_r1506};_L456: add.s32 _r2125,_r2125,256;
+add.s32 _r2124,_r2124,1;setp.ne.b32 _p631,_r167,_r2124;@_p631 bra _L454;bra.uni _L441;_L454: .pragma "nounroll";add.s32 _r1445,_r163,_r2124;setp.eq.b32 _p625,_r164,_r2124;selp.b32 _r168,8,0,_p625;
+and.b32 _r1446,_r1445,_r1998;mul.wide.u32 _d1073,_r1446,64;add.s64 _d128,_d1481,_d1073;setp.eq.b32 _p626,_r166,_r2124;and.pred _p627,_p617,_p626;@_p627 bra _L455;add.s32 _r169,_r165,_r2124;
+setp.eq.b32 _p628,_r169,-2;@_p628 bra _L457;ld.b32 _r1458,[_d1446+248];add.s32 _r1459,_r169,_r1458;add.s32 _r1460,_r1459,2;ld.b64 _d1076,[_d1446+240];mul.wide.u32 _d1077,_r1460,32;
+add.s64 _d1078,_d1076,_d1077;ld.b64 _d1079,[_d1078];ld.b64 _d1080,[_d1078+8];ld.v2.b32 {_r1461,_r1462},[_d1078+16];ld.b32 _r1463,[_d1078+24];setp.eq.b32 _p629,_r1463,0;selp.b32 _r1464,0,128,_p629;
+or.b32 _r1465,_r1464,_r168;cvt.u32.u64 _r1466,_d1080;{ .reg .b32 tmp; mov.b64 {tmp,_r1467},_d1080; }prmt.b32 _r1455,_r1462,0,0x123U;prmt.b32 _r1456,_r1467,0,0x123U;prmt.b32 _r1457,_r1466,0,0x123U;
+and.b32 _r1468,_r2125,16776960;selp.b32 _r1469,16,8,_p629;or.b32 _r1470,_r1469,_r1468;cvt.u32.u64 _r1471,_d1079;{ .reg .b32 tmp; mov.b64 {tmp,_r1472},_d1079; }or.b32 _r1473,_r1990,3;
+prmt.b32 _r1447,_r1470,0,0x123U;prmt.b32 _r1448,_r1473,0,0x123U;shl.b32 _r1449,_r1465,24;mov.b32 _r1450,0;st.global.v4.u32 [_d128],{_r1447,_r1448,_r1449,_r1450};add.s64 _d1074,_d128,16;
+prmt.b32 _r1451,_r1472,0,0x123U;prmt.b32 _r1452,_r1471,0,0x123U;prmt.b32 _r1453,_r1461,0,0x123U;st.global.v4.u32 [_d1074],{_r1451,_r1452,_r1453,_r1450};add.s64 _d1075,_d128,32;
+mov.b32 _r1454,134217728;st.global.v4.u32 [_d1075],{_r1454,_r1455,_r1456,_r1457};bra.uni _L456;_L457: ld.b64 _d1084,[_d1446+224];ld.b32 _r1489,[_d1446+232];ld.relaxed.gpu.global.u32 _r1474,[_d1441];
+prmt.b32 _r1481,_r1992,0,0x123U;prmt.b32 _r1482,_r1991,0,0x123U;prmt.b32 _r1483,_r1994,0,0x123U;prmt.b32 _r1484,_r1993,0,0x123U;and.b32 _r1490,_r2125,16776960;or.b32 _r1491,_r1490,17;
+or.b32 _r1492,_r1990,4;prmt.b32 _r1475,_r1491,0,0x123U;prmt.b32 _r1476,_r1492,0,0x123U;shl.b32 _r1493,_r168,24;or.b32 _r1477,_r1493,-2147483648;mov.b32 _r1478,0;
+st.global.v4.u32 [_d128],{_r1475,_r1476,_r1477,_r1478};add.s64 _d1081,_d128,16;prmt.b32 _r1479,_r1996,0,0x123U;prmt.b32 _r1480,_r1995,0,0x123U;st.global.v4.u32 [_d1081],{_r1479,_r1480,_r1997,_r1478};
+add.s64 _d1082,_d128,32;st.global.v4.u32 [_d1082],{_r1481,_r1482,_r1483,_r1484};add.s64 _d1083,_d128,48;add.s64 _d1085,_d1084,_d1442;cvt.u32.u64 _r1494,_d1085;prmt.b32 _r1488,_r1494,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1495},_d1085; }prmt.b32 _r1487,_r1495,0,0x123U;prmt.b32 _r1486,_r1489,0,0x123U;mov.b32 _r1485,134217728;st.global.v4.u32 [_d1083],{_r1485,_r1486,_r1487,_r1488};
+bra.uni _L456;_L449: fence.acq_rel.sys;bra.uni _L450;_L452: fence.acq_rel.sys;_L453: setp.ne.b64 _p636,_d1092,_d129;@_p636 bra _L450;neg.s32 _r1530,_r1367;and.b32 _r1531,_r1530,31;mov.b32 _r1532,-1;
+shr.u32 _r1533,_r1532,_r1531;cvt.u64.u32 _d1114,_r1533;and.b32 _r1534,_r2000,31;shl.b64 _d1115,_d1114,_r1534;shr.u64 _d1120,_d1115,32;and.b32 _r1535,_r1998,_r113;shr.u32 _r1536,_r1535,5;
+mul.wide.u32 _d1116,_r1536,8;add.s64 _d1112,_d94,_d1116;and.b64 _d1113,_d1115,4294967295;atom.relaxed.gpu.global.xor.b64 _d1111,[_d1112],_d1113;setp.lt.u32 _p642,_r1367,2;setp.eq.b64 _p643,_d1120,0;
+or.pred _p644,_p642,_p643;@_p644 bra _L458;and.b32 _r1537,_r1998,_r2001;shr.u32 _r1538,_r1537,5;mul.wide.u32 _d1117,_r1538,8;add.s64 _d1119,_d94,_d1117;
+atom.relaxed.gpu.global.xor.b64 _d1118,[_d1119],_d1120;_L458: { .reg .b32 tmp; mov.b64 {tmp,_r1540},_d129; }and.b32 _r1541,_r1540,65535;prmt.b32 _r1539,_r1541,0,0x123U;
+st.relaxed.sys.global.u32 [_d95],_r1539;setp.eq.b64 _p645,_d96,0;@_p645 bra _L459;@_p635 bra _L460;bra.uni _L461;_L460: fence.acq_rel.gpu;bra.uni _L462;_L450: neg.s32 _r1520,_r1367;
+and.b32 _r1521,_r1520,31;mov.b32 _r1522,-1;shr.u32 _r1523,_r1522,_r1521;cvt.u64.u32 _d1097,_r1523;and.b32 _r1524,_r2000,31;shl.b64 _d130,_d1097,_r1524;shr.u64 _d131,_d130,32;
+and.b32 _r1525,_r1998,_r113;shr.u32 _r1526,_r1525,5;mul.wide.u32 _d1098,_r1526,8;add.s64 _d1095,_d94,_d1098;and.b64 _d1096,_d130,4294967295;atom.relaxed.gpu.global.xor.b64 _d1094,[_d1095],_d1096;
+setp.lt.u32 _p637,_r1367,2;setp.eq.b64 _p638,_d131,0;or.pred _p639,_p637,_p638;and.b32 _r1527,_r1998,_r2001;shr.u32 _r1528,_r1527,5;mul.wide.u32 _d1099,_r1528,8;add.s64 _d1107,_d94,_d1099;
+mov.b32 _r2126,0;@_p639 bra _L463;atom.relaxed.gpu.global.xor.b64 _d1100,[_d1107],_d131;{ .reg .b32 tmp; mov.b64 {tmp,_r2126},_d1100; }_L463: shr.u64 _d1101,_d1094,32;and.b64 _d1102,_d1101,_d130;
+setp.ne.b64 _p640,_d1102,0;@_p640 bra _L464;bra.uni _L465;_L464: shl.b64 _d1103,_d1102,32;not.b64 _d1105,_d1103;atom.relaxed.gpu.global.and.b64 _d1104,[_d1095],_d1105;_L465: cvt.u32.u64 _r1529,_d131;
+and.b32 _r170,_r2126,_r1529;setp.eq.b32 _p641,_r170,0;mov.pred _p902,-1;@_p641 bra _L466;cvt.u64.u32 _d1109,_r170;shl.b64 _d1110,_d1109,32;not.b64 _d1108,_d1110;
+atom.relaxed.gpu.global.and.b64 _d1106,[_d1107],_d1108;bra.uni _L466;_L461: fence.acq_rel.sys;_L462: shr.u32 _r1542,_r1539,8;prmt.b32 _r1543,_r116,0,0x123U;shr.u32 _r1544,_r1543,8;
+cvt.u64.u32 _d1122,_r1544;shl.b64 _d1123,_d1122,32;cvt.u64.u32 _d1124,_r1542;or.b64 _d1121,_d1123,_d1124;st.mmio.relaxed.sys.global.u64 [_d96],_d1121;_L459: shl.b64 _d1127,_d89,3;
+not.b64 _d1128,_d1127;or.b64 _d1126,_d91,_d1128;atom.release.gpu.global.add.u64 _d1125,[_d1446],_d1126;mov.pred _p902,0;_L466: mov.b32 _r2128,0;@_p445 bra _L440;ld.b32 _r1545,[_d1446+248];
+setp.eq.b32 _p646,_r1545,0;@_p646 bra _L440;mov.u64 _d1498,%%globaltimer;add.s64 _d1134,_d1446,544;ld.relaxed.gpu.global.u32 _r1546,[_d1134];setp.eq.b32 _p647,_r1546,0;@_p647 bra _L440;
+mov.b32 _r2127,0;bra.uni _L467;_L468: ld.relaxed.gpu.global.u32 _r1548,[_d1134];setp.eq.b32 _p651,_r1548,0;mov.b32 _r2128,0;@_p651 bra _L440;_L467: .pragma "nounroll";mov.u64 _d132,%%globaltimer;
+sub.s64 _d133,_d132,_d1498;ld.b64 _d1129,[_d1446+192];ld.b64 _d1130,[_d1129];shr.u64 _d1131,_d1130,3;setp.le.u64 _p648,_d133,_d1131;@_p648 bra _L469;add.s32 _r2127,_r2127,1;setp.eq.b32 _p649,_r2127,8;
+mov.b32 _r2128,0;mov.b64 _d1498,_d132;@_p649 bra _L440;_L469: setp.gt.u64 _p650,_d133,32000;@_p650 bra _L470;bra.uni _L468;_L470: shr.u64 _d1132,_d133,7;min.u64 _d1133,_d1132,4000;
+cvt.u32.u64 _r1547,_d1133;nanosleep.u32 _r1547;bra.uni _L468;_L440: setp.ne.b32 _p903,_r2128,0;not.pred _p652,_p902;or.pred _p653,_p903,_p652;selp.b32 _r2173,_r2128,_r114,_p903;@_p653 bra _L471;
+ld.b64 _d134,[_d1446+136];ld.v2.b64 {_d135,_d136},[_d1446+144];ld.v4.b32 {_r171,_r172,_r173,_r1549},[_d1446+160];mov.b64 _d1136,2;atom.release.gpu.global.or.b64 _d1135,[_d1446],_d1136;
+and.b64 _d1137,_d1135,2;setp.ne.b64 _p654,_d1137,0;mov.b32 _r2130,26;@_p654 bra _L472;and.b64 _d1138,_d1135,1;setp.ne.b64 _p655,_d1138,0;not.pred _p656,_p655;@_p656 bra _L473;
 mov.u64 _d1499,%%globaltimer;ld.relaxed.gpu.global.u64 _d1139,[_d1446];and.b64 _d1140,_d1139,1;setp.ne.b64 _p657,_d1140,0;not.pred _p658,_p657;@_p658 bra _L473;bra.uni _L474;_L473: mov.b64 _d1152,3;
-atom.acquire.gpu.global.xor.b64 _d1151,[_d1446],_d1152;{ .reg .b32 tmp; mov.b64 {tmp,_r174},_d1151; }cvt.u32.u64 _r1554,_d1151;shr.u32 _r1555,_r1554,3;sub.s32 _r175,_r174,_r1555;
-shr.u64 _d1153,_d1151,2;and.b64 _d1154,_d1153,1;setp.ne.b64 _p669,_d1154,0;setp.eq.b32 _p670,_r1555,0;or.pred _p671,_p669,_p670;mov.b32 _r2142,_r175;@_p671 bra _L475;bra.uni _L476;_L475:
-setp.eq.b32 _p702,_r2142,_r175;@_p702 bra _L477;and.b32 _r195,_r173,1;setp.eq.b32 _p703,_r195,0;@_p703 bra _L478;bra.uni _L479;_L478: fence.acq_rel.gpu;bra.uni _L480;_L481: setp.lt.s32 _p701,_r2140,0;
-@_p701 bra _L476;bra.uni _L475;_L476: .pragma "nounroll";add.s32 _r177,_r171,-1;and.b32 _r1556,_r2142,_r177;shr.u32 _r1557,_r1556,5;mul.wide.u32 _d1171,_r1557,8;add.s64 _d1156,_d134,_d1171;
-ld.relaxed.gpu.global.u64 _d1155,[_d1156];add.s32 _r1558,_r2142,32;and.b32 _r1559,_r1558,_r177;shr.u32 _r1560,_r1559,5;mul.wide.u32 _d1172,_r1560,8;add.s64 _d1158,_d134,_d1172;
-ld.relaxed.gpu.global.u64 _d1157,[_d1158];add.s32 _r1561,_r2142,64;and.b32 _r1562,_r1561,_r177;shr.u32 _r1563,_r1562,5;mul.wide.u32 _d1173,_r1563,8;add.s64 _d1160,_d134,_d1173;
-ld.relaxed.gpu.global.u64 _d1159,[_d1160];add.s32 _r1564,_r2142,96;and.b32 _r1565,_r1564,_r177;shr.u32 _r1566,_r1565,5;mul.wide.u32 _d1174,_r1566,8;add.s64 _d1162,_d134,_d1174;
-ld.relaxed.gpu.global.u64 _d1161,[_d1162];add.s32 _r1567,_r2142,128;and.b32 _r1568,_r1567,_r177;shr.u32 _r1569,_r1568,5;mul.wide.u32 _d1175,_r1569,8;add.s64 _d1164,_d134,_d1175;
-ld.relaxed.gpu.global.u64 _d1163,[_d1164];add.s32 _r1570,_r2142,160;and.b32 _r1571,_r1570,_r177;shr.u32 _r1572,_r1571,5;mul.wide.u32 _d1176,_r1572,8;add.s64 _d1166,_d134,_d1176;
-ld.relaxed.gpu.global.u64 _d1165,[_d1166];add.s32 _r1573,_r2142,192;and.b32 _r1574,_r1573,_r177;shr.u32 _r1575,_r1574,5;mul.wide.u32 _d1177,_r1575,8;add.s64 _d1168,_d134,_d1177;
-ld.relaxed.gpu.global.u64 _d1167,[_d1168];add.s32 _r1576,_r2142,224;and.b32 _r1577,_r1576,_r177;shr.u32 _r1578,_r1577,5;mul.wide.u32 _d1178,_r1578,8;add.s64 _d1170,_d134,_d1178;
-ld.relaxed.gpu.global.u64 _d1169,[_d1170];cvt.u32.u64 _r1579,_d1155;max.u32 _r185,_r171,32;and.b32 _r1580,_r2142,_r185;setp.ne.b32 _p672,_r1580,0;selp.b32 _r1581,-1,0,_p672;
-xor.b32 _r1582,_r1579,_r1581;and.b32 _r1583,_r2142,31;shr.u32 _r1584,_r1582,_r1583;not.b32 _r186,_r1584;setp.eq.b32 _p673,_r186,0;mov.b32 _r2138,32;@_p673 bra _L482;add.s32 _r1585,_r186,-1;
-not.b32 _r1586,_r186;and.b32 _r1587,_r1586,_r1585;popc.b32 _r2138,_r1587;_L482: and.b32 _r184,_r2142,-32;add.s32 _r2142,_r2138,_r2142;sub.s32 _r1588,_r2142,_r184;add.s32 _r1589,_r1588,-32;
-setp.lt.s32 _p674,_r1589,0;@_p674 bra _L483;cvt.u32.u64 _r1590,_d1157;and.b32 _r1591,_r2142,_r185;setp.ne.b32 _p675,_r1591,0;selp.b32 _r1592,-1,0,_p675;xor.b32 _r1593,_r1590,_r1592;
-and.b32 _r1594,_r2142,31;shr.u32 _r1595,_r1593,_r1594;not.b32 _r188,_r1595;setp.eq.b32 _p676,_r188,0;mov.b32 _r2141,32;@_p676 bra _L484;add.s32 _r1596,_r188,-1;not.b32 _r1597,_r188;
-and.b32 _r1598,_r1597,_r1596;popc.b32 _r2141,_r1598;_L484: add.s32 _r2142,_r2141,_r2142;_L483: sub.s32 _r1599,_r2142,_r184;add.s32 _r1600,_r1599,-64;setp.lt.s32 _p677,_r1600,0;@_p677 bra _L485;
-cvt.u32.u64 _r178,_d1159;and.b32 _r1601,_r2142,_r185;setp.ne.b32 _p678,_r1601,0;selp.b32 _r1602,-1,0,_p678;xor.b32 _r1603,_r178,_r1602;and.b32 _r1604,_r2142,31;shr.u32 _r1605,_r1603,_r1604;
-not.b32 _r189,_r1605;setp.eq.b32 _p679,_r189,0;mov.b32 _r2143,32;@_p679 bra _L486;add.s32 _r1606,_r189,-1;not.b32 _r1607,_r189;and.b32 _r1608,_r1607,_r1606;popc.b32 _r2143,_r1608;_L486:
-add.s32 _r2142,_r2143,_r2142;_L485: sub.s32 _r1609,_r2142,_r184;add.s32 _r1610,_r1609,-96;setp.lt.s32 _p680,_r1610,0;@_p680 bra _L487;cvt.u32.u64 _r179,_d1161;and.b32 _r1611,_r2142,_r185;
-setp.ne.b32 _p681,_r1611,0;selp.b32 _r1612,-1,0,_p681;xor.b32 _r1613,_r179,_r1612;and.b32 _r1614,_r2142,31;shr.u32 _r1615,_r1613,_r1614;not.b32 _r190,_r1615;setp.eq.b32 _p682,_r190,0;
-mov.b32 _r2144,32;@_p682 bra _L488;add.s32 _r1616,_r190,-1;not.b32 _r1617,_r190;and.b32 _r1618,_r1617,_r1616;popc.b32 _r2144,_r1618;_L488: add.s32 _r2142,_r2144,_r2142;_L487:
-sub.s32 _r1619,_r2142,_r184;add.s32 _r1620,_r1619,-128;setp.lt.s32 _p683,_r1620,0;@_p683 bra _L489;cvt.u32.u64 _r180,_d1163;and.b32 _r1621,_r2142,_r185;setp.ne.b32 _p684,_r1621,0;
-selp.b32 _r1622,-1,0,_p684;xor.b32 _r1623,_r180,_r1622;and.b32 _r1624,_r2142,31;shr.u32 _r1625,_r1623,_r1624;not.b32 _r191,_r1625;setp.eq.b32 _p685,_r191,0;mov.b32 _r2145,32;@_p685 bra _L490;
-add.s32 _r1626,_r191,-1;not.b32 _r1627,_r191;and.b32 _r1628,_r1627,_r1626;popc.b32 _r2145,_r1628;_L490: add.s32 _r2142,_r2145,_r2142;_L489: sub.s32 _r1629,_r2142,_r184;add.s32 _r1630,_r1629,-160;
-setp.lt.s32 _p686,_r1630,0;@_p686 bra _L491;cvt.u32.u64 _r181,_d1165;and.b32 _r1631,_r2142,_r185;setp.ne.b32 _p687,_r1631,0;selp.b32 _r1632,-1,0,_p687;xor.b32 _r1633,_r181,_r1632;
-and.b32 _r1634,_r2142,31;shr.u32 _r1635,_r1633,_r1634;not.b32 _r192,_r1635;setp.eq.b32 _p688,_r192,0;mov.b32 _r2146,32;@_p688 bra _L492;add.s32 _r1636,_r192,-1;not.b32 _r1637,_r192;
-and.b32 _r1638,_r1637,_r1636;popc.b32 _r2146,_r1638;_L492: add.s32 _r2142,_r2146,_r2142;_L491: sub.s32 _r1639,_r2142,_r184;add.s32 _r1640,_r1639,-192;setp.lt.s32 _p689,_r1640,0;@_p689 bra _L493;
-cvt.u32.u64 _r182,_d1167;and.b32 _r1641,_r2142,_r185;setp.ne.b32 _p690,_r1641,0;selp.b32 _r1642,-1,0,_p690;xor.b32 _r1643,_r182,_r1642;and.b32 _r1644,_r2142,31;shr.u32 _r1645,_r1643,_r1644;
-not.b32 _r193,_r1645;setp.eq.b32 _p691,_r193,0;mov.b32 _r2147,32;@_p691 bra _L494;add.s32 _r1646,_r193,-1;not.b32 _r1647,_r193;and.b32 _r1648,_r1647,_r1646;popc.b32 _r2147,_r1648;_L494:
-add.s32 _r2142,_r2147,_r2142;_L493: sub.s32 _r1649,_r2142,_r184;add.s32 _r1650,_r1649,-224;setp.lt.s32 _p692,_r1650,0;@_p692 bra _L495;cvt.u32.u64 _r183,_d1169;and.b32 _r1651,_r2142,_r185;
-setp.ne.b32 _p693,_r1651,0;selp.b32 _r1652,-1,0,_p693;xor.b32 _r1653,_r183,_r1652;and.b32 _r1654,_r2142,31;shr.u32 _r1655,_r1653,_r1654;not.b32 _r194,_r1655;setp.eq.b32 _p694,_r194,0;
-mov.b32 _r2148,32;@_p694 bra _L496;add.s32 _r1656,_r194,-1;not.b32 _r1657,_r194;and.b32 _r1658,_r1657,_r1656;popc.b32 _r2148,_r1658;_L496: add.s32 _r2142,_r2148,_r2142;_L495: add.s32 _r1659,_r184,256;
-setp.ne.b32 _p695,_r2142,_r1659;sub.s32 _r2140,_r2142,_r174;setp.lt.s32 _p696,_r2140,0;and.pred _p697,_p695,_p696;@_p697 bra _L497;bra.uni _L481;_L497: and.b32 _r1660,_r2142,31;
-or.b32 _r1661,_r1660,32;mov.b64 _d1182,1;shl.b64 _d1181,_d1182,_r1661;and.b32 _r1662,_r2142,_r177;shr.u32 _r1663,_r1662,5;mul.wide.u32 _d1183,_r1663,8;add.s64 _d1180,_d134,_d1183;
-atom.relaxed.gpu.global.or.b64 _d1179,[_d1180],_d1181;and.b32 _r1664,_r2142,_r185;setp.ne.b32 _p698,_r1664,0;cvt.u32.u64 _r1665,_d1179;selp.b32 _r1666,-1,0,_p698;xor.b32 _r1667,_r1665,_r1666;
-shr.u32 _r1668,_r1667,_r1660;not.b32 _r187,_r1668;setp.eq.b32 _p699,_r187,0;mov.b32 _r2139,32;@_p699 bra _L498;add.s32 _r1669,_r187,-1;not.b32 _r1670,_r187;and.b32 _r1671,_r1670,_r1669;
-popc.b32 _r2139,_r1671;_L498: setp.eq.b32 _p700,_r2139,0;@_p700 bra _L475;add.s32 _r2142,_r2139,_r2142;sub.s32 _r2140,_r2142,_r174;bra.uni _L481;_L474: mov.b32 _r2136,0;bra.uni _L499;_L500:
+atom.acquire.gpu.global.xor.b64 _d1151,[_d1446],_d1152;{ .reg .b32 tmp; mov.b64 {tmp,_r174},_d1151; }cvt.u32.u64 _r1552,_d1151;shr.u32 _r1553,_r1552,3;sub.s32 _r175,_r174,_r1553;
+shr.u64 _d1153,_d1151,2;and.b64 _d1154,_d1153,1;setp.ne.b64 _p669,_d1154,0;setp.eq.b32 _p670,_r1553,0;or.pred _p671,_p669,_p670;mov.b32 _r2135,_r175;@_p671 bra _L475;bra.uni _L476;_L475:
+setp.eq.b32 _p702,_r2135,_r175;@_p702 bra _L477;and.b32 _r195,_r173,1;setp.eq.b32 _p703,_r195,0;@_p703 bra _L478;bra.uni _L479;_L478: fence.acq_rel.gpu;bra.uni _L480;_L481: setp.lt.s32 _p701,_r2133,0;
+@_p701 bra _L476;bra.uni _L475;_L476: .pragma "nounroll";add.s32 _r177,_r171,-1;and.b32 _r1554,_r2135,_r177;shr.u32 _r1555,_r1554,5;mul.wide.u32 _d1171,_r1555,8;add.s64 _d1156,_d134,_d1171;
+ld.relaxed.gpu.global.u64 _d1155,[_d1156];add.s32 _r1556,_r2135,32;and.b32 _r1557,_r1556,_r177;shr.u32 _r1558,_r1557,5;mul.wide.u32 _d1172,_r1558,8;add.s64 _d1158,_d134,_d1172;
+ld.relaxed.gpu.global.u64 _d1157,[_d1158];add.s32 _r1559,_r2135,64;and.b32 _r1560,_r1559,_r177;shr.u32 _r1561,_r1560,5;mul.wide.u32 _d1173,_r1561,8;add.s64 _d1160,_d134,_d1173;
+ld.relaxed.gpu.global.u64 _d1159,[_d1160];add.s32 _r1562,_r2135,96;and.b32 _r1563,_r1562,_r177;shr.u32 _r1564,_r1563,5;mul.wide.u32 _d1174,_r1564,8;add.s64 _d1162,_d134,_d1174;
+ld.relaxed.gpu.global.u64 _d1161,[_d1162];add.s32 _r1565,_r2135,128;and.b32 _r1566,_r1565,_r177;shr.u32 _r1567,_r1566,5;mul.wide.u32 _d1175,_r1567,8;add.s64 _d1164,_d134,_d1175;
+ld.relaxed.gpu.global.u64 _d1163,[_d1164];add.s32 _r1568,_r2135,160;and.b32 _r1569,_r1568,_r177;shr.u32 _r1570,_r1569,5;mul.wide.u32 _d1176,_r1570,8;add.s64 _d1166,_d134,_d1176;
+ld.relaxed.gpu.global.u64 _d1165,[_d1166];add.s32 _r1571,_r2135,192;and.b32 _r1572,_r1571,_r177;shr.u32 _r1573,_r1572,5;mul.wide.u32 _d1177,_r1573,8;add.s64 _d1168,_d134,_d1177;
+ld.relaxed.gpu.global.u64 _d1167,[_d1168];add.s32 _r1574,_r2135,224;and.b32 _r1575,_r1574,_r177;shr.u32 _r1576,_r1575,5;mul.wide.u32 _d1178,_r1576,8;add.s64 _d1170,_d134,_d1178;
+ld.relaxed.gpu.global.u64 _d1169,[_d1170];cvt.u32.u64 _r1577,_d1155;max.u32 _r185,_r171,32;and.b32 _r1578,_r2135,_r185;setp.ne.b32 _p672,_r1578,0;selp.b32 _r1579,-1,0,_p672;
+xor.b32 _r1580,_r1577,_r1579;and.b32 _r1581,_r2135,31;shr.u32 _r1582,_r1580,_r1581;not.b32 _r186,_r1582;setp.eq.b32 _p673,_r186,0;mov.b32 _r2131,32;@_p673 bra _L482;add.s32 _r1583,_r186,-1;
+not.b32 _r1584,_r186;and.b32 _r1585,_r1584,_r1583;popc.b32 _r2131,_r1585;_L482: and.b32 _r184,_r2135,-32;add.s32 _r2135,_r2131,_r2135;sub.s32 _r1586,_r2135,_r184;add.s32 _r1587,_r1586,-32;
+setp.lt.s32 _p674,_r1587,0;@_p674 bra _L483;cvt.u32.u64 _r1588,_d1157;and.b32 _r1589,_r2135,_r185;setp.ne.b32 _p675,_r1589,0;selp.b32 _r1590,-1,0,_p675;xor.b32 _r1591,_r1588,_r1590;
+and.b32 _r1592,_r2135,31;shr.u32 _r1593,_r1591,_r1592;not.b32 _r188,_r1593;setp.eq.b32 _p676,_r188,0;mov.b32 _r2134,32;@_p676 bra _L484;add.s32 _r1594,_r188,-1;not.b32 _r1595,_r188;
+and.b32 _r1596,_r1595,_r1594;popc.b32 _r2134,_r1596;_L484: add.s32 _r2135,_r2134,_r2135;_L483: sub.s32 _r1597,_r2135,_r184;add.s32 _r1598,_r1597,-64;setp.lt.s32 _p677,_r1598,0;@_p677 bra _L485;
+cvt.u32.u64 _r178,_d1159;and.b32 _r1599,_r2135,_r185;setp.ne.b32 _p678,_r1599,0;selp.b32 _r1600,-1,0,_p678;xor.b32 _r1601,_r178,_r1600;and.b32 _r1602,_r2135,31;shr.u32 _r1603,_r1601,_r1602;
+not.b32 _r189,_r1603;setp.eq.b32 _p679,_r189,0;mov.b32 _r2136,32;@_p679 bra _L486;add.s32 _r1604,_r189,-1;not.b32 _r1605,_r189;and.b32 _r1606,_r1605,_r1604;popc.b32 _r2136,_r1606;_L486:
+add.s32 _r2135,_r2136,_r2135;_L485: sub.s32 _r1607,_r2135,_r184;add.s32 _r1608,_r1607,-96;setp.lt.s32 _p680,_r1608,0;@_p680 bra _L487;cvt.u32.u64 _r179,_d1161;and.b32 _r1609,_r2135,_r185;
+setp.ne.b32 _p681,_r1609,0;selp.b32 _r1610,-1,0,_p681;xor.b32 _r1611,_r179,_r1610;and.b32 _r1612,_r2135,31;shr.u32 _r1613,_r1611,_r1612;not.b32 _r190,_r1613;setp.eq.b32 _p682,_r190,0;
+mov.b32 _r2137,32;@_p682 bra _L488;add.s32 _r1614,_r190,-1;not.b32 _r1615,_r190;and.b32 _r1616,_r1615,_r1614;popc.b32 _r2137,_r1616;_L488: add.s32 _r2135,_r2137,_r2135;_L487:
+sub.s32 _r1617,_r2135,_r184;add.s32 _r1618,_r1617,-128;setp.lt.s32 _p683,_r1618,0;@_p683 bra _L489;cvt.u32.u64 _r180,_d1163;and.b32 _r1619,_r2135,_r185;setp.ne.b32 _p684,_r1619,0;
+selp.b32 _r1620,-1,0,_p684;xor.b32 _r1621,_r180,_r1620;and.b32 _r1622,_r2135,31;shr.u32 _r1623,_r1621,_r1622;not.b32 _r191,_r1623;setp.eq.b32 _p685,_r191,0;mov.b32 _r2138,32;@_p685 bra _L490;
+add.s32 _r1624,_r191,-1;not.b32 _r1625,_r191;and.b32 _r1626,_r1625,_r1624;popc.b32 _r2138,_r1626;_L490: add.s32 _r2135,_r2138,_r2135;_L489: sub.s32 _r1627,_r2135,_r184;add.s32 _r1628,_r1627,-160;
+setp.lt.s32 _p686,_r1628,0;@_p686 bra _L491;cvt.u32.u64 _r181,_d1165;and.b32 _r1629,_r2135,_r185;setp.ne.b32 _p687,_r1629,0;selp.b32 _r1630,-1,0,_p687;xor.b32 _r1631,_r181,_r1630;
+and.b32 _r1632,_r2135,31;shr.u32 _r1633,_r1631,_r1632;not.b32 _r192,_r1633;setp.eq.b32 _p688,_r192,0;mov.b32 _r2139,32;@_p688 bra _L492;add.s32 _r1634,_r192,-1;not.b32 _r1635,_r192;
+and.b32 _r1636,_r1635,_r1634;popc.b32 _r2139,_r1636;_L492: add.s32 _r2135,_r2139,_r2135;_L491: sub.s32 _r1637,_r2135,_r184;add.s32 _r1638,_r1637,-192;setp.lt.s32 _p689,_r1638,0;@_p689 bra _L493;
+cvt.u32.u64 _r182,_d1167;and.b32 _r1639,_r2135,_r185;setp.ne.b32 _p690,_r1639,0;selp.b32 _r1640,-1,0,_p690;xor.b32 _r1641,_r182,_r1640;and.b32 _r1642,_r2135,31;shr.u32 _r1643,_r1641,_r1642;
+not.b32 _r193,_r1643;setp.eq.b32 _p691,_r193,0;mov.b32 _r2140,32;@_p691 bra _L494;add.s32 _r1644,_r193,-1;not.b32 _r1645,_r193;and.b32 _r1646,_r1645,_r1644;popc.b32 _r2140,_r1646;_L494:
+add.s32 _r2135,_r2140,_r2135;_L493: sub.s32 _r1647,_r2135,_r184;add.s32 _r1648,_r1647,-224;setp.lt.s32 _p692,_r1648,0;@_p692 bra _L495;cvt.u32.u64 _r183,_d1169;and.b32 _r1649,_r2135,_r185;
+setp.ne.b32 _p693,_r1649,0;selp.b32 _r1650,-1,0,_p693;xor.b32 _r1651,_r183,_r1650;and.b32 _r1652,_r2135,31;shr.u32 _r1653,_r1651,_r1652;not.b32 _r194,_r1653;setp.eq.b32 _p694,_r194,0;
+mov.b32 _r2141,32;@_p694 bra _L496;add.s32 _r1654,_r194,-1;not.b32 _r1655,_r194;and.b32 _r1656,_r1655,_r1654;popc.b32 _r2141,_r1656;_L496: add.s32 _r2135,_r2141,_r2135;_L495: add.s32 _r1657,_r184,256;
+setp.ne.b32 _p695,_r2135,_r1657;sub.s32 _r2133,_r2135,_r174;setp.lt.s32 _p696,_r2133,0;and.pred _p697,_p695,_p696;@_p697 bra _L497;bra.uni _L481;_L497: and.b32 _r1658,_r2135,31;
+or.b32 _r1659,_r1658,32;mov.b64 _d1182,1;shl.b64 _d1181,_d1182,_r1659;and.b32 _r1660,_r2135,_r177;shr.u32 _r1661,_r1660,5;mul.wide.u32 _d1183,_r1661,8;add.s64 _d1180,_d134,_d1183;
+atom.relaxed.gpu.global.or.b64 _d1179,[_d1180],_d1181;and.b32 _r1662,_r2135,_r185;setp.ne.b32 _p698,_r1662,0;cvt.u32.u64 _r1663,_d1179;selp.b32 _r1664,-1,0,_p698;xor.b32 _r1665,_r1663,_r1664;
+shr.u32 _r1666,_r1665,_r1658;not.b32 _r187,_r1666;setp.eq.b32 _p699,_r187,0;mov.b32 _r2132,32;@_p699 bra _L498;add.s32 _r1667,_r187,-1;not.b32 _r1668,_r187;and.b32 _r1669,_r1668,_r1667;
+popc.b32 _r2132,_r1669;_L498: setp.eq.b32 _p700,_r2132,0;@_p700 bra _L475;add.s32 _r2135,_r2132,_r2135;sub.s32 _r2133,_r2135,_r174;bra.uni _L481;_L474: mov.b32 _r2129,0;bra.uni _L499;_L500:
 ld.relaxed.gpu.global.u64 _d1146,[_d1446];and.b64 _d1147,_d1146,1;setp.ne.b64 _p662,_d1147,0;not.pred _p663,_p662;@_p663 bra _L473;_L499: .pragma "nounroll";mov.u64 _d137,%%globaltimer;
-sub.s64 _d138,_d137,_d1499;ld.b64 _d1141,[_d1446+192];ld.b64 _d1142,[_d1141];shr.u64 _d1143,_d1142,3;setp.le.u64 _p659,_d138,_d1143;@_p659 bra _L501;add.s32 _r2136,_r2136,1;setp.eq.b32 _p660,_r2136,8;
-mov.b64 _d1499,_d137;@_p660 bra _L502;_L501: setp.gt.u64 _p661,_d138,32000;@_p661 bra _L503;bra.uni _L500;_L503: shr.u64 _d1144,_d138,7;min.u64 _d1145,_d1144,4000;cvt.u32.u64 _r1552,_d1145;
-nanosleep.u32 _r1552;bra.uni _L500;_L479: fence.acq_rel.sys;_L480: and.b32 _r1673,_r2142,65535;prmt.b32 _r1672,_r1673,0,0x123U;st.relaxed.sys.global.u32 [_d135],_r1672;setp.eq.b64 _p704,_d136,0;
-@_p704 bra _L477;@_p703 bra _L504;bra.uni _L505;_L504: fence.acq_rel.gpu;bra.uni _L506;_L505: fence.acq_rel.sys;_L506: shr.u32 _r1674,_r1672,8;prmt.b32 _r1675,_r172,0,0x123U;shr.u32 _r1676,_r1675,8;
-cvt.u64.u32 _d1185,_r1676;shl.b64 _d1186,_d1185,32;cvt.u64.u32 _d1187,_r1674;or.b64 _d1184,_d1186,_d1187;st.mmio.relaxed.sys.global.u64 [_d136],_d1184;_L477: sub.s32 _r1677,_r2142,_r175;
-mul.wide.u32 _d1190,_r1677,8;not.b64 _d1191,_d1190;or.b64 _d1189,_d1191,_d91;atom.release.gpu.global.add.u64 _d1188,[_d1446],_d1189;_L472: setp.ne.b32 _p903,_r2137,26;
-selp.b32 _r2180,_r2137,_r114,_p903;_L471: mov.b64 _d1517,0;@_p903 bra _L233;mov.b32 _r2149,0;mov.b64 _d1501,100000;_L507: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d1192,[_d1446];
-cvt.u32.u64 _r1678,_d1192;shr.u32 _r1679,_r1678,3;setp.ne.b32 _p705,_r1679,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1680},_d1192; }sub.s32 _r1681,_r1680,_r1679;and.b32 _r1682,_r1681,31;
-setp.eq.b32 _p706,_r1682,0;selp.b32 _r1683,-31,0,_p706;selp.b32 _r1684,_r1683,0,_p705;add.s32 _r1685,_r2180,_r1679;sub.s32 _r1686,_r1680,_r1685;add.s32 _r1687,_r1686,_r1684;
-setp.gt.s32 _p707,_r1687,-1;mov.b32 _r2162,26;@_p707 bra _L508;ld.b64 _d141,[_d1446+136];ld.v2.b64 {_d142,_d143},[_d1446+144];ld.v4.b32 {_r196,_r197,_r198,_r1688},[_d1446+160];mov.b64 _d1194,2;
+sub.s64 _d138,_d137,_d1499;ld.b64 _d1141,[_d1446+192];ld.b64 _d1142,[_d1141];shr.u64 _d1143,_d1142,3;setp.le.u64 _p659,_d138,_d1143;@_p659 bra _L501;add.s32 _r2129,_r2129,1;setp.eq.b32 _p660,_r2129,8;
+mov.b64 _d1499,_d137;@_p660 bra _L502;_L501: setp.gt.u64 _p661,_d138,32000;@_p661 bra _L503;bra.uni _L500;_L503: shr.u64 _d1144,_d138,7;min.u64 _d1145,_d1144,4000;cvt.u32.u64 _r1550,_d1145;
+nanosleep.u32 _r1550;bra.uni _L500;_L479: fence.acq_rel.sys;_L480: and.b32 _r1671,_r2135,65535;prmt.b32 _r1670,_r1671,0,0x123U;st.relaxed.sys.global.u32 [_d135],_r1670;setp.eq.b64 _p704,_d136,0;
+@_p704 bra _L477;@_p703 bra _L504;bra.uni _L505;_L504: fence.acq_rel.gpu;bra.uni _L506;_L505: fence.acq_rel.sys;_L506: shr.u32 _r1672,_r1670,8;prmt.b32 _r1673,_r172,0,0x123U;shr.u32 _r1674,_r1673,8;
+cvt.u64.u32 _d1185,_r1674;shl.b64 _d1186,_d1185,32;cvt.u64.u32 _d1187,_r1672;or.b64 _d1184,_d1186,_d1187;st.mmio.relaxed.sys.global.u64 [_d136],_d1184;_L477: sub.s32 _r1675,_r2135,_r175;
+mul.wide.u32 _d1190,_r1675,8;not.b64 _d1191,_d1190;or.b64 _d1189,_d1191,_d91;atom.release.gpu.global.add.u64 _d1188,[_d1446],_d1189;_L472: setp.ne.b32 _p903,_r2130,26;
+selp.b32 _r2173,_r2130,_r114,_p903;_L471: mov.b64 _d1517,0;@_p903 bra _L233;mov.b32 _r2142,0;mov.b64 _d1501,100000;_L507: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d1192,[_d1446];
+cvt.u32.u64 _r1676,_d1192;shr.u32 _r1677,_r1676,3;setp.ne.b32 _p705,_r1677,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1678},_d1192; }sub.s32 _r1679,_r1678,_r1677;and.b32 _r1680,_r1679,31;
+setp.eq.b32 _p706,_r1680,0;selp.b32 _r1681,-31,0,_p706;selp.b32 _r1682,_r1681,0,_p705;add.s32 _r1683,_r2173,_r1677;sub.s32 _r1684,_r1678,_r1683;add.s32 _r1685,_r1684,_r1682;
+setp.gt.s32 _p707,_r1685,-1;mov.b32 _r2155,26;@_p707 bra _L508;ld.b64 _d141,[_d1446+136];ld.v2.b64 {_d142,_d143},[_d1446+144];ld.v4.b32 {_r196,_r197,_r198,_r1686},[_d1446+160];mov.b64 _d1194,2;
 atom.release.gpu.global.or.b64 _d1193,[_d1446],_d1194;and.b64 _d1195,_d1193,2;setp.ne.b64 _p708,_d1195,0;@_p708 bra _L508;and.b64 _d1196,_d1193,1;setp.ne.b64 _p709,_d1196,0;not.pred _p710,_p709;
 @_p710 bra _L509;mov.u64 _d1502,%%globaltimer;ld.relaxed.gpu.global.u64 _d1197,[_d1446];and.b64 _d1198,_d1197,1;setp.ne.b64 _p711,_d1198,0;not.pred _p712,_p711;@_p712 bra _L509;bra.uni _L510;_L509:
-mov.b64 _d1210,3;atom.acquire.gpu.global.xor.b64 _d1209,[_d1446],_d1210;{ .reg .b32 tmp; mov.b64 {tmp,_r199},_d1209; }cvt.u32.u64 _r1691,_d1209;shr.u32 _r1692,_r1691,3;sub.s32 _r200,_r199,_r1692;
-shr.u64 _d1211,_d1209,2;and.b64 _d1212,_d1211,1;setp.ne.b64 _p723,_d1212,0;setp.eq.b32 _p724,_r1692,0;or.pred _p725,_p723,_p724;mov.b32 _r2155,_r200;@_p725 bra _L511;bra.uni _L512;_L511:
-setp.eq.b32 _p756,_r2155,_r200;@_p756 bra _L513;and.b32 _r220,_r198,1;setp.eq.b32 _p757,_r220,0;@_p757 bra _L514;bra.uni _L515;_L514: fence.acq_rel.gpu;bra.uni _L516;_L517: setp.eq.b32 _p754,_r2152,0;
-@_p754 bra _L511;add.s32 _r2155,_r2152,_r2155;sub.s32 _r2153,_r2155,_r199;_L518: setp.lt.s32 _p755,_r2153,0;@_p755 bra _L512;bra.uni _L511;_L512: .pragma "nounroll";add.s32 _r202,_r196,-1;
-and.b32 _r1693,_r2155,_r202;shr.u32 _r1694,_r1693,5;mul.wide.u32 _d1229,_r1694,8;add.s64 _d1214,_d141,_d1229;ld.relaxed.gpu.global.u64 _d1213,[_d1214];add.s32 _r1695,_r2155,32;
-and.b32 _r1696,_r1695,_r202;shr.u32 _r1697,_r1696,5;mul.wide.u32 _d1230,_r1697,8;add.s64 _d1216,_d141,_d1230;ld.relaxed.gpu.global.u64 _d1215,[_d1216];add.s32 _r1698,_r2155,64;
-and.b32 _r1699,_r1698,_r202;shr.u32 _r1700,_r1699,5;mul.wide.u32 _d1231,_r1700,8;add.s64 _d1218,_d141,_d1231;ld.relaxed.gpu.global.u64 _d1217,[_d1218];add.s32 _r1701,_r2155,96;
-and.b32 _r1702,_r1701,_r202;shr.u32 _r1703,_r1702,5;mul.wide.u32 _d1232,_r1703,8;add.s64 _d1220,_d141,_d1232;ld.relaxed.gpu.global.u64 _d1219,[_d1220];add.s32 _r1704,_r2155,128;
-and.b32 _r1705,_r1704,_r202;shr.u32 _r1706,_r1705,5;mul.wide.u32 _d1233,_r1706,8;add.s64 _d1222,_d141,_d1233;ld.relaxed.gpu.global.u64 _d1221,[_d1222];add.s32 _r1707,_r2155,160;
-and.b32 _r1708,_r1707,_r202;shr.u32 _r1709,_r1708,5;mul.wide.u32 _d1234,_r1709,8;add.s64 _d1224,_d141,_d1234;ld.relaxed.gpu.global.u64 _d1223,[_d1224];add.s32 _r1710,_r2155,192;
-and.b32 _r1711,_r1710,_r202;shr.u32 _r1712,_r1711,5;mul.wide.u32 _d1235,_r1712,8;add.s64 _d1226,_d141,_d1235;ld.relaxed.gpu.global.u64 _d1225,[_d1226];add.s32 _r1713,_r2155,224;
-and.b32 _r1714,_r1713,_r202;shr.u32 _r1715,_r1714,5;mul.wide.u32 _d1236,_r1715,8;add.s64 _d1228,_d141,_d1236;ld.relaxed.gpu.global.u64 _d1227,[_d1228];cvt.u32.u64 _r1716,_d1213;max.u32 _r210,_r196,32;
-and.b32 _r1717,_r2155,_r210;setp.ne.b32 _p726,_r1717,0;selp.b32 _r1718,-1,0,_p726;xor.b32 _r1719,_r1716,_r1718;and.b32 _r1720,_r2155,31;shr.u32 _r1721,_r1719,_r1720;not.b32 _r211,_r1721;
-setp.eq.b32 _p727,_r211,0;mov.b32 _r2151,32;@_p727 bra _L519;add.s32 _r1722,_r211,-1;not.b32 _r1723,_r211;and.b32 _r1724,_r1723,_r1722;popc.b32 _r2151,_r1724;_L519: and.b32 _r209,_r2155,-32;
-add.s32 _r2155,_r2151,_r2155;sub.s32 _r1725,_r2155,_r209;add.s32 _r1726,_r1725,-32;setp.lt.s32 _p728,_r1726,0;@_p728 bra _L520;cvt.u32.u64 _r1727,_d1215;and.b32 _r1728,_r2155,_r210;
-setp.ne.b32 _p729,_r1728,0;selp.b32 _r1729,-1,0,_p729;xor.b32 _r1730,_r1727,_r1729;and.b32 _r1731,_r2155,31;shr.u32 _r1732,_r1730,_r1731;not.b32 _r213,_r1732;setp.eq.b32 _p730,_r213,0;
-mov.b32 _r2154,32;@_p730 bra _L521;add.s32 _r1733,_r213,-1;not.b32 _r1734,_r213;and.b32 _r1735,_r1734,_r1733;popc.b32 _r2154,_r1735;_L521: add.s32 _r2155,_r2154,_r2155;_L520:
-sub.s32 _r1736,_r2155,_r209;add.s32 _r1737,_r1736,-64;setp.lt.s32 _p731,_r1737,0;@_p731 bra _L522;cvt.u32.u64 _r203,_d1217;and.b32 _r1738,_r2155,_r210;setp.ne.b32 _p732,_r1738,0;
-selp.b32 _r1739,-1,0,_p732;xor.b32 _r1740,_r203,_r1739;and.b32 _r1741,_r2155,31;shr.u32 _r1742,_r1740,_r1741;not.b32 _r214,_r1742;setp.eq.b32 _p733,_r214,0;mov.b32 _r2156,32;@_p733 bra _L523;
-add.s32 _r1743,_r214,-1;not.b32 _r1744,_r214;and.b32 _r1745,_r1744,_r1743;popc.b32 _r2156,_r1745;_L523: add.s32 _r2155,_r2156,_r2155;_L522: sub.s32 _r1746,_r2155,_r209;add.s32 _r1747,_r1746,-96;
-setp.lt.s32 _p734,_r1747,0;@_p734 bra _L524;cvt.u32.u64 _r204,_d1219;and.b32 _r1748,_r2155,_r210;setp.ne.b32 _p735,_r1748,0;selp.b32 _r1749,-1,0,_p735;xor.b32 _r1750,_r204,_r1749;
-and.b32 _r1751,_r2155,31;shr.u32 _r1752,_r1750,_r1751;not.b32 _r215,_r1752;setp.eq.b32 _p736,_r215,0;mov.b32 _r2157,32;@_p736 bra _L525;add.s32 _r1753,_r215,-1;not.b32 _r1754,_r215;
-and.b32 _r1755,_r1754,_r1753;popc.b32 _r2157,_r1755;_L525: add.s32 _r2155,_r2157,_r2155;_L524: sub.s32 _r1756,_r2155,_r209;add.s32 _r1757,_r1756,-128;setp.lt.s32 _p737,_r1757,0;@_p737 bra _L526;
-cvt.u32.u64 _r205,_d1221;and.b32 _r1758,_r2155,_r210;setp.ne.b32 _p738,_r1758,0;selp.b32 _r1759,-1,0,_p738;xor.b32 _r1760,_r205,_r1759;and.b32 _r1761,_r2155,31;shr.u32 _r1762,_r1760,_r1761;
-not.b32 _r216,_r1762;setp.eq.b32 _p739,_r216,0;mov.b32 _r2158,32;@_p739 bra _L527;add.s32 _r1763,_r216,-1;not.b32 _r1764,_r216;and.b32 _r1765,_r1764,_r1763;popc.b32 _r2158,_r1765;_L527:
-add.s32 _r2155,_r2158,_r2155;_L526: sub.s32 _r1766,_r2155,_r209;add.s32 _r1767,_r1766,-160;setp.lt.s32 _p740,_r1767,0;@_p740 bra _L528;cvt.u32.u64 _r206,_d1223;and.b32 _r1768,_r2155,_r210;
-setp.ne.b32 _p741,_r1768,0;selp.b32 _r1769,-1,0,_p741;xor.b32 _r1770,_r206,_r1769;and.b32 _r1771,_r2155,31;shr.u32 _r1772,_r1770,_r1771;not.b32 _r217,_r1772;setp.eq.b32 _p742,_r217,0;
-mov.b32 _r2159,32;@_p742 bra _L529;add.s32 _r1773,_r217,-1;not.b32 _r1774,_r217;and.b32 _r1775,_r1774,_r1773;popc.b32 _r2159,_r1775;_L529: add.s32 _r2155,_r2159,_r2155;_L528:
-sub.s32 _r1776,_r2155,_r209;add.s32 _r1777,_r1776,-192;setp.lt.s32 _p743,_r1777,0;@_p743 bra _L530;cvt.u32.u64 _r207,_d1225;and.b32 _r1778,_r2155,_r210;setp.ne.b32 _p744,_r1778,0;
-selp.b32 _r1779,-1,0,_p744;xor.b32 _r1780,_r207,_r1779;and.b32 _r1781,_r2155,31;shr.u32 _r1782,_r1780,_r1781;not.b32 _r218,_r1782;setp.eq.b32 _p745,_r218,0;mov.b32 _r2160,32;@_p745 bra _L531;
-add.s32 _r1783,_r218,-1;not.b32 _r1784,_r218;and.b32 _r1785,_r1784,_r1783;popc.b32 _r2160,_r1785;_L531: add.s32 _r2155,_r2160,_r2155;_L530: sub.s32 _r1786,_r2155,_r209;add.s32 _r1787,_r1786,-224;
-setp.lt.s32 _p746,_r1787,0;@_p746 bra _L532;cvt.u32.u64 _r208,_d1227;and.b32 _r1788,_r2155,_r210;setp.ne.b32 _p747,_r1788,0;selp.b32 _r1789,-1,0,_p747;xor.b32 _r1790,_r208,_r1789;
-and.b32 _r1791,_r2155,31;shr.u32 _r1792,_r1790,_r1791;not.b32 _r219,_r1792;setp.eq.b32 _p748,_r219,0;mov.b32 _r2161,32;@_p748 bra _L533;add.s32 _r1793,_r219,-1;not.b32 _r1794,_r219;
-and.b32 _r1795,_r1794,_r1793;popc.b32 _r2161,_r1795;_L533: add.s32 _r2155,_r2161,_r2155;_L532: add.s32 _r1796,_r209,256;setp.ne.b32 _p749,_r2155,_r1796;sub.s32 _r2153,_r2155,_r199;
-setp.lt.s32 _p750,_r2153,0;and.pred _p751,_p749,_p750;@_p751 bra _L534;bra.uni _L518;_L534: and.b32 _r1797,_r2155,31;or.b32 _r1798,_r1797,32;mov.b64 _d1240,1;shl.b64 _d1239,_d1240,_r1798;
-and.b32 _r1799,_r2155,_r202;shr.u32 _r1800,_r1799,5;mul.wide.u32 _d1241,_r1800,8;add.s64 _d1238,_d141,_d1241;atom.relaxed.gpu.global.or.b64 _d1237,[_d1238],_d1239;and.b32 _r1801,_r2155,_r210;
-setp.ne.b32 _p752,_r1801,0;cvt.u32.u64 _r1802,_d1237;selp.b32 _r1803,-1,0,_p752;xor.b32 _r1804,_r1802,_r1803;shr.u32 _r1805,_r1804,_r1797;not.b32 _r212,_r1805;setp.eq.b32 _p753,_r212,0;
-mov.b32 _r2152,32;@_p753 bra _L517;add.s32 _r1806,_r212,-1;not.b32 _r1807,_r212;and.b32 _r1808,_r1807,_r1806;popc.b32 _r2152,_r1808;bra.uni _L517;_L510: mov.b32 _r2150,0;bra.uni _L535;_L536:
+mov.b64 _d1210,3;atom.acquire.gpu.global.xor.b64 _d1209,[_d1446],_d1210;{ .reg .b32 tmp; mov.b64 {tmp,_r199},_d1209; }cvt.u32.u64 _r1689,_d1209;shr.u32 _r1690,_r1689,3;sub.s32 _r200,_r199,_r1690;
+shr.u64 _d1211,_d1209,2;and.b64 _d1212,_d1211,1;setp.ne.b64 _p723,_d1212,0;setp.eq.b32 _p724,_r1690,0;or.pred _p725,_p723,_p724;mov.b32 _r2148,_r200;@_p725 bra _L511;bra.uni _L512;_L511:
+setp.eq.b32 _p756,_r2148,_r200;@_p756 bra _L513;and.b32 _r220,_r198,1;setp.eq.b32 _p757,_r220,0;@_p757 bra _L514;bra.uni _L515;_L514: fence.acq_rel.gpu;bra.uni _L516;_L517: setp.eq.b32 _p754,_r2145,0;
+@_p754 bra _L511;add.s32 _r2148,_r2145,_r2148;sub.s32 _r2146,_r2148,_r199;_L518: setp.lt.s32 _p755,_r2146,0;@_p755 bra _L512;bra.uni _L511;_L512: .pragma "nounroll";add.s32 _r202,_r196,-1;
+and.b32 _r1691,_r2148,_r202;shr.u32 _r1692,_r1691,5;mul.wide.u32 _d1229,_r1692,8;add.s64 _d1214,_d141,_d1229;ld.relaxed.gpu.global.u64 _d1213,[_d1214];add.s32 _r1693,_r2148,32;
+and.b32 _r1694,_r1693,_r202;shr.u32 _r1695,_r1694,5;mul.wide.u32 _d1230,_r1695,8;add.s64 _d1216,_d141,_d1230;ld.relaxed.gpu.global.u64 _d1215,[_d1216];add.s32 _r1696,_r2148,64;
+and.b32 _r1697,_r1696,_r202;shr.u32 _r1698,_r1697,5;mul.wide.u32 _d1231,_r1698,8;add.s64 _d1218,_d141,_d1231;ld.relaxed.gpu.global.u64 _d1217,[_d1218];add.s32 _r1699,_r2148,96;
+and.b32 _r1700,_r1699,_r202;shr.u32 _r1701,_r1700,5;mul.wide.u32 _d1232,_r1701,8;add.s64 _d1220,_d141,_d1232;ld.relaxed.gpu.global.u64 _d1219,[_d1220];add.s32 _r1702,_r2148,128;
+and.b32 _r1703,_r1702,_r202;shr.u32 _r1704,_r1703,5;mul.wide.u32 _d1233,_r1704,8;add.s64 _d1222,_d141,_d1233;ld.relaxed.gpu.global.u64 _d1221,[_d1222];add.s32 _r1705,_r2148,160;
+and.b32 _r1706,_r1705,_r202;shr.u32 _r1707,_r1706,5;mul.wide.u32 _d1234,_r1707,8;add.s64 _d1224,_d141,_d1234;ld.relaxed.gpu.global.u64 _d1223,[_d1224];add.s32 _r1708,_r2148,192;
+and.b32 _r1709,_r1708,_r202;shr.u32 _r1710,_r1709,5;mul.wide.u32 _d1235,_r1710,8;add.s64 _d1226,_d141,_d1235;ld.relaxed.gpu.global.u64 _d1225,[_d1226];add.s32 _r1711,_r2148,224;
+and.b32 _r1712,_r1711,_r202;shr.u32 _r1713,_r1712,5;mul.wide.u32 _d1236,_r1713,8;add.s64 _d1228,_d141,_d1236;ld.relaxed.gpu.global.u64 _d1227,[_d1228];cvt.u32.u64 _r1714,_d1213;max.u32 _r210,_r196,32;
+and.b32 _r1715,_r2148,_r210;setp.ne.b32 _p726,_r1715,0;selp.b32 _r1716,-1,0,_p726;xor.b32 _r1717,_r1714,_r1716;and.b32 _r1718,_r2148,31;shr.u32 _r1719,_r1717,_r1718;not.b32 _r211,_r1719;
+setp.eq.b32 _p727,_r211,0;mov.b32 _r2144,32;@_p727 bra _L519;add.s32 _r1720,_r211,-1;not.b32 _r1721,_r211;and.b32 _r1722,_r1721,_r1720;popc.b32 _r2144,_r1722;_L519: and.b32 _r209,_r2148,-32;
+add.s32 _r2148,_r2144,_r2148;sub.s32 _r1723,_r2148,_r209;add.s32 _r1724,_r1723,-32;setp.lt.s32 _p728,_r1724,0;@_p728 bra _L520;cvt.u32.u64 _r1725,_d1215;and.b32 _r1726,_r2148,_r210;
+setp.ne.b32 _p729,_r1726,0;selp.b32 _r1727,-1,0,_p729;xor.b32 _r1728,_r1725,_r1727;and.b32 _r1729,_r2148,31;shr.u32 _r1730,_r1728,_r1729;not.b32 _r213,_r1730;setp.eq.b32 _p730,_r213,0;
+mov.b32 _r2147,32;@_p730 bra _L521;add.s32 _r1731,_r213,-1;not.b32 _r1732,_r213;and.b32 _r1733,_r1732,_r1731;popc.b32 _r2147,_r1733;_L521: add.s32 _r2148,_r2147,_r2148;_L520:
+sub.s32 _r1734,_r2148,_r209;add.s32 _r1735,_r1734,-64;setp.lt.s32 _p731,_r1735,0;@_p731 bra _L522;cvt.u32.u64 _r203,_d1217;and.b32 _r1736,_r2148,_r210;setp.ne.b32 _p732,_r1736,0;
+selp.b32 _r1737,-1,0,_p732;xor.b32 _r1738,_r203,_r1737;and.b32 _r1739,_r2148,31;shr.u32 _r1740,_r1738,_r1739;not.b32 _r214,_r1740;setp.eq.b32 _p733,_r214,0;mov.b32 _r2149,32;@_p733 bra _L523;
+add.s32 _r1741,_r214,-1;not.b32 _r1742,_r214;and.b32 _r1743,_r1742,_r1741;popc.b32 _r2149,_r1743;_L523: add.s32 _r2148,_r2149,_r2148;_L522: sub.s32 _r1744,_r2148,_r209;add.s32 _r1745,_r1744,-96;
+setp.lt.s32 _p734,_r1745,0;@_p734 bra _L524;cvt.u32.u64 _r204,_d1219;and.b32 _r1746,_r2148,_r210;setp.ne.b32 _p735,_r1746,0;selp.b32 _r1747,-1,0,_p735;xor.b32 _r1748,_r204,_r1747;
+and.b32 _r1749,_r2148,31;shr.u32 _r1750,_r1748,_r1749;not.b32 _r215,_r1750;setp.eq.b32 _p736,_r215,0;mov.b32 _r2150,32;@_p736 bra _L525;add.s32 _r1751,_r215,-1;not.b32 _r1752,_r215;
+and.b32 _r1753,_r1752,_r1751;popc.b32 _r2150,_r1753;_L525: add.s32 _r2148,_r2150,_r2148;_L524: sub.s32 _r1754,_r2148,_r209;add.s32 _r1755,_r1754,-128;setp.lt.s32 _p737,_r1755,0;@_p737 bra _L526;
+cvt.u32.u64 _r205,_d1221;and.b32 _r1756,_r2148,_r210;setp.ne.b32 _p738,_r1756,0;selp.b32 _r1757,-1,0,_p738;xor.b32 _r1758,_r205,_r1757;and.b32 _r1759,_r2148,31;shr.u32 _r1760,_r1758,_r1759;
+not.b32 _r216,_r1760;setp.eq.b32 _p739,_r216,0;mov.b32 _r2151,32;@_p739 bra _L527;add.s32 _r1761,_r216,-1;not.b32 _r1762,_r216;and.b32 _r1763,_r1762,_r1761;popc.b32 _r2151,_r1763;_L527:
+add.s32 _r2148,_r2151,_r2148;_L526: sub.s32 _r1764,_r2148,_r209;add.s32 _r1765,_r1764,-160;setp.lt.s32 _p740,_r1765,0;@_p740 bra _L528;cvt.u32.u64 _r206,_d1223;and.b32 _r1766,_r2148,_r210;
+setp.ne.b32 _p741,_r1766,0;selp.b32 _r1767,-1,0,_p741;xor.b32 _r1768,_r206,_r1767;and.b32 _r1769,_r2148,31;shr.u32 _r1770,_r1768,_r1769;not.b32 _r217,_r1770;setp.eq.b32 _p742,_r217,0;
+mov.b32 _r2152,32;@_p742 bra _L529;add.s32 _r1771,_r217,-1;not.b32 _r1772,_r217;and.b32 _r1773,_r1772,_r1771;popc.b32 _r2152,_r1773;_L529: add.s32 _r2148,_r2152,_r2148;_L528:
+sub.s32 _r1774,_r2148,_r209;add.s32 _r1775,_r1774,-192;setp.lt.s32 _p743,_r1775,0;@_p743 bra _L530;cvt.u32.u64 _r207,_d1225;and.b32 _r1776,_r2148,_r210;setp.ne.b32 _p744,_r1776,0;
+selp.b32 _r1777,-1,0,_p744;xor.b32 _r1778,_r207,_r1777;and.b32 _r1779,_r2148,31;shr.u32 _r1780,_r1778,_r1779;not.b32 _r218,_r1780;setp.eq.b32 _p745,_r218,0;mov.b32 _r2153,32;@_p745 bra _L531;
+add.s32 _r1781,_r218,-1;not.b32 _r1782,_r218;and.b32 _r1783,_r1782,_r1781;popc.b32 _r2153,_r1783;_L531: add.s32 _r2148,_r2153,_r2148;_L530: sub.s32 _r1784,_r2148,_r209;add.s32 _r1785,_r1784,-224;
+setp.lt.s32 _p746,_r1785,0;@_p746 bra _L532;cvt.u32.u64 _r208,_d1227;and.b32 _r1786,_r2148,_r210;setp.ne.b32 _p747,_r1786,0;selp.b32 _r1787,-1,0,_p747;xor.b32 _r1788,_r208,_r1787;
+and.b32 _r1789,_r2148,31;shr.u32 _r1790,_r1788,_r1789;not.b32 _r219,_r1790;setp.eq.b32 _p748,_r219,0;mov.b32 _r2154,32;@_p748 bra _L533;add.s32 _r1791,_r219,-1;not.b32 _r1792,_r219;
+and.b32 _r1793,_r1792,_r1791;popc.b32 _r2154,_r1793;_L533: add.s32 _r2148,_r2154,_r2148;_L532: add.s32 _r1794,_r209,256;setp.ne.b32 _p749,_r2148,_r1794;sub.s32 _r2146,_r2148,_r199;
+setp.lt.s32 _p750,_r2146,0;and.pred _p751,_p749,_p750;@_p751 bra _L534;bra.uni _L518;_L534: and.b32 _r1795,_r2148,31;or.b32 _r1796,_r1795,32;mov.b64 _d1240,1;shl.b64 _d1239,_d1240,_r1796;
+and.b32 _r1797,_r2148,_r202;shr.u32 _r1798,_r1797,5;mul.wide.u32 _d1241,_r1798,8;add.s64 _d1238,_d141,_d1241;atom.relaxed.gpu.global.or.b64 _d1237,[_d1238],_d1239;and.b32 _r1799,_r2148,_r210;
+setp.ne.b32 _p752,_r1799,0;cvt.u32.u64 _r1800,_d1237;selp.b32 _r1801,-1,0,_p752;xor.b32 _r1802,_r1800,_r1801;shr.u32 _r1803,_r1802,_r1795;not.b32 _r212,_r1803;setp.eq.b32 _p753,_r212,0;
+mov.b32 _r2145,32;@_p753 bra _L517;add.s32 _r1804,_r212,-1;not.b32 _r1805,_r212;and.b32 _r1806,_r1805,_r1804;popc.b32 _r2145,_r1806;bra.uni _L517;_L510: mov.b32 _r2143,0;bra.uni _L535;_L536:
 ld.relaxed.gpu.global.u64 _d1204,[_d1446];and.b64 _d1205,_d1204,1;setp.ne.b64 _p716,_d1205,0;not.pred _p717,_p716;@_p717 bra _L509;_L535: .pragma "nounroll";mov.u64 _d144,%%globaltimer;
-sub.s64 _d145,_d144,_d1502;ld.b64 _d1199,[_d1446+192];ld.b64 _d1200,[_d1199];shr.u64 _d1201,_d1200,3;setp.le.u64 _p713,_d145,_d1201;@_p713 bra _L537;add.s32 _r2150,_r2150,1;setp.eq.b32 _p714,_r2150,8;
-mov.b64 _d1502,_d144;@_p714 bra _L538;_L537: setp.gt.u64 _p715,_d145,32000;@_p715 bra _L539;bra.uni _L536;_L539: shr.u64 _d1202,_d145,7;min.u64 _d1203,_d1202,4000;cvt.u32.u64 _r1689,_d1203;
-nanosleep.u32 _r1689;bra.uni _L536;_L515: fence.acq_rel.sys;_L516: and.b32 _r1810,_r2155,65535;prmt.b32 _r1809,_r1810,0,0x123U;st.relaxed.sys.global.u32 [_d142],_r1809;setp.eq.b64 _p758,_d143,0;
-@_p758 bra _L513;@_p757 bra _L540;bra.uni _L541;_L540: fence.acq_rel.gpu;bra.uni _L542;_L541: fence.acq_rel.sys;_L542: shr.u32 _r1811,_r1809,8;prmt.b32 _r1812,_r197,0,0x123U;shr.u32 _r1813,_r1812,8;
-cvt.u64.u32 _d1243,_r1813;shl.b64 _d1244,_d1243,32;cvt.u64.u32 _d1245,_r1811;or.b64 _d1242,_d1244,_d1245;st.mmio.relaxed.sys.global.u64 [_d143],_d1242;_L513: sub.s32 _r1814,_r2155,_r200;
-mul.wide.u32 _d1248,_r1814,8;not.b64 _d1249,_d1248;or.b64 _d1247,_d1249,_d91;atom.release.gpu.global.add.u64 _d1246,[_d1446],_d1247;_L508: mov.u64 _d1250,%%globaltimer;ld.b64 _d148,[_d1446+192];
-mov.b64 _d1504,0;mov.b32 _r222,1;mov.b32 _r221,0;mov.pred _p904,0;bra.uni _L543;_L544: mov.u64 _d1389,%%globaltimer;shr.u64 _d1393,_d1389,18;cvt.u32.u64 _r1947,_d1393;add.s64 _d1390,_d1391,44;
-st.relaxed.gpu.global.u32 [_d1390],_r1947;ld.relaxed.gpu.global.u32 _r1948,[_d1391];add.s32 _r1949,_r1948,1;ld.b64 _d1394,[_d1391+24];add.s64 _d1392,_d1394,384;
-st.relaxed.sys.global.u32 [_d1392],_r1949;st.release.gpu.global.u32 [_d1391],_r1949;and.b64 _d1395,_d1508,-9223090561878065152;setp.eq.b64 _p850,_d1395,-9223090561878065152;
-selp.b32 _r222,_r1949,1,_p850;mov.b64 _d1504,0;mov.b32 _r221,0;_L543: .pragma "nounroll";setp.ne.b32 _p759,_r2162,26;mov.b32 _r2165,_r2162;@_p759 bra _L545;ld.acquire.gpu.global.u64 _d1507,[_d628];
-setp.gt.u64 _p760,_d1507,4294967295;cvt.u32.u64 _r1815,_d1507;sub.s32 _r2163,_r1815,_r2180;setp.gt.s32 _p761,_r2163,-1;or.pred _p762,_p760,_p761;@_p762 bra _L546;ld.b32 _r1816,[_d1446+168];
-and.b32 _r223,_r1816,1;setp.eq.b32 _p763,_r223,0;@_p763 bra _L547;bra.uni _L548;_L547: ld.b64 _d149,[_d1446+176];add.s64 _d1251,_d149,60;ld.acquire.sys.global.u32 _r1820,[_d1251];
-prmt.b32 _r224,_r1820,0,0x123U;and.b32 _r1821,_r224,240;setp.ne.b32 _p766,_r1821,208;@_p766 bra _L549;add.s64 _d1256,_d149,52;ld.relaxed.sys.global.u32 _r1823,[_d1256];ld.b64 _d150,[_d1446+264];
-setp.eq.b64 _p768,_d150,0;@_p768 bra _L550;ld.acquire.sys.global.u32 _r1825,[_d150];setp.ne.b32 _p769,_r1825,0;mov.b64 _d1505,34359738368;@_p769 bra _L551;_L550: shr.u32 _r1824,_r1823,24;
-cvt.u16.u32 _s7,_r1824;add.s16 _s27,_s7,-18;setp.lt.u16 _p770,_s27,2;@_p770 bra _L552;mov.b64 _d1505,34359738368;setp.eq.b16 _p771,_s7,240;@_p771 bra _L551;setp.ne.b16 _p772,_s7,21;@_p772 bra _L553;
-bra.uni _L551;_L553: mov.b64 _d1505,30064771072;bra.uni _L551;_L548: ld.relaxed.gpu.global.u32 _r1817,[_d1443];setp.eq.b32 _p764,_r1817,0;@_p764 bra _L554;bra.uni _L555;_L554: mov.b32 _r1819,1;
-atom.relaxed.gpu.global.or.b32 _r1818,[_d1443],_r1819;setp.eq.b32 _p765,_r1818,0;@_p765 bra _L547;bra.uni _L555;_L549: add.s32 _r1822,_r224,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s24},_r1822; }
+sub.s64 _d145,_d144,_d1502;ld.b64 _d1199,[_d1446+192];ld.b64 _d1200,[_d1199];shr.u64 _d1201,_d1200,3;setp.le.u64 _p713,_d145,_d1201;@_p713 bra _L537;add.s32 _r2143,_r2143,1;setp.eq.b32 _p714,_r2143,8;
+mov.b64 _d1502,_d144;@_p714 bra _L538;_L537: setp.gt.u64 _p715,_d145,32000;@_p715 bra _L539;bra.uni _L536;_L539: shr.u64 _d1202,_d145,7;min.u64 _d1203,_d1202,4000;cvt.u32.u64 _r1687,_d1203;
+nanosleep.u32 _r1687;bra.uni _L536;_L515: fence.acq_rel.sys;_L516: and.b32 _r1808,_r2148,65535;prmt.b32 _r1807,_r1808,0,0x123U;st.relaxed.sys.global.u32 [_d142],_r1807;setp.eq.b64 _p758,_d143,0;
+@_p758 bra _L513;@_p757 bra _L540;bra.uni _L541;_L540: fence.acq_rel.gpu;bra.uni _L542;_L541: fence.acq_rel.sys;_L542: shr.u32 _r1809,_r1807,8;prmt.b32 _r1810,_r197,0,0x123U;shr.u32 _r1811,_r1810,8;
+cvt.u64.u32 _d1243,_r1811;shl.b64 _d1244,_d1243,32;cvt.u64.u32 _d1245,_r1809;or.b64 _d1242,_d1244,_d1245;st.mmio.relaxed.sys.global.u64 [_d143],_d1242;_L513: sub.s32 _r1812,_r2148,_r200;
+mul.wide.u32 _d1248,_r1812,8;not.b64 _d1249,_d1248;or.b64 _d1247,_d1249,_d91;atom.release.gpu.global.add.u64 _d1246,[_d1446],_d1247;_L508: mov.u64 _d1250,%%globaltimer;ld.b64 _d148,[_d1446+192];
+mov.b64 _d1504,0;mov.b32 _r222,1;mov.b32 _r221,0;mov.pred _p904,0;bra.uni _L543;_L544: mov.u64 _d1389,%%globaltimer;shr.u64 _d1393,_d1389,18;cvt.u32.u64 _r1945,_d1393;add.s64 _d1390,_d1391,44;
+st.relaxed.gpu.global.u32 [_d1390],_r1945;ld.relaxed.gpu.global.u32 _r1946,[_d1391];add.s32 _r1947,_r1946,1;ld.b64 _d1394,[_d1391+24];add.s64 _d1392,_d1394,384;
+st.relaxed.sys.global.u32 [_d1392],_r1947;st.release.gpu.global.u32 [_d1391],_r1947;and.b64 _d1395,_d1508,-9223090561878065152;setp.eq.b64 _p850,_d1395,-9223090561878065152;
+selp.b32 _r222,_r1947,1,_p850;mov.b64 _d1504,0;mov.b32 _r221,0;_L543: .pragma "nounroll";setp.ne.b32 _p759,_r2155,26;mov.b32 _r2158,_r2155;@_p759 bra _L545;ld.acquire.gpu.global.u64 _d1507,[_d628];
+setp.gt.u64 _p760,_d1507,4294967295;cvt.u32.u64 _r1813,_d1507;sub.s32 _r2156,_r1813,_r2173;setp.gt.s32 _p761,_r2156,-1;or.pred _p762,_p760,_p761;@_p762 bra _L546;ld.b32 _r1814,[_d1446+168];
+and.b32 _r223,_r1814,1;setp.eq.b32 _p763,_r223,0;@_p763 bra _L547;bra.uni _L548;_L547: ld.b64 _d149,[_d1446+176];add.s64 _d1251,_d149,60;ld.acquire.sys.global.u32 _r1818,[_d1251];
+prmt.b32 _r224,_r1818,0,0x123U;and.b32 _r1819,_r224,240;setp.ne.b32 _p766,_r1819,208;@_p766 bra _L549;add.s64 _d1256,_d149,52;ld.relaxed.sys.global.u32 _r1821,[_d1256];ld.b64 _d150,[_d1446+264];
+setp.eq.b64 _p768,_d150,0;@_p768 bra _L550;ld.acquire.sys.global.u32 _r1823,[_d150];setp.ne.b32 _p769,_r1823,0;mov.b64 _d1505,34359738368;@_p769 bra _L551;_L550: shr.u32 _r1822,_r1821,24;
+cvt.u16.u32 _s7,_r1822;add.s16 _s27,_s7,-18;setp.lt.u16 _p770,_s27,2;@_p770 bra _L552;mov.b64 _d1505,34359738368;setp.eq.b16 _p771,_s7,240;@_p771 bra _L551;setp.ne.b16 _p772,_s7,21;@_p772 bra _L553;
+bra.uni _L551;_L553: mov.b64 _d1505,30064771072;bra.uni _L551;_L548: ld.relaxed.gpu.global.u32 _r1815,[_d1443];setp.eq.b32 _p764,_r1815,0;@_p764 bra _L554;bra.uni _L555;_L554: mov.b32 _r1817,1;
+atom.relaxed.gpu.global.or.b32 _r1816,[_d1443],_r1817;setp.eq.b32 _p765,_r1816,0;@_p765 bra _L547;bra.uni _L555;_L549: add.s32 _r1820,_r224,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s24},_r1820; }
 cvt.u16.u64 _s25,_d1507;setp.eq.b16 _p767,_s24,_s25;@_p767 bra _L556;sub.s16 _s26,_s24,_s25;cvt.u64.u16 _d1252,_s26;add.s64 _d1253,_d1507,_d1252;and.b64 _d1255,_d1253,4294967295;
 atom.release.gpu.global.cas.b64 _d1254,[_d628],_d1507,_d1255;bra.uni _L556;_L552: mov.b64 _d1505,38654705664;_L551: ld.relaxed.gpu.global.u64 _d1506,[_d628];_L557: .pragma "nounroll";
 setp.gt.u64 _p773,_d1506,4294967295;@_p773 bra _L556;or.b64 _d1257,_d1506,_d1505;atom.release.gpu.global.cas.b64 _d151,[_d628],_d1506,_d1257;setp.eq.b64 _p774,_d151,_d1506;mov.b64 _d1506,_d151;
-@_p774 bra _L556;bra.uni _L557;_L556: @_p763 bra _L555;mov.b32 _r1826,0;st.relaxed.gpu.global.u32 [_d1443],_r1826;_L555: ld.acquire.gpu.global.u64 _d1507,[_d628];cvt.u32.u64 _r1827,_d1507;
-sub.s32 _r2163,_r1827,_r2180;_L546: setp.lt.u64 _p775,_d1507,4294967296;setp.lt.s32 _p776,_r2163,0;mov.b32 _r2165,26;and.pred _p777,_p775,_p776;@_p777 bra _L545;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1828},_d1507; }setp.gt.u64 _p778,_d1507,111669149695;selp.b32 _r225,24,_r1828,_p778;mov.b32 _r2164,7;setp.eq.b32 _p779,_r225,10;@_p779 bra _L558;
-setp.eq.b32 _p780,_r225,6;@_p780 bra _L558;setp.ne.b32 _p781,_r225,0;@_p781 bra _L559;mov.b32 _r2164,26;bra.uni _L558;_L559: mov.b32 _r2164,_r225;_L558: setp.eq.b32 _p782,_r2164,26;
-selp.b32 _r2165,0,_r2164,_p782;_L545: setp.eq.b32 _p783,_r2165,26;@_p783 bra _L560;bra.uni _L561;_L560: mov.b64 _d1508,6;mov.pred _p784,-1;not.pred _p785,_p904;mov.pred _p904,_p784;@_p785 bra _L562;
+@_p774 bra _L556;bra.uni _L557;_L556: @_p763 bra _L555;mov.b32 _r1824,0;st.relaxed.gpu.global.u32 [_d1443],_r1824;_L555: ld.acquire.gpu.global.u64 _d1507,[_d628];cvt.u32.u64 _r1825,_d1507;
+sub.s32 _r2156,_r1825,_r2173;_L546: setp.lt.u64 _p775,_d1507,4294967296;setp.lt.s32 _p776,_r2156,0;mov.b32 _r2158,26;and.pred _p777,_p775,_p776;@_p777 bra _L545;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1826},_d1507; }setp.gt.u64 _p778,_d1507,111669149695;selp.b32 _r225,24,_r1826,_p778;mov.b32 _r2157,7;setp.eq.b32 _p779,_r225,10;@_p779 bra _L558;
+setp.eq.b32 _p780,_r225,6;@_p780 bra _L558;setp.ne.b32 _p781,_r225,0;@_p781 bra _L559;mov.b32 _r2157,26;bra.uni _L558;_L559: mov.b32 _r2157,_r225;_L558: setp.eq.b32 _p782,_r2157,26;
+selp.b32 _r2158,0,_r2157,_p782;_L545: setp.eq.b32 _p783,_r2158,26;@_p783 bra _L560;bra.uni _L561;_L560: mov.b64 _d1508,6;mov.pred _p784,-1;not.pred _p785,_p904;mov.pred _p904,_p784;@_p785 bra _L562;
 bra.uni _L563;_L562: mov.u64 _d1258,%%globaltimer;sub.s64 _d152,_d1258,_d1250;setp.ge.u64 _p904,_d152,_d1501;min.u64 _d1259,_d1501,3000;setp.gt.u64 _p786,_d1259,_d152;@_p786 bra _L564;
-shr.u64 _d1260,_d1258,17;cvt.u32.u64 _r1829,_d1260;or.b32 _r1833,_r1829,1;add.s64 _d1261,_d148,32;ld.relaxed.gpu.global.u32 _r1832,[_d1261];sub.s32 _r1830,_r1832,_r1833;setp.lt.u32 _p787,_r1830,3;
-@_p787 bra _L565;setp.ne.b32 _p788,_r1832,0;@_p788 bra _L566;bra.uni _L567;_L566: atom.relaxed.gpu.global.cas.b32 _r1831,[_d1261],_r1832,_r1833;setp.eq.b32 _p789,_r1831,_r1832;@_p789 bra _L567;
-bra.uni _L565;_L567: ld.b64 _d153,[_d148+24];setp.eq.b64 _p790,_d153,0;mov.pred _p905,0;@_p790 bra _L568;ld.relaxed.sys.global.u32 _r1834,[_d153];setp.ne.b32 _p905,_r1834,0;_L568:
-setp.eq.b32 _p791,_r1832,0;xor.pred _p792,_p791,_p905;not.pred _p793,_p792;@_p793 bra _L569;selp.b32 _r1835,0,_r1833,_p905;st.relaxed.gpu.global.u32 [_d1261],_r1835;_L569: mov.b64 _d1508,10;
+shr.u64 _d1260,_d1258,17;cvt.u32.u64 _r1827,_d1260;or.b32 _r1831,_r1827,1;add.s64 _d1261,_d148,32;ld.relaxed.gpu.global.u32 _r1830,[_d1261];sub.s32 _r1828,_r1830,_r1831;setp.lt.u32 _p787,_r1828,3;
+@_p787 bra _L565;setp.ne.b32 _p788,_r1830,0;@_p788 bra _L566;bra.uni _L567;_L566: atom.relaxed.gpu.global.cas.b32 _r1829,[_d1261],_r1830,_r1831;setp.eq.b32 _p789,_r1829,_r1830;@_p789 bra _L567;
+bra.uni _L565;_L567: ld.b64 _d153,[_d148+24];setp.eq.b64 _p790,_d153,0;mov.pred _p905,0;@_p790 bra _L568;ld.relaxed.sys.global.u32 _r1832,[_d153];setp.ne.b32 _p905,_r1832,0;_L568:
+setp.eq.b32 _p791,_r1830,0;xor.pred _p792,_p791,_p905;not.pred _p793,_p792;@_p793 bra _L569;selp.b32 _r1833,0,_r1831,_p905;st.relaxed.gpu.global.u32 [_d1261],_r1833;_L569: mov.b64 _d1508,10;
 @_p905 bra _L563;_L565: setp.eq.b64 _p794,_d1504,0;@_p794 bra _L570;_L571: setp.eq.b64 _p798,_d1504,0;@_p798 bra _L572;add.s64 _d1266,_d1504,8;ld.relaxed.gpu.global.u64 _d1265,[_d1266];
 add.s64 _d1269,_d1504,16;ld.relaxed.gpu.global.u64 _d1509,[_d1269];ld.b64 _d1267,[_d1504+24];ld.acquire.sys.global.u64 _d1270,[_d1267];and.b64 _d1268,_d1265,281474976710656;setp.ne.b64 _p799,_d1268,0;
 @_p799 bra _L573;setp.eq.b64 _p800,_d1270,_d1265;@_p800 bra _L572;bra.uni _L574;_L572: ld.b64 _d154,[_d68];setp.eq.b64 _p804,_d154,0;@_p804 bra _L564;shr.u64 _d1288,_d152,18;cvt.u32.u64 _r226,_d1288;
-setp.eq.b32 _p806,_r221,_r226;mov.pred _p805,0;mov.b64 _d1511,0;mov.pred _p907,_p805;@_p806 bra _L575;and.b32 _r1855,_r222,1;setp.ne.b32 _p807,_r1855,0;@_p807 bra _L576;or.b32 _r1857,_r222,1;
-atom.acquire.gpu.global.cas.b32 _r1856,[_d154],_r222,_r1857;setp.ne.b32 _p808,_r1856,_r222;@_p808 bra _L576;ld.b64 _d1293,[_d154+24];add.s64 _d1289,_d1293,384;
-st.relaxed.sys.global.u32 [_d1289],_r1857;add.s64 _d1291,_d154,8;ld.relaxed.gpu.global.u64 _d1290,[_d1291];add.s64 _d1295,_d154,16;ld.relaxed.gpu.global.u64 _d1510,[_d1295];ld.b64 _d1292,[_d154+24];
+setp.eq.b32 _p806,_r221,_r226;mov.pred _p805,0;mov.b64 _d1511,0;mov.pred _p907,_p805;@_p806 bra _L575;and.b32 _r1853,_r222,1;setp.ne.b32 _p807,_r1853,0;@_p807 bra _L576;or.b32 _r1855,_r222,1;
+atom.acquire.gpu.global.cas.b32 _r1854,[_d154],_r222,_r1855;setp.ne.b32 _p808,_r1854,_r222;@_p808 bra _L576;ld.b64 _d1293,[_d154+24];add.s64 _d1289,_d1293,384;
+st.relaxed.sys.global.u32 [_d1289],_r1855;add.s64 _d1291,_d154,8;ld.relaxed.gpu.global.u64 _d1290,[_d1291];add.s64 _d1295,_d154,16;ld.relaxed.gpu.global.u64 _d1510,[_d1295];ld.b64 _d1292,[_d154+24];
 ld.acquire.sys.global.u64 _d1296,[_d1292];and.b64 _d1294,_d1290,281474976710656;setp.ne.b64 _p809,_d1294,0;@_p809 bra _L577;setp.eq.b64 _p810,_d1296,_d1290;mov.pred _p906,0;mov.b64 _d1511,0;
-@_p810 bra _L578;st.relaxed.gpu.global.u64 [_d1295],_d1296;mov.b64 _d1510,_d1296;_L577: cvt.u32.u64 _r1858,_d1510;cvt.u32.u64 _r1859,_d1290;sub.s32 _r1860,_r1858,_r1859;and.b32 _r1861,_r1860,65535;
-min.u32 _r1862,_r1861,512;shr.u32 _r1863,_r1858,16;shr.u64 _d1297,_d1290,16;cvt.u32.u64 _r1864,_d1297;sub.s32 _r1865,_r1863,_r1864;and.b32 _r1866,_r1865,65535;min.u32 _r1867,_r1866,8;
-setp.lt.u32 _p811,_r1861,513;setp.lt.u32 _p812,_r1866,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1868},_d1510; }{ .reg .b32 tmp; mov.b64 {tmp,_r1869},_d1290; }sub.s32 _r1870,_r1868,_r1869;
-and.b32 _r1871,_r1870,65535;min.u32 _r1872,_r1871,512;cvt.u64.u32 _d1298,_r1872;shl.b64 _d1299,_d1298,32;selp.b64 _d1300,_d1299,0,_p812;selp.b64 _d1301,_d1300,0,_p811;cvt.u64.u32 _d1302,_r1862;
-add.s64 _d1303,_d1290,_d1302;and.b64 _d1304,_d1303,65535;cvt.u64.u32 _d1305,_r1867;add.s64 _d1306,_d1297,_d1305;shl.b64 _d1307,_d1306,16;and.b64 _d1308,_d1307,4294901760;or.b64 _d1309,_d1308,_d1304;
+@_p810 bra _L578;st.relaxed.gpu.global.u64 [_d1295],_d1296;mov.b64 _d1510,_d1296;_L577: cvt.u32.u64 _r1856,_d1510;cvt.u32.u64 _r1857,_d1290;sub.s32 _r1858,_r1856,_r1857;and.b32 _r1859,_r1858,65535;
+min.u32 _r1860,_r1859,512;shr.u32 _r1861,_r1856,16;shr.u64 _d1297,_d1290,16;cvt.u32.u64 _r1862,_d1297;sub.s32 _r1863,_r1861,_r1862;and.b32 _r1864,_r1863,65535;min.u32 _r1865,_r1864,8;
+setp.lt.u32 _p811,_r1859,513;setp.lt.u32 _p812,_r1864,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1866},_d1510; }{ .reg .b32 tmp; mov.b64 {tmp,_r1867},_d1290; }sub.s32 _r1868,_r1866,_r1867;
+and.b32 _r1869,_r1868,65535;min.u32 _r1870,_r1869,512;cvt.u64.u32 _d1298,_r1870;shl.b64 _d1299,_d1298,32;selp.b64 _d1300,_d1299,0,_p812;selp.b64 _d1301,_d1300,0,_p811;cvt.u64.u32 _d1302,_r1860;
+add.s64 _d1303,_d1290,_d1302;and.b64 _d1304,_d1303,65535;cvt.u64.u32 _d1305,_r1865;add.s64 _d1306,_d1297,_d1305;shl.b64 _d1307,_d1306,16;and.b64 _d1308,_d1307,4294901760;or.b64 _d1309,_d1308,_d1304;
 add.s64 _d1310,_d1301,_d1290;and.b64 _d1311,_d1310,281470681743360;or.b64 _d1312,_d1309,_d1311;setp.eq.b64 _p813,_d1312,_d1510;or.b64 _d1313,_d1312,281474976710656;selp.b64 _d1511,_d1312,_d1313,_p813;
-mov.pred _p906,-1;_L578: mov.pred _p907,-1;mov.b32 _r221,_r226;@_p906 bra _L575;mov.u64 _d1314,%%globaltimer;shr.u64 _d1317,_d1314,18;cvt.u32.u64 _r1873,_d1317;add.s64 _d1315,_d154,44;
-st.relaxed.gpu.global.u32 [_d1315],_r1873;ld.relaxed.gpu.global.u32 _r1874,[_d154];add.s32 _r1875,_r1874,1;ld.b64 _d1318,[_d154+24];add.s64 _d1316,_d1318,384;st.relaxed.sys.global.u32 [_d1316],_r1875;
-st.release.gpu.global.u32 [_d154],_r1875;_L576: ld.relaxed.gpu.global.u32 _r222,[_d154];mov.b32 _r221,_r226;mov.b64 _d1511,0;mov.pred _p907,_p805;_L575: not.pred _p814,_p907;@_p814 bra _L564;
-or.b64 _d1508,_d1511,-9223372036854775808;bra.uni _L563;_L561: cvt.u64.u32 _d1508,_r2165;_L563: setp.eq.b64 _p816,_d1504,0;@_p816 bra _L579;mov.u64 _d1321,%%globaltimer;shr.u64 _d1324,_d1321,18;
-cvt.u32.u64 _r1877,_d1324;add.s64 _d1322,_d1504,44;st.relaxed.gpu.global.u32 [_d1322],_r1877;ld.relaxed.gpu.global.u32 _r1878,[_d1504];add.s32 _r1879,_r1878,1;ld.b64 _d1325,[_d1504+24];
-add.s64 _d1323,_d1325,384;st.relaxed.sys.global.u32 [_d1323],_r1879;st.release.gpu.global.u32 [_d1504],_r1879;_L579: setp.eq.b64 _p817,_d1508,0;mov.b32 _r2178,0;@_p817 bra _L580;
-setp.gt.u64 _p818,_d1508,4611686018427387903;cvt.u32.u64 _r1995,_d1508;@_p818 bra _L581;bra.uni _L582;_L581: and.b64 _d1328,_d1508,4611686018427387904;setp.eq.b64 _p819,_d1328,0;
-add.s64 _d1329,_d148,16;selp.b64 _d1330,_d68,_d1329,_p819;ld.b64 _d1391,[_d1330];add.s64 _d1327,_d1391,8;ld.relaxed.gpu.global.u64 _d1326,[_d1327];shr.u32 _r1880,_r1995,16;shr.u64 _d1331,_d1326,16;
-cvt.u32.u64 _r227,_d1331;sub.s32 _r1881,_r1880,_r227;and.b32 _r228,_r1881,65535;setp.eq.b32 _p820,_r228,0;@_p820 bra _L583;mov.b32 _r2166,0;bra.uni _L584;_L585: add.s32 _r2166,_r2166,1;
-setp.ne.b32 _p831,_r2166,_r228;@_p831 bra _L584;bra.uni _L583;_L584: .pragma "nounroll";ld.b32 _r1890,[_d1391+4];and.b32 _r1891,_r227,65535;add.s32 _r1892,_r2166,_r1891;
-add.s32 _r1893,_r1890,2147483647;and.b32 _r1894,_r1893,_r1892;add.s32 _r1895,_r1894,_r1890;ld.b64 _d1334,[_d1391+32];mul.wide.u32 _d1335,_r1895,32;add.s64 _d1332,_d1334,_d1335;
-ld.global.v4.u32 {_r1882,_r1883,_r1884,_r1885},[_d1332];add.s64 _d1333,_d1332,16;ld.global.v4.u32 {_r1886,_r1887,_r1888,_r1889},[_d1333];cvt.u64.u32 _d1336,_r1883;shl.b64 _d1337,_d1336,32;
-cvt.u64.u32 _d1338,_r1882;or.b64 _d156,_d1337,_d1338;cvt.u64.u32 _d1339,_r1885;shl.b64 _d1340,_d1339,32;cvt.u64.u32 _d1341,_r1884;or.b64 _d157,_d1340,_d1341;neg.s32 _r1896,_r1882;
-and.b32 _r1897,_r1896,15;min.u32 _r229,_r1886,_r1897;sub.s32 _r230,_r1886,_r229;and.b32 _r2170,_r230,-16;or.b32 _r1898,_r1882,_r1884;or.b32 _r231,_r1898,_r1886;and.b32 _r1899,_r231,7;
-setp.ne.b32 _p821,_r1899,0;setp.eq.b32 _p877,_r1886,_r2170;@_p821 bra _L586;bra.uni _L587;_L586: and.b32 _r1900,_r231,3;setp.eq.b32 _p822,_r1900,0;@_p822 bra _L588;@_p877 bra _L589;
-sub.s32 _r233,_r1886,_r2170;mov.b32 _r2168,0;_L590: .pragma "nounroll";setp.lt.u32 _p823,_r2168,_r229;selp.b32 _r1902,0,_r2170,_p823;add.s32 _r1903,_r1902,_r2168;cvt.u64.u32 _d1344,_r1903;
-add.s64 _d1343,_d156,_d1344;add.s64 _d1342,_d157,_d1344;ld.global.u8 _r1901,[_d1342];st.global.u8 [_d1343],_r1901;add.s32 _r2168,_r2168,1;setp.eq.b32 _p824,_r233,_r2168;@_p824 bra _L589;bra.uni _L590;
-_L587: @_p877 bra _L589;sub.s32 _r232,_r1886,_r2170;mov.b32 _r2167,0;_L591: .pragma "nounroll";setp.lt.u32 _p827,_r2167,_r229;selp.b32 _r1907,0,_r2170,_p827;add.s32 _r1908,_r1907,_r2167;
-cvt.u64.u32 _d1351,_r1908;add.s64 _d1350,_d156,_d1351;add.s64 _d1349,_d157,_d1351;ld.global.u64 _d1348,[_d1349];st.global.u64 [_d1350],_d1348;add.s32 _r2167,_r2167,8;setp.lt.u32 _p828,_r2167,_r232;
-@_p828 bra _L591;bra.uni _L589;_L588: @_p877 bra _L589;sub.s32 _r234,_r1886,_r2170;mov.b32 _r2169,0;_L592: .pragma "nounroll";setp.lt.u32 _p825,_r2169,_r229;selp.b32 _r1905,0,_r2170,_p825;
-add.s32 _r1906,_r1905,_r2169;cvt.u64.u32 _d1347,_r1906;add.s64 _d1346,_d156,_d1347;add.s64 _d1345,_d157,_d1347;ld.global.u32 _r1904,[_d1345];st.global.u32 [_d1346],_r1904;add.s32 _r2169,_r2169,4;
-setp.lt.u32 _p826,_r2169,_r234;@_p826 bra _L592;_L589: setp.lt.s32 _p829,_r230,16;@_p829 bra _L585;cvt.u64.u32 _d1352,_r229;add.s64 _d1513,_d157,_d1352;add.s64 _d1512,_d156,_d1352;_L593:
-.pragma "nounroll";ld.global.v4.u32 {_r1909,_r1910,_r1911,_r1912},[_d1513];add.s64 _d1513,_d1513,16;st.global.v4.u32 [_d1512],{_r1909,_r1910,_r1911,_r1912};add.s64 _d1512,_d1512,16;
-add.s32 _r2170,_r2170,-16;setp.gt.s32 _p830,_r2170,0;@_p830 bra _L593;bra.uni _L585;_L583: and.b64 _d155,_d1508,4611686018427387903;mov.b32 _r1913,0;mov.b32 _r2171,_r1913;bra.uni _L594;_L595:
-st.global.u64 [_d159],_d158;_L596: add.s32 _r2171,_r2171,1;setp.lt.u32 _p839,_r2171,_r236;@_p839 bra _L594;bra.uni _L597;_L594: .pragma "nounroll";cvt.u32.u64 _r235,_d1326;sub.s32 _r1914,_r1995,_r235;
-and.b32 _r236,_r1914,65535;setp.ge.u32 _p832,_r2171,_r236;mov.b64 _d158,0;mov.b64 _d159,_d158;mov.b32 _r2172,_r1913;@_p832 bra _L598;and.b32 _r1922,_r235,65535;add.s32 _r1923,_r2171,_r1922;
-ld.b32 _r1924,[_d1391+4];add.s32 _r1925,_r1924,2147483647;and.b32 _r1926,_r1925,_r1923;ld.b64 _d1355,[_d1391+32];mul.wide.u32 _d1356,_r1926,32;add.s64 _d1353,_d1355,_d1356;
-ld.global.v4.u32 {_r1915,_r1916,_r1917,_r1918},[_d1353];add.s64 _d1354,_d1353,16;ld.global.v4.u32 {_r2172,_r1919,_r1920,_r1921},[_d1354];cvt.u64.u32 _d1357,_r1916;shl.b64 _d1358,_d1357,32;
-cvt.u64.u32 _d1359,_r1915;or.b64 _d159,_d1358,_d1359;cvt.u64.u32 _d1360,_r1918;shl.b64 _d1361,_d1360,32;cvt.u64.u32 _d1362,_r1917;or.b64 _d158,_d1361,_d1362;_L598: setp.eq.b32 _p833,_r2172,4;
-@_p833 bra _L599;setp.ne.b32 _p834,_r2172,8;@_p834 bra _L600;and.b64 _d1364,_d159,7;setp.ne.b64 _p836,_d1364,0;@_p836 bra _L600;bra.uni _L595;_L599: and.b64 _d1363,_d159,3;setp.eq.b64 _p835,_d1363,0;
-@_p835 bra _L601;_L600: setp.eq.b32 _p837,_r2172,0;@_p837 bra _L596;cvt.u64.u32 _d1514,_r2172;_L602: .pragma "nounroll";cvt.u32.u64 _r1928,_d158;st.global.u8 [_d159],_r1928;add.s64 _d159,_d159,1;
-shr.u64 _d158,_d158,8;add.s64 _d1514,_d1514,-1;setp.ne.b64 _p838,_d1514,0;@_p838 bra _L602;bra.uni _L596;_L601: cvt.u32.u64 _r1927,_d158;st.global.u32 [_d159],_r1927;bra.uni _L596;_L597:
-{ .reg .b32 tmp; mov.b64 {tmp,_r1929},_d1508; }{ .reg .b32 tmp; mov.b64 {tmp,_r1930},_d1326; }sub.s32 _r1931,_r1929,_r1930;and.b32 _r2174,_r1931,65535;setp.eq.b32 _p840,_r2174,0;@_p840 bra _L603;
-shr.u64 _d160,_d1326,32;cvt.u32.u64 _r1932,_d160;and.b32 _r2173,_r1932,65535;bra.uni _L604;_L605: add.s32 _r2174,_r2174,-1;add.s32 _r2173,_r2173,1;setp.eq.b32 _p848,_r2174,0;@_p848 bra _L603;_L604:
-.pragma "nounroll";ld.b32 _r1941,[_d1391+4];shl.b32 _r1942,_r1941,1;add.s32 _r1943,_r1941,2147483647;and.b32 _r1944,_r1943,_r2173;add.s32 _r1945,_r1944,_r1942;ld.b64 _d1367,[_d1391+32];
-mul.wide.u32 _d1368,_r1945,32;add.s64 _d1365,_d1367,_d1368;ld.global.v4.u32 {_r1933,_r1934,_r1935,_r1936},[_d1365];add.s64 _d1366,_d1365,16;ld.global.v4.u32 {_r1937,_r1938,_r1939,_r1940},[_d1366];
-cvt.u64.u32 _d166,_r1939;and.b64 _d1378,_d166,4;setp.ne.b64 _p843,_d1378,0;@_p843 bra _L606;fence.acq_rel.gpu;bra.uni _L607;_L606: fence.acq_rel.sys;_L607: cvt.u64.u32 _d1369,_r1934;
-shl.b64 _d161,_d1369,32;cvt.u64.u32 _d162,_r1933;cvt.u64.u32 _d1370,_r1936;shl.b64 _d1371,_d1370,32;cvt.u64.u32 _d1372,_r1935;or.b64 _d163,_d1371,_d1372;cvt.u64.u32 _d1373,_r1938;
-shl.b64 _d1374,_d1373,32;cvt.u64.u32 _d1375,_r1937;or.b64 _d164,_d1374,_d1375;cvt.u64.u32 _d1376,_r1940;shl.b64 _d165,_d1376,32;and.b64 _d1377,_d166,3;setp.eq.b64 _p841,_d1377,1;
+mov.pred _p906,-1;_L578: mov.pred _p907,-1;mov.b32 _r221,_r226;@_p906 bra _L575;mov.u64 _d1314,%%globaltimer;shr.u64 _d1317,_d1314,18;cvt.u32.u64 _r1871,_d1317;add.s64 _d1315,_d154,44;
+st.relaxed.gpu.global.u32 [_d1315],_r1871;ld.relaxed.gpu.global.u32 _r1872,[_d154];add.s32 _r1873,_r1872,1;ld.b64 _d1318,[_d154+24];add.s64 _d1316,_d1318,384;st.relaxed.sys.global.u32 [_d1316],_r1873;
+st.release.gpu.global.u32 [_d154],_r1873;_L576: ld.relaxed.gpu.global.u32 _r222,[_d154];mov.b32 _r221,_r226;mov.b64 _d1511,0;mov.pred _p907,_p805;_L575: not.pred _p814,_p907;@_p814 bra _L564;
+or.b64 _d1508,_d1511,-9223372036854775808;bra.uni _L563;_L561: cvt.u64.u32 _d1508,_r2158;_L563: setp.eq.b64 _p816,_d1504,0;@_p816 bra _L579;mov.u64 _d1321,%%globaltimer;shr.u64 _d1324,_d1321,18;
+cvt.u32.u64 _r1875,_d1324;add.s64 _d1322,_d1504,44;st.relaxed.gpu.global.u32 [_d1322],_r1875;ld.relaxed.gpu.global.u32 _r1876,[_d1504];add.s32 _r1877,_r1876,1;ld.b64 _d1325,[_d1504+24];
+add.s64 _d1323,_d1325,384;st.relaxed.sys.global.u32 [_d1323],_r1877;st.release.gpu.global.u32 [_d1504],_r1877;_L579: setp.eq.b64 _p817,_d1508,0;mov.b32 _r2171,0;@_p817 bra _L580;
+setp.gt.u64 _p818,_d1508,4611686018427387903;cvt.u32.u64 _r1988,_d1508;@_p818 bra _L581;bra.uni _L582;_L581: and.b64 _d1328,_d1508,4611686018427387904;setp.eq.b64 _p819,_d1328,0;
+add.s64 _d1329,_d148,16;selp.b64 _d1330,_d68,_d1329,_p819;ld.b64 _d1391,[_d1330];add.s64 _d1327,_d1391,8;ld.relaxed.gpu.global.u64 _d1326,[_d1327];shr.u32 _r1878,_r1988,16;shr.u64 _d1331,_d1326,16;
+cvt.u32.u64 _r227,_d1331;sub.s32 _r1879,_r1878,_r227;and.b32 _r228,_r1879,65535;setp.eq.b32 _p820,_r228,0;@_p820 bra _L583;mov.b32 _r2159,0;bra.uni _L584;_L585: add.s32 _r2159,_r2159,1;
+setp.ne.b32 _p831,_r2159,_r228;@_p831 bra _L584;bra.uni _L583;_L584: .pragma "nounroll";ld.b32 _r1888,[_d1391+4];and.b32 _r1889,_r227,65535;add.s32 _r1890,_r2159,_r1889;
+add.s32 _r1891,_r1888,2147483647;and.b32 _r1892,_r1891,_r1890;add.s32 _r1893,_r1892,_r1888;ld.b64 _d1334,[_d1391+32];mul.wide.u32 _d1335,_r1893,32;add.s64 _d1332,_d1334,_d1335;
+ld.global.v4.u32 {_r1880,_r1881,_r1882,_r1883},[_d1332];add.s64 _d1333,_d1332,16;ld.global.v4.u32 {_r1884,_r1885,_r1886,_r1887},[_d1333];cvt.u64.u32 _d1336,_r1881;shl.b64 _d1337,_d1336,32;
+cvt.u64.u32 _d1338,_r1880;or.b64 _d156,_d1337,_d1338;cvt.u64.u32 _d1339,_r1883;shl.b64 _d1340,_d1339,32;cvt.u64.u32 _d1341,_r1882;or.b64 _d157,_d1340,_d1341;neg.s32 _r1894,_r1880;
+and.b32 _r1895,_r1894,15;min.u32 _r229,_r1884,_r1895;sub.s32 _r230,_r1884,_r229;and.b32 _r2163,_r230,-16;or.b32 _r1896,_r1880,_r1882;or.b32 _r231,_r1896,_r1884;and.b32 _r1897,_r231,7;
+setp.ne.b32 _p821,_r1897,0;setp.eq.b32 _p877,_r1884,_r2163;@_p821 bra _L586;bra.uni _L587;_L586: and.b32 _r1898,_r231,3;setp.eq.b32 _p822,_r1898,0;@_p822 bra _L588;@_p877 bra _L589;
+sub.s32 _r233,_r1884,_r2163;mov.b32 _r2161,0;_L590: .pragma "nounroll";setp.lt.u32 _p823,_r2161,_r229;selp.b32 _r1900,0,_r2163,_p823;add.s32 _r1901,_r1900,_r2161;cvt.u64.u32 _d1344,_r1901;
+add.s64 _d1343,_d156,_d1344;add.s64 _d1342,_d157,_d1344;ld.global.u8 _r1899,[_d1342];st.global.u8 [_d1343],_r1899;add.s32 _r2161,_r2161,1;setp.eq.b32 _p824,_r233,_r2161;@_p824 bra _L589;bra.uni _L590;
+_L587: @_p877 bra _L589;sub.s32 _r232,_r1884,_r2163;mov.b32 _r2160,0;_L591: .pragma "nounroll";setp.lt.u32 _p827,_r2160,_r229;selp.b32 _r1905,0,_r2163,_p827;add.s32 _r1906,_r1905,_r2160;
+cvt.u64.u32 _d1351,_r1906;add.s64 _d1350,_d156,_d1351;add.s64 _d1349,_d157,_d1351;ld.global.u64 _d1348,[_d1349];st.global.u64 [_d1350],_d1348;add.s32 _r2160,_r2160,8;setp.lt.u32 _p828,_r2160,_r232;
+@_p828 bra _L591;bra.uni _L589;_L588: @_p877 bra _L589;sub.s32 _r234,_r1884,_r2163;mov.b32 _r2162,0;_L592: .pragma "nounroll";setp.lt.u32 _p825,_r2162,_r229;selp.b32 _r1903,0,_r2163,_p825;
+add.s32 _r1904,_r1903,_r2162;cvt.u64.u32 _d1347,_r1904;add.s64 _d1346,_d156,_d1347;add.s64 _d1345,_d157,_d1347;ld.global.u32 _r1902,[_d1345];st.global.u32 [_d1346],_r1902;add.s32 _r2162,_r2162,4;
+setp.lt.u32 _p826,_r2162,_r234;@_p826 bra _L592;_L589: setp.lt.s32 _p829,_r230,16;@_p829 bra _L585;cvt.u64.u32 _d1352,_r229;add.s64 _d1513,_d157,_d1352;add.s64 _d1512,_d156,_d1352;_L593:
+.pragma "nounroll";ld.global.v4.u32 {_r1907,_r1908,_r1909,_r1910},[_d1513];add.s64 _d1513,_d1513,16;st.global.v4.u32 [_d1512],{_r1907,_r1908,_r1909,_r1910};add.s64 _d1512,_d1512,16;
+add.s32 _r2163,_r2163,-16;setp.gt.s32 _p830,_r2163,0;@_p830 bra _L593;bra.uni _L585;_L583: and.b64 _d155,_d1508,4611686018427387903;mov.b32 _r1911,0;mov.b32 _r2164,_r1911;bra.uni _L594;_L595:
+st.global.u64 [_d159],_d158;_L596: add.s32 _r2164,_r2164,1;setp.lt.u32 _p839,_r2164,_r236;@_p839 bra _L594;bra.uni _L597;_L594: .pragma "nounroll";cvt.u32.u64 _r235,_d1326;sub.s32 _r1912,_r1988,_r235;
+and.b32 _r236,_r1912,65535;setp.ge.u32 _p832,_r2164,_r236;mov.b64 _d158,0;mov.b64 _d159,_d158;mov.b32 _r2165,_r1911;@_p832 bra _L598;and.b32 _r1920,_r235,65535;add.s32 _r1921,_r2164,_r1920;
+ld.b32 _r1922,[_d1391+4];add.s32 _r1923,_r1922,2147483647;and.b32 _r1924,_r1923,_r1921;ld.b64 _d1355,[_d1391+32];mul.wide.u32 _d1356,_r1924,32;add.s64 _d1353,_d1355,_d1356;
+ld.global.v4.u32 {_r1913,_r1914,_r1915,_r1916},[_d1353];add.s64 _d1354,_d1353,16;ld.global.v4.u32 {_r2165,_r1917,_r1918,_r1919},[_d1354];cvt.u64.u32 _d1357,_r1914;shl.b64 _d1358,_d1357,32;
+cvt.u64.u32 _d1359,_r1913;or.b64 _d159,_d1358,_d1359;cvt.u64.u32 _d1360,_r1916;shl.b64 _d1361,_d1360,32;cvt.u64.u32 _d1362,_r1915;or.b64 _d158,_d1361,_d1362;_L598: setp.eq.b32 _p833,_r2165,4;
+@_p833 bra _L599;setp.ne.b32 _p834,_r2165,8;@_p834 bra _L600;and.b64 _d1364,_d159,7;setp.ne.b64 _p836,_d1364,0;@_p836 bra _L600;bra.uni _L595;_L599: and.b64 _d1363,_d159,3;setp.eq.b64 _p835,_d1363,0;
+@_p835 bra _L601;_L600: setp.eq.b32 _p837,_r2165,0;@_p837 bra _L596;cvt.u64.u32 _d1514,_r2165;_L602: .pragma "nounroll";cvt.u32.u64 _r1926,_d158;st.global.u8 [_d159],_r1926;add.s64 _d159,_d159,1;
+shr.u64 _d158,_d158,8;add.s64 _d1514,_d1514,-1;setp.ne.b64 _p838,_d1514,0;@_p838 bra _L602;bra.uni _L596;_L601: cvt.u32.u64 _r1925,_d158;st.global.u32 [_d159],_r1925;bra.uni _L596;_L597:
+{ .reg .b32 tmp; mov.b64 {tmp,_r1927},_d1508; }{ .reg .b32 tmp; mov.b64 {tmp,_r1928},_d1326; }sub.s32 _r1929,_r1927,_r1928;and.b32 _r2167,_r1929,65535;setp.eq.b32 _p840,_r2167,0;@_p840 bra _L603;
+shr.u64 _d160,_d1326,32;cvt.u32.u64 _r1930,_d160;and.b32 _r2166,_r1930,65535;bra.uni _L604;_L605: add.s32 _r2167,_r2167,-1;add.s32 _r2166,_r2166,1;setp.eq.b32 _p848,_r2167,0;@_p848 bra _L603;_L604:
+.pragma "nounroll";ld.b32 _r1939,[_d1391+4];shl.b32 _r1940,_r1939,1;add.s32 _r1941,_r1939,2147483647;and.b32 _r1942,_r1941,_r2166;add.s32 _r1943,_r1942,_r1940;ld.b64 _d1367,[_d1391+32];
+mul.wide.u32 _d1368,_r1943,32;add.s64 _d1365,_d1367,_d1368;ld.global.v4.u32 {_r1931,_r1932,_r1933,_r1934},[_d1365];add.s64 _d1366,_d1365,16;ld.global.v4.u32 {_r1935,_r1936,_r1937,_r1938},[_d1366];
+cvt.u64.u32 _d166,_r1937;and.b64 _d1378,_d166,4;setp.ne.b64 _p843,_d1378,0;@_p843 bra _L606;fence.acq_rel.gpu;bra.uni _L607;_L606: fence.acq_rel.sys;_L607: cvt.u64.u32 _d1369,_r1932;
+shl.b64 _d161,_d1369,32;cvt.u64.u32 _d162,_r1931;cvt.u64.u32 _d1370,_r1934;shl.b64 _d1371,_d1370,32;cvt.u64.u32 _d1372,_r1933;or.b64 _d163,_d1371,_d1372;cvt.u64.u32 _d1373,_r1936;
+shl.b64 _d1374,_d1373,32;cvt.u64.u32 _d1375,_r1935;or.b64 _d164,_d1374,_d1375;cvt.u64.u32 _d1376,_r1938;shl.b64 _d165,_d1376,32;and.b64 _d1377,_d166,3;setp.eq.b64 _p841,_d1377,1;
 selp.b16 _s28,1,2,_p841;setp.eq.b64 _p842,_d1377,0;selp.b16 _s8,0,_s28,_p842;and.b64 _d1379,_d162,4294967294;or.b64 _d167,_d161,_d1379;and.b64 _d1380,_d162,1;setp.ne.b64 _p844,_d1380,0;
 setp.eq.b16 _p878,_s8,2;@_p844 bra _L608;@_p878 bra _L609;setp.eq.b16 _p846,_s8,1;@_p846 bra _L610;bra.uni _L611;_L610: atom.relaxed.sys.global.add.u64 _d1515,[_d167],_d163;bra.uni _L612;_L608:
 @_p878 bra _L613;setp.eq.b16 _p845,_s8,1;@_p845 bra _L614;bra.uni _L615;_L614: atom.relaxed.gpu.global.add.u64 _d1515,[_d167],_d163;bra.uni _L612;_L609:
 atom.relaxed.sys.global.cas.b64 _d1515,[_d167],_d164,_d163;bra.uni _L612;_L613: atom.relaxed.gpu.global.cas.b64 _d1515,[_d167],_d164,_d163;bra.uni _L612;_L611: st.relaxed.sys.global.u64 [_d167],_d163;
 mov.b64 _d1515,0;bra.uni _L612;_L615: st.relaxed.sys.global.u64 [_d167],_d163;mov.b64 _d1515,0;_L612: and.b64 _d1381,_d166,4294967288;or.b64 _d1382,_d165,_d1381;setp.eq.b64 _p847,_d1382,0;
-@_p847 bra _L605;st.relaxed.sys.global.u64 [_d1382],_d1515;bra.uni _L605;_L603: mov.u64 _d1383,%%globaltimer;shr.u64 _d1385,_d1383,18;cvt.u32.u64 _r1946,_d1385;add.s64 _d1384,_d1391,40;
-st.relaxed.gpu.global.u32 [_d1384],_r1946;st.relaxed.gpu.global.u64 [_d1327],_d155;and.b64 _d1386,_d1508,281474976710656;setp.ne.b64 _p849,_d1386,0;@_p849 bra _L544;fence.acq_rel.sys;
+@_p847 bra _L605;st.relaxed.sys.global.u64 [_d1382],_d1515;bra.uni _L605;_L603: mov.u64 _d1383,%%globaltimer;shr.u64 _d1385,_d1383,18;cvt.u32.u64 _r1944,_d1385;add.s64 _d1384,_d1391,40;
+st.relaxed.gpu.global.u32 [_d1384],_r1944;st.relaxed.gpu.global.u64 [_d1327],_d155;and.b64 _d1386,_d1508,281474976710656;setp.ne.b64 _p849,_d1386,0;@_p849 bra _L544;fence.acq_rel.sys;
 ld.b64 _d1388,[_d1391+24];add.s64 _d1387,_d1388,256;st.relaxed.sys.global.u64 [_d1387],_d155;bra.uni _L544;_L564: setp.gt.u64 _p815,_d152,32000;@_p815 bra _L616;bra.uni _L543;_L616:
-shr.u64 _d1319,_d152,7;min.u64 _d1320,_d1319,4000;cvt.u32.u64 _r1876,_d1320;nanosleep.u32 _r1876;bra.uni _L543;_L570: ld.b64 _d1262,[_d148+16];setp.eq.b64 _p795,_d1262,0;mov.b64 _d1504,0;
-@_p795 bra _L571;ld.relaxed.gpu.global.u32 _r1838,[_d1262];and.b32 _r1836,_r1838,1;setp.ne.b32 _p796,_r1836,0;@_p796 bra _L571;or.b32 _r1839,_r1838,1;
-atom.acquire.gpu.global.cas.b32 _r1837,[_d1262],_r1838,_r1839;setp.ne.b32 _p797,_r1837,_r1838;@_p797 bra _L571;ld.b64 _d1264,[_d1262+24];add.s64 _d1263,_d1264,384;
-st.relaxed.sys.global.u32 [_d1263],_r1839;mov.b64 _d1504,_d1262;bra.uni _L571;_L574: st.relaxed.gpu.global.u64 [_d1269],_d1270;mov.b64 _d1509,_d1270;_L573: cvt.u32.u64 _r1840,_d1509;
-cvt.u32.u64 _r1841,_d1265;sub.s32 _r1842,_r1840,_r1841;and.b32 _r1843,_r1842,65535;min.u32 _r1844,_r1843,512;shr.u32 _r1845,_r1840,16;shr.u64 _d1271,_d1265,16;cvt.u32.u64 _r1846,_d1271;
-sub.s32 _r1847,_r1845,_r1846;and.b32 _r1848,_r1847,65535;min.u32 _r1849,_r1848,8;setp.lt.u32 _p801,_r1843,513;setp.lt.u32 _p802,_r1848,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1850},_d1509; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1851},_d1265; }sub.s32 _r1852,_r1850,_r1851;and.b32 _r1853,_r1852,65535;min.u32 _r1854,_r1853,512;cvt.u64.u32 _d1272,_r1854;shl.b64 _d1273,_d1272,32;
-selp.b64 _d1274,_d1273,0,_p802;selp.b64 _d1275,_d1274,0,_p801;cvt.u64.u32 _d1276,_r1844;add.s64 _d1277,_d1265,_d1276;and.b64 _d1278,_d1277,65535;cvt.u64.u32 _d1279,_r1849;add.s64 _d1280,_d1271,_d1279;
+shr.u64 _d1319,_d152,7;min.u64 _d1320,_d1319,4000;cvt.u32.u64 _r1874,_d1320;nanosleep.u32 _r1874;bra.uni _L543;_L570: ld.b64 _d1262,[_d148+16];setp.eq.b64 _p795,_d1262,0;mov.b64 _d1504,0;
+@_p795 bra _L571;ld.relaxed.gpu.global.u32 _r1836,[_d1262];and.b32 _r1834,_r1836,1;setp.ne.b32 _p796,_r1834,0;@_p796 bra _L571;or.b32 _r1837,_r1836,1;
+atom.acquire.gpu.global.cas.b32 _r1835,[_d1262],_r1836,_r1837;setp.ne.b32 _p797,_r1835,_r1836;@_p797 bra _L571;ld.b64 _d1264,[_d1262+24];add.s64 _d1263,_d1264,384;
+st.relaxed.sys.global.u32 [_d1263],_r1837;mov.b64 _d1504,_d1262;bra.uni _L571;_L574: st.relaxed.gpu.global.u64 [_d1269],_d1270;mov.b64 _d1509,_d1270;_L573: cvt.u32.u64 _r1838,_d1509;
+cvt.u32.u64 _r1839,_d1265;sub.s32 _r1840,_r1838,_r1839;and.b32 _r1841,_r1840,65535;min.u32 _r1842,_r1841,512;shr.u32 _r1843,_r1838,16;shr.u64 _d1271,_d1265,16;cvt.u32.u64 _r1844,_d1271;
+sub.s32 _r1845,_r1843,_r1844;and.b32 _r1846,_r1845,65535;min.u32 _r1847,_r1846,8;setp.lt.u32 _p801,_r1841,513;setp.lt.u32 _p802,_r1846,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1848},_d1509; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1849},_d1265; }sub.s32 _r1850,_r1848,_r1849;and.b32 _r1851,_r1850,65535;min.u32 _r1852,_r1851,512;cvt.u64.u32 _d1272,_r1852;shl.b64 _d1273,_d1272,32;
+selp.b64 _d1274,_d1273,0,_p802;selp.b64 _d1275,_d1274,0,_p801;cvt.u64.u32 _d1276,_r1842;add.s64 _d1277,_d1265,_d1276;and.b64 _d1278,_d1277,65535;cvt.u64.u32 _d1279,_r1847;add.s64 _d1280,_d1271,_d1279;
 shl.b64 _d1281,_d1280,16;and.b64 _d1282,_d1281,4294901760;or.b64 _d1283,_d1282,_d1278;add.s64 _d1284,_d1275,_d1265;and.b64 _d1285,_d1284,281470681743360;or.b64 _d1286,_d1283,_d1285;
 setp.eq.b64 _p803,_d1286,_d1509;selp.b64 _d1287,4611686018427387904,4611967493404098560,_p803;or.b64 _d1508,_d1287,_d1286;bra.uni _L579;_L582: setp.gt.u64 _p851,_d1508,25;
-selp.b32 _r2178,24,_r1995,_p851;_L580: mov.u64 _d1396,%%globaltimer;sub.s64 _d1398,_d1396,_d1250;setp.lt.u64 _p852,_d1398,50000;@_p852 bra _L617;atom.relaxed.gpu.global.add.u64 _d1397,[_d85],_d1398;
-_L617: setp.eq.b32 _p853,_r2178,0;mov.b32 _r2179,0;@_p853 bra _L618;ld.b64 _d1399,[_d1446+184];setp.eq.b64 _p854,_d1399,0;mov.b32 _r2176,0;mov.b32 _r2175,_r2176;@_p854 bra _L619;
-ld.relaxed.sys.global.u32 _r2175,[_d1399];_L619: ld.b64 _d1400,[_d1446+192];ld.b64 _d1401,[_d1400+8];setp.eq.b64 _p855,_d1401,0;@_p855 bra _L620;ld.relaxed.sys.global.u32 _r1950,[_d1401];
-shl.b32 _r1951,_r1950,4;and.b32 _r2176,_r1951,65520;_L620: ld.acquire.gpu.global.u64 _d1402,[_d628];cvt.u32.u64 _r1952,_d1402;add.s32 _r1953,_r2175,_r1952;shl.b32 _r1954,_r1953,17;
-or.b32 _r1955,_r1954,_r2176;or.b32 _r2177,_r1955,65536;xor.b32 _r1956,_r2177,_r2149;setp.gt.u32 _p856,_r1956,65535;@_p856 bra _L621;setp.gt.u32 _p857,_r1956,15;or.pred _p858,_p855,_p857;
-and.b32 _r1957,_r2149,15;selp.b32 _r1958,1,0,_p858;add.s32 _r1959,_r1957,_r1958;or.b32 _r2177,_r1959,_r2177;_L621: shr.u32 _r1960,_r2177,3;and.b32 _r1961,_r1960,1;setp.ne.b32 _p859,_r1961,0;
-setp.ne.b32 _p860,_r2178,6;or.pred _p861,_p860,_p859;ld.b64 _d168,[_d1446+192];@_p861 bra _L622;ld.b64 _d1403,[_d168];shr.u64 _d1501,_d1403,3;mov.b32 _r2149,_r2177;bra.uni _L507;_L538:
+selp.b32 _r2171,24,_r1988,_p851;_L580: mov.u64 _d1396,%%globaltimer;sub.s64 _d1398,_d1396,_d1250;setp.lt.u64 _p852,_d1398,50000;@_p852 bra _L617;atom.relaxed.gpu.global.add.u64 _d1397,[_d85],_d1398;
+_L617: setp.eq.b32 _p853,_r2171,0;mov.b32 _r2172,0;@_p853 bra _L618;ld.b64 _d1399,[_d1446+184];setp.eq.b64 _p854,_d1399,0;mov.b32 _r2169,0;mov.b32 _r2168,_r2169;@_p854 bra _L619;
+ld.relaxed.sys.global.u32 _r2168,[_d1399];_L619: ld.b64 _d1400,[_d1446+192];ld.b64 _d1401,[_d1400+8];setp.eq.b64 _p855,_d1401,0;@_p855 bra _L620;ld.relaxed.sys.global.u32 _r1948,[_d1401];
+shl.b32 _r1949,_r1948,4;and.b32 _r2169,_r1949,65520;_L620: ld.acquire.gpu.global.u64 _d1402,[_d628];cvt.u32.u64 _r1950,_d1402;add.s32 _r1951,_r2168,_r1950;shl.b32 _r1952,_r1951,17;
+or.b32 _r1953,_r1952,_r2169;or.b32 _r2170,_r1953,65536;xor.b32 _r1954,_r2170,_r2142;setp.gt.u32 _p856,_r1954,65535;@_p856 bra _L621;setp.gt.u32 _p857,_r1954,15;or.pred _p858,_p855,_p857;
+and.b32 _r1955,_r2142,15;selp.b32 _r1956,1,0,_p858;add.s32 _r1957,_r1955,_r1956;or.b32 _r2170,_r1957,_r2170;_L621: shr.u32 _r1958,_r2170,3;and.b32 _r1959,_r1958,1;setp.ne.b32 _p859,_r1959,0;
+setp.ne.b32 _p860,_r2171,6;or.pred _p861,_p860,_p859;ld.b64 _d168,[_d1446+192];@_p861 bra _L622;ld.b64 _d1403,[_d168];shr.u64 _d1501,_d1403,3;mov.b32 _r2142,_r2170;bra.uni _L507;_L538:
 ld.relaxed.gpu.global.u64 _d1503,[_d628];_L623: .pragma "nounroll";shr.u64 _d146,_d1503,32;setp.ne.b64 _p718,_d146,0;@_p718 bra _L624;or.b64 _d1206,_d1503,25769803776;
-atom.release.gpu.global.cas.b64 _d147,[_d628],_d1503,_d1206;setp.eq.b64 _p722,_d147,_d1503;mov.b32 _r2162,6;mov.b64 _d1503,_d147;@_p722 bra _L625;bra.uni _L623;_L624: cvt.u32.u64 _r1690,_d146;
-setp.gt.u64 _p719,_d1503,111669149695;selp.b32 _r201,24,_r1690,_p719;mov.b32 _r2162,7;setp.eq.b32 _p720,_r201,6;@_p720 bra _L625;setp.eq.b32 _p721,_r201,10;@_p721 bra _L625;mov.b32 _r2162,_r201;_L625:
+atom.release.gpu.global.cas.b64 _d147,[_d628],_d1503,_d1206;setp.eq.b64 _p722,_d147,_d1503;mov.b32 _r2155,6;mov.b64 _d1503,_d147;@_p722 bra _L625;bra.uni _L623;_L624: cvt.u32.u64 _r1688,_d146;
+setp.gt.u64 _p719,_d1503,111669149695;selp.b32 _r201,24,_r1688,_p719;mov.b32 _r2155,7;setp.eq.b32 _p720,_r201,6;@_p720 bra _L625;setp.eq.b32 _p721,_r201,10;@_p721 bra _L625;mov.b32 _r2155,_r201;_L625:
 mov.b64 _d1208,4;atom.relaxed.gpu.global.or.b64 _d1207,[_d1446],_d1208;bra.uni _L508;_L622: ld.b64 _d1404,[_d168+96];setp.eq.b64 _p862,_d1404,0;@_p862 bra _L626;add.s64 _d1405,_d168,104;
-mov.b32 _r1963,1;atom.relaxed.gpu.global.add.u32 _r1962,[_d1405],_r1963;add.s32 _r237,_r1962,1;and.b32 _r238,_r237,15;shl.b32 _r1965,_r1963,_r238;add.s64 _d1419,_d168,108;
-atom.acquire.gpu.global.or.b32 _r1964,[_d1419],_r1965;and.b32 _r1966,_r1965,_r1964;setp.ne.b32 _p863,_r1966,0;@_p863 bra _L626;ld.b64 _d1420,[_d168+96];mul.wide.u32 _d1421,_r238,64;
+mov.b32 _r1961,1;atom.relaxed.gpu.global.add.u32 _r1960,[_d1405],_r1961;add.s32 _r237,_r1960,1;and.b32 _r238,_r237,15;shl.b32 _r1963,_r1961,_r238;add.s64 _d1419,_d168,108;
+atom.acquire.gpu.global.or.b32 _r1962,[_d1419],_r1963;and.b32 _r1964,_r1963,_r1962;setp.ne.b32 _p863,_r1964,0;@_p863 bra _L626;ld.b64 _d1420,[_d168+96];mul.wide.u32 _d1421,_r238,64;
 add.s64 _d1406,_d1420,_d1421;mov.b64 _d1407,0;st.relaxed.sys.global.u64 [_d1406],_d1407;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d1408,[_d1446];shr.u64 _d1413,_d1408,32;
 ld.acquire.gpu.global.u64 _d1409,[_d628];and.b64 _d1411,_d1409,4294967295;add.s64 _d1410,_d1406,40;st.relaxed.sys.global.u64 [_d1410],_d1411;add.s64 _d1412,_d1406,32;
 st.relaxed.sys.global.u64 [_d1412],_d1413;add.s64 _d1414,_d1406,24;st.relaxed.sys.global.u64 [_d1414],_d1407;add.s64 _d1415,_d1406,16;st.relaxed.sys.global.u64 [_d1415],_d1446;
-shl.b32 _r1974,_r2178,16;or.b32 _r1975,_r1974,774;mov.u32 _r1967,%%ctaid.x;mov.u32 _r1968,%%ctaid.y;mov.u32 _r1969,%%ctaid.z;mov.u32 _r1970,%%nctaid.y;mad.lo.s32 _r1976,_r1970,_r1969,_r1968;
-mov.u32 _r1971,%%nctaid.x;mad.lo.s32 _r1977,_r1976,_r1971,_r1967;cvt.u64.u32 _d1422,_r1977;shl.b64 _d1423,_d1422,32;cvt.u64.u32 _d1424,_r1975;or.b64 _d1417,_d1423,_d1424;add.s64 _d1416,_d1406,8;
-st.relaxed.sys.global.u64 [_d1416],_d1417;cvt.u64.u32 _d1418,_r237;st.release.sys.global.u64 [_d1406],_d1418;not.b32 _r1973,_r1965;atom.release.gpu.global.and.b32 _r1972,[_d1419],_r1973;_L626:
-ld.relaxed.gpu.global.u64 _d1516,[_d628];_L627: .pragma "nounroll";shr.u64 _d169,_d1516,32;setp.ne.b64 _p864,_d169,0;@_p864 bra _L628;cvt.u64.u32 _d1426,_r2178;shl.b64 _d1427,_d1426,32;
+shl.b32 _r1972,_r2171,16;or.b32 _r1973,_r1972,774;mov.u32 _r1965,%%ctaid.x;mov.u32 _r1966,%%ctaid.y;mov.u32 _r1967,%%ctaid.z;mov.u32 _r1968,%%nctaid.y;mad.lo.s32 _r1974,_r1968,_r1967,_r1966;
+mov.u32 _r1969,%%nctaid.x;mad.lo.s32 _r1975,_r1974,_r1969,_r1965;cvt.u64.u32 _d1422,_r1975;shl.b64 _d1423,_d1422,32;cvt.u64.u32 _d1424,_r1973;or.b64 _d1417,_d1423,_d1424;add.s64 _d1416,_d1406,8;
+st.relaxed.sys.global.u64 [_d1416],_d1417;cvt.u64.u32 _d1418,_r237;st.release.sys.global.u64 [_d1406],_d1418;not.b32 _r1971,_r1963;atom.release.gpu.global.and.b32 _r1970,[_d1419],_r1971;_L626:
+ld.relaxed.gpu.global.u64 _d1516,[_d628];_L627: .pragma "nounroll";shr.u64 _d169,_d1516,32;setp.ne.b64 _p864,_d169,0;@_p864 bra _L628;cvt.u64.u32 _d1426,_r2171;shl.b64 _d1427,_d1426,32;
 or.b64 _d1425,_d1516,_d1427;atom.release.gpu.global.cas.b64 _d170,[_d628],_d1516,_d1425;setp.eq.b64 _p868,_d170,_d1516;mov.b64 _d1516,_d170;@_p868 bra _L629;bra.uni _L627;_L628:
-cvt.u32.u64 _r1978,_d169;setp.gt.u64 _p865,_d1516,111669149695;selp.b32 _r239,24,_r1978,_p865;mov.b32 _r2178,7;setp.eq.b32 _p866,_r239,6;@_p866 bra _L629;setp.eq.b32 _p867,_r239,10;@_p867 bra _L629;
-mov.b32 _r2178,_r239;_L629: mov.b64 _d1429,4;atom.relaxed.gpu.global.or.b64 _d1428,[_d1446],_d1429;mov.b32 _r2179,_r2178;_L618: setp.ne.b32 _p869,_r2179,0;mov.b64 _d1517,0;mov.b32 _r2180,_r2179;
-@_p869 bra _L233;ld.b64 _d1432,[_d1446+224];add.s64 _d1430,_d1432,_d1442;ld.relaxed.sys.global.u64 _d1517,[_d1430];and.b32 _r1981,_r2095,31;mov.b32 _r1982,1;shl.b32 _r1983,_r1982,_r1981;
-not.b32 _r1980,_r1983;add.s64 _d1431,_d1446,540;atom.release.gpu.global.and.b32 _r1979,[_d1431],_r1980;mov.pred _p908,0;mov.pred _p884,-1;mov.b32 _r2180,0;@_p883 bra _L9;bra.uni _L233;_L502:
+cvt.u32.u64 _r1976,_d169;setp.gt.u64 _p865,_d1516,111669149695;selp.b32 _r239,24,_r1976,_p865;mov.b32 _r2171,7;setp.eq.b32 _p866,_r239,6;@_p866 bra _L629;setp.eq.b32 _p867,_r239,10;@_p867 bra _L629;
+mov.b32 _r2171,_r239;_L629: mov.b64 _d1429,4;atom.relaxed.gpu.global.or.b64 _d1428,[_d1446],_d1429;mov.b32 _r2172,_r2171;_L618: setp.ne.b32 _p869,_r2172,0;mov.b64 _d1517,0;mov.b32 _r2173,_r2172;
+@_p869 bra _L233;ld.b64 _d1432,[_d1446+224];add.s64 _d1430,_d1432,_d1442;ld.relaxed.sys.global.u64 _d1517,[_d1430];and.b32 _r1979,_r2088,31;mov.b32 _r1980,1;shl.b32 _r1981,_r1980,_r1979;
+not.b32 _r1978,_r1981;add.s64 _d1431,_d1446,540;atom.release.gpu.global.and.b32 _r1977,[_d1431],_r1978;mov.pred _p908,0;mov.pred _p884,-1;mov.b32 _r2173,0;@_p883 bra _L9;bra.uni _L233;_L502:
 ld.relaxed.gpu.global.u64 _d1500,[_d628];_L630: .pragma "nounroll";shr.u64 _d139,_d1500,32;setp.ne.b64 _p664,_d139,0;@_p664 bra _L631;or.b64 _d1148,_d1500,25769803776;
-atom.release.gpu.global.cas.b64 _d140,[_d628],_d1500,_d1148;setp.eq.b64 _p668,_d140,_d1500;mov.b32 _r2137,6;mov.b64 _d1500,_d140;@_p668 bra _L632;bra.uni _L630;_L631: cvt.u32.u64 _r1553,_d139;
-setp.gt.u64 _p665,_d1500,111669149695;selp.b32 _r176,24,_r1553,_p665;mov.b32 _r2137,7;setp.eq.b32 _p666,_r176,6;@_p666 bra _L632;setp.eq.b32 _p667,_r176,10;@_p667 bra _L632;mov.b32 _r2137,_r176;_L632:
-mov.b64 _d1150,4;atom.relaxed.gpu.global.or.b64 _d1149,[_d1446],_d1150;bra.uni _L472;_L234: mov.u32 _r1984,%%lanemask_lt; shr.u32 _r1984,_r1984,31;cvt.u64.u32 _d1433,_r1984;or.b64 _d66,_d172,_d1433;
+atom.release.gpu.global.cas.b64 _d140,[_d628],_d1500,_d1148;setp.eq.b64 _p668,_d140,_d1500;mov.b32 _r2130,6;mov.b64 _d1500,_d140;@_p668 bra _L632;bra.uni _L630;_L631: cvt.u32.u64 _r1551,_d139;
+setp.gt.u64 _p665,_d1500,111669149695;selp.b32 _r176,24,_r1551,_p665;mov.b32 _r2130,7;setp.eq.b32 _p666,_r176,6;@_p666 bra _L632;setp.eq.b32 _p667,_r176,10;@_p667 bra _L632;mov.b32 _r2130,_r176;_L632:
+mov.b64 _d1150,4;atom.relaxed.gpu.global.or.b64 _d1149,[_d1446],_d1150;bra.uni _L472;_L234: mov.u32 _r1982,%%lanemask_lt; shr.u32 _r1982,_r1982,31;cvt.u64.u32 _d1433,_r1982;or.b64 _d66,_d172,_d1433;
 @_p882 bra _L633;bra.uni _L634;_L633: fence.acq_rel.sys;bra.uni _L635;_L634: fence.acq_rel.gpu;_L635: atom.relaxed.sys.global.cas.b64 _d1517,[_d3],_d1434,_d66;add.s64 _d1435,_d4,520;mov.b64 _d1436,0;
-st.relaxed.gpu.global.u64 [_d1435],_d1436;@_p882 bra _L636;bra.uni _L637;_L636: fence.acq_rel.sys;mov.pred _p908,0;mov.b32 _r2180,0;bra.uni _L233;_L637: fence.acq_rel.gpu;mov.pred _p908,0;
-mov.b32 _r2180,0;_L233: selp.b64 _d1518,0,_d1517,_p908;selp.b32 _r2181,_r2180,26,_p908;_L6: setp.eq.b32 _p870,_r2181,26;selp.b32 _r2182,0,_r2181,_p870;_L5:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r270,0; setp.ne.u32 part,_r2020,0;@part barrier.red.popc.u32 _r1985,_r2021,_r2020,vote; @!part barrier.red.popc.u32 _r1985,0,vote; }@_p11 bra _L638;
-st.shared.u32 [_r2019],_r2182;_L638: setp.eq.b32 _p871,_r2018,0;selp.b32 _r1991,1,0,_p871;{ .reg .pred vote,part; setp.ne.u32 vote,_r1991,0; setp.ne.u32 part,_r2020,0;
-@part barrier.red.popc.u32 _r1986,_r2021,_r2020,vote; @!part barrier.red.popc.u32 _r1986,0,vote; }ld.shared.u32 _r1987,[_r2019];mov.b32 _r1989,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1989,0; setp.ne.u32 part,_r2020,0;@part barrier.red.popc.u32 _r1988,_r2021,_r2020,vote; @!part barrier.red.popc.u32 _r1988,0,vote; }
-setp.gt.u32 _p872,_r1987,25;selp.b32 _r2183,24,_r1987,_p872;setp.ne.b32 _p873,_r2183,0;@_p873 bra _L639;mov.b64 _d1437,%9;@_p11 bra _L640;st.shared.u64 [_r2019],_d1518;_L640:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1991,0; setp.ne.u32 part,_r2020,0;@part barrier.red.popc.u32 _r1990,_r2021,_r2020,vote; @!part barrier.red.popc.u32 _r1990,0,vote; }
-ld.shared.u64 _d1438,[_r2019];mov.b32 _r1993,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1993,0; setp.ne.u32 part,_r2020,0;
-@part barrier.red.popc.u32 _r1992,_r2021,_r2020,vote; @!part barrier.red.popc.u32 _r1992,0,vote; }setp.eq.b64 _p874,_d1437,0;mov.b32 _r2183,26;@_p874 bra _L639;mov.b64 _out,_d1438;mov.b32 _wrote,1;
-_L639: setp.eq.b32 _p875,_r2183,26;selp.b32 _r1994,0,_r2183,_p875;mov.b32 _v0,_r1994;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+st.relaxed.gpu.global.u64 [_d1435],_d1436;@_p882 bra _L636;bra.uni _L637;_L636: fence.acq_rel.sys;mov.pred _p908,0;mov.b32 _r2173,0;bra.uni _L233;_L637: fence.acq_rel.gpu;mov.pred _p908,0;
+mov.b32 _r2173,0;_L233: selp.b64 _d1518,0,_d1517,_p908;selp.b32 _r2174,_r2173,26,_p908;_L6: setp.eq.b32 _p870,_r2174,26;selp.b32 _r2175,0,_r2174,_p870;_L5:
+{ .reg .pred part; setp.ne.u32 part,_r2013,0; @part barrier.sync _r2014,_r2013; @!part barrier.sync 0; }@_p11 bra _L638;st.shared.u32 [_r2012],_r2175;_L638: setp.eq.b32 _p871,_r2011,0;
+selp.b32 _r1986,1,0,_p871;{ .reg .pred vote,part; setp.ne.u32 vote,_r1986,0; setp.ne.u32 part,_r2013,0;
+@part barrier.red.popc.u32 _r1983,_r2014,_r2013,vote; @!part barrier.red.popc.u32 _r1983,0,vote; }ld.shared.u32 _r1984,[_r2012];
+{ .reg .pred part; setp.ne.u32 part,_r2013,0; @part barrier.sync _r2014,_r2013; @!part barrier.sync 0; }setp.gt.u32 _p872,_r1984,25;selp.b32 _r2176,24,_r1984,_p872;setp.ne.b32 _p873,_r2176,0;
+@_p873 bra _L639;mov.b64 _d1437,%9;@_p11 bra _L640;st.shared.u64 [_r2012],_d1518;_L640: { .reg .pred vote,part; setp.ne.u32 vote,_r1986,0; setp.ne.u32 part,_r2013,0;
+@part barrier.red.popc.u32 _r1985,_r2014,_r2013,vote; @!part barrier.red.popc.u32 _r1985,0,vote; }ld.shared.u64 _d1438,[_r2012];
+{ .reg .pred part; setp.ne.u32 part,_r2013,0; @part barrier.sync _r2014,_r2013; @!part barrier.sync 0; }setp.eq.b64 _p874,_d1437,0;mov.b32 _r2176,26;@_p874 bra _L639;
+mov.b64 _out,_d1438;mov.b32 _wrote,1;_L639: setp.eq.b32 _p875,_r2176,26;selp.b32 _r1987,0,_r2176,_p875;mov.b32 _v0,_r1987;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)expected), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

@@ -1187,600 +1187,594 @@ mov.b32 _r1428,26;_L0: setp.eq.b32 _p606,_r1428,26;selp.b32 _r1358,0,_r1428,_p60
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_flush_block_group(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<629>;.reg .b16 _s<17>;.reg .b32 _r<1481>;.reg .b64 _d<952>;mov.b64 _d101,%1;mov.b64 _d1,%2;mov.u32 _r203,%5;setp.ne.b32 _p6,_r203,0;mov.u32 _r204,%%ntid.x;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<629>;.reg .b16 _s<17>;.reg .b32 _r<1459>;.reg .b64 _d<952>;mov.b64 _d101,%1;mov.b64 _d1,%2;mov.u32 _r203,%5;setp.ne.b32 _p6,_r203,0;mov.u32 _r204,%%ntid.x;
 mov.u32 _r205,%%ntid.y;mov.u32 _r206,%%tid.z;mov.u32 _r207,%%tid.y;mad.lo.s32 _r210,_r206,_r205,_r207;mov.u32 _r208,%%tid.x;mad.lo.s32 _r1,_r210,_r204,_r208;mul.lo.s32 _r211,_r205,_r204;
-mov.u32 _r209,%%ntid.z;mul.lo.s32 _r2,_r211,_r209;@_p6 bra _L0;bra.uni _L1;_L0: and.b32 _r213,_r1,-128;sub.s32 _r214,_r2,_r213;min.u32 _r1387,_r214,128;and.b32 _r215,_r1387,31;setp.eq.b32 _p7,_r215,0;
-and.b32 _r216,_r1387,224;add.s32 _r217,_r216,32;selp.b32 _r1385,_r1387,_r217,_p7;shr.u32 _r218,_r1,7;sub.s32 _r1386,15,_r218;and.b32 _r1383,_r1,127;mov.u32 _r212,%4;shl.b32 _r219,_r218,3;
-add.s32 _r1384,_r219,_r212;bra.uni _L2;_L1: mov.b32 _r220,1;mov.b32 _r1385,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r220,0; setp.ne.u32 part,_r1385,0;
-@part barrier.red.popc.u32 _r1387,_r1385,_r1385,vote; @!part barrier.red.popc.u32 _r1387,0,vote; }setp.eq.b32 _p8,_r1387,_r2;mov.b32 _r1383,_r1;@_p8 bra _L3;mov.b32 _r222,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r220,0; vote.sync.ballot.b32 _r221,vote,_r222; }mov.u32 _r223,%%lanemask_lt;and.b32 _r224,_r223,_r221;popc.b32 _r1383,_r224;setp.eq.b32 _p9,_r2,0;@_p9 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r227,0;mov.b32 _r1381,_r227;mov.b32 _r1382,_r227;_L4: .pragma "nounroll";setp.eq.b32 _p10,_r3,_r1382;selp.b32 _r226,1,0,_p10;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r226,0; setp.ne.u32 part,_r227,0;@part barrier.red.popc.u32 _r225,_r227,_r227,vote; @!part barrier.red.popc.u32 _r225,0,vote; }setp.lt.u32 _p11,_r1382,_r3;
-selp.b32 _r228,_r225,0,_p11;add.s32 _r1383,_r228,_r1383;add.s32 _r1382,_r1382,1;add.s32 _r1381,_r1381,32;setp.lt.u32 _p12,_r1381,_r2;@_p12 bra _L4;_L3: mov.u32 _r1384,%4;mov.b32 _r1386,_r1385;_L2:
-mov.b32 _r230,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r230,0; setp.ne.u32 part,_r1385,0;@part barrier.red.popc.u32 _r229,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r229,0,vote; }
-shr.u64 _d97,_d1,59;setp.ne.b64 _p13,_d97,7;setp.ne.b64 _p14,_d97,0;selp.b32 _r231,11,1,_p14;selp.b32 _r1448,_r231,1,_p13;and.b64 _d98,_d1,-72057594037927936;setp.ne.b64 _p15,_d98,4323455642275676160;
-setp.eq.b64 _p16,_d101,0;or.pred _p17,_p15,_p16;@_p17 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d104,_d101,16;ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];
-shr.u64 _d105,_d103,41;cvt.u32.u64 _r234,_d105;cvt.u32.u64 _r235,_d1;setp.ne.b32 _p18,_r234,_r235;selp.b32 _r1448,2,26,_p18;selp.b32 _r233,1,0,_p18;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r233,0; setp.ne.u32 part,_r1385,0;@part barrier.red.popc.u32 _r232,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r232,0,vote; }setp.eq.b32 _p19,_r232,0;
-setp.ne.b32 _p604,_r1383,0;setp.eq.b32 _p605,_r1383,0;@_p19 bra _L6;@_p604 bra _L7;mov.b32 _r236,2;st.shared.u32 [_r1384],_r236;_L7: selp.b32 _r238,1,0,_p605;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r238,0; setp.ne.u32 part,_r1385,0;@part barrier.red.popc.u32 _r237,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r237,0,vote; }
-ld.shared.u32 _r239,[_r1384];mov.b32 _r241,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r241,0; setp.ne.u32 part,_r1385,0;
-@part barrier.red.popc.u32 _r240,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r240,0,vote; }setp.gt.u32 _p20,_r239,25;selp.b32 _r1448,24,_r239,_p20;_L6: setp.ne.b32 _p21,_r1448,26;@_p21 bra _L5;
-add.s64 _d107,_d100,137438945264;shr.u64 _d108,_d107,5;cvt.u32.u64 _r4,_d108;mov.u64 _d106,%%globaltimer;setp.eq.b32 _p22,_r4,0;mov.b32 _r242,26;mov.b32 _r1448,_r242;@_p22 bra _L8;mov.b64 _d96,%3;
-add.s64 _d2,_d99,8208;not.b64 _d109,_d96;min.u64 _d110,_d106,_d109;add.s64 _d3,_d110,_d96;min.u32 _r5,_r1387,32;cvt.u16.u32 _s5,_r1383;and.b16 _s6,_s5,31;mul.wide.u16 _r6,_s6,4;shl.b32 _r7,_r5,2;
-mul.wide.u16 _r8,_s6,8;shl.b32 _r9,_r5,3;mul.wide.u16 _r10,_s6,16;cvt.u64.u32 _d111,_r1387;min.u64 _d112,_d111,32;shl.b64 _d4,_d112,5;shl.b64 _d5,_d112,4;shl.b32 _r11,_r5,5;mov.pred _p23,0;
-mov.b32 _r12,0;mov.pred _p1,_p23;mov.pred _p2,_p23;bra.uni _L9;_L10: setp.lt.u32 _p601,_r12,_r4;mov.b32 _r1448,_r242;@_p601 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r13,_r12,_r1383;
-setp.ge.u32 _p24,_r13,_r4;mov.pred _p611,_p23;@_p24 bra _L11;mul.wide.u32 _d118,_r13,32;add.s64 _d119,_d2,_d118;ld.v2.b64 {_d115,_d6},[_d119];ld.relaxed.gpu.global.v2.u64 {_d113,_d114},[_d115];
-add.s64 _d117,_d115,16;ld.relaxed.gpu.global.v2.u64 {_d7,_d116},[_d117];shr.u64 _d120,_d116,41;cvt.u32.u64 _r243,_d120;cvt.u32.u64 _r244,_d6;setp.ne.b32 _p26,_r243,_r244;mov.pred _p25,-1;
-mov.pred _p611,_p25;@_p26 bra _L11;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d116; }and.b32 _r245,_r14,32;setp.ne.b32 _p27,_r245,0;shr.u64 _d121,_d6,48;cvt.u32.u64 _r246,_d121;and.b32 _r15,_r246,255;
-mov.b32 _r1389,-1;@_p27 bra _L12;ld.b32 _r16,[_d7+248];mov.b32 _r1389,0;mov.b32 _r1388,_r1389;bra.uni _L13;_L14: selp.b32 _r291,1,0,_p60;and.b32 _r292,_r20,31;shl.b32 _r293,_r291,_r292;
-or.b32 _r1389,_r293,_r23;add.s32 _r1388,_r1388,4;setp.le.u32 _p61,_r1388,_r15;@_p61 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";setp.ne.b32 _p28,_r16,0;min.u32 _r17,_r15,_r1388;
-mul.wide.u32 _d138,_r17,640;add.s64 _d123,_d7,_d138;ld.relaxed.gpu.global.u64 _d122,[_d123];add.s64 _d125,_d123,384;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r247,_r1388,1;
-min.u32 _r18,_r15,_r247;mul.wide.u32 _d139,_r18,640;add.s64 _d127,_d7,_d139;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s64 _d129,_d127,384;ld.relaxed.gpu.global.u64 _d128,[_d129];
-add.s32 _r248,_r1388,2;min.u32 _r19,_r15,_r248;mul.wide.u32 _d140,_r19,640;add.s64 _d131,_d7,_d140;ld.relaxed.gpu.global.u64 _d130,[_d131];add.s64 _d133,_d131,384;
-ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r249,_r1388,3;min.u32 _r20,_r15,_r249;mul.wide.u32 _d141,_r20,640;add.s64 _d135,_d7,_d141;ld.relaxed.gpu.global.u64 _d134,[_d135];
-add.s64 _d137,_d135,384;ld.relaxed.gpu.global.u64 _d136,[_d137];shr.u64 _d8,_d122,32;{ .reg .b32 tmp; mov.b64 {tmp,_r250},_d122; }setp.lt.u64 _p29,_d124,4294967296;cvt.u32.u64 _r251,_d124;
-sub.s32 _r252,_r251,_r250;setp.gt.s32 _p30,_r252,-1;and.pred _p607,_p29,_p30;and.pred _p31,_p28,_p607;@_p31 bra _L15;bra.uni _L16;_L15: add.s64 _d143,_d123,512;ld.relaxed.gpu.global.u64 _d142,[_d143];
-cvt.u32.u64 _r254,_d142;shr.u64 _d145,_d142,32;{ .reg .b32 tmp; mov.b64 {tmp,_r255},_d142; }setp.eq.b64 _p32,_d145,_d8;sub.s32 _r256,_r255,_r254;add.s64 _d144,_d123,548;
-ld.relaxed.gpu.global.u32 _r253,[_d144];setp.eq.b32 _p33,_r253,0;selp.b64 _d146,252,248,_p33;add.s64 _d147,_d123,_d146;ld.b32 _r257,[_d147];setp.ge.u32 _p34,_r256,_r257;and.pred _p607,_p32,_p34;_L16:
-@_p607 bra _L17;bra.uni _L18;_L17: add.s64 _d148,_d123,520;or.b64 _d149,_d8,4294967296;st.relaxed.gpu.global.u64 [_d148],_d149;_L18: setp.eq.b32 _p35,_r16,0;shr.u64 _d9,_d126,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r261},_d126; }setp.gt.u64 _p37,_d128,4294967295;cvt.u32.u64 _r262,_d128;sub.s32 _r263,_r262,_r261;setp.lt.s32 _p38,_r263,0;or.pred _p39,_p37,_p38;or.pred _p40,_p35,_p39;
-not.pred _p608,_p39;@_p40 bra _L19;add.s64 _d151,_d127,512;ld.relaxed.gpu.global.u64 _d150,[_d151];cvt.u32.u64 _r265,_d150;shr.u64 _d153,_d150,32;{ .reg .b32 tmp; mov.b64 {tmp,_r266},_d150; }
-setp.eq.b64 _p41,_d153,_d9;sub.s32 _r267,_r266,_r265;add.s64 _d152,_d127,548;ld.relaxed.gpu.global.u32 _r264,[_d152];setp.eq.b32 _p42,_r264,0;selp.b64 _d154,252,248,_p42;add.s64 _d155,_d127,_d154;
-ld.b32 _r268,[_d155];setp.ge.u32 _p43,_r267,_r268;and.pred _p608,_p41,_p43;_L19: not.pred _p44,_p608;@_p44 bra _L20;add.s64 _d156,_d127,520;or.b64 _d157,_d9,4294967296;
-st.relaxed.gpu.global.u64 [_d156],_d157;_L20: shr.u64 _d10,_d130,32;{ .reg .b32 tmp; mov.b64 {tmp,_r272},_d130; }setp.gt.u64 _p45,_d132,4294967295;cvt.u32.u64 _r273,_d132;sub.s32 _r274,_r273,_r272;
-setp.lt.s32 _p46,_r274,0;or.pred _p47,_p45,_p46;or.pred _p48,_p35,_p47;not.pred _p609,_p47;@_p48 bra _L21;add.s64 _d159,_d131,512;ld.relaxed.gpu.global.u64 _d158,[_d159];cvt.u32.u64 _r276,_d158;
-shr.u64 _d161,_d158,32;{ .reg .b32 tmp; mov.b64 {tmp,_r277},_d158; }setp.eq.b64 _p49,_d161,_d10;sub.s32 _r278,_r277,_r276;add.s64 _d160,_d131,548;ld.relaxed.gpu.global.u32 _r275,[_d160];
-setp.eq.b32 _p50,_r275,0;selp.b64 _d162,252,248,_p50;add.s64 _d163,_d131,_d162;ld.b32 _r279,[_d163];setp.ge.u32 _p51,_r278,_r279;and.pred _p609,_p49,_p51;_L21: not.pred _p52,_p609;@_p52 bra _L22;
-add.s64 _d164,_d131,520;or.b64 _d165,_d10,4294967296;st.relaxed.gpu.global.u64 [_d164],_d165;_L22: shr.u64 _d11,_d134,32;{ .reg .b32 tmp; mov.b64 {tmp,_r283},_d134; }setp.gt.u64 _p53,_d136,4294967295;
-cvt.u32.u64 _r284,_d136;sub.s32 _r285,_r284,_r283;setp.lt.s32 _p54,_r285,0;or.pred _p55,_p53,_p54;or.pred _p56,_p35,_p55;not.pred _p610,_p55;@_p56 bra _L23;add.s64 _d167,_d135,512;
-ld.relaxed.gpu.global.u64 _d166,[_d167];cvt.u32.u64 _r287,_d166;shr.u64 _d169,_d166,32;{ .reg .b32 tmp; mov.b64 {tmp,_r288},_d166; }setp.eq.b64 _p57,_d169,_d11;sub.s32 _r289,_r288,_r287;
-add.s64 _d168,_d135,548;ld.relaxed.gpu.global.u32 _r286,[_d168];setp.eq.b32 _p58,_r286,0;selp.b64 _d170,252,248,_p58;add.s64 _d171,_d135,_d170;ld.b32 _r290,[_d171];setp.ge.u32 _p59,_r289,_r290;
-and.pred _p610,_p57,_p59;_L23: not.pred _p36,_p607;selp.b32 _r258,1,0,_p36;and.b32 _r259,_r17,31;shl.b32 _r260,_r258,_r259;or.b32 _r21,_r260,_r1389;selp.b32 _r269,1,0,_p44;and.b32 _r270,_r18,31;
-shl.b32 _r271,_r269,_r270;or.b32 _r22,_r271,_r21;selp.b32 _r280,1,0,_p52;and.b32 _r281,_r19,31;shl.b32 _r282,_r280,_r281;or.b32 _r23,_r282,_r22;not.pred _p60,_p610;@_p60 bra _L14;
-add.s64 _d172,_d135,520;or.b64 _d173,_d11,4294967296;st.relaxed.gpu.global.u64 [_d172],_d173;bra.uni _L14;_L12: setp.eq.b32 _p62,_r1389,0;mov.pred _p611,_p23;@_p62 bra _L11;mov.b32 _r1390,0;
-bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r419,_r417,8;prmt.b32 _r420,_r26,0,0x123U;shr.u32 _r421,_r420,8;cvt.u64.u32 _d229,_r421;shl.b64 _d230,_d229,32;cvt.u64.u32 _d231,_r419;
-or.b64 _d228,_d230,_d231;st.mmio.relaxed.sys.global.u64 [_d14],_d228;_L27: sub.s32 _r423,_r1396,_r29;mul.wide.u32 _d234,_r423,8;not.b64 _d235,_d234;mov.u32 _r422,%%lanemask_lt; shr.u32 _r422,_r422,31;
-cvt.u64.u32 _d236,_r422;or.b64 _d233,_d236,_d235;atom.release.gpu.global.add.u64 _d232,[_d175],_d233;_L28: add.s32 _r1390,_r24,1;setp.eq.b32 _p114,_r24,_r15;mov.pred _p611,_p25;@_p114 bra _L11;_L24:
-.pragma "nounroll";mov.b32 _r24,_r1390;and.b32 _r294,_r24,31;shr.u32 _r295,_r1389,_r294;and.b32 _r296,_r295,1;setp.ne.b32 _p63,_r296,0;not.pred _p64,_p63;@_p64 bra _L28;mul.wide.u32 _d176,_r24,640;
-add.s64 _d175,_d7,_d176;ld.relaxed.gpu.global.u64 _d174,[_d175];and.b64 _d177,_d174,4294967288;setp.ne.b64 _p65,_d177,0;@_p65 bra _L29;bra.uni _L28;_L29: ld.b64 _d12,[_d175+136];
-ld.v2.b64 {_d13,_d14},[_d175+144];ld.v4.b32 {_r25,_r26,_r27,_r297},[_d175+160];mov.b64 _d179,2;atom.release.gpu.global.or.b64 _d178,[_d175],_d179;and.b64 _d180,_d178,2;setp.ne.b64 _p66,_d180,0;
-@_p66 bra _L28;and.b64 _d181,_d178,1;setp.ne.b64 _p67,_d181,0;not.pred _p68,_p67;@_p68 bra _L30;mov.u64 _d914,%%globaltimer;ld.relaxed.gpu.global.u64 _d182,[_d175];and.b64 _d183,_d182,1;
-setp.ne.b64 _p69,_d183,0;not.pred _p70,_p69;@_p70 bra _L30;bra.uni _L31;_L30: mov.b64 _d196,3;atom.acquire.gpu.global.xor.b64 _d195,[_d175],_d196;{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d195; }
-cvt.u32.u64 _r299,_d195;shr.u32 _r300,_r299,3;sub.s32 _r29,_r28,_r300;shr.u64 _d197,_d195,2;and.b64 _d198,_d197,1;setp.ne.b64 _p78,_d198,0;setp.eq.b32 _p79,_r300,0;or.pred _p80,_p78,_p79;
-mov.b32 _r1396,_r29;@_p80 bra _L32;bra.uni _L33;_L32: setp.eq.b32 _p111,_r1396,_r29;@_p111 bra _L27;and.b32 _r48,_r27,1;setp.eq.b32 _p112,_r48,0;@_p112 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;
-bra.uni _L36;_L37: setp.lt.s32 _p110,_r1394,0;@_p110 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r30,_r25,-1;and.b32 _r301,_r1396,_r30;shr.u32 _r302,_r301,5;mul.wide.u32 _d215,_r302,8;
-add.s64 _d200,_d12,_d215;ld.relaxed.gpu.global.u64 _d199,[_d200];add.s32 _r303,_r1396,32;and.b32 _r304,_r303,_r30;shr.u32 _r305,_r304,5;mul.wide.u32 _d216,_r305,8;add.s64 _d202,_d12,_d216;
-ld.relaxed.gpu.global.u64 _d201,[_d202];add.s32 _r306,_r1396,64;and.b32 _r307,_r306,_r30;shr.u32 _r308,_r307,5;mul.wide.u32 _d217,_r308,8;add.s64 _d204,_d12,_d217;
-ld.relaxed.gpu.global.u64 _d203,[_d204];add.s32 _r309,_r1396,96;and.b32 _r310,_r309,_r30;shr.u32 _r311,_r310,5;mul.wide.u32 _d218,_r311,8;add.s64 _d206,_d12,_d218;
-ld.relaxed.gpu.global.u64 _d205,[_d206];add.s32 _r312,_r1396,128;and.b32 _r313,_r312,_r30;shr.u32 _r314,_r313,5;mul.wide.u32 _d219,_r314,8;add.s64 _d208,_d12,_d219;
-ld.relaxed.gpu.global.u64 _d207,[_d208];add.s32 _r315,_r1396,160;and.b32 _r316,_r315,_r30;shr.u32 _r317,_r316,5;mul.wide.u32 _d220,_r317,8;add.s64 _d210,_d12,_d220;
-ld.relaxed.gpu.global.u64 _d209,[_d210];add.s32 _r318,_r1396,192;and.b32 _r319,_r318,_r30;shr.u32 _r320,_r319,5;mul.wide.u32 _d221,_r320,8;add.s64 _d212,_d12,_d221;
-ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r321,_r1396,224;and.b32 _r322,_r321,_r30;shr.u32 _r323,_r322,5;mul.wide.u32 _d222,_r323,8;add.s64 _d214,_d12,_d222;
-ld.relaxed.gpu.global.u64 _d213,[_d214];cvt.u32.u64 _r324,_d199;max.u32 _r38,_r25,32;and.b32 _r325,_r1396,_r38;setp.ne.b32 _p81,_r325,0;selp.b32 _r326,-1,0,_p81;xor.b32 _r327,_r324,_r326;
-and.b32 _r328,_r1396,31;shr.u32 _r329,_r327,_r328;not.b32 _r39,_r329;setp.eq.b32 _p82,_r39,0;mov.b32 _r1392,32;@_p82 bra _L38;add.s32 _r330,_r39,-1;not.b32 _r331,_r39;and.b32 _r332,_r331,_r330;
-popc.b32 _r1392,_r332;_L38: and.b32 _r37,_r1396,-32;add.s32 _r1396,_r1392,_r1396;sub.s32 _r333,_r1396,_r37;add.s32 _r334,_r333,-32;setp.lt.s32 _p83,_r334,0;@_p83 bra _L39;cvt.u32.u64 _r335,_d201;
-and.b32 _r336,_r1396,_r38;setp.ne.b32 _p84,_r336,0;selp.b32 _r337,-1,0,_p84;xor.b32 _r338,_r335,_r337;and.b32 _r339,_r1396,31;shr.u32 _r340,_r338,_r339;not.b32 _r41,_r340;setp.eq.b32 _p85,_r41,0;
-mov.b32 _r1395,32;@_p85 bra _L40;add.s32 _r341,_r41,-1;not.b32 _r342,_r41;and.b32 _r343,_r342,_r341;popc.b32 _r1395,_r343;_L40: add.s32 _r1396,_r1395,_r1396;_L39: sub.s32 _r344,_r1396,_r37;
-add.s32 _r345,_r344,-64;setp.lt.s32 _p86,_r345,0;@_p86 bra _L41;cvt.u32.u64 _r31,_d203;and.b32 _r346,_r1396,_r38;setp.ne.b32 _p87,_r346,0;selp.b32 _r347,-1,0,_p87;xor.b32 _r348,_r31,_r347;
-and.b32 _r349,_r1396,31;shr.u32 _r350,_r348,_r349;not.b32 _r42,_r350;setp.eq.b32 _p88,_r42,0;mov.b32 _r1397,32;@_p88 bra _L42;add.s32 _r351,_r42,-1;not.b32 _r352,_r42;and.b32 _r353,_r352,_r351;
-popc.b32 _r1397,_r353;_L42: add.s32 _r1396,_r1397,_r1396;_L41: sub.s32 _r354,_r1396,_r37;add.s32 _r355,_r354,-96;setp.lt.s32 _p89,_r355,0;@_p89 bra _L43;cvt.u32.u64 _r32,_d205;
-and.b32 _r356,_r1396,_r38;setp.ne.b32 _p90,_r356,0;selp.b32 _r357,-1,0,_p90;xor.b32 _r358,_r32,_r357;and.b32 _r359,_r1396,31;shr.u32 _r360,_r358,_r359;not.b32 _r43,_r360;setp.eq.b32 _p91,_r43,0;
-mov.b32 _r1398,32;@_p91 bra _L44;add.s32 _r361,_r43,-1;not.b32 _r362,_r43;and.b32 _r363,_r362,_r361;popc.b32 _r1398,_r363;_L44: add.s32 _r1396,_r1398,_r1396;_L43: sub.s32 _r364,_r1396,_r37;
-add.s32 _r365,_r364,-128;setp.lt.s32 _p92,_r365,0;@_p92 bra _L45;cvt.u32.u64 _r33,_d207;and.b32 _r366,_r1396,_r38;setp.ne.b32 _p93,_r366,0;selp.b32 _r367,-1,0,_p93;xor.b32 _r368,_r33,_r367;
-and.b32 _r369,_r1396,31;shr.u32 _r370,_r368,_r369;not.b32 _r44,_r370;setp.eq.b32 _p94,_r44,0;mov.b32 _r1399,32;@_p94 bra _L46;add.s32 _r371,_r44,-1;not.b32 _r372,_r44;and.b32 _r373,_r372,_r371;
-popc.b32 _r1399,_r373;_L46: add.s32 _r1396,_r1399,_r1396;_L45: sub.s32 _r374,_r1396,_r37;add.s32 _r375,_r374,-160;setp.lt.s32 _p95,_r375,0;@_p95 bra _L47;cvt.u32.u64 _r34,_d209;
-and.b32 _r376,_r1396,_r38;setp.ne.b32 _p96,_r376,0;selp.b32 _r377,-1,0,_p96;xor.b32 _r378,_r34,_r377;and.b32 _r379,_r1396,31;shr.u32 _r380,_r378,_r379;not.b32 _r45,_r380;setp.eq.b32 _p97,_r45,0;
-mov.b32 _r1400,32;@_p97 bra _L48;add.s32 _r381,_r45,-1;not.b32 _r382,_r45;and.b32 _r383,_r382,_r381;popc.b32 _r1400,_r383;_L48: add.s32 _r1396,_r1400,_r1396;_L47: sub.s32 _r384,_r1396,_r37;
-add.s32 _r385,_r384,-192;setp.lt.s32 _p98,_r385,0;@_p98 bra _L49;cvt.u32.u64 _r35,_d211;and.b32 _r386,_r1396,_r38;setp.ne.b32 _p99,_r386,0;selp.b32 _r387,-1,0,_p99;xor.b32 _r388,_r35,_r387;
-and.b32 _r389,_r1396,31;shr.u32 _r390,_r388,_r389;not.b32 _r46,_r390;setp.eq.b32 _p100,_r46,0;mov.b32 _r1401,32;@_p100 bra _L50;add.s32 _r391,_r46,-1;not.b32 _r392,_r46;and.b32 _r393,_r392,_r391;
-popc.b32 _r1401,_r393;_L50: add.s32 _r1396,_r1401,_r1396;_L49: sub.s32 _r394,_r1396,_r37;add.s32 _r395,_r394,-224;setp.lt.s32 _p101,_r395,0;@_p101 bra _L51;cvt.u32.u64 _r36,_d213;
-and.b32 _r396,_r1396,_r38;setp.ne.b32 _p102,_r396,0;selp.b32 _r397,-1,0,_p102;xor.b32 _r398,_r36,_r397;and.b32 _r399,_r1396,31;shr.u32 _r400,_r398,_r399;not.b32 _r47,_r400;setp.eq.b32 _p103,_r47,0;
-mov.b32 _r1402,32;@_p103 bra _L52;add.s32 _r401,_r47,-1;not.b32 _r402,_r47;and.b32 _r403,_r402,_r401;popc.b32 _r1402,_r403;_L52: add.s32 _r1396,_r1402,_r1396;_L51: add.s32 _r404,_r37,256;
-setp.ne.b32 _p104,_r1396,_r404;sub.s32 _r1394,_r1396,_r28;setp.lt.s32 _p105,_r1394,0;and.pred _p106,_p104,_p105;@_p106 bra _L53;bra.uni _L37;_L53: and.b32 _r405,_r1396,31;or.b32 _r406,_r405,32;
-mov.b64 _d226,1;shl.b64 _d225,_d226,_r406;and.b32 _r407,_r1396,_r30;shr.u32 _r408,_r407,5;mul.wide.u32 _d227,_r408,8;add.s64 _d224,_d12,_d227;atom.relaxed.gpu.global.or.b64 _d223,[_d224],_d225;
-and.b32 _r409,_r1396,_r38;setp.ne.b32 _p107,_r409,0;cvt.u32.u64 _r410,_d223;selp.b32 _r411,-1,0,_p107;xor.b32 _r412,_r410,_r411;shr.u32 _r413,_r412,_r405;not.b32 _r40,_r413;setp.eq.b32 _p108,_r40,0;
-mov.b32 _r1393,32;@_p108 bra _L54;add.s32 _r414,_r40,-1;not.b32 _r415,_r40;and.b32 _r416,_r415,_r414;popc.b32 _r1393,_r416;_L54: setp.eq.b32 _p109,_r1393,0;@_p109 bra _L32;
-add.s32 _r1396,_r1393,_r1396;sub.s32 _r1394,_r1396,_r28;bra.uni _L37;_L31: mov.b32 _r1391,0;bra.uni _L55;_L56: ld.relaxed.gpu.global.u64 _d189,[_d175];and.b64 _d190,_d189,1;setp.ne.b64 _p74,_d190,0;
+mov.u32 _r209,%%ntid.z;mul.lo.s32 _r2,_r211,_r209;@_p6 bra _L0;bra.uni _L1;_L0: and.b32 _r213,_r1,-128;sub.s32 _r214,_r2,_r213;min.u32 _r1365,_r214,128;and.b32 _r215,_r1365,31;setp.eq.b32 _p7,_r215,0;
+and.b32 _r216,_r1365,224;add.s32 _r217,_r216,32;selp.b32 _r1363,_r1365,_r217,_p7;shr.u32 _r218,_r1,7;sub.s32 _r1364,15,_r218;and.b32 _r1361,_r1,127;mov.u32 _r212,%4;shl.b32 _r219,_r218,3;
+add.s32 _r1362,_r219,_r212;bra.uni _L2;_L1: mov.b32 _r220,1;mov.b32 _r1363,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r220,0; setp.ne.u32 part,_r1363,0;
+@part barrier.red.popc.u32 _r1365,_r1363,_r1363,vote; @!part barrier.red.popc.u32 _r1365,0,vote; }setp.eq.b32 _p8,_r1365,_r2;mov.b32 _r1361,_r1;@_p8 bra _L3;mov.b32 _r222,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r220,0; vote.sync.ballot.b32 _r221,vote,_r222; }mov.u32 _r223,%%lanemask_lt;and.b32 _r224,_r223,_r221;popc.b32 _r1361,_r224;setp.eq.b32 _p9,_r2,0;@_p9 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r227,0;mov.b32 _r1359,_r227;mov.b32 _r1360,_r227;_L4: .pragma "nounroll";setp.eq.b32 _p10,_r3,_r1360;selp.b32 _r226,1,0,_p10;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r226,0; setp.ne.u32 part,_r227,0;@part barrier.red.popc.u32 _r225,_r227,_r227,vote; @!part barrier.red.popc.u32 _r225,0,vote; }setp.lt.u32 _p11,_r1360,_r3;
+selp.b32 _r228,_r225,0,_p11;add.s32 _r1361,_r228,_r1361;add.s32 _r1360,_r1360,1;add.s32 _r1359,_r1359,32;setp.lt.u32 _p12,_r1359,_r2;@_p12 bra _L4;_L3: mov.u32 _r1362,%4;mov.b32 _r1364,_r1363;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r1363,0; @part barrier.sync _r1364,_r1363; @!part barrier.sync 0; }shr.u64 _d97,_d1,59;setp.ne.b64 _p13,_d97,7;setp.ne.b64 _p14,_d97,0;selp.b32 _r229,11,1,_p14;
+selp.b32 _r1426,_r229,1,_p13;and.b64 _d98,_d1,-72057594037927936;setp.ne.b64 _p15,_d98,4323455642275676160;setp.eq.b64 _p16,_d101,0;or.pred _p17,_p15,_p16;@_p17 bra _L5;
+ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d104,_d101,16;ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];shr.u64 _d105,_d103,41;cvt.u32.u64 _r232,_d105;cvt.u32.u64 _r233,_d1;
+setp.ne.b32 _p18,_r232,_r233;selp.b32 _r1426,2,26,_p18;selp.b32 _r231,1,0,_p18;{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r1363,0;
+@part barrier.red.popc.u32 _r230,_r1364,_r1363,vote; @!part barrier.red.popc.u32 _r230,0,vote; }setp.eq.b32 _p19,_r230,0;setp.ne.b32 _p604,_r1361,0;setp.eq.b32 _p605,_r1361,0;@_p19 bra _L6;
+@_p604 bra _L7;mov.b32 _r234,2;st.shared.u32 [_r1362],_r234;_L7: selp.b32 _r236,1,0,_p605;{ .reg .pred vote,part; setp.ne.u32 vote,_r236,0; setp.ne.u32 part,_r1363,0;
+@part barrier.red.popc.u32 _r235,_r1364,_r1363,vote; @!part barrier.red.popc.u32 _r235,0,vote; }ld.shared.u32 _r237,[_r1362];
+{ .reg .pred part; setp.ne.u32 part,_r1363,0; @part barrier.sync _r1364,_r1363; @!part barrier.sync 0; }setp.gt.u32 _p20,_r237,25;selp.b32 _r1426,24,_r237,_p20;_L6: setp.ne.b32 _p21,_r1426,26;
+@_p21 bra _L5;add.s64 _d107,_d100,137438945264;shr.u64 _d108,_d107,5;cvt.u32.u64 _r4,_d108;mov.u64 _d106,%%globaltimer;setp.eq.b32 _p22,_r4,0;mov.b32 _r238,26;mov.b32 _r1426,_r238;@_p22 bra _L8;
+mov.b64 _d96,%3;add.s64 _d2,_d99,8208;not.b64 _d109,_d96;min.u64 _d110,_d106,_d109;add.s64 _d3,_d110,_d96;min.u32 _r5,_r1365,32;cvt.u16.u32 _s5,_r1361;and.b16 _s6,_s5,31;mul.wide.u16 _r6,_s6,4;
+shl.b32 _r7,_r5,2;mul.wide.u16 _r8,_s6,8;shl.b32 _r9,_r5,3;mul.wide.u16 _r10,_s6,16;cvt.u64.u32 _d111,_r1365;min.u64 _d112,_d111,32;shl.b64 _d4,_d112,5;shl.b64 _d5,_d112,4;shl.b32 _r11,_r5,5;
+mov.pred _p23,0;mov.b32 _r12,0;mov.pred _p1,_p23;mov.pred _p2,_p23;bra.uni _L9;_L10: setp.lt.u32 _p601,_r12,_r4;mov.b32 _r1426,_r238;@_p601 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";
+add.s32 _r13,_r12,_r1361;setp.ge.u32 _p24,_r13,_r4;mov.pred _p611,_p23;@_p24 bra _L11;mul.wide.u32 _d118,_r13,32;add.s64 _d119,_d2,_d118;ld.v2.b64 {_d115,_d6},[_d119];
+ld.relaxed.gpu.global.v2.u64 {_d113,_d114},[_d115];add.s64 _d117,_d115,16;ld.relaxed.gpu.global.v2.u64 {_d7,_d116},[_d117];shr.u64 _d120,_d116,41;cvt.u32.u64 _r239,_d120;cvt.u32.u64 _r240,_d6;
+setp.ne.b32 _p26,_r239,_r240;mov.pred _p25,-1;mov.pred _p611,_p25;@_p26 bra _L11;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d116; }and.b32 _r241,_r14,32;setp.ne.b32 _p27,_r241,0;shr.u64 _d121,_d6,48;
+cvt.u32.u64 _r242,_d121;and.b32 _r15,_r242,255;mov.b32 _r1367,-1;@_p27 bra _L12;ld.b32 _r16,[_d7+248];mov.b32 _r1367,0;mov.b32 _r1366,_r1367;bra.uni _L13;_L14: selp.b32 _r287,1,0,_p60;
+and.b32 _r288,_r20,31;shl.b32 _r289,_r287,_r288;or.b32 _r1367,_r289,_r23;add.s32 _r1366,_r1366,4;setp.le.u32 _p61,_r1366,_r15;@_p61 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";
+setp.ne.b32 _p28,_r16,0;min.u32 _r17,_r15,_r1366;mul.wide.u32 _d138,_r17,640;add.s64 _d123,_d7,_d138;ld.relaxed.gpu.global.u64 _d122,[_d123];add.s64 _d125,_d123,384;
+ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r243,_r1366,1;min.u32 _r18,_r15,_r243;mul.wide.u32 _d139,_r18,640;add.s64 _d127,_d7,_d139;ld.relaxed.gpu.global.u64 _d126,[_d127];
+add.s64 _d129,_d127,384;ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r244,_r1366,2;min.u32 _r19,_r15,_r244;mul.wide.u32 _d140,_r19,640;add.s64 _d131,_d7,_d140;
+ld.relaxed.gpu.global.u64 _d130,[_d131];add.s64 _d133,_d131,384;ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r245,_r1366,3;min.u32 _r20,_r15,_r245;mul.wide.u32 _d141,_r20,640;
+add.s64 _d135,_d7,_d141;ld.relaxed.gpu.global.u64 _d134,[_d135];add.s64 _d137,_d135,384;ld.relaxed.gpu.global.u64 _d136,[_d137];shr.u64 _d8,_d122,32;{ .reg .b32 tmp; mov.b64 {tmp,_r246},_d122; }
+setp.lt.u64 _p29,_d124,4294967296;cvt.u32.u64 _r247,_d124;sub.s32 _r248,_r247,_r246;setp.gt.s32 _p30,_r248,-1;and.pred _p607,_p29,_p30;and.pred _p31,_p28,_p607;@_p31 bra _L15;bra.uni _L16;_L15:
+add.s64 _d143,_d123,512;ld.relaxed.gpu.global.u64 _d142,[_d143];cvt.u32.u64 _r250,_d142;shr.u64 _d145,_d142,32;{ .reg .b32 tmp; mov.b64 {tmp,_r251},_d142; }setp.eq.b64 _p32,_d145,_d8;
+sub.s32 _r252,_r251,_r250;add.s64 _d144,_d123,548;ld.relaxed.gpu.global.u32 _r249,[_d144];setp.eq.b32 _p33,_r249,0;selp.b64 _d146,252,248,_p33;add.s64 _d147,_d123,_d146;ld.b32 _r253,[_d147];
+setp.ge.u32 _p34,_r252,_r253;and.pred _p607,_p32,_p34;_L16: @_p607 bra _L17;bra.uni _L18;_L17: add.s64 _d148,_d123,520;or.b64 _d149,_d8,4294967296;st.relaxed.gpu.global.u64 [_d148],_d149;_L18:
+setp.eq.b32 _p35,_r16,0;shr.u64 _d9,_d126,32;{ .reg .b32 tmp; mov.b64 {tmp,_r257},_d126; }setp.gt.u64 _p37,_d128,4294967295;cvt.u32.u64 _r258,_d128;sub.s32 _r259,_r258,_r257;setp.lt.s32 _p38,_r259,0;
+or.pred _p39,_p37,_p38;or.pred _p40,_p35,_p39;not.pred _p608,_p39;@_p40 bra _L19;add.s64 _d151,_d127,512;ld.relaxed.gpu.global.u64 _d150,[_d151];cvt.u32.u64 _r261,_d150;shr.u64 _d153,_d150,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r262},_d150; }setp.eq.b64 _p41,_d153,_d9;sub.s32 _r263,_r262,_r261;add.s64 _d152,_d127,548;ld.relaxed.gpu.global.u32 _r260,[_d152];setp.eq.b32 _p42,_r260,0;
+selp.b64 _d154,252,248,_p42;add.s64 _d155,_d127,_d154;ld.b32 _r264,[_d155];setp.ge.u32 _p43,_r263,_r264;and.pred _p608,_p41,_p43;_L19: not.pred _p44,_p608;@_p44 bra _L20;add.s64 _d156,_d127,520;
+or.b64 _d157,_d9,4294967296;st.relaxed.gpu.global.u64 [_d156],_d157;_L20: shr.u64 _d10,_d130,32;{ .reg .b32 tmp; mov.b64 {tmp,_r268},_d130; }setp.gt.u64 _p45,_d132,4294967295;cvt.u32.u64 _r269,_d132;
+sub.s32 _r270,_r269,_r268;setp.lt.s32 _p46,_r270,0;or.pred _p47,_p45,_p46;or.pred _p48,_p35,_p47;not.pred _p609,_p47;@_p48 bra _L21;add.s64 _d159,_d131,512;ld.relaxed.gpu.global.u64 _d158,[_d159];
+cvt.u32.u64 _r272,_d158;shr.u64 _d161,_d158,32;{ .reg .b32 tmp; mov.b64 {tmp,_r273},_d158; }setp.eq.b64 _p49,_d161,_d10;sub.s32 _r274,_r273,_r272;add.s64 _d160,_d131,548;
+ld.relaxed.gpu.global.u32 _r271,[_d160];setp.eq.b32 _p50,_r271,0;selp.b64 _d162,252,248,_p50;add.s64 _d163,_d131,_d162;ld.b32 _r275,[_d163];setp.ge.u32 _p51,_r274,_r275;and.pred _p609,_p49,_p51;_L21:
+not.pred _p52,_p609;@_p52 bra _L22;add.s64 _d164,_d131,520;or.b64 _d165,_d10,4294967296;st.relaxed.gpu.global.u64 [_d164],_d165;_L22: shr.u64 _d11,_d134,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r279},_d134; }setp.gt.u64 _p53,_d136,4294967295;cvt.u32.u64 _r280,_d136;sub.s32 _r281,_r280,_r279;setp.lt.s32 _p54,_r281,0;or.pred _p55,_p53,_p54;or.pred _p56,_p35,_p55;
+not.pred _p610,_p55;@_p56 bra _L23;add.s64 _d167,_d135,512;ld.relaxed.gpu.global.u64 _d166,[_d167];cvt.u32.u64 _r283,_d166;shr.u64 _d169,_d166,32;{ .reg .b32 tmp; mov.b64 {tmp,_r284},_d166; }
+setp.eq.b64 _p57,_d169,_d11;sub.s32 _r285,_r284,_r283;add.s64 _d168,_d135,548;ld.relaxed.gpu.global.u32 _r282,[_d168];setp.eq.b32 _p58,_r282,0;selp.b64 _d170,252,248,_p58;add.s64 _d171,_d135,_d170;
+ld.b32 _r286,[_d171];setp.ge.u32 _p59,_r285,_r286;and.pred _p610,_p57,_p59;_L23: not.pred _p36,_p607;selp.b32 _r254,1,0,_p36;and.b32 _r255,_r17,31;shl.b32 _r256,_r254,_r255;or.b32 _r21,_r256,_r1367;
+selp.b32 _r265,1,0,_p44;and.b32 _r266,_r18,31;shl.b32 _r267,_r265,_r266;or.b32 _r22,_r267,_r21;selp.b32 _r276,1,0,_p52;and.b32 _r277,_r19,31;shl.b32 _r278,_r276,_r277;or.b32 _r23,_r278,_r22;
+not.pred _p60,_p610;@_p60 bra _L14;add.s64 _d172,_d135,520;or.b64 _d173,_d11,4294967296;st.relaxed.gpu.global.u64 [_d172],_d173;bra.uni _L14;_L12: setp.eq.b32 _p62,_r1367,0;mov.pred _p611,_p23;
+@_p62 bra _L11;mov.b32 _r1368,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r415,_r413,8;prmt.b32 _r416,_r26,0,0x123U;shr.u32 _r417,_r416,8;cvt.u64.u32 _d229,_r417;shl.b64 _d230,_d229,32;
+cvt.u64.u32 _d231,_r415;or.b64 _d228,_d230,_d231;st.mmio.relaxed.sys.global.u64 [_d14],_d228;_L27: sub.s32 _r419,_r1374,_r29;mul.wide.u32 _d234,_r419,8;not.b64 _d235,_d234;
+mov.u32 _r418,%%lanemask_lt; shr.u32 _r418,_r418,31;cvt.u64.u32 _d236,_r418;or.b64 _d233,_d236,_d235;atom.release.gpu.global.add.u64 _d232,[_d175],_d233;_L28: add.s32 _r1368,_r24,1;
+setp.eq.b32 _p114,_r24,_r15;mov.pred _p611,_p25;@_p114 bra _L11;_L24: .pragma "nounroll";mov.b32 _r24,_r1368;and.b32 _r290,_r24,31;shr.u32 _r291,_r1367,_r290;and.b32 _r292,_r291,1;
+setp.ne.b32 _p63,_r292,0;not.pred _p64,_p63;@_p64 bra _L28;mul.wide.u32 _d176,_r24,640;add.s64 _d175,_d7,_d176;ld.relaxed.gpu.global.u64 _d174,[_d175];and.b64 _d177,_d174,4294967288;
+setp.ne.b64 _p65,_d177,0;@_p65 bra _L29;bra.uni _L28;_L29: ld.b64 _d12,[_d175+136];ld.v2.b64 {_d13,_d14},[_d175+144];ld.v4.b32 {_r25,_r26,_r27,_r293},[_d175+160];mov.b64 _d179,2;
+atom.release.gpu.global.or.b64 _d178,[_d175],_d179;and.b64 _d180,_d178,2;setp.ne.b64 _p66,_d180,0;@_p66 bra _L28;and.b64 _d181,_d178,1;setp.ne.b64 _p67,_d181,0;not.pred _p68,_p67;@_p68 bra _L30;
+mov.u64 _d914,%%globaltimer;ld.relaxed.gpu.global.u64 _d182,[_d175];and.b64 _d183,_d182,1;setp.ne.b64 _p69,_d183,0;not.pred _p70,_p69;@_p70 bra _L30;bra.uni _L31;_L30: mov.b64 _d196,3;
+atom.acquire.gpu.global.xor.b64 _d195,[_d175],_d196;{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d195; }cvt.u32.u64 _r295,_d195;shr.u32 _r296,_r295,3;sub.s32 _r29,_r28,_r296;shr.u64 _d197,_d195,2;
+and.b64 _d198,_d197,1;setp.ne.b64 _p78,_d198,0;setp.eq.b32 _p79,_r296,0;or.pred _p80,_p78,_p79;mov.b32 _r1374,_r29;@_p80 bra _L32;bra.uni _L33;_L32: setp.eq.b32 _p111,_r1374,_r29;@_p111 bra _L27;
+and.b32 _r48,_r27,1;setp.eq.b32 _p112,_r48,0;@_p112 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.lt.s32 _p110,_r1372,0;@_p110 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";
+add.s32 _r30,_r25,-1;and.b32 _r297,_r1374,_r30;shr.u32 _r298,_r297,5;mul.wide.u32 _d215,_r298,8;add.s64 _d200,_d12,_d215;ld.relaxed.gpu.global.u64 _d199,[_d200];add.s32 _r299,_r1374,32;
+and.b32 _r300,_r299,_r30;shr.u32 _r301,_r300,5;mul.wide.u32 _d216,_r301,8;add.s64 _d202,_d12,_d216;ld.relaxed.gpu.global.u64 _d201,[_d202];add.s32 _r302,_r1374,64;and.b32 _r303,_r302,_r30;
+shr.u32 _r304,_r303,5;mul.wide.u32 _d217,_r304,8;add.s64 _d204,_d12,_d217;ld.relaxed.gpu.global.u64 _d203,[_d204];add.s32 _r305,_r1374,96;and.b32 _r306,_r305,_r30;shr.u32 _r307,_r306,5;
+mul.wide.u32 _d218,_r307,8;add.s64 _d206,_d12,_d218;ld.relaxed.gpu.global.u64 _d205,[_d206];add.s32 _r308,_r1374,128;and.b32 _r309,_r308,_r30;shr.u32 _r310,_r309,5;mul.wide.u32 _d219,_r310,8;
+add.s64 _d208,_d12,_d219;ld.relaxed.gpu.global.u64 _d207,[_d208];add.s32 _r311,_r1374,160;and.b32 _r312,_r311,_r30;shr.u32 _r313,_r312,5;mul.wide.u32 _d220,_r313,8;add.s64 _d210,_d12,_d220;
+ld.relaxed.gpu.global.u64 _d209,[_d210];add.s32 _r314,_r1374,192;and.b32 _r315,_r314,_r30;shr.u32 _r316,_r315,5;mul.wide.u32 _d221,_r316,8;add.s64 _d212,_d12,_d221;
+ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r317,_r1374,224;and.b32 _r318,_r317,_r30;shr.u32 _r319,_r318,5;mul.wide.u32 _d222,_r319,8;add.s64 _d214,_d12,_d222;
+ld.relaxed.gpu.global.u64 _d213,[_d214];cvt.u32.u64 _r320,_d199;max.u32 _r38,_r25,32;and.b32 _r321,_r1374,_r38;setp.ne.b32 _p81,_r321,0;selp.b32 _r322,-1,0,_p81;xor.b32 _r323,_r320,_r322;
+and.b32 _r324,_r1374,31;shr.u32 _r325,_r323,_r324;not.b32 _r39,_r325;setp.eq.b32 _p82,_r39,0;mov.b32 _r1370,32;@_p82 bra _L38;add.s32 _r326,_r39,-1;not.b32 _r327,_r39;and.b32 _r328,_r327,_r326;
+popc.b32 _r1370,_r328;_L38: and.b32 _r37,_r1374,-32;add.s32 _r1374,_r1370,_r1374;sub.s32 _r329,_r1374,_r37;add.s32 _r330,_r329,-32;setp.lt.s32 _p83,_r330,0;@_p83 bra _L39;cvt.u32.u64 _r331,_d201;
+and.b32 _r332,_r1374,_r38;setp.ne.b32 _p84,_r332,0;selp.b32 _r333,-1,0,_p84;xor.b32 _r334,_r331,_r333;and.b32 _r335,_r1374,31;shr.u32 _r336,_r334,_r335;not.b32 _r41,_r336;setp.eq.b32 _p85,_r41,0;
+mov.b32 _r1373,32;@_p85 bra _L40;add.s32 _r337,_r41,-1;not.b32 _r338,_r41;and.b32 _r339,_r338,_r337;popc.b32 _r1373,_r339;_L40: add.s32 _r1374,_r1373,_r1374;_L39: sub.s32 _r340,_r1374,_r37;
+add.s32 _r341,_r340,-64;setp.lt.s32 _p86,_r341,0;@_p86 bra _L41;cvt.u32.u64 _r31,_d203;and.b32 _r342,_r1374,_r38;setp.ne.b32 _p87,_r342,0;selp.b32 _r343,-1,0,_p87;xor.b32 _r344,_r31,_r343;
+and.b32 _r345,_r1374,31;shr.u32 _r346,_r344,_r345;not.b32 _r42,_r346;setp.eq.b32 _p88,_r42,0;mov.b32 _r1375,32;@_p88 bra _L42;add.s32 _r347,_r42,-1;not.b32 _r348,_r42;and.b32 _r349,_r348,_r347;
+popc.b32 _r1375,_r349;_L42: add.s32 _r1374,_r1375,_r1374;_L41: sub.s32 _r350,_r1374,_r37;add.s32 _r351,_r350,-96;setp.lt.s32 _p89,_r351,0;@_p89 bra _L43;cvt.u32.u64 _r32,_d205;
+and.b32 _r352,_r1374,_r38;setp.ne.b32 _p90,_r352,0;selp.b32 _r353,-1,0,_p90;xor.b32 _r354,_r32,_r353;and.b32 _r355,_r1374,31;shr.u32 _r356,_r354,_r355;not.b32 _r43,_r356;setp.eq.b32 _p91,_r43,0;
+mov.b32 _r1376,32;@_p91 bra _L44;add.s32 _r357,_r43,-1;not.b32 _r358,_r43;and.b32 _r359,_r358,_r357;popc.b32 _r1376,_r359;_L44: add.s32 _r1374,_r1376,_r1374;_L43: sub.s32 _r360,_r1374,_r37;
+add.s32 _r361,_r360,-128;setp.lt.s32 _p92,_r361,0;@_p92 bra _L45;cvt.u32.u64 _r33,_d207;and.b32 _r362,_r1374,_r38;setp.ne.b32 _p93,_r362,0;selp.b32 _r363,-1,0,_p93;xor.b32 _r364,_r33,_r363;
+and.b32 _r365,_r1374,31;shr.u32 _r366,_r364,_r365;not.b32 _r44,_r366;setp.eq.b32 _p94,_r44,0;mov.b32 _r1377,32;@_p94 bra _L46;add.s32 _r367,_r44,-1;not.b32 _r368,_r44;and.b32 _r369,_r368,_r367;
+popc.b32 _r1377,_r369;_L46: add.s32 _r1374,_r1377,_r1374;_L45: sub.s32 _r370,_r1374,_r37;add.s32 _r371,_r370,-160;setp.lt.s32 _p95,_r371,0;@_p95 bra _L47;cvt.u32.u64 _r34,_d209;
+and.b32 _r372,_r1374,_r38;setp.ne.b32 _p96,_r372,0;selp.b32 _r373,-1,0,_p96;xor.b32 _r374,_r34,_r373;and.b32 _r375,_r1374,31;shr.u32 _r376,_r374,_r375;not.b32 _r45,_r376;setp.eq.b32 _p97,_r45,0;
+mov.b32 _r1378,32;@_p97 bra _L48;add.s32 _r377,_r45,-1;not.b32 _r378,_r45;and.b32 _r379,_r378,_r377;popc.b32 _r1378,_r379;_L48: add.s32 _r1374,_r1378,_r1374;_L47: sub.s32 _r380,_r1374,_r37;
+add.s32 _r381,_r380,-192;setp.lt.s32 _p98,_r381,0;@_p98 bra _L49;cvt.u32.u64 _r35,_d211;and.b32 _r382,_r1374,_r38;setp.ne.b32 _p99,_r382,0;selp.b32 _r383,-1,0,_p99;xor.b32 _r384,_r35,_r383;
+and.b32 _r385,_r1374,31;shr.u32 _r386,_r384,_r385;not.b32 _r46,_r386;setp.eq.b32 _p100,_r46,0;mov.b32 _r1379,32;@_p100 bra _L50;add.s32 _r387,_r46,-1;not.b32 _r388,_r46;and.b32 _r389,_r388,_r387;
+popc.b32 _r1379,_r389;_L50: add.s32 _r1374,_r1379,_r1374;_L49: sub.s32 _r390,_r1374,_r37;add.s32 _r391,_r390,-224;setp.lt.s32 _p101,_r391,0;@_p101 bra _L51;cvt.u32.u64 _r36,_d213;
+and.b32 _r392,_r1374,_r38;setp.ne.b32 _p102,_r392,0;selp.b32 _r393,-1,0,_p102;xor.b32 _r394,_r36,_r393;and.b32 _r395,_r1374,31;shr.u32 _r396,_r394,_r395;not.b32 _r47,_r396;setp.eq.b32 _p103,_r47,0;
+mov.b32 _r1380,32;@_p103 bra _L52;add.s32 _r397,_r47,-1;not.b32 _r398,_r47;and.b32 _r399,_r398,_r397;popc.b32 _r1380,_r399;_L52: add.s32 _r1374,_r1380,_r1374;_L51: add.s32 _r400,_r37,256;
+setp.ne.b32 _p104,_r1374,_r400;sub.s32 _r1372,_r1374,_r28;setp.lt.s32 _p105,_r1372,0;and.pred _p106,_p104,_p105;@_p106 bra _L53;bra.uni _L37;_L53: and.b32 _r401,_r1374,31;or.b32 _r402,_r401,32;
+mov.b64 _d226,1;shl.b64 _d225,_d226,_r402;and.b32 _r403,_r1374,_r30;shr.u32 _r404,_r403,5;mul.wide.u32 _d227,_r404,8;add.s64 _d224,_d12,_d227;atom.relaxed.gpu.global.or.b64 _d223,[_d224],_d225;
+and.b32 _r405,_r1374,_r38;setp.ne.b32 _p107,_r405,0;cvt.u32.u64 _r406,_d223;selp.b32 _r407,-1,0,_p107;xor.b32 _r408,_r406,_r407;shr.u32 _r409,_r408,_r401;not.b32 _r40,_r409;setp.eq.b32 _p108,_r40,0;
+mov.b32 _r1371,32;@_p108 bra _L54;add.s32 _r410,_r40,-1;not.b32 _r411,_r40;and.b32 _r412,_r411,_r410;popc.b32 _r1371,_r412;_L54: setp.eq.b32 _p109,_r1371,0;@_p109 bra _L32;
+add.s32 _r1374,_r1371,_r1374;sub.s32 _r1372,_r1374,_r28;bra.uni _L37;_L31: mov.b32 _r1369,0;bra.uni _L55;_L56: ld.relaxed.gpu.global.u64 _d189,[_d175];and.b64 _d190,_d189,1;setp.ne.b64 _p74,_d190,0;
 not.pred _p75,_p74;@_p75 bra _L30;_L55: .pragma "nounroll";mov.u64 _d15,%%globaltimer;sub.s64 _d16,_d15,_d914;ld.b64 _d184,[_d175+192];ld.b64 _d185,[_d184];shr.u64 _d186,_d185,3;
-setp.le.u64 _p71,_d16,_d186;@_p71 bra _L57;add.s32 _r1391,_r1391,1;setp.eq.b32 _p72,_r1391,8;mov.b64 _d914,_d15;@_p72 bra _L58;_L57: setp.gt.u64 _p73,_d16,32000;@_p73 bra _L59;bra.uni _L56;_L59:
-shr.u64 _d187,_d16,7;min.u64 _d188,_d187,4000;cvt.u32.u64 _r298,_d188;nanosleep.u32 _r298;bra.uni _L56;_L35: fence.acq_rel.sys;_L36: and.b32 _r418,_r1396,65535;prmt.b32 _r417,_r418,0,0x123U;
-st.relaxed.sys.global.u32 [_d13],_r417;setp.eq.b64 _p113,_d14,0;@_p113 bra _L27;@_p112 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58: add.s64 _d191,_d175,384;ld.relaxed.gpu.global.u64 _d915,[_d191];
+setp.le.u64 _p71,_d16,_d186;@_p71 bra _L57;add.s32 _r1369,_r1369,1;setp.eq.b32 _p72,_r1369,8;mov.b64 _d914,_d15;@_p72 bra _L58;_L57: setp.gt.u64 _p73,_d16,32000;@_p73 bra _L59;bra.uni _L56;_L59:
+shr.u64 _d187,_d16,7;min.u64 _d188,_d187,4000;cvt.u32.u64 _r294,_d188;nanosleep.u32 _r294;bra.uni _L56;_L35: fence.acq_rel.sys;_L36: and.b32 _r414,_r1374,65535;prmt.b32 _r413,_r414,0,0x123U;
+st.relaxed.sys.global.u32 [_d13],_r413;setp.eq.b64 _p113,_d14,0;@_p113 bra _L27;@_p112 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58: add.s64 _d191,_d175,384;ld.relaxed.gpu.global.u64 _d915,[_d191];
 _L60: .pragma "nounroll";setp.gt.u64 _p76,_d915,4294967295;@_p76 bra _L61;or.b64 _d192,_d915,25769803776;atom.release.gpu.global.cas.b64 _d17,[_d191],_d915,_d192;setp.ne.b64 _p77,_d17,_d915;
-mov.b64 _d915,_d17;@_p77 bra _L60;_L61: mov.b64 _d194,4;atom.relaxed.gpu.global.or.b64 _d193,[_d175],_d194;bra.uni _L28;_L11: selp.b32 _r425,1,0,_p611;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r425,0; setp.ne.u32 part,_r1385,0;@part barrier.red.popc.u32 _r424,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r424,0,vote; }setp.eq.b32 _p115,_r424,0;
-@_p115 bra _L62;mov.b32 _r49,0;bra.uni _L63;_L64: setp.eq.b32 _p593,_r87,1;selp.b32 _r1364,1,0,_p593;{ .reg .pred vote,part; setp.ne.u32 vote,_r1364,0; setp.ne.u32 part,_r1385,0;
-@part barrier.red.popc.u32 _r1363,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r1363,0,vote; }setp.eq.b32 _p594,_r1363,0;selp.b32 _r1448,26,8,_p594;_L65: or.pred _p2,_p2,_p3;
-setp.eq.b32 _p595,_r1448,26;@_p595 bra _L66;bra.uni _L8;_L66: add.s32 _r49,_r49,1;setp.ge.u32 _p596,_r1383,_r49;and.pred _p597,_p611,_p596;selp.b32 _r1366,1,0,_p597;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1366,0; setp.ne.u32 part,_r1385,0;@part barrier.red.popc.u32 _r1365,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r1365,0,vote; }
-setp.eq.b32 _p598,_r1365,0;@_p598 bra _L62;_L63: .pragma "nounroll";setp.eq.b32 _p116,_r1383,_r49;and.pred _p117,_p611,_p116;selp.b32 _r427,1,0,_p117;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r427,0; setp.ne.u32 part,_r1385,0;@part barrier.red.popc.u32 _r426,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r426,0,vote; }setp.eq.b32 _p118,_r426,0;
-@_p118 bra _L66;add.s32 _r430,_r49,_r12;mul.wide.u32 _d243,_r430,32;add.s64 _d244,_d2,_d243;ld.v2.b64 {_d239,_d18},[_d244];ld.relaxed.gpu.global.v2.u64 {_d237,_d238},[_d239];add.s64 _d242,_d239,16;
-ld.relaxed.gpu.global.v2.u64 {_d240,_d241},[_d242];shr.u64 _d245,_d241,41;cvt.u32.u64 _r51,_d245;cvt.u32.u64 _r52,_d18;setp.ne.b32 _p119,_r51,_r52;selp.b32 _r1448,2,26,_p119;selp.b32 _r429,1,0,_p119;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r429,0; setp.ne.u32 part,_r1385,0;@part barrier.red.popc.u32 _r428,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r428,0,vote; }setp.eq.b32 _p120,_r428,0;
-@_p120 bra _L67;@_p604 bra _L68;mov.b32 _r431,2;st.shared.u32 [_r1384],_r431;_L68: selp.b32 _r433,1,0,_p605;{ .reg .pred vote,part; setp.ne.u32 vote,_r433,0; setp.ne.u32 part,_r1385,0;
-@part barrier.red.popc.u32 _r432,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r432,0,vote; }ld.shared.u32 _r434,[_r1384];mov.b32 _r436,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r436,0; setp.ne.u32 part,_r1385,0;@part barrier.red.popc.u32 _r435,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r435,0,vote; }setp.gt.u32 _p121,_r434,25;
-selp.b32 _r1448,24,_r434,_p121;_L67: setp.eq.b32 _p122,_r1448,26;@_p122 bra _L69;bra.uni _L8;_L69: ld.b32 _r53,[_d240+248];setp.ne.b32 _p123,_r53,0;not.pred _p124,_p1;and.pred _p3,_p123,_p124;
-or.pred _p125,_p123,_p124;mov.b32 _r1448,26;not.pred _p126,_p125;@_p126 bra _L65;{ .reg .b32 tmp; mov.b64 {tmp,_r50},_d241; }shr.u64 _d246,_d18,48;cvt.u32.u64 _r437,_d246;and.b32 _r54,_r437,255;
-@_p605 bra _L70;bra.uni _L71;_L70: mov.b32 _r1418,-1;@_p119 bra _L72;and.b32 _r438,_r50,32;setp.ne.b32 _p127,_r438,0;mov.b32 _r1404,-1;@_p127 bra _L73;mov.b32 _r1404,0;mov.b32 _r1403,_r1404;
-bra.uni _L74;_L75: selp.b32 _r483,1,0,_p159;and.b32 _r484,_r58,31;shl.b32 _r485,_r483,_r484;or.b32 _r1404,_r485,_r61;add.s32 _r1403,_r1403,4;setp.le.u32 _p160,_r1403,_r54;@_p160 bra _L74;bra.uni _L73;
-_L74: .pragma "nounroll";min.u32 _r55,_r54,_r1403;mul.wide.u32 _d263,_r55,640;add.s64 _d248,_d240,_d263;ld.relaxed.gpu.global.u64 _d247,[_d248];add.s64 _d250,_d248,384;
-ld.relaxed.gpu.global.u64 _d249,[_d250];add.s32 _r439,_r1403,1;min.u32 _r56,_r54,_r439;mul.wide.u32 _d264,_r56,640;add.s64 _d252,_d240,_d264;ld.relaxed.gpu.global.u64 _d251,[_d252];
-add.s64 _d254,_d252,384;ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r440,_r1403,2;min.u32 _r57,_r54,_r440;mul.wide.u32 _d265,_r57,640;add.s64 _d256,_d240,_d265;
-ld.relaxed.gpu.global.u64 _d255,[_d256];add.s64 _d258,_d256,384;ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r441,_r1403,3;min.u32 _r58,_r54,_r441;mul.wide.u32 _d266,_r58,640;
-add.s64 _d260,_d240,_d266;ld.relaxed.gpu.global.u64 _d259,[_d260];add.s64 _d262,_d260,384;ld.relaxed.gpu.global.u64 _d261,[_d262];shr.u64 _d19,_d247,32;{ .reg .b32 tmp; mov.b64 {tmp,_r442},_d247; }
-setp.lt.u64 _p128,_d249,4294967296;cvt.u32.u64 _r443,_d249;sub.s32 _r444,_r443,_r442;setp.gt.s32 _p129,_r444,-1;and.pred _p612,_p128,_p129;and.pred _p130,_p123,_p612;@_p130 bra _L76;bra.uni _L77;_L76:
-add.s64 _d268,_d248,512;ld.relaxed.gpu.global.u64 _d267,[_d268];cvt.u32.u64 _r446,_d267;shr.u64 _d270,_d267,32;{ .reg .b32 tmp; mov.b64 {tmp,_r447},_d267; }setp.eq.b64 _p131,_d270,_d19;
-sub.s32 _r448,_r447,_r446;add.s64 _d269,_d248,548;ld.relaxed.gpu.global.u32 _r445,[_d269];setp.eq.b32 _p132,_r445,0;selp.b64 _d271,252,248,_p132;add.s64 _d272,_d248,_d271;ld.b32 _r449,[_d272];
-setp.ge.u32 _p133,_r448,_r449;and.pred _p612,_p131,_p133;_L77: @_p612 bra _L78;bra.uni _L79;_L78: add.s64 _d273,_d248,520;or.b64 _d274,_d19,4294967296;st.relaxed.gpu.global.u64 [_d273],_d274;_L79:
-setp.eq.b32 _p134,_r53,0;shr.u64 _d20,_d251,32;{ .reg .b32 tmp; mov.b64 {tmp,_r453},_d251; }setp.lt.u64 _p136,_d253,4294967296;cvt.u32.u64 _r454,_d253;sub.s32 _r455,_r454,_r453;
-setp.gt.s32 _p137,_r455,-1;and.pred _p613,_p136,_p137;not.pred _p138,_p613;or.pred _p139,_p134,_p138;@_p139 bra _L80;add.s64 _d276,_d252,512;ld.relaxed.gpu.global.u64 _d275,[_d276];
-cvt.u32.u64 _r457,_d275;shr.u64 _d278,_d275,32;{ .reg .b32 tmp; mov.b64 {tmp,_r458},_d275; }setp.eq.b64 _p140,_d278,_d20;sub.s32 _r459,_r458,_r457;add.s64 _d277,_d252,548;
-ld.relaxed.gpu.global.u32 _r456,[_d277];setp.eq.b32 _p141,_r456,0;selp.b64 _d279,252,248,_p141;add.s64 _d280,_d252,_d279;ld.b32 _r460,[_d280];setp.ge.u32 _p142,_r459,_r460;and.pred _p613,_p140,_p142;
-_L80: not.pred _p143,_p613;@_p143 bra _L81;add.s64 _d281,_d252,520;or.b64 _d282,_d20,4294967296;st.relaxed.gpu.global.u64 [_d281],_d282;_L81: shr.u64 _d21,_d255,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r464},_d255; }setp.lt.u64 _p144,_d257,4294967296;cvt.u32.u64 _r465,_d257;sub.s32 _r466,_r465,_r464;setp.gt.s32 _p145,_r466,-1;and.pred _p614,_p144,_p145;
-not.pred _p146,_p614;or.pred _p147,_p134,_p146;@_p147 bra _L82;add.s64 _d284,_d256,512;ld.relaxed.gpu.global.u64 _d283,[_d284];cvt.u32.u64 _r468,_d283;shr.u64 _d286,_d283,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r469},_d283; }setp.eq.b64 _p148,_d286,_d21;sub.s32 _r470,_r469,_r468;add.s64 _d285,_d256,548;ld.relaxed.gpu.global.u32 _r467,[_d285];setp.eq.b32 _p149,_r467,0;
-selp.b64 _d287,252,248,_p149;add.s64 _d288,_d256,_d287;ld.b32 _r471,[_d288];setp.ge.u32 _p150,_r470,_r471;and.pred _p614,_p148,_p150;_L82: not.pred _p151,_p614;@_p151 bra _L83;add.s64 _d289,_d256,520;
-or.b64 _d290,_d21,4294967296;st.relaxed.gpu.global.u64 [_d289],_d290;_L83: shr.u64 _d22,_d259,32;{ .reg .b32 tmp; mov.b64 {tmp,_r475},_d259; }setp.lt.u64 _p152,_d261,4294967296;
-cvt.u32.u64 _r476,_d261;sub.s32 _r477,_r476,_r475;setp.gt.s32 _p153,_r477,-1;and.pred _p615,_p152,_p153;not.pred _p154,_p615;or.pred _p155,_p134,_p154;@_p155 bra _L84;add.s64 _d292,_d260,512;
-ld.relaxed.gpu.global.u64 _d291,[_d292];cvt.u32.u64 _r479,_d291;shr.u64 _d294,_d291,32;{ .reg .b32 tmp; mov.b64 {tmp,_r480},_d291; }setp.eq.b64 _p156,_d294,_d22;sub.s32 _r481,_r480,_r479;
-add.s64 _d293,_d260,548;ld.relaxed.gpu.global.u32 _r478,[_d293];setp.eq.b32 _p157,_r478,0;selp.b64 _d295,252,248,_p157;add.s64 _d296,_d260,_d295;ld.b32 _r482,[_d296];setp.ge.u32 _p158,_r481,_r482;
-and.pred _p615,_p156,_p158;_L84: not.pred _p135,_p612;selp.b32 _r450,1,0,_p135;and.b32 _r451,_r55,31;shl.b32 _r452,_r450,_r451;or.b32 _r59,_r452,_r1404;selp.b32 _r461,1,0,_p143;and.b32 _r462,_r56,31;
-shl.b32 _r463,_r461,_r462;or.b32 _r60,_r463,_r59;selp.b32 _r472,1,0,_p151;and.b32 _r473,_r57,31;shl.b32 _r474,_r472,_r473;or.b32 _r61,_r474,_r60;not.pred _p159,_p615;@_p159 bra _L75;
-add.s64 _d297,_d260,520;or.b64 _d298,_d22,4294967296;st.relaxed.gpu.global.u64 [_d297],_d298;bra.uni _L75;_L73: setp.eq.b32 _p161,_r1404,0;mov.b32 _r1418,0;@_p161 bra _L72;mov.b32 _r1405,0;
-bra.uni _L85;_L86: fence.acq_rel.gpu;_L87: shr.u32 _r611,_r609,8;prmt.b32 _r612,_r64,0,0x123U;shr.u32 _r613,_r612,8;cvt.u64.u32 _d354,_r613;shl.b64 _d355,_d354,32;cvt.u64.u32 _d356,_r611;
-or.b64 _d353,_d355,_d356;st.mmio.relaxed.sys.global.u64 [_d25],_d353;_L88: sub.s32 _r615,_r1411,_r67;mul.wide.u32 _d359,_r615,8;not.b64 _d360,_d359;mov.u32 _r614,%%lanemask_lt; shr.u32 _r614,_r614,31;
-cvt.u64.u32 _d361,_r614;or.b64 _d358,_d361,_d360;atom.release.gpu.global.add.u64 _d357,[_d300],_d358;_L89: add.s32 _r1405,_r62,1;setp.eq.b32 _p213,_r62,_r54;mov.b32 _r1418,_r1404;@_p213 bra _L72;_L85:
-.pragma "nounroll";mov.b32 _r62,_r1405;and.b32 _r486,_r62,31;shr.u32 _r487,_r1404,_r486;and.b32 _r488,_r487,1;setp.ne.b32 _p162,_r488,0;not.pred _p163,_p162;@_p163 bra _L89;
-mul.wide.u32 _d301,_r62,640;add.s64 _d300,_d240,_d301;ld.relaxed.gpu.global.u64 _d299,[_d300];and.b64 _d302,_d299,4294967288;setp.ne.b64 _p164,_d302,0;@_p164 bra _L90;bra.uni _L89;_L90:
-ld.b64 _d23,[_d300+136];ld.v2.b64 {_d24,_d25},[_d300+144];ld.v4.b32 {_r63,_r64,_r65,_r489},[_d300+160];mov.b64 _d304,2;atom.release.gpu.global.or.b64 _d303,[_d300],_d304;and.b64 _d305,_d303,2;
-setp.ne.b64 _p165,_d305,0;@_p165 bra _L89;and.b64 _d306,_d303,1;setp.ne.b64 _p166,_d306,0;not.pred _p167,_p166;@_p167 bra _L91;mov.u64 _d916,%%globaltimer;ld.relaxed.gpu.global.u64 _d307,[_d300];
-and.b64 _d308,_d307,1;setp.ne.b64 _p168,_d308,0;not.pred _p169,_p168;@_p169 bra _L91;bra.uni _L92;_L91: mov.b64 _d321,3;atom.acquire.gpu.global.xor.b64 _d320,[_d300],_d321;
-{ .reg .b32 tmp; mov.b64 {tmp,_r66},_d320; }cvt.u32.u64 _r491,_d320;shr.u32 _r492,_r491,3;sub.s32 _r67,_r66,_r492;shr.u64 _d322,_d320,2;and.b64 _d323,_d322,1;setp.ne.b64 _p177,_d323,0;
-setp.eq.b32 _p178,_r492,0;or.pred _p179,_p177,_p178;mov.b32 _r1411,_r67;@_p179 bra _L93;bra.uni _L94;_L93: setp.eq.b32 _p210,_r1411,_r67;@_p210 bra _L88;and.b32 _r86,_r65,1;setp.eq.b32 _p211,_r86,0;
-@_p211 bra _L95;bra.uni _L96;_L95: fence.acq_rel.gpu;bra.uni _L97;_L98: setp.eq.b32 _p208,_r1408,0;@_p208 bra _L93;add.s32 _r1411,_r1408,_r1411;sub.s32 _r1409,_r1411,_r66;_L99:
-setp.lt.s32 _p209,_r1409,0;@_p209 bra _L94;bra.uni _L93;_L94: .pragma "nounroll";add.s32 _r68,_r63,-1;and.b32 _r493,_r1411,_r68;shr.u32 _r494,_r493,5;mul.wide.u32 _d340,_r494,8;
-add.s64 _d325,_d23,_d340;ld.relaxed.gpu.global.u64 _d324,[_d325];add.s32 _r495,_r1411,32;and.b32 _r496,_r495,_r68;shr.u32 _r497,_r496,5;mul.wide.u32 _d341,_r497,8;add.s64 _d327,_d23,_d341;
-ld.relaxed.gpu.global.u64 _d326,[_d327];add.s32 _r498,_r1411,64;and.b32 _r499,_r498,_r68;shr.u32 _r500,_r499,5;mul.wide.u32 _d342,_r500,8;add.s64 _d329,_d23,_d342;
-ld.relaxed.gpu.global.u64 _d328,[_d329];add.s32 _r501,_r1411,96;and.b32 _r502,_r501,_r68;shr.u32 _r503,_r502,5;mul.wide.u32 _d343,_r503,8;add.s64 _d331,_d23,_d343;
-ld.relaxed.gpu.global.u64 _d330,[_d331];add.s32 _r504,_r1411,128;and.b32 _r505,_r504,_r68;shr.u32 _r506,_r505,5;mul.wide.u32 _d344,_r506,8;add.s64 _d333,_d23,_d344;
-ld.relaxed.gpu.global.u64 _d332,[_d333];add.s32 _r507,_r1411,160;and.b32 _r508,_r507,_r68;shr.u32 _r509,_r508,5;mul.wide.u32 _d345,_r509,8;add.s64 _d335,_d23,_d345;
-ld.relaxed.gpu.global.u64 _d334,[_d335];add.s32 _r510,_r1411,192;and.b32 _r511,_r510,_r68;shr.u32 _r512,_r511,5;mul.wide.u32 _d346,_r512,8;add.s64 _d337,_d23,_d346;
-ld.relaxed.gpu.global.u64 _d336,[_d337];add.s32 _r513,_r1411,224;and.b32 _r514,_r513,_r68;shr.u32 _r515,_r514,5;mul.wide.u32 _d347,_r515,8;add.s64 _d339,_d23,_d347;
-ld.relaxed.gpu.global.u64 _d338,[_d339];cvt.u32.u64 _r516,_d324;max.u32 _r76,_r63,32;and.b32 _r517,_r1411,_r76;setp.ne.b32 _p180,_r517,0;selp.b32 _r518,-1,0,_p180;xor.b32 _r519,_r516,_r518;
-and.b32 _r520,_r1411,31;shr.u32 _r521,_r519,_r520;not.b32 _r77,_r521;setp.eq.b32 _p181,_r77,0;mov.b32 _r1407,32;@_p181 bra _L100;add.s32 _r522,_r77,-1;not.b32 _r523,_r77;and.b32 _r524,_r523,_r522;
-popc.b32 _r1407,_r524;_L100: and.b32 _r75,_r1411,-32;add.s32 _r1411,_r1407,_r1411;sub.s32 _r525,_r1411,_r75;add.s32 _r526,_r525,-32;setp.lt.s32 _p182,_r526,0;@_p182 bra _L101;cvt.u32.u64 _r527,_d326;
-and.b32 _r528,_r1411,_r76;setp.ne.b32 _p183,_r528,0;selp.b32 _r529,-1,0,_p183;xor.b32 _r530,_r527,_r529;and.b32 _r531,_r1411,31;shr.u32 _r532,_r530,_r531;not.b32 _r79,_r532;setp.eq.b32 _p184,_r79,0;
-mov.b32 _r1410,32;@_p184 bra _L102;add.s32 _r533,_r79,-1;not.b32 _r534,_r79;and.b32 _r535,_r534,_r533;popc.b32 _r1410,_r535;_L102: add.s32 _r1411,_r1410,_r1411;_L101: sub.s32 _r536,_r1411,_r75;
-add.s32 _r537,_r536,-64;setp.lt.s32 _p185,_r537,0;@_p185 bra _L103;cvt.u32.u64 _r69,_d328;and.b32 _r538,_r1411,_r76;setp.ne.b32 _p186,_r538,0;selp.b32 _r539,-1,0,_p186;xor.b32 _r540,_r69,_r539;
-and.b32 _r541,_r1411,31;shr.u32 _r542,_r540,_r541;not.b32 _r80,_r542;setp.eq.b32 _p187,_r80,0;mov.b32 _r1412,32;@_p187 bra _L104;add.s32 _r543,_r80,-1;not.b32 _r544,_r80;and.b32 _r545,_r544,_r543;
-popc.b32 _r1412,_r545;_L104: add.s32 _r1411,_r1412,_r1411;_L103: sub.s32 _r546,_r1411,_r75;add.s32 _r547,_r546,-96;setp.lt.s32 _p188,_r547,0;@_p188 bra _L105;cvt.u32.u64 _r70,_d330;
-and.b32 _r548,_r1411,_r76;setp.ne.b32 _p189,_r548,0;selp.b32 _r549,-1,0,_p189;xor.b32 _r550,_r70,_r549;and.b32 _r551,_r1411,31;shr.u32 _r552,_r550,_r551;not.b32 _r81,_r552;setp.eq.b32 _p190,_r81,0;
-mov.b32 _r1413,32;@_p190 bra _L106;add.s32 _r553,_r81,-1;not.b32 _r554,_r81;and.b32 _r555,_r554,_r553;popc.b32 _r1413,_r555;_L106: add.s32 _r1411,_r1413,_r1411;_L105: sub.s32 _r556,_r1411,_r75;
-add.s32 _r557,_r556,-128;setp.lt.s32 _p191,_r557,0;@_p191 bra _L107;cvt.u32.u64 _r71,_d332;and.b32 _r558,_r1411,_r76;setp.ne.b32 _p192,_r558,0;selp.b32 _r559,-1,0,_p192;xor.b32 _r560,_r71,_r559;
-and.b32 _r561,_r1411,31;shr.u32 _r562,_r560,_r561;not.b32 _r82,_r562;setp.eq.b32 _p193,_r82,0;mov.b32 _r1414,32;@_p193 bra _L108;add.s32 _r563,_r82,-1;not.b32 _r564,_r82;and.b32 _r565,_r564,_r563;
-popc.b32 _r1414,_r565;_L108: add.s32 _r1411,_r1414,_r1411;_L107: sub.s32 _r566,_r1411,_r75;add.s32 _r567,_r566,-160;setp.lt.s32 _p194,_r567,0;@_p194 bra _L109;cvt.u32.u64 _r72,_d334;
-and.b32 _r568,_r1411,_r76;setp.ne.b32 _p195,_r568,0;selp.b32 _r569,-1,0,_p195;xor.b32 _r570,_r72,_r569;and.b32 _r571,_r1411,31;shr.u32 _r572,_r570,_r571;not.b32 _r83,_r572;setp.eq.b32 _p196,_r83,0;
-mov.b32 _r1415,32;@_p196 bra _L110;add.s32 _r573,_r83,-1;not.b32 _r574,_r83;and.b32 _r575,_r574,_r573;popc.b32 _r1415,_r575;_L110: add.s32 _r1411,_r1415,_r1411;_L109: sub.s32 _r576,_r1411,_r75;
-add.s32 _r577,_r576,-192;setp.lt.s32 _p197,_r577,0;@_p197 bra _L111;cvt.u32.u64 _r73,_d336;and.b32 _r578,_r1411,_r76;setp.ne.b32 _p198,_r578,0;selp.b32 _r579,-1,0,_p198;xor.b32 _r580,_r73,_r579;
-and.b32 _r581,_r1411,31;shr.u32 _r582,_r580,_r581;not.b32 _r84,_r582;setp.eq.b32 _p199,_r84,0;mov.b32 _r1416,32;@_p199 bra _L112;add.s32 _r583,_r84,-1;not.b32 _r584,_r84;and.b32 _r585,_r584,_r583;
-popc.b32 _r1416,_r585;_L112: add.s32 _r1411,_r1416,_r1411;_L111: sub.s32 _r586,_r1411,_r75;add.s32 _r587,_r586,-224;setp.lt.s32 _p200,_r587,0;@_p200 bra _L113;cvt.u32.u64 _r74,_d338;
-and.b32 _r588,_r1411,_r76;setp.ne.b32 _p201,_r588,0;selp.b32 _r589,-1,0,_p201;xor.b32 _r590,_r74,_r589;and.b32 _r591,_r1411,31;shr.u32 _r592,_r590,_r591;not.b32 _r85,_r592;setp.eq.b32 _p202,_r85,0;
-mov.b32 _r1417,32;@_p202 bra _L114;add.s32 _r593,_r85,-1;not.b32 _r594,_r85;and.b32 _r595,_r594,_r593;popc.b32 _r1417,_r595;_L114: add.s32 _r1411,_r1417,_r1411;_L113: add.s32 _r596,_r75,256;
-setp.ne.b32 _p203,_r1411,_r596;sub.s32 _r1409,_r1411,_r66;setp.lt.s32 _p204,_r1409,0;and.pred _p205,_p203,_p204;@_p205 bra _L115;bra.uni _L99;_L115: and.b32 _r597,_r1411,31;or.b32 _r598,_r597,32;
-mov.b64 _d351,1;shl.b64 _d350,_d351,_r598;and.b32 _r599,_r1411,_r68;shr.u32 _r600,_r599,5;mul.wide.u32 _d352,_r600,8;add.s64 _d349,_d23,_d352;atom.relaxed.gpu.global.or.b64 _d348,[_d349],_d350;
-and.b32 _r601,_r1411,_r76;setp.ne.b32 _p206,_r601,0;cvt.u32.u64 _r602,_d348;selp.b32 _r603,-1,0,_p206;xor.b32 _r604,_r602,_r603;shr.u32 _r605,_r604,_r597;not.b32 _r78,_r605;setp.eq.b32 _p207,_r78,0;
-mov.b32 _r1408,32;@_p207 bra _L98;add.s32 _r606,_r78,-1;not.b32 _r607,_r78;and.b32 _r608,_r607,_r606;popc.b32 _r1408,_r608;bra.uni _L98;_L92: mov.b32 _r1406,0;bra.uni _L116;_L117:
+mov.b64 _d915,_d17;@_p77 bra _L60;_L61: mov.b64 _d194,4;atom.relaxed.gpu.global.or.b64 _d193,[_d175],_d194;bra.uni _L28;_L11: selp.b32 _r421,1,0,_p611;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r421,0; setp.ne.u32 part,_r1363,0;@part barrier.red.popc.u32 _r420,_r1364,_r1363,vote; @!part barrier.red.popc.u32 _r420,0,vote; }setp.eq.b32 _p115,_r420,0;
+@_p115 bra _L62;mov.b32 _r49,0;bra.uni _L63;_L64: setp.eq.b32 _p593,_r87,1;selp.b32 _r1345,1,0,_p593;{ .reg .pred vote,part; setp.ne.u32 vote,_r1345,0; setp.ne.u32 part,_r1363,0;
+@part barrier.red.popc.u32 _r1344,_r1364,_r1363,vote; @!part barrier.red.popc.u32 _r1344,0,vote; }setp.eq.b32 _p594,_r1344,0;selp.b32 _r1426,26,8,_p594;_L65: or.pred _p2,_p2,_p3;
+setp.eq.b32 _p595,_r1426,26;@_p595 bra _L66;bra.uni _L8;_L66: add.s32 _r49,_r49,1;setp.ge.u32 _p596,_r1361,_r49;and.pred _p597,_p611,_p596;selp.b32 _r1347,1,0,_p597;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1347,0; setp.ne.u32 part,_r1363,0;@part barrier.red.popc.u32 _r1346,_r1364,_r1363,vote; @!part barrier.red.popc.u32 _r1346,0,vote; }
+setp.eq.b32 _p598,_r1346,0;@_p598 bra _L62;_L63: .pragma "nounroll";setp.eq.b32 _p116,_r1361,_r49;and.pred _p117,_p611,_p116;selp.b32 _r423,1,0,_p117;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r423,0; setp.ne.u32 part,_r1363,0;@part barrier.red.popc.u32 _r422,_r1364,_r1363,vote; @!part barrier.red.popc.u32 _r422,0,vote; }setp.eq.b32 _p118,_r422,0;
+@_p118 bra _L66;add.s32 _r426,_r49,_r12;mul.wide.u32 _d243,_r426,32;add.s64 _d244,_d2,_d243;ld.v2.b64 {_d239,_d18},[_d244];ld.relaxed.gpu.global.v2.u64 {_d237,_d238},[_d239];add.s64 _d242,_d239,16;
+ld.relaxed.gpu.global.v2.u64 {_d240,_d241},[_d242];shr.u64 _d245,_d241,41;cvt.u32.u64 _r51,_d245;cvt.u32.u64 _r52,_d18;setp.ne.b32 _p119,_r51,_r52;selp.b32 _r1426,2,26,_p119;selp.b32 _r425,1,0,_p119;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r425,0; setp.ne.u32 part,_r1363,0;@part barrier.red.popc.u32 _r424,_r1364,_r1363,vote; @!part barrier.red.popc.u32 _r424,0,vote; }setp.eq.b32 _p120,_r424,0;
+@_p120 bra _L67;@_p604 bra _L68;mov.b32 _r427,2;st.shared.u32 [_r1362],_r427;_L68: selp.b32 _r429,1,0,_p605;{ .reg .pred vote,part; setp.ne.u32 vote,_r429,0; setp.ne.u32 part,_r1363,0;
+@part barrier.red.popc.u32 _r428,_r1364,_r1363,vote; @!part barrier.red.popc.u32 _r428,0,vote; }ld.shared.u32 _r430,[_r1362];
+{ .reg .pred part; setp.ne.u32 part,_r1363,0; @part barrier.sync _r1364,_r1363; @!part barrier.sync 0; }setp.gt.u32 _p121,_r430,25;selp.b32 _r1426,24,_r430,_p121;_L67: setp.eq.b32 _p122,_r1426,26;
+@_p122 bra _L69;bra.uni _L8;_L69: ld.b32 _r53,[_d240+248];setp.ne.b32 _p123,_r53,0;not.pred _p124,_p1;and.pred _p3,_p123,_p124;or.pred _p125,_p123,_p124;mov.b32 _r1426,26;not.pred _p126,_p125;
+@_p126 bra _L65;{ .reg .b32 tmp; mov.b64 {tmp,_r50},_d241; }shr.u64 _d246,_d18,48;cvt.u32.u64 _r431,_d246;and.b32 _r54,_r431,255;@_p605 bra _L70;bra.uni _L71;_L70: mov.b32 _r1396,-1;@_p119 bra _L72;
+and.b32 _r432,_r50,32;setp.ne.b32 _p127,_r432,0;mov.b32 _r1382,-1;@_p127 bra _L73;mov.b32 _r1382,0;mov.b32 _r1381,_r1382;bra.uni _L74;_L75: selp.b32 _r477,1,0,_p159;and.b32 _r478,_r58,31;
+shl.b32 _r479,_r477,_r478;or.b32 _r1382,_r479,_r61;add.s32 _r1381,_r1381,4;setp.le.u32 _p160,_r1381,_r54;@_p160 bra _L74;bra.uni _L73;_L74: .pragma "nounroll";min.u32 _r55,_r54,_r1381;
+mul.wide.u32 _d263,_r55,640;add.s64 _d248,_d240,_d263;ld.relaxed.gpu.global.u64 _d247,[_d248];add.s64 _d250,_d248,384;ld.relaxed.gpu.global.u64 _d249,[_d250];add.s32 _r433,_r1381,1;
+min.u32 _r56,_r54,_r433;mul.wide.u32 _d264,_r56,640;add.s64 _d252,_d240,_d264;ld.relaxed.gpu.global.u64 _d251,[_d252];add.s64 _d254,_d252,384;ld.relaxed.gpu.global.u64 _d253,[_d254];
+add.s32 _r434,_r1381,2;min.u32 _r57,_r54,_r434;mul.wide.u32 _d265,_r57,640;add.s64 _d256,_d240,_d265;ld.relaxed.gpu.global.u64 _d255,[_d256];add.s64 _d258,_d256,384;
+ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r435,_r1381,3;min.u32 _r58,_r54,_r435;mul.wide.u32 _d266,_r58,640;add.s64 _d260,_d240,_d266;ld.relaxed.gpu.global.u64 _d259,[_d260];
+add.s64 _d262,_d260,384;ld.relaxed.gpu.global.u64 _d261,[_d262];shr.u64 _d19,_d247,32;{ .reg .b32 tmp; mov.b64 {tmp,_r436},_d247; }setp.lt.u64 _p128,_d249,4294967296;cvt.u32.u64 _r437,_d249;
+sub.s32 _r438,_r437,_r436;setp.gt.s32 _p129,_r438,-1;and.pred _p612,_p128,_p129;and.pred _p130,_p123,_p612;@_p130 bra _L76;bra.uni _L77;_L76: add.s64 _d268,_d248,512;
+ld.relaxed.gpu.global.u64 _d267,[_d268];cvt.u32.u64 _r440,_d267;shr.u64 _d270,_d267,32;{ .reg .b32 tmp; mov.b64 {tmp,_r441},_d267; }setp.eq.b64 _p131,_d270,_d19;sub.s32 _r442,_r441,_r440;
+add.s64 _d269,_d248,548;ld.relaxed.gpu.global.u32 _r439,[_d269];setp.eq.b32 _p132,_r439,0;selp.b64 _d271,252,248,_p132;add.s64 _d272,_d248,_d271;ld.b32 _r443,[_d272];setp.ge.u32 _p133,_r442,_r443;
+and.pred _p612,_p131,_p133;_L77: @_p612 bra _L78;bra.uni _L79;_L78: add.s64 _d273,_d248,520;or.b64 _d274,_d19,4294967296;st.relaxed.gpu.global.u64 [_d273],_d274;_L79: setp.eq.b32 _p134,_r53,0;
+shr.u64 _d20,_d251,32;{ .reg .b32 tmp; mov.b64 {tmp,_r447},_d251; }setp.lt.u64 _p136,_d253,4294967296;cvt.u32.u64 _r448,_d253;sub.s32 _r449,_r448,_r447;setp.gt.s32 _p137,_r449,-1;
+and.pred _p613,_p136,_p137;not.pred _p138,_p613;or.pred _p139,_p134,_p138;@_p139 bra _L80;add.s64 _d276,_d252,512;ld.relaxed.gpu.global.u64 _d275,[_d276];cvt.u32.u64 _r451,_d275;
+shr.u64 _d278,_d275,32;{ .reg .b32 tmp; mov.b64 {tmp,_r452},_d275; }setp.eq.b64 _p140,_d278,_d20;sub.s32 _r453,_r452,_r451;add.s64 _d277,_d252,548;ld.relaxed.gpu.global.u32 _r450,[_d277];
+setp.eq.b32 _p141,_r450,0;selp.b64 _d279,252,248,_p141;add.s64 _d280,_d252,_d279;ld.b32 _r454,[_d280];setp.ge.u32 _p142,_r453,_r454;and.pred _p613,_p140,_p142;_L80: not.pred _p143,_p613;
+@_p143 bra _L81;add.s64 _d281,_d252,520;or.b64 _d282,_d20,4294967296;st.relaxed.gpu.global.u64 [_d281],_d282;_L81: shr.u64 _d21,_d255,32;{ .reg .b32 tmp; mov.b64 {tmp,_r458},_d255; }
+setp.lt.u64 _p144,_d257,4294967296;cvt.u32.u64 _r459,_d257;sub.s32 _r460,_r459,_r458;setp.gt.s32 _p145,_r460,-1;and.pred _p614,_p144,_p145;not.pred _p146,_p614;or.pred _p147,_p134,_p146;
+@_p147 bra _L82;add.s64 _d284,_d256,512;ld.relaxed.gpu.global.u64 _d283,[_d284];cvt.u32.u64 _r462,_d283;shr.u64 _d286,_d283,32;{ .reg .b32 tmp; mov.b64 {tmp,_r463},_d283; }
+setp.eq.b64 _p148,_d286,_d21;sub.s32 _r464,_r463,_r462;add.s64 _d285,_d256,548;ld.relaxed.gpu.global.u32 _r461,[_d285];setp.eq.b32 _p149,_r461,0;selp.b64 _d287,252,248,_p149;add.s64 _d288,_d256,_d287;
+ld.b32 _r465,[_d288];setp.ge.u32 _p150,_r464,_r465;and.pred _p614,_p148,_p150;_L82: not.pred _p151,_p614;@_p151 bra _L83;add.s64 _d289,_d256,520;or.b64 _d290,_d21,4294967296;
+st.relaxed.gpu.global.u64 [_d289],_d290;_L83: shr.u64 _d22,_d259,32;{ .reg .b32 tmp; mov.b64 {tmp,_r469},_d259; }setp.lt.u64 _p152,_d261,4294967296;cvt.u32.u64 _r470,_d261;sub.s32 _r471,_r470,_r469;
+setp.gt.s32 _p153,_r471,-1;and.pred _p615,_p152,_p153;not.pred _p154,_p615;or.pred _p155,_p134,_p154;@_p155 bra _L84;add.s64 _d292,_d260,512;ld.relaxed.gpu.global.u64 _d291,[_d292];
+cvt.u32.u64 _r473,_d291;shr.u64 _d294,_d291,32;{ .reg .b32 tmp; mov.b64 {tmp,_r474},_d291; }setp.eq.b64 _p156,_d294,_d22;sub.s32 _r475,_r474,_r473;add.s64 _d293,_d260,548;
+ld.relaxed.gpu.global.u32 _r472,[_d293];setp.eq.b32 _p157,_r472,0;selp.b64 _d295,252,248,_p157;add.s64 _d296,_d260,_d295;ld.b32 _r476,[_d296];setp.ge.u32 _p158,_r475,_r476;and.pred _p615,_p156,_p158;
+_L84: not.pred _p135,_p612;selp.b32 _r444,1,0,_p135;and.b32 _r445,_r55,31;shl.b32 _r446,_r444,_r445;or.b32 _r59,_r446,_r1382;selp.b32 _r455,1,0,_p143;and.b32 _r456,_r56,31;shl.b32 _r457,_r455,_r456;
+or.b32 _r60,_r457,_r59;selp.b32 _r466,1,0,_p151;and.b32 _r467,_r57,31;shl.b32 _r468,_r466,_r467;or.b32 _r61,_r468,_r60;not.pred _p159,_p615;@_p159 bra _L75;add.s64 _d297,_d260,520;
+or.b64 _d298,_d22,4294967296;st.relaxed.gpu.global.u64 [_d297],_d298;bra.uni _L75;_L73: setp.eq.b32 _p161,_r1382,0;mov.b32 _r1396,0;@_p161 bra _L72;mov.b32 _r1383,0;bra.uni _L85;_L86:
+fence.acq_rel.gpu;_L87: shr.u32 _r605,_r603,8;prmt.b32 _r606,_r64,0,0x123U;shr.u32 _r607,_r606,8;cvt.u64.u32 _d354,_r607;shl.b64 _d355,_d354,32;cvt.u64.u32 _d356,_r605;or.b64 _d353,_d355,_d356;
+st.mmio.relaxed.sys.global.u64 [_d25],_d353;_L88: sub.s32 _r609,_r1389,_r67;mul.wide.u32 _d359,_r609,8;not.b64 _d360,_d359;mov.u32 _r608,%%lanemask_lt; shr.u32 _r608,_r608,31;cvt.u64.u32 _d361,_r608;
+or.b64 _d358,_d361,_d360;atom.release.gpu.global.add.u64 _d357,[_d300],_d358;_L89: add.s32 _r1383,_r62,1;setp.eq.b32 _p213,_r62,_r54;mov.b32 _r1396,_r1382;@_p213 bra _L72;_L85: .pragma "nounroll";
+mov.b32 _r62,_r1383;and.b32 _r480,_r62,31;shr.u32 _r481,_r1382,_r480;and.b32 _r482,_r481,1;setp.ne.b32 _p162,_r482,0;not.pred _p163,_p162;@_p163 bra _L89;mul.wide.u32 _d301,_r62,640;
+add.s64 _d300,_d240,_d301;ld.relaxed.gpu.global.u64 _d299,[_d300];and.b64 _d302,_d299,4294967288;setp.ne.b64 _p164,_d302,0;@_p164 bra _L90;bra.uni _L89;_L90: ld.b64 _d23,[_d300+136];
+ld.v2.b64 {_d24,_d25},[_d300+144];ld.v4.b32 {_r63,_r64,_r65,_r483},[_d300+160];mov.b64 _d304,2;atom.release.gpu.global.or.b64 _d303,[_d300],_d304;and.b64 _d305,_d303,2;setp.ne.b64 _p165,_d305,0;
+@_p165 bra _L89;and.b64 _d306,_d303,1;setp.ne.b64 _p166,_d306,0;not.pred _p167,_p166;@_p167 bra _L91;mov.u64 _d916,%%globaltimer;ld.relaxed.gpu.global.u64 _d307,[_d300];and.b64 _d308,_d307,1;
+setp.ne.b64 _p168,_d308,0;not.pred _p169,_p168;@_p169 bra _L91;bra.uni _L92;_L91: mov.b64 _d321,3;atom.acquire.gpu.global.xor.b64 _d320,[_d300],_d321;{ .reg .b32 tmp; mov.b64 {tmp,_r66},_d320; }
+cvt.u32.u64 _r485,_d320;shr.u32 _r486,_r485,3;sub.s32 _r67,_r66,_r486;shr.u64 _d322,_d320,2;and.b64 _d323,_d322,1;setp.ne.b64 _p177,_d323,0;setp.eq.b32 _p178,_r486,0;or.pred _p179,_p177,_p178;
+mov.b32 _r1389,_r67;@_p179 bra _L93;bra.uni _L94;_L93: setp.eq.b32 _p210,_r1389,_r67;@_p210 bra _L88;and.b32 _r86,_r65,1;setp.eq.b32 _p211,_r86,0;@_p211 bra _L95;bra.uni _L96;_L95: fence.acq_rel.gpu;
+bra.uni _L97;_L98: setp.eq.b32 _p208,_r1386,0;@_p208 bra _L93;add.s32 _r1389,_r1386,_r1389;sub.s32 _r1387,_r1389,_r66;_L99: setp.lt.s32 _p209,_r1387,0;@_p209 bra _L94;bra.uni _L93;_L94:
+.pragma "nounroll";add.s32 _r68,_r63,-1;and.b32 _r487,_r1389,_r68;shr.u32 _r488,_r487,5;mul.wide.u32 _d340,_r488,8;add.s64 _d325,_d23,_d340;ld.relaxed.gpu.global.u64 _d324,[_d325];
+add.s32 _r489,_r1389,32;and.b32 _r490,_r489,_r68;shr.u32 _r491,_r490,5;mul.wide.u32 _d341,_r491,8;add.s64 _d327,_d23,_d341;ld.relaxed.gpu.global.u64 _d326,[_d327];add.s32 _r492,_r1389,64;
+and.b32 _r493,_r492,_r68;shr.u32 _r494,_r493,5;mul.wide.u32 _d342,_r494,8;add.s64 _d329,_d23,_d342;ld.relaxed.gpu.global.u64 _d328,[_d329];add.s32 _r495,_r1389,96;and.b32 _r496,_r495,_r68;
+shr.u32 _r497,_r496,5;mul.wide.u32 _d343,_r497,8;add.s64 _d331,_d23,_d343;ld.relaxed.gpu.global.u64 _d330,[_d331];add.s32 _r498,_r1389,128;and.b32 _r499,_r498,_r68;shr.u32 _r500,_r499,5;
+mul.wide.u32 _d344,_r500,8;add.s64 _d333,_d23,_d344;ld.relaxed.gpu.global.u64 _d332,[_d333];add.s32 _r501,_r1389,160;and.b32 _r502,_r501,_r68;shr.u32 _r503,_r502,5;mul.wide.u32 _d345,_r503,8;
+add.s64 _d335,_d23,_d345;ld.relaxed.gpu.global.u64 _d334,[_d335];add.s32 _r504,_r1389,192;and.b32 _r505,_r504,_r68;shr.u32 _r506,_r505,5;mul.wide.u32 _d346,_r506,8;add.s64 _d337,_d23,_d346;
+ld.relaxed.gpu.global.u64 _d336,[_d337];add.s32 _r507,_r1389,224;and.b32 _r508,_r507,_r68;shr.u32 _r509,_r508,5;mul.wide.u32 _d347,_r509,8;add.s64 _d339,_d23,_d347;
+ld.relaxed.gpu.global.u64 _d338,[_d339];cvt.u32.u64 _r510,_d324;max.u32 _r76,_r63,32;and.b32 _r511,_r1389,_r76;setp.ne.b32 _p180,_r511,0;selp.b32 _r512,-1,0,_p180;xor.b32 _r513,_r510,_r512;
+and.b32 _r514,_r1389,31;shr.u32 _r515,_r513,_r514;not.b32 _r77,_r515;setp.eq.b32 _p181,_r77,0;mov.b32 _r1385,32;@_p181 bra _L100;add.s32 _r516,_r77,-1;not.b32 _r517,_r77;and.b32 _r518,_r517,_r516;
+popc.b32 _r1385,_r518;_L100: and.b32 _r75,_r1389,-32;add.s32 _r1389,_r1385,_r1389;sub.s32 _r519,_r1389,_r75;add.s32 _r520,_r519,-32;setp.lt.s32 _p182,_r520,0;@_p182 bra _L101;cvt.u32.u64 _r521,_d326;
+and.b32 _r522,_r1389,_r76;setp.ne.b32 _p183,_r522,0;selp.b32 _r523,-1,0,_p183;xor.b32 _r524,_r521,_r523;and.b32 _r525,_r1389,31;shr.u32 _r526,_r524,_r525;not.b32 _r79,_r526;setp.eq.b32 _p184,_r79,0;
+mov.b32 _r1388,32;@_p184 bra _L102;add.s32 _r527,_r79,-1;not.b32 _r528,_r79;and.b32 _r529,_r528,_r527;popc.b32 _r1388,_r529;_L102: add.s32 _r1389,_r1388,_r1389;_L101: sub.s32 _r530,_r1389,_r75;
+add.s32 _r531,_r530,-64;setp.lt.s32 _p185,_r531,0;@_p185 bra _L103;cvt.u32.u64 _r69,_d328;and.b32 _r532,_r1389,_r76;setp.ne.b32 _p186,_r532,0;selp.b32 _r533,-1,0,_p186;xor.b32 _r534,_r69,_r533;
+and.b32 _r535,_r1389,31;shr.u32 _r536,_r534,_r535;not.b32 _r80,_r536;setp.eq.b32 _p187,_r80,0;mov.b32 _r1390,32;@_p187 bra _L104;add.s32 _r537,_r80,-1;not.b32 _r538,_r80;and.b32 _r539,_r538,_r537;
+popc.b32 _r1390,_r539;_L104: add.s32 _r1389,_r1390,_r1389;_L103: sub.s32 _r540,_r1389,_r75;add.s32 _r541,_r540,-96;setp.lt.s32 _p188,_r541,0;@_p188 bra _L105;cvt.u32.u64 _r70,_d330;
+and.b32 _r542,_r1389,_r76;setp.ne.b32 _p189,_r542,0;selp.b32 _r543,-1,0,_p189;xor.b32 _r544,_r70,_r543;and.b32 _r545,_r1389,31;shr.u32 _r546,_r544,_r545;not.b32 _r81,_r546;setp.eq.b32 _p190,_r81,0;
+mov.b32 _r1391,32;@_p190 bra _L106;add.s32 _r547,_r81,-1;not.b32 _r548,_r81;and.b32 _r549,_r548,_r547;popc.b32 _r1391,_r549;_L106: add.s32 _r1389,_r1391,_r1389;_L105: sub.s32 _r550,_r1389,_r75;
+add.s32 _r551,_r550,-128;setp.lt.s32 _p191,_r551,0;@_p191 bra _L107;cvt.u32.u64 _r71,_d332;and.b32 _r552,_r1389,_r76;setp.ne.b32 _p192,_r552,0;selp.b32 _r553,-1,0,_p192;xor.b32 _r554,_r71,_r553;
+and.b32 _r555,_r1389,31;shr.u32 _r556,_r554,_r555;not.b32 _r82,_r556;setp.eq.b32 _p193,_r82,0;mov.b32 _r1392,32;@_p193 bra _L108;add.s32 _r557,_r82,-1;not.b32 _r558,_r82;and.b32 _r559,_r558,_r557;
+popc.b32 _r1392,_r559;_L108: add.s32 _r1389,_r1392,_r1389;_L107: sub.s32 _r560,_r1389,_r75;add.s32 _r561,_r560,-160;setp.lt.s32 _p194,_r561,0;@_p194 bra _L109;cvt.u32.u64 _r72,_d334;
+and.b32 _r562,_r1389,_r76;setp.ne.b32 _p195,_r562,0;selp.b32 _r563,-1,0,_p195;xor.b32 _r564,_r72,_r563;and.b32 _r565,_r1389,31;shr.u32 _r566,_r564,_r565;not.b32 _r83,_r566;setp.eq.b32 _p196,_r83,0;
+mov.b32 _r1393,32;@_p196 bra _L110;add.s32 _r567,_r83,-1;not.b32 _r568,_r83;and.b32 _r569,_r568,_r567;popc.b32 _r1393,_r569;_L110: add.s32 _r1389,_r1393,_r1389;_L109: sub.s32 _r570,_r1389,_r75;
+add.s32 _r571,_r570,-192;setp.lt.s32 _p197,_r571,0;@_p197 bra _L111;cvt.u32.u64 _r73,_d336;and.b32 _r572,_r1389,_r76;setp.ne.b32 _p198,_r572,0;selp.b32 _r573,-1,0,_p198;xor.b32 _r574,_r73,_r573;
+and.b32 _r575,_r1389,31;shr.u32 _r576,_r574,_r575;not.b32 _r84,_r576;setp.eq.b32 _p199,_r84,0;mov.b32 _r1394,32;@_p199 bra _L112;add.s32 _r577,_r84,-1;not.b32 _r578,_r84;and.b32 _r579,_r578,_r577;
+popc.b32 _r1394,_r579;_L112: add.s32 _r1389,_r1394,_r1389;_L111: sub.s32 _r580,_r1389,_r75;add.s32 _r581,_r580,-224;setp.lt.s32 _p200,_r581,0;@_p200 bra _L113;cvt.u32.u64 _r74,_d338;
+and.b32 _r582,_r1389,_r76;setp.ne.b32 _p201,_r582,0;selp.b32 _r583,-1,0,_p201;xor.b32 _r584,_r74,_r583;and.b32 _r585,_r1389,31;shr.u32 _r586,_r584,_r585;not.b32 _r85,_r586;setp.eq.b32 _p202,_r85,0;
+mov.b32 _r1395,32;@_p202 bra _L114;add.s32 _r587,_r85,-1;not.b32 _r588,_r85;and.b32 _r589,_r588,_r587;popc.b32 _r1395,_r589;_L114: add.s32 _r1389,_r1395,_r1389;_L113: add.s32 _r590,_r75,256;
+setp.ne.b32 _p203,_r1389,_r590;sub.s32 _r1387,_r1389,_r66;setp.lt.s32 _p204,_r1387,0;and.pred _p205,_p203,_p204;@_p205 bra _L115;bra.uni _L99;_L115: and.b32 _r591,_r1389,31;or.b32 _r592,_r591,32;
+mov.b64 _d351,1;shl.b64 _d350,_d351,_r592;and.b32 _r593,_r1389,_r68;shr.u32 _r594,_r593,5;mul.wide.u32 _d352,_r594,8;add.s64 _d349,_d23,_d352;atom.relaxed.gpu.global.or.b64 _d348,[_d349],_d350;
+and.b32 _r595,_r1389,_r76;setp.ne.b32 _p206,_r595,0;cvt.u32.u64 _r596,_d348;selp.b32 _r597,-1,0,_p206;xor.b32 _r598,_r596,_r597;shr.u32 _r599,_r598,_r591;not.b32 _r78,_r599;setp.eq.b32 _p207,_r78,0;
+mov.b32 _r1386,32;@_p207 bra _L98;add.s32 _r600,_r78,-1;not.b32 _r601,_r78;and.b32 _r602,_r601,_r600;popc.b32 _r1386,_r602;bra.uni _L98;_L92: mov.b32 _r1384,0;bra.uni _L116;_L117:
 ld.relaxed.gpu.global.u64 _d314,[_d300];and.b64 _d315,_d314,1;setp.ne.b64 _p173,_d315,0;not.pred _p174,_p173;@_p174 bra _L91;_L116: .pragma "nounroll";mov.u64 _d26,%%globaltimer;
-sub.s64 _d27,_d26,_d916;ld.b64 _d309,[_d300+192];ld.b64 _d310,[_d309];shr.u64 _d311,_d310,3;setp.le.u64 _p170,_d27,_d311;@_p170 bra _L118;add.s32 _r1406,_r1406,1;setp.eq.b32 _p171,_r1406,8;
-mov.b64 _d916,_d26;@_p171 bra _L119;_L118: setp.gt.u64 _p172,_d27,32000;@_p172 bra _L120;bra.uni _L117;_L120: shr.u64 _d312,_d27,7;min.u64 _d313,_d312,4000;cvt.u32.u64 _r490,_d313;nanosleep.u32 _r490;
-bra.uni _L117;_L96: fence.acq_rel.sys;_L97: and.b32 _r610,_r1411,65535;prmt.b32 _r609,_r610,0,0x123U;st.relaxed.sys.global.u32 [_d24],_r609;setp.eq.b64 _p212,_d25,0;@_p212 bra _L88;@_p211 bra _L86;
+sub.s64 _d27,_d26,_d916;ld.b64 _d309,[_d300+192];ld.b64 _d310,[_d309];shr.u64 _d311,_d310,3;setp.le.u64 _p170,_d27,_d311;@_p170 bra _L118;add.s32 _r1384,_r1384,1;setp.eq.b32 _p171,_r1384,8;
+mov.b64 _d916,_d26;@_p171 bra _L119;_L118: setp.gt.u64 _p172,_d27,32000;@_p172 bra _L120;bra.uni _L117;_L120: shr.u64 _d312,_d27,7;min.u64 _d313,_d312,4000;cvt.u32.u64 _r484,_d313;nanosleep.u32 _r484;
+bra.uni _L117;_L96: fence.acq_rel.sys;_L97: and.b32 _r604,_r1389,65535;prmt.b32 _r603,_r604,0,0x123U;st.relaxed.sys.global.u32 [_d24],_r603;setp.eq.b64 _p212,_d25,0;@_p212 bra _L88;@_p211 bra _L86;
 fence.acq_rel.sys;bra.uni _L87;_L119: add.s64 _d316,_d300,384;ld.relaxed.gpu.global.u64 _d917,[_d316];_L121: .pragma "nounroll";setp.gt.u64 _p175,_d917,4294967295;@_p175 bra _L122;
 or.b64 _d317,_d917,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d316],_d917,_d317;setp.ne.b64 _p176,_d28,_d917;mov.b64 _d917,_d28;@_p176 bra _L121;_L122: mov.b64 _d319,4;
-atom.relaxed.gpu.global.or.b64 _d318,[_d300],_d319;bra.uni _L89;_L72: st.shared.u32 [_r1384],_r1418;_L71: selp.b32 _r617,1,0,_p605;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r617,0; setp.ne.u32 part,_r1385,0;@part barrier.red.popc.u32 _r616,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r616,0,vote; }
-ld.shared.u32 _r618,[_r1384];mov.b32 _r87,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r87,0; setp.ne.u32 part,_r1385,0;
-@part barrier.red.popc.u32 _r619,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r619,0,vote; }bfe.u32 _r621,_r50,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r621,0; setp.ne.u32 part,_r1385,0;
-@part barrier.red.popc.u32 _r620,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r620,0,vote; }mov.b32 _r1419,_r87;_L123: .pragma "nounroll";mov.pred _p4,0;bra.uni _L124;_L125:
-setp.ne.b32 _p590,_r620,0;max.u32 _r87,_r1480,_r87;not.pred _p591,_p4;and.pred _p4,_p590,_p591;_L126: mov.pred _p5,_p4;mov.pred _p4,-1;@_p5 bra _L124;bra.uni _L127;_L124: .pragma "nounroll";
-and.b32 _r622,_r1419,31;shr.u32 _r623,_r618,_r622;and.b32 _r624,_r623,1;setp.ne.b32 _p214,_r624,0;not.pred _p215,_p214;@_p215 bra _L126;mul.wide.u32 _d362,_r1419,640;add.s64 _d918,_d240,_d362;
-@_p4 bra _L128;bra.uni _L129;_L128: add.s64 _d364,_d918,280;ld.relaxed.gpu.global.u64 _d363,[_d364];and.b64 _d918,_d363,-2;_L129: mov.pred _p621,0;mov.b32 _r625,0;mov.b32 _r1448,_r625;bra.uni _L130;
-_L131: mov.pred _p621,-1;mov.b32 _r1480,0;@_p3 bra _L132;_L130: .pragma "nounroll";mov.b32 _r88,_r625;@_p604 bra _L133;ld.relaxed.gpu.global.u64 _d365,[_d918];
-{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d365; }_L133: setp.ne.b32 _p216,_r1448,0;add.s64 _d910,_d918,216;shr.u32 _r1373,_r1387,5;setp.lt.u32 _p606,_r1387,32;shl.b32 _r1377,_r5,4;add.s64 _d911,_d918,528;
-shl.b32 _r1379,_r1387,9;shl.b32 _r1380,_r1387,3;add.s64 _d912,_d918,384;add.s64 _d913,_d918,536;@_p216 bra _L134;bra.uni _L135;_L134: setp.eq.b32 _p382,_r1448,0;not.pred _p383,_p621;
-and.pred _p384,_p383,_p382;add.s64 _d909,_d918,512;@_p384 bra _L136;bra.uni _L137;_L136: ld.b32 _r920,[_d918+248];setp.eq.b32 _p385,_r920,0;mov.pred _p621,0;mov.b32 _r1448,0;@_p385 bra _L137;
-and.b32 _r1374,_r1383,31;shr.u32 _r1375,_r1383,5;mov.u64 _d580,%%globaltimer;max.u64 _d583,_d3,_d580;sub.s64 _d56,_d583,_d580;ld.relaxed.gpu.global.u64 _d581,[_d918];
-{ .reg .b32 tmp; mov.b64 {tmp,_r137},_d581; }mov.u64 _d582,%%globaltimer;ld.b64 _d57,[_d918+192];mov.b32 _r921,1;mov.pred _p623,0;mov.pred _p622,_p623;mov.b32 _r139,_r921;bra.uni _L138;_L139:
-mov.u64 _d862,%%globaltimer;shr.u64 _d866,_d862,18;cvt.u32.u64 _r1321,_d866;add.s64 _d863,_d864,44;st.relaxed.gpu.global.u32 [_d863],_r1321;ld.relaxed.gpu.global.u32 _r1322,[_d864];
-add.s32 _r1323,_r1322,1;ld.b64 _d867,[_d864+24];add.s64 _d865,_d867,384;st.relaxed.sys.global.u32 [_d865],_r1323;st.release.gpu.global.u32 [_d864],_r1323;and.b64 _d868,_d796,-9223090561878065152;
-setp.eq.b64 _p567,_d868,-9223090561878065152;selp.b32 _r139,_r1323,1,_p567;_L138: .pragma "nounroll";mov.b64 _d936,0;add.s64 _d908,_d918,544;@_p604 bra _L140;mov.b64 _d58,0;mov.b32 _r138,0;_L141:
-.pragma "nounroll";ld.relaxed.gpu.global.u64 _d584,[_d909];add.s64 _d585,_d918,548;ld.relaxed.gpu.global.u32 _r922,[_d585];setp.eq.b32 _p386,_r922,0;selp.b64 _d588,252,248,_p386;
-add.s64 _d589,_d918,_d588;ld.b32 _r923,[_d589];ld.relaxed.gpu.global.u64 _d586,[_d918];ld.acquire.gpu.global.u64 _d587,[_d912];shr.u64 _d590,_d587,32;setp.ne.b64 _p387,_d590,0;@_p387 bra _L142;
-cvt.u64.u32 _d59,_r923;cvt.u32.u64 _r924,_d59;{ .reg .b32 tmp; mov.b64 {tmp,_r925},_d584; }cvt.u32.u64 _r926,_d584;sub.s32 _r927,_r925,_r926;setp.lt.u32 _p388,_r927,_r924;sub.s32 _r928,_r925,_r137;
-{ .reg .b32 tmp; mov.b64 {tmp,_r142},_d586; }sub.s32 _r929,_r142,_r137;setp.gt.u32 _p389,_r928,_r929;or.pred _p390,_p388,_p389;@_p390 bra _L143;_L142: { .reg .b32 tmp; mov.b64 {tmp,_r141},_d587; }
-setp.gt.u64 _p481,_d587,111669149695;selp.b32 _r143,24,_r141,_p481;setp.eq.b32 _p482,_r143,0;@_p482 bra _L144;mov.b32 _r1466,7;setp.eq.b32 _p483,_r143,6;@_p483 bra _L145;setp.eq.b32 _p484,_r143,10;
-@_p484 bra _L145;mov.b32 _r1466,_r143;bra.uni _L145;_L144: mov.b32 _r1466,26;_L145: setp.eq.b32 _p485,_r1466,26;selp.b32 _r1467,0,_r1466,_p485;_L146: setp.eq.b32 _p486,_r1467,26;
-setp.ne.b32 _p487,_r1467,26;or.pred _p488,_p487,_p622;or.pred _p622,_p486,_p622;@_p488 bra _L147;mov.b32 _r1185,1;atom.relaxed.gpu.global.add.u32 _r1184,[_d908],_r1185;mov.pred _p622,-1;_L147:
-@_p486 bra _L148;bra.uni _L149;_L148: mov.b64 _d936,6;mov.pred _p489,-1;not.pred _p490,_p623;mov.pred _p623,_p489;@_p490 bra _L150;bra.uni _L151;_L150: mov.u64 _d728,%%globaltimer;
-sub.s64 _d81,_d728,_d582;setp.ge.u64 _p623,_d81,_d56;min.u64 _d729,_d56,3000;setp.gt.u64 _p491,_d729,_d81;@_p491 bra _L152;shr.u64 _d730,_d728,17;cvt.u32.u64 _r1186,_d730;or.b32 _r1190,_r1186,1;
-add.s64 _d731,_d57,32;ld.relaxed.gpu.global.u32 _r1189,[_d731];sub.s32 _r1187,_r1189,_r1190;setp.lt.u32 _p492,_r1187,3;@_p492 bra _L153;setp.ne.b32 _p493,_r1189,0;@_p493 bra _L154;bra.uni _L155;_L154:
-atom.relaxed.gpu.global.cas.b32 _r1188,[_d731],_r1189,_r1190;setp.eq.b32 _p494,_r1188,_r1189;@_p494 bra _L155;bra.uni _L153;_L155: ld.b64 _d82,[_d57+24];setp.eq.b64 _p495,_d82,0;mov.pred _p624,0;
-@_p495 bra _L156;ld.relaxed.sys.global.u32 _r1191,[_d82];setp.ne.b32 _p624,_r1191,0;_L156: setp.eq.b32 _p496,_r1189,0;xor.pred _p497,_p496,_p624;not.pred _p498,_p497;@_p498 bra _L157;
-selp.b32 _r1192,0,_r1190,_p624;st.relaxed.gpu.global.u32 [_d731],_r1192;_L157: mov.b64 _d936,10;@_p624 bra _L151;_L153: setp.eq.b64 _p499,_d58,0;@_p499 bra _L158;_L159: setp.eq.b64 _p503,_d58,0;
-mov.pred _p625,0;mov.b64 _d936,-1;@_p503 bra _L160;add.s64 _d736,_d58,8;ld.relaxed.gpu.global.u64 _d735,[_d736];add.s64 _d739,_d58,16;ld.relaxed.gpu.global.u64 _d941,[_d739];ld.b64 _d737,[_d58+24];
-ld.acquire.sys.global.u64 _d740,[_d737];and.b64 _d738,_d735,281474976710656;setp.ne.b64 _p504,_d738,0;@_p504 bra _L161;setp.eq.b64 _p505,_d740,_d735;@_p505 bra _L160;
-st.relaxed.gpu.global.u64 [_d739],_d740;mov.b64 _d941,_d740;_L161: cvt.u32.u64 _r1197,_d941;cvt.u32.u64 _r1198,_d735;sub.s32 _r1199,_r1197,_r1198;and.b32 _r1200,_r1199,65535;
-min.u32 _r1201,_r1379,_r1200;shr.u32 _r1202,_r1197,16;shr.u64 _d741,_d735,16;cvt.u32.u64 _r1203,_d741;sub.s32 _r1204,_r1202,_r1203;and.b32 _r1205,_r1204,65535;min.u32 _r1206,_r1380,_r1205;
-setp.ge.u32 _p506,_r1379,_r1200;setp.ge.u32 _p507,_r1380,_r1205;{ .reg .b32 tmp; mov.b64 {tmp,_r1207},_d941; }{ .reg .b32 tmp; mov.b64 {tmp,_r1208},_d735; }sub.s32 _r1209,_r1207,_r1208;
-and.b32 _r1210,_r1209,65535;min.u32 _r1211,_r1210,512;cvt.u64.u32 _d742,_r1211;shl.b64 _d743,_d742,32;selp.b64 _d744,_d743,0,_p507;selp.b64 _d745,_d744,0,_p506;cvt.u64.u32 _d746,_r1201;
-add.s64 _d747,_d735,_d746;and.b64 _d748,_d747,65535;cvt.u64.u32 _d749,_r1206;add.s64 _d750,_d741,_d749;shl.b64 _d751,_d750,16;and.b64 _d752,_d751,4294901760;or.b64 _d753,_d752,_d748;
-add.s64 _d754,_d745,_d735;and.b64 _d755,_d754,281470681743360;or.b64 _d756,_d753,_d755;setp.eq.b64 _p508,_d756,_d941;selp.b64 _d757,4611686018427387904,4611967493404098560,_p508;
-or.b64 _d936,_d757,_d756;mov.pred _p625,-1;_L160: @_p625 bra _L140;ld.b64 _d83,[_d910];setp.eq.b64 _p509,_d83,0;@_p509 bra _L152;shr.u64 _d758,_d81,18;cvt.u32.u64 _r180,_d758;
-setp.eq.b32 _p511,_r138,_r180;mov.pred _p510,0;mov.b64 _d943,0;mov.pred _p627,_p510;@_p511 bra _L162;and.b32 _r1212,_r139,1;setp.ne.b32 _p512,_r1212,0;@_p512 bra _L163;or.b32 _r1214,_r139,1;
-atom.acquire.gpu.global.cas.b32 _r1213,[_d83],_r139,_r1214;setp.ne.b32 _p513,_r1213,_r139;@_p513 bra _L163;ld.b64 _d763,[_d83+24];add.s64 _d759,_d763,384;st.relaxed.sys.global.u32 [_d759],_r1214;
-add.s64 _d761,_d83,8;ld.relaxed.gpu.global.u64 _d760,[_d761];add.s64 _d765,_d83,16;ld.relaxed.gpu.global.u64 _d942,[_d765];ld.b64 _d762,[_d83+24];ld.acquire.sys.global.u64 _d766,[_d762];
-and.b64 _d764,_d760,281474976710656;setp.ne.b64 _p514,_d764,0;@_p514 bra _L164;setp.eq.b64 _p515,_d766,_d760;mov.pred _p626,0;mov.b64 _d943,0;@_p515 bra _L165;st.relaxed.gpu.global.u64 [_d765],_d766;
-mov.b64 _d942,_d766;_L164: cvt.u32.u64 _r1215,_d942;cvt.u32.u64 _r1216,_d760;sub.s32 _r1217,_r1215,_r1216;and.b32 _r1218,_r1217,65535;min.u32 _r1219,_r1379,_r1218;shr.u32 _r1220,_r1215,16;
-shr.u64 _d767,_d760,16;cvt.u32.u64 _r1221,_d767;sub.s32 _r1222,_r1220,_r1221;and.b32 _r1223,_r1222,65535;min.u32 _r1224,_r1380,_r1223;setp.ge.u32 _p516,_r1379,_r1218;setp.ge.u32 _p517,_r1380,_r1223;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1225},_d942; }{ .reg .b32 tmp; mov.b64 {tmp,_r1226},_d760; }sub.s32 _r1227,_r1225,_r1226;and.b32 _r1228,_r1227,65535;min.u32 _r1229,_r1228,512;cvt.u64.u32 _d768,_r1229;
-shl.b64 _d769,_d768,32;selp.b64 _d770,_d769,0,_p517;selp.b64 _d771,_d770,0,_p516;cvt.u64.u32 _d772,_r1219;add.s64 _d773,_d760,_d772;and.b64 _d774,_d773,65535;cvt.u64.u32 _d775,_r1224;
-add.s64 _d776,_d767,_d775;shl.b64 _d777,_d776,16;and.b64 _d778,_d777,4294901760;or.b64 _d779,_d778,_d774;add.s64 _d780,_d771,_d760;and.b64 _d781,_d780,281470681743360;or.b64 _d782,_d779,_d781;
-setp.eq.b64 _p518,_d782,_d942;or.b64 _d783,_d782,281474976710656;selp.b64 _d943,_d782,_d783,_p518;mov.pred _p626,-1;_L165: mov.pred _p627,-1;mov.b32 _r138,_r180;@_p626 bra _L162;
-mov.u64 _d784,%%globaltimer;shr.u64 _d787,_d784,18;cvt.u32.u64 _r1230,_d787;add.s64 _d785,_d83,44;st.relaxed.gpu.global.u32 [_d785],_r1230;ld.relaxed.gpu.global.u32 _r1231,[_d83];
-add.s32 _r1232,_r1231,1;ld.b64 _d788,[_d83+24];add.s64 _d786,_d788,384;st.relaxed.sys.global.u32 [_d786],_r1232;st.release.gpu.global.u32 [_d83],_r1232;_L163: ld.relaxed.gpu.global.u32 _r139,[_d83];
-mov.b32 _r138,_r180;mov.b64 _d943,0;mov.pred _p627,_p510;_L162: not.pred _p519,_p627;@_p519 bra _L152;bra.uni _L166;_L152: setp.gt.u64 _p520,_d81,32000;@_p520 bra _L167;bra.uni _L141;_L167:
-shr.u64 _d789,_d81,7;min.u64 _d790,_d789,4000;cvt.u32.u64 _r1233,_d790;nanosleep.u32 _r1233;bra.uni _L141;_L143: add.s32 _r144,_r924,_r142;cvt.u32.u64 _r930,_d587;add.s64 _d61,_d918,160;
-ld.b32 _r931,[_d918+160];sub.s32 _r932,_r930,_r144;add.s32 _r145,_r932,_r931;setp.gt.s32 _p391,_r145,-1;@_p391 bra _L168;bra.uni _L169;_L168: mul.lo.s64 _d65,_d59,4294967304;add.s64 _d600,_d65,_d586;
-atom.relaxed.gpu.global.cas.b64 _d599,[_d918],_d586,_d600;setp.ne.b64 _p405,_d599,_d586;mov.b32 _r1467,26;@_p405 bra _L146;shr.u64 _d60,_d586,32;cvt.u64.u32 _d602,_r144;shl.b64 _d603,_d602,32;
-or.b64 _d601,_d603,_d60;st.relaxed.gpu.global.u64 [_d909],_d601;ld.v2.b64 {_d66,_d67},[_d918+128];ld.v2.b64 {_d68,_d69},[_d918+144];ld.v4.b32 {_r148,_r149,_r150,_r944},[_d61];
-setp.eq.b32 _p406,_r924,0;add.s32 _r1372,_r148,-1;@_p406 bra _L170;setp.eq.b32 _p407,_r924,1;and.b32 _r955,_r1372,_r142;mul.wide.u32 _d607,_r955,64;add.s64 _d604,_d66,_d607;ld.b32 _r956,[_d918+248];
-sub.s32 _r957,_r956,_r924;ld.b64 _d608,[_d918+240];mul.wide.u32 _d609,_r957,32;add.s64 _d610,_d608,_d609;ld.b64 _d611,[_d610];ld.b64 _d612,[_d610+8];ld.v2.b32 {_r958,_r959},[_d610+16];
-ld.b32 _r960,[_d610+24];setp.eq.b32 _p408,_r960,0;selp.b32 _r946,1744830464,1610612736,_p407;cvt.u32.u64 _r961,_d612;{ .reg .b32 tmp; mov.b64 {tmp,_r962},_d612; }prmt.b32 _r952,_r959,0,0x123U;
-prmt.b32 _r953,_r962,0,0x123U;prmt.b32 _r954,_r961,0,0x123U;shl.b32 _r151,_r142,8;and.b32 _r963,_r151,16776960;selp.b32 _r964,16,8,_p408;or.b32 _r965,_r964,_r963;cvt.u32.u64 _r966,_d611;
-{ .reg .b32 tmp; mov.b64 {tmp,_r967},_d611; }shl.b32 _r968,_r149,8;or.b32 _r969,_r968,3;prmt.b32 _r945,_r965,0,0x123U;prmt.b32 _r997,_r969,0,0x123U;mov.b32 _r947,0;
-st.global.v4.u32 [_d604],{_r945,_r997,_r946,_r947};add.s64 _d605,_d604,16;prmt.b32 _r948,_r967,0,0x123U;prmt.b32 _r949,_r966,0,0x123U;prmt.b32 _r950,_r958,0,0x123U;
-st.global.v4.u32 [_d605],{_r948,_r949,_r950,_r947};add.s64 _d606,_d604,32;mov.b32 _r951,134217728;st.global.v4.u32 [_d606],{_r951,_r952,_r953,_r954};@_p407 bra _L170;mov.b32 _r1451,1;
-setp.eq.b32 _p409,_r924,2;@_p409 bra _L171;sub.s32 _r1450,1,_r924;add.s32 _r1449,_r151,256;mov.b32 _r1451,1;_L172: .pragma "nounroll";add.s32 _r980,_r142,_r1451;add.s32 _r1451,_r1451,1;
-add.s32 _r152,_r1450,1;setp.eq.b32 _p410,_r152,0;selp.b32 _r981,134217728,0,_p410;and.b32 _r982,_r980,_r1372;mul.wide.u32 _d616,_r982,64;add.s64 _d613,_d66,_d616;ld.b32 _r983,[_d918+248];
-add.s32 _r984,_r1450,_r983;ld.b64 _d617,[_d918+240];mul.wide.u32 _d618,_r984,32;add.s64 _d619,_d617,_d618;ld.b64 _d620,[_d619];ld.b64 _d621,[_d619+8];ld.v2.b32 {_r985,_r986},[_d619+16];
-ld.b32 _r987,[_d619+24];setp.eq.b32 _p411,_r987,0;selp.b32 _r988,0,-2147483648,_p411;or.b32 _r971,_r988,_r981;cvt.u32.u64 _r989,_d621;{ .reg .b32 tmp; mov.b64 {tmp,_r990},_d621; }
-prmt.b32 _r977,_r986,0,0x123U;prmt.b32 _r978,_r990,0,0x123U;prmt.b32 _r979,_r989,0,0x123U;and.b32 _r991,_r1449,16776960;selp.b32 _r992,16,8,_p411;or.b32 _r993,_r992,_r991;cvt.u32.u64 _r994,_d620;
-{ .reg .b32 tmp; mov.b64 {tmp,_r995},_d620; }prmt.b32 _r970,_r993,0,0x123U;mov.b32 _r972,0;st.global.v4.u32 [_d613],{_r970,_r997,_r971,_r972};add.s64 _d614,_d613,16;prmt.b32 _r973,_r995,0,0x123U;
-prmt.b32 _r974,_r994,0,0x123U;prmt.b32 _r975,_r985,0,0x123U;st.global.v4.u32 [_d614],{_r973,_r974,_r975,_r972};add.s64 _d615,_d613,32;mov.b32 _r976,134217728;
-st.global.v4.u32 [_d615],{_r976,_r977,_r978,_r979};add.s32 _r1449,_r1449,256;setp.ne.b32 _p412,_r152,-1;mov.b32 _r1450,_r152;@_p412 bra _L172;_L171: add.s32 _r1007,_r1451,_r142;
-add.s32 _r1008,_r1451,1;setp.eq.b32 _p413,_r1008,_r924;selp.b32 _r1009,134217728,0,_p413;and.b32 _r1010,_r1007,_r1372;mul.wide.u32 _d625,_r1010,64;add.s64 _d622,_d66,_d625;sub.s32 _r1011,_r1451,_r924;
-ld.b32 _r1012,[_d918+248];add.s32 _r1013,_r1011,_r1012;ld.b64 _d626,[_d918+240];mul.wide.u32 _d627,_r1013,32;add.s64 _d628,_d626,_d627;ld.b64 _d629,[_d628];ld.b64 _d630,[_d628+8];
-ld.v2.b32 {_r1014,_r1015},[_d628+16];ld.b32 _r1016,[_d628+24];setp.eq.b32 _p414,_r1016,0;selp.b32 _r1017,0,-2147483648,_p414;or.b32 _r998,_r1017,_r1009;cvt.u32.u64 _r1018,_d630;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1019},_d630; }prmt.b32 _r1004,_r1015,0,0x123U;prmt.b32 _r1005,_r1019,0,0x123U;prmt.b32 _r1006,_r1018,0,0x123U;shl.b32 _r1020,_r1007,8;and.b32 _r1021,_r1020,16776960;
-selp.b32 _r1022,16,8,_p414;or.b32 _r1023,_r1022,_r1021;cvt.u32.u64 _r1024,_d629;{ .reg .b32 tmp; mov.b64 {tmp,_r1025},_d629; }prmt.b32 _r996,_r1023,0,0x123U;mov.b32 _r999,0;
-st.global.v4.u32 [_d622],{_r996,_r997,_r998,_r999};add.s64 _d623,_d622,16;prmt.b32 _r1000,_r1025,0,0x123U;prmt.b32 _r1001,_r1024,0,0x123U;prmt.b32 _r1002,_r1014,0,0x123U;
-st.global.v4.u32 [_d623],{_r1000,_r1001,_r1002,_r999};add.s64 _d624,_d622,32;mov.b32 _r1003,134217728;st.global.v4.u32 [_d624],{_r1003,_r1004,_r1005,_r1006};_L170: neg.s32 _r140,_r923;
-and.b64 _d70,_d586,4294967295;setp.eq.b64 _p415,_d70,0;@_p415 bra _L173;and.b32 _r1026,_r150,1;setp.ne.b32 _p416,_r1026,0;not.pred _p417,_p416;@_p417 bra _L174;bra.uni _L175;_L174: fence.acq_rel.gpu;
-bra.uni _L176;_L158: ld.b64 _d732,[_d57+16];setp.eq.b64 _p500,_d732,0;mov.b64 _d58,0;@_p500 bra _L159;ld.relaxed.gpu.global.u32 _r1195,[_d732];and.b32 _r1193,_r1195,1;setp.ne.b32 _p501,_r1193,0;
-@_p501 bra _L159;or.b32 _r1196,_r1195,1;atom.acquire.gpu.global.cas.b32 _r1194,[_d732],_r1195,_r1196;setp.ne.b32 _p502,_r1194,_r1195;@_p502 bra _L159;ld.b64 _d734,[_d732+24];add.s64 _d733,_d734,384;
-st.relaxed.sys.global.u32 [_d733],_r1196;mov.b64 _d58,_d732;bra.uni _L159;_L169: ld.b32 _r933,[_d918+168];and.b32 _r146,_r933,1;setp.eq.b32 _p392,_r146,0;@_p392 bra _L177;bra.uni _L178;_L177:
-ld.b64 _d62,[_d918+176];add.s64 _d591,_d62,60;ld.acquire.sys.global.u32 _r937,[_d591];prmt.b32 _r147,_r937,0,0x123U;and.b32 _r938,_r147,240;setp.ne.b32 _p395,_r938,208;@_p395 bra _L179;
-add.s64 _d596,_d62,52;ld.relaxed.sys.global.u32 _r940,[_d596];ld.b64 _d63,[_d918+264];setp.eq.b64 _p397,_d63,0;@_p397 bra _L180;ld.acquire.sys.global.u32 _r942,[_d63];setp.ne.b32 _p398,_r942,0;
-mov.b64 _d937,34359738368;@_p398 bra _L181;_L180: shr.u32 _r941,_r940,24;cvt.u16.u32 _s3,_r941;add.s16 _s15,_s3,-18;setp.lt.u16 _p399,_s15,2;@_p399 bra _L182;mov.b64 _d937,34359738368;
-setp.eq.b16 _p400,_s3,240;@_p400 bra _L181;setp.ne.b16 _p401,_s3,21;@_p401 bra _L183;bra.uni _L181;_L183: mov.b64 _d937,30064771072;bra.uni _L181;_L178: ld.relaxed.gpu.global.u32 _r934,[_d913];
-setp.eq.b32 _p393,_r934,0;@_p393 bra _L184;bra.uni _L185;_L184: mov.b32 _r936,1;atom.relaxed.gpu.global.or.b32 _r935,[_d913],_r936;setp.eq.b32 _p394,_r935,0;@_p394 bra _L177;bra.uni _L185;_L173:
-and.b64 _d631,_d586,-4294967296;add.s64 _d71,_d631,_d65;or.b64 _d633,_d71,1;atom.relaxed.gpu.global.cas.b64 _d632,[_d918],_d71,_d633;and.b32 _r153,_r150,1;setp.eq.b32 _p418,_r153,0;@_p418 bra _L186;
-bra.uni _L187;_L186: fence.acq_rel.gpu;bra.uni _L188;_L179: add.s32 _r939,_r147,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r939; }cvt.u16.u64 _s13,_d587;setp.eq.b16 _p396,_s12,_s13;@_p396 bra _L189;
-sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d592,_s14;add.s64 _d593,_d587,_d592;and.b64 _d595,_d593,4294967295;atom.release.gpu.global.cas.b64 _d594,[_d912],_d587,_d595;bra.uni _L189;_L175: fence.acq_rel.sys;
-bra.uni _L176;_L187: fence.acq_rel.sys;_L188: setp.ne.b64 _p419,_d632,_d71;@_p419 bra _L176;and.b32 _r1166,_r140,31;mov.b32 _r1167,-1;shr.u32 _r1168,_r1167,_r1166;cvt.u64.u32 _d712,_r1168;
-cvt.u32.u64 _r1169,_d60;and.b32 _r1170,_r1169,31;shl.b64 _d713,_d712,_r1170;shr.u64 _d718,_d713,32;and.b32 _r1171,_r1372,_r142;shr.u32 _r1172,_r1171,5;mul.wide.u32 _d714,_r1172,8;
-add.s64 _d710,_d67,_d714;and.b64 _d711,_d713,4294967295;atom.relaxed.gpu.global.xor.b64 _d709,[_d710],_d711;setp.lt.u32 _p476,_r924,2;setp.eq.b64 _p477,_d718,0;or.pred _p478,_p476,_p477;
-@_p478 bra _L190;add.s32 _r1173,_r142,32;and.b32 _r1174,_r1372,_r1173;shr.u32 _r1175,_r1174,5;mul.wide.u32 _d715,_r1175,8;add.s64 _d717,_d67,_d715;atom.relaxed.gpu.global.xor.b64 _d716,[_d717],_d718;
-_L190: { .reg .b32 tmp; mov.b64 {tmp,_r1177},_d71; }and.b32 _r1178,_r1177,65535;prmt.b32 _r1176,_r1178,0,0x123U;st.relaxed.sys.global.u32 [_d68],_r1176;setp.eq.b64 _p479,_d69,0;@_p479 bra _L191;
-@_p418 bra _L192;bra.uni _L193;_L192: fence.acq_rel.gpu;bra.uni _L194;_L176: and.b32 _r1027,_r140,31;mov.b32 _r1028,-1;shr.u32 _r1029,_r1028,_r1027;cvt.u64.u32 _d637,_r1029;cvt.u32.u64 _r1030,_d60;
-and.b32 _r1031,_r1030,31;shl.b64 _d72,_d637,_r1031;shr.u64 _d73,_d72,32;and.b32 _r1032,_r1372,_r142;shr.u32 _r1033,_r1032,5;mul.wide.u32 _d638,_r1033,8;add.s64 _d635,_d67,_d638;
-and.b64 _d636,_d72,4294967295;atom.relaxed.gpu.global.xor.b64 _d634,[_d635],_d636;setp.lt.u32 _p420,_r924,2;setp.eq.b64 _p421,_d73,0;or.pred _p422,_p420,_p421;add.s32 _r1034,_r142,32;
-and.b32 _r1035,_r1372,_r1034;shr.u32 _r1036,_r1035,5;mul.wide.u32 _d639,_r1036,8;add.s64 _d647,_d67,_d639;mov.b32 _r1452,0;@_p422 bra _L195;atom.relaxed.gpu.global.xor.b64 _d640,[_d647],_d73;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1452},_d640; }_L195: shr.u64 _d641,_d634,32;and.b64 _d642,_d641,_d72;setp.ne.b64 _p423,_d642,0;@_p423 bra _L196;bra.uni _L197;_L196: shl.b64 _d643,_d642,32;
-not.b64 _d645,_d643;atom.relaxed.gpu.global.and.b64 _d644,[_d635],_d645;_L197: cvt.u32.u64 _r1037,_d73;and.b32 _r154,_r1452,_r1037;setp.eq.b32 _p424,_r154,0;@_p424 bra _L198;cvt.u64.u32 _d649,_r154;
+atom.relaxed.gpu.global.or.b64 _d318,[_d300],_d319;bra.uni _L89;_L72: st.shared.u32 [_r1362],_r1396;_L71: selp.b32 _r611,1,0,_p605;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r611,0; setp.ne.u32 part,_r1363,0;@part barrier.red.popc.u32 _r610,_r1364,_r1363,vote; @!part barrier.red.popc.u32 _r610,0,vote; }
+ld.shared.u32 _r612,[_r1362];{ .reg .pred part; setp.ne.u32 part,_r1363,0; @part barrier.sync _r1364,_r1363; @!part barrier.sync 0; }bfe.u32 _r614,_r50,5,1;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r614,0; setp.ne.u32 part,_r1363,0;@part barrier.red.popc.u32 _r613,_r1364,_r1363,vote; @!part barrier.red.popc.u32 _r613,0,vote; }mov.b32 _r87,0;
+mov.b32 _r1397,_r87;_L123: .pragma "nounroll";mov.pred _p4,0;bra.uni _L124;_L125: setp.ne.b32 _p590,_r613,0;max.u32 _r87,_r1458,_r87;not.pred _p591,_p4;and.pred _p4,_p590,_p591;_L126: mov.pred _p5,_p4;
+mov.pred _p4,-1;@_p5 bra _L124;bra.uni _L127;_L124: .pragma "nounroll";and.b32 _r615,_r1397,31;shr.u32 _r616,_r612,_r615;and.b32 _r617,_r616,1;setp.ne.b32 _p214,_r617,0;not.pred _p215,_p214;
+@_p215 bra _L126;mul.wide.u32 _d362,_r1397,640;add.s64 _d918,_d240,_d362;@_p4 bra _L128;bra.uni _L129;_L128: add.s64 _d364,_d918,280;ld.relaxed.gpu.global.u64 _d363,[_d364];and.b64 _d918,_d363,-2;
+_L129: mov.pred _p621,0;mov.b32 _r618,0;mov.b32 _r1426,_r618;bra.uni _L130;_L131: mov.pred _p621,-1;mov.b32 _r1458,0;@_p3 bra _L132;_L130: .pragma "nounroll";mov.b32 _r88,_r618;@_p604 bra _L133;
+ld.relaxed.gpu.global.u64 _d365,[_d918];{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d365; }_L133: setp.ne.b32 _p216,_r1426,0;add.s64 _d910,_d918,216;shr.u32 _r1351,_r1365,5;setp.lt.u32 _p606,_r1365,32;
+shl.b32 _r1355,_r5,4;add.s64 _d911,_d918,528;shl.b32 _r1357,_r1365,9;shl.b32 _r1358,_r1365,3;add.s64 _d912,_d918,384;add.s64 _d913,_d918,536;@_p216 bra _L134;bra.uni _L135;_L134:
+setp.eq.b32 _p382,_r1426,0;not.pred _p383,_p621;and.pred _p384,_p383,_p382;add.s64 _d909,_d918,512;@_p384 bra _L136;bra.uni _L137;_L136: ld.b32 _r907,[_d918+248];setp.eq.b32 _p385,_r907,0;
+mov.pred _p621,0;mov.b32 _r1426,0;@_p385 bra _L137;and.b32 _r1352,_r1361,31;shr.u32 _r1353,_r1361,5;mov.u64 _d580,%%globaltimer;max.u64 _d583,_d3,_d580;sub.s64 _d56,_d583,_d580;
+ld.relaxed.gpu.global.u64 _d581,[_d918];{ .reg .b32 tmp; mov.b64 {tmp,_r137},_d581; }mov.u64 _d582,%%globaltimer;ld.b64 _d57,[_d918+192];mov.b32 _r908,1;mov.pred _p623,0;mov.pred _p622,_p623;
+mov.b32 _r139,_r908;bra.uni _L138;_L139: mov.u64 _d862,%%globaltimer;shr.u64 _d866,_d862,18;cvt.u32.u64 _r1302,_d866;add.s64 _d863,_d864,44;st.relaxed.gpu.global.u32 [_d863],_r1302;
+ld.relaxed.gpu.global.u32 _r1303,[_d864];add.s32 _r1304,_r1303,1;ld.b64 _d867,[_d864+24];add.s64 _d865,_d867,384;st.relaxed.sys.global.u32 [_d865],_r1304;st.release.gpu.global.u32 [_d864],_r1304;
+and.b64 _d868,_d796,-9223090561878065152;setp.eq.b64 _p567,_d868,-9223090561878065152;selp.b32 _r139,_r1304,1,_p567;_L138: .pragma "nounroll";mov.b64 _d936,0;add.s64 _d908,_d918,544;@_p604 bra _L140;
+mov.b64 _d58,0;mov.b32 _r138,0;_L141: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d584,[_d909];add.s64 _d585,_d918,548;ld.relaxed.gpu.global.u32 _r909,[_d585];setp.eq.b32 _p386,_r909,0;
+selp.b64 _d588,252,248,_p386;add.s64 _d589,_d918,_d588;ld.b32 _r910,[_d589];ld.relaxed.gpu.global.u64 _d586,[_d918];ld.acquire.gpu.global.u64 _d587,[_d912];shr.u64 _d590,_d587,32;
+setp.ne.b64 _p387,_d590,0;@_p387 bra _L142;cvt.u64.u32 _d59,_r910;cvt.u32.u64 _r911,_d59;{ .reg .b32 tmp; mov.b64 {tmp,_r912},_d584; }cvt.u32.u64 _r913,_d584;sub.s32 _r914,_r912,_r913;
+setp.lt.u32 _p388,_r914,_r911;sub.s32 _r915,_r912,_r137;{ .reg .b32 tmp; mov.b64 {tmp,_r142},_d586; }sub.s32 _r916,_r142,_r137;setp.gt.u32 _p389,_r915,_r916;or.pred _p390,_p388,_p389;@_p390 bra _L143;
+_L142: { .reg .b32 tmp; mov.b64 {tmp,_r141},_d587; }setp.gt.u64 _p481,_d587,111669149695;selp.b32 _r143,24,_r141,_p481;setp.eq.b32 _p482,_r143,0;@_p482 bra _L144;mov.b32 _r1444,7;
+setp.eq.b32 _p483,_r143,6;@_p483 bra _L145;setp.eq.b32 _p484,_r143,10;@_p484 bra _L145;mov.b32 _r1444,_r143;bra.uni _L145;_L144: mov.b32 _r1444,26;_L145: setp.eq.b32 _p485,_r1444,26;
+selp.b32 _r1445,0,_r1444,_p485;_L146: setp.eq.b32 _p486,_r1445,26;setp.ne.b32 _p487,_r1445,26;or.pred _p488,_p487,_p622;or.pred _p622,_p486,_p622;@_p488 bra _L147;mov.b32 _r1172,1;
+atom.relaxed.gpu.global.add.u32 _r1171,[_d908],_r1172;mov.pred _p622,-1;_L147: @_p486 bra _L148;bra.uni _L149;_L148: mov.b64 _d936,6;mov.pred _p489,-1;not.pred _p490,_p623;mov.pred _p623,_p489;
+@_p490 bra _L150;bra.uni _L151;_L150: mov.u64 _d728,%%globaltimer;sub.s64 _d81,_d728,_d582;setp.ge.u64 _p623,_d81,_d56;min.u64 _d729,_d56,3000;setp.gt.u64 _p491,_d729,_d81;@_p491 bra _L152;
+shr.u64 _d730,_d728,17;cvt.u32.u64 _r1173,_d730;or.b32 _r1177,_r1173,1;add.s64 _d731,_d57,32;ld.relaxed.gpu.global.u32 _r1176,[_d731];sub.s32 _r1174,_r1176,_r1177;setp.lt.u32 _p492,_r1174,3;
+@_p492 bra _L153;setp.ne.b32 _p493,_r1176,0;@_p493 bra _L154;bra.uni _L155;_L154: atom.relaxed.gpu.global.cas.b32 _r1175,[_d731],_r1176,_r1177;setp.eq.b32 _p494,_r1175,_r1176;@_p494 bra _L155;
+bra.uni _L153;_L155: ld.b64 _d82,[_d57+24];setp.eq.b64 _p495,_d82,0;mov.pred _p624,0;@_p495 bra _L156;ld.relaxed.sys.global.u32 _r1178,[_d82];setp.ne.b32 _p624,_r1178,0;_L156:
+setp.eq.b32 _p496,_r1176,0;xor.pred _p497,_p496,_p624;not.pred _p498,_p497;@_p498 bra _L157;selp.b32 _r1179,0,_r1177,_p624;st.relaxed.gpu.global.u32 [_d731],_r1179;_L157: mov.b64 _d936,10;
+@_p624 bra _L151;_L153: setp.eq.b64 _p499,_d58,0;@_p499 bra _L158;_L159: setp.eq.b64 _p503,_d58,0;mov.pred _p625,0;mov.b64 _d936,-1;@_p503 bra _L160;add.s64 _d736,_d58,8;
+ld.relaxed.gpu.global.u64 _d735,[_d736];add.s64 _d739,_d58,16;ld.relaxed.gpu.global.u64 _d941,[_d739];ld.b64 _d737,[_d58+24];ld.acquire.sys.global.u64 _d740,[_d737];
+and.b64 _d738,_d735,281474976710656;setp.ne.b64 _p504,_d738,0;@_p504 bra _L161;setp.eq.b64 _p505,_d740,_d735;@_p505 bra _L160;st.relaxed.gpu.global.u64 [_d739],_d740;mov.b64 _d941,_d740;_L161:
+cvt.u32.u64 _r1184,_d941;cvt.u32.u64 _r1185,_d735;sub.s32 _r1186,_r1184,_r1185;and.b32 _r1187,_r1186,65535;min.u32 _r1188,_r1357,_r1187;shr.u32 _r1189,_r1184,16;shr.u64 _d741,_d735,16;
+cvt.u32.u64 _r1190,_d741;sub.s32 _r1191,_r1189,_r1190;and.b32 _r1192,_r1191,65535;min.u32 _r1193,_r1358,_r1192;setp.ge.u32 _p506,_r1357,_r1187;setp.ge.u32 _p507,_r1358,_r1192;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1194},_d941; }{ .reg .b32 tmp; mov.b64 {tmp,_r1195},_d735; }sub.s32 _r1196,_r1194,_r1195;and.b32 _r1197,_r1196,65535;min.u32 _r1198,_r1197,512;cvt.u64.u32 _d742,_r1198;
+shl.b64 _d743,_d742,32;selp.b64 _d744,_d743,0,_p507;selp.b64 _d745,_d744,0,_p506;cvt.u64.u32 _d746,_r1188;add.s64 _d747,_d735,_d746;and.b64 _d748,_d747,65535;cvt.u64.u32 _d749,_r1193;
+add.s64 _d750,_d741,_d749;shl.b64 _d751,_d750,16;and.b64 _d752,_d751,4294901760;or.b64 _d753,_d752,_d748;add.s64 _d754,_d745,_d735;and.b64 _d755,_d754,281470681743360;or.b64 _d756,_d753,_d755;
+setp.eq.b64 _p508,_d756,_d941;selp.b64 _d757,4611686018427387904,4611967493404098560,_p508;or.b64 _d936,_d757,_d756;mov.pred _p625,-1;_L160: @_p625 bra _L140;ld.b64 _d83,[_d910];
+setp.eq.b64 _p509,_d83,0;@_p509 bra _L152;shr.u64 _d758,_d81,18;cvt.u32.u64 _r180,_d758;setp.eq.b32 _p511,_r138,_r180;mov.pred _p510,0;mov.b64 _d943,0;mov.pred _p627,_p510;@_p511 bra _L162;
+and.b32 _r1199,_r139,1;setp.ne.b32 _p512,_r1199,0;@_p512 bra _L163;or.b32 _r1201,_r139,1;atom.acquire.gpu.global.cas.b32 _r1200,[_d83],_r139,_r1201;setp.ne.b32 _p513,_r1200,_r139;@_p513 bra _L163;
+ld.b64 _d763,[_d83+24];add.s64 _d759,_d763,384;st.relaxed.sys.global.u32 [_d759],_r1201;add.s64 _d761,_d83,8;ld.relaxed.gpu.global.u64 _d760,[_d761];add.s64 _d765,_d83,16;
+ld.relaxed.gpu.global.u64 _d942,[_d765];ld.b64 _d762,[_d83+24];ld.acquire.sys.global.u64 _d766,[_d762];and.b64 _d764,_d760,281474976710656;setp.ne.b64 _p514,_d764,0;@_p514 bra _L164;
+setp.eq.b64 _p515,_d766,_d760;mov.pred _p626,0;mov.b64 _d943,0;@_p515 bra _L165;st.relaxed.gpu.global.u64 [_d765],_d766;mov.b64 _d942,_d766;_L164: cvt.u32.u64 _r1202,_d942;cvt.u32.u64 _r1203,_d760;
+sub.s32 _r1204,_r1202,_r1203;and.b32 _r1205,_r1204,65535;min.u32 _r1206,_r1357,_r1205;shr.u32 _r1207,_r1202,16;shr.u64 _d767,_d760,16;cvt.u32.u64 _r1208,_d767;sub.s32 _r1209,_r1207,_r1208;
+and.b32 _r1210,_r1209,65535;min.u32 _r1211,_r1358,_r1210;setp.ge.u32 _p516,_r1357,_r1205;setp.ge.u32 _p517,_r1358,_r1210;{ .reg .b32 tmp; mov.b64 {tmp,_r1212},_d942; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1213},_d760; }sub.s32 _r1214,_r1212,_r1213;and.b32 _r1215,_r1214,65535;min.u32 _r1216,_r1215,512;cvt.u64.u32 _d768,_r1216;shl.b64 _d769,_d768,32;
+selp.b64 _d770,_d769,0,_p517;selp.b64 _d771,_d770,0,_p516;cvt.u64.u32 _d772,_r1206;add.s64 _d773,_d760,_d772;and.b64 _d774,_d773,65535;cvt.u64.u32 _d775,_r1211;add.s64 _d776,_d767,_d775;
+shl.b64 _d777,_d776,16;and.b64 _d778,_d777,4294901760;or.b64 _d779,_d778,_d774;add.s64 _d780,_d771,_d760;and.b64 _d781,_d780,281470681743360;or.b64 _d782,_d779,_d781;setp.eq.b64 _p518,_d782,_d942;
+or.b64 _d783,_d782,281474976710656;selp.b64 _d943,_d782,_d783,_p518;mov.pred _p626,-1;_L165: mov.pred _p627,-1;mov.b32 _r138,_r180;@_p626 bra _L162;mov.u64 _d784,%%globaltimer;shr.u64 _d787,_d784,18;
+cvt.u32.u64 _r1217,_d787;add.s64 _d785,_d83,44;st.relaxed.gpu.global.u32 [_d785],_r1217;ld.relaxed.gpu.global.u32 _r1218,[_d83];add.s32 _r1219,_r1218,1;ld.b64 _d788,[_d83+24];add.s64 _d786,_d788,384;
+st.relaxed.sys.global.u32 [_d786],_r1219;st.release.gpu.global.u32 [_d83],_r1219;_L163: ld.relaxed.gpu.global.u32 _r139,[_d83];mov.b32 _r138,_r180;mov.b64 _d943,0;mov.pred _p627,_p510;_L162:
+not.pred _p519,_p627;@_p519 bra _L152;bra.uni _L166;_L152: setp.gt.u64 _p520,_d81,32000;@_p520 bra _L167;bra.uni _L141;_L167: shr.u64 _d789,_d81,7;min.u64 _d790,_d789,4000;cvt.u32.u64 _r1220,_d790;
+nanosleep.u32 _r1220;bra.uni _L141;_L143: add.s32 _r144,_r911,_r142;cvt.u32.u64 _r917,_d587;add.s64 _d61,_d918,160;ld.b32 _r918,[_d918+160];sub.s32 _r919,_r917,_r144;add.s32 _r145,_r919,_r918;
+setp.gt.s32 _p391,_r145,-1;@_p391 bra _L168;bra.uni _L169;_L168: mul.lo.s64 _d65,_d59,4294967304;add.s64 _d600,_d65,_d586;atom.relaxed.gpu.global.cas.b64 _d599,[_d918],_d586,_d600;
+setp.ne.b64 _p405,_d599,_d586;mov.b32 _r1445,26;@_p405 bra _L146;shr.u64 _d60,_d586,32;cvt.u64.u32 _d602,_r144;shl.b64 _d603,_d602,32;or.b64 _d601,_d603,_d60;st.relaxed.gpu.global.u64 [_d909],_d601;
+ld.v2.b64 {_d66,_d67},[_d918+128];ld.v2.b64 {_d68,_d69},[_d918+144];ld.v4.b32 {_r148,_r149,_r150,_r931},[_d61];setp.eq.b32 _p406,_r911,0;add.s32 _r1350,_r148,-1;@_p406 bra _L170;
+setp.eq.b32 _p407,_r911,1;and.b32 _r942,_r1350,_r142;mul.wide.u32 _d607,_r942,64;add.s64 _d604,_d66,_d607;ld.b32 _r943,[_d918+248];sub.s32 _r944,_r943,_r911;ld.b64 _d608,[_d918+240];
+mul.wide.u32 _d609,_r944,32;add.s64 _d610,_d608,_d609;ld.b64 _d611,[_d610];ld.b64 _d612,[_d610+8];ld.v2.b32 {_r945,_r946},[_d610+16];ld.b32 _r947,[_d610+24];setp.eq.b32 _p408,_r947,0;
+selp.b32 _r933,1744830464,1610612736,_p407;cvt.u32.u64 _r948,_d612;{ .reg .b32 tmp; mov.b64 {tmp,_r949},_d612; }prmt.b32 _r939,_r946,0,0x123U;prmt.b32 _r940,_r949,0,0x123U;
+prmt.b32 _r941,_r948,0,0x123U;shl.b32 _r151,_r142,8;and.b32 _r950,_r151,16776960;selp.b32 _r951,16,8,_p408;or.b32 _r952,_r951,_r950;cvt.u32.u64 _r953,_d611;
+{ .reg .b32 tmp; mov.b64 {tmp,_r954},_d611; }shl.b32 _r955,_r149,8;or.b32 _r956,_r955,3;prmt.b32 _r932,_r952,0,0x123U;prmt.b32 _r984,_r956,0,0x123U;mov.b32 _r934,0;
+st.global.v4.u32 [_d604],{_r932,_r984,_r933,_r934};add.s64 _d605,_d604,16;prmt.b32 _r935,_r954,0,0x123U;prmt.b32 _r936,_r953,0,0x123U;prmt.b32 _r937,_r945,0,0x123U;
+st.global.v4.u32 [_d605],{_r935,_r936,_r937,_r934};add.s64 _d606,_d604,32;mov.b32 _r938,134217728;st.global.v4.u32 [_d606],{_r938,_r939,_r940,_r941};@_p407 bra _L170;mov.b32 _r1429,1;
+setp.eq.b32 _p409,_r911,2;@_p409 bra _L171;sub.s32 _r1428,1,_r911;add.s32 _r1427,_r151,256;mov.b32 _r1429,1;_L172: .pragma "nounroll";add.s32 _r967,_r142,_r1429;add.s32 _r1429,_r1429,1;
+add.s32 _r152,_r1428,1;setp.eq.b32 _p410,_r152,0;selp.b32 _r968,134217728,0,_p410;and.b32 _r969,_r967,_r1350;mul.wide.u32 _d616,_r969,64;add.s64 _d613,_d66,_d616;ld.b32 _r970,[_d918+248];
+add.s32 _r971,_r1428,_r970;ld.b64 _d617,[_d918+240];mul.wide.u32 _d618,_r971,32;add.s64 _d619,_d617,_d618;ld.b64 _d620,[_d619];ld.b64 _d621,[_d619+8];ld.v2.b32 {_r972,_r973},[_d619+16];
+ld.b32 _r974,[_d619+24];setp.eq.b32 _p411,_r974,0;selp.b32 _r975,0,-2147483648,_p411;or.b32 _r958,_r975,_r968;cvt.u32.u64 _r976,_d621;{ .reg .b32 tmp; mov.b64 {tmp,_r977},_d621; }
+prmt.b32 _r964,_r973,0,0x123U;prmt.b32 _r965,_r977,0,0x123U;prmt.b32 _r966,_r976,0,0x123U;and.b32 _r978,_r1427,16776960;selp.b32 _r979,16,8,_p411;or.b32 _r980,_r979,_r978;cvt.u32.u64 _r981,_d620;
+{ .reg .b32 tmp; mov.b64 {tmp,_r982},_d620; }prmt.b32 _r957,_r980,0,0x123U;mov.b32 _r959,0;st.global.v4.u32 [_d613],{_r957,_r984,_r958,_r959};add.s64 _d614,_d613,16;prmt.b32 _r960,_r982,0,0x123U;
+prmt.b32 _r961,_r981,0,0x123U;prmt.b32 _r962,_r972,0,0x123U;st.global.v4.u32 [_d614],{_r960,_r961,_r962,_r959};add.s64 _d615,_d613,32;mov.b32 _r963,134217728;
+st.global.v4.u32 [_d615],{_r963,_r964,_r965,_r966};add.s32 _r1427,_r1427,256;setp.ne.b32 _p412,_r152,-1;mov.b32 _r1428,_r152;@_p412 bra _L172;_L171: add.s32 _r994,_r1429,_r142;add.s32 _r995,_r1429,1;
+setp.eq.b32 _p413,_r995,_r911;selp.b32 _r996,134217728,0,_p413;and.b32 _r997,_r994,_r1350;mul.wide.u32 _d625,_r997,64;add.s64 _d622,_d66,_d625;sub.s32 _r998,_r1429,_r911;ld.b32 _r999,[_d918+248];
+add.s32 _r1000,_r998,_r999;ld.b64 _d626,[_d918+240];mul.wide.u32 _d627,_r1000,32;add.s64 _d628,_d626,_d627;ld.b64 _d629,[_d628];ld.b64 _d630,[_d628+8];ld.v2.b32 {_r1001,_r1002},[_d628+16];
+ld.b32 _r1003,[_d628+24];setp.eq.b32 _p414,_r1003,0;selp.b32 _r1004,0,-2147483648,_p414;or.b32 _r985,_r1004,_r996;cvt.u32.u64 _r1005,_d630;{ .reg .b32 tmp; mov.b64 {tmp,_r1006},_d630; }
+prmt.b32 _r991,_r1002,0,0x123U;prmt.b32 _r992,_r1006,0,0x123U;prmt.b32 _r993,_r1005,0,0x123U;shl.b32 _r1007,_r994,8;and.b32 _r1008,_r1007,16776960;selp.b32 _r1009,16,8,_p414;
+or.b32 _r1010,_r1009,_r1008;cvt.u32.u64 _r1011,_d629;{ .reg .b32 tmp; mov.b64 {tmp,_r1012},_d629; }prmt.b32 _r983,_r1010,0,0x123U;mov.b32 _r986,0;st.global.v4.u32 [_d622],{_r983,_r984,_r985,_r986};
+add.s64 _d623,_d622,16;prmt.b32 _r987,_r1012,0,0x123U;prmt.b32 _r988,_r1011,0,0x123U;prmt.b32 _r989,_r1001,0,0x123U;st.global.v4.u32 [_d623],{_r987,_r988,_r989,_r986};add.s64 _d624,_d622,32;
+mov.b32 _r990,134217728;st.global.v4.u32 [_d624],{_r990,_r991,_r992,_r993};_L170: neg.s32 _r140,_r910;and.b64 _d70,_d586,4294967295;setp.eq.b64 _p415,_d70,0;@_p415 bra _L173;and.b32 _r1013,_r150,1;
+setp.ne.b32 _p416,_r1013,0;not.pred _p417,_p416;@_p417 bra _L174;bra.uni _L175;_L174: fence.acq_rel.gpu;bra.uni _L176;_L158: ld.b64 _d732,[_d57+16];setp.eq.b64 _p500,_d732,0;mov.b64 _d58,0;
+@_p500 bra _L159;ld.relaxed.gpu.global.u32 _r1182,[_d732];and.b32 _r1180,_r1182,1;setp.ne.b32 _p501,_r1180,0;@_p501 bra _L159;or.b32 _r1183,_r1182,1;
+atom.acquire.gpu.global.cas.b32 _r1181,[_d732],_r1182,_r1183;setp.ne.b32 _p502,_r1181,_r1182;@_p502 bra _L159;ld.b64 _d734,[_d732+24];add.s64 _d733,_d734,384;st.relaxed.sys.global.u32 [_d733],_r1183;
+mov.b64 _d58,_d732;bra.uni _L159;_L169: ld.b32 _r920,[_d918+168];and.b32 _r146,_r920,1;setp.eq.b32 _p392,_r146,0;@_p392 bra _L177;bra.uni _L178;_L177: ld.b64 _d62,[_d918+176];add.s64 _d591,_d62,60;
+ld.acquire.sys.global.u32 _r924,[_d591];prmt.b32 _r147,_r924,0,0x123U;and.b32 _r925,_r147,240;setp.ne.b32 _p395,_r925,208;@_p395 bra _L179;add.s64 _d596,_d62,52;
+ld.relaxed.sys.global.u32 _r927,[_d596];ld.b64 _d63,[_d918+264];setp.eq.b64 _p397,_d63,0;@_p397 bra _L180;ld.acquire.sys.global.u32 _r929,[_d63];setp.ne.b32 _p398,_r929,0;mov.b64 _d937,34359738368;
+@_p398 bra _L181;_L180: shr.u32 _r928,_r927,24;cvt.u16.u32 _s3,_r928;add.s16 _s15,_s3,-18;setp.lt.u16 _p399,_s15,2;@_p399 bra _L182;mov.b64 _d937,34359738368;setp.eq.b16 _p400,_s3,240;
+@_p400 bra _L181;setp.ne.b16 _p401,_s3,21;@_p401 bra _L183;bra.uni _L181;_L183: mov.b64 _d937,30064771072;bra.uni _L181;_L178: ld.relaxed.gpu.global.u32 _r921,[_d913];setp.eq.b32 _p393,_r921,0;
+@_p393 bra _L184;bra.uni _L185;_L184: mov.b32 _r923,1;atom.relaxed.gpu.global.or.b32 _r922,[_d913],_r923;setp.eq.b32 _p394,_r922,0;@_p394 bra _L177;bra.uni _L185;_L173: and.b64 _d631,_d586,-4294967296;
+add.s64 _d71,_d631,_d65;or.b64 _d633,_d71,1;atom.relaxed.gpu.global.cas.b64 _d632,[_d918],_d71,_d633;and.b32 _r153,_r150,1;setp.eq.b32 _p418,_r153,0;@_p418 bra _L186;bra.uni _L187;_L186:
+fence.acq_rel.gpu;bra.uni _L188;_L179: add.s32 _r926,_r147,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r926; }cvt.u16.u64 _s13,_d587;setp.eq.b16 _p396,_s12,_s13;@_p396 bra _L189;sub.s16 _s14,_s12,_s13;
+cvt.u64.u16 _d592,_s14;add.s64 _d593,_d587,_d592;and.b64 _d595,_d593,4294967295;atom.release.gpu.global.cas.b64 _d594,[_d912],_d587,_d595;bra.uni _L189;_L175: fence.acq_rel.sys;bra.uni _L176;_L187:
+fence.acq_rel.sys;_L188: setp.ne.b64 _p419,_d632,_d71;@_p419 bra _L176;and.b32 _r1153,_r140,31;mov.b32 _r1154,-1;shr.u32 _r1155,_r1154,_r1153;cvt.u64.u32 _d712,_r1155;cvt.u32.u64 _r1156,_d60;
+and.b32 _r1157,_r1156,31;shl.b64 _d713,_d712,_r1157;shr.u64 _d718,_d713,32;and.b32 _r1158,_r1350,_r142;shr.u32 _r1159,_r1158,5;mul.wide.u32 _d714,_r1159,8;add.s64 _d710,_d67,_d714;
+and.b64 _d711,_d713,4294967295;atom.relaxed.gpu.global.xor.b64 _d709,[_d710],_d711;setp.lt.u32 _p476,_r911,2;setp.eq.b64 _p477,_d718,0;or.pred _p478,_p476,_p477;@_p478 bra _L190;
+add.s32 _r1160,_r142,32;and.b32 _r1161,_r1350,_r1160;shr.u32 _r1162,_r1161,5;mul.wide.u32 _d715,_r1162,8;add.s64 _d717,_d67,_d715;atom.relaxed.gpu.global.xor.b64 _d716,[_d717],_d718;_L190:
+{ .reg .b32 tmp; mov.b64 {tmp,_r1164},_d71; }and.b32 _r1165,_r1164,65535;prmt.b32 _r1163,_r1165,0,0x123U;st.relaxed.sys.global.u32 [_d68],_r1163;setp.eq.b64 _p479,_d69,0;@_p479 bra _L191;
+@_p418 bra _L192;bra.uni _L193;_L192: fence.acq_rel.gpu;bra.uni _L194;_L176: and.b32 _r1014,_r140,31;mov.b32 _r1015,-1;shr.u32 _r1016,_r1015,_r1014;cvt.u64.u32 _d637,_r1016;cvt.u32.u64 _r1017,_d60;
+and.b32 _r1018,_r1017,31;shl.b64 _d72,_d637,_r1018;shr.u64 _d73,_d72,32;and.b32 _r1019,_r1350,_r142;shr.u32 _r1020,_r1019,5;mul.wide.u32 _d638,_r1020,8;add.s64 _d635,_d67,_d638;
+and.b64 _d636,_d72,4294967295;atom.relaxed.gpu.global.xor.b64 _d634,[_d635],_d636;setp.lt.u32 _p420,_r911,2;setp.eq.b64 _p421,_d73,0;or.pred _p422,_p420,_p421;add.s32 _r1021,_r142,32;
+and.b32 _r1022,_r1350,_r1021;shr.u32 _r1023,_r1022,5;mul.wide.u32 _d639,_r1023,8;add.s64 _d647,_d67,_d639;mov.b32 _r1430,0;@_p422 bra _L195;atom.relaxed.gpu.global.xor.b64 _d640,[_d647],_d73;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1430},_d640; }_L195: shr.u64 _d641,_d634,32;and.b64 _d642,_d641,_d72;setp.ne.b64 _p423,_d642,0;@_p423 bra _L196;bra.uni _L197;_L196: shl.b64 _d643,_d642,32;
+not.b64 _d645,_d643;atom.relaxed.gpu.global.and.b64 _d644,[_d635],_d645;_L197: cvt.u32.u64 _r1024,_d73;and.b32 _r154,_r1430,_r1024;setp.eq.b32 _p424,_r154,0;@_p424 bra _L198;cvt.u64.u32 _d649,_r154;
 shl.b64 _d650,_d649,32;not.b64 _d648,_d650;atom.relaxed.gpu.global.and.b64 _d646,[_d647],_d648;bra.uni _L198;_L182: mov.b64 _d937,38654705664;_L181: ld.relaxed.gpu.global.u64 _d938,[_d912];_L199:
 .pragma "nounroll";setp.gt.u64 _p402,_d938,4294967295;@_p402 bra _L189;or.b64 _d597,_d938,_d937;atom.release.gpu.global.cas.b64 _d64,[_d912],_d938,_d597;setp.eq.b64 _p403,_d64,_d938;
-mov.b64 _d938,_d64;@_p403 bra _L189;bra.uni _L199;_L189: @_p392 bra _L185;mov.b32 _r943,0;st.relaxed.gpu.global.u32 [_d913],_r943;_L185: and.b64 _d598,_d586,4294967288;setp.eq.b64 _p404,_d598,0;
-mov.b32 _r1465,26;@_p404 bra _L200;_L198: ld.b64 _d74,[_d918+136];ld.v2.b64 {_d75,_d76},[_d918+144];ld.v4.b32 {_r155,_r156,_r157,_r1038},[_d61];mov.b64 _d652,2;
-atom.release.gpu.global.or.b64 _d651,[_d918],_d652;and.b64 _d653,_d651,2;setp.ne.b64 _p425,_d653,0;mov.b32 _r1465,26;@_p425 bra _L200;and.b64 _d654,_d651,1;setp.ne.b64 _p426,_d654,0;
+mov.b64 _d938,_d64;@_p403 bra _L189;bra.uni _L199;_L189: @_p392 bra _L185;mov.b32 _r930,0;st.relaxed.gpu.global.u32 [_d913],_r930;_L185: and.b64 _d598,_d586,4294967288;setp.eq.b64 _p404,_d598,0;
+mov.b32 _r1443,26;@_p404 bra _L200;_L198: ld.b64 _d74,[_d918+136];ld.v2.b64 {_d75,_d76},[_d918+144];ld.v4.b32 {_r155,_r156,_r157,_r1025},[_d61];mov.b64 _d652,2;
+atom.release.gpu.global.or.b64 _d651,[_d918],_d652;and.b64 _d653,_d651,2;setp.ne.b64 _p425,_d653,0;mov.b32 _r1443,26;@_p425 bra _L200;and.b64 _d654,_d651,1;setp.ne.b64 _p426,_d654,0;
 not.pred _p427,_p426;@_p427 bra _L201;mov.u64 _d939,%%globaltimer;ld.relaxed.gpu.global.u64 _d655,[_d918];and.b64 _d656,_d655,1;setp.ne.b64 _p428,_d656,0;not.pred _p429,_p428;@_p429 bra _L201;
-bra.uni _L202;_L201: mov.b64 _d668,3;atom.acquire.gpu.global.xor.b64 _d667,[_d918],_d668;{ .reg .b32 tmp; mov.b64 {tmp,_r158},_d667; }cvt.u32.u64 _r1041,_d667;shr.u32 _r1042,_r1041,3;
-sub.s32 _r159,_r158,_r1042;shr.u64 _d669,_d667,2;and.b64 _d670,_d669,1;setp.ne.b64 _p440,_d670,0;setp.eq.b32 _p441,_r1042,0;or.pred _p442,_p440,_p441;mov.b32 _r1458,_r159;@_p442 bra _L203;
-bra.uni _L204;_L203: setp.eq.b32 _p473,_r1458,_r159;@_p473 bra _L205;and.b32 _r179,_r157,1;setp.eq.b32 _p474,_r179,0;@_p474 bra _L206;bra.uni _L207;_L206: fence.acq_rel.gpu;bra.uni _L208;_L209:
-setp.lt.s32 _p472,_r1456,0;@_p472 bra _L204;bra.uni _L203;_L204: .pragma "nounroll";add.s32 _r161,_r155,-1;and.b32 _r1043,_r1458,_r161;shr.u32 _r1044,_r1043,5;mul.wide.u32 _d687,_r1044,8;
-add.s64 _d672,_d74,_d687;ld.relaxed.gpu.global.u64 _d671,[_d672];add.s32 _r1045,_r1458,32;and.b32 _r1046,_r1045,_r161;shr.u32 _r1047,_r1046,5;mul.wide.u32 _d688,_r1047,8;add.s64 _d674,_d74,_d688;
-ld.relaxed.gpu.global.u64 _d673,[_d674];add.s32 _r1048,_r1458,64;and.b32 _r1049,_r1048,_r161;shr.u32 _r1050,_r1049,5;mul.wide.u32 _d689,_r1050,8;add.s64 _d676,_d74,_d689;
-ld.relaxed.gpu.global.u64 _d675,[_d676];add.s32 _r1051,_r1458,96;and.b32 _r1052,_r1051,_r161;shr.u32 _r1053,_r1052,5;mul.wide.u32 _d690,_r1053,8;add.s64 _d678,_d74,_d690;
-ld.relaxed.gpu.global.u64 _d677,[_d678];add.s32 _r1054,_r1458,128;and.b32 _r1055,_r1054,_r161;shr.u32 _r1056,_r1055,5;mul.wide.u32 _d691,_r1056,8;add.s64 _d680,_d74,_d691;
-ld.relaxed.gpu.global.u64 _d679,[_d680];add.s32 _r1057,_r1458,160;and.b32 _r1058,_r1057,_r161;shr.u32 _r1059,_r1058,5;mul.wide.u32 _d692,_r1059,8;add.s64 _d682,_d74,_d692;
-ld.relaxed.gpu.global.u64 _d681,[_d682];add.s32 _r1060,_r1458,192;and.b32 _r1061,_r1060,_r161;shr.u32 _r1062,_r1061,5;mul.wide.u32 _d693,_r1062,8;add.s64 _d684,_d74,_d693;
-ld.relaxed.gpu.global.u64 _d683,[_d684];add.s32 _r1063,_r1458,224;and.b32 _r1064,_r1063,_r161;shr.u32 _r1065,_r1064,5;mul.wide.u32 _d694,_r1065,8;add.s64 _d686,_d74,_d694;
-ld.relaxed.gpu.global.u64 _d685,[_d686];cvt.u32.u64 _r1066,_d671;max.u32 _r169,_r155,32;and.b32 _r1067,_r1458,_r169;setp.ne.b32 _p443,_r1067,0;selp.b32 _r1068,-1,0,_p443;xor.b32 _r1069,_r1066,_r1068;
-and.b32 _r1070,_r1458,31;shr.u32 _r1071,_r1069,_r1070;not.b32 _r170,_r1071;setp.eq.b32 _p444,_r170,0;mov.b32 _r1454,32;@_p444 bra _L210;add.s32 _r1072,_r170,-1;not.b32 _r1073,_r170;
-and.b32 _r1074,_r1073,_r1072;popc.b32 _r1454,_r1074;_L210: and.b32 _r168,_r1458,-32;add.s32 _r1458,_r1454,_r1458;sub.s32 _r1075,_r1458,_r168;add.s32 _r1076,_r1075,-32;setp.lt.s32 _p445,_r1076,0;
-@_p445 bra _L211;cvt.u32.u64 _r1077,_d673;and.b32 _r1078,_r1458,_r169;setp.ne.b32 _p446,_r1078,0;selp.b32 _r1079,-1,0,_p446;xor.b32 _r1080,_r1077,_r1079;and.b32 _r1081,_r1458,31;
-shr.u32 _r1082,_r1080,_r1081;not.b32 _r172,_r1082;setp.eq.b32 _p447,_r172,0;mov.b32 _r1457,32;@_p447 bra _L212;add.s32 _r1083,_r172,-1;not.b32 _r1084,_r172;and.b32 _r1085,_r1084,_r1083;
-popc.b32 _r1457,_r1085;_L212: add.s32 _r1458,_r1457,_r1458;_L211: sub.s32 _r1086,_r1458,_r168;add.s32 _r1087,_r1086,-64;setp.lt.s32 _p448,_r1087,0;@_p448 bra _L213;cvt.u32.u64 _r162,_d675;
-and.b32 _r1088,_r1458,_r169;setp.ne.b32 _p449,_r1088,0;selp.b32 _r1089,-1,0,_p449;xor.b32 _r1090,_r162,_r1089;and.b32 _r1091,_r1458,31;shr.u32 _r1092,_r1090,_r1091;not.b32 _r173,_r1092;
-setp.eq.b32 _p450,_r173,0;mov.b32 _r1459,32;@_p450 bra _L214;add.s32 _r1093,_r173,-1;not.b32 _r1094,_r173;and.b32 _r1095,_r1094,_r1093;popc.b32 _r1459,_r1095;_L214: add.s32 _r1458,_r1459,_r1458;_L213:
-sub.s32 _r1096,_r1458,_r168;add.s32 _r1097,_r1096,-96;setp.lt.s32 _p451,_r1097,0;@_p451 bra _L215;cvt.u32.u64 _r163,_d677;and.b32 _r1098,_r1458,_r169;setp.ne.b32 _p452,_r1098,0;
-selp.b32 _r1099,-1,0,_p452;xor.b32 _r1100,_r163,_r1099;and.b32 _r1101,_r1458,31;shr.u32 _r1102,_r1100,_r1101;not.b32 _r174,_r1102;setp.eq.b32 _p453,_r174,0;mov.b32 _r1460,32;@_p453 bra _L216;
-add.s32 _r1103,_r174,-1;not.b32 _r1104,_r174;and.b32 _r1105,_r1104,_r1103;popc.b32 _r1460,_r1105;_L216: add.s32 _r1458,_r1460,_r1458;_L215: sub.s32 _r1106,_r1458,_r168;add.s32 _r1107,_r1106,-128;
-setp.lt.s32 _p454,_r1107,0;@_p454 bra _L217;cvt.u32.u64 _r164,_d679;and.b32 _r1108,_r1458,_r169;setp.ne.b32 _p455,_r1108,0;selp.b32 _r1109,-1,0,_p455;xor.b32 _r1110,_r164,_r1109;
-and.b32 _r1111,_r1458,31;shr.u32 _r1112,_r1110,_r1111;not.b32 _r175,_r1112;setp.eq.b32 _p456,_r175,0;mov.b32 _r1461,32;@_p456 bra _L218;add.s32 _r1113,_r175,-1;not.b32 _r1114,_r175;
-and.b32 _r1115,_r1114,_r1113;popc.b32 _r1461,_r1115;_L218: add.s32 _r1458,_r1461,_r1458;_L217: sub.s32 _r1116,_r1458,_r168;add.s32 _r1117,_r1116,-160;setp.lt.s32 _p457,_r1117,0;@_p457 bra _L219;
-cvt.u32.u64 _r165,_d681;and.b32 _r1118,_r1458,_r169;setp.ne.b32 _p458,_r1118,0;selp.b32 _r1119,-1,0,_p458;xor.b32 _r1120,_r165,_r1119;and.b32 _r1121,_r1458,31;shr.u32 _r1122,_r1120,_r1121;
-not.b32 _r176,_r1122;setp.eq.b32 _p459,_r176,0;mov.b32 _r1462,32;@_p459 bra _L220;add.s32 _r1123,_r176,-1;not.b32 _r1124,_r176;and.b32 _r1125,_r1124,_r1123;popc.b32 _r1462,_r1125;_L220:
-add.s32 _r1458,_r1462,_r1458;_L219: sub.s32 _r1126,_r1458,_r168;add.s32 _r1127,_r1126,-192;setp.lt.s32 _p460,_r1127,0;@_p460 bra _L221;cvt.u32.u64 _r166,_d683;and.b32 _r1128,_r1458,_r169;
-setp.ne.b32 _p461,_r1128,0;selp.b32 _r1129,-1,0,_p461;xor.b32 _r1130,_r166,_r1129;and.b32 _r1131,_r1458,31;shr.u32 _r1132,_r1130,_r1131;not.b32 _r177,_r1132;setp.eq.b32 _p462,_r177,0;
-mov.b32 _r1463,32;@_p462 bra _L222;add.s32 _r1133,_r177,-1;not.b32 _r1134,_r177;and.b32 _r1135,_r1134,_r1133;popc.b32 _r1463,_r1135;_L222: add.s32 _r1458,_r1463,_r1458;_L221:
-sub.s32 _r1136,_r1458,_r168;add.s32 _r1137,_r1136,-224;setp.lt.s32 _p463,_r1137,0;@_p463 bra _L223;cvt.u32.u64 _r167,_d685;and.b32 _r1138,_r1458,_r169;setp.ne.b32 _p464,_r1138,0;
-selp.b32 _r1139,-1,0,_p464;xor.b32 _r1140,_r167,_r1139;and.b32 _r1141,_r1458,31;shr.u32 _r1142,_r1140,_r1141;not.b32 _r178,_r1142;setp.eq.b32 _p465,_r178,0;mov.b32 _r1464,32;@_p465 bra _L224;
-add.s32 _r1143,_r178,-1;not.b32 _r1144,_r178;and.b32 _r1145,_r1144,_r1143;popc.b32 _r1464,_r1145;_L224: add.s32 _r1458,_r1464,_r1458;_L223: add.s32 _r1146,_r168,256;setp.ne.b32 _p466,_r1458,_r1146;
-sub.s32 _r1456,_r1458,_r158;setp.lt.s32 _p467,_r1456,0;and.pred _p468,_p466,_p467;@_p468 bra _L225;bra.uni _L209;_L225: and.b32 _r1147,_r1458,31;or.b32 _r1148,_r1147,32;mov.b64 _d698,1;
-shl.b64 _d697,_d698,_r1148;and.b32 _r1149,_r1458,_r161;shr.u32 _r1150,_r1149,5;mul.wide.u32 _d699,_r1150,8;add.s64 _d696,_d74,_d699;atom.relaxed.gpu.global.or.b64 _d695,[_d696],_d697;
-and.b32 _r1151,_r1458,_r169;setp.ne.b32 _p469,_r1151,0;cvt.u32.u64 _r1152,_d695;selp.b32 _r1153,-1,0,_p469;xor.b32 _r1154,_r1152,_r1153;shr.u32 _r1155,_r1154,_r1147;not.b32 _r171,_r1155;
-setp.eq.b32 _p470,_r171,0;mov.b32 _r1455,32;@_p470 bra _L226;add.s32 _r1156,_r171,-1;not.b32 _r1157,_r171;and.b32 _r1158,_r1157,_r1156;popc.b32 _r1455,_r1158;_L226: setp.eq.b32 _p471,_r1455,0;
-@_p471 bra _L203;add.s32 _r1458,_r1455,_r1458;sub.s32 _r1456,_r1458,_r158;bra.uni _L209;_L202: mov.b32 _r1453,0;bra.uni _L227;_L228: ld.relaxed.gpu.global.u64 _d662,[_d918];and.b64 _d663,_d662,1;
+bra.uni _L202;_L201: mov.b64 _d668,3;atom.acquire.gpu.global.xor.b64 _d667,[_d918],_d668;{ .reg .b32 tmp; mov.b64 {tmp,_r158},_d667; }cvt.u32.u64 _r1028,_d667;shr.u32 _r1029,_r1028,3;
+sub.s32 _r159,_r158,_r1029;shr.u64 _d669,_d667,2;and.b64 _d670,_d669,1;setp.ne.b64 _p440,_d670,0;setp.eq.b32 _p441,_r1029,0;or.pred _p442,_p440,_p441;mov.b32 _r1436,_r159;@_p442 bra _L203;
+bra.uni _L204;_L203: setp.eq.b32 _p473,_r1436,_r159;@_p473 bra _L205;and.b32 _r179,_r157,1;setp.eq.b32 _p474,_r179,0;@_p474 bra _L206;bra.uni _L207;_L206: fence.acq_rel.gpu;bra.uni _L208;_L209:
+setp.lt.s32 _p472,_r1434,0;@_p472 bra _L204;bra.uni _L203;_L204: .pragma "nounroll";add.s32 _r161,_r155,-1;and.b32 _r1030,_r1436,_r161;shr.u32 _r1031,_r1030,5;mul.wide.u32 _d687,_r1031,8;
+add.s64 _d672,_d74,_d687;ld.relaxed.gpu.global.u64 _d671,[_d672];add.s32 _r1032,_r1436,32;and.b32 _r1033,_r1032,_r161;shr.u32 _r1034,_r1033,5;mul.wide.u32 _d688,_r1034,8;add.s64 _d674,_d74,_d688;
+ld.relaxed.gpu.global.u64 _d673,[_d674];add.s32 _r1035,_r1436,64;and.b32 _r1036,_r1035,_r161;shr.u32 _r1037,_r1036,5;mul.wide.u32 _d689,_r1037,8;add.s64 _d676,_d74,_d689;
+ld.relaxed.gpu.global.u64 _d675,[_d676];add.s32 _r1038,_r1436,96;and.b32 _r1039,_r1038,_r161;shr.u32 _r1040,_r1039,5;mul.wide.u32 _d690,_r1040,8;add.s64 _d678,_d74,_d690;
+ld.relaxed.gpu.global.u64 _d677,[_d678];add.s32 _r1041,_r1436,128;and.b32 _r1042,_r1041,_r161;shr.u32 _r1043,_r1042,5;mul.wide.u32 _d691,_r1043,8;add.s64 _d680,_d74,_d691;
+ld.relaxed.gpu.global.u64 _d679,[_d680];add.s32 _r1044,_r1436,160;and.b32 _r1045,_r1044,_r161;shr.u32 _r1046,_r1045,5;mul.wide.u32 _d692,_r1046,8;add.s64 _d682,_d74,_d692;
+ld.relaxed.gpu.global.u64 _d681,[_d682];add.s32 _r1047,_r1436,192;and.b32 _r1048,_r1047,_r161;shr.u32 _r1049,_r1048,5;mul.wide.u32 _d693,_r1049,8;add.s64 _d684,_d74,_d693;
+ld.relaxed.gpu.global.u64 _d683,[_d684];add.s32 _r1050,_r1436,224;and.b32 _r1051,_r1050,_r161;shr.u32 _r1052,_r1051,5;mul.wide.u32 _d694,_r1052,8;add.s64 _d686,_d74,_d694;
+ld.relaxed.gpu.global.u64 _d685,[_d686];cvt.u32.u64 _r1053,_d671;max.u32 _r169,_r155,32;and.b32 _r1054,_r1436,_r169;setp.ne.b32 _p443,_r1054,0;selp.b32 _r1055,-1,0,_p443;xor.b32 _r1056,_r1053,_r1055;
+and.b32 _r1057,_r1436,31;shr.u32 _r1058,_r1056,_r1057;not.b32 _r170,_r1058;setp.eq.b32 _p444,_r170,0;mov.b32 _r1432,32;@_p444 bra _L210;add.s32 _r1059,_r170,-1;not.b32 _r1060,_r170;
+and.b32 _r1061,_r1060,_r1059;popc.b32 _r1432,_r1061;_L210: and.b32 _r168,_r1436,-32;add.s32 _r1436,_r1432,_r1436;sub.s32 _r1062,_r1436,_r168;add.s32 _r1063,_r1062,-32;setp.lt.s32 _p445,_r1063,0;
+@_p445 bra _L211;cvt.u32.u64 _r1064,_d673;and.b32 _r1065,_r1436,_r169;setp.ne.b32 _p446,_r1065,0;selp.b32 _r1066,-1,0,_p446;xor.b32 _r1067,_r1064,_r1066;and.b32 _r1068,_r1436,31;
+shr.u32 _r1069,_r1067,_r1068;not.b32 _r172,_r1069;setp.eq.b32 _p447,_r172,0;mov.b32 _r1435,32;@_p447 bra _L212;add.s32 _r1070,_r172,-1;not.b32 _r1071,_r172;and.b32 _r1072,_r1071,_r1070;
+popc.b32 _r1435,_r1072;_L212: add.s32 _r1436,_r1435,_r1436;_L211: sub.s32 _r1073,_r1436,_r168;add.s32 _r1074,_r1073,-64;setp.lt.s32 _p448,_r1074,0;@_p448 bra _L213;cvt.u32.u64 _r162,_d675;
+and.b32 _r1075,_r1436,_r169;setp.ne.b32 _p449,_r1075,0;selp.b32 _r1076,-1,0,_p449;xor.b32 _r1077,_r162,_r1076;and.b32 _r1078,_r1436,31;shr.u32 _r1079,_r1077,_r1078;not.b32 _r173,_r1079;
+setp.eq.b32 _p450,_r173,0;mov.b32 _r1437,32;@_p450 bra _L214;add.s32 _r1080,_r173,-1;not.b32 _r1081,_r173;and.b32 _r1082,_r1081,_r1080;popc.b32 _r1437,_r1082;_L214: add.s32 _r1436,_r1437,_r1436;_L213:
+sub.s32 _r1083,_r1436,_r168;add.s32 _r1084,_r1083,-96;setp.lt.s32 _p451,_r1084,0;@_p451 bra _L215;cvt.u32.u64 _r163,_d677;and.b32 _r1085,_r1436,_r169;setp.ne.b32 _p452,_r1085,0;
+selp.b32 _r1086,-1,0,_p452;xor.b32 _r1087,_r163,_r1086;and.b32 _r1088,_r1436,31;shr.u32 _r1089,_r1087,_r1088;not.b32 _r174,_r1089;setp.eq.b32 _p453,_r174,0;mov.b32 _r1438,32;@_p453 bra _L216;
+add.s32 _r1090,_r174,-1;not.b32 _r1091,_r174;and.b32 _r1092,_r1091,_r1090;popc.b32 _r1438,_r1092;_L216: add.s32 _r1436,_r1438,_r1436;_L215: sub.s32 _r1093,_r1436,_r168;add.s32 _r1094,_r1093,-128;
+setp.lt.s32 _p454,_r1094,0;@_p454 bra _L217;cvt.u32.u64 _r164,_d679;and.b32 _r1095,_r1436,_r169;setp.ne.b32 _p455,_r1095,0;selp.b32 _r1096,-1,0,_p455;xor.b32 _r1097,_r164,_r1096;
+and.b32 _r1098,_r1436,31;shr.u32 _r1099,_r1097,_r1098;not.b32 _r175,_r1099;setp.eq.b32 _p456,_r175,0;mov.b32 _r1439,32;@_p456 bra _L218;add.s32 _r1100,_r175,-1;not.b32 _r1101,_r175;
+and.b32 _r1102,_r1101,_r1100;popc.b32 _r1439,_r1102;_L218: add.s32 _r1436,_r1439,_r1436;_L217: sub.s32 _r1103,_r1436,_r168;add.s32 _r1104,_r1103,-160;setp.lt.s32 _p457,_r1104,0;@_p457 bra _L219;
+cvt.u32.u64 _r165,_d681;and.b32 _r1105,_r1436,_r169;setp.ne.b32 _p458,_r1105,0;selp.b32 _r1106,-1,0,_p458;xor.b32 _r1107,_r165,_r1106;and.b32 _r1108,_r1436,31;shr.u32 _r1109,_r1107,_r1108;
+not.b32 _r176,_r1109;setp.eq.b32 _p459,_r176,0;mov.b32 _r1440,32;@_p459 bra _L220;add.s32 _r1110,_r176,-1;not.b32 _r1111,_r176;and.b32 _r1112,_r1111,_r1110;popc.b32 _r1440,_r1112;_L220:
+add.s32 _r1436,_r1440,_r1436;_L219: sub.s32 _r1113,_r1436,_r168;add.s32 _r1114,_r1113,-192;setp.lt.s32 _p460,_r1114,0;@_p460 bra _L221;cvt.u32.u64 _r166,_d683;and.b32 _r1115,_r1436,_r169;
+setp.ne.b32 _p461,_r1115,0;selp.b32 _r1116,-1,0,_p461;xor.b32 _r1117,_r166,_r1116;and.b32 _r1118,_r1436,31;shr.u32 _r1119,_r1117,_r1118;not.b32 _r177,_r1119;setp.eq.b32 _p462,_r177,0;
+mov.b32 _r1441,32;@_p462 bra _L222;add.s32 _r1120,_r177,-1;not.b32 _r1121,_r177;and.b32 _r1122,_r1121,_r1120;popc.b32 _r1441,_r1122;_L222: add.s32 _r1436,_r1441,_r1436;_L221:
+sub.s32 _r1123,_r1436,_r168;add.s32 _r1124,_r1123,-224;setp.lt.s32 _p463,_r1124,0;@_p463 bra _L223;cvt.u32.u64 _r167,_d685;and.b32 _r1125,_r1436,_r169;setp.ne.b32 _p464,_r1125,0;
+selp.b32 _r1126,-1,0,_p464;xor.b32 _r1127,_r167,_r1126;and.b32 _r1128,_r1436,31;shr.u32 _r1129,_r1127,_r1128;not.b32 _r178,_r1129;setp.eq.b32 _p465,_r178,0;mov.b32 _r1442,32;@_p465 bra _L224;
+add.s32 _r1130,_r178,-1;not.b32 _r1131,_r178;and.b32 _r1132,_r1131,_r1130;popc.b32 _r1442,_r1132;_L224: add.s32 _r1436,_r1442,_r1436;_L223: add.s32 _r1133,_r168,256;setp.ne.b32 _p466,_r1436,_r1133;
+sub.s32 _r1434,_r1436,_r158;setp.lt.s32 _p467,_r1434,0;and.pred _p468,_p466,_p467;@_p468 bra _L225;bra.uni _L209;_L225: and.b32 _r1134,_r1436,31;or.b32 _r1135,_r1134,32;mov.b64 _d698,1;
+shl.b64 _d697,_d698,_r1135;and.b32 _r1136,_r1436,_r161;shr.u32 _r1137,_r1136,5;mul.wide.u32 _d699,_r1137,8;add.s64 _d696,_d74,_d699;atom.relaxed.gpu.global.or.b64 _d695,[_d696],_d697;
+and.b32 _r1138,_r1436,_r169;setp.ne.b32 _p469,_r1138,0;cvt.u32.u64 _r1139,_d695;selp.b32 _r1140,-1,0,_p469;xor.b32 _r1141,_r1139,_r1140;shr.u32 _r1142,_r1141,_r1134;not.b32 _r171,_r1142;
+setp.eq.b32 _p470,_r171,0;mov.b32 _r1433,32;@_p470 bra _L226;add.s32 _r1143,_r171,-1;not.b32 _r1144,_r171;and.b32 _r1145,_r1144,_r1143;popc.b32 _r1433,_r1145;_L226: setp.eq.b32 _p471,_r1433,0;
+@_p471 bra _L203;add.s32 _r1436,_r1433,_r1436;sub.s32 _r1434,_r1436,_r158;bra.uni _L209;_L202: mov.b32 _r1431,0;bra.uni _L227;_L228: ld.relaxed.gpu.global.u64 _d662,[_d918];and.b64 _d663,_d662,1;
 setp.ne.b64 _p433,_d663,0;not.pred _p434,_p433;@_p434 bra _L201;_L227: .pragma "nounroll";mov.u64 _d77,%%globaltimer;sub.s64 _d78,_d77,_d939;ld.b64 _d657,[_d918+192];ld.b64 _d658,[_d657];
-shr.u64 _d659,_d658,3;setp.le.u64 _p430,_d78,_d659;@_p430 bra _L229;add.s32 _r1453,_r1453,1;setp.eq.b32 _p431,_r1453,8;mov.b64 _d939,_d77;@_p431 bra _L230;_L229: setp.gt.u64 _p432,_d78,32000;
-@_p432 bra _L231;bra.uni _L228;_L231: shr.u64 _d660,_d78,7;min.u64 _d661,_d660,4000;cvt.u32.u64 _r1039,_d661;nanosleep.u32 _r1039;bra.uni _L228;_L207: fence.acq_rel.sys;_L208:
-and.b32 _r1160,_r1458,65535;prmt.b32 _r1159,_r1160,0,0x123U;st.relaxed.sys.global.u32 [_d75],_r1159;setp.eq.b64 _p475,_d76,0;@_p475 bra _L205;@_p474 bra _L232;bra.uni _L233;_L232: fence.acq_rel.gpu;
-bra.uni _L234;_L233: fence.acq_rel.sys;_L234: shr.u32 _r1161,_r1159,8;prmt.b32 _r1162,_r156,0,0x123U;shr.u32 _r1163,_r1162,8;cvt.u64.u32 _d701,_r1163;shl.b64 _d702,_d701,32;cvt.u64.u32 _d703,_r1161;
-or.b64 _d700,_d702,_d703;st.mmio.relaxed.sys.global.u64 [_d76],_d700;_L205: sub.s32 _r1165,_r1458,_r159;mul.wide.u32 _d706,_r1165,8;not.b64 _d707,_d706;
-mov.u32 _r1164,%%lanemask_lt; shr.u32 _r1164,_r1164,31;cvt.u64.u32 _d708,_r1164;or.b64 _d705,_d708,_d707;atom.release.gpu.global.add.u64 _d704,[_d918],_d705;bra.uni _L200;_L230:
+shr.u64 _d659,_d658,3;setp.le.u64 _p430,_d78,_d659;@_p430 bra _L229;add.s32 _r1431,_r1431,1;setp.eq.b32 _p431,_r1431,8;mov.b64 _d939,_d77;@_p431 bra _L230;_L229: setp.gt.u64 _p432,_d78,32000;
+@_p432 bra _L231;bra.uni _L228;_L231: shr.u64 _d660,_d78,7;min.u64 _d661,_d660,4000;cvt.u32.u64 _r1026,_d661;nanosleep.u32 _r1026;bra.uni _L228;_L207: fence.acq_rel.sys;_L208:
+and.b32 _r1147,_r1436,65535;prmt.b32 _r1146,_r1147,0,0x123U;st.relaxed.sys.global.u32 [_d75],_r1146;setp.eq.b64 _p475,_d76,0;@_p475 bra _L205;@_p474 bra _L232;bra.uni _L233;_L232: fence.acq_rel.gpu;
+bra.uni _L234;_L233: fence.acq_rel.sys;_L234: shr.u32 _r1148,_r1146,8;prmt.b32 _r1149,_r156,0,0x123U;shr.u32 _r1150,_r1149,8;cvt.u64.u32 _d701,_r1150;shl.b64 _d702,_d701,32;cvt.u64.u32 _d703,_r1148;
+or.b64 _d700,_d702,_d703;st.mmio.relaxed.sys.global.u64 [_d76],_d700;_L205: sub.s32 _r1152,_r1436,_r159;mul.wide.u32 _d706,_r1152,8;not.b64 _d707,_d706;
+mov.u32 _r1151,%%lanemask_lt; shr.u32 _r1151,_r1151,31;cvt.u64.u32 _d708,_r1151;or.b64 _d705,_d708,_d707;atom.release.gpu.global.add.u64 _d704,[_d918],_d705;bra.uni _L200;_L230:
 ld.relaxed.gpu.global.u64 _d940,[_d912];_L235: .pragma "nounroll";shr.u64 _d79,_d940,32;setp.ne.b64 _p435,_d79,0;@_p435 bra _L236;or.b64 _d664,_d940,25769803776;
-atom.release.gpu.global.cas.b64 _d80,[_d912],_d940,_d664;setp.eq.b64 _p439,_d80,_d940;mov.b32 _r1465,6;mov.b64 _d940,_d80;@_p439 bra _L237;bra.uni _L235;_L193: fence.acq_rel.sys;_L194:
-shr.u32 _r1179,_r1176,8;prmt.b32 _r1180,_r149,0,0x123U;shr.u32 _r1181,_r1180,8;cvt.u64.u32 _d720,_r1181;shl.b64 _d721,_d720,32;cvt.u64.u32 _d722,_r1179;or.b64 _d719,_d721,_d722;
-st.mmio.relaxed.sys.global.u64 [_d69],_d719;_L191: shl.b64 _d725,_d59,3;not.b64 _d726,_d725;mov.u32 _r1182,%%lanemask_lt; shr.u32 _r1182,_r1182,31;cvt.u64.u32 _d727,_r1182;or.b64 _d724,_d727,_d726;
-atom.release.gpu.global.add.u64 _d723,[_d918],_d724;mov.b32 _r1465,26;bra.uni _L200;_L236: cvt.u32.u64 _r1040,_d79;setp.gt.u64 _p436,_d940,111669149695;selp.b32 _r160,24,_r1040,_p436;mov.b32 _r1465,7;
-setp.eq.b32 _p437,_r160,6;@_p437 bra _L237;setp.eq.b32 _p438,_r160,10;@_p438 bra _L237;mov.b32 _r1465,_r160;_L237: mov.b64 _d666,4;atom.relaxed.gpu.global.or.b64 _d665,[_d918],_d666;_L200:
-selp.b32 _r1183,0,26,_p391;setp.eq.b32 _p480,_r1465,26;selp.b32 _r1467,_r1183,_r1465,_p480;bra.uni _L146;_L149: cvt.u64.u32 _d936,_r1467;bra.uni _L151;_L166: or.b64 _d936,_d943,-9223372036854775808;
-_L151: setp.eq.b64 _p521,_d58,0;@_p521 bra _L140;mov.u64 _d791,%%globaltimer;shr.u64 _d794,_d791,18;cvt.u32.u64 _r1234,_d794;add.s64 _d792,_d58,44;st.relaxed.gpu.global.u32 [_d792],_r1234;
-ld.relaxed.gpu.global.u32 _r1235,[_d58];add.s32 _r1236,_r1235,1;ld.b64 _d795,[_d58+24];add.s64 _d793,_d795,384;st.relaxed.sys.global.u32 [_d793],_r1236;st.release.gpu.global.u32 [_d58],_r1236;_L140:
-setp.ne.b64 _p522,_d936,0;selp.b32 _r1238,1,0,_p522;{ .reg .pred vote,part; setp.ne.u32 vote,_r1238,0; setp.ne.u32 part,_r1385,0;
-@part barrier.red.popc.u32 _r1237,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r1237,0,vote; }setp.eq.b32 _p523,_r1237,0;mov.b32 _r1448,0;@_p523 bra _L238;@_p604 bra _L239;
-st.shared.u64 [_r1384],_d936;_L239: { .reg .pred vote,part; setp.ne.u32 vote,_r617,0; setp.ne.u32 part,_r1385,0;
-@part barrier.red.popc.u32 _r1239,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r1239,0,vote; }ld.shared.u64 _d796,[_r1384];mov.b32 _r1241,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1241,0; setp.ne.u32 part,_r1385,0;@part barrier.red.popc.u32 _r1240,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r1240,0,vote; }
-setp.gt.u64 _p524,_d796,4611686018427387903;cvt.u32.u64 _r1371,_d796;@_p524 bra _L240;bra.uni _L241;_L240: and.b64 _d799,_d796,4611686018427387904;setp.eq.b64 _p525,_d799,0;add.s64 _d800,_d57,16;
-selp.b64 _d801,_d910,_d800,_p525;ld.b64 _d864,[_d801];add.s64 _d798,_d864,8;ld.relaxed.gpu.global.u64 _d797,[_d798];max.u32 _r181,_r1373,1;shr.u32 _r1242,_r1371,16;shr.u64 _d802,_d797,16;
-cvt.u32.u64 _r182,_d802;sub.s32 _r1243,_r1242,_r182;and.b32 _r183,_r1243,65535;min.u32 _r1244,_r181,_r183;setp.le.u32 _p526,_r1244,_r1375;@_p526 bra _L242;mov.b32 _r1468,_r1375;bra.uni _L243;_L244:
-add.s32 _r1468,_r1468,_r181;setp.lt.u32 _p541,_r1468,_r183;@_p541 bra _L243;bra.uni _L242;_L243: .pragma "nounroll";ld.b32 _r1253,[_d864+4];and.b32 _r1254,_r182,65535;add.s32 _r1255,_r1468,_r1254;
-add.s32 _r1256,_r1253,2147483647;and.b32 _r1257,_r1256,_r1255;add.s32 _r1258,_r1257,_r1253;ld.b64 _d805,[_d864+32];mul.wide.u32 _d806,_r1258,32;add.s64 _d803,_d805,_d806;
-ld.global.v4.u32 {_r1245,_r1246,_r1247,_r1248},[_d803];add.s64 _d804,_d803,16;ld.global.v4.u32 {_r1249,_r1250,_r1251,_r1252},[_d804];cvt.u64.u32 _d807,_r1246;shl.b64 _d85,_d807,32;
-cvt.u64.u32 _d86,_r1245;or.b64 _d87,_d85,_d86;cvt.u64.u32 _d808,_r1248;shl.b64 _d88,_d808,32;cvt.u64.u32 _d89,_r1247;or.b64 _d90,_d88,_d89;neg.s32 _r1259,_r1245;and.b32 _r1260,_r1259,15;
-min.u32 _r184,_r1249,_r1260;sub.s32 _r185,_r1249,_r184;and.b32 _r186,_r185,-16;or.b32 _r1261,_r1245,_r1247;or.b32 _r187,_r1261,_r1249;and.b32 _r1262,_r187,7;setp.eq.b32 _p527,_r1262,0;
-@_p527 bra _L245;and.b32 _r1263,_r187,3;setp.eq.b32 _p528,_r1263,0;@_p528 bra _L246;sub.s32 _r188,_r1249,_r186;setp.ge.u32 _p529,_r1374,_r188;mov.b32 _r1470,_r1374;@_p529 bra _L247;_L248:
-.pragma "nounroll";setp.lt.u32 _p530,_r1470,_r184;selp.b32 _r1265,0,_r186,_p530;add.s32 _r1266,_r1265,_r1470;cvt.u64.u32 _d811,_r1266;add.s64 _d810,_d87,_d811;add.s64 _d809,_d90,_d811;
-ld.global.u8 _r1264,[_d809];st.global.u8 [_d810],_r1264;add.s32 _r1470,_r1470,_r5;setp.lt.u32 _p531,_r1470,_r188;@_p531 bra _L248;bra.uni _L247;_L245: shl.b32 _r1271,_r1374,3;
-sub.s32 _r189,_r1249,_r186;setp.ge.u32 _p535,_r1271,_r189;@_p535 bra _L247;mov.b32 _r1469,_r8;_L249: .pragma "nounroll";setp.lt.u32 _p536,_r1469,_r184;selp.b32 _r1272,0,_r186,_p536;
-add.s32 _r1273,_r1272,_r1469;cvt.u64.u32 _d818,_r1273;add.s64 _d817,_d87,_d818;add.s64 _d816,_d90,_d818;ld.global.u64 _d815,[_d816];st.global.u64 [_d817],_d815;add.s32 _r1469,_r1469,_r9;
-setp.lt.u32 _p537,_r1469,_r189;@_p537 bra _L249;bra.uni _L247;_L246: shl.b32 _r1267,_r1374,2;sub.s32 _r190,_r1249,_r186;setp.ge.u32 _p532,_r1267,_r190;@_p532 bra _L247;mov.b32 _r1471,_r6;_L250:
-.pragma "nounroll";setp.lt.u32 _p533,_r1471,_r184;selp.b32 _r1269,0,_r186,_p533;add.s32 _r1270,_r1269,_r1471;cvt.u64.u32 _d814,_r1270;add.s64 _d813,_d87,_d814;add.s64 _d812,_d90,_d814;
-ld.global.u32 _r1268,[_d812];st.global.u32 [_d813],_r1268;add.s32 _r1471,_r1471,_r7;setp.lt.u32 _p534,_r1471,_r190;@_p534 bra _L250;_L247: shl.b32 _r1274,_r1374,4;sub.s32 _r191,_r185,_r1274;
-setp.lt.s32 _p538,_r191,16;@_p538 bra _L244;and.b32 _r1472,_r191,2147483632;add.s64 _d819,_d85,_d86;add.s32 _r1275,_r10,_r184;cvt.u64.u32 _d820,_r1275;add.s64 _d945,_d819,_d820;
-add.s64 _d821,_d88,_d89;add.s64 _d944,_d821,_d820;bra.uni _L251;_L252: add.s64 _d945,_d945,_d4;add.s64 _d944,_d944,_d4;sub.s32 _r1472,_r1472,_r11;setp.gt.s32 _p540,_r1472,0;@_p540 bra _L251;
-bra.uni _L244;_L251: .pragma "nounroll";ld.global.v4.u32 {_r1276,_r1277,_r1278,_r1279},[_d944];setp.gt.s32 _p539,_r1472,_r1377;mov.b32 _r1473,0;mov.b32 _r1474,_r1473;mov.b32 _r1475,_r1473;
-mov.b32 _r1476,_r1473;@_p539 bra _L253;bra.uni _L254;_L253: add.s64 _d822,_d5,_d944;ld.global.v4.u32 {_r1476,_r1475,_r1474,_r1473},[_d822];_L254: st.global.v4.u32 [_d945],{_r1276,_r1277,_r1278,_r1279};
-@_p539 bra _L255;bra.uni _L252;_L255: add.s64 _d823,_d5,_d945;st.global.v4.u32 [_d823],{_r1476,_r1475,_r1474,_r1473};bra.uni _L252;_L242: and.b64 _d84,_d796,4611686018427387903;mov.b32 _r1477,_r1383;
-bra.uni _L256;_L257: st.global.u64 [_d92],_d91;_L258: add.s32 _r1477,_r1477,_r1387;setp.lt.u32 _p549,_r1477,_r193;@_p549 bra _L256;bra.uni _L259;_L256: .pragma "nounroll";cvt.u32.u64 _r192,_d797;
-sub.s32 _r1280,_r1371,_r192;and.b32 _r193,_r1280,65535;setp.ge.u32 _p542,_r1477,_r193;mov.b32 _r1478,0;mov.b64 _d91,0;mov.b64 _d92,_d91;@_p542 bra _L260;and.b32 _r1288,_r192,65535;
-add.s32 _r1289,_r1477,_r1288;ld.b32 _r1290,[_d864+4];add.s32 _r1291,_r1290,-1;and.b32 _r1292,_r1291,_r1289;ld.b64 _d826,[_d864+32];mul.wide.u32 _d827,_r1292,32;add.s64 _d824,_d826,_d827;
-ld.global.v4.u32 {_r1281,_r1282,_r1283,_r1284},[_d824];add.s64 _d825,_d824,16;ld.global.v4.u32 {_r1478,_r1285,_r1286,_r1287},[_d825];cvt.u64.u32 _d828,_r1282;shl.b64 _d829,_d828,32;
-cvt.u64.u32 _d830,_r1281;or.b64 _d92,_d829,_d830;cvt.u64.u32 _d831,_r1284;shl.b64 _d832,_d831,32;cvt.u64.u32 _d833,_r1283;or.b64 _d91,_d832,_d833;_L260: setp.eq.b32 _p543,_r1478,4;@_p543 bra _L261;
-setp.ne.b32 _p544,_r1478,8;@_p544 bra _L262;and.b64 _d835,_d92,7;setp.ne.b64 _p546,_d835,0;@_p546 bra _L262;bra.uni _L257;_L261: and.b64 _d834,_d92,3;setp.eq.b64 _p545,_d834,0;@_p545 bra _L263;_L262:
-setp.eq.b32 _p547,_r1478,0;@_p547 bra _L258;cvt.u64.u32 _d946,_r1478;_L264: .pragma "nounroll";cvt.u32.u64 _r1294,_d91;st.global.u8 [_d92],_r1294;add.s64 _d92,_d92,1;shr.u64 _d91,_d91,8;
-add.s64 _d946,_d946,-1;setp.ne.b64 _p548,_d946,0;@_p548 bra _L264;bra.uni _L258;_L263: cvt.u32.u64 _r1293,_d91;st.global.u32 [_d92],_r1293;bra.uni _L258;_L259:
-{ .reg .b32 tmp; mov.b64 {tmp,_r1295},_d796; }{ .reg .b32 tmp; mov.b64 {tmp,_r1296},_d797; }sub.s32 _r1297,_r1295,_r1296;and.b32 _r195,_r1297,65535;setp.eq.b32 _p550,_r195,0;@_p550 bra _L265;
-selp.b32 _r194,1,32,_p606;shr.u64 _d93,_d797,32;cvt.u32.u64 _r1298,_d93;and.b32 _r1299,_r1298,65535;add.s32 _r196,_r1383,_r1299;mov.b64 _d950,0;mov.b32 _r197,0;mov.b64 _d949,_d950;mov.b64 _d948,_d950;
-mov.b64 _d947,_d950;bra.uni _L266;_L267: add.s32 _r197,_r197,1;setp.eq.b32 _p565,_r195,_r197;@_p565 bra _L265;_L266: .pragma "nounroll";add.s32 _r1300,_r194,-1;and.b32 _r198,_r197,_r1300;
-setp.eq.b32 _p551,_r198,0;setp.lt.u32 _p552,_r1383,_r194;and.pred _p553,_p551,_p552;@_p553 bra _L268;bra.uni _L269;_L268: add.s32 _r1301,_r1383,_r197;setp.ge.u32 _p554,_r1301,_r195;@_p554 bra _L269;
-ld.b32 _r1310,[_d864+4];shl.b32 _r1311,_r1310,1;add.s32 _r1312,_r196,_r197;add.s32 _r1313,_r1310,-1;and.b32 _r1314,_r1313,_r1312;add.s32 _r1315,_r1314,_r1311;ld.b64 _d838,[_d864+32];
-mul.wide.u32 _d839,_r1315,32;add.s64 _d836,_d838,_d839;ld.global.v4.u32 {_r1302,_r1303,_r1304,_r1305},[_d836];add.s64 _d837,_d836,16;ld.global.v4.u32 {_r1306,_r1307,_r1308,_r1309},[_d837];
-cvt.u64.u32 _d840,_r1303;shl.b64 _d841,_d840,32;cvt.u64.u32 _d842,_r1302;or.b64 _d947,_d841,_d842;cvt.u64.u32 _d843,_r1305;shl.b64 _d844,_d843,32;cvt.u64.u32 _d845,_r1304;or.b64 _d948,_d844,_d845;
-cvt.u64.u32 _d846,_r1307;shl.b64 _d847,_d846,32;cvt.u64.u32 _d848,_r1306;or.b64 _d949,_d847,_d848;cvt.u64.u32 _d849,_r1309;shl.b64 _d850,_d849,32;cvt.u64.u32 _d851,_r1308;or.b64 _d950,_d850,_d851;
-_L269: mov.b32 _r1317,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1317,0; setp.ne.u32 part,_r1385,0;@part barrier.red.popc.u32 _r1316,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r1316,0,vote; }
-setp.eq.b32 _p555,_r1383,_r198;@_p555 bra _L270;bra.uni _L267;_L270: and.b64 _d853,_d950,4;setp.ne.b64 _p558,_d853,0;@_p558 bra _L271;fence.acq_rel.gpu;bra.uni _L272;_L271: fence.acq_rel.sys;_L272:
-and.b64 _d852,_d950,3;setp.eq.b64 _p556,_d852,1;selp.b16 _s16,1,2,_p556;setp.eq.b64 _p557,_d852,0;selp.b16 _s4,0,_s16,_p557;and.b64 _d94,_d947,-2;and.b64 _d854,_d947,1;setp.ne.b64 _p559,_d854,0;
-@_p559 bra _L273;setp.eq.b16 _p562,_s4,2;@_p562 bra _L274;setp.eq.b16 _p563,_s4,1;@_p563 bra _L275;bra.uni _L276;_L275: atom.relaxed.sys.global.add.u64 _d951,[_d94],_d948;bra.uni _L277;_L273:
-setp.eq.b16 _p560,_s4,2;@_p560 bra _L278;setp.eq.b16 _p561,_s4,1;@_p561 bra _L279;bra.uni _L280;_L279: atom.relaxed.gpu.global.add.u64 _d951,[_d94],_d948;bra.uni _L277;_L274:
-atom.relaxed.sys.global.cas.b64 _d951,[_d94],_d949,_d948;bra.uni _L277;_L278: atom.relaxed.gpu.global.cas.b64 _d951,[_d94],_d949,_d948;bra.uni _L277;_L276: st.relaxed.sys.global.u64 [_d94],_d948;
-mov.b64 _d951,0;bra.uni _L277;_L280: st.relaxed.sys.global.u64 [_d94],_d948;mov.b64 _d951,0;_L277: and.b64 _d855,_d950,-8;setp.eq.b64 _p564,_d855,0;@_p564 bra _L267;
-st.relaxed.sys.global.u64 [_d855],_d951;bra.uni _L267;_L265: mov.b32 _r1319,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1319,0; setp.ne.u32 part,_r1385,0;
-@part barrier.red.popc.u32 _r1318,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r1318,0,vote; }mov.b32 _r139,_r921;@_p605 bra _L281;bra.uni _L138;_L281: mov.u64 _d856,%%globaltimer;
-shr.u64 _d858,_d856,18;cvt.u32.u64 _r1320,_d858;add.s64 _d857,_d864,40;st.relaxed.gpu.global.u32 [_d857],_r1320;st.relaxed.gpu.global.u64 [_d798],_d84;and.b64 _d859,_d796,281474976710656;
-setp.ne.b64 _p566,_d859,0;@_p566 bra _L139;fence.acq_rel.sys;ld.b64 _d861,[_d864+24];add.s64 _d860,_d861,256;st.relaxed.sys.global.u64 [_d860],_d84;bra.uni _L139;_L241: setp.gt.u32 _p568,_r1371,25;
-selp.b32 _r1448,24,_r1371,_p568;_L238: mov.u64 _d869,%%globaltimer;sub.s64 _d871,_d869,_d582;setp.lt.u64 _p569,_d871,50000;or.pred _p570,_p604,_p569;@_p570 bra _L282;
-atom.relaxed.gpu.global.add.u64 _d870,[_d911],_d871;_L282: @_p622 bra _L283;bra.uni _L131;_L283: mov.b32 _r1325,-1;atom.relaxed.gpu.global.add.u32 _r1324,[_d908],_r1325;bra.uni _L131;_L135:
-mov.b32 _r1448,0;mov.b32 _r1420,_r1448;@_p604 bra _L284;ld.acquire.gpu.global.u64 _d366,[_d912];setp.gt.u64 _p217,_d366,4294967295;cvt.u32.u64 _r626,_d366;sub.s32 _r627,_r626,_r88;
-setp.lt.s32 _p218,_r627,0;or.pred _p219,_p217,_p218;selp.b32 _r1420,1,0,_p219;_L284: { .reg .pred vote,part; setp.ne.u32 vote,_r1420,0; setp.ne.u32 part,_r1385,0;
-@part barrier.red.popc.u32 _r628,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r628,0,vote; }setp.eq.b32 _p220,_r628,0;@_p220 bra _L134;mov.u64 _d367,%%globaltimer;mov.b32 _r1433,26;
-@_p604 bra _L285;ld.relaxed.gpu.global.u64 _d369,[_d918];cvt.u32.u64 _r629,_d369;shr.u32 _r630,_r629,3;setp.ne.b32 _p221,_r630,0;{ .reg .b32 tmp; mov.b64 {tmp,_r631},_d369; }sub.s32 _r632,_r631,_r630;
-and.b32 _r633,_r632,31;setp.eq.b32 _p222,_r633,0;selp.b32 _r634,-31,0,_p222;selp.b32 _r635,_r634,0,_p221;add.s32 _r636,_r88,_r630;sub.s32 _r637,_r631,_r636;add.s32 _r638,_r637,_r635;
-setp.gt.s32 _p223,_r638,-1;@_p223 bra _L285;ld.b64 _d30,[_d918+136];ld.v2.b64 {_d31,_d32},[_d918+144];ld.v4.b32 {_r89,_r90,_r91,_r639},[_d918+160];mov.b64 _d371,2;
+atom.release.gpu.global.cas.b64 _d80,[_d912],_d940,_d664;setp.eq.b64 _p439,_d80,_d940;mov.b32 _r1443,6;mov.b64 _d940,_d80;@_p439 bra _L237;bra.uni _L235;_L193: fence.acq_rel.sys;_L194:
+shr.u32 _r1166,_r1163,8;prmt.b32 _r1167,_r149,0,0x123U;shr.u32 _r1168,_r1167,8;cvt.u64.u32 _d720,_r1168;shl.b64 _d721,_d720,32;cvt.u64.u32 _d722,_r1166;or.b64 _d719,_d721,_d722;
+st.mmio.relaxed.sys.global.u64 [_d69],_d719;_L191: shl.b64 _d725,_d59,3;not.b64 _d726,_d725;mov.u32 _r1169,%%lanemask_lt; shr.u32 _r1169,_r1169,31;cvt.u64.u32 _d727,_r1169;or.b64 _d724,_d727,_d726;
+atom.release.gpu.global.add.u64 _d723,[_d918],_d724;mov.b32 _r1443,26;bra.uni _L200;_L236: cvt.u32.u64 _r1027,_d79;setp.gt.u64 _p436,_d940,111669149695;selp.b32 _r160,24,_r1027,_p436;mov.b32 _r1443,7;
+setp.eq.b32 _p437,_r160,6;@_p437 bra _L237;setp.eq.b32 _p438,_r160,10;@_p438 bra _L237;mov.b32 _r1443,_r160;_L237: mov.b64 _d666,4;atom.relaxed.gpu.global.or.b64 _d665,[_d918],_d666;_L200:
+selp.b32 _r1170,0,26,_p391;setp.eq.b32 _p480,_r1443,26;selp.b32 _r1445,_r1170,_r1443,_p480;bra.uni _L146;_L149: cvt.u64.u32 _d936,_r1445;bra.uni _L151;_L166: or.b64 _d936,_d943,-9223372036854775808;
+_L151: setp.eq.b64 _p521,_d58,0;@_p521 bra _L140;mov.u64 _d791,%%globaltimer;shr.u64 _d794,_d791,18;cvt.u32.u64 _r1221,_d794;add.s64 _d792,_d58,44;st.relaxed.gpu.global.u32 [_d792],_r1221;
+ld.relaxed.gpu.global.u32 _r1222,[_d58];add.s32 _r1223,_r1222,1;ld.b64 _d795,[_d58+24];add.s64 _d793,_d795,384;st.relaxed.sys.global.u32 [_d793],_r1223;st.release.gpu.global.u32 [_d58],_r1223;_L140:
+setp.ne.b64 _p522,_d936,0;selp.b32 _r1225,1,0,_p522;{ .reg .pred vote,part; setp.ne.u32 vote,_r1225,0; setp.ne.u32 part,_r1363,0;
+@part barrier.red.popc.u32 _r1224,_r1364,_r1363,vote; @!part barrier.red.popc.u32 _r1224,0,vote; }setp.eq.b32 _p523,_r1224,0;mov.b32 _r1426,0;@_p523 bra _L238;@_p604 bra _L239;
+st.shared.u64 [_r1362],_d936;_L239: { .reg .pred vote,part; setp.ne.u32 vote,_r611,0; setp.ne.u32 part,_r1363,0;
+@part barrier.red.popc.u32 _r1226,_r1364,_r1363,vote; @!part barrier.red.popc.u32 _r1226,0,vote; }ld.shared.u64 _d796,[_r1362];
+{ .reg .pred part; setp.ne.u32 part,_r1363,0; @part barrier.sync _r1364,_r1363; @!part barrier.sync 0; }setp.gt.u64 _p524,_d796,4611686018427387903;cvt.u32.u64 _r1349,_d796;@_p524 bra _L240;
+bra.uni _L241;_L240: and.b64 _d799,_d796,4611686018427387904;setp.eq.b64 _p525,_d799,0;add.s64 _d800,_d57,16;selp.b64 _d801,_d910,_d800,_p525;ld.b64 _d864,[_d801];add.s64 _d798,_d864,8;
+ld.relaxed.gpu.global.u64 _d797,[_d798];max.u32 _r181,_r1351,1;shr.u32 _r1227,_r1349,16;shr.u64 _d802,_d797,16;cvt.u32.u64 _r182,_d802;sub.s32 _r1228,_r1227,_r182;and.b32 _r183,_r1228,65535;
+min.u32 _r1229,_r181,_r183;setp.le.u32 _p526,_r1229,_r1353;@_p526 bra _L242;mov.b32 _r1446,_r1353;bra.uni _L243;_L244: add.s32 _r1446,_r1446,_r181;setp.lt.u32 _p541,_r1446,_r183;@_p541 bra _L243;
+bra.uni _L242;_L243: .pragma "nounroll";ld.b32 _r1238,[_d864+4];and.b32 _r1239,_r182,65535;add.s32 _r1240,_r1446,_r1239;add.s32 _r1241,_r1238,2147483647;and.b32 _r1242,_r1241,_r1240;
+add.s32 _r1243,_r1242,_r1238;ld.b64 _d805,[_d864+32];mul.wide.u32 _d806,_r1243,32;add.s64 _d803,_d805,_d806;ld.global.v4.u32 {_r1230,_r1231,_r1232,_r1233},[_d803];add.s64 _d804,_d803,16;
+ld.global.v4.u32 {_r1234,_r1235,_r1236,_r1237},[_d804];cvt.u64.u32 _d807,_r1231;shl.b64 _d85,_d807,32;cvt.u64.u32 _d86,_r1230;or.b64 _d87,_d85,_d86;cvt.u64.u32 _d808,_r1233;shl.b64 _d88,_d808,32;
+cvt.u64.u32 _d89,_r1232;or.b64 _d90,_d88,_d89;neg.s32 _r1244,_r1230;and.b32 _r1245,_r1244,15;min.u32 _r184,_r1234,_r1245;sub.s32 _r185,_r1234,_r184;and.b32 _r186,_r185,-16;or.b32 _r1246,_r1230,_r1232;
+or.b32 _r187,_r1246,_r1234;and.b32 _r1247,_r187,7;setp.eq.b32 _p527,_r1247,0;@_p527 bra _L245;and.b32 _r1248,_r187,3;setp.eq.b32 _p528,_r1248,0;@_p528 bra _L246;sub.s32 _r188,_r1234,_r186;
+setp.ge.u32 _p529,_r1352,_r188;mov.b32 _r1448,_r1352;@_p529 bra _L247;_L248: .pragma "nounroll";setp.lt.u32 _p530,_r1448,_r184;selp.b32 _r1250,0,_r186,_p530;add.s32 _r1251,_r1250,_r1448;
+cvt.u64.u32 _d811,_r1251;add.s64 _d810,_d87,_d811;add.s64 _d809,_d90,_d811;ld.global.u8 _r1249,[_d809];st.global.u8 [_d810],_r1249;add.s32 _r1448,_r1448,_r5;setp.lt.u32 _p531,_r1448,_r188;
+@_p531 bra _L248;bra.uni _L247;_L245: shl.b32 _r1256,_r1352,3;sub.s32 _r189,_r1234,_r186;setp.ge.u32 _p535,_r1256,_r189;@_p535 bra _L247;mov.b32 _r1447,_r8;_L249: .pragma "nounroll";
+setp.lt.u32 _p536,_r1447,_r184;selp.b32 _r1257,0,_r186,_p536;add.s32 _r1258,_r1257,_r1447;cvt.u64.u32 _d818,_r1258;add.s64 _d817,_d87,_d818;add.s64 _d816,_d90,_d818;ld.global.u64 _d815,[_d816];
+st.global.u64 [_d817],_d815;add.s32 _r1447,_r1447,_r9;setp.lt.u32 _p537,_r1447,_r189;@_p537 bra _L249;bra.uni _L247;_L246: shl.b32 _r1252,_r1352,2;sub.s32 _r190,_r1234,_r186;
+setp.ge.u32 _p532,_r1252,_r190;@_p532 bra _L247;mov.b32 _r1449,_r6;_L250: .pragma "nounroll";setp.lt.u32 _p533,_r1449,_r184;selp.b32 _r1254,0,_r186,_p533;add.s32 _r1255,_r1254,_r1449;
+cvt.u64.u32 _d814,_r1255;add.s64 _d813,_d87,_d814;add.s64 _d812,_d90,_d814;ld.global.u32 _r1253,[_d812];st.global.u32 [_d813],_r1253;add.s32 _r1449,_r1449,_r7;setp.lt.u32 _p534,_r1449,_r190;
+@_p534 bra _L250;_L247: shl.b32 _r1259,_r1352,4;sub.s32 _r191,_r185,_r1259;setp.lt.s32 _p538,_r191,16;@_p538 bra _L244;and.b32 _r1450,_r191,2147483632;add.s64 _d819,_d85,_d86;
+add.s32 _r1260,_r10,_r184;cvt.u64.u32 _d820,_r1260;add.s64 _d945,_d819,_d820;add.s64 _d821,_d88,_d89;add.s64 _d944,_d821,_d820;bra.uni _L251;_L252: add.s64 _d945,_d945,_d4;add.s64 _d944,_d944,_d4;
+sub.s32 _r1450,_r1450,_r11;setp.gt.s32 _p540,_r1450,0;@_p540 bra _L251;bra.uni _L244;_L251: .pragma "nounroll";ld.global.v4.u32 {_r1261,_r1262,_r1263,_r1264},[_d944];setp.gt.s32 _p539,_r1450,_r1355;
+mov.b32 _r1451,0;mov.b32 _r1452,_r1451;mov.b32 _r1453,_r1451;mov.b32 _r1454,_r1451;@_p539 bra _L253;bra.uni _L254;_L253: add.s64 _d822,_d5,_d944;ld.global.v4.u32 {_r1454,_r1453,_r1452,_r1451},[_d822];
+_L254: st.global.v4.u32 [_d945],{_r1261,_r1262,_r1263,_r1264};@_p539 bra _L255;bra.uni _L252;_L255: add.s64 _d823,_d5,_d945;st.global.v4.u32 [_d823],{_r1454,_r1453,_r1452,_r1451};bra.uni _L252;_L242:
+and.b64 _d84,_d796,4611686018427387903;mov.b32 _r1455,_r1361;bra.uni _L256;_L257: st.global.u64 [_d92],_d91;_L258: add.s32 _r1455,_r1455,_r1365;setp.lt.u32 _p549,_r1455,_r193;@_p549 bra _L256;
+bra.uni _L259;_L256: .pragma "nounroll";cvt.u32.u64 _r192,_d797;sub.s32 _r1265,_r1349,_r192;and.b32 _r193,_r1265,65535;setp.ge.u32 _p542,_r1455,_r193;mov.b32 _r1456,0;mov.b64 _d91,0;mov.b64 _d92,_d91;
+@_p542 bra _L260;and.b32 _r1273,_r192,65535;add.s32 _r1274,_r1455,_r1273;ld.b32 _r1275,[_d864+4];add.s32 _r1276,_r1275,-1;and.b32 _r1277,_r1276,_r1274;ld.b64 _d826,[_d864+32];
+mul.wide.u32 _d827,_r1277,32;add.s64 _d824,_d826,_d827;ld.global.v4.u32 {_r1266,_r1267,_r1268,_r1269},[_d824];add.s64 _d825,_d824,16;ld.global.v4.u32 {_r1456,_r1270,_r1271,_r1272},[_d825];
+cvt.u64.u32 _d828,_r1267;shl.b64 _d829,_d828,32;cvt.u64.u32 _d830,_r1266;or.b64 _d92,_d829,_d830;cvt.u64.u32 _d831,_r1269;shl.b64 _d832,_d831,32;cvt.u64.u32 _d833,_r1268;or.b64 _d91,_d832,_d833;_L260:
+setp.eq.b32 _p543,_r1456,4;@_p543 bra _L261;setp.ne.b32 _p544,_r1456,8;@_p544 bra _L262;and.b64 _d835,_d92,7;setp.ne.b64 _p546,_d835,0;@_p546 bra _L262;bra.uni _L257;_L261: and.b64 _d834,_d92,3;
+setp.eq.b64 _p545,_d834,0;@_p545 bra _L263;_L262: setp.eq.b32 _p547,_r1456,0;@_p547 bra _L258;cvt.u64.u32 _d946,_r1456;_L264: .pragma "nounroll";cvt.u32.u64 _r1279,_d91;st.global.u8 [_d92],_r1279;
+add.s64 _d92,_d92,1;shr.u64 _d91,_d91,8;add.s64 _d946,_d946,-1;setp.ne.b64 _p548,_d946,0;@_p548 bra _L264;bra.uni _L258;_L263: cvt.u32.u64 _r1278,_d91;st.global.u32 [_d92],_r1278;bra.uni _L258;_L259:
+{ .reg .b32 tmp; mov.b64 {tmp,_r1280},_d796; }{ .reg .b32 tmp; mov.b64 {tmp,_r1281},_d797; }sub.s32 _r1282,_r1280,_r1281;and.b32 _r195,_r1282,65535;setp.eq.b32 _p550,_r195,0;@_p550 bra _L265;
+selp.b32 _r194,1,32,_p606;shr.u64 _d93,_d797,32;cvt.u32.u64 _r1283,_d93;and.b32 _r1284,_r1283,65535;add.s32 _r196,_r1361,_r1284;mov.b64 _d950,0;mov.b32 _r197,0;mov.b64 _d949,_d950;mov.b64 _d948,_d950;
+mov.b64 _d947,_d950;bra.uni _L266;_L267: add.s32 _r197,_r197,1;setp.eq.b32 _p565,_r195,_r197;@_p565 bra _L265;_L266: .pragma "nounroll";add.s32 _r1285,_r194,-1;and.b32 _r198,_r197,_r1285;
+setp.eq.b32 _p551,_r198,0;setp.lt.u32 _p552,_r1361,_r194;and.pred _p553,_p551,_p552;@_p553 bra _L268;bra.uni _L269;_L268: add.s32 _r1286,_r1361,_r197;setp.ge.u32 _p554,_r1286,_r195;@_p554 bra _L269;
+ld.b32 _r1295,[_d864+4];shl.b32 _r1296,_r1295,1;add.s32 _r1297,_r196,_r197;add.s32 _r1298,_r1295,-1;and.b32 _r1299,_r1298,_r1297;add.s32 _r1300,_r1299,_r1296;ld.b64 _d838,[_d864+32];
+mul.wide.u32 _d839,_r1300,32;add.s64 _d836,_d838,_d839;ld.global.v4.u32 {_r1287,_r1288,_r1289,_r1290},[_d836];add.s64 _d837,_d836,16;ld.global.v4.u32 {_r1291,_r1292,_r1293,_r1294},[_d837];
+cvt.u64.u32 _d840,_r1288;shl.b64 _d841,_d840,32;cvt.u64.u32 _d842,_r1287;or.b64 _d947,_d841,_d842;cvt.u64.u32 _d843,_r1290;shl.b64 _d844,_d843,32;cvt.u64.u32 _d845,_r1289;or.b64 _d948,_d844,_d845;
+cvt.u64.u32 _d846,_r1292;shl.b64 _d847,_d846,32;cvt.u64.u32 _d848,_r1291;or.b64 _d949,_d847,_d848;cvt.u64.u32 _d849,_r1294;shl.b64 _d850,_d849,32;cvt.u64.u32 _d851,_r1293;or.b64 _d950,_d850,_d851;
+_L269: { .reg .pred part; setp.ne.u32 part,_r1363,0; @part barrier.sync _r1364,_r1363; @!part barrier.sync 0; }setp.eq.b32 _p555,_r1361,_r198;@_p555 bra _L270;bra.uni _L267;_L270:
+and.b64 _d853,_d950,4;setp.ne.b64 _p558,_d853,0;@_p558 bra _L271;fence.acq_rel.gpu;bra.uni _L272;_L271: fence.acq_rel.sys;_L272: and.b64 _d852,_d950,3;setp.eq.b64 _p556,_d852,1;
+selp.b16 _s16,1,2,_p556;setp.eq.b64 _p557,_d852,0;selp.b16 _s4,0,_s16,_p557;and.b64 _d94,_d947,-2;and.b64 _d854,_d947,1;setp.ne.b64 _p559,_d854,0;@_p559 bra _L273;setp.eq.b16 _p562,_s4,2;
+@_p562 bra _L274;setp.eq.b16 _p563,_s4,1;@_p563 bra _L275;bra.uni _L276;_L275: atom.relaxed.sys.global.add.u64 _d951,[_d94],_d948;bra.uni _L277;_L273: setp.eq.b16 _p560,_s4,2;@_p560 bra _L278;
+setp.eq.b16 _p561,_s4,1;@_p561 bra _L279;bra.uni _L280;_L279: atom.relaxed.gpu.global.add.u64 _d951,[_d94],_d948;bra.uni _L277;_L274: atom.relaxed.sys.global.cas.b64 _d951,[_d94],_d949,_d948;
+bra.uni _L277;_L278: atom.relaxed.gpu.global.cas.b64 _d951,[_d94],_d949,_d948;bra.uni _L277;_L276: st.relaxed.sys.global.u64 [_d94],_d948;mov.b64 _d951,0;bra.uni _L277;_L280:
+st.relaxed.sys.global.u64 [_d94],_d948;mov.b64 _d951,0;_L277: and.b64 _d855,_d950,-8;setp.eq.b64 _p564,_d855,0;@_p564 bra _L267;st.relaxed.sys.global.u64 [_d855],_d951;bra.uni _L267;_L265:
+{ .reg .pred part; setp.ne.u32 part,_r1363,0; @part barrier.sync _r1364,_r1363; @!part barrier.sync 0; }mov.b32 _r139,_r908;@_p605 bra _L281;bra.uni _L138;_L281: mov.u64 _d856,%%globaltimer;
+shr.u64 _d858,_d856,18;cvt.u32.u64 _r1301,_d858;add.s64 _d857,_d864,40;st.relaxed.gpu.global.u32 [_d857],_r1301;st.relaxed.gpu.global.u64 [_d798],_d84;and.b64 _d859,_d796,281474976710656;
+setp.ne.b64 _p566,_d859,0;@_p566 bra _L139;fence.acq_rel.sys;ld.b64 _d861,[_d864+24];add.s64 _d860,_d861,256;st.relaxed.sys.global.u64 [_d860],_d84;bra.uni _L139;_L241: setp.gt.u32 _p568,_r1349,25;
+selp.b32 _r1426,24,_r1349,_p568;_L238: mov.u64 _d869,%%globaltimer;sub.s64 _d871,_d869,_d582;setp.lt.u64 _p569,_d871,50000;or.pred _p570,_p604,_p569;@_p570 bra _L282;
+atom.relaxed.gpu.global.add.u64 _d870,[_d911],_d871;_L282: @_p622 bra _L283;bra.uni _L131;_L283: mov.b32 _r1306,-1;atom.relaxed.gpu.global.add.u32 _r1305,[_d908],_r1306;bra.uni _L131;_L135:
+mov.b32 _r1426,0;mov.b32 _r1398,_r1426;@_p604 bra _L284;ld.acquire.gpu.global.u64 _d366,[_d912];setp.gt.u64 _p217,_d366,4294967295;cvt.u32.u64 _r619,_d366;sub.s32 _r620,_r619,_r88;
+setp.lt.s32 _p218,_r620,0;or.pred _p219,_p217,_p218;selp.b32 _r1398,1,0,_p219;_L284: { .reg .pred vote,part; setp.ne.u32 vote,_r1398,0; setp.ne.u32 part,_r1363,0;
+@part barrier.red.popc.u32 _r621,_r1364,_r1363,vote; @!part barrier.red.popc.u32 _r621,0,vote; }setp.eq.b32 _p220,_r621,0;@_p220 bra _L134;mov.u64 _d367,%%globaltimer;mov.b32 _r1411,26;
+@_p604 bra _L285;ld.relaxed.gpu.global.u64 _d369,[_d918];cvt.u32.u64 _r622,_d369;shr.u32 _r623,_r622,3;setp.ne.b32 _p221,_r623,0;{ .reg .b32 tmp; mov.b64 {tmp,_r624},_d369; }sub.s32 _r625,_r624,_r623;
+and.b32 _r626,_r625,31;setp.eq.b32 _p222,_r626,0;selp.b32 _r627,-31,0,_p222;selp.b32 _r628,_r627,0,_p221;add.s32 _r629,_r88,_r623;sub.s32 _r630,_r624,_r629;add.s32 _r631,_r630,_r628;
+setp.gt.s32 _p223,_r631,-1;@_p223 bra _L285;ld.b64 _d30,[_d918+136];ld.v2.b64 {_d31,_d32},[_d918+144];ld.v4.b32 {_r89,_r90,_r91,_r632},[_d918+160];mov.b64 _d371,2;
 atom.release.gpu.global.or.b64 _d370,[_d918],_d371;and.b64 _d372,_d370,2;setp.ne.b64 _p224,_d372,0;@_p224 bra _L285;and.b64 _d373,_d370,1;setp.ne.b64 _p225,_d373,0;not.pred _p226,_p225;
 @_p226 bra _L286;mov.u64 _d919,%%globaltimer;ld.relaxed.gpu.global.u64 _d374,[_d918];and.b64 _d375,_d374,1;setp.ne.b64 _p227,_d375,0;not.pred _p228,_p227;@_p228 bra _L286;bra.uni _L287;_L286:
-mov.b64 _d387,3;atom.acquire.gpu.global.xor.b64 _d386,[_d918],_d387;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d386; }cvt.u32.u64 _r642,_d386;shr.u32 _r643,_r642,3;sub.s32 _r93,_r92,_r643;
-shr.u64 _d388,_d386,2;and.b64 _d389,_d388,1;setp.ne.b64 _p239,_d389,0;setp.eq.b32 _p240,_r643,0;or.pred _p241,_p239,_p240;mov.b32 _r1426,_r93;@_p241 bra _L288;bra.uni _L289;_L288:
-setp.eq.b32 _p272,_r1426,_r93;@_p272 bra _L290;and.b32 _r113,_r91,1;setp.eq.b32 _p273,_r113,0;@_p273 bra _L291;bra.uni _L292;_L291: fence.acq_rel.gpu;bra.uni _L293;_L294: setp.lt.s32 _p271,_r1424,0;
-@_p271 bra _L289;bra.uni _L288;_L289: .pragma "nounroll";add.s32 _r95,_r89,-1;and.b32 _r644,_r1426,_r95;shr.u32 _r645,_r644,5;mul.wide.u32 _d406,_r645,8;add.s64 _d391,_d30,_d406;
-ld.relaxed.gpu.global.u64 _d390,[_d391];add.s32 _r646,_r1426,32;and.b32 _r647,_r646,_r95;shr.u32 _r648,_r647,5;mul.wide.u32 _d407,_r648,8;add.s64 _d393,_d30,_d407;
-ld.relaxed.gpu.global.u64 _d392,[_d393];add.s32 _r649,_r1426,64;and.b32 _r650,_r649,_r95;shr.u32 _r651,_r650,5;mul.wide.u32 _d408,_r651,8;add.s64 _d395,_d30,_d408;
-ld.relaxed.gpu.global.u64 _d394,[_d395];add.s32 _r652,_r1426,96;and.b32 _r653,_r652,_r95;shr.u32 _r654,_r653,5;mul.wide.u32 _d409,_r654,8;add.s64 _d397,_d30,_d409;
-ld.relaxed.gpu.global.u64 _d396,[_d397];add.s32 _r655,_r1426,128;and.b32 _r656,_r655,_r95;shr.u32 _r657,_r656,5;mul.wide.u32 _d410,_r657,8;add.s64 _d399,_d30,_d410;
-ld.relaxed.gpu.global.u64 _d398,[_d399];add.s32 _r658,_r1426,160;and.b32 _r659,_r658,_r95;shr.u32 _r660,_r659,5;mul.wide.u32 _d411,_r660,8;add.s64 _d401,_d30,_d411;
-ld.relaxed.gpu.global.u64 _d400,[_d401];add.s32 _r661,_r1426,192;and.b32 _r662,_r661,_r95;shr.u32 _r663,_r662,5;mul.wide.u32 _d412,_r663,8;add.s64 _d403,_d30,_d412;
-ld.relaxed.gpu.global.u64 _d402,[_d403];add.s32 _r664,_r1426,224;and.b32 _r665,_r664,_r95;shr.u32 _r666,_r665,5;mul.wide.u32 _d413,_r666,8;add.s64 _d405,_d30,_d413;
-ld.relaxed.gpu.global.u64 _d404,[_d405];cvt.u32.u64 _r667,_d390;max.u32 _r103,_r89,32;and.b32 _r668,_r1426,_r103;setp.ne.b32 _p242,_r668,0;selp.b32 _r669,-1,0,_p242;xor.b32 _r670,_r667,_r669;
-and.b32 _r671,_r1426,31;shr.u32 _r672,_r670,_r671;not.b32 _r104,_r672;setp.eq.b32 _p243,_r104,0;mov.b32 _r1422,32;@_p243 bra _L295;add.s32 _r673,_r104,-1;not.b32 _r674,_r104;and.b32 _r675,_r674,_r673;
-popc.b32 _r1422,_r675;_L295: and.b32 _r102,_r1426,-32;add.s32 _r1426,_r1422,_r1426;sub.s32 _r676,_r1426,_r102;add.s32 _r677,_r676,-32;setp.lt.s32 _p244,_r677,0;@_p244 bra _L296;
-cvt.u32.u64 _r678,_d392;and.b32 _r679,_r1426,_r103;setp.ne.b32 _p245,_r679,0;selp.b32 _r680,-1,0,_p245;xor.b32 _r681,_r678,_r680;and.b32 _r682,_r1426,31;shr.u32 _r683,_r681,_r682;not.b32 _r106,_r683;
-setp.eq.b32 _p246,_r106,0;mov.b32 _r1425,32;@_p246 bra _L297;add.s32 _r684,_r106,-1;not.b32 _r685,_r106;and.b32 _r686,_r685,_r684;popc.b32 _r1425,_r686;_L297: add.s32 _r1426,_r1425,_r1426;_L296:
-sub.s32 _r687,_r1426,_r102;add.s32 _r688,_r687,-64;setp.lt.s32 _p247,_r688,0;@_p247 bra _L298;cvt.u32.u64 _r96,_d394;and.b32 _r689,_r1426,_r103;setp.ne.b32 _p248,_r689,0;selp.b32 _r690,-1,0,_p248;
-xor.b32 _r691,_r96,_r690;and.b32 _r692,_r1426,31;shr.u32 _r693,_r691,_r692;not.b32 _r107,_r693;setp.eq.b32 _p249,_r107,0;mov.b32 _r1427,32;@_p249 bra _L299;add.s32 _r694,_r107,-1;not.b32 _r695,_r107;
-and.b32 _r696,_r695,_r694;popc.b32 _r1427,_r696;_L299: add.s32 _r1426,_r1427,_r1426;_L298: sub.s32 _r697,_r1426,_r102;add.s32 _r698,_r697,-96;setp.lt.s32 _p250,_r698,0;@_p250 bra _L300;
-cvt.u32.u64 _r97,_d396;and.b32 _r699,_r1426,_r103;setp.ne.b32 _p251,_r699,0;selp.b32 _r700,-1,0,_p251;xor.b32 _r701,_r97,_r700;and.b32 _r702,_r1426,31;shr.u32 _r703,_r701,_r702;not.b32 _r108,_r703;
-setp.eq.b32 _p252,_r108,0;mov.b32 _r1428,32;@_p252 bra _L301;add.s32 _r704,_r108,-1;not.b32 _r705,_r108;and.b32 _r706,_r705,_r704;popc.b32 _r1428,_r706;_L301: add.s32 _r1426,_r1428,_r1426;_L300:
-sub.s32 _r707,_r1426,_r102;add.s32 _r708,_r707,-128;setp.lt.s32 _p253,_r708,0;@_p253 bra _L302;cvt.u32.u64 _r98,_d398;and.b32 _r709,_r1426,_r103;setp.ne.b32 _p254,_r709,0;selp.b32 _r710,-1,0,_p254;
-xor.b32 _r711,_r98,_r710;and.b32 _r712,_r1426,31;shr.u32 _r713,_r711,_r712;not.b32 _r109,_r713;setp.eq.b32 _p255,_r109,0;mov.b32 _r1429,32;@_p255 bra _L303;add.s32 _r714,_r109,-1;not.b32 _r715,_r109;
-and.b32 _r716,_r715,_r714;popc.b32 _r1429,_r716;_L303: add.s32 _r1426,_r1429,_r1426;_L302: sub.s32 _r717,_r1426,_r102;add.s32 _r718,_r717,-160;setp.lt.s32 _p256,_r718,0;@_p256 bra _L304;
-cvt.u32.u64 _r99,_d400;and.b32 _r719,_r1426,_r103;setp.ne.b32 _p257,_r719,0;selp.b32 _r720,-1,0,_p257;xor.b32 _r721,_r99,_r720;and.b32 _r722,_r1426,31;shr.u32 _r723,_r721,_r722;not.b32 _r110,_r723;
-setp.eq.b32 _p258,_r110,0;mov.b32 _r1430,32;@_p258 bra _L305;add.s32 _r724,_r110,-1;not.b32 _r725,_r110;and.b32 _r726,_r725,_r724;popc.b32 _r1430,_r726;_L305: add.s32 _r1426,_r1430,_r1426;_L304:
-sub.s32 _r727,_r1426,_r102;add.s32 _r728,_r727,-192;setp.lt.s32 _p259,_r728,0;@_p259 bra _L306;cvt.u32.u64 _r100,_d402;and.b32 _r729,_r1426,_r103;setp.ne.b32 _p260,_r729,0;selp.b32 _r730,-1,0,_p260;
-xor.b32 _r731,_r100,_r730;and.b32 _r732,_r1426,31;shr.u32 _r733,_r731,_r732;not.b32 _r111,_r733;setp.eq.b32 _p261,_r111,0;mov.b32 _r1431,32;@_p261 bra _L307;add.s32 _r734,_r111,-1;not.b32 _r735,_r111;
-and.b32 _r736,_r735,_r734;popc.b32 _r1431,_r736;_L307: add.s32 _r1426,_r1431,_r1426;_L306: sub.s32 _r737,_r1426,_r102;add.s32 _r738,_r737,-224;setp.lt.s32 _p262,_r738,0;@_p262 bra _L308;
-cvt.u32.u64 _r101,_d404;and.b32 _r739,_r1426,_r103;setp.ne.b32 _p263,_r739,0;selp.b32 _r740,-1,0,_p263;xor.b32 _r741,_r101,_r740;and.b32 _r742,_r1426,31;shr.u32 _r743,_r741,_r742;not.b32 _r112,_r743;
-setp.eq.b32 _p264,_r112,0;mov.b32 _r1432,32;@_p264 bra _L309;add.s32 _r744,_r112,-1;not.b32 _r745,_r112;and.b32 _r746,_r745,_r744;popc.b32 _r1432,_r746;_L309: add.s32 _r1426,_r1432,_r1426;_L308:
-add.s32 _r747,_r102,256;setp.ne.b32 _p265,_r1426,_r747;sub.s32 _r1424,_r1426,_r92;setp.lt.s32 _p266,_r1424,0;and.pred _p267,_p265,_p266;@_p267 bra _L310;bra.uni _L294;_L310: and.b32 _r748,_r1426,31;
-or.b32 _r749,_r748,32;mov.b64 _d417,1;shl.b64 _d416,_d417,_r749;and.b32 _r750,_r1426,_r95;shr.u32 _r751,_r750,5;mul.wide.u32 _d418,_r751,8;add.s64 _d415,_d30,_d418;
-atom.relaxed.gpu.global.or.b64 _d414,[_d415],_d416;and.b32 _r752,_r1426,_r103;setp.ne.b32 _p268,_r752,0;cvt.u32.u64 _r753,_d414;selp.b32 _r754,-1,0,_p268;xor.b32 _r755,_r753,_r754;
-shr.u32 _r756,_r755,_r748;not.b32 _r105,_r756;setp.eq.b32 _p269,_r105,0;mov.b32 _r1423,32;@_p269 bra _L311;add.s32 _r757,_r105,-1;not.b32 _r758,_r105;and.b32 _r759,_r758,_r757;popc.b32 _r1423,_r759;
-_L311: setp.eq.b32 _p270,_r1423,0;@_p270 bra _L288;add.s32 _r1426,_r1423,_r1426;sub.s32 _r1424,_r1426,_r92;bra.uni _L294;_L287: mov.b32 _r1421,0;bra.uni _L312;_L313:
+mov.b64 _d387,3;atom.acquire.gpu.global.xor.b64 _d386,[_d918],_d387;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d386; }cvt.u32.u64 _r635,_d386;shr.u32 _r636,_r635,3;sub.s32 _r93,_r92,_r636;
+shr.u64 _d388,_d386,2;and.b64 _d389,_d388,1;setp.ne.b64 _p239,_d389,0;setp.eq.b32 _p240,_r636,0;or.pred _p241,_p239,_p240;mov.b32 _r1404,_r93;@_p241 bra _L288;bra.uni _L289;_L288:
+setp.eq.b32 _p272,_r1404,_r93;@_p272 bra _L290;and.b32 _r113,_r91,1;setp.eq.b32 _p273,_r113,0;@_p273 bra _L291;bra.uni _L292;_L291: fence.acq_rel.gpu;bra.uni _L293;_L294: setp.lt.s32 _p271,_r1402,0;
+@_p271 bra _L289;bra.uni _L288;_L289: .pragma "nounroll";add.s32 _r95,_r89,-1;and.b32 _r637,_r1404,_r95;shr.u32 _r638,_r637,5;mul.wide.u32 _d406,_r638,8;add.s64 _d391,_d30,_d406;
+ld.relaxed.gpu.global.u64 _d390,[_d391];add.s32 _r639,_r1404,32;and.b32 _r640,_r639,_r95;shr.u32 _r641,_r640,5;mul.wide.u32 _d407,_r641,8;add.s64 _d393,_d30,_d407;
+ld.relaxed.gpu.global.u64 _d392,[_d393];add.s32 _r642,_r1404,64;and.b32 _r643,_r642,_r95;shr.u32 _r644,_r643,5;mul.wide.u32 _d408,_r644,8;add.s64 _d395,_d30,_d408;
+ld.relaxed.gpu.global.u64 _d394,[_d395];add.s32 _r645,_r1404,96;and.b32 _r646,_r645,_r95;shr.u32 _r647,_r646,5;mul.wide.u32 _d409,_r647,8;add.s64 _d397,_d30,_d409;
+ld.relaxed.gpu.global.u64 _d396,[_d397];add.s32 _r648,_r1404,128;and.b32 _r649,_r648,_r95;shr.u32 _r650,_r649,5;mul.wide.u32 _d410,_r650,8;add.s64 _d399,_d30,_d410;
+ld.relaxed.gpu.global.u64 _d398,[_d399];add.s32 _r651,_r1404,160;and.b32 _r652,_r651,_r95;shr.u32 _r653,_r652,5;mul.wide.u32 _d411,_r653,8;add.s64 _d401,_d30,_d411;
+ld.relaxed.gpu.global.u64 _d400,[_d401];add.s32 _r654,_r1404,192;and.b32 _r655,_r654,_r95;shr.u32 _r656,_r655,5;mul.wide.u32 _d412,_r656,8;add.s64 _d403,_d30,_d412;
+ld.relaxed.gpu.global.u64 _d402,[_d403];add.s32 _r657,_r1404,224;and.b32 _r658,_r657,_r95;shr.u32 _r659,_r658,5;mul.wide.u32 _d413,_r659,8;add.s64 _d405,_d30,_d413;
+ld.relaxed.gpu.global.u64 _d404,[_d405];cvt.u32.u64 _r660,_d390;max.u32 _r103,_r89,32;and.b32 _r661,_r1404,_r103;setp.ne.b32 _p242,_r661,0;selp.b32 _r662,-1,0,_p242;xor.b32 _r663,_r660,_r662;
+and.b32 _r664,_r1404,31;shr.u32 _r665,_r663,_r664;not.b32 _r104,_r665;setp.eq.b32 _p243,_r104,0;mov.b32 _r1400,32;@_p243 bra _L295;add.s32 _r666,_r104,-1;not.b32 _r667,_r104;and.b32 _r668,_r667,_r666;
+popc.b32 _r1400,_r668;_L295: and.b32 _r102,_r1404,-32;add.s32 _r1404,_r1400,_r1404;sub.s32 _r669,_r1404,_r102;add.s32 _r670,_r669,-32;setp.lt.s32 _p244,_r670,0;@_p244 bra _L296;
+cvt.u32.u64 _r671,_d392;and.b32 _r672,_r1404,_r103;setp.ne.b32 _p245,_r672,0;selp.b32 _r673,-1,0,_p245;xor.b32 _r674,_r671,_r673;and.b32 _r675,_r1404,31;shr.u32 _r676,_r674,_r675;not.b32 _r106,_r676;
+setp.eq.b32 _p246,_r106,0;mov.b32 _r1403,32;@_p246 bra _L297;add.s32 _r677,_r106,-1;not.b32 _r678,_r106;and.b32 _r679,_r678,_r677;popc.b32 _r1403,_r679;_L297: add.s32 _r1404,_r1403,_r1404;_L296:
+sub.s32 _r680,_r1404,_r102;add.s32 _r681,_r680,-64;setp.lt.s32 _p247,_r681,0;@_p247 bra _L298;cvt.u32.u64 _r96,_d394;and.b32 _r682,_r1404,_r103;setp.ne.b32 _p248,_r682,0;selp.b32 _r683,-1,0,_p248;
+xor.b32 _r684,_r96,_r683;and.b32 _r685,_r1404,31;shr.u32 _r686,_r684,_r685;not.b32 _r107,_r686;setp.eq.b32 _p249,_r107,0;mov.b32 _r1405,32;@_p249 bra _L299;add.s32 _r687,_r107,-1;not.b32 _r688,_r107;
+and.b32 _r689,_r688,_r687;popc.b32 _r1405,_r689;_L299: add.s32 _r1404,_r1405,_r1404;_L298: sub.s32 _r690,_r1404,_r102;add.s32 _r691,_r690,-96;setp.lt.s32 _p250,_r691,0;@_p250 bra _L300;
+cvt.u32.u64 _r97,_d396;and.b32 _r692,_r1404,_r103;setp.ne.b32 _p251,_r692,0;selp.b32 _r693,-1,0,_p251;xor.b32 _r694,_r97,_r693;and.b32 _r695,_r1404,31;shr.u32 _r696,_r694,_r695;not.b32 _r108,_r696;
+setp.eq.b32 _p252,_r108,0;mov.b32 _r1406,32;@_p252 bra _L301;add.s32 _r697,_r108,-1;not.b32 _r698,_r108;and.b32 _r699,_r698,_r697;popc.b32 _r1406,_r699;_L301: add.s32 _r1404,_r1406,_r1404;_L300:
+sub.s32 _r700,_r1404,_r102;add.s32 _r701,_r700,-128;setp.lt.s32 _p253,_r701,0;@_p253 bra _L302;cvt.u32.u64 _r98,_d398;and.b32 _r702,_r1404,_r103;setp.ne.b32 _p254,_r702,0;selp.b32 _r703,-1,0,_p254;
+xor.b32 _r704,_r98,_r703;and.b32 _r705,_r1404,31;shr.u32 _r706,_r704,_r705;not.b32 _r109,_r706;setp.eq.b32 _p255,_r109,0;mov.b32 _r1407,32;@_p255 bra _L303;add.s32 _r707,_r109,-1;not.b32 _r708,_r109;
+and.b32 _r709,_r708,_r707;popc.b32 _r1407,_r709;_L303: add.s32 _r1404,_r1407,_r1404;_L302: sub.s32 _r710,_r1404,_r102;add.s32 _r711,_r710,-160;setp.lt.s32 _p256,_r711,0;@_p256 bra _L304;
+cvt.u32.u64 _r99,_d400;and.b32 _r712,_r1404,_r103;setp.ne.b32 _p257,_r712,0;selp.b32 _r713,-1,0,_p257;xor.b32 _r714,_r99,_r713;and.b32 _r715,_r1404,31;shr.u32 _r716,_r714,_r715;not.b32 _r110,_r716;
+setp.eq.b32 _p258,_r110,0;mov.b32 _r1408,32;@_p258 bra _L305;add.s32 _r717,_r110,-1;not.b32 _r718,_r110;and.b32 _r719,_r718,_r717;popc.b32 _r1408,_r719;_L305: add.s32 _r1404,_r1408,_r1404;_L304:
+sub.s32 _r720,_r1404,_r102;add.s32 _r721,_r720,-192;setp.lt.s32 _p259,_r721,0;@_p259 bra _L306;cvt.u32.u64 _r100,_d402;and.b32 _r722,_r1404,_r103;setp.ne.b32 _p260,_r722,0;selp.b32 _r723,-1,0,_p260;
+xor.b32 _r724,_r100,_r723;and.b32 _r725,_r1404,31;shr.u32 _r726,_r724,_r725;not.b32 _r111,_r726;setp.eq.b32 _p261,_r111,0;mov.b32 _r1409,32;@_p261 bra _L307;add.s32 _r727,_r111,-1;not.b32 _r728,_r111;
+and.b32 _r729,_r728,_r727;popc.b32 _r1409,_r729;_L307: add.s32 _r1404,_r1409,_r1404;_L306: sub.s32 _r730,_r1404,_r102;add.s32 _r731,_r730,-224;setp.lt.s32 _p262,_r731,0;@_p262 bra _L308;
+cvt.u32.u64 _r101,_d404;and.b32 _r732,_r1404,_r103;setp.ne.b32 _p263,_r732,0;selp.b32 _r733,-1,0,_p263;xor.b32 _r734,_r101,_r733;and.b32 _r735,_r1404,31;shr.u32 _r736,_r734,_r735;not.b32 _r112,_r736;
+setp.eq.b32 _p264,_r112,0;mov.b32 _r1410,32;@_p264 bra _L309;add.s32 _r737,_r112,-1;not.b32 _r738,_r112;and.b32 _r739,_r738,_r737;popc.b32 _r1410,_r739;_L309: add.s32 _r1404,_r1410,_r1404;_L308:
+add.s32 _r740,_r102,256;setp.ne.b32 _p265,_r1404,_r740;sub.s32 _r1402,_r1404,_r92;setp.lt.s32 _p266,_r1402,0;and.pred _p267,_p265,_p266;@_p267 bra _L310;bra.uni _L294;_L310: and.b32 _r741,_r1404,31;
+or.b32 _r742,_r741,32;mov.b64 _d417,1;shl.b64 _d416,_d417,_r742;and.b32 _r743,_r1404,_r95;shr.u32 _r744,_r743,5;mul.wide.u32 _d418,_r744,8;add.s64 _d415,_d30,_d418;
+atom.relaxed.gpu.global.or.b64 _d414,[_d415],_d416;and.b32 _r745,_r1404,_r103;setp.ne.b32 _p268,_r745,0;cvt.u32.u64 _r746,_d414;selp.b32 _r747,-1,0,_p268;xor.b32 _r748,_r746,_r747;
+shr.u32 _r749,_r748,_r741;not.b32 _r105,_r749;setp.eq.b32 _p269,_r105,0;mov.b32 _r1401,32;@_p269 bra _L311;add.s32 _r750,_r105,-1;not.b32 _r751,_r105;and.b32 _r752,_r751,_r750;popc.b32 _r1401,_r752;
+_L311: setp.eq.b32 _p270,_r1401,0;@_p270 bra _L288;add.s32 _r1404,_r1401,_r1404;sub.s32 _r1402,_r1404,_r92;bra.uni _L294;_L287: mov.b32 _r1399,0;bra.uni _L312;_L313:
 ld.relaxed.gpu.global.u64 _d381,[_d918];and.b64 _d382,_d381,1;setp.ne.b64 _p232,_d382,0;not.pred _p233,_p232;@_p233 bra _L286;_L312: .pragma "nounroll";mov.u64 _d33,%%globaltimer;
-sub.s64 _d34,_d33,_d919;ld.b64 _d376,[_d918+192];ld.b64 _d377,[_d376];shr.u64 _d378,_d377,3;setp.le.u64 _p229,_d34,_d378;@_p229 bra _L314;add.s32 _r1421,_r1421,1;setp.eq.b32 _p230,_r1421,8;
-mov.b64 _d919,_d33;@_p230 bra _L315;_L314: setp.gt.u64 _p231,_d34,32000;@_p231 bra _L316;bra.uni _L313;_L316: shr.u64 _d379,_d34,7;min.u64 _d380,_d379,4000;cvt.u32.u64 _r640,_d380;nanosleep.u32 _r640;
-bra.uni _L313;_L292: fence.acq_rel.sys;_L293: and.b32 _r761,_r1426,65535;prmt.b32 _r760,_r761,0,0x123U;st.relaxed.sys.global.u32 [_d31],_r760;setp.eq.b64 _p274,_d32,0;@_p274 bra _L290;
-@_p273 bra _L317;bra.uni _L318;_L317: fence.acq_rel.gpu;bra.uni _L319;_L318: fence.acq_rel.sys;_L319: shr.u32 _r762,_r760,8;prmt.b32 _r763,_r90,0,0x123U;shr.u32 _r764,_r763,8;cvt.u64.u32 _d420,_r764;
-shl.b64 _d421,_d420,32;cvt.u64.u32 _d422,_r762;or.b64 _d419,_d421,_d422;st.mmio.relaxed.sys.global.u64 [_d32],_d419;_L290: sub.s32 _r766,_r1426,_r93;mul.wide.u32 _d425,_r766,8;not.b64 _d426,_d425;
-mov.u32 _r765,%%lanemask_lt; shr.u32 _r765,_r765,31;cvt.u64.u32 _d427,_r765;or.b64 _d424,_d427,_d426;atom.release.gpu.global.add.u64 _d423,[_d918],_d424;_L285: max.u64 _d368,_d3,_d367;
-sub.s64 _d29,_d368,_d367;mov.u64 _d428,%%globaltimer;ld.b64 _d37,[_d918+192];mov.b32 _r767,1;mov.pred _p616,0;mov.b32 _r115,_r767;bra.uni _L320;_L321: mov.u64 _d570,%%globaltimer;
-shr.u64 _d574,_d570,18;cvt.u32.u64 _r917,_d574;add.s64 _d571,_d572,44;st.relaxed.gpu.global.u32 [_d571],_r917;ld.relaxed.gpu.global.u32 _r918,[_d572];add.s32 _r919,_r918,1;ld.b64 _d575,[_d572+24];
-add.s64 _d573,_d575,384;st.relaxed.sys.global.u32 [_d573],_r919;st.release.gpu.global.u32 [_d572],_r919;and.b64 _d576,_d504,-9223090561878065152;setp.eq.b64 _p378,_d576,-9223090561878065152;
-selp.b32 _r115,_r919,1,_p378;_L320: .pragma "nounroll";mov.b64 _d921,0;@_p604 bra _L322;mov.b64 _d38,0;mov.b32 _r114,0;_L323: .pragma "nounroll";setp.ne.b32 _p275,_r1433,26;mov.b32 _r1436,_r1433;
-@_p275 bra _L324;ld.acquire.gpu.global.u64 _d924,[_d912];setp.gt.u64 _p276,_d924,4294967295;cvt.u32.u64 _r768,_d924;sub.s32 _r1434,_r768,_r88;setp.gt.s32 _p277,_r1434,-1;or.pred _p278,_p276,_p277;
-@_p278 bra _L325;ld.b32 _r769,[_d918+168];and.b32 _r116,_r769,1;setp.eq.b32 _p279,_r116,0;@_p279 bra _L326;bra.uni _L327;_L326: ld.b64 _d39,[_d918+176];add.s64 _d429,_d39,60;
-ld.acquire.sys.global.u32 _r773,[_d429];prmt.b32 _r117,_r773,0,0x123U;and.b32 _r774,_r117,240;setp.ne.b32 _p282,_r774,208;@_p282 bra _L328;add.s64 _d434,_d39,52;
-ld.relaxed.sys.global.u32 _r776,[_d434];ld.b64 _d40,[_d918+264];setp.eq.b64 _p284,_d40,0;@_p284 bra _L329;ld.acquire.sys.global.u32 _r778,[_d40];setp.ne.b32 _p285,_r778,0;mov.b64 _d922,34359738368;
-@_p285 bra _L330;_L329: shr.u32 _r777,_r776,24;cvt.u16.u32 _s1,_r777;add.s16 _s10,_s1,-18;setp.lt.u16 _p286,_s10,2;@_p286 bra _L331;mov.b64 _d922,34359738368;setp.eq.b16 _p287,_s1,240;
-@_p287 bra _L330;setp.ne.b16 _p288,_s1,21;@_p288 bra _L332;bra.uni _L330;_L332: mov.b64 _d922,30064771072;bra.uni _L330;_L327: ld.relaxed.gpu.global.u32 _r770,[_d913];setp.eq.b32 _p280,_r770,0;
-@_p280 bra _L333;bra.uni _L334;_L333: mov.b32 _r772,1;atom.relaxed.gpu.global.or.b32 _r771,[_d913],_r772;setp.eq.b32 _p281,_r771,0;@_p281 bra _L326;bra.uni _L334;_L328: add.s32 _r775,_r117,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r775; }cvt.u16.u64 _s8,_d924;setp.eq.b16 _p283,_s7,_s8;@_p283 bra _L335;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d430,_s9;add.s64 _d431,_d924,_d430;
+sub.s64 _d34,_d33,_d919;ld.b64 _d376,[_d918+192];ld.b64 _d377,[_d376];shr.u64 _d378,_d377,3;setp.le.u64 _p229,_d34,_d378;@_p229 bra _L314;add.s32 _r1399,_r1399,1;setp.eq.b32 _p230,_r1399,8;
+mov.b64 _d919,_d33;@_p230 bra _L315;_L314: setp.gt.u64 _p231,_d34,32000;@_p231 bra _L316;bra.uni _L313;_L316: shr.u64 _d379,_d34,7;min.u64 _d380,_d379,4000;cvt.u32.u64 _r633,_d380;nanosleep.u32 _r633;
+bra.uni _L313;_L292: fence.acq_rel.sys;_L293: and.b32 _r754,_r1404,65535;prmt.b32 _r753,_r754,0,0x123U;st.relaxed.sys.global.u32 [_d31],_r753;setp.eq.b64 _p274,_d32,0;@_p274 bra _L290;
+@_p273 bra _L317;bra.uni _L318;_L317: fence.acq_rel.gpu;bra.uni _L319;_L318: fence.acq_rel.sys;_L319: shr.u32 _r755,_r753,8;prmt.b32 _r756,_r90,0,0x123U;shr.u32 _r757,_r756,8;cvt.u64.u32 _d420,_r757;
+shl.b64 _d421,_d420,32;cvt.u64.u32 _d422,_r755;or.b64 _d419,_d421,_d422;st.mmio.relaxed.sys.global.u64 [_d32],_d419;_L290: sub.s32 _r759,_r1404,_r93;mul.wide.u32 _d425,_r759,8;not.b64 _d426,_d425;
+mov.u32 _r758,%%lanemask_lt; shr.u32 _r758,_r758,31;cvt.u64.u32 _d427,_r758;or.b64 _d424,_d427,_d426;atom.release.gpu.global.add.u64 _d423,[_d918],_d424;_L285: max.u64 _d368,_d3,_d367;
+sub.s64 _d29,_d368,_d367;mov.u64 _d428,%%globaltimer;ld.b64 _d37,[_d918+192];mov.b32 _r760,1;mov.pred _p616,0;mov.b32 _r115,_r760;bra.uni _L320;_L321: mov.u64 _d570,%%globaltimer;
+shr.u64 _d574,_d570,18;cvt.u32.u64 _r904,_d574;add.s64 _d571,_d572,44;st.relaxed.gpu.global.u32 [_d571],_r904;ld.relaxed.gpu.global.u32 _r905,[_d572];add.s32 _r906,_r905,1;ld.b64 _d575,[_d572+24];
+add.s64 _d573,_d575,384;st.relaxed.sys.global.u32 [_d573],_r906;st.release.gpu.global.u32 [_d572],_r906;and.b64 _d576,_d504,-9223090561878065152;setp.eq.b64 _p378,_d576,-9223090561878065152;
+selp.b32 _r115,_r906,1,_p378;_L320: .pragma "nounroll";mov.b64 _d921,0;@_p604 bra _L322;mov.b64 _d38,0;mov.b32 _r114,0;_L323: .pragma "nounroll";setp.ne.b32 _p275,_r1411,26;mov.b32 _r1414,_r1411;
+@_p275 bra _L324;ld.acquire.gpu.global.u64 _d924,[_d912];setp.gt.u64 _p276,_d924,4294967295;cvt.u32.u64 _r761,_d924;sub.s32 _r1412,_r761,_r88;setp.gt.s32 _p277,_r1412,-1;or.pred _p278,_p276,_p277;
+@_p278 bra _L325;ld.b32 _r762,[_d918+168];and.b32 _r116,_r762,1;setp.eq.b32 _p279,_r116,0;@_p279 bra _L326;bra.uni _L327;_L326: ld.b64 _d39,[_d918+176];add.s64 _d429,_d39,60;
+ld.acquire.sys.global.u32 _r766,[_d429];prmt.b32 _r117,_r766,0,0x123U;and.b32 _r767,_r117,240;setp.ne.b32 _p282,_r767,208;@_p282 bra _L328;add.s64 _d434,_d39,52;
+ld.relaxed.sys.global.u32 _r769,[_d434];ld.b64 _d40,[_d918+264];setp.eq.b64 _p284,_d40,0;@_p284 bra _L329;ld.acquire.sys.global.u32 _r771,[_d40];setp.ne.b32 _p285,_r771,0;mov.b64 _d922,34359738368;
+@_p285 bra _L330;_L329: shr.u32 _r770,_r769,24;cvt.u16.u32 _s1,_r770;add.s16 _s10,_s1,-18;setp.lt.u16 _p286,_s10,2;@_p286 bra _L331;mov.b64 _d922,34359738368;setp.eq.b16 _p287,_s1,240;
+@_p287 bra _L330;setp.ne.b16 _p288,_s1,21;@_p288 bra _L332;bra.uni _L330;_L332: mov.b64 _d922,30064771072;bra.uni _L330;_L327: ld.relaxed.gpu.global.u32 _r763,[_d913];setp.eq.b32 _p280,_r763,0;
+@_p280 bra _L333;bra.uni _L334;_L333: mov.b32 _r765,1;atom.relaxed.gpu.global.or.b32 _r764,[_d913],_r765;setp.eq.b32 _p281,_r764,0;@_p281 bra _L326;bra.uni _L334;_L328: add.s32 _r768,_r117,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r768; }cvt.u16.u64 _s8,_d924;setp.eq.b16 _p283,_s7,_s8;@_p283 bra _L335;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d430,_s9;add.s64 _d431,_d924,_d430;
 and.b64 _d433,_d431,4294967295;atom.release.gpu.global.cas.b64 _d432,[_d912],_d924,_d433;bra.uni _L335;_L331: mov.b64 _d922,38654705664;_L330: ld.relaxed.gpu.global.u64 _d923,[_d912];_L336:
 .pragma "nounroll";setp.gt.u64 _p289,_d923,4294967295;@_p289 bra _L335;or.b64 _d435,_d923,_d922;atom.release.gpu.global.cas.b64 _d41,[_d912],_d923,_d435;setp.eq.b64 _p290,_d41,_d923;
-mov.b64 _d923,_d41;@_p290 bra _L335;bra.uni _L336;_L335: @_p279 bra _L334;mov.b32 _r779,0;st.relaxed.gpu.global.u32 [_d913],_r779;_L334: ld.acquire.gpu.global.u64 _d924,[_d912];
-cvt.u32.u64 _r780,_d924;sub.s32 _r1434,_r780,_r88;_L325: setp.lt.u64 _p291,_d924,4294967296;setp.lt.s32 _p292,_r1434,0;mov.b32 _r1436,26;and.pred _p293,_p291,_p292;@_p293 bra _L324;
-{ .reg .b32 tmp; mov.b64 {tmp,_r781},_d924; }setp.gt.u64 _p294,_d924,111669149695;selp.b32 _r118,24,_r781,_p294;mov.b32 _r1435,7;setp.eq.b32 _p295,_r118,10;@_p295 bra _L337;setp.eq.b32 _p296,_r118,6;
-@_p296 bra _L337;setp.ne.b32 _p297,_r118,0;@_p297 bra _L338;mov.b32 _r1435,26;bra.uni _L337;_L338: mov.b32 _r1435,_r118;_L337: setp.eq.b32 _p298,_r1435,26;selp.b32 _r1436,0,_r1435,_p298;_L324:
-setp.eq.b32 _p299,_r1436,26;@_p299 bra _L339;bra.uni _L340;_L339: mov.b64 _d921,6;mov.pred _p300,-1;not.pred _p301,_p616;mov.pred _p616,_p300;@_p301 bra _L341;bra.uni _L342;_L341:
-mov.u64 _d436,%%globaltimer;sub.s64 _d42,_d436,_d428;setp.ge.u64 _p616,_d42,_d29;min.u64 _d437,_d29,3000;setp.gt.u64 _p302,_d437,_d42;@_p302 bra _L343;shr.u64 _d438,_d436,17;cvt.u32.u64 _r782,_d438;
-or.b32 _r786,_r782,1;add.s64 _d439,_d37,32;ld.relaxed.gpu.global.u32 _r785,[_d439];sub.s32 _r783,_r785,_r786;setp.lt.u32 _p303,_r783,3;@_p303 bra _L344;setp.ne.b32 _p304,_r785,0;@_p304 bra _L345;
-bra.uni _L346;_L345: atom.relaxed.gpu.global.cas.b32 _r784,[_d439],_r785,_r786;setp.eq.b32 _p305,_r784,_r785;@_p305 bra _L346;bra.uni _L344;_L346: ld.b64 _d43,[_d37+24];setp.eq.b64 _p306,_d43,0;
-mov.pred _p617,0;@_p306 bra _L347;ld.relaxed.sys.global.u32 _r787,[_d43];setp.ne.b32 _p617,_r787,0;_L347: setp.eq.b32 _p307,_r785,0;xor.pred _p308,_p307,_p617;not.pred _p309,_p308;@_p309 bra _L348;
-selp.b32 _r788,0,_r786,_p617;st.relaxed.gpu.global.u32 [_d439],_r788;_L348: mov.b64 _d921,10;@_p617 bra _L342;_L344: setp.eq.b64 _p310,_d38,0;@_p310 bra _L349;_L350: setp.eq.b64 _p314,_d38,0;
+mov.b64 _d923,_d41;@_p290 bra _L335;bra.uni _L336;_L335: @_p279 bra _L334;mov.b32 _r772,0;st.relaxed.gpu.global.u32 [_d913],_r772;_L334: ld.acquire.gpu.global.u64 _d924,[_d912];
+cvt.u32.u64 _r773,_d924;sub.s32 _r1412,_r773,_r88;_L325: setp.lt.u64 _p291,_d924,4294967296;setp.lt.s32 _p292,_r1412,0;mov.b32 _r1414,26;and.pred _p293,_p291,_p292;@_p293 bra _L324;
+{ .reg .b32 tmp; mov.b64 {tmp,_r774},_d924; }setp.gt.u64 _p294,_d924,111669149695;selp.b32 _r118,24,_r774,_p294;mov.b32 _r1413,7;setp.eq.b32 _p295,_r118,10;@_p295 bra _L337;setp.eq.b32 _p296,_r118,6;
+@_p296 bra _L337;setp.ne.b32 _p297,_r118,0;@_p297 bra _L338;mov.b32 _r1413,26;bra.uni _L337;_L338: mov.b32 _r1413,_r118;_L337: setp.eq.b32 _p298,_r1413,26;selp.b32 _r1414,0,_r1413,_p298;_L324:
+setp.eq.b32 _p299,_r1414,26;@_p299 bra _L339;bra.uni _L340;_L339: mov.b64 _d921,6;mov.pred _p300,-1;not.pred _p301,_p616;mov.pred _p616,_p300;@_p301 bra _L341;bra.uni _L342;_L341:
+mov.u64 _d436,%%globaltimer;sub.s64 _d42,_d436,_d428;setp.ge.u64 _p616,_d42,_d29;min.u64 _d437,_d29,3000;setp.gt.u64 _p302,_d437,_d42;@_p302 bra _L343;shr.u64 _d438,_d436,17;cvt.u32.u64 _r775,_d438;
+or.b32 _r779,_r775,1;add.s64 _d439,_d37,32;ld.relaxed.gpu.global.u32 _r778,[_d439];sub.s32 _r776,_r778,_r779;setp.lt.u32 _p303,_r776,3;@_p303 bra _L344;setp.ne.b32 _p304,_r778,0;@_p304 bra _L345;
+bra.uni _L346;_L345: atom.relaxed.gpu.global.cas.b32 _r777,[_d439],_r778,_r779;setp.eq.b32 _p305,_r777,_r778;@_p305 bra _L346;bra.uni _L344;_L346: ld.b64 _d43,[_d37+24];setp.eq.b64 _p306,_d43,0;
+mov.pred _p617,0;@_p306 bra _L347;ld.relaxed.sys.global.u32 _r780,[_d43];setp.ne.b32 _p617,_r780,0;_L347: setp.eq.b32 _p307,_r778,0;xor.pred _p308,_p307,_p617;not.pred _p309,_p308;@_p309 bra _L348;
+selp.b32 _r781,0,_r779,_p617;st.relaxed.gpu.global.u32 [_d439],_r781;_L348: mov.b64 _d921,10;@_p617 bra _L342;_L344: setp.eq.b64 _p310,_d38,0;@_p310 bra _L349;_L350: setp.eq.b64 _p314,_d38,0;
 mov.pred _p618,0;mov.b64 _d921,-1;@_p314 bra _L351;add.s64 _d444,_d38,8;ld.relaxed.gpu.global.u64 _d443,[_d444];add.s64 _d447,_d38,16;ld.relaxed.gpu.global.u64 _d925,[_d447];ld.b64 _d445,[_d38+24];
 ld.acquire.sys.global.u64 _d448,[_d445];and.b64 _d446,_d443,281474976710656;setp.ne.b64 _p315,_d446,0;@_p315 bra _L352;setp.eq.b64 _p316,_d448,_d443;@_p316 bra _L351;
-st.relaxed.gpu.global.u64 [_d447],_d448;mov.b64 _d925,_d448;_L352: cvt.u32.u64 _r793,_d925;cvt.u32.u64 _r794,_d443;sub.s32 _r795,_r793,_r794;and.b32 _r796,_r795,65535;min.u32 _r797,_r1379,_r796;
-shr.u32 _r798,_r793,16;shr.u64 _d449,_d443,16;cvt.u32.u64 _r799,_d449;sub.s32 _r800,_r798,_r799;and.b32 _r801,_r800,65535;min.u32 _r802,_r1380,_r801;setp.ge.u32 _p317,_r1379,_r796;
-setp.ge.u32 _p318,_r1380,_r801;{ .reg .b32 tmp; mov.b64 {tmp,_r803},_d925; }{ .reg .b32 tmp; mov.b64 {tmp,_r804},_d443; }sub.s32 _r805,_r803,_r804;and.b32 _r806,_r805,65535;min.u32 _r807,_r806,512;
-cvt.u64.u32 _d450,_r807;shl.b64 _d451,_d450,32;selp.b64 _d452,_d451,0,_p318;selp.b64 _d453,_d452,0,_p317;cvt.u64.u32 _d454,_r797;add.s64 _d455,_d443,_d454;and.b64 _d456,_d455,65535;
-cvt.u64.u32 _d457,_r802;add.s64 _d458,_d449,_d457;shl.b64 _d459,_d458,16;and.b64 _d460,_d459,4294901760;or.b64 _d461,_d460,_d456;add.s64 _d462,_d453,_d443;and.b64 _d463,_d462,281470681743360;
+st.relaxed.gpu.global.u64 [_d447],_d448;mov.b64 _d925,_d448;_L352: cvt.u32.u64 _r786,_d925;cvt.u32.u64 _r787,_d443;sub.s32 _r788,_r786,_r787;and.b32 _r789,_r788,65535;min.u32 _r790,_r1357,_r789;
+shr.u32 _r791,_r786,16;shr.u64 _d449,_d443,16;cvt.u32.u64 _r792,_d449;sub.s32 _r793,_r791,_r792;and.b32 _r794,_r793,65535;min.u32 _r795,_r1358,_r794;setp.ge.u32 _p317,_r1357,_r789;
+setp.ge.u32 _p318,_r1358,_r794;{ .reg .b32 tmp; mov.b64 {tmp,_r796},_d925; }{ .reg .b32 tmp; mov.b64 {tmp,_r797},_d443; }sub.s32 _r798,_r796,_r797;and.b32 _r799,_r798,65535;min.u32 _r800,_r799,512;
+cvt.u64.u32 _d450,_r800;shl.b64 _d451,_d450,32;selp.b64 _d452,_d451,0,_p318;selp.b64 _d453,_d452,0,_p317;cvt.u64.u32 _d454,_r790;add.s64 _d455,_d443,_d454;and.b64 _d456,_d455,65535;
+cvt.u64.u32 _d457,_r795;add.s64 _d458,_d449,_d457;shl.b64 _d459,_d458,16;and.b64 _d460,_d459,4294901760;or.b64 _d461,_d460,_d456;add.s64 _d462,_d453,_d443;and.b64 _d463,_d462,281470681743360;
 or.b64 _d464,_d461,_d463;setp.eq.b64 _p319,_d464,_d925;selp.b64 _d465,4611686018427387904,4611967493404098560,_p319;or.b64 _d921,_d465,_d464;mov.pred _p618,-1;_L351: @_p618 bra _L322;
 ld.b64 _d44,[_d910];setp.eq.b64 _p320,_d44,0;@_p320 bra _L343;shr.u64 _d466,_d42,18;cvt.u32.u64 _r119,_d466;setp.eq.b32 _p322,_r114,_r119;mov.pred _p321,0;mov.b64 _d927,0;mov.pred _p620,_p321;
-@_p322 bra _L353;and.b32 _r808,_r115,1;setp.ne.b32 _p323,_r808,0;@_p323 bra _L354;or.b32 _r810,_r115,1;atom.acquire.gpu.global.cas.b32 _r809,[_d44],_r115,_r810;setp.ne.b32 _p324,_r809,_r115;
-@_p324 bra _L354;ld.b64 _d471,[_d44+24];add.s64 _d467,_d471,384;st.relaxed.sys.global.u32 [_d467],_r810;add.s64 _d469,_d44,8;ld.relaxed.gpu.global.u64 _d468,[_d469];add.s64 _d473,_d44,16;
+@_p322 bra _L353;and.b32 _r801,_r115,1;setp.ne.b32 _p323,_r801,0;@_p323 bra _L354;or.b32 _r803,_r115,1;atom.acquire.gpu.global.cas.b32 _r802,[_d44],_r115,_r803;setp.ne.b32 _p324,_r802,_r115;
+@_p324 bra _L354;ld.b64 _d471,[_d44+24];add.s64 _d467,_d471,384;st.relaxed.sys.global.u32 [_d467],_r803;add.s64 _d469,_d44,8;ld.relaxed.gpu.global.u64 _d468,[_d469];add.s64 _d473,_d44,16;
 ld.relaxed.gpu.global.u64 _d926,[_d473];ld.b64 _d470,[_d44+24];ld.acquire.sys.global.u64 _d474,[_d470];and.b64 _d472,_d468,281474976710656;setp.ne.b64 _p325,_d472,0;@_p325 bra _L355;
-setp.eq.b64 _p326,_d474,_d468;mov.pred _p619,0;mov.b64 _d927,0;@_p326 bra _L356;st.relaxed.gpu.global.u64 [_d473],_d474;mov.b64 _d926,_d474;_L355: cvt.u32.u64 _r811,_d926;cvt.u32.u64 _r812,_d468;
-sub.s32 _r813,_r811,_r812;and.b32 _r814,_r813,65535;min.u32 _r815,_r1379,_r814;shr.u32 _r816,_r811,16;shr.u64 _d475,_d468,16;cvt.u32.u64 _r817,_d475;sub.s32 _r818,_r816,_r817;
-and.b32 _r819,_r818,65535;min.u32 _r820,_r1380,_r819;setp.ge.u32 _p327,_r1379,_r814;setp.ge.u32 _p328,_r1380,_r819;{ .reg .b32 tmp; mov.b64 {tmp,_r821},_d926; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r822},_d468; }sub.s32 _r823,_r821,_r822;and.b32 _r824,_r823,65535;min.u32 _r825,_r824,512;cvt.u64.u32 _d476,_r825;shl.b64 _d477,_d476,32;selp.b64 _d478,_d477,0,_p328;
-selp.b64 _d479,_d478,0,_p327;cvt.u64.u32 _d480,_r815;add.s64 _d481,_d468,_d480;and.b64 _d482,_d481,65535;cvt.u64.u32 _d483,_r820;add.s64 _d484,_d475,_d483;shl.b64 _d485,_d484,16;
+setp.eq.b64 _p326,_d474,_d468;mov.pred _p619,0;mov.b64 _d927,0;@_p326 bra _L356;st.relaxed.gpu.global.u64 [_d473],_d474;mov.b64 _d926,_d474;_L355: cvt.u32.u64 _r804,_d926;cvt.u32.u64 _r805,_d468;
+sub.s32 _r806,_r804,_r805;and.b32 _r807,_r806,65535;min.u32 _r808,_r1357,_r807;shr.u32 _r809,_r804,16;shr.u64 _d475,_d468,16;cvt.u32.u64 _r810,_d475;sub.s32 _r811,_r809,_r810;
+and.b32 _r812,_r811,65535;min.u32 _r813,_r1358,_r812;setp.ge.u32 _p327,_r1357,_r807;setp.ge.u32 _p328,_r1358,_r812;{ .reg .b32 tmp; mov.b64 {tmp,_r814},_d926; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r815},_d468; }sub.s32 _r816,_r814,_r815;and.b32 _r817,_r816,65535;min.u32 _r818,_r817,512;cvt.u64.u32 _d476,_r818;shl.b64 _d477,_d476,32;selp.b64 _d478,_d477,0,_p328;
+selp.b64 _d479,_d478,0,_p327;cvt.u64.u32 _d480,_r808;add.s64 _d481,_d468,_d480;and.b64 _d482,_d481,65535;cvt.u64.u32 _d483,_r813;add.s64 _d484,_d475,_d483;shl.b64 _d485,_d484,16;
 and.b64 _d486,_d485,4294901760;or.b64 _d487,_d486,_d482;add.s64 _d488,_d479,_d468;and.b64 _d489,_d488,281470681743360;or.b64 _d490,_d487,_d489;setp.eq.b64 _p329,_d490,_d926;
 or.b64 _d491,_d490,281474976710656;selp.b64 _d927,_d490,_d491,_p329;mov.pred _p619,-1;_L356: mov.pred _p620,-1;mov.b32 _r114,_r119;@_p619 bra _L353;mov.u64 _d492,%%globaltimer;shr.u64 _d495,_d492,18;
-cvt.u32.u64 _r826,_d495;add.s64 _d493,_d44,44;st.relaxed.gpu.global.u32 [_d493],_r826;ld.relaxed.gpu.global.u32 _r827,[_d44];add.s32 _r828,_r827,1;ld.b64 _d496,[_d44+24];add.s64 _d494,_d496,384;
-st.relaxed.sys.global.u32 [_d494],_r828;st.release.gpu.global.u32 [_d44],_r828;_L354: ld.relaxed.gpu.global.u32 _r115,[_d44];mov.b32 _r114,_r119;mov.b64 _d927,0;mov.pred _p620,_p321;_L353:
-not.pred _p330,_p620;@_p330 bra _L343;bra.uni _L357;_L343: setp.gt.u64 _p331,_d42,32000;@_p331 bra _L358;bra.uni _L323;_L358: shr.u64 _d497,_d42,7;min.u64 _d498,_d497,4000;cvt.u32.u64 _r829,_d498;
-nanosleep.u32 _r829;bra.uni _L323;_L349: ld.b64 _d440,[_d37+16];setp.eq.b64 _p311,_d440,0;mov.b64 _d38,0;@_p311 bra _L350;ld.relaxed.gpu.global.u32 _r791,[_d440];and.b32 _r789,_r791,1;
-setp.ne.b32 _p312,_r789,0;@_p312 bra _L350;or.b32 _r792,_r791,1;atom.acquire.gpu.global.cas.b32 _r790,[_d440],_r791,_r792;setp.ne.b32 _p313,_r790,_r791;@_p313 bra _L350;ld.b64 _d442,[_d440+24];
-add.s64 _d441,_d442,384;st.relaxed.sys.global.u32 [_d441],_r792;mov.b64 _d38,_d440;bra.uni _L350;_L340: cvt.u64.u32 _d921,_r1436;bra.uni _L342;_L357: or.b64 _d921,_d927,-9223372036854775808;_L342:
-setp.eq.b64 _p332,_d38,0;@_p332 bra _L322;mov.u64 _d499,%%globaltimer;shr.u64 _d502,_d499,18;cvt.u32.u64 _r830,_d502;add.s64 _d500,_d38,44;st.relaxed.gpu.global.u32 [_d500],_r830;
-ld.relaxed.gpu.global.u32 _r831,[_d38];add.s32 _r832,_r831,1;ld.b64 _d503,[_d38+24];add.s64 _d501,_d503,384;st.relaxed.sys.global.u32 [_d501],_r832;st.release.gpu.global.u32 [_d38],_r832;_L322:
-setp.ne.b64 _p333,_d921,0;selp.b32 _r834,1,0,_p333;{ .reg .pred vote,part; setp.ne.u32 vote,_r834,0; setp.ne.u32 part,_r1385,0;
-@part barrier.red.popc.u32 _r833,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r833,0,vote; }setp.eq.b32 _p334,_r833,0;mov.b32 _r1448,0;@_p334 bra _L359;@_p604 bra _L360;
-st.shared.u64 [_r1384],_d921;_L360: { .reg .pred vote,part; setp.ne.u32 vote,_r617,0; setp.ne.u32 part,_r1385,0;
-@part barrier.red.popc.u32 _r835,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r835,0,vote; }ld.shared.u64 _d504,[_r1384];mov.b32 _r837,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r837,0; setp.ne.u32 part,_r1385,0;@part barrier.red.popc.u32 _r836,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r836,0,vote; }
-setp.gt.u64 _p335,_d504,4611686018427387903;cvt.u32.u64 _r1378,_d504;@_p335 bra _L361;bra.uni _L362;_L361: and.b64 _d507,_d504,4611686018427387904;setp.eq.b64 _p336,_d507,0;add.s64 _d508,_d37,16;
-selp.b64 _d509,_d910,_d508,_p336;ld.b64 _d572,[_d509];add.s64 _d506,_d572,8;ld.relaxed.gpu.global.u64 _d505,[_d506];max.u32 _r120,_r1373,1;shr.u32 _r1437,_r1383,5;shr.u32 _r838,_r1378,16;
-shr.u64 _d510,_d505,16;cvt.u32.u64 _r122,_d510;sub.s32 _r839,_r838,_r122;and.b32 _r123,_r839,65535;min.u32 _r840,_r120,_r123;setp.le.u32 _p337,_r840,_r1437;@_p337 bra _L363;and.b32 _r121,_r1383,31;
-bra.uni _L364;_L365: add.s32 _r1437,_r1437,_r120;setp.lt.u32 _p352,_r1437,_r123;@_p352 bra _L364;bra.uni _L363;_L364: .pragma "nounroll";ld.b32 _r849,[_d572+4];and.b32 _r850,_r122,65535;
-add.s32 _r851,_r1437,_r850;add.s32 _r852,_r849,2147483647;and.b32 _r853,_r852,_r851;add.s32 _r854,_r853,_r849;ld.b64 _d513,[_d572+32];mul.wide.u32 _d514,_r854,32;add.s64 _d511,_d513,_d514;
-ld.global.v4.u32 {_r841,_r842,_r843,_r844},[_d511];add.s64 _d512,_d511,16;ld.global.v4.u32 {_r845,_r846,_r847,_r848},[_d512];cvt.u64.u32 _d515,_r842;shl.b64 _d46,_d515,32;cvt.u64.u32 _d47,_r841;
-or.b64 _d48,_d46,_d47;cvt.u64.u32 _d516,_r844;shl.b64 _d49,_d516,32;cvt.u64.u32 _d50,_r843;or.b64 _d51,_d49,_d50;neg.s32 _r855,_r841;and.b32 _r856,_r855,15;min.u32 _r124,_r845,_r856;
-sub.s32 _r125,_r845,_r124;and.b32 _r126,_r125,-16;or.b32 _r857,_r841,_r843;or.b32 _r127,_r857,_r845;and.b32 _r858,_r127,7;setp.eq.b32 _p338,_r858,0;@_p338 bra _L366;and.b32 _r859,_r127,3;
-setp.eq.b32 _p339,_r859,0;sub.s32 _r1376,_r845,_r126;@_p339 bra _L367;setp.ge.u32 _p340,_r121,_r1376;mov.b32 _r1439,_r121;@_p340 bra _L368;_L369: .pragma "nounroll";setp.lt.u32 _p341,_r1439,_r124;
-selp.b32 _r861,0,_r126,_p341;add.s32 _r862,_r861,_r1439;cvt.u64.u32 _d519,_r862;add.s64 _d518,_d48,_d519;add.s64 _d517,_d51,_d519;ld.global.u8 _r860,[_d517];st.global.u8 [_d518],_r860;
-add.s32 _r1439,_r1439,_r5;setp.lt.u32 _p342,_r1439,_r1376;@_p342 bra _L369;bra.uni _L368;_L366: shl.b32 _r867,_r121,3;sub.s32 _r128,_r845,_r126;setp.ge.u32 _p346,_r867,_r128;@_p346 bra _L368;
-mov.b32 _r1438,_r8;_L370: .pragma "nounroll";setp.lt.u32 _p347,_r1438,_r124;selp.b32 _r868,0,_r126,_p347;add.s32 _r869,_r868,_r1438;cvt.u64.u32 _d526,_r869;add.s64 _d525,_d48,_d526;
-add.s64 _d524,_d51,_d526;ld.global.u64 _d523,[_d524];st.global.u64 [_d525],_d523;add.s32 _r1438,_r1438,_r9;setp.lt.u32 _p348,_r1438,_r128;@_p348 bra _L370;bra.uni _L368;_L367: shl.b32 _r863,_r121,2;
-setp.ge.u32 _p343,_r863,_r1376;@_p343 bra _L368;mov.b32 _r1440,_r6;_L371: .pragma "nounroll";setp.lt.u32 _p344,_r1440,_r124;selp.b32 _r865,0,_r126,_p344;add.s32 _r866,_r865,_r1440;
-cvt.u64.u32 _d522,_r866;add.s64 _d521,_d48,_d522;add.s64 _d520,_d51,_d522;ld.global.u32 _r864,[_d520];st.global.u32 [_d521],_r864;add.s32 _r1440,_r1440,_r7;setp.lt.u32 _p345,_r1440,_r1376;
-@_p345 bra _L371;_L368: shl.b32 _r870,_r121,4;sub.s32 _r129,_r125,_r870;setp.lt.s32 _p349,_r129,16;@_p349 bra _L365;and.b32 _r1441,_r129,2147483632;add.s64 _d527,_d46,_d47;add.s32 _r871,_r10,_r124;
-cvt.u64.u32 _d528,_r871;add.s64 _d929,_d527,_d528;add.s64 _d529,_d49,_d50;add.s64 _d928,_d529,_d528;bra.uni _L372;_L373: add.s64 _d929,_d929,_d4;add.s64 _d928,_d928,_d4;sub.s32 _r1441,_r1441,_r11;
-setp.gt.s32 _p351,_r1441,0;@_p351 bra _L372;bra.uni _L365;_L372: .pragma "nounroll";ld.global.v4.u32 {_r872,_r873,_r874,_r875},[_d928];setp.gt.s32 _p350,_r1441,_r1377;mov.b32 _r1442,0;
-mov.b32 _r1443,_r1442;mov.b32 _r1444,_r1442;mov.b32 _r1445,_r1442;@_p350 bra _L374;bra.uni _L375;_L374: add.s64 _d530,_d5,_d928;ld.global.v4.u32 {_r1445,_r1444,_r1443,_r1442},[_d530];_L375:
-st.global.v4.u32 [_d929],{_r872,_r873,_r874,_r875};@_p350 bra _L376;bra.uni _L373;_L376: add.s64 _d531,_d5,_d929;st.global.v4.u32 [_d531],{_r1445,_r1444,_r1443,_r1442};bra.uni _L373;_L363:
-and.b64 _d45,_d504,4611686018427387903;mov.b32 _r1446,_r1383;bra.uni _L377;_L378: st.global.u64 [_d53],_d52;_L379: add.s32 _r1446,_r1446,_r1387;setp.lt.u32 _p360,_r1446,_r131;@_p360 bra _L377;
-bra.uni _L380;_L377: .pragma "nounroll";cvt.u32.u64 _r130,_d505;sub.s32 _r876,_r1378,_r130;and.b32 _r131,_r876,65535;setp.ge.u32 _p353,_r1446,_r131;mov.b32 _r1447,0;mov.b64 _d52,0;mov.b64 _d53,_d52;
-@_p353 bra _L381;and.b32 _r884,_r130,65535;add.s32 _r885,_r1446,_r884;ld.b32 _r886,[_d572+4];add.s32 _r887,_r886,-1;and.b32 _r888,_r887,_r885;ld.b64 _d534,[_d572+32];mul.wide.u32 _d535,_r888,32;
-add.s64 _d532,_d534,_d535;ld.global.v4.u32 {_r877,_r878,_r879,_r880},[_d532];add.s64 _d533,_d532,16;ld.global.v4.u32 {_r1447,_r881,_r882,_r883},[_d533];cvt.u64.u32 _d536,_r878;shl.b64 _d537,_d536,32;
-cvt.u64.u32 _d538,_r877;or.b64 _d53,_d537,_d538;cvt.u64.u32 _d539,_r880;shl.b64 _d540,_d539,32;cvt.u64.u32 _d541,_r879;or.b64 _d52,_d540,_d541;_L381: setp.eq.b32 _p354,_r1447,4;@_p354 bra _L382;
-setp.ne.b32 _p355,_r1447,8;@_p355 bra _L383;and.b64 _d543,_d53,7;setp.ne.b64 _p357,_d543,0;@_p357 bra _L383;bra.uni _L378;_L382: and.b64 _d542,_d53,3;setp.eq.b64 _p356,_d542,0;@_p356 bra _L384;_L383:
-setp.eq.b32 _p358,_r1447,0;@_p358 bra _L379;cvt.u64.u32 _d930,_r1447;_L385: .pragma "nounroll";cvt.u32.u64 _r890,_d52;st.global.u8 [_d53],_r890;add.s64 _d53,_d53,1;shr.u64 _d52,_d52,8;
-add.s64 _d930,_d930,-1;setp.ne.b64 _p359,_d930,0;@_p359 bra _L385;bra.uni _L379;_L384: cvt.u32.u64 _r889,_d52;st.global.u32 [_d53],_r889;bra.uni _L379;_L380:
-{ .reg .b32 tmp; mov.b64 {tmp,_r891},_d504; }{ .reg .b32 tmp; mov.b64 {tmp,_r892},_d505; }sub.s32 _r893,_r891,_r892;and.b32 _r133,_r893,65535;setp.eq.b32 _p361,_r133,0;@_p361 bra _L386;
-selp.b32 _r132,1,32,_p606;shr.u64 _d54,_d505,32;cvt.u32.u64 _r894,_d54;and.b32 _r895,_r894,65535;add.s32 _r134,_r1383,_r895;mov.b64 _d934,0;mov.b32 _r135,0;mov.b64 _d933,_d934;mov.b64 _d932,_d934;
-mov.b64 _d931,_d934;bra.uni _L387;_L388: add.s32 _r135,_r135,1;setp.eq.b32 _p376,_r133,_r135;@_p376 bra _L386;_L387: .pragma "nounroll";add.s32 _r896,_r132,-1;and.b32 _r136,_r135,_r896;
-setp.eq.b32 _p362,_r136,0;setp.lt.u32 _p363,_r1383,_r132;and.pred _p364,_p362,_p363;@_p364 bra _L389;bra.uni _L390;_L389: add.s32 _r897,_r1383,_r135;setp.ge.u32 _p365,_r897,_r133;@_p365 bra _L390;
-ld.b32 _r906,[_d572+4];shl.b32 _r907,_r906,1;add.s32 _r908,_r134,_r135;add.s32 _r909,_r906,-1;and.b32 _r910,_r909,_r908;add.s32 _r911,_r910,_r907;ld.b64 _d546,[_d572+32];mul.wide.u32 _d547,_r911,32;
-add.s64 _d544,_d546,_d547;ld.global.v4.u32 {_r898,_r899,_r900,_r901},[_d544];add.s64 _d545,_d544,16;ld.global.v4.u32 {_r902,_r903,_r904,_r905},[_d545];cvt.u64.u32 _d548,_r899;shl.b64 _d549,_d548,32;
-cvt.u64.u32 _d550,_r898;or.b64 _d931,_d549,_d550;cvt.u64.u32 _d551,_r901;shl.b64 _d552,_d551,32;cvt.u64.u32 _d553,_r900;or.b64 _d932,_d552,_d553;cvt.u64.u32 _d554,_r903;shl.b64 _d555,_d554,32;
-cvt.u64.u32 _d556,_r902;or.b64 _d933,_d555,_d556;cvt.u64.u32 _d557,_r905;shl.b64 _d558,_d557,32;cvt.u64.u32 _d559,_r904;or.b64 _d934,_d558,_d559;_L390: mov.b32 _r913,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r913,0; setp.ne.u32 part,_r1385,0;@part barrier.red.popc.u32 _r912,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r912,0,vote; }
-setp.eq.b32 _p366,_r1383,_r136;@_p366 bra _L391;bra.uni _L388;_L391: and.b64 _d561,_d934,4;setp.ne.b64 _p369,_d561,0;@_p369 bra _L392;fence.acq_rel.gpu;bra.uni _L393;_L392: fence.acq_rel.sys;_L393:
-and.b64 _d560,_d934,3;setp.eq.b64 _p367,_d560,1;selp.b16 _s11,1,2,_p367;setp.eq.b64 _p368,_d560,0;selp.b16 _s2,0,_s11,_p368;and.b64 _d55,_d931,-2;and.b64 _d562,_d931,1;setp.ne.b64 _p370,_d562,0;
-@_p370 bra _L394;setp.eq.b16 _p373,_s2,0;@_p373 bra _L395;setp.eq.b16 _p374,_s2,1;@_p374 bra _L396;bra.uni _L397;_L396: atom.relaxed.sys.global.add.u64 _d935,[_d55],_d932;bra.uni _L398;_L394:
-setp.eq.b16 _p371,_s2,2;@_p371 bra _L399;setp.eq.b16 _p372,_s2,1;@_p372 bra _L400;bra.uni _L401;_L400: atom.relaxed.gpu.global.add.u64 _d935,[_d55],_d932;bra.uni _L398;_L395:
-st.relaxed.sys.global.u64 [_d55],_d932;mov.b64 _d935,0;bra.uni _L398;_L399: atom.relaxed.gpu.global.cas.b64 _d935,[_d55],_d933,_d932;bra.uni _L398;_L397:
-atom.relaxed.sys.global.cas.b64 _d935,[_d55],_d933,_d932;bra.uni _L398;_L401: st.relaxed.sys.global.u64 [_d55],_d932;mov.b64 _d935,0;_L398: and.b64 _d563,_d934,-8;setp.eq.b64 _p375,_d563,0;
-@_p375 bra _L388;st.relaxed.sys.global.u64 [_d563],_d935;bra.uni _L388;_L386: mov.b32 _r915,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r915,0; setp.ne.u32 part,_r1385,0;
-@part barrier.red.popc.u32 _r914,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r914,0,vote; }mov.b32 _r115,_r767;@_p605 bra _L402;bra.uni _L320;_L402: mov.u64 _d564,%%globaltimer;
-shr.u64 _d566,_d564,18;cvt.u32.u64 _r916,_d566;add.s64 _d565,_d572,40;st.relaxed.gpu.global.u32 [_d565],_r916;st.relaxed.gpu.global.u64 [_d506],_d45;and.b64 _d567,_d504,281474976710656;
-setp.ne.b64 _p377,_d567,0;@_p377 bra _L321;fence.acq_rel.sys;ld.b64 _d569,[_d572+24];add.s64 _d568,_d569,256;st.relaxed.sys.global.u64 [_d568],_d45;bra.uni _L321;_L362: setp.gt.u32 _p379,_r1378,25;
-selp.b32 _r1448,24,_r1378,_p379;_L359: mov.u64 _d577,%%globaltimer;sub.s64 _d579,_d577,_d428;setp.lt.u64 _p380,_d579,50000;or.pred _p381,_p604,_p380;@_p381 bra _L134;
+cvt.u32.u64 _r819,_d495;add.s64 _d493,_d44,44;st.relaxed.gpu.global.u32 [_d493],_r819;ld.relaxed.gpu.global.u32 _r820,[_d44];add.s32 _r821,_r820,1;ld.b64 _d496,[_d44+24];add.s64 _d494,_d496,384;
+st.relaxed.sys.global.u32 [_d494],_r821;st.release.gpu.global.u32 [_d44],_r821;_L354: ld.relaxed.gpu.global.u32 _r115,[_d44];mov.b32 _r114,_r119;mov.b64 _d927,0;mov.pred _p620,_p321;_L353:
+not.pred _p330,_p620;@_p330 bra _L343;bra.uni _L357;_L343: setp.gt.u64 _p331,_d42,32000;@_p331 bra _L358;bra.uni _L323;_L358: shr.u64 _d497,_d42,7;min.u64 _d498,_d497,4000;cvt.u32.u64 _r822,_d498;
+nanosleep.u32 _r822;bra.uni _L323;_L349: ld.b64 _d440,[_d37+16];setp.eq.b64 _p311,_d440,0;mov.b64 _d38,0;@_p311 bra _L350;ld.relaxed.gpu.global.u32 _r784,[_d440];and.b32 _r782,_r784,1;
+setp.ne.b32 _p312,_r782,0;@_p312 bra _L350;or.b32 _r785,_r784,1;atom.acquire.gpu.global.cas.b32 _r783,[_d440],_r784,_r785;setp.ne.b32 _p313,_r783,_r784;@_p313 bra _L350;ld.b64 _d442,[_d440+24];
+add.s64 _d441,_d442,384;st.relaxed.sys.global.u32 [_d441],_r785;mov.b64 _d38,_d440;bra.uni _L350;_L340: cvt.u64.u32 _d921,_r1414;bra.uni _L342;_L357: or.b64 _d921,_d927,-9223372036854775808;_L342:
+setp.eq.b64 _p332,_d38,0;@_p332 bra _L322;mov.u64 _d499,%%globaltimer;shr.u64 _d502,_d499,18;cvt.u32.u64 _r823,_d502;add.s64 _d500,_d38,44;st.relaxed.gpu.global.u32 [_d500],_r823;
+ld.relaxed.gpu.global.u32 _r824,[_d38];add.s32 _r825,_r824,1;ld.b64 _d503,[_d38+24];add.s64 _d501,_d503,384;st.relaxed.sys.global.u32 [_d501],_r825;st.release.gpu.global.u32 [_d38],_r825;_L322:
+setp.ne.b64 _p333,_d921,0;selp.b32 _r827,1,0,_p333;{ .reg .pred vote,part; setp.ne.u32 vote,_r827,0; setp.ne.u32 part,_r1363,0;
+@part barrier.red.popc.u32 _r826,_r1364,_r1363,vote; @!part barrier.red.popc.u32 _r826,0,vote; }setp.eq.b32 _p334,_r826,0;mov.b32 _r1426,0;@_p334 bra _L359;@_p604 bra _L360;
+st.shared.u64 [_r1362],_d921;_L360: { .reg .pred vote,part; setp.ne.u32 vote,_r611,0; setp.ne.u32 part,_r1363,0;
+@part barrier.red.popc.u32 _r828,_r1364,_r1363,vote; @!part barrier.red.popc.u32 _r828,0,vote; }ld.shared.u64 _d504,[_r1362];
+{ .reg .pred part; setp.ne.u32 part,_r1363,0; @part barrier.sync _r1364,_r1363; @!part barrier.sync 0; }setp.gt.u64 _p335,_d504,4611686018427387903;cvt.u32.u64 _r1356,_d504;@_p335 bra _L361;
+bra.uni _L362;_L361: and.b64 _d507,_d504,4611686018427387904;setp.eq.b64 _p336,_d507,0;add.s64 _d508,_d37,16;selp.b64 _d509,_d910,_d508,_p336;ld.b64 _d572,[_d509];add.s64 _d506,_d572,8;
+ld.relaxed.gpu.global.u64 _d505,[_d506];max.u32 _r120,_r1351,1;shr.u32 _r1415,_r1361,5;shr.u32 _r829,_r1356,16;shr.u64 _d510,_d505,16;cvt.u32.u64 _r122,_d510;sub.s32 _r830,_r829,_r122;
+and.b32 _r123,_r830,65535;min.u32 _r831,_r120,_r123;setp.le.u32 _p337,_r831,_r1415;@_p337 bra _L363;and.b32 _r121,_r1361,31;bra.uni _L364;_L365: add.s32 _r1415,_r1415,_r120;
+setp.lt.u32 _p352,_r1415,_r123;@_p352 bra _L364;bra.uni _L363;_L364: .pragma "nounroll";ld.b32 _r840,[_d572+4];and.b32 _r841,_r122,65535;add.s32 _r842,_r1415,_r841;add.s32 _r843,_r840,2147483647;
+and.b32 _r844,_r843,_r842;add.s32 _r845,_r844,_r840;ld.b64 _d513,[_d572+32];mul.wide.u32 _d514,_r845,32;add.s64 _d511,_d513,_d514;ld.global.v4.u32 {_r832,_r833,_r834,_r835},[_d511];
+add.s64 _d512,_d511,16;ld.global.v4.u32 {_r836,_r837,_r838,_r839},[_d512];cvt.u64.u32 _d515,_r833;shl.b64 _d46,_d515,32;cvt.u64.u32 _d47,_r832;or.b64 _d48,_d46,_d47;cvt.u64.u32 _d516,_r835;
+shl.b64 _d49,_d516,32;cvt.u64.u32 _d50,_r834;or.b64 _d51,_d49,_d50;neg.s32 _r846,_r832;and.b32 _r847,_r846,15;min.u32 _r124,_r836,_r847;sub.s32 _r125,_r836,_r124;and.b32 _r126,_r125,-16;
+or.b32 _r848,_r832,_r834;or.b32 _r127,_r848,_r836;and.b32 _r849,_r127,7;setp.eq.b32 _p338,_r849,0;@_p338 bra _L366;and.b32 _r850,_r127,3;setp.eq.b32 _p339,_r850,0;sub.s32 _r1354,_r836,_r126;
+@_p339 bra _L367;setp.ge.u32 _p340,_r121,_r1354;mov.b32 _r1417,_r121;@_p340 bra _L368;_L369: .pragma "nounroll";setp.lt.u32 _p341,_r1417,_r124;selp.b32 _r852,0,_r126,_p341;add.s32 _r853,_r852,_r1417;
+cvt.u64.u32 _d519,_r853;add.s64 _d518,_d48,_d519;add.s64 _d517,_d51,_d519;ld.global.u8 _r851,[_d517];st.global.u8 [_d518],_r851;add.s32 _r1417,_r1417,_r5;setp.lt.u32 _p342,_r1417,_r1354;
+@_p342 bra _L369;bra.uni _L368;_L366: shl.b32 _r858,_r121,3;sub.s32 _r128,_r836,_r126;setp.ge.u32 _p346,_r858,_r128;@_p346 bra _L368;mov.b32 _r1416,_r8;_L370: .pragma "nounroll";
+setp.lt.u32 _p347,_r1416,_r124;selp.b32 _r859,0,_r126,_p347;add.s32 _r860,_r859,_r1416;cvt.u64.u32 _d526,_r860;add.s64 _d525,_d48,_d526;add.s64 _d524,_d51,_d526;ld.global.u64 _d523,[_d524];
+st.global.u64 [_d525],_d523;add.s32 _r1416,_r1416,_r9;setp.lt.u32 _p348,_r1416,_r128;@_p348 bra _L370;bra.uni _L368;_L367: shl.b32 _r854,_r121,2;setp.ge.u32 _p343,_r854,_r1354;@_p343 bra _L368;
+mov.b32 _r1418,_r6;_L371: .pragma "nounroll";setp.lt.u32 _p344,_r1418,_r124;selp.b32 _r856,0,_r126,_p344;add.s32 _r857,_r856,_r1418;cvt.u64.u32 _d522,_r857;add.s64 _d521,_d48,_d522;
+add.s64 _d520,_d51,_d522;ld.global.u32 _r855,[_d520];st.global.u32 [_d521],_r855;add.s32 _r1418,_r1418,_r7;setp.lt.u32 _p345,_r1418,_r1354;@_p345 bra _L371;_L368: shl.b32 _r861,_r121,4;
+sub.s32 _r129,_r125,_r861;setp.lt.s32 _p349,_r129,16;@_p349 bra _L365;and.b32 _r1419,_r129,2147483632;add.s64 _d527,_d46,_d47;add.s32 _r862,_r10,_r124;cvt.u64.u32 _d528,_r862;
+add.s64 _d929,_d527,_d528;add.s64 _d529,_d49,_d50;add.s64 _d928,_d529,_d528;bra.uni _L372;_L373: add.s64 _d929,_d929,_d4;add.s64 _d928,_d928,_d4;sub.s32 _r1419,_r1419,_r11;setp.gt.s32 _p351,_r1419,0;
+@_p351 bra _L372;bra.uni _L365;_L372: .pragma "nounroll";ld.global.v4.u32 {_r863,_r864,_r865,_r866},[_d928];setp.gt.s32 _p350,_r1419,_r1355;mov.b32 _r1420,0;mov.b32 _r1421,_r1420;
+mov.b32 _r1422,_r1420;mov.b32 _r1423,_r1420;@_p350 bra _L374;bra.uni _L375;_L374: add.s64 _d530,_d5,_d928;ld.global.v4.u32 {_r1423,_r1422,_r1421,_r1420},[_d530];_L375:
+st.global.v4.u32 [_d929],{_r863,_r864,_r865,_r866};@_p350 bra _L376;bra.uni _L373;_L376: add.s64 _d531,_d5,_d929;st.global.v4.u32 [_d531],{_r1423,_r1422,_r1421,_r1420};bra.uni _L373;_L363:
+and.b64 _d45,_d504,4611686018427387903;mov.b32 _r1424,_r1361;bra.uni _L377;_L378: st.global.u64 [_d53],_d52;_L379: add.s32 _r1424,_r1424,_r1365;setp.lt.u32 _p360,_r1424,_r131;@_p360 bra _L377;
+bra.uni _L380;_L377: .pragma "nounroll";cvt.u32.u64 _r130,_d505;sub.s32 _r867,_r1356,_r130;and.b32 _r131,_r867,65535;setp.ge.u32 _p353,_r1424,_r131;mov.b32 _r1425,0;mov.b64 _d52,0;mov.b64 _d53,_d52;
+@_p353 bra _L381;and.b32 _r875,_r130,65535;add.s32 _r876,_r1424,_r875;ld.b32 _r877,[_d572+4];add.s32 _r878,_r877,-1;and.b32 _r879,_r878,_r876;ld.b64 _d534,[_d572+32];mul.wide.u32 _d535,_r879,32;
+add.s64 _d532,_d534,_d535;ld.global.v4.u32 {_r868,_r869,_r870,_r871},[_d532];add.s64 _d533,_d532,16;ld.global.v4.u32 {_r1425,_r872,_r873,_r874},[_d533];cvt.u64.u32 _d536,_r869;shl.b64 _d537,_d536,32;
+cvt.u64.u32 _d538,_r868;or.b64 _d53,_d537,_d538;cvt.u64.u32 _d539,_r871;shl.b64 _d540,_d539,32;cvt.u64.u32 _d541,_r870;or.b64 _d52,_d540,_d541;_L381: setp.eq.b32 _p354,_r1425,4;@_p354 bra _L382;
+setp.ne.b32 _p355,_r1425,8;@_p355 bra _L383;and.b64 _d543,_d53,7;setp.ne.b64 _p357,_d543,0;@_p357 bra _L383;bra.uni _L378;_L382: and.b64 _d542,_d53,3;setp.eq.b64 _p356,_d542,0;@_p356 bra _L384;_L383:
+setp.eq.b32 _p358,_r1425,0;@_p358 bra _L379;cvt.u64.u32 _d930,_r1425;_L385: .pragma "nounroll";cvt.u32.u64 _r881,_d52;st.global.u8 [_d53],_r881;add.s64 _d53,_d53,1;shr.u64 _d52,_d52,8;
+add.s64 _d930,_d930,-1;setp.ne.b64 _p359,_d930,0;@_p359 bra _L385;bra.uni _L379;_L384: cvt.u32.u64 _r880,_d52;st.global.u32 [_d53],_r880;bra.uni _L379;_L380:
+{ .reg .b32 tmp; mov.b64 {tmp,_r882},_d504; }{ .reg .b32 tmp; mov.b64 {tmp,_r883},_d505; }sub.s32 _r884,_r882,_r883;and.b32 _r133,_r884,65535;setp.eq.b32 _p361,_r133,0;@_p361 bra _L386;
+selp.b32 _r132,1,32,_p606;shr.u64 _d54,_d505,32;cvt.u32.u64 _r885,_d54;and.b32 _r886,_r885,65535;add.s32 _r134,_r1361,_r886;mov.b64 _d934,0;mov.b32 _r135,0;mov.b64 _d933,_d934;mov.b64 _d932,_d934;
+mov.b64 _d931,_d934;bra.uni _L387;_L388: add.s32 _r135,_r135,1;setp.eq.b32 _p376,_r133,_r135;@_p376 bra _L386;_L387: .pragma "nounroll";add.s32 _r887,_r132,-1;and.b32 _r136,_r135,_r887;
+setp.eq.b32 _p362,_r136,0;setp.lt.u32 _p363,_r1361,_r132;and.pred _p364,_p362,_p363;@_p364 bra _L389;bra.uni _L390;_L389: add.s32 _r888,_r1361,_r135;setp.ge.u32 _p365,_r888,_r133;@_p365 bra _L390;
+ld.b32 _r897,[_d572+4];shl.b32 _r898,_r897,1;add.s32 _r899,_r134,_r135;add.s32 _r900,_r897,-1;and.b32 _r901,_r900,_r899;add.s32 _r902,_r901,_r898;ld.b64 _d546,[_d572+32];mul.wide.u32 _d547,_r902,32;
+add.s64 _d544,_d546,_d547;ld.global.v4.u32 {_r889,_r890,_r891,_r892},[_d544];add.s64 _d545,_d544,16;ld.global.v4.u32 {_r893,_r894,_r895,_r896},[_d545];cvt.u64.u32 _d548,_r890;shl.b64 _d549,_d548,32;
+cvt.u64.u32 _d550,_r889;or.b64 _d931,_d549,_d550;cvt.u64.u32 _d551,_r892;shl.b64 _d552,_d551,32;cvt.u64.u32 _d553,_r891;or.b64 _d932,_d552,_d553;cvt.u64.u32 _d554,_r894;shl.b64 _d555,_d554,32;
+cvt.u64.u32 _d556,_r893;or.b64 _d933,_d555,_d556;cvt.u64.u32 _d557,_r896;shl.b64 _d558,_d557,32;cvt.u64.u32 _d559,_r895;or.b64 _d934,_d558,_d559;_L390:
+{ .reg .pred part; setp.ne.u32 part,_r1363,0; @part barrier.sync _r1364,_r1363; @!part barrier.sync 0; }setp.eq.b32 _p366,_r1361,_r136;@_p366 bra _L391;bra.uni _L388;_L391: and.b64 _d561,_d934,4;
+setp.ne.b64 _p369,_d561,0;@_p369 bra _L392;fence.acq_rel.gpu;bra.uni _L393;_L392: fence.acq_rel.sys;_L393: and.b64 _d560,_d934,3;setp.eq.b64 _p367,_d560,1;selp.b16 _s11,1,2,_p367;
+setp.eq.b64 _p368,_d560,0;selp.b16 _s2,0,_s11,_p368;and.b64 _d55,_d931,-2;and.b64 _d562,_d931,1;setp.ne.b64 _p370,_d562,0;@_p370 bra _L394;setp.eq.b16 _p373,_s2,0;@_p373 bra _L395;
+setp.eq.b16 _p374,_s2,1;@_p374 bra _L396;bra.uni _L397;_L396: atom.relaxed.sys.global.add.u64 _d935,[_d55],_d932;bra.uni _L398;_L394: setp.eq.b16 _p371,_s2,2;@_p371 bra _L399;setp.eq.b16 _p372,_s2,1;
+@_p372 bra _L400;bra.uni _L401;_L400: atom.relaxed.gpu.global.add.u64 _d935,[_d55],_d932;bra.uni _L398;_L395: st.relaxed.sys.global.u64 [_d55],_d932;mov.b64 _d935,0;bra.uni _L398;_L399:
+atom.relaxed.gpu.global.cas.b64 _d935,[_d55],_d933,_d932;bra.uni _L398;_L397: atom.relaxed.sys.global.cas.b64 _d935,[_d55],_d933,_d932;bra.uni _L398;_L401: st.relaxed.sys.global.u64 [_d55],_d932;
+mov.b64 _d935,0;_L398: and.b64 _d563,_d934,-8;setp.eq.b64 _p375,_d563,0;@_p375 bra _L388;st.relaxed.sys.global.u64 [_d563],_d935;bra.uni _L388;_L386:
+{ .reg .pred part; setp.ne.u32 part,_r1363,0; @part barrier.sync _r1364,_r1363; @!part barrier.sync 0; }mov.b32 _r115,_r760;@_p605 bra _L402;bra.uni _L320;_L402: mov.u64 _d564,%%globaltimer;
+shr.u64 _d566,_d564,18;cvt.u32.u64 _r903,_d566;add.s64 _d565,_d572,40;st.relaxed.gpu.global.u32 [_d565],_r903;st.relaxed.gpu.global.u64 [_d506],_d45;and.b64 _d567,_d504,281474976710656;
+setp.ne.b64 _p377,_d567,0;@_p377 bra _L321;fence.acq_rel.sys;ld.b64 _d569,[_d572+24];add.s64 _d568,_d569,256;st.relaxed.sys.global.u64 [_d568],_d45;bra.uni _L321;_L362: setp.gt.u32 _p379,_r1356,25;
+selp.b32 _r1426,24,_r1356,_p379;_L359: mov.u64 _d577,%%globaltimer;sub.s64 _d579,_d577,_d428;setp.lt.u64 _p380,_d579,50000;or.pred _p381,_p604,_p380;@_p381 bra _L134;
 atom.relaxed.gpu.global.add.u64 _d578,[_d911],_d579;bra.uni _L134;_L315: ld.relaxed.gpu.global.u64 _d920,[_d912];_L403: .pragma "nounroll";shr.u64 _d35,_d920,32;setp.ne.b64 _p234,_d35,0;
-@_p234 bra _L404;or.b64 _d383,_d920,25769803776;atom.release.gpu.global.cas.b64 _d36,[_d912],_d920,_d383;setp.eq.b64 _p238,_d36,_d920;mov.b32 _r1433,6;mov.b64 _d920,_d36;@_p238 bra _L405;
-bra.uni _L403;_L404: cvt.u32.u64 _r641,_d35;setp.gt.u64 _p235,_d920,111669149695;selp.b32 _r94,24,_r641,_p235;mov.b32 _r1433,7;setp.eq.b32 _p236,_r94,6;@_p236 bra _L405;setp.eq.b32 _p237,_r94,10;
-@_p237 bra _L405;mov.b32 _r1433,_r94;_L405: mov.b64 _d385,4;atom.relaxed.gpu.global.or.b64 _d384,[_d918],_d385;bra.uni _L285;_L137: not.pred _p571,_p3;and.pred _p572,_p605,_p571;mov.b32 _r1480,0;
-@_p572 bra _L406;bra.uni _L132;_L406: setp.ne.b32 _p573,_r1448,0;@_p573 bra _L407;bra.uni _L408;_L407: ld.relaxed.gpu.global.u64 _d872,[_d909];setp.ne.b32 _p576,_r1448,8;mov.b32 _r1479,3;
-@_p576 bra _L409;ld.b32 _r1328,[_d918+248];ld.relaxed.gpu.global.u64 _d873,[_d918];and.b64 _d874,_d873,4;setp.eq.b64 _p577,_d874,0;@_p577 bra _L410;bra.uni _L409;_L410: @_p621 bra _L411;
-ld.acquire.gpu.global.u64 _d875,[_d912];ld.b64 _d877,[_d918+176];add.s64 _d876,_d877,60;ld.acquire.sys.global.u32 _r1330,[_d876];prmt.b32 _r200,_r1330,0,0x123U;and.b32 _r1331,_r200,240;
-setp.ne.b32 _p578,_r1331,208;mov.pred _p628,-1;@_p578 bra _L412;add.s64 _d878,_d877,52;ld.relaxed.sys.global.u32 _r1332,[_d878];and.b32 _r1333,_r1332,-16777216;setp.eq.b32 _p628,_r1333,-268435456;
-_L412: cvt.u32.u64 _r1326,_d872;{ .reg .b32 tmp; mov.b64 {tmp,_r1327},_d872; }setp.ne.b32 _p574,_r1328,0;setp.eq.b32 _p575,_r88,_r1327;selp.b32 _r1329,_r1326,_r88,_p575;
-selp.b32 _r199,_r1329,_r88,_p574;add.s32 _r1334,_r200,65536;shr.u32 _r1335,_r1334,16;cvt.u32.u64 _r1336,_d875;sub.s32 _r1337,_r1335,_r1336;and.b32 _r1338,_r1337,65535;selp.b32 _r1339,_r1338,0,_p628;
-sub.s32 _r1340,_r1336,_r199;add.s32 _r1341,_r1340,_r1339;setp.lt.s32 _p579,_r1341,0;@_p579 bra _L409;_L411: add.s64 _d880,_d918,520;ld.relaxed.gpu.global.u64 _d879,[_d880];cvt.u64.u32 _d882,_r88;
-or.b64 _d881,_d882,4294967296;setp.eq.b64 _p580,_d879,_d881;selp.b32 _r1479,1,2,_p580;st.relaxed.gpu.global.u64 [_d880],_d881;_L409: setp.eq.b32 _p581,_r1479,2;mov.b32 _r1480,2;@_p581 bra _L132;
-add.s32 _r1342,_r1448,-6;and.b32 _r1343,_r1342,-5;setp.eq.b32 _p582,_r1343,0;mov.b32 _r1480,_r1479;@_p582 bra _L132;add.s64 _d883,_d918,552;mov.b32 _r1344,1;st.relaxed.gpu.global.u32 [_d883],_r1344;
-mov.b32 _r1480,_r1479;bra.uni _L132;_L408: cvt.u64.u32 _d886,_r88;or.b64 _d885,_d886,4294967296;add.s64 _d884,_d918,520;st.relaxed.gpu.global.u64 [_d884],_d885;mov.b32 _r1480,0;mov.b32 _r1448,_r1480;
-_L132: setp.ne.b32 _p583,_r1448,0;@_p583 bra _L413;bra.uni _L125;_L413: setp.eq.b32 _p584,_r1480,3;selp.b32 _r1346,1,0,_p584;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1346,0; setp.ne.u32 part,_r1385,0;@part barrier.red.popc.u32 _r1345,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r1345,0,vote; }
-setp.eq.b32 _p585,_r1345,0;@_p585 bra _L125;bra.uni _L414;_L127: setp.eq.b32 _p592,_r1419,_r54;@_p592 bra _L64;add.s32 _r1419,_r1419,1;bra.uni _L123;_L414: setp.ne.b64 _p586,_d96,0;
-and.pred _p587,_p586,_p605;@_p587 bra _L415;bra.uni _L65;_L415: ld.b64 _d95,[_d918+192];ld.b64 _d887,[_d95+96];setp.eq.b64 _p588,_d887,0;@_p588 bra _L65;add.s64 _d888,_d95,104;mov.b32 _r1348,1;
-atom.relaxed.gpu.global.add.u32 _r1347,[_d888],_r1348;add.s32 _r201,_r1347,1;and.b32 _r202,_r201,15;shl.b32 _r1350,_r1348,_r202;add.s64 _d902,_d95,108;
-atom.acquire.gpu.global.or.b32 _r1349,[_d902],_r1350;and.b32 _r1351,_r1350,_r1349;setp.ne.b32 _p589,_r1351,0;@_p589 bra _L65;ld.b64 _d903,[_d95+96];mul.wide.u32 _d904,_r202,64;
+@_p234 bra _L404;or.b64 _d383,_d920,25769803776;atom.release.gpu.global.cas.b64 _d36,[_d912],_d920,_d383;setp.eq.b64 _p238,_d36,_d920;mov.b32 _r1411,6;mov.b64 _d920,_d36;@_p238 bra _L405;
+bra.uni _L403;_L404: cvt.u32.u64 _r634,_d35;setp.gt.u64 _p235,_d920,111669149695;selp.b32 _r94,24,_r634,_p235;mov.b32 _r1411,7;setp.eq.b32 _p236,_r94,6;@_p236 bra _L405;setp.eq.b32 _p237,_r94,10;
+@_p237 bra _L405;mov.b32 _r1411,_r94;_L405: mov.b64 _d385,4;atom.relaxed.gpu.global.or.b64 _d384,[_d918],_d385;bra.uni _L285;_L137: not.pred _p571,_p3;and.pred _p572,_p605,_p571;mov.b32 _r1458,0;
+@_p572 bra _L406;bra.uni _L132;_L406: setp.ne.b32 _p573,_r1426,0;@_p573 bra _L407;bra.uni _L408;_L407: ld.relaxed.gpu.global.u64 _d872,[_d909];setp.ne.b32 _p576,_r1426,8;mov.b32 _r1457,3;
+@_p576 bra _L409;ld.b32 _r1309,[_d918+248];ld.relaxed.gpu.global.u64 _d873,[_d918];and.b64 _d874,_d873,4;setp.eq.b64 _p577,_d874,0;@_p577 bra _L410;bra.uni _L409;_L410: @_p621 bra _L411;
+ld.acquire.gpu.global.u64 _d875,[_d912];ld.b64 _d877,[_d918+176];add.s64 _d876,_d877,60;ld.acquire.sys.global.u32 _r1311,[_d876];prmt.b32 _r200,_r1311,0,0x123U;and.b32 _r1312,_r200,240;
+setp.ne.b32 _p578,_r1312,208;mov.pred _p628,-1;@_p578 bra _L412;add.s64 _d878,_d877,52;ld.relaxed.sys.global.u32 _r1313,[_d878];and.b32 _r1314,_r1313,-16777216;setp.eq.b32 _p628,_r1314,-268435456;
+_L412: cvt.u32.u64 _r1307,_d872;{ .reg .b32 tmp; mov.b64 {tmp,_r1308},_d872; }setp.ne.b32 _p574,_r1309,0;setp.eq.b32 _p575,_r88,_r1308;selp.b32 _r1310,_r1307,_r88,_p575;
+selp.b32 _r199,_r1310,_r88,_p574;add.s32 _r1315,_r200,65536;shr.u32 _r1316,_r1315,16;cvt.u32.u64 _r1317,_d875;sub.s32 _r1318,_r1316,_r1317;and.b32 _r1319,_r1318,65535;selp.b32 _r1320,_r1319,0,_p628;
+sub.s32 _r1321,_r1317,_r199;add.s32 _r1322,_r1321,_r1320;setp.lt.s32 _p579,_r1322,0;@_p579 bra _L409;_L411: add.s64 _d880,_d918,520;ld.relaxed.gpu.global.u64 _d879,[_d880];cvt.u64.u32 _d882,_r88;
+or.b64 _d881,_d882,4294967296;setp.eq.b64 _p580,_d879,_d881;selp.b32 _r1457,1,2,_p580;st.relaxed.gpu.global.u64 [_d880],_d881;_L409: setp.eq.b32 _p581,_r1457,2;mov.b32 _r1458,2;@_p581 bra _L132;
+add.s32 _r1323,_r1426,-6;and.b32 _r1324,_r1323,-5;setp.eq.b32 _p582,_r1324,0;mov.b32 _r1458,_r1457;@_p582 bra _L132;add.s64 _d883,_d918,552;mov.b32 _r1325,1;st.relaxed.gpu.global.u32 [_d883],_r1325;
+mov.b32 _r1458,_r1457;bra.uni _L132;_L408: cvt.u64.u32 _d886,_r88;or.b64 _d885,_d886,4294967296;add.s64 _d884,_d918,520;st.relaxed.gpu.global.u64 [_d884],_d885;mov.b32 _r1458,0;mov.b32 _r1426,_r1458;
+_L132: setp.ne.b32 _p583,_r1426,0;@_p583 bra _L413;bra.uni _L125;_L413: setp.eq.b32 _p584,_r1458,3;selp.b32 _r1327,1,0,_p584;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1327,0; setp.ne.u32 part,_r1363,0;@part barrier.red.popc.u32 _r1326,_r1364,_r1363,vote; @!part barrier.red.popc.u32 _r1326,0,vote; }
+setp.eq.b32 _p585,_r1326,0;@_p585 bra _L125;bra.uni _L414;_L127: setp.eq.b32 _p592,_r1397,_r54;@_p592 bra _L64;add.s32 _r1397,_r1397,1;bra.uni _L123;_L414: setp.ne.b64 _p586,_d96,0;
+and.pred _p587,_p586,_p605;@_p587 bra _L415;bra.uni _L65;_L415: ld.b64 _d95,[_d918+192];ld.b64 _d887,[_d95+96];setp.eq.b64 _p588,_d887,0;@_p588 bra _L65;add.s64 _d888,_d95,104;mov.b32 _r1329,1;
+atom.relaxed.gpu.global.add.u32 _r1328,[_d888],_r1329;add.s32 _r201,_r1328,1;and.b32 _r202,_r201,15;shl.b32 _r1331,_r1329,_r202;add.s64 _d902,_d95,108;
+atom.acquire.gpu.global.or.b32 _r1330,[_d902],_r1331;and.b32 _r1332,_r1331,_r1330;setp.ne.b32 _p589,_r1332,0;@_p589 bra _L65;ld.b64 _d903,[_d95+96];mul.wide.u32 _d904,_r202,64;
 add.s64 _d889,_d903,_d904;mov.b64 _d890,0;st.relaxed.sys.global.u64 [_d889],_d890;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d891,[_d918];shr.u64 _d896,_d891,32;
 ld.acquire.gpu.global.u64 _d892,[_d912];and.b64 _d894,_d892,4294967295;add.s64 _d893,_d889,40;st.relaxed.sys.global.u64 [_d893],_d894;add.s64 _d895,_d889,32;st.relaxed.sys.global.u64 [_d895],_d896;
-add.s64 _d897,_d889,24;st.relaxed.sys.global.u64 [_d897],_d890;add.s64 _d898,_d889,16;st.relaxed.sys.global.u64 [_d898],_d918;shl.b32 _r1359,_r1448,16;or.b32 _r1360,_r1359,773;
-mov.u32 _r1352,%%ctaid.x;mov.u32 _r1353,%%ctaid.y;mov.u32 _r1354,%%ctaid.z;mov.u32 _r1355,%%nctaid.y;mad.lo.s32 _r1361,_r1355,_r1354,_r1353;mov.u32 _r1356,%%nctaid.x;
-mad.lo.s32 _r1362,_r1361,_r1356,_r1352;cvt.u64.u32 _d905,_r1362;shl.b64 _d906,_d905,32;cvt.u64.u32 _d907,_r1360;or.b64 _d900,_d906,_d907;add.s64 _d899,_d889,8;st.relaxed.sys.global.u64 [_d899],_d900;
-cvt.u64.u32 _d901,_r201;st.release.sys.global.u64 [_d889],_d901;not.b32 _r1358,_r1350;atom.release.gpu.global.and.b32 _r1357,[_d902],_r1358;bra.uni _L65;_L62: add.s32 _r12,_r12,_r1387;
-setp.ge.u32 _p599,_r12,_r4;and.pred _p600,_p599,_p2;@_p600 bra _L416;bra.uni _L10;_L416: mov.b32 _r12,0;mov.pred _p1,-1;mov.pred _p2,0;bra.uni _L10;_L8: setp.ne.b32 _p602,_r1448,26;@_p602 bra _L5;
-mov.b32 _r1368,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1368,0; setp.ne.u32 part,_r1385,0;@part barrier.red.popc.u32 _r1367,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r1367,0,vote; }
-@_p605 bra _L417;bra.uni _L418;_L417: fence.acq_rel.sys;_L418: { .reg .pred vote,part; setp.ne.u32 vote,_r1368,0; setp.ne.u32 part,_r1385,0;
-@part barrier.red.popc.u32 _r1369,_r1386,_r1385,vote; @!part barrier.red.popc.u32 _r1369,0,vote; }mov.b32 _r1448,26;_L5: setp.eq.b32 _p603,_r1448,26;selp.b32 _r1370,0,_r1448,_p603;mov.b32 _v0,_r1370;
-_end: mov.b32 %0,_v0;})ptx"
+add.s64 _d897,_d889,24;st.relaxed.sys.global.u64 [_d897],_d890;add.s64 _d898,_d889,16;st.relaxed.sys.global.u64 [_d898],_d918;shl.b32 _r1340,_r1426,16;or.b32 _r1341,_r1340,773;
+mov.u32 _r1333,%%ctaid.x;mov.u32 _r1334,%%ctaid.y;mov.u32 _r1335,%%ctaid.z;mov.u32 _r1336,%%nctaid.y;mad.lo.s32 _r1342,_r1336,_r1335,_r1334;mov.u32 _r1337,%%nctaid.x;
+mad.lo.s32 _r1343,_r1342,_r1337,_r1333;cvt.u64.u32 _d905,_r1343;shl.b64 _d906,_d905,32;cvt.u64.u32 _d907,_r1341;or.b64 _d900,_d906,_d907;add.s64 _d899,_d889,8;st.relaxed.sys.global.u64 [_d899],_d900;
+cvt.u64.u32 _d901,_r201;st.release.sys.global.u64 [_d889],_d901;not.b32 _r1339,_r1331;atom.release.gpu.global.and.b32 _r1338,[_d902],_r1339;bra.uni _L65;_L62: add.s32 _r12,_r12,_r1365;
+setp.ge.u32 _p599,_r12,_r4;and.pred _p600,_p599,_p2;@_p600 bra _L416;bra.uni _L10;_L416: mov.b32 _r12,0;mov.pred _p1,-1;mov.pred _p2,0;bra.uni _L10;_L8: setp.ne.b32 _p602,_r1426,26;@_p602 bra _L5;
+{ .reg .pred part; setp.ne.u32 part,_r1363,0; @part barrier.sync _r1364,_r1363; @!part barrier.sync 0; }@_p605 bra _L417;bra.uni _L418;_L417: fence.acq_rel.sys;_L418:
+{ .reg .pred part; setp.ne.u32 part,_r1363,0; @part barrier.sync _r1364,_r1363; @!part barrier.sync 0; }mov.b32 _r1426,26;_L5: setp.eq.b32 _p603,_r1426,26;selp.b32 _r1348,0,_r1426,_p603;
+mov.b32 _v0,_r1348;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -4010,1117 +4004,1111 @@ mov.b32 _v0,_r2350;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_barrier_block_numbered(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<1157>;.reg .b16 _s<33>;.reg .b32 _r<2591>;.reg .b64 _d<1811>;mov.u32 _r339,%6;setp.ne.b32 _p8,_r339,0;mov.u32 _r340,%%ntid.x;mov.u32 _r341,%%ntid.y;mov.u32 _r342,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<1157>;.reg .b16 _s<33>;.reg .b32 _r<2559>;.reg .b64 _d<1811>;mov.u32 _r339,%6;setp.ne.b32 _p8,_r339,0;mov.u32 _r340,%%ntid.x;mov.u32 _r341,%%ntid.y;mov.u32 _r342,%%tid.z;
 mov.u32 _r343,%%tid.y;mad.lo.s32 _r346,_r342,_r341,_r343;mov.u32 _r344,%%tid.x;mad.lo.s32 _r1,_r346,_r340,_r344;mul.lo.s32 _r347,_r341,_r340;mov.u32 _r345,%%ntid.z;mul.lo.s32 _r2,_r347,_r345;
 @_p8 bra _L0;bra.uni _L1;_L0: and.b32 _r349,_r1,-128;sub.s32 _r350,_r2,_r349;min.u32 _r5,_r350,128;and.b32 _r351,_r5,31;setp.eq.b32 _p9,_r351,0;and.b32 _r352,_r5,224;add.s32 _r353,_r352,32;
-selp.b32 _r2413,_r5,_r353,_p9;shr.u32 _r354,_r1,7;sub.s32 _r2414,15,_r354;and.b32 _r2412,_r1,127;mov.u32 _r348,%5;shl.b32 _r355,_r354,3;add.s32 _r4,_r355,_r348;bra.uni _L2;_L1: mov.b32 _r356,1;
-mov.b32 _r2413,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r356,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r5,_r2413,_r2413,vote; @!part barrier.red.popc.u32 _r5,0,vote; }
-setp.eq.b32 _p10,_r5,_r2;mov.b32 _r2412,_r1;@_p10 bra _L3;mov.b32 _r358,-1;{ .reg .pred vote; setp.ne.u32 vote,_r356,0; vote.sync.ballot.b32 _r357,vote,_r358; }mov.u32 _r359,%%lanemask_lt;
-and.b32 _r360,_r359,_r357;popc.b32 _r2412,_r360;setp.eq.b32 _p11,_r2,0;@_p11 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r363,0;mov.b32 _r2410,_r363;mov.b32 _r2411,_r363;_L4: .pragma "nounroll";
-setp.eq.b32 _p12,_r3,_r2411;selp.b32 _r362,1,0,_p12;{ .reg .pred vote,part; setp.ne.u32 vote,_r362,0; setp.ne.u32 part,_r363,0;
-@part barrier.red.popc.u32 _r361,_r363,_r363,vote; @!part barrier.red.popc.u32 _r361,0,vote; }setp.lt.u32 _p13,_r2411,_r3;selp.b32 _r364,_r361,0,_p13;add.s32 _r2412,_r364,_r2412;
-add.s32 _r2411,_r2411,1;add.s32 _r2410,_r2410,32;setp.lt.u32 _p14,_r2410,_r2;@_p14 bra _L4;_L3: mov.u32 _r4,%5;mov.b32 _r2414,_r2413;_L2: mov.b32 _r338,%3;mov.b64 _d203,%1;mov.b64 _d1,%2;
-setp.eq.b32 _p15,_r339,0;@_p15 bra _L5;mov.b32 _r366,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r366,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r365,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r365,0,vote; }_L5: shr.u64 _d200,_d1,59;setp.ne.b64 _p16,_d200,7;setp.ne.b64 _p17,_d200,0;selp.b32 _r367,11,1,_p17;
-selp.b32 _r368,_r367,1,_p16;and.b64 _d201,_d1,-72057594037927936;setp.eq.b64 _p18,_d201,4323455642275676160;setp.ne.b64 _p19,_d203,0;and.pred _p20,_p18,_p19;setp.lt.u32 _p21,_r338,1024;
-selp.b32 _r369,26,1,_p21;selp.b32 _r2484,_r369,_r368,_p20;and.pred _p22,_p21,_p20;not.pred _p23,_p22;@_p23 bra _L6;ld.relaxed.gpu.global.v2.u64 {_d2,_d202},[_d203];add.s64 _d206,_d203,16;
-ld.relaxed.gpu.global.v2.u64 {_d204,_d205},[_d206];shr.u64 _d207,_d205,41;cvt.u32.u64 _r372,_d207;cvt.u32.u64 _r373,_d1;setp.ne.b32 _p24,_r372,_r373;selp.b32 _r2484,2,26,_p24;selp.b32 _r371,1,0,_p24;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r371,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r370,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r370,0,vote; }setp.eq.b32 _p25,_r370,0;
-setp.ne.b32 _p1108,_r2412,0;setp.eq.b32 _p1109,_r2412,0;@_p25 bra _L7;@_p1108 bra _L8;mov.b32 _r374,2;st.shared.u32 [_r4],_r374;_L8: selp.b32 _r376,1,0,_p1109;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r376,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r375,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r375,0,vote; }ld.shared.u32 _r377,[_r4];
-mov.b32 _r379,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r379,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r378,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r378,0,vote; }
-setp.gt.u32 _p26,_r377,25;selp.b32 _r2484,24,_r377,_p26;_L7: setp.ne.b32 _p27,_r2484,26;@_p27 bra _L6;add.s64 _d208,_d202,137438945264;shr.u64 _d209,_d208,5;cvt.u32.u64 _r6,_d209;
-ld.b64 _d5,[_d2+8192];ld.b64 _d213,[_d2+8200];mul.wide.u32 _d215,_r338,8;add.s64 _d8,_d2,_d215;mov.b64 _d1727,0;@_p1108 bra _L9;mov.b64 _d216,1;atom.relaxed.gpu.global.or.b64 _d1727,[_d8],_d216;_L9:
-add.s64 _d3,_d2,8208;shr.u64 _d217,_d1,48;cvt.u32.u64 _r380,_d217;and.b32 _r381,_r380,255;clz.b32 _r382,_r381;sub.s32 _r383,32,_r382;shr.u32 _r7,_r5,_r383;setp.ge.u32 _p28,_r7,_r6;
-selp.b32 _r388,_r383,0,_p28;shr.u32 _r2415,_r2412,_r388;setp.ge.u32 _p29,_r2415,_r6;mov.pred _p1115,0;mov.pred _p1117,_p1115;mov.pred _p1116,_p1115;@_p29 bra _L10;mov.b32 _r384,-1;
-shl.b32 _r385,_r384,_r383;not.b32 _r386,_r385;and.b32 _r387,_r2412,_r386;min.u32 _r8,_r381,_r387;mov.pred _p1116,0;mov.pred _p1117,_p1116;mov.pred _p1118,_p1116;bra.uni _L11;_L12:
-not.pred _p1124,_p1123;_L13: and.b32 _r392,_r9,34;setp.ne.b32 _p32,_r392,2;or.pred _p1117,_p1117,_p32;setp.ne.b32 _p76,_r391,0;or.pred _p1115,_p1118,_p1124;and.b32 _r450,_r9,4;
-setp.eq.b32 _p77,_r450,0;or.pred _p78,_p77,_p76;or.pred _p1116,_p1116,_p78;_L14: add.s32 _r2415,_r2415,_r5;setp.lt.u32 _p79,_r2415,_r6;mov.pred _p1118,_p1115;@_p79 bra _L11;bra.uni _L10;_L11:
-.pragma "nounroll";mul.wide.u32 _d226,_r2415,32;add.s64 _d227,_d3,_d226;ld.v2.b64 {_d220,_d9},[_d227+16];ld.relaxed.gpu.global.v2.u64 {_d218,_d219},[_d220];add.s64 _d222,_d220,16;
-ld.relaxed.gpu.global.v2.u64 {_d10,_d221},[_d222];add.s64 _d225,_d220,32;ld.relaxed.gpu.global.v2.u64 {_d223,_d224},[_d225];shr.u64 _d228,_d221,41;cvt.u32.u64 _r389,_d228;cvt.u32.u64 _r390,_d9;
-setp.eq.b32 _p30,_r389,_r390;mov.pred _p1115,-1;@_p30 bra _L15;bra.uni _L14;_L15: { .reg .b32 tmp; mov.b64 {tmp,_r9},_d221; }and.b32 _r10,_r9,32;setp.eq.b32 _p31,_r10,0;add.s64 _d229,_d10,392;
-ld.relaxed.gpu.global.u32 _r391,[_d229];and.pred _p33,_p28,_p31;@_p33 bra _L16;bra.uni _L17;_L16: mul.wide.u32 _d287,_r8,640;add.s64 _d284,_d10,_d287;ld.b32 _r441,[_d284+248];setp.ne.b32 _p69,_r441,0;
-ld.relaxed.gpu.global.u64 _d283,[_d284];add.s64 _d286,_d284,384;ld.acquire.gpu.global.u64 _d285,[_d286];shr.u64 _d15,_d283,32;{ .reg .b32 tmp; mov.b64 {tmp,_r442},_d283; }
-setp.lt.u64 _p70,_d285,4294967296;cvt.u32.u64 _r443,_d285;sub.s32 _r444,_r443,_r442;setp.gt.s32 _p71,_r444,-1;and.pred _p1123,_p70,_p71;and.pred _p72,_p69,_p1123;@_p72 bra _L18;bra.uni _L19;_L18:
-add.s64 _d289,_d284,512;ld.relaxed.gpu.global.u64 _d288,[_d289];cvt.u32.u64 _r446,_d288;shr.u64 _d291,_d288,32;{ .reg .b32 tmp; mov.b64 {tmp,_r447},_d288; }setp.eq.b64 _p73,_d291,_d15;
-sub.s32 _r448,_r447,_r446;add.s64 _d290,_d284,548;ld.relaxed.gpu.global.u32 _r445,[_d290];setp.eq.b32 _p74,_r445,0;selp.b64 _d292,252,248,_p74;add.s64 _d293,_d284,_d292;ld.b32 _r449,[_d293];
-setp.ge.u32 _p75,_r448,_r449;and.pred _p1123,_p73,_p75;_L19: @_p1123 bra _L20;bra.uni _L12;_L20: add.s64 _d294,_d284,520;or.b64 _d295,_d15,4294967296;st.relaxed.gpu.global.u64 [_d294],_d295;
-bra.uni _L12;_L17: setp.ne.b32 _p34,_r10,0;mov.pred _p1124,-1;@_p34 bra _L13;shr.u64 _d230,_d9,48;cvt.u32.u64 _r393,_d230;and.b32 _r11,_r393,255;ld.b32 _r12,[_d10+248];mov.b32 _r2416,0;
-mov.b32 _r2417,_r2416;bra.uni _L21;_L22: selp.b32 _r438,1,0,_p67;and.b32 _r439,_r16,31;shl.b32 _r440,_r438,_r439;or.b32 _r2416,_r440,_r19;add.s32 _r2417,_r2417,4;setp.le.u32 _p68,_r2417,_r11;
-@_p68 bra _L21;bra.uni _L23;_L21: .pragma "nounroll";setp.ne.b32 _p35,_r12,0;min.u32 _r13,_r11,_r2417;mul.wide.u32 _d247,_r13,640;add.s64 _d232,_d10,_d247;ld.relaxed.gpu.global.u64 _d231,[_d232];
-add.s64 _d234,_d232,384;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r394,_r2417,1;min.u32 _r14,_r11,_r394;mul.wide.u32 _d248,_r14,640;add.s64 _d236,_d10,_d248;
-ld.relaxed.gpu.global.u64 _d235,[_d236];add.s64 _d238,_d236,384;ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r395,_r2417,2;min.u32 _r15,_r11,_r395;mul.wide.u32 _d249,_r15,640;
-add.s64 _d240,_d10,_d249;ld.relaxed.gpu.global.u64 _d239,[_d240];add.s64 _d242,_d240,384;ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r396,_r2417,3;min.u32 _r16,_r11,_r396;
-mul.wide.u32 _d250,_r16,640;add.s64 _d244,_d10,_d250;ld.relaxed.gpu.global.u64 _d243,[_d244];add.s64 _d246,_d244,384;ld.relaxed.gpu.global.u64 _d245,[_d246];shr.u64 _d11,_d231,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r397},_d231; }setp.lt.u64 _p36,_d233,4294967296;cvt.u32.u64 _r398,_d233;sub.s32 _r399,_r398,_r397;setp.gt.s32 _p37,_r399,-1;and.pred _p1119,_p36,_p37;
-and.pred _p38,_p35,_p1119;@_p38 bra _L24;bra.uni _L25;_L24: add.s64 _d252,_d232,512;ld.relaxed.gpu.global.u64 _d251,[_d252];cvt.u32.u64 _r401,_d251;shr.u64 _d254,_d251,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r402},_d251; }setp.eq.b64 _p39,_d254,_d11;sub.s32 _r403,_r402,_r401;add.s64 _d253,_d232,548;ld.relaxed.gpu.global.u32 _r400,[_d253];setp.eq.b32 _p40,_r400,0;
-selp.b64 _d255,252,248,_p40;add.s64 _d256,_d232,_d255;ld.b32 _r404,[_d256];setp.ge.u32 _p41,_r403,_r404;and.pred _p1119,_p39,_p41;_L25: @_p1119 bra _L26;bra.uni _L27;_L26: add.s64 _d257,_d232,520;
-or.b64 _d258,_d11,4294967296;st.relaxed.gpu.global.u64 [_d257],_d258;_L27: setp.eq.b32 _p42,_r12,0;shr.u64 _d12,_d235,32;{ .reg .b32 tmp; mov.b64 {tmp,_r408},_d235; }setp.gt.u64 _p44,_d237,4294967295;
-cvt.u32.u64 _r409,_d237;sub.s32 _r410,_r409,_r408;setp.lt.s32 _p45,_r410,0;or.pred _p46,_p44,_p45;or.pred _p47,_p42,_p46;not.pred _p1120,_p46;@_p47 bra _L28;add.s64 _d260,_d236,512;
-ld.relaxed.gpu.global.u64 _d259,[_d260];cvt.u32.u64 _r412,_d259;shr.u64 _d262,_d259,32;{ .reg .b32 tmp; mov.b64 {tmp,_r413},_d259; }setp.eq.b64 _p48,_d262,_d12;sub.s32 _r414,_r413,_r412;
-add.s64 _d261,_d236,548;ld.relaxed.gpu.global.u32 _r411,[_d261];setp.eq.b32 _p49,_r411,0;selp.b64 _d263,252,248,_p49;add.s64 _d264,_d236,_d263;ld.b32 _r415,[_d264];setp.ge.u32 _p50,_r414,_r415;
-and.pred _p1120,_p48,_p50;_L28: not.pred _p51,_p1120;@_p51 bra _L29;add.s64 _d265,_d236,520;or.b64 _d266,_d12,4294967296;st.relaxed.gpu.global.u64 [_d265],_d266;_L29: shr.u64 _d13,_d239,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r419},_d239; }setp.gt.u64 _p52,_d241,4294967295;cvt.u32.u64 _r420,_d241;sub.s32 _r421,_r420,_r419;setp.lt.s32 _p53,_r421,0;or.pred _p54,_p52,_p53;or.pred _p55,_p42,_p54;
-not.pred _p1121,_p54;@_p55 bra _L30;add.s64 _d268,_d240,512;ld.relaxed.gpu.global.u64 _d267,[_d268];cvt.u32.u64 _r423,_d267;shr.u64 _d270,_d267,32;{ .reg .b32 tmp; mov.b64 {tmp,_r424},_d267; }
-setp.eq.b64 _p56,_d270,_d13;sub.s32 _r425,_r424,_r423;add.s64 _d269,_d240,548;ld.relaxed.gpu.global.u32 _r422,[_d269];setp.eq.b32 _p57,_r422,0;selp.b64 _d271,252,248,_p57;add.s64 _d272,_d240,_d271;
-ld.b32 _r426,[_d272];setp.ge.u32 _p58,_r425,_r426;and.pred _p1121,_p56,_p58;_L30: not.pred _p59,_p1121;@_p59 bra _L31;add.s64 _d273,_d240,520;or.b64 _d274,_d13,4294967296;
-st.relaxed.gpu.global.u64 [_d273],_d274;_L31: shr.u64 _d14,_d243,32;{ .reg .b32 tmp; mov.b64 {tmp,_r430},_d243; }setp.gt.u64 _p60,_d245,4294967295;cvt.u32.u64 _r431,_d245;sub.s32 _r432,_r431,_r430;
-setp.lt.s32 _p61,_r432,0;or.pred _p62,_p60,_p61;or.pred _p63,_p42,_p62;not.pred _p1122,_p62;@_p63 bra _L32;add.s64 _d276,_d244,512;ld.relaxed.gpu.global.u64 _d275,[_d276];cvt.u32.u64 _r434,_d275;
-shr.u64 _d278,_d275,32;{ .reg .b32 tmp; mov.b64 {tmp,_r435},_d275; }setp.eq.b64 _p64,_d278,_d14;sub.s32 _r436,_r435,_r434;add.s64 _d277,_d244,548;ld.relaxed.gpu.global.u32 _r433,[_d277];
-setp.eq.b32 _p65,_r433,0;selp.b64 _d279,252,248,_p65;add.s64 _d280,_d244,_d279;ld.b32 _r437,[_d280];setp.ge.u32 _p66,_r436,_r437;and.pred _p1122,_p64,_p66;_L32: not.pred _p43,_p1119;
-selp.b32 _r405,1,0,_p43;and.b32 _r406,_r13,31;shl.b32 _r407,_r405,_r406;or.b32 _r17,_r407,_r2416;selp.b32 _r416,1,0,_p51;and.b32 _r417,_r14,31;shl.b32 _r418,_r416,_r417;or.b32 _r18,_r418,_r17;
-selp.b32 _r427,1,0,_p59;and.b32 _r428,_r15,31;shl.b32 _r429,_r427,_r428;or.b32 _r19,_r429,_r18;not.pred _p67,_p1122;@_p67 bra _L22;add.s64 _d281,_d244,520;or.b64 _d282,_d14,4294967296;
-st.relaxed.gpu.global.u64 [_d281],_d282;bra.uni _L22;_L23: setp.ne.b32 _p1124,_r2416,0;bra.uni _L13;_L10: or.pred _p80,_p1115,_p1117;or.pred _p81,_p80,_p1116;selp.b32 _r452,1,0,_p81;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r452,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r451,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r451,0,vote; }selp.b32 _r454,1,0,_p80;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r454,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r453,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r453,0,vote; }setp.eq.b32 _p82,_r453,0;
-mov.b32 _r2418,0;mov.pred _p1125,-1;mov.b32 _r2419,_r2418;@_p82 bra _L33;selp.b32 _r456,1,0,_p1115;{ .reg .pred vote,part; setp.ne.u32 vote,_r456,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r455,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r455,0,vote; }setp.ne.b32 _p83,_r455,0;selp.b32 _r458,1,0,_p1117;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r458,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r457,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r457,0,vote; }setp.eq.b32 _p84,_r457,0;
-mov.b32 _r460,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r460,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r459,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r459,0,vote; }
-setp.eq.b32 _p1125,_r459,0;selp.b32 _r2418,0,256,_p84;selp.b32 _r2419,1,0,_p83;_L33: @_p1108 bra _L34;st.shared.u64 [_r4],_d1727;_L34: selp.b32 _r462,1,0,_p1109;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r462,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r461,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r461,0,vote; }ld.shared.u64 _d1810,[_r4];
-mov.b32 _r464,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r464,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r463,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r463,0,vote; }
-and.b64 _d296,_d1810,1;setp.ne.b64 _p85,_d296,0;mov.b32 _r2484,13;@_p85 bra _L6;cvt.u64.u32 _d210,_r338;and.b64 _d211,_d209,4294967295;mul.lo.s64 _d4,_d211,_d210;shl.b64 _d212,_d4,3;
-add.s64 _d214,_d213,_d4;add.s64 _d6,_d5,_d212;shl.b64 _d7,_d214,3;shr.u32 _r465,_r2418,8;mov.u64 _d297,%%globaltimer;shr.u64 _d17,_d1810,2;add.s64 _d18,_d17,1;or.b32 _r467,_r2419,_r465;
-setp.ne.b32 _p86,_r467,0;setp.eq.b32 _p1114,_r451,0;@_p86 bra _L35;setp.ge.u32 _p87,_r2412,_r6;@_p87 bra _L36;mov.b32 _r2420,0;_L37: .pragma "nounroll";add.s32 _r468,_r2412,_r2420;
-mul.wide.u32 _d309,_r468,32;add.s64 _d310,_d3,_d309;ld.v2.b64 {_d302,_d19},[_d310+16];ld.relaxed.gpu.global.v2.u64 {_d300,_d301},[_d302];add.s64 _d305,_d302,16;
-ld.relaxed.gpu.global.v2.u64 {_d303,_d304},[_d305];add.s64 _d308,_d302,32;ld.relaxed.gpu.global.v2.u64 {_d306,_d307},[_d308];setp.ne.b32 _p88,_r2420,0;@_p88 bra _L38;@_p1114 bra _L39;
-fence.acq_rel.sys;bra.uni _L38;_L39: fence.acq_rel.gpu;_L38: and.b64 _d311,_d300,7;setp.eq.b64 _p89,_d311,0;cvt.u32.u64 _r469,_d19;shr.u64 _d312,_d304,40;cvt.u32.u64 _r470,_d312;shl.b32 _r471,_r469,1;
-setp.eq.b32 _p90,_r471,_r470;setp.ge.u64 _p91,_d301,_d7;sub.s64 _d313,_d301,_d7;setp.gt.u64 _p92,_d313,7;and.pred _p93,_p91,_p92;and.pred _p94,_p93,_p90;and.pred _p95,_p94,_p89;@_p95 bra _L40;
-bra.uni _L36;_L40: setp.eq.b64 _p96,_d306,0;add.s64 _d318,_d306,_d7;selp.b64 _d315,0,_d318,_p96;atom.relaxed.sys.global.max.u64 _d314,[_d315],_d18;add.s64 _d316,_d303,520;mov.b64 _d317,0;
-st.relaxed.gpu.global.u64 [_d316],_d317;add.s32 _r2420,_r2420,_r5;add.s32 _r472,_r2412,_r2420;setp.lt.u32 _p97,_r472,_r6;@_p97 bra _L37;_L36: mov.b32 _r2423,0;@_p87 bra _L41;mov.b32 _r2421,0;
-mov.b32 _r2422,_r2412;_L42: .pragma "nounroll";mul.wide.u32 _d321,_r2422,8;add.s64 _d320,_d6,_d321;ld.acquire.sys.global.u64 _d319,[_d320];setp.le.u64 _p98,_d319,_d17;selp.b32 _r473,0,_r5,_p98;
-add.s32 _r2422,_r2422,_r473;selp.b32 _r474,1,0,_p98;add.s32 _r2421,_r2421,_r474;setp.lt.u32 _p99,_r2422,_r6;setp.lt.u32 _p100,_r2421,64;and.pred _p101,_p99,_p100;@_p101 bra _L42;
-selp.b32 _r2423,1,0,_p99;_L41: or.b64 _d1810,_d1810,2;{ .reg .pred vote,part; setp.ne.u32 vote,_r2423,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r475,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r475,0,vote; }setp.eq.b32 _p102,_r475,0;@_p102 bra _L43;_L35: mov.b32 _r2484,25;@_p1125 bra _L44;bra.uni _L45;_L44:
-mov.b64 _d199,%4;not.b64 _d298,_d199;min.u64 _d299,_d297,_d298;add.s64 _d16,_d299,_d199;and.b32 _r466,_r2419,1;setp.ne.b32 _p1,_r466,0;and.b64 _d20,_d1810,2;setp.ne.b64 _p1112,_d20,0;
-shr.u32 _r2400,_r5,5;setp.lt.u32 _p1113,_r5,32;shl.b32 _r2404,_r5,9;shl.b32 _r2405,_r5,3;@_p1 bra _L46;bra.uni _L47;_L46: setp.eq.b32 _p103,_r6,0;mov.b32 _r476,26;mov.b32 _r2484,_r476;@_p103 bra _L48;
-min.u32 _r20,_r5,32;cvt.u16.u32 _s9,_r2412;and.b16 _s10,_s9,31;mul.wide.u16 _r21,_s10,4;shl.b32 _r22,_r20,2;mul.wide.u16 _r23,_s10,8;shl.b32 _r24,_r20,3;mul.wide.u16 _r25,_s10,16;
-cvt.u64.u32 _d322,_r5;min.u64 _d323,_d322,32;shl.b64 _d21,_d323,5;shl.b64 _d22,_d323,4;shl.b32 _r26,_r20,5;mov.pred _p104,0;mov.b32 _r27,0;mov.pred _p2,_p104;mov.pred _p3,_p104;bra.uni _L49;_L50:
-setp.lt.u32 _p685,_r27,_r6;mov.b32 _r2484,_r476;@_p685 bra _L49;bra.uni _L48;_L49: .pragma "nounroll";add.s32 _r28,_r27,_r2412;setp.ge.u32 _p105,_r28,_r6;mov.pred _p1130,_p104;@_p105 bra _L51;
-mul.wide.u32 _d329,_r28,32;add.s64 _d330,_d3,_d329;ld.v2.b64 {_d326,_d23},[_d330];ld.relaxed.gpu.global.v2.u64 {_d324,_d325},[_d326];add.s64 _d328,_d326,16;
-ld.relaxed.gpu.global.v2.u64 {_d24,_d327},[_d328];shr.u64 _d331,_d327,41;cvt.u32.u64 _r477,_d331;cvt.u32.u64 _r478,_d23;setp.ne.b32 _p107,_r477,_r478;mov.pred _p106,-1;mov.pred _p1130,_p106;
-@_p107 bra _L51;{ .reg .b32 tmp; mov.b64 {tmp,_r29},_d327; }and.b32 _r479,_r29,32;setp.ne.b32 _p108,_r479,0;shr.u64 _d332,_d23,48;cvt.u32.u64 _r480,_d332;and.b32 _r30,_r480,255;mov.b32 _r2425,-1;
-@_p108 bra _L52;ld.b32 _r31,[_d24+248];mov.b32 _r2425,0;mov.b32 _r2424,_r2425;bra.uni _L53;_L54: selp.b32 _r525,1,0,_p141;and.b32 _r526,_r35,31;shl.b32 _r527,_r525,_r526;or.b32 _r2425,_r527,_r38;
-add.s32 _r2424,_r2424,4;setp.le.u32 _p142,_r2424,_r30;@_p142 bra _L53;bra.uni _L52;_L53: .pragma "nounroll";setp.ne.b32 _p109,_r31,0;min.u32 _r32,_r30,_r2424;mul.wide.u32 _d349,_r32,640;
-add.s64 _d334,_d24,_d349;ld.relaxed.gpu.global.u64 _d333,[_d334];add.s64 _d336,_d334,384;ld.relaxed.gpu.global.u64 _d335,[_d336];add.s32 _r481,_r2424,1;min.u32 _r33,_r30,_r481;
-mul.wide.u32 _d350,_r33,640;add.s64 _d338,_d24,_d350;ld.relaxed.gpu.global.u64 _d337,[_d338];add.s64 _d340,_d338,384;ld.relaxed.gpu.global.u64 _d339,[_d340];add.s32 _r482,_r2424,2;
-min.u32 _r34,_r30,_r482;mul.wide.u32 _d351,_r34,640;add.s64 _d342,_d24,_d351;ld.relaxed.gpu.global.u64 _d341,[_d342];add.s64 _d344,_d342,384;ld.relaxed.gpu.global.u64 _d343,[_d344];
-add.s32 _r483,_r2424,3;min.u32 _r35,_r30,_r483;mul.wide.u32 _d352,_r35,640;add.s64 _d346,_d24,_d352;ld.relaxed.gpu.global.u64 _d345,[_d346];add.s64 _d348,_d346,384;
-ld.relaxed.gpu.global.u64 _d347,[_d348];shr.u64 _d25,_d333,32;{ .reg .b32 tmp; mov.b64 {tmp,_r484},_d333; }setp.lt.u64 _p110,_d335,4294967296;cvt.u32.u64 _r485,_d335;sub.s32 _r486,_r485,_r484;
-setp.gt.s32 _p111,_r486,-1;and.pred _p1126,_p110,_p111;and.pred _p112,_p109,_p1126;@_p112 bra _L55;bra.uni _L56;_L55: add.s64 _d354,_d334,512;ld.relaxed.gpu.global.u64 _d353,[_d354];
-cvt.u32.u64 _r488,_d353;shr.u64 _d356,_d353,32;{ .reg .b32 tmp; mov.b64 {tmp,_r489},_d353; }setp.eq.b64 _p113,_d356,_d25;sub.s32 _r490,_r489,_r488;add.s64 _d355,_d334,548;
-ld.relaxed.gpu.global.u32 _r487,[_d355];setp.eq.b32 _p114,_r487,0;selp.b64 _d357,252,248,_p114;add.s64 _d358,_d334,_d357;ld.b32 _r491,[_d358];setp.ge.u32 _p115,_r490,_r491;and.pred _p1126,_p113,_p115;
-_L56: @_p1126 bra _L57;bra.uni _L58;_L57: add.s64 _d359,_d334,520;or.b64 _d360,_d25,4294967296;st.relaxed.gpu.global.u64 [_d359],_d360;_L58: setp.eq.b32 _p116,_r31,0;shr.u64 _d26,_d337,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r495},_d337; }setp.gt.u64 _p118,_d339,4294967295;cvt.u32.u64 _r496,_d339;sub.s32 _r497,_r496,_r495;setp.lt.s32 _p119,_r497,0;or.pred _p120,_p118,_p119;
-or.pred _p121,_p116,_p120;not.pred _p1127,_p120;@_p121 bra _L59;add.s64 _d362,_d338,512;ld.relaxed.gpu.global.u64 _d361,[_d362];cvt.u32.u64 _r499,_d361;shr.u64 _d364,_d361,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r500},_d361; }setp.eq.b64 _p122,_d364,_d26;sub.s32 _r501,_r500,_r499;add.s64 _d363,_d338,548;ld.relaxed.gpu.global.u32 _r498,[_d363];setp.eq.b32 _p123,_r498,0;
-selp.b64 _d365,252,248,_p123;add.s64 _d366,_d338,_d365;ld.b32 _r502,[_d366];setp.ge.u32 _p124,_r501,_r502;and.pred _p1127,_p122,_p124;_L59: not.pred _p125,_p1127;@_p125 bra _L60;
-add.s64 _d367,_d338,520;or.b64 _d368,_d26,4294967296;st.relaxed.gpu.global.u64 [_d367],_d368;_L60: shr.u64 _d27,_d341,32;{ .reg .b32 tmp; mov.b64 {tmp,_r506},_d341; }
-setp.gt.u64 _p126,_d343,4294967295;cvt.u32.u64 _r507,_d343;sub.s32 _r508,_r507,_r506;setp.lt.s32 _p127,_r508,0;or.pred _p128,_p126,_p127;or.pred _p129,_p116,_p128;not.pred _p1128,_p128;
-@_p129 bra _L61;add.s64 _d370,_d342,512;ld.relaxed.gpu.global.u64 _d369,[_d370];cvt.u32.u64 _r510,_d369;shr.u64 _d372,_d369,32;{ .reg .b32 tmp; mov.b64 {tmp,_r511},_d369; }
-setp.eq.b64 _p130,_d372,_d27;sub.s32 _r512,_r511,_r510;add.s64 _d371,_d342,548;ld.relaxed.gpu.global.u32 _r509,[_d371];setp.eq.b32 _p131,_r509,0;selp.b64 _d373,252,248,_p131;add.s64 _d374,_d342,_d373;
-ld.b32 _r513,[_d374];setp.ge.u32 _p132,_r512,_r513;and.pred _p1128,_p130,_p132;_L61: not.pred _p133,_p1128;@_p133 bra _L62;add.s64 _d375,_d342,520;or.b64 _d376,_d27,4294967296;
-st.relaxed.gpu.global.u64 [_d375],_d376;_L62: shr.u64 _d28,_d345,32;{ .reg .b32 tmp; mov.b64 {tmp,_r517},_d345; }setp.gt.u64 _p134,_d347,4294967295;cvt.u32.u64 _r518,_d347;sub.s32 _r519,_r518,_r517;
-setp.lt.s32 _p135,_r519,0;or.pred _p136,_p134,_p135;or.pred _p137,_p116,_p136;not.pred _p1129,_p136;@_p137 bra _L63;add.s64 _d378,_d346,512;ld.relaxed.gpu.global.u64 _d377,[_d378];
-cvt.u32.u64 _r521,_d377;shr.u64 _d380,_d377,32;{ .reg .b32 tmp; mov.b64 {tmp,_r522},_d377; }setp.eq.b64 _p138,_d380,_d28;sub.s32 _r523,_r522,_r521;add.s64 _d379,_d346,548;
-ld.relaxed.gpu.global.u32 _r520,[_d379];setp.eq.b32 _p139,_r520,0;selp.b64 _d381,252,248,_p139;add.s64 _d382,_d346,_d381;ld.b32 _r524,[_d382];setp.ge.u32 _p140,_r523,_r524;and.pred _p1129,_p138,_p140;
-_L63: not.pred _p117,_p1126;selp.b32 _r492,1,0,_p117;and.b32 _r493,_r32,31;shl.b32 _r494,_r492,_r493;or.b32 _r36,_r494,_r2425;selp.b32 _r503,1,0,_p125;and.b32 _r504,_r33,31;shl.b32 _r505,_r503,_r504;
-or.b32 _r37,_r505,_r36;selp.b32 _r514,1,0,_p133;and.b32 _r515,_r34,31;shl.b32 _r516,_r514,_r515;or.b32 _r38,_r516,_r37;not.pred _p141,_p1129;@_p141 bra _L54;add.s64 _d383,_d346,520;
-or.b64 _d384,_d28,4294967296;st.relaxed.gpu.global.u64 [_d383],_d384;bra.uni _L54;_L52: setp.eq.b32 _p143,_r2425,0;mov.pred _p1130,_p104;@_p143 bra _L51;mov.b32 _r2426,0;bra.uni _L64;_L65:
-fence.acq_rel.gpu;_L66: shr.u32 _r653,_r651,8;prmt.b32 _r654,_r41,0,0x123U;shr.u32 _r655,_r654,8;cvt.u64.u32 _d440,_r655;shl.b64 _d441,_d440,32;cvt.u64.u32 _d442,_r653;or.b64 _d439,_d441,_d442;
-st.mmio.relaxed.sys.global.u64 [_d31],_d439;_L67: sub.s32 _r657,_r2432,_r44;mul.wide.u32 _d445,_r657,8;not.b64 _d446,_d445;mov.u32 _r656,%%lanemask_lt; shr.u32 _r656,_r656,31;cvt.u64.u32 _d447,_r656;
-or.b64 _d444,_d447,_d446;atom.release.gpu.global.add.u64 _d443,[_d386],_d444;_L68: add.s32 _r2426,_r39,1;setp.eq.b32 _p195,_r39,_r30;mov.pred _p1130,_p106;@_p195 bra _L51;_L64: .pragma "nounroll";
-mov.b32 _r39,_r2426;and.b32 _r528,_r39,31;shr.u32 _r529,_r2425,_r528;and.b32 _r530,_r529,1;setp.ne.b32 _p144,_r530,0;not.pred _p145,_p144;@_p145 bra _L68;mul.wide.u32 _d387,_r39,640;
+selp.b32 _r2381,_r5,_r353,_p9;shr.u32 _r354,_r1,7;sub.s32 _r2382,15,_r354;and.b32 _r2380,_r1,127;mov.u32 _r348,%5;shl.b32 _r355,_r354,3;add.s32 _r4,_r355,_r348;bra.uni _L2;_L1: mov.b32 _r356,1;
+mov.b32 _r2381,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r356,0; setp.ne.u32 part,_r2381,0;@part barrier.red.popc.u32 _r5,_r2381,_r2381,vote; @!part barrier.red.popc.u32 _r5,0,vote; }
+setp.eq.b32 _p10,_r5,_r2;mov.b32 _r2380,_r1;@_p10 bra _L3;mov.b32 _r358,-1;{ .reg .pred vote; setp.ne.u32 vote,_r356,0; vote.sync.ballot.b32 _r357,vote,_r358; }mov.u32 _r359,%%lanemask_lt;
+and.b32 _r360,_r359,_r357;popc.b32 _r2380,_r360;setp.eq.b32 _p11,_r2,0;@_p11 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r363,0;mov.b32 _r2378,_r363;mov.b32 _r2379,_r363;_L4: .pragma "nounroll";
+setp.eq.b32 _p12,_r3,_r2379;selp.b32 _r362,1,0,_p12;{ .reg .pred vote,part; setp.ne.u32 vote,_r362,0; setp.ne.u32 part,_r363,0;
+@part barrier.red.popc.u32 _r361,_r363,_r363,vote; @!part barrier.red.popc.u32 _r361,0,vote; }setp.lt.u32 _p13,_r2379,_r3;selp.b32 _r364,_r361,0,_p13;add.s32 _r2380,_r364,_r2380;
+add.s32 _r2379,_r2379,1;add.s32 _r2378,_r2378,32;setp.lt.u32 _p14,_r2378,_r2;@_p14 bra _L4;_L3: mov.u32 _r4,%5;mov.b32 _r2382,_r2381;_L2: mov.b32 _r338,%3;mov.b64 _d203,%1;mov.b64 _d1,%2;
+setp.eq.b32 _p15,_r339,0;@_p15 bra _L5;{ .reg .pred part; setp.ne.u32 part,_r2381,0; @part barrier.sync _r2382,_r2381; @!part barrier.sync 0; }_L5: shr.u64 _d200,_d1,59;setp.ne.b64 _p16,_d200,7;
+setp.ne.b64 _p17,_d200,0;selp.b32 _r365,11,1,_p17;selp.b32 _r366,_r365,1,_p16;and.b64 _d201,_d1,-72057594037927936;setp.eq.b64 _p18,_d201,4323455642275676160;setp.ne.b64 _p19,_d203,0;
+and.pred _p20,_p18,_p19;setp.lt.u32 _p21,_r338,1024;selp.b32 _r367,26,1,_p21;selp.b32 _r2452,_r367,_r366,_p20;and.pred _p22,_p21,_p20;not.pred _p23,_p22;@_p23 bra _L6;
+ld.relaxed.gpu.global.v2.u64 {_d2,_d202},[_d203];add.s64 _d206,_d203,16;ld.relaxed.gpu.global.v2.u64 {_d204,_d205},[_d206];shr.u64 _d207,_d205,41;cvt.u32.u64 _r370,_d207;cvt.u32.u64 _r371,_d1;
+setp.ne.b32 _p24,_r370,_r371;selp.b32 _r2452,2,26,_p24;selp.b32 _r369,1,0,_p24;{ .reg .pred vote,part; setp.ne.u32 vote,_r369,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r368,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r368,0,vote; }setp.eq.b32 _p25,_r368,0;setp.ne.b32 _p1108,_r2380,0;setp.eq.b32 _p1109,_r2380,0;@_p25 bra _L7;
+@_p1108 bra _L8;mov.b32 _r372,2;st.shared.u32 [_r4],_r372;_L8: selp.b32 _r374,1,0,_p1109;{ .reg .pred vote,part; setp.ne.u32 vote,_r374,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r373,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r373,0,vote; }ld.shared.u32 _r375,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r2381,0; @part barrier.sync _r2382,_r2381; @!part barrier.sync 0; }setp.gt.u32 _p26,_r375,25;selp.b32 _r2452,24,_r375,_p26;_L7: setp.ne.b32 _p27,_r2452,26;
+@_p27 bra _L6;add.s64 _d208,_d202,137438945264;shr.u64 _d209,_d208,5;cvt.u32.u64 _r6,_d209;ld.b64 _d5,[_d2+8192];ld.b64 _d213,[_d2+8200];mul.wide.u32 _d215,_r338,8;add.s64 _d8,_d2,_d215;
+mov.b64 _d1727,0;@_p1108 bra _L9;mov.b64 _d216,1;atom.relaxed.gpu.global.or.b64 _d1727,[_d8],_d216;_L9: add.s64 _d3,_d2,8208;shr.u64 _d217,_d1,48;cvt.u32.u64 _r376,_d217;and.b32 _r377,_r376,255;
+clz.b32 _r378,_r377;sub.s32 _r379,32,_r378;shr.u32 _r7,_r5,_r379;setp.ge.u32 _p28,_r7,_r6;selp.b32 _r384,_r379,0,_p28;shr.u32 _r2383,_r2380,_r384;setp.ge.u32 _p29,_r2383,_r6;mov.pred _p1115,0;
+mov.pred _p1117,_p1115;mov.pred _p1116,_p1115;@_p29 bra _L10;mov.b32 _r380,-1;shl.b32 _r381,_r380,_r379;not.b32 _r382,_r381;and.b32 _r383,_r2380,_r382;min.u32 _r8,_r377,_r383;mov.pred _p1116,0;
+mov.pred _p1117,_p1116;mov.pred _p1118,_p1116;bra.uni _L11;_L12: not.pred _p1124,_p1123;_L13: and.b32 _r388,_r9,34;setp.ne.b32 _p32,_r388,2;or.pred _p1117,_p1117,_p32;setp.ne.b32 _p76,_r387,0;
+or.pred _p1115,_p1118,_p1124;and.b32 _r446,_r9,4;setp.eq.b32 _p77,_r446,0;or.pred _p78,_p77,_p76;or.pred _p1116,_p1116,_p78;_L14: add.s32 _r2383,_r2383,_r5;setp.lt.u32 _p79,_r2383,_r6;
+mov.pred _p1118,_p1115;@_p79 bra _L11;bra.uni _L10;_L11: .pragma "nounroll";mul.wide.u32 _d226,_r2383,32;add.s64 _d227,_d3,_d226;ld.v2.b64 {_d220,_d9},[_d227+16];
+ld.relaxed.gpu.global.v2.u64 {_d218,_d219},[_d220];add.s64 _d222,_d220,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d221},[_d222];add.s64 _d225,_d220,32;ld.relaxed.gpu.global.v2.u64 {_d223,_d224},[_d225];
+shr.u64 _d228,_d221,41;cvt.u32.u64 _r385,_d228;cvt.u32.u64 _r386,_d9;setp.eq.b32 _p30,_r385,_r386;mov.pred _p1115,-1;@_p30 bra _L15;bra.uni _L14;_L15: { .reg .b32 tmp; mov.b64 {tmp,_r9},_d221; }
+and.b32 _r10,_r9,32;setp.eq.b32 _p31,_r10,0;add.s64 _d229,_d10,392;ld.relaxed.gpu.global.u32 _r387,[_d229];and.pred _p33,_p28,_p31;@_p33 bra _L16;bra.uni _L17;_L16: mul.wide.u32 _d287,_r8,640;
+add.s64 _d284,_d10,_d287;ld.b32 _r437,[_d284+248];setp.ne.b32 _p69,_r437,0;ld.relaxed.gpu.global.u64 _d283,[_d284];add.s64 _d286,_d284,384;ld.acquire.gpu.global.u64 _d285,[_d286];
+shr.u64 _d15,_d283,32;{ .reg .b32 tmp; mov.b64 {tmp,_r438},_d283; }setp.lt.u64 _p70,_d285,4294967296;cvt.u32.u64 _r439,_d285;sub.s32 _r440,_r439,_r438;setp.gt.s32 _p71,_r440,-1;
+and.pred _p1123,_p70,_p71;and.pred _p72,_p69,_p1123;@_p72 bra _L18;bra.uni _L19;_L18: add.s64 _d289,_d284,512;ld.relaxed.gpu.global.u64 _d288,[_d289];cvt.u32.u64 _r442,_d288;shr.u64 _d291,_d288,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r443},_d288; }setp.eq.b64 _p73,_d291,_d15;sub.s32 _r444,_r443,_r442;add.s64 _d290,_d284,548;ld.relaxed.gpu.global.u32 _r441,[_d290];setp.eq.b32 _p74,_r441,0;
+selp.b64 _d292,252,248,_p74;add.s64 _d293,_d284,_d292;ld.b32 _r445,[_d293];setp.ge.u32 _p75,_r444,_r445;and.pred _p1123,_p73,_p75;_L19: @_p1123 bra _L20;bra.uni _L12;_L20: add.s64 _d294,_d284,520;
+or.b64 _d295,_d15,4294967296;st.relaxed.gpu.global.u64 [_d294],_d295;bra.uni _L12;_L17: setp.ne.b32 _p34,_r10,0;mov.pred _p1124,-1;@_p34 bra _L13;shr.u64 _d230,_d9,48;cvt.u32.u64 _r389,_d230;
+and.b32 _r11,_r389,255;ld.b32 _r12,[_d10+248];mov.b32 _r2384,0;mov.b32 _r2385,_r2384;bra.uni _L21;_L22: selp.b32 _r434,1,0,_p67;and.b32 _r435,_r16,31;shl.b32 _r436,_r434,_r435;
+or.b32 _r2384,_r436,_r19;add.s32 _r2385,_r2385,4;setp.le.u32 _p68,_r2385,_r11;@_p68 bra _L21;bra.uni _L23;_L21: .pragma "nounroll";setp.ne.b32 _p35,_r12,0;min.u32 _r13,_r11,_r2385;
+mul.wide.u32 _d247,_r13,640;add.s64 _d232,_d10,_d247;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s64 _d234,_d232,384;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r390,_r2385,1;
+min.u32 _r14,_r11,_r390;mul.wide.u32 _d248,_r14,640;add.s64 _d236,_d10,_d248;ld.relaxed.gpu.global.u64 _d235,[_d236];add.s64 _d238,_d236,384;ld.relaxed.gpu.global.u64 _d237,[_d238];
+add.s32 _r391,_r2385,2;min.u32 _r15,_r11,_r391;mul.wide.u32 _d249,_r15,640;add.s64 _d240,_d10,_d249;ld.relaxed.gpu.global.u64 _d239,[_d240];add.s64 _d242,_d240,384;
+ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r392,_r2385,3;min.u32 _r16,_r11,_r392;mul.wide.u32 _d250,_r16,640;add.s64 _d244,_d10,_d250;ld.relaxed.gpu.global.u64 _d243,[_d244];
+add.s64 _d246,_d244,384;ld.relaxed.gpu.global.u64 _d245,[_d246];shr.u64 _d11,_d231,32;{ .reg .b32 tmp; mov.b64 {tmp,_r393},_d231; }setp.lt.u64 _p36,_d233,4294967296;cvt.u32.u64 _r394,_d233;
+sub.s32 _r395,_r394,_r393;setp.gt.s32 _p37,_r395,-1;and.pred _p1119,_p36,_p37;and.pred _p38,_p35,_p1119;@_p38 bra _L24;bra.uni _L25;_L24: add.s64 _d252,_d232,512;
+ld.relaxed.gpu.global.u64 _d251,[_d252];cvt.u32.u64 _r397,_d251;shr.u64 _d254,_d251,32;{ .reg .b32 tmp; mov.b64 {tmp,_r398},_d251; }setp.eq.b64 _p39,_d254,_d11;sub.s32 _r399,_r398,_r397;
+add.s64 _d253,_d232,548;ld.relaxed.gpu.global.u32 _r396,[_d253];setp.eq.b32 _p40,_r396,0;selp.b64 _d255,252,248,_p40;add.s64 _d256,_d232,_d255;ld.b32 _r400,[_d256];setp.ge.u32 _p41,_r399,_r400;
+and.pred _p1119,_p39,_p41;_L25: @_p1119 bra _L26;bra.uni _L27;_L26: add.s64 _d257,_d232,520;or.b64 _d258,_d11,4294967296;st.relaxed.gpu.global.u64 [_d257],_d258;_L27: setp.eq.b32 _p42,_r12,0;
+shr.u64 _d12,_d235,32;{ .reg .b32 tmp; mov.b64 {tmp,_r404},_d235; }setp.gt.u64 _p44,_d237,4294967295;cvt.u32.u64 _r405,_d237;sub.s32 _r406,_r405,_r404;setp.lt.s32 _p45,_r406,0;or.pred _p46,_p44,_p45;
+or.pred _p47,_p42,_p46;not.pred _p1120,_p46;@_p47 bra _L28;add.s64 _d260,_d236,512;ld.relaxed.gpu.global.u64 _d259,[_d260];cvt.u32.u64 _r408,_d259;shr.u64 _d262,_d259,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r409},_d259; }setp.eq.b64 _p48,_d262,_d12;sub.s32 _r410,_r409,_r408;add.s64 _d261,_d236,548;ld.relaxed.gpu.global.u32 _r407,[_d261];setp.eq.b32 _p49,_r407,0;
+selp.b64 _d263,252,248,_p49;add.s64 _d264,_d236,_d263;ld.b32 _r411,[_d264];setp.ge.u32 _p50,_r410,_r411;and.pred _p1120,_p48,_p50;_L28: not.pred _p51,_p1120;@_p51 bra _L29;add.s64 _d265,_d236,520;
+or.b64 _d266,_d12,4294967296;st.relaxed.gpu.global.u64 [_d265],_d266;_L29: shr.u64 _d13,_d239,32;{ .reg .b32 tmp; mov.b64 {tmp,_r415},_d239; }setp.gt.u64 _p52,_d241,4294967295;cvt.u32.u64 _r416,_d241;
+sub.s32 _r417,_r416,_r415;setp.lt.s32 _p53,_r417,0;or.pred _p54,_p52,_p53;or.pred _p55,_p42,_p54;not.pred _p1121,_p54;@_p55 bra _L30;add.s64 _d268,_d240,512;ld.relaxed.gpu.global.u64 _d267,[_d268];
+cvt.u32.u64 _r419,_d267;shr.u64 _d270,_d267,32;{ .reg .b32 tmp; mov.b64 {tmp,_r420},_d267; }setp.eq.b64 _p56,_d270,_d13;sub.s32 _r421,_r420,_r419;add.s64 _d269,_d240,548;
+ld.relaxed.gpu.global.u32 _r418,[_d269];setp.eq.b32 _p57,_r418,0;selp.b64 _d271,252,248,_p57;add.s64 _d272,_d240,_d271;ld.b32 _r422,[_d272];setp.ge.u32 _p58,_r421,_r422;and.pred _p1121,_p56,_p58;_L30:
+not.pred _p59,_p1121;@_p59 bra _L31;add.s64 _d273,_d240,520;or.b64 _d274,_d13,4294967296;st.relaxed.gpu.global.u64 [_d273],_d274;_L31: shr.u64 _d14,_d243,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r426},_d243; }setp.gt.u64 _p60,_d245,4294967295;cvt.u32.u64 _r427,_d245;sub.s32 _r428,_r427,_r426;setp.lt.s32 _p61,_r428,0;or.pred _p62,_p60,_p61;or.pred _p63,_p42,_p62;
+not.pred _p1122,_p62;@_p63 bra _L32;add.s64 _d276,_d244,512;ld.relaxed.gpu.global.u64 _d275,[_d276];cvt.u32.u64 _r430,_d275;shr.u64 _d278,_d275,32;{ .reg .b32 tmp; mov.b64 {tmp,_r431},_d275; }
+setp.eq.b64 _p64,_d278,_d14;sub.s32 _r432,_r431,_r430;add.s64 _d277,_d244,548;ld.relaxed.gpu.global.u32 _r429,[_d277];setp.eq.b32 _p65,_r429,0;selp.b64 _d279,252,248,_p65;add.s64 _d280,_d244,_d279;
+ld.b32 _r433,[_d280];setp.ge.u32 _p66,_r432,_r433;and.pred _p1122,_p64,_p66;_L32: not.pred _p43,_p1119;selp.b32 _r401,1,0,_p43;and.b32 _r402,_r13,31;shl.b32 _r403,_r401,_r402;or.b32 _r17,_r403,_r2384;
+selp.b32 _r412,1,0,_p51;and.b32 _r413,_r14,31;shl.b32 _r414,_r412,_r413;or.b32 _r18,_r414,_r17;selp.b32 _r423,1,0,_p59;and.b32 _r424,_r15,31;shl.b32 _r425,_r423,_r424;or.b32 _r19,_r425,_r18;
+not.pred _p67,_p1122;@_p67 bra _L22;add.s64 _d281,_d244,520;or.b64 _d282,_d14,4294967296;st.relaxed.gpu.global.u64 [_d281],_d282;bra.uni _L22;_L23: setp.ne.b32 _p1124,_r2384,0;bra.uni _L13;_L10:
+or.pred _p80,_p1115,_p1117;or.pred _p81,_p80,_p1116;selp.b32 _r448,1,0,_p81;{ .reg .pred vote,part; setp.ne.u32 vote,_r448,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r447,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r447,0,vote; }selp.b32 _r450,1,0,_p80;{ .reg .pred vote,part; setp.ne.u32 vote,_r450,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r449,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r449,0,vote; }setp.eq.b32 _p82,_r449,0;mov.b32 _r2386,0;mov.pred _p1125,-1;mov.b32 _r2387,_r2386;@_p82 bra _L33;
+selp.b32 _r452,1,0,_p1115;{ .reg .pred vote,part; setp.ne.u32 vote,_r452,0; setp.ne.u32 part,_r2381,0;@part barrier.red.popc.u32 _r451,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r451,0,vote; }
+setp.ne.b32 _p83,_r451,0;selp.b32 _r454,1,0,_p1117;{ .reg .pred vote,part; setp.ne.u32 vote,_r454,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r453,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r453,0,vote; }setp.eq.b32 _p84,_r453,0;mov.b32 _r456,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r456,0; setp.ne.u32 part,_r2381,0;@part barrier.red.popc.u32 _r455,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r455,0,vote; }setp.eq.b32 _p1125,_r455,0;
+selp.b32 _r2386,0,256,_p84;selp.b32 _r2387,1,0,_p83;_L33: @_p1108 bra _L34;st.shared.u64 [_r4],_d1727;_L34: selp.b32 _r458,1,0,_p1109;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r458,0; setp.ne.u32 part,_r2381,0;@part barrier.red.popc.u32 _r457,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r457,0,vote; }ld.shared.u64 _d1810,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r2381,0; @part barrier.sync _r2382,_r2381; @!part barrier.sync 0; }and.b64 _d296,_d1810,1;setp.ne.b64 _p85,_d296,0;mov.b32 _r2452,13;@_p85 bra _L6;
+cvt.u64.u32 _d210,_r338;and.b64 _d211,_d209,4294967295;mul.lo.s64 _d4,_d211,_d210;shl.b64 _d212,_d4,3;add.s64 _d214,_d213,_d4;add.s64 _d6,_d5,_d212;shl.b64 _d7,_d214,3;shr.u32 _r459,_r2386,8;
+mov.u64 _d297,%%globaltimer;shr.u64 _d17,_d1810,2;add.s64 _d18,_d17,1;or.b32 _r461,_r2387,_r459;setp.ne.b32 _p86,_r461,0;setp.eq.b32 _p1114,_r447,0;@_p86 bra _L35;setp.ge.u32 _p87,_r2380,_r6;
+@_p87 bra _L36;mov.b32 _r2388,0;_L37: .pragma "nounroll";add.s32 _r462,_r2380,_r2388;mul.wide.u32 _d309,_r462,32;add.s64 _d310,_d3,_d309;ld.v2.b64 {_d302,_d19},[_d310+16];
+ld.relaxed.gpu.global.v2.u64 {_d300,_d301},[_d302];add.s64 _d305,_d302,16;ld.relaxed.gpu.global.v2.u64 {_d303,_d304},[_d305];add.s64 _d308,_d302,32;ld.relaxed.gpu.global.v2.u64 {_d306,_d307},[_d308];
+setp.ne.b32 _p88,_r2388,0;@_p88 bra _L38;@_p1114 bra _L39;fence.acq_rel.sys;bra.uni _L38;_L39: fence.acq_rel.gpu;_L38: and.b64 _d311,_d300,7;setp.eq.b64 _p89,_d311,0;cvt.u32.u64 _r463,_d19;
+shr.u64 _d312,_d304,40;cvt.u32.u64 _r464,_d312;shl.b32 _r465,_r463,1;setp.eq.b32 _p90,_r465,_r464;setp.ge.u64 _p91,_d301,_d7;sub.s64 _d313,_d301,_d7;setp.gt.u64 _p92,_d313,7;and.pred _p93,_p91,_p92;
+and.pred _p94,_p93,_p90;and.pred _p95,_p94,_p89;@_p95 bra _L40;bra.uni _L36;_L40: setp.eq.b64 _p96,_d306,0;add.s64 _d318,_d306,_d7;selp.b64 _d315,0,_d318,_p96;
+atom.relaxed.sys.global.max.u64 _d314,[_d315],_d18;add.s64 _d316,_d303,520;mov.b64 _d317,0;st.relaxed.gpu.global.u64 [_d316],_d317;add.s32 _r2388,_r2388,_r5;add.s32 _r466,_r2380,_r2388;
+setp.lt.u32 _p97,_r466,_r6;@_p97 bra _L37;_L36: mov.b32 _r2391,0;@_p87 bra _L41;mov.b32 _r2389,0;mov.b32 _r2390,_r2380;_L42: .pragma "nounroll";mul.wide.u32 _d321,_r2390,8;add.s64 _d320,_d6,_d321;
+ld.acquire.sys.global.u64 _d319,[_d320];setp.le.u64 _p98,_d319,_d17;selp.b32 _r467,0,_r5,_p98;add.s32 _r2390,_r2390,_r467;selp.b32 _r468,1,0,_p98;add.s32 _r2389,_r2389,_r468;
+setp.lt.u32 _p99,_r2390,_r6;setp.lt.u32 _p100,_r2389,64;and.pred _p101,_p99,_p100;@_p101 bra _L42;selp.b32 _r2391,1,0,_p99;_L41: or.b64 _d1810,_d1810,2;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r2391,0; setp.ne.u32 part,_r2381,0;@part barrier.red.popc.u32 _r469,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r469,0,vote; }setp.eq.b32 _p102,_r469,0;
+@_p102 bra _L43;_L35: mov.b32 _r2452,25;@_p1125 bra _L44;bra.uni _L45;_L44: mov.b64 _d199,%4;not.b64 _d298,_d199;min.u64 _d299,_d297,_d298;add.s64 _d16,_d299,_d199;and.b32 _r460,_r2387,1;
+setp.ne.b32 _p1,_r460,0;and.b64 _d20,_d1810,2;setp.ne.b64 _p1112,_d20,0;shr.u32 _r2368,_r5,5;setp.lt.u32 _p1113,_r5,32;shl.b32 _r2372,_r5,9;shl.b32 _r2373,_r5,3;@_p1 bra _L46;bra.uni _L47;_L46:
+setp.eq.b32 _p103,_r6,0;mov.b32 _r470,26;mov.b32 _r2452,_r470;@_p103 bra _L48;min.u32 _r20,_r5,32;cvt.u16.u32 _s9,_r2380;and.b16 _s10,_s9,31;mul.wide.u16 _r21,_s10,4;shl.b32 _r22,_r20,2;
+mul.wide.u16 _r23,_s10,8;shl.b32 _r24,_r20,3;mul.wide.u16 _r25,_s10,16;cvt.u64.u32 _d322,_r5;min.u64 _d323,_d322,32;shl.b64 _d21,_d323,5;shl.b64 _d22,_d323,4;shl.b32 _r26,_r20,5;mov.pred _p104,0;
+mov.b32 _r27,0;mov.pred _p2,_p104;mov.pred _p3,_p104;bra.uni _L49;_L50: setp.lt.u32 _p685,_r27,_r6;mov.b32 _r2452,_r470;@_p685 bra _L49;bra.uni _L48;_L49: .pragma "nounroll";add.s32 _r28,_r27,_r2380;
+setp.ge.u32 _p105,_r28,_r6;mov.pred _p1130,_p104;@_p105 bra _L51;mul.wide.u32 _d329,_r28,32;add.s64 _d330,_d3,_d329;ld.v2.b64 {_d326,_d23},[_d330];ld.relaxed.gpu.global.v2.u64 {_d324,_d325},[_d326];
+add.s64 _d328,_d326,16;ld.relaxed.gpu.global.v2.u64 {_d24,_d327},[_d328];shr.u64 _d331,_d327,41;cvt.u32.u64 _r471,_d331;cvt.u32.u64 _r472,_d23;setp.ne.b32 _p107,_r471,_r472;mov.pred _p106,-1;
+mov.pred _p1130,_p106;@_p107 bra _L51;{ .reg .b32 tmp; mov.b64 {tmp,_r29},_d327; }and.b32 _r473,_r29,32;setp.ne.b32 _p108,_r473,0;shr.u64 _d332,_d23,48;cvt.u32.u64 _r474,_d332;and.b32 _r30,_r474,255;
+mov.b32 _r2393,-1;@_p108 bra _L52;ld.b32 _r31,[_d24+248];mov.b32 _r2393,0;mov.b32 _r2392,_r2393;bra.uni _L53;_L54: selp.b32 _r519,1,0,_p141;and.b32 _r520,_r35,31;shl.b32 _r521,_r519,_r520;
+or.b32 _r2393,_r521,_r38;add.s32 _r2392,_r2392,4;setp.le.u32 _p142,_r2392,_r30;@_p142 bra _L53;bra.uni _L52;_L53: .pragma "nounroll";setp.ne.b32 _p109,_r31,0;min.u32 _r32,_r30,_r2392;
+mul.wide.u32 _d349,_r32,640;add.s64 _d334,_d24,_d349;ld.relaxed.gpu.global.u64 _d333,[_d334];add.s64 _d336,_d334,384;ld.relaxed.gpu.global.u64 _d335,[_d336];add.s32 _r475,_r2392,1;
+min.u32 _r33,_r30,_r475;mul.wide.u32 _d350,_r33,640;add.s64 _d338,_d24,_d350;ld.relaxed.gpu.global.u64 _d337,[_d338];add.s64 _d340,_d338,384;ld.relaxed.gpu.global.u64 _d339,[_d340];
+add.s32 _r476,_r2392,2;min.u32 _r34,_r30,_r476;mul.wide.u32 _d351,_r34,640;add.s64 _d342,_d24,_d351;ld.relaxed.gpu.global.u64 _d341,[_d342];add.s64 _d344,_d342,384;
+ld.relaxed.gpu.global.u64 _d343,[_d344];add.s32 _r477,_r2392,3;min.u32 _r35,_r30,_r477;mul.wide.u32 _d352,_r35,640;add.s64 _d346,_d24,_d352;ld.relaxed.gpu.global.u64 _d345,[_d346];
+add.s64 _d348,_d346,384;ld.relaxed.gpu.global.u64 _d347,[_d348];shr.u64 _d25,_d333,32;{ .reg .b32 tmp; mov.b64 {tmp,_r478},_d333; }setp.lt.u64 _p110,_d335,4294967296;cvt.u32.u64 _r479,_d335;
+sub.s32 _r480,_r479,_r478;setp.gt.s32 _p111,_r480,-1;and.pred _p1126,_p110,_p111;and.pred _p112,_p109,_p1126;@_p112 bra _L55;bra.uni _L56;_L55: add.s64 _d354,_d334,512;
+ld.relaxed.gpu.global.u64 _d353,[_d354];cvt.u32.u64 _r482,_d353;shr.u64 _d356,_d353,32;{ .reg .b32 tmp; mov.b64 {tmp,_r483},_d353; }setp.eq.b64 _p113,_d356,_d25;sub.s32 _r484,_r483,_r482;
+add.s64 _d355,_d334,548;ld.relaxed.gpu.global.u32 _r481,[_d355];setp.eq.b32 _p114,_r481,0;selp.b64 _d357,252,248,_p114;add.s64 _d358,_d334,_d357;ld.b32 _r485,[_d358];setp.ge.u32 _p115,_r484,_r485;
+and.pred _p1126,_p113,_p115;_L56: @_p1126 bra _L57;bra.uni _L58;_L57: add.s64 _d359,_d334,520;or.b64 _d360,_d25,4294967296;st.relaxed.gpu.global.u64 [_d359],_d360;_L58: setp.eq.b32 _p116,_r31,0;
+shr.u64 _d26,_d337,32;{ .reg .b32 tmp; mov.b64 {tmp,_r489},_d337; }setp.gt.u64 _p118,_d339,4294967295;cvt.u32.u64 _r490,_d339;sub.s32 _r491,_r490,_r489;setp.lt.s32 _p119,_r491,0;
+or.pred _p120,_p118,_p119;or.pred _p121,_p116,_p120;not.pred _p1127,_p120;@_p121 bra _L59;add.s64 _d362,_d338,512;ld.relaxed.gpu.global.u64 _d361,[_d362];cvt.u32.u64 _r493,_d361;
+shr.u64 _d364,_d361,32;{ .reg .b32 tmp; mov.b64 {tmp,_r494},_d361; }setp.eq.b64 _p122,_d364,_d26;sub.s32 _r495,_r494,_r493;add.s64 _d363,_d338,548;ld.relaxed.gpu.global.u32 _r492,[_d363];
+setp.eq.b32 _p123,_r492,0;selp.b64 _d365,252,248,_p123;add.s64 _d366,_d338,_d365;ld.b32 _r496,[_d366];setp.ge.u32 _p124,_r495,_r496;and.pred _p1127,_p122,_p124;_L59: not.pred _p125,_p1127;
+@_p125 bra _L60;add.s64 _d367,_d338,520;or.b64 _d368,_d26,4294967296;st.relaxed.gpu.global.u64 [_d367],_d368;_L60: shr.u64 _d27,_d341,32;{ .reg .b32 tmp; mov.b64 {tmp,_r500},_d341; }
+setp.gt.u64 _p126,_d343,4294967295;cvt.u32.u64 _r501,_d343;sub.s32 _r502,_r501,_r500;setp.lt.s32 _p127,_r502,0;or.pred _p128,_p126,_p127;or.pred _p129,_p116,_p128;not.pred _p1128,_p128;
+@_p129 bra _L61;add.s64 _d370,_d342,512;ld.relaxed.gpu.global.u64 _d369,[_d370];cvt.u32.u64 _r504,_d369;shr.u64 _d372,_d369,32;{ .reg .b32 tmp; mov.b64 {tmp,_r505},_d369; }
+setp.eq.b64 _p130,_d372,_d27;sub.s32 _r506,_r505,_r504;add.s64 _d371,_d342,548;ld.relaxed.gpu.global.u32 _r503,[_d371];setp.eq.b32 _p131,_r503,0;selp.b64 _d373,252,248,_p131;add.s64 _d374,_d342,_d373;
+ld.b32 _r507,[_d374];setp.ge.u32 _p132,_r506,_r507;and.pred _p1128,_p130,_p132;_L61: not.pred _p133,_p1128;@_p133 bra _L62;add.s64 _d375,_d342,520;or.b64 _d376,_d27,4294967296;
+st.relaxed.gpu.global.u64 [_d375],_d376;_L62: shr.u64 _d28,_d345,32;{ .reg .b32 tmp; mov.b64 {tmp,_r511},_d345; }setp.gt.u64 _p134,_d347,4294967295;cvt.u32.u64 _r512,_d347;sub.s32 _r513,_r512,_r511;
+setp.lt.s32 _p135,_r513,0;or.pred _p136,_p134,_p135;or.pred _p137,_p116,_p136;not.pred _p1129,_p136;@_p137 bra _L63;add.s64 _d378,_d346,512;ld.relaxed.gpu.global.u64 _d377,[_d378];
+cvt.u32.u64 _r515,_d377;shr.u64 _d380,_d377,32;{ .reg .b32 tmp; mov.b64 {tmp,_r516},_d377; }setp.eq.b64 _p138,_d380,_d28;sub.s32 _r517,_r516,_r515;add.s64 _d379,_d346,548;
+ld.relaxed.gpu.global.u32 _r514,[_d379];setp.eq.b32 _p139,_r514,0;selp.b64 _d381,252,248,_p139;add.s64 _d382,_d346,_d381;ld.b32 _r518,[_d382];setp.ge.u32 _p140,_r517,_r518;and.pred _p1129,_p138,_p140;
+_L63: not.pred _p117,_p1126;selp.b32 _r486,1,0,_p117;and.b32 _r487,_r32,31;shl.b32 _r488,_r486,_r487;or.b32 _r36,_r488,_r2393;selp.b32 _r497,1,0,_p125;and.b32 _r498,_r33,31;shl.b32 _r499,_r497,_r498;
+or.b32 _r37,_r499,_r36;selp.b32 _r508,1,0,_p133;and.b32 _r509,_r34,31;shl.b32 _r510,_r508,_r509;or.b32 _r38,_r510,_r37;not.pred _p141,_p1129;@_p141 bra _L54;add.s64 _d383,_d346,520;
+or.b64 _d384,_d28,4294967296;st.relaxed.gpu.global.u64 [_d383],_d384;bra.uni _L54;_L52: setp.eq.b32 _p143,_r2393,0;mov.pred _p1130,_p104;@_p143 bra _L51;mov.b32 _r2394,0;bra.uni _L64;_L65:
+fence.acq_rel.gpu;_L66: shr.u32 _r647,_r645,8;prmt.b32 _r648,_r41,0,0x123U;shr.u32 _r649,_r648,8;cvt.u64.u32 _d440,_r649;shl.b64 _d441,_d440,32;cvt.u64.u32 _d442,_r647;or.b64 _d439,_d441,_d442;
+st.mmio.relaxed.sys.global.u64 [_d31],_d439;_L67: sub.s32 _r651,_r2400,_r44;mul.wide.u32 _d445,_r651,8;not.b64 _d446,_d445;mov.u32 _r650,%%lanemask_lt; shr.u32 _r650,_r650,31;cvt.u64.u32 _d447,_r650;
+or.b64 _d444,_d447,_d446;atom.release.gpu.global.add.u64 _d443,[_d386],_d444;_L68: add.s32 _r2394,_r39,1;setp.eq.b32 _p195,_r39,_r30;mov.pred _p1130,_p106;@_p195 bra _L51;_L64: .pragma "nounroll";
+mov.b32 _r39,_r2394;and.b32 _r522,_r39,31;shr.u32 _r523,_r2393,_r522;and.b32 _r524,_r523,1;setp.ne.b32 _p144,_r524,0;not.pred _p145,_p144;@_p145 bra _L68;mul.wide.u32 _d387,_r39,640;
 add.s64 _d386,_d24,_d387;ld.relaxed.gpu.global.u64 _d385,[_d386];and.b64 _d388,_d385,4294967288;setp.ne.b64 _p146,_d388,0;@_p146 bra _L69;bra.uni _L68;_L69: ld.b64 _d29,[_d386+136];
-ld.v2.b64 {_d30,_d31},[_d386+144];ld.v4.b32 {_r40,_r41,_r42,_r531},[_d386+160];mov.b64 _d390,2;atom.release.gpu.global.or.b64 _d389,[_d386],_d390;and.b64 _d391,_d389,2;setp.ne.b64 _p147,_d391,0;
+ld.v2.b64 {_d30,_d31},[_d386+144];ld.v4.b32 {_r40,_r41,_r42,_r525},[_d386+160];mov.b64 _d390,2;atom.release.gpu.global.or.b64 _d389,[_d386],_d390;and.b64 _d391,_d389,2;setp.ne.b64 _p147,_d391,0;
 @_p147 bra _L68;and.b64 _d392,_d389,1;setp.ne.b64 _p148,_d392,0;not.pred _p149,_p148;@_p149 bra _L70;mov.u64 _d1728,%%globaltimer;ld.relaxed.gpu.global.u64 _d393,[_d386];and.b64 _d394,_d393,1;
 setp.ne.b64 _p150,_d394,0;not.pred _p151,_p150;@_p151 bra _L70;bra.uni _L71;_L70: mov.b64 _d407,3;atom.acquire.gpu.global.xor.b64 _d406,[_d386],_d407;{ .reg .b32 tmp; mov.b64 {tmp,_r43},_d406; }
-cvt.u32.u64 _r533,_d406;shr.u32 _r534,_r533,3;sub.s32 _r44,_r43,_r534;shr.u64 _d408,_d406,2;and.b64 _d409,_d408,1;setp.ne.b64 _p159,_d409,0;setp.eq.b32 _p160,_r534,0;or.pred _p161,_p159,_p160;
-mov.b32 _r2432,_r44;@_p161 bra _L72;bra.uni _L73;_L72: setp.eq.b32 _p192,_r2432,_r44;@_p192 bra _L67;and.b32 _r63,_r42,1;setp.eq.b32 _p193,_r63,0;@_p193 bra _L74;bra.uni _L75;_L74: fence.acq_rel.gpu;
-bra.uni _L76;_L77: setp.lt.s32 _p191,_r2430,0;@_p191 bra _L73;bra.uni _L72;_L73: .pragma "nounroll";add.s32 _r45,_r40,-1;and.b32 _r535,_r2432,_r45;shr.u32 _r536,_r535,5;mul.wide.u32 _d426,_r536,8;
-add.s64 _d411,_d29,_d426;ld.relaxed.gpu.global.u64 _d410,[_d411];add.s32 _r537,_r2432,32;and.b32 _r538,_r537,_r45;shr.u32 _r539,_r538,5;mul.wide.u32 _d427,_r539,8;add.s64 _d413,_d29,_d427;
-ld.relaxed.gpu.global.u64 _d412,[_d413];add.s32 _r540,_r2432,64;and.b32 _r541,_r540,_r45;shr.u32 _r542,_r541,5;mul.wide.u32 _d428,_r542,8;add.s64 _d415,_d29,_d428;
-ld.relaxed.gpu.global.u64 _d414,[_d415];add.s32 _r543,_r2432,96;and.b32 _r544,_r543,_r45;shr.u32 _r545,_r544,5;mul.wide.u32 _d429,_r545,8;add.s64 _d417,_d29,_d429;
-ld.relaxed.gpu.global.u64 _d416,[_d417];add.s32 _r546,_r2432,128;and.b32 _r547,_r546,_r45;shr.u32 _r548,_r547,5;mul.wide.u32 _d430,_r548,8;add.s64 _d419,_d29,_d430;
-ld.relaxed.gpu.global.u64 _d418,[_d419];add.s32 _r549,_r2432,160;and.b32 _r550,_r549,_r45;shr.u32 _r551,_r550,5;mul.wide.u32 _d431,_r551,8;add.s64 _d421,_d29,_d431;
-ld.relaxed.gpu.global.u64 _d420,[_d421];add.s32 _r552,_r2432,192;and.b32 _r553,_r552,_r45;shr.u32 _r554,_r553,5;mul.wide.u32 _d432,_r554,8;add.s64 _d423,_d29,_d432;
-ld.relaxed.gpu.global.u64 _d422,[_d423];add.s32 _r555,_r2432,224;and.b32 _r556,_r555,_r45;shr.u32 _r557,_r556,5;mul.wide.u32 _d433,_r557,8;add.s64 _d425,_d29,_d433;
-ld.relaxed.gpu.global.u64 _d424,[_d425];cvt.u32.u64 _r558,_d410;max.u32 _r53,_r40,32;and.b32 _r559,_r2432,_r53;setp.ne.b32 _p162,_r559,0;selp.b32 _r560,-1,0,_p162;xor.b32 _r561,_r558,_r560;
-and.b32 _r562,_r2432,31;shr.u32 _r563,_r561,_r562;not.b32 _r54,_r563;setp.eq.b32 _p163,_r54,0;mov.b32 _r2428,32;@_p163 bra _L78;add.s32 _r564,_r54,-1;not.b32 _r565,_r54;and.b32 _r566,_r565,_r564;
-popc.b32 _r2428,_r566;_L78: and.b32 _r52,_r2432,-32;add.s32 _r2432,_r2428,_r2432;sub.s32 _r567,_r2432,_r52;add.s32 _r568,_r567,-32;setp.lt.s32 _p164,_r568,0;@_p164 bra _L79;cvt.u32.u64 _r569,_d412;
-and.b32 _r570,_r2432,_r53;setp.ne.b32 _p165,_r570,0;selp.b32 _r571,-1,0,_p165;xor.b32 _r572,_r569,_r571;and.b32 _r573,_r2432,31;shr.u32 _r574,_r572,_r573;not.b32 _r56,_r574;setp.eq.b32 _p166,_r56,0;
-mov.b32 _r2431,32;@_p166 bra _L80;add.s32 _r575,_r56,-1;not.b32 _r576,_r56;and.b32 _r577,_r576,_r575;popc.b32 _r2431,_r577;_L80: add.s32 _r2432,_r2431,_r2432;_L79: sub.s32 _r578,_r2432,_r52;
-add.s32 _r579,_r578,-64;setp.lt.s32 _p167,_r579,0;@_p167 bra _L81;cvt.u32.u64 _r46,_d414;and.b32 _r580,_r2432,_r53;setp.ne.b32 _p168,_r580,0;selp.b32 _r581,-1,0,_p168;xor.b32 _r582,_r46,_r581;
-and.b32 _r583,_r2432,31;shr.u32 _r584,_r582,_r583;not.b32 _r57,_r584;setp.eq.b32 _p169,_r57,0;mov.b32 _r2433,32;@_p169 bra _L82;add.s32 _r585,_r57,-1;not.b32 _r586,_r57;and.b32 _r587,_r586,_r585;
-popc.b32 _r2433,_r587;_L82: add.s32 _r2432,_r2433,_r2432;_L81: sub.s32 _r588,_r2432,_r52;add.s32 _r589,_r588,-96;setp.lt.s32 _p170,_r589,0;@_p170 bra _L83;cvt.u32.u64 _r47,_d416;
-and.b32 _r590,_r2432,_r53;setp.ne.b32 _p171,_r590,0;selp.b32 _r591,-1,0,_p171;xor.b32 _r592,_r47,_r591;and.b32 _r593,_r2432,31;shr.u32 _r594,_r592,_r593;not.b32 _r58,_r594;setp.eq.b32 _p172,_r58,0;
-mov.b32 _r2434,32;@_p172 bra _L84;add.s32 _r595,_r58,-1;not.b32 _r596,_r58;and.b32 _r597,_r596,_r595;popc.b32 _r2434,_r597;_L84: add.s32 _r2432,_r2434,_r2432;_L83: sub.s32 _r598,_r2432,_r52;
-add.s32 _r599,_r598,-128;setp.lt.s32 _p173,_r599,0;@_p173 bra _L85;cvt.u32.u64 _r48,_d418;and.b32 _r600,_r2432,_r53;setp.ne.b32 _p174,_r600,0;selp.b32 _r601,-1,0,_p174;xor.b32 _r602,_r48,_r601;
-and.b32 _r603,_r2432,31;shr.u32 _r604,_r602,_r603;not.b32 _r59,_r604;setp.eq.b32 _p175,_r59,0;mov.b32 _r2435,32;@_p175 bra _L86;add.s32 _r605,_r59,-1;not.b32 _r606,_r59;and.b32 _r607,_r606,_r605;
-popc.b32 _r2435,_r607;_L86: add.s32 _r2432,_r2435,_r2432;_L85: sub.s32 _r608,_r2432,_r52;add.s32 _r609,_r608,-160;setp.lt.s32 _p176,_r609,0;@_p176 bra _L87;cvt.u32.u64 _r49,_d420;
-and.b32 _r610,_r2432,_r53;setp.ne.b32 _p177,_r610,0;selp.b32 _r611,-1,0,_p177;xor.b32 _r612,_r49,_r611;and.b32 _r613,_r2432,31;shr.u32 _r614,_r612,_r613;not.b32 _r60,_r614;setp.eq.b32 _p178,_r60,0;
-mov.b32 _r2436,32;@_p178 bra _L88;add.s32 _r615,_r60,-1;not.b32 _r616,_r60;and.b32 _r617,_r616,_r615;popc.b32 _r2436,_r617;_L88: add.s32 _r2432,_r2436,_r2432;_L87: sub.s32 _r618,_r2432,_r52;
-add.s32 _r619,_r618,-192;setp.lt.s32 _p179,_r619,0;@_p179 bra _L89;cvt.u32.u64 _r50,_d422;and.b32 _r620,_r2432,_r53;setp.ne.b32 _p180,_r620,0;selp.b32 _r621,-1,0,_p180;xor.b32 _r622,_r50,_r621;
-and.b32 _r623,_r2432,31;shr.u32 _r624,_r622,_r623;not.b32 _r61,_r624;setp.eq.b32 _p181,_r61,0;mov.b32 _r2437,32;@_p181 bra _L90;add.s32 _r625,_r61,-1;not.b32 _r626,_r61;and.b32 _r627,_r626,_r625;
-popc.b32 _r2437,_r627;_L90: add.s32 _r2432,_r2437,_r2432;_L89: sub.s32 _r628,_r2432,_r52;add.s32 _r629,_r628,-224;setp.lt.s32 _p182,_r629,0;@_p182 bra _L91;cvt.u32.u64 _r51,_d424;
-and.b32 _r630,_r2432,_r53;setp.ne.b32 _p183,_r630,0;selp.b32 _r631,-1,0,_p183;xor.b32 _r632,_r51,_r631;and.b32 _r633,_r2432,31;shr.u32 _r634,_r632,_r633;not.b32 _r62,_r634;setp.eq.b32 _p184,_r62,0;
-mov.b32 _r2438,32;@_p184 bra _L92;add.s32 _r635,_r62,-1;not.b32 _r636,_r62;and.b32 _r637,_r636,_r635;popc.b32 _r2438,_r637;_L92: add.s32 _r2432,_r2438,_r2432;_L91: add.s32 _r638,_r52,256;
-setp.ne.b32 _p185,_r2432,_r638;sub.s32 _r2430,_r2432,_r43;setp.lt.s32 _p186,_r2430,0;and.pred _p187,_p185,_p186;@_p187 bra _L93;bra.uni _L77;_L93: and.b32 _r639,_r2432,31;or.b32 _r640,_r639,32;
-mov.b64 _d437,1;shl.b64 _d436,_d437,_r640;and.b32 _r641,_r2432,_r45;shr.u32 _r642,_r641,5;mul.wide.u32 _d438,_r642,8;add.s64 _d435,_d29,_d438;atom.relaxed.gpu.global.or.b64 _d434,[_d435],_d436;
-and.b32 _r643,_r2432,_r53;setp.ne.b32 _p188,_r643,0;cvt.u32.u64 _r644,_d434;selp.b32 _r645,-1,0,_p188;xor.b32 _r646,_r644,_r645;shr.u32 _r647,_r646,_r639;not.b32 _r55,_r647;setp.eq.b32 _p189,_r55,0;
-mov.b32 _r2429,32;@_p189 bra _L94;add.s32 _r648,_r55,-1;not.b32 _r649,_r55;and.b32 _r650,_r649,_r648;popc.b32 _r2429,_r650;_L94: setp.eq.b32 _p190,_r2429,0;@_p190 bra _L72;
-add.s32 _r2432,_r2429,_r2432;sub.s32 _r2430,_r2432,_r43;bra.uni _L77;_L71: mov.b32 _r2427,0;bra.uni _L95;_L96: ld.relaxed.gpu.global.u64 _d400,[_d386];and.b64 _d401,_d400,1;setp.ne.b64 _p155,_d401,0;
+cvt.u32.u64 _r527,_d406;shr.u32 _r528,_r527,3;sub.s32 _r44,_r43,_r528;shr.u64 _d408,_d406,2;and.b64 _d409,_d408,1;setp.ne.b64 _p159,_d409,0;setp.eq.b32 _p160,_r528,0;or.pred _p161,_p159,_p160;
+mov.b32 _r2400,_r44;@_p161 bra _L72;bra.uni _L73;_L72: setp.eq.b32 _p192,_r2400,_r44;@_p192 bra _L67;and.b32 _r63,_r42,1;setp.eq.b32 _p193,_r63,0;@_p193 bra _L74;bra.uni _L75;_L74: fence.acq_rel.gpu;
+bra.uni _L76;_L77: setp.lt.s32 _p191,_r2398,0;@_p191 bra _L73;bra.uni _L72;_L73: .pragma "nounroll";add.s32 _r45,_r40,-1;and.b32 _r529,_r2400,_r45;shr.u32 _r530,_r529,5;mul.wide.u32 _d426,_r530,8;
+add.s64 _d411,_d29,_d426;ld.relaxed.gpu.global.u64 _d410,[_d411];add.s32 _r531,_r2400,32;and.b32 _r532,_r531,_r45;shr.u32 _r533,_r532,5;mul.wide.u32 _d427,_r533,8;add.s64 _d413,_d29,_d427;
+ld.relaxed.gpu.global.u64 _d412,[_d413];add.s32 _r534,_r2400,64;and.b32 _r535,_r534,_r45;shr.u32 _r536,_r535,5;mul.wide.u32 _d428,_r536,8;add.s64 _d415,_d29,_d428;
+ld.relaxed.gpu.global.u64 _d414,[_d415];add.s32 _r537,_r2400,96;and.b32 _r538,_r537,_r45;shr.u32 _r539,_r538,5;mul.wide.u32 _d429,_r539,8;add.s64 _d417,_d29,_d429;
+ld.relaxed.gpu.global.u64 _d416,[_d417];add.s32 _r540,_r2400,128;and.b32 _r541,_r540,_r45;shr.u32 _r542,_r541,5;mul.wide.u32 _d430,_r542,8;add.s64 _d419,_d29,_d430;
+ld.relaxed.gpu.global.u64 _d418,[_d419];add.s32 _r543,_r2400,160;and.b32 _r544,_r543,_r45;shr.u32 _r545,_r544,5;mul.wide.u32 _d431,_r545,8;add.s64 _d421,_d29,_d431;
+ld.relaxed.gpu.global.u64 _d420,[_d421];add.s32 _r546,_r2400,192;and.b32 _r547,_r546,_r45;shr.u32 _r548,_r547,5;mul.wide.u32 _d432,_r548,8;add.s64 _d423,_d29,_d432;
+ld.relaxed.gpu.global.u64 _d422,[_d423];add.s32 _r549,_r2400,224;and.b32 _r550,_r549,_r45;shr.u32 _r551,_r550,5;mul.wide.u32 _d433,_r551,8;add.s64 _d425,_d29,_d433;
+ld.relaxed.gpu.global.u64 _d424,[_d425];cvt.u32.u64 _r552,_d410;max.u32 _r53,_r40,32;and.b32 _r553,_r2400,_r53;setp.ne.b32 _p162,_r553,0;selp.b32 _r554,-1,0,_p162;xor.b32 _r555,_r552,_r554;
+and.b32 _r556,_r2400,31;shr.u32 _r557,_r555,_r556;not.b32 _r54,_r557;setp.eq.b32 _p163,_r54,0;mov.b32 _r2396,32;@_p163 bra _L78;add.s32 _r558,_r54,-1;not.b32 _r559,_r54;and.b32 _r560,_r559,_r558;
+popc.b32 _r2396,_r560;_L78: and.b32 _r52,_r2400,-32;add.s32 _r2400,_r2396,_r2400;sub.s32 _r561,_r2400,_r52;add.s32 _r562,_r561,-32;setp.lt.s32 _p164,_r562,0;@_p164 bra _L79;cvt.u32.u64 _r563,_d412;
+and.b32 _r564,_r2400,_r53;setp.ne.b32 _p165,_r564,0;selp.b32 _r565,-1,0,_p165;xor.b32 _r566,_r563,_r565;and.b32 _r567,_r2400,31;shr.u32 _r568,_r566,_r567;not.b32 _r56,_r568;setp.eq.b32 _p166,_r56,0;
+mov.b32 _r2399,32;@_p166 bra _L80;add.s32 _r569,_r56,-1;not.b32 _r570,_r56;and.b32 _r571,_r570,_r569;popc.b32 _r2399,_r571;_L80: add.s32 _r2400,_r2399,_r2400;_L79: sub.s32 _r572,_r2400,_r52;
+add.s32 _r573,_r572,-64;setp.lt.s32 _p167,_r573,0;@_p167 bra _L81;cvt.u32.u64 _r46,_d414;and.b32 _r574,_r2400,_r53;setp.ne.b32 _p168,_r574,0;selp.b32 _r575,-1,0,_p168;xor.b32 _r576,_r46,_r575;
+and.b32 _r577,_r2400,31;shr.u32 _r578,_r576,_r577;not.b32 _r57,_r578;setp.eq.b32 _p169,_r57,0;mov.b32 _r2401,32;@_p169 bra _L82;add.s32 _r579,_r57,-1;not.b32 _r580,_r57;and.b32 _r581,_r580,_r579;
+popc.b32 _r2401,_r581;_L82: add.s32 _r2400,_r2401,_r2400;_L81: sub.s32 _r582,_r2400,_r52;add.s32 _r583,_r582,-96;setp.lt.s32 _p170,_r583,0;@_p170 bra _L83;cvt.u32.u64 _r47,_d416;
+and.b32 _r584,_r2400,_r53;setp.ne.b32 _p171,_r584,0;selp.b32 _r585,-1,0,_p171;xor.b32 _r586,_r47,_r585;and.b32 _r587,_r2400,31;shr.u32 _r588,_r586,_r587;not.b32 _r58,_r588;setp.eq.b32 _p172,_r58,0;
+mov.b32 _r2402,32;@_p172 bra _L84;add.s32 _r589,_r58,-1;not.b32 _r590,_r58;and.b32 _r591,_r590,_r589;popc.b32 _r2402,_r591;_L84: add.s32 _r2400,_r2402,_r2400;_L83: sub.s32 _r592,_r2400,_r52;
+add.s32 _r593,_r592,-128;setp.lt.s32 _p173,_r593,0;@_p173 bra _L85;cvt.u32.u64 _r48,_d418;and.b32 _r594,_r2400,_r53;setp.ne.b32 _p174,_r594,0;selp.b32 _r595,-1,0,_p174;xor.b32 _r596,_r48,_r595;
+and.b32 _r597,_r2400,31;shr.u32 _r598,_r596,_r597;not.b32 _r59,_r598;setp.eq.b32 _p175,_r59,0;mov.b32 _r2403,32;@_p175 bra _L86;add.s32 _r599,_r59,-1;not.b32 _r600,_r59;and.b32 _r601,_r600,_r599;
+popc.b32 _r2403,_r601;_L86: add.s32 _r2400,_r2403,_r2400;_L85: sub.s32 _r602,_r2400,_r52;add.s32 _r603,_r602,-160;setp.lt.s32 _p176,_r603,0;@_p176 bra _L87;cvt.u32.u64 _r49,_d420;
+and.b32 _r604,_r2400,_r53;setp.ne.b32 _p177,_r604,0;selp.b32 _r605,-1,0,_p177;xor.b32 _r606,_r49,_r605;and.b32 _r607,_r2400,31;shr.u32 _r608,_r606,_r607;not.b32 _r60,_r608;setp.eq.b32 _p178,_r60,0;
+mov.b32 _r2404,32;@_p178 bra _L88;add.s32 _r609,_r60,-1;not.b32 _r610,_r60;and.b32 _r611,_r610,_r609;popc.b32 _r2404,_r611;_L88: add.s32 _r2400,_r2404,_r2400;_L87: sub.s32 _r612,_r2400,_r52;
+add.s32 _r613,_r612,-192;setp.lt.s32 _p179,_r613,0;@_p179 bra _L89;cvt.u32.u64 _r50,_d422;and.b32 _r614,_r2400,_r53;setp.ne.b32 _p180,_r614,0;selp.b32 _r615,-1,0,_p180;xor.b32 _r616,_r50,_r615;
+and.b32 _r617,_r2400,31;shr.u32 _r618,_r616,_r617;not.b32 _r61,_r618;setp.eq.b32 _p181,_r61,0;mov.b32 _r2405,32;@_p181 bra _L90;add.s32 _r619,_r61,-1;not.b32 _r620,_r61;and.b32 _r621,_r620,_r619;
+popc.b32 _r2405,_r621;_L90: add.s32 _r2400,_r2405,_r2400;_L89: sub.s32 _r622,_r2400,_r52;add.s32 _r623,_r622,-224;setp.lt.s32 _p182,_r623,0;@_p182 bra _L91;cvt.u32.u64 _r51,_d424;
+and.b32 _r624,_r2400,_r53;setp.ne.b32 _p183,_r624,0;selp.b32 _r625,-1,0,_p183;xor.b32 _r626,_r51,_r625;and.b32 _r627,_r2400,31;shr.u32 _r628,_r626,_r627;not.b32 _r62,_r628;setp.eq.b32 _p184,_r62,0;
+mov.b32 _r2406,32;@_p184 bra _L92;add.s32 _r629,_r62,-1;not.b32 _r630,_r62;and.b32 _r631,_r630,_r629;popc.b32 _r2406,_r631;_L92: add.s32 _r2400,_r2406,_r2400;_L91: add.s32 _r632,_r52,256;
+setp.ne.b32 _p185,_r2400,_r632;sub.s32 _r2398,_r2400,_r43;setp.lt.s32 _p186,_r2398,0;and.pred _p187,_p185,_p186;@_p187 bra _L93;bra.uni _L77;_L93: and.b32 _r633,_r2400,31;or.b32 _r634,_r633,32;
+mov.b64 _d437,1;shl.b64 _d436,_d437,_r634;and.b32 _r635,_r2400,_r45;shr.u32 _r636,_r635,5;mul.wide.u32 _d438,_r636,8;add.s64 _d435,_d29,_d438;atom.relaxed.gpu.global.or.b64 _d434,[_d435],_d436;
+and.b32 _r637,_r2400,_r53;setp.ne.b32 _p188,_r637,0;cvt.u32.u64 _r638,_d434;selp.b32 _r639,-1,0,_p188;xor.b32 _r640,_r638,_r639;shr.u32 _r641,_r640,_r633;not.b32 _r55,_r641;setp.eq.b32 _p189,_r55,0;
+mov.b32 _r2397,32;@_p189 bra _L94;add.s32 _r642,_r55,-1;not.b32 _r643,_r55;and.b32 _r644,_r643,_r642;popc.b32 _r2397,_r644;_L94: setp.eq.b32 _p190,_r2397,0;@_p190 bra _L72;
+add.s32 _r2400,_r2397,_r2400;sub.s32 _r2398,_r2400,_r43;bra.uni _L77;_L71: mov.b32 _r2395,0;bra.uni _L95;_L96: ld.relaxed.gpu.global.u64 _d400,[_d386];and.b64 _d401,_d400,1;setp.ne.b64 _p155,_d401,0;
 not.pred _p156,_p155;@_p156 bra _L70;_L95: .pragma "nounroll";mov.u64 _d32,%%globaltimer;sub.s64 _d33,_d32,_d1728;ld.b64 _d395,[_d386+192];ld.b64 _d396,[_d395];shr.u64 _d397,_d396,3;
-setp.le.u64 _p152,_d33,_d397;@_p152 bra _L97;add.s32 _r2427,_r2427,1;setp.eq.b32 _p153,_r2427,8;mov.b64 _d1728,_d32;@_p153 bra _L98;_L97: setp.gt.u64 _p154,_d33,32000;@_p154 bra _L99;bra.uni _L96;
-_L99: shr.u64 _d398,_d33,7;min.u64 _d399,_d398,4000;cvt.u32.u64 _r532,_d399;nanosleep.u32 _r532;bra.uni _L96;_L75: fence.acq_rel.sys;_L76: and.b32 _r652,_r2432,65535;prmt.b32 _r651,_r652,0,0x123U;
-st.relaxed.sys.global.u32 [_d30],_r651;setp.eq.b64 _p194,_d31,0;@_p194 bra _L67;@_p193 bra _L65;fence.acq_rel.sys;bra.uni _L66;_L98: add.s64 _d402,_d386,384;ld.relaxed.gpu.global.u64 _d1729,[_d402];
+setp.le.u64 _p152,_d33,_d397;@_p152 bra _L97;add.s32 _r2395,_r2395,1;setp.eq.b32 _p153,_r2395,8;mov.b64 _d1728,_d32;@_p153 bra _L98;_L97: setp.gt.u64 _p154,_d33,32000;@_p154 bra _L99;bra.uni _L96;
+_L99: shr.u64 _d398,_d33,7;min.u64 _d399,_d398,4000;cvt.u32.u64 _r526,_d399;nanosleep.u32 _r526;bra.uni _L96;_L75: fence.acq_rel.sys;_L76: and.b32 _r646,_r2400,65535;prmt.b32 _r645,_r646,0,0x123U;
+st.relaxed.sys.global.u32 [_d30],_r645;setp.eq.b64 _p194,_d31,0;@_p194 bra _L67;@_p193 bra _L65;fence.acq_rel.sys;bra.uni _L66;_L98: add.s64 _d402,_d386,384;ld.relaxed.gpu.global.u64 _d1729,[_d402];
 _L100: .pragma "nounroll";setp.gt.u64 _p157,_d1729,4294967295;@_p157 bra _L101;or.b64 _d403,_d1729,25769803776;atom.release.gpu.global.cas.b64 _d34,[_d402],_d1729,_d403;setp.ne.b64 _p158,_d34,_d1729;
-mov.b64 _d1729,_d34;@_p158 bra _L100;_L101: mov.b64 _d405,4;atom.relaxed.gpu.global.or.b64 _d404,[_d386],_d405;bra.uni _L68;_L51: selp.b32 _r659,1,0,_p1130;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r659,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r658,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r658,0,vote; }setp.eq.b32 _p196,_r658,0;
-@_p196 bra _L102;mov.b32 _r64,0;bra.uni _L103;_L104: setp.eq.b32 _p674,_r102,1;selp.b32 _r1596,1,0,_p674;{ .reg .pred vote,part; setp.ne.u32 vote,_r1596,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r1595,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r1595,0,vote; }setp.eq.b32 _p675,_r1595,0;selp.b32 _r2484,26,8,_p675;_L105: or.pred _p3,_p3,_p4;
-setp.eq.b32 _p676,_r2484,8;and.pred _p677,_p1112,_p676;setp.eq.b32 _p678,_r2484,26;or.pred _p679,_p678,_p677;@_p679 bra _L106;bra.uni _L48;_L106: add.s32 _r64,_r64,1;setp.ge.u32 _p680,_r2412,_r64;
-and.pred _p681,_p1130,_p680;selp.b32 _r1598,1,0,_p681;{ .reg .pred vote,part; setp.ne.u32 vote,_r1598,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r1597,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r1597,0,vote; }setp.eq.b32 _p682,_r1597,0;@_p682 bra _L102;_L103: .pragma "nounroll";setp.eq.b32 _p197,_r2412,_r64;
-and.pred _p198,_p1130,_p197;selp.b32 _r661,1,0,_p198;{ .reg .pred vote,part; setp.ne.u32 vote,_r661,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r660,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r660,0,vote; }setp.eq.b32 _p199,_r660,0;@_p199 bra _L106;add.s32 _r664,_r64,_r27;mul.wide.u32 _d454,_r664,32;
+mov.b64 _d1729,_d34;@_p158 bra _L100;_L101: mov.b64 _d405,4;atom.relaxed.gpu.global.or.b64 _d404,[_d386],_d405;bra.uni _L68;_L51: selp.b32 _r653,1,0,_p1130;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r653,0; setp.ne.u32 part,_r2381,0;@part barrier.red.popc.u32 _r652,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r652,0,vote; }setp.eq.b32 _p196,_r652,0;
+@_p196 bra _L102;mov.b32 _r64,0;bra.uni _L103;_L104: setp.eq.b32 _p674,_r102,1;selp.b32 _r1575,1,0,_p674;{ .reg .pred vote,part; setp.ne.u32 vote,_r1575,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r1574,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r1574,0,vote; }setp.eq.b32 _p675,_r1574,0;selp.b32 _r2452,26,8,_p675;_L105: or.pred _p3,_p3,_p4;
+setp.eq.b32 _p676,_r2452,8;and.pred _p677,_p1112,_p676;setp.eq.b32 _p678,_r2452,26;or.pred _p679,_p678,_p677;@_p679 bra _L106;bra.uni _L48;_L106: add.s32 _r64,_r64,1;setp.ge.u32 _p680,_r2380,_r64;
+and.pred _p681,_p1130,_p680;selp.b32 _r1577,1,0,_p681;{ .reg .pred vote,part; setp.ne.u32 vote,_r1577,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r1576,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r1576,0,vote; }setp.eq.b32 _p682,_r1576,0;@_p682 bra _L102;_L103: .pragma "nounroll";setp.eq.b32 _p197,_r2380,_r64;
+and.pred _p198,_p1130,_p197;selp.b32 _r655,1,0,_p198;{ .reg .pred vote,part; setp.ne.u32 vote,_r655,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r654,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r654,0,vote; }setp.eq.b32 _p199,_r654,0;@_p199 bra _L106;add.s32 _r658,_r64,_r27;mul.wide.u32 _d454,_r658,32;
 add.s64 _d455,_d3,_d454;ld.v2.b64 {_d450,_d35},[_d455];ld.relaxed.gpu.global.v2.u64 {_d448,_d449},[_d450];add.s64 _d453,_d450,16;ld.relaxed.gpu.global.v2.u64 {_d451,_d452},[_d453];
-shr.u64 _d456,_d452,41;cvt.u32.u64 _r66,_d456;cvt.u32.u64 _r67,_d35;setp.ne.b32 _p200,_r66,_r67;selp.b32 _r2484,2,26,_p200;selp.b32 _r663,1,0,_p200;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r663,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r662,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r662,0,vote; }setp.eq.b32 _p201,_r662,0;
-@_p201 bra _L107;@_p1108 bra _L108;mov.b32 _r665,2;st.shared.u32 [_r4],_r665;_L108: { .reg .pred vote,part; setp.ne.u32 vote,_r462,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r666,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r666,0,vote; }ld.shared.u32 _r667,[_r4];mov.b32 _r669,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r669,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r668,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r668,0,vote; }setp.gt.u32 _p202,_r667,25;
-selp.b32 _r2484,24,_r667,_p202;_L107: setp.eq.b32 _p203,_r2484,26;@_p203 bra _L109;bra.uni _L48;_L109: ld.b32 _r68,[_d451+248];setp.ne.b32 _p204,_r68,0;not.pred _p205,_p2;and.pred _p4,_p204,_p205;
-or.pred _p206,_p204,_p205;mov.b32 _r2484,26;not.pred _p207,_p206;@_p207 bra _L105;{ .reg .b32 tmp; mov.b64 {tmp,_r65},_d452; }shr.u64 _d457,_d35,48;cvt.u32.u64 _r670,_d457;and.b32 _r69,_r670,255;
-@_p1109 bra _L110;bra.uni _L111;_L110: mov.b32 _r2454,-1;@_p200 bra _L112;and.b32 _r671,_r65,32;setp.ne.b32 _p208,_r671,0;mov.b32 _r2440,-1;@_p208 bra _L113;mov.b32 _r2440,0;mov.b32 _r2439,_r2440;
-bra.uni _L114;_L115: selp.b32 _r716,1,0,_p240;and.b32 _r717,_r73,31;shl.b32 _r718,_r716,_r717;or.b32 _r2440,_r718,_r76;add.s32 _r2439,_r2439,4;setp.le.u32 _p241,_r2439,_r69;@_p241 bra _L114;
-bra.uni _L113;_L114: .pragma "nounroll";min.u32 _r70,_r69,_r2439;mul.wide.u32 _d474,_r70,640;add.s64 _d459,_d451,_d474;ld.relaxed.gpu.global.u64 _d458,[_d459];add.s64 _d461,_d459,384;
-ld.relaxed.gpu.global.u64 _d460,[_d461];add.s32 _r672,_r2439,1;min.u32 _r71,_r69,_r672;mul.wide.u32 _d475,_r71,640;add.s64 _d463,_d451,_d475;ld.relaxed.gpu.global.u64 _d462,[_d463];
-add.s64 _d465,_d463,384;ld.relaxed.gpu.global.u64 _d464,[_d465];add.s32 _r673,_r2439,2;min.u32 _r72,_r69,_r673;mul.wide.u32 _d476,_r72,640;add.s64 _d467,_d451,_d476;
-ld.relaxed.gpu.global.u64 _d466,[_d467];add.s64 _d469,_d467,384;ld.relaxed.gpu.global.u64 _d468,[_d469];add.s32 _r674,_r2439,3;min.u32 _r73,_r69,_r674;mul.wide.u32 _d477,_r73,640;
-add.s64 _d471,_d451,_d477;ld.relaxed.gpu.global.u64 _d470,[_d471];add.s64 _d473,_d471,384;ld.relaxed.gpu.global.u64 _d472,[_d473];shr.u64 _d36,_d458,32;{ .reg .b32 tmp; mov.b64 {tmp,_r675},_d458; }
-setp.lt.u64 _p209,_d460,4294967296;cvt.u32.u64 _r676,_d460;sub.s32 _r677,_r676,_r675;setp.gt.s32 _p210,_r677,-1;and.pred _p1131,_p209,_p210;and.pred _p211,_p204,_p1131;@_p211 bra _L116;bra.uni _L117;
-_L116: add.s64 _d479,_d459,512;ld.relaxed.gpu.global.u64 _d478,[_d479];cvt.u32.u64 _r679,_d478;shr.u64 _d481,_d478,32;{ .reg .b32 tmp; mov.b64 {tmp,_r680},_d478; }setp.eq.b64 _p212,_d481,_d36;
-sub.s32 _r681,_r680,_r679;add.s64 _d480,_d459,548;ld.relaxed.gpu.global.u32 _r678,[_d480];setp.eq.b32 _p213,_r678,0;selp.b64 _d482,252,248,_p213;add.s64 _d483,_d459,_d482;ld.b32 _r682,[_d483];
-setp.ge.u32 _p214,_r681,_r682;and.pred _p1131,_p212,_p214;_L117: @_p1131 bra _L118;bra.uni _L119;_L118: add.s64 _d484,_d459,520;or.b64 _d485,_d36,4294967296;st.relaxed.gpu.global.u64 [_d484],_d485;
-_L119: setp.eq.b32 _p215,_r68,0;shr.u64 _d37,_d462,32;{ .reg .b32 tmp; mov.b64 {tmp,_r686},_d462; }setp.lt.u64 _p217,_d464,4294967296;cvt.u32.u64 _r687,_d464;sub.s32 _r688,_r687,_r686;
-setp.gt.s32 _p218,_r688,-1;and.pred _p1132,_p217,_p218;not.pred _p219,_p1132;or.pred _p220,_p215,_p219;@_p220 bra _L120;add.s64 _d487,_d463,512;ld.relaxed.gpu.global.u64 _d486,[_d487];
-cvt.u32.u64 _r690,_d486;shr.u64 _d489,_d486,32;{ .reg .b32 tmp; mov.b64 {tmp,_r691},_d486; }setp.eq.b64 _p221,_d489,_d37;sub.s32 _r692,_r691,_r690;add.s64 _d488,_d463,548;
-ld.relaxed.gpu.global.u32 _r689,[_d488];setp.eq.b32 _p222,_r689,0;selp.b64 _d490,252,248,_p222;add.s64 _d491,_d463,_d490;ld.b32 _r693,[_d491];setp.ge.u32 _p223,_r692,_r693;and.pred _p1132,_p221,_p223;
+shr.u64 _d456,_d452,41;cvt.u32.u64 _r66,_d456;cvt.u32.u64 _r67,_d35;setp.ne.b32 _p200,_r66,_r67;selp.b32 _r2452,2,26,_p200;selp.b32 _r657,1,0,_p200;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r657,0; setp.ne.u32 part,_r2381,0;@part barrier.red.popc.u32 _r656,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r656,0,vote; }setp.eq.b32 _p201,_r656,0;
+@_p201 bra _L107;@_p1108 bra _L108;mov.b32 _r659,2;st.shared.u32 [_r4],_r659;_L108: { .reg .pred vote,part; setp.ne.u32 vote,_r458,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r660,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r660,0,vote; }ld.shared.u32 _r661,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r2381,0; @part barrier.sync _r2382,_r2381; @!part barrier.sync 0; }setp.gt.u32 _p202,_r661,25;selp.b32 _r2452,24,_r661,_p202;_L107: setp.eq.b32 _p203,_r2452,26;
+@_p203 bra _L109;bra.uni _L48;_L109: ld.b32 _r68,[_d451+248];setp.ne.b32 _p204,_r68,0;not.pred _p205,_p2;and.pred _p4,_p204,_p205;or.pred _p206,_p204,_p205;mov.b32 _r2452,26;not.pred _p207,_p206;
+@_p207 bra _L105;{ .reg .b32 tmp; mov.b64 {tmp,_r65},_d452; }shr.u64 _d457,_d35,48;cvt.u32.u64 _r662,_d457;and.b32 _r69,_r662,255;@_p1109 bra _L110;bra.uni _L111;_L110: mov.b32 _r2422,-1;
+@_p200 bra _L112;and.b32 _r663,_r65,32;setp.ne.b32 _p208,_r663,0;mov.b32 _r2408,-1;@_p208 bra _L113;mov.b32 _r2408,0;mov.b32 _r2407,_r2408;bra.uni _L114;_L115: selp.b32 _r708,1,0,_p240;
+and.b32 _r709,_r73,31;shl.b32 _r710,_r708,_r709;or.b32 _r2408,_r710,_r76;add.s32 _r2407,_r2407,4;setp.le.u32 _p241,_r2407,_r69;@_p241 bra _L114;bra.uni _L113;_L114: .pragma "nounroll";
+min.u32 _r70,_r69,_r2407;mul.wide.u32 _d474,_r70,640;add.s64 _d459,_d451,_d474;ld.relaxed.gpu.global.u64 _d458,[_d459];add.s64 _d461,_d459,384;ld.relaxed.gpu.global.u64 _d460,[_d461];
+add.s32 _r664,_r2407,1;min.u32 _r71,_r69,_r664;mul.wide.u32 _d475,_r71,640;add.s64 _d463,_d451,_d475;ld.relaxed.gpu.global.u64 _d462,[_d463];add.s64 _d465,_d463,384;
+ld.relaxed.gpu.global.u64 _d464,[_d465];add.s32 _r665,_r2407,2;min.u32 _r72,_r69,_r665;mul.wide.u32 _d476,_r72,640;add.s64 _d467,_d451,_d476;ld.relaxed.gpu.global.u64 _d466,[_d467];
+add.s64 _d469,_d467,384;ld.relaxed.gpu.global.u64 _d468,[_d469];add.s32 _r666,_r2407,3;min.u32 _r73,_r69,_r666;mul.wide.u32 _d477,_r73,640;add.s64 _d471,_d451,_d477;
+ld.relaxed.gpu.global.u64 _d470,[_d471];add.s64 _d473,_d471,384;ld.relaxed.gpu.global.u64 _d472,[_d473];shr.u64 _d36,_d458,32;{ .reg .b32 tmp; mov.b64 {tmp,_r667},_d458; }
+setp.lt.u64 _p209,_d460,4294967296;cvt.u32.u64 _r668,_d460;sub.s32 _r669,_r668,_r667;setp.gt.s32 _p210,_r669,-1;and.pred _p1131,_p209,_p210;and.pred _p211,_p204,_p1131;@_p211 bra _L116;bra.uni _L117;
+_L116: add.s64 _d479,_d459,512;ld.relaxed.gpu.global.u64 _d478,[_d479];cvt.u32.u64 _r671,_d478;shr.u64 _d481,_d478,32;{ .reg .b32 tmp; mov.b64 {tmp,_r672},_d478; }setp.eq.b64 _p212,_d481,_d36;
+sub.s32 _r673,_r672,_r671;add.s64 _d480,_d459,548;ld.relaxed.gpu.global.u32 _r670,[_d480];setp.eq.b32 _p213,_r670,0;selp.b64 _d482,252,248,_p213;add.s64 _d483,_d459,_d482;ld.b32 _r674,[_d483];
+setp.ge.u32 _p214,_r673,_r674;and.pred _p1131,_p212,_p214;_L117: @_p1131 bra _L118;bra.uni _L119;_L118: add.s64 _d484,_d459,520;or.b64 _d485,_d36,4294967296;st.relaxed.gpu.global.u64 [_d484],_d485;
+_L119: setp.eq.b32 _p215,_r68,0;shr.u64 _d37,_d462,32;{ .reg .b32 tmp; mov.b64 {tmp,_r678},_d462; }setp.lt.u64 _p217,_d464,4294967296;cvt.u32.u64 _r679,_d464;sub.s32 _r680,_r679,_r678;
+setp.gt.s32 _p218,_r680,-1;and.pred _p1132,_p217,_p218;not.pred _p219,_p1132;or.pred _p220,_p215,_p219;@_p220 bra _L120;add.s64 _d487,_d463,512;ld.relaxed.gpu.global.u64 _d486,[_d487];
+cvt.u32.u64 _r682,_d486;shr.u64 _d489,_d486,32;{ .reg .b32 tmp; mov.b64 {tmp,_r683},_d486; }setp.eq.b64 _p221,_d489,_d37;sub.s32 _r684,_r683,_r682;add.s64 _d488,_d463,548;
+ld.relaxed.gpu.global.u32 _r681,[_d488];setp.eq.b32 _p222,_r681,0;selp.b64 _d490,252,248,_p222;add.s64 _d491,_d463,_d490;ld.b32 _r685,[_d491];setp.ge.u32 _p223,_r684,_r685;and.pred _p1132,_p221,_p223;
 _L120: not.pred _p224,_p1132;@_p224 bra _L121;add.s64 _d492,_d463,520;or.b64 _d493,_d37,4294967296;st.relaxed.gpu.global.u64 [_d492],_d493;_L121: shr.u64 _d38,_d466,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r697},_d466; }setp.lt.u64 _p225,_d468,4294967296;cvt.u32.u64 _r698,_d468;sub.s32 _r699,_r698,_r697;setp.gt.s32 _p226,_r699,-1;and.pred _p1133,_p225,_p226;
-not.pred _p227,_p1133;or.pred _p228,_p215,_p227;@_p228 bra _L122;add.s64 _d495,_d467,512;ld.relaxed.gpu.global.u64 _d494,[_d495];cvt.u32.u64 _r701,_d494;shr.u64 _d497,_d494,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r702},_d494; }setp.eq.b64 _p229,_d497,_d38;sub.s32 _r703,_r702,_r701;add.s64 _d496,_d467,548;ld.relaxed.gpu.global.u32 _r700,[_d496];setp.eq.b32 _p230,_r700,0;
-selp.b64 _d498,252,248,_p230;add.s64 _d499,_d467,_d498;ld.b32 _r704,[_d499];setp.ge.u32 _p231,_r703,_r704;and.pred _p1133,_p229,_p231;_L122: not.pred _p232,_p1133;@_p232 bra _L123;
-add.s64 _d500,_d467,520;or.b64 _d501,_d38,4294967296;st.relaxed.gpu.global.u64 [_d500],_d501;_L123: shr.u64 _d39,_d470,32;{ .reg .b32 tmp; mov.b64 {tmp,_r708},_d470; }
-setp.lt.u64 _p233,_d472,4294967296;cvt.u32.u64 _r709,_d472;sub.s32 _r710,_r709,_r708;setp.gt.s32 _p234,_r710,-1;and.pred _p1134,_p233,_p234;not.pred _p235,_p1134;or.pred _p236,_p215,_p235;
-@_p236 bra _L124;add.s64 _d503,_d471,512;ld.relaxed.gpu.global.u64 _d502,[_d503];cvt.u32.u64 _r712,_d502;shr.u64 _d505,_d502,32;{ .reg .b32 tmp; mov.b64 {tmp,_r713},_d502; }
-setp.eq.b64 _p237,_d505,_d39;sub.s32 _r714,_r713,_r712;add.s64 _d504,_d471,548;ld.relaxed.gpu.global.u32 _r711,[_d504];setp.eq.b32 _p238,_r711,0;selp.b64 _d506,252,248,_p238;add.s64 _d507,_d471,_d506;
-ld.b32 _r715,[_d507];setp.ge.u32 _p239,_r714,_r715;and.pred _p1134,_p237,_p239;_L124: not.pred _p216,_p1131;selp.b32 _r683,1,0,_p216;and.b32 _r684,_r70,31;shl.b32 _r685,_r683,_r684;
-or.b32 _r74,_r685,_r2440;selp.b32 _r694,1,0,_p224;and.b32 _r695,_r71,31;shl.b32 _r696,_r694,_r695;or.b32 _r75,_r696,_r74;selp.b32 _r705,1,0,_p232;and.b32 _r706,_r72,31;shl.b32 _r707,_r705,_r706;
-or.b32 _r76,_r707,_r75;not.pred _p240,_p1134;@_p240 bra _L115;add.s64 _d508,_d471,520;or.b64 _d509,_d39,4294967296;st.relaxed.gpu.global.u64 [_d508],_d509;bra.uni _L115;_L113:
-setp.eq.b32 _p242,_r2440,0;mov.b32 _r2454,0;@_p242 bra _L112;mov.b32 _r2441,0;bra.uni _L125;_L126: fence.acq_rel.gpu;_L127: shr.u32 _r844,_r842,8;prmt.b32 _r845,_r79,0,0x123U;shr.u32 _r846,_r845,8;
-cvt.u64.u32 _d565,_r846;shl.b64 _d566,_d565,32;cvt.u64.u32 _d567,_r844;or.b64 _d564,_d566,_d567;st.mmio.relaxed.sys.global.u64 [_d42],_d564;_L128: sub.s32 _r848,_r2447,_r82;mul.wide.u32 _d570,_r848,8;
-not.b64 _d571,_d570;mov.u32 _r847,%%lanemask_lt; shr.u32 _r847,_r847,31;cvt.u64.u32 _d572,_r847;or.b64 _d569,_d572,_d571;atom.release.gpu.global.add.u64 _d568,[_d511],_d569;_L129:
-add.s32 _r2441,_r77,1;setp.eq.b32 _p294,_r77,_r69;mov.b32 _r2454,_r2440;@_p294 bra _L112;_L125: .pragma "nounroll";mov.b32 _r77,_r2441;and.b32 _r719,_r77,31;shr.u32 _r720,_r2440,_r719;
-and.b32 _r721,_r720,1;setp.ne.b32 _p243,_r721,0;not.pred _p244,_p243;@_p244 bra _L129;mul.wide.u32 _d512,_r77,640;add.s64 _d511,_d451,_d512;ld.relaxed.gpu.global.u64 _d510,[_d511];
-and.b64 _d513,_d510,4294967288;setp.ne.b64 _p245,_d513,0;@_p245 bra _L130;bra.uni _L129;_L130: ld.b64 _d40,[_d511+136];ld.v2.b64 {_d41,_d42},[_d511+144];ld.v4.b32 {_r78,_r79,_r80,_r722},[_d511+160];
+{ .reg .b32 tmp; mov.b64 {tmp,_r689},_d466; }setp.lt.u64 _p225,_d468,4294967296;cvt.u32.u64 _r690,_d468;sub.s32 _r691,_r690,_r689;setp.gt.s32 _p226,_r691,-1;and.pred _p1133,_p225,_p226;
+not.pred _p227,_p1133;or.pred _p228,_p215,_p227;@_p228 bra _L122;add.s64 _d495,_d467,512;ld.relaxed.gpu.global.u64 _d494,[_d495];cvt.u32.u64 _r693,_d494;shr.u64 _d497,_d494,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r694},_d494; }setp.eq.b64 _p229,_d497,_d38;sub.s32 _r695,_r694,_r693;add.s64 _d496,_d467,548;ld.relaxed.gpu.global.u32 _r692,[_d496];setp.eq.b32 _p230,_r692,0;
+selp.b64 _d498,252,248,_p230;add.s64 _d499,_d467,_d498;ld.b32 _r696,[_d499];setp.ge.u32 _p231,_r695,_r696;and.pred _p1133,_p229,_p231;_L122: not.pred _p232,_p1133;@_p232 bra _L123;
+add.s64 _d500,_d467,520;or.b64 _d501,_d38,4294967296;st.relaxed.gpu.global.u64 [_d500],_d501;_L123: shr.u64 _d39,_d470,32;{ .reg .b32 tmp; mov.b64 {tmp,_r700},_d470; }
+setp.lt.u64 _p233,_d472,4294967296;cvt.u32.u64 _r701,_d472;sub.s32 _r702,_r701,_r700;setp.gt.s32 _p234,_r702,-1;and.pred _p1134,_p233,_p234;not.pred _p235,_p1134;or.pred _p236,_p215,_p235;
+@_p236 bra _L124;add.s64 _d503,_d471,512;ld.relaxed.gpu.global.u64 _d502,[_d503];cvt.u32.u64 _r704,_d502;shr.u64 _d505,_d502,32;{ .reg .b32 tmp; mov.b64 {tmp,_r705},_d502; }
+setp.eq.b64 _p237,_d505,_d39;sub.s32 _r706,_r705,_r704;add.s64 _d504,_d471,548;ld.relaxed.gpu.global.u32 _r703,[_d504];setp.eq.b32 _p238,_r703,0;selp.b64 _d506,252,248,_p238;add.s64 _d507,_d471,_d506;
+ld.b32 _r707,[_d507];setp.ge.u32 _p239,_r706,_r707;and.pred _p1134,_p237,_p239;_L124: not.pred _p216,_p1131;selp.b32 _r675,1,0,_p216;and.b32 _r676,_r70,31;shl.b32 _r677,_r675,_r676;
+or.b32 _r74,_r677,_r2408;selp.b32 _r686,1,0,_p224;and.b32 _r687,_r71,31;shl.b32 _r688,_r686,_r687;or.b32 _r75,_r688,_r74;selp.b32 _r697,1,0,_p232;and.b32 _r698,_r72,31;shl.b32 _r699,_r697,_r698;
+or.b32 _r76,_r699,_r75;not.pred _p240,_p1134;@_p240 bra _L115;add.s64 _d508,_d471,520;or.b64 _d509,_d39,4294967296;st.relaxed.gpu.global.u64 [_d508],_d509;bra.uni _L115;_L113:
+setp.eq.b32 _p242,_r2408,0;mov.b32 _r2422,0;@_p242 bra _L112;mov.b32 _r2409,0;bra.uni _L125;_L126: fence.acq_rel.gpu;_L127: shr.u32 _r836,_r834,8;prmt.b32 _r837,_r79,0,0x123U;shr.u32 _r838,_r837,8;
+cvt.u64.u32 _d565,_r838;shl.b64 _d566,_d565,32;cvt.u64.u32 _d567,_r836;or.b64 _d564,_d566,_d567;st.mmio.relaxed.sys.global.u64 [_d42],_d564;_L128: sub.s32 _r840,_r2415,_r82;mul.wide.u32 _d570,_r840,8;
+not.b64 _d571,_d570;mov.u32 _r839,%%lanemask_lt; shr.u32 _r839,_r839,31;cvt.u64.u32 _d572,_r839;or.b64 _d569,_d572,_d571;atom.release.gpu.global.add.u64 _d568,[_d511],_d569;_L129:
+add.s32 _r2409,_r77,1;setp.eq.b32 _p294,_r77,_r69;mov.b32 _r2422,_r2408;@_p294 bra _L112;_L125: .pragma "nounroll";mov.b32 _r77,_r2409;and.b32 _r711,_r77,31;shr.u32 _r712,_r2408,_r711;
+and.b32 _r713,_r712,1;setp.ne.b32 _p243,_r713,0;not.pred _p244,_p243;@_p244 bra _L129;mul.wide.u32 _d512,_r77,640;add.s64 _d511,_d451,_d512;ld.relaxed.gpu.global.u64 _d510,[_d511];
+and.b64 _d513,_d510,4294967288;setp.ne.b64 _p245,_d513,0;@_p245 bra _L130;bra.uni _L129;_L130: ld.b64 _d40,[_d511+136];ld.v2.b64 {_d41,_d42},[_d511+144];ld.v4.b32 {_r78,_r79,_r80,_r714},[_d511+160];
 mov.b64 _d515,2;atom.release.gpu.global.or.b64 _d514,[_d511],_d515;and.b64 _d516,_d514,2;setp.ne.b64 _p246,_d516,0;@_p246 bra _L129;and.b64 _d517,_d514,1;setp.ne.b64 _p247,_d517,0;
 not.pred _p248,_p247;@_p248 bra _L131;mov.u64 _d1730,%%globaltimer;ld.relaxed.gpu.global.u64 _d518,[_d511];and.b64 _d519,_d518,1;setp.ne.b64 _p249,_d519,0;not.pred _p250,_p249;@_p250 bra _L131;
-bra.uni _L132;_L131: mov.b64 _d532,3;atom.acquire.gpu.global.xor.b64 _d531,[_d511],_d532;{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d531; }cvt.u32.u64 _r724,_d531;shr.u32 _r725,_r724,3;
-sub.s32 _r82,_r81,_r725;shr.u64 _d533,_d531,2;and.b64 _d534,_d533,1;setp.ne.b64 _p258,_d534,0;setp.eq.b32 _p259,_r725,0;or.pred _p260,_p258,_p259;mov.b32 _r2447,_r82;@_p260 bra _L133;bra.uni _L134;
-_L133: setp.eq.b32 _p291,_r2447,_r82;@_p291 bra _L128;and.b32 _r101,_r80,1;setp.eq.b32 _p292,_r101,0;@_p292 bra _L135;bra.uni _L136;_L135: fence.acq_rel.gpu;bra.uni _L137;_L138:
-setp.eq.b32 _p289,_r2444,0;@_p289 bra _L133;add.s32 _r2447,_r2444,_r2447;sub.s32 _r2445,_r2447,_r81;_L139: setp.lt.s32 _p290,_r2445,0;@_p290 bra _L134;bra.uni _L133;_L134: .pragma "nounroll";
-add.s32 _r83,_r78,-1;and.b32 _r726,_r2447,_r83;shr.u32 _r727,_r726,5;mul.wide.u32 _d551,_r727,8;add.s64 _d536,_d40,_d551;ld.relaxed.gpu.global.u64 _d535,[_d536];add.s32 _r728,_r2447,32;
-and.b32 _r729,_r728,_r83;shr.u32 _r730,_r729,5;mul.wide.u32 _d552,_r730,8;add.s64 _d538,_d40,_d552;ld.relaxed.gpu.global.u64 _d537,[_d538];add.s32 _r731,_r2447,64;and.b32 _r732,_r731,_r83;
-shr.u32 _r733,_r732,5;mul.wide.u32 _d553,_r733,8;add.s64 _d540,_d40,_d553;ld.relaxed.gpu.global.u64 _d539,[_d540];add.s32 _r734,_r2447,96;and.b32 _r735,_r734,_r83;shr.u32 _r736,_r735,5;
-mul.wide.u32 _d554,_r736,8;add.s64 _d542,_d40,_d554;ld.relaxed.gpu.global.u64 _d541,[_d542];add.s32 _r737,_r2447,128;and.b32 _r738,_r737,_r83;shr.u32 _r739,_r738,5;mul.wide.u32 _d555,_r739,8;
-add.s64 _d544,_d40,_d555;ld.relaxed.gpu.global.u64 _d543,[_d544];add.s32 _r740,_r2447,160;and.b32 _r741,_r740,_r83;shr.u32 _r742,_r741,5;mul.wide.u32 _d556,_r742,8;add.s64 _d546,_d40,_d556;
-ld.relaxed.gpu.global.u64 _d545,[_d546];add.s32 _r743,_r2447,192;and.b32 _r744,_r743,_r83;shr.u32 _r745,_r744,5;mul.wide.u32 _d557,_r745,8;add.s64 _d548,_d40,_d557;
-ld.relaxed.gpu.global.u64 _d547,[_d548];add.s32 _r746,_r2447,224;and.b32 _r747,_r746,_r83;shr.u32 _r748,_r747,5;mul.wide.u32 _d558,_r748,8;add.s64 _d550,_d40,_d558;
-ld.relaxed.gpu.global.u64 _d549,[_d550];cvt.u32.u64 _r749,_d535;max.u32 _r91,_r78,32;and.b32 _r750,_r2447,_r91;setp.ne.b32 _p261,_r750,0;selp.b32 _r751,-1,0,_p261;xor.b32 _r752,_r749,_r751;
-and.b32 _r753,_r2447,31;shr.u32 _r754,_r752,_r753;not.b32 _r92,_r754;setp.eq.b32 _p262,_r92,0;mov.b32 _r2443,32;@_p262 bra _L140;add.s32 _r755,_r92,-1;not.b32 _r756,_r92;and.b32 _r757,_r756,_r755;
-popc.b32 _r2443,_r757;_L140: and.b32 _r90,_r2447,-32;add.s32 _r2447,_r2443,_r2447;sub.s32 _r758,_r2447,_r90;add.s32 _r759,_r758,-32;setp.lt.s32 _p263,_r759,0;@_p263 bra _L141;cvt.u32.u64 _r760,_d537;
-and.b32 _r761,_r2447,_r91;setp.ne.b32 _p264,_r761,0;selp.b32 _r762,-1,0,_p264;xor.b32 _r763,_r760,_r762;and.b32 _r764,_r2447,31;shr.u32 _r765,_r763,_r764;not.b32 _r94,_r765;setp.eq.b32 _p265,_r94,0;
-mov.b32 _r2446,32;@_p265 bra _L142;add.s32 _r766,_r94,-1;not.b32 _r767,_r94;and.b32 _r768,_r767,_r766;popc.b32 _r2446,_r768;_L142: add.s32 _r2447,_r2446,_r2447;_L141: sub.s32 _r769,_r2447,_r90;
-add.s32 _r770,_r769,-64;setp.lt.s32 _p266,_r770,0;@_p266 bra _L143;cvt.u32.u64 _r84,_d539;and.b32 _r771,_r2447,_r91;setp.ne.b32 _p267,_r771,0;selp.b32 _r772,-1,0,_p267;xor.b32 _r773,_r84,_r772;
-and.b32 _r774,_r2447,31;shr.u32 _r775,_r773,_r774;not.b32 _r95,_r775;setp.eq.b32 _p268,_r95,0;mov.b32 _r2448,32;@_p268 bra _L144;add.s32 _r776,_r95,-1;not.b32 _r777,_r95;and.b32 _r778,_r777,_r776;
-popc.b32 _r2448,_r778;_L144: add.s32 _r2447,_r2448,_r2447;_L143: sub.s32 _r779,_r2447,_r90;add.s32 _r780,_r779,-96;setp.lt.s32 _p269,_r780,0;@_p269 bra _L145;cvt.u32.u64 _r85,_d541;
-and.b32 _r781,_r2447,_r91;setp.ne.b32 _p270,_r781,0;selp.b32 _r782,-1,0,_p270;xor.b32 _r783,_r85,_r782;and.b32 _r784,_r2447,31;shr.u32 _r785,_r783,_r784;not.b32 _r96,_r785;setp.eq.b32 _p271,_r96,0;
-mov.b32 _r2449,32;@_p271 bra _L146;add.s32 _r786,_r96,-1;not.b32 _r787,_r96;and.b32 _r788,_r787,_r786;popc.b32 _r2449,_r788;_L146: add.s32 _r2447,_r2449,_r2447;_L145: sub.s32 _r789,_r2447,_r90;
-add.s32 _r790,_r789,-128;setp.lt.s32 _p272,_r790,0;@_p272 bra _L147;cvt.u32.u64 _r86,_d543;and.b32 _r791,_r2447,_r91;setp.ne.b32 _p273,_r791,0;selp.b32 _r792,-1,0,_p273;xor.b32 _r793,_r86,_r792;
-and.b32 _r794,_r2447,31;shr.u32 _r795,_r793,_r794;not.b32 _r97,_r795;setp.eq.b32 _p274,_r97,0;mov.b32 _r2450,32;@_p274 bra _L148;add.s32 _r796,_r97,-1;not.b32 _r797,_r97;and.b32 _r798,_r797,_r796;
-popc.b32 _r2450,_r798;_L148: add.s32 _r2447,_r2450,_r2447;_L147: sub.s32 _r799,_r2447,_r90;add.s32 _r800,_r799,-160;setp.lt.s32 _p275,_r800,0;@_p275 bra _L149;cvt.u32.u64 _r87,_d545;
-and.b32 _r801,_r2447,_r91;setp.ne.b32 _p276,_r801,0;selp.b32 _r802,-1,0,_p276;xor.b32 _r803,_r87,_r802;and.b32 _r804,_r2447,31;shr.u32 _r805,_r803,_r804;not.b32 _r98,_r805;setp.eq.b32 _p277,_r98,0;
-mov.b32 _r2451,32;@_p277 bra _L150;add.s32 _r806,_r98,-1;not.b32 _r807,_r98;and.b32 _r808,_r807,_r806;popc.b32 _r2451,_r808;_L150: add.s32 _r2447,_r2451,_r2447;_L149: sub.s32 _r809,_r2447,_r90;
-add.s32 _r810,_r809,-192;setp.lt.s32 _p278,_r810,0;@_p278 bra _L151;cvt.u32.u64 _r88,_d547;and.b32 _r811,_r2447,_r91;setp.ne.b32 _p279,_r811,0;selp.b32 _r812,-1,0,_p279;xor.b32 _r813,_r88,_r812;
-and.b32 _r814,_r2447,31;shr.u32 _r815,_r813,_r814;not.b32 _r99,_r815;setp.eq.b32 _p280,_r99,0;mov.b32 _r2452,32;@_p280 bra _L152;add.s32 _r816,_r99,-1;not.b32 _r817,_r99;and.b32 _r818,_r817,_r816;
-popc.b32 _r2452,_r818;_L152: add.s32 _r2447,_r2452,_r2447;_L151: sub.s32 _r819,_r2447,_r90;add.s32 _r820,_r819,-224;setp.lt.s32 _p281,_r820,0;@_p281 bra _L153;cvt.u32.u64 _r89,_d549;
-and.b32 _r821,_r2447,_r91;setp.ne.b32 _p282,_r821,0;selp.b32 _r822,-1,0,_p282;xor.b32 _r823,_r89,_r822;and.b32 _r824,_r2447,31;shr.u32 _r825,_r823,_r824;not.b32 _r100,_r825;setp.eq.b32 _p283,_r100,0;
-mov.b32 _r2453,32;@_p283 bra _L154;add.s32 _r826,_r100,-1;not.b32 _r827,_r100;and.b32 _r828,_r827,_r826;popc.b32 _r2453,_r828;_L154: add.s32 _r2447,_r2453,_r2447;_L153: add.s32 _r829,_r90,256;
-setp.ne.b32 _p284,_r2447,_r829;sub.s32 _r2445,_r2447,_r81;setp.lt.s32 _p285,_r2445,0;and.pred _p286,_p284,_p285;@_p286 bra _L155;bra.uni _L139;_L155: and.b32 _r830,_r2447,31;or.b32 _r831,_r830,32;
-mov.b64 _d562,1;shl.b64 _d561,_d562,_r831;and.b32 _r832,_r2447,_r83;shr.u32 _r833,_r832,5;mul.wide.u32 _d563,_r833,8;add.s64 _d560,_d40,_d563;atom.relaxed.gpu.global.or.b64 _d559,[_d560],_d561;
-and.b32 _r834,_r2447,_r91;setp.ne.b32 _p287,_r834,0;cvt.u32.u64 _r835,_d559;selp.b32 _r836,-1,0,_p287;xor.b32 _r837,_r835,_r836;shr.u32 _r838,_r837,_r830;not.b32 _r93,_r838;setp.eq.b32 _p288,_r93,0;
-mov.b32 _r2444,32;@_p288 bra _L138;add.s32 _r839,_r93,-1;not.b32 _r840,_r93;and.b32 _r841,_r840,_r839;popc.b32 _r2444,_r841;bra.uni _L138;_L132: mov.b32 _r2442,0;bra.uni _L156;_L157:
+bra.uni _L132;_L131: mov.b64 _d532,3;atom.acquire.gpu.global.xor.b64 _d531,[_d511],_d532;{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d531; }cvt.u32.u64 _r716,_d531;shr.u32 _r717,_r716,3;
+sub.s32 _r82,_r81,_r717;shr.u64 _d533,_d531,2;and.b64 _d534,_d533,1;setp.ne.b64 _p258,_d534,0;setp.eq.b32 _p259,_r717,0;or.pred _p260,_p258,_p259;mov.b32 _r2415,_r82;@_p260 bra _L133;bra.uni _L134;
+_L133: setp.eq.b32 _p291,_r2415,_r82;@_p291 bra _L128;and.b32 _r101,_r80,1;setp.eq.b32 _p292,_r101,0;@_p292 bra _L135;bra.uni _L136;_L135: fence.acq_rel.gpu;bra.uni _L137;_L138:
+setp.eq.b32 _p289,_r2412,0;@_p289 bra _L133;add.s32 _r2415,_r2412,_r2415;sub.s32 _r2413,_r2415,_r81;_L139: setp.lt.s32 _p290,_r2413,0;@_p290 bra _L134;bra.uni _L133;_L134: .pragma "nounroll";
+add.s32 _r83,_r78,-1;and.b32 _r718,_r2415,_r83;shr.u32 _r719,_r718,5;mul.wide.u32 _d551,_r719,8;add.s64 _d536,_d40,_d551;ld.relaxed.gpu.global.u64 _d535,[_d536];add.s32 _r720,_r2415,32;
+and.b32 _r721,_r720,_r83;shr.u32 _r722,_r721,5;mul.wide.u32 _d552,_r722,8;add.s64 _d538,_d40,_d552;ld.relaxed.gpu.global.u64 _d537,[_d538];add.s32 _r723,_r2415,64;and.b32 _r724,_r723,_r83;
+shr.u32 _r725,_r724,5;mul.wide.u32 _d553,_r725,8;add.s64 _d540,_d40,_d553;ld.relaxed.gpu.global.u64 _d539,[_d540];add.s32 _r726,_r2415,96;and.b32 _r727,_r726,_r83;shr.u32 _r728,_r727,5;
+mul.wide.u32 _d554,_r728,8;add.s64 _d542,_d40,_d554;ld.relaxed.gpu.global.u64 _d541,[_d542];add.s32 _r729,_r2415,128;and.b32 _r730,_r729,_r83;shr.u32 _r731,_r730,5;mul.wide.u32 _d555,_r731,8;
+add.s64 _d544,_d40,_d555;ld.relaxed.gpu.global.u64 _d543,[_d544];add.s32 _r732,_r2415,160;and.b32 _r733,_r732,_r83;shr.u32 _r734,_r733,5;mul.wide.u32 _d556,_r734,8;add.s64 _d546,_d40,_d556;
+ld.relaxed.gpu.global.u64 _d545,[_d546];add.s32 _r735,_r2415,192;and.b32 _r736,_r735,_r83;shr.u32 _r737,_r736,5;mul.wide.u32 _d557,_r737,8;add.s64 _d548,_d40,_d557;
+ld.relaxed.gpu.global.u64 _d547,[_d548];add.s32 _r738,_r2415,224;and.b32 _r739,_r738,_r83;shr.u32 _r740,_r739,5;mul.wide.u32 _d558,_r740,8;add.s64 _d550,_d40,_d558;
+ld.relaxed.gpu.global.u64 _d549,[_d550];cvt.u32.u64 _r741,_d535;max.u32 _r91,_r78,32;and.b32 _r742,_r2415,_r91;setp.ne.b32 _p261,_r742,0;selp.b32 _r743,-1,0,_p261;xor.b32 _r744,_r741,_r743;
+and.b32 _r745,_r2415,31;shr.u32 _r746,_r744,_r745;not.b32 _r92,_r746;setp.eq.b32 _p262,_r92,0;mov.b32 _r2411,32;@_p262 bra _L140;add.s32 _r747,_r92,-1;not.b32 _r748,_r92;and.b32 _r749,_r748,_r747;
+popc.b32 _r2411,_r749;_L140: and.b32 _r90,_r2415,-32;add.s32 _r2415,_r2411,_r2415;sub.s32 _r750,_r2415,_r90;add.s32 _r751,_r750,-32;setp.lt.s32 _p263,_r751,0;@_p263 bra _L141;cvt.u32.u64 _r752,_d537;
+and.b32 _r753,_r2415,_r91;setp.ne.b32 _p264,_r753,0;selp.b32 _r754,-1,0,_p264;xor.b32 _r755,_r752,_r754;and.b32 _r756,_r2415,31;shr.u32 _r757,_r755,_r756;not.b32 _r94,_r757;setp.eq.b32 _p265,_r94,0;
+mov.b32 _r2414,32;@_p265 bra _L142;add.s32 _r758,_r94,-1;not.b32 _r759,_r94;and.b32 _r760,_r759,_r758;popc.b32 _r2414,_r760;_L142: add.s32 _r2415,_r2414,_r2415;_L141: sub.s32 _r761,_r2415,_r90;
+add.s32 _r762,_r761,-64;setp.lt.s32 _p266,_r762,0;@_p266 bra _L143;cvt.u32.u64 _r84,_d539;and.b32 _r763,_r2415,_r91;setp.ne.b32 _p267,_r763,0;selp.b32 _r764,-1,0,_p267;xor.b32 _r765,_r84,_r764;
+and.b32 _r766,_r2415,31;shr.u32 _r767,_r765,_r766;not.b32 _r95,_r767;setp.eq.b32 _p268,_r95,0;mov.b32 _r2416,32;@_p268 bra _L144;add.s32 _r768,_r95,-1;not.b32 _r769,_r95;and.b32 _r770,_r769,_r768;
+popc.b32 _r2416,_r770;_L144: add.s32 _r2415,_r2416,_r2415;_L143: sub.s32 _r771,_r2415,_r90;add.s32 _r772,_r771,-96;setp.lt.s32 _p269,_r772,0;@_p269 bra _L145;cvt.u32.u64 _r85,_d541;
+and.b32 _r773,_r2415,_r91;setp.ne.b32 _p270,_r773,0;selp.b32 _r774,-1,0,_p270;xor.b32 _r775,_r85,_r774;and.b32 _r776,_r2415,31;shr.u32 _r777,_r775,_r776;not.b32 _r96,_r777;setp.eq.b32 _p271,_r96,0;
+mov.b32 _r2417,32;@_p271 bra _L146;add.s32 _r778,_r96,-1;not.b32 _r779,_r96;and.b32 _r780,_r779,_r778;popc.b32 _r2417,_r780;_L146: add.s32 _r2415,_r2417,_r2415;_L145: sub.s32 _r781,_r2415,_r90;
+add.s32 _r782,_r781,-128;setp.lt.s32 _p272,_r782,0;@_p272 bra _L147;cvt.u32.u64 _r86,_d543;and.b32 _r783,_r2415,_r91;setp.ne.b32 _p273,_r783,0;selp.b32 _r784,-1,0,_p273;xor.b32 _r785,_r86,_r784;
+and.b32 _r786,_r2415,31;shr.u32 _r787,_r785,_r786;not.b32 _r97,_r787;setp.eq.b32 _p274,_r97,0;mov.b32 _r2418,32;@_p274 bra _L148;add.s32 _r788,_r97,-1;not.b32 _r789,_r97;and.b32 _r790,_r789,_r788;
+popc.b32 _r2418,_r790;_L148: add.s32 _r2415,_r2418,_r2415;_L147: sub.s32 _r791,_r2415,_r90;add.s32 _r792,_r791,-160;setp.lt.s32 _p275,_r792,0;@_p275 bra _L149;cvt.u32.u64 _r87,_d545;
+and.b32 _r793,_r2415,_r91;setp.ne.b32 _p276,_r793,0;selp.b32 _r794,-1,0,_p276;xor.b32 _r795,_r87,_r794;and.b32 _r796,_r2415,31;shr.u32 _r797,_r795,_r796;not.b32 _r98,_r797;setp.eq.b32 _p277,_r98,0;
+mov.b32 _r2419,32;@_p277 bra _L150;add.s32 _r798,_r98,-1;not.b32 _r799,_r98;and.b32 _r800,_r799,_r798;popc.b32 _r2419,_r800;_L150: add.s32 _r2415,_r2419,_r2415;_L149: sub.s32 _r801,_r2415,_r90;
+add.s32 _r802,_r801,-192;setp.lt.s32 _p278,_r802,0;@_p278 bra _L151;cvt.u32.u64 _r88,_d547;and.b32 _r803,_r2415,_r91;setp.ne.b32 _p279,_r803,0;selp.b32 _r804,-1,0,_p279;xor.b32 _r805,_r88,_r804;
+and.b32 _r806,_r2415,31;shr.u32 _r807,_r805,_r806;not.b32 _r99,_r807;setp.eq.b32 _p280,_r99,0;mov.b32 _r2420,32;@_p280 bra _L152;add.s32 _r808,_r99,-1;not.b32 _r809,_r99;and.b32 _r810,_r809,_r808;
+popc.b32 _r2420,_r810;_L152: add.s32 _r2415,_r2420,_r2415;_L151: sub.s32 _r811,_r2415,_r90;add.s32 _r812,_r811,-224;setp.lt.s32 _p281,_r812,0;@_p281 bra _L153;cvt.u32.u64 _r89,_d549;
+and.b32 _r813,_r2415,_r91;setp.ne.b32 _p282,_r813,0;selp.b32 _r814,-1,0,_p282;xor.b32 _r815,_r89,_r814;and.b32 _r816,_r2415,31;shr.u32 _r817,_r815,_r816;not.b32 _r100,_r817;setp.eq.b32 _p283,_r100,0;
+mov.b32 _r2421,32;@_p283 bra _L154;add.s32 _r818,_r100,-1;not.b32 _r819,_r100;and.b32 _r820,_r819,_r818;popc.b32 _r2421,_r820;_L154: add.s32 _r2415,_r2421,_r2415;_L153: add.s32 _r821,_r90,256;
+setp.ne.b32 _p284,_r2415,_r821;sub.s32 _r2413,_r2415,_r81;setp.lt.s32 _p285,_r2413,0;and.pred _p286,_p284,_p285;@_p286 bra _L155;bra.uni _L139;_L155: and.b32 _r822,_r2415,31;or.b32 _r823,_r822,32;
+mov.b64 _d562,1;shl.b64 _d561,_d562,_r823;and.b32 _r824,_r2415,_r83;shr.u32 _r825,_r824,5;mul.wide.u32 _d563,_r825,8;add.s64 _d560,_d40,_d563;atom.relaxed.gpu.global.or.b64 _d559,[_d560],_d561;
+and.b32 _r826,_r2415,_r91;setp.ne.b32 _p287,_r826,0;cvt.u32.u64 _r827,_d559;selp.b32 _r828,-1,0,_p287;xor.b32 _r829,_r827,_r828;shr.u32 _r830,_r829,_r822;not.b32 _r93,_r830;setp.eq.b32 _p288,_r93,0;
+mov.b32 _r2412,32;@_p288 bra _L138;add.s32 _r831,_r93,-1;not.b32 _r832,_r93;and.b32 _r833,_r832,_r831;popc.b32 _r2412,_r833;bra.uni _L138;_L132: mov.b32 _r2410,0;bra.uni _L156;_L157:
 ld.relaxed.gpu.global.u64 _d525,[_d511];and.b64 _d526,_d525,1;setp.ne.b64 _p254,_d526,0;not.pred _p255,_p254;@_p255 bra _L131;_L156: .pragma "nounroll";mov.u64 _d43,%%globaltimer;
-sub.s64 _d44,_d43,_d1730;ld.b64 _d520,[_d511+192];ld.b64 _d521,[_d520];shr.u64 _d522,_d521,3;setp.le.u64 _p251,_d44,_d522;@_p251 bra _L158;add.s32 _r2442,_r2442,1;setp.eq.b32 _p252,_r2442,8;
-mov.b64 _d1730,_d43;@_p252 bra _L159;_L158: setp.gt.u64 _p253,_d44,32000;@_p253 bra _L160;bra.uni _L157;_L160: shr.u64 _d523,_d44,7;min.u64 _d524,_d523,4000;cvt.u32.u64 _r723,_d524;
-nanosleep.u32 _r723;bra.uni _L157;_L136: fence.acq_rel.sys;_L137: and.b32 _r843,_r2447,65535;prmt.b32 _r842,_r843,0,0x123U;st.relaxed.sys.global.u32 [_d41],_r842;setp.eq.b64 _p293,_d42,0;
+sub.s64 _d44,_d43,_d1730;ld.b64 _d520,[_d511+192];ld.b64 _d521,[_d520];shr.u64 _d522,_d521,3;setp.le.u64 _p251,_d44,_d522;@_p251 bra _L158;add.s32 _r2410,_r2410,1;setp.eq.b32 _p252,_r2410,8;
+mov.b64 _d1730,_d43;@_p252 bra _L159;_L158: setp.gt.u64 _p253,_d44,32000;@_p253 bra _L160;bra.uni _L157;_L160: shr.u64 _d523,_d44,7;min.u64 _d524,_d523,4000;cvt.u32.u64 _r715,_d524;
+nanosleep.u32 _r715;bra.uni _L157;_L136: fence.acq_rel.sys;_L137: and.b32 _r835,_r2415,65535;prmt.b32 _r834,_r835,0,0x123U;st.relaxed.sys.global.u32 [_d41],_r834;setp.eq.b64 _p293,_d42,0;
 @_p293 bra _L128;@_p292 bra _L126;fence.acq_rel.sys;bra.uni _L127;_L159: add.s64 _d527,_d511,384;ld.relaxed.gpu.global.u64 _d1731,[_d527];_L161: .pragma "nounroll";setp.gt.u64 _p256,_d1731,4294967295;
 @_p256 bra _L162;or.b64 _d528,_d1731,25769803776;atom.release.gpu.global.cas.b64 _d45,[_d527],_d1731,_d528;setp.ne.b64 _p257,_d45,_d1731;mov.b64 _d1731,_d45;@_p257 bra _L161;_L162: mov.b64 _d530,4;
-atom.relaxed.gpu.global.or.b64 _d529,[_d511],_d530;bra.uni _L129;_L112: st.shared.u32 [_r4],_r2454;_L111: { .reg .pred vote,part; setp.ne.u32 vote,_r462,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r849,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r849,0,vote; }ld.shared.u32 _r850,[_r4];mov.b32 _r102,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r102,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r851,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r851,0,vote; }bfe.u32 _r853,_r65,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r853,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r852,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r852,0,vote; }mov.b32 _r2455,_r102;_L163:
-.pragma "nounroll";mov.pred _p5,0;bra.uni _L164;_L165: setp.ne.b32 _p671,_r852,0;max.u32 _r102,_r2516,_r102;not.pred _p672,_p5;and.pred _p5,_p671,_p672;_L166: mov.pred _p6,_p5;mov.pred _p5,-1;
-@_p6 bra _L164;bra.uni _L167;_L164: .pragma "nounroll";and.b32 _r854,_r2455,31;shr.u32 _r855,_r850,_r854;and.b32 _r856,_r855,1;setp.ne.b32 _p295,_r856,0;not.pred _p296,_p295;@_p296 bra _L166;
-mul.wide.u32 _d573,_r2455,640;add.s64 _d1732,_d451,_d573;@_p5 bra _L168;bra.uni _L169;_L168: add.s64 _d575,_d1732,280;ld.relaxed.gpu.global.u64 _d574,[_d575];and.b64 _d1732,_d574,-2;_L169:
-mov.pred _p1140,0;mov.b32 _r857,0;mov.b32 _r2484,_r857;bra.uni _L170;_L171: mov.pred _p1140,-1;mov.b32 _r2516,0;@_p4 bra _L172;_L170: .pragma "nounroll";mov.b32 _r103,_r857;@_p1108 bra _L173;
-ld.relaxed.gpu.global.u64 _d576,[_d1732];{ .reg .b32 tmp; mov.b64 {tmp,_r103},_d576; }_L173: setp.ne.b32 _p297,_r2484,0;add.s64 _d1723,_d1732,216;shl.b32 _r2408,_r20,4;add.s64 _d1724,_d1732,528;
-add.s64 _d1725,_d1732,384;add.s64 _d1726,_d1732,536;@_p297 bra _L174;bra.uni _L175;_L174: setp.eq.b32 _p463,_r2484,0;not.pred _p464,_p1140;and.pred _p465,_p464,_p463;add.s64 _d1722,_d1732,512;
-@_p465 bra _L176;bra.uni _L177;_L176: ld.b32 _r1152,[_d1732+248];setp.eq.b32 _p466,_r1152,0;mov.pred _p1140,0;mov.b32 _r2484,0;@_p466 bra _L177;mov.u64 _d791,%%globaltimer;max.u64 _d794,_d16,_d791;
-sub.s64 _d73,_d794,_d791;ld.relaxed.gpu.global.u64 _d792,[_d1732];{ .reg .b32 tmp; mov.b64 {tmp,_r152},_d792; }mov.u64 _d793,%%globaltimer;ld.b64 _d74,[_d1732+192];mov.b32 _r1153,1;mov.pred _p1142,0;
-mov.pred _p1141,_p1142;mov.b32 _r154,_r1153;bra.uni _L178;_L179: mov.u64 _d1073,%%globaltimer;shr.u64 _d1077,_d1073,18;cvt.u32.u64 _r1553,_d1077;add.s64 _d1074,_d1075,44;
-st.relaxed.gpu.global.u32 [_d1074],_r1553;ld.relaxed.gpu.global.u32 _r1554,[_d1075];add.s32 _r1555,_r1554,1;ld.b64 _d1078,[_d1075+24];add.s64 _d1076,_d1078,384;
-st.relaxed.sys.global.u32 [_d1076],_r1555;st.release.gpu.global.u32 [_d1075],_r1555;and.b64 _d1079,_d1007,-9223090561878065152;setp.eq.b64 _p648,_d1079,-9223090561878065152;
-selp.b32 _r154,_r1555,1,_p648;_L178: .pragma "nounroll";mov.b64 _d1750,0;add.s64 _d1721,_d1732,544;@_p1108 bra _L180;mov.b64 _d75,0;mov.b32 _r153,0;_L181: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d795,[_d1722];add.s64 _d796,_d1732,548;ld.relaxed.gpu.global.u32 _r1154,[_d796];setp.eq.b32 _p467,_r1154,0;selp.b64 _d799,252,248,_p467;add.s64 _d800,_d1732,_d799;
-ld.b32 _r1155,[_d800];ld.relaxed.gpu.global.u64 _d797,[_d1732];ld.acquire.gpu.global.u64 _d798,[_d1725];shr.u64 _d801,_d798,32;setp.ne.b64 _p468,_d801,0;@_p468 bra _L182;cvt.u64.u32 _d76,_r1155;
-cvt.u32.u64 _r1156,_d76;{ .reg .b32 tmp; mov.b64 {tmp,_r1157},_d795; }cvt.u32.u64 _r1158,_d795;sub.s32 _r1159,_r1157,_r1158;setp.lt.u32 _p469,_r1159,_r1156;sub.s32 _r1160,_r1157,_r152;
-{ .reg .b32 tmp; mov.b64 {tmp,_r157},_d797; }sub.s32 _r1161,_r157,_r152;setp.gt.u32 _p470,_r1160,_r1161;or.pred _p471,_p469,_p470;@_p471 bra _L183;_L182: { .reg .b32 tmp; mov.b64 {tmp,_r156},_d798; }
-setp.gt.u64 _p562,_d798,111669149695;selp.b32 _r158,24,_r156,_p562;setp.eq.b32 _p563,_r158,0;@_p563 bra _L184;mov.b32 _r2502,7;setp.eq.b32 _p564,_r158,6;@_p564 bra _L185;setp.eq.b32 _p565,_r158,10;
-@_p565 bra _L185;mov.b32 _r2502,_r158;bra.uni _L185;_L184: mov.b32 _r2502,26;_L185: setp.eq.b32 _p566,_r2502,26;selp.b32 _r2503,0,_r2502,_p566;_L186: setp.eq.b32 _p567,_r2503,26;
-setp.ne.b32 _p568,_r2503,26;or.pred _p569,_p568,_p1141;or.pred _p1141,_p567,_p1141;@_p569 bra _L187;mov.b32 _r1417,1;atom.relaxed.gpu.global.add.u32 _r1416,[_d1721],_r1417;mov.pred _p1141,-1;_L187:
+atom.relaxed.gpu.global.or.b64 _d529,[_d511],_d530;bra.uni _L129;_L112: st.shared.u32 [_r4],_r2422;_L111: { .reg .pred vote,part; setp.ne.u32 vote,_r458,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r841,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r841,0,vote; }ld.shared.u32 _r842,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r2381,0; @part barrier.sync _r2382,_r2381; @!part barrier.sync 0; }bfe.u32 _r844,_r65,5,1;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r844,0; setp.ne.u32 part,_r2381,0;@part barrier.red.popc.u32 _r843,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r843,0,vote; }mov.b32 _r102,0;
+mov.b32 _r2423,_r102;_L163: .pragma "nounroll";mov.pred _p5,0;bra.uni _L164;_L165: setp.ne.b32 _p671,_r843,0;max.u32 _r102,_r2484,_r102;not.pred _p672,_p5;and.pred _p5,_p671,_p672;_L166:
+mov.pred _p6,_p5;mov.pred _p5,-1;@_p6 bra _L164;bra.uni _L167;_L164: .pragma "nounroll";and.b32 _r845,_r2423,31;shr.u32 _r846,_r842,_r845;and.b32 _r847,_r846,1;setp.ne.b32 _p295,_r847,0;
+not.pred _p296,_p295;@_p296 bra _L166;mul.wide.u32 _d573,_r2423,640;add.s64 _d1732,_d451,_d573;@_p5 bra _L168;bra.uni _L169;_L168: add.s64 _d575,_d1732,280;ld.relaxed.gpu.global.u64 _d574,[_d575];
+and.b64 _d1732,_d574,-2;_L169: mov.pred _p1140,0;mov.b32 _r848,0;mov.b32 _r2452,_r848;bra.uni _L170;_L171: mov.pred _p1140,-1;mov.b32 _r2484,0;@_p4 bra _L172;_L170: .pragma "nounroll";
+mov.b32 _r103,_r848;@_p1108 bra _L173;ld.relaxed.gpu.global.u64 _d576,[_d1732];{ .reg .b32 tmp; mov.b64 {tmp,_r103},_d576; }_L173: setp.ne.b32 _p297,_r2452,0;add.s64 _d1723,_d1732,216;
+shl.b32 _r2376,_r20,4;add.s64 _d1724,_d1732,528;add.s64 _d1725,_d1732,384;add.s64 _d1726,_d1732,536;@_p297 bra _L174;bra.uni _L175;_L174: setp.eq.b32 _p463,_r2452,0;not.pred _p464,_p1140;
+and.pred _p465,_p464,_p463;add.s64 _d1722,_d1732,512;@_p465 bra _L176;bra.uni _L177;_L176: ld.b32 _r1137,[_d1732+248];setp.eq.b32 _p466,_r1137,0;mov.pred _p1140,0;mov.b32 _r2452,0;@_p466 bra _L177;
+mov.u64 _d791,%%globaltimer;max.u64 _d794,_d16,_d791;sub.s64 _d73,_d794,_d791;ld.relaxed.gpu.global.u64 _d792,[_d1732];{ .reg .b32 tmp; mov.b64 {tmp,_r152},_d792; }mov.u64 _d793,%%globaltimer;
+ld.b64 _d74,[_d1732+192];mov.b32 _r1138,1;mov.pred _p1142,0;mov.pred _p1141,_p1142;mov.b32 _r154,_r1138;bra.uni _L178;_L179: mov.u64 _d1073,%%globaltimer;shr.u64 _d1077,_d1073,18;
+cvt.u32.u64 _r1532,_d1077;add.s64 _d1074,_d1075,44;st.relaxed.gpu.global.u32 [_d1074],_r1532;ld.relaxed.gpu.global.u32 _r1533,[_d1075];add.s32 _r1534,_r1533,1;ld.b64 _d1078,[_d1075+24];
+add.s64 _d1076,_d1078,384;st.relaxed.sys.global.u32 [_d1076],_r1534;st.release.gpu.global.u32 [_d1075],_r1534;and.b64 _d1079,_d1007,-9223090561878065152;setp.eq.b64 _p648,_d1079,-9223090561878065152;
+selp.b32 _r154,_r1534,1,_p648;_L178: .pragma "nounroll";mov.b64 _d1750,0;add.s64 _d1721,_d1732,544;@_p1108 bra _L180;mov.b64 _d75,0;mov.b32 _r153,0;_L181: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d795,[_d1722];add.s64 _d796,_d1732,548;ld.relaxed.gpu.global.u32 _r1139,[_d796];setp.eq.b32 _p467,_r1139,0;selp.b64 _d799,252,248,_p467;add.s64 _d800,_d1732,_d799;
+ld.b32 _r1140,[_d800];ld.relaxed.gpu.global.u64 _d797,[_d1732];ld.acquire.gpu.global.u64 _d798,[_d1725];shr.u64 _d801,_d798,32;setp.ne.b64 _p468,_d801,0;@_p468 bra _L182;cvt.u64.u32 _d76,_r1140;
+cvt.u32.u64 _r1141,_d76;{ .reg .b32 tmp; mov.b64 {tmp,_r1142},_d795; }cvt.u32.u64 _r1143,_d795;sub.s32 _r1144,_r1142,_r1143;setp.lt.u32 _p469,_r1144,_r1141;sub.s32 _r1145,_r1142,_r152;
+{ .reg .b32 tmp; mov.b64 {tmp,_r157},_d797; }sub.s32 _r1146,_r157,_r152;setp.gt.u32 _p470,_r1145,_r1146;or.pred _p471,_p469,_p470;@_p471 bra _L183;_L182: { .reg .b32 tmp; mov.b64 {tmp,_r156},_d798; }
+setp.gt.u64 _p562,_d798,111669149695;selp.b32 _r158,24,_r156,_p562;setp.eq.b32 _p563,_r158,0;@_p563 bra _L184;mov.b32 _r2470,7;setp.eq.b32 _p564,_r158,6;@_p564 bra _L185;setp.eq.b32 _p565,_r158,10;
+@_p565 bra _L185;mov.b32 _r2470,_r158;bra.uni _L185;_L184: mov.b32 _r2470,26;_L185: setp.eq.b32 _p566,_r2470,26;selp.b32 _r2471,0,_r2470,_p566;_L186: setp.eq.b32 _p567,_r2471,26;
+setp.ne.b32 _p568,_r2471,26;or.pred _p569,_p568,_p1141;or.pred _p1141,_p567,_p1141;@_p569 bra _L187;mov.b32 _r1402,1;atom.relaxed.gpu.global.add.u32 _r1401,[_d1721],_r1402;mov.pred _p1141,-1;_L187:
 @_p567 bra _L188;bra.uni _L189;_L188: mov.b64 _d1750,6;mov.pred _p570,-1;not.pred _p571,_p1142;mov.pred _p1142,_p570;@_p571 bra _L190;bra.uni _L191;_L190: mov.u64 _d939,%%globaltimer;
-sub.s64 _d98,_d939,_d793;setp.ge.u64 _p1142,_d98,_d73;min.u64 _d940,_d73,3000;setp.gt.u64 _p572,_d940,_d98;@_p572 bra _L192;shr.u64 _d941,_d939,17;cvt.u32.u64 _r1418,_d941;or.b32 _r1422,_r1418,1;
-add.s64 _d942,_d74,32;ld.relaxed.gpu.global.u32 _r1421,[_d942];sub.s32 _r1419,_r1421,_r1422;setp.lt.u32 _p573,_r1419,3;@_p573 bra _L193;setp.ne.b32 _p574,_r1421,0;@_p574 bra _L194;bra.uni _L195;_L194:
-atom.relaxed.gpu.global.cas.b32 _r1420,[_d942],_r1421,_r1422;setp.eq.b32 _p575,_r1420,_r1421;@_p575 bra _L195;bra.uni _L193;_L195: ld.b64 _d99,[_d74+24];setp.eq.b64 _p576,_d99,0;mov.pred _p1143,0;
-@_p576 bra _L196;ld.relaxed.sys.global.u32 _r1423,[_d99];setp.ne.b32 _p1143,_r1423,0;_L196: setp.eq.b32 _p577,_r1421,0;xor.pred _p578,_p577,_p1143;not.pred _p579,_p578;@_p579 bra _L197;
-selp.b32 _r1424,0,_r1422,_p1143;st.relaxed.gpu.global.u32 [_d942],_r1424;_L197: mov.b64 _d1750,10;@_p1143 bra _L191;_L193: setp.eq.b64 _p580,_d75,0;@_p580 bra _L198;_L199: setp.eq.b64 _p584,_d75,0;
+sub.s64 _d98,_d939,_d793;setp.ge.u64 _p1142,_d98,_d73;min.u64 _d940,_d73,3000;setp.gt.u64 _p572,_d940,_d98;@_p572 bra _L192;shr.u64 _d941,_d939,17;cvt.u32.u64 _r1403,_d941;or.b32 _r1407,_r1403,1;
+add.s64 _d942,_d74,32;ld.relaxed.gpu.global.u32 _r1406,[_d942];sub.s32 _r1404,_r1406,_r1407;setp.lt.u32 _p573,_r1404,3;@_p573 bra _L193;setp.ne.b32 _p574,_r1406,0;@_p574 bra _L194;bra.uni _L195;_L194:
+atom.relaxed.gpu.global.cas.b32 _r1405,[_d942],_r1406,_r1407;setp.eq.b32 _p575,_r1405,_r1406;@_p575 bra _L195;bra.uni _L193;_L195: ld.b64 _d99,[_d74+24];setp.eq.b64 _p576,_d99,0;mov.pred _p1143,0;
+@_p576 bra _L196;ld.relaxed.sys.global.u32 _r1408,[_d99];setp.ne.b32 _p1143,_r1408,0;_L196: setp.eq.b32 _p577,_r1406,0;xor.pred _p578,_p577,_p1143;not.pred _p579,_p578;@_p579 bra _L197;
+selp.b32 _r1409,0,_r1407,_p1143;st.relaxed.gpu.global.u32 [_d942],_r1409;_L197: mov.b64 _d1750,10;@_p1143 bra _L191;_L193: setp.eq.b64 _p580,_d75,0;@_p580 bra _L198;_L199: setp.eq.b64 _p584,_d75,0;
 mov.pred _p1144,0;mov.b64 _d1750,-1;@_p584 bra _L200;add.s64 _d947,_d75,8;ld.relaxed.gpu.global.u64 _d946,[_d947];add.s64 _d950,_d75,16;ld.relaxed.gpu.global.u64 _d1755,[_d950];ld.b64 _d948,[_d75+24];
 ld.acquire.sys.global.u64 _d951,[_d948];and.b64 _d949,_d946,281474976710656;setp.ne.b64 _p585,_d949,0;@_p585 bra _L201;setp.eq.b64 _p586,_d951,_d946;@_p586 bra _L200;
-st.relaxed.gpu.global.u64 [_d950],_d951;mov.b64 _d1755,_d951;_L201: cvt.u32.u64 _r1429,_d1755;cvt.u32.u64 _r1430,_d946;sub.s32 _r1431,_r1429,_r1430;and.b32 _r1432,_r1431,65535;
-min.u32 _r1433,_r2404,_r1432;shr.u32 _r1434,_r1429,16;shr.u64 _d952,_d946,16;cvt.u32.u64 _r1435,_d952;sub.s32 _r1436,_r1434,_r1435;and.b32 _r1437,_r1436,65535;min.u32 _r1438,_r2405,_r1437;
-setp.ge.u32 _p587,_r2404,_r1432;setp.ge.u32 _p588,_r2405,_r1437;{ .reg .b32 tmp; mov.b64 {tmp,_r1439},_d1755; }{ .reg .b32 tmp; mov.b64 {tmp,_r1440},_d946; }sub.s32 _r1441,_r1439,_r1440;
-and.b32 _r1442,_r1441,65535;min.u32 _r1443,_r1442,512;cvt.u64.u32 _d953,_r1443;shl.b64 _d954,_d953,32;selp.b64 _d955,_d954,0,_p588;selp.b64 _d956,_d955,0,_p587;cvt.u64.u32 _d957,_r1433;
-add.s64 _d958,_d946,_d957;and.b64 _d959,_d958,65535;cvt.u64.u32 _d960,_r1438;add.s64 _d961,_d952,_d960;shl.b64 _d962,_d961,16;and.b64 _d963,_d962,4294901760;or.b64 _d964,_d963,_d959;
+st.relaxed.gpu.global.u64 [_d950],_d951;mov.b64 _d1755,_d951;_L201: cvt.u32.u64 _r1414,_d1755;cvt.u32.u64 _r1415,_d946;sub.s32 _r1416,_r1414,_r1415;and.b32 _r1417,_r1416,65535;
+min.u32 _r1418,_r2372,_r1417;shr.u32 _r1419,_r1414,16;shr.u64 _d952,_d946,16;cvt.u32.u64 _r1420,_d952;sub.s32 _r1421,_r1419,_r1420;and.b32 _r1422,_r1421,65535;min.u32 _r1423,_r2373,_r1422;
+setp.ge.u32 _p587,_r2372,_r1417;setp.ge.u32 _p588,_r2373,_r1422;{ .reg .b32 tmp; mov.b64 {tmp,_r1424},_d1755; }{ .reg .b32 tmp; mov.b64 {tmp,_r1425},_d946; }sub.s32 _r1426,_r1424,_r1425;
+and.b32 _r1427,_r1426,65535;min.u32 _r1428,_r1427,512;cvt.u64.u32 _d953,_r1428;shl.b64 _d954,_d953,32;selp.b64 _d955,_d954,0,_p588;selp.b64 _d956,_d955,0,_p587;cvt.u64.u32 _d957,_r1418;
+add.s64 _d958,_d946,_d957;and.b64 _d959,_d958,65535;cvt.u64.u32 _d960,_r1423;add.s64 _d961,_d952,_d960;shl.b64 _d962,_d961,16;and.b64 _d963,_d962,4294901760;or.b64 _d964,_d963,_d959;
 add.s64 _d965,_d956,_d946;and.b64 _d966,_d965,281470681743360;or.b64 _d967,_d964,_d966;setp.eq.b64 _p589,_d967,_d1755;selp.b64 _d968,4611686018427387904,4611967493404098560,_p589;
 or.b64 _d1750,_d968,_d967;mov.pred _p1144,-1;_L200: @_p1144 bra _L180;ld.b64 _d100,[_d1723];setp.eq.b64 _p590,_d100,0;@_p590 bra _L192;shr.u64 _d969,_d98,18;cvt.u32.u64 _r195,_d969;
-setp.eq.b32 _p592,_r153,_r195;mov.pred _p591,0;mov.b64 _d1757,0;mov.pred _p1146,_p591;@_p592 bra _L202;and.b32 _r1444,_r154,1;setp.ne.b32 _p593,_r1444,0;@_p593 bra _L203;or.b32 _r1446,_r154,1;
-atom.acquire.gpu.global.cas.b32 _r1445,[_d100],_r154,_r1446;setp.ne.b32 _p594,_r1445,_r154;@_p594 bra _L203;ld.b64 _d974,[_d100+24];add.s64 _d970,_d974,384;st.relaxed.sys.global.u32 [_d970],_r1446;
+setp.eq.b32 _p592,_r153,_r195;mov.pred _p591,0;mov.b64 _d1757,0;mov.pred _p1146,_p591;@_p592 bra _L202;and.b32 _r1429,_r154,1;setp.ne.b32 _p593,_r1429,0;@_p593 bra _L203;or.b32 _r1431,_r154,1;
+atom.acquire.gpu.global.cas.b32 _r1430,[_d100],_r154,_r1431;setp.ne.b32 _p594,_r1430,_r154;@_p594 bra _L203;ld.b64 _d974,[_d100+24];add.s64 _d970,_d974,384;st.relaxed.sys.global.u32 [_d970],_r1431;
 add.s64 _d972,_d100,8;ld.relaxed.gpu.global.u64 _d971,[_d972];add.s64 _d976,_d100,16;ld.relaxed.gpu.global.u64 _d1756,[_d976];ld.b64 _d973,[_d100+24];ld.acquire.sys.global.u64 _d977,[_d973];
 and.b64 _d975,_d971,281474976710656;setp.ne.b64 _p595,_d975,0;@_p595 bra _L204;setp.eq.b64 _p596,_d977,_d971;mov.pred _p1145,0;mov.b64 _d1757,0;@_p596 bra _L205;
-st.relaxed.gpu.global.u64 [_d976],_d977;mov.b64 _d1756,_d977;_L204: cvt.u32.u64 _r1447,_d1756;cvt.u32.u64 _r1448,_d971;sub.s32 _r1449,_r1447,_r1448;and.b32 _r1450,_r1449,65535;
-min.u32 _r1451,_r2404,_r1450;shr.u32 _r1452,_r1447,16;shr.u64 _d978,_d971,16;cvt.u32.u64 _r1453,_d978;sub.s32 _r1454,_r1452,_r1453;and.b32 _r1455,_r1454,65535;min.u32 _r1456,_r2405,_r1455;
-setp.ge.u32 _p597,_r2404,_r1450;setp.ge.u32 _p598,_r2405,_r1455;{ .reg .b32 tmp; mov.b64 {tmp,_r1457},_d1756; }{ .reg .b32 tmp; mov.b64 {tmp,_r1458},_d971; }sub.s32 _r1459,_r1457,_r1458;
-and.b32 _r1460,_r1459,65535;min.u32 _r1461,_r1460,512;cvt.u64.u32 _d979,_r1461;shl.b64 _d980,_d979,32;selp.b64 _d981,_d980,0,_p598;selp.b64 _d982,_d981,0,_p597;cvt.u64.u32 _d983,_r1451;
-add.s64 _d984,_d971,_d983;and.b64 _d985,_d984,65535;cvt.u64.u32 _d986,_r1456;add.s64 _d987,_d978,_d986;shl.b64 _d988,_d987,16;and.b64 _d989,_d988,4294901760;or.b64 _d990,_d989,_d985;
+st.relaxed.gpu.global.u64 [_d976],_d977;mov.b64 _d1756,_d977;_L204: cvt.u32.u64 _r1432,_d1756;cvt.u32.u64 _r1433,_d971;sub.s32 _r1434,_r1432,_r1433;and.b32 _r1435,_r1434,65535;
+min.u32 _r1436,_r2372,_r1435;shr.u32 _r1437,_r1432,16;shr.u64 _d978,_d971,16;cvt.u32.u64 _r1438,_d978;sub.s32 _r1439,_r1437,_r1438;and.b32 _r1440,_r1439,65535;min.u32 _r1441,_r2373,_r1440;
+setp.ge.u32 _p597,_r2372,_r1435;setp.ge.u32 _p598,_r2373,_r1440;{ .reg .b32 tmp; mov.b64 {tmp,_r1442},_d1756; }{ .reg .b32 tmp; mov.b64 {tmp,_r1443},_d971; }sub.s32 _r1444,_r1442,_r1443;
+and.b32 _r1445,_r1444,65535;min.u32 _r1446,_r1445,512;cvt.u64.u32 _d979,_r1446;shl.b64 _d980,_d979,32;selp.b64 _d981,_d980,0,_p598;selp.b64 _d982,_d981,0,_p597;cvt.u64.u32 _d983,_r1436;
+add.s64 _d984,_d971,_d983;and.b64 _d985,_d984,65535;cvt.u64.u32 _d986,_r1441;add.s64 _d987,_d978,_d986;shl.b64 _d988,_d987,16;and.b64 _d989,_d988,4294901760;or.b64 _d990,_d989,_d985;
 add.s64 _d991,_d982,_d971;and.b64 _d992,_d991,281470681743360;or.b64 _d993,_d990,_d992;setp.eq.b64 _p599,_d993,_d1756;or.b64 _d994,_d993,281474976710656;selp.b64 _d1757,_d993,_d994,_p599;
-mov.pred _p1145,-1;_L205: mov.pred _p1146,-1;mov.b32 _r153,_r195;@_p1145 bra _L202;mov.u64 _d995,%%globaltimer;shr.u64 _d998,_d995,18;cvt.u32.u64 _r1462,_d998;add.s64 _d996,_d100,44;
-st.relaxed.gpu.global.u32 [_d996],_r1462;ld.relaxed.gpu.global.u32 _r1463,[_d100];add.s32 _r1464,_r1463,1;ld.b64 _d999,[_d100+24];add.s64 _d997,_d999,384;st.relaxed.sys.global.u32 [_d997],_r1464;
-st.release.gpu.global.u32 [_d100],_r1464;_L203: ld.relaxed.gpu.global.u32 _r154,[_d100];mov.b32 _r153,_r195;mov.b64 _d1757,0;mov.pred _p1146,_p591;_L202: not.pred _p600,_p1146;@_p600 bra _L192;
-bra.uni _L206;_L192: setp.gt.u64 _p601,_d98,32000;@_p601 bra _L207;bra.uni _L181;_L207: shr.u64 _d1000,_d98,7;min.u64 _d1001,_d1000,4000;cvt.u32.u64 _r1465,_d1001;nanosleep.u32 _r1465;bra.uni _L181;
-_L183: add.s32 _r159,_r1156,_r157;cvt.u32.u64 _r1162,_d798;add.s64 _d78,_d1732,160;ld.b32 _r1163,[_d1732+160];sub.s32 _r1164,_r1162,_r159;add.s32 _r160,_r1164,_r1163;setp.gt.s32 _p472,_r160,-1;
+mov.pred _p1145,-1;_L205: mov.pred _p1146,-1;mov.b32 _r153,_r195;@_p1145 bra _L202;mov.u64 _d995,%%globaltimer;shr.u64 _d998,_d995,18;cvt.u32.u64 _r1447,_d998;add.s64 _d996,_d100,44;
+st.relaxed.gpu.global.u32 [_d996],_r1447;ld.relaxed.gpu.global.u32 _r1448,[_d100];add.s32 _r1449,_r1448,1;ld.b64 _d999,[_d100+24];add.s64 _d997,_d999,384;st.relaxed.sys.global.u32 [_d997],_r1449;
+st.release.gpu.global.u32 [_d100],_r1449;_L203: ld.relaxed.gpu.global.u32 _r154,[_d100];mov.b32 _r153,_r195;mov.b64 _d1757,0;mov.pred _p1146,_p591;_L202: not.pred _p600,_p1146;@_p600 bra _L192;
+bra.uni _L206;_L192: setp.gt.u64 _p601,_d98,32000;@_p601 bra _L207;bra.uni _L181;_L207: shr.u64 _d1000,_d98,7;min.u64 _d1001,_d1000,4000;cvt.u32.u64 _r1450,_d1001;nanosleep.u32 _r1450;bra.uni _L181;
+_L183: add.s32 _r159,_r1141,_r157;cvt.u32.u64 _r1147,_d798;add.s64 _d78,_d1732,160;ld.b32 _r1148,[_d1732+160];sub.s32 _r1149,_r1147,_r159;add.s32 _r160,_r1149,_r1148;setp.gt.s32 _p472,_r160,-1;
 @_p472 bra _L208;bra.uni _L209;_L208: mul.lo.s64 _d82,_d76,4294967304;add.s64 _d811,_d82,_d797;atom.relaxed.gpu.global.cas.b64 _d810,[_d1732],_d797,_d811;setp.ne.b64 _p486,_d810,_d797;
-mov.b32 _r2503,26;@_p486 bra _L186;shr.u64 _d77,_d797,32;cvt.u64.u32 _d813,_r159;shl.b64 _d814,_d813,32;or.b64 _d812,_d814,_d77;st.relaxed.gpu.global.u64 [_d1722],_d812;
-ld.v2.b64 {_d83,_d84},[_d1732+128];ld.v2.b64 {_d85,_d86},[_d1732+144];ld.v4.b32 {_r163,_r164,_r165,_r1176},[_d78];setp.eq.b32 _p487,_r1156,0;add.s32 _r2406,_r163,-1;@_p487 bra _L210;
-setp.eq.b32 _p488,_r1156,1;and.b32 _r1187,_r2406,_r157;mul.wide.u32 _d818,_r1187,64;add.s64 _d815,_d83,_d818;ld.b32 _r1188,[_d1732+248];sub.s32 _r1189,_r1188,_r1156;ld.b64 _d819,[_d1732+240];
-mul.wide.u32 _d820,_r1189,32;add.s64 _d821,_d819,_d820;ld.b64 _d822,[_d821];ld.b64 _d823,[_d821+8];ld.v2.b32 {_r1190,_r1191},[_d821+16];ld.b32 _r1192,[_d821+24];setp.eq.b32 _p489,_r1192,0;
-selp.b32 _r1178,1744830464,1610612736,_p488;cvt.u32.u64 _r1193,_d823;{ .reg .b32 tmp; mov.b64 {tmp,_r1194},_d823; }prmt.b32 _r1184,_r1191,0,0x123U;prmt.b32 _r1185,_r1194,0,0x123U;
-prmt.b32 _r1186,_r1193,0,0x123U;shl.b32 _r166,_r157,8;and.b32 _r1195,_r166,16776960;selp.b32 _r1196,16,8,_p489;or.b32 _r1197,_r1196,_r1195;cvt.u32.u64 _r1198,_d822;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1199},_d822; }shl.b32 _r1200,_r164,8;or.b32 _r1201,_r1200,3;prmt.b32 _r1177,_r1197,0,0x123U;prmt.b32 _r1229,_r1201,0,0x123U;mov.b32 _r1179,0;
-st.global.v4.u32 [_d815],{_r1177,_r1229,_r1178,_r1179};add.s64 _d816,_d815,16;prmt.b32 _r1180,_r1199,0,0x123U;prmt.b32 _r1181,_r1198,0,0x123U;prmt.b32 _r1182,_r1190,0,0x123U;
-st.global.v4.u32 [_d816],{_r1180,_r1181,_r1182,_r1179};add.s64 _d817,_d815,32;mov.b32 _r1183,134217728;st.global.v4.u32 [_d817],{_r1183,_r1184,_r1185,_r1186};@_p488 bra _L210;mov.b32 _r2487,1;
-setp.eq.b32 _p490,_r1156,2;@_p490 bra _L211;sub.s32 _r2486,1,_r1156;add.s32 _r2485,_r166,256;mov.b32 _r2487,1;_L212: .pragma "nounroll";add.s32 _r1212,_r157,_r2487;add.s32 _r2487,_r2487,1;
-add.s32 _r167,_r2486,1;setp.eq.b32 _p491,_r167,0;selp.b32 _r1213,134217728,0,_p491;and.b32 _r1214,_r1212,_r2406;mul.wide.u32 _d827,_r1214,64;add.s64 _d824,_d83,_d827;ld.b32 _r1215,[_d1732+248];
-add.s32 _r1216,_r2486,_r1215;ld.b64 _d828,[_d1732+240];mul.wide.u32 _d829,_r1216,32;add.s64 _d830,_d828,_d829;ld.b64 _d831,[_d830];ld.b64 _d832,[_d830+8];ld.v2.b32 {_r1217,_r1218},[_d830+16];
-ld.b32 _r1219,[_d830+24];setp.eq.b32 _p492,_r1219,0;selp.b32 _r1220,0,-2147483648,_p492;or.b32 _r1203,_r1220,_r1213;cvt.u32.u64 _r1221,_d832;{ .reg .b32 tmp; mov.b64 {tmp,_r1222},_d832; }
-prmt.b32 _r1209,_r1218,0,0x123U;prmt.b32 _r1210,_r1222,0,0x123U;prmt.b32 _r1211,_r1221,0,0x123U;and.b32 _r1223,_r2485,16776960;selp.b32 _r1224,16,8,_p492;or.b32 _r1225,_r1224,_r1223;
-cvt.u32.u64 _r1226,_d831;{ .reg .b32 tmp; mov.b64 {tmp,_r1227},_d831; }prmt.b32 _r1202,_r1225,0,0x123U;mov.b32 _r1204,0;st.global.v4.u32 [_d824],{_r1202,_r1229,_r1203,_r1204};add.s64 _d825,_d824,16;
-prmt.b32 _r1205,_r1227,0,0x123U;prmt.b32 _r1206,_r1226,0,0x123U;prmt.b32 _r1207,_r1217,0,0x123U;st.global.v4.u32 [_d825],{_r1205,_r1206,_r1207,_r1204};add.s64 _d826,_d824,32;mov.b32 _r1208,134217728;
-st.global.v4.u32 [_d826],{_r1208,_r1209,_r1210,_r1211};add.s32 _r2485,_r2485,256;setp.ne.b32 _p493,_r167,-1;mov.b32 _r2486,_r167;@_p493 bra _L212;_L211: add.s32 _r1239,_r2487,_r157;
-add.s32 _r1240,_r2487,1;setp.eq.b32 _p494,_r1240,_r1156;selp.b32 _r1241,134217728,0,_p494;and.b32 _r1242,_r1239,_r2406;mul.wide.u32 _d836,_r1242,64;add.s64 _d833,_d83,_d836;
-sub.s32 _r1243,_r2487,_r1156;ld.b32 _r1244,[_d1732+248];add.s32 _r1245,_r1243,_r1244;ld.b64 _d837,[_d1732+240];mul.wide.u32 _d838,_r1245,32;add.s64 _d839,_d837,_d838;ld.b64 _d840,[_d839];
-ld.b64 _d841,[_d839+8];ld.v2.b32 {_r1246,_r1247},[_d839+16];ld.b32 _r1248,[_d839+24];setp.eq.b32 _p495,_r1248,0;selp.b32 _r1249,0,-2147483648,_p495;or.b32 _r1230,_r1249,_r1241;
-cvt.u32.u64 _r1250,_d841;{ .reg .b32 tmp; mov.b64 {tmp,_r1251},_d841; }prmt.b32 _r1236,_r1247,0,0x123U;prmt.b32 _r1237,_r1251,0,0x123U;prmt.b32 _r1238,_r1250,0,0x123U;shl.b32 _r1252,_r1239,8;
-and.b32 _r1253,_r1252,16776960;selp.b32 _r1254,16,8,_p495;or.b32 _r1255,_r1254,_r1253;cvt.u32.u64 _r1256,_d840;{ .reg .b32 tmp; mov.b64 {tmp,_r1257},_d840; }prmt.b32 _r1228,_r1255,0,0x123U;
-mov.b32 _r1231,0;st.global.v4.u32 [_d833],{_r1228,_r1229,_r1230,_r1231};add.s64 _d834,_d833,16;prmt.b32 _r1232,_r1257,0,0x123U;prmt.b32 _r1233,_r1256,0,0x123U;prmt.b32 _r1234,_r1246,0,0x123U;
-st.global.v4.u32 [_d834],{_r1232,_r1233,_r1234,_r1231};add.s64 _d835,_d833,32;mov.b32 _r1235,134217728;st.global.v4.u32 [_d835],{_r1235,_r1236,_r1237,_r1238};_L210: neg.s32 _r155,_r1155;
-and.b64 _d87,_d797,4294967295;setp.eq.b64 _p496,_d87,0;@_p496 bra _L213;and.b32 _r1258,_r165,1;setp.ne.b32 _p497,_r1258,0;not.pred _p498,_p497;@_p498 bra _L214;bra.uni _L215;_L214: fence.acq_rel.gpu;
-bra.uni _L216;_L198: ld.b64 _d943,[_d74+16];setp.eq.b64 _p581,_d943,0;mov.b64 _d75,0;@_p581 bra _L199;ld.relaxed.gpu.global.u32 _r1427,[_d943];and.b32 _r1425,_r1427,1;setp.ne.b32 _p582,_r1425,0;
-@_p582 bra _L199;or.b32 _r1428,_r1427,1;atom.acquire.gpu.global.cas.b32 _r1426,[_d943],_r1427,_r1428;setp.ne.b32 _p583,_r1426,_r1427;@_p583 bra _L199;ld.b64 _d945,[_d943+24];add.s64 _d944,_d945,384;
-st.relaxed.sys.global.u32 [_d944],_r1428;mov.b64 _d75,_d943;bra.uni _L199;_L209: ld.b32 _r1165,[_d1732+168];and.b32 _r161,_r1165,1;setp.eq.b32 _p473,_r161,0;@_p473 bra _L217;bra.uni _L218;_L217:
-ld.b64 _d79,[_d1732+176];add.s64 _d802,_d79,60;ld.acquire.sys.global.u32 _r1169,[_d802];prmt.b32 _r162,_r1169,0,0x123U;and.b32 _r1170,_r162,240;setp.ne.b32 _p476,_r1170,208;@_p476 bra _L219;
-add.s64 _d807,_d79,52;ld.relaxed.sys.global.u32 _r1172,[_d807];ld.b64 _d80,[_d1732+264];setp.eq.b64 _p478,_d80,0;@_p478 bra _L220;ld.acquire.sys.global.u32 _r1174,[_d80];setp.ne.b32 _p479,_r1174,0;
-mov.b64 _d1751,34359738368;@_p479 bra _L221;_L220: shr.u32 _r1173,_r1172,24;cvt.u16.u32 _s3,_r1173;add.s16 _s19,_s3,-18;setp.lt.u16 _p480,_s19,2;@_p480 bra _L222;mov.b64 _d1751,34359738368;
-setp.eq.b16 _p481,_s3,240;@_p481 bra _L221;setp.ne.b16 _p482,_s3,21;@_p482 bra _L223;bra.uni _L221;_L223: mov.b64 _d1751,30064771072;bra.uni _L221;_L218: ld.relaxed.gpu.global.u32 _r1166,[_d1726];
-setp.eq.b32 _p474,_r1166,0;@_p474 bra _L224;bra.uni _L225;_L224: mov.b32 _r1168,1;atom.relaxed.gpu.global.or.b32 _r1167,[_d1726],_r1168;setp.eq.b32 _p475,_r1167,0;@_p475 bra _L217;bra.uni _L225;_L213:
+mov.b32 _r2471,26;@_p486 bra _L186;shr.u64 _d77,_d797,32;cvt.u64.u32 _d813,_r159;shl.b64 _d814,_d813,32;or.b64 _d812,_d814,_d77;st.relaxed.gpu.global.u64 [_d1722],_d812;
+ld.v2.b64 {_d83,_d84},[_d1732+128];ld.v2.b64 {_d85,_d86},[_d1732+144];ld.v4.b32 {_r163,_r164,_r165,_r1161},[_d78];setp.eq.b32 _p487,_r1141,0;add.s32 _r2374,_r163,-1;@_p487 bra _L210;
+setp.eq.b32 _p488,_r1141,1;and.b32 _r1172,_r2374,_r157;mul.wide.u32 _d818,_r1172,64;add.s64 _d815,_d83,_d818;ld.b32 _r1173,[_d1732+248];sub.s32 _r1174,_r1173,_r1141;ld.b64 _d819,[_d1732+240];
+mul.wide.u32 _d820,_r1174,32;add.s64 _d821,_d819,_d820;ld.b64 _d822,[_d821];ld.b64 _d823,[_d821+8];ld.v2.b32 {_r1175,_r1176},[_d821+16];ld.b32 _r1177,[_d821+24];setp.eq.b32 _p489,_r1177,0;
+selp.b32 _r1163,1744830464,1610612736,_p488;cvt.u32.u64 _r1178,_d823;{ .reg .b32 tmp; mov.b64 {tmp,_r1179},_d823; }prmt.b32 _r1169,_r1176,0,0x123U;prmt.b32 _r1170,_r1179,0,0x123U;
+prmt.b32 _r1171,_r1178,0,0x123U;shl.b32 _r166,_r157,8;and.b32 _r1180,_r166,16776960;selp.b32 _r1181,16,8,_p489;or.b32 _r1182,_r1181,_r1180;cvt.u32.u64 _r1183,_d822;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1184},_d822; }shl.b32 _r1185,_r164,8;or.b32 _r1186,_r1185,3;prmt.b32 _r1162,_r1182,0,0x123U;prmt.b32 _r1214,_r1186,0,0x123U;mov.b32 _r1164,0;
+st.global.v4.u32 [_d815],{_r1162,_r1214,_r1163,_r1164};add.s64 _d816,_d815,16;prmt.b32 _r1165,_r1184,0,0x123U;prmt.b32 _r1166,_r1183,0,0x123U;prmt.b32 _r1167,_r1175,0,0x123U;
+st.global.v4.u32 [_d816],{_r1165,_r1166,_r1167,_r1164};add.s64 _d817,_d815,32;mov.b32 _r1168,134217728;st.global.v4.u32 [_d817],{_r1168,_r1169,_r1170,_r1171};@_p488 bra _L210;mov.b32 _r2455,1;
+setp.eq.b32 _p490,_r1141,2;@_p490 bra _L211;sub.s32 _r2454,1,_r1141;add.s32 _r2453,_r166,256;mov.b32 _r2455,1;_L212: .pragma "nounroll";add.s32 _r1197,_r157,_r2455;add.s32 _r2455,_r2455,1;
+add.s32 _r167,_r2454,1;setp.eq.b32 _p491,_r167,0;selp.b32 _r1198,134217728,0,_p491;and.b32 _r1199,_r1197,_r2374;mul.wide.u32 _d827,_r1199,64;add.s64 _d824,_d83,_d827;ld.b32 _r1200,[_d1732+248];
+add.s32 _r1201,_r2454,_r1200;ld.b64 _d828,[_d1732+240];mul.wide.u32 _d829,_r1201,32;add.s64 _d830,_d828,_d829;ld.b64 _d831,[_d830];ld.b64 _d832,[_d830+8];ld.v2.b32 {_r1202,_r1203},[_d830+16];
+ld.b32 _r1204,[_d830+24];setp.eq.b32 _p492,_r1204,0;selp.b32 _r1205,0,-2147483648,_p492;or.b32 _r1188,_r1205,_r1198;cvt.u32.u64 _r1206,_d832;{ .reg .b32 tmp; mov.b64 {tmp,_r1207},_d832; }
+prmt.b32 _r1194,_r1203,0,0x123U;prmt.b32 _r1195,_r1207,0,0x123U;prmt.b32 _r1196,_r1206,0,0x123U;and.b32 _r1208,_r2453,16776960;selp.b32 _r1209,16,8,_p492;or.b32 _r1210,_r1209,_r1208;
+cvt.u32.u64 _r1211,_d831;{ .reg .b32 tmp; mov.b64 {tmp,_r1212},_d831; }prmt.b32 _r1187,_r1210,0,0x123U;mov.b32 _r1189,0;st.global.v4.u32 [_d824],{_r1187,_r1214,_r1188,_r1189};add.s64 _d825,_d824,16;
+prmt.b32 _r1190,_r1212,0,0x123U;prmt.b32 _r1191,_r1211,0,0x123U;prmt.b32 _r1192,_r1202,0,0x123U;st.global.v4.u32 [_d825],{_r1190,_r1191,_r1192,_r1189};add.s64 _d826,_d824,32;mov.b32 _r1193,134217728;
+st.global.v4.u32 [_d826],{_r1193,_r1194,_r1195,_r1196};add.s32 _r2453,_r2453,256;setp.ne.b32 _p493,_r167,-1;mov.b32 _r2454,_r167;@_p493 bra _L212;_L211: add.s32 _r1224,_r2455,_r157;
+add.s32 _r1225,_r2455,1;setp.eq.b32 _p494,_r1225,_r1141;selp.b32 _r1226,134217728,0,_p494;and.b32 _r1227,_r1224,_r2374;mul.wide.u32 _d836,_r1227,64;add.s64 _d833,_d83,_d836;
+sub.s32 _r1228,_r2455,_r1141;ld.b32 _r1229,[_d1732+248];add.s32 _r1230,_r1228,_r1229;ld.b64 _d837,[_d1732+240];mul.wide.u32 _d838,_r1230,32;add.s64 _d839,_d837,_d838;ld.b64 _d840,[_d839];
+ld.b64 _d841,[_d839+8];ld.v2.b32 {_r1231,_r1232},[_d839+16];ld.b32 _r1233,[_d839+24];setp.eq.b32 _p495,_r1233,0;selp.b32 _r1234,0,-2147483648,_p495;or.b32 _r1215,_r1234,_r1226;
+cvt.u32.u64 _r1235,_d841;{ .reg .b32 tmp; mov.b64 {tmp,_r1236},_d841; }prmt.b32 _r1221,_r1232,0,0x123U;prmt.b32 _r1222,_r1236,0,0x123U;prmt.b32 _r1223,_r1235,0,0x123U;shl.b32 _r1237,_r1224,8;
+and.b32 _r1238,_r1237,16776960;selp.b32 _r1239,16,8,_p495;or.b32 _r1240,_r1239,_r1238;cvt.u32.u64 _r1241,_d840;{ .reg .b32 tmp; mov.b64 {tmp,_r1242},_d840; }prmt.b32 _r1213,_r1240,0,0x123U;
+mov.b32 _r1216,0;st.global.v4.u32 [_d833],{_r1213,_r1214,_r1215,_r1216};add.s64 _d834,_d833,16;prmt.b32 _r1217,_r1242,0,0x123U;prmt.b32 _r1218,_r1241,0,0x123U;prmt.b32 _r1219,_r1231,0,0x123U;
+st.global.v4.u32 [_d834],{_r1217,_r1218,_r1219,_r1216};add.s64 _d835,_d833,32;mov.b32 _r1220,134217728;st.global.v4.u32 [_d835],{_r1220,_r1221,_r1222,_r1223};_L210: neg.s32 _r155,_r1140;
+and.b64 _d87,_d797,4294967295;setp.eq.b64 _p496,_d87,0;@_p496 bra _L213;and.b32 _r1243,_r165,1;setp.ne.b32 _p497,_r1243,0;not.pred _p498,_p497;@_p498 bra _L214;bra.uni _L215;_L214: fence.acq_rel.gpu;
+bra.uni _L216;_L198: ld.b64 _d943,[_d74+16];setp.eq.b64 _p581,_d943,0;mov.b64 _d75,0;@_p581 bra _L199;ld.relaxed.gpu.global.u32 _r1412,[_d943];and.b32 _r1410,_r1412,1;setp.ne.b32 _p582,_r1410,0;
+@_p582 bra _L199;or.b32 _r1413,_r1412,1;atom.acquire.gpu.global.cas.b32 _r1411,[_d943],_r1412,_r1413;setp.ne.b32 _p583,_r1411,_r1412;@_p583 bra _L199;ld.b64 _d945,[_d943+24];add.s64 _d944,_d945,384;
+st.relaxed.sys.global.u32 [_d944],_r1413;mov.b64 _d75,_d943;bra.uni _L199;_L209: ld.b32 _r1150,[_d1732+168];and.b32 _r161,_r1150,1;setp.eq.b32 _p473,_r161,0;@_p473 bra _L217;bra.uni _L218;_L217:
+ld.b64 _d79,[_d1732+176];add.s64 _d802,_d79,60;ld.acquire.sys.global.u32 _r1154,[_d802];prmt.b32 _r162,_r1154,0,0x123U;and.b32 _r1155,_r162,240;setp.ne.b32 _p476,_r1155,208;@_p476 bra _L219;
+add.s64 _d807,_d79,52;ld.relaxed.sys.global.u32 _r1157,[_d807];ld.b64 _d80,[_d1732+264];setp.eq.b64 _p478,_d80,0;@_p478 bra _L220;ld.acquire.sys.global.u32 _r1159,[_d80];setp.ne.b32 _p479,_r1159,0;
+mov.b64 _d1751,34359738368;@_p479 bra _L221;_L220: shr.u32 _r1158,_r1157,24;cvt.u16.u32 _s3,_r1158;add.s16 _s19,_s3,-18;setp.lt.u16 _p480,_s19,2;@_p480 bra _L222;mov.b64 _d1751,34359738368;
+setp.eq.b16 _p481,_s3,240;@_p481 bra _L221;setp.ne.b16 _p482,_s3,21;@_p482 bra _L223;bra.uni _L221;_L223: mov.b64 _d1751,30064771072;bra.uni _L221;_L218: ld.relaxed.gpu.global.u32 _r1151,[_d1726];
+setp.eq.b32 _p474,_r1151,0;@_p474 bra _L224;bra.uni _L225;_L224: mov.b32 _r1153,1;atom.relaxed.gpu.global.or.b32 _r1152,[_d1726],_r1153;setp.eq.b32 _p475,_r1152,0;@_p475 bra _L217;bra.uni _L225;_L213:
 and.b64 _d842,_d797,-4294967296;add.s64 _d88,_d842,_d82;or.b64 _d844,_d88,1;atom.relaxed.gpu.global.cas.b64 _d843,[_d1732],_d88,_d844;and.b32 _r168,_r165,1;setp.eq.b32 _p499,_r168,0;@_p499 bra _L226;
-bra.uni _L227;_L226: fence.acq_rel.gpu;bra.uni _L228;_L219: add.s32 _r1171,_r162,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s16},_r1171; }cvt.u16.u64 _s17,_d798;setp.eq.b16 _p477,_s16,_s17;@_p477 bra _L229;
+bra.uni _L227;_L226: fence.acq_rel.gpu;bra.uni _L228;_L219: add.s32 _r1156,_r162,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s16},_r1156; }cvt.u16.u64 _s17,_d798;setp.eq.b16 _p477,_s16,_s17;@_p477 bra _L229;
 sub.s16 _s18,_s16,_s17;cvt.u64.u16 _d803,_s18;add.s64 _d804,_d798,_d803;and.b64 _d806,_d804,4294967295;atom.release.gpu.global.cas.b64 _d805,[_d1725],_d798,_d806;bra.uni _L229;_L215: fence.acq_rel.sys;
-bra.uni _L216;_L227: fence.acq_rel.sys;_L228: setp.ne.b64 _p500,_d843,_d88;@_p500 bra _L216;and.b32 _r1398,_r155,31;mov.b32 _r1399,-1;shr.u32 _r1400,_r1399,_r1398;cvt.u64.u32 _d923,_r1400;
-cvt.u32.u64 _r1401,_d77;and.b32 _r1402,_r1401,31;shl.b64 _d924,_d923,_r1402;shr.u64 _d929,_d924,32;and.b32 _r1403,_r2406,_r157;shr.u32 _r1404,_r1403,5;mul.wide.u32 _d925,_r1404,8;
-add.s64 _d921,_d84,_d925;and.b64 _d922,_d924,4294967295;atom.relaxed.gpu.global.xor.b64 _d920,[_d921],_d922;setp.lt.u32 _p557,_r1156,2;setp.eq.b64 _p558,_d929,0;or.pred _p559,_p557,_p558;
-@_p559 bra _L230;add.s32 _r1405,_r157,32;and.b32 _r1406,_r2406,_r1405;shr.u32 _r1407,_r1406,5;mul.wide.u32 _d926,_r1407,8;add.s64 _d928,_d84,_d926;atom.relaxed.gpu.global.xor.b64 _d927,[_d928],_d929;
-_L230: { .reg .b32 tmp; mov.b64 {tmp,_r1409},_d88; }and.b32 _r1410,_r1409,65535;prmt.b32 _r1408,_r1410,0,0x123U;st.relaxed.sys.global.u32 [_d85],_r1408;setp.eq.b64 _p560,_d86,0;@_p560 bra _L231;
-@_p499 bra _L232;bra.uni _L233;_L232: fence.acq_rel.gpu;bra.uni _L234;_L216: and.b32 _r1259,_r155,31;mov.b32 _r1260,-1;shr.u32 _r1261,_r1260,_r1259;cvt.u64.u32 _d848,_r1261;cvt.u32.u64 _r1262,_d77;
-and.b32 _r1263,_r1262,31;shl.b64 _d89,_d848,_r1263;shr.u64 _d90,_d89,32;and.b32 _r1264,_r2406,_r157;shr.u32 _r1265,_r1264,5;mul.wide.u32 _d849,_r1265,8;add.s64 _d846,_d84,_d849;
-and.b64 _d847,_d89,4294967295;atom.relaxed.gpu.global.xor.b64 _d845,[_d846],_d847;setp.lt.u32 _p501,_r1156,2;setp.eq.b64 _p502,_d90,0;or.pred _p503,_p501,_p502;add.s32 _r1266,_r157,32;
-and.b32 _r1267,_r2406,_r1266;shr.u32 _r1268,_r1267,5;mul.wide.u32 _d850,_r1268,8;add.s64 _d858,_d84,_d850;mov.b32 _r2488,0;@_p503 bra _L235;atom.relaxed.gpu.global.xor.b64 _d851,[_d858],_d90;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2488},_d851; }_L235: shr.u64 _d852,_d845,32;and.b64 _d853,_d852,_d89;setp.ne.b64 _p504,_d853,0;@_p504 bra _L236;bra.uni _L237;_L236: shl.b64 _d854,_d853,32;
-not.b64 _d856,_d854;atom.relaxed.gpu.global.and.b64 _d855,[_d846],_d856;_L237: cvt.u32.u64 _r1269,_d90;and.b32 _r169,_r2488,_r1269;setp.eq.b32 _p505,_r169,0;@_p505 bra _L238;cvt.u64.u32 _d860,_r169;
+bra.uni _L216;_L227: fence.acq_rel.sys;_L228: setp.ne.b64 _p500,_d843,_d88;@_p500 bra _L216;and.b32 _r1383,_r155,31;mov.b32 _r1384,-1;shr.u32 _r1385,_r1384,_r1383;cvt.u64.u32 _d923,_r1385;
+cvt.u32.u64 _r1386,_d77;and.b32 _r1387,_r1386,31;shl.b64 _d924,_d923,_r1387;shr.u64 _d929,_d924,32;and.b32 _r1388,_r2374,_r157;shr.u32 _r1389,_r1388,5;mul.wide.u32 _d925,_r1389,8;
+add.s64 _d921,_d84,_d925;and.b64 _d922,_d924,4294967295;atom.relaxed.gpu.global.xor.b64 _d920,[_d921],_d922;setp.lt.u32 _p557,_r1141,2;setp.eq.b64 _p558,_d929,0;or.pred _p559,_p557,_p558;
+@_p559 bra _L230;add.s32 _r1390,_r157,32;and.b32 _r1391,_r2374,_r1390;shr.u32 _r1392,_r1391,5;mul.wide.u32 _d926,_r1392,8;add.s64 _d928,_d84,_d926;atom.relaxed.gpu.global.xor.b64 _d927,[_d928],_d929;
+_L230: { .reg .b32 tmp; mov.b64 {tmp,_r1394},_d88; }and.b32 _r1395,_r1394,65535;prmt.b32 _r1393,_r1395,0,0x123U;st.relaxed.sys.global.u32 [_d85],_r1393;setp.eq.b64 _p560,_d86,0;@_p560 bra _L231;
+@_p499 bra _L232;bra.uni _L233;_L232: fence.acq_rel.gpu;bra.uni _L234;_L216: and.b32 _r1244,_r155,31;mov.b32 _r1245,-1;shr.u32 _r1246,_r1245,_r1244;cvt.u64.u32 _d848,_r1246;cvt.u32.u64 _r1247,_d77;
+and.b32 _r1248,_r1247,31;shl.b64 _d89,_d848,_r1248;shr.u64 _d90,_d89,32;and.b32 _r1249,_r2374,_r157;shr.u32 _r1250,_r1249,5;mul.wide.u32 _d849,_r1250,8;add.s64 _d846,_d84,_d849;
+and.b64 _d847,_d89,4294967295;atom.relaxed.gpu.global.xor.b64 _d845,[_d846],_d847;setp.lt.u32 _p501,_r1141,2;setp.eq.b64 _p502,_d90,0;or.pred _p503,_p501,_p502;add.s32 _r1251,_r157,32;
+and.b32 _r1252,_r2374,_r1251;shr.u32 _r1253,_r1252,5;mul.wide.u32 _d850,_r1253,8;add.s64 _d858,_d84,_d850;mov.b32 _r2456,0;@_p503 bra _L235;atom.relaxed.gpu.global.xor.b64 _d851,[_d858],_d90;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2456},_d851; }_L235: shr.u64 _d852,_d845,32;and.b64 _d853,_d852,_d89;setp.ne.b64 _p504,_d853,0;@_p504 bra _L236;bra.uni _L237;_L236: shl.b64 _d854,_d853,32;
+not.b64 _d856,_d854;atom.relaxed.gpu.global.and.b64 _d855,[_d846],_d856;_L237: cvt.u32.u64 _r1254,_d90;and.b32 _r169,_r2456,_r1254;setp.eq.b32 _p505,_r169,0;@_p505 bra _L238;cvt.u64.u32 _d860,_r169;
 shl.b64 _d861,_d860,32;not.b64 _d859,_d861;atom.relaxed.gpu.global.and.b64 _d857,[_d858],_d859;bra.uni _L238;_L222: mov.b64 _d1751,38654705664;_L221: ld.relaxed.gpu.global.u64 _d1752,[_d1725];_L239:
 .pragma "nounroll";setp.gt.u64 _p483,_d1752,4294967295;@_p483 bra _L229;or.b64 _d808,_d1752,_d1751;atom.release.gpu.global.cas.b64 _d81,[_d1725],_d1752,_d808;setp.eq.b64 _p484,_d81,_d1752;
-mov.b64 _d1752,_d81;@_p484 bra _L229;bra.uni _L239;_L229: @_p473 bra _L225;mov.b32 _r1175,0;st.relaxed.gpu.global.u32 [_d1726],_r1175;_L225: and.b64 _d809,_d797,4294967288;setp.eq.b64 _p485,_d809,0;
-mov.b32 _r2501,26;@_p485 bra _L240;_L238: ld.b64 _d91,[_d1732+136];ld.v2.b64 {_d92,_d93},[_d1732+144];ld.v4.b32 {_r170,_r171,_r172,_r1270},[_d78];mov.b64 _d863,2;
-atom.release.gpu.global.or.b64 _d862,[_d1732],_d863;and.b64 _d864,_d862,2;setp.ne.b64 _p506,_d864,0;mov.b32 _r2501,26;@_p506 bra _L240;and.b64 _d865,_d862,1;setp.ne.b64 _p507,_d865,0;
+mov.b64 _d1752,_d81;@_p484 bra _L229;bra.uni _L239;_L229: @_p473 bra _L225;mov.b32 _r1160,0;st.relaxed.gpu.global.u32 [_d1726],_r1160;_L225: and.b64 _d809,_d797,4294967288;setp.eq.b64 _p485,_d809,0;
+mov.b32 _r2469,26;@_p485 bra _L240;_L238: ld.b64 _d91,[_d1732+136];ld.v2.b64 {_d92,_d93},[_d1732+144];ld.v4.b32 {_r170,_r171,_r172,_r1255},[_d78];mov.b64 _d863,2;
+atom.release.gpu.global.or.b64 _d862,[_d1732],_d863;and.b64 _d864,_d862,2;setp.ne.b64 _p506,_d864,0;mov.b32 _r2469,26;@_p506 bra _L240;and.b64 _d865,_d862,1;setp.ne.b64 _p507,_d865,0;
 not.pred _p508,_p507;@_p508 bra _L241;mov.u64 _d1753,%%globaltimer;ld.relaxed.gpu.global.u64 _d866,[_d1732];and.b64 _d867,_d866,1;setp.ne.b64 _p509,_d867,0;not.pred _p510,_p509;@_p510 bra _L241;
-bra.uni _L242;_L241: mov.b64 _d879,3;atom.acquire.gpu.global.xor.b64 _d878,[_d1732],_d879;{ .reg .b32 tmp; mov.b64 {tmp,_r173},_d878; }cvt.u32.u64 _r1273,_d878;shr.u32 _r1274,_r1273,3;
-sub.s32 _r174,_r173,_r1274;shr.u64 _d880,_d878,2;and.b64 _d881,_d880,1;setp.ne.b64 _p521,_d881,0;setp.eq.b32 _p522,_r1274,0;or.pred _p523,_p521,_p522;mov.b32 _r2494,_r174;@_p523 bra _L243;
-bra.uni _L244;_L243: setp.eq.b32 _p554,_r2494,_r174;@_p554 bra _L245;and.b32 _r194,_r172,1;setp.eq.b32 _p555,_r194,0;@_p555 bra _L246;bra.uni _L247;_L246: fence.acq_rel.gpu;bra.uni _L248;_L249:
-setp.lt.s32 _p553,_r2492,0;@_p553 bra _L244;bra.uni _L243;_L244: .pragma "nounroll";add.s32 _r176,_r170,-1;and.b32 _r1275,_r2494,_r176;shr.u32 _r1276,_r1275,5;mul.wide.u32 _d898,_r1276,8;
-add.s64 _d883,_d91,_d898;ld.relaxed.gpu.global.u64 _d882,[_d883];add.s32 _r1277,_r2494,32;and.b32 _r1278,_r1277,_r176;shr.u32 _r1279,_r1278,5;mul.wide.u32 _d899,_r1279,8;add.s64 _d885,_d91,_d899;
-ld.relaxed.gpu.global.u64 _d884,[_d885];add.s32 _r1280,_r2494,64;and.b32 _r1281,_r1280,_r176;shr.u32 _r1282,_r1281,5;mul.wide.u32 _d900,_r1282,8;add.s64 _d887,_d91,_d900;
-ld.relaxed.gpu.global.u64 _d886,[_d887];add.s32 _r1283,_r2494,96;and.b32 _r1284,_r1283,_r176;shr.u32 _r1285,_r1284,5;mul.wide.u32 _d901,_r1285,8;add.s64 _d889,_d91,_d901;
-ld.relaxed.gpu.global.u64 _d888,[_d889];add.s32 _r1286,_r2494,128;and.b32 _r1287,_r1286,_r176;shr.u32 _r1288,_r1287,5;mul.wide.u32 _d902,_r1288,8;add.s64 _d891,_d91,_d902;
-ld.relaxed.gpu.global.u64 _d890,[_d891];add.s32 _r1289,_r2494,160;and.b32 _r1290,_r1289,_r176;shr.u32 _r1291,_r1290,5;mul.wide.u32 _d903,_r1291,8;add.s64 _d893,_d91,_d903;
-ld.relaxed.gpu.global.u64 _d892,[_d893];add.s32 _r1292,_r2494,192;and.b32 _r1293,_r1292,_r176;shr.u32 _r1294,_r1293,5;mul.wide.u32 _d904,_r1294,8;add.s64 _d895,_d91,_d904;
-ld.relaxed.gpu.global.u64 _d894,[_d895];add.s32 _r1295,_r2494,224;and.b32 _r1296,_r1295,_r176;shr.u32 _r1297,_r1296,5;mul.wide.u32 _d905,_r1297,8;add.s64 _d897,_d91,_d905;
-ld.relaxed.gpu.global.u64 _d896,[_d897];cvt.u32.u64 _r1298,_d882;max.u32 _r184,_r170,32;and.b32 _r1299,_r2494,_r184;setp.ne.b32 _p524,_r1299,0;selp.b32 _r1300,-1,0,_p524;xor.b32 _r1301,_r1298,_r1300;
-and.b32 _r1302,_r2494,31;shr.u32 _r1303,_r1301,_r1302;not.b32 _r185,_r1303;setp.eq.b32 _p525,_r185,0;mov.b32 _r2490,32;@_p525 bra _L250;add.s32 _r1304,_r185,-1;not.b32 _r1305,_r185;
-and.b32 _r1306,_r1305,_r1304;popc.b32 _r2490,_r1306;_L250: and.b32 _r183,_r2494,-32;add.s32 _r2494,_r2490,_r2494;sub.s32 _r1307,_r2494,_r183;add.s32 _r1308,_r1307,-32;setp.lt.s32 _p526,_r1308,0;
-@_p526 bra _L251;cvt.u32.u64 _r1309,_d884;and.b32 _r1310,_r2494,_r184;setp.ne.b32 _p527,_r1310,0;selp.b32 _r1311,-1,0,_p527;xor.b32 _r1312,_r1309,_r1311;and.b32 _r1313,_r2494,31;
-shr.u32 _r1314,_r1312,_r1313;not.b32 _r187,_r1314;setp.eq.b32 _p528,_r187,0;mov.b32 _r2493,32;@_p528 bra _L252;add.s32 _r1315,_r187,-1;not.b32 _r1316,_r187;and.b32 _r1317,_r1316,_r1315;
-popc.b32 _r2493,_r1317;_L252: add.s32 _r2494,_r2493,_r2494;_L251: sub.s32 _r1318,_r2494,_r183;add.s32 _r1319,_r1318,-64;setp.lt.s32 _p529,_r1319,0;@_p529 bra _L253;cvt.u32.u64 _r177,_d886;
-and.b32 _r1320,_r2494,_r184;setp.ne.b32 _p530,_r1320,0;selp.b32 _r1321,-1,0,_p530;xor.b32 _r1322,_r177,_r1321;and.b32 _r1323,_r2494,31;shr.u32 _r1324,_r1322,_r1323;not.b32 _r188,_r1324;
-setp.eq.b32 _p531,_r188,0;mov.b32 _r2495,32;@_p531 bra _L254;add.s32 _r1325,_r188,-1;not.b32 _r1326,_r188;and.b32 _r1327,_r1326,_r1325;popc.b32 _r2495,_r1327;_L254: add.s32 _r2494,_r2495,_r2494;_L253:
-sub.s32 _r1328,_r2494,_r183;add.s32 _r1329,_r1328,-96;setp.lt.s32 _p532,_r1329,0;@_p532 bra _L255;cvt.u32.u64 _r178,_d888;and.b32 _r1330,_r2494,_r184;setp.ne.b32 _p533,_r1330,0;
-selp.b32 _r1331,-1,0,_p533;xor.b32 _r1332,_r178,_r1331;and.b32 _r1333,_r2494,31;shr.u32 _r1334,_r1332,_r1333;not.b32 _r189,_r1334;setp.eq.b32 _p534,_r189,0;mov.b32 _r2496,32;@_p534 bra _L256;
-add.s32 _r1335,_r189,-1;not.b32 _r1336,_r189;and.b32 _r1337,_r1336,_r1335;popc.b32 _r2496,_r1337;_L256: add.s32 _r2494,_r2496,_r2494;_L255: sub.s32 _r1338,_r2494,_r183;add.s32 _r1339,_r1338,-128;
-setp.lt.s32 _p535,_r1339,0;@_p535 bra _L257;cvt.u32.u64 _r179,_d890;and.b32 _r1340,_r2494,_r184;setp.ne.b32 _p536,_r1340,0;selp.b32 _r1341,-1,0,_p536;xor.b32 _r1342,_r179,_r1341;
-and.b32 _r1343,_r2494,31;shr.u32 _r1344,_r1342,_r1343;not.b32 _r190,_r1344;setp.eq.b32 _p537,_r190,0;mov.b32 _r2497,32;@_p537 bra _L258;add.s32 _r1345,_r190,-1;not.b32 _r1346,_r190;
-and.b32 _r1347,_r1346,_r1345;popc.b32 _r2497,_r1347;_L258: add.s32 _r2494,_r2497,_r2494;_L257: sub.s32 _r1348,_r2494,_r183;add.s32 _r1349,_r1348,-160;setp.lt.s32 _p538,_r1349,0;@_p538 bra _L259;
-cvt.u32.u64 _r180,_d892;and.b32 _r1350,_r2494,_r184;setp.ne.b32 _p539,_r1350,0;selp.b32 _r1351,-1,0,_p539;xor.b32 _r1352,_r180,_r1351;and.b32 _r1353,_r2494,31;shr.u32 _r1354,_r1352,_r1353;
-not.b32 _r191,_r1354;setp.eq.b32 _p540,_r191,0;mov.b32 _r2498,32;@_p540 bra _L260;add.s32 _r1355,_r191,-1;not.b32 _r1356,_r191;and.b32 _r1357,_r1356,_r1355;popc.b32 _r2498,_r1357;_L260:
-add.s32 _r2494,_r2498,_r2494;_L259: sub.s32 _r1358,_r2494,_r183;add.s32 _r1359,_r1358,-192;setp.lt.s32 _p541,_r1359,0;@_p541 bra _L261;cvt.u32.u64 _r181,_d894;and.b32 _r1360,_r2494,_r184;
-setp.ne.b32 _p542,_r1360,0;selp.b32 _r1361,-1,0,_p542;xor.b32 _r1362,_r181,_r1361;and.b32 _r1363,_r2494,31;shr.u32 _r1364,_r1362,_r1363;not.b32 _r192,_r1364;setp.eq.b32 _p543,_r192,0;
-mov.b32 _r2499,32;@_p543 bra _L262;add.s32 _r1365,_r192,-1;not.b32 _r1366,_r192;and.b32 _r1367,_r1366,_r1365;popc.b32 _r2499,_r1367;_L262: add.s32 _r2494,_r2499,_r2494;_L261:
-sub.s32 _r1368,_r2494,_r183;add.s32 _r1369,_r1368,-224;setp.lt.s32 _p544,_r1369,0;@_p544 bra _L263;cvt.u32.u64 _r182,_d896;and.b32 _r1370,_r2494,_r184;setp.ne.b32 _p545,_r1370,0;
-selp.b32 _r1371,-1,0,_p545;xor.b32 _r1372,_r182,_r1371;and.b32 _r1373,_r2494,31;shr.u32 _r1374,_r1372,_r1373;not.b32 _r193,_r1374;setp.eq.b32 _p546,_r193,0;mov.b32 _r2500,32;@_p546 bra _L264;
-add.s32 _r1375,_r193,-1;not.b32 _r1376,_r193;and.b32 _r1377,_r1376,_r1375;popc.b32 _r2500,_r1377;_L264: add.s32 _r2494,_r2500,_r2494;_L263: add.s32 _r1378,_r183,256;setp.ne.b32 _p547,_r2494,_r1378;
-sub.s32 _r2492,_r2494,_r173;setp.lt.s32 _p548,_r2492,0;and.pred _p549,_p547,_p548;@_p549 bra _L265;bra.uni _L249;_L265: and.b32 _r1379,_r2494,31;or.b32 _r1380,_r1379,32;mov.b64 _d909,1;
-shl.b64 _d908,_d909,_r1380;and.b32 _r1381,_r2494,_r176;shr.u32 _r1382,_r1381,5;mul.wide.u32 _d910,_r1382,8;add.s64 _d907,_d91,_d910;atom.relaxed.gpu.global.or.b64 _d906,[_d907],_d908;
-and.b32 _r1383,_r2494,_r184;setp.ne.b32 _p550,_r1383,0;cvt.u32.u64 _r1384,_d906;selp.b32 _r1385,-1,0,_p550;xor.b32 _r1386,_r1384,_r1385;shr.u32 _r1387,_r1386,_r1379;not.b32 _r186,_r1387;
-setp.eq.b32 _p551,_r186,0;mov.b32 _r2491,32;@_p551 bra _L266;add.s32 _r1388,_r186,-1;not.b32 _r1389,_r186;and.b32 _r1390,_r1389,_r1388;popc.b32 _r2491,_r1390;_L266: setp.eq.b32 _p552,_r2491,0;
-@_p552 bra _L243;add.s32 _r2494,_r2491,_r2494;sub.s32 _r2492,_r2494,_r173;bra.uni _L249;_L242: mov.b32 _r2489,0;bra.uni _L267;_L268: ld.relaxed.gpu.global.u64 _d873,[_d1732];and.b64 _d874,_d873,1;
+bra.uni _L242;_L241: mov.b64 _d879,3;atom.acquire.gpu.global.xor.b64 _d878,[_d1732],_d879;{ .reg .b32 tmp; mov.b64 {tmp,_r173},_d878; }cvt.u32.u64 _r1258,_d878;shr.u32 _r1259,_r1258,3;
+sub.s32 _r174,_r173,_r1259;shr.u64 _d880,_d878,2;and.b64 _d881,_d880,1;setp.ne.b64 _p521,_d881,0;setp.eq.b32 _p522,_r1259,0;or.pred _p523,_p521,_p522;mov.b32 _r2462,_r174;@_p523 bra _L243;
+bra.uni _L244;_L243: setp.eq.b32 _p554,_r2462,_r174;@_p554 bra _L245;and.b32 _r194,_r172,1;setp.eq.b32 _p555,_r194,0;@_p555 bra _L246;bra.uni _L247;_L246: fence.acq_rel.gpu;bra.uni _L248;_L249:
+setp.lt.s32 _p553,_r2460,0;@_p553 bra _L244;bra.uni _L243;_L244: .pragma "nounroll";add.s32 _r176,_r170,-1;and.b32 _r1260,_r2462,_r176;shr.u32 _r1261,_r1260,5;mul.wide.u32 _d898,_r1261,8;
+add.s64 _d883,_d91,_d898;ld.relaxed.gpu.global.u64 _d882,[_d883];add.s32 _r1262,_r2462,32;and.b32 _r1263,_r1262,_r176;shr.u32 _r1264,_r1263,5;mul.wide.u32 _d899,_r1264,8;add.s64 _d885,_d91,_d899;
+ld.relaxed.gpu.global.u64 _d884,[_d885];add.s32 _r1265,_r2462,64;and.b32 _r1266,_r1265,_r176;shr.u32 _r1267,_r1266,5;mul.wide.u32 _d900,_r1267,8;add.s64 _d887,_d91,_d900;
+ld.relaxed.gpu.global.u64 _d886,[_d887];add.s32 _r1268,_r2462,96;and.b32 _r1269,_r1268,_r176;shr.u32 _r1270,_r1269,5;mul.wide.u32 _d901,_r1270,8;add.s64 _d889,_d91,_d901;
+ld.relaxed.gpu.global.u64 _d888,[_d889];add.s32 _r1271,_r2462,128;and.b32 _r1272,_r1271,_r176;shr.u32 _r1273,_r1272,5;mul.wide.u32 _d902,_r1273,8;add.s64 _d891,_d91,_d902;
+ld.relaxed.gpu.global.u64 _d890,[_d891];add.s32 _r1274,_r2462,160;and.b32 _r1275,_r1274,_r176;shr.u32 _r1276,_r1275,5;mul.wide.u32 _d903,_r1276,8;add.s64 _d893,_d91,_d903;
+ld.relaxed.gpu.global.u64 _d892,[_d893];add.s32 _r1277,_r2462,192;and.b32 _r1278,_r1277,_r176;shr.u32 _r1279,_r1278,5;mul.wide.u32 _d904,_r1279,8;add.s64 _d895,_d91,_d904;
+ld.relaxed.gpu.global.u64 _d894,[_d895];add.s32 _r1280,_r2462,224;and.b32 _r1281,_r1280,_r176;shr.u32 _r1282,_r1281,5;mul.wide.u32 _d905,_r1282,8;add.s64 _d897,_d91,_d905;
+ld.relaxed.gpu.global.u64 _d896,[_d897];cvt.u32.u64 _r1283,_d882;max.u32 _r184,_r170,32;and.b32 _r1284,_r2462,_r184;setp.ne.b32 _p524,_r1284,0;selp.b32 _r1285,-1,0,_p524;xor.b32 _r1286,_r1283,_r1285;
+and.b32 _r1287,_r2462,31;shr.u32 _r1288,_r1286,_r1287;not.b32 _r185,_r1288;setp.eq.b32 _p525,_r185,0;mov.b32 _r2458,32;@_p525 bra _L250;add.s32 _r1289,_r185,-1;not.b32 _r1290,_r185;
+and.b32 _r1291,_r1290,_r1289;popc.b32 _r2458,_r1291;_L250: and.b32 _r183,_r2462,-32;add.s32 _r2462,_r2458,_r2462;sub.s32 _r1292,_r2462,_r183;add.s32 _r1293,_r1292,-32;setp.lt.s32 _p526,_r1293,0;
+@_p526 bra _L251;cvt.u32.u64 _r1294,_d884;and.b32 _r1295,_r2462,_r184;setp.ne.b32 _p527,_r1295,0;selp.b32 _r1296,-1,0,_p527;xor.b32 _r1297,_r1294,_r1296;and.b32 _r1298,_r2462,31;
+shr.u32 _r1299,_r1297,_r1298;not.b32 _r187,_r1299;setp.eq.b32 _p528,_r187,0;mov.b32 _r2461,32;@_p528 bra _L252;add.s32 _r1300,_r187,-1;not.b32 _r1301,_r187;and.b32 _r1302,_r1301,_r1300;
+popc.b32 _r2461,_r1302;_L252: add.s32 _r2462,_r2461,_r2462;_L251: sub.s32 _r1303,_r2462,_r183;add.s32 _r1304,_r1303,-64;setp.lt.s32 _p529,_r1304,0;@_p529 bra _L253;cvt.u32.u64 _r177,_d886;
+and.b32 _r1305,_r2462,_r184;setp.ne.b32 _p530,_r1305,0;selp.b32 _r1306,-1,0,_p530;xor.b32 _r1307,_r177,_r1306;and.b32 _r1308,_r2462,31;shr.u32 _r1309,_r1307,_r1308;not.b32 _r188,_r1309;
+setp.eq.b32 _p531,_r188,0;mov.b32 _r2463,32;@_p531 bra _L254;add.s32 _r1310,_r188,-1;not.b32 _r1311,_r188;and.b32 _r1312,_r1311,_r1310;popc.b32 _r2463,_r1312;_L254: add.s32 _r2462,_r2463,_r2462;_L253:
+sub.s32 _r1313,_r2462,_r183;add.s32 _r1314,_r1313,-96;setp.lt.s32 _p532,_r1314,0;@_p532 bra _L255;cvt.u32.u64 _r178,_d888;and.b32 _r1315,_r2462,_r184;setp.ne.b32 _p533,_r1315,0;
+selp.b32 _r1316,-1,0,_p533;xor.b32 _r1317,_r178,_r1316;and.b32 _r1318,_r2462,31;shr.u32 _r1319,_r1317,_r1318;not.b32 _r189,_r1319;setp.eq.b32 _p534,_r189,0;mov.b32 _r2464,32;@_p534 bra _L256;
+add.s32 _r1320,_r189,-1;not.b32 _r1321,_r189;and.b32 _r1322,_r1321,_r1320;popc.b32 _r2464,_r1322;_L256: add.s32 _r2462,_r2464,_r2462;_L255: sub.s32 _r1323,_r2462,_r183;add.s32 _r1324,_r1323,-128;
+setp.lt.s32 _p535,_r1324,0;@_p535 bra _L257;cvt.u32.u64 _r179,_d890;and.b32 _r1325,_r2462,_r184;setp.ne.b32 _p536,_r1325,0;selp.b32 _r1326,-1,0,_p536;xor.b32 _r1327,_r179,_r1326;
+and.b32 _r1328,_r2462,31;shr.u32 _r1329,_r1327,_r1328;not.b32 _r190,_r1329;setp.eq.b32 _p537,_r190,0;mov.b32 _r2465,32;@_p537 bra _L258;add.s32 _r1330,_r190,-1;not.b32 _r1331,_r190;
+and.b32 _r1332,_r1331,_r1330;popc.b32 _r2465,_r1332;_L258: add.s32 _r2462,_r2465,_r2462;_L257: sub.s32 _r1333,_r2462,_r183;add.s32 _r1334,_r1333,-160;setp.lt.s32 _p538,_r1334,0;@_p538 bra _L259;
+cvt.u32.u64 _r180,_d892;and.b32 _r1335,_r2462,_r184;setp.ne.b32 _p539,_r1335,0;selp.b32 _r1336,-1,0,_p539;xor.b32 _r1337,_r180,_r1336;and.b32 _r1338,_r2462,31;shr.u32 _r1339,_r1337,_r1338;
+not.b32 _r191,_r1339;setp.eq.b32 _p540,_r191,0;mov.b32 _r2466,32;@_p540 bra _L260;add.s32 _r1340,_r191,-1;not.b32 _r1341,_r191;and.b32 _r1342,_r1341,_r1340;popc.b32 _r2466,_r1342;_L260:
+add.s32 _r2462,_r2466,_r2462;_L259: sub.s32 _r1343,_r2462,_r183;add.s32 _r1344,_r1343,-192;setp.lt.s32 _p541,_r1344,0;@_p541 bra _L261;cvt.u32.u64 _r181,_d894;and.b32 _r1345,_r2462,_r184;
+setp.ne.b32 _p542,_r1345,0;selp.b32 _r1346,-1,0,_p542;xor.b32 _r1347,_r181,_r1346;and.b32 _r1348,_r2462,31;shr.u32 _r1349,_r1347,_r1348;not.b32 _r192,_r1349;setp.eq.b32 _p543,_r192,0;
+mov.b32 _r2467,32;@_p543 bra _L262;add.s32 _r1350,_r192,-1;not.b32 _r1351,_r192;and.b32 _r1352,_r1351,_r1350;popc.b32 _r2467,_r1352;_L262: add.s32 _r2462,_r2467,_r2462;_L261:
+sub.s32 _r1353,_r2462,_r183;add.s32 _r1354,_r1353,-224;setp.lt.s32 _p544,_r1354,0;@_p544 bra _L263;cvt.u32.u64 _r182,_d896;and.b32 _r1355,_r2462,_r184;setp.ne.b32 _p545,_r1355,0;
+selp.b32 _r1356,-1,0,_p545;xor.b32 _r1357,_r182,_r1356;and.b32 _r1358,_r2462,31;shr.u32 _r1359,_r1357,_r1358;not.b32 _r193,_r1359;setp.eq.b32 _p546,_r193,0;mov.b32 _r2468,32;@_p546 bra _L264;
+add.s32 _r1360,_r193,-1;not.b32 _r1361,_r193;and.b32 _r1362,_r1361,_r1360;popc.b32 _r2468,_r1362;_L264: add.s32 _r2462,_r2468,_r2462;_L263: add.s32 _r1363,_r183,256;setp.ne.b32 _p547,_r2462,_r1363;
+sub.s32 _r2460,_r2462,_r173;setp.lt.s32 _p548,_r2460,0;and.pred _p549,_p547,_p548;@_p549 bra _L265;bra.uni _L249;_L265: and.b32 _r1364,_r2462,31;or.b32 _r1365,_r1364,32;mov.b64 _d909,1;
+shl.b64 _d908,_d909,_r1365;and.b32 _r1366,_r2462,_r176;shr.u32 _r1367,_r1366,5;mul.wide.u32 _d910,_r1367,8;add.s64 _d907,_d91,_d910;atom.relaxed.gpu.global.or.b64 _d906,[_d907],_d908;
+and.b32 _r1368,_r2462,_r184;setp.ne.b32 _p550,_r1368,0;cvt.u32.u64 _r1369,_d906;selp.b32 _r1370,-1,0,_p550;xor.b32 _r1371,_r1369,_r1370;shr.u32 _r1372,_r1371,_r1364;not.b32 _r186,_r1372;
+setp.eq.b32 _p551,_r186,0;mov.b32 _r2459,32;@_p551 bra _L266;add.s32 _r1373,_r186,-1;not.b32 _r1374,_r186;and.b32 _r1375,_r1374,_r1373;popc.b32 _r2459,_r1375;_L266: setp.eq.b32 _p552,_r2459,0;
+@_p552 bra _L243;add.s32 _r2462,_r2459,_r2462;sub.s32 _r2460,_r2462,_r173;bra.uni _L249;_L242: mov.b32 _r2457,0;bra.uni _L267;_L268: ld.relaxed.gpu.global.u64 _d873,[_d1732];and.b64 _d874,_d873,1;
 setp.ne.b64 _p514,_d874,0;not.pred _p515,_p514;@_p515 bra _L241;_L267: .pragma "nounroll";mov.u64 _d94,%%globaltimer;sub.s64 _d95,_d94,_d1753;ld.b64 _d868,[_d1732+192];ld.b64 _d869,[_d868];
-shr.u64 _d870,_d869,3;setp.le.u64 _p511,_d95,_d870;@_p511 bra _L269;add.s32 _r2489,_r2489,1;setp.eq.b32 _p512,_r2489,8;mov.b64 _d1753,_d94;@_p512 bra _L270;_L269: setp.gt.u64 _p513,_d95,32000;
-@_p513 bra _L271;bra.uni _L268;_L271: shr.u64 _d871,_d95,7;min.u64 _d872,_d871,4000;cvt.u32.u64 _r1271,_d872;nanosleep.u32 _r1271;bra.uni _L268;_L247: fence.acq_rel.sys;_L248:
-and.b32 _r1392,_r2494,65535;prmt.b32 _r1391,_r1392,0,0x123U;st.relaxed.sys.global.u32 [_d92],_r1391;setp.eq.b64 _p556,_d93,0;@_p556 bra _L245;@_p555 bra _L272;bra.uni _L273;_L272: fence.acq_rel.gpu;
-bra.uni _L274;_L273: fence.acq_rel.sys;_L274: shr.u32 _r1393,_r1391,8;prmt.b32 _r1394,_r171,0,0x123U;shr.u32 _r1395,_r1394,8;cvt.u64.u32 _d912,_r1395;shl.b64 _d913,_d912,32;cvt.u64.u32 _d914,_r1393;
-or.b64 _d911,_d913,_d914;st.mmio.relaxed.sys.global.u64 [_d93],_d911;_L245: sub.s32 _r1397,_r2494,_r174;mul.wide.u32 _d917,_r1397,8;not.b64 _d918,_d917;
-mov.u32 _r1396,%%lanemask_lt; shr.u32 _r1396,_r1396,31;cvt.u64.u32 _d919,_r1396;or.b64 _d916,_d919,_d918;atom.release.gpu.global.add.u64 _d915,[_d1732],_d916;bra.uni _L240;_L270:
+shr.u64 _d870,_d869,3;setp.le.u64 _p511,_d95,_d870;@_p511 bra _L269;add.s32 _r2457,_r2457,1;setp.eq.b32 _p512,_r2457,8;mov.b64 _d1753,_d94;@_p512 bra _L270;_L269: setp.gt.u64 _p513,_d95,32000;
+@_p513 bra _L271;bra.uni _L268;_L271: shr.u64 _d871,_d95,7;min.u64 _d872,_d871,4000;cvt.u32.u64 _r1256,_d872;nanosleep.u32 _r1256;bra.uni _L268;_L247: fence.acq_rel.sys;_L248:
+and.b32 _r1377,_r2462,65535;prmt.b32 _r1376,_r1377,0,0x123U;st.relaxed.sys.global.u32 [_d92],_r1376;setp.eq.b64 _p556,_d93,0;@_p556 bra _L245;@_p555 bra _L272;bra.uni _L273;_L272: fence.acq_rel.gpu;
+bra.uni _L274;_L273: fence.acq_rel.sys;_L274: shr.u32 _r1378,_r1376,8;prmt.b32 _r1379,_r171,0,0x123U;shr.u32 _r1380,_r1379,8;cvt.u64.u32 _d912,_r1380;shl.b64 _d913,_d912,32;cvt.u64.u32 _d914,_r1378;
+or.b64 _d911,_d913,_d914;st.mmio.relaxed.sys.global.u64 [_d93],_d911;_L245: sub.s32 _r1382,_r2462,_r174;mul.wide.u32 _d917,_r1382,8;not.b64 _d918,_d917;
+mov.u32 _r1381,%%lanemask_lt; shr.u32 _r1381,_r1381,31;cvt.u64.u32 _d919,_r1381;or.b64 _d916,_d919,_d918;atom.release.gpu.global.add.u64 _d915,[_d1732],_d916;bra.uni _L240;_L270:
 ld.relaxed.gpu.global.u64 _d1754,[_d1725];_L275: .pragma "nounroll";shr.u64 _d96,_d1754,32;setp.ne.b64 _p516,_d96,0;@_p516 bra _L276;or.b64 _d875,_d1754,25769803776;
-atom.release.gpu.global.cas.b64 _d97,[_d1725],_d1754,_d875;setp.eq.b64 _p520,_d97,_d1754;mov.b32 _r2501,6;mov.b64 _d1754,_d97;@_p520 bra _L277;bra.uni _L275;_L233: fence.acq_rel.sys;_L234:
-shr.u32 _r1411,_r1408,8;prmt.b32 _r1412,_r164,0,0x123U;shr.u32 _r1413,_r1412,8;cvt.u64.u32 _d931,_r1413;shl.b64 _d932,_d931,32;cvt.u64.u32 _d933,_r1411;or.b64 _d930,_d932,_d933;
-st.mmio.relaxed.sys.global.u64 [_d86],_d930;_L231: shl.b64 _d936,_d76,3;not.b64 _d937,_d936;mov.u32 _r1414,%%lanemask_lt; shr.u32 _r1414,_r1414,31;cvt.u64.u32 _d938,_r1414;or.b64 _d935,_d938,_d937;
-atom.release.gpu.global.add.u64 _d934,[_d1732],_d935;mov.b32 _r2501,26;bra.uni _L240;_L276: cvt.u32.u64 _r1272,_d96;setp.gt.u64 _p517,_d1754,111669149695;selp.b32 _r175,24,_r1272,_p517;
-mov.b32 _r2501,7;setp.eq.b32 _p518,_r175,6;@_p518 bra _L277;setp.eq.b32 _p519,_r175,10;@_p519 bra _L277;mov.b32 _r2501,_r175;_L277: mov.b64 _d877,4;atom.relaxed.gpu.global.or.b64 _d876,[_d1732],_d877;
-_L240: selp.b32 _r1415,0,26,_p472;setp.eq.b32 _p561,_r2501,26;selp.b32 _r2503,_r1415,_r2501,_p561;bra.uni _L186;_L189: cvt.u64.u32 _d1750,_r2503;bra.uni _L191;_L206:
-or.b64 _d1750,_d1757,-9223372036854775808;_L191: setp.eq.b64 _p602,_d75,0;@_p602 bra _L180;mov.u64 _d1002,%%globaltimer;shr.u64 _d1005,_d1002,18;cvt.u32.u64 _r1466,_d1005;add.s64 _d1003,_d75,44;
-st.relaxed.gpu.global.u32 [_d1003],_r1466;ld.relaxed.gpu.global.u32 _r1467,[_d75];add.s32 _r1468,_r1467,1;ld.b64 _d1006,[_d75+24];add.s64 _d1004,_d1006,384;st.relaxed.sys.global.u32 [_d1004],_r1468;
-st.release.gpu.global.u32 [_d75],_r1468;_L180: setp.ne.b64 _p603,_d1750,0;selp.b32 _r1470,1,0,_p603;{ .reg .pred vote,part; setp.ne.u32 vote,_r1470,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r1469,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r1469,0,vote; }setp.eq.b32 _p604,_r1469,0;mov.b32 _r2484,0;@_p604 bra _L278;@_p1108 bra _L279;
-st.shared.u64 [_r4],_d1750;_L279: { .reg .pred vote,part; setp.ne.u32 vote,_r462,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r1471,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r1471,0,vote; }ld.shared.u64 _d1007,[_r4];mov.b32 _r1473,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1473,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r1472,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r1472,0,vote; }
-setp.gt.u64 _p605,_d1007,4611686018427387903;cvt.u32.u64 _r2403,_d1007;@_p605 bra _L280;bra.uni _L281;_L280: and.b64 _d1010,_d1007,4611686018427387904;setp.eq.b64 _p606,_d1010,0;
-add.s64 _d1011,_d74,16;selp.b64 _d1012,_d1723,_d1011,_p606;ld.b64 _d1075,[_d1012];add.s64 _d1009,_d1075,8;ld.relaxed.gpu.global.u64 _d1008,[_d1009];max.u32 _r196,_r2400,1;shr.u32 _r2504,_r2412,5;
-shr.u32 _r1474,_r2403,16;shr.u64 _d1013,_d1008,16;cvt.u32.u64 _r198,_d1013;sub.s32 _r1475,_r1474,_r198;and.b32 _r199,_r1475,65535;min.u32 _r1476,_r196,_r199;setp.le.u32 _p607,_r1476,_r2504;
-@_p607 bra _L282;and.b32 _r197,_r2412,31;bra.uni _L283;_L284: add.s32 _r2504,_r2504,_r196;setp.lt.u32 _p622,_r2504,_r199;@_p622 bra _L283;bra.uni _L282;_L283: .pragma "nounroll";
-ld.b32 _r1485,[_d1075+4];and.b32 _r1486,_r198,65535;add.s32 _r1487,_r2504,_r1486;add.s32 _r1488,_r1485,2147483647;and.b32 _r1489,_r1488,_r1487;add.s32 _r1490,_r1489,_r1485;ld.b64 _d1016,[_d1075+32];
-mul.wide.u32 _d1017,_r1490,32;add.s64 _d1014,_d1016,_d1017;ld.global.v4.u32 {_r1477,_r1478,_r1479,_r1480},[_d1014];add.s64 _d1015,_d1014,16;ld.global.v4.u32 {_r1481,_r1482,_r1483,_r1484},[_d1015];
-cvt.u64.u32 _d1018,_r1478;shl.b64 _d102,_d1018,32;cvt.u64.u32 _d103,_r1477;or.b64 _d104,_d102,_d103;cvt.u64.u32 _d1019,_r1480;shl.b64 _d105,_d1019,32;cvt.u64.u32 _d106,_r1479;or.b64 _d107,_d105,_d106;
-neg.s32 _r1491,_r1477;and.b32 _r1492,_r1491,15;min.u32 _r200,_r1481,_r1492;sub.s32 _r201,_r1481,_r200;and.b32 _r202,_r201,-16;or.b32 _r1493,_r1477,_r1479;or.b32 _r203,_r1493,_r1481;
-and.b32 _r1494,_r203,7;setp.eq.b32 _p608,_r1494,0;@_p608 bra _L285;and.b32 _r1495,_r203,3;setp.eq.b32 _p609,_r1495,0;@_p609 bra _L286;sub.s32 _r204,_r1481,_r202;setp.ge.u32 _p610,_r197,_r204;
-mov.b32 _r2506,_r197;@_p610 bra _L287;_L288: .pragma "nounroll";setp.lt.u32 _p611,_r2506,_r200;selp.b32 _r1497,0,_r202,_p611;add.s32 _r1498,_r1497,_r2506;cvt.u64.u32 _d1022,_r1498;
-add.s64 _d1021,_d104,_d1022;add.s64 _d1020,_d107,_d1022;ld.global.u8 _r1496,[_d1020];st.global.u8 [_d1021],_r1496;add.s32 _r2506,_r2506,_r20;setp.lt.u32 _p612,_r2506,_r204;@_p612 bra _L288;
-bra.uni _L287;_L285: shl.b32 _r1503,_r197,3;sub.s32 _r205,_r1481,_r202;setp.ge.u32 _p616,_r1503,_r205;@_p616 bra _L287;mov.b32 _r2505,_r23;_L289: .pragma "nounroll";setp.lt.u32 _p617,_r2505,_r200;
-selp.b32 _r1504,0,_r202,_p617;add.s32 _r1505,_r1504,_r2505;cvt.u64.u32 _d1029,_r1505;add.s64 _d1028,_d104,_d1029;add.s64 _d1027,_d107,_d1029;ld.global.u64 _d1026,[_d1027];
-st.global.u64 [_d1028],_d1026;add.s32 _r2505,_r2505,_r24;setp.lt.u32 _p618,_r2505,_r205;@_p618 bra _L289;bra.uni _L287;_L286: shl.b32 _r1499,_r197,2;sub.s32 _r206,_r1481,_r202;
-setp.ge.u32 _p613,_r1499,_r206;@_p613 bra _L287;mov.b32 _r2507,_r21;_L290: .pragma "nounroll";setp.lt.u32 _p614,_r2507,_r200;selp.b32 _r1501,0,_r202,_p614;add.s32 _r1502,_r1501,_r2507;
-cvt.u64.u32 _d1025,_r1502;add.s64 _d1024,_d104,_d1025;add.s64 _d1023,_d107,_d1025;ld.global.u32 _r1500,[_d1023];st.global.u32 [_d1024],_r1500;add.s32 _r2507,_r2507,_r22;setp.lt.u32 _p615,_r2507,_r206;
-@_p615 bra _L290;_L287: shl.b32 _r1506,_r197,4;sub.s32 _r207,_r201,_r1506;setp.lt.s32 _p619,_r207,16;@_p619 bra _L284;and.b32 _r2508,_r207,2147483632;add.s64 _d1030,_d102,_d103;
-add.s32 _r1507,_r25,_r200;cvt.u64.u32 _d1031,_r1507;add.s64 _d1759,_d1030,_d1031;add.s64 _d1032,_d105,_d106;add.s64 _d1758,_d1032,_d1031;bra.uni _L291;_L292: add.s64 _d1759,_d1759,_d21;
-add.s64 _d1758,_d1758,_d21;sub.s32 _r2508,_r2508,_r26;setp.gt.s32 _p621,_r2508,0;@_p621 bra _L291;bra.uni _L284;_L291: .pragma "nounroll";ld.global.v4.u32 {_r1508,_r1509,_r1510,_r1511},[_d1758];
-setp.gt.s32 _p620,_r2508,_r2408;mov.b32 _r2509,0;mov.b32 _r2510,_r2509;mov.b32 _r2511,_r2509;mov.b32 _r2512,_r2509;@_p620 bra _L293;bra.uni _L294;_L293: add.s64 _d1033,_d22,_d1758;
-ld.global.v4.u32 {_r2509,_r2510,_r2511,_r2512},[_d1033];_L294: st.global.v4.u32 [_d1759],{_r1508,_r1509,_r1510,_r1511};@_p620 bra _L295;bra.uni _L292;_L295: add.s64 _d1034,_d22,_d1759;
-st.global.v4.u32 [_d1034],{_r2509,_r2510,_r2511,_r2512};bra.uni _L292;_L282: and.b64 _d101,_d1007,4611686018427387903;mov.b32 _r2513,_r2412;bra.uni _L296;_L297: st.global.u64 [_d109],_d108;_L298:
-add.s32 _r2513,_r2513,_r5;setp.lt.u32 _p630,_r2513,_r209;@_p630 bra _L296;bra.uni _L299;_L296: .pragma "nounroll";cvt.u32.u64 _r208,_d1008;sub.s32 _r1512,_r2403,_r208;and.b32 _r209,_r1512,65535;
-setp.ge.u32 _p623,_r2513,_r209;mov.b32 _r2514,0;mov.b64 _d108,0;mov.b64 _d109,_d108;@_p623 bra _L300;and.b32 _r1520,_r208,65535;add.s32 _r1521,_r2513,_r1520;ld.b32 _r1522,[_d1075+4];
-add.s32 _r1523,_r1522,-1;and.b32 _r1524,_r1523,_r1521;ld.b64 _d1037,[_d1075+32];mul.wide.u32 _d1038,_r1524,32;add.s64 _d1035,_d1037,_d1038;ld.global.v4.u32 {_r1513,_r1514,_r1515,_r1516},[_d1035];
-add.s64 _d1036,_d1035,16;ld.global.v4.u32 {_r2514,_r1517,_r1518,_r1519},[_d1036];cvt.u64.u32 _d1039,_r1514;shl.b64 _d1040,_d1039,32;cvt.u64.u32 _d1041,_r1513;or.b64 _d109,_d1040,_d1041;
-cvt.u64.u32 _d1042,_r1516;shl.b64 _d1043,_d1042,32;cvt.u64.u32 _d1044,_r1515;or.b64 _d108,_d1043,_d1044;_L300: setp.eq.b32 _p624,_r2514,4;@_p624 bra _L301;setp.ne.b32 _p625,_r2514,8;@_p625 bra _L302;
-and.b64 _d1046,_d109,7;setp.ne.b64 _p627,_d1046,0;@_p627 bra _L302;bra.uni _L297;_L301: and.b64 _d1045,_d109,3;setp.eq.b64 _p626,_d1045,0;@_p626 bra _L303;_L302: setp.eq.b32 _p628,_r2514,0;
-@_p628 bra _L298;cvt.u64.u32 _d1760,_r2514;_L304: .pragma "nounroll";cvt.u32.u64 _r1526,_d108;st.global.u8 [_d109],_r1526;add.s64 _d109,_d109,1;shr.u64 _d108,_d108,8;add.s64 _d1760,_d1760,-1;
-setp.ne.b64 _p629,_d1760,0;@_p629 bra _L304;bra.uni _L298;_L303: cvt.u32.u64 _r1525,_d108;st.global.u32 [_d109],_r1525;bra.uni _L298;_L299: { .reg .b32 tmp; mov.b64 {tmp,_r1527},_d1007; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1528},_d1008; }sub.s32 _r1529,_r1527,_r1528;and.b32 _r211,_r1529,65535;setp.eq.b32 _p631,_r211,0;@_p631 bra _L305;selp.b32 _r210,1,32,_p1113;shr.u64 _d110,_d1008,32;
-cvt.u32.u64 _r1530,_d110;and.b32 _r1531,_r1530,65535;add.s32 _r212,_r2412,_r1531;mov.b64 _d1764,0;mov.b32 _r213,0;mov.b64 _d1763,_d1764;mov.b64 _d1762,_d1764;mov.b64 _d1761,_d1764;bra.uni _L306;_L307:
-add.s32 _r213,_r213,1;setp.eq.b32 _p646,_r211,_r213;@_p646 bra _L305;_L306: .pragma "nounroll";add.s32 _r1532,_r210,-1;and.b32 _r214,_r213,_r1532;setp.eq.b32 _p632,_r214,0;
-setp.lt.u32 _p633,_r2412,_r210;and.pred _p634,_p632,_p633;@_p634 bra _L308;bra.uni _L309;_L308: add.s32 _r1533,_r2412,_r213;setp.ge.u32 _p635,_r1533,_r211;@_p635 bra _L309;ld.b32 _r1542,[_d1075+4];
-shl.b32 _r1543,_r1542,1;add.s32 _r1544,_r212,_r213;add.s32 _r1545,_r1542,-1;and.b32 _r1546,_r1545,_r1544;add.s32 _r1547,_r1546,_r1543;ld.b64 _d1049,[_d1075+32];mul.wide.u32 _d1050,_r1547,32;
-add.s64 _d1047,_d1049,_d1050;ld.global.v4.u32 {_r1534,_r1535,_r1536,_r1537},[_d1047];add.s64 _d1048,_d1047,16;ld.global.v4.u32 {_r1538,_r1539,_r1540,_r1541},[_d1048];cvt.u64.u32 _d1051,_r1535;
-shl.b64 _d1052,_d1051,32;cvt.u64.u32 _d1053,_r1534;or.b64 _d1761,_d1052,_d1053;cvt.u64.u32 _d1054,_r1537;shl.b64 _d1055,_d1054,32;cvt.u64.u32 _d1056,_r1536;or.b64 _d1762,_d1055,_d1056;
-cvt.u64.u32 _d1057,_r1539;shl.b64 _d1058,_d1057,32;cvt.u64.u32 _d1059,_r1538;or.b64 _d1763,_d1058,_d1059;cvt.u64.u32 _d1060,_r1541;shl.b64 _d1061,_d1060,32;cvt.u64.u32 _d1062,_r1540;
-or.b64 _d1764,_d1061,_d1062;_L309: mov.b32 _r1549,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1549,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r1548,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r1548,0,vote; }setp.eq.b32 _p636,_r2412,_r214;@_p636 bra _L310;bra.uni _L307;_L310: and.b64 _d1064,_d1764,4;
+atom.release.gpu.global.cas.b64 _d97,[_d1725],_d1754,_d875;setp.eq.b64 _p520,_d97,_d1754;mov.b32 _r2469,6;mov.b64 _d1754,_d97;@_p520 bra _L277;bra.uni _L275;_L233: fence.acq_rel.sys;_L234:
+shr.u32 _r1396,_r1393,8;prmt.b32 _r1397,_r164,0,0x123U;shr.u32 _r1398,_r1397,8;cvt.u64.u32 _d931,_r1398;shl.b64 _d932,_d931,32;cvt.u64.u32 _d933,_r1396;or.b64 _d930,_d932,_d933;
+st.mmio.relaxed.sys.global.u64 [_d86],_d930;_L231: shl.b64 _d936,_d76,3;not.b64 _d937,_d936;mov.u32 _r1399,%%lanemask_lt; shr.u32 _r1399,_r1399,31;cvt.u64.u32 _d938,_r1399;or.b64 _d935,_d938,_d937;
+atom.release.gpu.global.add.u64 _d934,[_d1732],_d935;mov.b32 _r2469,26;bra.uni _L240;_L276: cvt.u32.u64 _r1257,_d96;setp.gt.u64 _p517,_d1754,111669149695;selp.b32 _r175,24,_r1257,_p517;
+mov.b32 _r2469,7;setp.eq.b32 _p518,_r175,6;@_p518 bra _L277;setp.eq.b32 _p519,_r175,10;@_p519 bra _L277;mov.b32 _r2469,_r175;_L277: mov.b64 _d877,4;atom.relaxed.gpu.global.or.b64 _d876,[_d1732],_d877;
+_L240: selp.b32 _r1400,0,26,_p472;setp.eq.b32 _p561,_r2469,26;selp.b32 _r2471,_r1400,_r2469,_p561;bra.uni _L186;_L189: cvt.u64.u32 _d1750,_r2471;bra.uni _L191;_L206:
+or.b64 _d1750,_d1757,-9223372036854775808;_L191: setp.eq.b64 _p602,_d75,0;@_p602 bra _L180;mov.u64 _d1002,%%globaltimer;shr.u64 _d1005,_d1002,18;cvt.u32.u64 _r1451,_d1005;add.s64 _d1003,_d75,44;
+st.relaxed.gpu.global.u32 [_d1003],_r1451;ld.relaxed.gpu.global.u32 _r1452,[_d75];add.s32 _r1453,_r1452,1;ld.b64 _d1006,[_d75+24];add.s64 _d1004,_d1006,384;st.relaxed.sys.global.u32 [_d1004],_r1453;
+st.release.gpu.global.u32 [_d75],_r1453;_L180: setp.ne.b64 _p603,_d1750,0;selp.b32 _r1455,1,0,_p603;{ .reg .pred vote,part; setp.ne.u32 vote,_r1455,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r1454,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r1454,0,vote; }setp.eq.b32 _p604,_r1454,0;mov.b32 _r2452,0;@_p604 bra _L278;@_p1108 bra _L279;
+st.shared.u64 [_r4],_d1750;_L279: { .reg .pred vote,part; setp.ne.u32 vote,_r458,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r1456,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r1456,0,vote; }ld.shared.u64 _d1007,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r2381,0; @part barrier.sync _r2382,_r2381; @!part barrier.sync 0; }setp.gt.u64 _p605,_d1007,4611686018427387903;cvt.u32.u64 _r2371,_d1007;@_p605 bra _L280;
+bra.uni _L281;_L280: and.b64 _d1010,_d1007,4611686018427387904;setp.eq.b64 _p606,_d1010,0;add.s64 _d1011,_d74,16;selp.b64 _d1012,_d1723,_d1011,_p606;ld.b64 _d1075,[_d1012];add.s64 _d1009,_d1075,8;
+ld.relaxed.gpu.global.u64 _d1008,[_d1009];max.u32 _r196,_r2368,1;shr.u32 _r2472,_r2380,5;shr.u32 _r1457,_r2371,16;shr.u64 _d1013,_d1008,16;cvt.u32.u64 _r198,_d1013;sub.s32 _r1458,_r1457,_r198;
+and.b32 _r199,_r1458,65535;min.u32 _r1459,_r196,_r199;setp.le.u32 _p607,_r1459,_r2472;@_p607 bra _L282;and.b32 _r197,_r2380,31;bra.uni _L283;_L284: add.s32 _r2472,_r2472,_r196;
+setp.lt.u32 _p622,_r2472,_r199;@_p622 bra _L283;bra.uni _L282;_L283: .pragma "nounroll";ld.b32 _r1468,[_d1075+4];and.b32 _r1469,_r198,65535;add.s32 _r1470,_r2472,_r1469;
+add.s32 _r1471,_r1468,2147483647;and.b32 _r1472,_r1471,_r1470;add.s32 _r1473,_r1472,_r1468;ld.b64 _d1016,[_d1075+32];mul.wide.u32 _d1017,_r1473,32;add.s64 _d1014,_d1016,_d1017;
+ld.global.v4.u32 {_r1460,_r1461,_r1462,_r1463},[_d1014];add.s64 _d1015,_d1014,16;ld.global.v4.u32 {_r1464,_r1465,_r1466,_r1467},[_d1015];cvt.u64.u32 _d1018,_r1461;shl.b64 _d102,_d1018,32;
+cvt.u64.u32 _d103,_r1460;or.b64 _d104,_d102,_d103;cvt.u64.u32 _d1019,_r1463;shl.b64 _d105,_d1019,32;cvt.u64.u32 _d106,_r1462;or.b64 _d107,_d105,_d106;neg.s32 _r1474,_r1460;and.b32 _r1475,_r1474,15;
+min.u32 _r200,_r1464,_r1475;sub.s32 _r201,_r1464,_r200;and.b32 _r202,_r201,-16;or.b32 _r1476,_r1460,_r1462;or.b32 _r203,_r1476,_r1464;and.b32 _r1477,_r203,7;setp.eq.b32 _p608,_r1477,0;
+@_p608 bra _L285;and.b32 _r1478,_r203,3;setp.eq.b32 _p609,_r1478,0;@_p609 bra _L286;sub.s32 _r204,_r1464,_r202;setp.ge.u32 _p610,_r197,_r204;mov.b32 _r2474,_r197;@_p610 bra _L287;_L288:
+.pragma "nounroll";setp.lt.u32 _p611,_r2474,_r200;selp.b32 _r1480,0,_r202,_p611;add.s32 _r1481,_r1480,_r2474;cvt.u64.u32 _d1022,_r1481;add.s64 _d1021,_d104,_d1022;add.s64 _d1020,_d107,_d1022;
+ld.global.u8 _r1479,[_d1020];st.global.u8 [_d1021],_r1479;add.s32 _r2474,_r2474,_r20;setp.lt.u32 _p612,_r2474,_r204;@_p612 bra _L288;bra.uni _L287;_L285: shl.b32 _r1486,_r197,3;
+sub.s32 _r205,_r1464,_r202;setp.ge.u32 _p616,_r1486,_r205;@_p616 bra _L287;mov.b32 _r2473,_r23;_L289: .pragma "nounroll";setp.lt.u32 _p617,_r2473,_r200;selp.b32 _r1487,0,_r202,_p617;
+add.s32 _r1488,_r1487,_r2473;cvt.u64.u32 _d1029,_r1488;add.s64 _d1028,_d104,_d1029;add.s64 _d1027,_d107,_d1029;ld.global.u64 _d1026,[_d1027];st.global.u64 [_d1028],_d1026;add.s32 _r2473,_r2473,_r24;
+setp.lt.u32 _p618,_r2473,_r205;@_p618 bra _L289;bra.uni _L287;_L286: shl.b32 _r1482,_r197,2;sub.s32 _r206,_r1464,_r202;setp.ge.u32 _p613,_r1482,_r206;@_p613 bra _L287;mov.b32 _r2475,_r21;_L290:
+.pragma "nounroll";setp.lt.u32 _p614,_r2475,_r200;selp.b32 _r1484,0,_r202,_p614;add.s32 _r1485,_r1484,_r2475;cvt.u64.u32 _d1025,_r1485;add.s64 _d1024,_d104,_d1025;add.s64 _d1023,_d107,_d1025;
+ld.global.u32 _r1483,[_d1023];st.global.u32 [_d1024],_r1483;add.s32 _r2475,_r2475,_r22;setp.lt.u32 _p615,_r2475,_r206;@_p615 bra _L290;_L287: shl.b32 _r1489,_r197,4;sub.s32 _r207,_r201,_r1489;
+setp.lt.s32 _p619,_r207,16;@_p619 bra _L284;and.b32 _r2476,_r207,2147483632;add.s64 _d1030,_d102,_d103;add.s32 _r1490,_r25,_r200;cvt.u64.u32 _d1031,_r1490;add.s64 _d1759,_d1030,_d1031;
+add.s64 _d1032,_d105,_d106;add.s64 _d1758,_d1032,_d1031;bra.uni _L291;_L292: add.s64 _d1759,_d1759,_d21;add.s64 _d1758,_d1758,_d21;sub.s32 _r2476,_r2476,_r26;setp.gt.s32 _p621,_r2476,0;
+@_p621 bra _L291;bra.uni _L284;_L291: .pragma "nounroll";ld.global.v4.u32 {_r1491,_r1492,_r1493,_r1494},[_d1758];setp.gt.s32 _p620,_r2476,_r2376;mov.b32 _r2477,0;mov.b32 _r2478,_r2477;
+mov.b32 _r2479,_r2477;mov.b32 _r2480,_r2477;@_p620 bra _L293;bra.uni _L294;_L293: add.s64 _d1033,_d22,_d1758;ld.global.v4.u32 {_r2477,_r2478,_r2479,_r2480},[_d1033];_L294:
+st.global.v4.u32 [_d1759],{_r1491,_r1492,_r1493,_r1494};@_p620 bra _L295;bra.uni _L292;_L295: add.s64 _d1034,_d22,_d1759;st.global.v4.u32 [_d1034],{_r2477,_r2478,_r2479,_r2480};bra.uni _L292;_L282:
+and.b64 _d101,_d1007,4611686018427387903;mov.b32 _r2481,_r2380;bra.uni _L296;_L297: st.global.u64 [_d109],_d108;_L298: add.s32 _r2481,_r2481,_r5;setp.lt.u32 _p630,_r2481,_r209;@_p630 bra _L296;
+bra.uni _L299;_L296: .pragma "nounroll";cvt.u32.u64 _r208,_d1008;sub.s32 _r1495,_r2371,_r208;and.b32 _r209,_r1495,65535;setp.ge.u32 _p623,_r2481,_r209;mov.b32 _r2482,0;mov.b64 _d108,0;
+mov.b64 _d109,_d108;@_p623 bra _L300;and.b32 _r1503,_r208,65535;add.s32 _r1504,_r2481,_r1503;ld.b32 _r1505,[_d1075+4];add.s32 _r1506,_r1505,-1;and.b32 _r1507,_r1506,_r1504;ld.b64 _d1037,[_d1075+32];
+mul.wide.u32 _d1038,_r1507,32;add.s64 _d1035,_d1037,_d1038;ld.global.v4.u32 {_r1496,_r1497,_r1498,_r1499},[_d1035];add.s64 _d1036,_d1035,16;ld.global.v4.u32 {_r2482,_r1500,_r1501,_r1502},[_d1036];
+cvt.u64.u32 _d1039,_r1497;shl.b64 _d1040,_d1039,32;cvt.u64.u32 _d1041,_r1496;or.b64 _d109,_d1040,_d1041;cvt.u64.u32 _d1042,_r1499;shl.b64 _d1043,_d1042,32;cvt.u64.u32 _d1044,_r1498;
+or.b64 _d108,_d1043,_d1044;_L300: setp.eq.b32 _p624,_r2482,4;@_p624 bra _L301;setp.ne.b32 _p625,_r2482,8;@_p625 bra _L302;and.b64 _d1046,_d109,7;setp.ne.b64 _p627,_d1046,0;@_p627 bra _L302;
+bra.uni _L297;_L301: and.b64 _d1045,_d109,3;setp.eq.b64 _p626,_d1045,0;@_p626 bra _L303;_L302: setp.eq.b32 _p628,_r2482,0;@_p628 bra _L298;cvt.u64.u32 _d1760,_r2482;_L304: .pragma "nounroll";
+cvt.u32.u64 _r1509,_d108;st.global.u8 [_d109],_r1509;add.s64 _d109,_d109,1;shr.u64 _d108,_d108,8;add.s64 _d1760,_d1760,-1;setp.ne.b64 _p629,_d1760,0;@_p629 bra _L304;bra.uni _L298;_L303:
+cvt.u32.u64 _r1508,_d108;st.global.u32 [_d109],_r1508;bra.uni _L298;_L299: { .reg .b32 tmp; mov.b64 {tmp,_r1510},_d1007; }{ .reg .b32 tmp; mov.b64 {tmp,_r1511},_d1008; }sub.s32 _r1512,_r1510,_r1511;
+and.b32 _r211,_r1512,65535;setp.eq.b32 _p631,_r211,0;@_p631 bra _L305;selp.b32 _r210,1,32,_p1113;shr.u64 _d110,_d1008,32;cvt.u32.u64 _r1513,_d110;and.b32 _r1514,_r1513,65535;
+add.s32 _r212,_r2380,_r1514;mov.b64 _d1764,0;mov.b32 _r213,0;mov.b64 _d1763,_d1764;mov.b64 _d1762,_d1764;mov.b64 _d1761,_d1764;bra.uni _L306;_L307: add.s32 _r213,_r213,1;setp.eq.b32 _p646,_r211,_r213;
+@_p646 bra _L305;_L306: .pragma "nounroll";add.s32 _r1515,_r210,-1;and.b32 _r214,_r213,_r1515;setp.eq.b32 _p632,_r214,0;setp.lt.u32 _p633,_r2380,_r210;and.pred _p634,_p632,_p633;@_p634 bra _L308;
+bra.uni _L309;_L308: add.s32 _r1516,_r2380,_r213;setp.ge.u32 _p635,_r1516,_r211;@_p635 bra _L309;ld.b32 _r1525,[_d1075+4];shl.b32 _r1526,_r1525,1;add.s32 _r1527,_r212,_r213;add.s32 _r1528,_r1525,-1;
+and.b32 _r1529,_r1528,_r1527;add.s32 _r1530,_r1529,_r1526;ld.b64 _d1049,[_d1075+32];mul.wide.u32 _d1050,_r1530,32;add.s64 _d1047,_d1049,_d1050;ld.global.v4.u32 {_r1517,_r1518,_r1519,_r1520},[_d1047];
+add.s64 _d1048,_d1047,16;ld.global.v4.u32 {_r1521,_r1522,_r1523,_r1524},[_d1048];cvt.u64.u32 _d1051,_r1518;shl.b64 _d1052,_d1051,32;cvt.u64.u32 _d1053,_r1517;or.b64 _d1761,_d1052,_d1053;
+cvt.u64.u32 _d1054,_r1520;shl.b64 _d1055,_d1054,32;cvt.u64.u32 _d1056,_r1519;or.b64 _d1762,_d1055,_d1056;cvt.u64.u32 _d1057,_r1522;shl.b64 _d1058,_d1057,32;cvt.u64.u32 _d1059,_r1521;
+or.b64 _d1763,_d1058,_d1059;cvt.u64.u32 _d1060,_r1524;shl.b64 _d1061,_d1060,32;cvt.u64.u32 _d1062,_r1523;or.b64 _d1764,_d1061,_d1062;_L309:
+{ .reg .pred part; setp.ne.u32 part,_r2381,0; @part barrier.sync _r2382,_r2381; @!part barrier.sync 0; }setp.eq.b32 _p636,_r2380,_r214;@_p636 bra _L310;bra.uni _L307;_L310: and.b64 _d1064,_d1764,4;
 setp.ne.b64 _p639,_d1064,0;@_p639 bra _L311;fence.acq_rel.gpu;bra.uni _L312;_L311: fence.acq_rel.sys;_L312: and.b64 _d1063,_d1764,3;setp.eq.b64 _p637,_d1063,1;selp.b16 _s20,1,2,_p637;
 setp.eq.b64 _p638,_d1063,0;selp.b16 _s4,0,_s20,_p638;and.b64 _d111,_d1761,-2;and.b64 _d1065,_d1761,1;setp.ne.b64 _p640,_d1065,0;@_p640 bra _L313;setp.eq.b16 _p643,_s4,2;@_p643 bra _L314;
 setp.eq.b16 _p644,_s4,1;@_p644 bra _L315;bra.uni _L316;_L315: atom.relaxed.sys.global.add.u64 _d1765,[_d111],_d1762;bra.uni _L317;_L313: setp.eq.b16 _p641,_s4,2;@_p641 bra _L318;
 setp.eq.b16 _p642,_s4,1;@_p642 bra _L319;bra.uni _L320;_L319: atom.relaxed.gpu.global.add.u64 _d1765,[_d111],_d1762;bra.uni _L317;_L314: atom.relaxed.sys.global.cas.b64 _d1765,[_d111],_d1763,_d1762;
 bra.uni _L317;_L318: atom.relaxed.gpu.global.cas.b64 _d1765,[_d111],_d1763,_d1762;bra.uni _L317;_L316: st.relaxed.sys.global.u64 [_d111],_d1762;mov.b64 _d1765,0;bra.uni _L317;_L320:
 st.relaxed.sys.global.u64 [_d111],_d1762;mov.b64 _d1765,0;_L317: and.b64 _d1066,_d1764,-8;setp.eq.b64 _p645,_d1066,0;@_p645 bra _L307;st.relaxed.sys.global.u64 [_d1066],_d1765;bra.uni _L307;_L305:
-mov.b32 _r1551,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1551,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r1550,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r1550,0,vote; }
-mov.b32 _r154,_r1153;@_p1109 bra _L321;bra.uni _L178;_L321: mov.u64 _d1067,%%globaltimer;shr.u64 _d1069,_d1067,18;cvt.u32.u64 _r1552,_d1069;add.s64 _d1068,_d1075,40;
-st.relaxed.gpu.global.u32 [_d1068],_r1552;st.relaxed.gpu.global.u64 [_d1009],_d101;and.b64 _d1070,_d1007,281474976710656;setp.ne.b64 _p647,_d1070,0;@_p647 bra _L179;fence.acq_rel.sys;
-ld.b64 _d1072,[_d1075+24];add.s64 _d1071,_d1072,256;st.relaxed.sys.global.u64 [_d1071],_d101;bra.uni _L179;_L281: setp.gt.u32 _p649,_r2403,25;selp.b32 _r2484,24,_r2403,_p649;_L278:
-mov.u64 _d1080,%%globaltimer;sub.s64 _d1082,_d1080,_d793;setp.lt.u64 _p650,_d1082,50000;or.pred _p651,_p1108,_p650;@_p651 bra _L322;atom.relaxed.gpu.global.add.u64 _d1081,[_d1724],_d1082;_L322:
-@_p1141 bra _L323;bra.uni _L171;_L323: mov.b32 _r1557,-1;atom.relaxed.gpu.global.add.u32 _r1556,[_d1721],_r1557;bra.uni _L171;_L175: mov.b32 _r2484,0;mov.b32 _r2456,_r2484;@_p1108 bra _L324;
-ld.acquire.gpu.global.u64 _d577,[_d1725];setp.gt.u64 _p298,_d577,4294967295;cvt.u32.u64 _r858,_d577;sub.s32 _r859,_r858,_r103;setp.lt.s32 _p299,_r859,0;or.pred _p300,_p298,_p299;
-selp.b32 _r2456,1,0,_p300;_L324: { .reg .pred vote,part; setp.ne.u32 vote,_r2456,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r860,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r860,0,vote; }setp.eq.b32 _p301,_r860,0;@_p301 bra _L174;mov.u64 _d578,%%globaltimer;mov.b32 _r2469,26;
-@_p1108 bra _L325;ld.relaxed.gpu.global.u64 _d580,[_d1732];cvt.u32.u64 _r861,_d580;shr.u32 _r862,_r861,3;setp.ne.b32 _p302,_r862,0;{ .reg .b32 tmp; mov.b64 {tmp,_r863},_d580; }
-sub.s32 _r864,_r863,_r862;and.b32 _r865,_r864,31;setp.eq.b32 _p303,_r865,0;selp.b32 _r866,-31,0,_p303;selp.b32 _r867,_r866,0,_p302;add.s32 _r868,_r103,_r862;sub.s32 _r869,_r863,_r868;
-add.s32 _r870,_r869,_r867;setp.gt.s32 _p304,_r870,-1;@_p304 bra _L325;ld.b64 _d47,[_d1732+136];ld.v2.b64 {_d48,_d49},[_d1732+144];ld.v4.b32 {_r104,_r105,_r106,_r871},[_d1732+160];mov.b64 _d582,2;
+{ .reg .pred part; setp.ne.u32 part,_r2381,0; @part barrier.sync _r2382,_r2381; @!part barrier.sync 0; }mov.b32 _r154,_r1138;@_p1109 bra _L321;bra.uni _L178;_L321: mov.u64 _d1067,%%globaltimer;
+shr.u64 _d1069,_d1067,18;cvt.u32.u64 _r1531,_d1069;add.s64 _d1068,_d1075,40;st.relaxed.gpu.global.u32 [_d1068],_r1531;st.relaxed.gpu.global.u64 [_d1009],_d101;and.b64 _d1070,_d1007,281474976710656;
+setp.ne.b64 _p647,_d1070,0;@_p647 bra _L179;fence.acq_rel.sys;ld.b64 _d1072,[_d1075+24];add.s64 _d1071,_d1072,256;st.relaxed.sys.global.u64 [_d1071],_d101;bra.uni _L179;_L281:
+setp.gt.u32 _p649,_r2371,25;selp.b32 _r2452,24,_r2371,_p649;_L278: mov.u64 _d1080,%%globaltimer;sub.s64 _d1082,_d1080,_d793;setp.lt.u64 _p650,_d1082,50000;or.pred _p651,_p1108,_p650;@_p651 bra _L322;
+atom.relaxed.gpu.global.add.u64 _d1081,[_d1724],_d1082;_L322: @_p1141 bra _L323;bra.uni _L171;_L323: mov.b32 _r1536,-1;atom.relaxed.gpu.global.add.u32 _r1535,[_d1721],_r1536;bra.uni _L171;_L175:
+mov.b32 _r2452,0;mov.b32 _r2424,_r2452;@_p1108 bra _L324;ld.acquire.gpu.global.u64 _d577,[_d1725];setp.gt.u64 _p298,_d577,4294967295;cvt.u32.u64 _r849,_d577;sub.s32 _r850,_r849,_r103;
+setp.lt.s32 _p299,_r850,0;or.pred _p300,_p298,_p299;selp.b32 _r2424,1,0,_p300;_L324: { .reg .pred vote,part; setp.ne.u32 vote,_r2424,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r851,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r851,0,vote; }setp.eq.b32 _p301,_r851,0;@_p301 bra _L174;mov.u64 _d578,%%globaltimer;mov.b32 _r2437,26;
+@_p1108 bra _L325;ld.relaxed.gpu.global.u64 _d580,[_d1732];cvt.u32.u64 _r852,_d580;shr.u32 _r853,_r852,3;setp.ne.b32 _p302,_r853,0;{ .reg .b32 tmp; mov.b64 {tmp,_r854},_d580; }
+sub.s32 _r855,_r854,_r853;and.b32 _r856,_r855,31;setp.eq.b32 _p303,_r856,0;selp.b32 _r857,-31,0,_p303;selp.b32 _r858,_r857,0,_p302;add.s32 _r859,_r103,_r853;sub.s32 _r860,_r854,_r859;
+add.s32 _r861,_r860,_r858;setp.gt.s32 _p304,_r861,-1;@_p304 bra _L325;ld.b64 _d47,[_d1732+136];ld.v2.b64 {_d48,_d49},[_d1732+144];ld.v4.b32 {_r104,_r105,_r106,_r862},[_d1732+160];mov.b64 _d582,2;
 atom.release.gpu.global.or.b64 _d581,[_d1732],_d582;and.b64 _d583,_d581,2;setp.ne.b64 _p305,_d583,0;@_p305 bra _L325;and.b64 _d584,_d581,1;setp.ne.b64 _p306,_d584,0;not.pred _p307,_p306;
 @_p307 bra _L326;mov.u64 _d1733,%%globaltimer;ld.relaxed.gpu.global.u64 _d585,[_d1732];and.b64 _d586,_d585,1;setp.ne.b64 _p308,_d586,0;not.pred _p309,_p308;@_p309 bra _L326;bra.uni _L327;_L326:
-mov.b64 _d598,3;atom.acquire.gpu.global.xor.b64 _d597,[_d1732],_d598;{ .reg .b32 tmp; mov.b64 {tmp,_r107},_d597; }cvt.u32.u64 _r874,_d597;shr.u32 _r875,_r874,3;sub.s32 _r108,_r107,_r875;
-shr.u64 _d599,_d597,2;and.b64 _d600,_d599,1;setp.ne.b64 _p320,_d600,0;setp.eq.b32 _p321,_r875,0;or.pred _p322,_p320,_p321;mov.b32 _r2462,_r108;@_p322 bra _L328;bra.uni _L329;_L328:
-setp.eq.b32 _p353,_r2462,_r108;@_p353 bra _L330;and.b32 _r128,_r106,1;setp.eq.b32 _p354,_r128,0;@_p354 bra _L331;bra.uni _L332;_L331: fence.acq_rel.gpu;bra.uni _L333;_L334: setp.lt.s32 _p352,_r2460,0;
-@_p352 bra _L329;bra.uni _L328;_L329: .pragma "nounroll";add.s32 _r110,_r104,-1;and.b32 _r876,_r2462,_r110;shr.u32 _r877,_r876,5;mul.wide.u32 _d617,_r877,8;add.s64 _d602,_d47,_d617;
-ld.relaxed.gpu.global.u64 _d601,[_d602];add.s32 _r878,_r2462,32;and.b32 _r879,_r878,_r110;shr.u32 _r880,_r879,5;mul.wide.u32 _d618,_r880,8;add.s64 _d604,_d47,_d618;
-ld.relaxed.gpu.global.u64 _d603,[_d604];add.s32 _r881,_r2462,64;and.b32 _r882,_r881,_r110;shr.u32 _r883,_r882,5;mul.wide.u32 _d619,_r883,8;add.s64 _d606,_d47,_d619;
-ld.relaxed.gpu.global.u64 _d605,[_d606];add.s32 _r884,_r2462,96;and.b32 _r885,_r884,_r110;shr.u32 _r886,_r885,5;mul.wide.u32 _d620,_r886,8;add.s64 _d608,_d47,_d620;
-ld.relaxed.gpu.global.u64 _d607,[_d608];add.s32 _r887,_r2462,128;and.b32 _r888,_r887,_r110;shr.u32 _r889,_r888,5;mul.wide.u32 _d621,_r889,8;add.s64 _d610,_d47,_d621;
-ld.relaxed.gpu.global.u64 _d609,[_d610];add.s32 _r890,_r2462,160;and.b32 _r891,_r890,_r110;shr.u32 _r892,_r891,5;mul.wide.u32 _d622,_r892,8;add.s64 _d612,_d47,_d622;
-ld.relaxed.gpu.global.u64 _d611,[_d612];add.s32 _r893,_r2462,192;and.b32 _r894,_r893,_r110;shr.u32 _r895,_r894,5;mul.wide.u32 _d623,_r895,8;add.s64 _d614,_d47,_d623;
-ld.relaxed.gpu.global.u64 _d613,[_d614];add.s32 _r896,_r2462,224;and.b32 _r897,_r896,_r110;shr.u32 _r898,_r897,5;mul.wide.u32 _d624,_r898,8;add.s64 _d616,_d47,_d624;
-ld.relaxed.gpu.global.u64 _d615,[_d616];cvt.u32.u64 _r899,_d601;max.u32 _r118,_r104,32;and.b32 _r900,_r2462,_r118;setp.ne.b32 _p323,_r900,0;selp.b32 _r901,-1,0,_p323;xor.b32 _r902,_r899,_r901;
-and.b32 _r903,_r2462,31;shr.u32 _r904,_r902,_r903;not.b32 _r119,_r904;setp.eq.b32 _p324,_r119,0;mov.b32 _r2458,32;@_p324 bra _L335;add.s32 _r905,_r119,-1;not.b32 _r906,_r119;and.b32 _r907,_r906,_r905;
-popc.b32 _r2458,_r907;_L335: and.b32 _r117,_r2462,-32;add.s32 _r2462,_r2458,_r2462;sub.s32 _r908,_r2462,_r117;add.s32 _r909,_r908,-32;setp.lt.s32 _p325,_r909,0;@_p325 bra _L336;
-cvt.u32.u64 _r910,_d603;and.b32 _r911,_r2462,_r118;setp.ne.b32 _p326,_r911,0;selp.b32 _r912,-1,0,_p326;xor.b32 _r913,_r910,_r912;and.b32 _r914,_r2462,31;shr.u32 _r915,_r913,_r914;not.b32 _r121,_r915;
-setp.eq.b32 _p327,_r121,0;mov.b32 _r2461,32;@_p327 bra _L337;add.s32 _r916,_r121,-1;not.b32 _r917,_r121;and.b32 _r918,_r917,_r916;popc.b32 _r2461,_r918;_L337: add.s32 _r2462,_r2461,_r2462;_L336:
-sub.s32 _r919,_r2462,_r117;add.s32 _r920,_r919,-64;setp.lt.s32 _p328,_r920,0;@_p328 bra _L338;cvt.u32.u64 _r111,_d605;and.b32 _r921,_r2462,_r118;setp.ne.b32 _p329,_r921,0;selp.b32 _r922,-1,0,_p329;
-xor.b32 _r923,_r111,_r922;and.b32 _r924,_r2462,31;shr.u32 _r925,_r923,_r924;not.b32 _r122,_r925;setp.eq.b32 _p330,_r122,0;mov.b32 _r2463,32;@_p330 bra _L339;add.s32 _r926,_r122,-1;not.b32 _r927,_r122;
-and.b32 _r928,_r927,_r926;popc.b32 _r2463,_r928;_L339: add.s32 _r2462,_r2463,_r2462;_L338: sub.s32 _r929,_r2462,_r117;add.s32 _r930,_r929,-96;setp.lt.s32 _p331,_r930,0;@_p331 bra _L340;
-cvt.u32.u64 _r112,_d607;and.b32 _r931,_r2462,_r118;setp.ne.b32 _p332,_r931,0;selp.b32 _r932,-1,0,_p332;xor.b32 _r933,_r112,_r932;and.b32 _r934,_r2462,31;shr.u32 _r935,_r933,_r934;not.b32 _r123,_r935;
-setp.eq.b32 _p333,_r123,0;mov.b32 _r2464,32;@_p333 bra _L341;add.s32 _r936,_r123,-1;not.b32 _r937,_r123;and.b32 _r938,_r937,_r936;popc.b32 _r2464,_r938;_L341: add.s32 _r2462,_r2464,_r2462;_L340:
-sub.s32 _r939,_r2462,_r117;add.s32 _r940,_r939,-128;setp.lt.s32 _p334,_r940,0;@_p334 bra _L342;cvt.u32.u64 _r113,_d609;and.b32 _r941,_r2462,_r118;setp.ne.b32 _p335,_r941,0;selp.b32 _r942,-1,0,_p335;
-xor.b32 _r943,_r113,_r942;and.b32 _r944,_r2462,31;shr.u32 _r945,_r943,_r944;not.b32 _r124,_r945;setp.eq.b32 _p336,_r124,0;mov.b32 _r2465,32;@_p336 bra _L343;add.s32 _r946,_r124,-1;not.b32 _r947,_r124;
-and.b32 _r948,_r947,_r946;popc.b32 _r2465,_r948;_L343: add.s32 _r2462,_r2465,_r2462;_L342: sub.s32 _r949,_r2462,_r117;add.s32 _r950,_r949,-160;setp.lt.s32 _p337,_r950,0;@_p337 bra _L344;
-cvt.u32.u64 _r114,_d611;and.b32 _r951,_r2462,_r118;setp.ne.b32 _p338,_r951,0;selp.b32 _r952,-1,0,_p338;xor.b32 _r953,_r114,_r952;and.b32 _r954,_r2462,31;shr.u32 _r955,_r953,_r954;not.b32 _r125,_r955;
-setp.eq.b32 _p339,_r125,0;mov.b32 _r2466,32;@_p339 bra _L345;add.s32 _r956,_r125,-1;not.b32 _r957,_r125;and.b32 _r958,_r957,_r956;popc.b32 _r2466,_r958;_L345: add.s32 _r2462,_r2466,_r2462;_L344:
-sub.s32 _r959,_r2462,_r117;add.s32 _r960,_r959,-192;setp.lt.s32 _p340,_r960,0;@_p340 bra _L346;cvt.u32.u64 _r115,_d613;and.b32 _r961,_r2462,_r118;setp.ne.b32 _p341,_r961,0;selp.b32 _r962,-1,0,_p341;
-xor.b32 _r963,_r115,_r962;and.b32 _r964,_r2462,31;shr.u32 _r965,_r963,_r964;not.b32 _r126,_r965;setp.eq.b32 _p342,_r126,0;mov.b32 _r2467,32;@_p342 bra _L347;add.s32 _r966,_r126,-1;not.b32 _r967,_r126;
-and.b32 _r968,_r967,_r966;popc.b32 _r2467,_r968;_L347: add.s32 _r2462,_r2467,_r2462;_L346: sub.s32 _r969,_r2462,_r117;add.s32 _r970,_r969,-224;setp.lt.s32 _p343,_r970,0;@_p343 bra _L348;
-cvt.u32.u64 _r116,_d615;and.b32 _r971,_r2462,_r118;setp.ne.b32 _p344,_r971,0;selp.b32 _r972,-1,0,_p344;xor.b32 _r973,_r116,_r972;and.b32 _r974,_r2462,31;shr.u32 _r975,_r973,_r974;not.b32 _r127,_r975;
-setp.eq.b32 _p345,_r127,0;mov.b32 _r2468,32;@_p345 bra _L349;add.s32 _r976,_r127,-1;not.b32 _r977,_r127;and.b32 _r978,_r977,_r976;popc.b32 _r2468,_r978;_L349: add.s32 _r2462,_r2468,_r2462;_L348:
-add.s32 _r979,_r117,256;setp.ne.b32 _p346,_r2462,_r979;sub.s32 _r2460,_r2462,_r107;setp.lt.s32 _p347,_r2460,0;and.pred _p348,_p346,_p347;@_p348 bra _L350;bra.uni _L334;_L350: and.b32 _r980,_r2462,31;
-or.b32 _r981,_r980,32;mov.b64 _d628,1;shl.b64 _d627,_d628,_r981;and.b32 _r982,_r2462,_r110;shr.u32 _r983,_r982,5;mul.wide.u32 _d629,_r983,8;add.s64 _d626,_d47,_d629;
-atom.relaxed.gpu.global.or.b64 _d625,[_d626],_d627;and.b32 _r984,_r2462,_r118;setp.ne.b32 _p349,_r984,0;cvt.u32.u64 _r985,_d625;selp.b32 _r986,-1,0,_p349;xor.b32 _r987,_r985,_r986;
-shr.u32 _r988,_r987,_r980;not.b32 _r120,_r988;setp.eq.b32 _p350,_r120,0;mov.b32 _r2459,32;@_p350 bra _L351;add.s32 _r989,_r120,-1;not.b32 _r990,_r120;and.b32 _r991,_r990,_r989;popc.b32 _r2459,_r991;
-_L351: setp.eq.b32 _p351,_r2459,0;@_p351 bra _L328;add.s32 _r2462,_r2459,_r2462;sub.s32 _r2460,_r2462,_r107;bra.uni _L334;_L327: mov.b32 _r2457,0;bra.uni _L352;_L353:
+mov.b64 _d598,3;atom.acquire.gpu.global.xor.b64 _d597,[_d1732],_d598;{ .reg .b32 tmp; mov.b64 {tmp,_r107},_d597; }cvt.u32.u64 _r865,_d597;shr.u32 _r866,_r865,3;sub.s32 _r108,_r107,_r866;
+shr.u64 _d599,_d597,2;and.b64 _d600,_d599,1;setp.ne.b64 _p320,_d600,0;setp.eq.b32 _p321,_r866,0;or.pred _p322,_p320,_p321;mov.b32 _r2430,_r108;@_p322 bra _L328;bra.uni _L329;_L328:
+setp.eq.b32 _p353,_r2430,_r108;@_p353 bra _L330;and.b32 _r128,_r106,1;setp.eq.b32 _p354,_r128,0;@_p354 bra _L331;bra.uni _L332;_L331: fence.acq_rel.gpu;bra.uni _L333;_L334: setp.lt.s32 _p352,_r2428,0;
+@_p352 bra _L329;bra.uni _L328;_L329: .pragma "nounroll";add.s32 _r110,_r104,-1;and.b32 _r867,_r2430,_r110;shr.u32 _r868,_r867,5;mul.wide.u32 _d617,_r868,8;add.s64 _d602,_d47,_d617;
+ld.relaxed.gpu.global.u64 _d601,[_d602];add.s32 _r869,_r2430,32;and.b32 _r870,_r869,_r110;shr.u32 _r871,_r870,5;mul.wide.u32 _d618,_r871,8;add.s64 _d604,_d47,_d618;
+ld.relaxed.gpu.global.u64 _d603,[_d604];add.s32 _r872,_r2430,64;and.b32 _r873,_r872,_r110;shr.u32 _r874,_r873,5;mul.wide.u32 _d619,_r874,8;add.s64 _d606,_d47,_d619;
+ld.relaxed.gpu.global.u64 _d605,[_d606];add.s32 _r875,_r2430,96;and.b32 _r876,_r875,_r110;shr.u32 _r877,_r876,5;mul.wide.u32 _d620,_r877,8;add.s64 _d608,_d47,_d620;
+ld.relaxed.gpu.global.u64 _d607,[_d608];add.s32 _r878,_r2430,128;and.b32 _r879,_r878,_r110;shr.u32 _r880,_r879,5;mul.wide.u32 _d621,_r880,8;add.s64 _d610,_d47,_d621;
+ld.relaxed.gpu.global.u64 _d609,[_d610];add.s32 _r881,_r2430,160;and.b32 _r882,_r881,_r110;shr.u32 _r883,_r882,5;mul.wide.u32 _d622,_r883,8;add.s64 _d612,_d47,_d622;
+ld.relaxed.gpu.global.u64 _d611,[_d612];add.s32 _r884,_r2430,192;and.b32 _r885,_r884,_r110;shr.u32 _r886,_r885,5;mul.wide.u32 _d623,_r886,8;add.s64 _d614,_d47,_d623;
+ld.relaxed.gpu.global.u64 _d613,[_d614];add.s32 _r887,_r2430,224;and.b32 _r888,_r887,_r110;shr.u32 _r889,_r888,5;mul.wide.u32 _d624,_r889,8;add.s64 _d616,_d47,_d624;
+ld.relaxed.gpu.global.u64 _d615,[_d616];cvt.u32.u64 _r890,_d601;max.u32 _r118,_r104,32;and.b32 _r891,_r2430,_r118;setp.ne.b32 _p323,_r891,0;selp.b32 _r892,-1,0,_p323;xor.b32 _r893,_r890,_r892;
+and.b32 _r894,_r2430,31;shr.u32 _r895,_r893,_r894;not.b32 _r119,_r895;setp.eq.b32 _p324,_r119,0;mov.b32 _r2426,32;@_p324 bra _L335;add.s32 _r896,_r119,-1;not.b32 _r897,_r119;and.b32 _r898,_r897,_r896;
+popc.b32 _r2426,_r898;_L335: and.b32 _r117,_r2430,-32;add.s32 _r2430,_r2426,_r2430;sub.s32 _r899,_r2430,_r117;add.s32 _r900,_r899,-32;setp.lt.s32 _p325,_r900,0;@_p325 bra _L336;
+cvt.u32.u64 _r901,_d603;and.b32 _r902,_r2430,_r118;setp.ne.b32 _p326,_r902,0;selp.b32 _r903,-1,0,_p326;xor.b32 _r904,_r901,_r903;and.b32 _r905,_r2430,31;shr.u32 _r906,_r904,_r905;not.b32 _r121,_r906;
+setp.eq.b32 _p327,_r121,0;mov.b32 _r2429,32;@_p327 bra _L337;add.s32 _r907,_r121,-1;not.b32 _r908,_r121;and.b32 _r909,_r908,_r907;popc.b32 _r2429,_r909;_L337: add.s32 _r2430,_r2429,_r2430;_L336:
+sub.s32 _r910,_r2430,_r117;add.s32 _r911,_r910,-64;setp.lt.s32 _p328,_r911,0;@_p328 bra _L338;cvt.u32.u64 _r111,_d605;and.b32 _r912,_r2430,_r118;setp.ne.b32 _p329,_r912,0;selp.b32 _r913,-1,0,_p329;
+xor.b32 _r914,_r111,_r913;and.b32 _r915,_r2430,31;shr.u32 _r916,_r914,_r915;not.b32 _r122,_r916;setp.eq.b32 _p330,_r122,0;mov.b32 _r2431,32;@_p330 bra _L339;add.s32 _r917,_r122,-1;not.b32 _r918,_r122;
+and.b32 _r919,_r918,_r917;popc.b32 _r2431,_r919;_L339: add.s32 _r2430,_r2431,_r2430;_L338: sub.s32 _r920,_r2430,_r117;add.s32 _r921,_r920,-96;setp.lt.s32 _p331,_r921,0;@_p331 bra _L340;
+cvt.u32.u64 _r112,_d607;and.b32 _r922,_r2430,_r118;setp.ne.b32 _p332,_r922,0;selp.b32 _r923,-1,0,_p332;xor.b32 _r924,_r112,_r923;and.b32 _r925,_r2430,31;shr.u32 _r926,_r924,_r925;not.b32 _r123,_r926;
+setp.eq.b32 _p333,_r123,0;mov.b32 _r2432,32;@_p333 bra _L341;add.s32 _r927,_r123,-1;not.b32 _r928,_r123;and.b32 _r929,_r928,_r927;popc.b32 _r2432,_r929;_L341: add.s32 _r2430,_r2432,_r2430;_L340:
+sub.s32 _r930,_r2430,_r117;add.s32 _r931,_r930,-128;setp.lt.s32 _p334,_r931,0;@_p334 bra _L342;cvt.u32.u64 _r113,_d609;and.b32 _r932,_r2430,_r118;setp.ne.b32 _p335,_r932,0;selp.b32 _r933,-1,0,_p335;
+xor.b32 _r934,_r113,_r933;and.b32 _r935,_r2430,31;shr.u32 _r936,_r934,_r935;not.b32 _r124,_r936;setp.eq.b32 _p336,_r124,0;mov.b32 _r2433,32;@_p336 bra _L343;add.s32 _r937,_r124,-1;not.b32 _r938,_r124;
+and.b32 _r939,_r938,_r937;popc.b32 _r2433,_r939;_L343: add.s32 _r2430,_r2433,_r2430;_L342: sub.s32 _r940,_r2430,_r117;add.s32 _r941,_r940,-160;setp.lt.s32 _p337,_r941,0;@_p337 bra _L344;
+cvt.u32.u64 _r114,_d611;and.b32 _r942,_r2430,_r118;setp.ne.b32 _p338,_r942,0;selp.b32 _r943,-1,0,_p338;xor.b32 _r944,_r114,_r943;and.b32 _r945,_r2430,31;shr.u32 _r946,_r944,_r945;not.b32 _r125,_r946;
+setp.eq.b32 _p339,_r125,0;mov.b32 _r2434,32;@_p339 bra _L345;add.s32 _r947,_r125,-1;not.b32 _r948,_r125;and.b32 _r949,_r948,_r947;popc.b32 _r2434,_r949;_L345: add.s32 _r2430,_r2434,_r2430;_L344:
+sub.s32 _r950,_r2430,_r117;add.s32 _r951,_r950,-192;setp.lt.s32 _p340,_r951,0;@_p340 bra _L346;cvt.u32.u64 _r115,_d613;and.b32 _r952,_r2430,_r118;setp.ne.b32 _p341,_r952,0;selp.b32 _r953,-1,0,_p341;
+xor.b32 _r954,_r115,_r953;and.b32 _r955,_r2430,31;shr.u32 _r956,_r954,_r955;not.b32 _r126,_r956;setp.eq.b32 _p342,_r126,0;mov.b32 _r2435,32;@_p342 bra _L347;add.s32 _r957,_r126,-1;not.b32 _r958,_r126;
+and.b32 _r959,_r958,_r957;popc.b32 _r2435,_r959;_L347: add.s32 _r2430,_r2435,_r2430;_L346: sub.s32 _r960,_r2430,_r117;add.s32 _r961,_r960,-224;setp.lt.s32 _p343,_r961,0;@_p343 bra _L348;
+cvt.u32.u64 _r116,_d615;and.b32 _r962,_r2430,_r118;setp.ne.b32 _p344,_r962,0;selp.b32 _r963,-1,0,_p344;xor.b32 _r964,_r116,_r963;and.b32 _r965,_r2430,31;shr.u32 _r966,_r964,_r965;not.b32 _r127,_r966;
+setp.eq.b32 _p345,_r127,0;mov.b32 _r2436,32;@_p345 bra _L349;add.s32 _r967,_r127,-1;not.b32 _r968,_r127;and.b32 _r969,_r968,_r967;popc.b32 _r2436,_r969;_L349: add.s32 _r2430,_r2436,_r2430;_L348:
+add.s32 _r970,_r117,256;setp.ne.b32 _p346,_r2430,_r970;sub.s32 _r2428,_r2430,_r107;setp.lt.s32 _p347,_r2428,0;and.pred _p348,_p346,_p347;@_p348 bra _L350;bra.uni _L334;_L350: and.b32 _r971,_r2430,31;
+or.b32 _r972,_r971,32;mov.b64 _d628,1;shl.b64 _d627,_d628,_r972;and.b32 _r973,_r2430,_r110;shr.u32 _r974,_r973,5;mul.wide.u32 _d629,_r974,8;add.s64 _d626,_d47,_d629;
+atom.relaxed.gpu.global.or.b64 _d625,[_d626],_d627;and.b32 _r975,_r2430,_r118;setp.ne.b32 _p349,_r975,0;cvt.u32.u64 _r976,_d625;selp.b32 _r977,-1,0,_p349;xor.b32 _r978,_r976,_r977;
+shr.u32 _r979,_r978,_r971;not.b32 _r120,_r979;setp.eq.b32 _p350,_r120,0;mov.b32 _r2427,32;@_p350 bra _L351;add.s32 _r980,_r120,-1;not.b32 _r981,_r120;and.b32 _r982,_r981,_r980;popc.b32 _r2427,_r982;
+_L351: setp.eq.b32 _p351,_r2427,0;@_p351 bra _L328;add.s32 _r2430,_r2427,_r2430;sub.s32 _r2428,_r2430,_r107;bra.uni _L334;_L327: mov.b32 _r2425,0;bra.uni _L352;_L353:
 ld.relaxed.gpu.global.u64 _d592,[_d1732];and.b64 _d593,_d592,1;setp.ne.b64 _p313,_d593,0;not.pred _p314,_p313;@_p314 bra _L326;_L352: .pragma "nounroll";mov.u64 _d50,%%globaltimer;
-sub.s64 _d51,_d50,_d1733;ld.b64 _d587,[_d1732+192];ld.b64 _d588,[_d587];shr.u64 _d589,_d588,3;setp.le.u64 _p310,_d51,_d589;@_p310 bra _L354;add.s32 _r2457,_r2457,1;setp.eq.b32 _p311,_r2457,8;
-mov.b64 _d1733,_d50;@_p311 bra _L355;_L354: setp.gt.u64 _p312,_d51,32000;@_p312 bra _L356;bra.uni _L353;_L356: shr.u64 _d590,_d51,7;min.u64 _d591,_d590,4000;cvt.u32.u64 _r872,_d591;
-nanosleep.u32 _r872;bra.uni _L353;_L332: fence.acq_rel.sys;_L333: and.b32 _r993,_r2462,65535;prmt.b32 _r992,_r993,0,0x123U;st.relaxed.sys.global.u32 [_d48],_r992;setp.eq.b64 _p355,_d49,0;
-@_p355 bra _L330;@_p354 bra _L357;bra.uni _L358;_L357: fence.acq_rel.gpu;bra.uni _L359;_L358: fence.acq_rel.sys;_L359: shr.u32 _r994,_r992,8;prmt.b32 _r995,_r105,0,0x123U;shr.u32 _r996,_r995,8;
-cvt.u64.u32 _d631,_r996;shl.b64 _d632,_d631,32;cvt.u64.u32 _d633,_r994;or.b64 _d630,_d632,_d633;st.mmio.relaxed.sys.global.u64 [_d49],_d630;_L330: sub.s32 _r998,_r2462,_r108;
-mul.wide.u32 _d636,_r998,8;not.b64 _d637,_d636;mov.u32 _r997,%%lanemask_lt; shr.u32 _r997,_r997,31;cvt.u64.u32 _d638,_r997;or.b64 _d635,_d638,_d637;
-atom.release.gpu.global.add.u64 _d634,[_d1732],_d635;_L325: max.u64 _d579,_d16,_d578;sub.s64 _d46,_d579,_d578;mov.u64 _d639,%%globaltimer;ld.b64 _d54,[_d1732+192];mov.b32 _r999,1;mov.pred _p1135,0;
-mov.b32 _r130,_r999;bra.uni _L360;_L361: mov.u64 _d781,%%globaltimer;shr.u64 _d785,_d781,18;cvt.u32.u64 _r1149,_d785;add.s64 _d782,_d783,44;st.relaxed.gpu.global.u32 [_d782],_r1149;
-ld.relaxed.gpu.global.u32 _r1150,[_d783];add.s32 _r1151,_r1150,1;ld.b64 _d786,[_d783+24];add.s64 _d784,_d786,384;st.relaxed.sys.global.u32 [_d784],_r1151;st.release.gpu.global.u32 [_d783],_r1151;
-and.b64 _d787,_d715,-9223090561878065152;setp.eq.b64 _p459,_d787,-9223090561878065152;selp.b32 _r130,_r1151,1,_p459;_L360: .pragma "nounroll";mov.b64 _d1735,0;@_p1108 bra _L362;mov.b64 _d55,0;
-mov.b32 _r129,0;_L363: .pragma "nounroll";setp.ne.b32 _p356,_r2469,26;mov.b32 _r2472,_r2469;@_p356 bra _L364;ld.acquire.gpu.global.u64 _d1738,[_d1725];setp.gt.u64 _p357,_d1738,4294967295;
-cvt.u32.u64 _r1000,_d1738;sub.s32 _r2470,_r1000,_r103;setp.gt.s32 _p358,_r2470,-1;or.pred _p359,_p357,_p358;@_p359 bra _L365;ld.b32 _r1001,[_d1732+168];and.b32 _r131,_r1001,1;
-setp.eq.b32 _p360,_r131,0;@_p360 bra _L366;bra.uni _L367;_L366: ld.b64 _d56,[_d1732+176];add.s64 _d640,_d56,60;ld.acquire.sys.global.u32 _r1005,[_d640];prmt.b32 _r132,_r1005,0,0x123U;
-and.b32 _r1006,_r132,240;setp.ne.b32 _p363,_r1006,208;@_p363 bra _L368;add.s64 _d645,_d56,52;ld.relaxed.sys.global.u32 _r1008,[_d645];ld.b64 _d57,[_d1732+264];setp.eq.b64 _p365,_d57,0;
-@_p365 bra _L369;ld.acquire.sys.global.u32 _r1010,[_d57];setp.ne.b32 _p366,_r1010,0;mov.b64 _d1736,34359738368;@_p366 bra _L370;_L369: shr.u32 _r1009,_r1008,24;cvt.u16.u32 _s1,_r1009;
-add.s16 _s14,_s1,-18;setp.lt.u16 _p367,_s14,2;@_p367 bra _L371;mov.b64 _d1736,34359738368;setp.eq.b16 _p368,_s1,240;@_p368 bra _L370;setp.ne.b16 _p369,_s1,21;@_p369 bra _L372;bra.uni _L370;_L372:
-mov.b64 _d1736,30064771072;bra.uni _L370;_L367: ld.relaxed.gpu.global.u32 _r1002,[_d1726];setp.eq.b32 _p361,_r1002,0;@_p361 bra _L373;bra.uni _L374;_L373: mov.b32 _r1004,1;
-atom.relaxed.gpu.global.or.b32 _r1003,[_d1726],_r1004;setp.eq.b32 _p362,_r1003,0;@_p362 bra _L366;bra.uni _L374;_L368: add.s32 _r1007,_r132,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s11},_r1007; }
+sub.s64 _d51,_d50,_d1733;ld.b64 _d587,[_d1732+192];ld.b64 _d588,[_d587];shr.u64 _d589,_d588,3;setp.le.u64 _p310,_d51,_d589;@_p310 bra _L354;add.s32 _r2425,_r2425,1;setp.eq.b32 _p311,_r2425,8;
+mov.b64 _d1733,_d50;@_p311 bra _L355;_L354: setp.gt.u64 _p312,_d51,32000;@_p312 bra _L356;bra.uni _L353;_L356: shr.u64 _d590,_d51,7;min.u64 _d591,_d590,4000;cvt.u32.u64 _r863,_d591;
+nanosleep.u32 _r863;bra.uni _L353;_L332: fence.acq_rel.sys;_L333: and.b32 _r984,_r2430,65535;prmt.b32 _r983,_r984,0,0x123U;st.relaxed.sys.global.u32 [_d48],_r983;setp.eq.b64 _p355,_d49,0;
+@_p355 bra _L330;@_p354 bra _L357;bra.uni _L358;_L357: fence.acq_rel.gpu;bra.uni _L359;_L358: fence.acq_rel.sys;_L359: shr.u32 _r985,_r983,8;prmt.b32 _r986,_r105,0,0x123U;shr.u32 _r987,_r986,8;
+cvt.u64.u32 _d631,_r987;shl.b64 _d632,_d631,32;cvt.u64.u32 _d633,_r985;or.b64 _d630,_d632,_d633;st.mmio.relaxed.sys.global.u64 [_d49],_d630;_L330: sub.s32 _r989,_r2430,_r108;
+mul.wide.u32 _d636,_r989,8;not.b64 _d637,_d636;mov.u32 _r988,%%lanemask_lt; shr.u32 _r988,_r988,31;cvt.u64.u32 _d638,_r988;or.b64 _d635,_d638,_d637;
+atom.release.gpu.global.add.u64 _d634,[_d1732],_d635;_L325: max.u64 _d579,_d16,_d578;sub.s64 _d46,_d579,_d578;mov.u64 _d639,%%globaltimer;ld.b64 _d54,[_d1732+192];mov.b32 _r990,1;mov.pred _p1135,0;
+mov.b32 _r130,_r990;bra.uni _L360;_L361: mov.u64 _d781,%%globaltimer;shr.u64 _d785,_d781,18;cvt.u32.u64 _r1134,_d785;add.s64 _d782,_d783,44;st.relaxed.gpu.global.u32 [_d782],_r1134;
+ld.relaxed.gpu.global.u32 _r1135,[_d783];add.s32 _r1136,_r1135,1;ld.b64 _d786,[_d783+24];add.s64 _d784,_d786,384;st.relaxed.sys.global.u32 [_d784],_r1136;st.release.gpu.global.u32 [_d783],_r1136;
+and.b64 _d787,_d715,-9223090561878065152;setp.eq.b64 _p459,_d787,-9223090561878065152;selp.b32 _r130,_r1136,1,_p459;_L360: .pragma "nounroll";mov.b64 _d1735,0;@_p1108 bra _L362;mov.b64 _d55,0;
+mov.b32 _r129,0;_L363: .pragma "nounroll";setp.ne.b32 _p356,_r2437,26;mov.b32 _r2440,_r2437;@_p356 bra _L364;ld.acquire.gpu.global.u64 _d1738,[_d1725];setp.gt.u64 _p357,_d1738,4294967295;
+cvt.u32.u64 _r991,_d1738;sub.s32 _r2438,_r991,_r103;setp.gt.s32 _p358,_r2438,-1;or.pred _p359,_p357,_p358;@_p359 bra _L365;ld.b32 _r992,[_d1732+168];and.b32 _r131,_r992,1;setp.eq.b32 _p360,_r131,0;
+@_p360 bra _L366;bra.uni _L367;_L366: ld.b64 _d56,[_d1732+176];add.s64 _d640,_d56,60;ld.acquire.sys.global.u32 _r996,[_d640];prmt.b32 _r132,_r996,0,0x123U;and.b32 _r997,_r132,240;
+setp.ne.b32 _p363,_r997,208;@_p363 bra _L368;add.s64 _d645,_d56,52;ld.relaxed.sys.global.u32 _r999,[_d645];ld.b64 _d57,[_d1732+264];setp.eq.b64 _p365,_d57,0;@_p365 bra _L369;
+ld.acquire.sys.global.u32 _r1001,[_d57];setp.ne.b32 _p366,_r1001,0;mov.b64 _d1736,34359738368;@_p366 bra _L370;_L369: shr.u32 _r1000,_r999,24;cvt.u16.u32 _s1,_r1000;add.s16 _s14,_s1,-18;
+setp.lt.u16 _p367,_s14,2;@_p367 bra _L371;mov.b64 _d1736,34359738368;setp.eq.b16 _p368,_s1,240;@_p368 bra _L370;setp.ne.b16 _p369,_s1,21;@_p369 bra _L372;bra.uni _L370;_L372:
+mov.b64 _d1736,30064771072;bra.uni _L370;_L367: ld.relaxed.gpu.global.u32 _r993,[_d1726];setp.eq.b32 _p361,_r993,0;@_p361 bra _L373;bra.uni _L374;_L373: mov.b32 _r995,1;
+atom.relaxed.gpu.global.or.b32 _r994,[_d1726],_r995;setp.eq.b32 _p362,_r994,0;@_p362 bra _L366;bra.uni _L374;_L368: add.s32 _r998,_r132,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s11},_r998; }
 cvt.u16.u64 _s12,_d1738;setp.eq.b16 _p364,_s11,_s12;@_p364 bra _L375;sub.s16 _s13,_s11,_s12;cvt.u64.u16 _d641,_s13;add.s64 _d642,_d1738,_d641;and.b64 _d644,_d642,4294967295;
 atom.release.gpu.global.cas.b64 _d643,[_d1725],_d1738,_d644;bra.uni _L375;_L371: mov.b64 _d1736,38654705664;_L370: ld.relaxed.gpu.global.u64 _d1737,[_d1725];_L376: .pragma "nounroll";
 setp.gt.u64 _p370,_d1737,4294967295;@_p370 bra _L375;or.b64 _d646,_d1737,_d1736;atom.release.gpu.global.cas.b64 _d58,[_d1725],_d1737,_d646;setp.eq.b64 _p371,_d58,_d1737;mov.b64 _d1737,_d58;
-@_p371 bra _L375;bra.uni _L376;_L375: @_p360 bra _L374;mov.b32 _r1011,0;st.relaxed.gpu.global.u32 [_d1726],_r1011;_L374: ld.acquire.gpu.global.u64 _d1738,[_d1725];cvt.u32.u64 _r1012,_d1738;
-sub.s32 _r2470,_r1012,_r103;_L365: setp.lt.u64 _p372,_d1738,4294967296;setp.lt.s32 _p373,_r2470,0;mov.b32 _r2472,26;and.pred _p374,_p372,_p373;@_p374 bra _L364;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1013},_d1738; }setp.gt.u64 _p375,_d1738,111669149695;selp.b32 _r133,24,_r1013,_p375;mov.b32 _r2471,7;setp.eq.b32 _p376,_r133,10;@_p376 bra _L377;
-setp.eq.b32 _p377,_r133,6;@_p377 bra _L377;setp.ne.b32 _p378,_r133,0;@_p378 bra _L378;mov.b32 _r2471,26;bra.uni _L377;_L378: mov.b32 _r2471,_r133;_L377: setp.eq.b32 _p379,_r2471,26;
-selp.b32 _r2472,0,_r2471,_p379;_L364: setp.eq.b32 _p380,_r2472,26;@_p380 bra _L379;bra.uni _L380;_L379: mov.b64 _d1735,6;mov.pred _p381,-1;not.pred _p382,_p1135;mov.pred _p1135,_p381;@_p382 bra _L381;
+@_p371 bra _L375;bra.uni _L376;_L375: @_p360 bra _L374;mov.b32 _r1002,0;st.relaxed.gpu.global.u32 [_d1726],_r1002;_L374: ld.acquire.gpu.global.u64 _d1738,[_d1725];cvt.u32.u64 _r1003,_d1738;
+sub.s32 _r2438,_r1003,_r103;_L365: setp.lt.u64 _p372,_d1738,4294967296;setp.lt.s32 _p373,_r2438,0;mov.b32 _r2440,26;and.pred _p374,_p372,_p373;@_p374 bra _L364;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1004},_d1738; }setp.gt.u64 _p375,_d1738,111669149695;selp.b32 _r133,24,_r1004,_p375;mov.b32 _r2439,7;setp.eq.b32 _p376,_r133,10;@_p376 bra _L377;
+setp.eq.b32 _p377,_r133,6;@_p377 bra _L377;setp.ne.b32 _p378,_r133,0;@_p378 bra _L378;mov.b32 _r2439,26;bra.uni _L377;_L378: mov.b32 _r2439,_r133;_L377: setp.eq.b32 _p379,_r2439,26;
+selp.b32 _r2440,0,_r2439,_p379;_L364: setp.eq.b32 _p380,_r2440,26;@_p380 bra _L379;bra.uni _L380;_L379: mov.b64 _d1735,6;mov.pred _p381,-1;not.pred _p382,_p1135;mov.pred _p1135,_p381;@_p382 bra _L381;
 bra.uni _L382;_L381: mov.u64 _d647,%%globaltimer;sub.s64 _d59,_d647,_d639;setp.ge.u64 _p1135,_d59,_d46;min.u64 _d648,_d46,3000;setp.gt.u64 _p383,_d648,_d59;@_p383 bra _L383;shr.u64 _d649,_d647,17;
-cvt.u32.u64 _r1014,_d649;or.b32 _r1018,_r1014,1;add.s64 _d650,_d54,32;ld.relaxed.gpu.global.u32 _r1017,[_d650];sub.s32 _r1015,_r1017,_r1018;setp.lt.u32 _p384,_r1015,3;@_p384 bra _L384;
-setp.ne.b32 _p385,_r1017,0;@_p385 bra _L385;bra.uni _L386;_L385: atom.relaxed.gpu.global.cas.b32 _r1016,[_d650],_r1017,_r1018;setp.eq.b32 _p386,_r1016,_r1017;@_p386 bra _L386;bra.uni _L384;_L386:
-ld.b64 _d60,[_d54+24];setp.eq.b64 _p387,_d60,0;mov.pred _p1136,0;@_p387 bra _L387;ld.relaxed.sys.global.u32 _r1019,[_d60];setp.ne.b32 _p1136,_r1019,0;_L387: setp.eq.b32 _p388,_r1017,0;
-xor.pred _p389,_p388,_p1136;not.pred _p390,_p389;@_p390 bra _L388;selp.b32 _r1020,0,_r1018,_p1136;st.relaxed.gpu.global.u32 [_d650],_r1020;_L388: mov.b64 _d1735,10;@_p1136 bra _L382;_L384:
+cvt.u32.u64 _r1005,_d649;or.b32 _r1009,_r1005,1;add.s64 _d650,_d54,32;ld.relaxed.gpu.global.u32 _r1008,[_d650];sub.s32 _r1006,_r1008,_r1009;setp.lt.u32 _p384,_r1006,3;@_p384 bra _L384;
+setp.ne.b32 _p385,_r1008,0;@_p385 bra _L385;bra.uni _L386;_L385: atom.relaxed.gpu.global.cas.b32 _r1007,[_d650],_r1008,_r1009;setp.eq.b32 _p386,_r1007,_r1008;@_p386 bra _L386;bra.uni _L384;_L386:
+ld.b64 _d60,[_d54+24];setp.eq.b64 _p387,_d60,0;mov.pred _p1136,0;@_p387 bra _L387;ld.relaxed.sys.global.u32 _r1010,[_d60];setp.ne.b32 _p1136,_r1010,0;_L387: setp.eq.b32 _p388,_r1008,0;
+xor.pred _p389,_p388,_p1136;not.pred _p390,_p389;@_p390 bra _L388;selp.b32 _r1011,0,_r1009,_p1136;st.relaxed.gpu.global.u32 [_d650],_r1011;_L388: mov.b64 _d1735,10;@_p1136 bra _L382;_L384:
 setp.eq.b64 _p391,_d55,0;@_p391 bra _L389;_L390: setp.eq.b64 _p395,_d55,0;mov.pred _p1137,0;mov.b64 _d1735,-1;@_p395 bra _L391;add.s64 _d655,_d55,8;ld.relaxed.gpu.global.u64 _d654,[_d655];
 add.s64 _d658,_d55,16;ld.relaxed.gpu.global.u64 _d1739,[_d658];ld.b64 _d656,[_d55+24];ld.acquire.sys.global.u64 _d659,[_d656];and.b64 _d657,_d654,281474976710656;setp.ne.b64 _p396,_d657,0;
-@_p396 bra _L392;setp.eq.b64 _p397,_d659,_d654;@_p397 bra _L391;st.relaxed.gpu.global.u64 [_d658],_d659;mov.b64 _d1739,_d659;_L392: cvt.u32.u64 _r1025,_d1739;cvt.u32.u64 _r1026,_d654;
-sub.s32 _r1027,_r1025,_r1026;and.b32 _r1028,_r1027,65535;min.u32 _r1029,_r2404,_r1028;shr.u32 _r1030,_r1025,16;shr.u64 _d660,_d654,16;cvt.u32.u64 _r1031,_d660;sub.s32 _r1032,_r1030,_r1031;
-and.b32 _r1033,_r1032,65535;min.u32 _r1034,_r2405,_r1033;setp.ge.u32 _p398,_r2404,_r1028;setp.ge.u32 _p399,_r2405,_r1033;{ .reg .b32 tmp; mov.b64 {tmp,_r1035},_d1739; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1036},_d654; }sub.s32 _r1037,_r1035,_r1036;and.b32 _r1038,_r1037,65535;min.u32 _r1039,_r1038,512;cvt.u64.u32 _d661,_r1039;shl.b64 _d662,_d661,32;
-selp.b64 _d663,_d662,0,_p399;selp.b64 _d664,_d663,0,_p398;cvt.u64.u32 _d665,_r1029;add.s64 _d666,_d654,_d665;and.b64 _d667,_d666,65535;cvt.u64.u32 _d668,_r1034;add.s64 _d669,_d660,_d668;
+@_p396 bra _L392;setp.eq.b64 _p397,_d659,_d654;@_p397 bra _L391;st.relaxed.gpu.global.u64 [_d658],_d659;mov.b64 _d1739,_d659;_L392: cvt.u32.u64 _r1016,_d1739;cvt.u32.u64 _r1017,_d654;
+sub.s32 _r1018,_r1016,_r1017;and.b32 _r1019,_r1018,65535;min.u32 _r1020,_r2372,_r1019;shr.u32 _r1021,_r1016,16;shr.u64 _d660,_d654,16;cvt.u32.u64 _r1022,_d660;sub.s32 _r1023,_r1021,_r1022;
+and.b32 _r1024,_r1023,65535;min.u32 _r1025,_r2373,_r1024;setp.ge.u32 _p398,_r2372,_r1019;setp.ge.u32 _p399,_r2373,_r1024;{ .reg .b32 tmp; mov.b64 {tmp,_r1026},_d1739; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1027},_d654; }sub.s32 _r1028,_r1026,_r1027;and.b32 _r1029,_r1028,65535;min.u32 _r1030,_r1029,512;cvt.u64.u32 _d661,_r1030;shl.b64 _d662,_d661,32;
+selp.b64 _d663,_d662,0,_p399;selp.b64 _d664,_d663,0,_p398;cvt.u64.u32 _d665,_r1020;add.s64 _d666,_d654,_d665;and.b64 _d667,_d666,65535;cvt.u64.u32 _d668,_r1025;add.s64 _d669,_d660,_d668;
 shl.b64 _d670,_d669,16;and.b64 _d671,_d670,4294901760;or.b64 _d672,_d671,_d667;add.s64 _d673,_d664,_d654;and.b64 _d674,_d673,281470681743360;or.b64 _d675,_d672,_d674;setp.eq.b64 _p400,_d675,_d1739;
 selp.b64 _d676,4611686018427387904,4611967493404098560,_p400;or.b64 _d1735,_d676,_d675;mov.pred _p1137,-1;_L391: @_p1137 bra _L362;ld.b64 _d61,[_d1723];setp.eq.b64 _p401,_d61,0;@_p401 bra _L383;
-shr.u64 _d677,_d59,18;cvt.u32.u64 _r134,_d677;setp.eq.b32 _p403,_r129,_r134;mov.pred _p402,0;mov.b64 _d1741,0;mov.pred _p1139,_p402;@_p403 bra _L393;and.b32 _r1040,_r130,1;setp.ne.b32 _p404,_r1040,0;
-@_p404 bra _L394;or.b32 _r1042,_r130,1;atom.acquire.gpu.global.cas.b32 _r1041,[_d61],_r130,_r1042;setp.ne.b32 _p405,_r1041,_r130;@_p405 bra _L394;ld.b64 _d682,[_d61+24];add.s64 _d678,_d682,384;
-st.relaxed.sys.global.u32 [_d678],_r1042;add.s64 _d680,_d61,8;ld.relaxed.gpu.global.u64 _d679,[_d680];add.s64 _d684,_d61,16;ld.relaxed.gpu.global.u64 _d1740,[_d684];ld.b64 _d681,[_d61+24];
+shr.u64 _d677,_d59,18;cvt.u32.u64 _r134,_d677;setp.eq.b32 _p403,_r129,_r134;mov.pred _p402,0;mov.b64 _d1741,0;mov.pred _p1139,_p402;@_p403 bra _L393;and.b32 _r1031,_r130,1;setp.ne.b32 _p404,_r1031,0;
+@_p404 bra _L394;or.b32 _r1033,_r130,1;atom.acquire.gpu.global.cas.b32 _r1032,[_d61],_r130,_r1033;setp.ne.b32 _p405,_r1032,_r130;@_p405 bra _L394;ld.b64 _d682,[_d61+24];add.s64 _d678,_d682,384;
+st.relaxed.sys.global.u32 [_d678],_r1033;add.s64 _d680,_d61,8;ld.relaxed.gpu.global.u64 _d679,[_d680];add.s64 _d684,_d61,16;ld.relaxed.gpu.global.u64 _d1740,[_d684];ld.b64 _d681,[_d61+24];
 ld.acquire.sys.global.u64 _d685,[_d681];and.b64 _d683,_d679,281474976710656;setp.ne.b64 _p406,_d683,0;@_p406 bra _L395;setp.eq.b64 _p407,_d685,_d679;mov.pred _p1138,0;mov.b64 _d1741,0;
-@_p407 bra _L396;st.relaxed.gpu.global.u64 [_d684],_d685;mov.b64 _d1740,_d685;_L395: cvt.u32.u64 _r1043,_d1740;cvt.u32.u64 _r1044,_d679;sub.s32 _r1045,_r1043,_r1044;and.b32 _r1046,_r1045,65535;
-min.u32 _r1047,_r2404,_r1046;shr.u32 _r1048,_r1043,16;shr.u64 _d686,_d679,16;cvt.u32.u64 _r1049,_d686;sub.s32 _r1050,_r1048,_r1049;and.b32 _r1051,_r1050,65535;min.u32 _r1052,_r2405,_r1051;
-setp.ge.u32 _p408,_r2404,_r1046;setp.ge.u32 _p409,_r2405,_r1051;{ .reg .b32 tmp; mov.b64 {tmp,_r1053},_d1740; }{ .reg .b32 tmp; mov.b64 {tmp,_r1054},_d679; }sub.s32 _r1055,_r1053,_r1054;
-and.b32 _r1056,_r1055,65535;min.u32 _r1057,_r1056,512;cvt.u64.u32 _d687,_r1057;shl.b64 _d688,_d687,32;selp.b64 _d689,_d688,0,_p409;selp.b64 _d690,_d689,0,_p408;cvt.u64.u32 _d691,_r1047;
-add.s64 _d692,_d679,_d691;and.b64 _d693,_d692,65535;cvt.u64.u32 _d694,_r1052;add.s64 _d695,_d686,_d694;shl.b64 _d696,_d695,16;and.b64 _d697,_d696,4294901760;or.b64 _d698,_d697,_d693;
+@_p407 bra _L396;st.relaxed.gpu.global.u64 [_d684],_d685;mov.b64 _d1740,_d685;_L395: cvt.u32.u64 _r1034,_d1740;cvt.u32.u64 _r1035,_d679;sub.s32 _r1036,_r1034,_r1035;and.b32 _r1037,_r1036,65535;
+min.u32 _r1038,_r2372,_r1037;shr.u32 _r1039,_r1034,16;shr.u64 _d686,_d679,16;cvt.u32.u64 _r1040,_d686;sub.s32 _r1041,_r1039,_r1040;and.b32 _r1042,_r1041,65535;min.u32 _r1043,_r2373,_r1042;
+setp.ge.u32 _p408,_r2372,_r1037;setp.ge.u32 _p409,_r2373,_r1042;{ .reg .b32 tmp; mov.b64 {tmp,_r1044},_d1740; }{ .reg .b32 tmp; mov.b64 {tmp,_r1045},_d679; }sub.s32 _r1046,_r1044,_r1045;
+and.b32 _r1047,_r1046,65535;min.u32 _r1048,_r1047,512;cvt.u64.u32 _d687,_r1048;shl.b64 _d688,_d687,32;selp.b64 _d689,_d688,0,_p409;selp.b64 _d690,_d689,0,_p408;cvt.u64.u32 _d691,_r1038;
+add.s64 _d692,_d679,_d691;and.b64 _d693,_d692,65535;cvt.u64.u32 _d694,_r1043;add.s64 _d695,_d686,_d694;shl.b64 _d696,_d695,16;and.b64 _d697,_d696,4294901760;or.b64 _d698,_d697,_d693;
 add.s64 _d699,_d690,_d679;and.b64 _d700,_d699,281470681743360;or.b64 _d701,_d698,_d700;setp.eq.b64 _p410,_d701,_d1740;or.b64 _d702,_d701,281474976710656;selp.b64 _d1741,_d701,_d702,_p410;
-mov.pred _p1138,-1;_L396: mov.pred _p1139,-1;mov.b32 _r129,_r134;@_p1138 bra _L393;mov.u64 _d703,%%globaltimer;shr.u64 _d706,_d703,18;cvt.u32.u64 _r1058,_d706;add.s64 _d704,_d61,44;
-st.relaxed.gpu.global.u32 [_d704],_r1058;ld.relaxed.gpu.global.u32 _r1059,[_d61];add.s32 _r1060,_r1059,1;ld.b64 _d707,[_d61+24];add.s64 _d705,_d707,384;st.relaxed.sys.global.u32 [_d705],_r1060;
-st.release.gpu.global.u32 [_d61],_r1060;_L394: ld.relaxed.gpu.global.u32 _r130,[_d61];mov.b32 _r129,_r134;mov.b64 _d1741,0;mov.pred _p1139,_p402;_L393: not.pred _p411,_p1139;@_p411 bra _L383;
-bra.uni _L397;_L383: setp.gt.u64 _p412,_d59,32000;@_p412 bra _L398;bra.uni _L363;_L398: shr.u64 _d708,_d59,7;min.u64 _d709,_d708,4000;cvt.u32.u64 _r1061,_d709;nanosleep.u32 _r1061;bra.uni _L363;_L389:
-ld.b64 _d651,[_d54+16];setp.eq.b64 _p392,_d651,0;mov.b64 _d55,0;@_p392 bra _L390;ld.relaxed.gpu.global.u32 _r1023,[_d651];and.b32 _r1021,_r1023,1;setp.ne.b32 _p393,_r1021,0;@_p393 bra _L390;
-or.b32 _r1024,_r1023,1;atom.acquire.gpu.global.cas.b32 _r1022,[_d651],_r1023,_r1024;setp.ne.b32 _p394,_r1022,_r1023;@_p394 bra _L390;ld.b64 _d653,[_d651+24];add.s64 _d652,_d653,384;
-st.relaxed.sys.global.u32 [_d652],_r1024;mov.b64 _d55,_d651;bra.uni _L390;_L380: cvt.u64.u32 _d1735,_r2472;bra.uni _L382;_L397: or.b64 _d1735,_d1741,-9223372036854775808;_L382:
-setp.eq.b64 _p413,_d55,0;@_p413 bra _L362;mov.u64 _d710,%%globaltimer;shr.u64 _d713,_d710,18;cvt.u32.u64 _r1062,_d713;add.s64 _d711,_d55,44;st.relaxed.gpu.global.u32 [_d711],_r1062;
-ld.relaxed.gpu.global.u32 _r1063,[_d55];add.s32 _r1064,_r1063,1;ld.b64 _d714,[_d55+24];add.s64 _d712,_d714,384;st.relaxed.sys.global.u32 [_d712],_r1064;st.release.gpu.global.u32 [_d55],_r1064;_L362:
-setp.ne.b64 _p414,_d1735,0;selp.b32 _r1066,1,0,_p414;{ .reg .pred vote,part; setp.ne.u32 vote,_r1066,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r1065,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r1065,0,vote; }setp.eq.b32 _p415,_r1065,0;mov.b32 _r2484,0;@_p415 bra _L399;@_p1108 bra _L400;
-st.shared.u64 [_r4],_d1735;_L400: { .reg .pred vote,part; setp.ne.u32 vote,_r462,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r1067,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r1067,0,vote; }ld.shared.u64 _d715,[_r4];mov.b32 _r1069,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1069,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r1068,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r1068,0,vote; }
-setp.gt.u64 _p416,_d715,4611686018427387903;cvt.u32.u64 _r2409,_d715;@_p416 bra _L401;bra.uni _L402;_L401: and.b64 _d718,_d715,4611686018427387904;setp.eq.b64 _p417,_d718,0;add.s64 _d719,_d54,16;
-selp.b64 _d720,_d1723,_d719,_p417;ld.b64 _d783,[_d720];add.s64 _d717,_d783,8;ld.relaxed.gpu.global.u64 _d716,[_d717];max.u32 _r135,_r2400,1;shr.u32 _r2473,_r2412,5;shr.u32 _r1070,_r2409,16;
-shr.u64 _d721,_d716,16;cvt.u32.u64 _r137,_d721;sub.s32 _r1071,_r1070,_r137;and.b32 _r138,_r1071,65535;min.u32 _r1072,_r135,_r138;setp.le.u32 _p418,_r1072,_r2473;@_p418 bra _L403;
-and.b32 _r136,_r2412,31;bra.uni _L404;_L405: add.s32 _r2473,_r2473,_r135;setp.lt.u32 _p433,_r2473,_r138;@_p433 bra _L404;bra.uni _L403;_L404: .pragma "nounroll";ld.b32 _r1081,[_d783+4];
-and.b32 _r1082,_r137,65535;add.s32 _r1083,_r2473,_r1082;add.s32 _r1084,_r1081,2147483647;and.b32 _r1085,_r1084,_r1083;add.s32 _r1086,_r1085,_r1081;ld.b64 _d724,[_d783+32];mul.wide.u32 _d725,_r1086,32;
-add.s64 _d722,_d724,_d725;ld.global.v4.u32 {_r1073,_r1074,_r1075,_r1076},[_d722];add.s64 _d723,_d722,16;ld.global.v4.u32 {_r1077,_r1078,_r1079,_r1080},[_d723];cvt.u64.u32 _d726,_r1074;
-shl.b64 _d63,_d726,32;cvt.u64.u32 _d64,_r1073;or.b64 _d65,_d63,_d64;cvt.u64.u32 _d727,_r1076;shl.b64 _d66,_d727,32;cvt.u64.u32 _d67,_r1075;or.b64 _d68,_d66,_d67;neg.s32 _r1087,_r1073;
-and.b32 _r1088,_r1087,15;min.u32 _r139,_r1077,_r1088;sub.s32 _r140,_r1077,_r139;and.b32 _r141,_r140,-16;or.b32 _r1089,_r1073,_r1075;or.b32 _r142,_r1089,_r1077;and.b32 _r1090,_r142,7;
-setp.eq.b32 _p419,_r1090,0;@_p419 bra _L406;and.b32 _r1091,_r142,3;setp.eq.b32 _p420,_r1091,0;sub.s32 _r2407,_r1077,_r141;@_p420 bra _L407;setp.ge.u32 _p421,_r136,_r2407;mov.b32 _r2475,_r136;
-@_p421 bra _L408;_L409: .pragma "nounroll";setp.lt.u32 _p422,_r2475,_r139;selp.b32 _r1093,0,_r141,_p422;add.s32 _r1094,_r1093,_r2475;cvt.u64.u32 _d730,_r1094;add.s64 _d729,_d65,_d730;
-add.s64 _d728,_d68,_d730;ld.global.u8 _r1092,[_d728];st.global.u8 [_d729],_r1092;add.s32 _r2475,_r2475,_r20;setp.lt.u32 _p423,_r2475,_r2407;@_p423 bra _L409;bra.uni _L408;_L406: shl.b32 _r1099,_r136,3;
-sub.s32 _r143,_r1077,_r141;setp.ge.u32 _p427,_r1099,_r143;@_p427 bra _L408;mov.b32 _r2474,_r23;_L410: .pragma "nounroll";setp.lt.u32 _p428,_r2474,_r139;selp.b32 _r1100,0,_r141,_p428;
-add.s32 _r1101,_r1100,_r2474;cvt.u64.u32 _d737,_r1101;add.s64 _d736,_d65,_d737;add.s64 _d735,_d68,_d737;ld.global.u64 _d734,[_d735];st.global.u64 [_d736],_d734;add.s32 _r2474,_r2474,_r24;
-setp.lt.u32 _p429,_r2474,_r143;@_p429 bra _L410;bra.uni _L408;_L407: shl.b32 _r1095,_r136,2;setp.ge.u32 _p424,_r1095,_r2407;@_p424 bra _L408;mov.b32 _r2476,_r21;_L411: .pragma "nounroll";
-setp.lt.u32 _p425,_r2476,_r139;selp.b32 _r1097,0,_r141,_p425;add.s32 _r1098,_r1097,_r2476;cvt.u64.u32 _d733,_r1098;add.s64 _d732,_d65,_d733;add.s64 _d731,_d68,_d733;ld.global.u32 _r1096,[_d731];
-st.global.u32 [_d732],_r1096;add.s32 _r2476,_r2476,_r22;setp.lt.u32 _p426,_r2476,_r2407;@_p426 bra _L411;_L408: shl.b32 _r1102,_r136,4;sub.s32 _r144,_r140,_r1102;setp.lt.s32 _p430,_r144,16;
-@_p430 bra _L405;and.b32 _r2477,_r144,2147483632;add.s64 _d738,_d63,_d64;add.s32 _r1103,_r25,_r139;cvt.u64.u32 _d739,_r1103;add.s64 _d1743,_d738,_d739;add.s64 _d740,_d66,_d67;
-add.s64 _d1742,_d740,_d739;bra.uni _L412;_L413: add.s64 _d1743,_d1743,_d21;add.s64 _d1742,_d1742,_d21;sub.s32 _r2477,_r2477,_r26;setp.gt.s32 _p432,_r2477,0;@_p432 bra _L412;bra.uni _L405;_L412:
-.pragma "nounroll";ld.global.v4.u32 {_r1104,_r1105,_r1106,_r1107},[_d1742];setp.gt.s32 _p431,_r2477,_r2408;mov.b32 _r2478,0;mov.b32 _r2479,_r2478;mov.b32 _r2480,_r2478;mov.b32 _r2481,_r2478;
-@_p431 bra _L414;bra.uni _L415;_L414: add.s64 _d741,_d22,_d1742;ld.global.v4.u32 {_r2481,_r2480,_r2479,_r2478},[_d741];_L415: st.global.v4.u32 [_d1743],{_r1104,_r1105,_r1106,_r1107};@_p431 bra _L416;
-bra.uni _L413;_L416: add.s64 _d742,_d22,_d1743;st.global.v4.u32 [_d742],{_r2481,_r2480,_r2479,_r2478};bra.uni _L413;_L403: and.b64 _d62,_d715,4611686018427387903;mov.b32 _r2482,_r2412;bra.uni _L417;
-_L418: st.global.u64 [_d70],_d69;_L419: add.s32 _r2482,_r2482,_r5;setp.lt.u32 _p441,_r2482,_r146;@_p441 bra _L417;bra.uni _L420;_L417: .pragma "nounroll";cvt.u32.u64 _r145,_d716;
-sub.s32 _r1108,_r2409,_r145;and.b32 _r146,_r1108,65535;setp.ge.u32 _p434,_r2482,_r146;mov.b32 _r2483,0;mov.b64 _d69,0;mov.b64 _d70,_d69;@_p434 bra _L421;and.b32 _r1116,_r145,65535;
-add.s32 _r1117,_r2482,_r1116;ld.b32 _r1118,[_d783+4];add.s32 _r1119,_r1118,-1;and.b32 _r1120,_r1119,_r1117;ld.b64 _d745,[_d783+32];mul.wide.u32 _d746,_r1120,32;add.s64 _d743,_d745,_d746;
-ld.global.v4.u32 {_r1109,_r1110,_r1111,_r1112},[_d743];add.s64 _d744,_d743,16;ld.global.v4.u32 {_r2483,_r1113,_r1114,_r1115},[_d744];cvt.u64.u32 _d747,_r1110;shl.b64 _d748,_d747,32;
-cvt.u64.u32 _d749,_r1109;or.b64 _d70,_d748,_d749;cvt.u64.u32 _d750,_r1112;shl.b64 _d751,_d750,32;cvt.u64.u32 _d752,_r1111;or.b64 _d69,_d751,_d752;_L421: setp.eq.b32 _p435,_r2483,4;@_p435 bra _L422;
-setp.ne.b32 _p436,_r2483,8;@_p436 bra _L423;and.b64 _d754,_d70,7;setp.ne.b64 _p438,_d754,0;@_p438 bra _L423;bra.uni _L418;_L422: and.b64 _d753,_d70,3;setp.eq.b64 _p437,_d753,0;@_p437 bra _L424;_L423:
-setp.eq.b32 _p439,_r2483,0;@_p439 bra _L419;cvt.u64.u32 _d1744,_r2483;_L425: .pragma "nounroll";cvt.u32.u64 _r1122,_d69;st.global.u8 [_d70],_r1122;add.s64 _d70,_d70,1;shr.u64 _d69,_d69,8;
-add.s64 _d1744,_d1744,-1;setp.ne.b64 _p440,_d1744,0;@_p440 bra _L425;bra.uni _L419;_L424: cvt.u32.u64 _r1121,_d69;st.global.u32 [_d70],_r1121;bra.uni _L419;_L420:
-{ .reg .b32 tmp; mov.b64 {tmp,_r1123},_d715; }{ .reg .b32 tmp; mov.b64 {tmp,_r1124},_d716; }sub.s32 _r1125,_r1123,_r1124;and.b32 _r148,_r1125,65535;setp.eq.b32 _p442,_r148,0;@_p442 bra _L426;
-selp.b32 _r147,1,32,_p1113;shr.u64 _d71,_d716,32;cvt.u32.u64 _r1126,_d71;and.b32 _r1127,_r1126,65535;add.s32 _r149,_r2412,_r1127;mov.b64 _d1748,0;mov.b32 _r150,0;mov.b64 _d1747,_d1748;
-mov.b64 _d1746,_d1748;mov.b64 _d1745,_d1748;bra.uni _L427;_L428: add.s32 _r150,_r150,1;setp.eq.b32 _p457,_r148,_r150;@_p457 bra _L426;_L427: .pragma "nounroll";add.s32 _r1128,_r147,-1;
-and.b32 _r151,_r150,_r1128;setp.eq.b32 _p443,_r151,0;setp.lt.u32 _p444,_r2412,_r147;and.pred _p445,_p443,_p444;@_p445 bra _L429;bra.uni _L430;_L429: add.s32 _r1129,_r2412,_r150;
-setp.ge.u32 _p446,_r1129,_r148;@_p446 bra _L430;ld.b32 _r1138,[_d783+4];shl.b32 _r1139,_r1138,1;add.s32 _r1140,_r149,_r150;add.s32 _r1141,_r1138,-1;and.b32 _r1142,_r1141,_r1140;
-add.s32 _r1143,_r1142,_r1139;ld.b64 _d757,[_d783+32];mul.wide.u32 _d758,_r1143,32;add.s64 _d755,_d757,_d758;ld.global.v4.u32 {_r1130,_r1131,_r1132,_r1133},[_d755];add.s64 _d756,_d755,16;
-ld.global.v4.u32 {_r1134,_r1135,_r1136,_r1137},[_d756];cvt.u64.u32 _d759,_r1131;shl.b64 _d760,_d759,32;cvt.u64.u32 _d761,_r1130;or.b64 _d1745,_d760,_d761;cvt.u64.u32 _d762,_r1133;
-shl.b64 _d763,_d762,32;cvt.u64.u32 _d764,_r1132;or.b64 _d1746,_d763,_d764;cvt.u64.u32 _d765,_r1135;shl.b64 _d766,_d765,32;cvt.u64.u32 _d767,_r1134;or.b64 _d1747,_d766,_d767;cvt.u64.u32 _d768,_r1137;
-shl.b64 _d769,_d768,32;cvt.u64.u32 _d770,_r1136;or.b64 _d1748,_d769,_d770;_L430: mov.b32 _r1145,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1145,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r1144,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r1144,0,vote; }setp.eq.b32 _p447,_r2412,_r151;@_p447 bra _L431;bra.uni _L428;_L431: and.b64 _d772,_d1748,4;
-setp.ne.b64 _p450,_d772,0;@_p450 bra _L432;fence.acq_rel.gpu;bra.uni _L433;_L432: fence.acq_rel.sys;_L433: and.b64 _d771,_d1748,3;setp.eq.b64 _p448,_d771,1;selp.b16 _s15,1,2,_p448;
-setp.eq.b64 _p449,_d771,0;selp.b16 _s2,0,_s15,_p449;and.b64 _d72,_d1745,-2;and.b64 _d773,_d1745,1;setp.ne.b64 _p451,_d773,0;@_p451 bra _L434;setp.eq.b16 _p454,_s2,0;@_p454 bra _L435;
-setp.eq.b16 _p455,_s2,1;@_p455 bra _L436;bra.uni _L437;_L436: atom.relaxed.sys.global.add.u64 _d1749,[_d72],_d1746;bra.uni _L438;_L434: setp.eq.b16 _p452,_s2,2;@_p452 bra _L439;
-setp.eq.b16 _p453,_s2,1;@_p453 bra _L440;bra.uni _L441;_L440: atom.relaxed.gpu.global.add.u64 _d1749,[_d72],_d1746;bra.uni _L438;_L435: st.relaxed.sys.global.u64 [_d72],_d1746;mov.b64 _d1749,0;
-bra.uni _L438;_L439: atom.relaxed.gpu.global.cas.b64 _d1749,[_d72],_d1747,_d1746;bra.uni _L438;_L437: atom.relaxed.sys.global.cas.b64 _d1749,[_d72],_d1747,_d1746;bra.uni _L438;_L441:
-st.relaxed.sys.global.u64 [_d72],_d1746;mov.b64 _d1749,0;_L438: and.b64 _d774,_d1748,-8;setp.eq.b64 _p456,_d774,0;@_p456 bra _L428;st.relaxed.sys.global.u64 [_d774],_d1749;bra.uni _L428;_L426:
-mov.b32 _r1147,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1147,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r1146,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r1146,0,vote; }
-mov.b32 _r130,_r999;@_p1109 bra _L442;bra.uni _L360;_L442: mov.u64 _d775,%%globaltimer;shr.u64 _d777,_d775,18;cvt.u32.u64 _r1148,_d777;add.s64 _d776,_d783,40;st.relaxed.gpu.global.u32 [_d776],_r1148;
+mov.pred _p1138,-1;_L396: mov.pred _p1139,-1;mov.b32 _r129,_r134;@_p1138 bra _L393;mov.u64 _d703,%%globaltimer;shr.u64 _d706,_d703,18;cvt.u32.u64 _r1049,_d706;add.s64 _d704,_d61,44;
+st.relaxed.gpu.global.u32 [_d704],_r1049;ld.relaxed.gpu.global.u32 _r1050,[_d61];add.s32 _r1051,_r1050,1;ld.b64 _d707,[_d61+24];add.s64 _d705,_d707,384;st.relaxed.sys.global.u32 [_d705],_r1051;
+st.release.gpu.global.u32 [_d61],_r1051;_L394: ld.relaxed.gpu.global.u32 _r130,[_d61];mov.b32 _r129,_r134;mov.b64 _d1741,0;mov.pred _p1139,_p402;_L393: not.pred _p411,_p1139;@_p411 bra _L383;
+bra.uni _L397;_L383: setp.gt.u64 _p412,_d59,32000;@_p412 bra _L398;bra.uni _L363;_L398: shr.u64 _d708,_d59,7;min.u64 _d709,_d708,4000;cvt.u32.u64 _r1052,_d709;nanosleep.u32 _r1052;bra.uni _L363;_L389:
+ld.b64 _d651,[_d54+16];setp.eq.b64 _p392,_d651,0;mov.b64 _d55,0;@_p392 bra _L390;ld.relaxed.gpu.global.u32 _r1014,[_d651];and.b32 _r1012,_r1014,1;setp.ne.b32 _p393,_r1012,0;@_p393 bra _L390;
+or.b32 _r1015,_r1014,1;atom.acquire.gpu.global.cas.b32 _r1013,[_d651],_r1014,_r1015;setp.ne.b32 _p394,_r1013,_r1014;@_p394 bra _L390;ld.b64 _d653,[_d651+24];add.s64 _d652,_d653,384;
+st.relaxed.sys.global.u32 [_d652],_r1015;mov.b64 _d55,_d651;bra.uni _L390;_L380: cvt.u64.u32 _d1735,_r2440;bra.uni _L382;_L397: or.b64 _d1735,_d1741,-9223372036854775808;_L382:
+setp.eq.b64 _p413,_d55,0;@_p413 bra _L362;mov.u64 _d710,%%globaltimer;shr.u64 _d713,_d710,18;cvt.u32.u64 _r1053,_d713;add.s64 _d711,_d55,44;st.relaxed.gpu.global.u32 [_d711],_r1053;
+ld.relaxed.gpu.global.u32 _r1054,[_d55];add.s32 _r1055,_r1054,1;ld.b64 _d714,[_d55+24];add.s64 _d712,_d714,384;st.relaxed.sys.global.u32 [_d712],_r1055;st.release.gpu.global.u32 [_d55],_r1055;_L362:
+setp.ne.b64 _p414,_d1735,0;selp.b32 _r1057,1,0,_p414;{ .reg .pred vote,part; setp.ne.u32 vote,_r1057,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r1056,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r1056,0,vote; }setp.eq.b32 _p415,_r1056,0;mov.b32 _r2452,0;@_p415 bra _L399;@_p1108 bra _L400;
+st.shared.u64 [_r4],_d1735;_L400: { .reg .pred vote,part; setp.ne.u32 vote,_r458,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r1058,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r1058,0,vote; }ld.shared.u64 _d715,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r2381,0; @part barrier.sync _r2382,_r2381; @!part barrier.sync 0; }setp.gt.u64 _p416,_d715,4611686018427387903;cvt.u32.u64 _r2377,_d715;@_p416 bra _L401;
+bra.uni _L402;_L401: and.b64 _d718,_d715,4611686018427387904;setp.eq.b64 _p417,_d718,0;add.s64 _d719,_d54,16;selp.b64 _d720,_d1723,_d719,_p417;ld.b64 _d783,[_d720];add.s64 _d717,_d783,8;
+ld.relaxed.gpu.global.u64 _d716,[_d717];max.u32 _r135,_r2368,1;shr.u32 _r2441,_r2380,5;shr.u32 _r1059,_r2377,16;shr.u64 _d721,_d716,16;cvt.u32.u64 _r137,_d721;sub.s32 _r1060,_r1059,_r137;
+and.b32 _r138,_r1060,65535;min.u32 _r1061,_r135,_r138;setp.le.u32 _p418,_r1061,_r2441;@_p418 bra _L403;and.b32 _r136,_r2380,31;bra.uni _L404;_L405: add.s32 _r2441,_r2441,_r135;
+setp.lt.u32 _p433,_r2441,_r138;@_p433 bra _L404;bra.uni _L403;_L404: .pragma "nounroll";ld.b32 _r1070,[_d783+4];and.b32 _r1071,_r137,65535;add.s32 _r1072,_r2441,_r1071;
+add.s32 _r1073,_r1070,2147483647;and.b32 _r1074,_r1073,_r1072;add.s32 _r1075,_r1074,_r1070;ld.b64 _d724,[_d783+32];mul.wide.u32 _d725,_r1075,32;add.s64 _d722,_d724,_d725;
+ld.global.v4.u32 {_r1062,_r1063,_r1064,_r1065},[_d722];add.s64 _d723,_d722,16;ld.global.v4.u32 {_r1066,_r1067,_r1068,_r1069},[_d723];cvt.u64.u32 _d726,_r1063;shl.b64 _d63,_d726,32;
+cvt.u64.u32 _d64,_r1062;or.b64 _d65,_d63,_d64;cvt.u64.u32 _d727,_r1065;shl.b64 _d66,_d727,32;cvt.u64.u32 _d67,_r1064;or.b64 _d68,_d66,_d67;neg.s32 _r1076,_r1062;and.b32 _r1077,_r1076,15;
+min.u32 _r139,_r1066,_r1077;sub.s32 _r140,_r1066,_r139;and.b32 _r141,_r140,-16;or.b32 _r1078,_r1062,_r1064;or.b32 _r142,_r1078,_r1066;and.b32 _r1079,_r142,7;setp.eq.b32 _p419,_r1079,0;
+@_p419 bra _L406;and.b32 _r1080,_r142,3;setp.eq.b32 _p420,_r1080,0;sub.s32 _r2375,_r1066,_r141;@_p420 bra _L407;setp.ge.u32 _p421,_r136,_r2375;mov.b32 _r2443,_r136;@_p421 bra _L408;_L409:
+.pragma "nounroll";setp.lt.u32 _p422,_r2443,_r139;selp.b32 _r1082,0,_r141,_p422;add.s32 _r1083,_r1082,_r2443;cvt.u64.u32 _d730,_r1083;add.s64 _d729,_d65,_d730;add.s64 _d728,_d68,_d730;
+ld.global.u8 _r1081,[_d728];st.global.u8 [_d729],_r1081;add.s32 _r2443,_r2443,_r20;setp.lt.u32 _p423,_r2443,_r2375;@_p423 bra _L409;bra.uni _L408;_L406: shl.b32 _r1088,_r136,3;
+sub.s32 _r143,_r1066,_r141;setp.ge.u32 _p427,_r1088,_r143;@_p427 bra _L408;mov.b32 _r2442,_r23;_L410: .pragma "nounroll";setp.lt.u32 _p428,_r2442,_r139;selp.b32 _r1089,0,_r141,_p428;
+add.s32 _r1090,_r1089,_r2442;cvt.u64.u32 _d737,_r1090;add.s64 _d736,_d65,_d737;add.s64 _d735,_d68,_d737;ld.global.u64 _d734,[_d735];st.global.u64 [_d736],_d734;add.s32 _r2442,_r2442,_r24;
+setp.lt.u32 _p429,_r2442,_r143;@_p429 bra _L410;bra.uni _L408;_L407: shl.b32 _r1084,_r136,2;setp.ge.u32 _p424,_r1084,_r2375;@_p424 bra _L408;mov.b32 _r2444,_r21;_L411: .pragma "nounroll";
+setp.lt.u32 _p425,_r2444,_r139;selp.b32 _r1086,0,_r141,_p425;add.s32 _r1087,_r1086,_r2444;cvt.u64.u32 _d733,_r1087;add.s64 _d732,_d65,_d733;add.s64 _d731,_d68,_d733;ld.global.u32 _r1085,[_d731];
+st.global.u32 [_d732],_r1085;add.s32 _r2444,_r2444,_r22;setp.lt.u32 _p426,_r2444,_r2375;@_p426 bra _L411;_L408: shl.b32 _r1091,_r136,4;sub.s32 _r144,_r140,_r1091;setp.lt.s32 _p430,_r144,16;
+@_p430 bra _L405;and.b32 _r2445,_r144,2147483632;add.s64 _d738,_d63,_d64;add.s32 _r1092,_r25,_r139;cvt.u64.u32 _d739,_r1092;add.s64 _d1743,_d738,_d739;add.s64 _d740,_d66,_d67;
+add.s64 _d1742,_d740,_d739;bra.uni _L412;_L413: add.s64 _d1743,_d1743,_d21;add.s64 _d1742,_d1742,_d21;sub.s32 _r2445,_r2445,_r26;setp.gt.s32 _p432,_r2445,0;@_p432 bra _L412;bra.uni _L405;_L412:
+.pragma "nounroll";ld.global.v4.u32 {_r1093,_r1094,_r1095,_r1096},[_d1742];setp.gt.s32 _p431,_r2445,_r2376;mov.b32 _r2446,0;mov.b32 _r2447,_r2446;mov.b32 _r2448,_r2446;mov.b32 _r2449,_r2446;
+@_p431 bra _L414;bra.uni _L415;_L414: add.s64 _d741,_d22,_d1742;ld.global.v4.u32 {_r2449,_r2448,_r2447,_r2446},[_d741];_L415: st.global.v4.u32 [_d1743],{_r1093,_r1094,_r1095,_r1096};@_p431 bra _L416;
+bra.uni _L413;_L416: add.s64 _d742,_d22,_d1743;st.global.v4.u32 [_d742],{_r2449,_r2448,_r2447,_r2446};bra.uni _L413;_L403: and.b64 _d62,_d715,4611686018427387903;mov.b32 _r2450,_r2380;bra.uni _L417;
+_L418: st.global.u64 [_d70],_d69;_L419: add.s32 _r2450,_r2450,_r5;setp.lt.u32 _p441,_r2450,_r146;@_p441 bra _L417;bra.uni _L420;_L417: .pragma "nounroll";cvt.u32.u64 _r145,_d716;
+sub.s32 _r1097,_r2377,_r145;and.b32 _r146,_r1097,65535;setp.ge.u32 _p434,_r2450,_r146;mov.b32 _r2451,0;mov.b64 _d69,0;mov.b64 _d70,_d69;@_p434 bra _L421;and.b32 _r1105,_r145,65535;
+add.s32 _r1106,_r2450,_r1105;ld.b32 _r1107,[_d783+4];add.s32 _r1108,_r1107,-1;and.b32 _r1109,_r1108,_r1106;ld.b64 _d745,[_d783+32];mul.wide.u32 _d746,_r1109,32;add.s64 _d743,_d745,_d746;
+ld.global.v4.u32 {_r1098,_r1099,_r1100,_r1101},[_d743];add.s64 _d744,_d743,16;ld.global.v4.u32 {_r2451,_r1102,_r1103,_r1104},[_d744];cvt.u64.u32 _d747,_r1099;shl.b64 _d748,_d747,32;
+cvt.u64.u32 _d749,_r1098;or.b64 _d70,_d748,_d749;cvt.u64.u32 _d750,_r1101;shl.b64 _d751,_d750,32;cvt.u64.u32 _d752,_r1100;or.b64 _d69,_d751,_d752;_L421: setp.eq.b32 _p435,_r2451,4;@_p435 bra _L422;
+setp.ne.b32 _p436,_r2451,8;@_p436 bra _L423;and.b64 _d754,_d70,7;setp.ne.b64 _p438,_d754,0;@_p438 bra _L423;bra.uni _L418;_L422: and.b64 _d753,_d70,3;setp.eq.b64 _p437,_d753,0;@_p437 bra _L424;_L423:
+setp.eq.b32 _p439,_r2451,0;@_p439 bra _L419;cvt.u64.u32 _d1744,_r2451;_L425: .pragma "nounroll";cvt.u32.u64 _r1111,_d69;st.global.u8 [_d70],_r1111;add.s64 _d70,_d70,1;shr.u64 _d69,_d69,8;
+add.s64 _d1744,_d1744,-1;setp.ne.b64 _p440,_d1744,0;@_p440 bra _L425;bra.uni _L419;_L424: cvt.u32.u64 _r1110,_d69;st.global.u32 [_d70],_r1110;bra.uni _L419;_L420:
+{ .reg .b32 tmp; mov.b64 {tmp,_r1112},_d715; }{ .reg .b32 tmp; mov.b64 {tmp,_r1113},_d716; }sub.s32 _r1114,_r1112,_r1113;and.b32 _r148,_r1114,65535;setp.eq.b32 _p442,_r148,0;@_p442 bra _L426;
+selp.b32 _r147,1,32,_p1113;shr.u64 _d71,_d716,32;cvt.u32.u64 _r1115,_d71;and.b32 _r1116,_r1115,65535;add.s32 _r149,_r2380,_r1116;mov.b64 _d1748,0;mov.b32 _r150,0;mov.b64 _d1747,_d1748;
+mov.b64 _d1746,_d1748;mov.b64 _d1745,_d1748;bra.uni _L427;_L428: add.s32 _r150,_r150,1;setp.eq.b32 _p457,_r148,_r150;@_p457 bra _L426;_L427: .pragma "nounroll";add.s32 _r1117,_r147,-1;
+and.b32 _r151,_r150,_r1117;setp.eq.b32 _p443,_r151,0;setp.lt.u32 _p444,_r2380,_r147;and.pred _p445,_p443,_p444;@_p445 bra _L429;bra.uni _L430;_L429: add.s32 _r1118,_r2380,_r150;
+setp.ge.u32 _p446,_r1118,_r148;@_p446 bra _L430;ld.b32 _r1127,[_d783+4];shl.b32 _r1128,_r1127,1;add.s32 _r1129,_r149,_r150;add.s32 _r1130,_r1127,-1;and.b32 _r1131,_r1130,_r1129;
+add.s32 _r1132,_r1131,_r1128;ld.b64 _d757,[_d783+32];mul.wide.u32 _d758,_r1132,32;add.s64 _d755,_d757,_d758;ld.global.v4.u32 {_r1119,_r1120,_r1121,_r1122},[_d755];add.s64 _d756,_d755,16;
+ld.global.v4.u32 {_r1123,_r1124,_r1125,_r1126},[_d756];cvt.u64.u32 _d759,_r1120;shl.b64 _d760,_d759,32;cvt.u64.u32 _d761,_r1119;or.b64 _d1745,_d760,_d761;cvt.u64.u32 _d762,_r1122;
+shl.b64 _d763,_d762,32;cvt.u64.u32 _d764,_r1121;or.b64 _d1746,_d763,_d764;cvt.u64.u32 _d765,_r1124;shl.b64 _d766,_d765,32;cvt.u64.u32 _d767,_r1123;or.b64 _d1747,_d766,_d767;cvt.u64.u32 _d768,_r1126;
+shl.b64 _d769,_d768,32;cvt.u64.u32 _d770,_r1125;or.b64 _d1748,_d769,_d770;_L430: { .reg .pred part; setp.ne.u32 part,_r2381,0; @part barrier.sync _r2382,_r2381; @!part barrier.sync 0; }
+setp.eq.b32 _p447,_r2380,_r151;@_p447 bra _L431;bra.uni _L428;_L431: and.b64 _d772,_d1748,4;setp.ne.b64 _p450,_d772,0;@_p450 bra _L432;fence.acq_rel.gpu;bra.uni _L433;_L432: fence.acq_rel.sys;_L433:
+and.b64 _d771,_d1748,3;setp.eq.b64 _p448,_d771,1;selp.b16 _s15,1,2,_p448;setp.eq.b64 _p449,_d771,0;selp.b16 _s2,0,_s15,_p449;and.b64 _d72,_d1745,-2;and.b64 _d773,_d1745,1;setp.ne.b64 _p451,_d773,0;
+@_p451 bra _L434;setp.eq.b16 _p454,_s2,0;@_p454 bra _L435;setp.eq.b16 _p455,_s2,1;@_p455 bra _L436;bra.uni _L437;_L436: atom.relaxed.sys.global.add.u64 _d1749,[_d72],_d1746;bra.uni _L438;_L434:
+setp.eq.b16 _p452,_s2,2;@_p452 bra _L439;setp.eq.b16 _p453,_s2,1;@_p453 bra _L440;bra.uni _L441;_L440: atom.relaxed.gpu.global.add.u64 _d1749,[_d72],_d1746;bra.uni _L438;_L435:
+st.relaxed.sys.global.u64 [_d72],_d1746;mov.b64 _d1749,0;bra.uni _L438;_L439: atom.relaxed.gpu.global.cas.b64 _d1749,[_d72],_d1747,_d1746;bra.uni _L438;_L437:
+atom.relaxed.sys.global.cas.b64 _d1749,[_d72],_d1747,_d1746;bra.uni _L438;_L441: st.relaxed.sys.global.u64 [_d72],_d1746;mov.b64 _d1749,0;_L438: and.b64 _d774,_d1748,-8;setp.eq.b64 _p456,_d774,0;
+@_p456 bra _L428;st.relaxed.sys.global.u64 [_d774],_d1749;bra.uni _L428;_L426: { .reg .pred part; setp.ne.u32 part,_r2381,0; @part barrier.sync _r2382,_r2381; @!part barrier.sync 0; }
+mov.b32 _r130,_r990;@_p1109 bra _L442;bra.uni _L360;_L442: mov.u64 _d775,%%globaltimer;shr.u64 _d777,_d775,18;cvt.u32.u64 _r1133,_d777;add.s64 _d776,_d783,40;st.relaxed.gpu.global.u32 [_d776],_r1133;
 st.relaxed.gpu.global.u64 [_d717],_d62;and.b64 _d778,_d715,281474976710656;setp.ne.b64 _p458,_d778,0;@_p458 bra _L361;fence.acq_rel.sys;ld.b64 _d780,[_d783+24];add.s64 _d779,_d780,256;
-st.relaxed.sys.global.u64 [_d779],_d62;bra.uni _L361;_L402: setp.gt.u32 _p460,_r2409,25;selp.b32 _r2484,24,_r2409,_p460;_L399: mov.u64 _d788,%%globaltimer;sub.s64 _d790,_d788,_d639;
+st.relaxed.sys.global.u64 [_d779],_d62;bra.uni _L361;_L402: setp.gt.u32 _p460,_r2377,25;selp.b32 _r2452,24,_r2377,_p460;_L399: mov.u64 _d788,%%globaltimer;sub.s64 _d790,_d788,_d639;
 setp.lt.u64 _p461,_d790,50000;or.pred _p462,_p1108,_p461;@_p462 bra _L174;atom.relaxed.gpu.global.add.u64 _d789,[_d1724],_d790;bra.uni _L174;_L355: ld.relaxed.gpu.global.u64 _d1734,[_d1725];_L443:
 .pragma "nounroll";shr.u64 _d52,_d1734,32;setp.ne.b64 _p315,_d52,0;@_p315 bra _L444;or.b64 _d594,_d1734,25769803776;atom.release.gpu.global.cas.b64 _d53,[_d1725],_d1734,_d594;
-setp.eq.b64 _p319,_d53,_d1734;mov.b32 _r2469,6;mov.b64 _d1734,_d53;@_p319 bra _L445;bra.uni _L443;_L444: cvt.u32.u64 _r873,_d52;setp.gt.u64 _p316,_d1734,111669149695;selp.b32 _r109,24,_r873,_p316;
-mov.b32 _r2469,7;setp.eq.b32 _p317,_r109,6;@_p317 bra _L445;setp.eq.b32 _p318,_r109,10;@_p318 bra _L445;mov.b32 _r2469,_r109;_L445: mov.b64 _d596,4;atom.relaxed.gpu.global.or.b64 _d595,[_d1732],_d596;
-bra.uni _L325;_L177: not.pred _p652,_p4;and.pred _p653,_p1109,_p652;mov.b32 _r2516,0;@_p653 bra _L446;bra.uni _L172;_L446: setp.ne.b32 _p654,_r2484,0;@_p654 bra _L447;bra.uni _L448;_L447:
-ld.relaxed.gpu.global.u64 _d1083,[_d1722];setp.ne.b32 _p657,_r2484,8;mov.b32 _r2515,3;@_p657 bra _L449;ld.b32 _r1560,[_d1732+248];ld.relaxed.gpu.global.u64 _d1084,[_d1732];and.b64 _d1085,_d1084,4;
+setp.eq.b64 _p319,_d53,_d1734;mov.b32 _r2437,6;mov.b64 _d1734,_d53;@_p319 bra _L445;bra.uni _L443;_L444: cvt.u32.u64 _r864,_d52;setp.gt.u64 _p316,_d1734,111669149695;selp.b32 _r109,24,_r864,_p316;
+mov.b32 _r2437,7;setp.eq.b32 _p317,_r109,6;@_p317 bra _L445;setp.eq.b32 _p318,_r109,10;@_p318 bra _L445;mov.b32 _r2437,_r109;_L445: mov.b64 _d596,4;atom.relaxed.gpu.global.or.b64 _d595,[_d1732],_d596;
+bra.uni _L325;_L177: not.pred _p652,_p4;and.pred _p653,_p1109,_p652;mov.b32 _r2484,0;@_p653 bra _L446;bra.uni _L172;_L446: setp.ne.b32 _p654,_r2452,0;@_p654 bra _L447;bra.uni _L448;_L447:
+ld.relaxed.gpu.global.u64 _d1083,[_d1722];setp.ne.b32 _p657,_r2452,8;mov.b32 _r2483,3;@_p657 bra _L449;ld.b32 _r1539,[_d1732+248];ld.relaxed.gpu.global.u64 _d1084,[_d1732];and.b64 _d1085,_d1084,4;
 setp.eq.b64 _p658,_d1085,0;@_p658 bra _L450;bra.uni _L449;_L450: @_p1140 bra _L451;ld.acquire.gpu.global.u64 _d1086,[_d1725];ld.b64 _d1088,[_d1732+176];add.s64 _d1087,_d1088,60;
-ld.acquire.sys.global.u32 _r1562,[_d1087];prmt.b32 _r216,_r1562,0,0x123U;and.b32 _r1563,_r216,240;setp.ne.b32 _p659,_r1563,208;mov.pred _p1147,-1;@_p659 bra _L452;add.s64 _d1089,_d1088,52;
-ld.relaxed.sys.global.u32 _r1564,[_d1089];and.b32 _r1565,_r1564,-16777216;setp.eq.b32 _p1147,_r1565,-268435456;_L452: cvt.u32.u64 _r1558,_d1083;{ .reg .b32 tmp; mov.b64 {tmp,_r1559},_d1083; }
-setp.ne.b32 _p655,_r1560,0;setp.eq.b32 _p656,_r103,_r1559;selp.b32 _r1561,_r1558,_r103,_p656;selp.b32 _r215,_r1561,_r103,_p655;add.s32 _r1566,_r216,65536;shr.u32 _r1567,_r1566,16;
-cvt.u32.u64 _r1568,_d1086;sub.s32 _r1569,_r1567,_r1568;and.b32 _r1570,_r1569,65535;selp.b32 _r1571,_r1570,0,_p1147;sub.s32 _r1572,_r1568,_r215;add.s32 _r1573,_r1572,_r1571;setp.lt.s32 _p660,_r1573,0;
+ld.acquire.sys.global.u32 _r1541,[_d1087];prmt.b32 _r216,_r1541,0,0x123U;and.b32 _r1542,_r216,240;setp.ne.b32 _p659,_r1542,208;mov.pred _p1147,-1;@_p659 bra _L452;add.s64 _d1089,_d1088,52;
+ld.relaxed.sys.global.u32 _r1543,[_d1089];and.b32 _r1544,_r1543,-16777216;setp.eq.b32 _p1147,_r1544,-268435456;_L452: cvt.u32.u64 _r1537,_d1083;{ .reg .b32 tmp; mov.b64 {tmp,_r1538},_d1083; }
+setp.ne.b32 _p655,_r1539,0;setp.eq.b32 _p656,_r103,_r1538;selp.b32 _r1540,_r1537,_r103,_p656;selp.b32 _r215,_r1540,_r103,_p655;add.s32 _r1545,_r216,65536;shr.u32 _r1546,_r1545,16;
+cvt.u32.u64 _r1547,_d1086;sub.s32 _r1548,_r1546,_r1547;and.b32 _r1549,_r1548,65535;selp.b32 _r1550,_r1549,0,_p1147;sub.s32 _r1551,_r1547,_r215;add.s32 _r1552,_r1551,_r1550;setp.lt.s32 _p660,_r1552,0;
 @_p660 bra _L449;_L451: add.s64 _d1091,_d1732,520;ld.relaxed.gpu.global.u64 _d1090,[_d1091];cvt.u64.u32 _d1093,_r103;or.b64 _d1092,_d1093,4294967296;setp.eq.b64 _p661,_d1090,_d1092;
-selp.b32 _r2515,1,2,_p661;st.relaxed.gpu.global.u64 [_d1091],_d1092;_L449: setp.eq.b32 _p662,_r2515,2;mov.b32 _r2516,2;@_p662 bra _L172;add.s32 _r1574,_r2484,-6;and.b32 _r1575,_r1574,-5;
-setp.eq.b32 _p663,_r1575,0;mov.b32 _r2516,_r2515;@_p663 bra _L172;add.s64 _d1094,_d1732,552;mov.b32 _r1576,1;st.relaxed.gpu.global.u32 [_d1094],_r1576;mov.b32 _r2516,_r2515;bra.uni _L172;_L448:
-cvt.u64.u32 _d1097,_r103;or.b64 _d1096,_d1097,4294967296;add.s64 _d1095,_d1732,520;st.relaxed.gpu.global.u64 [_d1095],_d1096;mov.b32 _r2516,0;mov.b32 _r2484,_r2516;_L172: setp.ne.b32 _p664,_r2484,0;
-@_p664 bra _L453;bra.uni _L165;_L453: setp.eq.b32 _p665,_r2516,3;selp.b32 _r1578,1,0,_p665;{ .reg .pred vote,part; setp.ne.u32 vote,_r1578,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r1577,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r1577,0,vote; }setp.eq.b32 _p666,_r1577,0;@_p666 bra _L165;bra.uni _L454;_L167: setp.eq.b32 _p673,_r2455,_r69;
-@_p673 bra _L104;add.s32 _r2455,_r2455,1;bra.uni _L163;_L454: setp.ne.b64 _p667,_d199,0;and.pred _p668,_p667,_p1109;@_p668 bra _L455;bra.uni _L105;_L455: ld.b64 _d112,[_d1732+192];
-ld.b64 _d1098,[_d112+96];setp.eq.b64 _p669,_d1098,0;@_p669 bra _L105;add.s64 _d1099,_d112,104;mov.b32 _r1580,1;atom.relaxed.gpu.global.add.u32 _r1579,[_d1099],_r1580;add.s32 _r217,_r1579,1;
-and.b32 _r218,_r217,15;shl.b32 _r1582,_r1580,_r218;add.s64 _d1113,_d112,108;atom.acquire.gpu.global.or.b32 _r1581,[_d1113],_r1582;and.b32 _r1583,_r1582,_r1581;setp.ne.b32 _p670,_r1583,0;
+selp.b32 _r2483,1,2,_p661;st.relaxed.gpu.global.u64 [_d1091],_d1092;_L449: setp.eq.b32 _p662,_r2483,2;mov.b32 _r2484,2;@_p662 bra _L172;add.s32 _r1553,_r2452,-6;and.b32 _r1554,_r1553,-5;
+setp.eq.b32 _p663,_r1554,0;mov.b32 _r2484,_r2483;@_p663 bra _L172;add.s64 _d1094,_d1732,552;mov.b32 _r1555,1;st.relaxed.gpu.global.u32 [_d1094],_r1555;mov.b32 _r2484,_r2483;bra.uni _L172;_L448:
+cvt.u64.u32 _d1097,_r103;or.b64 _d1096,_d1097,4294967296;add.s64 _d1095,_d1732,520;st.relaxed.gpu.global.u64 [_d1095],_d1096;mov.b32 _r2484,0;mov.b32 _r2452,_r2484;_L172: setp.ne.b32 _p664,_r2452,0;
+@_p664 bra _L453;bra.uni _L165;_L453: setp.eq.b32 _p665,_r2484,3;selp.b32 _r1557,1,0,_p665;{ .reg .pred vote,part; setp.ne.u32 vote,_r1557,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r1556,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r1556,0,vote; }setp.eq.b32 _p666,_r1556,0;@_p666 bra _L165;bra.uni _L454;_L167: setp.eq.b32 _p673,_r2423,_r69;
+@_p673 bra _L104;add.s32 _r2423,_r2423,1;bra.uni _L163;_L454: setp.ne.b64 _p667,_d199,0;and.pred _p668,_p667,_p1109;@_p668 bra _L455;bra.uni _L105;_L455: ld.b64 _d112,[_d1732+192];
+ld.b64 _d1098,[_d112+96];setp.eq.b64 _p669,_d1098,0;@_p669 bra _L105;add.s64 _d1099,_d112,104;mov.b32 _r1559,1;atom.relaxed.gpu.global.add.u32 _r1558,[_d1099],_r1559;add.s32 _r217,_r1558,1;
+and.b32 _r218,_r217,15;shl.b32 _r1561,_r1559,_r218;add.s64 _d1113,_d112,108;atom.acquire.gpu.global.or.b32 _r1560,[_d1113],_r1561;and.b32 _r1562,_r1561,_r1560;setp.ne.b32 _p670,_r1562,0;
 @_p670 bra _L105;ld.b64 _d1114,[_d112+96];mul.wide.u32 _d1115,_r218,64;add.s64 _d1100,_d1114,_d1115;mov.b64 _d1101,0;st.relaxed.sys.global.u64 [_d1100],_d1101;fence.acq_rel.sys;
 ld.relaxed.gpu.global.u64 _d1102,[_d1732];shr.u64 _d1107,_d1102,32;ld.acquire.gpu.global.u64 _d1103,[_d1725];and.b64 _d1105,_d1103,4294967295;add.s64 _d1104,_d1100,40;
 st.relaxed.sys.global.u64 [_d1104],_d1105;add.s64 _d1106,_d1100,32;st.relaxed.sys.global.u64 [_d1106],_d1107;add.s64 _d1108,_d1100,24;st.relaxed.sys.global.u64 [_d1108],_d1101;
-add.s64 _d1109,_d1100,16;st.relaxed.sys.global.u64 [_d1109],_d1732;shl.b32 _r1591,_r2484,16;or.b32 _r1592,_r1591,773;mov.u32 _r1584,%%ctaid.x;mov.u32 _r1585,%%ctaid.y;mov.u32 _r1586,%%ctaid.z;
-mov.u32 _r1587,%%nctaid.y;mad.lo.s32 _r1593,_r1587,_r1586,_r1585;mov.u32 _r1588,%%nctaid.x;mad.lo.s32 _r1594,_r1593,_r1588,_r1584;cvt.u64.u32 _d1116,_r1594;shl.b64 _d1117,_d1116,32;
-cvt.u64.u32 _d1118,_r1592;or.b64 _d1111,_d1117,_d1118;add.s64 _d1110,_d1100,8;st.relaxed.sys.global.u64 [_d1110],_d1111;cvt.u64.u32 _d1112,_r217;st.release.sys.global.u64 [_d1100],_d1112;
-not.b32 _r1590,_r1582;atom.release.gpu.global.and.b32 _r1589,[_d1113],_r1590;bra.uni _L105;_L102: add.s32 _r27,_r27,_r5;setp.ge.u32 _p683,_r27,_r6;and.pred _p684,_p683,_p3;@_p684 bra _L456;
-bra.uni _L50;_L456: mov.b32 _r27,0;mov.pred _p2,-1;mov.pred _p3,0;bra.uni _L50;_L48: setp.ne.b32 _p686,_r2484,26;@_p686 bra _L45;mov.b32 _r1600,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1600,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r1599,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r1599,0,vote; }_L47:
-setp.ge.u32 _p687,_r2412,_r6;or.pred _p688,_p1112,_p687;mov.b32 _r1601,26;mov.b32 _r2517,_r2412;mov.b32 _r2484,_r1601;@_p688 bra _L457;bra.uni _L458;_L457: mov.b32 _r2569,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r2569,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r2219,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r2219,0,vote; }
-setp.ne.b32 _p975,_r2484,26;selp.b32 _r2221,1,0,_p975;{ .reg .pred vote,part; setp.ne.u32 vote,_r2221,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r2220,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r2220,0,vote; }setp.eq.b32 _p976,_r2220,0;@_p976 bra _L459;_L460: .pragma "nounroll";add.s32 _r2569,_r2569,1;
-setp.eq.b32 _p977,_r2484,26;selp.b32 _r2224,0,_r2484,_p977;setp.eq.b32 _p978,_r2569,_r2224;selp.b32 _r2223,1,0,_p978;{ .reg .pred vote,part; setp.ne.u32 vote,_r2223,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r2222,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r2222,0,vote; }setp.eq.b32 _p979,_r2222,0;@_p979 bra _L460;setp.gt.u32 _p980,_r2569,25;
-selp.b32 _r2484,24,_r2569,_p980;_L459: setp.ne.b32 _p981,_r2484,26;@_p981 bra _L45;mov.u64 _d1536,%%globaltimer;max.u64 _d1537,_d16,_d1536;sub.s64 _d1805,_d1537,_d1536;mov.b32 _r2572,0;
-mov.b32 _r2590,_r2572;@_p1109 bra _L461;bra.uni _L462;_L461: setp.eq.b32 _p982,_r6,0;mov.b32 _r2589,0;@_p982 bra _L463;mov.b32 _r2587,0;mov.b64 _d1802,_d6;_L464: .pragma "nounroll";
-ld.acquire.sys.global.u64 _d1538,[_d1802];setp.le.u64 _p983,_d1538,_d17;mov.b32 _r2589,_r2587;@_p983 bra _L463;add.s32 _r2587,_r2587,1;add.s64 _d1802,_d1802,8;setp.ne.b32 _p984,_r6,_r2587;
-mov.b32 _r2589,_r6;@_p984 bra _L464;_L463: setp.eq.b32 _p985,_r2589,_r6;mov.b32 _r2225,1;mov.b32 _r2572,_r6;mov.b32 _r2590,_r2225;@_p985 bra _L462;bra.uni _L465;_L462: or.b64 _d171,_d1810,2;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r2590,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r2231,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r2231,0,vote; }
-setp.eq.b32 _p994,_r2231,0;mov.b32 _r2484,26;@_p994 bra _L466;bra.uni _L467;_L466: and.b32 _r2401,_r2412,31;shr.u32 _r2402,_r2412,5;mov.u64 _d1551,%%globaltimer;min.u32 _r306,_r5,32;
-add.s64 _d172,_d5,_d212;cvt.u16.u32 _s26,_r2412;and.b16 _s27,_s26,31;mul.wide.u16 _r307,_s27,4;shl.b32 _r308,_r306,2;mul.wide.u16 _r309,_s27,8;shl.b32 _r310,_r306,3;mul.wide.u16 _r311,_s27,16;
-cvt.u64.u32 _d1552,_r5;min.u64 _d1553,_d1552,32;shl.b64 _d173,_d1553,5;shl.b64 _d174,_d1553,4;shl.b32 _r312,_r306,5;mov.pred _p1154,0;mov.b32 _r2570,0;bra.uni _L468;_L469:
-atom.relaxed.sys.global.max.u64 _d1136,[_d115],_d18;add.s64 _d1137,_d1122,520;mov.b64 _d1138,0;st.relaxed.gpu.global.u64 [_d1137],_d1138;_L470: add.s32 _r2517,_r2517,_r5;setp.lt.u32 _p974,_r2517,_r6;
-mov.b32 _r2484,_r1601;@_p974 bra _L458;bra.uni _L457;_L458: .pragma "nounroll";mul.wide.u32 _d1128,_r2517,32;add.s64 _d1129,_d3,_d1128;ld.v2.b64 {_d1121,_d113},[_d1129+16];
-ld.relaxed.gpu.global.v2.u64 {_d1119,_d1120},[_d1121];add.s64 _d1124,_d1121,16;ld.relaxed.gpu.global.v2.u64 {_d1122,_d1123},[_d1124];add.s64 _d1127,_d1121,32;
-ld.relaxed.gpu.global.v2.u64 {_d1125,_d1126},[_d1127];{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d1123; }setp.ne.b32 _p689,_r2517,_r2412;@_p689 bra _L471;@_p1114 bra _L472;fence.acq_rel.sys;bra.uni _L471;
-_L472: fence.acq_rel.gpu;_L471: and.b64 _d1130,_d1119,7;setp.eq.b64 _p690,_d1130,0;cvt.u32.u64 _r1602,_d113;shr.u32 _r1603,_r219,8;shl.b32 _r1604,_r1602,1;setp.eq.b32 _p691,_r1603,_r1604;
-setp.ge.u64 _p692,_d1120,_d7;sub.s64 _d1131,_d1120,_d7;setp.gt.u64 _p693,_d1131,7;and.pred _p694,_p692,_p693;and.pred _p695,_p694,_p691;and.pred _p696,_p695,_p690;mov.b32 _r2484,8;@_p696 bra _L473;
-bra.uni _L457;_L473: @_p1 bra _L474;bra.uni _L475;_L474: add.s64 _d1133,_d1122,384;ld.relaxed.gpu.global.u64 _d1132,[_d1133];{ .reg .b32 tmp; mov.b64 {tmp,_r1605},_d1132; }
-setp.gt.u64 _p697,_d1132,111669149695;selp.b32 _r220,24,_r1605,_p697;setp.eq.b32 _p698,_r220,0;@_p698 bra _L476;mov.b32 _r2484,7;setp.eq.b32 _p699,_r220,10;@_p699 bra _L477;setp.ne.b32 _p700,_r220,6;
-@_p700 bra _L478;bra.uni _L477;_L478: mov.b32 _r2484,_r220;bra.uni _L477;_L476: mov.b32 _r2484,26;_L477: setp.eq.b32 _p701,_r2484,26;@_p701 bra _L475;bra.uni _L457;_L475: add.s64 _d1134,_d1121,64;
-ld.relaxed.gpu.global.u32 _r1606,[_d1134];setp.eq.b64 _p702,_d1125,0;add.s64 _d1135,_d1125,_d7;selp.b64 _d115,0,_d1135,_p702;and.b32 _r1607,_r219,2;setp.eq.b32 _p703,_r1607,0;@_p703 bra _L479;
-bra.uni _L469;_L479: setp.eq.b64 _p704,_d115,0;shr.u32 _r1608,_r219,5;and.b32 _r1609,_r1608,1;setp.ne.b32 _p705,_r1609,0;or.pred _p706,_p704,_p705;add.s64 _d1720,_d1122,384;@_p706 bra _L480;
-ld.relaxed.gpu.global.u64 _d1139,[_d1122];ld.acquire.gpu.global.u64 _d1140,[_d1720];setp.gt.u64 _p707,_d1140,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r1610},_d1139; }cvt.u32.u64 _r1611,_d1140;
-sub.s32 _r1612,_r1611,_r1610;setp.lt.s32 _p708,_r1612,0;or.pred _p709,_p707,_p708;@_p709 bra _L480;ld.b32 _r1613,[_d1122+248];setp.eq.b32 _p710,_r1613,0;@_p710 bra _L481;shr.u64 _d116,_d1139,32;
-add.s64 _d1142,_d1122,512;ld.relaxed.gpu.global.u64 _d1141,[_d1142];cvt.u32.u64 _r1615,_d1141;shr.u64 _d1144,_d1141,32;{ .reg .b32 tmp; mov.b64 {tmp,_r1616},_d1141; }setp.ne.b64 _p711,_d1144,_d116;
-sub.s32 _r1617,_r1616,_r1615;add.s64 _d1143,_d1122,548;ld.relaxed.gpu.global.u32 _r1614,[_d1143];setp.eq.b32 _p712,_r1614,0;selp.b64 _d1145,252,248,_p712;add.s64 _d1146,_d1122,_d1145;
-ld.b32 _r1618,[_d1146];setp.lt.u32 _p713,_r1617,_r1618;or.pred _p714,_p711,_p713;@_p714 bra _L480;_L481: st.relaxed.sys.global.u64 [_d115],_d18;add.s64 _d1534,_d1122,520;mov.b64 _d1535,0;
-st.relaxed.gpu.global.u64 [_d1534],_d1535;bra.uni _L470;_L480: add.s64 _d1147,_d1122,272;ld.relaxed.gpu.global.u32 _r1619,[_d1147];add.s32 _r1620,_r1619,-1;setp.gt.u32 _p715,_r1620,-3;mov.b32 _r221,1;
-@_p715 bra _L482;ld.b32 _r1621,[_d1122+252];add.s32 _r221,_r1621,1;_L482: add.s64 _d1148,_d1122,392;ld.relaxed.gpu.global.u32 _r1622,[_d1148];setp.ne.b32 _p716,_r1622,0;@_p716 bra _L483;bra.uni _L484;
-_L483: ld.b32 _r1623,[_d1122+168];and.b32 _r1624,_r1623,1;setp.ne.b32 _p717,_r1624,0;@_p717 bra _L484;fence.acq_rel.sys;_L484: add.s64 _d1149,_d1122,128;
-ld.global.v4.u32 {_r1625,_r1626,_r1627,_r1628},[_d1149];add.s64 _d1150,_d1122,144;ld.global.v4.u32 {_r1629,_r1630,_r1631,_r1632},[_d1150];add.s64 _d1151,_d1122,160;
-ld.global.v4.u32 {_r2518,_r225,_r226,_r1633},[_d1151];cvt.u64.u32 _d1155,_r1625;cvt.u64.u32 _d1156,_r1626;shl.b64 _d1157,_d1156,32;or.b64 _d1766,_d1157,_d1155;cvt.u64.u32 _d1158,_r1627;
-cvt.u64.u32 _d1159,_r1628;shl.b64 _d1160,_d1159,32;or.b64 _d122,_d1160,_d1158;cvt.u64.u32 _d1161,_r1629;cvt.u64.u32 _d1162,_r1630;shl.b64 _d1163,_d1162,32;or.b64 _d123,_d1163,_d1161;
-cvt.u64.u32 _d1164,_r1631;cvt.u64.u32 _d1165,_r1632;shl.b64 _d1166,_d1165,32;or.b64 _d124,_d1166,_d1164;cvt.u64.u32 _d117,_r221;mul.lo.s64 _d118,_d117,4294967304;
-mov.u32 _r1634,%%lanemask_lt; shr.u32 _r1634,_r1634,31;cvt.u64.u32 _d119,_r1634;or.b64 _d1153,_d118,_d119;atom.relaxed.gpu.global.add.u64 _d1152,[_d1122],_d1153;
-ld.acquire.gpu.global.u64 _d1154,[_d1720];{ .reg .b32 tmp; mov.b64 {tmp,_r222},_d1152; }setp.gt.u64 _p718,_d1154,4294967295;cvt.u32.u64 _r1635,_d1154;sub.s32 _r1636,_r222,_r2518;
-add.s32 _r224,_r1636,_r221;sub.s32 _r1637,_r1635,_r224;setp.lt.s32 _p719,_r1637,0;or.pred _p7,_p718,_p719;mov.b32 _r2519,0;not.pred _p720,_p7;@_p720 bra _L485;mov.b32 _r2520,0;mov.b64 _d1767,100000;
-_L486: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d1167,[_d1122];cvt.u32.u64 _r1638,_d1167;shr.u32 _r1639,_r1638,3;setp.ne.b32 _p721,_r1639,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1640},_d1167; }
-sub.s32 _r1641,_r1640,_r1639;and.b32 _r1642,_r1641,31;setp.eq.b32 _p722,_r1642,0;selp.b32 _r1643,-31,0,_p722;selp.b32 _r1644,_r1643,0,_p721;add.s32 _r1645,_r224,_r1639;sub.s32 _r1646,_r1640,_r1645;
-add.s32 _r1647,_r1646,_r1644;setp.gt.s32 _p723,_r1647,-1;mov.b32 _r2533,26;@_p723 bra _L487;ld.b64 _d125,[_d1122+136];ld.v2.b64 {_d126,_d127},[_d1122+144];
-ld.v4.b32 {_r227,_r228,_r229,_r1648},[_d1122+160];mov.b64 _d1169,2;atom.release.gpu.global.or.b64 _d1168,[_d1122],_d1169;and.b64 _d1170,_d1168,2;setp.ne.b64 _p724,_d1170,0;@_p724 bra _L487;
+add.s64 _d1109,_d1100,16;st.relaxed.sys.global.u64 [_d1109],_d1732;shl.b32 _r1570,_r2452,16;or.b32 _r1571,_r1570,773;mov.u32 _r1563,%%ctaid.x;mov.u32 _r1564,%%ctaid.y;mov.u32 _r1565,%%ctaid.z;
+mov.u32 _r1566,%%nctaid.y;mad.lo.s32 _r1572,_r1566,_r1565,_r1564;mov.u32 _r1567,%%nctaid.x;mad.lo.s32 _r1573,_r1572,_r1567,_r1563;cvt.u64.u32 _d1116,_r1573;shl.b64 _d1117,_d1116,32;
+cvt.u64.u32 _d1118,_r1571;or.b64 _d1111,_d1117,_d1118;add.s64 _d1110,_d1100,8;st.relaxed.sys.global.u64 [_d1110],_d1111;cvt.u64.u32 _d1112,_r217;st.release.sys.global.u64 [_d1100],_d1112;
+not.b32 _r1569,_r1561;atom.release.gpu.global.and.b32 _r1568,[_d1113],_r1569;bra.uni _L105;_L102: add.s32 _r27,_r27,_r5;setp.ge.u32 _p683,_r27,_r6;and.pred _p684,_p683,_p3;@_p684 bra _L456;
+bra.uni _L50;_L456: mov.b32 _r27,0;mov.pred _p2,-1;mov.pred _p3,0;bra.uni _L50;_L48: setp.ne.b32 _p686,_r2452,26;@_p686 bra _L45;
+{ .reg .pred part; setp.ne.u32 part,_r2381,0; @part barrier.sync _r2382,_r2381; @!part barrier.sync 0; }_L47: setp.ge.u32 _p687,_r2380,_r6;or.pred _p688,_p1112,_p687;mov.b32 _r1578,26;
+mov.b32 _r2485,_r2380;mov.b32 _r2452,_r1578;@_p688 bra _L457;bra.uni _L458;_L457: { .reg .pred part; setp.ne.u32 part,_r2381,0; @part barrier.sync _r2382,_r2381; @!part barrier.sync 0; }
+setp.ne.b32 _p975,_r2452,26;selp.b32 _r2197,1,0,_p975;{ .reg .pred vote,part; setp.ne.u32 vote,_r2197,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r2196,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r2196,0,vote; }setp.eq.b32 _p976,_r2196,0;@_p976 bra _L459;mov.b32 _r2537,0;_L460: .pragma "nounroll";
+add.s32 _r2537,_r2537,1;setp.eq.b32 _p977,_r2452,26;selp.b32 _r2200,0,_r2452,_p977;setp.eq.b32 _p978,_r2537,_r2200;selp.b32 _r2199,1,0,_p978;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r2199,0; setp.ne.u32 part,_r2381,0;@part barrier.red.popc.u32 _r2198,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r2198,0,vote; }
+setp.eq.b32 _p979,_r2198,0;@_p979 bra _L460;setp.gt.u32 _p980,_r2537,25;selp.b32 _r2452,24,_r2537,_p980;_L459: setp.ne.b32 _p981,_r2452,26;@_p981 bra _L45;mov.u64 _d1536,%%globaltimer;
+max.u64 _d1537,_d16,_d1536;sub.s64 _d1805,_d1537,_d1536;mov.b32 _r2540,0;mov.b32 _r2558,_r2540;@_p1109 bra _L461;bra.uni _L462;_L461: setp.eq.b32 _p982,_r6,0;mov.b32 _r2557,0;@_p982 bra _L463;
+mov.b32 _r2555,0;mov.b64 _d1802,_d6;_L464: .pragma "nounroll";ld.acquire.sys.global.u64 _d1538,[_d1802];setp.le.u64 _p983,_d1538,_d17;mov.b32 _r2557,_r2555;@_p983 bra _L463;add.s32 _r2555,_r2555,1;
+add.s64 _d1802,_d1802,8;setp.ne.b32 _p984,_r6,_r2555;mov.b32 _r2557,_r6;@_p984 bra _L464;_L463: setp.eq.b32 _p985,_r2557,_r6;mov.b32 _r2201,1;mov.b32 _r2540,_r6;mov.b32 _r2558,_r2201;@_p985 bra _L462;
+bra.uni _L465;_L462: or.b64 _d171,_d1810,2;{ .reg .pred vote,part; setp.ne.u32 vote,_r2558,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r2207,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r2207,0,vote; }setp.eq.b32 _p994,_r2207,0;mov.b32 _r2452,26;@_p994 bra _L466;bra.uni _L467;_L466:
+and.b32 _r2369,_r2380,31;shr.u32 _r2370,_r2380,5;mov.u64 _d1551,%%globaltimer;min.u32 _r306,_r5,32;add.s64 _d172,_d5,_d212;cvt.u16.u32 _s26,_r2380;and.b16 _s27,_s26,31;mul.wide.u16 _r307,_s27,4;
+shl.b32 _r308,_r306,2;mul.wide.u16 _r309,_s27,8;shl.b32 _r310,_r306,3;mul.wide.u16 _r311,_s27,16;cvt.u64.u32 _d1552,_r5;min.u64 _d1553,_d1552,32;shl.b64 _d173,_d1553,5;shl.b64 _d174,_d1553,4;
+shl.b32 _r312,_r306,5;mov.pred _p1154,0;mov.b32 _r2538,0;bra.uni _L468;_L469: atom.relaxed.sys.global.max.u64 _d1136,[_d115],_d18;add.s64 _d1137,_d1122,520;mov.b64 _d1138,0;
+st.relaxed.gpu.global.u64 [_d1137],_d1138;_L470: add.s32 _r2485,_r2485,_r5;setp.lt.u32 _p974,_r2485,_r6;mov.b32 _r2452,_r1578;@_p974 bra _L458;bra.uni _L457;_L458: .pragma "nounroll";
+mul.wide.u32 _d1128,_r2485,32;add.s64 _d1129,_d3,_d1128;ld.v2.b64 {_d1121,_d113},[_d1129+16];ld.relaxed.gpu.global.v2.u64 {_d1119,_d1120},[_d1121];add.s64 _d1124,_d1121,16;
+ld.relaxed.gpu.global.v2.u64 {_d1122,_d1123},[_d1124];add.s64 _d1127,_d1121,32;ld.relaxed.gpu.global.v2.u64 {_d1125,_d1126},[_d1127];{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d1123; }
+setp.ne.b32 _p689,_r2485,_r2380;@_p689 bra _L471;@_p1114 bra _L472;fence.acq_rel.sys;bra.uni _L471;_L472: fence.acq_rel.gpu;_L471: and.b64 _d1130,_d1119,7;setp.eq.b64 _p690,_d1130,0;
+cvt.u32.u64 _r1579,_d113;shr.u32 _r1580,_r219,8;shl.b32 _r1581,_r1579,1;setp.eq.b32 _p691,_r1580,_r1581;setp.ge.u64 _p692,_d1120,_d7;sub.s64 _d1131,_d1120,_d7;setp.gt.u64 _p693,_d1131,7;
+and.pred _p694,_p692,_p693;and.pred _p695,_p694,_p691;and.pred _p696,_p695,_p690;mov.b32 _r2452,8;@_p696 bra _L473;bra.uni _L457;_L473: @_p1 bra _L474;bra.uni _L475;_L474: add.s64 _d1133,_d1122,384;
+ld.relaxed.gpu.global.u64 _d1132,[_d1133];{ .reg .b32 tmp; mov.b64 {tmp,_r1582},_d1132; }setp.gt.u64 _p697,_d1132,111669149695;selp.b32 _r220,24,_r1582,_p697;setp.eq.b32 _p698,_r220,0;
+@_p698 bra _L476;mov.b32 _r2452,7;setp.eq.b32 _p699,_r220,10;@_p699 bra _L477;setp.ne.b32 _p700,_r220,6;@_p700 bra _L478;bra.uni _L477;_L478: mov.b32 _r2452,_r220;bra.uni _L477;_L476:
+mov.b32 _r2452,26;_L477: setp.eq.b32 _p701,_r2452,26;@_p701 bra _L475;bra.uni _L457;_L475: add.s64 _d1134,_d1121,64;ld.relaxed.gpu.global.u32 _r1583,[_d1134];setp.eq.b64 _p702,_d1125,0;
+add.s64 _d1135,_d1125,_d7;selp.b64 _d115,0,_d1135,_p702;and.b32 _r1584,_r219,2;setp.eq.b32 _p703,_r1584,0;@_p703 bra _L479;bra.uni _L469;_L479: setp.eq.b64 _p704,_d115,0;shr.u32 _r1585,_r219,5;
+and.b32 _r1586,_r1585,1;setp.ne.b32 _p705,_r1586,0;or.pred _p706,_p704,_p705;add.s64 _d1720,_d1122,384;@_p706 bra _L480;ld.relaxed.gpu.global.u64 _d1139,[_d1122];
+ld.acquire.gpu.global.u64 _d1140,[_d1720];setp.gt.u64 _p707,_d1140,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r1587},_d1139; }cvt.u32.u64 _r1588,_d1140;sub.s32 _r1589,_r1588,_r1587;
+setp.lt.s32 _p708,_r1589,0;or.pred _p709,_p707,_p708;@_p709 bra _L480;ld.b32 _r1590,[_d1122+248];setp.eq.b32 _p710,_r1590,0;@_p710 bra _L481;shr.u64 _d116,_d1139,32;add.s64 _d1142,_d1122,512;
+ld.relaxed.gpu.global.u64 _d1141,[_d1142];cvt.u32.u64 _r1592,_d1141;shr.u64 _d1144,_d1141,32;{ .reg .b32 tmp; mov.b64 {tmp,_r1593},_d1141; }setp.ne.b64 _p711,_d1144,_d116;sub.s32 _r1594,_r1593,_r1592;
+add.s64 _d1143,_d1122,548;ld.relaxed.gpu.global.u32 _r1591,[_d1143];setp.eq.b32 _p712,_r1591,0;selp.b64 _d1145,252,248,_p712;add.s64 _d1146,_d1122,_d1145;ld.b32 _r1595,[_d1146];
+setp.lt.u32 _p713,_r1594,_r1595;or.pred _p714,_p711,_p713;@_p714 bra _L480;_L481: st.relaxed.sys.global.u64 [_d115],_d18;add.s64 _d1534,_d1122,520;mov.b64 _d1535,0;
+st.relaxed.gpu.global.u64 [_d1534],_d1535;bra.uni _L470;_L480: add.s64 _d1147,_d1122,272;ld.relaxed.gpu.global.u32 _r1596,[_d1147];add.s32 _r1597,_r1596,-1;setp.gt.u32 _p715,_r1597,-3;mov.b32 _r221,1;
+@_p715 bra _L482;ld.b32 _r1598,[_d1122+252];add.s32 _r221,_r1598,1;_L482: add.s64 _d1148,_d1122,392;ld.relaxed.gpu.global.u32 _r1599,[_d1148];setp.ne.b32 _p716,_r1599,0;@_p716 bra _L483;bra.uni _L484;
+_L483: ld.b32 _r1600,[_d1122+168];and.b32 _r1601,_r1600,1;setp.ne.b32 _p717,_r1601,0;@_p717 bra _L484;fence.acq_rel.sys;_L484: add.s64 _d1149,_d1122,128;
+ld.global.v4.u32 {_r1602,_r1603,_r1604,_r1605},[_d1149];add.s64 _d1150,_d1122,144;ld.global.v4.u32 {_r1606,_r1607,_r1608,_r1609},[_d1150];add.s64 _d1151,_d1122,160;
+ld.global.v4.u32 {_r2486,_r225,_r226,_r1610},[_d1151];cvt.u64.u32 _d1155,_r1602;cvt.u64.u32 _d1156,_r1603;shl.b64 _d1157,_d1156,32;or.b64 _d1766,_d1157,_d1155;cvt.u64.u32 _d1158,_r1604;
+cvt.u64.u32 _d1159,_r1605;shl.b64 _d1160,_d1159,32;or.b64 _d122,_d1160,_d1158;cvt.u64.u32 _d1161,_r1606;cvt.u64.u32 _d1162,_r1607;shl.b64 _d1163,_d1162,32;or.b64 _d123,_d1163,_d1161;
+cvt.u64.u32 _d1164,_r1608;cvt.u64.u32 _d1165,_r1609;shl.b64 _d1166,_d1165,32;or.b64 _d124,_d1166,_d1164;cvt.u64.u32 _d117,_r221;mul.lo.s64 _d118,_d117,4294967304;
+mov.u32 _r1611,%%lanemask_lt; shr.u32 _r1611,_r1611,31;cvt.u64.u32 _d119,_r1611;or.b64 _d1153,_d118,_d119;atom.relaxed.gpu.global.add.u64 _d1152,[_d1122],_d1153;
+ld.acquire.gpu.global.u64 _d1154,[_d1720];{ .reg .b32 tmp; mov.b64 {tmp,_r222},_d1152; }setp.gt.u64 _p718,_d1154,4294967295;cvt.u32.u64 _r1612,_d1154;sub.s32 _r1613,_r222,_r2486;
+add.s32 _r224,_r1613,_r221;sub.s32 _r1614,_r1612,_r224;setp.lt.s32 _p719,_r1614,0;or.pred _p7,_p718,_p719;mov.b32 _r2487,0;not.pred _p720,_p7;@_p720 bra _L485;mov.b32 _r2488,0;mov.b64 _d1767,100000;
+_L486: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d1167,[_d1122];cvt.u32.u64 _r1615,_d1167;shr.u32 _r1616,_r1615,3;setp.ne.b32 _p721,_r1616,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1617},_d1167; }
+sub.s32 _r1618,_r1617,_r1616;and.b32 _r1619,_r1618,31;setp.eq.b32 _p722,_r1619,0;selp.b32 _r1620,-31,0,_p722;selp.b32 _r1621,_r1620,0,_p721;add.s32 _r1622,_r224,_r1616;sub.s32 _r1623,_r1617,_r1622;
+add.s32 _r1624,_r1623,_r1621;setp.gt.s32 _p723,_r1624,-1;mov.b32 _r2501,26;@_p723 bra _L487;ld.b64 _d125,[_d1122+136];ld.v2.b64 {_d126,_d127},[_d1122+144];
+ld.v4.b32 {_r227,_r228,_r229,_r1625},[_d1122+160];mov.b64 _d1169,2;atom.release.gpu.global.or.b64 _d1168,[_d1122],_d1169;and.b64 _d1170,_d1168,2;setp.ne.b64 _p724,_d1170,0;@_p724 bra _L487;
 and.b64 _d1171,_d1168,1;setp.ne.b64 _p725,_d1171,0;not.pred _p726,_p725;@_p726 bra _L488;mov.u64 _d1768,%%globaltimer;ld.relaxed.gpu.global.u64 _d1172,[_d1122];and.b64 _d1173,_d1172,1;
 setp.ne.b64 _p727,_d1173,0;not.pred _p728,_p727;@_p728 bra _L488;bra.uni _L489;_L488: mov.b64 _d1185,3;atom.acquire.gpu.global.xor.b64 _d1184,[_d1122],_d1185;
-{ .reg .b32 tmp; mov.b64 {tmp,_r230},_d1184; }cvt.u32.u64 _r1651,_d1184;shr.u32 _r1652,_r1651,3;sub.s32 _r231,_r230,_r1652;shr.u64 _d1186,_d1184,2;and.b64 _d1187,_d1186,1;setp.ne.b64 _p739,_d1187,0;
-setp.eq.b32 _p740,_r1652,0;or.pred _p741,_p739,_p740;mov.b32 _r2526,_r231;@_p741 bra _L490;bra.uni _L491;_L490: setp.eq.b32 _p772,_r2526,_r231;@_p772 bra _L492;and.b32 _r251,_r229,1;
-setp.eq.b32 _p773,_r251,0;@_p773 bra _L493;bra.uni _L494;_L493: fence.acq_rel.gpu;bra.uni _L495;_L496: setp.lt.s32 _p771,_r2524,0;@_p771 bra _L491;bra.uni _L490;_L491: .pragma "nounroll";
-add.s32 _r233,_r227,-1;and.b32 _r1653,_r2526,_r233;shr.u32 _r1654,_r1653,5;mul.wide.u32 _d1204,_r1654,8;add.s64 _d1189,_d125,_d1204;ld.relaxed.gpu.global.u64 _d1188,[_d1189];add.s32 _r1655,_r2526,32;
-and.b32 _r1656,_r1655,_r233;shr.u32 _r1657,_r1656,5;mul.wide.u32 _d1205,_r1657,8;add.s64 _d1191,_d125,_d1205;ld.relaxed.gpu.global.u64 _d1190,[_d1191];add.s32 _r1658,_r2526,64;
-and.b32 _r1659,_r1658,_r233;shr.u32 _r1660,_r1659,5;mul.wide.u32 _d1206,_r1660,8;add.s64 _d1193,_d125,_d1206;ld.relaxed.gpu.global.u64 _d1192,[_d1193];add.s32 _r1661,_r2526,96;
-and.b32 _r1662,_r1661,_r233;shr.u32 _r1663,_r1662,5;mul.wide.u32 _d1207,_r1663,8;add.s64 _d1195,_d125,_d1207;ld.relaxed.gpu.global.u64 _d1194,[_d1195];add.s32 _r1664,_r2526,128;
-and.b32 _r1665,_r1664,_r233;shr.u32 _r1666,_r1665,5;mul.wide.u32 _d1208,_r1666,8;add.s64 _d1197,_d125,_d1208;ld.relaxed.gpu.global.u64 _d1196,[_d1197];add.s32 _r1667,_r2526,160;
-and.b32 _r1668,_r1667,_r233;shr.u32 _r1669,_r1668,5;mul.wide.u32 _d1209,_r1669,8;add.s64 _d1199,_d125,_d1209;ld.relaxed.gpu.global.u64 _d1198,[_d1199];add.s32 _r1670,_r2526,192;
-and.b32 _r1671,_r1670,_r233;shr.u32 _r1672,_r1671,5;mul.wide.u32 _d1210,_r1672,8;add.s64 _d1201,_d125,_d1210;ld.relaxed.gpu.global.u64 _d1200,[_d1201];add.s32 _r1673,_r2526,224;
-and.b32 _r1674,_r1673,_r233;shr.u32 _r1675,_r1674,5;mul.wide.u32 _d1211,_r1675,8;add.s64 _d1203,_d125,_d1211;ld.relaxed.gpu.global.u64 _d1202,[_d1203];cvt.u32.u64 _r1676,_d1188;max.u32 _r241,_r227,32;
-and.b32 _r1677,_r2526,_r241;setp.ne.b32 _p742,_r1677,0;selp.b32 _r1678,-1,0,_p742;xor.b32 _r1679,_r1676,_r1678;and.b32 _r1680,_r2526,31;shr.u32 _r1681,_r1679,_r1680;not.b32 _r242,_r1681;
-setp.eq.b32 _p743,_r242,0;mov.b32 _r2522,32;@_p743 bra _L497;add.s32 _r1682,_r242,-1;not.b32 _r1683,_r242;and.b32 _r1684,_r1683,_r1682;popc.b32 _r2522,_r1684;_L497: and.b32 _r240,_r2526,-32;
-add.s32 _r2526,_r2522,_r2526;sub.s32 _r1685,_r2526,_r240;add.s32 _r1686,_r1685,-32;setp.lt.s32 _p744,_r1686,0;@_p744 bra _L498;cvt.u32.u64 _r1687,_d1190;and.b32 _r1688,_r2526,_r241;
-setp.ne.b32 _p745,_r1688,0;selp.b32 _r1689,-1,0,_p745;xor.b32 _r1690,_r1687,_r1689;and.b32 _r1691,_r2526,31;shr.u32 _r1692,_r1690,_r1691;not.b32 _r244,_r1692;setp.eq.b32 _p746,_r244,0;
-mov.b32 _r2525,32;@_p746 bra _L499;add.s32 _r1693,_r244,-1;not.b32 _r1694,_r244;and.b32 _r1695,_r1694,_r1693;popc.b32 _r2525,_r1695;_L499: add.s32 _r2526,_r2525,_r2526;_L498:
-sub.s32 _r1696,_r2526,_r240;add.s32 _r1697,_r1696,-64;setp.lt.s32 _p747,_r1697,0;@_p747 bra _L500;cvt.u32.u64 _r234,_d1192;and.b32 _r1698,_r2526,_r241;setp.ne.b32 _p748,_r1698,0;
-selp.b32 _r1699,-1,0,_p748;xor.b32 _r1700,_r234,_r1699;and.b32 _r1701,_r2526,31;shr.u32 _r1702,_r1700,_r1701;not.b32 _r245,_r1702;setp.eq.b32 _p749,_r245,0;mov.b32 _r2527,32;@_p749 bra _L501;
-add.s32 _r1703,_r245,-1;not.b32 _r1704,_r245;and.b32 _r1705,_r1704,_r1703;popc.b32 _r2527,_r1705;_L501: add.s32 _r2526,_r2527,_r2526;_L500: sub.s32 _r1706,_r2526,_r240;add.s32 _r1707,_r1706,-96;
-setp.lt.s32 _p750,_r1707,0;@_p750 bra _L502;cvt.u32.u64 _r235,_d1194;and.b32 _r1708,_r2526,_r241;setp.ne.b32 _p751,_r1708,0;selp.b32 _r1709,-1,0,_p751;xor.b32 _r1710,_r235,_r1709;
-and.b32 _r1711,_r2526,31;shr.u32 _r1712,_r1710,_r1711;not.b32 _r246,_r1712;setp.eq.b32 _p752,_r246,0;mov.b32 _r2528,32;@_p752 bra _L503;add.s32 _r1713,_r246,-1;not.b32 _r1714,_r246;
-and.b32 _r1715,_r1714,_r1713;popc.b32 _r2528,_r1715;_L503: add.s32 _r2526,_r2528,_r2526;_L502: sub.s32 _r1716,_r2526,_r240;add.s32 _r1717,_r1716,-128;setp.lt.s32 _p753,_r1717,0;@_p753 bra _L504;
-cvt.u32.u64 _r236,_d1196;and.b32 _r1718,_r2526,_r241;setp.ne.b32 _p754,_r1718,0;selp.b32 _r1719,-1,0,_p754;xor.b32 _r1720,_r236,_r1719;and.b32 _r1721,_r2526,31;shr.u32 _r1722,_r1720,_r1721;
-not.b32 _r247,_r1722;setp.eq.b32 _p755,_r247,0;mov.b32 _r2529,32;@_p755 bra _L505;add.s32 _r1723,_r247,-1;not.b32 _r1724,_r247;and.b32 _r1725,_r1724,_r1723;popc.b32 _r2529,_r1725;_L505:
-add.s32 _r2526,_r2529,_r2526;_L504: sub.s32 _r1726,_r2526,_r240;add.s32 _r1727,_r1726,-160;setp.lt.s32 _p756,_r1727,0;@_p756 bra _L506;cvt.u32.u64 _r237,_d1198;and.b32 _r1728,_r2526,_r241;
-setp.ne.b32 _p757,_r1728,0;selp.b32 _r1729,-1,0,_p757;xor.b32 _r1730,_r237,_r1729;and.b32 _r1731,_r2526,31;shr.u32 _r1732,_r1730,_r1731;not.b32 _r248,_r1732;setp.eq.b32 _p758,_r248,0;
-mov.b32 _r2530,32;@_p758 bra _L507;add.s32 _r1733,_r248,-1;not.b32 _r1734,_r248;and.b32 _r1735,_r1734,_r1733;popc.b32 _r2530,_r1735;_L507: add.s32 _r2526,_r2530,_r2526;_L506:
-sub.s32 _r1736,_r2526,_r240;add.s32 _r1737,_r1736,-192;setp.lt.s32 _p759,_r1737,0;@_p759 bra _L508;cvt.u32.u64 _r238,_d1200;and.b32 _r1738,_r2526,_r241;setp.ne.b32 _p760,_r1738,0;
-selp.b32 _r1739,-1,0,_p760;xor.b32 _r1740,_r238,_r1739;and.b32 _r1741,_r2526,31;shr.u32 _r1742,_r1740,_r1741;not.b32 _r249,_r1742;setp.eq.b32 _p761,_r249,0;mov.b32 _r2531,32;@_p761 bra _L509;
-add.s32 _r1743,_r249,-1;not.b32 _r1744,_r249;and.b32 _r1745,_r1744,_r1743;popc.b32 _r2531,_r1745;_L509: add.s32 _r2526,_r2531,_r2526;_L508: sub.s32 _r1746,_r2526,_r240;add.s32 _r1747,_r1746,-224;
-setp.lt.s32 _p762,_r1747,0;@_p762 bra _L510;cvt.u32.u64 _r239,_d1202;and.b32 _r1748,_r2526,_r241;setp.ne.b32 _p763,_r1748,0;selp.b32 _r1749,-1,0,_p763;xor.b32 _r1750,_r239,_r1749;
-and.b32 _r1751,_r2526,31;shr.u32 _r1752,_r1750,_r1751;not.b32 _r250,_r1752;setp.eq.b32 _p764,_r250,0;mov.b32 _r2532,32;@_p764 bra _L511;add.s32 _r1753,_r250,-1;not.b32 _r1754,_r250;
-and.b32 _r1755,_r1754,_r1753;popc.b32 _r2532,_r1755;_L511: add.s32 _r2526,_r2532,_r2526;_L510: add.s32 _r1756,_r240,256;setp.ne.b32 _p765,_r2526,_r1756;sub.s32 _r2524,_r2526,_r230;
-setp.lt.s32 _p766,_r2524,0;and.pred _p767,_p765,_p766;@_p767 bra _L512;bra.uni _L496;_L512: and.b32 _r1757,_r2526,31;or.b32 _r1758,_r1757,32;mov.b64 _d1215,1;shl.b64 _d1214,_d1215,_r1758;
-and.b32 _r1759,_r2526,_r233;shr.u32 _r1760,_r1759,5;mul.wide.u32 _d1216,_r1760,8;add.s64 _d1213,_d125,_d1216;atom.relaxed.gpu.global.or.b64 _d1212,[_d1213],_d1214;and.b32 _r1761,_r2526,_r241;
-setp.ne.b32 _p768,_r1761,0;cvt.u32.u64 _r1762,_d1212;selp.b32 _r1763,-1,0,_p768;xor.b32 _r1764,_r1762,_r1763;shr.u32 _r1765,_r1764,_r1757;not.b32 _r243,_r1765;setp.eq.b32 _p769,_r243,0;
-mov.b32 _r2523,32;@_p769 bra _L513;add.s32 _r1766,_r243,-1;not.b32 _r1767,_r243;and.b32 _r1768,_r1767,_r1766;popc.b32 _r2523,_r1768;_L513: setp.eq.b32 _p770,_r2523,0;@_p770 bra _L490;
-add.s32 _r2526,_r2523,_r2526;sub.s32 _r2524,_r2526,_r230;bra.uni _L496;_L489: mov.b32 _r2521,0;bra.uni _L514;_L515: ld.relaxed.gpu.global.u64 _d1179,[_d1122];and.b64 _d1180,_d1179,1;
+{ .reg .b32 tmp; mov.b64 {tmp,_r230},_d1184; }cvt.u32.u64 _r1628,_d1184;shr.u32 _r1629,_r1628,3;sub.s32 _r231,_r230,_r1629;shr.u64 _d1186,_d1184,2;and.b64 _d1187,_d1186,1;setp.ne.b64 _p739,_d1187,0;
+setp.eq.b32 _p740,_r1629,0;or.pred _p741,_p739,_p740;mov.b32 _r2494,_r231;@_p741 bra _L490;bra.uni _L491;_L490: setp.eq.b32 _p772,_r2494,_r231;@_p772 bra _L492;and.b32 _r251,_r229,1;
+setp.eq.b32 _p773,_r251,0;@_p773 bra _L493;bra.uni _L494;_L493: fence.acq_rel.gpu;bra.uni _L495;_L496: setp.lt.s32 _p771,_r2492,0;@_p771 bra _L491;bra.uni _L490;_L491: .pragma "nounroll";
+add.s32 _r233,_r227,-1;and.b32 _r1630,_r2494,_r233;shr.u32 _r1631,_r1630,5;mul.wide.u32 _d1204,_r1631,8;add.s64 _d1189,_d125,_d1204;ld.relaxed.gpu.global.u64 _d1188,[_d1189];add.s32 _r1632,_r2494,32;
+and.b32 _r1633,_r1632,_r233;shr.u32 _r1634,_r1633,5;mul.wide.u32 _d1205,_r1634,8;add.s64 _d1191,_d125,_d1205;ld.relaxed.gpu.global.u64 _d1190,[_d1191];add.s32 _r1635,_r2494,64;
+and.b32 _r1636,_r1635,_r233;shr.u32 _r1637,_r1636,5;mul.wide.u32 _d1206,_r1637,8;add.s64 _d1193,_d125,_d1206;ld.relaxed.gpu.global.u64 _d1192,[_d1193];add.s32 _r1638,_r2494,96;
+and.b32 _r1639,_r1638,_r233;shr.u32 _r1640,_r1639,5;mul.wide.u32 _d1207,_r1640,8;add.s64 _d1195,_d125,_d1207;ld.relaxed.gpu.global.u64 _d1194,[_d1195];add.s32 _r1641,_r2494,128;
+and.b32 _r1642,_r1641,_r233;shr.u32 _r1643,_r1642,5;mul.wide.u32 _d1208,_r1643,8;add.s64 _d1197,_d125,_d1208;ld.relaxed.gpu.global.u64 _d1196,[_d1197];add.s32 _r1644,_r2494,160;
+and.b32 _r1645,_r1644,_r233;shr.u32 _r1646,_r1645,5;mul.wide.u32 _d1209,_r1646,8;add.s64 _d1199,_d125,_d1209;ld.relaxed.gpu.global.u64 _d1198,[_d1199];add.s32 _r1647,_r2494,192;
+and.b32 _r1648,_r1647,_r233;shr.u32 _r1649,_r1648,5;mul.wide.u32 _d1210,_r1649,8;add.s64 _d1201,_d125,_d1210;ld.relaxed.gpu.global.u64 _d1200,[_d1201];add.s32 _r1650,_r2494,224;
+and.b32 _r1651,_r1650,_r233;shr.u32 _r1652,_r1651,5;mul.wide.u32 _d1211,_r1652,8;add.s64 _d1203,_d125,_d1211;ld.relaxed.gpu.global.u64 _d1202,[_d1203];cvt.u32.u64 _r1653,_d1188;max.u32 _r241,_r227,32;
+and.b32 _r1654,_r2494,_r241;setp.ne.b32 _p742,_r1654,0;selp.b32 _r1655,-1,0,_p742;xor.b32 _r1656,_r1653,_r1655;and.b32 _r1657,_r2494,31;shr.u32 _r1658,_r1656,_r1657;not.b32 _r242,_r1658;
+setp.eq.b32 _p743,_r242,0;mov.b32 _r2490,32;@_p743 bra _L497;add.s32 _r1659,_r242,-1;not.b32 _r1660,_r242;and.b32 _r1661,_r1660,_r1659;popc.b32 _r2490,_r1661;_L497: and.b32 _r240,_r2494,-32;
+add.s32 _r2494,_r2490,_r2494;sub.s32 _r1662,_r2494,_r240;add.s32 _r1663,_r1662,-32;setp.lt.s32 _p744,_r1663,0;@_p744 bra _L498;cvt.u32.u64 _r1664,_d1190;and.b32 _r1665,_r2494,_r241;
+setp.ne.b32 _p745,_r1665,0;selp.b32 _r1666,-1,0,_p745;xor.b32 _r1667,_r1664,_r1666;and.b32 _r1668,_r2494,31;shr.u32 _r1669,_r1667,_r1668;not.b32 _r244,_r1669;setp.eq.b32 _p746,_r244,0;
+mov.b32 _r2493,32;@_p746 bra _L499;add.s32 _r1670,_r244,-1;not.b32 _r1671,_r244;and.b32 _r1672,_r1671,_r1670;popc.b32 _r2493,_r1672;_L499: add.s32 _r2494,_r2493,_r2494;_L498:
+sub.s32 _r1673,_r2494,_r240;add.s32 _r1674,_r1673,-64;setp.lt.s32 _p747,_r1674,0;@_p747 bra _L500;cvt.u32.u64 _r234,_d1192;and.b32 _r1675,_r2494,_r241;setp.ne.b32 _p748,_r1675,0;
+selp.b32 _r1676,-1,0,_p748;xor.b32 _r1677,_r234,_r1676;and.b32 _r1678,_r2494,31;shr.u32 _r1679,_r1677,_r1678;not.b32 _r245,_r1679;setp.eq.b32 _p749,_r245,0;mov.b32 _r2495,32;@_p749 bra _L501;
+add.s32 _r1680,_r245,-1;not.b32 _r1681,_r245;and.b32 _r1682,_r1681,_r1680;popc.b32 _r2495,_r1682;_L501: add.s32 _r2494,_r2495,_r2494;_L500: sub.s32 _r1683,_r2494,_r240;add.s32 _r1684,_r1683,-96;
+setp.lt.s32 _p750,_r1684,0;@_p750 bra _L502;cvt.u32.u64 _r235,_d1194;and.b32 _r1685,_r2494,_r241;setp.ne.b32 _p751,_r1685,0;selp.b32 _r1686,-1,0,_p751;xor.b32 _r1687,_r235,_r1686;
+and.b32 _r1688,_r2494,31;shr.u32 _r1689,_r1687,_r1688;not.b32 _r246,_r1689;setp.eq.b32 _p752,_r246,0;mov.b32 _r2496,32;@_p752 bra _L503;add.s32 _r1690,_r246,-1;not.b32 _r1691,_r246;
+and.b32 _r1692,_r1691,_r1690;popc.b32 _r2496,_r1692;_L503: add.s32 _r2494,_r2496,_r2494;_L502: sub.s32 _r1693,_r2494,_r240;add.s32 _r1694,_r1693,-128;setp.lt.s32 _p753,_r1694,0;@_p753 bra _L504;
+cvt.u32.u64 _r236,_d1196;and.b32 _r1695,_r2494,_r241;setp.ne.b32 _p754,_r1695,0;selp.b32 _r1696,-1,0,_p754;xor.b32 _r1697,_r236,_r1696;and.b32 _r1698,_r2494,31;shr.u32 _r1699,_r1697,_r1698;
+not.b32 _r247,_r1699;setp.eq.b32 _p755,_r247,0;mov.b32 _r2497,32;@_p755 bra _L505;add.s32 _r1700,_r247,-1;not.b32 _r1701,_r247;and.b32 _r1702,_r1701,_r1700;popc.b32 _r2497,_r1702;_L505:
+add.s32 _r2494,_r2497,_r2494;_L504: sub.s32 _r1703,_r2494,_r240;add.s32 _r1704,_r1703,-160;setp.lt.s32 _p756,_r1704,0;@_p756 bra _L506;cvt.u32.u64 _r237,_d1198;and.b32 _r1705,_r2494,_r241;
+setp.ne.b32 _p757,_r1705,0;selp.b32 _r1706,-1,0,_p757;xor.b32 _r1707,_r237,_r1706;and.b32 _r1708,_r2494,31;shr.u32 _r1709,_r1707,_r1708;not.b32 _r248,_r1709;setp.eq.b32 _p758,_r248,0;
+mov.b32 _r2498,32;@_p758 bra _L507;add.s32 _r1710,_r248,-1;not.b32 _r1711,_r248;and.b32 _r1712,_r1711,_r1710;popc.b32 _r2498,_r1712;_L507: add.s32 _r2494,_r2498,_r2494;_L506:
+sub.s32 _r1713,_r2494,_r240;add.s32 _r1714,_r1713,-192;setp.lt.s32 _p759,_r1714,0;@_p759 bra _L508;cvt.u32.u64 _r238,_d1200;and.b32 _r1715,_r2494,_r241;setp.ne.b32 _p760,_r1715,0;
+selp.b32 _r1716,-1,0,_p760;xor.b32 _r1717,_r238,_r1716;and.b32 _r1718,_r2494,31;shr.u32 _r1719,_r1717,_r1718;not.b32 _r249,_r1719;setp.eq.b32 _p761,_r249,0;mov.b32 _r2499,32;@_p761 bra _L509;
+add.s32 _r1720,_r249,-1;not.b32 _r1721,_r249;and.b32 _r1722,_r1721,_r1720;popc.b32 _r2499,_r1722;_L509: add.s32 _r2494,_r2499,_r2494;_L508: sub.s32 _r1723,_r2494,_r240;add.s32 _r1724,_r1723,-224;
+setp.lt.s32 _p762,_r1724,0;@_p762 bra _L510;cvt.u32.u64 _r239,_d1202;and.b32 _r1725,_r2494,_r241;setp.ne.b32 _p763,_r1725,0;selp.b32 _r1726,-1,0,_p763;xor.b32 _r1727,_r239,_r1726;
+and.b32 _r1728,_r2494,31;shr.u32 _r1729,_r1727,_r1728;not.b32 _r250,_r1729;setp.eq.b32 _p764,_r250,0;mov.b32 _r2500,32;@_p764 bra _L511;add.s32 _r1730,_r250,-1;not.b32 _r1731,_r250;
+and.b32 _r1732,_r1731,_r1730;popc.b32 _r2500,_r1732;_L511: add.s32 _r2494,_r2500,_r2494;_L510: add.s32 _r1733,_r240,256;setp.ne.b32 _p765,_r2494,_r1733;sub.s32 _r2492,_r2494,_r230;
+setp.lt.s32 _p766,_r2492,0;and.pred _p767,_p765,_p766;@_p767 bra _L512;bra.uni _L496;_L512: and.b32 _r1734,_r2494,31;or.b32 _r1735,_r1734,32;mov.b64 _d1215,1;shl.b64 _d1214,_d1215,_r1735;
+and.b32 _r1736,_r2494,_r233;shr.u32 _r1737,_r1736,5;mul.wide.u32 _d1216,_r1737,8;add.s64 _d1213,_d125,_d1216;atom.relaxed.gpu.global.or.b64 _d1212,[_d1213],_d1214;and.b32 _r1738,_r2494,_r241;
+setp.ne.b32 _p768,_r1738,0;cvt.u32.u64 _r1739,_d1212;selp.b32 _r1740,-1,0,_p768;xor.b32 _r1741,_r1739,_r1740;shr.u32 _r1742,_r1741,_r1734;not.b32 _r243,_r1742;setp.eq.b32 _p769,_r243,0;
+mov.b32 _r2491,32;@_p769 bra _L513;add.s32 _r1743,_r243,-1;not.b32 _r1744,_r243;and.b32 _r1745,_r1744,_r1743;popc.b32 _r2491,_r1745;_L513: setp.eq.b32 _p770,_r2491,0;@_p770 bra _L490;
+add.s32 _r2494,_r2491,_r2494;sub.s32 _r2492,_r2494,_r230;bra.uni _L496;_L489: mov.b32 _r2489,0;bra.uni _L514;_L515: ld.relaxed.gpu.global.u64 _d1179,[_d1122];and.b64 _d1180,_d1179,1;
 setp.ne.b64 _p732,_d1180,0;not.pred _p733,_p732;@_p733 bra _L488;_L514: .pragma "nounroll";mov.u64 _d128,%%globaltimer;sub.s64 _d129,_d128,_d1768;ld.b64 _d1174,[_d1122+192];ld.b64 _d1175,[_d1174];
-shr.u64 _d1176,_d1175,3;setp.le.u64 _p729,_d129,_d1176;@_p729 bra _L516;add.s32 _r2521,_r2521,1;setp.eq.b32 _p730,_r2521,8;mov.b64 _d1768,_d128;@_p730 bra _L517;_L516: setp.gt.u64 _p731,_d129,32000;
-@_p731 bra _L518;bra.uni _L515;_L518: shr.u64 _d1177,_d129,7;min.u64 _d1178,_d1177,4000;cvt.u32.u64 _r1649,_d1178;nanosleep.u32 _r1649;bra.uni _L515;_L494: fence.acq_rel.sys;_L495:
-and.b32 _r1770,_r2526,65535;prmt.b32 _r1769,_r1770,0,0x123U;st.relaxed.sys.global.u32 [_d126],_r1769;setp.eq.b64 _p774,_d127,0;@_p774 bra _L492;@_p773 bra _L519;bra.uni _L520;_L519: fence.acq_rel.gpu;
-bra.uni _L521;_L520: fence.acq_rel.sys;_L521: shr.u32 _r1771,_r1769,8;prmt.b32 _r1772,_r228,0,0x123U;shr.u32 _r1773,_r1772,8;cvt.u64.u32 _d1218,_r1773;shl.b64 _d1219,_d1218,32;
-cvt.u64.u32 _d1220,_r1771;or.b64 _d1217,_d1219,_d1220;st.mmio.relaxed.sys.global.u64 [_d127],_d1217;_L492: sub.s32 _r1774,_r2526,_r231;mul.wide.u32 _d1223,_r1774,8;not.b64 _d1224,_d1223;
+shr.u64 _d1176,_d1175,3;setp.le.u64 _p729,_d129,_d1176;@_p729 bra _L516;add.s32 _r2489,_r2489,1;setp.eq.b32 _p730,_r2489,8;mov.b64 _d1768,_d128;@_p730 bra _L517;_L516: setp.gt.u64 _p731,_d129,32000;
+@_p731 bra _L518;bra.uni _L515;_L518: shr.u64 _d1177,_d129,7;min.u64 _d1178,_d1177,4000;cvt.u32.u64 _r1626,_d1178;nanosleep.u32 _r1626;bra.uni _L515;_L494: fence.acq_rel.sys;_L495:
+and.b32 _r1747,_r2494,65535;prmt.b32 _r1746,_r1747,0,0x123U;st.relaxed.sys.global.u32 [_d126],_r1746;setp.eq.b64 _p774,_d127,0;@_p774 bra _L492;@_p773 bra _L519;bra.uni _L520;_L519: fence.acq_rel.gpu;
+bra.uni _L521;_L520: fence.acq_rel.sys;_L521: shr.u32 _r1748,_r1746,8;prmt.b32 _r1749,_r228,0,0x123U;shr.u32 _r1750,_r1749,8;cvt.u64.u32 _d1218,_r1750;shl.b64 _d1219,_d1218,32;
+cvt.u64.u32 _d1220,_r1748;or.b64 _d1217,_d1219,_d1220;st.mmio.relaxed.sys.global.u64 [_d127],_d1217;_L492: sub.s32 _r1751,_r2494,_r231;mul.wide.u32 _d1223,_r1751,8;not.b64 _d1224,_d1223;
 or.b64 _d1222,_d1224,_d119;atom.release.gpu.global.add.u64 _d1221,[_d1122],_d1222;_L487: mov.u64 _d1225,%%globaltimer;ld.b64 _d132,[_d1122+192];add.s64 _d133,_d1122,216;mov.b64 _d1770,0;
-mov.b32 _r253,1;mov.b32 _r252,0;mov.pred _p1148,0;bra.uni _L522;_L523: mov.u64 _d1365,%%globaltimer;shr.u64 _d1369,_d1365,18;cvt.u32.u64 _r1907,_d1369;add.s64 _d1366,_d1367,44;
-st.relaxed.gpu.global.u32 [_d1366],_r1907;ld.relaxed.gpu.global.u32 _r1908,[_d1367];add.s32 _r1909,_r1908,1;ld.b64 _d1370,[_d1367+24];add.s64 _d1368,_d1370,384;
-st.relaxed.sys.global.u32 [_d1368],_r1909;st.release.gpu.global.u32 [_d1367],_r1909;and.b64 _d1371,_d1774,-9223090561878065152;setp.eq.b64 _p869,_d1371,-9223090561878065152;
-selp.b32 _r253,_r1909,1,_p869;mov.b64 _d1770,0;mov.b32 _r252,0;_L522: .pragma "nounroll";setp.ne.b32 _p775,_r2533,26;mov.b32 _r2536,_r2533;@_p775 bra _L524;ld.acquire.gpu.global.u64 _d1773,[_d1720];
-setp.gt.u64 _p776,_d1773,4294967295;cvt.u32.u64 _r1775,_d1773;sub.s32 _r2534,_r1775,_r224;setp.gt.s32 _p777,_r2534,-1;or.pred _p778,_p776,_p777;@_p778 bra _L525;ld.b32 _r1776,[_d1122+168];
-and.b32 _r254,_r1776,1;setp.eq.b32 _p779,_r254,0;add.s64 _d1233,_d1122,536;@_p779 bra _L526;bra.uni _L527;_L526: ld.b64 _d134,[_d1122+176];add.s64 _d1226,_d134,60;
-ld.acquire.sys.global.u32 _r1780,[_d1226];prmt.b32 _r255,_r1780,0,0x123U;and.b32 _r1781,_r255,240;setp.ne.b32 _p782,_r1781,208;@_p782 bra _L528;add.s64 _d1231,_d134,52;
-ld.relaxed.sys.global.u32 _r1783,[_d1231];ld.b64 _d135,[_d1122+264];setp.eq.b64 _p784,_d135,0;@_p784 bra _L529;ld.acquire.sys.global.u32 _r1785,[_d135];setp.ne.b32 _p785,_r1785,0;
-mov.b64 _d1771,34359738368;@_p785 bra _L530;_L529: shr.u32 _r1784,_r1783,24;cvt.u16.u32 _s5,_r1784;add.s16 _s24,_s5,-18;setp.lt.u16 _p786,_s24,2;@_p786 bra _L531;mov.b64 _d1771,34359738368;
-setp.eq.b16 _p787,_s5,240;@_p787 bra _L530;setp.ne.b16 _p788,_s5,21;@_p788 bra _L532;bra.uni _L530;_L532: mov.b64 _d1771,30064771072;bra.uni _L530;_L527: ld.relaxed.gpu.global.u32 _r1777,[_d1233];
-setp.eq.b32 _p780,_r1777,0;@_p780 bra _L533;bra.uni _L534;_L533: mov.b32 _r1779,1;atom.relaxed.gpu.global.or.b32 _r1778,[_d1233],_r1779;setp.eq.b32 _p781,_r1778,0;@_p781 bra _L526;bra.uni _L534;_L528:
-add.s32 _r1782,_r255,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s21},_r1782; }cvt.u16.u64 _s22,_d1773;setp.eq.b16 _p783,_s21,_s22;@_p783 bra _L535;sub.s16 _s23,_s21,_s22;cvt.u64.u16 _d1227,_s23;
+mov.b32 _r253,1;mov.b32 _r252,0;mov.pred _p1148,0;bra.uni _L522;_L523: mov.u64 _d1365,%%globaltimer;shr.u64 _d1369,_d1365,18;cvt.u32.u64 _r1884,_d1369;add.s64 _d1366,_d1367,44;
+st.relaxed.gpu.global.u32 [_d1366],_r1884;ld.relaxed.gpu.global.u32 _r1885,[_d1367];add.s32 _r1886,_r1885,1;ld.b64 _d1370,[_d1367+24];add.s64 _d1368,_d1370,384;
+st.relaxed.sys.global.u32 [_d1368],_r1886;st.release.gpu.global.u32 [_d1367],_r1886;and.b64 _d1371,_d1774,-9223090561878065152;setp.eq.b64 _p869,_d1371,-9223090561878065152;
+selp.b32 _r253,_r1886,1,_p869;mov.b64 _d1770,0;mov.b32 _r252,0;_L522: .pragma "nounroll";setp.ne.b32 _p775,_r2501,26;mov.b32 _r2504,_r2501;@_p775 bra _L524;ld.acquire.gpu.global.u64 _d1773,[_d1720];
+setp.gt.u64 _p776,_d1773,4294967295;cvt.u32.u64 _r1752,_d1773;sub.s32 _r2502,_r1752,_r224;setp.gt.s32 _p777,_r2502,-1;or.pred _p778,_p776,_p777;@_p778 bra _L525;ld.b32 _r1753,[_d1122+168];
+and.b32 _r254,_r1753,1;setp.eq.b32 _p779,_r254,0;add.s64 _d1233,_d1122,536;@_p779 bra _L526;bra.uni _L527;_L526: ld.b64 _d134,[_d1122+176];add.s64 _d1226,_d134,60;
+ld.acquire.sys.global.u32 _r1757,[_d1226];prmt.b32 _r255,_r1757,0,0x123U;and.b32 _r1758,_r255,240;setp.ne.b32 _p782,_r1758,208;@_p782 bra _L528;add.s64 _d1231,_d134,52;
+ld.relaxed.sys.global.u32 _r1760,[_d1231];ld.b64 _d135,[_d1122+264];setp.eq.b64 _p784,_d135,0;@_p784 bra _L529;ld.acquire.sys.global.u32 _r1762,[_d135];setp.ne.b32 _p785,_r1762,0;
+mov.b64 _d1771,34359738368;@_p785 bra _L530;_L529: shr.u32 _r1761,_r1760,24;cvt.u16.u32 _s5,_r1761;add.s16 _s24,_s5,-18;setp.lt.u16 _p786,_s24,2;@_p786 bra _L531;mov.b64 _d1771,34359738368;
+setp.eq.b16 _p787,_s5,240;@_p787 bra _L530;setp.ne.b16 _p788,_s5,21;@_p788 bra _L532;bra.uni _L530;_L532: mov.b64 _d1771,30064771072;bra.uni _L530;_L527: ld.relaxed.gpu.global.u32 _r1754,[_d1233];
+setp.eq.b32 _p780,_r1754,0;@_p780 bra _L533;bra.uni _L534;_L533: mov.b32 _r1756,1;atom.relaxed.gpu.global.or.b32 _r1755,[_d1233],_r1756;setp.eq.b32 _p781,_r1755,0;@_p781 bra _L526;bra.uni _L534;_L528:
+add.s32 _r1759,_r255,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s21},_r1759; }cvt.u16.u64 _s22,_d1773;setp.eq.b16 _p783,_s21,_s22;@_p783 bra _L535;sub.s16 _s23,_s21,_s22;cvt.u64.u16 _d1227,_s23;
 add.s64 _d1228,_d1773,_d1227;and.b64 _d1230,_d1228,4294967295;atom.release.gpu.global.cas.b64 _d1229,[_d1720],_d1773,_d1230;bra.uni _L535;_L531: mov.b64 _d1771,38654705664;_L530:
 ld.relaxed.gpu.global.u64 _d1772,[_d1720];_L536: .pragma "nounroll";setp.gt.u64 _p789,_d1772,4294967295;@_p789 bra _L535;or.b64 _d1232,_d1772,_d1771;
-atom.release.gpu.global.cas.b64 _d136,[_d1720],_d1772,_d1232;setp.eq.b64 _p790,_d136,_d1772;mov.b64 _d1772,_d136;@_p790 bra _L535;bra.uni _L536;_L535: @_p779 bra _L534;mov.b32 _r1786,0;
-st.relaxed.gpu.global.u32 [_d1233],_r1786;_L534: ld.acquire.gpu.global.u64 _d1773,[_d1720];cvt.u32.u64 _r1787,_d1773;sub.s32 _r2534,_r1787,_r224;_L525: setp.lt.u64 _p791,_d1773,4294967296;
-setp.lt.s32 _p792,_r2534,0;mov.b32 _r2536,26;and.pred _p793,_p791,_p792;@_p793 bra _L524;{ .reg .b32 tmp; mov.b64 {tmp,_r1788},_d1773; }setp.gt.u64 _p794,_d1773,111669149695;
-selp.b32 _r256,24,_r1788,_p794;mov.b32 _r2535,7;setp.eq.b32 _p795,_r256,10;@_p795 bra _L537;setp.eq.b32 _p796,_r256,6;@_p796 bra _L537;setp.ne.b32 _p797,_r256,0;@_p797 bra _L538;mov.b32 _r2535,26;
-bra.uni _L537;_L538: mov.b32 _r2535,_r256;_L537: setp.eq.b32 _p798,_r2535,26;selp.b32 _r2536,0,_r2535,_p798;_L524: setp.eq.b32 _p799,_r2536,26;@_p799 bra _L539;bra.uni _L540;_L539: mov.b64 _d1774,6;
+atom.release.gpu.global.cas.b64 _d136,[_d1720],_d1772,_d1232;setp.eq.b64 _p790,_d136,_d1772;mov.b64 _d1772,_d136;@_p790 bra _L535;bra.uni _L536;_L535: @_p779 bra _L534;mov.b32 _r1763,0;
+st.relaxed.gpu.global.u32 [_d1233],_r1763;_L534: ld.acquire.gpu.global.u64 _d1773,[_d1720];cvt.u32.u64 _r1764,_d1773;sub.s32 _r2502,_r1764,_r224;_L525: setp.lt.u64 _p791,_d1773,4294967296;
+setp.lt.s32 _p792,_r2502,0;mov.b32 _r2504,26;and.pred _p793,_p791,_p792;@_p793 bra _L524;{ .reg .b32 tmp; mov.b64 {tmp,_r1765},_d1773; }setp.gt.u64 _p794,_d1773,111669149695;
+selp.b32 _r256,24,_r1765,_p794;mov.b32 _r2503,7;setp.eq.b32 _p795,_r256,10;@_p795 bra _L537;setp.eq.b32 _p796,_r256,6;@_p796 bra _L537;setp.ne.b32 _p797,_r256,0;@_p797 bra _L538;mov.b32 _r2503,26;
+bra.uni _L537;_L538: mov.b32 _r2503,_r256;_L537: setp.eq.b32 _p798,_r2503,26;selp.b32 _r2504,0,_r2503,_p798;_L524: setp.eq.b32 _p799,_r2504,26;@_p799 bra _L539;bra.uni _L540;_L539: mov.b64 _d1774,6;
 mov.pred _p800,-1;not.pred _p801,_p1148;mov.pred _p1148,_p800;@_p801 bra _L541;bra.uni _L542;_L541: mov.u64 _d1234,%%globaltimer;sub.s64 _d137,_d1234,_d1225;setp.ge.u64 _p1148,_d137,_d1767;
-min.u64 _d1235,_d1767,3000;setp.gt.u64 _p802,_d1235,_d137;@_p802 bra _L543;shr.u64 _d1236,_d1234,17;cvt.u32.u64 _r1789,_d1236;or.b32 _r1793,_r1789,1;add.s64 _d1237,_d132,32;
-ld.relaxed.gpu.global.u32 _r1792,[_d1237];sub.s32 _r1790,_r1792,_r1793;setp.lt.u32 _p803,_r1790,3;@_p803 bra _L544;setp.ne.b32 _p804,_r1792,0;@_p804 bra _L545;bra.uni _L546;_L545:
-atom.relaxed.gpu.global.cas.b32 _r1791,[_d1237],_r1792,_r1793;setp.eq.b32 _p805,_r1791,_r1792;@_p805 bra _L546;bra.uni _L544;_L546: ld.b64 _d138,[_d132+24];setp.eq.b64 _p806,_d138,0;mov.pred _p1149,0;
-@_p806 bra _L547;ld.relaxed.sys.global.u32 _r1794,[_d138];setp.ne.b32 _p1149,_r1794,0;_L547: setp.eq.b32 _p807,_r1792,0;xor.pred _p808,_p807,_p1149;not.pred _p809,_p808;@_p809 bra _L548;
-selp.b32 _r1795,0,_r1793,_p1149;st.relaxed.gpu.global.u32 [_d1237],_r1795;_L548: mov.b64 _d1774,10;@_p1149 bra _L542;_L544: setp.eq.b64 _p810,_d1770,0;@_p810 bra _L549;_L550:
+min.u64 _d1235,_d1767,3000;setp.gt.u64 _p802,_d1235,_d137;@_p802 bra _L543;shr.u64 _d1236,_d1234,17;cvt.u32.u64 _r1766,_d1236;or.b32 _r1770,_r1766,1;add.s64 _d1237,_d132,32;
+ld.relaxed.gpu.global.u32 _r1769,[_d1237];sub.s32 _r1767,_r1769,_r1770;setp.lt.u32 _p803,_r1767,3;@_p803 bra _L544;setp.ne.b32 _p804,_r1769,0;@_p804 bra _L545;bra.uni _L546;_L545:
+atom.relaxed.gpu.global.cas.b32 _r1768,[_d1237],_r1769,_r1770;setp.eq.b32 _p805,_r1768,_r1769;@_p805 bra _L546;bra.uni _L544;_L546: ld.b64 _d138,[_d132+24];setp.eq.b64 _p806,_d138,0;mov.pred _p1149,0;
+@_p806 bra _L547;ld.relaxed.sys.global.u32 _r1771,[_d138];setp.ne.b32 _p1149,_r1771,0;_L547: setp.eq.b32 _p807,_r1769,0;xor.pred _p808,_p807,_p1149;not.pred _p809,_p808;@_p809 bra _L548;
+selp.b32 _r1772,0,_r1770,_p1149;st.relaxed.gpu.global.u32 [_d1237],_r1772;_L548: mov.b64 _d1774,10;@_p1149 bra _L542;_L544: setp.eq.b64 _p810,_d1770,0;@_p810 bra _L549;_L550:
 setp.eq.b64 _p814,_d1770,0;@_p814 bra _L551;add.s64 _d1242,_d1770,8;ld.relaxed.gpu.global.u64 _d1241,[_d1242];add.s64 _d1245,_d1770,16;ld.relaxed.gpu.global.u64 _d1775,[_d1245];
 ld.b64 _d1243,[_d1770+24];ld.acquire.sys.global.u64 _d1246,[_d1243];and.b64 _d1244,_d1241,281474976710656;setp.ne.b64 _p815,_d1244,0;@_p815 bra _L552;setp.eq.b64 _p816,_d1246,_d1241;@_p816 bra _L551;
 bra.uni _L553;_L551: ld.b64 _d139,[_d133];setp.eq.b64 _p820,_d139,0;@_p820 bra _L543;shr.u64 _d1264,_d137,18;cvt.u32.u64 _r257,_d1264;setp.eq.b32 _p822,_r252,_r257;mov.pred _p821,0;mov.b64 _d1777,0;
-mov.pred _p1151,_p821;@_p822 bra _L554;and.b32 _r1815,_r253,1;setp.ne.b32 _p823,_r1815,0;@_p823 bra _L555;or.b32 _r1817,_r253,1;atom.acquire.gpu.global.cas.b32 _r1816,[_d139],_r253,_r1817;
-setp.ne.b32 _p824,_r1816,_r253;@_p824 bra _L555;ld.b64 _d1269,[_d139+24];add.s64 _d1265,_d1269,384;st.relaxed.sys.global.u32 [_d1265],_r1817;add.s64 _d1267,_d139,8;
+mov.pred _p1151,_p821;@_p822 bra _L554;and.b32 _r1792,_r253,1;setp.ne.b32 _p823,_r1792,0;@_p823 bra _L555;or.b32 _r1794,_r253,1;atom.acquire.gpu.global.cas.b32 _r1793,[_d139],_r253,_r1794;
+setp.ne.b32 _p824,_r1793,_r253;@_p824 bra _L555;ld.b64 _d1269,[_d139+24];add.s64 _d1265,_d1269,384;st.relaxed.sys.global.u32 [_d1265],_r1794;add.s64 _d1267,_d139,8;
 ld.relaxed.gpu.global.u64 _d1266,[_d1267];add.s64 _d1271,_d139,16;ld.relaxed.gpu.global.u64 _d1776,[_d1271];ld.b64 _d1268,[_d139+24];ld.acquire.sys.global.u64 _d1272,[_d1268];
 and.b64 _d1270,_d1266,281474976710656;setp.ne.b64 _p825,_d1270,0;@_p825 bra _L556;setp.eq.b64 _p826,_d1272,_d1266;mov.pred _p1150,0;mov.b64 _d1777,0;@_p826 bra _L557;
-st.relaxed.gpu.global.u64 [_d1271],_d1272;mov.b64 _d1776,_d1272;_L556: cvt.u32.u64 _r1818,_d1776;cvt.u32.u64 _r1819,_d1266;sub.s32 _r1820,_r1818,_r1819;and.b32 _r1821,_r1820,65535;
-min.u32 _r1822,_r1821,512;shr.u32 _r1823,_r1818,16;shr.u64 _d1273,_d1266,16;cvt.u32.u64 _r1824,_d1273;sub.s32 _r1825,_r1823,_r1824;and.b32 _r1826,_r1825,65535;min.u32 _r1827,_r1826,8;
-setp.lt.u32 _p827,_r1821,513;setp.lt.u32 _p828,_r1826,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1828},_d1776; }{ .reg .b32 tmp; mov.b64 {tmp,_r1829},_d1266; }sub.s32 _r1830,_r1828,_r1829;
-and.b32 _r1831,_r1830,65535;min.u32 _r1832,_r1831,512;cvt.u64.u32 _d1274,_r1832;shl.b64 _d1275,_d1274,32;selp.b64 _d1276,_d1275,0,_p828;selp.b64 _d1277,_d1276,0,_p827;cvt.u64.u32 _d1278,_r1822;
-add.s64 _d1279,_d1266,_d1278;and.b64 _d1280,_d1279,65535;cvt.u64.u32 _d1281,_r1827;add.s64 _d1282,_d1273,_d1281;shl.b64 _d1283,_d1282,16;and.b64 _d1284,_d1283,4294901760;or.b64 _d1285,_d1284,_d1280;
+st.relaxed.gpu.global.u64 [_d1271],_d1272;mov.b64 _d1776,_d1272;_L556: cvt.u32.u64 _r1795,_d1776;cvt.u32.u64 _r1796,_d1266;sub.s32 _r1797,_r1795,_r1796;and.b32 _r1798,_r1797,65535;
+min.u32 _r1799,_r1798,512;shr.u32 _r1800,_r1795,16;shr.u64 _d1273,_d1266,16;cvt.u32.u64 _r1801,_d1273;sub.s32 _r1802,_r1800,_r1801;and.b32 _r1803,_r1802,65535;min.u32 _r1804,_r1803,8;
+setp.lt.u32 _p827,_r1798,513;setp.lt.u32 _p828,_r1803,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1805},_d1776; }{ .reg .b32 tmp; mov.b64 {tmp,_r1806},_d1266; }sub.s32 _r1807,_r1805,_r1806;
+and.b32 _r1808,_r1807,65535;min.u32 _r1809,_r1808,512;cvt.u64.u32 _d1274,_r1809;shl.b64 _d1275,_d1274,32;selp.b64 _d1276,_d1275,0,_p828;selp.b64 _d1277,_d1276,0,_p827;cvt.u64.u32 _d1278,_r1799;
+add.s64 _d1279,_d1266,_d1278;and.b64 _d1280,_d1279,65535;cvt.u64.u32 _d1281,_r1804;add.s64 _d1282,_d1273,_d1281;shl.b64 _d1283,_d1282,16;and.b64 _d1284,_d1283,4294901760;or.b64 _d1285,_d1284,_d1280;
 add.s64 _d1286,_d1277,_d1266;and.b64 _d1287,_d1286,281470681743360;or.b64 _d1288,_d1285,_d1287;setp.eq.b64 _p829,_d1288,_d1776;or.b64 _d1289,_d1288,281474976710656;selp.b64 _d1777,_d1288,_d1289,_p829;
-mov.pred _p1150,-1;_L557: mov.pred _p1151,-1;mov.b32 _r252,_r257;@_p1150 bra _L554;mov.u64 _d1290,%%globaltimer;shr.u64 _d1293,_d1290,18;cvt.u32.u64 _r1833,_d1293;add.s64 _d1291,_d139,44;
-st.relaxed.gpu.global.u32 [_d1291],_r1833;ld.relaxed.gpu.global.u32 _r1834,[_d139];add.s32 _r1835,_r1834,1;ld.b64 _d1294,[_d139+24];add.s64 _d1292,_d1294,384;st.relaxed.sys.global.u32 [_d1292],_r1835;
-st.release.gpu.global.u32 [_d139],_r1835;_L555: ld.relaxed.gpu.global.u32 _r253,[_d139];mov.b32 _r252,_r257;mov.b64 _d1777,0;mov.pred _p1151,_p821;_L554: not.pred _p830,_p1151;@_p830 bra _L543;
-or.b64 _d1774,_d1777,-9223372036854775808;bra.uni _L542;_L540: cvt.u64.u32 _d1774,_r2536;_L542: setp.eq.b64 _p832,_d1770,0;@_p832 bra _L558;mov.u64 _d1297,%%globaltimer;shr.u64 _d1300,_d1297,18;
-cvt.u32.u64 _r1837,_d1300;add.s64 _d1298,_d1770,44;st.relaxed.gpu.global.u32 [_d1298],_r1837;ld.relaxed.gpu.global.u32 _r1838,[_d1770];add.s32 _r1839,_r1838,1;ld.b64 _d1301,[_d1770+24];
-add.s64 _d1299,_d1301,384;st.relaxed.sys.global.u32 [_d1299],_r1839;st.release.gpu.global.u32 [_d1770],_r1839;_L558: setp.eq.b64 _p833,_d1774,0;mov.b32 _r2549,0;@_p833 bra _L559;
-setp.gt.u64 _p834,_d1774,4611686018427387903;cvt.u32.u64 _r2398,_d1774;@_p834 bra _L560;bra.uni _L561;_L560: and.b64 _d1304,_d1774,4611686018427387904;setp.eq.b64 _p835,_d1304,0;
-add.s64 _d1305,_d132,16;selp.b64 _d1306,_d133,_d1305,_p835;ld.b64 _d1367,[_d1306];add.s64 _d1303,_d1367,8;ld.relaxed.gpu.global.u64 _d1302,[_d1303];shr.u32 _r1840,_r2398,16;shr.u64 _d1307,_d1302,16;
-cvt.u32.u64 _r258,_d1307;sub.s32 _r1841,_r1840,_r258;and.b32 _r259,_r1841,65535;setp.eq.b32 _p836,_r259,0;@_p836 bra _L562;mov.b32 _r2537,0;bra.uni _L563;_L564: add.s32 _r2537,_r2537,1;
-setp.ne.b32 _p850,_r2537,_r259;@_p850 bra _L563;bra.uni _L562;_L563: .pragma "nounroll";ld.b32 _r1850,[_d1367+4];and.b32 _r1851,_r258,65535;add.s32 _r1852,_r2537,_r1851;
-add.s32 _r1853,_r1850,2147483647;and.b32 _r1854,_r1853,_r1852;add.s32 _r1855,_r1854,_r1850;ld.b64 _d1310,[_d1367+32];mul.wide.u32 _d1311,_r1855,32;add.s64 _d1308,_d1310,_d1311;
-ld.global.v4.u32 {_r1842,_r1843,_r1844,_r1845},[_d1308];add.s64 _d1309,_d1308,16;ld.global.v4.u32 {_r1846,_r1847,_r1848,_r1849},[_d1309];cvt.u64.u32 _d1312,_r1843;shl.b64 _d1313,_d1312,32;
-cvt.u64.u32 _d1314,_r1842;or.b64 _d141,_d1313,_d1314;cvt.u64.u32 _d1315,_r1845;shl.b64 _d1316,_d1315,32;cvt.u64.u32 _d1317,_r1844;or.b64 _d142,_d1316,_d1317;neg.s32 _r1856,_r1842;
-and.b32 _r1857,_r1856,15;min.u32 _r260,_r1846,_r1857;sub.s32 _r261,_r1846,_r260;and.b32 _r2541,_r261,-16;or.b32 _r1858,_r1842,_r1844;or.b32 _r262,_r1858,_r1846;and.b32 _r1859,_r262,7;
-setp.ne.b32 _p837,_r1859,0;@_p837 bra _L565;bra.uni _L566;_L565: and.b32 _r1860,_r262,3;setp.eq.b32 _p838,_r1860,0;@_p838 bra _L567;setp.eq.b32 _p839,_r1846,_r2541;@_p839 bra _L568;
-sub.s32 _r264,_r1846,_r2541;mov.b32 _r2539,0;_L569: .pragma "nounroll";setp.lt.u32 _p840,_r2539,_r260;selp.b32 _r1862,0,_r2541,_p840;add.s32 _r1863,_r1862,_r2539;cvt.u64.u32 _d1320,_r1863;
-add.s64 _d1319,_d141,_d1320;add.s64 _d1318,_d142,_d1320;ld.global.u8 _r1861,[_d1318];st.global.u8 [_d1319],_r1861;add.s32 _r2539,_r2539,1;setp.eq.b32 _p841,_r264,_r2539;@_p841 bra _L568;bra.uni _L569;
-_L566: setp.eq.b32 _p845,_r1846,_r2541;@_p845 bra _L568;sub.s32 _r263,_r1846,_r2541;mov.b32 _r2538,0;_L570: .pragma "nounroll";setp.lt.u32 _p846,_r2538,_r260;selp.b32 _r1867,0,_r2541,_p846;
-add.s32 _r1868,_r1867,_r2538;cvt.u64.u32 _d1327,_r1868;add.s64 _d1326,_d141,_d1327;add.s64 _d1325,_d142,_d1327;ld.global.u64 _d1324,[_d1325];st.global.u64 [_d1326],_d1324;add.s32 _r2538,_r2538,8;
-setp.lt.u32 _p847,_r2538,_r263;@_p847 bra _L570;bra.uni _L568;_L567: setp.eq.b32 _p842,_r1846,_r2541;@_p842 bra _L568;sub.s32 _r265,_r1846,_r2541;mov.b32 _r2540,0;_L571: .pragma "nounroll";
-setp.lt.u32 _p843,_r2540,_r260;selp.b32 _r1865,0,_r2541,_p843;add.s32 _r1866,_r1865,_r2540;cvt.u64.u32 _d1323,_r1866;add.s64 _d1322,_d141,_d1323;add.s64 _d1321,_d142,_d1323;
-ld.global.u32 _r1864,[_d1321];st.global.u32 [_d1322],_r1864;add.s32 _r2540,_r2540,4;setp.lt.u32 _p844,_r2540,_r265;@_p844 bra _L571;_L568: setp.lt.s32 _p848,_r261,16;@_p848 bra _L564;
-cvt.u64.u32 _d1328,_r260;add.s64 _d1779,_d142,_d1328;add.s64 _d1778,_d141,_d1328;_L572: .pragma "nounroll";ld.global.v4.u32 {_r1869,_r1870,_r1871,_r1872},[_d1779];add.s64 _d1779,_d1779,16;
-st.global.v4.u32 [_d1778],{_r1869,_r1870,_r1871,_r1872};add.s64 _d1778,_d1778,16;add.s32 _r2541,_r2541,-16;setp.gt.s32 _p849,_r2541,0;@_p849 bra _L572;bra.uni _L564;_L562:
-and.b64 _d140,_d1774,4611686018427387903;mov.b32 _r1873,0;mov.b32 _r2542,_r1873;bra.uni _L573;_L574: st.global.u64 [_d144],_d143;_L575: add.s32 _r2542,_r2542,1;setp.lt.u32 _p858,_r2542,_r267;
-@_p858 bra _L573;bra.uni _L576;_L573: .pragma "nounroll";cvt.u32.u64 _r266,_d1302;sub.s32 _r1874,_r2398,_r266;and.b32 _r267,_r1874,65535;setp.ge.u32 _p851,_r2542,_r267;mov.b64 _d143,0;
-mov.b64 _d144,_d143;mov.b32 _r2543,_r1873;@_p851 bra _L577;and.b32 _r1882,_r266,65535;add.s32 _r1883,_r2542,_r1882;ld.b32 _r1884,[_d1367+4];add.s32 _r1885,_r1884,2147483647;
-and.b32 _r1886,_r1885,_r1883;ld.b64 _d1331,[_d1367+32];mul.wide.u32 _d1332,_r1886,32;add.s64 _d1329,_d1331,_d1332;ld.global.v4.u32 {_r1875,_r1876,_r1877,_r1878},[_d1329];add.s64 _d1330,_d1329,16;
-ld.global.v4.u32 {_r2543,_r1879,_r1880,_r1881},[_d1330];cvt.u64.u32 _d1333,_r1876;shl.b64 _d1334,_d1333,32;cvt.u64.u32 _d1335,_r1875;or.b64 _d144,_d1334,_d1335;cvt.u64.u32 _d1336,_r1878;
-shl.b64 _d1337,_d1336,32;cvt.u64.u32 _d1338,_r1877;or.b64 _d143,_d1337,_d1338;_L577: setp.eq.b32 _p852,_r2543,4;@_p852 bra _L578;setp.ne.b32 _p853,_r2543,8;@_p853 bra _L579;and.b64 _d1340,_d144,7;
-setp.ne.b64 _p855,_d1340,0;@_p855 bra _L579;bra.uni _L574;_L578: and.b64 _d1339,_d144,3;setp.eq.b64 _p854,_d1339,0;@_p854 bra _L580;_L579: setp.eq.b32 _p856,_r2543,0;@_p856 bra _L575;
-cvt.u64.u32 _d1780,_r2543;_L581: .pragma "nounroll";cvt.u32.u64 _r1888,_d143;st.global.u8 [_d144],_r1888;add.s64 _d144,_d144,1;shr.u64 _d143,_d143,8;add.s64 _d1780,_d1780,-1;
-setp.ne.b64 _p857,_d1780,0;@_p857 bra _L581;bra.uni _L575;_L580: cvt.u32.u64 _r1887,_d143;st.global.u32 [_d144],_r1887;bra.uni _L575;_L576: { .reg .b32 tmp; mov.b64 {tmp,_r1889},_d1774; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1890},_d1302; }sub.s32 _r1891,_r1889,_r1890;and.b32 _r2545,_r1891,65535;setp.eq.b32 _p859,_r2545,0;@_p859 bra _L582;shr.u64 _d145,_d1302,32;cvt.u32.u64 _r1892,_d145;
-and.b32 _r2544,_r1892,65535;bra.uni _L583;_L584: add.s32 _r2545,_r2545,-1;add.s32 _r2544,_r2544,1;setp.eq.b32 _p867,_r2545,0;@_p867 bra _L582;_L583: .pragma "nounroll";ld.b32 _r1901,[_d1367+4];
-shl.b32 _r1902,_r1901,1;add.s32 _r1903,_r1901,2147483647;and.b32 _r1904,_r1903,_r2544;add.s32 _r1905,_r1904,_r1902;ld.b64 _d1343,[_d1367+32];mul.wide.u32 _d1344,_r1905,32;add.s64 _d1341,_d1343,_d1344;
-ld.global.v4.u32 {_r1893,_r1894,_r1895,_r1896},[_d1341];add.s64 _d1342,_d1341,16;ld.global.v4.u32 {_r1897,_r1898,_r1899,_r1900},[_d1342];cvt.u64.u32 _d151,_r1899;and.b64 _d1354,_d151,4;
-setp.ne.b64 _p862,_d1354,0;@_p862 bra _L585;fence.acq_rel.gpu;bra.uni _L586;_L585: fence.acq_rel.sys;_L586: cvt.u64.u32 _d1345,_r1894;shl.b64 _d146,_d1345,32;cvt.u64.u32 _d147,_r1893;
-cvt.u64.u32 _d1346,_r1896;shl.b64 _d1347,_d1346,32;cvt.u64.u32 _d1348,_r1895;or.b64 _d148,_d1347,_d1348;cvt.u64.u32 _d1349,_r1898;shl.b64 _d1350,_d1349,32;cvt.u64.u32 _d1351,_r1897;
-or.b64 _d149,_d1350,_d1351;cvt.u64.u32 _d1352,_r1900;shl.b64 _d150,_d1352,32;and.b64 _d1353,_d151,3;setp.eq.b64 _p860,_d1353,1;selp.b16 _s25,1,2,_p860;setp.eq.b64 _p861,_d1353,0;
+mov.pred _p1150,-1;_L557: mov.pred _p1151,-1;mov.b32 _r252,_r257;@_p1150 bra _L554;mov.u64 _d1290,%%globaltimer;shr.u64 _d1293,_d1290,18;cvt.u32.u64 _r1810,_d1293;add.s64 _d1291,_d139,44;
+st.relaxed.gpu.global.u32 [_d1291],_r1810;ld.relaxed.gpu.global.u32 _r1811,[_d139];add.s32 _r1812,_r1811,1;ld.b64 _d1294,[_d139+24];add.s64 _d1292,_d1294,384;st.relaxed.sys.global.u32 [_d1292],_r1812;
+st.release.gpu.global.u32 [_d139],_r1812;_L555: ld.relaxed.gpu.global.u32 _r253,[_d139];mov.b32 _r252,_r257;mov.b64 _d1777,0;mov.pred _p1151,_p821;_L554: not.pred _p830,_p1151;@_p830 bra _L543;
+or.b64 _d1774,_d1777,-9223372036854775808;bra.uni _L542;_L540: cvt.u64.u32 _d1774,_r2504;_L542: setp.eq.b64 _p832,_d1770,0;@_p832 bra _L558;mov.u64 _d1297,%%globaltimer;shr.u64 _d1300,_d1297,18;
+cvt.u32.u64 _r1814,_d1300;add.s64 _d1298,_d1770,44;st.relaxed.gpu.global.u32 [_d1298],_r1814;ld.relaxed.gpu.global.u32 _r1815,[_d1770];add.s32 _r1816,_r1815,1;ld.b64 _d1301,[_d1770+24];
+add.s64 _d1299,_d1301,384;st.relaxed.sys.global.u32 [_d1299],_r1816;st.release.gpu.global.u32 [_d1770],_r1816;_L558: setp.eq.b64 _p833,_d1774,0;mov.b32 _r2517,0;@_p833 bra _L559;
+setp.gt.u64 _p834,_d1774,4611686018427387903;cvt.u32.u64 _r2366,_d1774;@_p834 bra _L560;bra.uni _L561;_L560: and.b64 _d1304,_d1774,4611686018427387904;setp.eq.b64 _p835,_d1304,0;
+add.s64 _d1305,_d132,16;selp.b64 _d1306,_d133,_d1305,_p835;ld.b64 _d1367,[_d1306];add.s64 _d1303,_d1367,8;ld.relaxed.gpu.global.u64 _d1302,[_d1303];shr.u32 _r1817,_r2366,16;shr.u64 _d1307,_d1302,16;
+cvt.u32.u64 _r258,_d1307;sub.s32 _r1818,_r1817,_r258;and.b32 _r259,_r1818,65535;setp.eq.b32 _p836,_r259,0;@_p836 bra _L562;mov.b32 _r2505,0;bra.uni _L563;_L564: add.s32 _r2505,_r2505,1;
+setp.ne.b32 _p850,_r2505,_r259;@_p850 bra _L563;bra.uni _L562;_L563: .pragma "nounroll";ld.b32 _r1827,[_d1367+4];and.b32 _r1828,_r258,65535;add.s32 _r1829,_r2505,_r1828;
+add.s32 _r1830,_r1827,2147483647;and.b32 _r1831,_r1830,_r1829;add.s32 _r1832,_r1831,_r1827;ld.b64 _d1310,[_d1367+32];mul.wide.u32 _d1311,_r1832,32;add.s64 _d1308,_d1310,_d1311;
+ld.global.v4.u32 {_r1819,_r1820,_r1821,_r1822},[_d1308];add.s64 _d1309,_d1308,16;ld.global.v4.u32 {_r1823,_r1824,_r1825,_r1826},[_d1309];cvt.u64.u32 _d1312,_r1820;shl.b64 _d1313,_d1312,32;
+cvt.u64.u32 _d1314,_r1819;or.b64 _d141,_d1313,_d1314;cvt.u64.u32 _d1315,_r1822;shl.b64 _d1316,_d1315,32;cvt.u64.u32 _d1317,_r1821;or.b64 _d142,_d1316,_d1317;neg.s32 _r1833,_r1819;
+and.b32 _r1834,_r1833,15;min.u32 _r260,_r1823,_r1834;sub.s32 _r261,_r1823,_r260;and.b32 _r2509,_r261,-16;or.b32 _r1835,_r1819,_r1821;or.b32 _r262,_r1835,_r1823;and.b32 _r1836,_r262,7;
+setp.ne.b32 _p837,_r1836,0;@_p837 bra _L565;bra.uni _L566;_L565: and.b32 _r1837,_r262,3;setp.eq.b32 _p838,_r1837,0;@_p838 bra _L567;setp.eq.b32 _p839,_r1823,_r2509;@_p839 bra _L568;
+sub.s32 _r264,_r1823,_r2509;mov.b32 _r2507,0;_L569: .pragma "nounroll";setp.lt.u32 _p840,_r2507,_r260;selp.b32 _r1839,0,_r2509,_p840;add.s32 _r1840,_r1839,_r2507;cvt.u64.u32 _d1320,_r1840;
+add.s64 _d1319,_d141,_d1320;add.s64 _d1318,_d142,_d1320;ld.global.u8 _r1838,[_d1318];st.global.u8 [_d1319],_r1838;add.s32 _r2507,_r2507,1;setp.eq.b32 _p841,_r264,_r2507;@_p841 bra _L568;bra.uni _L569;
+_L566: setp.eq.b32 _p845,_r1823,_r2509;@_p845 bra _L568;sub.s32 _r263,_r1823,_r2509;mov.b32 _r2506,0;_L570: .pragma "nounroll";setp.lt.u32 _p846,_r2506,_r260;selp.b32 _r1844,0,_r2509,_p846;
+add.s32 _r1845,_r1844,_r2506;cvt.u64.u32 _d1327,_r1845;add.s64 _d1326,_d141,_d1327;add.s64 _d1325,_d142,_d1327;ld.global.u64 _d1324,[_d1325];st.global.u64 [_d1326],_d1324;add.s32 _r2506,_r2506,8;
+setp.lt.u32 _p847,_r2506,_r263;@_p847 bra _L570;bra.uni _L568;_L567: setp.eq.b32 _p842,_r1823,_r2509;@_p842 bra _L568;sub.s32 _r265,_r1823,_r2509;mov.b32 _r2508,0;_L571: .pragma "nounroll";
+setp.lt.u32 _p843,_r2508,_r260;selp.b32 _r1842,0,_r2509,_p843;add.s32 _r1843,_r1842,_r2508;cvt.u64.u32 _d1323,_r1843;add.s64 _d1322,_d141,_d1323;add.s64 _d1321,_d142,_d1323;
+ld.global.u32 _r1841,[_d1321];st.global.u32 [_d1322],_r1841;add.s32 _r2508,_r2508,4;setp.lt.u32 _p844,_r2508,_r265;@_p844 bra _L571;_L568: setp.lt.s32 _p848,_r261,16;@_p848 bra _L564;
+cvt.u64.u32 _d1328,_r260;add.s64 _d1779,_d142,_d1328;add.s64 _d1778,_d141,_d1328;_L572: .pragma "nounroll";ld.global.v4.u32 {_r1846,_r1847,_r1848,_r1849},[_d1779];add.s64 _d1779,_d1779,16;
+st.global.v4.u32 [_d1778],{_r1846,_r1847,_r1848,_r1849};add.s64 _d1778,_d1778,16;add.s32 _r2509,_r2509,-16;setp.gt.s32 _p849,_r2509,0;@_p849 bra _L572;bra.uni _L564;_L562:
+and.b64 _d140,_d1774,4611686018427387903;mov.b32 _r1850,0;mov.b32 _r2510,_r1850;bra.uni _L573;_L574: st.global.u64 [_d144],_d143;_L575: add.s32 _r2510,_r2510,1;setp.lt.u32 _p858,_r2510,_r267;
+@_p858 bra _L573;bra.uni _L576;_L573: .pragma "nounroll";cvt.u32.u64 _r266,_d1302;sub.s32 _r1851,_r2366,_r266;and.b32 _r267,_r1851,65535;setp.ge.u32 _p851,_r2510,_r267;mov.b64 _d143,0;
+mov.b64 _d144,_d143;mov.b32 _r2511,_r1850;@_p851 bra _L577;and.b32 _r1859,_r266,65535;add.s32 _r1860,_r2510,_r1859;ld.b32 _r1861,[_d1367+4];add.s32 _r1862,_r1861,2147483647;
+and.b32 _r1863,_r1862,_r1860;ld.b64 _d1331,[_d1367+32];mul.wide.u32 _d1332,_r1863,32;add.s64 _d1329,_d1331,_d1332;ld.global.v4.u32 {_r1852,_r1853,_r1854,_r1855},[_d1329];add.s64 _d1330,_d1329,16;
+ld.global.v4.u32 {_r2511,_r1856,_r1857,_r1858},[_d1330];cvt.u64.u32 _d1333,_r1853;shl.b64 _d1334,_d1333,32;cvt.u64.u32 _d1335,_r1852;or.b64 _d144,_d1334,_d1335;cvt.u64.u32 _d1336,_r1855;
+shl.b64 _d1337,_d1336,32;cvt.u64.u32 _d1338,_r1854;or.b64 _d143,_d1337,_d1338;_L577: setp.eq.b32 _p852,_r2511,4;@_p852 bra _L578;setp.ne.b32 _p853,_r2511,8;@_p853 bra _L579;and.b64 _d1340,_d144,7;
+setp.ne.b64 _p855,_d1340,0;@_p855 bra _L579;bra.uni _L574;_L578: and.b64 _d1339,_d144,3;setp.eq.b64 _p854,_d1339,0;@_p854 bra _L580;_L579: setp.eq.b32 _p856,_r2511,0;@_p856 bra _L575;
+cvt.u64.u32 _d1780,_r2511;_L581: .pragma "nounroll";cvt.u32.u64 _r1865,_d143;st.global.u8 [_d144],_r1865;add.s64 _d144,_d144,1;shr.u64 _d143,_d143,8;add.s64 _d1780,_d1780,-1;
+setp.ne.b64 _p857,_d1780,0;@_p857 bra _L581;bra.uni _L575;_L580: cvt.u32.u64 _r1864,_d143;st.global.u32 [_d144],_r1864;bra.uni _L575;_L576: { .reg .b32 tmp; mov.b64 {tmp,_r1866},_d1774; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1867},_d1302; }sub.s32 _r1868,_r1866,_r1867;and.b32 _r2513,_r1868,65535;setp.eq.b32 _p859,_r2513,0;@_p859 bra _L582;shr.u64 _d145,_d1302,32;cvt.u32.u64 _r1869,_d145;
+and.b32 _r2512,_r1869,65535;bra.uni _L583;_L584: add.s32 _r2513,_r2513,-1;add.s32 _r2512,_r2512,1;setp.eq.b32 _p867,_r2513,0;@_p867 bra _L582;_L583: .pragma "nounroll";ld.b32 _r1878,[_d1367+4];
+shl.b32 _r1879,_r1878,1;add.s32 _r1880,_r1878,2147483647;and.b32 _r1881,_r1880,_r2512;add.s32 _r1882,_r1881,_r1879;ld.b64 _d1343,[_d1367+32];mul.wide.u32 _d1344,_r1882,32;add.s64 _d1341,_d1343,_d1344;
+ld.global.v4.u32 {_r1870,_r1871,_r1872,_r1873},[_d1341];add.s64 _d1342,_d1341,16;ld.global.v4.u32 {_r1874,_r1875,_r1876,_r1877},[_d1342];cvt.u64.u32 _d151,_r1876;and.b64 _d1354,_d151,4;
+setp.ne.b64 _p862,_d1354,0;@_p862 bra _L585;fence.acq_rel.gpu;bra.uni _L586;_L585: fence.acq_rel.sys;_L586: cvt.u64.u32 _d1345,_r1871;shl.b64 _d146,_d1345,32;cvt.u64.u32 _d147,_r1870;
+cvt.u64.u32 _d1346,_r1873;shl.b64 _d1347,_d1346,32;cvt.u64.u32 _d1348,_r1872;or.b64 _d148,_d1347,_d1348;cvt.u64.u32 _d1349,_r1875;shl.b64 _d1350,_d1349,32;cvt.u64.u32 _d1351,_r1874;
+or.b64 _d149,_d1350,_d1351;cvt.u64.u32 _d1352,_r1877;shl.b64 _d150,_d1352,32;and.b64 _d1353,_d151,3;setp.eq.b64 _p860,_d1353,1;selp.b16 _s25,1,2,_p860;setp.eq.b64 _p861,_d1353,0;
 selp.b16 _s6,0,_s25,_p861;and.b64 _d1355,_d147,4294967294;or.b64 _d152,_d146,_d1355;and.b64 _d1356,_d147,1;setp.ne.b64 _p863,_d1356,0;setp.eq.b16 _p1110,_s6,2;@_p863 bra _L587;@_p1110 bra _L588;
 setp.eq.b16 _p865,_s6,1;@_p865 bra _L589;bra.uni _L590;_L589: atom.relaxed.sys.global.add.u64 _d1781,[_d152],_d148;bra.uni _L591;_L587: @_p1110 bra _L592;setp.eq.b16 _p864,_s6,1;@_p864 bra _L593;
 bra.uni _L594;_L593: atom.relaxed.gpu.global.add.u64 _d1781,[_d152],_d148;bra.uni _L591;_L588: atom.relaxed.sys.global.cas.b64 _d1781,[_d152],_d149,_d148;bra.uni _L591;_L592:
 atom.relaxed.gpu.global.cas.b64 _d1781,[_d152],_d149,_d148;bra.uni _L591;_L590: st.relaxed.sys.global.u64 [_d152],_d148;mov.b64 _d1781,0;bra.uni _L591;_L594: st.relaxed.sys.global.u64 [_d152],_d148;
 mov.b64 _d1781,0;_L591: and.b64 _d1357,_d151,4294967288;or.b64 _d1358,_d150,_d1357;setp.eq.b64 _p866,_d1358,0;@_p866 bra _L584;st.relaxed.sys.global.u64 [_d1358],_d1781;bra.uni _L584;_L582:
-mov.u64 _d1359,%%globaltimer;shr.u64 _d1361,_d1359,18;cvt.u32.u64 _r1906,_d1361;add.s64 _d1360,_d1367,40;st.relaxed.gpu.global.u32 [_d1360],_r1906;st.relaxed.gpu.global.u64 [_d1303],_d140;
+mov.u64 _d1359,%%globaltimer;shr.u64 _d1361,_d1359,18;cvt.u32.u64 _r1883,_d1361;add.s64 _d1360,_d1367,40;st.relaxed.gpu.global.u32 [_d1360],_r1883;st.relaxed.gpu.global.u64 [_d1303],_d140;
 and.b64 _d1362,_d1774,281474976710656;setp.ne.b64 _p868,_d1362,0;@_p868 bra _L523;fence.acq_rel.sys;ld.b64 _d1364,[_d1367+24];add.s64 _d1363,_d1364,256;st.relaxed.sys.global.u64 [_d1363],_d140;
-bra.uni _L523;_L543: setp.gt.u64 _p831,_d137,32000;@_p831 bra _L595;bra.uni _L522;_L595: shr.u64 _d1295,_d137,7;min.u64 _d1296,_d1295,4000;cvt.u32.u64 _r1836,_d1296;nanosleep.u32 _r1836;bra.uni _L522;
-_L549: ld.b64 _d1238,[_d132+16];setp.eq.b64 _p811,_d1238,0;mov.b64 _d1770,0;@_p811 bra _L550;ld.relaxed.gpu.global.u32 _r1798,[_d1238];and.b32 _r1796,_r1798,1;setp.ne.b32 _p812,_r1796,0;
-@_p812 bra _L550;or.b32 _r1799,_r1798,1;atom.acquire.gpu.global.cas.b32 _r1797,[_d1238],_r1798,_r1799;setp.ne.b32 _p813,_r1797,_r1798;@_p813 bra _L550;ld.b64 _d1240,[_d1238+24];
-add.s64 _d1239,_d1240,384;st.relaxed.sys.global.u32 [_d1239],_r1799;mov.b64 _d1770,_d1238;bra.uni _L550;_L553: st.relaxed.gpu.global.u64 [_d1245],_d1246;mov.b64 _d1775,_d1246;_L552:
-cvt.u32.u64 _r1800,_d1775;cvt.u32.u64 _r1801,_d1241;sub.s32 _r1802,_r1800,_r1801;and.b32 _r1803,_r1802,65535;min.u32 _r1804,_r1803,512;shr.u32 _r1805,_r1800,16;shr.u64 _d1247,_d1241,16;
-cvt.u32.u64 _r1806,_d1247;sub.s32 _r1807,_r1805,_r1806;and.b32 _r1808,_r1807,65535;min.u32 _r1809,_r1808,8;setp.lt.u32 _p817,_r1803,513;setp.lt.u32 _p818,_r1808,9;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1810},_d1775; }{ .reg .b32 tmp; mov.b64 {tmp,_r1811},_d1241; }sub.s32 _r1812,_r1810,_r1811;and.b32 _r1813,_r1812,65535;min.u32 _r1814,_r1813,512;
-cvt.u64.u32 _d1248,_r1814;shl.b64 _d1249,_d1248,32;selp.b64 _d1250,_d1249,0,_p818;selp.b64 _d1251,_d1250,0,_p817;cvt.u64.u32 _d1252,_r1804;add.s64 _d1253,_d1241,_d1252;and.b64 _d1254,_d1253,65535;
-cvt.u64.u32 _d1255,_r1809;add.s64 _d1256,_d1247,_d1255;shl.b64 _d1257,_d1256,16;and.b64 _d1258,_d1257,4294901760;or.b64 _d1259,_d1258,_d1254;add.s64 _d1260,_d1251,_d1241;
+bra.uni _L523;_L543: setp.gt.u64 _p831,_d137,32000;@_p831 bra _L595;bra.uni _L522;_L595: shr.u64 _d1295,_d137,7;min.u64 _d1296,_d1295,4000;cvt.u32.u64 _r1813,_d1296;nanosleep.u32 _r1813;bra.uni _L522;
+_L549: ld.b64 _d1238,[_d132+16];setp.eq.b64 _p811,_d1238,0;mov.b64 _d1770,0;@_p811 bra _L550;ld.relaxed.gpu.global.u32 _r1775,[_d1238];and.b32 _r1773,_r1775,1;setp.ne.b32 _p812,_r1773,0;
+@_p812 bra _L550;or.b32 _r1776,_r1775,1;atom.acquire.gpu.global.cas.b32 _r1774,[_d1238],_r1775,_r1776;setp.ne.b32 _p813,_r1774,_r1775;@_p813 bra _L550;ld.b64 _d1240,[_d1238+24];
+add.s64 _d1239,_d1240,384;st.relaxed.sys.global.u32 [_d1239],_r1776;mov.b64 _d1770,_d1238;bra.uni _L550;_L553: st.relaxed.gpu.global.u64 [_d1245],_d1246;mov.b64 _d1775,_d1246;_L552:
+cvt.u32.u64 _r1777,_d1775;cvt.u32.u64 _r1778,_d1241;sub.s32 _r1779,_r1777,_r1778;and.b32 _r1780,_r1779,65535;min.u32 _r1781,_r1780,512;shr.u32 _r1782,_r1777,16;shr.u64 _d1247,_d1241,16;
+cvt.u32.u64 _r1783,_d1247;sub.s32 _r1784,_r1782,_r1783;and.b32 _r1785,_r1784,65535;min.u32 _r1786,_r1785,8;setp.lt.u32 _p817,_r1780,513;setp.lt.u32 _p818,_r1785,9;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1787},_d1775; }{ .reg .b32 tmp; mov.b64 {tmp,_r1788},_d1241; }sub.s32 _r1789,_r1787,_r1788;and.b32 _r1790,_r1789,65535;min.u32 _r1791,_r1790,512;
+cvt.u64.u32 _d1248,_r1791;shl.b64 _d1249,_d1248,32;selp.b64 _d1250,_d1249,0,_p818;selp.b64 _d1251,_d1250,0,_p817;cvt.u64.u32 _d1252,_r1781;add.s64 _d1253,_d1241,_d1252;and.b64 _d1254,_d1253,65535;
+cvt.u64.u32 _d1255,_r1786;add.s64 _d1256,_d1247,_d1255;shl.b64 _d1257,_d1256,16;and.b64 _d1258,_d1257,4294901760;or.b64 _d1259,_d1258,_d1254;add.s64 _d1260,_d1251,_d1241;
 and.b64 _d1261,_d1260,281470681743360;or.b64 _d1262,_d1259,_d1261;setp.eq.b64 _p819,_d1262,_d1775;selp.b64 _d1263,4611686018427387904,4611967493404098560,_p819;or.b64 _d1774,_d1263,_d1262;
-bra.uni _L558;_L561: setp.gt.u64 _p870,_d1774,25;selp.b32 _r2549,24,_r2398,_p870;_L559: mov.u64 _d1372,%%globaltimer;sub.s64 _d1375,_d1372,_d1225;setp.lt.u64 _p871,_d1375,50000;@_p871 bra _L596;
-add.s64 _d1374,_d1122,528;atom.relaxed.gpu.global.add.u64 _d1373,[_d1374],_d1375;_L596: setp.eq.b32 _p872,_r2549,0;mov.b32 _r2519,0;@_p872 bra _L597;ld.b64 _d1376,[_d1122+184];
-setp.eq.b64 _p873,_d1376,0;mov.b32 _r2547,0;mov.b32 _r2546,_r2547;@_p873 bra _L598;ld.relaxed.sys.global.u32 _r2546,[_d1376];_L598: ld.b64 _d1377,[_d1122+192];ld.b64 _d1378,[_d1377+8];
-setp.eq.b64 _p874,_d1378,0;@_p874 bra _L599;ld.relaxed.sys.global.u32 _r1910,[_d1378];shl.b32 _r1911,_r1910,4;and.b32 _r2547,_r1911,65520;_L599: ld.acquire.gpu.global.u64 _d1379,[_d1720];
-cvt.u32.u64 _r1912,_d1379;add.s32 _r1913,_r2546,_r1912;shl.b32 _r1914,_r1913,17;or.b32 _r1915,_r1914,_r2547;or.b32 _r2548,_r1915,65536;xor.b32 _r1916,_r2548,_r2520;setp.gt.u32 _p875,_r1916,65535;
-@_p875 bra _L600;setp.gt.u32 _p876,_r1916,15;or.pred _p877,_p874,_p876;and.b32 _r1917,_r2520,15;selp.b32 _r1918,1,0,_p877;add.s32 _r1919,_r1917,_r1918;or.b32 _r2548,_r1919,_r2548;_L600:
-shr.u32 _r1920,_r2548,3;and.b32 _r1921,_r1920,1;setp.ne.b32 _p878,_r1921,0;setp.ne.b32 _p879,_r2549,6;or.pred _p880,_p879,_p878;ld.b64 _d153,[_d1122+192];@_p880 bra _L601;ld.b64 _d1380,[_d153];
-shr.u64 _d1767,_d1380,3;mov.b32 _r2520,_r2548;bra.uni _L486;_L517: ld.relaxed.gpu.global.u64 _d1769,[_d1720];_L602: .pragma "nounroll";shr.u64 _d130,_d1769,32;setp.ne.b64 _p734,_d130,0;
-@_p734 bra _L603;or.b64 _d1181,_d1769,25769803776;atom.release.gpu.global.cas.b64 _d131,[_d1720],_d1769,_d1181;setp.eq.b64 _p738,_d131,_d1769;mov.b32 _r2533,6;mov.b64 _d1769,_d131;@_p738 bra _L604;
-bra.uni _L602;_L603: cvt.u32.u64 _r1650,_d130;setp.gt.u64 _p735,_d1769,111669149695;selp.b32 _r232,24,_r1650,_p735;mov.b32 _r2533,7;setp.eq.b32 _p736,_r232,6;@_p736 bra _L604;
-setp.eq.b32 _p737,_r232,10;@_p737 bra _L604;mov.b32 _r2533,_r232;_L604: mov.b64 _d1183,4;atom.relaxed.gpu.global.or.b64 _d1182,[_d1122],_d1183;bra.uni _L487;_L601: ld.b64 _d1381,[_d153+96];
-setp.eq.b64 _p881,_d1381,0;@_p881 bra _L605;add.s64 _d1382,_d153,104;mov.b32 _r1923,1;atom.relaxed.gpu.global.add.u32 _r1922,[_d1382],_r1923;add.s32 _r268,_r1922,1;and.b32 _r269,_r268,15;
-shl.b32 _r1925,_r1923,_r269;add.s64 _d1396,_d153,108;atom.acquire.gpu.global.or.b32 _r1924,[_d1396],_r1925;and.b32 _r1926,_r1925,_r1924;setp.ne.b32 _p882,_r1926,0;@_p882 bra _L605;
+bra.uni _L558;_L561: setp.gt.u64 _p870,_d1774,25;selp.b32 _r2517,24,_r2366,_p870;_L559: mov.u64 _d1372,%%globaltimer;sub.s64 _d1375,_d1372,_d1225;setp.lt.u64 _p871,_d1375,50000;@_p871 bra _L596;
+add.s64 _d1374,_d1122,528;atom.relaxed.gpu.global.add.u64 _d1373,[_d1374],_d1375;_L596: setp.eq.b32 _p872,_r2517,0;mov.b32 _r2487,0;@_p872 bra _L597;ld.b64 _d1376,[_d1122+184];
+setp.eq.b64 _p873,_d1376,0;mov.b32 _r2515,0;mov.b32 _r2514,_r2515;@_p873 bra _L598;ld.relaxed.sys.global.u32 _r2514,[_d1376];_L598: ld.b64 _d1377,[_d1122+192];ld.b64 _d1378,[_d1377+8];
+setp.eq.b64 _p874,_d1378,0;@_p874 bra _L599;ld.relaxed.sys.global.u32 _r1887,[_d1378];shl.b32 _r1888,_r1887,4;and.b32 _r2515,_r1888,65520;_L599: ld.acquire.gpu.global.u64 _d1379,[_d1720];
+cvt.u32.u64 _r1889,_d1379;add.s32 _r1890,_r2514,_r1889;shl.b32 _r1891,_r1890,17;or.b32 _r1892,_r1891,_r2515;or.b32 _r2516,_r1892,65536;xor.b32 _r1893,_r2516,_r2488;setp.gt.u32 _p875,_r1893,65535;
+@_p875 bra _L600;setp.gt.u32 _p876,_r1893,15;or.pred _p877,_p874,_p876;and.b32 _r1894,_r2488,15;selp.b32 _r1895,1,0,_p877;add.s32 _r1896,_r1894,_r1895;or.b32 _r2516,_r1896,_r2516;_L600:
+shr.u32 _r1897,_r2516,3;and.b32 _r1898,_r1897,1;setp.ne.b32 _p878,_r1898,0;setp.ne.b32 _p879,_r2517,6;or.pred _p880,_p879,_p878;ld.b64 _d153,[_d1122+192];@_p880 bra _L601;ld.b64 _d1380,[_d153];
+shr.u64 _d1767,_d1380,3;mov.b32 _r2488,_r2516;bra.uni _L486;_L517: ld.relaxed.gpu.global.u64 _d1769,[_d1720];_L602: .pragma "nounroll";shr.u64 _d130,_d1769,32;setp.ne.b64 _p734,_d130,0;
+@_p734 bra _L603;or.b64 _d1181,_d1769,25769803776;atom.release.gpu.global.cas.b64 _d131,[_d1720],_d1769,_d1181;setp.eq.b64 _p738,_d131,_d1769;mov.b32 _r2501,6;mov.b64 _d1769,_d131;@_p738 bra _L604;
+bra.uni _L602;_L603: cvt.u32.u64 _r1627,_d130;setp.gt.u64 _p735,_d1769,111669149695;selp.b32 _r232,24,_r1627,_p735;mov.b32 _r2501,7;setp.eq.b32 _p736,_r232,6;@_p736 bra _L604;
+setp.eq.b32 _p737,_r232,10;@_p737 bra _L604;mov.b32 _r2501,_r232;_L604: mov.b64 _d1183,4;atom.relaxed.gpu.global.or.b64 _d1182,[_d1122],_d1183;bra.uni _L487;_L601: ld.b64 _d1381,[_d153+96];
+setp.eq.b64 _p881,_d1381,0;@_p881 bra _L605;add.s64 _d1382,_d153,104;mov.b32 _r1900,1;atom.relaxed.gpu.global.add.u32 _r1899,[_d1382],_r1900;add.s32 _r268,_r1899,1;and.b32 _r269,_r268,15;
+shl.b32 _r1902,_r1900,_r269;add.s64 _d1396,_d153,108;atom.acquire.gpu.global.or.b32 _r1901,[_d1396],_r1902;and.b32 _r1903,_r1902,_r1901;setp.ne.b32 _p882,_r1903,0;@_p882 bra _L605;
 ld.b64 _d1397,[_d153+96];mul.wide.u32 _d1398,_r269,64;add.s64 _d1383,_d1397,_d1398;mov.b64 _d1384,0;st.relaxed.sys.global.u64 [_d1383],_d1384;fence.acq_rel.sys;
 ld.relaxed.gpu.global.u64 _d1385,[_d1122];shr.u64 _d1390,_d1385,32;ld.acquire.gpu.global.u64 _d1386,[_d1720];and.b64 _d1388,_d1386,4294967295;add.s64 _d1387,_d1383,40;
 st.relaxed.sys.global.u64 [_d1387],_d1388;add.s64 _d1389,_d1383,32;st.relaxed.sys.global.u64 [_d1389],_d1390;add.s64 _d1391,_d1383,24;st.relaxed.sys.global.u64 [_d1391],_d1384;
-add.s64 _d1392,_d1383,16;st.relaxed.sys.global.u64 [_d1392],_d1122;shl.b32 _r1934,_r2549,16;or.b32 _r1935,_r1934,774;mov.u32 _r1927,%%ctaid.x;mov.u32 _r1928,%%ctaid.y;mov.u32 _r1929,%%ctaid.z;
-mov.u32 _r1930,%%nctaid.y;mad.lo.s32 _r1936,_r1930,_r1929,_r1928;mov.u32 _r1931,%%nctaid.x;mad.lo.s32 _r1937,_r1936,_r1931,_r1927;cvt.u64.u32 _d1399,_r1937;shl.b64 _d1400,_d1399,32;
-cvt.u64.u32 _d1401,_r1935;or.b64 _d1394,_d1400,_d1401;add.s64 _d1393,_d1383,8;st.relaxed.sys.global.u64 [_d1393],_d1394;cvt.u64.u32 _d1395,_r268;st.release.sys.global.u64 [_d1383],_d1395;
-not.b32 _r1933,_r1925;atom.release.gpu.global.and.b32 _r1932,[_d1396],_r1933;_L605: ld.relaxed.gpu.global.u64 _d1782,[_d1720];_L606: .pragma "nounroll";shr.u64 _d154,_d1782,32;
-setp.ne.b64 _p883,_d154,0;@_p883 bra _L607;cvt.u64.u32 _d1403,_r2549;shl.b64 _d1404,_d1403,32;or.b64 _d1402,_d1782,_d1404;atom.release.gpu.global.cas.b64 _d155,[_d1720],_d1782,_d1402;
-setp.eq.b64 _p887,_d155,_d1782;mov.b64 _d1782,_d155;@_p887 bra _L608;bra.uni _L606;_L607: cvt.u32.u64 _r1938,_d154;setp.gt.u64 _p884,_d1782,111669149695;selp.b32 _r270,24,_r1938,_p884;
-mov.b32 _r2549,7;setp.eq.b32 _p885,_r270,6;@_p885 bra _L608;setp.eq.b32 _p886,_r270,10;@_p886 bra _L608;mov.b32 _r2549,_r270;_L608: mov.b64 _d1406,4;
-atom.relaxed.gpu.global.or.b64 _d1405,[_d1122],_d1406;mov.b32 _r2519,_r2549;_L597: ld.v2.b64 {_d1766,_d122},[_d1122+128];ld.v2.b64 {_d123,_d124},[_d1122+144];
-ld.v4.b32 {_r2518,_r225,_r226,_r1939},[_d1122+160];_L485: add.s32 _r223,_r221,_r222;setp.gt.u32 _p888,_r2519,25;selp.b32 _r2555,24,_r2519,_p888;setp.eq.b32 _p889,_r2555,0;mov.pred _p1152,0;
-@_p889 bra _L609;bra.uni _L610;_L609: setp.eq.b32 _p890,_r221,0;add.s32 _r2397,_r2518,-1;@_p890 bra _L611;add.s64 _d114,_d1119,_d7;and.b32 _r1940,_r2397,_r222;mul.wide.u32 _d1407,_r1940,64;
-add.s64 _d156,_d1766,_d1407;add.s32 _r271,_r221,-1;setp.eq.b32 _p891,_r271,0;shl.b32 _r2390,_r225,8;cvt.u32.u64 _r2392,_d18;{ .reg .b32 tmp; mov.b64 {tmp,_r2393},_d18; }cvt.u32.u64 _r2394,_d114;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2395},_d114; }prmt.b32 _r2396,_r1606,0,0x123U;@_p891 bra _L612;ld.b32 _r1952,[_d1122+248];sub.s32 _r1953,_r1952,_r271;ld.b64 _d1410,[_d1122+240];
-mul.wide.u32 _d1411,_r1953,32;add.s64 _d1412,_d1410,_d1411;ld.b64 _d1413,[_d1412];ld.b64 _d1414,[_d1412+8];ld.v2.b32 {_r1954,_r1955},[_d1412+16];ld.b32 _r1956,[_d1412+24];setp.eq.b32 _p892,_r1956,0;
-cvt.u32.u64 _r1957,_d1414;{ .reg .b32 tmp; mov.b64 {tmp,_r1958},_d1414; }prmt.b32 _r1949,_r1955,0,0x123U;prmt.b32 _r1950,_r1958,0,0x123U;prmt.b32 _r1951,_r1957,0,0x123U;shl.b32 _r1959,_r222,8;
-and.b32 _r1960,_r1959,16776960;selp.b32 _r1961,16,8,_p892;or.b32 _r1962,_r1961,_r1960;cvt.u32.u64 _r1963,_d1413;{ .reg .b32 tmp; mov.b64 {tmp,_r1964},_d1413; }or.b32 _r1965,_r2390,3;
-prmt.b32 _r1941,_r1962,0,0x123U;prmt.b32 _r1942,_r1965,0,0x123U;mov.b32 _r1943,1610612736;mov.b32 _r1944,0;st.global.v4.u32 [_d156],{_r1941,_r1942,_r1943,_r1944};add.s64 _d1408,_d156,16;
-prmt.b32 _r1945,_r1964,0,0x123U;prmt.b32 _r1946,_r1963,0,0x123U;prmt.b32 _r1947,_r1954,0,0x123U;st.global.v4.u32 [_d1408],{_r1945,_r1946,_r1947,_r1944};add.s64 _d1409,_d156,32;
-mov.b32 _r1948,134217728;st.global.v4.u32 [_d1409],{_r1948,_r1949,_r1950,_r1951};bra.uni _L613;_L612: shl.b32 _r1973,_r222,8;and.b32 _r1974,_r1973,16776960;or.b32 _r1975,_r1974,8;
-or.b32 _r1976,_r2390,3;prmt.b32 _r1966,_r1975,0,0x123U;prmt.b32 _r1967,_r1976,0,0x123U;mov.b32 _r1968,1744830464;mov.b32 _r1969,0;st.global.v4.u32 [_d156],{_r1966,_r1967,_r1968,_r1969};
-add.s64 _d1415,_d156,16;prmt.b32 _r1970,_r2395,0,0x123U;prmt.b32 _r1971,_r2394,0,0x123U;st.global.v4.u32 [_d1415],{_r1970,_r1971,_r2396,_r1969};add.s64 _d1416,_d156,32;mov.b32 _r1972,134217856;
-st.global.v4.u32 [_d1416],{_r1972,_r2392,_r2393,_r1969};_L613: setp.eq.b32 _p893,_r221,1;@_p893 bra _L611;mov.b32 _r2552,1;setp.eq.b32 _p894,_r221,2;@_p894 bra _L614;sub.s32 _r272,2,_r221;
-shl.b32 _r1977,_r222,8;add.s32 _r2550,_r1977,256;add.s32 _r273,_r222,1;mov.b32 _r2551,0;bra.uni _L615;_L616: ld.b32 _r1991,[_d1122+248];add.s32 _r1992,_r274,_r1991;ld.b64 _d1418,[_d1122+240];
-mul.wide.u32 _d1419,_r1992,32;add.s64 _d1420,_d1418,_d1419;ld.b64 _d1421,[_d1420];ld.b64 _d1422,[_d1420+8];ld.v2.b32 {_r1993,_r1994},[_d1420+16];ld.b32 _r1995,[_d1420+24];setp.eq.b32 _p896,_r1995,0;
-selp.b32 _r1996,0,128,_p896;or.b32 _r1997,_r1996,_r275;cvt.u32.u64 _r1998,_d1422;{ .reg .b32 tmp; mov.b64 {tmp,_r1999},_d1422; }prmt.b32 _r1988,_r1994,0,0x123U;prmt.b32 _r1989,_r1999,0,0x123U;
-prmt.b32 _r1990,_r1998,0,0x123U;selp.b32 _r2000,16,8,_p896;or.b32 _r2001,_r2000,_r2391;cvt.u32.u64 _r2002,_d1421;{ .reg .b32 tmp; mov.b64 {tmp,_r2003},_d1421; }or.b32 _r2004,_r2390,3;
-prmt.b32 _r1980,_r2001,0,0x123U;prmt.b32 _r1981,_r2004,0,0x123U;shl.b32 _r1982,_r1997,24;mov.b32 _r1983,0;st.global.v4.u32 [_d157],{_r1980,_r1981,_r1982,_r1983};prmt.b32 _r1984,_r2003,0,0x123U;
-prmt.b32 _r1985,_r2002,0,0x123U;prmt.b32 _r1986,_r1993,0,0x123U;st.global.v4.u32 [_d1718],{_r1984,_r1985,_r1986,_r1983};mov.b32 _r1987,134217728;
-st.global.v4.u32 [_d1719],{_r1987,_r1988,_r1989,_r1990};_L617: add.s32 _r2551,_r2551,1;add.s32 _r2015,_r272,_r2551;add.s32 _r2550,_r2550,256;setp.ne.b32 _p897,_r2015,0;@_p897 bra _L615;bra.uni _L618;
-_L615: .pragma "nounroll";add.s32 _r1978,_r273,_r2551;add.s32 _r274,_r272,_r2551;setp.eq.b32 _p895,_r274,0;selp.b32 _r275,8,0,_p895;and.b32 _r1979,_r1978,_r2397;mul.wide.u32 _d1417,_r1979,64;
-add.s64 _d157,_d1766,_d1417;and.b32 _r2391,_r2550,16776960;add.s64 _d1718,_d157,16;add.s64 _d1719,_d157,32;@_p895 bra _L619;bra.uni _L616;_L619: or.b32 _r2012,_r2391,8;or.b32 _r2013,_r2390,3;
-prmt.b32 _r2005,_r2012,0,0x123U;prmt.b32 _r2006,_r2013,0,0x123U;shl.b32 _r2014,_r275,24;or.b32 _r2007,_r2014,1610612736;mov.b32 _r2008,0;st.global.v4.u32 [_d157],{_r2005,_r2006,_r2007,_r2008};
-prmt.b32 _r2009,_r2395,0,0x123U;prmt.b32 _r2010,_r2394,0,0x123U;st.global.v4.u32 [_d1718],{_r2009,_r2010,_r2396,_r2008};mov.b32 _r2011,134217856;
-st.global.v4.u32 [_d1719],{_r2011,_r2392,_r2393,_r2008};bra.uni _L617;_L618: add.s32 _r2552,_r2551,1;_L614: add.s32 _r276,_r2552,_r222;add.s32 _r2016,_r2552,1;setp.eq.b32 _p898,_r2016,_r221;
-selp.b32 _r277,8,0,_p898;and.b32 _r2017,_r276,_r2397;mul.wide.u32 _d1423,_r2017,64;add.s64 _d158,_d1766,_d1423;not.b32 _r2018,_r2552;add.s32 _r278,_r221,_r2018;setp.eq.b32 _p899,_r278,0;
-@_p899 bra _L620;ld.b32 _r2030,[_d1122+248];sub.s32 _r2031,_r2030,_r278;ld.b64 _d1426,[_d1122+240];mul.wide.u32 _d1427,_r2031,32;add.s64 _d1428,_d1426,_d1427;ld.b64 _d1429,[_d1428];
-ld.b64 _d1430,[_d1428+8];ld.v2.b32 {_r2032,_r2033},[_d1428+16];ld.b32 _r2034,[_d1428+24];setp.eq.b32 _p900,_r2034,0;selp.b32 _r2035,0,128,_p900;or.b32 _r2036,_r2035,_r277;cvt.u32.u64 _r2037,_d1430;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2038},_d1430; }prmt.b32 _r2027,_r2033,0,0x123U;prmt.b32 _r2028,_r2038,0,0x123U;prmt.b32 _r2029,_r2037,0,0x123U;shl.b32 _r2039,_r276,8;and.b32 _r2040,_r2039,16776960;
-selp.b32 _r2041,16,8,_p900;or.b32 _r2042,_r2041,_r2040;cvt.u32.u64 _r2043,_d1429;{ .reg .b32 tmp; mov.b64 {tmp,_r2044},_d1429; }or.b32 _r2045,_r2390,3;prmt.b32 _r2019,_r2042,0,0x123U;
-prmt.b32 _r2020,_r2045,0,0x123U;shl.b32 _r2021,_r2036,24;mov.b32 _r2022,0;st.global.v4.u32 [_d158],{_r2019,_r2020,_r2021,_r2022};add.s64 _d1424,_d158,16;prmt.b32 _r2023,_r2044,0,0x123U;
-prmt.b32 _r2024,_r2043,0,0x123U;prmt.b32 _r2025,_r2032,0,0x123U;st.global.v4.u32 [_d1424],{_r2023,_r2024,_r2025,_r2022};add.s64 _d1425,_d158,32;mov.b32 _r2026,134217728;
-st.global.v4.u32 [_d1425],{_r2026,_r2027,_r2028,_r2029};bra.uni _L611;_L620: shl.b32 _r2053,_r276,8;and.b32 _r2054,_r2053,16776960;or.b32 _r2055,_r2054,8;or.b32 _r2056,_r2390,3;
-prmt.b32 _r2046,_r2055,0,0x123U;prmt.b32 _r2047,_r2056,0,0x123U;shl.b32 _r2057,_r277,24;or.b32 _r2048,_r2057,1610612736;mov.b32 _r2049,0;st.global.v4.u32 [_d158],{_r2046,_r2047,_r2048,_r2049};
-add.s64 _d1431,_d158,16;prmt.b32 _r2050,_r2395,0,0x123U;prmt.b32 _r2051,_r2394,0,0x123U;st.global.v4.u32 [_d1431],{_r2050,_r2051,_r2396,_r2049};add.s64 _d1432,_d158,32;mov.b32 _r2052,134217856;
-st.global.v4.u32 [_d1432],{_r2052,_r2392,_r2393,_r2049};_L611: shr.u64 _d120,_d1152,32;and.b64 _d121,_d1152,4294967295;setp.eq.b64 _p901,_d121,0;@_p901 bra _L621;and.b32 _r2058,_r226,1;
-setp.ne.b32 _p902,_r2058,0;not.pred _p903,_p902;@_p903 bra _L622;bra.uni _L623;_L622: fence.acq_rel.gpu;bra.uni _L624;_L621: and.b64 _d1433,_d1152,-4294967296;add.s64 _d159,_d1433,_d118;
+add.s64 _d1392,_d1383,16;st.relaxed.sys.global.u64 [_d1392],_d1122;shl.b32 _r1911,_r2517,16;or.b32 _r1912,_r1911,774;mov.u32 _r1904,%%ctaid.x;mov.u32 _r1905,%%ctaid.y;mov.u32 _r1906,%%ctaid.z;
+mov.u32 _r1907,%%nctaid.y;mad.lo.s32 _r1913,_r1907,_r1906,_r1905;mov.u32 _r1908,%%nctaid.x;mad.lo.s32 _r1914,_r1913,_r1908,_r1904;cvt.u64.u32 _d1399,_r1914;shl.b64 _d1400,_d1399,32;
+cvt.u64.u32 _d1401,_r1912;or.b64 _d1394,_d1400,_d1401;add.s64 _d1393,_d1383,8;st.relaxed.sys.global.u64 [_d1393],_d1394;cvt.u64.u32 _d1395,_r268;st.release.sys.global.u64 [_d1383],_d1395;
+not.b32 _r1910,_r1902;atom.release.gpu.global.and.b32 _r1909,[_d1396],_r1910;_L605: ld.relaxed.gpu.global.u64 _d1782,[_d1720];_L606: .pragma "nounroll";shr.u64 _d154,_d1782,32;
+setp.ne.b64 _p883,_d154,0;@_p883 bra _L607;cvt.u64.u32 _d1403,_r2517;shl.b64 _d1404,_d1403,32;or.b64 _d1402,_d1782,_d1404;atom.release.gpu.global.cas.b64 _d155,[_d1720],_d1782,_d1402;
+setp.eq.b64 _p887,_d155,_d1782;mov.b64 _d1782,_d155;@_p887 bra _L608;bra.uni _L606;_L607: cvt.u32.u64 _r1915,_d154;setp.gt.u64 _p884,_d1782,111669149695;selp.b32 _r270,24,_r1915,_p884;
+mov.b32 _r2517,7;setp.eq.b32 _p885,_r270,6;@_p885 bra _L608;setp.eq.b32 _p886,_r270,10;@_p886 bra _L608;mov.b32 _r2517,_r270;_L608: mov.b64 _d1406,4;
+atom.relaxed.gpu.global.or.b64 _d1405,[_d1122],_d1406;mov.b32 _r2487,_r2517;_L597: ld.v2.b64 {_d1766,_d122},[_d1122+128];ld.v2.b64 {_d123,_d124},[_d1122+144];
+ld.v4.b32 {_r2486,_r225,_r226,_r1916},[_d1122+160];_L485: add.s32 _r223,_r221,_r222;setp.gt.u32 _p888,_r2487,25;selp.b32 _r2523,24,_r2487,_p888;setp.eq.b32 _p889,_r2523,0;mov.pred _p1152,0;
+@_p889 bra _L609;bra.uni _L610;_L609: setp.eq.b32 _p890,_r221,0;add.s32 _r2365,_r2486,-1;@_p890 bra _L611;add.s64 _d114,_d1119,_d7;and.b32 _r1917,_r2365,_r222;mul.wide.u32 _d1407,_r1917,64;
+add.s64 _d156,_d1766,_d1407;add.s32 _r271,_r221,-1;setp.eq.b32 _p891,_r271,0;shl.b32 _r2358,_r225,8;cvt.u32.u64 _r2360,_d18;{ .reg .b32 tmp; mov.b64 {tmp,_r2361},_d18; }cvt.u32.u64 _r2362,_d114;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2363},_d114; }prmt.b32 _r2364,_r1583,0,0x123U;@_p891 bra _L612;ld.b32 _r1929,[_d1122+248];sub.s32 _r1930,_r1929,_r271;ld.b64 _d1410,[_d1122+240];
+mul.wide.u32 _d1411,_r1930,32;add.s64 _d1412,_d1410,_d1411;ld.b64 _d1413,[_d1412];ld.b64 _d1414,[_d1412+8];ld.v2.b32 {_r1931,_r1932},[_d1412+16];ld.b32 _r1933,[_d1412+24];setp.eq.b32 _p892,_r1933,0;
+cvt.u32.u64 _r1934,_d1414;{ .reg .b32 tmp; mov.b64 {tmp,_r1935},_d1414; }prmt.b32 _r1926,_r1932,0,0x123U;prmt.b32 _r1927,_r1935,0,0x123U;prmt.b32 _r1928,_r1934,0,0x123U;shl.b32 _r1936,_r222,8;
+and.b32 _r1937,_r1936,16776960;selp.b32 _r1938,16,8,_p892;or.b32 _r1939,_r1938,_r1937;cvt.u32.u64 _r1940,_d1413;{ .reg .b32 tmp; mov.b64 {tmp,_r1941},_d1413; }or.b32 _r1942,_r2358,3;
+prmt.b32 _r1918,_r1939,0,0x123U;prmt.b32 _r1919,_r1942,0,0x123U;mov.b32 _r1920,1610612736;mov.b32 _r1921,0;st.global.v4.u32 [_d156],{_r1918,_r1919,_r1920,_r1921};add.s64 _d1408,_d156,16;
+prmt.b32 _r1922,_r1941,0,0x123U;prmt.b32 _r1923,_r1940,0,0x123U;prmt.b32 _r1924,_r1931,0,0x123U;st.global.v4.u32 [_d1408],{_r1922,_r1923,_r1924,_r1921};add.s64 _d1409,_d156,32;
+mov.b32 _r1925,134217728;st.global.v4.u32 [_d1409],{_r1925,_r1926,_r1927,_r1928};bra.uni _L613;_L612: shl.b32 _r1950,_r222,8;and.b32 _r1951,_r1950,16776960;or.b32 _r1952,_r1951,8;
+or.b32 _r1953,_r2358,3;prmt.b32 _r1943,_r1952,0,0x123U;prmt.b32 _r1944,_r1953,0,0x123U;mov.b32 _r1945,1744830464;mov.b32 _r1946,0;st.global.v4.u32 [_d156],{_r1943,_r1944,_r1945,_r1946};
+add.s64 _d1415,_d156,16;prmt.b32 _r1947,_r2363,0,0x123U;prmt.b32 _r1948,_r2362,0,0x123U;st.global.v4.u32 [_d1415],{_r1947,_r1948,_r2364,_r1946};add.s64 _d1416,_d156,32;mov.b32 _r1949,134217856;
+st.global.v4.u32 [_d1416],{_r1949,_r2360,_r2361,_r1946};_L613: setp.eq.b32 _p893,_r221,1;@_p893 bra _L611;mov.b32 _r2520,1;setp.eq.b32 _p894,_r221,2;@_p894 bra _L614;sub.s32 _r272,2,_r221;
+shl.b32 _r1954,_r222,8;add.s32 _r2518,_r1954,256;add.s32 _r273,_r222,1;mov.b32 _r2519,0;bra.uni _L615;_L616: ld.b32 _r1968,[_d1122+248];add.s32 _r1969,_r274,_r1968;ld.b64 _d1418,[_d1122+240];
+mul.wide.u32 _d1419,_r1969,32;add.s64 _d1420,_d1418,_d1419;ld.b64 _d1421,[_d1420];ld.b64 _d1422,[_d1420+8];ld.v2.b32 {_r1970,_r1971},[_d1420+16];ld.b32 _r1972,[_d1420+24];setp.eq.b32 _p896,_r1972,0;
+selp.b32 _r1973,0,128,_p896;or.b32 _r1974,_r1973,_r275;cvt.u32.u64 _r1975,_d1422;{ .reg .b32 tmp; mov.b64 {tmp,_r1976},_d1422; }prmt.b32 _r1965,_r1971,0,0x123U;prmt.b32 _r1966,_r1976,0,0x123U;
+prmt.b32 _r1967,_r1975,0,0x123U;selp.b32 _r1977,16,8,_p896;or.b32 _r1978,_r1977,_r2359;cvt.u32.u64 _r1979,_d1421;{ .reg .b32 tmp; mov.b64 {tmp,_r1980},_d1421; }or.b32 _r1981,_r2358,3;
+prmt.b32 _r1957,_r1978,0,0x123U;prmt.b32 _r1958,_r1981,0,0x123U;shl.b32 _r1959,_r1974,24;mov.b32 _r1960,0;st.global.v4.u32 [_d157],{_r1957,_r1958,_r1959,_r1960};prmt.b32 _r1961,_r1980,0,0x123U;
+prmt.b32 _r1962,_r1979,0,0x123U;prmt.b32 _r1963,_r1970,0,0x123U;st.global.v4.u32 [_d1718],{_r1961,_r1962,_r1963,_r1960};mov.b32 _r1964,134217728;
+st.global.v4.u32 [_d1719],{_r1964,_r1965,_r1966,_r1967};_L617: add.s32 _r2519,_r2519,1;add.s32 _r1992,_r272,_r2519;add.s32 _r2518,_r2518,256;setp.ne.b32 _p897,_r1992,0;@_p897 bra _L615;bra.uni _L618;
+_L615: .pragma "nounroll";add.s32 _r1955,_r273,_r2519;add.s32 _r274,_r272,_r2519;setp.eq.b32 _p895,_r274,0;selp.b32 _r275,8,0,_p895;and.b32 _r1956,_r1955,_r2365;mul.wide.u32 _d1417,_r1956,64;
+add.s64 _d157,_d1766,_d1417;and.b32 _r2359,_r2518,16776960;add.s64 _d1718,_d157,16;add.s64 _d1719,_d157,32;@_p895 bra _L619;bra.uni _L616;_L619: or.b32 _r1989,_r2359,8;or.b32 _r1990,_r2358,3;
+prmt.b32 _r1982,_r1989,0,0x123U;prmt.b32 _r1983,_r1990,0,0x123U;shl.b32 _r1991,_r275,24;or.b32 _r1984,_r1991,1610612736;mov.b32 _r1985,0;st.global.v4.u32 [_d157],{_r1982,_r1983,_r1984,_r1985};
+prmt.b32 _r1986,_r2363,0,0x123U;prmt.b32 _r1987,_r2362,0,0x123U;st.global.v4.u32 [_d1718],{_r1986,_r1987,_r2364,_r1985};mov.b32 _r1988,134217856;
+st.global.v4.u32 [_d1719],{_r1988,_r2360,_r2361,_r1985};bra.uni _L617;_L618: add.s32 _r2520,_r2519,1;_L614: add.s32 _r276,_r2520,_r222;add.s32 _r1993,_r2520,1;setp.eq.b32 _p898,_r1993,_r221;
+selp.b32 _r277,8,0,_p898;and.b32 _r1994,_r276,_r2365;mul.wide.u32 _d1423,_r1994,64;add.s64 _d158,_d1766,_d1423;not.b32 _r1995,_r2520;add.s32 _r278,_r221,_r1995;setp.eq.b32 _p899,_r278,0;
+@_p899 bra _L620;ld.b32 _r2007,[_d1122+248];sub.s32 _r2008,_r2007,_r278;ld.b64 _d1426,[_d1122+240];mul.wide.u32 _d1427,_r2008,32;add.s64 _d1428,_d1426,_d1427;ld.b64 _d1429,[_d1428];
+ld.b64 _d1430,[_d1428+8];ld.v2.b32 {_r2009,_r2010},[_d1428+16];ld.b32 _r2011,[_d1428+24];setp.eq.b32 _p900,_r2011,0;selp.b32 _r2012,0,128,_p900;or.b32 _r2013,_r2012,_r277;cvt.u32.u64 _r2014,_d1430;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2015},_d1430; }prmt.b32 _r2004,_r2010,0,0x123U;prmt.b32 _r2005,_r2015,0,0x123U;prmt.b32 _r2006,_r2014,0,0x123U;shl.b32 _r2016,_r276,8;and.b32 _r2017,_r2016,16776960;
+selp.b32 _r2018,16,8,_p900;or.b32 _r2019,_r2018,_r2017;cvt.u32.u64 _r2020,_d1429;{ .reg .b32 tmp; mov.b64 {tmp,_r2021},_d1429; }or.b32 _r2022,_r2358,3;prmt.b32 _r1996,_r2019,0,0x123U;
+prmt.b32 _r1997,_r2022,0,0x123U;shl.b32 _r1998,_r2013,24;mov.b32 _r1999,0;st.global.v4.u32 [_d158],{_r1996,_r1997,_r1998,_r1999};add.s64 _d1424,_d158,16;prmt.b32 _r2000,_r2021,0,0x123U;
+prmt.b32 _r2001,_r2020,0,0x123U;prmt.b32 _r2002,_r2009,0,0x123U;st.global.v4.u32 [_d1424],{_r2000,_r2001,_r2002,_r1999};add.s64 _d1425,_d158,32;mov.b32 _r2003,134217728;
+st.global.v4.u32 [_d1425],{_r2003,_r2004,_r2005,_r2006};bra.uni _L611;_L620: shl.b32 _r2030,_r276,8;and.b32 _r2031,_r2030,16776960;or.b32 _r2032,_r2031,8;or.b32 _r2033,_r2358,3;
+prmt.b32 _r2023,_r2032,0,0x123U;prmt.b32 _r2024,_r2033,0,0x123U;shl.b32 _r2034,_r277,24;or.b32 _r2025,_r2034,1610612736;mov.b32 _r2026,0;st.global.v4.u32 [_d158],{_r2023,_r2024,_r2025,_r2026};
+add.s64 _d1431,_d158,16;prmt.b32 _r2027,_r2363,0,0x123U;prmt.b32 _r2028,_r2362,0,0x123U;st.global.v4.u32 [_d1431],{_r2027,_r2028,_r2364,_r2026};add.s64 _d1432,_d158,32;mov.b32 _r2029,134217856;
+st.global.v4.u32 [_d1432],{_r2029,_r2360,_r2361,_r2026};_L611: shr.u64 _d120,_d1152,32;and.b64 _d121,_d1152,4294967295;setp.eq.b64 _p901,_d121,0;@_p901 bra _L621;and.b32 _r2035,_r226,1;
+setp.ne.b32 _p902,_r2035,0;not.pred _p903,_p902;@_p903 bra _L622;bra.uni _L623;_L622: fence.acq_rel.gpu;bra.uni _L624;_L621: and.b64 _d1433,_d1152,-4294967296;add.s64 _d159,_d1433,_d118;
 or.b64 _d1435,_d159,1;atom.relaxed.gpu.global.cas.b64 _d1434,[_d1122],_d159,_d1435;and.b32 _r279,_r226,1;setp.eq.b32 _p904,_r279,0;@_p904 bra _L625;bra.uni _L626;_L625: fence.acq_rel.gpu;
-bra.uni _L627;_L623: fence.acq_rel.sys;bra.uni _L624;_L626: fence.acq_rel.sys;_L627: setp.ne.b64 _p905,_d1434,_d159;@_p905 bra _L624;neg.s32 _r2071,_r221;and.b32 _r2072,_r2071,31;mov.b32 _r2073,-1;
-shr.u32 _r2074,_r2073,_r2072;cvt.u64.u32 _d1456,_r2074;cvt.u32.u64 _r2075,_d120;and.b32 _r2076,_r2075,31;shl.b64 _d1457,_d1456,_r2076;shr.u64 _d1462,_d1457,32;and.b32 _r2077,_r2397,_r222;
-shr.u32 _r2078,_r2077,5;mul.wide.u32 _d1458,_r2078,8;add.s64 _d1454,_d122,_d1458;and.b64 _d1455,_d1457,4294967295;atom.relaxed.gpu.global.xor.b64 _d1453,[_d1454],_d1455;setp.lt.u32 _p911,_r221,2;
-setp.eq.b64 _p912,_d1462,0;or.pred _p913,_p911,_p912;@_p913 bra _L628;add.s32 _r2079,_r222,32;and.b32 _r2080,_r2397,_r2079;shr.u32 _r2081,_r2080,5;mul.wide.u32 _d1459,_r2081,8;
-add.s64 _d1461,_d122,_d1459;atom.relaxed.gpu.global.xor.b64 _d1460,[_d1461],_d1462;_L628: { .reg .b32 tmp; mov.b64 {tmp,_r2083},_d159; }and.b32 _r2084,_r2083,65535;prmt.b32 _r2082,_r2084,0,0x123U;
-st.relaxed.sys.global.u32 [_d123],_r2082;setp.eq.b64 _p914,_d124,0;@_p914 bra _L629;@_p904 bra _L630;bra.uni _L631;_L630: fence.acq_rel.gpu;bra.uni _L632;_L624: neg.s32 _r2059,_r221;
-and.b32 _r2060,_r2059,31;mov.b32 _r2061,-1;shr.u32 _r2062,_r2061,_r2060;cvt.u64.u32 _d1439,_r2062;cvt.u32.u64 _r2063,_d120;and.b32 _r2064,_r2063,31;shl.b64 _d160,_d1439,_r2064;shr.u64 _d161,_d160,32;
-and.b32 _r2065,_r2397,_r222;shr.u32 _r2066,_r2065,5;mul.wide.u32 _d1440,_r2066,8;add.s64 _d1437,_d122,_d1440;and.b64 _d1438,_d160,4294967295;atom.relaxed.gpu.global.xor.b64 _d1436,[_d1437],_d1438;
-setp.lt.u32 _p906,_r221,2;setp.eq.b64 _p907,_d161,0;or.pred _p908,_p906,_p907;add.s32 _r2067,_r222,32;and.b32 _r2068,_r2397,_r2067;shr.u32 _r2069,_r2068,5;mul.wide.u32 _d1441,_r2069,8;
-add.s64 _d1449,_d122,_d1441;mov.b32 _r2553,0;@_p908 bra _L633;atom.relaxed.gpu.global.xor.b64 _d1442,[_d1449],_d161;{ .reg .b32 tmp; mov.b64 {tmp,_r2553},_d1442; }_L633: shr.u64 _d1443,_d1436,32;
+bra.uni _L627;_L623: fence.acq_rel.sys;bra.uni _L624;_L626: fence.acq_rel.sys;_L627: setp.ne.b64 _p905,_d1434,_d159;@_p905 bra _L624;neg.s32 _r2048,_r221;and.b32 _r2049,_r2048,31;mov.b32 _r2050,-1;
+shr.u32 _r2051,_r2050,_r2049;cvt.u64.u32 _d1456,_r2051;cvt.u32.u64 _r2052,_d120;and.b32 _r2053,_r2052,31;shl.b64 _d1457,_d1456,_r2053;shr.u64 _d1462,_d1457,32;and.b32 _r2054,_r2365,_r222;
+shr.u32 _r2055,_r2054,5;mul.wide.u32 _d1458,_r2055,8;add.s64 _d1454,_d122,_d1458;and.b64 _d1455,_d1457,4294967295;atom.relaxed.gpu.global.xor.b64 _d1453,[_d1454],_d1455;setp.lt.u32 _p911,_r221,2;
+setp.eq.b64 _p912,_d1462,0;or.pred _p913,_p911,_p912;@_p913 bra _L628;add.s32 _r2056,_r222,32;and.b32 _r2057,_r2365,_r2056;shr.u32 _r2058,_r2057,5;mul.wide.u32 _d1459,_r2058,8;
+add.s64 _d1461,_d122,_d1459;atom.relaxed.gpu.global.xor.b64 _d1460,[_d1461],_d1462;_L628: { .reg .b32 tmp; mov.b64 {tmp,_r2060},_d159; }and.b32 _r2061,_r2060,65535;prmt.b32 _r2059,_r2061,0,0x123U;
+st.relaxed.sys.global.u32 [_d123],_r2059;setp.eq.b64 _p914,_d124,0;@_p914 bra _L629;@_p904 bra _L630;bra.uni _L631;_L630: fence.acq_rel.gpu;bra.uni _L632;_L624: neg.s32 _r2036,_r221;
+and.b32 _r2037,_r2036,31;mov.b32 _r2038,-1;shr.u32 _r2039,_r2038,_r2037;cvt.u64.u32 _d1439,_r2039;cvt.u32.u64 _r2040,_d120;and.b32 _r2041,_r2040,31;shl.b64 _d160,_d1439,_r2041;shr.u64 _d161,_d160,32;
+and.b32 _r2042,_r2365,_r222;shr.u32 _r2043,_r2042,5;mul.wide.u32 _d1440,_r2043,8;add.s64 _d1437,_d122,_d1440;and.b64 _d1438,_d160,4294967295;atom.relaxed.gpu.global.xor.b64 _d1436,[_d1437],_d1438;
+setp.lt.u32 _p906,_r221,2;setp.eq.b64 _p907,_d161,0;or.pred _p908,_p906,_p907;add.s32 _r2044,_r222,32;and.b32 _r2045,_r2365,_r2044;shr.u32 _r2046,_r2045,5;mul.wide.u32 _d1441,_r2046,8;
+add.s64 _d1449,_d122,_d1441;mov.b32 _r2521,0;@_p908 bra _L633;atom.relaxed.gpu.global.xor.b64 _d1442,[_d1449],_d161;{ .reg .b32 tmp; mov.b64 {tmp,_r2521},_d1442; }_L633: shr.u64 _d1443,_d1436,32;
 and.b64 _d1444,_d1443,_d160;setp.ne.b64 _p909,_d1444,0;@_p909 bra _L634;bra.uni _L635;_L634: shl.b64 _d1445,_d1444,32;not.b64 _d1447,_d1445;atom.relaxed.gpu.global.and.b64 _d1446,[_d1437],_d1447;
-_L635: cvt.u32.u64 _r2070,_d161;and.b32 _r280,_r2553,_r2070;setp.eq.b32 _p910,_r280,0;mov.pred _p1152,-1;@_p910 bra _L636;cvt.u64.u32 _d1451,_r280;shl.b64 _d1452,_d1451,32;not.b64 _d1450,_d1452;
-atom.relaxed.gpu.global.and.b64 _d1448,[_d1449],_d1450;bra.uni _L636;_L631: fence.acq_rel.sys;_L632: shr.u32 _r2085,_r2082,8;prmt.b32 _r2086,_r225,0,0x123U;shr.u32 _r2087,_r2086,8;
-cvt.u64.u32 _d1464,_r2087;shl.b64 _d1465,_d1464,32;cvt.u64.u32 _d1466,_r2085;or.b64 _d1463,_d1465,_d1466;st.mmio.relaxed.sys.global.u64 [_d124],_d1463;_L629: shl.b64 _d1469,_d117,3;
-not.b64 _d1470,_d1469;or.b64 _d1468,_d119,_d1470;atom.release.gpu.global.add.u64 _d1467,[_d1122],_d1468;mov.pred _p1152,0;_L636: mov.b32 _r2555,0;@_p720 bra _L610;ld.b32 _r2088,[_d1122+248];
-setp.eq.b32 _p915,_r2088,0;@_p915 bra _L610;mov.u64 _d1783,%%globaltimer;add.s64 _d1476,_d1122,544;ld.relaxed.gpu.global.u32 _r2089,[_d1476];setp.eq.b32 _p916,_r2089,0;@_p916 bra _L610;
-mov.b32 _r2554,0;bra.uni _L637;_L638: ld.relaxed.gpu.global.u32 _r2091,[_d1476];setp.eq.b32 _p920,_r2091,0;mov.b32 _r2555,0;@_p920 bra _L610;_L637: .pragma "nounroll";mov.u64 _d162,%%globaltimer;
-sub.s64 _d163,_d162,_d1783;ld.b64 _d1471,[_d1122+192];ld.b64 _d1472,[_d1471];shr.u64 _d1473,_d1472,3;setp.le.u64 _p917,_d163,_d1473;@_p917 bra _L639;add.s32 _r2554,_r2554,1;setp.eq.b32 _p918,_r2554,8;
-mov.b32 _r2555,0;mov.b64 _d1783,_d162;@_p918 bra _L610;_L639: setp.gt.u64 _p919,_d163,32000;@_p919 bra _L640;bra.uni _L638;_L640: shr.u64 _d1474,_d163,7;min.u64 _d1475,_d1474,4000;
-cvt.u32.u64 _r2090,_d1475;nanosleep.u32 _r2090;bra.uni _L638;_L610: setp.ne.b32 _p1153,_r2555,0;not.pred _p921,_p1152;or.pred _p922,_p1153,_p921;selp.b32 _r2484,_r2555,_r223,_p1153;@_p922 bra _L641;
-ld.b64 _d164,[_d1122+136];ld.v2.b64 {_d165,_d166},[_d1122+144];ld.v4.b32 {_r281,_r282,_r283,_r2092},[_d1122+160];mov.b64 _d1478,2;atom.release.gpu.global.or.b64 _d1477,[_d1122],_d1478;
-and.b64 _d1479,_d1477,2;setp.ne.b64 _p923,_d1479,0;mov.b32 _r2557,26;@_p923 bra _L642;and.b64 _d1480,_d1477,1;setp.ne.b64 _p924,_d1480,0;not.pred _p925,_p924;@_p925 bra _L643;
+_L635: cvt.u32.u64 _r2047,_d161;and.b32 _r280,_r2521,_r2047;setp.eq.b32 _p910,_r280,0;mov.pred _p1152,-1;@_p910 bra _L636;cvt.u64.u32 _d1451,_r280;shl.b64 _d1452,_d1451,32;not.b64 _d1450,_d1452;
+atom.relaxed.gpu.global.and.b64 _d1448,[_d1449],_d1450;bra.uni _L636;_L631: fence.acq_rel.sys;_L632: shr.u32 _r2062,_r2059,8;prmt.b32 _r2063,_r225,0,0x123U;shr.u32 _r2064,_r2063,8;
+cvt.u64.u32 _d1464,_r2064;shl.b64 _d1465,_d1464,32;cvt.u64.u32 _d1466,_r2062;or.b64 _d1463,_d1465,_d1466;st.mmio.relaxed.sys.global.u64 [_d124],_d1463;_L629: shl.b64 _d1469,_d117,3;
+not.b64 _d1470,_d1469;or.b64 _d1468,_d119,_d1470;atom.release.gpu.global.add.u64 _d1467,[_d1122],_d1468;mov.pred _p1152,0;_L636: mov.b32 _r2523,0;@_p720 bra _L610;ld.b32 _r2065,[_d1122+248];
+setp.eq.b32 _p915,_r2065,0;@_p915 bra _L610;mov.u64 _d1783,%%globaltimer;add.s64 _d1476,_d1122,544;ld.relaxed.gpu.global.u32 _r2066,[_d1476];setp.eq.b32 _p916,_r2066,0;@_p916 bra _L610;
+mov.b32 _r2522,0;bra.uni _L637;_L638: ld.relaxed.gpu.global.u32 _r2068,[_d1476];setp.eq.b32 _p920,_r2068,0;mov.b32 _r2523,0;@_p920 bra _L610;_L637: .pragma "nounroll";mov.u64 _d162,%%globaltimer;
+sub.s64 _d163,_d162,_d1783;ld.b64 _d1471,[_d1122+192];ld.b64 _d1472,[_d1471];shr.u64 _d1473,_d1472,3;setp.le.u64 _p917,_d163,_d1473;@_p917 bra _L639;add.s32 _r2522,_r2522,1;setp.eq.b32 _p918,_r2522,8;
+mov.b32 _r2523,0;mov.b64 _d1783,_d162;@_p918 bra _L610;_L639: setp.gt.u64 _p919,_d163,32000;@_p919 bra _L640;bra.uni _L638;_L640: shr.u64 _d1474,_d163,7;min.u64 _d1475,_d1474,4000;
+cvt.u32.u64 _r2067,_d1475;nanosleep.u32 _r2067;bra.uni _L638;_L610: setp.ne.b32 _p1153,_r2523,0;not.pred _p921,_p1152;or.pred _p922,_p1153,_p921;selp.b32 _r2452,_r2523,_r223,_p1153;@_p922 bra _L641;
+ld.b64 _d164,[_d1122+136];ld.v2.b64 {_d165,_d166},[_d1122+144];ld.v4.b32 {_r281,_r282,_r283,_r2069},[_d1122+160];mov.b64 _d1478,2;atom.release.gpu.global.or.b64 _d1477,[_d1122],_d1478;
+and.b64 _d1479,_d1477,2;setp.ne.b64 _p923,_d1479,0;mov.b32 _r2525,26;@_p923 bra _L642;and.b64 _d1480,_d1477,1;setp.ne.b64 _p924,_d1480,0;not.pred _p925,_p924;@_p925 bra _L643;
 mov.u64 _d1784,%%globaltimer;ld.relaxed.gpu.global.u64 _d1481,[_d1122];and.b64 _d1482,_d1481,1;setp.ne.b64 _p926,_d1482,0;not.pred _p927,_p926;@_p927 bra _L643;bra.uni _L644;_L643: mov.b64 _d1494,3;
-atom.acquire.gpu.global.xor.b64 _d1493,[_d1122],_d1494;{ .reg .b32 tmp; mov.b64 {tmp,_r284},_d1493; }cvt.u32.u64 _r2095,_d1493;shr.u32 _r2096,_r2095,3;sub.s32 _r285,_r284,_r2096;
-shr.u64 _d1495,_d1493,2;and.b64 _d1496,_d1495,1;setp.ne.b64 _p938,_d1496,0;setp.eq.b32 _p939,_r2096,0;or.pred _p940,_p938,_p939;mov.b32 _r2562,_r285;@_p940 bra _L645;bra.uni _L646;_L645:
-setp.eq.b32 _p971,_r2562,_r285;@_p971 bra _L647;and.b32 _r305,_r283,1;setp.eq.b32 _p972,_r305,0;@_p972 bra _L648;bra.uni _L649;_L648: fence.acq_rel.gpu;bra.uni _L650;_L651: setp.eq.b32 _p969,_r2559,0;
-@_p969 bra _L645;add.s32 _r2562,_r2559,_r2562;sub.s32 _r2560,_r2562,_r284;_L652: setp.lt.s32 _p970,_r2560,0;@_p970 bra _L646;bra.uni _L645;_L646: .pragma "nounroll";add.s32 _r287,_r281,-1;
-and.b32 _r2097,_r2562,_r287;shr.u32 _r2098,_r2097,5;mul.wide.u32 _d1513,_r2098,8;add.s64 _d1498,_d164,_d1513;ld.relaxed.gpu.global.u64 _d1497,[_d1498];add.s32 _r2099,_r2562,32;
-and.b32 _r2100,_r2099,_r287;shr.u32 _r2101,_r2100,5;mul.wide.u32 _d1514,_r2101,8;add.s64 _d1500,_d164,_d1514;ld.relaxed.gpu.global.u64 _d1499,[_d1500];add.s32 _r2102,_r2562,64;
-and.b32 _r2103,_r2102,_r287;shr.u32 _r2104,_r2103,5;mul.wide.u32 _d1515,_r2104,8;add.s64 _d1502,_d164,_d1515;ld.relaxed.gpu.global.u64 _d1501,[_d1502];add.s32 _r2105,_r2562,96;
-and.b32 _r2106,_r2105,_r287;shr.u32 _r2107,_r2106,5;mul.wide.u32 _d1516,_r2107,8;add.s64 _d1504,_d164,_d1516;ld.relaxed.gpu.global.u64 _d1503,[_d1504];add.s32 _r2108,_r2562,128;
-and.b32 _r2109,_r2108,_r287;shr.u32 _r2110,_r2109,5;mul.wide.u32 _d1517,_r2110,8;add.s64 _d1506,_d164,_d1517;ld.relaxed.gpu.global.u64 _d1505,[_d1506];add.s32 _r2111,_r2562,160;
-and.b32 _r2112,_r2111,_r287;shr.u32 _r2113,_r2112,5;mul.wide.u32 _d1518,_r2113,8;add.s64 _d1508,_d164,_d1518;ld.relaxed.gpu.global.u64 _d1507,[_d1508];add.s32 _r2114,_r2562,192;
-and.b32 _r2115,_r2114,_r287;shr.u32 _r2116,_r2115,5;mul.wide.u32 _d1519,_r2116,8;add.s64 _d1510,_d164,_d1519;ld.relaxed.gpu.global.u64 _d1509,[_d1510];add.s32 _r2117,_r2562,224;
-and.b32 _r2118,_r2117,_r287;shr.u32 _r2119,_r2118,5;mul.wide.u32 _d1520,_r2119,8;add.s64 _d1512,_d164,_d1520;ld.relaxed.gpu.global.u64 _d1511,[_d1512];cvt.u32.u64 _r2120,_d1497;max.u32 _r295,_r281,32;
-and.b32 _r2121,_r2562,_r295;setp.ne.b32 _p941,_r2121,0;selp.b32 _r2122,-1,0,_p941;xor.b32 _r2123,_r2120,_r2122;and.b32 _r2124,_r2562,31;shr.u32 _r2125,_r2123,_r2124;not.b32 _r296,_r2125;
-setp.eq.b32 _p942,_r296,0;mov.b32 _r2558,32;@_p942 bra _L653;add.s32 _r2126,_r296,-1;not.b32 _r2127,_r296;and.b32 _r2128,_r2127,_r2126;popc.b32 _r2558,_r2128;_L653: and.b32 _r294,_r2562,-32;
-add.s32 _r2562,_r2558,_r2562;sub.s32 _r2129,_r2562,_r294;add.s32 _r2130,_r2129,-32;setp.lt.s32 _p943,_r2130,0;@_p943 bra _L654;cvt.u32.u64 _r2131,_d1499;and.b32 _r2132,_r2562,_r295;
-setp.ne.b32 _p944,_r2132,0;selp.b32 _r2133,-1,0,_p944;xor.b32 _r2134,_r2131,_r2133;and.b32 _r2135,_r2562,31;shr.u32 _r2136,_r2134,_r2135;not.b32 _r298,_r2136;setp.eq.b32 _p945,_r298,0;
-mov.b32 _r2561,32;@_p945 bra _L655;add.s32 _r2137,_r298,-1;not.b32 _r2138,_r298;and.b32 _r2139,_r2138,_r2137;popc.b32 _r2561,_r2139;_L655: add.s32 _r2562,_r2561,_r2562;_L654:
-sub.s32 _r2140,_r2562,_r294;add.s32 _r2141,_r2140,-64;setp.lt.s32 _p946,_r2141,0;@_p946 bra _L656;cvt.u32.u64 _r288,_d1501;and.b32 _r2142,_r2562,_r295;setp.ne.b32 _p947,_r2142,0;
-selp.b32 _r2143,-1,0,_p947;xor.b32 _r2144,_r288,_r2143;and.b32 _r2145,_r2562,31;shr.u32 _r2146,_r2144,_r2145;not.b32 _r299,_r2146;setp.eq.b32 _p948,_r299,0;mov.b32 _r2563,32;@_p948 bra _L657;
-add.s32 _r2147,_r299,-1;not.b32 _r2148,_r299;and.b32 _r2149,_r2148,_r2147;popc.b32 _r2563,_r2149;_L657: add.s32 _r2562,_r2563,_r2562;_L656: sub.s32 _r2150,_r2562,_r294;add.s32 _r2151,_r2150,-96;
-setp.lt.s32 _p949,_r2151,0;@_p949 bra _L658;cvt.u32.u64 _r289,_d1503;and.b32 _r2152,_r2562,_r295;setp.ne.b32 _p950,_r2152,0;selp.b32 _r2153,-1,0,_p950;xor.b32 _r2154,_r289,_r2153;
-and.b32 _r2155,_r2562,31;shr.u32 _r2156,_r2154,_r2155;not.b32 _r300,_r2156;setp.eq.b32 _p951,_r300,0;mov.b32 _r2564,32;@_p951 bra _L659;add.s32 _r2157,_r300,-1;not.b32 _r2158,_r300;
-and.b32 _r2159,_r2158,_r2157;popc.b32 _r2564,_r2159;_L659: add.s32 _r2562,_r2564,_r2562;_L658: sub.s32 _r2160,_r2562,_r294;add.s32 _r2161,_r2160,-128;setp.lt.s32 _p952,_r2161,0;@_p952 bra _L660;
-cvt.u32.u64 _r290,_d1505;and.b32 _r2162,_r2562,_r295;setp.ne.b32 _p953,_r2162,0;selp.b32 _r2163,-1,0,_p953;xor.b32 _r2164,_r290,_r2163;and.b32 _r2165,_r2562,31;shr.u32 _r2166,_r2164,_r2165;
-not.b32 _r301,_r2166;setp.eq.b32 _p954,_r301,0;mov.b32 _r2565,32;@_p954 bra _L661;add.s32 _r2167,_r301,-1;not.b32 _r2168,_r301;and.b32 _r2169,_r2168,_r2167;popc.b32 _r2565,_r2169;_L661:
-add.s32 _r2562,_r2565,_r2562;_L660: sub.s32 _r2170,_r2562,_r294;add.s32 _r2171,_r2170,-160;setp.lt.s32 _p955,_r2171,0;@_p955 bra _L662;cvt.u32.u64 _r291,_d1507;and.b32 _r2172,_r2562,_r295;
-setp.ne.b32 _p956,_r2172,0;selp.b32 _r2173,-1,0,_p956;xor.b32 _r2174,_r291,_r2173;and.b32 _r2175,_r2562,31;shr.u32 _r2176,_r2174,_r2175;not.b32 _r302,_r2176;setp.eq.b32 _p957,_r302,0;
-mov.b32 _r2566,32;@_p957 bra _L663;add.s32 _r2177,_r302,-1;not.b32 _r2178,_r302;and.b32 _r2179,_r2178,_r2177;popc.b32 _r2566,_r2179;_L663: add.s32 _r2562,_r2566,_r2562;_L662:
-sub.s32 _r2180,_r2562,_r294;add.s32 _r2181,_r2180,-192;setp.lt.s32 _p958,_r2181,0;@_p958 bra _L664;cvt.u32.u64 _r292,_d1509;and.b32 _r2182,_r2562,_r295;setp.ne.b32 _p959,_r2182,0;
-selp.b32 _r2183,-1,0,_p959;xor.b32 _r2184,_r292,_r2183;and.b32 _r2185,_r2562,31;shr.u32 _r2186,_r2184,_r2185;not.b32 _r303,_r2186;setp.eq.b32 _p960,_r303,0;mov.b32 _r2567,32;@_p960 bra _L665;
-add.s32 _r2187,_r303,-1;not.b32 _r2188,_r303;and.b32 _r2189,_r2188,_r2187;popc.b32 _r2567,_r2189;_L665: add.s32 _r2562,_r2567,_r2562;_L664: sub.s32 _r2190,_r2562,_r294;add.s32 _r2191,_r2190,-224;
-setp.lt.s32 _p961,_r2191,0;@_p961 bra _L666;cvt.u32.u64 _r293,_d1511;and.b32 _r2192,_r2562,_r295;setp.ne.b32 _p962,_r2192,0;selp.b32 _r2193,-1,0,_p962;xor.b32 _r2194,_r293,_r2193;
-and.b32 _r2195,_r2562,31;shr.u32 _r2196,_r2194,_r2195;not.b32 _r304,_r2196;setp.eq.b32 _p963,_r304,0;mov.b32 _r2568,32;@_p963 bra _L667;add.s32 _r2197,_r304,-1;not.b32 _r2198,_r304;
-and.b32 _r2199,_r2198,_r2197;popc.b32 _r2568,_r2199;_L667: add.s32 _r2562,_r2568,_r2562;_L666: add.s32 _r2200,_r294,256;setp.ne.b32 _p964,_r2562,_r2200;sub.s32 _r2560,_r2562,_r284;
-setp.lt.s32 _p965,_r2560,0;and.pred _p966,_p964,_p965;@_p966 bra _L668;bra.uni _L652;_L668: and.b32 _r2201,_r2562,31;or.b32 _r2202,_r2201,32;mov.b64 _d1524,1;shl.b64 _d1523,_d1524,_r2202;
-and.b32 _r2203,_r2562,_r287;shr.u32 _r2204,_r2203,5;mul.wide.u32 _d1525,_r2204,8;add.s64 _d1522,_d164,_d1525;atom.relaxed.gpu.global.or.b64 _d1521,[_d1522],_d1523;and.b32 _r2205,_r2562,_r295;
-setp.ne.b32 _p967,_r2205,0;cvt.u32.u64 _r2206,_d1521;selp.b32 _r2207,-1,0,_p967;xor.b32 _r2208,_r2206,_r2207;shr.u32 _r2209,_r2208,_r2201;not.b32 _r297,_r2209;setp.eq.b32 _p968,_r297,0;
-mov.b32 _r2559,32;@_p968 bra _L651;add.s32 _r2210,_r297,-1;not.b32 _r2211,_r297;and.b32 _r2212,_r2211,_r2210;popc.b32 _r2559,_r2212;bra.uni _L651;_L644: mov.b32 _r2556,0;bra.uni _L669;_L670:
+atom.acquire.gpu.global.xor.b64 _d1493,[_d1122],_d1494;{ .reg .b32 tmp; mov.b64 {tmp,_r284},_d1493; }cvt.u32.u64 _r2072,_d1493;shr.u32 _r2073,_r2072,3;sub.s32 _r285,_r284,_r2073;
+shr.u64 _d1495,_d1493,2;and.b64 _d1496,_d1495,1;setp.ne.b64 _p938,_d1496,0;setp.eq.b32 _p939,_r2073,0;or.pred _p940,_p938,_p939;mov.b32 _r2530,_r285;@_p940 bra _L645;bra.uni _L646;_L645:
+setp.eq.b32 _p971,_r2530,_r285;@_p971 bra _L647;and.b32 _r305,_r283,1;setp.eq.b32 _p972,_r305,0;@_p972 bra _L648;bra.uni _L649;_L648: fence.acq_rel.gpu;bra.uni _L650;_L651: setp.eq.b32 _p969,_r2527,0;
+@_p969 bra _L645;add.s32 _r2530,_r2527,_r2530;sub.s32 _r2528,_r2530,_r284;_L652: setp.lt.s32 _p970,_r2528,0;@_p970 bra _L646;bra.uni _L645;_L646: .pragma "nounroll";add.s32 _r287,_r281,-1;
+and.b32 _r2074,_r2530,_r287;shr.u32 _r2075,_r2074,5;mul.wide.u32 _d1513,_r2075,8;add.s64 _d1498,_d164,_d1513;ld.relaxed.gpu.global.u64 _d1497,[_d1498];add.s32 _r2076,_r2530,32;
+and.b32 _r2077,_r2076,_r287;shr.u32 _r2078,_r2077,5;mul.wide.u32 _d1514,_r2078,8;add.s64 _d1500,_d164,_d1514;ld.relaxed.gpu.global.u64 _d1499,[_d1500];add.s32 _r2079,_r2530,64;
+and.b32 _r2080,_r2079,_r287;shr.u32 _r2081,_r2080,5;mul.wide.u32 _d1515,_r2081,8;add.s64 _d1502,_d164,_d1515;ld.relaxed.gpu.global.u64 _d1501,[_d1502];add.s32 _r2082,_r2530,96;
+and.b32 _r2083,_r2082,_r287;shr.u32 _r2084,_r2083,5;mul.wide.u32 _d1516,_r2084,8;add.s64 _d1504,_d164,_d1516;ld.relaxed.gpu.global.u64 _d1503,[_d1504];add.s32 _r2085,_r2530,128;
+and.b32 _r2086,_r2085,_r287;shr.u32 _r2087,_r2086,5;mul.wide.u32 _d1517,_r2087,8;add.s64 _d1506,_d164,_d1517;ld.relaxed.gpu.global.u64 _d1505,[_d1506];add.s32 _r2088,_r2530,160;
+and.b32 _r2089,_r2088,_r287;shr.u32 _r2090,_r2089,5;mul.wide.u32 _d1518,_r2090,8;add.s64 _d1508,_d164,_d1518;ld.relaxed.gpu.global.u64 _d1507,[_d1508];add.s32 _r2091,_r2530,192;
+and.b32 _r2092,_r2091,_r287;shr.u32 _r2093,_r2092,5;mul.wide.u32 _d1519,_r2093,8;add.s64 _d1510,_d164,_d1519;ld.relaxed.gpu.global.u64 _d1509,[_d1510];add.s32 _r2094,_r2530,224;
+and.b32 _r2095,_r2094,_r287;shr.u32 _r2096,_r2095,5;mul.wide.u32 _d1520,_r2096,8;add.s64 _d1512,_d164,_d1520;ld.relaxed.gpu.global.u64 _d1511,[_d1512];cvt.u32.u64 _r2097,_d1497;max.u32 _r295,_r281,32;
+and.b32 _r2098,_r2530,_r295;setp.ne.b32 _p941,_r2098,0;selp.b32 _r2099,-1,0,_p941;xor.b32 _r2100,_r2097,_r2099;and.b32 _r2101,_r2530,31;shr.u32 _r2102,_r2100,_r2101;not.b32 _r296,_r2102;
+setp.eq.b32 _p942,_r296,0;mov.b32 _r2526,32;@_p942 bra _L653;add.s32 _r2103,_r296,-1;not.b32 _r2104,_r296;and.b32 _r2105,_r2104,_r2103;popc.b32 _r2526,_r2105;_L653: and.b32 _r294,_r2530,-32;
+add.s32 _r2530,_r2526,_r2530;sub.s32 _r2106,_r2530,_r294;add.s32 _r2107,_r2106,-32;setp.lt.s32 _p943,_r2107,0;@_p943 bra _L654;cvt.u32.u64 _r2108,_d1499;and.b32 _r2109,_r2530,_r295;
+setp.ne.b32 _p944,_r2109,0;selp.b32 _r2110,-1,0,_p944;xor.b32 _r2111,_r2108,_r2110;and.b32 _r2112,_r2530,31;shr.u32 _r2113,_r2111,_r2112;not.b32 _r298,_r2113;setp.eq.b32 _p945,_r298,0;
+mov.b32 _r2529,32;@_p945 bra _L655;add.s32 _r2114,_r298,-1;not.b32 _r2115,_r298;and.b32 _r2116,_r2115,_r2114;popc.b32 _r2529,_r2116;_L655: add.s32 _r2530,_r2529,_r2530;_L654:
+sub.s32 _r2117,_r2530,_r294;add.s32 _r2118,_r2117,-64;setp.lt.s32 _p946,_r2118,0;@_p946 bra _L656;cvt.u32.u64 _r288,_d1501;and.b32 _r2119,_r2530,_r295;setp.ne.b32 _p947,_r2119,0;
+selp.b32 _r2120,-1,0,_p947;xor.b32 _r2121,_r288,_r2120;and.b32 _r2122,_r2530,31;shr.u32 _r2123,_r2121,_r2122;not.b32 _r299,_r2123;setp.eq.b32 _p948,_r299,0;mov.b32 _r2531,32;@_p948 bra _L657;
+add.s32 _r2124,_r299,-1;not.b32 _r2125,_r299;and.b32 _r2126,_r2125,_r2124;popc.b32 _r2531,_r2126;_L657: add.s32 _r2530,_r2531,_r2530;_L656: sub.s32 _r2127,_r2530,_r294;add.s32 _r2128,_r2127,-96;
+setp.lt.s32 _p949,_r2128,0;@_p949 bra _L658;cvt.u32.u64 _r289,_d1503;and.b32 _r2129,_r2530,_r295;setp.ne.b32 _p950,_r2129,0;selp.b32 _r2130,-1,0,_p950;xor.b32 _r2131,_r289,_r2130;
+and.b32 _r2132,_r2530,31;shr.u32 _r2133,_r2131,_r2132;not.b32 _r300,_r2133;setp.eq.b32 _p951,_r300,0;mov.b32 _r2532,32;@_p951 bra _L659;add.s32 _r2134,_r300,-1;not.b32 _r2135,_r300;
+and.b32 _r2136,_r2135,_r2134;popc.b32 _r2532,_r2136;_L659: add.s32 _r2530,_r2532,_r2530;_L658: sub.s32 _r2137,_r2530,_r294;add.s32 _r2138,_r2137,-128;setp.lt.s32 _p952,_r2138,0;@_p952 bra _L660;
+cvt.u32.u64 _r290,_d1505;and.b32 _r2139,_r2530,_r295;setp.ne.b32 _p953,_r2139,0;selp.b32 _r2140,-1,0,_p953;xor.b32 _r2141,_r290,_r2140;and.b32 _r2142,_r2530,31;shr.u32 _r2143,_r2141,_r2142;
+not.b32 _r301,_r2143;setp.eq.b32 _p954,_r301,0;mov.b32 _r2533,32;@_p954 bra _L661;add.s32 _r2144,_r301,-1;not.b32 _r2145,_r301;and.b32 _r2146,_r2145,_r2144;popc.b32 _r2533,_r2146;_L661:
+add.s32 _r2530,_r2533,_r2530;_L660: sub.s32 _r2147,_r2530,_r294;add.s32 _r2148,_r2147,-160;setp.lt.s32 _p955,_r2148,0;@_p955 bra _L662;cvt.u32.u64 _r291,_d1507;and.b32 _r2149,_r2530,_r295;
+setp.ne.b32 _p956,_r2149,0;selp.b32 _r2150,-1,0,_p956;xor.b32 _r2151,_r291,_r2150;and.b32 _r2152,_r2530,31;shr.u32 _r2153,_r2151,_r2152;not.b32 _r302,_r2153;setp.eq.b32 _p957,_r302,0;
+mov.b32 _r2534,32;@_p957 bra _L663;add.s32 _r2154,_r302,-1;not.b32 _r2155,_r302;and.b32 _r2156,_r2155,_r2154;popc.b32 _r2534,_r2156;_L663: add.s32 _r2530,_r2534,_r2530;_L662:
+sub.s32 _r2157,_r2530,_r294;add.s32 _r2158,_r2157,-192;setp.lt.s32 _p958,_r2158,0;@_p958 bra _L664;cvt.u32.u64 _r292,_d1509;and.b32 _r2159,_r2530,_r295;setp.ne.b32 _p959,_r2159,0;
+selp.b32 _r2160,-1,0,_p959;xor.b32 _r2161,_r292,_r2160;and.b32 _r2162,_r2530,31;shr.u32 _r2163,_r2161,_r2162;not.b32 _r303,_r2163;setp.eq.b32 _p960,_r303,0;mov.b32 _r2535,32;@_p960 bra _L665;
+add.s32 _r2164,_r303,-1;not.b32 _r2165,_r303;and.b32 _r2166,_r2165,_r2164;popc.b32 _r2535,_r2166;_L665: add.s32 _r2530,_r2535,_r2530;_L664: sub.s32 _r2167,_r2530,_r294;add.s32 _r2168,_r2167,-224;
+setp.lt.s32 _p961,_r2168,0;@_p961 bra _L666;cvt.u32.u64 _r293,_d1511;and.b32 _r2169,_r2530,_r295;setp.ne.b32 _p962,_r2169,0;selp.b32 _r2170,-1,0,_p962;xor.b32 _r2171,_r293,_r2170;
+and.b32 _r2172,_r2530,31;shr.u32 _r2173,_r2171,_r2172;not.b32 _r304,_r2173;setp.eq.b32 _p963,_r304,0;mov.b32 _r2536,32;@_p963 bra _L667;add.s32 _r2174,_r304,-1;not.b32 _r2175,_r304;
+and.b32 _r2176,_r2175,_r2174;popc.b32 _r2536,_r2176;_L667: add.s32 _r2530,_r2536,_r2530;_L666: add.s32 _r2177,_r294,256;setp.ne.b32 _p964,_r2530,_r2177;sub.s32 _r2528,_r2530,_r284;
+setp.lt.s32 _p965,_r2528,0;and.pred _p966,_p964,_p965;@_p966 bra _L668;bra.uni _L652;_L668: and.b32 _r2178,_r2530,31;or.b32 _r2179,_r2178,32;mov.b64 _d1524,1;shl.b64 _d1523,_d1524,_r2179;
+and.b32 _r2180,_r2530,_r287;shr.u32 _r2181,_r2180,5;mul.wide.u32 _d1525,_r2181,8;add.s64 _d1522,_d164,_d1525;atom.relaxed.gpu.global.or.b64 _d1521,[_d1522],_d1523;and.b32 _r2182,_r2530,_r295;
+setp.ne.b32 _p967,_r2182,0;cvt.u32.u64 _r2183,_d1521;selp.b32 _r2184,-1,0,_p967;xor.b32 _r2185,_r2183,_r2184;shr.u32 _r2186,_r2185,_r2178;not.b32 _r297,_r2186;setp.eq.b32 _p968,_r297,0;
+mov.b32 _r2527,32;@_p968 bra _L651;add.s32 _r2187,_r297,-1;not.b32 _r2188,_r297;and.b32 _r2189,_r2188,_r2187;popc.b32 _r2527,_r2189;bra.uni _L651;_L644: mov.b32 _r2524,0;bra.uni _L669;_L670:
 ld.relaxed.gpu.global.u64 _d1488,[_d1122];and.b64 _d1489,_d1488,1;setp.ne.b64 _p931,_d1489,0;not.pred _p932,_p931;@_p932 bra _L643;_L669: .pragma "nounroll";mov.u64 _d167,%%globaltimer;
-sub.s64 _d168,_d167,_d1784;ld.b64 _d1483,[_d1122+192];ld.b64 _d1484,[_d1483];shr.u64 _d1485,_d1484,3;setp.le.u64 _p928,_d168,_d1485;@_p928 bra _L671;add.s32 _r2556,_r2556,1;setp.eq.b32 _p929,_r2556,8;
-mov.b64 _d1784,_d167;@_p929 bra _L672;_L671: setp.gt.u64 _p930,_d168,32000;@_p930 bra _L673;bra.uni _L670;_L673: shr.u64 _d1486,_d168,7;min.u64 _d1487,_d1486,4000;cvt.u32.u64 _r2093,_d1487;
-nanosleep.u32 _r2093;bra.uni _L670;_L649: fence.acq_rel.sys;_L650: and.b32 _r2214,_r2562,65535;prmt.b32 _r2213,_r2214,0,0x123U;st.relaxed.sys.global.u32 [_d165],_r2213;setp.eq.b64 _p973,_d166,0;
-@_p973 bra _L647;@_p972 bra _L674;bra.uni _L675;_L674: fence.acq_rel.gpu;bra.uni _L676;_L675: fence.acq_rel.sys;_L676: shr.u32 _r2215,_r2213,8;prmt.b32 _r2216,_r282,0,0x123U;shr.u32 _r2217,_r2216,8;
-cvt.u64.u32 _d1527,_r2217;shl.b64 _d1528,_d1527,32;cvt.u64.u32 _d1529,_r2215;or.b64 _d1526,_d1528,_d1529;st.mmio.relaxed.sys.global.u64 [_d166],_d1526;_L647: sub.s32 _r2218,_r2562,_r285;
-mul.wide.u32 _d1532,_r2218,8;not.b64 _d1533,_d1532;or.b64 _d1531,_d1533,_d119;atom.release.gpu.global.add.u64 _d1530,[_d1122],_d1531;_L642: setp.ne.b32 _p1153,_r2557,26;
-selp.b32 _r2484,_r2557,_r223,_p1153;_L641: @_p1153 bra _L457;bra.uni _L470;_L672: ld.relaxed.gpu.global.u64 _d1785,[_d1720];_L677: .pragma "nounroll";shr.u64 _d169,_d1785,32;setp.ne.b64 _p933,_d169,0;
-@_p933 bra _L678;or.b64 _d1490,_d1785,25769803776;atom.release.gpu.global.cas.b64 _d170,[_d1720],_d1785,_d1490;setp.eq.b64 _p937,_d170,_d1785;mov.b32 _r2557,6;mov.b64 _d1785,_d170;@_p937 bra _L679;
-bra.uni _L677;_L678: cvt.u32.u64 _r2094,_d169;setp.gt.u64 _p934,_d1785,111669149695;selp.b32 _r286,24,_r2094,_p934;mov.b32 _r2557,7;setp.eq.b32 _p935,_r286,6;@_p935 bra _L679;
-setp.eq.b32 _p936,_r286,10;@_p936 bra _L679;mov.b32 _r2557,_r286;_L679: mov.b64 _d1492,4;atom.relaxed.gpu.global.or.b64 _d1491,[_d1122],_d1492;bra.uni _L642;_L680: mov.u64 _d1682,%%globaltimer;
-shr.u64 _d1685,_d1682,18;cvt.u32.u64 _r2362,_d1685;add.s64 _d1683,_d1793,44;st.relaxed.gpu.global.u32 [_d1683],_r2362;ld.relaxed.gpu.global.u32 _r2363,[_d1793];add.s32 _r2364,_r2363,1;
-ld.b64 _d1686,[_d1793+24];add.s64 _d1684,_d1686,384;st.relaxed.sys.global.u32 [_d1684],_r2364;st.release.gpu.global.u32 [_d1793],_r2364;_L468: .pragma "nounroll";mov.b64 _d1786,0;@_p1108 bra _L681;
-mov.b64 _d1791,0;_L682: .pragma "nounroll";add.s32 _r2570,_r2570,1;and.b32 _r313,_r2570,31;setp.ge.u32 _p995,_r2572,_r6;@_p995 bra _L683;mul.wide.u32 _d1554,_r2572,8;add.s64 _d1787,_d172,_d1554;
-mov.b32 _r2571,_r2572;_L684: .pragma "nounroll";ld.acquire.sys.global.u64 _d1555,[_d1787];setp.gt.u64 _p996,_d1555,_d17;mov.b32 _r2572,_r2571;@_p996 bra _L685;bra.uni _L683;_L685:
-add.s32 _r2571,_r2571,1;add.s64 _d1787,_d1787,8;setp.eq.b32 _p997,_r6,_r2571;mov.b32 _r2572,_r6;@_p997 bra _L683;bra.uni _L684;_L683: setp.ne.b32 _p998,_r313,0;setp.ge.u32 _p999,_r2572,_r6;
-or.pred _p1000,_p998,_p999;mov.b32 _r2573,_r2572;@_p1000 bra _L686;bra.uni _L687;_L686: setp.eq.b32 _p1025,_r2572,_r6;selp.b32 _r2574,0,26,_p1025;_L688: setp.eq.b32 _p1026,_r2574,26;@_p1026 bra _L689;
+sub.s64 _d168,_d167,_d1784;ld.b64 _d1483,[_d1122+192];ld.b64 _d1484,[_d1483];shr.u64 _d1485,_d1484,3;setp.le.u64 _p928,_d168,_d1485;@_p928 bra _L671;add.s32 _r2524,_r2524,1;setp.eq.b32 _p929,_r2524,8;
+mov.b64 _d1784,_d167;@_p929 bra _L672;_L671: setp.gt.u64 _p930,_d168,32000;@_p930 bra _L673;bra.uni _L670;_L673: shr.u64 _d1486,_d168,7;min.u64 _d1487,_d1486,4000;cvt.u32.u64 _r2070,_d1487;
+nanosleep.u32 _r2070;bra.uni _L670;_L649: fence.acq_rel.sys;_L650: and.b32 _r2191,_r2530,65535;prmt.b32 _r2190,_r2191,0,0x123U;st.relaxed.sys.global.u32 [_d165],_r2190;setp.eq.b64 _p973,_d166,0;
+@_p973 bra _L647;@_p972 bra _L674;bra.uni _L675;_L674: fence.acq_rel.gpu;bra.uni _L676;_L675: fence.acq_rel.sys;_L676: shr.u32 _r2192,_r2190,8;prmt.b32 _r2193,_r282,0,0x123U;shr.u32 _r2194,_r2193,8;
+cvt.u64.u32 _d1527,_r2194;shl.b64 _d1528,_d1527,32;cvt.u64.u32 _d1529,_r2192;or.b64 _d1526,_d1528,_d1529;st.mmio.relaxed.sys.global.u64 [_d166],_d1526;_L647: sub.s32 _r2195,_r2530,_r285;
+mul.wide.u32 _d1532,_r2195,8;not.b64 _d1533,_d1532;or.b64 _d1531,_d1533,_d119;atom.release.gpu.global.add.u64 _d1530,[_d1122],_d1531;_L642: setp.ne.b32 _p1153,_r2525,26;
+selp.b32 _r2452,_r2525,_r223,_p1153;_L641: @_p1153 bra _L457;bra.uni _L470;_L672: ld.relaxed.gpu.global.u64 _d1785,[_d1720];_L677: .pragma "nounroll";shr.u64 _d169,_d1785,32;setp.ne.b64 _p933,_d169,0;
+@_p933 bra _L678;or.b64 _d1490,_d1785,25769803776;atom.release.gpu.global.cas.b64 _d170,[_d1720],_d1785,_d1490;setp.eq.b64 _p937,_d170,_d1785;mov.b32 _r2525,6;mov.b64 _d1785,_d170;@_p937 bra _L679;
+bra.uni _L677;_L678: cvt.u32.u64 _r2071,_d169;setp.gt.u64 _p934,_d1785,111669149695;selp.b32 _r286,24,_r2071,_p934;mov.b32 _r2525,7;setp.eq.b32 _p935,_r286,6;@_p935 bra _L679;
+setp.eq.b32 _p936,_r286,10;@_p936 bra _L679;mov.b32 _r2525,_r286;_L679: mov.b64 _d1492,4;atom.relaxed.gpu.global.or.b64 _d1491,[_d1122],_d1492;bra.uni _L642;_L680: mov.u64 _d1682,%%globaltimer;
+shr.u64 _d1685,_d1682,18;cvt.u32.u64 _r2332,_d1685;add.s64 _d1683,_d1793,44;st.relaxed.gpu.global.u32 [_d1683],_r2332;ld.relaxed.gpu.global.u32 _r2333,[_d1793];add.s32 _r2334,_r2333,1;
+ld.b64 _d1686,[_d1793+24];add.s64 _d1684,_d1686,384;st.relaxed.sys.global.u32 [_d1684],_r2334;st.release.gpu.global.u32 [_d1793],_r2334;_L468: .pragma "nounroll";mov.b64 _d1786,0;@_p1108 bra _L681;
+mov.b64 _d1791,0;_L682: .pragma "nounroll";add.s32 _r2538,_r2538,1;and.b32 _r313,_r2538,31;setp.ge.u32 _p995,_r2540,_r6;@_p995 bra _L683;mul.wide.u32 _d1554,_r2540,8;add.s64 _d1787,_d172,_d1554;
+mov.b32 _r2539,_r2540;_L684: .pragma "nounroll";ld.acquire.sys.global.u64 _d1555,[_d1787];setp.gt.u64 _p996,_d1555,_d17;mov.b32 _r2540,_r2539;@_p996 bra _L685;bra.uni _L683;_L685:
+add.s32 _r2539,_r2539,1;add.s64 _d1787,_d1787,8;setp.eq.b32 _p997,_r6,_r2539;mov.b32 _r2540,_r6;@_p997 bra _L683;bra.uni _L684;_L683: setp.ne.b32 _p998,_r313,0;setp.ge.u32 _p999,_r2540,_r6;
+or.pred _p1000,_p998,_p999;mov.b32 _r2541,_r2540;@_p1000 bra _L686;bra.uni _L687;_L686: setp.eq.b32 _p1025,_r2540,_r6;selp.b32 _r2542,0,26,_p1025;_L688: setp.eq.b32 _p1026,_r2542,26;@_p1026 bra _L689;
 bra.uni _L690;_L689: mov.b64 _d1786,6;mov.pred _p1027,-1;not.pred _p1028,_p1154;mov.pred _p1154,_p1027;@_p1028 bra _L691;bra.uni _L692;_L691: mov.u64 _d1581,%%globaltimer;sub.s64 _d181,_d1581,_d1551;
-setp.ge.u64 _p1154,_d181,_d1805;min.u64 _d1582,_d1805,3000;setp.gt.u64 _p1029,_d1582,_d181;@_p1029 bra _L693;shr.u64 _d1583,_d1581,17;cvt.u32.u64 _r2248,_d1583;or.b32 _r2252,_r2248,1;
-add.s64 _d1584,_d204,32;ld.relaxed.gpu.global.u32 _r2251,[_d1584];sub.s32 _r2249,_r2251,_r2252;setp.lt.u32 _p1030,_r2249,3;@_p1030 bra _L694;setp.ne.b32 _p1031,_r2251,0;@_p1031 bra _L695;
-bra.uni _L696;_L695: atom.relaxed.gpu.global.cas.b32 _r2250,[_d1584],_r2251,_r2252;setp.eq.b32 _p1032,_r2250,_r2251;@_p1032 bra _L696;bra.uni _L694;_L696: ld.b64 _d182,[_d204+24];
-setp.eq.b64 _p1033,_d182,0;mov.pred _p1155,0;@_p1033 bra _L697;ld.relaxed.sys.global.u32 _r2253,[_d182];setp.ne.b32 _p1155,_r2253,0;_L697: setp.eq.b32 _p1034,_r2251,0;xor.pred _p1035,_p1034,_p1155;
-not.pred _p1036,_p1035;@_p1036 bra _L698;selp.b32 _r2254,0,_r2252,_p1155;st.relaxed.gpu.global.u32 [_d1584],_r2254;_L698: mov.b64 _d1786,10;@_p1155 bra _L692;_L694: setp.eq.b64 _p1037,_d1791,0;
+setp.ge.u64 _p1154,_d181,_d1805;min.u64 _d1582,_d1805,3000;setp.gt.u64 _p1029,_d1582,_d181;@_p1029 bra _L693;shr.u64 _d1583,_d1581,17;cvt.u32.u64 _r2224,_d1583;or.b32 _r2228,_r2224,1;
+add.s64 _d1584,_d204,32;ld.relaxed.gpu.global.u32 _r2227,[_d1584];sub.s32 _r2225,_r2227,_r2228;setp.lt.u32 _p1030,_r2225,3;@_p1030 bra _L694;setp.ne.b32 _p1031,_r2227,0;@_p1031 bra _L695;
+bra.uni _L696;_L695: atom.relaxed.gpu.global.cas.b32 _r2226,[_d1584],_r2227,_r2228;setp.eq.b32 _p1032,_r2226,_r2227;@_p1032 bra _L696;bra.uni _L694;_L696: ld.b64 _d182,[_d204+24];
+setp.eq.b64 _p1033,_d182,0;mov.pred _p1155,0;@_p1033 bra _L697;ld.relaxed.sys.global.u32 _r2229,[_d182];setp.ne.b32 _p1155,_r2229,0;_L697: setp.eq.b32 _p1034,_r2227,0;xor.pred _p1035,_p1034,_p1155;
+not.pred _p1036,_p1035;@_p1036 bra _L698;selp.b32 _r2230,0,_r2228,_p1155;st.relaxed.gpu.global.u32 [_d1584],_r2230;_L698: mov.b64 _d1786,10;@_p1155 bra _L692;_L694: setp.eq.b64 _p1037,_d1791,0;
 @_p1037 bra _L699;_L700: setp.eq.b64 _p1041,_d1791,0;mov.pred _p1156,0;mov.b64 _d1786,-1;@_p1041 bra _L701;add.s64 _d1589,_d1791,8;ld.relaxed.gpu.global.u64 _d1588,[_d1589];add.s64 _d1592,_d1791,16;
 ld.relaxed.gpu.global.u64 _d1792,[_d1592];ld.b64 _d1590,[_d1791+24];ld.acquire.sys.global.u64 _d1593,[_d1590];and.b64 _d1591,_d1588,281474976710656;setp.ne.b64 _p1042,_d1591,0;@_p1042 bra _L702;
-setp.eq.b64 _p1043,_d1593,_d1588;@_p1043 bra _L701;st.relaxed.gpu.global.u64 [_d1592],_d1593;mov.b64 _d1792,_d1593;_L702: cvt.u32.u64 _r2259,_d1792;cvt.u32.u64 _r2260,_d1588;
-sub.s32 _r2261,_r2259,_r2260;and.b32 _r2262,_r2261,65535;min.u32 _r2263,_r2404,_r2262;shr.u32 _r2264,_r2259,16;shr.u64 _d1594,_d1588,16;cvt.u32.u64 _r2265,_d1594;sub.s32 _r2266,_r2264,_r2265;
-and.b32 _r2267,_r2266,65535;min.u32 _r2268,_r2405,_r2267;setp.ge.u32 _p1044,_r2404,_r2262;setp.ge.u32 _p1045,_r2405,_r2267;{ .reg .b32 tmp; mov.b64 {tmp,_r2269},_d1792; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r2270},_d1588; }sub.s32 _r2271,_r2269,_r2270;and.b32 _r2272,_r2271,65535;min.u32 _r2273,_r2272,512;cvt.u64.u32 _d1595,_r2273;shl.b64 _d1596,_d1595,32;
-selp.b64 _d1597,_d1596,0,_p1045;selp.b64 _d1598,_d1597,0,_p1044;cvt.u64.u32 _d1599,_r2263;add.s64 _d1600,_d1588,_d1599;and.b64 _d1601,_d1600,65535;cvt.u64.u32 _d1602,_r2268;
+setp.eq.b64 _p1043,_d1593,_d1588;@_p1043 bra _L701;st.relaxed.gpu.global.u64 [_d1592],_d1593;mov.b64 _d1792,_d1593;_L702: cvt.u32.u64 _r2235,_d1792;cvt.u32.u64 _r2236,_d1588;
+sub.s32 _r2237,_r2235,_r2236;and.b32 _r2238,_r2237,65535;min.u32 _r2239,_r2372,_r2238;shr.u32 _r2240,_r2235,16;shr.u64 _d1594,_d1588,16;cvt.u32.u64 _r2241,_d1594;sub.s32 _r2242,_r2240,_r2241;
+and.b32 _r2243,_r2242,65535;min.u32 _r2244,_r2373,_r2243;setp.ge.u32 _p1044,_r2372,_r2238;setp.ge.u32 _p1045,_r2373,_r2243;{ .reg .b32 tmp; mov.b64 {tmp,_r2245},_d1792; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r2246},_d1588; }sub.s32 _r2247,_r2245,_r2246;and.b32 _r2248,_r2247,65535;min.u32 _r2249,_r2248,512;cvt.u64.u32 _d1595,_r2249;shl.b64 _d1596,_d1595,32;
+selp.b64 _d1597,_d1596,0,_p1045;selp.b64 _d1598,_d1597,0,_p1044;cvt.u64.u32 _d1599,_r2239;add.s64 _d1600,_d1588,_d1599;and.b64 _d1601,_d1600,65535;cvt.u64.u32 _d1602,_r2244;
 add.s64 _d1603,_d1594,_d1602;shl.b64 _d1604,_d1603,16;and.b64 _d1605,_d1604,4294901760;or.b64 _d1606,_d1605,_d1601;add.s64 _d1607,_d1598,_d1588;and.b64 _d1608,_d1607,281470681743360;
 or.b64 _d1609,_d1606,_d1608;setp.eq.b64 _p1046,_d1609,_d1792;selp.b64 _d1610,4611686018427387904,4611967493404098560,_p1046;or.b64 _d1786,_d1610,_d1609;mov.pred _p1156,-1;_L701: @_p1156 bra _L681;
-_L693: setp.gt.u64 _p1047,_d181,32000;@_p1047 bra _L703;bra.uni _L682;_L703: shr.u64 _d1611,_d181,7;min.u64 _d1612,_d1611,4000;cvt.u32.u64 _r2274,_d1612;nanosleep.u32 _r2274;bra.uni _L682;_L704:
-cvt.u32.u64 _r2247,_d175;add.s32 _r2573,_r2247,1;setp.eq.b32 _p1024,_r2573,_r6;@_p1024 bra _L686;_L687: .pragma "nounroll";mul.wide.u32 _d1561,_r2573,32;add.s64 _d1562,_d3,_d1561;
+_L693: setp.gt.u64 _p1047,_d181,32000;@_p1047 bra _L703;bra.uni _L682;_L703: shr.u64 _d1611,_d181,7;min.u64 _d1612,_d1611,4000;cvt.u32.u64 _r2250,_d1612;nanosleep.u32 _r2250;bra.uni _L682;_L704:
+cvt.u32.u64 _r2223,_d175;add.s32 _r2541,_r2223,1;setp.eq.b32 _p1024,_r2541,_r6;@_p1024 bra _L686;_L687: .pragma "nounroll";mul.wide.u32 _d1561,_r2541,32;add.s64 _d1562,_d3,_d1561;
 ld.v2.b64 {_d1558,_d1563},[_d1562];ld.relaxed.gpu.global.v2.u64 {_d1556,_d1557},[_d1558];add.s64 _d1560,_d1558,16;ld.relaxed.gpu.global.v2.u64 {_d176,_d1559},[_d1560];shr.u64 _d1564,_d1559,41;
-cvt.u32.u64 _r2232,_d1564;cvt.u32.u64 _r2233,_d1563;setp.ne.b32 _p1001,_r2232,_r2233;mov.b32 _r2574,2;@_p1001 bra _L705;add.s64 _d1566,_d176,384;ld.acquire.gpu.global.u64 _d1565,[_d1566];
-ld.b32 _r2234,[_d176+168];and.b32 _r314,_r2234,1;setp.eq.b32 _p1002,_r314,0;add.s64 _d1574,_d176,536;@_p1002 bra _L706;bra.uni _L707;_L706: ld.b64 _d177,[_d176+176];add.s64 _d1567,_d177,60;
-ld.acquire.sys.global.u32 _r2238,[_d1567];prmt.b32 _r315,_r2238,0,0x123U;and.b32 _r2239,_r315,240;setp.ne.b32 _p1005,_r2239,208;@_p1005 bra _L708;add.s64 _d1572,_d177,52;
-ld.relaxed.sys.global.u32 _r2241,[_d1572];ld.b64 _d178,[_d176+264];setp.eq.b64 _p1007,_d178,0;@_p1007 bra _L709;ld.acquire.sys.global.u32 _r2243,[_d178];setp.ne.b32 _p1008,_r2243,0;
-mov.b64 _d1788,34359738368;@_p1008 bra _L710;_L709: shr.u32 _r2242,_r2241,24;cvt.u16.u32 _s7,_r2242;add.s16 _s31,_s7,-18;setp.lt.u16 _p1009,_s31,2;@_p1009 bra _L711;mov.b64 _d1788,34359738368;
-setp.eq.b16 _p1010,_s7,240;@_p1010 bra _L710;setp.ne.b16 _p1011,_s7,21;@_p1011 bra _L712;bra.uni _L710;_L712: mov.b64 _d1788,30064771072;bra.uni _L710;_L707: ld.relaxed.gpu.global.u32 _r2235,[_d1574];
-setp.eq.b32 _p1003,_r2235,0;@_p1003 bra _L713;bra.uni _L714;_L713: mov.b32 _r2237,1;atom.relaxed.gpu.global.or.b32 _r2236,[_d1574],_r2237;setp.eq.b32 _p1004,_r2236,0;@_p1004 bra _L706;bra.uni _L714;
-_L708: add.s32 _r2240,_r315,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s28},_r2240; }cvt.u16.u64 _s29,_d1565;setp.eq.b16 _p1006,_s28,_s29;@_p1006 bra _L715;sub.s16 _s30,_s28,_s29;cvt.u64.u16 _d1568,_s30;
+cvt.u32.u64 _r2208,_d1564;cvt.u32.u64 _r2209,_d1563;setp.ne.b32 _p1001,_r2208,_r2209;mov.b32 _r2542,2;@_p1001 bra _L705;add.s64 _d1566,_d176,384;ld.acquire.gpu.global.u64 _d1565,[_d1566];
+ld.b32 _r2210,[_d176+168];and.b32 _r314,_r2210,1;setp.eq.b32 _p1002,_r314,0;add.s64 _d1574,_d176,536;@_p1002 bra _L706;bra.uni _L707;_L706: ld.b64 _d177,[_d176+176];add.s64 _d1567,_d177,60;
+ld.acquire.sys.global.u32 _r2214,[_d1567];prmt.b32 _r315,_r2214,0,0x123U;and.b32 _r2215,_r315,240;setp.ne.b32 _p1005,_r2215,208;@_p1005 bra _L708;add.s64 _d1572,_d177,52;
+ld.relaxed.sys.global.u32 _r2217,[_d1572];ld.b64 _d178,[_d176+264];setp.eq.b64 _p1007,_d178,0;@_p1007 bra _L709;ld.acquire.sys.global.u32 _r2219,[_d178];setp.ne.b32 _p1008,_r2219,0;
+mov.b64 _d1788,34359738368;@_p1008 bra _L710;_L709: shr.u32 _r2218,_r2217,24;cvt.u16.u32 _s7,_r2218;add.s16 _s31,_s7,-18;setp.lt.u16 _p1009,_s31,2;@_p1009 bra _L711;mov.b64 _d1788,34359738368;
+setp.eq.b16 _p1010,_s7,240;@_p1010 bra _L710;setp.ne.b16 _p1011,_s7,21;@_p1011 bra _L712;bra.uni _L710;_L712: mov.b64 _d1788,30064771072;bra.uni _L710;_L707: ld.relaxed.gpu.global.u32 _r2211,[_d1574];
+setp.eq.b32 _p1003,_r2211,0;@_p1003 bra _L713;bra.uni _L714;_L713: mov.b32 _r2213,1;atom.relaxed.gpu.global.or.b32 _r2212,[_d1574],_r2213;setp.eq.b32 _p1004,_r2212,0;@_p1004 bra _L706;bra.uni _L714;
+_L708: add.s32 _r2216,_r315,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s28},_r2216; }cvt.u16.u64 _s29,_d1565;setp.eq.b16 _p1006,_s28,_s29;@_p1006 bra _L715;sub.s16 _s30,_s28,_s29;cvt.u64.u16 _d1568,_s30;
 add.s64 _d1569,_d1565,_d1568;and.b64 _d1571,_d1569,4294967295;atom.release.gpu.global.cas.b64 _d1570,[_d1566],_d1565,_d1571;bra.uni _L715;_L711: mov.b64 _d1788,38654705664;_L710:
 ld.relaxed.gpu.global.u64 _d1789,[_d1566];_L716: .pragma "nounroll";setp.gt.u64 _p1012,_d1789,4294967295;@_p1012 bra _L715;or.b64 _d1573,_d1789,_d1788;
-atom.release.gpu.global.cas.b64 _d179,[_d1566],_d1789,_d1573;setp.eq.b64 _p1013,_d179,_d1789;mov.b64 _d1789,_d179;@_p1013 bra _L715;bra.uni _L716;_L715: @_p1002 bra _L714;mov.b32 _r2244,0;
-st.relaxed.gpu.global.u32 [_d1574],_r2244;_L714: ld.b64 _d1575,[_d176+264];setp.eq.b64 _p1014,_d1575,0;@_p1014 bra _L717;ld.acquire.sys.global.u32 _r2245,[_d1575];setp.ne.b32 _p1015,_r2245,0;
+atom.release.gpu.global.cas.b64 _d179,[_d1566],_d1789,_d1573;setp.eq.b64 _p1013,_d179,_d1789;mov.b64 _d1789,_d179;@_p1013 bra _L715;bra.uni _L716;_L715: @_p1002 bra _L714;mov.b32 _r2220,0;
+st.relaxed.gpu.global.u32 [_d1574],_r2220;_L714: ld.b64 _d1575,[_d176+264];setp.eq.b64 _p1014,_d1575,0;@_p1014 bra _L717;ld.acquire.sys.global.u32 _r2221,[_d1575];setp.ne.b32 _p1015,_r2221,0;
 @_p1015 bra _L718;bra.uni _L717;_L718: ld.relaxed.gpu.global.u64 _d1790,[_d1566];_L719: .pragma "nounroll";setp.gt.u64 _p1016,_d1790,4294967295;@_p1016 bra _L717;or.b64 _d1576,_d1790,34359738368;
 atom.release.gpu.global.cas.b64 _d180,[_d1566],_d1790,_d1576;setp.eq.b64 _p1017,_d180,_d1790;mov.b64 _d1790,_d180;@_p1017 bra _L717;bra.uni _L719;_L717: ld.acquire.gpu.global.u64 _d1577,[_d1566];
-{ .reg .b32 tmp; mov.b64 {tmp,_r2246},_d1577; }setp.gt.u64 _p1018,_d1577,111669149695;selp.b32 _r316,24,_r2246,_p1018;setp.eq.b32 _p1019,_r316,0;@_p1019 bra _L720;mov.b32 _r2574,7;
-setp.eq.b32 _p1020,_r316,6;@_p1020 bra _L705;setp.eq.b32 _p1021,_r316,10;@_p1021 bra _L705;mov.b32 _r2574,_r316;bra.uni _L705;_L720: mov.b32 _r2574,26;_L705: cvt.u64.u32 _d175,_r2573;
-setp.eq.b32 _p1022,_r2574,26;@_p1022 bra _L704;shl.b64 _d1580,_d175,3;add.s64 _d1579,_d6,_d1580;ld.acquire.sys.global.u64 _d1578,[_d1579];setp.le.u64 _p1023,_d1578,_d17;@_p1023 bra _L688;
-bra.uni _L704;_L699: ld.b64 _d1585,[_d204+16];setp.eq.b64 _p1038,_d1585,0;mov.b64 _d1791,0;@_p1038 bra _L700;ld.relaxed.gpu.global.u32 _r2257,[_d1585];and.b32 _r2255,_r2257,1;
-setp.ne.b32 _p1039,_r2255,0;@_p1039 bra _L700;or.b32 _r2258,_r2257,1;atom.acquire.gpu.global.cas.b32 _r2256,[_d1585],_r2257,_r2258;setp.ne.b32 _p1040,_r2256,_r2257;@_p1040 bra _L700;
-ld.b64 _d1587,[_d1585+24];add.s64 _d1586,_d1587,384;st.relaxed.sys.global.u32 [_d1586],_r2258;mov.b64 _d1791,_d1585;bra.uni _L700;_L690: cvt.u64.u32 _d1786,_r2574;_L692: setp.eq.b64 _p1048,_d1791,0;
-@_p1048 bra _L681;mov.u64 _d1613,%%globaltimer;shr.u64 _d1616,_d1613,18;cvt.u32.u64 _r2275,_d1616;add.s64 _d1614,_d1791,44;st.relaxed.gpu.global.u32 [_d1614],_r2275;
-ld.relaxed.gpu.global.u32 _r2276,[_d1791];add.s32 _r2277,_r2276,1;ld.b64 _d1617,[_d1791+24];add.s64 _d1615,_d1617,384;st.relaxed.sys.global.u32 [_d1615],_r2277;
-st.release.gpu.global.u32 [_d1791],_r2277;_L681: setp.ne.b64 _p1049,_d1786,0;selp.b32 _r2279,1,0,_p1049;{ .reg .pred vote,part; setp.ne.u32 vote,_r2279,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r2278,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r2278,0,vote; }setp.eq.b32 _p1050,_r2278,0;mov.b32 _r2586,0;@_p1050 bra _L721;@_p1108 bra _L722;
-st.shared.u64 [_r4],_d1786;_L722: { .reg .pred vote,part; setp.ne.u32 vote,_r462,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r2280,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r2280,0,vote; }ld.shared.u64 _d1618,[_r4];mov.b32 _r2282,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r2282,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r2281,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r2281,0,vote; }
-setp.gt.u64 _p1051,_d1618,4611686018427387903;cvt.u32.u64 _r2399,_d1618;@_p1051 bra _L723;bra.uni _L724;_L723: and.b64 _d1619,_d1618,4611686018427387904;setp.eq.b64 _p1052,_d1619,0;mov.b64 _d1793,0;
-@_p1052 bra _L725;ld.b64 _d1793,[_d204+16];_L725: add.s64 _d1621,_d1793,8;ld.relaxed.gpu.global.u64 _d1620,[_d1621];max.u32 _r317,_r2400,1;shr.u32 _r2283,_r2399,16;shr.u64 _d1622,_d1620,16;
-cvt.u32.u64 _r318,_d1622;sub.s32 _r2284,_r2283,_r318;and.b32 _r319,_r2284,65535;min.u32 _r2285,_r317,_r319;setp.le.u32 _p1053,_r2285,_r2402;@_p1053 bra _L726;mov.b32 _r2575,_r2402;bra.uni _L727;_L728:
-add.s32 _r2575,_r2575,_r317;setp.lt.u32 _p1068,_r2575,_r319;@_p1068 bra _L727;bra.uni _L726;_L727: .pragma "nounroll";ld.b32 _r2294,[_d1793+4];and.b32 _r2295,_r318,65535;add.s32 _r2296,_r2575,_r2295;
-add.s32 _r2297,_r2294,2147483647;and.b32 _r2298,_r2297,_r2296;add.s32 _r2299,_r2298,_r2294;ld.b64 _d1625,[_d1793+32];mul.wide.u32 _d1626,_r2299,32;add.s64 _d1623,_d1625,_d1626;
-ld.global.v4.u32 {_r2286,_r2287,_r2288,_r2289},[_d1623];add.s64 _d1624,_d1623,16;ld.global.v4.u32 {_r2290,_r2291,_r2292,_r2293},[_d1624];cvt.u64.u32 _d1627,_r2287;shl.b64 _d184,_d1627,32;
-cvt.u64.u32 _d185,_r2286;or.b64 _d186,_d184,_d185;cvt.u64.u32 _d1628,_r2289;shl.b64 _d187,_d1628,32;cvt.u64.u32 _d188,_r2288;or.b64 _d189,_d187,_d188;neg.s32 _r2300,_r2286;and.b32 _r2301,_r2300,15;
-min.u32 _r320,_r2290,_r2301;sub.s32 _r321,_r2290,_r320;and.b32 _r322,_r321,-16;or.b32 _r2302,_r2286,_r2288;or.b32 _r323,_r2302,_r2290;and.b32 _r2303,_r323,7;setp.eq.b32 _p1054,_r2303,0;
-@_p1054 bra _L729;and.b32 _r2304,_r323,3;setp.eq.b32 _p1055,_r2304,0;@_p1055 bra _L730;sub.s32 _r324,_r2290,_r322;setp.ge.u32 _p1056,_r2401,_r324;mov.b32 _r2577,_r2401;@_p1056 bra _L731;_L732:
-.pragma "nounroll";setp.lt.u32 _p1057,_r2577,_r320;selp.b32 _r2306,0,_r322,_p1057;add.s32 _r2307,_r2306,_r2577;cvt.u64.u32 _d1631,_r2307;add.s64 _d1630,_d186,_d1631;add.s64 _d1629,_d189,_d1631;
-ld.global.u8 _r2305,[_d1629];st.global.u8 [_d1630],_r2305;add.s32 _r2577,_r2577,_r306;setp.lt.u32 _p1058,_r2577,_r324;@_p1058 bra _L732;bra.uni _L731;_L729: shl.b32 _r2312,_r2401,3;
-sub.s32 _r325,_r2290,_r322;setp.ge.u32 _p1062,_r2312,_r325;@_p1062 bra _L731;mov.b32 _r2576,_r309;_L733: .pragma "nounroll";setp.lt.u32 _p1063,_r2576,_r320;selp.b32 _r2313,0,_r322,_p1063;
-add.s32 _r2314,_r2313,_r2576;cvt.u64.u32 _d1638,_r2314;add.s64 _d1637,_d186,_d1638;add.s64 _d1636,_d189,_d1638;ld.global.u64 _d1635,[_d1636];st.global.u64 [_d1637],_d1635;add.s32 _r2576,_r2576,_r310;
-setp.lt.u32 _p1064,_r2576,_r325;@_p1064 bra _L733;bra.uni _L731;_L730: shl.b32 _r2308,_r2401,2;sub.s32 _r326,_r2290,_r322;setp.ge.u32 _p1059,_r2308,_r326;@_p1059 bra _L731;mov.b32 _r2578,_r307;_L734:
-.pragma "nounroll";setp.lt.u32 _p1060,_r2578,_r320;selp.b32 _r2310,0,_r322,_p1060;add.s32 _r2311,_r2310,_r2578;cvt.u64.u32 _d1634,_r2311;add.s64 _d1633,_d186,_d1634;add.s64 _d1632,_d189,_d1634;
-ld.global.u32 _r2309,[_d1632];st.global.u32 [_d1633],_r2309;add.s32 _r2578,_r2578,_r308;setp.lt.u32 _p1061,_r2578,_r326;@_p1061 bra _L734;_L731: shl.b32 _r2315,_r2401,4;sub.s32 _r328,_r321,_r2315;
-setp.lt.s32 _p1065,_r328,16;@_p1065 bra _L728;shl.b32 _r327,_r306,4;and.b32 _r2579,_r328,2147483632;add.s64 _d1639,_d184,_d185;add.s32 _r2316,_r311,_r320;cvt.u64.u32 _d1640,_r2316;
-add.s64 _d1795,_d1639,_d1640;add.s64 _d1641,_d187,_d188;add.s64 _d1794,_d1641,_d1640;bra.uni _L735;_L736: add.s64 _d1795,_d1795,_d173;add.s64 _d1794,_d1794,_d173;sub.s32 _r2579,_r2579,_r312;
-setp.gt.s32 _p1067,_r2579,0;@_p1067 bra _L735;bra.uni _L728;_L735: .pragma "nounroll";ld.global.v4.u32 {_r2317,_r2318,_r2319,_r2320},[_d1794];setp.gt.s32 _p1066,_r2579,_r327;mov.b32 _r2580,0;
-mov.b32 _r2581,_r2580;mov.b32 _r2582,_r2580;mov.b32 _r2583,_r2580;@_p1066 bra _L737;bra.uni _L738;_L737: add.s64 _d1642,_d174,_d1794;ld.global.v4.u32 {_r2580,_r2581,_r2582,_r2583},[_d1642];_L738:
-st.global.v4.u32 [_d1795],{_r2317,_r2318,_r2319,_r2320};@_p1066 bra _L739;bra.uni _L736;_L739: add.s64 _d1643,_d174,_d1795;st.global.v4.u32 [_d1643],{_r2580,_r2581,_r2582,_r2583};bra.uni _L736;_L726:
-and.b64 _d183,_d1618,4611686018427387903;mov.b32 _r2584,_r2412;bra.uni _L740;_L741: st.global.u64 [_d191],_d190;_L742: add.s32 _r2584,_r2584,_r5;setp.lt.u32 _p1076,_r2584,_r330;@_p1076 bra _L740;
-bra.uni _L743;_L740: .pragma "nounroll";cvt.u32.u64 _r329,_d1620;sub.s32 _r2321,_r2399,_r329;and.b32 _r330,_r2321,65535;setp.ge.u32 _p1069,_r2584,_r330;mov.b32 _r2585,0;mov.b64 _d190,0;
-mov.b64 _d191,_d190;@_p1069 bra _L744;and.b32 _r2329,_r329,65535;add.s32 _r2330,_r2584,_r2329;ld.b32 _r2331,[_d1793+4];add.s32 _r2332,_r2331,-1;and.b32 _r2333,_r2332,_r2330;ld.b64 _d1646,[_d1793+32];
-mul.wide.u32 _d1647,_r2333,32;add.s64 _d1644,_d1646,_d1647;ld.global.v4.u32 {_r2322,_r2323,_r2324,_r2325},[_d1644];add.s64 _d1645,_d1644,16;ld.global.v4.u32 {_r2585,_r2326,_r2327,_r2328},[_d1645];
-cvt.u64.u32 _d1648,_r2323;shl.b64 _d1649,_d1648,32;cvt.u64.u32 _d1650,_r2322;or.b64 _d191,_d1649,_d1650;cvt.u64.u32 _d1651,_r2325;shl.b64 _d1652,_d1651,32;cvt.u64.u32 _d1653,_r2324;
-or.b64 _d190,_d1652,_d1653;_L744: setp.eq.b32 _p1070,_r2585,4;@_p1070 bra _L745;setp.ne.b32 _p1071,_r2585,8;@_p1071 bra _L746;and.b64 _d1655,_d191,7;setp.ne.b64 _p1073,_d1655,0;@_p1073 bra _L746;
-bra.uni _L741;_L745: and.b64 _d1654,_d191,3;setp.eq.b64 _p1072,_d1654,0;@_p1072 bra _L747;_L746: setp.eq.b32 _p1074,_r2585,0;@_p1074 bra _L742;cvt.u64.u32 _d1796,_r2585;_L748: .pragma "nounroll";
-cvt.u32.u64 _r2335,_d190;st.global.u8 [_d191],_r2335;add.s64 _d191,_d191,1;shr.u64 _d190,_d190,8;add.s64 _d1796,_d1796,-1;setp.ne.b64 _p1075,_d1796,0;@_p1075 bra _L748;bra.uni _L742;_L747:
-cvt.u32.u64 _r2334,_d190;st.global.u32 [_d191],_r2334;bra.uni _L742;_L743: { .reg .b32 tmp; mov.b64 {tmp,_r2336},_d1618; }{ .reg .b32 tmp; mov.b64 {tmp,_r2337},_d1620; }sub.s32 _r2338,_r2336,_r2337;
-and.b32 _r332,_r2338,65535;setp.eq.b32 _p1077,_r332,0;@_p1077 bra _L749;selp.b32 _r331,1,32,_p1113;shr.u64 _d192,_d1620,32;cvt.u32.u64 _r2339,_d192;and.b32 _r2340,_r2339,65535;
-add.s32 _r333,_r2412,_r2340;mov.b64 _d1800,0;mov.b32 _r334,0;mov.b64 _d1799,_d1800;mov.b64 _d1798,_d1800;mov.b64 _d1797,_d1800;bra.uni _L750;_L751: add.s32 _r334,_r334,1;
-setp.eq.b32 _p1090,_r332,_r334;@_p1090 bra _L749;_L750: .pragma "nounroll";add.s32 _r2341,_r331,-1;and.b32 _r335,_r334,_r2341;setp.eq.b32 _p1078,_r335,0;setp.lt.u32 _p1079,_r2412,_r331;
-and.pred _p1080,_p1078,_p1079;@_p1080 bra _L752;bra.uni _L753;_L752: add.s32 _r2342,_r2412,_r334;setp.ge.u32 _p1081,_r2342,_r332;@_p1081 bra _L753;ld.b32 _r2351,[_d1793+4];shl.b32 _r2352,_r2351,1;
-add.s32 _r2353,_r333,_r334;add.s32 _r2354,_r2351,-1;and.b32 _r2355,_r2354,_r2353;add.s32 _r2356,_r2355,_r2352;ld.b64 _d1658,[_d1793+32];mul.wide.u32 _d1659,_r2356,32;add.s64 _d1656,_d1658,_d1659;
-ld.global.v4.u32 {_r2343,_r2344,_r2345,_r2346},[_d1656];add.s64 _d1657,_d1656,16;ld.global.v4.u32 {_r2347,_r2348,_r2349,_r2350},[_d1657];cvt.u64.u32 _d1660,_r2344;shl.b64 _d1661,_d1660,32;
-cvt.u64.u32 _d1662,_r2343;or.b64 _d1797,_d1661,_d1662;cvt.u64.u32 _d1663,_r2346;shl.b64 _d1664,_d1663,32;cvt.u64.u32 _d1665,_r2345;or.b64 _d1798,_d1664,_d1665;cvt.u64.u32 _d1666,_r2348;
-shl.b64 _d1667,_d1666,32;cvt.u64.u32 _d1668,_r2347;or.b64 _d1799,_d1667,_d1668;cvt.u64.u32 _d1669,_r2350;shl.b64 _d1670,_d1669,32;cvt.u64.u32 _d1671,_r2349;or.b64 _d1800,_d1670,_d1671;_L753:
-mov.b32 _r2358,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r2358,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r2357,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r2357,0,vote; }
-setp.eq.b32 _p1082,_r2412,_r335;@_p1082 bra _L754;bra.uni _L751;_L754: and.b64 _d1673,_d1800,4;setp.ne.b64 _p1085,_d1673,0;@_p1085 bra _L755;fence.acq_rel.gpu;bra.uni _L756;_L755: fence.acq_rel.sys;
-_L756: and.b64 _d1672,_d1800,3;setp.eq.b64 _p1083,_d1672,1;selp.b16 _s32,1,2,_p1083;setp.eq.b64 _p1084,_d1672,0;selp.b16 _s8,0,_s32,_p1084;and.b64 _d193,_d1797,-2;and.b64 _d1674,_d1797,1;
-setp.ne.b64 _p1086,_d1674,0;setp.eq.b16 _p1111,_s8,2;@_p1086 bra _L757;@_p1111 bra _L758;setp.eq.b16 _p1088,_s8,1;@_p1088 bra _L759;bra.uni _L760;_L759:
-atom.relaxed.sys.global.add.u64 _d1801,[_d193],_d1798;bra.uni _L761;_L757: @_p1111 bra _L762;setp.eq.b16 _p1087,_s8,1;@_p1087 bra _L763;bra.uni _L764;_L763:
-atom.relaxed.gpu.global.add.u64 _d1801,[_d193],_d1798;bra.uni _L761;_L758: atom.relaxed.sys.global.cas.b64 _d1801,[_d193],_d1799,_d1798;bra.uni _L761;_L762:
+{ .reg .b32 tmp; mov.b64 {tmp,_r2222},_d1577; }setp.gt.u64 _p1018,_d1577,111669149695;selp.b32 _r316,24,_r2222,_p1018;setp.eq.b32 _p1019,_r316,0;@_p1019 bra _L720;mov.b32 _r2542,7;
+setp.eq.b32 _p1020,_r316,6;@_p1020 bra _L705;setp.eq.b32 _p1021,_r316,10;@_p1021 bra _L705;mov.b32 _r2542,_r316;bra.uni _L705;_L720: mov.b32 _r2542,26;_L705: cvt.u64.u32 _d175,_r2541;
+setp.eq.b32 _p1022,_r2542,26;@_p1022 bra _L704;shl.b64 _d1580,_d175,3;add.s64 _d1579,_d6,_d1580;ld.acquire.sys.global.u64 _d1578,[_d1579];setp.le.u64 _p1023,_d1578,_d17;@_p1023 bra _L688;
+bra.uni _L704;_L699: ld.b64 _d1585,[_d204+16];setp.eq.b64 _p1038,_d1585,0;mov.b64 _d1791,0;@_p1038 bra _L700;ld.relaxed.gpu.global.u32 _r2233,[_d1585];and.b32 _r2231,_r2233,1;
+setp.ne.b32 _p1039,_r2231,0;@_p1039 bra _L700;or.b32 _r2234,_r2233,1;atom.acquire.gpu.global.cas.b32 _r2232,[_d1585],_r2233,_r2234;setp.ne.b32 _p1040,_r2232,_r2233;@_p1040 bra _L700;
+ld.b64 _d1587,[_d1585+24];add.s64 _d1586,_d1587,384;st.relaxed.sys.global.u32 [_d1586],_r2234;mov.b64 _d1791,_d1585;bra.uni _L700;_L690: cvt.u64.u32 _d1786,_r2542;_L692: setp.eq.b64 _p1048,_d1791,0;
+@_p1048 bra _L681;mov.u64 _d1613,%%globaltimer;shr.u64 _d1616,_d1613,18;cvt.u32.u64 _r2251,_d1616;add.s64 _d1614,_d1791,44;st.relaxed.gpu.global.u32 [_d1614],_r2251;
+ld.relaxed.gpu.global.u32 _r2252,[_d1791];add.s32 _r2253,_r2252,1;ld.b64 _d1617,[_d1791+24];add.s64 _d1615,_d1617,384;st.relaxed.sys.global.u32 [_d1615],_r2253;
+st.release.gpu.global.u32 [_d1791],_r2253;_L681: setp.ne.b64 _p1049,_d1786,0;selp.b32 _r2255,1,0,_p1049;{ .reg .pred vote,part; setp.ne.u32 vote,_r2255,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r2254,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r2254,0,vote; }setp.eq.b32 _p1050,_r2254,0;mov.b32 _r2554,0;@_p1050 bra _L721;@_p1108 bra _L722;
+st.shared.u64 [_r4],_d1786;_L722: { .reg .pred vote,part; setp.ne.u32 vote,_r458,0; setp.ne.u32 part,_r2381,0;
+@part barrier.red.popc.u32 _r2256,_r2382,_r2381,vote; @!part barrier.red.popc.u32 _r2256,0,vote; }ld.shared.u64 _d1618,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r2381,0; @part barrier.sync _r2382,_r2381; @!part barrier.sync 0; }setp.gt.u64 _p1051,_d1618,4611686018427387903;cvt.u32.u64 _r2367,_d1618;@_p1051 bra _L723;
+bra.uni _L724;_L723: and.b64 _d1619,_d1618,4611686018427387904;setp.eq.b64 _p1052,_d1619,0;mov.b64 _d1793,0;@_p1052 bra _L725;ld.b64 _d1793,[_d204+16];_L725: add.s64 _d1621,_d1793,8;
+ld.relaxed.gpu.global.u64 _d1620,[_d1621];max.u32 _r317,_r2368,1;shr.u32 _r2257,_r2367,16;shr.u64 _d1622,_d1620,16;cvt.u32.u64 _r318,_d1622;sub.s32 _r2258,_r2257,_r318;and.b32 _r319,_r2258,65535;
+min.u32 _r2259,_r317,_r319;setp.le.u32 _p1053,_r2259,_r2370;@_p1053 bra _L726;mov.b32 _r2543,_r2370;bra.uni _L727;_L728: add.s32 _r2543,_r2543,_r317;setp.lt.u32 _p1068,_r2543,_r319;@_p1068 bra _L727;
+bra.uni _L726;_L727: .pragma "nounroll";ld.b32 _r2268,[_d1793+4];and.b32 _r2269,_r318,65535;add.s32 _r2270,_r2543,_r2269;add.s32 _r2271,_r2268,2147483647;and.b32 _r2272,_r2271,_r2270;
+add.s32 _r2273,_r2272,_r2268;ld.b64 _d1625,[_d1793+32];mul.wide.u32 _d1626,_r2273,32;add.s64 _d1623,_d1625,_d1626;ld.global.v4.u32 {_r2260,_r2261,_r2262,_r2263},[_d1623];add.s64 _d1624,_d1623,16;
+ld.global.v4.u32 {_r2264,_r2265,_r2266,_r2267},[_d1624];cvt.u64.u32 _d1627,_r2261;shl.b64 _d184,_d1627,32;cvt.u64.u32 _d185,_r2260;or.b64 _d186,_d184,_d185;cvt.u64.u32 _d1628,_r2263;
+shl.b64 _d187,_d1628,32;cvt.u64.u32 _d188,_r2262;or.b64 _d189,_d187,_d188;neg.s32 _r2274,_r2260;and.b32 _r2275,_r2274,15;min.u32 _r320,_r2264,_r2275;sub.s32 _r321,_r2264,_r320;and.b32 _r322,_r321,-16;
+or.b32 _r2276,_r2260,_r2262;or.b32 _r323,_r2276,_r2264;and.b32 _r2277,_r323,7;setp.eq.b32 _p1054,_r2277,0;@_p1054 bra _L729;and.b32 _r2278,_r323,3;setp.eq.b32 _p1055,_r2278,0;@_p1055 bra _L730;
+sub.s32 _r324,_r2264,_r322;setp.ge.u32 _p1056,_r2369,_r324;mov.b32 _r2545,_r2369;@_p1056 bra _L731;_L732: .pragma "nounroll";setp.lt.u32 _p1057,_r2545,_r320;selp.b32 _r2280,0,_r322,_p1057;
+add.s32 _r2281,_r2280,_r2545;cvt.u64.u32 _d1631,_r2281;add.s64 _d1630,_d186,_d1631;add.s64 _d1629,_d189,_d1631;ld.global.u8 _r2279,[_d1629];st.global.u8 [_d1630],_r2279;add.s32 _r2545,_r2545,_r306;
+setp.lt.u32 _p1058,_r2545,_r324;@_p1058 bra _L732;bra.uni _L731;_L729: shl.b32 _r2286,_r2369,3;sub.s32 _r325,_r2264,_r322;setp.ge.u32 _p1062,_r2286,_r325;@_p1062 bra _L731;mov.b32 _r2544,_r309;_L733:
+.pragma "nounroll";setp.lt.u32 _p1063,_r2544,_r320;selp.b32 _r2287,0,_r322,_p1063;add.s32 _r2288,_r2287,_r2544;cvt.u64.u32 _d1638,_r2288;add.s64 _d1637,_d186,_d1638;add.s64 _d1636,_d189,_d1638;
+ld.global.u64 _d1635,[_d1636];st.global.u64 [_d1637],_d1635;add.s32 _r2544,_r2544,_r310;setp.lt.u32 _p1064,_r2544,_r325;@_p1064 bra _L733;bra.uni _L731;_L730: shl.b32 _r2282,_r2369,2;
+sub.s32 _r326,_r2264,_r322;setp.ge.u32 _p1059,_r2282,_r326;@_p1059 bra _L731;mov.b32 _r2546,_r307;_L734: .pragma "nounroll";setp.lt.u32 _p1060,_r2546,_r320;selp.b32 _r2284,0,_r322,_p1060;
+add.s32 _r2285,_r2284,_r2546;cvt.u64.u32 _d1634,_r2285;add.s64 _d1633,_d186,_d1634;add.s64 _d1632,_d189,_d1634;ld.global.u32 _r2283,[_d1632];st.global.u32 [_d1633],_r2283;add.s32 _r2546,_r2546,_r308;
+setp.lt.u32 _p1061,_r2546,_r326;@_p1061 bra _L734;_L731: shl.b32 _r2289,_r2369,4;sub.s32 _r328,_r321,_r2289;setp.lt.s32 _p1065,_r328,16;@_p1065 bra _L728;shl.b32 _r327,_r306,4;
+and.b32 _r2547,_r328,2147483632;add.s64 _d1639,_d184,_d185;add.s32 _r2290,_r311,_r320;cvt.u64.u32 _d1640,_r2290;add.s64 _d1795,_d1639,_d1640;add.s64 _d1641,_d187,_d188;add.s64 _d1794,_d1641,_d1640;
+bra.uni _L735;_L736: add.s64 _d1795,_d1795,_d173;add.s64 _d1794,_d1794,_d173;sub.s32 _r2547,_r2547,_r312;setp.gt.s32 _p1067,_r2547,0;@_p1067 bra _L735;bra.uni _L728;_L735: .pragma "nounroll";
+ld.global.v4.u32 {_r2291,_r2292,_r2293,_r2294},[_d1794];setp.gt.s32 _p1066,_r2547,_r327;mov.b32 _r2548,0;mov.b32 _r2549,_r2548;mov.b32 _r2550,_r2548;mov.b32 _r2551,_r2548;@_p1066 bra _L737;
+bra.uni _L738;_L737: add.s64 _d1642,_d174,_d1794;ld.global.v4.u32 {_r2548,_r2549,_r2550,_r2551},[_d1642];_L738: st.global.v4.u32 [_d1795],{_r2291,_r2292,_r2293,_r2294};@_p1066 bra _L739;bra.uni _L736;
+_L739: add.s64 _d1643,_d174,_d1795;st.global.v4.u32 [_d1643],{_r2548,_r2549,_r2550,_r2551};bra.uni _L736;_L726: and.b64 _d183,_d1618,4611686018427387903;mov.b32 _r2552,_r2380;bra.uni _L740;_L741:
+st.global.u64 [_d191],_d190;_L742: add.s32 _r2552,_r2552,_r5;setp.lt.u32 _p1076,_r2552,_r330;@_p1076 bra _L740;bra.uni _L743;_L740: .pragma "nounroll";cvt.u32.u64 _r329,_d1620;
+sub.s32 _r2295,_r2367,_r329;and.b32 _r330,_r2295,65535;setp.ge.u32 _p1069,_r2552,_r330;mov.b32 _r2553,0;mov.b64 _d190,0;mov.b64 _d191,_d190;@_p1069 bra _L744;and.b32 _r2303,_r329,65535;
+add.s32 _r2304,_r2552,_r2303;ld.b32 _r2305,[_d1793+4];add.s32 _r2306,_r2305,-1;and.b32 _r2307,_r2306,_r2304;ld.b64 _d1646,[_d1793+32];mul.wide.u32 _d1647,_r2307,32;add.s64 _d1644,_d1646,_d1647;
+ld.global.v4.u32 {_r2296,_r2297,_r2298,_r2299},[_d1644];add.s64 _d1645,_d1644,16;ld.global.v4.u32 {_r2553,_r2300,_r2301,_r2302},[_d1645];cvt.u64.u32 _d1648,_r2297;shl.b64 _d1649,_d1648,32;
+cvt.u64.u32 _d1650,_r2296;or.b64 _d191,_d1649,_d1650;cvt.u64.u32 _d1651,_r2299;shl.b64 _d1652,_d1651,32;cvt.u64.u32 _d1653,_r2298;or.b64 _d190,_d1652,_d1653;_L744: setp.eq.b32 _p1070,_r2553,4;
+@_p1070 bra _L745;setp.ne.b32 _p1071,_r2553,8;@_p1071 bra _L746;and.b64 _d1655,_d191,7;setp.ne.b64 _p1073,_d1655,0;@_p1073 bra _L746;bra.uni _L741;_L745: and.b64 _d1654,_d191,3;
+setp.eq.b64 _p1072,_d1654,0;@_p1072 bra _L747;_L746: setp.eq.b32 _p1074,_r2553,0;@_p1074 bra _L742;cvt.u64.u32 _d1796,_r2553;_L748: .pragma "nounroll";cvt.u32.u64 _r2309,_d190;
+st.global.u8 [_d191],_r2309;add.s64 _d191,_d191,1;shr.u64 _d190,_d190,8;add.s64 _d1796,_d1796,-1;setp.ne.b64 _p1075,_d1796,0;@_p1075 bra _L748;bra.uni _L742;_L747: cvt.u32.u64 _r2308,_d190;
+st.global.u32 [_d191],_r2308;bra.uni _L742;_L743: { .reg .b32 tmp; mov.b64 {tmp,_r2310},_d1618; }{ .reg .b32 tmp; mov.b64 {tmp,_r2311},_d1620; }sub.s32 _r2312,_r2310,_r2311;and.b32 _r332,_r2312,65535;
+setp.eq.b32 _p1077,_r332,0;@_p1077 bra _L749;selp.b32 _r331,1,32,_p1113;shr.u64 _d192,_d1620,32;cvt.u32.u64 _r2313,_d192;and.b32 _r2314,_r2313,65535;add.s32 _r333,_r2380,_r2314;mov.b64 _d1800,0;
+mov.b32 _r334,0;mov.b64 _d1799,_d1800;mov.b64 _d1798,_d1800;mov.b64 _d1797,_d1800;bra.uni _L750;_L751: add.s32 _r334,_r334,1;setp.eq.b32 _p1090,_r332,_r334;@_p1090 bra _L749;_L750: .pragma "nounroll";
+add.s32 _r2315,_r331,-1;and.b32 _r335,_r334,_r2315;setp.eq.b32 _p1078,_r335,0;setp.lt.u32 _p1079,_r2380,_r331;and.pred _p1080,_p1078,_p1079;@_p1080 bra _L752;bra.uni _L753;_L752:
+add.s32 _r2316,_r2380,_r334;setp.ge.u32 _p1081,_r2316,_r332;@_p1081 bra _L753;ld.b32 _r2325,[_d1793+4];shl.b32 _r2326,_r2325,1;add.s32 _r2327,_r333,_r334;add.s32 _r2328,_r2325,-1;
+and.b32 _r2329,_r2328,_r2327;add.s32 _r2330,_r2329,_r2326;ld.b64 _d1658,[_d1793+32];mul.wide.u32 _d1659,_r2330,32;add.s64 _d1656,_d1658,_d1659;ld.global.v4.u32 {_r2317,_r2318,_r2319,_r2320},[_d1656];
+add.s64 _d1657,_d1656,16;ld.global.v4.u32 {_r2321,_r2322,_r2323,_r2324},[_d1657];cvt.u64.u32 _d1660,_r2318;shl.b64 _d1661,_d1660,32;cvt.u64.u32 _d1662,_r2317;or.b64 _d1797,_d1661,_d1662;
+cvt.u64.u32 _d1663,_r2320;shl.b64 _d1664,_d1663,32;cvt.u64.u32 _d1665,_r2319;or.b64 _d1798,_d1664,_d1665;cvt.u64.u32 _d1666,_r2322;shl.b64 _d1667,_d1666,32;cvt.u64.u32 _d1668,_r2321;
+or.b64 _d1799,_d1667,_d1668;cvt.u64.u32 _d1669,_r2324;shl.b64 _d1670,_d1669,32;cvt.u64.u32 _d1671,_r2323;or.b64 _d1800,_d1670,_d1671;_L753:
+{ .reg .pred part; setp.ne.u32 part,_r2381,0; @part barrier.sync _r2382,_r2381; @!part barrier.sync 0; }setp.eq.b32 _p1082,_r2380,_r335;@_p1082 bra _L754;bra.uni _L751;_L754: and.b64 _d1673,_d1800,4;
+setp.ne.b64 _p1085,_d1673,0;@_p1085 bra _L755;fence.acq_rel.gpu;bra.uni _L756;_L755: fence.acq_rel.sys;_L756: and.b64 _d1672,_d1800,3;setp.eq.b64 _p1083,_d1672,1;selp.b16 _s32,1,2,_p1083;
+setp.eq.b64 _p1084,_d1672,0;selp.b16 _s8,0,_s32,_p1084;and.b64 _d193,_d1797,-2;and.b64 _d1674,_d1797,1;setp.ne.b64 _p1086,_d1674,0;setp.eq.b16 _p1111,_s8,2;@_p1086 bra _L757;@_p1111 bra _L758;
+setp.eq.b16 _p1088,_s8,1;@_p1088 bra _L759;bra.uni _L760;_L759: atom.relaxed.sys.global.add.u64 _d1801,[_d193],_d1798;bra.uni _L761;_L757: @_p1111 bra _L762;setp.eq.b16 _p1087,_s8,1;@_p1087 bra _L763;
+bra.uni _L764;_L763: atom.relaxed.gpu.global.add.u64 _d1801,[_d193],_d1798;bra.uni _L761;_L758: atom.relaxed.sys.global.cas.b64 _d1801,[_d193],_d1799,_d1798;bra.uni _L761;_L762:
 atom.relaxed.gpu.global.cas.b64 _d1801,[_d193],_d1799,_d1798;bra.uni _L761;_L760: st.relaxed.sys.global.u64 [_d193],_d1798;mov.b64 _d1801,0;bra.uni _L761;_L764:
 st.relaxed.sys.global.u64 [_d193],_d1798;mov.b64 _d1801,0;_L761: and.b64 _d1675,_d1800,-8;setp.eq.b64 _p1089,_d1675,0;@_p1089 bra _L751;st.relaxed.sys.global.u64 [_d1675],_d1801;bra.uni _L751;_L749:
-mov.b32 _r2360,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r2360,0; setp.ne.u32 part,_r2413,0;@part barrier.red.popc.u32 _r2359,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r2359,0,vote; }
-@_p1109 bra _L765;bra.uni _L468;_L765: mov.u64 _d1676,%%globaltimer;shr.u64 _d1678,_d1676,18;cvt.u32.u64 _r2361,_d1678;add.s64 _d1677,_d1793,40;st.relaxed.gpu.global.u32 [_d1677],_r2361;
-st.relaxed.gpu.global.u64 [_d1621],_d183;and.b64 _d1679,_d1618,281474976710656;setp.ne.b64 _p1091,_d1679,0;@_p1091 bra _L680;fence.acq_rel.sys;ld.b64 _d1681,[_d1793+24];add.s64 _d1680,_d1681,256;
-st.relaxed.sys.global.u64 [_d1680],_d183;bra.uni _L680;_L43: shl.b64 _d1810,_d18,2;mov.b32 _r2484,26;bra.uni _L45;_L465: mov.u64 _d1539,%%globaltimer;ld.b64 _d194,[_d204+16];setp.eq.b64 _p986,_d194,0;
-mov.b64 _d1803,0;@_p986 bra _L766;shr.u64 _d1542,_d1539,18;cvt.u32.u64 _r2228,_d1542;add.s64 _d1540,_d194,40;ld.relaxed.gpu.global.u32 _r2226,[_d1540];sub.s32 _r2229,_r2228,_r2226;
-setp.gt.u32 _p987,_r2229,255;add.s64 _d1541,_d194,44;ld.relaxed.gpu.global.u32 _r2227,[_d1541];sub.s32 _r2230,_r2228,_r2227;setp.lt.u32 _p988,_r2230,4;max.u64 _d1543,_d1805,1;add.s64 _d1544,_d1543,-1;
-min.u64 _d1545,_d1544,30000;selp.b64 _d1546,_d1545,0,_p988;selp.b64 _d1803,_d1546,0,_p987;_L766: sub.s64 _d1805,_d1805,_d1803;add.s64 _d195,_d5,_d212;bra.uni _L767;_L768: setp.ne.b32 _p993,_r2589,_r6;
-mov.b32 _r2572,_r6;mov.b32 _r2590,_r2225;@_p993 bra _L767;bra.uni _L462;_L767: .pragma "nounroll";mov.u64 _d1547,%%globaltimer;sub.s64 _d1548,_d1547,_d1539;setp.ge.u64 _p989,_d1548,_d1803;
-mov.b32 _r2590,0;mov.b32 _r2572,_r2589;@_p989 bra _L462;setp.ge.u32 _p990,_r2589,_r6;@_p990 bra _L768;mul.wide.u32 _d1549,_r2589,8;add.s64 _d1804,_d195,_d1549;mov.b32 _r2588,_r2589;_L769:
-.pragma "nounroll";ld.acquire.sys.global.u64 _d1550,[_d1804];setp.le.u64 _p991,_d1550,_d17;mov.b32 _r2589,_r2588;@_p991 bra _L768;add.s32 _r2588,_r2588,1;add.s64 _d1804,_d1804,8;
-setp.ne.b32 _p992,_r6,_r2588;mov.b32 _r2589,_r6;@_p992 bra _L769;bra.uni _L768;_L724: setp.gt.u32 _p1092,_r2399,25;selp.b32 _r2586,24,_r2399,_p1092;_L721: setp.ne.b32 _p1093,_r2586,0;
-setp.ne.b64 _p1094,_d1805,0;and.pred _p1095,_p1094,_p1093;and.pred _p1096,_p1095,_p1109;@_p1096 bra _L770;bra.uni _L771;_L770: ld.b64 _d1687,[_d204+96];setp.eq.b64 _p1097,_d1687,0;@_p1097 bra _L771;
-add.s64 _d1688,_d204,104;mov.b32 _r2366,1;atom.relaxed.gpu.global.add.u32 _r2365,[_d1688],_r2366;add.s32 _r336,_r2365,1;and.b32 _r337,_r336,15;shl.b32 _r2368,_r2366,_r337;add.s64 _d1713,_d204,108;
-atom.acquire.gpu.global.or.b32 _r2367,[_d1713],_r2368;and.b32 _r2369,_r2368,_r2367;setp.ne.b32 _p1098,_r2369,0;@_p1098 bra _L771;ld.b64 _d1689,[_d204+96];mul.wide.u32 _d1690,_r337,64;
-add.s64 _d1711,_d1689,_d1690;mov.b64 _d1807,0;st.relaxed.sys.global.u64 [_d1711],_d1807;fence.acq_rel.sys;max.u32 _r2370,_r6,1;add.s32 _r2371,_r2370,-1;cvt.u64.u32 _d196,_r2371;mov.b64 _d1806,_d6;
-_L772: .pragma "nounroll";mov.b64 _d197,_d1807;cvt.u32.u64 _r2372,_d196;cvt.u32.u64 _r2373,_d197;setp.eq.b32 _p1099,_r2372,_r2373;mov.b64 _d1808,_d196;@_p1099 bra _L773;
+{ .reg .pred part; setp.ne.u32 part,_r2381,0; @part barrier.sync _r2382,_r2381; @!part barrier.sync 0; }@_p1109 bra _L765;bra.uni _L468;_L765: mov.u64 _d1676,%%globaltimer;shr.u64 _d1678,_d1676,18;
+cvt.u32.u64 _r2331,_d1678;add.s64 _d1677,_d1793,40;st.relaxed.gpu.global.u32 [_d1677],_r2331;st.relaxed.gpu.global.u64 [_d1621],_d183;and.b64 _d1679,_d1618,281474976710656;setp.ne.b64 _p1091,_d1679,0;
+@_p1091 bra _L680;fence.acq_rel.sys;ld.b64 _d1681,[_d1793+24];add.s64 _d1680,_d1681,256;st.relaxed.sys.global.u64 [_d1680],_d183;bra.uni _L680;_L43: shl.b64 _d1810,_d18,2;mov.b32 _r2452,26;
+bra.uni _L45;_L465: mov.u64 _d1539,%%globaltimer;ld.b64 _d194,[_d204+16];setp.eq.b64 _p986,_d194,0;mov.b64 _d1803,0;@_p986 bra _L766;shr.u64 _d1542,_d1539,18;cvt.u32.u64 _r2204,_d1542;
+add.s64 _d1540,_d194,40;ld.relaxed.gpu.global.u32 _r2202,[_d1540];sub.s32 _r2205,_r2204,_r2202;setp.gt.u32 _p987,_r2205,255;add.s64 _d1541,_d194,44;ld.relaxed.gpu.global.u32 _r2203,[_d1541];
+sub.s32 _r2206,_r2204,_r2203;setp.lt.u32 _p988,_r2206,4;max.u64 _d1543,_d1805,1;add.s64 _d1544,_d1543,-1;min.u64 _d1545,_d1544,30000;selp.b64 _d1546,_d1545,0,_p988;selp.b64 _d1803,_d1546,0,_p987;
+_L766: sub.s64 _d1805,_d1805,_d1803;add.s64 _d195,_d5,_d212;bra.uni _L767;_L768: setp.ne.b32 _p993,_r2557,_r6;mov.b32 _r2540,_r6;mov.b32 _r2558,_r2201;@_p993 bra _L767;bra.uni _L462;_L767:
+.pragma "nounroll";mov.u64 _d1547,%%globaltimer;sub.s64 _d1548,_d1547,_d1539;setp.ge.u64 _p989,_d1548,_d1803;mov.b32 _r2558,0;mov.b32 _r2540,_r2557;@_p989 bra _L462;setp.ge.u32 _p990,_r2557,_r6;
+@_p990 bra _L768;mul.wide.u32 _d1549,_r2557,8;add.s64 _d1804,_d195,_d1549;mov.b32 _r2556,_r2557;_L769: .pragma "nounroll";ld.acquire.sys.global.u64 _d1550,[_d1804];setp.le.u64 _p991,_d1550,_d17;
+mov.b32 _r2557,_r2556;@_p991 bra _L768;add.s32 _r2556,_r2556,1;add.s64 _d1804,_d1804,8;setp.ne.b32 _p992,_r6,_r2556;mov.b32 _r2557,_r6;@_p992 bra _L769;bra.uni _L768;_L724:
+setp.gt.u32 _p1092,_r2367,25;selp.b32 _r2554,24,_r2367,_p1092;_L721: setp.ne.b32 _p1093,_r2554,0;setp.ne.b64 _p1094,_d1805,0;and.pred _p1095,_p1094,_p1093;and.pred _p1096,_p1095,_p1109;
+@_p1096 bra _L770;bra.uni _L771;_L770: ld.b64 _d1687,[_d204+96];setp.eq.b64 _p1097,_d1687,0;@_p1097 bra _L771;add.s64 _d1688,_d204,104;mov.b32 _r2336,1;
+atom.relaxed.gpu.global.add.u32 _r2335,[_d1688],_r2336;add.s32 _r336,_r2335,1;and.b32 _r337,_r336,15;shl.b32 _r2338,_r2336,_r337;add.s64 _d1713,_d204,108;
+atom.acquire.gpu.global.or.b32 _r2337,[_d1713],_r2338;and.b32 _r2339,_r2338,_r2337;setp.ne.b32 _p1098,_r2339,0;@_p1098 bra _L771;ld.b64 _d1689,[_d204+96];mul.wide.u32 _d1690,_r337,64;
+add.s64 _d1711,_d1689,_d1690;mov.b64 _d1807,0;st.relaxed.sys.global.u64 [_d1711],_d1807;fence.acq_rel.sys;max.u32 _r2340,_r6,1;add.s32 _r2341,_r2340,-1;cvt.u64.u32 _d196,_r2341;mov.b64 _d1806,_d6;
+_L772: .pragma "nounroll";mov.b64 _d197,_d1807;cvt.u32.u64 _r2342,_d196;cvt.u32.u64 _r2343,_d197;setp.eq.b32 _p1099,_r2342,_r2343;mov.b64 _d1808,_d196;@_p1099 bra _L773;
 ld.acquire.sys.global.u64 _d1691,[_d1806];setp.gt.u64 _p1100,_d1691,_d17;add.s64 _d1807,_d197,1;add.s64 _d1806,_d1806,8;mov.b64 _d1808,_d197;@_p1100 bra _L772;_L773: shl.b64 _d1692,_d1808,3;
 add.s64 _d1707,_d6,_d1692;ld.relaxed.sys.global.u64 _d1704,[_d1707];shl.b64 _d1693,_d1808,5;add.s64 _d1694,_d3,_d1693;ld.v2.b64 {_d1698,_d198},[_d1694];and.b64 _d1695,_d198,-72057594037927936;
 setp.ne.b64 _p1101,_d1695,4539628424389459968;setp.eq.b64 _p1102,_d1698,0;mov.b64 _d1809,0;or.pred _p1103,_p1102,_p1101;@_p1103 bra _L774;ld.relaxed.gpu.global.v2.u64 {_d1696,_d1697},[_d1698];
-add.s64 _d1701,_d1698,16;ld.relaxed.gpu.global.v2.u64 {_d1699,_d1700},[_d1701];shr.u64 _d1702,_d1700,41;cvt.u32.u64 _r2374,_d1702;cvt.u32.u64 _r2375,_d198;setp.eq.b32 _p1104,_r2374,_r2375;
+add.s64 _d1701,_d1698,16;ld.relaxed.gpu.global.v2.u64 {_d1699,_d1700},[_d1701];shr.u64 _d1702,_d1700,41;cvt.u32.u64 _r2344,_d1702;cvt.u32.u64 _r2345,_d198;setp.eq.b32 _p1104,_r2344,_r2345;
 selp.b64 _d1809,_d1699,0,_p1104;_L774: add.s64 _d1703,_d1711,40;st.relaxed.sys.global.u64 [_d1703],_d1704;add.s64 _d1705,_d1711,32;st.relaxed.sys.global.u64 [_d1705],_d18;add.s64 _d1706,_d1711,24;
-st.relaxed.sys.global.u64 [_d1706],_d1707;add.s64 _d1708,_d1711,16;st.relaxed.sys.global.u64 [_d1708],_d1809;shl.b32 _r2383,_r2586,16;or.b32 _r2384,_r2383,772;mov.u32 _r2376,%%ctaid.x;
-mov.u32 _r2377,%%ctaid.y;mov.u32 _r2378,%%ctaid.z;mov.u32 _r2379,%%nctaid.y;mad.lo.s32 _r2385,_r2379,_r2378,_r2377;mov.u32 _r2380,%%nctaid.x;mad.lo.s32 _r2386,_r2385,_r2380,_r2376;
-cvt.u64.u32 _d1714,_r2386;shl.b64 _d1715,_d1714,32;cvt.u64.u32 _d1716,_r2384;or.b64 _d1710,_d1715,_d1716;add.s64 _d1709,_d1711,8;st.relaxed.sys.global.u64 [_d1709],_d1710;cvt.u64.u32 _d1712,_r336;
-st.release.sys.global.u64 [_d1711],_d1712;not.b32 _r2382,_r2368;atom.release.gpu.global.and.b32 _r2381,[_d1713],_r2382;_L771: selp.b32 _r2484,_r2586,26,_p1093;_L467: setp.eq.b32 _p1105,_r2484,26;
-shl.b64 _d1717,_d18,2;selp.b64 _d1810,_d1717,_d171,_p1105;_L45: @_p1109 bra _L775;bra.uni _L776;_L775: setp.ne.b32 _p1106,_r2418,0;@_p1106 bra _L777;bra.uni _L778;_L777: fence.acq_rel.gpu;_L778:
-st.relaxed.gpu.global.u64 [_d8],_d1810;_L776: mov.b32 _r2388,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r2388,0; setp.ne.u32 part,_r2413,0;
-@part barrier.red.popc.u32 _r2387,_r2414,_r2413,vote; @!part barrier.red.popc.u32 _r2387,0,vote; }_L6: setp.eq.b32 _p1107,_r2484,26;selp.b32 _r2389,0,_r2484,_p1107;mov.b32 _v0,_r2389;_end:
-mov.b32 %0,_v0;})ptx"
+st.relaxed.sys.global.u64 [_d1706],_d1707;add.s64 _d1708,_d1711,16;st.relaxed.sys.global.u64 [_d1708],_d1809;shl.b32 _r2353,_r2554,16;or.b32 _r2354,_r2353,772;mov.u32 _r2346,%%ctaid.x;
+mov.u32 _r2347,%%ctaid.y;mov.u32 _r2348,%%ctaid.z;mov.u32 _r2349,%%nctaid.y;mad.lo.s32 _r2355,_r2349,_r2348,_r2347;mov.u32 _r2350,%%nctaid.x;mad.lo.s32 _r2356,_r2355,_r2350,_r2346;
+cvt.u64.u32 _d1714,_r2356;shl.b64 _d1715,_d1714,32;cvt.u64.u32 _d1716,_r2354;or.b64 _d1710,_d1715,_d1716;add.s64 _d1709,_d1711,8;st.relaxed.sys.global.u64 [_d1709],_d1710;cvt.u64.u32 _d1712,_r336;
+st.release.sys.global.u64 [_d1711],_d1712;not.b32 _r2352,_r2338;atom.release.gpu.global.and.b32 _r2351,[_d1713],_r2352;_L771: selp.b32 _r2452,_r2554,26,_p1093;_L467: setp.eq.b32 _p1105,_r2452,26;
+shl.b64 _d1717,_d18,2;selp.b64 _d1810,_d1717,_d171,_p1105;_L45: @_p1109 bra _L775;bra.uni _L776;_L775: setp.ne.b32 _p1106,_r2386,0;@_p1106 bra _L777;bra.uni _L778;_L777: fence.acq_rel.gpu;_L778:
+st.relaxed.gpu.global.u64 [_d8],_d1810;_L776: { .reg .pred part; setp.ne.u32 part,_r2381,0; @part barrier.sync _r2382,_r2381; @!part barrier.sync 0; }_L6: setp.eq.b32 _p1107,_r2452,26;
+selp.b32 _r2357,0,_r2452,_p1107;mov.b32 _v0,_r2357;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -5136,7 +5124,7 @@ PEAL_DEVICE peal_status_t peal_barrier_warpgroup(peal_group_t group, uint32_t nu
 
 PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b32 _r<2>;mov.b32 _r1,0;{.reg .pred _c;setp.ne.u32 _c,_r1,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -5147,7 +5135,7 @@ PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint64_t timeout_ns) 
 
 PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b32 _r<2>;mov.b32 _r1,0;{.reg .pred _c;setp.ne.u32 _c,_r1,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -5159,7 +5147,7 @@ PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint64_t timeout
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_barrier_block(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b32 _r<2>;mov.b32 _r1,0;{.reg .pred _c;setp.ne.u32 _c,_r1,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");

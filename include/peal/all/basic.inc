@@ -1004,500 +1004,496 @@ selp.b32 _r1117,0,_r1171,_p494;mov.b32 _v0,_r1117;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_flush_block(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<516>;.reg .b16 _s<17>;.reg .b32 _r<1233>;.reg .b64 _d<801>;mov.b64 _d88,%1;mov.b64 _d1,%2;mov.u32 _r167,%6;setp.ne.b32 _p4,_r167,0;mov.u32 _r168,%%ntid.x;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<516>;.reg .b16 _s<17>;.reg .b32 _r<1215>;.reg .b64 _d<801>;mov.b64 _d88,%1;mov.b64 _d1,%2;mov.u32 _r167,%6;setp.ne.b32 _p4,_r167,0;mov.u32 _r168,%%ntid.x;
 mov.u32 _r169,%%ntid.y;mov.u32 _r170,%%tid.z;mov.u32 _r171,%%tid.y;mad.lo.s32 _r174,_r170,_r169,_r171;mov.u32 _r172,%%tid.x;mad.lo.s32 _r1,_r174,_r168,_r172;mul.lo.s32 _r175,_r169,_r168;
-mov.u32 _r173,%%ntid.z;mul.lo.s32 _r2,_r175,_r173;@_p4 bra _L0;bra.uni _L1;_L0: and.b32 _r177,_r1,-128;sub.s32 _r178,_r2,_r177;min.u32 _r1153,_r178,128;and.b32 _r179,_r1153,31;setp.eq.b32 _p5,_r179,0;
-and.b32 _r180,_r1153,224;add.s32 _r181,_r180,32;selp.b32 _r1151,_r1153,_r181,_p5;shr.u32 _r182,_r1,7;sub.s32 _r1152,15,_r182;and.b32 _r1149,_r1,127;mov.u32 _r176,%5;shl.b32 _r183,_r182,3;
-add.s32 _r1150,_r183,_r176;bra.uni _L2;_L1: mov.b32 _r184,1;mov.b32 _r1151,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r184,0; setp.ne.u32 part,_r1151,0;
-@part barrier.red.popc.u32 _r1153,_r1151,_r1151,vote; @!part barrier.red.popc.u32 _r1153,0,vote; }setp.eq.b32 _p6,_r1153,_r2;mov.b32 _r1149,_r1;@_p6 bra _L3;mov.b32 _r186,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r184,0; vote.sync.ballot.b32 _r185,vote,_r186; }mov.u32 _r187,%%lanemask_lt;and.b32 _r188,_r187,_r185;popc.b32 _r1149,_r188;setp.eq.b32 _p7,_r2,0;@_p7 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r191,0;mov.b32 _r1147,_r191;mov.b32 _r1148,_r191;_L4: .pragma "nounroll";setp.eq.b32 _p8,_r3,_r1148;selp.b32 _r190,1,0,_p8;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r190,0; setp.ne.u32 part,_r191,0;@part barrier.red.popc.u32 _r189,_r191,_r191,vote; @!part barrier.red.popc.u32 _r189,0,vote; }setp.lt.u32 _p9,_r1148,_r3;
-selp.b32 _r192,_r189,0,_p9;add.s32 _r1149,_r192,_r1149;add.s32 _r1148,_r1148,1;add.s32 _r1147,_r1147,32;setp.lt.u32 _p10,_r1147,_r2;@_p10 bra _L4;_L3: mov.u32 _r1150,%5;mov.b32 _r1152,_r1151;_L2:
-mov.b32 _r194,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r194,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r193,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r193,0,vote; }
-shr.u64 _d84,_d1,59;setp.ne.b64 _p11,_d84,7;setp.ne.b64 _p12,_d84,0;selp.b32 _r195,11,1,_p12;selp.b32 _r1200,_r195,1,_p11;and.b64 _d85,_d1,-72057594037927936;setp.ne.b64 _p13,_d85,4539628424389459968;
-setp.eq.b64 _p14,_d88,0;or.pred _p15,_p13,_p14;@_p15 bra _L5;mov.b32 _r166,%3;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d90,_d88,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d89},[_d90];
-setp.eq.b32 _p16,_r166,-1;shr.u64 _d91,_d1,48;cvt.u32.u64 _r198,_d91;and.b32 _r5,_r198,255;selp.b32 _r7,_r5,_r166,_p16;shr.u64 _d92,_d89,41;cvt.u32.u64 _r8,_d92;cvt.u32.u64 _r9,_d1;
-setp.ne.b32 _p17,_r8,_r9;setp.gt.u32 _p18,_r7,_r5;selp.b32 _r199,5,26,_p18;selp.b32 _r1200,2,_r199,_p17;or.pred _p19,_p17,_p18;selp.b32 _r197,1,0,_p19;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r197,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r196,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r196,0,vote; }setp.eq.b32 _p20,_r196,0;
-setp.eq.b32 _p495,_r1149,0;setp.ne.b32 _p496,_r1149,0;@_p20 bra _L6;@_p496 bra _L7;setp.eq.b32 _p21,_r1200,26;selp.b32 _r200,2,_r1200,_p21;st.shared.u32 [_r1150],_r200;_L7: selp.b32 _r202,1,0,_p495;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r202,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r201,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r201,0,vote; }
-ld.shared.u32 _r203,[_r1150];mov.b32 _r205,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r205,0; setp.ne.u32 part,_r1151,0;
-@part barrier.red.popc.u32 _r204,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r204,0,vote; }setp.gt.u32 _p22,_r203,25;selp.b32 _r1200,24,_r203,_p22;_L6: setp.ne.b32 _p23,_r1200,26;@_p23 bra _L5;
-{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d89; }selp.b32 _r6,0,_r166,_p16;setp.eq.b32 _p24,_r6,_r7;mov.b32 _r1170,-1;@_p24 bra _L8;@_p496 bra _L9;mov.b32 _r1169,-1;@_p17 bra _L10;and.b32 _r206,_r4,32;
-setp.ne.b32 _p25,_r206,0;mov.b32 _r1155,-1;@_p25 bra _L11;ld.b32 _r10,[_d2+248];mov.b32 _r1155,0;mov.b32 _r1154,_r1155;bra.uni _L12;_L13: selp.b32 _r251,1,0,_p58;and.b32 _r252,_r14,31;
-shl.b32 _r253,_r251,_r252;or.b32 _r1155,_r253,_r17;add.s32 _r1154,_r1154,4;setp.le.u32 _p59,_r1154,_r5;@_p59 bra _L12;bra.uni _L11;_L12: .pragma "nounroll";setp.ne.b32 _p26,_r10,0;
-min.u32 _r11,_r5,_r1154;mul.wide.u32 _d109,_r11,640;add.s64 _d94,_d2,_d109;ld.relaxed.gpu.global.u64 _d93,[_d94];add.s64 _d96,_d94,384;ld.relaxed.gpu.global.u64 _d95,[_d96];add.s32 _r207,_r1154,1;
-min.u32 _r12,_r5,_r207;mul.wide.u32 _d110,_r12,640;add.s64 _d98,_d2,_d110;ld.relaxed.gpu.global.u64 _d97,[_d98];add.s64 _d100,_d98,384;ld.relaxed.gpu.global.u64 _d99,[_d100];add.s32 _r208,_r1154,2;
-min.u32 _r13,_r5,_r208;mul.wide.u32 _d111,_r13,640;add.s64 _d102,_d2,_d111;ld.relaxed.gpu.global.u64 _d101,[_d102];add.s64 _d104,_d102,384;ld.relaxed.gpu.global.u64 _d103,[_d104];
-add.s32 _r209,_r1154,3;min.u32 _r14,_r5,_r209;mul.wide.u32 _d112,_r14,640;add.s64 _d106,_d2,_d112;ld.relaxed.gpu.global.u64 _d105,[_d106];add.s64 _d108,_d106,384;
-ld.relaxed.gpu.global.u64 _d107,[_d108];shr.u64 _d3,_d93,32;{ .reg .b32 tmp; mov.b64 {tmp,_r210},_d93; }setp.lt.u64 _p27,_d95,4294967296;cvt.u32.u64 _r211,_d95;sub.s32 _r212,_r211,_r210;
-setp.gt.s32 _p28,_r212,-1;and.pred _p498,_p27,_p28;and.pred _p29,_p26,_p498;@_p29 bra _L14;bra.uni _L15;_L14: add.s64 _d114,_d94,512;ld.relaxed.gpu.global.u64 _d113,[_d114];cvt.u32.u64 _r214,_d113;
-shr.u64 _d116,_d113,32;{ .reg .b32 tmp; mov.b64 {tmp,_r215},_d113; }setp.eq.b64 _p30,_d116,_d3;sub.s32 _r216,_r215,_r214;add.s64 _d115,_d94,548;ld.relaxed.gpu.global.u32 _r213,[_d115];
-setp.eq.b32 _p31,_r213,0;selp.b64 _d117,252,248,_p31;add.s64 _d118,_d94,_d117;ld.b32 _r217,[_d118];setp.ge.u32 _p32,_r216,_r217;and.pred _p498,_p30,_p32;_L15: @_p498 bra _L16;bra.uni _L17;_L16:
-add.s64 _d119,_d94,520;or.b64 _d120,_d3,4294967296;st.relaxed.gpu.global.u64 [_d119],_d120;_L17: setp.eq.b32 _p33,_r10,0;shr.u64 _d4,_d97,32;{ .reg .b32 tmp; mov.b64 {tmp,_r221},_d97; }
-setp.gt.u64 _p35,_d99,4294967295;cvt.u32.u64 _r222,_d99;sub.s32 _r223,_r222,_r221;setp.lt.s32 _p36,_r223,0;or.pred _p37,_p35,_p36;or.pred _p38,_p33,_p37;not.pred _p499,_p37;@_p38 bra _L18;
-add.s64 _d122,_d98,512;ld.relaxed.gpu.global.u64 _d121,[_d122];cvt.u32.u64 _r225,_d121;shr.u64 _d124,_d121,32;{ .reg .b32 tmp; mov.b64 {tmp,_r226},_d121; }setp.eq.b64 _p39,_d124,_d4;
-sub.s32 _r227,_r226,_r225;add.s64 _d123,_d98,548;ld.relaxed.gpu.global.u32 _r224,[_d123];setp.eq.b32 _p40,_r224,0;selp.b64 _d125,252,248,_p40;add.s64 _d126,_d98,_d125;ld.b32 _r228,[_d126];
-setp.ge.u32 _p41,_r227,_r228;and.pred _p499,_p39,_p41;_L18: not.pred _p42,_p499;@_p42 bra _L19;add.s64 _d127,_d98,520;or.b64 _d128,_d4,4294967296;st.relaxed.gpu.global.u64 [_d127],_d128;_L19:
-shr.u64 _d5,_d101,32;{ .reg .b32 tmp; mov.b64 {tmp,_r232},_d101; }setp.gt.u64 _p43,_d103,4294967295;cvt.u32.u64 _r233,_d103;sub.s32 _r234,_r233,_r232;setp.lt.s32 _p44,_r234,0;or.pred _p45,_p43,_p44;
-or.pred _p46,_p33,_p45;not.pred _p500,_p45;@_p46 bra _L20;add.s64 _d130,_d102,512;ld.relaxed.gpu.global.u64 _d129,[_d130];cvt.u32.u64 _r236,_d129;shr.u64 _d132,_d129,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r237},_d129; }setp.eq.b64 _p47,_d132,_d5;sub.s32 _r238,_r237,_r236;add.s64 _d131,_d102,548;ld.relaxed.gpu.global.u32 _r235,[_d131];setp.eq.b32 _p48,_r235,0;
-selp.b64 _d133,252,248,_p48;add.s64 _d134,_d102,_d133;ld.b32 _r239,[_d134];setp.ge.u32 _p49,_r238,_r239;and.pred _p500,_p47,_p49;_L20: not.pred _p50,_p500;@_p50 bra _L21;add.s64 _d135,_d102,520;
-or.b64 _d136,_d5,4294967296;st.relaxed.gpu.global.u64 [_d135],_d136;_L21: shr.u64 _d6,_d105,32;{ .reg .b32 tmp; mov.b64 {tmp,_r243},_d105; }setp.gt.u64 _p51,_d107,4294967295;cvt.u32.u64 _r244,_d107;
-sub.s32 _r245,_r244,_r243;setp.lt.s32 _p52,_r245,0;or.pred _p53,_p51,_p52;or.pred _p54,_p33,_p53;not.pred _p501,_p53;@_p54 bra _L22;add.s64 _d138,_d106,512;ld.relaxed.gpu.global.u64 _d137,[_d138];
-cvt.u32.u64 _r247,_d137;shr.u64 _d140,_d137,32;{ .reg .b32 tmp; mov.b64 {tmp,_r248},_d137; }setp.eq.b64 _p55,_d140,_d6;sub.s32 _r249,_r248,_r247;add.s64 _d139,_d106,548;
-ld.relaxed.gpu.global.u32 _r246,[_d139];setp.eq.b32 _p56,_r246,0;selp.b64 _d141,252,248,_p56;add.s64 _d142,_d106,_d141;ld.b32 _r250,[_d142];setp.ge.u32 _p57,_r249,_r250;and.pred _p501,_p55,_p57;_L22:
-not.pred _p34,_p498;selp.b32 _r218,1,0,_p34;and.b32 _r219,_r11,31;shl.b32 _r220,_r218,_r219;or.b32 _r15,_r220,_r1155;selp.b32 _r229,1,0,_p42;and.b32 _r230,_r12,31;shl.b32 _r231,_r229,_r230;
-or.b32 _r16,_r231,_r15;selp.b32 _r240,1,0,_p50;and.b32 _r241,_r13,31;shl.b32 _r242,_r240,_r241;or.b32 _r17,_r242,_r16;not.pred _p58,_p501;@_p58 bra _L13;add.s64 _d143,_d106,520;
-or.b64 _d144,_d6,4294967296;st.relaxed.gpu.global.u64 [_d143],_d144;bra.uni _L13;_L11: setp.eq.b32 _p60,_r1155,0;mov.b32 _r1169,0;@_p60 bra _L10;mov.b32 _r1156,0;bra.uni _L23;_L24: fence.acq_rel.gpu;
-_L25: shr.u32 _r379,_r377,8;prmt.b32 _r380,_r20,0,0x123U;shr.u32 _r381,_r380,8;cvt.u64.u32 _d200,_r381;shl.b64 _d201,_d200,32;cvt.u64.u32 _d202,_r379;or.b64 _d199,_d201,_d202;
-st.mmio.relaxed.sys.global.u64 [_d9],_d199;_L26: sub.s32 _r383,_r1162,_r23;mul.wide.u32 _d205,_r383,8;not.b64 _d206,_d205;mov.u32 _r382,%%lanemask_lt; shr.u32 _r382,_r382,31;cvt.u64.u32 _d207,_r382;
-or.b64 _d204,_d207,_d206;atom.release.gpu.global.add.u64 _d203,[_d146],_d204;_L27: add.s32 _r1156,_r18,1;setp.eq.b32 _p112,_r18,_r5;mov.b32 _r1169,_r1155;@_p112 bra _L10;_L23: .pragma "nounroll";
-mov.b32 _r18,_r1156;and.b32 _r254,_r18,31;shr.u32 _r255,_r1155,_r254;and.b32 _r256,_r255,1;setp.ne.b32 _p61,_r256,0;not.pred _p62,_p61;@_p62 bra _L27;mul.wide.u32 _d147,_r18,640;
+mov.u32 _r173,%%ntid.z;mul.lo.s32 _r2,_r175,_r173;@_p4 bra _L0;bra.uni _L1;_L0: and.b32 _r177,_r1,-128;sub.s32 _r178,_r2,_r177;min.u32 _r1135,_r178,128;and.b32 _r179,_r1135,31;setp.eq.b32 _p5,_r179,0;
+and.b32 _r180,_r1135,224;add.s32 _r181,_r180,32;selp.b32 _r1133,_r1135,_r181,_p5;shr.u32 _r182,_r1,7;sub.s32 _r1134,15,_r182;and.b32 _r1131,_r1,127;mov.u32 _r176,%5;shl.b32 _r183,_r182,3;
+add.s32 _r1132,_r183,_r176;bra.uni _L2;_L1: mov.b32 _r184,1;mov.b32 _r1133,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r184,0; setp.ne.u32 part,_r1133,0;
+@part barrier.red.popc.u32 _r1135,_r1133,_r1133,vote; @!part barrier.red.popc.u32 _r1135,0,vote; }setp.eq.b32 _p6,_r1135,_r2;mov.b32 _r1131,_r1;@_p6 bra _L3;mov.b32 _r186,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r184,0; vote.sync.ballot.b32 _r185,vote,_r186; }mov.u32 _r187,%%lanemask_lt;and.b32 _r188,_r187,_r185;popc.b32 _r1131,_r188;setp.eq.b32 _p7,_r2,0;@_p7 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r191,0;mov.b32 _r1129,_r191;mov.b32 _r1130,_r191;_L4: .pragma "nounroll";setp.eq.b32 _p8,_r3,_r1130;selp.b32 _r190,1,0,_p8;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r190,0; setp.ne.u32 part,_r191,0;@part barrier.red.popc.u32 _r189,_r191,_r191,vote; @!part barrier.red.popc.u32 _r189,0,vote; }setp.lt.u32 _p9,_r1130,_r3;
+selp.b32 _r192,_r189,0,_p9;add.s32 _r1131,_r192,_r1131;add.s32 _r1130,_r1130,1;add.s32 _r1129,_r1129,32;setp.lt.u32 _p10,_r1129,_r2;@_p10 bra _L4;_L3: mov.u32 _r1132,%5;mov.b32 _r1134,_r1133;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r1133,0; @part barrier.sync _r1134,_r1133; @!part barrier.sync 0; }shr.u64 _d84,_d1,59;setp.ne.b64 _p11,_d84,7;setp.ne.b64 _p12,_d84,0;selp.b32 _r193,11,1,_p12;
+selp.b32 _r1182,_r193,1,_p11;and.b64 _d85,_d1,-72057594037927936;setp.ne.b64 _p13,_d85,4539628424389459968;setp.eq.b64 _p14,_d88,0;or.pred _p15,_p13,_p14;@_p15 bra _L5;mov.b32 _r166,%3;
+ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d90,_d88,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d89},[_d90];setp.eq.b32 _p16,_r166,-1;shr.u64 _d91,_d1,48;cvt.u32.u64 _r196,_d91;
+and.b32 _r5,_r196,255;selp.b32 _r7,_r5,_r166,_p16;shr.u64 _d92,_d89,41;cvt.u32.u64 _r8,_d92;cvt.u32.u64 _r9,_d1;setp.ne.b32 _p17,_r8,_r9;setp.gt.u32 _p18,_r7,_r5;selp.b32 _r197,5,26,_p18;
+selp.b32 _r1182,2,_r197,_p17;or.pred _p19,_p17,_p18;selp.b32 _r195,1,0,_p19;{ .reg .pred vote,part; setp.ne.u32 vote,_r195,0; setp.ne.u32 part,_r1133,0;
+@part barrier.red.popc.u32 _r194,_r1134,_r1133,vote; @!part barrier.red.popc.u32 _r194,0,vote; }setp.eq.b32 _p20,_r194,0;setp.eq.b32 _p495,_r1131,0;setp.ne.b32 _p496,_r1131,0;@_p20 bra _L6;
+@_p496 bra _L7;setp.eq.b32 _p21,_r1182,26;selp.b32 _r198,2,_r1182,_p21;st.shared.u32 [_r1132],_r198;_L7: selp.b32 _r200,1,0,_p495;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r200,0; setp.ne.u32 part,_r1133,0;@part barrier.red.popc.u32 _r199,_r1134,_r1133,vote; @!part barrier.red.popc.u32 _r199,0,vote; }
+ld.shared.u32 _r201,[_r1132];{ .reg .pred part; setp.ne.u32 part,_r1133,0; @part barrier.sync _r1134,_r1133; @!part barrier.sync 0; }setp.gt.u32 _p22,_r201,25;selp.b32 _r1182,24,_r201,_p22;_L6:
+setp.ne.b32 _p23,_r1182,26;@_p23 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d89; }selp.b32 _r6,0,_r166,_p16;setp.eq.b32 _p24,_r6,_r7;mov.b32 _r1152,-1;@_p24 bra _L8;@_p496 bra _L9;mov.b32 _r1151,-1;
+@_p17 bra _L10;and.b32 _r202,_r4,32;setp.ne.b32 _p25,_r202,0;mov.b32 _r1137,-1;@_p25 bra _L11;ld.b32 _r10,[_d2+248];mov.b32 _r1137,0;mov.b32 _r1136,_r1137;bra.uni _L12;_L13: selp.b32 _r247,1,0,_p58;
+and.b32 _r248,_r14,31;shl.b32 _r249,_r247,_r248;or.b32 _r1137,_r249,_r17;add.s32 _r1136,_r1136,4;setp.le.u32 _p59,_r1136,_r5;@_p59 bra _L12;bra.uni _L11;_L12: .pragma "nounroll";
+setp.ne.b32 _p26,_r10,0;min.u32 _r11,_r5,_r1136;mul.wide.u32 _d109,_r11,640;add.s64 _d94,_d2,_d109;ld.relaxed.gpu.global.u64 _d93,[_d94];add.s64 _d96,_d94,384;ld.relaxed.gpu.global.u64 _d95,[_d96];
+add.s32 _r203,_r1136,1;min.u32 _r12,_r5,_r203;mul.wide.u32 _d110,_r12,640;add.s64 _d98,_d2,_d110;ld.relaxed.gpu.global.u64 _d97,[_d98];add.s64 _d100,_d98,384;ld.relaxed.gpu.global.u64 _d99,[_d100];
+add.s32 _r204,_r1136,2;min.u32 _r13,_r5,_r204;mul.wide.u32 _d111,_r13,640;add.s64 _d102,_d2,_d111;ld.relaxed.gpu.global.u64 _d101,[_d102];add.s64 _d104,_d102,384;
+ld.relaxed.gpu.global.u64 _d103,[_d104];add.s32 _r205,_r1136,3;min.u32 _r14,_r5,_r205;mul.wide.u32 _d112,_r14,640;add.s64 _d106,_d2,_d112;ld.relaxed.gpu.global.u64 _d105,[_d106];
+add.s64 _d108,_d106,384;ld.relaxed.gpu.global.u64 _d107,[_d108];shr.u64 _d3,_d93,32;{ .reg .b32 tmp; mov.b64 {tmp,_r206},_d93; }setp.lt.u64 _p27,_d95,4294967296;cvt.u32.u64 _r207,_d95;
+sub.s32 _r208,_r207,_r206;setp.gt.s32 _p28,_r208,-1;and.pred _p498,_p27,_p28;and.pred _p29,_p26,_p498;@_p29 bra _L14;bra.uni _L15;_L14: add.s64 _d114,_d94,512;ld.relaxed.gpu.global.u64 _d113,[_d114];
+cvt.u32.u64 _r210,_d113;shr.u64 _d116,_d113,32;{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d113; }setp.eq.b64 _p30,_d116,_d3;sub.s32 _r212,_r211,_r210;add.s64 _d115,_d94,548;
+ld.relaxed.gpu.global.u32 _r209,[_d115];setp.eq.b32 _p31,_r209,0;selp.b64 _d117,252,248,_p31;add.s64 _d118,_d94,_d117;ld.b32 _r213,[_d118];setp.ge.u32 _p32,_r212,_r213;and.pred _p498,_p30,_p32;_L15:
+@_p498 bra _L16;bra.uni _L17;_L16: add.s64 _d119,_d94,520;or.b64 _d120,_d3,4294967296;st.relaxed.gpu.global.u64 [_d119],_d120;_L17: setp.eq.b32 _p33,_r10,0;shr.u64 _d4,_d97,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r217},_d97; }setp.gt.u64 _p35,_d99,4294967295;cvt.u32.u64 _r218,_d99;sub.s32 _r219,_r218,_r217;setp.lt.s32 _p36,_r219,0;or.pred _p37,_p35,_p36;or.pred _p38,_p33,_p37;
+not.pred _p499,_p37;@_p38 bra _L18;add.s64 _d122,_d98,512;ld.relaxed.gpu.global.u64 _d121,[_d122];cvt.u32.u64 _r221,_d121;shr.u64 _d124,_d121,32;{ .reg .b32 tmp; mov.b64 {tmp,_r222},_d121; }
+setp.eq.b64 _p39,_d124,_d4;sub.s32 _r223,_r222,_r221;add.s64 _d123,_d98,548;ld.relaxed.gpu.global.u32 _r220,[_d123];setp.eq.b32 _p40,_r220,0;selp.b64 _d125,252,248,_p40;add.s64 _d126,_d98,_d125;
+ld.b32 _r224,[_d126];setp.ge.u32 _p41,_r223,_r224;and.pred _p499,_p39,_p41;_L18: not.pred _p42,_p499;@_p42 bra _L19;add.s64 _d127,_d98,520;or.b64 _d128,_d4,4294967296;
+st.relaxed.gpu.global.u64 [_d127],_d128;_L19: shr.u64 _d5,_d101,32;{ .reg .b32 tmp; mov.b64 {tmp,_r228},_d101; }setp.gt.u64 _p43,_d103,4294967295;cvt.u32.u64 _r229,_d103;sub.s32 _r230,_r229,_r228;
+setp.lt.s32 _p44,_r230,0;or.pred _p45,_p43,_p44;or.pred _p46,_p33,_p45;not.pred _p500,_p45;@_p46 bra _L20;add.s64 _d130,_d102,512;ld.relaxed.gpu.global.u64 _d129,[_d130];cvt.u32.u64 _r232,_d129;
+shr.u64 _d132,_d129,32;{ .reg .b32 tmp; mov.b64 {tmp,_r233},_d129; }setp.eq.b64 _p47,_d132,_d5;sub.s32 _r234,_r233,_r232;add.s64 _d131,_d102,548;ld.relaxed.gpu.global.u32 _r231,[_d131];
+setp.eq.b32 _p48,_r231,0;selp.b64 _d133,252,248,_p48;add.s64 _d134,_d102,_d133;ld.b32 _r235,[_d134];setp.ge.u32 _p49,_r234,_r235;and.pred _p500,_p47,_p49;_L20: not.pred _p50,_p500;@_p50 bra _L21;
+add.s64 _d135,_d102,520;or.b64 _d136,_d5,4294967296;st.relaxed.gpu.global.u64 [_d135],_d136;_L21: shr.u64 _d6,_d105,32;{ .reg .b32 tmp; mov.b64 {tmp,_r239},_d105; }setp.gt.u64 _p51,_d107,4294967295;
+cvt.u32.u64 _r240,_d107;sub.s32 _r241,_r240,_r239;setp.lt.s32 _p52,_r241,0;or.pred _p53,_p51,_p52;or.pred _p54,_p33,_p53;not.pred _p501,_p53;@_p54 bra _L22;add.s64 _d138,_d106,512;
+ld.relaxed.gpu.global.u64 _d137,[_d138];cvt.u32.u64 _r243,_d137;shr.u64 _d140,_d137,32;{ .reg .b32 tmp; mov.b64 {tmp,_r244},_d137; }setp.eq.b64 _p55,_d140,_d6;sub.s32 _r245,_r244,_r243;
+add.s64 _d139,_d106,548;ld.relaxed.gpu.global.u32 _r242,[_d139];setp.eq.b32 _p56,_r242,0;selp.b64 _d141,252,248,_p56;add.s64 _d142,_d106,_d141;ld.b32 _r246,[_d142];setp.ge.u32 _p57,_r245,_r246;
+and.pred _p501,_p55,_p57;_L22: not.pred _p34,_p498;selp.b32 _r214,1,0,_p34;and.b32 _r215,_r11,31;shl.b32 _r216,_r214,_r215;or.b32 _r15,_r216,_r1137;selp.b32 _r225,1,0,_p42;and.b32 _r226,_r12,31;
+shl.b32 _r227,_r225,_r226;or.b32 _r16,_r227,_r15;selp.b32 _r236,1,0,_p50;and.b32 _r237,_r13,31;shl.b32 _r238,_r236,_r237;or.b32 _r17,_r238,_r16;not.pred _p58,_p501;@_p58 bra _L13;
+add.s64 _d143,_d106,520;or.b64 _d144,_d6,4294967296;st.relaxed.gpu.global.u64 [_d143],_d144;bra.uni _L13;_L11: setp.eq.b32 _p60,_r1137,0;mov.b32 _r1151,0;@_p60 bra _L10;mov.b32 _r1138,0;bra.uni _L23;
+_L24: fence.acq_rel.gpu;_L25: shr.u32 _r375,_r373,8;prmt.b32 _r376,_r20,0,0x123U;shr.u32 _r377,_r376,8;cvt.u64.u32 _d200,_r377;shl.b64 _d201,_d200,32;cvt.u64.u32 _d202,_r375;or.b64 _d199,_d201,_d202;
+st.mmio.relaxed.sys.global.u64 [_d9],_d199;_L26: sub.s32 _r379,_r1144,_r23;mul.wide.u32 _d205,_r379,8;not.b64 _d206,_d205;mov.u32 _r378,%%lanemask_lt; shr.u32 _r378,_r378,31;cvt.u64.u32 _d207,_r378;
+or.b64 _d204,_d207,_d206;atom.release.gpu.global.add.u64 _d203,[_d146],_d204;_L27: add.s32 _r1138,_r18,1;setp.eq.b32 _p112,_r18,_r5;mov.b32 _r1151,_r1137;@_p112 bra _L10;_L23: .pragma "nounroll";
+mov.b32 _r18,_r1138;and.b32 _r250,_r18,31;shr.u32 _r251,_r1137,_r250;and.b32 _r252,_r251,1;setp.ne.b32 _p61,_r252,0;not.pred _p62,_p61;@_p62 bra _L27;mul.wide.u32 _d147,_r18,640;
 add.s64 _d146,_d2,_d147;ld.relaxed.gpu.global.u64 _d145,[_d146];and.b64 _d148,_d145,4294967288;setp.ne.b64 _p63,_d148,0;@_p63 bra _L28;bra.uni _L27;_L28: ld.b64 _d7,[_d146+136];
-ld.v2.b64 {_d8,_d9},[_d146+144];ld.v4.b32 {_r19,_r20,_r21,_r257},[_d146+160];mov.b64 _d150,2;atom.release.gpu.global.or.b64 _d149,[_d146],_d150;and.b64 _d151,_d149,2;setp.ne.b64 _p64,_d151,0;
+ld.v2.b64 {_d8,_d9},[_d146+144];ld.v4.b32 {_r19,_r20,_r21,_r253},[_d146+160];mov.b64 _d150,2;atom.release.gpu.global.or.b64 _d149,[_d146],_d150;and.b64 _d151,_d149,2;setp.ne.b64 _p64,_d151,0;
 @_p64 bra _L27;and.b64 _d152,_d149,1;setp.ne.b64 _p65,_d152,0;not.pred _p66,_p65;@_p66 bra _L29;mov.u64 _d765,%%globaltimer;ld.relaxed.gpu.global.u64 _d153,[_d146];and.b64 _d154,_d153,1;
 setp.ne.b64 _p67,_d154,0;not.pred _p68,_p67;@_p68 bra _L29;bra.uni _L30;_L29: mov.b64 _d167,3;atom.acquire.gpu.global.xor.b64 _d166,[_d146],_d167;{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d166; }
-cvt.u32.u64 _r259,_d166;shr.u32 _r260,_r259,3;sub.s32 _r23,_r22,_r260;shr.u64 _d168,_d166,2;and.b64 _d169,_d168,1;setp.ne.b64 _p76,_d169,0;setp.eq.b32 _p77,_r260,0;or.pred _p78,_p76,_p77;
-mov.b32 _r1162,_r23;@_p78 bra _L31;bra.uni _L32;_L31: setp.eq.b32 _p109,_r1162,_r23;@_p109 bra _L26;and.b32 _r42,_r21,1;setp.eq.b32 _p110,_r42,0;@_p110 bra _L33;bra.uni _L34;_L33: fence.acq_rel.gpu;
-bra.uni _L35;_L36: setp.lt.s32 _p108,_r1160,0;@_p108 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";add.s32 _r24,_r19,-1;and.b32 _r261,_r1162,_r24;shr.u32 _r262,_r261,5;mul.wide.u32 _d186,_r262,8;
-add.s64 _d171,_d7,_d186;ld.relaxed.gpu.global.u64 _d170,[_d171];add.s32 _r263,_r1162,32;and.b32 _r264,_r263,_r24;shr.u32 _r265,_r264,5;mul.wide.u32 _d187,_r265,8;add.s64 _d173,_d7,_d187;
-ld.relaxed.gpu.global.u64 _d172,[_d173];add.s32 _r266,_r1162,64;and.b32 _r267,_r266,_r24;shr.u32 _r268,_r267,5;mul.wide.u32 _d188,_r268,8;add.s64 _d175,_d7,_d188;
-ld.relaxed.gpu.global.u64 _d174,[_d175];add.s32 _r269,_r1162,96;and.b32 _r270,_r269,_r24;shr.u32 _r271,_r270,5;mul.wide.u32 _d189,_r271,8;add.s64 _d177,_d7,_d189;
-ld.relaxed.gpu.global.u64 _d176,[_d177];add.s32 _r272,_r1162,128;and.b32 _r273,_r272,_r24;shr.u32 _r274,_r273,5;mul.wide.u32 _d190,_r274,8;add.s64 _d179,_d7,_d190;
-ld.relaxed.gpu.global.u64 _d178,[_d179];add.s32 _r275,_r1162,160;and.b32 _r276,_r275,_r24;shr.u32 _r277,_r276,5;mul.wide.u32 _d191,_r277,8;add.s64 _d181,_d7,_d191;
-ld.relaxed.gpu.global.u64 _d180,[_d181];add.s32 _r278,_r1162,192;and.b32 _r279,_r278,_r24;shr.u32 _r280,_r279,5;mul.wide.u32 _d192,_r280,8;add.s64 _d183,_d7,_d192;
-ld.relaxed.gpu.global.u64 _d182,[_d183];add.s32 _r281,_r1162,224;and.b32 _r282,_r281,_r24;shr.u32 _r283,_r282,5;mul.wide.u32 _d193,_r283,8;add.s64 _d185,_d7,_d193;
-ld.relaxed.gpu.global.u64 _d184,[_d185];cvt.u32.u64 _r284,_d170;max.u32 _r32,_r19,32;and.b32 _r285,_r1162,_r32;setp.ne.b32 _p79,_r285,0;selp.b32 _r286,-1,0,_p79;xor.b32 _r287,_r284,_r286;
-and.b32 _r288,_r1162,31;shr.u32 _r289,_r287,_r288;not.b32 _r33,_r289;setp.eq.b32 _p80,_r33,0;mov.b32 _r1158,32;@_p80 bra _L37;add.s32 _r290,_r33,-1;not.b32 _r291,_r33;and.b32 _r292,_r291,_r290;
-popc.b32 _r1158,_r292;_L37: and.b32 _r31,_r1162,-32;add.s32 _r1162,_r1158,_r1162;sub.s32 _r293,_r1162,_r31;add.s32 _r294,_r293,-32;setp.lt.s32 _p81,_r294,0;@_p81 bra _L38;cvt.u32.u64 _r295,_d172;
-and.b32 _r296,_r1162,_r32;setp.ne.b32 _p82,_r296,0;selp.b32 _r297,-1,0,_p82;xor.b32 _r298,_r295,_r297;and.b32 _r299,_r1162,31;shr.u32 _r300,_r298,_r299;not.b32 _r35,_r300;setp.eq.b32 _p83,_r35,0;
-mov.b32 _r1161,32;@_p83 bra _L39;add.s32 _r301,_r35,-1;not.b32 _r302,_r35;and.b32 _r303,_r302,_r301;popc.b32 _r1161,_r303;_L39: add.s32 _r1162,_r1161,_r1162;_L38: sub.s32 _r304,_r1162,_r31;
-add.s32 _r305,_r304,-64;setp.lt.s32 _p84,_r305,0;@_p84 bra _L40;cvt.u32.u64 _r25,_d174;and.b32 _r306,_r1162,_r32;setp.ne.b32 _p85,_r306,0;selp.b32 _r307,-1,0,_p85;xor.b32 _r308,_r25,_r307;
-and.b32 _r309,_r1162,31;shr.u32 _r310,_r308,_r309;not.b32 _r36,_r310;setp.eq.b32 _p86,_r36,0;mov.b32 _r1163,32;@_p86 bra _L41;add.s32 _r311,_r36,-1;not.b32 _r312,_r36;and.b32 _r313,_r312,_r311;
-popc.b32 _r1163,_r313;_L41: add.s32 _r1162,_r1163,_r1162;_L40: sub.s32 _r314,_r1162,_r31;add.s32 _r315,_r314,-96;setp.lt.s32 _p87,_r315,0;@_p87 bra _L42;cvt.u32.u64 _r26,_d176;
-and.b32 _r316,_r1162,_r32;setp.ne.b32 _p88,_r316,0;selp.b32 _r317,-1,0,_p88;xor.b32 _r318,_r26,_r317;and.b32 _r319,_r1162,31;shr.u32 _r320,_r318,_r319;not.b32 _r37,_r320;setp.eq.b32 _p89,_r37,0;
-mov.b32 _r1164,32;@_p89 bra _L43;add.s32 _r321,_r37,-1;not.b32 _r322,_r37;and.b32 _r323,_r322,_r321;popc.b32 _r1164,_r323;_L43: add.s32 _r1162,_r1164,_r1162;_L42: sub.s32 _r324,_r1162,_r31;
-add.s32 _r325,_r324,-128;setp.lt.s32 _p90,_r325,0;@_p90 bra _L44;cvt.u32.u64 _r27,_d178;and.b32 _r326,_r1162,_r32;setp.ne.b32 _p91,_r326,0;selp.b32 _r327,-1,0,_p91;xor.b32 _r328,_r27,_r327;
-and.b32 _r329,_r1162,31;shr.u32 _r330,_r328,_r329;not.b32 _r38,_r330;setp.eq.b32 _p92,_r38,0;mov.b32 _r1165,32;@_p92 bra _L45;add.s32 _r331,_r38,-1;not.b32 _r332,_r38;and.b32 _r333,_r332,_r331;
-popc.b32 _r1165,_r333;_L45: add.s32 _r1162,_r1165,_r1162;_L44: sub.s32 _r334,_r1162,_r31;add.s32 _r335,_r334,-160;setp.lt.s32 _p93,_r335,0;@_p93 bra _L46;cvt.u32.u64 _r28,_d180;
-and.b32 _r336,_r1162,_r32;setp.ne.b32 _p94,_r336,0;selp.b32 _r337,-1,0,_p94;xor.b32 _r338,_r28,_r337;and.b32 _r339,_r1162,31;shr.u32 _r340,_r338,_r339;not.b32 _r39,_r340;setp.eq.b32 _p95,_r39,0;
-mov.b32 _r1166,32;@_p95 bra _L47;add.s32 _r341,_r39,-1;not.b32 _r342,_r39;and.b32 _r343,_r342,_r341;popc.b32 _r1166,_r343;_L47: add.s32 _r1162,_r1166,_r1162;_L46: sub.s32 _r344,_r1162,_r31;
-add.s32 _r345,_r344,-192;setp.lt.s32 _p96,_r345,0;@_p96 bra _L48;cvt.u32.u64 _r29,_d182;and.b32 _r346,_r1162,_r32;setp.ne.b32 _p97,_r346,0;selp.b32 _r347,-1,0,_p97;xor.b32 _r348,_r29,_r347;
-and.b32 _r349,_r1162,31;shr.u32 _r350,_r348,_r349;not.b32 _r40,_r350;setp.eq.b32 _p98,_r40,0;mov.b32 _r1167,32;@_p98 bra _L49;add.s32 _r351,_r40,-1;not.b32 _r352,_r40;and.b32 _r353,_r352,_r351;
-popc.b32 _r1167,_r353;_L49: add.s32 _r1162,_r1167,_r1162;_L48: sub.s32 _r354,_r1162,_r31;add.s32 _r355,_r354,-224;setp.lt.s32 _p99,_r355,0;@_p99 bra _L50;cvt.u32.u64 _r30,_d184;
-and.b32 _r356,_r1162,_r32;setp.ne.b32 _p100,_r356,0;selp.b32 _r357,-1,0,_p100;xor.b32 _r358,_r30,_r357;and.b32 _r359,_r1162,31;shr.u32 _r360,_r358,_r359;not.b32 _r41,_r360;setp.eq.b32 _p101,_r41,0;
-mov.b32 _r1168,32;@_p101 bra _L51;add.s32 _r361,_r41,-1;not.b32 _r362,_r41;and.b32 _r363,_r362,_r361;popc.b32 _r1168,_r363;_L51: add.s32 _r1162,_r1168,_r1162;_L50: add.s32 _r364,_r31,256;
-setp.ne.b32 _p102,_r1162,_r364;sub.s32 _r1160,_r1162,_r22;setp.lt.s32 _p103,_r1160,0;and.pred _p104,_p102,_p103;@_p104 bra _L52;bra.uni _L36;_L52: and.b32 _r365,_r1162,31;or.b32 _r366,_r365,32;
-mov.b64 _d197,1;shl.b64 _d196,_d197,_r366;and.b32 _r367,_r1162,_r24;shr.u32 _r368,_r367,5;mul.wide.u32 _d198,_r368,8;add.s64 _d195,_d7,_d198;atom.relaxed.gpu.global.or.b64 _d194,[_d195],_d196;
-and.b32 _r369,_r1162,_r32;setp.ne.b32 _p105,_r369,0;cvt.u32.u64 _r370,_d194;selp.b32 _r371,-1,0,_p105;xor.b32 _r372,_r370,_r371;shr.u32 _r373,_r372,_r365;not.b32 _r34,_r373;setp.eq.b32 _p106,_r34,0;
-mov.b32 _r1159,32;@_p106 bra _L53;add.s32 _r374,_r34,-1;not.b32 _r375,_r34;and.b32 _r376,_r375,_r374;popc.b32 _r1159,_r376;_L53: setp.eq.b32 _p107,_r1159,0;@_p107 bra _L31;
-add.s32 _r1162,_r1159,_r1162;sub.s32 _r1160,_r1162,_r22;bra.uni _L36;_L30: mov.b32 _r1157,0;bra.uni _L54;_L55: ld.relaxed.gpu.global.u64 _d160,[_d146];and.b64 _d161,_d160,1;setp.ne.b64 _p72,_d161,0;
+cvt.u32.u64 _r255,_d166;shr.u32 _r256,_r255,3;sub.s32 _r23,_r22,_r256;shr.u64 _d168,_d166,2;and.b64 _d169,_d168,1;setp.ne.b64 _p76,_d169,0;setp.eq.b32 _p77,_r256,0;or.pred _p78,_p76,_p77;
+mov.b32 _r1144,_r23;@_p78 bra _L31;bra.uni _L32;_L31: setp.eq.b32 _p109,_r1144,_r23;@_p109 bra _L26;and.b32 _r42,_r21,1;setp.eq.b32 _p110,_r42,0;@_p110 bra _L33;bra.uni _L34;_L33: fence.acq_rel.gpu;
+bra.uni _L35;_L36: setp.lt.s32 _p108,_r1142,0;@_p108 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";add.s32 _r24,_r19,-1;and.b32 _r257,_r1144,_r24;shr.u32 _r258,_r257,5;mul.wide.u32 _d186,_r258,8;
+add.s64 _d171,_d7,_d186;ld.relaxed.gpu.global.u64 _d170,[_d171];add.s32 _r259,_r1144,32;and.b32 _r260,_r259,_r24;shr.u32 _r261,_r260,5;mul.wide.u32 _d187,_r261,8;add.s64 _d173,_d7,_d187;
+ld.relaxed.gpu.global.u64 _d172,[_d173];add.s32 _r262,_r1144,64;and.b32 _r263,_r262,_r24;shr.u32 _r264,_r263,5;mul.wide.u32 _d188,_r264,8;add.s64 _d175,_d7,_d188;
+ld.relaxed.gpu.global.u64 _d174,[_d175];add.s32 _r265,_r1144,96;and.b32 _r266,_r265,_r24;shr.u32 _r267,_r266,5;mul.wide.u32 _d189,_r267,8;add.s64 _d177,_d7,_d189;
+ld.relaxed.gpu.global.u64 _d176,[_d177];add.s32 _r268,_r1144,128;and.b32 _r269,_r268,_r24;shr.u32 _r270,_r269,5;mul.wide.u32 _d190,_r270,8;add.s64 _d179,_d7,_d190;
+ld.relaxed.gpu.global.u64 _d178,[_d179];add.s32 _r271,_r1144,160;and.b32 _r272,_r271,_r24;shr.u32 _r273,_r272,5;mul.wide.u32 _d191,_r273,8;add.s64 _d181,_d7,_d191;
+ld.relaxed.gpu.global.u64 _d180,[_d181];add.s32 _r274,_r1144,192;and.b32 _r275,_r274,_r24;shr.u32 _r276,_r275,5;mul.wide.u32 _d192,_r276,8;add.s64 _d183,_d7,_d192;
+ld.relaxed.gpu.global.u64 _d182,[_d183];add.s32 _r277,_r1144,224;and.b32 _r278,_r277,_r24;shr.u32 _r279,_r278,5;mul.wide.u32 _d193,_r279,8;add.s64 _d185,_d7,_d193;
+ld.relaxed.gpu.global.u64 _d184,[_d185];cvt.u32.u64 _r280,_d170;max.u32 _r32,_r19,32;and.b32 _r281,_r1144,_r32;setp.ne.b32 _p79,_r281,0;selp.b32 _r282,-1,0,_p79;xor.b32 _r283,_r280,_r282;
+and.b32 _r284,_r1144,31;shr.u32 _r285,_r283,_r284;not.b32 _r33,_r285;setp.eq.b32 _p80,_r33,0;mov.b32 _r1140,32;@_p80 bra _L37;add.s32 _r286,_r33,-1;not.b32 _r287,_r33;and.b32 _r288,_r287,_r286;
+popc.b32 _r1140,_r288;_L37: and.b32 _r31,_r1144,-32;add.s32 _r1144,_r1140,_r1144;sub.s32 _r289,_r1144,_r31;add.s32 _r290,_r289,-32;setp.lt.s32 _p81,_r290,0;@_p81 bra _L38;cvt.u32.u64 _r291,_d172;
+and.b32 _r292,_r1144,_r32;setp.ne.b32 _p82,_r292,0;selp.b32 _r293,-1,0,_p82;xor.b32 _r294,_r291,_r293;and.b32 _r295,_r1144,31;shr.u32 _r296,_r294,_r295;not.b32 _r35,_r296;setp.eq.b32 _p83,_r35,0;
+mov.b32 _r1143,32;@_p83 bra _L39;add.s32 _r297,_r35,-1;not.b32 _r298,_r35;and.b32 _r299,_r298,_r297;popc.b32 _r1143,_r299;_L39: add.s32 _r1144,_r1143,_r1144;_L38: sub.s32 _r300,_r1144,_r31;
+add.s32 _r301,_r300,-64;setp.lt.s32 _p84,_r301,0;@_p84 bra _L40;cvt.u32.u64 _r25,_d174;and.b32 _r302,_r1144,_r32;setp.ne.b32 _p85,_r302,0;selp.b32 _r303,-1,0,_p85;xor.b32 _r304,_r25,_r303;
+and.b32 _r305,_r1144,31;shr.u32 _r306,_r304,_r305;not.b32 _r36,_r306;setp.eq.b32 _p86,_r36,0;mov.b32 _r1145,32;@_p86 bra _L41;add.s32 _r307,_r36,-1;not.b32 _r308,_r36;and.b32 _r309,_r308,_r307;
+popc.b32 _r1145,_r309;_L41: add.s32 _r1144,_r1145,_r1144;_L40: sub.s32 _r310,_r1144,_r31;add.s32 _r311,_r310,-96;setp.lt.s32 _p87,_r311,0;@_p87 bra _L42;cvt.u32.u64 _r26,_d176;
+and.b32 _r312,_r1144,_r32;setp.ne.b32 _p88,_r312,0;selp.b32 _r313,-1,0,_p88;xor.b32 _r314,_r26,_r313;and.b32 _r315,_r1144,31;shr.u32 _r316,_r314,_r315;not.b32 _r37,_r316;setp.eq.b32 _p89,_r37,0;
+mov.b32 _r1146,32;@_p89 bra _L43;add.s32 _r317,_r37,-1;not.b32 _r318,_r37;and.b32 _r319,_r318,_r317;popc.b32 _r1146,_r319;_L43: add.s32 _r1144,_r1146,_r1144;_L42: sub.s32 _r320,_r1144,_r31;
+add.s32 _r321,_r320,-128;setp.lt.s32 _p90,_r321,0;@_p90 bra _L44;cvt.u32.u64 _r27,_d178;and.b32 _r322,_r1144,_r32;setp.ne.b32 _p91,_r322,0;selp.b32 _r323,-1,0,_p91;xor.b32 _r324,_r27,_r323;
+and.b32 _r325,_r1144,31;shr.u32 _r326,_r324,_r325;not.b32 _r38,_r326;setp.eq.b32 _p92,_r38,0;mov.b32 _r1147,32;@_p92 bra _L45;add.s32 _r327,_r38,-1;not.b32 _r328,_r38;and.b32 _r329,_r328,_r327;
+popc.b32 _r1147,_r329;_L45: add.s32 _r1144,_r1147,_r1144;_L44: sub.s32 _r330,_r1144,_r31;add.s32 _r331,_r330,-160;setp.lt.s32 _p93,_r331,0;@_p93 bra _L46;cvt.u32.u64 _r28,_d180;
+and.b32 _r332,_r1144,_r32;setp.ne.b32 _p94,_r332,0;selp.b32 _r333,-1,0,_p94;xor.b32 _r334,_r28,_r333;and.b32 _r335,_r1144,31;shr.u32 _r336,_r334,_r335;not.b32 _r39,_r336;setp.eq.b32 _p95,_r39,0;
+mov.b32 _r1148,32;@_p95 bra _L47;add.s32 _r337,_r39,-1;not.b32 _r338,_r39;and.b32 _r339,_r338,_r337;popc.b32 _r1148,_r339;_L47: add.s32 _r1144,_r1148,_r1144;_L46: sub.s32 _r340,_r1144,_r31;
+add.s32 _r341,_r340,-192;setp.lt.s32 _p96,_r341,0;@_p96 bra _L48;cvt.u32.u64 _r29,_d182;and.b32 _r342,_r1144,_r32;setp.ne.b32 _p97,_r342,0;selp.b32 _r343,-1,0,_p97;xor.b32 _r344,_r29,_r343;
+and.b32 _r345,_r1144,31;shr.u32 _r346,_r344,_r345;not.b32 _r40,_r346;setp.eq.b32 _p98,_r40,0;mov.b32 _r1149,32;@_p98 bra _L49;add.s32 _r347,_r40,-1;not.b32 _r348,_r40;and.b32 _r349,_r348,_r347;
+popc.b32 _r1149,_r349;_L49: add.s32 _r1144,_r1149,_r1144;_L48: sub.s32 _r350,_r1144,_r31;add.s32 _r351,_r350,-224;setp.lt.s32 _p99,_r351,0;@_p99 bra _L50;cvt.u32.u64 _r30,_d184;
+and.b32 _r352,_r1144,_r32;setp.ne.b32 _p100,_r352,0;selp.b32 _r353,-1,0,_p100;xor.b32 _r354,_r30,_r353;and.b32 _r355,_r1144,31;shr.u32 _r356,_r354,_r355;not.b32 _r41,_r356;setp.eq.b32 _p101,_r41,0;
+mov.b32 _r1150,32;@_p101 bra _L51;add.s32 _r357,_r41,-1;not.b32 _r358,_r41;and.b32 _r359,_r358,_r357;popc.b32 _r1150,_r359;_L51: add.s32 _r1144,_r1150,_r1144;_L50: add.s32 _r360,_r31,256;
+setp.ne.b32 _p102,_r1144,_r360;sub.s32 _r1142,_r1144,_r22;setp.lt.s32 _p103,_r1142,0;and.pred _p104,_p102,_p103;@_p104 bra _L52;bra.uni _L36;_L52: and.b32 _r361,_r1144,31;or.b32 _r362,_r361,32;
+mov.b64 _d197,1;shl.b64 _d196,_d197,_r362;and.b32 _r363,_r1144,_r24;shr.u32 _r364,_r363,5;mul.wide.u32 _d198,_r364,8;add.s64 _d195,_d7,_d198;atom.relaxed.gpu.global.or.b64 _d194,[_d195],_d196;
+and.b32 _r365,_r1144,_r32;setp.ne.b32 _p105,_r365,0;cvt.u32.u64 _r366,_d194;selp.b32 _r367,-1,0,_p105;xor.b32 _r368,_r366,_r367;shr.u32 _r369,_r368,_r361;not.b32 _r34,_r369;setp.eq.b32 _p106,_r34,0;
+mov.b32 _r1141,32;@_p106 bra _L53;add.s32 _r370,_r34,-1;not.b32 _r371,_r34;and.b32 _r372,_r371,_r370;popc.b32 _r1141,_r372;_L53: setp.eq.b32 _p107,_r1141,0;@_p107 bra _L31;
+add.s32 _r1144,_r1141,_r1144;sub.s32 _r1142,_r1144,_r22;bra.uni _L36;_L30: mov.b32 _r1139,0;bra.uni _L54;_L55: ld.relaxed.gpu.global.u64 _d160,[_d146];and.b64 _d161,_d160,1;setp.ne.b64 _p72,_d161,0;
 not.pred _p73,_p72;@_p73 bra _L29;_L54: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d765;ld.b64 _d155,[_d146+192];ld.b64 _d156,[_d155];shr.u64 _d157,_d156,3;
-setp.le.u64 _p69,_d11,_d157;@_p69 bra _L56;add.s32 _r1157,_r1157,1;setp.eq.b32 _p70,_r1157,8;mov.b64 _d765,_d10;@_p70 bra _L57;_L56: setp.gt.u64 _p71,_d11,32000;@_p71 bra _L58;bra.uni _L55;_L58:
-shr.u64 _d158,_d11,7;min.u64 _d159,_d158,4000;cvt.u32.u64 _r258,_d159;nanosleep.u32 _r258;bra.uni _L55;_L34: fence.acq_rel.sys;_L35: and.b32 _r378,_r1162,65535;prmt.b32 _r377,_r378,0,0x123U;
-st.relaxed.sys.global.u32 [_d8],_r377;setp.eq.b64 _p111,_d9,0;@_p111 bra _L26;@_p110 bra _L24;fence.acq_rel.sys;bra.uni _L25;_L57: add.s64 _d162,_d146,384;ld.relaxed.gpu.global.u64 _d766,[_d162];_L59:
+setp.le.u64 _p69,_d11,_d157;@_p69 bra _L56;add.s32 _r1139,_r1139,1;setp.eq.b32 _p70,_r1139,8;mov.b64 _d765,_d10;@_p70 bra _L57;_L56: setp.gt.u64 _p71,_d11,32000;@_p71 bra _L58;bra.uni _L55;_L58:
+shr.u64 _d158,_d11,7;min.u64 _d159,_d158,4000;cvt.u32.u64 _r254,_d159;nanosleep.u32 _r254;bra.uni _L55;_L34: fence.acq_rel.sys;_L35: and.b32 _r374,_r1144,65535;prmt.b32 _r373,_r374,0,0x123U;
+st.relaxed.sys.global.u32 [_d8],_r373;setp.eq.b64 _p111,_d9,0;@_p111 bra _L26;@_p110 bra _L24;fence.acq_rel.sys;bra.uni _L25;_L57: add.s64 _d162,_d146,384;ld.relaxed.gpu.global.u64 _d766,[_d162];_L59:
 .pragma "nounroll";setp.gt.u64 _p74,_d766,4294967295;@_p74 bra _L60;or.b64 _d163,_d766,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d162],_d766,_d163;setp.ne.b64 _p75,_d12,_d766;
-mov.b64 _d766,_d12;@_p75 bra _L59;_L60: mov.b64 _d165,4;atom.relaxed.gpu.global.or.b64 _d164,[_d146],_d165;bra.uni _L27;_L10: st.shared.u32 [_r1150],_r1169;_L9: selp.b32 _r385,1,0,_p495;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r385,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r384,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r384,0,vote; }
-ld.shared.u32 _r1170,[_r1150];mov.b32 _r387,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r387,0; setp.ne.u32 part,_r1151,0;
-@part barrier.red.popc.u32 _r386,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r386,0,vote; }_L8: mov.b64 _d83,%4;@_p495 bra _L61;bra.uni _L62;_L61: fence.acq_rel.sys;_L62:
-mov.u64 _d208,%%globaltimer;not.b64 _d209,_d83;min.u64 _d210,_d208,_d209;mov.pred _p502,0;@_p24 bra _L63;ld.b32 _r388,[_d2+248];setp.ne.b32 _p502,_r388,0;_L63: add.s64 _d13,_d210,_d83;
-min.u32 _r43,_r1153,32;cvt.u16.u32 _s5,_r1149;and.b16 _s6,_s5,31;mul.wide.u16 _r44,_s6,4;shl.b32 _r45,_r43,2;mul.wide.u16 _r46,_s6,8;shl.b32 _r47,_r43,3;mul.wide.u16 _r48,_s6,16;
-cvt.u64.u32 _d211,_r1153;min.u64 _d212,_d211,32;shl.b64 _d14,_d212,5;shl.b64 _d15,_d212,4;shl.b32 _r49,_r43,5;bra.uni _L64;_L65: setp.eq.b32 _p492,_r50,1;selp.b32 _r1135,1,0,_p492;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1135,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r1134,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r1134,0,vote; }
-setp.eq.b32 _p493,_r1134,0;selp.b32 _r1200,26,8,_p493;_L66: mov.pred _p502,0;@_p1 bra _L64;bra.uni _L5;_L64: .pragma "nounroll";mov.pred _p1,_p502;bfe.u32 _r390,_r4,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r390,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r389,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r389,0,vote; }mov.b32 _r50,0;
-mov.b32 _r1171,_r6;_L67: .pragma "nounroll";mov.pred _p2,0;bra.uni _L68;_L69: setp.ne.b32 _p489,_r389,0;max.u32 _r50,_r1232,_r50;not.pred _p490,_p2;and.pred _p2,_p489,_p490;_L70: mov.pred _p3,_p2;
-mov.pred _p2,-1;@_p3 bra _L68;bra.uni _L71;_L68: .pragma "nounroll";and.b32 _r391,_r1171,31;shr.u32 _r392,_r1170,_r391;and.b32 _r393,_r392,1;setp.ne.b32 _p113,_r393,0;not.pred _p114,_p113;
-@_p114 bra _L70;mul.wide.u32 _d213,_r1171,640;add.s64 _d767,_d2,_d213;@_p2 bra _L72;bra.uni _L73;_L72: add.s64 _d215,_d767,280;ld.relaxed.gpu.global.u64 _d214,[_d215];and.b64 _d767,_d214,-2;_L73:
-mov.pred _p508,0;mov.b32 _r394,0;mov.b32 _r1200,_r394;bra.uni _L74;_L75: mov.pred _p508,-1;mov.b32 _r1232,0;@_p1 bra _L76;_L74: .pragma "nounroll";mov.b32 _r51,_r394;@_p496 bra _L77;
-ld.relaxed.gpu.global.u64 _d216,[_d767];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d216; }_L77: setp.ne.b32 _p115,_r1200,0;add.s64 _d761,_d767,216;shr.u32 _r1139,_r1153,5;setp.lt.u32 _p497,_r1153,32;
-shl.b32 _r1143,_r43,4;add.s64 _d762,_d767,528;shl.b32 _r1145,_r1153,9;shl.b32 _r1146,_r1153,3;add.s64 _d763,_d767,384;add.s64 _d764,_d767,536;@_p115 bra _L78;bra.uni _L79;_L78:
-setp.eq.b32 _p281,_r1200,0;not.pred _p282,_p508;and.pred _p283,_p282,_p281;add.s64 _d760,_d767,512;@_p283 bra _L80;bra.uni _L81;_L80: ld.b32 _r690,[_d767+248];setp.eq.b32 _p284,_r690,0;
-mov.pred _p508,0;mov.b32 _r1200,0;@_p284 bra _L81;and.b32 _r1140,_r1149,31;shr.u32 _r1141,_r1149,5;mov.u64 _d431,%%globaltimer;max.u64 _d434,_d13,_d431;sub.s64 _d43,_d434,_d431;
-ld.relaxed.gpu.global.u64 _d432,[_d767];{ .reg .b32 tmp; mov.b64 {tmp,_r100},_d432; }mov.u64 _d433,%%globaltimer;ld.b64 _d44,[_d767+192];mov.b32 _r691,1;mov.pred _p510,0;mov.pred _p509,_p510;
-mov.b32 _r102,_r691;bra.uni _L82;_L83: mov.u64 _d713,%%globaltimer;shr.u64 _d717,_d713,18;cvt.u32.u64 _r1092,_d717;add.s64 _d714,_d715,44;st.relaxed.gpu.global.u32 [_d714],_r1092;
-ld.relaxed.gpu.global.u32 _r1093,[_d715];add.s32 _r1094,_r1093,1;ld.b64 _d718,[_d715+24];add.s64 _d716,_d718,384;st.relaxed.sys.global.u32 [_d716],_r1094;st.release.gpu.global.u32 [_d715],_r1094;
-and.b64 _d719,_d647,-9223090561878065152;setp.eq.b64 _p466,_d719,-9223090561878065152;selp.b32 _r102,_r1094,1,_p466;_L82: .pragma "nounroll";mov.b64 _d785,0;add.s64 _d759,_d767,544;@_p496 bra _L84;
-mov.b64 _d45,0;mov.b32 _r101,0;_L85: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d435,[_d760];add.s64 _d436,_d767,548;ld.relaxed.gpu.global.u32 _r692,[_d436];setp.eq.b32 _p285,_r692,0;
-selp.b64 _d439,252,248,_p285;add.s64 _d440,_d767,_d439;ld.b32 _r693,[_d440];ld.relaxed.gpu.global.u64 _d437,[_d767];ld.acquire.gpu.global.u64 _d438,[_d763];shr.u64 _d441,_d438,32;
-setp.ne.b64 _p286,_d441,0;@_p286 bra _L86;cvt.u64.u32 _d46,_r693;cvt.u32.u64 _r694,_d46;{ .reg .b32 tmp; mov.b64 {tmp,_r695},_d435; }cvt.u32.u64 _r696,_d435;sub.s32 _r697,_r695,_r696;
-setp.lt.u32 _p287,_r697,_r694;sub.s32 _r698,_r695,_r100;{ .reg .b32 tmp; mov.b64 {tmp,_r105},_d437; }sub.s32 _r699,_r105,_r100;setp.gt.u32 _p288,_r698,_r699;or.pred _p289,_p287,_p288;@_p289 bra _L87;
-_L86: { .reg .b32 tmp; mov.b64 {tmp,_r104},_d438; }setp.gt.u64 _p380,_d438,111669149695;selp.b32 _r106,24,_r104,_p380;setp.eq.b32 _p381,_r106,0;@_p381 bra _L88;mov.b32 _r1218,7;
-setp.eq.b32 _p382,_r106,6;@_p382 bra _L89;setp.eq.b32 _p383,_r106,10;@_p383 bra _L89;mov.b32 _r1218,_r106;bra.uni _L89;_L88: mov.b32 _r1218,26;_L89: setp.eq.b32 _p384,_r1218,26;
-selp.b32 _r1219,0,_r1218,_p384;_L90: setp.eq.b32 _p385,_r1219,26;setp.ne.b32 _p386,_r1219,26;or.pred _p387,_p386,_p509;or.pred _p509,_p385,_p509;@_p387 bra _L91;mov.b32 _r955,1;
-atom.relaxed.gpu.global.add.u32 _r954,[_d759],_r955;mov.pred _p509,-1;_L91: @_p385 bra _L92;bra.uni _L93;_L92: mov.b64 _d785,6;mov.pred _p388,-1;not.pred _p389,_p510;mov.pred _p510,_p388;
-@_p389 bra _L94;bra.uni _L95;_L94: mov.u64 _d579,%%globaltimer;sub.s64 _d68,_d579,_d433;setp.ge.u64 _p510,_d68,_d43;min.u64 _d580,_d43,3000;setp.gt.u64 _p390,_d580,_d68;@_p390 bra _L96;
-shr.u64 _d581,_d579,17;cvt.u32.u64 _r956,_d581;or.b32 _r960,_r956,1;add.s64 _d582,_d44,32;ld.relaxed.gpu.global.u32 _r959,[_d582];sub.s32 _r957,_r959,_r960;setp.lt.u32 _p391,_r957,3;@_p391 bra _L97;
-setp.ne.b32 _p392,_r959,0;@_p392 bra _L98;bra.uni _L99;_L98: atom.relaxed.gpu.global.cas.b32 _r958,[_d582],_r959,_r960;setp.eq.b32 _p393,_r958,_r959;@_p393 bra _L99;bra.uni _L97;_L99:
-ld.b64 _d69,[_d44+24];setp.eq.b64 _p394,_d69,0;mov.pred _p511,0;@_p394 bra _L100;ld.relaxed.sys.global.u32 _r961,[_d69];setp.ne.b32 _p511,_r961,0;_L100: setp.eq.b32 _p395,_r959,0;
-xor.pred _p396,_p395,_p511;not.pred _p397,_p396;@_p397 bra _L101;selp.b32 _r962,0,_r960,_p511;st.relaxed.gpu.global.u32 [_d582],_r962;_L101: mov.b64 _d785,10;@_p511 bra _L95;_L97:
+mov.b64 _d766,_d12;@_p75 bra _L59;_L60: mov.b64 _d165,4;atom.relaxed.gpu.global.or.b64 _d164,[_d146],_d165;bra.uni _L27;_L10: st.shared.u32 [_r1132],_r1151;_L9: selp.b32 _r381,1,0,_p495;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r381,0; setp.ne.u32 part,_r1133,0;@part barrier.red.popc.u32 _r380,_r1134,_r1133,vote; @!part barrier.red.popc.u32 _r380,0,vote; }
+ld.shared.u32 _r1152,[_r1132];{ .reg .pred part; setp.ne.u32 part,_r1133,0; @part barrier.sync _r1134,_r1133; @!part barrier.sync 0; }_L8: mov.b64 _d83,%4;@_p495 bra _L61;bra.uni _L62;_L61:
+fence.acq_rel.sys;_L62: mov.u64 _d208,%%globaltimer;not.b64 _d209,_d83;min.u64 _d210,_d208,_d209;mov.pred _p502,0;@_p24 bra _L63;ld.b32 _r382,[_d2+248];setp.ne.b32 _p502,_r382,0;_L63:
+add.s64 _d13,_d210,_d83;min.u32 _r43,_r1135,32;cvt.u16.u32 _s5,_r1131;and.b16 _s6,_s5,31;mul.wide.u16 _r44,_s6,4;shl.b32 _r45,_r43,2;mul.wide.u16 _r46,_s6,8;shl.b32 _r47,_r43,3;
+mul.wide.u16 _r48,_s6,16;cvt.u64.u32 _d211,_r1135;min.u64 _d212,_d211,32;shl.b64 _d14,_d212,5;shl.b64 _d15,_d212,4;shl.b32 _r49,_r43,5;bra.uni _L64;_L65: setp.eq.b32 _p492,_r50,1;
+selp.b32 _r1117,1,0,_p492;{ .reg .pred vote,part; setp.ne.u32 vote,_r1117,0; setp.ne.u32 part,_r1133,0;
+@part barrier.red.popc.u32 _r1116,_r1134,_r1133,vote; @!part barrier.red.popc.u32 _r1116,0,vote; }setp.eq.b32 _p493,_r1116,0;selp.b32 _r1182,26,8,_p493;_L66: mov.pred _p502,0;@_p1 bra _L64;
+bra.uni _L5;_L64: .pragma "nounroll";mov.pred _p1,_p502;bfe.u32 _r384,_r4,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r384,0; setp.ne.u32 part,_r1133,0;
+@part barrier.red.popc.u32 _r383,_r1134,_r1133,vote; @!part barrier.red.popc.u32 _r383,0,vote; }mov.b32 _r50,0;mov.b32 _r1153,_r6;_L67: .pragma "nounroll";mov.pred _p2,0;bra.uni _L68;_L69:
+setp.ne.b32 _p489,_r383,0;max.u32 _r50,_r1214,_r50;not.pred _p490,_p2;and.pred _p2,_p489,_p490;_L70: mov.pred _p3,_p2;mov.pred _p2,-1;@_p3 bra _L68;bra.uni _L71;_L68: .pragma "nounroll";
+and.b32 _r385,_r1153,31;shr.u32 _r386,_r1152,_r385;and.b32 _r387,_r386,1;setp.ne.b32 _p113,_r387,0;not.pred _p114,_p113;@_p114 bra _L70;mul.wide.u32 _d213,_r1153,640;add.s64 _d767,_d2,_d213;
+@_p2 bra _L72;bra.uni _L73;_L72: add.s64 _d215,_d767,280;ld.relaxed.gpu.global.u64 _d214,[_d215];and.b64 _d767,_d214,-2;_L73: mov.pred _p508,0;mov.b32 _r388,0;mov.b32 _r1182,_r388;bra.uni _L74;_L75:
+mov.pred _p508,-1;mov.b32 _r1214,0;@_p1 bra _L76;_L74: .pragma "nounroll";mov.b32 _r51,_r388;@_p496 bra _L77;ld.relaxed.gpu.global.u64 _d216,[_d767];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d216; }_L77:
+setp.ne.b32 _p115,_r1182,0;add.s64 _d761,_d767,216;shr.u32 _r1121,_r1135,5;setp.lt.u32 _p497,_r1135,32;shl.b32 _r1125,_r43,4;add.s64 _d762,_d767,528;shl.b32 _r1127,_r1135,9;shl.b32 _r1128,_r1135,3;
+add.s64 _d763,_d767,384;add.s64 _d764,_d767,536;@_p115 bra _L78;bra.uni _L79;_L78: setp.eq.b32 _p281,_r1182,0;not.pred _p282,_p508;and.pred _p283,_p282,_p281;add.s64 _d760,_d767,512;@_p283 bra _L80;
+bra.uni _L81;_L80: ld.b32 _r678,[_d767+248];setp.eq.b32 _p284,_r678,0;mov.pred _p508,0;mov.b32 _r1182,0;@_p284 bra _L81;and.b32 _r1122,_r1131,31;shr.u32 _r1123,_r1131,5;mov.u64 _d431,%%globaltimer;
+max.u64 _d434,_d13,_d431;sub.s64 _d43,_d434,_d431;ld.relaxed.gpu.global.u64 _d432,[_d767];{ .reg .b32 tmp; mov.b64 {tmp,_r100},_d432; }mov.u64 _d433,%%globaltimer;ld.b64 _d44,[_d767+192];
+mov.b32 _r679,1;mov.pred _p510,0;mov.pred _p509,_p510;mov.b32 _r102,_r679;bra.uni _L82;_L83: mov.u64 _d713,%%globaltimer;shr.u64 _d717,_d713,18;cvt.u32.u64 _r1074,_d717;add.s64 _d714,_d715,44;
+st.relaxed.gpu.global.u32 [_d714],_r1074;ld.relaxed.gpu.global.u32 _r1075,[_d715];add.s32 _r1076,_r1075,1;ld.b64 _d718,[_d715+24];add.s64 _d716,_d718,384;st.relaxed.sys.global.u32 [_d716],_r1076;
+st.release.gpu.global.u32 [_d715],_r1076;and.b64 _d719,_d647,-9223090561878065152;setp.eq.b64 _p466,_d719,-9223090561878065152;selp.b32 _r102,_r1076,1,_p466;_L82: .pragma "nounroll";mov.b64 _d785,0;
+add.s64 _d759,_d767,544;@_p496 bra _L84;mov.b64 _d45,0;mov.b32 _r101,0;_L85: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d435,[_d760];add.s64 _d436,_d767,548;ld.relaxed.gpu.global.u32 _r680,[_d436];
+setp.eq.b32 _p285,_r680,0;selp.b64 _d439,252,248,_p285;add.s64 _d440,_d767,_d439;ld.b32 _r681,[_d440];ld.relaxed.gpu.global.u64 _d437,[_d767];ld.acquire.gpu.global.u64 _d438,[_d763];
+shr.u64 _d441,_d438,32;setp.ne.b64 _p286,_d441,0;@_p286 bra _L86;cvt.u64.u32 _d46,_r681;cvt.u32.u64 _r682,_d46;{ .reg .b32 tmp; mov.b64 {tmp,_r683},_d435; }cvt.u32.u64 _r684,_d435;
+sub.s32 _r685,_r683,_r684;setp.lt.u32 _p287,_r685,_r682;sub.s32 _r686,_r683,_r100;{ .reg .b32 tmp; mov.b64 {tmp,_r105},_d437; }sub.s32 _r687,_r105,_r100;setp.gt.u32 _p288,_r686,_r687;
+or.pred _p289,_p287,_p288;@_p289 bra _L87;_L86: { .reg .b32 tmp; mov.b64 {tmp,_r104},_d438; }setp.gt.u64 _p380,_d438,111669149695;selp.b32 _r106,24,_r104,_p380;setp.eq.b32 _p381,_r106,0;
+@_p381 bra _L88;mov.b32 _r1200,7;setp.eq.b32 _p382,_r106,6;@_p382 bra _L89;setp.eq.b32 _p383,_r106,10;@_p383 bra _L89;mov.b32 _r1200,_r106;bra.uni _L89;_L88: mov.b32 _r1200,26;_L89:
+setp.eq.b32 _p384,_r1200,26;selp.b32 _r1201,0,_r1200,_p384;_L90: setp.eq.b32 _p385,_r1201,26;setp.ne.b32 _p386,_r1201,26;or.pred _p387,_p386,_p509;or.pred _p509,_p385,_p509;@_p387 bra _L91;
+mov.b32 _r943,1;atom.relaxed.gpu.global.add.u32 _r942,[_d759],_r943;mov.pred _p509,-1;_L91: @_p385 bra _L92;bra.uni _L93;_L92: mov.b64 _d785,6;mov.pred _p388,-1;not.pred _p389,_p510;
+mov.pred _p510,_p388;@_p389 bra _L94;bra.uni _L95;_L94: mov.u64 _d579,%%globaltimer;sub.s64 _d68,_d579,_d433;setp.ge.u64 _p510,_d68,_d43;min.u64 _d580,_d43,3000;setp.gt.u64 _p390,_d580,_d68;
+@_p390 bra _L96;shr.u64 _d581,_d579,17;cvt.u32.u64 _r944,_d581;or.b32 _r948,_r944,1;add.s64 _d582,_d44,32;ld.relaxed.gpu.global.u32 _r947,[_d582];sub.s32 _r945,_r947,_r948;setp.lt.u32 _p391,_r945,3;
+@_p391 bra _L97;setp.ne.b32 _p392,_r947,0;@_p392 bra _L98;bra.uni _L99;_L98: atom.relaxed.gpu.global.cas.b32 _r946,[_d582],_r947,_r948;setp.eq.b32 _p393,_r946,_r947;@_p393 bra _L99;bra.uni _L97;_L99:
+ld.b64 _d69,[_d44+24];setp.eq.b64 _p394,_d69,0;mov.pred _p511,0;@_p394 bra _L100;ld.relaxed.sys.global.u32 _r949,[_d69];setp.ne.b32 _p511,_r949,0;_L100: setp.eq.b32 _p395,_r947,0;
+xor.pred _p396,_p395,_p511;not.pred _p397,_p396;@_p397 bra _L101;selp.b32 _r950,0,_r948,_p511;st.relaxed.gpu.global.u32 [_d582],_r950;_L101: mov.b64 _d785,10;@_p511 bra _L95;_L97:
 setp.eq.b64 _p398,_d45,0;@_p398 bra _L102;_L103: setp.eq.b64 _p402,_d45,0;mov.pred _p512,0;mov.b64 _d785,-1;@_p402 bra _L104;add.s64 _d587,_d45,8;ld.relaxed.gpu.global.u64 _d586,[_d587];
 add.s64 _d590,_d45,16;ld.relaxed.gpu.global.u64 _d790,[_d590];ld.b64 _d588,[_d45+24];ld.acquire.sys.global.u64 _d591,[_d588];and.b64 _d589,_d586,281474976710656;setp.ne.b64 _p403,_d589,0;
-@_p403 bra _L105;setp.eq.b64 _p404,_d591,_d586;@_p404 bra _L104;st.relaxed.gpu.global.u64 [_d590],_d591;mov.b64 _d790,_d591;_L105: cvt.u32.u64 _r967,_d790;cvt.u32.u64 _r968,_d586;
-sub.s32 _r969,_r967,_r968;and.b32 _r970,_r969,65535;min.u32 _r971,_r1145,_r970;shr.u32 _r972,_r967,16;shr.u64 _d592,_d586,16;cvt.u32.u64 _r973,_d592;sub.s32 _r974,_r972,_r973;
-and.b32 _r975,_r974,65535;min.u32 _r976,_r1146,_r975;setp.ge.u32 _p405,_r1145,_r970;setp.ge.u32 _p406,_r1146,_r975;{ .reg .b32 tmp; mov.b64 {tmp,_r977},_d790; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r978},_d586; }sub.s32 _r979,_r977,_r978;and.b32 _r980,_r979,65535;min.u32 _r981,_r980,512;cvt.u64.u32 _d593,_r981;shl.b64 _d594,_d593,32;selp.b64 _d595,_d594,0,_p406;
-selp.b64 _d596,_d595,0,_p405;cvt.u64.u32 _d597,_r971;add.s64 _d598,_d586,_d597;and.b64 _d599,_d598,65535;cvt.u64.u32 _d600,_r976;add.s64 _d601,_d592,_d600;shl.b64 _d602,_d601,16;
+@_p403 bra _L105;setp.eq.b64 _p404,_d591,_d586;@_p404 bra _L104;st.relaxed.gpu.global.u64 [_d590],_d591;mov.b64 _d790,_d591;_L105: cvt.u32.u64 _r955,_d790;cvt.u32.u64 _r956,_d586;
+sub.s32 _r957,_r955,_r956;and.b32 _r958,_r957,65535;min.u32 _r959,_r1127,_r958;shr.u32 _r960,_r955,16;shr.u64 _d592,_d586,16;cvt.u32.u64 _r961,_d592;sub.s32 _r962,_r960,_r961;
+and.b32 _r963,_r962,65535;min.u32 _r964,_r1128,_r963;setp.ge.u32 _p405,_r1127,_r958;setp.ge.u32 _p406,_r1128,_r963;{ .reg .b32 tmp; mov.b64 {tmp,_r965},_d790; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r966},_d586; }sub.s32 _r967,_r965,_r966;and.b32 _r968,_r967,65535;min.u32 _r969,_r968,512;cvt.u64.u32 _d593,_r969;shl.b64 _d594,_d593,32;selp.b64 _d595,_d594,0,_p406;
+selp.b64 _d596,_d595,0,_p405;cvt.u64.u32 _d597,_r959;add.s64 _d598,_d586,_d597;and.b64 _d599,_d598,65535;cvt.u64.u32 _d600,_r964;add.s64 _d601,_d592,_d600;shl.b64 _d602,_d601,16;
 and.b64 _d603,_d602,4294901760;or.b64 _d604,_d603,_d599;add.s64 _d605,_d596,_d586;and.b64 _d606,_d605,281470681743360;or.b64 _d607,_d604,_d606;setp.eq.b64 _p407,_d607,_d790;
 selp.b64 _d608,4611686018427387904,4611967493404098560,_p407;or.b64 _d785,_d608,_d607;mov.pred _p512,-1;_L104: @_p512 bra _L84;ld.b64 _d70,[_d761];setp.eq.b64 _p408,_d70,0;@_p408 bra _L96;
-shr.u64 _d609,_d68,18;cvt.u32.u64 _r143,_d609;setp.eq.b32 _p410,_r101,_r143;mov.pred _p409,0;mov.b64 _d792,0;mov.pred _p514,_p409;@_p410 bra _L106;and.b32 _r982,_r102,1;setp.ne.b32 _p411,_r982,0;
-@_p411 bra _L107;or.b32 _r984,_r102,1;atom.acquire.gpu.global.cas.b32 _r983,[_d70],_r102,_r984;setp.ne.b32 _p412,_r983,_r102;@_p412 bra _L107;ld.b64 _d614,[_d70+24];add.s64 _d610,_d614,384;
-st.relaxed.sys.global.u32 [_d610],_r984;add.s64 _d612,_d70,8;ld.relaxed.gpu.global.u64 _d611,[_d612];add.s64 _d616,_d70,16;ld.relaxed.gpu.global.u64 _d791,[_d616];ld.b64 _d613,[_d70+24];
+shr.u64 _d609,_d68,18;cvt.u32.u64 _r143,_d609;setp.eq.b32 _p410,_r101,_r143;mov.pred _p409,0;mov.b64 _d792,0;mov.pred _p514,_p409;@_p410 bra _L106;and.b32 _r970,_r102,1;setp.ne.b32 _p411,_r970,0;
+@_p411 bra _L107;or.b32 _r972,_r102,1;atom.acquire.gpu.global.cas.b32 _r971,[_d70],_r102,_r972;setp.ne.b32 _p412,_r971,_r102;@_p412 bra _L107;ld.b64 _d614,[_d70+24];add.s64 _d610,_d614,384;
+st.relaxed.sys.global.u32 [_d610],_r972;add.s64 _d612,_d70,8;ld.relaxed.gpu.global.u64 _d611,[_d612];add.s64 _d616,_d70,16;ld.relaxed.gpu.global.u64 _d791,[_d616];ld.b64 _d613,[_d70+24];
 ld.acquire.sys.global.u64 _d617,[_d613];and.b64 _d615,_d611,281474976710656;setp.ne.b64 _p413,_d615,0;@_p413 bra _L108;setp.eq.b64 _p414,_d617,_d611;mov.pred _p513,0;mov.b64 _d792,0;@_p414 bra _L109;
-st.relaxed.gpu.global.u64 [_d616],_d617;mov.b64 _d791,_d617;_L108: cvt.u32.u64 _r985,_d791;cvt.u32.u64 _r986,_d611;sub.s32 _r987,_r985,_r986;and.b32 _r988,_r987,65535;min.u32 _r989,_r1145,_r988;
-shr.u32 _r990,_r985,16;shr.u64 _d618,_d611,16;cvt.u32.u64 _r991,_d618;sub.s32 _r992,_r990,_r991;and.b32 _r993,_r992,65535;min.u32 _r994,_r1146,_r993;setp.ge.u32 _p415,_r1145,_r988;
-setp.ge.u32 _p416,_r1146,_r993;{ .reg .b32 tmp; mov.b64 {tmp,_r995},_d791; }{ .reg .b32 tmp; mov.b64 {tmp,_r996},_d611; }sub.s32 _r997,_r995,_r996;and.b32 _r998,_r997,65535;min.u32 _r999,_r998,512;
-cvt.u64.u32 _d619,_r999;shl.b64 _d620,_d619,32;selp.b64 _d621,_d620,0,_p416;selp.b64 _d622,_d621,0,_p415;cvt.u64.u32 _d623,_r989;add.s64 _d624,_d611,_d623;and.b64 _d625,_d624,65535;
-cvt.u64.u32 _d626,_r994;add.s64 _d627,_d618,_d626;shl.b64 _d628,_d627,16;and.b64 _d629,_d628,4294901760;or.b64 _d630,_d629,_d625;add.s64 _d631,_d622,_d611;and.b64 _d632,_d631,281470681743360;
+st.relaxed.gpu.global.u64 [_d616],_d617;mov.b64 _d791,_d617;_L108: cvt.u32.u64 _r973,_d791;cvt.u32.u64 _r974,_d611;sub.s32 _r975,_r973,_r974;and.b32 _r976,_r975,65535;min.u32 _r977,_r1127,_r976;
+shr.u32 _r978,_r973,16;shr.u64 _d618,_d611,16;cvt.u32.u64 _r979,_d618;sub.s32 _r980,_r978,_r979;and.b32 _r981,_r980,65535;min.u32 _r982,_r1128,_r981;setp.ge.u32 _p415,_r1127,_r976;
+setp.ge.u32 _p416,_r1128,_r981;{ .reg .b32 tmp; mov.b64 {tmp,_r983},_d791; }{ .reg .b32 tmp; mov.b64 {tmp,_r984},_d611; }sub.s32 _r985,_r983,_r984;and.b32 _r986,_r985,65535;min.u32 _r987,_r986,512;
+cvt.u64.u32 _d619,_r987;shl.b64 _d620,_d619,32;selp.b64 _d621,_d620,0,_p416;selp.b64 _d622,_d621,0,_p415;cvt.u64.u32 _d623,_r977;add.s64 _d624,_d611,_d623;and.b64 _d625,_d624,65535;
+cvt.u64.u32 _d626,_r982;add.s64 _d627,_d618,_d626;shl.b64 _d628,_d627,16;and.b64 _d629,_d628,4294901760;or.b64 _d630,_d629,_d625;add.s64 _d631,_d622,_d611;and.b64 _d632,_d631,281470681743360;
 or.b64 _d633,_d630,_d632;setp.eq.b64 _p417,_d633,_d791;or.b64 _d634,_d633,281474976710656;selp.b64 _d792,_d633,_d634,_p417;mov.pred _p513,-1;_L109: mov.pred _p514,-1;mov.b32 _r101,_r143;
-@_p513 bra _L106;mov.u64 _d635,%%globaltimer;shr.u64 _d638,_d635,18;cvt.u32.u64 _r1000,_d638;add.s64 _d636,_d70,44;st.relaxed.gpu.global.u32 [_d636],_r1000;ld.relaxed.gpu.global.u32 _r1001,[_d70];
-add.s32 _r1002,_r1001,1;ld.b64 _d639,[_d70+24];add.s64 _d637,_d639,384;st.relaxed.sys.global.u32 [_d637],_r1002;st.release.gpu.global.u32 [_d70],_r1002;_L107: ld.relaxed.gpu.global.u32 _r102,[_d70];
+@_p513 bra _L106;mov.u64 _d635,%%globaltimer;shr.u64 _d638,_d635,18;cvt.u32.u64 _r988,_d638;add.s64 _d636,_d70,44;st.relaxed.gpu.global.u32 [_d636],_r988;ld.relaxed.gpu.global.u32 _r989,[_d70];
+add.s32 _r990,_r989,1;ld.b64 _d639,[_d70+24];add.s64 _d637,_d639,384;st.relaxed.sys.global.u32 [_d637],_r990;st.release.gpu.global.u32 [_d70],_r990;_L107: ld.relaxed.gpu.global.u32 _r102,[_d70];
 mov.b32 _r101,_r143;mov.b64 _d792,0;mov.pred _p514,_p409;_L106: not.pred _p418,_p514;@_p418 bra _L96;bra.uni _L110;_L96: setp.gt.u64 _p419,_d68,32000;@_p419 bra _L111;bra.uni _L85;_L111:
-shr.u64 _d640,_d68,7;min.u64 _d641,_d640,4000;cvt.u32.u64 _r1003,_d641;nanosleep.u32 _r1003;bra.uni _L85;_L87: add.s32 _r107,_r694,_r105;cvt.u32.u64 _r700,_d438;add.s64 _d48,_d767,160;
-ld.b32 _r701,[_d767+160];sub.s32 _r702,_r700,_r107;add.s32 _r108,_r702,_r701;setp.gt.s32 _p290,_r108,-1;@_p290 bra _L112;bra.uni _L113;_L112: mul.lo.s64 _d52,_d46,4294967304;add.s64 _d451,_d52,_d437;
-atom.relaxed.gpu.global.cas.b64 _d450,[_d767],_d437,_d451;setp.ne.b64 _p304,_d450,_d437;mov.b32 _r1219,26;@_p304 bra _L90;shr.u64 _d47,_d437,32;cvt.u64.u32 _d453,_r107;shl.b64 _d454,_d453,32;
-or.b64 _d452,_d454,_d47;st.relaxed.gpu.global.u64 [_d760],_d452;ld.v2.b64 {_d53,_d54},[_d767+128];ld.v2.b64 {_d55,_d56},[_d767+144];ld.v4.b32 {_r111,_r112,_r113,_r714},[_d48];
-setp.eq.b32 _p305,_r694,0;add.s32 _r1138,_r111,-1;@_p305 bra _L114;setp.eq.b32 _p306,_r694,1;and.b32 _r725,_r1138,_r105;mul.wide.u32 _d458,_r725,64;add.s64 _d455,_d53,_d458;ld.b32 _r726,[_d767+248];
-sub.s32 _r727,_r726,_r694;ld.b64 _d459,[_d767+240];mul.wide.u32 _d460,_r727,32;add.s64 _d461,_d459,_d460;ld.b64 _d462,[_d461];ld.b64 _d463,[_d461+8];ld.v2.b32 {_r728,_r729},[_d461+16];
-ld.b32 _r730,[_d461+24];setp.eq.b32 _p307,_r730,0;selp.b32 _r716,1744830464,1610612736,_p306;cvt.u32.u64 _r731,_d463;{ .reg .b32 tmp; mov.b64 {tmp,_r732},_d463; }prmt.b32 _r722,_r729,0,0x123U;
-prmt.b32 _r723,_r732,0,0x123U;prmt.b32 _r724,_r731,0,0x123U;shl.b32 _r114,_r105,8;and.b32 _r733,_r114,16776960;selp.b32 _r734,16,8,_p307;or.b32 _r735,_r734,_r733;cvt.u32.u64 _r736,_d462;
-{ .reg .b32 tmp; mov.b64 {tmp,_r737},_d462; }shl.b32 _r738,_r112,8;or.b32 _r739,_r738,3;prmt.b32 _r715,_r735,0,0x123U;prmt.b32 _r767,_r739,0,0x123U;mov.b32 _r717,0;
-st.global.v4.u32 [_d455],{_r715,_r767,_r716,_r717};add.s64 _d456,_d455,16;prmt.b32 _r718,_r737,0,0x123U;prmt.b32 _r719,_r736,0,0x123U;prmt.b32 _r720,_r728,0,0x123U;
-st.global.v4.u32 [_d456],{_r718,_r719,_r720,_r717};add.s64 _d457,_d455,32;mov.b32 _r721,134217728;st.global.v4.u32 [_d457],{_r721,_r722,_r723,_r724};@_p306 bra _L114;mov.b32 _r1203,1;
-setp.eq.b32 _p308,_r694,2;@_p308 bra _L115;sub.s32 _r1202,1,_r694;add.s32 _r1201,_r114,256;mov.b32 _r1203,1;_L116: .pragma "nounroll";add.s32 _r750,_r105,_r1203;add.s32 _r1203,_r1203,1;
-add.s32 _r115,_r1202,1;setp.eq.b32 _p309,_r115,0;selp.b32 _r751,134217728,0,_p309;and.b32 _r752,_r750,_r1138;mul.wide.u32 _d467,_r752,64;add.s64 _d464,_d53,_d467;ld.b32 _r753,[_d767+248];
-add.s32 _r754,_r1202,_r753;ld.b64 _d468,[_d767+240];mul.wide.u32 _d469,_r754,32;add.s64 _d470,_d468,_d469;ld.b64 _d471,[_d470];ld.b64 _d472,[_d470+8];ld.v2.b32 {_r755,_r756},[_d470+16];
-ld.b32 _r757,[_d470+24];setp.eq.b32 _p310,_r757,0;selp.b32 _r758,0,-2147483648,_p310;or.b32 _r741,_r758,_r751;cvt.u32.u64 _r759,_d472;{ .reg .b32 tmp; mov.b64 {tmp,_r760},_d472; }
-prmt.b32 _r747,_r756,0,0x123U;prmt.b32 _r748,_r760,0,0x123U;prmt.b32 _r749,_r759,0,0x123U;and.b32 _r761,_r1201,16776960;selp.b32 _r762,16,8,_p310;or.b32 _r763,_r762,_r761;cvt.u32.u64 _r764,_d471;
-{ .reg .b32 tmp; mov.b64 {tmp,_r765},_d471; }prmt.b32 _r740,_r763,0,0x123U;mov.b32 _r742,0;st.global.v4.u32 [_d464],{_r740,_r767,_r741,_r742};add.s64 _d465,_d464,16;prmt.b32 _r743,_r765,0,0x123U;
-prmt.b32 _r744,_r764,0,0x123U;prmt.b32 _r745,_r755,0,0x123U;st.global.v4.u32 [_d465],{_r743,_r744,_r745,_r742};add.s64 _d466,_d464,32;mov.b32 _r746,134217728;
-st.global.v4.u32 [_d466],{_r746,_r747,_r748,_r749};add.s32 _r1201,_r1201,256;setp.ne.b32 _p311,_r115,-1;mov.b32 _r1202,_r115;@_p311 bra _L116;_L115: add.s32 _r777,_r1203,_r105;add.s32 _r778,_r1203,1;
-setp.eq.b32 _p312,_r778,_r694;selp.b32 _r779,134217728,0,_p312;and.b32 _r780,_r777,_r1138;mul.wide.u32 _d476,_r780,64;add.s64 _d473,_d53,_d476;sub.s32 _r781,_r1203,_r694;ld.b32 _r782,[_d767+248];
-add.s32 _r783,_r781,_r782;ld.b64 _d477,[_d767+240];mul.wide.u32 _d478,_r783,32;add.s64 _d479,_d477,_d478;ld.b64 _d480,[_d479];ld.b64 _d481,[_d479+8];ld.v2.b32 {_r784,_r785},[_d479+16];
-ld.b32 _r786,[_d479+24];setp.eq.b32 _p313,_r786,0;selp.b32 _r787,0,-2147483648,_p313;or.b32 _r768,_r787,_r779;cvt.u32.u64 _r788,_d481;{ .reg .b32 tmp; mov.b64 {tmp,_r789},_d481; }
-prmt.b32 _r774,_r785,0,0x123U;prmt.b32 _r775,_r789,0,0x123U;prmt.b32 _r776,_r788,0,0x123U;shl.b32 _r790,_r777,8;and.b32 _r791,_r790,16776960;selp.b32 _r792,16,8,_p313;or.b32 _r793,_r792,_r791;
-cvt.u32.u64 _r794,_d480;{ .reg .b32 tmp; mov.b64 {tmp,_r795},_d480; }prmt.b32 _r766,_r793,0,0x123U;mov.b32 _r769,0;st.global.v4.u32 [_d473],{_r766,_r767,_r768,_r769};add.s64 _d474,_d473,16;
-prmt.b32 _r770,_r795,0,0x123U;prmt.b32 _r771,_r794,0,0x123U;prmt.b32 _r772,_r784,0,0x123U;st.global.v4.u32 [_d474],{_r770,_r771,_r772,_r769};add.s64 _d475,_d473,32;mov.b32 _r773,134217728;
-st.global.v4.u32 [_d475],{_r773,_r774,_r775,_r776};_L114: neg.s32 _r103,_r693;and.b64 _d57,_d437,4294967295;setp.eq.b64 _p314,_d57,0;@_p314 bra _L117;and.b32 _r796,_r113,1;setp.ne.b32 _p315,_r796,0;
+shr.u64 _d640,_d68,7;min.u64 _d641,_d640,4000;cvt.u32.u64 _r991,_d641;nanosleep.u32 _r991;bra.uni _L85;_L87: add.s32 _r107,_r682,_r105;cvt.u32.u64 _r688,_d438;add.s64 _d48,_d767,160;
+ld.b32 _r689,[_d767+160];sub.s32 _r690,_r688,_r107;add.s32 _r108,_r690,_r689;setp.gt.s32 _p290,_r108,-1;@_p290 bra _L112;bra.uni _L113;_L112: mul.lo.s64 _d52,_d46,4294967304;add.s64 _d451,_d52,_d437;
+atom.relaxed.gpu.global.cas.b64 _d450,[_d767],_d437,_d451;setp.ne.b64 _p304,_d450,_d437;mov.b32 _r1201,26;@_p304 bra _L90;shr.u64 _d47,_d437,32;cvt.u64.u32 _d453,_r107;shl.b64 _d454,_d453,32;
+or.b64 _d452,_d454,_d47;st.relaxed.gpu.global.u64 [_d760],_d452;ld.v2.b64 {_d53,_d54},[_d767+128];ld.v2.b64 {_d55,_d56},[_d767+144];ld.v4.b32 {_r111,_r112,_r113,_r702},[_d48];
+setp.eq.b32 _p305,_r682,0;add.s32 _r1120,_r111,-1;@_p305 bra _L114;setp.eq.b32 _p306,_r682,1;and.b32 _r713,_r1120,_r105;mul.wide.u32 _d458,_r713,64;add.s64 _d455,_d53,_d458;ld.b32 _r714,[_d767+248];
+sub.s32 _r715,_r714,_r682;ld.b64 _d459,[_d767+240];mul.wide.u32 _d460,_r715,32;add.s64 _d461,_d459,_d460;ld.b64 _d462,[_d461];ld.b64 _d463,[_d461+8];ld.v2.b32 {_r716,_r717},[_d461+16];
+ld.b32 _r718,[_d461+24];setp.eq.b32 _p307,_r718,0;selp.b32 _r704,1744830464,1610612736,_p306;cvt.u32.u64 _r719,_d463;{ .reg .b32 tmp; mov.b64 {tmp,_r720},_d463; }prmt.b32 _r710,_r717,0,0x123U;
+prmt.b32 _r711,_r720,0,0x123U;prmt.b32 _r712,_r719,0,0x123U;shl.b32 _r114,_r105,8;and.b32 _r721,_r114,16776960;selp.b32 _r722,16,8,_p307;or.b32 _r723,_r722,_r721;cvt.u32.u64 _r724,_d462;
+{ .reg .b32 tmp; mov.b64 {tmp,_r725},_d462; }shl.b32 _r726,_r112,8;or.b32 _r727,_r726,3;prmt.b32 _r703,_r723,0,0x123U;prmt.b32 _r755,_r727,0,0x123U;mov.b32 _r705,0;
+st.global.v4.u32 [_d455],{_r703,_r755,_r704,_r705};add.s64 _d456,_d455,16;prmt.b32 _r706,_r725,0,0x123U;prmt.b32 _r707,_r724,0,0x123U;prmt.b32 _r708,_r716,0,0x123U;
+st.global.v4.u32 [_d456],{_r706,_r707,_r708,_r705};add.s64 _d457,_d455,32;mov.b32 _r709,134217728;st.global.v4.u32 [_d457],{_r709,_r710,_r711,_r712};@_p306 bra _L114;mov.b32 _r1185,1;
+setp.eq.b32 _p308,_r682,2;@_p308 bra _L115;sub.s32 _r1184,1,_r682;add.s32 _r1183,_r114,256;mov.b32 _r1185,1;_L116: .pragma "nounroll";add.s32 _r738,_r105,_r1185;add.s32 _r1185,_r1185,1;
+add.s32 _r115,_r1184,1;setp.eq.b32 _p309,_r115,0;selp.b32 _r739,134217728,0,_p309;and.b32 _r740,_r738,_r1120;mul.wide.u32 _d467,_r740,64;add.s64 _d464,_d53,_d467;ld.b32 _r741,[_d767+248];
+add.s32 _r742,_r1184,_r741;ld.b64 _d468,[_d767+240];mul.wide.u32 _d469,_r742,32;add.s64 _d470,_d468,_d469;ld.b64 _d471,[_d470];ld.b64 _d472,[_d470+8];ld.v2.b32 {_r743,_r744},[_d470+16];
+ld.b32 _r745,[_d470+24];setp.eq.b32 _p310,_r745,0;selp.b32 _r746,0,-2147483648,_p310;or.b32 _r729,_r746,_r739;cvt.u32.u64 _r747,_d472;{ .reg .b32 tmp; mov.b64 {tmp,_r748},_d472; }
+prmt.b32 _r735,_r744,0,0x123U;prmt.b32 _r736,_r748,0,0x123U;prmt.b32 _r737,_r747,0,0x123U;and.b32 _r749,_r1183,16776960;selp.b32 _r750,16,8,_p310;or.b32 _r751,_r750,_r749;cvt.u32.u64 _r752,_d471;
+{ .reg .b32 tmp; mov.b64 {tmp,_r753},_d471; }prmt.b32 _r728,_r751,0,0x123U;mov.b32 _r730,0;st.global.v4.u32 [_d464],{_r728,_r755,_r729,_r730};add.s64 _d465,_d464,16;prmt.b32 _r731,_r753,0,0x123U;
+prmt.b32 _r732,_r752,0,0x123U;prmt.b32 _r733,_r743,0,0x123U;st.global.v4.u32 [_d465],{_r731,_r732,_r733,_r730};add.s64 _d466,_d464,32;mov.b32 _r734,134217728;
+st.global.v4.u32 [_d466],{_r734,_r735,_r736,_r737};add.s32 _r1183,_r1183,256;setp.ne.b32 _p311,_r115,-1;mov.b32 _r1184,_r115;@_p311 bra _L116;_L115: add.s32 _r765,_r1185,_r105;add.s32 _r766,_r1185,1;
+setp.eq.b32 _p312,_r766,_r682;selp.b32 _r767,134217728,0,_p312;and.b32 _r768,_r765,_r1120;mul.wide.u32 _d476,_r768,64;add.s64 _d473,_d53,_d476;sub.s32 _r769,_r1185,_r682;ld.b32 _r770,[_d767+248];
+add.s32 _r771,_r769,_r770;ld.b64 _d477,[_d767+240];mul.wide.u32 _d478,_r771,32;add.s64 _d479,_d477,_d478;ld.b64 _d480,[_d479];ld.b64 _d481,[_d479+8];ld.v2.b32 {_r772,_r773},[_d479+16];
+ld.b32 _r774,[_d479+24];setp.eq.b32 _p313,_r774,0;selp.b32 _r775,0,-2147483648,_p313;or.b32 _r756,_r775,_r767;cvt.u32.u64 _r776,_d481;{ .reg .b32 tmp; mov.b64 {tmp,_r777},_d481; }
+prmt.b32 _r762,_r773,0,0x123U;prmt.b32 _r763,_r777,0,0x123U;prmt.b32 _r764,_r776,0,0x123U;shl.b32 _r778,_r765,8;and.b32 _r779,_r778,16776960;selp.b32 _r780,16,8,_p313;or.b32 _r781,_r780,_r779;
+cvt.u32.u64 _r782,_d480;{ .reg .b32 tmp; mov.b64 {tmp,_r783},_d480; }prmt.b32 _r754,_r781,0,0x123U;mov.b32 _r757,0;st.global.v4.u32 [_d473],{_r754,_r755,_r756,_r757};add.s64 _d474,_d473,16;
+prmt.b32 _r758,_r783,0,0x123U;prmt.b32 _r759,_r782,0,0x123U;prmt.b32 _r760,_r772,0,0x123U;st.global.v4.u32 [_d474],{_r758,_r759,_r760,_r757};add.s64 _d475,_d473,32;mov.b32 _r761,134217728;
+st.global.v4.u32 [_d475],{_r761,_r762,_r763,_r764};_L114: neg.s32 _r103,_r681;and.b64 _d57,_d437,4294967295;setp.eq.b64 _p314,_d57,0;@_p314 bra _L117;and.b32 _r784,_r113,1;setp.ne.b32 _p315,_r784,0;
 not.pred _p316,_p315;@_p316 bra _L118;bra.uni _L119;_L118: fence.acq_rel.gpu;bra.uni _L120;_L102: ld.b64 _d583,[_d44+16];setp.eq.b64 _p399,_d583,0;mov.b64 _d45,0;@_p399 bra _L103;
-ld.relaxed.gpu.global.u32 _r965,[_d583];and.b32 _r963,_r965,1;setp.ne.b32 _p400,_r963,0;@_p400 bra _L103;or.b32 _r966,_r965,1;atom.acquire.gpu.global.cas.b32 _r964,[_d583],_r965,_r966;
-setp.ne.b32 _p401,_r964,_r965;@_p401 bra _L103;ld.b64 _d585,[_d583+24];add.s64 _d584,_d585,384;st.relaxed.sys.global.u32 [_d584],_r966;mov.b64 _d45,_d583;bra.uni _L103;_L113: ld.b32 _r703,[_d767+168];
-and.b32 _r109,_r703,1;setp.eq.b32 _p291,_r109,0;@_p291 bra _L121;bra.uni _L122;_L121: ld.b64 _d49,[_d767+176];add.s64 _d442,_d49,60;ld.acquire.sys.global.u32 _r707,[_d442];
-prmt.b32 _r110,_r707,0,0x123U;and.b32 _r708,_r110,240;setp.ne.b32 _p294,_r708,208;@_p294 bra _L123;add.s64 _d447,_d49,52;ld.relaxed.sys.global.u32 _r710,[_d447];ld.b64 _d50,[_d767+264];
-setp.eq.b64 _p296,_d50,0;@_p296 bra _L124;ld.acquire.sys.global.u32 _r712,[_d50];setp.ne.b32 _p297,_r712,0;mov.b64 _d786,34359738368;@_p297 bra _L125;_L124: shr.u32 _r711,_r710,24;
-cvt.u16.u32 _s3,_r711;add.s16 _s15,_s3,-18;setp.lt.u16 _p298,_s15,2;@_p298 bra _L126;mov.b64 _d786,34359738368;setp.eq.b16 _p299,_s3,240;@_p299 bra _L125;setp.ne.b16 _p300,_s3,21;@_p300 bra _L127;
-bra.uni _L125;_L127: mov.b64 _d786,30064771072;bra.uni _L125;_L122: ld.relaxed.gpu.global.u32 _r704,[_d764];setp.eq.b32 _p292,_r704,0;@_p292 bra _L128;bra.uni _L129;_L128: mov.b32 _r706,1;
-atom.relaxed.gpu.global.or.b32 _r705,[_d764],_r706;setp.eq.b32 _p293,_r705,0;@_p293 bra _L121;bra.uni _L129;_L117: and.b64 _d482,_d437,-4294967296;add.s64 _d58,_d482,_d52;or.b64 _d484,_d58,1;
+ld.relaxed.gpu.global.u32 _r953,[_d583];and.b32 _r951,_r953,1;setp.ne.b32 _p400,_r951,0;@_p400 bra _L103;or.b32 _r954,_r953,1;atom.acquire.gpu.global.cas.b32 _r952,[_d583],_r953,_r954;
+setp.ne.b32 _p401,_r952,_r953;@_p401 bra _L103;ld.b64 _d585,[_d583+24];add.s64 _d584,_d585,384;st.relaxed.sys.global.u32 [_d584],_r954;mov.b64 _d45,_d583;bra.uni _L103;_L113: ld.b32 _r691,[_d767+168];
+and.b32 _r109,_r691,1;setp.eq.b32 _p291,_r109,0;@_p291 bra _L121;bra.uni _L122;_L121: ld.b64 _d49,[_d767+176];add.s64 _d442,_d49,60;ld.acquire.sys.global.u32 _r695,[_d442];
+prmt.b32 _r110,_r695,0,0x123U;and.b32 _r696,_r110,240;setp.ne.b32 _p294,_r696,208;@_p294 bra _L123;add.s64 _d447,_d49,52;ld.relaxed.sys.global.u32 _r698,[_d447];ld.b64 _d50,[_d767+264];
+setp.eq.b64 _p296,_d50,0;@_p296 bra _L124;ld.acquire.sys.global.u32 _r700,[_d50];setp.ne.b32 _p297,_r700,0;mov.b64 _d786,34359738368;@_p297 bra _L125;_L124: shr.u32 _r699,_r698,24;
+cvt.u16.u32 _s3,_r699;add.s16 _s15,_s3,-18;setp.lt.u16 _p298,_s15,2;@_p298 bra _L126;mov.b64 _d786,34359738368;setp.eq.b16 _p299,_s3,240;@_p299 bra _L125;setp.ne.b16 _p300,_s3,21;@_p300 bra _L127;
+bra.uni _L125;_L127: mov.b64 _d786,30064771072;bra.uni _L125;_L122: ld.relaxed.gpu.global.u32 _r692,[_d764];setp.eq.b32 _p292,_r692,0;@_p292 bra _L128;bra.uni _L129;_L128: mov.b32 _r694,1;
+atom.relaxed.gpu.global.or.b32 _r693,[_d764],_r694;setp.eq.b32 _p293,_r693,0;@_p293 bra _L121;bra.uni _L129;_L117: and.b64 _d482,_d437,-4294967296;add.s64 _d58,_d482,_d52;or.b64 _d484,_d58,1;
 atom.relaxed.gpu.global.cas.b64 _d483,[_d767],_d58,_d484;and.b32 _r116,_r113,1;setp.eq.b32 _p317,_r116,0;@_p317 bra _L130;bra.uni _L131;_L130: fence.acq_rel.gpu;bra.uni _L132;_L123:
-add.s32 _r709,_r110,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r709; }cvt.u16.u64 _s13,_d438;setp.eq.b16 _p295,_s12,_s13;@_p295 bra _L133;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d443,_s14;
+add.s32 _r697,_r110,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r697; }cvt.u16.u64 _s13,_d438;setp.eq.b16 _p295,_s12,_s13;@_p295 bra _L133;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d443,_s14;
 add.s64 _d444,_d438,_d443;and.b64 _d446,_d444,4294967295;atom.release.gpu.global.cas.b64 _d445,[_d763],_d438,_d446;bra.uni _L133;_L119: fence.acq_rel.sys;bra.uni _L120;_L131: fence.acq_rel.sys;_L132:
-setp.ne.b64 _p318,_d483,_d58;@_p318 bra _L120;and.b32 _r936,_r103,31;mov.b32 _r937,-1;shr.u32 _r938,_r937,_r936;cvt.u64.u32 _d563,_r938;cvt.u32.u64 _r939,_d47;and.b32 _r940,_r939,31;
-shl.b64 _d564,_d563,_r940;shr.u64 _d569,_d564,32;and.b32 _r941,_r1138,_r105;shr.u32 _r942,_r941,5;mul.wide.u32 _d565,_r942,8;add.s64 _d561,_d54,_d565;and.b64 _d562,_d564,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d560,[_d561],_d562;setp.lt.u32 _p375,_r694,2;setp.eq.b64 _p376,_d569,0;or.pred _p377,_p375,_p376;@_p377 bra _L134;add.s32 _r943,_r105,32;and.b32 _r944,_r1138,_r943;
-shr.u32 _r945,_r944,5;mul.wide.u32 _d566,_r945,8;add.s64 _d568,_d54,_d566;atom.relaxed.gpu.global.xor.b64 _d567,[_d568],_d569;_L134: { .reg .b32 tmp; mov.b64 {tmp,_r947},_d58; }
-and.b32 _r948,_r947,65535;prmt.b32 _r946,_r948,0,0x123U;st.relaxed.sys.global.u32 [_d55],_r946;setp.eq.b64 _p378,_d56,0;@_p378 bra _L135;@_p317 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;
-bra.uni _L138;_L120: and.b32 _r797,_r103,31;mov.b32 _r798,-1;shr.u32 _r799,_r798,_r797;cvt.u64.u32 _d488,_r799;cvt.u32.u64 _r800,_d47;and.b32 _r801,_r800,31;shl.b64 _d59,_d488,_r801;
-shr.u64 _d60,_d59,32;and.b32 _r802,_r1138,_r105;shr.u32 _r803,_r802,5;mul.wide.u32 _d489,_r803,8;add.s64 _d486,_d54,_d489;and.b64 _d487,_d59,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d485,[_d486],_d487;setp.lt.u32 _p319,_r694,2;setp.eq.b64 _p320,_d60,0;or.pred _p321,_p319,_p320;add.s32 _r804,_r105,32;and.b32 _r805,_r1138,_r804;
-shr.u32 _r806,_r805,5;mul.wide.u32 _d490,_r806,8;add.s64 _d498,_d54,_d490;mov.b32 _r1204,0;@_p321 bra _L139;atom.relaxed.gpu.global.xor.b64 _d491,[_d498],_d60;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1204},_d491; }_L139: shr.u64 _d492,_d485,32;and.b64 _d493,_d492,_d59;setp.ne.b64 _p322,_d493,0;@_p322 bra _L140;bra.uni _L141;_L140: shl.b64 _d494,_d493,32;
-not.b64 _d496,_d494;atom.relaxed.gpu.global.and.b64 _d495,[_d486],_d496;_L141: cvt.u32.u64 _r807,_d60;and.b32 _r117,_r1204,_r807;setp.eq.b32 _p323,_r117,0;@_p323 bra _L142;cvt.u64.u32 _d500,_r117;
+setp.ne.b64 _p318,_d483,_d58;@_p318 bra _L120;and.b32 _r924,_r103,31;mov.b32 _r925,-1;shr.u32 _r926,_r925,_r924;cvt.u64.u32 _d563,_r926;cvt.u32.u64 _r927,_d47;and.b32 _r928,_r927,31;
+shl.b64 _d564,_d563,_r928;shr.u64 _d569,_d564,32;and.b32 _r929,_r1120,_r105;shr.u32 _r930,_r929,5;mul.wide.u32 _d565,_r930,8;add.s64 _d561,_d54,_d565;and.b64 _d562,_d564,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d560,[_d561],_d562;setp.lt.u32 _p375,_r682,2;setp.eq.b64 _p376,_d569,0;or.pred _p377,_p375,_p376;@_p377 bra _L134;add.s32 _r931,_r105,32;and.b32 _r932,_r1120,_r931;
+shr.u32 _r933,_r932,5;mul.wide.u32 _d566,_r933,8;add.s64 _d568,_d54,_d566;atom.relaxed.gpu.global.xor.b64 _d567,[_d568],_d569;_L134: { .reg .b32 tmp; mov.b64 {tmp,_r935},_d58; }
+and.b32 _r936,_r935,65535;prmt.b32 _r934,_r936,0,0x123U;st.relaxed.sys.global.u32 [_d55],_r934;setp.eq.b64 _p378,_d56,0;@_p378 bra _L135;@_p317 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;
+bra.uni _L138;_L120: and.b32 _r785,_r103,31;mov.b32 _r786,-1;shr.u32 _r787,_r786,_r785;cvt.u64.u32 _d488,_r787;cvt.u32.u64 _r788,_d47;and.b32 _r789,_r788,31;shl.b64 _d59,_d488,_r789;
+shr.u64 _d60,_d59,32;and.b32 _r790,_r1120,_r105;shr.u32 _r791,_r790,5;mul.wide.u32 _d489,_r791,8;add.s64 _d486,_d54,_d489;and.b64 _d487,_d59,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d485,[_d486],_d487;setp.lt.u32 _p319,_r682,2;setp.eq.b64 _p320,_d60,0;or.pred _p321,_p319,_p320;add.s32 _r792,_r105,32;and.b32 _r793,_r1120,_r792;
+shr.u32 _r794,_r793,5;mul.wide.u32 _d490,_r794,8;add.s64 _d498,_d54,_d490;mov.b32 _r1186,0;@_p321 bra _L139;atom.relaxed.gpu.global.xor.b64 _d491,[_d498],_d60;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1186},_d491; }_L139: shr.u64 _d492,_d485,32;and.b64 _d493,_d492,_d59;setp.ne.b64 _p322,_d493,0;@_p322 bra _L140;bra.uni _L141;_L140: shl.b64 _d494,_d493,32;
+not.b64 _d496,_d494;atom.relaxed.gpu.global.and.b64 _d495,[_d486],_d496;_L141: cvt.u32.u64 _r795,_d60;and.b32 _r117,_r1186,_r795;setp.eq.b32 _p323,_r117,0;@_p323 bra _L142;cvt.u64.u32 _d500,_r117;
 shl.b64 _d501,_d500,32;not.b64 _d499,_d501;atom.relaxed.gpu.global.and.b64 _d497,[_d498],_d499;bra.uni _L142;_L126: mov.b64 _d786,38654705664;_L125: ld.relaxed.gpu.global.u64 _d787,[_d763];_L143:
 .pragma "nounroll";setp.gt.u64 _p301,_d787,4294967295;@_p301 bra _L133;or.b64 _d448,_d787,_d786;atom.release.gpu.global.cas.b64 _d51,[_d763],_d787,_d448;setp.eq.b64 _p302,_d51,_d787;
-mov.b64 _d787,_d51;@_p302 bra _L133;bra.uni _L143;_L133: @_p291 bra _L129;mov.b32 _r713,0;st.relaxed.gpu.global.u32 [_d764],_r713;_L129: and.b64 _d449,_d437,4294967288;setp.eq.b64 _p303,_d449,0;
-mov.b32 _r1217,26;@_p303 bra _L144;_L142: ld.b64 _d61,[_d767+136];ld.v2.b64 {_d62,_d63},[_d767+144];ld.v4.b32 {_r118,_r119,_r120,_r808},[_d48];mov.b64 _d503,2;
-atom.release.gpu.global.or.b64 _d502,[_d767],_d503;and.b64 _d504,_d502,2;setp.ne.b64 _p324,_d504,0;mov.b32 _r1217,26;@_p324 bra _L144;and.b64 _d505,_d502,1;setp.ne.b64 _p325,_d505,0;
+mov.b64 _d787,_d51;@_p302 bra _L133;bra.uni _L143;_L133: @_p291 bra _L129;mov.b32 _r701,0;st.relaxed.gpu.global.u32 [_d764],_r701;_L129: and.b64 _d449,_d437,4294967288;setp.eq.b64 _p303,_d449,0;
+mov.b32 _r1199,26;@_p303 bra _L144;_L142: ld.b64 _d61,[_d767+136];ld.v2.b64 {_d62,_d63},[_d767+144];ld.v4.b32 {_r118,_r119,_r120,_r796},[_d48];mov.b64 _d503,2;
+atom.release.gpu.global.or.b64 _d502,[_d767],_d503;and.b64 _d504,_d502,2;setp.ne.b64 _p324,_d504,0;mov.b32 _r1199,26;@_p324 bra _L144;and.b64 _d505,_d502,1;setp.ne.b64 _p325,_d505,0;
 not.pred _p326,_p325;@_p326 bra _L145;mov.u64 _d788,%%globaltimer;ld.relaxed.gpu.global.u64 _d506,[_d767];and.b64 _d507,_d506,1;setp.ne.b64 _p327,_d507,0;not.pred _p328,_p327;@_p328 bra _L145;
-bra.uni _L146;_L145: mov.b64 _d519,3;atom.acquire.gpu.global.xor.b64 _d518,[_d767],_d519;{ .reg .b32 tmp; mov.b64 {tmp,_r121},_d518; }cvt.u32.u64 _r811,_d518;shr.u32 _r812,_r811,3;
-sub.s32 _r122,_r121,_r812;shr.u64 _d520,_d518,2;and.b64 _d521,_d520,1;setp.ne.b64 _p339,_d521,0;setp.eq.b32 _p340,_r812,0;or.pred _p341,_p339,_p340;mov.b32 _r1210,_r122;@_p341 bra _L147;bra.uni _L148;
-_L147: setp.eq.b32 _p372,_r1210,_r122;@_p372 bra _L149;and.b32 _r142,_r120,1;setp.eq.b32 _p373,_r142,0;@_p373 bra _L150;bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L153:
-setp.lt.s32 _p371,_r1208,0;@_p371 bra _L148;bra.uni _L147;_L148: .pragma "nounroll";add.s32 _r124,_r118,-1;and.b32 _r813,_r1210,_r124;shr.u32 _r814,_r813,5;mul.wide.u32 _d538,_r814,8;
-add.s64 _d523,_d61,_d538;ld.relaxed.gpu.global.u64 _d522,[_d523];add.s32 _r815,_r1210,32;and.b32 _r816,_r815,_r124;shr.u32 _r817,_r816,5;mul.wide.u32 _d539,_r817,8;add.s64 _d525,_d61,_d539;
-ld.relaxed.gpu.global.u64 _d524,[_d525];add.s32 _r818,_r1210,64;and.b32 _r819,_r818,_r124;shr.u32 _r820,_r819,5;mul.wide.u32 _d540,_r820,8;add.s64 _d527,_d61,_d540;
-ld.relaxed.gpu.global.u64 _d526,[_d527];add.s32 _r821,_r1210,96;and.b32 _r822,_r821,_r124;shr.u32 _r823,_r822,5;mul.wide.u32 _d541,_r823,8;add.s64 _d529,_d61,_d541;
-ld.relaxed.gpu.global.u64 _d528,[_d529];add.s32 _r824,_r1210,128;and.b32 _r825,_r824,_r124;shr.u32 _r826,_r825,5;mul.wide.u32 _d542,_r826,8;add.s64 _d531,_d61,_d542;
-ld.relaxed.gpu.global.u64 _d530,[_d531];add.s32 _r827,_r1210,160;and.b32 _r828,_r827,_r124;shr.u32 _r829,_r828,5;mul.wide.u32 _d543,_r829,8;add.s64 _d533,_d61,_d543;
-ld.relaxed.gpu.global.u64 _d532,[_d533];add.s32 _r830,_r1210,192;and.b32 _r831,_r830,_r124;shr.u32 _r832,_r831,5;mul.wide.u32 _d544,_r832,8;add.s64 _d535,_d61,_d544;
-ld.relaxed.gpu.global.u64 _d534,[_d535];add.s32 _r833,_r1210,224;and.b32 _r834,_r833,_r124;shr.u32 _r835,_r834,5;mul.wide.u32 _d545,_r835,8;add.s64 _d537,_d61,_d545;
-ld.relaxed.gpu.global.u64 _d536,[_d537];cvt.u32.u64 _r836,_d522;max.u32 _r132,_r118,32;and.b32 _r837,_r1210,_r132;setp.ne.b32 _p342,_r837,0;selp.b32 _r838,-1,0,_p342;xor.b32 _r839,_r836,_r838;
-and.b32 _r840,_r1210,31;shr.u32 _r841,_r839,_r840;not.b32 _r133,_r841;setp.eq.b32 _p343,_r133,0;mov.b32 _r1206,32;@_p343 bra _L154;add.s32 _r842,_r133,-1;not.b32 _r843,_r133;and.b32 _r844,_r843,_r842;
-popc.b32 _r1206,_r844;_L154: and.b32 _r131,_r1210,-32;add.s32 _r1210,_r1206,_r1210;sub.s32 _r845,_r1210,_r131;add.s32 _r846,_r845,-32;setp.lt.s32 _p344,_r846,0;@_p344 bra _L155;
-cvt.u32.u64 _r847,_d524;and.b32 _r848,_r1210,_r132;setp.ne.b32 _p345,_r848,0;selp.b32 _r849,-1,0,_p345;xor.b32 _r850,_r847,_r849;and.b32 _r851,_r1210,31;shr.u32 _r852,_r850,_r851;not.b32 _r135,_r852;
-setp.eq.b32 _p346,_r135,0;mov.b32 _r1209,32;@_p346 bra _L156;add.s32 _r853,_r135,-1;not.b32 _r854,_r135;and.b32 _r855,_r854,_r853;popc.b32 _r1209,_r855;_L156: add.s32 _r1210,_r1209,_r1210;_L155:
-sub.s32 _r856,_r1210,_r131;add.s32 _r857,_r856,-64;setp.lt.s32 _p347,_r857,0;@_p347 bra _L157;cvt.u32.u64 _r125,_d526;and.b32 _r858,_r1210,_r132;setp.ne.b32 _p348,_r858,0;selp.b32 _r859,-1,0,_p348;
-xor.b32 _r860,_r125,_r859;and.b32 _r861,_r1210,31;shr.u32 _r862,_r860,_r861;not.b32 _r136,_r862;setp.eq.b32 _p349,_r136,0;mov.b32 _r1211,32;@_p349 bra _L158;add.s32 _r863,_r136,-1;not.b32 _r864,_r136;
-and.b32 _r865,_r864,_r863;popc.b32 _r1211,_r865;_L158: add.s32 _r1210,_r1211,_r1210;_L157: sub.s32 _r866,_r1210,_r131;add.s32 _r867,_r866,-96;setp.lt.s32 _p350,_r867,0;@_p350 bra _L159;
-cvt.u32.u64 _r126,_d528;and.b32 _r868,_r1210,_r132;setp.ne.b32 _p351,_r868,0;selp.b32 _r869,-1,0,_p351;xor.b32 _r870,_r126,_r869;and.b32 _r871,_r1210,31;shr.u32 _r872,_r870,_r871;not.b32 _r137,_r872;
-setp.eq.b32 _p352,_r137,0;mov.b32 _r1212,32;@_p352 bra _L160;add.s32 _r873,_r137,-1;not.b32 _r874,_r137;and.b32 _r875,_r874,_r873;popc.b32 _r1212,_r875;_L160: add.s32 _r1210,_r1212,_r1210;_L159:
-sub.s32 _r876,_r1210,_r131;add.s32 _r877,_r876,-128;setp.lt.s32 _p353,_r877,0;@_p353 bra _L161;cvt.u32.u64 _r127,_d530;and.b32 _r878,_r1210,_r132;setp.ne.b32 _p354,_r878,0;selp.b32 _r879,-1,0,_p354;
-xor.b32 _r880,_r127,_r879;and.b32 _r881,_r1210,31;shr.u32 _r882,_r880,_r881;not.b32 _r138,_r882;setp.eq.b32 _p355,_r138,0;mov.b32 _r1213,32;@_p355 bra _L162;add.s32 _r883,_r138,-1;not.b32 _r884,_r138;
-and.b32 _r885,_r884,_r883;popc.b32 _r1213,_r885;_L162: add.s32 _r1210,_r1213,_r1210;_L161: sub.s32 _r886,_r1210,_r131;add.s32 _r887,_r886,-160;setp.lt.s32 _p356,_r887,0;@_p356 bra _L163;
-cvt.u32.u64 _r128,_d532;and.b32 _r888,_r1210,_r132;setp.ne.b32 _p357,_r888,0;selp.b32 _r889,-1,0,_p357;xor.b32 _r890,_r128,_r889;and.b32 _r891,_r1210,31;shr.u32 _r892,_r890,_r891;not.b32 _r139,_r892;
-setp.eq.b32 _p358,_r139,0;mov.b32 _r1214,32;@_p358 bra _L164;add.s32 _r893,_r139,-1;not.b32 _r894,_r139;and.b32 _r895,_r894,_r893;popc.b32 _r1214,_r895;_L164: add.s32 _r1210,_r1214,_r1210;_L163:
-sub.s32 _r896,_r1210,_r131;add.s32 _r897,_r896,-192;setp.lt.s32 _p359,_r897,0;@_p359 bra _L165;cvt.u32.u64 _r129,_d534;and.b32 _r898,_r1210,_r132;setp.ne.b32 _p360,_r898,0;selp.b32 _r899,-1,0,_p360;
-xor.b32 _r900,_r129,_r899;and.b32 _r901,_r1210,31;shr.u32 _r902,_r900,_r901;not.b32 _r140,_r902;setp.eq.b32 _p361,_r140,0;mov.b32 _r1215,32;@_p361 bra _L166;add.s32 _r903,_r140,-1;not.b32 _r904,_r140;
-and.b32 _r905,_r904,_r903;popc.b32 _r1215,_r905;_L166: add.s32 _r1210,_r1215,_r1210;_L165: sub.s32 _r906,_r1210,_r131;add.s32 _r907,_r906,-224;setp.lt.s32 _p362,_r907,0;@_p362 bra _L167;
-cvt.u32.u64 _r130,_d536;and.b32 _r908,_r1210,_r132;setp.ne.b32 _p363,_r908,0;selp.b32 _r909,-1,0,_p363;xor.b32 _r910,_r130,_r909;and.b32 _r911,_r1210,31;shr.u32 _r912,_r910,_r911;not.b32 _r141,_r912;
-setp.eq.b32 _p364,_r141,0;mov.b32 _r1216,32;@_p364 bra _L168;add.s32 _r913,_r141,-1;not.b32 _r914,_r141;and.b32 _r915,_r914,_r913;popc.b32 _r1216,_r915;_L168: add.s32 _r1210,_r1216,_r1210;_L167:
-add.s32 _r916,_r131,256;setp.ne.b32 _p365,_r1210,_r916;sub.s32 _r1208,_r1210,_r121;setp.lt.s32 _p366,_r1208,0;and.pred _p367,_p365,_p366;@_p367 bra _L169;bra.uni _L153;_L169: and.b32 _r917,_r1210,31;
-or.b32 _r918,_r917,32;mov.b64 _d549,1;shl.b64 _d548,_d549,_r918;and.b32 _r919,_r1210,_r124;shr.u32 _r920,_r919,5;mul.wide.u32 _d550,_r920,8;add.s64 _d547,_d61,_d550;
-atom.relaxed.gpu.global.or.b64 _d546,[_d547],_d548;and.b32 _r921,_r1210,_r132;setp.ne.b32 _p368,_r921,0;cvt.u32.u64 _r922,_d546;selp.b32 _r923,-1,0,_p368;xor.b32 _r924,_r922,_r923;
-shr.u32 _r925,_r924,_r917;not.b32 _r134,_r925;setp.eq.b32 _p369,_r134,0;mov.b32 _r1207,32;@_p369 bra _L170;add.s32 _r926,_r134,-1;not.b32 _r927,_r134;and.b32 _r928,_r927,_r926;popc.b32 _r1207,_r928;
-_L170: setp.eq.b32 _p370,_r1207,0;@_p370 bra _L147;add.s32 _r1210,_r1207,_r1210;sub.s32 _r1208,_r1210,_r121;bra.uni _L153;_L146: mov.b32 _r1205,0;bra.uni _L171;_L172:
+bra.uni _L146;_L145: mov.b64 _d519,3;atom.acquire.gpu.global.xor.b64 _d518,[_d767],_d519;{ .reg .b32 tmp; mov.b64 {tmp,_r121},_d518; }cvt.u32.u64 _r799,_d518;shr.u32 _r800,_r799,3;
+sub.s32 _r122,_r121,_r800;shr.u64 _d520,_d518,2;and.b64 _d521,_d520,1;setp.ne.b64 _p339,_d521,0;setp.eq.b32 _p340,_r800,0;or.pred _p341,_p339,_p340;mov.b32 _r1192,_r122;@_p341 bra _L147;bra.uni _L148;
+_L147: setp.eq.b32 _p372,_r1192,_r122;@_p372 bra _L149;and.b32 _r142,_r120,1;setp.eq.b32 _p373,_r142,0;@_p373 bra _L150;bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L153:
+setp.lt.s32 _p371,_r1190,0;@_p371 bra _L148;bra.uni _L147;_L148: .pragma "nounroll";add.s32 _r124,_r118,-1;and.b32 _r801,_r1192,_r124;shr.u32 _r802,_r801,5;mul.wide.u32 _d538,_r802,8;
+add.s64 _d523,_d61,_d538;ld.relaxed.gpu.global.u64 _d522,[_d523];add.s32 _r803,_r1192,32;and.b32 _r804,_r803,_r124;shr.u32 _r805,_r804,5;mul.wide.u32 _d539,_r805,8;add.s64 _d525,_d61,_d539;
+ld.relaxed.gpu.global.u64 _d524,[_d525];add.s32 _r806,_r1192,64;and.b32 _r807,_r806,_r124;shr.u32 _r808,_r807,5;mul.wide.u32 _d540,_r808,8;add.s64 _d527,_d61,_d540;
+ld.relaxed.gpu.global.u64 _d526,[_d527];add.s32 _r809,_r1192,96;and.b32 _r810,_r809,_r124;shr.u32 _r811,_r810,5;mul.wide.u32 _d541,_r811,8;add.s64 _d529,_d61,_d541;
+ld.relaxed.gpu.global.u64 _d528,[_d529];add.s32 _r812,_r1192,128;and.b32 _r813,_r812,_r124;shr.u32 _r814,_r813,5;mul.wide.u32 _d542,_r814,8;add.s64 _d531,_d61,_d542;
+ld.relaxed.gpu.global.u64 _d530,[_d531];add.s32 _r815,_r1192,160;and.b32 _r816,_r815,_r124;shr.u32 _r817,_r816,5;mul.wide.u32 _d543,_r817,8;add.s64 _d533,_d61,_d543;
+ld.relaxed.gpu.global.u64 _d532,[_d533];add.s32 _r818,_r1192,192;and.b32 _r819,_r818,_r124;shr.u32 _r820,_r819,5;mul.wide.u32 _d544,_r820,8;add.s64 _d535,_d61,_d544;
+ld.relaxed.gpu.global.u64 _d534,[_d535];add.s32 _r821,_r1192,224;and.b32 _r822,_r821,_r124;shr.u32 _r823,_r822,5;mul.wide.u32 _d545,_r823,8;add.s64 _d537,_d61,_d545;
+ld.relaxed.gpu.global.u64 _d536,[_d537];cvt.u32.u64 _r824,_d522;max.u32 _r132,_r118,32;and.b32 _r825,_r1192,_r132;setp.ne.b32 _p342,_r825,0;selp.b32 _r826,-1,0,_p342;xor.b32 _r827,_r824,_r826;
+and.b32 _r828,_r1192,31;shr.u32 _r829,_r827,_r828;not.b32 _r133,_r829;setp.eq.b32 _p343,_r133,0;mov.b32 _r1188,32;@_p343 bra _L154;add.s32 _r830,_r133,-1;not.b32 _r831,_r133;and.b32 _r832,_r831,_r830;
+popc.b32 _r1188,_r832;_L154: and.b32 _r131,_r1192,-32;add.s32 _r1192,_r1188,_r1192;sub.s32 _r833,_r1192,_r131;add.s32 _r834,_r833,-32;setp.lt.s32 _p344,_r834,0;@_p344 bra _L155;
+cvt.u32.u64 _r835,_d524;and.b32 _r836,_r1192,_r132;setp.ne.b32 _p345,_r836,0;selp.b32 _r837,-1,0,_p345;xor.b32 _r838,_r835,_r837;and.b32 _r839,_r1192,31;shr.u32 _r840,_r838,_r839;not.b32 _r135,_r840;
+setp.eq.b32 _p346,_r135,0;mov.b32 _r1191,32;@_p346 bra _L156;add.s32 _r841,_r135,-1;not.b32 _r842,_r135;and.b32 _r843,_r842,_r841;popc.b32 _r1191,_r843;_L156: add.s32 _r1192,_r1191,_r1192;_L155:
+sub.s32 _r844,_r1192,_r131;add.s32 _r845,_r844,-64;setp.lt.s32 _p347,_r845,0;@_p347 bra _L157;cvt.u32.u64 _r125,_d526;and.b32 _r846,_r1192,_r132;setp.ne.b32 _p348,_r846,0;selp.b32 _r847,-1,0,_p348;
+xor.b32 _r848,_r125,_r847;and.b32 _r849,_r1192,31;shr.u32 _r850,_r848,_r849;not.b32 _r136,_r850;setp.eq.b32 _p349,_r136,0;mov.b32 _r1193,32;@_p349 bra _L158;add.s32 _r851,_r136,-1;not.b32 _r852,_r136;
+and.b32 _r853,_r852,_r851;popc.b32 _r1193,_r853;_L158: add.s32 _r1192,_r1193,_r1192;_L157: sub.s32 _r854,_r1192,_r131;add.s32 _r855,_r854,-96;setp.lt.s32 _p350,_r855,0;@_p350 bra _L159;
+cvt.u32.u64 _r126,_d528;and.b32 _r856,_r1192,_r132;setp.ne.b32 _p351,_r856,0;selp.b32 _r857,-1,0,_p351;xor.b32 _r858,_r126,_r857;and.b32 _r859,_r1192,31;shr.u32 _r860,_r858,_r859;not.b32 _r137,_r860;
+setp.eq.b32 _p352,_r137,0;mov.b32 _r1194,32;@_p352 bra _L160;add.s32 _r861,_r137,-1;not.b32 _r862,_r137;and.b32 _r863,_r862,_r861;popc.b32 _r1194,_r863;_L160: add.s32 _r1192,_r1194,_r1192;_L159:
+sub.s32 _r864,_r1192,_r131;add.s32 _r865,_r864,-128;setp.lt.s32 _p353,_r865,0;@_p353 bra _L161;cvt.u32.u64 _r127,_d530;and.b32 _r866,_r1192,_r132;setp.ne.b32 _p354,_r866,0;selp.b32 _r867,-1,0,_p354;
+xor.b32 _r868,_r127,_r867;and.b32 _r869,_r1192,31;shr.u32 _r870,_r868,_r869;not.b32 _r138,_r870;setp.eq.b32 _p355,_r138,0;mov.b32 _r1195,32;@_p355 bra _L162;add.s32 _r871,_r138,-1;not.b32 _r872,_r138;
+and.b32 _r873,_r872,_r871;popc.b32 _r1195,_r873;_L162: add.s32 _r1192,_r1195,_r1192;_L161: sub.s32 _r874,_r1192,_r131;add.s32 _r875,_r874,-160;setp.lt.s32 _p356,_r875,0;@_p356 bra _L163;
+cvt.u32.u64 _r128,_d532;and.b32 _r876,_r1192,_r132;setp.ne.b32 _p357,_r876,0;selp.b32 _r877,-1,0,_p357;xor.b32 _r878,_r128,_r877;and.b32 _r879,_r1192,31;shr.u32 _r880,_r878,_r879;not.b32 _r139,_r880;
+setp.eq.b32 _p358,_r139,0;mov.b32 _r1196,32;@_p358 bra _L164;add.s32 _r881,_r139,-1;not.b32 _r882,_r139;and.b32 _r883,_r882,_r881;popc.b32 _r1196,_r883;_L164: add.s32 _r1192,_r1196,_r1192;_L163:
+sub.s32 _r884,_r1192,_r131;add.s32 _r885,_r884,-192;setp.lt.s32 _p359,_r885,0;@_p359 bra _L165;cvt.u32.u64 _r129,_d534;and.b32 _r886,_r1192,_r132;setp.ne.b32 _p360,_r886,0;selp.b32 _r887,-1,0,_p360;
+xor.b32 _r888,_r129,_r887;and.b32 _r889,_r1192,31;shr.u32 _r890,_r888,_r889;not.b32 _r140,_r890;setp.eq.b32 _p361,_r140,0;mov.b32 _r1197,32;@_p361 bra _L166;add.s32 _r891,_r140,-1;not.b32 _r892,_r140;
+and.b32 _r893,_r892,_r891;popc.b32 _r1197,_r893;_L166: add.s32 _r1192,_r1197,_r1192;_L165: sub.s32 _r894,_r1192,_r131;add.s32 _r895,_r894,-224;setp.lt.s32 _p362,_r895,0;@_p362 bra _L167;
+cvt.u32.u64 _r130,_d536;and.b32 _r896,_r1192,_r132;setp.ne.b32 _p363,_r896,0;selp.b32 _r897,-1,0,_p363;xor.b32 _r898,_r130,_r897;and.b32 _r899,_r1192,31;shr.u32 _r900,_r898,_r899;not.b32 _r141,_r900;
+setp.eq.b32 _p364,_r141,0;mov.b32 _r1198,32;@_p364 bra _L168;add.s32 _r901,_r141,-1;not.b32 _r902,_r141;and.b32 _r903,_r902,_r901;popc.b32 _r1198,_r903;_L168: add.s32 _r1192,_r1198,_r1192;_L167:
+add.s32 _r904,_r131,256;setp.ne.b32 _p365,_r1192,_r904;sub.s32 _r1190,_r1192,_r121;setp.lt.s32 _p366,_r1190,0;and.pred _p367,_p365,_p366;@_p367 bra _L169;bra.uni _L153;_L169: and.b32 _r905,_r1192,31;
+or.b32 _r906,_r905,32;mov.b64 _d549,1;shl.b64 _d548,_d549,_r906;and.b32 _r907,_r1192,_r124;shr.u32 _r908,_r907,5;mul.wide.u32 _d550,_r908,8;add.s64 _d547,_d61,_d550;
+atom.relaxed.gpu.global.or.b64 _d546,[_d547],_d548;and.b32 _r909,_r1192,_r132;setp.ne.b32 _p368,_r909,0;cvt.u32.u64 _r910,_d546;selp.b32 _r911,-1,0,_p368;xor.b32 _r912,_r910,_r911;
+shr.u32 _r913,_r912,_r905;not.b32 _r134,_r913;setp.eq.b32 _p369,_r134,0;mov.b32 _r1189,32;@_p369 bra _L170;add.s32 _r914,_r134,-1;not.b32 _r915,_r134;and.b32 _r916,_r915,_r914;popc.b32 _r1189,_r916;
+_L170: setp.eq.b32 _p370,_r1189,0;@_p370 bra _L147;add.s32 _r1192,_r1189,_r1192;sub.s32 _r1190,_r1192,_r121;bra.uni _L153;_L146: mov.b32 _r1187,0;bra.uni _L171;_L172:
 ld.relaxed.gpu.global.u64 _d513,[_d767];and.b64 _d514,_d513,1;setp.ne.b64 _p332,_d514,0;not.pred _p333,_p332;@_p333 bra _L145;_L171: .pragma "nounroll";mov.u64 _d64,%%globaltimer;
-sub.s64 _d65,_d64,_d788;ld.b64 _d508,[_d767+192];ld.b64 _d509,[_d508];shr.u64 _d510,_d509,3;setp.le.u64 _p329,_d65,_d510;@_p329 bra _L173;add.s32 _r1205,_r1205,1;setp.eq.b32 _p330,_r1205,8;
-mov.b64 _d788,_d64;@_p330 bra _L174;_L173: setp.gt.u64 _p331,_d65,32000;@_p331 bra _L175;bra.uni _L172;_L175: shr.u64 _d511,_d65,7;min.u64 _d512,_d511,4000;cvt.u32.u64 _r809,_d512;nanosleep.u32 _r809;
-bra.uni _L172;_L151: fence.acq_rel.sys;_L152: and.b32 _r930,_r1210,65535;prmt.b32 _r929,_r930,0,0x123U;st.relaxed.sys.global.u32 [_d62],_r929;setp.eq.b64 _p374,_d63,0;@_p374 bra _L149;
-@_p373 bra _L176;bra.uni _L177;_L176: fence.acq_rel.gpu;bra.uni _L178;_L177: fence.acq_rel.sys;_L178: shr.u32 _r931,_r929,8;prmt.b32 _r932,_r119,0,0x123U;shr.u32 _r933,_r932,8;cvt.u64.u32 _d552,_r933;
-shl.b64 _d553,_d552,32;cvt.u64.u32 _d554,_r931;or.b64 _d551,_d553,_d554;st.mmio.relaxed.sys.global.u64 [_d63],_d551;_L149: sub.s32 _r935,_r1210,_r122;mul.wide.u32 _d557,_r935,8;not.b64 _d558,_d557;
-mov.u32 _r934,%%lanemask_lt; shr.u32 _r934,_r934,31;cvt.u64.u32 _d559,_r934;or.b64 _d556,_d559,_d558;atom.release.gpu.global.add.u64 _d555,[_d767],_d556;bra.uni _L144;_L174:
+sub.s64 _d65,_d64,_d788;ld.b64 _d508,[_d767+192];ld.b64 _d509,[_d508];shr.u64 _d510,_d509,3;setp.le.u64 _p329,_d65,_d510;@_p329 bra _L173;add.s32 _r1187,_r1187,1;setp.eq.b32 _p330,_r1187,8;
+mov.b64 _d788,_d64;@_p330 bra _L174;_L173: setp.gt.u64 _p331,_d65,32000;@_p331 bra _L175;bra.uni _L172;_L175: shr.u64 _d511,_d65,7;min.u64 _d512,_d511,4000;cvt.u32.u64 _r797,_d512;nanosleep.u32 _r797;
+bra.uni _L172;_L151: fence.acq_rel.sys;_L152: and.b32 _r918,_r1192,65535;prmt.b32 _r917,_r918,0,0x123U;st.relaxed.sys.global.u32 [_d62],_r917;setp.eq.b64 _p374,_d63,0;@_p374 bra _L149;
+@_p373 bra _L176;bra.uni _L177;_L176: fence.acq_rel.gpu;bra.uni _L178;_L177: fence.acq_rel.sys;_L178: shr.u32 _r919,_r917,8;prmt.b32 _r920,_r119,0,0x123U;shr.u32 _r921,_r920,8;cvt.u64.u32 _d552,_r921;
+shl.b64 _d553,_d552,32;cvt.u64.u32 _d554,_r919;or.b64 _d551,_d553,_d554;st.mmio.relaxed.sys.global.u64 [_d63],_d551;_L149: sub.s32 _r923,_r1192,_r122;mul.wide.u32 _d557,_r923,8;not.b64 _d558,_d557;
+mov.u32 _r922,%%lanemask_lt; shr.u32 _r922,_r922,31;cvt.u64.u32 _d559,_r922;or.b64 _d556,_d559,_d558;atom.release.gpu.global.add.u64 _d555,[_d767],_d556;bra.uni _L144;_L174:
 ld.relaxed.gpu.global.u64 _d789,[_d763];_L179: .pragma "nounroll";shr.u64 _d66,_d789,32;setp.ne.b64 _p334,_d66,0;@_p334 bra _L180;or.b64 _d515,_d789,25769803776;
-atom.release.gpu.global.cas.b64 _d67,[_d763],_d789,_d515;setp.eq.b64 _p338,_d67,_d789;mov.b32 _r1217,6;mov.b64 _d789,_d67;@_p338 bra _L181;bra.uni _L179;_L137: fence.acq_rel.sys;_L138:
-shr.u32 _r949,_r946,8;prmt.b32 _r950,_r112,0,0x123U;shr.u32 _r951,_r950,8;cvt.u64.u32 _d571,_r951;shl.b64 _d572,_d571,32;cvt.u64.u32 _d573,_r949;or.b64 _d570,_d572,_d573;
-st.mmio.relaxed.sys.global.u64 [_d56],_d570;_L135: shl.b64 _d576,_d46,3;not.b64 _d577,_d576;mov.u32 _r952,%%lanemask_lt; shr.u32 _r952,_r952,31;cvt.u64.u32 _d578,_r952;or.b64 _d575,_d578,_d577;
-atom.release.gpu.global.add.u64 _d574,[_d767],_d575;mov.b32 _r1217,26;bra.uni _L144;_L180: cvt.u32.u64 _r810,_d66;setp.gt.u64 _p335,_d789,111669149695;selp.b32 _r123,24,_r810,_p335;mov.b32 _r1217,7;
-setp.eq.b32 _p336,_r123,6;@_p336 bra _L181;setp.eq.b32 _p337,_r123,10;@_p337 bra _L181;mov.b32 _r1217,_r123;_L181: mov.b64 _d517,4;atom.relaxed.gpu.global.or.b64 _d516,[_d767],_d517;_L144:
-selp.b32 _r953,0,26,_p290;setp.eq.b32 _p379,_r1217,26;selp.b32 _r1219,_r953,_r1217,_p379;bra.uni _L90;_L93: cvt.u64.u32 _d785,_r1219;bra.uni _L95;_L110: or.b64 _d785,_d792,-9223372036854775808;_L95:
-setp.eq.b64 _p420,_d45,0;@_p420 bra _L84;mov.u64 _d642,%%globaltimer;shr.u64 _d645,_d642,18;cvt.u32.u64 _r1004,_d645;add.s64 _d643,_d45,44;st.relaxed.gpu.global.u32 [_d643],_r1004;
-ld.relaxed.gpu.global.u32 _r1005,[_d45];add.s32 _r1006,_r1005,1;ld.b64 _d646,[_d45+24];add.s64 _d644,_d646,384;st.relaxed.sys.global.u32 [_d644],_r1006;st.release.gpu.global.u32 [_d45],_r1006;_L84:
-setp.ne.b64 _p421,_d785,0;selp.b32 _r1008,1,0,_p421;{ .reg .pred vote,part; setp.ne.u32 vote,_r1008,0; setp.ne.u32 part,_r1151,0;
-@part barrier.red.popc.u32 _r1007,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r1007,0,vote; }setp.eq.b32 _p422,_r1007,0;mov.b32 _r1200,0;@_p422 bra _L182;@_p496 bra _L183;
-st.shared.u64 [_r1150],_d785;_L183: selp.b32 _r1010,1,0,_p495;{ .reg .pred vote,part; setp.ne.u32 vote,_r1010,0; setp.ne.u32 part,_r1151,0;
-@part barrier.red.popc.u32 _r1009,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r1009,0,vote; }ld.shared.u64 _d647,[_r1150];mov.b32 _r1012,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1012,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r1011,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r1011,0,vote; }
-setp.gt.u64 _p423,_d647,4611686018427387903;cvt.u32.u64 _r1137,_d647;@_p423 bra _L184;bra.uni _L185;_L184: and.b64 _d650,_d647,4611686018427387904;setp.eq.b64 _p424,_d650,0;add.s64 _d651,_d44,16;
-selp.b64 _d652,_d761,_d651,_p424;ld.b64 _d715,[_d652];add.s64 _d649,_d715,8;ld.relaxed.gpu.global.u64 _d648,[_d649];max.u32 _r144,_r1139,1;shr.u32 _r1013,_r1137,16;shr.u64 _d653,_d648,16;
-cvt.u32.u64 _r145,_d653;sub.s32 _r1014,_r1013,_r145;and.b32 _r146,_r1014,65535;min.u32 _r1015,_r144,_r146;setp.le.u32 _p425,_r1015,_r1141;@_p425 bra _L186;mov.b32 _r1220,_r1141;bra.uni _L187;_L188:
-add.s32 _r1220,_r1220,_r144;setp.lt.u32 _p440,_r1220,_r146;@_p440 bra _L187;bra.uni _L186;_L187: .pragma "nounroll";ld.b32 _r1024,[_d715+4];and.b32 _r1025,_r145,65535;add.s32 _r1026,_r1220,_r1025;
-add.s32 _r1027,_r1024,2147483647;and.b32 _r1028,_r1027,_r1026;add.s32 _r1029,_r1028,_r1024;ld.b64 _d656,[_d715+32];mul.wide.u32 _d657,_r1029,32;add.s64 _d654,_d656,_d657;
-ld.global.v4.u32 {_r1016,_r1017,_r1018,_r1019},[_d654];add.s64 _d655,_d654,16;ld.global.v4.u32 {_r1020,_r1021,_r1022,_r1023},[_d655];cvt.u64.u32 _d658,_r1017;shl.b64 _d72,_d658,32;
-cvt.u64.u32 _d73,_r1016;or.b64 _d74,_d72,_d73;cvt.u64.u32 _d659,_r1019;shl.b64 _d75,_d659,32;cvt.u64.u32 _d76,_r1018;or.b64 _d77,_d75,_d76;neg.s32 _r1030,_r1016;and.b32 _r1031,_r1030,15;
-min.u32 _r147,_r1020,_r1031;sub.s32 _r148,_r1020,_r147;and.b32 _r149,_r148,-16;or.b32 _r1032,_r1016,_r1018;or.b32 _r150,_r1032,_r1020;and.b32 _r1033,_r150,7;setp.eq.b32 _p426,_r1033,0;
-@_p426 bra _L189;and.b32 _r1034,_r150,3;setp.eq.b32 _p427,_r1034,0;@_p427 bra _L190;sub.s32 _r151,_r1020,_r149;setp.ge.u32 _p428,_r1140,_r151;mov.b32 _r1222,_r1140;@_p428 bra _L191;_L192:
-.pragma "nounroll";setp.lt.u32 _p429,_r1222,_r147;selp.b32 _r1036,0,_r149,_p429;add.s32 _r1037,_r1036,_r1222;cvt.u64.u32 _d662,_r1037;add.s64 _d661,_d74,_d662;add.s64 _d660,_d77,_d662;
-ld.global.u8 _r1035,[_d660];st.global.u8 [_d661],_r1035;add.s32 _r1222,_r1222,_r43;setp.lt.u32 _p430,_r1222,_r151;@_p430 bra _L192;bra.uni _L191;_L189: shl.b32 _r1042,_r1140,3;
-sub.s32 _r152,_r1020,_r149;setp.ge.u32 _p434,_r1042,_r152;@_p434 bra _L191;mov.b32 _r1221,_r46;_L193: .pragma "nounroll";setp.lt.u32 _p435,_r1221,_r147;selp.b32 _r1043,0,_r149,_p435;
-add.s32 _r1044,_r1043,_r1221;cvt.u64.u32 _d669,_r1044;add.s64 _d668,_d74,_d669;add.s64 _d667,_d77,_d669;ld.global.u64 _d666,[_d667];st.global.u64 [_d668],_d666;add.s32 _r1221,_r1221,_r47;
-setp.lt.u32 _p436,_r1221,_r152;@_p436 bra _L193;bra.uni _L191;_L190: shl.b32 _r1038,_r1140,2;sub.s32 _r153,_r1020,_r149;setp.ge.u32 _p431,_r1038,_r153;@_p431 bra _L191;mov.b32 _r1223,_r44;_L194:
-.pragma "nounroll";setp.lt.u32 _p432,_r1223,_r147;selp.b32 _r1040,0,_r149,_p432;add.s32 _r1041,_r1040,_r1223;cvt.u64.u32 _d665,_r1041;add.s64 _d664,_d74,_d665;add.s64 _d663,_d77,_d665;
-ld.global.u32 _r1039,[_d663];st.global.u32 [_d664],_r1039;add.s32 _r1223,_r1223,_r45;setp.lt.u32 _p433,_r1223,_r153;@_p433 bra _L194;_L191: shl.b32 _r1045,_r1140,4;sub.s32 _r154,_r148,_r1045;
-setp.lt.s32 _p437,_r154,16;@_p437 bra _L188;and.b32 _r1224,_r154,2147483632;add.s64 _d670,_d72,_d73;add.s32 _r1046,_r48,_r147;cvt.u64.u32 _d671,_r1046;add.s64 _d794,_d670,_d671;
-add.s64 _d672,_d75,_d76;add.s64 _d793,_d672,_d671;bra.uni _L195;_L196: add.s64 _d794,_d794,_d14;add.s64 _d793,_d793,_d14;sub.s32 _r1224,_r1224,_r49;setp.gt.s32 _p439,_r1224,0;@_p439 bra _L195;
-bra.uni _L188;_L195: .pragma "nounroll";ld.global.v4.u32 {_r1047,_r1048,_r1049,_r1050},[_d793];setp.gt.s32 _p438,_r1224,_r1143;mov.b32 _r1225,0;mov.b32 _r1226,_r1225;mov.b32 _r1227,_r1225;
-mov.b32 _r1228,_r1225;@_p438 bra _L197;bra.uni _L198;_L197: add.s64 _d673,_d15,_d793;ld.global.v4.u32 {_r1225,_r1226,_r1227,_r1228},[_d673];_L198:
-st.global.v4.u32 [_d794],{_r1047,_r1048,_r1049,_r1050};@_p438 bra _L199;bra.uni _L196;_L199: add.s64 _d674,_d15,_d794;st.global.v4.u32 [_d674],{_r1225,_r1226,_r1227,_r1228};bra.uni _L196;_L186:
-and.b64 _d71,_d647,4611686018427387903;mov.b32 _r1229,_r1149;bra.uni _L200;_L201: st.global.u64 [_d79],_d78;_L202: add.s32 _r1229,_r1229,_r1153;setp.lt.u32 _p448,_r1229,_r156;@_p448 bra _L200;
-bra.uni _L203;_L200: .pragma "nounroll";cvt.u32.u64 _r155,_d648;sub.s32 _r1051,_r1137,_r155;and.b32 _r156,_r1051,65535;setp.ge.u32 _p441,_r1229,_r156;mov.b32 _r1230,0;mov.b64 _d78,0;mov.b64 _d79,_d78;
-@_p441 bra _L204;and.b32 _r1059,_r155,65535;add.s32 _r1060,_r1229,_r1059;ld.b32 _r1061,[_d715+4];add.s32 _r1062,_r1061,-1;and.b32 _r1063,_r1062,_r1060;ld.b64 _d677,[_d715+32];
-mul.wide.u32 _d678,_r1063,32;add.s64 _d675,_d677,_d678;ld.global.v4.u32 {_r1052,_r1053,_r1054,_r1055},[_d675];add.s64 _d676,_d675,16;ld.global.v4.u32 {_r1230,_r1056,_r1057,_r1058},[_d676];
-cvt.u64.u32 _d679,_r1053;shl.b64 _d680,_d679,32;cvt.u64.u32 _d681,_r1052;or.b64 _d79,_d680,_d681;cvt.u64.u32 _d682,_r1055;shl.b64 _d683,_d682,32;cvt.u64.u32 _d684,_r1054;or.b64 _d78,_d683,_d684;_L204:
-setp.eq.b32 _p442,_r1230,4;@_p442 bra _L205;setp.ne.b32 _p443,_r1230,8;@_p443 bra _L206;and.b64 _d686,_d79,7;setp.ne.b64 _p445,_d686,0;@_p445 bra _L206;bra.uni _L201;_L205: and.b64 _d685,_d79,3;
-setp.eq.b64 _p444,_d685,0;@_p444 bra _L207;_L206: setp.eq.b32 _p446,_r1230,0;@_p446 bra _L202;cvt.u64.u32 _d795,_r1230;_L208: .pragma "nounroll";cvt.u32.u64 _r1065,_d78;st.global.u8 [_d79],_r1065;
-add.s64 _d79,_d79,1;shr.u64 _d78,_d78,8;add.s64 _d795,_d795,-1;setp.ne.b64 _p447,_d795,0;@_p447 bra _L208;bra.uni _L202;_L207: cvt.u32.u64 _r1064,_d78;st.global.u32 [_d79],_r1064;bra.uni _L202;_L203:
-{ .reg .b32 tmp; mov.b64 {tmp,_r1066},_d647; }{ .reg .b32 tmp; mov.b64 {tmp,_r1067},_d648; }sub.s32 _r1068,_r1066,_r1067;and.b32 _r158,_r1068,65535;setp.eq.b32 _p449,_r158,0;@_p449 bra _L209;
-selp.b32 _r157,1,32,_p497;shr.u64 _d80,_d648,32;cvt.u32.u64 _r1069,_d80;and.b32 _r1070,_r1069,65535;add.s32 _r159,_r1149,_r1070;mov.b64 _d799,0;mov.b32 _r160,0;mov.b64 _d798,_d799;mov.b64 _d797,_d799;
-mov.b64 _d796,_d799;bra.uni _L210;_L211: add.s32 _r160,_r160,1;setp.eq.b32 _p464,_r158,_r160;@_p464 bra _L209;_L210: .pragma "nounroll";add.s32 _r1071,_r157,-1;and.b32 _r161,_r160,_r1071;
-setp.eq.b32 _p450,_r161,0;setp.lt.u32 _p451,_r1149,_r157;and.pred _p452,_p450,_p451;@_p452 bra _L212;bra.uni _L213;_L212: add.s32 _r1072,_r1149,_r160;setp.ge.u32 _p453,_r1072,_r158;@_p453 bra _L213;
-ld.b32 _r1081,[_d715+4];shl.b32 _r1082,_r1081,1;add.s32 _r1083,_r159,_r160;add.s32 _r1084,_r1081,-1;and.b32 _r1085,_r1084,_r1083;add.s32 _r1086,_r1085,_r1082;ld.b64 _d689,[_d715+32];
-mul.wide.u32 _d690,_r1086,32;add.s64 _d687,_d689,_d690;ld.global.v4.u32 {_r1073,_r1074,_r1075,_r1076},[_d687];add.s64 _d688,_d687,16;ld.global.v4.u32 {_r1077,_r1078,_r1079,_r1080},[_d688];
-cvt.u64.u32 _d691,_r1074;shl.b64 _d692,_d691,32;cvt.u64.u32 _d693,_r1073;or.b64 _d796,_d692,_d693;cvt.u64.u32 _d694,_r1076;shl.b64 _d695,_d694,32;cvt.u64.u32 _d696,_r1075;or.b64 _d797,_d695,_d696;
-cvt.u64.u32 _d697,_r1078;shl.b64 _d698,_d697,32;cvt.u64.u32 _d699,_r1077;or.b64 _d798,_d698,_d699;cvt.u64.u32 _d700,_r1080;shl.b64 _d701,_d700,32;cvt.u64.u32 _d702,_r1079;or.b64 _d799,_d701,_d702;
-_L213: mov.b32 _r1088,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1088,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r1087,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r1087,0,vote; }
-setp.eq.b32 _p454,_r1149,_r161;@_p454 bra _L214;bra.uni _L211;_L214: and.b64 _d704,_d799,4;setp.ne.b64 _p457,_d704,0;@_p457 bra _L215;fence.acq_rel.gpu;bra.uni _L216;_L215: fence.acq_rel.sys;_L216:
-and.b64 _d703,_d799,3;setp.eq.b64 _p455,_d703,1;selp.b16 _s16,1,2,_p455;setp.eq.b64 _p456,_d703,0;selp.b16 _s4,0,_s16,_p456;and.b64 _d81,_d796,-2;and.b64 _d705,_d796,1;setp.ne.b64 _p458,_d705,0;
-@_p458 bra _L217;setp.eq.b16 _p461,_s4,2;@_p461 bra _L218;setp.eq.b16 _p462,_s4,1;@_p462 bra _L219;bra.uni _L220;_L219: atom.relaxed.sys.global.add.u64 _d800,[_d81],_d797;bra.uni _L221;_L217:
-setp.eq.b16 _p459,_s4,2;@_p459 bra _L222;setp.eq.b16 _p460,_s4,1;@_p460 bra _L223;bra.uni _L224;_L223: atom.relaxed.gpu.global.add.u64 _d800,[_d81],_d797;bra.uni _L221;_L218:
-atom.relaxed.sys.global.cas.b64 _d800,[_d81],_d798,_d797;bra.uni _L221;_L222: atom.relaxed.gpu.global.cas.b64 _d800,[_d81],_d798,_d797;bra.uni _L221;_L220: st.relaxed.sys.global.u64 [_d81],_d797;
-mov.b64 _d800,0;bra.uni _L221;_L224: st.relaxed.sys.global.u64 [_d81],_d797;mov.b64 _d800,0;_L221: and.b64 _d706,_d799,-8;setp.eq.b64 _p463,_d706,0;@_p463 bra _L211;
-st.relaxed.sys.global.u64 [_d706],_d800;bra.uni _L211;_L209: mov.b32 _r1090,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1090,0; setp.ne.u32 part,_r1151,0;
-@part barrier.red.popc.u32 _r1089,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r1089,0,vote; }mov.b32 _r102,_r691;@_p495 bra _L225;bra.uni _L82;_L225: mov.u64 _d707,%%globaltimer;
-shr.u64 _d709,_d707,18;cvt.u32.u64 _r1091,_d709;add.s64 _d708,_d715,40;st.relaxed.gpu.global.u32 [_d708],_r1091;st.relaxed.gpu.global.u64 [_d649],_d71;and.b64 _d710,_d647,281474976710656;
-setp.ne.b64 _p465,_d710,0;@_p465 bra _L83;fence.acq_rel.sys;ld.b64 _d712,[_d715+24];add.s64 _d711,_d712,256;st.relaxed.sys.global.u64 [_d711],_d71;bra.uni _L83;_L185: setp.gt.u32 _p467,_r1137,25;
-selp.b32 _r1200,24,_r1137,_p467;_L182: mov.u64 _d720,%%globaltimer;sub.s64 _d722,_d720,_d433;setp.lt.u64 _p468,_d722,50000;or.pred _p469,_p496,_p468;@_p469 bra _L226;
-atom.relaxed.gpu.global.add.u64 _d721,[_d762],_d722;_L226: @_p509 bra _L227;bra.uni _L75;_L227: mov.b32 _r1096,-1;atom.relaxed.gpu.global.add.u32 _r1095,[_d759],_r1096;bra.uni _L75;_L79:
-mov.b32 _r1200,0;mov.b32 _r1172,_r1200;@_p496 bra _L228;ld.acquire.gpu.global.u64 _d217,[_d763];setp.gt.u64 _p116,_d217,4294967295;cvt.u32.u64 _r395,_d217;sub.s32 _r396,_r395,_r51;
-setp.lt.s32 _p117,_r396,0;or.pred _p118,_p116,_p117;selp.b32 _r1172,1,0,_p118;_L228: { .reg .pred vote,part; setp.ne.u32 vote,_r1172,0; setp.ne.u32 part,_r1151,0;
-@part barrier.red.popc.u32 _r397,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r397,0,vote; }setp.eq.b32 _p119,_r397,0;@_p119 bra _L78;mov.u64 _d218,%%globaltimer;mov.b32 _r1185,26;
-@_p496 bra _L229;ld.relaxed.gpu.global.u64 _d220,[_d767];cvt.u32.u64 _r398,_d220;shr.u32 _r399,_r398,3;setp.ne.b32 _p120,_r399,0;{ .reg .b32 tmp; mov.b64 {tmp,_r400},_d220; }sub.s32 _r401,_r400,_r399;
-and.b32 _r402,_r401,31;setp.eq.b32 _p121,_r402,0;selp.b32 _r403,-31,0,_p121;selp.b32 _r404,_r403,0,_p120;add.s32 _r405,_r51,_r399;sub.s32 _r406,_r400,_r405;add.s32 _r407,_r406,_r404;
-setp.gt.s32 _p122,_r407,-1;@_p122 bra _L229;ld.b64 _d17,[_d767+136];ld.v2.b64 {_d18,_d19},[_d767+144];ld.v4.b32 {_r52,_r53,_r54,_r408},[_d767+160];mov.b64 _d222,2;
+atom.release.gpu.global.cas.b64 _d67,[_d763],_d789,_d515;setp.eq.b64 _p338,_d67,_d789;mov.b32 _r1199,6;mov.b64 _d789,_d67;@_p338 bra _L181;bra.uni _L179;_L137: fence.acq_rel.sys;_L138:
+shr.u32 _r937,_r934,8;prmt.b32 _r938,_r112,0,0x123U;shr.u32 _r939,_r938,8;cvt.u64.u32 _d571,_r939;shl.b64 _d572,_d571,32;cvt.u64.u32 _d573,_r937;or.b64 _d570,_d572,_d573;
+st.mmio.relaxed.sys.global.u64 [_d56],_d570;_L135: shl.b64 _d576,_d46,3;not.b64 _d577,_d576;mov.u32 _r940,%%lanemask_lt; shr.u32 _r940,_r940,31;cvt.u64.u32 _d578,_r940;or.b64 _d575,_d578,_d577;
+atom.release.gpu.global.add.u64 _d574,[_d767],_d575;mov.b32 _r1199,26;bra.uni _L144;_L180: cvt.u32.u64 _r798,_d66;setp.gt.u64 _p335,_d789,111669149695;selp.b32 _r123,24,_r798,_p335;mov.b32 _r1199,7;
+setp.eq.b32 _p336,_r123,6;@_p336 bra _L181;setp.eq.b32 _p337,_r123,10;@_p337 bra _L181;mov.b32 _r1199,_r123;_L181: mov.b64 _d517,4;atom.relaxed.gpu.global.or.b64 _d516,[_d767],_d517;_L144:
+selp.b32 _r941,0,26,_p290;setp.eq.b32 _p379,_r1199,26;selp.b32 _r1201,_r941,_r1199,_p379;bra.uni _L90;_L93: cvt.u64.u32 _d785,_r1201;bra.uni _L95;_L110: or.b64 _d785,_d792,-9223372036854775808;_L95:
+setp.eq.b64 _p420,_d45,0;@_p420 bra _L84;mov.u64 _d642,%%globaltimer;shr.u64 _d645,_d642,18;cvt.u32.u64 _r992,_d645;add.s64 _d643,_d45,44;st.relaxed.gpu.global.u32 [_d643],_r992;
+ld.relaxed.gpu.global.u32 _r993,[_d45];add.s32 _r994,_r993,1;ld.b64 _d646,[_d45+24];add.s64 _d644,_d646,384;st.relaxed.sys.global.u32 [_d644],_r994;st.release.gpu.global.u32 [_d45],_r994;_L84:
+setp.ne.b64 _p421,_d785,0;selp.b32 _r996,1,0,_p421;{ .reg .pred vote,part; setp.ne.u32 vote,_r996,0; setp.ne.u32 part,_r1133,0;
+@part barrier.red.popc.u32 _r995,_r1134,_r1133,vote; @!part barrier.red.popc.u32 _r995,0,vote; }setp.eq.b32 _p422,_r995,0;mov.b32 _r1182,0;@_p422 bra _L182;@_p496 bra _L183;
+st.shared.u64 [_r1132],_d785;_L183: selp.b32 _r998,1,0,_p495;{ .reg .pred vote,part; setp.ne.u32 vote,_r998,0; setp.ne.u32 part,_r1133,0;
+@part barrier.red.popc.u32 _r997,_r1134,_r1133,vote; @!part barrier.red.popc.u32 _r997,0,vote; }ld.shared.u64 _d647,[_r1132];
+{ .reg .pred part; setp.ne.u32 part,_r1133,0; @part barrier.sync _r1134,_r1133; @!part barrier.sync 0; }setp.gt.u64 _p423,_d647,4611686018427387903;cvt.u32.u64 _r1119,_d647;@_p423 bra _L184;
+bra.uni _L185;_L184: and.b64 _d650,_d647,4611686018427387904;setp.eq.b64 _p424,_d650,0;add.s64 _d651,_d44,16;selp.b64 _d652,_d761,_d651,_p424;ld.b64 _d715,[_d652];add.s64 _d649,_d715,8;
+ld.relaxed.gpu.global.u64 _d648,[_d649];max.u32 _r144,_r1121,1;shr.u32 _r999,_r1119,16;shr.u64 _d653,_d648,16;cvt.u32.u64 _r145,_d653;sub.s32 _r1000,_r999,_r145;and.b32 _r146,_r1000,65535;
+min.u32 _r1001,_r144,_r146;setp.le.u32 _p425,_r1001,_r1123;@_p425 bra _L186;mov.b32 _r1202,_r1123;bra.uni _L187;_L188: add.s32 _r1202,_r1202,_r144;setp.lt.u32 _p440,_r1202,_r146;@_p440 bra _L187;
+bra.uni _L186;_L187: .pragma "nounroll";ld.b32 _r1010,[_d715+4];and.b32 _r1011,_r145,65535;add.s32 _r1012,_r1202,_r1011;add.s32 _r1013,_r1010,2147483647;and.b32 _r1014,_r1013,_r1012;
+add.s32 _r1015,_r1014,_r1010;ld.b64 _d656,[_d715+32];mul.wide.u32 _d657,_r1015,32;add.s64 _d654,_d656,_d657;ld.global.v4.u32 {_r1002,_r1003,_r1004,_r1005},[_d654];add.s64 _d655,_d654,16;
+ld.global.v4.u32 {_r1006,_r1007,_r1008,_r1009},[_d655];cvt.u64.u32 _d658,_r1003;shl.b64 _d72,_d658,32;cvt.u64.u32 _d73,_r1002;or.b64 _d74,_d72,_d73;cvt.u64.u32 _d659,_r1005;shl.b64 _d75,_d659,32;
+cvt.u64.u32 _d76,_r1004;or.b64 _d77,_d75,_d76;neg.s32 _r1016,_r1002;and.b32 _r1017,_r1016,15;min.u32 _r147,_r1006,_r1017;sub.s32 _r148,_r1006,_r147;and.b32 _r149,_r148,-16;or.b32 _r1018,_r1002,_r1004;
+or.b32 _r150,_r1018,_r1006;and.b32 _r1019,_r150,7;setp.eq.b32 _p426,_r1019,0;@_p426 bra _L189;and.b32 _r1020,_r150,3;setp.eq.b32 _p427,_r1020,0;@_p427 bra _L190;sub.s32 _r151,_r1006,_r149;
+setp.ge.u32 _p428,_r1122,_r151;mov.b32 _r1204,_r1122;@_p428 bra _L191;_L192: .pragma "nounroll";setp.lt.u32 _p429,_r1204,_r147;selp.b32 _r1022,0,_r149,_p429;add.s32 _r1023,_r1022,_r1204;
+cvt.u64.u32 _d662,_r1023;add.s64 _d661,_d74,_d662;add.s64 _d660,_d77,_d662;ld.global.u8 _r1021,[_d660];st.global.u8 [_d661],_r1021;add.s32 _r1204,_r1204,_r43;setp.lt.u32 _p430,_r1204,_r151;
+@_p430 bra _L192;bra.uni _L191;_L189: shl.b32 _r1028,_r1122,3;sub.s32 _r152,_r1006,_r149;setp.ge.u32 _p434,_r1028,_r152;@_p434 bra _L191;mov.b32 _r1203,_r46;_L193: .pragma "nounroll";
+setp.lt.u32 _p435,_r1203,_r147;selp.b32 _r1029,0,_r149,_p435;add.s32 _r1030,_r1029,_r1203;cvt.u64.u32 _d669,_r1030;add.s64 _d668,_d74,_d669;add.s64 _d667,_d77,_d669;ld.global.u64 _d666,[_d667];
+st.global.u64 [_d668],_d666;add.s32 _r1203,_r1203,_r47;setp.lt.u32 _p436,_r1203,_r152;@_p436 bra _L193;bra.uni _L191;_L190: shl.b32 _r1024,_r1122,2;sub.s32 _r153,_r1006,_r149;
+setp.ge.u32 _p431,_r1024,_r153;@_p431 bra _L191;mov.b32 _r1205,_r44;_L194: .pragma "nounroll";setp.lt.u32 _p432,_r1205,_r147;selp.b32 _r1026,0,_r149,_p432;add.s32 _r1027,_r1026,_r1205;
+cvt.u64.u32 _d665,_r1027;add.s64 _d664,_d74,_d665;add.s64 _d663,_d77,_d665;ld.global.u32 _r1025,[_d663];st.global.u32 [_d664],_r1025;add.s32 _r1205,_r1205,_r45;setp.lt.u32 _p433,_r1205,_r153;
+@_p433 bra _L194;_L191: shl.b32 _r1031,_r1122,4;sub.s32 _r154,_r148,_r1031;setp.lt.s32 _p437,_r154,16;@_p437 bra _L188;and.b32 _r1206,_r154,2147483632;add.s64 _d670,_d72,_d73;
+add.s32 _r1032,_r48,_r147;cvt.u64.u32 _d671,_r1032;add.s64 _d794,_d670,_d671;add.s64 _d672,_d75,_d76;add.s64 _d793,_d672,_d671;bra.uni _L195;_L196: add.s64 _d794,_d794,_d14;add.s64 _d793,_d793,_d14;
+sub.s32 _r1206,_r1206,_r49;setp.gt.s32 _p439,_r1206,0;@_p439 bra _L195;bra.uni _L188;_L195: .pragma "nounroll";ld.global.v4.u32 {_r1033,_r1034,_r1035,_r1036},[_d793];setp.gt.s32 _p438,_r1206,_r1125;
+mov.b32 _r1207,0;mov.b32 _r1208,_r1207;mov.b32 _r1209,_r1207;mov.b32 _r1210,_r1207;@_p438 bra _L197;bra.uni _L198;_L197: add.s64 _d673,_d15,_d793;
+ld.global.v4.u32 {_r1207,_r1208,_r1209,_r1210},[_d673];_L198: st.global.v4.u32 [_d794],{_r1033,_r1034,_r1035,_r1036};@_p438 bra _L199;bra.uni _L196;_L199: add.s64 _d674,_d15,_d794;
+st.global.v4.u32 [_d674],{_r1207,_r1208,_r1209,_r1210};bra.uni _L196;_L186: and.b64 _d71,_d647,4611686018427387903;mov.b32 _r1211,_r1131;bra.uni _L200;_L201: st.global.u64 [_d79],_d78;_L202:
+add.s32 _r1211,_r1211,_r1135;setp.lt.u32 _p448,_r1211,_r156;@_p448 bra _L200;bra.uni _L203;_L200: .pragma "nounroll";cvt.u32.u64 _r155,_d648;sub.s32 _r1037,_r1119,_r155;and.b32 _r156,_r1037,65535;
+setp.ge.u32 _p441,_r1211,_r156;mov.b32 _r1212,0;mov.b64 _d78,0;mov.b64 _d79,_d78;@_p441 bra _L204;and.b32 _r1045,_r155,65535;add.s32 _r1046,_r1211,_r1045;ld.b32 _r1047,[_d715+4];
+add.s32 _r1048,_r1047,-1;and.b32 _r1049,_r1048,_r1046;ld.b64 _d677,[_d715+32];mul.wide.u32 _d678,_r1049,32;add.s64 _d675,_d677,_d678;ld.global.v4.u32 {_r1038,_r1039,_r1040,_r1041},[_d675];
+add.s64 _d676,_d675,16;ld.global.v4.u32 {_r1212,_r1042,_r1043,_r1044},[_d676];cvt.u64.u32 _d679,_r1039;shl.b64 _d680,_d679,32;cvt.u64.u32 _d681,_r1038;or.b64 _d79,_d680,_d681;cvt.u64.u32 _d682,_r1041;
+shl.b64 _d683,_d682,32;cvt.u64.u32 _d684,_r1040;or.b64 _d78,_d683,_d684;_L204: setp.eq.b32 _p442,_r1212,4;@_p442 bra _L205;setp.ne.b32 _p443,_r1212,8;@_p443 bra _L206;and.b64 _d686,_d79,7;
+setp.ne.b64 _p445,_d686,0;@_p445 bra _L206;bra.uni _L201;_L205: and.b64 _d685,_d79,3;setp.eq.b64 _p444,_d685,0;@_p444 bra _L207;_L206: setp.eq.b32 _p446,_r1212,0;@_p446 bra _L202;
+cvt.u64.u32 _d795,_r1212;_L208: .pragma "nounroll";cvt.u32.u64 _r1051,_d78;st.global.u8 [_d79],_r1051;add.s64 _d79,_d79,1;shr.u64 _d78,_d78,8;add.s64 _d795,_d795,-1;setp.ne.b64 _p447,_d795,0;
+@_p447 bra _L208;bra.uni _L202;_L207: cvt.u32.u64 _r1050,_d78;st.global.u32 [_d79],_r1050;bra.uni _L202;_L203: { .reg .b32 tmp; mov.b64 {tmp,_r1052},_d647; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1053},_d648; }sub.s32 _r1054,_r1052,_r1053;and.b32 _r158,_r1054,65535;setp.eq.b32 _p449,_r158,0;@_p449 bra _L209;selp.b32 _r157,1,32,_p497;shr.u64 _d80,_d648,32;
+cvt.u32.u64 _r1055,_d80;and.b32 _r1056,_r1055,65535;add.s32 _r159,_r1131,_r1056;mov.b64 _d799,0;mov.b32 _r160,0;mov.b64 _d798,_d799;mov.b64 _d797,_d799;mov.b64 _d796,_d799;bra.uni _L210;_L211:
+add.s32 _r160,_r160,1;setp.eq.b32 _p464,_r158,_r160;@_p464 bra _L209;_L210: .pragma "nounroll";add.s32 _r1057,_r157,-1;and.b32 _r161,_r160,_r1057;setp.eq.b32 _p450,_r161,0;
+setp.lt.u32 _p451,_r1131,_r157;and.pred _p452,_p450,_p451;@_p452 bra _L212;bra.uni _L213;_L212: add.s32 _r1058,_r1131,_r160;setp.ge.u32 _p453,_r1058,_r158;@_p453 bra _L213;ld.b32 _r1067,[_d715+4];
+shl.b32 _r1068,_r1067,1;add.s32 _r1069,_r159,_r160;add.s32 _r1070,_r1067,-1;and.b32 _r1071,_r1070,_r1069;add.s32 _r1072,_r1071,_r1068;ld.b64 _d689,[_d715+32];mul.wide.u32 _d690,_r1072,32;
+add.s64 _d687,_d689,_d690;ld.global.v4.u32 {_r1059,_r1060,_r1061,_r1062},[_d687];add.s64 _d688,_d687,16;ld.global.v4.u32 {_r1063,_r1064,_r1065,_r1066},[_d688];cvt.u64.u32 _d691,_r1060;
+shl.b64 _d692,_d691,32;cvt.u64.u32 _d693,_r1059;or.b64 _d796,_d692,_d693;cvt.u64.u32 _d694,_r1062;shl.b64 _d695,_d694,32;cvt.u64.u32 _d696,_r1061;or.b64 _d797,_d695,_d696;cvt.u64.u32 _d697,_r1064;
+shl.b64 _d698,_d697,32;cvt.u64.u32 _d699,_r1063;or.b64 _d798,_d698,_d699;cvt.u64.u32 _d700,_r1066;shl.b64 _d701,_d700,32;cvt.u64.u32 _d702,_r1065;or.b64 _d799,_d701,_d702;_L213:
+{ .reg .pred part; setp.ne.u32 part,_r1133,0; @part barrier.sync _r1134,_r1133; @!part barrier.sync 0; }setp.eq.b32 _p454,_r1131,_r161;@_p454 bra _L214;bra.uni _L211;_L214: and.b64 _d704,_d799,4;
+setp.ne.b64 _p457,_d704,0;@_p457 bra _L215;fence.acq_rel.gpu;bra.uni _L216;_L215: fence.acq_rel.sys;_L216: and.b64 _d703,_d799,3;setp.eq.b64 _p455,_d703,1;selp.b16 _s16,1,2,_p455;
+setp.eq.b64 _p456,_d703,0;selp.b16 _s4,0,_s16,_p456;and.b64 _d81,_d796,-2;and.b64 _d705,_d796,1;setp.ne.b64 _p458,_d705,0;@_p458 bra _L217;setp.eq.b16 _p461,_s4,2;@_p461 bra _L218;
+setp.eq.b16 _p462,_s4,1;@_p462 bra _L219;bra.uni _L220;_L219: atom.relaxed.sys.global.add.u64 _d800,[_d81],_d797;bra.uni _L221;_L217: setp.eq.b16 _p459,_s4,2;@_p459 bra _L222;setp.eq.b16 _p460,_s4,1;
+@_p460 bra _L223;bra.uni _L224;_L223: atom.relaxed.gpu.global.add.u64 _d800,[_d81],_d797;bra.uni _L221;_L218: atom.relaxed.sys.global.cas.b64 _d800,[_d81],_d798,_d797;bra.uni _L221;_L222:
+atom.relaxed.gpu.global.cas.b64 _d800,[_d81],_d798,_d797;bra.uni _L221;_L220: st.relaxed.sys.global.u64 [_d81],_d797;mov.b64 _d800,0;bra.uni _L221;_L224: st.relaxed.sys.global.u64 [_d81],_d797;
+mov.b64 _d800,0;_L221: and.b64 _d706,_d799,-8;setp.eq.b64 _p463,_d706,0;@_p463 bra _L211;st.relaxed.sys.global.u64 [_d706],_d800;bra.uni _L211;_L209:
+{ .reg .pred part; setp.ne.u32 part,_r1133,0; @part barrier.sync _r1134,_r1133; @!part barrier.sync 0; }mov.b32 _r102,_r679;@_p495 bra _L225;bra.uni _L82;_L225: mov.u64 _d707,%%globaltimer;
+shr.u64 _d709,_d707,18;cvt.u32.u64 _r1073,_d709;add.s64 _d708,_d715,40;st.relaxed.gpu.global.u32 [_d708],_r1073;st.relaxed.gpu.global.u64 [_d649],_d71;and.b64 _d710,_d647,281474976710656;
+setp.ne.b64 _p465,_d710,0;@_p465 bra _L83;fence.acq_rel.sys;ld.b64 _d712,[_d715+24];add.s64 _d711,_d712,256;st.relaxed.sys.global.u64 [_d711],_d71;bra.uni _L83;_L185: setp.gt.u32 _p467,_r1119,25;
+selp.b32 _r1182,24,_r1119,_p467;_L182: mov.u64 _d720,%%globaltimer;sub.s64 _d722,_d720,_d433;setp.lt.u64 _p468,_d722,50000;or.pred _p469,_p496,_p468;@_p469 bra _L226;
+atom.relaxed.gpu.global.add.u64 _d721,[_d762],_d722;_L226: @_p509 bra _L227;bra.uni _L75;_L227: mov.b32 _r1078,-1;atom.relaxed.gpu.global.add.u32 _r1077,[_d759],_r1078;bra.uni _L75;_L79:
+mov.b32 _r1182,0;mov.b32 _r1154,_r1182;@_p496 bra _L228;ld.acquire.gpu.global.u64 _d217,[_d763];setp.gt.u64 _p116,_d217,4294967295;cvt.u32.u64 _r389,_d217;sub.s32 _r390,_r389,_r51;
+setp.lt.s32 _p117,_r390,0;or.pred _p118,_p116,_p117;selp.b32 _r1154,1,0,_p118;_L228: { .reg .pred vote,part; setp.ne.u32 vote,_r1154,0; setp.ne.u32 part,_r1133,0;
+@part barrier.red.popc.u32 _r391,_r1134,_r1133,vote; @!part barrier.red.popc.u32 _r391,0,vote; }setp.eq.b32 _p119,_r391,0;@_p119 bra _L78;mov.u64 _d218,%%globaltimer;mov.b32 _r1167,26;
+@_p496 bra _L229;ld.relaxed.gpu.global.u64 _d220,[_d767];cvt.u32.u64 _r392,_d220;shr.u32 _r393,_r392,3;setp.ne.b32 _p120,_r393,0;{ .reg .b32 tmp; mov.b64 {tmp,_r394},_d220; }sub.s32 _r395,_r394,_r393;
+and.b32 _r396,_r395,31;setp.eq.b32 _p121,_r396,0;selp.b32 _r397,-31,0,_p121;selp.b32 _r398,_r397,0,_p120;add.s32 _r399,_r51,_r393;sub.s32 _r400,_r394,_r399;add.s32 _r401,_r400,_r398;
+setp.gt.s32 _p122,_r401,-1;@_p122 bra _L229;ld.b64 _d17,[_d767+136];ld.v2.b64 {_d18,_d19},[_d767+144];ld.v4.b32 {_r52,_r53,_r54,_r402},[_d767+160];mov.b64 _d222,2;
 atom.release.gpu.global.or.b64 _d221,[_d767],_d222;and.b64 _d223,_d221,2;setp.ne.b64 _p123,_d223,0;@_p123 bra _L229;and.b64 _d224,_d221,1;setp.ne.b64 _p124,_d224,0;not.pred _p125,_p124;
 @_p125 bra _L230;mov.u64 _d768,%%globaltimer;ld.relaxed.gpu.global.u64 _d225,[_d767];and.b64 _d226,_d225,1;setp.ne.b64 _p126,_d226,0;not.pred _p127,_p126;@_p127 bra _L230;bra.uni _L231;_L230:
-mov.b64 _d238,3;atom.acquire.gpu.global.xor.b64 _d237,[_d767],_d238;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d237; }cvt.u32.u64 _r411,_d237;shr.u32 _r412,_r411,3;sub.s32 _r56,_r55,_r412;
-shr.u64 _d239,_d237,2;and.b64 _d240,_d239,1;setp.ne.b64 _p138,_d240,0;setp.eq.b32 _p139,_r412,0;or.pred _p140,_p138,_p139;mov.b32 _r1178,_r56;@_p140 bra _L232;bra.uni _L233;_L232:
-setp.eq.b32 _p171,_r1178,_r56;@_p171 bra _L234;and.b32 _r76,_r54,1;setp.eq.b32 _p172,_r76,0;@_p172 bra _L235;bra.uni _L236;_L235: fence.acq_rel.gpu;bra.uni _L237;_L238: setp.lt.s32 _p170,_r1176,0;
-@_p170 bra _L233;bra.uni _L232;_L233: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r413,_r1178,_r58;shr.u32 _r414,_r413,5;mul.wide.u32 _d257,_r414,8;add.s64 _d242,_d17,_d257;
-ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r415,_r1178,32;and.b32 _r416,_r415,_r58;shr.u32 _r417,_r416,5;mul.wide.u32 _d258,_r417,8;add.s64 _d244,_d17,_d258;
-ld.relaxed.gpu.global.u64 _d243,[_d244];add.s32 _r418,_r1178,64;and.b32 _r419,_r418,_r58;shr.u32 _r420,_r419,5;mul.wide.u32 _d259,_r420,8;add.s64 _d246,_d17,_d259;
-ld.relaxed.gpu.global.u64 _d245,[_d246];add.s32 _r421,_r1178,96;and.b32 _r422,_r421,_r58;shr.u32 _r423,_r422,5;mul.wide.u32 _d260,_r423,8;add.s64 _d248,_d17,_d260;
-ld.relaxed.gpu.global.u64 _d247,[_d248];add.s32 _r424,_r1178,128;and.b32 _r425,_r424,_r58;shr.u32 _r426,_r425,5;mul.wide.u32 _d261,_r426,8;add.s64 _d250,_d17,_d261;
-ld.relaxed.gpu.global.u64 _d249,[_d250];add.s32 _r427,_r1178,160;and.b32 _r428,_r427,_r58;shr.u32 _r429,_r428,5;mul.wide.u32 _d262,_r429,8;add.s64 _d252,_d17,_d262;
-ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r430,_r1178,192;and.b32 _r431,_r430,_r58;shr.u32 _r432,_r431,5;mul.wide.u32 _d263,_r432,8;add.s64 _d254,_d17,_d263;
-ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r433,_r1178,224;and.b32 _r434,_r433,_r58;shr.u32 _r435,_r434,5;mul.wide.u32 _d264,_r435,8;add.s64 _d256,_d17,_d264;
-ld.relaxed.gpu.global.u64 _d255,[_d256];cvt.u32.u64 _r436,_d241;max.u32 _r66,_r52,32;and.b32 _r437,_r1178,_r66;setp.ne.b32 _p141,_r437,0;selp.b32 _r438,-1,0,_p141;xor.b32 _r439,_r436,_r438;
-and.b32 _r440,_r1178,31;shr.u32 _r441,_r439,_r440;not.b32 _r67,_r441;setp.eq.b32 _p142,_r67,0;mov.b32 _r1174,32;@_p142 bra _L239;add.s32 _r442,_r67,-1;not.b32 _r443,_r67;and.b32 _r444,_r443,_r442;
-popc.b32 _r1174,_r444;_L239: and.b32 _r65,_r1178,-32;add.s32 _r1178,_r1174,_r1178;sub.s32 _r445,_r1178,_r65;add.s32 _r446,_r445,-32;setp.lt.s32 _p143,_r446,0;@_p143 bra _L240;cvt.u32.u64 _r447,_d243;
-and.b32 _r448,_r1178,_r66;setp.ne.b32 _p144,_r448,0;selp.b32 _r449,-1,0,_p144;xor.b32 _r450,_r447,_r449;and.b32 _r451,_r1178,31;shr.u32 _r452,_r450,_r451;not.b32 _r69,_r452;setp.eq.b32 _p145,_r69,0;
-mov.b32 _r1177,32;@_p145 bra _L241;add.s32 _r453,_r69,-1;not.b32 _r454,_r69;and.b32 _r455,_r454,_r453;popc.b32 _r1177,_r455;_L241: add.s32 _r1178,_r1177,_r1178;_L240: sub.s32 _r456,_r1178,_r65;
-add.s32 _r457,_r456,-64;setp.lt.s32 _p146,_r457,0;@_p146 bra _L242;cvt.u32.u64 _r59,_d245;and.b32 _r458,_r1178,_r66;setp.ne.b32 _p147,_r458,0;selp.b32 _r459,-1,0,_p147;xor.b32 _r460,_r59,_r459;
-and.b32 _r461,_r1178,31;shr.u32 _r462,_r460,_r461;not.b32 _r70,_r462;setp.eq.b32 _p148,_r70,0;mov.b32 _r1179,32;@_p148 bra _L243;add.s32 _r463,_r70,-1;not.b32 _r464,_r70;and.b32 _r465,_r464,_r463;
-popc.b32 _r1179,_r465;_L243: add.s32 _r1178,_r1179,_r1178;_L242: sub.s32 _r466,_r1178,_r65;add.s32 _r467,_r466,-96;setp.lt.s32 _p149,_r467,0;@_p149 bra _L244;cvt.u32.u64 _r60,_d247;
-and.b32 _r468,_r1178,_r66;setp.ne.b32 _p150,_r468,0;selp.b32 _r469,-1,0,_p150;xor.b32 _r470,_r60,_r469;and.b32 _r471,_r1178,31;shr.u32 _r472,_r470,_r471;not.b32 _r71,_r472;setp.eq.b32 _p151,_r71,0;
-mov.b32 _r1180,32;@_p151 bra _L245;add.s32 _r473,_r71,-1;not.b32 _r474,_r71;and.b32 _r475,_r474,_r473;popc.b32 _r1180,_r475;_L245: add.s32 _r1178,_r1180,_r1178;_L244: sub.s32 _r476,_r1178,_r65;
-add.s32 _r477,_r476,-128;setp.lt.s32 _p152,_r477,0;@_p152 bra _L246;cvt.u32.u64 _r61,_d249;and.b32 _r478,_r1178,_r66;setp.ne.b32 _p153,_r478,0;selp.b32 _r479,-1,0,_p153;xor.b32 _r480,_r61,_r479;
-and.b32 _r481,_r1178,31;shr.u32 _r482,_r480,_r481;not.b32 _r72,_r482;setp.eq.b32 _p154,_r72,0;mov.b32 _r1181,32;@_p154 bra _L247;add.s32 _r483,_r72,-1;not.b32 _r484,_r72;and.b32 _r485,_r484,_r483;
-popc.b32 _r1181,_r485;_L247: add.s32 _r1178,_r1181,_r1178;_L246: sub.s32 _r486,_r1178,_r65;add.s32 _r487,_r486,-160;setp.lt.s32 _p155,_r487,0;@_p155 bra _L248;cvt.u32.u64 _r62,_d251;
-and.b32 _r488,_r1178,_r66;setp.ne.b32 _p156,_r488,0;selp.b32 _r489,-1,0,_p156;xor.b32 _r490,_r62,_r489;and.b32 _r491,_r1178,31;shr.u32 _r492,_r490,_r491;not.b32 _r73,_r492;setp.eq.b32 _p157,_r73,0;
-mov.b32 _r1182,32;@_p157 bra _L249;add.s32 _r493,_r73,-1;not.b32 _r494,_r73;and.b32 _r495,_r494,_r493;popc.b32 _r1182,_r495;_L249: add.s32 _r1178,_r1182,_r1178;_L248: sub.s32 _r496,_r1178,_r65;
-add.s32 _r497,_r496,-192;setp.lt.s32 _p158,_r497,0;@_p158 bra _L250;cvt.u32.u64 _r63,_d253;and.b32 _r498,_r1178,_r66;setp.ne.b32 _p159,_r498,0;selp.b32 _r499,-1,0,_p159;xor.b32 _r500,_r63,_r499;
-and.b32 _r501,_r1178,31;shr.u32 _r502,_r500,_r501;not.b32 _r74,_r502;setp.eq.b32 _p160,_r74,0;mov.b32 _r1183,32;@_p160 bra _L251;add.s32 _r503,_r74,-1;not.b32 _r504,_r74;and.b32 _r505,_r504,_r503;
-popc.b32 _r1183,_r505;_L251: add.s32 _r1178,_r1183,_r1178;_L250: sub.s32 _r506,_r1178,_r65;add.s32 _r507,_r506,-224;setp.lt.s32 _p161,_r507,0;@_p161 bra _L252;cvt.u32.u64 _r64,_d255;
-and.b32 _r508,_r1178,_r66;setp.ne.b32 _p162,_r508,0;selp.b32 _r509,-1,0,_p162;xor.b32 _r510,_r64,_r509;and.b32 _r511,_r1178,31;shr.u32 _r512,_r510,_r511;not.b32 _r75,_r512;setp.eq.b32 _p163,_r75,0;
-mov.b32 _r1184,32;@_p163 bra _L253;add.s32 _r513,_r75,-1;not.b32 _r514,_r75;and.b32 _r515,_r514,_r513;popc.b32 _r1184,_r515;_L253: add.s32 _r1178,_r1184,_r1178;_L252: add.s32 _r516,_r65,256;
-setp.ne.b32 _p164,_r1178,_r516;sub.s32 _r1176,_r1178,_r55;setp.lt.s32 _p165,_r1176,0;and.pred _p166,_p164,_p165;@_p166 bra _L254;bra.uni _L238;_L254: and.b32 _r517,_r1178,31;or.b32 _r518,_r517,32;
-mov.b64 _d268,1;shl.b64 _d267,_d268,_r518;and.b32 _r519,_r1178,_r58;shr.u32 _r520,_r519,5;mul.wide.u32 _d269,_r520,8;add.s64 _d266,_d17,_d269;atom.relaxed.gpu.global.or.b64 _d265,[_d266],_d267;
-and.b32 _r521,_r1178,_r66;setp.ne.b32 _p167,_r521,0;cvt.u32.u64 _r522,_d265;selp.b32 _r523,-1,0,_p167;xor.b32 _r524,_r522,_r523;shr.u32 _r525,_r524,_r517;not.b32 _r68,_r525;setp.eq.b32 _p168,_r68,0;
-mov.b32 _r1175,32;@_p168 bra _L255;add.s32 _r526,_r68,-1;not.b32 _r527,_r68;and.b32 _r528,_r527,_r526;popc.b32 _r1175,_r528;_L255: setp.eq.b32 _p169,_r1175,0;@_p169 bra _L232;
-add.s32 _r1178,_r1175,_r1178;sub.s32 _r1176,_r1178,_r55;bra.uni _L238;_L231: mov.b32 _r1173,0;bra.uni _L256;_L257: ld.relaxed.gpu.global.u64 _d232,[_d767];and.b64 _d233,_d232,1;
+mov.b64 _d238,3;atom.acquire.gpu.global.xor.b64 _d237,[_d767],_d238;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d237; }cvt.u32.u64 _r405,_d237;shr.u32 _r406,_r405,3;sub.s32 _r56,_r55,_r406;
+shr.u64 _d239,_d237,2;and.b64 _d240,_d239,1;setp.ne.b64 _p138,_d240,0;setp.eq.b32 _p139,_r406,0;or.pred _p140,_p138,_p139;mov.b32 _r1160,_r56;@_p140 bra _L232;bra.uni _L233;_L232:
+setp.eq.b32 _p171,_r1160,_r56;@_p171 bra _L234;and.b32 _r76,_r54,1;setp.eq.b32 _p172,_r76,0;@_p172 bra _L235;bra.uni _L236;_L235: fence.acq_rel.gpu;bra.uni _L237;_L238: setp.lt.s32 _p170,_r1158,0;
+@_p170 bra _L233;bra.uni _L232;_L233: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r407,_r1160,_r58;shr.u32 _r408,_r407,5;mul.wide.u32 _d257,_r408,8;add.s64 _d242,_d17,_d257;
+ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r409,_r1160,32;and.b32 _r410,_r409,_r58;shr.u32 _r411,_r410,5;mul.wide.u32 _d258,_r411,8;add.s64 _d244,_d17,_d258;
+ld.relaxed.gpu.global.u64 _d243,[_d244];add.s32 _r412,_r1160,64;and.b32 _r413,_r412,_r58;shr.u32 _r414,_r413,5;mul.wide.u32 _d259,_r414,8;add.s64 _d246,_d17,_d259;
+ld.relaxed.gpu.global.u64 _d245,[_d246];add.s32 _r415,_r1160,96;and.b32 _r416,_r415,_r58;shr.u32 _r417,_r416,5;mul.wide.u32 _d260,_r417,8;add.s64 _d248,_d17,_d260;
+ld.relaxed.gpu.global.u64 _d247,[_d248];add.s32 _r418,_r1160,128;and.b32 _r419,_r418,_r58;shr.u32 _r420,_r419,5;mul.wide.u32 _d261,_r420,8;add.s64 _d250,_d17,_d261;
+ld.relaxed.gpu.global.u64 _d249,[_d250];add.s32 _r421,_r1160,160;and.b32 _r422,_r421,_r58;shr.u32 _r423,_r422,5;mul.wide.u32 _d262,_r423,8;add.s64 _d252,_d17,_d262;
+ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r424,_r1160,192;and.b32 _r425,_r424,_r58;shr.u32 _r426,_r425,5;mul.wide.u32 _d263,_r426,8;add.s64 _d254,_d17,_d263;
+ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r427,_r1160,224;and.b32 _r428,_r427,_r58;shr.u32 _r429,_r428,5;mul.wide.u32 _d264,_r429,8;add.s64 _d256,_d17,_d264;
+ld.relaxed.gpu.global.u64 _d255,[_d256];cvt.u32.u64 _r430,_d241;max.u32 _r66,_r52,32;and.b32 _r431,_r1160,_r66;setp.ne.b32 _p141,_r431,0;selp.b32 _r432,-1,0,_p141;xor.b32 _r433,_r430,_r432;
+and.b32 _r434,_r1160,31;shr.u32 _r435,_r433,_r434;not.b32 _r67,_r435;setp.eq.b32 _p142,_r67,0;mov.b32 _r1156,32;@_p142 bra _L239;add.s32 _r436,_r67,-1;not.b32 _r437,_r67;and.b32 _r438,_r437,_r436;
+popc.b32 _r1156,_r438;_L239: and.b32 _r65,_r1160,-32;add.s32 _r1160,_r1156,_r1160;sub.s32 _r439,_r1160,_r65;add.s32 _r440,_r439,-32;setp.lt.s32 _p143,_r440,0;@_p143 bra _L240;cvt.u32.u64 _r441,_d243;
+and.b32 _r442,_r1160,_r66;setp.ne.b32 _p144,_r442,0;selp.b32 _r443,-1,0,_p144;xor.b32 _r444,_r441,_r443;and.b32 _r445,_r1160,31;shr.u32 _r446,_r444,_r445;not.b32 _r69,_r446;setp.eq.b32 _p145,_r69,0;
+mov.b32 _r1159,32;@_p145 bra _L241;add.s32 _r447,_r69,-1;not.b32 _r448,_r69;and.b32 _r449,_r448,_r447;popc.b32 _r1159,_r449;_L241: add.s32 _r1160,_r1159,_r1160;_L240: sub.s32 _r450,_r1160,_r65;
+add.s32 _r451,_r450,-64;setp.lt.s32 _p146,_r451,0;@_p146 bra _L242;cvt.u32.u64 _r59,_d245;and.b32 _r452,_r1160,_r66;setp.ne.b32 _p147,_r452,0;selp.b32 _r453,-1,0,_p147;xor.b32 _r454,_r59,_r453;
+and.b32 _r455,_r1160,31;shr.u32 _r456,_r454,_r455;not.b32 _r70,_r456;setp.eq.b32 _p148,_r70,0;mov.b32 _r1161,32;@_p148 bra _L243;add.s32 _r457,_r70,-1;not.b32 _r458,_r70;and.b32 _r459,_r458,_r457;
+popc.b32 _r1161,_r459;_L243: add.s32 _r1160,_r1161,_r1160;_L242: sub.s32 _r460,_r1160,_r65;add.s32 _r461,_r460,-96;setp.lt.s32 _p149,_r461,0;@_p149 bra _L244;cvt.u32.u64 _r60,_d247;
+and.b32 _r462,_r1160,_r66;setp.ne.b32 _p150,_r462,0;selp.b32 _r463,-1,0,_p150;xor.b32 _r464,_r60,_r463;and.b32 _r465,_r1160,31;shr.u32 _r466,_r464,_r465;not.b32 _r71,_r466;setp.eq.b32 _p151,_r71,0;
+mov.b32 _r1162,32;@_p151 bra _L245;add.s32 _r467,_r71,-1;not.b32 _r468,_r71;and.b32 _r469,_r468,_r467;popc.b32 _r1162,_r469;_L245: add.s32 _r1160,_r1162,_r1160;_L244: sub.s32 _r470,_r1160,_r65;
+add.s32 _r471,_r470,-128;setp.lt.s32 _p152,_r471,0;@_p152 bra _L246;cvt.u32.u64 _r61,_d249;and.b32 _r472,_r1160,_r66;setp.ne.b32 _p153,_r472,0;selp.b32 _r473,-1,0,_p153;xor.b32 _r474,_r61,_r473;
+and.b32 _r475,_r1160,31;shr.u32 _r476,_r474,_r475;not.b32 _r72,_r476;setp.eq.b32 _p154,_r72,0;mov.b32 _r1163,32;@_p154 bra _L247;add.s32 _r477,_r72,-1;not.b32 _r478,_r72;and.b32 _r479,_r478,_r477;
+popc.b32 _r1163,_r479;_L247: add.s32 _r1160,_r1163,_r1160;_L246: sub.s32 _r480,_r1160,_r65;add.s32 _r481,_r480,-160;setp.lt.s32 _p155,_r481,0;@_p155 bra _L248;cvt.u32.u64 _r62,_d251;
+and.b32 _r482,_r1160,_r66;setp.ne.b32 _p156,_r482,0;selp.b32 _r483,-1,0,_p156;xor.b32 _r484,_r62,_r483;and.b32 _r485,_r1160,31;shr.u32 _r486,_r484,_r485;not.b32 _r73,_r486;setp.eq.b32 _p157,_r73,0;
+mov.b32 _r1164,32;@_p157 bra _L249;add.s32 _r487,_r73,-1;not.b32 _r488,_r73;and.b32 _r489,_r488,_r487;popc.b32 _r1164,_r489;_L249: add.s32 _r1160,_r1164,_r1160;_L248: sub.s32 _r490,_r1160,_r65;
+add.s32 _r491,_r490,-192;setp.lt.s32 _p158,_r491,0;@_p158 bra _L250;cvt.u32.u64 _r63,_d253;and.b32 _r492,_r1160,_r66;setp.ne.b32 _p159,_r492,0;selp.b32 _r493,-1,0,_p159;xor.b32 _r494,_r63,_r493;
+and.b32 _r495,_r1160,31;shr.u32 _r496,_r494,_r495;not.b32 _r74,_r496;setp.eq.b32 _p160,_r74,0;mov.b32 _r1165,32;@_p160 bra _L251;add.s32 _r497,_r74,-1;not.b32 _r498,_r74;and.b32 _r499,_r498,_r497;
+popc.b32 _r1165,_r499;_L251: add.s32 _r1160,_r1165,_r1160;_L250: sub.s32 _r500,_r1160,_r65;add.s32 _r501,_r500,-224;setp.lt.s32 _p161,_r501,0;@_p161 bra _L252;cvt.u32.u64 _r64,_d255;
+and.b32 _r502,_r1160,_r66;setp.ne.b32 _p162,_r502,0;selp.b32 _r503,-1,0,_p162;xor.b32 _r504,_r64,_r503;and.b32 _r505,_r1160,31;shr.u32 _r506,_r504,_r505;not.b32 _r75,_r506;setp.eq.b32 _p163,_r75,0;
+mov.b32 _r1166,32;@_p163 bra _L253;add.s32 _r507,_r75,-1;not.b32 _r508,_r75;and.b32 _r509,_r508,_r507;popc.b32 _r1166,_r509;_L253: add.s32 _r1160,_r1166,_r1160;_L252: add.s32 _r510,_r65,256;
+setp.ne.b32 _p164,_r1160,_r510;sub.s32 _r1158,_r1160,_r55;setp.lt.s32 _p165,_r1158,0;and.pred _p166,_p164,_p165;@_p166 bra _L254;bra.uni _L238;_L254: and.b32 _r511,_r1160,31;or.b32 _r512,_r511,32;
+mov.b64 _d268,1;shl.b64 _d267,_d268,_r512;and.b32 _r513,_r1160,_r58;shr.u32 _r514,_r513,5;mul.wide.u32 _d269,_r514,8;add.s64 _d266,_d17,_d269;atom.relaxed.gpu.global.or.b64 _d265,[_d266],_d267;
+and.b32 _r515,_r1160,_r66;setp.ne.b32 _p167,_r515,0;cvt.u32.u64 _r516,_d265;selp.b32 _r517,-1,0,_p167;xor.b32 _r518,_r516,_r517;shr.u32 _r519,_r518,_r511;not.b32 _r68,_r519;setp.eq.b32 _p168,_r68,0;
+mov.b32 _r1157,32;@_p168 bra _L255;add.s32 _r520,_r68,-1;not.b32 _r521,_r68;and.b32 _r522,_r521,_r520;popc.b32 _r1157,_r522;_L255: setp.eq.b32 _p169,_r1157,0;@_p169 bra _L232;
+add.s32 _r1160,_r1157,_r1160;sub.s32 _r1158,_r1160,_r55;bra.uni _L238;_L231: mov.b32 _r1155,0;bra.uni _L256;_L257: ld.relaxed.gpu.global.u64 _d232,[_d767];and.b64 _d233,_d232,1;
 setp.ne.b64 _p131,_d233,0;not.pred _p132,_p131;@_p132 bra _L230;_L256: .pragma "nounroll";mov.u64 _d20,%%globaltimer;sub.s64 _d21,_d20,_d768;ld.b64 _d227,[_d767+192];ld.b64 _d228,[_d227];
-shr.u64 _d229,_d228,3;setp.le.u64 _p128,_d21,_d229;@_p128 bra _L258;add.s32 _r1173,_r1173,1;setp.eq.b32 _p129,_r1173,8;mov.b64 _d768,_d20;@_p129 bra _L259;_L258: setp.gt.u64 _p130,_d21,32000;
-@_p130 bra _L260;bra.uni _L257;_L260: shr.u64 _d230,_d21,7;min.u64 _d231,_d230,4000;cvt.u32.u64 _r409,_d231;nanosleep.u32 _r409;bra.uni _L257;_L236: fence.acq_rel.sys;_L237: and.b32 _r530,_r1178,65535;
-prmt.b32 _r529,_r530,0,0x123U;st.relaxed.sys.global.u32 [_d18],_r529;setp.eq.b64 _p173,_d19,0;@_p173 bra _L234;@_p172 bra _L261;bra.uni _L262;_L261: fence.acq_rel.gpu;bra.uni _L263;_L262:
-fence.acq_rel.sys;_L263: shr.u32 _r531,_r529,8;prmt.b32 _r532,_r53,0,0x123U;shr.u32 _r533,_r532,8;cvt.u64.u32 _d271,_r533;shl.b64 _d272,_d271,32;cvt.u64.u32 _d273,_r531;or.b64 _d270,_d272,_d273;
-st.mmio.relaxed.sys.global.u64 [_d19],_d270;_L234: sub.s32 _r535,_r1178,_r56;mul.wide.u32 _d276,_r535,8;not.b64 _d277,_d276;mov.u32 _r534,%%lanemask_lt; shr.u32 _r534,_r534,31;cvt.u64.u32 _d278,_r534;
+shr.u64 _d229,_d228,3;setp.le.u64 _p128,_d21,_d229;@_p128 bra _L258;add.s32 _r1155,_r1155,1;setp.eq.b32 _p129,_r1155,8;mov.b64 _d768,_d20;@_p129 bra _L259;_L258: setp.gt.u64 _p130,_d21,32000;
+@_p130 bra _L260;bra.uni _L257;_L260: shr.u64 _d230,_d21,7;min.u64 _d231,_d230,4000;cvt.u32.u64 _r403,_d231;nanosleep.u32 _r403;bra.uni _L257;_L236: fence.acq_rel.sys;_L237: and.b32 _r524,_r1160,65535;
+prmt.b32 _r523,_r524,0,0x123U;st.relaxed.sys.global.u32 [_d18],_r523;setp.eq.b64 _p173,_d19,0;@_p173 bra _L234;@_p172 bra _L261;bra.uni _L262;_L261: fence.acq_rel.gpu;bra.uni _L263;_L262:
+fence.acq_rel.sys;_L263: shr.u32 _r525,_r523,8;prmt.b32 _r526,_r53,0,0x123U;shr.u32 _r527,_r526,8;cvt.u64.u32 _d271,_r527;shl.b64 _d272,_d271,32;cvt.u64.u32 _d273,_r525;or.b64 _d270,_d272,_d273;
+st.mmio.relaxed.sys.global.u64 [_d19],_d270;_L234: sub.s32 _r529,_r1160,_r56;mul.wide.u32 _d276,_r529,8;not.b64 _d277,_d276;mov.u32 _r528,%%lanemask_lt; shr.u32 _r528,_r528,31;cvt.u64.u32 _d278,_r528;
 or.b64 _d275,_d278,_d277;atom.release.gpu.global.add.u64 _d274,[_d767],_d275;_L229: max.u64 _d219,_d13,_d218;sub.s64 _d16,_d219,_d218;mov.u64 _d279,%%globaltimer;ld.b64 _d24,[_d767+192];
-mov.b32 _r536,1;mov.pred _p503,0;mov.b32 _r78,_r536;bra.uni _L264;_L265: mov.u64 _d421,%%globaltimer;shr.u64 _d425,_d421,18;cvt.u32.u64 _r687,_d425;add.s64 _d422,_d423,44;
-st.relaxed.gpu.global.u32 [_d422],_r687;ld.relaxed.gpu.global.u32 _r688,[_d423];add.s32 _r689,_r688,1;ld.b64 _d426,[_d423+24];add.s64 _d424,_d426,384;st.relaxed.sys.global.u32 [_d424],_r689;
-st.release.gpu.global.u32 [_d423],_r689;and.b64 _d427,_d355,-9223090561878065152;setp.eq.b64 _p277,_d427,-9223090561878065152;selp.b32 _r78,_r689,1,_p277;_L264: .pragma "nounroll";mov.b64 _d770,0;
-@_p496 bra _L266;mov.b64 _d25,0;mov.b32 _r77,0;_L267: .pragma "nounroll";setp.ne.b32 _p174,_r1185,26;mov.b32 _r1188,_r1185;@_p174 bra _L268;ld.acquire.gpu.global.u64 _d773,[_d763];
-setp.gt.u64 _p175,_d773,4294967295;cvt.u32.u64 _r537,_d773;sub.s32 _r1186,_r537,_r51;setp.gt.s32 _p176,_r1186,-1;or.pred _p177,_p175,_p176;@_p177 bra _L269;ld.b32 _r538,[_d767+168];
-and.b32 _r79,_r538,1;setp.eq.b32 _p178,_r79,0;@_p178 bra _L270;bra.uni _L271;_L270: ld.b64 _d26,[_d767+176];add.s64 _d280,_d26,60;ld.acquire.sys.global.u32 _r542,[_d280];prmt.b32 _r80,_r542,0,0x123U;
-and.b32 _r543,_r80,240;setp.ne.b32 _p181,_r543,208;@_p181 bra _L272;add.s64 _d285,_d26,52;ld.relaxed.sys.global.u32 _r545,[_d285];ld.b64 _d27,[_d767+264];setp.eq.b64 _p183,_d27,0;@_p183 bra _L273;
-ld.acquire.sys.global.u32 _r547,[_d27];setp.ne.b32 _p184,_r547,0;mov.b64 _d771,34359738368;@_p184 bra _L274;_L273: shr.u32 _r546,_r545,24;cvt.u16.u32 _s1,_r546;add.s16 _s10,_s1,-18;
+mov.b32 _r530,1;mov.pred _p503,0;mov.b32 _r78,_r530;bra.uni _L264;_L265: mov.u64 _d421,%%globaltimer;shr.u64 _d425,_d421,18;cvt.u32.u64 _r675,_d425;add.s64 _d422,_d423,44;
+st.relaxed.gpu.global.u32 [_d422],_r675;ld.relaxed.gpu.global.u32 _r676,[_d423];add.s32 _r677,_r676,1;ld.b64 _d426,[_d423+24];add.s64 _d424,_d426,384;st.relaxed.sys.global.u32 [_d424],_r677;
+st.release.gpu.global.u32 [_d423],_r677;and.b64 _d427,_d355,-9223090561878065152;setp.eq.b64 _p277,_d427,-9223090561878065152;selp.b32 _r78,_r677,1,_p277;_L264: .pragma "nounroll";mov.b64 _d770,0;
+@_p496 bra _L266;mov.b64 _d25,0;mov.b32 _r77,0;_L267: .pragma "nounroll";setp.ne.b32 _p174,_r1167,26;mov.b32 _r1170,_r1167;@_p174 bra _L268;ld.acquire.gpu.global.u64 _d773,[_d763];
+setp.gt.u64 _p175,_d773,4294967295;cvt.u32.u64 _r531,_d773;sub.s32 _r1168,_r531,_r51;setp.gt.s32 _p176,_r1168,-1;or.pred _p177,_p175,_p176;@_p177 bra _L269;ld.b32 _r532,[_d767+168];
+and.b32 _r79,_r532,1;setp.eq.b32 _p178,_r79,0;@_p178 bra _L270;bra.uni _L271;_L270: ld.b64 _d26,[_d767+176];add.s64 _d280,_d26,60;ld.acquire.sys.global.u32 _r536,[_d280];prmt.b32 _r80,_r536,0,0x123U;
+and.b32 _r537,_r80,240;setp.ne.b32 _p181,_r537,208;@_p181 bra _L272;add.s64 _d285,_d26,52;ld.relaxed.sys.global.u32 _r539,[_d285];ld.b64 _d27,[_d767+264];setp.eq.b64 _p183,_d27,0;@_p183 bra _L273;
+ld.acquire.sys.global.u32 _r541,[_d27];setp.ne.b32 _p184,_r541,0;mov.b64 _d771,34359738368;@_p184 bra _L274;_L273: shr.u32 _r540,_r539,24;cvt.u16.u32 _s1,_r540;add.s16 _s10,_s1,-18;
 setp.lt.u16 _p185,_s10,2;@_p185 bra _L275;mov.b64 _d771,34359738368;setp.eq.b16 _p186,_s1,240;@_p186 bra _L274;setp.ne.b16 _p187,_s1,21;@_p187 bra _L276;bra.uni _L274;_L276: mov.b64 _d771,30064771072;
-bra.uni _L274;_L271: ld.relaxed.gpu.global.u32 _r539,[_d764];setp.eq.b32 _p179,_r539,0;@_p179 bra _L277;bra.uni _L278;_L277: mov.b32 _r541,1;atom.relaxed.gpu.global.or.b32 _r540,[_d764],_r541;
-setp.eq.b32 _p180,_r540,0;@_p180 bra _L270;bra.uni _L278;_L272: add.s32 _r544,_r80,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r544; }cvt.u16.u64 _s8,_d773;setp.eq.b16 _p182,_s7,_s8;@_p182 bra _L279;
+bra.uni _L274;_L271: ld.relaxed.gpu.global.u32 _r533,[_d764];setp.eq.b32 _p179,_r533,0;@_p179 bra _L277;bra.uni _L278;_L277: mov.b32 _r535,1;atom.relaxed.gpu.global.or.b32 _r534,[_d764],_r535;
+setp.eq.b32 _p180,_r534,0;@_p180 bra _L270;bra.uni _L278;_L272: add.s32 _r538,_r80,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r538; }cvt.u16.u64 _s8,_d773;setp.eq.b16 _p182,_s7,_s8;@_p182 bra _L279;
 sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d281,_s9;add.s64 _d282,_d773,_d281;and.b64 _d284,_d282,4294967295;atom.release.gpu.global.cas.b64 _d283,[_d763],_d773,_d284;bra.uni _L279;_L275:
 mov.b64 _d771,38654705664;_L274: ld.relaxed.gpu.global.u64 _d772,[_d763];_L280: .pragma "nounroll";setp.gt.u64 _p188,_d772,4294967295;@_p188 bra _L279;or.b64 _d286,_d772,_d771;
-atom.release.gpu.global.cas.b64 _d28,[_d763],_d772,_d286;setp.eq.b64 _p189,_d28,_d772;mov.b64 _d772,_d28;@_p189 bra _L279;bra.uni _L280;_L279: @_p178 bra _L278;mov.b32 _r548,0;
-st.relaxed.gpu.global.u32 [_d764],_r548;_L278: ld.acquire.gpu.global.u64 _d773,[_d763];cvt.u32.u64 _r549,_d773;sub.s32 _r1186,_r549,_r51;_L269: setp.lt.u64 _p190,_d773,4294967296;
-setp.lt.s32 _p191,_r1186,0;mov.b32 _r1188,26;and.pred _p192,_p190,_p191;@_p192 bra _L268;{ .reg .b32 tmp; mov.b64 {tmp,_r550},_d773; }setp.gt.u64 _p193,_d773,111669149695;selp.b32 _r81,24,_r550,_p193;
-mov.b32 _r1187,7;setp.eq.b32 _p194,_r81,10;@_p194 bra _L281;setp.eq.b32 _p195,_r81,6;@_p195 bra _L281;setp.ne.b32 _p196,_r81,0;@_p196 bra _L282;mov.b32 _r1187,26;bra.uni _L281;_L282:
-mov.b32 _r1187,_r81;_L281: setp.eq.b32 _p197,_r1187,26;selp.b32 _r1188,0,_r1187,_p197;_L268: setp.eq.b32 _p198,_r1188,26;@_p198 bra _L283;bra.uni _L284;_L283: mov.b64 _d770,6;mov.pred _p199,-1;
+atom.release.gpu.global.cas.b64 _d28,[_d763],_d772,_d286;setp.eq.b64 _p189,_d28,_d772;mov.b64 _d772,_d28;@_p189 bra _L279;bra.uni _L280;_L279: @_p178 bra _L278;mov.b32 _r542,0;
+st.relaxed.gpu.global.u32 [_d764],_r542;_L278: ld.acquire.gpu.global.u64 _d773,[_d763];cvt.u32.u64 _r543,_d773;sub.s32 _r1168,_r543,_r51;_L269: setp.lt.u64 _p190,_d773,4294967296;
+setp.lt.s32 _p191,_r1168,0;mov.b32 _r1170,26;and.pred _p192,_p190,_p191;@_p192 bra _L268;{ .reg .b32 tmp; mov.b64 {tmp,_r544},_d773; }setp.gt.u64 _p193,_d773,111669149695;selp.b32 _r81,24,_r544,_p193;
+mov.b32 _r1169,7;setp.eq.b32 _p194,_r81,10;@_p194 bra _L281;setp.eq.b32 _p195,_r81,6;@_p195 bra _L281;setp.ne.b32 _p196,_r81,0;@_p196 bra _L282;mov.b32 _r1169,26;bra.uni _L281;_L282:
+mov.b32 _r1169,_r81;_L281: setp.eq.b32 _p197,_r1169,26;selp.b32 _r1170,0,_r1169,_p197;_L268: setp.eq.b32 _p198,_r1170,26;@_p198 bra _L283;bra.uni _L284;_L283: mov.b64 _d770,6;mov.pred _p199,-1;
 not.pred _p200,_p503;mov.pred _p503,_p199;@_p200 bra _L285;bra.uni _L286;_L285: mov.u64 _d287,%%globaltimer;sub.s64 _d29,_d287,_d279;setp.ge.u64 _p503,_d29,_d16;min.u64 _d288,_d16,3000;
-setp.gt.u64 _p201,_d288,_d29;@_p201 bra _L287;shr.u64 _d289,_d287,17;cvt.u32.u64 _r551,_d289;or.b32 _r555,_r551,1;add.s64 _d290,_d24,32;ld.relaxed.gpu.global.u32 _r554,[_d290];
-sub.s32 _r552,_r554,_r555;setp.lt.u32 _p202,_r552,3;@_p202 bra _L288;setp.ne.b32 _p203,_r554,0;@_p203 bra _L289;bra.uni _L290;_L289: atom.relaxed.gpu.global.cas.b32 _r553,[_d290],_r554,_r555;
-setp.eq.b32 _p204,_r553,_r554;@_p204 bra _L290;bra.uni _L288;_L290: ld.b64 _d30,[_d24+24];setp.eq.b64 _p205,_d30,0;mov.pred _p504,0;@_p205 bra _L291;ld.relaxed.sys.global.u32 _r556,[_d30];
-setp.ne.b32 _p504,_r556,0;_L291: setp.eq.b32 _p206,_r554,0;xor.pred _p207,_p206,_p504;not.pred _p208,_p207;@_p208 bra _L292;selp.b32 _r557,0,_r555,_p504;st.relaxed.gpu.global.u32 [_d290],_r557;_L292:
+setp.gt.u64 _p201,_d288,_d29;@_p201 bra _L287;shr.u64 _d289,_d287,17;cvt.u32.u64 _r545,_d289;or.b32 _r549,_r545,1;add.s64 _d290,_d24,32;ld.relaxed.gpu.global.u32 _r548,[_d290];
+sub.s32 _r546,_r548,_r549;setp.lt.u32 _p202,_r546,3;@_p202 bra _L288;setp.ne.b32 _p203,_r548,0;@_p203 bra _L289;bra.uni _L290;_L289: atom.relaxed.gpu.global.cas.b32 _r547,[_d290],_r548,_r549;
+setp.eq.b32 _p204,_r547,_r548;@_p204 bra _L290;bra.uni _L288;_L290: ld.b64 _d30,[_d24+24];setp.eq.b64 _p205,_d30,0;mov.pred _p504,0;@_p205 bra _L291;ld.relaxed.sys.global.u32 _r550,[_d30];
+setp.ne.b32 _p504,_r550,0;_L291: setp.eq.b32 _p206,_r548,0;xor.pred _p207,_p206,_p504;not.pred _p208,_p207;@_p208 bra _L292;selp.b32 _r551,0,_r549,_p504;st.relaxed.gpu.global.u32 [_d290],_r551;_L292:
 mov.b64 _d770,10;@_p504 bra _L286;_L288: setp.eq.b64 _p209,_d25,0;@_p209 bra _L293;_L294: setp.eq.b64 _p213,_d25,0;mov.pred _p505,0;mov.b64 _d770,-1;@_p213 bra _L295;add.s64 _d295,_d25,8;
 ld.relaxed.gpu.global.u64 _d294,[_d295];add.s64 _d298,_d25,16;ld.relaxed.gpu.global.u64 _d774,[_d298];ld.b64 _d296,[_d25+24];ld.acquire.sys.global.u64 _d299,[_d296];
 and.b64 _d297,_d294,281474976710656;setp.ne.b64 _p214,_d297,0;@_p214 bra _L296;setp.eq.b64 _p215,_d299,_d294;@_p215 bra _L295;st.relaxed.gpu.global.u64 [_d298],_d299;mov.b64 _d774,_d299;_L296:
-cvt.u32.u64 _r562,_d774;cvt.u32.u64 _r563,_d294;sub.s32 _r564,_r562,_r563;and.b32 _r565,_r564,65535;min.u32 _r566,_r1145,_r565;shr.u32 _r567,_r562,16;shr.u64 _d300,_d294,16;cvt.u32.u64 _r568,_d300;
-sub.s32 _r569,_r567,_r568;and.b32 _r570,_r569,65535;min.u32 _r571,_r1146,_r570;setp.ge.u32 _p216,_r1145,_r565;setp.ge.u32 _p217,_r1146,_r570;{ .reg .b32 tmp; mov.b64 {tmp,_r572},_d774; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r573},_d294; }sub.s32 _r574,_r572,_r573;and.b32 _r575,_r574,65535;min.u32 _r576,_r575,512;cvt.u64.u32 _d301,_r576;shl.b64 _d302,_d301,32;selp.b64 _d303,_d302,0,_p217;
-selp.b64 _d304,_d303,0,_p216;cvt.u64.u32 _d305,_r566;add.s64 _d306,_d294,_d305;and.b64 _d307,_d306,65535;cvt.u64.u32 _d308,_r571;add.s64 _d309,_d300,_d308;shl.b64 _d310,_d309,16;
+cvt.u32.u64 _r556,_d774;cvt.u32.u64 _r557,_d294;sub.s32 _r558,_r556,_r557;and.b32 _r559,_r558,65535;min.u32 _r560,_r1127,_r559;shr.u32 _r561,_r556,16;shr.u64 _d300,_d294,16;cvt.u32.u64 _r562,_d300;
+sub.s32 _r563,_r561,_r562;and.b32 _r564,_r563,65535;min.u32 _r565,_r1128,_r564;setp.ge.u32 _p216,_r1127,_r559;setp.ge.u32 _p217,_r1128,_r564;{ .reg .b32 tmp; mov.b64 {tmp,_r566},_d774; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r567},_d294; }sub.s32 _r568,_r566,_r567;and.b32 _r569,_r568,65535;min.u32 _r570,_r569,512;cvt.u64.u32 _d301,_r570;shl.b64 _d302,_d301,32;selp.b64 _d303,_d302,0,_p217;
+selp.b64 _d304,_d303,0,_p216;cvt.u64.u32 _d305,_r560;add.s64 _d306,_d294,_d305;and.b64 _d307,_d306,65535;cvt.u64.u32 _d308,_r565;add.s64 _d309,_d300,_d308;shl.b64 _d310,_d309,16;
 and.b64 _d311,_d310,4294901760;or.b64 _d312,_d311,_d307;add.s64 _d313,_d304,_d294;and.b64 _d314,_d313,281470681743360;or.b64 _d315,_d312,_d314;setp.eq.b64 _p218,_d315,_d774;
 selp.b64 _d316,4611686018427387904,4611967493404098560,_p218;or.b64 _d770,_d316,_d315;mov.pred _p505,-1;_L295: @_p505 bra _L266;ld.b64 _d31,[_d761];setp.eq.b64 _p219,_d31,0;@_p219 bra _L287;
-shr.u64 _d317,_d29,18;cvt.u32.u64 _r82,_d317;setp.eq.b32 _p221,_r77,_r82;mov.pred _p220,0;mov.b64 _d776,0;mov.pred _p507,_p220;@_p221 bra _L297;and.b32 _r577,_r78,1;setp.ne.b32 _p222,_r577,0;
-@_p222 bra _L298;or.b32 _r579,_r78,1;atom.acquire.gpu.global.cas.b32 _r578,[_d31],_r78,_r579;setp.ne.b32 _p223,_r578,_r78;@_p223 bra _L298;ld.b64 _d322,[_d31+24];add.s64 _d318,_d322,384;
-st.relaxed.sys.global.u32 [_d318],_r579;add.s64 _d320,_d31,8;ld.relaxed.gpu.global.u64 _d319,[_d320];add.s64 _d324,_d31,16;ld.relaxed.gpu.global.u64 _d775,[_d324];ld.b64 _d321,[_d31+24];
+shr.u64 _d317,_d29,18;cvt.u32.u64 _r82,_d317;setp.eq.b32 _p221,_r77,_r82;mov.pred _p220,0;mov.b64 _d776,0;mov.pred _p507,_p220;@_p221 bra _L297;and.b32 _r571,_r78,1;setp.ne.b32 _p222,_r571,0;
+@_p222 bra _L298;or.b32 _r573,_r78,1;atom.acquire.gpu.global.cas.b32 _r572,[_d31],_r78,_r573;setp.ne.b32 _p223,_r572,_r78;@_p223 bra _L298;ld.b64 _d322,[_d31+24];add.s64 _d318,_d322,384;
+st.relaxed.sys.global.u32 [_d318],_r573;add.s64 _d320,_d31,8;ld.relaxed.gpu.global.u64 _d319,[_d320];add.s64 _d324,_d31,16;ld.relaxed.gpu.global.u64 _d775,[_d324];ld.b64 _d321,[_d31+24];
 ld.acquire.sys.global.u64 _d325,[_d321];and.b64 _d323,_d319,281474976710656;setp.ne.b64 _p224,_d323,0;@_p224 bra _L299;setp.eq.b64 _p225,_d325,_d319;mov.pred _p506,0;mov.b64 _d776,0;@_p225 bra _L300;
-st.relaxed.gpu.global.u64 [_d324],_d325;mov.b64 _d775,_d325;_L299: cvt.u32.u64 _r580,_d775;cvt.u32.u64 _r581,_d319;sub.s32 _r582,_r580,_r581;and.b32 _r583,_r582,65535;min.u32 _r584,_r1145,_r583;
-shr.u32 _r585,_r580,16;shr.u64 _d326,_d319,16;cvt.u32.u64 _r586,_d326;sub.s32 _r587,_r585,_r586;and.b32 _r588,_r587,65535;min.u32 _r589,_r1146,_r588;setp.ge.u32 _p226,_r1145,_r583;
-setp.ge.u32 _p227,_r1146,_r588;{ .reg .b32 tmp; mov.b64 {tmp,_r590},_d775; }{ .reg .b32 tmp; mov.b64 {tmp,_r591},_d319; }sub.s32 _r592,_r590,_r591;and.b32 _r593,_r592,65535;min.u32 _r594,_r593,512;
-cvt.u64.u32 _d327,_r594;shl.b64 _d328,_d327,32;selp.b64 _d329,_d328,0,_p227;selp.b64 _d330,_d329,0,_p226;cvt.u64.u32 _d331,_r584;add.s64 _d332,_d319,_d331;and.b64 _d333,_d332,65535;
-cvt.u64.u32 _d334,_r589;add.s64 _d335,_d326,_d334;shl.b64 _d336,_d335,16;and.b64 _d337,_d336,4294901760;or.b64 _d338,_d337,_d333;add.s64 _d339,_d330,_d319;and.b64 _d340,_d339,281470681743360;
+st.relaxed.gpu.global.u64 [_d324],_d325;mov.b64 _d775,_d325;_L299: cvt.u32.u64 _r574,_d775;cvt.u32.u64 _r575,_d319;sub.s32 _r576,_r574,_r575;and.b32 _r577,_r576,65535;min.u32 _r578,_r1127,_r577;
+shr.u32 _r579,_r574,16;shr.u64 _d326,_d319,16;cvt.u32.u64 _r580,_d326;sub.s32 _r581,_r579,_r580;and.b32 _r582,_r581,65535;min.u32 _r583,_r1128,_r582;setp.ge.u32 _p226,_r1127,_r577;
+setp.ge.u32 _p227,_r1128,_r582;{ .reg .b32 tmp; mov.b64 {tmp,_r584},_d775; }{ .reg .b32 tmp; mov.b64 {tmp,_r585},_d319; }sub.s32 _r586,_r584,_r585;and.b32 _r587,_r586,65535;min.u32 _r588,_r587,512;
+cvt.u64.u32 _d327,_r588;shl.b64 _d328,_d327,32;selp.b64 _d329,_d328,0,_p227;selp.b64 _d330,_d329,0,_p226;cvt.u64.u32 _d331,_r578;add.s64 _d332,_d319,_d331;and.b64 _d333,_d332,65535;
+cvt.u64.u32 _d334,_r583;add.s64 _d335,_d326,_d334;shl.b64 _d336,_d335,16;and.b64 _d337,_d336,4294901760;or.b64 _d338,_d337,_d333;add.s64 _d339,_d330,_d319;and.b64 _d340,_d339,281470681743360;
 or.b64 _d341,_d338,_d340;setp.eq.b64 _p228,_d341,_d775;or.b64 _d342,_d341,281474976710656;selp.b64 _d776,_d341,_d342,_p228;mov.pred _p506,-1;_L300: mov.pred _p507,-1;mov.b32 _r77,_r82;
-@_p506 bra _L297;mov.u64 _d343,%%globaltimer;shr.u64 _d346,_d343,18;cvt.u32.u64 _r595,_d346;add.s64 _d344,_d31,44;st.relaxed.gpu.global.u32 [_d344],_r595;ld.relaxed.gpu.global.u32 _r596,[_d31];
-add.s32 _r597,_r596,1;ld.b64 _d347,[_d31+24];add.s64 _d345,_d347,384;st.relaxed.sys.global.u32 [_d345],_r597;st.release.gpu.global.u32 [_d31],_r597;_L298: ld.relaxed.gpu.global.u32 _r78,[_d31];
+@_p506 bra _L297;mov.u64 _d343,%%globaltimer;shr.u64 _d346,_d343,18;cvt.u32.u64 _r589,_d346;add.s64 _d344,_d31,44;st.relaxed.gpu.global.u32 [_d344],_r589;ld.relaxed.gpu.global.u32 _r590,[_d31];
+add.s32 _r591,_r590,1;ld.b64 _d347,[_d31+24];add.s64 _d345,_d347,384;st.relaxed.sys.global.u32 [_d345],_r591;st.release.gpu.global.u32 [_d31],_r591;_L298: ld.relaxed.gpu.global.u32 _r78,[_d31];
 mov.b32 _r77,_r82;mov.b64 _d776,0;mov.pred _p507,_p220;_L297: not.pred _p229,_p507;@_p229 bra _L287;bra.uni _L301;_L287: setp.gt.u64 _p230,_d29,32000;@_p230 bra _L302;bra.uni _L267;_L302:
-shr.u64 _d348,_d29,7;min.u64 _d349,_d348,4000;cvt.u32.u64 _r598,_d349;nanosleep.u32 _r598;bra.uni _L267;_L293: ld.b64 _d291,[_d24+16];setp.eq.b64 _p210,_d291,0;mov.b64 _d25,0;@_p210 bra _L294;
-ld.relaxed.gpu.global.u32 _r560,[_d291];and.b32 _r558,_r560,1;setp.ne.b32 _p211,_r558,0;@_p211 bra _L294;or.b32 _r561,_r560,1;atom.acquire.gpu.global.cas.b32 _r559,[_d291],_r560,_r561;
-setp.ne.b32 _p212,_r559,_r560;@_p212 bra _L294;ld.b64 _d293,[_d291+24];add.s64 _d292,_d293,384;st.relaxed.sys.global.u32 [_d292],_r561;mov.b64 _d25,_d291;bra.uni _L294;_L284: cvt.u64.u32 _d770,_r1188;
-bra.uni _L286;_L301: or.b64 _d770,_d776,-9223372036854775808;_L286: setp.eq.b64 _p231,_d25,0;@_p231 bra _L266;mov.u64 _d350,%%globaltimer;shr.u64 _d353,_d350,18;cvt.u32.u64 _r599,_d353;
-add.s64 _d351,_d25,44;st.relaxed.gpu.global.u32 [_d351],_r599;ld.relaxed.gpu.global.u32 _r600,[_d25];add.s32 _r601,_r600,1;ld.b64 _d354,[_d25+24];add.s64 _d352,_d354,384;
-st.relaxed.sys.global.u32 [_d352],_r601;st.release.gpu.global.u32 [_d25],_r601;_L266: setp.ne.b64 _p232,_d770,0;selp.b32 _r603,1,0,_p232;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r603,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r602,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r602,0,vote; }setp.eq.b32 _p233,_r602,0;
-mov.b32 _r1200,0;@_p233 bra _L303;@_p496 bra _L304;st.shared.u64 [_r1150],_d770;_L304: selp.b32 _r605,1,0,_p495;{ .reg .pred vote,part; setp.ne.u32 vote,_r605,0; setp.ne.u32 part,_r1151,0;
-@part barrier.red.popc.u32 _r604,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r604,0,vote; }ld.shared.u64 _d355,[_r1150];mov.b32 _r607,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r607,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r606,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r606,0,vote; }
-setp.gt.u64 _p234,_d355,4611686018427387903;cvt.u32.u64 _r1144,_d355;@_p234 bra _L305;bra.uni _L306;_L305: and.b64 _d358,_d355,4611686018427387904;setp.eq.b64 _p235,_d358,0;add.s64 _d359,_d24,16;
-selp.b64 _d360,_d761,_d359,_p235;ld.b64 _d423,[_d360];add.s64 _d357,_d423,8;ld.relaxed.gpu.global.u64 _d356,[_d357];max.u32 _r83,_r1139,1;shr.u32 _r1189,_r1149,5;shr.u32 _r608,_r1144,16;
-shr.u64 _d361,_d356,16;cvt.u32.u64 _r85,_d361;sub.s32 _r609,_r608,_r85;and.b32 _r86,_r609,65535;min.u32 _r610,_r83,_r86;setp.le.u32 _p236,_r610,_r1189;@_p236 bra _L307;and.b32 _r84,_r1149,31;
-bra.uni _L308;_L309: add.s32 _r1189,_r1189,_r83;setp.lt.u32 _p251,_r1189,_r86;@_p251 bra _L308;bra.uni _L307;_L308: .pragma "nounroll";ld.b32 _r619,[_d423+4];and.b32 _r620,_r85,65535;
-add.s32 _r621,_r1189,_r620;add.s32 _r622,_r619,2147483647;and.b32 _r623,_r622,_r621;add.s32 _r624,_r623,_r619;ld.b64 _d364,[_d423+32];mul.wide.u32 _d365,_r624,32;add.s64 _d362,_d364,_d365;
-ld.global.v4.u32 {_r611,_r612,_r613,_r614},[_d362];add.s64 _d363,_d362,16;ld.global.v4.u32 {_r615,_r616,_r617,_r618},[_d363];cvt.u64.u32 _d366,_r612;shl.b64 _d33,_d366,32;cvt.u64.u32 _d34,_r611;
-or.b64 _d35,_d33,_d34;cvt.u64.u32 _d367,_r614;shl.b64 _d36,_d367,32;cvt.u64.u32 _d37,_r613;or.b64 _d38,_d36,_d37;neg.s32 _r625,_r611;and.b32 _r626,_r625,15;min.u32 _r87,_r615,_r626;
-sub.s32 _r88,_r615,_r87;and.b32 _r89,_r88,-16;or.b32 _r627,_r611,_r613;or.b32 _r90,_r627,_r615;and.b32 _r628,_r90,7;setp.eq.b32 _p237,_r628,0;@_p237 bra _L310;and.b32 _r629,_r90,3;
-setp.eq.b32 _p238,_r629,0;sub.s32 _r1142,_r615,_r89;@_p238 bra _L311;setp.ge.u32 _p239,_r84,_r1142;mov.b32 _r1191,_r84;@_p239 bra _L312;_L313: .pragma "nounroll";setp.lt.u32 _p240,_r1191,_r87;
-selp.b32 _r631,0,_r89,_p240;add.s32 _r632,_r631,_r1191;cvt.u64.u32 _d370,_r632;add.s64 _d369,_d35,_d370;add.s64 _d368,_d38,_d370;ld.global.u8 _r630,[_d368];st.global.u8 [_d369],_r630;
-add.s32 _r1191,_r1191,_r43;setp.lt.u32 _p241,_r1191,_r1142;@_p241 bra _L313;bra.uni _L312;_L310: shl.b32 _r637,_r84,3;sub.s32 _r91,_r615,_r89;setp.ge.u32 _p245,_r637,_r91;@_p245 bra _L312;
-mov.b32 _r1190,_r46;_L314: .pragma "nounroll";setp.lt.u32 _p246,_r1190,_r87;selp.b32 _r638,0,_r89,_p246;add.s32 _r639,_r638,_r1190;cvt.u64.u32 _d377,_r639;add.s64 _d376,_d35,_d377;
-add.s64 _d375,_d38,_d377;ld.global.u64 _d374,[_d375];st.global.u64 [_d376],_d374;add.s32 _r1190,_r1190,_r47;setp.lt.u32 _p247,_r1190,_r91;@_p247 bra _L314;bra.uni _L312;_L311: shl.b32 _r633,_r84,2;
-setp.ge.u32 _p242,_r633,_r1142;@_p242 bra _L312;mov.b32 _r1192,_r44;_L315: .pragma "nounroll";setp.lt.u32 _p243,_r1192,_r87;selp.b32 _r635,0,_r89,_p243;add.s32 _r636,_r635,_r1192;
-cvt.u64.u32 _d373,_r636;add.s64 _d372,_d35,_d373;add.s64 _d371,_d38,_d373;ld.global.u32 _r634,[_d371];st.global.u32 [_d372],_r634;add.s32 _r1192,_r1192,_r45;setp.lt.u32 _p244,_r1192,_r1142;
-@_p244 bra _L315;_L312: shl.b32 _r640,_r84,4;sub.s32 _r92,_r88,_r640;setp.lt.s32 _p248,_r92,16;@_p248 bra _L309;and.b32 _r1193,_r92,2147483632;add.s64 _d378,_d33,_d34;add.s32 _r641,_r48,_r87;
-cvt.u64.u32 _d379,_r641;add.s64 _d778,_d378,_d379;add.s64 _d380,_d36,_d37;add.s64 _d777,_d380,_d379;bra.uni _L316;_L317: add.s64 _d778,_d778,_d14;add.s64 _d777,_d777,_d14;sub.s32 _r1193,_r1193,_r49;
-setp.gt.s32 _p250,_r1193,0;@_p250 bra _L316;bra.uni _L309;_L316: .pragma "nounroll";ld.global.v4.u32 {_r642,_r643,_r644,_r645},[_d777];setp.gt.s32 _p249,_r1193,_r1143;mov.b32 _r1194,0;
-mov.b32 _r1195,_r1194;mov.b32 _r1196,_r1194;mov.b32 _r1197,_r1194;@_p249 bra _L318;bra.uni _L319;_L318: add.s64 _d381,_d15,_d777;ld.global.v4.u32 {_r1197,_r1196,_r1195,_r1194},[_d381];_L319:
-st.global.v4.u32 [_d778],{_r642,_r643,_r644,_r645};@_p249 bra _L320;bra.uni _L317;_L320: add.s64 _d382,_d15,_d778;st.global.v4.u32 [_d382],{_r1197,_r1196,_r1195,_r1194};bra.uni _L317;_L307:
-and.b64 _d32,_d355,4611686018427387903;mov.b32 _r1198,_r1149;bra.uni _L321;_L322: st.global.u64 [_d40],_d39;_L323: add.s32 _r1198,_r1198,_r1153;setp.lt.u32 _p259,_r1198,_r94;@_p259 bra _L321;
-bra.uni _L324;_L321: .pragma "nounroll";cvt.u32.u64 _r93,_d356;sub.s32 _r646,_r1144,_r93;and.b32 _r94,_r646,65535;setp.ge.u32 _p252,_r1198,_r94;mov.b32 _r1199,0;mov.b64 _d39,0;mov.b64 _d40,_d39;
-@_p252 bra _L325;and.b32 _r654,_r93,65535;add.s32 _r655,_r1198,_r654;ld.b32 _r656,[_d423+4];add.s32 _r657,_r656,-1;and.b32 _r658,_r657,_r655;ld.b64 _d385,[_d423+32];mul.wide.u32 _d386,_r658,32;
-add.s64 _d383,_d385,_d386;ld.global.v4.u32 {_r647,_r648,_r649,_r650},[_d383];add.s64 _d384,_d383,16;ld.global.v4.u32 {_r1199,_r651,_r652,_r653},[_d384];cvt.u64.u32 _d387,_r648;shl.b64 _d388,_d387,32;
-cvt.u64.u32 _d389,_r647;or.b64 _d40,_d388,_d389;cvt.u64.u32 _d390,_r650;shl.b64 _d391,_d390,32;cvt.u64.u32 _d392,_r649;or.b64 _d39,_d391,_d392;_L325: setp.eq.b32 _p253,_r1199,4;@_p253 bra _L326;
-setp.ne.b32 _p254,_r1199,8;@_p254 bra _L327;and.b64 _d394,_d40,7;setp.ne.b64 _p256,_d394,0;@_p256 bra _L327;bra.uni _L322;_L326: and.b64 _d393,_d40,3;setp.eq.b64 _p255,_d393,0;@_p255 bra _L328;_L327:
-setp.eq.b32 _p257,_r1199,0;@_p257 bra _L323;cvt.u64.u32 _d779,_r1199;_L329: .pragma "nounroll";cvt.u32.u64 _r660,_d39;st.global.u8 [_d40],_r660;add.s64 _d40,_d40,1;shr.u64 _d39,_d39,8;
-add.s64 _d779,_d779,-1;setp.ne.b64 _p258,_d779,0;@_p258 bra _L329;bra.uni _L323;_L328: cvt.u32.u64 _r659,_d39;st.global.u32 [_d40],_r659;bra.uni _L323;_L324:
-{ .reg .b32 tmp; mov.b64 {tmp,_r661},_d355; }{ .reg .b32 tmp; mov.b64 {tmp,_r662},_d356; }sub.s32 _r663,_r661,_r662;and.b32 _r96,_r663,65535;setp.eq.b32 _p260,_r96,0;@_p260 bra _L330;
-selp.b32 _r95,1,32,_p497;shr.u64 _d41,_d356,32;cvt.u32.u64 _r664,_d41;and.b32 _r665,_r664,65535;add.s32 _r97,_r1149,_r665;mov.b64 _d783,0;mov.b32 _r98,0;mov.b64 _d782,_d783;mov.b64 _d781,_d783;
-mov.b64 _d780,_d783;bra.uni _L331;_L332: add.s32 _r98,_r98,1;setp.eq.b32 _p275,_r96,_r98;@_p275 bra _L330;_L331: .pragma "nounroll";add.s32 _r666,_r95,-1;and.b32 _r99,_r98,_r666;
-setp.eq.b32 _p261,_r99,0;setp.lt.u32 _p262,_r1149,_r95;and.pred _p263,_p261,_p262;@_p263 bra _L333;bra.uni _L334;_L333: add.s32 _r667,_r1149,_r98;setp.ge.u32 _p264,_r667,_r96;@_p264 bra _L334;
-ld.b32 _r676,[_d423+4];shl.b32 _r677,_r676,1;add.s32 _r678,_r97,_r98;add.s32 _r679,_r676,-1;and.b32 _r680,_r679,_r678;add.s32 _r681,_r680,_r677;ld.b64 _d397,[_d423+32];mul.wide.u32 _d398,_r681,32;
-add.s64 _d395,_d397,_d398;ld.global.v4.u32 {_r668,_r669,_r670,_r671},[_d395];add.s64 _d396,_d395,16;ld.global.v4.u32 {_r672,_r673,_r674,_r675},[_d396];cvt.u64.u32 _d399,_r669;shl.b64 _d400,_d399,32;
-cvt.u64.u32 _d401,_r668;or.b64 _d780,_d400,_d401;cvt.u64.u32 _d402,_r671;shl.b64 _d403,_d402,32;cvt.u64.u32 _d404,_r670;or.b64 _d781,_d403,_d404;cvt.u64.u32 _d405,_r673;shl.b64 _d406,_d405,32;
-cvt.u64.u32 _d407,_r672;or.b64 _d782,_d406,_d407;cvt.u64.u32 _d408,_r675;shl.b64 _d409,_d408,32;cvt.u64.u32 _d410,_r674;or.b64 _d783,_d409,_d410;_L334: mov.b32 _r683,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r683,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r682,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r682,0,vote; }
-setp.eq.b32 _p265,_r1149,_r99;@_p265 bra _L335;bra.uni _L332;_L335: and.b64 _d412,_d783,4;setp.ne.b64 _p268,_d412,0;@_p268 bra _L336;fence.acq_rel.gpu;bra.uni _L337;_L336: fence.acq_rel.sys;_L337:
-and.b64 _d411,_d783,3;setp.eq.b64 _p266,_d411,1;selp.b16 _s11,1,2,_p266;setp.eq.b64 _p267,_d411,0;selp.b16 _s2,0,_s11,_p267;and.b64 _d42,_d780,-2;and.b64 _d413,_d780,1;setp.ne.b64 _p269,_d413,0;
-@_p269 bra _L338;setp.eq.b16 _p272,_s2,0;@_p272 bra _L339;setp.eq.b16 _p273,_s2,1;@_p273 bra _L340;bra.uni _L341;_L340: atom.relaxed.sys.global.add.u64 _d784,[_d42],_d781;bra.uni _L342;_L338:
-setp.eq.b16 _p270,_s2,2;@_p270 bra _L343;setp.eq.b16 _p271,_s2,1;@_p271 bra _L344;bra.uni _L345;_L344: atom.relaxed.gpu.global.add.u64 _d784,[_d42],_d781;bra.uni _L342;_L339:
-st.relaxed.sys.global.u64 [_d42],_d781;mov.b64 _d784,0;bra.uni _L342;_L343: atom.relaxed.gpu.global.cas.b64 _d784,[_d42],_d782,_d781;bra.uni _L342;_L341:
-atom.relaxed.sys.global.cas.b64 _d784,[_d42],_d782,_d781;bra.uni _L342;_L345: st.relaxed.sys.global.u64 [_d42],_d781;mov.b64 _d784,0;_L342: and.b64 _d414,_d783,-8;setp.eq.b64 _p274,_d414,0;
-@_p274 bra _L332;st.relaxed.sys.global.u64 [_d414],_d784;bra.uni _L332;_L330: mov.b32 _r685,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r685,0; setp.ne.u32 part,_r1151,0;
-@part barrier.red.popc.u32 _r684,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r684,0,vote; }mov.b32 _r78,_r536;@_p495 bra _L346;bra.uni _L264;_L346: mov.u64 _d415,%%globaltimer;
-shr.u64 _d417,_d415,18;cvt.u32.u64 _r686,_d417;add.s64 _d416,_d423,40;st.relaxed.gpu.global.u32 [_d416],_r686;st.relaxed.gpu.global.u64 [_d357],_d32;and.b64 _d418,_d355,281474976710656;
-setp.ne.b64 _p276,_d418,0;@_p276 bra _L265;fence.acq_rel.sys;ld.b64 _d420,[_d423+24];add.s64 _d419,_d420,256;st.relaxed.sys.global.u64 [_d419],_d32;bra.uni _L265;_L306: setp.gt.u32 _p278,_r1144,25;
-selp.b32 _r1200,24,_r1144,_p278;_L303: mov.u64 _d428,%%globaltimer;sub.s64 _d430,_d428,_d279;setp.lt.u64 _p279,_d430,50000;or.pred _p280,_p496,_p279;@_p280 bra _L78;
+shr.u64 _d348,_d29,7;min.u64 _d349,_d348,4000;cvt.u32.u64 _r592,_d349;nanosleep.u32 _r592;bra.uni _L267;_L293: ld.b64 _d291,[_d24+16];setp.eq.b64 _p210,_d291,0;mov.b64 _d25,0;@_p210 bra _L294;
+ld.relaxed.gpu.global.u32 _r554,[_d291];and.b32 _r552,_r554,1;setp.ne.b32 _p211,_r552,0;@_p211 bra _L294;or.b32 _r555,_r554,1;atom.acquire.gpu.global.cas.b32 _r553,[_d291],_r554,_r555;
+setp.ne.b32 _p212,_r553,_r554;@_p212 bra _L294;ld.b64 _d293,[_d291+24];add.s64 _d292,_d293,384;st.relaxed.sys.global.u32 [_d292],_r555;mov.b64 _d25,_d291;bra.uni _L294;_L284: cvt.u64.u32 _d770,_r1170;
+bra.uni _L286;_L301: or.b64 _d770,_d776,-9223372036854775808;_L286: setp.eq.b64 _p231,_d25,0;@_p231 bra _L266;mov.u64 _d350,%%globaltimer;shr.u64 _d353,_d350,18;cvt.u32.u64 _r593,_d353;
+add.s64 _d351,_d25,44;st.relaxed.gpu.global.u32 [_d351],_r593;ld.relaxed.gpu.global.u32 _r594,[_d25];add.s32 _r595,_r594,1;ld.b64 _d354,[_d25+24];add.s64 _d352,_d354,384;
+st.relaxed.sys.global.u32 [_d352],_r595;st.release.gpu.global.u32 [_d25],_r595;_L266: setp.ne.b64 _p232,_d770,0;selp.b32 _r597,1,0,_p232;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r597,0; setp.ne.u32 part,_r1133,0;@part barrier.red.popc.u32 _r596,_r1134,_r1133,vote; @!part barrier.red.popc.u32 _r596,0,vote; }setp.eq.b32 _p233,_r596,0;
+mov.b32 _r1182,0;@_p233 bra _L303;@_p496 bra _L304;st.shared.u64 [_r1132],_d770;_L304: selp.b32 _r599,1,0,_p495;{ .reg .pred vote,part; setp.ne.u32 vote,_r599,0; setp.ne.u32 part,_r1133,0;
+@part barrier.red.popc.u32 _r598,_r1134,_r1133,vote; @!part barrier.red.popc.u32 _r598,0,vote; }ld.shared.u64 _d355,[_r1132];
+{ .reg .pred part; setp.ne.u32 part,_r1133,0; @part barrier.sync _r1134,_r1133; @!part barrier.sync 0; }setp.gt.u64 _p234,_d355,4611686018427387903;cvt.u32.u64 _r1126,_d355;@_p234 bra _L305;
+bra.uni _L306;_L305: and.b64 _d358,_d355,4611686018427387904;setp.eq.b64 _p235,_d358,0;add.s64 _d359,_d24,16;selp.b64 _d360,_d761,_d359,_p235;ld.b64 _d423,[_d360];add.s64 _d357,_d423,8;
+ld.relaxed.gpu.global.u64 _d356,[_d357];max.u32 _r83,_r1121,1;shr.u32 _r1171,_r1131,5;shr.u32 _r600,_r1126,16;shr.u64 _d361,_d356,16;cvt.u32.u64 _r85,_d361;sub.s32 _r601,_r600,_r85;
+and.b32 _r86,_r601,65535;min.u32 _r602,_r83,_r86;setp.le.u32 _p236,_r602,_r1171;@_p236 bra _L307;and.b32 _r84,_r1131,31;bra.uni _L308;_L309: add.s32 _r1171,_r1171,_r83;setp.lt.u32 _p251,_r1171,_r86;
+@_p251 bra _L308;bra.uni _L307;_L308: .pragma "nounroll";ld.b32 _r611,[_d423+4];and.b32 _r612,_r85,65535;add.s32 _r613,_r1171,_r612;add.s32 _r614,_r611,2147483647;and.b32 _r615,_r614,_r613;
+add.s32 _r616,_r615,_r611;ld.b64 _d364,[_d423+32];mul.wide.u32 _d365,_r616,32;add.s64 _d362,_d364,_d365;ld.global.v4.u32 {_r603,_r604,_r605,_r606},[_d362];add.s64 _d363,_d362,16;
+ld.global.v4.u32 {_r607,_r608,_r609,_r610},[_d363];cvt.u64.u32 _d366,_r604;shl.b64 _d33,_d366,32;cvt.u64.u32 _d34,_r603;or.b64 _d35,_d33,_d34;cvt.u64.u32 _d367,_r606;shl.b64 _d36,_d367,32;
+cvt.u64.u32 _d37,_r605;or.b64 _d38,_d36,_d37;neg.s32 _r617,_r603;and.b32 _r618,_r617,15;min.u32 _r87,_r607,_r618;sub.s32 _r88,_r607,_r87;and.b32 _r89,_r88,-16;or.b32 _r619,_r603,_r605;
+or.b32 _r90,_r619,_r607;and.b32 _r620,_r90,7;setp.eq.b32 _p237,_r620,0;@_p237 bra _L310;and.b32 _r621,_r90,3;setp.eq.b32 _p238,_r621,0;sub.s32 _r1124,_r607,_r89;@_p238 bra _L311;
+setp.ge.u32 _p239,_r84,_r1124;mov.b32 _r1173,_r84;@_p239 bra _L312;_L313: .pragma "nounroll";setp.lt.u32 _p240,_r1173,_r87;selp.b32 _r623,0,_r89,_p240;add.s32 _r624,_r623,_r1173;
+cvt.u64.u32 _d370,_r624;add.s64 _d369,_d35,_d370;add.s64 _d368,_d38,_d370;ld.global.u8 _r622,[_d368];st.global.u8 [_d369],_r622;add.s32 _r1173,_r1173,_r43;setp.lt.u32 _p241,_r1173,_r1124;
+@_p241 bra _L313;bra.uni _L312;_L310: shl.b32 _r629,_r84,3;sub.s32 _r91,_r607,_r89;setp.ge.u32 _p245,_r629,_r91;@_p245 bra _L312;mov.b32 _r1172,_r46;_L314: .pragma "nounroll";
+setp.lt.u32 _p246,_r1172,_r87;selp.b32 _r630,0,_r89,_p246;add.s32 _r631,_r630,_r1172;cvt.u64.u32 _d377,_r631;add.s64 _d376,_d35,_d377;add.s64 _d375,_d38,_d377;ld.global.u64 _d374,[_d375];
+st.global.u64 [_d376],_d374;add.s32 _r1172,_r1172,_r47;setp.lt.u32 _p247,_r1172,_r91;@_p247 bra _L314;bra.uni _L312;_L311: shl.b32 _r625,_r84,2;setp.ge.u32 _p242,_r625,_r1124;@_p242 bra _L312;
+mov.b32 _r1174,_r44;_L315: .pragma "nounroll";setp.lt.u32 _p243,_r1174,_r87;selp.b32 _r627,0,_r89,_p243;add.s32 _r628,_r627,_r1174;cvt.u64.u32 _d373,_r628;add.s64 _d372,_d35,_d373;
+add.s64 _d371,_d38,_d373;ld.global.u32 _r626,[_d371];st.global.u32 [_d372],_r626;add.s32 _r1174,_r1174,_r45;setp.lt.u32 _p244,_r1174,_r1124;@_p244 bra _L315;_L312: shl.b32 _r632,_r84,4;
+sub.s32 _r92,_r88,_r632;setp.lt.s32 _p248,_r92,16;@_p248 bra _L309;and.b32 _r1175,_r92,2147483632;add.s64 _d378,_d33,_d34;add.s32 _r633,_r48,_r87;cvt.u64.u32 _d379,_r633;add.s64 _d778,_d378,_d379;
+add.s64 _d380,_d36,_d37;add.s64 _d777,_d380,_d379;bra.uni _L316;_L317: add.s64 _d778,_d778,_d14;add.s64 _d777,_d777,_d14;sub.s32 _r1175,_r1175,_r49;setp.gt.s32 _p250,_r1175,0;@_p250 bra _L316;
+bra.uni _L309;_L316: .pragma "nounroll";ld.global.v4.u32 {_r634,_r635,_r636,_r637},[_d777];setp.gt.s32 _p249,_r1175,_r1125;mov.b32 _r1176,0;mov.b32 _r1177,_r1176;mov.b32 _r1178,_r1176;
+mov.b32 _r1179,_r1176;@_p249 bra _L318;bra.uni _L319;_L318: add.s64 _d381,_d15,_d777;ld.global.v4.u32 {_r1179,_r1178,_r1177,_r1176},[_d381];_L319: st.global.v4.u32 [_d778],{_r634,_r635,_r636,_r637};
+@_p249 bra _L320;bra.uni _L317;_L320: add.s64 _d382,_d15,_d778;st.global.v4.u32 [_d382],{_r1179,_r1178,_r1177,_r1176};bra.uni _L317;_L307: and.b64 _d32,_d355,4611686018427387903;mov.b32 _r1180,_r1131;
+bra.uni _L321;_L322: st.global.u64 [_d40],_d39;_L323: add.s32 _r1180,_r1180,_r1135;setp.lt.u32 _p259,_r1180,_r94;@_p259 bra _L321;bra.uni _L324;_L321: .pragma "nounroll";cvt.u32.u64 _r93,_d356;
+sub.s32 _r638,_r1126,_r93;and.b32 _r94,_r638,65535;setp.ge.u32 _p252,_r1180,_r94;mov.b32 _r1181,0;mov.b64 _d39,0;mov.b64 _d40,_d39;@_p252 bra _L325;and.b32 _r646,_r93,65535;add.s32 _r647,_r1180,_r646;
+ld.b32 _r648,[_d423+4];add.s32 _r649,_r648,-1;and.b32 _r650,_r649,_r647;ld.b64 _d385,[_d423+32];mul.wide.u32 _d386,_r650,32;add.s64 _d383,_d385,_d386;
+ld.global.v4.u32 {_r639,_r640,_r641,_r642},[_d383];add.s64 _d384,_d383,16;ld.global.v4.u32 {_r1181,_r643,_r644,_r645},[_d384];cvt.u64.u32 _d387,_r640;shl.b64 _d388,_d387,32;cvt.u64.u32 _d389,_r639;
+or.b64 _d40,_d388,_d389;cvt.u64.u32 _d390,_r642;shl.b64 _d391,_d390,32;cvt.u64.u32 _d392,_r641;or.b64 _d39,_d391,_d392;_L325: setp.eq.b32 _p253,_r1181,4;@_p253 bra _L326;setp.ne.b32 _p254,_r1181,8;
+@_p254 bra _L327;and.b64 _d394,_d40,7;setp.ne.b64 _p256,_d394,0;@_p256 bra _L327;bra.uni _L322;_L326: and.b64 _d393,_d40,3;setp.eq.b64 _p255,_d393,0;@_p255 bra _L328;_L327: setp.eq.b32 _p257,_r1181,0;
+@_p257 bra _L323;cvt.u64.u32 _d779,_r1181;_L329: .pragma "nounroll";cvt.u32.u64 _r652,_d39;st.global.u8 [_d40],_r652;add.s64 _d40,_d40,1;shr.u64 _d39,_d39,8;add.s64 _d779,_d779,-1;
+setp.ne.b64 _p258,_d779,0;@_p258 bra _L329;bra.uni _L323;_L328: cvt.u32.u64 _r651,_d39;st.global.u32 [_d40],_r651;bra.uni _L323;_L324: { .reg .b32 tmp; mov.b64 {tmp,_r653},_d355; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r654},_d356; }sub.s32 _r655,_r653,_r654;and.b32 _r96,_r655,65535;setp.eq.b32 _p260,_r96,0;@_p260 bra _L330;selp.b32 _r95,1,32,_p497;shr.u64 _d41,_d356,32;
+cvt.u32.u64 _r656,_d41;and.b32 _r657,_r656,65535;add.s32 _r97,_r1131,_r657;mov.b64 _d783,0;mov.b32 _r98,0;mov.b64 _d782,_d783;mov.b64 _d781,_d783;mov.b64 _d780,_d783;bra.uni _L331;_L332:
+add.s32 _r98,_r98,1;setp.eq.b32 _p275,_r96,_r98;@_p275 bra _L330;_L331: .pragma "nounroll";add.s32 _r658,_r95,-1;and.b32 _r99,_r98,_r658;setp.eq.b32 _p261,_r99,0;setp.lt.u32 _p262,_r1131,_r95;
+and.pred _p263,_p261,_p262;@_p263 bra _L333;bra.uni _L334;_L333: add.s32 _r659,_r1131,_r98;setp.ge.u32 _p264,_r659,_r96;@_p264 bra _L334;ld.b32 _r668,[_d423+4];shl.b32 _r669,_r668,1;
+add.s32 _r670,_r97,_r98;add.s32 _r671,_r668,-1;and.b32 _r672,_r671,_r670;add.s32 _r673,_r672,_r669;ld.b64 _d397,[_d423+32];mul.wide.u32 _d398,_r673,32;add.s64 _d395,_d397,_d398;
+ld.global.v4.u32 {_r660,_r661,_r662,_r663},[_d395];add.s64 _d396,_d395,16;ld.global.v4.u32 {_r664,_r665,_r666,_r667},[_d396];cvt.u64.u32 _d399,_r661;shl.b64 _d400,_d399,32;cvt.u64.u32 _d401,_r660;
+or.b64 _d780,_d400,_d401;cvt.u64.u32 _d402,_r663;shl.b64 _d403,_d402,32;cvt.u64.u32 _d404,_r662;or.b64 _d781,_d403,_d404;cvt.u64.u32 _d405,_r665;shl.b64 _d406,_d405,32;cvt.u64.u32 _d407,_r664;
+or.b64 _d782,_d406,_d407;cvt.u64.u32 _d408,_r667;shl.b64 _d409,_d408,32;cvt.u64.u32 _d410,_r666;or.b64 _d783,_d409,_d410;_L334:
+{ .reg .pred part; setp.ne.u32 part,_r1133,0; @part barrier.sync _r1134,_r1133; @!part barrier.sync 0; }setp.eq.b32 _p265,_r1131,_r99;@_p265 bra _L335;bra.uni _L332;_L335: and.b64 _d412,_d783,4;
+setp.ne.b64 _p268,_d412,0;@_p268 bra _L336;fence.acq_rel.gpu;bra.uni _L337;_L336: fence.acq_rel.sys;_L337: and.b64 _d411,_d783,3;setp.eq.b64 _p266,_d411,1;selp.b16 _s11,1,2,_p266;
+setp.eq.b64 _p267,_d411,0;selp.b16 _s2,0,_s11,_p267;and.b64 _d42,_d780,-2;and.b64 _d413,_d780,1;setp.ne.b64 _p269,_d413,0;@_p269 bra _L338;setp.eq.b16 _p272,_s2,0;@_p272 bra _L339;
+setp.eq.b16 _p273,_s2,1;@_p273 bra _L340;bra.uni _L341;_L340: atom.relaxed.sys.global.add.u64 _d784,[_d42],_d781;bra.uni _L342;_L338: setp.eq.b16 _p270,_s2,2;@_p270 bra _L343;setp.eq.b16 _p271,_s2,1;
+@_p271 bra _L344;bra.uni _L345;_L344: atom.relaxed.gpu.global.add.u64 _d784,[_d42],_d781;bra.uni _L342;_L339: st.relaxed.sys.global.u64 [_d42],_d781;mov.b64 _d784,0;bra.uni _L342;_L343:
+atom.relaxed.gpu.global.cas.b64 _d784,[_d42],_d782,_d781;bra.uni _L342;_L341: atom.relaxed.sys.global.cas.b64 _d784,[_d42],_d782,_d781;bra.uni _L342;_L345: st.relaxed.sys.global.u64 [_d42],_d781;
+mov.b64 _d784,0;_L342: and.b64 _d414,_d783,-8;setp.eq.b64 _p274,_d414,0;@_p274 bra _L332;st.relaxed.sys.global.u64 [_d414],_d784;bra.uni _L332;_L330:
+{ .reg .pred part; setp.ne.u32 part,_r1133,0; @part barrier.sync _r1134,_r1133; @!part barrier.sync 0; }mov.b32 _r78,_r530;@_p495 bra _L346;bra.uni _L264;_L346: mov.u64 _d415,%%globaltimer;
+shr.u64 _d417,_d415,18;cvt.u32.u64 _r674,_d417;add.s64 _d416,_d423,40;st.relaxed.gpu.global.u32 [_d416],_r674;st.relaxed.gpu.global.u64 [_d357],_d32;and.b64 _d418,_d355,281474976710656;
+setp.ne.b64 _p276,_d418,0;@_p276 bra _L265;fence.acq_rel.sys;ld.b64 _d420,[_d423+24];add.s64 _d419,_d420,256;st.relaxed.sys.global.u64 [_d419],_d32;bra.uni _L265;_L306: setp.gt.u32 _p278,_r1126,25;
+selp.b32 _r1182,24,_r1126,_p278;_L303: mov.u64 _d428,%%globaltimer;sub.s64 _d430,_d428,_d279;setp.lt.u64 _p279,_d430,50000;or.pred _p280,_p496,_p279;@_p280 bra _L78;
 atom.relaxed.gpu.global.add.u64 _d429,[_d762],_d430;bra.uni _L78;_L259: ld.relaxed.gpu.global.u64 _d769,[_d763];_L347: .pragma "nounroll";shr.u64 _d22,_d769,32;setp.ne.b64 _p133,_d22,0;
-@_p133 bra _L348;or.b64 _d234,_d769,25769803776;atom.release.gpu.global.cas.b64 _d23,[_d763],_d769,_d234;setp.eq.b64 _p137,_d23,_d769;mov.b32 _r1185,6;mov.b64 _d769,_d23;@_p137 bra _L349;
-bra.uni _L347;_L348: cvt.u32.u64 _r410,_d22;setp.gt.u64 _p134,_d769,111669149695;selp.b32 _r57,24,_r410,_p134;mov.b32 _r1185,7;setp.eq.b32 _p135,_r57,6;@_p135 bra _L349;setp.eq.b32 _p136,_r57,10;
-@_p136 bra _L349;mov.b32 _r1185,_r57;_L349: mov.b64 _d236,4;atom.relaxed.gpu.global.or.b64 _d235,[_d767],_d236;bra.uni _L229;_L81: not.pred _p470,_p1;and.pred _p471,_p495,_p470;mov.b32 _r1232,0;
-@_p471 bra _L350;bra.uni _L76;_L350: setp.ne.b32 _p472,_r1200,0;@_p472 bra _L351;bra.uni _L352;_L351: ld.relaxed.gpu.global.u64 _d723,[_d760];setp.ne.b32 _p475,_r1200,8;mov.b32 _r1231,3;
-@_p475 bra _L353;ld.b32 _r1099,[_d767+248];ld.relaxed.gpu.global.u64 _d724,[_d767];and.b64 _d725,_d724,4;setp.eq.b64 _p476,_d725,0;@_p476 bra _L354;bra.uni _L353;_L354: @_p508 bra _L355;
-ld.acquire.gpu.global.u64 _d726,[_d763];ld.b64 _d728,[_d767+176];add.s64 _d727,_d728,60;ld.acquire.sys.global.u32 _r1101,[_d727];prmt.b32 _r163,_r1101,0,0x123U;and.b32 _r1102,_r163,240;
-setp.ne.b32 _p477,_r1102,208;mov.pred _p515,-1;@_p477 bra _L356;add.s64 _d729,_d728,52;ld.relaxed.sys.global.u32 _r1103,[_d729];and.b32 _r1104,_r1103,-16777216;setp.eq.b32 _p515,_r1104,-268435456;
-_L356: cvt.u32.u64 _r1097,_d723;{ .reg .b32 tmp; mov.b64 {tmp,_r1098},_d723; }setp.ne.b32 _p473,_r1099,0;setp.eq.b32 _p474,_r51,_r1098;selp.b32 _r1100,_r1097,_r51,_p474;
-selp.b32 _r162,_r1100,_r51,_p473;add.s32 _r1105,_r163,65536;shr.u32 _r1106,_r1105,16;cvt.u32.u64 _r1107,_d726;sub.s32 _r1108,_r1106,_r1107;and.b32 _r1109,_r1108,65535;selp.b32 _r1110,_r1109,0,_p515;
-sub.s32 _r1111,_r1107,_r162;add.s32 _r1112,_r1111,_r1110;setp.lt.s32 _p478,_r1112,0;@_p478 bra _L353;_L355: add.s64 _d731,_d767,520;ld.relaxed.gpu.global.u64 _d730,[_d731];cvt.u64.u32 _d733,_r51;
-or.b64 _d732,_d733,4294967296;setp.eq.b64 _p479,_d730,_d732;selp.b32 _r1231,1,2,_p479;st.relaxed.gpu.global.u64 [_d731],_d732;_L353: setp.eq.b32 _p480,_r1231,2;mov.b32 _r1232,2;@_p480 bra _L76;
-add.s32 _r1113,_r1200,-6;and.b32 _r1114,_r1113,-5;setp.eq.b32 _p481,_r1114,0;mov.b32 _r1232,_r1231;@_p481 bra _L76;add.s64 _d734,_d767,552;mov.b32 _r1115,1;st.relaxed.gpu.global.u32 [_d734],_r1115;
-mov.b32 _r1232,_r1231;bra.uni _L76;_L352: cvt.u64.u32 _d737,_r51;or.b64 _d736,_d737,4294967296;add.s64 _d735,_d767,520;st.relaxed.gpu.global.u64 [_d735],_d736;mov.b32 _r1232,0;mov.b32 _r1200,_r1232;
-_L76: setp.ne.b32 _p482,_r1200,0;@_p482 bra _L357;bra.uni _L69;_L357: setp.eq.b32 _p483,_r1232,3;selp.b32 _r1117,1,0,_p483;{ .reg .pred vote,part; setp.ne.u32 vote,_r1117,0; setp.ne.u32 part,_r1151,0;
-@part barrier.red.popc.u32 _r1116,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r1116,0,vote; }setp.eq.b32 _p484,_r1116,0;@_p484 bra _L69;bra.uni _L358;_L71: setp.eq.b32 _p491,_r1171,_r7;
-@_p491 bra _L65;add.s32 _r1171,_r1171,1;bra.uni _L67;_L358: setp.ne.b64 _p485,_d83,0;and.pred _p486,_p485,_p495;@_p486 bra _L359;bra.uni _L66;_L359: ld.b64 _d82,[_d767+192];ld.b64 _d738,[_d82+96];
-setp.eq.b64 _p487,_d738,0;@_p487 bra _L66;add.s64 _d739,_d82,104;mov.b32 _r1119,1;atom.relaxed.gpu.global.add.u32 _r1118,[_d739],_r1119;add.s32 _r164,_r1118,1;and.b32 _r165,_r164,15;
-shl.b32 _r1121,_r1119,_r165;add.s64 _d753,_d82,108;atom.acquire.gpu.global.or.b32 _r1120,[_d753],_r1121;and.b32 _r1122,_r1121,_r1120;setp.ne.b32 _p488,_r1122,0;@_p488 bra _L66;ld.b64 _d754,[_d82+96];
+@_p133 bra _L348;or.b64 _d234,_d769,25769803776;atom.release.gpu.global.cas.b64 _d23,[_d763],_d769,_d234;setp.eq.b64 _p137,_d23,_d769;mov.b32 _r1167,6;mov.b64 _d769,_d23;@_p137 bra _L349;
+bra.uni _L347;_L348: cvt.u32.u64 _r404,_d22;setp.gt.u64 _p134,_d769,111669149695;selp.b32 _r57,24,_r404,_p134;mov.b32 _r1167,7;setp.eq.b32 _p135,_r57,6;@_p135 bra _L349;setp.eq.b32 _p136,_r57,10;
+@_p136 bra _L349;mov.b32 _r1167,_r57;_L349: mov.b64 _d236,4;atom.relaxed.gpu.global.or.b64 _d235,[_d767],_d236;bra.uni _L229;_L81: not.pred _p470,_p1;and.pred _p471,_p495,_p470;mov.b32 _r1214,0;
+@_p471 bra _L350;bra.uni _L76;_L350: setp.ne.b32 _p472,_r1182,0;@_p472 bra _L351;bra.uni _L352;_L351: ld.relaxed.gpu.global.u64 _d723,[_d760];setp.ne.b32 _p475,_r1182,8;mov.b32 _r1213,3;
+@_p475 bra _L353;ld.b32 _r1081,[_d767+248];ld.relaxed.gpu.global.u64 _d724,[_d767];and.b64 _d725,_d724,4;setp.eq.b64 _p476,_d725,0;@_p476 bra _L354;bra.uni _L353;_L354: @_p508 bra _L355;
+ld.acquire.gpu.global.u64 _d726,[_d763];ld.b64 _d728,[_d767+176];add.s64 _d727,_d728,60;ld.acquire.sys.global.u32 _r1083,[_d727];prmt.b32 _r163,_r1083,0,0x123U;and.b32 _r1084,_r163,240;
+setp.ne.b32 _p477,_r1084,208;mov.pred _p515,-1;@_p477 bra _L356;add.s64 _d729,_d728,52;ld.relaxed.sys.global.u32 _r1085,[_d729];and.b32 _r1086,_r1085,-16777216;setp.eq.b32 _p515,_r1086,-268435456;
+_L356: cvt.u32.u64 _r1079,_d723;{ .reg .b32 tmp; mov.b64 {tmp,_r1080},_d723; }setp.ne.b32 _p473,_r1081,0;setp.eq.b32 _p474,_r51,_r1080;selp.b32 _r1082,_r1079,_r51,_p474;
+selp.b32 _r162,_r1082,_r51,_p473;add.s32 _r1087,_r163,65536;shr.u32 _r1088,_r1087,16;cvt.u32.u64 _r1089,_d726;sub.s32 _r1090,_r1088,_r1089;and.b32 _r1091,_r1090,65535;selp.b32 _r1092,_r1091,0,_p515;
+sub.s32 _r1093,_r1089,_r162;add.s32 _r1094,_r1093,_r1092;setp.lt.s32 _p478,_r1094,0;@_p478 bra _L353;_L355: add.s64 _d731,_d767,520;ld.relaxed.gpu.global.u64 _d730,[_d731];cvt.u64.u32 _d733,_r51;
+or.b64 _d732,_d733,4294967296;setp.eq.b64 _p479,_d730,_d732;selp.b32 _r1213,1,2,_p479;st.relaxed.gpu.global.u64 [_d731],_d732;_L353: setp.eq.b32 _p480,_r1213,2;mov.b32 _r1214,2;@_p480 bra _L76;
+add.s32 _r1095,_r1182,-6;and.b32 _r1096,_r1095,-5;setp.eq.b32 _p481,_r1096,0;mov.b32 _r1214,_r1213;@_p481 bra _L76;add.s64 _d734,_d767,552;mov.b32 _r1097,1;st.relaxed.gpu.global.u32 [_d734],_r1097;
+mov.b32 _r1214,_r1213;bra.uni _L76;_L352: cvt.u64.u32 _d737,_r51;or.b64 _d736,_d737,4294967296;add.s64 _d735,_d767,520;st.relaxed.gpu.global.u64 [_d735],_d736;mov.b32 _r1214,0;mov.b32 _r1182,_r1214;
+_L76: setp.ne.b32 _p482,_r1182,0;@_p482 bra _L357;bra.uni _L69;_L357: setp.eq.b32 _p483,_r1214,3;selp.b32 _r1099,1,0,_p483;{ .reg .pred vote,part; setp.ne.u32 vote,_r1099,0; setp.ne.u32 part,_r1133,0;
+@part barrier.red.popc.u32 _r1098,_r1134,_r1133,vote; @!part barrier.red.popc.u32 _r1098,0,vote; }setp.eq.b32 _p484,_r1098,0;@_p484 bra _L69;bra.uni _L358;_L71: setp.eq.b32 _p491,_r1153,_r7;
+@_p491 bra _L65;add.s32 _r1153,_r1153,1;bra.uni _L67;_L358: setp.ne.b64 _p485,_d83,0;and.pred _p486,_p485,_p495;@_p486 bra _L359;bra.uni _L66;_L359: ld.b64 _d82,[_d767+192];ld.b64 _d738,[_d82+96];
+setp.eq.b64 _p487,_d738,0;@_p487 bra _L66;add.s64 _d739,_d82,104;mov.b32 _r1101,1;atom.relaxed.gpu.global.add.u32 _r1100,[_d739],_r1101;add.s32 _r164,_r1100,1;and.b32 _r165,_r164,15;
+shl.b32 _r1103,_r1101,_r165;add.s64 _d753,_d82,108;atom.acquire.gpu.global.or.b32 _r1102,[_d753],_r1103;and.b32 _r1104,_r1103,_r1102;setp.ne.b32 _p488,_r1104,0;@_p488 bra _L66;ld.b64 _d754,[_d82+96];
 mul.wide.u32 _d755,_r165,64;add.s64 _d740,_d754,_d755;mov.b64 _d741,0;st.relaxed.sys.global.u64 [_d740],_d741;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d742,[_d767];shr.u64 _d747,_d742,32;
 ld.acquire.gpu.global.u64 _d743,[_d763];and.b64 _d745,_d743,4294967295;add.s64 _d744,_d740,40;st.relaxed.sys.global.u64 [_d744],_d745;add.s64 _d746,_d740,32;st.relaxed.sys.global.u64 [_d746],_d747;
-add.s64 _d748,_d740,24;st.relaxed.sys.global.u64 [_d748],_d741;add.s64 _d749,_d740,16;st.relaxed.sys.global.u64 [_d749],_d767;shl.b32 _r1130,_r1200,16;or.b32 _r1131,_r1130,773;
-mov.u32 _r1123,%%ctaid.x;mov.u32 _r1124,%%ctaid.y;mov.u32 _r1125,%%ctaid.z;mov.u32 _r1126,%%nctaid.y;mad.lo.s32 _r1132,_r1126,_r1125,_r1124;mov.u32 _r1127,%%nctaid.x;
-mad.lo.s32 _r1133,_r1132,_r1127,_r1123;cvt.u64.u32 _d756,_r1133;shl.b64 _d757,_d756,32;cvt.u64.u32 _d758,_r1131;or.b64 _d751,_d757,_d758;add.s64 _d750,_d740,8;st.relaxed.sys.global.u64 [_d750],_d751;
-cvt.u64.u32 _d752,_r164;st.release.sys.global.u64 [_d740],_d752;not.b32 _r1129,_r1121;atom.release.gpu.global.and.b32 _r1128,[_d753],_r1129;bra.uni _L66;_L5: setp.eq.b32 _p494,_r1200,26;
-selp.b32 _r1136,0,_r1200,_p494;mov.b32 _v0,_r1136;_end: mov.b32 %0,_v0;})ptx"
+add.s64 _d748,_d740,24;st.relaxed.sys.global.u64 [_d748],_d741;add.s64 _d749,_d740,16;st.relaxed.sys.global.u64 [_d749],_d767;shl.b32 _r1112,_r1182,16;or.b32 _r1113,_r1112,773;
+mov.u32 _r1105,%%ctaid.x;mov.u32 _r1106,%%ctaid.y;mov.u32 _r1107,%%ctaid.z;mov.u32 _r1108,%%nctaid.y;mad.lo.s32 _r1114,_r1108,_r1107,_r1106;mov.u32 _r1109,%%nctaid.x;
+mad.lo.s32 _r1115,_r1114,_r1109,_r1105;cvt.u64.u32 _d756,_r1115;shl.b64 _d757,_d756,32;cvt.u64.u32 _d758,_r1113;or.b64 _d751,_d757,_d758;add.s64 _d750,_d740,8;st.relaxed.sys.global.u64 [_d750],_d751;
+cvt.u64.u32 _d752,_r164;st.release.sys.global.u64 [_d740],_d752;not.b32 _r1111,_r1103;atom.release.gpu.global.and.b32 _r1110,[_d753],_r1111;bra.uni _L66;_L5: setp.eq.b32 _p494,_r1182,26;
+selp.b32 _r1118,0,_r1182,_p494;mov.b32 _v0,_r1118;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "r"((unsigned)channel), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1636,7 +1632,7 @@ or.b32 _r177,_r176,1;mov.u32 _r167,%%ctaid.x;mov.u32 _r168,%%ctaid.y;mov.u32 _r1
 mad.lo.s32 _r179,_r178,_r171,_r167;cvt.u64.u32 _d245,_r179;shl.b64 _d246,_d245,32;cvt.u64.u32 _d247,_r177;or.b64 _d240,_d246,_d247;add.s64 _d239,_d232,8;st.relaxed.sys.global.u64 [_d239],_d240;
 cvt.u64.u32 _d241,_r18;st.release.sys.global.u64 [_d232],_d241;not.b32 _r173,_r165;atom.release.gpu.global.and.b32 _r172,[_d242],_r173;_L106: setp.ne.b32 _p166,_r202,0;selp.b32 _r203,_r202,26,_p166;
 _L10: setp.ne.b32 _p175,_r203,26;_L0: @_p175 bra _L107;mov.b64 _d248,%9;setp.eq.b64 _p167,_d248,0;mov.b32 _r203,26;@_p167 bra _L107;mov.b64 _out,_d252;mov.b32 _wrote,1;_L107:
-setp.eq.b32 _p168,_r203,26;selp.b32 _r180,0,_r203,_p168;mov.b32 _v0,_r180;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+setp.eq.b32 _p168,_r203,26;selp.b32 _r180,0,_r203,_p168;)ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx( mov.b32 _v0,_r180;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1801,173 +1797,167 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block(peal_
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<208>;.reg .b16 _s<9>;.reg .b32 _r<319>;.reg .b64 _d<294>;mov.b32 _r44,%6;setp.gt.u32 _p3,_r44,5;
-mov.pred _p207,-1;mov.b32 _r318,1;mov.b64 _d293,0;@_p3 bra _L0;mov.u32 _r45,%11;setp.ne.b32 _p4,_r45,0;mov.u32 _r46,%%ntid.x;mov.u32 _r47,%%ntid.y;mov.u32 _r48,%%tid.z;mov.u32 _r49,%%tid.y;
-mad.lo.s32 _r52,_r48,_r47,_r49;mov.u32 _r50,%%tid.x;mad.lo.s32 _r2,_r52,_r46,_r50;mul.lo.s32 _r53,_r47,_r46;mov.u32 _r51,%%ntid.z;mul.lo.s32 _r3,_r53,_r51;@_p4 bra _L1;bra.uni _L2;_L1:
-and.b32 _r55,_r2,-128;sub.s32 _r56,_r3,_r55;min.u32 _r5,_r56,128;and.b32 _r57,_r5,31;setp.eq.b32 _p5,_r57,0;and.b32 _r58,_r5,224;add.s32 _r59,_r58,32;selp.b32 _r282,_r5,_r59,_p5;shr.u32 _r60,_r2,7;
-sub.s32 _r283,15,_r60;and.b32 _r280,_r2,127;mov.u32 _r54,%10;shl.b32 _r61,_r60,3;add.s32 _r281,_r61,_r54;bra.uni _L3;_L2: mov.b32 _r62,1;mov.b32 _r282,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r62,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r5,_r282,_r282,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p6,_r5,_r3;
-mov.b32 _r280,_r2;@_p6 bra _L4;mov.b32 _r64,-1;{ .reg .pred vote; setp.ne.u32 vote,_r62,0; vote.sync.ballot.b32 _r63,vote,_r64; }mov.u32 _r65,%%lanemask_lt;and.b32 _r66,_r65,_r63;popc.b32 _r280,_r66;
-setp.eq.b32 _p7,_r3,0;@_p7 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r69,0;mov.b32 _r278,_r69;mov.b32 _r279,_r69;_L5: .pragma "nounroll";setp.eq.b32 _p8,_r4,_r279;selp.b32 _r68,1,0,_p8;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r69,0;@part barrier.red.popc.u32 _r67,_r69,_r69,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.lt.u32 _p9,_r279,_r4;
-selp.b32 _r70,_r67,0,_p9;add.s32 _r280,_r70,_r280;add.s32 _r279,_r279,1;add.s32 _r278,_r278,32;setp.lt.u32 _p10,_r278,_r3;@_p10 bra _L5;_L4: mov.u32 _r281,%10;mov.b32 _r283,_r282;_L3: mov.b64 _d1,%3;
-mov.b64 _d2,%4;setp.eq.b32 _p11,_r45,0;@_p11 bra _L6;mov.b32 _r72,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r72,0; setp.ne.u32 part,_r282,0;
-@part barrier.red.popc.u32 _r71,_r283,_r282,vote; @!part barrier.red.popc.u32 _r71,0,vote; }_L6: and.b64 _d32,_d2,-72057594037927936;setp.eq.b64 _p12,_d32,4395513236313604096;setp.ne.b64 _p13,_d1,0;
-and.pred _p14,_p12,_p13;@_p14 bra _L7;bra.uni _L8;_L7: mov.b64 _d31,%5;ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d1];add.s64 _d38,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d259,_d37},[_d38];
-add.s64 _d258,_d35,_d31;and.b64 _d39,_d258,7;setp.eq.b64 _p17,_d39,0;shr.u64 _d40,_d37,41;cvt.u32.u64 _r75,_d40;cvt.u32.u64 _r76,_d2;setp.eq.b32 _p18,_r75,_r76;setp.ge.u64 _p19,_d36,_d31;
-sub.s64 _d41,_d36,_d31;setp.gt.u64 _p20,_d41,7;selp.b32 _r77,26,4,_p17;selp.b32 _r78,_r77,3,_p20;selp.b32 _r79,_r78,3,_p19;selp.b32 _r284,_r79,2,_p18;setp.ne.b32 _p21,_r284,26;selp.b32 _r74,1,0,_p21;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r74,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r73,_r283,_r282,vote; @!part barrier.red.popc.u32 _r73,0,vote; }setp.eq.b32 _p22,_r73,0;
-@_p22 bra _L9;setp.ne.b32 _p23,_r280,0;@_p23 bra _L10;setp.eq.b32 _p24,_r284,26;selp.b32 _r80,2,_r284,_p24;st.shared.u32 [_r281],_r80;_L10: setp.eq.b32 _p25,_r280,0;selp.b32 _r82,1,0,_p25;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r82,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r81,_r283,_r282,vote; @!part barrier.red.popc.u32 _r81,0,vote; }ld.shared.u32 _r83,[_r281];
-mov.b32 _r85,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r85,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r84,_r283,_r282,vote; @!part barrier.red.popc.u32 _r84,0,vote; }
-setp.gt.u32 _p26,_r83,25;selp.b32 _r284,24,_r83,_p26;_L9: setp.eq.b32 _p27,_r284,26;@_p27 bra _L11;cvt.u64.u32 _d259,_r284;mov.b64 _d258,0;bra.uni _L11;_L8: shr.u64 _d33,_d2,59;
-setp.ne.b64 _p15,_d33,7;setp.ne.b64 _p16,_d33,0;selp.b64 _d34,11,1,_p16;selp.b64 _d259,_d34,1,_p15;mov.b64 _d258,0;_L11: setp.ne.b64 _p28,_d258,0;@_p28 bra _L12;bra.uni _L13;_L12: mov.b64 _d292,%8;
-mov.b64 _d245,%7;setp.eq.b32 _p30,_r280,0;mov.b32 _r86,0;mov.b64 _d291,0;mov.b32 _r317,_r86;@_p30 bra _L14;bra.uni _L15;_L14: ld.acquire.sys.global.u64 _d291,[_d258];mov.b32 _r87,1;
-shl.b32 _r88,_r87,_r44;setp.gt.u32 _p1,_r44,1;setp.lt.u32 _p31,_r44,2;and.b32 _r40,_r88,36;setp.ne.b32 _p32,_r40,0;and.b32 _r41,_r88,50;setp.ne.b32 _p33,_r41,0;setp.eq.b64 _p34,_d291,_d245;
-and.pred _p35,_p31,_p34;setp.gt.u64 _p36,_d291,_d245;and.pred _p37,_p36,_p1;and.pred _p38,_p32,_p37;or.pred _p39,_p35,_p38;setp.ge.u64 _p40,_d291,_d245;or.pred _p41,_p31,_p32;not.pred _p2,_p41;
-and.pred _p42,_p40,_p2;or.pred _p43,_p42,_p39;xor.pred _p44,_p33,_p43;mov.b32 _r317,_r87;@_p44 bra _L15;mov.u64 _d43,%%globaltimer;ld.b64 _d30,[_d259+16];setp.eq.b64 _p45,_d30,0;mov.b64 _d290,0;
-@_p45 bra _L16;shr.u64 _d46,_d43,18;cvt.u32.u64 _r91,_d46;add.s64 _d44,_d30,40;ld.relaxed.gpu.global.u32 _r89,[_d44];sub.s32 _r92,_r91,_r89;setp.gt.u32 _p46,_r92,255;add.s64 _d45,_d30,44;
-ld.relaxed.gpu.global.u32 _r90,[_d45];sub.s32 _r93,_r91,_r90;setp.lt.u32 _p47,_r93,4;max.u64 _d47,_d292,1;add.s64 _d48,_d47,-1;min.u64 _d49,_d48,30000;selp.b64 _d50,_d49,0,_p47;
-selp.b64 _d290,_d50,0,_p46;_L16: sub.s64 _d292,_d292,_d290;mov.u64 _d51,%%globaltimer;sub.s64 _d52,_d51,_d43;setp.ge.u64 _p48,_d52,_d290;mov.b32 _r317,_r86;@_p48 bra _L15;_L17: .pragma "nounroll";
-ld.acquire.sys.global.u64 _d291,[_d258];setp.eq.b64 _p49,_d291,_d245;and.pred _p50,_p31,_p49;setp.gt.u64 _p51,_d291,_d245;and.pred _p52,_p51,_p1;and.pred _p53,_p32,_p52;or.pred _p54,_p50,_p53;
-setp.ge.u64 _p55,_d291,_d245;and.pred _p56,_p55,_p2;or.pred _p57,_p56,_p54;xor.pred _p58,_p33,_p57;not.pred _p59,_p58;mov.b32 _r317,_r87;@_p59 bra _L18;bra.uni _L15;_L18: mov.u64 _d53,%%globaltimer;
-sub.s64 _d54,_d53,_d43;setp.ge.u64 _p60,_d54,_d290;mov.b32 _r317,_r86;@_p60 bra _L15;bra.uni _L17;_L15: { .reg .pred vote,part; setp.ne.u32 vote,_r317,0; setp.ne.u32 part,_r282,0;
-@part barrier.red.popc.u32 _r94,_r283,_r282,vote; @!part barrier.red.popc.u32 _r94,0,vote; }setp.eq.b32 _p61,_r94,0;mov.b32 _r318,26;setp.ne.b32 _p202,_r280,0;@_p61 bra _L19;bra.uni _L20;_L19:
-setp.eq.b64 _p29,_d258,0;and.b64 _d42,_d259,4294967295;selp.b32 _r1,1,_r44,_p3;selp.b64 _d3,_d42,_d259,_p29;mov.u64 _d55,%%globaltimer;min.u32 _r6,_r5,32;cvt.u16.u32 _s4,_r280;and.b16 _s5,_s4,31;
-mul.wide.u16 _r7,_s5,4;shl.b32 _r8,_r6,2;mul.wide.u16 _r9,_s5,8;shl.b32 _r10,_r6,3;mul.wide.u16 _r11,_s5,16;cvt.u64.u32 _d56,_r5;min.u64 _d57,_d56,32;mul.lo.s64 _d4,_d57,112;mul.lo.s64 _d5,_d57,96;
-mul.lo.s64 _d6,_d57,80;shl.b64 _d7,_d57,6;mul.lo.s64 _d8,_d57,48;shl.b64 _d9,_d57,5;shl.b64 _d10,_d57,4;mul.lo.s32 _r12,_r6,-80;mul.lo.s32 _r13,_r6,112;shl.b32 _r95,_r6,6;neg.s32 _r14,_r95;
-mul.lo.s32 _r15,_r6,-48;shl.b32 _r96,_r6,5;neg.s32 _r16,_r96;shl.b32 _r97,_r6,4;neg.s32 _r17,_r97;mov.pred _p204,0;bra.uni _L21;_L22: mov.u64 _d234,%%globaltimer;shr.u64 _d237,_d234,18;
-cvt.u32.u64 _r251,_d237;add.s64 _d235,_d268,44;st.relaxed.gpu.global.u32 [_d235],_r251;ld.relaxed.gpu.global.u32 _r252,[_d268];add.s32 _r253,_r252,1;ld.b64 _d238,[_d268+24];add.s64 _d236,_d238,384;
-st.relaxed.sys.global.u32 [_d236],_r253;st.release.gpu.global.u32 [_d268],_r253;_L21: .pragma "nounroll";mov.b64 _d260,0;@_p202 bra _L23;mov.b64 _d261,0;bra.uni _L24;_L25: setp.eq.b64 _p119,_d267,1;
-@_p119 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";ld.acquire.sys.global.u64 _d291,[_d258];mov.b32 _r98,1;shl.b32 _r99,_r98,_r1;setp.gt.u32 _p62,_r1,1;setp.lt.u32 _p63,_r1,2;and.b32 _r100,_r99,36;
-setp.ne.b32 _p64,_r100,0;and.b32 _r101,_r99,50;setp.ne.b32 _p65,_r101,0;setp.eq.b64 _p66,_d291,_d245;and.pred _p67,_p63,_p66;setp.gt.u64 _p68,_d291,_d245;and.pred _p69,_p68,_p62;
-and.pred _p70,_p64,_p69;or.pred _p71,_p67,_p70;setp.ge.u64 _p72,_d291,_d245;or.pred _p73,_p63,_p64;not.pred _p74,_p73;and.pred _p75,_p72,_p74;or.pred _p76,_p75,_p71;xor.pred _p77,_p65,_p76;
-or.pred _p78,_p77,_p204;not.pred _p79,_p77;or.pred _p204,_p79,_p204;selp.b64 _d260,0,6,_p77;not.pred _p80,_p78;@_p80 bra _L26;bra.uni _L27;_L26: mov.u64 _d58,%%globaltimer;sub.s64 _d11,_d58,_d55;
-setp.ge.u64 _p204,_d11,_d292;min.u64 _d59,_d292,3000;setp.gt.u64 _p81,_d59,_d11;@_p81 bra _L28;shr.u64 _d60,_d58,17;cvt.u32.u64 _r102,_d60;or.b32 _r106,_r102,1;add.s64 _d61,_d3,32;
-ld.relaxed.gpu.global.u32 _r105,[_d61];sub.s32 _r103,_r105,_r106;setp.lt.u32 _p82,_r103,3;@_p82 bra _L29;setp.ne.b32 _p83,_r105,0;@_p83 bra _L30;bra.uni _L31;_L30:
-atom.relaxed.gpu.global.cas.b32 _r104,[_d61],_r105,_r106;setp.eq.b32 _p84,_r104,_r105;@_p84 bra _L31;bra.uni _L29;_L31: ld.b64 _d12,[_d3+24];setp.eq.b64 _p85,_d12,0;mov.pred _p205,0;@_p85 bra _L32;
-ld.relaxed.sys.global.u32 _r107,[_d12];setp.ne.b32 _p205,_r107,0;_L32: setp.eq.b32 _p86,_r105,0;xor.pred _p87,_p86,_p205;not.pred _p88,_p87;@_p88 bra _L33;selp.b32 _r108,0,_r106,_p205;
-st.relaxed.gpu.global.u32 [_d61],_r108;_L33: mov.b64 _d260,10;@_p205 bra _L27;_L29: setp.eq.b64 _p89,_d261,0;@_p89 bra _L34;_L35: setp.eq.b64 _p93,_d261,0;mov.b64 _d267,0;mov.b64 _d260,-1;
-@_p93 bra _L36;add.s64 _d128,_d261,8;ld.relaxed.gpu.global.u64 _d65,[_d128];ld.b64 _d76,[_d261+24];add.s64 _d68,_d76,128;ld.relaxed.sys.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d76,160;
-ld.relaxed.sys.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d74,_d76,192;ld.relaxed.sys.global.v2.u64 {_d72,_d73},[_d74];add.s64 _d78,_d261,16;ld.relaxed.gpu.global.u64 _d262,[_d78];
-ld.b64 _d75,[_d261+24];ld.acquire.sys.global.u64 _d79,[_d75];and.b64 _d77,_d65,281474976710656;setp.ne.b64 _p94,_d77,0;@_p94 bra _L37;setp.eq.b64 _p95,_d79,_d65;mov.pred _p206,0;mov.b64 _d266,0;
-@_p95 bra _L38;st.relaxed.gpu.global.u64 [_d78],_d79;mov.b64 _d262,_d79;_L37: cvt.u32.u64 _r113,_d262;cvt.u32.u64 _r114,_d65;sub.s32 _r115,_r113,_r114;and.b32 _r116,_r115,65535;shl.b32 _r117,_r5,9;
-min.u32 _r118,_r117,_r116;shr.u32 _r119,_r113,16;shr.u64 _d80,_d65,16;cvt.u32.u64 _r120,_d80;sub.s32 _r121,_r119,_r120;and.b32 _r122,_r121,65535;shl.b32 _r123,_r5,3;min.u32 _r124,_r123,_r122;
-setp.ge.u32 _p96,_r117,_r116;setp.ge.u32 _p97,_r123,_r122;{ .reg .b32 tmp; mov.b64 {tmp,_r125},_d262; }{ .reg .b32 tmp; mov.b64 {tmp,_r126},_d65; }sub.s32 _r127,_r125,_r126;and.b32 _r128,_r127,65535;
-min.u32 _r129,_r128,512;cvt.u64.u32 _d81,_r129;shl.b64 _d82,_d81,32;selp.b64 _d83,_d82,0,_p97;selp.b64 _d84,_d83,0,_p96;cvt.u64.u32 _d85,_r118;add.s64 _d86,_d65,_d85;and.b64 _d87,_d86,65535;
-cvt.u64.u32 _d88,_r124;add.s64 _d89,_d80,_d88;shl.b64 _d90,_d89,16;and.b64 _d91,_d90,4294901760;or.b64 _d92,_d91,_d87;add.s64 _d93,_d84,_d65;and.b64 _d94,_d93,281470681743360;or.b64 _d95,_d92,_d94;
-setp.eq.b64 _p98,_d95,_d262;or.b64 _d96,_d95,281474976710656;selp.b64 _d266,_d95,_d96,_p98;mov.pred _p206,-1;_L38: mov.b64 _d267,0;not.pred _p99,_p206;@_p99 bra _L39;xor.b64 _d97,_d66,_d67;
-xor.b64 _d98,_d69,_d66;or.b64 _d99,_d98,_d97;xor.b64 _d100,_d70,_d66;or.b64 _d101,_d99,_d100;xor.b64 _d102,_d72,_d66;or.b64 _d103,_d101,_d102;xor.b64 _d104,_d73,_d66;or.b64 _d105,_d103,_d104;
-setp.lt.s64 _p100,_d105,0;and.b64 _d106,_d66,144396663052566527;or.b64 _d107,_d65,144115188075855872;setp.ne.b64 _p101,_d106,_d107;mov.b64 _d267,2;or.pred _p102,_p101,_p100;@_p102 bra _L39;
-and.b64 _d264,_d69,9223372036854775807;and.b64 _d108,_d70,9223372036854775807;shl.b64 _d109,_d66,8;and.b64 _d110,_d109,-9223372036854775808;or.b64 _d265,_d108,_d110;shr.u64 _d13,_d66,48;
-cvt.u32.u64 _r131,_d13;and.b32 _r130,_r131,15;setp.eq.b32 _p103,_r130,4;@_p103 bra _L40;setp.ne.b32 _p104,_r130,8;@_p104 bra _L41;and.b64 _d112,_d69,7;setp.ne.b64 _p106,_d112,0;@_p106 bra _L41;
-st.global.u64 [_d264],_d265;bra.uni _L42;_L34: ld.b64 _d62,[_d3+16];setp.eq.b64 _p90,_d62,0;mov.b64 _d261,0;@_p90 bra _L35;ld.relaxed.gpu.global.u32 _r111,[_d62];and.b32 _r109,_r111,1;
-setp.ne.b32 _p91,_r109,0;@_p91 bra _L35;or.b32 _r112,_r111,1;atom.acquire.gpu.global.cas.b32 _r110,[_d62],_r111,_r112;setp.ne.b32 _p92,_r110,_r111;@_p92 bra _L35;ld.b64 _d64,[_d62+24];
-add.s64 _d63,_d64,384;st.relaxed.sys.global.u32 [_d63],_r112;mov.b64 _d261,_d62;bra.uni _L35;_L40: and.b64 _d111,_d69,3;setp.eq.b64 _p105,_d111,0;@_p105 bra _L43;_L41: and.b64 _d263,_d13,15;
-setp.eq.b64 _p107,_d263,0;@_p107 bra _L42;_L44: .pragma "nounroll";cvt.u32.u64 _r133,_d265;st.global.u8 [_d264],_r133;add.s64 _d264,_d264,1;shr.u64 _d265,_d265,8;add.s64 _d263,_d263,-1;
-setp.ne.b64 _p108,_d263,0;@_p108 bra _L44;bra.uni _L42;_L43: cvt.u32.u64 _r132,_d70;st.global.u32 [_d264],_r132;_L42: and.b64 _d118,_d66,18014398509481984;setp.ne.b64 _p111,_d118,0;@_p111 bra _L45;
-fence.acq_rel.gpu;bra.uni _L46;_L45: fence.acq_rel.sys;_L46: and.b64 _d113,_d73,9223372036854775807;shl.b64 _d114,_d66,7;and.b64 _d115,_d114,-9223372036854775808;or.b64 _d14,_d113,_d115;
-shr.u64 _d116,_d66,52;and.b64 _d117,_d116,3;setp.eq.b64 _p109,_d117,1;selp.b16 _s6,1,2,_p109;setp.eq.b64 _p110,_d117,0;selp.b16 _s1,0,_s6,_p110;and.b64 _d15,_d72,9223372036854775806;
-and.b64 _d119,_d72,1;setp.ne.b64 _p112,_d119,0;@_p112 bra _L47;setp.eq.b16 _p115,_s1,0;@_p115 bra _L48;setp.eq.b16 _p116,_s1,1;@_p116 bra _L49;bra.uni _L50;_L49:
-atom.relaxed.sys.global.add.u64 _d125,[_d15],_d14;bra.uni _L51;_L47: setp.eq.b16 _p113,_s1,2;@_p113 bra _L52;setp.eq.b16 _p114,_s1,1;@_p114 bra _L53;bra.uni _L54;_L53:
-atom.relaxed.gpu.global.add.u64 _d122,[_d15],_d14;bra.uni _L51;_L48: st.relaxed.sys.global.u64 [_d15],_d14;bra.uni _L51;_L52: mov.b64 _d121,0;atom.relaxed.gpu.global.cas.b64 _d120,[_d15],_d121,_d14;
-bra.uni _L51;_L50: mov.b64 _d124,0;atom.relaxed.sys.global.cas.b64 _d123,[_d15],_d124,_d14;bra.uni _L51;_L54: st.relaxed.sys.global.u64 [_d15],_d14;_L51: and.b64 _d132,_d67,9223372036854775807;
-mov.u64 _d126,%%globaltimer;shr.u64 _d129,_d126,18;cvt.u32.u64 _r134,_d129;add.s64 _d127,_d261,40;st.relaxed.gpu.global.u32 [_d127],_r134;st.relaxed.gpu.global.u64 [_d128],_d132;
-and.b64 _d130,_d67,281474976710656;setp.ne.b64 _p117,_d130,0;mov.b64 _d267,1;mov.b64 _d266,0;@_p117 bra _L39;fence.acq_rel.sys;ld.b64 _d133,[_d261+24];add.s64 _d131,_d133,256;
-st.relaxed.sys.global.u64 [_d131],_d132;mov.b64 _d266,0;_L39: or.b64 _d260,_d266,4611686018427387904;_L36: setp.eq.b64 _p118,_d267,0;@_p118 bra _L28;bra.uni _L25;_L28: setp.gt.u64 _p120,_d11,32000;
-@_p120 bra _L55;bra.uni _L24;_L55: shr.u64 _d134,_d11,7;min.u64 _d135,_d134,4000;cvt.u32.u64 _r135,_d135;nanosleep.u32 _r135;bra.uni _L24;_L27: setp.eq.b64 _p121,_d261,0;@_p121 bra _L23;
-mov.u64 _d136,%%globaltimer;shr.u64 _d139,_d136,18;cvt.u32.u64 _r136,_d139;add.s64 _d137,_d261,44;st.relaxed.gpu.global.u32 [_d137],_r136;ld.relaxed.gpu.global.u32 _r137,[_d261];add.s32 _r138,_r137,1;
-ld.b64 _d140,[_d261+24];add.s64 _d138,_d140,384;st.relaxed.sys.global.u32 [_d138],_r138;st.release.gpu.global.u32 [_d261],_r138;_L23: setp.ne.b64 _p122,_d260,0;selp.b32 _r140,1,0,_p122;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r140,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r139,_r283,_r282,vote; @!part barrier.red.popc.u32 _r139,0,vote; }setp.eq.b32 _p123,_r139,0;
-mov.b32 _r316,0;@_p123 bra _L56;@_p202 bra _L57;st.shared.u64 [_r281],_d260;_L57: selp.b32 _r142,1,0,_p30;{ .reg .pred vote,part; setp.ne.u32 vote,_r142,0; setp.ne.u32 part,_r282,0;
-@part barrier.red.popc.u32 _r141,_r283,_r282,vote; @!part barrier.red.popc.u32 _r141,0,vote; }ld.shared.u64 _d141,[_r281];mov.b32 _r144,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r143,_r283,_r282,vote; @!part barrier.red.popc.u32 _r143,0,vote; }
-setp.gt.u64 _p124,_d141,4611686018427387903;cvt.u32.u64 _r277,_d141;@_p124 bra _L58;bra.uni _L59;_L58: and.b64 _d142,_d141,4611686018427387904;setp.eq.b64 _p125,_d142,0;mov.b64 _d268,0;
-@_p125 bra _L60;ld.b64 _d268,[_d3+16];_L60: add.s64 _d144,_d268,8;ld.relaxed.gpu.global.u64 _d143,[_d144];shr.u32 _r145,_r5,5;max.u32 _r18,_r145,1;shr.u32 _r285,_r280,5;shr.u32 _r146,_r277,16;
-shr.u64 _d145,_d143,16;cvt.u32.u64 _r20,_d145;sub.s32 _r147,_r146,_r20;and.b32 _r21,_r147,65535;min.u32 _r148,_r18,_r21;setp.le.u32 _p126,_r148,_r285;@_p126 bra _L61;and.b32 _r19,_r280,31;
-bra.uni _L62;_L63: add.s32 _r285,_r285,_r18;setp.lt.u32 _p152,_r285,_r21;@_p152 bra _L62;bra.uni _L61;_L62: .pragma "nounroll";ld.b32 _r157,[_d268+4];and.b32 _r158,_r20,65535;
-add.s32 _r159,_r285,_r158;add.s32 _r160,_r157,2147483647;and.b32 _r161,_r160,_r159;add.s32 _r162,_r161,_r157;ld.b64 _d148,[_d268+32];mul.wide.u32 _d149,_r162,32;add.s64 _d146,_d148,_d149;
-ld.global.v4.u32 {_r149,_r150,_r151,_r152},[_d146];add.s64 _d147,_d146,16;ld.global.v4.u32 {_r153,_r154,_r155,_r156},[_d147];cvt.u64.u32 _d150,_r150;shl.b64 _d17,_d150,32;cvt.u64.u32 _d18,_r149;
-or.b64 _d19,_d17,_d18;cvt.u64.u32 _d151,_r152;shl.b64 _d20,_d151,32;cvt.u64.u32 _d21,_r151;or.b64 _d22,_d20,_d21;neg.s32 _r163,_r149;and.b32 _r164,_r163,15;min.u32 _r23,_r153,_r164;
-sub.s32 _r24,_r153,_r23;and.b32 _r25,_r24,-16;or.b32 _r165,_r149,_r151;or.b32 _r26,_r165,_r153;and.b32 _r166,_r26,7;setp.eq.b32 _p127,_r166,0;@_p127 bra _L64;and.b32 _r167,_r26,3;
-setp.eq.b32 _p128,_r167,0;@_p128 bra _L65;sub.s32 _r27,_r153,_r25;setp.ge.u32 _p129,_r19,_r27;mov.b32 _r287,_r19;@_p129 bra _L66;_L67: .pragma "nounroll";setp.lt.u32 _p130,_r287,_r23;
-selp.b32 _r169,0,_r25,_p130;add.s32 _r170,_r169,_r287;cvt.u64.u32 _d154,_r170;add.s64 _d153,_d19,_d154;add.s64 _d152,_d22,_d154;ld.global.u8 _r168,[_d152];st.global.u8 [_d153],_r168;
-add.s32 _r287,_r287,_r6;setp.lt.u32 _p131,_r287,_r27;@_p131 bra _L67;bra.uni _L66;_L64: shl.b32 _r175,_r19,3;sub.s32 _r28,_r153,_r25;setp.ge.u32 _p135,_r175,_r28;@_p135 bra _L66;mov.b32 _r286,_r9;
-_L68: .pragma "nounroll";setp.lt.u32 _p136,_r286,_r23;selp.b32 _r176,0,_r25,_p136;add.s32 _r177,_r176,_r286;cvt.u64.u32 _d161,_r177;add.s64 _d160,_d19,_d161;add.s64 _d159,_d22,_d161;
-ld.global.u64 _d158,[_d159];st.global.u64 [_d160],_d158;add.s32 _r286,_r286,_r10;setp.lt.u32 _p137,_r286,_r28;@_p137 bra _L68;bra.uni _L66;_L65: shl.b32 _r171,_r19,2;sub.s32 _r29,_r153,_r25;
-setp.ge.u32 _p132,_r171,_r29;@_p132 bra _L66;mov.b32 _r288,_r7;_L69: .pragma "nounroll";setp.lt.u32 _p133,_r288,_r23;selp.b32 _r173,0,_r25,_p133;add.s32 _r174,_r173,_r288;cvt.u64.u32 _d157,_r174;
-add.s64 _d156,_d19,_d157;add.s64 _d155,_d22,_d157;ld.global.u32 _r172,[_d155];st.global.u32 [_d156],_r172;add.s32 _r288,_r288,_r8;setp.lt.u32 _p134,_r288,_r29;@_p134 bra _L69;_L66:
-shl.b32 _r178,_r19,4;sub.s32 _r30,_r24,_r178;setp.lt.s32 _p138,_r30,16;@_p138 bra _L63;and.b32 _r289,_r30,2147483632;add.s32 _r179,_r11,_r23;cvt.u64.u32 _d23,_r179;add.s64 _d282,_d17,_d18;
-add.s64 _d281,_d282,_d5;add.s64 _d280,_d282,_d6;add.s64 _d279,_d282,_d7;add.s64 _d278,_d282,_d8;add.s64 _d277,_d282,_d9;add.s64 _d276,_d282,_d10;add.s64 _d275,_d20,_d21;add.s64 _d274,_d275,_d5;
-add.s64 _d273,_d275,_d6;add.s64 _d272,_d275,_d7;add.s64 _d271,_d275,_d8;add.s64 _d270,_d275,_d9;add.s64 _d269,_d275,_d10;bra.uni _L70;_L71: add.s64 _d282,_d282,_d4;add.s64 _d281,_d281,_d4;
-add.s64 _d280,_d280,_d4;add.s64 _d279,_d279,_d4;add.s64 _d278,_d278,_d4;add.s64 _d277,_d277,_d4;add.s64 _d276,_d276,_d4;add.s64 _d275,_d275,_d4;add.s64 _d274,_d274,_d4;add.s64 _d273,_d273,_d4;
-add.s64 _d272,_d272,_d4;add.s64 _d271,_d271,_d4;add.s64 _d270,_d270,_d4;add.s64 _d269,_d269,_d4;sub.s32 _r289,_r289,_r13;setp.gt.s32 _p151,_r289,0;@_p151 bra _L70;bra.uni _L63;_L70: .pragma "nounroll";
-add.s64 _d162,_d23,_d275;ld.global.v4.u32 {_r180,_r181,_r182,_r183},[_d162];setp.gt.s32 _p139,_r289,_r97;mov.b32 _r294,0;mov.b32 _r290,_r294;mov.b32 _r291,_r294;mov.b32 _r292,_r294;
-mov.b32 _r293,_r294;@_p139 bra _L72;bra.uni _L73;_L72: add.s64 _d163,_d23,_d269;ld.global.v4.u32 {_r293,_r292,_r291,_r290},[_d163];_L73: setp.le.s32 _p140,_r289,_r96;mov.b32 _r295,_r294;
-mov.b32 _r296,_r294;mov.b32 _r297,_r294;@_p140 bra _L74;add.s64 _d164,_d23,_d270;ld.global.v4.u32 {_r297,_r296,_r295,_r294},[_d164];_L74: mul.lo.s32 _r184,_r6,48;setp.le.s32 _p141,_r289,_r184;
-mov.b32 _r302,0;mov.b32 _r298,_r302;mov.b32 _r299,_r302;mov.b32 _r300,_r302;mov.b32 _r301,_r302;@_p141 bra _L75;add.s64 _d165,_d23,_d271;ld.global.v4.u32 {_r301,_r300,_r299,_r298},[_d165];_L75:
-setp.le.s32 _p142,_r289,_r95;mov.b32 _r303,_r302;mov.b32 _r304,_r302;mov.b32 _r305,_r302;@_p142 bra _L76;add.s64 _d166,_d23,_d272;ld.global.v4.u32 {_r305,_r304,_r303,_r302},[_d166];_L76:
-mul.lo.s32 _r185,_r6,80;setp.le.s32 _p143,_r289,_r185;mov.b32 _r310,0;mov.b32 _r306,_r310;mov.b32 _r307,_r310;mov.b32 _r308,_r310;mov.b32 _r309,_r310;@_p143 bra _L77;add.s64 _d167,_d23,_d273;
-ld.global.v4.u32 {_r309,_r308,_r307,_r306},[_d167];_L77: mul.lo.s32 _r186,_r6,96;setp.le.s32 _p144,_r289,_r186;mov.b32 _r311,_r310;mov.b32 _r312,_r310;mov.b32 _r313,_r310;@_p144 bra _L78;
-add.s64 _d168,_d23,_d274;ld.global.v4.u32 {_r313,_r312,_r311,_r310},[_d168];_L78: add.s64 _d24,_d23,_d282;st.global.v4.u32 [_d24],{_r180,_r181,_r182,_r183};add.s32 _r187,_r17,_r289;
-setp.gt.s32 _p145,_r187,0;@_p145 bra _L79;bra.uni _L80;_L79: add.s64 _d169,_d23,_d276;st.global.v4.u32 [_d169],{_r293,_r292,_r291,_r290};_L80: add.s32 _r188,_r16,_r289;setp.lt.s32 _p146,_r188,1;
-@_p146 bra _L81;add.s64 _d170,_d23,_d277;st.global.v4.u32 [_d170],{_r297,_r296,_r295,_r294};_L81: add.s32 _r189,_r15,_r289;setp.lt.s32 _p147,_r189,1;@_p147 bra _L82;add.s64 _d171,_d23,_d278;
-st.global.v4.u32 [_d171],{_r301,_r300,_r299,_r298};_L82: add.s32 _r190,_r14,_r289;setp.lt.s32 _p148,_r190,1;@_p148 bra _L83;add.s64 _d172,_d23,_d279;st.global.v4.u32 [_d172],{_r305,_r304,_r303,_r302};
-_L83: add.s32 _r31,_r12,_r289;setp.lt.s32 _p149,_r31,1;@_p149 bra _L84;add.s64 _d173,_d23,_d280;st.global.v4.u32 [_d173],{_r309,_r308,_r307,_r306};_L84: setp.le.s32 _p150,_r31,_r97;@_p150 bra _L71;
-add.s64 _d174,_d23,_d281;st.global.v4.u32 [_d174],{_r313,_r312,_r311,_r310};bra.uni _L71;_L61: and.b64 _d16,_d141,4611686018427387903;setp.lt.u32 _p153,_r5,32;selp.b32 _r22,1,32,_p153;mov.b64 _d175,0;
-mov.b64 _d285,_d175;mov.b64 _d286,_d175;mov.b64 _d287,_d175;mov.b64 _d288,_d175;mov.b32 _r314,_r280;bra.uni _L85;_L86: st.global.u64 [_d26],_d25;_L87: add.s32 _r314,_r314,_r5;
-setp.lt.u32 _p165,_r314,_r33;@_p165 bra _L85;bra.uni _L88;_L85: .pragma "nounroll";cvt.u32.u64 _r32,_d143;sub.s32 _r191,_r277,_r32;and.b32 _r33,_r191,65535;setp.ge.u32 _p154,_r314,_r33;
-mov.b32 _r315,0;mov.b64 _d25,_d175;mov.b64 _d26,_d175;@_p154 bra _L89;and.b32 _r199,_r32,65535;add.s32 _r200,_r314,_r199;ld.b32 _r201,[_d268+4];add.s32 _r202,_r201,-1;and.b32 _r203,_r202,_r200;
-ld.b64 _d178,[_d268+32];mul.wide.u32 _d179,_r203,32;add.s64 _d176,_d178,_d179;ld.global.v4.u32 {_r192,_r193,_r194,_r195},[_d176];add.s64 _d177,_d176,16;
-ld.global.v4.u32 {_r315,_r196,_r197,_r198},[_d177];cvt.u64.u32 _d180,_r193;shl.b64 _d181,_d180,32;cvt.u64.u32 _d182,_r192;or.b64 _d26,_d181,_d182;cvt.u64.u32 _d183,_r195;shl.b64 _d184,_d183,32;
-cvt.u64.u32 _d185,_r194;or.b64 _d25,_d184,_d185;_L89: setp.ne.b32 _p155,_r314,_r280;setp.ge.u32 _p156,_r280,_r22;or.pred _p157,_p155,_p156;@_p157 bra _L90;{ .reg .b32 tmp; mov.b64 {tmp,_r204},_d141; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d143; }sub.s32 _r205,_r204,_r34;and.b32 _r206,_r205,65535;setp.ge.u32 _p158,_r280,_r206;@_p158 bra _L90;ld.b32 _r215,[_d268+4];shl.b32 _r216,_r215,1;
-and.b32 _r217,_r34,65535;add.s32 _r218,_r217,_r280;add.s32 _r219,_r215,-1;and.b32 _r220,_r219,_r218;add.s32 _r221,_r220,_r216;ld.b64 _d188,[_d268+32];mul.wide.u32 _d189,_r221,32;
-add.s64 _d186,_d188,_d189;ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d186];add.s64 _d187,_d186,16;ld.global.v4.u32 {_r211,_r212,_r213,_r214},[_d187];cvt.u64.u32 _d190,_r208;shl.b64 _d191,_d190,32;
-cvt.u64.u32 _d192,_r207;or.b64 _d285,_d191,_d192;cvt.u64.u32 _d193,_r210;shl.b64 _d194,_d193,32;cvt.u64.u32 _d195,_r209;or.b64 _d286,_d194,_d195;cvt.u64.u32 _d196,_r212;shl.b64 _d197,_d196,32;
-cvt.u64.u32 _d198,_r211;or.b64 _d287,_d197,_d198;cvt.u64.u32 _d199,_r214;shl.b64 _d200,_d199,32;cvt.u64.u32 _d201,_r213;or.b64 _d288,_d200,_d201;_L90: setp.eq.b32 _p159,_r315,4;@_p159 bra _L91;
-setp.ne.b32 _p160,_r315,8;@_p160 bra _L92;and.b64 _d203,_d26,7;setp.ne.b64 _p162,_d203,0;@_p162 bra _L92;bra.uni _L86;_L91: and.b64 _d202,_d26,3;setp.eq.b64 _p161,_d202,0;@_p161 bra _L93;_L92:
-setp.eq.b32 _p163,_r315,0;@_p163 bra _L87;cvt.u64.u32 _d283,_r315;_L94: .pragma "nounroll";cvt.u32.u64 _r223,_d25;st.global.u8 [_d26],_r223;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;
-add.s64 _d283,_d283,-1;setp.ne.b64 _p164,_d283,0;@_p164 bra _L94;bra.uni _L87;_L93: cvt.u32.u64 _r222,_d25;st.global.u32 [_d26],_r222;bra.uni _L87;_L88: { .reg .b32 tmp; mov.b64 {tmp,_r224},_d141; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r225},_d143; }sub.s32 _r226,_r224,_r225;and.b32 _r35,_r226,65535;setp.eq.b32 _p166,_r35,0;@_p166 bra _L95;mov.b32 _r228,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r228,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r227,_r283,_r282,vote; @!part barrier.red.popc.u32 _r227,0,vote; }@_p202 bra _L96;
-and.b64 _d205,_d288,4;setp.eq.b64 _p169,_d205,0;@_p169 bra _L97;bra.uni _L98;_L97: fence.acq_rel.gpu;bra.uni _L99;_L98: fence.acq_rel.sys;_L99: and.b64 _d204,_d288,3;setp.eq.b64 _p167,_d204,1;
-selp.b16 _s7,1,2,_p167;setp.eq.b64 _p168,_d204,0;selp.b16 _s2,0,_s7,_p168;and.b64 _d28,_d285,-2;and.b64 _d206,_d285,1;setp.ne.b64 _p170,_d206,0;not.pred _p171,_p170;setp.eq.b16 _p203,_s2,0;
-@_p171 bra _L100;bra.uni _L101;_L100: @_p203 bra _L102;setp.eq.b16 _p173,_s2,1;@_p173 bra _L103;bra.uni _L104;_L103: atom.relaxed.sys.global.add.u64 _d284,[_d28],_d286;bra.uni _L105;_L101:
-@_p203 bra _L106;setp.eq.b16 _p172,_s2,1;@_p172 bra _L107;bra.uni _L108;_L107: atom.relaxed.gpu.global.add.u64 _d284,[_d28],_d286;bra.uni _L105;_L102: st.relaxed.sys.global.u64 [_d28],_d286;
-mov.b64 _d284,0;bra.uni _L105;_L106: st.relaxed.sys.global.u64 [_d28],_d286;mov.b64 _d284,0;bra.uni _L105;_L104: atom.relaxed.sys.global.cas.b64 _d284,[_d28],_d287,_d286;bra.uni _L105;_L108:
-atom.relaxed.gpu.global.cas.b64 _d284,[_d28],_d287,_d286;_L105: and.b64 _d207,_d288,-8;setp.eq.b64 _p174,_d207,0;@_p174 bra _L96;st.relaxed.sys.global.u64 [_d207],_d284;_L96: setp.eq.b32 _p175,_r35,1;
-@_p175 bra _L95;bra.uni _L109;_L95: mov.b32 _r249,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r249,0; setp.ne.u32 part,_r282,0;
-@part barrier.red.popc.u32 _r248,_r283,_r282,vote; @!part barrier.red.popc.u32 _r248,0,vote; }@_p30 bra _L110;bra.uni _L21;_L110: mov.u64 _d228,%%globaltimer;shr.u64 _d230,_d228,18;
-cvt.u32.u64 _r250,_d230;add.s64 _d229,_d268,40;st.relaxed.gpu.global.u32 [_d229],_r250;st.relaxed.gpu.global.u64 [_d144],_d16;and.b64 _d231,_d141,281474976710656;setp.ne.b64 _p191,_d231,0;
-@_p191 bra _L22;fence.acq_rel.sys;ld.b64 _d233,[_d268+24];add.s64 _d232,_d233,256;st.relaxed.sys.global.u64 [_d232],_d16;bra.uni _L22;_L109: shr.u64 _d27,_d143,32;add.s32 _r36,_r22,-1;
-cvt.u32.u64 _r229,_d27;and.b32 _r230,_r229,65535;add.s32 _r37,_r280,_r230;mov.b32 _r38,1;bra.uni _L111;_L112: add.s32 _r38,_r38,1;setp.eq.b32 _p190,_r35,_r38;@_p190 bra _L95;_L111: .pragma "nounroll";
-setp.lt.u32 _p176,_r280,_r22;and.b32 _r39,_r38,_r36;setp.eq.b32 _p177,_r39,0;and.pred _p178,_p177,_p176;@_p178 bra _L113;bra.uni _L114;_L113: add.s32 _r231,_r280,_r38;setp.ge.u32 _p179,_r231,_r35;
-@_p179 bra _L114;ld.b32 _r240,[_d268+4];shl.b32 _r241,_r240,1;add.s32 _r242,_r37,_r38;add.s32 _r243,_r240,-1;and.b32 _r244,_r243,_r242;add.s32 _r245,_r244,_r241;ld.b64 _d210,[_d268+32];
-mul.wide.u32 _d211,_r245,32;add.s64 _d208,_d210,_d211;ld.global.v4.u32 {_r232,_r233,_r234,_r235},[_d208];add.s64 _d209,_d208,16;ld.global.v4.u32 {_r236,_r237,_r238,_r239},[_d209];
-cvt.u64.u32 _d212,_r233;shl.b64 _d213,_d212,32;cvt.u64.u32 _d214,_r232;or.b64 _d285,_d213,_d214;cvt.u64.u32 _d215,_r235;shl.b64 _d216,_d215,32;cvt.u64.u32 _d217,_r234;or.b64 _d286,_d216,_d217;
-cvt.u64.u32 _d218,_r237;shl.b64 _d219,_d218,32;cvt.u64.u32 _d220,_r236;or.b64 _d287,_d219,_d220;cvt.u64.u32 _d221,_r239;shl.b64 _d222,_d221,32;cvt.u64.u32 _d223,_r238;or.b64 _d288,_d222,_d223;_L114:
-mov.b32 _r247,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r247,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r246,_r283,_r282,vote; @!part barrier.red.popc.u32 _r246,0,vote; }
-setp.eq.b32 _p180,_r280,_r39;@_p180 bra _L115;bra.uni _L112;_L115: and.b64 _d225,_d288,4;setp.ne.b64 _p183,_d225,0;@_p183 bra _L116;fence.acq_rel.gpu;bra.uni _L117;_L116: fence.acq_rel.sys;_L117:
-and.b64 _d224,_d288,3;setp.eq.b64 _p181,_d224,1;selp.b16 _s8,1,2,_p181;setp.eq.b64 _p182,_d224,0;selp.b16 _s3,0,_s8,_p182;and.b64 _d29,_d285,-2;and.b64 _d226,_d285,1;setp.ne.b64 _p184,_d226,0;
-@_p184 bra _L118;setp.eq.b16 _p187,_s3,2;@_p187 bra _L119;setp.eq.b16 _p188,_s3,1;@_p188 bra _L120;bra.uni _L121;_L120: atom.relaxed.sys.global.add.u64 _d289,[_d29],_d286;bra.uni _L122;_L118:
-setp.eq.b16 _p185,_s3,2;@_p185 bra _L123;setp.eq.b16 _p186,_s3,1;@_p186 bra _L124;bra.uni _L125;_L124: atom.relaxed.gpu.global.add.u64 _d289,[_d29],_d286;bra.uni _L122;_L119:
-atom.relaxed.sys.global.cas.b64 _d289,[_d29],_d287,_d286;bra.uni _L122;_L123: atom.relaxed.gpu.global.cas.b64 _d289,[_d29],_d287,_d286;bra.uni _L122;_L121: st.relaxed.sys.global.u64 [_d29],_d286;
-mov.b64 _d289,0;bra.uni _L122;_L125: st.relaxed.sys.global.u64 [_d29],_d286;mov.b64 _d289,0;_L122: and.b64 _d227,_d288,-8;setp.eq.b64 _p189,_d227,0;@_p189 bra _L112;
-st.relaxed.sys.global.u64 [_d227],_d289;bra.uni _L112;_L13: cvt.u32.u64 _r318,_d259;mov.b64 _d293,0;bra.uni _L0;_L59: setp.gt.u32 _p192,_r277,25;selp.b32 _r316,24,_r277,_p192;_L56:
-setp.ne.b32 _p193,_r316,0;setp.ne.b64 _p194,_d292,0;and.pred _p195,_p194,_p193;and.pred _p196,_p195,_p30;@_p196 bra _L126;bra.uni _L127;_L126: ld.b64 _d239,[_d3+96];setp.eq.b64 _p197,_d239,0;
-@_p197 bra _L127;add.s64 _d240,_d3,104;mov.b32 _r255,1;atom.relaxed.gpu.global.add.u32 _r254,[_d240],_r255;add.s32 _r42,_r254,1;and.b32 _r43,_r42,15;shl.b32 _r257,_r255,_r43;add.s64 _d251,_d3,108;
-atom.acquire.gpu.global.or.b32 _r256,[_d251],_r257;and.b32 _r258,_r257,_r256;setp.ne.b32 _p198,_r258,0;@_p198 bra _L127;ld.b64 _d252,[_d3+96];mul.wide.u32 _d253,_r43,64;add.s64 _d241,_d252,_d253;
-mov.b64 _d242,0;st.relaxed.sys.global.u64 [_d241],_d242;fence.acq_rel.sys;add.s64 _d243,_d241,40;st.relaxed.sys.global.u64 [_d243],_d291;add.s64 _d244,_d241,32;st.relaxed.sys.global.u64 [_d244],_d245;
-add.s64 _d246,_d241,24;st.relaxed.sys.global.u64 [_d246],_d258;add.s64 _d247,_d241,16;st.relaxed.sys.global.u64 [_d247],_d242;shl.b32 _r266,_r1,8;shl.b32 _r267,_r316,16;or.b32 _r268,_r267,_r266;
-or.b32 _r269,_r268,1;mov.u32 _r259,%%ctaid.x;mov.u32 _r260,%%ctaid.y;mov.u32 _r261,%%ctaid.z;mov.u32 _r262,%%nctaid.y;mad.lo.s32 _r270,_r262,_r261,_r260;mov.u32 _r263,%%nctaid.x;
-mad.lo.s32 _r271,_r270,_r263,_r259;cvt.u64.u32 _d254,_r271;shl.b64 _d255,_d254,32;cvt.u64.u32 _d256,_r269;or.b64 _d249,_d255,_d256;add.s64 _d248,_d241,8;st.relaxed.sys.global.u64 [_d248],_d249;
-cvt.u64.u32 _d250,_r42;st.release.sys.global.u64 [_d241],_d250;not.b32 _r265,_r257;atom.release.gpu.global.and.b32 _r264,[_d251],_r265;_L127: selp.b32 _r318,_r316,26,_p193;_L20:
-setp.ne.b32 _p199,_r318,26;mov.b64 _d293,0;@_p199 bra _L0;@_p202 bra _L128;st.shared.u64 [_r281],_d291;_L128: selp.b32 _r273,1,0,_p30;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r273,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r272,_r283,_r282,vote; @!part barrier.red.popc.u32 _r272,0,vote; }ld.shared.u64 _d293,[_r281];
-mov.b32 _r275,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r275,0; setp.ne.u32 part,_r282,0;@part barrier.red.popc.u32 _r274,_r283,_r282,vote; @!part barrier.red.popc.u32 _r274,0,vote; }
-mov.pred _p207,0;mov.b32 _r318,0;_L0: @_p207 bra _L129;mov.b64 _d257,%9;setp.eq.b64 _p200,_d257,0;mov.b32 _r318,26;@_p200 bra _L129;mov.b64 _out,_d293;mov.b32 _wrote,1;_L129:
-setp.eq.b32 _p201,_r318,26;selp.b32 _r276,0,_r318,_p201;mov.b32 _v0,_r276;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<208>;.reg .b16 _s<11>;.reg .b32 _r<290>;.reg .b64 _d<281>;mov.b32 _r31,%6;setp.gt.u32 _p3,_r31,5;
+mov.pred _p207,-1;mov.b32 _r289,1;mov.b64 _d280,0;@_p3 bra _L0;mov.u32 _r32,%11;setp.ne.b32 _p4,_r32,0;mov.u32 _r33,%%ntid.x;mov.u32 _r34,%%ntid.y;mov.u32 _r35,%%tid.z;mov.u32 _r36,%%tid.y;
+mad.lo.s32 _r39,_r35,_r34,_r36;mov.u32 _r37,%%tid.x;mad.lo.s32 _r2,_r39,_r33,_r37;mul.lo.s32 _r40,_r34,_r33;mov.u32 _r38,%%ntid.z;mul.lo.s32 _r3,_r40,_r38;@_p4 bra _L1;bra.uni _L2;_L1:
+and.b32 _r42,_r2,-128;sub.s32 _r43,_r3,_r42;min.u32 _r5,_r43,128;and.b32 _r44,_r5,31;setp.eq.b32 _p5,_r44,0;and.b32 _r45,_r5,224;add.s32 _r46,_r45,32;selp.b32 _r250,_r5,_r46,_p5;shr.u32 _r47,_r2,7;
+sub.s32 _r251,15,_r47;and.b32 _r248,_r2,127;mov.u32 _r41,%10;shl.b32 _r48,_r47,3;add.s32 _r249,_r48,_r41;bra.uni _L3;_L2: mov.b32 _r49,1;mov.b32 _r250,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r49,0; setp.ne.u32 part,_r250,0;@part barrier.red.popc.u32 _r5,_r250,_r250,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p6,_r5,_r3;
+mov.b32 _r248,_r2;@_p6 bra _L4;mov.b32 _r51,-1;{ .reg .pred vote; setp.ne.u32 vote,_r49,0; vote.sync.ballot.b32 _r50,vote,_r51; }mov.u32 _r52,%%lanemask_lt;and.b32 _r53,_r52,_r50;popc.b32 _r248,_r53;
+setp.eq.b32 _p7,_r3,0;@_p7 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r56,0;mov.b32 _r246,_r56;mov.b32 _r247,_r56;_L5: .pragma "nounroll";setp.eq.b32 _p8,_r4,_r247;selp.b32 _r55,1,0,_p8;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r55,0; setp.ne.u32 part,_r56,0;@part barrier.red.popc.u32 _r54,_r56,_r56,vote; @!part barrier.red.popc.u32 _r54,0,vote; }setp.lt.u32 _p9,_r247,_r4;
+selp.b32 _r57,_r54,0,_p9;add.s32 _r248,_r57,_r248;add.s32 _r247,_r247,1;add.s32 _r246,_r246,32;setp.lt.u32 _p10,_r246,_r3;@_p10 bra _L5;_L4: mov.u32 _r249,%10;mov.b32 _r251,_r250;_L3: mov.b64 _d1,%3;
+mov.b64 _d2,%4;setp.eq.b32 _p11,_r32,0;@_p11 bra _L6;{ .reg .pred part; setp.ne.u32 part,_r250,0; @part barrier.sync _r251,_r250; @!part barrier.sync 0; }_L6: and.b64 _d23,_d2,-72057594037927936;
+setp.eq.b64 _p12,_d23,4395513236313604096;setp.ne.b64 _p13,_d1,0;and.pred _p14,_p12,_p13;@_p14 bra _L7;bra.uni _L8;_L7: mov.b64 _d22,%5;ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d1];
+add.s64 _d29,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d258,_d28},[_d29];add.s64 _d257,_d26,_d22;and.b64 _d30,_d257,7;setp.eq.b64 _p17,_d30,0;shr.u64 _d31,_d28,41;cvt.u32.u64 _r60,_d31;
+cvt.u32.u64 _r61,_d2;setp.eq.b32 _p18,_r60,_r61;setp.ge.u64 _p19,_d27,_d22;sub.s64 _d32,_d27,_d22;setp.gt.u64 _p20,_d32,7;selp.b32 _r62,26,4,_p17;selp.b32 _r63,_r62,3,_p20;selp.b32 _r64,_r63,3,_p19;
+selp.b32 _r252,_r64,2,_p18;setp.ne.b32 _p21,_r252,26;selp.b32 _r59,1,0,_p21;{ .reg .pred vote,part; setp.ne.u32 vote,_r59,0; setp.ne.u32 part,_r250,0;
+@part barrier.red.popc.u32 _r58,_r251,_r250,vote; @!part barrier.red.popc.u32 _r58,0,vote; }setp.eq.b32 _p22,_r58,0;@_p22 bra _L9;setp.ne.b32 _p23,_r248,0;@_p23 bra _L10;setp.eq.b32 _p24,_r252,26;
+selp.b32 _r65,2,_r252,_p24;st.shared.u32 [_r249],_r65;_L10: setp.eq.b32 _p25,_r248,0;selp.b32 _r67,1,0,_p25;{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r250,0;
+@part barrier.red.popc.u32 _r66,_r251,_r250,vote; @!part barrier.red.popc.u32 _r66,0,vote; }ld.shared.u32 _r68,[_r249];
+{ .reg .pred part; setp.ne.u32 part,_r250,0; @part barrier.sync _r251,_r250; @!part barrier.sync 0; }setp.gt.u32 _p26,_r68,25;selp.b32 _r252,24,_r68,_p26;_L9: setp.eq.b32 _p27,_r252,26;@_p27 bra _L11;
+cvt.u64.u32 _d258,_r252;mov.b64 _d257,0;bra.uni _L11;_L8: shr.u64 _d24,_d2,59;setp.ne.b64 _p15,_d24,7;setp.ne.b64 _p16,_d24,0;selp.b64 _d25,11,1,_p16;selp.b64 _d258,_d25,1,_p15;mov.b64 _d257,0;_L11:
+setp.ne.b64 _p28,_d257,0;@_p28 bra _L12;bra.uni _L13;_L12: mov.b64 _d279,%8;mov.b64 _d244,%7;setp.eq.b32 _p30,_r248,0;mov.b32 _r69,0;mov.b64 _d278,0;mov.b32 _r288,_r69;@_p30 bra _L14;bra.uni _L15;
+_L14: ld.acquire.sys.global.u64 _d278,[_d257];mov.b32 _r70,1;shl.b32 _r71,_r70,_r31;setp.gt.u32 _p1,_r31,1;setp.lt.u32 _p31,_r31,2;and.b32 _r27,_r71,36;setp.ne.b32 _p32,_r27,0;and.b32 _r28,_r71,50;
+setp.ne.b32 _p33,_r28,0;setp.eq.b64 _p34,_d278,_d244;and.pred _p35,_p31,_p34;setp.gt.u64 _p36,_d278,_d244;and.pred _p37,_p36,_p1;and.pred _p38,_p32,_p37;or.pred _p39,_p35,_p38;
+setp.ge.u64 _p40,_d278,_d244;or.pred _p41,_p31,_p32;not.pred _p2,_p41;and.pred _p42,_p40,_p2;or.pred _p43,_p42,_p39;xor.pred _p44,_p33,_p43;mov.b32 _r288,_r70;@_p44 bra _L15;
+mov.u64 _d34,%%globaltimer;ld.b64 _d21,[_d258+16];setp.eq.b64 _p45,_d21,0;mov.b64 _d277,0;@_p45 bra _L16;shr.u64 _d37,_d34,18;cvt.u32.u64 _r74,_d37;add.s64 _d35,_d21,40;
+ld.relaxed.gpu.global.u32 _r72,[_d35];sub.s32 _r75,_r74,_r72;setp.gt.u32 _p46,_r75,255;add.s64 _d36,_d21,44;ld.relaxed.gpu.global.u32 _r73,[_d36];sub.s32 _r76,_r74,_r73;setp.lt.u32 _p47,_r76,4;
+max.u64 _d38,_d279,1;add.s64 _d39,_d38,-1;min.u64 _d40,_d39,30000;selp.b64 _d41,_d40,0,_p47;selp.b64 _d277,_d41,0,_p46;_L16: sub.s64 _d279,_d279,_d277;mov.u64 _d42,%%globaltimer;
+sub.s64 _d43,_d42,_d34;setp.ge.u64 _p48,_d43,_d277;mov.b32 _r288,_r69;@_p48 bra _L15;_L17: .pragma "nounroll";ld.acquire.sys.global.u64 _d278,[_d257];setp.eq.b64 _p49,_d278,_d244;
+and.pred _p50,_p31,_p49;setp.gt.u64 _p51,_d278,_d244;and.pred _p52,_p51,_p1;and.pred _p53,_p32,_p52;or.pred _p54,_p50,_p53;setp.ge.u64 _p55,_d278,_d244;and.pred _p56,_p55,_p2;or.pred _p57,_p56,_p54;
+xor.pred _p58,_p33,_p57;not.pred _p59,_p58;mov.b32 _r288,_r70;@_p59 bra _L18;bra.uni _L15;_L18: mov.u64 _d44,%%globaltimer;sub.s64 _d45,_d44,_d34;setp.ge.u64 _p60,_d45,_d277;mov.b32 _r288,_r69;
+@_p60 bra _L15;bra.uni _L17;_L15: { .reg .pred vote,part; setp.ne.u32 vote,_r288,0; setp.ne.u32 part,_r250,0;
+@part barrier.red.popc.u32 _r77,_r251,_r250,vote; @!part barrier.red.popc.u32 _r77,0,vote; }setp.eq.b32 _p61,_r77,0;mov.b32 _r289,26;setp.ne.b32 _p201,_r248,0;@_p61 bra _L19;bra.uni _L20;_L19:
+setp.eq.b64 _p29,_d257,0;and.b64 _d33,_d258,4294967295;selp.b32 _r1,1,_r31,_p3;selp.b64 _d3,_d33,_d258,_p29;mov.u64 _d46,%%globaltimer;cvt.u16.u32 _s4,_r248;and.b16 _s5,_s4,31;mul.wide.u16 _r6,_s5,16;
+min.u32 _r7,_r5,32;shl.b32 _r8,_r7,4;neg.s32 _r9,_r6;mov.pred _p204,0;bra.uni _L21;_L22: mov.u64 _d233,%%globaltimer;shr.u64 _d236,_d233,18;cvt.u32.u64 _r220,_d236;add.s64 _d234,_d267,44;
+st.relaxed.gpu.global.u32 [_d234],_r220;ld.relaxed.gpu.global.u32 _r221,[_d267];add.s32 _r222,_r221,1;ld.b64 _d237,[_d267+24];add.s64 _d235,_d237,384;st.relaxed.sys.global.u32 [_d235],_r222;
+st.release.gpu.global.u32 [_d267],_r222;_L21: .pragma "nounroll";mov.b64 _d259,0;@_p201 bra _L23;mov.b64 _d260,0;bra.uni _L24;_L25: setp.eq.b64 _p119,_d266,1;@_p119 bra _L24;bra.uni _L23;_L24:
+.pragma "nounroll";ld.acquire.sys.global.u64 _d278,[_d257];mov.b32 _r78,1;shl.b32 _r79,_r78,_r1;setp.gt.u32 _p62,_r1,1;setp.lt.u32 _p63,_r1,2;and.b32 _r80,_r79,36;setp.ne.b32 _p64,_r80,0;
+and.b32 _r81,_r79,50;setp.ne.b32 _p65,_r81,0;setp.eq.b64 _p66,_d278,_d244;and.pred _p67,_p63,_p66;setp.gt.u64 _p68,_d278,_d244;and.pred _p69,_p68,_p62;and.pred _p70,_p64,_p69;or.pred _p71,_p67,_p70;
+setp.ge.u64 _p72,_d278,_d244;or.pred _p73,_p63,_p64;not.pred _p74,_p73;and.pred _p75,_p72,_p74;or.pred _p76,_p75,_p71;xor.pred _p77,_p65,_p76;or.pred _p78,_p77,_p204;not.pred _p79,_p77;
+or.pred _p204,_p79,_p204;selp.b64 _d259,0,6,_p77;not.pred _p80,_p78;@_p80 bra _L26;bra.uni _L27;_L26: mov.u64 _d47,%%globaltimer;sub.s64 _d4,_d47,_d46;setp.ge.u64 _p204,_d4,_d279;
+min.u64 _d48,_d279,3000;setp.gt.u64 _p81,_d48,_d4;@_p81 bra _L28;shr.u64 _d49,_d47,17;cvt.u32.u64 _r82,_d49;or.b32 _r86,_r82,1;add.s64 _d50,_d3,32;ld.relaxed.gpu.global.u32 _r85,[_d50];
+sub.s32 _r83,_r85,_r86;setp.lt.u32 _p82,_r83,3;@_p82 bra _L29;setp.ne.b32 _p83,_r85,0;@_p83 bra _L30;bra.uni _L31;_L30: atom.relaxed.gpu.global.cas.b32 _r84,[_d50],_r85,_r86;
+setp.eq.b32 _p84,_r84,_r85;@_p84 bra _L31;bra.uni _L29;_L31: ld.b64 _d5,[_d3+24];setp.eq.b64 _p85,_d5,0;mov.pred _p205,0;@_p85 bra _L32;ld.relaxed.sys.global.u32 _r87,[_d5];setp.ne.b32 _p205,_r87,0;
+_L32: setp.eq.b32 _p86,_r85,0;xor.pred _p87,_p86,_p205;not.pred _p88,_p87;@_p88 bra _L33;selp.b32 _r88,0,_r86,_p205;st.relaxed.gpu.global.u32 [_d50],_r88;_L33: mov.b64 _d259,10;@_p205 bra _L27;_L29:
+setp.eq.b64 _p89,_d260,0;@_p89 bra _L34;_L35: setp.eq.b64 _p93,_d260,0;mov.b64 _d266,0;mov.b64 _d259,-1;@_p93 bra _L36;add.s64 _d117,_d260,8;ld.relaxed.gpu.global.u64 _d54,[_d117];
+ld.b64 _d65,[_d260+24];add.s64 _d57,_d65,128;ld.relaxed.sys.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d65,160;ld.relaxed.sys.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d65,192;
+ld.relaxed.sys.global.v2.u64 {_d61,_d62},[_d63];add.s64 _d67,_d260,16;ld.relaxed.gpu.global.u64 _d261,[_d67];ld.b64 _d64,[_d260+24];ld.acquire.sys.global.u64 _d68,[_d64];
+and.b64 _d66,_d54,281474976710656;setp.ne.b64 _p94,_d66,0;@_p94 bra _L37;setp.eq.b64 _p95,_d68,_d54;mov.pred _p206,0;mov.b64 _d265,0;@_p95 bra _L38;st.relaxed.gpu.global.u64 [_d67],_d68;
+mov.b64 _d261,_d68;_L37: cvt.u32.u64 _r93,_d261;cvt.u32.u64 _r94,_d54;sub.s32 _r95,_r93,_r94;and.b32 _r96,_r95,65535;shl.b32 _r97,_r5,9;min.u32 _r98,_r97,_r96;shr.u32 _r99,_r93,16;
+shr.u64 _d69,_d54,16;cvt.u32.u64 _r100,_d69;sub.s32 _r101,_r99,_r100;and.b32 _r102,_r101,65535;shl.b32 _r103,_r5,3;min.u32 _r104,_r103,_r102;setp.ge.u32 _p96,_r97,_r96;setp.ge.u32 _p97,_r103,_r102;
+{ .reg .b32 tmp; mov.b64 {tmp,_r105},_d261; }{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d54; }sub.s32 _r107,_r105,_r106;and.b32 _r108,_r107,65535;min.u32 _r109,_r108,512;cvt.u64.u32 _d70,_r109;
+shl.b64 _d71,_d70,32;selp.b64 _d72,_d71,0,_p97;selp.b64 _d73,_d72,0,_p96;cvt.u64.u32 _d74,_r98;add.s64 _d75,_d54,_d74;and.b64 _d76,_d75,65535;cvt.u64.u32 _d77,_r104;add.s64 _d78,_d69,_d77;
+shl.b64 _d79,_d78,16;and.b64 _d80,_d79,4294901760;or.b64 _d81,_d80,_d76;add.s64 _d82,_d73,_d54;and.b64 _d83,_d82,281470681743360;or.b64 _d84,_d81,_d83;setp.eq.b64 _p98,_d84,_d261;
+or.b64 _d85,_d84,281474976710656;selp.b64 _d265,_d84,_d85,_p98;mov.pred _p206,-1;_L38: mov.b64 _d266,0;not.pred _p99,_p206;@_p99 bra _L39;xor.b64 _d86,_d55,_d56;xor.b64 _d87,_d58,_d55;
+or.b64 _d88,_d87,_d86;xor.b64 _d89,_d59,_d55;or.b64 _d90,_d88,_d89;xor.b64 _d91,_d61,_d55;or.b64 _d92,_d90,_d91;xor.b64 _d93,_d62,_d55;or.b64 _d94,_d92,_d93;setp.lt.s64 _p100,_d94,0;
+and.b64 _d95,_d55,144396663052566527;or.b64 _d96,_d54,144115188075855872;setp.ne.b64 _p101,_d95,_d96;mov.b64 _d266,2;or.pred _p102,_p101,_p100;@_p102 bra _L39;and.b64 _d263,_d58,9223372036854775807;
+and.b64 _d97,_d59,9223372036854775807;shl.b64 _d98,_d55,8;and.b64 _d99,_d98,-9223372036854775808;or.b64 _d264,_d97,_d99;shr.u64 _d6,_d55,48;cvt.u32.u64 _r111,_d6;and.b32 _r110,_r111,15;
+setp.eq.b32 _p103,_r110,4;@_p103 bra _L40;setp.ne.b32 _p104,_r110,8;@_p104 bra _L41;and.b64 _d101,_d58,7;setp.ne.b64 _p106,_d101,0;@_p106 bra _L41;st.global.u64 [_d263],_d264;bra.uni _L42;_L34:
+ld.b64 _d51,[_d3+16];setp.eq.b64 _p90,_d51,0;mov.b64 _d260,0;@_p90 bra _L35;ld.relaxed.gpu.global.u32 _r91,[_d51];and.b32 _r89,_r91,1;setp.ne.b32 _p91,_r89,0;@_p91 bra _L35;or.b32 _r92,_r91,1;
+atom.acquire.gpu.global.cas.b32 _r90,[_d51],_r91,_r92;setp.ne.b32 _p92,_r90,_r91;@_p92 bra _L35;ld.b64 _d53,[_d51+24];add.s64 _d52,_d53,384;st.relaxed.sys.global.u32 [_d52],_r92;mov.b64 _d260,_d51;
+bra.uni _L35;_L40: and.b64 _d100,_d58,3;setp.eq.b64 _p105,_d100,0;@_p105 bra _L43;_L41: and.b64 _d262,_d6,15;setp.eq.b64 _p107,_d262,0;@_p107 bra _L42;_L44: .pragma "nounroll";cvt.u32.u64 _r113,_d264;
+st.global.u8 [_d263],_r113;add.s64 _d263,_d263,1;shr.u64 _d264,_d264,8;add.s64 _d262,_d262,-1;setp.ne.b64 _p108,_d262,0;@_p108 bra _L44;bra.uni _L42;_L43: cvt.u32.u64 _r112,_d59;
+st.global.u32 [_d263],_r112;_L42: and.b64 _d107,_d55,18014398509481984;setp.ne.b64 _p111,_d107,0;@_p111 bra _L45;fence.acq_rel.gpu;bra.uni _L46;_L45: fence.acq_rel.sys;_L46:
+and.b64 _d102,_d62,9223372036854775807;shl.b64 _d103,_d55,7;and.b64 _d104,_d103,-9223372036854775808;or.b64 _d7,_d102,_d104;shr.u64 _d105,_d55,52;and.b64 _d106,_d105,3;setp.eq.b64 _p109,_d106,1;
+selp.b16 _s6,1,2,_p109;setp.eq.b64 _p110,_d106,0;selp.b16 _s1,0,_s6,_p110;and.b64 _d8,_d61,9223372036854775806;and.b64 _d108,_d61,1;setp.ne.b64 _p112,_d108,0;@_p112 bra _L47;setp.eq.b16 _p115,_s1,0;
+@_p115 bra _L48;setp.eq.b16 _p116,_s1,1;@_p116 bra _L49;bra.uni _L50;_L49: atom.relaxed.sys.global.add.u64 _d114,[_d8],_d7;bra.uni _L51;_L47: setp.eq.b16 _p113,_s1,2;@_p113 bra _L52;
+setp.eq.b16 _p114,_s1,1;@_p114 bra _L53;bra.uni _L54;_L53: atom.relaxed.gpu.global.add.u64 _d111,[_d8],_d7;bra.uni _L51;_L48: st.relaxed.sys.global.u64 [_d8],_d7;bra.uni _L51;_L52: mov.b64 _d110,0;
+atom.relaxed.gpu.global.cas.b64 _d109,[_d8],_d110,_d7;bra.uni _L51;_L50: mov.b64 _d113,0;atom.relaxed.sys.global.cas.b64 _d112,[_d8],_d113,_d7;bra.uni _L51;_L54: st.relaxed.sys.global.u64 [_d8],_d7;
+_L51: and.b64 _d121,_d56,9223372036854775807;mov.u64 _d115,%%globaltimer;shr.u64 _d118,_d115,18;cvt.u32.u64 _r114,_d118;add.s64 _d116,_d260,40;st.relaxed.gpu.global.u32 [_d116],_r114;
+st.relaxed.gpu.global.u64 [_d117],_d121;and.b64 _d119,_d56,281474976710656;setp.ne.b64 _p117,_d119,0;mov.b64 _d266,1;mov.b64 _d265,0;@_p117 bra _L39;fence.acq_rel.sys;ld.b64 _d122,[_d260+24];
+add.s64 _d120,_d122,256;st.relaxed.sys.global.u64 [_d120],_d121;mov.b64 _d265,0;_L39: or.b64 _d259,_d265,4611686018427387904;_L36: setp.eq.b64 _p118,_d266,0;@_p118 bra _L28;bra.uni _L25;_L28:
+setp.gt.u64 _p120,_d4,32000;@_p120 bra _L55;bra.uni _L24;_L55: shr.u64 _d123,_d4,7;min.u64 _d124,_d123,4000;cvt.u32.u64 _r115,_d124;nanosleep.u32 _r115;bra.uni _L24;_L27: setp.eq.b64 _p121,_d260,0;
+@_p121 bra _L23;mov.u64 _d125,%%globaltimer;shr.u64 _d128,_d125,18;cvt.u32.u64 _r116,_d128;add.s64 _d126,_d260,44;st.relaxed.gpu.global.u32 [_d126],_r116;ld.relaxed.gpu.global.u32 _r117,[_d260];
+add.s32 _r118,_r117,1;ld.b64 _d129,[_d260+24];add.s64 _d127,_d129,384;st.relaxed.sys.global.u32 [_d127],_r118;st.release.gpu.global.u32 [_d260],_r118;_L23: setp.ne.b64 _p122,_d259,0;
+selp.b32 _r120,1,0,_p122;{ .reg .pred vote,part; setp.ne.u32 vote,_r120,0; setp.ne.u32 part,_r250,0;@part barrier.red.popc.u32 _r119,_r251,_r250,vote; @!part barrier.red.popc.u32 _r119,0,vote; }
+setp.eq.b32 _p123,_r119,0;mov.b32 _r287,0;@_p123 bra _L56;@_p201 bra _L57;st.shared.u64 [_r249],_d259;_L57: selp.b32 _r122,1,0,_p30;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r122,0; setp.ne.u32 part,_r250,0;@part barrier.red.popc.u32 _r121,_r251,_r250,vote; @!part barrier.red.popc.u32 _r121,0,vote; }ld.shared.u64 _d130,[_r249];
+{ .reg .pred part; setp.ne.u32 part,_r250,0; @part barrier.sync _r251,_r250; @!part barrier.sync 0; }setp.gt.u64 _p124,_d130,4611686018427387903;cvt.u32.u64 _r245,_d130;@_p124 bra _L58;bra.uni _L59;
+_L58: and.b64 _d131,_d130,4611686018427387904;setp.eq.b64 _p125,_d131,0;mov.b64 _d267,0;@_p125 bra _L60;ld.b64 _d267,[_d3+16];_L60: add.s64 _d133,_d267,8;ld.relaxed.gpu.global.u64 _d132,[_d133];
+shr.u32 _r123,_r5,5;max.u32 _r10,_r123,1;shr.u32 _r253,_r248,5;shr.u32 _r124,_r245,16;shr.u64 _d134,_d132,16;cvt.u32.u64 _r12,_d134;sub.s32 _r125,_r124,_r12;and.b32 _r13,_r125,65535;
+min.u32 _r126,_r10,_r13;setp.le.u32 _p126,_r126,_r253;@_p126 bra _L61;and.b32 _r11,_r248,31;bra.uni _L62;_L63: add.s32 _r253,_r253,_r10;setp.lt.u32 _p153,_r253,_r13;@_p153 bra _L62;bra.uni _L61;_L62:
+.pragma "nounroll";ld.b32 _r135,[_d267+4];and.b32 _r136,_r12,65535;add.s32 _r137,_r253,_r136;add.s32 _r138,_r135,2147483647;and.b32 _r139,_r138,_r137;add.s32 _r140,_r139,_r135;ld.b64 _d137,[_d267+32];
+mul.wide.u32 _d138,_r140,32;add.s64 _d135,_d137,_d138;ld.global.v4.u32 {_r127,_r128,_r129,_r130},[_d135];add.s64 _d136,_d135,16;ld.global.v4.u32 {_r131,_r132,_r133,_r134},[_d136];
+cvt.u64.u32 _d139,_r128;shl.b64 _d140,_d139,32;cvt.u64.u32 _d141,_r127;or.b64 _d10,_d140,_d141;cvt.u64.u32 _d142,_r130;shl.b64 _d143,_d142,32;cvt.u64.u32 _d144,_r129;or.b64 _d11,_d143,_d144;
+cvt.u64.u32 _d145,_r131;cvt.u16.u32 _s7,_r127;neg.s16 _s8,_s7;cvt.u64.u16 _d146,_s8;and.b64 _d147,_d146,15;min.u64 _d148,_d145,_d147;or.b64 _d149,_d148,_d140;add.s64 _d12,_d149,_d141;
+or.b64 _d150,_d148,_d143;add.s64 _d13,_d150,_d144;add.s32 _r141,_r9,_r131;cvt.u32.u16 _r142,_s8;and.b32 _r143,_r142,15;min.u32 _r144,_r131,_r143;sub.s32 _r254,_r141,_r144;mov.b32 _r255,_r6;
+mov.b32 _r256,_r11;bra.uni _L64;_L65: cvt.u32.u64 _r165,_d14;add.s32 _r256,_r256,_r7;add.s32 _r255,_r165,_r8;sub.s32 _r254,_r254,_r8;setp.lt.u32 _p152,_r256,32;@_p152 bra _L64;bra.uni _L63;_L64:
+.pragma "nounroll";neg.s32 _r146,_r127;and.b32 _r147,_r146,15;min.u32 _r15,_r131,_r147;sub.s32 _r16,_r131,_r15;and.b32 _r17,_r16,-16;or.b32 _r148,_r127,_r129;or.b32 _r18,_r148,_r131;
+and.b32 _r149,_r18,7;setp.eq.b32 _p127,_r149,0;sub.s32 _r244,_r131,_r17;@_p127 bra _L66;and.b32 _r150,_r18,3;setp.eq.b32 _p128,_r150,0;@_p128 bra _L67;setp.ge.u32 _p129,_r256,_r244;
+mov.b32 _r258,_r256;@_p129 bra _L68;_L69: .pragma "nounroll";setp.lt.u32 _p130,_r258,_r15;selp.b32 _r152,0,_r17,_p130;add.s32 _r153,_r152,_r258;cvt.u64.u32 _d153,_r153;add.s64 _d152,_d10,_d153;
+add.s64 _d151,_d11,_d153;ld.global.u8 _r151,[_d151];st.global.u8 [_d152],_r151;add.s32 _r258,_r258,32;setp.lt.u32 _p131,_r258,_r244;@_p131 bra _L69;bra.uni _L68;_L66: shl.b32 _r257,_r256,3;
+setp.ge.u32 _p135,_r257,_r244;@_p135 bra _L68;_L70: .pragma "nounroll";setp.lt.u32 _p136,_r257,_r15;selp.b32 _r157,0,_r17,_p136;add.s32 _r158,_r157,_r257;cvt.u64.u32 _d160,_r158;
+add.s64 _d159,_d10,_d160;add.s64 _d158,_d11,_d160;ld.global.u64 _d157,[_d158];st.global.u64 [_d159],_d157;add.s32 _r257,_r257,256;setp.lt.u32 _p137,_r257,_r244;@_p137 bra _L70;bra.uni _L68;_L67:
+shl.b32 _r259,_r256,2;setp.ge.u32 _p132,_r259,_r244;@_p132 bra _L68;_L71: .pragma "nounroll";setp.lt.u32 _p133,_r259,_r15;selp.b32 _r155,0,_r17,_p133;add.s32 _r156,_r155,_r259;cvt.u64.u32 _d156,_r156;
+add.s64 _d155,_d10,_d156;add.s64 _d154,_d11,_d156;ld.global.u32 _r154,[_d154];st.global.u32 [_d155],_r154;add.s32 _r259,_r259,128;setp.lt.u32 _p134,_r259,_r244;@_p134 bra _L71;_L68:
+cvt.u64.u32 _d14,_r255;shl.b32 _r159,_r256,4;sub.s32 _r160,_r16,_r159;setp.lt.s32 _p138,_r160,16;@_p138 bra _L65;and.b32 _r145,_r254,2147483632;add.s32 _r260,_r145,3584;mov.b64 _d268,_d13;
+mov.b64 _d269,_d12;bra.uni _L72;_L73: add.s64 _d269,_d269,3584;add.s64 _d268,_d268,3584;setp.gt.s32 _p151,_r260,3584;@_p151 bra _L72;bra.uni _L65;_L72: .pragma "nounroll";add.s64 _d161,_d14,_d268;
+add.s32 _r260,_r260,-3584;ld.global.v4.u32 {_r161,_r162,_r163,_r164},[_d161];setp.gt.u32 _p139,_r260,512;mov.b32 _r265,0;mov.b32 _r261,_r265;mov.b32 _r262,_r265;mov.b32 _r263,_r265;
+mov.b32 _r264,_r265;@_p139 bra _L74;bra.uni _L75;_L74: add.s64 _d162,_d161,512;ld.global.v4.u32 {_r264,_r263,_r262,_r261},[_d162];_L75: setp.lt.u32 _p140,_r260,1025;mov.b32 _r266,_r265;
+mov.b32 _r267,_r265;mov.b32 _r268,_r265;@_p140 bra _L76;add.s64 _d163,_d161,1024;ld.global.v4.u32 {_r268,_r267,_r266,_r265},[_d163];_L76: setp.lt.u32 _p141,_r260,1537;mov.b32 _r273,0;
+mov.b32 _r269,_r273;mov.b32 _r270,_r273;mov.b32 _r271,_r273;mov.b32 _r272,_r273;@_p141 bra _L77;add.s64 _d164,_d161,1536;ld.global.v4.u32 {_r272,_r271,_r270,_r269},[_d164];_L77:
+setp.lt.u32 _p142,_r260,2049;mov.b32 _r274,_r273;mov.b32 _r275,_r273;mov.b32 _r276,_r273;@_p142 bra _L78;add.s64 _d165,_d161,2048;ld.global.v4.u32 {_r276,_r275,_r274,_r273},[_d165];_L78:
+setp.lt.u32 _p143,_r260,2561;mov.b32 _r281,0;mov.b32 _r277,_r281;mov.b32 _r278,_r281;mov.b32 _r279,_r281;mov.b32 _r280,_r281;@_p143 bra _L79;add.s64 _d166,_d161,2560;
+ld.global.v4.u32 {_r280,_r279,_r278,_r277},[_d166];_L79: setp.lt.u32 _p144,_r260,3073;mov.b32 _r282,_r281;mov.b32 _r283,_r281;mov.b32 _r284,_r281;@_p144 bra _L80;add.s64 _d167,_d161,3072;
+ld.global.v4.u32 {_r284,_r283,_r282,_r281},[_d167];_L80: add.s64 _d15,_d14,_d269;st.global.v4.u32 [_d15],{_r161,_r162,_r163,_r164};setp.gt.s32 _p145,_r260,512;@_p145 bra _L81;bra.uni _L82;_L81:
+add.s64 _d168,_d15,512;st.global.v4.u32 [_d168],{_r264,_r263,_r262,_r261};_L82: setp.lt.s32 _p146,_r260,1025;@_p146 bra _L83;add.s64 _d169,_d15,1024;st.global.v4.u32 [_d169],{_r268,_r267,_r266,_r265};
+_L83: setp.lt.s32 _p147,_r260,1537;@_p147 bra _L84;add.s64 _d170,_d15,1536;st.global.v4.u32 [_d170],{_r272,_r271,_r270,_r269};_L84: setp.lt.s32 _p148,_r260,2049;@_p148 bra _L85;
+add.s64 _d171,_d15,2048;st.global.v4.u32 [_d171],{_r276,_r275,_r274,_r273};_L85: setp.lt.s32 _p149,_r260,2561;@_p149 bra _L86;add.s64 _d172,_d15,2560;
+st.global.v4.u32 [_d172],{_r280,_r279,_r278,_r277};_L86: setp.lt.s32 _p150,_r260,3073;@_p150 bra _L73;add.s64 _d173,_d15,3072;st.global.v4.u32 [_d173],{_r284,_r283,_r282,_r281};bra.uni _L73;_L61:
+and.b64 _d9,_d130,4611686018427387903;setp.lt.u32 _p154,_r5,32;selp.b32 _r14,1,32,_p154;mov.b64 _d174,0;mov.b64 _d272,_d174;mov.b64 _d273,_d174;mov.b64 _d274,_d174;mov.b64 _d275,_d174;
+mov.b32 _r285,_r248;bra.uni _L87;_L88: st.global.u64 [_d17],_d16;_L89: add.s32 _r285,_r285,_r5;setp.lt.u32 _p166,_r285,_r20;@_p166 bra _L87;bra.uni _L90;_L87: .pragma "nounroll";
+cvt.u32.u64 _r19,_d132;sub.s32 _r166,_r245,_r19;and.b32 _r20,_r166,65535;setp.ge.u32 _p155,_r285,_r20;mov.b32 _r286,0;mov.b64 _d16,_d174;mov.b64 _d17,_d174;@_p155 bra _L91;and.b32 _r174,_r19,65535;
+add.s32 _r175,_r285,_r174;ld.b32 _r176,[_d267+4];add.s32 _r177,_r176,-1;and.b32 _r178,_r177,_r175;ld.b64 _d177,[_d267+32];mul.wide.u32 _d178,_r178,32;add.s64 _d175,_d177,_d178;
+ld.global.v4.u32 {_r167,_r168,_r169,_r170},[_d175];add.s64 _d176,_d175,16;ld.global.v4.u32 {_r286,_r171,_r172,_r173},[_d176];cvt.u64.u32 _d179,_r168;shl.b64 _d180,_d179,32;cvt.u64.u32 _d181,_r167;
+or.b64 _d17,_d180,_d181;cvt.u64.u32 _d182,_r170;shl.b64 _d183,_d182,32;cvt.u64.u32 _d184,_r169;or.b64 _d16,_d183,_d184;_L91: setp.ne.b32 _p156,_r285,_r248;setp.ge.u32 _p157,_r248,_r14;
+or.pred _p158,_p156,_p157;@_p158 bra _L92;{ .reg .b32 tmp; mov.b64 {tmp,_r179},_d130; }{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d132; }sub.s32 _r180,_r179,_r21;and.b32 _r181,_r180,65535;
+setp.ge.u32 _p159,_r248,_r181;@_p159 bra _L92;ld.b32 _r190,[_d267+4];shl.b32 _r191,_r190,1;and.b32 _r192,_r21,65535;add.s32 _r193,_r192,_r248;add.s32 _r194,_r190,-1;and.b32 _r195,_r194,_r193;
+add.s32 _r196,_r195,_r191;ld.b64 _d187,[_d267+32];mul.wide.u32 _d188,_r196,32;add.s64 _d185,_d187,_d188;ld.global.v4.u32 {_r182,_r183,_r184,_r185},[_d185];add.s64 _d186,_d185,16;
+ld.global.v4.u32 {_r186,_r187,_r188,_r189},[_d186];cvt.u64.u32 _d189,_r183;shl.b64 _d190,_d189,32;cvt.u64.u32 _d191,_r182;or.b64 _d272,_d190,_d191;cvt.u64.u32 _d192,_r185;shl.b64 _d193,_d192,32;
+cvt.u64.u32 _d194,_r184;or.b64 _d273,_d193,_d194;cvt.u64.u32 _d195,_r187;shl.b64 _d196,_d195,32;cvt.u64.u32 _d197,_r186;or.b64 _d274,_d196,_d197;cvt.u64.u32 _d198,_r189;shl.b64 _d199,_d198,32;
+cvt.u64.u32 _d200,_r188;or.b64 _d275,_d199,_d200;_L92: setp.eq.b32 _p160,_r286,4;@_p160 bra _L93;setp.ne.b32 _p161,_r286,8;@_p161 bra _L94;and.b64 _d202,_d17,7;setp.ne.b64 _p163,_d202,0;
+@_p163 bra _L94;bra.uni _L88;_L93: and.b64 _d201,_d17,3;setp.eq.b64 _p162,_d201,0;@_p162 bra _L95;_L94: setp.eq.b32 _p164,_r286,0;@_p164 bra _L89;cvt.u64.u32 _d270,_r286;_L96: .pragma "nounroll";
+cvt.u32.u64 _r198,_d16;st.global.u8 [_d17],_r198;add.s64 _d17,_d17,1;shr.u64 _d16,_d16,8;add.s64 _d270,_d270,-1;setp.ne.b64 _p165,_d270,0;@_p165 bra _L96;bra.uni _L89;_L95: cvt.u32.u64 _r197,_d16;
+st.global.u32 [_d17],_r197;bra.uni _L89;_L90: { .reg .b32 tmp; mov.b64 {tmp,_r199},_d130; }{ .reg .b32 tmp; mov.b64 {tmp,_r200},_d132; }sub.s32 _r201,_r199,_r200;and.b32 _r22,_r201,65535;
+setp.eq.b32 _p167,_r22,0;@_p167 bra _L97;{ .reg .pred part; setp.ne.u32 part,_r250,0; @part barrier.sync _r251,_r250; @!part barrier.sync 0; }@_p201 bra _L98;and.b64 _d204,_d275,4;
+setp.eq.b64 _p170,_d204,0;@_p170 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;bra.uni _L101;_L100: fence.acq_rel.sys;_L101: and.b64 _d203,_d275,3;setp.eq.b64 _p168,_d203,1;selp.b16 _s9,1,2,_p168;
+setp.eq.b64 _p169,_d203,0;selp.b16 _s2,0,_s9,_p169;and.b64 _d19,_d272,-2;and.b64 _d205,_d272,1;setp.ne.b64 _p171,_d205,0;not.pred _p172,_p171;setp.eq.b16 _p203,_s2,0;@_p172 bra _L102;bra.uni _L103;
+_L102: @_p203 bra _L104;setp.eq.b16 _p174,_s2,1;@_p174 bra _L105;bra.uni _L106;_L105: atom.relaxed.sys.global.add.u64 _d271,[_d19],_d273;bra.uni _L107;_L103: @_p203 bra _L108;setp.eq.b16 _p173,_s2,1;
+@_p173 bra _L109;bra.uni _L110;_L109: atom.relaxed.gpu.global.add.u64 _d271,[_d19],_d273;bra.uni _L107;_L104: st.relaxed.sys.global.u64 [_d19],_d273;mov.b64 _d271,0;bra.uni _L107;_L108:
+st.relaxed.sys.global.u64 [_d19],_d273;mov.b64 _d271,0;bra.uni _L107;_L106: atom.relaxed.sys.global.cas.b64 _d271,[_d19],_d274,_d273;bra.uni _L107;_L110:
+atom.relaxed.gpu.global.cas.b64 _d271,[_d19],_d274,_d273;_L107: and.b64 _d206,_d275,-8;setp.eq.b64 _p175,_d206,0;@_p175 bra _L98;st.relaxed.sys.global.u64 [_d206],_d271;_L98: setp.eq.b32 _p176,_r22,1;
+@_p176 bra _L97;bra.uni _L111;_L97: { .reg .pred part; setp.ne.u32 part,_r250,0; @part barrier.sync _r251,_r250; @!part barrier.sync 0; }@_p30 bra _L112;bra.uni _L21;_L112: mov.u64 _d227,%%globaltimer;
+shr.u64 _d229,_d227,18;cvt.u32.u64 _r219,_d229;add.s64 _d228,_d267,40;st.relaxed.gpu.global.u32 [_d228],_r219;st.relaxed.gpu.global.u64 [_d133],_d9;and.b64 _d230,_d130,281474976710656;
+setp.ne.b64 _p190,_d230,0;@_p190 bra _L22;fence.acq_rel.sys;ld.b64 _d232,[_d267+24];add.s64 _d231,_d232,256;st.relaxed.sys.global.u64 [_d231],_d9;bra.uni _L22;_L111: shr.u64 _d18,_d132,32;
+add.s32 _r23,_r14,-1;cvt.u32.u64 _r202,_d18;and.b32 _r203,_r202,65535;add.s32 _r24,_r248,_r203;mov.b32 _r25,1;bra.uni _L113;_L114: add.s32 _r25,_r25,1;setp.eq.b32 _p189,_r22,_r25;@_p189 bra _L97;
+_L113: .pragma "nounroll";setp.lt.u32 _p177,_r248,_r14;and.b32 _r26,_r25,_r23;setp.eq.b32 _p178,_r26,0;and.pred _p179,_p178,_p177;@_p179 bra _L115;bra.uni _L116;_L115: add.s32 _r204,_r248,_r25;
+setp.ge.u32 _p180,_r204,_r22;@_p180 bra _L116;ld.b32 _r213,[_d267+4];shl.b32 _r214,_r213,1;add.s32 _r215,_r24,_r25;add.s32 _r216,_r213,-1;and.b32 _r217,_r216,_r215;add.s32 _r218,_r217,_r214;
+ld.b64 _d209,[_d267+32];mul.wide.u32 _d210,_r218,32;add.s64 _d207,_d209,_d210;ld.global.v4.u32 {_r205,_r206,_r207,_r208},[_d207];add.s64 _d208,_d207,16;
+ld.global.v4.u32 {_r209,_r210,_r211,_r212},[_d208];cvt.u64.u32 _d211,_r206;shl.b64 _d212,_d211,32;cvt.u64.u32 _d213,_r205;or.b64 _d272,_d212,_d213;cvt.u64.u32 _d214,_r208;shl.b64 _d215,_d214,32;
+cvt.u64.u32 _d216,_r207;or.b64 _d273,_d215,_d216;cvt.u64.u32 _d217,_r210;shl.b64 _d218,_d217,32;cvt.u64.u32 _d219,_r209;or.b64 _d274,_d218,_d219;cvt.u64.u32 _d220,_r212;shl.b64 _d221,_d220,32;
+cvt.u64.u32 _d222,_r211;or.b64 _d275,_d221,_d222;_L116: { .reg .pred part; setp.ne.u32 part,_r250,0; @part barrier.sync _r251,_r250; @!part barrier.sync 0; }setp.eq.b32 _p181,_r248,_r26;
+@_p181 bra _L117;bra.uni _L114;_L117: and.b64 _d224,_d275,4;setp.ne.b64 _p184,_d224,0;@_p184 bra _L118;fence.acq_rel.gpu;bra.uni _L119;_L118: fence.acq_rel.sys;_L119: and.b64 _d223,_d275,3;
+setp.eq.b64 _p182,_d223,1;selp.b16 _s10,1,2,_p182;setp.eq.b64 _p183,_d223,0;selp.b16 _s3,0,_s10,_p183;and.b64 _d20,_d272,-2;and.b64 _d225,_d272,1;setp.ne.b64 _p185,_d225,0;setp.eq.b16 _p202,_s3,2;
+@_p185 bra _L120;@_p202 bra _L121;setp.eq.b16 _p187,_s3,1;@_p187 bra _L122;bra.uni _L123;_L122: atom.relaxed.sys.global.add.u64 _d276,[_d20],_d273;bra.uni _L124;_L120: @_p202 bra _L125;
+setp.eq.b16 _p186,_s3,1;@_p186 bra _L126;bra.uni _L127;_L126: atom.relaxed.gpu.global.add.u64 _d276,[_d20],_d273;bra.uni _L124;_L121: atom.relaxed.sys.global.cas.b64 _d276,[_d20],_d274,_d273;
+bra.uni _L124;_L125: atom.relaxed.gpu.global.cas.b64 _d276,[_d20],_d274,_d273;bra.uni _L124;_L123: st.relaxed.sys.global.u64 [_d20],_d273;mov.b64 _d276,0;bra.uni _L124;_L127:
+st.relaxed.sys.global.u64 [_d20],_d273;mov.b64 _d276,0;_L124: and.b64 _d226,_d275,-8;setp.eq.b64 _p188,_d226,0;@_p188 bra _L114;st.relaxed.sys.global.u64 [_d226],_d276;bra.uni _L114;_L13:
+cvt.u32.u64 _r289,_d258;mov.b64 _d280,0;bra.uni _L0;_L59: setp.gt.u32 _p191,_r245,25;selp.b32 _r287,24,_r245,_p191;_L56: setp.ne.b32 _p192,_r287,0;setp.ne.b64 _p193,_d279,0;and.pred _p194,_p193,_p192;
+and.pred _p195,_p194,_p30;@_p195 bra _L128;bra.uni _L129;_L128: ld.b64 _d238,[_d3+96];setp.eq.b64 _p196,_d238,0;@_p196 bra _L129;add.s64 _d239,_d3,104;mov.b32 _r224,1;
+atom.relaxed.gpu.global.add.u32 _r223,[_d239],_r224;add.s32 _r29,_r223,1;and.b32 _r30,_r29,15;shl.b32 _r226,_r224,_r30;add.s64 _d250,_d3,108;atom.acquire.gpu.global.or.b32 _r225,[_d250],_r226;
+and.b32 _r227,_r226,_r225;setp.ne.b32 _p197,_r227,0;@_p197 bra _L129;ld.b64 _d251,[_d3+96];mul.wide.u32 _d252,_r30,64;add.s64 _d240,_d251,_d252;mov.b64 _d241,0;st.relaxed.sys.global.u64 [_d240],_d241;
+fence.acq_rel.sys;add.s64 _d242,_d240,40;st.relaxed.sys.global.u64 [_d242],_d278;add.s64 _d243,_d240,32;st.relaxed.sys.global.u64 [_d243],_d244;add.s64 _d245,_d240,24;
+st.relaxed.sys.global.u64 [_d245],_d257;add.s64 _d246,_d240,16;st.relaxed.sys.global.u64 [_d246],_d241;shl.b32 _r235,_r1,8;shl.b32 _r236,_r287,16;or.b32 _r237,_r236,_r235;or.b32 _r238,_r237,1;
+mov.u32 _r228,%%ctaid.x;mov.u32 _r229,%%ctaid.y;mov.u32 _r230,%%ctaid.z;mov.u32 _r231,%%nctaid.y;mad.lo.s32 _r239,_r231,_r230,_r229;mov.u32 _r232,%%nctaid.x;mad.lo.s32 _r240,_r239,_r232,_r228;
+cvt.u64.u32 _d253,_r240;shl.b64 _d254,_d253,32;cvt.u64.u32 _d255,_r238;or.b64 _d248,_d254,_d255;add.s64 _d247,_d240,8;st.relaxed.sys.global.u64 [_d247],_d248;cvt.u64.u32 _d249,_r29;
+st.release.sys.global.u64 [_d240],_d249;not.b32 _r234,_r226;atom.release.gpu.global.and.b32 _r233,[_d250],_r234;_L129: selp.b32 _r289,_r287,26,_p192;_L20: setp.ne.b32 _p198,_r289,26;mov.b64 _d280,0;
+@_p198 bra _L0;@_p201 bra _L130;st.shared.u64 [_r249],_d278;_L130: selp.b32 _r242,1,0,_p30;{ .reg .pred vote,part; setp.ne.u32 vote,_r242,0; setp.ne.u32 part,_r250,0;
+@part barrier.red.popc.u32 _r241,_r251,_r250,vote; @!part barrier.red.popc.u32 _r241,0,vote; }ld.shared.u64 _d280,[_r249];
+{ .reg .pred part; setp.ne.u32 part,_r250,0; @part barrier.sync _r251,_r250; @!part barrier.sync 0; }mov.pred _p207,0;mov.b32 _r289,0;_L0: @_p207 bra _L131;mov.b64 _d256,%9;setp.eq.b64 _p199,_d256,0;
+mov.b32 _r289,26;@_p199 bra _L131;mov.b64 _out,_d280;mov.b32 _wrote,1;_L131: setp.eq.b32 _p200,_r289,26;selp.b32 _r243,0,_r289,_p200;mov.b32 _v0,_r243;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
+mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2318,196 +2308,188 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_peer(
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<241>;.reg .b16 _s<14>;.reg .b32 _r<349>;.reg .b64 _d<336>;mov.b32 _r50,%6;setp.gt.u32 _p3,_r50,5;
-mov.b32 _r348,1;@_p3 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.u32 _r51,%13;setp.ne.b32 _p4,_r51,0;mov.u32 _r52,%%ntid.x;mov.u32 _r53,%%ntid.y;mov.u32 _r54,%%tid.z;mov.u32 _r55,%%tid.y;
-mad.lo.s32 _r58,_r54,_r53,_r55;mov.u32 _r56,%%tid.x;mad.lo.s32 _r2,_r58,_r52,_r56;mul.lo.s32 _r59,_r53,_r52;mov.u32 _r57,%%ntid.z;mul.lo.s32 _r3,_r59,_r57;@_p4 bra _L1;bra.uni _L2;_L1:
-and.b32 _r61,_r2,-128;sub.s32 _r62,_r3,_r61;min.u32 _r5,_r62,128;and.b32 _r63,_r5,31;setp.eq.b32 _p5,_r63,0;and.b32 _r64,_r5,224;add.s32 _r65,_r64,32;selp.b32 _r308,_r5,_r65,_p5;shr.u32 _r66,_r2,7;
-sub.s32 _r309,15,_r66;and.b32 _r306,_r2,127;mov.u32 _r60,%12;shl.b32 _r67,_r66,3;add.s32 _r307,_r67,_r60;bra.uni _L3;_L2: mov.b32 _r68,1;mov.b32 _r308,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r5,_r308,_r308,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p6,_r5,_r3;
-mov.b32 _r306,_r2;@_p6 bra _L4;mov.b32 _r70,-1;{ .reg .pred vote; setp.ne.u32 vote,_r68,0; vote.sync.ballot.b32 _r69,vote,_r70; }mov.u32 _r71,%%lanemask_lt;and.b32 _r72,_r71,_r69;popc.b32 _r306,_r72;
-setp.eq.b32 _p7,_r3,0;@_p7 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r75,0;mov.b32 _r304,_r75;mov.b32 _r305,_r75;_L5: .pragma "nounroll";setp.eq.b32 _p8,_r4,_r305;selp.b32 _r74,1,0,_p8;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r74,0; setp.ne.u32 part,_r75,0;@part barrier.red.popc.u32 _r73,_r75,_r75,vote; @!part barrier.red.popc.u32 _r73,0,vote; }setp.lt.u32 _p9,_r305,_r4;
-selp.b32 _r76,_r73,0,_p9;add.s32 _r306,_r76,_r306;add.s32 _r305,_r305,1;add.s32 _r304,_r304,32;setp.lt.u32 _p10,_r304,_r3;@_p10 bra _L5;_L4: mov.u32 _r307,%12;mov.b32 _r309,_r308;_L3: mov.b32 _r78,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r78,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r77,_r309,_r308,vote; @!part barrier.red.popc.u32 _r77,0,vote; }shr.u64 _d39,_d4,59;
-setp.ne.b64 _p11,_d39,7;setp.ne.b64 _p12,_d39,0;selp.b32 _r79,11,1,_p12;selp.b32 _r80,_r79,1,_p11;and.b64 _d40,_d4,-72057594037927936;setp.eq.b64 _p13,_d40,4539628424389459968;setp.ne.b64 _p14,_d3,0;
-and.pred _p15,_p13,_p14;xor.b64 _d41,_d4,_d2;and.b64 _d42,_d41,281470681743360;setp.eq.b64 _p16,_d42,0;selp.b32 _r81,26,1,_p16;selp.b32 _r347,_r81,_r80,_p15;and.pred _p17,_p15,_p16;mov.pred _p240,-1;
-not.pred _p18,_p17;mov.b64 _d335,0;@_p18 bra _L6;mov.b64 _d1,%3;and.b64 _d43,_d2,-72057594037927936;setp.eq.b64 _p19,_d43,4395513236313604096;setp.ne.b64 _p20,_d1,0;and.pred _p21,_p19,_p20;
-@_p21 bra _L7;bra.uni _L8;_L7: mov.b64 _d38,%5;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d1];add.s64 _d49,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d298,_d48},[_d49];add.s64 _d297,_d46,_d38;
-and.b64 _d50,_d297,7;setp.eq.b64 _p24,_d50,0;shr.u64 _d51,_d48,41;cvt.u32.u64 _r84,_d51;cvt.u32.u64 _r85,_d2;setp.eq.b32 _p25,_r84,_r85;setp.ge.u64 _p26,_d47,_d38;sub.s64 _d52,_d47,_d38;
-setp.gt.u64 _p27,_d52,7;selp.b32 _r86,26,4,_p24;selp.b32 _r87,_r86,3,_p27;selp.b32 _r88,_r87,3,_p26;selp.b32 _r310,_r88,2,_p25;setp.ne.b32 _p28,_r310,26;selp.b32 _r83,1,0,_p28;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r83,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r82,_r309,_r308,vote; @!part barrier.red.popc.u32 _r82,0,vote; }setp.eq.b32 _p29,_r82,0;
-@_p29 bra _L9;setp.ne.b32 _p30,_r306,0;@_p30 bra _L10;setp.eq.b32 _p31,_r310,26;selp.b32 _r89,2,_r310,_p31;st.shared.u32 [_r307],_r89;_L10: setp.eq.b32 _p32,_r306,0;selp.b32 _r91,1,0,_p32;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r91,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r90,_r309,_r308,vote; @!part barrier.red.popc.u32 _r90,0,vote; }ld.shared.u32 _r92,[_r307];
-mov.b32 _r94,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r93,_r309,_r308,vote; @!part barrier.red.popc.u32 _r93,0,vote; }
-setp.gt.u32 _p33,_r92,25;selp.b32 _r310,24,_r92,_p33;_L9: setp.eq.b32 _p34,_r310,26;@_p34 bra _L11;cvt.u64.u32 _d298,_r310;mov.b64 _d297,0;bra.uni _L11;_L8: shr.u64 _d44,_d2,59;
-setp.ne.b64 _p22,_d44,7;setp.ne.b64 _p23,_d44,0;selp.b64 _d45,11,1,_p23;selp.b64 _d298,_d45,1,_p22;mov.b64 _d297,0;_L11: setp.ne.b64 _p35,_d297,0;@_p35 bra _L12;bra.uni _L13;_L12: mov.b64 _d334,%10;
-mov.b64 _d281,%7;setp.eq.b32 _p37,_r306,0;mov.b32 _r95,0;mov.b64 _d333,0;mov.b32 _r346,_r95;@_p37 bra _L14;bra.uni _L15;_L14: ld.acquire.sys.global.u64 _d333,[_d297];mov.b32 _r96,1;
-shl.b32 _r97,_r96,_r50;setp.gt.u32 _p1,_r50,1;setp.lt.u32 _p38,_r50,2;and.b32 _r46,_r97,36;setp.ne.b32 _p39,_r46,0;and.b32 _r47,_r97,50;setp.ne.b32 _p40,_r47,0;setp.eq.b64 _p41,_d333,_d281;
-and.pred _p42,_p38,_p41;setp.gt.u64 _p43,_d333,_d281;and.pred _p44,_p43,_p1;and.pred _p45,_p39,_p44;or.pred _p46,_p42,_p45;setp.ge.u64 _p47,_d333,_d281;or.pred _p48,_p38,_p39;not.pred _p2,_p48;
-and.pred _p49,_p47,_p2;or.pred _p50,_p49,_p46;xor.pred _p51,_p40,_p50;mov.b32 _r346,_r96;@_p51 bra _L15;mov.u64 _d54,%%globaltimer;ld.b64 _d37,[_d298+16];setp.eq.b64 _p52,_d37,0;mov.b64 _d332,0;
-@_p52 bra _L16;shr.u64 _d57,_d54,18;cvt.u32.u64 _r100,_d57;add.s64 _d55,_d37,40;ld.relaxed.gpu.global.u32 _r98,[_d55];sub.s32 _r101,_r100,_r98;setp.gt.u32 _p53,_r101,255;add.s64 _d56,_d37,44;
-ld.relaxed.gpu.global.u32 _r99,[_d56];sub.s32 _r102,_r100,_r99;setp.lt.u32 _p54,_r102,4;max.u64 _d58,_d334,1;add.s64 _d59,_d58,-1;min.u64 _d60,_d59,30000;selp.b64 _d61,_d60,0,_p54;
-selp.b64 _d332,_d61,0,_p53;_L16: sub.s64 _d334,_d334,_d332;mov.u64 _d62,%%globaltimer;sub.s64 _d63,_d62,_d54;setp.ge.u64 _p55,_d63,_d332;mov.b32 _r346,_r95;@_p55 bra _L15;_L17: .pragma "nounroll";
-ld.acquire.sys.global.u64 _d333,[_d297];setp.eq.b64 _p56,_d333,_d281;and.pred _p57,_p38,_p56;setp.gt.u64 _p58,_d333,_d281;and.pred _p59,_p58,_p1;and.pred _p60,_p39,_p59;or.pred _p61,_p57,_p60;
-setp.ge.u64 _p62,_d333,_d281;and.pred _p63,_p62,_p2;or.pred _p64,_p63,_p61;xor.pred _p65,_p40,_p64;not.pred _p66,_p65;mov.b32 _r346,_r96;@_p66 bra _L18;bra.uni _L15;_L18: mov.u64 _d64,%%globaltimer;
-sub.s64 _d65,_d64,_d54;setp.ge.u64 _p67,_d65,_d332;mov.b32 _r346,_r95;@_p67 bra _L15;bra.uni _L17;_L15: { .reg .pred vote,part; setp.ne.u32 vote,_r346,0; setp.ne.u32 part,_r308,0;
-@part barrier.red.popc.u32 _r103,_r309,_r308,vote; @!part barrier.red.popc.u32 _r103,0,vote; }setp.eq.b32 _p68,_r103,0;mov.b32 _r347,26;setp.ne.b32 _p235,_r306,0;@_p68 bra _L19;bra.uni _L20;_L19:
-setp.eq.b64 _p36,_d297,0;and.b64 _d53,_d298,4294967295;selp.b32 _r1,1,_r50,_p3;selp.b64 _d5,_d53,_d298,_p36;mov.u64 _d66,%%globaltimer;shr.u64 _d67,_d4,48;cvt.u32.u64 _r104,_d67;and.b32 _r6,_r104,255;
-min.u32 _r7,_r5,32;cvt.u16.u32 _s5,_r306;and.b16 _s6,_s5,31;mul.wide.u16 _r8,_s6,4;shl.b32 _r9,_r7,2;mul.wide.u16 _r10,_s6,8;shl.b32 _r11,_r7,3;mul.wide.u16 _r12,_s6,16;cvt.u64.u32 _d68,_r5;
-min.u64 _d69,_d68,32;mul.lo.s64 _d6,_d69,112;mul.lo.s64 _d7,_d69,96;mul.lo.s64 _d8,_d69,80;shl.b64 _d9,_d69,6;mul.lo.s64 _d10,_d69,48;shl.b64 _d11,_d69,5;shl.b64 _d12,_d69,4;mul.lo.s32 _r13,_r7,-80;
-mul.lo.s32 _r14,_r7,112;shl.b32 _r105,_r7,6;neg.s32 _r15,_r105;mul.lo.s32 _r16,_r7,-48;shl.b32 _r106,_r7,5;neg.s32 _r17,_r106;shl.b32 _r107,_r7,4;neg.s32 _r18,_r107;mov.pred _p237,0;mov.b32 _r311,0;
-bra.uni _L21;_L22: mov.u64 _d265,%%globaltimer;shr.u64 _d268,_d265,18;cvt.u32.u64 _r276,_d268;add.s64 _d266,_d310,44;st.relaxed.gpu.global.u32 [_d266],_r276;ld.relaxed.gpu.global.u32 _r277,[_d310];
-add.s32 _r278,_r277,1;ld.b64 _d269,[_d310+24];add.s64 _d267,_d269,384;st.relaxed.sys.global.u32 [_d267],_r278;st.release.gpu.global.u32 [_d310],_r278;_L21: .pragma "nounroll";mov.b64 _d299,0;
-add.s64 _d296,_d3,16;cvt.u32.u64 _r303,_d4;@_p235 bra _L23;mov.b64 _d303,0;bra.uni _L24;_L25: setp.eq.b64 _p151,_d309,1;@_p151 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";add.s32 _r311,_r311,1;
-and.b32 _r108,_r311,31;setp.ne.b32 _p69,_r108,0;mov.b32 _r313,26;@_p69 bra _L26;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d3];ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d296];shr.u64 _d74,_d73,41;
-cvt.u32.u64 _r109,_d74;setp.ne.b32 _p70,_r109,_r303;mov.b32 _r313,2;@_p70 bra _L26;mov.b32 _r312,0;_L27: .pragma "nounroll";mul.wide.u32 _d77,_r312,640;add.s64 _d13,_d72,_d77;add.s64 _d76,_d13,384;
-ld.acquire.gpu.global.u64 _d75,[_d76];ld.b32 _r110,[_d13+168];and.b32 _r19,_r110,1;setp.eq.b32 _p71,_r19,0;add.s64 _d85,_d13,536;@_p71 bra _L28;bra.uni _L29;_L28: ld.b64 _d14,[_d13+176];
-add.s64 _d78,_d14,60;ld.acquire.sys.global.u32 _r114,[_d78];prmt.b32 _r20,_r114,0,0x123U;and.b32 _r115,_r20,240;setp.ne.b32 _p74,_r115,208;@_p74 bra _L30;add.s64 _d83,_d14,52;
-ld.relaxed.sys.global.u32 _r117,[_d83];ld.b64 _d15,[_d13+264];setp.eq.b64 _p76,_d15,0;@_p76 bra _L31;ld.acquire.sys.global.u32 _r119,[_d15];setp.ne.b32 _p77,_r119,0;mov.b64 _d300,34359738368;
-@_p77 bra _L32;_L31: shr.u32 _r118,_r117,24;cvt.u16.u32 _s1,_r118;add.s16 _s10,_s1,-18;setp.lt.u16 _p78,_s10,2;@_p78 bra _L33;mov.b64 _d300,34359738368;setp.eq.b16 _p79,_s1,240;@_p79 bra _L32;
-setp.ne.b16 _p80,_s1,21;@_p80 bra _L34;bra.uni _L32;_L34: mov.b64 _d300,30064771072;bra.uni _L32;_L29: ld.relaxed.gpu.global.u32 _r111,[_d85];setp.eq.b32 _p72,_r111,0;@_p72 bra _L35;bra.uni _L36;_L35:
-mov.b32 _r113,1;atom.relaxed.gpu.global.or.b32 _r112,[_d85],_r113;setp.eq.b32 _p73,_r112,0;@_p73 bra _L28;bra.uni _L36;_L30: add.s32 _r116,_r20,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r116; }
-cvt.u16.u64 _s8,_d75;setp.eq.b16 _p75,_s7,_s8;@_p75 bra _L37;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d79,_s9;add.s64 _d80,_d75,_d79;and.b64 _d82,_d80,4294967295;
-atom.release.gpu.global.cas.b64 _d81,[_d76],_d75,_d82;bra.uni _L37;_L33: mov.b64 _d300,38654705664;_L32: ld.relaxed.gpu.global.u64 _d301,[_d76];_L38: .pragma "nounroll";
-setp.gt.u64 _p81,_d301,4294967295;@_p81 bra _L37;or.b64 _d84,_d301,_d300;atom.release.gpu.global.cas.b64 _d16,[_d76],_d301,_d84;setp.eq.b64 _p82,_d16,_d301;mov.b64 _d301,_d16;@_p82 bra _L37;
-bra.uni _L38;_L37: @_p71 bra _L36;mov.b32 _r120,0;st.relaxed.gpu.global.u32 [_d85],_r120;_L36: ld.b64 _d86,[_d13+264];setp.eq.b64 _p83,_d86,0;@_p83 bra _L39;ld.acquire.sys.global.u32 _r121,[_d86];
-setp.ne.b32 _p84,_r121,0;@_p84 bra _L40;bra.uni _L39;_L40: ld.relaxed.gpu.global.u64 _d302,[_d76];_L41: .pragma "nounroll";setp.gt.u64 _p85,_d302,4294967295;@_p85 bra _L39;
-or.b64 _d87,_d302,34359738368;atom.release.gpu.global.cas.b64 _d17,[_d76],_d302,_d87;setp.eq.b64 _p86,_d17,_d302;mov.b64 _d302,_d17;@_p86 bra _L39;bra.uni _L41;_L39:
-ld.acquire.gpu.global.u64 _d88,[_d76];{ .reg .b32 tmp; mov.b64 {tmp,_r122},_d88; }setp.gt.u64 _p87,_d88,111669149695;selp.b32 _r21,24,_r122,_p87;setp.eq.b32 _p88,_r21,0;@_p88 bra _L42;mov.b32 _r313,7;
-setp.eq.b32 _p89,_r21,6;@_p89 bra _L43;setp.eq.b32 _p90,_r21,10;@_p90 bra _L43;mov.b32 _r313,_r21;bra.uni _L43;_L42: mov.b32 _r313,26;_L43: setp.eq.b32 _p91,_r313,8;@_p91 bra _L26;
-setp.eq.b32 _p92,_r313,26;@_p92 bra _L26;add.s32 _r22,_r312,1;setp.ne.b32 _p93,_r312,_r6;mov.b32 _r312,_r22;@_p93 bra _L27;_L26: ld.acquire.sys.global.u64 _d333,[_d297];mov.b32 _r123,1;
-shl.b32 _r124,_r123,_r1;setp.gt.u32 _p94,_r1,1;setp.lt.u32 _p95,_r1,2;and.b32 _r125,_r124,36;setp.ne.b32 _p96,_r125,0;and.b32 _r126,_r124,50;setp.ne.b32 _p97,_r126,0;setp.eq.b64 _p98,_d333,_d281;
-and.pred _p99,_p95,_p98;setp.gt.u64 _p100,_d333,_d281;and.pred _p101,_p100,_p94;and.pred _p102,_p96,_p101;or.pred _p103,_p99,_p102;setp.ge.u64 _p104,_d333,_d281;or.pred _p105,_p95,_p96;
-not.pred _p106,_p105;and.pred _p107,_p104,_p106;or.pred _p108,_p107,_p103;xor.pred _p109,_p97,_p108;selp.b32 _r23,0,_r313,_p109;setp.eq.b32 _p110,_r23,26;@_p110 bra _L44;bra.uni _L45;_L44:
-mov.b64 _d299,6;mov.pred _p111,-1;not.pred _p112,_p237;mov.pred _p237,_p111;@_p112 bra _L46;bra.uni _L47;_L46: mov.u64 _d89,%%globaltimer;sub.s64 _d18,_d89,_d66;setp.ge.u64 _p237,_d18,_d334;
-min.u64 _d90,_d334,3000;setp.gt.u64 _p113,_d90,_d18;@_p113 bra _L48;shr.u64 _d91,_d89,17;cvt.u32.u64 _r127,_d91;or.b32 _r131,_r127,1;add.s64 _d92,_d5,32;ld.relaxed.gpu.global.u32 _r130,[_d92];
-sub.s32 _r128,_r130,_r131;setp.lt.u32 _p114,_r128,3;@_p114 bra _L49;setp.ne.b32 _p115,_r130,0;@_p115 bra _L50;bra.uni _L51;_L50: atom.relaxed.gpu.global.cas.b32 _r129,[_d92],_r130,_r131;
-setp.eq.b32 _p116,_r129,_r130;@_p116 bra _L51;bra.uni _L49;_L51: ld.b64 _d19,[_d5+24];setp.eq.b64 _p117,_d19,0;mov.pred _p238,0;@_p117 bra _L52;ld.relaxed.sys.global.u32 _r132,[_d19];
-setp.ne.b32 _p238,_r132,0;_L52: setp.eq.b32 _p118,_r130,0;xor.pred _p119,_p118,_p238;not.pred _p120,_p119;@_p120 bra _L53;selp.b32 _r133,0,_r131,_p238;st.relaxed.gpu.global.u32 [_d92],_r133;_L53:
-mov.b64 _d299,10;@_p238 bra _L47;_L49: setp.eq.b64 _p121,_d303,0;@_p121 bra _L54;_L55: setp.eq.b64 _p125,_d303,0;mov.b64 _d309,0;mov.b64 _d299,-1;@_p125 bra _L56;add.s64 _d159,_d303,8;
-ld.relaxed.gpu.global.u64 _d96,[_d159];ld.b64 _d107,[_d303+24];add.s64 _d99,_d107,128;ld.relaxed.sys.global.v2.u64 {_d97,_d98},[_d99];add.s64 _d102,_d107,160;
-ld.relaxed.sys.global.v2.u64 {_d100,_d101},[_d102];add.s64 _d105,_d107,192;ld.relaxed.sys.global.v2.u64 {_d103,_d104},[_d105];add.s64 _d109,_d303,16;ld.relaxed.gpu.global.u64 _d304,[_d109];
-ld.b64 _d106,[_d303+24];ld.acquire.sys.global.u64 _d110,[_d106];and.b64 _d108,_d96,281474976710656;setp.ne.b64 _p126,_d108,0;@_p126 bra _L57;setp.eq.b64 _p127,_d110,_d96;mov.pred _p239,0;
-mov.b64 _d308,0;@_p127 bra _L58;st.relaxed.gpu.global.u64 [_d109],_d110;mov.b64 _d304,_d110;_L57: cvt.u32.u64 _r138,_d304;cvt.u32.u64 _r139,_d96;sub.s32 _r140,_r138,_r139;and.b32 _r141,_r140,65535;
-shl.b32 _r142,_r5,9;min.u32 _r143,_r142,_r141;shr.u32 _r144,_r138,16;shr.u64 _d111,_d96,16;cvt.u32.u64 _r145,_d111;sub.s32 _r146,_r144,_r145;and.b32 _r147,_r146,65535;shl.b32 _r148,_r5,3;
-min.u32 _r149,_r148,_r147;setp.ge.u32 _p128,_r142,_r141;setp.ge.u32 _p129,_r148,_r147;{ .reg .b32 tmp; mov.b64 {tmp,_r150},_d304; }{ .reg .b32 tmp; mov.b64 {tmp,_r151},_d96; }
-sub.s32 _r152,_r150,_r151;and.b32 _r153,_r152,65535;min.u32 _r154,_r153,512;cvt.u64.u32 _d112,_r154;shl.b64 _d113,_d112,32;selp.b64 _d114,_d113,0,_p129;selp.b64 _d115,_d114,0,_p128;
-cvt.u64.u32 _d116,_r143;add.s64 _d117,_d96,_d116;and.b64 _d118,_d117,65535;cvt.u64.u32 _d119,_r149;add.s64 _d120,_d111,_d119;shl.b64 _d121,_d120,16;and.b64 _d122,_d121,4294901760;
-or.b64 _d123,_d122,_d118;add.s64 _d124,_d115,_d96;and.b64 _d125,_d124,281470681743360;or.b64 _d126,_d123,_d125;setp.eq.b64 _p130,_d126,_d304;or.b64 _d127,_d126,281474976710656;
-selp.b64 _d308,_d126,_d127,_p130;mov.pred _p239,-1;_L58: mov.b64 _d309,0;not.pred _p131,_p239;@_p131 bra _L59;xor.b64 _d128,_d97,_d98;xor.b64 _d129,_d100,_d97;or.b64 _d130,_d129,_d128;
-xor.b64 _d131,_d101,_d97;or.b64 _d132,_d130,_d131;xor.b64 _d133,_d103,_d97;or.b64 _d134,_d132,_d133;xor.b64 _d135,_d104,_d97;or.b64 _d136,_d134,_d135;setp.lt.s64 _p132,_d136,0;
-and.b64 _d137,_d97,144396663052566527;or.b64 _d138,_d96,144115188075855872;setp.ne.b64 _p133,_d137,_d138;mov.b64 _d309,2;or.pred _p134,_p133,_p132;@_p134 bra _L59;
-and.b64 _d306,_d100,9223372036854775807;and.b64 _d139,_d101,9223372036854775807;shl.b64 _d140,_d97,8;and.b64 _d141,_d140,-9223372036854775808;or.b64 _d307,_d139,_d141;shr.u64 _d20,_d97,48;
-cvt.u32.u64 _r156,_d20;and.b32 _r155,_r156,15;setp.eq.b32 _p135,_r155,4;@_p135 bra _L60;setp.ne.b32 _p136,_r155,8;@_p136 bra _L61;and.b64 _d143,_d100,7;setp.ne.b64 _p138,_d143,0;@_p138 bra _L61;
-st.global.u64 [_d306],_d307;bra.uni _L62;_L54: ld.b64 _d93,[_d5+16];setp.eq.b64 _p122,_d93,0;mov.b64 _d303,0;@_p122 bra _L55;ld.relaxed.gpu.global.u32 _r136,[_d93];and.b32 _r134,_r136,1;
-setp.ne.b32 _p123,_r134,0;@_p123 bra _L55;or.b32 _r137,_r136,1;atom.acquire.gpu.global.cas.b32 _r135,[_d93],_r136,_r137;setp.ne.b32 _p124,_r135,_r136;@_p124 bra _L55;ld.b64 _d95,[_d93+24];
-add.s64 _d94,_d95,384;st.relaxed.sys.global.u32 [_d94],_r137;mov.b64 _d303,_d93;bra.uni _L55;_L60: and.b64 _d142,_d100,3;setp.eq.b64 _p137,_d142,0;@_p137 bra _L63;_L61: and.b64 _d305,_d20,15;
-setp.eq.b64 _p139,_d305,0;@_p139 bra _L62;_L64: .pragma "nounroll";cvt.u32.u64 _r158,_d307;st.global.u8 [_d306],_r158;add.s64 _d306,_d306,1;shr.u64 _d307,_d307,8;add.s64 _d305,_d305,-1;
-setp.ne.b64 _p140,_d305,0;@_p140 bra _L64;bra.uni _L62;_L63: cvt.u32.u64 _r157,_d101;st.global.u32 [_d306],_r157;_L62: and.b64 _d149,_d97,18014398509481984;setp.ne.b64 _p143,_d149,0;@_p143 bra _L65;
-fence.acq_rel.gpu;bra.uni _L66;_L65: fence.acq_rel.sys;_L66: and.b64 _d144,_d104,9223372036854775807;shl.b64 _d145,_d97,7;and.b64 _d146,_d145,-9223372036854775808;or.b64 _d21,_d144,_d146;
-shr.u64 _d147,_d97,52;and.b64 _d148,_d147,3;setp.eq.b64 _p141,_d148,1;selp.b16 _s11,1,2,_p141;setp.eq.b64 _p142,_d148,0;selp.b16 _s2,0,_s11,_p142;and.b64 _d22,_d103,9223372036854775806;
-and.b64 _d150,_d103,1;setp.ne.b64 _p144,_d150,0;@_p144 bra _L67;setp.eq.b16 _p147,_s2,0;@_p147 bra _L68;setp.eq.b16 _p148,_s2,1;@_p148 bra _L69;bra.uni _L70;_L69:
-atom.relaxed.sys.global.add.u64 _d156,[_d22],_d21;bra.uni _L71;_L67: setp.eq.b16 _p145,_s2,2;@_p145 bra _L72;setp.eq.b16 _p146,_s2,1;@_p146 bra _L73;bra.uni _L74;_L73:
-atom.relaxed.gpu.global.add.u64 _d153,[_d22],_d21;bra.uni _L71;_L68: st.relaxed.sys.global.u64 [_d22],_d21;bra.uni _L71;_L72: mov.b64 _d152,0;atom.relaxed.gpu.global.cas.b64 _d151,[_d22],_d152,_d21;
-bra.uni _L71;_L70: mov.b64 _d155,0;atom.relaxed.sys.global.cas.b64 _d154,[_d22],_d155,_d21;bra.uni _L71;_L74: st.relaxed.sys.global.u64 [_d22],_d21;_L71: and.b64 _d163,_d98,9223372036854775807;
-mov.u64 _d157,%%globaltimer;shr.u64 _d160,_d157,18;cvt.u32.u64 _r159,_d160;add.s64 _d158,_d303,40;st.relaxed.gpu.global.u32 [_d158],_r159;st.relaxed.gpu.global.u64 [_d159],_d163;
-and.b64 _d161,_d98,281474976710656;setp.ne.b64 _p149,_d161,0;mov.b64 _d309,1;mov.b64 _d308,0;@_p149 bra _L59;fence.acq_rel.sys;ld.b64 _d164,[_d303+24];add.s64 _d162,_d164,256;
-st.relaxed.sys.global.u64 [_d162],_d163;mov.b64 _d308,0;_L59: or.b64 _d299,_d308,4611686018427387904;_L56: setp.eq.b64 _p150,_d309,0;@_p150 bra _L48;bra.uni _L25;_L48: setp.gt.u64 _p152,_d18,32000;
-@_p152 bra _L75;bra.uni _L24;_L75: shr.u64 _d165,_d18,7;min.u64 _d166,_d165,4000;cvt.u32.u64 _r160,_d166;nanosleep.u32 _r160;bra.uni _L24;_L45: cvt.u64.u32 _d299,_r23;_L47: setp.eq.b64 _p153,_d303,0;
-@_p153 bra _L23;mov.u64 _d167,%%globaltimer;shr.u64 _d170,_d167,18;cvt.u32.u64 _r161,_d170;add.s64 _d168,_d303,44;st.relaxed.gpu.global.u32 [_d168],_r161;ld.relaxed.gpu.global.u32 _r162,[_d303];
-add.s32 _r163,_r162,1;ld.b64 _d171,[_d303+24];add.s64 _d169,_d171,384;st.relaxed.sys.global.u32 [_d169],_r163;st.release.gpu.global.u32 [_d303],_r163;_L23: setp.ne.b64 _p154,_d299,0;
-selp.b32 _r165,1,0,_p154;{ .reg .pred vote,part; setp.ne.u32 vote,_r165,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r164,_r309,_r308,vote; @!part barrier.red.popc.u32 _r164,0,vote; }
-setp.eq.b32 _p155,_r164,0;mov.b32 _r345,0;@_p155 bra _L76;@_p235 bra _L77;st.shared.u64 [_r307],_d299;_L77: selp.b32 _r167,1,0,_p37;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r167,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r166,_r309,_r308,vote; @!part barrier.red.popc.u32 _r166,0,vote; }ld.shared.u64 _d172,[_r307];
-mov.b32 _r169,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r168,_r309,_r308,vote; @!part barrier.red.popc.u32 _r168,0,vote; }
-setp.gt.u64 _p156,_d172,4611686018427387903;cvt.u32.u64 _r302,_d172;@_p156 bra _L78;bra.uni _L79;_L78: and.b64 _d173,_d172,4611686018427387904;setp.eq.b64 _p157,_d173,0;mov.b64 _d310,0;
-@_p157 bra _L80;ld.b64 _d310,[_d5+16];_L80: add.s64 _d175,_d310,8;ld.relaxed.gpu.global.u64 _d174,[_d175];shr.u32 _r170,_r5,5;max.u32 _r24,_r170,1;shr.u32 _r314,_r306,5;shr.u32 _r171,_r302,16;
-shr.u64 _d176,_d174,16;cvt.u32.u64 _r26,_d176;sub.s32 _r172,_r171,_r26;and.b32 _r27,_r172,65535;min.u32 _r173,_r24,_r27;setp.le.u32 _p158,_r173,_r314;@_p158 bra _L81;and.b32 _r25,_r306,31;
-bra.uni _L82;_L83: add.s32 _r314,_r314,_r24;setp.lt.u32 _p184,_r314,_r27;@_p184 bra _L82;bra.uni _L81;_L82: .pragma "nounroll";ld.b32 _r182,[_d310+4];and.b32 _r183,_r26,65535;
-add.s32 _r184,_r314,_r183;add.s32 _r185,_r182,2147483647;and.b32 _r186,_r185,_r184;add.s32 _r187,_r186,_r182;ld.b64 _d179,[_d310+32];mul.wide.u32 _d180,_r187,32;add.s64 _d177,_d179,_d180;
-ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d177];add.s64 _d178,_d177,16;ld.global.v4.u32 {_r178,_r179,_r180,_r181},[_d178];cvt.u64.u32 _d181,_r175;shl.b64 _d24,_d181,32;cvt.u64.u32 _d25,_r174;
-or.b64 _d26,_d24,_d25;cvt.u64.u32 _d182,_r177;shl.b64 _d27,_d182,32;cvt.u64.u32 _d28,_r176;or.b64 _d29,_d27,_d28;neg.s32 _r188,_r174;and.b32 _r189,_r188,15;min.u32 _r29,_r178,_r189;
-sub.s32 _r30,_r178,_r29;and.b32 _r31,_r30,-16;or.b32 _r190,_r174,_r176;or.b32 _r32,_r190,_r178;and.b32 _r191,_r32,7;setp.eq.b32 _p159,_r191,0;@_p159 bra _L84;and.b32 _r192,_r32,3;
-setp.eq.b32 _p160,_r192,0;@_p160 bra _L85;sub.s32 _r33,_r178,_r31;setp.ge.u32 _p161,_r25,_r33;mov.b32 _r316,_r25;@_p161 bra _L86;_L87: .pragma "nounroll";setp.lt.u32 _p162,_r316,_r29;
-selp.b32 _r194,0,_r31,_p162;add.s32 _r195,_r194,_r316;cvt.u64.u32 _d185,_r195;add.s64 _d184,_d26,_d185;add.s64 _d183,_d29,_d185;ld.global.u8 _r193,[_d183];st.global.u8 [_d184],_r193;
-add.s32 _r316,_r316,_r7;setp.lt.u32 _p163,_r316,_r33;@_p163 bra _L87;bra.uni _L86;_L84: shl.b32 _r200,_r25,3;sub.s32 _r34,_r178,_r31;setp.ge.u32 _p167,_r200,_r34;@_p167 bra _L86;mov.b32 _r315,_r10;
-_L88: .pragma "nounroll";setp.lt.u32 _p168,_r315,_r29;selp.b32 _r201,0,_r31,_p168;add.s32 _r202,_r201,_r315;cvt.u64.u32 _d192,_r202;add.s64 _d191,_d26,_d192;add.s64 _d190,_d29,_d192;
-ld.global.u64 _d189,[_d190];st.global.u64 [_d191],_d189;add.s32 _r315,_r315,_r11;setp.lt.u32 _p169,_r315,_r34;@_p169 bra _L88;bra.uni _L86;_L85: shl.b32 _r196,_r25,2;sub.s32 _r35,_r178,_r31;
-setp.ge.u32 _p164,_r196,_r35;@_p164 bra _L86;mov.b32 _r317,_r8;_L89: .pragma "nounroll";setp.lt.u32 _p165,_r317,_r29;selp.b32 _r198,0,_r31,_p165;add.s32 _r199,_r198,_r317;cvt.u64.u32 _d188,_r199;
-add.s64 _d187,_d26,_d188;add.s64 _d186,_d29,_d188;ld.global.u32 _r197,[_d186];st.global.u32 [_d187],_r197;add.s32 _r317,_r317,_r9;setp.lt.u32 _p166,_r317,_r35;@_p166 bra _L89;_L86:
-shl.b32 _r203,_r25,4;sub.s32 _r36,_r30,_r203;setp.lt.s32 _p170,_r36,16;@_p170 bra _L83;and.b32 _r318,_r36,2147483632;add.s32 _r204,_r12,_r29;cvt.u64.u32 _d30,_r204;add.s64 _d324,_d24,_d25;
-add.s64 _d323,_d324,_d7;add.s64 _d322,_d324,_d8;add.s64 _d321,_d324,_d9;add.s64 _d320,_d324,_d10;add.s64 _d319,_d324,_d11;add.s64 _d318,_d324,_d12;add.s64 _d317,_d27,_d28;add.s64 _d316,_d317,_d7;
-add.s64 _d315,_d317,_d8;add.s64 _d314,_d317,_d9;add.s64 _d313,_d317,_d10;add.s64 _d312,_d317,_d11;add.s64 _d311,_d317,_d12;bra.uni _L90;_L91: add.s64 _d324,_d324,_d6;add.s64 _d323,_d323,_d6;
-add.s64 _d322,_d322,_d6;add.s64 _d321,_d321,_d6;add.s64 _d320,_d320,_d6;add.s64 _d319,_d319,_d6;add.s64 _d318,_d318,_d6;add.s64 _d317,_d317,_d6;add.s64 _d316,_d316,_d6;add.s64 _d315,_d315,_d6;
-add.s64 _d314,_d314,_d6;add.s64 _d313,_d313,_d6;add.s64 _d312,_d312,_d6;add.s64 _d311,_d311,_d6;sub.s32 _r318,_r318,_r14;setp.gt.s32 _p183,_r318,0;@_p183 bra _L90;bra.uni _L83;_L90: .pragma "nounroll";
-add.s64 _d193,_d30,_d317;ld.global.v4.u32 {_r205,_r206,_r207,_r208},[_d193];setp.gt.s32 _p171,_r318,_r107;mov.b32 _r323,0;mov.b32 _r319,_r323;mov.b32 _r320,_r323;mov.b32 _r321,_r323;
-mov.b32 _r322,_r323;@_p171 bra _L92;bra.uni _L93;_L92: add.s64 _d194,_d30,_d311;ld.global.v4.u32 {_r322,_r321,_r320,_r319},[_d194];_L93: setp.le.s32 _p172,_r318,_r106;mov.b32 _r324,_r323;
-mov.b32 _r325,_r323;mov.b32 _r326,_r323;@_p172 bra _L94;add.s64 _d195,_d30,_d312;ld.global.v4.u32 {_r326,_r325,_r324,_r323},[_d195];_L94: mul.lo.s32 _r209,_r7,48;setp.le.s32 _p173,_r318,_r209;
-mov.b32 _r331,0;mov.b32 _r327,_r331;mov.b32 _r328,_r331;mov.b32 _r329,_r331;mov.b32 _r330,_r331;@_p173 bra _L95;add.s64 _d196,_d30,_d313;ld.global.v4.u32 {_r330,_r329,_r328,_r327},[_d196];_L95:
-setp.le.s32 _p174,_r318,_r105;mov.b32 _r332,_r331;mov.b32 _r333,_r331;mov.b32 _r334,_r331;@_p174 bra _L96;add.s64 _d197,_d30,_d314;ld.global.v4.u32 {_r334,_r333,_r332,_r331},[_d197];_L96:
-mul.lo.s32 _r210,_r7,80;setp.le.s32 _p175,_r318,_r210;mov.b32 _r339,0;mov.b32 _r335,_r339;mov.b32 _r336,_r339;mov.b32 _r337,_r339;mov.b32 _r338,_r339;@_p175 bra _L97;add.s64 _d198,_d30,_d315;
-ld.global.v4.u32 {_r338,_r337,_r336,_r335},[_d198];_L97: mul.lo.s32 _r211,_r7,96;setp.le.s32 _p176,_r318,_r211;mov.b32 _r340,_r339;mov.b32 _r341,_r339;mov.b32 _r342,_r339;@_p176 bra _L98;
-add.s64 _d199,_d30,_d316;ld.global.v4.u32 {_r342,_r341,_r340,_r339},[_d199];_L98: add.s64 _d31,_d30,_d324;st.global.v4.u32 [_d31],{_r205,_r206,_r207,_r208};add.s32 _r212,_r18,_r318;
-setp.gt.s32 _p177,_r212,0;@_p177 bra _L99;bra.uni _L100;_L99: add.s64 _d200,_d30,_d318;st.global.v4.u32 [_d200],{_r322,_r321,_r320,_r319};_L100: add.s32 _r213,_r17,_r318;setp.lt.s32 _p178,_r213,1;
-@_p178 bra _L101;add.s64 _d201,_d30,_d319;st.global.v4.u32 [_d201],{_r326,_r325,_r324,_r323};_L101: add.s32 _r214,_r16,_r318;setp.lt.s32 _p179,_r214,1;@_p179 bra _L102;add.s64 _d202,_d30,_d320;
-st.global.v4.u32 [_d202],{_r330,_r329,_r328,_r327};_L102: add.s32 _r215,_r15,_r318;setp.lt.s32 _p180,_r215,1;@_p180 bra _L103;add.s64 _d203,_d30,_d321;
-st.global.v4.u32 [_d203],{_r334,_r333,_r332,_r331};_L103: add.s32 _r37,_r13,_r318;setp.lt.s32 _p181,_r37,1;@_p181 bra _L104;add.s64 _d204,_d30,_d322;st.global.v4.u32 [_d204],{_r338,_r337,_r336,_r335};
-_L104: setp.le.s32 _p182,_r37,_r107;@_p182 bra _L91;add.s64 _d205,_d30,_d323;st.global.v4.u32 [_d205],{_r342,_r341,_r340,_r339};bra.uni _L91;_L81: and.b64 _d23,_d172,4611686018427387903;
-setp.lt.u32 _p185,_r5,32;selp.b32 _r28,1,32,_p185;mov.b64 _d206,0;mov.b64 _d327,_d206;mov.b64 _d328,_d206;mov.b64 _d329,_d206;mov.b64 _d330,_d206;mov.b32 _r343,_r306;bra.uni _L105;_L106:
-st.global.u64 [_d33],_d32;_L107: add.s32 _r343,_r343,_r5;setp.lt.u32 _p197,_r343,_r39;@_p197 bra _L105;bra.uni _L108;_L105: .pragma "nounroll";cvt.u32.u64 _r38,_d174;sub.s32 _r216,_r302,_r38;
-and.b32 _r39,_r216,65535;setp.ge.u32 _p186,_r343,_r39;mov.b32 _r344,0;mov.b64 _d32,_d206;mov.b64 _d33,_d206;@_p186 bra _L109;and.b32 _r224,_r38,65535;add.s32 _r225,_r343,_r224;ld.b32 _r226,[_d310+4];
-add.s32 _r227,_r226,-1;and.b32 _r228,_r227,_r225;ld.b64 _d209,[_d310+32];mul.wide.u32 _d210,_r228,32;add.s64 _d207,_d209,_d210;ld.global.v4.u32 {_r217,_r218,_r219,_r220},[_d207];
-add.s64 _d208,_d207,16;ld.global.v4.u32 {_r344,_r221,_r222,_r223},[_d208];cvt.u64.u32 _d211,_r218;shl.b64 _d212,_d211,32;cvt.u64.u32 _d213,_r217;or.b64 _d33,_d212,_d213;cvt.u64.u32 _d214,_r220;
-shl.b64 _d215,_d214,32;cvt.u64.u32 _d216,_r219;or.b64 _d32,_d215,_d216;_L109: setp.ne.b32 _p187,_r343,_r306;setp.ge.u32 _p188,_r306,_r28;or.pred _p189,_p187,_p188;@_p189 bra _L110;
-{ .reg .b32 tmp; mov.b64 {tmp,_r229},_d172; }{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d174; }sub.s32 _r230,_r229,_r40;and.b32 _r231,_r230,65535;setp.ge.u32 _p190,_r306,_r231;@_p190 bra _L110;
-ld.b32 _r240,[_d310+4];shl.b32 _r241,_r240,1;and.b32 _r242,_r40,65535;add.s32 _r243,_r242,_r306;add.s32 _r244,_r240,-1;and.b32 _r245,_r244,_r243;add.s32 _r246,_r245,_r241;ld.b64 _d219,[_d310+32];
-mul.wide.u32 _d220,_r246,32;add.s64 _d217,_d219,_d220;ld.global.v4.u32 {_r232,_r233,_r234,_r235},[_d217];add.s64 _d218,_d217,16;ld.global.v4.u32 {_r236,_r237,_r238,_r239},[_d218];
-cvt.u64.u32 _d221,_r233;shl.b64 _d222,_d221,32;cvt.u64.u32 _d223,_r232;or.b64 _d327,_d222,_d223;cvt.u64.u32 _d224,_r235;shl.b64 _d225,_d224,32;cvt.u64.u32 _d226,_r234;or.b64 _d328,_d225,_d226;
-cvt.u64.u32 _d227,_r237;shl.b64 _d228,_d227,32;cvt.u64.u32 _d229,_r236;or.b64 _d329,_d228,_d229;cvt.u64.u32 _d230,_r239;shl.b64 _d231,_d230,32;cvt.u64.u32 _d232,_r238;or.b64 _d330,_d231,_d232;_L110:
-setp.eq.b32 _p191,_r344,4;@_p191 bra _L111;setp.ne.b32 _p192,_r344,8;@_p192 bra _L112;and.b64 _d234,_d33,7;setp.ne.b64 _p194,_d234,0;@_p194 bra _L112;bra.uni _L106;_L111: and.b64 _d233,_d33,3;
-setp.eq.b64 _p193,_d233,0;@_p193 bra _L113;_L112: setp.eq.b32 _p195,_r344,0;@_p195 bra _L107;cvt.u64.u32 _d325,_r344;_L114: .pragma "nounroll";cvt.u32.u64 _r248,_d32;st.global.u8 [_d33],_r248;
-add.s64 _d33,_d33,1;shr.u64 _d32,_d32,8;add.s64 _d325,_d325,-1;setp.ne.b64 _p196,_d325,0;@_p196 bra _L114;bra.uni _L107;_L113: cvt.u32.u64 _r247,_d32;st.global.u32 [_d33],_r247;bra.uni _L107;_L108:
-{ .reg .b32 tmp; mov.b64 {tmp,_r249},_d172; }{ .reg .b32 tmp; mov.b64 {tmp,_r250},_d174; }sub.s32 _r251,_r249,_r250;and.b32 _r41,_r251,65535;setp.eq.b32 _p198,_r41,0;@_p198 bra _L115;mov.b32 _r253,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r253,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r252,_r309,_r308,vote; @!part barrier.red.popc.u32 _r252,0,vote; }@_p235 bra _L116;
-and.b64 _d236,_d330,4;setp.eq.b64 _p201,_d236,0;@_p201 bra _L117;bra.uni _L118;_L117: fence.acq_rel.gpu;bra.uni _L119;_L118: fence.acq_rel.sys;_L119: and.b64 _d235,_d330,3;setp.eq.b64 _p199,_d235,1;
-selp.b16 _s12,1,2,_p199;setp.eq.b64 _p200,_d235,0;selp.b16 _s3,0,_s12,_p200;and.b64 _d35,_d327,-2;and.b64 _d237,_d327,1;setp.ne.b64 _p202,_d237,0;not.pred _p203,_p202;setp.eq.b16 _p236,_s3,0;
-@_p203 bra _L120;bra.uni _L121;_L120: @_p236 bra _L122;setp.eq.b16 _p205,_s3,1;@_p205 bra _L123;bra.uni _L124;_L123: atom.relaxed.sys.global.add.u64 _d326,[_d35],_d328;bra.uni _L125;_L121:
-@_p236 bra _L126;setp.eq.b16 _p204,_s3,1;@_p204 bra _L127;bra.uni _L128;_L127: atom.relaxed.gpu.global.add.u64 _d326,[_d35],_d328;bra.uni _L125;_L122: st.relaxed.sys.global.u64 [_d35],_d328;
-mov.b64 _d326,0;bra.uni _L125;_L126: st.relaxed.sys.global.u64 [_d35],_d328;mov.b64 _d326,0;bra.uni _L125;_L124: atom.relaxed.sys.global.cas.b64 _d326,[_d35],_d329,_d328;bra.uni _L125;_L128:
-atom.relaxed.gpu.global.cas.b64 _d326,[_d35],_d329,_d328;_L125: and.b64 _d238,_d330,-8;setp.eq.b64 _p206,_d238,0;@_p206 bra _L116;st.relaxed.sys.global.u64 [_d238],_d326;_L116:
-setp.eq.b32 _p207,_r41,1;@_p207 bra _L115;bra.uni _L129;_L115: mov.b32 _r274,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r274,0; setp.ne.u32 part,_r308,0;
-@part barrier.red.popc.u32 _r273,_r309,_r308,vote; @!part barrier.red.popc.u32 _r273,0,vote; }@_p37 bra _L130;bra.uni _L21;_L130: mov.u64 _d259,%%globaltimer;shr.u64 _d261,_d259,18;
-cvt.u32.u64 _r275,_d261;add.s64 _d260,_d310,40;st.relaxed.gpu.global.u32 [_d260],_r275;st.relaxed.gpu.global.u64 [_d175],_d23;and.b64 _d262,_d172,281474976710656;setp.ne.b64 _p223,_d262,0;
-@_p223 bra _L22;fence.acq_rel.sys;ld.b64 _d264,[_d310+24];add.s64 _d263,_d264,256;st.relaxed.sys.global.u64 [_d263],_d23;bra.uni _L22;_L129: shr.u64 _d34,_d174,32;add.s32 _r42,_r28,-1;
-cvt.u32.u64 _r254,_d34;and.b32 _r255,_r254,65535;add.s32 _r43,_r306,_r255;mov.b32 _r44,1;bra.uni _L131;_L132: add.s32 _r44,_r44,1;setp.eq.b32 _p222,_r41,_r44;@_p222 bra _L115;_L131: .pragma "nounroll";
-setp.lt.u32 _p208,_r306,_r28;and.b32 _r45,_r44,_r42;setp.eq.b32 _p209,_r45,0;and.pred _p210,_p209,_p208;@_p210 bra _L133;bra.uni _L134;_L133: add.s32 _r256,_r306,_r44;setp.ge.u32 _p211,_r256,_r41;
-@_p211 bra _L134;ld.b32 _r265,[_d310+4];shl.b32 _r266,_r265,1;add.s32 _r267,_r43,_r44;add.s32 _r268,_r265,-1;and.b32 _r269,_r268,_r267;add.s32 _r270,_r269,_r266;ld.b64 _d241,[_d310+32];
-mul.wide.u32 _d242,_r270,32;add.s64 _d239,_d241,_d242;ld.global.v4.u32 {_r257,_r258,_r259,_r260},[_d239];add.s64 _d240,_d239,16;ld.global.v4.u32 {_r261,_r262,_r263,_r264},[_d240];
-cvt.u64.u32 _d243,_r258;shl.b64 _d244,_d243,32;cvt.u64.u32 _d245,_r257;or.b64 _d327,_d244,_d245;cvt.u64.u32 _d246,_r260;shl.b64 _d247,_d246,32;cvt.u64.u32 _d248,_r259;or.b64 _d328,_d247,_d248;
-cvt.u64.u32 _d249,_r262;shl.b64 _d250,_d249,32;cvt.u64.u32 _d251,_r261;or.b64 _d329,_d250,_d251;cvt.u64.u32 _d252,_r264;shl.b64 _d253,_d252,32;cvt.u64.u32 _d254,_r263;or.b64 _d330,_d253,_d254;_L134:
-mov.b32 _r272,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r272,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r271,_r309,_r308,vote; @!part barrier.red.popc.u32 _r271,0,vote; }
-setp.eq.b32 _p212,_r306,_r45;@_p212 bra _L135;bra.uni _L132;_L135: and.b64 _d256,_d330,4;setp.ne.b64 _p215,_d256,0;@_p215 bra _L136;fence.acq_rel.gpu;bra.uni _L137;_L136: fence.acq_rel.sys;_L137:
-and.b64 _d255,_d330,3;setp.eq.b64 _p213,_d255,1;selp.b16 _s13,1,2,_p213;setp.eq.b64 _p214,_d255,0;selp.b16 _s4,0,_s13,_p214;and.b64 _d36,_d327,-2;and.b64 _d257,_d327,1;setp.ne.b64 _p216,_d257,0;
-@_p216 bra _L138;setp.eq.b16 _p219,_s4,2;@_p219 bra _L139;setp.eq.b16 _p220,_s4,1;@_p220 bra _L140;bra.uni _L141;_L140: atom.relaxed.sys.global.add.u64 _d331,[_d36],_d328;bra.uni _L142;_L138:
-setp.eq.b16 _p217,_s4,2;@_p217 bra _L143;setp.eq.b16 _p218,_s4,1;@_p218 bra _L144;bra.uni _L145;_L144: atom.relaxed.gpu.global.add.u64 _d331,[_d36],_d328;bra.uni _L142;_L139:
-atom.relaxed.sys.global.cas.b64 _d331,[_d36],_d329,_d328;bra.uni _L142;_L143: atom.relaxed.gpu.global.cas.b64 _d331,[_d36],_d329,_d328;bra.uni _L142;_L141: st.relaxed.sys.global.u64 [_d36],_d328;
-mov.b64 _d331,0;bra.uni _L142;_L145: st.relaxed.sys.global.u64 [_d36],_d328;mov.b64 _d331,0;_L142: and.b64 _d258,_d330,-8;setp.eq.b64 _p221,_d258,0;@_p221 bra _L132;
-st.relaxed.sys.global.u64 [_d258],_d331;bra.uni _L132;_L13: cvt.u32.u64 _r347,_d298;mov.b64 _d335,0;bra.uni _L6;_L79: setp.gt.u32 _p224,_r302,25;selp.b32 _r345,24,_r302,_p224;_L76:
-setp.ne.b32 _p225,_r345,0;setp.ne.b64 _p226,_d334,0;and.pred _p227,_p226,_p225;and.pred _p228,_p227,_p37;@_p228 bra _L146;bra.uni _L147;_L146: ld.b64 _d270,[_d5+96];setp.eq.b64 _p229,_d270,0;
-@_p229 bra _L147;add.s64 _d271,_d5,104;mov.b32 _r280,1;atom.relaxed.gpu.global.add.u32 _r279,[_d271],_r280;add.s32 _r48,_r279,1;and.b32 _r49,_r48,15;shl.b32 _r282,_r280,_r49;add.s64 _d288,_d5,108;
-atom.acquire.gpu.global.or.b32 _r281,[_d288],_r282;and.b32 _r283,_r282,_r281;setp.ne.b32 _p230,_r283,0;@_p230 bra _L147;ld.b64 _d289,[_d5+96];mul.wide.u32 _d290,_r49,64;add.s64 _d272,_d289,_d290;
-mov.b64 _d273,0;st.relaxed.sys.global.u64 [_d272],_d273;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d279,[_d297];ld.relaxed.gpu.global.v2.u64 {_d274,_d275},[_d3];
-ld.relaxed.gpu.global.v2.u64 {_d276,_d277},[_d296];shr.u64 _d291,_d277,41;cvt.u32.u64 _r291,_d291;setp.eq.b32 _p231,_r291,_r303;selp.b64 _d284,_d276,0,_p231;add.s64 _d278,_d272,40;
-st.relaxed.sys.global.u64 [_d278],_d279;add.s64 _d280,_d272,32;st.relaxed.sys.global.u64 [_d280],_d281;add.s64 _d282,_d272,24;st.relaxed.sys.global.u64 [_d282],_d297;add.s64 _d283,_d272,16;
-st.relaxed.sys.global.u64 [_d283],_d284;shl.b32 _r292,_r1,8;shl.b32 _r293,_r345,16;or.b32 _r294,_r293,_r292;or.b32 _r295,_r294,1;mov.u32 _r284,%%ctaid.x;mov.u32 _r285,%%ctaid.y;
-mov.u32 _r286,%%ctaid.z;mov.u32 _r287,%%nctaid.y;mad.lo.s32 _r296,_r287,_r286,_r285;mov.u32 _r288,%%nctaid.x;mad.lo.s32 _r297,_r296,_r288,_r284;cvt.u64.u32 _d292,_r297;shl.b64 _d293,_d292,32;
-cvt.u64.u32 _d294,_r295;or.b64 _d286,_d293,_d294;add.s64 _d285,_d272,8;st.relaxed.sys.global.u64 [_d285],_d286;cvt.u64.u32 _d287,_r48;st.release.sys.global.u64 [_d272],_d287;not.b32 _r290,_r282;
-atom.release.gpu.global.and.b32 _r289,[_d288],_r290;_L147: selp.b32 _r347,_r345,26,_p225;_L20: setp.ne.b32 _p232,_r347,26;mov.b64 _d335,0;@_p232 bra _L6;@_p235 bra _L148;st.shared.u64 [_r307],_d333;
-_L148: selp.b32 _r299,1,0,_p37;{ .reg .pred vote,part; setp.ne.u32 vote,_r299,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r298,_r309,_r308,vote; @!part barrier.red.popc.u32 _r298,0,vote; }
-ld.shared.u64 _d335,[_r307];mov.b32 _r301,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r301,0; setp.ne.u32 part,_r308,0;
-@part barrier.red.popc.u32 _r300,_r309,_r308,vote; @!part barrier.red.popc.u32 _r300,0,vote; }mov.pred _p240,0;mov.b32 _r347,0;_L6: @_p240 bra _L149;mov.b64 _d295,%11;setp.eq.b64 _p233,_d295,0;
-mov.b32 _r347,26;@_p233 bra _L149;mov.b64 _out,_d335;mov.b32 _wrote,1;_L149: setp.eq.b32 _p234,_r347,26;selp.b32 _r348,0,_r347,_p234;_L0: mov.b32 _v0,_r348;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
-mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<241>;.reg .b16 _s<16>;.reg .b32 _r<320>;.reg .b64 _d<323>;mov.b32 _r37,%6;setp.gt.u32 _p3,_r37,5;
+mov.b32 _r319,1;@_p3 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.u32 _r38,%13;setp.ne.b32 _p4,_r38,0;mov.u32 _r39,%%ntid.x;mov.u32 _r40,%%ntid.y;mov.u32 _r41,%%tid.z;mov.u32 _r42,%%tid.y;
+mad.lo.s32 _r45,_r41,_r40,_r42;mov.u32 _r43,%%tid.x;mad.lo.s32 _r2,_r45,_r39,_r43;mul.lo.s32 _r46,_r40,_r39;mov.u32 _r44,%%ntid.z;mul.lo.s32 _r3,_r46,_r44;@_p4 bra _L1;bra.uni _L2;_L1:
+and.b32 _r48,_r2,-128;sub.s32 _r49,_r3,_r48;min.u32 _r5,_r49,128;and.b32 _r50,_r5,31;setp.eq.b32 _p5,_r50,0;and.b32 _r51,_r5,224;add.s32 _r52,_r51,32;selp.b32 _r276,_r5,_r52,_p5;shr.u32 _r53,_r2,7;
+sub.s32 _r277,15,_r53;and.b32 _r274,_r2,127;mov.u32 _r47,%12;shl.b32 _r54,_r53,3;add.s32 _r275,_r54,_r47;bra.uni _L3;_L2: mov.b32 _r55,1;mov.b32 _r276,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r55,0; setp.ne.u32 part,_r276,0;@part barrier.red.popc.u32 _r5,_r276,_r276,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p6,_r5,_r3;
+mov.b32 _r274,_r2;@_p6 bra _L4;mov.b32 _r57,-1;{ .reg .pred vote; setp.ne.u32 vote,_r55,0; vote.sync.ballot.b32 _r56,vote,_r57; }mov.u32 _r58,%%lanemask_lt;and.b32 _r59,_r58,_r56;popc.b32 _r274,_r59;
+setp.eq.b32 _p7,_r3,0;@_p7 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r62,0;mov.b32 _r272,_r62;mov.b32 _r273,_r62;_L5: .pragma "nounroll";setp.eq.b32 _p8,_r4,_r273;selp.b32 _r61,1,0,_p8;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r61,0; setp.ne.u32 part,_r62,0;@part barrier.red.popc.u32 _r60,_r62,_r62,vote; @!part barrier.red.popc.u32 _r60,0,vote; }setp.lt.u32 _p9,_r273,_r4;
+selp.b32 _r63,_r60,0,_p9;add.s32 _r274,_r63,_r274;add.s32 _r273,_r273,1;add.s32 _r272,_r272,32;setp.lt.u32 _p10,_r272,_r3;@_p10 bra _L5;_L4: mov.u32 _r275,%12;mov.b32 _r277,_r276;_L3:
+{ .reg .pred part; setp.ne.u32 part,_r276,0; @part barrier.sync _r277,_r276; @!part barrier.sync 0; }shr.u64 _d30,_d4,59;setp.ne.b64 _p11,_d30,7;setp.ne.b64 _p12,_d30,0;selp.b32 _r64,11,1,_p12;
+selp.b32 _r65,_r64,1,_p11;and.b64 _d31,_d4,-72057594037927936;setp.eq.b64 _p13,_d31,4539628424389459968;setp.ne.b64 _p14,_d3,0;and.pred _p15,_p13,_p14;xor.b64 _d32,_d4,_d2;
+and.b64 _d33,_d32,281470681743360;setp.eq.b64 _p16,_d33,0;selp.b32 _r66,26,1,_p16;selp.b32 _r318,_r66,_r65,_p15;and.pred _p17,_p15,_p16;mov.pred _p240,-1;not.pred _p18,_p17;mov.b64 _d322,0;
+@_p18 bra _L6;mov.b64 _d1,%3;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p19,_d34,4395513236313604096;setp.ne.b64 _p20,_d1,0;and.pred _p21,_p19,_p20;@_p21 bra _L7;bra.uni _L8;_L7: mov.b64 _d29,%5;
+ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d1];add.s64 _d40,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d297,_d39},[_d40];add.s64 _d296,_d37,_d29;and.b64 _d41,_d296,7;setp.eq.b64 _p24,_d41,0;
+shr.u64 _d42,_d39,41;cvt.u32.u64 _r69,_d42;cvt.u32.u64 _r70,_d2;setp.eq.b32 _p25,_r69,_r70;setp.ge.u64 _p26,_d38,_d29;sub.s64 _d43,_d38,_d29;setp.gt.u64 _p27,_d43,7;selp.b32 _r71,26,4,_p24;
+selp.b32 _r72,_r71,3,_p27;selp.b32 _r73,_r72,3,_p26;selp.b32 _r278,_r73,2,_p25;setp.ne.b32 _p28,_r278,26;selp.b32 _r68,1,0,_p28;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r276,0;@part barrier.red.popc.u32 _r67,_r277,_r276,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.eq.b32 _p29,_r67,0;
+@_p29 bra _L9;setp.ne.b32 _p30,_r274,0;@_p30 bra _L10;setp.eq.b32 _p31,_r278,26;selp.b32 _r74,2,_r278,_p31;st.shared.u32 [_r275],_r74;_L10: setp.eq.b32 _p32,_r274,0;selp.b32 _r76,1,0,_p32;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r76,0; setp.ne.u32 part,_r276,0;@part barrier.red.popc.u32 _r75,_r277,_r276,vote; @!part barrier.red.popc.u32 _r75,0,vote; }ld.shared.u32 _r77,[_r275];
+{ .reg .pred part; setp.ne.u32 part,_r276,0; @part barrier.sync _r277,_r276; @!part barrier.sync 0; }setp.gt.u32 _p33,_r77,25;selp.b32 _r278,24,_r77,_p33;_L9: setp.eq.b32 _p34,_r278,26;@_p34 bra _L11;
+cvt.u64.u32 _d297,_r278;mov.b64 _d296,0;bra.uni _L11;_L8: shr.u64 _d35,_d2,59;setp.ne.b64 _p22,_d35,7;setp.ne.b64 _p23,_d35,0;selp.b64 _d36,11,1,_p23;selp.b64 _d297,_d36,1,_p22;mov.b64 _d296,0;_L11:
+setp.ne.b64 _p35,_d296,0;@_p35 bra _L12;bra.uni _L13;_L12: mov.b64 _d321,%10;mov.b64 _d280,%7;setp.eq.b32 _p37,_r274,0;mov.b32 _r78,0;mov.b64 _d320,0;mov.b32 _r317,_r78;@_p37 bra _L14;bra.uni _L15;
+_L14: ld.acquire.sys.global.u64 _d320,[_d296];mov.b32 _r79,1;shl.b32 _r80,_r79,_r37;setp.gt.u32 _p1,_r37,1;setp.lt.u32 _p38,_r37,2;and.b32 _r33,_r80,36;setp.ne.b32 _p39,_r33,0;and.b32 _r34,_r80,50;
+setp.ne.b32 _p40,_r34,0;setp.eq.b64 _p41,_d320,_d280;and.pred _p42,_p38,_p41;setp.gt.u64 _p43,_d320,_d280;and.pred _p44,_p43,_p1;and.pred _p45,_p39,_p44;or.pred _p46,_p42,_p45;
+setp.ge.u64 _p47,_d320,_d280;or.pred _p48,_p38,_p39;not.pred _p2,_p48;and.pred _p49,_p47,_p2;or.pred _p50,_p49,_p46;xor.pred _p51,_p40,_p50;mov.b32 _r317,_r79;@_p51 bra _L15;
+mov.u64 _d45,%%globaltimer;ld.b64 _d28,[_d297+16];setp.eq.b64 _p52,_d28,0;mov.b64 _d319,0;@_p52 bra _L16;shr.u64 _d48,_d45,18;cvt.u32.u64 _r83,_d48;add.s64 _d46,_d28,40;
+ld.relaxed.gpu.global.u32 _r81,[_d46];sub.s32 _r84,_r83,_r81;setp.gt.u32 _p53,_r84,255;add.s64 _d47,_d28,44;ld.relaxed.gpu.global.u32 _r82,[_d47];sub.s32 _r85,_r83,_r82;setp.lt.u32 _p54,_r85,4;
+max.u64 _d49,_d321,1;add.s64 _d50,_d49,-1;min.u64 _d51,_d50,30000;selp.b64 _d52,_d51,0,_p54;selp.b64 _d319,_d52,0,_p53;_L16: sub.s64 _d321,_d321,_d319;mov.u64 _d53,%%globaltimer;
+sub.s64 _d54,_d53,_d45;setp.ge.u64 _p55,_d54,_d319;mov.b32 _r317,_r78;@_p55 bra _L15;_L17: .pragma "nounroll";ld.acquire.sys.global.u64 _d320,[_d296];setp.eq.b64 _p56,_d320,_d280;
+and.pred _p57,_p38,_p56;setp.gt.u64 _p58,_d320,_d280;and.pred _p59,_p58,_p1;and.pred _p60,_p39,_p59;or.pred _p61,_p57,_p60;setp.ge.u64 _p62,_d320,_d280;and.pred _p63,_p62,_p2;or.pred _p64,_p63,_p61;
+xor.pred _p65,_p40,_p64;not.pred _p66,_p65;mov.b32 _r317,_r79;@_p66 bra _L18;bra.uni _L15;_L18: mov.u64 _d55,%%globaltimer;sub.s64 _d56,_d55,_d45;setp.ge.u64 _p67,_d56,_d319;mov.b32 _r317,_r78;
+@_p67 bra _L15;bra.uni _L17;_L15: { .reg .pred vote,part; setp.ne.u32 vote,_r317,0; setp.ne.u32 part,_r276,0;
+@part barrier.red.popc.u32 _r86,_r277,_r276,vote; @!part barrier.red.popc.u32 _r86,0,vote; }setp.eq.b32 _p68,_r86,0;mov.b32 _r318,26;setp.ne.b32 _p234,_r274,0;@_p68 bra _L19;bra.uni _L20;_L19:
+setp.eq.b64 _p36,_d296,0;and.b64 _d44,_d297,4294967295;selp.b32 _r1,1,_r37,_p3;selp.b64 _d5,_d44,_d297,_p36;mov.u64 _d57,%%globaltimer;shr.u64 _d58,_d4,48;cvt.u32.u64 _r87,_d58;and.b32 _r6,_r87,255;
+cvt.u16.u32 _s5,_r274;and.b16 _s6,_s5,31;mul.wide.u16 _r7,_s6,16;min.u32 _r8,_r5,32;shl.b32 _r9,_r8,4;neg.s32 _r10,_r7;mov.pred _p237,0;mov.b32 _r279,0;bra.uni _L21;_L22: mov.u64 _d264,%%globaltimer;
+shr.u64 _d267,_d264,18;cvt.u32.u64 _r245,_d267;add.s64 _d265,_d309,44;st.relaxed.gpu.global.u32 [_d265],_r245;ld.relaxed.gpu.global.u32 _r246,[_d309];add.s32 _r247,_r246,1;ld.b64 _d268,[_d309+24];
+add.s64 _d266,_d268,384;st.relaxed.sys.global.u32 [_d266],_r247;st.release.gpu.global.u32 [_d309],_r247;_L21: .pragma "nounroll";mov.b64 _d298,0;add.s64 _d295,_d3,16;cvt.u32.u64 _r271,_d4;
+@_p234 bra _L23;mov.b64 _d302,0;bra.uni _L24;_L25: setp.eq.b64 _p151,_d308,1;@_p151 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";add.s32 _r279,_r279,1;and.b32 _r88,_r279,31;setp.ne.b32 _p69,_r88,0;
+mov.b32 _r281,26;@_p69 bra _L26;ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d3];ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d295];shr.u64 _d63,_d62,41;cvt.u32.u64 _r89,_d63;setp.ne.b32 _p70,_r89,_r271;
+mov.b32 _r281,2;@_p70 bra _L26;mov.b32 _r280,0;_L27: .pragma "nounroll";mul.wide.u32 _d66,_r280,640;add.s64 _d6,_d61,_d66;add.s64 _d65,_d6,384;ld.acquire.gpu.global.u64 _d64,[_d65];
+ld.b32 _r90,[_d6+168];and.b32 _r11,_r90,1;setp.eq.b32 _p71,_r11,0;add.s64 _d74,_d6,536;@_p71 bra _L28;bra.uni _L29;_L28: ld.b64 _d7,[_d6+176];add.s64 _d67,_d7,60;ld.acquire.sys.global.u32 _r94,[_d67];
+prmt.b32 _r12,_r94,0,0x123U;and.b32 _r95,_r12,240;setp.ne.b32 _p74,_r95,208;@_p74 bra _L30;add.s64 _d72,_d7,52;ld.relaxed.sys.global.u32 _r97,[_d72];ld.b64 _d8,[_d6+264];setp.eq.b64 _p76,_d8,0;
+@_p76 bra _L31;ld.acquire.sys.global.u32 _r99,[_d8];setp.ne.b32 _p77,_r99,0;mov.b64 _d299,34359738368;@_p77 bra _L32;_L31: shr.u32 _r98,_r97,24;cvt.u16.u32 _s1,_r98;add.s16 _s10,_s1,-18;
+setp.lt.u16 _p78,_s10,2;@_p78 bra _L33;mov.b64 _d299,34359738368;setp.eq.b16 _p79,_s1,240;@_p79 bra _L32;setp.ne.b16 _p80,_s1,21;@_p80 bra _L34;bra.uni _L32;_L34: mov.b64 _d299,30064771072;
+bra.uni _L32;_L29: ld.relaxed.gpu.global.u32 _r91,[_d74];setp.eq.b32 _p72,_r91,0;@_p72 bra _L35;bra.uni _L36;_L35: mov.b32 _r93,1;atom.relaxed.gpu.global.or.b32 _r92,[_d74],_r93;
+setp.eq.b32 _p73,_r92,0;@_p73 bra _L28;bra.uni _L36;_L30: add.s32 _r96,_r12,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r96; }cvt.u16.u64 _s8,_d64;setp.eq.b16 _p75,_s7,_s8;@_p75 bra _L37;
+sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d68,_s9;add.s64 _d69,_d64,_d68;and.b64 _d71,_d69,4294967295;atom.release.gpu.global.cas.b64 _d70,[_d65],_d64,_d71;bra.uni _L37;_L33: mov.b64 _d299,38654705664;_L32:
+ld.relaxed.gpu.global.u64 _d300,[_d65];_L38: .pragma "nounroll";setp.gt.u64 _p81,_d300,4294967295;@_p81 bra _L37;or.b64 _d73,_d300,_d299;atom.release.gpu.global.cas.b64 _d9,[_d65],_d300,_d73;
+setp.eq.b64 _p82,_d9,_d300;mov.b64 _d300,_d9;@_p82 bra _L37;bra.uni _L38;_L37: @_p71 bra _L36;mov.b32 _r100,0;st.relaxed.gpu.global.u32 [_d74],_r100;_L36: ld.b64 _d75,[_d6+264];
+setp.eq.b64 _p83,_d75,0;@_p83 bra _L39;ld.acquire.sys.global.u32 _r101,[_d75];setp.ne.b32 _p84,_r101,0;@_p84 bra _L40;bra.uni _L39;_L40: ld.relaxed.gpu.global.u64 _d301,[_d65];_L41: .pragma "nounroll";
+setp.gt.u64 _p85,_d301,4294967295;@_p85 bra _L39;or.b64 _d76,_d301,34359738368;atom.release.gpu.global.cas.b64 _d10,[_d65],_d301,_d76;setp.eq.b64 _p86,_d10,_d301;mov.b64 _d301,_d10;@_p86 bra _L39;
+bra.uni _L41;_L39: ld.acquire.gpu.global.u64 _d77,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d77; }setp.gt.u64 _p87,_d77,111669149695;selp.b32 _r13,24,_r102,_p87;setp.eq.b32 _p88,_r13,0;
+@_p88 bra _L42;mov.b32 _r281,7;setp.eq.b32 _p89,_r13,6;@_p89 bra _L43;setp.eq.b32 _p90,_r13,10;@_p90 bra _L43;mov.b32 _r281,_r13;bra.uni _L43;_L42: mov.b32 _r281,26;_L43: setp.eq.b32 _p91,_r281,8;
+@_p91 bra _L26;setp.eq.b32 _p92,_r281,26;@_p92 bra _L26;add.s32 _r14,_r280,1;setp.ne.b32 _p93,_r280,_r6;mov.b32 _r280,_r14;@_p93 bra _L27;_L26: ld.acquire.sys.global.u64 _d320,[_d296];mov.b32 _r103,1;
+shl.b32 _r104,_r103,_r1;setp.gt.u32 _p94,_r1,1;setp.lt.u32 _p95,_r1,2;and.b32 _r105,_r104,36;setp.ne.b32 _p96,_r105,0;and.b32 _r106,_r104,50;setp.ne.b32 _p97,_r106,0;setp.eq.b64 _p98,_d320,_d280;
+and.pred _p99,_p95,_p98;setp.gt.u64 _p100,_d320,_d280;and.pred _p101,_p100,_p94;and.pred _p102,_p96,_p101;or.pred _p103,_p99,_p102;setp.ge.u64 _p104,_d320,_d280;or.pred _p105,_p95,_p96;
+not.pred _p106,_p105;and.pred _p107,_p104,_p106;or.pred _p108,_p107,_p103;xor.pred _p109,_p97,_p108;selp.b32 _r15,0,_r281,_p109;setp.eq.b32 _p110,_r15,26;@_p110 bra _L44;bra.uni _L45;_L44:
+mov.b64 _d298,6;mov.pred _p111,-1;not.pred _p112,_p237;mov.pred _p237,_p111;@_p112 bra _L46;bra.uni _L47;_L46: mov.u64 _d78,%%globaltimer;sub.s64 _d11,_d78,_d57;setp.ge.u64 _p237,_d11,_d321;
+min.u64 _d79,_d321,3000;setp.gt.u64 _p113,_d79,_d11;@_p113 bra _L48;shr.u64 _d80,_d78,17;cvt.u32.u64 _r107,_d80;or.b32 _r111,_r107,1;add.s64 _d81,_d5,32;ld.relaxed.gpu.global.u32 _r110,[_d81];
+sub.s32 _r108,_r110,_r111;setp.lt.u32 _p114,_r108,3;@_p114 bra _L49;setp.ne.b32 _p115,_r110,0;@_p115 bra _L50;bra.uni _L51;_L50: atom.relaxed.gpu.global.cas.b32 _r109,[_d81],_r110,_r111;
+setp.eq.b32 _p116,_r109,_r110;@_p116 bra _L51;bra.uni _L49;_L51: ld.b64 _d12,[_d5+24];setp.eq.b64 _p117,_d12,0;mov.pred _p238,0;@_p117 bra _L52;ld.relaxed.sys.global.u32 _r112,[_d12];
+setp.ne.b32 _p238,_r112,0;_L52: setp.eq.b32 _p118,_r110,0;xor.pred _p119,_p118,_p238;not.pred _p120,_p119;@_p120 bra _L53;selp.b32 _r113,0,_r111,_p238;st.relaxed.gpu.global.u32 [_d81],_r113;_L53:
+mov.b64 _d298,10;@_p238 bra _L47;_L49: setp.eq.b64 _p121,_d302,0;@_p121 bra _L54;_L55: setp.eq.b64 _p125,_d302,0;mov.b64 _d308,0;mov.b64 _d298,-1;@_p125 bra _L56;add.s64 _d148,_d302,8;
+ld.relaxed.gpu.global.u64 _d85,[_d148];ld.b64 _d96,[_d302+24];add.s64 _d88,_d96,128;ld.relaxed.sys.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d91,_d96,160;
+ld.relaxed.sys.global.v2.u64 {_d89,_d90},[_d91];add.s64 _d94,_d96,192;ld.relaxed.sys.global.v2.u64 {_d92,_d93},[_d94];add.s64 _d98,_d302,16;ld.relaxed.gpu.global.u64 _d303,[_d98];
+ld.b64 _d95,[_d302+24];ld.acquire.sys.global.u64 _d99,[_d95];and.b64 _d97,_d85,281474976710656;setp.ne.b64 _p126,_d97,0;@_p126 bra _L57;setp.eq.b64 _p127,_d99,_d85;mov.pred _p239,0;mov.b64 _d307,0;
+@_p127 bra _L58;st.relaxed.gpu.global.u64 [_d98],_d99;mov.b64 _d303,_d99;_L57: cvt.u32.u64 _r118,_d303;cvt.u32.u64 _r119,_d85;sub.s32 _r120,_r118,_r119;and.b32 _r121,_r120,65535;shl.b32 _r122,_r5,9;
+min.u32 _r123,_r122,_r121;shr.u32 _r124,_r118,16;shr.u64 _d100,_d85,16;cvt.u32.u64 _r125,_d100;sub.s32 _r126,_r124,_r125;and.b32 _r127,_r126,65535;shl.b32 _r128,_r5,3;min.u32 _r129,_r128,_r127;
+setp.ge.u32 _p128,_r122,_r121;setp.ge.u32 _p129,_r128,_r127;{ .reg .b32 tmp; mov.b64 {tmp,_r130},_d303; }{ .reg .b32 tmp; mov.b64 {tmp,_r131},_d85; }sub.s32 _r132,_r130,_r131;
+and.b32 _r133,_r132,65535;min.u32 _r134,_r133,512;cvt.u64.u32 _d101,_r134;shl.b64 _d102,_d101,32;selp.b64 _d103,_d102,0,_p129;selp.b64 _d104,_d103,0,_p128;cvt.u64.u32 _d105,_r123;
+add.s64 _d106,_d85,_d105;and.b64 _d107,_d106,65535;cvt.u64.u32 _d108,_r129;add.s64 _d109,_d100,_d108;shl.b64 _d110,_d109,16;and.b64 _d111,_d110,4294901760;or.b64 _d112,_d111,_d107;
+add.s64 _d113,_d104,_d85;and.b64 _d114,_d113,281470681743360;or.b64 _d115,_d112,_d114;setp.eq.b64 _p130,_d115,_d303;or.b64 _d116,_d115,281474976710656;selp.b64 _d307,_d115,_d116,_p130;
+mov.pred _p239,-1;_L58: mov.b64 _d308,0;not.pred _p131,_p239;@_p131 bra _L59;xor.b64 _d117,_d86,_d87;xor.b64 _d118,_d89,_d86;or.b64 _d119,_d118,_d117;xor.b64 _d120,_d90,_d86;or.b64 _d121,_d119,_d120;
+xor.b64 _d122,_d92,_d86;or.b64 _d123,_d121,_d122;xor.b64 _d124,_d93,_d86;or.b64 _d125,_d123,_d124;setp.lt.s64 _p132,_d125,0;and.b64 _d126,_d86,144396663052566527;or.b64 _d127,_d85,144115188075855872;
+setp.ne.b64 _p133,_d126,_d127;mov.b64 _d308,2;or.pred _p134,_p133,_p132;@_p134 bra _L59;and.b64 _d305,_d89,9223372036854775807;and.b64 _d128,_d90,9223372036854775807;shl.b64 _d129,_d86,8;
+and.b64 _d130,_d129,-9223372036854775808;or.b64 _d306,_d128,_d130;shr.u64 _d13,_d86,48;cvt.u32.u64 _r136,_d13;and.b32 _r135,_r136,15;setp.eq.b32 _p135,_r135,4;@_p135 bra _L60;
+setp.ne.b32 _p136,_r135,8;@_p136 bra _L61;and.b64 _d132,_d89,7;setp.ne.b64 _p138,_d132,0;@_p138 bra _L61;st.global.u64 [_d305],_d306;bra.uni _L62;_L54: ld.b64 _d82,[_d5+16];setp.eq.b64 _p122,_d82,0;
+mov.b64 _d302,0;@_p122 bra _L55;ld.relaxed.gpu.global.u32 _r116,[_d82];and.b32 _r114,_r116,1;setp.ne.b32 _p123,_r114,0;@_p123 bra _L55;or.b32 _r117,_r116,1;
+atom.acquire.gpu.global.cas.b32 _r115,[_d82],_r116,_r117;setp.ne.b32 _p124,_r115,_r116;@_p124 bra _L55;ld.b64 _d84,[_d82+24];add.s64 _d83,_d84,384;st.relaxed.sys.global.u32 [_d83],_r117;
+mov.b64 _d302,_d82;bra.uni _L55;_L60: and.b64 _d131,_d89,3;setp.eq.b64 _p137,_d131,0;@_p137 bra _L63;_L61: and.b64 _d304,_d13,15;setp.eq.b64 _p139,_d304,0;@_p139 bra _L62;_L64: .pragma "nounroll";
+cvt.u32.u64 _r138,_d306;st.global.u8 [_d305],_r138;add.s64 _d305,_d305,1;shr.u64 _d306,_d306,8;add.s64 _d304,_d304,-1;setp.ne.b64 _p140,_d304,0;@_p140 bra _L64;bra.uni _L62;_L63:
+cvt.u32.u64 _r137,_d90;st.global.u32 [_d305],_r137;_L62: and.b64 _d138,_d86,18014398509481984;setp.ne.b64 _p143,_d138,0;@_p143 bra _L65;fence.acq_rel.gpu;bra.uni _L66;_L65: fence.acq_rel.sys;_L66:
+and.b64 _d133,_d93,9223372036854775807;shl.b64 _d134,_d86,7;and.b64 _d135,_d134,-9223372036854775808;or.b64 _d14,_d133,_d135;shr.u64 _d136,_d86,52;and.b64 _d137,_d136,3;setp.eq.b64 _p141,_d137,1;
+selp.b16 _s11,1,2,_p141;setp.eq.b64 _p142,_d137,0;selp.b16 _s2,0,_s11,_p142;and.b64 _d15,_d92,9223372036854775806;and.b64 _d139,_d92,1;setp.ne.b64 _p144,_d139,0;@_p144 bra _L67;
+setp.eq.b16 _p147,_s2,0;@_p147 bra _L68;setp.eq.b16 _p148,_s2,1;@_p148 bra _L69;bra.uni _L70;_L69: atom.relaxed.sys.global.add.u64 _d145,[_d15],_d14;bra.uni _L71;_L67: setp.eq.b16 _p145,_s2,2;
+@_p145 bra _L72;setp.eq.b16 _p146,_s2,1;@_p146 bra _L73;bra.uni _L74;_L73: atom.relaxed.gpu.global.add.u64 _d142,[_d15],_d14;bra.uni _L71;_L68: st.relaxed.sys.global.u64 [_d15],_d14;bra.uni _L71;_L72:
+mov.b64 _d141,0;atom.relaxed.gpu.global.cas.b64 _d140,[_d15],_d141,_d14;bra.uni _L71;_L70: mov.b64 _d144,0;atom.relaxed.sys.global.cas.b64 _d143,[_d15],_d144,_d14;bra.uni _L71;_L74:
+st.relaxed.sys.global.u64 [_d15],_d14;_L71: and.b64 _d152,_d87,9223372036854775807;mov.u64 _d146,%%globaltimer;shr.u64 _d149,_d146,18;cvt.u32.u64 _r139,_d149;add.s64 _d147,_d302,40;
+st.relaxed.gpu.global.u32 [_d147],_r139;st.relaxed.gpu.global.u64 [_d148],_d152;and.b64 _d150,_d87,281474976710656;setp.ne.b64 _p149,_d150,0;mov.b64 _d308,1;mov.b64 _d307,0;@_p149 bra _L59;
+fence.acq_rel.sys;ld.b64 _d153,[_d302+24];add.s64 _d151,_d153,256;st.relaxed.sys.global.u64 [_d151],_d152;mov.b64 _d307,0;_L59: or.b64 _d298,_d307,4611686018427387904;_L56: setp.eq.b64 _p150,_d308,0;
+@_p150 bra _L48;bra.uni _L25;_L48: setp.gt.u64 _p152,_d11,32000;@_p152 bra _L75;bra.uni _L24;_L75: shr.u64 _d154,_d11,7;min.u64 _d155,_d154,4000;cvt.u32.u64 _r140,_d155;nanosleep.u32 _r140;
+bra.uni _L24;_L45: cvt.u64.u32 _d298,_r15;_L47: setp.eq.b64 _p153,_d302,0;@_p153 bra _L23;mov.u64 _d156,%%globaltimer;shr.u64 _d159,_d156,18;cvt.u32.u64 _r141,_d159;add.s64 _d157,_d302,44;
+st.relaxed.gpu.global.u32 [_d157],_r141;ld.relaxed.gpu.global.u32 _r142,[_d302];add.s32 _r143,_r142,1;ld.b64 _d160,[_d302+24];add.s64 _d158,_d160,384;st.relaxed.sys.global.u32 [_d158],_r143;
+st.release.gpu.global.u32 [_d302],_r143;_L23: setp.ne.b64 _p154,_d298,0;selp.b32 _r145,1,0,_p154;{ .reg .pred vote,part; setp.ne.u32 vote,_r145,0; setp.ne.u32 part,_r276,0;
+@part barrier.red.popc.u32 _r144,_r277,_r276,vote; @!part barrier.red.popc.u32 _r144,0,vote; }setp.eq.b32 _p155,_r144,0;mov.b32 _r316,0;@_p155 bra _L76;@_p234 bra _L77;st.shared.u64 [_r275],_d298;
+_L77: selp.b32 _r147,1,0,_p37;{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r276,0;@part barrier.red.popc.u32 _r146,_r277,_r276,vote; @!part barrier.red.popc.u32 _r146,0,vote; }
+ld.shared.u64 _d161,[_r275];{ .reg .pred part; setp.ne.u32 part,_r276,0; @part barrier.sync _r277,_r276; @!part barrier.sync 0; }setp.gt.u64 _p156,_d161,4611686018427387903;cvt.u32.u64 _r270,_d161;
+@_p156 bra _L78;bra.uni _L79;_L78: and.b64 _d162,_d161,4611686018427387904;setp.eq.b64 _p157,_d162,0;mov.b64 _d309,0;@_p157 bra _L80;ld.b64 _d309,[_d5+16];_L80: add.s64 _d164,_d309,8;
+ld.relaxed.gpu.global.u64 _d163,[_d164];shr.u32 _r148,_r5,5;max.u32 _r16,_r148,1;shr.u32 _r282,_r274,5;shr.u32 _r149,_r270,16;shr.u64 _d165,_d163,16;cvt.u32.u64 _r18,_d165;sub.s32 _r150,_r149,_r18;
+and.b32 _r19,_r150,65535;min.u32 _r151,_r16,_r19;setp.le.u32 _p158,_r151,_r282;@_p158 bra _L81;and.b32 _r17,_r274,31;bra.uni _L82;_L83: add.s32 _r282,_r282,_r16;setp.lt.u32 _p185,_r282,_r19;
+@_p185 bra _L82;bra.uni _L81;_L82: .pragma "nounroll";ld.b32 _r160,[_d309+4];and.b32 _r161,_r18,65535;add.s32 _r162,_r282,_r161;add.s32 _r163,_r160,2147483647;and.b32 _r164,_r163,_r162;
+add.s32 _r165,_r164,_r160;ld.b64 _d168,[_d309+32];mul.wide.u32 _d169,_r165,32;add.s64 _d166,_d168,_d169;ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d166];add.s64 _d167,_d166,16;
+ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d167];cvt.u64.u32 _d170,_r153;shl.b64 _d171,_d170,32;cvt.u64.u32 _d172,_r152;or.b64 _d17,_d171,_d172;cvt.u64.u32 _d173,_r155;shl.b64 _d174,_d173,32;
+cvt.u64.u32 _d175,_r154;or.b64 _d18,_d174,_d175;cvt.u64.u32 _d176,_r156;cvt.u16.u32 _s12,_r152;neg.s16 _s13,_s12;cvt.u64.u16 _d177,_s13;and.b64 _d178,_d177,15;min.u64 _d179,_d176,_d178;
+or.b64 _d180,_d179,_d171;add.s64 _d19,_d180,_d172;or.b64 _d181,_d179,_d174;add.s64 _d20,_d181,_d175;add.s32 _r166,_r10,_r156;cvt.u32.u16 _r167,_s13;and.b32 _r168,_r167,15;min.u32 _r169,_r156,_r168;
+sub.s32 _r283,_r166,_r169;mov.b32 _r284,_r7;mov.b32 _r285,_r17;bra.uni _L84;_L85: cvt.u32.u64 _r190,_d21;add.s32 _r285,_r285,_r8;add.s32 _r284,_r190,_r9;sub.s32 _r283,_r283,_r9;
+setp.lt.u32 _p184,_r285,32;@_p184 bra _L84;bra.uni _L83;_L84: .pragma "nounroll";neg.s32 _r171,_r152;and.b32 _r172,_r171,15;min.u32 _r21,_r156,_r172;sub.s32 _r22,_r156,_r21;and.b32 _r23,_r22,-16;
+or.b32 _r173,_r152,_r154;or.b32 _r24,_r173,_r156;and.b32 _r174,_r24,7;setp.eq.b32 _p159,_r174,0;sub.s32 _r269,_r156,_r23;@_p159 bra _L86;and.b32 _r175,_r24,3;setp.eq.b32 _p160,_r175,0;@_p160 bra _L87;
+setp.ge.u32 _p161,_r285,_r269;mov.b32 _r287,_r285;@_p161 bra _L88;_L89: .pragma "nounroll";setp.lt.u32 _p162,_r287,_r21;selp.b32 _r177,0,_r23,_p162;add.s32 _r178,_r177,_r287;cvt.u64.u32 _d184,_r178;
+add.s64 _d183,_d17,_d184;add.s64 _d182,_d18,_d184;ld.global.u8 _r176,[_d182];st.global.u8 [_d183],_r176;add.s32 _r287,_r287,32;setp.lt.u32 _p163,_r287,_r269;@_p163 bra _L89;bra.uni _L88;_L86:
+shl.b32 _r286,_r285,3;setp.ge.u32 _p167,_r286,_r269;@_p167 bra _L88;_L90: .pragma "nounroll";setp.lt.u32 _p168,_r286,_r21;selp.b32 _r182,0,_r23,_p168;add.s32 _r183,_r182,_r286;cvt.u64.u32 _d191,_r183;
+add.s64 _d190,_d17,_d191;add.s64 _d189,_d18,_d191;ld.global.u64 _d188,[_d189];st.global.u64 [_d190],_d188;add.s32 _r286,_r286,256;setp.lt.u32 _p169,_r286,_r269;@_p169 bra _L90;bra.uni _L88;_L87:
+shl.b32 _r288,_r285,2;setp.ge.u32 _p164,_r288,_r269;@_p164 bra _L88;_L91: .pragma "nounroll";setp.lt.u32 _p165,_r288,_r21;selp.b32 _r180,0,_r23,_p165;add.s32 _r181,_r180,_r288;cvt.u64.u32 _d187,_r181;
+add.s64 _d186,_d17,_d187;add.s64 _d185,_d18,_d187;ld.global.u32 _r179,[_d185];st.global.u32 [_d186],_r179;add.s32 _r288,_r288,128;setp.lt.u32 _p166,_r288,_r269;@_p166 bra _L91;_L88:
+cvt.u64.u32 _d21,_r284;shl.b32 _r184,_r285,4;sub.s32 _r185,_r22,_r184;setp.lt.s32 _p170,_r185,16;@_p170 bra _L85;and.b32 _r170,_r283,2147483632;add.s32 _r289,_r170,3584;mov.b64 _d310,_d20;
+mov.b64 _d311,_d19;bra.uni _L92;_L93: add.s64 _d311,_d311,3584;add.s64 _d310,_d310,3584;setp.gt.s32 _p183,_r289,3584;@_p183 bra _L92;bra.uni _L85;_L92: .pragma "nounroll";add.s64 _d192,_d21,_d310;
+add.s32 _r289,_r289,-3584;ld.global.v4.u32 {_r186,_r187,_r188,_r189},[_d192];setp.gt.u32 _p171,_r289,512;mov.b32 _r294,0;mov.b32 _r290,_r294;mov.b32 _r291,_r294;mov.b32 _r292,_r294;
+mov.b32 _r293,_r294;@_p171 bra _L94;bra.uni _L95;_L94: add.s64 _d193,_d192,512;ld.global.v4.u32 {_r293,_r292,_r291,_r290},[_d193];_L95: setp.lt.u32 _p172,_r289,1025;mov.b32 _r295,_r294;
+mov.b32 _r296,_r294;mov.b32 _r297,_r294;@_p172 bra _L96;add.s64 _d194,_d192,1024;ld.global.v4.u32 {_r297,_r296,_r295,_r294},[_d194];_L96: setp.lt.u32 _p173,_r289,1537;mov.b32 _r302,0;
+mov.b32 _r298,_r302;mov.b32 _r299,_r302;mov.b32 _r300,_r302;mov.b32 _r301,_r302;@_p173 bra _L97;add.s64 _d195,_d192,1536;ld.global.v4.u32 {_r301,_r300,_r299,_r298},[_d195];_L97:
+setp.lt.u32 _p174,_r289,2049;mov.b32 _r303,_r302;mov.b32 _r304,_r302;mov.b32 _r305,_r302;@_p174 bra _L98;add.s64 _d196,_d192,2048;ld.global.v4.u32 {_r305,_r304,_r303,_r302},[_d196];_L98:
+setp.lt.u32 _p175,_r289,2561;mov.b32 _r310,0;mov.b32 _r306,_r310;mov.b32 _r307,_r310;mov.b32 _r308,_r310;mov.b32 _r309,_r310;@_p175 bra _L99;add.s64 _d197,_d192,2560;
+ld.global.v4.u32 {_r309,_r308,_r307,_r306},[_d197];_L99: setp.lt.u32 _p176,_r289,3073;mov.b32 _r311,_r310;mov.b32 _r312,_r310;mov.b32 _r313,_r310;@_p176 bra _L100;add.s64 _d198,_d192,3072;
+ld.global.v4.u32 {_r313,_r312,_r311,_r310},[_d198];_L100: add.s64 _d22,_d21,_d311;st.global.v4.u32 [_d22],{_r186,_r187,_r188,_r189};setp.gt.s32 _p177,_r289,512;@_p177 bra _L101;bra.uni _L102;_L101:
+add.s64 _d199,_d22,512;st.global.v4.u32 [_d199],{_r293,_r292,_r291,_r290};_L102: setp.lt.s32 _p178,_r289,1025;@_p178 bra _L103;add.s64 _d200,_d22,1024;
+st.global.v4.u32 [_d200],{_r297,_r296,_r295,_r294};_L103: setp.lt.s32 _p179,_r289,1537;@_p179 bra _L104;add.s64 _d201,_d22,1536;st.global.v4.u32 [_d201],{_r301,_r300,_r299,_r298};_L104:
+setp.lt.s32 _p180,_r289,2049;@_p180 bra _L105;add.s64 _d202,_d22,2048;st.global.v4.u32 [_d202],{_r305,_r304,_r303,_r302};_L105: setp.lt.s32 _p181,_r289,2561;@_p181 bra _L106;add.s64 _d203,_d22,2560;
+st.global.v4.u32 [_d203],{_r309,_r308,_r307,_r306};_L106: setp.lt.s32 _p182,_r289,3073;@_p182 bra _L93;add.s64 _d204,_d22,3072;st.global.v4.u32 [_d204],{_r313,_r312,_r311,_r310};bra.uni _L93;_L81:
+and.b64 _d16,_d161,4611686018427387903;setp.lt.u32 _p186,_r5,32;selp.b32 _r20,1,32,_p186;mov.b64 _d205,0;mov.b64 _d314,_d205;mov.b64 _d315,_d205;mov.b64 _d316,_d205;mov.b64 _d317,_d205;
+mov.b32 _r314,_r274;bra.uni _L107;_L108: st.global.u64 [_d24],_d23;_L109: add.s32 _r314,_r314,_r5;setp.lt.u32 _p198,_r314,_r26;@_p198 bra _L107;bra.uni _L110;_L107: .pragma "nounroll";
+cvt.u32.u64 _r25,_d163;sub.s32 _r191,_r270,_r25;and.b32 _r26,_r191,65535;setp.ge.u32 _p187,_r314,_r26;mov.b32 _r315,0;mov.b64 _d23,_d205;mov.b64 _d24,_d205;@_p187 bra _L111;and.b32 _r199,_r25,65535;
+add.s32 _r200,_r314,_r199;ld.b32 _r201,[_d309+4];add.s32 _r202,_r201,-1;and.b32 _r203,_r202,_r200;ld.b64 _d208,[_d309+32];mul.wide.u32 _d209,_r203,32;add.s64 _d206,_d208,_d209;
+ld.global.v4.u32 {_r192,_r193,_r194,_r195},[_d206];add.s64 _d207,_d206,16;ld.global.v4.u32 {_r315,_r196,_r197,_r198},[_d207];cvt.u64.u32 _d210,_r193;shl.b64 _d211,_d210,32;cvt.u64.u32 _d212,_r192;
+or.b64 _d24,_d211,_d212;cvt.u64.u32 _d213,_r195;shl.b64 _d214,_d213,32;cvt.u64.u32 _d215,_r194;or.b64 _d23,_d214,_d215;_L111: setp.ne.b32 _p188,_r314,_r274;setp.ge.u32 _p189,_r274,_r20;
+or.pred _p190,_p188,_p189;@_p190 bra _L112;{ .reg .b32 tmp; mov.b64 {tmp,_r204},_d161; }{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d163; }sub.s32 _r205,_r204,_r27;and.b32 _r206,_r205,65535;
+setp.ge.u32 _p191,_r274,_r206;@_p191 bra _L112;ld.b32 _r215,[_d309+4];shl.b32 _r216,_r215,1;and.b32 _r217,_r27,65535;add.s32 _r218,_r217,_r274;add.s32 _r219,_r215,-1;and.b32 _r220,_r219,_r218;
+add.s32 _r221,_r220,_r216;ld.b64 _d218,[_d309+32];mul.wide.u32 _d219,_r221,32;add.s64 _d216,_d218,_d219;ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d216];add.s64 _d217,_d216,16;
+ld.global.v4.u32 {_r211,_r212,_r213,_r214},[_d217];cvt.u64.u32 _d220,_r208;shl.b64 _d221,_d220,32;cvt.u64.u32 _d222,_r207;or.b64 _d314,_d221,_d222;cvt.u64.u32 _d223,_r210;shl.b64 _d224,_d223,32;
+cvt.u64.u32 _d225,_r209;or.b64 _d315,_d224,_d225;cvt.u64.u32 _d226,_r212;shl.b64 _d227,_d226,32;cvt.u64.u32 _d228,_r211;or.b64 _d316,_d227,_d228;cvt.u64.u32 _d229,_r214;shl.b64 _d230,_d229,32;
+cvt.u64.u32 _d231,_r213;or.b64 _d317,_d230,_d231;_L112: setp.eq.b32 _p192,_r315,4;@_p192 bra _L113;setp.ne.b32 _p193,_r315,8;@_p193 bra _L114;and.b64 _d233,_d24,7;setp.ne.b64 _p195,_d233,0;
+@_p195 bra _L114;bra.uni _L108;_L113: and.b64 _d232,_d24,3;setp.eq.b64 _p194,_d232,0;@_p194 bra _L115;_L114: setp.eq.b32 _p196,_r315,0;@_p196 bra _L109;cvt.u64.u32 _d312,_r315;_L116:
+.pragma "nounroll";cvt.u32.u64 _r223,_d23;st.global.u8 [_d24],_r223;add.s64 _d24,_d24,1;shr.u64 _d23,_d23,8;add.s64 _d312,_d312,-1;setp.ne.b64 _p197,_d312,0;@_p197 bra _L116;bra.uni _L109;_L115:
+cvt.u32.u64 _r222,_d23;st.global.u32 [_d24],_r222;bra.uni _L109;_L110: { .reg .b32 tmp; mov.b64 {tmp,_r224},_d161; }{ .reg .b32 tmp; mov.b64 {tmp,_r225},_d163; }sub.s32 _r226,_r224,_r225;
+and.b32 _r28,_r226,65535;setp.eq.b32 _p199,_r28,0;@_p199 bra _L117;{ .reg .pred part; setp.ne.u32 part,_r276,0; @part barrier.sync _r277,_r276; @!part barrier.sync 0; }@_p234 bra _L118;
+and.b64 _d235,_d317,4;setp.eq.b64 _p202,_d235,0;@_p202 bra _L119;bra.uni _L120;_L119: fence.acq_rel.gpu;bra.uni _L121;_L120: fence.acq_rel.sys;_L121: and.b64 _d234,_d317,3;setp.eq.b64 _p200,_d234,1;
+selp.b16 _s14,1,2,_p200;setp.eq.b64 _p201,_d234,0;selp.b16 _s3,0,_s14,_p201;and.b64 _d26,_d314,-2;and.b64 _d236,_d314,1;setp.ne.b64 _p203,_d236,0;not.pred _p204,_p203;setp.eq.b16 _p236,_s3,0;
+@_p204 bra _L122;bra.uni _L123;_L122: @_p236 bra _L124;setp.eq.b16 _p206,_s3,1;@_p206 bra _L125;bra.uni _L126;_L125: atom.relaxed.sys.global.add.u64 _d313,[_d26],_d315;bra.uni _L127;_L123:
+@_p236 bra _L128;setp.eq.b16 _p205,_s3,1;@_p205 bra _L129;bra.uni _L130;_L129: atom.relaxed.gpu.global.add.u64 _d313,[_d26],_d315;bra.uni _L127;_L124: st.relaxed.sys.global.u64 [_d26],_d315;
+mov.b64 _d313,0;bra.uni _L127;_L128: st.relaxed.sys.global.u64 [_d26],_d315;mov.b64 _d313,0;bra.uni _L127;_L126: atom.relaxed.sys.global.cas.b64 _d313,[_d26],_d316,_d315;bra.uni _L127;_L130:
+atom.relaxed.gpu.global.cas.b64 _d313,[_d26],_d316,_d315;_L127: and.b64 _d237,_d317,-8;setp.eq.b64 _p207,_d237,0;@_p207 bra _L118;st.relaxed.sys.global.u64 [_d237],_d313;_L118:
+setp.eq.b32 _p208,_r28,1;@_p208 bra _L117;bra.uni _L131;_L117: { .reg .pred part; setp.ne.u32 part,_r276,0; @part barrier.sync _r277,_r276; @!part barrier.sync 0; }@_p37 bra _L132;bra.uni _L21;_L132:
+mov.u64 _d258,%%globaltimer;shr.u64 _d260,_d258,18;cvt.u32.u64 _r244,_d260;add.s64 _d259,_d309,40;st.relaxed.gpu.global.u32 [_d259],_r244;st.relaxed.gpu.global.u64 [_d164],_d16;
+and.b64 _d261,_d161,281474976710656;setp.ne.b64 _p222,_d261,0;@_p222 bra _L22;fence.acq_rel.sys;ld.b64 _d263,[_d309+24];add.s64 _d262,_d263,256;st.relaxed.sys.global.u64 [_d262],_d16;bra.uni _L22;
+_L131: shr.u64 _d25,_d163,32;add.s32 _r29,_r20,-1;cvt.u32.u64 _r227,_d25;and.b32 _r228,_r227,65535;add.s32 _r30,_r274,_r228;mov.b32 _r31,1;bra.uni _L133;_L134: add.s32 _r31,_r31,1;
+setp.eq.b32 _p221,_r28,_r31;@_p221 bra _L117;_L133: .pragma "nounroll";setp.lt.u32 _p209,_r274,_r20;and.b32 _r32,_r31,_r29;setp.eq.b32 _p210,_r32,0;and.pred _p211,_p210,_p209;@_p211 bra _L135;
+bra.uni _L136;_L135: add.s32 _r229,_r274,_r31;setp.ge.u32 _p212,_r229,_r28;@_p212 bra _L136;ld.b32 _r238,[_d309+4];shl.b32 _r239,_r238,1;add.s32 _r240,_r30,_r31;add.s32 _r241,_r238,-1;
+and.b32 _r242,_r241,_r240;add.s32 _r243,_r242,_r239;ld.b64 _d240,[_d309+32];mul.wide.u32 _d241,_r243,32;add.s64 _d238,_d240,_d241;ld.global.v4.u32 {_r230,_r231,_r232,_r233},[_d238];
+add.s64 _d239,_d238,16;ld.global.v4.u32 {_r234,_r235,_r236,_r237},[_d239];cvt.u64.u32 _d242,_r231;shl.b64 _d243,_d242,32;cvt.u64.u32 _d244,_r230;or.b64 _d314,_d243,_d244;cvt.u64.u32 _d245,_r233;
+shl.b64 _d246,_d245,32;cvt.u64.u32 _d247,_r232;or.b64 _d315,_d246,_d247;cvt.u64.u32 _d248,_r235;shl.b64 _d249,_d248,32;cvt.u64.u32 _d250,_r234;or.b64 _d316,_d249,_d250;cvt.u64.u32 _d251,_r237;
+shl.b64 _d252,_d251,32;cvt.u64.u32 _d253,_r236;or.b64 _d317,_d252,_d253;_L136: { .reg .pred part; setp.ne.u32 part,_r276,0; @part barrier.sync _r277,_r276; @!part barrier.sync 0; }
+setp.eq.b32 _p213,_r274,_r32;@_p213 bra _L137;bra.uni _L134;_L137: and.b64 _d255,_d317,4;setp.ne.b64 _p216,_d255,0;@_p216 bra _L138;fence.acq_rel.gpu;bra.uni _L139;_L138: fence.acq_rel.sys;_L139:
+and.b64 _d254,_d317,3;setp.eq.b64 _p214,_d254,1;selp.b16 _s15,1,2,_p214;setp.eq.b64 _p215,_d254,0;selp.b16 _s4,0,_s15,_p215;and.b64 _d27,_d314,-2;and.b64 _d256,_d314,1;setp.ne.b64 _p217,_d256,0;
+setp.eq.b16 _p235,_s4,2;@_p217 bra _L140;@_p235 bra _L141;setp.eq.b16 _p219,_s4,1;@_p219 bra _L142;bra.uni _L143;_L142: atom.relaxed.sys.global.add.u64 _d318,[_d27],_d315;bra.uni _L144;_L140:
+@_p235 bra _L145;setp.eq.b16 _p218,_s4,1;@_p218 bra _L146;bra.uni _L147;_L146: atom.relaxed.gpu.global.add.u64 _d318,[_d27],_d315;bra.uni _L144;_L141:
+atom.relaxed.sys.global.cas.b64 _d318,[_d27],_d316,_d315;bra.uni _L144;_L145: atom.relaxed.gpu.global.cas.b64 _d318,[_d27],_d316,_d315;bra.uni _L144;_L143: st.relaxed.sys.global.u64 [_d27],_d315;
+mov.b64 _d318,0;bra.uni _L144;_L147: st.relaxed.sys.global.u64 [_d27],_d315;mov.b64 _d318,0;_L144: and.b64 _d257,_d317,-8;setp.eq.b64 _p220,_d257,0;@_p220 bra _L134;
+st.relaxed.sys.global.u64 [_d257],_d318;bra.uni _L134;_L13: cvt.u32.u64 _r318,_d297;mov.b64 _d322,0;bra.uni _L6;_L79: setp.gt.u32 _p223,_r270,25;selp.b32 _r316,24,_r270,_p223;_L76:
+setp.ne.b32 _p224,_r316,0;setp.ne.b64 _p225,_d321,0;and.pred _p226,_p225,_p224;and.pred _p227,_p226,_p37;@_p227 bra _L148;bra.uni _L149;_L148: ld.b64 _d269,[_d5+96];setp.eq.b64 _p228,_d269,0;
+@_p228 bra _L149;add.s64 _d270,_d5,104;mov.b32 _r249,1;atom.relaxed.gpu.global.add.u32 _r248,[_d270],_r249;add.s32 _r35,_r248,1;and.b32 _r36,_r35,15;shl.b32 _r251,_r249,_r36;add.s64 _d287,_d5,108;
+atom.acquire.gpu.global.or.b32 _r250,[_d287],_r251;and.b32 _r252,_r251,_r250;setp.ne.b32 _p229,_r252,0;@_p229 bra _L149;ld.b64 _d288,[_d5+96];mul.wide.u32 _d289,_r36,64;add.s64 _d271,_d288,_d289;
+mov.b64 _d272,0;st.relaxed.sys.global.u64 [_d271],_d272;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d278,[_d296];ld.relaxed.gpu.global.v2.u64 {_d273,_d274},[_d3];
+ld.relaxed.gpu.global.v2.u64 {_d275,_d276},[_d295];shr.u64 _d290,_d276,41;cvt.u32.u64 _r260,_d290;setp.eq.b32 _p230,_r260,_r271;selp.b64 _d283,_d275,0,_p230;add.s64 _d277,_d271,40;
+st.relaxed.sys.global.u64 [_d277],_d278;add.s64 _d279,_d271,32;st.relaxed.sys.global.u64 [_d279],_d280;add.s64 _d281,_d271,24;st.relaxed.sys.global.u64 [_d281],_d296;add.s64 _d282,_d271,16;
+st.relaxed.sys.global.u64 [_d282],_d283;shl.b32 _r261,_r1,8;shl.b32 _r262,_r316,16;or.b32 _r263,_r262,_r261;or.b32 _r264,_r263,1;mov.u32 _r253,%%ctaid.x;mov.u32 _r254,%%ctaid.y;
+mov.u32 _r255,%%ctaid.z;mov.u32 _r256,%%nctaid.y;mad.lo.s32 _r265,_r256,_r255,_r254;mov.u32 _r257,%%nctaid.x;mad.lo.s32 _r266,_r265,_r257,_r253;cvt.u64.u32 _d291,_r266;shl.b64 _d292,_d291,32;
+cvt.u64.u32 _d293,_r264;or.b64 _d285,_d292,_d293;add.s64 _d284,_d271,8;st.relaxed.sys.global.u64 [_d284],_d285;cvt.u64.u32 _d286,_r35;st.release.sys.global.u64 [_d271],_d286;not.b32 _r259,_r251;
+atom.release.gpu.global.and.b32 _r258,[_d287],_r259;_L149: selp.b32 _r318,_r316,26,_p224;_L20: setp.ne.b32 _p231,_r318,26;mov.b64 _d322,0;@_p231 bra _L6;@_p234 bra _L150;st.shared.u64 [_r275],_d320;
+_L150: selp.b32 _r268,1,0,_p37;{ .reg .pred vote,part; setp.ne.u32 vote,_r268,0; setp.ne.u32 part,_r276,0;@part barrier.red.popc.u32 _r267,_r277,_r276,vote; @!part barrier.red.popc.u32 _r267,0,vote; }
+ld.shared.u64 _d322,[_r275];{ .reg .pred part; setp.ne.u32 part,_r276,0; @part barrier.sync _r277,_r276; @!part barrier.sync 0; }mov.pred _p240,0;mov.b32 _r318,0;_L6: @_p240 bra _L151;
+mov.b64 _d294,%11;setp.eq.b64 _p232,_d294,0;mov.b32 _r318,26;@_p232 bra _L151;mov.b64 _out,_d322;mov.b32 _wrote,1;_L151: setp.eq.b32 _p233,_r318,26;selp.b32 _r319,0,_r318,_p233;_L0: mov.b32 _v0,_r319;
+_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2866,198 +2848,193 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_windo
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<241>;.reg .b16 _s<14>;.reg .b32 _r<354>;.reg .b64 _d<340>;mov.b32 _r48,%10;setp.gt.u32 _p3,_r48,5;
-mov.b32 _r353,1;@_p3 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r49,%15;setp.ne.b32 _p4,_r49,0;mov.u32 _r50,%%ntid.x;mov.u32 _r51,%%ntid.y;mov.u32 _r52,%%tid.z;mov.u32 _r53,%%tid.y;
-mad.lo.s32 _r56,_r52,_r51,_r53;mov.u32 _r54,%%tid.x;mad.lo.s32 _r2,_r56,_r50,_r54;mul.lo.s32 _r57,_r51,_r50;mov.u32 _r55,%%ntid.z;mul.lo.s32 _r3,_r57,_r55;@_p4 bra _L1;bra.uni _L2;_L1:
-and.b32 _r59,_r2,-128;sub.s32 _r60,_r3,_r59;min.u32 _r5,_r60,128;and.b32 _r61,_r5,31;setp.eq.b32 _p5,_r61,0;and.b32 _r62,_r5,224;add.s32 _r63,_r62,32;selp.b32 _r308,_r5,_r63,_p5;shr.u32 _r64,_r2,7;
-sub.s32 _r309,15,_r64;and.b32 _r306,_r2,127;mov.u32 _r58,%14;shl.b32 _r65,_r64,3;add.s32 _r307,_r65,_r58;bra.uni _L3;_L2: mov.b32 _r66,1;mov.b32 _r308,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r66,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r5,_r308,_r308,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p6,_r5,_r3;
-mov.b32 _r306,_r2;@_p6 bra _L4;mov.b32 _r68,-1;{ .reg .pred vote; setp.ne.u32 vote,_r66,0; vote.sync.ballot.b32 _r67,vote,_r68; }mov.u32 _r69,%%lanemask_lt;and.b32 _r70,_r69,_r67;popc.b32 _r306,_r70;
-setp.eq.b32 _p7,_r3,0;@_p7 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r73,0;mov.b32 _r304,_r73;mov.b32 _r305,_r73;_L5: .pragma "nounroll";setp.eq.b32 _p8,_r4,_r305;selp.b32 _r72,1,0,_p8;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r72,0; setp.ne.u32 part,_r73,0;@part barrier.red.popc.u32 _r71,_r73,_r73,vote; @!part barrier.red.popc.u32 _r71,0,vote; }setp.lt.u32 _p9,_r305,_r4;
-selp.b32 _r74,_r71,0,_p9;add.s32 _r306,_r74,_r306;add.s32 _r305,_r305,1;add.s32 _r304,_r304,32;setp.lt.u32 _p10,_r304,_r3;@_p10 bra _L5;_L4: mov.u32 _r307,%14;mov.b32 _r309,_r308;_L3: mov.b32 _r76,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r76,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r75,_r309,_r308,vote; @!part barrier.red.popc.u32 _r75,0,vote; }
-and.b64 _d40,_d4,-72057594037927936;setp.eq.b64 _p11,_d40,4395513236313604096;setp.ne.b64 _p12,_d3,0;and.pred _p13,_p11,_p12;@_p13 bra _L6;bra.uni _L7;_L6: mov.b64 _d39,%9;
-ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d3];add.s64 _d46,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d300,_d45},[_d46];add.s64 _d301,_d43,_d39;and.b64 _d47,_d301,7;setp.eq.b64 _p16,_d47,0;
-shr.u64 _d48,_d45,41;cvt.u32.u64 _r79,_d48;cvt.u32.u64 _r80,_d4;setp.eq.b32 _p17,_r79,_r80;setp.ge.u64 _p18,_d44,_d39;sub.s64 _d49,_d44,_d39;setp.gt.u64 _p19,_d49,7;selp.b32 _r81,26,4,_p16;
-selp.b32 _r82,_r81,3,_p19;selp.b32 _r83,_r82,3,_p18;selp.b32 _r310,_r83,2,_p17;setp.ne.b32 _p20,_r310,26;selp.b32 _r78,1,0,_p20;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r78,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r77,_r309,_r308,vote; @!part barrier.red.popc.u32 _r77,0,vote; }setp.eq.b32 _p21,_r77,0;
-@_p21 bra _L8;setp.ne.b32 _p22,_r306,0;@_p22 bra _L9;setp.eq.b32 _p23,_r310,26;selp.b32 _r84,2,_r310,_p23;st.shared.u32 [_r307],_r84;_L9: setp.eq.b32 _p24,_r306,0;selp.b32 _r86,1,0,_p24;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r86,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r85,_r309,_r308,vote; @!part barrier.red.popc.u32 _r85,0,vote; }ld.shared.u32 _r87,[_r307];
-mov.b32 _r89,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r89,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r88,_r309,_r308,vote; @!part barrier.red.popc.u32 _r88,0,vote; }
-setp.gt.u32 _p25,_r87,25;selp.b32 _r310,24,_r87,_p25;_L8: setp.eq.b32 _p26,_r310,26;@_p26 bra _L10;cvt.u64.u32 _d300,_r310;mov.b64 _d301,0;bra.uni _L10;_L7: shr.u64 _d41,_d4,59;
-setp.ne.b64 _p14,_d41,7;setp.ne.b64 _p15,_d41,0;selp.b64 _d42,11,1,_p15;selp.b64 _d300,_d42,1,_p14;mov.b64 _d301,0;_L10: setp.ne.b64 _p27,_d301,0;@_p27 bra _L11;bra.uni _L12;_L11: mov.b64 _d338,%12;
-mov.b64 _d287,%11;setp.eq.b32 _p29,_r306,0;mov.b32 _r90,0;mov.b64 _d337,0;mov.b32 _r351,_r90;@_p29 bra _L13;bra.uni _L14;_L13: ld.acquire.sys.global.u64 _d337,[_d301];mov.b32 _r91,1;
-shl.b32 _r92,_r91,_r48;setp.gt.u32 _p1,_r48,1;setp.lt.u32 _p30,_r48,2;and.b32 _r44,_r92,36;setp.ne.b32 _p31,_r44,0;and.b32 _r45,_r92,50;setp.ne.b32 _p32,_r45,0;setp.eq.b64 _p33,_d337,_d287;
-and.pred _p34,_p30,_p33;setp.gt.u64 _p35,_d337,_d287;and.pred _p36,_p35,_p1;and.pred _p37,_p31,_p36;or.pred _p38,_p34,_p37;setp.ge.u64 _p39,_d337,_d287;or.pred _p40,_p30,_p31;not.pred _p2,_p40;
-and.pred _p41,_p39,_p2;or.pred _p42,_p41,_p38;xor.pred _p43,_p32,_p42;mov.b32 _r351,_r91;@_p43 bra _L14;mov.u64 _d51,%%globaltimer;ld.b64 _d38,[_d300+16];setp.eq.b64 _p44,_d38,0;mov.b64 _d336,0;
-@_p44 bra _L15;shr.u64 _d54,_d51,18;cvt.u32.u64 _r95,_d54;add.s64 _d52,_d38,40;ld.relaxed.gpu.global.u32 _r93,[_d52];sub.s32 _r96,_r95,_r93;setp.gt.u32 _p45,_r96,255;add.s64 _d53,_d38,44;
-ld.relaxed.gpu.global.u32 _r94,[_d53];sub.s32 _r97,_r95,_r94;setp.lt.u32 _p46,_r97,4;max.u64 _d55,_d338,1;add.s64 _d56,_d55,-1;min.u64 _d57,_d56,30000;selp.b64 _d58,_d57,0,_p46;
-selp.b64 _d336,_d58,0,_p45;_L15: sub.s64 _d338,_d338,_d336;mov.u64 _d59,%%globaltimer;sub.s64 _d60,_d59,_d51;setp.ge.u64 _p47,_d60,_d336;mov.b32 _r351,_r90;@_p47 bra _L14;_L16: .pragma "nounroll";
-ld.acquire.sys.global.u64 _d337,[_d301];setp.eq.b64 _p48,_d337,_d287;and.pred _p49,_p30,_p48;setp.gt.u64 _p50,_d337,_d287;and.pred _p51,_p50,_p1;and.pred _p52,_p31,_p51;or.pred _p53,_p49,_p52;
-setp.ge.u64 _p54,_d337,_d287;and.pred _p55,_p54,_p2;or.pred _p56,_p55,_p53;xor.pred _p57,_p32,_p56;not.pred _p58,_p57;mov.b32 _r351,_r91;@_p58 bra _L17;bra.uni _L14;_L17: mov.u64 _d61,%%globaltimer;
-sub.s64 _d62,_d61,_d51;setp.ge.u64 _p59,_d62,_d336;mov.b32 _r351,_r90;@_p59 bra _L14;bra.uni _L16;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r351,0; setp.ne.u32 part,_r308,0;
-@part barrier.red.popc.u32 _r98,_r309,_r308,vote; @!part barrier.red.popc.u32 _r98,0,vote; }setp.eq.b32 _p60,_r98,0;mov.b32 _r352,26;setp.ne.b32 _p233,_r306,0;@_p60 bra _L18;bra.uni _L19;_L18:
-setp.eq.b64 _p28,_d301,0;and.b64 _d50,_d300,4294967295;mov.b64 _d1,%3;mov.b64 _d2,%4;selp.b32 _r1,1,_r48,_p3;selp.b64 _d5,_d50,_d300,_p28;mov.u64 _d63,%%globaltimer;min.u32 _r6,_r5,32;
-cvt.u16.u32 _s5,_r306;and.b16 _s6,_s5,31;mul.wide.u16 _r7,_s6,4;shl.b32 _r8,_r6,2;mul.wide.u16 _r9,_s6,8;shl.b32 _r10,_r6,3;mul.wide.u16 _r11,_s6,16;cvt.u64.u32 _d64,_r5;min.u64 _d65,_d64,32;
-mul.lo.s64 _d6,_d65,112;mul.lo.s64 _d7,_d65,96;mul.lo.s64 _d8,_d65,80;shl.b64 _d9,_d65,6;mul.lo.s64 _d10,_d65,48;shl.b64 _d11,_d65,5;shl.b64 _d12,_d65,4;mul.lo.s32 _r12,_r6,-80;
-mul.lo.s32 _r13,_r6,112;shl.b32 _r99,_r6,6;neg.s32 _r14,_r99;mul.lo.s32 _r15,_r6,-48;shl.b32 _r100,_r6,5;neg.s32 _r16,_r100;shl.b32 _r101,_r6,4;neg.s32 _r17,_r101;mov.pred _p236,0;mov.b32 _r311,0;
-mov.b32 _r312,0;mov.b64 _d302,0;mov.b32 _r313,0;bra.uni _L20;_L21: mov.u64 _d275,%%globaltimer;shr.u64 _d278,_d275,18;cvt.u32.u64 _r277,_d278;add.s64 _d276,_d314,44;
-st.relaxed.gpu.global.u32 [_d276],_r277;ld.relaxed.gpu.global.u32 _r278,[_d314];add.s32 _r279,_r278,1;ld.b64 _d279,[_d314+24];add.s64 _d277,_d279,384;st.relaxed.sys.global.u32 [_d277],_r279;
-st.release.gpu.global.u32 [_d314],_r279;_L20: .pragma "nounroll";mov.b64 _d303,0;@_p233 bra _L22;mov.b64 _d307,0;bra.uni _L23;_L24: setp.eq.b64 _p152,_d313,1;@_p152 bra _L23;bra.uni _L22;_L23:
-.pragma "nounroll";add.s32 _r311,_r311,1;and.b32 _r103,_r311,31;setp.ne.b32 _p61,_r103,0;mov.b32 _r102,26;mov.b32 _r318,_r102;@_p61 bra _L25;shr.u64 _d66,_d2,59;setp.ne.b64 _p62,_d66,7;
-setp.ne.b64 _p63,_d66,0;selp.b32 _r104,11,1,_p63;selp.b32 _r314,_r104,1,_p62;and.b64 _d67,_d2,-72057594037927936;setp.ne.b64 _p64,_d67,4323455642275676160;setp.eq.b64 _p65,_d1,0;mov.pred _p237,-1;
-or.pred _p66,_p64,_p65;mov.b32 _r315,_r313;@_p66 bra _L26;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d1];add.s64 _d72,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];shr.u64 _d73,_d71,41;
-cvt.u32.u64 _r105,_d73;cvt.u32.u64 _r106,_d2;setp.ne.b32 _p237,_r105,_r106;shr.u64 _d74,_d69,5;cvt.u32.u64 _r107,_d74;selp.b32 _r314,2,_r312,_p237;selp.b64 _d302,_d302,_d68,_p237;
-selp.b32 _r315,_r313,_r107,_p237;mov.b32 _r313,_r315;_L26: mov.b32 _r312,_r314;mov.b32 _r318,_r312;@_p237 bra _L25;setp.eq.b32 _p67,_r315,0;mov.b32 _r313,0;mov.b32 _r318,_r102;@_p67 bra _L25;
-mov.b32 _r316,0;bra.uni _L27;_L28: setp.eq.b32 _p92,_r318,26;add.s32 _r316,_r316,1;setp.ne.b32 _p93,_r316,_r315;and.pred _p94,_p92,_p93;mov.b32 _r313,_r315;@_p94 bra _L27;bra.uni _L25;_L27:
-.pragma "nounroll";mul.wide.u32 _d81,_r316,32;add.s64 _d82,_d302,_d81;ld.v2.b64 {_d77,_d13},[_d82];ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d80,_d77,16;
-ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d80];shr.u64 _d83,_d79,41;cvt.u32.u64 _r108,_d83;cvt.u32.u64 _r109,_d13;setp.ne.b32 _p68,_r108,_r109;mov.b32 _r318,2;@_p68 bra _L28;shr.u64 _d84,_d13,48;
-cvt.u32.u64 _r110,_d84;and.b32 _r18,_r110,255;mov.b32 _r317,0;_L29: .pragma "nounroll";mul.wide.u32 _d87,_r317,640;add.s64 _d14,_d78,_d87;add.s64 _d86,_d14,384;ld.acquire.gpu.global.u64 _d85,[_d86];
-ld.b32 _r111,[_d14+168];and.b32 _r19,_r111,1;setp.eq.b32 _p69,_r19,0;add.s64 _d95,_d14,536;@_p69 bra _L30;bra.uni _L31;_L30: ld.b64 _d15,[_d14+176];add.s64 _d88,_d15,60;
-ld.acquire.sys.global.u32 _r115,[_d88];prmt.b32 _r20,_r115,0,0x123U;and.b32 _r116,_r20,240;setp.ne.b32 _p72,_r116,208;@_p72 bra _L32;add.s64 _d93,_d15,52;ld.relaxed.sys.global.u32 _r118,[_d93];
-ld.b64 _d16,[_d14+264];setp.eq.b64 _p74,_d16,0;@_p74 bra _L33;ld.acquire.sys.global.u32 _r120,[_d16];setp.ne.b32 _p75,_r120,0;mov.b64 _d304,34359738368;@_p75 bra _L34;_L33: shr.u32 _r119,_r118,24;
-cvt.u16.u32 _s1,_r119;add.s16 _s10,_s1,-18;setp.lt.u16 _p76,_s10,2;@_p76 bra _L35;mov.b64 _d304,34359738368;setp.eq.b16 _p77,_s1,240;@_p77 bra _L34;setp.ne.b16 _p78,_s1,21;@_p78 bra _L36;bra.uni _L34;
-_L36: mov.b64 _d304,30064771072;bra.uni _L34;_L31: ld.relaxed.gpu.global.u32 _r112,[_d95];setp.eq.b32 _p70,_r112,0;@_p70 bra _L37;bra.uni _L38;_L37: mov.b32 _r114,1;
-atom.relaxed.gpu.global.or.b32 _r113,[_d95],_r114;setp.eq.b32 _p71,_r113,0;@_p71 bra _L30;bra.uni _L38;_L32: add.s32 _r117,_r20,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r117; }cvt.u16.u64 _s8,_d85;
-setp.eq.b16 _p73,_s7,_s8;@_p73 bra _L39;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d89,_s9;add.s64 _d90,_d85,_d89;and.b64 _d92,_d90,4294967295;atom.release.gpu.global.cas.b64 _d91,[_d86],_d85,_d92;bra.uni _L39;
-_L35: mov.b64 _d304,38654705664;_L34: ld.relaxed.gpu.global.u64 _d305,[_d86];_L40: .pragma "nounroll";setp.gt.u64 _p79,_d305,4294967295;@_p79 bra _L39;or.b64 _d94,_d305,_d304;
-atom.release.gpu.global.cas.b64 _d17,[_d86],_d305,_d94;setp.eq.b64 _p80,_d17,_d305;mov.b64 _d305,_d17;@_p80 bra _L39;bra.uni _L40;_L39: @_p69 bra _L38;mov.b32 _r121,0;
-st.relaxed.gpu.global.u32 [_d95],_r121;_L38: ld.b64 _d96,[_d14+264];setp.eq.b64 _p81,_d96,0;@_p81 bra _L41;ld.acquire.sys.global.u32 _r122,[_d96];setp.ne.b32 _p82,_r122,0;@_p82 bra _L42;bra.uni _L41;
-_L42: ld.relaxed.gpu.global.u64 _d306,[_d86];_L43: .pragma "nounroll";setp.gt.u64 _p83,_d306,4294967295;@_p83 bra _L41;or.b64 _d97,_d306,34359738368;
-atom.release.gpu.global.cas.b64 _d18,[_d86],_d306,_d97;setp.eq.b64 _p84,_d18,_d306;mov.b64 _d306,_d18;@_p84 bra _L41;bra.uni _L43;_L41: ld.acquire.gpu.global.u64 _d98,[_d86];
-{ .reg .b32 tmp; mov.b64 {tmp,_r123},_d98; }setp.gt.u64 _p85,_d98,111669149695;selp.b32 _r21,24,_r123,_p85;setp.eq.b32 _p86,_r21,0;@_p86 bra _L44;mov.b32 _r318,7;setp.eq.b32 _p87,_r21,6;
-@_p87 bra _L45;setp.eq.b32 _p88,_r21,10;@_p88 bra _L45;mov.b32 _r318,_r21;bra.uni _L45;_L44: mov.b32 _r318,26;_L45: setp.eq.b32 _p89,_r318,8;@_p89 bra _L28;setp.eq.b32 _p90,_r318,26;@_p90 bra _L28;
-add.s32 _r22,_r317,1;setp.ne.b32 _p91,_r317,_r18;mov.b32 _r317,_r22;@_p91 bra _L29;bra.uni _L28;_L25: ld.acquire.sys.global.u64 _d337,[_d301];mov.b32 _r124,1;shl.b32 _r125,_r124,_r1;
-setp.gt.u32 _p95,_r1,1;setp.lt.u32 _p96,_r1,2;and.b32 _r126,_r125,36;setp.ne.b32 _p97,_r126,0;and.b32 _r127,_r125,50;setp.ne.b32 _p98,_r127,0;setp.eq.b64 _p99,_d337,_d287;and.pred _p100,_p96,_p99;
-setp.gt.u64 _p101,_d337,_d287;and.pred _p102,_p101,_p95;and.pred _p103,_p97,_p102;or.pred _p104,_p100,_p103;setp.ge.u64 _p105,_d337,_d287;or.pred _p106,_p96,_p97;not.pred _p107,_p106;
-and.pred _p108,_p105,_p107;or.pred _p109,_p108,_p104;xor.pred _p110,_p98,_p109;selp.b32 _r23,0,_r318,_p110;setp.eq.b32 _p111,_r23,26;@_p111 bra _L46;bra.uni _L47;_L46: mov.b64 _d303,6;
-mov.pred _p112,-1;not.pred _p113,_p236;mov.pred _p236,_p112;@_p113 bra _L48;bra.uni _L49;_L48: mov.u64 _d99,%%globaltimer;sub.s64 _d19,_d99,_d63;setp.ge.u64 _p236,_d19,_d338;min.u64 _d100,_d338,3000;
-setp.gt.u64 _p114,_d100,_d19;@_p114 bra _L50;shr.u64 _d101,_d99,17;cvt.u32.u64 _r128,_d101;or.b32 _r132,_r128,1;add.s64 _d102,_d5,32;ld.relaxed.gpu.global.u32 _r131,[_d102];sub.s32 _r129,_r131,_r132;
-setp.lt.u32 _p115,_r129,3;@_p115 bra _L51;setp.ne.b32 _p116,_r131,0;@_p116 bra _L52;bra.uni _L53;_L52: atom.relaxed.gpu.global.cas.b32 _r130,[_d102],_r131,_r132;setp.eq.b32 _p117,_r130,_r131;
-@_p117 bra _L53;bra.uni _L51;_L53: ld.b64 _d20,[_d5+24];setp.eq.b64 _p118,_d20,0;mov.pred _p238,0;@_p118 bra _L54;ld.relaxed.sys.global.u32 _r133,[_d20];setp.ne.b32 _p238,_r133,0;_L54:
-setp.eq.b32 _p119,_r131,0;xor.pred _p120,_p119,_p238;not.pred _p121,_p120;@_p121 bra _L55;selp.b32 _r134,0,_r132,_p238;st.relaxed.gpu.global.u32 [_d102],_r134;_L55: mov.b64 _d303,10;@_p238 bra _L49;
-_L51: setp.eq.b64 _p122,_d307,0;@_p122 bra _L56;_L57: setp.eq.b64 _p126,_d307,0;mov.b64 _d313,0;mov.b64 _d303,-1;@_p126 bra _L58;add.s64 _d169,_d307,8;ld.relaxed.gpu.global.u64 _d106,[_d169];
-ld.b64 _d117,[_d307+24];add.s64 _d109,_d117,128;ld.relaxed.sys.global.v2.u64 {_d107,_d108},[_d109];add.s64 _d112,_d117,160;ld.relaxed.sys.global.v2.u64 {_d110,_d111},[_d112];add.s64 _d115,_d117,192;
-ld.relaxed.sys.global.v2.u64 {_d113,_d114},[_d115];add.s64 _d119,_d307,16;ld.relaxed.gpu.global.u64 _d308,[_d119];ld.b64 _d116,[_d307+24];ld.acquire.sys.global.u64 _d120,[_d116];
-and.b64 _d118,_d106,281474976710656;setp.ne.b64 _p127,_d118,0;@_p127 bra _L59;setp.eq.b64 _p128,_d120,_d106;mov.pred _p239,0;mov.b64 _d312,0;@_p128 bra _L60;st.relaxed.gpu.global.u64 [_d119],_d120;
-mov.b64 _d308,_d120;_L59: cvt.u32.u64 _r139,_d308;cvt.u32.u64 _r140,_d106;sub.s32 _r141,_r139,_r140;and.b32 _r142,_r141,65535;shl.b32 _r143,_r5,9;min.u32 _r144,_r143,_r142;shr.u32 _r145,_r139,16;
-shr.u64 _d121,_d106,16;cvt.u32.u64 _r146,_d121;sub.s32 _r147,_r145,_r146;and.b32 _r148,_r147,65535;shl.b32 _r149,_r5,3;min.u32 _r150,_r149,_r148;setp.ge.u32 _p129,_r143,_r142;
-setp.ge.u32 _p130,_r149,_r148;{ .reg .b32 tmp; mov.b64 {tmp,_r151},_d308; }{ .reg .b32 tmp; mov.b64 {tmp,_r152},_d106; }sub.s32 _r153,_r151,_r152;and.b32 _r154,_r153,65535;min.u32 _r155,_r154,512;
-cvt.u64.u32 _d122,_r155;shl.b64 _d123,_d122,32;selp.b64 _d124,_d123,0,_p130;selp.b64 _d125,_d124,0,_p129;cvt.u64.u32 _d126,_r144;add.s64 _d127,_d106,_d126;and.b64 _d128,_d127,65535;
-cvt.u64.u32 _d129,_r150;add.s64 _d130,_d121,_d129;shl.b64 _d131,_d130,16;and.b64 _d132,_d131,4294901760;or.b64 _d133,_d132,_d128;add.s64 _d134,_d125,_d106;and.b64 _d135,_d134,281470681743360;
-or.b64 _d136,_d133,_d135;setp.eq.b64 _p131,_d136,_d308;or.b64 _d137,_d136,281474976710656;selp.b64 _d312,_d136,_d137,_p131;mov.pred _p239,-1;_L60: mov.b64 _d313,0;not.pred _p132,_p239;@_p132 bra _L61;
-xor.b64 _d138,_d107,_d108;xor.b64 _d139,_d110,_d107;or.b64 _d140,_d139,_d138;xor.b64 _d141,_d111,_d107;or.b64 _d142,_d140,_d141;xor.b64 _d143,_d113,_d107;or.b64 _d144,_d142,_d143;
-xor.b64 _d145,_d114,_d107;or.b64 _d146,_d144,_d145;setp.lt.s64 _p133,_d146,0;and.b64 _d147,_d107,144396663052566527;or.b64 _d148,_d106,144115188075855872;setp.ne.b64 _p134,_d147,_d148;mov.b64 _d313,2;
-or.pred _p135,_p134,_p133;@_p135 bra _L61;and.b64 _d310,_d110,9223372036854775807;and.b64 _d149,_d111,9223372036854775807;shl.b64 _d150,_d107,8;and.b64 _d151,_d150,-9223372036854775808;
-or.b64 _d311,_d149,_d151;shr.u64 _d21,_d107,48;cvt.u32.u64 _r157,_d21;and.b32 _r156,_r157,15;setp.eq.b32 _p136,_r156,4;@_p136 bra _L62;setp.ne.b32 _p137,_r156,8;@_p137 bra _L63;and.b64 _d153,_d110,7;
-setp.ne.b64 _p139,_d153,0;@_p139 bra _L63;st.global.u64 [_d310],_d311;bra.uni _L64;_L56: ld.b64 _d103,[_d5+16];setp.eq.b64 _p123,_d103,0;mov.b64 _d307,0;@_p123 bra _L57;
-ld.relaxed.gpu.global.u32 _r137,[_d103];and.b32 _r135,_r137,1;setp.ne.b32 _p124,_r135,0;@_p124 bra _L57;or.b32 _r138,_r137,1;atom.acquire.gpu.global.cas.b32 _r136,[_d103],_r137,_r138;
-setp.ne.b32 _p125,_r136,_r137;@_p125 bra _L57;ld.b64 _d105,[_d103+24];add.s64 _d104,_d105,384;st.relaxed.sys.global.u32 [_d104],_r138;mov.b64 _d307,_d103;bra.uni _L57;_L62: and.b64 _d152,_d110,3;
-setp.eq.b64 _p138,_d152,0;@_p138 bra _L65;_L63: and.b64 _d309,_d21,15;setp.eq.b64 _p140,_d309,0;@_p140 bra _L64;_L66: .pragma "nounroll";cvt.u32.u64 _r159,_d311;st.global.u8 [_d310],_r159;
-add.s64 _d310,_d310,1;shr.u64 _d311,_d311,8;add.s64 _d309,_d309,-1;setp.ne.b64 _p141,_d309,0;@_p141 bra _L66;bra.uni _L64;_L65: cvt.u32.u64 _r158,_d111;st.global.u32 [_d310],_r158;_L64:
-and.b64 _d159,_d107,18014398509481984;setp.ne.b64 _p144,_d159,0;@_p144 bra _L67;fence.acq_rel.gpu;bra.uni _L68;_L67: fence.acq_rel.sys;_L68: and.b64 _d154,_d114,9223372036854775807;
-shl.b64 _d155,_d107,7;and.b64 _d156,_d155,-9223372036854775808;or.b64 _d22,_d154,_d156;shr.u64 _d157,_d107,52;and.b64 _d158,_d157,3;setp.eq.b64 _p142,_d158,1;selp.b16 _s11,1,2,_p142;
-setp.eq.b64 _p143,_d158,0;selp.b16 _s2,0,_s11,_p143;and.b64 _d23,_d113,9223372036854775806;and.b64 _d160,_d113,1;setp.ne.b64 _p145,_d160,0;@_p145 bra _L69;setp.eq.b16 _p148,_s2,0;@_p148 bra _L70;
-setp.eq.b16 _p149,_s2,1;@_p149 bra _L71;bra.uni _L72;_L71: atom.relaxed.sys.global.add.u64 _d166,[_d23],_d22;bra.uni _L73;_L69: setp.eq.b16 _p146,_s2,2;@_p146 bra _L74;setp.eq.b16 _p147,_s2,1;
-@_p147 bra _L75;bra.uni _L76;_L75: atom.relaxed.gpu.global.add.u64 _d163,[_d23],_d22;bra.uni _L73;_L70: st.relaxed.sys.global.u64 [_d23],_d22;bra.uni _L73;_L74: mov.b64 _d162,0;
-atom.relaxed.gpu.global.cas.b64 _d161,[_d23],_d162,_d22;bra.uni _L73;_L72: mov.b64 _d165,0;atom.relaxed.sys.global.cas.b64 _d164,[_d23],_d165,_d22;bra.uni _L73;_L76:
-st.relaxed.sys.global.u64 [_d23],_d22;_L73: and.b64 _d173,_d108,9223372036854775807;mov.u64 _d167,%%globaltimer;shr.u64 _d170,_d167,18;cvt.u32.u64 _r160,_d170;add.s64 _d168,_d307,40;
-st.relaxed.gpu.global.u32 [_d168],_r160;st.relaxed.gpu.global.u64 [_d169],_d173;and.b64 _d171,_d108,281474976710656;setp.ne.b64 _p150,_d171,0;mov.b64 _d313,1;mov.b64 _d312,0;@_p150 bra _L61;
-fence.acq_rel.sys;ld.b64 _d174,[_d307+24];add.s64 _d172,_d174,256;st.relaxed.sys.global.u64 [_d172],_d173;mov.b64 _d312,0;_L61: or.b64 _d303,_d312,4611686018427387904;_L58: setp.eq.b64 _p151,_d313,0;
-@_p151 bra _L50;bra.uni _L24;_L50: setp.gt.u64 _p153,_d19,32000;@_p153 bra _L77;bra.uni _L23;_L77: shr.u64 _d175,_d19,7;min.u64 _d176,_d175,4000;cvt.u32.u64 _r161,_d176;nanosleep.u32 _r161;
-bra.uni _L23;_L47: cvt.u64.u32 _d303,_r23;_L49: setp.eq.b64 _p154,_d307,0;@_p154 bra _L22;mov.u64 _d177,%%globaltimer;shr.u64 _d180,_d177,18;cvt.u32.u64 _r162,_d180;add.s64 _d178,_d307,44;
-st.relaxed.gpu.global.u32 [_d178],_r162;ld.relaxed.gpu.global.u32 _r163,[_d307];add.s32 _r164,_r163,1;ld.b64 _d181,[_d307+24];add.s64 _d179,_d181,384;st.relaxed.sys.global.u32 [_d179],_r164;
-st.release.gpu.global.u32 [_d307],_r164;_L22: setp.ne.b64 _p155,_d303,0;selp.b32 _r166,1,0,_p155;{ .reg .pred vote,part; setp.ne.u32 vote,_r166,0; setp.ne.u32 part,_r308,0;
-@part barrier.red.popc.u32 _r165,_r309,_r308,vote; @!part barrier.red.popc.u32 _r165,0,vote; }setp.eq.b32 _p156,_r165,0;mov.b32 _r350,0;@_p156 bra _L78;@_p233 bra _L79;st.shared.u64 [_r307],_d303;
-_L79: selp.b32 _r168,1,0,_p29;{ .reg .pred vote,part; setp.ne.u32 vote,_r168,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r167,_r309,_r308,vote; @!part barrier.red.popc.u32 _r167,0,vote; }
-ld.shared.u64 _d182,[_r307];mov.b32 _r170,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r170,0; setp.ne.u32 part,_r308,0;
-@part barrier.red.popc.u32 _r169,_r309,_r308,vote; @!part barrier.red.popc.u32 _r169,0,vote; }setp.gt.u64 _p157,_d182,4611686018427387903;cvt.u32.u64 _r303,_d182;@_p157 bra _L80;bra.uni _L81;_L80:
-and.b64 _d183,_d182,4611686018427387904;setp.eq.b64 _p158,_d183,0;mov.b64 _d314,0;@_p158 bra _L82;ld.b64 _d314,[_d5+16];_L82: add.s64 _d185,_d314,8;ld.relaxed.gpu.global.u64 _d184,[_d185];
-shr.u32 _r171,_r5,5;max.u32 _r24,_r171,1;shr.u32 _r319,_r306,5;shr.u32 _r172,_r303,16;shr.u64 _d186,_d184,16;cvt.u32.u64 _r26,_d186;sub.s32 _r173,_r172,_r26;and.b32 _r27,_r173,65535;
-min.u32 _r174,_r24,_r27;setp.le.u32 _p159,_r174,_r319;@_p159 bra _L83;and.b32 _r25,_r306,31;bra.uni _L84;_L85: add.s32 _r319,_r319,_r24;setp.lt.u32 _p185,_r319,_r27;@_p185 bra _L84;bra.uni _L83;_L84:
-.pragma "nounroll";ld.b32 _r183,[_d314+4];and.b32 _r184,_r26,65535;add.s32 _r185,_r319,_r184;add.s32 _r186,_r183,2147483647;and.b32 _r187,_r186,_r185;add.s32 _r188,_r187,_r183;ld.b64 _d189,[_d314+32];
-mul.wide.u32 _d190,_r188,32;add.s64 _d187,_d189,_d190;ld.global.v4.u32 {_r175,_r176,_r177,_r178},[_d187];add.s64 _d188,_d187,16;ld.global.v4.u32 {_r179,_r180,_r181,_r182},[_d188];
-cvt.u64.u32 _d191,_r176;shl.b64 _d25,_d191,32;cvt.u64.u32 _d26,_r175;or.b64 _d27,_d25,_d26;cvt.u64.u32 _d192,_r178;shl.b64 _d28,_d192,32;cvt.u64.u32 _d29,_r177;or.b64 _d30,_d28,_d29;
-neg.s32 _r189,_r175;and.b32 _r190,_r189,15;min.u32 _r29,_r179,_r190;sub.s32 _r30,_r179,_r29;and.b32 _r31,_r30,-16;or.b32 _r191,_r175,_r177;or.b32 _r32,_r191,_r179;and.b32 _r192,_r32,7;
-setp.eq.b32 _p160,_r192,0;@_p160 bra _L86;and.b32 _r193,_r32,3;setp.eq.b32 _p161,_r193,0;sub.s32 _r302,_r179,_r31;@_p161 bra _L87;setp.ge.u32 _p162,_r25,_r302;mov.b32 _r321,_r25;@_p162 bra _L88;_L89:
-.pragma "nounroll";setp.lt.u32 _p163,_r321,_r29;selp.b32 _r195,0,_r31,_p163;add.s32 _r196,_r195,_r321;cvt.u64.u32 _d195,_r196;add.s64 _d194,_d27,_d195;add.s64 _d193,_d30,_d195;
-ld.global.u8 _r194,[_d193];st.global.u8 [_d194],_r194;add.s32 _r321,_r321,_r6;setp.lt.u32 _p164,_r321,_r302;@_p164 bra _L89;bra.uni _L88;_L86: shl.b32 _r201,_r25,3;sub.s32 _r33,_r179,_r31;
-setp.ge.u32 _p168,_r201,_r33;@_p168 bra _L88;mov.b32 _r320,_r9;_L90: .pragma "nounroll";setp.lt.u32 _p169,_r320,_r29;selp.b32 _r202,0,_r31,_p169;add.s32 _r203,_r202,_r320;cvt.u64.u32 _d202,_r203;
-add.s64 _d201,_d27,_d202;add.s64 _d200,_d30,_d202;ld.global.u64 _d199,[_d200];st.global.u64 [_d201],_d199;add.s32 _r320,_r320,_r10;setp.lt.u32 _p170,_r320,_r33;@_p170 bra _L90;bra.uni _L88;_L87:
-shl.b32 _r197,_r25,2;setp.ge.u32 _p165,_r197,_r302;@_p165 bra _L88;mov.b32 _r322,_r7;_L91: .pragma "nounroll";setp.lt.u32 _p166,_r322,_r29;selp.b32 _r199,0,_r31,_p166;add.s32 _r200,_r199,_r322;
-cvt.u64.u32 _d198,_r200;add.s64 _d197,_d27,_d198;add.s64 _d196,_d30,_d198;ld.global.u32 _r198,[_d196];st.global.u32 [_d197],_r198;add.s32 _r322,_r322,_r8;setp.lt.u32 _p167,_r322,_r302;@_p167 bra _L91;
-_L88: shl.b32 _r204,_r25,4;sub.s32 _r34,_r30,_r204;setp.lt.s32 _p171,_r34,16;@_p171 bra _L85;and.b32 _r323,_r34,2147483632;add.s32 _r205,_r11,_r29;cvt.u64.u32 _d31,_r205;add.s64 _d328,_d25,_d26;
-add.s64 _d327,_d328,_d7;add.s64 _d326,_d328,_d8;add.s64 _d325,_d328,_d9;add.s64 _d324,_d328,_d10;add.s64 _d323,_d328,_d11;add.s64 _d322,_d328,_d12;add.s64 _d321,_d28,_d29;add.s64 _d320,_d321,_d7;
-add.s64 _d319,_d321,_d8;add.s64 _d318,_d321,_d9;add.s64 _d317,_d321,_d10;add.s64 _d316,_d321,_d11;add.s64 _d315,_d321,_d12;bra.uni _L92;_L93: add.s64 _d328,_d328,_d6;add.s64 _d327,_d327,_d6;
-add.s64 _d326,_d326,_d6;add.s64 _d325,_d325,_d6;add.s64 _d324,_d324,_d6;add.s64 _d323,_d323,_d6;add.s64 _d322,_d322,_d6;add.s64 _d321,_d321,_d6;add.s64 _d320,_d320,_d6;add.s64 _d319,_d319,_d6;
-add.s64 _d318,_d318,_d6;add.s64 _d317,_d317,_d6;add.s64 _d316,_d316,_d6;add.s64 _d315,_d315,_d6;sub.s32 _r323,_r323,_r13;setp.gt.s32 _p184,_r323,0;@_p184 bra _L92;bra.uni _L85;_L92: .pragma "nounroll";
-add.s64 _d203,_d31,_d321;ld.global.v4.u32 {_r206,_r207,_r208,_r209},[_d203];setp.gt.s32 _p172,_r323,_r101;mov.b32 _r328,0;mov.b32 _r324,_r328;mov.b32 _r325,_r328;mov.b32 _r326,_r328;
-mov.b32 _r327,_r328;@_p172 bra _L94;bra.uni _L95;_L94: add.s64 _d204,_d31,_d315;ld.global.v4.u32 {_r327,_r326,_r325,_r324},[_d204];_L95: setp.le.s32 _p173,_r323,_r100;mov.b32 _r329,_r328;
-mov.b32 _r330,_r328;mov.b32 _r331,_r328;@_p173 bra _L96;add.s64 _d205,_d31,_d316;ld.global.v4.u32 {_r331,_r330,_r329,_r328},[_d205];_L96: mul.lo.s32 _r210,_r6,48;setp.le.s32 _p174,_r323,_r210;
-mov.b32 _r336,0;mov.b32 _r332,_r336;mov.b32 _r333,_r336;mov.b32 _r334,_r336;mov.b32 _r335,_r336;@_p174 bra _L97;add.s64 _d206,_d31,_d317;ld.global.v4.u32 {_r335,_r334,_r333,_r332},[_d206];_L97:
-setp.le.s32 _p175,_r323,_r99;mov.b32 _r337,_r336;mov.b32 _r338,_r336;mov.b32 _r339,_r336;@_p175 bra _L98;add.s64 _d207,_d31,_d318;ld.global.v4.u32 {_r339,_r338,_r337,_r336},[_d207];_L98:
-mul.lo.s32 _r211,_r6,80;setp.le.s32 _p176,_r323,_r211;mov.b32 _r344,0;mov.b32 _r340,_r344;mov.b32 _r341,_r344;mov.b32 _r342,_r344;mov.b32 _r343,_r344;@_p176 bra _L99;add.s64 _d208,_d31,_d319;
-ld.global.v4.u32 {_r343,_r342,_r341,_r340},[_d208];_L99: mul.lo.s32 _r212,_r6,96;setp.le.s32 _p177,_r323,_r212;mov.b32 _r345,_r344;mov.b32 _r346,_r344;mov.b32 _r347,_r344;@_p177 bra _L100;
-add.s64 _d209,_d31,_d320;ld.global.v4.u32 {_r347,_r346,_r345,_r344},[_d209];_L100: add.s64 _d32,_d31,_d328;st.global.v4.u32 [_d32],{_r206,_r207,_r208,_r209};add.s32 _r213,_r17,_r323;
-setp.gt.s32 _p178,_r213,0;@_p178 bra _L101;bra.uni _L102;_L101: add.s64 _d210,_d31,_d322;st.global.v4.u32 [_d210],{_r327,_r326,_r325,_r324};_L102: add.s32 _r214,_r16,_r323;setp.lt.s32 _p179,_r214,1;
-@_p179 bra _L103;add.s64 _d211,_d31,_d323;st.global.v4.u32 [_d211],{_r331,_r330,_r329,_r328};_L103: add.s32 _r215,_r15,_r323;setp.lt.s32 _p180,_r215,1;@_p180 bra _L104;add.s64 _d212,_d31,_d324;
-st.global.v4.u32 [_d212],{_r335,_r334,_r333,_r332};_L104: add.s32 _r216,_r14,_r323;setp.lt.s32 _p181,_r216,1;@_p181 bra _L105;add.s64 _d213,_d31,_d325;
-st.global.v4.u32 [_d213],{_r339,_r338,_r337,_r336};_L105: add.s32 _r35,_r12,_r323;setp.lt.s32 _p182,_r35,1;@_p182 bra _L106;add.s64 _d214,_d31,_d326;st.global.v4.u32 [_d214],{_r343,_r342,_r341,_r340};
-_L106: setp.le.s32 _p183,_r35,_r101;@_p183 bra _L93;add.s64 _d215,_d31,_d327;st.global.v4.u32 [_d215],{_r347,_r346,_r345,_r344};bra.uni _L93;_L83: and.b64 _d24,_d182,4611686018427387903;
-setp.lt.u32 _p186,_r5,32;selp.b32 _r28,1,32,_p186;mov.b64 _d216,0;mov.b64 _d331,_d216;mov.b64 _d332,_d216;mov.b64 _d333,_d216;mov.b64 _d334,_d216;mov.b32 _r348,_r306;bra.uni _L107;_L108:
-st.global.u64 [_d34],_d33;_L109: add.s32 _r348,_r348,_r5;setp.lt.u32 _p198,_r348,_r37;@_p198 bra _L107;bra.uni _L110;_L107: .pragma "nounroll";cvt.u32.u64 _r36,_d184;sub.s32 _r217,_r303,_r36;
-and.b32 _r37,_r217,65535;setp.ge.u32 _p187,_r348,_r37;mov.b32 _r349,0;mov.b64 _d33,_d216;mov.b64 _d34,_d216;@_p187 bra _L111;and.b32 _r225,_r36,65535;add.s32 _r226,_r348,_r225;ld.b32 _r227,[_d314+4];
-add.s32 _r228,_r227,-1;and.b32 _r229,_r228,_r226;ld.b64 _d219,[_d314+32];mul.wide.u32 _d220,_r229,32;add.s64 _d217,_d219,_d220;ld.global.v4.u32 {_r218,_r219,_r220,_r221},[_d217];
-add.s64 _d218,_d217,16;ld.global.v4.u32 {_r349,_r222,_r223,_r224},[_d218];cvt.u64.u32 _d221,_r219;shl.b64 _d222,_d221,32;cvt.u64.u32 _d223,_r218;or.b64 _d34,_d222,_d223;cvt.u64.u32 _d224,_r221;
-shl.b64 _d225,_d224,32;cvt.u64.u32 _d226,_r220;or.b64 _d33,_d225,_d226;_L111: setp.ne.b32 _p188,_r348,_r306;setp.le.u32 _p189,_r28,_r306;or.pred _p190,_p188,_p189;@_p190 bra _L112;
-{ .reg .b32 tmp; mov.b64 {tmp,_r230},_d182; }{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d184; }sub.s32 _r231,_r230,_r38;and.b32 _r232,_r231,65535;setp.le.u32 _p191,_r232,_r306;@_p191 bra _L112;
-ld.b32 _r241,[_d314+4];shl.b32 _r242,_r241,1;and.b32 _r243,_r38,65535;add.s32 _r244,_r243,_r306;add.s32 _r245,_r241,-1;and.b32 _r246,_r245,_r244;add.s32 _r247,_r246,_r242;ld.b64 _d229,[_d314+32];
-mul.wide.u32 _d230,_r247,32;add.s64 _d227,_d229,_d230;ld.global.v4.u32 {_r233,_r234,_r235,_r236},[_d227];add.s64 _d228,_d227,16;ld.global.v4.u32 {_r237,_r238,_r239,_r240},[_d228];
-cvt.u64.u32 _d231,_r234;shl.b64 _d232,_d231,32;cvt.u64.u32 _d233,_r233;or.b64 _d331,_d232,_d233;cvt.u64.u32 _d234,_r236;shl.b64 _d235,_d234,32;cvt.u64.u32 _d236,_r235;or.b64 _d332,_d235,_d236;
-cvt.u64.u32 _d237,_r238;shl.b64 _d238,_d237,32;cvt.u64.u32 _d239,_r237;or.b64 _d333,_d238,_d239;cvt.u64.u32 _d240,_r240;shl.b64 _d241,_d240,32;cvt.u64.u32 _d242,_r239;or.b64 _d334,_d241,_d242;_L112:
-setp.eq.b32 _p192,_r349,4;@_p192 bra _L113;setp.ne.b32 _p193,_r349,8;@_p193 bra _L114;and.b64 _d244,_d34,7;setp.ne.b64 _p195,_d244,0;@_p195 bra _L114;bra.uni _L108;_L113: and.b64 _d243,_d34,3;
-setp.eq.b64 _p194,_d243,0;@_p194 bra _L115;_L114: setp.eq.b32 _p196,_r349,0;@_p196 bra _L109;cvt.u64.u32 _d329,_r349;_L116: .pragma "nounroll";cvt.u32.u64 _r249,_d33;st.global.u8 [_d34],_r249;
-add.s64 _d34,_d34,1;shr.u64 _d33,_d33,8;add.s64 _d329,_d329,-1;setp.ne.b64 _p197,_d329,0;@_p197 bra _L116;bra.uni _L109;_L115: cvt.u32.u64 _r248,_d33;st.global.u32 [_d34],_r248;bra.uni _L109;_L110:
-{ .reg .b32 tmp; mov.b64 {tmp,_r250},_d182; }{ .reg .b32 tmp; mov.b64 {tmp,_r251},_d184; }sub.s32 _r252,_r250,_r251;and.b32 _r39,_r252,65535;setp.eq.b32 _p199,_r39,0;@_p199 bra _L117;mov.b32 _r254,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r254,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r253,_r309,_r308,vote; @!part barrier.red.popc.u32 _r253,0,vote; }@_p233 bra _L118;
-and.b64 _d246,_d334,4;setp.eq.b64 _p202,_d246,0;@_p202 bra _L119;bra.uni _L120;_L119: fence.acq_rel.gpu;bra.uni _L121;_L120: fence.acq_rel.sys;_L121: and.b64 _d245,_d334,3;setp.eq.b64 _p200,_d245,1;
-selp.b16 _s12,1,2,_p200;setp.eq.b64 _p201,_d245,0;selp.b16 _s3,0,_s12,_p201;and.b64 _d36,_d331,-2;and.b64 _d247,_d331,1;setp.ne.b64 _p203,_d247,0;not.pred _p204,_p203;setp.eq.b16 _p235,_s3,0;
-@_p204 bra _L122;bra.uni _L123;_L122: @_p235 bra _L124;setp.eq.b16 _p206,_s3,1;@_p206 bra _L125;bra.uni _L126;_L125: atom.relaxed.sys.global.add.u64 _d330,[_d36],_d332;bra.uni _L127;_L123:
-@_p235 bra _L128;setp.eq.b16 _p205,_s3,1;@_p205 bra _L129;bra.uni _L130;_L129: atom.relaxed.gpu.global.add.u64 _d330,[_d36],_d332;bra.uni _L127;_L124: st.relaxed.sys.global.u64 [_d36],_d332;
-mov.b64 _d330,0;bra.uni _L127;_L128: st.relaxed.sys.global.u64 [_d36],_d332;mov.b64 _d330,0;bra.uni _L127;_L126: atom.relaxed.sys.global.cas.b64 _d330,[_d36],_d333,_d332;bra.uni _L127;_L130:
-atom.relaxed.gpu.global.cas.b64 _d330,[_d36],_d333,_d332;_L127: and.b64 _d248,_d334,-8;setp.eq.b64 _p207,_d248,0;@_p207 bra _L118;st.relaxed.sys.global.u64 [_d248],_d330;_L118:
-setp.eq.b32 _p208,_r39,1;@_p208 bra _L117;bra.uni _L131;_L117: mov.b32 _r275,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r275,0; setp.ne.u32 part,_r308,0;
-@part barrier.red.popc.u32 _r274,_r309,_r308,vote; @!part barrier.red.popc.u32 _r274,0,vote; }@_p29 bra _L132;bra.uni _L20;_L132: mov.u64 _d269,%%globaltimer;shr.u64 _d271,_d269,18;
-cvt.u32.u64 _r276,_d271;add.s64 _d270,_d314,40;st.relaxed.gpu.global.u32 [_d270],_r276;st.relaxed.gpu.global.u64 [_d185],_d24;and.b64 _d272,_d182,281474976710656;setp.ne.b64 _p222,_d272,0;
-@_p222 bra _L21;fence.acq_rel.sys;ld.b64 _d274,[_d314+24];add.s64 _d273,_d274,256;st.relaxed.sys.global.u64 [_d273],_d24;bra.uni _L21;_L131: shr.u64 _d35,_d184,32;add.s32 _r40,_r28,-1;
-cvt.u32.u64 _r255,_d35;and.b32 _r256,_r255,65535;add.s32 _r41,_r306,_r256;mov.b32 _r42,1;bra.uni _L133;_L134: add.s32 _r42,_r42,1;setp.eq.b32 _p221,_r39,_r42;@_p221 bra _L117;_L133: .pragma "nounroll";
-setp.gt.u32 _p209,_r28,_r306;and.b32 _r43,_r42,_r40;setp.eq.b32 _p210,_r43,0;and.pred _p211,_p210,_p209;@_p211 bra _L135;bra.uni _L136;_L135: add.s32 _r257,_r306,_r42;setp.ge.u32 _p212,_r257,_r39;
-@_p212 bra _L136;ld.b32 _r266,[_d314+4];shl.b32 _r267,_r266,1;add.s32 _r268,_r41,_r42;add.s32 _r269,_r266,-1;and.b32 _r270,_r269,_r268;add.s32 _r271,_r270,_r267;ld.b64 _d251,[_d314+32];
-mul.wide.u32 _d252,_r271,32;add.s64 _d249,_d251,_d252;ld.global.v4.u32 {_r258,_r259,_r260,_r261},[_d249];add.s64 _d250,_d249,16;ld.global.v4.u32 {_r262,_r263,_r264,_r265},[_d250];
-cvt.u64.u32 _d253,_r259;shl.b64 _d254,_d253,32;cvt.u64.u32 _d255,_r258;or.b64 _d331,_d254,_d255;cvt.u64.u32 _d256,_r261;shl.b64 _d257,_d256,32;cvt.u64.u32 _d258,_r260;or.b64 _d332,_d257,_d258;
-cvt.u64.u32 _d259,_r263;shl.b64 _d260,_d259,32;cvt.u64.u32 _d261,_r262;or.b64 _d333,_d260,_d261;cvt.u64.u32 _d262,_r265;shl.b64 _d263,_d262,32;cvt.u64.u32 _d264,_r264;or.b64 _d334,_d263,_d264;_L136:
-mov.b32 _r273,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r273,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r272,_r309,_r308,vote; @!part barrier.red.popc.u32 _r272,0,vote; }
-setp.eq.b32 _p213,_r43,_r306;@_p213 bra _L137;bra.uni _L134;_L137: and.b64 _d266,_d334,4;setp.ne.b64 _p216,_d266,0;@_p216 bra _L138;fence.acq_rel.gpu;bra.uni _L139;_L138: fence.acq_rel.sys;_L139:
-and.b64 _d265,_d334,3;setp.eq.b64 _p214,_d265,1;selp.b16 _s13,1,2,_p214;setp.eq.b64 _p215,_d265,0;selp.b16 _s4,0,_s13,_p215;and.b64 _d37,_d331,-2;and.b64 _d267,_d331,1;setp.ne.b64 _p217,_d267,0;
-setp.eq.b16 _p234,_s4,2;@_p217 bra _L140;@_p234 bra _L141;setp.eq.b16 _p219,_s4,1;@_p219 bra _L142;bra.uni _L143;_L142: atom.relaxed.sys.global.add.u64 _d335,[_d37],_d332;bra.uni _L144;_L140:
-@_p234 bra _L145;setp.eq.b16 _p218,_s4,1;@_p218 bra _L146;bra.uni _L147;_L146: atom.relaxed.gpu.global.add.u64 _d335,[_d37],_d332;bra.uni _L144;_L141:
-atom.relaxed.sys.global.cas.b64 _d335,[_d37],_d333,_d332;bra.uni _L144;_L145: atom.relaxed.gpu.global.cas.b64 _d335,[_d37],_d333,_d332;bra.uni _L144;_L143: st.relaxed.sys.global.u64 [_d37],_d332;
-mov.b64 _d335,0;bra.uni _L144;_L147: st.relaxed.sys.global.u64 [_d37],_d332;mov.b64 _d335,0;_L144: and.b64 _d268,_d334,-8;setp.eq.b64 _p220,_d268,0;@_p220 bra _L134;
-st.relaxed.sys.global.u64 [_d268],_d335;bra.uni _L134;_L12: cvt.u32.u64 _r352,_d300;mov.pred _p240,-1;mov.b64 _d339,0;bra.uni _L148;_L81: setp.gt.u32 _p223,_r303,25;selp.b32 _r350,24,_r303,_p223;_L78:
-setp.ne.b32 _p224,_r350,0;setp.ne.b64 _p225,_d338,0;and.pred _p226,_p225,_p224;and.pred _p227,_p226,_p29;@_p227 bra _L149;bra.uni _L150;_L149: ld.b64 _d280,[_d5+96];setp.eq.b64 _p228,_d280,0;
-@_p228 bra _L150;add.s64 _d281,_d5,104;mov.b32 _r281,1;atom.relaxed.gpu.global.add.u32 _r280,[_d281],_r281;add.s32 _r46,_r280,1;and.b32 _r47,_r46,15;shl.b32 _r283,_r281,_r47;add.s64 _d293,_d5,108;
-atom.acquire.gpu.global.or.b32 _r282,[_d293],_r283;and.b32 _r284,_r283,_r282;setp.ne.b32 _p229,_r284,0;@_p229 bra _L150;ld.b64 _d294,[_d5+96];mul.wide.u32 _d295,_r47,64;add.s64 _d282,_d294,_d295;
-mov.b64 _d283,0;st.relaxed.sys.global.u64 [_d282],_d283;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d285,[_d301];add.s64 _d284,_d282,40;st.relaxed.sys.global.u64 [_d284],_d285;add.s64 _d286,_d282,32;
-st.relaxed.sys.global.u64 [_d286],_d287;add.s64 _d288,_d282,24;st.relaxed.sys.global.u64 [_d288],_d301;add.s64 _d289,_d282,16;st.relaxed.sys.global.u64 [_d289],_d283;shl.b32 _r292,_r1,8;
-shl.b32 _r293,_r350,16;or.b32 _r294,_r293,_r292;or.b32 _r295,_r294,1;mov.u32 _r285,%%ctaid.x;mov.u32 _r286,%%ctaid.y;mov.u32 _r287,%%ctaid.z;mov.u32 _r288,%%nctaid.y;
-mad.lo.s32 _r296,_r288,_r287,_r286;mov.u32 _r289,%%nctaid.x;mad.lo.s32 _r297,_r296,_r289,_r285;cvt.u64.u32 _d296,_r297;shl.b64 _d297,_d296,32;cvt.u64.u32 _d298,_r295;or.b64 _d291,_d297,_d298;
-add.s64 _d290,_d282,8;st.relaxed.sys.global.u64 [_d290],_d291;cvt.u64.u32 _d292,_r46;st.release.sys.global.u64 [_d282],_d292;not.b32 _r291,_r283;atom.release.gpu.global.and.b32 _r290,[_d293],_r291;
-_L150: selp.b32 _r352,_r350,26,_p224;_L19: setp.ne.b32 _p230,_r352,26;mov.pred _p240,-1;mov.b64 _d339,0;@_p230 bra _L148;@_p233 bra _L151;st.shared.u64 [_r307],_d337;_L151: selp.b32 _r299,1,0,_p29;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r299,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r298,_r309,_r308,vote; @!part barrier.red.popc.u32 _r298,0,vote; }ld.shared.u64 _d339,[_r307];
-mov.b32 _r301,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r301,0; setp.ne.u32 part,_r308,0;@part barrier.red.popc.u32 _r300,_r309,_r308,vote; @!part barrier.red.popc.u32 _r300,0,vote; }
-mov.pred _p240,0;mov.b32 _r352,0;_L148: @_p240 bra _L152;mov.b64 _d299,%13;setp.eq.b64 _p231,_d299,0;mov.b32 _r352,26;@_p231 bra _L152;mov.b64 _out,_d339;mov.b32 _wrote,1;_L152:
-setp.eq.b32 _p232,_r352,26;selp.b32 _r353,0,_r352,_p232;_L0: mov.b32 _v0,_r353;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<242>;.reg .b16 _s<16>;.reg .b32 _r<326>;.reg .b64 _d<327>;mov.b32 _r37,%10;setp.gt.u32 _p3,_r37,5;
+mov.b32 _r325,1;@_p3 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r38,%15;setp.ne.b32 _p4,_r38,0;mov.u32 _r39,%%ntid.x;mov.u32 _r40,%%ntid.y;mov.u32 _r41,%%tid.z;mov.u32 _r42,%%tid.y;
+mad.lo.s32 _r45,_r41,_r40,_r42;mov.u32 _r43,%%tid.x;mad.lo.s32 _r2,_r45,_r39,_r43;mul.lo.s32 _r46,_r40,_r39;mov.u32 _r44,%%ntid.z;mul.lo.s32 _r3,_r46,_r44;@_p4 bra _L1;bra.uni _L2;_L1:
+and.b32 _r48,_r2,-128;sub.s32 _r49,_r3,_r48;min.u32 _r5,_r49,128;and.b32 _r50,_r5,31;setp.eq.b32 _p5,_r50,0;and.b32 _r51,_r5,224;add.s32 _r52,_r51,32;selp.b32 _r277,_r5,_r52,_p5;shr.u32 _r53,_r2,7;
+sub.s32 _r278,15,_r53;and.b32 _r275,_r2,127;mov.u32 _r47,%14;shl.b32 _r54,_r53,3;add.s32 _r276,_r54,_r47;bra.uni _L3;_L2: mov.b32 _r55,1;mov.b32 _r277,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r55,0; setp.ne.u32 part,_r277,0;@part barrier.red.popc.u32 _r5,_r277,_r277,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p6,_r5,_r3;
+mov.b32 _r275,_r2;@_p6 bra _L4;mov.b32 _r57,-1;{ .reg .pred vote; setp.ne.u32 vote,_r55,0; vote.sync.ballot.b32 _r56,vote,_r57; }mov.u32 _r58,%%lanemask_lt;and.b32 _r59,_r58,_r56;popc.b32 _r275,_r59;
+setp.eq.b32 _p7,_r3,0;@_p7 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r62,0;mov.b32 _r273,_r62;mov.b32 _r274,_r62;_L5: .pragma "nounroll";setp.eq.b32 _p8,_r4,_r274;selp.b32 _r61,1,0,_p8;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r61,0; setp.ne.u32 part,_r62,0;@part barrier.red.popc.u32 _r60,_r62,_r62,vote; @!part barrier.red.popc.u32 _r60,0,vote; }setp.lt.u32 _p9,_r274,_r4;
+selp.b32 _r63,_r60,0,_p9;add.s32 _r275,_r63,_r275;add.s32 _r274,_r274,1;add.s32 _r273,_r273,32;setp.lt.u32 _p10,_r273,_r3;@_p10 bra _L5;_L4: mov.u32 _r276,%14;mov.b32 _r278,_r277;_L3:
+{ .reg .pred part; setp.ne.u32 part,_r277,0; @part barrier.sync _r278,_r277; @!part barrier.sync 0; }and.b64 _d31,_d4,-72057594037927936;setp.eq.b64 _p11,_d31,4395513236313604096;
+setp.ne.b64 _p12,_d3,0;and.pred _p13,_p11,_p12;@_p13 bra _L6;bra.uni _L7;_L6: mov.b64 _d30,%9;ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d3];add.s64 _d37,_d3,16;
+ld.relaxed.gpu.global.v2.u64 {_d299,_d36},[_d37];add.s64 _d300,_d34,_d30;and.b64 _d38,_d300,7;setp.eq.b64 _p16,_d38,0;shr.u64 _d39,_d36,41;cvt.u32.u64 _r66,_d39;cvt.u32.u64 _r67,_d4;
+setp.eq.b32 _p17,_r66,_r67;setp.ge.u64 _p18,_d35,_d30;sub.s64 _d40,_d35,_d30;setp.gt.u64 _p19,_d40,7;selp.b32 _r68,26,4,_p16;selp.b32 _r69,_r68,3,_p19;selp.b32 _r70,_r69,3,_p18;
+selp.b32 _r279,_r70,2,_p17;setp.ne.b32 _p20,_r279,26;selp.b32 _r65,1,0,_p20;{ .reg .pred vote,part; setp.ne.u32 vote,_r65,0; setp.ne.u32 part,_r277,0;
+@part barrier.red.popc.u32 _r64,_r278,_r277,vote; @!part barrier.red.popc.u32 _r64,0,vote; }setp.eq.b32 _p21,_r64,0;@_p21 bra _L8;setp.ne.b32 _p22,_r275,0;@_p22 bra _L9;setp.eq.b32 _p23,_r279,26;
+selp.b32 _r71,2,_r279,_p23;st.shared.u32 [_r276],_r71;_L9: setp.eq.b32 _p24,_r275,0;selp.b32 _r73,1,0,_p24;{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r277,0;
+@part barrier.red.popc.u32 _r72,_r278,_r277,vote; @!part barrier.red.popc.u32 _r72,0,vote; }ld.shared.u32 _r74,[_r276];
+{ .reg .pred part; setp.ne.u32 part,_r277,0; @part barrier.sync _r278,_r277; @!part barrier.sync 0; }setp.gt.u32 _p25,_r74,25;selp.b32 _r279,24,_r74,_p25;_L8: setp.eq.b32 _p26,_r279,26;@_p26 bra _L10;
+cvt.u64.u32 _d299,_r279;mov.b64 _d300,0;bra.uni _L10;_L7: shr.u64 _d32,_d4,59;setp.ne.b64 _p14,_d32,7;setp.ne.b64 _p15,_d32,0;selp.b64 _d33,11,1,_p15;selp.b64 _d299,_d33,1,_p14;mov.b64 _d300,0;_L10:
+setp.ne.b64 _p27,_d300,0;@_p27 bra _L11;bra.uni _L12;_L11: mov.b64 _d325,%12;mov.b64 _d286,%11;setp.eq.b32 _p29,_r275,0;mov.b32 _r75,0;mov.b64 _d324,0;mov.b32 _r323,_r75;@_p29 bra _L13;bra.uni _L14;
+_L13: ld.acquire.sys.global.u64 _d324,[_d300];mov.b32 _r76,1;shl.b32 _r77,_r76,_r37;setp.gt.u32 _p1,_r37,1;setp.lt.u32 _p30,_r37,2;and.b32 _r33,_r77,36;setp.ne.b32 _p31,_r33,0;and.b32 _r34,_r77,50;
+setp.ne.b32 _p32,_r34,0;setp.eq.b64 _p33,_d324,_d286;and.pred _p34,_p30,_p33;setp.gt.u64 _p35,_d324,_d286;and.pred _p36,_p35,_p1;and.pred _p37,_p31,_p36;or.pred _p38,_p34,_p37;
+setp.ge.u64 _p39,_d324,_d286;or.pred _p40,_p30,_p31;not.pred _p2,_p40;and.pred _p41,_p39,_p2;or.pred _p42,_p41,_p38;xor.pred _p43,_p32,_p42;mov.b32 _r323,_r76;@_p43 bra _L14;
+mov.u64 _d42,%%globaltimer;ld.b64 _d29,[_d299+16];setp.eq.b64 _p44,_d29,0;mov.b64 _d323,0;@_p44 bra _L15;shr.u64 _d45,_d42,18;cvt.u32.u64 _r80,_d45;add.s64 _d43,_d29,40;
+ld.relaxed.gpu.global.u32 _r78,[_d43];sub.s32 _r81,_r80,_r78;setp.gt.u32 _p45,_r81,255;add.s64 _d44,_d29,44;ld.relaxed.gpu.global.u32 _r79,[_d44];sub.s32 _r82,_r80,_r79;setp.lt.u32 _p46,_r82,4;
+max.u64 _d46,_d325,1;add.s64 _d47,_d46,-1;min.u64 _d48,_d47,30000;selp.b64 _d49,_d48,0,_p46;selp.b64 _d323,_d49,0,_p45;_L15: sub.s64 _d325,_d325,_d323;mov.u64 _d50,%%globaltimer;
+sub.s64 _d51,_d50,_d42;setp.ge.u64 _p47,_d51,_d323;mov.b32 _r323,_r75;@_p47 bra _L14;_L16: .pragma "nounroll";ld.acquire.sys.global.u64 _d324,[_d300];setp.eq.b64 _p48,_d324,_d286;
+and.pred _p49,_p30,_p48;setp.gt.u64 _p50,_d324,_d286;and.pred _p51,_p50,_p1;and.pred _p52,_p31,_p51;or.pred _p53,_p49,_p52;setp.ge.u64 _p54,_d324,_d286;and.pred _p55,_p54,_p2;or.pred _p56,_p55,_p53;
+xor.pred _p57,_p32,_p56;not.pred _p58,_p57;mov.b32 _r323,_r76;@_p58 bra _L17;bra.uni _L14;_L17: mov.u64 _d52,%%globaltimer;sub.s64 _d53,_d52,_d42;setp.ge.u64 _p59,_d53,_d323;mov.b32 _r323,_r75;
+@_p59 bra _L14;bra.uni _L16;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r323,0; setp.ne.u32 part,_r277,0;
+@part barrier.red.popc.u32 _r83,_r278,_r277,vote; @!part barrier.red.popc.u32 _r83,0,vote; }setp.eq.b32 _p60,_r83,0;mov.b32 _r324,26;setp.ne.b32 _p234,_r275,0;@_p60 bra _L18;bra.uni _L19;_L18:
+setp.eq.b64 _p28,_d300,0;and.b64 _d41,_d299,4294967295;mov.b64 _d1,%3;mov.b64 _d2,%4;selp.b32 _r1,1,_r37,_p3;selp.b64 _d5,_d41,_d299,_p28;mov.u64 _d54,%%globaltimer;cvt.u16.u32 _s5,_r275;
+and.b16 _s6,_s5,31;mul.wide.u16 _r6,_s6,16;min.u32 _r7,_r5,32;shl.b32 _r8,_r7,4;neg.s32 _r9,_r6;mov.pred _p237,0;mov.b32 _r280,0;mov.b32 _r281,0;mov.b64 _d301,0;mov.b32 _r282,0;bra.uni _L20;_L21:
+mov.u64 _d274,%%globaltimer;shr.u64 _d277,_d274,18;cvt.u32.u64 _r248,_d277;add.s64 _d275,_d313,44;st.relaxed.gpu.global.u32 [_d275],_r248;ld.relaxed.gpu.global.u32 _r249,[_d313];add.s32 _r250,_r249,1;
+ld.b64 _d278,[_d313+24];add.s64 _d276,_d278,384;st.relaxed.sys.global.u32 [_d276],_r250;st.release.gpu.global.u32 [_d313],_r250;_L20: .pragma "nounroll";mov.b64 _d302,0;@_p234 bra _L22;
+mov.b64 _d306,0;bra.uni _L23;_L24: setp.eq.b64 _p152,_d312,1;@_p152 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s32 _r280,_r280,1;and.b32 _r85,_r280,31;setp.ne.b32 _p61,_r85,0;mov.b32 _r84,26;
+mov.b32 _r287,_r84;@_p61 bra _L25;shr.u64 _d55,_d2,59;setp.ne.b64 _p62,_d55,7;setp.ne.b64 _p63,_d55,0;selp.b32 _r86,11,1,_p63;selp.b32 _r283,_r86,1,_p62;and.b64 _d56,_d2,-72057594037927936;
+setp.ne.b64 _p64,_d56,4323455642275676160;setp.eq.b64 _p65,_d1,0;mov.pred _p238,-1;or.pred _p66,_p64,_p65;mov.b32 _r284,_r282;@_p66 bra _L26;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d1];
+add.s64 _d61,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];shr.u64 _d62,_d60,41;cvt.u32.u64 _r87,_d62;cvt.u32.u64 _r88,_d2;setp.ne.b32 _p238,_r87,_r88;shr.u64 _d63,_d58,5;
+cvt.u32.u64 _r89,_d63;selp.b32 _r283,2,_r281,_p238;selp.b64 _d301,_d301,_d57,_p238;selp.b32 _r284,_r282,_r89,_p238;mov.b32 _r282,_r284;_L26: mov.b32 _r281,_r283;mov.b32 _r287,_r281;@_p238 bra _L25;
+setp.eq.b32 _p67,_r284,0;mov.b32 _r282,0;mov.b32 _r287,_r84;@_p67 bra _L25;mov.b32 _r285,0;bra.uni _L27;_L28: setp.eq.b32 _p92,_r287,26;add.s32 _r285,_r285,1;setp.ne.b32 _p93,_r285,_r284;
+and.pred _p94,_p92,_p93;mov.b32 _r282,_r284;@_p94 bra _L27;bra.uni _L25;_L27: .pragma "nounroll";mul.wide.u32 _d70,_r285,32;add.s64 _d71,_d301,_d70;ld.v2.b64 {_d66,_d6},[_d71];
+ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];add.s64 _d69,_d66,16;ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];shr.u64 _d72,_d68,41;cvt.u32.u64 _r90,_d72;cvt.u32.u64 _r91,_d6;
+setp.ne.b32 _p68,_r90,_r91;mov.b32 _r287,2;@_p68 bra _L28;shr.u64 _d73,_d6,48;cvt.u32.u64 _r92,_d73;and.b32 _r10,_r92,255;mov.b32 _r286,0;_L29: .pragma "nounroll";mul.wide.u32 _d76,_r286,640;
+add.s64 _d7,_d67,_d76;add.s64 _d75,_d7,384;ld.acquire.gpu.global.u64 _d74,[_d75];ld.b32 _r93,[_d7+168];and.b32 _r11,_r93,1;setp.eq.b32 _p69,_r11,0;add.s64 _d84,_d7,536;@_p69 bra _L30;bra.uni _L31;
+_L30: ld.b64 _d8,[_d7+176];add.s64 _d77,_d8,60;ld.acquire.sys.global.u32 _r97,[_d77];prmt.b32 _r12,_r97,0,0x123U;and.b32 _r98,_r12,240;setp.ne.b32 _p72,_r98,208;@_p72 bra _L32;add.s64 _d82,_d8,52;
+ld.relaxed.sys.global.u32 _r100,[_d82];ld.b64 _d9,[_d7+264];setp.eq.b64 _p74,_d9,0;@_p74 bra _L33;ld.acquire.sys.global.u32 _r102,[_d9];setp.ne.b32 _p75,_r102,0;mov.b64 _d303,34359738368;
+@_p75 bra _L34;_L33: shr.u32 _r101,_r100,24;cvt.u16.u32 _s1,_r101;add.s16 _s10,_s1,-18;setp.lt.u16 _p76,_s10,2;@_p76 bra _L35;mov.b64 _d303,34359738368;setp.eq.b16 _p77,_s1,240;@_p77 bra _L34;
+setp.ne.b16 _p78,_s1,21;@_p78 bra _L36;bra.uni _L34;_L36: mov.b64 _d303,30064771072;bra.uni _L34;_L31: ld.relaxed.gpu.global.u32 _r94,[_d84];setp.eq.b32 _p70,_r94,0;@_p70 bra _L37;bra.uni _L38;_L37:
+mov.b32 _r96,1;atom.relaxed.gpu.global.or.b32 _r95,[_d84],_r96;setp.eq.b32 _p71,_r95,0;@_p71 bra _L30;bra.uni _L38;_L32: add.s32 _r99,_r12,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r99; }
+cvt.u16.u64 _s8,_d74;setp.eq.b16 _p73,_s7,_s8;@_p73 bra _L39;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d78,_s9;add.s64 _d79,_d74,_d78;and.b64 _d81,_d79,4294967295;
+atom.release.gpu.global.cas.b64 _d80,[_d75],_d74,_d81;bra.uni _L39;_L35: mov.b64 _d303,38654705664;_L34: ld.relaxed.gpu.global.u64 _d304,[_d75];_L40: .pragma "nounroll";
+setp.gt.u64 _p79,_d304,4294967295;@_p79 bra _L39;or.b64 _d83,_d304,_d303;atom.release.gpu.global.cas.b64 _d10,[_d75],_d304,_d83;setp.eq.b64 _p80,_d10,_d304;mov.b64 _d304,_d10;@_p80 bra _L39;
+bra.uni _L40;_L39: @_p69 bra _L38;mov.b32 _r103,0;st.relaxed.gpu.global.u32 [_d84],_r103;_L38: ld.b64 _d85,[_d7+264];setp.eq.b64 _p81,_d85,0;@_p81 bra _L41;ld.acquire.sys.global.u32 _r104,[_d85];
+setp.ne.b32 _p82,_r104,0;@_p82 bra _L42;bra.uni _L41;_L42: ld.relaxed.gpu.global.u64 _d305,[_d75];_L43: .pragma "nounroll";setp.gt.u64 _p83,_d305,4294967295;@_p83 bra _L41;
+or.b64 _d86,_d305,34359738368;atom.release.gpu.global.cas.b64 _d11,[_d75],_d305,_d86;setp.eq.b64 _p84,_d11,_d305;mov.b64 _d305,_d11;@_p84 bra _L41;bra.uni _L43;_L41:
+ld.acquire.gpu.global.u64 _d87,[_d75];{ .reg .b32 tmp; mov.b64 {tmp,_r105},_d87; }setp.gt.u64 _p85,_d87,111669149695;selp.b32 _r13,24,_r105,_p85;setp.eq.b32 _p86,_r13,0;@_p86 bra _L44;mov.b32 _r287,7;
+setp.eq.b32 _p87,_r13,6;@_p87 bra _L45;setp.eq.b32 _p88,_r13,10;@_p88 bra _L45;mov.b32 _r287,_r13;bra.uni _L45;_L44: mov.b32 _r287,26;_L45: setp.eq.b32 _p89,_r287,8;@_p89 bra _L28;
+setp.eq.b32 _p90,_r287,26;@_p90 bra _L28;add.s32 _r14,_r286,1;setp.ne.b32 _p91,_r286,_r10;mov.b32 _r286,_r14;@_p91 bra _L29;bra.uni _L28;_L25: ld.acquire.sys.global.u64 _d324,[_d300];mov.b32 _r106,1;
+shl.b32 _r107,_r106,_r1;setp.gt.u32 _p95,_r1,1;setp.lt.u32 _p96,_r1,2;and.b32 _r108,_r107,36;setp.ne.b32 _p97,_r108,0;and.b32 _r109,_r107,50;setp.ne.b32 _p98,_r109,0;setp.eq.b64 _p99,_d324,_d286;
+and.pred _p100,_p96,_p99;setp.gt.u64 _p101,_d324,_d286;and.pred _p102,_p101,_p95;and.pred _p103,_p97,_p102;or.pred _p104,_p100,_p103;setp.ge.u64 _p105,_d324,_d286;or.pred _p106,_p96,_p97;
+not.pred _p107,_p106;and.pred _p108,_p105,_p107;or.pred _p109,_p108,_p104;xor.pred _p110,_p98,_p109;selp.b32 _r15,0,_r287,_p110;setp.eq.b32 _p111,_r15,26;@_p111 bra _L46;bra.uni _L47;_L46:
+mov.b64 _d302,6;mov.pred _p112,-1;not.pred _p113,_p237;mov.pred _p237,_p112;@_p113 bra _L48;bra.uni _L49;_L48: mov.u64 _d88,%%globaltimer;sub.s64 _d12,_d88,_d54;setp.ge.u64 _p237,_d12,_d325;
+min.u64 _d89,_d325,3000;setp.gt.u64 _p114,_d89,_d12;@_p114 bra _L50;shr.u64 _d90,_d88,17;cvt.u32.u64 _r110,_d90;or.b32 _r114,_r110,1;add.s64 _d91,_d5,32;ld.relaxed.gpu.global.u32 _r113,[_d91];
+sub.s32 _r111,_r113,_r114;setp.lt.u32 _p115,_r111,3;@_p115 bra _L51;setp.ne.b32 _p116,_r113,0;@_p116 bra _L52;bra.uni _L53;_L52: atom.relaxed.gpu.global.cas.b32 _r112,[_d91],_r113,_r114;
+setp.eq.b32 _p117,_r112,_r113;@_p117 bra _L53;bra.uni _L51;_L53: ld.b64 _d13,[_d5+24];setp.eq.b64 _p118,_d13,0;mov.pred _p239,0;@_p118 bra _L54;ld.relaxed.sys.global.u32 _r115,[_d13];
+setp.ne.b32 _p239,_r115,0;_L54: setp.eq.b32 _p119,_r113,0;xor.pred _p120,_p119,_p239;not.pred _p121,_p120;@_p121 bra _L55;selp.b32 _r116,0,_r114,_p239;st.relaxed.gpu.global.u32 [_d91],_r116;_L55:
+mov.b64 _d302,10;@_p239 bra _L49;_L51: setp.eq.b64 _p122,_d306,0;@_p122 bra _L56;_L57: setp.eq.b64 _p126,_d306,0;mov.b64 _d312,0;mov.b64 _d302,-1;@_p126 bra _L58;add.s64 _d158,_d306,8;
+ld.relaxed.gpu.global.u64 _d95,[_d158];ld.b64 _d106,[_d306+24];add.s64 _d98,_d106,128;ld.relaxed.sys.global.v2.u64 {_d96,_d97},[_d98];add.s64 _d101,_d106,160;
+ld.relaxed.sys.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d104,_d106,192;ld.relaxed.sys.global.v2.u64 {_d102,_d103},[_d104];add.s64 _d108,_d306,16;ld.relaxed.gpu.global.u64 _d307,[_d108];
+ld.b64 _d105,[_d306+24];ld.acquire.sys.global.u64 _d109,[_d105];and.b64 _d107,_d95,281474976710656;setp.ne.b64 _p127,_d107,0;@_p127 bra _L59;setp.eq.b64 _p128,_d109,_d95;mov.pred _p240,0;
+mov.b64 _d311,0;@_p128 bra _L60;st.relaxed.gpu.global.u64 [_d108],_d109;mov.b64 _d307,_d109;_L59: cvt.u32.u64 _r121,_d307;cvt.u32.u64 _r122,_d95;sub.s32 _r123,_r121,_r122;and.b32 _r124,_r123,65535;
+shl.b32 _r125,_r5,9;min.u32 _r126,_r125,_r124;shr.u32 _r127,_r121,16;shr.u64 _d110,_d95,16;cvt.u32.u64 _r128,_d110;sub.s32 _r129,_r127,_r128;and.b32 _r130,_r129,65535;shl.b32 _r131,_r5,3;
+min.u32 _r132,_r131,_r130;setp.ge.u32 _p129,_r125,_r124;setp.ge.u32 _p130,_r131,_r130;{ .reg .b32 tmp; mov.b64 {tmp,_r133},_d307; }{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d95; }
+sub.s32 _r135,_r133,_r134;and.b32 _r136,_r135,65535;min.u32 _r137,_r136,512;cvt.u64.u32 _d111,_r137;shl.b64 _d112,_d111,32;selp.b64 _d113,_d112,0,_p130;selp.b64 _d114,_d113,0,_p129;
+cvt.u64.u32 _d115,_r126;add.s64 _d116,_d95,_d115;and.b64 _d117,_d116,65535;cvt.u64.u32 _d118,_r132;add.s64 _d119,_d110,_d118;shl.b64 _d120,_d119,16;and.b64 _d121,_d120,4294901760;
+or.b64 _d122,_d121,_d117;add.s64 _d123,_d114,_d95;and.b64 _d124,_d123,281470681743360;or.b64 _d125,_d122,_d124;setp.eq.b64 _p131,_d125,_d307;or.b64 _d126,_d125,281474976710656;
+selp.b64 _d311,_d125,_d126,_p131;mov.pred _p240,-1;_L60: mov.b64 _d312,0;not.pred _p132,_p240;@_p132 bra _L61;xor.b64 _d127,_d96,_d97;xor.b64 _d128,_d99,_d96;or.b64 _d129,_d128,_d127;
+xor.b64 _d130,_d100,_d96;or.b64 _d131,_d129,_d130;xor.b64 _d132,_d102,_d96;or.b64 _d133,_d131,_d132;xor.b64 _d134,_d103,_d96;or.b64 _d135,_d133,_d134;setp.lt.s64 _p133,_d135,0;
+and.b64 _d136,_d96,144396663052566527;or.b64 _d137,_d95,144115188075855872;setp.ne.b64 _p134,_d136,_d137;mov.b64 _d312,2;or.pred _p135,_p134,_p133;@_p135 bra _L61;
+and.b64 _d309,_d99,9223372036854775807;and.b64 _d138,_d100,9223372036854775807;shl.b64 _d139,_d96,8;and.b64 _d140,_d139,-9223372036854775808;or.b64 _d310,_d138,_d140;shr.u64 _d14,_d96,48;
+cvt.u32.u64 _r139,_d14;and.b32 _r138,_r139,15;setp.eq.b32 _p136,_r138,4;@_p136 bra _L62;setp.ne.b32 _p137,_r138,8;@_p137 bra _L63;and.b64 _d142,_d99,7;setp.ne.b64 _p139,_d142,0;@_p139 bra _L63;
+st.global.u64 [_d309],_d310;bra.uni _L64;_L56: ld.b64 _d92,[_d5+16];setp.eq.b64 _p123,_d92,0;mov.b64 _d306,0;@_p123 bra _L57;ld.relaxed.gpu.global.u32 _r119,[_d92];and.b32 _r117,_r119,1;
+setp.ne.b32 _p124,_r117,0;@_p124 bra _L57;or.b32 _r120,_r119,1;atom.acquire.gpu.global.cas.b32 _r118,[_d92],_r119,_r120;setp.ne.b32 _p125,_r118,_r119;@_p125 bra _L57;ld.b64 _d94,[_d92+24];
+add.s64 _d93,_d94,384;st.relaxed.sys.global.u32 [_d93],_r120;mov.b64 _d306,_d92;bra.uni _L57;_L62: and.b64 _d141,_d99,3;setp.eq.b64 _p138,_d141,0;@_p138 bra _L65;_L63: and.b64 _d308,_d14,15;
+setp.eq.b64 _p140,_d308,0;@_p140 bra _L64;_L66: .pragma "nounroll";cvt.u32.u64 _r141,_d310;st.global.u8 [_d309],_r141;add.s64 _d309,_d309,1;shr.u64 _d310,_d310,8;add.s64 _d308,_d308,-1;
+setp.ne.b64 _p141,_d308,0;@_p141 bra _L66;bra.uni _L64;_L65: cvt.u32.u64 _r140,_d100;st.global.u32 [_d309],_r140;_L64: and.b64 _d148,_d96,18014398509481984;setp.ne.b64 _p144,_d148,0;@_p144 bra _L67;
+fence.acq_rel.gpu;bra.uni _L68;_L67: fence.acq_rel.sys;_L68: and.b64 _d143,_d103,9223372036854775807;shl.b64 _d144,_d96,7;and.b64 _d145,_d144,-9223372036854775808;or.b64 _d15,_d143,_d145;
+shr.u64 _d146,_d96,52;and.b64 _d147,_d146,3;setp.eq.b64 _p142,_d147,1;selp.b16 _s11,1,2,_p142;setp.eq.b64 _p143,_d147,0;selp.b16 _s2,0,_s11,_p143;and.b64 _d16,_d102,9223372036854775806;
+and.b64 _d149,_d102,1;setp.ne.b64 _p145,_d149,0;@_p145 bra _L69;setp.eq.b16 _p148,_s2,0;@_p148 bra _L70;setp.eq.b16 _p149,_s2,1;@_p149 bra _L71;bra.uni _L72;_L71:
+atom.relaxed.sys.global.add.u64 _d155,[_d16],_d15;bra.uni _L73;_L69: setp.eq.b16 _p146,_s2,2;@_p146 bra _L74;setp.eq.b16 _p147,_s2,1;@_p147 bra _L75;bra.uni _L76;_L75:
+atom.relaxed.gpu.global.add.u64 _d152,[_d16],_d15;bra.uni _L73;_L70: st.relaxed.sys.global.u64 [_d16],_d15;bra.uni _L73;_L74: mov.b64 _d151,0;atom.relaxed.gpu.global.cas.b64 _d150,[_d16],_d151,_d15;
+bra.uni _L73;_L72: mov.b64 _d154,0;atom.relaxed.sys.global.cas.b64 _d153,[_d16],_d154,_d15;bra.uni _L73;_L76: st.relaxed.sys.global.u64 [_d16],_d15;_L73: and.b64 _d162,_d97,9223372036854775807;
+mov.u64 _d156,%%globaltimer;shr.u64 _d159,_d156,18;cvt.u32.u64 _r142,_d159;add.s64 _d157,_d306,40;st.relaxed.gpu.global.u32 [_d157],_r142;st.relaxed.gpu.global.u64 [_d158],_d162;
+and.b64 _d160,_d97,281474976710656;setp.ne.b64 _p150,_d160,0;mov.b64 _d312,1;mov.b64 _d311,0;@_p150 bra _L61;fence.acq_rel.sys;ld.b64 _d163,[_d306+24];add.s64 _d161,_d163,256;
+st.relaxed.sys.global.u64 [_d161],_d162;mov.b64 _d311,0;_L61: or.b64 _d302,_d311,4611686018427387904;_L58: setp.eq.b64 _p151,_d312,0;@_p151 bra _L50;bra.uni _L24;_L50: setp.gt.u64 _p153,_d12,32000;
+@_p153 bra _L77;bra.uni _L23;_L77: shr.u64 _d164,_d12,7;min.u64 _d165,_d164,4000;cvt.u32.u64 _r143,_d165;nanosleep.u32 _r143;bra.uni _L23;_L47: cvt.u64.u32 _d302,_r15;_L49: setp.eq.b64 _p154,_d306,0;
+@_p154 bra _L22;mov.u64 _d166,%%globaltimer;shr.u64 _d169,_d166,18;cvt.u32.u64 _r144,_d169;add.s64 _d167,_d306,44;st.relaxed.gpu.global.u32 [_d167],_r144;ld.relaxed.gpu.global.u32 _r145,[_d306];
+add.s32 _r146,_r145,1;ld.b64 _d170,[_d306+24];add.s64 _d168,_d170,384;st.relaxed.sys.global.u32 [_d168],_r146;st.release.gpu.global.u32 [_d306],_r146;_L22: setp.ne.b64 _p155,_d302,0;
+selp.b32 _r148,1,0,_p155;{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r277,0;@part barrier.red.popc.u32 _r147,_r278,_r277,vote; @!part barrier.red.popc.u32 _r147,0,vote; }
+setp.eq.b32 _p156,_r147,0;mov.b32 _r322,0;@_p156 bra _L78;@_p234 bra _L79;st.shared.u64 [_r276],_d302;_L79: selp.b32 _r150,1,0,_p29;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r150,0; setp.ne.u32 part,_r277,0;@part barrier.red.popc.u32 _r149,_r278,_r277,vote; @!part barrier.red.popc.u32 _r149,0,vote; }ld.shared.u64 _d171,[_r276];
+{ .reg .pred part; setp.ne.u32 part,_r277,0; @part barrier.sync _r278,_r277; @!part barrier.sync 0; }setp.gt.u64 _p157,_d171,4611686018427387903;cvt.u32.u64 _r272,_d171;@_p157 bra _L80;bra.uni _L81;
+_L80: and.b64 _d172,_d171,4611686018427387904;setp.eq.b64 _p158,_d172,0;mov.b64 _d313,0;@_p158 bra _L82;ld.b64 _d313,[_d5+16];_L82: add.s64 _d174,_d313,8;ld.relaxed.gpu.global.u64 _d173,[_d174];
+shr.u32 _r151,_r5,5;max.u32 _r16,_r151,1;shr.u32 _r288,_r275,5;shr.u32 _r152,_r272,16;shr.u64 _d175,_d173,16;cvt.u32.u64 _r18,_d175;sub.s32 _r153,_r152,_r18;and.b32 _r19,_r153,65535;
+min.u32 _r154,_r16,_r19;setp.le.u32 _p159,_r154,_r288;@_p159 bra _L83;and.b32 _r17,_r275,31;bra.uni _L84;_L85: add.s32 _r288,_r288,_r16;setp.lt.u32 _p186,_r288,_r19;@_p186 bra _L84;bra.uni _L83;_L84:
+.pragma "nounroll";ld.b32 _r163,[_d313+4];and.b32 _r164,_r18,65535;add.s32 _r165,_r288,_r164;add.s32 _r166,_r163,2147483647;and.b32 _r167,_r166,_r165;add.s32 _r168,_r167,_r163;ld.b64 _d178,[_d313+32];
+mul.wide.u32 _d179,_r168,32;add.s64 _d176,_d178,_d179;ld.global.v4.u32 {_r155,_r156,_r157,_r158},[_d176];add.s64 _d177,_d176,16;ld.global.v4.u32 {_r159,_r160,_r161,_r162},[_d177];
+cvt.u64.u32 _d180,_r156;shl.b64 _d181,_d180,32;cvt.u64.u32 _d182,_r155;or.b64 _d18,_d181,_d182;cvt.u64.u32 _d183,_r158;shl.b64 _d184,_d183,32;cvt.u64.u32 _d185,_r157;or.b64 _d19,_d184,_d185;
+cvt.u64.u32 _d186,_r159;cvt.u16.u32 _s12,_r155;neg.s16 _s13,_s12;cvt.u64.u16 _d187,_s13;and.b64 _d188,_d187,15;min.u64 _d189,_d186,_d188;or.b64 _d190,_d189,_d181;add.s64 _d20,_d190,_d182;
+or.b64 _d191,_d189,_d184;add.s64 _d21,_d191,_d185;add.s32 _r169,_r9,_r159;cvt.u32.u16 _r170,_s13;and.b32 _r171,_r170,15;min.u32 _r172,_r159,_r171;sub.s32 _r289,_r169,_r172;mov.b32 _r290,_r6;
+mov.b32 _r291,_r17;bra.uni _L86;_L87: cvt.u32.u64 _r193,_d22;add.s32 _r291,_r291,_r7;add.s32 _r290,_r193,_r8;sub.s32 _r289,_r289,_r8;setp.lt.u32 _p185,_r291,32;@_p185 bra _L86;bra.uni _L85;_L86:
+.pragma "nounroll";neg.s32 _r174,_r155;and.b32 _r175,_r174,15;min.u32 _r21,_r159,_r175;sub.s32 _r22,_r159,_r21;and.b32 _r23,_r22,-16;or.b32 _r176,_r155,_r157;or.b32 _r24,_r176,_r159;
+and.b32 _r177,_r24,7;setp.eq.b32 _p160,_r177,0;sub.s32 _r271,_r159,_r23;@_p160 bra _L88;and.b32 _r178,_r24,3;setp.eq.b32 _p161,_r178,0;@_p161 bra _L89;setp.ge.u32 _p162,_r291,_r271;
+mov.b32 _r293,_r291;@_p162 bra _L90;_L91: .pragma "nounroll";setp.lt.u32 _p163,_r293,_r21;selp.b32 _r180,0,_r23,_p163;add.s32 _r181,_r180,_r293;cvt.u64.u32 _d194,_r181;add.s64 _d193,_d18,_d194;
+add.s64 _d192,_d19,_d194;ld.global.u8 _r179,[_d192];st.global.u8 [_d193],_r179;add.s32 _r293,_r293,32;setp.lt.u32 _p164,_r293,_r271;@_p164 bra _L91;bra.uni _L90;_L88: shl.b32 _r292,_r291,3;
+setp.ge.u32 _p168,_r292,_r271;@_p168 bra _L90;_L92: .pragma "nounroll";setp.lt.u32 _p169,_r292,_r21;selp.b32 _r185,0,_r23,_p169;add.s32 _r186,_r185,_r292;cvt.u64.u32 _d201,_r186;
+add.s64 _d200,_d18,_d201;add.s64 _d199,_d19,_d201;ld.global.u64 _d198,[_d199];st.global.u64 [_d200],_d198;add.s32 _r292,_r292,256;setp.lt.u32 _p170,_r292,_r271;@_p170 bra _L92;bra.uni _L90;_L89:
+shl.b32 _r294,_r291,2;setp.ge.u32 _p165,_r294,_r271;@_p165 bra _L90;_L93: .pragma "nounroll";setp.lt.u32 _p166,_r294,_r21;selp.b32 _r183,0,_r23,_p166;add.s32 _r184,_r183,_r294;cvt.u64.u32 _d197,_r184;
+add.s64 _d196,_d18,_d197;add.s64 _d195,_d19,_d197;ld.global.u32 _r182,[_d195];st.global.u32 [_d196],_r182;add.s32 _r294,_r294,128;setp.lt.u32 _p167,_r294,_r271;@_p167 bra _L93;_L90:
+cvt.u64.u32 _d22,_r290;shl.b32 _r187,_r291,4;sub.s32 _r188,_r22,_r187;setp.lt.s32 _p171,_r188,16;@_p171 bra _L87;and.b32 _r173,_r289,2147483632;add.s32 _r295,_r173,3584;mov.b64 _d314,_d21;
+mov.b64 _d315,_d20;bra.uni _L94;_L95: add.s64 _d315,_d315,3584;add.s64 _d314,_d314,3584;setp.gt.s32 _p184,_r295,3584;@_p184 bra _L94;bra.uni _L87;_L94: .pragma "nounroll";add.s64 _d202,_d22,_d314;
+add.s32 _r295,_r295,-3584;ld.global.v4.u32 {_r189,_r190,_r191,_r192},[_d202];setp.gt.u32 _p172,_r295,512;mov.b32 _r300,0;mov.b32 _r296,_r300;mov.b32 _r297,_r300;mov.b32 _r298,_r300;
+mov.b32 _r299,_r300;@_p172 bra _L96;bra.uni _L97;_L96: add.s64 _d203,_d202,512;ld.global.v4.u32 {_r299,_r298,_r297,_r296},[_d203];_L97: setp.lt.u32 _p173,_r295,1025;mov.b32 _r301,_r300;
+mov.b32 _r302,_r300;mov.b32 _r303,_r300;@_p173 bra _L98;add.s64 _d204,_d202,1024;ld.global.v4.u32 {_r303,_r302,_r301,_r300},[_d204];_L98: setp.lt.u32 _p174,_r295,1537;mov.b32 _r308,0;
+mov.b32 _r304,_r308;mov.b32 _r305,_r308;mov.b32 _r306,_r308;mov.b32 _r307,_r308;@_p174 bra _L99;add.s64 _d205,_d202,1536;ld.global.v4.u32 {_r307,_r306,_r305,_r304},[_d205];_L99:
+setp.lt.u32 _p175,_r295,2049;mov.b32 _r309,_r308;mov.b32 _r310,_r308;mov.b32 _r311,_r308;@_p175 bra _L100;add.s64 _d206,_d202,2048;ld.global.v4.u32 {_r311,_r310,_r309,_r308},[_d206];_L100:
+setp.lt.u32 _p176,_r295,2561;mov.b32 _r316,0;mov.b32 _r312,_r316;mov.b32 _r313,_r316;mov.b32 _r314,_r316;mov.b32 _r315,_r316;@_p176 bra _L101;add.s64 _d207,_d202,2560;
+ld.global.v4.u32 {_r315,_r314,_r313,_r312},[_d207];_L101: setp.lt.u32 _p177,_r295,3073;mov.b32 _r317,_r316;mov.b32 _r318,_r316;mov.b32 _r319,_r316;@_p177 bra _L102;add.s64 _d208,_d202,3072;
+ld.global.v4.u32 {_r319,_r318,_r317,_r316},[_d208];_L102: add.s64 _d23,_d22,_d315;st.global.v4.u32 [_d23],{_r189,_r190,_r191,_r192};setp.gt.s32 _p178,_r295,512;@_p178 bra _L103;bra.uni _L104;_L103:
+add.s64 _d209,_d23,512;st.global.v4.u32 [_d209],{_r299,_r298,_r297,_r296};_L104: setp.lt.s32 _p179,_r295,1025;@_p179 bra _L105;add.s64 _d210,_d23,1024;
+st.global.v4.u32 [_d210],{_r303,_r302,_r301,_r300};_L105: setp.lt.s32 _p180,_r295,1537;@_p180 bra _L106;add.s64 _d211,_d23,1536;st.global.v4.u32 [_d211],{_r307,_r306,_r305,_r304};_L106:
+setp.lt.s32 _p181,_r295,2049;@_p181 bra _L107;add.s64 _d212,_d23,2048;st.global.v4.u32 [_d212],{_r311,_r310,_r309,_r308};_L107: setp.lt.s32 _p182,_r295,2561;@_p182 bra _L108;add.s64 _d213,_d23,2560;
+st.global.v4.u32 [_d213],{_r315,_r314,_r313,_r312};_L108: setp.lt.s32 _p183,_r295,3073;@_p183 bra _L95;add.s64 _d214,_d23,3072;st.global.v4.u32 [_d214],{_r319,_r318,_r317,_r316};bra.uni _L95;_L83:
+and.b64 _d17,_d171,4611686018427387903;setp.lt.u32 _p187,_r5,32;selp.b32 _r20,1,32,_p187;mov.b64 _d215,0;mov.b64 _d318,_d215;mov.b64 _d319,_d215;mov.b64 _d320,_d215;mov.b64 _d321,_d215;
+mov.b32 _r320,_r275;bra.uni _L109;_L110: st.global.u64 [_d25],_d24;_L111: add.s32 _r320,_r320,_r5;setp.lt.u32 _p199,_r320,_r26;@_p199 bra _L109;bra.uni _L112;_L109: .pragma "nounroll";
+cvt.u32.u64 _r25,_d173;sub.s32 _r194,_r272,_r25;and.b32 _r26,_r194,65535;setp.ge.u32 _p188,_r320,_r26;mov.b32 _r321,0;mov.b64 _d24,_d215;mov.b64 _d25,_d215;@_p188 bra _L113;and.b32 _r202,_r25,65535;
+add.s32 _r203,_r320,_r202;ld.b32 _r204,[_d313+4];add.s32 _r205,_r204,-1;and.b32 _r206,_r205,_r203;ld.b64 _d218,[_d313+32];mul.wide.u32 _d219,_r206,32;add.s64 _d216,_d218,_d219;
+ld.global.v4.u32 {_r195,_r196,_r197,_r198},[_d216];add.s64 _d217,_d216,16;ld.global.v4.u32 {_r321,_r199,_r200,_r201},[_d217];cvt.u64.u32 _d220,_r196;shl.b64 _d221,_d220,32;cvt.u64.u32 _d222,_r195;
+or.b64 _d25,_d221,_d222;cvt.u64.u32 _d223,_r198;shl.b64 _d224,_d223,32;cvt.u64.u32 _d225,_r197;or.b64 _d24,_d224,_d225;_L113: setp.ne.b32 _p189,_r320,_r275;setp.le.u32 _p190,_r20,_r275;
+or.pred _p191,_p189,_p190;@_p191 bra _L114;{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d171; }{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d173; }sub.s32 _r208,_r207,_r27;and.b32 _r209,_r208,65535;
+setp.le.u32 _p192,_r209,_r275;@_p192 bra _L114;ld.b32 _r218,[_d313+4];shl.b32 _r219,_r218,1;and.b32 _r220,_r27,65535;add.s32 _r221,_r220,_r275;add.s32 _r222,_r218,-1;and.b32 _r223,_r222,_r221;
+add.s32 _r224,_r223,_r219;ld.b64 _d228,[_d313+32];mul.wide.u32 _d229,_r224,32;add.s64 _d226,_d228,_d229;ld.global.v4.u32 {_r210,_r211,_r212,_r213},[_d226];add.s64 _d227,_d226,16;
+ld.global.v4.u32 {_r214,_r215,_r216,_r217},[_d227];cvt.u64.u32 _d230,_r211;shl.b64 _d231,_d230,32;cvt.u64.u32 _d232,_r210;or.b64 _d318,_d231,_d232;cvt.u64.u32 _d233,_r213;shl.b64 _d234,_d233,32;
+cvt.u64.u32 _d235,_r212;or.b64 _d319,_d234,_d235;cvt.u64.u32 _d236,_r215;shl.b64 _d237,_d236,32;cvt.u64.u32 _d238,_r214;or.b64 _d320,_d237,_d238;cvt.u64.u32 _d239,_r217;shl.b64 _d240,_d239,32;
+cvt.u64.u32 _d241,_r216;or.b64 _d321,_d240,_d241;_L114: setp.eq.b32 _p193,_r321,4;@_p193 bra _L115;setp.ne.b32 _p194,_r321,8;@_p194 bra _L116;and.b64 _d243,_d25,7;setp.ne.b64 _p196,_d243,0;
+@_p196 bra _L116;bra.uni _L110;_L115: and.b64 _d242,_d25,3;setp.eq.b64 _p195,_d242,0;@_p195 bra _L117;_L116: setp.eq.b32 _p197,_r321,0;@_p197 bra _L111;cvt.u64.u32 _d316,_r321;_L118:
+.pragma "nounroll";cvt.u32.u64 _r226,_d24;st.global.u8 [_d25],_r226;add.s64 _d25,_d25,1;shr.u64 _d24,_d24,8;add.s64 _d316,_d316,-1;setp.ne.b64 _p198,_d316,0;@_p198 bra _L118;bra.uni _L111;_L117:
+cvt.u32.u64 _r225,_d24;st.global.u32 [_d25],_r225;bra.uni _L111;_L112: { .reg .b32 tmp; mov.b64 {tmp,_r227},_d171; }{ .reg .b32 tmp; mov.b64 {tmp,_r228},_d173; }sub.s32 _r229,_r227,_r228;
+and.b32 _r28,_r229,65535;setp.eq.b32 _p200,_r28,0;@_p200 bra _L119;{ .reg .pred part; setp.ne.u32 part,_r277,0; @part barrier.sync _r278,_r277; @!part barrier.sync 0; }@_p234 bra _L120;
+and.b64 _d245,_d321,4;setp.eq.b64 _p203,_d245,0;@_p203 bra _L121;bra.uni _L122;_L121: fence.acq_rel.gpu;bra.uni _L123;_L122: fence.acq_rel.sys;_L123: and.b64 _d244,_d321,3;setp.eq.b64 _p201,_d244,1;
+selp.b16 _s14,1,2,_p201;setp.eq.b64 _p202,_d244,0;selp.b16 _s3,0,_s14,_p202;and.b64 _d27,_d318,-2;and.b64 _d246,_d318,1;setp.ne.b64 _p204,_d246,0;not.pred _p205,_p204;setp.eq.b16 _p236,_s3,0;
+@_p205 bra _L124;bra.uni _L125;_L124: @_p236 bra _L126;setp.eq.b16 _p207,_s3,1;@_p207 bra _L127;bra.uni _L128;_L127: atom.relaxed.sys.global.add.u64 _d317,[_d27],_d319;bra.uni _L129;_L125:
+@_p236 bra _L130;setp.eq.b16 _p206,_s3,1;@_p206 bra _L131;bra.uni _L132;_L131: atom.relaxed.gpu.global.add.u64 _d317,[_d27],_d319;bra.uni _L129;_L126: st.relaxed.sys.global.u64 [_d27],_d319;
+mov.b64 _d317,0;bra.uni _L129;_L130: st.relaxed.sys.global.u64 [_d27],_d319;mov.b64 _d317,0;bra.uni _L129;_L128: atom.relaxed.sys.global.cas.b64 _d317,[_d27],_d320,_d319;bra.uni _L129;_L132:
+atom.relaxed.gpu.global.cas.b64 _d317,[_d27],_d320,_d319;_L129: and.b64 _d247,_d321,-8;setp.eq.b64 _p208,_d247,0;@_p208 bra _L120;st.relaxed.sys.global.u64 [_d247],_d317;_L120:
+setp.eq.b32 _p209,_r28,1;@_p209 bra _L119;bra.uni _L133;_L119: { .reg .pred part; setp.ne.u32 part,_r277,0; @part barrier.sync _r278,_r277; @!part barrier.sync 0; }@_p29 bra _L134;bra.uni _L20;_L134:
+mov.u64 _d268,%%globaltimer;shr.u64 _d270,_d268,18;cvt.u32.u64 _r247,_d270;add.s64 _d269,_d313,40;st.relaxed.gpu.global.u32 [_d269],_r247;st.relaxed.gpu.global.u64 [_d174],_d17;
+and.b64 _d271,_d171,281474976710656;setp.ne.b64 _p223,_d271,0;@_p223 bra _L21;fence.acq_rel.sys;ld.b64 _d273,[_d313+24];add.s64 _d272,_d273,256;st.relaxed.sys.global.u64 [_d272],_d17;bra.uni _L21;
+_L133: shr.u64 _d26,_d173,32;add.s32 _r29,_r20,-1;cvt.u32.u64 _r230,_d26;and.b32 _r231,_r230,65535;add.s32 _r30,_r275,_r231;mov.b32 _r31,1;bra.uni _L135;_L136: add.s32 _r31,_r31,1;
+setp.eq.b32 _p222,_r28,_r31;@_p222 bra _L119;_L135: .pragma "nounroll";setp.gt.u32 _p210,_r20,_r275;and.b32 _r32,_r31,_r29;setp.eq.b32 _p211,_r32,0;and.pred _p212,_p211,_p210;@_p212 bra _L137;
+bra.uni _L138;_L137: add.s32 _r232,_r275,_r31;setp.ge.u32 _p213,_r232,_r28;@_p213 bra _L138;ld.b32 _r241,[_d313+4];shl.b32 _r242,_r241,1;add.s32 _r243,_r30,_r31;add.s32 _r244,_r241,-1;
+and.b32 _r245,_r244,_r243;add.s32 _r246,_r245,_r242;ld.b64 _d250,[_d313+32];mul.wide.u32 _d251,_r246,32;add.s64 _d248,_d250,_d251;ld.global.v4.u32 {_r233,_r234,_r235,_r236},[_d248];
+add.s64 _d249,_d248,16;ld.global.v4.u32 {_r237,_r238,_r239,_r240},[_d249];cvt.u64.u32 _d252,_r234;shl.b64 _d253,_d252,32;cvt.u64.u32 _d254,_r233;or.b64 _d318,_d253,_d254;cvt.u64.u32 _d255,_r236;
+shl.b64 _d256,_d255,32;cvt.u64.u32 _d257,_r235;or.b64 _d319,_d256,_d257;cvt.u64.u32 _d258,_r238;shl.b64 _d259,_d258,32;cvt.u64.u32 _d260,_r237;or.b64 _d320,_d259,_d260;cvt.u64.u32 _d261,_r240;
+shl.b64 _d262,_d261,32;cvt.u64.u32 _d263,_r239;or.b64 _d321,_d262,_d263;_L138: { .reg .pred part; setp.ne.u32 part,_r277,0; @part barrier.sync _r278,_r277; @!part barrier.sync 0; }
+setp.eq.b32 _p214,_r32,_r275;@_p214 bra _L139;bra.uni _L136;_L139: and.b64 _d265,_d321,4;setp.ne.b64 _p217,_d265,0;@_p217 bra _L140;fence.acq_rel.gpu;bra.uni _L141;_L140: fence.acq_rel.sys;_L141:
+and.b64 _d264,_d321,3;setp.eq.b64 _p215,_d264,1;selp.b16 _s15,1,2,_p215;setp.eq.b64 _p216,_d264,0;selp.b16 _s4,0,_s15,_p216;and.b64 _d28,_d318,-2;and.b64 _d266,_d318,1;setp.ne.b64 _p218,_d266,0;
+setp.eq.b16 _p235,_s4,2;@_p218 bra _L142;@_p235 bra _L143;setp.eq.b16 _p220,_s4,1;@_p220 bra _L144;bra.uni _L145;_L144: atom.relaxed.sys.global.add.u64 _d322,[_d28],_d319;bra.uni _L146;_L142:
+@_p235 bra _L147;setp.eq.b16 _p219,_s4,1;@_p219 bra _L148;bra.uni _L149;_L148: atom.relaxed.gpu.global.add.u64 _d322,[_d28],_d319;bra.uni _L146;_L143:
+atom.relaxed.sys.global.cas.b64 _d322,[_d28],_d320,_d319;bra.uni _L146;_L147: atom.relaxed.gpu.global.cas.b64 _d322,[_d28],_d320,_d319;bra.uni _L146;_L145: st.relaxed.sys.global.u64 [_d28],_d319;
+mov.b64 _d322,0;bra.uni _L146;_L149: st.relaxed.sys.global.u64 [_d28],_d319;mov.b64 _d322,0;_L146: and.b64 _d267,_d321,-8;setp.eq.b64 _p221,_d267,0;@_p221 bra _L136;
+st.relaxed.sys.global.u64 [_d267],_d322;bra.uni _L136;_L12: cvt.u32.u64 _r324,_d299;mov.pred _p241,-1;mov.b64 _d326,0;bra.uni _L150;_L81: setp.gt.u32 _p224,_r272,25;selp.b32 _r322,24,_r272,_p224;_L78:
+setp.ne.b32 _p225,_r322,0;setp.ne.b64 _p226,_d325,0;and.pred _p227,_p226,_p225;and.pred _p228,_p227,_p29;@_p228 bra _L151;bra.uni _L152;_L151: ld.b64 _d279,[_d5+96];setp.eq.b64 _p229,_d279,0;
+@_p229 bra _L152;add.s64 _d280,_d5,104;mov.b32 _r252,1;atom.relaxed.gpu.global.add.u32 _r251,[_d280],_r252;add.s32 _r35,_r251,1;and.b32 _r36,_r35,15;shl.b32 _r254,_r252,_r36;add.s64 _d292,_d5,108;
+atom.acquire.gpu.global.or.b32 _r253,[_d292],_r254;and.b32 _r255,_r254,_r253;setp.ne.b32 _p230,_r255,0;@_p230 bra _L152;ld.b64 _d293,[_d5+96];mul.wide.u32 _d294,_r36,64;add.s64 _d281,_d293,_d294;
+mov.b64 _d282,0;st.relaxed.sys.global.u64 [_d281],_d282;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d284,[_d300];add.s64 _d283,_d281,40;st.relaxed.sys.global.u64 [_d283],_d284;add.s64 _d285,_d281,32;
+st.relaxed.sys.global.u64 [_d285],_d286;add.s64 _d287,_d281,24;st.relaxed.sys.global.u64 [_d287],_d300;add.s64 _d288,_d281,16;st.relaxed.sys.global.u64 [_d288],_d282;shl.b32 _r263,_r1,8;
+shl.b32 _r264,_r322,16;or.b32 _r265,_r264,_r263;or.b32 _r266,_r265,1;mov.u32 _r256,%%ctaid.x;mov.u32 _r257,%%ctaid.y;mov.u32 _r258,%%ctaid.z;mov.u32 _r259,%%nctaid.y;
+mad.lo.s32 _r267,_r259,_r258,_r257;mov.u32 _r260,%%nctaid.x;mad.lo.s32 _r268,_r267,_r260,_r256;cvt.u64.u32 _d295,_r268;shl.b64 _d296,_d295,32;cvt.u64.u32 _d297,_r266;or.b64 _d290,_d296,_d297;
+add.s64 _d289,_d281,8;st.relaxed.sys.global.u64 [_d289],_d290;cvt.u64.u32 _d291,_r35;st.release.sys.global.u64 [_d281],_d291;not.b32 _r262,_r254;atom.release.gpu.global.and.b32 _r261,[_d292],_r262;
+_L152: selp.b32 _r324,_r322,26,_p225;_L19: setp.ne.b32 _p231,_r324,26;mov.pred _p241,-1;mov.b64 _d326,0;@_p231 bra _L150;@_p234 bra _L153;st.shared.u64 [_r276],_d324;_L153: selp.b32 _r270,1,0,_p29;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r270,0; setp.ne.u32 part,_r277,0;@part barrier.red.popc.u32 _r269,_r278,_r277,vote; @!part barrier.red.popc.u32 _r269,0,vote; }ld.shared.u64 _d326,[_r276];
+{ .reg .pred part; setp.ne.u32 part,_r277,0; @part barrier.sync _r278,_r277; @!part barrier.sync 0; }mov.pred _p241,0;mov.b32 _r324,0;_L150: @_p241 bra _L154;mov.b64 _d298,%13;
+setp.eq.b64 _p232,_d298,0;mov.b32 _r324,26;@_p232 bra _L154;mov.b64 _out,_d326;mov.b32 _wrote,1;_L154: setp.eq.b32 _p233,_r324,26;selp.b32 _r325,0,_r324,_p233;_L0: mov.b32 _v0,_r325;_end:
+mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(window, 0)), "l"(peal_detail::word(window, 1)), "l"(peal_detail::word(window, 2)), "l"(peal_detail::word(window, 3)), "l"(peal_detail::word(window, 4)), "l"(peal_detail::word(window, 5)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -3386,187 +3363,179 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_any_block(peal_loc
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<216>;.reg .b16 _s<9>;.reg .b32 _r<359>;.reg .b64 _d<315>;mov.b32 _r48,%7;setp.gt.u32 _p2,_r48,5;
-mov.b32 _r358,1;@_p2 bra _L0;mov.u32 _r49,%12;setp.ne.b32 _p3,_r49,0;mov.u32 _r50,%%ntid.x;mov.u32 _r51,%%ntid.y;mov.u32 _r52,%%tid.z;mov.u32 _r53,%%tid.y;mad.lo.s32 _r56,_r52,_r51,_r53;
-mov.u32 _r54,%%tid.x;mad.lo.s32 _r2,_r56,_r50,_r54;mul.lo.s32 _r57,_r51,_r50;mov.u32 _r55,%%ntid.z;mul.lo.s32 _r3,_r57,_r55;@_p3 bra _L1;bra.uni _L2;_L1: and.b32 _r59,_r2,-128;sub.s32 _r60,_r3,_r59;
-min.u32 _r5,_r60,128;and.b32 _r61,_r5,31;setp.eq.b32 _p4,_r61,0;and.b32 _r62,_r5,224;add.s32 _r63,_r62,32;selp.b32 _r320,_r5,_r63,_p4;shr.u32 _r64,_r2,7;sub.s32 _r321,15,_r64;and.b32 _r318,_r2,127;
-mov.u32 _r58,%11;shl.b32 _r65,_r64,3;add.s32 _r319,_r65,_r58;bra.uni _L3;_L2: mov.b32 _r66,1;mov.b32 _r320,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r66,0; setp.ne.u32 part,_r320,0;
-@part barrier.red.popc.u32 _r5,_r320,_r320,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p5,_r5,_r3;mov.b32 _r318,_r2;@_p5 bra _L4;mov.b32 _r68,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r66,0; vote.sync.ballot.b32 _r67,vote,_r68; }mov.u32 _r69,%%lanemask_lt;and.b32 _r70,_r69,_r67;popc.b32 _r318,_r70;setp.eq.b32 _p6,_r3,0;@_p6 bra _L4;
-shr.u32 _r4,_r2,5;mov.b32 _r73,0;mov.b32 _r316,_r73;mov.b32 _r317,_r73;_L5: .pragma "nounroll";setp.eq.b32 _p7,_r4,_r317;selp.b32 _r72,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r72,0; setp.ne.u32 part,_r73,0;@part barrier.red.popc.u32 _r71,_r73,_r73,vote; @!part barrier.red.popc.u32 _r71,0,vote; }setp.lt.u32 _p8,_r317,_r4;
-selp.b32 _r74,_r71,0,_p8;add.s32 _r318,_r74,_r318;add.s32 _r317,_r317,1;add.s32 _r316,_r316,32;setp.lt.u32 _p9,_r316,_r3;@_p9 bra _L5;_L4: mov.u32 _r319,%11;mov.b32 _r321,_r320;_L3: mov.b64 _d33,%6;
-setp.eq.b32 _p10,_r49,0;@_p10 bra _L6;mov.b32 _r76,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r76,0; setp.ne.u32 part,_r320,0;
-@part barrier.red.popc.u32 _r75,_r321,_r320,vote; @!part barrier.red.popc.u32 _r75,0,vote; }_L6: mov.b64 _d34,%10;setp.eq.b64 _p11,_d33,0;mov.pred _p215,-1;mov.b32 _r357,1;@_p11 bra _L7;
-mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d35,_d33,32;setp.eq.b64 _p12,_d35,0;{ .reg .b32 tmp; mov.b64 {tmp,_r77},_d33; }clz.b32 _r78,_r77;xor.b32 _r79,_r78,63;cvt.u32.u64 _r80,_d33;clz.b32 _r81,_r80;
-sub.s32 _r82,31,_r81;selp.b32 _r6,_r82,_r79,_p12;and.b64 _d36,_d2,-72057594037927936;setp.eq.b64 _p13,_d36,4395513236313604096;setp.ne.b64 _p14,_d1,0;and.pred _p15,_p13,_p14;@_p15 bra _L8;bra.uni _L9;
-_L8: mov.b64 _d32,%5;mul.wide.u32 _d43,_r6,8;not.b64 _d44,_d43;min.u64 _d45,_d32,_d44;add.s64 _d46,_d45,_d43;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d1];add.s64 _d42,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d278,_d41},[_d42];add.s64 _d279,_d39,_d46;and.b64 _d47,_d279,7;setp.eq.b64 _p18,_d47,0;shr.u64 _d48,_d41,41;cvt.u32.u64 _r85,_d48;cvt.u32.u64 _r86,_d2;
-setp.eq.b32 _p19,_r85,_r86;setp.ge.u64 _p20,_d40,_d46;sub.s64 _d49,_d40,_d46;setp.gt.u64 _p21,_d49,7;selp.b32 _r87,26,4,_p18;selp.b32 _r88,_r87,3,_p21;selp.b32 _r89,_r88,3,_p20;
-selp.b32 _r322,_r89,2,_p19;setp.ne.b32 _p22,_r322,26;selp.b32 _r84,1,0,_p22;{ .reg .pred vote,part; setp.ne.u32 vote,_r84,0; setp.ne.u32 part,_r320,0;
-@part barrier.red.popc.u32 _r83,_r321,_r320,vote; @!part barrier.red.popc.u32 _r83,0,vote; }setp.eq.b32 _p23,_r83,0;@_p23 bra _L10;setp.ne.b32 _p24,_r318,0;@_p24 bra _L11;setp.eq.b32 _p25,_r322,26;
-selp.b32 _r90,2,_r322,_p25;st.shared.u32 [_r319],_r90;_L11: setp.eq.b32 _p26,_r318,0;selp.b32 _r92,1,0,_p26;{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r320,0;
-@part barrier.red.popc.u32 _r91,_r321,_r320,vote; @!part barrier.red.popc.u32 _r91,0,vote; }ld.shared.u32 _r93,[_r319];mov.b32 _r95,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r320,0;@part barrier.red.popc.u32 _r94,_r321,_r320,vote; @!part barrier.red.popc.u32 _r94,0,vote; }setp.gt.u32 _p27,_r93,25;
-selp.b32 _r322,24,_r93,_p27;_L10: setp.eq.b32 _p28,_r322,26;@_p28 bra _L12;cvt.u64.u32 _d278,_r322;mov.b64 _d279,0;bra.uni _L12;_L9: shr.u64 _d37,_d2,59;setp.ne.b64 _p16,_d37,7;
-setp.ne.b64 _p17,_d37,0;selp.b64 _d38,11,1,_p17;selp.b64 _d278,_d38,1,_p16;mov.b64 _d279,0;_L12: setp.ne.b64 _p29,_d279,0;@_p29 bra _L13;bra.uni _L14;_L13: mov.b64 _d314,%9;mov.b64 _d266,%8;
-selp.b32 _r1,1,_r48,_p2;setp.eq.b64 _p30,_d279,0;and.b64 _d50,_d278,4294967295;selp.b64 _d3,_d50,_d278,_p30;setp.ne.b32 _p31,_r318,0;mov.b32 _r96,0;setp.gt.u32 _p208,_r1,1;setp.lt.u32 _p209,_r1,2;
-mov.b64 _d311,_d33;mov.b32 _r355,_r96;mov.b32 _r356,_r96;@_p31 bra _L15;bra.uni _L16;_L17: add.s64 _d54,_d311,-1;and.b64 _d311,_d54,_d311;setp.ne.b64 _p46,_d311,0;@_p46 bra _L16;bra.uni _L18;_L16:
-.pragma "nounroll";cvt.u32.u64 _r42,_d311;setp.ne.b32 _p32,_r42,0;@_p32 bra _L19;bra.uni _L20;_L19: add.s32 _r97,_r42,-1;not.b32 _r98,_r42;and.b32 _r99,_r98,_r97;popc.b32 _r355,_r99;bra.uni _L21;_L20:
-{ .reg .b32 tmp; mov.b64 {tmp,_r100},_d311; }add.s32 _r101,_r100,-1;not.b32 _r102,_r100;and.b32 _r103,_r102,_r101;popc.b32 _r104,_r103;or.b32 _r355,_r104,32;_L21: sub.s32 _r106,_r6,_r355;
-mul.wide.u32 _d53,_r106,8;sub.s64 _d52,_d279,_d53;ld.acquire.sys.global.u64 _d51,[_d52];mov.b32 _r105,1;shl.b32 _r107,_r105,_r1;and.b32 _r43,_r107,36;setp.ne.b32 _p33,_r43,0;and.b32 _r44,_r107,50;
-setp.ne.b32 _p34,_r44,0;setp.eq.b64 _p35,_d51,_d266;and.pred _p36,_p209,_p35;setp.gt.u64 _p37,_d51,_d266;and.pred _p38,_p37,_p208;and.pred _p39,_p33,_p38;or.pred _p40,_p36,_p39;
-setp.ge.u64 _p41,_d51,_d266;or.pred _p42,_p209,_p33;not.pred _p1,_p42;and.pred _p43,_p41,_p1;or.pred _p44,_p43,_p40;xor.pred _p45,_p34,_p44;mov.b32 _r356,_r105;@_p45 bra _L15;bra.uni _L17;_L14:
-cvt.u32.u64 _r357,_d278;bra.uni _L7;_L18: mov.u64 _d55,%%globaltimer;ld.b64 _d30,[_d3+16];setp.eq.b64 _p47,_d30,0;mov.b64 _d312,0;@_p47 bra _L22;shr.u64 _d58,_d55,18;cvt.u32.u64 _r110,_d58;
-add.s64 _d56,_d30,40;ld.relaxed.gpu.global.u32 _r108,[_d56];sub.s32 _r111,_r110,_r108;setp.gt.u32 _p48,_r111,255;add.s64 _d57,_d30,44;ld.relaxed.gpu.global.u32 _r109,[_d57];sub.s32 _r112,_r110,_r109;
-setp.lt.u32 _p49,_r112,4;max.u64 _d59,_d314,1;add.s64 _d60,_d59,-1;min.u64 _d61,_d60,30000;selp.b64 _d62,_d61,0,_p49;selp.b64 _d312,_d62,0,_p48;_L22: sub.s64 _d314,_d314,_d312;
-mov.u64 _d63,%%globaltimer;sub.s64 _d64,_d63,_d55;setp.ge.u64 _p50,_d64,_d312;mov.b64 _d313,_d33;mov.b32 _r356,_r96;@_p50 bra _L15;_L23: .pragma "nounroll";cvt.u32.u64 _r45,_d313;
-setp.ne.b32 _p51,_r45,0;@_p51 bra _L24;bra.uni _L25;_L24: add.s32 _r113,_r45,-1;not.b32 _r114,_r45;and.b32 _r115,_r114,_r113;popc.b32 _r355,_r115;bra.uni _L26;_L25:
-{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d313; }add.s32 _r117,_r116,-1;not.b32 _r118,_r116;and.b32 _r119,_r118,_r117;popc.b32 _r120,_r119;or.b32 _r355,_r120,32;_L26: sub.s32 _r121,_r6,_r355;
-mul.wide.u32 _d67,_r121,8;sub.s64 _d66,_d279,_d67;ld.acquire.sys.global.u64 _d65,[_d66];setp.eq.b64 _p52,_d65,_d266;and.pred _p53,_p209,_p52;setp.gt.u64 _p54,_d65,_d266;and.pred _p55,_p54,_p208;
-and.pred _p56,_p33,_p55;or.pred _p57,_p53,_p56;setp.ge.u64 _p58,_d65,_d266;and.pred _p59,_p58,_p1;or.pred _p60,_p59,_p57;xor.pred _p61,_p34,_p60;mov.b32 _r356,_r105;@_p61 bra _L15;
-add.s64 _d68,_d313,-1;and.b64 _d313,_d68,_d313;setp.eq.b64 _p62,_d313,0;@_p62 bra _L27;bra.uni _L23;_L27: mov.u64 _d69,%%globaltimer;sub.s64 _d70,_d69,_d55;setp.ge.u64 _p63,_d70,_d312;
-mov.b64 _d313,_d33;mov.b32 _r356,_r96;@_p63 bra _L15;bra.uni _L23;_L15: { .reg .pred vote,part; setp.ne.u32 vote,_r356,0; setp.ne.u32 part,_r320,0;
-@part barrier.red.popc.u32 _r122,_r321,_r320,vote; @!part barrier.red.popc.u32 _r122,0,vote; }setp.eq.b32 _p64,_r122,0;mov.b32 _r357,26;setp.eq.b32 _p206,_r318,0;@_p64 bra _L28;bra.uni _L29;_L28:
-mov.u64 _d71,%%globaltimer;min.u32 _r7,_r5,32;cvt.u16.u32 _s4,_r318;and.b16 _s5,_s4,31;mul.wide.u16 _r8,_s5,4;shl.b32 _r9,_r7,2;mul.wide.u16 _r10,_s5,8;shl.b32 _r11,_r7,3;mul.wide.u16 _r12,_s5,16;
-cvt.u64.u32 _d72,_r5;min.u64 _d73,_d72,32;mul.lo.s64 _d4,_d73,112;mul.lo.s64 _d5,_d73,96;mul.lo.s64 _d6,_d73,80;shl.b64 _d7,_d73,6;mul.lo.s64 _d8,_d73,48;shl.b64 _d9,_d73,5;shl.b64 _d10,_d73,4;
-mul.lo.s32 _r13,_r7,-80;mul.lo.s32 _r14,_r7,112;shl.b32 _r123,_r7,6;neg.s32 _r15,_r123;mul.lo.s32 _r16,_r7,-48;shl.b32 _r124,_r7,5;neg.s32 _r17,_r124;shl.b32 _r125,_r7,4;neg.s32 _r18,_r125;
-mov.pred _p210,0;bra.uni _L30;_L31: mov.u64 _d254,%%globaltimer;shr.u64 _d257,_d254,18;cvt.u32.u64 _r288,_d257;add.s64 _d255,_d289,44;st.relaxed.gpu.global.u32 [_d255],_r288;
-ld.relaxed.gpu.global.u32 _r289,[_d289];add.s32 _r290,_r289,1;ld.b64 _d258,[_d289+24];add.s64 _d256,_d258,384;st.relaxed.sys.global.u32 [_d256],_r290;st.release.gpu.global.u32 [_d289],_r290;_L30:
-.pragma "nounroll";mov.b64 _d280,0;@_p31 bra _L32;mov.b64 _d282,0;bra.uni _L33;_L34: setp.eq.b64 _p121,_d288,1;@_p121 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";mov.b64 _d281,_d33;_L35:
-.pragma "nounroll";cvt.u32.u64 _r19,_d281;setp.ne.b32 _p65,_r19,0;@_p65 bra _L36;bra.uni _L37;_L36: add.s32 _r126,_r19,-1;not.b32 _r127,_r19;and.b32 _r128,_r127,_r126;popc.b32 _r355,_r128;
-bra.uni _L38;_L37: { .reg .b32 tmp; mov.b64 {tmp,_r129},_d281; }add.s32 _r130,_r129,-1;not.b32 _r131,_r129;and.b32 _r132,_r131,_r130;popc.b32 _r133,_r132;or.b32 _r355,_r133,32;_L38:
-sub.s32 _r134,_r6,_r355;mul.wide.u32 _d76,_r134,8;sub.s64 _d75,_d279,_d76;ld.acquire.sys.global.u64 _d74,[_d75];mov.b32 _r135,1;shl.b32 _r136,_r135,_r1;and.b32 _r137,_r136,36;setp.ne.b32 _p66,_r137,0;
-and.b32 _r138,_r136,50;setp.ne.b32 _p67,_r138,0;setp.eq.b64 _p68,_d74,_d266;and.pred _p69,_p209,_p68;setp.gt.u64 _p70,_d74,_d266;and.pred _p71,_p70,_p208;and.pred _p72,_p66,_p71;
-or.pred _p73,_p69,_p72;setp.ge.u64 _p74,_d74,_d266;or.pred _p75,_p209,_p66;not.pred _p76,_p75;and.pred _p77,_p74,_p76;or.pred _p78,_p77,_p73;xor.pred _p79,_p67,_p78;mov.b64 _d280,0;mov.pred _p211,-1;
-mov.pred _p212,_p211;@_p79 bra _L39;add.s64 _d77,_d281,-1;and.b64 _d281,_d77,_d281;setp.ne.b64 _p80,_d281,0;mov.b64 _d280,6;mov.pred _p211,0;mov.pred _p212,_p210;@_p80 bra _L35;_L39:
-not.pred _p81,_p211;or.pred _p210,_p81,_p210;not.pred _p82,_p212;@_p82 bra _L40;bra.uni _L41;_L40: mov.u64 _d78,%%globaltimer;sub.s64 _d11,_d78,_d71;setp.ge.u64 _p210,_d11,_d314;
-min.u64 _d79,_d314,3000;setp.gt.u64 _p83,_d79,_d11;@_p83 bra _L42;shr.u64 _d80,_d78,17;cvt.u32.u64 _r139,_d80;or.b32 _r143,_r139,1;add.s64 _d81,_d3,32;ld.relaxed.gpu.global.u32 _r142,[_d81];
-sub.s32 _r140,_r142,_r143;setp.lt.u32 _p84,_r140,3;@_p84 bra _L43;setp.ne.b32 _p85,_r142,0;@_p85 bra _L44;bra.uni _L45;_L44: atom.relaxed.gpu.global.cas.b32 _r141,[_d81],_r142,_r143;
-setp.eq.b32 _p86,_r141,_r142;@_p86 bra _L45;bra.uni _L43;_L45: ld.b64 _d12,[_d3+24];setp.eq.b64 _p87,_d12,0;mov.pred _p213,0;@_p87 bra _L46;ld.relaxed.sys.global.u32 _r144,[_d12];
-setp.ne.b32 _p213,_r144,0;_L46: setp.eq.b32 _p88,_r142,0;xor.pred _p89,_p88,_p213;not.pred _p90,_p89;@_p90 bra _L47;selp.b32 _r145,0,_r143,_p213;st.relaxed.gpu.global.u32 [_d81],_r145;_L47:
-mov.b64 _d280,10;@_p213 bra _L41;_L43: setp.eq.b64 _p91,_d282,0;@_p91 bra _L48;_L49: setp.eq.b64 _p95,_d282,0;mov.b64 _d288,0;mov.b64 _d280,-1;@_p95 bra _L50;add.s64 _d148,_d282,8;
-ld.relaxed.gpu.global.u64 _d85,[_d148];ld.b64 _d96,[_d282+24];add.s64 _d88,_d96,128;ld.relaxed.sys.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d91,_d96,160;
-ld.relaxed.sys.global.v2.u64 {_d89,_d90},[_d91];add.s64 _d94,_d96,192;ld.relaxed.sys.global.v2.u64 {_d92,_d93},[_d94];add.s64 _d98,_d282,16;ld.relaxed.gpu.global.u64 _d283,[_d98];
-ld.b64 _d95,[_d282+24];ld.acquire.sys.global.u64 _d99,[_d95];and.b64 _d97,_d85,281474976710656;setp.ne.b64 _p96,_d97,0;@_p96 bra _L51;setp.eq.b64 _p97,_d99,_d85;mov.pred _p214,0;mov.b64 _d287,0;
-@_p97 bra _L52;st.relaxed.gpu.global.u64 [_d98],_d99;mov.b64 _d283,_d99;_L51: cvt.u32.u64 _r150,_d283;cvt.u32.u64 _r151,_d85;sub.s32 _r152,_r150,_r151;and.b32 _r153,_r152,65535;shl.b32 _r154,_r5,9;
-min.u32 _r155,_r154,_r153;shr.u32 _r156,_r150,16;shr.u64 _d100,_d85,16;cvt.u32.u64 _r157,_d100;sub.s32 _r158,_r156,_r157;and.b32 _r159,_r158,65535;shl.b32 _r160,_r5,3;min.u32 _r161,_r160,_r159;
-setp.ge.u32 _p98,_r154,_r153;setp.ge.u32 _p99,_r160,_r159;{ .reg .b32 tmp; mov.b64 {tmp,_r162},_d283; }{ .reg .b32 tmp; mov.b64 {tmp,_r163},_d85; }sub.s32 _r164,_r162,_r163;and.b32 _r165,_r164,65535;
-min.u32 _r166,_r165,512;cvt.u64.u32 _d101,_r166;shl.b64 _d102,_d101,32;selp.b64 _d103,_d102,0,_p99;selp.b64 _d104,_d103,0,_p98;cvt.u64.u32 _d105,_r155;add.s64 _d106,_d85,_d105;
-and.b64 _d107,_d106,65535;cvt.u64.u32 _d108,_r161;add.s64 _d109,_d100,_d108;shl.b64 _d110,_d109,16;and.b64 _d111,_d110,4294901760;or.b64 _d112,_d111,_d107;add.s64 _d113,_d104,_d85;
-and.b64 _d114,_d113,281470681743360;or.b64 _d115,_d112,_d114;setp.eq.b64 _p100,_d115,_d283;or.b64 _d116,_d115,281474976710656;selp.b64 _d287,_d115,_d116,_p100;mov.pred _p214,-1;_L52: mov.b64 _d288,0;
-not.pred _p101,_p214;@_p101 bra _L53;xor.b64 _d117,_d86,_d87;xor.b64 _d118,_d89,_d86;or.b64 _d119,_d118,_d117;xor.b64 _d120,_d90,_d86;or.b64 _d121,_d119,_d120;xor.b64 _d122,_d92,_d86;
-or.b64 _d123,_d121,_d122;xor.b64 _d124,_d93,_d86;or.b64 _d125,_d123,_d124;setp.lt.s64 _p102,_d125,0;and.b64 _d126,_d86,144396663052566527;or.b64 _d127,_d85,144115188075855872;
-setp.ne.b64 _p103,_d126,_d127;mov.b64 _d288,2;or.pred _p104,_p103,_p102;@_p104 bra _L53;and.b64 _d285,_d89,9223372036854775807;and.b64 _d128,_d90,9223372036854775807;shl.b64 _d129,_d86,8;
-and.b64 _d130,_d129,-9223372036854775808;or.b64 _d286,_d128,_d130;shr.u64 _d13,_d86,48;cvt.u32.u64 _r168,_d13;and.b32 _r167,_r168,15;setp.eq.b32 _p105,_r167,4;@_p105 bra _L54;
-setp.ne.b32 _p106,_r167,8;@_p106 bra _L55;and.b64 _d132,_d89,7;setp.ne.b64 _p108,_d132,0;@_p108 bra _L55;st.global.u64 [_d285],_d286;bra.uni _L56;_L48: ld.b64 _d82,[_d3+16];setp.eq.b64 _p92,_d82,0;
-mov.b64 _d282,0;@_p92 bra _L49;ld.relaxed.gpu.global.u32 _r148,[_d82];and.b32 _r146,_r148,1;setp.ne.b32 _p93,_r146,0;@_p93 bra _L49;or.b32 _r149,_r148,1;
-atom.acquire.gpu.global.cas.b32 _r147,[_d82],_r148,_r149;setp.ne.b32 _p94,_r147,_r148;@_p94 bra _L49;ld.b64 _d84,[_d82+24];add.s64 _d83,_d84,384;st.relaxed.sys.global.u32 [_d83],_r149;
-mov.b64 _d282,_d82;bra.uni _L49;_L54: and.b64 _d131,_d89,3;setp.eq.b64 _p107,_d131,0;@_p107 bra _L57;_L55: and.b64 _d284,_d13,15;setp.eq.b64 _p109,_d284,0;@_p109 bra _L56;_L58: .pragma "nounroll";
-cvt.u32.u64 _r170,_d286;st.global.u8 [_d285],_r170;add.s64 _d285,_d285,1;shr.u64 _d286,_d286,8;add.s64 _d284,_d284,-1;setp.ne.b64 _p110,_d284,0;@_p110 bra _L58;bra.uni _L56;_L57:
-cvt.u32.u64 _r169,_d90;st.global.u32 [_d285],_r169;_L56: and.b64 _d138,_d86,18014398509481984;setp.ne.b64 _p113,_d138,0;@_p113 bra _L59;fence.acq_rel.gpu;bra.uni _L60;_L59: fence.acq_rel.sys;_L60:
-and.b64 _d133,_d93,9223372036854775807;shl.b64 _d134,_d86,7;and.b64 _d135,_d134,-9223372036854775808;or.b64 _d14,_d133,_d135;shr.u64 _d136,_d86,52;and.b64 _d137,_d136,3;setp.eq.b64 _p111,_d137,1;
-selp.b16 _s6,1,2,_p111;setp.eq.b64 _p112,_d137,0;selp.b16 _s1,0,_s6,_p112;and.b64 _d15,_d92,9223372036854775806;and.b64 _d139,_d92,1;setp.ne.b64 _p114,_d139,0;@_p114 bra _L61;setp.eq.b16 _p117,_s1,0;
-@_p117 bra _L62;setp.eq.b16 _p118,_s1,1;@_p118 bra _L63;bra.uni _L64;_L63: atom.relaxed.sys.global.add.u64 _d145,[_d15],_d14;bra.uni _L65;_L61: setp.eq.b16 _p115,_s1,2;@_p115 bra _L66;
-setp.eq.b16 _p116,_s1,1;@_p116 bra _L67;bra.uni _L68;_L67: atom.relaxed.gpu.global.add.u64 _d142,[_d15],_d14;bra.uni _L65;_L62: st.relaxed.sys.global.u64 [_d15],_d14;bra.uni _L65;_L66: mov.b64 _d141,0;
-atom.relaxed.gpu.global.cas.b64 _d140,[_d15],_d141,_d14;bra.uni _L65;_L64: mov.b64 _d144,0;atom.relaxed.sys.global.cas.b64 _d143,[_d15],_d144,_d14;bra.uni _L65;_L68:
-st.relaxed.sys.global.u64 [_d15],_d14;_L65: and.b64 _d152,_d87,9223372036854775807;mov.u64 _d146,%%globaltimer;shr.u64 _d149,_d146,18;cvt.u32.u64 _r171,_d149;add.s64 _d147,_d282,40;
-st.relaxed.gpu.global.u32 [_d147],_r171;st.relaxed.gpu.global.u64 [_d148],_d152;and.b64 _d150,_d87,281474976710656;setp.ne.b64 _p119,_d150,0;mov.b64 _d288,1;mov.b64 _d287,0;@_p119 bra _L53;
-fence.acq_rel.sys;ld.b64 _d153,[_d282+24];add.s64 _d151,_d153,256;st.relaxed.sys.global.u64 [_d151],_d152;mov.b64 _d287,0;_L53: or.b64 _d280,_d287,4611686018427387904;_L50: setp.eq.b64 _p120,_d288,0;
-@_p120 bra _L42;bra.uni _L34;_L42: setp.gt.u64 _p122,_d11,32000;@_p122 bra _L69;bra.uni _L33;_L69: shr.u64 _d154,_d11,7;min.u64 _d155,_d154,4000;cvt.u32.u64 _r172,_d155;nanosleep.u32 _r172;
-bra.uni _L33;_L41: setp.eq.b64 _p123,_d282,0;@_p123 bra _L32;mov.u64 _d156,%%globaltimer;shr.u64 _d159,_d156,18;cvt.u32.u64 _r173,_d159;add.s64 _d157,_d282,44;st.relaxed.gpu.global.u32 [_d157],_r173;
-ld.relaxed.gpu.global.u32 _r174,[_d282];add.s32 _r175,_r174,1;ld.b64 _d160,[_d282+24];add.s64 _d158,_d160,384;st.relaxed.sys.global.u32 [_d158],_r175;st.release.gpu.global.u32 [_d282],_r175;_L32:
-setp.ne.b64 _p124,_d280,0;selp.b32 _r177,1,0,_p124;{ .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r320,0;
-@part barrier.red.popc.u32 _r176,_r321,_r320,vote; @!part barrier.red.popc.u32 _r176,0,vote; }setp.eq.b32 _p125,_r176,0;mov.b32 _r354,0;@_p125 bra _L70;@_p31 bra _L71;st.shared.u64 [_r319],_d280;_L71:
-selp.b32 _r179,1,0,_p206;{ .reg .pred vote,part; setp.ne.u32 vote,_r179,0; setp.ne.u32 part,_r320,0;@part barrier.red.popc.u32 _r178,_r321,_r320,vote; @!part barrier.red.popc.u32 _r178,0,vote; }
-ld.shared.u64 _d161,[_r319];mov.b32 _r181,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r181,0; setp.ne.u32 part,_r320,0;
-@part barrier.red.popc.u32 _r180,_r321,_r320,vote; @!part barrier.red.popc.u32 _r180,0,vote; }setp.gt.u64 _p126,_d161,4611686018427387903;cvt.u32.u64 _r315,_d161;@_p126 bra _L72;bra.uni _L73;_L72:
-and.b64 _d162,_d161,4611686018427387904;setp.eq.b64 _p127,_d162,0;mov.b64 _d289,0;@_p127 bra _L74;ld.b64 _d289,[_d3+16];_L74: add.s64 _d164,_d289,8;ld.relaxed.gpu.global.u64 _d163,[_d164];
-shr.u32 _r182,_r5,5;max.u32 _r20,_r182,1;shr.u32 _r323,_r318,5;shr.u32 _r183,_r315,16;shr.u64 _d165,_d163,16;cvt.u32.u64 _r22,_d165;sub.s32 _r184,_r183,_r22;and.b32 _r23,_r184,65535;
-min.u32 _r185,_r20,_r23;setp.le.u32 _p128,_r185,_r323;@_p128 bra _L75;and.b32 _r21,_r318,31;bra.uni _L76;_L77: add.s32 _r323,_r323,_r20;setp.lt.u32 _p154,_r323,_r23;@_p154 bra _L76;bra.uni _L75;_L76:
-.pragma "nounroll";ld.b32 _r194,[_d289+4];and.b32 _r195,_r22,65535;add.s32 _r196,_r323,_r195;add.s32 _r197,_r194,2147483647;and.b32 _r198,_r197,_r196;add.s32 _r199,_r198,_r194;ld.b64 _d168,[_d289+32];
-mul.wide.u32 _d169,_r199,32;add.s64 _d166,_d168,_d169;ld.global.v4.u32 {_r186,_r187,_r188,_r189},[_d166];add.s64 _d167,_d166,16;ld.global.v4.u32 {_r190,_r191,_r192,_r193},[_d167];
-cvt.u64.u32 _d170,_r187;shl.b64 _d17,_d170,32;cvt.u64.u32 _d18,_r186;or.b64 _d19,_d17,_d18;cvt.u64.u32 _d171,_r189;shl.b64 _d20,_d171,32;cvt.u64.u32 _d21,_r188;or.b64 _d22,_d20,_d21;
-neg.s32 _r200,_r186;and.b32 _r201,_r200,15;min.u32 _r25,_r190,_r201;sub.s32 _r26,_r190,_r25;and.b32 _r27,_r26,-16;or.b32 _r202,_r186,_r188;or.b32 _r28,_r202,_r190;and.b32 _r203,_r28,7;
-setp.eq.b32 _p129,_r203,0;@_p129 bra _L78;and.b32 _r204,_r28,3;setp.eq.b32 _p130,_r204,0;@_p130 bra _L79;sub.s32 _r29,_r190,_r27;setp.ge.u32 _p131,_r21,_r29;mov.b32 _r325,_r21;@_p131 bra _L80;_L81:
-.pragma "nounroll";setp.lt.u32 _p132,_r325,_r25;selp.b32 _r206,0,_r27,_p132;add.s32 _r207,_r206,_r325;cvt.u64.u32 _d174,_r207;add.s64 _d173,_d19,_d174;add.s64 _d172,_d22,_d174;
-ld.global.u8 _r205,[_d172];st.global.u8 [_d173],_r205;add.s32 _r325,_r325,_r7;setp.lt.u32 _p133,_r325,_r29;@_p133 bra _L81;bra.uni _L80;_L78: shl.b32 _r212,_r21,3;sub.s32 _r30,_r190,_r27;
-setp.ge.u32 _p137,_r212,_r30;@_p137 bra _L80;mov.b32 _r324,_r10;_L82: .pragma "nounroll";setp.lt.u32 _p138,_r324,_r25;selp.b32 _r213,0,_r27,_p138;add.s32 _r214,_r213,_r324;cvt.u64.u32 _d181,_r214;
-add.s64 _d180,_d19,_d181;add.s64 _d179,_d22,_d181;ld.global.u64 _d178,[_d179];st.global.u64 [_d180],_d178;add.s32 _r324,_r324,_r11;setp.lt.u32 _p139,_r324,_r30;@_p139 bra _L82;bra.uni _L80;_L79:
-shl.b32 _r208,_r21,2;sub.s32 _r31,_r190,_r27;setp.ge.u32 _p134,_r208,_r31;@_p134 bra _L80;mov.b32 _r326,_r8;_L83: .pragma "nounroll";setp.lt.u32 _p135,_r326,_r25;selp.b32 _r210,0,_r27,_p135;
-add.s32 _r211,_r210,_r326;cvt.u64.u32 _d177,_r211;add.s64 _d176,_d19,_d177;add.s64 _d175,_d22,_d177;ld.global.u32 _r209,[_d175];st.global.u32 [_d176],_r209;add.s32 _r326,_r326,_r9;
-setp.lt.u32 _p136,_r326,_r31;@_p136 bra _L83;_L80: shl.b32 _r215,_r21,4;sub.s32 _r32,_r26,_r215;setp.lt.s32 _p140,_r32,16;@_p140 bra _L77;and.b32 _r327,_r32,2147483632;add.s32 _r216,_r12,_r25;
-cvt.u64.u32 _d23,_r216;add.s64 _d303,_d17,_d18;add.s64 _d302,_d303,_d5;add.s64 _d301,_d303,_d6;add.s64 _d300,_d303,_d7;add.s64 _d299,_d303,_d8;add.s64 _d298,_d303,_d9;add.s64 _d297,_d303,_d10;
-add.s64 _d296,_d20,_d21;add.s64 _d295,_d296,_d5;add.s64 _d294,_d296,_d6;add.s64 _d293,_d296,_d7;add.s64 _d292,_d296,_d8;add.s64 _d291,_d296,_d9;add.s64 _d290,_d296,_d10;bra.uni _L84;_L85:
-add.s64 _d303,_d303,_d4;add.s64 _d302,_d302,_d4;add.s64 _d301,_d301,_d4;add.s64 _d300,_d300,_d4;add.s64 _d299,_d299,_d4;add.s64 _d298,_d298,_d4;add.s64 _d297,_d297,_d4;add.s64 _d296,_d296,_d4;
-add.s64 _d295,_d295,_d4;add.s64 _d294,_d294,_d4;add.s64 _d293,_d293,_d4;add.s64 _d292,_d292,_d4;add.s64 _d291,_d291,_d4;add.s64 _d290,_d290,_d4;sub.s32 _r327,_r327,_r14;setp.gt.s32 _p153,_r327,0;
-@_p153 bra _L84;bra.uni _L77;_L84: .pragma "nounroll";add.s64 _d182,_d23,_d296;ld.global.v4.u32 {_r217,_r218,_r219,_r220},[_d182];setp.gt.s32 _p141,_r327,_r125;mov.b32 _r332,0;mov.b32 _r328,_r332;
-mov.b32 _r329,_r332;mov.b32 _r330,_r332;mov.b32 _r331,_r332;@_p141 bra _L86;bra.uni _L87;_L86: add.s64 _d183,_d23,_d290;ld.global.v4.u32 {_r331,_r330,_r329,_r328},[_d183];_L87:
-setp.le.s32 _p142,_r327,_r124;mov.b32 _r333,_r332;mov.b32 _r334,_r332;mov.b32 _r335,_r332;@_p142 bra _L88;add.s64 _d184,_d23,_d291;ld.global.v4.u32 {_r335,_r334,_r333,_r332},[_d184];_L88:
-mul.lo.s32 _r221,_r7,48;setp.le.s32 _p143,_r327,_r221;mov.b32 _r340,0;mov.b32 _r336,_r340;mov.b32 _r337,_r340;mov.b32 _r338,_r340;mov.b32 _r339,_r340;@_p143 bra _L89;add.s64 _d185,_d23,_d292;
-ld.global.v4.u32 {_r339,_r338,_r337,_r336},[_d185];_L89: setp.le.s32 _p144,_r327,_r123;mov.b32 _r341,_r340;mov.b32 _r342,_r340;mov.b32 _r343,_r340;@_p144 bra _L90;add.s64 _d186,_d23,_d293;
-ld.global.v4.u32 {_r343,_r342,_r341,_r340},[_d186];_L90: mul.lo.s32 _r222,_r7,80;setp.le.s32 _p145,_r327,_r222;mov.b32 _r348,0;mov.b32 _r344,_r348;mov.b32 _r345,_r348;mov.b32 _r346,_r348;
-mov.b32 _r347,_r348;@_p145 bra _L91;add.s64 _d187,_d23,_d294;ld.global.v4.u32 {_r347,_r346,_r345,_r344},[_d187];_L91: mul.lo.s32 _r223,_r7,96;setp.le.s32 _p146,_r327,_r223;mov.b32 _r349,_r348;
-mov.b32 _r350,_r348;mov.b32 _r351,_r348;@_p146 bra _L92;add.s64 _d188,_d23,_d295;ld.global.v4.u32 {_r351,_r350,_r349,_r348},[_d188];_L92: add.s64 _d24,_d23,_d303;
-st.global.v4.u32 [_d24],{_r217,_r218,_r219,_r220};add.s32 _r224,_r18,_r327;setp.gt.s32 _p147,_r224,0;@_p147 bra _L93;bra.uni _L94;_L93: add.s64 _d189,_d23,_d297;
-st.global.v4.u32 [_d189],{_r331,_r330,_r329,_r328};_L94: add.s32 _r225,_r17,_r327;setp.lt.s32 _p148,_r225,1;@_p148 bra _L95;add.s64 _d190,_d23,_d298;st.global.v4.u32 [_d190],{_r335,_r334,_r333,_r332};
-_L95: add.s32 _r226,_r16,_r327;setp.lt.s32 _p149,_r226,1;@_p149 bra _L96;add.s64 _d191,_d23,_d299;st.global.v4.u32 [_d191],{_r339,_r338,_r337,_r336};_L96: add.s32 _r227,_r15,_r327;
-setp.lt.s32 _p150,_r227,1;@_p150 bra _L97;add.s64 _d192,_d23,_d300;st.global.v4.u32 [_d192],{_r343,_r342,_r341,_r340};_L97: add.s32 _r33,_r13,_r327;setp.lt.s32 _p151,_r33,1;@_p151 bra _L98;
-add.s64 _d193,_d23,_d301;st.global.v4.u32 [_d193],{_r347,_r346,_r345,_r344};_L98: setp.le.s32 _p152,_r33,_r125;@_p152 bra _L85;add.s64 _d194,_d23,_d302;
-st.global.v4.u32 [_d194],{_r351,_r350,_r349,_r348};bra.uni _L85;_L75: and.b64 _d16,_d161,4611686018427387903;setp.lt.u32 _p155,_r5,32;selp.b32 _r24,1,32,_p155;mov.b64 _d195,0;mov.b64 _d306,_d195;
-mov.b64 _d307,_d195;mov.b64 _d308,_d195;mov.b64 _d309,_d195;mov.b32 _r352,_r318;bra.uni _L99;_L100: st.global.u64 [_d26],_d25;_L101: add.s32 _r352,_r352,_r5;setp.lt.u32 _p167,_r352,_r35;
-@_p167 bra _L99;bra.uni _L102;_L99: .pragma "nounroll";cvt.u32.u64 _r34,_d163;sub.s32 _r228,_r315,_r34;and.b32 _r35,_r228,65535;setp.ge.u32 _p156,_r352,_r35;mov.b32 _r353,0;mov.b64 _d25,_d195;
-mov.b64 _d26,_d195;@_p156 bra _L103;and.b32 _r236,_r34,65535;add.s32 _r237,_r352,_r236;ld.b32 _r238,[_d289+4];add.s32 _r239,_r238,-1;and.b32 _r240,_r239,_r237;ld.b64 _d198,[_d289+32];
-mul.wide.u32 _d199,_r240,32;add.s64 _d196,_d198,_d199;ld.global.v4.u32 {_r229,_r230,_r231,_r232},[_d196];add.s64 _d197,_d196,16;ld.global.v4.u32 {_r353,_r233,_r234,_r235},[_d197];
-cvt.u64.u32 _d200,_r230;shl.b64 _d201,_d200,32;cvt.u64.u32 _d202,_r229;or.b64 _d26,_d201,_d202;cvt.u64.u32 _d203,_r232;shl.b64 _d204,_d203,32;cvt.u64.u32 _d205,_r231;or.b64 _d25,_d204,_d205;_L103:
-setp.ne.b32 _p157,_r352,_r318;setp.ge.u32 _p158,_r318,_r24;or.pred _p159,_p157,_p158;@_p159 bra _L104;{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d161; }{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d163; }
-sub.s32 _r242,_r241,_r36;and.b32 _r243,_r242,65535;setp.ge.u32 _p160,_r318,_r243;@_p160 bra _L104;ld.b32 _r252,[_d289+4];shl.b32 _r253,_r252,1;and.b32 _r254,_r36,65535;add.s32 _r255,_r254,_r318;
-add.s32 _r256,_r252,-1;and.b32 _r257,_r256,_r255;add.s32 _r258,_r257,_r253;ld.b64 _d208,[_d289+32];mul.wide.u32 _d209,_r258,32;add.s64 _d206,_d208,_d209;
-ld.global.v4.u32 {_r244,_r245,_r246,_r247},[_d206];add.s64 _d207,_d206,16;ld.global.v4.u32 {_r248,_r249,_r250,_r251},[_d207];cvt.u64.u32 _d210,_r245;shl.b64 _d211,_d210,32;cvt.u64.u32 _d212,_r244;
-or.b64 _d306,_d211,_d212;cvt.u64.u32 _d213,_r247;shl.b64 _d214,_d213,32;cvt.u64.u32 _d215,_r246;or.b64 _d307,_d214,_d215;cvt.u64.u32 _d216,_r249;shl.b64 _d217,_d216,32;cvt.u64.u32 _d218,_r248;
-or.b64 _d308,_d217,_d218;cvt.u64.u32 _d219,_r251;shl.b64 _d220,_d219,32;cvt.u64.u32 _d221,_r250;or.b64 _d309,_d220,_d221;_L104: setp.eq.b32 _p161,_r353,4;@_p161 bra _L105;setp.ne.b32 _p162,_r353,8;
-@_p162 bra _L106;and.b64 _d223,_d26,7;setp.ne.b64 _p164,_d223,0;@_p164 bra _L106;bra.uni _L100;_L105: and.b64 _d222,_d26,3;setp.eq.b64 _p163,_d222,0;@_p163 bra _L107;_L106: setp.eq.b32 _p165,_r353,0;
-@_p165 bra _L101;cvt.u64.u32 _d304,_r353;_L108: .pragma "nounroll";cvt.u32.u64 _r260,_d25;st.global.u8 [_d26],_r260;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;add.s64 _d304,_d304,-1;
-setp.ne.b64 _p166,_d304,0;@_p166 bra _L108;bra.uni _L101;_L107: cvt.u32.u64 _r259,_d25;st.global.u32 [_d26],_r259;bra.uni _L101;_L102: { .reg .b32 tmp; mov.b64 {tmp,_r261},_d161; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r262},_d163; }sub.s32 _r263,_r261,_r262;and.b32 _r37,_r263,65535;setp.eq.b32 _p168,_r37,0;@_p168 bra _L109;mov.b32 _r265,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r265,0; setp.ne.u32 part,_r320,0;@part barrier.red.popc.u32 _r264,_r321,_r320,vote; @!part barrier.red.popc.u32 _r264,0,vote; }@_p31 bra _L110;
-and.b64 _d225,_d309,4;setp.eq.b64 _p171,_d225,0;@_p171 bra _L111;bra.uni _L112;_L111: fence.acq_rel.gpu;bra.uni _L113;_L112: fence.acq_rel.sys;_L113: and.b64 _d224,_d309,3;setp.eq.b64 _p169,_d224,1;
-selp.b16 _s7,1,2,_p169;setp.eq.b64 _p170,_d224,0;selp.b16 _s2,0,_s7,_p170;and.b64 _d28,_d306,-2;and.b64 _d226,_d306,1;setp.ne.b64 _p172,_d226,0;not.pred _p173,_p172;setp.eq.b16 _p207,_s2,0;
-@_p173 bra _L114;bra.uni _L115;_L114: @_p207 bra _L116;setp.eq.b16 _p175,_s2,1;@_p175 bra _L117;bra.uni _L118;_L117: atom.relaxed.sys.global.add.u64 _d305,[_d28],_d307;bra.uni _L119;_L115:
-@_p207 bra _L120;setp.eq.b16 _p174,_s2,1;@_p174 bra _L121;bra.uni _L122;_L121: atom.relaxed.gpu.global.add.u64 _d305,[_d28],_d307;bra.uni _L119;_L116: st.relaxed.sys.global.u64 [_d28],_d307;
-mov.b64 _d305,0;bra.uni _L119;_L120: st.relaxed.sys.global.u64 [_d28],_d307;mov.b64 _d305,0;bra.uni _L119;_L118: atom.relaxed.sys.global.cas.b64 _d305,[_d28],_d308,_d307;bra.uni _L119;_L122:
-atom.relaxed.gpu.global.cas.b64 _d305,[_d28],_d308,_d307;_L119: and.b64 _d227,_d309,-8;setp.eq.b64 _p176,_d227,0;@_p176 bra _L110;st.relaxed.sys.global.u64 [_d227],_d305;_L110:
-setp.eq.b32 _p177,_r37,1;@_p177 bra _L109;bra.uni _L123;_L109: mov.b32 _r286,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r286,0; setp.ne.u32 part,_r320,0;
-@part barrier.red.popc.u32 _r285,_r321,_r320,vote; @!part barrier.red.popc.u32 _r285,0,vote; }@_p206 bra _L124;bra.uni _L30;_L124: mov.u64 _d248,%%globaltimer;shr.u64 _d250,_d248,18;
-cvt.u32.u64 _r287,_d250;add.s64 _d249,_d289,40;st.relaxed.gpu.global.u32 [_d249],_r287;st.relaxed.gpu.global.u64 [_d164],_d16;and.b64 _d251,_d161,281474976710656;setp.ne.b64 _p193,_d251,0;
-@_p193 bra _L31;fence.acq_rel.sys;ld.b64 _d253,[_d289+24];add.s64 _d252,_d253,256;st.relaxed.sys.global.u64 [_d252],_d16;bra.uni _L31;_L123: shr.u64 _d27,_d163,32;add.s32 _r38,_r24,-1;
-cvt.u32.u64 _r266,_d27;and.b32 _r267,_r266,65535;add.s32 _r39,_r318,_r267;mov.b32 _r40,1;bra.uni _L125;_L126: add.s32 _r40,_r40,1;setp.eq.b32 _p192,_r37,_r40;@_p192 bra _L109;_L125: .pragma "nounroll";
-setp.lt.u32 _p178,_r318,_r24;and.b32 _r41,_r40,_r38;setp.eq.b32 _p179,_r41,0;and.pred _p180,_p179,_p178;@_p180 bra _L127;bra.uni _L128;_L127: add.s32 _r268,_r318,_r40;setp.ge.u32 _p181,_r268,_r37;
-@_p181 bra _L128;ld.b32 _r277,[_d289+4];shl.b32 _r278,_r277,1;add.s32 _r279,_r39,_r40;add.s32 _r280,_r277,-1;and.b32 _r281,_r280,_r279;add.s32 _r282,_r281,_r278;ld.b64 _d230,[_d289+32];
-mul.wide.u32 _d231,_r282,32;add.s64 _d228,_d230,_d231;ld.global.v4.u32 {_r269,_r270,_r271,_r272},[_d228];add.s64 _d229,_d228,16;ld.global.v4.u32 {_r273,_r274,_r275,_r276},[_d229];
-cvt.u64.u32 _d232,_r270;shl.b64 _d233,_d232,32;cvt.u64.u32 _d234,_r269;or.b64 _d306,_d233,_d234;cvt.u64.u32 _d235,_r272;shl.b64 _d236,_d235,32;cvt.u64.u32 _d237,_r271;or.b64 _d307,_d236,_d237;
-cvt.u64.u32 _d238,_r274;shl.b64 _d239,_d238,32;cvt.u64.u32 _d240,_r273;or.b64 _d308,_d239,_d240;cvt.u64.u32 _d241,_r276;shl.b64 _d242,_d241,32;cvt.u64.u32 _d243,_r275;or.b64 _d309,_d242,_d243;_L128:
-mov.b32 _r284,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r320,0;@part barrier.red.popc.u32 _r283,_r321,_r320,vote; @!part barrier.red.popc.u32 _r283,0,vote; }
-setp.eq.b32 _p182,_r318,_r41;@_p182 bra _L129;bra.uni _L126;_L129: and.b64 _d245,_d309,4;setp.ne.b64 _p185,_d245,0;@_p185 bra _L130;fence.acq_rel.gpu;bra.uni _L131;_L130: fence.acq_rel.sys;_L131:
-and.b64 _d244,_d309,3;setp.eq.b64 _p183,_d244,1;selp.b16 _s8,1,2,_p183;setp.eq.b64 _p184,_d244,0;selp.b16 _s3,0,_s8,_p184;and.b64 _d29,_d306,-2;and.b64 _d246,_d306,1;setp.ne.b64 _p186,_d246,0;
-@_p186 bra _L132;setp.eq.b16 _p189,_s3,2;@_p189 bra _L133;setp.eq.b16 _p190,_s3,1;@_p190 bra _L134;bra.uni _L135;_L134: atom.relaxed.sys.global.add.u64 _d310,[_d29],_d307;bra.uni _L136;_L132:
-setp.eq.b16 _p187,_s3,2;@_p187 bra _L137;setp.eq.b16 _p188,_s3,1;@_p188 bra _L138;bra.uni _L139;_L138: atom.relaxed.gpu.global.add.u64 _d310,[_d29],_d307;bra.uni _L136;_L133:
-atom.relaxed.sys.global.cas.b64 _d310,[_d29],_d308,_d307;bra.uni _L136;_L137: atom.relaxed.gpu.global.cas.b64 _d310,[_d29],_d308,_d307;bra.uni _L136;_L135: st.relaxed.sys.global.u64 [_d29],_d307;
-mov.b64 _d310,0;bra.uni _L136;_L139: st.relaxed.sys.global.u64 [_d29],_d307;mov.b64 _d310,0;_L136: and.b64 _d247,_d309,-8;setp.eq.b64 _p191,_d247,0;@_p191 bra _L126;
-st.relaxed.sys.global.u64 [_d247],_d310;bra.uni _L126;_L73: setp.gt.u32 _p194,_r315,25;selp.b32 _r354,24,_r315,_p194;_L70: setp.ne.b32 _p195,_r354,0;setp.ne.b64 _p196,_d314,0;
-and.pred _p197,_p196,_p195;and.pred _p198,_p197,_p206;@_p198 bra _L140;bra.uni _L141;_L140: ld.b64 _d259,[_d3+96];setp.eq.b64 _p199,_d259,0;@_p199 bra _L141;add.s64 _d260,_d3,104;mov.b32 _r292,1;
-atom.relaxed.gpu.global.add.u32 _r291,[_d260],_r292;add.s32 _r46,_r291,1;and.b32 _r47,_r46,15;shl.b32 _r294,_r292,_r47;add.s64 _d272,_d3,108;atom.acquire.gpu.global.or.b32 _r293,[_d272],_r294;
-and.b32 _r295,_r294,_r293;setp.ne.b32 _p200,_r295,0;@_p200 bra _L141;ld.b64 _d273,[_d3+96];mul.wide.u32 _d274,_r47,64;add.s64 _d261,_d273,_d274;mov.b64 _d262,0;st.relaxed.sys.global.u64 [_d261],_d262;
-fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d264,[_d279];add.s64 _d263,_d261,40;st.relaxed.sys.global.u64 [_d263],_d264;add.s64 _d265,_d261,32;st.relaxed.sys.global.u64 [_d265],_d266;
-add.s64 _d267,_d261,24;st.relaxed.sys.global.u64 [_d267],_d279;add.s64 _d268,_d261,16;st.relaxed.sys.global.u64 [_d268],_d262;shl.b32 _r303,_r1,8;shl.b32 _r304,_r354,16;or.b32 _r305,_r304,_r303;
-or.b32 _r306,_r305,2;mov.u32 _r296,%%ctaid.x;mov.u32 _r297,%%ctaid.y;mov.u32 _r298,%%ctaid.z;mov.u32 _r299,%%nctaid.y;mad.lo.s32 _r307,_r299,_r298,_r297;mov.u32 _r300,%%nctaid.x;
-mad.lo.s32 _r308,_r307,_r300,_r296;cvt.u64.u32 _d275,_r308;shl.b64 _d276,_d275,32;cvt.u64.u32 _d277,_r306;or.b64 _d270,_d276,_d277;add.s64 _d269,_d261,8;st.relaxed.sys.global.u64 [_d269],_d270;
-cvt.u64.u32 _d271,_r46;st.release.sys.global.u64 [_d261],_d271;not.b32 _r302,_r294;atom.release.gpu.global.and.b32 _r301,[_d272],_r302;_L141: selp.b32 _r357,_r354,26,_p195;_L29:
-setp.ne.b32 _p201,_r357,26;@_p201 bra _L7;@_p31 bra _L142;st.shared.u32 [_r319],_r355;_L142: selp.b32 _r310,1,0,_p206;{ .reg .pred vote,part; setp.ne.u32 vote,_r310,0; setp.ne.u32 part,_r320,0;
-@part barrier.red.popc.u32 _r309,_r321,_r320,vote; @!part barrier.red.popc.u32 _r309,0,vote; }ld.shared.u32 _r357,[_r319];mov.b32 _r312,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r312,0; setp.ne.u32 part,_r320,0;@part barrier.red.popc.u32 _r311,_r321,_r320,vote; @!part barrier.red.popc.u32 _r311,0,vote; }mov.pred _p215,0;_L7:
-setp.ne.b64 _p202,_d34,0;not.pred _p203,_p215;cvt.u64.u32 _d31,_r357;and.pred _p204,_p202,_p203;@_p204 bra _L143;bra.uni _L144;_L143: mov.b64 _out,_d31;mov.b32 _wrote,1;_L144: cvt.u32.u64 _r313,_d31;
-selp.b32 _r314,_r313,26,_p215;setp.eq.b32 _p205,_r314,26;selp.b32 _r358,0,_r314,_p205;_L0: mov.b32 _v0,_r358;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<216>;.reg .b16 _s<11>;.reg .b32 _r<330>;.reg .b64 _d<302>;mov.b32 _r35,%7;setp.gt.u32 _p2,_r35,5;
+mov.b32 _r329,1;@_p2 bra _L0;mov.u32 _r36,%12;setp.ne.b32 _p3,_r36,0;mov.u32 _r37,%%ntid.x;mov.u32 _r38,%%ntid.y;mov.u32 _r39,%%tid.z;mov.u32 _r40,%%tid.y;mad.lo.s32 _r43,_r39,_r38,_r40;
+mov.u32 _r41,%%tid.x;mad.lo.s32 _r2,_r43,_r37,_r41;mul.lo.s32 _r44,_r38,_r37;mov.u32 _r42,%%ntid.z;mul.lo.s32 _r3,_r44,_r42;@_p3 bra _L1;bra.uni _L2;_L1: and.b32 _r46,_r2,-128;sub.s32 _r47,_r3,_r46;
+min.u32 _r5,_r47,128;and.b32 _r48,_r5,31;setp.eq.b32 _p4,_r48,0;and.b32 _r49,_r5,224;add.s32 _r50,_r49,32;selp.b32 _r288,_r5,_r50,_p4;shr.u32 _r51,_r2,7;sub.s32 _r289,15,_r51;and.b32 _r286,_r2,127;
+mov.u32 _r45,%11;shl.b32 _r52,_r51,3;add.s32 _r287,_r52,_r45;bra.uni _L3;_L2: mov.b32 _r53,1;mov.b32 _r288,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r288,0;
+@part barrier.red.popc.u32 _r5,_r288,_r288,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p5,_r5,_r3;mov.b32 _r286,_r2;@_p5 bra _L4;mov.b32 _r55,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r53,0; vote.sync.ballot.b32 _r54,vote,_r55; }mov.u32 _r56,%%lanemask_lt;and.b32 _r57,_r56,_r54;popc.b32 _r286,_r57;setp.eq.b32 _p6,_r3,0;@_p6 bra _L4;
+shr.u32 _r4,_r2,5;mov.b32 _r60,0;mov.b32 _r284,_r60;mov.b32 _r285,_r60;_L5: .pragma "nounroll";setp.eq.b32 _p7,_r4,_r285;selp.b32 _r59,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r59,0; setp.ne.u32 part,_r60,0;@part barrier.red.popc.u32 _r58,_r60,_r60,vote; @!part barrier.red.popc.u32 _r58,0,vote; }setp.lt.u32 _p8,_r285,_r4;
+selp.b32 _r61,_r58,0,_p8;add.s32 _r286,_r61,_r286;add.s32 _r285,_r285,1;add.s32 _r284,_r284,32;setp.lt.u32 _p9,_r284,_r3;@_p9 bra _L5;_L4: mov.u32 _r287,%11;mov.b32 _r289,_r288;_L3: mov.b64 _d24,%6;
+setp.eq.b32 _p10,_r36,0;@_p10 bra _L6;{ .reg .pred part; setp.ne.u32 part,_r288,0; @part barrier.sync _r289,_r288; @!part barrier.sync 0; }_L6: mov.b64 _d25,%10;setp.eq.b64 _p11,_d24,0;
+mov.pred _p215,-1;mov.b32 _r328,1;@_p11 bra _L7;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d26,_d24,32;setp.eq.b64 _p12,_d26,0;{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d24; }clz.b32 _r63,_r62;
+xor.b32 _r64,_r63,63;cvt.u32.u64 _r65,_d24;clz.b32 _r66,_r65;sub.s32 _r67,31,_r66;selp.b32 _r6,_r67,_r64,_p12;and.b64 _d27,_d2,-72057594037927936;setp.eq.b64 _p13,_d27,4395513236313604096;
+setp.ne.b64 _p14,_d1,0;and.pred _p15,_p13,_p14;@_p15 bra _L8;bra.uni _L9;_L8: mov.b64 _d23,%5;mul.wide.u32 _d34,_r6,8;not.b64 _d35,_d34;min.u64 _d36,_d23,_d35;add.s64 _d37,_d36,_d34;
+ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d1];add.s64 _d33,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d277,_d32},[_d33];add.s64 _d278,_d30,_d37;and.b64 _d38,_d278,7;setp.eq.b64 _p18,_d38,0;
+shr.u64 _d39,_d32,41;cvt.u32.u64 _r70,_d39;cvt.u32.u64 _r71,_d2;setp.eq.b32 _p19,_r70,_r71;setp.ge.u64 _p20,_d31,_d37;sub.s64 _d40,_d31,_d37;setp.gt.u64 _p21,_d40,7;selp.b32 _r72,26,4,_p18;
+selp.b32 _r73,_r72,3,_p21;selp.b32 _r74,_r73,3,_p20;selp.b32 _r290,_r74,2,_p19;setp.ne.b32 _p22,_r290,26;selp.b32 _r69,1,0,_p22;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r69,0; setp.ne.u32 part,_r288,0;@part barrier.red.popc.u32 _r68,_r289,_r288,vote; @!part barrier.red.popc.u32 _r68,0,vote; }setp.eq.b32 _p23,_r68,0;
+@_p23 bra _L10;setp.ne.b32 _p24,_r286,0;@_p24 bra _L11;setp.eq.b32 _p25,_r290,26;selp.b32 _r75,2,_r290,_p25;st.shared.u32 [_r287],_r75;_L11: setp.eq.b32 _p26,_r286,0;selp.b32 _r77,1,0,_p26;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r77,0; setp.ne.u32 part,_r288,0;@part barrier.red.popc.u32 _r76,_r289,_r288,vote; @!part barrier.red.popc.u32 _r76,0,vote; }ld.shared.u32 _r78,[_r287];
+{ .reg .pred part; setp.ne.u32 part,_r288,0; @part barrier.sync _r289,_r288; @!part barrier.sync 0; }setp.gt.u32 _p27,_r78,25;selp.b32 _r290,24,_r78,_p27;_L10: setp.eq.b32 _p28,_r290,26;
+@_p28 bra _L12;cvt.u64.u32 _d277,_r290;mov.b64 _d278,0;bra.uni _L12;_L9: shr.u64 _d28,_d2,59;setp.ne.b64 _p16,_d28,7;setp.ne.b64 _p17,_d28,0;selp.b64 _d29,11,1,_p17;selp.b64 _d277,_d29,1,_p16;
+mov.b64 _d278,0;_L12: setp.ne.b64 _p29,_d278,0;@_p29 bra _L13;bra.uni _L14;_L13: mov.b64 _d301,%9;mov.b64 _d265,%8;selp.b32 _r1,1,_r35,_p2;setp.eq.b64 _p30,_d278,0;and.b64 _d41,_d277,4294967295;
+selp.b64 _d3,_d41,_d277,_p30;setp.ne.b32 _p31,_r286,0;mov.b32 _r79,0;setp.gt.u32 _p208,_r1,1;setp.lt.u32 _p209,_r1,2;mov.b64 _d298,_d24;mov.b32 _r326,_r79;mov.b32 _r327,_r79;@_p31 bra _L15;
+bra.uni _L16;_L17: add.s64 _d45,_d298,-1;and.b64 _d298,_d45,_d298;setp.ne.b64 _p46,_d298,0;@_p46 bra _L16;bra.uni _L18;_L16: .pragma "nounroll";cvt.u32.u64 _r29,_d298;setp.ne.b32 _p32,_r29,0;
+@_p32 bra _L19;bra.uni _L20;_L19: add.s32 _r80,_r29,-1;not.b32 _r81,_r29;and.b32 _r82,_r81,_r80;popc.b32 _r326,_r82;bra.uni _L21;_L20: { .reg .b32 tmp; mov.b64 {tmp,_r83},_d298; }add.s32 _r84,_r83,-1;
+not.b32 _r85,_r83;and.b32 _r86,_r85,_r84;popc.b32 _r87,_r86;or.b32 _r326,_r87,32;_L21: sub.s32 _r89,_r6,_r326;mul.wide.u32 _d44,_r89,8;sub.s64 _d43,_d278,_d44;ld.acquire.sys.global.u64 _d42,[_d43];
+mov.b32 _r88,1;shl.b32 _r90,_r88,_r1;and.b32 _r30,_r90,36;setp.ne.b32 _p33,_r30,0;and.b32 _r31,_r90,50;setp.ne.b32 _p34,_r31,0;setp.eq.b64 _p35,_d42,_d265;and.pred _p36,_p209,_p35;
+setp.gt.u64 _p37,_d42,_d265;and.pred _p38,_p37,_p208;and.pred _p39,_p33,_p38;or.pred _p40,_p36,_p39;setp.ge.u64 _p41,_d42,_d265;or.pred _p42,_p209,_p33;not.pred _p1,_p42;and.pred _p43,_p41,_p1;
+or.pred _p44,_p43,_p40;xor.pred _p45,_p34,_p44;mov.b32 _r327,_r88;@_p45 bra _L15;bra.uni _L17;_L14: cvt.u32.u64 _r328,_d277;bra.uni _L7;_L18: mov.u64 _d46,%%globaltimer;ld.b64 _d21,[_d3+16];
+setp.eq.b64 _p47,_d21,0;mov.b64 _d299,0;@_p47 bra _L22;shr.u64 _d49,_d46,18;cvt.u32.u64 _r93,_d49;add.s64 _d47,_d21,40;ld.relaxed.gpu.global.u32 _r91,[_d47];sub.s32 _r94,_r93,_r91;
+setp.gt.u32 _p48,_r94,255;add.s64 _d48,_d21,44;ld.relaxed.gpu.global.u32 _r92,[_d48];sub.s32 _r95,_r93,_r92;setp.lt.u32 _p49,_r95,4;max.u64 _d50,_d301,1;add.s64 _d51,_d50,-1;min.u64 _d52,_d51,30000;
+selp.b64 _d53,_d52,0,_p49;selp.b64 _d299,_d53,0,_p48;_L22: sub.s64 _d301,_d301,_d299;mov.u64 _d54,%%globaltimer;sub.s64 _d55,_d54,_d46;setp.ge.u64 _p50,_d55,_d299;mov.b64 _d300,_d24;
+mov.b32 _r327,_r79;@_p50 bra _L15;_L23: .pragma "nounroll";cvt.u32.u64 _r32,_d300;setp.ne.b32 _p51,_r32,0;@_p51 bra _L24;bra.uni _L25;_L24: add.s32 _r96,_r32,-1;not.b32 _r97,_r32;
+and.b32 _r98,_r97,_r96;popc.b32 _r326,_r98;bra.uni _L26;_L25: { .reg .b32 tmp; mov.b64 {tmp,_r99},_d300; }add.s32 _r100,_r99,-1;not.b32 _r101,_r99;and.b32 _r102,_r101,_r100;popc.b32 _r103,_r102;
+or.b32 _r326,_r103,32;_L26: sub.s32 _r104,_r6,_r326;mul.wide.u32 _d58,_r104,8;sub.s64 _d57,_d278,_d58;ld.acquire.sys.global.u64 _d56,[_d57];setp.eq.b64 _p52,_d56,_d265;and.pred _p53,_p209,_p52;
+setp.gt.u64 _p54,_d56,_d265;and.pred _p55,_p54,_p208;and.pred _p56,_p33,_p55;or.pred _p57,_p53,_p56;setp.ge.u64 _p58,_d56,_d265;and.pred _p59,_p58,_p1;or.pred _p60,_p59,_p57;xor.pred _p61,_p34,_p60;
+mov.b32 _r327,_r88;@_p61 bra _L15;add.s64 _d59,_d300,-1;and.b64 _d300,_d59,_d300;setp.eq.b64 _p62,_d300,0;@_p62 bra _L27;bra.uni _L23;_L27: mov.u64 _d60,%%globaltimer;sub.s64 _d61,_d60,_d46;
+setp.ge.u64 _p63,_d61,_d299;mov.b64 _d300,_d24;mov.b32 _r327,_r79;@_p63 bra _L15;bra.uni _L23;_L15: { .reg .pred vote,part; setp.ne.u32 vote,_r327,0; setp.ne.u32 part,_r288,0;
+@part barrier.red.popc.u32 _r105,_r289,_r288,vote; @!part barrier.red.popc.u32 _r105,0,vote; }setp.eq.b32 _p64,_r105,0;mov.b32 _r328,26;setp.eq.b32 _p205,_r286,0;@_p64 bra _L28;bra.uni _L29;_L28:
+mov.u64 _d62,%%globaltimer;cvt.u16.u32 _s4,_r286;and.b16 _s5,_s4,31;mul.wide.u16 _r7,_s5,16;min.u32 _r8,_r5,32;shl.b32 _r9,_r8,4;neg.s32 _r10,_r7;mov.pred _p210,0;bra.uni _L30;_L31:
+mov.u64 _d253,%%globaltimer;shr.u64 _d256,_d253,18;cvt.u32.u64 _r257,_d256;add.s64 _d254,_d288,44;st.relaxed.gpu.global.u32 [_d254],_r257;ld.relaxed.gpu.global.u32 _r258,[_d288];add.s32 _r259,_r258,1;
+ld.b64 _d257,[_d288+24];add.s64 _d255,_d257,384;st.relaxed.sys.global.u32 [_d255],_r259;st.release.gpu.global.u32 [_d288],_r259;_L30: .pragma "nounroll";mov.b64 _d279,0;@_p31 bra _L32;mov.b64 _d281,0;
+bra.uni _L33;_L34: setp.eq.b64 _p121,_d287,1;@_p121 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";mov.b64 _d280,_d24;_L35: .pragma "nounroll";cvt.u32.u64 _r11,_d280;setp.ne.b32 _p65,_r11,0;
+@_p65 bra _L36;bra.uni _L37;_L36: add.s32 _r106,_r11,-1;not.b32 _r107,_r11;and.b32 _r108,_r107,_r106;popc.b32 _r326,_r108;bra.uni _L38;_L37: { .reg .b32 tmp; mov.b64 {tmp,_r109},_d280; }
+add.s32 _r110,_r109,-1;not.b32 _r111,_r109;and.b32 _r112,_r111,_r110;popc.b32 _r113,_r112;or.b32 _r326,_r113,32;_L38: sub.s32 _r114,_r6,_r326;mul.wide.u32 _d65,_r114,8;sub.s64 _d64,_d278,_d65;
+ld.acquire.sys.global.u64 _d63,[_d64];mov.b32 _r115,1;shl.b32 _r116,_r115,_r1;and.b32 _r117,_r116,36;setp.ne.b32 _p66,_r117,0;and.b32 _r118,_r116,50;setp.ne.b32 _p67,_r118,0;
+setp.eq.b64 _p68,_d63,_d265;and.pred _p69,_p209,_p68;setp.gt.u64 _p70,_d63,_d265;and.pred _p71,_p70,_p208;and.pred _p72,_p66,_p71;or.pred _p73,_p69,_p72;setp.ge.u64 _p74,_d63,_d265;
+or.pred _p75,_p209,_p66;not.pred _p76,_p75;and.pred _p77,_p74,_p76;or.pred _p78,_p77,_p73;xor.pred _p79,_p67,_p78;mov.b64 _d279,0;mov.pred _p211,-1;mov.pred _p212,_p211;@_p79 bra _L39;
+add.s64 _d66,_d280,-1;and.b64 _d280,_d66,_d280;setp.ne.b64 _p80,_d280,0;mov.b64 _d279,6;mov.pred _p211,0;mov.pred _p212,_p210;@_p80 bra _L35;_L39: not.pred _p81,_p211;or.pred _p210,_p81,_p210;
+not.pred _p82,_p212;@_p82 bra _L40;bra.uni _L41;_L40: mov.u64 _d67,%%globaltimer;sub.s64 _d4,_d67,_d62;setp.ge.u64 _p210,_d4,_d301;min.u64 _d68,_d301,3000;setp.gt.u64 _p83,_d68,_d4;@_p83 bra _L42;
+shr.u64 _d69,_d67,17;cvt.u32.u64 _r119,_d69;or.b32 _r123,_r119,1;add.s64 _d70,_d3,32;ld.relaxed.gpu.global.u32 _r122,[_d70];sub.s32 _r120,_r122,_r123;setp.lt.u32 _p84,_r120,3;@_p84 bra _L43;
+setp.ne.b32 _p85,_r122,0;@_p85 bra _L44;bra.uni _L45;_L44: atom.relaxed.gpu.global.cas.b32 _r121,[_d70],_r122,_r123;setp.eq.b32 _p86,_r121,_r122;@_p86 bra _L45;bra.uni _L43;_L45: ld.b64 _d5,[_d3+24];
+setp.eq.b64 _p87,_d5,0;mov.pred _p213,0;@_p87 bra _L46;ld.relaxed.sys.global.u32 _r124,[_d5];setp.ne.b32 _p213,_r124,0;_L46: setp.eq.b32 _p88,_r122,0;xor.pred _p89,_p88,_p213;not.pred _p90,_p89;
+@_p90 bra _L47;selp.b32 _r125,0,_r123,_p213;st.relaxed.gpu.global.u32 [_d70],_r125;_L47: mov.b64 _d279,10;@_p213 bra _L41;_L43: setp.eq.b64 _p91,_d281,0;@_p91 bra _L48;_L49: setp.eq.b64 _p95,_d281,0;
+mov.b64 _d287,0;mov.b64 _d279,-1;@_p95 bra _L50;add.s64 _d137,_d281,8;ld.relaxed.gpu.global.u64 _d74,[_d137];ld.b64 _d85,[_d281+24];add.s64 _d77,_d85,128;
+ld.relaxed.sys.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d80,_d85,160;ld.relaxed.sys.global.v2.u64 {_d78,_d79},[_d80];add.s64 _d83,_d85,192;ld.relaxed.sys.global.v2.u64 {_d81,_d82},[_d83];
+add.s64 _d87,_d281,16;ld.relaxed.gpu.global.u64 _d282,[_d87];ld.b64 _d84,[_d281+24];ld.acquire.sys.global.u64 _d88,[_d84];and.b64 _d86,_d74,281474976710656;setp.ne.b64 _p96,_d86,0;@_p96 bra _L51;
+setp.eq.b64 _p97,_d88,_d74;mov.pred _p214,0;mov.b64 _d286,0;@_p97 bra _L52;st.relaxed.gpu.global.u64 [_d87],_d88;mov.b64 _d282,_d88;_L51: cvt.u32.u64 _r130,_d282;cvt.u32.u64 _r131,_d74;
+sub.s32 _r132,_r130,_r131;and.b32 _r133,_r132,65535;shl.b32 _r134,_r5,9;min.u32 _r135,_r134,_r133;shr.u32 _r136,_r130,16;shr.u64 _d89,_d74,16;cvt.u32.u64 _r137,_d89;sub.s32 _r138,_r136,_r137;
+and.b32 _r139,_r138,65535;shl.b32 _r140,_r5,3;min.u32 _r141,_r140,_r139;setp.ge.u32 _p98,_r134,_r133;setp.ge.u32 _p99,_r140,_r139;{ .reg .b32 tmp; mov.b64 {tmp,_r142},_d282; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r143},_d74; }sub.s32 _r144,_r142,_r143;and.b32 _r145,_r144,65535;min.u32 _r146,_r145,512;cvt.u64.u32 _d90,_r146;shl.b64 _d91,_d90,32;selp.b64 _d92,_d91,0,_p99;
+selp.b64 _d93,_d92,0,_p98;cvt.u64.u32 _d94,_r135;add.s64 _d95,_d74,_d94;and.b64 _d96,_d95,65535;cvt.u64.u32 _d97,_r141;add.s64 _d98,_d89,_d97;shl.b64 _d99,_d98,16;and.b64 _d100,_d99,4294901760;
+or.b64 _d101,_d100,_d96;add.s64 _d102,_d93,_d74;and.b64 _d103,_d102,281470681743360;or.b64 _d104,_d101,_d103;setp.eq.b64 _p100,_d104,_d282;or.b64 _d105,_d104,281474976710656;
+selp.b64 _d286,_d104,_d105,_p100;mov.pred _p214,-1;_L52: mov.b64 _d287,0;not.pred _p101,_p214;@_p101 bra _L53;xor.b64 _d106,_d75,_d76;xor.b64 _d107,_d78,_d75;or.b64 _d108,_d107,_d106;
+xor.b64 _d109,_d79,_d75;or.b64 _d110,_d108,_d109;xor.b64 _d111,_d81,_d75;or.b64 _d112,_d110,_d111;xor.b64 _d113,_d82,_d75;or.b64 _d114,_d112,_d113;setp.lt.s64 _p102,_d114,0;
+and.b64 _d115,_d75,144396663052566527;or.b64 _d116,_d74,144115188075855872;setp.ne.b64 _p103,_d115,_d116;mov.b64 _d287,2;or.pred _p104,_p103,_p102;@_p104 bra _L53;
+and.b64 _d284,_d78,9223372036854775807;and.b64 _d117,_d79,9223372036854775807;shl.b64 _d118,_d75,8;and.b64 _d119,_d118,-9223372036854775808;or.b64 _d285,_d117,_d119;shr.u64 _d6,_d75,48;
+cvt.u32.u64 _r148,_d6;and.b32 _r147,_r148,15;setp.eq.b32 _p105,_r147,4;@_p105 bra _L54;setp.ne.b32 _p106,_r147,8;@_p106 bra _L55;and.b64 _d121,_d78,7;setp.ne.b64 _p108,_d121,0;@_p108 bra _L55;
+st.global.u64 [_d284],_d285;bra.uni _L56;_L48: ld.b64 _d71,[_d3+16];setp.eq.b64 _p92,_d71,0;mov.b64 _d281,0;@_p92 bra _L49;ld.relaxed.gpu.global.u32 _r128,[_d71];and.b32 _r126,_r128,1;
+setp.ne.b32 _p93,_r126,0;@_p93 bra _L49;or.b32 _r129,_r128,1;atom.acquire.gpu.global.cas.b32 _r127,[_d71],_r128,_r129;setp.ne.b32 _p94,_r127,_r128;@_p94 bra _L49;ld.b64 _d73,[_d71+24];
+add.s64 _d72,_d73,384;st.relaxed.sys.global.u32 [_d72],_r129;mov.b64 _d281,_d71;bra.uni _L49;_L54: and.b64 _d120,_d78,3;setp.eq.b64 _p107,_d120,0;@_p107 bra _L57;_L55: and.b64 _d283,_d6,15;
+setp.eq.b64 _p109,_d283,0;@_p109 bra _L56;_L58: .pragma "nounroll";cvt.u32.u64 _r150,_d285;st.global.u8 [_d284],_r150;add.s64 _d284,_d284,1;shr.u64 _d285,_d285,8;add.s64 _d283,_d283,-1;
+setp.ne.b64 _p110,_d283,0;@_p110 bra _L58;bra.uni _L56;_L57: cvt.u32.u64 _r149,_d79;st.global.u32 [_d284],_r149;_L56: and.b64 _d127,_d75,18014398509481984;setp.ne.b64 _p113,_d127,0;@_p113 bra _L59;
+fence.acq_rel.gpu;bra.uni _L60;_L59: fence.acq_rel.sys;_L60: and.b64 _d122,_d82,9223372036854775807;shl.b64 _d123,_d75,7;and.b64 _d124,_d123,-9223372036854775808;or.b64 _d7,_d122,_d124;
+shr.u64 _d125,_d75,52;and.b64 _d126,_d125,3;setp.eq.b64 _p111,_d126,1;selp.b16 _s6,1,2,_p111;setp.eq.b64 _p112,_d126,0;selp.b16 _s1,0,_s6,_p112;and.b64 _d8,_d81,9223372036854775806;
+and.b64 _d128,_d81,1;setp.ne.b64 _p114,_d128,0;@_p114 bra _L61;setp.eq.b16 _p117,_s1,0;@_p117 bra _L62;setp.eq.b16 _p118,_s1,1;@_p118 bra _L63;bra.uni _L64;_L63:
+atom.relaxed.sys.global.add.u64 _d134,[_d8],_d7;bra.uni _L65;_L61: setp.eq.b16 _p115,_s1,2;@_p115 bra _L66;setp.eq.b16 _p116,_s1,1;@_p116 bra _L67;bra.uni _L68;_L67:
+atom.relaxed.gpu.global.add.u64 _d131,[_d8],_d7;bra.uni _L65;_L62: st.relaxed.sys.global.u64 [_d8],_d7;bra.uni _L65;_L66: mov.b64 _d130,0;atom.relaxed.gpu.global.cas.b64 _d129,[_d8],_d130,_d7;
+bra.uni _L65;_L64: mov.b64 _d133,0;atom.relaxed.sys.global.cas.b64 _d132,[_d8],_d133,_d7;bra.uni _L65;_L68: st.relaxed.sys.global.u64 [_d8],_d7;_L65: and.b64 _d141,_d76,9223372036854775807;
+mov.u64 _d135,%%globaltimer;shr.u64 _d138,_d135,18;cvt.u32.u64 _r151,_d138;add.s64 _d136,_d281,40;st.relaxed.gpu.global.u32 [_d136],_r151;st.relaxed.gpu.global.u64 [_d137],_d141;
+and.b64 _d139,_d76,281474976710656;setp.ne.b64 _p119,_d139,0;mov.b64 _d287,1;mov.b64 _d286,0;@_p119 bra _L53;fence.acq_rel.sys;ld.b64 _d142,[_d281+24];add.s64 _d140,_d142,256;
+st.relaxed.sys.global.u64 [_d140],_d141;mov.b64 _d286,0;_L53: or.b64 _d279,_d286,4611686018427387904;_L50: setp.eq.b64 _p120,_d287,0;@_p120 bra _L42;bra.uni _L34;_L42: setp.gt.u64 _p122,_d4,32000;
+@_p122 bra _L69;bra.uni _L33;_L69: shr.u64 _d143,_d4,7;min.u64 _d144,_d143,4000;cvt.u32.u64 _r152,_d144;nanosleep.u32 _r152;bra.uni _L33;_L41: setp.eq.b64 _p123,_d281,0;@_p123 bra _L32;
+mov.u64 _d145,%%globaltimer;shr.u64 _d148,_d145,18;cvt.u32.u64 _r153,_d148;add.s64 _d146,_d281,44;st.relaxed.gpu.global.u32 [_d146],_r153;ld.relaxed.gpu.global.u32 _r154,[_d281];add.s32 _r155,_r154,1;
+ld.b64 _d149,[_d281+24];add.s64 _d147,_d149,384;st.relaxed.sys.global.u32 [_d147],_r155;st.release.gpu.global.u32 [_d281],_r155;_L32: setp.ne.b64 _p124,_d279,0;selp.b32 _r157,1,0,_p124;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r157,0; setp.ne.u32 part,_r288,0;@part barrier.red.popc.u32 _r156,_r289,_r288,vote; @!part barrier.red.popc.u32 _r156,0,vote; }setp.eq.b32 _p125,_r156,0;
+mov.b32 _r325,0;@_p125 bra _L70;@_p31 bra _L71;st.shared.u64 [_r287],_d279;_L71: selp.b32 _r159,1,0,_p205;{ .reg .pred vote,part; setp.ne.u32 vote,_r159,0; setp.ne.u32 part,_r288,0;
+@part barrier.red.popc.u32 _r158,_r289,_r288,vote; @!part barrier.red.popc.u32 _r158,0,vote; }ld.shared.u64 _d150,[_r287];
+{ .reg .pred part; setp.ne.u32 part,_r288,0; @part barrier.sync _r289,_r288; @!part barrier.sync 0; }setp.gt.u64 _p126,_d150,4611686018427387903;cvt.u32.u64 _r283,_d150;@_p126 bra _L72;bra.uni _L73;
+_L72: and.b64 _d151,_d150,4611686018427387904;setp.eq.b64 _p127,_d151,0;mov.b64 _d288,0;@_p127 bra _L74;ld.b64 _d288,[_d3+16];_L74: add.s64 _d153,_d288,8;ld.relaxed.gpu.global.u64 _d152,[_d153];
+shr.u32 _r160,_r5,5;max.u32 _r12,_r160,1;shr.u32 _r291,_r286,5;shr.u32 _r161,_r283,16;shr.u64 _d154,_d152,16;cvt.u32.u64 _r14,_d154;sub.s32 _r162,_r161,_r14;and.b32 _r15,_r162,65535;
+min.u32 _r163,_r12,_r15;setp.le.u32 _p128,_r163,_r291;@_p128 bra _L75;and.b32 _r13,_r286,31;bra.uni _L76;_L77: add.s32 _r291,_r291,_r12;setp.lt.u32 _p155,_r291,_r15;@_p155 bra _L76;bra.uni _L75;_L76:
+.pragma "nounroll";ld.b32 _r172,[_d288+4];and.b32 _r173,_r14,65535;add.s32 _r174,_r291,_r173;add.s32 _r175,_r172,2147483647;and.b32 _r176,_r175,_r174;add.s32 _r177,_r176,_r172;ld.b64 _d157,[_d288+32];
+mul.wide.u32 _d158,_r177,32;add.s64 _d155,_d157,_d158;ld.global.v4.u32 {_r164,_r165,_r166,_r167},[_d155];add.s64 _d156,_d155,16;ld.global.v4.u32 {_r168,_r169,_r170,_r171},[_d156];
+cvt.u64.u32 _d159,_r165;shl.b64 _d160,_d159,32;cvt.u64.u32 _d161,_r164;or.b64 _d10,_d160,_d161;cvt.u64.u32 _d162,_r167;shl.b64 _d163,_d162,32;cvt.u64.u32 _d164,_r166;or.b64 _d11,_d163,_d164;
+cvt.u64.u32 _d165,_r168;cvt.u16.u32 _s7,_r164;neg.s16 _s8,_s7;cvt.u64.u16 _d166,_s8;and.b64 _d167,_d166,15;min.u64 _d168,_d165,_d167;or.b64 _d169,_d168,_d160;add.s64 _d12,_d169,_d161;
+or.b64 _d170,_d168,_d163;add.s64 _d13,_d170,_d164;add.s32 _r178,_r10,_r168;cvt.u32.u16 _r179,_s8;and.b32 _r180,_r179,15;min.u32 _r181,_r168,_r180;sub.s32 _r292,_r178,_r181;mov.b32 _r293,_r7;
+mov.b32 _r294,_r13;bra.uni _L78;_L79: cvt.u32.u64 _r202,_d14;add.s32 _r294,_r294,_r8;add.s32 _r293,_r202,_r9;sub.s32 _r292,_r292,_r9;setp.lt.u32 _p154,_r294,32;@_p154 bra _L78;bra.uni _L77;_L78:
+.pragma "nounroll";neg.s32 _r183,_r164;and.b32 _r184,_r183,15;min.u32 _r17,_r168,_r184;sub.s32 _r18,_r168,_r17;and.b32 _r19,_r18,-16;or.b32 _r185,_r164,_r166;or.b32 _r20,_r185,_r168;
+and.b32 _r186,_r20,7;setp.eq.b32 _p129,_r186,0;sub.s32 _r282,_r168,_r19;@_p129 bra _L80;and.b32 _r187,_r20,3;setp.eq.b32 _p130,_r187,0;@_p130 bra _L81;setp.ge.u32 _p131,_r294,_r282;
+mov.b32 _r296,_r294;@_p131 bra _L82;_L83: .pragma "nounroll";setp.lt.u32 _p132,_r296,_r17;selp.b32 _r189,0,_r19,_p132;add.s32 _r190,_r189,_r296;cvt.u64.u32 _d173,_r190;add.s64 _d172,_d10,_d173;
+add.s64 _d171,_d11,_d173;ld.global.u8 _r188,[_d171];st.global.u8 [_d172],_r188;add.s32 _r296,_r296,32;setp.lt.u32 _p133,_r296,_r282;@_p133 bra _L83;bra.uni _L82;_L80: shl.b32 _r295,_r294,3;
+setp.ge.u32 _p137,_r295,_r282;@_p137 bra _L82;_L84: .pragma "nounroll";setp.lt.u32 _p138,_r295,_r17;selp.b32 _r194,0,_r19,_p138;add.s32 _r195,_r194,_r295;cvt.u64.u32 _d180,_r195;
+add.s64 _d179,_d10,_d180;add.s64 _d178,_d11,_d180;ld.global.u64 _d177,[_d178];st.global.u64 [_d179],_d177;add.s32 _r295,_r295,256;setp.lt.u32 _p139,_r295,_r282;@_p139 bra _L84;bra.uni _L82;_L81:
+shl.b32 _r297,_r294,2;setp.ge.u32 _p134,_r297,_r282;@_p134 bra _L82;_L85: .pragma "nounroll";setp.lt.u32 _p135,_r297,_r17;selp.b32 _r192,0,_r19,_p135;add.s32 _r193,_r192,_r297;cvt.u64.u32 _d176,_r193;
+add.s64 _d175,_d10,_d176;add.s64 _d174,_d11,_d176;ld.global.u32 _r191,[_d174];st.global.u32 [_d175],_r191;add.s32 _r297,_r297,128;setp.lt.u32 _p136,_r297,_r282;@_p136 bra _L85;_L82:
+cvt.u64.u32 _d14,_r293;shl.b32 _r196,_r294,4;sub.s32 _r197,_r18,_r196;setp.lt.s32 _p140,_r197,16;@_p140 bra _L79;and.b32 _r182,_r292,2147483632;add.s32 _r298,_r182,3584;mov.b64 _d289,_d13;
+mov.b64 _d290,_d12;bra.uni _L86;_L87: add.s64 _d290,_d290,3584;add.s64 _d289,_d289,3584;setp.gt.s32 _p153,_r298,3584;@_p153 bra _L86;bra.uni _L79;_L86: .pragma "nounroll";add.s64 _d181,_d14,_d289;
+add.s32 _r298,_r298,-3584;ld.global.v4.u32 {_r198,_r199,_r200,_r201},[_d181];setp.gt.u32 _p141,_r298,512;mov.b32 _r303,0;mov.b32 _r299,_r303;mov.b32 _r300,_r303;mov.b32 _r301,_r303;
+mov.b32 _r302,_r303;@_p141 bra _L88;bra.uni _L89;_L88: add.s64 _d182,_d181,512;ld.global.v4.u32 {_r302,_r301,_r300,_r299},[_d182];_L89: setp.lt.u32 _p142,_r298,1025;mov.b32 _r304,_r303;
+mov.b32 _r305,_r303;mov.b32 _r306,_r303;@_p142 bra _L90;add.s64 _d183,_d181,1024;ld.global.v4.u32 {_r306,_r305,_r304,_r303},[_d183];_L90: setp.lt.u32 _p143,_r298,1537;mov.b32 _r311,0;
+mov.b32 _r307,_r311;mov.b32 _r308,_r311;mov.b32 _r309,_r311;mov.b32 _r310,_r311;@_p143 bra _L91;add.s64 _d184,_d181,1536;ld.global.v4.u32 {_r310,_r309,_r308,_r307},[_d184];_L91:
+setp.lt.u32 _p144,_r298,2049;mov.b32 _r312,_r311;mov.b32 _r313,_r311;mov.b32 _r314,_r311;@_p144 bra _L92;add.s64 _d185,_d181,2048;ld.global.v4.u32 {_r314,_r313,_r312,_r311},[_d185];_L92:
+setp.lt.u32 _p145,_r298,2561;mov.b32 _r319,0;mov.b32 _r315,_r319;mov.b32 _r316,_r319;mov.b32 _r317,_r319;mov.b32 _r318,_r319;@_p145 bra _L93;add.s64 _d186,_d181,2560;
+ld.global.v4.u32 {_r318,_r317,_r316,_r315},[_d186];_L93: setp.lt.u32 _p146,_r298,3073;mov.b32 _r320,_r319;mov.b32 _r321,_r319;mov.b32 _r322,_r319;@_p146 bra _L94;add.s64 _d187,_d181,3072;
+ld.global.v4.u32 {_r322,_r321,_r320,_r319},[_d187];_L94: add.s64 _d15,_d14,_d290;st.global.v4.u32 [_d15],{_r198,_r199,_r200,_r201};setp.gt.s32 _p147,_r298,512;@_p147 bra _L95;bra.uni _L96;_L95:
+add.s64 _d188,_d15,512;st.global.v4.u32 [_d188],{_r302,_r301,_r300,_r299};_L96: setp.lt.s32 _p148,_r298,1025;@_p148 bra _L97;add.s64 _d189,_d15,1024;st.global.v4.u32 [_d189],{_r306,_r305,_r304,_r303};
+_L97: setp.lt.s32 _p149,_r298,1537;@_p149 bra _L98;add.s64 _d190,_d15,1536;st.global.v4.u32 [_d190],{_r310,_r309,_r308,_r307};_L98: setp.lt.s32 _p150,_r298,2049;@_p150 bra _L99;
+add.s64 _d191,_d15,2048;st.global.v4.u32 [_d191],{_r314,_r313,_r312,_r311};_L99: setp.lt.s32 _p151,_r298,2561;@_p151 bra _L100;add.s64 _d192,_d15,2560;
+st.global.v4.u32 [_d192],{_r318,_r317,_r316,_r315};_L100: setp.lt.s32 _p152,_r298,3073;@_p152 bra _L87;add.s64 _d193,_d15,3072;st.global.v4.u32 [_d193],{_r322,_r321,_r320,_r319};bra.uni _L87;_L75:
+and.b64 _d9,_d150,4611686018427387903;setp.lt.u32 _p156,_r5,32;selp.b32 _r16,1,32,_p156;mov.b64 _d194,0;mov.b64 _d293,_d194;mov.b64 _d294,_d194;mov.b64 _d295,_d194;mov.b64 _d296,_d194;
+mov.b32 _r323,_r286;bra.uni _L101;_L102: st.global.u64 [_d17],_d16;_L103: add.s32 _r323,_r323,_r5;setp.lt.u32 _p168,_r323,_r22;@_p168 bra _L101;bra.uni _L104;_L101: .pragma "nounroll";
+cvt.u32.u64 _r21,_d152;sub.s32 _r203,_r283,_r21;and.b32 _r22,_r203,65535;setp.ge.u32 _p157,_r323,_r22;mov.b32 _r324,0;mov.b64 _d16,_d194;mov.b64 _d17,_d194;@_p157 bra _L105;and.b32 _r211,_r21,65535;
+add.s32 _r212,_r323,_r211;ld.b32 _r213,[_d288+4];add.s32 _r214,_r213,-1;and.b32 _r215,_r214,_r212;ld.b64 _d197,[_d288+32];mul.wide.u32 _d198,_r215,32;add.s64 _d195,_d197,_d198;
+ld.global.v4.u32 {_r204,_r205,_r206,_r207},[_d195];add.s64 _d196,_d195,16;ld.global.v4.u32 {_r324,_r208,_r209,_r210},[_d196];cvt.u64.u32 _d199,_r205;shl.b64 _d200,_d199,32;cvt.u64.u32 _d201,_r204;
+or.b64 _d17,_d200,_d201;cvt.u64.u32 _d202,_r207;shl.b64 _d203,_d202,32;cvt.u64.u32 _d204,_r206;or.b64 _d16,_d203,_d204;_L105: setp.ne.b32 _p158,_r323,_r286;setp.ge.u32 _p159,_r286,_r16;
+or.pred _p160,_p158,_p159;@_p160 bra _L106;{ .reg .b32 tmp; mov.b64 {tmp,_r216},_d150; }{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d152; }sub.s32 _r217,_r216,_r23;and.b32 _r218,_r217,65535;
+setp.ge.u32 _p161,_r286,_r218;@_p161 bra _L106;ld.b32 _r227,[_d288+4];shl.b32 _r228,_r227,1;and.b32 _r229,_r23,65535;add.s32 _r230,_r229,_r286;add.s32 _r231,_r227,-1;and.b32 _r232,_r231,_r230;
+add.s32 _r233,_r232,_r228;ld.b64 _d207,[_d288+32];mul.wide.u32 _d208,_r233,32;add.s64 _d205,_d207,_d208;ld.global.v4.u32 {_r219,_r220,_r221,_r222},[_d205];add.s64 _d206,_d205,16;
+ld.global.v4.u32 {_r223,_r224,_r225,_r226},[_d206];cvt.u64.u32 _d209,_r220;shl.b64 _d210,_d209,32;cvt.u64.u32 _d211,_r219;or.b64 _d293,_d210,_d211;cvt.u64.u32 _d212,_r222;shl.b64 _d213,_d212,32;
+cvt.u64.u32 _d214,_r221;or.b64 _d294,_d213,_d214;cvt.u64.u32 _d215,_r224;shl.b64 _d216,_d215,32;cvt.u64.u32 _d217,_r223;or.b64 _d295,_d216,_d217;cvt.u64.u32 _d218,_r226;shl.b64 _d219,_d218,32;
+cvt.u64.u32 _d220,_r225;or.b64 _d296,_d219,_d220;_L106: setp.eq.b32 _p162,_r324,4;@_p162 bra _L107;setp.ne.b32 _p163,_r324,8;@_p163 bra _L108;and.b64 _d222,_d17,7;setp.ne.b64 _p165,_d222,0;
+@_p165 bra _L108;bra.uni _L102;_L107: and.b64 _d221,_d17,3;setp.eq.b64 _p164,_d221,0;@_p164 bra _L109;_L108: setp.eq.b32 _p166,_r324,0;@_p166 bra _L103;cvt.u64.u32 _d291,_r324;_L110:
+.pragma "nounroll";cvt.u32.u64 _r235,_d16;st.global.u8 [_d17],_r235;add.s64 _d17,_d17,1;shr.u64 _d16,_d16,8;add.s64 _d291,_d291,-1;setp.ne.b64 _p167,_d291,0;@_p167 bra _L110;bra.uni _L103;_L109:
+cvt.u32.u64 _r234,_d16;st.global.u32 [_d17],_r234;bra.uni _L103;_L104: { .reg .b32 tmp; mov.b64 {tmp,_r236},_d150; }{ .reg .b32 tmp; mov.b64 {tmp,_r237},_d152; }sub.s32 _r238,_r236,_r237;
+and.b32 _r24,_r238,65535;setp.eq.b32 _p169,_r24,0;@_p169 bra _L111;{ .reg .pred part; setp.ne.u32 part,_r288,0; @part barrier.sync _r289,_r288; @!part barrier.sync 0; }@_p31 bra _L112;
+and.b64 _d224,_d296,4;setp.eq.b64 _p172,_d224,0;@_p172 bra _L113;bra.uni _L114;_L113: fence.acq_rel.gpu;bra.uni _L115;_L114: fence.acq_rel.sys;_L115: and.b64 _d223,_d296,3;setp.eq.b64 _p170,_d223,1;
+selp.b16 _s9,1,2,_p170;setp.eq.b64 _p171,_d223,0;selp.b16 _s2,0,_s9,_p171;and.b64 _d19,_d293,-2;and.b64 _d225,_d293,1;setp.ne.b64 _p173,_d225,0;not.pred _p174,_p173;setp.eq.b16 _p207,_s2,0;
+@_p174 bra _L116;bra.uni _L117;_L116: @_p207 bra _L118;setp.eq.b16 _p176,_s2,1;@_p176 bra _L119;bra.uni _L120;_L119: atom.relaxed.sys.global.add.u64 _d292,[_d19],_d294;bra.uni _L121;_L117:
+@_p207 bra _L122;setp.eq.b16 _p175,_s2,1;@_p175 bra _L123;bra.uni _L124;_L123: atom.relaxed.gpu.global.add.u64 _d292,[_d19],_d294;bra.uni _L121;_L118: st.relaxed.sys.global.u64 [_d19],_d294;
+mov.b64 _d292,0;bra.uni _L121;_L122: st.relaxed.sys.global.u64 [_d19],_d294;mov.b64 _d292,0;bra.uni _L121;_L120: atom.relaxed.sys.global.cas.b64 _d292,[_d19],_d295,_d294;bra.uni _L121;_L124:
+atom.relaxed.gpu.global.cas.b64 _d292,[_d19],_d295,_d294;_L121: and.b64 _d226,_d296,-8;setp.eq.b64 _p177,_d226,0;@_p177 bra _L112;st.relaxed.sys.global.u64 [_d226],_d292;_L112:
+setp.eq.b32 _p178,_r24,1;@_p178 bra _L111;bra.uni _L125;_L111: { .reg .pred part; setp.ne.u32 part,_r288,0; @part barrier.sync _r289,_r288; @!part barrier.sync 0; }@_p205 bra _L126;bra.uni _L30;_L126:
+mov.u64 _d247,%%globaltimer;shr.u64 _d249,_d247,18;cvt.u32.u64 _r256,_d249;add.s64 _d248,_d288,40;st.relaxed.gpu.global.u32 [_d248],_r256;st.relaxed.gpu.global.u64 [_d153],_d9;
+and.b64 _d250,_d150,281474976710656;setp.ne.b64 _p192,_d250,0;@_p192 bra _L31;fence.acq_rel.sys;ld.b64 _d252,[_d288+24];add.s64 _d251,_d252,256;st.relaxed.sys.global.u64 [_d251],_d9;bra.uni _L31;
+_L125: shr.u64 _d18,_d152,32;add.s32 _r25,_r16,-1;cvt.u32.u64 _r239,_d18;and.b32 _r240,_r239,65535;add.s32 _r26,_r286,_r240;mov.b32 _r27,1;bra.uni _L127;_L128: add.s32 _r27,_r27,1;
+setp.eq.b32 _p191,_r24,_r27;@_p191 bra _L111;_L127: .pragma "nounroll";setp.lt.u32 _p179,_r286,_r16;and.b32 _r28,_r27,_r25;setp.eq.b32 _p180,_r28,0;and.pred _p181,_p180,_p179;@_p181 bra _L129;
+bra.uni _L130;_L129: add.s32 _r241,_r286,_r27;setp.ge.u32 _p182,_r241,_r24;@_p182 bra _L130;ld.b32 _r250,[_d288+4];shl.b32 _r251,_r250,1;add.s32 _r252,_r26,_r27;add.s32 _r253,_r250,-1;
+and.b32 _r254,_r253,_r252;add.s32 _r255,_r254,_r251;ld.b64 _d229,[_d288+32];mul.wide.u32 _d230,_r255,32;add.s64 _d227,_d229,_d230;ld.global.v4.u32 {_r242,_r243,_r244,_r245},[_d227];
+add.s64 _d228,_d227,16;ld.global.v4.u32 {_r246,_r247,_r248,_r249},[_d228];cvt.u64.u32 _d231,_r243;shl.b64 _d232,_d231,32;cvt.u64.u32 _d233,_r242;or.b64 _d293,_d232,_d233;cvt.u64.u32 _d234,_r245;
+shl.b64 _d235,_d234,32;cvt.u64.u32 _d236,_r244;or.b64 _d294,_d235,_d236;cvt.u64.u32 _d237,_r247;shl.b64 _d238,_d237,32;cvt.u64.u32 _d239,_r246;or.b64 _d295,_d238,_d239;cvt.u64.u32 _d240,_r249;
+shl.b64 _d241,_d240,32;cvt.u64.u32 _d242,_r248;or.b64 _d296,_d241,_d242;_L130: { .reg .pred part; setp.ne.u32 part,_r288,0; @part barrier.sync _r289,_r288; @!part barrier.sync 0; }
+setp.eq.b32 _p183,_r286,_r28;@_p183 bra _L131;bra.uni _L128;_L131: and.b64 _d244,_d296,4;setp.ne.b64 _p186,_d244,0;@_p186 bra _L132;fence.acq_rel.gpu;bra.uni _L133;_L132: fence.acq_rel.sys;_L133:
+and.b64 _d243,_d296,3;setp.eq.b64 _p184,_d243,1;selp.b16 _s10,1,2,_p184;setp.eq.b64 _p185,_d243,0;selp.b16 _s3,0,_s10,_p185;and.b64 _d20,_d293,-2;and.b64 _d245,_d293,1;setp.ne.b64 _p187,_d245,0;
+setp.eq.b16 _p206,_s3,2;@_p187 bra _L134;@_p206 bra _L135;setp.eq.b16 _p189,_s3,1;@_p189 bra _L136;bra.uni _L137;_L136: atom.relaxed.sys.global.add.u64 _d297,[_d20],_d294;bra.uni _L138;_L134:
+@_p206 bra _L139;setp.eq.b16 _p188,_s3,1;@_p188 bra _L140;bra.uni _L141;_L140: atom.relaxed.gpu.global.add.u64 _d297,[_d20],_d294;bra.uni _L138;_L135:
+atom.relaxed.sys.global.cas.b64 _d297,[_d20],_d295,_d294;bra.uni _L138;_L139: atom.relaxed.gpu.global.cas.b64 _d297,[_d20],_d295,_d294;bra.uni _L138;_L137: st.relaxed.sys.global.u64 [_d20],_d294;
+mov.b64 _d297,0;bra.uni _L138;_L141: st.relaxed.sys.global.u64 [_d20],_d294;mov.b64 _d297,0;_L138: and.b64 _d246,_d296,-8;setp.eq.b64 _p190,_d246,0;@_p190 bra _L128;
+st.relaxed.sys.global.u64 [_d246],_d297;bra.uni _L128;_L73: setp.gt.u32 _p193,_r283,25;selp.b32 _r325,24,_r283,_p193;_L70: setp.ne.b32 _p194,_r325,0;setp.ne.b64 _p195,_d301,0;
+and.pred _p196,_p195,_p194;and.pred _p197,_p196,_p205;@_p197 bra _L142;bra.uni _L143;_L142: ld.b64 _d258,[_d3+96];setp.eq.b64 _p198,_d258,0;@_p198 bra _L143;add.s64 _d259,_d3,104;mov.b32 _r261,1;
+atom.relaxed.gpu.global.add.u32 _r260,[_d259],_r261;add.s32 _r33,_r260,1;and.b32 _r34,_r33,15;shl.b32 _r263,_r261,_r34;add.s64 _d271,_d3,108;atom.acquire.gpu.global.or.b32 _r262,[_d271],_r263;
+and.b32 _r264,_r263,_r262;setp.ne.b32 _p199,_r264,0;@_p199 bra _L143;ld.b64 _d272,[_d3+96];mul.wide.u32 _d273,_r34,64;add.s64 _d260,_d272,_d273;mov.b64 _d261,0;st.relaxed.sys.global.u64 [_d260],_d261;
+fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d263,[_d278];add.s64 _d262,_d260,40;st.relaxed.sys.global.u64 [_d262],_d263;add.s64 _d264,_d260,32;st.relaxed.sys.global.u64 [_d264],_d265;
+add.s64 _d266,_d260,24;st.relaxed.sys.global.u64 [_d266],_d278;add.s64 _d267,_d260,16;st.relaxed.sys.global.u64 [_d267],_d261;shl.b32 _r272,_r1,8;shl.b32 _r273,_r325,16;or.b32 _r274,_r273,_r272;
+or.b32 _r275,_r274,2;mov.u32 _r265,%%ctaid.x;mov.u32 _r266,%%ctaid.y;mov.u32 _r267,%%ctaid.z;mov.u32 _r268,%%nctaid.y;mad.lo.s32 _r276,_r268,_r267,_r266;mov.u32 _r269,%%nctaid.x;
+mad.lo.s32 _r277,_r276,_r269,_r265;cvt.u64.u32 _d274,_r277;shl.b64 _d275,_d274,32;cvt.u64.u32 _d276,_r275;or.b64 _d269,_d275,_d276;add.s64 _d268,_d260,8;st.relaxed.sys.global.u64 [_d268],_d269;
+cvt.u64.u32 _d270,_r33;st.release.sys.global.u64 [_d260],_d270;not.b32 _r271,_r263;atom.release.gpu.global.and.b32 _r270,[_d271],_r271;_L143: selp.b32 _r328,_r325,26,_p194;_L29:
+setp.ne.b32 _p200,_r328,26;@_p200 bra _L7;@_p31 bra _L144;st.shared.u32 [_r287],_r326;_L144: selp.b32 _r279,1,0,_p205;{ .reg .pred vote,part; setp.ne.u32 vote,_r279,0; setp.ne.u32 part,_r288,0;
+@part barrier.red.popc.u32 _r278,_r289,_r288,vote; @!part barrier.red.popc.u32 _r278,0,vote; }ld.shared.u32 _r328,[_r287];
+{ .reg .pred part; setp.ne.u32 part,_r288,0; @part barrier.sync _r289,_r288; @!part barrier.sync 0; }mov.pred _p215,0;_L7: setp.ne.b64 _p201,_d25,0;not.pred _p202,_p215;cvt.u64.u32 _d22,_r328;
+and.pred _p203,_p201,_p202;@_p203 bra _L145;bra.uni _L146;_L145: mov.b64 _out,_d22;mov.b32 _wrote,1;_L146: cvt.u32.u64 _r280,_d22;selp.b32 _r281,_r280,26,_p215;setp.eq.b32 _p204,_r281,26;
+selp.b32 _r329,0,_r281,_p204;_L0: mov.b32 _v0,_r329;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signals, 0)), "l"(peal_detail::word(signals, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)mask), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(index != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -3915,15 +3884,16 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_view_t signal, uint64_t of
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<26>;.reg .b32 _r<9>;.reg .b64 _d<11>;mov.b32 _r2,%8;setp.gt.u32 _p1,_r2,5;mov.b32 _r8,1;@_p1 bra _L0;
-mov.b64 _d6,%4;mov.b64 _d1,%3;mov.b64 _d2,%7;add.s64 _d10,_d1,_d2;setp.ge.u64 _p2,_d2,_d6;add.s64 _d7,_d2,8;mov.b64 _d6,_d6;setp.ge.u64 _p3,_d7,_d6;or.pred _p4,_p2,_p3;and.b64 _d8,_d10,7;
-setp.ne.b64 _p5,_d8,0;or.pred _p6,_p5,_p4;@_p6 bra _L1;mov.b64 _d5,%11;mov.b64 _d4,%10;mov.b64 _d3,%9;selp.b32 _r1,1,_r2,_p1;setp.lt.u64 _p7,_d4,6144;selp.b32 _r7,1,24,_p7;_L2: .pragma "nounroll";
-{ .reg .pred acquires; setp.eq.u32 acquires,0,0;)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d9,[_d10]; setp.ne.u32 acquires,0,0;") R"ptx( @acquires ld.acquire.sys.global.u64 _d9,[_d10]; }
-add.s32 _r7,_r7,-1;mov.b32 _r7,_r7;mov.b32 _r3,1;shl.b32 _r4,_r3,_r1;setp.gt.u32 _p8,_r1,1;setp.lt.u32 _p9,_r1,2;and.b32 _r5,_r4,36;setp.ne.b32 _p10,_r5,0;and.b32 _r6,_r4,50;setp.ne.b32 _p11,_r6,0;
-setp.eq.b64 _p12,_d9,_d3;and.pred _p13,_p9,_p12;setp.gt.u64 _p14,_d9,_d3;and.pred _p15,_p14,_p8;and.pred _p16,_p10,_p15;or.pred _p17,_p13,_p16;setp.ge.u64 _p18,_d9,_d3;or.pred _p19,_p9,_p10;
-not.pred _p20,_p19;and.pred _p21,_p18,_p20;or.pred _p22,_p21,_p17;xor.pred _p23,_p11,_p22;@_p23 bra _L3;setp.eq.b32 _p24,_r7,0;@_p24 bra _L1;bra.uni _L2;_L1: mov.b32 _v0,0xffffffff;bra _end;
-mov.b32 _r8,0;_L0: mov.b32 _v0,_r8;bra _end;_L3: )ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx( setp.eq.b64 _p25,_d5,0;mov.b32 _r8,0;@_p25 bra _L0;mov.b64 _out,_d9;mov.b32 _wrote,1;bra.uni _L0;
-_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<30>;.reg .b32 _r<10>;.reg .b64 _d<11>;mov.b32 _r1,%8;setp.gt.u32 _p1,_r1,5;mov.b32 _r9,1;@_p1 bra _L0;
+mov.b64 _d6,%4;mov.b64 _d1,%3;mov.b64 _d5,%11;mov.b64 _d2,%7;add.s64 _d9,_d1,_d2;setp.ge.u64 _p2,_d2,_d6;add.s64 _d7,_d2,8;mov.b64 _d6,_d6;setp.ge.u64 _p3,_d7,_d6;or.pred _p4,_p2,_p3;
+and.b64 _d8,_d9,7;setp.ne.b64 _p5,_d8,0;mov.b64 _d10,0;mov.pred _p29,0;or.pred _p6,_p5,_p4;@_p6 bra _L1;mov.b64 _d4,%10;mov.b64 _d3,%9;setp.lt.u64 _p7,_d4,6144;selp.b32 _r8,1,24,_p7;_L2:
+.pragma "nounroll";{ .reg .pred acquires; setp.eq.u32 acquires,0,0;)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d10,[_d9]; setp.ne.u32 acquires,0,0;") R"ptx(
+@acquires ld.acquire.sys.global.u64 _d10,[_d9]; }add.s32 _r8,_r8,-1;mov.b32 _r8,_r8;mov.b32 _r2,1;shl.b32 _r3,_r2,_r1;setp.gt.u32 _p8,_r1,1;setp.lt.u32 _p9,_r1,2;and.b32 _r4,_r3,36;
+setp.ne.b32 _p10,_r4,0;and.b32 _r5,_r3,50;setp.ne.b32 _p11,_r5,0;setp.eq.b64 _p12,_d10,_d3;and.pred _p13,_p9,_p12;setp.gt.u64 _p14,_d10,_d3;and.pred _p15,_p14,_p8;and.pred _p16,_p10,_p15;
+or.pred _p17,_p13,_p16;setp.ge.u64 _p18,_d10,_d3;or.pred _p19,_p9,_p10;not.pred _p20,_p19;and.pred _p21,_p18,_p20;or.pred _p22,_p21,_p17;xor.pred _p29,_p11,_p22;not.pred _p23,_p29;
+setp.ne.b32 _p24,_r8,0;and.pred _p25,_p24,_p23;@_p25 bra _L2;_L1: )ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx( setp.ne.b64 _p26,_d5,0;and.pred _p27,_p26,_p29;@_p27 bra _L3;bra.uni _L4;_L3:
+mov.b64 _out,_d10;mov.b32 _wrote,1;_L4: selp.b32 _r6,1,0,_p29;mov.b32 _r6,_r6;setp.ne.b32 _p28,_r6,0;selp.b32 _r7,1,0,_p28;{.reg .pred _c;setp.ne.u32 _c,_r7,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;
+mov.b32 _r9,0;_L0: mov.b32 _v0,_r9;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -3937,19 +3907,21 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_view_t signal, uint64
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<30>;.reg .b32 _r<25>;.reg .b64 _d<16>;mov.b32 _r5,%8;setp.gt.u32 _p1,_r5,5;mov.b32 _r24,1;@_p1 bra _L0;
-mov.b32 _r6,1;mov.b32 _r7,-1;{ .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r2,vote,_r7; }bar.warp.sync _r2;mov.u32 _r8,%%lanemask_lt;and.b32 _r9,_r8,_r2;setp.ne.b32 _p2,_r9,0;
-mov.b64 _d15,0;mov.b32 _r22,0;@_p2 bra _L1;mov.b64 _d5,%7;mov.b64 _d1,%3;mov.b64 _d6,%4;mov.b64 _d5,_d5;add.s64 _d10,_d5,_d1;setp.ge.u64 _p3,_d5,_d6;add.s64 _d7,_d5,8;mov.b64 _d6,_d6;
-setp.ge.u64 _p4,_d7,_d6;or.pred _p5,_p3,_p4;and.b64 _d8,_d10,7;setp.ne.b64 _p6,_d8,0;or.pred _p7,_p6,_p5;@_p7 bra _L1;mov.b64 _d3,%10;mov.b64 _d2,%9;selp.b32 _r1,1,_r5,_p1;setp.lt.u64 _p8,_d3,6144;
-selp.b32 _r21,1,24,_p8;_L2: .pragma "nounroll";{ .reg .pred acquires; setp.eq.u32 acquires,0,0;)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d9,[_d10]; setp.ne.u32 acquires,0,0;") R"ptx(
-@acquires ld.acquire.sys.global.u64 _d9,[_d10]; }add.s32 _r21,_r21,-1;mov.b32 _r21,_r21;mov.b32 _r10,1;shl.b32 _r11,_r10,_r1;setp.gt.u32 _p9,_r1,1;setp.lt.u32 _p10,_r1,2;and.b32 _r12,_r11,36;
-setp.ne.b32 _p11,_r12,0;and.b32 _r13,_r11,50;setp.ne.b32 _p12,_r13,0;setp.eq.b64 _p13,_d9,_d2;and.pred _p14,_p10,_p13;setp.gt.u64 _p15,_d9,_d2;and.pred _p16,_p15,_p9;and.pred _p17,_p11,_p16;
-or.pred _p18,_p14,_p17;setp.ge.u64 _p19,_d9,_d2;or.pred _p20,_p10,_p11;not.pred _p21,_p20;and.pred _p22,_p19,_p21;or.pred _p23,_p22,_p18;xor.pred _p24,_p12,_p23;@_p24 bra _L3;setp.eq.b32 _p25,_r21,0;
-@_p25 bra _L1;bra.uni _L2;_L3: )ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx( mov.b32 _r22,_r10;mov.b64 _d15,_d9;_L1: mov.b32 _r22,_r22;setp.ne.b32 _p26,_r22,0;bar.warp.sync _r2;
-selp.b32 _r15,1,0,_p26;{ .reg .pred vote; setp.ne.u32 vote,_r15,0; vote.sync.ballot.b32 _r14,vote,_r2; }setp.eq.b32 _p27,_r14,0;@_p27 bra _L4;mov.b64 _d4,%11;cvt.u32.u64 _r3,_d15;
-{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d15; }setp.eq.b32 _p28,_r2,0;mov.b32 _r23,32;@_p28 bra _L5;add.s32 _r16,_r2,-1;not.b32 _r17,_r2;and.b32 _r18,_r17,_r16;popc.b32 _r23,_r18;_L5:
-shfl.sync.idx.b32 _r19,_r3,_r23,31,_r2;shfl.sync.idx.b32 _r20,_r4,_r23,31,_r2;setp.eq.b64 _p29,_d4,0;mov.b32 _r24,0;@_p29 bra _L0;cvt.u64.u32 _d11,_r20;shl.b64 _d12,_d11,32;cvt.u64.u32 _d13,_r19;
-or.b64 _d14,_d12,_d13;mov.b64 _out,_d14;mov.b32 _wrote,1;bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r24,0;_L0: mov.b32 _v0,_r24;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<35>;.reg .b32 _r<26>;.reg .b64 _d<15>;mov.b32 _r1,%8;setp.gt.u32 _p2,_r1,5;mov.b32 _r25,1;@_p2 bra _L0;
+mov.b32 _r2,1;mov.b32 _r3,-1;{ .reg .pred vote; setp.ne.u32 vote,_r2,0; vote.sync.ballot.b32 _r19,vote,_r3; }bar.warp.sync _r19;mov.u32 _r4,%%lanemask_lt;and.b32 _r5,_r4,_r19;setp.ne.b32 _p3,_r5,0;
+mov.b64 _d13,0;mov.b32 _r23,0;@_p3 bra _L1;mov.b64 _d5,%7;mov.b64 _d1,%3;mov.b64 _d6,%4;mov.b64 _d5,_d5;add.s64 _d9,_d5,_d1;setp.ge.u64 _p4,_d5,_d6;add.s64 _d7,_d5,8;mov.b64 _d6,_d6;
+setp.ge.u64 _p5,_d7,_d6;or.pred _p6,_p4,_p5;and.b64 _d8,_d9,7;setp.ne.b64 _p7,_d8,0;mov.b64 _d13,0;mov.b32 _r23,0;or.pred _p8,_p7,_p6;@_p8 bra _L2;mov.b64 _d3,%10;mov.b64 _d2,%9;
+setp.lt.u64 _p9,_d3,6144;selp.b32 _r22,1,24,_p9;_L3: .pragma "nounroll";{ .reg .pred acquires; setp.eq.u32 acquires,0,0;
+)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d13,[_d9]; setp.ne.u32 acquires,0,0;") R"ptx( @acquires ld.acquire.sys.global.u64 _d13,[_d9]; }add.s32 _r22,_r22,-1;mov.b32 _r22,_r22;mov.b32 _r6,1;
+shl.b32 _r7,_r6,_r1;setp.gt.u32 _p10,_r1,1;setp.lt.u32 _p11,_r1,2;and.b32 _r8,_r7,36;setp.ne.b32 _p12,_r8,0;and.b32 _r9,_r7,50;setp.ne.b32 _p13,_r9,0;setp.eq.b64 _p14,_d13,_d2;and.pred _p15,_p11,_p14;
+setp.gt.u64 _p16,_d13,_d2;and.pred _p17,_p16,_p10;and.pred _p18,_p12,_p17;or.pred _p19,_p15,_p18;setp.ge.u64 _p20,_d13,_d2;or.pred _p21,_p11,_p12;not.pred _p22,_p21;and.pred _p23,_p20,_p22;
+or.pred _p24,_p23,_p19;xor.pred _p1,_p13,_p24;not.pred _p25,_p1;setp.ne.b32 _p26,_r22,0;and.pred _p27,_p26,_p25;@_p27 bra _L3;selp.b32 _r23,1,0,_p1;_L2:
+)ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx( _L1: mov.b64 _d4,%11;mov.b32 _r23,_r23;setp.ne.b32 _p28,_r23,0;bar.warp.sync _r19;selp.b32 _r11,1,0,_p28;
+{ .reg .pred vote; setp.ne.u32 vote,_r11,0; vote.sync.ballot.b32 _r10,vote,_r19; }setp.eq.b32 _p29,_r10,0;mov.b64 _d14,0;@_p29 bra _L4;cvt.u32.u64 _r16,_d13;{ .reg .b32 tmp; mov.b64 {tmp,_r18},_d13; }
+setp.eq.b32 _p30,_r19,0;mov.b32 _r24,32;@_p30 bra _L5;add.s32 _r12,_r19,-1;not.b32 _r13,_r19;and.b32 _r14,_r13,_r12;popc.b32 _r24,_r14;_L5: shfl.sync.idx.b32 _r15,_r16,_r24,31,_r19;
+shfl.sync.idx.b32 _r17,_r18,_r24,31,_r19;cvt.u64.u32 _d10,_r17;shl.b64 _d11,_d10,32;cvt.u64.u32 _d12,_r15;or.b64 _d14,_d11,_d12;_L4: setp.ne.b32 _p31,_r10,0;setp.ne.b64 _p32,_d4,0;
+and.pred _p33,_p32,_p31;@_p33 bra _L6;bra.uni _L7;_L6: mov.b64 _out,_d14;mov.b32 _wrote,1;_L7: selp.b32 _r20,1,0,_p31;mov.b32 _r20,_r20;setp.ne.b32 _p34,_r20,0;selp.b32 _r21,1,0,_p34;
+{.reg .pred _c;setp.ne.u32 _c,_r21,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _r25,0;_L0: mov.b32 _v0,_r25;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -3964,23 +3936,23 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_view(
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<32>;.reg .b32 _r<37>;.reg .b64 _d<13>;mov.b32 _r2,%8;setp.gt.u32 _p1,_r2,5;mov.b32 _r36,1;@_p1 bra _L0;
-mov.u32 _r3,%13;setp.ne.b32 _p2,_r3,0;mov.u32 _r4,%%ntid.x;mov.u32 _r5,%%ntid.y;mov.u32 _r6,%%tid.z;mov.u32 _r7,%%tid.y;mad.lo.s32 _r9,_r6,_r5,_r7;mov.u32 _r8,%%tid.x;mad.lo.s32 _r33,_r9,_r4,_r8;
-@_p2 bra _L1;bra.uni _L2;_L1: mul.lo.s32 _r12,_r5,_r4;mov.u32 _r10,%%ntid.z;mul.lo.s32 _r13,_r12,_r10;and.b32 _r14,_r33,-128;sub.s32 _r15,_r13,_r14;min.u32 _r16,_r15,128;and.b32 _r17,_r16,31;
-setp.eq.b32 _p3,_r17,0;and.b32 _r18,_r16,224;add.s32 _r19,_r18,32;selp.b32 _r31,_r16,_r19,_p3;shr.u32 _r20,_r33,7;sub.s32 _r32,15,_r20;and.b32 _r33,_r33,127;mov.u32 _r11,%12;shl.b32 _r21,_r20,3;
-add.s32 _r30,_r21,_r11;bra.uni _L3;_L2: mov.b32 _r31,0;mov.u32 _r30,%12;mov.b32 _r32,_r31;_L3: mov.b32 _r35,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r31,0;
-@part barrier.red.popc.u32 _r22,_r32,_r31,vote; @!part barrier.red.popc.u32 _r22,0,vote; }setp.ne.b32 _p4,_r33,0;mov.b64 _d12,0;@_p4 bra _L4;mov.b64 _d5,%7;mov.b64 _d1,%3;mov.b64 _d6,%4;
-mov.b64 _d5,_d5;add.s64 _d10,_d5,_d1;setp.ge.u64 _p5,_d5,_d6;add.s64 _d7,_d5,8;mov.b64 _d6,_d6;setp.ge.u64 _p6,_d7,_d6;or.pred _p7,_p5,_p6;and.b64 _d8,_d10,7;setp.ne.b64 _p8,_d8,0;or.pred _p9,_p8,_p7;
-@_p9 bra _L4;mov.b64 _d3,%10;mov.b64 _d2,%9;selp.b32 _r1,1,_r2,_p1;setp.lt.u64 _p10,_d3,6144;selp.b32 _r34,1,24,_p10;_L5: .pragma "nounroll";{ .reg .pred acquires; setp.eq.u32 acquires,0,0;
-)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d9,[_d10]; setp.ne.u32 acquires,0,0;") R"ptx( @acquires ld.acquire.sys.global.u64 _d9,[_d10]; }add.s32 _r34,_r34,-1;mov.b32 _r34,_r34;mov.b32 _r23,1;
-shl.b32 _r24,_r23,_r1;setp.gt.u32 _p11,_r1,1;setp.lt.u32 _p12,_r1,2;and.b32 _r25,_r24,36;setp.ne.b32 _p13,_r25,0;and.b32 _r26,_r24,50;setp.ne.b32 _p14,_r26,0;setp.eq.b64 _p15,_d9,_d2;
-and.pred _p16,_p12,_p15;setp.gt.u64 _p17,_d9,_d2;and.pred _p18,_p17,_p11;and.pred _p19,_p13,_p18;or.pred _p20,_p16,_p19;setp.ge.u64 _p21,_d9,_d2;or.pred _p22,_p12,_p13;not.pred _p23,_p22;
-and.pred _p24,_p21,_p23;or.pred _p25,_p24,_p20;xor.pred _p26,_p14,_p25;@_p26 bra _L6;setp.eq.b32 _p27,_r34,0;@_p27 bra _L4;bra.uni _L5;_L6: )ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx(
-mov.b32 _r35,_r23;mov.b64 _d12,_d9;_L4: mov.b32 _r35,_r35;setp.eq.b32 _p28,_r35,0;@_p28 bra _L7;st.shared.u64 [_r30],_d12;_L7: setp.ne.b32 _p29,_r35,0;selp.b32 _r28,1,0,_p29;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r28,0; setp.ne.u32 part,_r31,0;@part barrier.red.popc.u32 _r27,_r32,_r31,vote; @!part barrier.red.popc.u32 _r27,0,vote; }setp.eq.b32 _p30,_r27,0;
-ld.shared.u64 _d11,[_r30];mov.b32 _r36,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r36,0; setp.ne.u32 part,_r31,0;
-@part barrier.red.popc.u32 _r29,_r32,_r31,vote; @!part barrier.red.popc.u32 _r29,0,vote; }@_p30 bra _L8;mov.b64 _d4,%11;setp.eq.b64 _p31,_d4,0;@_p31 bra _L0;mov.b64 _out,_d11;mov.b32 _wrote,1;
-bra.uni _L0;_L8: mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r36;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<36>;.reg .b32 _r<36>;.reg .b64 _d<12>;mov.b32 _r1,%8;setp.gt.u32 _p2,_r1,5;mov.b32 _r35,1;@_p2 bra _L0;
+mov.u32 _r2,%13;setp.ne.b32 _p3,_r2,0;mov.u32 _r3,%%ntid.x;mov.u32 _r4,%%ntid.y;mov.u32 _r5,%%tid.z;mov.u32 _r6,%%tid.y;mad.lo.s32 _r8,_r5,_r4,_r6;mov.u32 _r7,%%tid.x;mad.lo.s32 _r32,_r8,_r3,_r7;
+@_p3 bra _L1;bra.uni _L2;_L1: mul.lo.s32 _r11,_r4,_r3;mov.u32 _r9,%%ntid.z;mul.lo.s32 _r12,_r11,_r9;and.b32 _r13,_r32,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;
+setp.eq.b32 _p4,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;selp.b32 _r30,_r15,_r18,_p4;shr.u32 _r19,_r32,7;sub.s32 _r31,15,_r19;and.b32 _r32,_r32,127;mov.u32 _r10,%12;shl.b32 _r20,_r19,3;
+add.s32 _r29,_r20,_r10;bra.uni _L3;_L2: mov.b32 _r30,0;mov.u32 _r29,%12;mov.b32 _r31,_r30;_L3: { .reg .pred part; setp.ne.u32 part,_r30,0; @part barrier.sync _r31,_r30; @!part barrier.sync 0; }
+setp.ne.b32 _p5,_r32,0;mov.b64 _d11,0;mov.b32 _r34,0;@_p5 bra _L4;mov.b64 _d5,%7;mov.b64 _d1,%3;mov.b64 _d6,%4;mov.b64 _d5,_d5;add.s64 _d9,_d5,_d1;setp.ge.u64 _p6,_d5,_d6;add.s64 _d7,_d5,8;
+mov.b64 _d6,_d6;setp.ge.u64 _p7,_d7,_d6;or.pred _p8,_p6,_p7;and.b64 _d8,_d9,7;setp.ne.b64 _p9,_d8,0;mov.b64 _d11,0;mov.b32 _r34,0;or.pred _p10,_p9,_p8;@_p10 bra _L5;mov.b64 _d3,%10;mov.b64 _d2,%9;
+setp.lt.u64 _p11,_d3,6144;selp.b32 _r33,1,24,_p11;_L6: .pragma "nounroll";{ .reg .pred acquires; setp.eq.u32 acquires,0,0;
+)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d11,[_d9]; setp.ne.u32 acquires,0,0;") R"ptx( @acquires ld.acquire.sys.global.u64 _d11,[_d9]; }add.s32 _r33,_r33,-1;mov.b32 _r33,_r33;mov.b32 _r21,1;
+shl.b32 _r22,_r21,_r1;setp.gt.u32 _p12,_r1,1;setp.lt.u32 _p13,_r1,2;and.b32 _r23,_r22,36;setp.ne.b32 _p14,_r23,0;and.b32 _r24,_r22,50;setp.ne.b32 _p15,_r24,0;setp.eq.b64 _p16,_d11,_d2;
+and.pred _p17,_p13,_p16;setp.gt.u64 _p18,_d11,_d2;and.pred _p19,_p18,_p12;and.pred _p20,_p14,_p19;or.pred _p21,_p17,_p20;setp.ge.u64 _p22,_d11,_d2;or.pred _p23,_p13,_p14;not.pred _p24,_p23;
+and.pred _p25,_p22,_p24;or.pred _p26,_p25,_p21;xor.pred _p1,_p15,_p26;not.pred _p27,_p1;setp.ne.b32 _p28,_r33,0;and.pred _p29,_p28,_p27;@_p29 bra _L6;selp.b32 _r34,1,0,_p1;_L5:
+)ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx( _L4: mov.b64 _d4,%11;mov.b32 _r34,_r34;setp.eq.b32 _p30,_r34,0;@_p30 bra _L7;st.shared.u64 [_r29],_d11;_L7: setp.ne.b32 _p31,_r34,0;
+selp.b32 _r26,1,0,_p31;{ .reg .pred vote,part; setp.ne.u32 vote,_r26,0; setp.ne.u32 part,_r30,0;@part barrier.red.popc.u32 _r25,_r31,_r30,vote; @!part barrier.red.popc.u32 _r25,0,vote; }
+setp.ne.b32 _p32,_r25,0;ld.shared.u64 _d10,[_r29];{ .reg .pred part; setp.ne.u32 part,_r30,0; @part barrier.sync _r31,_r30; @!part barrier.sync 0; }setp.ne.b64 _p33,_d4,0;and.pred _p34,_p33,_p32;
+@_p34 bra _L8;bra.uni _L9;_L8: mov.b64 _out,_d10;mov.b32 _wrote,1;_L9: selp.b32 _r27,1,0,_p32;mov.b32 _r27,_r27;setp.ne.b32 _p35,_r27,0;selp.b32 _r28,1,0,_p35;
+{.reg .pred _c;setp.ne.u32 _c,_r28,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _r35,0;_L0: mov.b32 _v0,_r35;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

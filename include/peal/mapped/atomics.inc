@@ -235,125 +235,124 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_fetch_add_block(peal_re
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<146>;.reg .b16 _s<6>;.reg .b32 _r<318>;.reg .b64 _d<168>;mov.u32 _r38,%10;setp.ne.b32 _p2,_r38,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<146>;.reg .b16 _s<6>;.reg .b32 _r<311>;.reg .b64 _d<168>;mov.u32 _r38,%10;setp.ne.b32 _p2,_r38,0;
 mov.u32 _r39,%%ntid.x;mov.u32 _r40,%%ntid.y;mov.u32 _r41,%%tid.z;mov.u32 _r42,%%tid.y;mad.lo.s32 _r45,_r41,_r40,_r42;mov.u32 _r43,%%tid.x;mad.lo.s32 _r1,_r45,_r39,_r43;mul.lo.s32 _r46,_r40,_r39;
 mov.u32 _r44,%%ntid.z;mul.lo.s32 _r2,_r46,_r44;@_p2 bra _L0;bra.uni _L1;_L0: and.b32 _r48,_r1,-128;sub.s32 _r49,_r2,_r48;min.u32 _r50,_r49,128;and.b32 _r51,_r50,31;setp.eq.b32 _p3,_r51,0;
-and.b32 _r52,_r50,224;add.s32 _r53,_r52,32;selp.b32 _r290,_r50,_r53,_p3;shr.u32 _r54,_r1,7;sub.s32 _r291,15,_r54;and.b32 _r288,_r1,127;mov.u32 _r47,%9;shl.b32 _r55,_r54,3;add.s32 _r289,_r55,_r47;
-bra.uni _L2;_L1: mov.b32 _r57,1;mov.b32 _r290,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r57,0; setp.ne.u32 part,_r290,0;
-@part barrier.red.popc.u32 _r56,_r290,_r290,vote; @!part barrier.red.popc.u32 _r56,0,vote; }setp.eq.b32 _p4,_r56,_r2;mov.b32 _r288,_r1;@_p4 bra _L3;mov.b32 _r59,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r57,0; vote.sync.ballot.b32 _r58,vote,_r59; }mov.u32 _r60,%%lanemask_lt;and.b32 _r61,_r60,_r58;popc.b32 _r288,_r61;setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r64,0;mov.b32 _r286,_r64;mov.b32 _r287,_r64;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r287;selp.b32 _r63,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r64,0;@part barrier.red.popc.u32 _r62,_r64,_r64,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.lt.u32 _p7,_r287,_r3;
-selp.b32 _r65,_r62,0,_p7;add.s32 _r288,_r65,_r288;add.s32 _r287,_r287,1;add.s32 _r286,_r286,32;setp.lt.u32 _p8,_r286,_r2;@_p8 bra _L4;_L3: mov.u32 _r289,%9;mov.b32 _r291,_r290;_L2: mov.b32 _r67,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r66,_r291,_r290,vote; @!part barrier.red.popc.u32 _r66,0,vote; }setp.ne.b32 _p9,_r288,0;
-mov.b64 _d167,0;mov.b32 _r316,_r67;@_p9 bra _L5;mov.b64 _d26,%3;mov.b64 _d1,%4;shr.u64 _d22,_d1,59;setp.ne.b64 _p10,_d22,7;setp.ne.b64 _p11,_d22,0;selp.b32 _r68,11,1,_p11;selp.b32 _r315,_r68,1,_p10;
-and.b64 _d23,_d1,-72057594037927936;setp.ne.b64 _p12,_d23,4467570830351532032;setp.eq.b64 _p13,_d26,0;mov.b64 _d167,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r37,%7;mov.b64 _d20,%5;
-ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d26,16;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d32,_d26,32;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];
-add.s64 _d33,_d24,_d20;and.b64 _d35,_d33,7;setp.eq.b64 _p16,_d35,0;shr.u64 _d36,_d28,41;cvt.u32.u64 _r69,_d36;cvt.u32.u64 _r70,_d1;setp.eq.b32 _p17,_r69,_r70;shr.u64 _d37,_d28,40;
-cvt.u32.u64 _r71,_d37;shl.b32 _r72,_r70,1;setp.eq.b32 _p18,_r71,_r72;selp.b32 _r73,3,1,_p18;setp.ge.u64 _p19,_d25,_d20;sub.s64 _d38,_d25,_d20;setp.gt.u64 _p20,_d38,7;selp.b32 _r74,_r73,2,_p17;
-shr.u64 _d39,_d1,48;cvt.u32.u64 _r75,_d39;and.b32 _r76,_r75,255;setp.gt.u32 _p21,_r37,_r76;selp.b32 _r77,5,26,_p21;selp.b32 _r78,_r77,4,_p16;selp.b32 _r79,_r78,_r74,_p18;selp.b32 _r80,_r79,_r74,_p20;
-selp.b32 _r315,_r80,_r74,_p19;setp.ne.b32 _p22,_r315,26;@_p22 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d28; }and.b32 _r81,_r4,34;setp.ne.b32 _p23,_r81,2;mov.b32 _r315,25;@_p23 bra _L6;
-mul.wide.u32 _d43,_r37,640;add.s64 _d140,_d27,_d43;add.s64 _d40,_d140,392;ld.relaxed.gpu.global.u32 _r82,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d41; }
-add.s64 _d133,_d140,384;ld.acquire.gpu.global.u64 _d42,[_d133];setp.lt.u64 _p26,_d42,4294967296;cvt.u32.u64 _r84,_d42;sub.s32 _r85,_r84,_r5;setp.gt.s32 _p27,_r85,-1;mov.b32 _r315,26;
-and.pred _p28,_p26,_p27;@_p28 bra _L7;mov.b32 _r292,0;mov.b64 _d160,100000;_L8: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d44,[_d140];cvt.u32.u64 _r86,_d44;shr.u32 _r87,_r86,3;
-setp.ne.b32 _p29,_r87,0;{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d44; }sub.s32 _r89,_r88,_r87;and.b32 _r90,_r89,31;setp.eq.b32 _p30,_r90,0;selp.b32 _r91,-31,0,_p30;selp.b32 _r92,_r91,0,_p29;
-add.s32 _r93,_r87,_r5;sub.s32 _r94,_r88,_r93;add.s32 _r95,_r94,_r92;setp.gt.s32 _p31,_r95,-1;mov.b32 _r305,26;@_p31 bra _L9;ld.b64 _d3,[_d140+136];ld.v2.b64 {_d4,_d5},[_d140+144];
-ld.v4.b32 {_r6,_r7,_r8,_r96},[_d140+160];mov.b64 _d46,2;atom.release.gpu.global.or.b64 _d45,[_d140],_d46;and.b64 _d47,_d45,2;setp.ne.b64 _p32,_d47,0;@_p32 bra _L9;and.b64 _d48,_d45,1;
-setp.ne.b64 _p33,_d48,0;not.pred _p34,_p33;@_p34 bra _L10;mov.u64 _d161,%%globaltimer;ld.relaxed.gpu.global.u64 _d49,[_d140];and.b64 _d50,_d49,1;setp.ne.b64 _p35,_d50,0;not.pred _p36,_p35;
-@_p36 bra _L10;bra.uni _L11;_L10: mov.b64 _d62,3;atom.acquire.gpu.global.xor.b64 _d61,[_d140],_d62;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d61; }cvt.u32.u64 _r99,_d61;shr.u32 _r100,_r99,3;
-sub.s32 _r10,_r9,_r100;shr.u64 _d63,_d61,2;and.b64 _d64,_d63,1;setp.ne.b64 _p47,_d64,0;setp.eq.b32 _p48,_r100,0;or.pred _p49,_p47,_p48;mov.b32 _r298,_r10;@_p49 bra _L12;bra.uni _L13;_L12:
-setp.eq.b32 _p80,_r298,_r10;@_p80 bra _L14;and.b32 _r30,_r8,1;setp.eq.b32 _p81,_r30,0;@_p81 bra _L15;bra.uni _L16;_L15: fence.acq_rel.gpu;bra.uni _L17;_L18: setp.eq.b32 _p78,_r295,0;@_p78 bra _L12;
-add.s32 _r298,_r295,_r298;sub.s32 _r296,_r298,_r9;_L19: setp.lt.s32 _p79,_r296,0;@_p79 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r101,_r298,_r12;
-shr.u32 _r102,_r101,5;mul.wide.u32 _d81,_r102,8;add.s64 _d66,_d3,_d81;ld.relaxed.gpu.global.u64 _d65,[_d66];add.s32 _r103,_r298,32;and.b32 _r104,_r103,_r12;shr.u32 _r105,_r104,5;
-mul.wide.u32 _d82,_r105,8;add.s64 _d68,_d3,_d82;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r106,_r298,64;and.b32 _r107,_r106,_r12;shr.u32 _r108,_r107,5;mul.wide.u32 _d83,_r108,8;
-add.s64 _d70,_d3,_d83;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r109,_r298,96;and.b32 _r110,_r109,_r12;shr.u32 _r111,_r110,5;mul.wide.u32 _d84,_r111,8;add.s64 _d72,_d3,_d84;
-ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r112,_r298,128;and.b32 _r113,_r112,_r12;shr.u32 _r114,_r113,5;mul.wide.u32 _d85,_r114,8;add.s64 _d74,_d3,_d85;ld.relaxed.gpu.global.u64 _d73,[_d74];
-add.s32 _r115,_r298,160;and.b32 _r116,_r115,_r12;shr.u32 _r117,_r116,5;mul.wide.u32 _d86,_r117,8;add.s64 _d76,_d3,_d86;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r118,_r298,192;
-and.b32 _r119,_r118,_r12;shr.u32 _r120,_r119,5;mul.wide.u32 _d87,_r120,8;add.s64 _d78,_d3,_d87;ld.relaxed.gpu.global.u64 _d77,[_d78];add.s32 _r121,_r298,224;and.b32 _r122,_r121,_r12;
-shr.u32 _r123,_r122,5;mul.wide.u32 _d88,_r123,8;add.s64 _d80,_d3,_d88;ld.relaxed.gpu.global.u64 _d79,[_d80];cvt.u32.u64 _r124,_d65;max.u32 _r20,_r6,32;and.b32 _r125,_r298,_r20;
-setp.ne.b32 _p50,_r125,0;selp.b32 _r126,-1,0,_p50;xor.b32 _r127,_r124,_r126;and.b32 _r128,_r298,31;shr.u32 _r129,_r127,_r128;not.b32 _r21,_r129;setp.eq.b32 _p51,_r21,0;mov.b32 _r294,32;@_p51 bra _L20;
-add.s32 _r130,_r21,-1;not.b32 _r131,_r21;and.b32 _r132,_r131,_r130;popc.b32 _r294,_r132;_L20: and.b32 _r19,_r298,-32;add.s32 _r298,_r294,_r298;sub.s32 _r133,_r298,_r19;add.s32 _r134,_r133,-32;
-setp.lt.s32 _p52,_r134,0;@_p52 bra _L21;cvt.u32.u64 _r135,_d67;and.b32 _r136,_r298,_r20;setp.ne.b32 _p53,_r136,0;selp.b32 _r137,-1,0,_p53;xor.b32 _r138,_r135,_r137;and.b32 _r139,_r298,31;
-shr.u32 _r140,_r138,_r139;not.b32 _r23,_r140;setp.eq.b32 _p54,_r23,0;mov.b32 _r297,32;@_p54 bra _L22;add.s32 _r141,_r23,-1;not.b32 _r142,_r23;and.b32 _r143,_r142,_r141;popc.b32 _r297,_r143;_L22:
-add.s32 _r298,_r297,_r298;_L21: sub.s32 _r144,_r298,_r19;add.s32 _r145,_r144,-64;setp.lt.s32 _p55,_r145,0;@_p55 bra _L23;cvt.u32.u64 _r13,_d69;and.b32 _r146,_r298,_r20;setp.ne.b32 _p56,_r146,0;
-selp.b32 _r147,-1,0,_p56;xor.b32 _r148,_r13,_r147;and.b32 _r149,_r298,31;shr.u32 _r150,_r148,_r149;not.b32 _r24,_r150;setp.eq.b32 _p57,_r24,0;mov.b32 _r299,32;@_p57 bra _L24;add.s32 _r151,_r24,-1;
-not.b32 _r152,_r24;and.b32 _r153,_r152,_r151;popc.b32 _r299,_r153;_L24: add.s32 _r298,_r299,_r298;_L23: sub.s32 _r154,_r298,_r19;add.s32 _r155,_r154,-96;setp.lt.s32 _p58,_r155,0;@_p58 bra _L25;
-cvt.u32.u64 _r14,_d71;and.b32 _r156,_r298,_r20;setp.ne.b32 _p59,_r156,0;selp.b32 _r157,-1,0,_p59;xor.b32 _r158,_r14,_r157;and.b32 _r159,_r298,31;shr.u32 _r160,_r158,_r159;not.b32 _r25,_r160;
-setp.eq.b32 _p60,_r25,0;mov.b32 _r300,32;@_p60 bra _L26;add.s32 _r161,_r25,-1;not.b32 _r162,_r25;and.b32 _r163,_r162,_r161;popc.b32 _r300,_r163;_L26: add.s32 _r298,_r300,_r298;_L25:
-sub.s32 _r164,_r298,_r19;add.s32 _r165,_r164,-128;setp.lt.s32 _p61,_r165,0;@_p61 bra _L27;cvt.u32.u64 _r15,_d73;and.b32 _r166,_r298,_r20;setp.ne.b32 _p62,_r166,0;selp.b32 _r167,-1,0,_p62;
-xor.b32 _r168,_r15,_r167;and.b32 _r169,_r298,31;shr.u32 _r170,_r168,_r169;not.b32 _r26,_r170;setp.eq.b32 _p63,_r26,0;mov.b32 _r301,32;@_p63 bra _L28;add.s32 _r171,_r26,-1;not.b32 _r172,_r26;
-and.b32 _r173,_r172,_r171;popc.b32 _r301,_r173;_L28: add.s32 _r298,_r301,_r298;_L27: sub.s32 _r174,_r298,_r19;add.s32 _r175,_r174,-160;setp.lt.s32 _p64,_r175,0;@_p64 bra _L29;cvt.u32.u64 _r16,_d75;
-and.b32 _r176,_r298,_r20;setp.ne.b32 _p65,_r176,0;selp.b32 _r177,-1,0,_p65;xor.b32 _r178,_r16,_r177;and.b32 _r179,_r298,31;shr.u32 _r180,_r178,_r179;not.b32 _r27,_r180;setp.eq.b32 _p66,_r27,0;
-mov.b32 _r302,32;@_p66 bra _L30;add.s32 _r181,_r27,-1;not.b32 _r182,_r27;and.b32 _r183,_r182,_r181;popc.b32 _r302,_r183;_L30: add.s32 _r298,_r302,_r298;_L29: sub.s32 _r184,_r298,_r19;
-add.s32 _r185,_r184,-192;setp.lt.s32 _p67,_r185,0;@_p67 bra _L31;cvt.u32.u64 _r17,_d77;and.b32 _r186,_r298,_r20;setp.ne.b32 _p68,_r186,0;selp.b32 _r187,-1,0,_p68;xor.b32 _r188,_r17,_r187;
-and.b32 _r189,_r298,31;shr.u32 _r190,_r188,_r189;not.b32 _r28,_r190;setp.eq.b32 _p69,_r28,0;mov.b32 _r303,32;@_p69 bra _L32;add.s32 _r191,_r28,-1;not.b32 _r192,_r28;and.b32 _r193,_r192,_r191;
-popc.b32 _r303,_r193;_L32: add.s32 _r298,_r303,_r298;_L31: sub.s32 _r194,_r298,_r19;add.s32 _r195,_r194,-224;setp.lt.s32 _p70,_r195,0;@_p70 bra _L33;cvt.u32.u64 _r18,_d79;and.b32 _r196,_r298,_r20;
-setp.ne.b32 _p71,_r196,0;selp.b32 _r197,-1,0,_p71;xor.b32 _r198,_r18,_r197;and.b32 _r199,_r298,31;shr.u32 _r200,_r198,_r199;not.b32 _r29,_r200;setp.eq.b32 _p72,_r29,0;mov.b32 _r304,32;@_p72 bra _L34;
-add.s32 _r201,_r29,-1;not.b32 _r202,_r29;and.b32 _r203,_r202,_r201;popc.b32 _r304,_r203;_L34: add.s32 _r298,_r304,_r298;_L33: add.s32 _r204,_r19,256;setp.ne.b32 _p73,_r298,_r204;
-sub.s32 _r296,_r298,_r9;setp.lt.s32 _p74,_r296,0;and.pred _p75,_p73,_p74;@_p75 bra _L35;bra.uni _L19;_L35: and.b32 _r205,_r298,31;or.b32 _r206,_r205,32;mov.b64 _d92,1;shl.b64 _d91,_d92,_r206;
-and.b32 _r207,_r298,_r12;shr.u32 _r208,_r207,5;mul.wide.u32 _d93,_r208,8;add.s64 _d90,_d3,_d93;atom.relaxed.gpu.global.or.b64 _d89,[_d90],_d91;and.b32 _r209,_r298,_r20;setp.ne.b32 _p76,_r209,0;
-cvt.u32.u64 _r210,_d89;selp.b32 _r211,-1,0,_p76;xor.b32 _r212,_r210,_r211;shr.u32 _r213,_r212,_r205;not.b32 _r22,_r213;setp.eq.b32 _p77,_r22,0;mov.b32 _r295,32;@_p77 bra _L18;add.s32 _r214,_r22,-1;
-not.b32 _r215,_r22;and.b32 _r216,_r215,_r214;popc.b32 _r295,_r216;bra.uni _L18;_L11: mov.b32 _r293,0;bra.uni _L36;_L37: ld.relaxed.gpu.global.u64 _d56,[_d140];and.b64 _d57,_d56,1;
-setp.ne.b64 _p40,_d57,0;not.pred _p41,_p40;@_p41 bra _L10;_L36: .pragma "nounroll";mov.u64 _d6,%%globaltimer;sub.s64 _d7,_d6,_d161;ld.b64 _d51,[_d140+192];ld.b64 _d52,[_d51];shr.u64 _d53,_d52,3;
-setp.le.u64 _p37,_d7,_d53;@_p37 bra _L38;add.s32 _r293,_r293,1;setp.eq.b32 _p38,_r293,8;mov.b64 _d161,_d6;@_p38 bra _L39;_L38: setp.gt.u64 _p39,_d7,32000;@_p39 bra _L40;bra.uni _L37;_L40:
-shr.u64 _d54,_d7,7;min.u64 _d55,_d54,4000;cvt.u32.u64 _r97,_d55;nanosleep.u32 _r97;bra.uni _L37;_L16: fence.acq_rel.sys;_L17: and.b32 _r218,_r298,65535;prmt.b32 _r217,_r218,0,0x123U;
-st.relaxed.sys.global.u32 [_d4],_r217;setp.eq.b64 _p82,_d5,0;@_p82 bra _L14;@_p81 bra _L41;bra.uni _L42;_L41: fence.acq_rel.gpu;bra.uni _L43;_L42: fence.acq_rel.sys;_L43: shr.u32 _r219,_r217,8;
-prmt.b32 _r220,_r7,0,0x123U;shr.u32 _r221,_r220,8;cvt.u64.u32 _d95,_r221;shl.b64 _d96,_d95,32;cvt.u64.u32 _d97,_r219;or.b64 _d94,_d96,_d97;st.mmio.relaxed.sys.global.u64 [_d5],_d94;_L14:
-sub.s32 _r223,_r298,_r10;mul.wide.u32 _d100,_r223,8;not.b64 _d101,_d100;mov.u32 _r222,%%lanemask_lt; shr.u32 _r222,_r222,31;cvt.u64.u32 _d102,_r222;or.b64 _d99,_d102,_d101;
-atom.release.gpu.global.add.u64 _d98,[_d140],_d99;_L9: mov.u64 _d103,%%globaltimer;ld.b64 _d10,[_d140+192];mov.pred _p144,0;_L44: .pragma "nounroll";setp.ne.b32 _p83,_r305,26;mov.b32 _r308,_r305;
-@_p83 bra _L45;ld.acquire.gpu.global.u64 _d165,[_d133];setp.gt.u64 _p84,_d165,4294967295;cvt.u32.u64 _r224,_d165;sub.s32 _r306,_r224,_r5;setp.gt.s32 _p85,_r306,-1;or.pred _p86,_p84,_p85;
-@_p86 bra _L46;ld.b32 _r225,[_d140+168];and.b32 _r31,_r225,1;setp.eq.b32 _p87,_r31,0;add.s64 _d111,_d140,536;@_p87 bra _L47;bra.uni _L48;_L47: ld.b64 _d11,[_d140+176];add.s64 _d104,_d11,60;
-ld.acquire.sys.global.u32 _r229,[_d104];prmt.b32 _r32,_r229,0,0x123U;and.b32 _r230,_r32,240;setp.ne.b32 _p90,_r230,208;@_p90 bra _L49;add.s64 _d109,_d11,52;ld.relaxed.sys.global.u32 _r232,[_d109];
-ld.b64 _d12,[_d140+264];setp.eq.b64 _p92,_d12,0;@_p92 bra _L50;ld.acquire.sys.global.u32 _r234,[_d12];setp.ne.b32 _p93,_r234,0;mov.b64 _d163,34359738368;@_p93 bra _L51;_L50: shr.u32 _r233,_r232,24;
-cvt.u16.u32 _s1,_r233;add.s16 _s5,_s1,-18;setp.lt.u16 _p94,_s5,2;@_p94 bra _L52;mov.b64 _d163,34359738368;setp.eq.b16 _p95,_s1,240;@_p95 bra _L51;setp.ne.b16 _p96,_s1,21;@_p96 bra _L53;bra.uni _L51;
-_L53: mov.b64 _d163,30064771072;bra.uni _L51;_L48: ld.relaxed.gpu.global.u32 _r226,[_d111];setp.eq.b32 _p88,_r226,0;@_p88 bra _L54;bra.uni _L55;_L54: mov.b32 _r228,1;
-atom.relaxed.gpu.global.or.b32 _r227,[_d111],_r228;setp.eq.b32 _p89,_r227,0;@_p89 bra _L47;bra.uni _L55;_L49: add.s32 _r231,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r231; }cvt.u16.u64 _s3,_d165;
-setp.eq.b16 _p91,_s2,_s3;@_p91 bra _L56;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d105,_s4;add.s64 _d106,_d165,_d105;and.b64 _d108,_d106,4294967295;atom.release.gpu.global.cas.b64 _d107,[_d133],_d165,_d108;
-bra.uni _L56;_L52: mov.b64 _d163,38654705664;_L51: ld.relaxed.gpu.global.u64 _d164,[_d133];_L57: .pragma "nounroll";setp.gt.u64 _p97,_d164,4294967295;@_p97 bra _L56;or.b64 _d110,_d164,_d163;
-atom.release.gpu.global.cas.b64 _d13,[_d133],_d164,_d110;setp.eq.b64 _p98,_d13,_d164;mov.b64 _d164,_d13;@_p98 bra _L56;bra.uni _L57;_L56: @_p87 bra _L55;mov.b32 _r235,0;
-st.relaxed.gpu.global.u32 [_d111],_r235;_L55: ld.acquire.gpu.global.u64 _d165,[_d133];cvt.u32.u64 _r236,_d165;sub.s32 _r306,_r236,_r5;_L46: setp.lt.u64 _p99,_d165,4294967296;setp.lt.s32 _p100,_r306,0;
-mov.b32 _r308,26;and.pred _p101,_p99,_p100;@_p101 bra _L45;{ .reg .b32 tmp; mov.b64 {tmp,_r237},_d165; }setp.gt.u64 _p102,_d165,111669149695;selp.b32 _r33,24,_r237,_p102;mov.b32 _r307,7;
-setp.eq.b32 _p103,_r33,10;@_p103 bra _L58;setp.eq.b32 _p104,_r33,6;@_p104 bra _L58;setp.ne.b32 _p105,_r33,0;@_p105 bra _L59;mov.b32 _r307,26;bra.uni _L58;_L59: mov.b32 _r307,_r33;_L58:
-setp.eq.b32 _p106,_r307,26;selp.b32 _r308,0,_r307,_p106;_L45: setp.ne.b32 _p107,_r308,26;or.pred _p108,_p144,_p107;selp.b32 _r309,_r308,6,_p107;@_p108 bra _L60;mov.u64 _d112,%%globaltimer;
-sub.s64 _d14,_d112,_d103;min.u64 _d113,_d160,3000;setp.gt.u64 _p109,_d113,_d14;@_p109 bra _L61;shr.u64 _d114,_d112,17;cvt.u32.u64 _r238,_d114;or.b32 _r242,_r238,1;add.s64 _d115,_d10,32;
-ld.relaxed.gpu.global.u32 _r241,[_d115];sub.s32 _r239,_r241,_r242;setp.lt.u32 _p110,_r239,3;@_p110 bra _L61;setp.ne.b32 _p111,_r241,0;@_p111 bra _L62;bra.uni _L63;_L62:
-atom.relaxed.gpu.global.cas.b32 _r240,[_d115],_r241,_r242;setp.eq.b32 _p112,_r240,_r241;@_p112 bra _L63;bra.uni _L61;_L63: ld.b64 _d15,[_d10+24];setp.eq.b64 _p113,_d15,0;mov.pred _p145,0;
-@_p113 bra _L64;ld.relaxed.sys.global.u32 _r243,[_d15];setp.ne.b32 _p145,_r243,0;_L64: setp.eq.b32 _p114,_r241,0;xor.pred _p115,_p114,_p145;not.pred _p116,_p115;@_p116 bra _L65;
-selp.b32 _r244,0,_r242,_p145;st.relaxed.gpu.global.u32 [_d115],_r244;_L65: mov.b32 _r309,10;@_p145 bra _L60;_L61: setp.ge.u64 _p144,_d14,_d160;setp.lt.u64 _p117,_d14,32001;@_p117 bra _L44;
-shr.u64 _d116,_d14,7;min.u64 _d117,_d116,4000;cvt.u32.u64 _r245,_d117;nanosleep.u32 _r245;bra.uni _L44;_L60: mov.u64 _d118,%%globaltimer;sub.s64 _d121,_d118,_d103;setp.lt.u64 _p119,_d121,50000;
-@_p119 bra _L66;add.s64 _d120,_d140,528;atom.relaxed.gpu.global.add.u64 _d119,[_d120],_d121;_L66: setp.gt.u32 _p118,_r309,25;selp.b32 _r313,24,_r309,_p118;setp.eq.b32 _p120,_r313,0;mov.b32 _r314,0;
-@_p120 bra _L67;ld.b64 _d122,[_d140+184];setp.eq.b64 _p121,_d122,0;mov.b32 _r311,0;mov.b32 _r310,_r311;@_p121 bra _L68;ld.relaxed.sys.global.u32 _r310,[_d122];_L68: ld.b64 _d123,[_d140+192];
-ld.b64 _d124,[_d123+8];setp.eq.b64 _p122,_d124,0;@_p122 bra _L69;ld.relaxed.sys.global.u32 _r246,[_d124];shl.b32 _r247,_r246,4;and.b32 _r311,_r247,65520;_L69: ld.acquire.gpu.global.u64 _d125,[_d133];
-cvt.u32.u64 _r248,_d125;add.s32 _r249,_r310,_r248;shl.b32 _r250,_r249,17;or.b32 _r251,_r250,_r311;or.b32 _r312,_r251,65536;xor.b32 _r252,_r312,_r292;setp.gt.u32 _p123,_r252,65535;@_p123 bra _L70;
-setp.gt.u32 _p124,_r252,15;or.pred _p125,_p122,_p124;and.b32 _r253,_r292,15;selp.b32 _r254,1,0,_p125;add.s32 _r255,_r253,_r254;or.b32 _r312,_r255,_r312;_L70: shr.u32 _r256,_r312,3;
-and.b32 _r257,_r256,1;setp.ne.b32 _p126,_r257,0;setp.ne.b32 _p127,_r313,6;or.pred _p128,_p127,_p126;ld.b64 _d16,[_d140+192];@_p128 bra _L71;ld.b64 _d126,[_d16];shr.u64 _d160,_d126,3;
-mov.b32 _r292,_r312;bra.uni _L8;_L39: ld.relaxed.gpu.global.u64 _d162,[_d133];_L72: .pragma "nounroll";shr.u64 _d8,_d162,32;setp.ne.b64 _p42,_d8,0;@_p42 bra _L73;or.b64 _d58,_d162,25769803776;
-atom.release.gpu.global.cas.b64 _d9,[_d133],_d162,_d58;setp.eq.b64 _p46,_d9,_d162;mov.b32 _r305,6;mov.b64 _d162,_d9;@_p46 bra _L74;bra.uni _L72;_L73: cvt.u32.u64 _r98,_d8;
-setp.gt.u64 _p43,_d162,111669149695;selp.b32 _r11,24,_r98,_p43;mov.b32 _r305,7;setp.eq.b32 _p44,_r11,6;@_p44 bra _L74;setp.eq.b32 _p45,_r11,10;@_p45 bra _L74;mov.b32 _r305,_r11;_L74: mov.b64 _d60,4;
-atom.relaxed.gpu.global.or.b64 _d59,[_d140],_d60;bra.uni _L9;_L71: ld.b64 _d127,[_d16+96];setp.eq.b64 _p129,_d127,0;@_p129 bra _L75;add.s64 _d128,_d16,104;mov.b32 _r259,1;
-atom.relaxed.gpu.global.add.u32 _r258,[_d128],_r259;add.s32 _r34,_r258,1;and.b32 _r35,_r34,15;shl.b32 _r261,_r259,_r35;add.s64 _d144,_d16,108;atom.acquire.gpu.global.or.b32 _r260,[_d144],_r261;
-and.b32 _r262,_r261,_r260;setp.ne.b32 _p130,_r262,0;@_p130 bra _L75;ld.b64 _d145,[_d16+96];mul.wide.u32 _d146,_r35,64;add.s64 _d129,_d145,_d146;mov.b64 _d130,0;st.relaxed.sys.global.u64 [_d129],_d130;
+and.b32 _r52,_r50,224;add.s32 _r53,_r52,32;selp.b32 _r283,_r50,_r53,_p3;shr.u32 _r54,_r1,7;sub.s32 _r284,15,_r54;and.b32 _r281,_r1,127;mov.u32 _r47,%9;shl.b32 _r55,_r54,3;add.s32 _r282,_r55,_r47;
+bra.uni _L2;_L1: mov.b32 _r57,1;mov.b32 _r283,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r57,0; setp.ne.u32 part,_r283,0;
+@part barrier.red.popc.u32 _r56,_r283,_r283,vote; @!part barrier.red.popc.u32 _r56,0,vote; }setp.eq.b32 _p4,_r56,_r2;mov.b32 _r281,_r1;@_p4 bra _L3;mov.b32 _r59,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r57,0; vote.sync.ballot.b32 _r58,vote,_r59; }mov.u32 _r60,%%lanemask_lt;and.b32 _r61,_r60,_r58;popc.b32 _r281,_r61;setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r64,0;mov.b32 _r279,_r64;mov.b32 _r280,_r64;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r280;selp.b32 _r63,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r64,0;@part barrier.red.popc.u32 _r62,_r64,_r64,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.lt.u32 _p7,_r280,_r3;
+selp.b32 _r65,_r62,0,_p7;add.s32 _r281,_r65,_r281;add.s32 _r280,_r280,1;add.s32 _r279,_r279,32;setp.lt.u32 _p8,_r279,_r2;@_p8 bra _L4;_L3: mov.u32 _r282,%9;mov.b32 _r284,_r283;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r283,0; @part barrier.sync _r284,_r283; @!part barrier.sync 0; }setp.ne.b32 _p9,_r281,0;mov.b32 _r309,0;mov.b64 _d167,0;@_p9 bra _L5;mov.b64 _d26,%3;
+mov.b64 _d1,%4;shr.u64 _d22,_d1,59;setp.ne.b64 _p10,_d22,7;setp.ne.b64 _p11,_d22,0;selp.b32 _r66,11,1,_p11;selp.b32 _r308,_r66,1,_p10;and.b64 _d23,_d1,-72057594037927936;
+setp.ne.b64 _p12,_d23,4467570830351532032;setp.eq.b64 _p13,_d26,0;mov.b64 _d167,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r37,%7;mov.b64 _d20,%5;ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];
+add.s64 _d29,_d26,16;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d32,_d26,32;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];add.s64 _d33,_d24,_d20;and.b64 _d35,_d33,7;
+setp.eq.b64 _p16,_d35,0;shr.u64 _d36,_d28,41;cvt.u32.u64 _r67,_d36;cvt.u32.u64 _r68,_d1;setp.eq.b32 _p17,_r67,_r68;shr.u64 _d37,_d28,40;cvt.u32.u64 _r69,_d37;shl.b32 _r70,_r68,1;
+setp.eq.b32 _p18,_r69,_r70;selp.b32 _r71,3,1,_p18;setp.ge.u64 _p19,_d25,_d20;sub.s64 _d38,_d25,_d20;setp.gt.u64 _p20,_d38,7;selp.b32 _r72,_r71,2,_p17;shr.u64 _d39,_d1,48;cvt.u32.u64 _r73,_d39;
+and.b32 _r74,_r73,255;setp.gt.u32 _p21,_r37,_r74;selp.b32 _r75,5,26,_p21;selp.b32 _r76,_r75,4,_p16;selp.b32 _r77,_r76,_r72,_p18;selp.b32 _r78,_r77,_r72,_p20;selp.b32 _r308,_r78,_r72,_p19;
+setp.ne.b32 _p22,_r308,26;@_p22 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d28; }and.b32 _r79,_r4,34;setp.ne.b32 _p23,_r79,2;mov.b32 _r308,25;@_p23 bra _L6;mul.wide.u32 _d43,_r37,640;
+add.s64 _d140,_d27,_d43;add.s64 _d40,_d140,392;ld.relaxed.gpu.global.u32 _r80,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d41; }add.s64 _d133,_d140,384;
+ld.acquire.gpu.global.u64 _d42,[_d133];setp.lt.u64 _p26,_d42,4294967296;cvt.u32.u64 _r82,_d42;sub.s32 _r83,_r82,_r5;setp.gt.s32 _p27,_r83,-1;mov.b32 _r308,26;and.pred _p28,_p26,_p27;@_p28 bra _L7;
+mov.b32 _r285,0;mov.b64 _d160,100000;_L8: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d44,[_d140];cvt.u32.u64 _r84,_d44;shr.u32 _r85,_r84,3;setp.ne.b32 _p29,_r85,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r86},_d44; }sub.s32 _r87,_r86,_r85;and.b32 _r88,_r87,31;setp.eq.b32 _p30,_r88,0;selp.b32 _r89,-31,0,_p30;selp.b32 _r90,_r89,0,_p29;add.s32 _r91,_r85,_r5;
+sub.s32 _r92,_r86,_r91;add.s32 _r93,_r92,_r90;setp.gt.s32 _p31,_r93,-1;mov.b32 _r298,26;@_p31 bra _L9;ld.b64 _d3,[_d140+136];ld.v2.b64 {_d4,_d5},[_d140+144];ld.v4.b32 {_r6,_r7,_r8,_r94},[_d140+160];
+mov.b64 _d46,2;atom.release.gpu.global.or.b64 _d45,[_d140],_d46;and.b64 _d47,_d45,2;setp.ne.b64 _p32,_d47,0;@_p32 bra _L9;and.b64 _d48,_d45,1;setp.ne.b64 _p33,_d48,0;not.pred _p34,_p33;@_p34 bra _L10;
+mov.u64 _d161,%%globaltimer;ld.relaxed.gpu.global.u64 _d49,[_d140];and.b64 _d50,_d49,1;setp.ne.b64 _p35,_d50,0;not.pred _p36,_p35;@_p36 bra _L10;bra.uni _L11;_L10: mov.b64 _d62,3;
+atom.acquire.gpu.global.xor.b64 _d61,[_d140],_d62;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d61; }cvt.u32.u64 _r97,_d61;shr.u32 _r98,_r97,3;sub.s32 _r10,_r9,_r98;shr.u64 _d63,_d61,2;and.b64 _d64,_d63,1;
+setp.ne.b64 _p47,_d64,0;setp.eq.b32 _p48,_r98,0;or.pred _p49,_p47,_p48;mov.b32 _r291,_r10;@_p49 bra _L12;bra.uni _L13;_L12: setp.eq.b32 _p80,_r291,_r10;@_p80 bra _L14;and.b32 _r30,_r8,1;
+setp.eq.b32 _p81,_r30,0;@_p81 bra _L15;bra.uni _L16;_L15: fence.acq_rel.gpu;bra.uni _L17;_L18: setp.eq.b32 _p78,_r288,0;@_p78 bra _L12;add.s32 _r291,_r288,_r291;sub.s32 _r289,_r291,_r9;_L19:
+setp.lt.s32 _p79,_r289,0;@_p79 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r99,_r291,_r12;shr.u32 _r100,_r99,5;mul.wide.u32 _d81,_r100,8;add.s64 _d66,_d3,_d81;
+ld.relaxed.gpu.global.u64 _d65,[_d66];add.s32 _r101,_r291,32;and.b32 _r102,_r101,_r12;shr.u32 _r103,_r102,5;mul.wide.u32 _d82,_r103,8;add.s64 _d68,_d3,_d82;ld.relaxed.gpu.global.u64 _d67,[_d68];
+add.s32 _r104,_r291,64;and.b32 _r105,_r104,_r12;shr.u32 _r106,_r105,5;mul.wide.u32 _d83,_r106,8;add.s64 _d70,_d3,_d83;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r107,_r291,96;
+and.b32 _r108,_r107,_r12;shr.u32 _r109,_r108,5;mul.wide.u32 _d84,_r109,8;add.s64 _d72,_d3,_d84;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r110,_r291,128;and.b32 _r111,_r110,_r12;
+shr.u32 _r112,_r111,5;mul.wide.u32 _d85,_r112,8;add.s64 _d74,_d3,_d85;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r113,_r291,160;and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;
+mul.wide.u32 _d86,_r115,8;add.s64 _d76,_d3,_d86;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r116,_r291,192;and.b32 _r117,_r116,_r12;shr.u32 _r118,_r117,5;mul.wide.u32 _d87,_r118,8;
+add.s64 _d78,_d3,_d87;ld.relaxed.gpu.global.u64 _d77,[_d78];add.s32 _r119,_r291,224;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;mul.wide.u32 _d88,_r121,8;add.s64 _d80,_d3,_d88;
+ld.relaxed.gpu.global.u64 _d79,[_d80];cvt.u32.u64 _r122,_d65;max.u32 _r20,_r6,32;and.b32 _r123,_r291,_r20;setp.ne.b32 _p50,_r123,0;selp.b32 _r124,-1,0,_p50;xor.b32 _r125,_r122,_r124;
+and.b32 _r126,_r291,31;shr.u32 _r127,_r125,_r126;not.b32 _r21,_r127;setp.eq.b32 _p51,_r21,0;mov.b32 _r287,32;@_p51 bra _L20;add.s32 _r128,_r21,-1;not.b32 _r129,_r21;and.b32 _r130,_r129,_r128;
+popc.b32 _r287,_r130;_L20: and.b32 _r19,_r291,-32;add.s32 _r291,_r287,_r291;sub.s32 _r131,_r291,_r19;add.s32 _r132,_r131,-32;setp.lt.s32 _p52,_r132,0;@_p52 bra _L21;cvt.u32.u64 _r133,_d67;
+and.b32 _r134,_r291,_r20;setp.ne.b32 _p53,_r134,0;selp.b32 _r135,-1,0,_p53;xor.b32 _r136,_r133,_r135;and.b32 _r137,_r291,31;shr.u32 _r138,_r136,_r137;not.b32 _r23,_r138;setp.eq.b32 _p54,_r23,0;
+mov.b32 _r290,32;@_p54 bra _L22;add.s32 _r139,_r23,-1;not.b32 _r140,_r23;and.b32 _r141,_r140,_r139;popc.b32 _r290,_r141;_L22: add.s32 _r291,_r290,_r291;_L21: sub.s32 _r142,_r291,_r19;
+add.s32 _r143,_r142,-64;setp.lt.s32 _p55,_r143,0;@_p55 bra _L23;cvt.u32.u64 _r13,_d69;and.b32 _r144,_r291,_r20;setp.ne.b32 _p56,_r144,0;selp.b32 _r145,-1,0,_p56;xor.b32 _r146,_r13,_r145;
+and.b32 _r147,_r291,31;shr.u32 _r148,_r146,_r147;not.b32 _r24,_r148;setp.eq.b32 _p57,_r24,0;mov.b32 _r292,32;@_p57 bra _L24;add.s32 _r149,_r24,-1;not.b32 _r150,_r24;and.b32 _r151,_r150,_r149;
+popc.b32 _r292,_r151;_L24: add.s32 _r291,_r292,_r291;_L23: sub.s32 _r152,_r291,_r19;add.s32 _r153,_r152,-96;setp.lt.s32 _p58,_r153,0;@_p58 bra _L25;cvt.u32.u64 _r14,_d71;and.b32 _r154,_r291,_r20;
+setp.ne.b32 _p59,_r154,0;selp.b32 _r155,-1,0,_p59;xor.b32 _r156,_r14,_r155;and.b32 _r157,_r291,31;shr.u32 _r158,_r156,_r157;not.b32 _r25,_r158;setp.eq.b32 _p60,_r25,0;mov.b32 _r293,32;@_p60 bra _L26;
+add.s32 _r159,_r25,-1;not.b32 _r160,_r25;and.b32 _r161,_r160,_r159;popc.b32 _r293,_r161;_L26: add.s32 _r291,_r293,_r291;_L25: sub.s32 _r162,_r291,_r19;add.s32 _r163,_r162,-128;
+setp.lt.s32 _p61,_r163,0;@_p61 bra _L27;cvt.u32.u64 _r15,_d73;and.b32 _r164,_r291,_r20;setp.ne.b32 _p62,_r164,0;selp.b32 _r165,-1,0,_p62;xor.b32 _r166,_r15,_r165;and.b32 _r167,_r291,31;
+shr.u32 _r168,_r166,_r167;not.b32 _r26,_r168;setp.eq.b32 _p63,_r26,0;mov.b32 _r294,32;@_p63 bra _L28;add.s32 _r169,_r26,-1;not.b32 _r170,_r26;and.b32 _r171,_r170,_r169;popc.b32 _r294,_r171;_L28:
+add.s32 _r291,_r294,_r291;_L27: sub.s32 _r172,_r291,_r19;add.s32 _r173,_r172,-160;setp.lt.s32 _p64,_r173,0;@_p64 bra _L29;cvt.u32.u64 _r16,_d75;and.b32 _r174,_r291,_r20;setp.ne.b32 _p65,_r174,0;
+selp.b32 _r175,-1,0,_p65;xor.b32 _r176,_r16,_r175;and.b32 _r177,_r291,31;shr.u32 _r178,_r176,_r177;not.b32 _r27,_r178;setp.eq.b32 _p66,_r27,0;mov.b32 _r295,32;@_p66 bra _L30;add.s32 _r179,_r27,-1;
+not.b32 _r180,_r27;and.b32 _r181,_r180,_r179;popc.b32 _r295,_r181;_L30: add.s32 _r291,_r295,_r291;_L29: sub.s32 _r182,_r291,_r19;add.s32 _r183,_r182,-192;setp.lt.s32 _p67,_r183,0;@_p67 bra _L31;
+cvt.u32.u64 _r17,_d77;and.b32 _r184,_r291,_r20;setp.ne.b32 _p68,_r184,0;selp.b32 _r185,-1,0,_p68;xor.b32 _r186,_r17,_r185;and.b32 _r187,_r291,31;shr.u32 _r188,_r186,_r187;not.b32 _r28,_r188;
+setp.eq.b32 _p69,_r28,0;mov.b32 _r296,32;@_p69 bra _L32;add.s32 _r189,_r28,-1;not.b32 _r190,_r28;and.b32 _r191,_r190,_r189;popc.b32 _r296,_r191;_L32: add.s32 _r291,_r296,_r291;_L31:
+sub.s32 _r192,_r291,_r19;add.s32 _r193,_r192,-224;setp.lt.s32 _p70,_r193,0;@_p70 bra _L33;cvt.u32.u64 _r18,_d79;and.b32 _r194,_r291,_r20;setp.ne.b32 _p71,_r194,0;selp.b32 _r195,-1,0,_p71;
+xor.b32 _r196,_r18,_r195;and.b32 _r197,_r291,31;shr.u32 _r198,_r196,_r197;not.b32 _r29,_r198;setp.eq.b32 _p72,_r29,0;mov.b32 _r297,32;@_p72 bra _L34;add.s32 _r199,_r29,-1;not.b32 _r200,_r29;
+and.b32 _r201,_r200,_r199;popc.b32 _r297,_r201;_L34: add.s32 _r291,_r297,_r291;_L33: add.s32 _r202,_r19,256;setp.ne.b32 _p73,_r291,_r202;sub.s32 _r289,_r291,_r9;setp.lt.s32 _p74,_r289,0;
+and.pred _p75,_p73,_p74;@_p75 bra _L35;bra.uni _L19;_L35: and.b32 _r203,_r291,31;or.b32 _r204,_r203,32;mov.b64 _d92,1;shl.b64 _d91,_d92,_r204;and.b32 _r205,_r291,_r12;shr.u32 _r206,_r205,5;
+mul.wide.u32 _d93,_r206,8;add.s64 _d90,_d3,_d93;atom.relaxed.gpu.global.or.b64 _d89,[_d90],_d91;and.b32 _r207,_r291,_r20;setp.ne.b32 _p76,_r207,0;cvt.u32.u64 _r208,_d89;selp.b32 _r209,-1,0,_p76;
+xor.b32 _r210,_r208,_r209;shr.u32 _r211,_r210,_r203;not.b32 _r22,_r211;setp.eq.b32 _p77,_r22,0;mov.b32 _r288,32;@_p77 bra _L18;add.s32 _r212,_r22,-1;not.b32 _r213,_r22;and.b32 _r214,_r213,_r212;
+popc.b32 _r288,_r214;bra.uni _L18;_L11: mov.b32 _r286,0;bra.uni _L36;_L37: ld.relaxed.gpu.global.u64 _d56,[_d140];and.b64 _d57,_d56,1;setp.ne.b64 _p40,_d57,0;not.pred _p41,_p40;@_p41 bra _L10;_L36:
+.pragma "nounroll";mov.u64 _d6,%%globaltimer;sub.s64 _d7,_d6,_d161;ld.b64 _d51,[_d140+192];ld.b64 _d52,[_d51];shr.u64 _d53,_d52,3;setp.le.u64 _p37,_d7,_d53;@_p37 bra _L38;add.s32 _r286,_r286,1;
+setp.eq.b32 _p38,_r286,8;mov.b64 _d161,_d6;@_p38 bra _L39;_L38: setp.gt.u64 _p39,_d7,32000;@_p39 bra _L40;bra.uni _L37;_L40: shr.u64 _d54,_d7,7;min.u64 _d55,_d54,4000;cvt.u32.u64 _r95,_d55;
+nanosleep.u32 _r95;bra.uni _L37;_L16: fence.acq_rel.sys;_L17: and.b32 _r216,_r291,65535;prmt.b32 _r215,_r216,0,0x123U;st.relaxed.sys.global.u32 [_d4],_r215;setp.eq.b64 _p82,_d5,0;@_p82 bra _L14;
+@_p81 bra _L41;bra.uni _L42;_L41: fence.acq_rel.gpu;bra.uni _L43;_L42: fence.acq_rel.sys;_L43: shr.u32 _r217,_r215,8;prmt.b32 _r218,_r7,0,0x123U;shr.u32 _r219,_r218,8;cvt.u64.u32 _d95,_r219;
+shl.b64 _d96,_d95,32;cvt.u64.u32 _d97,_r217;or.b64 _d94,_d96,_d97;st.mmio.relaxed.sys.global.u64 [_d5],_d94;_L14: sub.s32 _r221,_r291,_r10;mul.wide.u32 _d100,_r221,8;not.b64 _d101,_d100;
+mov.u32 _r220,%%lanemask_lt; shr.u32 _r220,_r220,31;cvt.u64.u32 _d102,_r220;or.b64 _d99,_d102,_d101;atom.release.gpu.global.add.u64 _d98,[_d140],_d99;_L9: mov.u64 _d103,%%globaltimer;
+ld.b64 _d10,[_d140+192];mov.pred _p144,0;_L44: .pragma "nounroll";setp.ne.b32 _p83,_r298,26;mov.b32 _r301,_r298;@_p83 bra _L45;ld.acquire.gpu.global.u64 _d165,[_d133];
+setp.gt.u64 _p84,_d165,4294967295;cvt.u32.u64 _r222,_d165;sub.s32 _r299,_r222,_r5;setp.gt.s32 _p85,_r299,-1;or.pred _p86,_p84,_p85;@_p86 bra _L46;ld.b32 _r223,[_d140+168];and.b32 _r31,_r223,1;
+setp.eq.b32 _p87,_r31,0;add.s64 _d111,_d140,536;@_p87 bra _L47;bra.uni _L48;_L47: ld.b64 _d11,[_d140+176];add.s64 _d104,_d11,60;ld.acquire.sys.global.u32 _r227,[_d104];prmt.b32 _r32,_r227,0,0x123U;
+and.b32 _r228,_r32,240;setp.ne.b32 _p90,_r228,208;@_p90 bra _L49;add.s64 _d109,_d11,52;ld.relaxed.sys.global.u32 _r230,[_d109];ld.b64 _d12,[_d140+264];setp.eq.b64 _p92,_d12,0;@_p92 bra _L50;
+ld.acquire.sys.global.u32 _r232,[_d12];setp.ne.b32 _p93,_r232,0;mov.b64 _d163,34359738368;@_p93 bra _L51;_L50: shr.u32 _r231,_r230,24;cvt.u16.u32 _s1,_r231;add.s16 _s5,_s1,-18;setp.lt.u16 _p94,_s5,2;
+@_p94 bra _L52;mov.b64 _d163,34359738368;setp.eq.b16 _p95,_s1,240;@_p95 bra _L51;setp.ne.b16 _p96,_s1,21;@_p96 bra _L53;bra.uni _L51;_L53: mov.b64 _d163,30064771072;bra.uni _L51;_L48:
+ld.relaxed.gpu.global.u32 _r224,[_d111];setp.eq.b32 _p88,_r224,0;@_p88 bra _L54;bra.uni _L55;_L54: mov.b32 _r226,1;atom.relaxed.gpu.global.or.b32 _r225,[_d111],_r226;setp.eq.b32 _p89,_r225,0;
+@_p89 bra _L47;bra.uni _L55;_L49: add.s32 _r229,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r229; }cvt.u16.u64 _s3,_d165;setp.eq.b16 _p91,_s2,_s3;@_p91 bra _L56;sub.s16 _s4,_s2,_s3;
+cvt.u64.u16 _d105,_s4;add.s64 _d106,_d165,_d105;and.b64 _d108,_d106,4294967295;atom.release.gpu.global.cas.b64 _d107,[_d133],_d165,_d108;bra.uni _L56;_L52: mov.b64 _d163,38654705664;_L51:
+ld.relaxed.gpu.global.u64 _d164,[_d133];_L57: .pragma "nounroll";setp.gt.u64 _p97,_d164,4294967295;@_p97 bra _L56;or.b64 _d110,_d164,_d163;atom.release.gpu.global.cas.b64 _d13,[_d133],_d164,_d110;
+setp.eq.b64 _p98,_d13,_d164;mov.b64 _d164,_d13;@_p98 bra _L56;bra.uni _L57;_L56: @_p87 bra _L55;mov.b32 _r233,0;st.relaxed.gpu.global.u32 [_d111],_r233;_L55: ld.acquire.gpu.global.u64 _d165,[_d133];
+cvt.u32.u64 _r234,_d165;sub.s32 _r299,_r234,_r5;_L46: setp.lt.u64 _p99,_d165,4294967296;setp.lt.s32 _p100,_r299,0;mov.b32 _r301,26;and.pred _p101,_p99,_p100;@_p101 bra _L45;
+{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d165; }setp.gt.u64 _p102,_d165,111669149695;selp.b32 _r33,24,_r235,_p102;mov.b32 _r300,7;setp.eq.b32 _p103,_r33,10;@_p103 bra _L58;setp.eq.b32 _p104,_r33,6;
+@_p104 bra _L58;setp.ne.b32 _p105,_r33,0;@_p105 bra _L59;mov.b32 _r300,26;bra.uni _L58;_L59: mov.b32 _r300,_r33;_L58: setp.eq.b32 _p106,_r300,26;selp.b32 _r301,0,_r300,_p106;_L45:
+setp.ne.b32 _p107,_r301,26;or.pred _p108,_p144,_p107;selp.b32 _r302,_r301,6,_p107;@_p108 bra _L60;mov.u64 _d112,%%globaltimer;sub.s64 _d14,_d112,_d103;min.u64 _d113,_d160,3000;
+setp.gt.u64 _p109,_d113,_d14;@_p109 bra _L61;shr.u64 _d114,_d112,17;cvt.u32.u64 _r236,_d114;or.b32 _r240,_r236,1;add.s64 _d115,_d10,32;ld.relaxed.gpu.global.u32 _r239,[_d115];
+sub.s32 _r237,_r239,_r240;setp.lt.u32 _p110,_r237,3;@_p110 bra _L61;setp.ne.b32 _p111,_r239,0;@_p111 bra _L62;bra.uni _L63;_L62: atom.relaxed.gpu.global.cas.b32 _r238,[_d115],_r239,_r240;
+setp.eq.b32 _p112,_r238,_r239;@_p112 bra _L63;bra.uni _L61;_L63: ld.b64 _d15,[_d10+24];setp.eq.b64 _p113,_d15,0;mov.pred _p145,0;@_p113 bra _L64;ld.relaxed.sys.global.u32 _r241,[_d15];
+setp.ne.b32 _p145,_r241,0;_L64: setp.eq.b32 _p114,_r239,0;xor.pred _p115,_p114,_p145;not.pred _p116,_p115;@_p116 bra _L65;selp.b32 _r242,0,_r240,_p145;st.relaxed.gpu.global.u32 [_d115],_r242;_L65:
+mov.b32 _r302,10;@_p145 bra _L60;_L61: setp.ge.u64 _p144,_d14,_d160;setp.lt.u64 _p117,_d14,32001;@_p117 bra _L44;shr.u64 _d116,_d14,7;min.u64 _d117,_d116,4000;cvt.u32.u64 _r243,_d117;
+nanosleep.u32 _r243;bra.uni _L44;_L60: mov.u64 _d118,%%globaltimer;sub.s64 _d121,_d118,_d103;setp.lt.u64 _p119,_d121,50000;@_p119 bra _L66;add.s64 _d120,_d140,528;
+atom.relaxed.gpu.global.add.u64 _d119,[_d120],_d121;_L66: setp.gt.u32 _p118,_r302,25;selp.b32 _r306,24,_r302,_p118;setp.eq.b32 _p120,_r306,0;mov.b32 _r307,0;@_p120 bra _L67;ld.b64 _d122,[_d140+184];
+setp.eq.b64 _p121,_d122,0;mov.b32 _r304,0;mov.b32 _r303,_r304;@_p121 bra _L68;ld.relaxed.sys.global.u32 _r303,[_d122];_L68: ld.b64 _d123,[_d140+192];ld.b64 _d124,[_d123+8];setp.eq.b64 _p122,_d124,0;
+@_p122 bra _L69;ld.relaxed.sys.global.u32 _r244,[_d124];shl.b32 _r245,_r244,4;and.b32 _r304,_r245,65520;_L69: ld.acquire.gpu.global.u64 _d125,[_d133];cvt.u32.u64 _r246,_d125;add.s32 _r247,_r303,_r246;
+shl.b32 _r248,_r247,17;or.b32 _r249,_r248,_r304;or.b32 _r305,_r249,65536;xor.b32 _r250,_r305,_r285;setp.gt.u32 _p123,_r250,65535;@_p123 bra _L70;setp.gt.u32 _p124,_r250,15;or.pred _p125,_p122,_p124;
+and.b32 _r251,_r285,15;selp.b32 _r252,1,0,_p125;add.s32 _r253,_r251,_r252;or.b32 _r305,_r253,_r305;_L70: shr.u32 _r254,_r305,3;and.b32 _r255,_r254,1;setp.ne.b32 _p126,_r255,0;
+setp.ne.b32 _p127,_r306,6;or.pred _p128,_p127,_p126;ld.b64 _d16,[_d140+192];@_p128 bra _L71;ld.b64 _d126,[_d16];shr.u64 _d160,_d126,3;mov.b32 _r285,_r305;bra.uni _L8;_L39:
+ld.relaxed.gpu.global.u64 _d162,[_d133];_L72: .pragma "nounroll";shr.u64 _d8,_d162,32;setp.ne.b64 _p42,_d8,0;@_p42 bra _L73;or.b64 _d58,_d162,25769803776;
+atom.release.gpu.global.cas.b64 _d9,[_d133],_d162,_d58;setp.eq.b64 _p46,_d9,_d162;mov.b32 _r298,6;mov.b64 _d162,_d9;@_p46 bra _L74;bra.uni _L72;_L73: cvt.u32.u64 _r96,_d8;
+setp.gt.u64 _p43,_d162,111669149695;selp.b32 _r11,24,_r96,_p43;mov.b32 _r298,7;setp.eq.b32 _p44,_r11,6;@_p44 bra _L74;setp.eq.b32 _p45,_r11,10;@_p45 bra _L74;mov.b32 _r298,_r11;_L74: mov.b64 _d60,4;
+atom.relaxed.gpu.global.or.b64 _d59,[_d140],_d60;bra.uni _L9;_L71: ld.b64 _d127,[_d16+96];setp.eq.b64 _p129,_d127,0;@_p129 bra _L75;add.s64 _d128,_d16,104;mov.b32 _r257,1;
+atom.relaxed.gpu.global.add.u32 _r256,[_d128],_r257;add.s32 _r34,_r256,1;and.b32 _r35,_r34,15;shl.b32 _r259,_r257,_r35;add.s64 _d144,_d16,108;atom.acquire.gpu.global.or.b32 _r258,[_d144],_r259;
+and.b32 _r260,_r259,_r258;setp.ne.b32 _p130,_r260,0;@_p130 bra _L75;ld.b64 _d145,[_d16+96];mul.wide.u32 _d146,_r35,64;add.s64 _d129,_d145,_d146;mov.b64 _d130,0;st.relaxed.sys.global.u64 [_d129],_d130;
 fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d131,[_d140];shr.u64 _d137,_d131,32;ld.acquire.gpu.global.u64 _d132,[_d133];and.b64 _d135,_d132,4294967295;add.s64 _d134,_d129,40;
 st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d129,32;st.relaxed.sys.global.u64 [_d136],_d137;add.s64 _d138,_d129,24;st.relaxed.sys.global.u64 [_d138],_d130;add.s64 _d139,_d129,16;
-st.relaxed.sys.global.u64 [_d139],_d140;shl.b32 _r270,_r313,16;or.b32 _r271,_r270,774;mov.u32 _r263,%%ctaid.x;mov.u32 _r264,%%ctaid.y;mov.u32 _r265,%%ctaid.z;mov.u32 _r266,%%nctaid.y;
-mad.lo.s32 _r272,_r266,_r265,_r264;mov.u32 _r267,%%nctaid.x;mad.lo.s32 _r273,_r272,_r267,_r263;cvt.u64.u32 _d147,_r273;shl.b64 _d148,_d147,32;cvt.u64.u32 _d149,_r271;or.b64 _d142,_d148,_d149;
-add.s64 _d141,_d129,8;st.relaxed.sys.global.u64 [_d141],_d142;cvt.u64.u32 _d143,_r34;st.release.sys.global.u64 [_d129],_d143;not.b32 _r269,_r261;atom.release.gpu.global.and.b32 _r268,[_d144],_r269;
-_L75: ld.relaxed.gpu.global.u64 _d166,[_d133];_L76: .pragma "nounroll";shr.u64 _d17,_d166,32;setp.ne.b64 _p131,_d17,0;@_p131 bra _L77;cvt.u64.u32 _d151,_r313;shl.b64 _d152,_d151,32;
-or.b64 _d150,_d166,_d152;atom.release.gpu.global.cas.b64 _d18,[_d133],_d166,_d150;setp.eq.b64 _p135,_d18,_d166;mov.b64 _d166,_d18;@_p135 bra _L78;bra.uni _L76;_L77: cvt.u32.u64 _r274,_d17;
-setp.gt.u64 _p132,_d166,111669149695;selp.b32 _r36,24,_r274,_p132;mov.b32 _r313,7;setp.eq.b32 _p133,_r36,6;@_p133 bra _L78;setp.eq.b32 _p134,_r36,10;@_p134 bra _L78;mov.b32 _r313,_r36;_L78:
-mov.b64 _d154,4;atom.relaxed.gpu.global.or.b64 _d153,[_d140],_d154;mov.b32 _r314,_r313;_L67: setp.eq.b32 _p136,_r314,0;selp.b32 _r315,26,_r314,_p136;_L7: setp.ne.b32 _p137,_r315,26;@_p137 bra _L6;
-and.b32 _r83,_r4,4;setp.eq.b64 _p15,_d30,0;add.s64 _d34,_d30,_d20;setp.eq.b32 _p24,_r83,0;setp.ne.b32 _p25,_r82,0;mov.b64 _d21,%6;selp.b64 _d2,0,_d34,_p15;or.pred _p1,_p24,_p25;
-mov.u32 _r275,%%lanemask_lt; shr.u32 _r275,_r275,31;cvt.u64.u32 _d155,_r275;or.b64 _d19,_d21,_d155;@_p1 bra _L79;bra.uni _L80;_L79: fence.acq_rel.sys;bra.uni _L81;_L80: fence.acq_rel.gpu;_L81:
-atom.relaxed.sys.global.add.u64 _d167,[_d2],_d19;add.s64 _d156,_d140,520;mov.b64 _d157,0;st.relaxed.gpu.global.u64 [_d156],_d157;@_p1 bra _L82;bra.uni _L83;_L82: fence.acq_rel.sys;mov.b32 _r315,26;
-bra.uni _L6;_L83: fence.acq_rel.gpu;mov.b32 _r315,26;_L6: setp.eq.b32 _p138,_r315,26;selp.b32 _r316,0,_r315,_p138;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r290,0;
-@part barrier.red.popc.u32 _r276,_r291,_r290,vote; @!part barrier.red.popc.u32 _r276,0,vote; }@_p9 bra _L84;st.shared.u32 [_r289],_r316;_L84: setp.eq.b32 _p139,_r288,0;selp.b32 _r282,1,0,_p139;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r282,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r277,_r291,_r290,vote; @!part barrier.red.popc.u32 _r277,0,vote; }ld.shared.u32 _r278,[_r289];
-mov.b32 _r280,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r280,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r279,_r291,_r290,vote; @!part barrier.red.popc.u32 _r279,0,vote; }
-setp.gt.u32 _p140,_r278,25;selp.b32 _r317,24,_r278,_p140;setp.ne.b32 _p141,_r317,0;@_p141 bra _L85;mov.b64 _d158,%8;@_p9 bra _L86;st.shared.u64 [_r289],_d167;_L86:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r282,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r281,_r291,_r290,vote; @!part barrier.red.popc.u32 _r281,0,vote; }ld.shared.u64 _d159,[_r289];
-mov.b32 _r284,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r283,_r291,_r290,vote; @!part barrier.red.popc.u32 _r283,0,vote; }
-setp.eq.b64 _p142,_d158,0;mov.b32 _r317,26;@_p142 bra _L85;mov.b64 _out,_d159;mov.b32 _wrote,1;_L85: setp.eq.b32 _p143,_r317,26;selp.b32 _r285,0,_r317,_p143;mov.b32 _v0,_r285;_end: mov.b32 %0,_v0;
-mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+st.relaxed.sys.global.u64 [_d139],_d140;shl.b32 _r268,_r306,16;or.b32 _r269,_r268,774;mov.u32 _r261,%%ctaid.x;mov.u32 _r262,%%ctaid.y;mov.u32 _r263,%%ctaid.z;mov.u32 _r264,%%nctaid.y;
+mad.lo.s32 _r270,_r264,_r263,_r262;mov.u32 _r265,%%nctaid.x;mad.lo.s32 _r271,_r270,_r265,_r261;cvt.u64.u32 _d147,_r271;shl.b64 _d148,_d147,32;cvt.u64.u32 _d149,_r269;or.b64 _d142,_d148,_d149;
+add.s64 _d141,_d129,8;st.relaxed.sys.global.u64 [_d141],_d142;cvt.u64.u32 _d143,_r34;st.release.sys.global.u64 [_d129],_d143;not.b32 _r267,_r259;atom.release.gpu.global.and.b32 _r266,[_d144],_r267;
+_L75: ld.relaxed.gpu.global.u64 _d166,[_d133];_L76: .pragma "nounroll";shr.u64 _d17,_d166,32;setp.ne.b64 _p131,_d17,0;@_p131 bra _L77;cvt.u64.u32 _d151,_r306;shl.b64 _d152,_d151,32;
+or.b64 _d150,_d166,_d152;atom.release.gpu.global.cas.b64 _d18,[_d133],_d166,_d150;setp.eq.b64 _p135,_d18,_d166;mov.b64 _d166,_d18;@_p135 bra _L78;bra.uni _L76;_L77: cvt.u32.u64 _r272,_d17;
+setp.gt.u64 _p132,_d166,111669149695;selp.b32 _r36,24,_r272,_p132;mov.b32 _r306,7;setp.eq.b32 _p133,_r36,6;@_p133 bra _L78;setp.eq.b32 _p134,_r36,10;@_p134 bra _L78;mov.b32 _r306,_r36;_L78:
+mov.b64 _d154,4;atom.relaxed.gpu.global.or.b64 _d153,[_d140],_d154;mov.b32 _r307,_r306;_L67: setp.eq.b32 _p136,_r307,0;selp.b32 _r308,26,_r307,_p136;_L7: setp.ne.b32 _p137,_r308,26;@_p137 bra _L6;
+and.b32 _r81,_r4,4;setp.eq.b64 _p15,_d30,0;add.s64 _d34,_d30,_d20;setp.eq.b32 _p24,_r81,0;setp.ne.b32 _p25,_r80,0;mov.b64 _d21,%6;selp.b64 _d2,0,_d34,_p15;or.pred _p1,_p24,_p25;
+mov.u32 _r273,%%lanemask_lt; shr.u32 _r273,_r273,31;cvt.u64.u32 _d155,_r273;or.b64 _d19,_d21,_d155;@_p1 bra _L79;bra.uni _L80;_L79: fence.acq_rel.sys;bra.uni _L81;_L80: fence.acq_rel.gpu;_L81:
+atom.relaxed.sys.global.add.u64 _d167,[_d2],_d19;add.s64 _d156,_d140,520;mov.b64 _d157,0;st.relaxed.gpu.global.u64 [_d156],_d157;@_p1 bra _L82;bra.uni _L83;_L82: fence.acq_rel.sys;mov.b32 _r308,26;
+bra.uni _L6;_L83: fence.acq_rel.gpu;mov.b32 _r308,26;_L6: setp.eq.b32 _p138,_r308,26;selp.b32 _r309,0,_r308,_p138;_L5:
+{ .reg .pred part; setp.ne.u32 part,_r283,0; @part barrier.sync _r284,_r283; @!part barrier.sync 0; }@_p9 bra _L84;st.shared.u32 [_r282],_r309;_L84: setp.eq.b32 _p139,_r281,0;selp.b32 _r277,1,0,_p139;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r277,0; setp.ne.u32 part,_r283,0;@part barrier.red.popc.u32 _r274,_r284,_r283,vote; @!part barrier.red.popc.u32 _r274,0,vote; }ld.shared.u32 _r275,[_r282];
+{ .reg .pred part; setp.ne.u32 part,_r283,0; @part barrier.sync _r284,_r283; @!part barrier.sync 0; }setp.gt.u32 _p140,_r275,25;selp.b32 _r310,24,_r275,_p140;setp.ne.b32 _p141,_r310,0;@_p141 bra _L85;
+mov.b64 _d158,%8;@_p9 bra _L86;st.shared.u64 [_r282],_d167;_L86: { .reg .pred vote,part; setp.ne.u32 vote,_r277,0; setp.ne.u32 part,_r283,0;
+@part barrier.red.popc.u32 _r276,_r284,_r283,vote; @!part barrier.red.popc.u32 _r276,0,vote; }ld.shared.u64 _d159,[_r282];
+{ .reg .pred part; setp.ne.u32 part,_r283,0; @part barrier.sync _r284,_r283; @!part barrier.sync 0; }setp.eq.b64 _p142,_d158,0;mov.b32 _r310,26;@_p142 bra _L85;mov.b64 _out,_d159;mov.b32 _wrote,1;
+_L85: setp.eq.b32 _p143,_r310,26;selp.b32 _r278,0,_r310,_p143;mov.b32 _v0,_r278;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -604,126 +603,124 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_compare_swap_block(peal
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<146>;.reg .b16 _s<6>;.reg .b32 _r<318>;.reg .b64 _d<169>;mov.u32 _r38,%11;setp.ne.b32 _p2,_r38,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<146>;.reg .b16 _s<6>;.reg .b32 _r<311>;.reg .b64 _d<169>;mov.u32 _r38,%11;setp.ne.b32 _p2,_r38,0;
 mov.u32 _r39,%%ntid.x;mov.u32 _r40,%%ntid.y;mov.u32 _r41,%%tid.z;mov.u32 _r42,%%tid.y;mad.lo.s32 _r45,_r41,_r40,_r42;mov.u32 _r43,%%tid.x;mad.lo.s32 _r1,_r45,_r39,_r43;mul.lo.s32 _r46,_r40,_r39;
 mov.u32 _r44,%%ntid.z;mul.lo.s32 _r2,_r46,_r44;@_p2 bra _L0;bra.uni _L1;_L0: and.b32 _r48,_r1,-128;sub.s32 _r49,_r2,_r48;min.u32 _r50,_r49,128;and.b32 _r51,_r50,31;setp.eq.b32 _p3,_r51,0;
-and.b32 _r52,_r50,224;add.s32 _r53,_r52,32;selp.b32 _r290,_r50,_r53,_p3;shr.u32 _r54,_r1,7;sub.s32 _r291,15,_r54;and.b32 _r288,_r1,127;mov.u32 _r47,%10;shl.b32 _r55,_r54,3;add.s32 _r289,_r55,_r47;
-bra.uni _L2;_L1: mov.b32 _r57,1;mov.b32 _r290,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r57,0; setp.ne.u32 part,_r290,0;
-@part barrier.red.popc.u32 _r56,_r290,_r290,vote; @!part barrier.red.popc.u32 _r56,0,vote; }setp.eq.b32 _p4,_r56,_r2;mov.b32 _r288,_r1;@_p4 bra _L3;mov.b32 _r59,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r57,0; vote.sync.ballot.b32 _r58,vote,_r59; }mov.u32 _r60,%%lanemask_lt;and.b32 _r61,_r60,_r58;popc.b32 _r288,_r61;setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r64,0;mov.b32 _r286,_r64;mov.b32 _r287,_r64;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r287;selp.b32 _r63,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r64,0;@part barrier.red.popc.u32 _r62,_r64,_r64,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.lt.u32 _p7,_r287,_r3;
-selp.b32 _r65,_r62,0,_p7;add.s32 _r288,_r65,_r288;add.s32 _r287,_r287,1;add.s32 _r286,_r286,32;setp.lt.u32 _p8,_r286,_r2;@_p8 bra _L4;_L3: mov.u32 _r289,%10;mov.b32 _r291,_r290;_L2: mov.b32 _r67,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r66,_r291,_r290,vote; @!part barrier.red.popc.u32 _r66,0,vote; }setp.ne.b32 _p9,_r288,0;
-mov.b64 _d168,0;mov.b32 _r316,_r67;@_p9 bra _L5;mov.b64 _d27,%3;mov.b64 _d1,%4;shr.u64 _d23,_d1,59;setp.ne.b64 _p10,_d23,7;setp.ne.b64 _p11,_d23,0;selp.b32 _r68,11,1,_p11;selp.b32 _r315,_r68,1,_p10;
-and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p12,_d24,4467570830351532032;setp.eq.b64 _p13,_d27,0;mov.b64 _d168,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r37,%8;mov.b64 _d20,%5;
-ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
-add.s64 _d34,_d25,_d20;and.b64 _d36,_d34,7;setp.eq.b64 _p16,_d36,0;shr.u64 _d37,_d29,41;cvt.u32.u64 _r69,_d37;cvt.u32.u64 _r70,_d1;setp.eq.b32 _p17,_r69,_r70;shr.u64 _d38,_d29,40;
-cvt.u32.u64 _r71,_d38;shl.b32 _r72,_r70,1;setp.eq.b32 _p18,_r71,_r72;selp.b32 _r73,3,1,_p18;setp.ge.u64 _p19,_d26,_d20;sub.s64 _d39,_d26,_d20;setp.gt.u64 _p20,_d39,7;selp.b32 _r74,_r73,2,_p17;
-shr.u64 _d40,_d1,48;cvt.u32.u64 _r75,_d40;and.b32 _r76,_r75,255;setp.gt.u32 _p21,_r37,_r76;selp.b32 _r77,5,26,_p21;selp.b32 _r78,_r77,4,_p16;selp.b32 _r79,_r78,_r74,_p18;selp.b32 _r80,_r79,_r74,_p20;
-selp.b32 _r315,_r80,_r74,_p19;setp.ne.b32 _p22,_r315,26;@_p22 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d29; }and.b32 _r81,_r4,34;setp.ne.b32 _p23,_r81,2;mov.b32 _r315,25;@_p23 bra _L6;
-mul.wide.u32 _d44,_r37,640;add.s64 _d141,_d28,_d44;add.s64 _d41,_d141,392;ld.relaxed.gpu.global.u32 _r82,[_d41];ld.relaxed.gpu.global.u64 _d42,[_d141];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d42; }
-add.s64 _d134,_d141,384;ld.acquire.gpu.global.u64 _d43,[_d134];setp.lt.u64 _p26,_d43,4294967296;cvt.u32.u64 _r84,_d43;sub.s32 _r85,_r84,_r5;setp.gt.s32 _p27,_r85,-1;mov.b32 _r315,26;
-and.pred _p28,_p26,_p27;@_p28 bra _L7;mov.b32 _r292,0;mov.b64 _d161,100000;_L8: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d45,[_d141];cvt.u32.u64 _r86,_d45;shr.u32 _r87,_r86,3;
-setp.ne.b32 _p29,_r87,0;{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d45; }sub.s32 _r89,_r88,_r87;and.b32 _r90,_r89,31;setp.eq.b32 _p30,_r90,0;selp.b32 _r91,-31,0,_p30;selp.b32 _r92,_r91,0,_p29;
-add.s32 _r93,_r87,_r5;sub.s32 _r94,_r88,_r93;add.s32 _r95,_r94,_r92;setp.gt.s32 _p31,_r95,-1;mov.b32 _r305,26;@_p31 bra _L9;ld.b64 _d3,[_d141+136];ld.v2.b64 {_d4,_d5},[_d141+144];
-ld.v4.b32 {_r6,_r7,_r8,_r96},[_d141+160];mov.b64 _d47,2;atom.release.gpu.global.or.b64 _d46,[_d141],_d47;and.b64 _d48,_d46,2;setp.ne.b64 _p32,_d48,0;@_p32 bra _L9;and.b64 _d49,_d46,1;
-setp.ne.b64 _p33,_d49,0;not.pred _p34,_p33;@_p34 bra _L10;mov.u64 _d162,%%globaltimer;ld.relaxed.gpu.global.u64 _d50,[_d141];and.b64 _d51,_d50,1;setp.ne.b64 _p35,_d51,0;not.pred _p36,_p35;
-@_p36 bra _L10;bra.uni _L11;_L10: mov.b64 _d63,3;atom.acquire.gpu.global.xor.b64 _d62,[_d141],_d63;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d62; }cvt.u32.u64 _r99,_d62;shr.u32 _r100,_r99,3;
-sub.s32 _r10,_r9,_r100;shr.u64 _d64,_d62,2;and.b64 _d65,_d64,1;setp.ne.b64 _p47,_d65,0;setp.eq.b32 _p48,_r100,0;or.pred _p49,_p47,_p48;mov.b32 _r298,_r10;@_p49 bra _L12;bra.uni _L13;_L12:
-setp.eq.b32 _p80,_r298,_r10;@_p80 bra _L14;and.b32 _r30,_r8,1;setp.eq.b32 _p81,_r30,0;@_p81 bra _L15;bra.uni _L16;_L15: fence.acq_rel.gpu;bra.uni _L17;_L18: setp.eq.b32 _p78,_r295,0;@_p78 bra _L12;
-add.s32 _r298,_r295,_r298;sub.s32 _r296,_r298,_r9;_L19: setp.lt.s32 _p79,_r296,0;@_p79 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r101,_r298,_r12;
-shr.u32 _r102,_r101,5;mul.wide.u32 _d82,_r102,8;add.s64 _d67,_d3,_d82;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r103,_r298,32;and.b32 _r104,_r103,_r12;shr.u32 _r105,_r104,5;
-mul.wide.u32 _d83,_r105,8;add.s64 _d69,_d3,_d83;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r106,_r298,64;and.b32 _r107,_r106,_r12;shr.u32 _r108,_r107,5;mul.wide.u32 _d84,_r108,8;
-add.s64 _d71,_d3,_d84;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r109,_r298,96;and.b32 _r110,_r109,_r12;shr.u32 _r111,_r110,5;mul.wide.u32 _d85,_r111,8;add.s64 _d73,_d3,_d85;
-ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r112,_r298,128;and.b32 _r113,_r112,_r12;shr.u32 _r114,_r113,5;mul.wide.u32 _d86,_r114,8;add.s64 _d75,_d3,_d86;ld.relaxed.gpu.global.u64 _d74,[_d75];
-add.s32 _r115,_r298,160;and.b32 _r116,_r115,_r12;shr.u32 _r117,_r116,5;mul.wide.u32 _d87,_r117,8;add.s64 _d77,_d3,_d87;ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r118,_r298,192;
-and.b32 _r119,_r118,_r12;shr.u32 _r120,_r119,5;mul.wide.u32 _d88,_r120,8;add.s64 _d79,_d3,_d88;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s32 _r121,_r298,224;and.b32 _r122,_r121,_r12;
-shr.u32 _r123,_r122,5;mul.wide.u32 _d89,_r123,8;add.s64 _d81,_d3,_d89;ld.relaxed.gpu.global.u64 _d80,[_d81];cvt.u32.u64 _r124,_d66;max.u32 _r20,_r6,32;and.b32 _r125,_r298,_r20;
-setp.ne.b32 _p50,_r125,0;selp.b32 _r126,-1,0,_p50;xor.b32 _r127,_r124,_r126;and.b32 _r128,_r298,31;shr.u32 _r129,_r127,_r128;not.b32 _r21,_r129;setp.eq.b32 _p51,_r21,0;mov.b32 _r294,32;@_p51 bra _L20;
-add.s32 _r130,_r21,-1;not.b32 _r131,_r21;and.b32 _r132,_r131,_r130;popc.b32 _r294,_r132;_L20: and.b32 _r19,_r298,-32;add.s32 _r298,_r294,_r298;sub.s32 _r133,_r298,_r19;add.s32 _r134,_r133,-32;
-setp.lt.s32 _p52,_r134,0;@_p52 bra _L21;cvt.u32.u64 _r135,_d68;and.b32 _r136,_r298,_r20;setp.ne.b32 _p53,_r136,0;selp.b32 _r137,-1,0,_p53;xor.b32 _r138,_r135,_r137;and.b32 _r139,_r298,31;
-shr.u32 _r140,_r138,_r139;not.b32 _r23,_r140;setp.eq.b32 _p54,_r23,0;mov.b32 _r297,32;@_p54 bra _L22;add.s32 _r141,_r23,-1;not.b32 _r142,_r23;and.b32 _r143,_r142,_r141;popc.b32 _r297,_r143;_L22:
-add.s32 _r298,_r297,_r298;_L21: sub.s32 _r144,_r298,_r19;add.s32 _r145,_r144,-64;setp.lt.s32 _p55,_r145,0;@_p55 bra _L23;cvt.u32.u64 _r13,_d70;and.b32 _r146,_r298,_r20;setp.ne.b32 _p56,_r146,0;
-selp.b32 _r147,-1,0,_p56;xor.b32 _r148,_r13,_r147;and.b32 _r149,_r298,31;shr.u32 _r150,_r148,_r149;not.b32 _r24,_r150;setp.eq.b32 _p57,_r24,0;mov.b32 _r299,32;@_p57 bra _L24;add.s32 _r151,_r24,-1;
-not.b32 _r152,_r24;and.b32 _r153,_r152,_r151;popc.b32 _r299,_r153;_L24: add.s32 _r298,_r299,_r298;_L23: sub.s32 _r154,_r298,_r19;add.s32 _r155,_r154,-96;setp.lt.s32 _p58,_r155,0;@_p58 bra _L25;
-cvt.u32.u64 _r14,_d72;and.b32 _r156,_r298,_r20;setp.ne.b32 _p59,_r156,0;selp.b32 _r157,-1,0,_p59;xor.b32 _r158,_r14,_r157;and.b32 _r159,_r298,31;shr.u32 _r160,_r158,_r159;not.b32 _r25,_r160;
-setp.eq.b32 _p60,_r25,0;mov.b32 _r300,32;@_p60 bra _L26;add.s32 _r161,_r25,-1;not.b32 _r162,_r25;and.b32 _r163,_r162,_r161;popc.b32 _r300,_r163;_L26: add.s32 _r298,_r300,_r298;_L25:
-sub.s32 _r164,_r298,_r19;add.s32 _r165,_r164,-128;setp.lt.s32 _p61,_r165,0;@_p61 bra _L27;cvt.u32.u64 _r15,_d74;and.b32 _r166,_r298,_r20;setp.ne.b32 _p62,_r166,0;selp.b32 _r167,-1,0,_p62;
-xor.b32 _r168,_r15,_r167;and.b32 _r169,_r298,31;shr.u32 _r170,_r168,_r169;not.b32 _r26,_r170;setp.eq.b32 _p63,_r26,0;mov.b32 _r301,32;@_p63 bra _L28;add.s32 _r171,_r26,-1;not.b32 _r172,_r26;
-and.b32 _r173,_r172,_r171;popc.b32 _r301,_r173;_L28: add.s32 _r298,_r301,_r298;_L27: sub.s32 _r174,_r298,_r19;add.s32 _r175,_r174,-160;setp.lt.s32 _p64,_r175,0;@_p64 bra _L29;cvt.u32.u64 _r16,_d76;
-and.b32 _r176,_r298,_r20;setp.ne.b32 _p65,_r176,0;selp.b32 _r177,-1,0,_p65;xor.b32 _r178,_r16,_r177;and.b32 _r179,_r298,31;shr.u32 _r180,_r178,_r179;not.b32 _r27,_r180;setp.eq.b32 _p66,_r27,0;
-mov.b32 _r302,32;@_p66 bra _L30;add.s32 _r181,_r27,-1;not.b32 _r182,_r27;and.b32 _r183,_r182,_r181;popc.b32 _r302,_r183;_L30: add.s32 _r298,_r302,_r298;_L29: sub.s32 _r184,_r298,_r19;
-add.s32 _r185,_r184,-192;setp.lt.s32 _p67,_r185,0;@_p67 bra _L31;cvt.u32.u64 _r17,_d78;and.b32 _r186,_r298,_r20;setp.ne.b32 _p68,_r186,0;selp.b32 _r187,-1,0,_p68;xor.b32 _r188,_r17,_r187;
-and.b32 _r189,_r298,31;shr.u32 _r190,_r188,_r189;not.b32 _r28,_r190;setp.eq.b32 _p69,_r28,0;mov.b32 _r303,32;@_p69 bra _L32;add.s32 _r191,_r28,-1;not.b32 _r192,_r28;and.b32 _r193,_r192,_r191;
-popc.b32 _r303,_r193;_L32: add.s32 _r298,_r303,_r298;_L31: sub.s32 _r194,_r298,_r19;add.s32 _r195,_r194,-224;setp.lt.s32 _p70,_r195,0;@_p70 bra _L33;cvt.u32.u64 _r18,_d80;and.b32 _r196,_r298,_r20;
-setp.ne.b32 _p71,_r196,0;selp.b32 _r197,-1,0,_p71;xor.b32 _r198,_r18,_r197;and.b32 _r199,_r298,31;shr.u32 _r200,_r198,_r199;not.b32 _r29,_r200;setp.eq.b32 _p72,_r29,0;mov.b32 _r304,32;@_p72 bra _L34;
-add.s32 _r201,_r29,-1;not.b32 _r202,_r29;and.b32 _r203,_r202,_r201;popc.b32 _r304,_r203;_L34: add.s32 _r298,_r304,_r298;_L33: add.s32 _r204,_r19,256;setp.ne.b32 _p73,_r298,_r204;
-sub.s32 _r296,_r298,_r9;setp.lt.s32 _p74,_r296,0;and.pred _p75,_p73,_p74;@_p75 bra _L35;bra.uni _L19;_L35: and.b32 _r205,_r298,31;or.b32 _r206,_r205,32;mov.b64 _d93,1;shl.b64 _d92,_d93,_r206;
-and.b32 _r207,_r298,_r12;shr.u32 _r208,_r207,5;mul.wide.u32 _d94,_r208,8;add.s64 _d91,_d3,_d94;atom.relaxed.gpu.global.or.b64 _d90,[_d91],_d92;and.b32 _r209,_r298,_r20;setp.ne.b32 _p76,_r209,0;
-cvt.u32.u64 _r210,_d90;selp.b32 _r211,-1,0,_p76;xor.b32 _r212,_r210,_r211;shr.u32 _r213,_r212,_r205;not.b32 _r22,_r213;setp.eq.b32 _p77,_r22,0;mov.b32 _r295,32;@_p77 bra _L18;add.s32 _r214,_r22,-1;
-not.b32 _r215,_r22;and.b32 _r216,_r215,_r214;popc.b32 _r295,_r216;bra.uni _L18;_L11: mov.b32 _r293,0;bra.uni _L36;_L37: ld.relaxed.gpu.global.u64 _d57,[_d141];and.b64 _d58,_d57,1;
-setp.ne.b64 _p40,_d58,0;not.pred _p41,_p40;@_p41 bra _L10;_L36: .pragma "nounroll";mov.u64 _d6,%%globaltimer;sub.s64 _d7,_d6,_d162;ld.b64 _d52,[_d141+192];ld.b64 _d53,[_d52];shr.u64 _d54,_d53,3;
-setp.le.u64 _p37,_d7,_d54;@_p37 bra _L38;add.s32 _r293,_r293,1;setp.eq.b32 _p38,_r293,8;mov.b64 _d162,_d6;@_p38 bra _L39;_L38: setp.gt.u64 _p39,_d7,32000;@_p39 bra _L40;bra.uni _L37;_L40:
-shr.u64 _d55,_d7,7;min.u64 _d56,_d55,4000;cvt.u32.u64 _r97,_d56;nanosleep.u32 _r97;bra.uni _L37;_L16: fence.acq_rel.sys;_L17: and.b32 _r218,_r298,65535;prmt.b32 _r217,_r218,0,0x123U;
-st.relaxed.sys.global.u32 [_d4],_r217;setp.eq.b64 _p82,_d5,0;@_p82 bra _L14;@_p81 bra _L41;bra.uni _L42;_L41: fence.acq_rel.gpu;bra.uni _L43;_L42: fence.acq_rel.sys;_L43: shr.u32 _r219,_r217,8;
-prmt.b32 _r220,_r7,0,0x123U;shr.u32 _r221,_r220,8;cvt.u64.u32 _d96,_r221;shl.b64 _d97,_d96,32;cvt.u64.u32 _d98,_r219;or.b64 _d95,_d97,_d98;st.mmio.relaxed.sys.global.u64 [_d5],_d95;_L14:
-sub.s32 _r223,_r298,_r10;mul.wide.u32 _d101,_r223,8;not.b64 _d102,_d101;mov.u32 _r222,%%lanemask_lt; shr.u32 _r222,_r222,31;cvt.u64.u32 _d103,_r222;or.b64 _d100,_d103,_d102;
-atom.release.gpu.global.add.u64 _d99,[_d141],_d100;_L9: mov.u64 _d104,%%globaltimer;ld.b64 _d10,[_d141+192];mov.pred _p144,0;_L44: .pragma "nounroll";setp.ne.b32 _p83,_r305,26;mov.b32 _r308,_r305;
-@_p83 bra _L45;ld.acquire.gpu.global.u64 _d166,[_d134];setp.gt.u64 _p84,_d166,4294967295;cvt.u32.u64 _r224,_d166;sub.s32 _r306,_r224,_r5;setp.gt.s32 _p85,_r306,-1;or.pred _p86,_p84,_p85;
-@_p86 bra _L46;ld.b32 _r225,[_d141+168];and.b32 _r31,_r225,1;setp.eq.b32 _p87,_r31,0;add.s64 _d112,_d141,536;@_p87 bra _L47;bra.uni _L48;_L47: ld.b64 _d11,[_d141+176];add.s64 _d105,_d11,60;
-ld.acquire.sys.global.u32 _r229,[_d105];prmt.b32 _r32,_r229,0,0x123U;and.b32 _r230,_r32,240;setp.ne.b32 _p90,_r230,208;@_p90 bra _L49;add.s64 _d110,_d11,52;ld.relaxed.sys.global.u32 _r232,[_d110];
-ld.b64 _d12,[_d141+264];setp.eq.b64 _p92,_d12,0;@_p92 bra _L50;ld.acquire.sys.global.u32 _r234,[_d12];setp.ne.b32 _p93,_r234,0;mov.b64 _d164,34359738368;@_p93 bra _L51;_L50: shr.u32 _r233,_r232,24;
-cvt.u16.u32 _s1,_r233;add.s16 _s5,_s1,-18;setp.lt.u16 _p94,_s5,2;@_p94 bra _L52;mov.b64 _d164,34359738368;setp.eq.b16 _p95,_s1,240;@_p95 bra _L51;setp.ne.b16 _p96,_s1,21;@_p96 bra _L53;bra.uni _L51;
-_L53: mov.b64 _d164,30064771072;bra.uni _L51;_L48: ld.relaxed.gpu.global.u32 _r226,[_d112];setp.eq.b32 _p88,_r226,0;@_p88 bra _L54;bra.uni _L55;_L54: mov.b32 _r228,1;
-atom.relaxed.gpu.global.or.b32 _r227,[_d112],_r228;setp.eq.b32 _p89,_r227,0;@_p89 bra _L47;bra.uni _L55;_L49: add.s32 _r231,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r231; }cvt.u16.u64 _s3,_d166;
-setp.eq.b16 _p91,_s2,_s3;@_p91 bra _L56;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d106,_s4;add.s64 _d107,_d166,_d106;and.b64 _d109,_d107,4294967295;atom.release.gpu.global.cas.b64 _d108,[_d134],_d166,_d109;
-bra.uni _L56;_L52: mov.b64 _d164,38654705664;_L51: ld.relaxed.gpu.global.u64 _d165,[_d134];_L57: .pragma "nounroll";setp.gt.u64 _p97,_d165,4294967295;@_p97 bra _L56;or.b64 _d111,_d165,_d164;
-atom.release.gpu.global.cas.b64 _d13,[_d134],_d165,_d111;setp.eq.b64 _p98,_d13,_d165;mov.b64 _d165,_d13;@_p98 bra _L56;bra.uni _L57;_L56: @_p87 bra _L55;mov.b32 _r235,0;
-st.relaxed.gpu.global.u32 [_d112],_r235;_L55: ld.acquire.gpu.global.u64 _d166,[_d134];cvt.u32.u64 _r236,_d166;sub.s32 _r306,_r236,_r5;_L46: setp.lt.u64 _p99,_d166,4294967296;setp.lt.s32 _p100,_r306,0;
-mov.b32 _r308,26;and.pred _p101,_p99,_p100;@_p101 bra _L45;{ .reg .b32 tmp; mov.b64 {tmp,_r237},_d166; }setp.gt.u64 _p102,_d166,111669149695;selp.b32 _r33,24,_r237,_p102;mov.b32 _r307,7;
-setp.eq.b32 _p103,_r33,10;@_p103 bra _L58;setp.eq.b32 _p104,_r33,6;@_p104 bra _L58;setp.ne.b32 _p105,_r33,0;@_p105 bra _L59;mov.b32 _r307,26;bra.uni _L58;_L59: mov.b32 _r307,_r33;_L58:
-setp.eq.b32 _p106,_r307,26;selp.b32 _r308,0,_r307,_p106;_L45: setp.ne.b32 _p107,_r308,26;or.pred _p108,_p144,_p107;selp.b32 _r309,_r308,6,_p107;@_p108 bra _L60;mov.u64 _d113,%%globaltimer;
-sub.s64 _d14,_d113,_d104;min.u64 _d114,_d161,3000;setp.gt.u64 _p109,_d114,_d14;@_p109 bra _L61;shr.u64 _d115,_d113,17;cvt.u32.u64 _r238,_d115;or.b32 _r242,_r238,1;add.s64 _d116,_d10,32;
-ld.relaxed.gpu.global.u32 _r241,[_d116];sub.s32 _r239,_r241,_r242;setp.lt.u32 _p110,_r239,3;@_p110 bra _L61;setp.ne.b32 _p111,_r241,0;@_p111 bra _L62;bra.uni _L63;_L62:
-atom.relaxed.gpu.global.cas.b32 _r240,[_d116],_r241,_r242;setp.eq.b32 _p112,_r240,_r241;@_p112 bra _L63;bra.uni _L61;_L63: ld.b64 _d15,[_d10+24];setp.eq.b64 _p113,_d15,0;mov.pred _p145,0;
-@_p113 bra _L64;ld.relaxed.sys.global.u32 _r243,[_d15];setp.ne.b32 _p145,_r243,0;_L64: setp.eq.b32 _p114,_r241,0;xor.pred _p115,_p114,_p145;not.pred _p116,_p115;@_p116 bra _L65;
-selp.b32 _r244,0,_r242,_p145;st.relaxed.gpu.global.u32 [_d116],_r244;_L65: mov.b32 _r309,10;@_p145 bra _L60;_L61: setp.ge.u64 _p144,_d14,_d161;setp.lt.u64 _p117,_d14,32001;@_p117 bra _L44;
-shr.u64 _d117,_d14,7;min.u64 _d118,_d117,4000;cvt.u32.u64 _r245,_d118;nanosleep.u32 _r245;bra.uni _L44;_L60: mov.u64 _d119,%%globaltimer;sub.s64 _d122,_d119,_d104;setp.lt.u64 _p119,_d122,50000;
-@_p119 bra _L66;add.s64 _d121,_d141,528;atom.relaxed.gpu.global.add.u64 _d120,[_d121],_d122;_L66: setp.gt.u32 _p118,_r309,25;selp.b32 _r313,24,_r309,_p118;setp.eq.b32 _p120,_r313,0;mov.b32 _r314,0;
-@_p120 bra _L67;ld.b64 _d123,[_d141+184];setp.eq.b64 _p121,_d123,0;mov.b32 _r311,0;mov.b32 _r310,_r311;@_p121 bra _L68;ld.relaxed.sys.global.u32 _r310,[_d123];_L68: ld.b64 _d124,[_d141+192];
-ld.b64 _d125,[_d124+8];setp.eq.b64 _p122,_d125,0;@_p122 bra _L69;ld.relaxed.sys.global.u32 _r246,[_d125];shl.b32 _r247,_r246,4;and.b32 _r311,_r247,65520;_L69: ld.acquire.gpu.global.u64 _d126,[_d134];
-cvt.u32.u64 _r248,_d126;add.s32 _r249,_r310,_r248;shl.b32 _r250,_r249,17;or.b32 _r251,_r250,_r311;or.b32 _r312,_r251,65536;xor.b32 _r252,_r312,_r292;setp.gt.u32 _p123,_r252,65535;@_p123 bra _L70;
-setp.gt.u32 _p124,_r252,15;or.pred _p125,_p122,_p124;and.b32 _r253,_r292,15;selp.b32 _r254,1,0,_p125;add.s32 _r255,_r253,_r254;or.b32 _r312,_r255,_r312;_L70: shr.u32 _r256,_r312,3;
-and.b32 _r257,_r256,1;setp.ne.b32 _p126,_r257,0;setp.ne.b32 _p127,_r313,6;or.pred _p128,_p127,_p126;ld.b64 _d16,[_d141+192];@_p128 bra _L71;ld.b64 _d127,[_d16];shr.u64 _d161,_d127,3;
-mov.b32 _r292,_r312;bra.uni _L8;_L39: ld.relaxed.gpu.global.u64 _d163,[_d134];_L72: .pragma "nounroll";shr.u64 _d8,_d163,32;setp.ne.b64 _p42,_d8,0;@_p42 bra _L73;or.b64 _d59,_d163,25769803776;
-atom.release.gpu.global.cas.b64 _d9,[_d134],_d163,_d59;setp.eq.b64 _p46,_d9,_d163;mov.b32 _r305,6;mov.b64 _d163,_d9;@_p46 bra _L74;bra.uni _L72;_L73: cvt.u32.u64 _r98,_d8;
-setp.gt.u64 _p43,_d163,111669149695;selp.b32 _r11,24,_r98,_p43;mov.b32 _r305,7;setp.eq.b32 _p44,_r11,6;@_p44 bra _L74;setp.eq.b32 _p45,_r11,10;@_p45 bra _L74;mov.b32 _r305,_r11;_L74: mov.b64 _d61,4;
-atom.relaxed.gpu.global.or.b64 _d60,[_d141],_d61;bra.uni _L9;_L71: ld.b64 _d128,[_d16+96];setp.eq.b64 _p129,_d128,0;@_p129 bra _L75;add.s64 _d129,_d16,104;mov.b32 _r259,1;
-atom.relaxed.gpu.global.add.u32 _r258,[_d129],_r259;add.s32 _r34,_r258,1;and.b32 _r35,_r34,15;shl.b32 _r261,_r259,_r35;add.s64 _d145,_d16,108;atom.acquire.gpu.global.or.b32 _r260,[_d145],_r261;
-and.b32 _r262,_r261,_r260;setp.ne.b32 _p130,_r262,0;@_p130 bra _L75;ld.b64 _d146,[_d16+96];mul.wide.u32 _d147,_r35,64;add.s64 _d130,_d146,_d147;mov.b64 _d131,0;st.relaxed.sys.global.u64 [_d130],_d131;
+and.b32 _r52,_r50,224;add.s32 _r53,_r52,32;selp.b32 _r283,_r50,_r53,_p3;shr.u32 _r54,_r1,7;sub.s32 _r284,15,_r54;and.b32 _r281,_r1,127;mov.u32 _r47,%10;shl.b32 _r55,_r54,3;add.s32 _r282,_r55,_r47;
+bra.uni _L2;_L1: mov.b32 _r57,1;mov.b32 _r283,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r57,0; setp.ne.u32 part,_r283,0;
+@part barrier.red.popc.u32 _r56,_r283,_r283,vote; @!part barrier.red.popc.u32 _r56,0,vote; }setp.eq.b32 _p4,_r56,_r2;mov.b32 _r281,_r1;@_p4 bra _L3;mov.b32 _r59,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r57,0; vote.sync.ballot.b32 _r58,vote,_r59; }mov.u32 _r60,%%lanemask_lt;and.b32 _r61,_r60,_r58;popc.b32 _r281,_r61;setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r64,0;mov.b32 _r279,_r64;mov.b32 _r280,_r64;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r280;selp.b32 _r63,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r64,0;@part barrier.red.popc.u32 _r62,_r64,_r64,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.lt.u32 _p7,_r280,_r3;
+selp.b32 _r65,_r62,0,_p7;add.s32 _r281,_r65,_r281;add.s32 _r280,_r280,1;add.s32 _r279,_r279,32;setp.lt.u32 _p8,_r279,_r2;@_p8 bra _L4;_L3: mov.u32 _r282,%10;mov.b32 _r284,_r283;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r283,0; @part barrier.sync _r284,_r283; @!part barrier.sync 0; }setp.ne.b32 _p9,_r281,0;mov.b32 _r309,0;mov.b64 _d168,0;@_p9 bra _L5;mov.b64 _d27,%3;
+mov.b64 _d1,%4;shr.u64 _d23,_d1,59;setp.ne.b64 _p10,_d23,7;setp.ne.b64 _p11,_d23,0;selp.b32 _r66,11,1,_p11;selp.b32 _r308,_r66,1,_p10;and.b64 _d24,_d1,-72057594037927936;
+setp.ne.b64 _p12,_d24,4467570830351532032;setp.eq.b64 _p13,_d27,0;mov.b64 _d168,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r37,%8;mov.b64 _d20,%5;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];
+add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];add.s64 _d34,_d25,_d20;and.b64 _d36,_d34,7;
+setp.eq.b64 _p16,_d36,0;shr.u64 _d37,_d29,41;cvt.u32.u64 _r67,_d37;cvt.u32.u64 _r68,_d1;setp.eq.b32 _p17,_r67,_r68;shr.u64 _d38,_d29,40;cvt.u32.u64 _r69,_d38;shl.b32 _r70,_r68,1;
+setp.eq.b32 _p18,_r69,_r70;selp.b32 _r71,3,1,_p18;setp.ge.u64 _p19,_d26,_d20;sub.s64 _d39,_d26,_d20;setp.gt.u64 _p20,_d39,7;selp.b32 _r72,_r71,2,_p17;shr.u64 _d40,_d1,48;cvt.u32.u64 _r73,_d40;
+and.b32 _r74,_r73,255;setp.gt.u32 _p21,_r37,_r74;selp.b32 _r75,5,26,_p21;selp.b32 _r76,_r75,4,_p16;selp.b32 _r77,_r76,_r72,_p18;selp.b32 _r78,_r77,_r72,_p20;selp.b32 _r308,_r78,_r72,_p19;
+setp.ne.b32 _p22,_r308,26;@_p22 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d29; }and.b32 _r79,_r4,34;setp.ne.b32 _p23,_r79,2;mov.b32 _r308,25;@_p23 bra _L6;mul.wide.u32 _d44,_r37,640;
+add.s64 _d141,_d28,_d44;add.s64 _d41,_d141,392;ld.relaxed.gpu.global.u32 _r80,[_d41];ld.relaxed.gpu.global.u64 _d42,[_d141];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d42; }add.s64 _d134,_d141,384;
+ld.acquire.gpu.global.u64 _d43,[_d134];setp.lt.u64 _p26,_d43,4294967296;cvt.u32.u64 _r82,_d43;sub.s32 _r83,_r82,_r5;setp.gt.s32 _p27,_r83,-1;mov.b32 _r308,26;and.pred _p28,_p26,_p27;@_p28 bra _L7;
+mov.b32 _r285,0;mov.b64 _d161,100000;_L8: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d45,[_d141];cvt.u32.u64 _r84,_d45;shr.u32 _r85,_r84,3;setp.ne.b32 _p29,_r85,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r86},_d45; }sub.s32 _r87,_r86,_r85;and.b32 _r88,_r87,31;setp.eq.b32 _p30,_r88,0;selp.b32 _r89,-31,0,_p30;selp.b32 _r90,_r89,0,_p29;add.s32 _r91,_r85,_r5;
+sub.s32 _r92,_r86,_r91;add.s32 _r93,_r92,_r90;setp.gt.s32 _p31,_r93,-1;mov.b32 _r298,26;@_p31 bra _L9;ld.b64 _d3,[_d141+136];ld.v2.b64 {_d4,_d5},[_d141+144];ld.v4.b32 {_r6,_r7,_r8,_r94},[_d141+160];
+mov.b64 _d47,2;atom.release.gpu.global.or.b64 _d46,[_d141],_d47;and.b64 _d48,_d46,2;setp.ne.b64 _p32,_d48,0;@_p32 bra _L9;and.b64 _d49,_d46,1;setp.ne.b64 _p33,_d49,0;not.pred _p34,_p33;@_p34 bra _L10;
+mov.u64 _d162,%%globaltimer;ld.relaxed.gpu.global.u64 _d50,[_d141];and.b64 _d51,_d50,1;setp.ne.b64 _p35,_d51,0;not.pred _p36,_p35;@_p36 bra _L10;bra.uni _L11;_L10: mov.b64 _d63,3;
+atom.acquire.gpu.global.xor.b64 _d62,[_d141],_d63;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d62; }cvt.u32.u64 _r97,_d62;shr.u32 _r98,_r97,3;sub.s32 _r10,_r9,_r98;shr.u64 _d64,_d62,2;and.b64 _d65,_d64,1;
+setp.ne.b64 _p47,_d65,0;setp.eq.b32 _p48,_r98,0;or.pred _p49,_p47,_p48;mov.b32 _r291,_r10;@_p49 bra _L12;bra.uni _L13;_L12: setp.eq.b32 _p80,_r291,_r10;@_p80 bra _L14;and.b32 _r30,_r8,1;
+setp.eq.b32 _p81,_r30,0;@_p81 bra _L15;bra.uni _L16;_L15: fence.acq_rel.gpu;bra.uni _L17;_L18: setp.eq.b32 _p78,_r288,0;@_p78 bra _L12;add.s32 _r291,_r288,_r291;sub.s32 _r289,_r291,_r9;_L19:
+setp.lt.s32 _p79,_r289,0;@_p79 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r99,_r291,_r12;shr.u32 _r100,_r99,5;mul.wide.u32 _d82,_r100,8;add.s64 _d67,_d3,_d82;
+ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r101,_r291,32;and.b32 _r102,_r101,_r12;shr.u32 _r103,_r102,5;mul.wide.u32 _d83,_r103,8;add.s64 _d69,_d3,_d83;ld.relaxed.gpu.global.u64 _d68,[_d69];
+add.s32 _r104,_r291,64;and.b32 _r105,_r104,_r12;shr.u32 _r106,_r105,5;mul.wide.u32 _d84,_r106,8;add.s64 _d71,_d3,_d84;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r107,_r291,96;
+and.b32 _r108,_r107,_r12;shr.u32 _r109,_r108,5;mul.wide.u32 _d85,_r109,8;add.s64 _d73,_d3,_d85;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r110,_r291,128;and.b32 _r111,_r110,_r12;
+shr.u32 _r112,_r111,5;mul.wide.u32 _d86,_r112,8;add.s64 _d75,_d3,_d86;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r113,_r291,160;and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;
+mul.wide.u32 _d87,_r115,8;add.s64 _d77,_d3,_d87;ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r116,_r291,192;and.b32 _r117,_r116,_r12;shr.u32 _r118,_r117,5;mul.wide.u32 _d88,_r118,8;
+add.s64 _d79,_d3,_d88;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s32 _r119,_r291,224;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;mul.wide.u32 _d89,_r121,8;add.s64 _d81,_d3,_d89;
+ld.relaxed.gpu.global.u64 _d80,[_d81];cvt.u32.u64 _r122,_d66;max.u32 _r20,_r6,32;and.b32 _r123,_r291,_r20;setp.ne.b32 _p50,_r123,0;selp.b32 _r124,-1,0,_p50;xor.b32 _r125,_r122,_r124;
+and.b32 _r126,_r291,31;shr.u32 _r127,_r125,_r126;not.b32 _r21,_r127;setp.eq.b32 _p51,_r21,0;mov.b32 _r287,32;@_p51 bra _L20;add.s32 _r128,_r21,-1;not.b32 _r129,_r21;and.b32 _r130,_r129,_r128;
+popc.b32 _r287,_r130;_L20: and.b32 _r19,_r291,-32;add.s32 _r291,_r287,_r291;sub.s32 _r131,_r291,_r19;add.s32 _r132,_r131,-32;setp.lt.s32 _p52,_r132,0;@_p52 bra _L21;cvt.u32.u64 _r133,_d68;
+and.b32 _r134,_r291,_r20;setp.ne.b32 _p53,_r134,0;selp.b32 _r135,-1,0,_p53;xor.b32 _r136,_r133,_r135;and.b32 _r137,_r291,31;shr.u32 _r138,_r136,_r137;not.b32 _r23,_r138;setp.eq.b32 _p54,_r23,0;
+mov.b32 _r290,32;@_p54 bra _L22;add.s32 _r139,_r23,-1;not.b32 _r140,_r23;and.b32 _r141,_r140,_r139;popc.b32 _r290,_r141;_L22: add.s32 _r291,_r290,_r291;_L21: sub.s32 _r142,_r291,_r19;
+add.s32 _r143,_r142,-64;setp.lt.s32 _p55,_r143,0;@_p55 bra _L23;cvt.u32.u64 _r13,_d70;and.b32 _r144,_r291,_r20;setp.ne.b32 _p56,_r144,0;selp.b32 _r145,-1,0,_p56;xor.b32 _r146,_r13,_r145;
+and.b32 _r147,_r291,31;shr.u32 _r148,_r146,_r147;not.b32 _r24,_r148;setp.eq.b32 _p57,_r24,0;mov.b32 _r292,32;@_p57 bra _L24;add.s32 _r149,_r24,-1;not.b32 _r150,_r24;and.b32 _r151,_r150,_r149;
+popc.b32 _r292,_r151;_L24: add.s32 _r291,_r292,_r291;_L23: sub.s32 _r152,_r291,_r19;add.s32 _r153,_r152,-96;setp.lt.s32 _p58,_r153,0;@_p58 bra _L25;cvt.u32.u64 _r14,_d72;and.b32 _r154,_r291,_r20;
+setp.ne.b32 _p59,_r154,0;selp.b32 _r155,-1,0,_p59;xor.b32 _r156,_r14,_r155;and.b32 _r157,_r291,31;shr.u32 _r158,_r156,_r157;not.b32 _r25,_r158;setp.eq.b32 _p60,_r25,0;mov.b32 _r293,32;@_p60 bra _L26;
+add.s32 _r159,_r25,-1;not.b32 _r160,_r25;and.b32 _r161,_r160,_r159;popc.b32 _r293,_r161;_L26: add.s32 _r291,_r293,_r291;_L25: sub.s32 _r162,_r291,_r19;add.s32 _r163,_r162,-128;
+setp.lt.s32 _p61,_r163,0;@_p61 bra _L27;cvt.u32.u64 _r15,_d74;and.b32 _r164,_r291,_r20;setp.ne.b32 _p62,_r164,0;selp.b32 _r165,-1,0,_p62;xor.b32 _r166,_r15,_r165;and.b32 _r167,_r291,31;
+shr.u32 _r168,_r166,_r167;not.b32 _r26,_r168;setp.eq.b32 _p63,_r26,0;mov.b32 _r294,32;@_p63 bra _L28;add.s32 _r169,_r26,-1;not.b32 _r170,_r26;and.b32 _r171,_r170,_r169;popc.b32 _r294,_r171;_L28:
+add.s32 _r291,_r294,_r291;_L27: sub.s32 _r172,_r291,_r19;add.s32 _r173,_r172,-160;setp.lt.s32 _p64,_r173,0;@_p64 bra _L29;cvt.u32.u64 _r16,_d76;and.b32 _r174,_r291,_r20;setp.ne.b32 _p65,_r174,0;
+selp.b32 _r175,-1,0,_p65;xor.b32 _r176,_r16,_r175;and.b32 _r177,_r291,31;shr.u32 _r178,_r176,_r177;not.b32 _r27,_r178;setp.eq.b32 _p66,_r27,0;mov.b32 _r295,32;@_p66 bra _L30;add.s32 _r179,_r27,-1;
+not.b32 _r180,_r27;and.b32 _r181,_r180,_r179;popc.b32 _r295,_r181;_L30: add.s32 _r291,_r295,_r291;_L29: sub.s32 _r182,_r291,_r19;add.s32 _r183,_r182,-192;setp.lt.s32 _p67,_r183,0;@_p67 bra _L31;
+cvt.u32.u64 _r17,_d78;and.b32 _r184,_r291,_r20;setp.ne.b32 _p68,_r184,0;selp.b32 _r185,-1,0,_p68;xor.b32 _r186,_r17,_r185;and.b32 _r187,_r291,31;shr.u32 _r188,_r186,_r187;not.b32 _r28,_r188;
+setp.eq.b32 _p69,_r28,0;mov.b32 _r296,32;@_p69 bra _L32;add.s32 _r189,_r28,-1;not.b32 _r190,_r28;and.b32 _r191,_r190,_r189;popc.b32 _r296,_r191;_L32: add.s32 _r291,_r296,_r291;_L31:
+sub.s32 _r192,_r291,_r19;add.s32 _r193,_r192,-224;setp.lt.s32 _p70,_r193,0;@_p70 bra _L33;cvt.u32.u64 _r18,_d80;and.b32 _r194,_r291,_r20;setp.ne.b32 _p71,_r194,0;selp.b32 _r195,-1,0,_p71;
+xor.b32 _r196,_r18,_r195;and.b32 _r197,_r291,31;shr.u32 _r198,_r196,_r197;not.b32 _r29,_r198;setp.eq.b32 _p72,_r29,0;mov.b32 _r297,32;@_p72 bra _L34;add.s32 _r199,_r29,-1;not.b32 _r200,_r29;
+and.b32 _r201,_r200,_r199;popc.b32 _r297,_r201;_L34: add.s32 _r291,_r297,_r291;_L33: add.s32 _r202,_r19,256;setp.ne.b32 _p73,_r291,_r202;sub.s32 _r289,_r291,_r9;setp.lt.s32 _p74,_r289,0;
+and.pred _p75,_p73,_p74;@_p75 bra _L35;bra.uni _L19;_L35: and.b32 _r203,_r291,31;or.b32 _r204,_r203,32;mov.b64 _d93,1;shl.b64 _d92,_d93,_r204;and.b32 _r205,_r291,_r12;shr.u32 _r206,_r205,5;
+mul.wide.u32 _d94,_r206,8;add.s64 _d91,_d3,_d94;atom.relaxed.gpu.global.or.b64 _d90,[_d91],_d92;and.b32 _r207,_r291,_r20;setp.ne.b32 _p76,_r207,0;cvt.u32.u64 _r208,_d90;selp.b32 _r209,-1,0,_p76;
+xor.b32 _r210,_r208,_r209;shr.u32 _r211,_r210,_r203;not.b32 _r22,_r211;setp.eq.b32 _p77,_r22,0;mov.b32 _r288,32;@_p77 bra _L18;add.s32 _r212,_r22,-1;not.b32 _r213,_r22;and.b32 _r214,_r213,_r212;
+popc.b32 _r288,_r214;bra.uni _L18;_L11: mov.b32 _r286,0;bra.uni _L36;_L37: ld.relaxed.gpu.global.u64 _d57,[_d141];and.b64 _d58,_d57,1;setp.ne.b64 _p40,_d58,0;not.pred _p41,_p40;@_p41 bra _L10;_L36:
+.pragma "nounroll";mov.u64 _d6,%%globaltimer;sub.s64 _d7,_d6,_d162;ld.b64 _d52,[_d141+192];ld.b64 _d53,[_d52];shr.u64 _d54,_d53,3;setp.le.u64 _p37,_d7,_d54;@_p37 bra _L38;add.s32 _r286,_r286,1;
+setp.eq.b32 _p38,_r286,8;mov.b64 _d162,_d6;@_p38 bra _L39;_L38: setp.gt.u64 _p39,_d7,32000;@_p39 bra _L40;bra.uni _L37;_L40: shr.u64 _d55,_d7,7;min.u64 _d56,_d55,4000;cvt.u32.u64 _r95,_d56;
+nanosleep.u32 _r95;bra.uni _L37;_L16: fence.acq_rel.sys;_L17: and.b32 _r216,_r291,65535;prmt.b32 _r215,_r216,0,0x123U;st.relaxed.sys.global.u32 [_d4],_r215;setp.eq.b64 _p82,_d5,0;@_p82 bra _L14;
+@_p81 bra _L41;bra.uni _L42;_L41: fence.acq_rel.gpu;bra.uni _L43;_L42: fence.acq_rel.sys;_L43: shr.u32 _r217,_r215,8;prmt.b32 _r218,_r7,0,0x123U;shr.u32 _r219,_r218,8;cvt.u64.u32 _d96,_r219;
+shl.b64 _d97,_d96,32;cvt.u64.u32 _d98,_r217;or.b64 _d95,_d97,_d98;st.mmio.relaxed.sys.global.u64 [_d5],_d95;_L14: sub.s32 _r221,_r291,_r10;mul.wide.u32 _d101,_r221,8;not.b64 _d102,_d101;
+mov.u32 _r220,%%lanemask_lt; shr.u32 _r220,_r220,31;cvt.u64.u32 _d103,_r220;or.b64 _d100,_d103,_d102;atom.release.gpu.global.add.u64 _d99,[_d141],_d100;_L9: mov.u64 _d104,%%globaltimer;
+ld.b64 _d10,[_d141+192];mov.pred _p144,0;_L44: .pragma "nounroll";setp.ne.b32 _p83,_r298,26;mov.b32 _r301,_r298;@_p83 bra _L45;ld.acquire.gpu.global.u64 _d166,[_d134];
+setp.gt.u64 _p84,_d166,4294967295;cvt.u32.u64 _r222,_d166;sub.s32 _r299,_r222,_r5;setp.gt.s32 _p85,_r299,-1;or.pred _p86,_p84,_p85;@_p86 bra _L46;ld.b32 _r223,[_d141+168];and.b32 _r31,_r223,1;
+setp.eq.b32 _p87,_r31,0;add.s64 _d112,_d141,536;@_p87 bra _L47;bra.uni _L48;_L47: ld.b64 _d11,[_d141+176];add.s64 _d105,_d11,60;ld.acquire.sys.global.u32 _r227,[_d105];prmt.b32 _r32,_r227,0,0x123U;
+and.b32 _r228,_r32,240;setp.ne.b32 _p90,_r228,208;@_p90 bra _L49;add.s64 _d110,_d11,52;ld.relaxed.sys.global.u32 _r230,[_d110];ld.b64 _d12,[_d141+264];setp.eq.b64 _p92,_d12,0;@_p92 bra _L50;
+ld.acquire.sys.global.u32 _r232,[_d12];setp.ne.b32 _p93,_r232,0;mov.b64 _d164,34359738368;@_p93 bra _L51;_L50: shr.u32 _r231,_r230,24;cvt.u16.u32 _s1,_r231;add.s16 _s5,_s1,-18;setp.lt.u16 _p94,_s5,2;
+@_p94 bra _L52;mov.b64 _d164,34359738368;setp.eq.b16 _p95,_s1,240;@_p95 bra _L51;setp.ne.b16 _p96,_s1,21;@_p96 bra _L53;bra.uni _L51;_L53: mov.b64 _d164,30064771072;bra.uni _L51;_L48:
+ld.relaxed.gpu.global.u32 _r224,[_d112];setp.eq.b32 _p88,_r224,0;@_p88 bra _L54;bra.uni _L55;_L54: mov.b32 _r226,1;atom.relaxed.gpu.global.or.b32 _r225,[_d112],_r226;setp.eq.b32 _p89,_r225,0;
+@_p89 bra _L47;bra.uni _L55;_L49: add.s32 _r229,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r229; }cvt.u16.u64 _s3,_d166;setp.eq.b16 _p91,_s2,_s3;@_p91 bra _L56;sub.s16 _s4,_s2,_s3;
+cvt.u64.u16 _d106,_s4;add.s64 _d107,_d166,_d106;and.b64 _d109,_d107,4294967295;atom.release.gpu.global.cas.b64 _d108,[_d134],_d166,_d109;bra.uni _L56;_L52: mov.b64 _d164,38654705664;_L51:
+ld.relaxed.gpu.global.u64 _d165,[_d134];_L57: .pragma "nounroll";setp.gt.u64 _p97,_d165,4294967295;@_p97 bra _L56;or.b64 _d111,_d165,_d164;atom.release.gpu.global.cas.b64 _d13,[_d134],_d165,_d111;
+setp.eq.b64 _p98,_d13,_d165;mov.b64 _d165,_d13;@_p98 bra _L56;bra.uni _L57;_L56: @_p87 bra _L55;mov.b32 _r233,0;st.relaxed.gpu.global.u32 [_d112],_r233;_L55: ld.acquire.gpu.global.u64 _d166,[_d134];
+cvt.u32.u64 _r234,_d166;sub.s32 _r299,_r234,_r5;_L46: setp.lt.u64 _p99,_d166,4294967296;setp.lt.s32 _p100,_r299,0;mov.b32 _r301,26;and.pred _p101,_p99,_p100;@_p101 bra _L45;
+{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d166; }setp.gt.u64 _p102,_d166,111669149695;selp.b32 _r33,24,_r235,_p102;mov.b32 _r300,7;setp.eq.b32 _p103,_r33,10;@_p103 bra _L58;setp.eq.b32 _p104,_r33,6;
+@_p104 bra _L58;setp.ne.b32 _p105,_r33,0;@_p105 bra _L59;mov.b32 _r300,26;bra.uni _L58;_L59: mov.b32 _r300,_r33;_L58: setp.eq.b32 _p106,_r300,26;selp.b32 _r301,0,_r300,_p106;_L45:
+setp.ne.b32 _p107,_r301,26;or.pred _p108,_p144,_p107;selp.b32 _r302,_r301,6,_p107;@_p108 bra _L60;mov.u64 _d113,%%globaltimer;sub.s64 _d14,_d113,_d104;min.u64 _d114,_d161,3000;
+setp.gt.u64 _p109,_d114,_d14;@_p109 bra _L61;shr.u64 _d115,_d113,17;cvt.u32.u64 _r236,_d115;or.b32 _r240,_r236,1;add.s64 _d116,_d10,32;ld.relaxed.gpu.global.u32 _r239,[_d116];
+sub.s32 _r237,_r239,_r240;setp.lt.u32 _p110,_r237,3;@_p110 bra _L61;setp.ne.b32 _p111,_r239,0;@_p111 bra _L62;bra.uni _L63;_L62: atom.relaxed.gpu.global.cas.b32 _r238,[_d116],_r239,_r240;
+setp.eq.b32 _p112,_r238,_r239;@_p112 bra _L63;bra.uni _L61;_L63: ld.b64 _d15,[_d10+24];setp.eq.b64 _p113,_d15,0;mov.pred _p145,0;@_p113 bra _L64;ld.relaxed.sys.global.u32 _r241,[_d15];
+setp.ne.b32 _p145,_r241,0;_L64: setp.eq.b32 _p114,_r239,0;xor.pred _p115,_p114,_p145;not.pred _p116,_p115;@_p116 bra _L65;selp.b32 _r242,0,_r240,_p145;st.relaxed.gpu.global.u32 [_d116],_r242;_L65:
+mov.b32 _r302,10;@_p145 bra _L60;_L61: setp.ge.u64 _p144,_d14,_d161;setp.lt.u64 _p117,_d14,32001;@_p117 bra _L44;shr.u64 _d117,_d14,7;min.u64 _d118,_d117,4000;cvt.u32.u64 _r243,_d118;
+nanosleep.u32 _r243;bra.uni _L44;_L60: mov.u64 _d119,%%globaltimer;sub.s64 _d122,_d119,_d104;setp.lt.u64 _p119,_d122,50000;@_p119 bra _L66;add.s64 _d121,_d141,528;
+atom.relaxed.gpu.global.add.u64 _d120,[_d121],_d122;_L66: setp.gt.u32 _p118,_r302,25;selp.b32 _r306,24,_r302,_p118;setp.eq.b32 _p120,_r306,0;mov.b32 _r307,0;@_p120 bra _L67;ld.b64 _d123,[_d141+184];
+setp.eq.b64 _p121,_d123,0;mov.b32 _r304,0;mov.b32 _r303,_r304;@_p121 bra _L68;ld.relaxed.sys.global.u32 _r303,[_d123];_L68: ld.b64 _d124,[_d141+192];ld.b64 _d125,[_d124+8];setp.eq.b64 _p122,_d125,0;
+@_p122 bra _L69;ld.relaxed.sys.global.u32 _r244,[_d125];shl.b32 _r245,_r244,4;and.b32 _r304,_r245,65520;_L69: ld.acquire.gpu.global.u64 _d126,[_d134];cvt.u32.u64 _r246,_d126;add.s32 _r247,_r303,_r246;
+shl.b32 _r248,_r247,17;or.b32 _r249,_r248,_r304;or.b32 _r305,_r249,65536;xor.b32 _r250,_r305,_r285;setp.gt.u32 _p123,_r250,65535;@_p123 bra _L70;setp.gt.u32 _p124,_r250,15;or.pred _p125,_p122,_p124;
+and.b32 _r251,_r285,15;selp.b32 _r252,1,0,_p125;add.s32 _r253,_r251,_r252;or.b32 _r305,_r253,_r305;_L70: shr.u32 _r254,_r305,3;and.b32 _r255,_r254,1;setp.ne.b32 _p126,_r255,0;
+setp.ne.b32 _p127,_r306,6;or.pred _p128,_p127,_p126;ld.b64 _d16,[_d141+192];@_p128 bra _L71;ld.b64 _d127,[_d16];shr.u64 _d161,_d127,3;mov.b32 _r285,_r305;bra.uni _L8;_L39:
+ld.relaxed.gpu.global.u64 _d163,[_d134];_L72: .pragma "nounroll";shr.u64 _d8,_d163,32;setp.ne.b64 _p42,_d8,0;@_p42 bra _L73;or.b64 _d59,_d163,25769803776;
+atom.release.gpu.global.cas.b64 _d9,[_d134],_d163,_d59;setp.eq.b64 _p46,_d9,_d163;mov.b32 _r298,6;mov.b64 _d163,_d9;@_p46 bra _L74;bra.uni _L72;_L73: cvt.u32.u64 _r96,_d8;
+setp.gt.u64 _p43,_d163,111669149695;selp.b32 _r11,24,_r96,_p43;mov.b32 _r298,7;setp.eq.b32 _p44,_r11,6;@_p44 bra _L74;setp.eq.b32 _p45,_r11,10;@_p45 bra _L74;mov.b32 _r298,_r11;_L74: mov.b64 _d61,4;
+atom.relaxed.gpu.global.or.b64 _d60,[_d141],_d61;bra.uni _L9;_L71: ld.b64 _d128,[_d16+96];setp.eq.b64 _p129,_d128,0;@_p129 bra _L75;add.s64 _d129,_d16,104;mov.b32 _r257,1;
+atom.relaxed.gpu.global.add.u32 _r256,[_d129],_r257;add.s32 _r34,_r256,1;and.b32 _r35,_r34,15;shl.b32 _r259,_r257,_r35;add.s64 _d145,_d16,108;atom.acquire.gpu.global.or.b32 _r258,[_d145],_r259;
+and.b32 _r260,_r259,_r258;setp.ne.b32 _p130,_r260,0;@_p130 bra _L75;ld.b64 _d146,[_d16+96];mul.wide.u32 _d147,_r35,64;add.s64 _d130,_d146,_d147;mov.b64 _d131,0;st.relaxed.sys.global.u64 [_d130],_d131;
 fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d132,[_d141];shr.u64 _d138,_d132,32;ld.acquire.gpu.global.u64 _d133,[_d134];and.b64 _d136,_d133,4294967295;add.s64 _d135,_d130,40;
 st.relaxed.sys.global.u64 [_d135],_d136;add.s64 _d137,_d130,32;st.relaxed.sys.global.u64 [_d137],_d138;add.s64 _d139,_d130,24;st.relaxed.sys.global.u64 [_d139],_d131;add.s64 _d140,_d130,16;
-st.relaxed.sys.global.u64 [_d140],_d141;shl.b32 _r270,_r313,16;or.b32 _r271,_r270,774;mov.u32 _r263,%%ctaid.x;mov.u32 _r264,%%ctaid.y;mov.u32 _r265,%%ctaid.z;mov.u32 _r266,%%nctaid.y;
-mad.lo.s32 _r272,_r266,_r265,_r264;mov.u32 _r267,%%nctaid.x;mad.lo.s32 _r273,_r272,_r267,_r263;cvt.u64.u32 _d148,_r273;shl.b64 _d149,_d148,32;cvt.u64.u32 _d150,_r271;or.b64 _d143,_d149,_d150;
-add.s64 _d142,_d130,8;st.relaxed.sys.global.u64 [_d142],_d143;cvt.u64.u32 _d144,_r34;st.release.sys.global.u64 [_d130],_d144;not.b32 _r269,_r261;atom.release.gpu.global.and.b32 _r268,[_d145],_r269;
-_L75: ld.relaxed.gpu.global.u64 _d167,[_d134];_L76: .pragma "nounroll";shr.u64 _d17,_d167,32;setp.ne.b64 _p131,_d17,0;@_p131 bra _L77;cvt.u64.u32 _d152,_r313;shl.b64 _d153,_d152,32;
-or.b64 _d151,_d167,_d153;atom.release.gpu.global.cas.b64 _d18,[_d134],_d167,_d151;setp.eq.b64 _p135,_d18,_d167;mov.b64 _d167,_d18;@_p135 bra _L78;bra.uni _L76;_L77: cvt.u32.u64 _r274,_d17;
-setp.gt.u64 _p132,_d167,111669149695;selp.b32 _r36,24,_r274,_p132;mov.b32 _r313,7;setp.eq.b32 _p133,_r36,6;@_p133 bra _L78;setp.eq.b32 _p134,_r36,10;@_p134 bra _L78;mov.b32 _r313,_r36;_L78:
-mov.b64 _d155,4;atom.relaxed.gpu.global.or.b64 _d154,[_d141],_d155;mov.b32 _r314,_r313;_L67: setp.eq.b32 _p136,_r314,0;selp.b32 _r315,26,_r314,_p136;_L7: setp.ne.b32 _p137,_r315,26;@_p137 bra _L6;
-and.b32 _r83,_r4,4;setp.eq.b64 _p15,_d31,0;add.s64 _d35,_d31,_d20;setp.eq.b32 _p24,_r83,0;setp.ne.b32 _p25,_r82,0;mov.b64 _d22,%7;mov.b64 _d21,%6;selp.b64 _d2,0,_d35,_p15;or.pred _p1,_p24,_p25;
-mov.u32 _r275,%%lanemask_lt; shr.u32 _r275,_r275,31;cvt.u64.u32 _d156,_r275;or.b64 _d19,_d22,_d156;@_p1 bra _L79;bra.uni _L80;_L79: fence.acq_rel.sys;bra.uni _L81;_L80: fence.acq_rel.gpu;_L81:
+st.relaxed.sys.global.u64 [_d140],_d141;shl.b32 _r268,_r306,16;or.b32 _r269,_r268,774;mov.u32 _r261,%%ctaid.x;mov.u32 _r262,%%ctaid.y;mov.u32 _r263,%%ctaid.z;mov.u32 _r264,%%nctaid.y;
+mad.lo.s32 _r270,_r264,_r263,_r262;mov.u32 _r265,%%nctaid.x;mad.lo.s32 _r271,_r270,_r265,_r261;cvt.u64.u32 _d148,_r271;shl.b64 _d149,_d148,32;cvt.u64.u32 _d150,_r269;or.b64 _d143,_d149,_d150;
+add.s64 _d142,_d130,8;st.relaxed.sys.global.u64 [_d142],_d143;cvt.u64.u32 _d144,_r34;st.release.sys.global.u64 [_d130],_d144;not.b32 _r267,_r259;atom.release.gpu.global.and.b32 _r266,[_d145],_r267;
+_L75: ld.relaxed.gpu.global.u64 _d167,[_d134];_L76: .pragma "nounroll";shr.u64 _d17,_d167,32;setp.ne.b64 _p131,_d17,0;@_p131 bra _L77;cvt.u64.u32 _d152,_r306;shl.b64 _d153,_d152,32;
+or.b64 _d151,_d167,_d153;atom.release.gpu.global.cas.b64 _d18,[_d134],_d167,_d151;setp.eq.b64 _p135,_d18,_d167;mov.b64 _d167,_d18;@_p135 bra _L78;bra.uni _L76;_L77: cvt.u32.u64 _r272,_d17;
+setp.gt.u64 _p132,_d167,111669149695;selp.b32 _r36,24,_r272,_p132;mov.b32 _r306,7;setp.eq.b32 _p133,_r36,6;@_p133 bra _L78;setp.eq.b32 _p134,_r36,10;@_p134 bra _L78;mov.b32 _r306,_r36;_L78:
+mov.b64 _d155,4;atom.relaxed.gpu.global.or.b64 _d154,[_d141],_d155;mov.b32 _r307,_r306;_L67: setp.eq.b32 _p136,_r307,0;selp.b32 _r308,26,_r307,_p136;_L7: setp.ne.b32 _p137,_r308,26;@_p137 bra _L6;
+and.b32 _r81,_r4,4;setp.eq.b64 _p15,_d31,0;add.s64 _d35,_d31,_d20;setp.eq.b32 _p24,_r81,0;setp.ne.b32 _p25,_r80,0;mov.b64 _d22,%7;mov.b64 _d21,%6;selp.b64 _d2,0,_d35,_p15;or.pred _p1,_p24,_p25;
+mov.u32 _r273,%%lanemask_lt; shr.u32 _r273,_r273,31;cvt.u64.u32 _d156,_r273;or.b64 _d19,_d22,_d156;@_p1 bra _L79;bra.uni _L80;_L79: fence.acq_rel.sys;bra.uni _L81;_L80: fence.acq_rel.gpu;_L81:
 atom.relaxed.sys.global.cas.b64 _d168,[_d2],_d21,_d19;add.s64 _d157,_d141,520;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;@_p1 bra _L82;bra.uni _L83;_L82: fence.acq_rel.sys;
-mov.b32 _r315,26;bra.uni _L6;_L83: fence.acq_rel.gpu;mov.b32 _r315,26;_L6: setp.eq.b32 _p138,_r315,26;selp.b32 _r316,0,_r315,_p138;_L5:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r276,_r291,_r290,vote; @!part barrier.red.popc.u32 _r276,0,vote; }@_p9 bra _L84;
-st.shared.u32 [_r289],_r316;_L84: setp.eq.b32 _p139,_r288,0;selp.b32 _r282,1,0,_p139;{ .reg .pred vote,part; setp.ne.u32 vote,_r282,0; setp.ne.u32 part,_r290,0;
-@part barrier.red.popc.u32 _r277,_r291,_r290,vote; @!part barrier.red.popc.u32 _r277,0,vote; }ld.shared.u32 _r278,[_r289];mov.b32 _r280,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r280,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r279,_r291,_r290,vote; @!part barrier.red.popc.u32 _r279,0,vote; }setp.gt.u32 _p140,_r278,25;
-selp.b32 _r317,24,_r278,_p140;setp.ne.b32 _p141,_r317,0;@_p141 bra _L85;mov.b64 _d159,%9;@_p9 bra _L86;st.shared.u64 [_r289],_d168;_L86:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r282,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r281,_r291,_r290,vote; @!part barrier.red.popc.u32 _r281,0,vote; }ld.shared.u64 _d160,[_r289];
-mov.b32 _r284,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r283,_r291,_r290,vote; @!part barrier.red.popc.u32 _r283,0,vote; }
-setp.eq.b64 _p142,_d159,0;mov.b32 _r317,26;@_p142 bra _L85;mov.b64 _out,_d160;mov.b32 _wrote,1;_L85: setp.eq.b32 _p143,_r317,26;selp.b32 _r285,0,_r317,_p143;mov.b32 _v0,_r285;_end: mov.b32 %0,_v0;
-mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+mov.b32 _r308,26;bra.uni _L6;_L83: fence.acq_rel.gpu;mov.b32 _r308,26;_L6: setp.eq.b32 _p138,_r308,26;selp.b32 _r309,0,_r308,_p138;_L5:
+{ .reg .pred part; setp.ne.u32 part,_r283,0; @part barrier.sync _r284,_r283; @!part barrier.sync 0; }@_p9 bra _L84;st.shared.u32 [_r282],_r309;_L84: setp.eq.b32 _p139,_r281,0;selp.b32 _r277,1,0,_p139;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r277,0; setp.ne.u32 part,_r283,0;@part barrier.red.popc.u32 _r274,_r284,_r283,vote; @!part barrier.red.popc.u32 _r274,0,vote; }ld.shared.u32 _r275,[_r282];
+{ .reg .pred part; setp.ne.u32 part,_r283,0; @part barrier.sync _r284,_r283; @!part barrier.sync 0; }setp.gt.u32 _p140,_r275,25;selp.b32 _r310,24,_r275,_p140;setp.ne.b32 _p141,_r310,0;@_p141 bra _L85;
+mov.b64 _d159,%9;@_p9 bra _L86;st.shared.u64 [_r282],_d168;_L86: { .reg .pred vote,part; setp.ne.u32 vote,_r277,0; setp.ne.u32 part,_r283,0;
+@part barrier.red.popc.u32 _r276,_r284,_r283,vote; @!part barrier.red.popc.u32 _r276,0,vote; }ld.shared.u64 _d160,[_r282];
+{ .reg .pred part; setp.ne.u32 part,_r283,0; @part barrier.sync _r284,_r283; @!part barrier.sync 0; }setp.eq.b64 _p142,_d159,0;mov.b32 _r310,26;@_p142 bra _L85;mov.b64 _out,_d160;mov.b32 _wrote,1;
+_L85: setp.eq.b32 _p143,_r310,26;selp.b32 _r278,0,_r310,_p143;mov.b32 _v0,_r278;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)expected), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

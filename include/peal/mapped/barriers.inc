@@ -807,438 +807,434 @@ fence.acq_rel.sys;_L302: bar.warp.sync _r153;mov.b32 _r1107,26;_L0: setp.eq.b32 
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_flush_block_group(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<486>;.reg .b16 _s<11>;.reg .b32 _r<1150>;.reg .b64 _d<630>;mov.b64 _d73,%1;mov.b64 _d1,%2;mov.u32 _r154,%5;setp.ne.b32 _p6,_r154,0;mov.u32 _r155,%%ntid.x;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<486>;.reg .b16 _s<11>;.reg .b32 _r<1136>;.reg .b64 _d<630>;mov.b64 _d73,%1;mov.b64 _d1,%2;mov.u32 _r154,%5;setp.ne.b32 _p6,_r154,0;mov.u32 _r155,%%ntid.x;
 mov.u32 _r156,%%ntid.y;mov.u32 _r157,%%tid.z;mov.u32 _r158,%%tid.y;mad.lo.s32 _r161,_r157,_r156,_r158;mov.u32 _r159,%%tid.x;mad.lo.s32 _r1,_r161,_r155,_r159;mul.lo.s32 _r162,_r156,_r155;
-mov.u32 _r160,%%ntid.z;mul.lo.s32 _r2,_r162,_r160;@_p6 bra _L0;bra.uni _L1;_L0: and.b32 _r164,_r1,-128;sub.s32 _r165,_r2,_r164;min.u32 _r1078,_r165,128;and.b32 _r166,_r1078,31;setp.eq.b32 _p7,_r166,0;
-and.b32 _r167,_r1078,224;add.s32 _r168,_r167,32;selp.b32 _r1076,_r1078,_r168,_p7;shr.u32 _r169,_r1,7;sub.s32 _r1077,15,_r169;and.b32 _r1074,_r1,127;mov.u32 _r163,%4;shl.b32 _r170,_r169,3;
-add.s32 _r1075,_r170,_r163;bra.uni _L2;_L1: mov.b32 _r171,1;mov.b32 _r1076,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r171,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r1078,_r1076,_r1076,vote; @!part barrier.red.popc.u32 _r1078,0,vote; }setp.eq.b32 _p8,_r1078,_r2;mov.b32 _r1074,_r1;@_p8 bra _L3;mov.b32 _r173,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r171,0; vote.sync.ballot.b32 _r172,vote,_r173; }mov.u32 _r174,%%lanemask_lt;and.b32 _r175,_r174,_r172;popc.b32 _r1074,_r175;setp.eq.b32 _p9,_r2,0;@_p9 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r178,0;mov.b32 _r1072,_r178;mov.b32 _r1073,_r178;_L4: .pragma "nounroll";setp.eq.b32 _p10,_r3,_r1073;selp.b32 _r177,1,0,_p10;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r178,0;@part barrier.red.popc.u32 _r176,_r178,_r178,vote; @!part barrier.red.popc.u32 _r176,0,vote; }setp.lt.u32 _p11,_r1073,_r3;
-selp.b32 _r179,_r176,0,_p11;add.s32 _r1074,_r179,_r1074;add.s32 _r1073,_r1073,1;add.s32 _r1072,_r1072,32;setp.lt.u32 _p12,_r1072,_r2;@_p12 bra _L4;_L3: mov.u32 _r1075,%4;mov.b32 _r1077,_r1076;_L2:
-mov.b32 _r181,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r181,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r180,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r180,0,vote; }
-shr.u64 _d69,_d1,59;setp.ne.b64 _p13,_d69,7;setp.ne.b64 _p14,_d69,0;selp.b32 _r182,11,1,_p14;selp.b32 _r1128,_r182,1,_p13;and.b64 _d70,_d1,-72057594037927936;setp.ne.b64 _p15,_d70,4323455642275676160;
-setp.eq.b64 _p16,_d73,0;or.pred _p17,_p15,_p16;@_p17 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];shr.u64 _d77,_d75,41;
-cvt.u32.u64 _r185,_d77;cvt.u32.u64 _r186,_d1;setp.ne.b32 _p18,_r185,_r186;selp.b32 _r1128,2,26,_p18;selp.b32 _r184,1,0,_p18;{ .reg .pred vote,part; setp.ne.u32 vote,_r184,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r183,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r183,0,vote; }setp.eq.b32 _p19,_r183,0;setp.ne.b32 _p468,_r1074,0;setp.eq.b32 _p469,_r1074,0;@_p19 bra _L6;
-@_p468 bra _L7;mov.b32 _r187,2;st.shared.u32 [_r1075],_r187;_L7: selp.b32 _r189,1,0,_p469;{ .reg .pred vote,part; setp.ne.u32 vote,_r189,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r188,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r188,0,vote; }ld.shared.u32 _r190,[_r1075];mov.b32 _r192,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r192,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r191,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r191,0,vote; }setp.gt.u32 _p20,_r190,25;
-selp.b32 _r1128,24,_r190,_p20;_L6: setp.ne.b32 _p21,_r1128,26;@_p21 bra _L5;add.s64 _d79,_d72,137438945264;shr.u64 _d80,_d79,5;cvt.u32.u64 _r4,_d80;mov.u64 _d78,%%globaltimer;setp.eq.b32 _p22,_r4,0;
-mov.b32 _r193,26;mov.b32 _r1128,_r193;@_p22 bra _L8;mov.b64 _d68,%3;add.s64 _d2,_d71,8208;not.b64 _d81,_d68;min.u64 _d82,_d78,_d81;add.s64 _d3,_d82,_d68;mov.pred _p23,0;mov.b32 _r5,0;
-mov.pred _p1,_p23;mov.pred _p2,_p23;bra.uni _L9;_L10: setp.lt.u32 _p465,_r5,_r4;mov.b32 _r1128,_r193;@_p465 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r6,_r5,_r1074;setp.ge.u32 _p24,_r6,_r4;
-mov.pred _p474,_p23;@_p24 bra _L11;mul.wide.u32 _d88,_r6,32;add.s64 _d89,_d2,_d88;ld.v2.b64 {_d85,_d4},[_d89];ld.relaxed.gpu.global.v2.u64 {_d83,_d84},[_d85];add.s64 _d87,_d85,16;
-ld.relaxed.gpu.global.v2.u64 {_d5,_d86},[_d87];shr.u64 _d90,_d86,41;cvt.u32.u64 _r194,_d90;cvt.u32.u64 _r195,_d4;setp.ne.b32 _p26,_r194,_r195;mov.pred _p25,-1;mov.pred _p474,_p25;@_p26 bra _L11;
-{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d86; }and.b32 _r196,_r7,32;setp.ne.b32 _p27,_r196,0;shr.u64 _d91,_d4,48;cvt.u32.u64 _r197,_d91;and.b32 _r8,_r197,255;mov.b32 _r1080,-1;@_p27 bra _L12;
-ld.b32 _r9,[_d5+248];mov.b32 _r1080,0;mov.b32 _r1079,_r1080;bra.uni _L13;_L14: selp.b32 _r242,1,0,_p60;and.b32 _r243,_r13,31;shl.b32 _r244,_r242,_r243;or.b32 _r1080,_r244,_r16;add.s32 _r1079,_r1079,4;
-setp.le.u32 _p61,_r1079,_r8;@_p61 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";setp.ne.b32 _p28,_r9,0;min.u32 _r10,_r8,_r1079;mul.wide.u32 _d108,_r10,640;add.s64 _d93,_d5,_d108;
-ld.relaxed.gpu.global.u64 _d92,[_d93];add.s64 _d95,_d93,384;ld.relaxed.gpu.global.u64 _d94,[_d95];add.s32 _r198,_r1079,1;min.u32 _r11,_r8,_r198;mul.wide.u32 _d109,_r11,640;add.s64 _d97,_d5,_d109;
-ld.relaxed.gpu.global.u64 _d96,[_d97];add.s64 _d99,_d97,384;ld.relaxed.gpu.global.u64 _d98,[_d99];add.s32 _r199,_r1079,2;min.u32 _r12,_r8,_r199;mul.wide.u32 _d110,_r12,640;add.s64 _d101,_d5,_d110;
-ld.relaxed.gpu.global.u64 _d100,[_d101];add.s64 _d103,_d101,384;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s32 _r200,_r1079,3;min.u32 _r13,_r8,_r200;mul.wide.u32 _d111,_r13,640;
-add.s64 _d105,_d5,_d111;ld.relaxed.gpu.global.u64 _d104,[_d105];add.s64 _d107,_d105,384;ld.relaxed.gpu.global.u64 _d106,[_d107];shr.u64 _d6,_d92,32;{ .reg .b32 tmp; mov.b64 {tmp,_r201},_d92; }
-setp.lt.u64 _p29,_d94,4294967296;cvt.u32.u64 _r202,_d94;sub.s32 _r203,_r202,_r201;setp.gt.s32 _p30,_r203,-1;and.pred _p470,_p29,_p30;and.pred _p31,_p28,_p470;@_p31 bra _L15;bra.uni _L16;_L15:
-add.s64 _d113,_d93,512;ld.relaxed.gpu.global.u64 _d112,[_d113];cvt.u32.u64 _r205,_d112;shr.u64 _d115,_d112,32;{ .reg .b32 tmp; mov.b64 {tmp,_r206},_d112; }setp.eq.b64 _p32,_d115,_d6;
-sub.s32 _r207,_r206,_r205;add.s64 _d114,_d93,548;ld.relaxed.gpu.global.u32 _r204,[_d114];setp.eq.b32 _p33,_r204,0;selp.b64 _d116,252,248,_p33;add.s64 _d117,_d93,_d116;ld.b32 _r208,[_d117];
-setp.ge.u32 _p34,_r207,_r208;and.pred _p470,_p32,_p34;_L16: @_p470 bra _L17;bra.uni _L18;_L17: add.s64 _d118,_d93,520;or.b64 _d119,_d6,4294967296;st.relaxed.gpu.global.u64 [_d118],_d119;_L18:
-setp.eq.b32 _p35,_r9,0;shr.u64 _d7,_d96,32;{ .reg .b32 tmp; mov.b64 {tmp,_r212},_d96; }setp.gt.u64 _p37,_d98,4294967295;cvt.u32.u64 _r213,_d98;sub.s32 _r214,_r213,_r212;setp.lt.s32 _p38,_r214,0;
-or.pred _p39,_p37,_p38;or.pred _p40,_p35,_p39;not.pred _p471,_p39;@_p40 bra _L19;add.s64 _d121,_d97,512;ld.relaxed.gpu.global.u64 _d120,[_d121];cvt.u32.u64 _r216,_d120;shr.u64 _d123,_d120,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r217},_d120; }setp.eq.b64 _p41,_d123,_d7;sub.s32 _r218,_r217,_r216;add.s64 _d122,_d97,548;ld.relaxed.gpu.global.u32 _r215,[_d122];setp.eq.b32 _p42,_r215,0;
-selp.b64 _d124,252,248,_p42;add.s64 _d125,_d97,_d124;ld.b32 _r219,[_d125];setp.ge.u32 _p43,_r218,_r219;and.pred _p471,_p41,_p43;_L19: not.pred _p44,_p471;@_p44 bra _L20;add.s64 _d126,_d97,520;
-or.b64 _d127,_d7,4294967296;st.relaxed.gpu.global.u64 [_d126],_d127;_L20: shr.u64 _d8,_d100,32;{ .reg .b32 tmp; mov.b64 {tmp,_r223},_d100; }setp.gt.u64 _p45,_d102,4294967295;cvt.u32.u64 _r224,_d102;
-sub.s32 _r225,_r224,_r223;setp.lt.s32 _p46,_r225,0;or.pred _p47,_p45,_p46;or.pred _p48,_p35,_p47;not.pred _p472,_p47;@_p48 bra _L21;add.s64 _d129,_d101,512;ld.relaxed.gpu.global.u64 _d128,[_d129];
-cvt.u32.u64 _r227,_d128;shr.u64 _d131,_d128,32;{ .reg .b32 tmp; mov.b64 {tmp,_r228},_d128; }setp.eq.b64 _p49,_d131,_d8;sub.s32 _r229,_r228,_r227;add.s64 _d130,_d101,548;
-ld.relaxed.gpu.global.u32 _r226,[_d130];setp.eq.b32 _p50,_r226,0;selp.b64 _d132,252,248,_p50;add.s64 _d133,_d101,_d132;ld.b32 _r230,[_d133];setp.ge.u32 _p51,_r229,_r230;and.pred _p472,_p49,_p51;_L21:
-not.pred _p52,_p472;@_p52 bra _L22;add.s64 _d134,_d101,520;or.b64 _d135,_d8,4294967296;st.relaxed.gpu.global.u64 [_d134],_d135;_L22: shr.u64 _d9,_d104,32;{ .reg .b32 tmp; mov.b64 {tmp,_r234},_d104; }
-setp.gt.u64 _p53,_d106,4294967295;cvt.u32.u64 _r235,_d106;sub.s32 _r236,_r235,_r234;setp.lt.s32 _p54,_r236,0;or.pred _p55,_p53,_p54;or.pred _p56,_p35,_p55;not.pred _p473,_p55;@_p56 bra _L23;
-add.s64 _d137,_d105,512;ld.relaxed.gpu.global.u64 _d136,[_d137];cvt.u32.u64 _r238,_d136;shr.u64 _d139,_d136,32;{ .reg .b32 tmp; mov.b64 {tmp,_r239},_d136; }setp.eq.b64 _p57,_d139,_d9;
-sub.s32 _r240,_r239,_r238;add.s64 _d138,_d105,548;ld.relaxed.gpu.global.u32 _r237,[_d138];setp.eq.b32 _p58,_r237,0;selp.b64 _d140,252,248,_p58;add.s64 _d141,_d105,_d140;ld.b32 _r241,[_d141];
-setp.ge.u32 _p59,_r240,_r241;and.pred _p473,_p57,_p59;_L23: not.pred _p36,_p470;selp.b32 _r209,1,0,_p36;and.b32 _r210,_r10,31;shl.b32 _r211,_r209,_r210;or.b32 _r14,_r211,_r1080;
-selp.b32 _r220,1,0,_p44;and.b32 _r221,_r11,31;shl.b32 _r222,_r220,_r221;or.b32 _r15,_r222,_r14;selp.b32 _r231,1,0,_p52;and.b32 _r232,_r12,31;shl.b32 _r233,_r231,_r232;or.b32 _r16,_r233,_r15;
-not.pred _p60,_p473;@_p60 bra _L14;add.s64 _d142,_d105,520;or.b64 _d143,_d9,4294967296;st.relaxed.gpu.global.u64 [_d142],_d143;bra.uni _L14;_L12: setp.eq.b32 _p62,_r1080,0;mov.pred _p474,_p23;
-@_p62 bra _L11;mov.b32 _r1081,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r370,_r368,8;prmt.b32 _r371,_r19,0,0x123U;shr.u32 _r372,_r371,8;cvt.u64.u32 _d199,_r372;shl.b64 _d200,_d199,32;
-cvt.u64.u32 _d201,_r370;or.b64 _d198,_d200,_d201;st.mmio.relaxed.sys.global.u64 [_d12],_d198;_L27: sub.s32 _r374,_r1087,_r22;mul.wide.u32 _d204,_r374,8;not.b64 _d205,_d204;
-mov.u32 _r373,%%lanemask_lt; shr.u32 _r373,_r373,31;cvt.u64.u32 _d206,_r373;or.b64 _d203,_d206,_d205;atom.release.gpu.global.add.u64 _d202,[_d145],_d203;_L28: add.s32 _r1081,_r17,1;
-setp.eq.b32 _p114,_r17,_r8;mov.pred _p474,_p25;@_p114 bra _L11;_L24: .pragma "nounroll";mov.b32 _r17,_r1081;and.b32 _r245,_r17,31;shr.u32 _r246,_r1080,_r245;and.b32 _r247,_r246,1;
-setp.ne.b32 _p63,_r247,0;not.pred _p64,_p63;@_p64 bra _L28;mul.wide.u32 _d146,_r17,640;add.s64 _d145,_d5,_d146;ld.relaxed.gpu.global.u64 _d144,[_d145];and.b64 _d147,_d144,4294967288;
-setp.ne.b64 _p65,_d147,0;@_p65 bra _L29;bra.uni _L28;_L29: ld.b64 _d10,[_d145+136];ld.v2.b64 {_d11,_d12},[_d145+144];ld.v4.b32 {_r18,_r19,_r20,_r248},[_d145+160];mov.b64 _d149,2;
+mov.u32 _r160,%%ntid.z;mul.lo.s32 _r2,_r162,_r160;@_p6 bra _L0;bra.uni _L1;_L0: and.b32 _r164,_r1,-128;sub.s32 _r165,_r2,_r164;min.u32 _r1064,_r165,128;and.b32 _r166,_r1064,31;setp.eq.b32 _p7,_r166,0;
+and.b32 _r167,_r1064,224;add.s32 _r168,_r167,32;selp.b32 _r1062,_r1064,_r168,_p7;shr.u32 _r169,_r1,7;sub.s32 _r1063,15,_r169;and.b32 _r1060,_r1,127;mov.u32 _r163,%4;shl.b32 _r170,_r169,3;
+add.s32 _r1061,_r170,_r163;bra.uni _L2;_L1: mov.b32 _r171,1;mov.b32 _r1062,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r171,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r1064,_r1062,_r1062,vote; @!part barrier.red.popc.u32 _r1064,0,vote; }setp.eq.b32 _p8,_r1064,_r2;mov.b32 _r1060,_r1;@_p8 bra _L3;mov.b32 _r173,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r171,0; vote.sync.ballot.b32 _r172,vote,_r173; }mov.u32 _r174,%%lanemask_lt;and.b32 _r175,_r174,_r172;popc.b32 _r1060,_r175;setp.eq.b32 _p9,_r2,0;@_p9 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r178,0;mov.b32 _r1058,_r178;mov.b32 _r1059,_r178;_L4: .pragma "nounroll";setp.eq.b32 _p10,_r3,_r1059;selp.b32 _r177,1,0,_p10;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r178,0;@part barrier.red.popc.u32 _r176,_r178,_r178,vote; @!part barrier.red.popc.u32 _r176,0,vote; }setp.lt.u32 _p11,_r1059,_r3;
+selp.b32 _r179,_r176,0,_p11;add.s32 _r1060,_r179,_r1060;add.s32 _r1059,_r1059,1;add.s32 _r1058,_r1058,32;setp.lt.u32 _p12,_r1058,_r2;@_p12 bra _L4;_L3: mov.u32 _r1061,%4;mov.b32 _r1063,_r1062;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r1062,0; @part barrier.sync _r1063,_r1062; @!part barrier.sync 0; }shr.u64 _d69,_d1,59;setp.ne.b64 _p13,_d69,7;setp.ne.b64 _p14,_d69,0;selp.b32 _r180,11,1,_p14;
+selp.b32 _r1114,_r180,1,_p13;and.b64 _d70,_d1,-72057594037927936;setp.ne.b64 _p15,_d70,4323455642275676160;setp.eq.b64 _p16,_d73,0;or.pred _p17,_p15,_p16;@_p17 bra _L5;
+ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];shr.u64 _d77,_d75,41;cvt.u32.u64 _r183,_d77;cvt.u32.u64 _r184,_d1;
+setp.ne.b32 _p18,_r183,_r184;selp.b32 _r1114,2,26,_p18;selp.b32 _r182,1,0,_p18;{ .reg .pred vote,part; setp.ne.u32 vote,_r182,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r181,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r181,0,vote; }setp.eq.b32 _p19,_r181,0;setp.ne.b32 _p468,_r1060,0;setp.eq.b32 _p469,_r1060,0;@_p19 bra _L6;
+@_p468 bra _L7;mov.b32 _r185,2;st.shared.u32 [_r1061],_r185;_L7: selp.b32 _r187,1,0,_p469;{ .reg .pred vote,part; setp.ne.u32 vote,_r187,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r186,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r186,0,vote; }ld.shared.u32 _r188,[_r1061];
+{ .reg .pred part; setp.ne.u32 part,_r1062,0; @part barrier.sync _r1063,_r1062; @!part barrier.sync 0; }setp.gt.u32 _p20,_r188,25;selp.b32 _r1114,24,_r188,_p20;_L6: setp.ne.b32 _p21,_r1114,26;
+@_p21 bra _L5;add.s64 _d79,_d72,137438945264;shr.u64 _d80,_d79,5;cvt.u32.u64 _r4,_d80;mov.u64 _d78,%%globaltimer;setp.eq.b32 _p22,_r4,0;mov.b32 _r189,26;mov.b32 _r1114,_r189;@_p22 bra _L8;
+mov.b64 _d68,%3;add.s64 _d2,_d71,8208;not.b64 _d81,_d68;min.u64 _d82,_d78,_d81;add.s64 _d3,_d82,_d68;mov.pred _p23,0;mov.b32 _r5,0;mov.pred _p1,_p23;mov.pred _p2,_p23;bra.uni _L9;_L10:
+setp.lt.u32 _p465,_r5,_r4;mov.b32 _r1114,_r189;@_p465 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r6,_r5,_r1060;setp.ge.u32 _p24,_r6,_r4;mov.pred _p474,_p23;@_p24 bra _L11;
+mul.wide.u32 _d88,_r6,32;add.s64 _d89,_d2,_d88;ld.v2.b64 {_d85,_d4},[_d89];ld.relaxed.gpu.global.v2.u64 {_d83,_d84},[_d85];add.s64 _d87,_d85,16;ld.relaxed.gpu.global.v2.u64 {_d5,_d86},[_d87];
+shr.u64 _d90,_d86,41;cvt.u32.u64 _r190,_d90;cvt.u32.u64 _r191,_d4;setp.ne.b32 _p26,_r190,_r191;mov.pred _p25,-1;mov.pred _p474,_p25;@_p26 bra _L11;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d86; }
+and.b32 _r192,_r7,32;setp.ne.b32 _p27,_r192,0;shr.u64 _d91,_d4,48;cvt.u32.u64 _r193,_d91;and.b32 _r8,_r193,255;mov.b32 _r1066,-1;@_p27 bra _L12;ld.b32 _r9,[_d5+248];mov.b32 _r1066,0;
+mov.b32 _r1065,_r1066;bra.uni _L13;_L14: selp.b32 _r238,1,0,_p60;and.b32 _r239,_r13,31;shl.b32 _r240,_r238,_r239;or.b32 _r1066,_r240,_r16;add.s32 _r1065,_r1065,4;setp.le.u32 _p61,_r1065,_r8;
+@_p61 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";setp.ne.b32 _p28,_r9,0;min.u32 _r10,_r8,_r1065;mul.wide.u32 _d108,_r10,640;add.s64 _d93,_d5,_d108;ld.relaxed.gpu.global.u64 _d92,[_d93];
+add.s64 _d95,_d93,384;ld.relaxed.gpu.global.u64 _d94,[_d95];add.s32 _r194,_r1065,1;min.u32 _r11,_r8,_r194;mul.wide.u32 _d109,_r11,640;add.s64 _d97,_d5,_d109;ld.relaxed.gpu.global.u64 _d96,[_d97];
+add.s64 _d99,_d97,384;ld.relaxed.gpu.global.u64 _d98,[_d99];add.s32 _r195,_r1065,2;min.u32 _r12,_r8,_r195;mul.wide.u32 _d110,_r12,640;add.s64 _d101,_d5,_d110;ld.relaxed.gpu.global.u64 _d100,[_d101];
+add.s64 _d103,_d101,384;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s32 _r196,_r1065,3;min.u32 _r13,_r8,_r196;mul.wide.u32 _d111,_r13,640;add.s64 _d105,_d5,_d111;
+ld.relaxed.gpu.global.u64 _d104,[_d105];add.s64 _d107,_d105,384;ld.relaxed.gpu.global.u64 _d106,[_d107];shr.u64 _d6,_d92,32;{ .reg .b32 tmp; mov.b64 {tmp,_r197},_d92; }
+setp.lt.u64 _p29,_d94,4294967296;cvt.u32.u64 _r198,_d94;sub.s32 _r199,_r198,_r197;setp.gt.s32 _p30,_r199,-1;and.pred _p470,_p29,_p30;and.pred _p31,_p28,_p470;@_p31 bra _L15;bra.uni _L16;_L15:
+add.s64 _d113,_d93,512;ld.relaxed.gpu.global.u64 _d112,[_d113];cvt.u32.u64 _r201,_d112;shr.u64 _d115,_d112,32;{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d112; }setp.eq.b64 _p32,_d115,_d6;
+sub.s32 _r203,_r202,_r201;add.s64 _d114,_d93,548;ld.relaxed.gpu.global.u32 _r200,[_d114];setp.eq.b32 _p33,_r200,0;selp.b64 _d116,252,248,_p33;add.s64 _d117,_d93,_d116;ld.b32 _r204,[_d117];
+setp.ge.u32 _p34,_r203,_r204;and.pred _p470,_p32,_p34;_L16: @_p470 bra _L17;bra.uni _L18;_L17: add.s64 _d118,_d93,520;or.b64 _d119,_d6,4294967296;st.relaxed.gpu.global.u64 [_d118],_d119;_L18:
+setp.eq.b32 _p35,_r9,0;shr.u64 _d7,_d96,32;{ .reg .b32 tmp; mov.b64 {tmp,_r208},_d96; }setp.gt.u64 _p37,_d98,4294967295;cvt.u32.u64 _r209,_d98;sub.s32 _r210,_r209,_r208;setp.lt.s32 _p38,_r210,0;
+or.pred _p39,_p37,_p38;or.pred _p40,_p35,_p39;not.pred _p471,_p39;@_p40 bra _L19;add.s64 _d121,_d97,512;ld.relaxed.gpu.global.u64 _d120,[_d121];cvt.u32.u64 _r212,_d120;shr.u64 _d123,_d120,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r213},_d120; }setp.eq.b64 _p41,_d123,_d7;sub.s32 _r214,_r213,_r212;add.s64 _d122,_d97,548;ld.relaxed.gpu.global.u32 _r211,[_d122];setp.eq.b32 _p42,_r211,0;
+selp.b64 _d124,252,248,_p42;add.s64 _d125,_d97,_d124;ld.b32 _r215,[_d125];setp.ge.u32 _p43,_r214,_r215;and.pred _p471,_p41,_p43;_L19: not.pred _p44,_p471;@_p44 bra _L20;add.s64 _d126,_d97,520;
+or.b64 _d127,_d7,4294967296;st.relaxed.gpu.global.u64 [_d126],_d127;_L20: shr.u64 _d8,_d100,32;{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d100; }setp.gt.u64 _p45,_d102,4294967295;cvt.u32.u64 _r220,_d102;
+sub.s32 _r221,_r220,_r219;setp.lt.s32 _p46,_r221,0;or.pred _p47,_p45,_p46;or.pred _p48,_p35,_p47;not.pred _p472,_p47;@_p48 bra _L21;add.s64 _d129,_d101,512;ld.relaxed.gpu.global.u64 _d128,[_d129];
+cvt.u32.u64 _r223,_d128;shr.u64 _d131,_d128,32;{ .reg .b32 tmp; mov.b64 {tmp,_r224},_d128; }setp.eq.b64 _p49,_d131,_d8;sub.s32 _r225,_r224,_r223;add.s64 _d130,_d101,548;
+ld.relaxed.gpu.global.u32 _r222,[_d130];setp.eq.b32 _p50,_r222,0;selp.b64 _d132,252,248,_p50;add.s64 _d133,_d101,_d132;ld.b32 _r226,[_d133];setp.ge.u32 _p51,_r225,_r226;and.pred _p472,_p49,_p51;_L21:
+not.pred _p52,_p472;@_p52 bra _L22;add.s64 _d134,_d101,520;or.b64 _d135,_d8,4294967296;st.relaxed.gpu.global.u64 [_d134],_d135;_L22: shr.u64 _d9,_d104,32;{ .reg .b32 tmp; mov.b64 {tmp,_r230},_d104; }
+setp.gt.u64 _p53,_d106,4294967295;cvt.u32.u64 _r231,_d106;sub.s32 _r232,_r231,_r230;setp.lt.s32 _p54,_r232,0;or.pred _p55,_p53,_p54;or.pred _p56,_p35,_p55;not.pred _p473,_p55;@_p56 bra _L23;
+add.s64 _d137,_d105,512;ld.relaxed.gpu.global.u64 _d136,[_d137];cvt.u32.u64 _r234,_d136;shr.u64 _d139,_d136,32;{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d136; }setp.eq.b64 _p57,_d139,_d9;
+sub.s32 _r236,_r235,_r234;add.s64 _d138,_d105,548;ld.relaxed.gpu.global.u32 _r233,[_d138];setp.eq.b32 _p58,_r233,0;selp.b64 _d140,252,248,_p58;add.s64 _d141,_d105,_d140;ld.b32 _r237,[_d141];
+setp.ge.u32 _p59,_r236,_r237;and.pred _p473,_p57,_p59;_L23: not.pred _p36,_p470;selp.b32 _r205,1,0,_p36;and.b32 _r206,_r10,31;shl.b32 _r207,_r205,_r206;or.b32 _r14,_r207,_r1066;
+selp.b32 _r216,1,0,_p44;and.b32 _r217,_r11,31;shl.b32 _r218,_r216,_r217;or.b32 _r15,_r218,_r14;selp.b32 _r227,1,0,_p52;and.b32 _r228,_r12,31;shl.b32 _r229,_r227,_r228;or.b32 _r16,_r229,_r15;
+not.pred _p60,_p473;@_p60 bra _L14;add.s64 _d142,_d105,520;or.b64 _d143,_d9,4294967296;st.relaxed.gpu.global.u64 [_d142],_d143;bra.uni _L14;_L12: setp.eq.b32 _p62,_r1066,0;mov.pred _p474,_p23;
+@_p62 bra _L11;mov.b32 _r1067,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r366,_r364,8;prmt.b32 _r367,_r19,0,0x123U;shr.u32 _r368,_r367,8;cvt.u64.u32 _d199,_r368;shl.b64 _d200,_d199,32;
+cvt.u64.u32 _d201,_r366;or.b64 _d198,_d200,_d201;st.mmio.relaxed.sys.global.u64 [_d12],_d198;_L27: sub.s32 _r370,_r1073,_r22;mul.wide.u32 _d204,_r370,8;not.b64 _d205,_d204;
+mov.u32 _r369,%%lanemask_lt; shr.u32 _r369,_r369,31;cvt.u64.u32 _d206,_r369;or.b64 _d203,_d206,_d205;atom.release.gpu.global.add.u64 _d202,[_d145],_d203;_L28: add.s32 _r1067,_r17,1;
+setp.eq.b32 _p114,_r17,_r8;mov.pred _p474,_p25;@_p114 bra _L11;_L24: .pragma "nounroll";mov.b32 _r17,_r1067;and.b32 _r241,_r17,31;shr.u32 _r242,_r1066,_r241;and.b32 _r243,_r242,1;
+setp.ne.b32 _p63,_r243,0;not.pred _p64,_p63;@_p64 bra _L28;mul.wide.u32 _d146,_r17,640;add.s64 _d145,_d5,_d146;ld.relaxed.gpu.global.u64 _d144,[_d145];and.b64 _d147,_d144,4294967288;
+setp.ne.b64 _p65,_d147,0;@_p65 bra _L29;bra.uni _L28;_L29: ld.b64 _d10,[_d145+136];ld.v2.b64 {_d11,_d12},[_d145+144];ld.v4.b32 {_r18,_r19,_r20,_r244},[_d145+160];mov.b64 _d149,2;
 atom.release.gpu.global.or.b64 _d148,[_d145],_d149;and.b64 _d150,_d148,2;setp.ne.b64 _p66,_d150,0;@_p66 bra _L28;and.b64 _d151,_d148,1;setp.ne.b64 _p67,_d151,0;not.pred _p68,_p67;@_p68 bra _L30;
 mov.u64 _d614,%%globaltimer;ld.relaxed.gpu.global.u64 _d152,[_d145];and.b64 _d153,_d152,1;setp.ne.b64 _p69,_d153,0;not.pred _p70,_p69;@_p70 bra _L30;bra.uni _L31;_L30: mov.b64 _d166,3;
-atom.acquire.gpu.global.xor.b64 _d165,[_d145],_d166;{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d165; }cvt.u32.u64 _r250,_d165;shr.u32 _r251,_r250,3;sub.s32 _r22,_r21,_r251;shr.u64 _d167,_d165,2;
-and.b64 _d168,_d167,1;setp.ne.b64 _p78,_d168,0;setp.eq.b32 _p79,_r251,0;or.pred _p80,_p78,_p79;mov.b32 _r1087,_r22;@_p80 bra _L32;bra.uni _L33;_L32: setp.eq.b32 _p111,_r1087,_r22;@_p111 bra _L27;
-and.b32 _r41,_r20,1;setp.eq.b32 _p112,_r41,0;@_p112 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.lt.s32 _p110,_r1085,0;@_p110 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";
-add.s32 _r23,_r18,-1;and.b32 _r252,_r1087,_r23;shr.u32 _r253,_r252,5;mul.wide.u32 _d185,_r253,8;add.s64 _d170,_d10,_d185;ld.relaxed.gpu.global.u64 _d169,[_d170];add.s32 _r254,_r1087,32;
-and.b32 _r255,_r254,_r23;shr.u32 _r256,_r255,5;mul.wide.u32 _d186,_r256,8;add.s64 _d172,_d10,_d186;ld.relaxed.gpu.global.u64 _d171,[_d172];add.s32 _r257,_r1087,64;and.b32 _r258,_r257,_r23;
-shr.u32 _r259,_r258,5;mul.wide.u32 _d187,_r259,8;add.s64 _d174,_d10,_d187;ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r260,_r1087,96;and.b32 _r261,_r260,_r23;shr.u32 _r262,_r261,5;
-mul.wide.u32 _d188,_r262,8;add.s64 _d176,_d10,_d188;ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r263,_r1087,128;and.b32 _r264,_r263,_r23;shr.u32 _r265,_r264,5;mul.wide.u32 _d189,_r265,8;
-add.s64 _d178,_d10,_d189;ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r266,_r1087,160;and.b32 _r267,_r266,_r23;shr.u32 _r268,_r267,5;mul.wide.u32 _d190,_r268,8;add.s64 _d180,_d10,_d190;
-ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r269,_r1087,192;and.b32 _r270,_r269,_r23;shr.u32 _r271,_r270,5;mul.wide.u32 _d191,_r271,8;add.s64 _d182,_d10,_d191;
-ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r272,_r1087,224;and.b32 _r273,_r272,_r23;shr.u32 _r274,_r273,5;mul.wide.u32 _d192,_r274,8;add.s64 _d184,_d10,_d192;
-ld.relaxed.gpu.global.u64 _d183,[_d184];cvt.u32.u64 _r275,_d169;max.u32 _r31,_r18,32;and.b32 _r276,_r1087,_r31;setp.ne.b32 _p81,_r276,0;selp.b32 _r277,-1,0,_p81;xor.b32 _r278,_r275,_r277;
-and.b32 _r279,_r1087,31;shr.u32 _r280,_r278,_r279;not.b32 _r32,_r280;setp.eq.b32 _p82,_r32,0;mov.b32 _r1083,32;@_p82 bra _L38;add.s32 _r281,_r32,-1;not.b32 _r282,_r32;and.b32 _r283,_r282,_r281;
-popc.b32 _r1083,_r283;_L38: and.b32 _r30,_r1087,-32;add.s32 _r1087,_r1083,_r1087;sub.s32 _r284,_r1087,_r30;add.s32 _r285,_r284,-32;setp.lt.s32 _p83,_r285,0;@_p83 bra _L39;cvt.u32.u64 _r286,_d171;
-and.b32 _r287,_r1087,_r31;setp.ne.b32 _p84,_r287,0;selp.b32 _r288,-1,0,_p84;xor.b32 _r289,_r286,_r288;and.b32 _r290,_r1087,31;shr.u32 _r291,_r289,_r290;not.b32 _r34,_r291;setp.eq.b32 _p85,_r34,0;
-mov.b32 _r1086,32;@_p85 bra _L40;add.s32 _r292,_r34,-1;not.b32 _r293,_r34;and.b32 _r294,_r293,_r292;popc.b32 _r1086,_r294;_L40: add.s32 _r1087,_r1086,_r1087;_L39: sub.s32 _r295,_r1087,_r30;
-add.s32 _r296,_r295,-64;setp.lt.s32 _p86,_r296,0;@_p86 bra _L41;cvt.u32.u64 _r24,_d173;and.b32 _r297,_r1087,_r31;setp.ne.b32 _p87,_r297,0;selp.b32 _r298,-1,0,_p87;xor.b32 _r299,_r24,_r298;
-and.b32 _r300,_r1087,31;shr.u32 _r301,_r299,_r300;not.b32 _r35,_r301;setp.eq.b32 _p88,_r35,0;mov.b32 _r1088,32;@_p88 bra _L42;add.s32 _r302,_r35,-1;not.b32 _r303,_r35;and.b32 _r304,_r303,_r302;
-popc.b32 _r1088,_r304;_L42: add.s32 _r1087,_r1088,_r1087;_L41: sub.s32 _r305,_r1087,_r30;add.s32 _r306,_r305,-96;setp.lt.s32 _p89,_r306,0;@_p89 bra _L43;cvt.u32.u64 _r25,_d175;
-and.b32 _r307,_r1087,_r31;setp.ne.b32 _p90,_r307,0;selp.b32 _r308,-1,0,_p90;xor.b32 _r309,_r25,_r308;and.b32 _r310,_r1087,31;shr.u32 _r311,_r309,_r310;not.b32 _r36,_r311;setp.eq.b32 _p91,_r36,0;
-mov.b32 _r1089,32;@_p91 bra _L44;add.s32 _r312,_r36,-1;not.b32 _r313,_r36;and.b32 _r314,_r313,_r312;popc.b32 _r1089,_r314;_L44: add.s32 _r1087,_r1089,_r1087;_L43: sub.s32 _r315,_r1087,_r30;
-add.s32 _r316,_r315,-128;setp.lt.s32 _p92,_r316,0;@_p92 bra _L45;cvt.u32.u64 _r26,_d177;and.b32 _r317,_r1087,_r31;setp.ne.b32 _p93,_r317,0;selp.b32 _r318,-1,0,_p93;xor.b32 _r319,_r26,_r318;
-and.b32 _r320,_r1087,31;shr.u32 _r321,_r319,_r320;not.b32 _r37,_r321;setp.eq.b32 _p94,_r37,0;mov.b32 _r1090,32;@_p94 bra _L46;add.s32 _r322,_r37,-1;not.b32 _r323,_r37;and.b32 _r324,_r323,_r322;
-popc.b32 _r1090,_r324;_L46: add.s32 _r1087,_r1090,_r1087;_L45: sub.s32 _r325,_r1087,_r30;add.s32 _r326,_r325,-160;setp.lt.s32 _p95,_r326,0;@_p95 bra _L47;cvt.u32.u64 _r27,_d179;
-and.b32 _r327,_r1087,_r31;setp.ne.b32 _p96,_r327,0;selp.b32 _r328,-1,0,_p96;xor.b32 _r329,_r27,_r328;and.b32 _r330,_r1087,31;shr.u32 _r331,_r329,_r330;not.b32 _r38,_r331;setp.eq.b32 _p97,_r38,0;
-mov.b32 _r1091,32;@_p97 bra _L48;add.s32 _r332,_r38,-1;not.b32 _r333,_r38;and.b32 _r334,_r333,_r332;popc.b32 _r1091,_r334;_L48: add.s32 _r1087,_r1091,_r1087;_L47: sub.s32 _r335,_r1087,_r30;
-add.s32 _r336,_r335,-192;setp.lt.s32 _p98,_r336,0;@_p98 bra _L49;cvt.u32.u64 _r28,_d181;and.b32 _r337,_r1087,_r31;setp.ne.b32 _p99,_r337,0;selp.b32 _r338,-1,0,_p99;xor.b32 _r339,_r28,_r338;
-and.b32 _r340,_r1087,31;shr.u32 _r341,_r339,_r340;not.b32 _r39,_r341;setp.eq.b32 _p100,_r39,0;mov.b32 _r1092,32;@_p100 bra _L50;add.s32 _r342,_r39,-1;not.b32 _r343,_r39;and.b32 _r344,_r343,_r342;
-popc.b32 _r1092,_r344;_L50: add.s32 _r1087,_r1092,_r1087;_L49: sub.s32 _r345,_r1087,_r30;add.s32 _r346,_r345,-224;setp.lt.s32 _p101,_r346,0;@_p101 bra _L51;cvt.u32.u64 _r29,_d183;
-and.b32 _r347,_r1087,_r31;setp.ne.b32 _p102,_r347,0;selp.b32 _r348,-1,0,_p102;xor.b32 _r349,_r29,_r348;and.b32 _r350,_r1087,31;shr.u32 _r351,_r349,_r350;not.b32 _r40,_r351;setp.eq.b32 _p103,_r40,0;
-mov.b32 _r1093,32;@_p103 bra _L52;add.s32 _r352,_r40,-1;not.b32 _r353,_r40;and.b32 _r354,_r353,_r352;popc.b32 _r1093,_r354;_L52: add.s32 _r1087,_r1093,_r1087;_L51: add.s32 _r355,_r30,256;
-setp.ne.b32 _p104,_r1087,_r355;sub.s32 _r1085,_r1087,_r21;setp.lt.s32 _p105,_r1085,0;and.pred _p106,_p104,_p105;@_p106 bra _L53;bra.uni _L37;_L53: and.b32 _r356,_r1087,31;or.b32 _r357,_r356,32;
-mov.b64 _d196,1;shl.b64 _d195,_d196,_r357;and.b32 _r358,_r1087,_r23;shr.u32 _r359,_r358,5;mul.wide.u32 _d197,_r359,8;add.s64 _d194,_d10,_d197;atom.relaxed.gpu.global.or.b64 _d193,[_d194],_d195;
-and.b32 _r360,_r1087,_r31;setp.ne.b32 _p107,_r360,0;cvt.u32.u64 _r361,_d193;selp.b32 _r362,-1,0,_p107;xor.b32 _r363,_r361,_r362;shr.u32 _r364,_r363,_r356;not.b32 _r33,_r364;setp.eq.b32 _p108,_r33,0;
-mov.b32 _r1084,32;@_p108 bra _L54;add.s32 _r365,_r33,-1;not.b32 _r366,_r33;and.b32 _r367,_r366,_r365;popc.b32 _r1084,_r367;_L54: setp.eq.b32 _p109,_r1084,0;@_p109 bra _L32;
-add.s32 _r1087,_r1084,_r1087;sub.s32 _r1085,_r1087,_r21;bra.uni _L37;_L31: mov.b32 _r1082,0;bra.uni _L55;_L56: ld.relaxed.gpu.global.u64 _d159,[_d145];and.b64 _d160,_d159,1;setp.ne.b64 _p74,_d160,0;
+atom.acquire.gpu.global.xor.b64 _d165,[_d145],_d166;{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d165; }cvt.u32.u64 _r246,_d165;shr.u32 _r247,_r246,3;sub.s32 _r22,_r21,_r247;shr.u64 _d167,_d165,2;
+and.b64 _d168,_d167,1;setp.ne.b64 _p78,_d168,0;setp.eq.b32 _p79,_r247,0;or.pred _p80,_p78,_p79;mov.b32 _r1073,_r22;@_p80 bra _L32;bra.uni _L33;_L32: setp.eq.b32 _p111,_r1073,_r22;@_p111 bra _L27;
+and.b32 _r41,_r20,1;setp.eq.b32 _p112,_r41,0;@_p112 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.lt.s32 _p110,_r1071,0;@_p110 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";
+add.s32 _r23,_r18,-1;and.b32 _r248,_r1073,_r23;shr.u32 _r249,_r248,5;mul.wide.u32 _d185,_r249,8;add.s64 _d170,_d10,_d185;ld.relaxed.gpu.global.u64 _d169,[_d170];add.s32 _r250,_r1073,32;
+and.b32 _r251,_r250,_r23;shr.u32 _r252,_r251,5;mul.wide.u32 _d186,_r252,8;add.s64 _d172,_d10,_d186;ld.relaxed.gpu.global.u64 _d171,[_d172];add.s32 _r253,_r1073,64;and.b32 _r254,_r253,_r23;
+shr.u32 _r255,_r254,5;mul.wide.u32 _d187,_r255,8;add.s64 _d174,_d10,_d187;ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r256,_r1073,96;and.b32 _r257,_r256,_r23;shr.u32 _r258,_r257,5;
+mul.wide.u32 _d188,_r258,8;add.s64 _d176,_d10,_d188;ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r259,_r1073,128;and.b32 _r260,_r259,_r23;shr.u32 _r261,_r260,5;mul.wide.u32 _d189,_r261,8;
+add.s64 _d178,_d10,_d189;ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r262,_r1073,160;and.b32 _r263,_r262,_r23;shr.u32 _r264,_r263,5;mul.wide.u32 _d190,_r264,8;add.s64 _d180,_d10,_d190;
+ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r265,_r1073,192;and.b32 _r266,_r265,_r23;shr.u32 _r267,_r266,5;mul.wide.u32 _d191,_r267,8;add.s64 _d182,_d10,_d191;
+ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r268,_r1073,224;and.b32 _r269,_r268,_r23;shr.u32 _r270,_r269,5;mul.wide.u32 _d192,_r270,8;add.s64 _d184,_d10,_d192;
+ld.relaxed.gpu.global.u64 _d183,[_d184];cvt.u32.u64 _r271,_d169;max.u32 _r31,_r18,32;and.b32 _r272,_r1073,_r31;setp.ne.b32 _p81,_r272,0;selp.b32 _r273,-1,0,_p81;xor.b32 _r274,_r271,_r273;
+and.b32 _r275,_r1073,31;shr.u32 _r276,_r274,_r275;not.b32 _r32,_r276;setp.eq.b32 _p82,_r32,0;mov.b32 _r1069,32;@_p82 bra _L38;add.s32 _r277,_r32,-1;not.b32 _r278,_r32;and.b32 _r279,_r278,_r277;
+popc.b32 _r1069,_r279;_L38: and.b32 _r30,_r1073,-32;add.s32 _r1073,_r1069,_r1073;sub.s32 _r280,_r1073,_r30;add.s32 _r281,_r280,-32;setp.lt.s32 _p83,_r281,0;@_p83 bra _L39;cvt.u32.u64 _r282,_d171;
+and.b32 _r283,_r1073,_r31;setp.ne.b32 _p84,_r283,0;selp.b32 _r284,-1,0,_p84;xor.b32 _r285,_r282,_r284;and.b32 _r286,_r1073,31;shr.u32 _r287,_r285,_r286;not.b32 _r34,_r287;setp.eq.b32 _p85,_r34,0;
+mov.b32 _r1072,32;@_p85 bra _L40;add.s32 _r288,_r34,-1;not.b32 _r289,_r34;and.b32 _r290,_r289,_r288;popc.b32 _r1072,_r290;_L40: add.s32 _r1073,_r1072,_r1073;_L39: sub.s32 _r291,_r1073,_r30;
+add.s32 _r292,_r291,-64;setp.lt.s32 _p86,_r292,0;@_p86 bra _L41;cvt.u32.u64 _r24,_d173;and.b32 _r293,_r1073,_r31;setp.ne.b32 _p87,_r293,0;selp.b32 _r294,-1,0,_p87;xor.b32 _r295,_r24,_r294;
+and.b32 _r296,_r1073,31;shr.u32 _r297,_r295,_r296;not.b32 _r35,_r297;setp.eq.b32 _p88,_r35,0;mov.b32 _r1074,32;@_p88 bra _L42;add.s32 _r298,_r35,-1;not.b32 _r299,_r35;and.b32 _r300,_r299,_r298;
+popc.b32 _r1074,_r300;_L42: add.s32 _r1073,_r1074,_r1073;_L41: sub.s32 _r301,_r1073,_r30;add.s32 _r302,_r301,-96;setp.lt.s32 _p89,_r302,0;@_p89 bra _L43;cvt.u32.u64 _r25,_d175;
+and.b32 _r303,_r1073,_r31;setp.ne.b32 _p90,_r303,0;selp.b32 _r304,-1,0,_p90;xor.b32 _r305,_r25,_r304;and.b32 _r306,_r1073,31;shr.u32 _r307,_r305,_r306;not.b32 _r36,_r307;setp.eq.b32 _p91,_r36,0;
+mov.b32 _r1075,32;@_p91 bra _L44;add.s32 _r308,_r36,-1;not.b32 _r309,_r36;and.b32 _r310,_r309,_r308;popc.b32 _r1075,_r310;_L44: add.s32 _r1073,_r1075,_r1073;_L43: sub.s32 _r311,_r1073,_r30;
+add.s32 _r312,_r311,-128;setp.lt.s32 _p92,_r312,0;@_p92 bra _L45;cvt.u32.u64 _r26,_d177;and.b32 _r313,_r1073,_r31;setp.ne.b32 _p93,_r313,0;selp.b32 _r314,-1,0,_p93;xor.b32 _r315,_r26,_r314;
+and.b32 _r316,_r1073,31;shr.u32 _r317,_r315,_r316;not.b32 _r37,_r317;setp.eq.b32 _p94,_r37,0;mov.b32 _r1076,32;@_p94 bra _L46;add.s32 _r318,_r37,-1;not.b32 _r319,_r37;and.b32 _r320,_r319,_r318;
+popc.b32 _r1076,_r320;_L46: add.s32 _r1073,_r1076,_r1073;_L45: sub.s32 _r321,_r1073,_r30;add.s32 _r322,_r321,-160;setp.lt.s32 _p95,_r322,0;@_p95 bra _L47;cvt.u32.u64 _r27,_d179;
+and.b32 _r323,_r1073,_r31;setp.ne.b32 _p96,_r323,0;selp.b32 _r324,-1,0,_p96;xor.b32 _r325,_r27,_r324;and.b32 _r326,_r1073,31;shr.u32 _r327,_r325,_r326;not.b32 _r38,_r327;setp.eq.b32 _p97,_r38,0;
+mov.b32 _r1077,32;@_p97 bra _L48;add.s32 _r328,_r38,-1;not.b32 _r329,_r38;and.b32 _r330,_r329,_r328;popc.b32 _r1077,_r330;_L48: add.s32 _r1073,_r1077,_r1073;_L47: sub.s32 _r331,_r1073,_r30;
+add.s32 _r332,_r331,-192;setp.lt.s32 _p98,_r332,0;@_p98 bra _L49;cvt.u32.u64 _r28,_d181;and.b32 _r333,_r1073,_r31;setp.ne.b32 _p99,_r333,0;selp.b32 _r334,-1,0,_p99;xor.b32 _r335,_r28,_r334;
+and.b32 _r336,_r1073,31;shr.u32 _r337,_r335,_r336;not.b32 _r39,_r337;setp.eq.b32 _p100,_r39,0;mov.b32 _r1078,32;@_p100 bra _L50;add.s32 _r338,_r39,-1;not.b32 _r339,_r39;and.b32 _r340,_r339,_r338;
+popc.b32 _r1078,_r340;_L50: add.s32 _r1073,_r1078,_r1073;_L49: sub.s32 _r341,_r1073,_r30;add.s32 _r342,_r341,-224;setp.lt.s32 _p101,_r342,0;@_p101 bra _L51;cvt.u32.u64 _r29,_d183;
+and.b32 _r343,_r1073,_r31;setp.ne.b32 _p102,_r343,0;selp.b32 _r344,-1,0,_p102;xor.b32 _r345,_r29,_r344;and.b32 _r346,_r1073,31;shr.u32 _r347,_r345,_r346;not.b32 _r40,_r347;setp.eq.b32 _p103,_r40,0;
+mov.b32 _r1079,32;@_p103 bra _L52;add.s32 _r348,_r40,-1;not.b32 _r349,_r40;and.b32 _r350,_r349,_r348;popc.b32 _r1079,_r350;_L52: add.s32 _r1073,_r1079,_r1073;_L51: add.s32 _r351,_r30,256;
+setp.ne.b32 _p104,_r1073,_r351;sub.s32 _r1071,_r1073,_r21;setp.lt.s32 _p105,_r1071,0;and.pred _p106,_p104,_p105;@_p106 bra _L53;bra.uni _L37;_L53: and.b32 _r352,_r1073,31;or.b32 _r353,_r352,32;
+mov.b64 _d196,1;shl.b64 _d195,_d196,_r353;and.b32 _r354,_r1073,_r23;shr.u32 _r355,_r354,5;mul.wide.u32 _d197,_r355,8;add.s64 _d194,_d10,_d197;atom.relaxed.gpu.global.or.b64 _d193,[_d194],_d195;
+and.b32 _r356,_r1073,_r31;setp.ne.b32 _p107,_r356,0;cvt.u32.u64 _r357,_d193;selp.b32 _r358,-1,0,_p107;xor.b32 _r359,_r357,_r358;shr.u32 _r360,_r359,_r352;not.b32 _r33,_r360;setp.eq.b32 _p108,_r33,0;
+mov.b32 _r1070,32;@_p108 bra _L54;add.s32 _r361,_r33,-1;not.b32 _r362,_r33;and.b32 _r363,_r362,_r361;popc.b32 _r1070,_r363;_L54: setp.eq.b32 _p109,_r1070,0;@_p109 bra _L32;
+add.s32 _r1073,_r1070,_r1073;sub.s32 _r1071,_r1073,_r21;bra.uni _L37;_L31: mov.b32 _r1068,0;bra.uni _L55;_L56: ld.relaxed.gpu.global.u64 _d159,[_d145];and.b64 _d160,_d159,1;setp.ne.b64 _p74,_d160,0;
 not.pred _p75,_p74;@_p75 bra _L30;_L55: .pragma "nounroll";mov.u64 _d13,%%globaltimer;sub.s64 _d14,_d13,_d614;ld.b64 _d154,[_d145+192];ld.b64 _d155,[_d154];shr.u64 _d156,_d155,3;
-setp.le.u64 _p71,_d14,_d156;@_p71 bra _L57;add.s32 _r1082,_r1082,1;setp.eq.b32 _p72,_r1082,8;mov.b64 _d614,_d13;@_p72 bra _L58;_L57: setp.gt.u64 _p73,_d14,32000;@_p73 bra _L59;bra.uni _L56;_L59:
-shr.u64 _d157,_d14,7;min.u64 _d158,_d157,4000;cvt.u32.u64 _r249,_d158;nanosleep.u32 _r249;bra.uni _L56;_L35: fence.acq_rel.sys;_L36: and.b32 _r369,_r1087,65535;prmt.b32 _r368,_r369,0,0x123U;
-st.relaxed.sys.global.u32 [_d11],_r368;setp.eq.b64 _p113,_d12,0;@_p113 bra _L27;@_p112 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58: add.s64 _d161,_d145,384;ld.relaxed.gpu.global.u64 _d615,[_d161];
+setp.le.u64 _p71,_d14,_d156;@_p71 bra _L57;add.s32 _r1068,_r1068,1;setp.eq.b32 _p72,_r1068,8;mov.b64 _d614,_d13;@_p72 bra _L58;_L57: setp.gt.u64 _p73,_d14,32000;@_p73 bra _L59;bra.uni _L56;_L59:
+shr.u64 _d157,_d14,7;min.u64 _d158,_d157,4000;cvt.u32.u64 _r245,_d158;nanosleep.u32 _r245;bra.uni _L56;_L35: fence.acq_rel.sys;_L36: and.b32 _r365,_r1073,65535;prmt.b32 _r364,_r365,0,0x123U;
+st.relaxed.sys.global.u32 [_d11],_r364;setp.eq.b64 _p113,_d12,0;@_p113 bra _L27;@_p112 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58: add.s64 _d161,_d145,384;ld.relaxed.gpu.global.u64 _d615,[_d161];
 _L60: .pragma "nounroll";setp.gt.u64 _p76,_d615,4294967295;@_p76 bra _L61;or.b64 _d162,_d615,25769803776;atom.release.gpu.global.cas.b64 _d15,[_d161],_d615,_d162;setp.ne.b64 _p77,_d15,_d615;
-mov.b64 _d615,_d15;@_p77 bra _L60;_L61: mov.b64 _d164,4;atom.relaxed.gpu.global.or.b64 _d163,[_d145],_d164;bra.uni _L28;_L11: selp.b32 _r376,1,0,_p474;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r376,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r375,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.eq.b32 _p115,_r375,0;
-@_p115 bra _L62;mov.b32 _r42,0;bra.uni _L63;_L64: setp.eq.b32 _p457,_r80,1;selp.b32 _r1060,1,0,_p457;{ .reg .pred vote,part; setp.ne.u32 vote,_r1060,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r1059,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1059,0,vote; }setp.eq.b32 _p458,_r1059,0;selp.b32 _r1128,26,8,_p458;_L65: or.pred _p2,_p2,_p3;
-setp.eq.b32 _p459,_r1128,26;@_p459 bra _L66;bra.uni _L8;_L66: add.s32 _r42,_r42,1;setp.ge.u32 _p460,_r1074,_r42;and.pred _p461,_p474,_p460;selp.b32 _r1062,1,0,_p461;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1062,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r1061,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1061,0,vote; }
-setp.eq.b32 _p462,_r1061,0;@_p462 bra _L62;_L63: .pragma "nounroll";setp.eq.b32 _p116,_r1074,_r42;and.pred _p117,_p474,_p116;selp.b32 _r378,1,0,_p117;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r378,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r377,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r377,0,vote; }setp.eq.b32 _p118,_r377,0;
-@_p118 bra _L66;add.s32 _r381,_r42,_r5;mul.wide.u32 _d213,_r381,32;add.s64 _d214,_d2,_d213;ld.v2.b64 {_d209,_d16},[_d214];ld.relaxed.gpu.global.v2.u64 {_d207,_d208},[_d209];add.s64 _d212,_d209,16;
-ld.relaxed.gpu.global.v2.u64 {_d210,_d211},[_d212];shr.u64 _d215,_d211,41;cvt.u32.u64 _r44,_d215;cvt.u32.u64 _r45,_d16;setp.ne.b32 _p119,_r44,_r45;selp.b32 _r1128,2,26,_p119;selp.b32 _r380,1,0,_p119;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r380,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r379,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r379,0,vote; }setp.eq.b32 _p120,_r379,0;
-@_p120 bra _L67;@_p468 bra _L68;mov.b32 _r382,2;st.shared.u32 [_r1075],_r382;_L68: selp.b32 _r384,1,0,_p469;{ .reg .pred vote,part; setp.ne.u32 vote,_r384,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r383,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r383,0,vote; }ld.shared.u32 _r385,[_r1075];mov.b32 _r387,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r387,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r386,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r386,0,vote; }setp.gt.u32 _p121,_r385,25;
-selp.b32 _r1128,24,_r385,_p121;_L67: setp.eq.b32 _p122,_r1128,26;@_p122 bra _L69;bra.uni _L8;_L69: ld.b32 _r46,[_d210+248];setp.ne.b32 _p123,_r46,0;not.pred _p124,_p1;and.pred _p3,_p123,_p124;
-or.pred _p125,_p123,_p124;mov.b32 _r1128,26;not.pred _p126,_p125;@_p126 bra _L65;{ .reg .b32 tmp; mov.b64 {tmp,_r43},_d211; }shr.u64 _d216,_d16,48;cvt.u32.u64 _r388,_d216;and.b32 _r47,_r388,255;
-@_p469 bra _L70;bra.uni _L71;_L70: mov.b32 _r1109,-1;@_p119 bra _L72;and.b32 _r389,_r43,32;setp.ne.b32 _p127,_r389,0;mov.b32 _r1095,-1;@_p127 bra _L73;mov.b32 _r1095,0;mov.b32 _r1094,_r1095;
-bra.uni _L74;_L75: selp.b32 _r434,1,0,_p159;and.b32 _r435,_r51,31;shl.b32 _r436,_r434,_r435;or.b32 _r1095,_r436,_r54;add.s32 _r1094,_r1094,4;setp.le.u32 _p160,_r1094,_r47;@_p160 bra _L74;bra.uni _L73;
-_L74: .pragma "nounroll";min.u32 _r48,_r47,_r1094;mul.wide.u32 _d233,_r48,640;add.s64 _d218,_d210,_d233;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s64 _d220,_d218,384;
-ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r390,_r1094,1;min.u32 _r49,_r47,_r390;mul.wide.u32 _d234,_r49,640;add.s64 _d222,_d210,_d234;ld.relaxed.gpu.global.u64 _d221,[_d222];
-add.s64 _d224,_d222,384;ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r391,_r1094,2;min.u32 _r50,_r47,_r391;mul.wide.u32 _d235,_r50,640;add.s64 _d226,_d210,_d235;
-ld.relaxed.gpu.global.u64 _d225,[_d226];add.s64 _d228,_d226,384;ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r392,_r1094,3;min.u32 _r51,_r47,_r392;mul.wide.u32 _d236,_r51,640;
-add.s64 _d230,_d210,_d236;ld.relaxed.gpu.global.u64 _d229,[_d230];add.s64 _d232,_d230,384;ld.relaxed.gpu.global.u64 _d231,[_d232];shr.u64 _d17,_d217,32;{ .reg .b32 tmp; mov.b64 {tmp,_r393},_d217; }
-setp.lt.u64 _p128,_d219,4294967296;cvt.u32.u64 _r394,_d219;sub.s32 _r395,_r394,_r393;setp.gt.s32 _p129,_r395,-1;and.pred _p475,_p128,_p129;and.pred _p130,_p123,_p475;@_p130 bra _L76;bra.uni _L77;_L76:
-add.s64 _d238,_d218,512;ld.relaxed.gpu.global.u64 _d237,[_d238];cvt.u32.u64 _r397,_d237;shr.u64 _d240,_d237,32;{ .reg .b32 tmp; mov.b64 {tmp,_r398},_d237; }setp.eq.b64 _p131,_d240,_d17;
-sub.s32 _r399,_r398,_r397;add.s64 _d239,_d218,548;ld.relaxed.gpu.global.u32 _r396,[_d239];setp.eq.b32 _p132,_r396,0;selp.b64 _d241,252,248,_p132;add.s64 _d242,_d218,_d241;ld.b32 _r400,[_d242];
-setp.ge.u32 _p133,_r399,_r400;and.pred _p475,_p131,_p133;_L77: @_p475 bra _L78;bra.uni _L79;_L78: add.s64 _d243,_d218,520;or.b64 _d244,_d17,4294967296;st.relaxed.gpu.global.u64 [_d243],_d244;_L79:
-setp.eq.b32 _p134,_r46,0;shr.u64 _d18,_d221,32;{ .reg .b32 tmp; mov.b64 {tmp,_r404},_d221; }setp.lt.u64 _p136,_d223,4294967296;cvt.u32.u64 _r405,_d223;sub.s32 _r406,_r405,_r404;
-setp.gt.s32 _p137,_r406,-1;and.pred _p476,_p136,_p137;not.pred _p138,_p476;or.pred _p139,_p134,_p138;@_p139 bra _L80;add.s64 _d246,_d222,512;ld.relaxed.gpu.global.u64 _d245,[_d246];
-cvt.u32.u64 _r408,_d245;shr.u64 _d248,_d245,32;{ .reg .b32 tmp; mov.b64 {tmp,_r409},_d245; }setp.eq.b64 _p140,_d248,_d18;sub.s32 _r410,_r409,_r408;add.s64 _d247,_d222,548;
-ld.relaxed.gpu.global.u32 _r407,[_d247];setp.eq.b32 _p141,_r407,0;selp.b64 _d249,252,248,_p141;add.s64 _d250,_d222,_d249;ld.b32 _r411,[_d250];setp.ge.u32 _p142,_r410,_r411;and.pred _p476,_p140,_p142;
-_L80: not.pred _p143,_p476;@_p143 bra _L81;add.s64 _d251,_d222,520;or.b64 _d252,_d18,4294967296;st.relaxed.gpu.global.u64 [_d251],_d252;_L81: shr.u64 _d19,_d225,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r415},_d225; }setp.lt.u64 _p144,_d227,4294967296;cvt.u32.u64 _r416,_d227;sub.s32 _r417,_r416,_r415;setp.gt.s32 _p145,_r417,-1;and.pred _p477,_p144,_p145;
-not.pred _p146,_p477;or.pred _p147,_p134,_p146;@_p147 bra _L82;add.s64 _d254,_d226,512;ld.relaxed.gpu.global.u64 _d253,[_d254];cvt.u32.u64 _r419,_d253;shr.u64 _d256,_d253,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r420},_d253; }setp.eq.b64 _p148,_d256,_d19;sub.s32 _r421,_r420,_r419;add.s64 _d255,_d226,548;ld.relaxed.gpu.global.u32 _r418,[_d255];setp.eq.b32 _p149,_r418,0;
-selp.b64 _d257,252,248,_p149;add.s64 _d258,_d226,_d257;ld.b32 _r422,[_d258];setp.ge.u32 _p150,_r421,_r422;and.pred _p477,_p148,_p150;_L82: not.pred _p151,_p477;@_p151 bra _L83;add.s64 _d259,_d226,520;
-or.b64 _d260,_d19,4294967296;st.relaxed.gpu.global.u64 [_d259],_d260;_L83: shr.u64 _d20,_d229,32;{ .reg .b32 tmp; mov.b64 {tmp,_r426},_d229; }setp.lt.u64 _p152,_d231,4294967296;
-cvt.u32.u64 _r427,_d231;sub.s32 _r428,_r427,_r426;setp.gt.s32 _p153,_r428,-1;and.pred _p478,_p152,_p153;not.pred _p154,_p478;or.pred _p155,_p134,_p154;@_p155 bra _L84;add.s64 _d262,_d230,512;
-ld.relaxed.gpu.global.u64 _d261,[_d262];cvt.u32.u64 _r430,_d261;shr.u64 _d264,_d261,32;{ .reg .b32 tmp; mov.b64 {tmp,_r431},_d261; }setp.eq.b64 _p156,_d264,_d20;sub.s32 _r432,_r431,_r430;
-add.s64 _d263,_d230,548;ld.relaxed.gpu.global.u32 _r429,[_d263];setp.eq.b32 _p157,_r429,0;selp.b64 _d265,252,248,_p157;add.s64 _d266,_d230,_d265;ld.b32 _r433,[_d266];setp.ge.u32 _p158,_r432,_r433;
-and.pred _p478,_p156,_p158;_L84: not.pred _p135,_p475;selp.b32 _r401,1,0,_p135;and.b32 _r402,_r48,31;shl.b32 _r403,_r401,_r402;or.b32 _r52,_r403,_r1095;selp.b32 _r412,1,0,_p143;and.b32 _r413,_r49,31;
-shl.b32 _r414,_r412,_r413;or.b32 _r53,_r414,_r52;selp.b32 _r423,1,0,_p151;and.b32 _r424,_r50,31;shl.b32 _r425,_r423,_r424;or.b32 _r54,_r425,_r53;not.pred _p159,_p478;@_p159 bra _L75;
-add.s64 _d267,_d230,520;or.b64 _d268,_d20,4294967296;st.relaxed.gpu.global.u64 [_d267],_d268;bra.uni _L75;_L73: setp.eq.b32 _p161,_r1095,0;mov.b32 _r1109,0;@_p161 bra _L72;mov.b32 _r1096,0;
-bra.uni _L85;_L86: fence.acq_rel.gpu;_L87: shr.u32 _r562,_r560,8;prmt.b32 _r563,_r57,0,0x123U;shr.u32 _r564,_r563,8;cvt.u64.u32 _d324,_r564;shl.b64 _d325,_d324,32;cvt.u64.u32 _d326,_r562;
-or.b64 _d323,_d325,_d326;st.mmio.relaxed.sys.global.u64 [_d23],_d323;_L88: sub.s32 _r566,_r1102,_r60;mul.wide.u32 _d329,_r566,8;not.b64 _d330,_d329;mov.u32 _r565,%%lanemask_lt; shr.u32 _r565,_r565,31;
-cvt.u64.u32 _d331,_r565;or.b64 _d328,_d331,_d330;atom.release.gpu.global.add.u64 _d327,[_d270],_d328;_L89: add.s32 _r1096,_r55,1;setp.eq.b32 _p213,_r55,_r47;mov.b32 _r1109,_r1095;@_p213 bra _L72;_L85:
-.pragma "nounroll";mov.b32 _r55,_r1096;and.b32 _r437,_r55,31;shr.u32 _r438,_r1095,_r437;and.b32 _r439,_r438,1;setp.ne.b32 _p162,_r439,0;not.pred _p163,_p162;@_p163 bra _L89;
-mul.wide.u32 _d271,_r55,640;add.s64 _d270,_d210,_d271;ld.relaxed.gpu.global.u64 _d269,[_d270];and.b64 _d272,_d269,4294967288;setp.ne.b64 _p164,_d272,0;@_p164 bra _L90;bra.uni _L89;_L90:
-ld.b64 _d21,[_d270+136];ld.v2.b64 {_d22,_d23},[_d270+144];ld.v4.b32 {_r56,_r57,_r58,_r440},[_d270+160];mov.b64 _d274,2;atom.release.gpu.global.or.b64 _d273,[_d270],_d274;and.b64 _d275,_d273,2;
-setp.ne.b64 _p165,_d275,0;@_p165 bra _L89;and.b64 _d276,_d273,1;setp.ne.b64 _p166,_d276,0;not.pred _p167,_p166;@_p167 bra _L91;mov.u64 _d616,%%globaltimer;ld.relaxed.gpu.global.u64 _d277,[_d270];
-and.b64 _d278,_d277,1;setp.ne.b64 _p168,_d278,0;not.pred _p169,_p168;@_p169 bra _L91;bra.uni _L92;_L91: mov.b64 _d291,3;atom.acquire.gpu.global.xor.b64 _d290,[_d270],_d291;
-{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d290; }cvt.u32.u64 _r442,_d290;shr.u32 _r443,_r442,3;sub.s32 _r60,_r59,_r443;shr.u64 _d292,_d290,2;and.b64 _d293,_d292,1;setp.ne.b64 _p177,_d293,0;
-setp.eq.b32 _p178,_r443,0;or.pred _p179,_p177,_p178;mov.b32 _r1102,_r60;@_p179 bra _L93;bra.uni _L94;_L93: setp.eq.b32 _p210,_r1102,_r60;@_p210 bra _L88;and.b32 _r79,_r58,1;setp.eq.b32 _p211,_r79,0;
-@_p211 bra _L95;bra.uni _L96;_L95: fence.acq_rel.gpu;bra.uni _L97;_L98: setp.eq.b32 _p208,_r1099,0;@_p208 bra _L93;add.s32 _r1102,_r1099,_r1102;sub.s32 _r1100,_r1102,_r59;_L99:
-setp.lt.s32 _p209,_r1100,0;@_p209 bra _L94;bra.uni _L93;_L94: .pragma "nounroll";add.s32 _r61,_r56,-1;and.b32 _r444,_r1102,_r61;shr.u32 _r445,_r444,5;mul.wide.u32 _d310,_r445,8;
-add.s64 _d295,_d21,_d310;ld.relaxed.gpu.global.u64 _d294,[_d295];add.s32 _r446,_r1102,32;and.b32 _r447,_r446,_r61;shr.u32 _r448,_r447,5;mul.wide.u32 _d311,_r448,8;add.s64 _d297,_d21,_d311;
-ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r449,_r1102,64;and.b32 _r450,_r449,_r61;shr.u32 _r451,_r450,5;mul.wide.u32 _d312,_r451,8;add.s64 _d299,_d21,_d312;
-ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r452,_r1102,96;and.b32 _r453,_r452,_r61;shr.u32 _r454,_r453,5;mul.wide.u32 _d313,_r454,8;add.s64 _d301,_d21,_d313;
-ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r455,_r1102,128;and.b32 _r456,_r455,_r61;shr.u32 _r457,_r456,5;mul.wide.u32 _d314,_r457,8;add.s64 _d303,_d21,_d314;
-ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r458,_r1102,160;and.b32 _r459,_r458,_r61;shr.u32 _r460,_r459,5;mul.wide.u32 _d315,_r460,8;add.s64 _d305,_d21,_d315;
-ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r461,_r1102,192;and.b32 _r462,_r461,_r61;shr.u32 _r463,_r462,5;mul.wide.u32 _d316,_r463,8;add.s64 _d307,_d21,_d316;
-ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r464,_r1102,224;and.b32 _r465,_r464,_r61;shr.u32 _r466,_r465,5;mul.wide.u32 _d317,_r466,8;add.s64 _d309,_d21,_d317;
-ld.relaxed.gpu.global.u64 _d308,[_d309];cvt.u32.u64 _r467,_d294;max.u32 _r69,_r56,32;and.b32 _r468,_r1102,_r69;setp.ne.b32 _p180,_r468,0;selp.b32 _r469,-1,0,_p180;xor.b32 _r470,_r467,_r469;
-and.b32 _r471,_r1102,31;shr.u32 _r472,_r470,_r471;not.b32 _r70,_r472;setp.eq.b32 _p181,_r70,0;mov.b32 _r1098,32;@_p181 bra _L100;add.s32 _r473,_r70,-1;not.b32 _r474,_r70;and.b32 _r475,_r474,_r473;
-popc.b32 _r1098,_r475;_L100: and.b32 _r68,_r1102,-32;add.s32 _r1102,_r1098,_r1102;sub.s32 _r476,_r1102,_r68;add.s32 _r477,_r476,-32;setp.lt.s32 _p182,_r477,0;@_p182 bra _L101;cvt.u32.u64 _r478,_d296;
-and.b32 _r479,_r1102,_r69;setp.ne.b32 _p183,_r479,0;selp.b32 _r480,-1,0,_p183;xor.b32 _r481,_r478,_r480;and.b32 _r482,_r1102,31;shr.u32 _r483,_r481,_r482;not.b32 _r72,_r483;setp.eq.b32 _p184,_r72,0;
-mov.b32 _r1101,32;@_p184 bra _L102;add.s32 _r484,_r72,-1;not.b32 _r485,_r72;and.b32 _r486,_r485,_r484;popc.b32 _r1101,_r486;_L102: add.s32 _r1102,_r1101,_r1102;_L101: sub.s32 _r487,_r1102,_r68;
-add.s32 _r488,_r487,-64;setp.lt.s32 _p185,_r488,0;@_p185 bra _L103;cvt.u32.u64 _r62,_d298;and.b32 _r489,_r1102,_r69;setp.ne.b32 _p186,_r489,0;selp.b32 _r490,-1,0,_p186;xor.b32 _r491,_r62,_r490;
-and.b32 _r492,_r1102,31;shr.u32 _r493,_r491,_r492;not.b32 _r73,_r493;setp.eq.b32 _p187,_r73,0;mov.b32 _r1103,32;@_p187 bra _L104;add.s32 _r494,_r73,-1;not.b32 _r495,_r73;and.b32 _r496,_r495,_r494;
-popc.b32 _r1103,_r496;_L104: add.s32 _r1102,_r1103,_r1102;_L103: sub.s32 _r497,_r1102,_r68;add.s32 _r498,_r497,-96;setp.lt.s32 _p188,_r498,0;@_p188 bra _L105;cvt.u32.u64 _r63,_d300;
-and.b32 _r499,_r1102,_r69;setp.ne.b32 _p189,_r499,0;selp.b32 _r500,-1,0,_p189;xor.b32 _r501,_r63,_r500;and.b32 _r502,_r1102,31;shr.u32 _r503,_r501,_r502;not.b32 _r74,_r503;setp.eq.b32 _p190,_r74,0;
-mov.b32 _r1104,32;@_p190 bra _L106;add.s32 _r504,_r74,-1;not.b32 _r505,_r74;and.b32 _r506,_r505,_r504;popc.b32 _r1104,_r506;_L106: add.s32 _r1102,_r1104,_r1102;_L105: sub.s32 _r507,_r1102,_r68;
-add.s32 _r508,_r507,-128;setp.lt.s32 _p191,_r508,0;@_p191 bra _L107;cvt.u32.u64 _r64,_d302;and.b32 _r509,_r1102,_r69;setp.ne.b32 _p192,_r509,0;selp.b32 _r510,-1,0,_p192;xor.b32 _r511,_r64,_r510;
-and.b32 _r512,_r1102,31;shr.u32 _r513,_r511,_r512;not.b32 _r75,_r513;setp.eq.b32 _p193,_r75,0;mov.b32 _r1105,32;@_p193 bra _L108;add.s32 _r514,_r75,-1;not.b32 _r515,_r75;and.b32 _r516,_r515,_r514;
-popc.b32 _r1105,_r516;_L108: add.s32 _r1102,_r1105,_r1102;_L107: sub.s32 _r517,_r1102,_r68;add.s32 _r518,_r517,-160;setp.lt.s32 _p194,_r518,0;@_p194 bra _L109;cvt.u32.u64 _r65,_d304;
-and.b32 _r519,_r1102,_r69;setp.ne.b32 _p195,_r519,0;selp.b32 _r520,-1,0,_p195;xor.b32 _r521,_r65,_r520;and.b32 _r522,_r1102,31;shr.u32 _r523,_r521,_r522;not.b32 _r76,_r523;setp.eq.b32 _p196,_r76,0;
-mov.b32 _r1106,32;@_p196 bra _L110;add.s32 _r524,_r76,-1;not.b32 _r525,_r76;and.b32 _r526,_r525,_r524;popc.b32 _r1106,_r526;_L110: add.s32 _r1102,_r1106,_r1102;_L109: sub.s32 _r527,_r1102,_r68;
-add.s32 _r528,_r527,-192;setp.lt.s32 _p197,_r528,0;@_p197 bra _L111;cvt.u32.u64 _r66,_d306;and.b32 _r529,_r1102,_r69;setp.ne.b32 _p198,_r529,0;selp.b32 _r530,-1,0,_p198;xor.b32 _r531,_r66,_r530;
-and.b32 _r532,_r1102,31;shr.u32 _r533,_r531,_r532;not.b32 _r77,_r533;setp.eq.b32 _p199,_r77,0;mov.b32 _r1107,32;@_p199 bra _L112;add.s32 _r534,_r77,-1;not.b32 _r535,_r77;and.b32 _r536,_r535,_r534;
-popc.b32 _r1107,_r536;_L112: add.s32 _r1102,_r1107,_r1102;_L111: sub.s32 _r537,_r1102,_r68;add.s32 _r538,_r537,-224;setp.lt.s32 _p200,_r538,0;@_p200 bra _L113;cvt.u32.u64 _r67,_d308;
-and.b32 _r539,_r1102,_r69;setp.ne.b32 _p201,_r539,0;selp.b32 _r540,-1,0,_p201;xor.b32 _r541,_r67,_r540;and.b32 _r542,_r1102,31;shr.u32 _r543,_r541,_r542;not.b32 _r78,_r543;setp.eq.b32 _p202,_r78,0;
-mov.b32 _r1108,32;@_p202 bra _L114;add.s32 _r544,_r78,-1;not.b32 _r545,_r78;and.b32 _r546,_r545,_r544;popc.b32 _r1108,_r546;_L114: add.s32 _r1102,_r1108,_r1102;_L113: add.s32 _r547,_r68,256;
-setp.ne.b32 _p203,_r1102,_r547;sub.s32 _r1100,_r1102,_r59;setp.lt.s32 _p204,_r1100,0;and.pred _p205,_p203,_p204;@_p205 bra _L115;bra.uni _L99;_L115: and.b32 _r548,_r1102,31;or.b32 _r549,_r548,32;
-mov.b64 _d321,1;shl.b64 _d320,_d321,_r549;and.b32 _r550,_r1102,_r61;shr.u32 _r551,_r550,5;mul.wide.u32 _d322,_r551,8;add.s64 _d319,_d21,_d322;atom.relaxed.gpu.global.or.b64 _d318,[_d319],_d320;
-and.b32 _r552,_r1102,_r69;setp.ne.b32 _p206,_r552,0;cvt.u32.u64 _r553,_d318;selp.b32 _r554,-1,0,_p206;xor.b32 _r555,_r553,_r554;shr.u32 _r556,_r555,_r548;not.b32 _r71,_r556;setp.eq.b32 _p207,_r71,0;
-mov.b32 _r1099,32;@_p207 bra _L98;add.s32 _r557,_r71,-1;not.b32 _r558,_r71;and.b32 _r559,_r558,_r557;popc.b32 _r1099,_r559;bra.uni _L98;_L92: mov.b32 _r1097,0;bra.uni _L116;_L117:
+mov.b64 _d615,_d15;@_p77 bra _L60;_L61: mov.b64 _d164,4;atom.relaxed.gpu.global.or.b64 _d163,[_d145],_d164;bra.uni _L28;_L11: selp.b32 _r372,1,0,_p474;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r372,0; setp.ne.u32 part,_r1062,0;@part barrier.red.popc.u32 _r371,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r371,0,vote; }setp.eq.b32 _p115,_r371,0;
+@_p115 bra _L62;mov.b32 _r42,0;bra.uni _L63;_L64: setp.eq.b32 _p457,_r80,1;selp.b32 _r1049,1,0,_p457;{ .reg .pred vote,part; setp.ne.u32 vote,_r1049,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r1048,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r1048,0,vote; }setp.eq.b32 _p458,_r1048,0;selp.b32 _r1114,26,8,_p458;_L65: or.pred _p2,_p2,_p3;
+setp.eq.b32 _p459,_r1114,26;@_p459 bra _L66;bra.uni _L8;_L66: add.s32 _r42,_r42,1;setp.ge.u32 _p460,_r1060,_r42;and.pred _p461,_p474,_p460;selp.b32 _r1051,1,0,_p461;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1051,0; setp.ne.u32 part,_r1062,0;@part barrier.red.popc.u32 _r1050,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r1050,0,vote; }
+setp.eq.b32 _p462,_r1050,0;@_p462 bra _L62;_L63: .pragma "nounroll";setp.eq.b32 _p116,_r1060,_r42;and.pred _p117,_p474,_p116;selp.b32 _r374,1,0,_p117;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r374,0; setp.ne.u32 part,_r1062,0;@part barrier.red.popc.u32 _r373,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r373,0,vote; }setp.eq.b32 _p118,_r373,0;
+@_p118 bra _L66;add.s32 _r377,_r42,_r5;mul.wide.u32 _d213,_r377,32;add.s64 _d214,_d2,_d213;ld.v2.b64 {_d209,_d16},[_d214];ld.relaxed.gpu.global.v2.u64 {_d207,_d208},[_d209];add.s64 _d212,_d209,16;
+ld.relaxed.gpu.global.v2.u64 {_d210,_d211},[_d212];shr.u64 _d215,_d211,41;cvt.u32.u64 _r44,_d215;cvt.u32.u64 _r45,_d16;setp.ne.b32 _p119,_r44,_r45;selp.b32 _r1114,2,26,_p119;selp.b32 _r376,1,0,_p119;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r376,0; setp.ne.u32 part,_r1062,0;@part barrier.red.popc.u32 _r375,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.eq.b32 _p120,_r375,0;
+@_p120 bra _L67;@_p468 bra _L68;mov.b32 _r378,2;st.shared.u32 [_r1061],_r378;_L68: selp.b32 _r380,1,0,_p469;{ .reg .pred vote,part; setp.ne.u32 vote,_r380,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r379,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r379,0,vote; }ld.shared.u32 _r381,[_r1061];
+{ .reg .pred part; setp.ne.u32 part,_r1062,0; @part barrier.sync _r1063,_r1062; @!part barrier.sync 0; }setp.gt.u32 _p121,_r381,25;selp.b32 _r1114,24,_r381,_p121;_L67: setp.eq.b32 _p122,_r1114,26;
+@_p122 bra _L69;bra.uni _L8;_L69: ld.b32 _r46,[_d210+248];setp.ne.b32 _p123,_r46,0;not.pred _p124,_p1;and.pred _p3,_p123,_p124;or.pred _p125,_p123,_p124;mov.b32 _r1114,26;not.pred _p126,_p125;
+@_p126 bra _L65;{ .reg .b32 tmp; mov.b64 {tmp,_r43},_d211; }shr.u64 _d216,_d16,48;cvt.u32.u64 _r382,_d216;and.b32 _r47,_r382,255;@_p469 bra _L70;bra.uni _L71;_L70: mov.b32 _r1095,-1;@_p119 bra _L72;
+and.b32 _r383,_r43,32;setp.ne.b32 _p127,_r383,0;mov.b32 _r1081,-1;@_p127 bra _L73;mov.b32 _r1081,0;mov.b32 _r1080,_r1081;bra.uni _L74;_L75: selp.b32 _r428,1,0,_p159;and.b32 _r429,_r51,31;
+shl.b32 _r430,_r428,_r429;or.b32 _r1081,_r430,_r54;add.s32 _r1080,_r1080,4;setp.le.u32 _p160,_r1080,_r47;@_p160 bra _L74;bra.uni _L73;_L74: .pragma "nounroll";min.u32 _r48,_r47,_r1080;
+mul.wide.u32 _d233,_r48,640;add.s64 _d218,_d210,_d233;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s64 _d220,_d218,384;ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r384,_r1080,1;
+min.u32 _r49,_r47,_r384;mul.wide.u32 _d234,_r49,640;add.s64 _d222,_d210,_d234;ld.relaxed.gpu.global.u64 _d221,[_d222];add.s64 _d224,_d222,384;ld.relaxed.gpu.global.u64 _d223,[_d224];
+add.s32 _r385,_r1080,2;min.u32 _r50,_r47,_r385;mul.wide.u32 _d235,_r50,640;add.s64 _d226,_d210,_d235;ld.relaxed.gpu.global.u64 _d225,[_d226];add.s64 _d228,_d226,384;
+ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r386,_r1080,3;min.u32 _r51,_r47,_r386;mul.wide.u32 _d236,_r51,640;add.s64 _d230,_d210,_d236;ld.relaxed.gpu.global.u64 _d229,[_d230];
+add.s64 _d232,_d230,384;ld.relaxed.gpu.global.u64 _d231,[_d232];shr.u64 _d17,_d217,32;{ .reg .b32 tmp; mov.b64 {tmp,_r387},_d217; }setp.lt.u64 _p128,_d219,4294967296;cvt.u32.u64 _r388,_d219;
+sub.s32 _r389,_r388,_r387;setp.gt.s32 _p129,_r389,-1;and.pred _p475,_p128,_p129;and.pred _p130,_p123,_p475;@_p130 bra _L76;bra.uni _L77;_L76: add.s64 _d238,_d218,512;
+ld.relaxed.gpu.global.u64 _d237,[_d238];cvt.u32.u64 _r391,_d237;shr.u64 _d240,_d237,32;{ .reg .b32 tmp; mov.b64 {tmp,_r392},_d237; }setp.eq.b64 _p131,_d240,_d17;sub.s32 _r393,_r392,_r391;
+add.s64 _d239,_d218,548;ld.relaxed.gpu.global.u32 _r390,[_d239];setp.eq.b32 _p132,_r390,0;selp.b64 _d241,252,248,_p132;add.s64 _d242,_d218,_d241;ld.b32 _r394,[_d242];setp.ge.u32 _p133,_r393,_r394;
+and.pred _p475,_p131,_p133;_L77: @_p475 bra _L78;bra.uni _L79;_L78: add.s64 _d243,_d218,520;or.b64 _d244,_d17,4294967296;st.relaxed.gpu.global.u64 [_d243],_d244;_L79: setp.eq.b32 _p134,_r46,0;
+shr.u64 _d18,_d221,32;{ .reg .b32 tmp; mov.b64 {tmp,_r398},_d221; }setp.lt.u64 _p136,_d223,4294967296;cvt.u32.u64 _r399,_d223;sub.s32 _r400,_r399,_r398;setp.gt.s32 _p137,_r400,-1;
+and.pred _p476,_p136,_p137;not.pred _p138,_p476;or.pred _p139,_p134,_p138;@_p139 bra _L80;add.s64 _d246,_d222,512;ld.relaxed.gpu.global.u64 _d245,[_d246];cvt.u32.u64 _r402,_d245;
+shr.u64 _d248,_d245,32;{ .reg .b32 tmp; mov.b64 {tmp,_r403},_d245; }setp.eq.b64 _p140,_d248,_d18;sub.s32 _r404,_r403,_r402;add.s64 _d247,_d222,548;ld.relaxed.gpu.global.u32 _r401,[_d247];
+setp.eq.b32 _p141,_r401,0;selp.b64 _d249,252,248,_p141;add.s64 _d250,_d222,_d249;ld.b32 _r405,[_d250];setp.ge.u32 _p142,_r404,_r405;and.pred _p476,_p140,_p142;_L80: not.pred _p143,_p476;
+@_p143 bra _L81;add.s64 _d251,_d222,520;or.b64 _d252,_d18,4294967296;st.relaxed.gpu.global.u64 [_d251],_d252;_L81: shr.u64 _d19,_d225,32;{ .reg .b32 tmp; mov.b64 {tmp,_r409},_d225; }
+setp.lt.u64 _p144,_d227,4294967296;cvt.u32.u64 _r410,_d227;sub.s32 _r411,_r410,_r409;setp.gt.s32 _p145,_r411,-1;and.pred _p477,_p144,_p145;not.pred _p146,_p477;or.pred _p147,_p134,_p146;
+@_p147 bra _L82;add.s64 _d254,_d226,512;ld.relaxed.gpu.global.u64 _d253,[_d254];cvt.u32.u64 _r413,_d253;shr.u64 _d256,_d253,32;{ .reg .b32 tmp; mov.b64 {tmp,_r414},_d253; }
+setp.eq.b64 _p148,_d256,_d19;sub.s32 _r415,_r414,_r413;add.s64 _d255,_d226,548;ld.relaxed.gpu.global.u32 _r412,[_d255];setp.eq.b32 _p149,_r412,0;selp.b64 _d257,252,248,_p149;add.s64 _d258,_d226,_d257;
+ld.b32 _r416,[_d258];setp.ge.u32 _p150,_r415,_r416;and.pred _p477,_p148,_p150;_L82: not.pred _p151,_p477;@_p151 bra _L83;add.s64 _d259,_d226,520;or.b64 _d260,_d19,4294967296;
+st.relaxed.gpu.global.u64 [_d259],_d260;_L83: shr.u64 _d20,_d229,32;{ .reg .b32 tmp; mov.b64 {tmp,_r420},_d229; }setp.lt.u64 _p152,_d231,4294967296;cvt.u32.u64 _r421,_d231;sub.s32 _r422,_r421,_r420;
+setp.gt.s32 _p153,_r422,-1;and.pred _p478,_p152,_p153;not.pred _p154,_p478;or.pred _p155,_p134,_p154;@_p155 bra _L84;add.s64 _d262,_d230,512;ld.relaxed.gpu.global.u64 _d261,[_d262];
+cvt.u32.u64 _r424,_d261;shr.u64 _d264,_d261,32;{ .reg .b32 tmp; mov.b64 {tmp,_r425},_d261; }setp.eq.b64 _p156,_d264,_d20;sub.s32 _r426,_r425,_r424;add.s64 _d263,_d230,548;
+ld.relaxed.gpu.global.u32 _r423,[_d263];setp.eq.b32 _p157,_r423,0;selp.b64 _d265,252,248,_p157;add.s64 _d266,_d230,_d265;ld.b32 _r427,[_d266];setp.ge.u32 _p158,_r426,_r427;and.pred _p478,_p156,_p158;
+_L84: not.pred _p135,_p475;selp.b32 _r395,1,0,_p135;and.b32 _r396,_r48,31;shl.b32 _r397,_r395,_r396;or.b32 _r52,_r397,_r1081;selp.b32 _r406,1,0,_p143;and.b32 _r407,_r49,31;shl.b32 _r408,_r406,_r407;
+or.b32 _r53,_r408,_r52;selp.b32 _r417,1,0,_p151;and.b32 _r418,_r50,31;shl.b32 _r419,_r417,_r418;or.b32 _r54,_r419,_r53;not.pred _p159,_p478;@_p159 bra _L75;add.s64 _d267,_d230,520;
+or.b64 _d268,_d20,4294967296;st.relaxed.gpu.global.u64 [_d267],_d268;bra.uni _L75;_L73: setp.eq.b32 _p161,_r1081,0;mov.b32 _r1095,0;@_p161 bra _L72;mov.b32 _r1082,0;bra.uni _L85;_L86:
+fence.acq_rel.gpu;_L87: shr.u32 _r556,_r554,8;prmt.b32 _r557,_r57,0,0x123U;shr.u32 _r558,_r557,8;cvt.u64.u32 _d324,_r558;shl.b64 _d325,_d324,32;cvt.u64.u32 _d326,_r556;or.b64 _d323,_d325,_d326;
+st.mmio.relaxed.sys.global.u64 [_d23],_d323;_L88: sub.s32 _r560,_r1088,_r60;mul.wide.u32 _d329,_r560,8;not.b64 _d330,_d329;mov.u32 _r559,%%lanemask_lt; shr.u32 _r559,_r559,31;cvt.u64.u32 _d331,_r559;
+or.b64 _d328,_d331,_d330;atom.release.gpu.global.add.u64 _d327,[_d270],_d328;_L89: add.s32 _r1082,_r55,1;setp.eq.b32 _p213,_r55,_r47;mov.b32 _r1095,_r1081;@_p213 bra _L72;_L85: .pragma "nounroll";
+mov.b32 _r55,_r1082;and.b32 _r431,_r55,31;shr.u32 _r432,_r1081,_r431;and.b32 _r433,_r432,1;setp.ne.b32 _p162,_r433,0;not.pred _p163,_p162;@_p163 bra _L89;mul.wide.u32 _d271,_r55,640;
+add.s64 _d270,_d210,_d271;ld.relaxed.gpu.global.u64 _d269,[_d270];and.b64 _d272,_d269,4294967288;setp.ne.b64 _p164,_d272,0;@_p164 bra _L90;bra.uni _L89;_L90: ld.b64 _d21,[_d270+136];
+ld.v2.b64 {_d22,_d23},[_d270+144];ld.v4.b32 {_r56,_r57,_r58,_r434},[_d270+160];mov.b64 _d274,2;atom.release.gpu.global.or.b64 _d273,[_d270],_d274;and.b64 _d275,_d273,2;setp.ne.b64 _p165,_d275,0;
+@_p165 bra _L89;and.b64 _d276,_d273,1;setp.ne.b64 _p166,_d276,0;not.pred _p167,_p166;@_p167 bra _L91;mov.u64 _d616,%%globaltimer;ld.relaxed.gpu.global.u64 _d277,[_d270];and.b64 _d278,_d277,1;
+setp.ne.b64 _p168,_d278,0;not.pred _p169,_p168;@_p169 bra _L91;bra.uni _L92;_L91: mov.b64 _d291,3;atom.acquire.gpu.global.xor.b64 _d290,[_d270],_d291;{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d290; }
+cvt.u32.u64 _r436,_d290;shr.u32 _r437,_r436,3;sub.s32 _r60,_r59,_r437;shr.u64 _d292,_d290,2;and.b64 _d293,_d292,1;setp.ne.b64 _p177,_d293,0;setp.eq.b32 _p178,_r437,0;or.pred _p179,_p177,_p178;
+mov.b32 _r1088,_r60;@_p179 bra _L93;bra.uni _L94;_L93: setp.eq.b32 _p210,_r1088,_r60;@_p210 bra _L88;and.b32 _r79,_r58,1;setp.eq.b32 _p211,_r79,0;@_p211 bra _L95;bra.uni _L96;_L95: fence.acq_rel.gpu;
+bra.uni _L97;_L98: setp.eq.b32 _p208,_r1085,0;@_p208 bra _L93;add.s32 _r1088,_r1085,_r1088;sub.s32 _r1086,_r1088,_r59;_L99: setp.lt.s32 _p209,_r1086,0;@_p209 bra _L94;bra.uni _L93;_L94:
+.pragma "nounroll";add.s32 _r61,_r56,-1;and.b32 _r438,_r1088,_r61;shr.u32 _r439,_r438,5;mul.wide.u32 _d310,_r439,8;add.s64 _d295,_d21,_d310;ld.relaxed.gpu.global.u64 _d294,[_d295];
+add.s32 _r440,_r1088,32;and.b32 _r441,_r440,_r61;shr.u32 _r442,_r441,5;mul.wide.u32 _d311,_r442,8;add.s64 _d297,_d21,_d311;ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r443,_r1088,64;
+and.b32 _r444,_r443,_r61;shr.u32 _r445,_r444,5;mul.wide.u32 _d312,_r445,8;add.s64 _d299,_d21,_d312;ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r446,_r1088,96;and.b32 _r447,_r446,_r61;
+shr.u32 _r448,_r447,5;mul.wide.u32 _d313,_r448,8;add.s64 _d301,_d21,_d313;ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r449,_r1088,128;and.b32 _r450,_r449,_r61;shr.u32 _r451,_r450,5;
+mul.wide.u32 _d314,_r451,8;add.s64 _d303,_d21,_d314;ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r452,_r1088,160;and.b32 _r453,_r452,_r61;shr.u32 _r454,_r453,5;mul.wide.u32 _d315,_r454,8;
+add.s64 _d305,_d21,_d315;ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r455,_r1088,192;and.b32 _r456,_r455,_r61;shr.u32 _r457,_r456,5;mul.wide.u32 _d316,_r457,8;add.s64 _d307,_d21,_d316;
+ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r458,_r1088,224;and.b32 _r459,_r458,_r61;shr.u32 _r460,_r459,5;mul.wide.u32 _d317,_r460,8;add.s64 _d309,_d21,_d317;
+ld.relaxed.gpu.global.u64 _d308,[_d309];cvt.u32.u64 _r461,_d294;max.u32 _r69,_r56,32;and.b32 _r462,_r1088,_r69;setp.ne.b32 _p180,_r462,0;selp.b32 _r463,-1,0,_p180;xor.b32 _r464,_r461,_r463;
+and.b32 _r465,_r1088,31;shr.u32 _r466,_r464,_r465;not.b32 _r70,_r466;setp.eq.b32 _p181,_r70,0;mov.b32 _r1084,32;@_p181 bra _L100;add.s32 _r467,_r70,-1;not.b32 _r468,_r70;and.b32 _r469,_r468,_r467;
+popc.b32 _r1084,_r469;_L100: and.b32 _r68,_r1088,-32;add.s32 _r1088,_r1084,_r1088;sub.s32 _r470,_r1088,_r68;add.s32 _r471,_r470,-32;setp.lt.s32 _p182,_r471,0;@_p182 bra _L101;cvt.u32.u64 _r472,_d296;
+and.b32 _r473,_r1088,_r69;setp.ne.b32 _p183,_r473,0;selp.b32 _r474,-1,0,_p183;xor.b32 _r475,_r472,_r474;and.b32 _r476,_r1088,31;shr.u32 _r477,_r475,_r476;not.b32 _r72,_r477;setp.eq.b32 _p184,_r72,0;
+mov.b32 _r1087,32;@_p184 bra _L102;add.s32 _r478,_r72,-1;not.b32 _r479,_r72;and.b32 _r480,_r479,_r478;popc.b32 _r1087,_r480;_L102: add.s32 _r1088,_r1087,_r1088;_L101: sub.s32 _r481,_r1088,_r68;
+add.s32 _r482,_r481,-64;setp.lt.s32 _p185,_r482,0;@_p185 bra _L103;cvt.u32.u64 _r62,_d298;and.b32 _r483,_r1088,_r69;setp.ne.b32 _p186,_r483,0;selp.b32 _r484,-1,0,_p186;xor.b32 _r485,_r62,_r484;
+and.b32 _r486,_r1088,31;shr.u32 _r487,_r485,_r486;not.b32 _r73,_r487;setp.eq.b32 _p187,_r73,0;mov.b32 _r1089,32;@_p187 bra _L104;add.s32 _r488,_r73,-1;not.b32 _r489,_r73;and.b32 _r490,_r489,_r488;
+popc.b32 _r1089,_r490;_L104: add.s32 _r1088,_r1089,_r1088;_L103: sub.s32 _r491,_r1088,_r68;add.s32 _r492,_r491,-96;setp.lt.s32 _p188,_r492,0;@_p188 bra _L105;cvt.u32.u64 _r63,_d300;
+and.b32 _r493,_r1088,_r69;setp.ne.b32 _p189,_r493,0;selp.b32 _r494,-1,0,_p189;xor.b32 _r495,_r63,_r494;and.b32 _r496,_r1088,31;shr.u32 _r497,_r495,_r496;not.b32 _r74,_r497;setp.eq.b32 _p190,_r74,0;
+mov.b32 _r1090,32;@_p190 bra _L106;add.s32 _r498,_r74,-1;not.b32 _r499,_r74;and.b32 _r500,_r499,_r498;popc.b32 _r1090,_r500;_L106: add.s32 _r1088,_r1090,_r1088;_L105: sub.s32 _r501,_r1088,_r68;
+add.s32 _r502,_r501,-128;setp.lt.s32 _p191,_r502,0;@_p191 bra _L107;cvt.u32.u64 _r64,_d302;and.b32 _r503,_r1088,_r69;setp.ne.b32 _p192,_r503,0;selp.b32 _r504,-1,0,_p192;xor.b32 _r505,_r64,_r504;
+and.b32 _r506,_r1088,31;shr.u32 _r507,_r505,_r506;not.b32 _r75,_r507;setp.eq.b32 _p193,_r75,0;mov.b32 _r1091,32;@_p193 bra _L108;add.s32 _r508,_r75,-1;not.b32 _r509,_r75;and.b32 _r510,_r509,_r508;
+popc.b32 _r1091,_r510;_L108: add.s32 _r1088,_r1091,_r1088;_L107: sub.s32 _r511,_r1088,_r68;add.s32 _r512,_r511,-160;setp.lt.s32 _p194,_r512,0;@_p194 bra _L109;cvt.u32.u64 _r65,_d304;
+and.b32 _r513,_r1088,_r69;setp.ne.b32 _p195,_r513,0;selp.b32 _r514,-1,0,_p195;xor.b32 _r515,_r65,_r514;and.b32 _r516,_r1088,31;shr.u32 _r517,_r515,_r516;not.b32 _r76,_r517;setp.eq.b32 _p196,_r76,0;
+mov.b32 _r1092,32;@_p196 bra _L110;add.s32 _r518,_r76,-1;not.b32 _r519,_r76;and.b32 _r520,_r519,_r518;popc.b32 _r1092,_r520;_L110: add.s32 _r1088,_r1092,_r1088;_L109: sub.s32 _r521,_r1088,_r68;
+add.s32 _r522,_r521,-192;setp.lt.s32 _p197,_r522,0;@_p197 bra _L111;cvt.u32.u64 _r66,_d306;and.b32 _r523,_r1088,_r69;setp.ne.b32 _p198,_r523,0;selp.b32 _r524,-1,0,_p198;xor.b32 _r525,_r66,_r524;
+and.b32 _r526,_r1088,31;shr.u32 _r527,_r525,_r526;not.b32 _r77,_r527;setp.eq.b32 _p199,_r77,0;mov.b32 _r1093,32;@_p199 bra _L112;add.s32 _r528,_r77,-1;not.b32 _r529,_r77;and.b32 _r530,_r529,_r528;
+popc.b32 _r1093,_r530;_L112: add.s32 _r1088,_r1093,_r1088;_L111: sub.s32 _r531,_r1088,_r68;add.s32 _r532,_r531,-224;setp.lt.s32 _p200,_r532,0;@_p200 bra _L113;cvt.u32.u64 _r67,_d308;
+and.b32 _r533,_r1088,_r69;setp.ne.b32 _p201,_r533,0;selp.b32 _r534,-1,0,_p201;xor.b32 _r535,_r67,_r534;and.b32 _r536,_r1088,31;shr.u32 _r537,_r535,_r536;not.b32 _r78,_r537;setp.eq.b32 _p202,_r78,0;
+mov.b32 _r1094,32;@_p202 bra _L114;add.s32 _r538,_r78,-1;not.b32 _r539,_r78;and.b32 _r540,_r539,_r538;popc.b32 _r1094,_r540;_L114: add.s32 _r1088,_r1094,_r1088;_L113: add.s32 _r541,_r68,256;
+setp.ne.b32 _p203,_r1088,_r541;sub.s32 _r1086,_r1088,_r59;setp.lt.s32 _p204,_r1086,0;and.pred _p205,_p203,_p204;@_p205 bra _L115;bra.uni _L99;_L115: and.b32 _r542,_r1088,31;or.b32 _r543,_r542,32;
+mov.b64 _d321,1;shl.b64 _d320,_d321,_r543;and.b32 _r544,_r1088,_r61;shr.u32 _r545,_r544,5;mul.wide.u32 _d322,_r545,8;add.s64 _d319,_d21,_d322;atom.relaxed.gpu.global.or.b64 _d318,[_d319],_d320;
+and.b32 _r546,_r1088,_r69;setp.ne.b32 _p206,_r546,0;cvt.u32.u64 _r547,_d318;selp.b32 _r548,-1,0,_p206;xor.b32 _r549,_r547,_r548;shr.u32 _r550,_r549,_r542;not.b32 _r71,_r550;setp.eq.b32 _p207,_r71,0;
+mov.b32 _r1085,32;@_p207 bra _L98;add.s32 _r551,_r71,-1;not.b32 _r552,_r71;and.b32 _r553,_r552,_r551;popc.b32 _r1085,_r553;bra.uni _L98;_L92: mov.b32 _r1083,0;bra.uni _L116;_L117:
 ld.relaxed.gpu.global.u64 _d284,[_d270];and.b64 _d285,_d284,1;setp.ne.b64 _p173,_d285,0;not.pred _p174,_p173;@_p174 bra _L91;_L116: .pragma "nounroll";mov.u64 _d24,%%globaltimer;
-sub.s64 _d25,_d24,_d616;ld.b64 _d279,[_d270+192];ld.b64 _d280,[_d279];shr.u64 _d281,_d280,3;setp.le.u64 _p170,_d25,_d281;@_p170 bra _L118;add.s32 _r1097,_r1097,1;setp.eq.b32 _p171,_r1097,8;
-mov.b64 _d616,_d24;@_p171 bra _L119;_L118: setp.gt.u64 _p172,_d25,32000;@_p172 bra _L120;bra.uni _L117;_L120: shr.u64 _d282,_d25,7;min.u64 _d283,_d282,4000;cvt.u32.u64 _r441,_d283;nanosleep.u32 _r441;
-bra.uni _L117;_L96: fence.acq_rel.sys;_L97: and.b32 _r561,_r1102,65535;prmt.b32 _r560,_r561,0,0x123U;st.relaxed.sys.global.u32 [_d22],_r560;setp.eq.b64 _p212,_d23,0;@_p212 bra _L88;@_p211 bra _L86;
+sub.s64 _d25,_d24,_d616;ld.b64 _d279,[_d270+192];ld.b64 _d280,[_d279];shr.u64 _d281,_d280,3;setp.le.u64 _p170,_d25,_d281;@_p170 bra _L118;add.s32 _r1083,_r1083,1;setp.eq.b32 _p171,_r1083,8;
+mov.b64 _d616,_d24;@_p171 bra _L119;_L118: setp.gt.u64 _p172,_d25,32000;@_p172 bra _L120;bra.uni _L117;_L120: shr.u64 _d282,_d25,7;min.u64 _d283,_d282,4000;cvt.u32.u64 _r435,_d283;nanosleep.u32 _r435;
+bra.uni _L117;_L96: fence.acq_rel.sys;_L97: and.b32 _r555,_r1088,65535;prmt.b32 _r554,_r555,0,0x123U;st.relaxed.sys.global.u32 [_d22],_r554;setp.eq.b64 _p212,_d23,0;@_p212 bra _L88;@_p211 bra _L86;
 fence.acq_rel.sys;bra.uni _L87;_L119: add.s64 _d286,_d270,384;ld.relaxed.gpu.global.u64 _d617,[_d286];_L121: .pragma "nounroll";setp.gt.u64 _p175,_d617,4294967295;@_p175 bra _L122;
 or.b64 _d287,_d617,25769803776;atom.release.gpu.global.cas.b64 _d26,[_d286],_d617,_d287;setp.ne.b64 _p176,_d26,_d617;mov.b64 _d617,_d26;@_p176 bra _L121;_L122: mov.b64 _d289,4;
-atom.relaxed.gpu.global.or.b64 _d288,[_d270],_d289;bra.uni _L89;_L72: st.shared.u32 [_r1075],_r1109;_L71: selp.b32 _r568,1,0,_p469;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r568,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r567,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r567,0,vote; }
-ld.shared.u32 _r569,[_r1075];mov.b32 _r80,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r80,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r570,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r570,0,vote; }bfe.u32 _r572,_r43,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r572,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r571,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r571,0,vote; }mov.b32 _r1110,_r80;_L123: .pragma "nounroll";mov.pred _p4,0;bra.uni _L124;_L125:
-setp.ne.b32 _p454,_r571,0;max.u32 _r80,_r1149,_r80;not.pred _p455,_p4;and.pred _p4,_p454,_p455;_L126: mov.pred _p5,_p4;mov.pred _p4,-1;@_p5 bra _L124;bra.uni _L127;_L124: .pragma "nounroll";
-and.b32 _r573,_r1110,31;shr.u32 _r574,_r569,_r573;and.b32 _r575,_r574,1;setp.ne.b32 _p214,_r575,0;not.pred _p215,_p214;@_p215 bra _L126;mul.wide.u32 _d332,_r1110,640;add.s64 _d618,_d210,_d332;
-@_p4 bra _L128;bra.uni _L129;_L128: add.s64 _d334,_d618,280;ld.relaxed.gpu.global.u64 _d333,[_d334];and.b64 _d618,_d333,-2;_L129: mov.pred _p481,0;mov.b32 _r576,0;mov.b32 _r1128,_r576;bra.uni _L130;
-_L131: mov.pred _p481,-1;mov.b32 _r1149,0;@_p3 bra _L132;_L130: .pragma "nounroll";mov.b32 _r81,_r576;@_p468 bra _L133;ld.relaxed.gpu.global.u64 _d335,[_d618];
-{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d335; }_L133: setp.ne.b32 _p216,_r1128,0;add.s64 _d612,_d618,528;add.s64 _d613,_d618,384;@_p216 bra _L134;bra.uni _L135;_L134: setp.eq.b32 _p314,_r1128,0;
-not.pred _p315,_p481;and.pred _p316,_p315,_p314;add.s64 _d611,_d618,512;@_p316 bra _L136;bra.uni _L137;_L136: ld.b32 _r747,[_d618+248];setp.eq.b32 _p317,_r747,0;mov.pred _p481,0;mov.b32 _r1128,0;
-@_p317 bra _L137;mov.u64 _d416,%%globaltimer;ld.relaxed.gpu.global.u64 _d417,[_d618];mov.u64 _d418,%%globaltimer;mov.b64 _d625,0;mov.pred _p482,0;add.s64 _d610,_d618,544;@_p468 bra _L138;
-max.u64 _d419,_d3,_d416;sub.s64 _d41,_d419,_d416;{ .reg .b32 tmp; mov.b64 {tmp,_r110},_d417; }ld.b64 _d42,[_d618+192];mov.pred _p482,0;mov.pred _p483,_p482;_L139: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d420,[_d611];add.s64 _d421,_d618,548;ld.relaxed.gpu.global.u32 _r748,[_d421];setp.eq.b32 _p318,_r748,0;selp.b64 _d424,252,248,_p318;add.s64 _d425,_d618,_d424;
-ld.b32 _r749,[_d425];ld.relaxed.gpu.global.u64 _d422,[_d618];ld.acquire.gpu.global.u64 _d423,[_d613];shr.u64 _d426,_d423,32;setp.ne.b64 _p319,_d426,0;@_p319 bra _L140;cvt.u64.u32 _d43,_r749;
-cvt.u32.u64 _r750,_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r751},_d420; }cvt.u32.u64 _r752,_d420;sub.s32 _r753,_r751,_r752;setp.lt.u32 _p320,_r753,_r750;sub.s32 _r754,_r751,_r110;
-{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d422; }sub.s32 _r755,_r113,_r110;setp.gt.u32 _p321,_r754,_r755;or.pred _p322,_p320,_p321;@_p322 bra _L141;_L140: { .reg .b32 tmp; mov.b64 {tmp,_r112},_d423; }
-setp.gt.u64 _p413,_d423,111669149695;selp.b32 _r114,24,_r112,_p413;setp.eq.b32 _p414,_r114,0;@_p414 bra _L142;mov.b32 _r1146,7;setp.eq.b32 _p415,_r114,6;@_p415 bra _L143;setp.eq.b32 _p416,_r114,10;
-@_p416 bra _L143;mov.b32 _r1146,_r114;bra.uni _L143;_L142: mov.b32 _r1146,26;_L143: setp.eq.b32 _p417,_r1146,26;selp.b32 _r1147,0,_r1146,_p417;_L144: setp.eq.b32 _p418,_r1147,26;
-setp.ne.b32 _p419,_r1147,26;or.pred _p420,_p419,_p482;or.pred _p482,_p418,_p482;@_p420 bra _L145;mov.b32 _r1004,1;atom.relaxed.gpu.global.add.u32 _r1003,[_d610],_r1004;mov.pred _p482,-1;_L145:
+atom.relaxed.gpu.global.or.b64 _d288,[_d270],_d289;bra.uni _L89;_L72: st.shared.u32 [_r1061],_r1095;_L71: selp.b32 _r562,1,0,_p469;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r562,0; setp.ne.u32 part,_r1062,0;@part barrier.red.popc.u32 _r561,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r561,0,vote; }
+ld.shared.u32 _r563,[_r1061];{ .reg .pred part; setp.ne.u32 part,_r1062,0; @part barrier.sync _r1063,_r1062; @!part barrier.sync 0; }bfe.u32 _r565,_r43,5,1;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r565,0; setp.ne.u32 part,_r1062,0;@part barrier.red.popc.u32 _r564,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r564,0,vote; }mov.b32 _r80,0;
+mov.b32 _r1096,_r80;_L123: .pragma "nounroll";mov.pred _p4,0;bra.uni _L124;_L125: setp.ne.b32 _p454,_r564,0;max.u32 _r80,_r1135,_r80;not.pred _p455,_p4;and.pred _p4,_p454,_p455;_L126: mov.pred _p5,_p4;
+mov.pred _p4,-1;@_p5 bra _L124;bra.uni _L127;_L124: .pragma "nounroll";and.b32 _r566,_r1096,31;shr.u32 _r567,_r563,_r566;and.b32 _r568,_r567,1;setp.ne.b32 _p214,_r568,0;not.pred _p215,_p214;
+@_p215 bra _L126;mul.wide.u32 _d332,_r1096,640;add.s64 _d618,_d210,_d332;@_p4 bra _L128;bra.uni _L129;_L128: add.s64 _d334,_d618,280;ld.relaxed.gpu.global.u64 _d333,[_d334];and.b64 _d618,_d333,-2;
+_L129: mov.pred _p481,0;mov.b32 _r569,0;mov.b32 _r1114,_r569;bra.uni _L130;_L131: mov.pred _p481,-1;mov.b32 _r1135,0;@_p3 bra _L132;_L130: .pragma "nounroll";mov.b32 _r81,_r569;@_p468 bra _L133;
+ld.relaxed.gpu.global.u64 _d335,[_d618];{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d335; }_L133: setp.ne.b32 _p216,_r1114,0;add.s64 _d612,_d618,528;add.s64 _d613,_d618,384;@_p216 bra _L134;bra.uni _L135;
+_L134: setp.eq.b32 _p314,_r1114,0;not.pred _p315,_p481;and.pred _p316,_p315,_p314;add.s64 _d611,_d618,512;@_p316 bra _L136;bra.uni _L137;_L136: ld.b32 _r738,[_d618+248];setp.eq.b32 _p317,_r738,0;
+mov.pred _p481,0;mov.b32 _r1114,0;@_p317 bra _L137;mov.u64 _d416,%%globaltimer;ld.relaxed.gpu.global.u64 _d417,[_d618];mov.u64 _d418,%%globaltimer;mov.b64 _d625,0;mov.pred _p482,0;
+add.s64 _d610,_d618,544;@_p468 bra _L138;max.u64 _d419,_d3,_d416;sub.s64 _d41,_d419,_d416;{ .reg .b32 tmp; mov.b64 {tmp,_r110},_d417; }ld.b64 _d42,[_d618+192];mov.pred _p482,0;mov.pred _p483,_p482;
+_L139: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d420,[_d611];add.s64 _d421,_d618,548;ld.relaxed.gpu.global.u32 _r739,[_d421];setp.eq.b32 _p318,_r739,0;selp.b64 _d424,252,248,_p318;
+add.s64 _d425,_d618,_d424;ld.b32 _r740,[_d425];ld.relaxed.gpu.global.u64 _d422,[_d618];ld.acquire.gpu.global.u64 _d423,[_d613];shr.u64 _d426,_d423,32;setp.ne.b64 _p319,_d426,0;@_p319 bra _L140;
+cvt.u64.u32 _d43,_r740;cvt.u32.u64 _r741,_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r742},_d420; }cvt.u32.u64 _r743,_d420;sub.s32 _r744,_r742,_r743;setp.lt.u32 _p320,_r744,_r741;sub.s32 _r745,_r742,_r110;
+{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d422; }sub.s32 _r746,_r113,_r110;setp.gt.u32 _p321,_r745,_r746;or.pred _p322,_p320,_p321;@_p322 bra _L141;_L140: { .reg .b32 tmp; mov.b64 {tmp,_r112},_d423; }
+setp.gt.u64 _p413,_d423,111669149695;selp.b32 _r114,24,_r112,_p413;setp.eq.b32 _p414,_r114,0;@_p414 bra _L142;mov.b32 _r1132,7;setp.eq.b32 _p415,_r114,6;@_p415 bra _L143;setp.eq.b32 _p416,_r114,10;
+@_p416 bra _L143;mov.b32 _r1132,_r114;bra.uni _L143;_L142: mov.b32 _r1132,26;_L143: setp.eq.b32 _p417,_r1132,26;selp.b32 _r1133,0,_r1132,_p417;_L144: setp.eq.b32 _p418,_r1133,26;
+setp.ne.b32 _p419,_r1133,26;or.pred _p420,_p419,_p482;or.pred _p482,_p418,_p482;@_p420 bra _L145;mov.b32 _r995,1;atom.relaxed.gpu.global.add.u32 _r994,[_d610],_r995;mov.pred _p482,-1;_L145:
 @_p418 bra _L146;bra.uni _L147;_L146: mov.b64 _d625,6;@_p483 bra _L138;mov.u64 _d565,%%globaltimer;sub.s64 _d65,_d565,_d418;min.u64 _d566,_d41,3000;setp.gt.u64 _p421,_d566,_d65;@_p421 bra _L148;
-shr.u64 _d567,_d565,17;cvt.u32.u64 _r1005,_d567;or.b32 _r1009,_r1005,1;add.s64 _d568,_d42,32;ld.relaxed.gpu.global.u32 _r1008,[_d568];sub.s32 _r1006,_r1008,_r1009;setp.lt.u32 _p422,_r1006,3;
-@_p422 bra _L148;setp.ne.b32 _p423,_r1008,0;@_p423 bra _L149;bra.uni _L150;_L149: atom.relaxed.gpu.global.cas.b32 _r1007,[_d568],_r1008,_r1009;setp.eq.b32 _p424,_r1007,_r1008;@_p424 bra _L150;
-bra.uni _L148;_L150: ld.b64 _d66,[_d42+24];setp.eq.b64 _p425,_d66,0;mov.pred _p484,0;@_p425 bra _L151;ld.relaxed.sys.global.u32 _r1010,[_d66];setp.ne.b32 _p484,_r1010,0;_L151:
-setp.eq.b32 _p426,_r1008,0;xor.pred _p427,_p426,_p484;not.pred _p428,_p427;@_p428 bra _L152;selp.b32 _r1011,0,_r1009,_p484;st.relaxed.gpu.global.u32 [_d568],_r1011;_L152: mov.b64 _d625,10;
-@_p484 bra _L138;_L148: setp.ge.u64 _p483,_d65,_d41;setp.lt.u64 _p429,_d65,32001;@_p429 bra _L139;shr.u64 _d569,_d65,7;min.u64 _d570,_d569,4000;cvt.u32.u64 _r1012,_d570;nanosleep.u32 _r1012;
-bra.uni _L139;_L141: add.s32 _r115,_r750,_r113;cvt.u32.u64 _r756,_d423;add.s64 _d45,_d618,160;ld.b32 _r757,[_d618+160];sub.s32 _r758,_r756,_r115;add.s32 _r116,_r758,_r757;setp.gt.s32 _p323,_r116,-1;
+shr.u64 _d567,_d565,17;cvt.u32.u64 _r996,_d567;or.b32 _r1000,_r996,1;add.s64 _d568,_d42,32;ld.relaxed.gpu.global.u32 _r999,[_d568];sub.s32 _r997,_r999,_r1000;setp.lt.u32 _p422,_r997,3;
+@_p422 bra _L148;setp.ne.b32 _p423,_r999,0;@_p423 bra _L149;bra.uni _L150;_L149: atom.relaxed.gpu.global.cas.b32 _r998,[_d568],_r999,_r1000;setp.eq.b32 _p424,_r998,_r999;@_p424 bra _L150;
+bra.uni _L148;_L150: ld.b64 _d66,[_d42+24];setp.eq.b64 _p425,_d66,0;mov.pred _p484,0;@_p425 bra _L151;ld.relaxed.sys.global.u32 _r1001,[_d66];setp.ne.b32 _p484,_r1001,0;_L151:
+setp.eq.b32 _p426,_r999,0;xor.pred _p427,_p426,_p484;not.pred _p428,_p427;@_p428 bra _L152;selp.b32 _r1002,0,_r1000,_p484;st.relaxed.gpu.global.u32 [_d568],_r1002;_L152: mov.b64 _d625,10;
+@_p484 bra _L138;_L148: setp.ge.u64 _p483,_d65,_d41;setp.lt.u64 _p429,_d65,32001;@_p429 bra _L139;shr.u64 _d569,_d65,7;min.u64 _d570,_d569,4000;cvt.u32.u64 _r1003,_d570;nanosleep.u32 _r1003;
+bra.uni _L139;_L141: add.s32 _r115,_r741,_r113;cvt.u32.u64 _r747,_d423;add.s64 _d45,_d618,160;ld.b32 _r748,[_d618+160];sub.s32 _r749,_r747,_r115;add.s32 _r116,_r749,_r748;setp.gt.s32 _p323,_r116,-1;
 @_p323 bra _L153;bra.uni _L154;_L153: mul.lo.s64 _d49,_d43,4294967304;add.s64 _d437,_d49,_d422;atom.relaxed.gpu.global.cas.b64 _d436,[_d618],_d422,_d437;setp.ne.b64 _p337,_d436,_d422;
-mov.b32 _r1147,26;@_p337 bra _L144;neg.s32 _r111,_r749;shr.u64 _d44,_d422,32;cvt.u64.u32 _d439,_r115;shl.b64 _d440,_d439,32;or.b64 _d438,_d440,_d44;st.relaxed.gpu.global.u64 [_d611],_d438;
-ld.v2.b64 {_d50,_d51},[_d618+128];ld.v2.b64 {_d52,_d53},[_d618+144];ld.v4.b32 {_r119,_r120,_r121,_r770},[_d45];setp.eq.b32 _p338,_r750,0;add.s32 _r1067,_r119,-1;@_p338 bra _L155;
-setp.eq.b32 _p339,_r750,1;and.b32 _r781,_r1067,_r113;mul.wide.u32 _d444,_r781,64;add.s64 _d441,_d50,_d444;ld.b32 _r782,[_d618+248];sub.s32 _r783,_r782,_r750;ld.b64 _d445,[_d618+240];
-mul.wide.u32 _d446,_r783,32;add.s64 _d447,_d445,_d446;ld.b64 _d448,[_d447];ld.b64 _d449,[_d447+8];ld.v2.b32 {_r784,_r785},[_d447+16];ld.b32 _r786,[_d447+24];setp.eq.b32 _p340,_r786,0;
-selp.b32 _r772,1744830464,1610612736,_p339;cvt.u32.u64 _r787,_d449;{ .reg .b32 tmp; mov.b64 {tmp,_r788},_d449; }prmt.b32 _r778,_r785,0,0x123U;prmt.b32 _r779,_r788,0,0x123U;
-prmt.b32 _r780,_r787,0,0x123U;shl.b32 _r122,_r113,8;and.b32 _r789,_r122,16776960;selp.b32 _r790,16,8,_p340;or.b32 _r791,_r790,_r789;cvt.u32.u64 _r792,_d448;
-{ .reg .b32 tmp; mov.b64 {tmp,_r793},_d448; }shl.b32 _r794,_r120,8;or.b32 _r795,_r794,3;prmt.b32 _r771,_r791,0,0x123U;prmt.b32 _r823,_r795,0,0x123U;mov.b32 _r773,0;
-st.global.v4.u32 [_d441],{_r771,_r823,_r772,_r773};add.s64 _d442,_d441,16;prmt.b32 _r774,_r793,0,0x123U;prmt.b32 _r775,_r792,0,0x123U;prmt.b32 _r776,_r784,0,0x123U;
-st.global.v4.u32 [_d442],{_r774,_r775,_r776,_r773};add.s64 _d443,_d441,32;mov.b32 _r777,134217728;st.global.v4.u32 [_d443],{_r777,_r778,_r779,_r780};@_p339 bra _L155;mov.b32 _r1131,1;
-setp.eq.b32 _p341,_r750,2;@_p341 bra _L156;sub.s32 _r1130,1,_r750;add.s32 _r1129,_r122,256;mov.b32 _r1131,1;_L157: .pragma "nounroll";add.s32 _r806,_r113,_r1131;add.s32 _r1131,_r1131,1;
-add.s32 _r123,_r1130,1;setp.eq.b32 _p342,_r123,0;selp.b32 _r807,134217728,0,_p342;and.b32 _r808,_r806,_r1067;mul.wide.u32 _d453,_r808,64;add.s64 _d450,_d50,_d453;ld.b32 _r809,[_d618+248];
-add.s32 _r810,_r1130,_r809;ld.b64 _d454,[_d618+240];mul.wide.u32 _d455,_r810,32;add.s64 _d456,_d454,_d455;ld.b64 _d457,[_d456];ld.b64 _d458,[_d456+8];ld.v2.b32 {_r811,_r812},[_d456+16];
-ld.b32 _r813,[_d456+24];setp.eq.b32 _p343,_r813,0;selp.b32 _r814,0,-2147483648,_p343;or.b32 _r797,_r814,_r807;cvt.u32.u64 _r815,_d458;{ .reg .b32 tmp; mov.b64 {tmp,_r816},_d458; }
-prmt.b32 _r803,_r812,0,0x123U;prmt.b32 _r804,_r816,0,0x123U;prmt.b32 _r805,_r815,0,0x123U;and.b32 _r817,_r1129,16776960;selp.b32 _r818,16,8,_p343;or.b32 _r819,_r818,_r817;cvt.u32.u64 _r820,_d457;
-{ .reg .b32 tmp; mov.b64 {tmp,_r821},_d457; }prmt.b32 _r796,_r819,0,0x123U;mov.b32 _r798,0;st.global.v4.u32 [_d450],{_r796,_r823,_r797,_r798};add.s64 _d451,_d450,16;prmt.b32 _r799,_r821,0,0x123U;
-prmt.b32 _r800,_r820,0,0x123U;prmt.b32 _r801,_r811,0,0x123U;st.global.v4.u32 [_d451],{_r799,_r800,_r801,_r798};add.s64 _d452,_d450,32;mov.b32 _r802,134217728;
-st.global.v4.u32 [_d452],{_r802,_r803,_r804,_r805};add.s32 _r1129,_r1129,256;setp.ne.b32 _p344,_r123,-1;mov.b32 _r1130,_r123;@_p344 bra _L157;_L156: add.s32 _r833,_r1131,_r113;add.s32 _r834,_r1131,1;
-setp.eq.b32 _p345,_r834,_r750;selp.b32 _r835,134217728,0,_p345;and.b32 _r836,_r833,_r1067;mul.wide.u32 _d462,_r836,64;add.s64 _d459,_d50,_d462;sub.s32 _r837,_r1131,_r750;ld.b32 _r838,[_d618+248];
-add.s32 _r839,_r837,_r838;ld.b64 _d463,[_d618+240];mul.wide.u32 _d464,_r839,32;add.s64 _d465,_d463,_d464;ld.b64 _d466,[_d465];ld.b64 _d467,[_d465+8];ld.v2.b32 {_r840,_r841},[_d465+16];
-ld.b32 _r842,[_d465+24];setp.eq.b32 _p346,_r842,0;selp.b32 _r843,0,-2147483648,_p346;or.b32 _r824,_r843,_r835;cvt.u32.u64 _r844,_d467;{ .reg .b32 tmp; mov.b64 {tmp,_r845},_d467; }
-prmt.b32 _r830,_r841,0,0x123U;prmt.b32 _r831,_r845,0,0x123U;prmt.b32 _r832,_r844,0,0x123U;shl.b32 _r846,_r833,8;and.b32 _r847,_r846,16776960;selp.b32 _r848,16,8,_p346;or.b32 _r849,_r848,_r847;
-cvt.u32.u64 _r850,_d466;{ .reg .b32 tmp; mov.b64 {tmp,_r851},_d466; }prmt.b32 _r822,_r849,0,0x123U;mov.b32 _r825,0;st.global.v4.u32 [_d459],{_r822,_r823,_r824,_r825};add.s64 _d460,_d459,16;
-prmt.b32 _r826,_r851,0,0x123U;prmt.b32 _r827,_r850,0,0x123U;prmt.b32 _r828,_r840,0,0x123U;st.global.v4.u32 [_d460],{_r826,_r827,_r828,_r825};add.s64 _d461,_d459,32;mov.b32 _r829,134217728;
-st.global.v4.u32 [_d461],{_r829,_r830,_r831,_r832};_L155: and.b64 _d54,_d422,4294967295;setp.eq.b64 _p347,_d54,0;and.b32 _r1068,_r121,1;and.b32 _r1069,_r111,31;cvt.u32.u64 _r1070,_d44;
-add.s32 _r1071,_r113,32;@_p347 bra _L158;setp.ne.b32 _p348,_r1068,0;not.pred _p349,_p348;@_p349 bra _L159;bra.uni _L160;_L159: fence.acq_rel.gpu;bra.uni _L161;_L154: ld.b32 _r759,[_d618+168];
-and.b32 _r117,_r759,1;setp.eq.b32 _p324,_r117,0;add.s64 _d434,_d618,536;@_p324 bra _L162;bra.uni _L163;_L162: ld.b64 _d46,[_d618+176];add.s64 _d427,_d46,60;ld.acquire.sys.global.u32 _r763,[_d427];
-prmt.b32 _r118,_r763,0,0x123U;and.b32 _r764,_r118,240;setp.ne.b32 _p327,_r764,208;@_p327 bra _L164;add.s64 _d432,_d46,52;ld.relaxed.sys.global.u32 _r766,[_d432];ld.b64 _d47,[_d618+264];
-setp.eq.b64 _p329,_d47,0;@_p329 bra _L165;ld.acquire.sys.global.u32 _r768,[_d47];setp.ne.b32 _p330,_r768,0;mov.b64 _d626,34359738368;@_p330 bra _L166;_L165: shr.u32 _r767,_r766,24;
-cvt.u16.u32 _s2,_r767;add.s16 _s10,_s2,-18;setp.lt.u16 _p331,_s10,2;@_p331 bra _L167;mov.b64 _d626,34359738368;setp.eq.b16 _p332,_s2,240;@_p332 bra _L166;setp.ne.b16 _p333,_s2,21;@_p333 bra _L168;
-bra.uni _L166;_L168: mov.b64 _d626,30064771072;bra.uni _L166;_L163: ld.relaxed.gpu.global.u32 _r760,[_d434];setp.eq.b32 _p325,_r760,0;@_p325 bra _L169;bra.uni _L170;_L169: mov.b32 _r762,1;
-atom.relaxed.gpu.global.or.b32 _r761,[_d434],_r762;setp.eq.b32 _p326,_r761,0;@_p326 bra _L162;bra.uni _L170;_L158: and.b64 _d468,_d422,-4294967296;add.s64 _d55,_d468,_d49;or.b64 _d470,_d55,1;
-atom.relaxed.gpu.global.cas.b64 _d469,[_d618],_d55,_d470;setp.eq.b32 _p350,_r1068,0;@_p350 bra _L171;bra.uni _L172;_L171: fence.acq_rel.gpu;bra.uni _L173;_L164: add.s32 _r765,_r118,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r765; }cvt.u16.u64 _s8,_d423;setp.eq.b16 _p328,_s7,_s8;@_p328 bra _L174;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d428,_s9;add.s64 _d429,_d423,_d428;
+mov.b32 _r1133,26;@_p337 bra _L144;neg.s32 _r111,_r740;shr.u64 _d44,_d422,32;cvt.u64.u32 _d439,_r115;shl.b64 _d440,_d439,32;or.b64 _d438,_d440,_d44;st.relaxed.gpu.global.u64 [_d611],_d438;
+ld.v2.b64 {_d50,_d51},[_d618+128];ld.v2.b64 {_d52,_d53},[_d618+144];ld.v4.b32 {_r119,_r120,_r121,_r761},[_d45];setp.eq.b32 _p338,_r741,0;add.s32 _r1053,_r119,-1;@_p338 bra _L155;
+setp.eq.b32 _p339,_r741,1;and.b32 _r772,_r1053,_r113;mul.wide.u32 _d444,_r772,64;add.s64 _d441,_d50,_d444;ld.b32 _r773,[_d618+248];sub.s32 _r774,_r773,_r741;ld.b64 _d445,[_d618+240];
+mul.wide.u32 _d446,_r774,32;add.s64 _d447,_d445,_d446;ld.b64 _d448,[_d447];ld.b64 _d449,[_d447+8];ld.v2.b32 {_r775,_r776},[_d447+16];ld.b32 _r777,[_d447+24];setp.eq.b32 _p340,_r777,0;
+selp.b32 _r763,1744830464,1610612736,_p339;cvt.u32.u64 _r778,_d449;{ .reg .b32 tmp; mov.b64 {tmp,_r779},_d449; }prmt.b32 _r769,_r776,0,0x123U;prmt.b32 _r770,_r779,0,0x123U;
+prmt.b32 _r771,_r778,0,0x123U;shl.b32 _r122,_r113,8;and.b32 _r780,_r122,16776960;selp.b32 _r781,16,8,_p340;or.b32 _r782,_r781,_r780;cvt.u32.u64 _r783,_d448;
+{ .reg .b32 tmp; mov.b64 {tmp,_r784},_d448; }shl.b32 _r785,_r120,8;or.b32 _r786,_r785,3;prmt.b32 _r762,_r782,0,0x123U;prmt.b32 _r814,_r786,0,0x123U;mov.b32 _r764,0;
+st.global.v4.u32 [_d441],{_r762,_r814,_r763,_r764};add.s64 _d442,_d441,16;prmt.b32 _r765,_r784,0,0x123U;prmt.b32 _r766,_r783,0,0x123U;prmt.b32 _r767,_r775,0,0x123U;
+st.global.v4.u32 [_d442],{_r765,_r766,_r767,_r764};add.s64 _d443,_d441,32;mov.b32 _r768,134217728;st.global.v4.u32 [_d443],{_r768,_r769,_r770,_r771};@_p339 bra _L155;mov.b32 _r1117,1;
+setp.eq.b32 _p341,_r741,2;@_p341 bra _L156;sub.s32 _r1116,1,_r741;add.s32 _r1115,_r122,256;mov.b32 _r1117,1;_L157: .pragma "nounroll";add.s32 _r797,_r113,_r1117;add.s32 _r1117,_r1117,1;
+add.s32 _r123,_r1116,1;setp.eq.b32 _p342,_r123,0;selp.b32 _r798,134217728,0,_p342;and.b32 _r799,_r797,_r1053;mul.wide.u32 _d453,_r799,64;add.s64 _d450,_d50,_d453;ld.b32 _r800,[_d618+248];
+add.s32 _r801,_r1116,_r800;ld.b64 _d454,[_d618+240];mul.wide.u32 _d455,_r801,32;add.s64 _d456,_d454,_d455;ld.b64 _d457,[_d456];ld.b64 _d458,[_d456+8];ld.v2.b32 {_r802,_r803},[_d456+16];
+ld.b32 _r804,[_d456+24];setp.eq.b32 _p343,_r804,0;selp.b32 _r805,0,-2147483648,_p343;or.b32 _r788,_r805,_r798;cvt.u32.u64 _r806,_d458;{ .reg .b32 tmp; mov.b64 {tmp,_r807},_d458; }
+prmt.b32 _r794,_r803,0,0x123U;prmt.b32 _r795,_r807,0,0x123U;prmt.b32 _r796,_r806,0,0x123U;and.b32 _r808,_r1115,16776960;selp.b32 _r809,16,8,_p343;or.b32 _r810,_r809,_r808;cvt.u32.u64 _r811,_d457;
+{ .reg .b32 tmp; mov.b64 {tmp,_r812},_d457; }prmt.b32 _r787,_r810,0,0x123U;mov.b32 _r789,0;st.global.v4.u32 [_d450],{_r787,_r814,_r788,_r789};add.s64 _d451,_d450,16;prmt.b32 _r790,_r812,0,0x123U;
+prmt.b32 _r791,_r811,0,0x123U;prmt.b32 _r792,_r802,0,0x123U;st.global.v4.u32 [_d451],{_r790,_r791,_r792,_r789};add.s64 _d452,_d450,32;mov.b32 _r793,134217728;
+st.global.v4.u32 [_d452],{_r793,_r794,_r795,_r796};add.s32 _r1115,_r1115,256;setp.ne.b32 _p344,_r123,-1;mov.b32 _r1116,_r123;@_p344 bra _L157;_L156: add.s32 _r824,_r1117,_r113;add.s32 _r825,_r1117,1;
+setp.eq.b32 _p345,_r825,_r741;selp.b32 _r826,134217728,0,_p345;and.b32 _r827,_r824,_r1053;mul.wide.u32 _d462,_r827,64;add.s64 _d459,_d50,_d462;sub.s32 _r828,_r1117,_r741;ld.b32 _r829,[_d618+248];
+add.s32 _r830,_r828,_r829;ld.b64 _d463,[_d618+240];mul.wide.u32 _d464,_r830,32;add.s64 _d465,_d463,_d464;ld.b64 _d466,[_d465];ld.b64 _d467,[_d465+8];ld.v2.b32 {_r831,_r832},[_d465+16];
+ld.b32 _r833,[_d465+24];setp.eq.b32 _p346,_r833,0;selp.b32 _r834,0,-2147483648,_p346;or.b32 _r815,_r834,_r826;cvt.u32.u64 _r835,_d467;{ .reg .b32 tmp; mov.b64 {tmp,_r836},_d467; }
+prmt.b32 _r821,_r832,0,0x123U;prmt.b32 _r822,_r836,0,0x123U;prmt.b32 _r823,_r835,0,0x123U;shl.b32 _r837,_r824,8;and.b32 _r838,_r837,16776960;selp.b32 _r839,16,8,_p346;or.b32 _r840,_r839,_r838;
+cvt.u32.u64 _r841,_d466;{ .reg .b32 tmp; mov.b64 {tmp,_r842},_d466; }prmt.b32 _r813,_r840,0,0x123U;mov.b32 _r816,0;st.global.v4.u32 [_d459],{_r813,_r814,_r815,_r816};add.s64 _d460,_d459,16;
+prmt.b32 _r817,_r842,0,0x123U;prmt.b32 _r818,_r841,0,0x123U;prmt.b32 _r819,_r831,0,0x123U;st.global.v4.u32 [_d460],{_r817,_r818,_r819,_r816};add.s64 _d461,_d459,32;mov.b32 _r820,134217728;
+st.global.v4.u32 [_d461],{_r820,_r821,_r822,_r823};_L155: and.b64 _d54,_d422,4294967295;setp.eq.b64 _p347,_d54,0;and.b32 _r1054,_r121,1;and.b32 _r1055,_r111,31;cvt.u32.u64 _r1056,_d44;
+add.s32 _r1057,_r113,32;@_p347 bra _L158;setp.ne.b32 _p348,_r1054,0;not.pred _p349,_p348;@_p349 bra _L159;bra.uni _L160;_L159: fence.acq_rel.gpu;bra.uni _L161;_L154: ld.b32 _r750,[_d618+168];
+and.b32 _r117,_r750,1;setp.eq.b32 _p324,_r117,0;add.s64 _d434,_d618,536;@_p324 bra _L162;bra.uni _L163;_L162: ld.b64 _d46,[_d618+176];add.s64 _d427,_d46,60;ld.acquire.sys.global.u32 _r754,[_d427];
+prmt.b32 _r118,_r754,0,0x123U;and.b32 _r755,_r118,240;setp.ne.b32 _p327,_r755,208;@_p327 bra _L164;add.s64 _d432,_d46,52;ld.relaxed.sys.global.u32 _r757,[_d432];ld.b64 _d47,[_d618+264];
+setp.eq.b64 _p329,_d47,0;@_p329 bra _L165;ld.acquire.sys.global.u32 _r759,[_d47];setp.ne.b32 _p330,_r759,0;mov.b64 _d626,34359738368;@_p330 bra _L166;_L165: shr.u32 _r758,_r757,24;
+cvt.u16.u32 _s2,_r758;add.s16 _s10,_s2,-18;setp.lt.u16 _p331,_s10,2;@_p331 bra _L167;mov.b64 _d626,34359738368;setp.eq.b16 _p332,_s2,240;@_p332 bra _L166;setp.ne.b16 _p333,_s2,21;@_p333 bra _L168;
+bra.uni _L166;_L168: mov.b64 _d626,30064771072;bra.uni _L166;_L163: ld.relaxed.gpu.global.u32 _r751,[_d434];setp.eq.b32 _p325,_r751,0;@_p325 bra _L169;bra.uni _L170;_L169: mov.b32 _r753,1;
+atom.relaxed.gpu.global.or.b32 _r752,[_d434],_r753;setp.eq.b32 _p326,_r752,0;@_p326 bra _L162;bra.uni _L170;_L158: and.b64 _d468,_d422,-4294967296;add.s64 _d55,_d468,_d49;or.b64 _d470,_d55,1;
+atom.relaxed.gpu.global.cas.b64 _d469,[_d618],_d55,_d470;setp.eq.b32 _p350,_r1054,0;@_p350 bra _L171;bra.uni _L172;_L171: fence.acq_rel.gpu;bra.uni _L173;_L164: add.s32 _r756,_r118,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r756; }cvt.u16.u64 _s8,_d423;setp.eq.b16 _p328,_s7,_s8;@_p328 bra _L174;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d428,_s9;add.s64 _d429,_d423,_d428;
 and.b64 _d431,_d429,4294967295;atom.release.gpu.global.cas.b64 _d430,[_d613],_d423,_d431;bra.uni _L174;_L160: fence.acq_rel.sys;bra.uni _L161;_L172: fence.acq_rel.sys;_L173:
-setp.ne.b64 _p351,_d469,_d55;@_p351 bra _L161;mov.b32 _r988,-1;shr.u32 _r989,_r988,_r1069;cvt.u64.u32 _d549,_r989;and.b32 _r990,_r1070,31;shl.b64 _d550,_d549,_r990;shr.u64 _d555,_d550,32;
-and.b32 _r991,_r1067,_r113;shr.u32 _r992,_r991,5;mul.wide.u32 _d551,_r992,8;add.s64 _d547,_d51,_d551;and.b64 _d548,_d550,4294967295;atom.relaxed.gpu.global.xor.b64 _d546,[_d547],_d548;
-setp.lt.u32 _p408,_r750,2;setp.eq.b64 _p409,_d555,0;or.pred _p410,_p408,_p409;@_p410 bra _L175;and.b32 _r993,_r1067,_r1071;shr.u32 _r994,_r993,5;mul.wide.u32 _d552,_r994,8;add.s64 _d554,_d51,_d552;
-atom.relaxed.gpu.global.xor.b64 _d553,[_d554],_d555;_L175: { .reg .b32 tmp; mov.b64 {tmp,_r996},_d55; }and.b32 _r997,_r996,65535;prmt.b32 _r995,_r997,0,0x123U;st.relaxed.sys.global.u32 [_d52],_r995;
-setp.eq.b64 _p411,_d53,0;@_p411 bra _L176;@_p350 bra _L177;bra.uni _L178;_L177: fence.acq_rel.gpu;bra.uni _L179;_L161: mov.b32 _r852,-1;shr.u32 _r853,_r852,_r1069;cvt.u64.u32 _d474,_r853;
-and.b32 _r854,_r1070,31;shl.b64 _d56,_d474,_r854;shr.u64 _d57,_d56,32;and.b32 _r855,_r1067,_r113;shr.u32 _r856,_r855,5;mul.wide.u32 _d475,_r856,8;add.s64 _d472,_d51,_d475;
-and.b64 _d473,_d56,4294967295;atom.relaxed.gpu.global.xor.b64 _d471,[_d472],_d473;setp.lt.u32 _p352,_r750,2;setp.eq.b64 _p353,_d57,0;or.pred _p354,_p352,_p353;and.b32 _r857,_r1067,_r1071;
-shr.u32 _r858,_r857,5;mul.wide.u32 _d476,_r858,8;add.s64 _d484,_d51,_d476;mov.b32 _r1132,0;@_p354 bra _L180;atom.relaxed.gpu.global.xor.b64 _d477,[_d484],_d57;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1132},_d477; }_L180: shr.u64 _d478,_d471,32;and.b64 _d479,_d478,_d56;setp.ne.b64 _p355,_d479,0;@_p355 bra _L181;bra.uni _L182;_L181: shl.b64 _d480,_d479,32;
-not.b64 _d482,_d480;atom.relaxed.gpu.global.and.b64 _d481,[_d472],_d482;_L182: cvt.u32.u64 _r859,_d57;and.b32 _r124,_r1132,_r859;setp.eq.b32 _p356,_r124,0;@_p356 bra _L183;cvt.u64.u32 _d486,_r124;
+setp.ne.b64 _p351,_d469,_d55;@_p351 bra _L161;mov.b32 _r979,-1;shr.u32 _r980,_r979,_r1055;cvt.u64.u32 _d549,_r980;and.b32 _r981,_r1056,31;shl.b64 _d550,_d549,_r981;shr.u64 _d555,_d550,32;
+and.b32 _r982,_r1053,_r113;shr.u32 _r983,_r982,5;mul.wide.u32 _d551,_r983,8;add.s64 _d547,_d51,_d551;and.b64 _d548,_d550,4294967295;atom.relaxed.gpu.global.xor.b64 _d546,[_d547],_d548;
+setp.lt.u32 _p408,_r741,2;setp.eq.b64 _p409,_d555,0;or.pred _p410,_p408,_p409;@_p410 bra _L175;and.b32 _r984,_r1053,_r1057;shr.u32 _r985,_r984,5;mul.wide.u32 _d552,_r985,8;add.s64 _d554,_d51,_d552;
+atom.relaxed.gpu.global.xor.b64 _d553,[_d554],_d555;_L175: { .reg .b32 tmp; mov.b64 {tmp,_r987},_d55; }and.b32 _r988,_r987,65535;prmt.b32 _r986,_r988,0,0x123U;st.relaxed.sys.global.u32 [_d52],_r986;
+setp.eq.b64 _p411,_d53,0;@_p411 bra _L176;@_p350 bra _L177;bra.uni _L178;_L177: fence.acq_rel.gpu;bra.uni _L179;_L161: mov.b32 _r843,-1;shr.u32 _r844,_r843,_r1055;cvt.u64.u32 _d474,_r844;
+and.b32 _r845,_r1056,31;shl.b64 _d56,_d474,_r845;shr.u64 _d57,_d56,32;and.b32 _r846,_r1053,_r113;shr.u32 _r847,_r846,5;mul.wide.u32 _d475,_r847,8;add.s64 _d472,_d51,_d475;
+and.b64 _d473,_d56,4294967295;atom.relaxed.gpu.global.xor.b64 _d471,[_d472],_d473;setp.lt.u32 _p352,_r741,2;setp.eq.b64 _p353,_d57,0;or.pred _p354,_p352,_p353;and.b32 _r848,_r1053,_r1057;
+shr.u32 _r849,_r848,5;mul.wide.u32 _d476,_r849,8;add.s64 _d484,_d51,_d476;mov.b32 _r1118,0;@_p354 bra _L180;atom.relaxed.gpu.global.xor.b64 _d477,[_d484],_d57;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1118},_d477; }_L180: shr.u64 _d478,_d471,32;and.b64 _d479,_d478,_d56;setp.ne.b64 _p355,_d479,0;@_p355 bra _L181;bra.uni _L182;_L181: shl.b64 _d480,_d479,32;
+not.b64 _d482,_d480;atom.relaxed.gpu.global.and.b64 _d481,[_d472],_d482;_L182: cvt.u32.u64 _r850,_d57;and.b32 _r124,_r1118,_r850;setp.eq.b32 _p356,_r124,0;@_p356 bra _L183;cvt.u64.u32 _d486,_r124;
 shl.b64 _d487,_d486,32;not.b64 _d485,_d487;atom.relaxed.gpu.global.and.b64 _d483,[_d484],_d485;bra.uni _L183;_L167: mov.b64 _d626,38654705664;_L166: ld.relaxed.gpu.global.u64 _d627,[_d613];_L184:
 .pragma "nounroll";setp.gt.u64 _p334,_d627,4294967295;@_p334 bra _L174;or.b64 _d433,_d627,_d626;atom.release.gpu.global.cas.b64 _d48,[_d613],_d627,_d433;setp.eq.b64 _p335,_d48,_d627;
-mov.b64 _d627,_d48;@_p335 bra _L174;bra.uni _L184;_L174: @_p324 bra _L170;mov.b32 _r769,0;st.relaxed.gpu.global.u32 [_d434],_r769;_L170: and.b64 _d435,_d422,4294967288;setp.eq.b64 _p336,_d435,0;
-mov.b32 _r1145,26;@_p336 bra _L185;_L183: ld.b64 _d58,[_d618+136];ld.v2.b64 {_d59,_d60},[_d618+144];ld.v4.b32 {_r125,_r126,_r127,_r860},[_d45];mov.b64 _d489,2;
-atom.release.gpu.global.or.b64 _d488,[_d618],_d489;and.b64 _d490,_d488,2;setp.ne.b64 _p357,_d490,0;mov.b32 _r1145,26;@_p357 bra _L185;and.b64 _d491,_d488,1;setp.ne.b64 _p358,_d491,0;
+mov.b64 _d627,_d48;@_p335 bra _L174;bra.uni _L184;_L174: @_p324 bra _L170;mov.b32 _r760,0;st.relaxed.gpu.global.u32 [_d434],_r760;_L170: and.b64 _d435,_d422,4294967288;setp.eq.b64 _p336,_d435,0;
+mov.b32 _r1131,26;@_p336 bra _L185;_L183: ld.b64 _d58,[_d618+136];ld.v2.b64 {_d59,_d60},[_d618+144];ld.v4.b32 {_r125,_r126,_r127,_r851},[_d45];mov.b64 _d489,2;
+atom.release.gpu.global.or.b64 _d488,[_d618],_d489;and.b64 _d490,_d488,2;setp.ne.b64 _p357,_d490,0;mov.b32 _r1131,26;@_p357 bra _L185;and.b64 _d491,_d488,1;setp.ne.b64 _p358,_d491,0;
 not.pred _p359,_p358;@_p359 bra _L186;mov.u64 _d628,%%globaltimer;ld.relaxed.gpu.global.u64 _d492,[_d618];and.b64 _d493,_d492,1;setp.ne.b64 _p360,_d493,0;not.pred _p361,_p360;@_p361 bra _L186;
-bra.uni _L187;_L186: mov.b64 _d505,3;atom.acquire.gpu.global.xor.b64 _d504,[_d618],_d505;{ .reg .b32 tmp; mov.b64 {tmp,_r128},_d504; }cvt.u32.u64 _r863,_d504;shr.u32 _r864,_r863,3;
-sub.s32 _r129,_r128,_r864;shr.u64 _d506,_d504,2;and.b64 _d507,_d506,1;setp.ne.b64 _p372,_d507,0;setp.eq.b32 _p373,_r864,0;or.pred _p374,_p372,_p373;mov.b32 _r1138,_r129;@_p374 bra _L188;bra.uni _L189;
-_L188: setp.eq.b32 _p405,_r1138,_r129;@_p405 bra _L190;and.b32 _r149,_r127,1;setp.eq.b32 _p406,_r149,0;@_p406 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L194:
-setp.lt.s32 _p404,_r1136,0;@_p404 bra _L189;bra.uni _L188;_L189: .pragma "nounroll";add.s32 _r131,_r125,-1;and.b32 _r865,_r1138,_r131;shr.u32 _r866,_r865,5;mul.wide.u32 _d524,_r866,8;
-add.s64 _d509,_d58,_d524;ld.relaxed.gpu.global.u64 _d508,[_d509];add.s32 _r867,_r1138,32;and.b32 _r868,_r867,_r131;shr.u32 _r869,_r868,5;mul.wide.u32 _d525,_r869,8;add.s64 _d511,_d58,_d525;
-ld.relaxed.gpu.global.u64 _d510,[_d511];add.s32 _r870,_r1138,64;and.b32 _r871,_r870,_r131;shr.u32 _r872,_r871,5;mul.wide.u32 _d526,_r872,8;add.s64 _d513,_d58,_d526;
-ld.relaxed.gpu.global.u64 _d512,[_d513];add.s32 _r873,_r1138,96;and.b32 _r874,_r873,_r131;shr.u32 _r875,_r874,5;mul.wide.u32 _d527,_r875,8;add.s64 _d515,_d58,_d527;
-ld.relaxed.gpu.global.u64 _d514,[_d515];add.s32 _r876,_r1138,128;and.b32 _r877,_r876,_r131;shr.u32 _r878,_r877,5;mul.wide.u32 _d528,_r878,8;add.s64 _d517,_d58,_d528;
-ld.relaxed.gpu.global.u64 _d516,[_d517];add.s32 _r879,_r1138,160;and.b32 _r880,_r879,_r131;shr.u32 _r881,_r880,5;mul.wide.u32 _d529,_r881,8;add.s64 _d519,_d58,_d529;
-ld.relaxed.gpu.global.u64 _d518,[_d519];add.s32 _r882,_r1138,192;and.b32 _r883,_r882,_r131;shr.u32 _r884,_r883,5;mul.wide.u32 _d530,_r884,8;add.s64 _d521,_d58,_d530;
-ld.relaxed.gpu.global.u64 _d520,[_d521];add.s32 _r885,_r1138,224;and.b32 _r886,_r885,_r131;shr.u32 _r887,_r886,5;mul.wide.u32 _d531,_r887,8;add.s64 _d523,_d58,_d531;
-ld.relaxed.gpu.global.u64 _d522,[_d523];cvt.u32.u64 _r888,_d508;max.u32 _r139,_r125,32;and.b32 _r889,_r1138,_r139;setp.ne.b32 _p375,_r889,0;selp.b32 _r890,-1,0,_p375;xor.b32 _r891,_r888,_r890;
-and.b32 _r892,_r1138,31;shr.u32 _r893,_r891,_r892;not.b32 _r140,_r893;setp.eq.b32 _p376,_r140,0;mov.b32 _r1134,32;@_p376 bra _L195;add.s32 _r894,_r140,-1;not.b32 _r895,_r140;and.b32 _r896,_r895,_r894;
-popc.b32 _r1134,_r896;_L195: and.b32 _r138,_r1138,-32;add.s32 _r1138,_r1134,_r1138;sub.s32 _r897,_r1138,_r138;add.s32 _r898,_r897,-32;setp.lt.s32 _p377,_r898,0;@_p377 bra _L196;
-cvt.u32.u64 _r899,_d510;and.b32 _r900,_r1138,_r139;setp.ne.b32 _p378,_r900,0;selp.b32 _r901,-1,0,_p378;xor.b32 _r902,_r899,_r901;and.b32 _r903,_r1138,31;shr.u32 _r904,_r902,_r903;not.b32 _r142,_r904;
-setp.eq.b32 _p379,_r142,0;mov.b32 _r1137,32;@_p379 bra _L197;add.s32 _r905,_r142,-1;not.b32 _r906,_r142;and.b32 _r907,_r906,_r905;popc.b32 _r1137,_r907;_L197: add.s32 _r1138,_r1137,_r1138;_L196:
-sub.s32 _r908,_r1138,_r138;add.s32 _r909,_r908,-64;setp.lt.s32 _p380,_r909,0;@_p380 bra _L198;cvt.u32.u64 _r132,_d512;and.b32 _r910,_r1138,_r139;setp.ne.b32 _p381,_r910,0;selp.b32 _r911,-1,0,_p381;
-xor.b32 _r912,_r132,_r911;and.b32 _r913,_r1138,31;shr.u32 _r914,_r912,_r913;not.b32 _r143,_r914;setp.eq.b32 _p382,_r143,0;mov.b32 _r1139,32;@_p382 bra _L199;add.s32 _r915,_r143,-1;not.b32 _r916,_r143;
-and.b32 _r917,_r916,_r915;popc.b32 _r1139,_r917;_L199: add.s32 _r1138,_r1139,_r1138;_L198: sub.s32 _r918,_r1138,_r138;add.s32 _r919,_r918,-96;setp.lt.s32 _p383,_r919,0;@_p383 bra _L200;
-cvt.u32.u64 _r133,_d514;and.b32 _r920,_r1138,_r139;setp.ne.b32 _p384,_r920,0;selp.b32 _r921,-1,0,_p384;xor.b32 _r922,_r133,_r921;and.b32 _r923,_r1138,31;shr.u32 _r924,_r922,_r923;not.b32 _r144,_r924;
-setp.eq.b32 _p385,_r144,0;mov.b32 _r1140,32;@_p385 bra _L201;add.s32 _r925,_r144,-1;not.b32 _r926,_r144;and.b32 _r927,_r926,_r925;popc.b32 _r1140,_r927;_L201: add.s32 _r1138,_r1140,_r1138;_L200:
-sub.s32 _r928,_r1138,_r138;add.s32 _r929,_r928,-128;setp.lt.s32 _p386,_r929,0;@_p386 bra _L202;cvt.u32.u64 _r134,_d516;and.b32 _r930,_r1138,_r139;setp.ne.b32 _p387,_r930,0;selp.b32 _r931,-1,0,_p387;
-xor.b32 _r932,_r134,_r931;and.b32 _r933,_r1138,31;shr.u32 _r934,_r932,_r933;not.b32 _r145,_r934;setp.eq.b32 _p388,_r145,0;mov.b32 _r1141,32;@_p388 bra _L203;add.s32 _r935,_r145,-1;not.b32 _r936,_r145;
-and.b32 _r937,_r936,_r935;popc.b32 _r1141,_r937;_L203: add.s32 _r1138,_r1141,_r1138;_L202: sub.s32 _r938,_r1138,_r138;add.s32 _r939,_r938,-160;setp.lt.s32 _p389,_r939,0;@_p389 bra _L204;
-cvt.u32.u64 _r135,_d518;and.b32 _r940,_r1138,_r139;setp.ne.b32 _p390,_r940,0;selp.b32 _r941,-1,0,_p390;xor.b32 _r942,_r135,_r941;and.b32 _r943,_r1138,31;shr.u32 _r944,_r942,_r943;not.b32 _r146,_r944;
-setp.eq.b32 _p391,_r146,0;mov.b32 _r1142,32;@_p391 bra _L205;add.s32 _r945,_r146,-1;not.b32 _r946,_r146;and.b32 _r947,_r946,_r945;popc.b32 _r1142,_r947;_L205: add.s32 _r1138,_r1142,_r1138;_L204:
-sub.s32 _r948,_r1138,_r138;add.s32 _r949,_r948,-192;setp.lt.s32 _p392,_r949,0;@_p392 bra _L206;cvt.u32.u64 _r136,_d520;and.b32 _r950,_r1138,_r139;setp.ne.b32 _p393,_r950,0;selp.b32 _r951,-1,0,_p393;
-xor.b32 _r952,_r136,_r951;and.b32 _r953,_r1138,31;shr.u32 _r954,_r952,_r953;not.b32 _r147,_r954;setp.eq.b32 _p394,_r147,0;mov.b32 _r1143,32;@_p394 bra _L207;add.s32 _r955,_r147,-1;not.b32 _r956,_r147;
-and.b32 _r957,_r956,_r955;popc.b32 _r1143,_r957;_L207: add.s32 _r1138,_r1143,_r1138;_L206: sub.s32 _r958,_r1138,_r138;add.s32 _r959,_r958,-224;setp.lt.s32 _p395,_r959,0;@_p395 bra _L208;
-cvt.u32.u64 _r137,_d522;and.b32 _r960,_r1138,_r139;setp.ne.b32 _p396,_r960,0;selp.b32 _r961,-1,0,_p396;xor.b32 _r962,_r137,_r961;and.b32 _r963,_r1138,31;shr.u32 _r964,_r962,_r963;not.b32 _r148,_r964;
-setp.eq.b32 _p397,_r148,0;mov.b32 _r1144,32;@_p397 bra _L209;add.s32 _r965,_r148,-1;not.b32 _r966,_r148;and.b32 _r967,_r966,_r965;popc.b32 _r1144,_r967;_L209: add.s32 _r1138,_r1144,_r1138;_L208:
-add.s32 _r968,_r138,256;setp.ne.b32 _p398,_r1138,_r968;sub.s32 _r1136,_r1138,_r128;setp.lt.s32 _p399,_r1136,0;and.pred _p400,_p398,_p399;@_p400 bra _L210;bra.uni _L194;_L210: and.b32 _r969,_r1138,31;
-or.b32 _r970,_r969,32;mov.b64 _d535,1;shl.b64 _d534,_d535,_r970;and.b32 _r971,_r1138,_r131;shr.u32 _r972,_r971,5;mul.wide.u32 _d536,_r972,8;add.s64 _d533,_d58,_d536;
-atom.relaxed.gpu.global.or.b64 _d532,[_d533],_d534;and.b32 _r973,_r1138,_r139;setp.ne.b32 _p401,_r973,0;cvt.u32.u64 _r974,_d532;selp.b32 _r975,-1,0,_p401;xor.b32 _r976,_r974,_r975;
-shr.u32 _r977,_r976,_r969;not.b32 _r141,_r977;setp.eq.b32 _p402,_r141,0;mov.b32 _r1135,32;@_p402 bra _L211;add.s32 _r978,_r141,-1;not.b32 _r979,_r141;and.b32 _r980,_r979,_r978;popc.b32 _r1135,_r980;
-_L211: setp.eq.b32 _p403,_r1135,0;@_p403 bra _L188;add.s32 _r1138,_r1135,_r1138;sub.s32 _r1136,_r1138,_r128;bra.uni _L194;_L187: mov.b32 _r1133,0;bra.uni _L212;_L213:
+bra.uni _L187;_L186: mov.b64 _d505,3;atom.acquire.gpu.global.xor.b64 _d504,[_d618],_d505;{ .reg .b32 tmp; mov.b64 {tmp,_r128},_d504; }cvt.u32.u64 _r854,_d504;shr.u32 _r855,_r854,3;
+sub.s32 _r129,_r128,_r855;shr.u64 _d506,_d504,2;and.b64 _d507,_d506,1;setp.ne.b64 _p372,_d507,0;setp.eq.b32 _p373,_r855,0;or.pred _p374,_p372,_p373;mov.b32 _r1124,_r129;@_p374 bra _L188;bra.uni _L189;
+_L188: setp.eq.b32 _p405,_r1124,_r129;@_p405 bra _L190;and.b32 _r149,_r127,1;setp.eq.b32 _p406,_r149,0;@_p406 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L194:
+setp.lt.s32 _p404,_r1122,0;@_p404 bra _L189;bra.uni _L188;_L189: .pragma "nounroll";add.s32 _r131,_r125,-1;and.b32 _r856,_r1124,_r131;shr.u32 _r857,_r856,5;mul.wide.u32 _d524,_r857,8;
+add.s64 _d509,_d58,_d524;ld.relaxed.gpu.global.u64 _d508,[_d509];add.s32 _r858,_r1124,32;and.b32 _r859,_r858,_r131;shr.u32 _r860,_r859,5;mul.wide.u32 _d525,_r860,8;add.s64 _d511,_d58,_d525;
+ld.relaxed.gpu.global.u64 _d510,[_d511];add.s32 _r861,_r1124,64;and.b32 _r862,_r861,_r131;shr.u32 _r863,_r862,5;mul.wide.u32 _d526,_r863,8;add.s64 _d513,_d58,_d526;
+ld.relaxed.gpu.global.u64 _d512,[_d513];add.s32 _r864,_r1124,96;and.b32 _r865,_r864,_r131;shr.u32 _r866,_r865,5;mul.wide.u32 _d527,_r866,8;add.s64 _d515,_d58,_d527;
+ld.relaxed.gpu.global.u64 _d514,[_d515];add.s32 _r867,_r1124,128;and.b32 _r868,_r867,_r131;shr.u32 _r869,_r868,5;mul.wide.u32 _d528,_r869,8;add.s64 _d517,_d58,_d528;
+ld.relaxed.gpu.global.u64 _d516,[_d517];add.s32 _r870,_r1124,160;and.b32 _r871,_r870,_r131;shr.u32 _r872,_r871,5;mul.wide.u32 _d529,_r872,8;add.s64 _d519,_d58,_d529;
+ld.relaxed.gpu.global.u64 _d518,[_d519];add.s32 _r873,_r1124,192;and.b32 _r874,_r873,_r131;shr.u32 _r875,_r874,5;mul.wide.u32 _d530,_r875,8;add.s64 _d521,_d58,_d530;
+ld.relaxed.gpu.global.u64 _d520,[_d521];add.s32 _r876,_r1124,224;and.b32 _r877,_r876,_r131;shr.u32 _r878,_r877,5;mul.wide.u32 _d531,_r878,8;add.s64 _d523,_d58,_d531;
+ld.relaxed.gpu.global.u64 _d522,[_d523];cvt.u32.u64 _r879,_d508;max.u32 _r139,_r125,32;and.b32 _r880,_r1124,_r139;setp.ne.b32 _p375,_r880,0;selp.b32 _r881,-1,0,_p375;xor.b32 _r882,_r879,_r881;
+and.b32 _r883,_r1124,31;shr.u32 _r884,_r882,_r883;not.b32 _r140,_r884;setp.eq.b32 _p376,_r140,0;mov.b32 _r1120,32;@_p376 bra _L195;add.s32 _r885,_r140,-1;not.b32 _r886,_r140;and.b32 _r887,_r886,_r885;
+popc.b32 _r1120,_r887;_L195: and.b32 _r138,_r1124,-32;add.s32 _r1124,_r1120,_r1124;sub.s32 _r888,_r1124,_r138;add.s32 _r889,_r888,-32;setp.lt.s32 _p377,_r889,0;@_p377 bra _L196;
+cvt.u32.u64 _r890,_d510;and.b32 _r891,_r1124,_r139;setp.ne.b32 _p378,_r891,0;selp.b32 _r892,-1,0,_p378;xor.b32 _r893,_r890,_r892;and.b32 _r894,_r1124,31;shr.u32 _r895,_r893,_r894;not.b32 _r142,_r895;
+setp.eq.b32 _p379,_r142,0;mov.b32 _r1123,32;@_p379 bra _L197;add.s32 _r896,_r142,-1;not.b32 _r897,_r142;and.b32 _r898,_r897,_r896;popc.b32 _r1123,_r898;_L197: add.s32 _r1124,_r1123,_r1124;_L196:
+sub.s32 _r899,_r1124,_r138;add.s32 _r900,_r899,-64;setp.lt.s32 _p380,_r900,0;@_p380 bra _L198;cvt.u32.u64 _r132,_d512;and.b32 _r901,_r1124,_r139;setp.ne.b32 _p381,_r901,0;selp.b32 _r902,-1,0,_p381;
+xor.b32 _r903,_r132,_r902;and.b32 _r904,_r1124,31;shr.u32 _r905,_r903,_r904;not.b32 _r143,_r905;setp.eq.b32 _p382,_r143,0;mov.b32 _r1125,32;@_p382 bra _L199;add.s32 _r906,_r143,-1;not.b32 _r907,_r143;
+and.b32 _r908,_r907,_r906;popc.b32 _r1125,_r908;_L199: add.s32 _r1124,_r1125,_r1124;_L198: sub.s32 _r909,_r1124,_r138;add.s32 _r910,_r909,-96;setp.lt.s32 _p383,_r910,0;@_p383 bra _L200;
+cvt.u32.u64 _r133,_d514;and.b32 _r911,_r1124,_r139;setp.ne.b32 _p384,_r911,0;selp.b32 _r912,-1,0,_p384;xor.b32 _r913,_r133,_r912;and.b32 _r914,_r1124,31;shr.u32 _r915,_r913,_r914;not.b32 _r144,_r915;
+setp.eq.b32 _p385,_r144,0;mov.b32 _r1126,32;@_p385 bra _L201;add.s32 _r916,_r144,-1;not.b32 _r917,_r144;and.b32 _r918,_r917,_r916;popc.b32 _r1126,_r918;_L201: add.s32 _r1124,_r1126,_r1124;_L200:
+sub.s32 _r919,_r1124,_r138;add.s32 _r920,_r919,-128;setp.lt.s32 _p386,_r920,0;@_p386 bra _L202;cvt.u32.u64 _r134,_d516;and.b32 _r921,_r1124,_r139;setp.ne.b32 _p387,_r921,0;selp.b32 _r922,-1,0,_p387;
+xor.b32 _r923,_r134,_r922;and.b32 _r924,_r1124,31;shr.u32 _r925,_r923,_r924;not.b32 _r145,_r925;setp.eq.b32 _p388,_r145,0;mov.b32 _r1127,32;@_p388 bra _L203;add.s32 _r926,_r145,-1;not.b32 _r927,_r145;
+and.b32 _r928,_r927,_r926;popc.b32 _r1127,_r928;_L203: add.s32 _r1124,_r1127,_r1124;_L202: sub.s32 _r929,_r1124,_r138;add.s32 _r930,_r929,-160;setp.lt.s32 _p389,_r930,0;@_p389 bra _L204;
+cvt.u32.u64 _r135,_d518;and.b32 _r931,_r1124,_r139;setp.ne.b32 _p390,_r931,0;selp.b32 _r932,-1,0,_p390;xor.b32 _r933,_r135,_r932;and.b32 _r934,_r1124,31;shr.u32 _r935,_r933,_r934;not.b32 _r146,_r935;
+setp.eq.b32 _p391,_r146,0;mov.b32 _r1128,32;@_p391 bra _L205;add.s32 _r936,_r146,-1;not.b32 _r937,_r146;and.b32 _r938,_r937,_r936;popc.b32 _r1128,_r938;_L205: add.s32 _r1124,_r1128,_r1124;_L204:
+sub.s32 _r939,_r1124,_r138;add.s32 _r940,_r939,-192;setp.lt.s32 _p392,_r940,0;@_p392 bra _L206;cvt.u32.u64 _r136,_d520;and.b32 _r941,_r1124,_r139;setp.ne.b32 _p393,_r941,0;selp.b32 _r942,-1,0,_p393;
+xor.b32 _r943,_r136,_r942;and.b32 _r944,_r1124,31;shr.u32 _r945,_r943,_r944;not.b32 _r147,_r945;setp.eq.b32 _p394,_r147,0;mov.b32 _r1129,32;@_p394 bra _L207;add.s32 _r946,_r147,-1;not.b32 _r947,_r147;
+and.b32 _r948,_r947,_r946;popc.b32 _r1129,_r948;_L207: add.s32 _r1124,_r1129,_r1124;_L206: sub.s32 _r949,_r1124,_r138;add.s32 _r950,_r949,-224;setp.lt.s32 _p395,_r950,0;@_p395 bra _L208;
+cvt.u32.u64 _r137,_d522;and.b32 _r951,_r1124,_r139;setp.ne.b32 _p396,_r951,0;selp.b32 _r952,-1,0,_p396;xor.b32 _r953,_r137,_r952;and.b32 _r954,_r1124,31;shr.u32 _r955,_r953,_r954;not.b32 _r148,_r955;
+setp.eq.b32 _p397,_r148,0;mov.b32 _r1130,32;@_p397 bra _L209;add.s32 _r956,_r148,-1;not.b32 _r957,_r148;and.b32 _r958,_r957,_r956;popc.b32 _r1130,_r958;_L209: add.s32 _r1124,_r1130,_r1124;_L208:
+add.s32 _r959,_r138,256;setp.ne.b32 _p398,_r1124,_r959;sub.s32 _r1122,_r1124,_r128;setp.lt.s32 _p399,_r1122,0;and.pred _p400,_p398,_p399;@_p400 bra _L210;bra.uni _L194;_L210: and.b32 _r960,_r1124,31;
+or.b32 _r961,_r960,32;mov.b64 _d535,1;shl.b64 _d534,_d535,_r961;and.b32 _r962,_r1124,_r131;shr.u32 _r963,_r962,5;mul.wide.u32 _d536,_r963,8;add.s64 _d533,_d58,_d536;
+atom.relaxed.gpu.global.or.b64 _d532,[_d533],_d534;and.b32 _r964,_r1124,_r139;setp.ne.b32 _p401,_r964,0;cvt.u32.u64 _r965,_d532;selp.b32 _r966,-1,0,_p401;xor.b32 _r967,_r965,_r966;
+shr.u32 _r968,_r967,_r960;not.b32 _r141,_r968;setp.eq.b32 _p402,_r141,0;mov.b32 _r1121,32;@_p402 bra _L211;add.s32 _r969,_r141,-1;not.b32 _r970,_r141;and.b32 _r971,_r970,_r969;popc.b32 _r1121,_r971;
+_L211: setp.eq.b32 _p403,_r1121,0;@_p403 bra _L188;add.s32 _r1124,_r1121,_r1124;sub.s32 _r1122,_r1124,_r128;bra.uni _L194;_L187: mov.b32 _r1119,0;bra.uni _L212;_L213:
 ld.relaxed.gpu.global.u64 _d499,[_d618];and.b64 _d500,_d499,1;setp.ne.b64 _p365,_d500,0;not.pred _p366,_p365;@_p366 bra _L186;_L212: .pragma "nounroll";mov.u64 _d61,%%globaltimer;
-sub.s64 _d62,_d61,_d628;ld.b64 _d494,[_d618+192];ld.b64 _d495,[_d494];shr.u64 _d496,_d495,3;setp.le.u64 _p362,_d62,_d496;@_p362 bra _L214;add.s32 _r1133,_r1133,1;setp.eq.b32 _p363,_r1133,8;
-mov.b64 _d628,_d61;@_p363 bra _L215;_L214: setp.gt.u64 _p364,_d62,32000;@_p364 bra _L216;bra.uni _L213;_L216: shr.u64 _d497,_d62,7;min.u64 _d498,_d497,4000;cvt.u32.u64 _r861,_d498;nanosleep.u32 _r861;
-bra.uni _L213;_L192: fence.acq_rel.sys;_L193: and.b32 _r982,_r1138,65535;prmt.b32 _r981,_r982,0,0x123U;st.relaxed.sys.global.u32 [_d59],_r981;setp.eq.b64 _p407,_d60,0;@_p407 bra _L190;
-@_p406 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r983,_r981,8;prmt.b32 _r984,_r126,0,0x123U;shr.u32 _r985,_r984,8;cvt.u64.u32 _d538,_r985;
-shl.b64 _d539,_d538,32;cvt.u64.u32 _d540,_r983;or.b64 _d537,_d539,_d540;st.mmio.relaxed.sys.global.u64 [_d60],_d537;_L190: sub.s32 _r987,_r1138,_r129;mul.wide.u32 _d543,_r987,8;not.b64 _d544,_d543;
-mov.u32 _r986,%%lanemask_lt; shr.u32 _r986,_r986,31;cvt.u64.u32 _d545,_r986;or.b64 _d542,_d545,_d544;atom.release.gpu.global.add.u64 _d541,[_d618],_d542;bra.uni _L185;_L215:
+sub.s64 _d62,_d61,_d628;ld.b64 _d494,[_d618+192];ld.b64 _d495,[_d494];shr.u64 _d496,_d495,3;setp.le.u64 _p362,_d62,_d496;@_p362 bra _L214;add.s32 _r1119,_r1119,1;setp.eq.b32 _p363,_r1119,8;
+mov.b64 _d628,_d61;@_p363 bra _L215;_L214: setp.gt.u64 _p364,_d62,32000;@_p364 bra _L216;bra.uni _L213;_L216: shr.u64 _d497,_d62,7;min.u64 _d498,_d497,4000;cvt.u32.u64 _r852,_d498;nanosleep.u32 _r852;
+bra.uni _L213;_L192: fence.acq_rel.sys;_L193: and.b32 _r973,_r1124,65535;prmt.b32 _r972,_r973,0,0x123U;st.relaxed.sys.global.u32 [_d59],_r972;setp.eq.b64 _p407,_d60,0;@_p407 bra _L190;
+@_p406 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r974,_r972,8;prmt.b32 _r975,_r126,0,0x123U;shr.u32 _r976,_r975,8;cvt.u64.u32 _d538,_r976;
+shl.b64 _d539,_d538,32;cvt.u64.u32 _d540,_r974;or.b64 _d537,_d539,_d540;st.mmio.relaxed.sys.global.u64 [_d60],_d537;_L190: sub.s32 _r978,_r1124,_r129;mul.wide.u32 _d543,_r978,8;not.b64 _d544,_d543;
+mov.u32 _r977,%%lanemask_lt; shr.u32 _r977,_r977,31;cvt.u64.u32 _d545,_r977;or.b64 _d542,_d545,_d544;atom.release.gpu.global.add.u64 _d541,[_d618],_d542;bra.uni _L185;_L215:
 ld.relaxed.gpu.global.u64 _d629,[_d613];_L220: .pragma "nounroll";shr.u64 _d63,_d629,32;setp.ne.b64 _p367,_d63,0;@_p367 bra _L221;or.b64 _d501,_d629,25769803776;
-atom.release.gpu.global.cas.b64 _d64,[_d613],_d629,_d501;setp.eq.b64 _p371,_d64,_d629;mov.b32 _r1145,6;mov.b64 _d629,_d64;@_p371 bra _L222;bra.uni _L220;_L178: fence.acq_rel.sys;_L179:
-shr.u32 _r998,_r995,8;prmt.b32 _r999,_r120,0,0x123U;shr.u32 _r1000,_r999,8;cvt.u64.u32 _d557,_r1000;shl.b64 _d558,_d557,32;cvt.u64.u32 _d559,_r998;or.b64 _d556,_d558,_d559;
-st.mmio.relaxed.sys.global.u64 [_d53],_d556;_L176: shl.b64 _d562,_d43,3;not.b64 _d563,_d562;mov.u32 _r1001,%%lanemask_lt; shr.u32 _r1001,_r1001,31;cvt.u64.u32 _d564,_r1001;or.b64 _d561,_d564,_d563;
-atom.release.gpu.global.add.u64 _d560,[_d618],_d561;mov.b32 _r1145,26;bra.uni _L185;_L221: cvt.u32.u64 _r862,_d63;setp.gt.u64 _p368,_d629,111669149695;selp.b32 _r130,24,_r862,_p368;mov.b32 _r1145,7;
-setp.eq.b32 _p369,_r130,6;@_p369 bra _L222;setp.eq.b32 _p370,_r130,10;@_p370 bra _L222;mov.b32 _r1145,_r130;_L222: mov.b64 _d503,4;atom.relaxed.gpu.global.or.b64 _d502,[_d618],_d503;_L185:
-selp.b32 _r1002,0,26,_p323;setp.eq.b32 _p412,_r1145,26;selp.b32 _r1147,_r1002,_r1145,_p412;bra.uni _L144;_L135: mov.b32 _r1128,0;mov.b32 _r1111,_r1128;@_p468 bra _L223;
-ld.acquire.gpu.global.u64 _d336,[_d613];setp.gt.u64 _p217,_d336,4294967295;cvt.u32.u64 _r577,_d336;sub.s32 _r578,_r577,_r81;setp.lt.s32 _p218,_r578,0;or.pred _p219,_p217,_p218;
-selp.b32 _r1111,1,0,_p219;_L223: { .reg .pred vote,part; setp.ne.u32 vote,_r1111,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r579,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r579,0,vote; }setp.eq.b32 _p220,_r579,0;@_p220 bra _L134;mov.u64 _d337,%%globaltimer;mov.b32 _r1124,26;
-@_p468 bra _L224;ld.relaxed.gpu.global.u64 _d339,[_d618];cvt.u32.u64 _r580,_d339;shr.u32 _r581,_r580,3;setp.ne.b32 _p221,_r581,0;{ .reg .b32 tmp; mov.b64 {tmp,_r582},_d339; }sub.s32 _r583,_r582,_r581;
-and.b32 _r584,_r583,31;setp.eq.b32 _p222,_r584,0;selp.b32 _r585,-31,0,_p222;selp.b32 _r586,_r585,0,_p221;add.s32 _r587,_r81,_r581;sub.s32 _r588,_r582,_r587;add.s32 _r589,_r588,_r586;
-setp.gt.s32 _p223,_r589,-1;@_p223 bra _L224;ld.b64 _d28,[_d618+136];ld.v2.b64 {_d29,_d30},[_d618+144];ld.v4.b32 {_r82,_r83,_r84,_r590},[_d618+160];mov.b64 _d341,2;
+atom.release.gpu.global.cas.b64 _d64,[_d613],_d629,_d501;setp.eq.b64 _p371,_d64,_d629;mov.b32 _r1131,6;mov.b64 _d629,_d64;@_p371 bra _L222;bra.uni _L220;_L178: fence.acq_rel.sys;_L179:
+shr.u32 _r989,_r986,8;prmt.b32 _r990,_r120,0,0x123U;shr.u32 _r991,_r990,8;cvt.u64.u32 _d557,_r991;shl.b64 _d558,_d557,32;cvt.u64.u32 _d559,_r989;or.b64 _d556,_d558,_d559;
+st.mmio.relaxed.sys.global.u64 [_d53],_d556;_L176: shl.b64 _d562,_d43,3;not.b64 _d563,_d562;mov.u32 _r992,%%lanemask_lt; shr.u32 _r992,_r992,31;cvt.u64.u32 _d564,_r992;or.b64 _d561,_d564,_d563;
+atom.release.gpu.global.add.u64 _d560,[_d618],_d561;mov.b32 _r1131,26;bra.uni _L185;_L221: cvt.u32.u64 _r853,_d63;setp.gt.u64 _p368,_d629,111669149695;selp.b32 _r130,24,_r853,_p368;mov.b32 _r1131,7;
+setp.eq.b32 _p369,_r130,6;@_p369 bra _L222;setp.eq.b32 _p370,_r130,10;@_p370 bra _L222;mov.b32 _r1131,_r130;_L222: mov.b64 _d503,4;atom.relaxed.gpu.global.or.b64 _d502,[_d618],_d503;_L185:
+selp.b32 _r993,0,26,_p323;setp.eq.b32 _p412,_r1131,26;selp.b32 _r1133,_r993,_r1131,_p412;bra.uni _L144;_L135: mov.b32 _r1114,0;mov.b32 _r1097,_r1114;@_p468 bra _L223;
+ld.acquire.gpu.global.u64 _d336,[_d613];setp.gt.u64 _p217,_d336,4294967295;cvt.u32.u64 _r570,_d336;sub.s32 _r571,_r570,_r81;setp.lt.s32 _p218,_r571,0;or.pred _p219,_p217,_p218;
+selp.b32 _r1097,1,0,_p219;_L223: { .reg .pred vote,part; setp.ne.u32 vote,_r1097,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r572,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r572,0,vote; }setp.eq.b32 _p220,_r572,0;@_p220 bra _L134;mov.u64 _d337,%%globaltimer;mov.b32 _r1110,26;
+@_p468 bra _L224;ld.relaxed.gpu.global.u64 _d339,[_d618];cvt.u32.u64 _r573,_d339;shr.u32 _r574,_r573,3;setp.ne.b32 _p221,_r574,0;{ .reg .b32 tmp; mov.b64 {tmp,_r575},_d339; }sub.s32 _r576,_r575,_r574;
+and.b32 _r577,_r576,31;setp.eq.b32 _p222,_r577,0;selp.b32 _r578,-31,0,_p222;selp.b32 _r579,_r578,0,_p221;add.s32 _r580,_r81,_r574;sub.s32 _r581,_r575,_r580;add.s32 _r582,_r581,_r579;
+setp.gt.s32 _p223,_r582,-1;@_p223 bra _L224;ld.b64 _d28,[_d618+136];ld.v2.b64 {_d29,_d30},[_d618+144];ld.v4.b32 {_r82,_r83,_r84,_r583},[_d618+160];mov.b64 _d341,2;
 atom.release.gpu.global.or.b64 _d340,[_d618],_d341;and.b64 _d342,_d340,2;setp.ne.b64 _p224,_d342,0;@_p224 bra _L224;and.b64 _d343,_d340,1;setp.ne.b64 _p225,_d343,0;not.pred _p226,_p225;
 @_p226 bra _L225;mov.u64 _d619,%%globaltimer;ld.relaxed.gpu.global.u64 _d344,[_d618];and.b64 _d345,_d344,1;setp.ne.b64 _p227,_d345,0;not.pred _p228,_p227;@_p228 bra _L225;bra.uni _L226;_L225:
-mov.b64 _d357,3;atom.acquire.gpu.global.xor.b64 _d356,[_d618],_d357;{ .reg .b32 tmp; mov.b64 {tmp,_r85},_d356; }cvt.u32.u64 _r593,_d356;shr.u32 _r594,_r593,3;sub.s32 _r86,_r85,_r594;
-shr.u64 _d358,_d356,2;and.b64 _d359,_d358,1;setp.ne.b64 _p239,_d359,0;setp.eq.b32 _p240,_r594,0;or.pred _p241,_p239,_p240;mov.b32 _r1117,_r86;@_p241 bra _L227;bra.uni _L228;_L227:
-setp.eq.b32 _p272,_r1117,_r86;@_p272 bra _L229;and.b32 _r106,_r84,1;setp.eq.b32 _p273,_r106,0;@_p273 bra _L230;bra.uni _L231;_L230: fence.acq_rel.gpu;bra.uni _L232;_L147: cvt.u64.u32 _d625,_r1147;
-_L138: setp.ne.b64 _p430,_d625,0;selp.b32 _r1014,1,0,_p430;{ .reg .pred vote,part; setp.ne.u32 vote,_r1014,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r1013,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1013,0,vote; }setp.eq.b32 _p431,_r1013,0;mov.b32 _r1128,0;@_p431 bra _L233;@_p468 bra _L234;
-cvt.u32.u64 _r1015,_d625;st.shared.u32 [_r1075],_r1015;_L234: { .reg .pred vote,part; setp.ne.u32 vote,_r568,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r1016,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1016,0,vote; }ld.shared.u32 _r1017,[_r1075];mov.b32 _r1019,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1019,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r1018,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1018,0,vote; }
-setp.gt.u32 _p432,_r1017,25;selp.b32 _r1128,24,_r1017,_p432;_L233: mov.u64 _d571,%%globaltimer;sub.s64 _d573,_d571,_d418;setp.lt.u64 _p433,_d573,50000;or.pred _p434,_p468,_p433;@_p434 bra _L235;
-atom.relaxed.gpu.global.add.u64 _d572,[_d612],_d573;_L235: @_p482 bra _L236;bra.uni _L131;_L236: mov.b32 _r1021,-1;atom.relaxed.gpu.global.add.u32 _r1020,[_d610],_r1021;bra.uni _L131;_L237:
-setp.eq.b32 _p270,_r1114,0;@_p270 bra _L227;add.s32 _r1117,_r1114,_r1117;sub.s32 _r1115,_r1117,_r85;_L238: setp.lt.s32 _p271,_r1115,0;@_p271 bra _L228;bra.uni _L227;_L228: .pragma "nounroll";
-add.s32 _r88,_r82,-1;and.b32 _r595,_r1117,_r88;shr.u32 _r596,_r595,5;mul.wide.u32 _d376,_r596,8;add.s64 _d361,_d28,_d376;ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r597,_r1117,32;
-and.b32 _r598,_r597,_r88;shr.u32 _r599,_r598,5;mul.wide.u32 _d377,_r599,8;add.s64 _d363,_d28,_d377;ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r600,_r1117,64;and.b32 _r601,_r600,_r88;
-shr.u32 _r602,_r601,5;mul.wide.u32 _d378,_r602,8;add.s64 _d365,_d28,_d378;ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r603,_r1117,96;and.b32 _r604,_r603,_r88;shr.u32 _r605,_r604,5;
-mul.wide.u32 _d379,_r605,8;add.s64 _d367,_d28,_d379;ld.relaxed.gpu.global.u64 _d366,[_d367];add.s32 _r606,_r1117,128;and.b32 _r607,_r606,_r88;shr.u32 _r608,_r607,5;mul.wide.u32 _d380,_r608,8;
-add.s64 _d369,_d28,_d380;ld.relaxed.gpu.global.u64 _d368,[_d369];add.s32 _r609,_r1117,160;and.b32 _r610,_r609,_r88;shr.u32 _r611,_r610,5;mul.wide.u32 _d381,_r611,8;add.s64 _d371,_d28,_d381;
-ld.relaxed.gpu.global.u64 _d370,[_d371];add.s32 _r612,_r1117,192;and.b32 _r613,_r612,_r88;shr.u32 _r614,_r613,5;mul.wide.u32 _d382,_r614,8;add.s64 _d373,_d28,_d382;
-ld.relaxed.gpu.global.u64 _d372,[_d373];add.s32 _r615,_r1117,224;and.b32 _r616,_r615,_r88;shr.u32 _r617,_r616,5;mul.wide.u32 _d383,_r617,8;add.s64 _d375,_d28,_d383;
-ld.relaxed.gpu.global.u64 _d374,[_d375];cvt.u32.u64 _r618,_d360;max.u32 _r96,_r82,32;and.b32 _r619,_r1117,_r96;setp.ne.b32 _p242,_r619,0;selp.b32 _r620,-1,0,_p242;xor.b32 _r621,_r618,_r620;
-and.b32 _r622,_r1117,31;shr.u32 _r623,_r621,_r622;not.b32 _r97,_r623;setp.eq.b32 _p243,_r97,0;mov.b32 _r1113,32;@_p243 bra _L239;add.s32 _r624,_r97,-1;not.b32 _r625,_r97;and.b32 _r626,_r625,_r624;
-popc.b32 _r1113,_r626;_L239: and.b32 _r95,_r1117,-32;add.s32 _r1117,_r1113,_r1117;sub.s32 _r627,_r1117,_r95;add.s32 _r628,_r627,-32;setp.lt.s32 _p244,_r628,0;@_p244 bra _L240;cvt.u32.u64 _r629,_d362;
-and.b32 _r630,_r1117,_r96;setp.ne.b32 _p245,_r630,0;selp.b32 _r631,-1,0,_p245;xor.b32 _r632,_r629,_r631;and.b32 _r633,_r1117,31;shr.u32 _r634,_r632,_r633;not.b32 _r99,_r634;setp.eq.b32 _p246,_r99,0;
-mov.b32 _r1116,32;@_p246 bra _L241;add.s32 _r635,_r99,-1;not.b32 _r636,_r99;and.b32 _r637,_r636,_r635;popc.b32 _r1116,_r637;_L241: add.s32 _r1117,_r1116,_r1117;_L240: sub.s32 _r638,_r1117,_r95;
-add.s32 _r639,_r638,-64;setp.lt.s32 _p247,_r639,0;@_p247 bra _L242;cvt.u32.u64 _r89,_d364;and.b32 _r640,_r1117,_r96;setp.ne.b32 _p248,_r640,0;selp.b32 _r641,-1,0,_p248;xor.b32 _r642,_r89,_r641;
-and.b32 _r643,_r1117,31;shr.u32 _r644,_r642,_r643;not.b32 _r100,_r644;setp.eq.b32 _p249,_r100,0;mov.b32 _r1118,32;@_p249 bra _L243;add.s32 _r645,_r100,-1;not.b32 _r646,_r100;and.b32 _r647,_r646,_r645;
-popc.b32 _r1118,_r647;_L243: add.s32 _r1117,_r1118,_r1117;_L242: sub.s32 _r648,_r1117,_r95;add.s32 _r649,_r648,-96;setp.lt.s32 _p250,_r649,0;@_p250 bra _L244;cvt.u32.u64 _r90,_d366;
-and.b32 _r650,_r1117,_r96;setp.ne.b32 _p251,_r650,0;selp.b32 _r651,-1,0,_p251;xor.b32 _r652,_r90,_r651;and.b32 _r653,_r1117,31;shr.u32 _r654,_r652,_r653;not.b32 _r101,_r654;setp.eq.b32 _p252,_r101,0;
-mov.b32 _r1119,32;@_p252 bra _L245;add.s32 _r655,_r101,-1;not.b32 _r656,_r101;and.b32 _r657,_r656,_r655;popc.b32 _r1119,_r657;_L245: add.s32 _r1117,_r1119,_r1117;_L244: sub.s32 _r658,_r1117,_r95;
-add.s32 _r659,_r658,-128;setp.lt.s32 _p253,_r659,0;@_p253 bra _L246;cvt.u32.u64 _r91,_d368;and.b32 _r660,_r1117,_r96;setp.ne.b32 _p254,_r660,0;selp.b32 _r661,-1,0,_p254;xor.b32 _r662,_r91,_r661;
-and.b32 _r663,_r1117,31;shr.u32 _r664,_r662,_r663;not.b32 _r102,_r664;setp.eq.b32 _p255,_r102,0;mov.b32 _r1120,32;@_p255 bra _L247;add.s32 _r665,_r102,-1;not.b32 _r666,_r102;and.b32 _r667,_r666,_r665;
-popc.b32 _r1120,_r667;_L247: add.s32 _r1117,_r1120,_r1117;_L246: sub.s32 _r668,_r1117,_r95;add.s32 _r669,_r668,-160;setp.lt.s32 _p256,_r669,0;@_p256 bra _L248;cvt.u32.u64 _r92,_d370;
-and.b32 _r670,_r1117,_r96;setp.ne.b32 _p257,_r670,0;selp.b32 _r671,-1,0,_p257;xor.b32 _r672,_r92,_r671;and.b32 _r673,_r1117,31;shr.u32 _r674,_r672,_r673;not.b32 _r103,_r674;setp.eq.b32 _p258,_r103,0;
-mov.b32 _r1121,32;@_p258 bra _L249;add.s32 _r675,_r103,-1;not.b32 _r676,_r103;and.b32 _r677,_r676,_r675;popc.b32 _r1121,_r677;_L249: add.s32 _r1117,_r1121,_r1117;_L248: sub.s32 _r678,_r1117,_r95;
-add.s32 _r679,_r678,-192;setp.lt.s32 _p259,_r679,0;@_p259 bra _L250;cvt.u32.u64 _r93,_d372;and.b32 _r680,_r1117,_r96;setp.ne.b32 _p260,_r680,0;selp.b32 _r681,-1,0,_p260;xor.b32 _r682,_r93,_r681;
-and.b32 _r683,_r1117,31;shr.u32 _r684,_r682,_r683;not.b32 _r104,_r684;setp.eq.b32 _p261,_r104,0;mov.b32 _r1122,32;@_p261 bra _L251;add.s32 _r685,_r104,-1;not.b32 _r686,_r104;and.b32 _r687,_r686,_r685;
-popc.b32 _r1122,_r687;_L251: add.s32 _r1117,_r1122,_r1117;_L250: sub.s32 _r688,_r1117,_r95;add.s32 _r689,_r688,-224;setp.lt.s32 _p262,_r689,0;@_p262 bra _L252;cvt.u32.u64 _r94,_d374;
-and.b32 _r690,_r1117,_r96;setp.ne.b32 _p263,_r690,0;selp.b32 _r691,-1,0,_p263;xor.b32 _r692,_r94,_r691;and.b32 _r693,_r1117,31;shr.u32 _r694,_r692,_r693;not.b32 _r105,_r694;setp.eq.b32 _p264,_r105,0;
-mov.b32 _r1123,32;@_p264 bra _L253;add.s32 _r695,_r105,-1;not.b32 _r696,_r105;and.b32 _r697,_r696,_r695;popc.b32 _r1123,_r697;_L253: add.s32 _r1117,_r1123,_r1117;_L252: add.s32 _r698,_r95,256;
-setp.ne.b32 _p265,_r1117,_r698;sub.s32 _r1115,_r1117,_r85;setp.lt.s32 _p266,_r1115,0;and.pred _p267,_p265,_p266;@_p267 bra _L254;bra.uni _L238;_L254: and.b32 _r699,_r1117,31;or.b32 _r700,_r699,32;
-mov.b64 _d387,1;shl.b64 _d386,_d387,_r700;and.b32 _r701,_r1117,_r88;shr.u32 _r702,_r701,5;mul.wide.u32 _d388,_r702,8;add.s64 _d385,_d28,_d388;atom.relaxed.gpu.global.or.b64 _d384,[_d385],_d386;
-and.b32 _r703,_r1117,_r96;setp.ne.b32 _p268,_r703,0;cvt.u32.u64 _r704,_d384;selp.b32 _r705,-1,0,_p268;xor.b32 _r706,_r704,_r705;shr.u32 _r707,_r706,_r699;not.b32 _r98,_r707;setp.eq.b32 _p269,_r98,0;
-mov.b32 _r1114,32;@_p269 bra _L237;add.s32 _r708,_r98,-1;not.b32 _r709,_r98;and.b32 _r710,_r709,_r708;popc.b32 _r1114,_r710;bra.uni _L237;_L226: mov.b32 _r1112,0;bra.uni _L255;_L256:
+mov.b64 _d357,3;atom.acquire.gpu.global.xor.b64 _d356,[_d618],_d357;{ .reg .b32 tmp; mov.b64 {tmp,_r85},_d356; }cvt.u32.u64 _r586,_d356;shr.u32 _r587,_r586,3;sub.s32 _r86,_r85,_r587;
+shr.u64 _d358,_d356,2;and.b64 _d359,_d358,1;setp.ne.b64 _p239,_d359,0;setp.eq.b32 _p240,_r587,0;or.pred _p241,_p239,_p240;mov.b32 _r1103,_r86;@_p241 bra _L227;bra.uni _L228;_L227:
+setp.eq.b32 _p272,_r1103,_r86;@_p272 bra _L229;and.b32 _r106,_r84,1;setp.eq.b32 _p273,_r106,0;@_p273 bra _L230;bra.uni _L231;_L230: fence.acq_rel.gpu;bra.uni _L232;_L147: cvt.u64.u32 _d625,_r1133;
+_L138: setp.ne.b64 _p430,_d625,0;selp.b32 _r1005,1,0,_p430;{ .reg .pred vote,part; setp.ne.u32 vote,_r1005,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r1004,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r1004,0,vote; }setp.eq.b32 _p431,_r1004,0;mov.b32 _r1114,0;@_p431 bra _L233;@_p468 bra _L234;
+cvt.u32.u64 _r1006,_d625;st.shared.u32 [_r1061],_r1006;_L234: { .reg .pred vote,part; setp.ne.u32 vote,_r562,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r1007,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r1007,0,vote; }ld.shared.u32 _r1008,[_r1061];
+{ .reg .pred part; setp.ne.u32 part,_r1062,0; @part barrier.sync _r1063,_r1062; @!part barrier.sync 0; }setp.gt.u32 _p432,_r1008,25;selp.b32 _r1114,24,_r1008,_p432;_L233: mov.u64 _d571,%%globaltimer;
+sub.s64 _d573,_d571,_d418;setp.lt.u64 _p433,_d573,50000;or.pred _p434,_p468,_p433;@_p434 bra _L235;atom.relaxed.gpu.global.add.u64 _d572,[_d612],_d573;_L235: @_p482 bra _L236;bra.uni _L131;_L236:
+mov.b32 _r1010,-1;atom.relaxed.gpu.global.add.u32 _r1009,[_d610],_r1010;bra.uni _L131;_L237: setp.eq.b32 _p270,_r1100,0;@_p270 bra _L227;add.s32 _r1103,_r1100,_r1103;sub.s32 _r1101,_r1103,_r85;_L238:
+setp.lt.s32 _p271,_r1101,0;@_p271 bra _L228;bra.uni _L227;_L228: .pragma "nounroll";add.s32 _r88,_r82,-1;and.b32 _r588,_r1103,_r88;shr.u32 _r589,_r588,5;mul.wide.u32 _d376,_r589,8;
+add.s64 _d361,_d28,_d376;ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r590,_r1103,32;and.b32 _r591,_r590,_r88;shr.u32 _r592,_r591,5;mul.wide.u32 _d377,_r592,8;add.s64 _d363,_d28,_d377;
+ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r593,_r1103,64;and.b32 _r594,_r593,_r88;shr.u32 _r595,_r594,5;mul.wide.u32 _d378,_r595,8;add.s64 _d365,_d28,_d378;
+ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r596,_r1103,96;and.b32 _r597,_r596,_r88;shr.u32 _r598,_r597,5;mul.wide.u32 _d379,_r598,8;add.s64 _d367,_d28,_d379;
+ld.relaxed.gpu.global.u64 _d366,[_d367];add.s32 _r599,_r1103,128;and.b32 _r600,_r599,_r88;shr.u32 _r601,_r600,5;mul.wide.u32 _d380,_r601,8;add.s64 _d369,_d28,_d380;
+ld.relaxed.gpu.global.u64 _d368,[_d369];add.s32 _r602,_r1103,160;and.b32 _r603,_r602,_r88;shr.u32 _r604,_r603,5;mul.wide.u32 _d381,_r604,8;add.s64 _d371,_d28,_d381;
+ld.relaxed.gpu.global.u64 _d370,[_d371];add.s32 _r605,_r1103,192;and.b32 _r606,_r605,_r88;shr.u32 _r607,_r606,5;mul.wide.u32 _d382,_r607,8;add.s64 _d373,_d28,_d382;
+ld.relaxed.gpu.global.u64 _d372,[_d373];add.s32 _r608,_r1103,224;and.b32 _r609,_r608,_r88;shr.u32 _r610,_r609,5;mul.wide.u32 _d383,_r610,8;add.s64 _d375,_d28,_d383;
+ld.relaxed.gpu.global.u64 _d374,[_d375];cvt.u32.u64 _r611,_d360;max.u32 _r96,_r82,32;and.b32 _r612,_r1103,_r96;setp.ne.b32 _p242,_r612,0;selp.b32 _r613,-1,0,_p242;xor.b32 _r614,_r611,_r613;
+and.b32 _r615,_r1103,31;shr.u32 _r616,_r614,_r615;not.b32 _r97,_r616;setp.eq.b32 _p243,_r97,0;mov.b32 _r1099,32;@_p243 bra _L239;add.s32 _r617,_r97,-1;not.b32 _r618,_r97;and.b32 _r619,_r618,_r617;
+popc.b32 _r1099,_r619;_L239: and.b32 _r95,_r1103,-32;add.s32 _r1103,_r1099,_r1103;sub.s32 _r620,_r1103,_r95;add.s32 _r621,_r620,-32;setp.lt.s32 _p244,_r621,0;@_p244 bra _L240;cvt.u32.u64 _r622,_d362;
+and.b32 _r623,_r1103,_r96;setp.ne.b32 _p245,_r623,0;selp.b32 _r624,-1,0,_p245;xor.b32 _r625,_r622,_r624;and.b32 _r626,_r1103,31;shr.u32 _r627,_r625,_r626;not.b32 _r99,_r627;setp.eq.b32 _p246,_r99,0;
+mov.b32 _r1102,32;@_p246 bra _L241;add.s32 _r628,_r99,-1;not.b32 _r629,_r99;and.b32 _r630,_r629,_r628;popc.b32 _r1102,_r630;_L241: add.s32 _r1103,_r1102,_r1103;_L240: sub.s32 _r631,_r1103,_r95;
+add.s32 _r632,_r631,-64;setp.lt.s32 _p247,_r632,0;@_p247 bra _L242;cvt.u32.u64 _r89,_d364;and.b32 _r633,_r1103,_r96;setp.ne.b32 _p248,_r633,0;selp.b32 _r634,-1,0,_p248;xor.b32 _r635,_r89,_r634;
+and.b32 _r636,_r1103,31;shr.u32 _r637,_r635,_r636;not.b32 _r100,_r637;setp.eq.b32 _p249,_r100,0;mov.b32 _r1104,32;@_p249 bra _L243;add.s32 _r638,_r100,-1;not.b32 _r639,_r100;and.b32 _r640,_r639,_r638;
+popc.b32 _r1104,_r640;_L243: add.s32 _r1103,_r1104,_r1103;_L242: sub.s32 _r641,_r1103,_r95;add.s32 _r642,_r641,-96;setp.lt.s32 _p250,_r642,0;@_p250 bra _L244;cvt.u32.u64 _r90,_d366;
+and.b32 _r643,_r1103,_r96;setp.ne.b32 _p251,_r643,0;selp.b32 _r644,-1,0,_p251;xor.b32 _r645,_r90,_r644;and.b32 _r646,_r1103,31;shr.u32 _r647,_r645,_r646;not.b32 _r101,_r647;setp.eq.b32 _p252,_r101,0;
+mov.b32 _r1105,32;@_p252 bra _L245;add.s32 _r648,_r101,-1;not.b32 _r649,_r101;and.b32 _r650,_r649,_r648;popc.b32 _r1105,_r650;_L245: add.s32 _r1103,_r1105,_r1103;_L244: sub.s32 _r651,_r1103,_r95;
+add.s32 _r652,_r651,-128;setp.lt.s32 _p253,_r652,0;@_p253 bra _L246;cvt.u32.u64 _r91,_d368;and.b32 _r653,_r1103,_r96;setp.ne.b32 _p254,_r653,0;selp.b32 _r654,-1,0,_p254;xor.b32 _r655,_r91,_r654;
+and.b32 _r656,_r1103,31;shr.u32 _r657,_r655,_r656;not.b32 _r102,_r657;setp.eq.b32 _p255,_r102,0;mov.b32 _r1106,32;@_p255 bra _L247;add.s32 _r658,_r102,-1;not.b32 _r659,_r102;and.b32 _r660,_r659,_r658;
+popc.b32 _r1106,_r660;_L247: add.s32 _r1103,_r1106,_r1103;_L246: sub.s32 _r661,_r1103,_r95;add.s32 _r662,_r661,-160;setp.lt.s32 _p256,_r662,0;@_p256 bra _L248;cvt.u32.u64 _r92,_d370;
+and.b32 _r663,_r1103,_r96;setp.ne.b32 _p257,_r663,0;selp.b32 _r664,-1,0,_p257;xor.b32 _r665,_r92,_r664;and.b32 _r666,_r1103,31;shr.u32 _r667,_r665,_r666;not.b32 _r103,_r667;setp.eq.b32 _p258,_r103,0;
+mov.b32 _r1107,32;@_p258 bra _L249;add.s32 _r668,_r103,-1;not.b32 _r669,_r103;and.b32 _r670,_r669,_r668;popc.b32 _r1107,_r670;_L249: add.s32 _r1103,_r1107,_r1103;_L248: sub.s32 _r671,_r1103,_r95;
+add.s32 _r672,_r671,-192;setp.lt.s32 _p259,_r672,0;@_p259 bra _L250;cvt.u32.u64 _r93,_d372;and.b32 _r673,_r1103,_r96;setp.ne.b32 _p260,_r673,0;selp.b32 _r674,-1,0,_p260;xor.b32 _r675,_r93,_r674;
+and.b32 _r676,_r1103,31;shr.u32 _r677,_r675,_r676;not.b32 _r104,_r677;setp.eq.b32 _p261,_r104,0;mov.b32 _r1108,32;@_p261 bra _L251;add.s32 _r678,_r104,-1;not.b32 _r679,_r104;and.b32 _r680,_r679,_r678;
+popc.b32 _r1108,_r680;_L251: add.s32 _r1103,_r1108,_r1103;_L250: sub.s32 _r681,_r1103,_r95;add.s32 _r682,_r681,-224;setp.lt.s32 _p262,_r682,0;@_p262 bra _L252;cvt.u32.u64 _r94,_d374;
+and.b32 _r683,_r1103,_r96;setp.ne.b32 _p263,_r683,0;selp.b32 _r684,-1,0,_p263;xor.b32 _r685,_r94,_r684;and.b32 _r686,_r1103,31;shr.u32 _r687,_r685,_r686;not.b32 _r105,_r687;setp.eq.b32 _p264,_r105,0;
+mov.b32 _r1109,32;@_p264 bra _L253;add.s32 _r688,_r105,-1;not.b32 _r689,_r105;and.b32 _r690,_r689,_r688;popc.b32 _r1109,_r690;_L253: add.s32 _r1103,_r1109,_r1103;_L252: add.s32 _r691,_r95,256;
+setp.ne.b32 _p265,_r1103,_r691;sub.s32 _r1101,_r1103,_r85;setp.lt.s32 _p266,_r1101,0;and.pred _p267,_p265,_p266;@_p267 bra _L254;bra.uni _L238;_L254: and.b32 _r692,_r1103,31;or.b32 _r693,_r692,32;
+mov.b64 _d387,1;shl.b64 _d386,_d387,_r693;and.b32 _r694,_r1103,_r88;shr.u32 _r695,_r694,5;mul.wide.u32 _d388,_r695,8;add.s64 _d385,_d28,_d388;atom.relaxed.gpu.global.or.b64 _d384,[_d385],_d386;
+and.b32 _r696,_r1103,_r96;setp.ne.b32 _p268,_r696,0;cvt.u32.u64 _r697,_d384;selp.b32 _r698,-1,0,_p268;xor.b32 _r699,_r697,_r698;shr.u32 _r700,_r699,_r692;not.b32 _r98,_r700;setp.eq.b32 _p269,_r98,0;
+mov.b32 _r1100,32;@_p269 bra _L237;add.s32 _r701,_r98,-1;not.b32 _r702,_r98;and.b32 _r703,_r702,_r701;popc.b32 _r1100,_r703;bra.uni _L237;_L226: mov.b32 _r1098,0;bra.uni _L255;_L256:
 ld.relaxed.gpu.global.u64 _d351,[_d618];and.b64 _d352,_d351,1;setp.ne.b64 _p232,_d352,0;not.pred _p233,_p232;@_p233 bra _L225;_L255: .pragma "nounroll";mov.u64 _d31,%%globaltimer;
-sub.s64 _d32,_d31,_d619;ld.b64 _d346,[_d618+192];ld.b64 _d347,[_d346];shr.u64 _d348,_d347,3;setp.le.u64 _p229,_d32,_d348;@_p229 bra _L257;add.s32 _r1112,_r1112,1;setp.eq.b32 _p230,_r1112,8;
-mov.b64 _d619,_d31;@_p230 bra _L258;_L257: setp.gt.u64 _p231,_d32,32000;@_p231 bra _L259;bra.uni _L256;_L259: shr.u64 _d349,_d32,7;min.u64 _d350,_d349,4000;cvt.u32.u64 _r591,_d350;nanosleep.u32 _r591;
-bra.uni _L256;_L231: fence.acq_rel.sys;_L232: and.b32 _r712,_r1117,65535;prmt.b32 _r711,_r712,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r711;setp.eq.b64 _p274,_d30,0;@_p274 bra _L229;
-@_p273 bra _L260;bra.uni _L261;_L260: fence.acq_rel.gpu;bra.uni _L262;_L261: fence.acq_rel.sys;_L262: shr.u32 _r713,_r711,8;prmt.b32 _r714,_r83,0,0x123U;shr.u32 _r715,_r714,8;cvt.u64.u32 _d390,_r715;
-shl.b64 _d391,_d390,32;cvt.u64.u32 _d392,_r713;or.b64 _d389,_d391,_d392;st.mmio.relaxed.sys.global.u64 [_d30],_d389;_L229: sub.s32 _r717,_r1117,_r86;mul.wide.u32 _d395,_r717,8;not.b64 _d396,_d395;
-mov.u32 _r716,%%lanemask_lt; shr.u32 _r716,_r716,31;cvt.u64.u32 _d397,_r716;or.b64 _d394,_d397,_d396;atom.release.gpu.global.add.u64 _d393,[_d618],_d394;_L224: mov.u64 _d398,%%globaltimer;
-mov.b64 _d621,0;@_p468 bra _L263;max.u64 _d338,_d3,_d337;sub.s64 _d27,_d338,_d337;ld.b64 _d35,[_d618+192];mov.pred _p479,0;_L264: .pragma "nounroll";setp.ne.b32 _p275,_r1124,26;mov.b32 _r1127,_r1124;
-@_p275 bra _L265;ld.acquire.gpu.global.u64 _d624,[_d613];setp.gt.u64 _p276,_d624,4294967295;cvt.u32.u64 _r718,_d624;sub.s32 _r1125,_r718,_r81;setp.gt.s32 _p277,_r1125,-1;or.pred _p278,_p276,_p277;
-@_p278 bra _L266;ld.b32 _r719,[_d618+168];and.b32 _r107,_r719,1;setp.eq.b32 _p279,_r107,0;add.s64 _d406,_d618,536;@_p279 bra _L267;bra.uni _L268;_L267: ld.b64 _d36,[_d618+176];add.s64 _d399,_d36,60;
-ld.acquire.sys.global.u32 _r723,[_d399];prmt.b32 _r108,_r723,0,0x123U;and.b32 _r724,_r108,240;setp.ne.b32 _p282,_r724,208;@_p282 bra _L269;add.s64 _d404,_d36,52;
-ld.relaxed.sys.global.u32 _r726,[_d404];ld.b64 _d37,[_d618+264];setp.eq.b64 _p284,_d37,0;@_p284 bra _L270;ld.acquire.sys.global.u32 _r728,[_d37];setp.ne.b32 _p285,_r728,0;mov.b64 _d622,34359738368;
-@_p285 bra _L271;_L270: shr.u32 _r727,_r726,24;cvt.u16.u32 _s1,_r727;add.s16 _s6,_s1,-18;setp.lt.u16 _p286,_s6,2;@_p286 bra _L272;mov.b64 _d622,34359738368;setp.eq.b16 _p287,_s1,240;@_p287 bra _L271;
-setp.ne.b16 _p288,_s1,21;@_p288 bra _L273;bra.uni _L271;_L273: mov.b64 _d622,30064771072;bra.uni _L271;_L268: ld.relaxed.gpu.global.u32 _r720,[_d406];setp.eq.b32 _p280,_r720,0;@_p280 bra _L274;
-bra.uni _L275;_L274: mov.b32 _r722,1;atom.relaxed.gpu.global.or.b32 _r721,[_d406],_r722;setp.eq.b32 _p281,_r721,0;@_p281 bra _L267;bra.uni _L275;_L269: add.s32 _r725,_r108,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r725; }cvt.u16.u64 _s4,_d624;setp.eq.b16 _p283,_s3,_s4;@_p283 bra _L276;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d400,_s5;add.s64 _d401,_d624,_d400;
+sub.s64 _d32,_d31,_d619;ld.b64 _d346,[_d618+192];ld.b64 _d347,[_d346];shr.u64 _d348,_d347,3;setp.le.u64 _p229,_d32,_d348;@_p229 bra _L257;add.s32 _r1098,_r1098,1;setp.eq.b32 _p230,_r1098,8;
+mov.b64 _d619,_d31;@_p230 bra _L258;_L257: setp.gt.u64 _p231,_d32,32000;@_p231 bra _L259;bra.uni _L256;_L259: shr.u64 _d349,_d32,7;min.u64 _d350,_d349,4000;cvt.u32.u64 _r584,_d350;nanosleep.u32 _r584;
+bra.uni _L256;_L231: fence.acq_rel.sys;_L232: and.b32 _r705,_r1103,65535;prmt.b32 _r704,_r705,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r704;setp.eq.b64 _p274,_d30,0;@_p274 bra _L229;
+@_p273 bra _L260;bra.uni _L261;_L260: fence.acq_rel.gpu;bra.uni _L262;_L261: fence.acq_rel.sys;_L262: shr.u32 _r706,_r704,8;prmt.b32 _r707,_r83,0,0x123U;shr.u32 _r708,_r707,8;cvt.u64.u32 _d390,_r708;
+shl.b64 _d391,_d390,32;cvt.u64.u32 _d392,_r706;or.b64 _d389,_d391,_d392;st.mmio.relaxed.sys.global.u64 [_d30],_d389;_L229: sub.s32 _r710,_r1103,_r86;mul.wide.u32 _d395,_r710,8;not.b64 _d396,_d395;
+mov.u32 _r709,%%lanemask_lt; shr.u32 _r709,_r709,31;cvt.u64.u32 _d397,_r709;or.b64 _d394,_d397,_d396;atom.release.gpu.global.add.u64 _d393,[_d618],_d394;_L224: mov.u64 _d398,%%globaltimer;
+mov.b64 _d621,0;@_p468 bra _L263;max.u64 _d338,_d3,_d337;sub.s64 _d27,_d338,_d337;ld.b64 _d35,[_d618+192];mov.pred _p479,0;_L264: .pragma "nounroll";setp.ne.b32 _p275,_r1110,26;mov.b32 _r1113,_r1110;
+@_p275 bra _L265;ld.acquire.gpu.global.u64 _d624,[_d613];setp.gt.u64 _p276,_d624,4294967295;cvt.u32.u64 _r711,_d624;sub.s32 _r1111,_r711,_r81;setp.gt.s32 _p277,_r1111,-1;or.pred _p278,_p276,_p277;
+@_p278 bra _L266;ld.b32 _r712,[_d618+168];and.b32 _r107,_r712,1;setp.eq.b32 _p279,_r107,0;add.s64 _d406,_d618,536;@_p279 bra _L267;bra.uni _L268;_L267: ld.b64 _d36,[_d618+176];add.s64 _d399,_d36,60;
+ld.acquire.sys.global.u32 _r716,[_d399];prmt.b32 _r108,_r716,0,0x123U;and.b32 _r717,_r108,240;setp.ne.b32 _p282,_r717,208;@_p282 bra _L269;add.s64 _d404,_d36,52;
+ld.relaxed.sys.global.u32 _r719,[_d404];ld.b64 _d37,[_d618+264];setp.eq.b64 _p284,_d37,0;@_p284 bra _L270;ld.acquire.sys.global.u32 _r721,[_d37];setp.ne.b32 _p285,_r721,0;mov.b64 _d622,34359738368;
+@_p285 bra _L271;_L270: shr.u32 _r720,_r719,24;cvt.u16.u32 _s1,_r720;add.s16 _s6,_s1,-18;setp.lt.u16 _p286,_s6,2;@_p286 bra _L272;mov.b64 _d622,34359738368;setp.eq.b16 _p287,_s1,240;@_p287 bra _L271;
+setp.ne.b16 _p288,_s1,21;@_p288 bra _L273;bra.uni _L271;_L273: mov.b64 _d622,30064771072;bra.uni _L271;_L268: ld.relaxed.gpu.global.u32 _r713,[_d406];setp.eq.b32 _p280,_r713,0;@_p280 bra _L274;
+bra.uni _L275;_L274: mov.b32 _r715,1;atom.relaxed.gpu.global.or.b32 _r714,[_d406],_r715;setp.eq.b32 _p281,_r714,0;@_p281 bra _L267;bra.uni _L275;_L269: add.s32 _r718,_r108,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r718; }cvt.u16.u64 _s4,_d624;setp.eq.b16 _p283,_s3,_s4;@_p283 bra _L276;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d400,_s5;add.s64 _d401,_d624,_d400;
 and.b64 _d403,_d401,4294967295;atom.release.gpu.global.cas.b64 _d402,[_d613],_d624,_d403;bra.uni _L276;_L272: mov.b64 _d622,38654705664;_L271: ld.relaxed.gpu.global.u64 _d623,[_d613];_L277:
 .pragma "nounroll";setp.gt.u64 _p289,_d623,4294967295;@_p289 bra _L276;or.b64 _d405,_d623,_d622;atom.release.gpu.global.cas.b64 _d38,[_d613],_d623,_d405;setp.eq.b64 _p290,_d38,_d623;
-mov.b64 _d623,_d38;@_p290 bra _L276;bra.uni _L277;_L276: @_p279 bra _L275;mov.b32 _r729,0;st.relaxed.gpu.global.u32 [_d406],_r729;_L275: ld.acquire.gpu.global.u64 _d624,[_d613];
-cvt.u32.u64 _r730,_d624;sub.s32 _r1125,_r730,_r81;_L266: setp.lt.u64 _p291,_d624,4294967296;setp.lt.s32 _p292,_r1125,0;mov.b32 _r1127,26;and.pred _p293,_p291,_p292;@_p293 bra _L265;
-{ .reg .b32 tmp; mov.b64 {tmp,_r731},_d624; }setp.gt.u64 _p294,_d624,111669149695;selp.b32 _r109,24,_r731,_p294;mov.b32 _r1126,7;setp.eq.b32 _p295,_r109,10;@_p295 bra _L278;setp.eq.b32 _p296,_r109,6;
-@_p296 bra _L278;setp.ne.b32 _p297,_r109,0;@_p297 bra _L279;mov.b32 _r1126,26;bra.uni _L278;_L279: mov.b32 _r1126,_r109;_L278: setp.eq.b32 _p298,_r1126,26;selp.b32 _r1127,0,_r1126,_p298;_L265:
-setp.eq.b32 _p299,_r1127,26;@_p299 bra _L280;bra.uni _L281;_L280: mov.b64 _d621,6;@_p479 bra _L263;mov.u64 _d407,%%globaltimer;sub.s64 _d39,_d407,_d398;min.u64 _d408,_d27,3000;
-setp.gt.u64 _p300,_d408,_d39;@_p300 bra _L282;shr.u64 _d409,_d407,17;cvt.u32.u64 _r732,_d409;or.b32 _r736,_r732,1;add.s64 _d410,_d35,32;ld.relaxed.gpu.global.u32 _r735,[_d410];
-sub.s32 _r733,_r735,_r736;setp.lt.u32 _p301,_r733,3;@_p301 bra _L282;setp.ne.b32 _p302,_r735,0;@_p302 bra _L283;bra.uni _L284;_L283: atom.relaxed.gpu.global.cas.b32 _r734,[_d410],_r735,_r736;
-setp.eq.b32 _p303,_r734,_r735;@_p303 bra _L284;bra.uni _L282;_L284: ld.b64 _d40,[_d35+24];setp.eq.b64 _p304,_d40,0;mov.pred _p480,0;@_p304 bra _L285;ld.relaxed.sys.global.u32 _r737,[_d40];
-setp.ne.b32 _p480,_r737,0;_L285: setp.eq.b32 _p305,_r735,0;xor.pred _p306,_p305,_p480;not.pred _p307,_p306;@_p307 bra _L286;selp.b32 _r738,0,_r736,_p480;st.relaxed.gpu.global.u32 [_d410],_r738;_L286:
-mov.b64 _d621,10;@_p480 bra _L263;_L282: setp.ge.u64 _p479,_d39,_d27;setp.lt.u64 _p308,_d39,32001;@_p308 bra _L264;shr.u64 _d411,_d39,7;min.u64 _d412,_d411,4000;cvt.u32.u64 _r739,_d412;
-nanosleep.u32 _r739;bra.uni _L264;_L281: cvt.u64.u32 _d621,_r1127;_L263: setp.ne.b64 _p309,_d621,0;selp.b32 _r741,1,0,_p309;{ .reg .pred vote,part; setp.ne.u32 vote,_r741,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r740,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r740,0,vote; }setp.eq.b32 _p310,_r740,0;mov.b32 _r1128,0;@_p310 bra _L287;@_p468 bra _L288;cvt.u32.u64 _r742,_d621;
-st.shared.u32 [_r1075],_r742;_L288: { .reg .pred vote,part; setp.ne.u32 vote,_r568,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r743,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r743,0,vote; }ld.shared.u32 _r744,[_r1075];mov.b32 _r746,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r746,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r745,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r745,0,vote; }setp.gt.u32 _p311,_r744,25;
-selp.b32 _r1128,24,_r744,_p311;_L287: mov.u64 _d413,%%globaltimer;sub.s64 _d415,_d413,_d398;setp.lt.u64 _p312,_d415,50000;or.pred _p313,_p468,_p312;@_p313 bra _L134;
-atom.relaxed.gpu.global.add.u64 _d414,[_d612],_d415;bra.uni _L134;_L258: ld.relaxed.gpu.global.u64 _d620,[_d613];_L289: .pragma "nounroll";shr.u64 _d33,_d620,32;setp.ne.b64 _p234,_d33,0;
-@_p234 bra _L290;or.b64 _d353,_d620,25769803776;atom.release.gpu.global.cas.b64 _d34,[_d613],_d620,_d353;setp.eq.b64 _p238,_d34,_d620;mov.b32 _r1124,6;mov.b64 _d620,_d34;@_p238 bra _L291;
-bra.uni _L289;_L290: cvt.u32.u64 _r592,_d33;setp.gt.u64 _p235,_d620,111669149695;selp.b32 _r87,24,_r592,_p235;mov.b32 _r1124,7;setp.eq.b32 _p236,_r87,6;@_p236 bra _L291;setp.eq.b32 _p237,_r87,10;
-@_p237 bra _L291;mov.b32 _r1124,_r87;_L291: mov.b64 _d355,4;atom.relaxed.gpu.global.or.b64 _d354,[_d618],_d355;bra.uni _L224;_L137: not.pred _p435,_p3;and.pred _p436,_p469,_p435;mov.b32 _r1149,0;
-@_p436 bra _L292;bra.uni _L132;_L292: setp.ne.b32 _p437,_r1128,0;@_p437 bra _L293;bra.uni _L294;_L293: ld.relaxed.gpu.global.u64 _d574,[_d611];setp.ne.b32 _p440,_r1128,8;mov.b32 _r1148,3;
-@_p440 bra _L295;ld.b32 _r1024,[_d618+248];ld.relaxed.gpu.global.u64 _d575,[_d618];and.b64 _d576,_d575,4;setp.eq.b64 _p441,_d576,0;@_p441 bra _L296;bra.uni _L295;_L296: @_p481 bra _L297;
-ld.acquire.gpu.global.u64 _d577,[_d613];ld.b64 _d579,[_d618+176];add.s64 _d578,_d579,60;ld.acquire.sys.global.u32 _r1026,[_d578];prmt.b32 _r151,_r1026,0,0x123U;and.b32 _r1027,_r151,240;
-setp.ne.b32 _p442,_r1027,208;mov.pred _p485,-1;@_p442 bra _L298;add.s64 _d580,_d579,52;ld.relaxed.sys.global.u32 _r1028,[_d580];and.b32 _r1029,_r1028,-16777216;setp.eq.b32 _p485,_r1029,-268435456;
-_L298: cvt.u32.u64 _r1022,_d574;{ .reg .b32 tmp; mov.b64 {tmp,_r1023},_d574; }setp.ne.b32 _p438,_r1024,0;setp.eq.b32 _p439,_r81,_r1023;selp.b32 _r1025,_r1022,_r81,_p439;
-selp.b32 _r150,_r1025,_r81,_p438;add.s32 _r1030,_r151,65536;shr.u32 _r1031,_r1030,16;cvt.u32.u64 _r1032,_d577;sub.s32 _r1033,_r1031,_r1032;and.b32 _r1034,_r1033,65535;selp.b32 _r1035,_r1034,0,_p485;
-sub.s32 _r1036,_r1032,_r150;add.s32 _r1037,_r1036,_r1035;setp.lt.s32 _p443,_r1037,0;@_p443 bra _L295;_L297: add.s64 _d582,_d618,520;ld.relaxed.gpu.global.u64 _d581,[_d582];cvt.u64.u32 _d584,_r81;
-or.b64 _d583,_d584,4294967296;setp.eq.b64 _p444,_d581,_d583;selp.b32 _r1148,1,2,_p444;st.relaxed.gpu.global.u64 [_d582],_d583;_L295: setp.eq.b32 _p445,_r1148,2;mov.b32 _r1149,2;@_p445 bra _L132;
-add.s32 _r1038,_r1128,-6;and.b32 _r1039,_r1038,-5;setp.eq.b32 _p446,_r1039,0;mov.b32 _r1149,_r1148;@_p446 bra _L132;add.s64 _d585,_d618,552;mov.b32 _r1040,1;st.relaxed.gpu.global.u32 [_d585],_r1040;
-mov.b32 _r1149,_r1148;bra.uni _L132;_L294: cvt.u64.u32 _d588,_r81;or.b64 _d587,_d588,4294967296;add.s64 _d586,_d618,520;st.relaxed.gpu.global.u64 [_d586],_d587;mov.b32 _r1149,0;mov.b32 _r1128,_r1149;
-_L132: setp.ne.b32 _p447,_r1128,0;@_p447 bra _L299;bra.uni _L125;_L299: setp.eq.b32 _p448,_r1149,3;selp.b32 _r1042,1,0,_p448;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1042,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r1041,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1041,0,vote; }
-setp.eq.b32 _p449,_r1041,0;@_p449 bra _L125;bra.uni _L300;_L127: setp.eq.b32 _p456,_r1110,_r47;@_p456 bra _L64;add.s32 _r1110,_r1110,1;bra.uni _L123;_L300: setp.ne.b64 _p450,_d68,0;
-and.pred _p451,_p450,_p469;@_p451 bra _L301;bra.uni _L65;_L301: ld.b64 _d67,[_d618+192];ld.b64 _d589,[_d67+96];setp.eq.b64 _p452,_d589,0;@_p452 bra _L65;add.s64 _d590,_d67,104;mov.b32 _r1044,1;
-atom.relaxed.gpu.global.add.u32 _r1043,[_d590],_r1044;add.s32 _r152,_r1043,1;and.b32 _r153,_r152,15;shl.b32 _r1046,_r1044,_r153;add.s64 _d604,_d67,108;
-atom.acquire.gpu.global.or.b32 _r1045,[_d604],_r1046;and.b32 _r1047,_r1046,_r1045;setp.ne.b32 _p453,_r1047,0;@_p453 bra _L65;ld.b64 _d605,[_d67+96];mul.wide.u32 _d606,_r153,64;
-add.s64 _d591,_d605,_d606;mov.b64 _d592,0;st.relaxed.sys.global.u64 [_d591],_d592;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d593,[_d618];shr.u64 _d598,_d593,32;
+mov.b64 _d623,_d38;@_p290 bra _L276;bra.uni _L277;_L276: @_p279 bra _L275;mov.b32 _r722,0;st.relaxed.gpu.global.u32 [_d406],_r722;_L275: ld.acquire.gpu.global.u64 _d624,[_d613];
+cvt.u32.u64 _r723,_d624;sub.s32 _r1111,_r723,_r81;_L266: setp.lt.u64 _p291,_d624,4294967296;setp.lt.s32 _p292,_r1111,0;mov.b32 _r1113,26;and.pred _p293,_p291,_p292;@_p293 bra _L265;
+{ .reg .b32 tmp; mov.b64 {tmp,_r724},_d624; }setp.gt.u64 _p294,_d624,111669149695;selp.b32 _r109,24,_r724,_p294;mov.b32 _r1112,7;setp.eq.b32 _p295,_r109,10;@_p295 bra _L278;setp.eq.b32 _p296,_r109,6;
+@_p296 bra _L278;setp.ne.b32 _p297,_r109,0;@_p297 bra _L279;mov.b32 _r1112,26;bra.uni _L278;_L279: mov.b32 _r1112,_r109;_L278: setp.eq.b32 _p298,_r1112,26;selp.b32 _r1113,0,_r1112,_p298;_L265:
+setp.eq.b32 _p299,_r1113,26;@_p299 bra _L280;bra.uni _L281;_L280: mov.b64 _d621,6;@_p479 bra _L263;mov.u64 _d407,%%globaltimer;sub.s64 _d39,_d407,_d398;min.u64 _d408,_d27,3000;
+setp.gt.u64 _p300,_d408,_d39;@_p300 bra _L282;shr.u64 _d409,_d407,17;cvt.u32.u64 _r725,_d409;or.b32 _r729,_r725,1;add.s64 _d410,_d35,32;ld.relaxed.gpu.global.u32 _r728,[_d410];
+sub.s32 _r726,_r728,_r729;setp.lt.u32 _p301,_r726,3;@_p301 bra _L282;setp.ne.b32 _p302,_r728,0;@_p302 bra _L283;bra.uni _L284;_L283: atom.relaxed.gpu.global.cas.b32 _r727,[_d410],_r728,_r729;
+setp.eq.b32 _p303,_r727,_r728;@_p303 bra _L284;bra.uni _L282;_L284: ld.b64 _d40,[_d35+24];setp.eq.b64 _p304,_d40,0;mov.pred _p480,0;@_p304 bra _L285;ld.relaxed.sys.global.u32 _r730,[_d40];
+setp.ne.b32 _p480,_r730,0;_L285: setp.eq.b32 _p305,_r728,0;xor.pred _p306,_p305,_p480;not.pred _p307,_p306;@_p307 bra _L286;selp.b32 _r731,0,_r729,_p480;st.relaxed.gpu.global.u32 [_d410],_r731;_L286:
+mov.b64 _d621,10;@_p480 bra _L263;_L282: setp.ge.u64 _p479,_d39,_d27;setp.lt.u64 _p308,_d39,32001;@_p308 bra _L264;shr.u64 _d411,_d39,7;min.u64 _d412,_d411,4000;cvt.u32.u64 _r732,_d412;
+nanosleep.u32 _r732;bra.uni _L264;_L281: cvt.u64.u32 _d621,_r1113;_L263: setp.ne.b64 _p309,_d621,0;selp.b32 _r734,1,0,_p309;{ .reg .pred vote,part; setp.ne.u32 vote,_r734,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r733,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r733,0,vote; }setp.eq.b32 _p310,_r733,0;mov.b32 _r1114,0;@_p310 bra _L287;@_p468 bra _L288;cvt.u32.u64 _r735,_d621;
+st.shared.u32 [_r1061],_r735;_L288: { .reg .pred vote,part; setp.ne.u32 vote,_r562,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r736,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r736,0,vote; }ld.shared.u32 _r737,[_r1061];
+{ .reg .pred part; setp.ne.u32 part,_r1062,0; @part barrier.sync _r1063,_r1062; @!part barrier.sync 0; }setp.gt.u32 _p311,_r737,25;selp.b32 _r1114,24,_r737,_p311;_L287: mov.u64 _d413,%%globaltimer;
+sub.s64 _d415,_d413,_d398;setp.lt.u64 _p312,_d415,50000;or.pred _p313,_p468,_p312;@_p313 bra _L134;atom.relaxed.gpu.global.add.u64 _d414,[_d612],_d415;bra.uni _L134;_L258:
+ld.relaxed.gpu.global.u64 _d620,[_d613];_L289: .pragma "nounroll";shr.u64 _d33,_d620,32;setp.ne.b64 _p234,_d33,0;@_p234 bra _L290;or.b64 _d353,_d620,25769803776;
+atom.release.gpu.global.cas.b64 _d34,[_d613],_d620,_d353;setp.eq.b64 _p238,_d34,_d620;mov.b32 _r1110,6;mov.b64 _d620,_d34;@_p238 bra _L291;bra.uni _L289;_L290: cvt.u32.u64 _r585,_d33;
+setp.gt.u64 _p235,_d620,111669149695;selp.b32 _r87,24,_r585,_p235;mov.b32 _r1110,7;setp.eq.b32 _p236,_r87,6;@_p236 bra _L291;setp.eq.b32 _p237,_r87,10;@_p237 bra _L291;mov.b32 _r1110,_r87;_L291:
+mov.b64 _d355,4;atom.relaxed.gpu.global.or.b64 _d354,[_d618],_d355;bra.uni _L224;_L137: not.pred _p435,_p3;and.pred _p436,_p469,_p435;mov.b32 _r1135,0;@_p436 bra _L292;bra.uni _L132;_L292:
+setp.ne.b32 _p437,_r1114,0;@_p437 bra _L293;bra.uni _L294;_L293: ld.relaxed.gpu.global.u64 _d574,[_d611];setp.ne.b32 _p440,_r1114,8;mov.b32 _r1134,3;@_p440 bra _L295;ld.b32 _r1013,[_d618+248];
+ld.relaxed.gpu.global.u64 _d575,[_d618];and.b64 _d576,_d575,4;setp.eq.b64 _p441,_d576,0;@_p441 bra _L296;bra.uni _L295;_L296: @_p481 bra _L297;ld.acquire.gpu.global.u64 _d577,[_d613];
+ld.b64 _d579,[_d618+176];add.s64 _d578,_d579,60;ld.acquire.sys.global.u32 _r1015,[_d578];prmt.b32 _r151,_r1015,0,0x123U;and.b32 _r1016,_r151,240;setp.ne.b32 _p442,_r1016,208;mov.pred _p485,-1;
+@_p442 bra _L298;add.s64 _d580,_d579,52;ld.relaxed.sys.global.u32 _r1017,[_d580];and.b32 _r1018,_r1017,-16777216;setp.eq.b32 _p485,_r1018,-268435456;_L298: cvt.u32.u64 _r1011,_d574;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1012},_d574; }setp.ne.b32 _p438,_r1013,0;setp.eq.b32 _p439,_r81,_r1012;selp.b32 _r1014,_r1011,_r81,_p439;selp.b32 _r150,_r1014,_r81,_p438;add.s32 _r1019,_r151,65536;
+shr.u32 _r1020,_r1019,16;cvt.u32.u64 _r1021,_d577;sub.s32 _r1022,_r1020,_r1021;and.b32 _r1023,_r1022,65535;selp.b32 _r1024,_r1023,0,_p485;sub.s32 _r1025,_r1021,_r150;add.s32 _r1026,_r1025,_r1024;
+setp.lt.s32 _p443,_r1026,0;@_p443 bra _L295;_L297: add.s64 _d582,_d618,520;ld.relaxed.gpu.global.u64 _d581,[_d582];cvt.u64.u32 _d584,_r81;or.b64 _d583,_d584,4294967296;setp.eq.b64 _p444,_d581,_d583;
+selp.b32 _r1134,1,2,_p444;st.relaxed.gpu.global.u64 [_d582],_d583;_L295: setp.eq.b32 _p445,_r1134,2;mov.b32 _r1135,2;@_p445 bra _L132;add.s32 _r1027,_r1114,-6;and.b32 _r1028,_r1027,-5;
+setp.eq.b32 _p446,_r1028,0;mov.b32 _r1135,_r1134;@_p446 bra _L132;add.s64 _d585,_d618,552;mov.b32 _r1029,1;st.relaxed.gpu.global.u32 [_d585],_r1029;mov.b32 _r1135,_r1134;bra.uni _L132;_L294:
+cvt.u64.u32 _d588,_r81;or.b64 _d587,_d588,4294967296;add.s64 _d586,_d618,520;st.relaxed.gpu.global.u64 [_d586],_d587;mov.b32 _r1135,0;mov.b32 _r1114,_r1135;_L132: setp.ne.b32 _p447,_r1114,0;
+@_p447 bra _L299;bra.uni _L125;_L299: setp.eq.b32 _p448,_r1135,3;selp.b32 _r1031,1,0,_p448;{ .reg .pred vote,part; setp.ne.u32 vote,_r1031,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r1030,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r1030,0,vote; }setp.eq.b32 _p449,_r1030,0;@_p449 bra _L125;bra.uni _L300;_L127: setp.eq.b32 _p456,_r1096,_r47;
+@_p456 bra _L64;add.s32 _r1096,_r1096,1;bra.uni _L123;_L300: setp.ne.b64 _p450,_d68,0;and.pred _p451,_p450,_p469;@_p451 bra _L301;bra.uni _L65;_L301: ld.b64 _d67,[_d618+192];ld.b64 _d589,[_d67+96];
+setp.eq.b64 _p452,_d589,0;@_p452 bra _L65;add.s64 _d590,_d67,104;mov.b32 _r1033,1;atom.relaxed.gpu.global.add.u32 _r1032,[_d590],_r1033;add.s32 _r152,_r1032,1;and.b32 _r153,_r152,15;
+shl.b32 _r1035,_r1033,_r153;add.s64 _d604,_d67,108;atom.acquire.gpu.global.or.b32 _r1034,[_d604],_r1035;and.b32 _r1036,_r1035,_r1034;setp.ne.b32 _p453,_r1036,0;@_p453 bra _L65;ld.b64 _d605,[_d67+96];
+mul.wide.u32 _d606,_r153,64;add.s64 _d591,_d605,_d606;mov.b64 _d592,0;st.relaxed.sys.global.u64 [_d591],_d592;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d593,[_d618];shr.u64 _d598,_d593,32;
 ld.acquire.gpu.global.u64 _d594,[_d613];and.b64 _d596,_d594,4294967295;add.s64 _d595,_d591,40;st.relaxed.sys.global.u64 [_d595],_d596;add.s64 _d597,_d591,32;st.relaxed.sys.global.u64 [_d597],_d598;
-add.s64 _d599,_d591,24;st.relaxed.sys.global.u64 [_d599],_d592;add.s64 _d600,_d591,16;st.relaxed.sys.global.u64 [_d600],_d618;shl.b32 _r1055,_r1128,16;or.b32 _r1056,_r1055,773;
-mov.u32 _r1048,%%ctaid.x;mov.u32 _r1049,%%ctaid.y;mov.u32 _r1050,%%ctaid.z;mov.u32 _r1051,%%nctaid.y;mad.lo.s32 _r1057,_r1051,_r1050,_r1049;mov.u32 _r1052,%%nctaid.x;
-mad.lo.s32 _r1058,_r1057,_r1052,_r1048;cvt.u64.u32 _d607,_r1058;shl.b64 _d608,_d607,32;cvt.u64.u32 _d609,_r1056;or.b64 _d602,_d608,_d609;add.s64 _d601,_d591,8;st.relaxed.sys.global.u64 [_d601],_d602;
-cvt.u64.u32 _d603,_r152;st.release.sys.global.u64 [_d591],_d603;not.b32 _r1054,_r1046;atom.release.gpu.global.and.b32 _r1053,[_d604],_r1054;bra.uni _L65;_L62: add.s32 _r5,_r5,_r1078;
-setp.ge.u32 _p463,_r5,_r4;and.pred _p464,_p463,_p2;@_p464 bra _L302;bra.uni _L10;_L302: mov.b32 _r5,0;mov.pred _p1,-1;mov.pred _p2,0;bra.uni _L10;_L8: setp.ne.b32 _p466,_r1128,26;@_p466 bra _L5;
-mov.b32 _r1064,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1064,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r1063,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1063,0,vote; }
-@_p469 bra _L303;bra.uni _L304;_L303: fence.acq_rel.sys;_L304: { .reg .pred vote,part; setp.ne.u32 vote,_r1064,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r1065,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1065,0,vote; }mov.b32 _r1128,26;_L5: setp.eq.b32 _p467,_r1128,26;selp.b32 _r1066,0,_r1128,_p467;mov.b32 _v0,_r1066;
-_end: mov.b32 %0,_v0;})ptx"
+add.s64 _d599,_d591,24;st.relaxed.sys.global.u64 [_d599],_d592;add.s64 _d600,_d591,16;st.relaxed.sys.global.u64 [_d600],_d618;shl.b32 _r1044,_r1114,16;or.b32 _r1045,_r1044,773;
+mov.u32 _r1037,%%ctaid.x;mov.u32 _r1038,%%ctaid.y;mov.u32 _r1039,%%ctaid.z;mov.u32 _r1040,%%nctaid.y;mad.lo.s32 _r1046,_r1040,_r1039,_r1038;mov.u32 _r1041,%%nctaid.x;
+mad.lo.s32 _r1047,_r1046,_r1041,_r1037;cvt.u64.u32 _d607,_r1047;shl.b64 _d608,_d607,32;cvt.u64.u32 _d609,_r1045;or.b64 _d602,_d608,_d609;add.s64 _d601,_d591,8;st.relaxed.sys.global.u64 [_d601],_d602;
+cvt.u64.u32 _d603,_r152;st.release.sys.global.u64 [_d591],_d603;not.b32 _r1043,_r1035;atom.release.gpu.global.and.b32 _r1042,[_d604],_r1043;bra.uni _L65;_L62: add.s32 _r5,_r5,_r1064;
+setp.ge.u32 _p463,_r5,_r4;and.pred _p464,_p463,_p2;@_p464 bra _L302;bra.uni _L10;_L302: mov.b32 _r5,0;mov.pred _p1,-1;mov.pred _p2,0;bra.uni _L10;_L8: setp.ne.b32 _p466,_r1114,26;@_p466 bra _L5;
+{ .reg .pred part; setp.ne.u32 part,_r1062,0; @part barrier.sync _r1063,_r1062; @!part barrier.sync 0; }@_p469 bra _L303;bra.uni _L304;_L303: fence.acq_rel.sys;_L304:
+{ .reg .pred part; setp.ne.u32 part,_r1062,0; @part barrier.sync _r1063,_r1062; @!part barrier.sync 0; }mov.b32 _r1114,26;_L5: setp.eq.b32 _p467,_r1114,26;selp.b32 _r1052,0,_r1114,_p467;
+mov.b32 _v0,_r1052;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2309,575 +2305,570 @@ st.relaxed.gpu.global.u64 [_d8],_d870;_L389: bar.warp.sync _r177;_L0: setp.eq.b3
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_barrier_block_numbered(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<668>;.reg .b16 _s<16>;.reg .b32 _r<1351>;.reg .b64 _d<869>;mov.u32 _r175,%6;setp.ne.b32 _p7,_r175,0;mov.u32 _r176,%%ntid.x;mov.u32 _r177,%%ntid.y;mov.u32 _r178,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<668>;.reg .b16 _s<16>;.reg .b32 _r<1331>;.reg .b64 _d<869>;mov.u32 _r175,%6;setp.ne.b32 _p7,_r175,0;mov.u32 _r176,%%ntid.x;mov.u32 _r177,%%ntid.y;mov.u32 _r178,%%tid.z;
 mov.u32 _r179,%%tid.y;mad.lo.s32 _r182,_r178,_r177,_r179;mov.u32 _r180,%%tid.x;mad.lo.s32 _r1,_r182,_r176,_r180;mul.lo.s32 _r183,_r177,_r176;mov.u32 _r181,%%ntid.z;mul.lo.s32 _r2,_r183,_r181;
-@_p7 bra _L0;bra.uni _L1;_L0: and.b32 _r185,_r1,-128;sub.s32 _r186,_r2,_r185;min.u32 _r1261,_r186,128;and.b32 _r187,_r1261,31;setp.eq.b32 _p8,_r187,0;and.b32 _r188,_r1261,224;add.s32 _r189,_r188,32;
-selp.b32 _r1259,_r1261,_r189,_p8;shr.u32 _r190,_r1,7;sub.s32 _r1260,15,_r190;and.b32 _r1257,_r1,127;mov.u32 _r184,%5;shl.b32 _r191,_r190,3;add.s32 _r1258,_r191,_r184;bra.uni _L2;_L1: mov.b32 _r192,1;
-mov.b32 _r1259,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r192,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r1261,_r1259,_r1259,vote; @!part barrier.red.popc.u32 _r1261,0,vote; }
-setp.eq.b32 _p9,_r1261,_r2;mov.b32 _r1257,_r1;@_p9 bra _L3;mov.b32 _r194,-1;{ .reg .pred vote; setp.ne.u32 vote,_r192,0; vote.sync.ballot.b32 _r193,vote,_r194; }mov.u32 _r195,%%lanemask_lt;
-and.b32 _r196,_r195,_r193;popc.b32 _r1257,_r196;setp.eq.b32 _p10,_r2,0;@_p10 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r199,0;mov.b32 _r1255,_r199;mov.b32 _r1256,_r199;_L4: .pragma "nounroll";
-setp.eq.b32 _p11,_r3,_r1256;selp.b32 _r198,1,0,_p11;{ .reg .pred vote,part; setp.ne.u32 vote,_r198,0; setp.ne.u32 part,_r199,0;
-@part barrier.red.popc.u32 _r197,_r199,_r199,vote; @!part barrier.red.popc.u32 _r197,0,vote; }setp.lt.u32 _p12,_r1256,_r3;selp.b32 _r200,_r197,0,_p12;add.s32 _r1257,_r200,_r1257;
-add.s32 _r1256,_r1256,1;add.s32 _r1255,_r1255,32;setp.lt.u32 _p13,_r1255,_r2;@_p13 bra _L4;_L3: mov.u32 _r1258,%5;mov.b32 _r1260,_r1259;_L2: mov.b32 _r174,%3;mov.b64 _d104,%1;mov.b64 _d1,%2;
-setp.eq.b32 _p14,_r175,0;@_p14 bra _L5;mov.b32 _r202,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r202,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r201,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r201,0,vote; }_L5: shr.u64 _d101,_d1,59;setp.ne.b64 _p15,_d101,7;setp.ne.b64 _p16,_d101,0;selp.b32 _r203,11,1,_p16;
-selp.b32 _r204,_r203,1,_p15;and.b64 _d102,_d1,-72057594037927936;setp.eq.b64 _p17,_d102,4323455642275676160;setp.ne.b64 _p18,_d104,0;and.pred _p19,_p17,_p18;setp.lt.u32 _p20,_r174,1024;
-selp.b32 _r205,26,1,_p20;selp.b32 _r1321,_r205,_r204,_p19;and.pred _p21,_p20,_p19;not.pred _p22,_p21;@_p22 bra _L6;ld.relaxed.gpu.global.v2.u64 {_d2,_d103},[_d104];add.s64 _d107,_d104,16;
-ld.relaxed.gpu.global.v2.u64 {_d105,_d106},[_d107];shr.u64 _d108,_d106,41;cvt.u32.u64 _r208,_d108;cvt.u32.u64 _r209,_d1;setp.ne.b32 _p23,_r208,_r209;selp.b32 _r1321,2,26,_p23;selp.b32 _r207,1,0,_p23;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r207,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r206,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r206,0,vote; }setp.eq.b32 _p24,_r206,0;
-setp.ne.b32 _p634,_r1257,0;setp.eq.b32 _p635,_r1257,0;@_p24 bra _L7;@_p634 bra _L8;mov.b32 _r210,2;st.shared.u32 [_r1258],_r210;_L8: selp.b32 _r212,1,0,_p635;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r212,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r211,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r211,0,vote; }
-ld.shared.u32 _r213,[_r1258];mov.b32 _r215,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r215,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r214,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r214,0,vote; }setp.gt.u32 _p25,_r213,25;selp.b32 _r1321,24,_r213,_p25;_L7: setp.ne.b32 _p26,_r1321,26;@_p26 bra _L6;
-add.s64 _d109,_d103,137438945264;shr.u64 _d110,_d109,5;cvt.u32.u64 _r4,_d110;ld.b64 _d5,[_d2+8192];ld.b64 _d114,[_d2+8200];mul.wide.u32 _d116,_r174,8;add.s64 _d8,_d2,_d116;mov.b64 _d842,0;
-@_p634 bra _L9;mov.b64 _d117,1;atom.relaxed.gpu.global.or.b64 _d842,[_d8],_d117;_L9: add.s64 _d3,_d2,8208;shr.u64 _d118,_d1,48;cvt.u32.u64 _r216,_d118;and.b32 _r217,_r216,255;clz.b32 _r218,_r217;
-sub.s32 _r219,32,_r218;shr.u32 _r5,_r1261,_r219;setp.ge.u32 _p27,_r5,_r4;selp.b32 _r224,_r219,0,_p27;shr.u32 _r1263,_r1257,_r224;setp.ge.u32 _p28,_r1263,_r4;mov.b32 _r1266,0;mov.pred _p638,0;
-mov.pred _p641,_p638;mov.pred _p640,_p638;mov.b32 _r1262,_r1266;@_p28 bra _L10;mov.b32 _r220,-1;shl.b32 _r221,_r220,_r219;not.b32 _r222,_r221;and.b32 _r223,_r1257,_r222;min.u32 _r6,_r217,_r223;
-mov.pred _p640,0;mov.pred _p639,_p640;mov.pred _p641,_p640;mov.pred _p642,_p640;bra.uni _L11;_L12: not.pred _p648,_p647;_L13: and.b32 _r228,_r7,34;setp.ne.b32 _p31,_r228,2;or.pred _p641,_p641,_p31;
-or.pred _p639,_p639,_p31;setp.ne.b32 _p75,_r227,0;or.pred _p638,_p642,_p648;and.b32 _r286,_r7,4;setp.eq.b32 _p76,_r286,0;or.pred _p77,_p76,_p75;or.pred _p640,_p640,_p77;_L14:
-add.s32 _r1263,_r1263,_r1261;setp.lt.u32 _p78,_r1263,_r4;mov.pred _p642,_p638;@_p78 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";mul.wide.u32 _d127,_r1263,32;add.s64 _d128,_d3,_d127;
+@_p7 bra _L0;bra.uni _L1;_L0: and.b32 _r185,_r1,-128;sub.s32 _r186,_r2,_r185;min.u32 _r1241,_r186,128;and.b32 _r187,_r1241,31;setp.eq.b32 _p8,_r187,0;and.b32 _r188,_r1241,224;add.s32 _r189,_r188,32;
+selp.b32 _r1239,_r1241,_r189,_p8;shr.u32 _r190,_r1,7;sub.s32 _r1240,15,_r190;and.b32 _r1237,_r1,127;mov.u32 _r184,%5;shl.b32 _r191,_r190,3;add.s32 _r1238,_r191,_r184;bra.uni _L2;_L1: mov.b32 _r192,1;
+mov.b32 _r1239,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r192,0; setp.ne.u32 part,_r1239,0;@part barrier.red.popc.u32 _r1241,_r1239,_r1239,vote; @!part barrier.red.popc.u32 _r1241,0,vote; }
+setp.eq.b32 _p9,_r1241,_r2;mov.b32 _r1237,_r1;@_p9 bra _L3;mov.b32 _r194,-1;{ .reg .pred vote; setp.ne.u32 vote,_r192,0; vote.sync.ballot.b32 _r193,vote,_r194; }mov.u32 _r195,%%lanemask_lt;
+and.b32 _r196,_r195,_r193;popc.b32 _r1237,_r196;setp.eq.b32 _p10,_r2,0;@_p10 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r199,0;mov.b32 _r1235,_r199;mov.b32 _r1236,_r199;_L4: .pragma "nounroll";
+setp.eq.b32 _p11,_r3,_r1236;selp.b32 _r198,1,0,_p11;{ .reg .pred vote,part; setp.ne.u32 vote,_r198,0; setp.ne.u32 part,_r199,0;
+@part barrier.red.popc.u32 _r197,_r199,_r199,vote; @!part barrier.red.popc.u32 _r197,0,vote; }setp.lt.u32 _p12,_r1236,_r3;selp.b32 _r200,_r197,0,_p12;add.s32 _r1237,_r200,_r1237;
+add.s32 _r1236,_r1236,1;add.s32 _r1235,_r1235,32;setp.lt.u32 _p13,_r1235,_r2;@_p13 bra _L4;_L3: mov.u32 _r1238,%5;mov.b32 _r1240,_r1239;_L2: mov.b32 _r174,%3;mov.b64 _d104,%1;mov.b64 _d1,%2;
+setp.eq.b32 _p14,_r175,0;@_p14 bra _L5;{ .reg .pred part; setp.ne.u32 part,_r1239,0; @part barrier.sync _r1240,_r1239; @!part barrier.sync 0; }_L5: shr.u64 _d101,_d1,59;setp.ne.b64 _p15,_d101,7;
+setp.ne.b64 _p16,_d101,0;selp.b32 _r201,11,1,_p16;selp.b32 _r202,_r201,1,_p15;and.b64 _d102,_d1,-72057594037927936;setp.eq.b64 _p17,_d102,4323455642275676160;setp.ne.b64 _p18,_d104,0;
+and.pred _p19,_p17,_p18;setp.lt.u32 _p20,_r174,1024;selp.b32 _r203,26,1,_p20;selp.b32 _r1301,_r203,_r202,_p19;and.pred _p21,_p20,_p19;not.pred _p22,_p21;@_p22 bra _L6;
+ld.relaxed.gpu.global.v2.u64 {_d2,_d103},[_d104];add.s64 _d107,_d104,16;ld.relaxed.gpu.global.v2.u64 {_d105,_d106},[_d107];shr.u64 _d108,_d106,41;cvt.u32.u64 _r206,_d108;cvt.u32.u64 _r207,_d1;
+setp.ne.b32 _p23,_r206,_r207;selp.b32 _r1301,2,26,_p23;selp.b32 _r205,1,0,_p23;{ .reg .pred vote,part; setp.ne.u32 vote,_r205,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r204,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r204,0,vote; }setp.eq.b32 _p24,_r204,0;setp.ne.b32 _p634,_r1237,0;setp.eq.b32 _p635,_r1237,0;@_p24 bra _L7;
+@_p634 bra _L8;mov.b32 _r208,2;st.shared.u32 [_r1238],_r208;_L8: selp.b32 _r210,1,0,_p635;{ .reg .pred vote,part; setp.ne.u32 vote,_r210,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r209,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r209,0,vote; }ld.shared.u32 _r211,[_r1238];
+{ .reg .pred part; setp.ne.u32 part,_r1239,0; @part barrier.sync _r1240,_r1239; @!part barrier.sync 0; }setp.gt.u32 _p25,_r211,25;selp.b32 _r1301,24,_r211,_p25;_L7: setp.ne.b32 _p26,_r1301,26;
+@_p26 bra _L6;add.s64 _d109,_d103,137438945264;shr.u64 _d110,_d109,5;cvt.u32.u64 _r4,_d110;ld.b64 _d5,[_d2+8192];ld.b64 _d114,[_d2+8200];mul.wide.u32 _d116,_r174,8;add.s64 _d8,_d2,_d116;
+mov.b64 _d842,0;@_p634 bra _L9;mov.b64 _d117,1;atom.relaxed.gpu.global.or.b64 _d842,[_d8],_d117;_L9: add.s64 _d3,_d2,8208;shr.u64 _d118,_d1,48;cvt.u32.u64 _r212,_d118;and.b32 _r213,_r212,255;
+clz.b32 _r214,_r213;sub.s32 _r215,32,_r214;shr.u32 _r5,_r1241,_r215;setp.ge.u32 _p27,_r5,_r4;selp.b32 _r220,_r215,0,_p27;shr.u32 _r1243,_r1237,_r220;setp.ge.u32 _p28,_r1243,_r4;mov.b32 _r1246,0;
+mov.pred _p638,0;mov.pred _p641,_p638;mov.pred _p640,_p638;mov.b32 _r1242,_r1246;@_p28 bra _L10;mov.b32 _r216,-1;shl.b32 _r217,_r216,_r215;not.b32 _r218,_r217;and.b32 _r219,_r1237,_r218;
+min.u32 _r6,_r213,_r219;mov.pred _p640,0;mov.pred _p639,_p640;mov.pred _p641,_p640;mov.pred _p642,_p640;bra.uni _L11;_L12: not.pred _p648,_p647;_L13: and.b32 _r224,_r7,34;setp.ne.b32 _p31,_r224,2;
+or.pred _p641,_p641,_p31;or.pred _p639,_p639,_p31;setp.ne.b32 _p75,_r223,0;or.pred _p638,_p642,_p648;and.b32 _r282,_r7,4;setp.eq.b32 _p76,_r282,0;or.pred _p77,_p76,_p75;or.pred _p640,_p640,_p77;_L14:
+add.s32 _r1243,_r1243,_r1241;setp.lt.u32 _p78,_r1243,_r4;mov.pred _p642,_p638;@_p78 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";mul.wide.u32 _d127,_r1243,32;add.s64 _d128,_d3,_d127;
 ld.v2.b64 {_d121,_d9},[_d128+16];ld.relaxed.gpu.global.v2.u64 {_d119,_d120},[_d121];add.s64 _d123,_d121,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d122},[_d123];add.s64 _d126,_d121,32;
-ld.relaxed.gpu.global.v2.u64 {_d124,_d125},[_d126];shr.u64 _d129,_d122,41;cvt.u32.u64 _r225,_d129;cvt.u32.u64 _r226,_d9;setp.eq.b32 _p29,_r225,_r226;mov.pred _p638,-1;@_p29 bra _L16;bra.uni _L14;_L16:
-{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d122; }and.b32 _r8,_r7,32;setp.eq.b32 _p30,_r8,0;add.s64 _d130,_d10,392;ld.relaxed.gpu.global.u32 _r227,[_d130];and.pred _p32,_p27,_p30;@_p32 bra _L17;bra.uni _L18;
-_L17: mul.wide.u32 _d188,_r6,640;add.s64 _d185,_d10,_d188;ld.b32 _r277,[_d185+248];setp.ne.b32 _p68,_r277,0;ld.relaxed.gpu.global.u64 _d184,[_d185];add.s64 _d187,_d185,384;
-ld.acquire.gpu.global.u64 _d186,[_d187];shr.u64 _d15,_d184,32;{ .reg .b32 tmp; mov.b64 {tmp,_r278},_d184; }setp.lt.u64 _p69,_d186,4294967296;cvt.u32.u64 _r279,_d186;sub.s32 _r280,_r279,_r278;
-setp.gt.s32 _p70,_r280,-1;and.pred _p647,_p69,_p70;and.pred _p71,_p68,_p647;@_p71 bra _L19;bra.uni _L20;_L19: add.s64 _d190,_d185,512;ld.relaxed.gpu.global.u64 _d189,[_d190];cvt.u32.u64 _r282,_d189;
-shr.u64 _d192,_d189,32;{ .reg .b32 tmp; mov.b64 {tmp,_r283},_d189; }setp.eq.b64 _p72,_d192,_d15;sub.s32 _r284,_r283,_r282;add.s64 _d191,_d185,548;ld.relaxed.gpu.global.u32 _r281,[_d191];
-setp.eq.b32 _p73,_r281,0;selp.b64 _d193,252,248,_p73;add.s64 _d194,_d185,_d193;ld.b32 _r285,[_d194];setp.ge.u32 _p74,_r284,_r285;and.pred _p647,_p72,_p74;_L20: @_p647 bra _L21;bra.uni _L12;_L21:
+ld.relaxed.gpu.global.v2.u64 {_d124,_d125},[_d126];shr.u64 _d129,_d122,41;cvt.u32.u64 _r221,_d129;cvt.u32.u64 _r222,_d9;setp.eq.b32 _p29,_r221,_r222;mov.pred _p638,-1;@_p29 bra _L16;bra.uni _L14;_L16:
+{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d122; }and.b32 _r8,_r7,32;setp.eq.b32 _p30,_r8,0;add.s64 _d130,_d10,392;ld.relaxed.gpu.global.u32 _r223,[_d130];and.pred _p32,_p27,_p30;@_p32 bra _L17;bra.uni _L18;
+_L17: mul.wide.u32 _d188,_r6,640;add.s64 _d185,_d10,_d188;ld.b32 _r273,[_d185+248];setp.ne.b32 _p68,_r273,0;ld.relaxed.gpu.global.u64 _d184,[_d185];add.s64 _d187,_d185,384;
+ld.acquire.gpu.global.u64 _d186,[_d187];shr.u64 _d15,_d184,32;{ .reg .b32 tmp; mov.b64 {tmp,_r274},_d184; }setp.lt.u64 _p69,_d186,4294967296;cvt.u32.u64 _r275,_d186;sub.s32 _r276,_r275,_r274;
+setp.gt.s32 _p70,_r276,-1;and.pred _p647,_p69,_p70;and.pred _p71,_p68,_p647;@_p71 bra _L19;bra.uni _L20;_L19: add.s64 _d190,_d185,512;ld.relaxed.gpu.global.u64 _d189,[_d190];cvt.u32.u64 _r278,_d189;
+shr.u64 _d192,_d189,32;{ .reg .b32 tmp; mov.b64 {tmp,_r279},_d189; }setp.eq.b64 _p72,_d192,_d15;sub.s32 _r280,_r279,_r278;add.s64 _d191,_d185,548;ld.relaxed.gpu.global.u32 _r277,[_d191];
+setp.eq.b32 _p73,_r277,0;selp.b64 _d193,252,248,_p73;add.s64 _d194,_d185,_d193;ld.b32 _r281,[_d194];setp.ge.u32 _p74,_r280,_r281;and.pred _p647,_p72,_p74;_L20: @_p647 bra _L21;bra.uni _L12;_L21:
 add.s64 _d195,_d185,520;or.b64 _d196,_d15,4294967296;st.relaxed.gpu.global.u64 [_d195],_d196;bra.uni _L12;_L18: setp.ne.b32 _p33,_r8,0;mov.pred _p648,-1;@_p33 bra _L13;shr.u64 _d131,_d9,48;
-cvt.u32.u64 _r229,_d131;and.b32 _r9,_r229,255;ld.b32 _r10,[_d10+248];mov.b32 _r1264,0;mov.b32 _r1265,_r1264;bra.uni _L22;_L23: selp.b32 _r274,1,0,_p66;and.b32 _r275,_r14,31;shl.b32 _r276,_r274,_r275;
-or.b32 _r1264,_r276,_r17;add.s32 _r1265,_r1265,4;setp.le.u32 _p67,_r1265,_r9;@_p67 bra _L22;bra.uni _L24;_L22: .pragma "nounroll";setp.ne.b32 _p34,_r10,0;min.u32 _r11,_r9,_r1265;
-mul.wide.u32 _d148,_r11,640;add.s64 _d133,_d10,_d148;ld.relaxed.gpu.global.u64 _d132,[_d133];add.s64 _d135,_d133,384;ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r230,_r1265,1;
-min.u32 _r12,_r9,_r230;mul.wide.u32 _d149,_r12,640;add.s64 _d137,_d10,_d149;ld.relaxed.gpu.global.u64 _d136,[_d137];add.s64 _d139,_d137,384;ld.relaxed.gpu.global.u64 _d138,[_d139];
-add.s32 _r231,_r1265,2;min.u32 _r13,_r9,_r231;mul.wide.u32 _d150,_r13,640;add.s64 _d141,_d10,_d150;ld.relaxed.gpu.global.u64 _d140,[_d141];add.s64 _d143,_d141,384;
-ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r232,_r1265,3;min.u32 _r14,_r9,_r232;mul.wide.u32 _d151,_r14,640;add.s64 _d145,_d10,_d151;ld.relaxed.gpu.global.u64 _d144,[_d145];
-add.s64 _d147,_d145,384;ld.relaxed.gpu.global.u64 _d146,[_d147];shr.u64 _d11,_d132,32;{ .reg .b32 tmp; mov.b64 {tmp,_r233},_d132; }setp.lt.u64 _p35,_d134,4294967296;cvt.u32.u64 _r234,_d134;
-sub.s32 _r235,_r234,_r233;setp.gt.s32 _p36,_r235,-1;and.pred _p643,_p35,_p36;and.pred _p37,_p34,_p643;@_p37 bra _L25;bra.uni _L26;_L25: add.s64 _d153,_d133,512;ld.relaxed.gpu.global.u64 _d152,[_d153];
-cvt.u32.u64 _r237,_d152;shr.u64 _d155,_d152,32;{ .reg .b32 tmp; mov.b64 {tmp,_r238},_d152; }setp.eq.b64 _p38,_d155,_d11;sub.s32 _r239,_r238,_r237;add.s64 _d154,_d133,548;
-ld.relaxed.gpu.global.u32 _r236,[_d154];setp.eq.b32 _p39,_r236,0;selp.b64 _d156,252,248,_p39;add.s64 _d157,_d133,_d156;ld.b32 _r240,[_d157];setp.ge.u32 _p40,_r239,_r240;and.pred _p643,_p38,_p40;_L26:
+cvt.u32.u64 _r225,_d131;and.b32 _r9,_r225,255;ld.b32 _r10,[_d10+248];mov.b32 _r1244,0;mov.b32 _r1245,_r1244;bra.uni _L22;_L23: selp.b32 _r270,1,0,_p66;and.b32 _r271,_r14,31;shl.b32 _r272,_r270,_r271;
+or.b32 _r1244,_r272,_r17;add.s32 _r1245,_r1245,4;setp.le.u32 _p67,_r1245,_r9;@_p67 bra _L22;bra.uni _L24;_L22: .pragma "nounroll";setp.ne.b32 _p34,_r10,0;min.u32 _r11,_r9,_r1245;
+mul.wide.u32 _d148,_r11,640;add.s64 _d133,_d10,_d148;ld.relaxed.gpu.global.u64 _d132,[_d133];add.s64 _d135,_d133,384;ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r226,_r1245,1;
+min.u32 _r12,_r9,_r226;mul.wide.u32 _d149,_r12,640;add.s64 _d137,_d10,_d149;ld.relaxed.gpu.global.u64 _d136,[_d137];add.s64 _d139,_d137,384;ld.relaxed.gpu.global.u64 _d138,[_d139];
+add.s32 _r227,_r1245,2;min.u32 _r13,_r9,_r227;mul.wide.u32 _d150,_r13,640;add.s64 _d141,_d10,_d150;ld.relaxed.gpu.global.u64 _d140,[_d141];add.s64 _d143,_d141,384;
+ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r228,_r1245,3;min.u32 _r14,_r9,_r228;mul.wide.u32 _d151,_r14,640;add.s64 _d145,_d10,_d151;ld.relaxed.gpu.global.u64 _d144,[_d145];
+add.s64 _d147,_d145,384;ld.relaxed.gpu.global.u64 _d146,[_d147];shr.u64 _d11,_d132,32;{ .reg .b32 tmp; mov.b64 {tmp,_r229},_d132; }setp.lt.u64 _p35,_d134,4294967296;cvt.u32.u64 _r230,_d134;
+sub.s32 _r231,_r230,_r229;setp.gt.s32 _p36,_r231,-1;and.pred _p643,_p35,_p36;and.pred _p37,_p34,_p643;@_p37 bra _L25;bra.uni _L26;_L25: add.s64 _d153,_d133,512;ld.relaxed.gpu.global.u64 _d152,[_d153];
+cvt.u32.u64 _r233,_d152;shr.u64 _d155,_d152,32;{ .reg .b32 tmp; mov.b64 {tmp,_r234},_d152; }setp.eq.b64 _p38,_d155,_d11;sub.s32 _r235,_r234,_r233;add.s64 _d154,_d133,548;
+ld.relaxed.gpu.global.u32 _r232,[_d154];setp.eq.b32 _p39,_r232,0;selp.b64 _d156,252,248,_p39;add.s64 _d157,_d133,_d156;ld.b32 _r236,[_d157];setp.ge.u32 _p40,_r235,_r236;and.pred _p643,_p38,_p40;_L26:
 @_p643 bra _L27;bra.uni _L28;_L27: add.s64 _d158,_d133,520;or.b64 _d159,_d11,4294967296;st.relaxed.gpu.global.u64 [_d158],_d159;_L28: setp.eq.b32 _p41,_r10,0;shr.u64 _d12,_d136,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r244},_d136; }setp.gt.u64 _p43,_d138,4294967295;cvt.u32.u64 _r245,_d138;sub.s32 _r246,_r245,_r244;setp.lt.s32 _p44,_r246,0;or.pred _p45,_p43,_p44;or.pred _p46,_p41,_p45;
-not.pred _p644,_p45;@_p46 bra _L29;add.s64 _d161,_d137,512;ld.relaxed.gpu.global.u64 _d160,[_d161];cvt.u32.u64 _r248,_d160;shr.u64 _d163,_d160,32;{ .reg .b32 tmp; mov.b64 {tmp,_r249},_d160; }
-setp.eq.b64 _p47,_d163,_d12;sub.s32 _r250,_r249,_r248;add.s64 _d162,_d137,548;ld.relaxed.gpu.global.u32 _r247,[_d162];setp.eq.b32 _p48,_r247,0;selp.b64 _d164,252,248,_p48;add.s64 _d165,_d137,_d164;
-ld.b32 _r251,[_d165];setp.ge.u32 _p49,_r250,_r251;and.pred _p644,_p47,_p49;_L29: not.pred _p50,_p644;@_p50 bra _L30;add.s64 _d166,_d137,520;or.b64 _d167,_d12,4294967296;
-st.relaxed.gpu.global.u64 [_d166],_d167;_L30: shr.u64 _d13,_d140,32;{ .reg .b32 tmp; mov.b64 {tmp,_r255},_d140; }setp.gt.u64 _p51,_d142,4294967295;cvt.u32.u64 _r256,_d142;sub.s32 _r257,_r256,_r255;
-setp.lt.s32 _p52,_r257,0;or.pred _p53,_p51,_p52;or.pred _p54,_p41,_p53;not.pred _p645,_p53;@_p54 bra _L31;add.s64 _d169,_d141,512;ld.relaxed.gpu.global.u64 _d168,[_d169];cvt.u32.u64 _r259,_d168;
-shr.u64 _d171,_d168,32;{ .reg .b32 tmp; mov.b64 {tmp,_r260},_d168; }setp.eq.b64 _p55,_d171,_d13;sub.s32 _r261,_r260,_r259;add.s64 _d170,_d141,548;ld.relaxed.gpu.global.u32 _r258,[_d170];
-setp.eq.b32 _p56,_r258,0;selp.b64 _d172,252,248,_p56;add.s64 _d173,_d141,_d172;ld.b32 _r262,[_d173];setp.ge.u32 _p57,_r261,_r262;and.pred _p645,_p55,_p57;_L31: not.pred _p58,_p645;@_p58 bra _L32;
-add.s64 _d174,_d141,520;or.b64 _d175,_d13,4294967296;st.relaxed.gpu.global.u64 [_d174],_d175;_L32: shr.u64 _d14,_d144,32;{ .reg .b32 tmp; mov.b64 {tmp,_r266},_d144; }setp.gt.u64 _p59,_d146,4294967295;
-cvt.u32.u64 _r267,_d146;sub.s32 _r268,_r267,_r266;setp.lt.s32 _p60,_r268,0;or.pred _p61,_p59,_p60;or.pred _p62,_p41,_p61;not.pred _p646,_p61;@_p62 bra _L33;add.s64 _d177,_d145,512;
-ld.relaxed.gpu.global.u64 _d176,[_d177];cvt.u32.u64 _r270,_d176;shr.u64 _d179,_d176,32;{ .reg .b32 tmp; mov.b64 {tmp,_r271},_d176; }setp.eq.b64 _p63,_d179,_d14;sub.s32 _r272,_r271,_r270;
-add.s64 _d178,_d145,548;ld.relaxed.gpu.global.u32 _r269,[_d178];setp.eq.b32 _p64,_r269,0;selp.b64 _d180,252,248,_p64;add.s64 _d181,_d145,_d180;ld.b32 _r273,[_d181];setp.ge.u32 _p65,_r272,_r273;
-and.pred _p646,_p63,_p65;_L33: not.pred _p42,_p643;selp.b32 _r241,1,0,_p42;and.b32 _r242,_r11,31;shl.b32 _r243,_r241,_r242;or.b32 _r15,_r243,_r1264;selp.b32 _r252,1,0,_p50;and.b32 _r253,_r12,31;
-shl.b32 _r254,_r252,_r253;or.b32 _r16,_r254,_r15;selp.b32 _r263,1,0,_p58;and.b32 _r264,_r13,31;shl.b32 _r265,_r263,_r264;or.b32 _r17,_r265,_r16;not.pred _p66,_p646;@_p66 bra _L23;
-add.s64 _d182,_d145,520;or.b64 _d183,_d14,4294967296;st.relaxed.gpu.global.u64 [_d182],_d183;bra.uni _L23;_L24: setp.ne.b32 _p648,_r1264,0;bra.uni _L13;_L15: selp.b32 _r1262,1,0,_p639;_L10:
-or.pred _p79,_p638,_p641;or.pred _p80,_p79,_p640;selp.b32 _r288,1,0,_p80;{ .reg .pred vote,part; setp.ne.u32 vote,_r288,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r287,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r287,0,vote; }selp.b32 _r290,1,0,_p79;{ .reg .pred vote,part; setp.ne.u32 vote,_r290,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r289,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r289,0,vote; }setp.eq.b32 _p81,_r289,0;mov.pred _p649,-1;mov.b32 _r1267,_r1266;@_p81 bra _L34;
-selp.b32 _r292,1,0,_p638;{ .reg .pred vote,part; setp.ne.u32 vote,_r292,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r291,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r291,0,vote; }
-setp.ne.b32 _p82,_r291,0;selp.b32 _r294,1,0,_p641;{ .reg .pred vote,part; setp.ne.u32 vote,_r294,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r293,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r293,0,vote; }setp.eq.b32 _p83,_r293,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1262,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r295,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r295,0,vote; }setp.eq.b32 _p649,_r295,0;selp.b32 _r1266,0,256,_p83;selp.b32 _r1267,1,0,_p82;_L34: @_p634 bra _L35;
-st.shared.u64 [_r1258],_d842;_L35: selp.b32 _r297,1,0,_p635;{ .reg .pred vote,part; setp.ne.u32 vote,_r297,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r296,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r296,0,vote; }ld.shared.u64 _d868,[_r1258];mov.b32 _r299,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r299,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r298,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r298,0,vote; }and.b64 _d197,_d868,1;
-setp.ne.b64 _p84,_d197,0;mov.b32 _r1321,13;@_p84 bra _L6;cvt.u64.u32 _d111,_r174;and.b64 _d112,_d110,4294967295;mul.lo.s64 _d4,_d112,_d111;shl.b64 _d113,_d4,3;add.s64 _d115,_d114,_d4;
-add.s64 _d6,_d5,_d113;shl.b64 _d7,_d115,3;shr.u32 _r300,_r1266,8;mov.u64 _d198,%%globaltimer;shr.u64 _d17,_d868,2;add.s64 _d18,_d17,1;or.b32 _r302,_r1267,_r300;setp.ne.b32 _p85,_r302,0;
-setp.eq.b32 _p637,_r287,0;@_p85 bra _L36;setp.ge.u32 _p86,_r1257,_r4;@_p86 bra _L37;mov.b32 _r1268,0;_L38: .pragma "nounroll";add.s32 _r303,_r1257,_r1268;mul.wide.u32 _d210,_r303,32;
-add.s64 _d211,_d3,_d210;ld.v2.b64 {_d203,_d19},[_d211+16];ld.relaxed.gpu.global.v2.u64 {_d201,_d202},[_d203];add.s64 _d206,_d203,16;ld.relaxed.gpu.global.v2.u64 {_d204,_d205},[_d206];
-add.s64 _d209,_d203,32;ld.relaxed.gpu.global.v2.u64 {_d207,_d208},[_d209];setp.ne.b32 _p87,_r1268,0;@_p87 bra _L39;@_p637 bra _L40;fence.acq_rel.sys;bra.uni _L39;_L40: fence.acq_rel.gpu;_L39:
-and.b64 _d212,_d201,7;setp.eq.b64 _p88,_d212,0;cvt.u32.u64 _r304,_d19;shr.u64 _d213,_d205,40;cvt.u32.u64 _r305,_d213;shl.b32 _r306,_r304,1;setp.eq.b32 _p89,_r306,_r305;setp.ge.u64 _p90,_d202,_d7;
-sub.s64 _d214,_d202,_d7;setp.gt.u64 _p91,_d214,7;and.pred _p92,_p90,_p91;and.pred _p93,_p92,_p89;and.pred _p94,_p93,_p88;@_p94 bra _L41;bra.uni _L37;_L41: setp.eq.b64 _p95,_d207,0;
-add.s64 _d219,_d207,_d7;selp.b64 _d216,0,_d219,_p95;atom.relaxed.sys.global.max.u64 _d215,[_d216],_d18;add.s64 _d217,_d204,520;mov.b64 _d218,0;st.relaxed.gpu.global.u64 [_d217],_d218;
-add.s32 _r1268,_r1268,_r1261;add.s32 _r307,_r1257,_r1268;setp.lt.u32 _p96,_r307,_r4;@_p96 bra _L38;_L37: mov.b32 _r1271,0;@_p86 bra _L42;mov.b32 _r1269,0;mov.b32 _r1270,_r1257;_L43: .pragma "nounroll";
-mul.wide.u32 _d222,_r1270,8;add.s64 _d221,_d6,_d222;ld.acquire.sys.global.u64 _d220,[_d221];setp.le.u64 _p97,_d220,_d17;selp.b32 _r308,0,_r1261,_p97;add.s32 _r1270,_r1270,_r308;
-selp.b32 _r309,1,0,_p97;add.s32 _r1269,_r1269,_r309;setp.lt.u32 _p98,_r1270,_r4;setp.lt.u32 _p99,_r1269,64;and.pred _p100,_p98,_p99;@_p100 bra _L43;selp.b32 _r1271,1,0,_p98;_L42: or.b64 _d868,_d868,2;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1271,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r310,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r310,0,vote; }setp.eq.b32 _p101,_r310,0;
-@_p101 bra _L44;_L36: mov.b32 _r1321,25;@_p649 bra _L45;bra.uni _L46;_L45: mov.b64 _d100,%4;not.b64 _d199,_d100;min.u64 _d200,_d198,_d199;add.s64 _d16,_d200,_d100;and.b32 _r301,_r1267,1;
-setp.ne.b32 _p1,_r301,0;and.b64 _d20,_d868,2;setp.ne.b64 _p636,_d20,0;@_p1 bra _L47;bra.uni _L48;_L47: setp.eq.b32 _p102,_r4,0;mov.b32 _r311,26;mov.b32 _r1321,_r311;@_p102 bra _L49;mov.pred _p103,0;
-mov.b32 _r18,0;mov.pred _p2,_p103;mov.pred _p3,_p103;bra.uni _L50;_L51: setp.lt.u32 _p548,_r18,_r4;mov.b32 _r1321,_r311;@_p548 bra _L50;bra.uni _L49;_L50: .pragma "nounroll";add.s32 _r19,_r18,_r1257;
+{ .reg .b32 tmp; mov.b64 {tmp,_r240},_d136; }setp.gt.u64 _p43,_d138,4294967295;cvt.u32.u64 _r241,_d138;sub.s32 _r242,_r241,_r240;setp.lt.s32 _p44,_r242,0;or.pred _p45,_p43,_p44;or.pred _p46,_p41,_p45;
+not.pred _p644,_p45;@_p46 bra _L29;add.s64 _d161,_d137,512;ld.relaxed.gpu.global.u64 _d160,[_d161];cvt.u32.u64 _r244,_d160;shr.u64 _d163,_d160,32;{ .reg .b32 tmp; mov.b64 {tmp,_r245},_d160; }
+setp.eq.b64 _p47,_d163,_d12;sub.s32 _r246,_r245,_r244;add.s64 _d162,_d137,548;ld.relaxed.gpu.global.u32 _r243,[_d162];setp.eq.b32 _p48,_r243,0;selp.b64 _d164,252,248,_p48;add.s64 _d165,_d137,_d164;
+ld.b32 _r247,[_d165];setp.ge.u32 _p49,_r246,_r247;and.pred _p644,_p47,_p49;_L29: not.pred _p50,_p644;@_p50 bra _L30;add.s64 _d166,_d137,520;or.b64 _d167,_d12,4294967296;
+st.relaxed.gpu.global.u64 [_d166],_d167;_L30: shr.u64 _d13,_d140,32;{ .reg .b32 tmp; mov.b64 {tmp,_r251},_d140; }setp.gt.u64 _p51,_d142,4294967295;cvt.u32.u64 _r252,_d142;sub.s32 _r253,_r252,_r251;
+setp.lt.s32 _p52,_r253,0;or.pred _p53,_p51,_p52;or.pred _p54,_p41,_p53;not.pred _p645,_p53;@_p54 bra _L31;add.s64 _d169,_d141,512;ld.relaxed.gpu.global.u64 _d168,[_d169];cvt.u32.u64 _r255,_d168;
+shr.u64 _d171,_d168,32;{ .reg .b32 tmp; mov.b64 {tmp,_r256},_d168; }setp.eq.b64 _p55,_d171,_d13;sub.s32 _r257,_r256,_r255;add.s64 _d170,_d141,548;ld.relaxed.gpu.global.u32 _r254,[_d170];
+setp.eq.b32 _p56,_r254,0;selp.b64 _d172,252,248,_p56;add.s64 _d173,_d141,_d172;ld.b32 _r258,[_d173];setp.ge.u32 _p57,_r257,_r258;and.pred _p645,_p55,_p57;_L31: not.pred _p58,_p645;@_p58 bra _L32;
+add.s64 _d174,_d141,520;or.b64 _d175,_d13,4294967296;st.relaxed.gpu.global.u64 [_d174],_d175;_L32: shr.u64 _d14,_d144,32;{ .reg .b32 tmp; mov.b64 {tmp,_r262},_d144; }setp.gt.u64 _p59,_d146,4294967295;
+cvt.u32.u64 _r263,_d146;sub.s32 _r264,_r263,_r262;setp.lt.s32 _p60,_r264,0;or.pred _p61,_p59,_p60;or.pred _p62,_p41,_p61;not.pred _p646,_p61;@_p62 bra _L33;add.s64 _d177,_d145,512;
+ld.relaxed.gpu.global.u64 _d176,[_d177];cvt.u32.u64 _r266,_d176;shr.u64 _d179,_d176,32;{ .reg .b32 tmp; mov.b64 {tmp,_r267},_d176; }setp.eq.b64 _p63,_d179,_d14;sub.s32 _r268,_r267,_r266;
+add.s64 _d178,_d145,548;ld.relaxed.gpu.global.u32 _r265,[_d178];setp.eq.b32 _p64,_r265,0;selp.b64 _d180,252,248,_p64;add.s64 _d181,_d145,_d180;ld.b32 _r269,[_d181];setp.ge.u32 _p65,_r268,_r269;
+and.pred _p646,_p63,_p65;_L33: not.pred _p42,_p643;selp.b32 _r237,1,0,_p42;and.b32 _r238,_r11,31;shl.b32 _r239,_r237,_r238;or.b32 _r15,_r239,_r1244;selp.b32 _r248,1,0,_p50;and.b32 _r249,_r12,31;
+shl.b32 _r250,_r248,_r249;or.b32 _r16,_r250,_r15;selp.b32 _r259,1,0,_p58;and.b32 _r260,_r13,31;shl.b32 _r261,_r259,_r260;or.b32 _r17,_r261,_r16;not.pred _p66,_p646;@_p66 bra _L23;
+add.s64 _d182,_d145,520;or.b64 _d183,_d14,4294967296;st.relaxed.gpu.global.u64 [_d182],_d183;bra.uni _L23;_L24: setp.ne.b32 _p648,_r1244,0;bra.uni _L13;_L15: selp.b32 _r1242,1,0,_p639;_L10:
+or.pred _p79,_p638,_p641;or.pred _p80,_p79,_p640;selp.b32 _r284,1,0,_p80;{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r283,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r283,0,vote; }selp.b32 _r286,1,0,_p79;{ .reg .pred vote,part; setp.ne.u32 vote,_r286,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r285,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r285,0,vote; }setp.eq.b32 _p81,_r285,0;mov.pred _p649,-1;mov.b32 _r1247,_r1246;@_p81 bra _L34;
+selp.b32 _r288,1,0,_p638;{ .reg .pred vote,part; setp.ne.u32 vote,_r288,0; setp.ne.u32 part,_r1239,0;@part barrier.red.popc.u32 _r287,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r287,0,vote; }
+setp.ne.b32 _p82,_r287,0;selp.b32 _r290,1,0,_p641;{ .reg .pred vote,part; setp.ne.u32 vote,_r290,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r289,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r289,0,vote; }setp.eq.b32 _p83,_r289,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1242,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r291,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r291,0,vote; }setp.eq.b32 _p649,_r291,0;selp.b32 _r1246,0,256,_p83;selp.b32 _r1247,1,0,_p82;_L34: @_p634 bra _L35;
+st.shared.u64 [_r1238],_d842;_L35: selp.b32 _r293,1,0,_p635;{ .reg .pred vote,part; setp.ne.u32 vote,_r293,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r292,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r292,0,vote; }ld.shared.u64 _d868,[_r1238];
+{ .reg .pred part; setp.ne.u32 part,_r1239,0; @part barrier.sync _r1240,_r1239; @!part barrier.sync 0; }and.b64 _d197,_d868,1;setp.ne.b64 _p84,_d197,0;mov.b32 _r1301,13;@_p84 bra _L6;
+cvt.u64.u32 _d111,_r174;and.b64 _d112,_d110,4294967295;mul.lo.s64 _d4,_d112,_d111;shl.b64 _d113,_d4,3;add.s64 _d115,_d114,_d4;add.s64 _d6,_d5,_d113;shl.b64 _d7,_d115,3;shr.u32 _r294,_r1246,8;
+mov.u64 _d198,%%globaltimer;shr.u64 _d17,_d868,2;add.s64 _d18,_d17,1;or.b32 _r296,_r1247,_r294;setp.ne.b32 _p85,_r296,0;setp.eq.b32 _p637,_r283,0;@_p85 bra _L36;setp.ge.u32 _p86,_r1237,_r4;
+@_p86 bra _L37;mov.b32 _r1248,0;_L38: .pragma "nounroll";add.s32 _r297,_r1237,_r1248;mul.wide.u32 _d210,_r297,32;add.s64 _d211,_d3,_d210;ld.v2.b64 {_d203,_d19},[_d211+16];
+ld.relaxed.gpu.global.v2.u64 {_d201,_d202},[_d203];add.s64 _d206,_d203,16;ld.relaxed.gpu.global.v2.u64 {_d204,_d205},[_d206];add.s64 _d209,_d203,32;ld.relaxed.gpu.global.v2.u64 {_d207,_d208},[_d209];
+setp.ne.b32 _p87,_r1248,0;@_p87 bra _L39;@_p637 bra _L40;fence.acq_rel.sys;bra.uni _L39;_L40: fence.acq_rel.gpu;_L39: and.b64 _d212,_d201,7;setp.eq.b64 _p88,_d212,0;cvt.u32.u64 _r298,_d19;
+shr.u64 _d213,_d205,40;cvt.u32.u64 _r299,_d213;shl.b32 _r300,_r298,1;setp.eq.b32 _p89,_r300,_r299;setp.ge.u64 _p90,_d202,_d7;sub.s64 _d214,_d202,_d7;setp.gt.u64 _p91,_d214,7;and.pred _p92,_p90,_p91;
+and.pred _p93,_p92,_p89;and.pred _p94,_p93,_p88;@_p94 bra _L41;bra.uni _L37;_L41: setp.eq.b64 _p95,_d207,0;add.s64 _d219,_d207,_d7;selp.b64 _d216,0,_d219,_p95;
+atom.relaxed.sys.global.max.u64 _d215,[_d216],_d18;add.s64 _d217,_d204,520;mov.b64 _d218,0;st.relaxed.gpu.global.u64 [_d217],_d218;add.s32 _r1248,_r1248,_r1241;add.s32 _r301,_r1237,_r1248;
+setp.lt.u32 _p96,_r301,_r4;@_p96 bra _L38;_L37: mov.b32 _r1251,0;@_p86 bra _L42;mov.b32 _r1249,0;mov.b32 _r1250,_r1237;_L43: .pragma "nounroll";mul.wide.u32 _d222,_r1250,8;add.s64 _d221,_d6,_d222;
+ld.acquire.sys.global.u64 _d220,[_d221];setp.le.u64 _p97,_d220,_d17;selp.b32 _r302,0,_r1241,_p97;add.s32 _r1250,_r1250,_r302;selp.b32 _r303,1,0,_p97;add.s32 _r1249,_r1249,_r303;
+setp.lt.u32 _p98,_r1250,_r4;setp.lt.u32 _p99,_r1249,64;and.pred _p100,_p98,_p99;@_p100 bra _L43;selp.b32 _r1251,1,0,_p98;_L42: or.b64 _d868,_d868,2;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1251,0; setp.ne.u32 part,_r1239,0;@part barrier.red.popc.u32 _r304,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r304,0,vote; }setp.eq.b32 _p101,_r304,0;
+@_p101 bra _L44;_L36: mov.b32 _r1301,25;@_p649 bra _L45;bra.uni _L46;_L45: mov.b64 _d100,%4;not.b64 _d199,_d100;min.u64 _d200,_d198,_d199;add.s64 _d16,_d200,_d100;and.b32 _r295,_r1247,1;
+setp.ne.b32 _p1,_r295,0;and.b64 _d20,_d868,2;setp.ne.b64 _p636,_d20,0;@_p1 bra _L47;bra.uni _L48;_L47: setp.eq.b32 _p102,_r4,0;mov.b32 _r305,26;mov.b32 _r1301,_r305;@_p102 bra _L49;mov.pred _p103,0;
+mov.b32 _r18,0;mov.pred _p2,_p103;mov.pred _p3,_p103;bra.uni _L50;_L51: setp.lt.u32 _p548,_r18,_r4;mov.b32 _r1301,_r305;@_p548 bra _L50;bra.uni _L49;_L50: .pragma "nounroll";add.s32 _r19,_r18,_r1237;
 setp.ge.u32 _p104,_r19,_r4;mov.pred _p654,_p103;@_p104 bra _L52;mul.wide.u32 _d228,_r19,32;add.s64 _d229,_d3,_d228;ld.v2.b64 {_d225,_d21},[_d229];ld.relaxed.gpu.global.v2.u64 {_d223,_d224},[_d225];
-add.s64 _d227,_d225,16;ld.relaxed.gpu.global.v2.u64 {_d22,_d226},[_d227];shr.u64 _d230,_d226,41;cvt.u32.u64 _r312,_d230;cvt.u32.u64 _r313,_d21;setp.ne.b32 _p106,_r312,_r313;mov.pred _p105,-1;
-mov.pred _p654,_p105;@_p106 bra _L52;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d226; }and.b32 _r314,_r20,32;setp.ne.b32 _p107,_r314,0;shr.u64 _d231,_d21,48;cvt.u32.u64 _r315,_d231;and.b32 _r21,_r315,255;
-mov.b32 _r1273,-1;@_p107 bra _L53;ld.b32 _r22,[_d22+248];mov.b32 _r1273,0;mov.b32 _r1272,_r1273;bra.uni _L54;_L55: selp.b32 _r360,1,0,_p140;and.b32 _r361,_r26,31;shl.b32 _r362,_r360,_r361;
-or.b32 _r1273,_r362,_r29;add.s32 _r1272,_r1272,4;setp.le.u32 _p141,_r1272,_r21;@_p141 bra _L54;bra.uni _L53;_L54: .pragma "nounroll";setp.ne.b32 _p108,_r22,0;min.u32 _r23,_r21,_r1272;
-mul.wide.u32 _d248,_r23,640;add.s64 _d233,_d22,_d248;ld.relaxed.gpu.global.u64 _d232,[_d233];add.s64 _d235,_d233,384;ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r316,_r1272,1;
-min.u32 _r24,_r21,_r316;mul.wide.u32 _d249,_r24,640;add.s64 _d237,_d22,_d249;ld.relaxed.gpu.global.u64 _d236,[_d237];add.s64 _d239,_d237,384;ld.relaxed.gpu.global.u64 _d238,[_d239];
-add.s32 _r317,_r1272,2;min.u32 _r25,_r21,_r317;mul.wide.u32 _d250,_r25,640;add.s64 _d241,_d22,_d250;ld.relaxed.gpu.global.u64 _d240,[_d241];add.s64 _d243,_d241,384;
-ld.relaxed.gpu.global.u64 _d242,[_d243];add.s32 _r318,_r1272,3;min.u32 _r26,_r21,_r318;mul.wide.u32 _d251,_r26,640;add.s64 _d245,_d22,_d251;ld.relaxed.gpu.global.u64 _d244,[_d245];
-add.s64 _d247,_d245,384;ld.relaxed.gpu.global.u64 _d246,[_d247];shr.u64 _d23,_d232,32;{ .reg .b32 tmp; mov.b64 {tmp,_r319},_d232; }setp.lt.u64 _p109,_d234,4294967296;cvt.u32.u64 _r320,_d234;
-sub.s32 _r321,_r320,_r319;setp.gt.s32 _p110,_r321,-1;and.pred _p650,_p109,_p110;and.pred _p111,_p108,_p650;@_p111 bra _L56;bra.uni _L57;_L56: add.s64 _d253,_d233,512;
-ld.relaxed.gpu.global.u64 _d252,[_d253];cvt.u32.u64 _r323,_d252;shr.u64 _d255,_d252,32;{ .reg .b32 tmp; mov.b64 {tmp,_r324},_d252; }setp.eq.b64 _p112,_d255,_d23;sub.s32 _r325,_r324,_r323;
-add.s64 _d254,_d233,548;ld.relaxed.gpu.global.u32 _r322,[_d254];setp.eq.b32 _p113,_r322,0;selp.b64 _d256,252,248,_p113;add.s64 _d257,_d233,_d256;ld.b32 _r326,[_d257];setp.ge.u32 _p114,_r325,_r326;
+add.s64 _d227,_d225,16;ld.relaxed.gpu.global.v2.u64 {_d22,_d226},[_d227];shr.u64 _d230,_d226,41;cvt.u32.u64 _r306,_d230;cvt.u32.u64 _r307,_d21;setp.ne.b32 _p106,_r306,_r307;mov.pred _p105,-1;
+mov.pred _p654,_p105;@_p106 bra _L52;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d226; }and.b32 _r308,_r20,32;setp.ne.b32 _p107,_r308,0;shr.u64 _d231,_d21,48;cvt.u32.u64 _r309,_d231;and.b32 _r21,_r309,255;
+mov.b32 _r1253,-1;@_p107 bra _L53;ld.b32 _r22,[_d22+248];mov.b32 _r1253,0;mov.b32 _r1252,_r1253;bra.uni _L54;_L55: selp.b32 _r354,1,0,_p140;and.b32 _r355,_r26,31;shl.b32 _r356,_r354,_r355;
+or.b32 _r1253,_r356,_r29;add.s32 _r1252,_r1252,4;setp.le.u32 _p141,_r1252,_r21;@_p141 bra _L54;bra.uni _L53;_L54: .pragma "nounroll";setp.ne.b32 _p108,_r22,0;min.u32 _r23,_r21,_r1252;
+mul.wide.u32 _d248,_r23,640;add.s64 _d233,_d22,_d248;ld.relaxed.gpu.global.u64 _d232,[_d233];add.s64 _d235,_d233,384;ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r310,_r1252,1;
+min.u32 _r24,_r21,_r310;mul.wide.u32 _d249,_r24,640;add.s64 _d237,_d22,_d249;ld.relaxed.gpu.global.u64 _d236,[_d237];add.s64 _d239,_d237,384;ld.relaxed.gpu.global.u64 _d238,[_d239];
+add.s32 _r311,_r1252,2;min.u32 _r25,_r21,_r311;mul.wide.u32 _d250,_r25,640;add.s64 _d241,_d22,_d250;ld.relaxed.gpu.global.u64 _d240,[_d241];add.s64 _d243,_d241,384;
+ld.relaxed.gpu.global.u64 _d242,[_d243];add.s32 _r312,_r1252,3;min.u32 _r26,_r21,_r312;mul.wide.u32 _d251,_r26,640;add.s64 _d245,_d22,_d251;ld.relaxed.gpu.global.u64 _d244,[_d245];
+add.s64 _d247,_d245,384;ld.relaxed.gpu.global.u64 _d246,[_d247];shr.u64 _d23,_d232,32;{ .reg .b32 tmp; mov.b64 {tmp,_r313},_d232; }setp.lt.u64 _p109,_d234,4294967296;cvt.u32.u64 _r314,_d234;
+sub.s32 _r315,_r314,_r313;setp.gt.s32 _p110,_r315,-1;and.pred _p650,_p109,_p110;and.pred _p111,_p108,_p650;@_p111 bra _L56;bra.uni _L57;_L56: add.s64 _d253,_d233,512;
+ld.relaxed.gpu.global.u64 _d252,[_d253];cvt.u32.u64 _r317,_d252;shr.u64 _d255,_d252,32;{ .reg .b32 tmp; mov.b64 {tmp,_r318},_d252; }setp.eq.b64 _p112,_d255,_d23;sub.s32 _r319,_r318,_r317;
+add.s64 _d254,_d233,548;ld.relaxed.gpu.global.u32 _r316,[_d254];setp.eq.b32 _p113,_r316,0;selp.b64 _d256,252,248,_p113;add.s64 _d257,_d233,_d256;ld.b32 _r320,[_d257];setp.ge.u32 _p114,_r319,_r320;
 and.pred _p650,_p112,_p114;_L57: @_p650 bra _L58;bra.uni _L59;_L58: add.s64 _d258,_d233,520;or.b64 _d259,_d23,4294967296;st.relaxed.gpu.global.u64 [_d258],_d259;_L59: setp.eq.b32 _p115,_r22,0;
-shr.u64 _d24,_d236,32;{ .reg .b32 tmp; mov.b64 {tmp,_r330},_d236; }setp.gt.u64 _p117,_d238,4294967295;cvt.u32.u64 _r331,_d238;sub.s32 _r332,_r331,_r330;setp.lt.s32 _p118,_r332,0;
-or.pred _p119,_p117,_p118;or.pred _p120,_p115,_p119;not.pred _p651,_p119;@_p120 bra _L60;add.s64 _d261,_d237,512;ld.relaxed.gpu.global.u64 _d260,[_d261];cvt.u32.u64 _r334,_d260;shr.u64 _d263,_d260,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r335},_d260; }setp.eq.b64 _p121,_d263,_d24;sub.s32 _r336,_r335,_r334;add.s64 _d262,_d237,548;ld.relaxed.gpu.global.u32 _r333,[_d262];setp.eq.b32 _p122,_r333,0;
-selp.b64 _d264,252,248,_p122;add.s64 _d265,_d237,_d264;ld.b32 _r337,[_d265];setp.ge.u32 _p123,_r336,_r337;and.pred _p651,_p121,_p123;_L60: not.pred _p124,_p651;@_p124 bra _L61;add.s64 _d266,_d237,520;
-or.b64 _d267,_d24,4294967296;st.relaxed.gpu.global.u64 [_d266],_d267;_L61: shr.u64 _d25,_d240,32;{ .reg .b32 tmp; mov.b64 {tmp,_r341},_d240; }setp.gt.u64 _p125,_d242,4294967295;
-cvt.u32.u64 _r342,_d242;sub.s32 _r343,_r342,_r341;setp.lt.s32 _p126,_r343,0;or.pred _p127,_p125,_p126;or.pred _p128,_p115,_p127;not.pred _p652,_p127;@_p128 bra _L62;add.s64 _d269,_d241,512;
-ld.relaxed.gpu.global.u64 _d268,[_d269];cvt.u32.u64 _r345,_d268;shr.u64 _d271,_d268,32;{ .reg .b32 tmp; mov.b64 {tmp,_r346},_d268; }setp.eq.b64 _p129,_d271,_d25;sub.s32 _r347,_r346,_r345;
-add.s64 _d270,_d241,548;ld.relaxed.gpu.global.u32 _r344,[_d270];setp.eq.b32 _p130,_r344,0;selp.b64 _d272,252,248,_p130;add.s64 _d273,_d241,_d272;ld.b32 _r348,[_d273];setp.ge.u32 _p131,_r347,_r348;
+shr.u64 _d24,_d236,32;{ .reg .b32 tmp; mov.b64 {tmp,_r324},_d236; }setp.gt.u64 _p117,_d238,4294967295;cvt.u32.u64 _r325,_d238;sub.s32 _r326,_r325,_r324;setp.lt.s32 _p118,_r326,0;
+or.pred _p119,_p117,_p118;or.pred _p120,_p115,_p119;not.pred _p651,_p119;@_p120 bra _L60;add.s64 _d261,_d237,512;ld.relaxed.gpu.global.u64 _d260,[_d261];cvt.u32.u64 _r328,_d260;shr.u64 _d263,_d260,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r329},_d260; }setp.eq.b64 _p121,_d263,_d24;sub.s32 _r330,_r329,_r328;add.s64 _d262,_d237,548;ld.relaxed.gpu.global.u32 _r327,[_d262];setp.eq.b32 _p122,_r327,0;
+selp.b64 _d264,252,248,_p122;add.s64 _d265,_d237,_d264;ld.b32 _r331,[_d265];setp.ge.u32 _p123,_r330,_r331;and.pred _p651,_p121,_p123;_L60: not.pred _p124,_p651;@_p124 bra _L61;add.s64 _d266,_d237,520;
+or.b64 _d267,_d24,4294967296;st.relaxed.gpu.global.u64 [_d266],_d267;_L61: shr.u64 _d25,_d240,32;{ .reg .b32 tmp; mov.b64 {tmp,_r335},_d240; }setp.gt.u64 _p125,_d242,4294967295;
+cvt.u32.u64 _r336,_d242;sub.s32 _r337,_r336,_r335;setp.lt.s32 _p126,_r337,0;or.pred _p127,_p125,_p126;or.pred _p128,_p115,_p127;not.pred _p652,_p127;@_p128 bra _L62;add.s64 _d269,_d241,512;
+ld.relaxed.gpu.global.u64 _d268,[_d269];cvt.u32.u64 _r339,_d268;shr.u64 _d271,_d268,32;{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d268; }setp.eq.b64 _p129,_d271,_d25;sub.s32 _r341,_r340,_r339;
+add.s64 _d270,_d241,548;ld.relaxed.gpu.global.u32 _r338,[_d270];setp.eq.b32 _p130,_r338,0;selp.b64 _d272,252,248,_p130;add.s64 _d273,_d241,_d272;ld.b32 _r342,[_d273];setp.ge.u32 _p131,_r341,_r342;
 and.pred _p652,_p129,_p131;_L62: not.pred _p132,_p652;@_p132 bra _L63;add.s64 _d274,_d241,520;or.b64 _d275,_d25,4294967296;st.relaxed.gpu.global.u64 [_d274],_d275;_L63: shr.u64 _d26,_d244,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r352},_d244; }setp.gt.u64 _p133,_d246,4294967295;cvt.u32.u64 _r353,_d246;sub.s32 _r354,_r353,_r352;setp.lt.s32 _p134,_r354,0;or.pred _p135,_p133,_p134;
-or.pred _p136,_p115,_p135;not.pred _p653,_p135;@_p136 bra _L64;add.s64 _d277,_d245,512;ld.relaxed.gpu.global.u64 _d276,[_d277];cvt.u32.u64 _r356,_d276;shr.u64 _d279,_d276,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r357},_d276; }setp.eq.b64 _p137,_d279,_d26;sub.s32 _r358,_r357,_r356;add.s64 _d278,_d245,548;ld.relaxed.gpu.global.u32 _r355,[_d278];setp.eq.b32 _p138,_r355,0;
-selp.b64 _d280,252,248,_p138;add.s64 _d281,_d245,_d280;ld.b32 _r359,[_d281];setp.ge.u32 _p139,_r358,_r359;and.pred _p653,_p137,_p139;_L64: not.pred _p116,_p650;selp.b32 _r327,1,0,_p116;
-and.b32 _r328,_r23,31;shl.b32 _r329,_r327,_r328;or.b32 _r27,_r329,_r1273;selp.b32 _r338,1,0,_p124;and.b32 _r339,_r24,31;shl.b32 _r340,_r338,_r339;or.b32 _r28,_r340,_r27;selp.b32 _r349,1,0,_p132;
-and.b32 _r350,_r25,31;shl.b32 _r351,_r349,_r350;or.b32 _r29,_r351,_r28;not.pred _p140,_p653;@_p140 bra _L55;add.s64 _d282,_d245,520;or.b64 _d283,_d26,4294967296;
-st.relaxed.gpu.global.u64 [_d282],_d283;bra.uni _L55;_L53: setp.eq.b32 _p142,_r1273,0;mov.pred _p654,_p103;@_p142 bra _L52;mov.b32 _r1274,0;bra.uni _L65;_L66: fence.acq_rel.gpu;_L67:
-shr.u32 _r488,_r486,8;prmt.b32 _r489,_r32,0,0x123U;shr.u32 _r490,_r489,8;cvt.u64.u32 _d339,_r490;shl.b64 _d340,_d339,32;cvt.u64.u32 _d341,_r488;or.b64 _d338,_d340,_d341;
-st.mmio.relaxed.sys.global.u64 [_d29],_d338;_L68: sub.s32 _r492,_r1280,_r35;mul.wide.u32 _d344,_r492,8;not.b64 _d345,_d344;mov.u32 _r491,%%lanemask_lt; shr.u32 _r491,_r491,31;cvt.u64.u32 _d346,_r491;
-or.b64 _d343,_d346,_d345;atom.release.gpu.global.add.u64 _d342,[_d285],_d343;_L69: add.s32 _r1274,_r30,1;setp.eq.b32 _p194,_r30,_r21;mov.pred _p654,_p105;@_p194 bra _L52;_L65: .pragma "nounroll";
-mov.b32 _r30,_r1274;and.b32 _r363,_r30,31;shr.u32 _r364,_r1273,_r363;and.b32 _r365,_r364,1;setp.ne.b32 _p143,_r365,0;not.pred _p144,_p143;@_p144 bra _L69;mul.wide.u32 _d286,_r30,640;
+{ .reg .b32 tmp; mov.b64 {tmp,_r346},_d244; }setp.gt.u64 _p133,_d246,4294967295;cvt.u32.u64 _r347,_d246;sub.s32 _r348,_r347,_r346;setp.lt.s32 _p134,_r348,0;or.pred _p135,_p133,_p134;
+or.pred _p136,_p115,_p135;not.pred _p653,_p135;@_p136 bra _L64;add.s64 _d277,_d245,512;ld.relaxed.gpu.global.u64 _d276,[_d277];cvt.u32.u64 _r350,_d276;shr.u64 _d279,_d276,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r351},_d276; }setp.eq.b64 _p137,_d279,_d26;sub.s32 _r352,_r351,_r350;add.s64 _d278,_d245,548;ld.relaxed.gpu.global.u32 _r349,[_d278];setp.eq.b32 _p138,_r349,0;
+selp.b64 _d280,252,248,_p138;add.s64 _d281,_d245,_d280;ld.b32 _r353,[_d281];setp.ge.u32 _p139,_r352,_r353;and.pred _p653,_p137,_p139;_L64: not.pred _p116,_p650;selp.b32 _r321,1,0,_p116;
+and.b32 _r322,_r23,31;shl.b32 _r323,_r321,_r322;or.b32 _r27,_r323,_r1253;selp.b32 _r332,1,0,_p124;and.b32 _r333,_r24,31;shl.b32 _r334,_r332,_r333;or.b32 _r28,_r334,_r27;selp.b32 _r343,1,0,_p132;
+and.b32 _r344,_r25,31;shl.b32 _r345,_r343,_r344;or.b32 _r29,_r345,_r28;not.pred _p140,_p653;@_p140 bra _L55;add.s64 _d282,_d245,520;or.b64 _d283,_d26,4294967296;
+st.relaxed.gpu.global.u64 [_d282],_d283;bra.uni _L55;_L53: setp.eq.b32 _p142,_r1253,0;mov.pred _p654,_p103;@_p142 bra _L52;mov.b32 _r1254,0;bra.uni _L65;_L66: fence.acq_rel.gpu;_L67:
+shr.u32 _r482,_r480,8;prmt.b32 _r483,_r32,0,0x123U;shr.u32 _r484,_r483,8;cvt.u64.u32 _d339,_r484;shl.b64 _d340,_d339,32;cvt.u64.u32 _d341,_r482;or.b64 _d338,_d340,_d341;
+st.mmio.relaxed.sys.global.u64 [_d29],_d338;_L68: sub.s32 _r486,_r1260,_r35;mul.wide.u32 _d344,_r486,8;not.b64 _d345,_d344;mov.u32 _r485,%%lanemask_lt; shr.u32 _r485,_r485,31;cvt.u64.u32 _d346,_r485;
+or.b64 _d343,_d346,_d345;atom.release.gpu.global.add.u64 _d342,[_d285],_d343;_L69: add.s32 _r1254,_r30,1;setp.eq.b32 _p194,_r30,_r21;mov.pred _p654,_p105;@_p194 bra _L52;_L65: .pragma "nounroll";
+mov.b32 _r30,_r1254;and.b32 _r357,_r30,31;shr.u32 _r358,_r1253,_r357;and.b32 _r359,_r358,1;setp.ne.b32 _p143,_r359,0;not.pred _p144,_p143;@_p144 bra _L69;mul.wide.u32 _d286,_r30,640;
 add.s64 _d285,_d22,_d286;ld.relaxed.gpu.global.u64 _d284,[_d285];and.b64 _d287,_d284,4294967288;setp.ne.b64 _p145,_d287,0;@_p145 bra _L70;bra.uni _L69;_L70: ld.b64 _d27,[_d285+136];
-ld.v2.b64 {_d28,_d29},[_d285+144];ld.v4.b32 {_r31,_r32,_r33,_r366},[_d285+160];mov.b64 _d289,2;atom.release.gpu.global.or.b64 _d288,[_d285],_d289;and.b64 _d290,_d288,2;setp.ne.b64 _p146,_d290,0;
+ld.v2.b64 {_d28,_d29},[_d285+144];ld.v4.b32 {_r31,_r32,_r33,_r360},[_d285+160];mov.b64 _d289,2;atom.release.gpu.global.or.b64 _d288,[_d285],_d289;and.b64 _d290,_d288,2;setp.ne.b64 _p146,_d290,0;
 @_p146 bra _L69;and.b64 _d291,_d288,1;setp.ne.b64 _p147,_d291,0;not.pred _p148,_p147;@_p148 bra _L71;mov.u64 _d843,%%globaltimer;ld.relaxed.gpu.global.u64 _d292,[_d285];and.b64 _d293,_d292,1;
 setp.ne.b64 _p149,_d293,0;not.pred _p150,_p149;@_p150 bra _L71;bra.uni _L72;_L71: mov.b64 _d306,3;atom.acquire.gpu.global.xor.b64 _d305,[_d285],_d306;{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d305; }
-cvt.u32.u64 _r368,_d305;shr.u32 _r369,_r368,3;sub.s32 _r35,_r34,_r369;shr.u64 _d307,_d305,2;and.b64 _d308,_d307,1;setp.ne.b64 _p158,_d308,0;setp.eq.b32 _p159,_r369,0;or.pred _p160,_p158,_p159;
-mov.b32 _r1280,_r35;@_p160 bra _L73;bra.uni _L74;_L73: setp.eq.b32 _p191,_r1280,_r35;@_p191 bra _L68;and.b32 _r54,_r33,1;setp.eq.b32 _p192,_r54,0;@_p192 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;
-bra.uni _L77;_L78: setp.lt.s32 _p190,_r1278,0;@_p190 bra _L74;bra.uni _L73;_L74: .pragma "nounroll";add.s32 _r36,_r31,-1;and.b32 _r370,_r1280,_r36;shr.u32 _r371,_r370,5;mul.wide.u32 _d325,_r371,8;
-add.s64 _d310,_d27,_d325;ld.relaxed.gpu.global.u64 _d309,[_d310];add.s32 _r372,_r1280,32;and.b32 _r373,_r372,_r36;shr.u32 _r374,_r373,5;mul.wide.u32 _d326,_r374,8;add.s64 _d312,_d27,_d326;
-ld.relaxed.gpu.global.u64 _d311,[_d312];add.s32 _r375,_r1280,64;and.b32 _r376,_r375,_r36;shr.u32 _r377,_r376,5;mul.wide.u32 _d327,_r377,8;add.s64 _d314,_d27,_d327;
-ld.relaxed.gpu.global.u64 _d313,[_d314];add.s32 _r378,_r1280,96;and.b32 _r379,_r378,_r36;shr.u32 _r380,_r379,5;mul.wide.u32 _d328,_r380,8;add.s64 _d316,_d27,_d328;
-ld.relaxed.gpu.global.u64 _d315,[_d316];add.s32 _r381,_r1280,128;and.b32 _r382,_r381,_r36;shr.u32 _r383,_r382,5;mul.wide.u32 _d329,_r383,8;add.s64 _d318,_d27,_d329;
-ld.relaxed.gpu.global.u64 _d317,[_d318];add.s32 _r384,_r1280,160;and.b32 _r385,_r384,_r36;shr.u32 _r386,_r385,5;mul.wide.u32 _d330,_r386,8;add.s64 _d320,_d27,_d330;
-ld.relaxed.gpu.global.u64 _d319,[_d320];add.s32 _r387,_r1280,192;and.b32 _r388,_r387,_r36;shr.u32 _r389,_r388,5;mul.wide.u32 _d331,_r389,8;add.s64 _d322,_d27,_d331;
-ld.relaxed.gpu.global.u64 _d321,[_d322];add.s32 _r390,_r1280,224;and.b32 _r391,_r390,_r36;shr.u32 _r392,_r391,5;mul.wide.u32 _d332,_r392,8;add.s64 _d324,_d27,_d332;
-ld.relaxed.gpu.global.u64 _d323,[_d324];cvt.u32.u64 _r393,_d309;max.u32 _r44,_r31,32;and.b32 _r394,_r1280,_r44;setp.ne.b32 _p161,_r394,0;selp.b32 _r395,-1,0,_p161;xor.b32 _r396,_r393,_r395;
-and.b32 _r397,_r1280,31;shr.u32 _r398,_r396,_r397;not.b32 _r45,_r398;setp.eq.b32 _p162,_r45,0;mov.b32 _r1276,32;@_p162 bra _L79;add.s32 _r399,_r45,-1;not.b32 _r400,_r45;and.b32 _r401,_r400,_r399;
-popc.b32 _r1276,_r401;_L79: and.b32 _r43,_r1280,-32;add.s32 _r1280,_r1276,_r1280;sub.s32 _r402,_r1280,_r43;add.s32 _r403,_r402,-32;setp.lt.s32 _p163,_r403,0;@_p163 bra _L80;cvt.u32.u64 _r404,_d311;
-and.b32 _r405,_r1280,_r44;setp.ne.b32 _p164,_r405,0;selp.b32 _r406,-1,0,_p164;xor.b32 _r407,_r404,_r406;and.b32 _r408,_r1280,31;shr.u32 _r409,_r407,_r408;not.b32 _r47,_r409;setp.eq.b32 _p165,_r47,0;
-mov.b32 _r1279,32;@_p165 bra _L81;add.s32 _r410,_r47,-1;not.b32 _r411,_r47;and.b32 _r412,_r411,_r410;popc.b32 _r1279,_r412;_L81: add.s32 _r1280,_r1279,_r1280;_L80: sub.s32 _r413,_r1280,_r43;
-add.s32 _r414,_r413,-64;setp.lt.s32 _p166,_r414,0;@_p166 bra _L82;cvt.u32.u64 _r37,_d313;and.b32 _r415,_r1280,_r44;setp.ne.b32 _p167,_r415,0;selp.b32 _r416,-1,0,_p167;xor.b32 _r417,_r37,_r416;
-and.b32 _r418,_r1280,31;shr.u32 _r419,_r417,_r418;not.b32 _r48,_r419;setp.eq.b32 _p168,_r48,0;mov.b32 _r1281,32;@_p168 bra _L83;add.s32 _r420,_r48,-1;not.b32 _r421,_r48;and.b32 _r422,_r421,_r420;
-popc.b32 _r1281,_r422;_L83: add.s32 _r1280,_r1281,_r1280;_L82: sub.s32 _r423,_r1280,_r43;add.s32 _r424,_r423,-96;setp.lt.s32 _p169,_r424,0;@_p169 bra _L84;cvt.u32.u64 _r38,_d315;
-and.b32 _r425,_r1280,_r44;setp.ne.b32 _p170,_r425,0;selp.b32 _r426,-1,0,_p170;xor.b32 _r427,_r38,_r426;and.b32 _r428,_r1280,31;shr.u32 _r429,_r427,_r428;not.b32 _r49,_r429;setp.eq.b32 _p171,_r49,0;
-mov.b32 _r1282,32;@_p171 bra _L85;add.s32 _r430,_r49,-1;not.b32 _r431,_r49;and.b32 _r432,_r431,_r430;popc.b32 _r1282,_r432;_L85: add.s32 _r1280,_r1282,_r1280;_L84: sub.s32 _r433,_r1280,_r43;
-add.s32 _r434,_r433,-128;setp.lt.s32 _p172,_r434,0;@_p172 bra _L86;cvt.u32.u64 _r39,_d317;and.b32 _r435,_r1280,_r44;setp.ne.b32 _p173,_r435,0;selp.b32 _r436,-1,0,_p173;xor.b32 _r437,_r39,_r436;
-and.b32 _r438,_r1280,31;shr.u32 _r439,_r437,_r438;not.b32 _r50,_r439;setp.eq.b32 _p174,_r50,0;mov.b32 _r1283,32;@_p174 bra _L87;add.s32 _r440,_r50,-1;not.b32 _r441,_r50;and.b32 _r442,_r441,_r440;
-popc.b32 _r1283,_r442;_L87: add.s32 _r1280,_r1283,_r1280;_L86: sub.s32 _r443,_r1280,_r43;add.s32 _r444,_r443,-160;setp.lt.s32 _p175,_r444,0;@_p175 bra _L88;cvt.u32.u64 _r40,_d319;
-and.b32 _r445,_r1280,_r44;setp.ne.b32 _p176,_r445,0;selp.b32 _r446,-1,0,_p176;xor.b32 _r447,_r40,_r446;and.b32 _r448,_r1280,31;shr.u32 _r449,_r447,_r448;not.b32 _r51,_r449;setp.eq.b32 _p177,_r51,0;
-mov.b32 _r1284,32;@_p177 bra _L89;add.s32 _r450,_r51,-1;not.b32 _r451,_r51;and.b32 _r452,_r451,_r450;popc.b32 _r1284,_r452;_L89: add.s32 _r1280,_r1284,_r1280;_L88: sub.s32 _r453,_r1280,_r43;
-add.s32 _r454,_r453,-192;setp.lt.s32 _p178,_r454,0;@_p178 bra _L90;cvt.u32.u64 _r41,_d321;and.b32 _r455,_r1280,_r44;setp.ne.b32 _p179,_r455,0;selp.b32 _r456,-1,0,_p179;xor.b32 _r457,_r41,_r456;
-and.b32 _r458,_r1280,31;shr.u32 _r459,_r457,_r458;not.b32 _r52,_r459;setp.eq.b32 _p180,_r52,0;mov.b32 _r1285,32;@_p180 bra _L91;add.s32 _r460,_r52,-1;not.b32 _r461,_r52;and.b32 _r462,_r461,_r460;
-popc.b32 _r1285,_r462;_L91: add.s32 _r1280,_r1285,_r1280;_L90: sub.s32 _r463,_r1280,_r43;add.s32 _r464,_r463,-224;setp.lt.s32 _p181,_r464,0;@_p181 bra _L92;cvt.u32.u64 _r42,_d323;
-and.b32 _r465,_r1280,_r44;setp.ne.b32 _p182,_r465,0;selp.b32 _r466,-1,0,_p182;xor.b32 _r467,_r42,_r466;and.b32 _r468,_r1280,31;shr.u32 _r469,_r467,_r468;not.b32 _r53,_r469;setp.eq.b32 _p183,_r53,0;
-mov.b32 _r1286,32;@_p183 bra _L93;add.s32 _r470,_r53,-1;not.b32 _r471,_r53;and.b32 _r472,_r471,_r470;popc.b32 _r1286,_r472;_L93: add.s32 _r1280,_r1286,_r1280;_L92: add.s32 _r473,_r43,256;
-setp.ne.b32 _p184,_r1280,_r473;sub.s32 _r1278,_r1280,_r34;setp.lt.s32 _p185,_r1278,0;and.pred _p186,_p184,_p185;@_p186 bra _L94;bra.uni _L78;_L94: and.b32 _r474,_r1280,31;or.b32 _r475,_r474,32;
-mov.b64 _d336,1;shl.b64 _d335,_d336,_r475;and.b32 _r476,_r1280,_r36;shr.u32 _r477,_r476,5;mul.wide.u32 _d337,_r477,8;add.s64 _d334,_d27,_d337;atom.relaxed.gpu.global.or.b64 _d333,[_d334],_d335;
-and.b32 _r478,_r1280,_r44;setp.ne.b32 _p187,_r478,0;cvt.u32.u64 _r479,_d333;selp.b32 _r480,-1,0,_p187;xor.b32 _r481,_r479,_r480;shr.u32 _r482,_r481,_r474;not.b32 _r46,_r482;setp.eq.b32 _p188,_r46,0;
-mov.b32 _r1277,32;@_p188 bra _L95;add.s32 _r483,_r46,-1;not.b32 _r484,_r46;and.b32 _r485,_r484,_r483;popc.b32 _r1277,_r485;_L95: setp.eq.b32 _p189,_r1277,0;@_p189 bra _L73;
-add.s32 _r1280,_r1277,_r1280;sub.s32 _r1278,_r1280,_r34;bra.uni _L78;_L72: mov.b32 _r1275,0;bra.uni _L96;_L97: ld.relaxed.gpu.global.u64 _d299,[_d285];and.b64 _d300,_d299,1;setp.ne.b64 _p154,_d300,0;
+cvt.u32.u64 _r362,_d305;shr.u32 _r363,_r362,3;sub.s32 _r35,_r34,_r363;shr.u64 _d307,_d305,2;and.b64 _d308,_d307,1;setp.ne.b64 _p158,_d308,0;setp.eq.b32 _p159,_r363,0;or.pred _p160,_p158,_p159;
+mov.b32 _r1260,_r35;@_p160 bra _L73;bra.uni _L74;_L73: setp.eq.b32 _p191,_r1260,_r35;@_p191 bra _L68;and.b32 _r54,_r33,1;setp.eq.b32 _p192,_r54,0;@_p192 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;
+bra.uni _L77;_L78: setp.lt.s32 _p190,_r1258,0;@_p190 bra _L74;bra.uni _L73;_L74: .pragma "nounroll";add.s32 _r36,_r31,-1;and.b32 _r364,_r1260,_r36;shr.u32 _r365,_r364,5;mul.wide.u32 _d325,_r365,8;
+add.s64 _d310,_d27,_d325;ld.relaxed.gpu.global.u64 _d309,[_d310];add.s32 _r366,_r1260,32;and.b32 _r367,_r366,_r36;shr.u32 _r368,_r367,5;mul.wide.u32 _d326,_r368,8;add.s64 _d312,_d27,_d326;
+ld.relaxed.gpu.global.u64 _d311,[_d312];add.s32 _r369,_r1260,64;and.b32 _r370,_r369,_r36;shr.u32 _r371,_r370,5;mul.wide.u32 _d327,_r371,8;add.s64 _d314,_d27,_d327;
+ld.relaxed.gpu.global.u64 _d313,[_d314];add.s32 _r372,_r1260,96;and.b32 _r373,_r372,_r36;shr.u32 _r374,_r373,5;mul.wide.u32 _d328,_r374,8;add.s64 _d316,_d27,_d328;
+ld.relaxed.gpu.global.u64 _d315,[_d316];add.s32 _r375,_r1260,128;and.b32 _r376,_r375,_r36;shr.u32 _r377,_r376,5;mul.wide.u32 _d329,_r377,8;add.s64 _d318,_d27,_d329;
+ld.relaxed.gpu.global.u64 _d317,[_d318];add.s32 _r378,_r1260,160;and.b32 _r379,_r378,_r36;shr.u32 _r380,_r379,5;mul.wide.u32 _d330,_r380,8;add.s64 _d320,_d27,_d330;
+ld.relaxed.gpu.global.u64 _d319,[_d320];add.s32 _r381,_r1260,192;and.b32 _r382,_r381,_r36;shr.u32 _r383,_r382,5;mul.wide.u32 _d331,_r383,8;add.s64 _d322,_d27,_d331;
+ld.relaxed.gpu.global.u64 _d321,[_d322];add.s32 _r384,_r1260,224;and.b32 _r385,_r384,_r36;shr.u32 _r386,_r385,5;mul.wide.u32 _d332,_r386,8;add.s64 _d324,_d27,_d332;
+ld.relaxed.gpu.global.u64 _d323,[_d324];cvt.u32.u64 _r387,_d309;max.u32 _r44,_r31,32;and.b32 _r388,_r1260,_r44;setp.ne.b32 _p161,_r388,0;selp.b32 _r389,-1,0,_p161;xor.b32 _r390,_r387,_r389;
+and.b32 _r391,_r1260,31;shr.u32 _r392,_r390,_r391;not.b32 _r45,_r392;setp.eq.b32 _p162,_r45,0;mov.b32 _r1256,32;@_p162 bra _L79;add.s32 _r393,_r45,-1;not.b32 _r394,_r45;and.b32 _r395,_r394,_r393;
+popc.b32 _r1256,_r395;_L79: and.b32 _r43,_r1260,-32;add.s32 _r1260,_r1256,_r1260;sub.s32 _r396,_r1260,_r43;add.s32 _r397,_r396,-32;setp.lt.s32 _p163,_r397,0;@_p163 bra _L80;cvt.u32.u64 _r398,_d311;
+and.b32 _r399,_r1260,_r44;setp.ne.b32 _p164,_r399,0;selp.b32 _r400,-1,0,_p164;xor.b32 _r401,_r398,_r400;and.b32 _r402,_r1260,31;shr.u32 _r403,_r401,_r402;not.b32 _r47,_r403;setp.eq.b32 _p165,_r47,0;
+mov.b32 _r1259,32;@_p165 bra _L81;add.s32 _r404,_r47,-1;not.b32 _r405,_r47;and.b32 _r406,_r405,_r404;popc.b32 _r1259,_r406;_L81: add.s32 _r1260,_r1259,_r1260;_L80: sub.s32 _r407,_r1260,_r43;
+add.s32 _r408,_r407,-64;setp.lt.s32 _p166,_r408,0;@_p166 bra _L82;cvt.u32.u64 _r37,_d313;and.b32 _r409,_r1260,_r44;setp.ne.b32 _p167,_r409,0;selp.b32 _r410,-1,0,_p167;xor.b32 _r411,_r37,_r410;
+and.b32 _r412,_r1260,31;shr.u32 _r413,_r411,_r412;not.b32 _r48,_r413;setp.eq.b32 _p168,_r48,0;mov.b32 _r1261,32;@_p168 bra _L83;add.s32 _r414,_r48,-1;not.b32 _r415,_r48;and.b32 _r416,_r415,_r414;
+popc.b32 _r1261,_r416;_L83: add.s32 _r1260,_r1261,_r1260;_L82: sub.s32 _r417,_r1260,_r43;add.s32 _r418,_r417,-96;setp.lt.s32 _p169,_r418,0;@_p169 bra _L84;cvt.u32.u64 _r38,_d315;
+and.b32 _r419,_r1260,_r44;setp.ne.b32 _p170,_r419,0;selp.b32 _r420,-1,0,_p170;xor.b32 _r421,_r38,_r420;and.b32 _r422,_r1260,31;shr.u32 _r423,_r421,_r422;not.b32 _r49,_r423;setp.eq.b32 _p171,_r49,0;
+mov.b32 _r1262,32;@_p171 bra _L85;add.s32 _r424,_r49,-1;not.b32 _r425,_r49;and.b32 _r426,_r425,_r424;popc.b32 _r1262,_r426;_L85: add.s32 _r1260,_r1262,_r1260;_L84: sub.s32 _r427,_r1260,_r43;
+add.s32 _r428,_r427,-128;setp.lt.s32 _p172,_r428,0;@_p172 bra _L86;cvt.u32.u64 _r39,_d317;and.b32 _r429,_r1260,_r44;setp.ne.b32 _p173,_r429,0;selp.b32 _r430,-1,0,_p173;xor.b32 _r431,_r39,_r430;
+and.b32 _r432,_r1260,31;shr.u32 _r433,_r431,_r432;not.b32 _r50,_r433;setp.eq.b32 _p174,_r50,0;mov.b32 _r1263,32;@_p174 bra _L87;add.s32 _r434,_r50,-1;not.b32 _r435,_r50;and.b32 _r436,_r435,_r434;
+popc.b32 _r1263,_r436;_L87: add.s32 _r1260,_r1263,_r1260;_L86: sub.s32 _r437,_r1260,_r43;add.s32 _r438,_r437,-160;setp.lt.s32 _p175,_r438,0;@_p175 bra _L88;cvt.u32.u64 _r40,_d319;
+and.b32 _r439,_r1260,_r44;setp.ne.b32 _p176,_r439,0;selp.b32 _r440,-1,0,_p176;xor.b32 _r441,_r40,_r440;and.b32 _r442,_r1260,31;shr.u32 _r443,_r441,_r442;not.b32 _r51,_r443;setp.eq.b32 _p177,_r51,0;
+mov.b32 _r1264,32;@_p177 bra _L89;add.s32 _r444,_r51,-1;not.b32 _r445,_r51;and.b32 _r446,_r445,_r444;popc.b32 _r1264,_r446;_L89: add.s32 _r1260,_r1264,_r1260;_L88: sub.s32 _r447,_r1260,_r43;
+add.s32 _r448,_r447,-192;setp.lt.s32 _p178,_r448,0;@_p178 bra _L90;cvt.u32.u64 _r41,_d321;and.b32 _r449,_r1260,_r44;setp.ne.b32 _p179,_r449,0;selp.b32 _r450,-1,0,_p179;xor.b32 _r451,_r41,_r450;
+and.b32 _r452,_r1260,31;shr.u32 _r453,_r451,_r452;not.b32 _r52,_r453;setp.eq.b32 _p180,_r52,0;mov.b32 _r1265,32;@_p180 bra _L91;add.s32 _r454,_r52,-1;not.b32 _r455,_r52;and.b32 _r456,_r455,_r454;
+popc.b32 _r1265,_r456;_L91: add.s32 _r1260,_r1265,_r1260;_L90: sub.s32 _r457,_r1260,_r43;add.s32 _r458,_r457,-224;setp.lt.s32 _p181,_r458,0;@_p181 bra _L92;cvt.u32.u64 _r42,_d323;
+and.b32 _r459,_r1260,_r44;setp.ne.b32 _p182,_r459,0;selp.b32 _r460,-1,0,_p182;xor.b32 _r461,_r42,_r460;and.b32 _r462,_r1260,31;shr.u32 _r463,_r461,_r462;not.b32 _r53,_r463;setp.eq.b32 _p183,_r53,0;
+mov.b32 _r1266,32;@_p183 bra _L93;add.s32 _r464,_r53,-1;not.b32 _r465,_r53;and.b32 _r466,_r465,_r464;popc.b32 _r1266,_r466;_L93: add.s32 _r1260,_r1266,_r1260;_L92: add.s32 _r467,_r43,256;
+setp.ne.b32 _p184,_r1260,_r467;sub.s32 _r1258,_r1260,_r34;setp.lt.s32 _p185,_r1258,0;and.pred _p186,_p184,_p185;@_p186 bra _L94;bra.uni _L78;_L94: and.b32 _r468,_r1260,31;or.b32 _r469,_r468,32;
+mov.b64 _d336,1;shl.b64 _d335,_d336,_r469;and.b32 _r470,_r1260,_r36;shr.u32 _r471,_r470,5;mul.wide.u32 _d337,_r471,8;add.s64 _d334,_d27,_d337;atom.relaxed.gpu.global.or.b64 _d333,[_d334],_d335;
+and.b32 _r472,_r1260,_r44;setp.ne.b32 _p187,_r472,0;cvt.u32.u64 _r473,_d333;selp.b32 _r474,-1,0,_p187;xor.b32 _r475,_r473,_r474;shr.u32 _r476,_r475,_r468;not.b32 _r46,_r476;setp.eq.b32 _p188,_r46,0;
+mov.b32 _r1257,32;@_p188 bra _L95;add.s32 _r477,_r46,-1;not.b32 _r478,_r46;and.b32 _r479,_r478,_r477;popc.b32 _r1257,_r479;_L95: setp.eq.b32 _p189,_r1257,0;@_p189 bra _L73;
+add.s32 _r1260,_r1257,_r1260;sub.s32 _r1258,_r1260,_r34;bra.uni _L78;_L72: mov.b32 _r1255,0;bra.uni _L96;_L97: ld.relaxed.gpu.global.u64 _d299,[_d285];and.b64 _d300,_d299,1;setp.ne.b64 _p154,_d300,0;
 not.pred _p155,_p154;@_p155 bra _L71;_L96: .pragma "nounroll";mov.u64 _d30,%%globaltimer;sub.s64 _d31,_d30,_d843;ld.b64 _d294,[_d285+192];ld.b64 _d295,[_d294];shr.u64 _d296,_d295,3;
-setp.le.u64 _p151,_d31,_d296;@_p151 bra _L98;add.s32 _r1275,_r1275,1;setp.eq.b32 _p152,_r1275,8;mov.b64 _d843,_d30;@_p152 bra _L99;_L98: setp.gt.u64 _p153,_d31,32000;@_p153 bra _L100;bra.uni _L97;
-_L100: shr.u64 _d297,_d31,7;min.u64 _d298,_d297,4000;cvt.u32.u64 _r367,_d298;nanosleep.u32 _r367;bra.uni _L97;_L76: fence.acq_rel.sys;_L77: and.b32 _r487,_r1280,65535;prmt.b32 _r486,_r487,0,0x123U;
-st.relaxed.sys.global.u32 [_d28],_r486;setp.eq.b64 _p193,_d29,0;@_p193 bra _L68;@_p192 bra _L66;fence.acq_rel.sys;bra.uni _L67;_L99: add.s64 _d301,_d285,384;ld.relaxed.gpu.global.u64 _d844,[_d301];
+setp.le.u64 _p151,_d31,_d296;@_p151 bra _L98;add.s32 _r1255,_r1255,1;setp.eq.b32 _p152,_r1255,8;mov.b64 _d843,_d30;@_p152 bra _L99;_L98: setp.gt.u64 _p153,_d31,32000;@_p153 bra _L100;bra.uni _L97;
+_L100: shr.u64 _d297,_d31,7;min.u64 _d298,_d297,4000;cvt.u32.u64 _r361,_d298;nanosleep.u32 _r361;bra.uni _L97;_L76: fence.acq_rel.sys;_L77: and.b32 _r481,_r1260,65535;prmt.b32 _r480,_r481,0,0x123U;
+st.relaxed.sys.global.u32 [_d28],_r480;setp.eq.b64 _p193,_d29,0;@_p193 bra _L68;@_p192 bra _L66;fence.acq_rel.sys;bra.uni _L67;_L99: add.s64 _d301,_d285,384;ld.relaxed.gpu.global.u64 _d844,[_d301];
 _L101: .pragma "nounroll";setp.gt.u64 _p156,_d844,4294967295;@_p156 bra _L102;or.b64 _d302,_d844,25769803776;atom.release.gpu.global.cas.b64 _d32,[_d301],_d844,_d302;setp.ne.b64 _p157,_d32,_d844;
-mov.b64 _d844,_d32;@_p157 bra _L101;_L102: mov.b64 _d304,4;atom.relaxed.gpu.global.or.b64 _d303,[_d285],_d304;bra.uni _L69;_L52: selp.b32 _r494,1,0,_p654;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r494,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r493,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r493,0,vote; }setp.eq.b32 _p195,_r493,0;
-@_p195 bra _L103;mov.b32 _r55,0;bra.uni _L104;_L105: setp.eq.b32 _p537,_r93,1;selp.b32 _r1176,1,0,_p537;{ .reg .pred vote,part; setp.ne.u32 vote,_r1176,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r1175,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1175,0,vote; }setp.eq.b32 _p538,_r1175,0;selp.b32 _r1321,26,8,_p538;_L106: or.pred _p3,_p3,_p4;
-setp.eq.b32 _p539,_r1321,8;and.pred _p540,_p636,_p539;setp.eq.b32 _p541,_r1321,26;or.pred _p542,_p541,_p540;@_p542 bra _L107;bra.uni _L49;_L107: add.s32 _r55,_r55,1;setp.ge.u32 _p543,_r1257,_r55;
-and.pred _p544,_p654,_p543;selp.b32 _r1178,1,0,_p544;{ .reg .pred vote,part; setp.ne.u32 vote,_r1178,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r1177,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1177,0,vote; }setp.eq.b32 _p545,_r1177,0;@_p545 bra _L103;_L104: .pragma "nounroll";setp.eq.b32 _p196,_r1257,_r55;
-and.pred _p197,_p654,_p196;selp.b32 _r496,1,0,_p197;{ .reg .pred vote,part; setp.ne.u32 vote,_r496,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r495,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r495,0,vote; }setp.eq.b32 _p198,_r495,0;@_p198 bra _L107;add.s32 _r499,_r55,_r18;mul.wide.u32 _d353,_r499,32;
+mov.b64 _d844,_d32;@_p157 bra _L101;_L102: mov.b64 _d304,4;atom.relaxed.gpu.global.or.b64 _d303,[_d285],_d304;bra.uni _L69;_L52: selp.b32 _r488,1,0,_p654;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r488,0; setp.ne.u32 part,_r1239,0;@part barrier.red.popc.u32 _r487,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r487,0,vote; }setp.eq.b32 _p195,_r487,0;
+@_p195 bra _L103;mov.b32 _r55,0;bra.uni _L104;_L105: setp.eq.b32 _p537,_r93,1;selp.b32 _r1163,1,0,_p537;{ .reg .pred vote,part; setp.ne.u32 vote,_r1163,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r1162,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r1162,0,vote; }setp.eq.b32 _p538,_r1162,0;selp.b32 _r1301,26,8,_p538;_L106: or.pred _p3,_p3,_p4;
+setp.eq.b32 _p539,_r1301,8;and.pred _p540,_p636,_p539;setp.eq.b32 _p541,_r1301,26;or.pred _p542,_p541,_p540;@_p542 bra _L107;bra.uni _L49;_L107: add.s32 _r55,_r55,1;setp.ge.u32 _p543,_r1237,_r55;
+and.pred _p544,_p654,_p543;selp.b32 _r1165,1,0,_p544;{ .reg .pred vote,part; setp.ne.u32 vote,_r1165,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r1164,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r1164,0,vote; }setp.eq.b32 _p545,_r1164,0;@_p545 bra _L103;_L104: .pragma "nounroll";setp.eq.b32 _p196,_r1237,_r55;
+and.pred _p197,_p654,_p196;selp.b32 _r490,1,0,_p197;{ .reg .pred vote,part; setp.ne.u32 vote,_r490,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r489,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r489,0,vote; }setp.eq.b32 _p198,_r489,0;@_p198 bra _L107;add.s32 _r493,_r55,_r18;mul.wide.u32 _d353,_r493,32;
 add.s64 _d354,_d3,_d353;ld.v2.b64 {_d349,_d33},[_d354];ld.relaxed.gpu.global.v2.u64 {_d347,_d348},[_d349];add.s64 _d352,_d349,16;ld.relaxed.gpu.global.v2.u64 {_d350,_d351},[_d352];
-shr.u64 _d355,_d351,41;cvt.u32.u64 _r57,_d355;cvt.u32.u64 _r58,_d33;setp.ne.b32 _p199,_r57,_r58;selp.b32 _r1321,2,26,_p199;selp.b32 _r498,1,0,_p199;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r498,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r497,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r497,0,vote; }setp.eq.b32 _p200,_r497,0;
-@_p200 bra _L108;@_p634 bra _L109;mov.b32 _r500,2;st.shared.u32 [_r1258],_r500;_L109: { .reg .pred vote,part; setp.ne.u32 vote,_r297,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r501,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r501,0,vote; }ld.shared.u32 _r502,[_r1258];mov.b32 _r504,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r504,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r503,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r503,0,vote; }setp.gt.u32 _p201,_r502,25;
-selp.b32 _r1321,24,_r502,_p201;_L108: setp.eq.b32 _p202,_r1321,26;@_p202 bra _L110;bra.uni _L49;_L110: ld.b32 _r59,[_d350+248];setp.ne.b32 _p203,_r59,0;not.pred _p204,_p2;and.pred _p4,_p203,_p204;
-or.pred _p205,_p203,_p204;mov.b32 _r1321,26;not.pred _p206,_p205;@_p206 bra _L106;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d351; }shr.u64 _d356,_d33,48;cvt.u32.u64 _r505,_d356;and.b32 _r60,_r505,255;
-@_p635 bra _L111;bra.uni _L112;_L111: mov.b32 _r1302,-1;@_p199 bra _L113;and.b32 _r506,_r56,32;setp.ne.b32 _p207,_r506,0;mov.b32 _r1288,-1;@_p207 bra _L114;mov.b32 _r1288,0;mov.b32 _r1287,_r1288;
-bra.uni _L115;_L116: selp.b32 _r551,1,0,_p239;and.b32 _r552,_r64,31;shl.b32 _r553,_r551,_r552;or.b32 _r1288,_r553,_r67;add.s32 _r1287,_r1287,4;setp.le.u32 _p240,_r1287,_r60;@_p240 bra _L115;
-bra.uni _L114;_L115: .pragma "nounroll";min.u32 _r61,_r60,_r1287;mul.wide.u32 _d373,_r61,640;add.s64 _d358,_d350,_d373;ld.relaxed.gpu.global.u64 _d357,[_d358];add.s64 _d360,_d358,384;
-ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r507,_r1287,1;min.u32 _r62,_r60,_r507;mul.wide.u32 _d374,_r62,640;add.s64 _d362,_d350,_d374;ld.relaxed.gpu.global.u64 _d361,[_d362];
-add.s64 _d364,_d362,384;ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r508,_r1287,2;min.u32 _r63,_r60,_r508;mul.wide.u32 _d375,_r63,640;add.s64 _d366,_d350,_d375;
-ld.relaxed.gpu.global.u64 _d365,[_d366];add.s64 _d368,_d366,384;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r509,_r1287,3;min.u32 _r64,_r60,_r509;mul.wide.u32 _d376,_r64,640;
-add.s64 _d370,_d350,_d376;ld.relaxed.gpu.global.u64 _d369,[_d370];add.s64 _d372,_d370,384;ld.relaxed.gpu.global.u64 _d371,[_d372];shr.u64 _d34,_d357,32;{ .reg .b32 tmp; mov.b64 {tmp,_r510},_d357; }
-setp.lt.u64 _p208,_d359,4294967296;cvt.u32.u64 _r511,_d359;sub.s32 _r512,_r511,_r510;setp.gt.s32 _p209,_r512,-1;and.pred _p655,_p208,_p209;and.pred _p210,_p203,_p655;@_p210 bra _L117;bra.uni _L118;
-_L117: add.s64 _d378,_d358,512;ld.relaxed.gpu.global.u64 _d377,[_d378];cvt.u32.u64 _r514,_d377;shr.u64 _d380,_d377,32;{ .reg .b32 tmp; mov.b64 {tmp,_r515},_d377; }setp.eq.b64 _p211,_d380,_d34;
-sub.s32 _r516,_r515,_r514;add.s64 _d379,_d358,548;ld.relaxed.gpu.global.u32 _r513,[_d379];setp.eq.b32 _p212,_r513,0;selp.b64 _d381,252,248,_p212;add.s64 _d382,_d358,_d381;ld.b32 _r517,[_d382];
-setp.ge.u32 _p213,_r516,_r517;and.pred _p655,_p211,_p213;_L118: @_p655 bra _L119;bra.uni _L120;_L119: add.s64 _d383,_d358,520;or.b64 _d384,_d34,4294967296;st.relaxed.gpu.global.u64 [_d383],_d384;
-_L120: setp.eq.b32 _p214,_r59,0;shr.u64 _d35,_d361,32;{ .reg .b32 tmp; mov.b64 {tmp,_r521},_d361; }setp.lt.u64 _p216,_d363,4294967296;cvt.u32.u64 _r522,_d363;sub.s32 _r523,_r522,_r521;
-setp.gt.s32 _p217,_r523,-1;and.pred _p656,_p216,_p217;not.pred _p218,_p656;or.pred _p219,_p214,_p218;@_p219 bra _L121;add.s64 _d386,_d362,512;ld.relaxed.gpu.global.u64 _d385,[_d386];
-cvt.u32.u64 _r525,_d385;shr.u64 _d388,_d385,32;{ .reg .b32 tmp; mov.b64 {tmp,_r526},_d385; }setp.eq.b64 _p220,_d388,_d35;sub.s32 _r527,_r526,_r525;add.s64 _d387,_d362,548;
-ld.relaxed.gpu.global.u32 _r524,[_d387];setp.eq.b32 _p221,_r524,0;selp.b64 _d389,252,248,_p221;add.s64 _d390,_d362,_d389;ld.b32 _r528,[_d390];setp.ge.u32 _p222,_r527,_r528;and.pred _p656,_p220,_p222;
+shr.u64 _d355,_d351,41;cvt.u32.u64 _r57,_d355;cvt.u32.u64 _r58,_d33;setp.ne.b32 _p199,_r57,_r58;selp.b32 _r1301,2,26,_p199;selp.b32 _r492,1,0,_p199;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r492,0; setp.ne.u32 part,_r1239,0;@part barrier.red.popc.u32 _r491,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r491,0,vote; }setp.eq.b32 _p200,_r491,0;
+@_p200 bra _L108;@_p634 bra _L109;mov.b32 _r494,2;st.shared.u32 [_r1238],_r494;_L109: { .reg .pred vote,part; setp.ne.u32 vote,_r293,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r495,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r495,0,vote; }ld.shared.u32 _r496,[_r1238];
+{ .reg .pred part; setp.ne.u32 part,_r1239,0; @part barrier.sync _r1240,_r1239; @!part barrier.sync 0; }setp.gt.u32 _p201,_r496,25;selp.b32 _r1301,24,_r496,_p201;_L108: setp.eq.b32 _p202,_r1301,26;
+@_p202 bra _L110;bra.uni _L49;_L110: ld.b32 _r59,[_d350+248];setp.ne.b32 _p203,_r59,0;not.pred _p204,_p2;and.pred _p4,_p203,_p204;or.pred _p205,_p203,_p204;mov.b32 _r1301,26;not.pred _p206,_p205;
+@_p206 bra _L106;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d351; }shr.u64 _d356,_d33,48;cvt.u32.u64 _r497,_d356;and.b32 _r60,_r497,255;@_p635 bra _L111;bra.uni _L112;_L111: mov.b32 _r1282,-1;
+@_p199 bra _L113;and.b32 _r498,_r56,32;setp.ne.b32 _p207,_r498,0;mov.b32 _r1268,-1;@_p207 bra _L114;mov.b32 _r1268,0;mov.b32 _r1267,_r1268;bra.uni _L115;_L116: selp.b32 _r543,1,0,_p239;
+and.b32 _r544,_r64,31;shl.b32 _r545,_r543,_r544;or.b32 _r1268,_r545,_r67;add.s32 _r1267,_r1267,4;setp.le.u32 _p240,_r1267,_r60;@_p240 bra _L115;bra.uni _L114;_L115: .pragma "nounroll";
+min.u32 _r61,_r60,_r1267;mul.wide.u32 _d373,_r61,640;add.s64 _d358,_d350,_d373;ld.relaxed.gpu.global.u64 _d357,[_d358];add.s64 _d360,_d358,384;ld.relaxed.gpu.global.u64 _d359,[_d360];
+add.s32 _r499,_r1267,1;min.u32 _r62,_r60,_r499;mul.wide.u32 _d374,_r62,640;add.s64 _d362,_d350,_d374;ld.relaxed.gpu.global.u64 _d361,[_d362];add.s64 _d364,_d362,384;
+ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r500,_r1267,2;min.u32 _r63,_r60,_r500;mul.wide.u32 _d375,_r63,640;add.s64 _d366,_d350,_d375;ld.relaxed.gpu.global.u64 _d365,[_d366];
+add.s64 _d368,_d366,384;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r501,_r1267,3;min.u32 _r64,_r60,_r501;mul.wide.u32 _d376,_r64,640;add.s64 _d370,_d350,_d376;
+ld.relaxed.gpu.global.u64 _d369,[_d370];add.s64 _d372,_d370,384;ld.relaxed.gpu.global.u64 _d371,[_d372];shr.u64 _d34,_d357,32;{ .reg .b32 tmp; mov.b64 {tmp,_r502},_d357; }
+setp.lt.u64 _p208,_d359,4294967296;cvt.u32.u64 _r503,_d359;sub.s32 _r504,_r503,_r502;setp.gt.s32 _p209,_r504,-1;and.pred _p655,_p208,_p209;and.pred _p210,_p203,_p655;@_p210 bra _L117;bra.uni _L118;
+_L117: add.s64 _d378,_d358,512;ld.relaxed.gpu.global.u64 _d377,[_d378];cvt.u32.u64 _r506,_d377;shr.u64 _d380,_d377,32;{ .reg .b32 tmp; mov.b64 {tmp,_r507},_d377; }setp.eq.b64 _p211,_d380,_d34;
+sub.s32 _r508,_r507,_r506;add.s64 _d379,_d358,548;ld.relaxed.gpu.global.u32 _r505,[_d379];setp.eq.b32 _p212,_r505,0;selp.b64 _d381,252,248,_p212;add.s64 _d382,_d358,_d381;ld.b32 _r509,[_d382];
+setp.ge.u32 _p213,_r508,_r509;and.pred _p655,_p211,_p213;_L118: @_p655 bra _L119;bra.uni _L120;_L119: add.s64 _d383,_d358,520;or.b64 _d384,_d34,4294967296;st.relaxed.gpu.global.u64 [_d383],_d384;
+_L120: setp.eq.b32 _p214,_r59,0;shr.u64 _d35,_d361,32;{ .reg .b32 tmp; mov.b64 {tmp,_r513},_d361; }setp.lt.u64 _p216,_d363,4294967296;cvt.u32.u64 _r514,_d363;sub.s32 _r515,_r514,_r513;
+setp.gt.s32 _p217,_r515,-1;and.pred _p656,_p216,_p217;not.pred _p218,_p656;or.pred _p219,_p214,_p218;@_p219 bra _L121;add.s64 _d386,_d362,512;ld.relaxed.gpu.global.u64 _d385,[_d386];
+cvt.u32.u64 _r517,_d385;shr.u64 _d388,_d385,32;{ .reg .b32 tmp; mov.b64 {tmp,_r518},_d385; }setp.eq.b64 _p220,_d388,_d35;sub.s32 _r519,_r518,_r517;add.s64 _d387,_d362,548;
+ld.relaxed.gpu.global.u32 _r516,[_d387];setp.eq.b32 _p221,_r516,0;selp.b64 _d389,252,248,_p221;add.s64 _d390,_d362,_d389;ld.b32 _r520,[_d390];setp.ge.u32 _p222,_r519,_r520;and.pred _p656,_p220,_p222;
 _L121: not.pred _p223,_p656;@_p223 bra _L122;add.s64 _d391,_d362,520;or.b64 _d392,_d35,4294967296;st.relaxed.gpu.global.u64 [_d391],_d392;_L122: shr.u64 _d36,_d365,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r532},_d365; }setp.lt.u64 _p224,_d367,4294967296;cvt.u32.u64 _r533,_d367;sub.s32 _r534,_r533,_r532;setp.gt.s32 _p225,_r534,-1;and.pred _p657,_p224,_p225;
-not.pred _p226,_p657;or.pred _p227,_p214,_p226;@_p227 bra _L123;add.s64 _d394,_d366,512;ld.relaxed.gpu.global.u64 _d393,[_d394];cvt.u32.u64 _r536,_d393;shr.u64 _d396,_d393,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r537},_d393; }setp.eq.b64 _p228,_d396,_d36;sub.s32 _r538,_r537,_r536;add.s64 _d395,_d366,548;ld.relaxed.gpu.global.u32 _r535,[_d395];setp.eq.b32 _p229,_r535,0;
-selp.b64 _d397,252,248,_p229;add.s64 _d398,_d366,_d397;ld.b32 _r539,[_d398];setp.ge.u32 _p230,_r538,_r539;and.pred _p657,_p228,_p230;_L123: not.pred _p231,_p657;@_p231 bra _L124;
-add.s64 _d399,_d366,520;or.b64 _d400,_d36,4294967296;st.relaxed.gpu.global.u64 [_d399],_d400;_L124: shr.u64 _d37,_d369,32;{ .reg .b32 tmp; mov.b64 {tmp,_r543},_d369; }
-setp.lt.u64 _p232,_d371,4294967296;cvt.u32.u64 _r544,_d371;sub.s32 _r545,_r544,_r543;setp.gt.s32 _p233,_r545,-1;and.pred _p658,_p232,_p233;not.pred _p234,_p658;or.pred _p235,_p214,_p234;
-@_p235 bra _L125;add.s64 _d402,_d370,512;ld.relaxed.gpu.global.u64 _d401,[_d402];cvt.u32.u64 _r547,_d401;shr.u64 _d404,_d401,32;{ .reg .b32 tmp; mov.b64 {tmp,_r548},_d401; }
-setp.eq.b64 _p236,_d404,_d37;sub.s32 _r549,_r548,_r547;add.s64 _d403,_d370,548;ld.relaxed.gpu.global.u32 _r546,[_d403];setp.eq.b32 _p237,_r546,0;selp.b64 _d405,252,248,_p237;add.s64 _d406,_d370,_d405;
-ld.b32 _r550,[_d406];setp.ge.u32 _p238,_r549,_r550;and.pred _p658,_p236,_p238;_L125: not.pred _p215,_p655;selp.b32 _r518,1,0,_p215;and.b32 _r519,_r61,31;shl.b32 _r520,_r518,_r519;
-or.b32 _r65,_r520,_r1288;selp.b32 _r529,1,0,_p223;and.b32 _r530,_r62,31;shl.b32 _r531,_r529,_r530;or.b32 _r66,_r531,_r65;selp.b32 _r540,1,0,_p231;and.b32 _r541,_r63,31;shl.b32 _r542,_r540,_r541;
-or.b32 _r67,_r542,_r66;not.pred _p239,_p658;@_p239 bra _L116;add.s64 _d407,_d370,520;or.b64 _d408,_d37,4294967296;st.relaxed.gpu.global.u64 [_d407],_d408;bra.uni _L116;_L114:
-setp.eq.b32 _p241,_r1288,0;mov.b32 _r1302,0;@_p241 bra _L113;mov.b32 _r1289,0;bra.uni _L126;_L127: fence.acq_rel.gpu;_L128: shr.u32 _r679,_r677,8;prmt.b32 _r680,_r70,0,0x123U;shr.u32 _r681,_r680,8;
-cvt.u64.u32 _d464,_r681;shl.b64 _d465,_d464,32;cvt.u64.u32 _d466,_r679;or.b64 _d463,_d465,_d466;st.mmio.relaxed.sys.global.u64 [_d40],_d463;_L129: sub.s32 _r683,_r1295,_r73;mul.wide.u32 _d469,_r683,8;
-not.b64 _d470,_d469;mov.u32 _r682,%%lanemask_lt; shr.u32 _r682,_r682,31;cvt.u64.u32 _d471,_r682;or.b64 _d468,_d471,_d470;atom.release.gpu.global.add.u64 _d467,[_d410],_d468;_L130:
-add.s32 _r1289,_r68,1;setp.eq.b32 _p293,_r68,_r60;mov.b32 _r1302,_r1288;@_p293 bra _L113;_L126: .pragma "nounroll";mov.b32 _r68,_r1289;and.b32 _r554,_r68,31;shr.u32 _r555,_r1288,_r554;
-and.b32 _r556,_r555,1;setp.ne.b32 _p242,_r556,0;not.pred _p243,_p242;@_p243 bra _L130;mul.wide.u32 _d411,_r68,640;add.s64 _d410,_d350,_d411;ld.relaxed.gpu.global.u64 _d409,[_d410];
-and.b64 _d412,_d409,4294967288;setp.ne.b64 _p244,_d412,0;@_p244 bra _L131;bra.uni _L130;_L131: ld.b64 _d38,[_d410+136];ld.v2.b64 {_d39,_d40},[_d410+144];ld.v4.b32 {_r69,_r70,_r71,_r557},[_d410+160];
+{ .reg .b32 tmp; mov.b64 {tmp,_r524},_d365; }setp.lt.u64 _p224,_d367,4294967296;cvt.u32.u64 _r525,_d367;sub.s32 _r526,_r525,_r524;setp.gt.s32 _p225,_r526,-1;and.pred _p657,_p224,_p225;
+not.pred _p226,_p657;or.pred _p227,_p214,_p226;@_p227 bra _L123;add.s64 _d394,_d366,512;ld.relaxed.gpu.global.u64 _d393,[_d394];cvt.u32.u64 _r528,_d393;shr.u64 _d396,_d393,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r529},_d393; }setp.eq.b64 _p228,_d396,_d36;sub.s32 _r530,_r529,_r528;add.s64 _d395,_d366,548;ld.relaxed.gpu.global.u32 _r527,[_d395];setp.eq.b32 _p229,_r527,0;
+selp.b64 _d397,252,248,_p229;add.s64 _d398,_d366,_d397;ld.b32 _r531,[_d398];setp.ge.u32 _p230,_r530,_r531;and.pred _p657,_p228,_p230;_L123: not.pred _p231,_p657;@_p231 bra _L124;
+add.s64 _d399,_d366,520;or.b64 _d400,_d36,4294967296;st.relaxed.gpu.global.u64 [_d399],_d400;_L124: shr.u64 _d37,_d369,32;{ .reg .b32 tmp; mov.b64 {tmp,_r535},_d369; }
+setp.lt.u64 _p232,_d371,4294967296;cvt.u32.u64 _r536,_d371;sub.s32 _r537,_r536,_r535;setp.gt.s32 _p233,_r537,-1;and.pred _p658,_p232,_p233;not.pred _p234,_p658;or.pred _p235,_p214,_p234;
+@_p235 bra _L125;add.s64 _d402,_d370,512;ld.relaxed.gpu.global.u64 _d401,[_d402];cvt.u32.u64 _r539,_d401;shr.u64 _d404,_d401,32;{ .reg .b32 tmp; mov.b64 {tmp,_r540},_d401; }
+setp.eq.b64 _p236,_d404,_d37;sub.s32 _r541,_r540,_r539;add.s64 _d403,_d370,548;ld.relaxed.gpu.global.u32 _r538,[_d403];setp.eq.b32 _p237,_r538,0;selp.b64 _d405,252,248,_p237;add.s64 _d406,_d370,_d405;
+ld.b32 _r542,[_d406];setp.ge.u32 _p238,_r541,_r542;and.pred _p658,_p236,_p238;_L125: not.pred _p215,_p655;selp.b32 _r510,1,0,_p215;and.b32 _r511,_r61,31;shl.b32 _r512,_r510,_r511;
+or.b32 _r65,_r512,_r1268;selp.b32 _r521,1,0,_p223;and.b32 _r522,_r62,31;shl.b32 _r523,_r521,_r522;or.b32 _r66,_r523,_r65;selp.b32 _r532,1,0,_p231;and.b32 _r533,_r63,31;shl.b32 _r534,_r532,_r533;
+or.b32 _r67,_r534,_r66;not.pred _p239,_p658;@_p239 bra _L116;add.s64 _d407,_d370,520;or.b64 _d408,_d37,4294967296;st.relaxed.gpu.global.u64 [_d407],_d408;bra.uni _L116;_L114:
+setp.eq.b32 _p241,_r1268,0;mov.b32 _r1282,0;@_p241 bra _L113;mov.b32 _r1269,0;bra.uni _L126;_L127: fence.acq_rel.gpu;_L128: shr.u32 _r671,_r669,8;prmt.b32 _r672,_r70,0,0x123U;shr.u32 _r673,_r672,8;
+cvt.u64.u32 _d464,_r673;shl.b64 _d465,_d464,32;cvt.u64.u32 _d466,_r671;or.b64 _d463,_d465,_d466;st.mmio.relaxed.sys.global.u64 [_d40],_d463;_L129: sub.s32 _r675,_r1275,_r73;mul.wide.u32 _d469,_r675,8;
+not.b64 _d470,_d469;mov.u32 _r674,%%lanemask_lt; shr.u32 _r674,_r674,31;cvt.u64.u32 _d471,_r674;or.b64 _d468,_d471,_d470;atom.release.gpu.global.add.u64 _d467,[_d410],_d468;_L130:
+add.s32 _r1269,_r68,1;setp.eq.b32 _p293,_r68,_r60;mov.b32 _r1282,_r1268;@_p293 bra _L113;_L126: .pragma "nounroll";mov.b32 _r68,_r1269;and.b32 _r546,_r68,31;shr.u32 _r547,_r1268,_r546;
+and.b32 _r548,_r547,1;setp.ne.b32 _p242,_r548,0;not.pred _p243,_p242;@_p243 bra _L130;mul.wide.u32 _d411,_r68,640;add.s64 _d410,_d350,_d411;ld.relaxed.gpu.global.u64 _d409,[_d410];
+and.b64 _d412,_d409,4294967288;setp.ne.b64 _p244,_d412,0;@_p244 bra _L131;bra.uni _L130;_L131: ld.b64 _d38,[_d410+136];ld.v2.b64 {_d39,_d40},[_d410+144];ld.v4.b32 {_r69,_r70,_r71,_r549},[_d410+160];
 mov.b64 _d414,2;atom.release.gpu.global.or.b64 _d413,[_d410],_d414;and.b64 _d415,_d413,2;setp.ne.b64 _p245,_d415,0;@_p245 bra _L130;and.b64 _d416,_d413,1;setp.ne.b64 _p246,_d416,0;
 not.pred _p247,_p246;@_p247 bra _L132;mov.u64 _d845,%%globaltimer;ld.relaxed.gpu.global.u64 _d417,[_d410];and.b64 _d418,_d417,1;setp.ne.b64 _p248,_d418,0;not.pred _p249,_p248;@_p249 bra _L132;
-bra.uni _L133;_L132: mov.b64 _d431,3;atom.acquire.gpu.global.xor.b64 _d430,[_d410],_d431;{ .reg .b32 tmp; mov.b64 {tmp,_r72},_d430; }cvt.u32.u64 _r559,_d430;shr.u32 _r560,_r559,3;
-sub.s32 _r73,_r72,_r560;shr.u64 _d432,_d430,2;and.b64 _d433,_d432,1;setp.ne.b64 _p257,_d433,0;setp.eq.b32 _p258,_r560,0;or.pred _p259,_p257,_p258;mov.b32 _r1295,_r73;@_p259 bra _L134;bra.uni _L135;
-_L134: setp.eq.b32 _p290,_r1295,_r73;@_p290 bra _L129;and.b32 _r92,_r71,1;setp.eq.b32 _p291,_r92,0;@_p291 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L139:
-setp.eq.b32 _p288,_r1292,0;@_p288 bra _L134;add.s32 _r1295,_r1292,_r1295;sub.s32 _r1293,_r1295,_r72;_L140: setp.lt.s32 _p289,_r1293,0;@_p289 bra _L135;bra.uni _L134;_L135: .pragma "nounroll";
-add.s32 _r74,_r69,-1;and.b32 _r561,_r1295,_r74;shr.u32 _r562,_r561,5;mul.wide.u32 _d450,_r562,8;add.s64 _d435,_d38,_d450;ld.relaxed.gpu.global.u64 _d434,[_d435];add.s32 _r563,_r1295,32;
-and.b32 _r564,_r563,_r74;shr.u32 _r565,_r564,5;mul.wide.u32 _d451,_r565,8;add.s64 _d437,_d38,_d451;ld.relaxed.gpu.global.u64 _d436,[_d437];add.s32 _r566,_r1295,64;and.b32 _r567,_r566,_r74;
-shr.u32 _r568,_r567,5;mul.wide.u32 _d452,_r568,8;add.s64 _d439,_d38,_d452;ld.relaxed.gpu.global.u64 _d438,[_d439];add.s32 _r569,_r1295,96;and.b32 _r570,_r569,_r74;shr.u32 _r571,_r570,5;
-mul.wide.u32 _d453,_r571,8;add.s64 _d441,_d38,_d453;ld.relaxed.gpu.global.u64 _d440,[_d441];add.s32 _r572,_r1295,128;and.b32 _r573,_r572,_r74;shr.u32 _r574,_r573,5;mul.wide.u32 _d454,_r574,8;
-add.s64 _d443,_d38,_d454;ld.relaxed.gpu.global.u64 _d442,[_d443];add.s32 _r575,_r1295,160;and.b32 _r576,_r575,_r74;shr.u32 _r577,_r576,5;mul.wide.u32 _d455,_r577,8;add.s64 _d445,_d38,_d455;
-ld.relaxed.gpu.global.u64 _d444,[_d445];add.s32 _r578,_r1295,192;and.b32 _r579,_r578,_r74;shr.u32 _r580,_r579,5;mul.wide.u32 _d456,_r580,8;add.s64 _d447,_d38,_d456;
-ld.relaxed.gpu.global.u64 _d446,[_d447];add.s32 _r581,_r1295,224;and.b32 _r582,_r581,_r74;shr.u32 _r583,_r582,5;mul.wide.u32 _d457,_r583,8;add.s64 _d449,_d38,_d457;
-ld.relaxed.gpu.global.u64 _d448,[_d449];cvt.u32.u64 _r584,_d434;max.u32 _r82,_r69,32;and.b32 _r585,_r1295,_r82;setp.ne.b32 _p260,_r585,0;selp.b32 _r586,-1,0,_p260;xor.b32 _r587,_r584,_r586;
-and.b32 _r588,_r1295,31;shr.u32 _r589,_r587,_r588;not.b32 _r83,_r589;setp.eq.b32 _p261,_r83,0;mov.b32 _r1291,32;@_p261 bra _L141;add.s32 _r590,_r83,-1;not.b32 _r591,_r83;and.b32 _r592,_r591,_r590;
-popc.b32 _r1291,_r592;_L141: and.b32 _r81,_r1295,-32;add.s32 _r1295,_r1291,_r1295;sub.s32 _r593,_r1295,_r81;add.s32 _r594,_r593,-32;setp.lt.s32 _p262,_r594,0;@_p262 bra _L142;cvt.u32.u64 _r595,_d436;
-and.b32 _r596,_r1295,_r82;setp.ne.b32 _p263,_r596,0;selp.b32 _r597,-1,0,_p263;xor.b32 _r598,_r595,_r597;and.b32 _r599,_r1295,31;shr.u32 _r600,_r598,_r599;not.b32 _r85,_r600;setp.eq.b32 _p264,_r85,0;
-mov.b32 _r1294,32;@_p264 bra _L143;add.s32 _r601,_r85,-1;not.b32 _r602,_r85;and.b32 _r603,_r602,_r601;popc.b32 _r1294,_r603;_L143: add.s32 _r1295,_r1294,_r1295;_L142: sub.s32 _r604,_r1295,_r81;
-add.s32 _r605,_r604,-64;setp.lt.s32 _p265,_r605,0;@_p265 bra _L144;cvt.u32.u64 _r75,_d438;and.b32 _r606,_r1295,_r82;setp.ne.b32 _p266,_r606,0;selp.b32 _r607,-1,0,_p266;xor.b32 _r608,_r75,_r607;
-and.b32 _r609,_r1295,31;shr.u32 _r610,_r608,_r609;not.b32 _r86,_r610;setp.eq.b32 _p267,_r86,0;mov.b32 _r1296,32;@_p267 bra _L145;add.s32 _r611,_r86,-1;not.b32 _r612,_r86;and.b32 _r613,_r612,_r611;
-popc.b32 _r1296,_r613;_L145: add.s32 _r1295,_r1296,_r1295;_L144: sub.s32 _r614,_r1295,_r81;add.s32 _r615,_r614,-96;setp.lt.s32 _p268,_r615,0;@_p268 bra _L146;cvt.u32.u64 _r76,_d440;
-and.b32 _r616,_r1295,_r82;setp.ne.b32 _p269,_r616,0;selp.b32 _r617,-1,0,_p269;xor.b32 _r618,_r76,_r617;and.b32 _r619,_r1295,31;shr.u32 _r620,_r618,_r619;not.b32 _r87,_r620;setp.eq.b32 _p270,_r87,0;
-mov.b32 _r1297,32;@_p270 bra _L147;add.s32 _r621,_r87,-1;not.b32 _r622,_r87;and.b32 _r623,_r622,_r621;popc.b32 _r1297,_r623;_L147: add.s32 _r1295,_r1297,_r1295;_L146: sub.s32 _r624,_r1295,_r81;
-add.s32 _r625,_r624,-128;setp.lt.s32 _p271,_r625,0;@_p271 bra _L148;cvt.u32.u64 _r77,_d442;and.b32 _r626,_r1295,_r82;setp.ne.b32 _p272,_r626,0;selp.b32 _r627,-1,0,_p272;xor.b32 _r628,_r77,_r627;
-and.b32 _r629,_r1295,31;shr.u32 _r630,_r628,_r629;not.b32 _r88,_r630;setp.eq.b32 _p273,_r88,0;mov.b32 _r1298,32;@_p273 bra _L149;add.s32 _r631,_r88,-1;not.b32 _r632,_r88;and.b32 _r633,_r632,_r631;
-popc.b32 _r1298,_r633;_L149: add.s32 _r1295,_r1298,_r1295;_L148: sub.s32 _r634,_r1295,_r81;add.s32 _r635,_r634,-160;setp.lt.s32 _p274,_r635,0;@_p274 bra _L150;cvt.u32.u64 _r78,_d444;
-and.b32 _r636,_r1295,_r82;setp.ne.b32 _p275,_r636,0;selp.b32 _r637,-1,0,_p275;xor.b32 _r638,_r78,_r637;and.b32 _r639,_r1295,31;shr.u32 _r640,_r638,_r639;not.b32 _r89,_r640;setp.eq.b32 _p276,_r89,0;
-mov.b32 _r1299,32;@_p276 bra _L151;add.s32 _r641,_r89,-1;not.b32 _r642,_r89;and.b32 _r643,_r642,_r641;popc.b32 _r1299,_r643;_L151: add.s32 _r1295,_r1299,_r1295;_L150: sub.s32 _r644,_r1295,_r81;
-add.s32 _r645,_r644,-192;setp.lt.s32 _p277,_r645,0;@_p277 bra _L152;cvt.u32.u64 _r79,_d446;and.b32 _r646,_r1295,_r82;setp.ne.b32 _p278,_r646,0;selp.b32 _r647,-1,0,_p278;xor.b32 _r648,_r79,_r647;
-and.b32 _r649,_r1295,31;shr.u32 _r650,_r648,_r649;not.b32 _r90,_r650;setp.eq.b32 _p279,_r90,0;mov.b32 _r1300,32;@_p279 bra _L153;add.s32 _r651,_r90,-1;not.b32 _r652,_r90;and.b32 _r653,_r652,_r651;
-popc.b32 _r1300,_r653;_L153: add.s32 _r1295,_r1300,_r1295;_L152: sub.s32 _r654,_r1295,_r81;add.s32 _r655,_r654,-224;setp.lt.s32 _p280,_r655,0;@_p280 bra _L154;cvt.u32.u64 _r80,_d448;
-and.b32 _r656,_r1295,_r82;setp.ne.b32 _p281,_r656,0;selp.b32 _r657,-1,0,_p281;xor.b32 _r658,_r80,_r657;and.b32 _r659,_r1295,31;shr.u32 _r660,_r658,_r659;not.b32 _r91,_r660;setp.eq.b32 _p282,_r91,0;
-mov.b32 _r1301,32;@_p282 bra _L155;add.s32 _r661,_r91,-1;not.b32 _r662,_r91;and.b32 _r663,_r662,_r661;popc.b32 _r1301,_r663;_L155: add.s32 _r1295,_r1301,_r1295;_L154: add.s32 _r664,_r81,256;
-setp.ne.b32 _p283,_r1295,_r664;sub.s32 _r1293,_r1295,_r72;setp.lt.s32 _p284,_r1293,0;and.pred _p285,_p283,_p284;@_p285 bra _L156;bra.uni _L140;_L156: and.b32 _r665,_r1295,31;or.b32 _r666,_r665,32;
-mov.b64 _d461,1;shl.b64 _d460,_d461,_r666;and.b32 _r667,_r1295,_r74;shr.u32 _r668,_r667,5;mul.wide.u32 _d462,_r668,8;add.s64 _d459,_d38,_d462;atom.relaxed.gpu.global.or.b64 _d458,[_d459],_d460;
-and.b32 _r669,_r1295,_r82;setp.ne.b32 _p286,_r669,0;cvt.u32.u64 _r670,_d458;selp.b32 _r671,-1,0,_p286;xor.b32 _r672,_r670,_r671;shr.u32 _r673,_r672,_r665;not.b32 _r84,_r673;setp.eq.b32 _p287,_r84,0;
-mov.b32 _r1292,32;@_p287 bra _L139;add.s32 _r674,_r84,-1;not.b32 _r675,_r84;and.b32 _r676,_r675,_r674;popc.b32 _r1292,_r676;bra.uni _L139;_L133: mov.b32 _r1290,0;bra.uni _L157;_L158:
+bra.uni _L133;_L132: mov.b64 _d431,3;atom.acquire.gpu.global.xor.b64 _d430,[_d410],_d431;{ .reg .b32 tmp; mov.b64 {tmp,_r72},_d430; }cvt.u32.u64 _r551,_d430;shr.u32 _r552,_r551,3;
+sub.s32 _r73,_r72,_r552;shr.u64 _d432,_d430,2;and.b64 _d433,_d432,1;setp.ne.b64 _p257,_d433,0;setp.eq.b32 _p258,_r552,0;or.pred _p259,_p257,_p258;mov.b32 _r1275,_r73;@_p259 bra _L134;bra.uni _L135;
+_L134: setp.eq.b32 _p290,_r1275,_r73;@_p290 bra _L129;and.b32 _r92,_r71,1;setp.eq.b32 _p291,_r92,0;@_p291 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L139:
+setp.eq.b32 _p288,_r1272,0;@_p288 bra _L134;add.s32 _r1275,_r1272,_r1275;sub.s32 _r1273,_r1275,_r72;_L140: setp.lt.s32 _p289,_r1273,0;@_p289 bra _L135;bra.uni _L134;_L135: .pragma "nounroll";
+add.s32 _r74,_r69,-1;and.b32 _r553,_r1275,_r74;shr.u32 _r554,_r553,5;mul.wide.u32 _d450,_r554,8;add.s64 _d435,_d38,_d450;ld.relaxed.gpu.global.u64 _d434,[_d435];add.s32 _r555,_r1275,32;
+and.b32 _r556,_r555,_r74;shr.u32 _r557,_r556,5;mul.wide.u32 _d451,_r557,8;add.s64 _d437,_d38,_d451;ld.relaxed.gpu.global.u64 _d436,[_d437];add.s32 _r558,_r1275,64;and.b32 _r559,_r558,_r74;
+shr.u32 _r560,_r559,5;mul.wide.u32 _d452,_r560,8;add.s64 _d439,_d38,_d452;ld.relaxed.gpu.global.u64 _d438,[_d439];add.s32 _r561,_r1275,96;and.b32 _r562,_r561,_r74;shr.u32 _r563,_r562,5;
+mul.wide.u32 _d453,_r563,8;add.s64 _d441,_d38,_d453;ld.relaxed.gpu.global.u64 _d440,[_d441];add.s32 _r564,_r1275,128;and.b32 _r565,_r564,_r74;shr.u32 _r566,_r565,5;mul.wide.u32 _d454,_r566,8;
+add.s64 _d443,_d38,_d454;ld.relaxed.gpu.global.u64 _d442,[_d443];add.s32 _r567,_r1275,160;and.b32 _r568,_r567,_r74;shr.u32 _r569,_r568,5;mul.wide.u32 _d455,_r569,8;add.s64 _d445,_d38,_d455;
+ld.relaxed.gpu.global.u64 _d444,[_d445];add.s32 _r570,_r1275,192;and.b32 _r571,_r570,_r74;shr.u32 _r572,_r571,5;mul.wide.u32 _d456,_r572,8;add.s64 _d447,_d38,_d456;
+ld.relaxed.gpu.global.u64 _d446,[_d447];add.s32 _r573,_r1275,224;and.b32 _r574,_r573,_r74;shr.u32 _r575,_r574,5;mul.wide.u32 _d457,_r575,8;add.s64 _d449,_d38,_d457;
+ld.relaxed.gpu.global.u64 _d448,[_d449];cvt.u32.u64 _r576,_d434;max.u32 _r82,_r69,32;and.b32 _r577,_r1275,_r82;setp.ne.b32 _p260,_r577,0;selp.b32 _r578,-1,0,_p260;xor.b32 _r579,_r576,_r578;
+and.b32 _r580,_r1275,31;shr.u32 _r581,_r579,_r580;not.b32 _r83,_r581;setp.eq.b32 _p261,_r83,0;mov.b32 _r1271,32;@_p261 bra _L141;add.s32 _r582,_r83,-1;not.b32 _r583,_r83;and.b32 _r584,_r583,_r582;
+popc.b32 _r1271,_r584;_L141: and.b32 _r81,_r1275,-32;add.s32 _r1275,_r1271,_r1275;sub.s32 _r585,_r1275,_r81;add.s32 _r586,_r585,-32;setp.lt.s32 _p262,_r586,0;@_p262 bra _L142;cvt.u32.u64 _r587,_d436;
+and.b32 _r588,_r1275,_r82;setp.ne.b32 _p263,_r588,0;selp.b32 _r589,-1,0,_p263;xor.b32 _r590,_r587,_r589;and.b32 _r591,_r1275,31;shr.u32 _r592,_r590,_r591;not.b32 _r85,_r592;setp.eq.b32 _p264,_r85,0;
+mov.b32 _r1274,32;@_p264 bra _L143;add.s32 _r593,_r85,-1;not.b32 _r594,_r85;and.b32 _r595,_r594,_r593;popc.b32 _r1274,_r595;_L143: add.s32 _r1275,_r1274,_r1275;_L142: sub.s32 _r596,_r1275,_r81;
+add.s32 _r597,_r596,-64;setp.lt.s32 _p265,_r597,0;@_p265 bra _L144;cvt.u32.u64 _r75,_d438;and.b32 _r598,_r1275,_r82;setp.ne.b32 _p266,_r598,0;selp.b32 _r599,-1,0,_p266;xor.b32 _r600,_r75,_r599;
+and.b32 _r601,_r1275,31;shr.u32 _r602,_r600,_r601;not.b32 _r86,_r602;setp.eq.b32 _p267,_r86,0;mov.b32 _r1276,32;@_p267 bra _L145;add.s32 _r603,_r86,-1;not.b32 _r604,_r86;and.b32 _r605,_r604,_r603;
+popc.b32 _r1276,_r605;_L145: add.s32 _r1275,_r1276,_r1275;_L144: sub.s32 _r606,_r1275,_r81;add.s32 _r607,_r606,-96;setp.lt.s32 _p268,_r607,0;@_p268 bra _L146;cvt.u32.u64 _r76,_d440;
+and.b32 _r608,_r1275,_r82;setp.ne.b32 _p269,_r608,0;selp.b32 _r609,-1,0,_p269;xor.b32 _r610,_r76,_r609;and.b32 _r611,_r1275,31;shr.u32 _r612,_r610,_r611;not.b32 _r87,_r612;setp.eq.b32 _p270,_r87,0;
+mov.b32 _r1277,32;@_p270 bra _L147;add.s32 _r613,_r87,-1;not.b32 _r614,_r87;and.b32 _r615,_r614,_r613;popc.b32 _r1277,_r615;_L147: add.s32 _r1275,_r1277,_r1275;_L146: sub.s32 _r616,_r1275,_r81;
+add.s32 _r617,_r616,-128;setp.lt.s32 _p271,_r617,0;@_p271 bra _L148;cvt.u32.u64 _r77,_d442;and.b32 _r618,_r1275,_r82;setp.ne.b32 _p272,_r618,0;selp.b32 _r619,-1,0,_p272;xor.b32 _r620,_r77,_r619;
+and.b32 _r621,_r1275,31;shr.u32 _r622,_r620,_r621;not.b32 _r88,_r622;setp.eq.b32 _p273,_r88,0;mov.b32 _r1278,32;@_p273 bra _L149;add.s32 _r623,_r88,-1;not.b32 _r624,_r88;and.b32 _r625,_r624,_r623;
+popc.b32 _r1278,_r625;_L149: add.s32 _r1275,_r1278,_r1275;_L148: sub.s32 _r626,_r1275,_r81;add.s32 _r627,_r626,-160;setp.lt.s32 _p274,_r627,0;@_p274 bra _L150;cvt.u32.u64 _r78,_d444;
+and.b32 _r628,_r1275,_r82;setp.ne.b32 _p275,_r628,0;selp.b32 _r629,-1,0,_p275;xor.b32 _r630,_r78,_r629;and.b32 _r631,_r1275,31;shr.u32 _r632,_r630,_r631;not.b32 _r89,_r632;setp.eq.b32 _p276,_r89,0;
+mov.b32 _r1279,32;@_p276 bra _L151;add.s32 _r633,_r89,-1;not.b32 _r634,_r89;and.b32 _r635,_r634,_r633;popc.b32 _r1279,_r635;_L151: add.s32 _r1275,_r1279,_r1275;_L150: sub.s32 _r636,_r1275,_r81;
+add.s32 _r637,_r636,-192;setp.lt.s32 _p277,_r637,0;@_p277 bra _L152;cvt.u32.u64 _r79,_d446;and.b32 _r638,_r1275,_r82;setp.ne.b32 _p278,_r638,0;selp.b32 _r639,-1,0,_p278;xor.b32 _r640,_r79,_r639;
+and.b32 _r641,_r1275,31;shr.u32 _r642,_r640,_r641;not.b32 _r90,_r642;setp.eq.b32 _p279,_r90,0;mov.b32 _r1280,32;@_p279 bra _L153;add.s32 _r643,_r90,-1;not.b32 _r644,_r90;and.b32 _r645,_r644,_r643;
+popc.b32 _r1280,_r645;_L153: add.s32 _r1275,_r1280,_r1275;_L152: sub.s32 _r646,_r1275,_r81;add.s32 _r647,_r646,-224;setp.lt.s32 _p280,_r647,0;@_p280 bra _L154;cvt.u32.u64 _r80,_d448;
+and.b32 _r648,_r1275,_r82;setp.ne.b32 _p281,_r648,0;selp.b32 _r649,-1,0,_p281;xor.b32 _r650,_r80,_r649;and.b32 _r651,_r1275,31;shr.u32 _r652,_r650,_r651;not.b32 _r91,_r652;setp.eq.b32 _p282,_r91,0;
+mov.b32 _r1281,32;@_p282 bra _L155;add.s32 _r653,_r91,-1;not.b32 _r654,_r91;and.b32 _r655,_r654,_r653;popc.b32 _r1281,_r655;_L155: add.s32 _r1275,_r1281,_r1275;_L154: add.s32 _r656,_r81,256;
+setp.ne.b32 _p283,_r1275,_r656;sub.s32 _r1273,_r1275,_r72;setp.lt.s32 _p284,_r1273,0;and.pred _p285,_p283,_p284;@_p285 bra _L156;bra.uni _L140;_L156: and.b32 _r657,_r1275,31;or.b32 _r658,_r657,32;
+mov.b64 _d461,1;shl.b64 _d460,_d461,_r658;and.b32 _r659,_r1275,_r74;shr.u32 _r660,_r659,5;mul.wide.u32 _d462,_r660,8;add.s64 _d459,_d38,_d462;atom.relaxed.gpu.global.or.b64 _d458,[_d459],_d460;
+and.b32 _r661,_r1275,_r82;setp.ne.b32 _p286,_r661,0;cvt.u32.u64 _r662,_d458;selp.b32 _r663,-1,0,_p286;xor.b32 _r664,_r662,_r663;shr.u32 _r665,_r664,_r657;not.b32 _r84,_r665;setp.eq.b32 _p287,_r84,0;
+mov.b32 _r1272,32;@_p287 bra _L139;add.s32 _r666,_r84,-1;not.b32 _r667,_r84;and.b32 _r668,_r667,_r666;popc.b32 _r1272,_r668;bra.uni _L139;_L133: mov.b32 _r1270,0;bra.uni _L157;_L158:
 ld.relaxed.gpu.global.u64 _d424,[_d410];and.b64 _d425,_d424,1;setp.ne.b64 _p253,_d425,0;not.pred _p254,_p253;@_p254 bra _L132;_L157: .pragma "nounroll";mov.u64 _d41,%%globaltimer;
-sub.s64 _d42,_d41,_d845;ld.b64 _d419,[_d410+192];ld.b64 _d420,[_d419];shr.u64 _d421,_d420,3;setp.le.u64 _p250,_d42,_d421;@_p250 bra _L159;add.s32 _r1290,_r1290,1;setp.eq.b32 _p251,_r1290,8;
-mov.b64 _d845,_d41;@_p251 bra _L160;_L159: setp.gt.u64 _p252,_d42,32000;@_p252 bra _L161;bra.uni _L158;_L161: shr.u64 _d422,_d42,7;min.u64 _d423,_d422,4000;cvt.u32.u64 _r558,_d423;nanosleep.u32 _r558;
-bra.uni _L158;_L137: fence.acq_rel.sys;_L138: and.b32 _r678,_r1295,65535;prmt.b32 _r677,_r678,0,0x123U;st.relaxed.sys.global.u32 [_d39],_r677;setp.eq.b64 _p292,_d40,0;@_p292 bra _L129;
+sub.s64 _d42,_d41,_d845;ld.b64 _d419,[_d410+192];ld.b64 _d420,[_d419];shr.u64 _d421,_d420,3;setp.le.u64 _p250,_d42,_d421;@_p250 bra _L159;add.s32 _r1270,_r1270,1;setp.eq.b32 _p251,_r1270,8;
+mov.b64 _d845,_d41;@_p251 bra _L160;_L159: setp.gt.u64 _p252,_d42,32000;@_p252 bra _L161;bra.uni _L158;_L161: shr.u64 _d422,_d42,7;min.u64 _d423,_d422,4000;cvt.u32.u64 _r550,_d423;nanosleep.u32 _r550;
+bra.uni _L158;_L137: fence.acq_rel.sys;_L138: and.b32 _r670,_r1275,65535;prmt.b32 _r669,_r670,0,0x123U;st.relaxed.sys.global.u32 [_d39],_r669;setp.eq.b64 _p292,_d40,0;@_p292 bra _L129;
 @_p291 bra _L127;fence.acq_rel.sys;bra.uni _L128;_L160: add.s64 _d426,_d410,384;ld.relaxed.gpu.global.u64 _d846,[_d426];_L162: .pragma "nounroll";setp.gt.u64 _p255,_d846,4294967295;@_p255 bra _L163;
 or.b64 _d427,_d846,25769803776;atom.release.gpu.global.cas.b64 _d43,[_d426],_d846,_d427;setp.ne.b64 _p256,_d43,_d846;mov.b64 _d846,_d43;@_p256 bra _L162;_L163: mov.b64 _d429,4;
-atom.relaxed.gpu.global.or.b64 _d428,[_d410],_d429;bra.uni _L130;_L113: st.shared.u32 [_r1258],_r1302;_L112: { .reg .pred vote,part; setp.ne.u32 vote,_r297,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r684,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r684,0,vote; }ld.shared.u32 _r685,[_r1258];mov.b32 _r93,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r93,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r686,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r686,0,vote; }bfe.u32 _r688,_r56,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r688,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r687,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r687,0,vote; }mov.b32 _r1303,_r93;_L164:
-.pragma "nounroll";mov.pred _p5,0;bra.uni _L165;_L166: setp.ne.b32 _p534,_r687,0;max.u32 _r93,_r1342,_r93;not.pred _p535,_p5;and.pred _p5,_p534,_p535;_L167: mov.pred _p6,_p5;mov.pred _p5,-1;
-@_p6 bra _L165;bra.uni _L168;_L165: .pragma "nounroll";and.b32 _r689,_r1303,31;shr.u32 _r690,_r685,_r689;and.b32 _r691,_r690,1;setp.ne.b32 _p294,_r691,0;not.pred _p295,_p294;@_p295 bra _L167;
-mul.wide.u32 _d472,_r1303,640;add.s64 _d847,_d350,_d472;@_p5 bra _L169;bra.uni _L170;_L169: add.s64 _d474,_d847,280;ld.relaxed.gpu.global.u64 _d473,[_d474];and.b64 _d847,_d473,-2;_L170:
-mov.pred _p661,0;mov.b32 _r692,0;mov.b32 _r1321,_r692;bra.uni _L171;_L172: mov.pred _p661,-1;mov.b32 _r1342,0;@_p4 bra _L173;_L171: .pragma "nounroll";mov.b32 _r94,_r692;@_p634 bra _L174;
-ld.relaxed.gpu.global.u64 _d475,[_d847];{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d475; }_L174: setp.ne.b32 _p296,_r1321,0;add.s64 _d840,_d847,528;add.s64 _d841,_d847,384;@_p296 bra _L175;bra.uni _L176;
-_L175: setp.eq.b32 _p394,_r1321,0;not.pred _p395,_p661;and.pred _p396,_p395,_p394;add.s64 _d839,_d847,512;@_p396 bra _L177;bra.uni _L178;_L177: ld.b32 _r863,[_d847+248];setp.eq.b32 _p397,_r863,0;
-mov.pred _p661,0;mov.b32 _r1321,0;@_p397 bra _L178;mov.u64 _d556,%%globaltimer;ld.relaxed.gpu.global.u64 _d557,[_d847];mov.u64 _d558,%%globaltimer;mov.b64 _d854,0;mov.pred _p662,0;
+atom.relaxed.gpu.global.or.b64 _d428,[_d410],_d429;bra.uni _L130;_L113: st.shared.u32 [_r1238],_r1282;_L112: { .reg .pred vote,part; setp.ne.u32 vote,_r293,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r676,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r676,0,vote; }ld.shared.u32 _r677,[_r1238];
+{ .reg .pred part; setp.ne.u32 part,_r1239,0; @part barrier.sync _r1240,_r1239; @!part barrier.sync 0; }bfe.u32 _r679,_r56,5,1;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r679,0; setp.ne.u32 part,_r1239,0;@part barrier.red.popc.u32 _r678,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r678,0,vote; }mov.b32 _r93,0;
+mov.b32 _r1283,_r93;_L164: .pragma "nounroll";mov.pred _p5,0;bra.uni _L165;_L166: setp.ne.b32 _p534,_r678,0;max.u32 _r93,_r1322,_r93;not.pred _p535,_p5;and.pred _p5,_p534,_p535;_L167: mov.pred _p6,_p5;
+mov.pred _p5,-1;@_p6 bra _L165;bra.uni _L168;_L165: .pragma "nounroll";and.b32 _r680,_r1283,31;shr.u32 _r681,_r677,_r680;and.b32 _r682,_r681,1;setp.ne.b32 _p294,_r682,0;not.pred _p295,_p294;
+@_p295 bra _L167;mul.wide.u32 _d472,_r1283,640;add.s64 _d847,_d350,_d472;@_p5 bra _L169;bra.uni _L170;_L169: add.s64 _d474,_d847,280;ld.relaxed.gpu.global.u64 _d473,[_d474];and.b64 _d847,_d473,-2;
+_L170: mov.pred _p661,0;mov.b32 _r683,0;mov.b32 _r1301,_r683;bra.uni _L171;_L172: mov.pred _p661,-1;mov.b32 _r1322,0;@_p4 bra _L173;_L171: .pragma "nounroll";mov.b32 _r94,_r683;@_p634 bra _L174;
+ld.relaxed.gpu.global.u64 _d475,[_d847];{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d475; }_L174: setp.ne.b32 _p296,_r1301,0;add.s64 _d840,_d847,528;add.s64 _d841,_d847,384;@_p296 bra _L175;bra.uni _L176;
+_L175: setp.eq.b32 _p394,_r1301,0;not.pred _p395,_p661;and.pred _p396,_p395,_p394;add.s64 _d839,_d847,512;@_p396 bra _L177;bra.uni _L178;_L177: ld.b32 _r852,[_d847+248];setp.eq.b32 _p397,_r852,0;
+mov.pred _p661,0;mov.b32 _r1301,0;@_p397 bra _L178;mov.u64 _d556,%%globaltimer;ld.relaxed.gpu.global.u64 _d557,[_d847];mov.u64 _d558,%%globaltimer;mov.b64 _d854,0;mov.pred _p662,0;
 add.s64 _d838,_d847,544;@_p634 bra _L179;max.u64 _d559,_d16,_d556;sub.s64 _d58,_d559,_d556;{ .reg .b32 tmp; mov.b64 {tmp,_r123},_d557; }ld.b64 _d59,[_d847+192];mov.pred _p662,0;mov.pred _p663,_p662;
-_L180: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d560,[_d839];add.s64 _d561,_d847,548;ld.relaxed.gpu.global.u32 _r864,[_d561];setp.eq.b32 _p398,_r864,0;selp.b64 _d564,252,248,_p398;
-add.s64 _d565,_d847,_d564;ld.b32 _r865,[_d565];ld.relaxed.gpu.global.u64 _d562,[_d847];ld.acquire.gpu.global.u64 _d563,[_d841];shr.u64 _d566,_d563,32;setp.ne.b64 _p399,_d566,0;@_p399 bra _L181;
-cvt.u64.u32 _d60,_r865;cvt.u32.u64 _r866,_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r867},_d560; }cvt.u32.u64 _r868,_d560;sub.s32 _r869,_r867,_r868;setp.lt.u32 _p400,_r869,_r866;sub.s32 _r870,_r867,_r123;
-{ .reg .b32 tmp; mov.b64 {tmp,_r126},_d562; }sub.s32 _r871,_r126,_r123;setp.gt.u32 _p401,_r870,_r871;or.pred _p402,_p400,_p401;@_p402 bra _L182;_L181: { .reg .b32 tmp; mov.b64 {tmp,_r125},_d563; }
-setp.gt.u64 _p493,_d563,111669149695;selp.b32 _r127,24,_r125,_p493;setp.eq.b32 _p494,_r127,0;@_p494 bra _L183;mov.b32 _r1339,7;setp.eq.b32 _p495,_r127,6;@_p495 bra _L184;setp.eq.b32 _p496,_r127,10;
-@_p496 bra _L184;mov.b32 _r1339,_r127;bra.uni _L184;_L183: mov.b32 _r1339,26;_L184: setp.eq.b32 _p497,_r1339,26;selp.b32 _r1340,0,_r1339,_p497;_L185: setp.eq.b32 _p498,_r1340,26;
-setp.ne.b32 _p499,_r1340,26;or.pred _p500,_p499,_p662;or.pred _p662,_p498,_p662;@_p500 bra _L186;mov.b32 _r1120,1;atom.relaxed.gpu.global.add.u32 _r1119,[_d838],_r1120;mov.pred _p662,-1;_L186:
+_L180: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d560,[_d839];add.s64 _d561,_d847,548;ld.relaxed.gpu.global.u32 _r853,[_d561];setp.eq.b32 _p398,_r853,0;selp.b64 _d564,252,248,_p398;
+add.s64 _d565,_d847,_d564;ld.b32 _r854,[_d565];ld.relaxed.gpu.global.u64 _d562,[_d847];ld.acquire.gpu.global.u64 _d563,[_d841];shr.u64 _d566,_d563,32;setp.ne.b64 _p399,_d566,0;@_p399 bra _L181;
+cvt.u64.u32 _d60,_r854;cvt.u32.u64 _r855,_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r856},_d560; }cvt.u32.u64 _r857,_d560;sub.s32 _r858,_r856,_r857;setp.lt.u32 _p400,_r858,_r855;sub.s32 _r859,_r856,_r123;
+{ .reg .b32 tmp; mov.b64 {tmp,_r126},_d562; }sub.s32 _r860,_r126,_r123;setp.gt.u32 _p401,_r859,_r860;or.pred _p402,_p400,_p401;@_p402 bra _L182;_L181: { .reg .b32 tmp; mov.b64 {tmp,_r125},_d563; }
+setp.gt.u64 _p493,_d563,111669149695;selp.b32 _r127,24,_r125,_p493;setp.eq.b32 _p494,_r127,0;@_p494 bra _L183;mov.b32 _r1319,7;setp.eq.b32 _p495,_r127,6;@_p495 bra _L184;setp.eq.b32 _p496,_r127,10;
+@_p496 bra _L184;mov.b32 _r1319,_r127;bra.uni _L184;_L183: mov.b32 _r1319,26;_L184: setp.eq.b32 _p497,_r1319,26;selp.b32 _r1320,0,_r1319,_p497;_L185: setp.eq.b32 _p498,_r1320,26;
+setp.ne.b32 _p499,_r1320,26;or.pred _p500,_p499,_p662;or.pred _p662,_p498,_p662;@_p500 bra _L186;mov.b32 _r1109,1;atom.relaxed.gpu.global.add.u32 _r1108,[_d838],_r1109;mov.pred _p662,-1;_L186:
 @_p498 bra _L187;bra.uni _L188;_L187: mov.b64 _d854,6;@_p663 bra _L179;mov.u64 _d705,%%globaltimer;sub.s64 _d82,_d705,_d558;min.u64 _d706,_d58,3000;setp.gt.u64 _p501,_d706,_d82;@_p501 bra _L189;
-shr.u64 _d707,_d705,17;cvt.u32.u64 _r1121,_d707;or.b32 _r1125,_r1121,1;add.s64 _d708,_d59,32;ld.relaxed.gpu.global.u32 _r1124,[_d708];sub.s32 _r1122,_r1124,_r1125;setp.lt.u32 _p502,_r1122,3;
-@_p502 bra _L189;setp.ne.b32 _p503,_r1124,0;@_p503 bra _L190;bra.uni _L191;_L190: atom.relaxed.gpu.global.cas.b32 _r1123,[_d708],_r1124,_r1125;setp.eq.b32 _p504,_r1123,_r1124;@_p504 bra _L191;
-bra.uni _L189;_L191: ld.b64 _d83,[_d59+24];setp.eq.b64 _p505,_d83,0;mov.pred _p664,0;@_p505 bra _L192;ld.relaxed.sys.global.u32 _r1126,[_d83];setp.ne.b32 _p664,_r1126,0;_L192:
-setp.eq.b32 _p506,_r1124,0;xor.pred _p507,_p506,_p664;not.pred _p508,_p507;@_p508 bra _L193;selp.b32 _r1127,0,_r1125,_p664;st.relaxed.gpu.global.u32 [_d708],_r1127;_L193: mov.b64 _d854,10;
-@_p664 bra _L179;_L189: setp.ge.u64 _p663,_d82,_d58;setp.lt.u64 _p509,_d82,32001;@_p509 bra _L180;shr.u64 _d709,_d82,7;min.u64 _d710,_d709,4000;cvt.u32.u64 _r1128,_d710;nanosleep.u32 _r1128;
-bra.uni _L180;_L182: add.s32 _r128,_r866,_r126;cvt.u32.u64 _r872,_d563;add.s64 _d62,_d847,160;ld.b32 _r873,[_d847+160];sub.s32 _r874,_r872,_r128;add.s32 _r129,_r874,_r873;setp.gt.s32 _p403,_r129,-1;
+shr.u64 _d707,_d705,17;cvt.u32.u64 _r1110,_d707;or.b32 _r1114,_r1110,1;add.s64 _d708,_d59,32;ld.relaxed.gpu.global.u32 _r1113,[_d708];sub.s32 _r1111,_r1113,_r1114;setp.lt.u32 _p502,_r1111,3;
+@_p502 bra _L189;setp.ne.b32 _p503,_r1113,0;@_p503 bra _L190;bra.uni _L191;_L190: atom.relaxed.gpu.global.cas.b32 _r1112,[_d708],_r1113,_r1114;setp.eq.b32 _p504,_r1112,_r1113;@_p504 bra _L191;
+bra.uni _L189;_L191: ld.b64 _d83,[_d59+24];setp.eq.b64 _p505,_d83,0;mov.pred _p664,0;@_p505 bra _L192;ld.relaxed.sys.global.u32 _r1115,[_d83];setp.ne.b32 _p664,_r1115,0;_L192:
+setp.eq.b32 _p506,_r1113,0;xor.pred _p507,_p506,_p664;not.pred _p508,_p507;@_p508 bra _L193;selp.b32 _r1116,0,_r1114,_p664;st.relaxed.gpu.global.u32 [_d708],_r1116;_L193: mov.b64 _d854,10;
+@_p664 bra _L179;_L189: setp.ge.u64 _p663,_d82,_d58;setp.lt.u64 _p509,_d82,32001;@_p509 bra _L180;shr.u64 _d709,_d82,7;min.u64 _d710,_d709,4000;cvt.u32.u64 _r1117,_d710;nanosleep.u32 _r1117;
+bra.uni _L180;_L182: add.s32 _r128,_r855,_r126;cvt.u32.u64 _r861,_d563;add.s64 _d62,_d847,160;ld.b32 _r862,[_d847+160];sub.s32 _r863,_r861,_r128;add.s32 _r129,_r863,_r862;setp.gt.s32 _p403,_r129,-1;
 @_p403 bra _L194;bra.uni _L195;_L194: mul.lo.s64 _d66,_d60,4294967304;add.s64 _d577,_d66,_d562;atom.relaxed.gpu.global.cas.b64 _d576,[_d847],_d562,_d577;setp.ne.b64 _p417,_d576,_d562;
-mov.b32 _r1340,26;@_p417 bra _L185;neg.s32 _r124,_r865;shr.u64 _d61,_d562,32;cvt.u64.u32 _d579,_r128;shl.b64 _d580,_d579,32;or.b64 _d578,_d580,_d61;st.relaxed.gpu.global.u64 [_d839],_d578;
-ld.v2.b64 {_d67,_d68},[_d847+128];ld.v2.b64 {_d69,_d70},[_d847+144];ld.v4.b32 {_r132,_r133,_r134,_r886},[_d62];setp.eq.b32 _p418,_r866,0;add.s32 _r1250,_r132,-1;@_p418 bra _L196;
-setp.eq.b32 _p419,_r866,1;and.b32 _r897,_r1250,_r126;mul.wide.u32 _d584,_r897,64;add.s64 _d581,_d67,_d584;ld.b32 _r898,[_d847+248];sub.s32 _r899,_r898,_r866;ld.b64 _d585,[_d847+240];
-mul.wide.u32 _d586,_r899,32;add.s64 _d587,_d585,_d586;ld.b64 _d588,[_d587];ld.b64 _d589,[_d587+8];ld.v2.b32 {_r900,_r901},[_d587+16];ld.b32 _r902,[_d587+24];setp.eq.b32 _p420,_r902,0;
-selp.b32 _r888,1744830464,1610612736,_p419;cvt.u32.u64 _r903,_d589;{ .reg .b32 tmp; mov.b64 {tmp,_r904},_d589; }prmt.b32 _r894,_r901,0,0x123U;prmt.b32 _r895,_r904,0,0x123U;
-prmt.b32 _r896,_r903,0,0x123U;shl.b32 _r135,_r126,8;and.b32 _r905,_r135,16776960;selp.b32 _r906,16,8,_p420;or.b32 _r907,_r906,_r905;cvt.u32.u64 _r908,_d588;
-{ .reg .b32 tmp; mov.b64 {tmp,_r909},_d588; }shl.b32 _r910,_r133,8;or.b32 _r911,_r910,3;prmt.b32 _r887,_r907,0,0x123U;prmt.b32 _r939,_r911,0,0x123U;mov.b32 _r889,0;
-st.global.v4.u32 [_d581],{_r887,_r939,_r888,_r889};add.s64 _d582,_d581,16;prmt.b32 _r890,_r909,0,0x123U;prmt.b32 _r891,_r908,0,0x123U;prmt.b32 _r892,_r900,0,0x123U;
-st.global.v4.u32 [_d582],{_r890,_r891,_r892,_r889};add.s64 _d583,_d581,32;mov.b32 _r893,134217728;st.global.v4.u32 [_d583],{_r893,_r894,_r895,_r896};@_p419 bra _L196;mov.b32 _r1324,1;
-setp.eq.b32 _p421,_r866,2;@_p421 bra _L197;sub.s32 _r1323,1,_r866;add.s32 _r1322,_r135,256;mov.b32 _r1324,1;_L198: .pragma "nounroll";add.s32 _r922,_r126,_r1324;add.s32 _r1324,_r1324,1;
-add.s32 _r136,_r1323,1;setp.eq.b32 _p422,_r136,0;selp.b32 _r923,134217728,0,_p422;and.b32 _r924,_r922,_r1250;mul.wide.u32 _d593,_r924,64;add.s64 _d590,_d67,_d593;ld.b32 _r925,[_d847+248];
-add.s32 _r926,_r1323,_r925;ld.b64 _d594,[_d847+240];mul.wide.u32 _d595,_r926,32;add.s64 _d596,_d594,_d595;ld.b64 _d597,[_d596];ld.b64 _d598,[_d596+8];ld.v2.b32 {_r927,_r928},[_d596+16];
-ld.b32 _r929,[_d596+24];setp.eq.b32 _p423,_r929,0;selp.b32 _r930,0,-2147483648,_p423;or.b32 _r913,_r930,_r923;cvt.u32.u64 _r931,_d598;{ .reg .b32 tmp; mov.b64 {tmp,_r932},_d598; }
-prmt.b32 _r919,_r928,0,0x123U;prmt.b32 _r920,_r932,0,0x123U;prmt.b32 _r921,_r931,0,0x123U;and.b32 _r933,_r1322,16776960;selp.b32 _r934,16,8,_p423;or.b32 _r935,_r934,_r933;cvt.u32.u64 _r936,_d597;
-{ .reg .b32 tmp; mov.b64 {tmp,_r937},_d597; }prmt.b32 _r912,_r935,0,0x123U;mov.b32 _r914,0;st.global.v4.u32 [_d590],{_r912,_r939,_r913,_r914};add.s64 _d591,_d590,16;prmt.b32 _r915,_r937,0,0x123U;
-prmt.b32 _r916,_r936,0,0x123U;prmt.b32 _r917,_r927,0,0x123U;st.global.v4.u32 [_d591],{_r915,_r916,_r917,_r914};add.s64 _d592,_d590,32;mov.b32 _r918,134217728;
-st.global.v4.u32 [_d592],{_r918,_r919,_r920,_r921};add.s32 _r1322,_r1322,256;setp.ne.b32 _p424,_r136,-1;mov.b32 _r1323,_r136;@_p424 bra _L198;_L197: add.s32 _r949,_r1324,_r126;add.s32 _r950,_r1324,1;
-setp.eq.b32 _p425,_r950,_r866;selp.b32 _r951,134217728,0,_p425;and.b32 _r952,_r949,_r1250;mul.wide.u32 _d602,_r952,64;add.s64 _d599,_d67,_d602;sub.s32 _r953,_r1324,_r866;ld.b32 _r954,[_d847+248];
-add.s32 _r955,_r953,_r954;ld.b64 _d603,[_d847+240];mul.wide.u32 _d604,_r955,32;add.s64 _d605,_d603,_d604;ld.b64 _d606,[_d605];ld.b64 _d607,[_d605+8];ld.v2.b32 {_r956,_r957},[_d605+16];
-ld.b32 _r958,[_d605+24];setp.eq.b32 _p426,_r958,0;selp.b32 _r959,0,-2147483648,_p426;or.b32 _r940,_r959,_r951;cvt.u32.u64 _r960,_d607;{ .reg .b32 tmp; mov.b64 {tmp,_r961},_d607; }
-prmt.b32 _r946,_r957,0,0x123U;prmt.b32 _r947,_r961,0,0x123U;prmt.b32 _r948,_r960,0,0x123U;shl.b32 _r962,_r949,8;and.b32 _r963,_r962,16776960;selp.b32 _r964,16,8,_p426;or.b32 _r965,_r964,_r963;
-cvt.u32.u64 _r966,_d606;{ .reg .b32 tmp; mov.b64 {tmp,_r967},_d606; }prmt.b32 _r938,_r965,0,0x123U;mov.b32 _r941,0;st.global.v4.u32 [_d599],{_r938,_r939,_r940,_r941};add.s64 _d600,_d599,16;
-prmt.b32 _r942,_r967,0,0x123U;prmt.b32 _r943,_r966,0,0x123U;prmt.b32 _r944,_r956,0,0x123U;st.global.v4.u32 [_d600],{_r942,_r943,_r944,_r941};add.s64 _d601,_d599,32;mov.b32 _r945,134217728;
-st.global.v4.u32 [_d601],{_r945,_r946,_r947,_r948};_L196: and.b64 _d71,_d562,4294967295;setp.eq.b64 _p427,_d71,0;and.b32 _r1251,_r134,1;and.b32 _r1252,_r124,31;cvt.u32.u64 _r1253,_d61;
-add.s32 _r1254,_r126,32;@_p427 bra _L199;setp.ne.b32 _p428,_r1251,0;not.pred _p429,_p428;@_p429 bra _L200;bra.uni _L201;_L200: fence.acq_rel.gpu;bra.uni _L202;_L195: ld.b32 _r875,[_d847+168];
-and.b32 _r130,_r875,1;setp.eq.b32 _p404,_r130,0;add.s64 _d574,_d847,536;@_p404 bra _L203;bra.uni _L204;_L203: ld.b64 _d63,[_d847+176];add.s64 _d567,_d63,60;ld.acquire.sys.global.u32 _r879,[_d567];
-prmt.b32 _r131,_r879,0,0x123U;and.b32 _r880,_r131,240;setp.ne.b32 _p407,_r880,208;@_p407 bra _L205;add.s64 _d572,_d63,52;ld.relaxed.sys.global.u32 _r882,[_d572];ld.b64 _d64,[_d847+264];
-setp.eq.b64 _p409,_d64,0;@_p409 bra _L206;ld.acquire.sys.global.u32 _r884,[_d64];setp.ne.b32 _p410,_r884,0;mov.b64 _d855,34359738368;@_p410 bra _L207;_L206: shr.u32 _r883,_r882,24;
-cvt.u16.u32 _s2,_r883;add.s16 _s11,_s2,-18;setp.lt.u16 _p411,_s11,2;@_p411 bra _L208;mov.b64 _d855,34359738368;setp.eq.b16 _p412,_s2,240;@_p412 bra _L207;setp.ne.b16 _p413,_s2,21;@_p413 bra _L209;
-bra.uni _L207;_L209: mov.b64 _d855,30064771072;bra.uni _L207;_L204: ld.relaxed.gpu.global.u32 _r876,[_d574];setp.eq.b32 _p405,_r876,0;@_p405 bra _L210;bra.uni _L211;_L210: mov.b32 _r878,1;
-atom.relaxed.gpu.global.or.b32 _r877,[_d574],_r878;setp.eq.b32 _p406,_r877,0;@_p406 bra _L203;bra.uni _L211;_L199: and.b64 _d608,_d562,-4294967296;add.s64 _d72,_d608,_d66;or.b64 _d610,_d72,1;
-atom.relaxed.gpu.global.cas.b64 _d609,[_d847],_d72,_d610;setp.eq.b32 _p430,_r1251,0;@_p430 bra _L212;bra.uni _L213;_L212: fence.acq_rel.gpu;bra.uni _L214;_L205: add.s32 _r881,_r131,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r881; }cvt.u16.u64 _s9,_d563;setp.eq.b16 _p408,_s8,_s9;@_p408 bra _L215;sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d568,_s10;add.s64 _d569,_d563,_d568;
+mov.b32 _r1320,26;@_p417 bra _L185;neg.s32 _r124,_r854;shr.u64 _d61,_d562,32;cvt.u64.u32 _d579,_r128;shl.b64 _d580,_d579,32;or.b64 _d578,_d580,_d61;st.relaxed.gpu.global.u64 [_d839],_d578;
+ld.v2.b64 {_d67,_d68},[_d847+128];ld.v2.b64 {_d69,_d70},[_d847+144];ld.v4.b32 {_r132,_r133,_r134,_r875},[_d62];setp.eq.b32 _p418,_r855,0;add.s32 _r1230,_r132,-1;@_p418 bra _L196;
+setp.eq.b32 _p419,_r855,1;and.b32 _r886,_r1230,_r126;mul.wide.u32 _d584,_r886,64;add.s64 _d581,_d67,_d584;ld.b32 _r887,[_d847+248];sub.s32 _r888,_r887,_r855;ld.b64 _d585,[_d847+240];
+mul.wide.u32 _d586,_r888,32;add.s64 _d587,_d585,_d586;ld.b64 _d588,[_d587];ld.b64 _d589,[_d587+8];ld.v2.b32 {_r889,_r890},[_d587+16];ld.b32 _r891,[_d587+24];setp.eq.b32 _p420,_r891,0;
+selp.b32 _r877,1744830464,1610612736,_p419;cvt.u32.u64 _r892,_d589;{ .reg .b32 tmp; mov.b64 {tmp,_r893},_d589; }prmt.b32 _r883,_r890,0,0x123U;prmt.b32 _r884,_r893,0,0x123U;
+prmt.b32 _r885,_r892,0,0x123U;shl.b32 _r135,_r126,8;and.b32 _r894,_r135,16776960;selp.b32 _r895,16,8,_p420;or.b32 _r896,_r895,_r894;cvt.u32.u64 _r897,_d588;
+{ .reg .b32 tmp; mov.b64 {tmp,_r898},_d588; }shl.b32 _r899,_r133,8;or.b32 _r900,_r899,3;prmt.b32 _r876,_r896,0,0x123U;prmt.b32 _r928,_r900,0,0x123U;mov.b32 _r878,0;
+st.global.v4.u32 [_d581],{_r876,_r928,_r877,_r878};add.s64 _d582,_d581,16;prmt.b32 _r879,_r898,0,0x123U;prmt.b32 _r880,_r897,0,0x123U;prmt.b32 _r881,_r889,0,0x123U;
+st.global.v4.u32 [_d582],{_r879,_r880,_r881,_r878};add.s64 _d583,_d581,32;mov.b32 _r882,134217728;st.global.v4.u32 [_d583],{_r882,_r883,_r884,_r885};@_p419 bra _L196;mov.b32 _r1304,1;
+setp.eq.b32 _p421,_r855,2;@_p421 bra _L197;sub.s32 _r1303,1,_r855;add.s32 _r1302,_r135,256;mov.b32 _r1304,1;_L198: .pragma "nounroll";add.s32 _r911,_r126,_r1304;add.s32 _r1304,_r1304,1;
+add.s32 _r136,_r1303,1;setp.eq.b32 _p422,_r136,0;selp.b32 _r912,134217728,0,_p422;and.b32 _r913,_r911,_r1230;mul.wide.u32 _d593,_r913,64;add.s64 _d590,_d67,_d593;ld.b32 _r914,[_d847+248];
+add.s32 _r915,_r1303,_r914;ld.b64 _d594,[_d847+240];mul.wide.u32 _d595,_r915,32;add.s64 _d596,_d594,_d595;ld.b64 _d597,[_d596];ld.b64 _d598,[_d596+8];ld.v2.b32 {_r916,_r917},[_d596+16];
+ld.b32 _r918,[_d596+24];setp.eq.b32 _p423,_r918,0;selp.b32 _r919,0,-2147483648,_p423;or.b32 _r902,_r919,_r912;cvt.u32.u64 _r920,_d598;{ .reg .b32 tmp; mov.b64 {tmp,_r921},_d598; }
+prmt.b32 _r908,_r917,0,0x123U;prmt.b32 _r909,_r921,0,0x123U;prmt.b32 _r910,_r920,0,0x123U;and.b32 _r922,_r1302,16776960;selp.b32 _r923,16,8,_p423;or.b32 _r924,_r923,_r922;cvt.u32.u64 _r925,_d597;
+{ .reg .b32 tmp; mov.b64 {tmp,_r926},_d597; }prmt.b32 _r901,_r924,0,0x123U;mov.b32 _r903,0;st.global.v4.u32 [_d590],{_r901,_r928,_r902,_r903};add.s64 _d591,_d590,16;prmt.b32 _r904,_r926,0,0x123U;
+prmt.b32 _r905,_r925,0,0x123U;prmt.b32 _r906,_r916,0,0x123U;st.global.v4.u32 [_d591],{_r904,_r905,_r906,_r903};add.s64 _d592,_d590,32;mov.b32 _r907,134217728;
+st.global.v4.u32 [_d592],{_r907,_r908,_r909,_r910};add.s32 _r1302,_r1302,256;setp.ne.b32 _p424,_r136,-1;mov.b32 _r1303,_r136;@_p424 bra _L198;_L197: add.s32 _r938,_r1304,_r126;add.s32 _r939,_r1304,1;
+setp.eq.b32 _p425,_r939,_r855;selp.b32 _r940,134217728,0,_p425;and.b32 _r941,_r938,_r1230;mul.wide.u32 _d602,_r941,64;add.s64 _d599,_d67,_d602;sub.s32 _r942,_r1304,_r855;ld.b32 _r943,[_d847+248];
+add.s32 _r944,_r942,_r943;ld.b64 _d603,[_d847+240];mul.wide.u32 _d604,_r944,32;add.s64 _d605,_d603,_d604;ld.b64 _d606,[_d605];ld.b64 _d607,[_d605+8];ld.v2.b32 {_r945,_r946},[_d605+16];
+ld.b32 _r947,[_d605+24];setp.eq.b32 _p426,_r947,0;selp.b32 _r948,0,-2147483648,_p426;or.b32 _r929,_r948,_r940;cvt.u32.u64 _r949,_d607;{ .reg .b32 tmp; mov.b64 {tmp,_r950},_d607; }
+prmt.b32 _r935,_r946,0,0x123U;prmt.b32 _r936,_r950,0,0x123U;prmt.b32 _r937,_r949,0,0x123U;shl.b32 _r951,_r938,8;and.b32 _r952,_r951,16776960;selp.b32 _r953,16,8,_p426;or.b32 _r954,_r953,_r952;
+cvt.u32.u64 _r955,_d606;{ .reg .b32 tmp; mov.b64 {tmp,_r956},_d606; }prmt.b32 _r927,_r954,0,0x123U;mov.b32 _r930,0;st.global.v4.u32 [_d599],{_r927,_r928,_r929,_r930};add.s64 _d600,_d599,16;
+prmt.b32 _r931,_r956,0,0x123U;prmt.b32 _r932,_r955,0,0x123U;prmt.b32 _r933,_r945,0,0x123U;st.global.v4.u32 [_d600],{_r931,_r932,_r933,_r930};add.s64 _d601,_d599,32;mov.b32 _r934,134217728;
+st.global.v4.u32 [_d601],{_r934,_r935,_r936,_r937};_L196: and.b64 _d71,_d562,4294967295;setp.eq.b64 _p427,_d71,0;and.b32 _r1231,_r134,1;and.b32 _r1232,_r124,31;cvt.u32.u64 _r1233,_d61;
+add.s32 _r1234,_r126,32;@_p427 bra _L199;setp.ne.b32 _p428,_r1231,0;not.pred _p429,_p428;@_p429 bra _L200;bra.uni _L201;_L200: fence.acq_rel.gpu;bra.uni _L202;_L195: ld.b32 _r864,[_d847+168];
+and.b32 _r130,_r864,1;setp.eq.b32 _p404,_r130,0;add.s64 _d574,_d847,536;@_p404 bra _L203;bra.uni _L204;_L203: ld.b64 _d63,[_d847+176];add.s64 _d567,_d63,60;ld.acquire.sys.global.u32 _r868,[_d567];
+prmt.b32 _r131,_r868,0,0x123U;and.b32 _r869,_r131,240;setp.ne.b32 _p407,_r869,208;@_p407 bra _L205;add.s64 _d572,_d63,52;ld.relaxed.sys.global.u32 _r871,[_d572];ld.b64 _d64,[_d847+264];
+setp.eq.b64 _p409,_d64,0;@_p409 bra _L206;ld.acquire.sys.global.u32 _r873,[_d64];setp.ne.b32 _p410,_r873,0;mov.b64 _d855,34359738368;@_p410 bra _L207;_L206: shr.u32 _r872,_r871,24;
+cvt.u16.u32 _s2,_r872;add.s16 _s11,_s2,-18;setp.lt.u16 _p411,_s11,2;@_p411 bra _L208;mov.b64 _d855,34359738368;setp.eq.b16 _p412,_s2,240;@_p412 bra _L207;setp.ne.b16 _p413,_s2,21;@_p413 bra _L209;
+bra.uni _L207;_L209: mov.b64 _d855,30064771072;bra.uni _L207;_L204: ld.relaxed.gpu.global.u32 _r865,[_d574];setp.eq.b32 _p405,_r865,0;@_p405 bra _L210;bra.uni _L211;_L210: mov.b32 _r867,1;
+atom.relaxed.gpu.global.or.b32 _r866,[_d574],_r867;setp.eq.b32 _p406,_r866,0;@_p406 bra _L203;bra.uni _L211;_L199: and.b64 _d608,_d562,-4294967296;add.s64 _d72,_d608,_d66;or.b64 _d610,_d72,1;
+atom.relaxed.gpu.global.cas.b64 _d609,[_d847],_d72,_d610;setp.eq.b32 _p430,_r1231,0;@_p430 bra _L212;bra.uni _L213;_L212: fence.acq_rel.gpu;bra.uni _L214;_L205: add.s32 _r870,_r131,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r870; }cvt.u16.u64 _s9,_d563;setp.eq.b16 _p408,_s8,_s9;@_p408 bra _L215;sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d568,_s10;add.s64 _d569,_d563,_d568;
 and.b64 _d571,_d569,4294967295;atom.release.gpu.global.cas.b64 _d570,[_d841],_d563,_d571;bra.uni _L215;_L201: fence.acq_rel.sys;bra.uni _L202;_L213: fence.acq_rel.sys;_L214:
-setp.ne.b64 _p431,_d609,_d72;@_p431 bra _L202;mov.b32 _r1104,-1;shr.u32 _r1105,_r1104,_r1252;cvt.u64.u32 _d689,_r1105;and.b32 _r1106,_r1253,31;shl.b64 _d690,_d689,_r1106;shr.u64 _d695,_d690,32;
-and.b32 _r1107,_r1250,_r126;shr.u32 _r1108,_r1107,5;mul.wide.u32 _d691,_r1108,8;add.s64 _d687,_d68,_d691;and.b64 _d688,_d690,4294967295;atom.relaxed.gpu.global.xor.b64 _d686,[_d687],_d688;
-setp.lt.u32 _p488,_r866,2;setp.eq.b64 _p489,_d695,0;or.pred _p490,_p488,_p489;@_p490 bra _L216;and.b32 _r1109,_r1250,_r1254;shr.u32 _r1110,_r1109,5;mul.wide.u32 _d692,_r1110,8;
-add.s64 _d694,_d68,_d692;atom.relaxed.gpu.global.xor.b64 _d693,[_d694],_d695;_L216: { .reg .b32 tmp; mov.b64 {tmp,_r1112},_d72; }and.b32 _r1113,_r1112,65535;prmt.b32 _r1111,_r1113,0,0x123U;
-st.relaxed.sys.global.u32 [_d69],_r1111;setp.eq.b64 _p491,_d70,0;@_p491 bra _L217;@_p430 bra _L218;bra.uni _L219;_L218: fence.acq_rel.gpu;bra.uni _L220;_L202: mov.b32 _r968,-1;
-shr.u32 _r969,_r968,_r1252;cvt.u64.u32 _d614,_r969;and.b32 _r970,_r1253,31;shl.b64 _d73,_d614,_r970;shr.u64 _d74,_d73,32;and.b32 _r971,_r1250,_r126;shr.u32 _r972,_r971,5;mul.wide.u32 _d615,_r972,8;
-add.s64 _d612,_d68,_d615;and.b64 _d613,_d73,4294967295;atom.relaxed.gpu.global.xor.b64 _d611,[_d612],_d613;setp.lt.u32 _p432,_r866,2;setp.eq.b64 _p433,_d74,0;or.pred _p434,_p432,_p433;
-and.b32 _r973,_r1250,_r1254;shr.u32 _r974,_r973,5;mul.wide.u32 _d616,_r974,8;add.s64 _d624,_d68,_d616;mov.b32 _r1325,0;@_p434 bra _L221;atom.relaxed.gpu.global.xor.b64 _d617,[_d624],_d74;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1325},_d617; }_L221: shr.u64 _d618,_d611,32;and.b64 _d619,_d618,_d73;setp.ne.b64 _p435,_d619,0;@_p435 bra _L222;bra.uni _L223;_L222: shl.b64 _d620,_d619,32;
-not.b64 _d622,_d620;atom.relaxed.gpu.global.and.b64 _d621,[_d612],_d622;_L223: cvt.u32.u64 _r975,_d74;and.b32 _r137,_r1325,_r975;setp.eq.b32 _p436,_r137,0;@_p436 bra _L224;cvt.u64.u32 _d626,_r137;
+setp.ne.b64 _p431,_d609,_d72;@_p431 bra _L202;mov.b32 _r1093,-1;shr.u32 _r1094,_r1093,_r1232;cvt.u64.u32 _d689,_r1094;and.b32 _r1095,_r1233,31;shl.b64 _d690,_d689,_r1095;shr.u64 _d695,_d690,32;
+and.b32 _r1096,_r1230,_r126;shr.u32 _r1097,_r1096,5;mul.wide.u32 _d691,_r1097,8;add.s64 _d687,_d68,_d691;and.b64 _d688,_d690,4294967295;atom.relaxed.gpu.global.xor.b64 _d686,[_d687],_d688;
+setp.lt.u32 _p488,_r855,2;setp.eq.b64 _p489,_d695,0;or.pred _p490,_p488,_p489;@_p490 bra _L216;and.b32 _r1098,_r1230,_r1234;shr.u32 _r1099,_r1098,5;mul.wide.u32 _d692,_r1099,8;
+add.s64 _d694,_d68,_d692;atom.relaxed.gpu.global.xor.b64 _d693,[_d694],_d695;_L216: { .reg .b32 tmp; mov.b64 {tmp,_r1101},_d72; }and.b32 _r1102,_r1101,65535;prmt.b32 _r1100,_r1102,0,0x123U;
+st.relaxed.sys.global.u32 [_d69],_r1100;setp.eq.b64 _p491,_d70,0;@_p491 bra _L217;@_p430 bra _L218;bra.uni _L219;_L218: fence.acq_rel.gpu;bra.uni _L220;_L202: mov.b32 _r957,-1;
+shr.u32 _r958,_r957,_r1232;cvt.u64.u32 _d614,_r958;and.b32 _r959,_r1233,31;shl.b64 _d73,_d614,_r959;shr.u64 _d74,_d73,32;and.b32 _r960,_r1230,_r126;shr.u32 _r961,_r960,5;mul.wide.u32 _d615,_r961,8;
+add.s64 _d612,_d68,_d615;and.b64 _d613,_d73,4294967295;atom.relaxed.gpu.global.xor.b64 _d611,[_d612],_d613;setp.lt.u32 _p432,_r855,2;setp.eq.b64 _p433,_d74,0;or.pred _p434,_p432,_p433;
+and.b32 _r962,_r1230,_r1234;shr.u32 _r963,_r962,5;mul.wide.u32 _d616,_r963,8;add.s64 _d624,_d68,_d616;mov.b32 _r1305,0;@_p434 bra _L221;atom.relaxed.gpu.global.xor.b64 _d617,[_d624],_d74;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1305},_d617; }_L221: shr.u64 _d618,_d611,32;and.b64 _d619,_d618,_d73;setp.ne.b64 _p435,_d619,0;@_p435 bra _L222;bra.uni _L223;_L222: shl.b64 _d620,_d619,32;
+not.b64 _d622,_d620;atom.relaxed.gpu.global.and.b64 _d621,[_d612],_d622;_L223: cvt.u32.u64 _r964,_d74;and.b32 _r137,_r1305,_r964;setp.eq.b32 _p436,_r137,0;@_p436 bra _L224;cvt.u64.u32 _d626,_r137;
 shl.b64 _d627,_d626,32;not.b64 _d625,_d627;atom.relaxed.gpu.global.and.b64 _d623,[_d624],_d625;bra.uni _L224;_L208: mov.b64 _d855,38654705664;_L207: ld.relaxed.gpu.global.u64 _d856,[_d841];_L225:
 .pragma "nounroll";setp.gt.u64 _p414,_d856,4294967295;@_p414 bra _L215;or.b64 _d573,_d856,_d855;atom.release.gpu.global.cas.b64 _d65,[_d841],_d856,_d573;setp.eq.b64 _p415,_d65,_d856;
-mov.b64 _d856,_d65;@_p415 bra _L215;bra.uni _L225;_L215: @_p404 bra _L211;mov.b32 _r885,0;st.relaxed.gpu.global.u32 [_d574],_r885;_L211: and.b64 _d575,_d562,4294967288;setp.eq.b64 _p416,_d575,0;
-mov.b32 _r1338,26;@_p416 bra _L226;_L224: ld.b64 _d75,[_d847+136];ld.v2.b64 {_d76,_d77},[_d847+144];ld.v4.b32 {_r138,_r139,_r140,_r976},[_d62];mov.b64 _d629,2;
-atom.release.gpu.global.or.b64 _d628,[_d847],_d629;and.b64 _d630,_d628,2;setp.ne.b64 _p437,_d630,0;mov.b32 _r1338,26;@_p437 bra _L226;and.b64 _d631,_d628,1;setp.ne.b64 _p438,_d631,0;
+mov.b64 _d856,_d65;@_p415 bra _L215;bra.uni _L225;_L215: @_p404 bra _L211;mov.b32 _r874,0;st.relaxed.gpu.global.u32 [_d574],_r874;_L211: and.b64 _d575,_d562,4294967288;setp.eq.b64 _p416,_d575,0;
+mov.b32 _r1318,26;@_p416 bra _L226;_L224: ld.b64 _d75,[_d847+136];ld.v2.b64 {_d76,_d77},[_d847+144];ld.v4.b32 {_r138,_r139,_r140,_r965},[_d62];mov.b64 _d629,2;
+atom.release.gpu.global.or.b64 _d628,[_d847],_d629;and.b64 _d630,_d628,2;setp.ne.b64 _p437,_d630,0;mov.b32 _r1318,26;@_p437 bra _L226;and.b64 _d631,_d628,1;setp.ne.b64 _p438,_d631,0;
 not.pred _p439,_p438;@_p439 bra _L227;mov.u64 _d857,%%globaltimer;ld.relaxed.gpu.global.u64 _d632,[_d847];and.b64 _d633,_d632,1;setp.ne.b64 _p440,_d633,0;not.pred _p441,_p440;@_p441 bra _L227;
-bra.uni _L228;_L227: mov.b64 _d645,3;atom.acquire.gpu.global.xor.b64 _d644,[_d847],_d645;{ .reg .b32 tmp; mov.b64 {tmp,_r141},_d644; }cvt.u32.u64 _r979,_d644;shr.u32 _r980,_r979,3;
-sub.s32 _r142,_r141,_r980;shr.u64 _d646,_d644,2;and.b64 _d647,_d646,1;setp.ne.b64 _p452,_d647,0;setp.eq.b32 _p453,_r980,0;or.pred _p454,_p452,_p453;mov.b32 _r1331,_r142;@_p454 bra _L229;bra.uni _L230;
-_L229: setp.eq.b32 _p485,_r1331,_r142;@_p485 bra _L231;and.b32 _r162,_r140,1;setp.eq.b32 _p486,_r162,0;@_p486 bra _L232;bra.uni _L233;_L232: fence.acq_rel.gpu;bra.uni _L234;_L235:
-setp.lt.s32 _p484,_r1329,0;@_p484 bra _L230;bra.uni _L229;_L230: .pragma "nounroll";add.s32 _r144,_r138,-1;and.b32 _r981,_r1331,_r144;shr.u32 _r982,_r981,5;mul.wide.u32 _d664,_r982,8;
-add.s64 _d649,_d75,_d664;ld.relaxed.gpu.global.u64 _d648,[_d649];add.s32 _r983,_r1331,32;and.b32 _r984,_r983,_r144;shr.u32 _r985,_r984,5;mul.wide.u32 _d665,_r985,8;add.s64 _d651,_d75,_d665;
-ld.relaxed.gpu.global.u64 _d650,[_d651];add.s32 _r986,_r1331,64;and.b32 _r987,_r986,_r144;shr.u32 _r988,_r987,5;mul.wide.u32 _d666,_r988,8;add.s64 _d653,_d75,_d666;
-ld.relaxed.gpu.global.u64 _d652,[_d653];add.s32 _r989,_r1331,96;and.b32 _r990,_r989,_r144;shr.u32 _r991,_r990,5;mul.wide.u32 _d667,_r991,8;add.s64 _d655,_d75,_d667;
-ld.relaxed.gpu.global.u64 _d654,[_d655];add.s32 _r992,_r1331,128;and.b32 _r993,_r992,_r144;shr.u32 _r994,_r993,5;mul.wide.u32 _d668,_r994,8;add.s64 _d657,_d75,_d668;
-ld.relaxed.gpu.global.u64 _d656,[_d657];add.s32 _r995,_r1331,160;and.b32 _r996,_r995,_r144;shr.u32 _r997,_r996,5;mul.wide.u32 _d669,_r997,8;add.s64 _d659,_d75,_d669;
-ld.relaxed.gpu.global.u64 _d658,[_d659];add.s32 _r998,_r1331,192;and.b32 _r999,_r998,_r144;shr.u32 _r1000,_r999,5;mul.wide.u32 _d670,_r1000,8;add.s64 _d661,_d75,_d670;
-ld.relaxed.gpu.global.u64 _d660,[_d661];add.s32 _r1001,_r1331,224;and.b32 _r1002,_r1001,_r144;shr.u32 _r1003,_r1002,5;mul.wide.u32 _d671,_r1003,8;add.s64 _d663,_d75,_d671;
-ld.relaxed.gpu.global.u64 _d662,[_d663];cvt.u32.u64 _r1004,_d648;max.u32 _r152,_r138,32;and.b32 _r1005,_r1331,_r152;setp.ne.b32 _p455,_r1005,0;selp.b32 _r1006,-1,0,_p455;xor.b32 _r1007,_r1004,_r1006;
-and.b32 _r1008,_r1331,31;shr.u32 _r1009,_r1007,_r1008;not.b32 _r153,_r1009;setp.eq.b32 _p456,_r153,0;mov.b32 _r1327,32;@_p456 bra _L236;add.s32 _r1010,_r153,-1;not.b32 _r1011,_r153;
-and.b32 _r1012,_r1011,_r1010;popc.b32 _r1327,_r1012;_L236: and.b32 _r151,_r1331,-32;add.s32 _r1331,_r1327,_r1331;sub.s32 _r1013,_r1331,_r151;add.s32 _r1014,_r1013,-32;setp.lt.s32 _p457,_r1014,0;
-@_p457 bra _L237;cvt.u32.u64 _r1015,_d650;and.b32 _r1016,_r1331,_r152;setp.ne.b32 _p458,_r1016,0;selp.b32 _r1017,-1,0,_p458;xor.b32 _r1018,_r1015,_r1017;and.b32 _r1019,_r1331,31;
-shr.u32 _r1020,_r1018,_r1019;not.b32 _r155,_r1020;setp.eq.b32 _p459,_r155,0;mov.b32 _r1330,32;@_p459 bra _L238;add.s32 _r1021,_r155,-1;not.b32 _r1022,_r155;and.b32 _r1023,_r1022,_r1021;
-popc.b32 _r1330,_r1023;_L238: add.s32 _r1331,_r1330,_r1331;_L237: sub.s32 _r1024,_r1331,_r151;add.s32 _r1025,_r1024,-64;setp.lt.s32 _p460,_r1025,0;@_p460 bra _L239;cvt.u32.u64 _r145,_d652;
-and.b32 _r1026,_r1331,_r152;setp.ne.b32 _p461,_r1026,0;selp.b32 _r1027,-1,0,_p461;xor.b32 _r1028,_r145,_r1027;and.b32 _r1029,_r1331,31;shr.u32 _r1030,_r1028,_r1029;not.b32 _r156,_r1030;
-setp.eq.b32 _p462,_r156,0;mov.b32 _r1332,32;@_p462 bra _L240;add.s32 _r1031,_r156,-1;not.b32 _r1032,_r156;and.b32 _r1033,_r1032,_r1031;popc.b32 _r1332,_r1033;_L240: add.s32 _r1331,_r1332,_r1331;_L239:
-sub.s32 _r1034,_r1331,_r151;add.s32 _r1035,_r1034,-96;setp.lt.s32 _p463,_r1035,0;@_p463 bra _L241;cvt.u32.u64 _r146,_d654;and.b32 _r1036,_r1331,_r152;setp.ne.b32 _p464,_r1036,0;
-selp.b32 _r1037,-1,0,_p464;xor.b32 _r1038,_r146,_r1037;and.b32 _r1039,_r1331,31;shr.u32 _r1040,_r1038,_r1039;not.b32 _r157,_r1040;setp.eq.b32 _p465,_r157,0;mov.b32 _r1333,32;@_p465 bra _L242;
-add.s32 _r1041,_r157,-1;not.b32 _r1042,_r157;and.b32 _r1043,_r1042,_r1041;popc.b32 _r1333,_r1043;_L242: add.s32 _r1331,_r1333,_r1331;_L241: sub.s32 _r1044,_r1331,_r151;add.s32 _r1045,_r1044,-128;
-setp.lt.s32 _p466,_r1045,0;@_p466 bra _L243;cvt.u32.u64 _r147,_d656;and.b32 _r1046,_r1331,_r152;setp.ne.b32 _p467,_r1046,0;selp.b32 _r1047,-1,0,_p467;xor.b32 _r1048,_r147,_r1047;
-and.b32 _r1049,_r1331,31;shr.u32 _r1050,_r1048,_r1049;not.b32 _r158,_r1050;setp.eq.b32 _p468,_r158,0;mov.b32 _r1334,32;@_p468 bra _L244;add.s32 _r1051,_r158,-1;not.b32 _r1052,_r158;
-and.b32 _r1053,_r1052,_r1051;popc.b32 _r1334,_r1053;_L244: add.s32 _r1331,_r1334,_r1331;_L243: sub.s32 _r1054,_r1331,_r151;add.s32 _r1055,_r1054,-160;setp.lt.s32 _p469,_r1055,0;@_p469 bra _L245;
-cvt.u32.u64 _r148,_d658;and.b32 _r1056,_r1331,_r152;setp.ne.b32 _p470,_r1056,0;selp.b32 _r1057,-1,0,_p470;xor.b32 _r1058,_r148,_r1057;and.b32 _r1059,_r1331,31;shr.u32 _r1060,_r1058,_r1059;
-not.b32 _r159,_r1060;setp.eq.b32 _p471,_r159,0;mov.b32 _r1335,32;@_p471 bra _L246;add.s32 _r1061,_r159,-1;not.b32 _r1062,_r159;and.b32 _r1063,_r1062,_r1061;popc.b32 _r1335,_r1063;_L246:
-add.s32 _r1331,_r1335,_r1331;_L245: sub.s32 _r1064,_r1331,_r151;add.s32 _r1065,_r1064,-192;setp.lt.s32 _p472,_r1065,0;@_p472 bra _L247;cvt.u32.u64 _r149,_d660;and.b32 _r1066,_r1331,_r152;
-setp.ne.b32 _p473,_r1066,0;selp.b32 _r1067,-1,0,_p473;xor.b32 _r1068,_r149,_r1067;and.b32 _r1069,_r1331,31;shr.u32 _r1070,_r1068,_r1069;not.b32 _r160,_r1070;setp.eq.b32 _p474,_r160,0;
-mov.b32 _r1336,32;@_p474 bra _L248;add.s32 _r1071,_r160,-1;not.b32 _r1072,_r160;and.b32 _r1073,_r1072,_r1071;popc.b32 _r1336,_r1073;_L248: add.s32 _r1331,_r1336,_r1331;_L247:
-sub.s32 _r1074,_r1331,_r151;add.s32 _r1075,_r1074,-224;setp.lt.s32 _p475,_r1075,0;@_p475 bra _L249;cvt.u32.u64 _r150,_d662;and.b32 _r1076,_r1331,_r152;setp.ne.b32 _p476,_r1076,0;
-selp.b32 _r1077,-1,0,_p476;xor.b32 _r1078,_r150,_r1077;and.b32 _r1079,_r1331,31;shr.u32 _r1080,_r1078,_r1079;not.b32 _r161,_r1080;setp.eq.b32 _p477,_r161,0;mov.b32 _r1337,32;@_p477 bra _L250;
-add.s32 _r1081,_r161,-1;not.b32 _r1082,_r161;and.b32 _r1083,_r1082,_r1081;popc.b32 _r1337,_r1083;_L250: add.s32 _r1331,_r1337,_r1331;_L249: add.s32 _r1084,_r151,256;setp.ne.b32 _p478,_r1331,_r1084;
-sub.s32 _r1329,_r1331,_r141;setp.lt.s32 _p479,_r1329,0;and.pred _p480,_p478,_p479;@_p480 bra _L251;bra.uni _L235;_L251: and.b32 _r1085,_r1331,31;or.b32 _r1086,_r1085,32;mov.b64 _d675,1;
-shl.b64 _d674,_d675,_r1086;and.b32 _r1087,_r1331,_r144;shr.u32 _r1088,_r1087,5;mul.wide.u32 _d676,_r1088,8;add.s64 _d673,_d75,_d676;atom.relaxed.gpu.global.or.b64 _d672,[_d673],_d674;
-and.b32 _r1089,_r1331,_r152;setp.ne.b32 _p481,_r1089,0;cvt.u32.u64 _r1090,_d672;selp.b32 _r1091,-1,0,_p481;xor.b32 _r1092,_r1090,_r1091;shr.u32 _r1093,_r1092,_r1085;not.b32 _r154,_r1093;
-setp.eq.b32 _p482,_r154,0;mov.b32 _r1328,32;@_p482 bra _L252;add.s32 _r1094,_r154,-1;not.b32 _r1095,_r154;and.b32 _r1096,_r1095,_r1094;popc.b32 _r1328,_r1096;_L252: setp.eq.b32 _p483,_r1328,0;
-@_p483 bra _L229;add.s32 _r1331,_r1328,_r1331;sub.s32 _r1329,_r1331,_r141;bra.uni _L235;_L228: mov.b32 _r1326,0;bra.uni _L253;_L254: ld.relaxed.gpu.global.u64 _d639,[_d847];and.b64 _d640,_d639,1;
+bra.uni _L228;_L227: mov.b64 _d645,3;atom.acquire.gpu.global.xor.b64 _d644,[_d847],_d645;{ .reg .b32 tmp; mov.b64 {tmp,_r141},_d644; }cvt.u32.u64 _r968,_d644;shr.u32 _r969,_r968,3;
+sub.s32 _r142,_r141,_r969;shr.u64 _d646,_d644,2;and.b64 _d647,_d646,1;setp.ne.b64 _p452,_d647,0;setp.eq.b32 _p453,_r969,0;or.pred _p454,_p452,_p453;mov.b32 _r1311,_r142;@_p454 bra _L229;bra.uni _L230;
+_L229: setp.eq.b32 _p485,_r1311,_r142;@_p485 bra _L231;and.b32 _r162,_r140,1;setp.eq.b32 _p486,_r162,0;@_p486 bra _L232;bra.uni _L233;_L232: fence.acq_rel.gpu;bra.uni _L234;_L235:
+setp.lt.s32 _p484,_r1309,0;@_p484 bra _L230;bra.uni _L229;_L230: .pragma "nounroll";add.s32 _r144,_r138,-1;and.b32 _r970,_r1311,_r144;shr.u32 _r971,_r970,5;mul.wide.u32 _d664,_r971,8;
+add.s64 _d649,_d75,_d664;ld.relaxed.gpu.global.u64 _d648,[_d649];add.s32 _r972,_r1311,32;and.b32 _r973,_r972,_r144;shr.u32 _r974,_r973,5;mul.wide.u32 _d665,_r974,8;add.s64 _d651,_d75,_d665;
+ld.relaxed.gpu.global.u64 _d650,[_d651];add.s32 _r975,_r1311,64;and.b32 _r976,_r975,_r144;shr.u32 _r977,_r976,5;mul.wide.u32 _d666,_r977,8;add.s64 _d653,_d75,_d666;
+ld.relaxed.gpu.global.u64 _d652,[_d653];add.s32 _r978,_r1311,96;and.b32 _r979,_r978,_r144;shr.u32 _r980,_r979,5;mul.wide.u32 _d667,_r980,8;add.s64 _d655,_d75,_d667;
+ld.relaxed.gpu.global.u64 _d654,[_d655];add.s32 _r981,_r1311,128;and.b32 _r982,_r981,_r144;shr.u32 _r983,_r982,5;mul.wide.u32 _d668,_r983,8;add.s64 _d657,_d75,_d668;
+ld.relaxed.gpu.global.u64 _d656,[_d657];add.s32 _r984,_r1311,160;and.b32 _r985,_r984,_r144;shr.u32 _r986,_r985,5;mul.wide.u32 _d669,_r986,8;add.s64 _d659,_d75,_d669;
+ld.relaxed.gpu.global.u64 _d658,[_d659];add.s32 _r987,_r1311,192;and.b32 _r988,_r987,_r144;shr.u32 _r989,_r988,5;mul.wide.u32 _d670,_r989,8;add.s64 _d661,_d75,_d670;
+ld.relaxed.gpu.global.u64 _d660,[_d661];add.s32 _r990,_r1311,224;and.b32 _r991,_r990,_r144;shr.u32 _r992,_r991,5;mul.wide.u32 _d671,_r992,8;add.s64 _d663,_d75,_d671;
+ld.relaxed.gpu.global.u64 _d662,[_d663];cvt.u32.u64 _r993,_d648;max.u32 _r152,_r138,32;and.b32 _r994,_r1311,_r152;setp.ne.b32 _p455,_r994,0;selp.b32 _r995,-1,0,_p455;xor.b32 _r996,_r993,_r995;
+and.b32 _r997,_r1311,31;shr.u32 _r998,_r996,_r997;not.b32 _r153,_r998;setp.eq.b32 _p456,_r153,0;mov.b32 _r1307,32;@_p456 bra _L236;add.s32 _r999,_r153,-1;not.b32 _r1000,_r153;
+and.b32 _r1001,_r1000,_r999;popc.b32 _r1307,_r1001;_L236: and.b32 _r151,_r1311,-32;add.s32 _r1311,_r1307,_r1311;sub.s32 _r1002,_r1311,_r151;add.s32 _r1003,_r1002,-32;setp.lt.s32 _p457,_r1003,0;
+@_p457 bra _L237;cvt.u32.u64 _r1004,_d650;and.b32 _r1005,_r1311,_r152;setp.ne.b32 _p458,_r1005,0;selp.b32 _r1006,-1,0,_p458;xor.b32 _r1007,_r1004,_r1006;and.b32 _r1008,_r1311,31;
+shr.u32 _r1009,_r1007,_r1008;not.b32 _r155,_r1009;setp.eq.b32 _p459,_r155,0;mov.b32 _r1310,32;@_p459 bra _L238;add.s32 _r1010,_r155,-1;not.b32 _r1011,_r155;and.b32 _r1012,_r1011,_r1010;
+popc.b32 _r1310,_r1012;_L238: add.s32 _r1311,_r1310,_r1311;_L237: sub.s32 _r1013,_r1311,_r151;add.s32 _r1014,_r1013,-64;setp.lt.s32 _p460,_r1014,0;@_p460 bra _L239;cvt.u32.u64 _r145,_d652;
+and.b32 _r1015,_r1311,_r152;setp.ne.b32 _p461,_r1015,0;selp.b32 _r1016,-1,0,_p461;xor.b32 _r1017,_r145,_r1016;and.b32 _r1018,_r1311,31;shr.u32 _r1019,_r1017,_r1018;not.b32 _r156,_r1019;
+setp.eq.b32 _p462,_r156,0;mov.b32 _r1312,32;@_p462 bra _L240;add.s32 _r1020,_r156,-1;not.b32 _r1021,_r156;and.b32 _r1022,_r1021,_r1020;popc.b32 _r1312,_r1022;_L240: add.s32 _r1311,_r1312,_r1311;_L239:
+sub.s32 _r1023,_r1311,_r151;add.s32 _r1024,_r1023,-96;setp.lt.s32 _p463,_r1024,0;@_p463 bra _L241;cvt.u32.u64 _r146,_d654;and.b32 _r1025,_r1311,_r152;setp.ne.b32 _p464,_r1025,0;
+selp.b32 _r1026,-1,0,_p464;xor.b32 _r1027,_r146,_r1026;and.b32 _r1028,_r1311,31;shr.u32 _r1029,_r1027,_r1028;not.b32 _r157,_r1029;setp.eq.b32 _p465,_r157,0;mov.b32 _r1313,32;@_p465 bra _L242;
+add.s32 _r1030,_r157,-1;not.b32 _r1031,_r157;and.b32 _r1032,_r1031,_r1030;popc.b32 _r1313,_r1032;_L242: add.s32 _r1311,_r1313,_r1311;_L241: sub.s32 _r1033,_r1311,_r151;add.s32 _r1034,_r1033,-128;
+setp.lt.s32 _p466,_r1034,0;@_p466 bra _L243;cvt.u32.u64 _r147,_d656;and.b32 _r1035,_r1311,_r152;setp.ne.b32 _p467,_r1035,0;selp.b32 _r1036,-1,0,_p467;xor.b32 _r1037,_r147,_r1036;
+and.b32 _r1038,_r1311,31;shr.u32 _r1039,_r1037,_r1038;not.b32 _r158,_r1039;setp.eq.b32 _p468,_r158,0;mov.b32 _r1314,32;@_p468 bra _L244;add.s32 _r1040,_r158,-1;not.b32 _r1041,_r158;
+and.b32 _r1042,_r1041,_r1040;popc.b32 _r1314,_r1042;_L244: add.s32 _r1311,_r1314,_r1311;_L243: sub.s32 _r1043,_r1311,_r151;add.s32 _r1044,_r1043,-160;setp.lt.s32 _p469,_r1044,0;@_p469 bra _L245;
+cvt.u32.u64 _r148,_d658;and.b32 _r1045,_r1311,_r152;setp.ne.b32 _p470,_r1045,0;selp.b32 _r1046,-1,0,_p470;xor.b32 _r1047,_r148,_r1046;and.b32 _r1048,_r1311,31;shr.u32 _r1049,_r1047,_r1048;
+not.b32 _r159,_r1049;setp.eq.b32 _p471,_r159,0;mov.b32 _r1315,32;@_p471 bra _L246;add.s32 _r1050,_r159,-1;not.b32 _r1051,_r159;and.b32 _r1052,_r1051,_r1050;popc.b32 _r1315,_r1052;_L246:
+add.s32 _r1311,_r1315,_r1311;_L245: sub.s32 _r1053,_r1311,_r151;add.s32 _r1054,_r1053,-192;setp.lt.s32 _p472,_r1054,0;@_p472 bra _L247;cvt.u32.u64 _r149,_d660;and.b32 _r1055,_r1311,_r152;
+setp.ne.b32 _p473,_r1055,0;selp.b32 _r1056,-1,0,_p473;xor.b32 _r1057,_r149,_r1056;and.b32 _r1058,_r1311,31;shr.u32 _r1059,_r1057,_r1058;not.b32 _r160,_r1059;setp.eq.b32 _p474,_r160,0;
+mov.b32 _r1316,32;@_p474 bra _L248;add.s32 _r1060,_r160,-1;not.b32 _r1061,_r160;and.b32 _r1062,_r1061,_r1060;popc.b32 _r1316,_r1062;_L248: add.s32 _r1311,_r1316,_r1311;_L247:
+sub.s32 _r1063,_r1311,_r151;add.s32 _r1064,_r1063,-224;setp.lt.s32 _p475,_r1064,0;@_p475 bra _L249;cvt.u32.u64 _r150,_d662;and.b32 _r1065,_r1311,_r152;setp.ne.b32 _p476,_r1065,0;
+selp.b32 _r1066,-1,0,_p476;xor.b32 _r1067,_r150,_r1066;and.b32 _r1068,_r1311,31;shr.u32 _r1069,_r1067,_r1068;not.b32 _r161,_r1069;setp.eq.b32 _p477,_r161,0;mov.b32 _r1317,32;@_p477 bra _L250;
+add.s32 _r1070,_r161,-1;not.b32 _r1071,_r161;and.b32 _r1072,_r1071,_r1070;popc.b32 _r1317,_r1072;_L250: add.s32 _r1311,_r1317,_r1311;_L249: add.s32 _r1073,_r151,256;setp.ne.b32 _p478,_r1311,_r1073;
+sub.s32 _r1309,_r1311,_r141;setp.lt.s32 _p479,_r1309,0;and.pred _p480,_p478,_p479;@_p480 bra _L251;bra.uni _L235;_L251: and.b32 _r1074,_r1311,31;or.b32 _r1075,_r1074,32;mov.b64 _d675,1;
+shl.b64 _d674,_d675,_r1075;and.b32 _r1076,_r1311,_r144;shr.u32 _r1077,_r1076,5;mul.wide.u32 _d676,_r1077,8;add.s64 _d673,_d75,_d676;atom.relaxed.gpu.global.or.b64 _d672,[_d673],_d674;
+and.b32 _r1078,_r1311,_r152;setp.ne.b32 _p481,_r1078,0;cvt.u32.u64 _r1079,_d672;selp.b32 _r1080,-1,0,_p481;xor.b32 _r1081,_r1079,_r1080;shr.u32 _r1082,_r1081,_r1074;not.b32 _r154,_r1082;
+setp.eq.b32 _p482,_r154,0;mov.b32 _r1308,32;@_p482 bra _L252;add.s32 _r1083,_r154,-1;not.b32 _r1084,_r154;and.b32 _r1085,_r1084,_r1083;popc.b32 _r1308,_r1085;_L252: setp.eq.b32 _p483,_r1308,0;
+@_p483 bra _L229;add.s32 _r1311,_r1308,_r1311;sub.s32 _r1309,_r1311,_r141;bra.uni _L235;_L228: mov.b32 _r1306,0;bra.uni _L253;_L254: ld.relaxed.gpu.global.u64 _d639,[_d847];and.b64 _d640,_d639,1;
 setp.ne.b64 _p445,_d640,0;not.pred _p446,_p445;@_p446 bra _L227;_L253: .pragma "nounroll";mov.u64 _d78,%%globaltimer;sub.s64 _d79,_d78,_d857;ld.b64 _d634,[_d847+192];ld.b64 _d635,[_d634];
-shr.u64 _d636,_d635,3;setp.le.u64 _p442,_d79,_d636;@_p442 bra _L255;add.s32 _r1326,_r1326,1;setp.eq.b32 _p443,_r1326,8;mov.b64 _d857,_d78;@_p443 bra _L256;_L255: setp.gt.u64 _p444,_d79,32000;
-@_p444 bra _L257;bra.uni _L254;_L257: shr.u64 _d637,_d79,7;min.u64 _d638,_d637,4000;cvt.u32.u64 _r977,_d638;nanosleep.u32 _r977;bra.uni _L254;_L233: fence.acq_rel.sys;_L234:
-and.b32 _r1098,_r1331,65535;prmt.b32 _r1097,_r1098,0,0x123U;st.relaxed.sys.global.u32 [_d76],_r1097;setp.eq.b64 _p487,_d77,0;@_p487 bra _L231;@_p486 bra _L258;bra.uni _L259;_L258: fence.acq_rel.gpu;
-bra.uni _L260;_L259: fence.acq_rel.sys;_L260: shr.u32 _r1099,_r1097,8;prmt.b32 _r1100,_r139,0,0x123U;shr.u32 _r1101,_r1100,8;cvt.u64.u32 _d678,_r1101;shl.b64 _d679,_d678,32;cvt.u64.u32 _d680,_r1099;
-or.b64 _d677,_d679,_d680;st.mmio.relaxed.sys.global.u64 [_d77],_d677;_L231: sub.s32 _r1103,_r1331,_r142;mul.wide.u32 _d683,_r1103,8;not.b64 _d684,_d683;
-mov.u32 _r1102,%%lanemask_lt; shr.u32 _r1102,_r1102,31;cvt.u64.u32 _d685,_r1102;or.b64 _d682,_d685,_d684;atom.release.gpu.global.add.u64 _d681,[_d847],_d682;bra.uni _L226;_L256:
+shr.u64 _d636,_d635,3;setp.le.u64 _p442,_d79,_d636;@_p442 bra _L255;add.s32 _r1306,_r1306,1;setp.eq.b32 _p443,_r1306,8;mov.b64 _d857,_d78;@_p443 bra _L256;_L255: setp.gt.u64 _p444,_d79,32000;
+@_p444 bra _L257;bra.uni _L254;_L257: shr.u64 _d637,_d79,7;min.u64 _d638,_d637,4000;cvt.u32.u64 _r966,_d638;nanosleep.u32 _r966;bra.uni _L254;_L233: fence.acq_rel.sys;_L234:
+and.b32 _r1087,_r1311,65535;prmt.b32 _r1086,_r1087,0,0x123U;st.relaxed.sys.global.u32 [_d76],_r1086;setp.eq.b64 _p487,_d77,0;@_p487 bra _L231;@_p486 bra _L258;bra.uni _L259;_L258: fence.acq_rel.gpu;
+bra.uni _L260;_L259: fence.acq_rel.sys;_L260: shr.u32 _r1088,_r1086,8;prmt.b32 _r1089,_r139,0,0x123U;shr.u32 _r1090,_r1089,8;cvt.u64.u32 _d678,_r1090;shl.b64 _d679,_d678,32;cvt.u64.u32 _d680,_r1088;
+or.b64 _d677,_d679,_d680;st.mmio.relaxed.sys.global.u64 [_d77],_d677;_L231: sub.s32 _r1092,_r1311,_r142;mul.wide.u32 _d683,_r1092,8;not.b64 _d684,_d683;
+mov.u32 _r1091,%%lanemask_lt; shr.u32 _r1091,_r1091,31;cvt.u64.u32 _d685,_r1091;or.b64 _d682,_d685,_d684;atom.release.gpu.global.add.u64 _d681,[_d847],_d682;bra.uni _L226;_L256:
 ld.relaxed.gpu.global.u64 _d858,[_d841];_L261: .pragma "nounroll";shr.u64 _d80,_d858,32;setp.ne.b64 _p447,_d80,0;@_p447 bra _L262;or.b64 _d641,_d858,25769803776;
-atom.release.gpu.global.cas.b64 _d81,[_d841],_d858,_d641;setp.eq.b64 _p451,_d81,_d858;mov.b32 _r1338,6;mov.b64 _d858,_d81;@_p451 bra _L263;bra.uni _L261;_L219: fence.acq_rel.sys;_L220:
-shr.u32 _r1114,_r1111,8;prmt.b32 _r1115,_r133,0,0x123U;shr.u32 _r1116,_r1115,8;cvt.u64.u32 _d697,_r1116;shl.b64 _d698,_d697,32;cvt.u64.u32 _d699,_r1114;or.b64 _d696,_d698,_d699;
-st.mmio.relaxed.sys.global.u64 [_d70],_d696;_L217: shl.b64 _d702,_d60,3;not.b64 _d703,_d702;mov.u32 _r1117,%%lanemask_lt; shr.u32 _r1117,_r1117,31;cvt.u64.u32 _d704,_r1117;or.b64 _d701,_d704,_d703;
-atom.release.gpu.global.add.u64 _d700,[_d847],_d701;mov.b32 _r1338,26;bra.uni _L226;_L262: cvt.u32.u64 _r978,_d80;setp.gt.u64 _p448,_d858,111669149695;selp.b32 _r143,24,_r978,_p448;mov.b32 _r1338,7;
-setp.eq.b32 _p449,_r143,6;@_p449 bra _L263;setp.eq.b32 _p450,_r143,10;@_p450 bra _L263;mov.b32 _r1338,_r143;_L263: mov.b64 _d643,4;atom.relaxed.gpu.global.or.b64 _d642,[_d847],_d643;_L226:
-selp.b32 _r1118,0,26,_p403;setp.eq.b32 _p492,_r1338,26;selp.b32 _r1340,_r1118,_r1338,_p492;bra.uni _L185;_L176: mov.b32 _r1321,0;mov.b32 _r1304,_r1321;@_p634 bra _L264;
-ld.acquire.gpu.global.u64 _d476,[_d841];setp.gt.u64 _p297,_d476,4294967295;cvt.u32.u64 _r693,_d476;sub.s32 _r694,_r693,_r94;setp.lt.s32 _p298,_r694,0;or.pred _p299,_p297,_p298;
-selp.b32 _r1304,1,0,_p299;_L264: { .reg .pred vote,part; setp.ne.u32 vote,_r1304,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r695,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r695,0,vote; }setp.eq.b32 _p300,_r695,0;@_p300 bra _L175;mov.u64 _d477,%%globaltimer;mov.b32 _r1317,26;
-@_p634 bra _L265;ld.relaxed.gpu.global.u64 _d479,[_d847];cvt.u32.u64 _r696,_d479;shr.u32 _r697,_r696,3;setp.ne.b32 _p301,_r697,0;{ .reg .b32 tmp; mov.b64 {tmp,_r698},_d479; }sub.s32 _r699,_r698,_r697;
-and.b32 _r700,_r699,31;setp.eq.b32 _p302,_r700,0;selp.b32 _r701,-31,0,_p302;selp.b32 _r702,_r701,0,_p301;add.s32 _r703,_r94,_r697;sub.s32 _r704,_r698,_r703;add.s32 _r705,_r704,_r702;
-setp.gt.s32 _p303,_r705,-1;@_p303 bra _L265;ld.b64 _d45,[_d847+136];ld.v2.b64 {_d46,_d47},[_d847+144];ld.v4.b32 {_r95,_r96,_r97,_r706},[_d847+160];mov.b64 _d481,2;
+atom.release.gpu.global.cas.b64 _d81,[_d841],_d858,_d641;setp.eq.b64 _p451,_d81,_d858;mov.b32 _r1318,6;mov.b64 _d858,_d81;@_p451 bra _L263;bra.uni _L261;_L219: fence.acq_rel.sys;_L220:
+shr.u32 _r1103,_r1100,8;prmt.b32 _r1104,_r133,0,0x123U;shr.u32 _r1105,_r1104,8;cvt.u64.u32 _d697,_r1105;shl.b64 _d698,_d697,32;cvt.u64.u32 _d699,_r1103;or.b64 _d696,_d698,_d699;
+st.mmio.relaxed.sys.global.u64 [_d70],_d696;_L217: shl.b64 _d702,_d60,3;not.b64 _d703,_d702;mov.u32 _r1106,%%lanemask_lt; shr.u32 _r1106,_r1106,31;cvt.u64.u32 _d704,_r1106;or.b64 _d701,_d704,_d703;
+atom.release.gpu.global.add.u64 _d700,[_d847],_d701;mov.b32 _r1318,26;bra.uni _L226;_L262: cvt.u32.u64 _r967,_d80;setp.gt.u64 _p448,_d858,111669149695;selp.b32 _r143,24,_r967,_p448;mov.b32 _r1318,7;
+setp.eq.b32 _p449,_r143,6;@_p449 bra _L263;setp.eq.b32 _p450,_r143,10;@_p450 bra _L263;mov.b32 _r1318,_r143;_L263: mov.b64 _d643,4;atom.relaxed.gpu.global.or.b64 _d642,[_d847],_d643;_L226:
+selp.b32 _r1107,0,26,_p403;setp.eq.b32 _p492,_r1318,26;selp.b32 _r1320,_r1107,_r1318,_p492;bra.uni _L185;_L176: mov.b32 _r1301,0;mov.b32 _r1284,_r1301;@_p634 bra _L264;
+ld.acquire.gpu.global.u64 _d476,[_d841];setp.gt.u64 _p297,_d476,4294967295;cvt.u32.u64 _r684,_d476;sub.s32 _r685,_r684,_r94;setp.lt.s32 _p298,_r685,0;or.pred _p299,_p297,_p298;
+selp.b32 _r1284,1,0,_p299;_L264: { .reg .pred vote,part; setp.ne.u32 vote,_r1284,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r686,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r686,0,vote; }setp.eq.b32 _p300,_r686,0;@_p300 bra _L175;mov.u64 _d477,%%globaltimer;mov.b32 _r1297,26;
+@_p634 bra _L265;ld.relaxed.gpu.global.u64 _d479,[_d847];cvt.u32.u64 _r687,_d479;shr.u32 _r688,_r687,3;setp.ne.b32 _p301,_r688,0;{ .reg .b32 tmp; mov.b64 {tmp,_r689},_d479; }sub.s32 _r690,_r689,_r688;
+and.b32 _r691,_r690,31;setp.eq.b32 _p302,_r691,0;selp.b32 _r692,-31,0,_p302;selp.b32 _r693,_r692,0,_p301;add.s32 _r694,_r94,_r688;sub.s32 _r695,_r689,_r694;add.s32 _r696,_r695,_r693;
+setp.gt.s32 _p303,_r696,-1;@_p303 bra _L265;ld.b64 _d45,[_d847+136];ld.v2.b64 {_d46,_d47},[_d847+144];ld.v4.b32 {_r95,_r96,_r97,_r697},[_d847+160];mov.b64 _d481,2;
 atom.release.gpu.global.or.b64 _d480,[_d847],_d481;and.b64 _d482,_d480,2;setp.ne.b64 _p304,_d482,0;@_p304 bra _L265;and.b64 _d483,_d480,1;setp.ne.b64 _p305,_d483,0;not.pred _p306,_p305;
 @_p306 bra _L266;mov.u64 _d848,%%globaltimer;ld.relaxed.gpu.global.u64 _d484,[_d847];and.b64 _d485,_d484,1;setp.ne.b64 _p307,_d485,0;not.pred _p308,_p307;@_p308 bra _L266;bra.uni _L267;_L266:
-mov.b64 _d497,3;atom.acquire.gpu.global.xor.b64 _d496,[_d847],_d497;{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d496; }cvt.u32.u64 _r709,_d496;shr.u32 _r710,_r709,3;sub.s32 _r99,_r98,_r710;
-shr.u64 _d498,_d496,2;and.b64 _d499,_d498,1;setp.ne.b64 _p319,_d499,0;setp.eq.b32 _p320,_r710,0;or.pred _p321,_p319,_p320;mov.b32 _r1310,_r99;@_p321 bra _L268;bra.uni _L269;_L268:
-setp.eq.b32 _p352,_r1310,_r99;@_p352 bra _L270;and.b32 _r119,_r97,1;setp.eq.b32 _p353,_r119,0;@_p353 bra _L271;bra.uni _L272;_L271: fence.acq_rel.gpu;bra.uni _L273;_L188: cvt.u64.u32 _d854,_r1340;
-_L179: setp.ne.b64 _p510,_d854,0;selp.b32 _r1130,1,0,_p510;{ .reg .pred vote,part; setp.ne.u32 vote,_r1130,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r1129,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1129,0,vote; }setp.eq.b32 _p511,_r1129,0;mov.b32 _r1321,0;@_p511 bra _L274;@_p634 bra _L275;
-cvt.u32.u64 _r1131,_d854;st.shared.u32 [_r1258],_r1131;_L275: { .reg .pred vote,part; setp.ne.u32 vote,_r297,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r1132,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1132,0,vote; }ld.shared.u32 _r1133,[_r1258];mov.b32 _r1135,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1135,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r1134,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1134,0,vote; }
-setp.gt.u32 _p512,_r1133,25;selp.b32 _r1321,24,_r1133,_p512;_L274: mov.u64 _d711,%%globaltimer;sub.s64 _d713,_d711,_d558;setp.lt.u64 _p513,_d713,50000;or.pred _p514,_p634,_p513;@_p514 bra _L276;
-atom.relaxed.gpu.global.add.u64 _d712,[_d840],_d713;_L276: @_p662 bra _L277;bra.uni _L172;_L277: mov.b32 _r1137,-1;atom.relaxed.gpu.global.add.u32 _r1136,[_d838],_r1137;bra.uni _L172;_L278:
-setp.eq.b32 _p350,_r1307,0;@_p350 bra _L268;add.s32 _r1310,_r1307,_r1310;sub.s32 _r1308,_r1310,_r98;_L279: setp.lt.s32 _p351,_r1308,0;@_p351 bra _L269;bra.uni _L268;_L269: .pragma "nounroll";
-add.s32 _r101,_r95,-1;and.b32 _r711,_r1310,_r101;shr.u32 _r712,_r711,5;mul.wide.u32 _d516,_r712,8;add.s64 _d501,_d45,_d516;ld.relaxed.gpu.global.u64 _d500,[_d501];add.s32 _r713,_r1310,32;
-and.b32 _r714,_r713,_r101;shr.u32 _r715,_r714,5;mul.wide.u32 _d517,_r715,8;add.s64 _d503,_d45,_d517;ld.relaxed.gpu.global.u64 _d502,[_d503];add.s32 _r716,_r1310,64;and.b32 _r717,_r716,_r101;
-shr.u32 _r718,_r717,5;mul.wide.u32 _d518,_r718,8;add.s64 _d505,_d45,_d518;ld.relaxed.gpu.global.u64 _d504,[_d505];add.s32 _r719,_r1310,96;and.b32 _r720,_r719,_r101;shr.u32 _r721,_r720,5;
-mul.wide.u32 _d519,_r721,8;add.s64 _d507,_d45,_d519;ld.relaxed.gpu.global.u64 _d506,[_d507];add.s32 _r722,_r1310,128;and.b32 _r723,_r722,_r101;shr.u32 _r724,_r723,5;mul.wide.u32 _d520,_r724,8;
-add.s64 _d509,_d45,_d520;ld.relaxed.gpu.global.u64 _d508,[_d509];add.s32 _r725,_r1310,160;and.b32 _r726,_r725,_r101;shr.u32 _r727,_r726,5;mul.wide.u32 _d521,_r727,8;add.s64 _d511,_d45,_d521;
-ld.relaxed.gpu.global.u64 _d510,[_d511];add.s32 _r728,_r1310,192;and.b32 _r729,_r728,_r101;shr.u32 _r730,_r729,5;mul.wide.u32 _d522,_r730,8;add.s64 _d513,_d45,_d522;
-ld.relaxed.gpu.global.u64 _d512,[_d513];add.s32 _r731,_r1310,224;and.b32 _r732,_r731,_r101;shr.u32 _r733,_r732,5;mul.wide.u32 _d523,_r733,8;add.s64 _d515,_d45,_d523;
-ld.relaxed.gpu.global.u64 _d514,[_d515];cvt.u32.u64 _r734,_d500;max.u32 _r109,_r95,32;and.b32 _r735,_r1310,_r109;setp.ne.b32 _p322,_r735,0;selp.b32 _r736,-1,0,_p322;xor.b32 _r737,_r734,_r736;
-and.b32 _r738,_r1310,31;shr.u32 _r739,_r737,_r738;not.b32 _r110,_r739;setp.eq.b32 _p323,_r110,0;mov.b32 _r1306,32;@_p323 bra _L280;add.s32 _r740,_r110,-1;not.b32 _r741,_r110;and.b32 _r742,_r741,_r740;
-popc.b32 _r1306,_r742;_L280: and.b32 _r108,_r1310,-32;add.s32 _r1310,_r1306,_r1310;sub.s32 _r743,_r1310,_r108;add.s32 _r744,_r743,-32;setp.lt.s32 _p324,_r744,0;@_p324 bra _L281;
-cvt.u32.u64 _r745,_d502;and.b32 _r746,_r1310,_r109;setp.ne.b32 _p325,_r746,0;selp.b32 _r747,-1,0,_p325;xor.b32 _r748,_r745,_r747;and.b32 _r749,_r1310,31;shr.u32 _r750,_r748,_r749;not.b32 _r112,_r750;
-setp.eq.b32 _p326,_r112,0;mov.b32 _r1309,32;@_p326 bra _L282;add.s32 _r751,_r112,-1;not.b32 _r752,_r112;and.b32 _r753,_r752,_r751;popc.b32 _r1309,_r753;_L282: add.s32 _r1310,_r1309,_r1310;_L281:
-sub.s32 _r754,_r1310,_r108;add.s32 _r755,_r754,-64;setp.lt.s32 _p327,_r755,0;@_p327 bra _L283;cvt.u32.u64 _r102,_d504;and.b32 _r756,_r1310,_r109;setp.ne.b32 _p328,_r756,0;selp.b32 _r757,-1,0,_p328;
-xor.b32 _r758,_r102,_r757;and.b32 _r759,_r1310,31;shr.u32 _r760,_r758,_r759;not.b32 _r113,_r760;setp.eq.b32 _p329,_r113,0;mov.b32 _r1311,32;@_p329 bra _L284;add.s32 _r761,_r113,-1;not.b32 _r762,_r113;
-and.b32 _r763,_r762,_r761;popc.b32 _r1311,_r763;_L284: add.s32 _r1310,_r1311,_r1310;_L283: sub.s32 _r764,_r1310,_r108;add.s32 _r765,_r764,-96;setp.lt.s32 _p330,_r765,0;@_p330 bra _L285;
-cvt.u32.u64 _r103,_d506;and.b32 _r766,_r1310,_r109;setp.ne.b32 _p331,_r766,0;selp.b32 _r767,-1,0,_p331;xor.b32 _r768,_r103,_r767;and.b32 _r769,_r1310,31;shr.u32 _r770,_r768,_r769;not.b32 _r114,_r770;
-setp.eq.b32 _p332,_r114,0;mov.b32 _r1312,32;@_p332 bra _L286;add.s32 _r771,_r114,-1;not.b32 _r772,_r114;and.b32 _r773,_r772,_r771;popc.b32 _r1312,_r773;_L286: add.s32 _r1310,_r1312,_r1310;_L285:
-sub.s32 _r774,_r1310,_r108;add.s32 _r775,_r774,-128;setp.lt.s32 _p333,_r775,0;@_p333 bra _L287;cvt.u32.u64 _r104,_d508;and.b32 _r776,_r1310,_r109;setp.ne.b32 _p334,_r776,0;selp.b32 _r777,-1,0,_p334;
-xor.b32 _r778,_r104,_r777;and.b32 _r779,_r1310,31;shr.u32 _r780,_r778,_r779;not.b32 _r115,_r780;setp.eq.b32 _p335,_r115,0;mov.b32 _r1313,32;@_p335 bra _L288;add.s32 _r781,_r115,-1;not.b32 _r782,_r115;
-and.b32 _r783,_r782,_r781;popc.b32 _r1313,_r783;_L288: add.s32 _r1310,_r1313,_r1310;_L287: sub.s32 _r784,_r1310,_r108;add.s32 _r785,_r784,-160;setp.lt.s32 _p336,_r785,0;@_p336 bra _L289;
-cvt.u32.u64 _r105,_d510;and.b32 _r786,_r1310,_r109;setp.ne.b32 _p337,_r786,0;selp.b32 _r787,-1,0,_p337;xor.b32 _r788,_r105,_r787;and.b32 _r789,_r1310,31;shr.u32 _r790,_r788,_r789;not.b32 _r116,_r790;
-setp.eq.b32 _p338,_r116,0;mov.b32 _r1314,32;@_p338 bra _L290;add.s32 _r791,_r116,-1;not.b32 _r792,_r116;and.b32 _r793,_r792,_r791;popc.b32 _r1314,_r793;_L290: add.s32 _r1310,_r1314,_r1310;_L289:
-sub.s32 _r794,_r1310,_r108;add.s32 _r795,_r794,-192;setp.lt.s32 _p339,_r795,0;@_p339 bra _L291;cvt.u32.u64 _r106,_d512;and.b32 _r796,_r1310,_r109;setp.ne.b32 _p340,_r796,0;selp.b32 _r797,-1,0,_p340;
-xor.b32 _r798,_r106,_r797;and.b32 _r799,_r1310,31;shr.u32 _r800,_r798,_r799;not.b32 _r117,_r800;setp.eq.b32 _p341,_r117,0;mov.b32 _r1315,32;@_p341 bra _L292;add.s32 _r801,_r117,-1;not.b32 _r802,_r117;
-and.b32 _r803,_r802,_r801;popc.b32 _r1315,_r803;_L292: add.s32 _r1310,_r1315,_r1310;_L291: sub.s32 _r804,_r1310,_r108;add.s32 _r805,_r804,-224;setp.lt.s32 _p342,_r805,0;@_p342 bra _L293;
-cvt.u32.u64 _r107,_d514;and.b32 _r806,_r1310,_r109;setp.ne.b32 _p343,_r806,0;selp.b32 _r807,-1,0,_p343;xor.b32 _r808,_r107,_r807;and.b32 _r809,_r1310,31;shr.u32 _r810,_r808,_r809;not.b32 _r118,_r810;
-setp.eq.b32 _p344,_r118,0;mov.b32 _r1316,32;@_p344 bra _L294;add.s32 _r811,_r118,-1;not.b32 _r812,_r118;and.b32 _r813,_r812,_r811;popc.b32 _r1316,_r813;_L294: add.s32 _r1310,_r1316,_r1310;_L293:
-add.s32 _r814,_r108,256;setp.ne.b32 _p345,_r1310,_r814;sub.s32 _r1308,_r1310,_r98;setp.lt.s32 _p346,_r1308,0;and.pred _p347,_p345,_p346;@_p347 bra _L295;bra.uni _L279;_L295: and.b32 _r815,_r1310,31;
-or.b32 _r816,_r815,32;mov.b64 _d527,1;shl.b64 _d526,_d527,_r816;and.b32 _r817,_r1310,_r101;shr.u32 _r818,_r817,5;mul.wide.u32 _d528,_r818,8;add.s64 _d525,_d45,_d528;
-atom.relaxed.gpu.global.or.b64 _d524,[_d525],_d526;and.b32 _r819,_r1310,_r109;setp.ne.b32 _p348,_r819,0;cvt.u32.u64 _r820,_d524;selp.b32 _r821,-1,0,_p348;xor.b32 _r822,_r820,_r821;
-shr.u32 _r823,_r822,_r815;not.b32 _r111,_r823;setp.eq.b32 _p349,_r111,0;mov.b32 _r1307,32;@_p349 bra _L278;add.s32 _r824,_r111,-1;not.b32 _r825,_r111;and.b32 _r826,_r825,_r824;popc.b32 _r1307,_r826;
-bra.uni _L278;_L267: mov.b32 _r1305,0;bra.uni _L296;_L297: ld.relaxed.gpu.global.u64 _d491,[_d847];and.b64 _d492,_d491,1;setp.ne.b64 _p312,_d492,0;not.pred _p313,_p312;@_p313 bra _L266;_L296:
+mov.b64 _d497,3;atom.acquire.gpu.global.xor.b64 _d496,[_d847],_d497;{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d496; }cvt.u32.u64 _r700,_d496;shr.u32 _r701,_r700,3;sub.s32 _r99,_r98,_r701;
+shr.u64 _d498,_d496,2;and.b64 _d499,_d498,1;setp.ne.b64 _p319,_d499,0;setp.eq.b32 _p320,_r701,0;or.pred _p321,_p319,_p320;mov.b32 _r1290,_r99;@_p321 bra _L268;bra.uni _L269;_L268:
+setp.eq.b32 _p352,_r1290,_r99;@_p352 bra _L270;and.b32 _r119,_r97,1;setp.eq.b32 _p353,_r119,0;@_p353 bra _L271;bra.uni _L272;_L271: fence.acq_rel.gpu;bra.uni _L273;_L188: cvt.u64.u32 _d854,_r1320;
+_L179: setp.ne.b64 _p510,_d854,0;selp.b32 _r1119,1,0,_p510;{ .reg .pred vote,part; setp.ne.u32 vote,_r1119,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r1118,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r1118,0,vote; }setp.eq.b32 _p511,_r1118,0;mov.b32 _r1301,0;@_p511 bra _L274;@_p634 bra _L275;
+cvt.u32.u64 _r1120,_d854;st.shared.u32 [_r1238],_r1120;_L275: { .reg .pred vote,part; setp.ne.u32 vote,_r293,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r1121,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r1121,0,vote; }ld.shared.u32 _r1122,[_r1238];
+{ .reg .pred part; setp.ne.u32 part,_r1239,0; @part barrier.sync _r1240,_r1239; @!part barrier.sync 0; }setp.gt.u32 _p512,_r1122,25;selp.b32 _r1301,24,_r1122,_p512;_L274: mov.u64 _d711,%%globaltimer;
+sub.s64 _d713,_d711,_d558;setp.lt.u64 _p513,_d713,50000;or.pred _p514,_p634,_p513;@_p514 bra _L276;atom.relaxed.gpu.global.add.u64 _d712,[_d840],_d713;_L276: @_p662 bra _L277;bra.uni _L172;_L277:
+mov.b32 _r1124,-1;atom.relaxed.gpu.global.add.u32 _r1123,[_d838],_r1124;bra.uni _L172;_L278: setp.eq.b32 _p350,_r1287,0;@_p350 bra _L268;add.s32 _r1290,_r1287,_r1290;sub.s32 _r1288,_r1290,_r98;_L279:
+setp.lt.s32 _p351,_r1288,0;@_p351 bra _L269;bra.uni _L268;_L269: .pragma "nounroll";add.s32 _r101,_r95,-1;and.b32 _r702,_r1290,_r101;shr.u32 _r703,_r702,5;mul.wide.u32 _d516,_r703,8;
+add.s64 _d501,_d45,_d516;ld.relaxed.gpu.global.u64 _d500,[_d501];add.s32 _r704,_r1290,32;and.b32 _r705,_r704,_r101;shr.u32 _r706,_r705,5;mul.wide.u32 _d517,_r706,8;add.s64 _d503,_d45,_d517;
+ld.relaxed.gpu.global.u64 _d502,[_d503];add.s32 _r707,_r1290,64;and.b32 _r708,_r707,_r101;shr.u32 _r709,_r708,5;mul.wide.u32 _d518,_r709,8;add.s64 _d505,_d45,_d518;
+ld.relaxed.gpu.global.u64 _d504,[_d505];add.s32 _r710,_r1290,96;and.b32 _r711,_r710,_r101;shr.u32 _r712,_r711,5;mul.wide.u32 _d519,_r712,8;add.s64 _d507,_d45,_d519;
+ld.relaxed.gpu.global.u64 _d506,[_d507];add.s32 _r713,_r1290,128;and.b32 _r714,_r713,_r101;shr.u32 _r715,_r714,5;mul.wide.u32 _d520,_r715,8;add.s64 _d509,_d45,_d520;
+ld.relaxed.gpu.global.u64 _d508,[_d509];add.s32 _r716,_r1290,160;and.b32 _r717,_r716,_r101;shr.u32 _r718,_r717,5;mul.wide.u32 _d521,_r718,8;add.s64 _d511,_d45,_d521;
+ld.relaxed.gpu.global.u64 _d510,[_d511];add.s32 _r719,_r1290,192;and.b32 _r720,_r719,_r101;shr.u32 _r721,_r720,5;mul.wide.u32 _d522,_r721,8;add.s64 _d513,_d45,_d522;
+ld.relaxed.gpu.global.u64 _d512,[_d513];add.s32 _r722,_r1290,224;and.b32 _r723,_r722,_r101;shr.u32 _r724,_r723,5;mul.wide.u32 _d523,_r724,8;add.s64 _d515,_d45,_d523;
+ld.relaxed.gpu.global.u64 _d514,[_d515];cvt.u32.u64 _r725,_d500;max.u32 _r109,_r95,32;and.b32 _r726,_r1290,_r109;setp.ne.b32 _p322,_r726,0;selp.b32 _r727,-1,0,_p322;xor.b32 _r728,_r725,_r727;
+and.b32 _r729,_r1290,31;shr.u32 _r730,_r728,_r729;not.b32 _r110,_r730;setp.eq.b32 _p323,_r110,0;mov.b32 _r1286,32;@_p323 bra _L280;add.s32 _r731,_r110,-1;not.b32 _r732,_r110;and.b32 _r733,_r732,_r731;
+popc.b32 _r1286,_r733;_L280: and.b32 _r108,_r1290,-32;add.s32 _r1290,_r1286,_r1290;sub.s32 _r734,_r1290,_r108;add.s32 _r735,_r734,-32;setp.lt.s32 _p324,_r735,0;@_p324 bra _L281;
+cvt.u32.u64 _r736,_d502;and.b32 _r737,_r1290,_r109;setp.ne.b32 _p325,_r737,0;selp.b32 _r738,-1,0,_p325;xor.b32 _r739,_r736,_r738;and.b32 _r740,_r1290,31;shr.u32 _r741,_r739,_r740;not.b32 _r112,_r741;
+setp.eq.b32 _p326,_r112,0;mov.b32 _r1289,32;@_p326 bra _L282;add.s32 _r742,_r112,-1;not.b32 _r743,_r112;and.b32 _r744,_r743,_r742;popc.b32 _r1289,_r744;_L282: add.s32 _r1290,_r1289,_r1290;_L281:
+sub.s32 _r745,_r1290,_r108;add.s32 _r746,_r745,-64;setp.lt.s32 _p327,_r746,0;@_p327 bra _L283;cvt.u32.u64 _r102,_d504;and.b32 _r747,_r1290,_r109;setp.ne.b32 _p328,_r747,0;selp.b32 _r748,-1,0,_p328;
+xor.b32 _r749,_r102,_r748;and.b32 _r750,_r1290,31;shr.u32 _r751,_r749,_r750;not.b32 _r113,_r751;setp.eq.b32 _p329,_r113,0;mov.b32 _r1291,32;@_p329 bra _L284;add.s32 _r752,_r113,-1;not.b32 _r753,_r113;
+and.b32 _r754,_r753,_r752;popc.b32 _r1291,_r754;_L284: add.s32 _r1290,_r1291,_r1290;_L283: sub.s32 _r755,_r1290,_r108;add.s32 _r756,_r755,-96;setp.lt.s32 _p330,_r756,0;@_p330 bra _L285;
+cvt.u32.u64 _r103,_d506;and.b32 _r757,_r1290,_r109;setp.ne.b32 _p331,_r757,0;selp.b32 _r758,-1,0,_p331;xor.b32 _r759,_r103,_r758;and.b32 _r760,_r1290,31;shr.u32 _r761,_r759,_r760;not.b32 _r114,_r761;
+setp.eq.b32 _p332,_r114,0;mov.b32 _r1292,32;@_p332 bra _L286;add.s32 _r762,_r114,-1;not.b32 _r763,_r114;and.b32 _r764,_r763,_r762;popc.b32 _r1292,_r764;_L286: add.s32 _r1290,_r1292,_r1290;_L285:
+sub.s32 _r765,_r1290,_r108;add.s32 _r766,_r765,-128;setp.lt.s32 _p333,_r766,0;@_p333 bra _L287;cvt.u32.u64 _r104,_d508;and.b32 _r767,_r1290,_r109;setp.ne.b32 _p334,_r767,0;selp.b32 _r768,-1,0,_p334;
+xor.b32 _r769,_r104,_r768;and.b32 _r770,_r1290,31;shr.u32 _r771,_r769,_r770;not.b32 _r115,_r771;setp.eq.b32 _p335,_r115,0;mov.b32 _r1293,32;@_p335 bra _L288;add.s32 _r772,_r115,-1;not.b32 _r773,_r115;
+and.b32 _r774,_r773,_r772;popc.b32 _r1293,_r774;_L288: add.s32 _r1290,_r1293,_r1290;_L287: sub.s32 _r775,_r1290,_r108;add.s32 _r776,_r775,-160;setp.lt.s32 _p336,_r776,0;@_p336 bra _L289;
+cvt.u32.u64 _r105,_d510;and.b32 _r777,_r1290,_r109;setp.ne.b32 _p337,_r777,0;selp.b32 _r778,-1,0,_p337;xor.b32 _r779,_r105,_r778;and.b32 _r780,_r1290,31;shr.u32 _r781,_r779,_r780;not.b32 _r116,_r781;
+setp.eq.b32 _p338,_r116,0;mov.b32 _r1294,32;@_p338 bra _L290;add.s32 _r782,_r116,-1;not.b32 _r783,_r116;and.b32 _r784,_r783,_r782;popc.b32 _r1294,_r784;_L290: add.s32 _r1290,_r1294,_r1290;_L289:
+sub.s32 _r785,_r1290,_r108;add.s32 _r786,_r785,-192;setp.lt.s32 _p339,_r786,0;@_p339 bra _L291;cvt.u32.u64 _r106,_d512;and.b32 _r787,_r1290,_r109;setp.ne.b32 _p340,_r787,0;selp.b32 _r788,-1,0,_p340;
+xor.b32 _r789,_r106,_r788;and.b32 _r790,_r1290,31;shr.u32 _r791,_r789,_r790;not.b32 _r117,_r791;setp.eq.b32 _p341,_r117,0;mov.b32 _r1295,32;@_p341 bra _L292;add.s32 _r792,_r117,-1;not.b32 _r793,_r117;
+and.b32 _r794,_r793,_r792;popc.b32 _r1295,_r794;_L292: add.s32 _r1290,_r1295,_r1290;_L291: sub.s32 _r795,_r1290,_r108;add.s32 _r796,_r795,-224;setp.lt.s32 _p342,_r796,0;@_p342 bra _L293;
+cvt.u32.u64 _r107,_d514;and.b32 _r797,_r1290,_r109;setp.ne.b32 _p343,_r797,0;selp.b32 _r798,-1,0,_p343;xor.b32 _r799,_r107,_r798;and.b32 _r800,_r1290,31;shr.u32 _r801,_r799,_r800;not.b32 _r118,_r801;
+setp.eq.b32 _p344,_r118,0;mov.b32 _r1296,32;@_p344 bra _L294;add.s32 _r802,_r118,-1;not.b32 _r803,_r118;and.b32 _r804,_r803,_r802;popc.b32 _r1296,_r804;_L294: add.s32 _r1290,_r1296,_r1290;_L293:
+add.s32 _r805,_r108,256;setp.ne.b32 _p345,_r1290,_r805;sub.s32 _r1288,_r1290,_r98;setp.lt.s32 _p346,_r1288,0;and.pred _p347,_p345,_p346;@_p347 bra _L295;bra.uni _L279;_L295: and.b32 _r806,_r1290,31;
+or.b32 _r807,_r806,32;mov.b64 _d527,1;shl.b64 _d526,_d527,_r807;and.b32 _r808,_r1290,_r101;shr.u32 _r809,_r808,5;mul.wide.u32 _d528,_r809,8;add.s64 _d525,_d45,_d528;
+atom.relaxed.gpu.global.or.b64 _d524,[_d525],_d526;and.b32 _r810,_r1290,_r109;setp.ne.b32 _p348,_r810,0;cvt.u32.u64 _r811,_d524;selp.b32 _r812,-1,0,_p348;xor.b32 _r813,_r811,_r812;
+shr.u32 _r814,_r813,_r806;not.b32 _r111,_r814;setp.eq.b32 _p349,_r111,0;mov.b32 _r1287,32;@_p349 bra _L278;add.s32 _r815,_r111,-1;not.b32 _r816,_r111;and.b32 _r817,_r816,_r815;popc.b32 _r1287,_r817;
+bra.uni _L278;_L267: mov.b32 _r1285,0;bra.uni _L296;_L297: ld.relaxed.gpu.global.u64 _d491,[_d847];and.b64 _d492,_d491,1;setp.ne.b64 _p312,_d492,0;not.pred _p313,_p312;@_p313 bra _L266;_L296:
 .pragma "nounroll";mov.u64 _d48,%%globaltimer;sub.s64 _d49,_d48,_d848;ld.b64 _d486,[_d847+192];ld.b64 _d487,[_d486];shr.u64 _d488,_d487,3;setp.le.u64 _p309,_d49,_d488;@_p309 bra _L298;
-add.s32 _r1305,_r1305,1;setp.eq.b32 _p310,_r1305,8;mov.b64 _d848,_d48;@_p310 bra _L299;_L298: setp.gt.u64 _p311,_d49,32000;@_p311 bra _L300;bra.uni _L297;_L300: shr.u64 _d489,_d49,7;
-min.u64 _d490,_d489,4000;cvt.u32.u64 _r707,_d490;nanosleep.u32 _r707;bra.uni _L297;_L272: fence.acq_rel.sys;_L273: and.b32 _r828,_r1310,65535;prmt.b32 _r827,_r828,0,0x123U;
-st.relaxed.sys.global.u32 [_d46],_r827;setp.eq.b64 _p354,_d47,0;@_p354 bra _L270;@_p353 bra _L301;bra.uni _L302;_L301: fence.acq_rel.gpu;bra.uni _L303;_L302: fence.acq_rel.sys;_L303:
-shr.u32 _r829,_r827,8;prmt.b32 _r830,_r96,0,0x123U;shr.u32 _r831,_r830,8;cvt.u64.u32 _d530,_r831;shl.b64 _d531,_d530,32;cvt.u64.u32 _d532,_r829;or.b64 _d529,_d531,_d532;
-st.mmio.relaxed.sys.global.u64 [_d47],_d529;_L270: sub.s32 _r833,_r1310,_r99;mul.wide.u32 _d535,_r833,8;not.b64 _d536,_d535;mov.u32 _r832,%%lanemask_lt; shr.u32 _r832,_r832,31;cvt.u64.u32 _d537,_r832;
+add.s32 _r1285,_r1285,1;setp.eq.b32 _p310,_r1285,8;mov.b64 _d848,_d48;@_p310 bra _L299;_L298: setp.gt.u64 _p311,_d49,32000;@_p311 bra _L300;bra.uni _L297;_L300: shr.u64 _d489,_d49,7;
+min.u64 _d490,_d489,4000;cvt.u32.u64 _r698,_d490;nanosleep.u32 _r698;bra.uni _L297;_L272: fence.acq_rel.sys;_L273: and.b32 _r819,_r1290,65535;prmt.b32 _r818,_r819,0,0x123U;
+st.relaxed.sys.global.u32 [_d46],_r818;setp.eq.b64 _p354,_d47,0;@_p354 bra _L270;@_p353 bra _L301;bra.uni _L302;_L301: fence.acq_rel.gpu;bra.uni _L303;_L302: fence.acq_rel.sys;_L303:
+shr.u32 _r820,_r818,8;prmt.b32 _r821,_r96,0,0x123U;shr.u32 _r822,_r821,8;cvt.u64.u32 _d530,_r822;shl.b64 _d531,_d530,32;cvt.u64.u32 _d532,_r820;or.b64 _d529,_d531,_d532;
+st.mmio.relaxed.sys.global.u64 [_d47],_d529;_L270: sub.s32 _r824,_r1290,_r99;mul.wide.u32 _d535,_r824,8;not.b64 _d536,_d535;mov.u32 _r823,%%lanemask_lt; shr.u32 _r823,_r823,31;cvt.u64.u32 _d537,_r823;
 or.b64 _d534,_d537,_d536;atom.release.gpu.global.add.u64 _d533,[_d847],_d534;_L265: mov.u64 _d538,%%globaltimer;mov.b64 _d850,0;@_p634 bra _L304;max.u64 _d478,_d16,_d477;sub.s64 _d44,_d478,_d477;
-ld.b64 _d52,[_d847+192];mov.pred _p659,0;_L305: .pragma "nounroll";setp.ne.b32 _p355,_r1317,26;mov.b32 _r1320,_r1317;@_p355 bra _L306;ld.acquire.gpu.global.u64 _d853,[_d841];
-setp.gt.u64 _p356,_d853,4294967295;cvt.u32.u64 _r834,_d853;sub.s32 _r1318,_r834,_r94;setp.gt.s32 _p357,_r1318,-1;or.pred _p358,_p356,_p357;@_p358 bra _L307;ld.b32 _r835,[_d847+168];
-and.b32 _r120,_r835,1;setp.eq.b32 _p359,_r120,0;add.s64 _d546,_d847,536;@_p359 bra _L308;bra.uni _L309;_L308: ld.b64 _d53,[_d847+176];add.s64 _d539,_d53,60;ld.acquire.sys.global.u32 _r839,[_d539];
-prmt.b32 _r121,_r839,0,0x123U;and.b32 _r840,_r121,240;setp.ne.b32 _p362,_r840,208;@_p362 bra _L310;add.s64 _d544,_d53,52;ld.relaxed.sys.global.u32 _r842,[_d544];ld.b64 _d54,[_d847+264];
-setp.eq.b64 _p364,_d54,0;@_p364 bra _L311;ld.acquire.sys.global.u32 _r844,[_d54];setp.ne.b32 _p365,_r844,0;mov.b64 _d851,34359738368;@_p365 bra _L312;_L311: shr.u32 _r843,_r842,24;
-cvt.u16.u32 _s1,_r843;add.s16 _s7,_s1,-18;setp.lt.u16 _p366,_s7,2;@_p366 bra _L313;mov.b64 _d851,34359738368;setp.eq.b16 _p367,_s1,240;@_p367 bra _L312;setp.ne.b16 _p368,_s1,21;@_p368 bra _L314;
-bra.uni _L312;_L314: mov.b64 _d851,30064771072;bra.uni _L312;_L309: ld.relaxed.gpu.global.u32 _r836,[_d546];setp.eq.b32 _p360,_r836,0;@_p360 bra _L315;bra.uni _L316;_L315: mov.b32 _r838,1;
-atom.relaxed.gpu.global.or.b32 _r837,[_d546],_r838;setp.eq.b32 _p361,_r837,0;@_p361 bra _L308;bra.uni _L316;_L310: add.s32 _r841,_r121,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r841; }
+ld.b64 _d52,[_d847+192];mov.pred _p659,0;_L305: .pragma "nounroll";setp.ne.b32 _p355,_r1297,26;mov.b32 _r1300,_r1297;@_p355 bra _L306;ld.acquire.gpu.global.u64 _d853,[_d841];
+setp.gt.u64 _p356,_d853,4294967295;cvt.u32.u64 _r825,_d853;sub.s32 _r1298,_r825,_r94;setp.gt.s32 _p357,_r1298,-1;or.pred _p358,_p356,_p357;@_p358 bra _L307;ld.b32 _r826,[_d847+168];
+and.b32 _r120,_r826,1;setp.eq.b32 _p359,_r120,0;add.s64 _d546,_d847,536;@_p359 bra _L308;bra.uni _L309;_L308: ld.b64 _d53,[_d847+176];add.s64 _d539,_d53,60;ld.acquire.sys.global.u32 _r830,[_d539];
+prmt.b32 _r121,_r830,0,0x123U;and.b32 _r831,_r121,240;setp.ne.b32 _p362,_r831,208;@_p362 bra _L310;add.s64 _d544,_d53,52;ld.relaxed.sys.global.u32 _r833,[_d544];ld.b64 _d54,[_d847+264];
+setp.eq.b64 _p364,_d54,0;@_p364 bra _L311;ld.acquire.sys.global.u32 _r835,[_d54];setp.ne.b32 _p365,_r835,0;mov.b64 _d851,34359738368;@_p365 bra _L312;_L311: shr.u32 _r834,_r833,24;
+cvt.u16.u32 _s1,_r834;add.s16 _s7,_s1,-18;setp.lt.u16 _p366,_s7,2;@_p366 bra _L313;mov.b64 _d851,34359738368;setp.eq.b16 _p367,_s1,240;@_p367 bra _L312;setp.ne.b16 _p368,_s1,21;@_p368 bra _L314;
+bra.uni _L312;_L314: mov.b64 _d851,30064771072;bra.uni _L312;_L309: ld.relaxed.gpu.global.u32 _r827,[_d546];setp.eq.b32 _p360,_r827,0;@_p360 bra _L315;bra.uni _L316;_L315: mov.b32 _r829,1;
+atom.relaxed.gpu.global.or.b32 _r828,[_d546],_r829;setp.eq.b32 _p361,_r828,0;@_p361 bra _L308;bra.uni _L316;_L310: add.s32 _r832,_r121,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r832; }
 cvt.u16.u64 _s5,_d853;setp.eq.b16 _p363,_s4,_s5;@_p363 bra _L317;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d540,_s6;add.s64 _d541,_d853,_d540;and.b64 _d543,_d541,4294967295;
 atom.release.gpu.global.cas.b64 _d542,[_d841],_d853,_d543;bra.uni _L317;_L313: mov.b64 _d851,38654705664;_L312: ld.relaxed.gpu.global.u64 _d852,[_d841];_L318: .pragma "nounroll";
 setp.gt.u64 _p369,_d852,4294967295;@_p369 bra _L317;or.b64 _d545,_d852,_d851;atom.release.gpu.global.cas.b64 _d55,[_d841],_d852,_d545;setp.eq.b64 _p370,_d55,_d852;mov.b64 _d852,_d55;@_p370 bra _L317;
-bra.uni _L318;_L317: @_p359 bra _L316;mov.b32 _r845,0;st.relaxed.gpu.global.u32 [_d546],_r845;_L316: ld.acquire.gpu.global.u64 _d853,[_d841];cvt.u32.u64 _r846,_d853;sub.s32 _r1318,_r846,_r94;_L307:
-setp.lt.u64 _p371,_d853,4294967296;setp.lt.s32 _p372,_r1318,0;mov.b32 _r1320,26;and.pred _p373,_p371,_p372;@_p373 bra _L306;{ .reg .b32 tmp; mov.b64 {tmp,_r847},_d853; }
-setp.gt.u64 _p374,_d853,111669149695;selp.b32 _r122,24,_r847,_p374;mov.b32 _r1319,7;setp.eq.b32 _p375,_r122,10;@_p375 bra _L319;setp.eq.b32 _p376,_r122,6;@_p376 bra _L319;setp.ne.b32 _p377,_r122,0;
-@_p377 bra _L320;mov.b32 _r1319,26;bra.uni _L319;_L320: mov.b32 _r1319,_r122;_L319: setp.eq.b32 _p378,_r1319,26;selp.b32 _r1320,0,_r1319,_p378;_L306: setp.eq.b32 _p379,_r1320,26;@_p379 bra _L321;
+bra.uni _L318;_L317: @_p359 bra _L316;mov.b32 _r836,0;st.relaxed.gpu.global.u32 [_d546],_r836;_L316: ld.acquire.gpu.global.u64 _d853,[_d841];cvt.u32.u64 _r837,_d853;sub.s32 _r1298,_r837,_r94;_L307:
+setp.lt.u64 _p371,_d853,4294967296;setp.lt.s32 _p372,_r1298,0;mov.b32 _r1300,26;and.pred _p373,_p371,_p372;@_p373 bra _L306;{ .reg .b32 tmp; mov.b64 {tmp,_r838},_d853; }
+setp.gt.u64 _p374,_d853,111669149695;selp.b32 _r122,24,_r838,_p374;mov.b32 _r1299,7;setp.eq.b32 _p375,_r122,10;@_p375 bra _L319;setp.eq.b32 _p376,_r122,6;@_p376 bra _L319;setp.ne.b32 _p377,_r122,0;
+@_p377 bra _L320;mov.b32 _r1299,26;bra.uni _L319;_L320: mov.b32 _r1299,_r122;_L319: setp.eq.b32 _p378,_r1299,26;selp.b32 _r1300,0,_r1299,_p378;_L306: setp.eq.b32 _p379,_r1300,26;@_p379 bra _L321;
 bra.uni _L322;_L321: mov.b64 _d850,6;@_p659 bra _L304;mov.u64 _d547,%%globaltimer;sub.s64 _d56,_d547,_d538;min.u64 _d548,_d44,3000;setp.gt.u64 _p380,_d548,_d56;@_p380 bra _L323;shr.u64 _d549,_d547,17;
-cvt.u32.u64 _r848,_d549;or.b32 _r852,_r848,1;add.s64 _d550,_d52,32;ld.relaxed.gpu.global.u32 _r851,[_d550];sub.s32 _r849,_r851,_r852;setp.lt.u32 _p381,_r849,3;@_p381 bra _L323;
-setp.ne.b32 _p382,_r851,0;@_p382 bra _L324;bra.uni _L325;_L324: atom.relaxed.gpu.global.cas.b32 _r850,[_d550],_r851,_r852;setp.eq.b32 _p383,_r850,_r851;@_p383 bra _L325;bra.uni _L323;_L325:
-ld.b64 _d57,[_d52+24];setp.eq.b64 _p384,_d57,0;mov.pred _p660,0;@_p384 bra _L326;ld.relaxed.sys.global.u32 _r853,[_d57];setp.ne.b32 _p660,_r853,0;_L326: setp.eq.b32 _p385,_r851,0;
-xor.pred _p386,_p385,_p660;not.pred _p387,_p386;@_p387 bra _L327;selp.b32 _r854,0,_r852,_p660;st.relaxed.gpu.global.u32 [_d550],_r854;_L327: mov.b64 _d850,10;@_p660 bra _L304;_L323:
-setp.ge.u64 _p659,_d56,_d44;setp.lt.u64 _p388,_d56,32001;@_p388 bra _L305;shr.u64 _d551,_d56,7;min.u64 _d552,_d551,4000;cvt.u32.u64 _r855,_d552;nanosleep.u32 _r855;bra.uni _L305;_L322:
-cvt.u64.u32 _d850,_r1320;_L304: setp.ne.b64 _p389,_d850,0;selp.b32 _r857,1,0,_p389;{ .reg .pred vote,part; setp.ne.u32 vote,_r857,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r856,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r856,0,vote; }setp.eq.b32 _p390,_r856,0;mov.b32 _r1321,0;@_p390 bra _L328;@_p634 bra _L329;cvt.u32.u64 _r858,_d850;
-st.shared.u32 [_r1258],_r858;_L329: { .reg .pred vote,part; setp.ne.u32 vote,_r297,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r859,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r859,0,vote; }ld.shared.u32 _r860,[_r1258];mov.b32 _r862,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r862,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r861,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r861,0,vote; }setp.gt.u32 _p391,_r860,25;
-selp.b32 _r1321,24,_r860,_p391;_L328: mov.u64 _d553,%%globaltimer;sub.s64 _d555,_d553,_d538;setp.lt.u64 _p392,_d555,50000;or.pred _p393,_p634,_p392;@_p393 bra _L175;
-atom.relaxed.gpu.global.add.u64 _d554,[_d840],_d555;bra.uni _L175;_L299: ld.relaxed.gpu.global.u64 _d849,[_d841];_L330: .pragma "nounroll";shr.u64 _d50,_d849,32;setp.ne.b64 _p314,_d50,0;
-@_p314 bra _L331;or.b64 _d493,_d849,25769803776;atom.release.gpu.global.cas.b64 _d51,[_d841],_d849,_d493;setp.eq.b64 _p318,_d51,_d849;mov.b32 _r1317,6;mov.b64 _d849,_d51;@_p318 bra _L332;
-bra.uni _L330;_L331: cvt.u32.u64 _r708,_d50;setp.gt.u64 _p315,_d849,111669149695;selp.b32 _r100,24,_r708,_p315;mov.b32 _r1317,7;setp.eq.b32 _p316,_r100,6;@_p316 bra _L332;setp.eq.b32 _p317,_r100,10;
-@_p317 bra _L332;mov.b32 _r1317,_r100;_L332: mov.b64 _d495,4;atom.relaxed.gpu.global.or.b64 _d494,[_d847],_d495;bra.uni _L265;_L178: not.pred _p515,_p4;and.pred _p516,_p635,_p515;mov.b32 _r1342,0;
-@_p516 bra _L333;bra.uni _L173;_L333: setp.ne.b32 _p517,_r1321,0;@_p517 bra _L334;bra.uni _L335;_L334: ld.relaxed.gpu.global.u64 _d714,[_d839];setp.ne.b32 _p520,_r1321,8;mov.b32 _r1341,3;
-@_p520 bra _L336;ld.b32 _r1140,[_d847+248];ld.relaxed.gpu.global.u64 _d715,[_d847];and.b64 _d716,_d715,4;setp.eq.b64 _p521,_d716,0;@_p521 bra _L337;bra.uni _L336;_L337: @_p661 bra _L338;
-ld.acquire.gpu.global.u64 _d717,[_d841];ld.b64 _d719,[_d847+176];add.s64 _d718,_d719,60;ld.acquire.sys.global.u32 _r1142,[_d718];prmt.b32 _r164,_r1142,0,0x123U;and.b32 _r1143,_r164,240;
-setp.ne.b32 _p522,_r1143,208;mov.pred _p665,-1;@_p522 bra _L339;add.s64 _d720,_d719,52;ld.relaxed.sys.global.u32 _r1144,[_d720];and.b32 _r1145,_r1144,-16777216;setp.eq.b32 _p665,_r1145,-268435456;
-_L339: cvt.u32.u64 _r1138,_d714;{ .reg .b32 tmp; mov.b64 {tmp,_r1139},_d714; }setp.ne.b32 _p518,_r1140,0;setp.eq.b32 _p519,_r94,_r1139;selp.b32 _r1141,_r1138,_r94,_p519;
-selp.b32 _r163,_r1141,_r94,_p518;add.s32 _r1146,_r164,65536;shr.u32 _r1147,_r1146,16;cvt.u32.u64 _r1148,_d717;sub.s32 _r1149,_r1147,_r1148;and.b32 _r1150,_r1149,65535;selp.b32 _r1151,_r1150,0,_p665;
-sub.s32 _r1152,_r1148,_r163;add.s32 _r1153,_r1152,_r1151;setp.lt.s32 _p523,_r1153,0;@_p523 bra _L336;_L338: add.s64 _d722,_d847,520;ld.relaxed.gpu.global.u64 _d721,[_d722];cvt.u64.u32 _d724,_r94;
-or.b64 _d723,_d724,4294967296;setp.eq.b64 _p524,_d721,_d723;selp.b32 _r1341,1,2,_p524;st.relaxed.gpu.global.u64 [_d722],_d723;_L336: setp.eq.b32 _p525,_r1341,2;mov.b32 _r1342,2;@_p525 bra _L173;
-add.s32 _r1154,_r1321,-6;and.b32 _r1155,_r1154,-5;setp.eq.b32 _p526,_r1155,0;mov.b32 _r1342,_r1341;@_p526 bra _L173;add.s64 _d725,_d847,552;mov.b32 _r1156,1;st.relaxed.gpu.global.u32 [_d725],_r1156;
-mov.b32 _r1342,_r1341;bra.uni _L173;_L335: cvt.u64.u32 _d728,_r94;or.b64 _d727,_d728,4294967296;add.s64 _d726,_d847,520;st.relaxed.gpu.global.u64 [_d726],_d727;mov.b32 _r1342,0;mov.b32 _r1321,_r1342;
-_L173: setp.ne.b32 _p527,_r1321,0;@_p527 bra _L340;bra.uni _L166;_L340: setp.eq.b32 _p528,_r1342,3;selp.b32 _r1158,1,0,_p528;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1158,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r1157,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1157,0,vote; }
-setp.eq.b32 _p529,_r1157,0;@_p529 bra _L166;bra.uni _L341;_L168: setp.eq.b32 _p536,_r1303,_r60;@_p536 bra _L105;add.s32 _r1303,_r1303,1;bra.uni _L164;_L341: setp.ne.b64 _p530,_d100,0;
-and.pred _p531,_p530,_p635;@_p531 bra _L342;bra.uni _L106;_L342: ld.b64 _d84,[_d847+192];ld.b64 _d729,[_d84+96];setp.eq.b64 _p532,_d729,0;@_p532 bra _L106;add.s64 _d730,_d84,104;mov.b32 _r1160,1;
-atom.relaxed.gpu.global.add.u32 _r1159,[_d730],_r1160;add.s32 _r165,_r1159,1;and.b32 _r166,_r165,15;shl.b32 _r1162,_r1160,_r166;add.s64 _d744,_d84,108;
-atom.acquire.gpu.global.or.b32 _r1161,[_d744],_r1162;and.b32 _r1163,_r1162,_r1161;setp.ne.b32 _p533,_r1163,0;@_p533 bra _L106;ld.b64 _d745,[_d84+96];mul.wide.u32 _d746,_r166,64;
-add.s64 _d731,_d745,_d746;mov.b64 _d732,0;st.relaxed.sys.global.u64 [_d731],_d732;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d733,[_d847];shr.u64 _d738,_d733,32;
+cvt.u32.u64 _r839,_d549;or.b32 _r843,_r839,1;add.s64 _d550,_d52,32;ld.relaxed.gpu.global.u32 _r842,[_d550];sub.s32 _r840,_r842,_r843;setp.lt.u32 _p381,_r840,3;@_p381 bra _L323;
+setp.ne.b32 _p382,_r842,0;@_p382 bra _L324;bra.uni _L325;_L324: atom.relaxed.gpu.global.cas.b32 _r841,[_d550],_r842,_r843;setp.eq.b32 _p383,_r841,_r842;@_p383 bra _L325;bra.uni _L323;_L325:
+ld.b64 _d57,[_d52+24];setp.eq.b64 _p384,_d57,0;mov.pred _p660,0;@_p384 bra _L326;ld.relaxed.sys.global.u32 _r844,[_d57];setp.ne.b32 _p660,_r844,0;_L326: setp.eq.b32 _p385,_r842,0;
+xor.pred _p386,_p385,_p660;not.pred _p387,_p386;@_p387 bra _L327;selp.b32 _r845,0,_r843,_p660;st.relaxed.gpu.global.u32 [_d550],_r845;_L327: mov.b64 _d850,10;@_p660 bra _L304;_L323:
+setp.ge.u64 _p659,_d56,_d44;setp.lt.u64 _p388,_d56,32001;@_p388 bra _L305;shr.u64 _d551,_d56,7;min.u64 _d552,_d551,4000;cvt.u32.u64 _r846,_d552;nanosleep.u32 _r846;bra.uni _L305;_L322:
+cvt.u64.u32 _d850,_r1300;_L304: setp.ne.b64 _p389,_d850,0;selp.b32 _r848,1,0,_p389;{ .reg .pred vote,part; setp.ne.u32 vote,_r848,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r847,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r847,0,vote; }setp.eq.b32 _p390,_r847,0;mov.b32 _r1301,0;@_p390 bra _L328;@_p634 bra _L329;cvt.u32.u64 _r849,_d850;
+st.shared.u32 [_r1238],_r849;_L329: { .reg .pred vote,part; setp.ne.u32 vote,_r293,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r850,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r850,0,vote; }ld.shared.u32 _r851,[_r1238];
+{ .reg .pred part; setp.ne.u32 part,_r1239,0; @part barrier.sync _r1240,_r1239; @!part barrier.sync 0; }setp.gt.u32 _p391,_r851,25;selp.b32 _r1301,24,_r851,_p391;_L328: mov.u64 _d553,%%globaltimer;
+sub.s64 _d555,_d553,_d538;setp.lt.u64 _p392,_d555,50000;or.pred _p393,_p634,_p392;@_p393 bra _L175;atom.relaxed.gpu.global.add.u64 _d554,[_d840],_d555;bra.uni _L175;_L299:
+ld.relaxed.gpu.global.u64 _d849,[_d841];_L330: .pragma "nounroll";shr.u64 _d50,_d849,32;setp.ne.b64 _p314,_d50,0;@_p314 bra _L331;or.b64 _d493,_d849,25769803776;
+atom.release.gpu.global.cas.b64 _d51,[_d841],_d849,_d493;setp.eq.b64 _p318,_d51,_d849;mov.b32 _r1297,6;mov.b64 _d849,_d51;@_p318 bra _L332;bra.uni _L330;_L331: cvt.u32.u64 _r699,_d50;
+setp.gt.u64 _p315,_d849,111669149695;selp.b32 _r100,24,_r699,_p315;mov.b32 _r1297,7;setp.eq.b32 _p316,_r100,6;@_p316 bra _L332;setp.eq.b32 _p317,_r100,10;@_p317 bra _L332;mov.b32 _r1297,_r100;_L332:
+mov.b64 _d495,4;atom.relaxed.gpu.global.or.b64 _d494,[_d847],_d495;bra.uni _L265;_L178: not.pred _p515,_p4;and.pred _p516,_p635,_p515;mov.b32 _r1322,0;@_p516 bra _L333;bra.uni _L173;_L333:
+setp.ne.b32 _p517,_r1301,0;@_p517 bra _L334;bra.uni _L335;_L334: ld.relaxed.gpu.global.u64 _d714,[_d839];setp.ne.b32 _p520,_r1301,8;mov.b32 _r1321,3;@_p520 bra _L336;ld.b32 _r1127,[_d847+248];
+ld.relaxed.gpu.global.u64 _d715,[_d847];and.b64 _d716,_d715,4;setp.eq.b64 _p521,_d716,0;@_p521 bra _L337;bra.uni _L336;_L337: @_p661 bra _L338;ld.acquire.gpu.global.u64 _d717,[_d841];
+ld.b64 _d719,[_d847+176];add.s64 _d718,_d719,60;ld.acquire.sys.global.u32 _r1129,[_d718];prmt.b32 _r164,_r1129,0,0x123U;and.b32 _r1130,_r164,240;setp.ne.b32 _p522,_r1130,208;mov.pred _p665,-1;
+@_p522 bra _L339;add.s64 _d720,_d719,52;ld.relaxed.sys.global.u32 _r1131,[_d720];and.b32 _r1132,_r1131,-16777216;setp.eq.b32 _p665,_r1132,-268435456;_L339: cvt.u32.u64 _r1125,_d714;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1126},_d714; }setp.ne.b32 _p518,_r1127,0;setp.eq.b32 _p519,_r94,_r1126;selp.b32 _r1128,_r1125,_r94,_p519;selp.b32 _r163,_r1128,_r94,_p518;add.s32 _r1133,_r164,65536;
+shr.u32 _r1134,_r1133,16;cvt.u32.u64 _r1135,_d717;sub.s32 _r1136,_r1134,_r1135;and.b32 _r1137,_r1136,65535;selp.b32 _r1138,_r1137,0,_p665;sub.s32 _r1139,_r1135,_r163;add.s32 _r1140,_r1139,_r1138;
+setp.lt.s32 _p523,_r1140,0;@_p523 bra _L336;_L338: add.s64 _d722,_d847,520;ld.relaxed.gpu.global.u64 _d721,[_d722];cvt.u64.u32 _d724,_r94;or.b64 _d723,_d724,4294967296;setp.eq.b64 _p524,_d721,_d723;
+selp.b32 _r1321,1,2,_p524;st.relaxed.gpu.global.u64 [_d722],_d723;_L336: setp.eq.b32 _p525,_r1321,2;mov.b32 _r1322,2;@_p525 bra _L173;add.s32 _r1141,_r1301,-6;and.b32 _r1142,_r1141,-5;
+setp.eq.b32 _p526,_r1142,0;mov.b32 _r1322,_r1321;@_p526 bra _L173;add.s64 _d725,_d847,552;mov.b32 _r1143,1;st.relaxed.gpu.global.u32 [_d725],_r1143;mov.b32 _r1322,_r1321;bra.uni _L173;_L335:
+cvt.u64.u32 _d728,_r94;or.b64 _d727,_d728,4294967296;add.s64 _d726,_d847,520;st.relaxed.gpu.global.u64 [_d726],_d727;mov.b32 _r1322,0;mov.b32 _r1301,_r1322;_L173: setp.ne.b32 _p527,_r1301,0;
+@_p527 bra _L340;bra.uni _L166;_L340: setp.eq.b32 _p528,_r1322,3;selp.b32 _r1145,1,0,_p528;{ .reg .pred vote,part; setp.ne.u32 vote,_r1145,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r1144,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r1144,0,vote; }setp.eq.b32 _p529,_r1144,0;@_p529 bra _L166;bra.uni _L341;_L168: setp.eq.b32 _p536,_r1283,_r60;
+@_p536 bra _L105;add.s32 _r1283,_r1283,1;bra.uni _L164;_L341: setp.ne.b64 _p530,_d100,0;and.pred _p531,_p530,_p635;@_p531 bra _L342;bra.uni _L106;_L342: ld.b64 _d84,[_d847+192];ld.b64 _d729,[_d84+96];
+setp.eq.b64 _p532,_d729,0;@_p532 bra _L106;add.s64 _d730,_d84,104;mov.b32 _r1147,1;atom.relaxed.gpu.global.add.u32 _r1146,[_d730],_r1147;add.s32 _r165,_r1146,1;and.b32 _r166,_r165,15;
+shl.b32 _r1149,_r1147,_r166;add.s64 _d744,_d84,108;atom.acquire.gpu.global.or.b32 _r1148,[_d744],_r1149;and.b32 _r1150,_r1149,_r1148;setp.ne.b32 _p533,_r1150,0;@_p533 bra _L106;ld.b64 _d745,[_d84+96];
+mul.wide.u32 _d746,_r166,64;add.s64 _d731,_d745,_d746;mov.b64 _d732,0;st.relaxed.sys.global.u64 [_d731],_d732;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d733,[_d847];shr.u64 _d738,_d733,32;
 ld.acquire.gpu.global.u64 _d734,[_d841];and.b64 _d736,_d734,4294967295;add.s64 _d735,_d731,40;st.relaxed.sys.global.u64 [_d735],_d736;add.s64 _d737,_d731,32;st.relaxed.sys.global.u64 [_d737],_d738;
-add.s64 _d739,_d731,24;st.relaxed.sys.global.u64 [_d739],_d732;add.s64 _d740,_d731,16;st.relaxed.sys.global.u64 [_d740],_d847;shl.b32 _r1171,_r1321,16;or.b32 _r1172,_r1171,773;
-mov.u32 _r1164,%%ctaid.x;mov.u32 _r1165,%%ctaid.y;mov.u32 _r1166,%%ctaid.z;mov.u32 _r1167,%%nctaid.y;mad.lo.s32 _r1173,_r1167,_r1166,_r1165;mov.u32 _r1168,%%nctaid.x;
-mad.lo.s32 _r1174,_r1173,_r1168,_r1164;cvt.u64.u32 _d747,_r1174;shl.b64 _d748,_d747,32;cvt.u64.u32 _d749,_r1172;or.b64 _d742,_d748,_d749;add.s64 _d741,_d731,8;st.relaxed.sys.global.u64 [_d741],_d742;
-cvt.u64.u32 _d743,_r165;st.release.sys.global.u64 [_d731],_d743;not.b32 _r1170,_r1162;atom.release.gpu.global.and.b32 _r1169,[_d744],_r1170;bra.uni _L106;_L103: add.s32 _r18,_r18,_r1261;
-setp.ge.u32 _p546,_r18,_r4;and.pred _p547,_p546,_p3;@_p547 bra _L343;bra.uni _L51;_L343: mov.b32 _r18,0;mov.pred _p2,-1;mov.pred _p3,0;bra.uni _L51;_L49: setp.ne.b32 _p549,_r1321,26;@_p549 bra _L46;
-mov.b32 _r1180,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1180,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r1179,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1179,0,vote; }_L48:
-setp.ge.u32 _p550,_r1257,_r4;or.pred _p551,_p636,_p550;mov.b32 _r1181,26;mov.b32 _r1321,_r1181;@_p551 bra _L344;bra.uni _L345;_L344: mov.b32 _r1344,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1344,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r1188,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1188,0,vote; }
-setp.ne.b32 _p567,_r1321,26;selp.b32 _r1190,1,0,_p567;{ .reg .pred vote,part; setp.ne.u32 vote,_r1190,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r1189,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1189,0,vote; }setp.eq.b32 _p568,_r1189,0;@_p568 bra _L346;_L347: .pragma "nounroll";add.s32 _r1344,_r1344,1;
-setp.eq.b32 _p569,_r1321,26;selp.b32 _r1193,0,_r1321,_p569;setp.eq.b32 _p570,_r1344,_r1193;selp.b32 _r1192,1,0,_p570;{ .reg .pred vote,part; setp.ne.u32 vote,_r1192,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r1191,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1191,0,vote; }setp.eq.b32 _p571,_r1191,0;@_p571 bra _L347;setp.gt.u32 _p572,_r1344,25;
-selp.b32 _r1321,24,_r1344,_p572;_L346: setp.ne.b32 _p573,_r1321,26;@_p573 bra _L46;mov.u64 _d771,%%globaltimer;mov.b64 _d859,0;mov.u64 _d772,%%globaltimer;@_p634 bra _L348;max.u64 _d773,_d16,_d771;
-sub.s64 _d87,_d773,_d771;add.s64 _d88,_d5,_d113;mov.pred _p666,0;mov.b32 _r1345,0;mov.b32 _r1346,_r1345;_L349: .pragma "nounroll";add.s32 _r1346,_r1346,1;and.b32 _r168,_r1346,31;
-setp.ge.u32 _p574,_r1345,_r4;@_p574 bra _L350;mul.wide.u32 _d774,_r1345,8;add.s64 _d860,_d88,_d774;mov.b32 _r1347,_r1345;_L351: .pragma "nounroll";ld.acquire.sys.global.u64 _d775,[_d860];
-setp.gt.u64 _p575,_d775,_d17;mov.b32 _r1345,_r1347;@_p575 bra _L352;bra.uni _L350;_L352: add.s32 _r1347,_r1347,1;add.s64 _d860,_d860,8;setp.eq.b32 _p576,_r4,_r1347;mov.b32 _r1345,_r4;@_p576 bra _L350;
-bra.uni _L351;_L350: setp.ne.b32 _p577,_r168,0;setp.ge.u32 _p578,_r1345,_r4;or.pred _p579,_p577,_p578;mov.b32 _r1348,_r1345;@_p579 bra _L353;bra.uni _L354;_L353: setp.eq.b32 _p604,_r1345,_r4;
-selp.b32 _r1349,0,26,_p604;_L355: setp.eq.b32 _p605,_r1349,26;@_p605 bra _L356;bra.uni _L357;_L356: mov.b64 _d859,6;@_p666 bra _L348;mov.u64 _d801,%%globaltimer;sub.s64 _d95,_d801,_d772;
-min.u64 _d802,_d87,3000;setp.gt.u64 _p606,_d802,_d95;@_p606 bra _L358;shr.u64 _d803,_d801,17;cvt.u32.u64 _r1210,_d803;or.b32 _r1214,_r1210,1;add.s64 _d804,_d105,32;
-ld.relaxed.gpu.global.u32 _r1213,[_d804];sub.s32 _r1211,_r1213,_r1214;setp.lt.u32 _p607,_r1211,3;@_p607 bra _L358;setp.ne.b32 _p608,_r1213,0;@_p608 bra _L359;bra.uni _L360;_L359:
-atom.relaxed.gpu.global.cas.b32 _r1212,[_d804],_r1213,_r1214;setp.eq.b32 _p609,_r1212,_r1213;@_p609 bra _L360;bra.uni _L358;_L360: ld.b64 _d96,[_d105+24];setp.eq.b64 _p610,_d96,0;mov.pred _p667,0;
-@_p610 bra _L361;ld.relaxed.sys.global.u32 _r1215,[_d96];setp.ne.b32 _p667,_r1215,0;_L361: setp.eq.b32 _p611,_r1213,0;xor.pred _p612,_p611,_p667;not.pred _p613,_p612;@_p613 bra _L362;
-selp.b32 _r1216,0,_r1214,_p667;st.relaxed.gpu.global.u32 [_d804],_r1216;_L362: mov.b64 _d859,10;@_p667 bra _L348;_L358: setp.ge.u64 _p666,_d95,_d87;setp.lt.u64 _p614,_d95,32001;@_p614 bra _L349;
-shr.u64 _d805,_d95,7;min.u64 _d806,_d805,4000;cvt.u32.u64 _r1217,_d806;nanosleep.u32 _r1217;bra.uni _L349;_L363: cvt.u32.u64 _r1209,_d89;add.s32 _r1348,_r1209,1;setp.eq.b32 _p603,_r1348,_r4;
-@_p603 bra _L353;_L354: .pragma "nounroll";mul.wide.u32 _d781,_r1348,32;add.s64 _d782,_d3,_d781;ld.v2.b64 {_d778,_d783},[_d782];ld.relaxed.gpu.global.v2.u64 {_d776,_d777},[_d778];
-add.s64 _d780,_d778,16;ld.relaxed.gpu.global.v2.u64 {_d90,_d779},[_d780];shr.u64 _d784,_d779,41;cvt.u32.u64 _r1194,_d784;cvt.u32.u64 _r1195,_d783;setp.ne.b32 _p580,_r1194,_r1195;mov.b32 _r1349,2;
-@_p580 bra _L364;add.s64 _d786,_d90,384;ld.acquire.gpu.global.u64 _d785,[_d786];ld.b32 _r1196,[_d90+168];and.b32 _r169,_r1196,1;setp.eq.b32 _p581,_r169,0;add.s64 _d794,_d90,536;@_p581 bra _L365;
-bra.uni _L366;_L365: ld.b64 _d91,[_d90+176];add.s64 _d787,_d91,60;ld.acquire.sys.global.u32 _r1200,[_d787];prmt.b32 _r170,_r1200,0,0x123U;and.b32 _r1201,_r170,240;setp.ne.b32 _p584,_r1201,208;
-@_p584 bra _L367;add.s64 _d792,_d91,52;ld.relaxed.sys.global.u32 _r1203,[_d792];ld.b64 _d92,[_d90+264];setp.eq.b64 _p586,_d92,0;@_p586 bra _L368;ld.acquire.sys.global.u32 _r1205,[_d92];
-setp.ne.b32 _p587,_r1205,0;mov.b64 _d861,34359738368;@_p587 bra _L369;_L368: shr.u32 _r1204,_r1203,24;cvt.u16.u32 _s3,_r1204;add.s16 _s15,_s3,-18;setp.lt.u16 _p588,_s15,2;@_p588 bra _L370;
+add.s64 _d739,_d731,24;st.relaxed.sys.global.u64 [_d739],_d732;add.s64 _d740,_d731,16;st.relaxed.sys.global.u64 [_d740],_d847;shl.b32 _r1158,_r1301,16;or.b32 _r1159,_r1158,773;
+mov.u32 _r1151,%%ctaid.x;mov.u32 _r1152,%%ctaid.y;mov.u32 _r1153,%%ctaid.z;mov.u32 _r1154,%%nctaid.y;mad.lo.s32 _r1160,_r1154,_r1153,_r1152;mov.u32 _r1155,%%nctaid.x;
+mad.lo.s32 _r1161,_r1160,_r1155,_r1151;cvt.u64.u32 _d747,_r1161;shl.b64 _d748,_d747,32;cvt.u64.u32 _d749,_r1159;or.b64 _d742,_d748,_d749;add.s64 _d741,_d731,8;st.relaxed.sys.global.u64 [_d741],_d742;
+cvt.u64.u32 _d743,_r165;st.release.sys.global.u64 [_d731],_d743;not.b32 _r1157,_r1149;atom.release.gpu.global.and.b32 _r1156,[_d744],_r1157;bra.uni _L106;_L103: add.s32 _r18,_r18,_r1241;
+setp.ge.u32 _p546,_r18,_r4;and.pred _p547,_p546,_p3;@_p547 bra _L343;bra.uni _L51;_L343: mov.b32 _r18,0;mov.pred _p2,-1;mov.pred _p3,0;bra.uni _L51;_L49: setp.ne.b32 _p549,_r1301,26;@_p549 bra _L46;
+{ .reg .pred part; setp.ne.u32 part,_r1239,0; @part barrier.sync _r1240,_r1239; @!part barrier.sync 0; }_L48: setp.ge.u32 _p550,_r1237,_r4;or.pred _p551,_p636,_p550;mov.b32 _r1166,26;
+mov.b32 _r1301,_r1166;@_p551 bra _L344;bra.uni _L345;_L344: { .reg .pred part; setp.ne.u32 part,_r1239,0; @part barrier.sync _r1240,_r1239; @!part barrier.sync 0; }setp.ne.b32 _p567,_r1301,26;
+selp.b32 _r1174,1,0,_p567;{ .reg .pred vote,part; setp.ne.u32 vote,_r1174,0; setp.ne.u32 part,_r1239,0;
+@part barrier.red.popc.u32 _r1173,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r1173,0,vote; }setp.eq.b32 _p568,_r1173,0;@_p568 bra _L346;mov.b32 _r1324,0;_L347: .pragma "nounroll";
+add.s32 _r1324,_r1324,1;setp.eq.b32 _p569,_r1301,26;selp.b32 _r1177,0,_r1301,_p569;setp.eq.b32 _p570,_r1324,_r1177;selp.b32 _r1176,1,0,_p570;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1176,0; setp.ne.u32 part,_r1239,0;@part barrier.red.popc.u32 _r1175,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r1175,0,vote; }
+setp.eq.b32 _p571,_r1175,0;@_p571 bra _L347;setp.gt.u32 _p572,_r1324,25;selp.b32 _r1301,24,_r1324,_p572;_L346: setp.ne.b32 _p573,_r1301,26;@_p573 bra _L46;mov.u64 _d771,%%globaltimer;mov.b64 _d859,0;
+mov.u64 _d772,%%globaltimer;@_p634 bra _L348;max.u64 _d773,_d16,_d771;sub.s64 _d87,_d773,_d771;add.s64 _d88,_d5,_d113;mov.pred _p666,0;mov.b32 _r1325,0;mov.b32 _r1326,_r1325;_L349: .pragma "nounroll";
+add.s32 _r1326,_r1326,1;and.b32 _r168,_r1326,31;setp.ge.u32 _p574,_r1325,_r4;@_p574 bra _L350;mul.wide.u32 _d774,_r1325,8;add.s64 _d860,_d88,_d774;mov.b32 _r1327,_r1325;_L351: .pragma "nounroll";
+ld.acquire.sys.global.u64 _d775,[_d860];setp.gt.u64 _p575,_d775,_d17;mov.b32 _r1325,_r1327;@_p575 bra _L352;bra.uni _L350;_L352: add.s32 _r1327,_r1327,1;add.s64 _d860,_d860,8;
+setp.eq.b32 _p576,_r4,_r1327;mov.b32 _r1325,_r4;@_p576 bra _L350;bra.uni _L351;_L350: setp.ne.b32 _p577,_r168,0;setp.ge.u32 _p578,_r1325,_r4;or.pred _p579,_p577,_p578;mov.b32 _r1328,_r1325;
+@_p579 bra _L353;bra.uni _L354;_L353: setp.eq.b32 _p604,_r1325,_r4;selp.b32 _r1329,0,26,_p604;_L355: setp.eq.b32 _p605,_r1329,26;@_p605 bra _L356;bra.uni _L357;_L356: mov.b64 _d859,6;@_p666 bra _L348;
+mov.u64 _d801,%%globaltimer;sub.s64 _d95,_d801,_d772;min.u64 _d802,_d87,3000;setp.gt.u64 _p606,_d802,_d95;@_p606 bra _L358;shr.u64 _d803,_d801,17;cvt.u32.u64 _r1194,_d803;or.b32 _r1198,_r1194,1;
+add.s64 _d804,_d105,32;ld.relaxed.gpu.global.u32 _r1197,[_d804];sub.s32 _r1195,_r1197,_r1198;setp.lt.u32 _p607,_r1195,3;@_p607 bra _L358;setp.ne.b32 _p608,_r1197,0;@_p608 bra _L359;bra.uni _L360;
+_L359: atom.relaxed.gpu.global.cas.b32 _r1196,[_d804],_r1197,_r1198;setp.eq.b32 _p609,_r1196,_r1197;@_p609 bra _L360;bra.uni _L358;_L360: ld.b64 _d96,[_d105+24];setp.eq.b64 _p610,_d96,0;
+mov.pred _p667,0;@_p610 bra _L361;ld.relaxed.sys.global.u32 _r1199,[_d96];setp.ne.b32 _p667,_r1199,0;_L361: setp.eq.b32 _p611,_r1197,0;xor.pred _p612,_p611,_p667;not.pred _p613,_p612;@_p613 bra _L362;
+selp.b32 _r1200,0,_r1198,_p667;st.relaxed.gpu.global.u32 [_d804],_r1200;_L362: mov.b64 _d859,10;@_p667 bra _L348;_L358: setp.ge.u64 _p666,_d95,_d87;setp.lt.u64 _p614,_d95,32001;@_p614 bra _L349;
+shr.u64 _d805,_d95,7;min.u64 _d806,_d805,4000;cvt.u32.u64 _r1201,_d806;nanosleep.u32 _r1201;bra.uni _L349;_L363: cvt.u32.u64 _r1193,_d89;add.s32 _r1328,_r1193,1;setp.eq.b32 _p603,_r1328,_r4;
+@_p603 bra _L353;_L354: .pragma "nounroll";mul.wide.u32 _d781,_r1328,32;add.s64 _d782,_d3,_d781;ld.v2.b64 {_d778,_d783},[_d782];ld.relaxed.gpu.global.v2.u64 {_d776,_d777},[_d778];
+add.s64 _d780,_d778,16;ld.relaxed.gpu.global.v2.u64 {_d90,_d779},[_d780];shr.u64 _d784,_d779,41;cvt.u32.u64 _r1178,_d784;cvt.u32.u64 _r1179,_d783;setp.ne.b32 _p580,_r1178,_r1179;mov.b32 _r1329,2;
+@_p580 bra _L364;add.s64 _d786,_d90,384;ld.acquire.gpu.global.u64 _d785,[_d786];ld.b32 _r1180,[_d90+168];and.b32 _r169,_r1180,1;setp.eq.b32 _p581,_r169,0;add.s64 _d794,_d90,536;@_p581 bra _L365;
+bra.uni _L366;_L365: ld.b64 _d91,[_d90+176];add.s64 _d787,_d91,60;ld.acquire.sys.global.u32 _r1184,[_d787];prmt.b32 _r170,_r1184,0,0x123U;and.b32 _r1185,_r170,240;setp.ne.b32 _p584,_r1185,208;
+@_p584 bra _L367;add.s64 _d792,_d91,52;ld.relaxed.sys.global.u32 _r1187,[_d792];ld.b64 _d92,[_d90+264];setp.eq.b64 _p586,_d92,0;@_p586 bra _L368;ld.acquire.sys.global.u32 _r1189,[_d92];
+setp.ne.b32 _p587,_r1189,0;mov.b64 _d861,34359738368;@_p587 bra _L369;_L368: shr.u32 _r1188,_r1187,24;cvt.u16.u32 _s3,_r1188;add.s16 _s15,_s3,-18;setp.lt.u16 _p588,_s15,2;@_p588 bra _L370;
 mov.b64 _d861,34359738368;setp.eq.b16 _p589,_s3,240;@_p589 bra _L369;setp.ne.b16 _p590,_s3,21;@_p590 bra _L371;bra.uni _L369;_L371: mov.b64 _d861,30064771072;bra.uni _L369;_L366:
-ld.relaxed.gpu.global.u32 _r1197,[_d794];setp.eq.b32 _p582,_r1197,0;@_p582 bra _L372;bra.uni _L373;_L372: mov.b32 _r1199,1;atom.relaxed.gpu.global.or.b32 _r1198,[_d794],_r1199;
-setp.eq.b32 _p583,_r1198,0;@_p583 bra _L365;bra.uni _L373;_L367: add.s32 _r1202,_r170,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r1202; }cvt.u16.u64 _s13,_d785;setp.eq.b16 _p585,_s12,_s13;
+ld.relaxed.gpu.global.u32 _r1181,[_d794];setp.eq.b32 _p582,_r1181,0;@_p582 bra _L372;bra.uni _L373;_L372: mov.b32 _r1183,1;atom.relaxed.gpu.global.or.b32 _r1182,[_d794],_r1183;
+setp.eq.b32 _p583,_r1182,0;@_p583 bra _L365;bra.uni _L373;_L367: add.s32 _r1186,_r170,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r1186; }cvt.u16.u64 _s13,_d785;setp.eq.b16 _p585,_s12,_s13;
 @_p585 bra _L374;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d788,_s14;add.s64 _d789,_d785,_d788;and.b64 _d791,_d789,4294967295;atom.release.gpu.global.cas.b64 _d790,[_d786],_d785,_d791;bra.uni _L374;_L370:
 mov.b64 _d861,38654705664;_L369: ld.relaxed.gpu.global.u64 _d862,[_d786];_L375: .pragma "nounroll";setp.gt.u64 _p591,_d862,4294967295;@_p591 bra _L374;or.b64 _d793,_d862,_d861;
-atom.release.gpu.global.cas.b64 _d93,[_d786],_d862,_d793;setp.eq.b64 _p592,_d93,_d862;mov.b64 _d862,_d93;@_p592 bra _L374;bra.uni _L375;_L374: @_p581 bra _L373;mov.b32 _r1206,0;
-st.relaxed.gpu.global.u32 [_d794],_r1206;_L373: ld.b64 _d795,[_d90+264];setp.eq.b64 _p593,_d795,0;@_p593 bra _L376;ld.acquire.sys.global.u32 _r1207,[_d795];setp.ne.b32 _p594,_r1207,0;@_p594 bra _L377;
+atom.release.gpu.global.cas.b64 _d93,[_d786],_d862,_d793;setp.eq.b64 _p592,_d93,_d862;mov.b64 _d862,_d93;@_p592 bra _L374;bra.uni _L375;_L374: @_p581 bra _L373;mov.b32 _r1190,0;
+st.relaxed.gpu.global.u32 [_d794],_r1190;_L373: ld.b64 _d795,[_d90+264];setp.eq.b64 _p593,_d795,0;@_p593 bra _L376;ld.acquire.sys.global.u32 _r1191,[_d795];setp.ne.b32 _p594,_r1191,0;@_p594 bra _L377;
 bra.uni _L376;_L377: ld.relaxed.gpu.global.u64 _d863,[_d786];_L378: .pragma "nounroll";setp.gt.u64 _p595,_d863,4294967295;@_p595 bra _L376;or.b64 _d796,_d863,34359738368;
 atom.release.gpu.global.cas.b64 _d94,[_d786],_d863,_d796;setp.eq.b64 _p596,_d94,_d863;mov.b64 _d863,_d94;@_p596 bra _L376;bra.uni _L378;_L376: ld.acquire.gpu.global.u64 _d797,[_d786];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1208},_d797; }setp.gt.u64 _p597,_d797,111669149695;selp.b32 _r171,24,_r1208,_p597;setp.eq.b32 _p598,_r171,0;@_p598 bra _L379;mov.b32 _r1349,7;setp.eq.b32 _p599,_r171,6;
-@_p599 bra _L364;setp.eq.b32 _p600,_r171,10;@_p600 bra _L364;mov.b32 _r1349,_r171;bra.uni _L364;_L379: mov.b32 _r1349,26;_L364: cvt.u64.u32 _d89,_r1348;setp.eq.b32 _p601,_r1349,26;@_p601 bra _L363;
-shl.b64 _d800,_d89,3;add.s64 _d799,_d6,_d800;ld.acquire.sys.global.u64 _d798,[_d799];setp.le.u64 _p602,_d798,_d17;@_p602 bra _L355;bra.uni _L363;_L345: mov.b32 _r1343,0;bra.uni _L380;_L381:
-mov.b32 _r1321,26;_L382: setp.eq.b32 _p564,_r1321,26;@_p564 bra _L383;bra.uni _L344;_L383: setp.eq.b64 _p565,_d756,0;add.s64 _d770,_d756,_d7;selp.b64 _d767,0,_d770,_p565;
-atom.relaxed.sys.global.max.u64 _d766,[_d767],_d18;add.s64 _d768,_d753,520;mov.b64 _d769,0;st.relaxed.gpu.global.u64 [_d768],_d769;add.s32 _r1343,_r1343,_r1261;add.s32 _r1187,_r1257,_r1343;
-setp.lt.u32 _p566,_r1187,_r4;mov.b32 _r1321,_r1181;@_p566 bra _L380;bra.uni _L344;_L380: .pragma "nounroll";add.s32 _r1182,_r1257,_r1343;mul.wide.u32 _d759,_r1182,32;add.s64 _d760,_d3,_d759;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1192},_d797; }setp.gt.u64 _p597,_d797,111669149695;selp.b32 _r171,24,_r1192,_p597;setp.eq.b32 _p598,_r171,0;@_p598 bra _L379;mov.b32 _r1329,7;setp.eq.b32 _p599,_r171,6;
+@_p599 bra _L364;setp.eq.b32 _p600,_r171,10;@_p600 bra _L364;mov.b32 _r1329,_r171;bra.uni _L364;_L379: mov.b32 _r1329,26;_L364: cvt.u64.u32 _d89,_r1328;setp.eq.b32 _p601,_r1329,26;@_p601 bra _L363;
+shl.b64 _d800,_d89,3;add.s64 _d799,_d6,_d800;ld.acquire.sys.global.u64 _d798,[_d799];setp.le.u64 _p602,_d798,_d17;@_p602 bra _L355;bra.uni _L363;_L345: mov.b32 _r1323,0;bra.uni _L380;_L381:
+mov.b32 _r1301,26;_L382: setp.eq.b32 _p564,_r1301,26;@_p564 bra _L383;bra.uni _L344;_L383: setp.eq.b64 _p565,_d756,0;add.s64 _d770,_d756,_d7;selp.b64 _d767,0,_d770,_p565;
+atom.relaxed.sys.global.max.u64 _d766,[_d767],_d18;add.s64 _d768,_d753,520;mov.b64 _d769,0;st.relaxed.gpu.global.u64 [_d768],_d769;add.s32 _r1323,_r1323,_r1241;add.s32 _r1172,_r1237,_r1323;
+setp.lt.u32 _p566,_r1172,_r4;mov.b32 _r1301,_r1166;@_p566 bra _L380;bra.uni _L344;_L380: .pragma "nounroll";add.s32 _r1167,_r1237,_r1323;mul.wide.u32 _d759,_r1167,32;add.s64 _d760,_d3,_d759;
 ld.v2.b64 {_d752,_d85},[_d760+16];ld.relaxed.gpu.global.v2.u64 {_d750,_d751},[_d752];add.s64 _d755,_d752,16;ld.relaxed.gpu.global.v2.u64 {_d753,_d754},[_d755];add.s64 _d758,_d752,32;
-ld.relaxed.gpu.global.v2.u64 {_d756,_d757},[_d758];setp.ne.b32 _p552,_r1343,0;@_p552 bra _L384;@_p637 bra _L385;fence.acq_rel.sys;bra.uni _L384;_L385: fence.acq_rel.gpu;_L384: and.b64 _d761,_d750,7;
-setp.eq.b64 _p553,_d761,0;cvt.u32.u64 _r1183,_d85;shr.u64 _d762,_d754,40;cvt.u32.u64 _r1184,_d762;shl.b32 _r1185,_r1183,1;setp.eq.b32 _p554,_r1185,_r1184;setp.ge.u64 _p555,_d751,_d7;
-sub.s64 _d763,_d751,_d7;setp.gt.u64 _p556,_d763,7;and.pred _p557,_p555,_p556;and.pred _p558,_p557,_p554;and.pred _p559,_p558,_p553;mov.b32 _r1321,8;@_p559 bra _L386;bra.uni _L344;_L386: @_p1 bra _L387;
-bra.uni _L383;_L387: add.s64 _d765,_d753,384;ld.relaxed.gpu.global.u64 _d764,[_d765];{ .reg .b32 tmp; mov.b64 {tmp,_r1186},_d764; }setp.gt.u64 _p560,_d764,111669149695;selp.b32 _r167,24,_r1186,_p560;
-setp.eq.b32 _p561,_r167,0;@_p561 bra _L381;mov.b32 _r1321,7;setp.eq.b32 _p562,_r167,10;@_p562 bra _L382;setp.ne.b32 _p563,_r167,6;@_p563 bra _L388;bra.uni _L382;_L388: mov.b32 _r1321,_r167;
-bra.uni _L382;_L44: shl.b64 _d868,_d18,2;mov.b32 _r1321,26;bra.uni _L46;_L357: cvt.u64.u32 _d859,_r1349;_L348: setp.ne.b64 _p615,_d859,0;selp.b32 _r1219,1,0,_p615;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1219,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r1218,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1218,0,vote; }
-setp.eq.b32 _p616,_r1218,0;mov.b32 _r1350,0;@_p616 bra _L389;@_p634 bra _L390;cvt.u32.u64 _r1220,_d859;st.shared.u32 [_r1258],_r1220;_L390:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r297,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r1221,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1221,0,vote; }
-ld.shared.u32 _r1222,[_r1258];mov.b32 _r1224,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1224,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r1223,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1223,0,vote; }setp.gt.u32 _p617,_r1222,25;selp.b32 _r1350,24,_r1222,_p617;_L389: or.b64 _d86,_d868,2;
-setp.eq.b32 _p618,_r1350,0;setp.le.u64 _p619,_d16,_d771;or.pred _p620,_p634,_p619;or.pred _p621,_p620,_p618;@_p621 bra _L391;ld.b64 _d807,[_d105+96];setp.eq.b64 _p622,_d807,0;@_p622 bra _L391;
-add.s64 _d808,_d105,104;mov.b32 _r1226,1;atom.relaxed.gpu.global.add.u32 _r1225,[_d808],_r1226;add.s32 _r172,_r1225,1;and.b32 _r173,_r172,15;shl.b32 _r1228,_r1226,_r173;add.s64 _d833,_d105,108;
-atom.acquire.gpu.global.or.b32 _r1227,[_d833],_r1228;and.b32 _r1229,_r1228,_r1227;setp.ne.b32 _p623,_r1229,0;@_p623 bra _L391;ld.b64 _d809,[_d105+96];mul.wide.u32 _d810,_r173,64;
-add.s64 _d831,_d809,_d810;mov.b64 _d865,0;st.relaxed.sys.global.u64 [_d831],_d865;fence.acq_rel.sys;max.u32 _r1230,_r4,1;add.s32 _r1231,_r1230,-1;cvt.u64.u32 _d97,_r1231;mov.b64 _d864,_d6;_L392:
-.pragma "nounroll";mov.b64 _d98,_d865;cvt.u32.u64 _r1232,_d97;cvt.u32.u64 _r1233,_d98;setp.eq.b32 _p624,_r1232,_r1233;mov.b64 _d866,_d97;@_p624 bra _L393;ld.acquire.sys.global.u64 _d811,[_d864];
-setp.gt.u64 _p625,_d811,_d17;add.s64 _d865,_d98,1;add.s64 _d864,_d864,8;mov.b64 _d866,_d98;@_p625 bra _L392;_L393: shl.b64 _d812,_d866,3;add.s64 _d827,_d6,_d812;
-ld.relaxed.sys.global.u64 _d824,[_d827];shl.b64 _d813,_d866,5;add.s64 _d814,_d3,_d813;ld.v2.b64 {_d818,_d99},[_d814];and.b64 _d815,_d99,-72057594037927936;setp.ne.b64 _p626,_d815,4539628424389459968;
-setp.eq.b64 _p627,_d818,0;mov.b64 _d867,0;or.pred _p628,_p627,_p626;@_p628 bra _L394;ld.relaxed.gpu.global.v2.u64 {_d816,_d817},[_d818];add.s64 _d821,_d818,16;
-ld.relaxed.gpu.global.v2.u64 {_d819,_d820},[_d821];shr.u64 _d822,_d820,41;cvt.u32.u64 _r1234,_d822;cvt.u32.u64 _r1235,_d99;setp.eq.b32 _p629,_r1234,_r1235;selp.b64 _d867,_d819,0,_p629;_L394:
-add.s64 _d823,_d831,40;st.relaxed.sys.global.u64 [_d823],_d824;add.s64 _d825,_d831,32;st.relaxed.sys.global.u64 [_d825],_d18;add.s64 _d826,_d831,24;st.relaxed.sys.global.u64 [_d826],_d827;
-add.s64 _d828,_d831,16;st.relaxed.sys.global.u64 [_d828],_d867;shl.b32 _r1243,_r1350,16;or.b32 _r1244,_r1243,772;mov.u32 _r1236,%%ctaid.x;mov.u32 _r1237,%%ctaid.y;mov.u32 _r1238,%%ctaid.z;
-mov.u32 _r1239,%%nctaid.y;mad.lo.s32 _r1245,_r1239,_r1238,_r1237;mov.u32 _r1240,%%nctaid.x;mad.lo.s32 _r1246,_r1245,_r1240,_r1236;cvt.u64.u32 _d834,_r1246;shl.b64 _d835,_d834,32;
-cvt.u64.u32 _d836,_r1244;or.b64 _d830,_d835,_d836;add.s64 _d829,_d831,8;st.relaxed.sys.global.u64 [_d829],_d830;cvt.u64.u32 _d832,_r172;st.release.sys.global.u64 [_d831],_d832;not.b32 _r1242,_r1228;
-atom.release.gpu.global.and.b32 _r1241,[_d833],_r1242;_L391: setp.ne.b32 _p630,_r1350,0;selp.b32 _r1321,_r1350,26,_p630;setp.eq.b32 _p631,_r1321,26;shl.b64 _d837,_d18,2;
-selp.b64 _d868,_d837,_d86,_p631;_L46: @_p635 bra _L395;bra.uni _L396;_L395: setp.ne.b32 _p632,_r1266,0;@_p632 bra _L397;bra.uni _L398;_L397: fence.acq_rel.gpu;_L398:
-st.relaxed.gpu.global.u64 [_d8],_d868;_L396: mov.b32 _r1248,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1248,0; setp.ne.u32 part,_r1259,0;
-@part barrier.red.popc.u32 _r1247,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1247,0,vote; }_L6: setp.eq.b32 _p633,_r1321,26;selp.b32 _r1249,0,_r1321,_p633;mov.b32 _v0,_r1249;_end:
-mov.b32 %0,_v0;})ptx"
+ld.relaxed.gpu.global.v2.u64 {_d756,_d757},[_d758];setp.ne.b32 _p552,_r1323,0;@_p552 bra _L384;@_p637 bra _L385;fence.acq_rel.sys;bra.uni _L384;_L385: fence.acq_rel.gpu;_L384: and.b64 _d761,_d750,7;
+setp.eq.b64 _p553,_d761,0;cvt.u32.u64 _r1168,_d85;shr.u64 _d762,_d754,40;cvt.u32.u64 _r1169,_d762;shl.b32 _r1170,_r1168,1;setp.eq.b32 _p554,_r1170,_r1169;setp.ge.u64 _p555,_d751,_d7;
+sub.s64 _d763,_d751,_d7;setp.gt.u64 _p556,_d763,7;and.pred _p557,_p555,_p556;and.pred _p558,_p557,_p554;and.pred _p559,_p558,_p553;mov.b32 _r1301,8;@_p559 bra _L386;bra.uni _L344;_L386: @_p1 bra _L387;
+bra.uni _L383;_L387: add.s64 _d765,_d753,384;ld.relaxed.gpu.global.u64 _d764,[_d765];{ .reg .b32 tmp; mov.b64 {tmp,_r1171},_d764; }setp.gt.u64 _p560,_d764,111669149695;selp.b32 _r167,24,_r1171,_p560;
+setp.eq.b32 _p561,_r167,0;@_p561 bra _L381;mov.b32 _r1301,7;setp.eq.b32 _p562,_r167,10;@_p562 bra _L382;setp.ne.b32 _p563,_r167,6;@_p563 bra _L388;bra.uni _L382;_L388: mov.b32 _r1301,_r167;
+bra.uni _L382;_L44: shl.b64 _d868,_d18,2;mov.b32 _r1301,26;bra.uni _L46;_L357: cvt.u64.u32 _d859,_r1329;_L348: setp.ne.b64 _p615,_d859,0;selp.b32 _r1203,1,0,_p615;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1203,0; setp.ne.u32 part,_r1239,0;@part barrier.red.popc.u32 _r1202,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r1202,0,vote; }
+setp.eq.b32 _p616,_r1202,0;mov.b32 _r1330,0;@_p616 bra _L389;@_p634 bra _L390;cvt.u32.u64 _r1204,_d859;st.shared.u32 [_r1238],_r1204;_L390:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r293,0; setp.ne.u32 part,_r1239,0;@part barrier.red.popc.u32 _r1205,_r1240,_r1239,vote; @!part barrier.red.popc.u32 _r1205,0,vote; }
+ld.shared.u32 _r1206,[_r1238];{ .reg .pred part; setp.ne.u32 part,_r1239,0; @part barrier.sync _r1240,_r1239; @!part barrier.sync 0; }setp.gt.u32 _p617,_r1206,25;selp.b32 _r1330,24,_r1206,_p617;_L389:
+or.b64 _d86,_d868,2;setp.eq.b32 _p618,_r1330,0;setp.le.u64 _p619,_d16,_d771;or.pred _p620,_p634,_p619;or.pred _p621,_p620,_p618;@_p621 bra _L391;ld.b64 _d807,[_d105+96];setp.eq.b64 _p622,_d807,0;
+@_p622 bra _L391;add.s64 _d808,_d105,104;mov.b32 _r1208,1;atom.relaxed.gpu.global.add.u32 _r1207,[_d808],_r1208;add.s32 _r172,_r1207,1;and.b32 _r173,_r172,15;shl.b32 _r1210,_r1208,_r173;
+add.s64 _d833,_d105,108;atom.acquire.gpu.global.or.b32 _r1209,[_d833],_r1210;and.b32 _r1211,_r1210,_r1209;setp.ne.b32 _p623,_r1211,0;@_p623 bra _L391;ld.b64 _d809,[_d105+96];
+mul.wide.u32 _d810,_r173,64;add.s64 _d831,_d809,_d810;mov.b64 _d865,0;st.relaxed.sys.global.u64 [_d831],_d865;fence.acq_rel.sys;max.u32 _r1212,_r4,1;add.s32 _r1213,_r1212,-1;cvt.u64.u32 _d97,_r1213;
+mov.b64 _d864,_d6;_L392: .pragma "nounroll";mov.b64 _d98,_d865;cvt.u32.u64 _r1214,_d97;cvt.u32.u64 _r1215,_d98;setp.eq.b32 _p624,_r1214,_r1215;mov.b64 _d866,_d97;@_p624 bra _L393;
+ld.acquire.sys.global.u64 _d811,[_d864];setp.gt.u64 _p625,_d811,_d17;add.s64 _d865,_d98,1;add.s64 _d864,_d864,8;mov.b64 _d866,_d98;@_p625 bra _L392;_L393: shl.b64 _d812,_d866,3;
+add.s64 _d827,_d6,_d812;ld.relaxed.sys.global.u64 _d824,[_d827];shl.b64 _d813,_d866,5;add.s64 _d814,_d3,_d813;ld.v2.b64 {_d818,_d99},[_d814];and.b64 _d815,_d99,-72057594037927936;
+setp.ne.b64 _p626,_d815,4539628424389459968;setp.eq.b64 _p627,_d818,0;mov.b64 _d867,0;or.pred _p628,_p627,_p626;@_p628 bra _L394;ld.relaxed.gpu.global.v2.u64 {_d816,_d817},[_d818];
+add.s64 _d821,_d818,16;ld.relaxed.gpu.global.v2.u64 {_d819,_d820},[_d821];shr.u64 _d822,_d820,41;cvt.u32.u64 _r1216,_d822;cvt.u32.u64 _r1217,_d99;setp.eq.b32 _p629,_r1216,_r1217;
+selp.b64 _d867,_d819,0,_p629;_L394: add.s64 _d823,_d831,40;st.relaxed.sys.global.u64 [_d823],_d824;add.s64 _d825,_d831,32;st.relaxed.sys.global.u64 [_d825],_d18;add.s64 _d826,_d831,24;
+st.relaxed.sys.global.u64 [_d826],_d827;add.s64 _d828,_d831,16;st.relaxed.sys.global.u64 [_d828],_d867;shl.b32 _r1225,_r1330,16;or.b32 _r1226,_r1225,772;mov.u32 _r1218,%%ctaid.x;
+mov.u32 _r1219,%%ctaid.y;mov.u32 _r1220,%%ctaid.z;mov.u32 _r1221,%%nctaid.y;mad.lo.s32 _r1227,_r1221,_r1220,_r1219;mov.u32 _r1222,%%nctaid.x;mad.lo.s32 _r1228,_r1227,_r1222,_r1218;
+cvt.u64.u32 _d834,_r1228;shl.b64 _d835,_d834,32;cvt.u64.u32 _d836,_r1226;or.b64 _d830,_d835,_d836;add.s64 _d829,_d831,8;st.relaxed.sys.global.u64 [_d829],_d830;cvt.u64.u32 _d832,_r172;
+st.release.sys.global.u64 [_d831],_d832;not.b32 _r1224,_r1210;atom.release.gpu.global.and.b32 _r1223,[_d833],_r1224;_L391: setp.ne.b32 _p630,_r1330,0;selp.b32 _r1301,_r1330,26,_p630;
+setp.eq.b32 _p631,_r1301,26;shl.b64 _d837,_d18,2;selp.b64 _d868,_d837,_d86,_p631;_L46: @_p635 bra _L395;bra.uni _L396;_L395: setp.ne.b32 _p632,_r1246,0;@_p632 bra _L397;bra.uni _L398;_L397:
+fence.acq_rel.gpu;_L398: st.relaxed.gpu.global.u64 [_d8],_d868;_L396: { .reg .pred part; setp.ne.u32 part,_r1239,0; @part barrier.sync _r1240,_r1239; @!part barrier.sync 0; }_L6:
+setp.eq.b32 _p633,_r1301,26;selp.b32 _r1229,0,_r1301,_p633;mov.b32 _v0,_r1229;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2893,7 +2884,7 @@ PEAL_DEVICE peal_status_t peal_barrier_warpgroup(peal_group_t group, uint32_t nu
 
 PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b32 _r<2>;mov.b32 _r1,0;{.reg .pred _c;setp.ne.u32 _c,_r1,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -2904,7 +2895,7 @@ PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint64_t timeout_ns) 
 
 PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b32 _r<2>;mov.b32 _r1,0;{.reg .pred _c;setp.ne.u32 _c,_r1,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -2916,7 +2907,7 @@ PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint64_t timeout
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_barrier_block(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b32 _r<2>;mov.b32 _r1,0;{.reg .pred _c;setp.ne.u32 _c,_r1,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");

@@ -624,336 +624,336 @@ not.b32 _r797,_r789;atom.release.gpu.global.and.b32 _r796,[_d455],_r797;bra.uni 
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_flush_block(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<373>;.reg .b16 _s<11>;.reg .b32 _r<903>;.reg .b64 _d<479>;mov.b64 _d60,%1;mov.b64 _d1,%2;mov.u32 _r118,%6;setp.ne.b32 _p4,_r118,0;mov.u32 _r119,%%ntid.x;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<373>;.reg .b16 _s<11>;.reg .b32 _r<893>;.reg .b64 _d<479>;mov.b64 _d60,%1;mov.b64 _d1,%2;mov.u32 _r118,%6;setp.ne.b32 _p4,_r118,0;mov.u32 _r119,%%ntid.x;
 mov.u32 _r120,%%ntid.y;mov.u32 _r121,%%tid.z;mov.u32 _r122,%%tid.y;mad.lo.s32 _r125,_r121,_r120,_r122;mov.u32 _r123,%%tid.x;mad.lo.s32 _r1,_r125,_r119,_r123;mul.lo.s32 _r126,_r120,_r119;
 mov.u32 _r124,%%ntid.z;mul.lo.s32 _r2,_r126,_r124;@_p4 bra _L0;bra.uni _L1;_L0: and.b32 _r128,_r1,-128;sub.s32 _r129,_r2,_r128;min.u32 _r130,_r129,128;and.b32 _r131,_r130,31;setp.eq.b32 _p5,_r131,0;
-and.b32 _r132,_r130,224;add.s32 _r133,_r132,32;selp.b32 _r844,_r130,_r133,_p5;shr.u32 _r134,_r1,7;sub.s32 _r845,15,_r134;and.b32 _r842,_r1,127;mov.u32 _r127,%5;shl.b32 _r135,_r134,3;
-add.s32 _r843,_r135,_r127;bra.uni _L2;_L1: mov.b32 _r137,1;mov.b32 _r844,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r844,0;
-@part barrier.red.popc.u32 _r136,_r844,_r844,vote; @!part barrier.red.popc.u32 _r136,0,vote; }setp.eq.b32 _p6,_r136,_r2;mov.b32 _r842,_r1;@_p6 bra _L3;mov.b32 _r139,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r137,0; vote.sync.ballot.b32 _r138,vote,_r139; }mov.u32 _r140,%%lanemask_lt;and.b32 _r141,_r140,_r138;popc.b32 _r842,_r141;setp.eq.b32 _p7,_r2,0;@_p7 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r144,0;mov.b32 _r840,_r144;mov.b32 _r841,_r144;_L4: .pragma "nounroll";setp.eq.b32 _p8,_r3,_r841;selp.b32 _r143,1,0,_p8;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r144,0;@part barrier.red.popc.u32 _r142,_r144,_r144,vote; @!part barrier.red.popc.u32 _r142,0,vote; }setp.lt.u32 _p9,_r841,_r3;
-selp.b32 _r145,_r142,0,_p9;add.s32 _r842,_r145,_r842;add.s32 _r841,_r841,1;add.s32 _r840,_r840,32;setp.lt.u32 _p10,_r840,_r2;@_p10 bra _L4;_L3: mov.u32 _r843,%5;mov.b32 _r845,_r844;_L2:
-mov.b32 _r147,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r146,_r845,_r844,vote; @!part barrier.red.popc.u32 _r146,0,vote; }
-shr.u64 _d56,_d1,59;setp.ne.b64 _p11,_d56,7;setp.ne.b64 _p12,_d56,0;selp.b32 _r148,11,1,_p12;selp.b32 _r881,_r148,1,_p11;and.b64 _d57,_d1,-72057594037927936;setp.ne.b64 _p13,_d57,4539628424389459968;
-setp.eq.b64 _p14,_d60,0;or.pred _p15,_p13,_p14;@_p15 bra _L5;mov.b32 _r117,%3;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d62,_d60,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d61},[_d62];
-setp.eq.b32 _p16,_r117,-1;shr.u64 _d63,_d1,48;cvt.u32.u64 _r151,_d63;and.b32 _r5,_r151,255;selp.b32 _r7,_r5,_r117,_p16;shr.u64 _d64,_d61,41;cvt.u32.u64 _r8,_d64;cvt.u32.u64 _r9,_d1;
-setp.ne.b32 _p17,_r8,_r9;setp.gt.u32 _p18,_r7,_r5;selp.b32 _r152,5,26,_p18;selp.b32 _r881,2,_r152,_p17;or.pred _p19,_p17,_p18;selp.b32 _r150,1,0,_p19;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r150,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r149,_r845,_r844,vote; @!part barrier.red.popc.u32 _r149,0,vote; }setp.eq.b32 _p20,_r149,0;
-setp.eq.b32 _p359,_r842,0;setp.ne.b32 _p360,_r842,0;@_p20 bra _L6;@_p360 bra _L7;setp.eq.b32 _p21,_r881,26;selp.b32 _r153,2,_r881,_p21;st.shared.u32 [_r843],_r153;_L7: selp.b32 _r155,1,0,_p359;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r155,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r154,_r845,_r844,vote; @!part barrier.red.popc.u32 _r154,0,vote; }ld.shared.u32 _r156,[_r843];
-mov.b32 _r158,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r158,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r157,_r845,_r844,vote; @!part barrier.red.popc.u32 _r157,0,vote; }
-setp.gt.u32 _p22,_r156,25;selp.b32 _r881,24,_r156,_p22;_L6: setp.ne.b32 _p23,_r881,26;@_p23 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d61; }selp.b32 _r6,0,_r117,_p16;setp.eq.b32 _p24,_r6,_r7;
-mov.b32 _r862,-1;@_p24 bra _L8;@_p360 bra _L9;mov.b32 _r861,-1;@_p17 bra _L10;and.b32 _r159,_r4,32;setp.ne.b32 _p25,_r159,0;mov.b32 _r847,-1;@_p25 bra _L11;ld.b32 _r10,[_d2+248];mov.b32 _r847,0;
-mov.b32 _r846,_r847;bra.uni _L12;_L13: selp.b32 _r204,1,0,_p58;and.b32 _r205,_r14,31;shl.b32 _r206,_r204,_r205;or.b32 _r847,_r206,_r17;add.s32 _r846,_r846,4;setp.le.u32 _p59,_r846,_r5;@_p59 bra _L12;
-bra.uni _L11;_L12: .pragma "nounroll";setp.ne.b32 _p26,_r10,0;min.u32 _r11,_r5,_r846;mul.wide.u32 _d81,_r11,640;add.s64 _d66,_d2,_d81;ld.relaxed.gpu.global.u64 _d65,[_d66];add.s64 _d68,_d66,384;
-ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r160,_r846,1;min.u32 _r12,_r5,_r160;mul.wide.u32 _d82,_r12,640;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s64 _d72,_d70,384;
-ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r161,_r846,2;min.u32 _r13,_r5,_r161;mul.wide.u32 _d83,_r13,640;add.s64 _d74,_d2,_d83;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s64 _d76,_d74,384;
-ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r162,_r846,3;min.u32 _r14,_r5,_r162;mul.wide.u32 _d84,_r14,640;add.s64 _d78,_d2,_d84;ld.relaxed.gpu.global.u64 _d77,[_d78];add.s64 _d80,_d78,384;
-ld.relaxed.gpu.global.u64 _d79,[_d80];shr.u64 _d3,_d65,32;{ .reg .b32 tmp; mov.b64 {tmp,_r163},_d65; }setp.lt.u64 _p27,_d67,4294967296;cvt.u32.u64 _r164,_d67;sub.s32 _r165,_r164,_r163;
-setp.gt.s32 _p28,_r165,-1;and.pred _p361,_p27,_p28;and.pred _p29,_p26,_p361;@_p29 bra _L14;bra.uni _L15;_L14: add.s64 _d86,_d66,512;ld.relaxed.gpu.global.u64 _d85,[_d86];cvt.u32.u64 _r167,_d85;
-shr.u64 _d88,_d85,32;{ .reg .b32 tmp; mov.b64 {tmp,_r168},_d85; }setp.eq.b64 _p30,_d88,_d3;sub.s32 _r169,_r168,_r167;add.s64 _d87,_d66,548;ld.relaxed.gpu.global.u32 _r166,[_d87];
-setp.eq.b32 _p31,_r166,0;selp.b64 _d89,252,248,_p31;add.s64 _d90,_d66,_d89;ld.b32 _r170,[_d90];setp.ge.u32 _p32,_r169,_r170;and.pred _p361,_p30,_p32;_L15: @_p361 bra _L16;bra.uni _L17;_L16:
-add.s64 _d91,_d66,520;or.b64 _d92,_d3,4294967296;st.relaxed.gpu.global.u64 [_d91],_d92;_L17: setp.eq.b32 _p33,_r10,0;shr.u64 _d4,_d69,32;{ .reg .b32 tmp; mov.b64 {tmp,_r174},_d69; }
-setp.gt.u64 _p35,_d71,4294967295;cvt.u32.u64 _r175,_d71;sub.s32 _r176,_r175,_r174;setp.lt.s32 _p36,_r176,0;or.pred _p37,_p35,_p36;or.pred _p38,_p33,_p37;not.pred _p362,_p37;@_p38 bra _L18;
-add.s64 _d94,_d70,512;ld.relaxed.gpu.global.u64 _d93,[_d94];cvt.u32.u64 _r178,_d93;shr.u64 _d96,_d93,32;{ .reg .b32 tmp; mov.b64 {tmp,_r179},_d93; }setp.eq.b64 _p39,_d96,_d4;sub.s32 _r180,_r179,_r178;
-add.s64 _d95,_d70,548;ld.relaxed.gpu.global.u32 _r177,[_d95];setp.eq.b32 _p40,_r177,0;selp.b64 _d97,252,248,_p40;add.s64 _d98,_d70,_d97;ld.b32 _r181,[_d98];setp.ge.u32 _p41,_r180,_r181;
-and.pred _p362,_p39,_p41;_L18: not.pred _p42,_p362;@_p42 bra _L19;add.s64 _d99,_d70,520;or.b64 _d100,_d4,4294967296;st.relaxed.gpu.global.u64 [_d99],_d100;_L19: shr.u64 _d5,_d73,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d73; }setp.gt.u64 _p43,_d75,4294967295;cvt.u32.u64 _r186,_d75;sub.s32 _r187,_r186,_r185;setp.lt.s32 _p44,_r187,0;or.pred _p45,_p43,_p44;or.pred _p46,_p33,_p45;
-not.pred _p363,_p45;@_p46 bra _L20;add.s64 _d102,_d74,512;ld.relaxed.gpu.global.u64 _d101,[_d102];cvt.u32.u64 _r189,_d101;shr.u64 _d104,_d101,32;{ .reg .b32 tmp; mov.b64 {tmp,_r190},_d101; }
-setp.eq.b64 _p47,_d104,_d5;sub.s32 _r191,_r190,_r189;add.s64 _d103,_d74,548;ld.relaxed.gpu.global.u32 _r188,[_d103];setp.eq.b32 _p48,_r188,0;selp.b64 _d105,252,248,_p48;add.s64 _d106,_d74,_d105;
-ld.b32 _r192,[_d106];setp.ge.u32 _p49,_r191,_r192;and.pred _p363,_p47,_p49;_L20: not.pred _p50,_p363;@_p50 bra _L21;add.s64 _d107,_d74,520;or.b64 _d108,_d5,4294967296;
-st.relaxed.gpu.global.u64 [_d107],_d108;_L21: shr.u64 _d6,_d77,32;{ .reg .b32 tmp; mov.b64 {tmp,_r196},_d77; }setp.gt.u64 _p51,_d79,4294967295;cvt.u32.u64 _r197,_d79;sub.s32 _r198,_r197,_r196;
-setp.lt.s32 _p52,_r198,0;or.pred _p53,_p51,_p52;or.pred _p54,_p33,_p53;not.pred _p364,_p53;@_p54 bra _L22;add.s64 _d110,_d78,512;ld.relaxed.gpu.global.u64 _d109,[_d110];cvt.u32.u64 _r200,_d109;
-shr.u64 _d112,_d109,32;{ .reg .b32 tmp; mov.b64 {tmp,_r201},_d109; }setp.eq.b64 _p55,_d112,_d6;sub.s32 _r202,_r201,_r200;add.s64 _d111,_d78,548;ld.relaxed.gpu.global.u32 _r199,[_d111];
-setp.eq.b32 _p56,_r199,0;selp.b64 _d113,252,248,_p56;add.s64 _d114,_d78,_d113;ld.b32 _r203,[_d114];setp.ge.u32 _p57,_r202,_r203;and.pred _p364,_p55,_p57;_L22: not.pred _p34,_p361;
-selp.b32 _r171,1,0,_p34;and.b32 _r172,_r11,31;shl.b32 _r173,_r171,_r172;or.b32 _r15,_r173,_r847;selp.b32 _r182,1,0,_p42;and.b32 _r183,_r12,31;shl.b32 _r184,_r182,_r183;or.b32 _r16,_r184,_r15;
-selp.b32 _r193,1,0,_p50;and.b32 _r194,_r13,31;shl.b32 _r195,_r193,_r194;or.b32 _r17,_r195,_r16;not.pred _p58,_p364;@_p58 bra _L13;add.s64 _d115,_d78,520;or.b64 _d116,_d6,4294967296;
-st.relaxed.gpu.global.u64 [_d115],_d116;bra.uni _L13;_L11: setp.eq.b32 _p60,_r847,0;mov.b32 _r861,0;@_p60 bra _L10;mov.b32 _r848,0;bra.uni _L23;_L24: fence.acq_rel.gpu;_L25: shr.u32 _r332,_r330,8;
-prmt.b32 _r333,_r20,0,0x123U;shr.u32 _r334,_r333,8;cvt.u64.u32 _d172,_r334;shl.b64 _d173,_d172,32;cvt.u64.u32 _d174,_r332;or.b64 _d171,_d173,_d174;st.mmio.relaxed.sys.global.u64 [_d9],_d171;_L26:
-sub.s32 _r336,_r854,_r23;mul.wide.u32 _d177,_r336,8;not.b64 _d178,_d177;mov.u32 _r335,%%lanemask_lt; shr.u32 _r335,_r335,31;cvt.u64.u32 _d179,_r335;or.b64 _d176,_d179,_d178;
-atom.release.gpu.global.add.u64 _d175,[_d118],_d176;_L27: add.s32 _r848,_r18,1;setp.eq.b32 _p112,_r18,_r5;mov.b32 _r861,_r847;@_p112 bra _L10;_L23: .pragma "nounroll";mov.b32 _r18,_r848;
-and.b32 _r207,_r18,31;shr.u32 _r208,_r847,_r207;and.b32 _r209,_r208,1;setp.ne.b32 _p61,_r209,0;not.pred _p62,_p61;@_p62 bra _L27;mul.wide.u32 _d119,_r18,640;add.s64 _d118,_d2,_d119;
-ld.relaxed.gpu.global.u64 _d117,[_d118];and.b64 _d120,_d117,4294967288;setp.ne.b64 _p63,_d120,0;@_p63 bra _L28;bra.uni _L27;_L28: ld.b64 _d7,[_d118+136];ld.v2.b64 {_d8,_d9},[_d118+144];
-ld.v4.b32 {_r19,_r20,_r21,_r210},[_d118+160];mov.b64 _d122,2;atom.release.gpu.global.or.b64 _d121,[_d118],_d122;and.b64 _d123,_d121,2;setp.ne.b64 _p64,_d123,0;@_p64 bra _L27;and.b64 _d124,_d121,1;
-setp.ne.b64 _p65,_d124,0;not.pred _p66,_p65;@_p66 bra _L29;mov.u64 _d465,%%globaltimer;ld.relaxed.gpu.global.u64 _d125,[_d118];and.b64 _d126,_d125,1;setp.ne.b64 _p67,_d126,0;not.pred _p68,_p67;
-@_p68 bra _L29;bra.uni _L30;_L29: mov.b64 _d139,3;atom.acquire.gpu.global.xor.b64 _d138,[_d118],_d139;{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d138; }cvt.u32.u64 _r212,_d138;shr.u32 _r213,_r212,3;
-sub.s32 _r23,_r22,_r213;shr.u64 _d140,_d138,2;and.b64 _d141,_d140,1;setp.ne.b64 _p76,_d141,0;setp.eq.b32 _p77,_r213,0;or.pred _p78,_p76,_p77;mov.b32 _r854,_r23;@_p78 bra _L31;bra.uni _L32;_L31:
-setp.eq.b32 _p109,_r854,_r23;@_p109 bra _L26;and.b32 _r42,_r21,1;setp.eq.b32 _p110,_r42,0;@_p110 bra _L33;bra.uni _L34;_L33: fence.acq_rel.gpu;bra.uni _L35;_L36: setp.eq.b32 _p107,_r851,0;
-@_p107 bra _L31;add.s32 _r854,_r851,_r854;sub.s32 _r852,_r854,_r22;_L37: setp.lt.s32 _p108,_r852,0;@_p108 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";add.s32 _r24,_r19,-1;and.b32 _r214,_r854,_r24;
-shr.u32 _r215,_r214,5;mul.wide.u32 _d158,_r215,8;add.s64 _d143,_d7,_d158;ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r216,_r854,32;and.b32 _r217,_r216,_r24;shr.u32 _r218,_r217,5;
-mul.wide.u32 _d159,_r218,8;add.s64 _d145,_d7,_d159;ld.relaxed.gpu.global.u64 _d144,[_d145];add.s32 _r219,_r854,64;and.b32 _r220,_r219,_r24;shr.u32 _r221,_r220,5;mul.wide.u32 _d160,_r221,8;
-add.s64 _d147,_d7,_d160;ld.relaxed.gpu.global.u64 _d146,[_d147];add.s32 _r222,_r854,96;and.b32 _r223,_r222,_r24;shr.u32 _r224,_r223,5;mul.wide.u32 _d161,_r224,8;add.s64 _d149,_d7,_d161;
-ld.relaxed.gpu.global.u64 _d148,[_d149];add.s32 _r225,_r854,128;and.b32 _r226,_r225,_r24;shr.u32 _r227,_r226,5;mul.wide.u32 _d162,_r227,8;add.s64 _d151,_d7,_d162;
-ld.relaxed.gpu.global.u64 _d150,[_d151];add.s32 _r228,_r854,160;and.b32 _r229,_r228,_r24;shr.u32 _r230,_r229,5;mul.wide.u32 _d163,_r230,8;add.s64 _d153,_d7,_d163;
-ld.relaxed.gpu.global.u64 _d152,[_d153];add.s32 _r231,_r854,192;and.b32 _r232,_r231,_r24;shr.u32 _r233,_r232,5;mul.wide.u32 _d164,_r233,8;add.s64 _d155,_d7,_d164;
-ld.relaxed.gpu.global.u64 _d154,[_d155];add.s32 _r234,_r854,224;and.b32 _r235,_r234,_r24;shr.u32 _r236,_r235,5;mul.wide.u32 _d165,_r236,8;add.s64 _d157,_d7,_d165;
-ld.relaxed.gpu.global.u64 _d156,[_d157];cvt.u32.u64 _r237,_d142;max.u32 _r32,_r19,32;and.b32 _r238,_r854,_r32;setp.ne.b32 _p79,_r238,0;selp.b32 _r239,-1,0,_p79;xor.b32 _r240,_r237,_r239;
-and.b32 _r241,_r854,31;shr.u32 _r242,_r240,_r241;not.b32 _r33,_r242;setp.eq.b32 _p80,_r33,0;mov.b32 _r850,32;@_p80 bra _L38;add.s32 _r243,_r33,-1;not.b32 _r244,_r33;and.b32 _r245,_r244,_r243;
-popc.b32 _r850,_r245;_L38: and.b32 _r31,_r854,-32;add.s32 _r854,_r850,_r854;sub.s32 _r246,_r854,_r31;add.s32 _r247,_r246,-32;setp.lt.s32 _p81,_r247,0;@_p81 bra _L39;cvt.u32.u64 _r248,_d144;
-and.b32 _r249,_r854,_r32;setp.ne.b32 _p82,_r249,0;selp.b32 _r250,-1,0,_p82;xor.b32 _r251,_r248,_r250;and.b32 _r252,_r854,31;shr.u32 _r253,_r251,_r252;not.b32 _r35,_r253;setp.eq.b32 _p83,_r35,0;
-mov.b32 _r853,32;@_p83 bra _L40;add.s32 _r254,_r35,-1;not.b32 _r255,_r35;and.b32 _r256,_r255,_r254;popc.b32 _r853,_r256;_L40: add.s32 _r854,_r853,_r854;_L39: sub.s32 _r257,_r854,_r31;
-add.s32 _r258,_r257,-64;setp.lt.s32 _p84,_r258,0;@_p84 bra _L41;cvt.u32.u64 _r25,_d146;and.b32 _r259,_r854,_r32;setp.ne.b32 _p85,_r259,0;selp.b32 _r260,-1,0,_p85;xor.b32 _r261,_r25,_r260;
-and.b32 _r262,_r854,31;shr.u32 _r263,_r261,_r262;not.b32 _r36,_r263;setp.eq.b32 _p86,_r36,0;mov.b32 _r855,32;@_p86 bra _L42;add.s32 _r264,_r36,-1;not.b32 _r265,_r36;and.b32 _r266,_r265,_r264;
-popc.b32 _r855,_r266;_L42: add.s32 _r854,_r855,_r854;_L41: sub.s32 _r267,_r854,_r31;add.s32 _r268,_r267,-96;setp.lt.s32 _p87,_r268,0;@_p87 bra _L43;cvt.u32.u64 _r26,_d148;and.b32 _r269,_r854,_r32;
-setp.ne.b32 _p88,_r269,0;selp.b32 _r270,-1,0,_p88;xor.b32 _r271,_r26,_r270;and.b32 _r272,_r854,31;shr.u32 _r273,_r271,_r272;not.b32 _r37,_r273;setp.eq.b32 _p89,_r37,0;mov.b32 _r856,32;@_p89 bra _L44;
-add.s32 _r274,_r37,-1;not.b32 _r275,_r37;and.b32 _r276,_r275,_r274;popc.b32 _r856,_r276;_L44: add.s32 _r854,_r856,_r854;_L43: sub.s32 _r277,_r854,_r31;add.s32 _r278,_r277,-128;
-setp.lt.s32 _p90,_r278,0;@_p90 bra _L45;cvt.u32.u64 _r27,_d150;and.b32 _r279,_r854,_r32;setp.ne.b32 _p91,_r279,0;selp.b32 _r280,-1,0,_p91;xor.b32 _r281,_r27,_r280;and.b32 _r282,_r854,31;
-shr.u32 _r283,_r281,_r282;not.b32 _r38,_r283;setp.eq.b32 _p92,_r38,0;mov.b32 _r857,32;@_p92 bra _L46;add.s32 _r284,_r38,-1;not.b32 _r285,_r38;and.b32 _r286,_r285,_r284;popc.b32 _r857,_r286;_L46:
-add.s32 _r854,_r857,_r854;_L45: sub.s32 _r287,_r854,_r31;add.s32 _r288,_r287,-160;setp.lt.s32 _p93,_r288,0;@_p93 bra _L47;cvt.u32.u64 _r28,_d152;and.b32 _r289,_r854,_r32;setp.ne.b32 _p94,_r289,0;
-selp.b32 _r290,-1,0,_p94;xor.b32 _r291,_r28,_r290;and.b32 _r292,_r854,31;shr.u32 _r293,_r291,_r292;not.b32 _r39,_r293;setp.eq.b32 _p95,_r39,0;mov.b32 _r858,32;@_p95 bra _L48;add.s32 _r294,_r39,-1;
-not.b32 _r295,_r39;and.b32 _r296,_r295,_r294;popc.b32 _r858,_r296;_L48: add.s32 _r854,_r858,_r854;_L47: sub.s32 _r297,_r854,_r31;add.s32 _r298,_r297,-192;setp.lt.s32 _p96,_r298,0;@_p96 bra _L49;
-cvt.u32.u64 _r29,_d154;and.b32 _r299,_r854,_r32;setp.ne.b32 _p97,_r299,0;selp.b32 _r300,-1,0,_p97;xor.b32 _r301,_r29,_r300;and.b32 _r302,_r854,31;shr.u32 _r303,_r301,_r302;not.b32 _r40,_r303;
-setp.eq.b32 _p98,_r40,0;mov.b32 _r859,32;@_p98 bra _L50;add.s32 _r304,_r40,-1;not.b32 _r305,_r40;and.b32 _r306,_r305,_r304;popc.b32 _r859,_r306;_L50: add.s32 _r854,_r859,_r854;_L49:
-sub.s32 _r307,_r854,_r31;add.s32 _r308,_r307,-224;setp.lt.s32 _p99,_r308,0;@_p99 bra _L51;cvt.u32.u64 _r30,_d156;and.b32 _r309,_r854,_r32;setp.ne.b32 _p100,_r309,0;selp.b32 _r310,-1,0,_p100;
-xor.b32 _r311,_r30,_r310;and.b32 _r312,_r854,31;shr.u32 _r313,_r311,_r312;not.b32 _r41,_r313;setp.eq.b32 _p101,_r41,0;mov.b32 _r860,32;@_p101 bra _L52;add.s32 _r314,_r41,-1;not.b32 _r315,_r41;
-and.b32 _r316,_r315,_r314;popc.b32 _r860,_r316;_L52: add.s32 _r854,_r860,_r854;_L51: add.s32 _r317,_r31,256;setp.ne.b32 _p102,_r854,_r317;sub.s32 _r852,_r854,_r22;setp.lt.s32 _p103,_r852,0;
-and.pred _p104,_p102,_p103;@_p104 bra _L53;bra.uni _L37;_L53: and.b32 _r318,_r854,31;or.b32 _r319,_r318,32;mov.b64 _d169,1;shl.b64 _d168,_d169,_r319;and.b32 _r320,_r854,_r24;shr.u32 _r321,_r320,5;
-mul.wide.u32 _d170,_r321,8;add.s64 _d167,_d7,_d170;atom.relaxed.gpu.global.or.b64 _d166,[_d167],_d168;and.b32 _r322,_r854,_r32;setp.ne.b32 _p105,_r322,0;cvt.u32.u64 _r323,_d166;
-selp.b32 _r324,-1,0,_p105;xor.b32 _r325,_r323,_r324;shr.u32 _r326,_r325,_r318;not.b32 _r34,_r326;setp.eq.b32 _p106,_r34,0;mov.b32 _r851,32;@_p106 bra _L36;add.s32 _r327,_r34,-1;not.b32 _r328,_r34;
-and.b32 _r329,_r328,_r327;popc.b32 _r851,_r329;bra.uni _L36;_L30: mov.b32 _r849,0;bra.uni _L54;_L55: ld.relaxed.gpu.global.u64 _d132,[_d118];and.b64 _d133,_d132,1;setp.ne.b64 _p72,_d133,0;
+and.b32 _r132,_r130,224;add.s32 _r133,_r132,32;selp.b32 _r834,_r130,_r133,_p5;shr.u32 _r134,_r1,7;sub.s32 _r835,15,_r134;and.b32 _r832,_r1,127;mov.u32 _r127,%5;shl.b32 _r135,_r134,3;
+add.s32 _r833,_r135,_r127;bra.uni _L2;_L1: mov.b32 _r137,1;mov.b32 _r834,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r834,0;
+@part barrier.red.popc.u32 _r136,_r834,_r834,vote; @!part barrier.red.popc.u32 _r136,0,vote; }setp.eq.b32 _p6,_r136,_r2;mov.b32 _r832,_r1;@_p6 bra _L3;mov.b32 _r139,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r137,0; vote.sync.ballot.b32 _r138,vote,_r139; }mov.u32 _r140,%%lanemask_lt;and.b32 _r141,_r140,_r138;popc.b32 _r832,_r141;setp.eq.b32 _p7,_r2,0;@_p7 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r144,0;mov.b32 _r830,_r144;mov.b32 _r831,_r144;_L4: .pragma "nounroll";setp.eq.b32 _p8,_r3,_r831;selp.b32 _r143,1,0,_p8;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r144,0;@part barrier.red.popc.u32 _r142,_r144,_r144,vote; @!part barrier.red.popc.u32 _r142,0,vote; }setp.lt.u32 _p9,_r831,_r3;
+selp.b32 _r145,_r142,0,_p9;add.s32 _r832,_r145,_r832;add.s32 _r831,_r831,1;add.s32 _r830,_r830,32;setp.lt.u32 _p10,_r830,_r2;@_p10 bra _L4;_L3: mov.u32 _r833,%5;mov.b32 _r835,_r834;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r834,0; @part barrier.sync _r835,_r834; @!part barrier.sync 0; }shr.u64 _d56,_d1,59;setp.ne.b64 _p11,_d56,7;setp.ne.b64 _p12,_d56,0;selp.b32 _r146,11,1,_p12;
+selp.b32 _r871,_r146,1,_p11;and.b64 _d57,_d1,-72057594037927936;setp.ne.b64 _p13,_d57,4539628424389459968;setp.eq.b64 _p14,_d60,0;or.pred _p15,_p13,_p14;@_p15 bra _L5;mov.b32 _r117,%3;
+ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d62,_d60,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d61},[_d62];setp.eq.b32 _p16,_r117,-1;shr.u64 _d63,_d1,48;cvt.u32.u64 _r149,_d63;
+and.b32 _r5,_r149,255;selp.b32 _r7,_r5,_r117,_p16;shr.u64 _d64,_d61,41;cvt.u32.u64 _r8,_d64;cvt.u32.u64 _r9,_d1;setp.ne.b32 _p17,_r8,_r9;setp.gt.u32 _p18,_r7,_r5;selp.b32 _r150,5,26,_p18;
+selp.b32 _r871,2,_r150,_p17;or.pred _p19,_p17,_p18;selp.b32 _r148,1,0,_p19;{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r834,0;
+@part barrier.red.popc.u32 _r147,_r835,_r834,vote; @!part barrier.red.popc.u32 _r147,0,vote; }setp.eq.b32 _p20,_r147,0;setp.eq.b32 _p359,_r832,0;setp.ne.b32 _p360,_r832,0;@_p20 bra _L6;@_p360 bra _L7;
+setp.eq.b32 _p21,_r871,26;selp.b32 _r151,2,_r871,_p21;st.shared.u32 [_r833],_r151;_L7: selp.b32 _r153,1,0,_p359;{ .reg .pred vote,part; setp.ne.u32 vote,_r153,0; setp.ne.u32 part,_r834,0;
+@part barrier.red.popc.u32 _r152,_r835,_r834,vote; @!part barrier.red.popc.u32 _r152,0,vote; }ld.shared.u32 _r154,[_r833];
+{ .reg .pred part; setp.ne.u32 part,_r834,0; @part barrier.sync _r835,_r834; @!part barrier.sync 0; }setp.gt.u32 _p22,_r154,25;selp.b32 _r871,24,_r154,_p22;_L6: setp.ne.b32 _p23,_r871,26;
+@_p23 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d61; }selp.b32 _r6,0,_r117,_p16;setp.eq.b32 _p24,_r6,_r7;mov.b32 _r852,-1;@_p24 bra _L8;@_p360 bra _L9;mov.b32 _r851,-1;@_p17 bra _L10;
+and.b32 _r155,_r4,32;setp.ne.b32 _p25,_r155,0;mov.b32 _r837,-1;@_p25 bra _L11;ld.b32 _r10,[_d2+248];mov.b32 _r837,0;mov.b32 _r836,_r837;bra.uni _L12;_L13: selp.b32 _r200,1,0,_p58;
+and.b32 _r201,_r14,31;shl.b32 _r202,_r200,_r201;or.b32 _r837,_r202,_r17;add.s32 _r836,_r836,4;setp.le.u32 _p59,_r836,_r5;@_p59 bra _L12;bra.uni _L11;_L12: .pragma "nounroll";setp.ne.b32 _p26,_r10,0;
+min.u32 _r11,_r5,_r836;mul.wide.u32 _d81,_r11,640;add.s64 _d66,_d2,_d81;ld.relaxed.gpu.global.u64 _d65,[_d66];add.s64 _d68,_d66,384;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r156,_r836,1;
+min.u32 _r12,_r5,_r156;mul.wide.u32 _d82,_r12,640;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s64 _d72,_d70,384;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r157,_r836,2;
+min.u32 _r13,_r5,_r157;mul.wide.u32 _d83,_r13,640;add.s64 _d74,_d2,_d83;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s64 _d76,_d74,384;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r158,_r836,3;
+min.u32 _r14,_r5,_r158;mul.wide.u32 _d84,_r14,640;add.s64 _d78,_d2,_d84;ld.relaxed.gpu.global.u64 _d77,[_d78];add.s64 _d80,_d78,384;ld.relaxed.gpu.global.u64 _d79,[_d80];shr.u64 _d3,_d65,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d65; }setp.lt.u64 _p27,_d67,4294967296;cvt.u32.u64 _r160,_d67;sub.s32 _r161,_r160,_r159;setp.gt.s32 _p28,_r161,-1;and.pred _p361,_p27,_p28;
+and.pred _p29,_p26,_p361;@_p29 bra _L14;bra.uni _L15;_L14: add.s64 _d86,_d66,512;ld.relaxed.gpu.global.u64 _d85,[_d86];cvt.u32.u64 _r163,_d85;shr.u64 _d88,_d85,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r164},_d85; }setp.eq.b64 _p30,_d88,_d3;sub.s32 _r165,_r164,_r163;add.s64 _d87,_d66,548;ld.relaxed.gpu.global.u32 _r162,[_d87];setp.eq.b32 _p31,_r162,0;
+selp.b64 _d89,252,248,_p31;add.s64 _d90,_d66,_d89;ld.b32 _r166,[_d90];setp.ge.u32 _p32,_r165,_r166;and.pred _p361,_p30,_p32;_L15: @_p361 bra _L16;bra.uni _L17;_L16: add.s64 _d91,_d66,520;
+or.b64 _d92,_d3,4294967296;st.relaxed.gpu.global.u64 [_d91],_d92;_L17: setp.eq.b32 _p33,_r10,0;shr.u64 _d4,_d69,32;{ .reg .b32 tmp; mov.b64 {tmp,_r170},_d69; }setp.gt.u64 _p35,_d71,4294967295;
+cvt.u32.u64 _r171,_d71;sub.s32 _r172,_r171,_r170;setp.lt.s32 _p36,_r172,0;or.pred _p37,_p35,_p36;or.pred _p38,_p33,_p37;not.pred _p362,_p37;@_p38 bra _L18;add.s64 _d94,_d70,512;
+ld.relaxed.gpu.global.u64 _d93,[_d94];cvt.u32.u64 _r174,_d93;shr.u64 _d96,_d93,32;{ .reg .b32 tmp; mov.b64 {tmp,_r175},_d93; }setp.eq.b64 _p39,_d96,_d4;sub.s32 _r176,_r175,_r174;add.s64 _d95,_d70,548;
+ld.relaxed.gpu.global.u32 _r173,[_d95];setp.eq.b32 _p40,_r173,0;selp.b64 _d97,252,248,_p40;add.s64 _d98,_d70,_d97;ld.b32 _r177,[_d98];setp.ge.u32 _p41,_r176,_r177;and.pred _p362,_p39,_p41;_L18:
+not.pred _p42,_p362;@_p42 bra _L19;add.s64 _d99,_d70,520;or.b64 _d100,_d4,4294967296;st.relaxed.gpu.global.u64 [_d99],_d100;_L19: shr.u64 _d5,_d73,32;{ .reg .b32 tmp; mov.b64 {tmp,_r181},_d73; }
+setp.gt.u64 _p43,_d75,4294967295;cvt.u32.u64 _r182,_d75;sub.s32 _r183,_r182,_r181;setp.lt.s32 _p44,_r183,0;or.pred _p45,_p43,_p44;or.pred _p46,_p33,_p45;not.pred _p363,_p45;@_p46 bra _L20;
+add.s64 _d102,_d74,512;ld.relaxed.gpu.global.u64 _d101,[_d102];cvt.u32.u64 _r185,_d101;shr.u64 _d104,_d101,32;{ .reg .b32 tmp; mov.b64 {tmp,_r186},_d101; }setp.eq.b64 _p47,_d104,_d5;
+sub.s32 _r187,_r186,_r185;add.s64 _d103,_d74,548;ld.relaxed.gpu.global.u32 _r184,[_d103];setp.eq.b32 _p48,_r184,0;selp.b64 _d105,252,248,_p48;add.s64 _d106,_d74,_d105;ld.b32 _r188,[_d106];
+setp.ge.u32 _p49,_r187,_r188;and.pred _p363,_p47,_p49;_L20: not.pred _p50,_p363;@_p50 bra _L21;add.s64 _d107,_d74,520;or.b64 _d108,_d5,4294967296;st.relaxed.gpu.global.u64 [_d107],_d108;_L21:
+shr.u64 _d6,_d77,32;{ .reg .b32 tmp; mov.b64 {tmp,_r192},_d77; }setp.gt.u64 _p51,_d79,4294967295;cvt.u32.u64 _r193,_d79;sub.s32 _r194,_r193,_r192;setp.lt.s32 _p52,_r194,0;or.pred _p53,_p51,_p52;
+or.pred _p54,_p33,_p53;not.pred _p364,_p53;@_p54 bra _L22;add.s64 _d110,_d78,512;ld.relaxed.gpu.global.u64 _d109,[_d110];cvt.u32.u64 _r196,_d109;shr.u64 _d112,_d109,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r197},_d109; }setp.eq.b64 _p55,_d112,_d6;sub.s32 _r198,_r197,_r196;add.s64 _d111,_d78,548;ld.relaxed.gpu.global.u32 _r195,[_d111];setp.eq.b32 _p56,_r195,0;
+selp.b64 _d113,252,248,_p56;add.s64 _d114,_d78,_d113;ld.b32 _r199,[_d114];setp.ge.u32 _p57,_r198,_r199;and.pred _p364,_p55,_p57;_L22: not.pred _p34,_p361;selp.b32 _r167,1,0,_p34;and.b32 _r168,_r11,31;
+shl.b32 _r169,_r167,_r168;or.b32 _r15,_r169,_r837;selp.b32 _r178,1,0,_p42;and.b32 _r179,_r12,31;shl.b32 _r180,_r178,_r179;or.b32 _r16,_r180,_r15;selp.b32 _r189,1,0,_p50;and.b32 _r190,_r13,31;
+shl.b32 _r191,_r189,_r190;or.b32 _r17,_r191,_r16;not.pred _p58,_p364;@_p58 bra _L13;add.s64 _d115,_d78,520;or.b64 _d116,_d6,4294967296;st.relaxed.gpu.global.u64 [_d115],_d116;bra.uni _L13;_L11:
+setp.eq.b32 _p60,_r837,0;mov.b32 _r851,0;@_p60 bra _L10;mov.b32 _r838,0;bra.uni _L23;_L24: fence.acq_rel.gpu;_L25: shr.u32 _r328,_r326,8;prmt.b32 _r329,_r20,0,0x123U;shr.u32 _r330,_r329,8;
+cvt.u64.u32 _d172,_r330;shl.b64 _d173,_d172,32;cvt.u64.u32 _d174,_r328;or.b64 _d171,_d173,_d174;st.mmio.relaxed.sys.global.u64 [_d9],_d171;_L26: sub.s32 _r332,_r844,_r23;mul.wide.u32 _d177,_r332,8;
+not.b64 _d178,_d177;mov.u32 _r331,%%lanemask_lt; shr.u32 _r331,_r331,31;cvt.u64.u32 _d179,_r331;or.b64 _d176,_d179,_d178;atom.release.gpu.global.add.u64 _d175,[_d118],_d176;_L27: add.s32 _r838,_r18,1;
+setp.eq.b32 _p112,_r18,_r5;mov.b32 _r851,_r837;@_p112 bra _L10;_L23: .pragma "nounroll";mov.b32 _r18,_r838;and.b32 _r203,_r18,31;shr.u32 _r204,_r837,_r203;and.b32 _r205,_r204,1;
+setp.ne.b32 _p61,_r205,0;not.pred _p62,_p61;@_p62 bra _L27;mul.wide.u32 _d119,_r18,640;add.s64 _d118,_d2,_d119;ld.relaxed.gpu.global.u64 _d117,[_d118];and.b64 _d120,_d117,4294967288;
+setp.ne.b64 _p63,_d120,0;@_p63 bra _L28;bra.uni _L27;_L28: ld.b64 _d7,[_d118+136];ld.v2.b64 {_d8,_d9},[_d118+144];ld.v4.b32 {_r19,_r20,_r21,_r206},[_d118+160];mov.b64 _d122,2;
+atom.release.gpu.global.or.b64 _d121,[_d118],_d122;and.b64 _d123,_d121,2;setp.ne.b64 _p64,_d123,0;@_p64 bra _L27;and.b64 _d124,_d121,1;setp.ne.b64 _p65,_d124,0;not.pred _p66,_p65;@_p66 bra _L29;
+mov.u64 _d465,%%globaltimer;ld.relaxed.gpu.global.u64 _d125,[_d118];and.b64 _d126,_d125,1;setp.ne.b64 _p67,_d126,0;not.pred _p68,_p67;@_p68 bra _L29;bra.uni _L30;_L29: mov.b64 _d139,3;
+atom.acquire.gpu.global.xor.b64 _d138,[_d118],_d139;{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d138; }cvt.u32.u64 _r208,_d138;shr.u32 _r209,_r208,3;sub.s32 _r23,_r22,_r209;shr.u64 _d140,_d138,2;
+and.b64 _d141,_d140,1;setp.ne.b64 _p76,_d141,0;setp.eq.b32 _p77,_r209,0;or.pred _p78,_p76,_p77;mov.b32 _r844,_r23;@_p78 bra _L31;bra.uni _L32;_L31: setp.eq.b32 _p109,_r844,_r23;@_p109 bra _L26;
+and.b32 _r42,_r21,1;setp.eq.b32 _p110,_r42,0;@_p110 bra _L33;bra.uni _L34;_L33: fence.acq_rel.gpu;bra.uni _L35;_L36: setp.eq.b32 _p107,_r841,0;@_p107 bra _L31;add.s32 _r844,_r841,_r844;
+sub.s32 _r842,_r844,_r22;_L37: setp.lt.s32 _p108,_r842,0;@_p108 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";add.s32 _r24,_r19,-1;and.b32 _r210,_r844,_r24;shr.u32 _r211,_r210,5;
+mul.wide.u32 _d158,_r211,8;add.s64 _d143,_d7,_d158;ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r212,_r844,32;and.b32 _r213,_r212,_r24;shr.u32 _r214,_r213,5;mul.wide.u32 _d159,_r214,8;
+add.s64 _d145,_d7,_d159;ld.relaxed.gpu.global.u64 _d144,[_d145];add.s32 _r215,_r844,64;and.b32 _r216,_r215,_r24;shr.u32 _r217,_r216,5;mul.wide.u32 _d160,_r217,8;add.s64 _d147,_d7,_d160;
+ld.relaxed.gpu.global.u64 _d146,[_d147];add.s32 _r218,_r844,96;and.b32 _r219,_r218,_r24;shr.u32 _r220,_r219,5;mul.wide.u32 _d161,_r220,8;add.s64 _d149,_d7,_d161;
+ld.relaxed.gpu.global.u64 _d148,[_d149];add.s32 _r221,_r844,128;and.b32 _r222,_r221,_r24;shr.u32 _r223,_r222,5;mul.wide.u32 _d162,_r223,8;add.s64 _d151,_d7,_d162;
+ld.relaxed.gpu.global.u64 _d150,[_d151];add.s32 _r224,_r844,160;and.b32 _r225,_r224,_r24;shr.u32 _r226,_r225,5;mul.wide.u32 _d163,_r226,8;add.s64 _d153,_d7,_d163;
+ld.relaxed.gpu.global.u64 _d152,[_d153];add.s32 _r227,_r844,192;and.b32 _r228,_r227,_r24;shr.u32 _r229,_r228,5;mul.wide.u32 _d164,_r229,8;add.s64 _d155,_d7,_d164;
+ld.relaxed.gpu.global.u64 _d154,[_d155];add.s32 _r230,_r844,224;and.b32 _r231,_r230,_r24;shr.u32 _r232,_r231,5;mul.wide.u32 _d165,_r232,8;add.s64 _d157,_d7,_d165;
+ld.relaxed.gpu.global.u64 _d156,[_d157];cvt.u32.u64 _r233,_d142;max.u32 _r32,_r19,32;and.b32 _r234,_r844,_r32;setp.ne.b32 _p79,_r234,0;selp.b32 _r235,-1,0,_p79;xor.b32 _r236,_r233,_r235;
+and.b32 _r237,_r844,31;shr.u32 _r238,_r236,_r237;not.b32 _r33,_r238;setp.eq.b32 _p80,_r33,0;mov.b32 _r840,32;@_p80 bra _L38;add.s32 _r239,_r33,-1;not.b32 _r240,_r33;and.b32 _r241,_r240,_r239;
+popc.b32 _r840,_r241;_L38: and.b32 _r31,_r844,-32;add.s32 _r844,_r840,_r844;sub.s32 _r242,_r844,_r31;add.s32 _r243,_r242,-32;setp.lt.s32 _p81,_r243,0;@_p81 bra _L39;cvt.u32.u64 _r244,_d144;
+and.b32 _r245,_r844,_r32;setp.ne.b32 _p82,_r245,0;selp.b32 _r246,-1,0,_p82;xor.b32 _r247,_r244,_r246;and.b32 _r248,_r844,31;shr.u32 _r249,_r247,_r248;not.b32 _r35,_r249;setp.eq.b32 _p83,_r35,0;
+mov.b32 _r843,32;@_p83 bra _L40;add.s32 _r250,_r35,-1;not.b32 _r251,_r35;and.b32 _r252,_r251,_r250;popc.b32 _r843,_r252;_L40: add.s32 _r844,_r843,_r844;_L39: sub.s32 _r253,_r844,_r31;
+add.s32 _r254,_r253,-64;setp.lt.s32 _p84,_r254,0;@_p84 bra _L41;cvt.u32.u64 _r25,_d146;and.b32 _r255,_r844,_r32;setp.ne.b32 _p85,_r255,0;selp.b32 _r256,-1,0,_p85;xor.b32 _r257,_r25,_r256;
+and.b32 _r258,_r844,31;shr.u32 _r259,_r257,_r258;not.b32 _r36,_r259;setp.eq.b32 _p86,_r36,0;mov.b32 _r845,32;@_p86 bra _L42;add.s32 _r260,_r36,-1;not.b32 _r261,_r36;and.b32 _r262,_r261,_r260;
+popc.b32 _r845,_r262;_L42: add.s32 _r844,_r845,_r844;_L41: sub.s32 _r263,_r844,_r31;add.s32 _r264,_r263,-96;setp.lt.s32 _p87,_r264,0;@_p87 bra _L43;cvt.u32.u64 _r26,_d148;and.b32 _r265,_r844,_r32;
+setp.ne.b32 _p88,_r265,0;selp.b32 _r266,-1,0,_p88;xor.b32 _r267,_r26,_r266;and.b32 _r268,_r844,31;shr.u32 _r269,_r267,_r268;not.b32 _r37,_r269;setp.eq.b32 _p89,_r37,0;mov.b32 _r846,32;@_p89 bra _L44;
+add.s32 _r270,_r37,-1;not.b32 _r271,_r37;and.b32 _r272,_r271,_r270;popc.b32 _r846,_r272;_L44: add.s32 _r844,_r846,_r844;_L43: sub.s32 _r273,_r844,_r31;add.s32 _r274,_r273,-128;
+setp.lt.s32 _p90,_r274,0;@_p90 bra _L45;cvt.u32.u64 _r27,_d150;and.b32 _r275,_r844,_r32;setp.ne.b32 _p91,_r275,0;selp.b32 _r276,-1,0,_p91;xor.b32 _r277,_r27,_r276;and.b32 _r278,_r844,31;
+shr.u32 _r279,_r277,_r278;not.b32 _r38,_r279;setp.eq.b32 _p92,_r38,0;mov.b32 _r847,32;@_p92 bra _L46;add.s32 _r280,_r38,-1;not.b32 _r281,_r38;and.b32 _r282,_r281,_r280;popc.b32 _r847,_r282;_L46:
+add.s32 _r844,_r847,_r844;_L45: sub.s32 _r283,_r844,_r31;add.s32 _r284,_r283,-160;setp.lt.s32 _p93,_r284,0;@_p93 bra _L47;cvt.u32.u64 _r28,_d152;and.b32 _r285,_r844,_r32;setp.ne.b32 _p94,_r285,0;
+selp.b32 _r286,-1,0,_p94;xor.b32 _r287,_r28,_r286;and.b32 _r288,_r844,31;shr.u32 _r289,_r287,_r288;not.b32 _r39,_r289;setp.eq.b32 _p95,_r39,0;mov.b32 _r848,32;@_p95 bra _L48;add.s32 _r290,_r39,-1;
+not.b32 _r291,_r39;and.b32 _r292,_r291,_r290;popc.b32 _r848,_r292;_L48: add.s32 _r844,_r848,_r844;_L47: sub.s32 _r293,_r844,_r31;add.s32 _r294,_r293,-192;setp.lt.s32 _p96,_r294,0;@_p96 bra _L49;
+cvt.u32.u64 _r29,_d154;and.b32 _r295,_r844,_r32;setp.ne.b32 _p97,_r295,0;selp.b32 _r296,-1,0,_p97;xor.b32 _r297,_r29,_r296;and.b32 _r298,_r844,31;shr.u32 _r299,_r297,_r298;not.b32 _r40,_r299;
+setp.eq.b32 _p98,_r40,0;mov.b32 _r849,32;@_p98 bra _L50;add.s32 _r300,_r40,-1;not.b32 _r301,_r40;and.b32 _r302,_r301,_r300;popc.b32 _r849,_r302;_L50: add.s32 _r844,_r849,_r844;_L49:
+sub.s32 _r303,_r844,_r31;add.s32 _r304,_r303,-224;setp.lt.s32 _p99,_r304,0;@_p99 bra _L51;cvt.u32.u64 _r30,_d156;and.b32 _r305,_r844,_r32;setp.ne.b32 _p100,_r305,0;selp.b32 _r306,-1,0,_p100;
+xor.b32 _r307,_r30,_r306;and.b32 _r308,_r844,31;shr.u32 _r309,_r307,_r308;not.b32 _r41,_r309;setp.eq.b32 _p101,_r41,0;mov.b32 _r850,32;@_p101 bra _L52;add.s32 _r310,_r41,-1;not.b32 _r311,_r41;
+and.b32 _r312,_r311,_r310;popc.b32 _r850,_r312;_L52: add.s32 _r844,_r850,_r844;_L51: add.s32 _r313,_r31,256;setp.ne.b32 _p102,_r844,_r313;sub.s32 _r842,_r844,_r22;setp.lt.s32 _p103,_r842,0;
+and.pred _p104,_p102,_p103;@_p104 bra _L53;bra.uni _L37;_L53: and.b32 _r314,_r844,31;or.b32 _r315,_r314,32;mov.b64 _d169,1;shl.b64 _d168,_d169,_r315;and.b32 _r316,_r844,_r24;shr.u32 _r317,_r316,5;
+mul.wide.u32 _d170,_r317,8;add.s64 _d167,_d7,_d170;atom.relaxed.gpu.global.or.b64 _d166,[_d167],_d168;and.b32 _r318,_r844,_r32;setp.ne.b32 _p105,_r318,0;cvt.u32.u64 _r319,_d166;
+selp.b32 _r320,-1,0,_p105;xor.b32 _r321,_r319,_r320;shr.u32 _r322,_r321,_r314;not.b32 _r34,_r322;setp.eq.b32 _p106,_r34,0;mov.b32 _r841,32;@_p106 bra _L36;add.s32 _r323,_r34,-1;not.b32 _r324,_r34;
+and.b32 _r325,_r324,_r323;popc.b32 _r841,_r325;bra.uni _L36;_L30: mov.b32 _r839,0;bra.uni _L54;_L55: ld.relaxed.gpu.global.u64 _d132,[_d118];and.b64 _d133,_d132,1;setp.ne.b64 _p72,_d133,0;
 not.pred _p73,_p72;@_p73 bra _L29;_L54: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d465;ld.b64 _d127,[_d118+192];ld.b64 _d128,[_d127];shr.u64 _d129,_d128,3;
-setp.le.u64 _p69,_d11,_d129;@_p69 bra _L56;add.s32 _r849,_r849,1;setp.eq.b32 _p70,_r849,8;mov.b64 _d465,_d10;@_p70 bra _L57;_L56: setp.gt.u64 _p71,_d11,32000;@_p71 bra _L58;bra.uni _L55;_L58:
-shr.u64 _d130,_d11,7;min.u64 _d131,_d130,4000;cvt.u32.u64 _r211,_d131;nanosleep.u32 _r211;bra.uni _L55;_L34: fence.acq_rel.sys;_L35: and.b32 _r331,_r854,65535;prmt.b32 _r330,_r331,0,0x123U;
-st.relaxed.sys.global.u32 [_d8],_r330;setp.eq.b64 _p111,_d9,0;@_p111 bra _L26;@_p110 bra _L24;fence.acq_rel.sys;bra.uni _L25;_L57: add.s64 _d134,_d118,384;ld.relaxed.gpu.global.u64 _d466,[_d134];_L59:
+setp.le.u64 _p69,_d11,_d129;@_p69 bra _L56;add.s32 _r839,_r839,1;setp.eq.b32 _p70,_r839,8;mov.b64 _d465,_d10;@_p70 bra _L57;_L56: setp.gt.u64 _p71,_d11,32000;@_p71 bra _L58;bra.uni _L55;_L58:
+shr.u64 _d130,_d11,7;min.u64 _d131,_d130,4000;cvt.u32.u64 _r207,_d131;nanosleep.u32 _r207;bra.uni _L55;_L34: fence.acq_rel.sys;_L35: and.b32 _r327,_r844,65535;prmt.b32 _r326,_r327,0,0x123U;
+st.relaxed.sys.global.u32 [_d8],_r326;setp.eq.b64 _p111,_d9,0;@_p111 bra _L26;@_p110 bra _L24;fence.acq_rel.sys;bra.uni _L25;_L57: add.s64 _d134,_d118,384;ld.relaxed.gpu.global.u64 _d466,[_d134];_L59:
 .pragma "nounroll";setp.gt.u64 _p74,_d466,4294967295;@_p74 bra _L60;or.b64 _d135,_d466,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d134],_d466,_d135;setp.ne.b64 _p75,_d12,_d466;
-mov.b64 _d466,_d12;@_p75 bra _L59;_L60: mov.b64 _d137,4;atom.relaxed.gpu.global.or.b64 _d136,[_d118],_d137;bra.uni _L27;_L10: st.shared.u32 [_r843],_r861;_L9: selp.b32 _r338,1,0,_p359;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r338,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r337,_r845,_r844,vote; @!part barrier.red.popc.u32 _r337,0,vote; }ld.shared.u32 _r862,[_r843];
-mov.b32 _r340,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r340,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r339,_r845,_r844,vote; @!part barrier.red.popc.u32 _r339,0,vote; }_L8:
-mov.b64 _d55,%4;@_p359 bra _L61;bra.uni _L62;_L61: fence.acq_rel.sys;_L62: mov.u64 _d180,%%globaltimer;not.b64 _d181,_d55;min.u64 _d182,_d180,_d181;mov.pred _p365,0;@_p24 bra _L63;
-ld.b32 _r341,[_d2+248];setp.ne.b32 _p365,_r341,0;_L63: add.s64 _d13,_d182,_d55;bra.uni _L64;_L65: setp.eq.b32 _p356,_r43,1;selp.b32 _r833,1,0,_p356;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r833,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r832,_r845,_r844,vote; @!part barrier.red.popc.u32 _r832,0,vote; }setp.eq.b32 _p357,_r832,0;
-selp.b32 _r881,26,8,_p357;_L66: mov.pred _p365,0;@_p1 bra _L64;bra.uni _L5;_L64: .pragma "nounroll";mov.pred _p1,_p365;bfe.u32 _r343,_r4,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r343,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r342,_r845,_r844,vote; @!part barrier.red.popc.u32 _r342,0,vote; }mov.b32 _r43,0;
-mov.b32 _r863,_r6;_L67: .pragma "nounroll";mov.pred _p2,0;bra.uni _L68;_L69: setp.ne.b32 _p353,_r342,0;max.u32 _r43,_r902,_r43;not.pred _p354,_p2;and.pred _p2,_p353,_p354;_L70: mov.pred _p3,_p2;
-mov.pred _p2,-1;@_p3 bra _L68;bra.uni _L71;_L68: .pragma "nounroll";and.b32 _r344,_r863,31;shr.u32 _r345,_r862,_r344;and.b32 _r346,_r345,1;setp.ne.b32 _p113,_r346,0;not.pred _p114,_p113;
-@_p114 bra _L70;mul.wide.u32 _d183,_r863,640;add.s64 _d467,_d2,_d183;@_p2 bra _L72;bra.uni _L73;_L72: add.s64 _d185,_d467,280;ld.relaxed.gpu.global.u64 _d184,[_d185];and.b64 _d467,_d184,-2;_L73:
-mov.pred _p368,0;mov.b32 _r347,0;mov.b32 _r881,_r347;bra.uni _L74;_L75: mov.pred _p368,-1;mov.b32 _r902,0;@_p1 bra _L76;_L74: .pragma "nounroll";mov.b32 _r44,_r347;@_p360 bra _L77;
-ld.relaxed.gpu.global.u64 _d186,[_d467];{ .reg .b32 tmp; mov.b64 {tmp,_r44},_d186; }_L77: setp.ne.b32 _p115,_r881,0;add.s64 _d463,_d467,528;add.s64 _d464,_d467,384;@_p115 bra _L78;bra.uni _L79;_L78:
-setp.eq.b32 _p213,_r881,0;not.pred _p214,_p368;and.pred _p215,_p214,_p213;add.s64 _d462,_d467,512;@_p215 bra _L80;bra.uni _L81;_L80: ld.b32 _r519,[_d467+248];setp.eq.b32 _p216,_r519,0;
-mov.pred _p368,0;mov.b32 _r881,0;@_p216 bra _L81;mov.u64 _d267,%%globaltimer;ld.relaxed.gpu.global.u64 _d268,[_d467];mov.u64 _d269,%%globaltimer;mov.b64 _d474,0;mov.pred _p369,0;
-add.s64 _d461,_d467,544;@_p360 bra _L82;max.u64 _d270,_d13,_d267;sub.s64 _d28,_d270,_d267;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d268; }ld.b64 _d29,[_d467+192];mov.pred _p369,0;mov.pred _p370,_p369;
-_L83: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d271,[_d462];add.s64 _d272,_d467,548;ld.relaxed.gpu.global.u32 _r520,[_d272];setp.eq.b32 _p217,_r520,0;selp.b64 _d275,252,248,_p217;
-add.s64 _d276,_d467,_d275;ld.b32 _r521,[_d276];ld.relaxed.gpu.global.u64 _d273,[_d467];ld.acquire.gpu.global.u64 _d274,[_d464];shr.u64 _d277,_d274,32;setp.ne.b64 _p218,_d277,0;@_p218 bra _L84;
-cvt.u64.u32 _d30,_r521;cvt.u32.u64 _r522,_d30;{ .reg .b32 tmp; mov.b64 {tmp,_r523},_d271; }cvt.u32.u64 _r524,_d271;sub.s32 _r525,_r523,_r524;setp.lt.u32 _p219,_r525,_r522;sub.s32 _r526,_r523,_r73;
-{ .reg .b32 tmp; mov.b64 {tmp,_r76},_d273; }sub.s32 _r527,_r76,_r73;setp.gt.u32 _p220,_r526,_r527;or.pred _p221,_p219,_p220;@_p221 bra _L85;_L84: { .reg .b32 tmp; mov.b64 {tmp,_r75},_d274; }
-setp.gt.u64 _p312,_d274,111669149695;selp.b32 _r77,24,_r75,_p312;setp.eq.b32 _p313,_r77,0;@_p313 bra _L86;mov.b32 _r899,7;setp.eq.b32 _p314,_r77,6;@_p314 bra _L87;setp.eq.b32 _p315,_r77,10;
-@_p315 bra _L87;mov.b32 _r899,_r77;bra.uni _L87;_L86: mov.b32 _r899,26;_L87: setp.eq.b32 _p316,_r899,26;selp.b32 _r900,0,_r899,_p316;_L88: setp.eq.b32 _p317,_r900,26;setp.ne.b32 _p318,_r900,26;
-or.pred _p319,_p318,_p369;or.pred _p369,_p317,_p369;@_p319 bra _L89;mov.b32 _r776,1;atom.relaxed.gpu.global.add.u32 _r775,[_d461],_r776;mov.pred _p369,-1;_L89: @_p317 bra _L90;bra.uni _L91;_L90:
-mov.b64 _d474,6;@_p370 bra _L82;mov.u64 _d416,%%globaltimer;sub.s64 _d52,_d416,_d269;min.u64 _d417,_d28,3000;setp.gt.u64 _p320,_d417,_d52;@_p320 bra _L92;shr.u64 _d418,_d416,17;
-cvt.u32.u64 _r777,_d418;or.b32 _r781,_r777,1;add.s64 _d419,_d29,32;ld.relaxed.gpu.global.u32 _r780,[_d419];sub.s32 _r778,_r780,_r781;setp.lt.u32 _p321,_r778,3;@_p321 bra _L92;
-setp.ne.b32 _p322,_r780,0;@_p322 bra _L93;bra.uni _L94;_L93: atom.relaxed.gpu.global.cas.b32 _r779,[_d419],_r780,_r781;setp.eq.b32 _p323,_r779,_r780;@_p323 bra _L94;bra.uni _L92;_L94:
-ld.b64 _d53,[_d29+24];setp.eq.b64 _p324,_d53,0;mov.pred _p371,0;@_p324 bra _L95;ld.relaxed.sys.global.u32 _r782,[_d53];setp.ne.b32 _p371,_r782,0;_L95: setp.eq.b32 _p325,_r780,0;
-xor.pred _p326,_p325,_p371;not.pred _p327,_p326;@_p327 bra _L96;selp.b32 _r783,0,_r781,_p371;st.relaxed.gpu.global.u32 [_d419],_r783;_L96: mov.b64 _d474,10;@_p371 bra _L82;_L92:
-setp.ge.u64 _p370,_d52,_d28;setp.lt.u64 _p328,_d52,32001;@_p328 bra _L83;shr.u64 _d420,_d52,7;min.u64 _d421,_d420,4000;cvt.u32.u64 _r784,_d421;nanosleep.u32 _r784;bra.uni _L83;_L85:
-add.s32 _r78,_r522,_r76;cvt.u32.u64 _r528,_d274;add.s64 _d32,_d467,160;ld.b32 _r529,[_d467+160];sub.s32 _r530,_r528,_r78;add.s32 _r79,_r530,_r529;setp.gt.s32 _p222,_r79,-1;@_p222 bra _L97;
-bra.uni _L98;_L97: mul.lo.s64 _d36,_d30,4294967304;add.s64 _d288,_d36,_d273;atom.relaxed.gpu.global.cas.b64 _d287,[_d467],_d273,_d288;setp.ne.b64 _p236,_d287,_d273;mov.b32 _r900,26;@_p236 bra _L88;
-neg.s32 _r74,_r521;shr.u64 _d31,_d273,32;cvt.u64.u32 _d290,_r78;shl.b64 _d291,_d290,32;or.b64 _d289,_d291,_d31;st.relaxed.gpu.global.u64 [_d462],_d289;ld.v2.b64 {_d37,_d38},[_d467+128];
-ld.v2.b64 {_d39,_d40},[_d467+144];ld.v4.b32 {_r82,_r83,_r84,_r542},[_d32];setp.eq.b32 _p237,_r522,0;add.s32 _r835,_r82,-1;@_p237 bra _L99;setp.eq.b32 _p238,_r522,1;and.b32 _r553,_r835,_r76;
-mul.wide.u32 _d295,_r553,64;add.s64 _d292,_d37,_d295;ld.b32 _r554,[_d467+248];sub.s32 _r555,_r554,_r522;ld.b64 _d296,[_d467+240];mul.wide.u32 _d297,_r555,32;add.s64 _d298,_d296,_d297;
-ld.b64 _d299,[_d298];ld.b64 _d300,[_d298+8];ld.v2.b32 {_r556,_r557},[_d298+16];ld.b32 _r558,[_d298+24];setp.eq.b32 _p239,_r558,0;selp.b32 _r544,1744830464,1610612736,_p238;cvt.u32.u64 _r559,_d300;
-{ .reg .b32 tmp; mov.b64 {tmp,_r560},_d300; }prmt.b32 _r550,_r557,0,0x123U;prmt.b32 _r551,_r560,0,0x123U;prmt.b32 _r552,_r559,0,0x123U;shl.b32 _r85,_r76,8;and.b32 _r561,_r85,16776960;
-selp.b32 _r562,16,8,_p239;or.b32 _r563,_r562,_r561;cvt.u32.u64 _r564,_d299;{ .reg .b32 tmp; mov.b64 {tmp,_r565},_d299; }shl.b32 _r566,_r83,8;or.b32 _r567,_r566,3;prmt.b32 _r543,_r563,0,0x123U;
-prmt.b32 _r595,_r567,0,0x123U;mov.b32 _r545,0;st.global.v4.u32 [_d292],{_r543,_r595,_r544,_r545};add.s64 _d293,_d292,16;prmt.b32 _r546,_r565,0,0x123U;prmt.b32 _r547,_r564,0,0x123U;
-prmt.b32 _r548,_r556,0,0x123U;st.global.v4.u32 [_d293],{_r546,_r547,_r548,_r545};add.s64 _d294,_d292,32;mov.b32 _r549,134217728;st.global.v4.u32 [_d294],{_r549,_r550,_r551,_r552};@_p238 bra _L99;
-mov.b32 _r884,1;setp.eq.b32 _p240,_r522,2;@_p240 bra _L100;sub.s32 _r883,1,_r522;add.s32 _r882,_r85,256;mov.b32 _r884,1;_L101: .pragma "nounroll";add.s32 _r578,_r76,_r884;add.s32 _r884,_r884,1;
-add.s32 _r86,_r883,1;setp.eq.b32 _p241,_r86,0;selp.b32 _r579,134217728,0,_p241;and.b32 _r580,_r578,_r835;mul.wide.u32 _d304,_r580,64;add.s64 _d301,_d37,_d304;ld.b32 _r581,[_d467+248];
-add.s32 _r582,_r883,_r581;ld.b64 _d305,[_d467+240];mul.wide.u32 _d306,_r582,32;add.s64 _d307,_d305,_d306;ld.b64 _d308,[_d307];ld.b64 _d309,[_d307+8];ld.v2.b32 {_r583,_r584},[_d307+16];
-ld.b32 _r585,[_d307+24];setp.eq.b32 _p242,_r585,0;selp.b32 _r586,0,-2147483648,_p242;or.b32 _r569,_r586,_r579;cvt.u32.u64 _r587,_d309;{ .reg .b32 tmp; mov.b64 {tmp,_r588},_d309; }
-prmt.b32 _r575,_r584,0,0x123U;prmt.b32 _r576,_r588,0,0x123U;prmt.b32 _r577,_r587,0,0x123U;and.b32 _r589,_r882,16776960;selp.b32 _r590,16,8,_p242;or.b32 _r591,_r590,_r589;cvt.u32.u64 _r592,_d308;
-{ .reg .b32 tmp; mov.b64 {tmp,_r593},_d308; }prmt.b32 _r568,_r591,0,0x123U;mov.b32 _r570,0;st.global.v4.u32 [_d301],{_r568,_r595,_r569,_r570};add.s64 _d302,_d301,16;prmt.b32 _r571,_r593,0,0x123U;
-prmt.b32 _r572,_r592,0,0x123U;prmt.b32 _r573,_r583,0,0x123U;st.global.v4.u32 [_d302],{_r571,_r572,_r573,_r570};add.s64 _d303,_d301,32;mov.b32 _r574,134217728;
-st.global.v4.u32 [_d303],{_r574,_r575,_r576,_r577};add.s32 _r882,_r882,256;setp.ne.b32 _p243,_r86,-1;mov.b32 _r883,_r86;@_p243 bra _L101;_L100: add.s32 _r605,_r884,_r76;add.s32 _r606,_r884,1;
-setp.eq.b32 _p244,_r606,_r522;selp.b32 _r607,134217728,0,_p244;and.b32 _r608,_r605,_r835;mul.wide.u32 _d313,_r608,64;add.s64 _d310,_d37,_d313;sub.s32 _r609,_r884,_r522;ld.b32 _r610,[_d467+248];
-add.s32 _r611,_r609,_r610;ld.b64 _d314,[_d467+240];mul.wide.u32 _d315,_r611,32;add.s64 _d316,_d314,_d315;ld.b64 _d317,[_d316];ld.b64 _d318,[_d316+8];ld.v2.b32 {_r612,_r613},[_d316+16];
-ld.b32 _r614,[_d316+24];setp.eq.b32 _p245,_r614,0;selp.b32 _r615,0,-2147483648,_p245;or.b32 _r596,_r615,_r607;cvt.u32.u64 _r616,_d318;{ .reg .b32 tmp; mov.b64 {tmp,_r617},_d318; }
-prmt.b32 _r602,_r613,0,0x123U;prmt.b32 _r603,_r617,0,0x123U;prmt.b32 _r604,_r616,0,0x123U;shl.b32 _r618,_r605,8;and.b32 _r619,_r618,16776960;selp.b32 _r620,16,8,_p245;or.b32 _r621,_r620,_r619;
-cvt.u32.u64 _r622,_d317;{ .reg .b32 tmp; mov.b64 {tmp,_r623},_d317; }prmt.b32 _r594,_r621,0,0x123U;mov.b32 _r597,0;st.global.v4.u32 [_d310],{_r594,_r595,_r596,_r597};add.s64 _d311,_d310,16;
-prmt.b32 _r598,_r623,0,0x123U;prmt.b32 _r599,_r622,0,0x123U;prmt.b32 _r600,_r612,0,0x123U;st.global.v4.u32 [_d311],{_r598,_r599,_r600,_r597};add.s64 _d312,_d310,32;mov.b32 _r601,134217728;
-st.global.v4.u32 [_d312],{_r601,_r602,_r603,_r604};_L99: and.b64 _d41,_d273,4294967295;setp.eq.b64 _p246,_d41,0;and.b32 _r836,_r84,1;and.b32 _r837,_r74,31;cvt.u32.u64 _r838,_d31;add.s32 _r839,_r76,32;
-@_p246 bra _L102;setp.ne.b32 _p247,_r836,0;not.pred _p248,_p247;@_p248 bra _L103;bra.uni _L104;_L103: fence.acq_rel.gpu;bra.uni _L105;_L98: ld.b32 _r531,[_d467+168];and.b32 _r80,_r531,1;
-setp.eq.b32 _p223,_r80,0;add.s64 _d285,_d467,536;@_p223 bra _L106;bra.uni _L107;_L106: ld.b64 _d33,[_d467+176];add.s64 _d278,_d33,60;ld.acquire.sys.global.u32 _r535,[_d278];
-prmt.b32 _r81,_r535,0,0x123U;and.b32 _r536,_r81,240;setp.ne.b32 _p226,_r536,208;@_p226 bra _L108;add.s64 _d283,_d33,52;ld.relaxed.sys.global.u32 _r538,[_d283];ld.b64 _d34,[_d467+264];
-setp.eq.b64 _p228,_d34,0;@_p228 bra _L109;ld.acquire.sys.global.u32 _r540,[_d34];setp.ne.b32 _p229,_r540,0;mov.b64 _d475,34359738368;@_p229 bra _L110;_L109: shr.u32 _r539,_r538,24;
-cvt.u16.u32 _s2,_r539;add.s16 _s10,_s2,-18;setp.lt.u16 _p230,_s10,2;@_p230 bra _L111;mov.b64 _d475,34359738368;setp.eq.b16 _p231,_s2,240;@_p231 bra _L110;setp.ne.b16 _p232,_s2,21;@_p232 bra _L112;
-bra.uni _L110;_L112: mov.b64 _d475,30064771072;bra.uni _L110;_L107: ld.relaxed.gpu.global.u32 _r532,[_d285];setp.eq.b32 _p224,_r532,0;@_p224 bra _L113;bra.uni _L114;_L113: mov.b32 _r534,1;
-atom.relaxed.gpu.global.or.b32 _r533,[_d285],_r534;setp.eq.b32 _p225,_r533,0;@_p225 bra _L106;bra.uni _L114;_L102: and.b64 _d319,_d273,-4294967296;add.s64 _d42,_d319,_d36;or.b64 _d321,_d42,1;
-atom.relaxed.gpu.global.cas.b64 _d320,[_d467],_d42,_d321;setp.eq.b32 _p249,_r836,0;@_p249 bra _L115;bra.uni _L116;_L115: fence.acq_rel.gpu;bra.uni _L117;_L108: add.s32 _r537,_r81,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r537; }cvt.u16.u64 _s8,_d274;setp.eq.b16 _p227,_s7,_s8;@_p227 bra _L118;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d279,_s9;add.s64 _d280,_d274,_d279;
-and.b64 _d282,_d280,4294967295;atom.release.gpu.global.cas.b64 _d281,[_d464],_d274,_d282;bra.uni _L118;_L104: fence.acq_rel.sys;bra.uni _L105;_L116: fence.acq_rel.sys;_L117:
-setp.ne.b64 _p250,_d320,_d42;@_p250 bra _L105;mov.b32 _r760,-1;shr.u32 _r761,_r760,_r837;cvt.u64.u32 _d400,_r761;and.b32 _r762,_r838,31;shl.b64 _d401,_d400,_r762;shr.u64 _d406,_d401,32;
-and.b32 _r763,_r835,_r76;shr.u32 _r764,_r763,5;mul.wide.u32 _d402,_r764,8;add.s64 _d398,_d38,_d402;and.b64 _d399,_d401,4294967295;atom.relaxed.gpu.global.xor.b64 _d397,[_d398],_d399;
-setp.lt.u32 _p307,_r522,2;setp.eq.b64 _p308,_d406,0;or.pred _p309,_p307,_p308;@_p309 bra _L119;and.b32 _r765,_r835,_r839;shr.u32 _r766,_r765,5;mul.wide.u32 _d403,_r766,8;add.s64 _d405,_d38,_d403;
-atom.relaxed.gpu.global.xor.b64 _d404,[_d405],_d406;_L119: { .reg .b32 tmp; mov.b64 {tmp,_r768},_d42; }and.b32 _r769,_r768,65535;prmt.b32 _r767,_r769,0,0x123U;st.relaxed.sys.global.u32 [_d39],_r767;
-setp.eq.b64 _p310,_d40,0;@_p310 bra _L120;@_p249 bra _L121;bra.uni _L122;_L121: fence.acq_rel.gpu;bra.uni _L123;_L105: mov.b32 _r624,-1;shr.u32 _r625,_r624,_r837;cvt.u64.u32 _d325,_r625;
-and.b32 _r626,_r838,31;shl.b64 _d43,_d325,_r626;shr.u64 _d44,_d43,32;and.b32 _r627,_r835,_r76;shr.u32 _r628,_r627,5;mul.wide.u32 _d326,_r628,8;add.s64 _d323,_d38,_d326;and.b64 _d324,_d43,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d322,[_d323],_d324;setp.lt.u32 _p251,_r522,2;setp.eq.b64 _p252,_d44,0;or.pred _p253,_p251,_p252;and.b32 _r629,_r835,_r839;shr.u32 _r630,_r629,5;
-mul.wide.u32 _d327,_r630,8;add.s64 _d335,_d38,_d327;mov.b32 _r885,0;@_p253 bra _L124;atom.relaxed.gpu.global.xor.b64 _d328,[_d335],_d44;{ .reg .b32 tmp; mov.b64 {tmp,_r885},_d328; }_L124:
-shr.u64 _d329,_d322,32;and.b64 _d330,_d329,_d43;setp.ne.b64 _p254,_d330,0;@_p254 bra _L125;bra.uni _L126;_L125: shl.b64 _d331,_d330,32;not.b64 _d333,_d331;
-atom.relaxed.gpu.global.and.b64 _d332,[_d323],_d333;_L126: cvt.u32.u64 _r631,_d44;and.b32 _r87,_r885,_r631;setp.eq.b32 _p255,_r87,0;@_p255 bra _L127;cvt.u64.u32 _d337,_r87;shl.b64 _d338,_d337,32;
-not.b64 _d336,_d338;atom.relaxed.gpu.global.and.b64 _d334,[_d335],_d336;bra.uni _L127;_L111: mov.b64 _d475,38654705664;_L110: ld.relaxed.gpu.global.u64 _d476,[_d464];_L128: .pragma "nounroll";
-setp.gt.u64 _p233,_d476,4294967295;@_p233 bra _L118;or.b64 _d284,_d476,_d475;atom.release.gpu.global.cas.b64 _d35,[_d464],_d476,_d284;setp.eq.b64 _p234,_d35,_d476;mov.b64 _d476,_d35;@_p234 bra _L118;
-bra.uni _L128;_L118: @_p223 bra _L114;mov.b32 _r541,0;st.relaxed.gpu.global.u32 [_d285],_r541;_L114: and.b64 _d286,_d273,4294967288;setp.eq.b64 _p235,_d286,0;mov.b32 _r898,26;@_p235 bra _L129;_L127:
-ld.b64 _d45,[_d467+136];ld.v2.b64 {_d46,_d47},[_d467+144];ld.v4.b32 {_r88,_r89,_r90,_r632},[_d32];mov.b64 _d340,2;atom.release.gpu.global.or.b64 _d339,[_d467],_d340;and.b64 _d341,_d339,2;
-setp.ne.b64 _p256,_d341,0;mov.b32 _r898,26;@_p256 bra _L129;and.b64 _d342,_d339,1;setp.ne.b64 _p257,_d342,0;not.pred _p258,_p257;@_p258 bra _L130;mov.u64 _d477,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d343,[_d467];and.b64 _d344,_d343,1;setp.ne.b64 _p259,_d344,0;not.pred _p260,_p259;@_p260 bra _L130;bra.uni _L131;_L130: mov.b64 _d356,3;
-atom.acquire.gpu.global.xor.b64 _d355,[_d467],_d356;{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d355; }cvt.u32.u64 _r635,_d355;shr.u32 _r636,_r635,3;sub.s32 _r92,_r91,_r636;shr.u64 _d357,_d355,2;
-and.b64 _d358,_d357,1;setp.ne.b64 _p271,_d358,0;setp.eq.b32 _p272,_r636,0;or.pred _p273,_p271,_p272;mov.b32 _r891,_r92;@_p273 bra _L132;bra.uni _L133;_L132: setp.eq.b32 _p304,_r891,_r92;
-@_p304 bra _L134;and.b32 _r112,_r90,1;setp.eq.b32 _p305,_r112,0;@_p305 bra _L135;bra.uni _L136;_L135: fence.acq_rel.gpu;bra.uni _L137;_L138: setp.lt.s32 _p303,_r889,0;@_p303 bra _L133;bra.uni _L132;
-_L133: .pragma "nounroll";add.s32 _r94,_r88,-1;and.b32 _r637,_r891,_r94;shr.u32 _r638,_r637,5;mul.wide.u32 _d375,_r638,8;add.s64 _d360,_d45,_d375;ld.relaxed.gpu.global.u64 _d359,[_d360];
-add.s32 _r639,_r891,32;and.b32 _r640,_r639,_r94;shr.u32 _r641,_r640,5;mul.wide.u32 _d376,_r641,8;add.s64 _d362,_d45,_d376;ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r642,_r891,64;
-and.b32 _r643,_r642,_r94;shr.u32 _r644,_r643,5;mul.wide.u32 _d377,_r644,8;add.s64 _d364,_d45,_d377;ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r645,_r891,96;and.b32 _r646,_r645,_r94;
-shr.u32 _r647,_r646,5;mul.wide.u32 _d378,_r647,8;add.s64 _d366,_d45,_d378;ld.relaxed.gpu.global.u64 _d365,[_d366];add.s32 _r648,_r891,128;and.b32 _r649,_r648,_r94;shr.u32 _r650,_r649,5;
-mul.wide.u32 _d379,_r650,8;add.s64 _d368,_d45,_d379;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r651,_r891,160;and.b32 _r652,_r651,_r94;shr.u32 _r653,_r652,5;mul.wide.u32 _d380,_r653,8;
-add.s64 _d370,_d45,_d380;ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r654,_r891,192;and.b32 _r655,_r654,_r94;shr.u32 _r656,_r655,5;mul.wide.u32 _d381,_r656,8;add.s64 _d372,_d45,_d381;
-ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r657,_r891,224;and.b32 _r658,_r657,_r94;shr.u32 _r659,_r658,5;mul.wide.u32 _d382,_r659,8;add.s64 _d374,_d45,_d382;
-ld.relaxed.gpu.global.u64 _d373,[_d374];cvt.u32.u64 _r660,_d359;max.u32 _r102,_r88,32;and.b32 _r661,_r891,_r102;setp.ne.b32 _p274,_r661,0;selp.b32 _r662,-1,0,_p274;xor.b32 _r663,_r660,_r662;
-and.b32 _r664,_r891,31;shr.u32 _r665,_r663,_r664;not.b32 _r103,_r665;setp.eq.b32 _p275,_r103,0;mov.b32 _r887,32;@_p275 bra _L139;add.s32 _r666,_r103,-1;not.b32 _r667,_r103;and.b32 _r668,_r667,_r666;
-popc.b32 _r887,_r668;_L139: and.b32 _r101,_r891,-32;add.s32 _r891,_r887,_r891;sub.s32 _r669,_r891,_r101;add.s32 _r670,_r669,-32;setp.lt.s32 _p276,_r670,0;@_p276 bra _L140;cvt.u32.u64 _r671,_d361;
-and.b32 _r672,_r891,_r102;setp.ne.b32 _p277,_r672,0;selp.b32 _r673,-1,0,_p277;xor.b32 _r674,_r671,_r673;and.b32 _r675,_r891,31;shr.u32 _r676,_r674,_r675;not.b32 _r105,_r676;setp.eq.b32 _p278,_r105,0;
-mov.b32 _r890,32;@_p278 bra _L141;add.s32 _r677,_r105,-1;not.b32 _r678,_r105;and.b32 _r679,_r678,_r677;popc.b32 _r890,_r679;_L141: add.s32 _r891,_r890,_r891;_L140: sub.s32 _r680,_r891,_r101;
-add.s32 _r681,_r680,-64;setp.lt.s32 _p279,_r681,0;@_p279 bra _L142;cvt.u32.u64 _r95,_d363;and.b32 _r682,_r891,_r102;setp.ne.b32 _p280,_r682,0;selp.b32 _r683,-1,0,_p280;xor.b32 _r684,_r95,_r683;
-and.b32 _r685,_r891,31;shr.u32 _r686,_r684,_r685;not.b32 _r106,_r686;setp.eq.b32 _p281,_r106,0;mov.b32 _r892,32;@_p281 bra _L143;add.s32 _r687,_r106,-1;not.b32 _r688,_r106;and.b32 _r689,_r688,_r687;
-popc.b32 _r892,_r689;_L143: add.s32 _r891,_r892,_r891;_L142: sub.s32 _r690,_r891,_r101;add.s32 _r691,_r690,-96;setp.lt.s32 _p282,_r691,0;@_p282 bra _L144;cvt.u32.u64 _r96,_d365;
-and.b32 _r692,_r891,_r102;setp.ne.b32 _p283,_r692,0;selp.b32 _r693,-1,0,_p283;xor.b32 _r694,_r96,_r693;and.b32 _r695,_r891,31;shr.u32 _r696,_r694,_r695;not.b32 _r107,_r696;setp.eq.b32 _p284,_r107,0;
-mov.b32 _r893,32;@_p284 bra _L145;add.s32 _r697,_r107,-1;not.b32 _r698,_r107;and.b32 _r699,_r698,_r697;popc.b32 _r893,_r699;_L145: add.s32 _r891,_r893,_r891;_L144: sub.s32 _r700,_r891,_r101;
-add.s32 _r701,_r700,-128;setp.lt.s32 _p285,_r701,0;@_p285 bra _L146;cvt.u32.u64 _r97,_d367;and.b32 _r702,_r891,_r102;setp.ne.b32 _p286,_r702,0;selp.b32 _r703,-1,0,_p286;xor.b32 _r704,_r97,_r703;
-and.b32 _r705,_r891,31;shr.u32 _r706,_r704,_r705;not.b32 _r108,_r706;setp.eq.b32 _p287,_r108,0;mov.b32 _r894,32;@_p287 bra _L147;add.s32 _r707,_r108,-1;not.b32 _r708,_r108;and.b32 _r709,_r708,_r707;
-popc.b32 _r894,_r709;_L147: add.s32 _r891,_r894,_r891;_L146: sub.s32 _r710,_r891,_r101;add.s32 _r711,_r710,-160;setp.lt.s32 _p288,_r711,0;@_p288 bra _L148;cvt.u32.u64 _r98,_d369;
-and.b32 _r712,_r891,_r102;setp.ne.b32 _p289,_r712,0;selp.b32 _r713,-1,0,_p289;xor.b32 _r714,_r98,_r713;and.b32 _r715,_r891,31;shr.u32 _r716,_r714,_r715;not.b32 _r109,_r716;setp.eq.b32 _p290,_r109,0;
-mov.b32 _r895,32;@_p290 bra _L149;add.s32 _r717,_r109,-1;not.b32 _r718,_r109;and.b32 _r719,_r718,_r717;popc.b32 _r895,_r719;_L149: add.s32 _r891,_r895,_r891;_L148: sub.s32 _r720,_r891,_r101;
-add.s32 _r721,_r720,-192;setp.lt.s32 _p291,_r721,0;@_p291 bra _L150;cvt.u32.u64 _r99,_d371;and.b32 _r722,_r891,_r102;setp.ne.b32 _p292,_r722,0;selp.b32 _r723,-1,0,_p292;xor.b32 _r724,_r99,_r723;
-and.b32 _r725,_r891,31;shr.u32 _r726,_r724,_r725;not.b32 _r110,_r726;setp.eq.b32 _p293,_r110,0;mov.b32 _r896,32;@_p293 bra _L151;add.s32 _r727,_r110,-1;not.b32 _r728,_r110;and.b32 _r729,_r728,_r727;
-popc.b32 _r896,_r729;_L151: add.s32 _r891,_r896,_r891;_L150: sub.s32 _r730,_r891,_r101;add.s32 _r731,_r730,-224;setp.lt.s32 _p294,_r731,0;@_p294 bra _L152;cvt.u32.u64 _r100,_d373;
-and.b32 _r732,_r891,_r102;setp.ne.b32 _p295,_r732,0;selp.b32 _r733,-1,0,_p295;xor.b32 _r734,_r100,_r733;and.b32 _r735,_r891,31;shr.u32 _r736,_r734,_r735;not.b32 _r111,_r736;setp.eq.b32 _p296,_r111,0;
-mov.b32 _r897,32;@_p296 bra _L153;add.s32 _r737,_r111,-1;not.b32 _r738,_r111;and.b32 _r739,_r738,_r737;popc.b32 _r897,_r739;_L153: add.s32 _r891,_r897,_r891;_L152: add.s32 _r740,_r101,256;
-setp.ne.b32 _p297,_r891,_r740;sub.s32 _r889,_r891,_r91;setp.lt.s32 _p298,_r889,0;and.pred _p299,_p297,_p298;@_p299 bra _L154;bra.uni _L138;_L154: and.b32 _r741,_r891,31;or.b32 _r742,_r741,32;
-mov.b64 _d386,1;shl.b64 _d385,_d386,_r742;and.b32 _r743,_r891,_r94;shr.u32 _r744,_r743,5;mul.wide.u32 _d387,_r744,8;add.s64 _d384,_d45,_d387;atom.relaxed.gpu.global.or.b64 _d383,[_d384],_d385;
-and.b32 _r745,_r891,_r102;setp.ne.b32 _p300,_r745,0;cvt.u32.u64 _r746,_d383;selp.b32 _r747,-1,0,_p300;xor.b32 _r748,_r746,_r747;shr.u32 _r749,_r748,_r741;not.b32 _r104,_r749;setp.eq.b32 _p301,_r104,0;
-mov.b32 _r888,32;@_p301 bra _L155;add.s32 _r750,_r104,-1;not.b32 _r751,_r104;and.b32 _r752,_r751,_r750;popc.b32 _r888,_r752;_L155: setp.eq.b32 _p302,_r888,0;@_p302 bra _L132;add.s32 _r891,_r888,_r891;
-sub.s32 _r889,_r891,_r91;bra.uni _L138;_L131: mov.b32 _r886,0;bra.uni _L156;_L157: ld.relaxed.gpu.global.u64 _d350,[_d467];and.b64 _d351,_d350,1;setp.ne.b64 _p264,_d351,0;not.pred _p265,_p264;
+mov.b64 _d466,_d12;@_p75 bra _L59;_L60: mov.b64 _d137,4;atom.relaxed.gpu.global.or.b64 _d136,[_d118],_d137;bra.uni _L27;_L10: st.shared.u32 [_r833],_r851;_L9: selp.b32 _r334,1,0,_p359;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r334,0; setp.ne.u32 part,_r834,0;@part barrier.red.popc.u32 _r333,_r835,_r834,vote; @!part barrier.red.popc.u32 _r333,0,vote; }ld.shared.u32 _r852,[_r833];
+{ .reg .pred part; setp.ne.u32 part,_r834,0; @part barrier.sync _r835,_r834; @!part barrier.sync 0; }_L8: mov.b64 _d55,%4;@_p359 bra _L61;bra.uni _L62;_L61: fence.acq_rel.sys;_L62:
+mov.u64 _d180,%%globaltimer;not.b64 _d181,_d55;min.u64 _d182,_d180,_d181;mov.pred _p365,0;@_p24 bra _L63;ld.b32 _r335,[_d2+248];setp.ne.b32 _p365,_r335,0;_L63: add.s64 _d13,_d182,_d55;bra.uni _L64;
+_L65: setp.eq.b32 _p356,_r43,1;selp.b32 _r823,1,0,_p356;{ .reg .pred vote,part; setp.ne.u32 vote,_r823,0; setp.ne.u32 part,_r834,0;
+@part barrier.red.popc.u32 _r822,_r835,_r834,vote; @!part barrier.red.popc.u32 _r822,0,vote; }setp.eq.b32 _p357,_r822,0;selp.b32 _r871,26,8,_p357;_L66: mov.pred _p365,0;@_p1 bra _L64;bra.uni _L5;_L64:
+.pragma "nounroll";mov.pred _p1,_p365;bfe.u32 _r337,_r4,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r337,0; setp.ne.u32 part,_r834,0;
+@part barrier.red.popc.u32 _r336,_r835,_r834,vote; @!part barrier.red.popc.u32 _r336,0,vote; }mov.b32 _r43,0;mov.b32 _r853,_r6;_L67: .pragma "nounroll";mov.pred _p2,0;bra.uni _L68;_L69:
+setp.ne.b32 _p353,_r336,0;max.u32 _r43,_r892,_r43;not.pred _p354,_p2;and.pred _p2,_p353,_p354;_L70: mov.pred _p3,_p2;mov.pred _p2,-1;@_p3 bra _L68;bra.uni _L71;_L68: .pragma "nounroll";
+and.b32 _r338,_r853,31;shr.u32 _r339,_r852,_r338;and.b32 _r340,_r339,1;setp.ne.b32 _p113,_r340,0;not.pred _p114,_p113;@_p114 bra _L70;mul.wide.u32 _d183,_r853,640;add.s64 _d467,_d2,_d183;
+@_p2 bra _L72;bra.uni _L73;_L72: add.s64 _d185,_d467,280;ld.relaxed.gpu.global.u64 _d184,[_d185];and.b64 _d467,_d184,-2;_L73: mov.pred _p368,0;mov.b32 _r341,0;mov.b32 _r871,_r341;bra.uni _L74;_L75:
+mov.pred _p368,-1;mov.b32 _r892,0;@_p1 bra _L76;_L74: .pragma "nounroll";mov.b32 _r44,_r341;@_p360 bra _L77;ld.relaxed.gpu.global.u64 _d186,[_d467];{ .reg .b32 tmp; mov.b64 {tmp,_r44},_d186; }_L77:
+setp.ne.b32 _p115,_r871,0;add.s64 _d463,_d467,528;add.s64 _d464,_d467,384;@_p115 bra _L78;bra.uni _L79;_L78: setp.eq.b32 _p213,_r871,0;not.pred _p214,_p368;and.pred _p215,_p214,_p213;
+add.s64 _d462,_d467,512;@_p215 bra _L80;bra.uni _L81;_L80: ld.b32 _r511,[_d467+248];setp.eq.b32 _p216,_r511,0;mov.pred _p368,0;mov.b32 _r871,0;@_p216 bra _L81;mov.u64 _d267,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d268,[_d467];mov.u64 _d269,%%globaltimer;mov.b64 _d474,0;mov.pred _p369,0;add.s64 _d461,_d467,544;@_p360 bra _L82;max.u64 _d270,_d13,_d267;sub.s64 _d28,_d270,_d267;
+{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d268; }ld.b64 _d29,[_d467+192];mov.pred _p369,0;mov.pred _p370,_p369;_L83: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d271,[_d462];add.s64 _d272,_d467,548;
+ld.relaxed.gpu.global.u32 _r512,[_d272];setp.eq.b32 _p217,_r512,0;selp.b64 _d275,252,248,_p217;add.s64 _d276,_d467,_d275;ld.b32 _r513,[_d276];ld.relaxed.gpu.global.u64 _d273,[_d467];
+ld.acquire.gpu.global.u64 _d274,[_d464];shr.u64 _d277,_d274,32;setp.ne.b64 _p218,_d277,0;@_p218 bra _L84;cvt.u64.u32 _d30,_r513;cvt.u32.u64 _r514,_d30;{ .reg .b32 tmp; mov.b64 {tmp,_r515},_d271; }
+cvt.u32.u64 _r516,_d271;sub.s32 _r517,_r515,_r516;setp.lt.u32 _p219,_r517,_r514;sub.s32 _r518,_r515,_r73;{ .reg .b32 tmp; mov.b64 {tmp,_r76},_d273; }sub.s32 _r519,_r76,_r73;
+setp.gt.u32 _p220,_r518,_r519;or.pred _p221,_p219,_p220;@_p221 bra _L85;_L84: { .reg .b32 tmp; mov.b64 {tmp,_r75},_d274; }setp.gt.u64 _p312,_d274,111669149695;selp.b32 _r77,24,_r75,_p312;
+setp.eq.b32 _p313,_r77,0;@_p313 bra _L86;mov.b32 _r889,7;setp.eq.b32 _p314,_r77,6;@_p314 bra _L87;setp.eq.b32 _p315,_r77,10;@_p315 bra _L87;mov.b32 _r889,_r77;bra.uni _L87;_L86: mov.b32 _r889,26;_L87:
+setp.eq.b32 _p316,_r889,26;selp.b32 _r890,0,_r889,_p316;_L88: setp.eq.b32 _p317,_r890,26;setp.ne.b32 _p318,_r890,26;or.pred _p319,_p318,_p369;or.pred _p369,_p317,_p369;@_p319 bra _L89;mov.b32 _r768,1;
+atom.relaxed.gpu.global.add.u32 _r767,[_d461],_r768;mov.pred _p369,-1;_L89: @_p317 bra _L90;bra.uni _L91;_L90: mov.b64 _d474,6;@_p370 bra _L82;mov.u64 _d416,%%globaltimer;sub.s64 _d52,_d416,_d269;
+min.u64 _d417,_d28,3000;setp.gt.u64 _p320,_d417,_d52;@_p320 bra _L92;shr.u64 _d418,_d416,17;cvt.u32.u64 _r769,_d418;or.b32 _r773,_r769,1;add.s64 _d419,_d29,32;ld.relaxed.gpu.global.u32 _r772,[_d419];
+sub.s32 _r770,_r772,_r773;setp.lt.u32 _p321,_r770,3;@_p321 bra _L92;setp.ne.b32 _p322,_r772,0;@_p322 bra _L93;bra.uni _L94;_L93: atom.relaxed.gpu.global.cas.b32 _r771,[_d419],_r772,_r773;
+setp.eq.b32 _p323,_r771,_r772;@_p323 bra _L94;bra.uni _L92;_L94: ld.b64 _d53,[_d29+24];setp.eq.b64 _p324,_d53,0;mov.pred _p371,0;@_p324 bra _L95;ld.relaxed.sys.global.u32 _r774,[_d53];
+setp.ne.b32 _p371,_r774,0;_L95: setp.eq.b32 _p325,_r772,0;xor.pred _p326,_p325,_p371;not.pred _p327,_p326;@_p327 bra _L96;selp.b32 _r775,0,_r773,_p371;st.relaxed.gpu.global.u32 [_d419],_r775;_L96:
+mov.b64 _d474,10;@_p371 bra _L82;_L92: setp.ge.u64 _p370,_d52,_d28;setp.lt.u64 _p328,_d52,32001;@_p328 bra _L83;shr.u64 _d420,_d52,7;min.u64 _d421,_d420,4000;cvt.u32.u64 _r776,_d421;
+nanosleep.u32 _r776;bra.uni _L83;_L85: add.s32 _r78,_r514,_r76;cvt.u32.u64 _r520,_d274;add.s64 _d32,_d467,160;ld.b32 _r521,[_d467+160];sub.s32 _r522,_r520,_r78;add.s32 _r79,_r522,_r521;
+setp.gt.s32 _p222,_r79,-1;@_p222 bra _L97;bra.uni _L98;_L97: mul.lo.s64 _d36,_d30,4294967304;add.s64 _d288,_d36,_d273;atom.relaxed.gpu.global.cas.b64 _d287,[_d467],_d273,_d288;
+setp.ne.b64 _p236,_d287,_d273;mov.b32 _r890,26;@_p236 bra _L88;neg.s32 _r74,_r513;shr.u64 _d31,_d273,32;cvt.u64.u32 _d290,_r78;shl.b64 _d291,_d290,32;or.b64 _d289,_d291,_d31;
+st.relaxed.gpu.global.u64 [_d462],_d289;ld.v2.b64 {_d37,_d38},[_d467+128];ld.v2.b64 {_d39,_d40},[_d467+144];ld.v4.b32 {_r82,_r83,_r84,_r534},[_d32];setp.eq.b32 _p237,_r514,0;add.s32 _r825,_r82,-1;
+@_p237 bra _L99;setp.eq.b32 _p238,_r514,1;and.b32 _r545,_r825,_r76;mul.wide.u32 _d295,_r545,64;add.s64 _d292,_d37,_d295;ld.b32 _r546,[_d467+248];sub.s32 _r547,_r546,_r514;ld.b64 _d296,[_d467+240];
+mul.wide.u32 _d297,_r547,32;add.s64 _d298,_d296,_d297;ld.b64 _d299,[_d298];ld.b64 _d300,[_d298+8];ld.v2.b32 {_r548,_r549},[_d298+16];ld.b32 _r550,[_d298+24];setp.eq.b32 _p239,_r550,0;
+selp.b32 _r536,1744830464,1610612736,_p238;cvt.u32.u64 _r551,_d300;{ .reg .b32 tmp; mov.b64 {tmp,_r552},_d300; }prmt.b32 _r542,_r549,0,0x123U;prmt.b32 _r543,_r552,0,0x123U;
+prmt.b32 _r544,_r551,0,0x123U;shl.b32 _r85,_r76,8;and.b32 _r553,_r85,16776960;selp.b32 _r554,16,8,_p239;or.b32 _r555,_r554,_r553;cvt.u32.u64 _r556,_d299;{ .reg .b32 tmp; mov.b64 {tmp,_r557},_d299; }
+shl.b32 _r558,_r83,8;or.b32 _r559,_r558,3;prmt.b32 _r535,_r555,0,0x123U;prmt.b32 _r587,_r559,0,0x123U;mov.b32 _r537,0;st.global.v4.u32 [_d292],{_r535,_r587,_r536,_r537};add.s64 _d293,_d292,16;
+prmt.b32 _r538,_r557,0,0x123U;prmt.b32 _r539,_r556,0,0x123U;prmt.b32 _r540,_r548,0,0x123U;st.global.v4.u32 [_d293],{_r538,_r539,_r540,_r537};add.s64 _d294,_d292,32;mov.b32 _r541,134217728;
+st.global.v4.u32 [_d294],{_r541,_r542,_r543,_r544};@_p238 bra _L99;mov.b32 _r874,1;setp.eq.b32 _p240,_r514,2;@_p240 bra _L100;sub.s32 _r873,1,_r514;add.s32 _r872,_r85,256;mov.b32 _r874,1;_L101:
+.pragma "nounroll";add.s32 _r570,_r76,_r874;add.s32 _r874,_r874,1;add.s32 _r86,_r873,1;setp.eq.b32 _p241,_r86,0;selp.b32 _r571,134217728,0,_p241;and.b32 _r572,_r570,_r825;mul.wide.u32 _d304,_r572,64;
+add.s64 _d301,_d37,_d304;ld.b32 _r573,[_d467+248];add.s32 _r574,_r873,_r573;ld.b64 _d305,[_d467+240];mul.wide.u32 _d306,_r574,32;add.s64 _d307,_d305,_d306;ld.b64 _d308,[_d307];ld.b64 _d309,[_d307+8];
+ld.v2.b32 {_r575,_r576},[_d307+16];ld.b32 _r577,[_d307+24];setp.eq.b32 _p242,_r577,0;selp.b32 _r578,0,-2147483648,_p242;or.b32 _r561,_r578,_r571;cvt.u32.u64 _r579,_d309;
+{ .reg .b32 tmp; mov.b64 {tmp,_r580},_d309; }prmt.b32 _r567,_r576,0,0x123U;prmt.b32 _r568,_r580,0,0x123U;prmt.b32 _r569,_r579,0,0x123U;and.b32 _r581,_r872,16776960;selp.b32 _r582,16,8,_p242;
+or.b32 _r583,_r582,_r581;cvt.u32.u64 _r584,_d308;{ .reg .b32 tmp; mov.b64 {tmp,_r585},_d308; }prmt.b32 _r560,_r583,0,0x123U;mov.b32 _r562,0;st.global.v4.u32 [_d301],{_r560,_r587,_r561,_r562};
+add.s64 _d302,_d301,16;prmt.b32 _r563,_r585,0,0x123U;prmt.b32 _r564,_r584,0,0x123U;prmt.b32 _r565,_r575,0,0x123U;st.global.v4.u32 [_d302],{_r563,_r564,_r565,_r562};add.s64 _d303,_d301,32;
+mov.b32 _r566,134217728;st.global.v4.u32 [_d303],{_r566,_r567,_r568,_r569};add.s32 _r872,_r872,256;setp.ne.b32 _p243,_r86,-1;mov.b32 _r873,_r86;@_p243 bra _L101;_L100: add.s32 _r597,_r874,_r76;
+add.s32 _r598,_r874,1;setp.eq.b32 _p244,_r598,_r514;selp.b32 _r599,134217728,0,_p244;and.b32 _r600,_r597,_r825;mul.wide.u32 _d313,_r600,64;add.s64 _d310,_d37,_d313;sub.s32 _r601,_r874,_r514;
+ld.b32 _r602,[_d467+248];add.s32 _r603,_r601,_r602;ld.b64 _d314,[_d467+240];mul.wide.u32 _d315,_r603,32;add.s64 _d316,_d314,_d315;ld.b64 _d317,[_d316];ld.b64 _d318,[_d316+8];
+ld.v2.b32 {_r604,_r605},[_d316+16];ld.b32 _r606,[_d316+24];setp.eq.b32 _p245,_r606,0;selp.b32 _r607,0,-2147483648,_p245;or.b32 _r588,_r607,_r599;cvt.u32.u64 _r608,_d318;
+{ .reg .b32 tmp; mov.b64 {tmp,_r609},_d318; }prmt.b32 _r594,_r605,0,0x123U;prmt.b32 _r595,_r609,0,0x123U;prmt.b32 _r596,_r608,0,0x123U;shl.b32 _r610,_r597,8;and.b32 _r611,_r610,16776960;
+selp.b32 _r612,16,8,_p245;or.b32 _r613,_r612,_r611;cvt.u32.u64 _r614,_d317;{ .reg .b32 tmp; mov.b64 {tmp,_r615},_d317; }prmt.b32 _r586,_r613,0,0x123U;mov.b32 _r589,0;
+st.global.v4.u32 [_d310],{_r586,_r587,_r588,_r589};add.s64 _d311,_d310,16;prmt.b32 _r590,_r615,0,0x123U;prmt.b32 _r591,_r614,0,0x123U;prmt.b32 _r592,_r604,0,0x123U;
+st.global.v4.u32 [_d311],{_r590,_r591,_r592,_r589};add.s64 _d312,_d310,32;mov.b32 _r593,134217728;st.global.v4.u32 [_d312],{_r593,_r594,_r595,_r596};_L99: and.b64 _d41,_d273,4294967295;
+setp.eq.b64 _p246,_d41,0;and.b32 _r826,_r84,1;and.b32 _r827,_r74,31;cvt.u32.u64 _r828,_d31;add.s32 _r829,_r76,32;@_p246 bra _L102;setp.ne.b32 _p247,_r826,0;not.pred _p248,_p247;@_p248 bra _L103;
+bra.uni _L104;_L103: fence.acq_rel.gpu;bra.uni _L105;_L98: ld.b32 _r523,[_d467+168];and.b32 _r80,_r523,1;setp.eq.b32 _p223,_r80,0;add.s64 _d285,_d467,536;@_p223 bra _L106;bra.uni _L107;_L106:
+ld.b64 _d33,[_d467+176];add.s64 _d278,_d33,60;ld.acquire.sys.global.u32 _r527,[_d278];prmt.b32 _r81,_r527,0,0x123U;and.b32 _r528,_r81,240;setp.ne.b32 _p226,_r528,208;@_p226 bra _L108;
+add.s64 _d283,_d33,52;ld.relaxed.sys.global.u32 _r530,[_d283];ld.b64 _d34,[_d467+264];setp.eq.b64 _p228,_d34,0;@_p228 bra _L109;ld.acquire.sys.global.u32 _r532,[_d34];setp.ne.b32 _p229,_r532,0;
+mov.b64 _d475,34359738368;@_p229 bra _L110;_L109: shr.u32 _r531,_r530,24;cvt.u16.u32 _s2,_r531;add.s16 _s10,_s2,-18;setp.lt.u16 _p230,_s10,2;@_p230 bra _L111;mov.b64 _d475,34359738368;
+setp.eq.b16 _p231,_s2,240;@_p231 bra _L110;setp.ne.b16 _p232,_s2,21;@_p232 bra _L112;bra.uni _L110;_L112: mov.b64 _d475,30064771072;bra.uni _L110;_L107: ld.relaxed.gpu.global.u32 _r524,[_d285];
+setp.eq.b32 _p224,_r524,0;@_p224 bra _L113;bra.uni _L114;_L113: mov.b32 _r526,1;atom.relaxed.gpu.global.or.b32 _r525,[_d285],_r526;setp.eq.b32 _p225,_r525,0;@_p225 bra _L106;bra.uni _L114;_L102:
+and.b64 _d319,_d273,-4294967296;add.s64 _d42,_d319,_d36;or.b64 _d321,_d42,1;atom.relaxed.gpu.global.cas.b64 _d320,[_d467],_d42,_d321;setp.eq.b32 _p249,_r826,0;@_p249 bra _L115;bra.uni _L116;_L115:
+fence.acq_rel.gpu;bra.uni _L117;_L108: add.s32 _r529,_r81,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r529; }cvt.u16.u64 _s8,_d274;setp.eq.b16 _p227,_s7,_s8;@_p227 bra _L118;sub.s16 _s9,_s7,_s8;
+cvt.u64.u16 _d279,_s9;add.s64 _d280,_d274,_d279;and.b64 _d282,_d280,4294967295;atom.release.gpu.global.cas.b64 _d281,[_d464],_d274,_d282;bra.uni _L118;_L104: fence.acq_rel.sys;bra.uni _L105;_L116:
+fence.acq_rel.sys;_L117: setp.ne.b64 _p250,_d320,_d42;@_p250 bra _L105;mov.b32 _r752,-1;shr.u32 _r753,_r752,_r827;cvt.u64.u32 _d400,_r753;and.b32 _r754,_r828,31;shl.b64 _d401,_d400,_r754;
+shr.u64 _d406,_d401,32;and.b32 _r755,_r825,_r76;shr.u32 _r756,_r755,5;mul.wide.u32 _d402,_r756,8;add.s64 _d398,_d38,_d402;and.b64 _d399,_d401,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d397,[_d398],_d399;setp.lt.u32 _p307,_r514,2;setp.eq.b64 _p308,_d406,0;or.pred _p309,_p307,_p308;@_p309 bra _L119;and.b32 _r757,_r825,_r829;shr.u32 _r758,_r757,5;
+mul.wide.u32 _d403,_r758,8;add.s64 _d405,_d38,_d403;atom.relaxed.gpu.global.xor.b64 _d404,[_d405],_d406;_L119: { .reg .b32 tmp; mov.b64 {tmp,_r760},_d42; }and.b32 _r761,_r760,65535;
+prmt.b32 _r759,_r761,0,0x123U;st.relaxed.sys.global.u32 [_d39],_r759;setp.eq.b64 _p310,_d40,0;@_p310 bra _L120;@_p249 bra _L121;bra.uni _L122;_L121: fence.acq_rel.gpu;bra.uni _L123;_L105:
+mov.b32 _r616,-1;shr.u32 _r617,_r616,_r827;cvt.u64.u32 _d325,_r617;and.b32 _r618,_r828,31;shl.b64 _d43,_d325,_r618;shr.u64 _d44,_d43,32;and.b32 _r619,_r825,_r76;shr.u32 _r620,_r619,5;
+mul.wide.u32 _d326,_r620,8;add.s64 _d323,_d38,_d326;and.b64 _d324,_d43,4294967295;atom.relaxed.gpu.global.xor.b64 _d322,[_d323],_d324;setp.lt.u32 _p251,_r514,2;setp.eq.b64 _p252,_d44,0;
+or.pred _p253,_p251,_p252;and.b32 _r621,_r825,_r829;shr.u32 _r622,_r621,5;mul.wide.u32 _d327,_r622,8;add.s64 _d335,_d38,_d327;mov.b32 _r875,0;@_p253 bra _L124;
+atom.relaxed.gpu.global.xor.b64 _d328,[_d335],_d44;{ .reg .b32 tmp; mov.b64 {tmp,_r875},_d328; }_L124: shr.u64 _d329,_d322,32;and.b64 _d330,_d329,_d43;setp.ne.b64 _p254,_d330,0;@_p254 bra _L125;
+bra.uni _L126;_L125: shl.b64 _d331,_d330,32;not.b64 _d333,_d331;atom.relaxed.gpu.global.and.b64 _d332,[_d323],_d333;_L126: cvt.u32.u64 _r623,_d44;and.b32 _r87,_r875,_r623;setp.eq.b32 _p255,_r87,0;
+@_p255 bra _L127;cvt.u64.u32 _d337,_r87;shl.b64 _d338,_d337,32;not.b64 _d336,_d338;atom.relaxed.gpu.global.and.b64 _d334,[_d335],_d336;bra.uni _L127;_L111: mov.b64 _d475,38654705664;_L110:
+ld.relaxed.gpu.global.u64 _d476,[_d464];_L128: .pragma "nounroll";setp.gt.u64 _p233,_d476,4294967295;@_p233 bra _L118;or.b64 _d284,_d476,_d475;atom.release.gpu.global.cas.b64 _d35,[_d464],_d476,_d284;
+setp.eq.b64 _p234,_d35,_d476;mov.b64 _d476,_d35;@_p234 bra _L118;bra.uni _L128;_L118: @_p223 bra _L114;mov.b32 _r533,0;st.relaxed.gpu.global.u32 [_d285],_r533;_L114: and.b64 _d286,_d273,4294967288;
+setp.eq.b64 _p235,_d286,0;mov.b32 _r888,26;@_p235 bra _L129;_L127: ld.b64 _d45,[_d467+136];ld.v2.b64 {_d46,_d47},[_d467+144];ld.v4.b32 {_r88,_r89,_r90,_r624},[_d32];mov.b64 _d340,2;
+atom.release.gpu.global.or.b64 _d339,[_d467],_d340;and.b64 _d341,_d339,2;setp.ne.b64 _p256,_d341,0;mov.b32 _r888,26;@_p256 bra _L129;and.b64 _d342,_d339,1;setp.ne.b64 _p257,_d342,0;
+not.pred _p258,_p257;@_p258 bra _L130;mov.u64 _d477,%%globaltimer;ld.relaxed.gpu.global.u64 _d343,[_d467];and.b64 _d344,_d343,1;setp.ne.b64 _p259,_d344,0;not.pred _p260,_p259;@_p260 bra _L130;
+bra.uni _L131;_L130: mov.b64 _d356,3;atom.acquire.gpu.global.xor.b64 _d355,[_d467],_d356;{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d355; }cvt.u32.u64 _r627,_d355;shr.u32 _r628,_r627,3;
+sub.s32 _r92,_r91,_r628;shr.u64 _d357,_d355,2;and.b64 _d358,_d357,1;setp.ne.b64 _p271,_d358,0;setp.eq.b32 _p272,_r628,0;or.pred _p273,_p271,_p272;mov.b32 _r881,_r92;@_p273 bra _L132;bra.uni _L133;
+_L132: setp.eq.b32 _p304,_r881,_r92;@_p304 bra _L134;and.b32 _r112,_r90,1;setp.eq.b32 _p305,_r112,0;@_p305 bra _L135;bra.uni _L136;_L135: fence.acq_rel.gpu;bra.uni _L137;_L138:
+setp.lt.s32 _p303,_r879,0;@_p303 bra _L133;bra.uni _L132;_L133: .pragma "nounroll";add.s32 _r94,_r88,-1;and.b32 _r629,_r881,_r94;shr.u32 _r630,_r629,5;mul.wide.u32 _d375,_r630,8;
+add.s64 _d360,_d45,_d375;ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r631,_r881,32;and.b32 _r632,_r631,_r94;shr.u32 _r633,_r632,5;mul.wide.u32 _d376,_r633,8;add.s64 _d362,_d45,_d376;
+ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r634,_r881,64;and.b32 _r635,_r634,_r94;shr.u32 _r636,_r635,5;mul.wide.u32 _d377,_r636,8;add.s64 _d364,_d45,_d377;
+ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r637,_r881,96;and.b32 _r638,_r637,_r94;shr.u32 _r639,_r638,5;mul.wide.u32 _d378,_r639,8;add.s64 _d366,_d45,_d378;
+ld.relaxed.gpu.global.u64 _d365,[_d366];add.s32 _r640,_r881,128;and.b32 _r641,_r640,_r94;shr.u32 _r642,_r641,5;mul.wide.u32 _d379,_r642,8;add.s64 _d368,_d45,_d379;
+ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r643,_r881,160;and.b32 _r644,_r643,_r94;shr.u32 _r645,_r644,5;mul.wide.u32 _d380,_r645,8;add.s64 _d370,_d45,_d380;
+ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r646,_r881,192;and.b32 _r647,_r646,_r94;shr.u32 _r648,_r647,5;mul.wide.u32 _d381,_r648,8;add.s64 _d372,_d45,_d381;
+ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r649,_r881,224;and.b32 _r650,_r649,_r94;shr.u32 _r651,_r650,5;mul.wide.u32 _d382,_r651,8;add.s64 _d374,_d45,_d382;
+ld.relaxed.gpu.global.u64 _d373,[_d374];cvt.u32.u64 _r652,_d359;max.u32 _r102,_r88,32;and.b32 _r653,_r881,_r102;setp.ne.b32 _p274,_r653,0;selp.b32 _r654,-1,0,_p274;xor.b32 _r655,_r652,_r654;
+and.b32 _r656,_r881,31;shr.u32 _r657,_r655,_r656;not.b32 _r103,_r657;setp.eq.b32 _p275,_r103,0;mov.b32 _r877,32;@_p275 bra _L139;add.s32 _r658,_r103,-1;not.b32 _r659,_r103;and.b32 _r660,_r659,_r658;
+popc.b32 _r877,_r660;_L139: and.b32 _r101,_r881,-32;add.s32 _r881,_r877,_r881;sub.s32 _r661,_r881,_r101;add.s32 _r662,_r661,-32;setp.lt.s32 _p276,_r662,0;@_p276 bra _L140;cvt.u32.u64 _r663,_d361;
+and.b32 _r664,_r881,_r102;setp.ne.b32 _p277,_r664,0;selp.b32 _r665,-1,0,_p277;xor.b32 _r666,_r663,_r665;and.b32 _r667,_r881,31;shr.u32 _r668,_r666,_r667;not.b32 _r105,_r668;setp.eq.b32 _p278,_r105,0;
+mov.b32 _r880,32;@_p278 bra _L141;add.s32 _r669,_r105,-1;not.b32 _r670,_r105;and.b32 _r671,_r670,_r669;popc.b32 _r880,_r671;_L141: add.s32 _r881,_r880,_r881;_L140: sub.s32 _r672,_r881,_r101;
+add.s32 _r673,_r672,-64;setp.lt.s32 _p279,_r673,0;@_p279 bra _L142;cvt.u32.u64 _r95,_d363;and.b32 _r674,_r881,_r102;setp.ne.b32 _p280,_r674,0;selp.b32 _r675,-1,0,_p280;xor.b32 _r676,_r95,_r675;
+and.b32 _r677,_r881,31;shr.u32 _r678,_r676,_r677;not.b32 _r106,_r678;setp.eq.b32 _p281,_r106,0;mov.b32 _r882,32;@_p281 bra _L143;add.s32 _r679,_r106,-1;not.b32 _r680,_r106;and.b32 _r681,_r680,_r679;
+popc.b32 _r882,_r681;_L143: add.s32 _r881,_r882,_r881;_L142: sub.s32 _r682,_r881,_r101;add.s32 _r683,_r682,-96;setp.lt.s32 _p282,_r683,0;@_p282 bra _L144;cvt.u32.u64 _r96,_d365;
+and.b32 _r684,_r881,_r102;setp.ne.b32 _p283,_r684,0;selp.b32 _r685,-1,0,_p283;xor.b32 _r686,_r96,_r685;and.b32 _r687,_r881,31;shr.u32 _r688,_r686,_r687;not.b32 _r107,_r688;setp.eq.b32 _p284,_r107,0;
+mov.b32 _r883,32;@_p284 bra _L145;add.s32 _r689,_r107,-1;not.b32 _r690,_r107;and.b32 _r691,_r690,_r689;popc.b32 _r883,_r691;_L145: add.s32 _r881,_r883,_r881;_L144: sub.s32 _r692,_r881,_r101;
+add.s32 _r693,_r692,-128;setp.lt.s32 _p285,_r693,0;@_p285 bra _L146;cvt.u32.u64 _r97,_d367;and.b32 _r694,_r881,_r102;setp.ne.b32 _p286,_r694,0;selp.b32 _r695,-1,0,_p286;xor.b32 _r696,_r97,_r695;
+and.b32 _r697,_r881,31;shr.u32 _r698,_r696,_r697;not.b32 _r108,_r698;setp.eq.b32 _p287,_r108,0;mov.b32 _r884,32;@_p287 bra _L147;add.s32 _r699,_r108,-1;not.b32 _r700,_r108;and.b32 _r701,_r700,_r699;
+popc.b32 _r884,_r701;_L147: add.s32 _r881,_r884,_r881;_L146: sub.s32 _r702,_r881,_r101;add.s32 _r703,_r702,-160;setp.lt.s32 _p288,_r703,0;@_p288 bra _L148;cvt.u32.u64 _r98,_d369;
+and.b32 _r704,_r881,_r102;setp.ne.b32 _p289,_r704,0;selp.b32 _r705,-1,0,_p289;xor.b32 _r706,_r98,_r705;and.b32 _r707,_r881,31;shr.u32 _r708,_r706,_r707;not.b32 _r109,_r708;setp.eq.b32 _p290,_r109,0;
+mov.b32 _r885,32;@_p290 bra _L149;add.s32 _r709,_r109,-1;not.b32 _r710,_r109;and.b32 _r711,_r710,_r709;popc.b32 _r885,_r711;_L149: add.s32 _r881,_r885,_r881;_L148: sub.s32 _r712,_r881,_r101;
+add.s32 _r713,_r712,-192;setp.lt.s32 _p291,_r713,0;@_p291 bra _L150;cvt.u32.u64 _r99,_d371;and.b32 _r714,_r881,_r102;setp.ne.b32 _p292,_r714,0;selp.b32 _r715,-1,0,_p292;xor.b32 _r716,_r99,_r715;
+and.b32 _r717,_r881,31;shr.u32 _r718,_r716,_r717;not.b32 _r110,_r718;setp.eq.b32 _p293,_r110,0;mov.b32 _r886,32;@_p293 bra _L151;add.s32 _r719,_r110,-1;not.b32 _r720,_r110;and.b32 _r721,_r720,_r719;
+popc.b32 _r886,_r721;_L151: add.s32 _r881,_r886,_r881;_L150: sub.s32 _r722,_r881,_r101;add.s32 _r723,_r722,-224;setp.lt.s32 _p294,_r723,0;@_p294 bra _L152;cvt.u32.u64 _r100,_d373;
+and.b32 _r724,_r881,_r102;setp.ne.b32 _p295,_r724,0;selp.b32 _r725,-1,0,_p295;xor.b32 _r726,_r100,_r725;and.b32 _r727,_r881,31;shr.u32 _r728,_r726,_r727;not.b32 _r111,_r728;setp.eq.b32 _p296,_r111,0;
+mov.b32 _r887,32;@_p296 bra _L153;add.s32 _r729,_r111,-1;not.b32 _r730,_r111;and.b32 _r731,_r730,_r729;popc.b32 _r887,_r731;_L153: add.s32 _r881,_r887,_r881;_L152: add.s32 _r732,_r101,256;
+setp.ne.b32 _p297,_r881,_r732;sub.s32 _r879,_r881,_r91;setp.lt.s32 _p298,_r879,0;and.pred _p299,_p297,_p298;@_p299 bra _L154;bra.uni _L138;_L154: and.b32 _r733,_r881,31;or.b32 _r734,_r733,32;
+mov.b64 _d386,1;shl.b64 _d385,_d386,_r734;and.b32 _r735,_r881,_r94;shr.u32 _r736,_r735,5;mul.wide.u32 _d387,_r736,8;add.s64 _d384,_d45,_d387;atom.relaxed.gpu.global.or.b64 _d383,[_d384],_d385;
+and.b32 _r737,_r881,_r102;setp.ne.b32 _p300,_r737,0;cvt.u32.u64 _r738,_d383;selp.b32 _r739,-1,0,_p300;xor.b32 _r740,_r738,_r739;shr.u32 _r741,_r740,_r733;not.b32 _r104,_r741;setp.eq.b32 _p301,_r104,0;
+mov.b32 _r878,32;@_p301 bra _L155;add.s32 _r742,_r104,-1;not.b32 _r743,_r104;and.b32 _r744,_r743,_r742;popc.b32 _r878,_r744;_L155: setp.eq.b32 _p302,_r878,0;@_p302 bra _L132;add.s32 _r881,_r878,_r881;
+sub.s32 _r879,_r881,_r91;bra.uni _L138;_L131: mov.b32 _r876,0;bra.uni _L156;_L157: ld.relaxed.gpu.global.u64 _d350,[_d467];and.b64 _d351,_d350,1;setp.ne.b64 _p264,_d351,0;not.pred _p265,_p264;
 @_p265 bra _L130;_L156: .pragma "nounroll";mov.u64 _d48,%%globaltimer;sub.s64 _d49,_d48,_d477;ld.b64 _d345,[_d467+192];ld.b64 _d346,[_d345];shr.u64 _d347,_d346,3;setp.le.u64 _p261,_d49,_d347;
-@_p261 bra _L158;add.s32 _r886,_r886,1;setp.eq.b32 _p262,_r886,8;mov.b64 _d477,_d48;@_p262 bra _L159;_L158: setp.gt.u64 _p263,_d49,32000;@_p263 bra _L160;bra.uni _L157;_L160: shr.u64 _d348,_d49,7;
-min.u64 _d349,_d348,4000;cvt.u32.u64 _r633,_d349;nanosleep.u32 _r633;bra.uni _L157;_L136: fence.acq_rel.sys;_L137: and.b32 _r754,_r891,65535;prmt.b32 _r753,_r754,0,0x123U;
-st.relaxed.sys.global.u32 [_d46],_r753;setp.eq.b64 _p306,_d47,0;@_p306 bra _L134;@_p305 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;bra.uni _L163;_L162: fence.acq_rel.sys;_L163:
-shr.u32 _r755,_r753,8;prmt.b32 _r756,_r89,0,0x123U;shr.u32 _r757,_r756,8;cvt.u64.u32 _d389,_r757;shl.b64 _d390,_d389,32;cvt.u64.u32 _d391,_r755;or.b64 _d388,_d390,_d391;
-st.mmio.relaxed.sys.global.u64 [_d47],_d388;_L134: sub.s32 _r759,_r891,_r92;mul.wide.u32 _d394,_r759,8;not.b64 _d395,_d394;mov.u32 _r758,%%lanemask_lt; shr.u32 _r758,_r758,31;cvt.u64.u32 _d396,_r758;
+@_p261 bra _L158;add.s32 _r876,_r876,1;setp.eq.b32 _p262,_r876,8;mov.b64 _d477,_d48;@_p262 bra _L159;_L158: setp.gt.u64 _p263,_d49,32000;@_p263 bra _L160;bra.uni _L157;_L160: shr.u64 _d348,_d49,7;
+min.u64 _d349,_d348,4000;cvt.u32.u64 _r625,_d349;nanosleep.u32 _r625;bra.uni _L157;_L136: fence.acq_rel.sys;_L137: and.b32 _r746,_r881,65535;prmt.b32 _r745,_r746,0,0x123U;
+st.relaxed.sys.global.u32 [_d46],_r745;setp.eq.b64 _p306,_d47,0;@_p306 bra _L134;@_p305 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;bra.uni _L163;_L162: fence.acq_rel.sys;_L163:
+shr.u32 _r747,_r745,8;prmt.b32 _r748,_r89,0,0x123U;shr.u32 _r749,_r748,8;cvt.u64.u32 _d389,_r749;shl.b64 _d390,_d389,32;cvt.u64.u32 _d391,_r747;or.b64 _d388,_d390,_d391;
+st.mmio.relaxed.sys.global.u64 [_d47],_d388;_L134: sub.s32 _r751,_r881,_r92;mul.wide.u32 _d394,_r751,8;not.b64 _d395,_d394;mov.u32 _r750,%%lanemask_lt; shr.u32 _r750,_r750,31;cvt.u64.u32 _d396,_r750;
 or.b64 _d393,_d396,_d395;atom.release.gpu.global.add.u64 _d392,[_d467],_d393;bra.uni _L129;_L159: ld.relaxed.gpu.global.u64 _d478,[_d464];_L164: .pragma "nounroll";shr.u64 _d50,_d478,32;
-setp.ne.b64 _p266,_d50,0;@_p266 bra _L165;or.b64 _d352,_d478,25769803776;atom.release.gpu.global.cas.b64 _d51,[_d464],_d478,_d352;setp.eq.b64 _p270,_d51,_d478;mov.b32 _r898,6;mov.b64 _d478,_d51;
-@_p270 bra _L166;bra.uni _L164;_L122: fence.acq_rel.sys;_L123: shr.u32 _r770,_r767,8;prmt.b32 _r771,_r83,0,0x123U;shr.u32 _r772,_r771,8;cvt.u64.u32 _d408,_r772;shl.b64 _d409,_d408,32;
-cvt.u64.u32 _d410,_r770;or.b64 _d407,_d409,_d410;st.mmio.relaxed.sys.global.u64 [_d40],_d407;_L120: shl.b64 _d413,_d30,3;not.b64 _d414,_d413;mov.u32 _r773,%%lanemask_lt; shr.u32 _r773,_r773,31;
-cvt.u64.u32 _d415,_r773;or.b64 _d412,_d415,_d414;atom.release.gpu.global.add.u64 _d411,[_d467],_d412;mov.b32 _r898,26;bra.uni _L129;_L165: cvt.u32.u64 _r634,_d50;setp.gt.u64 _p267,_d478,111669149695;
-selp.b32 _r93,24,_r634,_p267;mov.b32 _r898,7;setp.eq.b32 _p268,_r93,6;@_p268 bra _L166;setp.eq.b32 _p269,_r93,10;@_p269 bra _L166;mov.b32 _r898,_r93;_L166: mov.b64 _d354,4;
-atom.relaxed.gpu.global.or.b64 _d353,[_d467],_d354;_L129: selp.b32 _r774,0,26,_p222;setp.eq.b32 _p311,_r898,26;selp.b32 _r900,_r774,_r898,_p311;bra.uni _L88;_L79: mov.b32 _r881,0;mov.b32 _r864,_r881;
-@_p360 bra _L167;ld.acquire.gpu.global.u64 _d187,[_d464];setp.gt.u64 _p116,_d187,4294967295;cvt.u32.u64 _r348,_d187;sub.s32 _r349,_r348,_r44;setp.lt.s32 _p117,_r349,0;or.pred _p118,_p116,_p117;
-selp.b32 _r864,1,0,_p118;_L167: { .reg .pred vote,part; setp.ne.u32 vote,_r864,0; setp.ne.u32 part,_r844,0;
-@part barrier.red.popc.u32 _r350,_r845,_r844,vote; @!part barrier.red.popc.u32 _r350,0,vote; }setp.eq.b32 _p119,_r350,0;@_p119 bra _L78;mov.u64 _d188,%%globaltimer;mov.b32 _r877,26;@_p360 bra _L168;
-ld.relaxed.gpu.global.u64 _d190,[_d467];cvt.u32.u64 _r351,_d190;shr.u32 _r352,_r351,3;setp.ne.b32 _p120,_r352,0;{ .reg .b32 tmp; mov.b64 {tmp,_r353},_d190; }sub.s32 _r354,_r353,_r352;
-and.b32 _r355,_r354,31;setp.eq.b32 _p121,_r355,0;selp.b32 _r356,-31,0,_p121;selp.b32 _r357,_r356,0,_p120;add.s32 _r358,_r44,_r352;sub.s32 _r359,_r353,_r358;add.s32 _r360,_r359,_r357;
-setp.gt.s32 _p122,_r360,-1;@_p122 bra _L168;ld.b64 _d15,[_d467+136];ld.v2.b64 {_d16,_d17},[_d467+144];ld.v4.b32 {_r45,_r46,_r47,_r361},[_d467+160];mov.b64 _d192,2;
+setp.ne.b64 _p266,_d50,0;@_p266 bra _L165;or.b64 _d352,_d478,25769803776;atom.release.gpu.global.cas.b64 _d51,[_d464],_d478,_d352;setp.eq.b64 _p270,_d51,_d478;mov.b32 _r888,6;mov.b64 _d478,_d51;
+@_p270 bra _L166;bra.uni _L164;_L122: fence.acq_rel.sys;_L123: shr.u32 _r762,_r759,8;prmt.b32 _r763,_r83,0,0x123U;shr.u32 _r764,_r763,8;cvt.u64.u32 _d408,_r764;shl.b64 _d409,_d408,32;
+cvt.u64.u32 _d410,_r762;or.b64 _d407,_d409,_d410;st.mmio.relaxed.sys.global.u64 [_d40],_d407;_L120: shl.b64 _d413,_d30,3;not.b64 _d414,_d413;mov.u32 _r765,%%lanemask_lt; shr.u32 _r765,_r765,31;
+cvt.u64.u32 _d415,_r765;or.b64 _d412,_d415,_d414;atom.release.gpu.global.add.u64 _d411,[_d467],_d412;mov.b32 _r888,26;bra.uni _L129;_L165: cvt.u32.u64 _r626,_d50;setp.gt.u64 _p267,_d478,111669149695;
+selp.b32 _r93,24,_r626,_p267;mov.b32 _r888,7;setp.eq.b32 _p268,_r93,6;@_p268 bra _L166;setp.eq.b32 _p269,_r93,10;@_p269 bra _L166;mov.b32 _r888,_r93;_L166: mov.b64 _d354,4;
+atom.relaxed.gpu.global.or.b64 _d353,[_d467],_d354;_L129: selp.b32 _r766,0,26,_p222;setp.eq.b32 _p311,_r888,26;selp.b32 _r890,_r766,_r888,_p311;bra.uni _L88;_L79: mov.b32 _r871,0;mov.b32 _r854,_r871;
+@_p360 bra _L167;ld.acquire.gpu.global.u64 _d187,[_d464];setp.gt.u64 _p116,_d187,4294967295;cvt.u32.u64 _r342,_d187;sub.s32 _r343,_r342,_r44;setp.lt.s32 _p117,_r343,0;or.pred _p118,_p116,_p117;
+selp.b32 _r854,1,0,_p118;_L167: { .reg .pred vote,part; setp.ne.u32 vote,_r854,0; setp.ne.u32 part,_r834,0;
+@part barrier.red.popc.u32 _r344,_r835,_r834,vote; @!part barrier.red.popc.u32 _r344,0,vote; }setp.eq.b32 _p119,_r344,0;@_p119 bra _L78;mov.u64 _d188,%%globaltimer;mov.b32 _r867,26;@_p360 bra _L168;
+ld.relaxed.gpu.global.u64 _d190,[_d467];cvt.u32.u64 _r345,_d190;shr.u32 _r346,_r345,3;setp.ne.b32 _p120,_r346,0;{ .reg .b32 tmp; mov.b64 {tmp,_r347},_d190; }sub.s32 _r348,_r347,_r346;
+and.b32 _r349,_r348,31;setp.eq.b32 _p121,_r349,0;selp.b32 _r350,-31,0,_p121;selp.b32 _r351,_r350,0,_p120;add.s32 _r352,_r44,_r346;sub.s32 _r353,_r347,_r352;add.s32 _r354,_r353,_r351;
+setp.gt.s32 _p122,_r354,-1;@_p122 bra _L168;ld.b64 _d15,[_d467+136];ld.v2.b64 {_d16,_d17},[_d467+144];ld.v4.b32 {_r45,_r46,_r47,_r355},[_d467+160];mov.b64 _d192,2;
 atom.release.gpu.global.or.b64 _d191,[_d467],_d192;and.b64 _d193,_d191,2;setp.ne.b64 _p123,_d193,0;@_p123 bra _L168;and.b64 _d194,_d191,1;setp.ne.b64 _p124,_d194,0;not.pred _p125,_p124;
 @_p125 bra _L169;mov.u64 _d468,%%globaltimer;ld.relaxed.gpu.global.u64 _d195,[_d467];and.b64 _d196,_d195,1;setp.ne.b64 _p126,_d196,0;not.pred _p127,_p126;@_p127 bra _L169;bra.uni _L170;_L169:
-mov.b64 _d208,3;atom.acquire.gpu.global.xor.b64 _d207,[_d467],_d208;{ .reg .b32 tmp; mov.b64 {tmp,_r48},_d207; }cvt.u32.u64 _r364,_d207;shr.u32 _r365,_r364,3;sub.s32 _r49,_r48,_r365;
-shr.u64 _d209,_d207,2;and.b64 _d210,_d209,1;setp.ne.b64 _p138,_d210,0;setp.eq.b32 _p139,_r365,0;or.pred _p140,_p138,_p139;mov.b32 _r870,_r49;@_p140 bra _L171;bra.uni _L172;_L171:
-setp.eq.b32 _p171,_r870,_r49;@_p171 bra _L173;and.b32 _r69,_r47,1;setp.eq.b32 _p172,_r69,0;@_p172 bra _L174;bra.uni _L175;_L174: fence.acq_rel.gpu;bra.uni _L176;_L91: cvt.u64.u32 _d474,_r900;_L82:
-setp.ne.b64 _p329,_d474,0;selp.b32 _r786,1,0,_p329;{ .reg .pred vote,part; setp.ne.u32 vote,_r786,0; setp.ne.u32 part,_r844,0;
-@part barrier.red.popc.u32 _r785,_r845,_r844,vote; @!part barrier.red.popc.u32 _r785,0,vote; }setp.eq.b32 _p330,_r785,0;mov.b32 _r881,0;@_p330 bra _L177;@_p360 bra _L178;cvt.u32.u64 _r787,_d474;
-st.shared.u32 [_r843],_r787;_L178: selp.b32 _r789,1,0,_p359;{ .reg .pred vote,part; setp.ne.u32 vote,_r789,0; setp.ne.u32 part,_r844,0;
-@part barrier.red.popc.u32 _r788,_r845,_r844,vote; @!part barrier.red.popc.u32 _r788,0,vote; }ld.shared.u32 _r790,[_r843];mov.b32 _r792,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r792,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r791,_r845,_r844,vote; @!part barrier.red.popc.u32 _r791,0,vote; }setp.gt.u32 _p331,_r790,25;
-selp.b32 _r881,24,_r790,_p331;_L177: mov.u64 _d422,%%globaltimer;sub.s64 _d424,_d422,_d269;setp.lt.u64 _p332,_d424,50000;or.pred _p333,_p360,_p332;@_p333 bra _L179;
-atom.relaxed.gpu.global.add.u64 _d423,[_d463],_d424;_L179: @_p369 bra _L180;bra.uni _L75;_L180: mov.b32 _r794,-1;atom.relaxed.gpu.global.add.u32 _r793,[_d461],_r794;bra.uni _L75;_L181:
-setp.eq.b32 _p169,_r867,0;@_p169 bra _L171;add.s32 _r870,_r867,_r870;sub.s32 _r868,_r870,_r48;_L182: setp.lt.s32 _p170,_r868,0;@_p170 bra _L172;bra.uni _L171;_L172: .pragma "nounroll";
-add.s32 _r51,_r45,-1;and.b32 _r366,_r870,_r51;shr.u32 _r367,_r366,5;mul.wide.u32 _d227,_r367,8;add.s64 _d212,_d15,_d227;ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r368,_r870,32;
-and.b32 _r369,_r368,_r51;shr.u32 _r370,_r369,5;mul.wide.u32 _d228,_r370,8;add.s64 _d214,_d15,_d228;ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r371,_r870,64;and.b32 _r372,_r371,_r51;
-shr.u32 _r373,_r372,5;mul.wide.u32 _d229,_r373,8;add.s64 _d216,_d15,_d229;ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r374,_r870,96;and.b32 _r375,_r374,_r51;shr.u32 _r376,_r375,5;
-mul.wide.u32 _d230,_r376,8;add.s64 _d218,_d15,_d230;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r377,_r870,128;and.b32 _r378,_r377,_r51;shr.u32 _r379,_r378,5;mul.wide.u32 _d231,_r379,8;
-add.s64 _d220,_d15,_d231;ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r380,_r870,160;and.b32 _r381,_r380,_r51;shr.u32 _r382,_r381,5;mul.wide.u32 _d232,_r382,8;add.s64 _d222,_d15,_d232;
-ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r383,_r870,192;and.b32 _r384,_r383,_r51;shr.u32 _r385,_r384,5;mul.wide.u32 _d233,_r385,8;add.s64 _d224,_d15,_d233;
-ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r386,_r870,224;and.b32 _r387,_r386,_r51;shr.u32 _r388,_r387,5;mul.wide.u32 _d234,_r388,8;add.s64 _d226,_d15,_d234;
-ld.relaxed.gpu.global.u64 _d225,[_d226];cvt.u32.u64 _r389,_d211;max.u32 _r59,_r45,32;and.b32 _r390,_r870,_r59;setp.ne.b32 _p141,_r390,0;selp.b32 _r391,-1,0,_p141;xor.b32 _r392,_r389,_r391;
-and.b32 _r393,_r870,31;shr.u32 _r394,_r392,_r393;not.b32 _r60,_r394;setp.eq.b32 _p142,_r60,0;mov.b32 _r866,32;@_p142 bra _L183;add.s32 _r395,_r60,-1;not.b32 _r396,_r60;and.b32 _r397,_r396,_r395;
-popc.b32 _r866,_r397;_L183: and.b32 _r58,_r870,-32;add.s32 _r870,_r866,_r870;sub.s32 _r398,_r870,_r58;add.s32 _r399,_r398,-32;setp.lt.s32 _p143,_r399,0;@_p143 bra _L184;cvt.u32.u64 _r400,_d213;
-and.b32 _r401,_r870,_r59;setp.ne.b32 _p144,_r401,0;selp.b32 _r402,-1,0,_p144;xor.b32 _r403,_r400,_r402;and.b32 _r404,_r870,31;shr.u32 _r405,_r403,_r404;not.b32 _r62,_r405;setp.eq.b32 _p145,_r62,0;
-mov.b32 _r869,32;@_p145 bra _L185;add.s32 _r406,_r62,-1;not.b32 _r407,_r62;and.b32 _r408,_r407,_r406;popc.b32 _r869,_r408;_L185: add.s32 _r870,_r869,_r870;_L184: sub.s32 _r409,_r870,_r58;
-add.s32 _r410,_r409,-64;setp.lt.s32 _p146,_r410,0;@_p146 bra _L186;cvt.u32.u64 _r52,_d215;and.b32 _r411,_r870,_r59;setp.ne.b32 _p147,_r411,0;selp.b32 _r412,-1,0,_p147;xor.b32 _r413,_r52,_r412;
-and.b32 _r414,_r870,31;shr.u32 _r415,_r413,_r414;not.b32 _r63,_r415;setp.eq.b32 _p148,_r63,0;mov.b32 _r871,32;@_p148 bra _L187;add.s32 _r416,_r63,-1;not.b32 _r417,_r63;and.b32 _r418,_r417,_r416;
-popc.b32 _r871,_r418;_L187: add.s32 _r870,_r871,_r870;_L186: sub.s32 _r419,_r870,_r58;add.s32 _r420,_r419,-96;setp.lt.s32 _p149,_r420,0;@_p149 bra _L188;cvt.u32.u64 _r53,_d217;
-and.b32 _r421,_r870,_r59;setp.ne.b32 _p150,_r421,0;selp.b32 _r422,-1,0,_p150;xor.b32 _r423,_r53,_r422;and.b32 _r424,_r870,31;shr.u32 _r425,_r423,_r424;not.b32 _r64,_r425;setp.eq.b32 _p151,_r64,0;
-mov.b32 _r872,32;@_p151 bra _L189;add.s32 _r426,_r64,-1;not.b32 _r427,_r64;and.b32 _r428,_r427,_r426;popc.b32 _r872,_r428;_L189: add.s32 _r870,_r872,_r870;_L188: sub.s32 _r429,_r870,_r58;
-add.s32 _r430,_r429,-128;setp.lt.s32 _p152,_r430,0;@_p152 bra _L190;cvt.u32.u64 _r54,_d219;and.b32 _r431,_r870,_r59;setp.ne.b32 _p153,_r431,0;selp.b32 _r432,-1,0,_p153;xor.b32 _r433,_r54,_r432;
-and.b32 _r434,_r870,31;shr.u32 _r435,_r433,_r434;not.b32 _r65,_r435;setp.eq.b32 _p154,_r65,0;mov.b32 _r873,32;@_p154 bra _L191;add.s32 _r436,_r65,-1;not.b32 _r437,_r65;and.b32 _r438,_r437,_r436;
-popc.b32 _r873,_r438;_L191: add.s32 _r870,_r873,_r870;_L190: sub.s32 _r439,_r870,_r58;add.s32 _r440,_r439,-160;setp.lt.s32 _p155,_r440,0;@_p155 bra _L192;cvt.u32.u64 _r55,_d221;
-and.b32 _r441,_r870,_r59;setp.ne.b32 _p156,_r441,0;selp.b32 _r442,-1,0,_p156;xor.b32 _r443,_r55,_r442;and.b32 _r444,_r870,31;shr.u32 _r445,_r443,_r444;not.b32 _r66,_r445;setp.eq.b32 _p157,_r66,0;
-mov.b32 _r874,32;@_p157 bra _L193;add.s32 _r446,_r66,-1;not.b32 _r447,_r66;and.b32 _r448,_r447,_r446;popc.b32 _r874,_r448;_L193: add.s32 _r870,_r874,_r870;_L192: sub.s32 _r449,_r870,_r58;
-add.s32 _r450,_r449,-192;setp.lt.s32 _p158,_r450,0;@_p158 bra _L194;cvt.u32.u64 _r56,_d223;and.b32 _r451,_r870,_r59;setp.ne.b32 _p159,_r451,0;selp.b32 _r452,-1,0,_p159;xor.b32 _r453,_r56,_r452;
-and.b32 _r454,_r870,31;shr.u32 _r455,_r453,_r454;not.b32 _r67,_r455;setp.eq.b32 _p160,_r67,0;mov.b32 _r875,32;@_p160 bra _L195;add.s32 _r456,_r67,-1;not.b32 _r457,_r67;and.b32 _r458,_r457,_r456;
-popc.b32 _r875,_r458;_L195: add.s32 _r870,_r875,_r870;_L194: sub.s32 _r459,_r870,_r58;add.s32 _r460,_r459,-224;setp.lt.s32 _p161,_r460,0;@_p161 bra _L196;cvt.u32.u64 _r57,_d225;
-and.b32 _r461,_r870,_r59;setp.ne.b32 _p162,_r461,0;selp.b32 _r462,-1,0,_p162;xor.b32 _r463,_r57,_r462;and.b32 _r464,_r870,31;shr.u32 _r465,_r463,_r464;not.b32 _r68,_r465;setp.eq.b32 _p163,_r68,0;
-mov.b32 _r876,32;@_p163 bra _L197;add.s32 _r466,_r68,-1;not.b32 _r467,_r68;and.b32 _r468,_r467,_r466;popc.b32 _r876,_r468;_L197: add.s32 _r870,_r876,_r870;_L196: add.s32 _r469,_r58,256;
-setp.ne.b32 _p164,_r870,_r469;sub.s32 _r868,_r870,_r48;setp.lt.s32 _p165,_r868,0;and.pred _p166,_p164,_p165;@_p166 bra _L198;bra.uni _L182;_L198: and.b32 _r470,_r870,31;or.b32 _r471,_r470,32;
-mov.b64 _d238,1;shl.b64 _d237,_d238,_r471;and.b32 _r472,_r870,_r51;shr.u32 _r473,_r472,5;mul.wide.u32 _d239,_r473,8;add.s64 _d236,_d15,_d239;atom.relaxed.gpu.global.or.b64 _d235,[_d236],_d237;
-and.b32 _r474,_r870,_r59;setp.ne.b32 _p167,_r474,0;cvt.u32.u64 _r475,_d235;selp.b32 _r476,-1,0,_p167;xor.b32 _r477,_r475,_r476;shr.u32 _r478,_r477,_r470;not.b32 _r61,_r478;setp.eq.b32 _p168,_r61,0;
-mov.b32 _r867,32;@_p168 bra _L181;add.s32 _r479,_r61,-1;not.b32 _r480,_r61;and.b32 _r481,_r480,_r479;popc.b32 _r867,_r481;bra.uni _L181;_L170: mov.b32 _r865,0;bra.uni _L199;_L200:
+mov.b64 _d208,3;atom.acquire.gpu.global.xor.b64 _d207,[_d467],_d208;{ .reg .b32 tmp; mov.b64 {tmp,_r48},_d207; }cvt.u32.u64 _r358,_d207;shr.u32 _r359,_r358,3;sub.s32 _r49,_r48,_r359;
+shr.u64 _d209,_d207,2;and.b64 _d210,_d209,1;setp.ne.b64 _p138,_d210,0;setp.eq.b32 _p139,_r359,0;or.pred _p140,_p138,_p139;mov.b32 _r860,_r49;@_p140 bra _L171;bra.uni _L172;_L171:
+setp.eq.b32 _p171,_r860,_r49;@_p171 bra _L173;and.b32 _r69,_r47,1;setp.eq.b32 _p172,_r69,0;@_p172 bra _L174;bra.uni _L175;_L174: fence.acq_rel.gpu;bra.uni _L176;_L91: cvt.u64.u32 _d474,_r890;_L82:
+setp.ne.b64 _p329,_d474,0;selp.b32 _r778,1,0,_p329;{ .reg .pred vote,part; setp.ne.u32 vote,_r778,0; setp.ne.u32 part,_r834,0;
+@part barrier.red.popc.u32 _r777,_r835,_r834,vote; @!part barrier.red.popc.u32 _r777,0,vote; }setp.eq.b32 _p330,_r777,0;mov.b32 _r871,0;@_p330 bra _L177;@_p360 bra _L178;cvt.u32.u64 _r779,_d474;
+st.shared.u32 [_r833],_r779;_L178: selp.b32 _r781,1,0,_p359;{ .reg .pred vote,part; setp.ne.u32 vote,_r781,0; setp.ne.u32 part,_r834,0;
+@part barrier.red.popc.u32 _r780,_r835,_r834,vote; @!part barrier.red.popc.u32 _r780,0,vote; }ld.shared.u32 _r782,[_r833];
+{ .reg .pred part; setp.ne.u32 part,_r834,0; @part barrier.sync _r835,_r834; @!part barrier.sync 0; }setp.gt.u32 _p331,_r782,25;selp.b32 _r871,24,_r782,_p331;_L177: mov.u64 _d422,%%globaltimer;
+sub.s64 _d424,_d422,_d269;setp.lt.u64 _p332,_d424,50000;or.pred _p333,_p360,_p332;@_p333 bra _L179;atom.relaxed.gpu.global.add.u64 _d423,[_d463],_d424;_L179: @_p369 bra _L180;bra.uni _L75;_L180:
+mov.b32 _r784,-1;atom.relaxed.gpu.global.add.u32 _r783,[_d461],_r784;bra.uni _L75;_L181: setp.eq.b32 _p169,_r857,0;@_p169 bra _L171;add.s32 _r860,_r857,_r860;sub.s32 _r858,_r860,_r48;_L182:
+setp.lt.s32 _p170,_r858,0;@_p170 bra _L172;bra.uni _L171;_L172: .pragma "nounroll";add.s32 _r51,_r45,-1;and.b32 _r360,_r860,_r51;shr.u32 _r361,_r360,5;mul.wide.u32 _d227,_r361,8;
+add.s64 _d212,_d15,_d227;ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r362,_r860,32;and.b32 _r363,_r362,_r51;shr.u32 _r364,_r363,5;mul.wide.u32 _d228,_r364,8;add.s64 _d214,_d15,_d228;
+ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r365,_r860,64;and.b32 _r366,_r365,_r51;shr.u32 _r367,_r366,5;mul.wide.u32 _d229,_r367,8;add.s64 _d216,_d15,_d229;
+ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r368,_r860,96;and.b32 _r369,_r368,_r51;shr.u32 _r370,_r369,5;mul.wide.u32 _d230,_r370,8;add.s64 _d218,_d15,_d230;
+ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r371,_r860,128;and.b32 _r372,_r371,_r51;shr.u32 _r373,_r372,5;mul.wide.u32 _d231,_r373,8;add.s64 _d220,_d15,_d231;
+ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r374,_r860,160;and.b32 _r375,_r374,_r51;shr.u32 _r376,_r375,5;mul.wide.u32 _d232,_r376,8;add.s64 _d222,_d15,_d232;
+ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r377,_r860,192;and.b32 _r378,_r377,_r51;shr.u32 _r379,_r378,5;mul.wide.u32 _d233,_r379,8;add.s64 _d224,_d15,_d233;
+ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r380,_r860,224;and.b32 _r381,_r380,_r51;shr.u32 _r382,_r381,5;mul.wide.u32 _d234,_r382,8;add.s64 _d226,_d15,_d234;
+ld.relaxed.gpu.global.u64 _d225,[_d226];cvt.u32.u64 _r383,_d211;max.u32 _r59,_r45,32;and.b32 _r384,_r860,_r59;setp.ne.b32 _p141,_r384,0;selp.b32 _r385,-1,0,_p141;xor.b32 _r386,_r383,_r385;
+and.b32 _r387,_r860,31;shr.u32 _r388,_r386,_r387;not.b32 _r60,_r388;setp.eq.b32 _p142,_r60,0;mov.b32 _r856,32;@_p142 bra _L183;add.s32 _r389,_r60,-1;not.b32 _r390,_r60;and.b32 _r391,_r390,_r389;
+popc.b32 _r856,_r391;_L183: and.b32 _r58,_r860,-32;add.s32 _r860,_r856,_r860;sub.s32 _r392,_r860,_r58;add.s32 _r393,_r392,-32;setp.lt.s32 _p143,_r393,0;@_p143 bra _L184;cvt.u32.u64 _r394,_d213;
+and.b32 _r395,_r860,_r59;setp.ne.b32 _p144,_r395,0;selp.b32 _r396,-1,0,_p144;xor.b32 _r397,_r394,_r396;and.b32 _r398,_r860,31;shr.u32 _r399,_r397,_r398;not.b32 _r62,_r399;setp.eq.b32 _p145,_r62,0;
+mov.b32 _r859,32;@_p145 bra _L185;add.s32 _r400,_r62,-1;not.b32 _r401,_r62;and.b32 _r402,_r401,_r400;popc.b32 _r859,_r402;_L185: add.s32 _r860,_r859,_r860;_L184: sub.s32 _r403,_r860,_r58;
+add.s32 _r404,_r403,-64;setp.lt.s32 _p146,_r404,0;@_p146 bra _L186;cvt.u32.u64 _r52,_d215;and.b32 _r405,_r860,_r59;setp.ne.b32 _p147,_r405,0;selp.b32 _r406,-1,0,_p147;xor.b32 _r407,_r52,_r406;
+and.b32 _r408,_r860,31;shr.u32 _r409,_r407,_r408;not.b32 _r63,_r409;setp.eq.b32 _p148,_r63,0;mov.b32 _r861,32;@_p148 bra _L187;add.s32 _r410,_r63,-1;not.b32 _r411,_r63;and.b32 _r412,_r411,_r410;
+popc.b32 _r861,_r412;_L187: add.s32 _r860,_r861,_r860;_L186: sub.s32 _r413,_r860,_r58;add.s32 _r414,_r413,-96;setp.lt.s32 _p149,_r414,0;@_p149 bra _L188;cvt.u32.u64 _r53,_d217;
+and.b32 _r415,_r860,_r59;setp.ne.b32 _p150,_r415,0;selp.b32 _r416,-1,0,_p150;xor.b32 _r417,_r53,_r416;and.b32 _r418,_r860,31;shr.u32 _r419,_r417,_r418;not.b32 _r64,_r419;setp.eq.b32 _p151,_r64,0;
+mov.b32 _r862,32;@_p151 bra _L189;add.s32 _r420,_r64,-1;not.b32 _r421,_r64;and.b32 _r422,_r421,_r420;popc.b32 _r862,_r422;_L189: add.s32 _r860,_r862,_r860;_L188: sub.s32 _r423,_r860,_r58;
+add.s32 _r424,_r423,-128;setp.lt.s32 _p152,_r424,0;@_p152 bra _L190;cvt.u32.u64 _r54,_d219;and.b32 _r425,_r860,_r59;setp.ne.b32 _p153,_r425,0;selp.b32 _r426,-1,0,_p153;xor.b32 _r427,_r54,_r426;
+and.b32 _r428,_r860,31;shr.u32 _r429,_r427,_r428;not.b32 _r65,_r429;setp.eq.b32 _p154,_r65,0;mov.b32 _r863,32;@_p154 bra _L191;add.s32 _r430,_r65,-1;not.b32 _r431,_r65;and.b32 _r432,_r431,_r430;
+popc.b32 _r863,_r432;_L191: add.s32 _r860,_r863,_r860;_L190: sub.s32 _r433,_r860,_r58;add.s32 _r434,_r433,-160;setp.lt.s32 _p155,_r434,0;@_p155 bra _L192;cvt.u32.u64 _r55,_d221;
+and.b32 _r435,_r860,_r59;setp.ne.b32 _p156,_r435,0;selp.b32 _r436,-1,0,_p156;xor.b32 _r437,_r55,_r436;and.b32 _r438,_r860,31;shr.u32 _r439,_r437,_r438;not.b32 _r66,_r439;setp.eq.b32 _p157,_r66,0;
+mov.b32 _r864,32;@_p157 bra _L193;add.s32 _r440,_r66,-1;not.b32 _r441,_r66;and.b32 _r442,_r441,_r440;popc.b32 _r864,_r442;_L193: add.s32 _r860,_r864,_r860;_L192: sub.s32 _r443,_r860,_r58;
+add.s32 _r444,_r443,-192;setp.lt.s32 _p158,_r444,0;@_p158 bra _L194;cvt.u32.u64 _r56,_d223;and.b32 _r445,_r860,_r59;setp.ne.b32 _p159,_r445,0;selp.b32 _r446,-1,0,_p159;xor.b32 _r447,_r56,_r446;
+and.b32 _r448,_r860,31;shr.u32 _r449,_r447,_r448;not.b32 _r67,_r449;setp.eq.b32 _p160,_r67,0;mov.b32 _r865,32;@_p160 bra _L195;add.s32 _r450,_r67,-1;not.b32 _r451,_r67;and.b32 _r452,_r451,_r450;
+popc.b32 _r865,_r452;_L195: add.s32 _r860,_r865,_r860;_L194: sub.s32 _r453,_r860,_r58;add.s32 _r454,_r453,-224;setp.lt.s32 _p161,_r454,0;@_p161 bra _L196;cvt.u32.u64 _r57,_d225;
+and.b32 _r455,_r860,_r59;setp.ne.b32 _p162,_r455,0;selp.b32 _r456,-1,0,_p162;xor.b32 _r457,_r57,_r456;and.b32 _r458,_r860,31;shr.u32 _r459,_r457,_r458;not.b32 _r68,_r459;setp.eq.b32 _p163,_r68,0;
+mov.b32 _r866,32;@_p163 bra _L197;add.s32 _r460,_r68,-1;not.b32 _r461,_r68;and.b32 _r462,_r461,_r460;popc.b32 _r866,_r462;_L197: add.s32 _r860,_r866,_r860;_L196: add.s32 _r463,_r58,256;
+setp.ne.b32 _p164,_r860,_r463;sub.s32 _r858,_r860,_r48;setp.lt.s32 _p165,_r858,0;and.pred _p166,_p164,_p165;@_p166 bra _L198;bra.uni _L182;_L198: and.b32 _r464,_r860,31;or.b32 _r465,_r464,32;
+mov.b64 _d238,1;shl.b64 _d237,_d238,_r465;and.b32 _r466,_r860,_r51;shr.u32 _r467,_r466,5;mul.wide.u32 _d239,_r467,8;add.s64 _d236,_d15,_d239;atom.relaxed.gpu.global.or.b64 _d235,[_d236],_d237;
+and.b32 _r468,_r860,_r59;setp.ne.b32 _p167,_r468,0;cvt.u32.u64 _r469,_d235;selp.b32 _r470,-1,0,_p167;xor.b32 _r471,_r469,_r470;shr.u32 _r472,_r471,_r464;not.b32 _r61,_r472;setp.eq.b32 _p168,_r61,0;
+mov.b32 _r857,32;@_p168 bra _L181;add.s32 _r473,_r61,-1;not.b32 _r474,_r61;and.b32 _r475,_r474,_r473;popc.b32 _r857,_r475;bra.uni _L181;_L170: mov.b32 _r855,0;bra.uni _L199;_L200:
 ld.relaxed.gpu.global.u64 _d202,[_d467];and.b64 _d203,_d202,1;setp.ne.b64 _p131,_d203,0;not.pred _p132,_p131;@_p132 bra _L169;_L199: .pragma "nounroll";mov.u64 _d18,%%globaltimer;
-sub.s64 _d19,_d18,_d468;ld.b64 _d197,[_d467+192];ld.b64 _d198,[_d197];shr.u64 _d199,_d198,3;setp.le.u64 _p128,_d19,_d199;@_p128 bra _L201;add.s32 _r865,_r865,1;setp.eq.b32 _p129,_r865,8;
-mov.b64 _d468,_d18;@_p129 bra _L202;_L201: setp.gt.u64 _p130,_d19,32000;@_p130 bra _L203;bra.uni _L200;_L203: shr.u64 _d200,_d19,7;min.u64 _d201,_d200,4000;cvt.u32.u64 _r362,_d201;nanosleep.u32 _r362;
-bra.uni _L200;_L175: fence.acq_rel.sys;_L176: and.b32 _r483,_r870,65535;prmt.b32 _r482,_r483,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r482;setp.eq.b64 _p173,_d17,0;@_p173 bra _L173;@_p172 bra _L204;
-bra.uni _L205;_L204: fence.acq_rel.gpu;bra.uni _L206;_L205: fence.acq_rel.sys;_L206: shr.u32 _r484,_r482,8;prmt.b32 _r485,_r46,0,0x123U;shr.u32 _r486,_r485,8;cvt.u64.u32 _d241,_r486;
-shl.b64 _d242,_d241,32;cvt.u64.u32 _d243,_r484;or.b64 _d240,_d242,_d243;st.mmio.relaxed.sys.global.u64 [_d17],_d240;_L173: sub.s32 _r488,_r870,_r49;mul.wide.u32 _d246,_r488,8;not.b64 _d247,_d246;
-mov.u32 _r487,%%lanemask_lt; shr.u32 _r487,_r487,31;cvt.u64.u32 _d248,_r487;or.b64 _d245,_d248,_d247;atom.release.gpu.global.add.u64 _d244,[_d467],_d245;_L168: mov.u64 _d249,%%globaltimer;
-mov.b64 _d470,0;@_p360 bra _L207;max.u64 _d189,_d13,_d188;sub.s64 _d14,_d189,_d188;ld.b64 _d22,[_d467+192];mov.pred _p366,0;_L208: .pragma "nounroll";setp.ne.b32 _p174,_r877,26;mov.b32 _r880,_r877;
-@_p174 bra _L209;ld.acquire.gpu.global.u64 _d473,[_d464];setp.gt.u64 _p175,_d473,4294967295;cvt.u32.u64 _r489,_d473;sub.s32 _r878,_r489,_r44;setp.gt.s32 _p176,_r878,-1;or.pred _p177,_p175,_p176;
-@_p177 bra _L210;ld.b32 _r490,[_d467+168];and.b32 _r70,_r490,1;setp.eq.b32 _p178,_r70,0;add.s64 _d257,_d467,536;@_p178 bra _L211;bra.uni _L212;_L211: ld.b64 _d23,[_d467+176];add.s64 _d250,_d23,60;
-ld.acquire.sys.global.u32 _r494,[_d250];prmt.b32 _r71,_r494,0,0x123U;and.b32 _r495,_r71,240;setp.ne.b32 _p181,_r495,208;@_p181 bra _L213;add.s64 _d255,_d23,52;ld.relaxed.sys.global.u32 _r497,[_d255];
-ld.b64 _d24,[_d467+264];setp.eq.b64 _p183,_d24,0;@_p183 bra _L214;ld.acquire.sys.global.u32 _r499,[_d24];setp.ne.b32 _p184,_r499,0;mov.b64 _d471,34359738368;@_p184 bra _L215;_L214:
-shr.u32 _r498,_r497,24;cvt.u16.u32 _s1,_r498;add.s16 _s6,_s1,-18;setp.lt.u16 _p185,_s6,2;@_p185 bra _L216;mov.b64 _d471,34359738368;setp.eq.b16 _p186,_s1,240;@_p186 bra _L215;setp.ne.b16 _p187,_s1,21;
-@_p187 bra _L217;bra.uni _L215;_L217: mov.b64 _d471,30064771072;bra.uni _L215;_L212: ld.relaxed.gpu.global.u32 _r491,[_d257];setp.eq.b32 _p179,_r491,0;@_p179 bra _L218;bra.uni _L219;_L218:
-mov.b32 _r493,1;atom.relaxed.gpu.global.or.b32 _r492,[_d257],_r493;setp.eq.b32 _p180,_r492,0;@_p180 bra _L211;bra.uni _L219;_L213: add.s32 _r496,_r71,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r496; }
+sub.s64 _d19,_d18,_d468;ld.b64 _d197,[_d467+192];ld.b64 _d198,[_d197];shr.u64 _d199,_d198,3;setp.le.u64 _p128,_d19,_d199;@_p128 bra _L201;add.s32 _r855,_r855,1;setp.eq.b32 _p129,_r855,8;
+mov.b64 _d468,_d18;@_p129 bra _L202;_L201: setp.gt.u64 _p130,_d19,32000;@_p130 bra _L203;bra.uni _L200;_L203: shr.u64 _d200,_d19,7;min.u64 _d201,_d200,4000;cvt.u32.u64 _r356,_d201;nanosleep.u32 _r356;
+bra.uni _L200;_L175: fence.acq_rel.sys;_L176: and.b32 _r477,_r860,65535;prmt.b32 _r476,_r477,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r476;setp.eq.b64 _p173,_d17,0;@_p173 bra _L173;@_p172 bra _L204;
+bra.uni _L205;_L204: fence.acq_rel.gpu;bra.uni _L206;_L205: fence.acq_rel.sys;_L206: shr.u32 _r478,_r476,8;prmt.b32 _r479,_r46,0,0x123U;shr.u32 _r480,_r479,8;cvt.u64.u32 _d241,_r480;
+shl.b64 _d242,_d241,32;cvt.u64.u32 _d243,_r478;or.b64 _d240,_d242,_d243;st.mmio.relaxed.sys.global.u64 [_d17],_d240;_L173: sub.s32 _r482,_r860,_r49;mul.wide.u32 _d246,_r482,8;not.b64 _d247,_d246;
+mov.u32 _r481,%%lanemask_lt; shr.u32 _r481,_r481,31;cvt.u64.u32 _d248,_r481;or.b64 _d245,_d248,_d247;atom.release.gpu.global.add.u64 _d244,[_d467],_d245;_L168: mov.u64 _d249,%%globaltimer;
+mov.b64 _d470,0;@_p360 bra _L207;max.u64 _d189,_d13,_d188;sub.s64 _d14,_d189,_d188;ld.b64 _d22,[_d467+192];mov.pred _p366,0;_L208: .pragma "nounroll";setp.ne.b32 _p174,_r867,26;mov.b32 _r870,_r867;
+@_p174 bra _L209;ld.acquire.gpu.global.u64 _d473,[_d464];setp.gt.u64 _p175,_d473,4294967295;cvt.u32.u64 _r483,_d473;sub.s32 _r868,_r483,_r44;setp.gt.s32 _p176,_r868,-1;or.pred _p177,_p175,_p176;
+@_p177 bra _L210;ld.b32 _r484,[_d467+168];and.b32 _r70,_r484,1;setp.eq.b32 _p178,_r70,0;add.s64 _d257,_d467,536;@_p178 bra _L211;bra.uni _L212;_L211: ld.b64 _d23,[_d467+176];add.s64 _d250,_d23,60;
+ld.acquire.sys.global.u32 _r488,[_d250];prmt.b32 _r71,_r488,0,0x123U;and.b32 _r489,_r71,240;setp.ne.b32 _p181,_r489,208;@_p181 bra _L213;add.s64 _d255,_d23,52;ld.relaxed.sys.global.u32 _r491,[_d255];
+ld.b64 _d24,[_d467+264];setp.eq.b64 _p183,_d24,0;@_p183 bra _L214;ld.acquire.sys.global.u32 _r493,[_d24];setp.ne.b32 _p184,_r493,0;mov.b64 _d471,34359738368;@_p184 bra _L215;_L214:
+shr.u32 _r492,_r491,24;cvt.u16.u32 _s1,_r492;add.s16 _s6,_s1,-18;setp.lt.u16 _p185,_s6,2;@_p185 bra _L216;mov.b64 _d471,34359738368;setp.eq.b16 _p186,_s1,240;@_p186 bra _L215;setp.ne.b16 _p187,_s1,21;
+@_p187 bra _L217;bra.uni _L215;_L217: mov.b64 _d471,30064771072;bra.uni _L215;_L212: ld.relaxed.gpu.global.u32 _r485,[_d257];setp.eq.b32 _p179,_r485,0;@_p179 bra _L218;bra.uni _L219;_L218:
+mov.b32 _r487,1;atom.relaxed.gpu.global.or.b32 _r486,[_d257],_r487;setp.eq.b32 _p180,_r486,0;@_p180 bra _L211;bra.uni _L219;_L213: add.s32 _r490,_r71,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r490; }
 cvt.u16.u64 _s4,_d473;setp.eq.b16 _p182,_s3,_s4;@_p182 bra _L220;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d251,_s5;add.s64 _d252,_d473,_d251;and.b64 _d254,_d252,4294967295;
 atom.release.gpu.global.cas.b64 _d253,[_d464],_d473,_d254;bra.uni _L220;_L216: mov.b64 _d471,38654705664;_L215: ld.relaxed.gpu.global.u64 _d472,[_d464];_L221: .pragma "nounroll";
 setp.gt.u64 _p188,_d472,4294967295;@_p188 bra _L220;or.b64 _d256,_d472,_d471;atom.release.gpu.global.cas.b64 _d25,[_d464],_d472,_d256;setp.eq.b64 _p189,_d25,_d472;mov.b64 _d472,_d25;@_p189 bra _L220;
-bra.uni _L221;_L220: @_p178 bra _L219;mov.b32 _r500,0;st.relaxed.gpu.global.u32 [_d257],_r500;_L219: ld.acquire.gpu.global.u64 _d473,[_d464];cvt.u32.u64 _r501,_d473;sub.s32 _r878,_r501,_r44;_L210:
-setp.lt.u64 _p190,_d473,4294967296;setp.lt.s32 _p191,_r878,0;mov.b32 _r880,26;and.pred _p192,_p190,_p191;@_p192 bra _L209;{ .reg .b32 tmp; mov.b64 {tmp,_r502},_d473; }
-setp.gt.u64 _p193,_d473,111669149695;selp.b32 _r72,24,_r502,_p193;mov.b32 _r879,7;setp.eq.b32 _p194,_r72,10;@_p194 bra _L222;setp.eq.b32 _p195,_r72,6;@_p195 bra _L222;setp.ne.b32 _p196,_r72,0;
-@_p196 bra _L223;mov.b32 _r879,26;bra.uni _L222;_L223: mov.b32 _r879,_r72;_L222: setp.eq.b32 _p197,_r879,26;selp.b32 _r880,0,_r879,_p197;_L209: setp.eq.b32 _p198,_r880,26;@_p198 bra _L224;
+bra.uni _L221;_L220: @_p178 bra _L219;mov.b32 _r494,0;st.relaxed.gpu.global.u32 [_d257],_r494;_L219: ld.acquire.gpu.global.u64 _d473,[_d464];cvt.u32.u64 _r495,_d473;sub.s32 _r868,_r495,_r44;_L210:
+setp.lt.u64 _p190,_d473,4294967296;setp.lt.s32 _p191,_r868,0;mov.b32 _r870,26;and.pred _p192,_p190,_p191;@_p192 bra _L209;{ .reg .b32 tmp; mov.b64 {tmp,_r496},_d473; }
+setp.gt.u64 _p193,_d473,111669149695;selp.b32 _r72,24,_r496,_p193;mov.b32 _r869,7;setp.eq.b32 _p194,_r72,10;@_p194 bra _L222;setp.eq.b32 _p195,_r72,6;@_p195 bra _L222;setp.ne.b32 _p196,_r72,0;
+@_p196 bra _L223;mov.b32 _r869,26;bra.uni _L222;_L223: mov.b32 _r869,_r72;_L222: setp.eq.b32 _p197,_r869,26;selp.b32 _r870,0,_r869,_p197;_L209: setp.eq.b32 _p198,_r870,26;@_p198 bra _L224;
 bra.uni _L225;_L224: mov.b64 _d470,6;@_p366 bra _L207;mov.u64 _d258,%%globaltimer;sub.s64 _d26,_d258,_d249;min.u64 _d259,_d14,3000;setp.gt.u64 _p199,_d259,_d26;@_p199 bra _L226;shr.u64 _d260,_d258,17;
-cvt.u32.u64 _r503,_d260;or.b32 _r507,_r503,1;add.s64 _d261,_d22,32;ld.relaxed.gpu.global.u32 _r506,[_d261];sub.s32 _r504,_r506,_r507;setp.lt.u32 _p200,_r504,3;@_p200 bra _L226;
-setp.ne.b32 _p201,_r506,0;@_p201 bra _L227;bra.uni _L228;_L227: atom.relaxed.gpu.global.cas.b32 _r505,[_d261],_r506,_r507;setp.eq.b32 _p202,_r505,_r506;@_p202 bra _L228;bra.uni _L226;_L228:
-ld.b64 _d27,[_d22+24];setp.eq.b64 _p203,_d27,0;mov.pred _p367,0;@_p203 bra _L229;ld.relaxed.sys.global.u32 _r508,[_d27];setp.ne.b32 _p367,_r508,0;_L229: setp.eq.b32 _p204,_r506,0;
-xor.pred _p205,_p204,_p367;not.pred _p206,_p205;@_p206 bra _L230;selp.b32 _r509,0,_r507,_p367;st.relaxed.gpu.global.u32 [_d261],_r509;_L230: mov.b64 _d470,10;@_p367 bra _L207;_L226:
-setp.ge.u64 _p366,_d26,_d14;setp.lt.u64 _p207,_d26,32001;@_p207 bra _L208;shr.u64 _d262,_d26,7;min.u64 _d263,_d262,4000;cvt.u32.u64 _r510,_d263;nanosleep.u32 _r510;bra.uni _L208;_L225:
-cvt.u64.u32 _d470,_r880;_L207: setp.ne.b64 _p208,_d470,0;selp.b32 _r512,1,0,_p208;{ .reg .pred vote,part; setp.ne.u32 vote,_r512,0; setp.ne.u32 part,_r844,0;
-@part barrier.red.popc.u32 _r511,_r845,_r844,vote; @!part barrier.red.popc.u32 _r511,0,vote; }setp.eq.b32 _p209,_r511,0;mov.b32 _r881,0;@_p209 bra _L231;@_p360 bra _L232;cvt.u32.u64 _r513,_d470;
-st.shared.u32 [_r843],_r513;_L232: selp.b32 _r515,1,0,_p359;{ .reg .pred vote,part; setp.ne.u32 vote,_r515,0; setp.ne.u32 part,_r844,0;
-@part barrier.red.popc.u32 _r514,_r845,_r844,vote; @!part barrier.red.popc.u32 _r514,0,vote; }ld.shared.u32 _r516,[_r843];mov.b32 _r518,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r518,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r517,_r845,_r844,vote; @!part barrier.red.popc.u32 _r517,0,vote; }setp.gt.u32 _p210,_r516,25;
-selp.b32 _r881,24,_r516,_p210;_L231: mov.u64 _d264,%%globaltimer;sub.s64 _d266,_d264,_d249;setp.lt.u64 _p211,_d266,50000;or.pred _p212,_p360,_p211;@_p212 bra _L78;
-atom.relaxed.gpu.global.add.u64 _d265,[_d463],_d266;bra.uni _L78;_L202: ld.relaxed.gpu.global.u64 _d469,[_d464];_L233: .pragma "nounroll";shr.u64 _d20,_d469,32;setp.ne.b64 _p133,_d20,0;
-@_p133 bra _L234;or.b64 _d204,_d469,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d464],_d469,_d204;setp.eq.b64 _p137,_d21,_d469;mov.b32 _r877,6;mov.b64 _d469,_d21;@_p137 bra _L235;bra.uni _L233;
-_L234: cvt.u32.u64 _r363,_d20;setp.gt.u64 _p134,_d469,111669149695;selp.b32 _r50,24,_r363,_p134;mov.b32 _r877,7;setp.eq.b32 _p135,_r50,6;@_p135 bra _L235;setp.eq.b32 _p136,_r50,10;@_p136 bra _L235;
-mov.b32 _r877,_r50;_L235: mov.b64 _d206,4;atom.relaxed.gpu.global.or.b64 _d205,[_d467],_d206;bra.uni _L168;_L81: not.pred _p334,_p1;and.pred _p335,_p359,_p334;mov.b32 _r902,0;@_p335 bra _L236;
-bra.uni _L76;_L236: setp.ne.b32 _p336,_r881,0;@_p336 bra _L237;bra.uni _L238;_L237: ld.relaxed.gpu.global.u64 _d425,[_d462];setp.ne.b32 _p339,_r881,8;mov.b32 _r901,3;@_p339 bra _L239;
-ld.b32 _r797,[_d467+248];ld.relaxed.gpu.global.u64 _d426,[_d467];and.b64 _d427,_d426,4;setp.eq.b64 _p340,_d427,0;@_p340 bra _L240;bra.uni _L239;_L240: @_p368 bra _L241;
-ld.acquire.gpu.global.u64 _d428,[_d464];ld.b64 _d430,[_d467+176];add.s64 _d429,_d430,60;ld.acquire.sys.global.u32 _r799,[_d429];prmt.b32 _r114,_r799,0,0x123U;and.b32 _r800,_r114,240;
-setp.ne.b32 _p341,_r800,208;mov.pred _p372,-1;@_p341 bra _L242;add.s64 _d431,_d430,52;ld.relaxed.sys.global.u32 _r801,[_d431];and.b32 _r802,_r801,-16777216;setp.eq.b32 _p372,_r802,-268435456;_L242:
-cvt.u32.u64 _r795,_d425;{ .reg .b32 tmp; mov.b64 {tmp,_r796},_d425; }setp.ne.b32 _p337,_r797,0;setp.eq.b32 _p338,_r44,_r796;selp.b32 _r798,_r795,_r44,_p338;selp.b32 _r113,_r798,_r44,_p337;
-add.s32 _r803,_r114,65536;shr.u32 _r804,_r803,16;cvt.u32.u64 _r805,_d428;sub.s32 _r806,_r804,_r805;and.b32 _r807,_r806,65535;selp.b32 _r808,_r807,0,_p372;sub.s32 _r809,_r805,_r113;
-add.s32 _r810,_r809,_r808;setp.lt.s32 _p342,_r810,0;@_p342 bra _L239;_L241: add.s64 _d433,_d467,520;ld.relaxed.gpu.global.u64 _d432,[_d433];cvt.u64.u32 _d435,_r44;or.b64 _d434,_d435,4294967296;
-setp.eq.b64 _p343,_d432,_d434;selp.b32 _r901,1,2,_p343;st.relaxed.gpu.global.u64 [_d433],_d434;_L239: setp.eq.b32 _p344,_r901,2;mov.b32 _r902,2;@_p344 bra _L76;add.s32 _r811,_r881,-6;
-and.b32 _r812,_r811,-5;setp.eq.b32 _p345,_r812,0;mov.b32 _r902,_r901;@_p345 bra _L76;add.s64 _d436,_d467,552;mov.b32 _r813,1;st.relaxed.gpu.global.u32 [_d436],_r813;mov.b32 _r902,_r901;bra.uni _L76;
-_L238: cvt.u64.u32 _d439,_r44;or.b64 _d438,_d439,4294967296;add.s64 _d437,_d467,520;st.relaxed.gpu.global.u64 [_d437],_d438;mov.b32 _r902,0;mov.b32 _r881,_r902;_L76: setp.ne.b32 _p346,_r881,0;
-@_p346 bra _L243;bra.uni _L69;_L243: setp.eq.b32 _p347,_r902,3;selp.b32 _r815,1,0,_p347;{ .reg .pred vote,part; setp.ne.u32 vote,_r815,0; setp.ne.u32 part,_r844,0;
-@part barrier.red.popc.u32 _r814,_r845,_r844,vote; @!part barrier.red.popc.u32 _r814,0,vote; }setp.eq.b32 _p348,_r814,0;@_p348 bra _L69;bra.uni _L244;_L71: setp.eq.b32 _p355,_r863,_r7;@_p355 bra _L65;
-add.s32 _r863,_r863,1;bra.uni _L67;_L244: setp.ne.b64 _p349,_d55,0;and.pred _p350,_p349,_p359;@_p350 bra _L245;bra.uni _L66;_L245: ld.b64 _d54,[_d467+192];ld.b64 _d440,[_d54+96];
-setp.eq.b64 _p351,_d440,0;@_p351 bra _L66;add.s64 _d441,_d54,104;mov.b32 _r817,1;atom.relaxed.gpu.global.add.u32 _r816,[_d441],_r817;add.s32 _r115,_r816,1;and.b32 _r116,_r115,15;
-shl.b32 _r819,_r817,_r116;add.s64 _d455,_d54,108;atom.acquire.gpu.global.or.b32 _r818,[_d455],_r819;and.b32 _r820,_r819,_r818;setp.ne.b32 _p352,_r820,0;@_p352 bra _L66;ld.b64 _d456,[_d54+96];
+cvt.u32.u64 _r497,_d260;or.b32 _r501,_r497,1;add.s64 _d261,_d22,32;ld.relaxed.gpu.global.u32 _r500,[_d261];sub.s32 _r498,_r500,_r501;setp.lt.u32 _p200,_r498,3;@_p200 bra _L226;
+setp.ne.b32 _p201,_r500,0;@_p201 bra _L227;bra.uni _L228;_L227: atom.relaxed.gpu.global.cas.b32 _r499,[_d261],_r500,_r501;setp.eq.b32 _p202,_r499,_r500;@_p202 bra _L228;bra.uni _L226;_L228:
+ld.b64 _d27,[_d22+24];setp.eq.b64 _p203,_d27,0;mov.pred _p367,0;@_p203 bra _L229;ld.relaxed.sys.global.u32 _r502,[_d27];setp.ne.b32 _p367,_r502,0;_L229: setp.eq.b32 _p204,_r500,0;
+xor.pred _p205,_p204,_p367;not.pred _p206,_p205;@_p206 bra _L230;selp.b32 _r503,0,_r501,_p367;st.relaxed.gpu.global.u32 [_d261],_r503;_L230: mov.b64 _d470,10;@_p367 bra _L207;_L226:
+setp.ge.u64 _p366,_d26,_d14;setp.lt.u64 _p207,_d26,32001;@_p207 bra _L208;shr.u64 _d262,_d26,7;min.u64 _d263,_d262,4000;cvt.u32.u64 _r504,_d263;nanosleep.u32 _r504;bra.uni _L208;_L225:
+cvt.u64.u32 _d470,_r870;_L207: setp.ne.b64 _p208,_d470,0;selp.b32 _r506,1,0,_p208;{ .reg .pred vote,part; setp.ne.u32 vote,_r506,0; setp.ne.u32 part,_r834,0;
+@part barrier.red.popc.u32 _r505,_r835,_r834,vote; @!part barrier.red.popc.u32 _r505,0,vote; }setp.eq.b32 _p209,_r505,0;mov.b32 _r871,0;@_p209 bra _L231;@_p360 bra _L232;cvt.u32.u64 _r507,_d470;
+st.shared.u32 [_r833],_r507;_L232: selp.b32 _r509,1,0,_p359;{ .reg .pred vote,part; setp.ne.u32 vote,_r509,0; setp.ne.u32 part,_r834,0;
+@part barrier.red.popc.u32 _r508,_r835,_r834,vote; @!part barrier.red.popc.u32 _r508,0,vote; }ld.shared.u32 _r510,[_r833];
+{ .reg .pred part; setp.ne.u32 part,_r834,0; @part barrier.sync _r835,_r834; @!part barrier.sync 0; }setp.gt.u32 _p210,_r510,25;selp.b32 _r871,24,_r510,_p210;_L231: mov.u64 _d264,%%globaltimer;
+sub.s64 _d266,_d264,_d249;setp.lt.u64 _p211,_d266,50000;or.pred _p212,_p360,_p211;@_p212 bra _L78;atom.relaxed.gpu.global.add.u64 _d265,[_d463],_d266;bra.uni _L78;_L202:
+ld.relaxed.gpu.global.u64 _d469,[_d464];_L233: .pragma "nounroll";shr.u64 _d20,_d469,32;setp.ne.b64 _p133,_d20,0;@_p133 bra _L234;or.b64 _d204,_d469,25769803776;
+atom.release.gpu.global.cas.b64 _d21,[_d464],_d469,_d204;setp.eq.b64 _p137,_d21,_d469;mov.b32 _r867,6;mov.b64 _d469,_d21;@_p137 bra _L235;bra.uni _L233;_L234: cvt.u32.u64 _r357,_d20;
+setp.gt.u64 _p134,_d469,111669149695;selp.b32 _r50,24,_r357,_p134;mov.b32 _r867,7;setp.eq.b32 _p135,_r50,6;@_p135 bra _L235;setp.eq.b32 _p136,_r50,10;@_p136 bra _L235;mov.b32 _r867,_r50;_L235:
+mov.b64 _d206,4;atom.relaxed.gpu.global.or.b64 _d205,[_d467],_d206;bra.uni _L168;_L81: not.pred _p334,_p1;and.pred _p335,_p359,_p334;mov.b32 _r892,0;@_p335 bra _L236;bra.uni _L76;_L236:
+setp.ne.b32 _p336,_r871,0;@_p336 bra _L237;bra.uni _L238;_L237: ld.relaxed.gpu.global.u64 _d425,[_d462];setp.ne.b32 _p339,_r871,8;mov.b32 _r891,3;@_p339 bra _L239;ld.b32 _r787,[_d467+248];
+ld.relaxed.gpu.global.u64 _d426,[_d467];and.b64 _d427,_d426,4;setp.eq.b64 _p340,_d427,0;@_p340 bra _L240;bra.uni _L239;_L240: @_p368 bra _L241;ld.acquire.gpu.global.u64 _d428,[_d464];
+ld.b64 _d430,[_d467+176];add.s64 _d429,_d430,60;ld.acquire.sys.global.u32 _r789,[_d429];prmt.b32 _r114,_r789,0,0x123U;and.b32 _r790,_r114,240;setp.ne.b32 _p341,_r790,208;mov.pred _p372,-1;
+@_p341 bra _L242;add.s64 _d431,_d430,52;ld.relaxed.sys.global.u32 _r791,[_d431];and.b32 _r792,_r791,-16777216;setp.eq.b32 _p372,_r792,-268435456;_L242: cvt.u32.u64 _r785,_d425;
+{ .reg .b32 tmp; mov.b64 {tmp,_r786},_d425; }setp.ne.b32 _p337,_r787,0;setp.eq.b32 _p338,_r44,_r786;selp.b32 _r788,_r785,_r44,_p338;selp.b32 _r113,_r788,_r44,_p337;add.s32 _r793,_r114,65536;
+shr.u32 _r794,_r793,16;cvt.u32.u64 _r795,_d428;sub.s32 _r796,_r794,_r795;and.b32 _r797,_r796,65535;selp.b32 _r798,_r797,0,_p372;sub.s32 _r799,_r795,_r113;add.s32 _r800,_r799,_r798;
+setp.lt.s32 _p342,_r800,0;@_p342 bra _L239;_L241: add.s64 _d433,_d467,520;ld.relaxed.gpu.global.u64 _d432,[_d433];cvt.u64.u32 _d435,_r44;or.b64 _d434,_d435,4294967296;setp.eq.b64 _p343,_d432,_d434;
+selp.b32 _r891,1,2,_p343;st.relaxed.gpu.global.u64 [_d433],_d434;_L239: setp.eq.b32 _p344,_r891,2;mov.b32 _r892,2;@_p344 bra _L76;add.s32 _r801,_r871,-6;and.b32 _r802,_r801,-5;
+setp.eq.b32 _p345,_r802,0;mov.b32 _r892,_r891;@_p345 bra _L76;add.s64 _d436,_d467,552;mov.b32 _r803,1;st.relaxed.gpu.global.u32 [_d436],_r803;mov.b32 _r892,_r891;bra.uni _L76;_L238:
+cvt.u64.u32 _d439,_r44;or.b64 _d438,_d439,4294967296;add.s64 _d437,_d467,520;st.relaxed.gpu.global.u64 [_d437],_d438;mov.b32 _r892,0;mov.b32 _r871,_r892;_L76: setp.ne.b32 _p346,_r871,0;
+@_p346 bra _L243;bra.uni _L69;_L243: setp.eq.b32 _p347,_r892,3;selp.b32 _r805,1,0,_p347;{ .reg .pred vote,part; setp.ne.u32 vote,_r805,0; setp.ne.u32 part,_r834,0;
+@part barrier.red.popc.u32 _r804,_r835,_r834,vote; @!part barrier.red.popc.u32 _r804,0,vote; }setp.eq.b32 _p348,_r804,0;@_p348 bra _L69;bra.uni _L244;_L71: setp.eq.b32 _p355,_r853,_r7;@_p355 bra _L65;
+add.s32 _r853,_r853,1;bra.uni _L67;_L244: setp.ne.b64 _p349,_d55,0;and.pred _p350,_p349,_p359;@_p350 bra _L245;bra.uni _L66;_L245: ld.b64 _d54,[_d467+192];ld.b64 _d440,[_d54+96];
+setp.eq.b64 _p351,_d440,0;@_p351 bra _L66;add.s64 _d441,_d54,104;mov.b32 _r807,1;atom.relaxed.gpu.global.add.u32 _r806,[_d441],_r807;add.s32 _r115,_r806,1;and.b32 _r116,_r115,15;
+shl.b32 _r809,_r807,_r116;add.s64 _d455,_d54,108;atom.acquire.gpu.global.or.b32 _r808,[_d455],_r809;and.b32 _r810,_r809,_r808;setp.ne.b32 _p352,_r810,0;@_p352 bra _L66;ld.b64 _d456,[_d54+96];
 mul.wide.u32 _d457,_r116,64;add.s64 _d442,_d456,_d457;mov.b64 _d443,0;st.relaxed.sys.global.u64 [_d442],_d443;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d444,[_d467];shr.u64 _d449,_d444,32;
 ld.acquire.gpu.global.u64 _d445,[_d464];and.b64 _d447,_d445,4294967295;add.s64 _d446,_d442,40;st.relaxed.sys.global.u64 [_d446],_d447;add.s64 _d448,_d442,32;st.relaxed.sys.global.u64 [_d448],_d449;
-add.s64 _d450,_d442,24;st.relaxed.sys.global.u64 [_d450],_d443;add.s64 _d451,_d442,16;st.relaxed.sys.global.u64 [_d451],_d467;shl.b32 _r828,_r881,16;or.b32 _r829,_r828,773;mov.u32 _r821,%%ctaid.x;
-mov.u32 _r822,%%ctaid.y;mov.u32 _r823,%%ctaid.z;mov.u32 _r824,%%nctaid.y;mad.lo.s32 _r830,_r824,_r823,_r822;mov.u32 _r825,%%nctaid.x;mad.lo.s32 _r831,_r830,_r825,_r821;cvt.u64.u32 _d458,_r831;
-shl.b64 _d459,_d458,32;cvt.u64.u32 _d460,_r829;or.b64 _d453,_d459,_d460;add.s64 _d452,_d442,8;st.relaxed.sys.global.u64 [_d452],_d453;cvt.u64.u32 _d454,_r115;st.release.sys.global.u64 [_d442],_d454;
-not.b32 _r827,_r819;atom.release.gpu.global.and.b32 _r826,[_d455],_r827;bra.uni _L66;_L5: setp.eq.b32 _p358,_r881,26;selp.b32 _r834,0,_r881,_p358;mov.b32 _v0,_r834;_end: mov.b32 %0,_v0;})ptx"
+add.s64 _d450,_d442,24;st.relaxed.sys.global.u64 [_d450],_d443;add.s64 _d451,_d442,16;st.relaxed.sys.global.u64 [_d451],_d467;shl.b32 _r818,_r871,16;or.b32 _r819,_r818,773;mov.u32 _r811,%%ctaid.x;
+mov.u32 _r812,%%ctaid.y;mov.u32 _r813,%%ctaid.z;mov.u32 _r814,%%nctaid.y;mad.lo.s32 _r820,_r814,_r813,_r812;mov.u32 _r815,%%nctaid.x;mad.lo.s32 _r821,_r820,_r815,_r811;cvt.u64.u32 _d458,_r821;
+shl.b64 _d459,_d458,32;cvt.u64.u32 _d460,_r819;or.b64 _d453,_d459,_d460;add.s64 _d452,_d442,8;st.relaxed.sys.global.u64 [_d452],_d453;cvt.u64.u32 _d454,_r115;st.release.sys.global.u64 [_d442],_d454;
+not.b32 _r817,_r809;atom.release.gpu.global.and.b32 _r816,[_d455],_r817;bra.uni _L66;_L5: setp.eq.b32 _p358,_r871,26;selp.b32 _r824,0,_r871,_p358;mov.b32 _v0,_r824;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "r"((unsigned)channel), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -995,7 +995,7 @@ mov.u32 _r28,%%ctaid.x;mov.u32 _r29,%%ctaid.y;mov.u32 _r30,%%ctaid.z;mov.u32 _r3
 cvt.u64.u32 _d41,_r40;shl.b64 _d42,_d41,32;cvt.u64.u32 _d43,_r38;or.b64 _d36,_d42,_d43;add.s64 _d35,_d28,8;st.relaxed.sys.global.u64 [_d35],_d36;cvt.u64.u32 _d37,_r3;
 st.release.sys.global.u64 [_d28],_d37;not.b32 _r34,_r26;atom.release.gpu.global.and.b32 _r33,[_d38],_r34;_L13: setp.ne.b32 _p45,_r42,0;@_p45 bra _L0;mov.pred _p50,0;mov.b32 _r42,0;bra.uni _L0;_L5:
 cvt.u32.u64 _r42,_d45;mov.b64 _d47,0;_L0: @_p50 bra _L14;mov.b64 _d44,%9;setp.eq.b64 _p46,_d44,0;mov.b32 _r42,26;@_p46 bra _L14;mov.b64 _out,_d47;mov.b32 _wrote,1;_L14: setp.eq.b32 _p47,_r42,26;
-selp.b32 _r41,0,_r42,_p47;mov.b32 _v0,_r41;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+selp.b32 _r41,0,_r42,_p47;)ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx( mov.b32 _v0,_r41;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1053,55 +1053,52 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block(peal_
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<72>;.reg .b32 _r<102>;.reg .b64 _d<50>;mov.b32 _r7,%6;setp.gt.u32 _p1,_r7,5;mov.pred _p71,-1;
-mov.b32 _r101,1;mov.b64 _d49,0;@_p1 bra _L0;mov.u32 _r8,%11;setp.ne.b32 _p2,_r8,0;mov.u32 _r9,%%ntid.x;mov.u32 _r10,%%ntid.y;mov.u32 _r11,%%tid.z;mov.u32 _r12,%%tid.y;mad.lo.s32 _r15,_r11,_r10,_r12;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<72>;.reg .b32 _r<94>;.reg .b64 _d<50>;mov.b32 _r7,%6;setp.gt.u32 _p1,_r7,5;mov.pred _p71,-1;mov.b32 _r93,1;
+mov.b64 _d49,0;@_p1 bra _L0;mov.u32 _r8,%11;setp.ne.b32 _p2,_r8,0;mov.u32 _r9,%%ntid.x;mov.u32 _r10,%%ntid.y;mov.u32 _r11,%%tid.z;mov.u32 _r12,%%tid.y;mad.lo.s32 _r15,_r11,_r10,_r12;
 mov.u32 _r13,%%tid.x;mad.lo.s32 _r2,_r15,_r9,_r13;mul.lo.s32 _r16,_r10,_r9;mov.u32 _r14,%%ntid.z;mul.lo.s32 _r3,_r16,_r14;@_p2 bra _L1;bra.uni _L2;_L1: and.b32 _r18,_r2,-128;sub.s32 _r19,_r3,_r18;
-min.u32 _r20,_r19,128;and.b32 _r21,_r20,31;setp.eq.b32 _p3,_r21,0;and.b32 _r22,_r20,224;add.s32 _r23,_r22,32;selp.b32 _r98,_r20,_r23,_p3;shr.u32 _r24,_r2,7;sub.s32 _r99,15,_r24;and.b32 _r96,_r2,127;
-mov.u32 _r17,%10;shl.b32 _r25,_r24,3;add.s32 _r97,_r25,_r17;bra.uni _L3;_L2: mov.b32 _r27,1;mov.b32 _r98,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r27,0; setp.ne.u32 part,_r98,0;
-@part barrier.red.popc.u32 _r26,_r98,_r98,vote; @!part barrier.red.popc.u32 _r26,0,vote; }setp.eq.b32 _p4,_r26,_r3;mov.b32 _r96,_r2;@_p4 bra _L4;mov.b32 _r29,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r27,0; vote.sync.ballot.b32 _r28,vote,_r29; }mov.u32 _r30,%%lanemask_lt;and.b32 _r31,_r30,_r28;popc.b32 _r96,_r31;setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;
-shr.u32 _r4,_r2,5;mov.b32 _r34,0;mov.b32 _r94,_r34;mov.b32 _r95,_r34;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r95;selp.b32 _r33,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r34,0;@part barrier.red.popc.u32 _r32,_r34,_r34,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.lt.u32 _p7,_r95,_r4;
-selp.b32 _r35,_r32,0,_p7;add.s32 _r96,_r35,_r96;add.s32 _r95,_r95,1;add.s32 _r94,_r94,32;setp.lt.u32 _p8,_r94,_r3;@_p8 bra _L5;_L4: mov.u32 _r97,%10;mov.b32 _r99,_r98;_L3: mov.b64 _d1,%3;
-mov.b64 _d2,%4;setp.eq.b32 _p9,_r8,0;@_p9 bra _L6;mov.b32 _r37,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r37,0; setp.ne.u32 part,_r98,0;
-@part barrier.red.popc.u32 _r36,_r99,_r98,vote; @!part barrier.red.popc.u32 _r36,0,vote; }_L6: and.b64 _d8,_d2,-72057594037927936;setp.eq.b64 _p10,_d8,4395513236313604096;setp.ne.b64 _p11,_d1,0;
-and.pred _p12,_p10,_p11;@_p12 bra _L7;bra.uni _L8;_L7: mov.b64 _d6,%5;ld.relaxed.gpu.global.v2.u64 {_d11,_d12},[_d1];add.s64 _d14,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d46,_d13},[_d14];
-add.s64 _d45,_d11,_d6;and.b64 _d15,_d45,7;setp.eq.b64 _p15,_d15,0;shr.u64 _d16,_d13,41;cvt.u32.u64 _r40,_d16;cvt.u32.u64 _r41,_d2;setp.eq.b32 _p16,_r40,_r41;setp.ge.u64 _p17,_d12,_d6;
-sub.s64 _d17,_d12,_d6;setp.gt.u64 _p18,_d17,7;selp.b32 _r42,26,4,_p15;selp.b32 _r43,_r42,3,_p18;selp.b32 _r44,_r43,3,_p17;selp.b32 _r100,_r44,2,_p16;setp.ne.b32 _p19,_r100,26;selp.b32 _r39,1,0,_p19;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r98,0;@part barrier.red.popc.u32 _r38,_r99,_r98,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.eq.b32 _p20,_r38,0;
-@_p20 bra _L9;setp.ne.b32 _p21,_r96,0;@_p21 bra _L10;setp.eq.b32 _p22,_r100,26;selp.b32 _r45,2,_r100,_p22;st.shared.u32 [_r97],_r45;_L10: setp.eq.b32 _p23,_r96,0;selp.b32 _r47,1,0,_p23;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r47,0; setp.ne.u32 part,_r98,0;@part barrier.red.popc.u32 _r46,_r99,_r98,vote; @!part barrier.red.popc.u32 _r46,0,vote; }ld.shared.u32 _r48,[_r97];
-mov.b32 _r50,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r50,0; setp.ne.u32 part,_r98,0;@part barrier.red.popc.u32 _r49,_r99,_r98,vote; @!part barrier.red.popc.u32 _r49,0,vote; }
-setp.gt.u32 _p24,_r48,25;selp.b32 _r100,24,_r48,_p24;_L9: setp.eq.b32 _p25,_r100,26;@_p25 bra _L11;cvt.u64.u32 _d46,_r100;mov.b64 _d45,0;bra.uni _L11;_L8: shr.u64 _d9,_d2,59;setp.ne.b64 _p13,_d9,7;
-setp.ne.b64 _p14,_d9,0;selp.b64 _d10,11,1,_p14;selp.b64 _d46,_d10,1,_p13;mov.b64 _d45,0;_L11: setp.ne.b64 _p26,_d45,0;@_p26 bra _L12;bra.uni _L13;_L12: mov.b64 _d7,%8;mov.b64 _d32,%7;
-selp.b32 _r1,1,_r7,_p1;setp.eq.b64 _p27,_d45,0;and.b64 _d18,_d46,4294967295;selp.b64 _d3,_d18,_d46,_p27;mov.u64 _d19,%%globaltimer;setp.ne.b32 _p28,_r96,0;mov.b64 _d47,0;mov.b64 _d48,_d47;
-@_p28 bra _L14;bra.uni _L15;_L14: setp.ne.b64 _p55,_d48,0;selp.b32 _r64,1,0,_p55;{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r98,0;
-@part barrier.red.popc.u32 _r63,_r99,_r98,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.eq.b32 _p56,_r63,0;mov.b32 _r101,0;setp.eq.b32 _p68,_r96,0;@_p56 bra _L16;@_p28 bra _L17;
-cvt.u32.u64 _r65,_d48;st.shared.u32 [_r97],_r65;_L17: selp.b32 _r67,1,0,_p68;{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r98,0;
-@part barrier.red.popc.u32 _r66,_r99,_r98,vote; @!part barrier.red.popc.u32 _r66,0,vote; }ld.shared.u32 _r68,[_r97];mov.b32 _r70,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r70,0; setp.ne.u32 part,_r98,0;@part barrier.red.popc.u32 _r69,_r99,_r98,vote; @!part barrier.red.popc.u32 _r69,0,vote; }setp.gt.u32 _p57,_r68,25;
-selp.b32 _r101,24,_r68,_p57;_L16: setp.eq.b32 _p58,_r101,0;setp.eq.b64 _p59,_d7,0;or.pred _p60,_p59,_p58;or.pred _p61,_p60,_p28;@_p61 bra _L18;ld.b64 _d26,[_d3+96];setp.eq.b64 _p62,_d26,0;
-@_p62 bra _L18;add.s64 _d27,_d3,104;mov.b32 _r72,1;atom.relaxed.gpu.global.add.u32 _r71,[_d27],_r72;add.s32 _r5,_r71,1;and.b32 _r6,_r5,15;shl.b32 _r74,_r72,_r6;add.s64 _d38,_d3,108;
-atom.acquire.gpu.global.or.b32 _r73,[_d38],_r74;and.b32 _r75,_r74,_r73;setp.ne.b32 _p63,_r75,0;@_p63 bra _L18;ld.b64 _d39,[_d3+96];mul.wide.u32 _d40,_r6,64;add.s64 _d28,_d39,_d40;mov.b64 _d29,0;
-st.relaxed.sys.global.u64 [_d28],_d29;fence.acq_rel.sys;add.s64 _d30,_d28,40;st.relaxed.sys.global.u64 [_d30],_d47;add.s64 _d31,_d28,32;st.relaxed.sys.global.u64 [_d31],_d32;add.s64 _d33,_d28,24;
-st.relaxed.sys.global.u64 [_d33],_d45;add.s64 _d34,_d28,16;st.relaxed.sys.global.u64 [_d34],_d29;shl.b32 _r83,_r1,8;shl.b32 _r84,_r101,16;or.b32 _r85,_r84,_r83;or.b32 _r86,_r85,1;
-mov.u32 _r76,%%ctaid.x;mov.u32 _r77,%%ctaid.y;mov.u32 _r78,%%ctaid.z;mov.u32 _r79,%%nctaid.y;mad.lo.s32 _r87,_r79,_r78,_r77;mov.u32 _r80,%%nctaid.x;mad.lo.s32 _r88,_r87,_r80,_r76;
-cvt.u64.u32 _d41,_r88;shl.b64 _d42,_d41,32;cvt.u64.u32 _d43,_r86;or.b64 _d36,_d42,_d43;add.s64 _d35,_d28,8;st.relaxed.sys.global.u64 [_d35],_d36;cvt.u64.u32 _d37,_r5;
-st.release.sys.global.u64 [_d28],_d37;not.b32 _r82,_r74;atom.release.gpu.global.and.b32 _r81,[_d38],_r82;_L18: setp.eq.b32 _p64,_r101,26;@_p64 bra _L19;setp.ne.b32 _p65,_r101,0;mov.b64 _d49,0;
-@_p65 bra _L0;_L19: @_p28 bra _L20;st.shared.u64 [_r97],_d47;_L20: selp.b32 _r90,1,0,_p68;{ .reg .pred vote,part; setp.ne.u32 vote,_r90,0; setp.ne.u32 part,_r98,0;
-@part barrier.red.popc.u32 _r89,_r99,_r98,vote; @!part barrier.red.popc.u32 _r89,0,vote; }ld.shared.u64 _d49,[_r97];mov.b32 _r92,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r98,0;@part barrier.red.popc.u32 _r91,_r99,_r98,vote; @!part barrier.red.popc.u32 _r91,0,vote; }mov.pred _p71,0;mov.b32 _r101,0;
-bra.uni _L0;_L13: cvt.u32.u64 _r101,_d46;mov.b64 _d49,0;_L0: @_p71 bra _L21;mov.b64 _d44,%9;setp.eq.b64 _p66,_d44,0;mov.b32 _r101,26;@_p66 bra _L21;mov.b64 _out,_d49;mov.b32 _wrote,1;_L21:
-setp.eq.b32 _p67,_r101,26;selp.b32 _r93,0,_r101,_p67;mov.b32 _v0,_r93;bra _end;_L15: mov.pred _p69,0;_L22: .pragma "nounroll";ld.acquire.sys.global.u64 _d47,[_d45];mov.b32 _r51,1;
-shl.b32 _r52,_r51,_r1;setp.gt.u32 _p29,_r1,1;setp.lt.u32 _p30,_r1,2;and.b32 _r53,_r52,36;setp.ne.b32 _p31,_r53,0;and.b32 _r54,_r52,50;setp.ne.b32 _p32,_r54,0;setp.eq.b64 _p33,_d47,_d32;
-and.pred _p34,_p30,_p33;setp.gt.u64 _p35,_d47,_d32;and.pred _p36,_p35,_p29;and.pred _p37,_p31,_p36;or.pred _p38,_p34,_p37;setp.ge.u64 _p39,_d47,_d32;or.pred _p40,_p30,_p31;not.pred _p41,_p40;
-and.pred _p42,_p39,_p41;or.pred _p43,_p42,_p38;xor.pred _p44,_p32,_p43;or.pred _p45,_p69,_p44;selp.b64 _d48,0,6,_p44;@_p45 bra _L14;mov.u64 _d20,%%globaltimer;sub.s64 _d4,_d20,_d19;
-min.u64 _d21,_d7,3000;setp.gt.u64 _p46,_d21,_d4;@_p46 bra _L23;shr.u64 _d22,_d20,17;cvt.u32.u64 _r55,_d22;or.b32 _r59,_r55,1;add.s64 _d23,_d3,32;ld.relaxed.gpu.global.u32 _r58,[_d23];
-sub.s32 _r56,_r58,_r59;setp.lt.u32 _p47,_r56,3;@_p47 bra _L23;setp.ne.b32 _p48,_r58,0;@_p48 bra _L24;bra.uni _L25;_L24: atom.relaxed.gpu.global.cas.b32 _r57,[_d23],_r58,_r59;
-setp.eq.b32 _p49,_r57,_r58;@_p49 bra _L25;bra.uni _L23;_L25: ld.b64 _d5,[_d3+24];setp.eq.b64 _p50,_d5,0;mov.pred _p70,0;@_p50 bra _L26;ld.relaxed.sys.global.u32 _r60,[_d5];setp.ne.b32 _p70,_r60,0;
-_L26: setp.eq.b32 _p51,_r58,0;xor.pred _p52,_p51,_p70;not.pred _p53,_p52;@_p53 bra _L27;selp.b32 _r61,0,_r59,_p70;st.relaxed.gpu.global.u32 [_d23],_r61;_L27: mov.b64 _d48,10;@_p70 bra _L14;_L23:
-setp.ge.u64 _p69,_d4,_d7;setp.lt.u64 _p54,_d4,32001;@_p54 bra _L22;shr.u64 _d24,_d4,7;min.u64 _d25,_d24,4000;cvt.u32.u64 _r62,_d25;nanosleep.u32 _r62;bra.uni _L22;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
-mov.b32 %2,_wrote;})ptx"
+min.u32 _r20,_r19,128;and.b32 _r21,_r20,31;setp.eq.b32 _p3,_r21,0;and.b32 _r22,_r20,224;add.s32 _r23,_r22,32;selp.b32 _r90,_r20,_r23,_p3;shr.u32 _r24,_r2,7;sub.s32 _r91,15,_r24;and.b32 _r88,_r2,127;
+mov.u32 _r17,%10;shl.b32 _r25,_r24,3;add.s32 _r89,_r25,_r17;bra.uni _L3;_L2: mov.b32 _r27,1;mov.b32 _r90,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r27,0; setp.ne.u32 part,_r90,0;
+@part barrier.red.popc.u32 _r26,_r90,_r90,vote; @!part barrier.red.popc.u32 _r26,0,vote; }setp.eq.b32 _p4,_r26,_r3;mov.b32 _r88,_r2;@_p4 bra _L4;mov.b32 _r29,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r27,0; vote.sync.ballot.b32 _r28,vote,_r29; }mov.u32 _r30,%%lanemask_lt;and.b32 _r31,_r30,_r28;popc.b32 _r88,_r31;setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;
+shr.u32 _r4,_r2,5;mov.b32 _r34,0;mov.b32 _r86,_r34;mov.b32 _r87,_r34;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r87;selp.b32 _r33,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r34,0;@part barrier.red.popc.u32 _r32,_r34,_r34,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.lt.u32 _p7,_r87,_r4;
+selp.b32 _r35,_r32,0,_p7;add.s32 _r88,_r35,_r88;add.s32 _r87,_r87,1;add.s32 _r86,_r86,32;setp.lt.u32 _p8,_r86,_r3;@_p8 bra _L5;_L4: mov.u32 _r89,%10;mov.b32 _r91,_r90;_L3: mov.b64 _d1,%3;
+mov.b64 _d2,%4;setp.eq.b32 _p9,_r8,0;@_p9 bra _L6;{ .reg .pred part; setp.ne.u32 part,_r90,0; @part barrier.sync _r91,_r90; @!part barrier.sync 0; }_L6: and.b64 _d8,_d2,-72057594037927936;
+setp.eq.b64 _p10,_d8,4395513236313604096;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L7;bra.uni _L8;_L7: mov.b64 _d6,%5;ld.relaxed.gpu.global.v2.u64 {_d11,_d12},[_d1];
+add.s64 _d14,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d46,_d13},[_d14];add.s64 _d45,_d11,_d6;and.b64 _d15,_d45,7;setp.eq.b64 _p15,_d15,0;shr.u64 _d16,_d13,41;cvt.u32.u64 _r38,_d16;cvt.u32.u64 _r39,_d2;
+setp.eq.b32 _p16,_r38,_r39;setp.ge.u64 _p17,_d12,_d6;sub.s64 _d17,_d12,_d6;setp.gt.u64 _p18,_d17,7;selp.b32 _r40,26,4,_p15;selp.b32 _r41,_r40,3,_p18;selp.b32 _r42,_r41,3,_p17;
+selp.b32 _r92,_r42,2,_p16;setp.ne.b32 _p19,_r92,26;selp.b32 _r37,1,0,_p19;{ .reg .pred vote,part; setp.ne.u32 vote,_r37,0; setp.ne.u32 part,_r90,0;
+@part barrier.red.popc.u32 _r36,_r91,_r90,vote; @!part barrier.red.popc.u32 _r36,0,vote; }setp.eq.b32 _p20,_r36,0;@_p20 bra _L9;setp.ne.b32 _p21,_r88,0;@_p21 bra _L10;setp.eq.b32 _p22,_r92,26;
+selp.b32 _r43,2,_r92,_p22;st.shared.u32 [_r89],_r43;_L10: setp.eq.b32 _p23,_r88,0;selp.b32 _r45,1,0,_p23;{ .reg .pred vote,part; setp.ne.u32 vote,_r45,0; setp.ne.u32 part,_r90,0;
+@part barrier.red.popc.u32 _r44,_r91,_r90,vote; @!part barrier.red.popc.u32 _r44,0,vote; }ld.shared.u32 _r46,[_r89];
+{ .reg .pred part; setp.ne.u32 part,_r90,0; @part barrier.sync _r91,_r90; @!part barrier.sync 0; }setp.gt.u32 _p24,_r46,25;selp.b32 _r92,24,_r46,_p24;_L9: setp.eq.b32 _p25,_r92,26;@_p25 bra _L11;
+cvt.u64.u32 _d46,_r92;mov.b64 _d45,0;bra.uni _L11;_L8: shr.u64 _d9,_d2,59;setp.ne.b64 _p13,_d9,7;setp.ne.b64 _p14,_d9,0;selp.b64 _d10,11,1,_p14;selp.b64 _d46,_d10,1,_p13;mov.b64 _d45,0;_L11:
+setp.ne.b64 _p26,_d45,0;@_p26 bra _L12;bra.uni _L13;_L12: mov.b64 _d7,%8;mov.b64 _d32,%7;selp.b32 _r1,1,_r7,_p1;setp.eq.b64 _p27,_d45,0;and.b64 _d18,_d46,4294967295;selp.b64 _d3,_d18,_d46,_p27;
+mov.u64 _d19,%%globaltimer;setp.ne.b32 _p28,_r88,0;mov.b64 _d47,0;mov.b64 _d48,_d47;@_p28 bra _L14;bra.uni _L15;_L14: setp.ne.b64 _p55,_d48,0;selp.b32 _r60,1,0,_p55;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r60,0; setp.ne.u32 part,_r90,0;@part barrier.red.popc.u32 _r59,_r91,_r90,vote; @!part barrier.red.popc.u32 _r59,0,vote; }setp.eq.b32 _p56,_r59,0;
+mov.b32 _r93,0;setp.eq.b32 _p68,_r88,0;@_p56 bra _L16;@_p28 bra _L17;cvt.u32.u64 _r61,_d48;st.shared.u32 [_r89],_r61;_L17: selp.b32 _r63,1,0,_p68;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r90,0;@part barrier.red.popc.u32 _r62,_r91,_r90,vote; @!part barrier.red.popc.u32 _r62,0,vote; }ld.shared.u32 _r64,[_r89];
+{ .reg .pred part; setp.ne.u32 part,_r90,0; @part barrier.sync _r91,_r90; @!part barrier.sync 0; }setp.gt.u32 _p57,_r64,25;selp.b32 _r93,24,_r64,_p57;_L16: setp.eq.b32 _p58,_r93,0;
+setp.eq.b64 _p59,_d7,0;or.pred _p60,_p59,_p58;or.pred _p61,_p60,_p28;@_p61 bra _L18;ld.b64 _d26,[_d3+96];setp.eq.b64 _p62,_d26,0;@_p62 bra _L18;add.s64 _d27,_d3,104;mov.b32 _r66,1;
+atom.relaxed.gpu.global.add.u32 _r65,[_d27],_r66;add.s32 _r5,_r65,1;and.b32 _r6,_r5,15;shl.b32 _r68,_r66,_r6;add.s64 _d38,_d3,108;atom.acquire.gpu.global.or.b32 _r67,[_d38],_r68;
+and.b32 _r69,_r68,_r67;setp.ne.b32 _p63,_r69,0;@_p63 bra _L18;ld.b64 _d39,[_d3+96];mul.wide.u32 _d40,_r6,64;add.s64 _d28,_d39,_d40;mov.b64 _d29,0;st.relaxed.sys.global.u64 [_d28],_d29;
+fence.acq_rel.sys;add.s64 _d30,_d28,40;st.relaxed.sys.global.u64 [_d30],_d47;add.s64 _d31,_d28,32;st.relaxed.sys.global.u64 [_d31],_d32;add.s64 _d33,_d28,24;st.relaxed.sys.global.u64 [_d33],_d45;
+add.s64 _d34,_d28,16;st.relaxed.sys.global.u64 [_d34],_d29;shl.b32 _r77,_r1,8;shl.b32 _r78,_r93,16;or.b32 _r79,_r78,_r77;or.b32 _r80,_r79,1;mov.u32 _r70,%%ctaid.x;mov.u32 _r71,%%ctaid.y;
+mov.u32 _r72,%%ctaid.z;mov.u32 _r73,%%nctaid.y;mad.lo.s32 _r81,_r73,_r72,_r71;mov.u32 _r74,%%nctaid.x;mad.lo.s32 _r82,_r81,_r74,_r70;cvt.u64.u32 _d41,_r82;shl.b64 _d42,_d41,32;cvt.u64.u32 _d43,_r80;
+or.b64 _d36,_d42,_d43;add.s64 _d35,_d28,8;st.relaxed.sys.global.u64 [_d35],_d36;cvt.u64.u32 _d37,_r5;st.release.sys.global.u64 [_d28],_d37;not.b32 _r76,_r68;
+atom.release.gpu.global.and.b32 _r75,[_d38],_r76;_L18: setp.eq.b32 _p64,_r93,26;@_p64 bra _L19;setp.ne.b32 _p65,_r93,0;mov.b64 _d49,0;@_p65 bra _L0;_L19: @_p28 bra _L20;st.shared.u64 [_r89],_d47;_L20:
+selp.b32 _r84,1,0,_p68;{ .reg .pred vote,part; setp.ne.u32 vote,_r84,0; setp.ne.u32 part,_r90,0;@part barrier.red.popc.u32 _r83,_r91,_r90,vote; @!part barrier.red.popc.u32 _r83,0,vote; }
+ld.shared.u64 _d49,[_r89];{ .reg .pred part; setp.ne.u32 part,_r90,0; @part barrier.sync _r91,_r90; @!part barrier.sync 0; }mov.pred _p71,0;mov.b32 _r93,0;bra.uni _L0;_L13: cvt.u32.u64 _r93,_d46;
+mov.b64 _d49,0;_L0: @_p71 bra _L21;mov.b64 _d44,%9;setp.eq.b64 _p66,_d44,0;mov.b32 _r93,26;@_p66 bra _L21;mov.b64 _out,_d49;mov.b32 _wrote,1;_L21: setp.eq.b32 _p67,_r93,26;selp.b32 _r85,0,_r93,_p67;
+mov.b32 _v0,_r85;bra _end;_L15: mov.pred _p69,0;_L22: .pragma "nounroll";ld.acquire.sys.global.u64 _d47,[_d45];mov.b32 _r47,1;shl.b32 _r48,_r47,_r1;setp.gt.u32 _p29,_r1,1;setp.lt.u32 _p30,_r1,2;
+and.b32 _r49,_r48,36;setp.ne.b32 _p31,_r49,0;and.b32 _r50,_r48,50;setp.ne.b32 _p32,_r50,0;setp.eq.b64 _p33,_d47,_d32;and.pred _p34,_p30,_p33;setp.gt.u64 _p35,_d47,_d32;and.pred _p36,_p35,_p29;
+and.pred _p37,_p31,_p36;or.pred _p38,_p34,_p37;setp.ge.u64 _p39,_d47,_d32;or.pred _p40,_p30,_p31;not.pred _p41,_p40;and.pred _p42,_p39,_p41;or.pred _p43,_p42,_p38;xor.pred _p44,_p32,_p43;
+or.pred _p45,_p69,_p44;selp.b64 _d48,0,6,_p44;@_p45 bra _L14;mov.u64 _d20,%%globaltimer;sub.s64 _d4,_d20,_d19;min.u64 _d21,_d7,3000;setp.gt.u64 _p46,_d21,_d4;@_p46 bra _L23;shr.u64 _d22,_d20,17;
+cvt.u32.u64 _r51,_d22;or.b32 _r55,_r51,1;add.s64 _d23,_d3,32;ld.relaxed.gpu.global.u32 _r54,[_d23];sub.s32 _r52,_r54,_r55;setp.lt.u32 _p47,_r52,3;@_p47 bra _L23;setp.ne.b32 _p48,_r54,0;@_p48 bra _L24;
+bra.uni _L25;_L24: atom.relaxed.gpu.global.cas.b32 _r53,[_d23],_r54,_r55;setp.eq.b32 _p49,_r53,_r54;@_p49 bra _L25;bra.uni _L23;_L25: ld.b64 _d5,[_d3+24];setp.eq.b64 _p50,_d5,0;mov.pred _p70,0;
+@_p50 bra _L26;ld.relaxed.sys.global.u32 _r56,[_d5];setp.ne.b32 _p70,_r56,0;_L26: setp.eq.b32 _p51,_r54,0;xor.pred _p52,_p51,_p70;not.pred _p53,_p52;@_p53 bra _L27;selp.b32 _r57,0,_r55,_p70;
+st.relaxed.gpu.global.u32 [_d23],_r57;_L27: mov.b64 _d48,10;@_p70 bra _L14;_L23: setp.ge.u64 _p69,_d4,_d7;setp.lt.u64 _p54,_d4,32001;@_p54 bra _L22;shr.u64 _d24,_d4,7;min.u64 _d25,_d24,4000;
+cvt.u32.u64 _r58,_d25;nanosleep.u32 _r58;bra.uni _L22;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1243,74 +1240,73 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_peer(
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<105>;.reg .b16 _s<6>;.reg .b32 _r<132>;.reg .b64 _d<92>;mov.b32 _r13,%6;setp.gt.u32 _p1,_r13,5;
-mov.b32 _r131,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.u32 _r14,%13;setp.ne.b32 _p2,_r14,0;mov.u32 _r15,%%ntid.x;mov.u32 _r16,%%ntid.y;mov.u32 _r17,%%tid.z;mov.u32 _r18,%%tid.y;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<105>;.reg .b16 _s<6>;.reg .b32 _r<124>;.reg .b64 _d<92>;mov.b32 _r13,%6;setp.gt.u32 _p1,_r13,5;
+mov.b32 _r123,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.u32 _r14,%13;setp.ne.b32 _p2,_r14,0;mov.u32 _r15,%%ntid.x;mov.u32 _r16,%%ntid.y;mov.u32 _r17,%%tid.z;mov.u32 _r18,%%tid.y;
 mad.lo.s32 _r21,_r17,_r16,_r18;mov.u32 _r19,%%tid.x;mad.lo.s32 _r2,_r21,_r15,_r19;mul.lo.s32 _r22,_r16,_r15;mov.u32 _r20,%%ntid.z;mul.lo.s32 _r3,_r22,_r20;@_p2 bra _L1;bra.uni _L2;_L1:
-and.b32 _r24,_r2,-128;sub.s32 _r25,_r3,_r24;min.u32 _r26,_r25,128;and.b32 _r27,_r26,31;setp.eq.b32 _p3,_r27,0;and.b32 _r28,_r26,224;add.s32 _r29,_r28,32;selp.b32 _r124,_r26,_r29,_p3;
-shr.u32 _r30,_r2,7;sub.s32 _r125,15,_r30;and.b32 _r122,_r2,127;mov.u32 _r23,%12;shl.b32 _r31,_r30,3;add.s32 _r123,_r31,_r23;bra.uni _L3;_L2: mov.b32 _r33,1;mov.b32 _r124,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r32,_r124,_r124,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.eq.b32 _p4,_r32,_r3;
-mov.b32 _r122,_r2;@_p4 bra _L4;mov.b32 _r35,-1;{ .reg .pred vote; setp.ne.u32 vote,_r33,0; vote.sync.ballot.b32 _r34,vote,_r35; }mov.u32 _r36,%%lanemask_lt;and.b32 _r37,_r36,_r34;popc.b32 _r122,_r37;
-setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r40,0;mov.b32 _r120,_r40;mov.b32 _r121,_r40;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r121;selp.b32 _r39,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r40,0;@part barrier.red.popc.u32 _r38,_r40,_r40,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.lt.u32 _p7,_r121,_r4;
-selp.b32 _r41,_r38,0,_p7;add.s32 _r122,_r41,_r122;add.s32 _r121,_r121,1;add.s32 _r120,_r120,32;setp.lt.u32 _p8,_r120,_r3;@_p8 bra _L5;_L4: mov.u32 _r123,%12;mov.b32 _r125,_r124;_L3: mov.b32 _r43,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r43,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r42,_r125,_r124,vote; @!part barrier.red.popc.u32 _r42,0,vote; }shr.u64 _d15,_d4,59;
-setp.ne.b64 _p9,_d15,7;setp.ne.b64 _p10,_d15,0;selp.b32 _r44,11,1,_p10;selp.b32 _r45,_r44,1,_p9;and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p11,_d16,4539628424389459968;setp.ne.b64 _p12,_d3,0;
-and.pred _p13,_p11,_p12;xor.b64 _d17,_d4,_d2;and.b64 _d18,_d17,281470681743360;setp.eq.b64 _p14,_d18,0;selp.b32 _r46,26,1,_p14;selp.b32 _r130,_r46,_r45,_p13;and.pred _p15,_p13,_p14;mov.pred _p104,-1;
-not.pred _p16,_p15;mov.b64 _d91,0;@_p16 bra _L6;mov.b64 _d1,%3;and.b64 _d19,_d2,-72057594037927936;setp.eq.b64 _p17,_d19,4395513236313604096;setp.ne.b64 _p18,_d1,0;and.pred _p19,_p17,_p18;
-@_p19 bra _L7;bra.uni _L8;_L7: mov.b64 _d13,%5;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d1];add.s64 _d25,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d85,_d24},[_d25];add.s64 _d84,_d22,_d13;
-and.b64 _d26,_d84,7;setp.eq.b64 _p22,_d26,0;shr.u64 _d27,_d24,41;cvt.u32.u64 _r49,_d27;cvt.u32.u64 _r50,_d2;setp.eq.b32 _p23,_r49,_r50;setp.ge.u64 _p24,_d23,_d13;sub.s64 _d28,_d23,_d13;
-setp.gt.u64 _p25,_d28,7;selp.b32 _r51,26,4,_p22;selp.b32 _r52,_r51,3,_p25;selp.b32 _r53,_r52,3,_p24;selp.b32 _r126,_r53,2,_p23;setp.ne.b32 _p26,_r126,26;selp.b32 _r48,1,0,_p26;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r48,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r47,_r125,_r124,vote; @!part barrier.red.popc.u32 _r47,0,vote; }setp.eq.b32 _p27,_r47,0;
-@_p27 bra _L9;setp.ne.b32 _p28,_r122,0;@_p28 bra _L10;setp.eq.b32 _p29,_r126,26;selp.b32 _r54,2,_r126,_p29;st.shared.u32 [_r123],_r54;_L10: setp.eq.b32 _p30,_r122,0;selp.b32 _r56,1,0,_p30;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r56,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r55,_r125,_r124,vote; @!part barrier.red.popc.u32 _r55,0,vote; }ld.shared.u32 _r57,[_r123];
-mov.b32 _r59,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r59,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r58,_r125,_r124,vote; @!part barrier.red.popc.u32 _r58,0,vote; }
-setp.gt.u32 _p31,_r57,25;selp.b32 _r126,24,_r57,_p31;_L9: setp.eq.b32 _p32,_r126,26;@_p32 bra _L11;cvt.u64.u32 _d85,_r126;mov.b64 _d84,0;bra.uni _L11;_L8: shr.u64 _d20,_d2,59;setp.ne.b64 _p20,_d20,7;
-setp.ne.b64 _p21,_d20,0;selp.b64 _d21,11,1,_p21;selp.b64 _d85,_d21,1,_p20;mov.b64 _d84,0;_L11: setp.ne.b64 _p33,_d84,0;@_p33 bra _L12;bra.uni _L13;_L12: mov.b64 _d14,%10;mov.b64 _d68,%7;
-selp.b32 _r1,1,_r13,_p1;setp.eq.b64 _p34,_d84,0;and.b64 _d29,_d85,4294967295;selp.b64 _d5,_d29,_d85,_p34;mov.u64 _d30,%%globaltimer;setp.ne.b32 _p35,_r122,0;mov.b64 _d86,0;add.s64 _d83,_d3,16;
-cvt.u32.u64 _r119,_d4;mov.b64 _d87,_d86;@_p35 bra _L14;shr.u64 _d31,_d4,48;cvt.u32.u64 _r60,_d31;and.b32 _r5,_r60,255;mov.pred _p102,0;mov.b32 _r127,0;_L15: .pragma "nounroll";add.s32 _r127,_r127,1;
-and.b32 _r61,_r127,31;setp.ne.b32 _p36,_r61,0;mov.b32 _r129,26;@_p36 bra _L16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d3];ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d83];shr.u64 _d36,_d35,41;
-cvt.u32.u64 _r62,_d36;setp.ne.b32 _p37,_r62,_r119;mov.b32 _r129,2;@_p37 bra _L16;mov.b32 _r128,0;_L17: .pragma "nounroll";mul.wide.u32 _d39,_r128,640;add.s64 _d6,_d34,_d39;add.s64 _d38,_d6,384;
-ld.acquire.gpu.global.u64 _d37,[_d38];ld.b32 _r63,[_d6+168];and.b32 _r6,_r63,1;setp.eq.b32 _p38,_r6,0;add.s64 _d47,_d6,536;@_p38 bra _L18;bra.uni _L19;_L18: ld.b64 _d7,[_d6+176];add.s64 _d40,_d7,60;
-ld.acquire.sys.global.u32 _r67,[_d40];prmt.b32 _r7,_r67,0,0x123U;and.b32 _r68,_r7,240;setp.ne.b32 _p41,_r68,208;@_p41 bra _L20;add.s64 _d45,_d7,52;ld.relaxed.sys.global.u32 _r70,[_d45];
-ld.b64 _d8,[_d6+264];setp.eq.b64 _p43,_d8,0;@_p43 bra _L21;ld.acquire.sys.global.u32 _r72,[_d8];setp.ne.b32 _p44,_r72,0;mov.b64 _d88,34359738368;@_p44 bra _L22;_L21: shr.u32 _r71,_r70,24;
-cvt.u16.u32 _s1,_r71;add.s16 _s5,_s1,-18;setp.lt.u16 _p45,_s5,2;@_p45 bra _L23;mov.b64 _d88,34359738368;setp.eq.b16 _p46,_s1,240;@_p46 bra _L22;setp.ne.b16 _p47,_s1,21;@_p47 bra _L24;bra.uni _L22;
-_L24: mov.b64 _d88,30064771072;bra.uni _L22;_L19: ld.relaxed.gpu.global.u32 _r64,[_d47];setp.eq.b32 _p39,_r64,0;@_p39 bra _L25;bra.uni _L26;_L25: mov.b32 _r66,1;
-atom.relaxed.gpu.global.or.b32 _r65,[_d47],_r66;setp.eq.b32 _p40,_r65,0;@_p40 bra _L18;bra.uni _L26;_L20: add.s32 _r69,_r7,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r69; }cvt.u16.u64 _s3,_d37;
-setp.eq.b16 _p42,_s2,_s3;@_p42 bra _L27;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d41,_s4;add.s64 _d42,_d37,_d41;and.b64 _d44,_d42,4294967295;atom.release.gpu.global.cas.b64 _d43,[_d38],_d37,_d44;bra.uni _L27;
-_L23: mov.b64 _d88,38654705664;_L22: ld.relaxed.gpu.global.u64 _d89,[_d38];_L28: .pragma "nounroll";setp.gt.u64 _p48,_d89,4294967295;@_p48 bra _L27;or.b64 _d46,_d89,_d88;
-atom.release.gpu.global.cas.b64 _d9,[_d38],_d89,_d46;setp.eq.b64 _p49,_d9,_d89;mov.b64 _d89,_d9;@_p49 bra _L27;bra.uni _L28;_L27: @_p38 bra _L26;mov.b32 _r73,0;st.relaxed.gpu.global.u32 [_d47],_r73;
-_L26: ld.b64 _d48,[_d6+264];setp.eq.b64 _p50,_d48,0;@_p50 bra _L29;ld.acquire.sys.global.u32 _r74,[_d48];setp.ne.b32 _p51,_r74,0;@_p51 bra _L30;bra.uni _L29;_L30: ld.relaxed.gpu.global.u64 _d90,[_d38];
-_L31: .pragma "nounroll";setp.gt.u64 _p52,_d90,4294967295;@_p52 bra _L29;or.b64 _d49,_d90,34359738368;atom.release.gpu.global.cas.b64 _d10,[_d38],_d90,_d49;setp.eq.b64 _p53,_d10,_d90;
-mov.b64 _d90,_d10;@_p53 bra _L29;bra.uni _L31;_L29: ld.acquire.gpu.global.u64 _d50,[_d38];{ .reg .b32 tmp; mov.b64 {tmp,_r75},_d50; }setp.gt.u64 _p54,_d50,111669149695;selp.b32 _r8,24,_r75,_p54;
-setp.eq.b32 _p55,_r8,0;@_p55 bra _L32;mov.b32 _r129,7;setp.eq.b32 _p56,_r8,6;@_p56 bra _L33;setp.eq.b32 _p57,_r8,10;@_p57 bra _L33;mov.b32 _r129,_r8;bra.uni _L33;_L32: mov.b32 _r129,26;_L33:
-setp.eq.b32 _p58,_r129,8;@_p58 bra _L16;setp.eq.b32 _p59,_r129,26;@_p59 bra _L16;add.s32 _r9,_r128,1;setp.ne.b32 _p60,_r128,_r5;mov.b32 _r128,_r9;@_p60 bra _L17;_L16:
-ld.acquire.sys.global.u64 _d86,[_d84];mov.b32 _r76,1;shl.b32 _r77,_r76,_r1;setp.gt.u32 _p61,_r1,1;setp.lt.u32 _p62,_r1,2;and.b32 _r78,_r77,36;setp.ne.b32 _p63,_r78,0;and.b32 _r79,_r77,50;
-setp.ne.b32 _p64,_r79,0;setp.eq.b64 _p65,_d86,_d68;and.pred _p66,_p62,_p65;setp.gt.u64 _p67,_d86,_d68;and.pred _p68,_p67,_p61;and.pred _p69,_p63,_p68;or.pred _p70,_p66,_p69;setp.ge.u64 _p71,_d86,_d68;
-or.pred _p72,_p62,_p63;not.pred _p73,_p72;and.pred _p74,_p71,_p73;or.pred _p75,_p74,_p70;xor.pred _p76,_p64,_p75;selp.b32 _r10,0,_r129,_p76;setp.eq.b32 _p77,_r10,26;@_p77 bra _L34;bra.uni _L35;_L34:
-mov.b64 _d87,6;@_p102 bra _L14;mov.u64 _d51,%%globaltimer;sub.s64 _d11,_d51,_d30;min.u64 _d52,_d14,3000;setp.gt.u64 _p78,_d52,_d11;@_p78 bra _L36;shr.u64 _d53,_d51,17;cvt.u32.u64 _r80,_d53;
-or.b32 _r84,_r80,1;add.s64 _d54,_d5,32;ld.relaxed.gpu.global.u32 _r83,[_d54];sub.s32 _r81,_r83,_r84;setp.lt.u32 _p79,_r81,3;@_p79 bra _L36;setp.ne.b32 _p80,_r83,0;@_p80 bra _L37;bra.uni _L38;_L37:
-atom.relaxed.gpu.global.cas.b32 _r82,[_d54],_r83,_r84;setp.eq.b32 _p81,_r82,_r83;@_p81 bra _L38;bra.uni _L36;_L38: ld.b64 _d12,[_d5+24];setp.eq.b64 _p82,_d12,0;mov.pred _p103,0;@_p82 bra _L39;
-ld.relaxed.sys.global.u32 _r85,[_d12];setp.ne.b32 _p103,_r85,0;_L39: setp.eq.b32 _p83,_r83,0;xor.pred _p84,_p83,_p103;not.pred _p85,_p84;@_p85 bra _L40;selp.b32 _r86,0,_r84,_p103;
-st.relaxed.gpu.global.u32 [_d54],_r86;_L40: mov.b64 _d87,10;@_p103 bra _L14;_L36: setp.ge.u64 _p102,_d11,_d14;setp.lt.u64 _p86,_d11,32001;@_p86 bra _L15;shr.u64 _d55,_d11,7;min.u64 _d56,_d55,4000;
-cvt.u32.u64 _r87,_d56;nanosleep.u32 _r87;bra.uni _L15;_L13: cvt.u32.u64 _r130,_d85;mov.b64 _d91,0;bra.uni _L6;_L35: cvt.u64.u32 _d87,_r10;_L14: setp.ne.b64 _p87,_d87,0;selp.b32 _r89,1,0,_p87;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r89,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r88,_r125,_r124,vote; @!part barrier.red.popc.u32 _r88,0,vote; }setp.eq.b32 _p88,_r88,0;
-mov.b32 _r130,0;setp.eq.b32 _p101,_r122,0;@_p88 bra _L41;@_p35 bra _L42;cvt.u32.u64 _r90,_d87;st.shared.u32 [_r123],_r90;_L42: selp.b32 _r92,1,0,_p101;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r91,_r125,_r124,vote; @!part barrier.red.popc.u32 _r91,0,vote; }ld.shared.u32 _r93,[_r123];
-mov.b32 _r95,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r94,_r125,_r124,vote; @!part barrier.red.popc.u32 _r94,0,vote; }
-setp.gt.u32 _p89,_r93,25;selp.b32 _r130,24,_r93,_p89;_L41: setp.eq.b32 _p90,_r130,0;setp.eq.b64 _p91,_d14,0;or.pred _p92,_p91,_p90;or.pred _p93,_p92,_p35;@_p93 bra _L43;ld.b64 _d57,[_d5+96];
-setp.eq.b64 _p94,_d57,0;@_p94 bra _L43;add.s64 _d58,_d5,104;mov.b32 _r97,1;atom.relaxed.gpu.global.add.u32 _r96,[_d58],_r97;add.s32 _r11,_r96,1;and.b32 _r12,_r11,15;shl.b32 _r99,_r97,_r12;
-add.s64 _d75,_d5,108;atom.acquire.gpu.global.or.b32 _r98,[_d75],_r99;and.b32 _r100,_r99,_r98;setp.ne.b32 _p95,_r100,0;@_p95 bra _L43;ld.b64 _d76,[_d5+96];mul.wide.u32 _d77,_r12,64;
-add.s64 _d59,_d76,_d77;mov.b64 _d60,0;st.relaxed.sys.global.u64 [_d59],_d60;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d66,[_d84];ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d3];
-ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d83];shr.u64 _d78,_d64,41;cvt.u32.u64 _r108,_d78;setp.eq.b32 _p96,_r108,_r119;selp.b64 _d71,_d63,0,_p96;add.s64 _d65,_d59,40;
-st.relaxed.sys.global.u64 [_d65],_d66;add.s64 _d67,_d59,32;st.relaxed.sys.global.u64 [_d67],_d68;add.s64 _d69,_d59,24;st.relaxed.sys.global.u64 [_d69],_d84;add.s64 _d70,_d59,16;
-st.relaxed.sys.global.u64 [_d70],_d71;shl.b32 _r109,_r1,8;shl.b32 _r110,_r130,16;or.b32 _r111,_r110,_r109;or.b32 _r112,_r111,1;mov.u32 _r101,%%ctaid.x;mov.u32 _r102,%%ctaid.y;mov.u32 _r103,%%ctaid.z;
-mov.u32 _r104,%%nctaid.y;mad.lo.s32 _r113,_r104,_r103,_r102;mov.u32 _r105,%%nctaid.x;mad.lo.s32 _r114,_r113,_r105,_r101;cvt.u64.u32 _d79,_r114;shl.b64 _d80,_d79,32;cvt.u64.u32 _d81,_r112;
-or.b64 _d73,_d80,_d81;add.s64 _d72,_d59,8;st.relaxed.sys.global.u64 [_d72],_d73;cvt.u64.u32 _d74,_r11;st.release.sys.global.u64 [_d59],_d74;not.b32 _r107,_r99;
-atom.release.gpu.global.and.b32 _r106,[_d75],_r107;_L43: setp.eq.b32 _p97,_r130,26;@_p97 bra _L44;setp.ne.b32 _p98,_r130,0;mov.b64 _d91,0;@_p98 bra _L6;_L44: @_p35 bra _L45;st.shared.u64 [_r123],_d86;
-_L45: selp.b32 _r116,1,0,_p101;{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r124,0;@part barrier.red.popc.u32 _r115,_r125,_r124,vote; @!part barrier.red.popc.u32 _r115,0,vote; }
-ld.shared.u64 _d91,[_r123];mov.b32 _r118,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r118,0; setp.ne.u32 part,_r124,0;
-@part barrier.red.popc.u32 _r117,_r125,_r124,vote; @!part barrier.red.popc.u32 _r117,0,vote; }mov.pred _p104,0;mov.b32 _r130,0;_L6: @_p104 bra _L46;mov.b64 _d82,%11;setp.eq.b64 _p99,_d82,0;
-mov.b32 _r130,26;@_p99 bra _L46;mov.b64 _out,_d91;mov.b32 _wrote,1;_L46: setp.eq.b32 _p100,_r130,26;selp.b32 _r131,0,_r130,_p100;_L0: mov.b32 _v0,_r131;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
+and.b32 _r24,_r2,-128;sub.s32 _r25,_r3,_r24;min.u32 _r26,_r25,128;and.b32 _r27,_r26,31;setp.eq.b32 _p3,_r27,0;and.b32 _r28,_r26,224;add.s32 _r29,_r28,32;selp.b32 _r116,_r26,_r29,_p3;
+shr.u32 _r30,_r2,7;sub.s32 _r117,15,_r30;and.b32 _r114,_r2,127;mov.u32 _r23,%12;shl.b32 _r31,_r30,3;add.s32 _r115,_r31,_r23;bra.uni _L3;_L2: mov.b32 _r33,1;mov.b32 _r116,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r116,0;@part barrier.red.popc.u32 _r32,_r116,_r116,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.eq.b32 _p4,_r32,_r3;
+mov.b32 _r114,_r2;@_p4 bra _L4;mov.b32 _r35,-1;{ .reg .pred vote; setp.ne.u32 vote,_r33,0; vote.sync.ballot.b32 _r34,vote,_r35; }mov.u32 _r36,%%lanemask_lt;and.b32 _r37,_r36,_r34;popc.b32 _r114,_r37;
+setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r40,0;mov.b32 _r112,_r40;mov.b32 _r113,_r40;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r113;selp.b32 _r39,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r40,0;@part barrier.red.popc.u32 _r38,_r40,_r40,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.lt.u32 _p7,_r113,_r4;
+selp.b32 _r41,_r38,0,_p7;add.s32 _r114,_r41,_r114;add.s32 _r113,_r113,1;add.s32 _r112,_r112,32;setp.lt.u32 _p8,_r112,_r3;@_p8 bra _L5;_L4: mov.u32 _r115,%12;mov.b32 _r117,_r116;_L3:
+{ .reg .pred part; setp.ne.u32 part,_r116,0; @part barrier.sync _r117,_r116; @!part barrier.sync 0; }shr.u64 _d15,_d4,59;setp.ne.b64 _p9,_d15,7;setp.ne.b64 _p10,_d15,0;selp.b32 _r42,11,1,_p10;
+selp.b32 _r43,_r42,1,_p9;and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p11,_d16,4539628424389459968;setp.ne.b64 _p12,_d3,0;and.pred _p13,_p11,_p12;xor.b64 _d17,_d4,_d2;
+and.b64 _d18,_d17,281470681743360;setp.eq.b64 _p14,_d18,0;selp.b32 _r44,26,1,_p14;selp.b32 _r122,_r44,_r43,_p13;and.pred _p15,_p13,_p14;mov.pred _p104,-1;not.pred _p16,_p15;mov.b64 _d91,0;
+@_p16 bra _L6;mov.b64 _d1,%3;and.b64 _d19,_d2,-72057594037927936;setp.eq.b64 _p17,_d19,4395513236313604096;setp.ne.b64 _p18,_d1,0;and.pred _p19,_p17,_p18;@_p19 bra _L7;bra.uni _L8;_L7: mov.b64 _d13,%5;
+ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d1];add.s64 _d25,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d85,_d24},[_d25];add.s64 _d84,_d22,_d13;and.b64 _d26,_d84,7;setp.eq.b64 _p22,_d26,0;
+shr.u64 _d27,_d24,41;cvt.u32.u64 _r47,_d27;cvt.u32.u64 _r48,_d2;setp.eq.b32 _p23,_r47,_r48;setp.ge.u64 _p24,_d23,_d13;sub.s64 _d28,_d23,_d13;setp.gt.u64 _p25,_d28,7;selp.b32 _r49,26,4,_p22;
+selp.b32 _r50,_r49,3,_p25;selp.b32 _r51,_r50,3,_p24;selp.b32 _r118,_r51,2,_p23;setp.ne.b32 _p26,_r118,26;selp.b32 _r46,1,0,_p26;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r46,0; setp.ne.u32 part,_r116,0;@part barrier.red.popc.u32 _r45,_r117,_r116,vote; @!part barrier.red.popc.u32 _r45,0,vote; }setp.eq.b32 _p27,_r45,0;
+@_p27 bra _L9;setp.ne.b32 _p28,_r114,0;@_p28 bra _L10;setp.eq.b32 _p29,_r118,26;selp.b32 _r52,2,_r118,_p29;st.shared.u32 [_r115],_r52;_L10: setp.eq.b32 _p30,_r114,0;selp.b32 _r54,1,0,_p30;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r54,0; setp.ne.u32 part,_r116,0;@part barrier.red.popc.u32 _r53,_r117,_r116,vote; @!part barrier.red.popc.u32 _r53,0,vote; }ld.shared.u32 _r55,[_r115];
+{ .reg .pred part; setp.ne.u32 part,_r116,0; @part barrier.sync _r117,_r116; @!part barrier.sync 0; }setp.gt.u32 _p31,_r55,25;selp.b32 _r118,24,_r55,_p31;_L9: setp.eq.b32 _p32,_r118,26;@_p32 bra _L11;
+cvt.u64.u32 _d85,_r118;mov.b64 _d84,0;bra.uni _L11;_L8: shr.u64 _d20,_d2,59;setp.ne.b64 _p20,_d20,7;setp.ne.b64 _p21,_d20,0;selp.b64 _d21,11,1,_p21;selp.b64 _d85,_d21,1,_p20;mov.b64 _d84,0;_L11:
+setp.ne.b64 _p33,_d84,0;@_p33 bra _L12;bra.uni _L13;_L12: mov.b64 _d14,%10;mov.b64 _d68,%7;selp.b32 _r1,1,_r13,_p1;setp.eq.b64 _p34,_d84,0;and.b64 _d29,_d85,4294967295;selp.b64 _d5,_d29,_d85,_p34;
+mov.u64 _d30,%%globaltimer;setp.ne.b32 _p35,_r114,0;mov.b64 _d86,0;add.s64 _d83,_d3,16;cvt.u32.u64 _r111,_d4;mov.b64 _d87,_d86;@_p35 bra _L14;shr.u64 _d31,_d4,48;cvt.u32.u64 _r56,_d31;
+and.b32 _r5,_r56,255;mov.pred _p102,0;mov.b32 _r119,0;_L15: .pragma "nounroll";add.s32 _r119,_r119,1;and.b32 _r57,_r119,31;setp.ne.b32 _p36,_r57,0;mov.b32 _r121,26;@_p36 bra _L16;
+ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d3];ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d83];shr.u64 _d36,_d35,41;cvt.u32.u64 _r58,_d36;setp.ne.b32 _p37,_r58,_r111;mov.b32 _r121,2;@_p37 bra _L16;
+mov.b32 _r120,0;_L17: .pragma "nounroll";mul.wide.u32 _d39,_r120,640;add.s64 _d6,_d34,_d39;add.s64 _d38,_d6,384;ld.acquire.gpu.global.u64 _d37,[_d38];ld.b32 _r59,[_d6+168];and.b32 _r6,_r59,1;
+setp.eq.b32 _p38,_r6,0;add.s64 _d47,_d6,536;@_p38 bra _L18;bra.uni _L19;_L18: ld.b64 _d7,[_d6+176];add.s64 _d40,_d7,60;ld.acquire.sys.global.u32 _r63,[_d40];prmt.b32 _r7,_r63,0,0x123U;
+and.b32 _r64,_r7,240;setp.ne.b32 _p41,_r64,208;@_p41 bra _L20;add.s64 _d45,_d7,52;ld.relaxed.sys.global.u32 _r66,[_d45];ld.b64 _d8,[_d6+264];setp.eq.b64 _p43,_d8,0;@_p43 bra _L21;
+ld.acquire.sys.global.u32 _r68,[_d8];setp.ne.b32 _p44,_r68,0;mov.b64 _d88,34359738368;@_p44 bra _L22;_L21: shr.u32 _r67,_r66,24;cvt.u16.u32 _s1,_r67;add.s16 _s5,_s1,-18;setp.lt.u16 _p45,_s5,2;
+@_p45 bra _L23;mov.b64 _d88,34359738368;setp.eq.b16 _p46,_s1,240;@_p46 bra _L22;setp.ne.b16 _p47,_s1,21;@_p47 bra _L24;bra.uni _L22;_L24: mov.b64 _d88,30064771072;bra.uni _L22;_L19:
+ld.relaxed.gpu.global.u32 _r60,[_d47];setp.eq.b32 _p39,_r60,0;@_p39 bra _L25;bra.uni _L26;_L25: mov.b32 _r62,1;atom.relaxed.gpu.global.or.b32 _r61,[_d47],_r62;setp.eq.b32 _p40,_r61,0;@_p40 bra _L18;
+bra.uni _L26;_L20: add.s32 _r65,_r7,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r65; }cvt.u16.u64 _s3,_d37;setp.eq.b16 _p42,_s2,_s3;@_p42 bra _L27;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d41,_s4;
+add.s64 _d42,_d37,_d41;and.b64 _d44,_d42,4294967295;atom.release.gpu.global.cas.b64 _d43,[_d38],_d37,_d44;bra.uni _L27;_L23: mov.b64 _d88,38654705664;_L22: ld.relaxed.gpu.global.u64 _d89,[_d38];_L28:
+.pragma "nounroll";setp.gt.u64 _p48,_d89,4294967295;@_p48 bra _L27;or.b64 _d46,_d89,_d88;atom.release.gpu.global.cas.b64 _d9,[_d38],_d89,_d46;setp.eq.b64 _p49,_d9,_d89;mov.b64 _d89,_d9;@_p49 bra _L27;
+bra.uni _L28;_L27: @_p38 bra _L26;mov.b32 _r69,0;st.relaxed.gpu.global.u32 [_d47],_r69;_L26: ld.b64 _d48,[_d6+264];setp.eq.b64 _p50,_d48,0;@_p50 bra _L29;ld.acquire.sys.global.u32 _r70,[_d48];
+setp.ne.b32 _p51,_r70,0;@_p51 bra _L30;bra.uni _L29;_L30: ld.relaxed.gpu.global.u64 _d90,[_d38];_L31: .pragma "nounroll";setp.gt.u64 _p52,_d90,4294967295;@_p52 bra _L29;or.b64 _d49,_d90,34359738368;
+atom.release.gpu.global.cas.b64 _d10,[_d38],_d90,_d49;setp.eq.b64 _p53,_d10,_d90;mov.b64 _d90,_d10;@_p53 bra _L29;bra.uni _L31;_L29: ld.acquire.gpu.global.u64 _d50,[_d38];
+{ .reg .b32 tmp; mov.b64 {tmp,_r71},_d50; }setp.gt.u64 _p54,_d50,111669149695;selp.b32 _r8,24,_r71,_p54;setp.eq.b32 _p55,_r8,0;@_p55 bra _L32;mov.b32 _r121,7;setp.eq.b32 _p56,_r8,6;@_p56 bra _L33;
+setp.eq.b32 _p57,_r8,10;@_p57 bra _L33;mov.b32 _r121,_r8;bra.uni _L33;_L32: mov.b32 _r121,26;_L33: setp.eq.b32 _p58,_r121,8;@_p58 bra _L16;setp.eq.b32 _p59,_r121,26;@_p59 bra _L16;add.s32 _r9,_r120,1;
+setp.ne.b32 _p60,_r120,_r5;mov.b32 _r120,_r9;@_p60 bra _L17;_L16: ld.acquire.sys.global.u64 _d86,[_d84];mov.b32 _r72,1;shl.b32 _r73,_r72,_r1;setp.gt.u32 _p61,_r1,1;setp.lt.u32 _p62,_r1,2;
+and.b32 _r74,_r73,36;setp.ne.b32 _p63,_r74,0;and.b32 _r75,_r73,50;setp.ne.b32 _p64,_r75,0;setp.eq.b64 _p65,_d86,_d68;and.pred _p66,_p62,_p65;setp.gt.u64 _p67,_d86,_d68;and.pred _p68,_p67,_p61;
+and.pred _p69,_p63,_p68;or.pred _p70,_p66,_p69;setp.ge.u64 _p71,_d86,_d68;or.pred _p72,_p62,_p63;not.pred _p73,_p72;and.pred _p74,_p71,_p73;or.pred _p75,_p74,_p70;xor.pred _p76,_p64,_p75;
+selp.b32 _r10,0,_r121,_p76;setp.eq.b32 _p77,_r10,26;@_p77 bra _L34;bra.uni _L35;_L34: mov.b64 _d87,6;@_p102 bra _L14;mov.u64 _d51,%%globaltimer;sub.s64 _d11,_d51,_d30;min.u64 _d52,_d14,3000;
+setp.gt.u64 _p78,_d52,_d11;@_p78 bra _L36;shr.u64 _d53,_d51,17;cvt.u32.u64 _r76,_d53;or.b32 _r80,_r76,1;add.s64 _d54,_d5,32;ld.relaxed.gpu.global.u32 _r79,[_d54];sub.s32 _r77,_r79,_r80;
+setp.lt.u32 _p79,_r77,3;@_p79 bra _L36;setp.ne.b32 _p80,_r79,0;@_p80 bra _L37;bra.uni _L38;_L37: atom.relaxed.gpu.global.cas.b32 _r78,[_d54],_r79,_r80;setp.eq.b32 _p81,_r78,_r79;@_p81 bra _L38;
+bra.uni _L36;_L38: ld.b64 _d12,[_d5+24];setp.eq.b64 _p82,_d12,0;mov.pred _p103,0;@_p82 bra _L39;ld.relaxed.sys.global.u32 _r81,[_d12];setp.ne.b32 _p103,_r81,0;_L39: setp.eq.b32 _p83,_r79,0;
+xor.pred _p84,_p83,_p103;not.pred _p85,_p84;@_p85 bra _L40;selp.b32 _r82,0,_r80,_p103;st.relaxed.gpu.global.u32 [_d54],_r82;_L40: mov.b64 _d87,10;@_p103 bra _L14;_L36: setp.ge.u64 _p102,_d11,_d14;
+setp.lt.u64 _p86,_d11,32001;@_p86 bra _L15;shr.u64 _d55,_d11,7;min.u64 _d56,_d55,4000;cvt.u32.u64 _r83,_d56;nanosleep.u32 _r83;bra.uni _L15;_L13: cvt.u32.u64 _r122,_d85;mov.b64 _d91,0;bra.uni _L6;
+_L35: cvt.u64.u32 _d87,_r10;_L14: setp.ne.b64 _p87,_d87,0;selp.b32 _r85,1,0,_p87;{ .reg .pred vote,part; setp.ne.u32 vote,_r85,0; setp.ne.u32 part,_r116,0;
+@part barrier.red.popc.u32 _r84,_r117,_r116,vote; @!part barrier.red.popc.u32 _r84,0,vote; }setp.eq.b32 _p88,_r84,0;mov.b32 _r122,0;setp.eq.b32 _p101,_r114,0;@_p88 bra _L41;@_p35 bra _L42;
+cvt.u32.u64 _r86,_d87;st.shared.u32 [_r115],_r86;_L42: selp.b32 _r88,1,0,_p101;{ .reg .pred vote,part; setp.ne.u32 vote,_r88,0; setp.ne.u32 part,_r116,0;
+@part barrier.red.popc.u32 _r87,_r117,_r116,vote; @!part barrier.red.popc.u32 _r87,0,vote; }ld.shared.u32 _r89,[_r115];
+{ .reg .pred part; setp.ne.u32 part,_r116,0; @part barrier.sync _r117,_r116; @!part barrier.sync 0; }setp.gt.u32 _p89,_r89,25;selp.b32 _r122,24,_r89,_p89;_L41: setp.eq.b32 _p90,_r122,0;
+setp.eq.b64 _p91,_d14,0;or.pred _p92,_p91,_p90;or.pred _p93,_p92,_p35;@_p93 bra _L43;ld.b64 _d57,[_d5+96];setp.eq.b64 _p94,_d57,0;@_p94 bra _L43;add.s64 _d58,_d5,104;mov.b32 _r91,1;
+atom.relaxed.gpu.global.add.u32 _r90,[_d58],_r91;add.s32 _r11,_r90,1;and.b32 _r12,_r11,15;shl.b32 _r93,_r91,_r12;add.s64 _d75,_d5,108;atom.acquire.gpu.global.or.b32 _r92,[_d75],_r93;
+and.b32 _r94,_r93,_r92;setp.ne.b32 _p95,_r94,0;@_p95 bra _L43;ld.b64 _d76,[_d5+96];mul.wide.u32 _d77,_r12,64;add.s64 _d59,_d76,_d77;mov.b64 _d60,0;st.relaxed.sys.global.u64 [_d59],_d60;
+fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d66,[_d84];ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d3];ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d83];shr.u64 _d78,_d64,41;cvt.u32.u64 _r102,_d78;
+setp.eq.b32 _p96,_r102,_r111;selp.b64 _d71,_d63,0,_p96;add.s64 _d65,_d59,40;st.relaxed.sys.global.u64 [_d65],_d66;add.s64 _d67,_d59,32;st.relaxed.sys.global.u64 [_d67],_d68;add.s64 _d69,_d59,24;
+st.relaxed.sys.global.u64 [_d69],_d84;add.s64 _d70,_d59,16;st.relaxed.sys.global.u64 [_d70],_d71;shl.b32 _r103,_r1,8;shl.b32 _r104,_r122,16;or.b32 _r105,_r104,_r103;or.b32 _r106,_r105,1;
+mov.u32 _r95,%%ctaid.x;mov.u32 _r96,%%ctaid.y;mov.u32 _r97,%%ctaid.z;mov.u32 _r98,%%nctaid.y;mad.lo.s32 _r107,_r98,_r97,_r96;mov.u32 _r99,%%nctaid.x;mad.lo.s32 _r108,_r107,_r99,_r95;
+cvt.u64.u32 _d79,_r108;shl.b64 _d80,_d79,32;cvt.u64.u32 _d81,_r106;or.b64 _d73,_d80,_d81;add.s64 _d72,_d59,8;st.relaxed.sys.global.u64 [_d72],_d73;cvt.u64.u32 _d74,_r11;
+st.release.sys.global.u64 [_d59],_d74;not.b32 _r101,_r93;atom.release.gpu.global.and.b32 _r100,[_d75],_r101;_L43: setp.eq.b32 _p97,_r122,26;@_p97 bra _L44;setp.ne.b32 _p98,_r122,0;mov.b64 _d91,0;
+@_p98 bra _L6;_L44: @_p35 bra _L45;st.shared.u64 [_r115],_d86;_L45: selp.b32 _r110,1,0,_p101;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r116,0;
+@part barrier.red.popc.u32 _r109,_r117,_r116,vote; @!part barrier.red.popc.u32 _r109,0,vote; }ld.shared.u64 _d91,[_r115];
+{ .reg .pred part; setp.ne.u32 part,_r116,0; @part barrier.sync _r117,_r116; @!part barrier.sync 0; }mov.pred _p104,0;mov.b32 _r122,0;_L6: @_p104 bra _L46;mov.b64 _d82,%11;setp.eq.b64 _p99,_d82,0;
+mov.b32 _r122,26;@_p99 bra _L46;mov.b64 _out,_d91;mov.b32 _wrote,1;_L46: setp.eq.b32 _p100,_r122,26;selp.b32 _r123,0,_r122,_p100;_L0: mov.b32 _v0,_r123;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
 mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -1458,77 +1454,77 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_windo
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<106>;.reg .b16 _s<6>;.reg .b32 _r<138>;.reg .b64 _d<96>;mov.b32 _r13,%10;setp.gt.u32 _p1,_r13,5;
-mov.b32 _r137,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r14,%15;setp.ne.b32 _p2,_r14,0;mov.u32 _r15,%%ntid.x;mov.u32 _r16,%%ntid.y;mov.u32 _r17,%%tid.z;mov.u32 _r18,%%tid.y;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<106>;.reg .b16 _s<6>;.reg .b32 _r<130>;.reg .b64 _d<96>;mov.b32 _r13,%10;setp.gt.u32 _p1,_r13,5;
+mov.b32 _r129,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r14,%15;setp.ne.b32 _p2,_r14,0;mov.u32 _r15,%%ntid.x;mov.u32 _r16,%%ntid.y;mov.u32 _r17,%%tid.z;mov.u32 _r18,%%tid.y;
 mad.lo.s32 _r21,_r17,_r16,_r18;mov.u32 _r19,%%tid.x;mad.lo.s32 _r2,_r21,_r15,_r19;mul.lo.s32 _r22,_r16,_r15;mov.u32 _r20,%%ntid.z;mul.lo.s32 _r3,_r22,_r20;@_p2 bra _L1;bra.uni _L2;_L1:
-and.b32 _r24,_r2,-128;sub.s32 _r25,_r3,_r24;min.u32 _r26,_r25,128;and.b32 _r27,_r26,31;setp.eq.b32 _p3,_r27,0;and.b32 _r28,_r26,224;add.s32 _r29,_r28,32;selp.b32 _r125,_r26,_r29,_p3;
-shr.u32 _r30,_r2,7;sub.s32 _r126,15,_r30;and.b32 _r123,_r2,127;mov.u32 _r23,%14;shl.b32 _r31,_r30,3;add.s32 _r124,_r31,_r23;bra.uni _L3;_L2: mov.b32 _r33,1;mov.b32 _r125,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r32,_r125,_r125,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.eq.b32 _p4,_r32,_r3;
-mov.b32 _r123,_r2;@_p4 bra _L4;mov.b32 _r35,-1;{ .reg .pred vote; setp.ne.u32 vote,_r33,0; vote.sync.ballot.b32 _r34,vote,_r35; }mov.u32 _r36,%%lanemask_lt;and.b32 _r37,_r36,_r34;popc.b32 _r123,_r37;
-setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r40,0;mov.b32 _r121,_r40;mov.b32 _r122,_r40;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r122;selp.b32 _r39,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r40,0;@part barrier.red.popc.u32 _r38,_r40,_r40,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.lt.u32 _p7,_r122,_r4;
-selp.b32 _r41,_r38,0,_p7;add.s32 _r123,_r41,_r123;add.s32 _r122,_r122,1;add.s32 _r121,_r121,32;setp.lt.u32 _p8,_r121,_r3;@_p8 bra _L5;_L4: mov.u32 _r124,%14;mov.b32 _r126,_r125;_L3: mov.b32 _r43,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r43,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r42,_r126,_r125,vote; @!part barrier.red.popc.u32 _r42,0,vote; }
-and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p9,_d16,4395513236313604096;setp.ne.b64 _p10,_d3,0;and.pred _p11,_p9,_p10;@_p11 bra _L6;bra.uni _L7;_L6: mov.b64 _d14,%9;
-ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d3];add.s64 _d22,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d87,_d21},[_d22];add.s64 _d88,_d19,_d14;and.b64 _d23,_d88,7;setp.eq.b64 _p14,_d23,0;
-shr.u64 _d24,_d21,41;cvt.u32.u64 _r46,_d24;cvt.u32.u64 _r47,_d4;setp.eq.b32 _p15,_r46,_r47;setp.ge.u64 _p16,_d20,_d14;sub.s64 _d25,_d20,_d14;setp.gt.u64 _p17,_d25,7;selp.b32 _r48,26,4,_p14;
-selp.b32 _r49,_r48,3,_p17;selp.b32 _r50,_r49,3,_p16;selp.b32 _r127,_r50,2,_p15;setp.ne.b32 _p18,_r127,26;selp.b32 _r45,1,0,_p18;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r45,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r44,_r126,_r125,vote; @!part barrier.red.popc.u32 _r44,0,vote; }setp.eq.b32 _p19,_r44,0;
-@_p19 bra _L8;setp.ne.b32 _p20,_r123,0;@_p20 bra _L9;setp.eq.b32 _p21,_r127,26;selp.b32 _r51,2,_r127,_p21;st.shared.u32 [_r124],_r51;_L9: setp.eq.b32 _p22,_r123,0;selp.b32 _r53,1,0,_p22;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r52,_r126,_r125,vote; @!part barrier.red.popc.u32 _r52,0,vote; }ld.shared.u32 _r54,[_r124];
-mov.b32 _r56,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r56,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r55,_r126,_r125,vote; @!part barrier.red.popc.u32 _r55,0,vote; }
-setp.gt.u32 _p23,_r54,25;selp.b32 _r127,24,_r54,_p23;_L8: setp.eq.b32 _p24,_r127,26;@_p24 bra _L10;cvt.u64.u32 _d87,_r127;mov.b64 _d88,0;bra.uni _L10;_L7: shr.u64 _d17,_d4,59;setp.ne.b64 _p12,_d17,7;
-setp.ne.b64 _p13,_d17,0;selp.b64 _d18,11,1,_p13;selp.b64 _d87,_d18,1,_p12;mov.b64 _d88,0;_L10: setp.ne.b64 _p25,_d88,0;@_p25 bra _L11;bra.uni _L12;_L11: mov.b64 _d15,%12;mov.b64 _d74,%11;
-selp.b32 _r1,1,_r13,_p1;setp.eq.b64 _p26,_d88,0;and.b64 _d26,_d87,4294967295;selp.b64 _d5,_d26,_d87,_p26;mov.u64 _d27,%%globaltimer;setp.ne.b32 _p27,_r123,0;mov.b64 _d89,0;mov.b64 _d90,_d89;
-@_p27 bra _L13;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.pred _p102,0;mov.b32 _r128,0;mov.b32 _r129,0;mov.b64 _d91,0;mov.b32 _r135,0;_L14: .pragma "nounroll";add.s32 _r128,_r128,1;and.b32 _r58,_r128,31;
-setp.ne.b32 _p28,_r58,0;mov.b32 _r57,26;mov.b32 _r134,_r57;@_p28 bra _L15;shr.u64 _d28,_d2,59;setp.ne.b64 _p29,_d28,7;setp.ne.b64 _p30,_d28,0;selp.b32 _r59,11,1,_p30;selp.b32 _r130,_r59,1,_p29;
-and.b64 _d29,_d2,-72057594037927936;setp.ne.b64 _p31,_d29,4323455642275676160;setp.eq.b64 _p32,_d1,0;mov.pred _p103,-1;or.pred _p33,_p31,_p32;mov.b32 _r131,_r135;@_p33 bra _L16;
-ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d1];add.s64 _d34,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];shr.u64 _d35,_d33,41;cvt.u32.u64 _r60,_d35;cvt.u32.u64 _r61,_d2;
-setp.ne.b32 _p103,_r60,_r61;shr.u64 _d36,_d31,5;cvt.u32.u64 _r62,_d36;selp.b32 _r130,2,_r129,_p103;selp.b64 _d91,_d91,_d30,_p103;selp.b32 _r131,_r135,_r62,_p103;mov.b32 _r135,_r131;_L16:
-mov.b32 _r129,_r130;mov.b32 _r134,_r129;@_p103 bra _L15;setp.eq.b32 _p34,_r131,0;mov.b32 _r135,0;mov.b32 _r134,_r57;@_p34 bra _L15;mov.b32 _r132,0;bra.uni _L17;_L18: setp.eq.b32 _p59,_r134,26;
-add.s32 _r132,_r132,1;setp.ne.b32 _p60,_r132,_r131;and.pred _p61,_p59,_p60;mov.b32 _r135,_r131;@_p61 bra _L17;bra.uni _L15;_L17: .pragma "nounroll";mul.wide.u32 _d43,_r132,32;add.s64 _d44,_d91,_d43;
-ld.v2.b64 {_d39,_d6},[_d44];ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];shr.u64 _d45,_d41,41;cvt.u32.u64 _r63,_d45;
-cvt.u32.u64 _r64,_d6;setp.ne.b32 _p35,_r63,_r64;mov.b32 _r134,2;@_p35 bra _L18;shr.u64 _d46,_d6,48;cvt.u32.u64 _r65,_d46;and.b32 _r5,_r65,255;mov.b32 _r133,0;_L19: .pragma "nounroll";
-mul.wide.u32 _d49,_r133,640;add.s64 _d7,_d40,_d49;add.s64 _d48,_d7,384;ld.acquire.gpu.global.u64 _d47,[_d48];ld.b32 _r66,[_d7+168];and.b32 _r6,_r66,1;setp.eq.b32 _p36,_r6,0;add.s64 _d57,_d7,536;
-@_p36 bra _L20;bra.uni _L21;_L20: ld.b64 _d8,[_d7+176];add.s64 _d50,_d8,60;ld.acquire.sys.global.u32 _r70,[_d50];prmt.b32 _r7,_r70,0,0x123U;and.b32 _r71,_r7,240;setp.ne.b32 _p39,_r71,208;
-@_p39 bra _L22;add.s64 _d55,_d8,52;ld.relaxed.sys.global.u32 _r73,[_d55];ld.b64 _d9,[_d7+264];setp.eq.b64 _p41,_d9,0;@_p41 bra _L23;ld.acquire.sys.global.u32 _r75,[_d9];setp.ne.b32 _p42,_r75,0;
-mov.b64 _d92,34359738368;@_p42 bra _L24;_L23: shr.u32 _r74,_r73,24;cvt.u16.u32 _s1,_r74;add.s16 _s5,_s1,-18;setp.lt.u16 _p43,_s5,2;@_p43 bra _L25;mov.b64 _d92,34359738368;setp.eq.b16 _p44,_s1,240;
-@_p44 bra _L24;setp.ne.b16 _p45,_s1,21;@_p45 bra _L26;bra.uni _L24;_L26: mov.b64 _d92,30064771072;bra.uni _L24;_L21: ld.relaxed.gpu.global.u32 _r67,[_d57];setp.eq.b32 _p37,_r67,0;@_p37 bra _L27;
-bra.uni _L28;_L27: mov.b32 _r69,1;atom.relaxed.gpu.global.or.b32 _r68,[_d57],_r69;setp.eq.b32 _p38,_r68,0;@_p38 bra _L20;bra.uni _L28;_L22: add.s32 _r72,_r7,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r72; }cvt.u16.u64 _s3,_d47;setp.eq.b16 _p40,_s2,_s3;@_p40 bra _L29;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d51,_s4;add.s64 _d52,_d47,_d51;and.b64 _d54,_d52,4294967295;
-atom.release.gpu.global.cas.b64 _d53,[_d48],_d47,_d54;bra.uni _L29;_L25: mov.b64 _d92,38654705664;_L24: ld.relaxed.gpu.global.u64 _d93,[_d48];_L30: .pragma "nounroll";setp.gt.u64 _p46,_d93,4294967295;
-@_p46 bra _L29;or.b64 _d56,_d93,_d92;atom.release.gpu.global.cas.b64 _d10,[_d48],_d93,_d56;setp.eq.b64 _p47,_d10,_d93;mov.b64 _d93,_d10;@_p47 bra _L29;bra.uni _L30;_L29: @_p36 bra _L28;mov.b32 _r76,0;
-st.relaxed.gpu.global.u32 [_d57],_r76;_L28: ld.b64 _d58,[_d7+264];setp.eq.b64 _p48,_d58,0;@_p48 bra _L31;ld.acquire.sys.global.u32 _r77,[_d58];setp.ne.b32 _p49,_r77,0;@_p49 bra _L32;bra.uni _L31;_L32:
-ld.relaxed.gpu.global.u64 _d94,[_d48];_L33: .pragma "nounroll";setp.gt.u64 _p50,_d94,4294967295;@_p50 bra _L31;or.b64 _d59,_d94,34359738368;atom.release.gpu.global.cas.b64 _d11,[_d48],_d94,_d59;
-setp.eq.b64 _p51,_d11,_d94;mov.b64 _d94,_d11;@_p51 bra _L31;bra.uni _L33;_L31: ld.acquire.gpu.global.u64 _d60,[_d48];{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d60; }setp.gt.u64 _p52,_d60,111669149695;
-selp.b32 _r8,24,_r78,_p52;setp.eq.b32 _p53,_r8,0;@_p53 bra _L34;mov.b32 _r134,7;setp.eq.b32 _p54,_r8,6;@_p54 bra _L35;setp.eq.b32 _p55,_r8,10;@_p55 bra _L35;mov.b32 _r134,_r8;bra.uni _L35;_L34:
-mov.b32 _r134,26;_L35: setp.eq.b32 _p56,_r134,8;@_p56 bra _L18;setp.eq.b32 _p57,_r134,26;@_p57 bra _L18;add.s32 _r9,_r133,1;setp.ne.b32 _p58,_r133,_r5;mov.b32 _r133,_r9;@_p58 bra _L19;bra.uni _L18;
-_L15: ld.acquire.sys.global.u64 _d89,[_d88];mov.b32 _r79,1;shl.b32 _r80,_r79,_r1;setp.gt.u32 _p62,_r1,1;setp.lt.u32 _p63,_r1,2;and.b32 _r81,_r80,36;setp.ne.b32 _p64,_r81,0;and.b32 _r82,_r80,50;
-setp.ne.b32 _p65,_r82,0;setp.eq.b64 _p66,_d89,_d74;and.pred _p67,_p63,_p66;setp.gt.u64 _p68,_d89,_d74;and.pred _p69,_p68,_p62;and.pred _p70,_p64,_p69;or.pred _p71,_p67,_p70;setp.ge.u64 _p72,_d89,_d74;
-or.pred _p73,_p63,_p64;not.pred _p74,_p73;and.pred _p75,_p72,_p74;or.pred _p76,_p75,_p71;xor.pred _p77,_p65,_p76;selp.b32 _r10,0,_r134,_p77;setp.eq.b32 _p78,_r10,26;@_p78 bra _L36;bra.uni _L37;_L36:
-mov.b64 _d90,6;@_p102 bra _L13;mov.u64 _d61,%%globaltimer;sub.s64 _d12,_d61,_d27;min.u64 _d62,_d15,3000;setp.gt.u64 _p79,_d62,_d12;@_p79 bra _L38;shr.u64 _d63,_d61,17;cvt.u32.u64 _r83,_d63;
-or.b32 _r87,_r83,1;add.s64 _d64,_d5,32;ld.relaxed.gpu.global.u32 _r86,[_d64];sub.s32 _r84,_r86,_r87;setp.lt.u32 _p80,_r84,3;@_p80 bra _L38;setp.ne.b32 _p81,_r86,0;@_p81 bra _L39;bra.uni _L40;_L39:
-atom.relaxed.gpu.global.cas.b32 _r85,[_d64],_r86,_r87;setp.eq.b32 _p82,_r85,_r86;@_p82 bra _L40;bra.uni _L38;_L40: ld.b64 _d13,[_d5+24];setp.eq.b64 _p83,_d13,0;mov.pred _p104,0;@_p83 bra _L41;
-ld.relaxed.sys.global.u32 _r88,[_d13];setp.ne.b32 _p104,_r88,0;_L41: setp.eq.b32 _p84,_r86,0;xor.pred _p85,_p84,_p104;not.pred _p86,_p85;@_p86 bra _L42;selp.b32 _r89,0,_r87,_p104;
-st.relaxed.gpu.global.u32 [_d64],_r89;_L42: mov.b64 _d90,10;@_p104 bra _L13;_L38: setp.ge.u64 _p102,_d12,_d15;setp.lt.u64 _p87,_d12,32001;@_p87 bra _L14;shr.u64 _d65,_d12,7;min.u64 _d66,_d65,4000;
-cvt.u32.u64 _r90,_d66;nanosleep.u32 _r90;bra.uni _L14;_L12: cvt.u32.u64 _r136,_d87;mov.pred _p105,-1;mov.b64 _d95,0;bra.uni _L43;_L37: cvt.u64.u32 _d90,_r10;_L13: setp.ne.b64 _p88,_d90,0;
-selp.b32 _r92,1,0,_p88;{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r91,_r126,_r125,vote; @!part barrier.red.popc.u32 _r91,0,vote; }
-setp.eq.b32 _p89,_r91,0;mov.b32 _r136,0;setp.eq.b32 _p101,_r123,0;@_p89 bra _L44;@_p27 bra _L45;cvt.u32.u64 _r93,_d90;st.shared.u32 [_r124],_r93;_L45: selp.b32 _r95,1,0,_p101;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r94,_r126,_r125,vote; @!part barrier.red.popc.u32 _r94,0,vote; }ld.shared.u32 _r96,[_r124];
-mov.b32 _r98,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r98,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r97,_r126,_r125,vote; @!part barrier.red.popc.u32 _r97,0,vote; }
-setp.gt.u32 _p90,_r96,25;selp.b32 _r136,24,_r96,_p90;_L44: setp.eq.b32 _p91,_r136,0;setp.eq.b64 _p92,_d15,0;or.pred _p93,_p92,_p91;or.pred _p94,_p93,_p27;@_p94 bra _L46;ld.b64 _d67,[_d5+96];
-setp.eq.b64 _p95,_d67,0;@_p95 bra _L46;add.s64 _d68,_d5,104;mov.b32 _r100,1;atom.relaxed.gpu.global.add.u32 _r99,[_d68],_r100;add.s32 _r11,_r99,1;and.b32 _r12,_r11,15;shl.b32 _r102,_r100,_r12;
-add.s64 _d80,_d5,108;atom.acquire.gpu.global.or.b32 _r101,[_d80],_r102;and.b32 _r103,_r102,_r101;setp.ne.b32 _p96,_r103,0;@_p96 bra _L46;ld.b64 _d81,[_d5+96];mul.wide.u32 _d82,_r12,64;
-add.s64 _d69,_d81,_d82;mov.b64 _d70,0;st.relaxed.sys.global.u64 [_d69],_d70;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d72,[_d88];add.s64 _d71,_d69,40;st.relaxed.sys.global.u64 [_d71],_d72;
-add.s64 _d73,_d69,32;st.relaxed.sys.global.u64 [_d73],_d74;add.s64 _d75,_d69,24;st.relaxed.sys.global.u64 [_d75],_d88;add.s64 _d76,_d69,16;st.relaxed.sys.global.u64 [_d76],_d70;shl.b32 _r111,_r1,8;
-shl.b32 _r112,_r136,16;or.b32 _r113,_r112,_r111;or.b32 _r114,_r113,1;mov.u32 _r104,%%ctaid.x;mov.u32 _r105,%%ctaid.y;mov.u32 _r106,%%ctaid.z;mov.u32 _r107,%%nctaid.y;
-mad.lo.s32 _r115,_r107,_r106,_r105;mov.u32 _r108,%%nctaid.x;mad.lo.s32 _r116,_r115,_r108,_r104;cvt.u64.u32 _d83,_r116;shl.b64 _d84,_d83,32;cvt.u64.u32 _d85,_r114;or.b64 _d78,_d84,_d85;
-add.s64 _d77,_d69,8;st.relaxed.sys.global.u64 [_d77],_d78;cvt.u64.u32 _d79,_r11;st.release.sys.global.u64 [_d69],_d79;not.b32 _r110,_r102;atom.release.gpu.global.and.b32 _r109,[_d80],_r110;_L46:
-setp.eq.b32 _p97,_r136,26;@_p97 bra _L47;mov.pred _p105,-1;setp.ne.b32 _p98,_r136,0;mov.b64 _d95,0;@_p98 bra _L43;_L47: @_p27 bra _L48;st.shared.u64 [_r124],_d89;_L48: selp.b32 _r118,1,0,_p101;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r118,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r117,_r126,_r125,vote; @!part barrier.red.popc.u32 _r117,0,vote; }ld.shared.u64 _d95,[_r124];
-mov.b32 _r120,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r120,0; setp.ne.u32 part,_r125,0;@part barrier.red.popc.u32 _r119,_r126,_r125,vote; @!part barrier.red.popc.u32 _r119,0,vote; }
-mov.pred _p105,0;mov.b32 _r136,0;_L43: @_p105 bra _L49;mov.b64 _d86,%13;setp.eq.b64 _p99,_d86,0;mov.b32 _r136,26;@_p99 bra _L49;mov.b64 _out,_d95;mov.b32 _wrote,1;_L49: setp.eq.b32 _p100,_r136,26;
-selp.b32 _r137,0,_r136,_p100;_L0: mov.b32 _v0,_r137;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+and.b32 _r24,_r2,-128;sub.s32 _r25,_r3,_r24;min.u32 _r26,_r25,128;and.b32 _r27,_r26,31;setp.eq.b32 _p3,_r27,0;and.b32 _r28,_r26,224;add.s32 _r29,_r28,32;selp.b32 _r117,_r26,_r29,_p3;
+shr.u32 _r30,_r2,7;sub.s32 _r118,15,_r30;and.b32 _r115,_r2,127;mov.u32 _r23,%14;shl.b32 _r31,_r30,3;add.s32 _r116,_r31,_r23;bra.uni _L3;_L2: mov.b32 _r33,1;mov.b32 _r117,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r117,0;@part barrier.red.popc.u32 _r32,_r117,_r117,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.eq.b32 _p4,_r32,_r3;
+mov.b32 _r115,_r2;@_p4 bra _L4;mov.b32 _r35,-1;{ .reg .pred vote; setp.ne.u32 vote,_r33,0; vote.sync.ballot.b32 _r34,vote,_r35; }mov.u32 _r36,%%lanemask_lt;and.b32 _r37,_r36,_r34;popc.b32 _r115,_r37;
+setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r40,0;mov.b32 _r113,_r40;mov.b32 _r114,_r40;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r114;selp.b32 _r39,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r40,0;@part barrier.red.popc.u32 _r38,_r40,_r40,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.lt.u32 _p7,_r114,_r4;
+selp.b32 _r41,_r38,0,_p7;add.s32 _r115,_r41,_r115;add.s32 _r114,_r114,1;add.s32 _r113,_r113,32;setp.lt.u32 _p8,_r113,_r3;@_p8 bra _L5;_L4: mov.u32 _r116,%14;mov.b32 _r118,_r117;_L3:
+{ .reg .pred part; setp.ne.u32 part,_r117,0; @part barrier.sync _r118,_r117; @!part barrier.sync 0; }and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p9,_d16,4395513236313604096;
+setp.ne.b64 _p10,_d3,0;and.pred _p11,_p9,_p10;@_p11 bra _L6;bra.uni _L7;_L6: mov.b64 _d14,%9;ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d3];add.s64 _d22,_d3,16;
+ld.relaxed.gpu.global.v2.u64 {_d87,_d21},[_d22];add.s64 _d88,_d19,_d14;and.b64 _d23,_d88,7;setp.eq.b64 _p14,_d23,0;shr.u64 _d24,_d21,41;cvt.u32.u64 _r44,_d24;cvt.u32.u64 _r45,_d4;
+setp.eq.b32 _p15,_r44,_r45;setp.ge.u64 _p16,_d20,_d14;sub.s64 _d25,_d20,_d14;setp.gt.u64 _p17,_d25,7;selp.b32 _r46,26,4,_p14;selp.b32 _r47,_r46,3,_p17;selp.b32 _r48,_r47,3,_p16;
+selp.b32 _r119,_r48,2,_p15;setp.ne.b32 _p18,_r119,26;selp.b32 _r43,1,0,_p18;{ .reg .pred vote,part; setp.ne.u32 vote,_r43,0; setp.ne.u32 part,_r117,0;
+@part barrier.red.popc.u32 _r42,_r118,_r117,vote; @!part barrier.red.popc.u32 _r42,0,vote; }setp.eq.b32 _p19,_r42,0;@_p19 bra _L8;setp.ne.b32 _p20,_r115,0;@_p20 bra _L9;setp.eq.b32 _p21,_r119,26;
+selp.b32 _r49,2,_r119,_p21;st.shared.u32 [_r116],_r49;_L9: setp.eq.b32 _p22,_r115,0;selp.b32 _r51,1,0,_p22;{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r117,0;
+@part barrier.red.popc.u32 _r50,_r118,_r117,vote; @!part barrier.red.popc.u32 _r50,0,vote; }ld.shared.u32 _r52,[_r116];
+{ .reg .pred part; setp.ne.u32 part,_r117,0; @part barrier.sync _r118,_r117; @!part barrier.sync 0; }setp.gt.u32 _p23,_r52,25;selp.b32 _r119,24,_r52,_p23;_L8: setp.eq.b32 _p24,_r119,26;@_p24 bra _L10;
+cvt.u64.u32 _d87,_r119;mov.b64 _d88,0;bra.uni _L10;_L7: shr.u64 _d17,_d4,59;setp.ne.b64 _p12,_d17,7;setp.ne.b64 _p13,_d17,0;selp.b64 _d18,11,1,_p13;selp.b64 _d87,_d18,1,_p12;mov.b64 _d88,0;_L10:
+setp.ne.b64 _p25,_d88,0;@_p25 bra _L11;bra.uni _L12;_L11: mov.b64 _d15,%12;mov.b64 _d74,%11;selp.b32 _r1,1,_r13,_p1;setp.eq.b64 _p26,_d88,0;and.b64 _d26,_d87,4294967295;selp.b64 _d5,_d26,_d87,_p26;
+mov.u64 _d27,%%globaltimer;setp.ne.b32 _p27,_r115,0;mov.b64 _d89,0;mov.b64 _d90,_d89;@_p27 bra _L13;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.pred _p102,0;mov.b32 _r120,0;mov.b32 _r121,0;mov.b64 _d91,0;
+mov.b32 _r127,0;_L14: .pragma "nounroll";add.s32 _r120,_r120,1;and.b32 _r54,_r120,31;setp.ne.b32 _p28,_r54,0;mov.b32 _r53,26;mov.b32 _r126,_r53;@_p28 bra _L15;shr.u64 _d28,_d2,59;
+setp.ne.b64 _p29,_d28,7;setp.ne.b64 _p30,_d28,0;selp.b32 _r55,11,1,_p30;selp.b32 _r122,_r55,1,_p29;and.b64 _d29,_d2,-72057594037927936;setp.ne.b64 _p31,_d29,4323455642275676160;setp.eq.b64 _p32,_d1,0;
+mov.pred _p103,-1;or.pred _p33,_p31,_p32;mov.b32 _r123,_r127;@_p33 bra _L16;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d1];add.s64 _d34,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];
+shr.u64 _d35,_d33,41;cvt.u32.u64 _r56,_d35;cvt.u32.u64 _r57,_d2;setp.ne.b32 _p103,_r56,_r57;shr.u64 _d36,_d31,5;cvt.u32.u64 _r58,_d36;selp.b32 _r122,2,_r121,_p103;selp.b64 _d91,_d91,_d30,_p103;
+selp.b32 _r123,_r127,_r58,_p103;mov.b32 _r127,_r123;_L16: mov.b32 _r121,_r122;mov.b32 _r126,_r121;@_p103 bra _L15;setp.eq.b32 _p34,_r123,0;mov.b32 _r127,0;mov.b32 _r126,_r53;@_p34 bra _L15;
+mov.b32 _r124,0;bra.uni _L17;_L18: setp.eq.b32 _p59,_r126,26;add.s32 _r124,_r124,1;setp.ne.b32 _p60,_r124,_r123;and.pred _p61,_p59,_p60;mov.b32 _r127,_r123;@_p61 bra _L17;bra.uni _L15;_L17:
+.pragma "nounroll";mul.wide.u32 _d43,_r124,32;add.s64 _d44,_d91,_d43;ld.v2.b64 {_d39,_d6},[_d44];ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;
+ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];shr.u64 _d45,_d41,41;cvt.u32.u64 _r59,_d45;cvt.u32.u64 _r60,_d6;setp.ne.b32 _p35,_r59,_r60;mov.b32 _r126,2;@_p35 bra _L18;shr.u64 _d46,_d6,48;
+cvt.u32.u64 _r61,_d46;and.b32 _r5,_r61,255;mov.b32 _r125,0;_L19: .pragma "nounroll";mul.wide.u32 _d49,_r125,640;add.s64 _d7,_d40,_d49;add.s64 _d48,_d7,384;ld.acquire.gpu.global.u64 _d47,[_d48];
+ld.b32 _r62,[_d7+168];and.b32 _r6,_r62,1;setp.eq.b32 _p36,_r6,0;add.s64 _d57,_d7,536;@_p36 bra _L20;bra.uni _L21;_L20: ld.b64 _d8,[_d7+176];add.s64 _d50,_d8,60;ld.acquire.sys.global.u32 _r66,[_d50];
+prmt.b32 _r7,_r66,0,0x123U;and.b32 _r67,_r7,240;setp.ne.b32 _p39,_r67,208;@_p39 bra _L22;add.s64 _d55,_d8,52;ld.relaxed.sys.global.u32 _r69,[_d55];ld.b64 _d9,[_d7+264];setp.eq.b64 _p41,_d9,0;
+@_p41 bra _L23;ld.acquire.sys.global.u32 _r71,[_d9];setp.ne.b32 _p42,_r71,0;mov.b64 _d92,34359738368;@_p42 bra _L24;_L23: shr.u32 _r70,_r69,24;cvt.u16.u32 _s1,_r70;add.s16 _s5,_s1,-18;
+setp.lt.u16 _p43,_s5,2;@_p43 bra _L25;mov.b64 _d92,34359738368;setp.eq.b16 _p44,_s1,240;@_p44 bra _L24;setp.ne.b16 _p45,_s1,21;@_p45 bra _L26;bra.uni _L24;_L26: mov.b64 _d92,30064771072;bra.uni _L24;
+_L21: ld.relaxed.gpu.global.u32 _r63,[_d57];setp.eq.b32 _p37,_r63,0;@_p37 bra _L27;bra.uni _L28;_L27: mov.b32 _r65,1;atom.relaxed.gpu.global.or.b32 _r64,[_d57],_r65;setp.eq.b32 _p38,_r64,0;
+@_p38 bra _L20;bra.uni _L28;_L22: add.s32 _r68,_r7,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r68; }cvt.u16.u64 _s3,_d47;setp.eq.b16 _p40,_s2,_s3;@_p40 bra _L29;sub.s16 _s4,_s2,_s3;
+cvt.u64.u16 _d51,_s4;add.s64 _d52,_d47,_d51;and.b64 _d54,_d52,4294967295;atom.release.gpu.global.cas.b64 _d53,[_d48],_d47,_d54;bra.uni _L29;_L25: mov.b64 _d92,38654705664;_L24:
+ld.relaxed.gpu.global.u64 _d93,[_d48];_L30: .pragma "nounroll";setp.gt.u64 _p46,_d93,4294967295;@_p46 bra _L29;or.b64 _d56,_d93,_d92;atom.release.gpu.global.cas.b64 _d10,[_d48],_d93,_d56;
+setp.eq.b64 _p47,_d10,_d93;mov.b64 _d93,_d10;@_p47 bra _L29;bra.uni _L30;_L29: @_p36 bra _L28;mov.b32 _r72,0;st.relaxed.gpu.global.u32 [_d57],_r72;_L28: ld.b64 _d58,[_d7+264];setp.eq.b64 _p48,_d58,0;
+@_p48 bra _L31;ld.acquire.sys.global.u32 _r73,[_d58];setp.ne.b32 _p49,_r73,0;@_p49 bra _L32;bra.uni _L31;_L32: ld.relaxed.gpu.global.u64 _d94,[_d48];_L33: .pragma "nounroll";
+setp.gt.u64 _p50,_d94,4294967295;@_p50 bra _L31;or.b64 _d59,_d94,34359738368;atom.release.gpu.global.cas.b64 _d11,[_d48],_d94,_d59;setp.eq.b64 _p51,_d11,_d94;mov.b64 _d94,_d11;@_p51 bra _L31;
+bra.uni _L33;_L31: ld.acquire.gpu.global.u64 _d60,[_d48];{ .reg .b32 tmp; mov.b64 {tmp,_r74},_d60; }setp.gt.u64 _p52,_d60,111669149695;selp.b32 _r8,24,_r74,_p52;setp.eq.b32 _p53,_r8,0;@_p53 bra _L34;
+mov.b32 _r126,7;setp.eq.b32 _p54,_r8,6;@_p54 bra _L35;setp.eq.b32 _p55,_r8,10;@_p55 bra _L35;mov.b32 _r126,_r8;bra.uni _L35;_L34: mov.b32 _r126,26;_L35: setp.eq.b32 _p56,_r126,8;@_p56 bra _L18;
+setp.eq.b32 _p57,_r126,26;@_p57 bra _L18;add.s32 _r9,_r125,1;setp.ne.b32 _p58,_r125,_r5;mov.b32 _r125,_r9;@_p58 bra _L19;bra.uni _L18;_L15: ld.acquire.sys.global.u64 _d89,[_d88];mov.b32 _r75,1;
+shl.b32 _r76,_r75,_r1;setp.gt.u32 _p62,_r1,1;setp.lt.u32 _p63,_r1,2;and.b32 _r77,_r76,36;setp.ne.b32 _p64,_r77,0;and.b32 _r78,_r76,50;setp.ne.b32 _p65,_r78,0;setp.eq.b64 _p66,_d89,_d74;
+and.pred _p67,_p63,_p66;setp.gt.u64 _p68,_d89,_d74;and.pred _p69,_p68,_p62;and.pred _p70,_p64,_p69;or.pred _p71,_p67,_p70;setp.ge.u64 _p72,_d89,_d74;or.pred _p73,_p63,_p64;not.pred _p74,_p73;
+and.pred _p75,_p72,_p74;or.pred _p76,_p75,_p71;xor.pred _p77,_p65,_p76;selp.b32 _r10,0,_r126,_p77;setp.eq.b32 _p78,_r10,26;@_p78 bra _L36;bra.uni _L37;_L36: mov.b64 _d90,6;@_p102 bra _L13;
+mov.u64 _d61,%%globaltimer;sub.s64 _d12,_d61,_d27;min.u64 _d62,_d15,3000;setp.gt.u64 _p79,_d62,_d12;@_p79 bra _L38;shr.u64 _d63,_d61,17;cvt.u32.u64 _r79,_d63;or.b32 _r83,_r79,1;add.s64 _d64,_d5,32;
+ld.relaxed.gpu.global.u32 _r82,[_d64];sub.s32 _r80,_r82,_r83;setp.lt.u32 _p80,_r80,3;@_p80 bra _L38;setp.ne.b32 _p81,_r82,0;@_p81 bra _L39;bra.uni _L40;_L39:
+atom.relaxed.gpu.global.cas.b32 _r81,[_d64],_r82,_r83;setp.eq.b32 _p82,_r81,_r82;@_p82 bra _L40;bra.uni _L38;_L40: ld.b64 _d13,[_d5+24];setp.eq.b64 _p83,_d13,0;mov.pred _p104,0;@_p83 bra _L41;
+ld.relaxed.sys.global.u32 _r84,[_d13];setp.ne.b32 _p104,_r84,0;_L41: setp.eq.b32 _p84,_r82,0;xor.pred _p85,_p84,_p104;not.pred _p86,_p85;@_p86 bra _L42;selp.b32 _r85,0,_r83,_p104;
+st.relaxed.gpu.global.u32 [_d64],_r85;_L42: mov.b64 _d90,10;@_p104 bra _L13;_L38: setp.ge.u64 _p102,_d12,_d15;setp.lt.u64 _p87,_d12,32001;@_p87 bra _L14;shr.u64 _d65,_d12,7;min.u64 _d66,_d65,4000;
+cvt.u32.u64 _r86,_d66;nanosleep.u32 _r86;bra.uni _L14;_L12: cvt.u32.u64 _r128,_d87;mov.pred _p105,-1;mov.b64 _d95,0;bra.uni _L43;_L37: cvt.u64.u32 _d90,_r10;_L13: setp.ne.b64 _p88,_d90,0;
+selp.b32 _r88,1,0,_p88;{ .reg .pred vote,part; setp.ne.u32 vote,_r88,0; setp.ne.u32 part,_r117,0;@part barrier.red.popc.u32 _r87,_r118,_r117,vote; @!part barrier.red.popc.u32 _r87,0,vote; }
+setp.eq.b32 _p89,_r87,0;mov.b32 _r128,0;setp.eq.b32 _p101,_r115,0;@_p89 bra _L44;@_p27 bra _L45;cvt.u32.u64 _r89,_d90;st.shared.u32 [_r116],_r89;_L45: selp.b32 _r91,1,0,_p101;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r91,0; setp.ne.u32 part,_r117,0;@part barrier.red.popc.u32 _r90,_r118,_r117,vote; @!part barrier.red.popc.u32 _r90,0,vote; }ld.shared.u32 _r92,[_r116];
+{ .reg .pred part; setp.ne.u32 part,_r117,0; @part barrier.sync _r118,_r117; @!part barrier.sync 0; }setp.gt.u32 _p90,_r92,25;selp.b32 _r128,24,_r92,_p90;_L44: setp.eq.b32 _p91,_r128,0;
+setp.eq.b64 _p92,_d15,0;or.pred _p93,_p92,_p91;or.pred _p94,_p93,_p27;@_p94 bra _L46;ld.b64 _d67,[_d5+96];setp.eq.b64 _p95,_d67,0;@_p95 bra _L46;add.s64 _d68,_d5,104;mov.b32 _r94,1;
+atom.relaxed.gpu.global.add.u32 _r93,[_d68],_r94;add.s32 _r11,_r93,1;and.b32 _r12,_r11,15;shl.b32 _r96,_r94,_r12;add.s64 _d80,_d5,108;atom.acquire.gpu.global.or.b32 _r95,[_d80],_r96;
+and.b32 _r97,_r96,_r95;setp.ne.b32 _p96,_r97,0;@_p96 bra _L46;ld.b64 _d81,[_d5+96];mul.wide.u32 _d82,_r12,64;add.s64 _d69,_d81,_d82;mov.b64 _d70,0;st.relaxed.sys.global.u64 [_d69],_d70;
+fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d72,[_d88];add.s64 _d71,_d69,40;st.relaxed.sys.global.u64 [_d71],_d72;add.s64 _d73,_d69,32;st.relaxed.sys.global.u64 [_d73],_d74;add.s64 _d75,_d69,24;
+st.relaxed.sys.global.u64 [_d75],_d88;add.s64 _d76,_d69,16;st.relaxed.sys.global.u64 [_d76],_d70;shl.b32 _r105,_r1,8;shl.b32 _r106,_r128,16;or.b32 _r107,_r106,_r105;or.b32 _r108,_r107,1;
+mov.u32 _r98,%%ctaid.x;mov.u32 _r99,%%ctaid.y;mov.u32 _r100,%%ctaid.z;mov.u32 _r101,%%nctaid.y;mad.lo.s32 _r109,_r101,_r100,_r99;mov.u32 _r102,%%nctaid.x;mad.lo.s32 _r110,_r109,_r102,_r98;
+cvt.u64.u32 _d83,_r110;shl.b64 _d84,_d83,32;cvt.u64.u32 _d85,_r108;or.b64 _d78,_d84,_d85;add.s64 _d77,_d69,8;st.relaxed.sys.global.u64 [_d77],_d78;cvt.u64.u32 _d79,_r11;
+st.release.sys.global.u64 [_d69],_d79;not.b32 _r104,_r96;atom.release.gpu.global.and.b32 _r103,[_d80],_r104;_L46: setp.eq.b32 _p97,_r128,26;@_p97 bra _L47;mov.pred _p105,-1;setp.ne.b32 _p98,_r128,0;
+mov.b64 _d95,0;@_p98 bra _L43;_L47: @_p27 bra _L48;st.shared.u64 [_r116],_d89;_L48: selp.b32 _r112,1,0,_p101;{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r117,0;
+@part barrier.red.popc.u32 _r111,_r118,_r117,vote; @!part barrier.red.popc.u32 _r111,0,vote; }ld.shared.u64 _d95,[_r116];
+{ .reg .pred part; setp.ne.u32 part,_r117,0; @part barrier.sync _r118,_r117; @!part barrier.sync 0; }mov.pred _p105,0;mov.b32 _r128,0;_L43: @_p105 bra _L49;mov.b64 _d86,%13;setp.eq.b64 _p99,_d86,0;
+mov.b32 _r128,26;@_p99 bra _L49;mov.b64 _out,_d95;mov.b32 _wrote,1;_L49: setp.eq.b32 _p100,_r128,26;selp.b32 _r129,0,_r128,_p100;_L0: mov.b32 _v0,_r129;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
+mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(window, 0)), "l"(peal_detail::word(window, 1)), "l"(peal_detail::word(window, 2)), "l"(peal_detail::word(window, 3)), "l"(peal_detail::word(window, 4)), "l"(peal_detail::word(window, 5)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1638,61 +1634,59 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_any_block(peal_loc
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<79>;.reg .b32 _r<122>;.reg .b64 _d<61>;mov.b32 _r9,%7;setp.gt.u32 _p1,_r9,5;mov.b32 _r121,1;@_p1 bra _L0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<79>;.reg .b32 _r<114>;.reg .b64 _d<61>;mov.b32 _r9,%7;setp.gt.u32 _p1,_r9,5;mov.b32 _r113,1;@_p1 bra _L0;
 mov.u32 _r10,%12;setp.ne.b32 _p2,_r10,0;mov.u32 _r11,%%ntid.x;mov.u32 _r12,%%ntid.y;mov.u32 _r13,%%tid.z;mov.u32 _r14,%%tid.y;mad.lo.s32 _r17,_r13,_r12,_r14;mov.u32 _r15,%%tid.x;
 mad.lo.s32 _r2,_r17,_r11,_r15;mul.lo.s32 _r18,_r12,_r11;mov.u32 _r16,%%ntid.z;mul.lo.s32 _r3,_r18,_r16;@_p2 bra _L1;bra.uni _L2;_L1: and.b32 _r20,_r2,-128;sub.s32 _r21,_r3,_r20;min.u32 _r22,_r21,128;
-and.b32 _r23,_r22,31;setp.eq.b32 _p3,_r23,0;and.b32 _r24,_r22,224;add.s32 _r25,_r24,32;selp.b32 _r116,_r22,_r25,_p3;shr.u32 _r26,_r2,7;sub.s32 _r117,15,_r26;and.b32 _r114,_r2,127;mov.u32 _r19,%11;
-shl.b32 _r27,_r26,3;add.s32 _r115,_r27,_r19;bra.uni _L3;_L2: mov.b32 _r29,1;mov.b32 _r116,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r29,0; setp.ne.u32 part,_r116,0;
-@part barrier.red.popc.u32 _r28,_r116,_r116,vote; @!part barrier.red.popc.u32 _r28,0,vote; }setp.eq.b32 _p4,_r28,_r3;mov.b32 _r114,_r2;@_p4 bra _L4;mov.b32 _r31,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r29,0; vote.sync.ballot.b32 _r30,vote,_r31; }mov.u32 _r32,%%lanemask_lt;and.b32 _r33,_r32,_r30;popc.b32 _r114,_r33;setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;
-shr.u32 _r4,_r2,5;mov.b32 _r36,0;mov.b32 _r112,_r36;mov.b32 _r113,_r36;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r113;selp.b32 _r35,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r36,0;@part barrier.red.popc.u32 _r34,_r36,_r36,vote; @!part barrier.red.popc.u32 _r34,0,vote; }setp.lt.u32 _p7,_r113,_r4;
-selp.b32 _r37,_r34,0,_p7;add.s32 _r114,_r37,_r114;add.s32 _r113,_r113,1;add.s32 _r112,_r112,32;setp.lt.u32 _p8,_r112,_r3;@_p8 bra _L5;_L4: mov.u32 _r115,%11;mov.b32 _r117,_r116;_L3: mov.b64 _d8,%6;
-setp.eq.b32 _p9,_r10,0;@_p9 bra _L6;mov.b32 _r39,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r116,0;
-@part barrier.red.popc.u32 _r38,_r117,_r116,vote; @!part barrier.red.popc.u32 _r38,0,vote; }_L6: mov.b64 _d10,%10;setp.eq.b64 _p10,_d8,0;mov.pred _p78,-1;mov.b32 _r120,1;@_p10 bra _L7;mov.b64 _d1,%3;
-mov.b64 _d2,%4;shr.u64 _d11,_d8,32;setp.eq.b64 _p11,_d11,0;{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d8; }clz.b32 _r41,_r40;xor.b32 _r42,_r41,63;cvt.u32.u64 _r43,_d8;clz.b32 _r44,_r43;sub.s32 _r45,31,_r44;
-selp.b32 _r5,_r45,_r42,_p11;and.b64 _d12,_d2,-72057594037927936;setp.eq.b64 _p12,_d12,4395513236313604096;setp.ne.b64 _p13,_d1,0;and.pred _p14,_p12,_p13;@_p14 bra _L8;bra.uni _L9;_L8: mov.b64 _d7,%5;
-mul.wide.u32 _d19,_r5,8;not.b64 _d20,_d19;min.u64 _d21,_d7,_d20;add.s64 _d22,_d21,_d19;ld.relaxed.gpu.global.v2.u64 {_d15,_d16},[_d1];add.s64 _d18,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d57,_d17},[_d18];add.s64 _d58,_d15,_d22;and.b64 _d23,_d58,7;setp.eq.b64 _p17,_d23,0;shr.u64 _d24,_d17,41;cvt.u32.u64 _r48,_d24;cvt.u32.u64 _r49,_d2;
-setp.eq.b32 _p18,_r48,_r49;setp.ge.u64 _p19,_d16,_d22;sub.s64 _d25,_d16,_d22;setp.gt.u64 _p20,_d25,7;selp.b32 _r50,26,4,_p17;selp.b32 _r51,_r50,3,_p20;selp.b32 _r52,_r51,3,_p19;
-selp.b32 _r118,_r52,2,_p18;setp.ne.b32 _p21,_r118,26;selp.b32 _r47,1,0,_p21;{ .reg .pred vote,part; setp.ne.u32 vote,_r47,0; setp.ne.u32 part,_r116,0;
-@part barrier.red.popc.u32 _r46,_r117,_r116,vote; @!part barrier.red.popc.u32 _r46,0,vote; }setp.eq.b32 _p22,_r46,0;@_p22 bra _L10;setp.ne.b32 _p23,_r114,0;@_p23 bra _L11;setp.eq.b32 _p24,_r118,26;
-selp.b32 _r53,2,_r118,_p24;st.shared.u32 [_r115],_r53;_L11: setp.eq.b32 _p25,_r114,0;selp.b32 _r55,1,0,_p25;{ .reg .pred vote,part; setp.ne.u32 vote,_r55,0; setp.ne.u32 part,_r116,0;
-@part barrier.red.popc.u32 _r54,_r117,_r116,vote; @!part barrier.red.popc.u32 _r54,0,vote; }ld.shared.u32 _r56,[_r115];mov.b32 _r58,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r116,0;@part barrier.red.popc.u32 _r57,_r117,_r116,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.gt.u32 _p26,_r56,25;
-selp.b32 _r118,24,_r56,_p26;_L10: setp.eq.b32 _p27,_r118,26;@_p27 bra _L12;cvt.u64.u32 _d57,_r118;mov.b64 _d58,0;bra.uni _L12;_L9: shr.u64 _d13,_d2,59;setp.ne.b64 _p15,_d13,7;setp.ne.b64 _p16,_d13,0;
-selp.b64 _d14,11,1,_p16;selp.b64 _d57,_d14,1,_p15;mov.b64 _d58,0;_L12: setp.ne.b64 _p28,_d58,0;@_p28 bra _L13;bra.uni _L14;_L13: mov.b64 _d9,%9;mov.b64 _d45,%8;selp.b32 _r1,1,_r9,_p1;
-setp.eq.b64 _p29,_d58,0;and.b64 _d26,_d57,4294967295;selp.b64 _d3,_d26,_d57,_p29;mov.u64 _d27,%%globaltimer;setp.ne.b32 _p30,_r114,0;mov.b64 _d59,0;mov.b32 _r120,0;mov.b32 _r119,_r120;@_p30 bra _L15;
-bra.uni _L16;_L15: setp.ne.b64 _p59,_d59,0;selp.b32 _r81,1,0,_p59;{ .reg .pred vote,part; setp.ne.u32 vote,_r81,0; setp.ne.u32 part,_r116,0;
-@part barrier.red.popc.u32 _r80,_r117,_r116,vote; @!part barrier.red.popc.u32 _r80,0,vote; }setp.eq.b32 _p60,_r80,0;setp.eq.b32 _p74,_r114,0;@_p60 bra _L17;@_p30 bra _L18;cvt.u32.u64 _r82,_d59;
-st.shared.u32 [_r115],_r82;_L18: selp.b32 _r84,1,0,_p74;{ .reg .pred vote,part; setp.ne.u32 vote,_r84,0; setp.ne.u32 part,_r116,0;
-@part barrier.red.popc.u32 _r83,_r117,_r116,vote; @!part barrier.red.popc.u32 _r83,0,vote; }ld.shared.u32 _r85,[_r115];mov.b32 _r87,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r87,0; setp.ne.u32 part,_r116,0;@part barrier.red.popc.u32 _r86,_r117,_r116,vote; @!part barrier.red.popc.u32 _r86,0,vote; }setp.gt.u32 _p61,_r85,25;
-selp.b32 _r120,24,_r85,_p61;_L17: setp.eq.b32 _p62,_r120,0;setp.eq.b64 _p63,_d9,0;or.pred _p64,_p63,_p62;or.pred _p65,_p64,_p30;@_p65 bra _L19;ld.b64 _d38,[_d3+96];setp.eq.b64 _p66,_d38,0;
-@_p66 bra _L19;add.s64 _d39,_d3,104;mov.b32 _r89,1;atom.relaxed.gpu.global.add.u32 _r88,[_d39],_r89;add.s32 _r7,_r88,1;and.b32 _r8,_r7,15;shl.b32 _r91,_r89,_r8;add.s64 _d51,_d3,108;
-atom.acquire.gpu.global.or.b32 _r90,[_d51],_r91;and.b32 _r92,_r91,_r90;setp.ne.b32 _p67,_r92,0;@_p67 bra _L19;ld.b64 _d52,[_d3+96];mul.wide.u32 _d53,_r8,64;add.s64 _d40,_d52,_d53;mov.b64 _d41,0;
-st.relaxed.sys.global.u64 [_d40],_d41;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d43,[_d58];add.s64 _d42,_d40,40;st.relaxed.sys.global.u64 [_d42],_d43;add.s64 _d44,_d40,32;
-st.relaxed.sys.global.u64 [_d44],_d45;add.s64 _d46,_d40,24;st.relaxed.sys.global.u64 [_d46],_d58;add.s64 _d47,_d40,16;st.relaxed.sys.global.u64 [_d47],_d41;shl.b32 _r100,_r1,8;shl.b32 _r101,_r120,16;
-or.b32 _r102,_r101,_r100;or.b32 _r103,_r102,2;mov.u32 _r93,%%ctaid.x;mov.u32 _r94,%%ctaid.y;mov.u32 _r95,%%ctaid.z;mov.u32 _r96,%%nctaid.y;mad.lo.s32 _r104,_r96,_r95,_r94;mov.u32 _r97,%%nctaid.x;
-mad.lo.s32 _r105,_r104,_r97,_r93;cvt.u64.u32 _d54,_r105;shl.b64 _d55,_d54,32;cvt.u64.u32 _d56,_r103;or.b64 _d49,_d55,_d56;add.s64 _d48,_d40,8;st.relaxed.sys.global.u64 [_d48],_d49;
-cvt.u64.u32 _d50,_r7;st.release.sys.global.u64 [_d40],_d50;not.b32 _r99,_r91;atom.release.gpu.global.and.b32 _r98,[_d51],_r99;_L19: setp.eq.b32 _p68,_r120,26;@_p68 bra _L20;setp.ne.b32 _p69,_r120,0;
-@_p69 bra _L7;_L20: @_p30 bra _L21;st.shared.u32 [_r115],_r119;_L21: selp.b32 _r107,1,0,_p74;{ .reg .pred vote,part; setp.ne.u32 vote,_r107,0; setp.ne.u32 part,_r116,0;
-@part barrier.red.popc.u32 _r106,_r117,_r116,vote; @!part barrier.red.popc.u32 _r106,0,vote; }ld.shared.u32 _r120,[_r115];mov.b32 _r109,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r109,0; setp.ne.u32 part,_r116,0;@part barrier.red.popc.u32 _r108,_r117,_r116,vote; @!part barrier.red.popc.u32 _r108,0,vote; }mov.pred _p78,0;bra.uni _L7;
-_L14: cvt.u32.u64 _r120,_d57;_L7: setp.ne.b64 _p70,_d10,0;not.pred _p71,_p78;cvt.u64.u32 _d6,_r120;and.pred _p72,_p70,_p71;@_p72 bra _L22;bra.uni _L23;_L22: mov.b64 _out,_d6;mov.b32 _wrote,1;_L23:
-cvt.u32.u64 _r110,_d6;selp.b32 _r111,_r110,26,_p78;setp.eq.b32 _p73,_r111,26;selp.b32 _r121,0,_r111,_p73;_L0: mov.b32 _v0,_r121;bra _end;_L16: mov.pred _p75,0;_L24: .pragma "nounroll";
-mov.b64 _d60,_d8;_L25: .pragma "nounroll";cvt.u32.u64 _r6,_d60;setp.ne.b32 _p31,_r6,0;@_p31 bra _L26;bra.uni _L27;_L26: add.s32 _r59,_r6,-1;not.b32 _r60,_r6;and.b32 _r61,_r60,_r59;popc.b32 _r119,_r61;
-bra.uni _L28;_L27: { .reg .b32 tmp; mov.b64 {tmp,_r62},_d60; }add.s32 _r63,_r62,-1;not.b32 _r64,_r62;and.b32 _r65,_r64,_r63;popc.b32 _r66,_r65;or.b32 _r119,_r66,32;_L28: sub.s32 _r67,_r5,_r119;
-mul.wide.u32 _d30,_r67,8;sub.s64 _d29,_d58,_d30;ld.acquire.sys.global.u64 _d28,[_d29];mov.b32 _r68,1;shl.b32 _r69,_r68,_r1;setp.gt.u32 _p32,_r1,1;setp.lt.u32 _p33,_r1,2;and.b32 _r70,_r69,36;
-setp.ne.b32 _p34,_r70,0;and.b32 _r71,_r69,50;setp.ne.b32 _p35,_r71,0;setp.eq.b64 _p36,_d28,_d45;and.pred _p37,_p33,_p36;setp.gt.u64 _p38,_d28,_d45;and.pred _p39,_p38,_p32;and.pred _p40,_p34,_p39;
-or.pred _p41,_p37,_p40;setp.ge.u64 _p42,_d28,_d45;or.pred _p43,_p33,_p34;not.pred _p44,_p43;and.pred _p45,_p42,_p44;or.pred _p46,_p45,_p41;xor.pred _p47,_p35,_p46;mov.b64 _d59,0;mov.pred _p76,-1;
-@_p47 bra _L29;add.s64 _d31,_d60,-1;and.b64 _d60,_d31,_d60;setp.ne.b64 _p48,_d60,0;mov.b64 _d59,6;mov.pred _p76,0;@_p48 bra _L25;_L29: or.pred _p49,_p75,_p76;@_p49 bra _L15;mov.u64 _d32,%%globaltimer;
-sub.s64 _d4,_d32,_d27;min.u64 _d33,_d9,3000;setp.gt.u64 _p50,_d33,_d4;@_p50 bra _L30;shr.u64 _d34,_d32,17;cvt.u32.u64 _r72,_d34;or.b32 _r76,_r72,1;add.s64 _d35,_d3,32;
-ld.relaxed.gpu.global.u32 _r75,[_d35];sub.s32 _r73,_r75,_r76;setp.lt.u32 _p51,_r73,3;@_p51 bra _L30;setp.ne.b32 _p52,_r75,0;@_p52 bra _L31;bra.uni _L32;_L31:
-atom.relaxed.gpu.global.cas.b32 _r74,[_d35],_r75,_r76;setp.eq.b32 _p53,_r74,_r75;@_p53 bra _L32;bra.uni _L30;_L32: ld.b64 _d5,[_d3+24];setp.eq.b64 _p54,_d5,0;mov.pred _p77,0;@_p54 bra _L33;
-ld.relaxed.sys.global.u32 _r77,[_d5];setp.ne.b32 _p77,_r77,0;_L33: setp.eq.b32 _p55,_r75,0;xor.pred _p56,_p55,_p77;not.pred _p57,_p56;@_p57 bra _L34;selp.b32 _r78,0,_r76,_p77;
-st.relaxed.gpu.global.u32 [_d35],_r78;_L34: mov.b64 _d59,10;@_p77 bra _L15;_L30: setp.ge.u64 _p75,_d4,_d9;setp.lt.u64 _p58,_d4,32001;@_p58 bra _L24;shr.u64 _d36,_d4,7;min.u64 _d37,_d36,4000;
-cvt.u32.u64 _r79,_d37;nanosleep.u32 _r79;bra.uni _L24;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+and.b32 _r23,_r22,31;setp.eq.b32 _p3,_r23,0;and.b32 _r24,_r22,224;add.s32 _r25,_r24,32;selp.b32 _r108,_r22,_r25,_p3;shr.u32 _r26,_r2,7;sub.s32 _r109,15,_r26;and.b32 _r106,_r2,127;mov.u32 _r19,%11;
+shl.b32 _r27,_r26,3;add.s32 _r107,_r27,_r19;bra.uni _L3;_L2: mov.b32 _r29,1;mov.b32 _r108,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r29,0; setp.ne.u32 part,_r108,0;
+@part barrier.red.popc.u32 _r28,_r108,_r108,vote; @!part barrier.red.popc.u32 _r28,0,vote; }setp.eq.b32 _p4,_r28,_r3;mov.b32 _r106,_r2;@_p4 bra _L4;mov.b32 _r31,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r29,0; vote.sync.ballot.b32 _r30,vote,_r31; }mov.u32 _r32,%%lanemask_lt;and.b32 _r33,_r32,_r30;popc.b32 _r106,_r33;setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;
+shr.u32 _r4,_r2,5;mov.b32 _r36,0;mov.b32 _r104,_r36;mov.b32 _r105,_r36;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r105;selp.b32 _r35,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r36,0;@part barrier.red.popc.u32 _r34,_r36,_r36,vote; @!part barrier.red.popc.u32 _r34,0,vote; }setp.lt.u32 _p7,_r105,_r4;
+selp.b32 _r37,_r34,0,_p7;add.s32 _r106,_r37,_r106;add.s32 _r105,_r105,1;add.s32 _r104,_r104,32;setp.lt.u32 _p8,_r104,_r3;@_p8 bra _L5;_L4: mov.u32 _r107,%11;mov.b32 _r109,_r108;_L3: mov.b64 _d8,%6;
+setp.eq.b32 _p9,_r10,0;@_p9 bra _L6;{ .reg .pred part; setp.ne.u32 part,_r108,0; @part barrier.sync _r109,_r108; @!part barrier.sync 0; }_L6: mov.b64 _d10,%10;setp.eq.b64 _p10,_d8,0;mov.pred _p78,-1;
+mov.b32 _r112,1;@_p10 bra _L7;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d11,_d8,32;setp.eq.b64 _p11,_d11,0;{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d8; }clz.b32 _r39,_r38;xor.b32 _r40,_r39,63;
+cvt.u32.u64 _r41,_d8;clz.b32 _r42,_r41;sub.s32 _r43,31,_r42;selp.b32 _r5,_r43,_r40,_p11;and.b64 _d12,_d2,-72057594037927936;setp.eq.b64 _p12,_d12,4395513236313604096;setp.ne.b64 _p13,_d1,0;
+and.pred _p14,_p12,_p13;@_p14 bra _L8;bra.uni _L9;_L8: mov.b64 _d7,%5;mul.wide.u32 _d19,_r5,8;not.b64 _d20,_d19;min.u64 _d21,_d7,_d20;add.s64 _d22,_d21,_d19;
+ld.relaxed.gpu.global.v2.u64 {_d15,_d16},[_d1];add.s64 _d18,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d57,_d17},[_d18];add.s64 _d58,_d15,_d22;and.b64 _d23,_d58,7;setp.eq.b64 _p17,_d23,0;
+shr.u64 _d24,_d17,41;cvt.u32.u64 _r46,_d24;cvt.u32.u64 _r47,_d2;setp.eq.b32 _p18,_r46,_r47;setp.ge.u64 _p19,_d16,_d22;sub.s64 _d25,_d16,_d22;setp.gt.u64 _p20,_d25,7;selp.b32 _r48,26,4,_p17;
+selp.b32 _r49,_r48,3,_p20;selp.b32 _r50,_r49,3,_p19;selp.b32 _r110,_r50,2,_p18;setp.ne.b32 _p21,_r110,26;selp.b32 _r45,1,0,_p21;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r45,0; setp.ne.u32 part,_r108,0;@part barrier.red.popc.u32 _r44,_r109,_r108,vote; @!part barrier.red.popc.u32 _r44,0,vote; }setp.eq.b32 _p22,_r44,0;
+@_p22 bra _L10;setp.ne.b32 _p23,_r106,0;@_p23 bra _L11;setp.eq.b32 _p24,_r110,26;selp.b32 _r51,2,_r110,_p24;st.shared.u32 [_r107],_r51;_L11: setp.eq.b32 _p25,_r106,0;selp.b32 _r53,1,0,_p25;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r108,0;@part barrier.red.popc.u32 _r52,_r109,_r108,vote; @!part barrier.red.popc.u32 _r52,0,vote; }ld.shared.u32 _r54,[_r107];
+{ .reg .pred part; setp.ne.u32 part,_r108,0; @part barrier.sync _r109,_r108; @!part barrier.sync 0; }setp.gt.u32 _p26,_r54,25;selp.b32 _r110,24,_r54,_p26;_L10: setp.eq.b32 _p27,_r110,26;
+@_p27 bra _L12;cvt.u64.u32 _d57,_r110;mov.b64 _d58,0;bra.uni _L12;_L9: shr.u64 _d13,_d2,59;setp.ne.b64 _p15,_d13,7;setp.ne.b64 _p16,_d13,0;selp.b64 _d14,11,1,_p16;selp.b64 _d57,_d14,1,_p15;
+mov.b64 _d58,0;_L12: setp.ne.b64 _p28,_d58,0;@_p28 bra _L13;bra.uni _L14;_L13: mov.b64 _d9,%9;mov.b64 _d45,%8;selp.b32 _r1,1,_r9,_p1;setp.eq.b64 _p29,_d58,0;and.b64 _d26,_d57,4294967295;
+selp.b64 _d3,_d26,_d57,_p29;mov.u64 _d27,%%globaltimer;setp.ne.b32 _p30,_r106,0;mov.b64 _d59,0;mov.b32 _r112,0;mov.b32 _r111,_r112;@_p30 bra _L15;bra.uni _L16;_L15: setp.ne.b64 _p59,_d59,0;
+selp.b32 _r77,1,0,_p59;{ .reg .pred vote,part; setp.ne.u32 vote,_r77,0; setp.ne.u32 part,_r108,0;@part barrier.red.popc.u32 _r76,_r109,_r108,vote; @!part barrier.red.popc.u32 _r76,0,vote; }
+setp.eq.b32 _p60,_r76,0;setp.eq.b32 _p74,_r106,0;@_p60 bra _L17;@_p30 bra _L18;cvt.u32.u64 _r78,_d59;st.shared.u32 [_r107],_r78;_L18: selp.b32 _r80,1,0,_p74;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r80,0; setp.ne.u32 part,_r108,0;@part barrier.red.popc.u32 _r79,_r109,_r108,vote; @!part barrier.red.popc.u32 _r79,0,vote; }ld.shared.u32 _r81,[_r107];
+{ .reg .pred part; setp.ne.u32 part,_r108,0; @part barrier.sync _r109,_r108; @!part barrier.sync 0; }setp.gt.u32 _p61,_r81,25;selp.b32 _r112,24,_r81,_p61;_L17: setp.eq.b32 _p62,_r112,0;
+setp.eq.b64 _p63,_d9,0;or.pred _p64,_p63,_p62;or.pred _p65,_p64,_p30;@_p65 bra _L19;ld.b64 _d38,[_d3+96];setp.eq.b64 _p66,_d38,0;@_p66 bra _L19;add.s64 _d39,_d3,104;mov.b32 _r83,1;
+atom.relaxed.gpu.global.add.u32 _r82,[_d39],_r83;add.s32 _r7,_r82,1;and.b32 _r8,_r7,15;shl.b32 _r85,_r83,_r8;add.s64 _d51,_d3,108;atom.acquire.gpu.global.or.b32 _r84,[_d51],_r85;
+and.b32 _r86,_r85,_r84;setp.ne.b32 _p67,_r86,0;@_p67 bra _L19;ld.b64 _d52,[_d3+96];mul.wide.u32 _d53,_r8,64;add.s64 _d40,_d52,_d53;mov.b64 _d41,0;st.relaxed.sys.global.u64 [_d40],_d41;
+fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d43,[_d58];add.s64 _d42,_d40,40;st.relaxed.sys.global.u64 [_d42],_d43;add.s64 _d44,_d40,32;st.relaxed.sys.global.u64 [_d44],_d45;add.s64 _d46,_d40,24;
+st.relaxed.sys.global.u64 [_d46],_d58;add.s64 _d47,_d40,16;st.relaxed.sys.global.u64 [_d47],_d41;shl.b32 _r94,_r1,8;shl.b32 _r95,_r112,16;or.b32 _r96,_r95,_r94;or.b32 _r97,_r96,2;
+mov.u32 _r87,%%ctaid.x;mov.u32 _r88,%%ctaid.y;mov.u32 _r89,%%ctaid.z;mov.u32 _r90,%%nctaid.y;mad.lo.s32 _r98,_r90,_r89,_r88;mov.u32 _r91,%%nctaid.x;mad.lo.s32 _r99,_r98,_r91,_r87;
+cvt.u64.u32 _d54,_r99;shl.b64 _d55,_d54,32;cvt.u64.u32 _d56,_r97;or.b64 _d49,_d55,_d56;add.s64 _d48,_d40,8;st.relaxed.sys.global.u64 [_d48],_d49;cvt.u64.u32 _d50,_r7;
+st.release.sys.global.u64 [_d40],_d50;not.b32 _r93,_r85;atom.release.gpu.global.and.b32 _r92,[_d51],_r93;_L19: setp.eq.b32 _p68,_r112,26;@_p68 bra _L20;setp.ne.b32 _p69,_r112,0;@_p69 bra _L7;_L20:
+@_p30 bra _L21;st.shared.u32 [_r107],_r111;_L21: selp.b32 _r101,1,0,_p74;{ .reg .pred vote,part; setp.ne.u32 vote,_r101,0; setp.ne.u32 part,_r108,0;
+@part barrier.red.popc.u32 _r100,_r109,_r108,vote; @!part barrier.red.popc.u32 _r100,0,vote; }ld.shared.u32 _r112,[_r107];
+{ .reg .pred part; setp.ne.u32 part,_r108,0; @part barrier.sync _r109,_r108; @!part barrier.sync 0; }mov.pred _p78,0;bra.uni _L7;_L14: cvt.u32.u64 _r112,_d57;_L7: setp.ne.b64 _p70,_d10,0;
+not.pred _p71,_p78;cvt.u64.u32 _d6,_r112;and.pred _p72,_p70,_p71;@_p72 bra _L22;bra.uni _L23;_L22: mov.b64 _out,_d6;mov.b32 _wrote,1;_L23: cvt.u32.u64 _r102,_d6;selp.b32 _r103,_r102,26,_p78;
+setp.eq.b32 _p73,_r103,26;selp.b32 _r113,0,_r103,_p73;_L0: mov.b32 _v0,_r113;bra _end;_L16: mov.pred _p75,0;_L24: .pragma "nounroll";mov.b64 _d60,_d8;_L25: .pragma "nounroll";cvt.u32.u64 _r6,_d60;
+setp.ne.b32 _p31,_r6,0;@_p31 bra _L26;bra.uni _L27;_L26: add.s32 _r55,_r6,-1;not.b32 _r56,_r6;and.b32 _r57,_r56,_r55;popc.b32 _r111,_r57;bra.uni _L28;_L27: { .reg .b32 tmp; mov.b64 {tmp,_r58},_d60; }
+add.s32 _r59,_r58,-1;not.b32 _r60,_r58;and.b32 _r61,_r60,_r59;popc.b32 _r62,_r61;or.b32 _r111,_r62,32;_L28: sub.s32 _r63,_r5,_r111;mul.wide.u32 _d30,_r63,8;sub.s64 _d29,_d58,_d30;
+ld.acquire.sys.global.u64 _d28,[_d29];mov.b32 _r64,1;shl.b32 _r65,_r64,_r1;setp.gt.u32 _p32,_r1,1;setp.lt.u32 _p33,_r1,2;and.b32 _r66,_r65,36;setp.ne.b32 _p34,_r66,0;and.b32 _r67,_r65,50;
+setp.ne.b32 _p35,_r67,0;setp.eq.b64 _p36,_d28,_d45;and.pred _p37,_p33,_p36;setp.gt.u64 _p38,_d28,_d45;and.pred _p39,_p38,_p32;and.pred _p40,_p34,_p39;or.pred _p41,_p37,_p40;setp.ge.u64 _p42,_d28,_d45;
+or.pred _p43,_p33,_p34;not.pred _p44,_p43;and.pred _p45,_p42,_p44;or.pred _p46,_p45,_p41;xor.pred _p47,_p35,_p46;mov.b64 _d59,0;mov.pred _p76,-1;@_p47 bra _L29;add.s64 _d31,_d60,-1;
+and.b64 _d60,_d31,_d60;setp.ne.b64 _p48,_d60,0;mov.b64 _d59,6;mov.pred _p76,0;@_p48 bra _L25;_L29: or.pred _p49,_p75,_p76;@_p49 bra _L15;mov.u64 _d32,%%globaltimer;sub.s64 _d4,_d32,_d27;
+min.u64 _d33,_d9,3000;setp.gt.u64 _p50,_d33,_d4;@_p50 bra _L30;shr.u64 _d34,_d32,17;cvt.u32.u64 _r68,_d34;or.b32 _r72,_r68,1;add.s64 _d35,_d3,32;ld.relaxed.gpu.global.u32 _r71,[_d35];
+sub.s32 _r69,_r71,_r72;setp.lt.u32 _p51,_r69,3;@_p51 bra _L30;setp.ne.b32 _p52,_r71,0;@_p52 bra _L31;bra.uni _L32;_L31: atom.relaxed.gpu.global.cas.b32 _r70,[_d35],_r71,_r72;
+setp.eq.b32 _p53,_r70,_r71;@_p53 bra _L32;bra.uni _L30;_L32: ld.b64 _d5,[_d3+24];setp.eq.b64 _p54,_d5,0;mov.pred _p77,0;@_p54 bra _L33;ld.relaxed.sys.global.u32 _r73,[_d5];setp.ne.b32 _p77,_r73,0;
+_L33: setp.eq.b32 _p55,_r71,0;xor.pred _p56,_p55,_p77;not.pred _p57,_p56;@_p57 bra _L34;selp.b32 _r74,0,_r72,_p77;st.relaxed.gpu.global.u32 [_d35],_r74;_L34: mov.b64 _d59,10;@_p77 bra _L15;_L30:
+setp.ge.u64 _p75,_d4,_d9;setp.lt.u64 _p58,_d4,32001;@_p58 bra _L24;shr.u64 _d36,_d4,7;min.u64 _d37,_d36,4000;cvt.u32.u64 _r75,_d37;nanosleep.u32 _r75;bra.uni _L24;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
+mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signals, 0)), "l"(peal_detail::word(signals, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)mask), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(index != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1944,15 +1938,16 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_view_t signal, uint64_t of
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<26>;.reg .b32 _r<9>;.reg .b64 _d<11>;mov.b32 _r2,%8;setp.gt.u32 _p1,_r2,5;mov.b32 _r8,1;@_p1 bra _L0;
-mov.b64 _d6,%4;mov.b64 _d1,%3;mov.b64 _d2,%7;add.s64 _d10,_d1,_d2;setp.ge.u64 _p2,_d2,_d6;add.s64 _d7,_d2,8;mov.b64 _d6,_d6;setp.ge.u64 _p3,_d7,_d6;or.pred _p4,_p2,_p3;and.b64 _d8,_d10,7;
-setp.ne.b64 _p5,_d8,0;or.pred _p6,_p5,_p4;@_p6 bra _L1;mov.b64 _d5,%11;mov.b64 _d4,%10;mov.b64 _d3,%9;selp.b32 _r1,1,_r2,_p1;setp.lt.u64 _p7,_d4,32768;selp.b32 _r7,1,128,_p7;_L2: .pragma "nounroll";
-{ .reg .pred acquires; setp.eq.u32 acquires,0,0;)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d9,[_d10]; setp.ne.u32 acquires,0,0;") R"ptx( @acquires ld.acquire.sys.global.u64 _d9,[_d10]; }
-add.s32 _r7,_r7,-1;mov.b32 _r7,_r7;mov.b32 _r3,1;shl.b32 _r4,_r3,_r1;setp.gt.u32 _p8,_r1,1;setp.lt.u32 _p9,_r1,2;and.b32 _r5,_r4,36;setp.ne.b32 _p10,_r5,0;and.b32 _r6,_r4,50;setp.ne.b32 _p11,_r6,0;
-setp.eq.b64 _p12,_d9,_d3;and.pred _p13,_p9,_p12;setp.gt.u64 _p14,_d9,_d3;and.pred _p15,_p14,_p8;and.pred _p16,_p10,_p15;or.pred _p17,_p13,_p16;setp.ge.u64 _p18,_d9,_d3;or.pred _p19,_p9,_p10;
-not.pred _p20,_p19;and.pred _p21,_p18,_p20;or.pred _p22,_p21,_p17;xor.pred _p23,_p11,_p22;@_p23 bra _L3;setp.eq.b32 _p24,_r7,0;@_p24 bra _L1;bra.uni _L2;_L1: mov.b32 _v0,0xffffffff;bra _end;
-mov.b32 _r8,0;_L0: mov.b32 _v0,_r8;bra _end;_L3: )ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx( setp.eq.b64 _p25,_d5,0;mov.b32 _r8,0;@_p25 bra _L0;mov.b64 _out,_d9;mov.b32 _wrote,1;bra.uni _L0;
-_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<30>;.reg .b32 _r<10>;.reg .b64 _d<11>;mov.b32 _r1,%8;setp.gt.u32 _p1,_r1,5;mov.b32 _r9,1;@_p1 bra _L0;
+mov.b64 _d6,%4;mov.b64 _d1,%3;mov.b64 _d5,%11;mov.b64 _d2,%7;add.s64 _d9,_d1,_d2;setp.ge.u64 _p2,_d2,_d6;add.s64 _d7,_d2,8;mov.b64 _d6,_d6;setp.ge.u64 _p3,_d7,_d6;or.pred _p4,_p2,_p3;
+and.b64 _d8,_d9,7;setp.ne.b64 _p5,_d8,0;mov.b64 _d10,0;mov.pred _p29,0;or.pred _p6,_p5,_p4;@_p6 bra _L1;mov.b64 _d4,%10;mov.b64 _d3,%9;setp.lt.u64 _p7,_d4,32768;selp.b32 _r8,1,128,_p7;_L2:
+.pragma "nounroll";{ .reg .pred acquires; setp.eq.u32 acquires,0,0;)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d10,[_d9]; setp.ne.u32 acquires,0,0;") R"ptx(
+@acquires ld.acquire.sys.global.u64 _d10,[_d9]; }add.s32 _r8,_r8,-1;mov.b32 _r8,_r8;mov.b32 _r2,1;shl.b32 _r3,_r2,_r1;setp.gt.u32 _p8,_r1,1;setp.lt.u32 _p9,_r1,2;and.b32 _r4,_r3,36;
+setp.ne.b32 _p10,_r4,0;and.b32 _r5,_r3,50;setp.ne.b32 _p11,_r5,0;setp.eq.b64 _p12,_d10,_d3;and.pred _p13,_p9,_p12;setp.gt.u64 _p14,_d10,_d3;and.pred _p15,_p14,_p8;and.pred _p16,_p10,_p15;
+or.pred _p17,_p13,_p16;setp.ge.u64 _p18,_d10,_d3;or.pred _p19,_p9,_p10;not.pred _p20,_p19;and.pred _p21,_p18,_p20;or.pred _p22,_p21,_p17;xor.pred _p29,_p11,_p22;not.pred _p23,_p29;
+setp.ne.b32 _p24,_r8,0;and.pred _p25,_p24,_p23;@_p25 bra _L2;_L1: )ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx( setp.ne.b64 _p26,_d5,0;and.pred _p27,_p26,_p29;@_p27 bra _L3;bra.uni _L4;_L3:
+mov.b64 _out,_d10;mov.b32 _wrote,1;_L4: selp.b32 _r6,1,0,_p29;mov.b32 _r6,_r6;setp.ne.b32 _p28,_r6,0;selp.b32 _r7,1,0,_p28;{.reg .pred _c;setp.ne.u32 _c,_r7,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;
+mov.b32 _r9,0;_L0: mov.b32 _v0,_r9;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1966,19 +1961,21 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_view_t signal, uint64
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<30>;.reg .b32 _r<25>;.reg .b64 _d<16>;mov.b32 _r5,%8;setp.gt.u32 _p1,_r5,5;mov.b32 _r24,1;@_p1 bra _L0;
-mov.b32 _r6,1;mov.b32 _r7,-1;{ .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r2,vote,_r7; }bar.warp.sync _r2;mov.u32 _r8,%%lanemask_lt;and.b32 _r9,_r8,_r2;setp.ne.b32 _p2,_r9,0;
-mov.b64 _d15,0;mov.b32 _r22,0;@_p2 bra _L1;mov.b64 _d5,%7;mov.b64 _d1,%3;mov.b64 _d6,%4;mov.b64 _d5,_d5;add.s64 _d10,_d5,_d1;setp.ge.u64 _p3,_d5,_d6;add.s64 _d7,_d5,8;mov.b64 _d6,_d6;
-setp.ge.u64 _p4,_d7,_d6;or.pred _p5,_p3,_p4;and.b64 _d8,_d10,7;setp.ne.b64 _p6,_d8,0;or.pred _p7,_p6,_p5;@_p7 bra _L1;mov.b64 _d3,%10;mov.b64 _d2,%9;selp.b32 _r1,1,_r5,_p1;setp.lt.u64 _p8,_d3,32768;
-selp.b32 _r21,1,128,_p8;_L2: .pragma "nounroll";{ .reg .pred acquires; setp.eq.u32 acquires,0,0;)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d9,[_d10]; setp.ne.u32 acquires,0,0;") R"ptx(
-@acquires ld.acquire.sys.global.u64 _d9,[_d10]; }add.s32 _r21,_r21,-1;mov.b32 _r21,_r21;mov.b32 _r10,1;shl.b32 _r11,_r10,_r1;setp.gt.u32 _p9,_r1,1;setp.lt.u32 _p10,_r1,2;and.b32 _r12,_r11,36;
-setp.ne.b32 _p11,_r12,0;and.b32 _r13,_r11,50;setp.ne.b32 _p12,_r13,0;setp.eq.b64 _p13,_d9,_d2;and.pred _p14,_p10,_p13;setp.gt.u64 _p15,_d9,_d2;and.pred _p16,_p15,_p9;and.pred _p17,_p11,_p16;
-or.pred _p18,_p14,_p17;setp.ge.u64 _p19,_d9,_d2;or.pred _p20,_p10,_p11;not.pred _p21,_p20;and.pred _p22,_p19,_p21;or.pred _p23,_p22,_p18;xor.pred _p24,_p12,_p23;@_p24 bra _L3;setp.eq.b32 _p25,_r21,0;
-@_p25 bra _L1;bra.uni _L2;_L3: )ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx( mov.b32 _r22,_r10;mov.b64 _d15,_d9;_L1: mov.b32 _r22,_r22;setp.ne.b32 _p26,_r22,0;bar.warp.sync _r2;
-selp.b32 _r15,1,0,_p26;{ .reg .pred vote; setp.ne.u32 vote,_r15,0; vote.sync.ballot.b32 _r14,vote,_r2; }setp.eq.b32 _p27,_r14,0;@_p27 bra _L4;mov.b64 _d4,%11;cvt.u32.u64 _r3,_d15;
-{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d15; }setp.eq.b32 _p28,_r2,0;mov.b32 _r23,32;@_p28 bra _L5;add.s32 _r16,_r2,-1;not.b32 _r17,_r2;and.b32 _r18,_r17,_r16;popc.b32 _r23,_r18;_L5:
-shfl.sync.idx.b32 _r19,_r3,_r23,31,_r2;shfl.sync.idx.b32 _r20,_r4,_r23,31,_r2;setp.eq.b64 _p29,_d4,0;mov.b32 _r24,0;@_p29 bra _L0;cvt.u64.u32 _d11,_r20;shl.b64 _d12,_d11,32;cvt.u64.u32 _d13,_r19;
-or.b64 _d14,_d12,_d13;mov.b64 _out,_d14;mov.b32 _wrote,1;bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r24,0;_L0: mov.b32 _v0,_r24;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<35>;.reg .b32 _r<26>;.reg .b64 _d<15>;mov.b32 _r1,%8;setp.gt.u32 _p2,_r1,5;mov.b32 _r25,1;@_p2 bra _L0;
+mov.b32 _r2,1;mov.b32 _r3,-1;{ .reg .pred vote; setp.ne.u32 vote,_r2,0; vote.sync.ballot.b32 _r19,vote,_r3; }bar.warp.sync _r19;mov.u32 _r4,%%lanemask_lt;and.b32 _r5,_r4,_r19;setp.ne.b32 _p3,_r5,0;
+mov.b64 _d13,0;mov.b32 _r23,0;@_p3 bra _L1;mov.b64 _d5,%7;mov.b64 _d1,%3;mov.b64 _d6,%4;mov.b64 _d5,_d5;add.s64 _d9,_d5,_d1;setp.ge.u64 _p4,_d5,_d6;add.s64 _d7,_d5,8;mov.b64 _d6,_d6;
+setp.ge.u64 _p5,_d7,_d6;or.pred _p6,_p4,_p5;and.b64 _d8,_d9,7;setp.ne.b64 _p7,_d8,0;mov.b64 _d13,0;mov.b32 _r23,0;or.pred _p8,_p7,_p6;@_p8 bra _L2;mov.b64 _d3,%10;mov.b64 _d2,%9;
+setp.lt.u64 _p9,_d3,32768;selp.b32 _r22,1,128,_p9;_L3: .pragma "nounroll";{ .reg .pred acquires; setp.eq.u32 acquires,0,0;
+)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d13,[_d9]; setp.ne.u32 acquires,0,0;") R"ptx( @acquires ld.acquire.sys.global.u64 _d13,[_d9]; }add.s32 _r22,_r22,-1;mov.b32 _r22,_r22;mov.b32 _r6,1;
+shl.b32 _r7,_r6,_r1;setp.gt.u32 _p10,_r1,1;setp.lt.u32 _p11,_r1,2;and.b32 _r8,_r7,36;setp.ne.b32 _p12,_r8,0;and.b32 _r9,_r7,50;setp.ne.b32 _p13,_r9,0;setp.eq.b64 _p14,_d13,_d2;and.pred _p15,_p11,_p14;
+setp.gt.u64 _p16,_d13,_d2;and.pred _p17,_p16,_p10;and.pred _p18,_p12,_p17;or.pred _p19,_p15,_p18;setp.ge.u64 _p20,_d13,_d2;or.pred _p21,_p11,_p12;not.pred _p22,_p21;and.pred _p23,_p20,_p22;
+or.pred _p24,_p23,_p19;xor.pred _p1,_p13,_p24;not.pred _p25,_p1;setp.ne.b32 _p26,_r22,0;and.pred _p27,_p26,_p25;@_p27 bra _L3;selp.b32 _r23,1,0,_p1;_L2:
+)ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx( _L1: mov.b64 _d4,%11;mov.b32 _r23,_r23;setp.ne.b32 _p28,_r23,0;bar.warp.sync _r19;selp.b32 _r11,1,0,_p28;
+{ .reg .pred vote; setp.ne.u32 vote,_r11,0; vote.sync.ballot.b32 _r10,vote,_r19; }setp.eq.b32 _p29,_r10,0;mov.b64 _d14,0;@_p29 bra _L4;cvt.u32.u64 _r16,_d13;{ .reg .b32 tmp; mov.b64 {tmp,_r18},_d13; }
+setp.eq.b32 _p30,_r19,0;mov.b32 _r24,32;@_p30 bra _L5;add.s32 _r12,_r19,-1;not.b32 _r13,_r19;and.b32 _r14,_r13,_r12;popc.b32 _r24,_r14;_L5: shfl.sync.idx.b32 _r15,_r16,_r24,31,_r19;
+shfl.sync.idx.b32 _r17,_r18,_r24,31,_r19;cvt.u64.u32 _d10,_r17;shl.b64 _d11,_d10,32;cvt.u64.u32 _d12,_r15;or.b64 _d14,_d11,_d12;_L4: setp.ne.b32 _p31,_r10,0;setp.ne.b64 _p32,_d4,0;
+and.pred _p33,_p32,_p31;@_p33 bra _L6;bra.uni _L7;_L6: mov.b64 _out,_d14;mov.b32 _wrote,1;_L7: selp.b32 _r20,1,0,_p31;mov.b32 _r20,_r20;setp.ne.b32 _p34,_r20,0;selp.b32 _r21,1,0,_p34;
+{.reg .pred _c;setp.ne.u32 _c,_r21,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _r25,0;_L0: mov.b32 _v0,_r25;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1993,23 +1990,23 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_view(
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<32>;.reg .b32 _r<37>;.reg .b64 _d<13>;mov.b32 _r2,%8;setp.gt.u32 _p1,_r2,5;mov.b32 _r36,1;@_p1 bra _L0;
-mov.u32 _r3,%13;setp.ne.b32 _p2,_r3,0;mov.u32 _r4,%%ntid.x;mov.u32 _r5,%%ntid.y;mov.u32 _r6,%%tid.z;mov.u32 _r7,%%tid.y;mad.lo.s32 _r9,_r6,_r5,_r7;mov.u32 _r8,%%tid.x;mad.lo.s32 _r33,_r9,_r4,_r8;
-@_p2 bra _L1;bra.uni _L2;_L1: mul.lo.s32 _r12,_r5,_r4;mov.u32 _r10,%%ntid.z;mul.lo.s32 _r13,_r12,_r10;and.b32 _r14,_r33,-128;sub.s32 _r15,_r13,_r14;min.u32 _r16,_r15,128;and.b32 _r17,_r16,31;
-setp.eq.b32 _p3,_r17,0;and.b32 _r18,_r16,224;add.s32 _r19,_r18,32;selp.b32 _r31,_r16,_r19,_p3;shr.u32 _r20,_r33,7;sub.s32 _r32,15,_r20;and.b32 _r33,_r33,127;mov.u32 _r11,%12;shl.b32 _r21,_r20,3;
-add.s32 _r30,_r21,_r11;bra.uni _L3;_L2: mov.b32 _r31,0;mov.u32 _r30,%12;mov.b32 _r32,_r31;_L3: mov.b32 _r35,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r31,0;
-@part barrier.red.popc.u32 _r22,_r32,_r31,vote; @!part barrier.red.popc.u32 _r22,0,vote; }setp.ne.b32 _p4,_r33,0;mov.b64 _d12,0;@_p4 bra _L4;mov.b64 _d5,%7;mov.b64 _d1,%3;mov.b64 _d6,%4;
-mov.b64 _d5,_d5;add.s64 _d10,_d5,_d1;setp.ge.u64 _p5,_d5,_d6;add.s64 _d7,_d5,8;mov.b64 _d6,_d6;setp.ge.u64 _p6,_d7,_d6;or.pred _p7,_p5,_p6;and.b64 _d8,_d10,7;setp.ne.b64 _p8,_d8,0;or.pred _p9,_p8,_p7;
-@_p9 bra _L4;mov.b64 _d3,%10;mov.b64 _d2,%9;selp.b32 _r1,1,_r2,_p1;setp.lt.u64 _p10,_d3,32768;selp.b32 _r34,1,128,_p10;_L5: .pragma "nounroll";{ .reg .pred acquires; setp.eq.u32 acquires,0,0;
-)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d9,[_d10]; setp.ne.u32 acquires,0,0;") R"ptx( @acquires ld.acquire.sys.global.u64 _d9,[_d10]; }add.s32 _r34,_r34,-1;mov.b32 _r34,_r34;mov.b32 _r23,1;
-shl.b32 _r24,_r23,_r1;setp.gt.u32 _p11,_r1,1;setp.lt.u32 _p12,_r1,2;and.b32 _r25,_r24,36;setp.ne.b32 _p13,_r25,0;and.b32 _r26,_r24,50;setp.ne.b32 _p14,_r26,0;setp.eq.b64 _p15,_d9,_d2;
-and.pred _p16,_p12,_p15;setp.gt.u64 _p17,_d9,_d2;and.pred _p18,_p17,_p11;and.pred _p19,_p13,_p18;or.pred _p20,_p16,_p19;setp.ge.u64 _p21,_d9,_d2;or.pred _p22,_p12,_p13;not.pred _p23,_p22;
-and.pred _p24,_p21,_p23;or.pred _p25,_p24,_p20;xor.pred _p26,_p14,_p25;@_p26 bra _L6;setp.eq.b32 _p27,_r34,0;@_p27 bra _L4;bra.uni _L5;_L6: )ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx(
-mov.b32 _r35,_r23;mov.b64 _d12,_d9;_L4: mov.b32 _r35,_r35;setp.eq.b32 _p28,_r35,0;@_p28 bra _L7;st.shared.u64 [_r30],_d12;_L7: setp.ne.b32 _p29,_r35,0;selp.b32 _r28,1,0,_p29;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r28,0; setp.ne.u32 part,_r31,0;@part barrier.red.popc.u32 _r27,_r32,_r31,vote; @!part barrier.red.popc.u32 _r27,0,vote; }setp.eq.b32 _p30,_r27,0;
-ld.shared.u64 _d11,[_r30];mov.b32 _r36,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r36,0; setp.ne.u32 part,_r31,0;
-@part barrier.red.popc.u32 _r29,_r32,_r31,vote; @!part barrier.red.popc.u32 _r29,0,vote; }@_p30 bra _L8;mov.b64 _d4,%11;setp.eq.b64 _p31,_d4,0;@_p31 bra _L0;mov.b64 _out,_d11;mov.b32 _wrote,1;
-bra.uni _L0;_L8: mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r36;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<36>;.reg .b32 _r<36>;.reg .b64 _d<12>;mov.b32 _r1,%8;setp.gt.u32 _p2,_r1,5;mov.b32 _r35,1;@_p2 bra _L0;
+mov.u32 _r2,%13;setp.ne.b32 _p3,_r2,0;mov.u32 _r3,%%ntid.x;mov.u32 _r4,%%ntid.y;mov.u32 _r5,%%tid.z;mov.u32 _r6,%%tid.y;mad.lo.s32 _r8,_r5,_r4,_r6;mov.u32 _r7,%%tid.x;mad.lo.s32 _r32,_r8,_r3,_r7;
+@_p3 bra _L1;bra.uni _L2;_L1: mul.lo.s32 _r11,_r4,_r3;mov.u32 _r9,%%ntid.z;mul.lo.s32 _r12,_r11,_r9;and.b32 _r13,_r32,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;
+setp.eq.b32 _p4,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;selp.b32 _r30,_r15,_r18,_p4;shr.u32 _r19,_r32,7;sub.s32 _r31,15,_r19;and.b32 _r32,_r32,127;mov.u32 _r10,%12;shl.b32 _r20,_r19,3;
+add.s32 _r29,_r20,_r10;bra.uni _L3;_L2: mov.b32 _r30,0;mov.u32 _r29,%12;mov.b32 _r31,_r30;_L3: { .reg .pred part; setp.ne.u32 part,_r30,0; @part barrier.sync _r31,_r30; @!part barrier.sync 0; }
+setp.ne.b32 _p5,_r32,0;mov.b64 _d11,0;mov.b32 _r34,0;@_p5 bra _L4;mov.b64 _d5,%7;mov.b64 _d1,%3;mov.b64 _d6,%4;mov.b64 _d5,_d5;add.s64 _d9,_d5,_d1;setp.ge.u64 _p6,_d5,_d6;add.s64 _d7,_d5,8;
+mov.b64 _d6,_d6;setp.ge.u64 _p7,_d7,_d6;or.pred _p8,_p6,_p7;and.b64 _d8,_d9,7;setp.ne.b64 _p9,_d8,0;mov.b64 _d11,0;mov.b32 _r34,0;or.pred _p10,_p9,_p8;@_p10 bra _L5;mov.b64 _d3,%10;mov.b64 _d2,%9;
+setp.lt.u64 _p11,_d3,32768;selp.b32 _r33,1,128,_p11;_L6: .pragma "nounroll";{ .reg .pred acquires; setp.eq.u32 acquires,0,0;
+)ptx" PEAL_ON_PTX_86_("ld.relaxed.sys.global.u64 _d11,[_d9]; setp.ne.u32 acquires,0,0;") R"ptx( @acquires ld.acquire.sys.global.u64 _d11,[_d9]; }add.s32 _r33,_r33,-1;mov.b32 _r33,_r33;mov.b32 _r21,1;
+shl.b32 _r22,_r21,_r1;setp.gt.u32 _p12,_r1,1;setp.lt.u32 _p13,_r1,2;and.b32 _r23,_r22,36;setp.ne.b32 _p14,_r23,0;and.b32 _r24,_r22,50;setp.ne.b32 _p15,_r24,0;setp.eq.b64 _p16,_d11,_d2;
+and.pred _p17,_p13,_p16;setp.gt.u64 _p18,_d11,_d2;and.pred _p19,_p18,_p12;and.pred _p20,_p14,_p19;or.pred _p21,_p17,_p20;setp.ge.u64 _p22,_d11,_d2;or.pred _p23,_p13,_p14;not.pred _p24,_p23;
+and.pred _p25,_p22,_p24;or.pred _p26,_p25,_p21;xor.pred _p1,_p15,_p26;not.pred _p27,_p1;setp.ne.b32 _p28,_r33,0;and.pred _p29,_p28,_p27;@_p29 bra _L6;selp.b32 _r34,1,0,_p1;_L5:
+)ptx" PEAL_ON_PTX_86_("fence.acquire.sys;") R"ptx( _L4: mov.b64 _d4,%11;mov.b32 _r34,_r34;setp.eq.b32 _p30,_r34,0;@_p30 bra _L7;st.shared.u64 [_r29],_d11;_L7: setp.ne.b32 _p31,_r34,0;
+selp.b32 _r26,1,0,_p31;{ .reg .pred vote,part; setp.ne.u32 vote,_r26,0; setp.ne.u32 part,_r30,0;@part barrier.red.popc.u32 _r25,_r31,_r30,vote; @!part barrier.red.popc.u32 _r25,0,vote; }
+setp.ne.b32 _p32,_r25,0;ld.shared.u64 _d10,[_r29];{ .reg .pred part; setp.ne.u32 part,_r30,0; @part barrier.sync _r31,_r30; @!part barrier.sync 0; }setp.ne.b64 _p33,_d4,0;and.pred _p34,_p33,_p32;
+@_p34 bra _L8;bra.uni _L9;_L8: mov.b64 _out,_d10;mov.b32 _wrote,1;_L9: selp.b32 _r27,1,0,_p32;mov.b32 _r27,_r27;setp.ne.b32 _p35,_r27,0;selp.b32 _r28,1,0,_p35;
+{.reg .pred _c;setp.ne.u32 _c,_r28,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _r35,0;_L0: mov.b32 _v0,_r35;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

@@ -345,210 +345,207 @@ setp.eq.b32 _p206,_r8,10;@_p206 bra _L141;mov.b32 _r433,_r8;_L141: mov.b64 _d224
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_list_block(const peal_list_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<258>;.reg .b32 _r<551>;.reg .b64 _d<278>;mov.b32 _r82,%4;mov.u32 _r83,%6;setp.ne.b32 _p5,_r83,0;mov.u32 _r84,%%ntid.x;mov.u32 _r85,%%ntid.y;mov.u32 _r86,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<258>;.reg .b32 _r<540>;.reg .b64 _d<278>;mov.b32 _r82,%4;mov.u32 _r83,%6;setp.ne.b32 _p5,_r83,0;mov.u32 _r84,%%ntid.x;mov.u32 _r85,%%ntid.y;mov.u32 _r86,%%tid.z;
 mov.u32 _r87,%%tid.y;mad.lo.s32 _r90,_r86,_r85,_r87;mov.u32 _r88,%%tid.x;mad.lo.s32 _r1,_r90,_r84,_r88;mul.lo.s32 _r91,_r85,_r84;mov.u32 _r89,%%ntid.z;mul.lo.s32 _r2,_r91,_r89;@_p5 bra _L0;
-bra.uni _L1;_L0: and.b32 _r93,_r1,-128;sub.s32 _r94,_r2,_r93;min.u32 _r4,_r94,128;and.b32 _r95,_r4,31;setp.eq.b32 _p6,_r95,0;and.b32 _r96,_r4,224;add.s32 _r97,_r96,32;selp.b32 _r467,_r4,_r97,_p6;
-shr.u32 _r98,_r1,7;sub.s32 _r468,15,_r98;and.b32 _r465,_r1,127;mov.u32 _r92,%5;shl.b32 _r99,_r98,3;add.s32 _r466,_r92,_r99;bra.uni _L2;_L1: mov.b32 _r100,1;mov.b32 _r467,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r100,0; setp.ne.u32 part,_r467,0;@part barrier.red.popc.u32 _r4,_r467,_r467,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p7,_r4,_r2;
-mov.b32 _r465,_r1;@_p7 bra _L3;mov.b32 _r102,-1;{ .reg .pred vote; setp.ne.u32 vote,_r100,0; vote.sync.ballot.b32 _r101,vote,_r102; }mov.u32 _r103,%%lanemask_lt;and.b32 _r104,_r103,_r101;
-popc.b32 _r465,_r104;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r107,0;mov.b32 _r463,_r107;mov.b32 _r464,_r107;_L4: .pragma "nounroll";setp.eq.b32 _p9,_r3,_r464;
+bra.uni _L1;_L0: and.b32 _r93,_r1,-128;sub.s32 _r94,_r2,_r93;min.u32 _r4,_r94,128;and.b32 _r95,_r4,31;setp.eq.b32 _p6,_r95,0;and.b32 _r96,_r4,224;add.s32 _r97,_r96,32;selp.b32 _r456,_r4,_r97,_p6;
+shr.u32 _r98,_r1,7;sub.s32 _r457,15,_r98;and.b32 _r454,_r1,127;mov.u32 _r92,%5;shl.b32 _r99,_r98,3;add.s32 _r455,_r92,_r99;bra.uni _L2;_L1: mov.b32 _r100,1;mov.b32 _r456,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r100,0; setp.ne.u32 part,_r456,0;@part barrier.red.popc.u32 _r4,_r456,_r456,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p7,_r4,_r2;
+mov.b32 _r454,_r1;@_p7 bra _L3;mov.b32 _r102,-1;{ .reg .pred vote; setp.ne.u32 vote,_r100,0; vote.sync.ballot.b32 _r101,vote,_r102; }mov.u32 _r103,%%lanemask_lt;and.b32 _r104,_r103,_r101;
+popc.b32 _r454,_r104;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r107,0;mov.b32 _r452,_r107;mov.b32 _r453,_r107;_L4: .pragma "nounroll";setp.eq.b32 _p9,_r3,_r453;
 selp.b32 _r106,1,0,_p9;{ .reg .pred vote,part; setp.ne.u32 vote,_r106,0; setp.ne.u32 part,_r107,0;@part barrier.red.popc.u32 _r105,_r107,_r107,vote; @!part barrier.red.popc.u32 _r105,0,vote; }
-setp.lt.u32 _p10,_r464,_r3;selp.b32 _r108,_r105,0,_p10;add.s32 _r465,_r108,_r465;add.s32 _r464,_r464,1;add.s32 _r463,_r463,32;setp.lt.u32 _p11,_r463,_r2;@_p11 bra _L4;_L3: mov.u32 _r466,%5;
-mov.b32 _r468,_r467;_L2: mov.b32 _r110,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r467,0;
-@part barrier.red.popc.u32 _r109,_r468,_r467,vote; @!part barrier.red.popc.u32 _r109,0,vote; }and.b32 _r112,_r82,-10;setp.ne.b32 _p12,_r112,0;mov.b32 _r111,1;mov.b32 _r550,_r111;@_p12 bra _L5;
-bra.uni _L6;_L5: setp.eq.b32 _p252,_r550,26;selp.b32 _r457,0,_r550,_p252;mov.b32 _v0,_r457;bra _end;_L6: mov.b32 _r80,%2;setp.eq.b32 _p13,_r80,0;mov.b32 _r550,26;@_p13 bra _L5;mov.b64 _d36,%1;
-setp.ne.b64 _p14,_d36,0;and.b64 _d37,_d36,7;setp.eq.b64 _p15,_d37,0;and.pred _p16,_p14,_p15;mov.b32 _r550,_r111;@_p16 bra _L7;bra.uni _L5;_L7: mov.b32 _r81,%3;ld.b64 _d42,[_d36];ld.b64 _d9,[_d36+8];
-shr.u64 _d38,_d9,59;setp.ne.b64 _p17,_d38,7;setp.ne.b64 _p18,_d38,0;selp.b32 _r114,11,1,_p18;selp.b32 _r550,_r114,1,_p17;and.b64 _d39,_d9,-72057594037927936;setp.ne.b64 _p19,_d39,4467570830351532032;
-setp.eq.b64 _p20,_d42,0;mov.b32 _r113,0;or.pred _p21,_p19,_p20;mov.b32 _r485,_r113;@_p21 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d45,_d42,16;
-ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];add.s64 _d48,_d42,32;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];shr.u64 _d49,_d44,41;cvt.u32.u64 _r115,_d49;cvt.u32.u64 _r116,_d9;
-setp.eq.b32 _p22,_r115,_r116;shr.u64 _d50,_d9,48;cvt.u32.u64 _r117,_d50;and.b32 _r118,_r117,255;setp.gt.u32 _p23,_r81,_r118;selp.b32 _r119,5,26,_p23;selp.b32 _r550,_r119,2,_p22;
-setp.ne.b32 _p24,_r550,26;mov.b32 _r485,_r113;@_p24 bra _L8;setp.ge.u32 _p25,_r465,_r80;mov.b32 _r550,26;mov.b32 _r485,_r113;@_p25 bra _L8;mov.pred _p253,0;mov.b32 _r482,_r465;_L9: .pragma "nounroll";
-mul.wide.u32 _d51,_r482,56;add.s64 _d52,_d36,_d51;ld.b64 _d60,[_d52];ld.b64 _d10,[_d52+8];ld.b64 _d69,[_d52+24];ld.b64 _d53,[_d52+32];ld.b64 _d13,[_d52+48];shr.u64 _d54,_d10,59;
-setp.ne.b64 _p26,_d54,7;setp.ne.b64 _p27,_d54,0;selp.b32 _r120,11,1,_p27;selp.b32 _r121,_r120,1,_p26;and.b64 _d55,_d10,-72057594037927936;setp.eq.b64 _p28,_d55,4467570830351532032;
-setp.ne.b64 _p29,_d60,0;and.pred _p30,_p28,_p29;shr.u64 _d56,_d53,59;setp.ne.b64 _p31,_d56,7;setp.ne.b64 _p32,_d56,0;selp.b32 _r122,11,1,_p32;selp.b32 _r123,_r122,1,_p31;
-and.b64 _d57,_d53,-72057594037927936;setp.eq.b64 _p33,_d57,4395513236313604096;setp.ne.b64 _p34,_d69,0;and.pred _p35,_p33,_p34;selp.b32 _r124,26,_r123,_p35;selp.b32 _r550,_r124,_r121,_p30;
-and.pred _p36,_p30,_p35;not.pred _p37,_p36;@_p37 bra _L10;ld.b64 _d11,[_d52+16];ld.b64 _d12,[_d52+40];ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d60,16;
-ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];add.s64 _d66,_d60,32;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d62; }
-ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];add.s64 _d72,_d69,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];and.b32 _r139,_r31,16;setp.eq.b32 _p46,_r139,0;mov.b32 _r484,26;
-mov.b32 _r483,_r484;@_p46 bra _L11;add.s64 _d80,_d65,_d11;add.s64 _d81,_d67,_d12;sub.s64 _d82,_d80,_d81;setp.eq.b64 _p47,_d80,_d81;abs.s64 _d83,_d82;setp.ge.u64 _p48,_d83,_d13;
-selp.b32 _r140,26,1,_p48;selp.b32 _r483,26,_r140,_p47;_L11: xor.b64 _d73,_d53,_d10;and.b64 _d74,_d73,281470681743360;setp.eq.b64 _p38,_d74,0;shr.u64 _d75,_d62,41;cvt.u32.u64 _r125,_d75;
-cvt.u32.u64 _r126,_d10;setp.eq.b32 _p39,_r125,_r126;shr.u64 _d76,_d62,40;cvt.u32.u64 _r127,_d76;shl.b32 _r128,_r126,1;setp.eq.b32 _p40,_r127,_r128;selp.b32 _r129,3,1,_p40;setp.ge.u64 _p41,_d59,_d11;
-sub.s64 _d77,_d59,_d11;setp.le.u64 _p42,_d13,_d77;selp.b32 _r130,_r129,2,_p39;shr.u64 _d78,_d71,41;cvt.u32.u64 _r131,_d78;cvt.u32.u64 _r132,_d53;setp.eq.b32 _p43,_r131,_r132;
-setp.ge.u64 _p44,_d68,_d12;sub.s64 _d79,_d68,_d12;setp.le.u64 _p45,_d13,_d79;selp.b32 _r133,26,3,_p45;selp.b32 _r134,_r133,3,_p44;selp.b32 _r135,_r134,2,_p43;selp.b32 _r136,_r135,_r130,_p40;
-selp.b32 _r137,_r136,_r130,_p42;selp.b32 _r138,_r137,_r130,_p41;selp.b32 _r32,_r138,1,_p38;setp.eq.b32 _p49,_r32,26;selp.b32 _r33,_r483,_r32,_p49;setp.eq.b64 _p50,_d61,_d43;@_p50 bra _L12;
-and.b32 _r141,_r31,32;setp.eq.b32 _p51,_r141,0;mov.b32 _r484,1;@_p51 bra _L12;add.s64 _d85,_d61,280;ld.relaxed.gpu.global.u64 _d84,[_d85];and.b64 _d86,_d84,-2;setp.eq.b64 _p52,_d86,_d43;
-selp.b32 _r484,26,1,_p52;_L12: setp.eq.b32 _p53,_r33,26;selp.b32 _r142,_r484,_r33,_p53;setp.eq.b64 _p54,_d64,0;selp.b32 _r143,25,26,_p54;setp.eq.b32 _p55,_r142,26;selp.b32 _r550,_r143,_r142,_p55;_L10:
-setp.ne.b32 _p56,_r550,26;@_p56 bra _L13;setp.gt.u64 _p57,_d13,64;or.pred _p253,_p253,_p57;not.b32 _r144,_r4;min.u32 _r145,_r482,_r144;add.s32 _r482,_r145,_r4;setp.lt.u32 _p58,_r482,_r80;
-mov.b32 _r550,26;@_p58 bra _L9;_L13: selp.b32 _r485,1,0,_p253;_L8: { .reg .pred vote,part; setp.ne.u32 vote,_r113,0; setp.ne.u32 part,_r467,0;
-@part barrier.red.popc.u32 _r146,_r468,_r467,vote; @!part barrier.red.popc.u32 _r146,0,vote; }setp.ne.b32 _p59,_r550,26;selp.b32 _r148,1,0,_p59;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r467,0;@part barrier.red.popc.u32 _r147,_r468,_r467,vote; @!part barrier.red.popc.u32 _r147,0,vote; }setp.eq.b32 _p60,_r147,0;
-@_p60 bra _L14;mov.b32 _r486,0;_L15: .pragma "nounroll";add.s32 _r486,_r486,1;setp.eq.b32 _p61,_r550,26;selp.b32 _r151,0,_r550,_p61;setp.eq.b32 _p62,_r486,_r151;selp.b32 _r150,1,0,_p62;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r150,0; setp.ne.u32 part,_r467,0;@part barrier.red.popc.u32 _r149,_r468,_r467,vote; @!part barrier.red.popc.u32 _r149,0,vote; }setp.eq.b32 _p63,_r149,0;
-@_p63 bra _L15;setp.gt.u32 _p64,_r486,25;selp.b32 _r550,24,_r486,_p64;_L14: setp.ne.b32 _p65,_r550,26;@_p65 bra _L5;{ .reg .pred vote,part; setp.ne.u32 vote,_r485,0; setp.ne.u32 part,_r467,0;
-@part barrier.red.popc.u32 _r152,_r468,_r467,vote; @!part barrier.red.popc.u32 _r152,0,vote; }setp.eq.b32 _p66,_r152,0;@_p66 bra _L16;mov.b32 _r153,1;mov.b32 _r154,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r153,0; vote.sync.ballot.b32 _r487,vote,_r154; }bra.uni _L17;_L16: mov.u32 _r155,%%lanemask_lt;add.s32 _r487,_r155,1;_L17: mov.u32 _r156,%%lanemask_lt;
-and.b32 _r34,_r156,_r487;popc.b32 _r35,_r34;sub.s32 _r489,_r465,_r35;popc.b32 _r458,_r487;@_p66 bra _L18;add.s32 _r157,_r489,31;shr.u32 _r489,_r157,5;add.s32 _r158,_r4,31;shr.u32 _r4,_r158,5;
-add.s32 _r159,_r80,-1;clz.b32 _r160,_r159;sub.s32 _r161,32,_r160;or.b32 _r162,_r4,1;clz.b32 _r163,_r162;xor.b32 _r164,_r163,31;max.u32 _r165,_r164,_r161;sub.s32 _r488,_r165,_r161;
-add.s32 _r166,_r157,_r458;shr.u32 _r167,_r166,5;setp.eq.b32 _p254,_r489,_r167;bra.uni _L19;_L18: add.s32 _r168,_r80,-1;clz.b32 _r169,_r168;sub.s32 _r170,32,_r169;or.b32 _r171,_r4,1;
-clz.b32 _r172,_r171;xor.b32 _r173,_r172,31;max.u32 _r174,_r173,_r170;sub.s32 _r488,_r174,_r170;setp.eq.b32 _p254,_r487,0;_L19: shl.b32 _r176,_r80,_r488;selp.b32 _r36,0,_r176,_p254;
-setp.ge.u32 _p67,_r489,_r36;mov.b32 _r175,26;mul.wide.u32 _d267,_r81,640;mov.b32 _r550,_r175;@_p67 bra _L20;shl.b32 _r37,_r35,2;shl.b32 _r38,_r35,3;mul.wide.u32 _d14,_r35,16;bra.uni _L21;_L22:
-shr.u64 _d99,_d17,59;setp.ne.b64 _p75,_d99,0;setp.ne.b64 _p76,_d99,7;shr.u64 _d100,_d16,59;setp.ne.b64 _p77,_d100,0;setp.ne.b64 _p78,_d100,7;selp.b32 _r182,11,1,_p77;selp.b32 _r183,_r182,1,_p78;
-selp.b32 _r184,11,1,_p75;selp.b32 _r185,_r184,1,_p76;selp.b32 _r186,0,_r185,_p2;selp.b32 _r550,_r186,_r183,_p1;_L23: setp.eq.b32 _p180,_r550,26;@_p180 bra _L24;bra.uni _L20;_L24: not.b32 _r306,_r4;
-min.u32 _r307,_r489,_r306;add.s32 _r489,_r307,_r4;setp.lt.u32 _p181,_r489,_r36;mov.b32 _r550,_r175;@_p181 bra _L21;bra.uni _L20;_L21: .pragma "nounroll";shr.u32 _r177,_r489,_r488;
-mul.wide.u32 _d87,_r177,56;add.s64 _d15,_d36,_d87;ld.b64 _d88,[_d15+48];shr.u64 _d89,_d88,_r488;or.b64 _d90,_d89,4095;add.s64 _d91,_d90,1;mov.b32 _r178,-1;shl.b32 _r179,_r178,_r488;
-not.b32 _r180,_r179;and.b32 _r181,_r489,_r180;cvt.u64.u32 _d92,_r181;mad.lo.s64 _d93,_d92,_d90,_d92;min.u64 _d18,_d88,_d93;sub.s64 _d94,_d88,_d18;min.u64 _d19,_d94,_d91;setp.ne.b64 _p68,_d19,0;
-@_p68 bra _L25;bra.uni _L24;_L25: ld.b64 _d103,[_d15];ld.b64 _d16,[_d15+8];ld.b64 _d112,[_d15+24];ld.b64 _d17,[_d15+32];ld.b64 _d95,[_d15+40];ld.b64 _d96,[_d15+16];@_p66 bra _L26;bar.warp.sync _r487;
+setp.lt.u32 _p10,_r453,_r3;selp.b32 _r108,_r105,0,_p10;add.s32 _r454,_r108,_r454;add.s32 _r453,_r453,1;add.s32 _r452,_r452,32;setp.lt.u32 _p11,_r452,_r2;@_p11 bra _L4;_L3: mov.u32 _r455,%5;
+mov.b32 _r457,_r456;_L2: { .reg .pred part; setp.ne.u32 part,_r456,0; @part barrier.sync _r457,_r456; @!part barrier.sync 0; }and.b32 _r110,_r82,-10;setp.ne.b32 _p12,_r110,0;mov.b32 _r109,1;
+mov.b32 _r539,_r109;@_p12 bra _L5;bra.uni _L6;_L5: setp.eq.b32 _p252,_r539,26;selp.b32 _r446,0,_r539,_p252;mov.b32 _v0,_r446;bra _end;_L6: mov.b32 _r80,%2;setp.eq.b32 _p13,_r80,0;mov.b32 _r539,26;
+@_p13 bra _L5;mov.b64 _d36,%1;setp.ne.b64 _p14,_d36,0;and.b64 _d37,_d36,7;setp.eq.b64 _p15,_d37,0;and.pred _p16,_p14,_p15;mov.b32 _r539,_r109;@_p16 bra _L7;bra.uni _L5;_L7: mov.b32 _r81,%3;
+ld.b64 _d42,[_d36];ld.b64 _d9,[_d36+8];shr.u64 _d38,_d9,59;setp.ne.b64 _p17,_d38,7;setp.ne.b64 _p18,_d38,0;selp.b32 _r111,11,1,_p18;selp.b32 _r539,_r111,1,_p17;and.b64 _d39,_d9,-72057594037927936;
+setp.ne.b64 _p19,_d39,4467570830351532032;setp.eq.b64 _p20,_d42,0;mov.b32 _r474,0;or.pred _p21,_p19,_p20;@_p21 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d45,_d42,16;
+ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];add.s64 _d48,_d42,32;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];shr.u64 _d49,_d44,41;cvt.u32.u64 _r112,_d49;cvt.u32.u64 _r113,_d9;
+setp.eq.b32 _p22,_r112,_r113;shr.u64 _d50,_d9,48;cvt.u32.u64 _r114,_d50;and.b32 _r115,_r114,255;setp.gt.u32 _p23,_r81,_r115;selp.b32 _r116,5,26,_p23;selp.b32 _r539,_r116,2,_p22;
+setp.ne.b32 _p24,_r539,26;@_p24 bra _L8;setp.ge.u32 _p25,_r454,_r80;mov.b32 _r539,26;@_p25 bra _L8;mov.pred _p253,0;mov.b32 _r471,_r454;_L9: .pragma "nounroll";mul.wide.u32 _d51,_r471,56;
+add.s64 _d52,_d36,_d51;ld.b64 _d60,[_d52];ld.b64 _d10,[_d52+8];ld.b64 _d69,[_d52+24];ld.b64 _d53,[_d52+32];ld.b64 _d13,[_d52+48];shr.u64 _d54,_d10,59;setp.ne.b64 _p26,_d54,7;setp.ne.b64 _p27,_d54,0;
+selp.b32 _r117,11,1,_p27;selp.b32 _r118,_r117,1,_p26;and.b64 _d55,_d10,-72057594037927936;setp.eq.b64 _p28,_d55,4467570830351532032;setp.ne.b64 _p29,_d60,0;and.pred _p30,_p28,_p29;
+shr.u64 _d56,_d53,59;setp.ne.b64 _p31,_d56,7;setp.ne.b64 _p32,_d56,0;selp.b32 _r119,11,1,_p32;selp.b32 _r120,_r119,1,_p31;and.b64 _d57,_d53,-72057594037927936;
+setp.eq.b64 _p33,_d57,4395513236313604096;setp.ne.b64 _p34,_d69,0;and.pred _p35,_p33,_p34;selp.b32 _r121,26,_r120,_p35;selp.b32 _r539,_r121,_r118,_p30;and.pred _p36,_p30,_p35;not.pred _p37,_p36;
+@_p37 bra _L10;ld.b64 _d11,[_d52+16];ld.b64 _d12,[_d52+40];ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d60,16;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];add.s64 _d66,_d60,32;
+ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d62; }ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];add.s64 _d72,_d69,16;
+ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];and.b32 _r136,_r31,16;setp.eq.b32 _p46,_r136,0;mov.b32 _r473,26;mov.b32 _r472,_r473;@_p46 bra _L11;add.s64 _d80,_d65,_d11;add.s64 _d81,_d67,_d12;
+sub.s64 _d82,_d80,_d81;setp.eq.b64 _p47,_d80,_d81;abs.s64 _d83,_d82;setp.ge.u64 _p48,_d83,_d13;selp.b32 _r137,26,1,_p48;selp.b32 _r472,26,_r137,_p47;_L11: xor.b64 _d73,_d53,_d10;
+and.b64 _d74,_d73,281470681743360;setp.eq.b64 _p38,_d74,0;shr.u64 _d75,_d62,41;cvt.u32.u64 _r122,_d75;cvt.u32.u64 _r123,_d10;setp.eq.b32 _p39,_r122,_r123;shr.u64 _d76,_d62,40;cvt.u32.u64 _r124,_d76;
+shl.b32 _r125,_r123,1;setp.eq.b32 _p40,_r124,_r125;selp.b32 _r126,3,1,_p40;setp.ge.u64 _p41,_d59,_d11;sub.s64 _d77,_d59,_d11;setp.le.u64 _p42,_d13,_d77;selp.b32 _r127,_r126,2,_p39;
+shr.u64 _d78,_d71,41;cvt.u32.u64 _r128,_d78;cvt.u32.u64 _r129,_d53;setp.eq.b32 _p43,_r128,_r129;setp.ge.u64 _p44,_d68,_d12;sub.s64 _d79,_d68,_d12;setp.le.u64 _p45,_d13,_d79;selp.b32 _r130,26,3,_p45;
+selp.b32 _r131,_r130,3,_p44;selp.b32 _r132,_r131,2,_p43;selp.b32 _r133,_r132,_r127,_p40;selp.b32 _r134,_r133,_r127,_p42;selp.b32 _r135,_r134,_r127,_p41;selp.b32 _r32,_r135,1,_p38;
+setp.eq.b32 _p49,_r32,26;selp.b32 _r33,_r472,_r32,_p49;setp.eq.b64 _p50,_d61,_d43;@_p50 bra _L12;and.b32 _r138,_r31,32;setp.eq.b32 _p51,_r138,0;mov.b32 _r473,1;@_p51 bra _L12;add.s64 _d85,_d61,280;
+ld.relaxed.gpu.global.u64 _d84,[_d85];and.b64 _d86,_d84,-2;setp.eq.b64 _p52,_d86,_d43;selp.b32 _r473,26,1,_p52;_L12: setp.eq.b32 _p53,_r33,26;selp.b32 _r139,_r473,_r33,_p53;setp.eq.b64 _p54,_d64,0;
+selp.b32 _r140,25,26,_p54;setp.eq.b32 _p55,_r139,26;selp.b32 _r539,_r140,_r139,_p55;_L10: setp.ne.b32 _p56,_r539,26;@_p56 bra _L13;setp.gt.u64 _p57,_d13,64;or.pred _p253,_p253,_p57;not.b32 _r141,_r4;
+min.u32 _r142,_r471,_r141;add.s32 _r471,_r142,_r4;setp.lt.u32 _p58,_r471,_r80;mov.b32 _r539,26;@_p58 bra _L9;_L13: selp.b32 _r474,1,0,_p253;_L8:
+{ .reg .pred part; setp.ne.u32 part,_r456,0; @part barrier.sync _r457,_r456; @!part barrier.sync 0; }setp.ne.b32 _p59,_r539,26;selp.b32 _r144,1,0,_p59;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r456,0;@part barrier.red.popc.u32 _r143,_r457,_r456,vote; @!part barrier.red.popc.u32 _r143,0,vote; }setp.eq.b32 _p60,_r143,0;
+@_p60 bra _L14;mov.b32 _r475,0;_L15: .pragma "nounroll";add.s32 _r475,_r475,1;setp.eq.b32 _p61,_r539,26;selp.b32 _r147,0,_r539,_p61;setp.eq.b32 _p62,_r475,_r147;selp.b32 _r146,1,0,_p62;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r146,0; setp.ne.u32 part,_r456,0;@part barrier.red.popc.u32 _r145,_r457,_r456,vote; @!part barrier.red.popc.u32 _r145,0,vote; }setp.eq.b32 _p63,_r145,0;
+@_p63 bra _L15;setp.gt.u32 _p64,_r475,25;selp.b32 _r539,24,_r475,_p64;_L14: setp.ne.b32 _p65,_r539,26;@_p65 bra _L5;{ .reg .pred vote,part; setp.ne.u32 vote,_r474,0; setp.ne.u32 part,_r456,0;
+@part barrier.red.popc.u32 _r148,_r457,_r456,vote; @!part barrier.red.popc.u32 _r148,0,vote; }setp.eq.b32 _p66,_r148,0;@_p66 bra _L16;mov.b32 _r149,1;mov.b32 _r150,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r149,0; vote.sync.ballot.b32 _r476,vote,_r150; }bra.uni _L17;_L16: mov.u32 _r151,%%lanemask_lt;add.s32 _r476,_r151,1;_L17: mov.u32 _r152,%%lanemask_lt;
+and.b32 _r34,_r152,_r476;popc.b32 _r35,_r34;sub.s32 _r478,_r454,_r35;popc.b32 _r447,_r476;@_p66 bra _L18;add.s32 _r153,_r478,31;shr.u32 _r478,_r153,5;add.s32 _r154,_r4,31;shr.u32 _r4,_r154,5;
+add.s32 _r155,_r80,-1;clz.b32 _r156,_r155;sub.s32 _r157,32,_r156;or.b32 _r158,_r4,1;clz.b32 _r159,_r158;xor.b32 _r160,_r159,31;max.u32 _r161,_r160,_r157;sub.s32 _r477,_r161,_r157;
+add.s32 _r162,_r153,_r447;shr.u32 _r163,_r162,5;setp.eq.b32 _p254,_r478,_r163;bra.uni _L19;_L18: add.s32 _r164,_r80,-1;clz.b32 _r165,_r164;sub.s32 _r166,32,_r165;or.b32 _r167,_r4,1;
+clz.b32 _r168,_r167;xor.b32 _r169,_r168,31;max.u32 _r170,_r169,_r166;sub.s32 _r477,_r170,_r166;setp.eq.b32 _p254,_r476,0;_L19: shl.b32 _r172,_r80,_r477;selp.b32 _r36,0,_r172,_p254;
+setp.ge.u32 _p67,_r478,_r36;mov.b32 _r171,26;mul.wide.u32 _d267,_r81,640;mov.b32 _r539,_r171;@_p67 bra _L20;shl.b32 _r37,_r35,2;shl.b32 _r38,_r35,3;mul.wide.u32 _d14,_r35,16;bra.uni _L21;_L22:
+shr.u64 _d99,_d17,59;setp.ne.b64 _p75,_d99,0;setp.ne.b64 _p76,_d99,7;shr.u64 _d100,_d16,59;setp.ne.b64 _p77,_d100,0;setp.ne.b64 _p78,_d100,7;selp.b32 _r178,11,1,_p77;selp.b32 _r179,_r178,1,_p78;
+selp.b32 _r180,11,1,_p75;selp.b32 _r181,_r180,1,_p76;selp.b32 _r182,0,_r181,_p2;selp.b32 _r539,_r182,_r179,_p1;_L23: setp.eq.b32 _p180,_r539,26;@_p180 bra _L24;bra.uni _L20;_L24: not.b32 _r302,_r4;
+min.u32 _r303,_r478,_r302;add.s32 _r478,_r303,_r4;setp.lt.u32 _p181,_r478,_r36;mov.b32 _r539,_r171;@_p181 bra _L21;bra.uni _L20;_L21: .pragma "nounroll";shr.u32 _r173,_r478,_r477;
+mul.wide.u32 _d87,_r173,56;add.s64 _d15,_d36,_d87;ld.b64 _d88,[_d15+48];shr.u64 _d89,_d88,_r477;or.b64 _d90,_d89,4095;add.s64 _d91,_d90,1;mov.b32 _r174,-1;shl.b32 _r175,_r174,_r477;
+not.b32 _r176,_r175;and.b32 _r177,_r478,_r176;cvt.u64.u32 _d92,_r177;mad.lo.s64 _d93,_d92,_d90,_d92;min.u64 _d18,_d88,_d93;sub.s64 _d94,_d88,_d18;min.u64 _d19,_d94,_d91;setp.ne.b64 _p68,_d19,0;
+@_p68 bra _L25;bra.uni _L24;_L25: ld.b64 _d103,[_d15];ld.b64 _d16,[_d15+8];ld.b64 _d112,[_d15+24];ld.b64 _d17,[_d15+32];ld.b64 _d95,[_d15+40];ld.b64 _d96,[_d15+16];@_p66 bra _L26;bar.warp.sync _r476;
 _L26: and.b64 _d97,_d16,-72057594037927936;setp.eq.b64 _p69,_d97,4467570830351532032;setp.ne.b64 _p70,_d103,0;and.pred _p1,_p69,_p70;and.b64 _d98,_d17,-72057594037927936;
 setp.eq.b64 _p71,_d98,4395513236313604096;setp.ne.b64 _p72,_d112,0;and.pred _p2,_p71,_p72;and.pred _p73,_p1,_p2;not.pred _p74,_p73;@_p74 bra _L22;add.s64 _d20,_d96,_d18;add.s64 _d21,_d95,_d18;
 ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d106,_d103,16;ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d106];add.s64 _d109,_d103,32;ld.relaxed.gpu.global.v2.u64 {_d107,_d108},[_d109];
 ld.relaxed.gpu.global.v2.u64 {_d110,_d111},[_d112];add.s64 _d115,_d112,16;ld.relaxed.gpu.global.v2.u64 {_d113,_d114},[_d115];setp.eq.b64 _p79,_d107,0;xor.b64 _d117,_d17,_d16;
-and.b64 _d24,_d117,281470681743360;setp.ne.b64 _p80,_d24,0;cvt.u32.u64 _r188,_d16;shr.u64 _d119,_d105,40;cvt.u32.u64 _r189,_d119;shl.b32 _r190,_r188,1;setp.eq.b32 _p82,_r189,_r190;
-setp.ge.u64 _p83,_d102,_d20;sub.s64 _d120,_d102,_d20;setp.le.u64 _p84,_d19,_d120;and.pred _p85,_p83,_p84;and.pred _p3,_p85,_p82;shr.u64 _d121,_d114,41;cvt.u32.u64 _r192,_d121;cvt.u32.u64 _r193,_d17;
-setp.eq.b32 _p86,_r192,_r193;setp.ge.u64 _p87,_d111,_d21;sub.s64 _d122,_d111,_d21;setp.le.u64 _p88,_d19,_d122;and.pred _p89,_p87,_p88;and.pred _p90,_p89,_p86;and.pred _p91,_p3,_p90;not.pred _p92,_p91;
-shr.u64 _d123,_d16,48;cvt.u32.u64 _r195,_d123;and.b32 _r42,_r195,255;setp.gt.u32 _p93,_r81,_r42;or.pred _p94,_p80,_p92;or.pred _p95,_p93,_p94;or.pred _p255,_p79,_p95;@_p66 bra _L27;
-selp.b32 _r197,1,0,_p255;{ .reg .pred vote; setp.ne.u32 vote,_r197,0; vote.sync.ballot.b32 _r196,vote,_r487; }setp.ne.b32 _p255,_r196,0;_L27: @_p255 bra _L28;bra.uni _L29;_L28: shr.u64 _d118,_d105,41;
-cvt.u32.u64 _r187,_d118;setp.eq.b32 _p81,_r187,_r188;selp.b32 _r191,3,1,_p82;selp.b32 _r40,_r191,2,_p81;selp.b32 _r194,26,3,_p89;selp.b32 _r41,_r194,2,_p86;setp.ne.b64 _p170,_d107,0;
-setp.le.u32 _p171,_r81,_r42;setp.eq.b64 _p172,_d24,0;selp.b32 _r295,_r41,_r40,_p3;selp.b32 _r296,_r295,1,_p172;setp.eq.b32 _p173,_r296,26;selp.b32 _r297,26,25,_p170;selp.b32 _r298,_r297,5,_p171;
-selp.b32 _r491,_r298,_r296,_p173;@_p66 bra _L30;setp.ne.b32 _p174,_r491,26;selp.b32 _r300,1,0,_p174;{ .reg .pred vote; setp.ne.u32 vote,_r300,0; vote.sync.ballot.b32 _r299,vote,_r487; }
-setp.eq.b32 _p175,_r299,0;@_p175 bra _L30;setp.eq.b32 _p176,_r491,26;selp.b32 _r305,2,_r491,_p176;setp.eq.b32 _p177,_r487,0;mov.b32 _r490,32;@_p177 bra _L31;add.s32 _r301,_r487,-1;not.b32 _r302,_r487;
-and.b32 _r303,_r302,_r301;popc.b32 _r490,_r303;_L31: shfl.sync.idx.b32 _r304,_r305,_r490,31,_r487;setp.gt.u32 _p178,_r304,25;selp.b32 _r491,24,_r304,_p178;_L30: setp.eq.b32 _p179,_r491,26;
-selp.b32 _r550,0,_r491,_p179;bra.uni _L23;_L29: { .reg .b32 tmp; mov.b64 {tmp,_r39},_d105; }add.s64 _d23,_d110,_d21;and.b32 _r198,_r39,16;setp.eq.b32 _p96,_r198,0;mov.b32 _r550,26;mov.pred _p256,-1;
-@_p96 bra _L32;add.s64 _d124,_d108,_d20;sub.s64 _d125,_d124,_d23;setp.eq.b64 _p97,_d124,_d23;abs.s64 _d126,_d125;setp.ge.u64 _p98,_d126,_d19;or.pred _p256,_p97,_p98;selp.b32 _r550,26,1,_p256;_L32:
-not.pred _p99,_p256;@_p99 bra _L23;add.s64 _d116,_d107,_d20;selp.b64 _d22,0,_d116,_p79;setp.eq.b32 _p100,_r458,1;setp.eq.b64 _p101,_d19,8;and.pred _p102,_p100,_p101;or.b64 _d127,_d22,_d23;
+and.b64 _d24,_d117,281470681743360;setp.ne.b64 _p80,_d24,0;cvt.u32.u64 _r184,_d16;shr.u64 _d119,_d105,40;cvt.u32.u64 _r185,_d119;shl.b32 _r186,_r184,1;setp.eq.b32 _p82,_r185,_r186;
+setp.ge.u64 _p83,_d102,_d20;sub.s64 _d120,_d102,_d20;setp.le.u64 _p84,_d19,_d120;and.pred _p85,_p83,_p84;and.pred _p3,_p85,_p82;shr.u64 _d121,_d114,41;cvt.u32.u64 _r188,_d121;cvt.u32.u64 _r189,_d17;
+setp.eq.b32 _p86,_r188,_r189;setp.ge.u64 _p87,_d111,_d21;sub.s64 _d122,_d111,_d21;setp.le.u64 _p88,_d19,_d122;and.pred _p89,_p87,_p88;and.pred _p90,_p89,_p86;and.pred _p91,_p3,_p90;not.pred _p92,_p91;
+shr.u64 _d123,_d16,48;cvt.u32.u64 _r191,_d123;and.b32 _r42,_r191,255;setp.gt.u32 _p93,_r81,_r42;or.pred _p94,_p80,_p92;or.pred _p95,_p93,_p94;or.pred _p255,_p79,_p95;@_p66 bra _L27;
+selp.b32 _r193,1,0,_p255;{ .reg .pred vote; setp.ne.u32 vote,_r193,0; vote.sync.ballot.b32 _r192,vote,_r476; }setp.ne.b32 _p255,_r192,0;_L27: @_p255 bra _L28;bra.uni _L29;_L28: shr.u64 _d118,_d105,41;
+cvt.u32.u64 _r183,_d118;setp.eq.b32 _p81,_r183,_r184;selp.b32 _r187,3,1,_p82;selp.b32 _r40,_r187,2,_p81;selp.b32 _r190,26,3,_p89;selp.b32 _r41,_r190,2,_p86;setp.ne.b64 _p170,_d107,0;
+setp.le.u32 _p171,_r81,_r42;setp.eq.b64 _p172,_d24,0;selp.b32 _r291,_r41,_r40,_p3;selp.b32 _r292,_r291,1,_p172;setp.eq.b32 _p173,_r292,26;selp.b32 _r293,26,25,_p170;selp.b32 _r294,_r293,5,_p171;
+selp.b32 _r480,_r294,_r292,_p173;@_p66 bra _L30;setp.ne.b32 _p174,_r480,26;selp.b32 _r296,1,0,_p174;{ .reg .pred vote; setp.ne.u32 vote,_r296,0; vote.sync.ballot.b32 _r295,vote,_r476; }
+setp.eq.b32 _p175,_r295,0;@_p175 bra _L30;setp.eq.b32 _p176,_r480,26;selp.b32 _r301,2,_r480,_p176;setp.eq.b32 _p177,_r476,0;mov.b32 _r479,32;@_p177 bra _L31;add.s32 _r297,_r476,-1;not.b32 _r298,_r476;
+and.b32 _r299,_r298,_r297;popc.b32 _r479,_r299;_L31: shfl.sync.idx.b32 _r300,_r301,_r479,31,_r476;setp.gt.u32 _p178,_r300,25;selp.b32 _r480,24,_r300,_p178;_L30: setp.eq.b32 _p179,_r480,26;
+selp.b32 _r539,0,_r480,_p179;bra.uni _L23;_L29: { .reg .b32 tmp; mov.b64 {tmp,_r39},_d105; }add.s64 _d23,_d110,_d21;and.b32 _r194,_r39,16;setp.eq.b32 _p96,_r194,0;mov.b32 _r539,26;mov.pred _p256,-1;
+@_p96 bra _L32;add.s64 _d124,_d108,_d20;sub.s64 _d125,_d124,_d23;setp.eq.b64 _p97,_d124,_d23;abs.s64 _d126,_d125;setp.ge.u64 _p98,_d126,_d19;or.pred _p256,_p97,_p98;selp.b32 _r539,26,1,_p256;_L32:
+not.pred _p99,_p256;@_p99 bra _L23;add.s64 _d116,_d107,_d20;selp.b64 _d22,0,_d116,_p79;setp.eq.b32 _p100,_r447,1;setp.eq.b64 _p101,_d19,8;and.pred _p102,_p100,_p101;or.b64 _d127,_d22,_d23;
 and.b64 _d128,_d127,7;setp.eq.b64 _p103,_d128,0;and.pred _p4,_p102,_p103;mov.b64 _d270,0;not.pred _p104,_p4;@_p104 bra _L33;ld.global.u64 _d270,[_d23];_L33: add.s64 _d25,_d104,_d267;
-setp.ne.b32 _p105,_r34,0;mov.pred _p257,0;@_p105 bra _L34;add.s64 _d130,_d25,384;ld.relaxed.gpu.global.u64 _d129,[_d130];{ .reg .b32 tmp; mov.b64 {tmp,_r199},_d129; }
-setp.gt.u64 _p106,_d129,111669149695;selp.b32 _r200,24,_r199,_p106;setp.eq.b32 _p257,_r200,0;ld.relaxed.gpu.global.u64 _d131,[_d25];_L34: @_p66 bra _L35;selp.b32 _r202,1,0,_p257;
-{ .reg .pred vote; setp.ne.u32 vote,_r202,0; vote.sync.ballot.b32 _r201,vote,_r487; }setp.ne.b32 _p257,_r201,0;_L35: @_p257 bra _L36;mov.b32 _r497,0;@_p105 bra _L37;add.s64 _d133,_d25,384;
-ld.relaxed.gpu.global.u64 _d132,[_d133];{ .reg .b32 tmp; mov.b64 {tmp,_r203},_d132; }setp.gt.u64 _p107,_d132,111669149695;selp.b32 _r45,24,_r203,_p107;mov.b32 _r495,7;setp.eq.b32 _p108,_r45,10;
-@_p108 bra _L38;setp.eq.b32 _p109,_r45,6;@_p109 bra _L38;setp.ne.b32 _p110,_r45,0;@_p110 bra _L39;mov.b32 _r495,26;bra.uni _L38;_L39: mov.b32 _r495,_r45;_L38: setp.eq.b32 _p111,_r495,26;
-selp.b32 _r497,0,_r495,_p111;_L37: @_p66 bra _L40;bar.warp.sync _r487;setp.eq.b32 _p112,_r487,0;mov.b32 _r496,32;@_p112 bra _L41;add.s32 _r204,_r487,-1;not.b32 _r205,_r487;and.b32 _r206,_r205,_r204;
-popc.b32 _r496,_r206;_L41: shfl.sync.idx.b32 _r46,_r497,_r496,31,_r487;mov.b32 _r497,_r46;_L40: setp.gt.u32 _p113,_r497,25;selp.b32 _r47,24,_r497,_p113;setp.ne.b32 _p114,_r47,0;@_p114 bra _L42;
+setp.ne.b32 _p105,_r34,0;mov.pred _p257,0;@_p105 bra _L34;add.s64 _d130,_d25,384;ld.relaxed.gpu.global.u64 _d129,[_d130];{ .reg .b32 tmp; mov.b64 {tmp,_r195},_d129; }
+setp.gt.u64 _p106,_d129,111669149695;selp.b32 _r196,24,_r195,_p106;setp.eq.b32 _p257,_r196,0;ld.relaxed.gpu.global.u64 _d131,[_d25];_L34: @_p66 bra _L35;selp.b32 _r198,1,0,_p257;
+{ .reg .pred vote; setp.ne.u32 vote,_r198,0; vote.sync.ballot.b32 _r197,vote,_r476; }setp.ne.b32 _p257,_r197,0;_L35: @_p257 bra _L36;mov.b32 _r486,0;@_p105 bra _L37;add.s64 _d133,_d25,384;
+ld.relaxed.gpu.global.u64 _d132,[_d133];{ .reg .b32 tmp; mov.b64 {tmp,_r199},_d132; }setp.gt.u64 _p107,_d132,111669149695;selp.b32 _r45,24,_r199,_p107;mov.b32 _r484,7;setp.eq.b32 _p108,_r45,10;
+@_p108 bra _L38;setp.eq.b32 _p109,_r45,6;@_p109 bra _L38;setp.ne.b32 _p110,_r45,0;@_p110 bra _L39;mov.b32 _r484,26;bra.uni _L38;_L39: mov.b32 _r484,_r45;_L38: setp.eq.b32 _p111,_r484,26;
+selp.b32 _r486,0,_r484,_p111;_L37: @_p66 bra _L40;bar.warp.sync _r476;setp.eq.b32 _p112,_r476,0;mov.b32 _r485,32;@_p112 bra _L41;add.s32 _r200,_r476,-1;not.b32 _r201,_r476;and.b32 _r202,_r201,_r200;
+popc.b32 _r485,_r202;_L41: shfl.sync.idx.b32 _r46,_r486,_r485,31,_r476;mov.b32 _r486,_r46;_L40: setp.gt.u32 _p113,_r486,25;selp.b32 _r47,24,_r486,_p113;setp.ne.b32 _p114,_r47,0;@_p114 bra _L42;
 bra.uni _L36;_L42: cvt.u64.u32 _d134,_r47;shl.b64 _d135,_d134,32;or.b64 _d277,_d135,1;bra.uni _L43;_L36: @_p4 bra _L44;bra.uni _L45;_L44: st.global.u64 [_d22],_d270;bra.uni _L46;_L45:
-setp.eq.b32 _p115,_r487,-1;@_p115 bra _L47;shl.b32 _r48,_r458,2;shl.b32 _r49,_r458,3;mul.wide.u32 _d26,_r458,16;_L48: .pragma "nounroll";min.u64 _d31,_d19,1073741824;sub.s64 _d136,_d23,_d22;
-cvt.u32.u64 _r207,_d136;and.b32 _r71,_r207,15;cvt.u32.u64 _r72,_d31;cvt.u32.u64 _r208,_d22;neg.s32 _r209,_r208;and.b32 _r73,_r209,15;setp.lt.u32 _p116,_r73,_r71;selp.b32 _r74,16,0,_p116;
-or.b32 _r210,_r74,_r73;min.u32 _r75,_r210,_r72;sub.s32 _r211,_r72,_r75;neg.s32 _r212,_r207;and.b32 _r213,_r212,15;max.u32 _r214,_r211,_r213;sub.s32 _r215,_r214,_r213;shr.u32 _r76,_r215,4;
-and.b32 _r77,_r215,-16;or.b64 _d138,_d31,_d23;or.b64 _d139,_d138,_d22;cvt.u32.u64 _r78,_d139;and.b32 _r216,_r78,7;setp.eq.b32 _p117,_r216,0;sub.s32 _r461,_r72,_r77;@_p117 bra _L49;
-and.b32 _r217,_r78,3;setp.eq.b32 _p118,_r217,0;@_p118 bra _L50;setp.ge.u32 _p119,_r35,_r461;mov.b32 _r535,_r35;@_p119 bra _L51;_L52: .pragma "nounroll";setp.lt.u32 _p120,_r535,_r75;
-selp.b32 _r219,0,_r77,_p120;add.s32 _r220,_r219,_r535;cvt.u64.u32 _d142,_r220;add.s64 _d141,_d22,_d142;add.s64 _d140,_d23,_d142;ld.global.u8 _r218,[_d140];st.global.u8 [_d141],_r218;
-add.s32 _r535,_r535,_r458;setp.lt.u32 _p121,_r535,_r461;@_p121 bra _L52;bra.uni _L51;_L49: setp.ge.u32 _p125,_r38,_r461;@_p125 bra _L51;mov.b32 _r534,_r38;_L53: .pragma "nounroll";
-setp.lt.u32 _p126,_r534,_r75;selp.b32 _r224,0,_r77,_p126;add.s32 _r225,_r224,_r534;cvt.u64.u32 _d149,_r225;add.s64 _d148,_d22,_d149;add.s64 _d147,_d23,_d149;ld.global.u64 _d146,[_d147];
-st.global.u64 [_d148],_d146;add.s32 _r534,_r534,_r49;setp.lt.u32 _p127,_r534,_r461;@_p127 bra _L53;bra.uni _L51;_L50: setp.ge.u32 _p122,_r37,_r461;@_p122 bra _L51;mov.b32 _r536,_r37;_L54:
-.pragma "nounroll";setp.lt.u32 _p123,_r536,_r75;selp.b32 _r222,0,_r77,_p123;add.s32 _r223,_r222,_r536;cvt.u64.u32 _d145,_r223;add.s64 _d144,_d22,_d145;add.s64 _d143,_d23,_d145;
-ld.global.u32 _r221,[_d143];st.global.u32 [_d144],_r221;add.s32 _r536,_r536,_r48;setp.lt.u32 _p124,_r536,_r461;@_p124 bra _L54;_L51: setp.ne.b32 _p128,_r71,0;shl.b32 _r459,_r458,4;
-sub.s32 _r460,_r76,_r35;@_p128 bra _L55;bra.uni _L56;_L55: shl.b32 _r538,_r460,4;setp.gt.s32 _p129,_r538,0;@_p129 bra _L57;bra.uni _L58;_L57: cvt.u64.u32 _d137,_r75;add.s64 _d32,_d23,_d137;
-cvt.u32.u64 _r79,_d32;add.s32 _r226,_r74,_r73;cvt.u64.u32 _d150,_r226;min.u64 _d151,_d19,_d150;add.s64 _d33,_d22,_d151;add.s64 _d152,_d23,_d151;and.b64 _d34,_d152,-16;mov.b64 _d276,_d14;bra.uni _L59;
-_L60: add.s64 _d35,_d33,_d276;shl.b32 _r240,_r79,3;and.b32 _r236,_r240,24;shf.r.wrap.b32 _r235,_r548,_r547,_r236;shf.r.wrap.b32 _r237,_r547,_r546,_r236;shf.r.wrap.b32 _r238,_r546,_r545,_r236;
-shf.r.wrap.b32 _r239,_r545,_r544,_r236;st.global.v4.u32 [_d35],{_r235,_r237,_r238,_r239};sub.s32 _r538,_r538,_r459;add.s64 _d276,_d276,_d26;setp.gt.s32 _p132,_r538,0;@_p132 bra _L59;bra.uni _L58;_L59:
-.pragma "nounroll";add.s64 _d153,_d34,_d276;ld.global.v4.u32 {_r548,_r543,_r227,_r228},[_d153];add.s64 _d154,_d153,16;ld.global.v4.u32 {_r229,_r230,_r231,_r232},[_d154];and.b32 _r233,_r79,8;
-setp.eq.b32 _p130,_r233,0;mov.b32 _r539,_r230;mov.b32 _r540,_r229;mov.b32 _r541,_r228;mov.b32 _r542,_r227;@_p130 bra _L61;mov.b32 _r539,_r232;mov.b32 _r540,_r231;mov.b32 _r541,_r230;
-mov.b32 _r542,_r229;mov.b32 _r543,_r228;mov.b32 _r548,_r227;_L61: and.b32 _r234,_r79,4;setp.eq.b32 _p131,_r234,0;mov.b32 _r544,_r540;mov.b32 _r545,_r541;mov.b32 _r546,_r542;mov.b32 _r547,_r543;
-@_p131 bra _L60;mov.b32 _r544,_r539;mov.b32 _r545,_r540;mov.b32 _r546,_r541;mov.b32 _r547,_r542;mov.b32 _r548,_r543;bra.uni _L60;_L56: shl.b32 _r537,_r460,4;setp.lt.s32 _p133,_r537,1;@_p133 bra _L58;
-add.s32 _r241,_r74,_r73;cvt.u64.u32 _d155,_r241;min.u64 _d156,_d19,_d155;add.s64 _d275,_d14,_d156;_L62: .pragma "nounroll";add.s64 _d158,_d22,_d275;add.s64 _d157,_d23,_d275;
-ld.global.v4.u32 {_r242,_r243,_r244,_r245},[_d157];st.global.v4.u32 [_d158],{_r242,_r243,_r244,_r245};sub.s32 _r537,_r537,_r459;add.s64 _d275,_d275,_d26;setp.gt.s32 _p134,_r537,0;@_p134 bra _L62;_L58:
+setp.eq.b32 _p115,_r476,-1;@_p115 bra _L47;shl.b32 _r48,_r447,2;shl.b32 _r49,_r447,3;mul.wide.u32 _d26,_r447,16;_L48: .pragma "nounroll";min.u64 _d31,_d19,1073741824;sub.s64 _d136,_d23,_d22;
+cvt.u32.u64 _r203,_d136;and.b32 _r71,_r203,15;cvt.u32.u64 _r72,_d31;cvt.u32.u64 _r204,_d22;neg.s32 _r205,_r204;and.b32 _r73,_r205,15;setp.lt.u32 _p116,_r73,_r71;selp.b32 _r74,16,0,_p116;
+or.b32 _r206,_r74,_r73;min.u32 _r75,_r206,_r72;sub.s32 _r207,_r72,_r75;neg.s32 _r208,_r203;and.b32 _r209,_r208,15;max.u32 _r210,_r207,_r209;sub.s32 _r211,_r210,_r209;shr.u32 _r76,_r211,4;
+and.b32 _r77,_r211,-16;or.b64 _d138,_d31,_d23;or.b64 _d139,_d138,_d22;cvt.u32.u64 _r78,_d139;and.b32 _r212,_r78,7;setp.eq.b32 _p117,_r212,0;sub.s32 _r450,_r72,_r77;@_p117 bra _L49;
+and.b32 _r213,_r78,3;setp.eq.b32 _p118,_r213,0;@_p118 bra _L50;setp.ge.u32 _p119,_r35,_r450;mov.b32 _r524,_r35;@_p119 bra _L51;_L52: .pragma "nounroll";setp.lt.u32 _p120,_r524,_r75;
+selp.b32 _r215,0,_r77,_p120;add.s32 _r216,_r215,_r524;cvt.u64.u32 _d142,_r216;add.s64 _d141,_d22,_d142;add.s64 _d140,_d23,_d142;ld.global.u8 _r214,[_d140];st.global.u8 [_d141],_r214;
+add.s32 _r524,_r524,_r447;setp.lt.u32 _p121,_r524,_r450;@_p121 bra _L52;bra.uni _L51;_L49: setp.ge.u32 _p125,_r38,_r450;@_p125 bra _L51;mov.b32 _r523,_r38;_L53: .pragma "nounroll";
+setp.lt.u32 _p126,_r523,_r75;selp.b32 _r220,0,_r77,_p126;add.s32 _r221,_r220,_r523;cvt.u64.u32 _d149,_r221;add.s64 _d148,_d22,_d149;add.s64 _d147,_d23,_d149;ld.global.u64 _d146,[_d147];
+st.global.u64 [_d148],_d146;add.s32 _r523,_r523,_r49;setp.lt.u32 _p127,_r523,_r450;@_p127 bra _L53;bra.uni _L51;_L50: setp.ge.u32 _p122,_r37,_r450;@_p122 bra _L51;mov.b32 _r525,_r37;_L54:
+.pragma "nounroll";setp.lt.u32 _p123,_r525,_r75;selp.b32 _r218,0,_r77,_p123;add.s32 _r219,_r218,_r525;cvt.u64.u32 _d145,_r219;add.s64 _d144,_d22,_d145;add.s64 _d143,_d23,_d145;
+ld.global.u32 _r217,[_d143];st.global.u32 [_d144],_r217;add.s32 _r525,_r525,_r48;setp.lt.u32 _p124,_r525,_r450;@_p124 bra _L54;_L51: setp.ne.b32 _p128,_r71,0;shl.b32 _r448,_r447,4;
+sub.s32 _r449,_r76,_r35;@_p128 bra _L55;bra.uni _L56;_L55: shl.b32 _r527,_r449,4;setp.gt.s32 _p129,_r527,0;@_p129 bra _L57;bra.uni _L58;_L57: cvt.u64.u32 _d137,_r75;add.s64 _d32,_d23,_d137;
+cvt.u32.u64 _r79,_d32;add.s32 _r222,_r74,_r73;cvt.u64.u32 _d150,_r222;min.u64 _d151,_d19,_d150;add.s64 _d33,_d22,_d151;add.s64 _d152,_d23,_d151;and.b64 _d34,_d152,-16;mov.b64 _d276,_d14;bra.uni _L59;
+_L60: add.s64 _d35,_d33,_d276;shl.b32 _r236,_r79,3;and.b32 _r232,_r236,24;shf.r.wrap.b32 _r231,_r537,_r536,_r232;shf.r.wrap.b32 _r233,_r536,_r535,_r232;shf.r.wrap.b32 _r234,_r535,_r534,_r232;
+shf.r.wrap.b32 _r235,_r534,_r533,_r232;st.global.v4.u32 [_d35],{_r231,_r233,_r234,_r235};sub.s32 _r527,_r527,_r448;add.s64 _d276,_d276,_d26;setp.gt.s32 _p132,_r527,0;@_p132 bra _L59;bra.uni _L58;_L59:
+.pragma "nounroll";add.s64 _d153,_d34,_d276;ld.global.v4.u32 {_r537,_r532,_r223,_r224},[_d153];add.s64 _d154,_d153,16;ld.global.v4.u32 {_r225,_r226,_r227,_r228},[_d154];and.b32 _r229,_r79,8;
+setp.eq.b32 _p130,_r229,0;mov.b32 _r528,_r226;mov.b32 _r529,_r225;mov.b32 _r530,_r224;mov.b32 _r531,_r223;@_p130 bra _L61;mov.b32 _r528,_r228;mov.b32 _r529,_r227;mov.b32 _r530,_r226;
+mov.b32 _r531,_r225;mov.b32 _r532,_r224;mov.b32 _r537,_r223;_L61: and.b32 _r230,_r79,4;setp.eq.b32 _p131,_r230,0;mov.b32 _r533,_r529;mov.b32 _r534,_r530;mov.b32 _r535,_r531;mov.b32 _r536,_r532;
+@_p131 bra _L60;mov.b32 _r533,_r528;mov.b32 _r534,_r529;mov.b32 _r535,_r530;mov.b32 _r536,_r531;mov.b32 _r537,_r532;bra.uni _L60;_L56: shl.b32 _r526,_r449,4;setp.lt.s32 _p133,_r526,1;@_p133 bra _L58;
+add.s32 _r237,_r74,_r73;cvt.u64.u32 _d155,_r237;min.u64 _d156,_d19,_d155;add.s64 _d275,_d14,_d156;_L62: .pragma "nounroll";add.s64 _d158,_d22,_d275;add.s64 _d157,_d23,_d275;
+ld.global.v4.u32 {_r238,_r239,_r240,_r241},[_d157];st.global.v4.u32 [_d158],{_r238,_r239,_r240,_r241};sub.s32 _r526,_r526,_r448;add.s64 _d275,_d275,_d26;setp.gt.s32 _p134,_r526,0;@_p134 bra _L62;_L58:
 sub.s64 _d19,_d19,_d31;setp.eq.b64 _p135,_d19,0;@_p135 bra _L46;add.s64 _d22,_d22,_d31;add.s64 _d23,_d23,_d31;bra.uni _L48;_L63: add.s64 _d22,_d22,_d27;add.s64 _d23,_d23,_d27;_L47: .pragma "nounroll";
-min.u64 _d27,_d19,1073741824;sub.s64 _d159,_d23,_d22;cvt.u32.u64 _r246,_d159;and.b32 _r50,_r246,15;cvt.u32.u64 _r51,_d27;cvt.u32.u64 _r247,_d22;neg.s32 _r248,_r247;and.b32 _r52,_r248,15;
-setp.lt.u32 _p136,_r52,_r50;selp.b32 _r53,16,0,_p136;or.b32 _r249,_r53,_r52;min.u32 _r54,_r249,_r51;sub.s32 _r250,_r51,_r54;neg.s32 _r251,_r246;and.b32 _r252,_r251,15;max.u32 _r253,_r250,_r252;
-sub.s32 _r254,_r253,_r252;and.b32 _r56,_r254,-16;or.b64 _d161,_d27,_d23;or.b64 _d162,_d161,_d22;cvt.u32.u64 _r57,_d162;and.b32 _r255,_r57,7;setp.eq.b32 _p137,_r255,0;@_p137 bra _L64;
-and.b32 _r256,_r57,3;setp.eq.b32 _p138,_r256,0;sub.s32 _r462,_r51,_r56;@_p138 bra _L65;setp.ge.u32 _p139,_r35,_r462;mov.b32 _r499,_r35;@_p139 bra _L66;_L67: .pragma "nounroll";
-setp.lt.u32 _p140,_r499,_r54;selp.b32 _r258,0,_r56,_p140;add.s32 _r259,_r258,_r499;cvt.u64.u32 _d165,_r259;add.s64 _d164,_d22,_d165;add.s64 _d163,_d23,_d165;ld.global.u8 _r257,[_d163];
-st.global.u8 [_d164],_r257;add.s32 _r499,_r499,32;setp.lt.u32 _p141,_r499,_r462;@_p141 bra _L67;bra.uni _L66;_L64: sub.s32 _r58,_r51,_r56;setp.ge.u32 _p145,_r38,_r58;@_p145 bra _L66;
-mov.b32 _r498,_r38;_L68: .pragma "nounroll";setp.lt.u32 _p146,_r498,_r54;selp.b32 _r263,0,_r56,_p146;add.s32 _r264,_r263,_r498;cvt.u64.u32 _d172,_r264;add.s64 _d171,_d22,_d172;
-add.s64 _d170,_d23,_d172;ld.global.u64 _d169,[_d170];st.global.u64 [_d171],_d169;add.s32 _r498,_r498,256;setp.lt.u32 _p147,_r498,_r58;@_p147 bra _L68;bra.uni _L66;_L65: setp.ge.u32 _p142,_r37,_r462;
-@_p142 bra _L66;mov.b32 _r500,_r37;_L69: .pragma "nounroll";setp.lt.u32 _p143,_r500,_r54;selp.b32 _r261,0,_r56,_p143;add.s32 _r262,_r261,_r500;cvt.u64.u32 _d168,_r262;add.s64 _d167,_d22,_d168;
-add.s64 _d166,_d23,_d168;ld.global.u32 _r260,[_d166];st.global.u32 [_d167],_r260;add.s32 _r500,_r500,128;setp.lt.u32 _p144,_r500,_r462;@_p144 bra _L69;_L66: shr.u32 _r55,_r254,4;
-setp.ne.b32 _p148,_r50,0;@_p148 bra _L70;bra.uni _L71;_L70: sub.s32 _r265,_r55,_r35;shl.b32 _r514,_r265,4;setp.gt.s32 _p149,_r514,0;@_p149 bra _L72;bra.uni _L73;_L72: cvt.u64.u32 _d160,_r54;
-add.s64 _d28,_d23,_d160;cvt.u32.u64 _r60,_d28;add.s32 _r266,_r53,_r52;cvt.u64.u32 _d173,_r266;min.u64 _d174,_d19,_d173;add.s64 _d274,_d22,_d174;add.s64 _d175,_d23,_d174;and.b64 _d273,_d175,-16;
-bra.uni _L74;_L75: add.s64 _d180,_d30,512;shf.r.wrap.b32 _r279,_r523,_r522,_r277;shf.r.wrap.b32 _r280,_r522,_r521,_r277;shf.r.wrap.b32 _r281,_r521,_r520,_r277;shf.r.wrap.b32 _r282,_r520,_r519,_r277;
-st.global.v4.u32 [_d180],{_r279,_r280,_r281,_r282};_L76: add.s32 _r61,_r514,-1024;add.s64 _d274,_d274,1024;add.s64 _d273,_d273,1024;setp.gt.u32 _p153,_r514,1024;mov.b32 _r514,_r61;@_p153 bra _L74;
-bra.uni _L73;_L74: .pragma "nounroll";add.s64 _d176,_d14,_d273;ld.global.v4.u32 {_r533,_r528,_r267,_r268},[_d176];add.s64 _d177,_d176,16;ld.global.v4.u32 {_r269,_r270,_r271,_r272},[_d177];
-setp.gt.u32 _p150,_r514,512;mov.b32 _r523,0;mov.b32 _r63,_r523;mov.b32 _r64,_r523;mov.b32 _r65,_r523;mov.b32 _r66,_r523;mov.b32 _r67,_r523;mov.b32 _r68,_r523;mov.b32 _r69,_r523;@_p150 bra _L77;
-bra.uni _L78;_L77: add.s64 _d178,_d176,512;ld.global.v4.u32 {_r523,_r63,_r64,_r65},[_d178];add.s64 _d179,_d176,528;ld.global.v4.u32 {_r66,_r67,_r68,_r69},[_d179];_L78: and.b32 _r70,_r60,8;
-setp.eq.b32 _p151,_r70,0;mov.b32 _r524,_r270;mov.b32 _r525,_r269;mov.b32 _r526,_r268;mov.b32 _r527,_r267;@_p151 bra _L79;mov.b32 _r524,_r272;mov.b32 _r525,_r271;mov.b32 _r526,_r270;
-mov.b32 _r527,_r269;mov.b32 _r528,_r268;mov.b32 _r533,_r267;_L79: and.b32 _r62,_r60,4;setp.eq.b32 _p152,_r62,0;mov.b32 _r529,_r525;mov.b32 _r530,_r526;mov.b32 _r531,_r527;mov.b32 _r532,_r528;
-@_p152 bra _L80;mov.b32 _r529,_r524;mov.b32 _r530,_r525;mov.b32 _r531,_r526;mov.b32 _r532,_r527;mov.b32 _r533,_r528;_L80: add.s64 _d30,_d14,_d274;shl.b32 _r278,_r60,3;and.b32 _r277,_r278,24;
-shf.r.wrap.b32 _r273,_r533,_r532,_r277;shf.r.wrap.b32 _r274,_r532,_r531,_r277;shf.r.wrap.b32 _r275,_r531,_r530,_r277;shf.r.wrap.b32 _r276,_r530,_r529,_r277;
-st.global.v4.u32 [_d30],{_r273,_r274,_r275,_r276};@_p150 bra _L81;bra.uni _L76;_L81: mov.b32 _r515,_r67;mov.b32 _r516,_r66;mov.b32 _r517,_r65;mov.b32 _r518,_r64;@_p151 bra _L82;mov.b32 _r515,_r69;
-mov.b32 _r516,_r68;mov.b32 _r517,_r67;mov.b32 _r518,_r66;mov.b32 _r63,_r65;mov.b32 _r523,_r64;_L82: mov.b32 _r519,_r516;mov.b32 _r520,_r517;mov.b32 _r521,_r518;mov.b32 _r522,_r63;@_p152 bra _L75;
-mov.b32 _r519,_r515;mov.b32 _r520,_r516;mov.b32 _r521,_r517;mov.b32 _r522,_r518;mov.b32 _r523,_r63;bra.uni _L75;_L71: sub.s32 _r283,_r55,_r35;shl.b32 _r501,_r283,4;setp.lt.s32 _p154,_r501,1;
-@_p154 bra _L73;add.s32 _r284,_r53,_r52;cvt.u64.u32 _d181,_r284;min.u64 _d182,_d19,_d181;add.s64 _d272,_d22,_d182;add.s64 _d271,_d23,_d182;bra.uni _L83;_L84: add.s32 _r59,_r501,-2048;
-add.s64 _d272,_d272,2048;add.s64 _d271,_d271,2048;setp.gt.u32 _p158,_r501,2048;mov.b32 _r501,_r59;@_p158 bra _L83;bra.uni _L73;_L83: .pragma "nounroll";add.s64 _d183,_d14,_d271;
-ld.global.v4.u32 {_r285,_r286,_r287,_r288},[_d183];setp.gt.u32 _p155,_r501,512;mov.b32 _r506,0;mov.b32 _r502,_r506;mov.b32 _r503,_r506;mov.b32 _r504,_r506;mov.b32 _r505,_r506;@_p155 bra _L85;
-bra.uni _L86;_L85: add.s64 _d184,_d183,512;ld.global.v4.u32 {_r502,_r503,_r504,_r505},[_d184];_L86: setp.lt.u32 _p156,_r501,1025;mov.b32 _r507,_r506;mov.b32 _r508,_r506;mov.b32 _r509,_r506;
-@_p156 bra _L87;add.s64 _d185,_d183,1024;ld.global.v4.u32 {_r506,_r507,_r508,_r509},[_d185];_L87: setp.lt.u32 _p157,_r501,1537;mov.b32 _r510,0;mov.b32 _r511,_r510;mov.b32 _r512,_r510;
-mov.b32 _r513,_r510;@_p157 bra _L88;add.s64 _d186,_d183,1536;ld.global.v4.u32 {_r510,_r511,_r512,_r513},[_d186];_L88: add.s64 _d29,_d14,_d272;st.global.v4.u32 [_d29],{_r285,_r286,_r287,_r288};
-@_p155 bra _L89;bra.uni _L90;_L89: add.s64 _d187,_d29,512;st.global.v4.u32 [_d187],{_r502,_r503,_r504,_r505};_L90: @_p156 bra _L91;add.s64 _d188,_d29,1024;
-st.global.v4.u32 [_d188],{_r506,_r507,_r508,_r509};_L91: @_p157 bra _L84;add.s64 _d189,_d29,1536;st.global.v4.u32 [_d189],{_r510,_r511,_r512,_r513};bra.uni _L84;_L73: sub.s64 _d19,_d19,_d27;
-setp.eq.b64 _p159,_d19,0;@_p159 bra _L46;bra.uni _L63;_L46: @_p66 bra _L92;bar.warp.sync _r487;_L92: selp.b64 _d277,256,0,_p257;_L43: { .reg .b32 tmp; mov.b64 {tmp,_r289},_d277; }
-and.b64 _d190,_d277,1;setp.ne.b64 _p160,_d190,0;and.b64 _d191,_d277,257;setp.eq.b64 _p161,_d191,0;selp.b32 _r550,_r289,26,_p160;@_p161 bra _L93;bra.uni _L23;_L93: mov.b32 _r494,0;@_p105 bra _L94;
-ld.relaxed.gpu.global.u64 _d192,[_d25];add.s64 _d194,_d25,384;ld.relaxed.gpu.global.u64 _d193,[_d194];{ .reg .b32 tmp; mov.b64 {tmp,_r290},_d193; }setp.gt.u64 _p162,_d193,111669149695;
-selp.b32 _r43,24,_r290,_p162;setp.eq.b32 _p163,_r43,0;@_p163 bra _L95;mov.b32 _r492,7;setp.eq.b32 _p164,_r43,10;@_p164 bra _L96;setp.ne.b32 _p165,_r43,6;@_p165 bra _L97;bra.uni _L96;_L97:
-mov.b32 _r492,_r43;bra.uni _L96;_L95: mov.b32 _r492,26;_L96: setp.eq.b32 _p166,_r492,26;selp.b32 _r494,0,_r492,_p166;_L94: @_p66 bra _L98;bar.warp.sync _r487;setp.eq.b32 _p167,_r487,0;
-mov.b32 _r493,32;@_p167 bra _L99;add.s32 _r291,_r487,-1;not.b32 _r292,_r487;and.b32 _r293,_r292,_r291;popc.b32 _r493,_r293;_L99: shfl.sync.idx.b32 _r44,_r494,_r493,31,_r487;mov.b32 _r494,_r44;_L98:
-setp.gt.u32 _p168,_r494,25;selp.b32 _r294,24,_r494,_p168;setp.eq.b32 _p169,_r294,0;selp.b32 _r550,26,_r294,_p169;bra.uni _L23;_L20: mov.b32 _r549,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r549,0; setp.ne.u32 part,_r467,0;@part barrier.red.popc.u32 _r308,_r468,_r467,vote; @!part barrier.red.popc.u32 _r308,0,vote; }setp.ne.b32 _p182,_r550,26;
-selp.b32 _r310,1,0,_p182;{ .reg .pred vote,part; setp.ne.u32 vote,_r310,0; setp.ne.u32 part,_r467,0;@part barrier.red.popc.u32 _r309,_r468,_r467,vote; @!part barrier.red.popc.u32 _r309,0,vote; }
-setp.eq.b32 _p183,_r309,0;@_p183 bra _L100;_L101: .pragma "nounroll";add.s32 _r549,_r549,1;setp.eq.b32 _p184,_r550,26;selp.b32 _r313,0,_r550,_p184;setp.eq.b32 _p185,_r549,_r313;
-selp.b32 _r312,1,0,_p185;{ .reg .pred vote,part; setp.ne.u32 vote,_r312,0; setp.ne.u32 part,_r467,0;@part barrier.red.popc.u32 _r311,_r468,_r467,vote; @!part barrier.red.popc.u32 _r311,0,vote; }
-setp.eq.b32 _p186,_r311,0;@_p186 bra _L101;setp.gt.u32 _p187,_r549,25;selp.b32 _r550,24,_r549,_p187;_L100: setp.ne.b32 _p188,_r550,26;@_p188 bra _L5;setp.eq.b32 _p189,_r465,0;@_p189 bra _L102;
-mov.b32 _r315,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r315,0; setp.ne.u32 part,_r467,0;@part barrier.red.popc.u32 _r314,_r468,_r467,vote; @!part barrier.red.popc.u32 _r314,0,vote; }bra.uni _L103;
-_L102: ld.b32 _r316,[_d36+8];ld.b64 _d197,[_d36];ld.relaxed.gpu.global.v2.u64 {_d195,_d196},[_d197];add.s64 _d200,_d197,16;ld.relaxed.gpu.global.v2.u64 {_d198,_d199},[_d200];add.s64 _d203,_d197,32;
-ld.relaxed.gpu.global.v2.u64 {_d201,_d202},[_d203];shr.u64 _d204,_d199,41;cvt.u32.u64 _r317,_d204;setp.ne.b32 _p190,_r317,_r316;mov.b32 _r481,2;@_p190 bra _L104;add.s64 _d1,_d198,_d267;
-add.s64 _d206,_d1,384;ld.relaxed.gpu.global.u64 _d205,[_d206];{ .reg .b32 tmp; mov.b64 {tmp,_r318},_d205; }setp.gt.u64 _p191,_d205,111669149695;selp.b32 _r5,24,_r318,_p191;setp.eq.b32 _p192,_r5,0;
-@_p192 bra _L105;mov.b32 _r481,7;setp.eq.b32 _p193,_r5,10;@_p193 bra _L106;setp.ne.b32 _p194,_r5,6;@_p194 bra _L107;bra.uni _L106;_L107: mov.b32 _r481,_r5;bra.uni _L106;_L105: mov.b32 _r481,26;_L106:
-setp.eq.b32 _p195,_r481,26;@_p195 bra _L108;bra.uni _L104;_L108: and.b32 _r319,_r82,1;setp.ne.b32 _p196,_r319,0;mov.b32 _r481,26;@_p196 bra _L104;ld.relaxed.gpu.global.u64 _d207,[_d1];
-and.b64 _d208,_d207,4294967288;setp.eq.b64 _p197,_d208,0;@_p197 bra _L104;ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r6,_r7,_r8,_r320},[_d1+160];mov.b64 _d210,2;
-atom.release.gpu.global.or.b64 _d209,[_d1],_d210;and.b64 _d211,_d209,2;setp.ne.b64 _p198,_d211,0;@_p198 bra _L104;and.b64 _d212,_d209,1;setp.ne.b64 _p199,_d212,0;not.pred _p200,_p199;@_p200 bra _L109;
-mov.u64 _d268,%%globaltimer;ld.relaxed.gpu.global.u64 _d213,[_d1];and.b64 _d214,_d213,1;setp.ne.b64 _p201,_d214,0;not.pred _p202,_p201;@_p202 bra _L109;bra.uni _L110;_L109: mov.b64 _d226,3;
-atom.acquire.gpu.global.xor.b64 _d225,[_d1],_d226;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d225; }cvt.u32.u64 _r323,_d225;shr.u32 _r324,_r323,3;sub.s32 _r10,_r9,_r324;shr.u64 _d227,_d225,2;
-and.b64 _d228,_d227,1;setp.ne.b64 _p213,_d228,0;setp.eq.b32 _p214,_r324,0;or.pred _p215,_p213,_p214;mov.b32 _r474,_r10;@_p215 bra _L111;bra.uni _L112;_L111: setp.eq.b32 _p246,_r474,_r10;
-@_p246 bra _L113;and.b32 _r30,_r8,1;setp.eq.b32 _p247,_r30,0;@_p247 bra _L114;bra.uni _L115;_L114: fence.acq_rel.gpu;bra.uni _L116;_L117: setp.lt.s32 _p245,_r472,0;@_p245 bra _L112;bra.uni _L111;
-_L112: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r325,_r474,_r12;shr.u32 _r326,_r325,5;mul.wide.u32 _d245,_r326,8;add.s64 _d230,_d2,_d245;ld.relaxed.gpu.global.u64 _d229,[_d230];
-add.s32 _r327,_r474,32;and.b32 _r328,_r327,_r12;shr.u32 _r329,_r328,5;mul.wide.u32 _d246,_r329,8;add.s64 _d232,_d2,_d246;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s32 _r330,_r474,64;
-and.b32 _r331,_r330,_r12;shr.u32 _r332,_r331,5;mul.wide.u32 _d247,_r332,8;add.s64 _d234,_d2,_d247;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r333,_r474,96;and.b32 _r334,_r333,_r12;
-shr.u32 _r335,_r334,5;mul.wide.u32 _d248,_r335,8;add.s64 _d236,_d2,_d248;ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r336,_r474,128;and.b32 _r337,_r336,_r12;shr.u32 _r338,_r337,5;
-mul.wide.u32 _d249,_r338,8;add.s64 _d238,_d2,_d249;ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r339,_r474,160;and.b32 _r340,_r339,_r12;shr.u32 _r341,_r340,5;mul.wide.u32 _d250,_r341,8;
-add.s64 _d240,_d2,_d250;ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r342,_r474,192;and.b32 _r343,_r342,_r12;shr.u32 _r344,_r343,5;mul.wide.u32 _d251,_r344,8;add.s64 _d242,_d2,_d251;
-ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r345,_r474,224;and.b32 _r346,_r345,_r12;shr.u32 _r347,_r346,5;mul.wide.u32 _d252,_r347,8;add.s64 _d244,_d2,_d252;
-ld.relaxed.gpu.global.u64 _d243,[_d244];cvt.u32.u64 _r348,_d229;max.u32 _r20,_r6,32;and.b32 _r349,_r474,_r20;setp.ne.b32 _p216,_r349,0;selp.b32 _r350,-1,0,_p216;xor.b32 _r351,_r348,_r350;
-and.b32 _r352,_r474,31;shr.u32 _r353,_r351,_r352;not.b32 _r21,_r353;setp.eq.b32 _p217,_r21,0;mov.b32 _r470,32;@_p217 bra _L118;add.s32 _r354,_r21,-1;not.b32 _r355,_r21;and.b32 _r356,_r355,_r354;
-popc.b32 _r470,_r356;_L118: and.b32 _r19,_r474,-32;add.s32 _r474,_r470,_r474;sub.s32 _r357,_r474,_r19;add.s32 _r358,_r357,-32;setp.lt.s32 _p218,_r358,0;@_p218 bra _L119;cvt.u32.u64 _r359,_d231;
-and.b32 _r360,_r474,_r20;setp.ne.b32 _p219,_r360,0;selp.b32 _r361,-1,0,_p219;xor.b32 _r362,_r359,_r361;and.b32 _r363,_r474,31;shr.u32 _r364,_r362,_r363;not.b32 _r23,_r364;setp.eq.b32 _p220,_r23,0;
-mov.b32 _r473,32;@_p220 bra _L120;add.s32 _r365,_r23,-1;not.b32 _r366,_r23;and.b32 _r367,_r366,_r365;popc.b32 _r473,_r367;_L120: add.s32 _r474,_r473,_r474;_L119: sub.s32 _r368,_r474,_r19;
-add.s32 _r369,_r368,-64;setp.lt.s32 _p221,_r369,0;@_p221 bra _L121;cvt.u32.u64 _r13,_d233;and.b32 _r370,_r474,_r20;setp.ne.b32 _p222,_r370,0;selp.b32 _r371,-1,0,_p222;xor.b32 _r372,_r13,_r371;
-and.b32 _r373,_r474,31;shr.u32 _r374,_r372,_r373;not.b32 _r24,_r374;setp.eq.b32 _p223,_r24,0;mov.b32 _r475,32;@_p223 bra _L122;add.s32 _r375,_r24,-1;not.b32 _r376,_r24;and.b32 _r377,_r376,_r375;
-popc.b32 _r475,_r377;_L122: add.s32 _r474,_r475,_r474;_L121: sub.s32 _r378,_r474,_r19;add.s32 _r379,_r378,-96;setp.lt.s32 _p224,_r379,0;@_p224 bra _L123;cvt.u32.u64 _r14,_d235;
-and.b32 _r380,_r474,_r20;setp.ne.b32 _p225,_r380,0;selp.b32 _r381,-1,0,_p225;xor.b32 _r382,_r14,_r381;and.b32 _r383,_r474,31;shr.u32 _r384,_r382,_r383;not.b32 _r25,_r384;setp.eq.b32 _p226,_r25,0;
-mov.b32 _r476,32;@_p226 bra _L124;add.s32 _r385,_r25,-1;not.b32 _r386,_r25;and.b32 _r387,_r386,_r385;popc.b32 _r476,_r387;_L124: add.s32 _r474,_r476,_r474;_L123: sub.s32 _r388,_r474,_r19;
-add.s32 _r389,_r388,-128;setp.lt.s32 _p227,_r389,0;@_p227 bra _L125;cvt.u32.u64 _r15,_d237;and.b32 _r390,_r474,_r20;setp.ne.b32 _p228,_r390,0;selp.b32 _r391,-1,0,_p228;xor.b32 _r392,_r15,_r391;
-and.b32 _r393,_r474,31;shr.u32 _r394,_r392,_r393;not.b32 _r26,_r394;setp.eq.b32 _p229,_r26,0;mov.b32 _r477,32;@_p229 bra _L126;add.s32 _r395,_r26,-1;not.b32 _r396,_r26;and.b32 _r397,_r396,_r395;
-popc.b32 _r477,_r397;_L126: add.s32 _r474,_r477,_r474;_L125: sub.s32 _r398,_r474,_r19;add.s32 _r399,_r398,-160;setp.lt.s32 _p230,_r399,0;@_p230 bra _L127;cvt.u32.u64 _r16,_d239;
-and.b32 _r400,_r474,_r20;setp.ne.b32 _p231,_r400,0;selp.b32 _r401,-1,0,_p231;xor.b32 _r402,_r16,_r401;and.b32 _r403,_r474,31;shr.u32 _r404,_r402,_r403;not.b32 _r27,_r404;setp.eq.b32 _p232,_r27,0;
-mov.b32 _r478,32;@_p232 bra _L128;add.s32 _r405,_r27,-1;not.b32 _r406,_r27;and.b32 _r407,_r406,_r405;popc.b32 _r478,_r407;_L128: add.s32 _r474,_r478,_r474;_L127: sub.s32 _r408,_r474,_r19;
-add.s32 _r409,_r408,-192;setp.lt.s32 _p233,_r409,0;@_p233 bra _L129;cvt.u32.u64 _r17,_d241;and.b32 _r410,_r474,_r20;setp.ne.b32 _p234,_r410,0;selp.b32 _r411,-1,0,_p234;xor.b32 _r412,_r17,_r411;
-and.b32 _r413,_r474,31;shr.u32 _r414,_r412,_r413;not.b32 _r28,_r414;setp.eq.b32 _p235,_r28,0;mov.b32 _r479,32;@_p235 bra _L130;add.s32 _r415,_r28,-1;not.b32 _r416,_r28;and.b32 _r417,_r416,_r415;
-popc.b32 _r479,_r417;_L130: add.s32 _r474,_r479,_r474;_L129: sub.s32 _r418,_r474,_r19;add.s32 _r419,_r418,-224;setp.lt.s32 _p236,_r419,0;@_p236 bra _L131;cvt.u32.u64 _r18,_d243;
-and.b32 _r420,_r474,_r20;setp.ne.b32 _p237,_r420,0;selp.b32 _r421,-1,0,_p237;xor.b32 _r422,_r18,_r421;and.b32 _r423,_r474,31;shr.u32 _r424,_r422,_r423;not.b32 _r29,_r424;setp.eq.b32 _p238,_r29,0;
-mov.b32 _r480,32;@_p238 bra _L132;add.s32 _r425,_r29,-1;not.b32 _r426,_r29;and.b32 _r427,_r426,_r425;popc.b32 _r480,_r427;_L132: add.s32 _r474,_r480,_r474;_L131: add.s32 _r428,_r19,256;
-setp.ne.b32 _p239,_r474,_r428;sub.s32 _r472,_r474,_r9;setp.lt.s32 _p240,_r472,0;and.pred _p241,_p239,_p240;@_p241 bra _L133;bra.uni _L117;_L133: and.b32 _r429,_r474,31;or.b32 _r430,_r429,32;
-mov.b64 _d256,1;shl.b64 _d255,_d256,_r430;and.b32 _r431,_r474,_r12;shr.u32 _r432,_r431,5;mul.wide.u32 _d257,_r432,8;add.s64 _d254,_d2,_d257;atom.relaxed.gpu.global.or.b64 _d253,[_d254],_d255;
-and.b32 _r433,_r474,_r20;setp.ne.b32 _p242,_r433,0;cvt.u32.u64 _r434,_d253;selp.b32 _r435,-1,0,_p242;xor.b32 _r436,_r434,_r435;shr.u32 _r437,_r436,_r429;not.b32 _r22,_r437;setp.eq.b32 _p243,_r22,0;
-mov.b32 _r471,32;@_p243 bra _L134;add.s32 _r438,_r22,-1;not.b32 _r439,_r22;and.b32 _r440,_r439,_r438;popc.b32 _r471,_r440;_L134: setp.eq.b32 _p244,_r471,0;@_p244 bra _L111;add.s32 _r474,_r471,_r474;
-sub.s32 _r472,_r474,_r9;bra.uni _L117;_L110: mov.b32 _r469,0;bra.uni _L135;_L136: ld.relaxed.gpu.global.u64 _d220,[_d1];and.b64 _d221,_d220,1;setp.ne.b64 _p206,_d221,0;not.pred _p207,_p206;
+min.u64 _d27,_d19,1073741824;sub.s64 _d159,_d23,_d22;cvt.u32.u64 _r242,_d159;and.b32 _r50,_r242,15;cvt.u32.u64 _r51,_d27;cvt.u32.u64 _r243,_d22;neg.s32 _r244,_r243;and.b32 _r52,_r244,15;
+setp.lt.u32 _p136,_r52,_r50;selp.b32 _r53,16,0,_p136;or.b32 _r245,_r53,_r52;min.u32 _r54,_r245,_r51;sub.s32 _r246,_r51,_r54;neg.s32 _r247,_r242;and.b32 _r248,_r247,15;max.u32 _r249,_r246,_r248;
+sub.s32 _r250,_r249,_r248;and.b32 _r56,_r250,-16;or.b64 _d161,_d27,_d23;or.b64 _d162,_d161,_d22;cvt.u32.u64 _r57,_d162;and.b32 _r251,_r57,7;setp.eq.b32 _p137,_r251,0;@_p137 bra _L64;
+and.b32 _r252,_r57,3;setp.eq.b32 _p138,_r252,0;sub.s32 _r451,_r51,_r56;@_p138 bra _L65;setp.ge.u32 _p139,_r35,_r451;mov.b32 _r488,_r35;@_p139 bra _L66;_L67: .pragma "nounroll";
+setp.lt.u32 _p140,_r488,_r54;selp.b32 _r254,0,_r56,_p140;add.s32 _r255,_r254,_r488;cvt.u64.u32 _d165,_r255;add.s64 _d164,_d22,_d165;add.s64 _d163,_d23,_d165;ld.global.u8 _r253,[_d163];
+st.global.u8 [_d164],_r253;add.s32 _r488,_r488,32;setp.lt.u32 _p141,_r488,_r451;@_p141 bra _L67;bra.uni _L66;_L64: sub.s32 _r58,_r51,_r56;setp.ge.u32 _p145,_r38,_r58;@_p145 bra _L66;
+mov.b32 _r487,_r38;_L68: .pragma "nounroll";setp.lt.u32 _p146,_r487,_r54;selp.b32 _r259,0,_r56,_p146;add.s32 _r260,_r259,_r487;cvt.u64.u32 _d172,_r260;add.s64 _d171,_d22,_d172;
+add.s64 _d170,_d23,_d172;ld.global.u64 _d169,[_d170];st.global.u64 [_d171],_d169;add.s32 _r487,_r487,256;setp.lt.u32 _p147,_r487,_r58;@_p147 bra _L68;bra.uni _L66;_L65: setp.ge.u32 _p142,_r37,_r451;
+@_p142 bra _L66;mov.b32 _r489,_r37;_L69: .pragma "nounroll";setp.lt.u32 _p143,_r489,_r54;selp.b32 _r257,0,_r56,_p143;add.s32 _r258,_r257,_r489;cvt.u64.u32 _d168,_r258;add.s64 _d167,_d22,_d168;
+add.s64 _d166,_d23,_d168;ld.global.u32 _r256,[_d166];st.global.u32 [_d167],_r256;add.s32 _r489,_r489,128;setp.lt.u32 _p144,_r489,_r451;@_p144 bra _L69;_L66: shr.u32 _r55,_r250,4;
+setp.ne.b32 _p148,_r50,0;@_p148 bra _L70;bra.uni _L71;_L70: sub.s32 _r261,_r55,_r35;shl.b32 _r503,_r261,4;setp.gt.s32 _p149,_r503,0;@_p149 bra _L72;bra.uni _L73;_L72: cvt.u64.u32 _d160,_r54;
+add.s64 _d28,_d23,_d160;cvt.u32.u64 _r60,_d28;add.s32 _r262,_r53,_r52;cvt.u64.u32 _d173,_r262;min.u64 _d174,_d19,_d173;add.s64 _d274,_d22,_d174;add.s64 _d175,_d23,_d174;and.b64 _d273,_d175,-16;
+bra.uni _L74;_L75: add.s64 _d180,_d30,512;shf.r.wrap.b32 _r275,_r512,_r511,_r273;shf.r.wrap.b32 _r276,_r511,_r510,_r273;shf.r.wrap.b32 _r277,_r510,_r509,_r273;shf.r.wrap.b32 _r278,_r509,_r508,_r273;
+st.global.v4.u32 [_d180],{_r275,_r276,_r277,_r278};_L76: add.s32 _r61,_r503,-1024;add.s64 _d274,_d274,1024;add.s64 _d273,_d273,1024;setp.gt.u32 _p153,_r503,1024;mov.b32 _r503,_r61;@_p153 bra _L74;
+bra.uni _L73;_L74: .pragma "nounroll";add.s64 _d176,_d14,_d273;ld.global.v4.u32 {_r522,_r517,_r263,_r264},[_d176];add.s64 _d177,_d176,16;ld.global.v4.u32 {_r265,_r266,_r267,_r268},[_d177];
+setp.gt.u32 _p150,_r503,512;mov.b32 _r512,0;mov.b32 _r63,_r512;mov.b32 _r64,_r512;mov.b32 _r65,_r512;mov.b32 _r66,_r512;mov.b32 _r67,_r512;mov.b32 _r68,_r512;mov.b32 _r69,_r512;@_p150 bra _L77;
+bra.uni _L78;_L77: add.s64 _d178,_d176,512;ld.global.v4.u32 {_r512,_r63,_r64,_r65},[_d178];add.s64 _d179,_d176,528;ld.global.v4.u32 {_r66,_r67,_r68,_r69},[_d179];_L78: and.b32 _r70,_r60,8;
+setp.eq.b32 _p151,_r70,0;mov.b32 _r513,_r266;mov.b32 _r514,_r265;mov.b32 _r515,_r264;mov.b32 _r516,_r263;@_p151 bra _L79;mov.b32 _r513,_r268;mov.b32 _r514,_r267;mov.b32 _r515,_r266;
+mov.b32 _r516,_r265;mov.b32 _r517,_r264;mov.b32 _r522,_r263;_L79: and.b32 _r62,_r60,4;setp.eq.b32 _p152,_r62,0;mov.b32 _r518,_r514;mov.b32 _r519,_r515;mov.b32 _r520,_r516;mov.b32 _r521,_r517;
+@_p152 bra _L80;mov.b32 _r518,_r513;mov.b32 _r519,_r514;mov.b32 _r520,_r515;mov.b32 _r521,_r516;mov.b32 _r522,_r517;_L80: add.s64 _d30,_d14,_d274;shl.b32 _r274,_r60,3;and.b32 _r273,_r274,24;
+shf.r.wrap.b32 _r269,_r522,_r521,_r273;shf.r.wrap.b32 _r270,_r521,_r520,_r273;shf.r.wrap.b32 _r271,_r520,_r519,_r273;shf.r.wrap.b32 _r272,_r519,_r518,_r273;
+st.global.v4.u32 [_d30],{_r269,_r270,_r271,_r272};@_p150 bra _L81;bra.uni _L76;_L81: mov.b32 _r504,_r67;mov.b32 _r505,_r66;mov.b32 _r506,_r65;mov.b32 _r507,_r64;@_p151 bra _L82;mov.b32 _r504,_r69;
+mov.b32 _r505,_r68;mov.b32 _r506,_r67;mov.b32 _r507,_r66;mov.b32 _r63,_r65;mov.b32 _r512,_r64;_L82: mov.b32 _r508,_r505;mov.b32 _r509,_r506;mov.b32 _r510,_r507;mov.b32 _r511,_r63;@_p152 bra _L75;
+mov.b32 _r508,_r504;mov.b32 _r509,_r505;mov.b32 _r510,_r506;mov.b32 _r511,_r507;mov.b32 _r512,_r63;bra.uni _L75;_L71: sub.s32 _r279,_r55,_r35;shl.b32 _r490,_r279,4;setp.lt.s32 _p154,_r490,1;
+@_p154 bra _L73;add.s32 _r280,_r53,_r52;cvt.u64.u32 _d181,_r280;min.u64 _d182,_d19,_d181;add.s64 _d272,_d22,_d182;add.s64 _d271,_d23,_d182;bra.uni _L83;_L84: add.s32 _r59,_r490,-2048;
+add.s64 _d272,_d272,2048;add.s64 _d271,_d271,2048;setp.gt.u32 _p158,_r490,2048;mov.b32 _r490,_r59;@_p158 bra _L83;bra.uni _L73;_L83: .pragma "nounroll";add.s64 _d183,_d14,_d271;
+ld.global.v4.u32 {_r281,_r282,_r283,_r284},[_d183];setp.gt.u32 _p155,_r490,512;mov.b32 _r495,0;mov.b32 _r491,_r495;mov.b32 _r492,_r495;mov.b32 _r493,_r495;mov.b32 _r494,_r495;@_p155 bra _L85;
+bra.uni _L86;_L85: add.s64 _d184,_d183,512;ld.global.v4.u32 {_r491,_r492,_r493,_r494},[_d184];_L86: setp.lt.u32 _p156,_r490,1025;mov.b32 _r496,_r495;mov.b32 _r497,_r495;mov.b32 _r498,_r495;
+@_p156 bra _L87;add.s64 _d185,_d183,1024;ld.global.v4.u32 {_r495,_r496,_r497,_r498},[_d185];_L87: setp.lt.u32 _p157,_r490,1537;mov.b32 _r499,0;mov.b32 _r500,_r499;mov.b32 _r501,_r499;
+mov.b32 _r502,_r499;@_p157 bra _L88;add.s64 _d186,_d183,1536;ld.global.v4.u32 {_r499,_r500,_r501,_r502},[_d186];_L88: add.s64 _d29,_d14,_d272;st.global.v4.u32 [_d29],{_r281,_r282,_r283,_r284};
+@_p155 bra _L89;bra.uni _L90;_L89: add.s64 _d187,_d29,512;st.global.v4.u32 [_d187],{_r491,_r492,_r493,_r494};_L90: @_p156 bra _L91;add.s64 _d188,_d29,1024;
+st.global.v4.u32 [_d188],{_r495,_r496,_r497,_r498};_L91: @_p157 bra _L84;add.s64 _d189,_d29,1536;st.global.v4.u32 [_d189],{_r499,_r500,_r501,_r502};bra.uni _L84;_L73: sub.s64 _d19,_d19,_d27;
+setp.eq.b64 _p159,_d19,0;@_p159 bra _L46;bra.uni _L63;_L46: @_p66 bra _L92;bar.warp.sync _r476;_L92: selp.b64 _d277,256,0,_p257;_L43: { .reg .b32 tmp; mov.b64 {tmp,_r285},_d277; }
+and.b64 _d190,_d277,1;setp.ne.b64 _p160,_d190,0;and.b64 _d191,_d277,257;setp.eq.b64 _p161,_d191,0;selp.b32 _r539,_r285,26,_p160;@_p161 bra _L93;bra.uni _L23;_L93: mov.b32 _r483,0;@_p105 bra _L94;
+ld.relaxed.gpu.global.u64 _d192,[_d25];add.s64 _d194,_d25,384;ld.relaxed.gpu.global.u64 _d193,[_d194];{ .reg .b32 tmp; mov.b64 {tmp,_r286},_d193; }setp.gt.u64 _p162,_d193,111669149695;
+selp.b32 _r43,24,_r286,_p162;setp.eq.b32 _p163,_r43,0;@_p163 bra _L95;mov.b32 _r481,7;setp.eq.b32 _p164,_r43,10;@_p164 bra _L96;setp.ne.b32 _p165,_r43,6;@_p165 bra _L97;bra.uni _L96;_L97:
+mov.b32 _r481,_r43;bra.uni _L96;_L95: mov.b32 _r481,26;_L96: setp.eq.b32 _p166,_r481,26;selp.b32 _r483,0,_r481,_p166;_L94: @_p66 bra _L98;bar.warp.sync _r476;setp.eq.b32 _p167,_r476,0;
+mov.b32 _r482,32;@_p167 bra _L99;add.s32 _r287,_r476,-1;not.b32 _r288,_r476;and.b32 _r289,_r288,_r287;popc.b32 _r482,_r289;_L99: shfl.sync.idx.b32 _r44,_r483,_r482,31,_r476;mov.b32 _r483,_r44;_L98:
+setp.gt.u32 _p168,_r483,25;selp.b32 _r290,24,_r483,_p168;setp.eq.b32 _p169,_r290,0;selp.b32 _r539,26,_r290,_p169;bra.uni _L23;_L20:
+{ .reg .pred part; setp.ne.u32 part,_r456,0; @part barrier.sync _r457,_r456; @!part barrier.sync 0; }setp.ne.b32 _p182,_r539,26;selp.b32 _r305,1,0,_p182;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r305,0; setp.ne.u32 part,_r456,0;@part barrier.red.popc.u32 _r304,_r457,_r456,vote; @!part barrier.red.popc.u32 _r304,0,vote; }setp.eq.b32 _p183,_r304,0;
+@_p183 bra _L100;mov.b32 _r538,0;_L101: .pragma "nounroll";add.s32 _r538,_r538,1;setp.eq.b32 _p184,_r539,26;selp.b32 _r308,0,_r539,_p184;setp.eq.b32 _p185,_r538,_r308;selp.b32 _r307,1,0,_p185;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r307,0; setp.ne.u32 part,_r456,0;@part barrier.red.popc.u32 _r306,_r457,_r456,vote; @!part barrier.red.popc.u32 _r306,0,vote; }setp.eq.b32 _p186,_r306,0;
+@_p186 bra _L101;setp.gt.u32 _p187,_r538,25;selp.b32 _r539,24,_r538,_p187;_L100: setp.ne.b32 _p188,_r539,26;@_p188 bra _L5;setp.eq.b32 _p189,_r454,0;@_p189 bra _L102;
+{ .reg .pred part; setp.ne.u32 part,_r456,0; @part barrier.sync _r457,_r456; @!part barrier.sync 0; }bra.uni _L103;_L102: ld.b32 _r309,[_d36+8];ld.b64 _d197,[_d36];
+ld.relaxed.gpu.global.v2.u64 {_d195,_d196},[_d197];add.s64 _d200,_d197,16;ld.relaxed.gpu.global.v2.u64 {_d198,_d199},[_d200];add.s64 _d203,_d197,32;ld.relaxed.gpu.global.v2.u64 {_d201,_d202},[_d203];
+shr.u64 _d204,_d199,41;cvt.u32.u64 _r310,_d204;setp.ne.b32 _p190,_r310,_r309;mov.b32 _r470,2;@_p190 bra _L104;add.s64 _d1,_d198,_d267;add.s64 _d206,_d1,384;ld.relaxed.gpu.global.u64 _d205,[_d206];
+{ .reg .b32 tmp; mov.b64 {tmp,_r311},_d205; }setp.gt.u64 _p191,_d205,111669149695;selp.b32 _r5,24,_r311,_p191;setp.eq.b32 _p192,_r5,0;@_p192 bra _L105;mov.b32 _r470,7;setp.eq.b32 _p193,_r5,10;
+@_p193 bra _L106;setp.ne.b32 _p194,_r5,6;@_p194 bra _L107;bra.uni _L106;_L107: mov.b32 _r470,_r5;bra.uni _L106;_L105: mov.b32 _r470,26;_L106: setp.eq.b32 _p195,_r470,26;@_p195 bra _L108;bra.uni _L104;
+_L108: and.b32 _r312,_r82,1;setp.ne.b32 _p196,_r312,0;mov.b32 _r470,26;@_p196 bra _L104;ld.relaxed.gpu.global.u64 _d207,[_d1];and.b64 _d208,_d207,4294967288;setp.eq.b64 _p197,_d208,0;@_p197 bra _L104;
+ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r6,_r7,_r8,_r313},[_d1+160];mov.b64 _d210,2;atom.release.gpu.global.or.b64 _d209,[_d1],_d210;and.b64 _d211,_d209,2;
+setp.ne.b64 _p198,_d211,0;@_p198 bra _L104;and.b64 _d212,_d209,1;setp.ne.b64 _p199,_d212,0;not.pred _p200,_p199;@_p200 bra _L109;mov.u64 _d268,%%globaltimer;ld.relaxed.gpu.global.u64 _d213,[_d1];
+and.b64 _d214,_d213,1;setp.ne.b64 _p201,_d214,0;not.pred _p202,_p201;@_p202 bra _L109;bra.uni _L110;_L109: mov.b64 _d226,3;atom.acquire.gpu.global.xor.b64 _d225,[_d1],_d226;
+{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d225; }cvt.u32.u64 _r316,_d225;shr.u32 _r317,_r316,3;sub.s32 _r10,_r9,_r317;shr.u64 _d227,_d225,2;and.b64 _d228,_d227,1;setp.ne.b64 _p213,_d228,0;
+setp.eq.b32 _p214,_r317,0;or.pred _p215,_p213,_p214;mov.b32 _r463,_r10;@_p215 bra _L111;bra.uni _L112;_L111: setp.eq.b32 _p246,_r463,_r10;@_p246 bra _L113;and.b32 _r30,_r8,1;setp.eq.b32 _p247,_r30,0;
+@_p247 bra _L114;bra.uni _L115;_L114: fence.acq_rel.gpu;bra.uni _L116;_L117: setp.lt.s32 _p245,_r461,0;@_p245 bra _L112;bra.uni _L111;_L112: .pragma "nounroll";add.s32 _r12,_r6,-1;
+and.b32 _r318,_r463,_r12;shr.u32 _r319,_r318,5;mul.wide.u32 _d245,_r319,8;add.s64 _d230,_d2,_d245;ld.relaxed.gpu.global.u64 _d229,[_d230];add.s32 _r320,_r463,32;and.b32 _r321,_r320,_r12;
+shr.u32 _r322,_r321,5;mul.wide.u32 _d246,_r322,8;add.s64 _d232,_d2,_d246;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s32 _r323,_r463,64;and.b32 _r324,_r323,_r12;shr.u32 _r325,_r324,5;
+mul.wide.u32 _d247,_r325,8;add.s64 _d234,_d2,_d247;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r326,_r463,96;and.b32 _r327,_r326,_r12;shr.u32 _r328,_r327,5;mul.wide.u32 _d248,_r328,8;
+add.s64 _d236,_d2,_d248;ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r329,_r463,128;and.b32 _r330,_r329,_r12;shr.u32 _r331,_r330,5;mul.wide.u32 _d249,_r331,8;add.s64 _d238,_d2,_d249;
+ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r332,_r463,160;and.b32 _r333,_r332,_r12;shr.u32 _r334,_r333,5;mul.wide.u32 _d250,_r334,8;add.s64 _d240,_d2,_d250;
+ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r335,_r463,192;and.b32 _r336,_r335,_r12;shr.u32 _r337,_r336,5;mul.wide.u32 _d251,_r337,8;add.s64 _d242,_d2,_d251;
+ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r338,_r463,224;and.b32 _r339,_r338,_r12;shr.u32 _r340,_r339,5;mul.wide.u32 _d252,_r340,8;add.s64 _d244,_d2,_d252;
+ld.relaxed.gpu.global.u64 _d243,[_d244];cvt.u32.u64 _r341,_d229;max.u32 _r20,_r6,32;and.b32 _r342,_r463,_r20;setp.ne.b32 _p216,_r342,0;selp.b32 _r343,-1,0,_p216;xor.b32 _r344,_r341,_r343;
+and.b32 _r345,_r463,31;shr.u32 _r346,_r344,_r345;not.b32 _r21,_r346;setp.eq.b32 _p217,_r21,0;mov.b32 _r459,32;@_p217 bra _L118;add.s32 _r347,_r21,-1;not.b32 _r348,_r21;and.b32 _r349,_r348,_r347;
+popc.b32 _r459,_r349;_L118: and.b32 _r19,_r463,-32;add.s32 _r463,_r459,_r463;sub.s32 _r350,_r463,_r19;add.s32 _r351,_r350,-32;setp.lt.s32 _p218,_r351,0;@_p218 bra _L119;cvt.u32.u64 _r352,_d231;
+and.b32 _r353,_r463,_r20;setp.ne.b32 _p219,_r353,0;selp.b32 _r354,-1,0,_p219;xor.b32 _r355,_r352,_r354;and.b32 _r356,_r463,31;shr.u32 _r357,_r355,_r356;not.b32 _r23,_r357;setp.eq.b32 _p220,_r23,0;
+mov.b32 _r462,32;@_p220 bra _L120;add.s32 _r358,_r23,-1;not.b32 _r359,_r23;and.b32 _r360,_r359,_r358;popc.b32 _r462,_r360;_L120: add.s32 _r463,_r462,_r463;_L119: sub.s32 _r361,_r463,_r19;
+add.s32 _r362,_r361,-64;setp.lt.s32 _p221,_r362,0;@_p221 bra _L121;cvt.u32.u64 _r13,_d233;and.b32 _r363,_r463,_r20;setp.ne.b32 _p222,_r363,0;selp.b32 _r364,-1,0,_p222;xor.b32 _r365,_r13,_r364;
+and.b32 _r366,_r463,31;shr.u32 _r367,_r365,_r366;not.b32 _r24,_r367;setp.eq.b32 _p223,_r24,0;mov.b32 _r464,32;@_p223 bra _L122;add.s32 _r368,_r24,-1;not.b32 _r369,_r24;and.b32 _r370,_r369,_r368;
+popc.b32 _r464,_r370;_L122: add.s32 _r463,_r464,_r463;_L121: sub.s32 _r371,_r463,_r19;add.s32 _r372,_r371,-96;setp.lt.s32 _p224,_r372,0;@_p224 bra _L123;cvt.u32.u64 _r14,_d235;
+and.b32 _r373,_r463,_r20;setp.ne.b32 _p225,_r373,0;selp.b32 _r374,-1,0,_p225;xor.b32 _r375,_r14,_r374;and.b32 _r376,_r463,31;shr.u32 _r377,_r375,_r376;not.b32 _r25,_r377;setp.eq.b32 _p226,_r25,0;
+mov.b32 _r465,32;@_p226 bra _L124;add.s32 _r378,_r25,-1;not.b32 _r379,_r25;and.b32 _r380,_r379,_r378;popc.b32 _r465,_r380;_L124: add.s32 _r463,_r465,_r463;_L123: sub.s32 _r381,_r463,_r19;
+add.s32 _r382,_r381,-128;setp.lt.s32 _p227,_r382,0;@_p227 bra _L125;cvt.u32.u64 _r15,_d237;and.b32 _r383,_r463,_r20;setp.ne.b32 _p228,_r383,0;selp.b32 _r384,-1,0,_p228;xor.b32 _r385,_r15,_r384;
+and.b32 _r386,_r463,31;shr.u32 _r387,_r385,_r386;not.b32 _r26,_r387;setp.eq.b32 _p229,_r26,0;mov.b32 _r466,32;@_p229 bra _L126;add.s32 _r388,_r26,-1;not.b32 _r389,_r26;and.b32 _r390,_r389,_r388;
+popc.b32 _r466,_r390;_L126: add.s32 _r463,_r466,_r463;_L125: sub.s32 _r391,_r463,_r19;add.s32 _r392,_r391,-160;setp.lt.s32 _p230,_r392,0;@_p230 bra _L127;cvt.u32.u64 _r16,_d239;
+and.b32 _r393,_r463,_r20;setp.ne.b32 _p231,_r393,0;selp.b32 _r394,-1,0,_p231;xor.b32 _r395,_r16,_r394;and.b32 _r396,_r463,31;shr.u32 _r397,_r395,_r396;not.b32 _r27,_r397;setp.eq.b32 _p232,_r27,0;
+mov.b32 _r467,32;@_p232 bra _L128;add.s32 _r398,_r27,-1;not.b32 _r399,_r27;and.b32 _r400,_r399,_r398;popc.b32 _r467,_r400;_L128: add.s32 _r463,_r467,_r463;_L127: sub.s32 _r401,_r463,_r19;
+add.s32 _r402,_r401,-192;setp.lt.s32 _p233,_r402,0;@_p233 bra _L129;cvt.u32.u64 _r17,_d241;and.b32 _r403,_r463,_r20;setp.ne.b32 _p234,_r403,0;selp.b32 _r404,-1,0,_p234;xor.b32 _r405,_r17,_r404;
+and.b32 _r406,_r463,31;shr.u32 _r407,_r405,_r406;not.b32 _r28,_r407;setp.eq.b32 _p235,_r28,0;mov.b32 _r468,32;@_p235 bra _L130;add.s32 _r408,_r28,-1;not.b32 _r409,_r28;and.b32 _r410,_r409,_r408;
+popc.b32 _r468,_r410;_L130: add.s32 _r463,_r468,_r463;_L129: sub.s32 _r411,_r463,_r19;add.s32 _r412,_r411,-224;setp.lt.s32 _p236,_r412,0;@_p236 bra _L131;cvt.u32.u64 _r18,_d243;
+and.b32 _r413,_r463,_r20;setp.ne.b32 _p237,_r413,0;selp.b32 _r414,-1,0,_p237;xor.b32 _r415,_r18,_r414;and.b32 _r416,_r463,31;shr.u32 _r417,_r415,_r416;not.b32 _r29,_r417;setp.eq.b32 _p238,_r29,0;
+mov.b32 _r469,32;@_p238 bra _L132;add.s32 _r418,_r29,-1;not.b32 _r419,_r29;and.b32 _r420,_r419,_r418;popc.b32 _r469,_r420;_L132: add.s32 _r463,_r469,_r463;_L131: add.s32 _r421,_r19,256;
+setp.ne.b32 _p239,_r463,_r421;sub.s32 _r461,_r463,_r9;setp.lt.s32 _p240,_r461,0;and.pred _p241,_p239,_p240;@_p241 bra _L133;bra.uni _L117;_L133: and.b32 _r422,_r463,31;or.b32 _r423,_r422,32;
+mov.b64 _d256,1;shl.b64 _d255,_d256,_r423;and.b32 _r424,_r463,_r12;shr.u32 _r425,_r424,5;mul.wide.u32 _d257,_r425,8;add.s64 _d254,_d2,_d257;atom.relaxed.gpu.global.or.b64 _d253,[_d254],_d255;
+and.b32 _r426,_r463,_r20;setp.ne.b32 _p242,_r426,0;cvt.u32.u64 _r427,_d253;selp.b32 _r428,-1,0,_p242;xor.b32 _r429,_r427,_r428;shr.u32 _r430,_r429,_r422;not.b32 _r22,_r430;setp.eq.b32 _p243,_r22,0;
+mov.b32 _r460,32;@_p243 bra _L134;add.s32 _r431,_r22,-1;not.b32 _r432,_r22;and.b32 _r433,_r432,_r431;popc.b32 _r460,_r433;_L134: setp.eq.b32 _p244,_r460,0;@_p244 bra _L111;add.s32 _r463,_r460,_r463;
+sub.s32 _r461,_r463,_r9;bra.uni _L117;_L110: mov.b32 _r458,0;bra.uni _L135;_L136: ld.relaxed.gpu.global.u64 _d220,[_d1];and.b64 _d221,_d220,1;setp.ne.b64 _p206,_d221,0;not.pred _p207,_p206;
 @_p207 bra _L109;_L135: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d268;ld.b64 _d215,[_d1+192];ld.b64 _d216,[_d215];shr.u64 _d217,_d216,3;setp.le.u64 _p203,_d6,_d217;
-@_p203 bra _L137;add.s32 _r469,_r469,1;setp.eq.b32 _p204,_r469,8;mov.b64 _d268,_d5;@_p204 bra _L138;_L137: setp.gt.u64 _p205,_d6,32000;@_p205 bra _L139;bra.uni _L136;_L139: shr.u64 _d218,_d6,7;
-min.u64 _d219,_d218,4000;cvt.u32.u64 _r321,_d219;nanosleep.u32 _r321;bra.uni _L136;_L115: fence.acq_rel.sys;_L116: and.b32 _r442,_r474,65535;prmt.b32 _r441,_r442,0,0x123U;
-st.relaxed.sys.global.u32 [_d3],_r441;setp.eq.b64 _p248,_d4,0;@_p248 bra _L113;@_p247 bra _L140;bra.uni _L141;_L140: fence.acq_rel.gpu;bra.uni _L142;_L141: fence.acq_rel.sys;_L142:
-shr.u32 _r443,_r441,8;prmt.b32 _r444,_r7,0,0x123U;shr.u32 _r445,_r444,8;cvt.u64.u32 _d259,_r445;shl.b64 _d260,_d259,32;cvt.u64.u32 _d261,_r443;or.b64 _d258,_d260,_d261;
-st.mmio.relaxed.sys.global.u64 [_d4],_d258;_L113: sub.s32 _r447,_r474,_r10;mul.wide.u32 _d264,_r447,8;not.b64 _d265,_d264;mov.u32 _r446,%%lanemask_lt; shr.u32 _r446,_r446,31;cvt.u64.u32 _d266,_r446;
-or.b64 _d263,_d266,_d265;atom.release.gpu.global.add.u64 _d262,[_d1],_d263;_L104: mov.b32 _r449,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r449,0; setp.ne.u32 part,_r467,0;
-@part barrier.red.popc.u32 _r448,_r468,_r467,vote; @!part barrier.red.popc.u32 _r448,0,vote; }setp.eq.b32 _p249,_r481,26;selp.b32 _r450,0,_r481,_p249;st.shared.u32 [_r466],_r450;_L103:
-selp.b32 _r452,1,0,_p189;{ .reg .pred vote,part; setp.ne.u32 vote,_r452,0; setp.ne.u32 part,_r467,0;@part barrier.red.popc.u32 _r451,_r468,_r467,vote; @!part barrier.red.popc.u32 _r451,0,vote; }
-ld.shared.u32 _r453,[_r466];mov.b32 _r455,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r455,0; setp.ne.u32 part,_r467,0;
-@part barrier.red.popc.u32 _r454,_r468,_r467,vote; @!part barrier.red.popc.u32 _r454,0,vote; }setp.gt.u32 _p250,_r453,25;selp.b32 _r456,24,_r453,_p250;setp.eq.b32 _p251,_r456,0;
-selp.b32 _r550,26,_r456,_p251;bra.uni _L5;_L138: ld.relaxed.gpu.global.u64 _d269,[_d206];_L143: .pragma "nounroll";shr.u64 _d7,_d269,32;setp.ne.b64 _p208,_d7,0;@_p208 bra _L144;
-or.b64 _d222,_d269,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d206],_d269,_d222;setp.eq.b64 _p212,_d8,_d269;mov.b32 _r481,6;mov.b64 _d269,_d8;@_p212 bra _L145;bra.uni _L143;_L144:
-cvt.u32.u64 _r322,_d7;setp.gt.u64 _p209,_d269,111669149695;selp.b32 _r11,24,_r322,_p209;mov.b32 _r481,7;setp.eq.b32 _p210,_r11,6;@_p210 bra _L145;setp.eq.b32 _p211,_r11,10;@_p211 bra _L145;
-mov.b32 _r481,_r11;_L145: mov.b64 _d224,4;atom.relaxed.gpu.global.or.b64 _d223,[_d1],_d224;bra.uni _L104;_end: mov.b32 %0,_v0;})ptx"
+@_p203 bra _L137;add.s32 _r458,_r458,1;setp.eq.b32 _p204,_r458,8;mov.b64 _d268,_d5;@_p204 bra _L138;_L137: setp.gt.u64 _p205,_d6,32000;@_p205 bra _L139;bra.uni _L136;_L139: shr.u64 _d218,_d6,7;
+min.u64 _d219,_d218,4000;cvt.u32.u64 _r314,_d219;nanosleep.u32 _r314;bra.uni _L136;_L115: fence.acq_rel.sys;_L116: and.b32 _r435,_r463,65535;prmt.b32 _r434,_r435,0,0x123U;
+st.relaxed.sys.global.u32 [_d3],_r434;setp.eq.b64 _p248,_d4,0;@_p248 bra _L113;@_p247 bra _L140;bra.uni _L141;_L140: fence.acq_rel.gpu;bra.uni _L142;_L141: fence.acq_rel.sys;_L142:
+shr.u32 _r436,_r434,8;prmt.b32 _r437,_r7,0,0x123U;shr.u32 _r438,_r437,8;cvt.u64.u32 _d259,_r438;shl.b64 _d260,_d259,32;cvt.u64.u32 _d261,_r436;or.b64 _d258,_d260,_d261;
+st.mmio.relaxed.sys.global.u64 [_d4],_d258;_L113: sub.s32 _r440,_r463,_r10;mul.wide.u32 _d264,_r440,8;not.b64 _d265,_d264;mov.u32 _r439,%%lanemask_lt; shr.u32 _r439,_r439,31;cvt.u64.u32 _d266,_r439;
+or.b64 _d263,_d266,_d265;atom.release.gpu.global.add.u64 _d262,[_d1],_d263;_L104: { .reg .pred part; setp.ne.u32 part,_r456,0; @part barrier.sync _r457,_r456; @!part barrier.sync 0; }
+setp.eq.b32 _p249,_r470,26;selp.b32 _r441,0,_r470,_p249;st.shared.u32 [_r455],_r441;_L103: selp.b32 _r443,1,0,_p189;{ .reg .pred vote,part; setp.ne.u32 vote,_r443,0; setp.ne.u32 part,_r456,0;
+@part barrier.red.popc.u32 _r442,_r457,_r456,vote; @!part barrier.red.popc.u32 _r442,0,vote; }ld.shared.u32 _r444,[_r455];
+{ .reg .pred part; setp.ne.u32 part,_r456,0; @part barrier.sync _r457,_r456; @!part barrier.sync 0; }setp.gt.u32 _p250,_r444,25;selp.b32 _r445,24,_r444,_p250;setp.eq.b32 _p251,_r445,0;
+selp.b32 _r539,26,_r445,_p251;bra.uni _L5;_L138: ld.relaxed.gpu.global.u64 _d269,[_d206];_L143: .pragma "nounroll";shr.u64 _d7,_d269,32;setp.ne.b64 _p208,_d7,0;@_p208 bra _L144;
+or.b64 _d222,_d269,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d206],_d269,_d222;setp.eq.b64 _p212,_d8,_d269;mov.b32 _r470,6;mov.b64 _d269,_d8;@_p212 bra _L145;bra.uni _L143;_L144:
+cvt.u32.u64 _r315,_d7;setp.gt.u64 _p209,_d269,111669149695;selp.b32 _r11,24,_r315,_p209;mov.b32 _r470,7;setp.eq.b32 _p210,_r11,6;@_p210 bra _L145;setp.eq.b32 _p211,_r11,10;@_p211 bra _L145;
+mov.b32 _r470,_r11;_L145: mov.b64 _d224,4;atom.relaxed.gpu.global.or.b64 _d223,[_d1],_d224;bra.uni _L104;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1034,276 +1031,272 @@ selp.b32 _r517,24,_r516,_p346;setp.eq.b32 _p347,_r517,0;selp.b32 _r554,26,_r517,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_list_signal_block(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<363>;.reg .b16 _s<6>;.reg .b32 _r<665>;.reg .b64 _d<384>;mov.pred _p354,-1;mov.b32 _r90,%6;setp.eq.b32 _p8,_r90,1;@_p8 bra _L0;setp.ne.b32 _p9,_r90,0;mov.pred _p355,_p354;
-@_p9 bra _L1;mov.pred _p354,0;mov.pred _p355,_p354;bra.uni _L1;_L0: mov.pred _p355,0;_L1: mov.b32 _r664,1;@_p355 bra _L2;mov.b32 _r92,%9;mov.u32 _r93,%11;setp.ne.b32 _p10,_r93,0;mov.u32 _r94,%%ntid.x;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<363>;.reg .b16 _s<6>;.reg .b32 _r<653>;.reg .b64 _d<384>;mov.pred _p354,-1;mov.b32 _r90,%6;setp.eq.b32 _p8,_r90,1;@_p8 bra _L0;setp.ne.b32 _p9,_r90,0;mov.pred _p355,_p354;
+@_p9 bra _L1;mov.pred _p354,0;mov.pred _p355,_p354;bra.uni _L1;_L0: mov.pred _p355,0;_L1: mov.b32 _r652,1;@_p355 bra _L2;mov.b32 _r92,%9;mov.u32 _r93,%11;setp.ne.b32 _p10,_r93,0;mov.u32 _r94,%%ntid.x;
 mov.u32 _r95,%%ntid.y;mov.u32 _r96,%%tid.z;mov.u32 _r97,%%tid.y;mad.lo.s32 _r100,_r96,_r95,_r97;mov.u32 _r98,%%tid.x;mad.lo.s32 _r1,_r100,_r94,_r98;mul.lo.s32 _r101,_r95,_r94;mov.u32 _r99,%%ntid.z;
 mul.lo.s32 _r2,_r101,_r99;@_p10 bra _L3;bra.uni _L4;_L3: and.b32 _r103,_r1,-128;sub.s32 _r104,_r2,_r103;min.u32 _r4,_r104,128;and.b32 _r105,_r4,31;setp.eq.b32 _p11,_r105,0;and.b32 _r106,_r4,224;
-add.s32 _r107,_r106,32;selp.b32 _r568,_r4,_r107,_p11;shr.u32 _r108,_r1,7;sub.s32 _r569,15,_r108;and.b32 _r566,_r1,127;mov.u32 _r102,%10;shl.b32 _r109,_r108,3;add.s32 _r567,_r102,_r109;bra.uni _L5;_L4:
-mov.b32 _r110,1;mov.b32 _r568,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r4,_r568,_r568,vote; @!part barrier.red.popc.u32 _r4,0,vote; }
-setp.eq.b32 _p12,_r4,_r2;mov.b32 _r566,_r1;@_p12 bra _L6;mov.b32 _r112,-1;{ .reg .pred vote; setp.ne.u32 vote,_r110,0; vote.sync.ballot.b32 _r111,vote,_r112; }mov.u32 _r113,%%lanemask_lt;
-and.b32 _r114,_r113,_r111;popc.b32 _r566,_r114;setp.eq.b32 _p13,_r2,0;@_p13 bra _L6;shr.u32 _r3,_r1,5;mov.b32 _r117,0;mov.b32 _r564,_r117;mov.b32 _r565,_r117;_L7: .pragma "nounroll";
-setp.eq.b32 _p14,_r3,_r565;selp.b32 _r116,1,0,_p14;{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r117,0;
-@part barrier.red.popc.u32 _r115,_r117,_r117,vote; @!part barrier.red.popc.u32 _r115,0,vote; }setp.lt.u32 _p15,_r565,_r3;selp.b32 _r118,_r115,0,_p15;add.s32 _r566,_r118,_r566;add.s32 _r565,_r565,1;
-add.s32 _r564,_r564,32;setp.lt.u32 _p16,_r564,_r2;@_p16 bra _L7;_L6: mov.u32 _r567,%10;mov.b32 _r569,_r568;_L5: mov.b32 _r120,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r120,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r119,_r569,_r568,vote; @!part barrier.red.popc.u32 _r119,0,vote; }and.b32 _r121,_r92,-10;
-setp.ne.b32 _p17,_r121,0;mov.b32 _r599,1;@_p17 bra _L8;mov.b64 _d48,%3;mov.b64 _d49,%4;mov.b32 _r91,%8;mov.b64 _d50,%5;mov.b32 _r89,%2;setp.eq.b32 _p18,_r89,0;@_p18 bra _L9;mov.b64 _d47,%1;
-setp.ne.b64 _p19,_d47,0;and.b64 _d52,_d47,7;setp.eq.b64 _p20,_d52,0;and.pred _p21,_p19,_p20;@_p21 bra _L10;bra.uni _L8;_L10: ld.b64 _d57,[_d47];ld.b64 _d19,[_d47+8];shr.u64 _d53,_d19,59;
-setp.ne.b64 _p22,_d53,7;setp.ne.b64 _p23,_d53,0;selp.b32 _r123,11,1,_p23;selp.b32 _r599,_r123,1,_p22;and.b64 _d54,_d19,-72057594037927936;setp.ne.b64 _p24,_d54,4467570830351532032;
-setp.eq.b64 _p25,_d57,0;mov.b32 _r122,0;or.pred _p26,_p24,_p25;mov.b32 _r598,_r122;@_p26 bra _L11;ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d57,16;
-ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d57,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];shr.u64 _d64,_d59,41;cvt.u32.u64 _r124,_d64;cvt.u32.u64 _r125,_d19;
-setp.eq.b32 _p27,_r124,_r125;shr.u64 _d65,_d19,48;cvt.u32.u64 _r126,_d65;and.b32 _r127,_r126,255;setp.gt.u32 _p28,_r91,_r127;selp.b32 _r128,5,26,_p28;selp.b32 _r599,_r128,2,_p27;
-setp.ne.b32 _p29,_r599,26;mov.b32 _r598,_r122;@_p29 bra _L11;shr.u64 _d66,_d49,59;setp.ne.b64 _p30,_d66,7;setp.ne.b64 _p31,_d66,0;selp.b32 _r129,11,1,_p31;selp.b32 _r599,_r129,1,_p30;
-and.b64 _d67,_d49,-72057594037927936;setp.ne.b64 _p32,_d67,4467570830351532032;setp.eq.b64 _p33,_d48,0;or.pred _p34,_p32,_p33;@_p34 bra _L12;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d48];
-add.s64 _d72,_d48,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d48,32;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d71; }
-add.s64 _d76,_d68,_d50;and.b64 _d20,_d76,7;shr.u64 _d77,_d71,41;cvt.u32.u64 _r130,_d77;cvt.u32.u64 _r131,_d49;setp.eq.b32 _p35,_r130,_r131;shr.u64 _d78,_d71,40;cvt.u32.u64 _r132,_d78;
-shl.b32 _r133,_r131,1;setp.eq.b32 _p36,_r132,_r133;selp.b32 _r134,3,1,_p36;setp.ge.u64 _p37,_d69,_d50;sub.s64 _d79,_d69,_d50;setp.gt.u64 _p38,_d79,7;and.pred _p39,_p37,_p38;and.pred _p3,_p39,_p36;
-selp.b32 _r39,_r134,2,_p35;setp.eq.b64 _p40,_d70,_d58;mov.b32 _r594,26;@_p40 bra _L13;and.b32 _r135,_r38,32;setp.eq.b32 _p41,_r135,0;mov.b32 _r594,1;@_p41 bra _L13;add.s64 _d81,_d70,280;
-ld.relaxed.gpu.global.u64 _d80,[_d81];and.b64 _d82,_d80,-2;setp.eq.b64 _p42,_d82,_d58;selp.b32 _r594,26,1,_p42;_L13: setp.eq.b64 _p43,_d20,0;selp.b32 _r136,_r594,4,_p43;selp.b32 _r137,_r136,_r39,_p3;
-and.b32 _r138,_r38,34;setp.eq.b32 _p44,_r138,2;selp.b32 _r139,26,25,_p44;setp.eq.b32 _p45,_r137,26;selp.b32 _r599,_r139,_r137,_p45;_L12: setp.ne.b32 _p46,_r599,26;mov.b32 _r598,_r122;@_p46 bra _L11;
-setp.ge.u32 _p47,_r566,_r89;mov.b32 _r599,26;mov.b32 _r598,_r122;@_p47 bra _L11;mov.pred _p358,0;mov.b32 _r595,_r566;_L14: .pragma "nounroll";mul.wide.u32 _d83,_r595,56;add.s64 _d84,_d47,_d83;
-ld.b64 _d92,[_d84];ld.b64 _d21,[_d84+8];ld.b64 _d101,[_d84+24];ld.b64 _d85,[_d84+32];ld.b64 _d24,[_d84+48];shr.u64 _d86,_d21,59;setp.ne.b64 _p48,_d86,7;setp.ne.b64 _p49,_d86,0;
-selp.b32 _r140,11,1,_p49;selp.b32 _r141,_r140,1,_p48;and.b64 _d87,_d21,-72057594037927936;setp.eq.b64 _p50,_d87,4467570830351532032;setp.ne.b64 _p51,_d92,0;and.pred _p52,_p50,_p51;
-shr.u64 _d88,_d85,59;setp.ne.b64 _p53,_d88,7;setp.ne.b64 _p54,_d88,0;selp.b32 _r142,11,1,_p54;selp.b32 _r143,_r142,1,_p53;and.b64 _d89,_d85,-72057594037927936;
-setp.eq.b64 _p55,_d89,4395513236313604096;setp.ne.b64 _p56,_d101,0;and.pred _p57,_p55,_p56;selp.b32 _r144,26,_r143,_p57;selp.b32 _r599,_r144,_r141,_p52;and.pred _p58,_p52,_p57;not.pred _p59,_p58;
+add.s32 _r107,_r106,32;selp.b32 _r556,_r4,_r107,_p11;shr.u32 _r108,_r1,7;sub.s32 _r557,15,_r108;and.b32 _r554,_r1,127;mov.u32 _r102,%10;shl.b32 _r109,_r108,3;add.s32 _r555,_r102,_r109;bra.uni _L5;_L4:
+mov.b32 _r110,1;mov.b32 _r556,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r556,0;@part barrier.red.popc.u32 _r4,_r556,_r556,vote; @!part barrier.red.popc.u32 _r4,0,vote; }
+setp.eq.b32 _p12,_r4,_r2;mov.b32 _r554,_r1;@_p12 bra _L6;mov.b32 _r112,-1;{ .reg .pred vote; setp.ne.u32 vote,_r110,0; vote.sync.ballot.b32 _r111,vote,_r112; }mov.u32 _r113,%%lanemask_lt;
+and.b32 _r114,_r113,_r111;popc.b32 _r554,_r114;setp.eq.b32 _p13,_r2,0;@_p13 bra _L6;shr.u32 _r3,_r1,5;mov.b32 _r117,0;mov.b32 _r552,_r117;mov.b32 _r553,_r117;_L7: .pragma "nounroll";
+setp.eq.b32 _p14,_r3,_r553;selp.b32 _r116,1,0,_p14;{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r117,0;
+@part barrier.red.popc.u32 _r115,_r117,_r117,vote; @!part barrier.red.popc.u32 _r115,0,vote; }setp.lt.u32 _p15,_r553,_r3;selp.b32 _r118,_r115,0,_p15;add.s32 _r554,_r118,_r554;add.s32 _r553,_r553,1;
+add.s32 _r552,_r552,32;setp.lt.u32 _p16,_r552,_r2;@_p16 bra _L7;_L6: mov.u32 _r555,%10;mov.b32 _r557,_r556;_L5:
+{ .reg .pred part; setp.ne.u32 part,_r556,0; @part barrier.sync _r557,_r556; @!part barrier.sync 0; }and.b32 _r119,_r92,-10;setp.ne.b32 _p17,_r119,0;mov.b32 _r587,1;@_p17 bra _L8;mov.b64 _d48,%3;
+mov.b64 _d49,%4;mov.b32 _r91,%8;mov.b64 _d50,%5;mov.b32 _r89,%2;setp.eq.b32 _p18,_r89,0;@_p18 bra _L9;mov.b64 _d47,%1;setp.ne.b64 _p19,_d47,0;and.b64 _d52,_d47,7;setp.eq.b64 _p20,_d52,0;
+and.pred _p21,_p19,_p20;@_p21 bra _L10;bra.uni _L8;_L10: ld.b64 _d57,[_d47];ld.b64 _d19,[_d47+8];shr.u64 _d53,_d19,59;setp.ne.b64 _p22,_d53,7;setp.ne.b64 _p23,_d53,0;selp.b32 _r120,11,1,_p23;
+selp.b32 _r587,_r120,1,_p22;and.b64 _d54,_d19,-72057594037927936;setp.ne.b64 _p24,_d54,4467570830351532032;setp.eq.b64 _p25,_d57,0;mov.b32 _r586,0;or.pred _p26,_p24,_p25;@_p26 bra _L11;
+ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d57,16;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d57,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];
+shr.u64 _d64,_d59,41;cvt.u32.u64 _r121,_d64;cvt.u32.u64 _r122,_d19;setp.eq.b32 _p27,_r121,_r122;shr.u64 _d65,_d19,48;cvt.u32.u64 _r123,_d65;and.b32 _r124,_r123,255;setp.gt.u32 _p28,_r91,_r124;
+selp.b32 _r125,5,26,_p28;selp.b32 _r587,_r125,2,_p27;setp.ne.b32 _p29,_r587,26;@_p29 bra _L11;shr.u64 _d66,_d49,59;setp.ne.b64 _p30,_d66,7;setp.ne.b64 _p31,_d66,0;selp.b32 _r126,11,1,_p31;
+selp.b32 _r587,_r126,1,_p30;and.b64 _d67,_d49,-72057594037927936;setp.ne.b64 _p32,_d67,4467570830351532032;setp.eq.b64 _p33,_d48,0;or.pred _p34,_p32,_p33;@_p34 bra _L12;
+ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d48];add.s64 _d72,_d48,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d48,32;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];
+{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d71; }add.s64 _d76,_d68,_d50;and.b64 _d20,_d76,7;shr.u64 _d77,_d71,41;cvt.u32.u64 _r127,_d77;cvt.u32.u64 _r128,_d49;setp.eq.b32 _p35,_r127,_r128;
+shr.u64 _d78,_d71,40;cvt.u32.u64 _r129,_d78;shl.b32 _r130,_r128,1;setp.eq.b32 _p36,_r129,_r130;selp.b32 _r131,3,1,_p36;setp.ge.u64 _p37,_d69,_d50;sub.s64 _d79,_d69,_d50;setp.gt.u64 _p38,_d79,7;
+and.pred _p39,_p37,_p38;and.pred _p3,_p39,_p36;selp.b32 _r39,_r131,2,_p35;setp.eq.b64 _p40,_d70,_d58;mov.b32 _r582,26;@_p40 bra _L13;and.b32 _r132,_r38,32;setp.eq.b32 _p41,_r132,0;mov.b32 _r582,1;
+@_p41 bra _L13;add.s64 _d81,_d70,280;ld.relaxed.gpu.global.u64 _d80,[_d81];and.b64 _d82,_d80,-2;setp.eq.b64 _p42,_d82,_d58;selp.b32 _r582,26,1,_p42;_L13: setp.eq.b64 _p43,_d20,0;
+selp.b32 _r133,_r582,4,_p43;selp.b32 _r134,_r133,_r39,_p3;and.b32 _r135,_r38,34;setp.eq.b32 _p44,_r135,2;selp.b32 _r136,26,25,_p44;setp.eq.b32 _p45,_r134,26;selp.b32 _r587,_r136,_r134,_p45;_L12:
+setp.ne.b32 _p46,_r587,26;@_p46 bra _L11;setp.ge.u32 _p47,_r554,_r89;mov.b32 _r587,26;@_p47 bra _L11;mov.pred _p358,0;mov.b32 _r583,_r554;_L14: .pragma "nounroll";mul.wide.u32 _d83,_r583,56;
+add.s64 _d84,_d47,_d83;ld.b64 _d92,[_d84];ld.b64 _d21,[_d84+8];ld.b64 _d101,[_d84+24];ld.b64 _d85,[_d84+32];ld.b64 _d24,[_d84+48];shr.u64 _d86,_d21,59;setp.ne.b64 _p48,_d86,7;setp.ne.b64 _p49,_d86,0;
+selp.b32 _r137,11,1,_p49;selp.b32 _r138,_r137,1,_p48;and.b64 _d87,_d21,-72057594037927936;setp.eq.b64 _p50,_d87,4467570830351532032;setp.ne.b64 _p51,_d92,0;and.pred _p52,_p50,_p51;
+shr.u64 _d88,_d85,59;setp.ne.b64 _p53,_d88,7;setp.ne.b64 _p54,_d88,0;selp.b32 _r139,11,1,_p54;selp.b32 _r140,_r139,1,_p53;and.b64 _d89,_d85,-72057594037927936;
+setp.eq.b64 _p55,_d89,4395513236313604096;setp.ne.b64 _p56,_d101,0;and.pred _p57,_p55,_p56;selp.b32 _r141,26,_r140,_p57;selp.b32 _r587,_r141,_r138,_p52;and.pred _p58,_p52,_p57;not.pred _p59,_p58;
 @_p59 bra _L15;ld.b64 _d22,[_d84+16];ld.b64 _d23,[_d84+40];ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];add.s64 _d95,_d92,16;ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d98,_d92,32;
 ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d94; }ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d104,_d101,16;
-ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];and.b32 _r159,_r40,16;setp.eq.b32 _p68,_r159,0;mov.b32 _r597,26;mov.b32 _r596,_r597;@_p68 bra _L16;add.s64 _d112,_d97,_d22;add.s64 _d113,_d99,_d23;
-sub.s64 _d114,_d112,_d113;setp.eq.b64 _p69,_d112,_d113;abs.s64 _d115,_d114;setp.ge.u64 _p70,_d115,_d24;selp.b32 _r160,26,1,_p70;selp.b32 _r596,26,_r160,_p69;_L16: xor.b64 _d105,_d85,_d21;
-and.b64 _d106,_d105,281470681743360;setp.eq.b64 _p60,_d106,0;shr.u64 _d107,_d94,41;cvt.u32.u64 _r145,_d107;cvt.u32.u64 _r146,_d21;setp.eq.b32 _p61,_r145,_r146;shr.u64 _d108,_d94,40;
-cvt.u32.u64 _r147,_d108;shl.b32 _r148,_r146,1;setp.eq.b32 _p62,_r147,_r148;selp.b32 _r149,3,1,_p62;setp.ge.u64 _p63,_d91,_d22;sub.s64 _d109,_d91,_d22;setp.le.u64 _p64,_d24,_d109;
-selp.b32 _r150,_r149,2,_p61;shr.u64 _d110,_d103,41;cvt.u32.u64 _r151,_d110;cvt.u32.u64 _r152,_d85;setp.eq.b32 _p65,_r151,_r152;setp.ge.u64 _p66,_d100,_d23;sub.s64 _d111,_d100,_d23;
-setp.le.u64 _p67,_d24,_d111;selp.b32 _r153,26,3,_p67;selp.b32 _r154,_r153,3,_p66;selp.b32 _r155,_r154,2,_p65;selp.b32 _r156,_r155,_r150,_p62;selp.b32 _r157,_r156,_r150,_p64;
-selp.b32 _r158,_r157,_r150,_p63;selp.b32 _r41,_r158,1,_p60;setp.eq.b32 _p71,_r41,26;selp.b32 _r42,_r596,_r41,_p71;setp.eq.b64 _p72,_d93,_d58;@_p72 bra _L17;and.b32 _r161,_r40,32;
-setp.eq.b32 _p73,_r161,0;mov.b32 _r597,1;@_p73 bra _L17;add.s64 _d117,_d93,280;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d118,_d116,-2;setp.eq.b64 _p74,_d118,_d58;selp.b32 _r597,26,1,_p74;_L17:
-setp.eq.b32 _p75,_r42,26;selp.b32 _r162,_r597,_r42,_p75;setp.eq.b64 _p76,_d96,0;selp.b32 _r163,25,26,_p76;setp.eq.b32 _p77,_r162,26;selp.b32 _r599,_r163,_r162,_p77;_L15: setp.ne.b32 _p78,_r599,26;
-@_p78 bra _L18;setp.gt.u64 _p79,_d24,64;or.pred _p358,_p358,_p79;not.b32 _r164,_r4;min.u32 _r165,_r595,_r164;add.s32 _r595,_r165,_r4;setp.lt.u32 _p80,_r595,_r89;mov.b32 _r599,26;@_p80 bra _L14;_L18:
-selp.b32 _r598,1,0,_p358;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r122,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r166,_r569,_r568,vote; @!part barrier.red.popc.u32 _r166,0,vote; }
-setp.ne.b32 _p81,_r599,26;selp.b32 _r168,1,0,_p81;{ .reg .pred vote,part; setp.ne.u32 vote,_r168,0; setp.ne.u32 part,_r568,0;
-@part barrier.red.popc.u32 _r167,_r569,_r568,vote; @!part barrier.red.popc.u32 _r167,0,vote; }setp.eq.b32 _p82,_r167,0;@_p82 bra _L19;mov.b32 _r600,0;_L20: .pragma "nounroll";add.s32 _r600,_r600,1;
-setp.eq.b32 _p83,_r599,26;selp.b32 _r171,0,_r599,_p83;setp.eq.b32 _p84,_r600,_r171;selp.b32 _r170,1,0,_p84;{ .reg .pred vote,part; setp.ne.u32 vote,_r170,0; setp.ne.u32 part,_r568,0;
-@part barrier.red.popc.u32 _r169,_r569,_r568,vote; @!part barrier.red.popc.u32 _r169,0,vote; }setp.eq.b32 _p85,_r169,0;@_p85 bra _L20;setp.gt.u32 _p86,_r600,25;selp.b32 _r599,24,_r600,_p86;_L19:
-setp.ne.b32 _p87,_r599,26;@_p87 bra _L8;{ .reg .pred vote,part; setp.ne.u32 vote,_r598,0; setp.ne.u32 part,_r568,0;
-@part barrier.red.popc.u32 _r172,_r569,_r568,vote; @!part barrier.red.popc.u32 _r172,0,vote; }setp.eq.b32 _p88,_r172,0;@_p88 bra _L21;mov.b32 _r173,1;mov.b32 _r174,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r173,0; vote.sync.ballot.b32 _r601,vote,_r174; }bra.uni _L22;_L21: mov.u32 _r175,%%lanemask_lt;add.s32 _r601,_r175,1;_L22: mov.u32 _r176,%%lanemask_lt;
-and.b32 _r43,_r176,_r601;popc.b32 _r44,_r43;sub.s32 _r603,_r566,_r44;popc.b32 _r559,_r601;@_p88 bra _L23;add.s32 _r177,_r603,31;shr.u32 _r603,_r177,5;add.s32 _r178,_r4,31;shr.u32 _r4,_r178,5;
-add.s32 _r179,_r89,-1;clz.b32 _r180,_r179;sub.s32 _r181,32,_r180;or.b32 _r182,_r4,1;clz.b32 _r183,_r182;xor.b32 _r184,_r183,31;max.u32 _r185,_r184,_r181;sub.s32 _r602,_r185,_r181;
-add.s32 _r186,_r177,_r559;shr.u32 _r187,_r186,5;setp.eq.b32 _p359,_r603,_r187;bra.uni _L24;_L23: add.s32 _r188,_r89,-1;clz.b32 _r189,_r188;sub.s32 _r190,32,_r189;or.b32 _r191,_r4,1;
-clz.b32 _r192,_r191;xor.b32 _r193,_r192,31;max.u32 _r194,_r193,_r190;sub.s32 _r602,_r194,_r190;setp.eq.b32 _p359,_r601,0;_L24: shl.b32 _r196,_r89,_r602;selp.b32 _r45,0,_r196,_p359;
-setp.ge.u32 _p89,_r603,_r45;mov.b32 _r195,26;mov.b32 _r599,_r195;@_p89 bra _L25;shl.b32 _r46,_r44,2;shl.b32 _r47,_r44,3;mul.wide.u32 _d25,_r44,16;bra.uni _L26;_L27: shr.u64 _d131,_d28,59;
-setp.ne.b64 _p97,_d131,0;setp.ne.b64 _p98,_d131,7;shr.u64 _d132,_d27,59;setp.ne.b64 _p99,_d132,0;setp.ne.b64 _p100,_d132,7;selp.b32 _r202,11,1,_p99;selp.b32 _r203,_r202,1,_p100;
-selp.b32 _r204,11,1,_p97;selp.b32 _r205,_r204,1,_p98;selp.b32 _r206,0,_r205,_p5;selp.b32 _r599,_r206,_r203,_p4;_L28: setp.eq.b32 _p202,_r599,26;@_p202 bra _L29;bra.uni _L25;_L29: not.b32 _r326,_r4;
-min.u32 _r327,_r603,_r326;add.s32 _r603,_r327,_r4;setp.lt.u32 _p203,_r603,_r45;mov.b32 _r599,_r195;@_p203 bra _L26;bra.uni _L25;_L26: .pragma "nounroll";shr.u32 _r197,_r603,_r602;
-mul.wide.u32 _d119,_r197,56;add.s64 _d26,_d47,_d119;ld.b64 _d120,[_d26+48];shr.u64 _d121,_d120,_r602;or.b64 _d122,_d121,4095;add.s64 _d123,_d122,1;mov.b32 _r198,-1;shl.b32 _r199,_r198,_r602;
-not.b32 _r200,_r199;and.b32 _r201,_r603,_r200;cvt.u64.u32 _d124,_r201;mad.lo.s64 _d125,_d124,_d122,_d124;min.u64 _d29,_d120,_d125;sub.s64 _d126,_d120,_d29;min.u64 _d30,_d126,_d123;
+ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];and.b32 _r156,_r40,16;setp.eq.b32 _p68,_r156,0;mov.b32 _r585,26;mov.b32 _r584,_r585;@_p68 bra _L16;add.s64 _d112,_d97,_d22;add.s64 _d113,_d99,_d23;
+sub.s64 _d114,_d112,_d113;setp.eq.b64 _p69,_d112,_d113;abs.s64 _d115,_d114;setp.ge.u64 _p70,_d115,_d24;selp.b32 _r157,26,1,_p70;selp.b32 _r584,26,_r157,_p69;_L16: xor.b64 _d105,_d85,_d21;
+and.b64 _d106,_d105,281470681743360;setp.eq.b64 _p60,_d106,0;shr.u64 _d107,_d94,41;cvt.u32.u64 _r142,_d107;cvt.u32.u64 _r143,_d21;setp.eq.b32 _p61,_r142,_r143;shr.u64 _d108,_d94,40;
+cvt.u32.u64 _r144,_d108;shl.b32 _r145,_r143,1;setp.eq.b32 _p62,_r144,_r145;selp.b32 _r146,3,1,_p62;setp.ge.u64 _p63,_d91,_d22;sub.s64 _d109,_d91,_d22;setp.le.u64 _p64,_d24,_d109;
+selp.b32 _r147,_r146,2,_p61;shr.u64 _d110,_d103,41;cvt.u32.u64 _r148,_d110;cvt.u32.u64 _r149,_d85;setp.eq.b32 _p65,_r148,_r149;setp.ge.u64 _p66,_d100,_d23;sub.s64 _d111,_d100,_d23;
+setp.le.u64 _p67,_d24,_d111;selp.b32 _r150,26,3,_p67;selp.b32 _r151,_r150,3,_p66;selp.b32 _r152,_r151,2,_p65;selp.b32 _r153,_r152,_r147,_p62;selp.b32 _r154,_r153,_r147,_p64;
+selp.b32 _r155,_r154,_r147,_p63;selp.b32 _r41,_r155,1,_p60;setp.eq.b32 _p71,_r41,26;selp.b32 _r42,_r584,_r41,_p71;setp.eq.b64 _p72,_d93,_d58;@_p72 bra _L17;and.b32 _r158,_r40,32;
+setp.eq.b32 _p73,_r158,0;mov.b32 _r585,1;@_p73 bra _L17;add.s64 _d117,_d93,280;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d118,_d116,-2;setp.eq.b64 _p74,_d118,_d58;selp.b32 _r585,26,1,_p74;_L17:
+setp.eq.b32 _p75,_r42,26;selp.b32 _r159,_r585,_r42,_p75;setp.eq.b64 _p76,_d96,0;selp.b32 _r160,25,26,_p76;setp.eq.b32 _p77,_r159,26;selp.b32 _r587,_r160,_r159,_p77;_L15: setp.ne.b32 _p78,_r587,26;
+@_p78 bra _L18;setp.gt.u64 _p79,_d24,64;or.pred _p358,_p358,_p79;not.b32 _r161,_r4;min.u32 _r162,_r583,_r161;add.s32 _r583,_r162,_r4;setp.lt.u32 _p80,_r583,_r89;mov.b32 _r587,26;@_p80 bra _L14;_L18:
+selp.b32 _r586,1,0,_p358;_L11: { .reg .pred part; setp.ne.u32 part,_r556,0; @part barrier.sync _r557,_r556; @!part barrier.sync 0; }setp.ne.b32 _p81,_r587,26;selp.b32 _r164,1,0,_p81;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r164,0; setp.ne.u32 part,_r556,0;@part barrier.red.popc.u32 _r163,_r557,_r556,vote; @!part barrier.red.popc.u32 _r163,0,vote; }setp.eq.b32 _p82,_r163,0;
+@_p82 bra _L19;mov.b32 _r588,0;_L20: .pragma "nounroll";add.s32 _r588,_r588,1;setp.eq.b32 _p83,_r587,26;selp.b32 _r167,0,_r587,_p83;setp.eq.b32 _p84,_r588,_r167;selp.b32 _r166,1,0,_p84;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r166,0; setp.ne.u32 part,_r556,0;@part barrier.red.popc.u32 _r165,_r557,_r556,vote; @!part barrier.red.popc.u32 _r165,0,vote; }setp.eq.b32 _p85,_r165,0;
+@_p85 bra _L20;setp.gt.u32 _p86,_r588,25;selp.b32 _r587,24,_r588,_p86;_L19: setp.ne.b32 _p87,_r587,26;@_p87 bra _L8;{ .reg .pred vote,part; setp.ne.u32 vote,_r586,0; setp.ne.u32 part,_r556,0;
+@part barrier.red.popc.u32 _r168,_r557,_r556,vote; @!part barrier.red.popc.u32 _r168,0,vote; }setp.eq.b32 _p88,_r168,0;@_p88 bra _L21;mov.b32 _r169,1;mov.b32 _r170,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r169,0; vote.sync.ballot.b32 _r589,vote,_r170; }bra.uni _L22;_L21: mov.u32 _r171,%%lanemask_lt;add.s32 _r589,_r171,1;_L22: mov.u32 _r172,%%lanemask_lt;
+and.b32 _r43,_r172,_r589;popc.b32 _r44,_r43;sub.s32 _r591,_r554,_r44;popc.b32 _r547,_r589;@_p88 bra _L23;add.s32 _r173,_r591,31;shr.u32 _r591,_r173,5;add.s32 _r174,_r4,31;shr.u32 _r4,_r174,5;
+add.s32 _r175,_r89,-1;clz.b32 _r176,_r175;sub.s32 _r177,32,_r176;or.b32 _r178,_r4,1;clz.b32 _r179,_r178;xor.b32 _r180,_r179,31;max.u32 _r181,_r180,_r177;sub.s32 _r590,_r181,_r177;
+add.s32 _r182,_r173,_r547;shr.u32 _r183,_r182,5;setp.eq.b32 _p359,_r591,_r183;bra.uni _L24;_L23: add.s32 _r184,_r89,-1;clz.b32 _r185,_r184;sub.s32 _r186,32,_r185;or.b32 _r187,_r4,1;
+clz.b32 _r188,_r187;xor.b32 _r189,_r188,31;max.u32 _r190,_r189,_r186;sub.s32 _r590,_r190,_r186;setp.eq.b32 _p359,_r589,0;_L24: shl.b32 _r192,_r89,_r590;selp.b32 _r45,0,_r192,_p359;
+setp.ge.u32 _p89,_r591,_r45;mov.b32 _r191,26;mov.b32 _r587,_r191;@_p89 bra _L25;shl.b32 _r46,_r44,2;shl.b32 _r47,_r44,3;mul.wide.u32 _d25,_r44,16;bra.uni _L26;_L27: shr.u64 _d131,_d28,59;
+setp.ne.b64 _p97,_d131,0;setp.ne.b64 _p98,_d131,7;shr.u64 _d132,_d27,59;setp.ne.b64 _p99,_d132,0;setp.ne.b64 _p100,_d132,7;selp.b32 _r198,11,1,_p99;selp.b32 _r199,_r198,1,_p100;
+selp.b32 _r200,11,1,_p97;selp.b32 _r201,_r200,1,_p98;selp.b32 _r202,0,_r201,_p5;selp.b32 _r587,_r202,_r199,_p4;_L28: setp.eq.b32 _p202,_r587,26;@_p202 bra _L29;bra.uni _L25;_L29: not.b32 _r322,_r4;
+min.u32 _r323,_r591,_r322;add.s32 _r591,_r323,_r4;setp.lt.u32 _p203,_r591,_r45;mov.b32 _r587,_r191;@_p203 bra _L26;bra.uni _L25;_L26: .pragma "nounroll";shr.u32 _r193,_r591,_r590;
+mul.wide.u32 _d119,_r193,56;add.s64 _d26,_d47,_d119;ld.b64 _d120,[_d26+48];shr.u64 _d121,_d120,_r590;or.b64 _d122,_d121,4095;add.s64 _d123,_d122,1;mov.b32 _r194,-1;shl.b32 _r195,_r194,_r590;
+not.b32 _r196,_r195;and.b32 _r197,_r591,_r196;cvt.u64.u32 _d124,_r197;mad.lo.s64 _d125,_d124,_d122,_d124;min.u64 _d29,_d120,_d125;sub.s64 _d126,_d120,_d29;min.u64 _d30,_d126,_d123;
 setp.ne.b64 _p90,_d30,0;@_p90 bra _L30;bra.uni _L29;_L30: ld.b64 _d135,[_d26];ld.b64 _d27,[_d26+8];ld.b64 _d144,[_d26+24];ld.b64 _d28,[_d26+32];ld.b64 _d127,[_d26+40];ld.b64 _d128,[_d26+16];
-@_p88 bra _L31;bar.warp.sync _r601;_L31: and.b64 _d129,_d27,-72057594037927936;setp.eq.b64 _p91,_d129,4467570830351532032;setp.ne.b64 _p92,_d135,0;and.pred _p4,_p91,_p92;
+@_p88 bra _L31;bar.warp.sync _r589;_L31: and.b64 _d129,_d27,-72057594037927936;setp.eq.b64 _p91,_d129,4467570830351532032;setp.ne.b64 _p92,_d135,0;and.pred _p4,_p91,_p92;
 and.b64 _d130,_d28,-72057594037927936;setp.eq.b64 _p93,_d130,4395513236313604096;setp.ne.b64 _p94,_d144,0;and.pred _p5,_p93,_p94;and.pred _p95,_p4,_p5;not.pred _p96,_p95;@_p96 bra _L27;
 add.s64 _d31,_d128,_d29;add.s64 _d32,_d127,_d29;ld.relaxed.gpu.global.v2.u64 {_d133,_d134},[_d135];add.s64 _d138,_d135,16;ld.relaxed.gpu.global.v2.u64 {_d136,_d137},[_d138];add.s64 _d141,_d135,32;
 ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d141];ld.relaxed.gpu.global.v2.u64 {_d142,_d143},[_d144];add.s64 _d147,_d144,16;ld.relaxed.gpu.global.v2.u64 {_d145,_d146},[_d147];
-setp.eq.b64 _p101,_d139,0;xor.b64 _d149,_d28,_d27;and.b64 _d35,_d149,281470681743360;setp.ne.b64 _p102,_d35,0;cvt.u32.u64 _r208,_d27;shr.u64 _d151,_d137,40;cvt.u32.u64 _r209,_d151;
-shl.b32 _r210,_r208,1;setp.eq.b32 _p104,_r209,_r210;setp.ge.u64 _p105,_d134,_d31;sub.s64 _d152,_d134,_d31;setp.le.u64 _p106,_d30,_d152;and.pred _p107,_p105,_p106;and.pred _p6,_p107,_p104;
-shr.u64 _d153,_d146,41;cvt.u32.u64 _r212,_d153;cvt.u32.u64 _r213,_d28;setp.eq.b32 _p108,_r212,_r213;setp.ge.u64 _p109,_d143,_d32;sub.s64 _d154,_d143,_d32;setp.le.u64 _p110,_d30,_d154;
-and.pred _p111,_p109,_p110;and.pred _p112,_p111,_p108;and.pred _p113,_p6,_p112;not.pred _p114,_p113;shr.u64 _d155,_d27,48;cvt.u32.u64 _r215,_d155;and.b32 _r51,_r215,255;setp.gt.u32 _p115,_r91,_r51;
-or.pred _p116,_p102,_p114;or.pred _p117,_p115,_p116;or.pred _p360,_p101,_p117;@_p88 bra _L32;selp.b32 _r217,1,0,_p360;
-{ .reg .pred vote; setp.ne.u32 vote,_r217,0; vote.sync.ballot.b32 _r216,vote,_r601; }setp.ne.b32 _p360,_r216,0;_L32: @_p360 bra _L33;bra.uni _L34;_L33: shr.u64 _d150,_d137,41;cvt.u32.u64 _r207,_d150;
-setp.eq.b32 _p103,_r207,_r208;selp.b32 _r211,3,1,_p104;selp.b32 _r49,_r211,2,_p103;selp.b32 _r214,26,3,_p111;selp.b32 _r50,_r214,2,_p108;setp.ne.b64 _p192,_d139,0;setp.le.u32 _p193,_r91,_r51;
-setp.eq.b64 _p194,_d35,0;selp.b32 _r315,_r50,_r49,_p6;selp.b32 _r316,_r315,1,_p194;setp.eq.b32 _p195,_r316,26;selp.b32 _r317,26,25,_p192;selp.b32 _r318,_r317,5,_p193;selp.b32 _r605,_r318,_r316,_p195;
-@_p88 bra _L35;setp.ne.b32 _p196,_r605,26;selp.b32 _r320,1,0,_p196;{ .reg .pred vote; setp.ne.u32 vote,_r320,0; vote.sync.ballot.b32 _r319,vote,_r601; }setp.eq.b32 _p197,_r319,0;@_p197 bra _L35;
-setp.eq.b32 _p198,_r605,26;selp.b32 _r325,2,_r605,_p198;setp.eq.b32 _p199,_r601,0;mov.b32 _r604,32;@_p199 bra _L36;add.s32 _r321,_r601,-1;not.b32 _r322,_r601;and.b32 _r323,_r322,_r321;
-popc.b32 _r604,_r323;_L36: shfl.sync.idx.b32 _r324,_r325,_r604,31,_r601;setp.gt.u32 _p200,_r324,25;selp.b32 _r605,24,_r324,_p200;_L35: setp.eq.b32 _p201,_r605,26;selp.b32 _r599,0,_r605,_p201;
-bra.uni _L28;_L34: { .reg .b32 tmp; mov.b64 {tmp,_r48},_d137; }add.s64 _d34,_d142,_d32;and.b32 _r218,_r48,16;setp.eq.b32 _p118,_r218,0;mov.b32 _r599,26;mov.pred _p361,-1;@_p118 bra _L37;
-add.s64 _d157,_d140,_d31;sub.s64 _d158,_d157,_d34;setp.eq.b64 _p119,_d157,_d34;abs.s64 _d159,_d158;setp.ge.u64 _p120,_d159,_d30;or.pred _p361,_p119,_p120;selp.b32 _r599,26,1,_p361;_L37:
-not.pred _p121,_p361;@_p121 bra _L28;add.s64 _d148,_d139,_d31;selp.b64 _d33,0,_d148,_p101;setp.eq.b32 _p122,_r559,1;setp.eq.b64 _p123,_d30,8;and.pred _p124,_p122,_p123;or.b64 _d160,_d33,_d34;
+setp.eq.b64 _p101,_d139,0;xor.b64 _d149,_d28,_d27;and.b64 _d35,_d149,281470681743360;setp.ne.b64 _p102,_d35,0;cvt.u32.u64 _r204,_d27;shr.u64 _d151,_d137,40;cvt.u32.u64 _r205,_d151;
+shl.b32 _r206,_r204,1;setp.eq.b32 _p104,_r205,_r206;setp.ge.u64 _p105,_d134,_d31;sub.s64 _d152,_d134,_d31;setp.le.u64 _p106,_d30,_d152;and.pred _p107,_p105,_p106;and.pred _p6,_p107,_p104;
+shr.u64 _d153,_d146,41;cvt.u32.u64 _r208,_d153;cvt.u32.u64 _r209,_d28;setp.eq.b32 _p108,_r208,_r209;setp.ge.u64 _p109,_d143,_d32;sub.s64 _d154,_d143,_d32;setp.le.u64 _p110,_d30,_d154;
+and.pred _p111,_p109,_p110;and.pred _p112,_p111,_p108;and.pred _p113,_p6,_p112;not.pred _p114,_p113;shr.u64 _d155,_d27,48;cvt.u32.u64 _r211,_d155;and.b32 _r51,_r211,255;setp.gt.u32 _p115,_r91,_r51;
+or.pred _p116,_p102,_p114;or.pred _p117,_p115,_p116;or.pred _p360,_p101,_p117;@_p88 bra _L32;selp.b32 _r213,1,0,_p360;
+{ .reg .pred vote; setp.ne.u32 vote,_r213,0; vote.sync.ballot.b32 _r212,vote,_r589; }setp.ne.b32 _p360,_r212,0;_L32: @_p360 bra _L33;bra.uni _L34;_L33: shr.u64 _d150,_d137,41;cvt.u32.u64 _r203,_d150;
+setp.eq.b32 _p103,_r203,_r204;selp.b32 _r207,3,1,_p104;selp.b32 _r49,_r207,2,_p103;selp.b32 _r210,26,3,_p111;selp.b32 _r50,_r210,2,_p108;setp.ne.b64 _p192,_d139,0;setp.le.u32 _p193,_r91,_r51;
+setp.eq.b64 _p194,_d35,0;selp.b32 _r311,_r50,_r49,_p6;selp.b32 _r312,_r311,1,_p194;setp.eq.b32 _p195,_r312,26;selp.b32 _r313,26,25,_p192;selp.b32 _r314,_r313,5,_p193;selp.b32 _r593,_r314,_r312,_p195;
+@_p88 bra _L35;setp.ne.b32 _p196,_r593,26;selp.b32 _r316,1,0,_p196;{ .reg .pred vote; setp.ne.u32 vote,_r316,0; vote.sync.ballot.b32 _r315,vote,_r589; }setp.eq.b32 _p197,_r315,0;@_p197 bra _L35;
+setp.eq.b32 _p198,_r593,26;selp.b32 _r321,2,_r593,_p198;setp.eq.b32 _p199,_r589,0;mov.b32 _r592,32;@_p199 bra _L36;add.s32 _r317,_r589,-1;not.b32 _r318,_r589;and.b32 _r319,_r318,_r317;
+popc.b32 _r592,_r319;_L36: shfl.sync.idx.b32 _r320,_r321,_r592,31,_r589;setp.gt.u32 _p200,_r320,25;selp.b32 _r593,24,_r320,_p200;_L35: setp.eq.b32 _p201,_r593,26;selp.b32 _r587,0,_r593,_p201;
+bra.uni _L28;_L34: { .reg .b32 tmp; mov.b64 {tmp,_r48},_d137; }add.s64 _d34,_d142,_d32;and.b32 _r214,_r48,16;setp.eq.b32 _p118,_r214,0;mov.b32 _r587,26;mov.pred _p361,-1;@_p118 bra _L37;
+add.s64 _d157,_d140,_d31;sub.s64 _d158,_d157,_d34;setp.eq.b64 _p119,_d157,_d34;abs.s64 _d159,_d158;setp.ge.u64 _p120,_d159,_d30;or.pred _p361,_p119,_p120;selp.b32 _r587,26,1,_p361;_L37:
+not.pred _p121,_p361;@_p121 bra _L28;add.s64 _d148,_d139,_d31;selp.b64 _d33,0,_d148,_p101;setp.eq.b32 _p122,_r547,1;setp.eq.b64 _p123,_d30,8;and.pred _p124,_p122,_p123;or.b64 _d160,_d33,_d34;
 and.b64 _d161,_d160,7;setp.eq.b64 _p125,_d161,0;and.pred _p7,_p124,_p125;mov.b64 _d376,0;not.pred _p126,_p7;@_p126 bra _L38;ld.global.u64 _d376,[_d34];_L38: mul.wide.u32 _d156,_r91,640;
-add.s64 _d36,_d136,_d156;setp.ne.b32 _p127,_r43,0;mov.pred _p362,0;@_p127 bra _L39;add.s64 _d163,_d36,384;ld.relaxed.gpu.global.u64 _d162,[_d163];{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d162; }
-setp.gt.u64 _p128,_d162,111669149695;selp.b32 _r220,24,_r219,_p128;setp.eq.b32 _p362,_r220,0;ld.relaxed.gpu.global.u64 _d164,[_d36];_L39: @_p88 bra _L40;selp.b32 _r222,1,0,_p362;
-{ .reg .pred vote; setp.ne.u32 vote,_r222,0; vote.sync.ballot.b32 _r221,vote,_r601; }setp.ne.b32 _p362,_r221,0;_L40: @_p362 bra _L41;mov.b32 _r611,0;@_p127 bra _L42;add.s64 _d166,_d36,384;
-ld.relaxed.gpu.global.u64 _d165,[_d166];{ .reg .b32 tmp; mov.b64 {tmp,_r223},_d165; }setp.gt.u64 _p129,_d165,111669149695;selp.b32 _r54,24,_r223,_p129;mov.b32 _r609,7;setp.eq.b32 _p130,_r54,10;
-@_p130 bra _L43;setp.eq.b32 _p131,_r54,6;@_p131 bra _L43;setp.ne.b32 _p132,_r54,0;@_p132 bra _L44;mov.b32 _r609,26;bra.uni _L43;_L44: mov.b32 _r609,_r54;_L43: setp.eq.b32 _p133,_r609,26;
-selp.b32 _r611,0,_r609,_p133;_L42: @_p88 bra _L45;bar.warp.sync _r601;setp.eq.b32 _p134,_r601,0;mov.b32 _r610,32;@_p134 bra _L46;add.s32 _r224,_r601,-1;not.b32 _r225,_r601;and.b32 _r226,_r225,_r224;
-popc.b32 _r610,_r226;_L46: shfl.sync.idx.b32 _r55,_r611,_r610,31,_r601;mov.b32 _r611,_r55;_L45: setp.gt.u32 _p135,_r611,25;selp.b32 _r56,24,_r611,_p135;setp.ne.b32 _p136,_r56,0;@_p136 bra _L47;
+add.s64 _d36,_d136,_d156;setp.ne.b32 _p127,_r43,0;mov.pred _p362,0;@_p127 bra _L39;add.s64 _d163,_d36,384;ld.relaxed.gpu.global.u64 _d162,[_d163];{ .reg .b32 tmp; mov.b64 {tmp,_r215},_d162; }
+setp.gt.u64 _p128,_d162,111669149695;selp.b32 _r216,24,_r215,_p128;setp.eq.b32 _p362,_r216,0;ld.relaxed.gpu.global.u64 _d164,[_d36];_L39: @_p88 bra _L40;selp.b32 _r218,1,0,_p362;
+{ .reg .pred vote; setp.ne.u32 vote,_r218,0; vote.sync.ballot.b32 _r217,vote,_r589; }setp.ne.b32 _p362,_r217,0;_L40: @_p362 bra _L41;mov.b32 _r599,0;@_p127 bra _L42;add.s64 _d166,_d36,384;
+ld.relaxed.gpu.global.u64 _d165,[_d166];{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d165; }setp.gt.u64 _p129,_d165,111669149695;selp.b32 _r54,24,_r219,_p129;mov.b32 _r597,7;setp.eq.b32 _p130,_r54,10;
+@_p130 bra _L43;setp.eq.b32 _p131,_r54,6;@_p131 bra _L43;setp.ne.b32 _p132,_r54,0;@_p132 bra _L44;mov.b32 _r597,26;bra.uni _L43;_L44: mov.b32 _r597,_r54;_L43: setp.eq.b32 _p133,_r597,26;
+selp.b32 _r599,0,_r597,_p133;_L42: @_p88 bra _L45;bar.warp.sync _r589;setp.eq.b32 _p134,_r589,0;mov.b32 _r598,32;@_p134 bra _L46;add.s32 _r220,_r589,-1;not.b32 _r221,_r589;and.b32 _r222,_r221,_r220;
+popc.b32 _r598,_r222;_L46: shfl.sync.idx.b32 _r55,_r599,_r598,31,_r589;mov.b32 _r599,_r55;_L45: setp.gt.u32 _p135,_r599,25;selp.b32 _r56,24,_r599,_p135;setp.ne.b32 _p136,_r56,0;@_p136 bra _L47;
 bra.uni _L41;_L47: cvt.u64.u32 _d167,_r56;shl.b64 _d168,_d167,32;or.b64 _d383,_d168,1;bra.uni _L48;_L41: @_p7 bra _L49;bra.uni _L50;_L49: st.global.u64 [_d33],_d376;bra.uni _L51;_L50:
-setp.eq.b32 _p137,_r601,-1;@_p137 bra _L52;shl.b32 _r57,_r559,2;shl.b32 _r58,_r559,3;mul.wide.u32 _d37,_r559,16;_L53: .pragma "nounroll";min.u64 _d42,_d30,1073741824;sub.s64 _d169,_d34,_d33;
-cvt.u32.u64 _r227,_d169;and.b32 _r80,_r227,15;cvt.u32.u64 _r81,_d42;cvt.u32.u64 _r228,_d33;neg.s32 _r229,_r228;and.b32 _r82,_r229,15;setp.lt.u32 _p138,_r82,_r80;selp.b32 _r83,16,0,_p138;
-or.b32 _r230,_r83,_r82;min.u32 _r84,_r230,_r81;sub.s32 _r231,_r81,_r84;neg.s32 _r232,_r227;and.b32 _r233,_r232,15;max.u32 _r234,_r231,_r233;sub.s32 _r235,_r234,_r233;shr.u32 _r85,_r235,4;
-and.b32 _r86,_r235,-16;or.b64 _d171,_d42,_d34;or.b64 _d172,_d171,_d33;cvt.u32.u64 _r87,_d172;and.b32 _r236,_r87,7;setp.eq.b32 _p139,_r236,0;sub.s32 _r562,_r81,_r86;@_p139 bra _L54;
-and.b32 _r237,_r87,3;setp.eq.b32 _p140,_r237,0;@_p140 bra _L55;setp.ge.u32 _p141,_r44,_r562;mov.b32 _r649,_r44;@_p141 bra _L56;_L57: .pragma "nounroll";setp.lt.u32 _p142,_r649,_r84;
-selp.b32 _r239,0,_r86,_p142;add.s32 _r240,_r239,_r649;cvt.u64.u32 _d175,_r240;add.s64 _d174,_d33,_d175;add.s64 _d173,_d34,_d175;ld.global.u8 _r238,[_d173];st.global.u8 [_d174],_r238;
-add.s32 _r649,_r649,_r559;setp.lt.u32 _p143,_r649,_r562;@_p143 bra _L57;bra.uni _L56;_L54: setp.ge.u32 _p147,_r47,_r562;@_p147 bra _L56;mov.b32 _r648,_r47;_L58: .pragma "nounroll";
-setp.lt.u32 _p148,_r648,_r84;selp.b32 _r244,0,_r86,_p148;add.s32 _r245,_r244,_r648;cvt.u64.u32 _d182,_r245;add.s64 _d181,_d33,_d182;add.s64 _d180,_d34,_d182;ld.global.u64 _d179,[_d180];
-st.global.u64 [_d181],_d179;add.s32 _r648,_r648,_r58;setp.lt.u32 _p149,_r648,_r562;@_p149 bra _L58;bra.uni _L56;_L55: setp.ge.u32 _p144,_r46,_r562;@_p144 bra _L56;mov.b32 _r650,_r46;_L59:
-.pragma "nounroll";setp.lt.u32 _p145,_r650,_r84;selp.b32 _r242,0,_r86,_p145;add.s32 _r243,_r242,_r650;cvt.u64.u32 _d178,_r243;add.s64 _d177,_d33,_d178;add.s64 _d176,_d34,_d178;
-ld.global.u32 _r241,[_d176];st.global.u32 [_d177],_r241;add.s32 _r650,_r650,_r57;setp.lt.u32 _p146,_r650,_r562;@_p146 bra _L59;_L56: setp.ne.b32 _p150,_r80,0;shl.b32 _r560,_r559,4;
-sub.s32 _r561,_r85,_r44;@_p150 bra _L60;bra.uni _L61;_L60: shl.b32 _r652,_r561,4;setp.gt.s32 _p151,_r652,0;@_p151 bra _L62;bra.uni _L63;_L62: cvt.u64.u32 _d170,_r84;add.s64 _d43,_d34,_d170;
-cvt.u32.u64 _r88,_d43;add.s32 _r246,_r83,_r82;cvt.u64.u32 _d183,_r246;min.u64 _d184,_d30,_d183;add.s64 _d44,_d33,_d184;add.s64 _d185,_d34,_d184;and.b64 _d45,_d185,-16;mov.b64 _d382,_d25;bra.uni _L64;
-_L65: add.s64 _d46,_d44,_d382;shl.b32 _r260,_r88,3;and.b32 _r256,_r260,24;shf.r.wrap.b32 _r255,_r662,_r661,_r256;shf.r.wrap.b32 _r257,_r661,_r660,_r256;shf.r.wrap.b32 _r258,_r660,_r659,_r256;
-shf.r.wrap.b32 _r259,_r659,_r658,_r256;st.global.v4.u32 [_d46],{_r255,_r257,_r258,_r259};sub.s32 _r652,_r652,_r560;add.s64 _d382,_d382,_d37;setp.gt.s32 _p154,_r652,0;@_p154 bra _L64;bra.uni _L63;_L64:
-.pragma "nounroll";add.s64 _d186,_d45,_d382;ld.global.v4.u32 {_r662,_r657,_r247,_r248},[_d186];add.s64 _d187,_d186,16;ld.global.v4.u32 {_r249,_r250,_r251,_r252},[_d187];and.b32 _r253,_r88,8;
-setp.eq.b32 _p152,_r253,0;mov.b32 _r653,_r250;mov.b32 _r654,_r249;mov.b32 _r655,_r248;mov.b32 _r656,_r247;@_p152 bra _L66;mov.b32 _r653,_r252;mov.b32 _r654,_r251;mov.b32 _r655,_r250;
-mov.b32 _r656,_r249;mov.b32 _r657,_r248;mov.b32 _r662,_r247;_L66: and.b32 _r254,_r88,4;setp.eq.b32 _p153,_r254,0;mov.b32 _r658,_r654;mov.b32 _r659,_r655;mov.b32 _r660,_r656;mov.b32 _r661,_r657;
-@_p153 bra _L65;mov.b32 _r658,_r653;mov.b32 _r659,_r654;mov.b32 _r660,_r655;mov.b32 _r661,_r656;mov.b32 _r662,_r657;bra.uni _L65;_L61: shl.b32 _r651,_r561,4;setp.lt.s32 _p155,_r651,1;@_p155 bra _L63;
-add.s32 _r261,_r83,_r82;cvt.u64.u32 _d188,_r261;min.u64 _d189,_d30,_d188;add.s64 _d381,_d25,_d189;_L67: .pragma "nounroll";add.s64 _d191,_d33,_d381;add.s64 _d190,_d34,_d381;
-ld.global.v4.u32 {_r262,_r263,_r264,_r265},[_d190];st.global.v4.u32 [_d191],{_r262,_r263,_r264,_r265};sub.s32 _r651,_r651,_r560;add.s64 _d381,_d381,_d37;setp.gt.s32 _p156,_r651,0;@_p156 bra _L67;_L63:
+setp.eq.b32 _p137,_r589,-1;@_p137 bra _L52;shl.b32 _r57,_r547,2;shl.b32 _r58,_r547,3;mul.wide.u32 _d37,_r547,16;_L53: .pragma "nounroll";min.u64 _d42,_d30,1073741824;sub.s64 _d169,_d34,_d33;
+cvt.u32.u64 _r223,_d169;and.b32 _r80,_r223,15;cvt.u32.u64 _r81,_d42;cvt.u32.u64 _r224,_d33;neg.s32 _r225,_r224;and.b32 _r82,_r225,15;setp.lt.u32 _p138,_r82,_r80;selp.b32 _r83,16,0,_p138;
+or.b32 _r226,_r83,_r82;min.u32 _r84,_r226,_r81;sub.s32 _r227,_r81,_r84;neg.s32 _r228,_r223;and.b32 _r229,_r228,15;max.u32 _r230,_r227,_r229;sub.s32 _r231,_r230,_r229;shr.u32 _r85,_r231,4;
+and.b32 _r86,_r231,-16;or.b64 _d171,_d42,_d34;or.b64 _d172,_d171,_d33;cvt.u32.u64 _r87,_d172;and.b32 _r232,_r87,7;setp.eq.b32 _p139,_r232,0;sub.s32 _r550,_r81,_r86;@_p139 bra _L54;
+and.b32 _r233,_r87,3;setp.eq.b32 _p140,_r233,0;@_p140 bra _L55;setp.ge.u32 _p141,_r44,_r550;mov.b32 _r637,_r44;@_p141 bra _L56;_L57: .pragma "nounroll";setp.lt.u32 _p142,_r637,_r84;
+selp.b32 _r235,0,_r86,_p142;add.s32 _r236,_r235,_r637;cvt.u64.u32 _d175,_r236;add.s64 _d174,_d33,_d175;add.s64 _d173,_d34,_d175;ld.global.u8 _r234,[_d173];st.global.u8 [_d174],_r234;
+add.s32 _r637,_r637,_r547;setp.lt.u32 _p143,_r637,_r550;@_p143 bra _L57;bra.uni _L56;_L54: setp.ge.u32 _p147,_r47,_r550;@_p147 bra _L56;mov.b32 _r636,_r47;_L58: .pragma "nounroll";
+setp.lt.u32 _p148,_r636,_r84;selp.b32 _r240,0,_r86,_p148;add.s32 _r241,_r240,_r636;cvt.u64.u32 _d182,_r241;add.s64 _d181,_d33,_d182;add.s64 _d180,_d34,_d182;ld.global.u64 _d179,[_d180];
+st.global.u64 [_d181],_d179;add.s32 _r636,_r636,_r58;setp.lt.u32 _p149,_r636,_r550;@_p149 bra _L58;bra.uni _L56;_L55: setp.ge.u32 _p144,_r46,_r550;@_p144 bra _L56;mov.b32 _r638,_r46;_L59:
+.pragma "nounroll";setp.lt.u32 _p145,_r638,_r84;selp.b32 _r238,0,_r86,_p145;add.s32 _r239,_r238,_r638;cvt.u64.u32 _d178,_r239;add.s64 _d177,_d33,_d178;add.s64 _d176,_d34,_d178;
+ld.global.u32 _r237,[_d176];st.global.u32 [_d177],_r237;add.s32 _r638,_r638,_r57;setp.lt.u32 _p146,_r638,_r550;@_p146 bra _L59;_L56: setp.ne.b32 _p150,_r80,0;shl.b32 _r548,_r547,4;
+sub.s32 _r549,_r85,_r44;@_p150 bra _L60;bra.uni _L61;_L60: shl.b32 _r640,_r549,4;setp.gt.s32 _p151,_r640,0;@_p151 bra _L62;bra.uni _L63;_L62: cvt.u64.u32 _d170,_r84;add.s64 _d43,_d34,_d170;
+cvt.u32.u64 _r88,_d43;add.s32 _r242,_r83,_r82;cvt.u64.u32 _d183,_r242;min.u64 _d184,_d30,_d183;add.s64 _d44,_d33,_d184;add.s64 _d185,_d34,_d184;and.b64 _d45,_d185,-16;mov.b64 _d382,_d25;bra.uni _L64;
+_L65: add.s64 _d46,_d44,_d382;shl.b32 _r256,_r88,3;and.b32 _r252,_r256,24;shf.r.wrap.b32 _r251,_r650,_r649,_r252;shf.r.wrap.b32 _r253,_r649,_r648,_r252;shf.r.wrap.b32 _r254,_r648,_r647,_r252;
+shf.r.wrap.b32 _r255,_r647,_r646,_r252;st.global.v4.u32 [_d46],{_r251,_r253,_r254,_r255};sub.s32 _r640,_r640,_r548;add.s64 _d382,_d382,_d37;setp.gt.s32 _p154,_r640,0;@_p154 bra _L64;bra.uni _L63;_L64:
+.pragma "nounroll";add.s64 _d186,_d45,_d382;ld.global.v4.u32 {_r650,_r645,_r243,_r244},[_d186];add.s64 _d187,_d186,16;ld.global.v4.u32 {_r245,_r246,_r247,_r248},[_d187];and.b32 _r249,_r88,8;
+setp.eq.b32 _p152,_r249,0;mov.b32 _r641,_r246;mov.b32 _r642,_r245;mov.b32 _r643,_r244;mov.b32 _r644,_r243;@_p152 bra _L66;mov.b32 _r641,_r248;mov.b32 _r642,_r247;mov.b32 _r643,_r246;
+mov.b32 _r644,_r245;mov.b32 _r645,_r244;mov.b32 _r650,_r243;_L66: and.b32 _r250,_r88,4;setp.eq.b32 _p153,_r250,0;mov.b32 _r646,_r642;mov.b32 _r647,_r643;mov.b32 _r648,_r644;mov.b32 _r649,_r645;
+@_p153 bra _L65;mov.b32 _r646,_r641;mov.b32 _r647,_r642;mov.b32 _r648,_r643;mov.b32 _r649,_r644;mov.b32 _r650,_r645;bra.uni _L65;_L61: shl.b32 _r639,_r549,4;setp.lt.s32 _p155,_r639,1;@_p155 bra _L63;
+add.s32 _r257,_r83,_r82;cvt.u64.u32 _d188,_r257;min.u64 _d189,_d30,_d188;add.s64 _d381,_d25,_d189;_L67: .pragma "nounroll";add.s64 _d191,_d33,_d381;add.s64 _d190,_d34,_d381;
+ld.global.v4.u32 {_r258,_r259,_r260,_r261},[_d190];st.global.v4.u32 [_d191],{_r258,_r259,_r260,_r261};sub.s32 _r639,_r639,_r548;add.s64 _d381,_d381,_d37;setp.gt.s32 _p156,_r639,0;@_p156 bra _L67;_L63:
 sub.s64 _d30,_d30,_d42;setp.eq.b64 _p157,_d30,0;@_p157 bra _L51;add.s64 _d33,_d33,_d42;add.s64 _d34,_d34,_d42;bra.uni _L53;_L68: add.s64 _d33,_d33,_d38;add.s64 _d34,_d34,_d38;_L52: .pragma "nounroll";
-min.u64 _d38,_d30,1073741824;sub.s64 _d192,_d34,_d33;cvt.u32.u64 _r266,_d192;and.b32 _r59,_r266,15;cvt.u32.u64 _r60,_d38;cvt.u32.u64 _r267,_d33;neg.s32 _r268,_r267;and.b32 _r61,_r268,15;
-setp.lt.u32 _p158,_r61,_r59;selp.b32 _r62,16,0,_p158;or.b32 _r269,_r62,_r61;min.u32 _r63,_r269,_r60;sub.s32 _r270,_r60,_r63;neg.s32 _r271,_r266;and.b32 _r272,_r271,15;max.u32 _r273,_r270,_r272;
-sub.s32 _r274,_r273,_r272;and.b32 _r65,_r274,-16;or.b64 _d194,_d38,_d34;or.b64 _d195,_d194,_d33;cvt.u32.u64 _r66,_d195;and.b32 _r275,_r66,7;setp.eq.b32 _p159,_r275,0;@_p159 bra _L69;
-and.b32 _r276,_r66,3;setp.eq.b32 _p160,_r276,0;sub.s32 _r563,_r60,_r65;@_p160 bra _L70;setp.ge.u32 _p161,_r44,_r563;mov.b32 _r613,_r44;@_p161 bra _L71;_L72: .pragma "nounroll";
-setp.lt.u32 _p162,_r613,_r63;selp.b32 _r278,0,_r65,_p162;add.s32 _r279,_r278,_r613;cvt.u64.u32 _d198,_r279;add.s64 _d197,_d33,_d198;add.s64 _d196,_d34,_d198;ld.global.u8 _r277,[_d196];
-st.global.u8 [_d197],_r277;add.s32 _r613,_r613,32;setp.lt.u32 _p163,_r613,_r563;@_p163 bra _L72;bra.uni _L71;_L69: sub.s32 _r67,_r60,_r65;setp.ge.u32 _p167,_r47,_r67;@_p167 bra _L71;
-mov.b32 _r612,_r47;_L73: .pragma "nounroll";setp.lt.u32 _p168,_r612,_r63;selp.b32 _r283,0,_r65,_p168;add.s32 _r284,_r283,_r612;cvt.u64.u32 _d205,_r284;add.s64 _d204,_d33,_d205;
-add.s64 _d203,_d34,_d205;ld.global.u64 _d202,[_d203];st.global.u64 [_d204],_d202;add.s32 _r612,_r612,256;setp.lt.u32 _p169,_r612,_r67;@_p169 bra _L73;bra.uni _L71;_L70: setp.ge.u32 _p164,_r46,_r563;
-@_p164 bra _L71;mov.b32 _r614,_r46;_L74: .pragma "nounroll";setp.lt.u32 _p165,_r614,_r63;selp.b32 _r281,0,_r65,_p165;add.s32 _r282,_r281,_r614;cvt.u64.u32 _d201,_r282;add.s64 _d200,_d33,_d201;
-add.s64 _d199,_d34,_d201;ld.global.u32 _r280,[_d199];st.global.u32 [_d200],_r280;add.s32 _r614,_r614,128;setp.lt.u32 _p166,_r614,_r563;@_p166 bra _L74;_L71: shr.u32 _r64,_r274,4;
-setp.ne.b32 _p170,_r59,0;@_p170 bra _L75;bra.uni _L76;_L75: sub.s32 _r285,_r64,_r44;shl.b32 _r628,_r285,4;setp.gt.s32 _p171,_r628,0;@_p171 bra _L77;bra.uni _L78;_L77: cvt.u64.u32 _d193,_r63;
-add.s64 _d39,_d34,_d193;cvt.u32.u64 _r69,_d39;add.s32 _r286,_r62,_r61;cvt.u64.u32 _d206,_r286;min.u64 _d207,_d30,_d206;add.s64 _d380,_d33,_d207;add.s64 _d208,_d34,_d207;and.b64 _d379,_d208,-16;
-bra.uni _L79;_L80: add.s64 _d213,_d41,512;shf.r.wrap.b32 _r299,_r637,_r636,_r297;shf.r.wrap.b32 _r300,_r636,_r635,_r297;shf.r.wrap.b32 _r301,_r635,_r634,_r297;shf.r.wrap.b32 _r302,_r634,_r633,_r297;
-st.global.v4.u32 [_d213],{_r299,_r300,_r301,_r302};_L81: add.s32 _r70,_r628,-1024;add.s64 _d380,_d380,1024;add.s64 _d379,_d379,1024;setp.gt.u32 _p175,_r628,1024;mov.b32 _r628,_r70;@_p175 bra _L79;
-bra.uni _L78;_L79: .pragma "nounroll";add.s64 _d209,_d25,_d379;ld.global.v4.u32 {_r647,_r642,_r287,_r288},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r289,_r290,_r291,_r292},[_d210];
-setp.gt.u32 _p172,_r628,512;mov.b32 _r637,0;mov.b32 _r72,_r637;mov.b32 _r73,_r637;mov.b32 _r74,_r637;mov.b32 _r75,_r637;mov.b32 _r76,_r637;mov.b32 _r77,_r637;mov.b32 _r78,_r637;@_p172 bra _L82;
-bra.uni _L83;_L82: add.s64 _d211,_d209,512;ld.global.v4.u32 {_r637,_r72,_r73,_r74},[_d211];add.s64 _d212,_d209,528;ld.global.v4.u32 {_r75,_r76,_r77,_r78},[_d212];_L83: and.b32 _r79,_r69,8;
-setp.eq.b32 _p173,_r79,0;mov.b32 _r638,_r290;mov.b32 _r639,_r289;mov.b32 _r640,_r288;mov.b32 _r641,_r287;@_p173 bra _L84;mov.b32 _r638,_r292;mov.b32 _r639,_r291;mov.b32 _r640,_r290;
-mov.b32 _r641,_r289;mov.b32 _r642,_r288;mov.b32 _r647,_r287;_L84: and.b32 _r71,_r69,4;setp.eq.b32 _p174,_r71,0;mov.b32 _r643,_r639;mov.b32 _r644,_r640;mov.b32 _r645,_r641;mov.b32 _r646,_r642;
-@_p174 bra _L85;mov.b32 _r643,_r638;mov.b32 _r644,_r639;mov.b32 _r645,_r640;mov.b32 _r646,_r641;mov.b32 _r647,_r642;_L85: add.s64 _d41,_d25,_d380;shl.b32 _r298,_r69,3;and.b32 _r297,_r298,24;
-shf.r.wrap.b32 _r293,_r647,_r646,_r297;shf.r.wrap.b32 _r294,_r646,_r645,_r297;shf.r.wrap.b32 _r295,_r645,_r644,_r297;shf.r.wrap.b32 _r296,_r644,_r643,_r297;
-st.global.v4.u32 [_d41],{_r293,_r294,_r295,_r296};@_p172 bra _L86;bra.uni _L81;_L86: mov.b32 _r629,_r76;mov.b32 _r630,_r75;mov.b32 _r631,_r74;mov.b32 _r632,_r73;@_p173 bra _L87;mov.b32 _r629,_r78;
-mov.b32 _r630,_r77;mov.b32 _r631,_r76;mov.b32 _r632,_r75;mov.b32 _r72,_r74;mov.b32 _r637,_r73;_L87: mov.b32 _r633,_r630;mov.b32 _r634,_r631;mov.b32 _r635,_r632;mov.b32 _r636,_r72;@_p174 bra _L80;
-mov.b32 _r633,_r629;mov.b32 _r634,_r630;mov.b32 _r635,_r631;mov.b32 _r636,_r632;mov.b32 _r637,_r72;bra.uni _L80;_L76: sub.s32 _r303,_r64,_r44;shl.b32 _r615,_r303,4;setp.lt.s32 _p176,_r615,1;
-@_p176 bra _L78;add.s32 _r304,_r62,_r61;cvt.u64.u32 _d214,_r304;min.u64 _d215,_d30,_d214;add.s64 _d378,_d33,_d215;add.s64 _d377,_d34,_d215;bra.uni _L88;_L89: add.s32 _r68,_r615,-2048;
-add.s64 _d378,_d378,2048;add.s64 _d377,_d377,2048;setp.gt.u32 _p180,_r615,2048;mov.b32 _r615,_r68;@_p180 bra _L88;bra.uni _L78;_L88: .pragma "nounroll";add.s64 _d216,_d25,_d377;
-ld.global.v4.u32 {_r305,_r306,_r307,_r308},[_d216];setp.gt.u32 _p177,_r615,512;mov.b32 _r620,0;mov.b32 _r616,_r620;mov.b32 _r617,_r620;mov.b32 _r618,_r620;mov.b32 _r619,_r620;@_p177 bra _L90;
-bra.uni _L91;_L90: add.s64 _d217,_d216,512;ld.global.v4.u32 {_r616,_r617,_r618,_r619},[_d217];_L91: setp.lt.u32 _p178,_r615,1025;mov.b32 _r621,_r620;mov.b32 _r622,_r620;mov.b32 _r623,_r620;
-@_p178 bra _L92;add.s64 _d218,_d216,1024;ld.global.v4.u32 {_r620,_r621,_r622,_r623},[_d218];_L92: setp.lt.u32 _p179,_r615,1537;mov.b32 _r624,0;mov.b32 _r625,_r624;mov.b32 _r626,_r624;
-mov.b32 _r627,_r624;@_p179 bra _L93;add.s64 _d219,_d216,1536;ld.global.v4.u32 {_r624,_r625,_r626,_r627},[_d219];_L93: add.s64 _d40,_d25,_d378;st.global.v4.u32 [_d40],{_r305,_r306,_r307,_r308};
-@_p177 bra _L94;bra.uni _L95;_L94: add.s64 _d220,_d40,512;st.global.v4.u32 [_d220],{_r616,_r617,_r618,_r619};_L95: @_p178 bra _L96;add.s64 _d221,_d40,1024;
-st.global.v4.u32 [_d221],{_r620,_r621,_r622,_r623};_L96: @_p179 bra _L89;add.s64 _d222,_d40,1536;st.global.v4.u32 [_d222],{_r624,_r625,_r626,_r627};bra.uni _L89;_L78: sub.s64 _d30,_d30,_d38;
-setp.eq.b64 _p181,_d30,0;@_p181 bra _L51;bra.uni _L68;_L51: @_p88 bra _L97;bar.warp.sync _r601;_L97: selp.b64 _d383,256,0,_p362;_L48: { .reg .b32 tmp; mov.b64 {tmp,_r309},_d383; }
-and.b64 _d223,_d383,1;setp.ne.b64 _p182,_d223,0;and.b64 _d224,_d383,257;setp.eq.b64 _p183,_d224,0;selp.b32 _r599,_r309,26,_p182;@_p183 bra _L98;bra.uni _L28;_L98: mov.b32 _r608,0;@_p127 bra _L99;
-ld.relaxed.gpu.global.u64 _d225,[_d36];add.s64 _d227,_d36,384;ld.relaxed.gpu.global.u64 _d226,[_d227];{ .reg .b32 tmp; mov.b64 {tmp,_r310},_d226; }setp.gt.u64 _p184,_d226,111669149695;
-selp.b32 _r52,24,_r310,_p184;setp.eq.b32 _p185,_r52,0;@_p185 bra _L100;mov.b32 _r606,7;setp.eq.b32 _p186,_r52,10;@_p186 bra _L101;setp.ne.b32 _p187,_r52,6;@_p187 bra _L102;bra.uni _L101;_L102:
-mov.b32 _r606,_r52;bra.uni _L101;_L100: mov.b32 _r606,26;_L101: setp.eq.b32 _p188,_r606,26;selp.b32 _r608,0,_r606,_p188;_L99: @_p88 bra _L103;bar.warp.sync _r601;setp.eq.b32 _p189,_r601,0;
-mov.b32 _r607,32;@_p189 bra _L104;add.s32 _r311,_r601,-1;not.b32 _r312,_r601;and.b32 _r313,_r312,_r311;popc.b32 _r607,_r313;_L104: shfl.sync.idx.b32 _r53,_r608,_r607,31,_r601;mov.b32 _r608,_r53;_L103:
-setp.gt.u32 _p190,_r608,25;selp.b32 _r314,24,_r608,_p190;setp.eq.b32 _p191,_r314,0;selp.b32 _r599,26,_r314,_p191;bra.uni _L28;_L25: mov.b32 _r663,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r663,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r328,_r569,_r568,vote; @!part barrier.red.popc.u32 _r328,0,vote; }setp.ne.b32 _p204,_r599,26;
-selp.b32 _r330,1,0,_p204;{ .reg .pred vote,part; setp.ne.u32 vote,_r330,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r329,_r569,_r568,vote; @!part barrier.red.popc.u32 _r329,0,vote; }
-setp.eq.b32 _p205,_r329,0;@_p205 bra _L105;_L106: .pragma "nounroll";add.s32 _r663,_r663,1;setp.eq.b32 _p206,_r599,26;selp.b32 _r333,0,_r599,_p206;setp.eq.b32 _p207,_r663,_r333;
-selp.b32 _r332,1,0,_p207;{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r331,_r569,_r568,vote; @!part barrier.red.popc.u32 _r331,0,vote; }
-setp.eq.b32 _p208,_r331,0;@_p208 bra _L106;setp.gt.u32 _p209,_r663,25;selp.b32 _r599,24,_r663,_p209;_L105: setp.eq.b32 _p210,_r599,26;@_p210 bra _L9;bra.uni _L8;_L9: mov.b32 _r335,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r335,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r334,_r569,_r568,vote; @!part barrier.red.popc.u32 _r334,0,vote; }setp.ne.b32 _p211,_r566,0;
-@_p211 bra _L107;bra.uni _L108;_L107: { .reg .pred vote,part; setp.ne.u32 vote,_r335,0; setp.ne.u32 part,_r568,0;
-@part barrier.red.popc.u32 _r336,_r569,_r568,vote; @!part barrier.red.popc.u32 _r336,0,vote; }bra.uni _L109;_L108: shr.u64 _d228,_d49,59;setp.ne.b64 _p212,_d228,7;setp.ne.b64 _p213,_d228,0;
-selp.b32 _r337,11,1,_p213;selp.b32 _r593,_r337,1,_p212;and.b64 _d229,_d49,-72057594037927936;setp.ne.b64 _p214,_d229,4467570830351532032;setp.eq.b64 _p215,_d48,0;or.pred _p216,_p214,_p215;
+min.u64 _d38,_d30,1073741824;sub.s64 _d192,_d34,_d33;cvt.u32.u64 _r262,_d192;and.b32 _r59,_r262,15;cvt.u32.u64 _r60,_d38;cvt.u32.u64 _r263,_d33;neg.s32 _r264,_r263;and.b32 _r61,_r264,15;
+setp.lt.u32 _p158,_r61,_r59;selp.b32 _r62,16,0,_p158;or.b32 _r265,_r62,_r61;min.u32 _r63,_r265,_r60;sub.s32 _r266,_r60,_r63;neg.s32 _r267,_r262;and.b32 _r268,_r267,15;max.u32 _r269,_r266,_r268;
+sub.s32 _r270,_r269,_r268;and.b32 _r65,_r270,-16;or.b64 _d194,_d38,_d34;or.b64 _d195,_d194,_d33;cvt.u32.u64 _r66,_d195;and.b32 _r271,_r66,7;setp.eq.b32 _p159,_r271,0;@_p159 bra _L69;
+and.b32 _r272,_r66,3;setp.eq.b32 _p160,_r272,0;sub.s32 _r551,_r60,_r65;@_p160 bra _L70;setp.ge.u32 _p161,_r44,_r551;mov.b32 _r601,_r44;@_p161 bra _L71;_L72: .pragma "nounroll";
+setp.lt.u32 _p162,_r601,_r63;selp.b32 _r274,0,_r65,_p162;add.s32 _r275,_r274,_r601;cvt.u64.u32 _d198,_r275;add.s64 _d197,_d33,_d198;add.s64 _d196,_d34,_d198;ld.global.u8 _r273,[_d196];
+st.global.u8 [_d197],_r273;add.s32 _r601,_r601,32;setp.lt.u32 _p163,_r601,_r551;@_p163 bra _L72;bra.uni _L71;_L69: sub.s32 _r67,_r60,_r65;setp.ge.u32 _p167,_r47,_r67;@_p167 bra _L71;
+mov.b32 _r600,_r47;_L73: .pragma "nounroll";setp.lt.u32 _p168,_r600,_r63;selp.b32 _r279,0,_r65,_p168;add.s32 _r280,_r279,_r600;cvt.u64.u32 _d205,_r280;add.s64 _d204,_d33,_d205;
+add.s64 _d203,_d34,_d205;ld.global.u64 _d202,[_d203];st.global.u64 [_d204],_d202;add.s32 _r600,_r600,256;setp.lt.u32 _p169,_r600,_r67;@_p169 bra _L73;bra.uni _L71;_L70: setp.ge.u32 _p164,_r46,_r551;
+@_p164 bra _L71;mov.b32 _r602,_r46;_L74: .pragma "nounroll";setp.lt.u32 _p165,_r602,_r63;selp.b32 _r277,0,_r65,_p165;add.s32 _r278,_r277,_r602;cvt.u64.u32 _d201,_r278;add.s64 _d200,_d33,_d201;
+add.s64 _d199,_d34,_d201;ld.global.u32 _r276,[_d199];st.global.u32 [_d200],_r276;add.s32 _r602,_r602,128;setp.lt.u32 _p166,_r602,_r551;@_p166 bra _L74;_L71: shr.u32 _r64,_r270,4;
+setp.ne.b32 _p170,_r59,0;@_p170 bra _L75;bra.uni _L76;_L75: sub.s32 _r281,_r64,_r44;shl.b32 _r616,_r281,4;setp.gt.s32 _p171,_r616,0;@_p171 bra _L77;bra.uni _L78;_L77: cvt.u64.u32 _d193,_r63;
+add.s64 _d39,_d34,_d193;cvt.u32.u64 _r69,_d39;add.s32 _r282,_r62,_r61;cvt.u64.u32 _d206,_r282;min.u64 _d207,_d30,_d206;add.s64 _d380,_d33,_d207;add.s64 _d208,_d34,_d207;and.b64 _d379,_d208,-16;
+bra.uni _L79;_L80: add.s64 _d213,_d41,512;shf.r.wrap.b32 _r295,_r625,_r624,_r293;shf.r.wrap.b32 _r296,_r624,_r623,_r293;shf.r.wrap.b32 _r297,_r623,_r622,_r293;shf.r.wrap.b32 _r298,_r622,_r621,_r293;
+st.global.v4.u32 [_d213],{_r295,_r296,_r297,_r298};_L81: add.s32 _r70,_r616,-1024;add.s64 _d380,_d380,1024;add.s64 _d379,_d379,1024;setp.gt.u32 _p175,_r616,1024;mov.b32 _r616,_r70;@_p175 bra _L79;
+bra.uni _L78;_L79: .pragma "nounroll";add.s64 _d209,_d25,_d379;ld.global.v4.u32 {_r635,_r630,_r283,_r284},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r285,_r286,_r287,_r288},[_d210];
+setp.gt.u32 _p172,_r616,512;mov.b32 _r625,0;mov.b32 _r72,_r625;mov.b32 _r73,_r625;mov.b32 _r74,_r625;mov.b32 _r75,_r625;mov.b32 _r76,_r625;mov.b32 _r77,_r625;mov.b32 _r78,_r625;@_p172 bra _L82;
+bra.uni _L83;_L82: add.s64 _d211,_d209,512;ld.global.v4.u32 {_r625,_r72,_r73,_r74},[_d211];add.s64 _d212,_d209,528;ld.global.v4.u32 {_r75,_r76,_r77,_r78},[_d212];_L83: and.b32 _r79,_r69,8;
+setp.eq.b32 _p173,_r79,0;mov.b32 _r626,_r286;mov.b32 _r627,_r285;mov.b32 _r628,_r284;mov.b32 _r629,_r283;@_p173 bra _L84;mov.b32 _r626,_r288;mov.b32 _r627,_r287;mov.b32 _r628,_r286;
+mov.b32 _r629,_r285;mov.b32 _r630,_r284;mov.b32 _r635,_r283;_L84: and.b32 _r71,_r69,4;setp.eq.b32 _p174,_r71,0;mov.b32 _r631,_r627;mov.b32 _r632,_r628;mov.b32 _r633,_r629;mov.b32 _r634,_r630;
+@_p174 bra _L85;mov.b32 _r631,_r626;mov.b32 _r632,_r627;mov.b32 _r633,_r628;mov.b32 _r634,_r629;mov.b32 _r635,_r630;_L85: add.s64 _d41,_d25,_d380;shl.b32 _r294,_r69,3;and.b32 _r293,_r294,24;
+shf.r.wrap.b32 _r289,_r635,_r634,_r293;shf.r.wrap.b32 _r290,_r634,_r633,_r293;shf.r.wrap.b32 _r291,_r633,_r632,_r293;shf.r.wrap.b32 _r292,_r632,_r631,_r293;
+st.global.v4.u32 [_d41],{_r289,_r290,_r291,_r292};@_p172 bra _L86;bra.uni _L81;_L86: mov.b32 _r617,_r76;mov.b32 _r618,_r75;mov.b32 _r619,_r74;mov.b32 _r620,_r73;@_p173 bra _L87;mov.b32 _r617,_r78;
+mov.b32 _r618,_r77;mov.b32 _r619,_r76;mov.b32 _r620,_r75;mov.b32 _r72,_r74;mov.b32 _r625,_r73;_L87: mov.b32 _r621,_r618;mov.b32 _r622,_r619;mov.b32 _r623,_r620;mov.b32 _r624,_r72;@_p174 bra _L80;
+mov.b32 _r621,_r617;mov.b32 _r622,_r618;mov.b32 _r623,_r619;mov.b32 _r624,_r620;mov.b32 _r625,_r72;bra.uni _L80;_L76: sub.s32 _r299,_r64,_r44;shl.b32 _r603,_r299,4;setp.lt.s32 _p176,_r603,1;
+@_p176 bra _L78;add.s32 _r300,_r62,_r61;cvt.u64.u32 _d214,_r300;min.u64 _d215,_d30,_d214;add.s64 _d378,_d33,_d215;add.s64 _d377,_d34,_d215;bra.uni _L88;_L89: add.s32 _r68,_r603,-2048;
+add.s64 _d378,_d378,2048;add.s64 _d377,_d377,2048;setp.gt.u32 _p180,_r603,2048;mov.b32 _r603,_r68;@_p180 bra _L88;bra.uni _L78;_L88: .pragma "nounroll";add.s64 _d216,_d25,_d377;
+ld.global.v4.u32 {_r301,_r302,_r303,_r304},[_d216];setp.gt.u32 _p177,_r603,512;mov.b32 _r608,0;mov.b32 _r604,_r608;mov.b32 _r605,_r608;mov.b32 _r606,_r608;mov.b32 _r607,_r608;@_p177 bra _L90;
+bra.uni _L91;_L90: add.s64 _d217,_d216,512;ld.global.v4.u32 {_r604,_r605,_r606,_r607},[_d217];_L91: setp.lt.u32 _p178,_r603,1025;mov.b32 _r609,_r608;mov.b32 _r610,_r608;mov.b32 _r611,_r608;
+@_p178 bra _L92;add.s64 _d218,_d216,1024;ld.global.v4.u32 {_r608,_r609,_r610,_r611},[_d218];_L92: setp.lt.u32 _p179,_r603,1537;mov.b32 _r612,0;mov.b32 _r613,_r612;mov.b32 _r614,_r612;
+mov.b32 _r615,_r612;@_p179 bra _L93;add.s64 _d219,_d216,1536;ld.global.v4.u32 {_r612,_r613,_r614,_r615},[_d219];_L93: add.s64 _d40,_d25,_d378;st.global.v4.u32 [_d40],{_r301,_r302,_r303,_r304};
+@_p177 bra _L94;bra.uni _L95;_L94: add.s64 _d220,_d40,512;st.global.v4.u32 [_d220],{_r604,_r605,_r606,_r607};_L95: @_p178 bra _L96;add.s64 _d221,_d40,1024;
+st.global.v4.u32 [_d221],{_r608,_r609,_r610,_r611};_L96: @_p179 bra _L89;add.s64 _d222,_d40,1536;st.global.v4.u32 [_d222],{_r612,_r613,_r614,_r615};bra.uni _L89;_L78: sub.s64 _d30,_d30,_d38;
+setp.eq.b64 _p181,_d30,0;@_p181 bra _L51;bra.uni _L68;_L51: @_p88 bra _L97;bar.warp.sync _r589;_L97: selp.b64 _d383,256,0,_p362;_L48: { .reg .b32 tmp; mov.b64 {tmp,_r305},_d383; }
+and.b64 _d223,_d383,1;setp.ne.b64 _p182,_d223,0;and.b64 _d224,_d383,257;setp.eq.b64 _p183,_d224,0;selp.b32 _r587,_r305,26,_p182;@_p183 bra _L98;bra.uni _L28;_L98: mov.b32 _r596,0;@_p127 bra _L99;
+ld.relaxed.gpu.global.u64 _d225,[_d36];add.s64 _d227,_d36,384;ld.relaxed.gpu.global.u64 _d226,[_d227];{ .reg .b32 tmp; mov.b64 {tmp,_r306},_d226; }setp.gt.u64 _p184,_d226,111669149695;
+selp.b32 _r52,24,_r306,_p184;setp.eq.b32 _p185,_r52,0;@_p185 bra _L100;mov.b32 _r594,7;setp.eq.b32 _p186,_r52,10;@_p186 bra _L101;setp.ne.b32 _p187,_r52,6;@_p187 bra _L102;bra.uni _L101;_L102:
+mov.b32 _r594,_r52;bra.uni _L101;_L100: mov.b32 _r594,26;_L101: setp.eq.b32 _p188,_r594,26;selp.b32 _r596,0,_r594,_p188;_L99: @_p88 bra _L103;bar.warp.sync _r589;setp.eq.b32 _p189,_r589,0;
+mov.b32 _r595,32;@_p189 bra _L104;add.s32 _r307,_r589,-1;not.b32 _r308,_r589;and.b32 _r309,_r308,_r307;popc.b32 _r595,_r309;_L104: shfl.sync.idx.b32 _r53,_r596,_r595,31,_r589;mov.b32 _r596,_r53;_L103:
+setp.gt.u32 _p190,_r596,25;selp.b32 _r310,24,_r596,_p190;setp.eq.b32 _p191,_r310,0;selp.b32 _r587,26,_r310,_p191;bra.uni _L28;_L25:
+{ .reg .pred part; setp.ne.u32 part,_r556,0; @part barrier.sync _r557,_r556; @!part barrier.sync 0; }setp.ne.b32 _p204,_r587,26;selp.b32 _r325,1,0,_p204;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r325,0; setp.ne.u32 part,_r556,0;@part barrier.red.popc.u32 _r324,_r557,_r556,vote; @!part barrier.red.popc.u32 _r324,0,vote; }setp.eq.b32 _p205,_r324,0;
+@_p205 bra _L105;mov.b32 _r651,0;_L106: .pragma "nounroll";add.s32 _r651,_r651,1;setp.eq.b32 _p206,_r587,26;selp.b32 _r328,0,_r587,_p206;setp.eq.b32 _p207,_r651,_r328;selp.b32 _r327,1,0,_p207;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r327,0; setp.ne.u32 part,_r556,0;@part barrier.red.popc.u32 _r326,_r557,_r556,vote; @!part barrier.red.popc.u32 _r326,0,vote; }setp.eq.b32 _p208,_r326,0;
+@_p208 bra _L106;setp.gt.u32 _p209,_r651,25;selp.b32 _r587,24,_r651,_p209;_L105: setp.eq.b32 _p210,_r587,26;@_p210 bra _L9;bra.uni _L8;_L9:
+{ .reg .pred part; setp.ne.u32 part,_r556,0; @part barrier.sync _r557,_r556; @!part barrier.sync 0; }setp.ne.b32 _p211,_r554,0;@_p211 bra _L107;bra.uni _L108;_L107:
+{ .reg .pred part; setp.ne.u32 part,_r556,0; @part barrier.sync _r557,_r556; @!part barrier.sync 0; }bra.uni _L109;_L108: shr.u64 _d228,_d49,59;setp.ne.b64 _p212,_d228,7;setp.ne.b64 _p213,_d228,0;
+selp.b32 _r329,11,1,_p213;selp.b32 _r581,_r329,1,_p212;and.b64 _d229,_d49,-72057594037927936;setp.ne.b64 _p214,_d229,4467570830351532032;setp.eq.b64 _p215,_d48,0;or.pred _p216,_p214,_p215;
 @_p216 bra _L110;ld.relaxed.gpu.global.v2.u64 {_d230,_d231},[_d48];add.s64 _d234,_d48,16;ld.relaxed.gpu.global.v2.u64 {_d232,_d233},[_d234];add.s64 _d237,_d48,32;
-ld.relaxed.gpu.global.v2.u64 {_d235,_d236},[_d237];add.s64 _d238,_d230,_d50;and.b64 _d240,_d238,7;setp.eq.b64 _p218,_d240,0;shr.u64 _d241,_d233,41;cvt.u32.u64 _r338,_d241;cvt.u32.u64 _r339,_d49;
-setp.eq.b32 _p219,_r338,_r339;shr.u64 _d242,_d233,40;cvt.u32.u64 _r340,_d242;shl.b32 _r341,_r339,1;setp.eq.b32 _p220,_r340,_r341;selp.b32 _r342,3,1,_p220;setp.ge.u64 _p221,_d231,_d50;
-sub.s64 _d243,_d231,_d50;setp.gt.u64 _p222,_d243,7;selp.b32 _r343,_r342,2,_p219;shr.u64 _d244,_d49,48;cvt.u32.u64 _r344,_d244;and.b32 _r345,_r344,255;setp.gt.u32 _p223,_r91,_r345;
-selp.b32 _r346,5,26,_p223;selp.b32 _r347,_r346,4,_p218;selp.b32 _r348,_r347,_r343,_p220;selp.b32 _r349,_r348,_r343,_p222;selp.b32 _r593,_r349,_r343,_p221;setp.ne.b32 _p224,_r593,26;@_p224 bra _L110;
-{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d233; }and.b32 _r350,_r5,34;setp.ne.b32 _p225,_r350,2;mov.b32 _r593,25;@_p225 bra _L110;not.pred _p1,_p354;setp.eq.b64 _p217,_d235,0;add.s64 _d239,_d235,_d50;
+ld.relaxed.gpu.global.v2.u64 {_d235,_d236},[_d237];add.s64 _d238,_d230,_d50;and.b64 _d240,_d238,7;setp.eq.b64 _p218,_d240,0;shr.u64 _d241,_d233,41;cvt.u32.u64 _r330,_d241;cvt.u32.u64 _r331,_d49;
+setp.eq.b32 _p219,_r330,_r331;shr.u64 _d242,_d233,40;cvt.u32.u64 _r332,_d242;shl.b32 _r333,_r331,1;setp.eq.b32 _p220,_r332,_r333;selp.b32 _r334,3,1,_p220;setp.ge.u64 _p221,_d231,_d50;
+sub.s64 _d243,_d231,_d50;setp.gt.u64 _p222,_d243,7;selp.b32 _r335,_r334,2,_p219;shr.u64 _d244,_d49,48;cvt.u32.u64 _r336,_d244;and.b32 _r337,_r336,255;setp.gt.u32 _p223,_r91,_r337;
+selp.b32 _r338,5,26,_p223;selp.b32 _r339,_r338,4,_p218;selp.b32 _r340,_r339,_r335,_p220;selp.b32 _r341,_r340,_r335,_p222;selp.b32 _r581,_r341,_r335,_p221;setp.ne.b32 _p224,_r581,26;@_p224 bra _L110;
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d233; }and.b32 _r342,_r5,34;setp.ne.b32 _p225,_r342,2;mov.b32 _r581,25;@_p225 bra _L110;not.pred _p1,_p354;setp.eq.b64 _p217,_d235,0;add.s64 _d239,_d235,_d50;
 selp.b64 _d1,0,_d239,_p217;mul.wide.u32 _d245,_r91,640;add.s64 _d342,_d232,_d245;setp.lt.u32 _p226,_r92,8;not.pred _p227,_p1;or.pred _p228,_p226,_p227;setp.eq.b64 _p229,_d1,0;
 or.pred _p230,_p228,_p229;add.s64 _d344,_d342,384;@_p230 bra _L111;ld.relaxed.gpu.global.u64 _d246,[_d342];ld.acquire.gpu.global.u64 _d247,[_d344];setp.gt.u64 _p231,_d247,4294967295;
-{ .reg .b32 tmp; mov.b64 {tmp,_r351},_d246; }cvt.u32.u64 _r352,_d247;sub.s32 _r353,_r352,_r351;setp.lt.s32 _p232,_r353,0;or.pred _p233,_p231,_p232;@_p233 bra _L111;ld.b32 _r354,[_d342+248];
-setp.eq.b32 _p234,_r354,0;@_p234 bra _L111;add.s64 _d249,_d342,512;add.s64 _d250,_d342,548;ld.relaxed.gpu.global.u64 _d248,[_d249];ld.relaxed.gpu.global.u32 _r355,[_d250];_L111:
-add.s64 _d251,_d342,392;ld.relaxed.gpu.global.u32 _r356,[_d251];ld.relaxed.gpu.global.u64 _d252,[_d342];{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d252; }ld.acquire.gpu.global.u64 _d253,[_d344];
-setp.lt.u64 _p237,_d253,4294967296;cvt.u32.u64 _r358,_d253;sub.s32 _r359,_r358,_r6;setp.gt.s32 _p238,_r359,-1;mov.b32 _r593,26;and.pred _p239,_p237,_p238;@_p239 bra _L112;mov.b32 _r570,0;
-mov.b64 _d369,100000;_L113: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d254,[_d342];cvt.u32.u64 _r360,_d254;shr.u32 _r361,_r360,3;setp.ne.b32 _p240,_r361,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r362},_d254; }sub.s32 _r363,_r362,_r361;and.b32 _r364,_r363,31;setp.eq.b32 _p241,_r364,0;selp.b32 _r365,-31,0,_p241;selp.b32 _r366,_r365,0,_p240;add.s32 _r367,_r361,_r6;
-sub.s32 _r368,_r362,_r367;add.s32 _r369,_r368,_r366;setp.gt.s32 _p242,_r369,-1;mov.b32 _r583,26;@_p242 bra _L114;ld.b64 _d2,[_d342+136];ld.v2.b64 {_d3,_d4},[_d342+144];
-ld.v4.b32 {_r7,_r8,_r9,_r370},[_d342+160];mov.b64 _d256,2;atom.release.gpu.global.or.b64 _d255,[_d342],_d256;and.b64 _d257,_d255,2;setp.ne.b64 _p243,_d257,0;@_p243 bra _L114;and.b64 _d258,_d255,1;
+{ .reg .b32 tmp; mov.b64 {tmp,_r343},_d246; }cvt.u32.u64 _r344,_d247;sub.s32 _r345,_r344,_r343;setp.lt.s32 _p232,_r345,0;or.pred _p233,_p231,_p232;@_p233 bra _L111;ld.b32 _r346,[_d342+248];
+setp.eq.b32 _p234,_r346,0;@_p234 bra _L111;add.s64 _d249,_d342,512;add.s64 _d250,_d342,548;ld.relaxed.gpu.global.u64 _d248,[_d249];ld.relaxed.gpu.global.u32 _r347,[_d250];_L111:
+add.s64 _d251,_d342,392;ld.relaxed.gpu.global.u32 _r348,[_d251];ld.relaxed.gpu.global.u64 _d252,[_d342];{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d252; }ld.acquire.gpu.global.u64 _d253,[_d344];
+setp.lt.u64 _p237,_d253,4294967296;cvt.u32.u64 _r350,_d253;sub.s32 _r351,_r350,_r6;setp.gt.s32 _p238,_r351,-1;mov.b32 _r581,26;and.pred _p239,_p237,_p238;@_p239 bra _L112;mov.b32 _r558,0;
+mov.b64 _d369,100000;_L113: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d254,[_d342];cvt.u32.u64 _r352,_d254;shr.u32 _r353,_r352,3;setp.ne.b32 _p240,_r353,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r354},_d254; }sub.s32 _r355,_r354,_r353;and.b32 _r356,_r355,31;setp.eq.b32 _p241,_r356,0;selp.b32 _r357,-31,0,_p241;selp.b32 _r358,_r357,0,_p240;add.s32 _r359,_r353,_r6;
+sub.s32 _r360,_r354,_r359;add.s32 _r361,_r360,_r358;setp.gt.s32 _p242,_r361,-1;mov.b32 _r571,26;@_p242 bra _L114;ld.b64 _d2,[_d342+136];ld.v2.b64 {_d3,_d4},[_d342+144];
+ld.v4.b32 {_r7,_r8,_r9,_r362},[_d342+160];mov.b64 _d256,2;atom.release.gpu.global.or.b64 _d255,[_d342],_d256;and.b64 _d257,_d255,2;setp.ne.b64 _p243,_d257,0;@_p243 bra _L114;and.b64 _d258,_d255,1;
 setp.ne.b64 _p244,_d258,0;not.pred _p245,_p244;@_p245 bra _L115;mov.u64 _d370,%%globaltimer;ld.relaxed.gpu.global.u64 _d259,[_d342];and.b64 _d260,_d259,1;setp.ne.b64 _p246,_d260,0;
-not.pred _p247,_p246;@_p247 bra _L115;bra.uni _L116;_L115: mov.b64 _d272,3;atom.acquire.gpu.global.xor.b64 _d271,[_d342],_d272;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d271; }cvt.u32.u64 _r373,_d271;
-shr.u32 _r374,_r373,3;sub.s32 _r11,_r10,_r374;shr.u64 _d273,_d271,2;and.b64 _d274,_d273,1;setp.ne.b64 _p258,_d274,0;setp.eq.b32 _p259,_r374,0;or.pred _p260,_p258,_p259;mov.b32 _r576,_r11;
-@_p260 bra _L117;bra.uni _L118;_L117: setp.eq.b32 _p291,_r576,_r11;@_p291 bra _L119;and.b32 _r31,_r9,1;setp.eq.b32 _p292,_r31,0;@_p292 bra _L120;bra.uni _L121;_L120: fence.acq_rel.gpu;bra.uni _L122;
-_L123: setp.lt.s32 _p290,_r574,0;@_p290 bra _L118;bra.uni _L117;_L118: .pragma "nounroll";add.s32 _r13,_r7,-1;and.b32 _r375,_r576,_r13;shr.u32 _r376,_r375,5;mul.wide.u32 _d291,_r376,8;
-add.s64 _d276,_d2,_d291;ld.relaxed.gpu.global.u64 _d275,[_d276];add.s32 _r377,_r576,32;and.b32 _r378,_r377,_r13;shr.u32 _r379,_r378,5;mul.wide.u32 _d292,_r379,8;add.s64 _d278,_d2,_d292;
-ld.relaxed.gpu.global.u64 _d277,[_d278];add.s32 _r380,_r576,64;and.b32 _r381,_r380,_r13;shr.u32 _r382,_r381,5;mul.wide.u32 _d293,_r382,8;add.s64 _d280,_d2,_d293;
-ld.relaxed.gpu.global.u64 _d279,[_d280];add.s32 _r383,_r576,96;and.b32 _r384,_r383,_r13;shr.u32 _r385,_r384,5;mul.wide.u32 _d294,_r385,8;add.s64 _d282,_d2,_d294;
-ld.relaxed.gpu.global.u64 _d281,[_d282];add.s32 _r386,_r576,128;and.b32 _r387,_r386,_r13;shr.u32 _r388,_r387,5;mul.wide.u32 _d295,_r388,8;add.s64 _d284,_d2,_d295;
-ld.relaxed.gpu.global.u64 _d283,[_d284];add.s32 _r389,_r576,160;and.b32 _r390,_r389,_r13;shr.u32 _r391,_r390,5;mul.wide.u32 _d296,_r391,8;add.s64 _d286,_d2,_d296;
-ld.relaxed.gpu.global.u64 _d285,[_d286];add.s32 _r392,_r576,192;and.b32 _r393,_r392,_r13;shr.u32 _r394,_r393,5;mul.wide.u32 _d297,_r394,8;add.s64 _d288,_d2,_d297;
-ld.relaxed.gpu.global.u64 _d287,[_d288];add.s32 _r395,_r576,224;and.b32 _r396,_r395,_r13;shr.u32 _r397,_r396,5;mul.wide.u32 _d298,_r397,8;add.s64 _d290,_d2,_d298;
-ld.relaxed.gpu.global.u64 _d289,[_d290];cvt.u32.u64 _r398,_d275;max.u32 _r21,_r7,32;and.b32 _r399,_r576,_r21;setp.ne.b32 _p261,_r399,0;selp.b32 _r400,-1,0,_p261;xor.b32 _r401,_r398,_r400;
-and.b32 _r402,_r576,31;shr.u32 _r403,_r401,_r402;not.b32 _r22,_r403;setp.eq.b32 _p262,_r22,0;mov.b32 _r572,32;@_p262 bra _L124;add.s32 _r404,_r22,-1;not.b32 _r405,_r22;and.b32 _r406,_r405,_r404;
-popc.b32 _r572,_r406;_L124: and.b32 _r20,_r576,-32;add.s32 _r576,_r572,_r576;sub.s32 _r407,_r576,_r20;add.s32 _r408,_r407,-32;setp.lt.s32 _p263,_r408,0;@_p263 bra _L125;cvt.u32.u64 _r409,_d277;
-and.b32 _r410,_r576,_r21;setp.ne.b32 _p264,_r410,0;selp.b32 _r411,-1,0,_p264;xor.b32 _r412,_r409,_r411;and.b32 _r413,_r576,31;shr.u32 _r414,_r412,_r413;not.b32 _r24,_r414;setp.eq.b32 _p265,_r24,0;
-mov.b32 _r575,32;@_p265 bra _L126;add.s32 _r415,_r24,-1;not.b32 _r416,_r24;and.b32 _r417,_r416,_r415;popc.b32 _r575,_r417;_L126: add.s32 _r576,_r575,_r576;_L125: sub.s32 _r418,_r576,_r20;
-add.s32 _r419,_r418,-64;setp.lt.s32 _p266,_r419,0;@_p266 bra _L127;cvt.u32.u64 _r14,_d279;and.b32 _r420,_r576,_r21;setp.ne.b32 _p267,_r420,0;selp.b32 _r421,-1,0,_p267;xor.b32 _r422,_r14,_r421;
-and.b32 _r423,_r576,31;shr.u32 _r424,_r422,_r423;not.b32 _r25,_r424;setp.eq.b32 _p268,_r25,0;mov.b32 _r577,32;@_p268 bra _L128;add.s32 _r425,_r25,-1;not.b32 _r426,_r25;and.b32 _r427,_r426,_r425;
-popc.b32 _r577,_r427;_L128: add.s32 _r576,_r577,_r576;_L127: sub.s32 _r428,_r576,_r20;add.s32 _r429,_r428,-96;setp.lt.s32 _p269,_r429,0;@_p269 bra _L129;cvt.u32.u64 _r15,_d281;
-and.b32 _r430,_r576,_r21;setp.ne.b32 _p270,_r430,0;selp.b32 _r431,-1,0,_p270;xor.b32 _r432,_r15,_r431;and.b32 _r433,_r576,31;shr.u32 _r434,_r432,_r433;not.b32 _r26,_r434;setp.eq.b32 _p271,_r26,0;
-mov.b32 _r578,32;@_p271 bra _L130;add.s32 _r435,_r26,-1;not.b32 _r436,_r26;and.b32 _r437,_r436,_r435;popc.b32 _r578,_r437;_L130: add.s32 _r576,_r578,_r576;_L129: sub.s32 _r438,_r576,_r20;
-add.s32 _r439,_r438,-128;setp.lt.s32 _p272,_r439,0;@_p272 bra _L131;cvt.u32.u64 _r16,_d283;and.b32 _r440,_r576,_r21;setp.ne.b32 _p273,_r440,0;selp.b32 _r441,-1,0,_p273;xor.b32 _r442,_r16,_r441;
-and.b32 _r443,_r576,31;shr.u32 _r444,_r442,_r443;not.b32 _r27,_r444;setp.eq.b32 _p274,_r27,0;mov.b32 _r579,32;@_p274 bra _L132;add.s32 _r445,_r27,-1;not.b32 _r446,_r27;and.b32 _r447,_r446,_r445;
-popc.b32 _r579,_r447;_L132: add.s32 _r576,_r579,_r576;_L131: sub.s32 _r448,_r576,_r20;add.s32 _r449,_r448,-160;setp.lt.s32 _p275,_r449,0;@_p275 bra _L133;cvt.u32.u64 _r17,_d285;
-and.b32 _r450,_r576,_r21;setp.ne.b32 _p276,_r450,0;selp.b32 _r451,-1,0,_p276;xor.b32 _r452,_r17,_r451;and.b32 _r453,_r576,31;shr.u32 _r454,_r452,_r453;not.b32 _r28,_r454;setp.eq.b32 _p277,_r28,0;
-mov.b32 _r580,32;@_p277 bra _L134;add.s32 _r455,_r28,-1;not.b32 _r456,_r28;and.b32 _r457,_r456,_r455;popc.b32 _r580,_r457;_L134: add.s32 _r576,_r580,_r576;_L133: sub.s32 _r458,_r576,_r20;
-add.s32 _r459,_r458,-192;setp.lt.s32 _p278,_r459,0;@_p278 bra _L135;cvt.u32.u64 _r18,_d287;and.b32 _r460,_r576,_r21;setp.ne.b32 _p279,_r460,0;selp.b32 _r461,-1,0,_p279;xor.b32 _r462,_r18,_r461;
-and.b32 _r463,_r576,31;shr.u32 _r464,_r462,_r463;not.b32 _r29,_r464;setp.eq.b32 _p280,_r29,0;mov.b32 _r581,32;@_p280 bra _L136;add.s32 _r465,_r29,-1;not.b32 _r466,_r29;and.b32 _r467,_r466,_r465;
-popc.b32 _r581,_r467;_L136: add.s32 _r576,_r581,_r576;_L135: sub.s32 _r468,_r576,_r20;add.s32 _r469,_r468,-224;setp.lt.s32 _p281,_r469,0;@_p281 bra _L137;cvt.u32.u64 _r19,_d289;
-and.b32 _r470,_r576,_r21;setp.ne.b32 _p282,_r470,0;selp.b32 _r471,-1,0,_p282;xor.b32 _r472,_r19,_r471;and.b32 _r473,_r576,31;shr.u32 _r474,_r472,_r473;not.b32 _r30,_r474;setp.eq.b32 _p283,_r30,0;
-mov.b32 _r582,32;@_p283 bra _L138;add.s32 _r475,_r30,-1;not.b32 _r476,_r30;and.b32 _r477,_r476,_r475;popc.b32 _r582,_r477;_L138: add.s32 _r576,_r582,_r576;_L137: add.s32 _r478,_r20,256;
-setp.ne.b32 _p284,_r576,_r478;sub.s32 _r574,_r576,_r10;setp.lt.s32 _p285,_r574,0;and.pred _p286,_p284,_p285;@_p286 bra _L139;bra.uni _L123;_L139: and.b32 _r479,_r576,31;or.b32 _r480,_r479,32;
-mov.b64 _d302,1;shl.b64 _d301,_d302,_r480;and.b32 _r481,_r576,_r13;shr.u32 _r482,_r481,5;mul.wide.u32 _d303,_r482,8;add.s64 _d300,_d2,_d303;atom.relaxed.gpu.global.or.b64 _d299,[_d300],_d301;
-and.b32 _r483,_r576,_r21;setp.ne.b32 _p287,_r483,0;cvt.u32.u64 _r484,_d299;selp.b32 _r485,-1,0,_p287;xor.b32 _r486,_r484,_r485;shr.u32 _r487,_r486,_r479;not.b32 _r23,_r487;setp.eq.b32 _p288,_r23,0;
-mov.b32 _r573,32;@_p288 bra _L140;add.s32 _r488,_r23,-1;not.b32 _r489,_r23;and.b32 _r490,_r489,_r488;popc.b32 _r573,_r490;_L140: setp.eq.b32 _p289,_r573,0;@_p289 bra _L117;add.s32 _r576,_r573,_r576;
-sub.s32 _r574,_r576,_r10;bra.uni _L123;_L116: mov.b32 _r571,0;bra.uni _L141;_L142: ld.relaxed.gpu.global.u64 _d266,[_d342];and.b64 _d267,_d266,1;setp.ne.b64 _p251,_d267,0;not.pred _p252,_p251;
+not.pred _p247,_p246;@_p247 bra _L115;bra.uni _L116;_L115: mov.b64 _d272,3;atom.acquire.gpu.global.xor.b64 _d271,[_d342],_d272;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d271; }cvt.u32.u64 _r365,_d271;
+shr.u32 _r366,_r365,3;sub.s32 _r11,_r10,_r366;shr.u64 _d273,_d271,2;and.b64 _d274,_d273,1;setp.ne.b64 _p258,_d274,0;setp.eq.b32 _p259,_r366,0;or.pred _p260,_p258,_p259;mov.b32 _r564,_r11;
+@_p260 bra _L117;bra.uni _L118;_L117: setp.eq.b32 _p291,_r564,_r11;@_p291 bra _L119;and.b32 _r31,_r9,1;setp.eq.b32 _p292,_r31,0;@_p292 bra _L120;bra.uni _L121;_L120: fence.acq_rel.gpu;bra.uni _L122;
+_L123: setp.lt.s32 _p290,_r562,0;@_p290 bra _L118;bra.uni _L117;_L118: .pragma "nounroll";add.s32 _r13,_r7,-1;and.b32 _r367,_r564,_r13;shr.u32 _r368,_r367,5;mul.wide.u32 _d291,_r368,8;
+add.s64 _d276,_d2,_d291;ld.relaxed.gpu.global.u64 _d275,[_d276];add.s32 _r369,_r564,32;and.b32 _r370,_r369,_r13;shr.u32 _r371,_r370,5;mul.wide.u32 _d292,_r371,8;add.s64 _d278,_d2,_d292;
+ld.relaxed.gpu.global.u64 _d277,[_d278];add.s32 _r372,_r564,64;and.b32 _r373,_r372,_r13;shr.u32 _r374,_r373,5;mul.wide.u32 _d293,_r374,8;add.s64 _d280,_d2,_d293;
+ld.relaxed.gpu.global.u64 _d279,[_d280];add.s32 _r375,_r564,96;and.b32 _r376,_r375,_r13;shr.u32 _r377,_r376,5;mul.wide.u32 _d294,_r377,8;add.s64 _d282,_d2,_d294;
+ld.relaxed.gpu.global.u64 _d281,[_d282];add.s32 _r378,_r564,128;and.b32 _r379,_r378,_r13;shr.u32 _r380,_r379,5;mul.wide.u32 _d295,_r380,8;add.s64 _d284,_d2,_d295;
+ld.relaxed.gpu.global.u64 _d283,[_d284];add.s32 _r381,_r564,160;and.b32 _r382,_r381,_r13;shr.u32 _r383,_r382,5;mul.wide.u32 _d296,_r383,8;add.s64 _d286,_d2,_d296;
+ld.relaxed.gpu.global.u64 _d285,[_d286];add.s32 _r384,_r564,192;and.b32 _r385,_r384,_r13;shr.u32 _r386,_r385,5;mul.wide.u32 _d297,_r386,8;add.s64 _d288,_d2,_d297;
+ld.relaxed.gpu.global.u64 _d287,[_d288];add.s32 _r387,_r564,224;and.b32 _r388,_r387,_r13;shr.u32 _r389,_r388,5;mul.wide.u32 _d298,_r389,8;add.s64 _d290,_d2,_d298;
+ld.relaxed.gpu.global.u64 _d289,[_d290];cvt.u32.u64 _r390,_d275;max.u32 _r21,_r7,32;and.b32 _r391,_r564,_r21;setp.ne.b32 _p261,_r391,0;selp.b32 _r392,-1,0,_p261;xor.b32 _r393,_r390,_r392;
+and.b32 _r394,_r564,31;shr.u32 _r395,_r393,_r394;not.b32 _r22,_r395;setp.eq.b32 _p262,_r22,0;mov.b32 _r560,32;@_p262 bra _L124;add.s32 _r396,_r22,-1;not.b32 _r397,_r22;and.b32 _r398,_r397,_r396;
+popc.b32 _r560,_r398;_L124: and.b32 _r20,_r564,-32;add.s32 _r564,_r560,_r564;sub.s32 _r399,_r564,_r20;add.s32 _r400,_r399,-32;setp.lt.s32 _p263,_r400,0;@_p263 bra _L125;cvt.u32.u64 _r401,_d277;
+and.b32 _r402,_r564,_r21;setp.ne.b32 _p264,_r402,0;selp.b32 _r403,-1,0,_p264;xor.b32 _r404,_r401,_r403;and.b32 _r405,_r564,31;shr.u32 _r406,_r404,_r405;not.b32 _r24,_r406;setp.eq.b32 _p265,_r24,0;
+mov.b32 _r563,32;@_p265 bra _L126;add.s32 _r407,_r24,-1;not.b32 _r408,_r24;and.b32 _r409,_r408,_r407;popc.b32 _r563,_r409;_L126: add.s32 _r564,_r563,_r564;_L125: sub.s32 _r410,_r564,_r20;
+add.s32 _r411,_r410,-64;setp.lt.s32 _p266,_r411,0;@_p266 bra _L127;cvt.u32.u64 _r14,_d279;and.b32 _r412,_r564,_r21;setp.ne.b32 _p267,_r412,0;selp.b32 _r413,-1,0,_p267;xor.b32 _r414,_r14,_r413;
+and.b32 _r415,_r564,31;shr.u32 _r416,_r414,_r415;not.b32 _r25,_r416;setp.eq.b32 _p268,_r25,0;mov.b32 _r565,32;@_p268 bra _L128;add.s32 _r417,_r25,-1;not.b32 _r418,_r25;and.b32 _r419,_r418,_r417;
+popc.b32 _r565,_r419;_L128: add.s32 _r564,_r565,_r564;_L127: sub.s32 _r420,_r564,_r20;add.s32 _r421,_r420,-96;setp.lt.s32 _p269,_r421,0;@_p269 bra _L129;cvt.u32.u64 _r15,_d281;
+and.b32 _r422,_r564,_r21;setp.ne.b32 _p270,_r422,0;selp.b32 _r423,-1,0,_p270;xor.b32 _r424,_r15,_r423;and.b32 _r425,_r564,31;shr.u32 _r426,_r424,_r425;not.b32 _r26,_r426;setp.eq.b32 _p271,_r26,0;
+mov.b32 _r566,32;@_p271 bra _L130;add.s32 _r427,_r26,-1;not.b32 _r428,_r26;and.b32 _r429,_r428,_r427;popc.b32 _r566,_r429;_L130: add.s32 _r564,_r566,_r564;_L129: sub.s32 _r430,_r564,_r20;
+add.s32 _r431,_r430,-128;setp.lt.s32 _p272,_r431,0;@_p272 bra _L131;cvt.u32.u64 _r16,_d283;and.b32 _r432,_r564,_r21;setp.ne.b32 _p273,_r432,0;selp.b32 _r433,-1,0,_p273;xor.b32 _r434,_r16,_r433;
+and.b32 _r435,_r564,31;shr.u32 _r436,_r434,_r435;not.b32 _r27,_r436;setp.eq.b32 _p274,_r27,0;mov.b32 _r567,32;@_p274 bra _L132;add.s32 _r437,_r27,-1;not.b32 _r438,_r27;and.b32 _r439,_r438,_r437;
+popc.b32 _r567,_r439;_L132: add.s32 _r564,_r567,_r564;_L131: sub.s32 _r440,_r564,_r20;add.s32 _r441,_r440,-160;setp.lt.s32 _p275,_r441,0;@_p275 bra _L133;cvt.u32.u64 _r17,_d285;
+and.b32 _r442,_r564,_r21;setp.ne.b32 _p276,_r442,0;selp.b32 _r443,-1,0,_p276;xor.b32 _r444,_r17,_r443;and.b32 _r445,_r564,31;shr.u32 _r446,_r444,_r445;not.b32 _r28,_r446;setp.eq.b32 _p277,_r28,0;
+mov.b32 _r568,32;@_p277 bra _L134;add.s32 _r447,_r28,-1;not.b32 _r448,_r28;and.b32 _r449,_r448,_r447;popc.b32 _r568,_r449;_L134: add.s32 _r564,_r568,_r564;_L133: sub.s32 _r450,_r564,_r20;
+add.s32 _r451,_r450,-192;setp.lt.s32 _p278,_r451,0;@_p278 bra _L135;cvt.u32.u64 _r18,_d287;and.b32 _r452,_r564,_r21;setp.ne.b32 _p279,_r452,0;selp.b32 _r453,-1,0,_p279;xor.b32 _r454,_r18,_r453;
+and.b32 _r455,_r564,31;shr.u32 _r456,_r454,_r455;not.b32 _r29,_r456;setp.eq.b32 _p280,_r29,0;mov.b32 _r569,32;@_p280 bra _L136;add.s32 _r457,_r29,-1;not.b32 _r458,_r29;and.b32 _r459,_r458,_r457;
+popc.b32 _r569,_r459;_L136: add.s32 _r564,_r569,_r564;_L135: sub.s32 _r460,_r564,_r20;add.s32 _r461,_r460,-224;setp.lt.s32 _p281,_r461,0;@_p281 bra _L137;cvt.u32.u64 _r19,_d289;
+and.b32 _r462,_r564,_r21;setp.ne.b32 _p282,_r462,0;selp.b32 _r463,-1,0,_p282;xor.b32 _r464,_r19,_r463;and.b32 _r465,_r564,31;shr.u32 _r466,_r464,_r465;not.b32 _r30,_r466;setp.eq.b32 _p283,_r30,0;
+mov.b32 _r570,32;@_p283 bra _L138;add.s32 _r467,_r30,-1;not.b32 _r468,_r30;and.b32 _r469,_r468,_r467;popc.b32 _r570,_r469;_L138: add.s32 _r564,_r570,_r564;_L137: add.s32 _r470,_r20,256;
+setp.ne.b32 _p284,_r564,_r470;sub.s32 _r562,_r564,_r10;setp.lt.s32 _p285,_r562,0;and.pred _p286,_p284,_p285;@_p286 bra _L139;bra.uni _L123;_L139: and.b32 _r471,_r564,31;or.b32 _r472,_r471,32;
+mov.b64 _d302,1;shl.b64 _d301,_d302,_r472;and.b32 _r473,_r564,_r13;shr.u32 _r474,_r473,5;mul.wide.u32 _d303,_r474,8;add.s64 _d300,_d2,_d303;atom.relaxed.gpu.global.or.b64 _d299,[_d300],_d301;
+and.b32 _r475,_r564,_r21;setp.ne.b32 _p287,_r475,0;cvt.u32.u64 _r476,_d299;selp.b32 _r477,-1,0,_p287;xor.b32 _r478,_r476,_r477;shr.u32 _r479,_r478,_r471;not.b32 _r23,_r479;setp.eq.b32 _p288,_r23,0;
+mov.b32 _r561,32;@_p288 bra _L140;add.s32 _r480,_r23,-1;not.b32 _r481,_r23;and.b32 _r482,_r481,_r480;popc.b32 _r561,_r482;_L140: setp.eq.b32 _p289,_r561,0;@_p289 bra _L117;add.s32 _r564,_r561,_r564;
+sub.s32 _r562,_r564,_r10;bra.uni _L123;_L116: mov.b32 _r559,0;bra.uni _L141;_L142: ld.relaxed.gpu.global.u64 _d266,[_d342];and.b64 _d267,_d266,1;setp.ne.b64 _p251,_d267,0;not.pred _p252,_p251;
 @_p252 bra _L115;_L141: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d370;ld.b64 _d261,[_d342+192];ld.b64 _d262,[_d261];shr.u64 _d263,_d262,3;setp.le.u64 _p248,_d6,_d263;
-@_p248 bra _L143;add.s32 _r571,_r571,1;setp.eq.b32 _p249,_r571,8;mov.b64 _d370,_d5;@_p249 bra _L144;_L143: setp.gt.u64 _p250,_d6,32000;@_p250 bra _L145;bra.uni _L142;_L145: shr.u64 _d264,_d6,7;
-min.u64 _d265,_d264,4000;cvt.u32.u64 _r371,_d265;nanosleep.u32 _r371;bra.uni _L142;_L121: fence.acq_rel.sys;_L122: and.b32 _r492,_r576,65535;prmt.b32 _r491,_r492,0,0x123U;
-st.relaxed.sys.global.u32 [_d3],_r491;setp.eq.b64 _p293,_d4,0;@_p293 bra _L119;@_p292 bra _L146;bra.uni _L147;_L146: fence.acq_rel.gpu;bra.uni _L148;_L147: fence.acq_rel.sys;_L148:
-shr.u32 _r493,_r491,8;prmt.b32 _r494,_r8,0,0x123U;shr.u32 _r495,_r494,8;cvt.u64.u32 _d305,_r495;shl.b64 _d306,_d305,32;cvt.u64.u32 _d307,_r493;or.b64 _d304,_d306,_d307;
-st.mmio.relaxed.sys.global.u64 [_d4],_d304;_L119: sub.s32 _r497,_r576,_r11;mul.wide.u32 _d310,_r497,8;not.b64 _d311,_d310;mov.u32 _r496,%%lanemask_lt; shr.u32 _r496,_r496,31;cvt.u64.u32 _d312,_r496;
+@_p248 bra _L143;add.s32 _r559,_r559,1;setp.eq.b32 _p249,_r559,8;mov.b64 _d370,_d5;@_p249 bra _L144;_L143: setp.gt.u64 _p250,_d6,32000;@_p250 bra _L145;bra.uni _L142;_L145: shr.u64 _d264,_d6,7;
+min.u64 _d265,_d264,4000;cvt.u32.u64 _r363,_d265;nanosleep.u32 _r363;bra.uni _L142;_L121: fence.acq_rel.sys;_L122: and.b32 _r484,_r564,65535;prmt.b32 _r483,_r484,0,0x123U;
+st.relaxed.sys.global.u32 [_d3],_r483;setp.eq.b64 _p293,_d4,0;@_p293 bra _L119;@_p292 bra _L146;bra.uni _L147;_L146: fence.acq_rel.gpu;bra.uni _L148;_L147: fence.acq_rel.sys;_L148:
+shr.u32 _r485,_r483,8;prmt.b32 _r486,_r8,0,0x123U;shr.u32 _r487,_r486,8;cvt.u64.u32 _d305,_r487;shl.b64 _d306,_d305,32;cvt.u64.u32 _d307,_r485;or.b64 _d304,_d306,_d307;
+st.mmio.relaxed.sys.global.u64 [_d4],_d304;_L119: sub.s32 _r489,_r564,_r11;mul.wide.u32 _d310,_r489,8;not.b64 _d311,_d310;mov.u32 _r488,%%lanemask_lt; shr.u32 _r488,_r488,31;cvt.u64.u32 _d312,_r488;
 or.b64 _d309,_d312,_d311;atom.release.gpu.global.add.u64 _d308,[_d342],_d309;_L114: mov.u64 _d313,%%globaltimer;ld.b64 _d9,[_d342+192];mov.pred _p356,0;_L149: .pragma "nounroll";
-setp.ne.b32 _p294,_r583,26;mov.b32 _r586,_r583;@_p294 bra _L150;ld.acquire.gpu.global.u64 _d374,[_d344];setp.gt.u64 _p295,_d374,4294967295;cvt.u32.u64 _r498,_d374;sub.s32 _r584,_r498,_r6;
-setp.gt.s32 _p296,_r584,-1;or.pred _p297,_p295,_p296;@_p297 bra _L151;ld.b32 _r499,[_d342+168];and.b32 _r32,_r499,1;setp.eq.b32 _p298,_r32,0;add.s64 _d321,_d342,536;@_p298 bra _L152;bra.uni _L153;
-_L152: ld.b64 _d10,[_d342+176];add.s64 _d314,_d10,60;ld.acquire.sys.global.u32 _r503,[_d314];prmt.b32 _r33,_r503,0,0x123U;and.b32 _r504,_r33,240;setp.ne.b32 _p301,_r504,208;@_p301 bra _L154;
-add.s64 _d319,_d10,52;ld.relaxed.sys.global.u32 _r506,[_d319];ld.b64 _d11,[_d342+264];setp.eq.b64 _p303,_d11,0;@_p303 bra _L155;ld.acquire.sys.global.u32 _r508,[_d11];setp.ne.b32 _p304,_r508,0;
-mov.b64 _d372,34359738368;@_p304 bra _L156;_L155: shr.u32 _r507,_r506,24;cvt.u16.u32 _s1,_r507;add.s16 _s5,_s1,-18;setp.lt.u16 _p305,_s5,2;@_p305 bra _L157;mov.b64 _d372,34359738368;
-setp.eq.b16 _p306,_s1,240;@_p306 bra _L156;setp.ne.b16 _p307,_s1,21;@_p307 bra _L158;bra.uni _L156;_L158: mov.b64 _d372,30064771072;bra.uni _L156;_L153: ld.relaxed.gpu.global.u32 _r500,[_d321];
-setp.eq.b32 _p299,_r500,0;@_p299 bra _L159;bra.uni _L160;_L159: mov.b32 _r502,1;atom.relaxed.gpu.global.or.b32 _r501,[_d321],_r502;setp.eq.b32 _p300,_r501,0;@_p300 bra _L152;bra.uni _L160;_L154:
-add.s32 _r505,_r33,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r505; }cvt.u16.u64 _s3,_d374;setp.eq.b16 _p302,_s2,_s3;@_p302 bra _L161;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d315,_s4;
+setp.ne.b32 _p294,_r571,26;mov.b32 _r574,_r571;@_p294 bra _L150;ld.acquire.gpu.global.u64 _d374,[_d344];setp.gt.u64 _p295,_d374,4294967295;cvt.u32.u64 _r490,_d374;sub.s32 _r572,_r490,_r6;
+setp.gt.s32 _p296,_r572,-1;or.pred _p297,_p295,_p296;@_p297 bra _L151;ld.b32 _r491,[_d342+168];and.b32 _r32,_r491,1;setp.eq.b32 _p298,_r32,0;add.s64 _d321,_d342,536;@_p298 bra _L152;bra.uni _L153;
+_L152: ld.b64 _d10,[_d342+176];add.s64 _d314,_d10,60;ld.acquire.sys.global.u32 _r495,[_d314];prmt.b32 _r33,_r495,0,0x123U;and.b32 _r496,_r33,240;setp.ne.b32 _p301,_r496,208;@_p301 bra _L154;
+add.s64 _d319,_d10,52;ld.relaxed.sys.global.u32 _r498,[_d319];ld.b64 _d11,[_d342+264];setp.eq.b64 _p303,_d11,0;@_p303 bra _L155;ld.acquire.sys.global.u32 _r500,[_d11];setp.ne.b32 _p304,_r500,0;
+mov.b64 _d372,34359738368;@_p304 bra _L156;_L155: shr.u32 _r499,_r498,24;cvt.u16.u32 _s1,_r499;add.s16 _s5,_s1,-18;setp.lt.u16 _p305,_s5,2;@_p305 bra _L157;mov.b64 _d372,34359738368;
+setp.eq.b16 _p306,_s1,240;@_p306 bra _L156;setp.ne.b16 _p307,_s1,21;@_p307 bra _L158;bra.uni _L156;_L158: mov.b64 _d372,30064771072;bra.uni _L156;_L153: ld.relaxed.gpu.global.u32 _r492,[_d321];
+setp.eq.b32 _p299,_r492,0;@_p299 bra _L159;bra.uni _L160;_L159: mov.b32 _r494,1;atom.relaxed.gpu.global.or.b32 _r493,[_d321],_r494;setp.eq.b32 _p300,_r493,0;@_p300 bra _L152;bra.uni _L160;_L154:
+add.s32 _r497,_r33,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r497; }cvt.u16.u64 _s3,_d374;setp.eq.b16 _p302,_s2,_s3;@_p302 bra _L161;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d315,_s4;
 add.s64 _d316,_d374,_d315;and.b64 _d318,_d316,4294967295;atom.release.gpu.global.cas.b64 _d317,[_d344],_d374,_d318;bra.uni _L161;_L157: mov.b64 _d372,38654705664;_L156:
 ld.relaxed.gpu.global.u64 _d373,[_d344];_L162: .pragma "nounroll";setp.gt.u64 _p308,_d373,4294967295;@_p308 bra _L161;or.b64 _d320,_d373,_d372;atom.release.gpu.global.cas.b64 _d12,[_d344],_d373,_d320;
-setp.eq.b64 _p309,_d12,_d373;mov.b64 _d373,_d12;@_p309 bra _L161;bra.uni _L162;_L161: @_p298 bra _L160;mov.b32 _r509,0;st.relaxed.gpu.global.u32 [_d321],_r509;_L160:
-ld.acquire.gpu.global.u64 _d374,[_d344];cvt.u32.u64 _r510,_d374;sub.s32 _r584,_r510,_r6;_L151: setp.lt.u64 _p310,_d374,4294967296;setp.lt.s32 _p311,_r584,0;mov.b32 _r586,26;and.pred _p312,_p310,_p311;
-@_p312 bra _L150;{ .reg .b32 tmp; mov.b64 {tmp,_r511},_d374; }setp.gt.u64 _p313,_d374,111669149695;selp.b32 _r34,24,_r511,_p313;mov.b32 _r585,7;setp.eq.b32 _p314,_r34,10;@_p314 bra _L163;
-setp.eq.b32 _p315,_r34,6;@_p315 bra _L163;setp.ne.b32 _p316,_r34,0;@_p316 bra _L164;mov.b32 _r585,26;bra.uni _L163;_L164: mov.b32 _r585,_r34;_L163: setp.eq.b32 _p317,_r585,26;
-selp.b32 _r586,0,_r585,_p317;_L150: setp.ne.b32 _p318,_r586,26;or.pred _p319,_p356,_p318;selp.b32 _r587,_r586,6,_p318;@_p319 bra _L165;mov.u64 _d322,%%globaltimer;sub.s64 _d13,_d322,_d313;
-min.u64 _d323,_d369,3000;setp.gt.u64 _p320,_d323,_d13;@_p320 bra _L166;shr.u64 _d324,_d322,17;cvt.u32.u64 _r512,_d324;or.b32 _r516,_r512,1;add.s64 _d325,_d9,32;ld.relaxed.gpu.global.u32 _r515,[_d325];
-sub.s32 _r513,_r515,_r516;setp.lt.u32 _p321,_r513,3;@_p321 bra _L166;setp.ne.b32 _p322,_r515,0;@_p322 bra _L167;bra.uni _L168;_L167: atom.relaxed.gpu.global.cas.b32 _r514,[_d325],_r515,_r516;
-setp.eq.b32 _p323,_r514,_r515;@_p323 bra _L168;bra.uni _L166;_L168: ld.b64 _d14,[_d9+24];setp.eq.b64 _p324,_d14,0;mov.pred _p357,0;@_p324 bra _L169;ld.relaxed.sys.global.u32 _r517,[_d14];
-setp.ne.b32 _p357,_r517,0;_L169: setp.eq.b32 _p325,_r515,0;xor.pred _p326,_p325,_p357;not.pred _p327,_p326;@_p327 bra _L170;selp.b32 _r518,0,_r516,_p357;st.relaxed.gpu.global.u32 [_d325],_r518;_L170:
-mov.b32 _r587,10;@_p357 bra _L165;_L166: setp.ge.u64 _p356,_d13,_d369;setp.lt.u64 _p328,_d13,32001;@_p328 bra _L149;shr.u64 _d326,_d13,7;min.u64 _d327,_d326,4000;cvt.u32.u64 _r519,_d327;
-nanosleep.u32 _r519;bra.uni _L149;_L165: mov.u64 _d328,%%globaltimer;sub.s64 _d331,_d328,_d313;setp.lt.u64 _p330,_d331,50000;@_p330 bra _L171;add.s64 _d330,_d342,528;
-atom.relaxed.gpu.global.add.u64 _d329,[_d330],_d331;_L171: setp.gt.u32 _p329,_r587,25;selp.b32 _r591,24,_r587,_p329;setp.eq.b32 _p331,_r591,0;mov.b32 _r592,0;@_p331 bra _L172;ld.b64 _d332,[_d342+184];
-setp.eq.b64 _p332,_d332,0;mov.b32 _r589,0;mov.b32 _r588,_r589;@_p332 bra _L173;ld.relaxed.sys.global.u32 _r588,[_d332];_L173: ld.b64 _d333,[_d342+192];ld.b64 _d334,[_d333+8];setp.eq.b64 _p333,_d334,0;
-@_p333 bra _L174;ld.relaxed.sys.global.u32 _r520,[_d334];shl.b32 _r521,_r520,4;and.b32 _r589,_r521,65520;_L174: ld.acquire.gpu.global.u64 _d335,[_d344];cvt.u32.u64 _r522,_d335;
-add.s32 _r523,_r588,_r522;shl.b32 _r524,_r523,17;or.b32 _r525,_r524,_r589;or.b32 _r590,_r525,65536;xor.b32 _r526,_r590,_r570;setp.gt.u32 _p334,_r526,65535;@_p334 bra _L175;setp.gt.u32 _p335,_r526,15;
-or.pred _p336,_p333,_p335;and.b32 _r527,_r570,15;selp.b32 _r528,1,0,_p336;add.s32 _r529,_r527,_r528;or.b32 _r590,_r529,_r590;_L175: shr.u32 _r530,_r590,3;and.b32 _r531,_r530,1;
-setp.ne.b32 _p337,_r531,0;setp.ne.b32 _p338,_r591,6;or.pred _p339,_p338,_p337;ld.b64 _d15,[_d342+192];@_p339 bra _L176;ld.b64 _d336,[_d15];shr.u64 _d369,_d336,3;mov.b32 _r570,_r590;bra.uni _L113;
+setp.eq.b64 _p309,_d12,_d373;mov.b64 _d373,_d12;@_p309 bra _L161;bra.uni _L162;_L161: @_p298 bra _L160;mov.b32 _r501,0;st.relaxed.gpu.global.u32 [_d321],_r501;_L160:
+ld.acquire.gpu.global.u64 _d374,[_d344];cvt.u32.u64 _r502,_d374;sub.s32 _r572,_r502,_r6;_L151: setp.lt.u64 _p310,_d374,4294967296;setp.lt.s32 _p311,_r572,0;mov.b32 _r574,26;and.pred _p312,_p310,_p311;
+@_p312 bra _L150;{ .reg .b32 tmp; mov.b64 {tmp,_r503},_d374; }setp.gt.u64 _p313,_d374,111669149695;selp.b32 _r34,24,_r503,_p313;mov.b32 _r573,7;setp.eq.b32 _p314,_r34,10;@_p314 bra _L163;
+setp.eq.b32 _p315,_r34,6;@_p315 bra _L163;setp.ne.b32 _p316,_r34,0;@_p316 bra _L164;mov.b32 _r573,26;bra.uni _L163;_L164: mov.b32 _r573,_r34;_L163: setp.eq.b32 _p317,_r573,26;
+selp.b32 _r574,0,_r573,_p317;_L150: setp.ne.b32 _p318,_r574,26;or.pred _p319,_p356,_p318;selp.b32 _r575,_r574,6,_p318;@_p319 bra _L165;mov.u64 _d322,%%globaltimer;sub.s64 _d13,_d322,_d313;
+min.u64 _d323,_d369,3000;setp.gt.u64 _p320,_d323,_d13;@_p320 bra _L166;shr.u64 _d324,_d322,17;cvt.u32.u64 _r504,_d324;or.b32 _r508,_r504,1;add.s64 _d325,_d9,32;ld.relaxed.gpu.global.u32 _r507,[_d325];
+sub.s32 _r505,_r507,_r508;setp.lt.u32 _p321,_r505,3;@_p321 bra _L166;setp.ne.b32 _p322,_r507,0;@_p322 bra _L167;bra.uni _L168;_L167: atom.relaxed.gpu.global.cas.b32 _r506,[_d325],_r507,_r508;
+setp.eq.b32 _p323,_r506,_r507;@_p323 bra _L168;bra.uni _L166;_L168: ld.b64 _d14,[_d9+24];setp.eq.b64 _p324,_d14,0;mov.pred _p357,0;@_p324 bra _L169;ld.relaxed.sys.global.u32 _r509,[_d14];
+setp.ne.b32 _p357,_r509,0;_L169: setp.eq.b32 _p325,_r507,0;xor.pred _p326,_p325,_p357;not.pred _p327,_p326;@_p327 bra _L170;selp.b32 _r510,0,_r508,_p357;st.relaxed.gpu.global.u32 [_d325],_r510;_L170:
+mov.b32 _r575,10;@_p357 bra _L165;_L166: setp.ge.u64 _p356,_d13,_d369;setp.lt.u64 _p328,_d13,32001;@_p328 bra _L149;shr.u64 _d326,_d13,7;min.u64 _d327,_d326,4000;cvt.u32.u64 _r511,_d327;
+nanosleep.u32 _r511;bra.uni _L149;_L165: mov.u64 _d328,%%globaltimer;sub.s64 _d331,_d328,_d313;setp.lt.u64 _p330,_d331,50000;@_p330 bra _L171;add.s64 _d330,_d342,528;
+atom.relaxed.gpu.global.add.u64 _d329,[_d330],_d331;_L171: setp.gt.u32 _p329,_r575,25;selp.b32 _r579,24,_r575,_p329;setp.eq.b32 _p331,_r579,0;mov.b32 _r580,0;@_p331 bra _L172;ld.b64 _d332,[_d342+184];
+setp.eq.b64 _p332,_d332,0;mov.b32 _r577,0;mov.b32 _r576,_r577;@_p332 bra _L173;ld.relaxed.sys.global.u32 _r576,[_d332];_L173: ld.b64 _d333,[_d342+192];ld.b64 _d334,[_d333+8];setp.eq.b64 _p333,_d334,0;
+@_p333 bra _L174;ld.relaxed.sys.global.u32 _r512,[_d334];shl.b32 _r513,_r512,4;and.b32 _r577,_r513,65520;_L174: ld.acquire.gpu.global.u64 _d335,[_d344];cvt.u32.u64 _r514,_d335;
+add.s32 _r515,_r576,_r514;shl.b32 _r516,_r515,17;or.b32 _r517,_r516,_r577;or.b32 _r578,_r517,65536;xor.b32 _r518,_r578,_r558;setp.gt.u32 _p334,_r518,65535;@_p334 bra _L175;setp.gt.u32 _p335,_r518,15;
+or.pred _p336,_p333,_p335;and.b32 _r519,_r558,15;selp.b32 _r520,1,0,_p336;add.s32 _r521,_r519,_r520;or.b32 _r578,_r521,_r578;_L175: shr.u32 _r522,_r578,3;and.b32 _r523,_r522,1;
+setp.ne.b32 _p337,_r523,0;setp.ne.b32 _p338,_r579,6;or.pred _p339,_p338,_p337;ld.b64 _d15,[_d342+192];@_p339 bra _L176;ld.b64 _d336,[_d15];shr.u64 _d369,_d336,3;mov.b32 _r558,_r578;bra.uni _L113;
 _L144: ld.relaxed.gpu.global.u64 _d371,[_d344];_L177: .pragma "nounroll";shr.u64 _d7,_d371,32;setp.ne.b64 _p253,_d7,0;@_p253 bra _L178;or.b64 _d268,_d371,25769803776;
-atom.release.gpu.global.cas.b64 _d8,[_d344],_d371,_d268;setp.eq.b64 _p257,_d8,_d371;mov.b32 _r583,6;mov.b64 _d371,_d8;@_p257 bra _L179;bra.uni _L177;_L178: cvt.u32.u64 _r372,_d7;
-setp.gt.u64 _p254,_d371,111669149695;selp.b32 _r12,24,_r372,_p254;mov.b32 _r583,7;setp.eq.b32 _p255,_r12,6;@_p255 bra _L179;setp.eq.b32 _p256,_r12,10;@_p256 bra _L179;mov.b32 _r583,_r12;_L179:
-mov.b64 _d270,4;atom.relaxed.gpu.global.or.b64 _d269,[_d342],_d270;bra.uni _L114;_L176: ld.b64 _d337,[_d15+96];setp.eq.b64 _p340,_d337,0;@_p340 bra _L180;add.s64 _d338,_d15,104;mov.b32 _r533,1;
-atom.relaxed.gpu.global.add.u32 _r532,[_d338],_r533;add.s32 _r35,_r532,1;and.b32 _r36,_r35,15;shl.b32 _r535,_r533,_r36;add.s64 _d354,_d15,108;atom.acquire.gpu.global.or.b32 _r534,[_d354],_r535;
-and.b32 _r536,_r535,_r534;setp.ne.b32 _p341,_r536,0;@_p341 bra _L180;ld.b64 _d355,[_d15+96];mul.wide.u32 _d356,_r36,64;add.s64 _d339,_d355,_d356;mov.b64 _d340,0;
+atom.release.gpu.global.cas.b64 _d8,[_d344],_d371,_d268;setp.eq.b64 _p257,_d8,_d371;mov.b32 _r571,6;mov.b64 _d371,_d8;@_p257 bra _L179;bra.uni _L177;_L178: cvt.u32.u64 _r364,_d7;
+setp.gt.u64 _p254,_d371,111669149695;selp.b32 _r12,24,_r364,_p254;mov.b32 _r571,7;setp.eq.b32 _p255,_r12,6;@_p255 bra _L179;setp.eq.b32 _p256,_r12,10;@_p256 bra _L179;mov.b32 _r571,_r12;_L179:
+mov.b64 _d270,4;atom.relaxed.gpu.global.or.b64 _d269,[_d342],_d270;bra.uni _L114;_L176: ld.b64 _d337,[_d15+96];setp.eq.b64 _p340,_d337,0;@_p340 bra _L180;add.s64 _d338,_d15,104;mov.b32 _r525,1;
+atom.relaxed.gpu.global.add.u32 _r524,[_d338],_r525;add.s32 _r35,_r524,1;and.b32 _r36,_r35,15;shl.b32 _r527,_r525,_r36;add.s64 _d354,_d15,108;atom.acquire.gpu.global.or.b32 _r526,[_d354],_r527;
+and.b32 _r528,_r527,_r526;setp.ne.b32 _p341,_r528,0;@_p341 bra _L180;ld.b64 _d355,[_d15+96];mul.wide.u32 _d356,_r36,64;add.s64 _d339,_d355,_d356;mov.b64 _d340,0;
 st.relaxed.sys.global.u64 [_d339],_d340;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d341,[_d342];shr.u64 _d348,_d341,32;ld.acquire.gpu.global.u64 _d343,[_d344];and.b64 _d346,_d343,4294967295;
 add.s64 _d345,_d339,40;st.relaxed.sys.global.u64 [_d345],_d346;add.s64 _d347,_d339,32;st.relaxed.sys.global.u64 [_d347],_d348;add.s64 _d349,_d339,24;st.relaxed.sys.global.u64 [_d349],_d340;
-add.s64 _d350,_d339,16;st.relaxed.sys.global.u64 [_d350],_d342;shl.b32 _r544,_r591,16;or.b32 _r545,_r544,774;mov.u32 _r537,%%ctaid.x;mov.u32 _r538,%%ctaid.y;mov.u32 _r539,%%ctaid.z;
-mov.u32 _r540,%%nctaid.y;mad.lo.s32 _r546,_r540,_r539,_r538;mov.u32 _r541,%%nctaid.x;mad.lo.s32 _r547,_r546,_r541,_r537;cvt.u64.u32 _d357,_r547;shl.b64 _d358,_d357,32;cvt.u64.u32 _d359,_r545;
-or.b64 _d352,_d358,_d359;add.s64 _d351,_d339,8;st.relaxed.sys.global.u64 [_d351],_d352;cvt.u64.u32 _d353,_r35;st.release.sys.global.u64 [_d339],_d353;not.b32 _r543,_r535;
-atom.release.gpu.global.and.b32 _r542,[_d354],_r543;_L180: ld.relaxed.gpu.global.u64 _d375,[_d344];_L181: .pragma "nounroll";shr.u64 _d16,_d375,32;setp.ne.b64 _p342,_d16,0;@_p342 bra _L182;
-cvt.u64.u32 _d361,_r591;shl.b64 _d362,_d361,32;or.b64 _d360,_d375,_d362;atom.release.gpu.global.cas.b64 _d17,[_d344],_d375,_d360;setp.eq.b64 _p346,_d17,_d375;mov.b64 _d375,_d17;@_p346 bra _L183;
-bra.uni _L181;_L182: cvt.u32.u64 _r548,_d16;setp.gt.u64 _p343,_d375,111669149695;selp.b32 _r37,24,_r548,_p343;mov.b32 _r591,7;setp.eq.b32 _p344,_r37,6;@_p344 bra _L183;setp.eq.b32 _p345,_r37,10;
-@_p345 bra _L183;mov.b32 _r591,_r37;_L183: mov.b64 _d364,4;atom.relaxed.gpu.global.or.b64 _d363,[_d342],_d364;mov.b32 _r592,_r591;_L172: setp.eq.b32 _p347,_r592,0;selp.b32 _r593,26,_r592,_p347;_L112:
-setp.ne.b32 _p348,_r593,26;@_p348 bra _L110;and.b32 _r357,_r5,4;setp.eq.b32 _p235,_r357,0;setp.ne.b32 _p236,_r356,0;mov.b64 _d51,%7;or.pred _p2,_p235,_p236;
-mov.u32 _r549,%%lanemask_lt; shr.u32 _r549,_r549,31;cvt.u64.u32 _d365,_r549;@_p2 bra _L184;bra.uni _L185;_L184: fence.acq_rel.sys;bra.uni _L186;_L185: fence.acq_rel.gpu;_L186: or.b64 _d18,_d51,_d365;
+add.s64 _d350,_d339,16;st.relaxed.sys.global.u64 [_d350],_d342;shl.b32 _r536,_r579,16;or.b32 _r537,_r536,774;mov.u32 _r529,%%ctaid.x;mov.u32 _r530,%%ctaid.y;mov.u32 _r531,%%ctaid.z;
+mov.u32 _r532,%%nctaid.y;mad.lo.s32 _r538,_r532,_r531,_r530;mov.u32 _r533,%%nctaid.x;mad.lo.s32 _r539,_r538,_r533,_r529;cvt.u64.u32 _d357,_r539;shl.b64 _d358,_d357,32;cvt.u64.u32 _d359,_r537;
+or.b64 _d352,_d358,_d359;add.s64 _d351,_d339,8;st.relaxed.sys.global.u64 [_d351],_d352;cvt.u64.u32 _d353,_r35;st.release.sys.global.u64 [_d339],_d353;not.b32 _r535,_r527;
+atom.release.gpu.global.and.b32 _r534,[_d354],_r535;_L180: ld.relaxed.gpu.global.u64 _d375,[_d344];_L181: .pragma "nounroll";shr.u64 _d16,_d375,32;setp.ne.b64 _p342,_d16,0;@_p342 bra _L182;
+cvt.u64.u32 _d361,_r579;shl.b64 _d362,_d361,32;or.b64 _d360,_d375,_d362;atom.release.gpu.global.cas.b64 _d17,[_d344],_d375,_d360;setp.eq.b64 _p346,_d17,_d375;mov.b64 _d375,_d17;@_p346 bra _L183;
+bra.uni _L181;_L182: cvt.u32.u64 _r540,_d16;setp.gt.u64 _p343,_d375,111669149695;selp.b32 _r37,24,_r540,_p343;mov.b32 _r579,7;setp.eq.b32 _p344,_r37,6;@_p344 bra _L183;setp.eq.b32 _p345,_r37,10;
+@_p345 bra _L183;mov.b32 _r579,_r37;_L183: mov.b64 _d364,4;atom.relaxed.gpu.global.or.b64 _d363,[_d342],_d364;mov.b32 _r580,_r579;_L172: setp.eq.b32 _p347,_r580,0;selp.b32 _r581,26,_r580,_p347;_L112:
+setp.ne.b32 _p348,_r581,26;@_p348 bra _L110;and.b32 _r349,_r5,4;setp.eq.b32 _p235,_r349,0;setp.ne.b32 _p236,_r348,0;mov.b64 _d51,%7;or.pred _p2,_p235,_p236;
+mov.u32 _r541,%%lanemask_lt; shr.u32 _r541,_r541,31;cvt.u64.u32 _d365,_r541;@_p2 bra _L184;bra.uni _L185;_L184: fence.acq_rel.sys;bra.uni _L186;_L185: fence.acq_rel.gpu;_L186: or.b64 _d18,_d51,_d365;
 @_p354 bra _L187;bra.uni _L188;_L187: atom.relaxed.sys.global.add.u64 _d366,[_d1],_d18;bra.uni _L189;_L188: st.relaxed.sys.global.u64 [_d1],_d18;_L189: add.s64 _d367,_d342,520;mov.b64 _d368,0;
-st.relaxed.gpu.global.u64 [_d367],_d368;mov.b32 _r593,26;_L110: setp.eq.b32 _p349,_r593,26;selp.b32 _r552,0,_r593,_p349;mov.b32 _r551,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r551,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r550,_r569,_r568,vote; @!part barrier.red.popc.u32 _r550,0,vote; }st.shared.u32 [_r567],_r552;
-_L109: setp.eq.b32 _p350,_r566,0;selp.b32 _r554,1,0,_p350;{ .reg .pred vote,part; setp.ne.u32 vote,_r554,0; setp.ne.u32 part,_r568,0;
-@part barrier.red.popc.u32 _r553,_r569,_r568,vote; @!part barrier.red.popc.u32 _r553,0,vote; }ld.shared.u32 _r555,[_r567];mov.b32 _r557,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r557,0; setp.ne.u32 part,_r568,0;@part barrier.red.popc.u32 _r556,_r569,_r568,vote; @!part barrier.red.popc.u32 _r556,0,vote; }setp.gt.u32 _p351,_r555,25;
-selp.b32 _r558,24,_r555,_p351;setp.eq.b32 _p352,_r558,0;selp.b32 _r599,26,_r558,_p352;_L8: setp.eq.b32 _p353,_r599,26;selp.b32 _r664,0,_r599,_p353;_L2: mov.b32 _v0,_r664;_end: mov.b32 %0,_v0;})ptx"
+st.relaxed.gpu.global.u64 [_d367],_d368;mov.b32 _r581,26;_L110: setp.eq.b32 _p349,_r581,26;selp.b32 _r542,0,_r581,_p349;
+{ .reg .pred part; setp.ne.u32 part,_r556,0; @part barrier.sync _r557,_r556; @!part barrier.sync 0; }st.shared.u32 [_r555],_r542;_L109: setp.eq.b32 _p350,_r554,0;selp.b32 _r544,1,0,_p350;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r544,0; setp.ne.u32 part,_r556,0;@part barrier.red.popc.u32 _r543,_r557,_r556,vote; @!part barrier.red.popc.u32 _r543,0,vote; }ld.shared.u32 _r545,[_r555];
+{ .reg .pred part; setp.ne.u32 part,_r556,0; @part barrier.sync _r557,_r556; @!part barrier.sync 0; }setp.gt.u32 _p351,_r545,25;selp.b32 _r546,24,_r545,_p351;setp.eq.b32 _p352,_r546,0;
+selp.b32 _r587,26,_r546,_p352;_L8: setp.eq.b32 _p353,_r587,26;selp.b32 _r652,0,_r587,_p353;_L2: mov.b32 _v0,_r652;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1658,209 +1651,206 @@ setp.eq.b32 _p202,_r8,10;@_p202 bra _L137;mov.b32 _r433,_r8;_L137: mov.b64 _d221
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_get_list_block(const peal_get_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<254>;.reg .b32 _r<551>;.reg .b64 _d<275>;mov.b32 _r84,%4;mov.u32 _r85,%6;setp.ne.b32 _p5,_r85,0;mov.u32 _r86,%%ntid.x;mov.u32 _r87,%%ntid.y;mov.u32 _r88,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<254>;.reg .b32 _r<540>;.reg .b64 _d<275>;mov.b32 _r84,%4;mov.u32 _r85,%6;setp.ne.b32 _p5,_r85,0;mov.u32 _r86,%%ntid.x;mov.u32 _r87,%%ntid.y;mov.u32 _r88,%%tid.z;
 mov.u32 _r89,%%tid.y;mad.lo.s32 _r92,_r88,_r87,_r89;mov.u32 _r90,%%tid.x;mad.lo.s32 _r1,_r92,_r86,_r90;mul.lo.s32 _r93,_r87,_r86;mov.u32 _r91,%%ntid.z;mul.lo.s32 _r2,_r93,_r91;@_p5 bra _L0;
-bra.uni _L1;_L0: and.b32 _r95,_r1,-128;sub.s32 _r96,_r2,_r95;min.u32 _r4,_r96,128;and.b32 _r97,_r4,31;setp.eq.b32 _p6,_r97,0;and.b32 _r98,_r4,224;add.s32 _r99,_r98,32;selp.b32 _r467,_r4,_r99,_p6;
-shr.u32 _r100,_r1,7;sub.s32 _r468,15,_r100;and.b32 _r465,_r1,127;mov.u32 _r94,%5;shl.b32 _r101,_r100,3;add.s32 _r466,_r94,_r101;bra.uni _L2;_L1: mov.b32 _r102,1;mov.b32 _r467,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r102,0; setp.ne.u32 part,_r467,0;@part barrier.red.popc.u32 _r4,_r467,_r467,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p7,_r4,_r2;
-mov.b32 _r465,_r1;@_p7 bra _L3;mov.b32 _r104,-1;{ .reg .pred vote; setp.ne.u32 vote,_r102,0; vote.sync.ballot.b32 _r103,vote,_r104; }mov.u32 _r105,%%lanemask_lt;and.b32 _r106,_r105,_r103;
-popc.b32 _r465,_r106;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r109,0;mov.b32 _r463,_r109;mov.b32 _r464,_r109;_L4: .pragma "nounroll";setp.eq.b32 _p9,_r3,_r464;
+bra.uni _L1;_L0: and.b32 _r95,_r1,-128;sub.s32 _r96,_r2,_r95;min.u32 _r4,_r96,128;and.b32 _r97,_r4,31;setp.eq.b32 _p6,_r97,0;and.b32 _r98,_r4,224;add.s32 _r99,_r98,32;selp.b32 _r456,_r4,_r99,_p6;
+shr.u32 _r100,_r1,7;sub.s32 _r457,15,_r100;and.b32 _r454,_r1,127;mov.u32 _r94,%5;shl.b32 _r101,_r100,3;add.s32 _r455,_r94,_r101;bra.uni _L2;_L1: mov.b32 _r102,1;mov.b32 _r456,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r102,0; setp.ne.u32 part,_r456,0;@part barrier.red.popc.u32 _r4,_r456,_r456,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p7,_r4,_r2;
+mov.b32 _r454,_r1;@_p7 bra _L3;mov.b32 _r104,-1;{ .reg .pred vote; setp.ne.u32 vote,_r102,0; vote.sync.ballot.b32 _r103,vote,_r104; }mov.u32 _r105,%%lanemask_lt;and.b32 _r106,_r105,_r103;
+popc.b32 _r454,_r106;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r109,0;mov.b32 _r452,_r109;mov.b32 _r453,_r109;_L4: .pragma "nounroll";setp.eq.b32 _p9,_r3,_r453;
 selp.b32 _r108,1,0,_p9;{ .reg .pred vote,part; setp.ne.u32 vote,_r108,0; setp.ne.u32 part,_r109,0;@part barrier.red.popc.u32 _r107,_r109,_r109,vote; @!part barrier.red.popc.u32 _r107,0,vote; }
-setp.lt.u32 _p10,_r464,_r3;selp.b32 _r110,_r107,0,_p10;add.s32 _r465,_r110,_r465;add.s32 _r464,_r464,1;add.s32 _r463,_r463,32;setp.lt.u32 _p11,_r463,_r2;@_p11 bra _L4;_L3: mov.u32 _r466,%5;
-mov.b32 _r468,_r467;_L2: mov.b32 _r112,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r467,0;
-@part barrier.red.popc.u32 _r111,_r468,_r467,vote; @!part barrier.red.popc.u32 _r111,0,vote; }and.b32 _r114,_r84,-10;setp.ne.b32 _p12,_r114,0;mov.b32 _r113,1;mov.b32 _r550,_r113;@_p12 bra _L5;
-bra.uni _L6;_L5: setp.eq.b32 _p248,_r550,26;selp.b32 _r457,0,_r550,_p248;mov.b32 _v0,_r457;bra _end;_L6: mov.b32 _r82,%2;setp.eq.b32 _p13,_r82,0;mov.b32 _r550,26;@_p13 bra _L5;mov.b64 _d35,%1;
-setp.ne.b64 _p14,_d35,0;and.b64 _d36,_d35,7;setp.eq.b64 _p15,_d36,0;and.pred _p16,_p14,_p15;mov.b32 _r550,_r113;@_p16 bra _L7;bra.uni _L5;_L7: mov.b32 _r83,%3;ld.b64 _d41,[_d35+24];
-ld.b64 _d9,[_d35+32];shr.u64 _d37,_d9,59;setp.ne.b64 _p17,_d37,7;setp.ne.b64 _p18,_d37,0;selp.b32 _r116,11,1,_p18;selp.b32 _r550,_r116,1,_p17;and.b64 _d38,_d9,-72057594037927936;
-setp.ne.b64 _p19,_d38,4467570830351532032;setp.eq.b64 _p20,_d41,0;mov.b32 _r115,0;or.pred _p21,_p19,_p20;mov.b32 _r485,_r115;@_p21 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
-add.s64 _d44,_d41,16;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d41,32;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];shr.u64 _d48,_d43,41;cvt.u32.u64 _r117,_d48;
-cvt.u32.u64 _r118,_d9;setp.eq.b32 _p22,_r117,_r118;shr.u64 _d49,_d9,48;cvt.u32.u64 _r119,_d49;and.b32 _r120,_r119,255;setp.gt.u32 _p23,_r83,_r120;selp.b32 _r121,5,26,_p23;selp.b32 _r550,_r121,2,_p22;
-setp.ne.b32 _p24,_r550,26;mov.b32 _r485,_r115;@_p24 bra _L8;setp.ge.u32 _p25,_r465,_r82;mov.b32 _r550,26;mov.b32 _r485,_r115;@_p25 bra _L8;mov.pred _p249,0;mov.b32 _r482,_r465;_L9: .pragma "nounroll";
-mul.wide.u32 _d50,_r482,56;add.s64 _d51,_d35,_d50;ld.b64 _d68,[_d51];ld.b64 _d52,[_d51+8];ld.b64 _d59,[_d51+24];ld.b64 _d11,[_d51+32];ld.b64 _d13,[_d51+48];shr.u64 _d53,_d11,59;
-setp.ne.b64 _p26,_d53,7;setp.ne.b64 _p27,_d53,0;selp.b32 _r122,11,1,_p27;selp.b32 _r123,_r122,1,_p26;and.b64 _d54,_d11,-72057594037927936;setp.eq.b64 _p28,_d54,4467570830351532032;
-setp.ne.b64 _p29,_d59,0;and.pred _p30,_p28,_p29;shr.u64 _d55,_d52,59;setp.ne.b64 _p31,_d55,7;setp.ne.b64 _p32,_d55,0;selp.b32 _r124,11,1,_p32;selp.b32 _r125,_r124,1,_p31;
-and.b64 _d56,_d52,-72057594037927936;setp.eq.b64 _p33,_d56,4395513236313604096;setp.ne.b64 _p34,_d68,0;and.pred _p35,_p33,_p34;selp.b32 _r126,26,_r125,_p35;selp.b32 _r550,_r126,_r123,_p30;
-and.pred _p36,_p30,_p35;not.pred _p37,_p36;@_p37 bra _L10;ld.b64 _d10,[_d51+16];ld.b64 _d12,[_d51+40];ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;
-ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d59,32;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d61; }
-ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d68,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];xor.b64 _d72,_d11,_d52;and.b64 _d73,_d72,281470681743360;setp.eq.b64 _p38,_d73,0;
-shr.u64 _d74,_d61,41;cvt.u32.u64 _r127,_d74;cvt.u32.u64 _r128,_d11;setp.eq.b32 _p39,_r127,_r128;setp.ge.u64 _p40,_d58,_d12;sub.s64 _d75,_d58,_d12;setp.le.u64 _p41,_d13,_d75;selp.b32 _r129,26,3,_p41;
-selp.b32 _r130,_r129,3,_p40;selp.b32 _r131,_r130,2,_p39;selp.b32 _r32,_r131,1,_p38;shr.u64 _d76,_d70,41;cvt.u32.u64 _r132,_d76;cvt.u32.u64 _r133,_d52;setp.eq.b32 _p42,_r132,_r133;shr.u64 _d77,_d70,40;
-cvt.u32.u64 _r134,_d77;shl.b32 _r135,_r133,1;setp.eq.b32 _p43,_r134,_r135;selp.b32 _r136,3,1,_p43;selp.b32 _r33,_r136,2,_p42;and.b32 _r137,_r31,16;setp.eq.b32 _p47,_r137,0;mov.b32 _r484,26;
-mov.b32 _r483,_r484;@_p47 bra _L11;add.s64 _d79,_d64,_d12;add.s64 _d80,_d66,_d10;sub.s64 _d81,_d79,_d80;setp.eq.b64 _p48,_d79,_d80;abs.s64 _d82,_d81;setp.ge.u64 _p49,_d82,_d13;
-selp.b32 _r138,26,1,_p49;selp.b32 _r483,26,_r138,_p48;_L11: setp.ge.u64 _p44,_d67,_d10;sub.s64 _d78,_d67,_d10;setp.le.u64 _p45,_d13,_d78;and.pred _p46,_p44,_p45;and.pred _p1,_p46,_p43;
-setp.eq.b32 _p50,_r32,26;selp.b32 _r139,_r483,_r33,_p1;selp.b32 _r34,_r139,_r32,_p50;setp.eq.b64 _p51,_d60,_d42;@_p51 bra _L12;and.b32 _r140,_r31,32;setp.eq.b32 _p52,_r140,0;mov.b32 _r484,1;
-@_p52 bra _L12;add.s64 _d84,_d60,280;ld.relaxed.gpu.global.u64 _d83,[_d84];and.b64 _d85,_d83,-2;setp.eq.b64 _p53,_d85,_d42;selp.b32 _r484,26,1,_p53;_L12: setp.eq.b32 _p54,_r34,26;
-selp.b32 _r141,_r484,_r34,_p54;setp.eq.b64 _p55,_d63,0;selp.b32 _r142,25,26,_p55;setp.eq.b32 _p56,_r141,26;selp.b32 _r550,_r142,_r141,_p56;_L10: setp.ne.b32 _p57,_r550,26;@_p57 bra _L13;
-setp.gt.u64 _p58,_d13,64;or.pred _p249,_p249,_p58;not.b32 _r143,_r4;min.u32 _r144,_r482,_r143;add.s32 _r482,_r144,_r4;setp.lt.u32 _p59,_r482,_r82;mov.b32 _r550,26;@_p59 bra _L9;_L13:
-selp.b32 _r485,1,0,_p249;_L8: { .reg .pred vote,part; setp.ne.u32 vote,_r115,0; setp.ne.u32 part,_r467,0;@part barrier.red.popc.u32 _r145,_r468,_r467,vote; @!part barrier.red.popc.u32 _r145,0,vote; }
-setp.ne.b32 _p60,_r550,26;selp.b32 _r147,1,0,_p60;{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r467,0;
-@part barrier.red.popc.u32 _r146,_r468,_r467,vote; @!part barrier.red.popc.u32 _r146,0,vote; }setp.eq.b32 _p61,_r146,0;@_p61 bra _L14;mov.b32 _r486,0;_L15: .pragma "nounroll";add.s32 _r486,_r486,1;
-setp.eq.b32 _p62,_r550,26;selp.b32 _r150,0,_r550,_p62;setp.eq.b32 _p63,_r486,_r150;selp.b32 _r149,1,0,_p63;{ .reg .pred vote,part; setp.ne.u32 vote,_r149,0; setp.ne.u32 part,_r467,0;
-@part barrier.red.popc.u32 _r148,_r468,_r467,vote; @!part barrier.red.popc.u32 _r148,0,vote; }setp.eq.b32 _p64,_r148,0;@_p64 bra _L15;setp.gt.u32 _p65,_r486,25;selp.b32 _r550,24,_r486,_p65;_L14:
-setp.ne.b32 _p66,_r550,26;@_p66 bra _L5;{ .reg .pred vote,part; setp.ne.u32 vote,_r485,0; setp.ne.u32 part,_r467,0;
-@part barrier.red.popc.u32 _r151,_r468,_r467,vote; @!part barrier.red.popc.u32 _r151,0,vote; }setp.eq.b32 _p67,_r151,0;@_p67 bra _L16;mov.b32 _r152,1;mov.b32 _r153,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r152,0; vote.sync.ballot.b32 _r487,vote,_r153; }bra.uni _L17;_L16: mov.u32 _r154,%%lanemask_lt;add.s32 _r487,_r154,1;_L17: mov.u32 _r155,%%lanemask_lt;
-and.b32 _r35,_r155,_r487;popc.b32 _r36,_r35;sub.s32 _r489,_r465,_r36;popc.b32 _r458,_r487;@_p67 bra _L18;add.s32 _r156,_r489,31;shr.u32 _r489,_r156,5;add.s32 _r157,_r4,31;shr.u32 _r4,_r157,5;
-add.s32 _r158,_r82,-1;clz.b32 _r159,_r158;sub.s32 _r160,32,_r159;or.b32 _r161,_r4,1;clz.b32 _r162,_r161;xor.b32 _r163,_r162,31;max.u32 _r164,_r163,_r160;sub.s32 _r488,_r164,_r160;
-add.s32 _r165,_r156,_r458;shr.u32 _r166,_r165,5;setp.eq.b32 _p250,_r489,_r166;bra.uni _L19;_L18: add.s32 _r167,_r82,-1;clz.b32 _r168,_r167;sub.s32 _r169,32,_r168;or.b32 _r170,_r4,1;
-clz.b32 _r171,_r170;xor.b32 _r172,_r171,31;max.u32 _r173,_r172,_r169;sub.s32 _r488,_r173,_r169;setp.eq.b32 _p250,_r487,0;_L19: shl.b32 _r175,_r82,_r488;selp.b32 _r37,0,_r175,_p250;
-setp.ge.u32 _p68,_r489,_r37;mov.b32 _r174,26;mul.wide.u32 _d264,_r83,640;mov.b32 _r550,_r174;@_p68 bra _L20;shl.b32 _r38,_r36,2;shl.b32 _r39,_r36,3;mul.wide.u32 _d14,_r36,16;bra.uni _L21;_L22:
-shr.u64 _d98,_d16,59;setp.ne.b64 _p76,_d98,0;setp.ne.b64 _p77,_d98,7;shr.u64 _d99,_d17,59;setp.ne.b64 _p78,_d99,0;setp.ne.b64 _p79,_d99,7;selp.b32 _r181,11,1,_p78;selp.b32 _r182,_r181,1,_p79;
-selp.b32 _r183,11,1,_p76;selp.b32 _r184,_r183,1,_p77;selp.b32 _r185,0,_r184,_p3;selp.b32 _r550,_r185,_r182,_p2;_L23: setp.eq.b32 _p176,_r550,26;@_p176 bra _L24;bra.uni _L20;_L24: not.b32 _r306,_r4;
-min.u32 _r307,_r489,_r306;add.s32 _r489,_r307,_r4;setp.lt.u32 _p177,_r489,_r37;mov.b32 _r550,_r174;@_p177 bra _L21;bra.uni _L20;_L21: .pragma "nounroll";shr.u32 _r176,_r489,_r488;
-mul.wide.u32 _d86,_r176,56;add.s64 _d15,_d35,_d86;ld.b64 _d87,[_d15+48];shr.u64 _d88,_d87,_r488;or.b64 _d89,_d88,4095;add.s64 _d90,_d89,1;mov.b32 _r177,-1;shl.b32 _r178,_r177,_r488;
-not.b32 _r179,_r178;and.b32 _r180,_r489,_r179;cvt.u64.u32 _d91,_r180;mad.lo.s64 _d92,_d91,_d89,_d91;min.u64 _d18,_d87,_d92;sub.s64 _d93,_d87,_d18;min.u64 _d19,_d93,_d90;setp.ne.b64 _p69,_d19,0;
-@_p69 bra _L25;bra.uni _L24;_L25: ld.b64 _d111,[_d15];ld.b64 _d16,[_d15+8];ld.b64 _d102,[_d15+24];ld.b64 _d17,[_d15+32];ld.b64 _d94,[_d15+40];ld.b64 _d95,[_d15+16];@_p67 bra _L26;bar.warp.sync _r487;
+setp.lt.u32 _p10,_r453,_r3;selp.b32 _r110,_r107,0,_p10;add.s32 _r454,_r110,_r454;add.s32 _r453,_r453,1;add.s32 _r452,_r452,32;setp.lt.u32 _p11,_r452,_r2;@_p11 bra _L4;_L3: mov.u32 _r455,%5;
+mov.b32 _r457,_r456;_L2: { .reg .pred part; setp.ne.u32 part,_r456,0; @part barrier.sync _r457,_r456; @!part barrier.sync 0; }and.b32 _r112,_r84,-10;setp.ne.b32 _p12,_r112,0;mov.b32 _r111,1;
+mov.b32 _r539,_r111;@_p12 bra _L5;bra.uni _L6;_L5: setp.eq.b32 _p248,_r539,26;selp.b32 _r446,0,_r539,_p248;mov.b32 _v0,_r446;bra _end;_L6: mov.b32 _r82,%2;setp.eq.b32 _p13,_r82,0;mov.b32 _r539,26;
+@_p13 bra _L5;mov.b64 _d35,%1;setp.ne.b64 _p14,_d35,0;and.b64 _d36,_d35,7;setp.eq.b64 _p15,_d36,0;and.pred _p16,_p14,_p15;mov.b32 _r539,_r111;@_p16 bra _L7;bra.uni _L5;_L7: mov.b32 _r83,%3;
+ld.b64 _d41,[_d35+24];ld.b64 _d9,[_d35+32];shr.u64 _d37,_d9,59;setp.ne.b64 _p17,_d37,7;setp.ne.b64 _p18,_d37,0;selp.b32 _r113,11,1,_p18;selp.b32 _r539,_r113,1,_p17;and.b64 _d38,_d9,-72057594037927936;
+setp.ne.b64 _p19,_d38,4467570830351532032;setp.eq.b64 _p20,_d41,0;mov.b32 _r474,0;or.pred _p21,_p19,_p20;@_p21 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];add.s64 _d44,_d41,16;
+ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d41,32;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];shr.u64 _d48,_d43,41;cvt.u32.u64 _r114,_d48;cvt.u32.u64 _r115,_d9;
+setp.eq.b32 _p22,_r114,_r115;shr.u64 _d49,_d9,48;cvt.u32.u64 _r116,_d49;and.b32 _r117,_r116,255;setp.gt.u32 _p23,_r83,_r117;selp.b32 _r118,5,26,_p23;selp.b32 _r539,_r118,2,_p22;
+setp.ne.b32 _p24,_r539,26;@_p24 bra _L8;setp.ge.u32 _p25,_r454,_r82;mov.b32 _r539,26;@_p25 bra _L8;mov.pred _p249,0;mov.b32 _r471,_r454;_L9: .pragma "nounroll";mul.wide.u32 _d50,_r471,56;
+add.s64 _d51,_d35,_d50;ld.b64 _d68,[_d51];ld.b64 _d52,[_d51+8];ld.b64 _d59,[_d51+24];ld.b64 _d11,[_d51+32];ld.b64 _d13,[_d51+48];shr.u64 _d53,_d11,59;setp.ne.b64 _p26,_d53,7;setp.ne.b64 _p27,_d53,0;
+selp.b32 _r119,11,1,_p27;selp.b32 _r120,_r119,1,_p26;and.b64 _d54,_d11,-72057594037927936;setp.eq.b64 _p28,_d54,4467570830351532032;setp.ne.b64 _p29,_d59,0;and.pred _p30,_p28,_p29;
+shr.u64 _d55,_d52,59;setp.ne.b64 _p31,_d55,7;setp.ne.b64 _p32,_d55,0;selp.b32 _r121,11,1,_p32;selp.b32 _r122,_r121,1,_p31;and.b64 _d56,_d52,-72057594037927936;
+setp.eq.b64 _p33,_d56,4395513236313604096;setp.ne.b64 _p34,_d68,0;and.pred _p35,_p33,_p34;selp.b32 _r123,26,_r122,_p35;selp.b32 _r539,_r123,_r120,_p30;and.pred _p36,_p30,_p35;not.pred _p37,_p36;
+@_p37 bra _L10;ld.b64 _d10,[_d51+16];ld.b64 _d12,[_d51+40];ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d59,32;
+ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d61; }ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d68,16;
+ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];xor.b64 _d72,_d11,_d52;and.b64 _d73,_d72,281470681743360;setp.eq.b64 _p38,_d73,0;shr.u64 _d74,_d61,41;cvt.u32.u64 _r124,_d74;cvt.u32.u64 _r125,_d11;
+setp.eq.b32 _p39,_r124,_r125;setp.ge.u64 _p40,_d58,_d12;sub.s64 _d75,_d58,_d12;setp.le.u64 _p41,_d13,_d75;selp.b32 _r126,26,3,_p41;selp.b32 _r127,_r126,3,_p40;selp.b32 _r128,_r127,2,_p39;
+selp.b32 _r32,_r128,1,_p38;shr.u64 _d76,_d70,41;cvt.u32.u64 _r129,_d76;cvt.u32.u64 _r130,_d52;setp.eq.b32 _p42,_r129,_r130;shr.u64 _d77,_d70,40;cvt.u32.u64 _r131,_d77;shl.b32 _r132,_r130,1;
+setp.eq.b32 _p43,_r131,_r132;selp.b32 _r133,3,1,_p43;selp.b32 _r33,_r133,2,_p42;and.b32 _r134,_r31,16;setp.eq.b32 _p47,_r134,0;mov.b32 _r473,26;mov.b32 _r472,_r473;@_p47 bra _L11;
+add.s64 _d79,_d64,_d12;add.s64 _d80,_d66,_d10;sub.s64 _d81,_d79,_d80;setp.eq.b64 _p48,_d79,_d80;abs.s64 _d82,_d81;setp.ge.u64 _p49,_d82,_d13;selp.b32 _r135,26,1,_p49;selp.b32 _r472,26,_r135,_p48;_L11:
+setp.ge.u64 _p44,_d67,_d10;sub.s64 _d78,_d67,_d10;setp.le.u64 _p45,_d13,_d78;and.pred _p46,_p44,_p45;and.pred _p1,_p46,_p43;setp.eq.b32 _p50,_r32,26;selp.b32 _r136,_r472,_r33,_p1;
+selp.b32 _r34,_r136,_r32,_p50;setp.eq.b64 _p51,_d60,_d42;@_p51 bra _L12;and.b32 _r137,_r31,32;setp.eq.b32 _p52,_r137,0;mov.b32 _r473,1;@_p52 bra _L12;add.s64 _d84,_d60,280;
+ld.relaxed.gpu.global.u64 _d83,[_d84];and.b64 _d85,_d83,-2;setp.eq.b64 _p53,_d85,_d42;selp.b32 _r473,26,1,_p53;_L12: setp.eq.b32 _p54,_r34,26;selp.b32 _r138,_r473,_r34,_p54;setp.eq.b64 _p55,_d63,0;
+selp.b32 _r139,25,26,_p55;setp.eq.b32 _p56,_r138,26;selp.b32 _r539,_r139,_r138,_p56;_L10: setp.ne.b32 _p57,_r539,26;@_p57 bra _L13;setp.gt.u64 _p58,_d13,64;or.pred _p249,_p249,_p58;not.b32 _r140,_r4;
+min.u32 _r141,_r471,_r140;add.s32 _r471,_r141,_r4;setp.lt.u32 _p59,_r471,_r82;mov.b32 _r539,26;@_p59 bra _L9;_L13: selp.b32 _r474,1,0,_p249;_L8:
+{ .reg .pred part; setp.ne.u32 part,_r456,0; @part barrier.sync _r457,_r456; @!part barrier.sync 0; }setp.ne.b32 _p60,_r539,26;selp.b32 _r143,1,0,_p60;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r456,0;@part barrier.red.popc.u32 _r142,_r457,_r456,vote; @!part barrier.red.popc.u32 _r142,0,vote; }setp.eq.b32 _p61,_r142,0;
+@_p61 bra _L14;mov.b32 _r475,0;_L15: .pragma "nounroll";add.s32 _r475,_r475,1;setp.eq.b32 _p62,_r539,26;selp.b32 _r146,0,_r539,_p62;setp.eq.b32 _p63,_r475,_r146;selp.b32 _r145,1,0,_p63;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r145,0; setp.ne.u32 part,_r456,0;@part barrier.red.popc.u32 _r144,_r457,_r456,vote; @!part barrier.red.popc.u32 _r144,0,vote; }setp.eq.b32 _p64,_r144,0;
+@_p64 bra _L15;setp.gt.u32 _p65,_r475,25;selp.b32 _r539,24,_r475,_p65;_L14: setp.ne.b32 _p66,_r539,26;@_p66 bra _L5;{ .reg .pred vote,part; setp.ne.u32 vote,_r474,0; setp.ne.u32 part,_r456,0;
+@part barrier.red.popc.u32 _r147,_r457,_r456,vote; @!part barrier.red.popc.u32 _r147,0,vote; }setp.eq.b32 _p67,_r147,0;@_p67 bra _L16;mov.b32 _r148,1;mov.b32 _r149,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r148,0; vote.sync.ballot.b32 _r476,vote,_r149; }bra.uni _L17;_L16: mov.u32 _r150,%%lanemask_lt;add.s32 _r476,_r150,1;_L17: mov.u32 _r151,%%lanemask_lt;
+and.b32 _r35,_r151,_r476;popc.b32 _r36,_r35;sub.s32 _r478,_r454,_r36;popc.b32 _r447,_r476;@_p67 bra _L18;add.s32 _r152,_r478,31;shr.u32 _r478,_r152,5;add.s32 _r153,_r4,31;shr.u32 _r4,_r153,5;
+add.s32 _r154,_r82,-1;clz.b32 _r155,_r154;sub.s32 _r156,32,_r155;or.b32 _r157,_r4,1;clz.b32 _r158,_r157;xor.b32 _r159,_r158,31;max.u32 _r160,_r159,_r156;sub.s32 _r477,_r160,_r156;
+add.s32 _r161,_r152,_r447;shr.u32 _r162,_r161,5;setp.eq.b32 _p250,_r478,_r162;bra.uni _L19;_L18: add.s32 _r163,_r82,-1;clz.b32 _r164,_r163;sub.s32 _r165,32,_r164;or.b32 _r166,_r4,1;
+clz.b32 _r167,_r166;xor.b32 _r168,_r167,31;max.u32 _r169,_r168,_r165;sub.s32 _r477,_r169,_r165;setp.eq.b32 _p250,_r476,0;_L19: shl.b32 _r171,_r82,_r477;selp.b32 _r37,0,_r171,_p250;
+setp.ge.u32 _p68,_r478,_r37;mov.b32 _r170,26;mul.wide.u32 _d264,_r83,640;mov.b32 _r539,_r170;@_p68 bra _L20;shl.b32 _r38,_r36,2;shl.b32 _r39,_r36,3;mul.wide.u32 _d14,_r36,16;bra.uni _L21;_L22:
+shr.u64 _d98,_d16,59;setp.ne.b64 _p76,_d98,0;setp.ne.b64 _p77,_d98,7;shr.u64 _d99,_d17,59;setp.ne.b64 _p78,_d99,0;setp.ne.b64 _p79,_d99,7;selp.b32 _r177,11,1,_p78;selp.b32 _r178,_r177,1,_p79;
+selp.b32 _r179,11,1,_p76;selp.b32 _r180,_r179,1,_p77;selp.b32 _r181,0,_r180,_p3;selp.b32 _r539,_r181,_r178,_p2;_L23: setp.eq.b32 _p176,_r539,26;@_p176 bra _L24;bra.uni _L20;_L24: not.b32 _r302,_r4;
+min.u32 _r303,_r478,_r302;add.s32 _r478,_r303,_r4;setp.lt.u32 _p177,_r478,_r37;mov.b32 _r539,_r170;@_p177 bra _L21;bra.uni _L20;_L21: .pragma "nounroll";shr.u32 _r172,_r478,_r477;
+mul.wide.u32 _d86,_r172,56;add.s64 _d15,_d35,_d86;ld.b64 _d87,[_d15+48];shr.u64 _d88,_d87,_r477;or.b64 _d89,_d88,4095;add.s64 _d90,_d89,1;mov.b32 _r173,-1;shl.b32 _r174,_r173,_r477;
+not.b32 _r175,_r174;and.b32 _r176,_r478,_r175;cvt.u64.u32 _d91,_r176;mad.lo.s64 _d92,_d91,_d89,_d91;min.u64 _d18,_d87,_d92;sub.s64 _d93,_d87,_d18;min.u64 _d19,_d93,_d90;setp.ne.b64 _p69,_d19,0;
+@_p69 bra _L25;bra.uni _L24;_L25: ld.b64 _d111,[_d15];ld.b64 _d16,[_d15+8];ld.b64 _d102,[_d15+24];ld.b64 _d17,[_d15+32];ld.b64 _d94,[_d15+40];ld.b64 _d95,[_d15+16];@_p67 bra _L26;bar.warp.sync _r476;
 _L26: and.b64 _d96,_d17,-72057594037927936;setp.eq.b64 _p70,_d96,4467570830351532032;setp.ne.b64 _p71,_d102,0;and.pred _p2,_p70,_p71;and.b64 _d97,_d16,-72057594037927936;
 setp.eq.b64 _p72,_d97,4395513236313604096;setp.ne.b64 _p73,_d111,0;and.pred _p3,_p72,_p73;and.pred _p74,_p3,_p2;not.pred _p75,_p74;@_p75 bra _L22;add.s64 _d20,_d94,_d18;add.s64 _d21,_d95,_d18;
 ld.relaxed.gpu.global.v2.u64 {_d100,_d101},[_d102];add.s64 _d105,_d102,16;ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d105];add.s64 _d108,_d102,32;ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];
 ld.relaxed.gpu.global.v2.u64 {_d109,_d110},[_d111];add.s64 _d114,_d111,16;ld.relaxed.gpu.global.v2.u64 {_d112,_d113},[_d114];setp.eq.b64 _p80,_d106,0;xor.b64 _d116,_d17,_d16;
-and.b64 _d23,_d116,281470681743360;setp.ne.b64 _p81,_d23,0;shr.u64 _d117,_d104,41;cvt.u32.u64 _r186,_d117;cvt.u32.u64 _r187,_d17;setp.eq.b32 _p82,_r186,_r187;setp.ge.u64 _p83,_d101,_d20;
-sub.s64 _d118,_d101,_d20;setp.le.u64 _p84,_d19,_d118;and.pred _p85,_p83,_p84;and.pred _p86,_p85,_p82;cvt.u32.u64 _r190,_d16;shr.u64 _d120,_d113,40;cvt.u32.u64 _r191,_d120;shl.b32 _r192,_r190,1;
-setp.eq.b32 _p88,_r191,_r192;setp.ge.u64 _p89,_d110,_d21;sub.s64 _d121,_d110,_d21;setp.le.u64 _p90,_d19,_d121;and.pred _p91,_p89,_p90;and.pred _p4,_p91,_p88;and.pred _p92,_p86,_p4;not.pred _p93,_p92;
-shr.u64 _d122,_d17,48;cvt.u32.u64 _r194,_d122;and.b32 _r43,_r194,255;setp.gt.u32 _p94,_r83,_r43;or.pred _p95,_p81,_p93;or.pred _p96,_p94,_p95;or.pred _p251,_p80,_p96;@_p67 bra _L27;
-selp.b32 _r196,1,0,_p251;{ .reg .pred vote; setp.ne.u32 vote,_r196,0; vote.sync.ballot.b32 _r195,vote,_r487; }setp.ne.b32 _p251,_r195,0;_L27: @_p251 bra _L28;bra.uni _L29;_L28:
-selp.b32 _r188,26,3,_p85;selp.b32 _r41,_r188,2,_p82;shr.u64 _d119,_d113,41;cvt.u32.u64 _r189,_d119;setp.eq.b32 _p87,_r189,_r190;selp.b32 _r193,3,1,_p88;selp.b32 _r42,_r193,2,_p87;
-setp.ne.b64 _p166,_d106,0;setp.le.u32 _p167,_r83,_r43;setp.eq.b64 _p168,_d23,0;selp.b32 _r294,_r41,1,_p168;setp.eq.b32 _p169,_r294,26;selp.b32 _r295,26,5,_p167;selp.b32 _r296,_r295,_r42,_p4;
-selp.b32 _r44,_r296,_r294,_p169;setp.eq.b32 _p170,_r44,26;selp.b32 _r297,26,25,_p166;selp.b32 _r491,_r297,_r44,_p170;@_p67 bra _L30;setp.ne.b32 _p171,_r491,26;selp.b32 _r299,1,0,_p171;
-{ .reg .pred vote; setp.ne.u32 vote,_r299,0; vote.sync.ballot.b32 _r298,vote,_r487; }setp.eq.b32 _p172,_r298,0;@_p172 bra _L30;selp.b32 _r300,2,25,_p166;selp.b32 _r305,_r300,_r44,_p170;
-setp.eq.b32 _p173,_r487,0;mov.b32 _r490,32;@_p173 bra _L31;add.s32 _r301,_r487,-1;not.b32 _r302,_r487;and.b32 _r303,_r302,_r301;popc.b32 _r490,_r303;_L31: shfl.sync.idx.b32 _r304,_r305,_r490,31,_r487;
-setp.gt.u32 _p174,_r304,25;selp.b32 _r491,24,_r304,_p174;_L30: setp.eq.b32 _p175,_r491,26;selp.b32 _r550,0,_r491,_p175;bra.uni _L23;_L29: { .reg .b32 tmp; mov.b64 {tmp,_r40},_d104; }
-add.s64 _d22,_d109,_d21;and.b32 _r197,_r40,16;setp.eq.b32 _p97,_r197,0;mov.b32 _r550,26;mov.pred _p252,-1;@_p97 bra _L32;add.s64 _d123,_d107,_d20;sub.s64 _d124,_d123,_d22;setp.eq.b64 _p98,_d123,_d22;
-abs.s64 _d125,_d124;setp.ge.u64 _p99,_d125,_d19;or.pred _p252,_p98,_p99;selp.b32 _r550,26,1,_p252;_L32: not.pred _p100,_p252;@_p100 bra _L23;add.s64 _d24,_d103,_d264;setp.ne.b32 _p101,_r35,0;
-mov.pred _p253,0;@_p101 bra _L33;add.s64 _d127,_d24,384;ld.relaxed.gpu.global.u64 _d126,[_d127];{ .reg .b32 tmp; mov.b64 {tmp,_r198},_d126; }setp.gt.u64 _p102,_d126,111669149695;
-selp.b32 _r199,24,_r198,_p102;setp.eq.b32 _p253,_r199,0;ld.relaxed.gpu.global.u64 _d128,[_d24];_L33: @_p67 bra _L34;selp.b32 _r201,1,0,_p253;
-{ .reg .pred vote; setp.ne.u32 vote,_r201,0; vote.sync.ballot.b32 _r200,vote,_r487; }setp.ne.b32 _p253,_r200,0;_L34: @_p253 bra _L35;mov.b32 _r497,0;@_p101 bra _L36;add.s64 _d130,_d24,384;
-ld.relaxed.gpu.global.u64 _d129,[_d130];{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d129; }setp.gt.u64 _p103,_d129,111669149695;selp.b32 _r47,24,_r202,_p103;mov.b32 _r495,7;setp.eq.b32 _p104,_r47,10;
-@_p104 bra _L37;setp.eq.b32 _p105,_r47,6;@_p105 bra _L37;setp.ne.b32 _p106,_r47,0;@_p106 bra _L38;mov.b32 _r495,26;bra.uni _L37;_L38: mov.b32 _r495,_r47;_L37: setp.eq.b32 _p107,_r495,26;
-selp.b32 _r497,0,_r495,_p107;_L36: @_p67 bra _L39;bar.warp.sync _r487;setp.eq.b32 _p108,_r487,0;mov.b32 _r496,32;@_p108 bra _L40;add.s32 _r203,_r487,-1;not.b32 _r204,_r487;and.b32 _r205,_r204,_r203;
-popc.b32 _r496,_r205;_L40: shfl.sync.idx.b32 _r48,_r497,_r496,31,_r487;mov.b32 _r497,_r48;_L39: setp.gt.u32 _p109,_r497,25;selp.b32 _r49,24,_r497,_p109;setp.eq.b32 _p110,_r49,0;@_p110 bra _L35;
-cvt.u64.u32 _d131,_r49;shl.b64 _d132,_d131,32;or.b64 _d274,_d132,1;bra.uni _L41;_L35: add.s64 _d115,_d106,_d20;selp.b64 _d267,0,_d115,_p80;setp.eq.b32 _p111,_r487,-1;@_p111 bra _L42;
-shl.b32 _r50,_r458,2;shl.b32 _r51,_r458,3;mul.wide.u32 _d25,_r458,16;_L43: .pragma "nounroll";min.u64 _d30,_d19,1073741824;sub.s64 _d133,_d267,_d22;cvt.u32.u64 _r206,_d133;and.b32 _r73,_r206,15;
-cvt.u32.u64 _r74,_d30;cvt.u32.u64 _r207,_d22;neg.s32 _r208,_r207;and.b32 _r75,_r208,15;setp.lt.u32 _p112,_r75,_r73;selp.b32 _r76,16,0,_p112;or.b32 _r209,_r76,_r75;min.u32 _r77,_r209,_r74;
-sub.s32 _r210,_r74,_r77;neg.s32 _r211,_r206;and.b32 _r212,_r211,15;max.u32 _r213,_r210,_r212;sub.s32 _r214,_r213,_r212;shr.u32 _r78,_r214,4;and.b32 _r79,_r214,-16;or.b64 _d135,_d30,_d267;
-or.b64 _d136,_d135,_d22;cvt.u32.u64 _r80,_d136;and.b32 _r215,_r80,7;setp.eq.b32 _p113,_r215,0;sub.s32 _r461,_r74,_r79;@_p113 bra _L44;and.b32 _r216,_r80,3;setp.eq.b32 _p114,_r216,0;@_p114 bra _L45;
-setp.ge.u32 _p115,_r36,_r461;mov.b32 _r535,_r36;@_p115 bra _L46;_L47: .pragma "nounroll";setp.lt.u32 _p116,_r535,_r77;selp.b32 _r218,0,_r79,_p116;add.s32 _r219,_r218,_r535;cvt.u64.u32 _d139,_r219;
-add.s64 _d138,_d22,_d139;add.s64 _d137,_d267,_d139;ld.global.u8 _r217,[_d137];st.global.u8 [_d138],_r217;add.s32 _r535,_r535,_r458;setp.lt.u32 _p117,_r535,_r461;@_p117 bra _L47;bra.uni _L46;_L44:
-setp.ge.u32 _p121,_r39,_r461;@_p121 bra _L46;mov.b32 _r534,_r39;_L48: .pragma "nounroll";setp.lt.u32 _p122,_r534,_r77;selp.b32 _r223,0,_r79,_p122;add.s32 _r224,_r223,_r534;cvt.u64.u32 _d146,_r224;
-add.s64 _d145,_d22,_d146;add.s64 _d144,_d267,_d146;ld.global.u64 _d143,[_d144];st.global.u64 [_d145],_d143;add.s32 _r534,_r534,_r51;setp.lt.u32 _p123,_r534,_r461;@_p123 bra _L48;bra.uni _L46;_L45:
-setp.ge.u32 _p118,_r38,_r461;@_p118 bra _L46;mov.b32 _r536,_r38;_L49: .pragma "nounroll";setp.lt.u32 _p119,_r536,_r77;selp.b32 _r221,0,_r79,_p119;add.s32 _r222,_r221,_r536;cvt.u64.u32 _d142,_r222;
-add.s64 _d141,_d22,_d142;add.s64 _d140,_d267,_d142;ld.global.u32 _r220,[_d140];st.global.u32 [_d141],_r220;add.s32 _r536,_r536,_r50;setp.lt.u32 _p120,_r536,_r461;@_p120 bra _L49;_L46:
-setp.ne.b32 _p124,_r73,0;shl.b32 _r459,_r458,4;sub.s32 _r460,_r78,_r36;@_p124 bra _L50;bra.uni _L51;_L50: shl.b32 _r538,_r460,4;setp.gt.s32 _p125,_r538,0;@_p125 bra _L52;bra.uni _L53;_L52:
-cvt.u64.u32 _d134,_r77;add.s64 _d31,_d267,_d134;cvt.u32.u64 _r81,_d31;add.s32 _r225,_r76,_r75;cvt.u64.u32 _d147,_r225;min.u64 _d148,_d19,_d147;add.s64 _d32,_d22,_d148;add.s64 _d149,_d267,_d148;
-and.b64 _d33,_d149,-16;mov.b64 _d273,_d14;bra.uni _L54;_L55: add.s64 _d34,_d32,_d273;shl.b32 _r239,_r81,3;and.b32 _r235,_r239,24;shf.r.wrap.b32 _r234,_r548,_r547,_r235;
-shf.r.wrap.b32 _r236,_r547,_r546,_r235;shf.r.wrap.b32 _r237,_r546,_r545,_r235;shf.r.wrap.b32 _r238,_r545,_r544,_r235;st.global.v4.u32 [_d34],{_r234,_r236,_r237,_r238};sub.s32 _r538,_r538,_r459;
-add.s64 _d273,_d273,_d25;setp.gt.s32 _p128,_r538,0;@_p128 bra _L54;bra.uni _L53;_L54: .pragma "nounroll";add.s64 _d150,_d33,_d273;ld.global.v4.u32 {_r548,_r543,_r226,_r227},[_d150];
-add.s64 _d151,_d150,16;ld.global.v4.u32 {_r228,_r229,_r230,_r231},[_d151];and.b32 _r232,_r81,8;setp.eq.b32 _p126,_r232,0;mov.b32 _r539,_r229;mov.b32 _r540,_r228;mov.b32 _r541,_r227;
-mov.b32 _r542,_r226;@_p126 bra _L56;mov.b32 _r539,_r231;mov.b32 _r540,_r230;mov.b32 _r541,_r229;mov.b32 _r542,_r228;mov.b32 _r543,_r227;mov.b32 _r548,_r226;_L56: and.b32 _r233,_r81,4;
-setp.eq.b32 _p127,_r233,0;mov.b32 _r544,_r540;mov.b32 _r545,_r541;mov.b32 _r546,_r542;mov.b32 _r547,_r543;@_p127 bra _L55;mov.b32 _r544,_r539;mov.b32 _r545,_r540;mov.b32 _r546,_r541;
-mov.b32 _r547,_r542;mov.b32 _r548,_r543;bra.uni _L55;_L51: shl.b32 _r537,_r460,4;setp.lt.s32 _p129,_r537,1;@_p129 bra _L53;add.s32 _r240,_r76,_r75;cvt.u64.u32 _d152,_r240;min.u64 _d153,_d19,_d152;
-add.s64 _d272,_d14,_d153;_L57: .pragma "nounroll";add.s64 _d155,_d22,_d272;add.s64 _d154,_d267,_d272;ld.global.v4.u32 {_r241,_r242,_r243,_r244},[_d154];
-st.global.v4.u32 [_d155],{_r241,_r242,_r243,_r244};sub.s32 _r537,_r537,_r459;add.s64 _d272,_d272,_d25;setp.gt.s32 _p130,_r537,0;@_p130 bra _L57;_L53: sub.s64 _d19,_d19,_d30;setp.eq.b64 _p131,_d19,0;
+and.b64 _d23,_d116,281470681743360;setp.ne.b64 _p81,_d23,0;shr.u64 _d117,_d104,41;cvt.u32.u64 _r182,_d117;cvt.u32.u64 _r183,_d17;setp.eq.b32 _p82,_r182,_r183;setp.ge.u64 _p83,_d101,_d20;
+sub.s64 _d118,_d101,_d20;setp.le.u64 _p84,_d19,_d118;and.pred _p85,_p83,_p84;and.pred _p86,_p85,_p82;cvt.u32.u64 _r186,_d16;shr.u64 _d120,_d113,40;cvt.u32.u64 _r187,_d120;shl.b32 _r188,_r186,1;
+setp.eq.b32 _p88,_r187,_r188;setp.ge.u64 _p89,_d110,_d21;sub.s64 _d121,_d110,_d21;setp.le.u64 _p90,_d19,_d121;and.pred _p91,_p89,_p90;and.pred _p4,_p91,_p88;and.pred _p92,_p86,_p4;not.pred _p93,_p92;
+shr.u64 _d122,_d17,48;cvt.u32.u64 _r190,_d122;and.b32 _r43,_r190,255;setp.gt.u32 _p94,_r83,_r43;or.pred _p95,_p81,_p93;or.pred _p96,_p94,_p95;or.pred _p251,_p80,_p96;@_p67 bra _L27;
+selp.b32 _r192,1,0,_p251;{ .reg .pred vote; setp.ne.u32 vote,_r192,0; vote.sync.ballot.b32 _r191,vote,_r476; }setp.ne.b32 _p251,_r191,0;_L27: @_p251 bra _L28;bra.uni _L29;_L28:
+selp.b32 _r184,26,3,_p85;selp.b32 _r41,_r184,2,_p82;shr.u64 _d119,_d113,41;cvt.u32.u64 _r185,_d119;setp.eq.b32 _p87,_r185,_r186;selp.b32 _r189,3,1,_p88;selp.b32 _r42,_r189,2,_p87;
+setp.ne.b64 _p166,_d106,0;setp.le.u32 _p167,_r83,_r43;setp.eq.b64 _p168,_d23,0;selp.b32 _r290,_r41,1,_p168;setp.eq.b32 _p169,_r290,26;selp.b32 _r291,26,5,_p167;selp.b32 _r292,_r291,_r42,_p4;
+selp.b32 _r44,_r292,_r290,_p169;setp.eq.b32 _p170,_r44,26;selp.b32 _r293,26,25,_p166;selp.b32 _r480,_r293,_r44,_p170;@_p67 bra _L30;setp.ne.b32 _p171,_r480,26;selp.b32 _r295,1,0,_p171;
+{ .reg .pred vote; setp.ne.u32 vote,_r295,0; vote.sync.ballot.b32 _r294,vote,_r476; }setp.eq.b32 _p172,_r294,0;@_p172 bra _L30;selp.b32 _r296,2,25,_p166;selp.b32 _r301,_r296,_r44,_p170;
+setp.eq.b32 _p173,_r476,0;mov.b32 _r479,32;@_p173 bra _L31;add.s32 _r297,_r476,-1;not.b32 _r298,_r476;and.b32 _r299,_r298,_r297;popc.b32 _r479,_r299;_L31: shfl.sync.idx.b32 _r300,_r301,_r479,31,_r476;
+setp.gt.u32 _p174,_r300,25;selp.b32 _r480,24,_r300,_p174;_L30: setp.eq.b32 _p175,_r480,26;selp.b32 _r539,0,_r480,_p175;bra.uni _L23;_L29: { .reg .b32 tmp; mov.b64 {tmp,_r40},_d104; }
+add.s64 _d22,_d109,_d21;and.b32 _r193,_r40,16;setp.eq.b32 _p97,_r193,0;mov.b32 _r539,26;mov.pred _p252,-1;@_p97 bra _L32;add.s64 _d123,_d107,_d20;sub.s64 _d124,_d123,_d22;setp.eq.b64 _p98,_d123,_d22;
+abs.s64 _d125,_d124;setp.ge.u64 _p99,_d125,_d19;or.pred _p252,_p98,_p99;selp.b32 _r539,26,1,_p252;_L32: not.pred _p100,_p252;@_p100 bra _L23;add.s64 _d24,_d103,_d264;setp.ne.b32 _p101,_r35,0;
+mov.pred _p253,0;@_p101 bra _L33;add.s64 _d127,_d24,384;ld.relaxed.gpu.global.u64 _d126,[_d127];{ .reg .b32 tmp; mov.b64 {tmp,_r194},_d126; }setp.gt.u64 _p102,_d126,111669149695;
+selp.b32 _r195,24,_r194,_p102;setp.eq.b32 _p253,_r195,0;ld.relaxed.gpu.global.u64 _d128,[_d24];_L33: @_p67 bra _L34;selp.b32 _r197,1,0,_p253;
+{ .reg .pred vote; setp.ne.u32 vote,_r197,0; vote.sync.ballot.b32 _r196,vote,_r476; }setp.ne.b32 _p253,_r196,0;_L34: @_p253 bra _L35;mov.b32 _r486,0;@_p101 bra _L36;add.s64 _d130,_d24,384;
+ld.relaxed.gpu.global.u64 _d129,[_d130];{ .reg .b32 tmp; mov.b64 {tmp,_r198},_d129; }setp.gt.u64 _p103,_d129,111669149695;selp.b32 _r47,24,_r198,_p103;mov.b32 _r484,7;setp.eq.b32 _p104,_r47,10;
+@_p104 bra _L37;setp.eq.b32 _p105,_r47,6;@_p105 bra _L37;setp.ne.b32 _p106,_r47,0;@_p106 bra _L38;mov.b32 _r484,26;bra.uni _L37;_L38: mov.b32 _r484,_r47;_L37: setp.eq.b32 _p107,_r484,26;
+selp.b32 _r486,0,_r484,_p107;_L36: @_p67 bra _L39;bar.warp.sync _r476;setp.eq.b32 _p108,_r476,0;mov.b32 _r485,32;@_p108 bra _L40;add.s32 _r199,_r476,-1;not.b32 _r200,_r476;and.b32 _r201,_r200,_r199;
+popc.b32 _r485,_r201;_L40: shfl.sync.idx.b32 _r48,_r486,_r485,31,_r476;mov.b32 _r486,_r48;_L39: setp.gt.u32 _p109,_r486,25;selp.b32 _r49,24,_r486,_p109;setp.eq.b32 _p110,_r49,0;@_p110 bra _L35;
+cvt.u64.u32 _d131,_r49;shl.b64 _d132,_d131,32;or.b64 _d274,_d132,1;bra.uni _L41;_L35: add.s64 _d115,_d106,_d20;selp.b64 _d267,0,_d115,_p80;setp.eq.b32 _p111,_r476,-1;@_p111 bra _L42;
+shl.b32 _r50,_r447,2;shl.b32 _r51,_r447,3;mul.wide.u32 _d25,_r447,16;_L43: .pragma "nounroll";min.u64 _d30,_d19,1073741824;sub.s64 _d133,_d267,_d22;cvt.u32.u64 _r202,_d133;and.b32 _r73,_r202,15;
+cvt.u32.u64 _r74,_d30;cvt.u32.u64 _r203,_d22;neg.s32 _r204,_r203;and.b32 _r75,_r204,15;setp.lt.u32 _p112,_r75,_r73;selp.b32 _r76,16,0,_p112;or.b32 _r205,_r76,_r75;min.u32 _r77,_r205,_r74;
+sub.s32 _r206,_r74,_r77;neg.s32 _r207,_r202;and.b32 _r208,_r207,15;max.u32 _r209,_r206,_r208;sub.s32 _r210,_r209,_r208;shr.u32 _r78,_r210,4;and.b32 _r79,_r210,-16;or.b64 _d135,_d30,_d267;
+or.b64 _d136,_d135,_d22;cvt.u32.u64 _r80,_d136;and.b32 _r211,_r80,7;setp.eq.b32 _p113,_r211,0;sub.s32 _r450,_r74,_r79;@_p113 bra _L44;and.b32 _r212,_r80,3;setp.eq.b32 _p114,_r212,0;@_p114 bra _L45;
+setp.ge.u32 _p115,_r36,_r450;mov.b32 _r524,_r36;@_p115 bra _L46;_L47: .pragma "nounroll";setp.lt.u32 _p116,_r524,_r77;selp.b32 _r214,0,_r79,_p116;add.s32 _r215,_r214,_r524;cvt.u64.u32 _d139,_r215;
+add.s64 _d138,_d22,_d139;add.s64 _d137,_d267,_d139;ld.global.u8 _r213,[_d137];st.global.u8 [_d138],_r213;add.s32 _r524,_r524,_r447;setp.lt.u32 _p117,_r524,_r450;@_p117 bra _L47;bra.uni _L46;_L44:
+setp.ge.u32 _p121,_r39,_r450;@_p121 bra _L46;mov.b32 _r523,_r39;_L48: .pragma "nounroll";setp.lt.u32 _p122,_r523,_r77;selp.b32 _r219,0,_r79,_p122;add.s32 _r220,_r219,_r523;cvt.u64.u32 _d146,_r220;
+add.s64 _d145,_d22,_d146;add.s64 _d144,_d267,_d146;ld.global.u64 _d143,[_d144];st.global.u64 [_d145],_d143;add.s32 _r523,_r523,_r51;setp.lt.u32 _p123,_r523,_r450;@_p123 bra _L48;bra.uni _L46;_L45:
+setp.ge.u32 _p118,_r38,_r450;@_p118 bra _L46;mov.b32 _r525,_r38;_L49: .pragma "nounroll";setp.lt.u32 _p119,_r525,_r77;selp.b32 _r217,0,_r79,_p119;add.s32 _r218,_r217,_r525;cvt.u64.u32 _d142,_r218;
+add.s64 _d141,_d22,_d142;add.s64 _d140,_d267,_d142;ld.global.u32 _r216,[_d140];st.global.u32 [_d141],_r216;add.s32 _r525,_r525,_r50;setp.lt.u32 _p120,_r525,_r450;@_p120 bra _L49;_L46:
+setp.ne.b32 _p124,_r73,0;shl.b32 _r448,_r447,4;sub.s32 _r449,_r78,_r36;@_p124 bra _L50;bra.uni _L51;_L50: shl.b32 _r527,_r449,4;setp.gt.s32 _p125,_r527,0;@_p125 bra _L52;bra.uni _L53;_L52:
+cvt.u64.u32 _d134,_r77;add.s64 _d31,_d267,_d134;cvt.u32.u64 _r81,_d31;add.s32 _r221,_r76,_r75;cvt.u64.u32 _d147,_r221;min.u64 _d148,_d19,_d147;add.s64 _d32,_d22,_d148;add.s64 _d149,_d267,_d148;
+and.b64 _d33,_d149,-16;mov.b64 _d273,_d14;bra.uni _L54;_L55: add.s64 _d34,_d32,_d273;shl.b32 _r235,_r81,3;and.b32 _r231,_r235,24;shf.r.wrap.b32 _r230,_r537,_r536,_r231;
+shf.r.wrap.b32 _r232,_r536,_r535,_r231;shf.r.wrap.b32 _r233,_r535,_r534,_r231;shf.r.wrap.b32 _r234,_r534,_r533,_r231;st.global.v4.u32 [_d34],{_r230,_r232,_r233,_r234};sub.s32 _r527,_r527,_r448;
+add.s64 _d273,_d273,_d25;setp.gt.s32 _p128,_r527,0;@_p128 bra _L54;bra.uni _L53;_L54: .pragma "nounroll";add.s64 _d150,_d33,_d273;ld.global.v4.u32 {_r537,_r532,_r222,_r223},[_d150];
+add.s64 _d151,_d150,16;ld.global.v4.u32 {_r224,_r225,_r226,_r227},[_d151];and.b32 _r228,_r81,8;setp.eq.b32 _p126,_r228,0;mov.b32 _r528,_r225;mov.b32 _r529,_r224;mov.b32 _r530,_r223;
+mov.b32 _r531,_r222;@_p126 bra _L56;mov.b32 _r528,_r227;mov.b32 _r529,_r226;mov.b32 _r530,_r225;mov.b32 _r531,_r224;mov.b32 _r532,_r223;mov.b32 _r537,_r222;_L56: and.b32 _r229,_r81,4;
+setp.eq.b32 _p127,_r229,0;mov.b32 _r533,_r529;mov.b32 _r534,_r530;mov.b32 _r535,_r531;mov.b32 _r536,_r532;@_p127 bra _L55;mov.b32 _r533,_r528;mov.b32 _r534,_r529;mov.b32 _r535,_r530;
+mov.b32 _r536,_r531;mov.b32 _r537,_r532;bra.uni _L55;_L51: shl.b32 _r526,_r449,4;setp.lt.s32 _p129,_r526,1;@_p129 bra _L53;add.s32 _r236,_r76,_r75;cvt.u64.u32 _d152,_r236;min.u64 _d153,_d19,_d152;
+add.s64 _d272,_d14,_d153;_L57: .pragma "nounroll";add.s64 _d155,_d22,_d272;add.s64 _d154,_d267,_d272;ld.global.v4.u32 {_r237,_r238,_r239,_r240},[_d154];
+st.global.v4.u32 [_d155],{_r237,_r238,_r239,_r240};sub.s32 _r526,_r526,_r448;add.s64 _d272,_d272,_d25;setp.gt.s32 _p130,_r526,0;@_p130 bra _L57;_L53: sub.s64 _d19,_d19,_d30;setp.eq.b64 _p131,_d19,0;
 @_p131 bra _L58;add.s64 _d22,_d22,_d30;add.s64 _d267,_d267,_d30;bra.uni _L43;_L59: add.s64 _d22,_d22,_d26;add.s64 _d267,_d267,_d26;_L42: .pragma "nounroll";min.u64 _d26,_d19,1073741824;
-sub.s64 _d156,_d267,_d22;cvt.u32.u64 _r245,_d156;and.b32 _r52,_r245,15;cvt.u32.u64 _r53,_d26;cvt.u32.u64 _r246,_d22;neg.s32 _r247,_r246;and.b32 _r54,_r247,15;setp.lt.u32 _p132,_r54,_r52;
-selp.b32 _r55,16,0,_p132;or.b32 _r248,_r55,_r54;min.u32 _r56,_r248,_r53;sub.s32 _r249,_r53,_r56;neg.s32 _r250,_r245;and.b32 _r251,_r250,15;max.u32 _r252,_r249,_r251;sub.s32 _r253,_r252,_r251;
-and.b32 _r58,_r253,-16;or.b64 _d158,_d26,_d267;or.b64 _d159,_d158,_d22;cvt.u32.u64 _r59,_d159;and.b32 _r254,_r59,7;setp.eq.b32 _p133,_r254,0;@_p133 bra _L60;and.b32 _r255,_r59,3;
-setp.eq.b32 _p134,_r255,0;sub.s32 _r462,_r53,_r58;@_p134 bra _L61;setp.ge.u32 _p135,_r36,_r462;mov.b32 _r499,_r36;@_p135 bra _L62;_L63: .pragma "nounroll";setp.lt.u32 _p136,_r499,_r56;
-selp.b32 _r257,0,_r58,_p136;add.s32 _r258,_r257,_r499;cvt.u64.u32 _d162,_r258;add.s64 _d161,_d22,_d162;add.s64 _d160,_d267,_d162;ld.global.u8 _r256,[_d160];st.global.u8 [_d161],_r256;
-add.s32 _r499,_r499,32;setp.lt.u32 _p137,_r499,_r462;@_p137 bra _L63;bra.uni _L62;_L60: sub.s32 _r60,_r53,_r58;setp.ge.u32 _p141,_r39,_r60;@_p141 bra _L62;mov.b32 _r498,_r39;_L64: .pragma "nounroll";
-setp.lt.u32 _p142,_r498,_r56;selp.b32 _r262,0,_r58,_p142;add.s32 _r263,_r262,_r498;cvt.u64.u32 _d169,_r263;add.s64 _d168,_d22,_d169;add.s64 _d167,_d267,_d169;ld.global.u64 _d166,[_d167];
-st.global.u64 [_d168],_d166;add.s32 _r498,_r498,256;setp.lt.u32 _p143,_r498,_r60;@_p143 bra _L64;bra.uni _L62;_L61: setp.ge.u32 _p138,_r38,_r462;@_p138 bra _L62;mov.b32 _r500,_r38;_L65:
-.pragma "nounroll";setp.lt.u32 _p139,_r500,_r56;selp.b32 _r260,0,_r58,_p139;add.s32 _r261,_r260,_r500;cvt.u64.u32 _d165,_r261;add.s64 _d164,_d22,_d165;add.s64 _d163,_d267,_d165;
-ld.global.u32 _r259,[_d163];st.global.u32 [_d164],_r259;add.s32 _r500,_r500,128;setp.lt.u32 _p140,_r500,_r462;@_p140 bra _L65;_L62: shr.u32 _r57,_r253,4;setp.ne.b32 _p144,_r52,0;@_p144 bra _L66;
-bra.uni _L67;_L66: sub.s32 _r264,_r57,_r36;shl.b32 _r514,_r264,4;setp.gt.s32 _p145,_r514,0;@_p145 bra _L68;bra.uni _L69;_L68: cvt.u64.u32 _d157,_r56;add.s64 _d27,_d267,_d157;cvt.u32.u64 _r62,_d27;
-add.s32 _r265,_r55,_r54;cvt.u64.u32 _d170,_r265;min.u64 _d171,_d19,_d170;add.s64 _d271,_d22,_d171;add.s64 _d172,_d267,_d171;and.b64 _d270,_d172,-16;bra.uni _L70;_L71: add.s64 _d177,_d29,512;
-shf.r.wrap.b32 _r278,_r523,_r522,_r276;shf.r.wrap.b32 _r279,_r522,_r521,_r276;shf.r.wrap.b32 _r280,_r521,_r520,_r276;shf.r.wrap.b32 _r281,_r520,_r519,_r276;
-st.global.v4.u32 [_d177],{_r278,_r279,_r280,_r281};_L72: add.s32 _r63,_r514,-1024;add.s64 _d271,_d271,1024;add.s64 _d270,_d270,1024;setp.gt.u32 _p149,_r514,1024;mov.b32 _r514,_r63;@_p149 bra _L70;
-bra.uni _L69;_L70: .pragma "nounroll";add.s64 _d173,_d14,_d270;ld.global.v4.u32 {_r533,_r528,_r266,_r267},[_d173];add.s64 _d174,_d173,16;ld.global.v4.u32 {_r268,_r269,_r270,_r271},[_d174];
-setp.gt.u32 _p146,_r514,512;mov.b32 _r523,0;mov.b32 _r65,_r523;mov.b32 _r66,_r523;mov.b32 _r67,_r523;mov.b32 _r68,_r523;mov.b32 _r69,_r523;mov.b32 _r70,_r523;mov.b32 _r71,_r523;@_p146 bra _L73;
-bra.uni _L74;_L73: add.s64 _d175,_d173,512;ld.global.v4.u32 {_r523,_r65,_r66,_r67},[_d175];add.s64 _d176,_d173,528;ld.global.v4.u32 {_r68,_r69,_r70,_r71},[_d176];_L74: and.b32 _r72,_r62,8;
-setp.eq.b32 _p147,_r72,0;mov.b32 _r524,_r269;mov.b32 _r525,_r268;mov.b32 _r526,_r267;mov.b32 _r527,_r266;@_p147 bra _L75;mov.b32 _r524,_r271;mov.b32 _r525,_r270;mov.b32 _r526,_r269;
-mov.b32 _r527,_r268;mov.b32 _r528,_r267;mov.b32 _r533,_r266;_L75: and.b32 _r64,_r62,4;setp.eq.b32 _p148,_r64,0;mov.b32 _r529,_r525;mov.b32 _r530,_r526;mov.b32 _r531,_r527;mov.b32 _r532,_r528;
-@_p148 bra _L76;mov.b32 _r529,_r524;mov.b32 _r530,_r525;mov.b32 _r531,_r526;mov.b32 _r532,_r527;mov.b32 _r533,_r528;_L76: add.s64 _d29,_d14,_d271;shl.b32 _r277,_r62,3;and.b32 _r276,_r277,24;
-shf.r.wrap.b32 _r272,_r533,_r532,_r276;shf.r.wrap.b32 _r273,_r532,_r531,_r276;shf.r.wrap.b32 _r274,_r531,_r530,_r276;shf.r.wrap.b32 _r275,_r530,_r529,_r276;
-st.global.v4.u32 [_d29],{_r272,_r273,_r274,_r275};@_p146 bra _L77;bra.uni _L72;_L77: mov.b32 _r515,_r69;mov.b32 _r516,_r68;mov.b32 _r517,_r67;mov.b32 _r518,_r66;@_p147 bra _L78;mov.b32 _r515,_r71;
-mov.b32 _r516,_r70;mov.b32 _r517,_r69;mov.b32 _r518,_r68;mov.b32 _r65,_r67;mov.b32 _r523,_r66;_L78: mov.b32 _r519,_r516;mov.b32 _r520,_r517;mov.b32 _r521,_r518;mov.b32 _r522,_r65;@_p148 bra _L71;
-mov.b32 _r519,_r515;mov.b32 _r520,_r516;mov.b32 _r521,_r517;mov.b32 _r522,_r518;mov.b32 _r523,_r65;bra.uni _L71;_L67: sub.s32 _r282,_r57,_r36;shl.b32 _r501,_r282,4;setp.lt.s32 _p150,_r501,1;
-@_p150 bra _L69;add.s32 _r283,_r55,_r54;cvt.u64.u32 _d178,_r283;min.u64 _d179,_d19,_d178;add.s64 _d269,_d22,_d179;add.s64 _d268,_d267,_d179;bra.uni _L79;_L80: add.s32 _r61,_r501,-2048;
-add.s64 _d269,_d269,2048;add.s64 _d268,_d268,2048;setp.gt.u32 _p154,_r501,2048;mov.b32 _r501,_r61;@_p154 bra _L79;bra.uni _L69;_L79: .pragma "nounroll";add.s64 _d180,_d14,_d268;
-ld.global.v4.u32 {_r284,_r285,_r286,_r287},[_d180];setp.gt.u32 _p151,_r501,512;mov.b32 _r506,0;mov.b32 _r502,_r506;mov.b32 _r503,_r506;mov.b32 _r504,_r506;mov.b32 _r505,_r506;@_p151 bra _L81;
-bra.uni _L82;_L81: add.s64 _d181,_d180,512;ld.global.v4.u32 {_r502,_r503,_r504,_r505},[_d181];_L82: setp.lt.u32 _p152,_r501,1025;mov.b32 _r507,_r506;mov.b32 _r508,_r506;mov.b32 _r509,_r506;
-@_p152 bra _L83;add.s64 _d182,_d180,1024;ld.global.v4.u32 {_r506,_r507,_r508,_r509},[_d182];_L83: setp.lt.u32 _p153,_r501,1537;mov.b32 _r510,0;mov.b32 _r511,_r510;mov.b32 _r512,_r510;
-mov.b32 _r513,_r510;@_p153 bra _L84;add.s64 _d183,_d180,1536;ld.global.v4.u32 {_r510,_r511,_r512,_r513},[_d183];_L84: add.s64 _d28,_d14,_d269;st.global.v4.u32 [_d28],{_r284,_r285,_r286,_r287};
-@_p151 bra _L85;bra.uni _L86;_L85: add.s64 _d184,_d28,512;st.global.v4.u32 [_d184],{_r502,_r503,_r504,_r505};_L86: @_p152 bra _L87;add.s64 _d185,_d28,1024;
-st.global.v4.u32 [_d185],{_r506,_r507,_r508,_r509};_L87: @_p153 bra _L80;add.s64 _d186,_d28,1536;st.global.v4.u32 [_d186],{_r510,_r511,_r512,_r513};bra.uni _L80;_L69: sub.s64 _d19,_d19,_d26;
-setp.eq.b64 _p155,_d19,0;@_p155 bra _L58;bra.uni _L59;_L58: @_p67 bra _L88;bar.warp.sync _r487;_L88: selp.b64 _d274,256,0,_p253;_L41: { .reg .b32 tmp; mov.b64 {tmp,_r288},_d274; }
-and.b64 _d187,_d274,1;setp.ne.b64 _p156,_d187,0;and.b64 _d188,_d274,257;setp.eq.b64 _p157,_d188,0;selp.b32 _r550,_r288,26,_p156;@_p157 bra _L89;bra.uni _L23;_L89: mov.b32 _r494,0;@_p101 bra _L90;
-ld.relaxed.gpu.global.u64 _d189,[_d24];add.s64 _d191,_d24,384;ld.relaxed.gpu.global.u64 _d190,[_d191];{ .reg .b32 tmp; mov.b64 {tmp,_r289},_d190; }setp.gt.u64 _p158,_d190,111669149695;
-selp.b32 _r45,24,_r289,_p158;setp.eq.b32 _p159,_r45,0;@_p159 bra _L91;mov.b32 _r492,7;setp.eq.b32 _p160,_r45,10;@_p160 bra _L92;setp.ne.b32 _p161,_r45,6;@_p161 bra _L93;bra.uni _L92;_L93:
-mov.b32 _r492,_r45;bra.uni _L92;_L91: mov.b32 _r492,26;_L92: setp.eq.b32 _p162,_r492,26;selp.b32 _r494,0,_r492,_p162;_L90: @_p67 bra _L94;bar.warp.sync _r487;setp.eq.b32 _p163,_r487,0;
-mov.b32 _r493,32;@_p163 bra _L95;add.s32 _r290,_r487,-1;not.b32 _r291,_r487;and.b32 _r292,_r291,_r290;popc.b32 _r493,_r292;_L95: shfl.sync.idx.b32 _r46,_r494,_r493,31,_r487;mov.b32 _r494,_r46;_L94:
-setp.gt.u32 _p164,_r494,25;selp.b32 _r293,24,_r494,_p164;setp.eq.b32 _p165,_r293,0;selp.b32 _r550,26,_r293,_p165;bra.uni _L23;_L20: mov.b32 _r549,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r549,0; setp.ne.u32 part,_r467,0;@part barrier.red.popc.u32 _r308,_r468,_r467,vote; @!part barrier.red.popc.u32 _r308,0,vote; }setp.ne.b32 _p178,_r550,26;
-selp.b32 _r310,1,0,_p178;{ .reg .pred vote,part; setp.ne.u32 vote,_r310,0; setp.ne.u32 part,_r467,0;@part barrier.red.popc.u32 _r309,_r468,_r467,vote; @!part barrier.red.popc.u32 _r309,0,vote; }
-setp.eq.b32 _p179,_r309,0;@_p179 bra _L96;_L97: .pragma "nounroll";add.s32 _r549,_r549,1;setp.eq.b32 _p180,_r550,26;selp.b32 _r313,0,_r550,_p180;setp.eq.b32 _p181,_r549,_r313;selp.b32 _r312,1,0,_p181;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r312,0; setp.ne.u32 part,_r467,0;@part barrier.red.popc.u32 _r311,_r468,_r467,vote; @!part barrier.red.popc.u32 _r311,0,vote; }setp.eq.b32 _p182,_r311,0;
-@_p182 bra _L97;setp.gt.u32 _p183,_r549,25;selp.b32 _r550,24,_r549,_p183;_L96: setp.ne.b32 _p184,_r550,26;@_p184 bra _L5;setp.eq.b32 _p185,_r465,0;@_p185 bra _L98;mov.b32 _r315,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r315,0; setp.ne.u32 part,_r467,0;@part barrier.red.popc.u32 _r314,_r468,_r467,vote; @!part barrier.red.popc.u32 _r314,0,vote; }bra.uni _L99;_L98:
-ld.b32 _r316,[_d35+32];ld.b64 _d194,[_d35+24];ld.relaxed.gpu.global.v2.u64 {_d192,_d193},[_d194];add.s64 _d197,_d194,16;ld.relaxed.gpu.global.v2.u64 {_d195,_d196},[_d197];add.s64 _d200,_d194,32;
-ld.relaxed.gpu.global.v2.u64 {_d198,_d199},[_d200];shr.u64 _d201,_d196,41;cvt.u32.u64 _r317,_d201;setp.ne.b32 _p186,_r317,_r316;mov.b32 _r481,2;@_p186 bra _L100;add.s64 _d1,_d195,_d264;
-add.s64 _d203,_d1,384;ld.relaxed.gpu.global.u64 _d202,[_d203];{ .reg .b32 tmp; mov.b64 {tmp,_r318},_d202; }setp.gt.u64 _p187,_d202,111669149695;selp.b32 _r5,24,_r318,_p187;setp.eq.b32 _p188,_r5,0;
-@_p188 bra _L101;mov.b32 _r481,7;setp.eq.b32 _p189,_r5,10;@_p189 bra _L102;setp.ne.b32 _p190,_r5,6;@_p190 bra _L103;bra.uni _L102;_L103: mov.b32 _r481,_r5;bra.uni _L102;_L101: mov.b32 _r481,26;_L102:
-setp.eq.b32 _p191,_r481,26;@_p191 bra _L104;bra.uni _L100;_L104: and.b32 _r319,_r84,1;setp.ne.b32 _p192,_r319,0;mov.b32 _r481,26;@_p192 bra _L100;ld.relaxed.gpu.global.u64 _d204,[_d1];
-and.b64 _d205,_d204,4294967288;setp.eq.b64 _p193,_d205,0;@_p193 bra _L100;ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r6,_r7,_r8,_r320},[_d1+160];mov.b64 _d207,2;
-atom.release.gpu.global.or.b64 _d206,[_d1],_d207;and.b64 _d208,_d206,2;setp.ne.b64 _p194,_d208,0;@_p194 bra _L100;and.b64 _d209,_d206,1;setp.ne.b64 _p195,_d209,0;not.pred _p196,_p195;@_p196 bra _L105;
-mov.u64 _d265,%%globaltimer;ld.relaxed.gpu.global.u64 _d210,[_d1];and.b64 _d211,_d210,1;setp.ne.b64 _p197,_d211,0;not.pred _p198,_p197;@_p198 bra _L105;bra.uni _L106;_L105: mov.b64 _d223,3;
-atom.acquire.gpu.global.xor.b64 _d222,[_d1],_d223;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d222; }cvt.u32.u64 _r323,_d222;shr.u32 _r324,_r323,3;sub.s32 _r10,_r9,_r324;shr.u64 _d224,_d222,2;
-and.b64 _d225,_d224,1;setp.ne.b64 _p209,_d225,0;setp.eq.b32 _p210,_r324,0;or.pred _p211,_p209,_p210;mov.b32 _r474,_r10;@_p211 bra _L107;bra.uni _L108;_L107: setp.eq.b32 _p242,_r474,_r10;
-@_p242 bra _L109;and.b32 _r30,_r8,1;setp.eq.b32 _p243,_r30,0;@_p243 bra _L110;bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;_L113: setp.lt.s32 _p241,_r472,0;@_p241 bra _L108;bra.uni _L107;
-_L108: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r325,_r474,_r12;shr.u32 _r326,_r325,5;mul.wide.u32 _d242,_r326,8;add.s64 _d227,_d2,_d242;ld.relaxed.gpu.global.u64 _d226,[_d227];
-add.s32 _r327,_r474,32;and.b32 _r328,_r327,_r12;shr.u32 _r329,_r328,5;mul.wide.u32 _d243,_r329,8;add.s64 _d229,_d2,_d243;ld.relaxed.gpu.global.u64 _d228,[_d229];add.s32 _r330,_r474,64;
-and.b32 _r331,_r330,_r12;shr.u32 _r332,_r331,5;mul.wide.u32 _d244,_r332,8;add.s64 _d231,_d2,_d244;ld.relaxed.gpu.global.u64 _d230,[_d231];add.s32 _r333,_r474,96;and.b32 _r334,_r333,_r12;
-shr.u32 _r335,_r334,5;mul.wide.u32 _d245,_r335,8;add.s64 _d233,_d2,_d245;ld.relaxed.gpu.global.u64 _d232,[_d233];add.s32 _r336,_r474,128;and.b32 _r337,_r336,_r12;shr.u32 _r338,_r337,5;
-mul.wide.u32 _d246,_r338,8;add.s64 _d235,_d2,_d246;ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r339,_r474,160;and.b32 _r340,_r339,_r12;shr.u32 _r341,_r340,5;mul.wide.u32 _d247,_r341,8;
-add.s64 _d237,_d2,_d247;ld.relaxed.gpu.global.u64 _d236,[_d237];add.s32 _r342,_r474,192;and.b32 _r343,_r342,_r12;shr.u32 _r344,_r343,5;mul.wide.u32 _d248,_r344,8;add.s64 _d239,_d2,_d248;
-ld.relaxed.gpu.global.u64 _d238,[_d239];add.s32 _r345,_r474,224;and.b32 _r346,_r345,_r12;shr.u32 _r347,_r346,5;mul.wide.u32 _d249,_r347,8;add.s64 _d241,_d2,_d249;
-ld.relaxed.gpu.global.u64 _d240,[_d241];cvt.u32.u64 _r348,_d226;max.u32 _r20,_r6,32;and.b32 _r349,_r474,_r20;setp.ne.b32 _p212,_r349,0;selp.b32 _r350,-1,0,_p212;xor.b32 _r351,_r348,_r350;
-and.b32 _r352,_r474,31;shr.u32 _r353,_r351,_r352;not.b32 _r21,_r353;setp.eq.b32 _p213,_r21,0;mov.b32 _r470,32;@_p213 bra _L114;add.s32 _r354,_r21,-1;not.b32 _r355,_r21;and.b32 _r356,_r355,_r354;
-popc.b32 _r470,_r356;_L114: and.b32 _r19,_r474,-32;add.s32 _r474,_r470,_r474;sub.s32 _r357,_r474,_r19;add.s32 _r358,_r357,-32;setp.lt.s32 _p214,_r358,0;@_p214 bra _L115;cvt.u32.u64 _r359,_d228;
-and.b32 _r360,_r474,_r20;setp.ne.b32 _p215,_r360,0;selp.b32 _r361,-1,0,_p215;xor.b32 _r362,_r359,_r361;and.b32 _r363,_r474,31;shr.u32 _r364,_r362,_r363;not.b32 _r23,_r364;setp.eq.b32 _p216,_r23,0;
-mov.b32 _r473,32;@_p216 bra _L116;add.s32 _r365,_r23,-1;not.b32 _r366,_r23;and.b32 _r367,_r366,_r365;popc.b32 _r473,_r367;_L116: add.s32 _r474,_r473,_r474;_L115: sub.s32 _r368,_r474,_r19;
-add.s32 _r369,_r368,-64;setp.lt.s32 _p217,_r369,0;@_p217 bra _L117;cvt.u32.u64 _r13,_d230;and.b32 _r370,_r474,_r20;setp.ne.b32 _p218,_r370,0;selp.b32 _r371,-1,0,_p218;xor.b32 _r372,_r13,_r371;
-and.b32 _r373,_r474,31;shr.u32 _r374,_r372,_r373;not.b32 _r24,_r374;setp.eq.b32 _p219,_r24,0;mov.b32 _r475,32;@_p219 bra _L118;add.s32 _r375,_r24,-1;not.b32 _r376,_r24;and.b32 _r377,_r376,_r375;
-popc.b32 _r475,_r377;_L118: add.s32 _r474,_r475,_r474;_L117: sub.s32 _r378,_r474,_r19;add.s32 _r379,_r378,-96;setp.lt.s32 _p220,_r379,0;@_p220 bra _L119;cvt.u32.u64 _r14,_d232;
-and.b32 _r380,_r474,_r20;setp.ne.b32 _p221,_r380,0;selp.b32 _r381,-1,0,_p221;xor.b32 _r382,_r14,_r381;and.b32 _r383,_r474,31;shr.u32 _r384,_r382,_r383;not.b32 _r25,_r384;setp.eq.b32 _p222,_r25,0;
-mov.b32 _r476,32;@_p222 bra _L120;add.s32 _r385,_r25,-1;not.b32 _r386,_r25;and.b32 _r387,_r386,_r385;popc.b32 _r476,_r387;_L120: add.s32 _r474,_r476,_r474;_L119: sub.s32 _r388,_r474,_r19;
-add.s32 _r389,_r388,-128;setp.lt.s32 _p223,_r389,0;@_p223 bra _L121;cvt.u32.u64 _r15,_d234;and.b32 _r390,_r474,_r20;setp.ne.b32 _p224,_r390,0;selp.b32 _r391,-1,0,_p224;xor.b32 _r392,_r15,_r391;
-and.b32 _r393,_r474,31;shr.u32 _r394,_r392,_r393;not.b32 _r26,_r394;setp.eq.b32 _p225,_r26,0;mov.b32 _r477,32;@_p225 bra _L122;add.s32 _r395,_r26,-1;not.b32 _r396,_r26;and.b32 _r397,_r396,_r395;
-popc.b32 _r477,_r397;_L122: add.s32 _r474,_r477,_r474;_L121: sub.s32 _r398,_r474,_r19;add.s32 _r399,_r398,-160;setp.lt.s32 _p226,_r399,0;@_p226 bra _L123;cvt.u32.u64 _r16,_d236;
-and.b32 _r400,_r474,_r20;setp.ne.b32 _p227,_r400,0;selp.b32 _r401,-1,0,_p227;xor.b32 _r402,_r16,_r401;and.b32 _r403,_r474,31;shr.u32 _r404,_r402,_r403;not.b32 _r27,_r404;setp.eq.b32 _p228,_r27,0;
-mov.b32 _r478,32;@_p228 bra _L124;add.s32 _r405,_r27,-1;not.b32 _r406,_r27;and.b32 _r407,_r406,_r405;popc.b32 _r478,_r407;_L124: add.s32 _r474,_r478,_r474;_L123: sub.s32 _r408,_r474,_r19;
-add.s32 _r409,_r408,-192;setp.lt.s32 _p229,_r409,0;@_p229 bra _L125;cvt.u32.u64 _r17,_d238;and.b32 _r410,_r474,_r20;setp.ne.b32 _p230,_r410,0;selp.b32 _r411,-1,0,_p230;xor.b32 _r412,_r17,_r411;
-and.b32 _r413,_r474,31;shr.u32 _r414,_r412,_r413;not.b32 _r28,_r414;setp.eq.b32 _p231,_r28,0;mov.b32 _r479,32;@_p231 bra _L126;add.s32 _r415,_r28,-1;not.b32 _r416,_r28;and.b32 _r417,_r416,_r415;
-popc.b32 _r479,_r417;_L126: add.s32 _r474,_r479,_r474;_L125: sub.s32 _r418,_r474,_r19;add.s32 _r419,_r418,-224;setp.lt.s32 _p232,_r419,0;@_p232 bra _L127;cvt.u32.u64 _r18,_d240;
-and.b32 _r420,_r474,_r20;setp.ne.b32 _p233,_r420,0;selp.b32 _r421,-1,0,_p233;xor.b32 _r422,_r18,_r421;and.b32 _r423,_r474,31;shr.u32 _r424,_r422,_r423;not.b32 _r29,_r424;setp.eq.b32 _p234,_r29,0;
-mov.b32 _r480,32;@_p234 bra _L128;add.s32 _r425,_r29,-1;not.b32 _r426,_r29;and.b32 _r427,_r426,_r425;popc.b32 _r480,_r427;_L128: add.s32 _r474,_r480,_r474;_L127: add.s32 _r428,_r19,256;
-setp.ne.b32 _p235,_r474,_r428;sub.s32 _r472,_r474,_r9;setp.lt.s32 _p236,_r472,0;and.pred _p237,_p235,_p236;@_p237 bra _L129;bra.uni _L113;_L129: and.b32 _r429,_r474,31;or.b32 _r430,_r429,32;
-mov.b64 _d253,1;shl.b64 _d252,_d253,_r430;and.b32 _r431,_r474,_r12;shr.u32 _r432,_r431,5;mul.wide.u32 _d254,_r432,8;add.s64 _d251,_d2,_d254;atom.relaxed.gpu.global.or.b64 _d250,[_d251],_d252;
-and.b32 _r433,_r474,_r20;setp.ne.b32 _p238,_r433,0;cvt.u32.u64 _r434,_d250;selp.b32 _r435,-1,0,_p238;xor.b32 _r436,_r434,_r435;shr.u32 _r437,_r436,_r429;not.b32 _r22,_r437;setp.eq.b32 _p239,_r22,0;
-mov.b32 _r471,32;@_p239 bra _L130;add.s32 _r438,_r22,-1;not.b32 _r439,_r22;and.b32 _r440,_r439,_r438;popc.b32 _r471,_r440;_L130: setp.eq.b32 _p240,_r471,0;@_p240 bra _L107;add.s32 _r474,_r471,_r474;
-sub.s32 _r472,_r474,_r9;bra.uni _L113;_L106: mov.b32 _r469,0;bra.uni _L131;_L132: ld.relaxed.gpu.global.u64 _d217,[_d1];and.b64 _d218,_d217,1;setp.ne.b64 _p202,_d218,0;not.pred _p203,_p202;
+sub.s64 _d156,_d267,_d22;cvt.u32.u64 _r241,_d156;and.b32 _r52,_r241,15;cvt.u32.u64 _r53,_d26;cvt.u32.u64 _r242,_d22;neg.s32 _r243,_r242;and.b32 _r54,_r243,15;setp.lt.u32 _p132,_r54,_r52;
+selp.b32 _r55,16,0,_p132;or.b32 _r244,_r55,_r54;min.u32 _r56,_r244,_r53;sub.s32 _r245,_r53,_r56;neg.s32 _r246,_r241;and.b32 _r247,_r246,15;max.u32 _r248,_r245,_r247;sub.s32 _r249,_r248,_r247;
+and.b32 _r58,_r249,-16;or.b64 _d158,_d26,_d267;or.b64 _d159,_d158,_d22;cvt.u32.u64 _r59,_d159;and.b32 _r250,_r59,7;setp.eq.b32 _p133,_r250,0;@_p133 bra _L60;and.b32 _r251,_r59,3;
+setp.eq.b32 _p134,_r251,0;sub.s32 _r451,_r53,_r58;@_p134 bra _L61;setp.ge.u32 _p135,_r36,_r451;mov.b32 _r488,_r36;@_p135 bra _L62;_L63: .pragma "nounroll";setp.lt.u32 _p136,_r488,_r56;
+selp.b32 _r253,0,_r58,_p136;add.s32 _r254,_r253,_r488;cvt.u64.u32 _d162,_r254;add.s64 _d161,_d22,_d162;add.s64 _d160,_d267,_d162;ld.global.u8 _r252,[_d160];st.global.u8 [_d161],_r252;
+add.s32 _r488,_r488,32;setp.lt.u32 _p137,_r488,_r451;@_p137 bra _L63;bra.uni _L62;_L60: sub.s32 _r60,_r53,_r58;setp.ge.u32 _p141,_r39,_r60;@_p141 bra _L62;mov.b32 _r487,_r39;_L64: .pragma "nounroll";
+setp.lt.u32 _p142,_r487,_r56;selp.b32 _r258,0,_r58,_p142;add.s32 _r259,_r258,_r487;cvt.u64.u32 _d169,_r259;add.s64 _d168,_d22,_d169;add.s64 _d167,_d267,_d169;ld.global.u64 _d166,[_d167];
+st.global.u64 [_d168],_d166;add.s32 _r487,_r487,256;setp.lt.u32 _p143,_r487,_r60;@_p143 bra _L64;bra.uni _L62;_L61: setp.ge.u32 _p138,_r38,_r451;@_p138 bra _L62;mov.b32 _r489,_r38;_L65:
+.pragma "nounroll";setp.lt.u32 _p139,_r489,_r56;selp.b32 _r256,0,_r58,_p139;add.s32 _r257,_r256,_r489;cvt.u64.u32 _d165,_r257;add.s64 _d164,_d22,_d165;add.s64 _d163,_d267,_d165;
+ld.global.u32 _r255,[_d163];st.global.u32 [_d164],_r255;add.s32 _r489,_r489,128;setp.lt.u32 _p140,_r489,_r451;@_p140 bra _L65;_L62: shr.u32 _r57,_r249,4;setp.ne.b32 _p144,_r52,0;@_p144 bra _L66;
+bra.uni _L67;_L66: sub.s32 _r260,_r57,_r36;shl.b32 _r503,_r260,4;setp.gt.s32 _p145,_r503,0;@_p145 bra _L68;bra.uni _L69;_L68: cvt.u64.u32 _d157,_r56;add.s64 _d27,_d267,_d157;cvt.u32.u64 _r62,_d27;
+add.s32 _r261,_r55,_r54;cvt.u64.u32 _d170,_r261;min.u64 _d171,_d19,_d170;add.s64 _d271,_d22,_d171;add.s64 _d172,_d267,_d171;and.b64 _d270,_d172,-16;bra.uni _L70;_L71: add.s64 _d177,_d29,512;
+shf.r.wrap.b32 _r274,_r512,_r511,_r272;shf.r.wrap.b32 _r275,_r511,_r510,_r272;shf.r.wrap.b32 _r276,_r510,_r509,_r272;shf.r.wrap.b32 _r277,_r509,_r508,_r272;
+st.global.v4.u32 [_d177],{_r274,_r275,_r276,_r277};_L72: add.s32 _r63,_r503,-1024;add.s64 _d271,_d271,1024;add.s64 _d270,_d270,1024;setp.gt.u32 _p149,_r503,1024;mov.b32 _r503,_r63;@_p149 bra _L70;
+bra.uni _L69;_L70: .pragma "nounroll";add.s64 _d173,_d14,_d270;ld.global.v4.u32 {_r522,_r517,_r262,_r263},[_d173];add.s64 _d174,_d173,16;ld.global.v4.u32 {_r264,_r265,_r266,_r267},[_d174];
+setp.gt.u32 _p146,_r503,512;mov.b32 _r512,0;mov.b32 _r65,_r512;mov.b32 _r66,_r512;mov.b32 _r67,_r512;mov.b32 _r68,_r512;mov.b32 _r69,_r512;mov.b32 _r70,_r512;mov.b32 _r71,_r512;@_p146 bra _L73;
+bra.uni _L74;_L73: add.s64 _d175,_d173,512;ld.global.v4.u32 {_r512,_r65,_r66,_r67},[_d175];add.s64 _d176,_d173,528;ld.global.v4.u32 {_r68,_r69,_r70,_r71},[_d176];_L74: and.b32 _r72,_r62,8;
+setp.eq.b32 _p147,_r72,0;mov.b32 _r513,_r265;mov.b32 _r514,_r264;mov.b32 _r515,_r263;mov.b32 _r516,_r262;@_p147 bra _L75;mov.b32 _r513,_r267;mov.b32 _r514,_r266;mov.b32 _r515,_r265;
+mov.b32 _r516,_r264;mov.b32 _r517,_r263;mov.b32 _r522,_r262;_L75: and.b32 _r64,_r62,4;setp.eq.b32 _p148,_r64,0;mov.b32 _r518,_r514;mov.b32 _r519,_r515;mov.b32 _r520,_r516;mov.b32 _r521,_r517;
+@_p148 bra _L76;mov.b32 _r518,_r513;mov.b32 _r519,_r514;mov.b32 _r520,_r515;mov.b32 _r521,_r516;mov.b32 _r522,_r517;_L76: add.s64 _d29,_d14,_d271;shl.b32 _r273,_r62,3;and.b32 _r272,_r273,24;
+shf.r.wrap.b32 _r268,_r522,_r521,_r272;shf.r.wrap.b32 _r269,_r521,_r520,_r272;shf.r.wrap.b32 _r270,_r520,_r519,_r272;shf.r.wrap.b32 _r271,_r519,_r518,_r272;
+st.global.v4.u32 [_d29],{_r268,_r269,_r270,_r271};@_p146 bra _L77;bra.uni _L72;_L77: mov.b32 _r504,_r69;mov.b32 _r505,_r68;mov.b32 _r506,_r67;mov.b32 _r507,_r66;@_p147 bra _L78;mov.b32 _r504,_r71;
+mov.b32 _r505,_r70;mov.b32 _r506,_r69;mov.b32 _r507,_r68;mov.b32 _r65,_r67;mov.b32 _r512,_r66;_L78: mov.b32 _r508,_r505;mov.b32 _r509,_r506;mov.b32 _r510,_r507;mov.b32 _r511,_r65;@_p148 bra _L71;
+mov.b32 _r508,_r504;mov.b32 _r509,_r505;mov.b32 _r510,_r506;mov.b32 _r511,_r507;mov.b32 _r512,_r65;bra.uni _L71;_L67: sub.s32 _r278,_r57,_r36;shl.b32 _r490,_r278,4;setp.lt.s32 _p150,_r490,1;
+@_p150 bra _L69;add.s32 _r279,_r55,_r54;cvt.u64.u32 _d178,_r279;min.u64 _d179,_d19,_d178;add.s64 _d269,_d22,_d179;add.s64 _d268,_d267,_d179;bra.uni _L79;_L80: add.s32 _r61,_r490,-2048;
+add.s64 _d269,_d269,2048;add.s64 _d268,_d268,2048;setp.gt.u32 _p154,_r490,2048;mov.b32 _r490,_r61;@_p154 bra _L79;bra.uni _L69;_L79: .pragma "nounroll";add.s64 _d180,_d14,_d268;
+ld.global.v4.u32 {_r280,_r281,_r282,_r283},[_d180];setp.gt.u32 _p151,_r490,512;mov.b32 _r495,0;mov.b32 _r491,_r495;mov.b32 _r492,_r495;mov.b32 _r493,_r495;mov.b32 _r494,_r495;@_p151 bra _L81;
+bra.uni _L82;_L81: add.s64 _d181,_d180,512;ld.global.v4.u32 {_r491,_r492,_r493,_r494},[_d181];_L82: setp.lt.u32 _p152,_r490,1025;mov.b32 _r496,_r495;mov.b32 _r497,_r495;mov.b32 _r498,_r495;
+@_p152 bra _L83;add.s64 _d182,_d180,1024;ld.global.v4.u32 {_r495,_r496,_r497,_r498},[_d182];_L83: setp.lt.u32 _p153,_r490,1537;mov.b32 _r499,0;mov.b32 _r500,_r499;mov.b32 _r501,_r499;
+mov.b32 _r502,_r499;@_p153 bra _L84;add.s64 _d183,_d180,1536;ld.global.v4.u32 {_r499,_r500,_r501,_r502},[_d183];_L84: add.s64 _d28,_d14,_d269;st.global.v4.u32 [_d28],{_r280,_r281,_r282,_r283};
+@_p151 bra _L85;bra.uni _L86;_L85: add.s64 _d184,_d28,512;st.global.v4.u32 [_d184],{_r491,_r492,_r493,_r494};_L86: @_p152 bra _L87;add.s64 _d185,_d28,1024;
+st.global.v4.u32 [_d185],{_r495,_r496,_r497,_r498};_L87: @_p153 bra _L80;add.s64 _d186,_d28,1536;st.global.v4.u32 [_d186],{_r499,_r500,_r501,_r502};bra.uni _L80;_L69: sub.s64 _d19,_d19,_d26;
+setp.eq.b64 _p155,_d19,0;@_p155 bra _L58;bra.uni _L59;_L58: @_p67 bra _L88;bar.warp.sync _r476;_L88: selp.b64 _d274,256,0,_p253;_L41: { .reg .b32 tmp; mov.b64 {tmp,_r284},_d274; }
+and.b64 _d187,_d274,1;setp.ne.b64 _p156,_d187,0;and.b64 _d188,_d274,257;setp.eq.b64 _p157,_d188,0;selp.b32 _r539,_r284,26,_p156;@_p157 bra _L89;bra.uni _L23;_L89: mov.b32 _r483,0;@_p101 bra _L90;
+ld.relaxed.gpu.global.u64 _d189,[_d24];add.s64 _d191,_d24,384;ld.relaxed.gpu.global.u64 _d190,[_d191];{ .reg .b32 tmp; mov.b64 {tmp,_r285},_d190; }setp.gt.u64 _p158,_d190,111669149695;
+selp.b32 _r45,24,_r285,_p158;setp.eq.b32 _p159,_r45,0;@_p159 bra _L91;mov.b32 _r481,7;setp.eq.b32 _p160,_r45,10;@_p160 bra _L92;setp.ne.b32 _p161,_r45,6;@_p161 bra _L93;bra.uni _L92;_L93:
+mov.b32 _r481,_r45;bra.uni _L92;_L91: mov.b32 _r481,26;_L92: setp.eq.b32 _p162,_r481,26;selp.b32 _r483,0,_r481,_p162;_L90: @_p67 bra _L94;bar.warp.sync _r476;setp.eq.b32 _p163,_r476,0;
+mov.b32 _r482,32;@_p163 bra _L95;add.s32 _r286,_r476,-1;not.b32 _r287,_r476;and.b32 _r288,_r287,_r286;popc.b32 _r482,_r288;_L95: shfl.sync.idx.b32 _r46,_r483,_r482,31,_r476;mov.b32 _r483,_r46;_L94:
+setp.gt.u32 _p164,_r483,25;selp.b32 _r289,24,_r483,_p164;setp.eq.b32 _p165,_r289,0;selp.b32 _r539,26,_r289,_p165;bra.uni _L23;_L20:
+{ .reg .pred part; setp.ne.u32 part,_r456,0; @part barrier.sync _r457,_r456; @!part barrier.sync 0; }setp.ne.b32 _p178,_r539,26;selp.b32 _r305,1,0,_p178;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r305,0; setp.ne.u32 part,_r456,0;@part barrier.red.popc.u32 _r304,_r457,_r456,vote; @!part barrier.red.popc.u32 _r304,0,vote; }setp.eq.b32 _p179,_r304,0;
+@_p179 bra _L96;mov.b32 _r538,0;_L97: .pragma "nounroll";add.s32 _r538,_r538,1;setp.eq.b32 _p180,_r539,26;selp.b32 _r308,0,_r539,_p180;setp.eq.b32 _p181,_r538,_r308;selp.b32 _r307,1,0,_p181;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r307,0; setp.ne.u32 part,_r456,0;@part barrier.red.popc.u32 _r306,_r457,_r456,vote; @!part barrier.red.popc.u32 _r306,0,vote; }setp.eq.b32 _p182,_r306,0;
+@_p182 bra _L97;setp.gt.u32 _p183,_r538,25;selp.b32 _r539,24,_r538,_p183;_L96: setp.ne.b32 _p184,_r539,26;@_p184 bra _L5;setp.eq.b32 _p185,_r454,0;@_p185 bra _L98;
+{ .reg .pred part; setp.ne.u32 part,_r456,0; @part barrier.sync _r457,_r456; @!part barrier.sync 0; }bra.uni _L99;_L98: ld.b32 _r309,[_d35+32];ld.b64 _d194,[_d35+24];
+ld.relaxed.gpu.global.v2.u64 {_d192,_d193},[_d194];add.s64 _d197,_d194,16;ld.relaxed.gpu.global.v2.u64 {_d195,_d196},[_d197];add.s64 _d200,_d194,32;ld.relaxed.gpu.global.v2.u64 {_d198,_d199},[_d200];
+shr.u64 _d201,_d196,41;cvt.u32.u64 _r310,_d201;setp.ne.b32 _p186,_r310,_r309;mov.b32 _r470,2;@_p186 bra _L100;add.s64 _d1,_d195,_d264;add.s64 _d203,_d1,384;ld.relaxed.gpu.global.u64 _d202,[_d203];
+{ .reg .b32 tmp; mov.b64 {tmp,_r311},_d202; }setp.gt.u64 _p187,_d202,111669149695;selp.b32 _r5,24,_r311,_p187;setp.eq.b32 _p188,_r5,0;@_p188 bra _L101;mov.b32 _r470,7;setp.eq.b32 _p189,_r5,10;
+@_p189 bra _L102;setp.ne.b32 _p190,_r5,6;@_p190 bra _L103;bra.uni _L102;_L103: mov.b32 _r470,_r5;bra.uni _L102;_L101: mov.b32 _r470,26;_L102: setp.eq.b32 _p191,_r470,26;@_p191 bra _L104;bra.uni _L100;
+_L104: and.b32 _r312,_r84,1;setp.ne.b32 _p192,_r312,0;mov.b32 _r470,26;@_p192 bra _L100;ld.relaxed.gpu.global.u64 _d204,[_d1];and.b64 _d205,_d204,4294967288;setp.eq.b64 _p193,_d205,0;@_p193 bra _L100;
+ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r6,_r7,_r8,_r313},[_d1+160];mov.b64 _d207,2;atom.release.gpu.global.or.b64 _d206,[_d1],_d207;and.b64 _d208,_d206,2;
+setp.ne.b64 _p194,_d208,0;@_p194 bra _L100;and.b64 _d209,_d206,1;setp.ne.b64 _p195,_d209,0;not.pred _p196,_p195;@_p196 bra _L105;mov.u64 _d265,%%globaltimer;ld.relaxed.gpu.global.u64 _d210,[_d1];
+and.b64 _d211,_d210,1;setp.ne.b64 _p197,_d211,0;not.pred _p198,_p197;@_p198 bra _L105;bra.uni _L106;_L105: mov.b64 _d223,3;atom.acquire.gpu.global.xor.b64 _d222,[_d1],_d223;
+{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d222; }cvt.u32.u64 _r316,_d222;shr.u32 _r317,_r316,3;sub.s32 _r10,_r9,_r317;shr.u64 _d224,_d222,2;and.b64 _d225,_d224,1;setp.ne.b64 _p209,_d225,0;
+setp.eq.b32 _p210,_r317,0;or.pred _p211,_p209,_p210;mov.b32 _r463,_r10;@_p211 bra _L107;bra.uni _L108;_L107: setp.eq.b32 _p242,_r463,_r10;@_p242 bra _L109;and.b32 _r30,_r8,1;setp.eq.b32 _p243,_r30,0;
+@_p243 bra _L110;bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;_L113: setp.lt.s32 _p241,_r461,0;@_p241 bra _L108;bra.uni _L107;_L108: .pragma "nounroll";add.s32 _r12,_r6,-1;
+and.b32 _r318,_r463,_r12;shr.u32 _r319,_r318,5;mul.wide.u32 _d242,_r319,8;add.s64 _d227,_d2,_d242;ld.relaxed.gpu.global.u64 _d226,[_d227];add.s32 _r320,_r463,32;and.b32 _r321,_r320,_r12;
+shr.u32 _r322,_r321,5;mul.wide.u32 _d243,_r322,8;add.s64 _d229,_d2,_d243;ld.relaxed.gpu.global.u64 _d228,[_d229];add.s32 _r323,_r463,64;and.b32 _r324,_r323,_r12;shr.u32 _r325,_r324,5;
+mul.wide.u32 _d244,_r325,8;add.s64 _d231,_d2,_d244;ld.relaxed.gpu.global.u64 _d230,[_d231];add.s32 _r326,_r463,96;and.b32 _r327,_r326,_r12;shr.u32 _r328,_r327,5;mul.wide.u32 _d245,_r328,8;
+add.s64 _d233,_d2,_d245;ld.relaxed.gpu.global.u64 _d232,[_d233];add.s32 _r329,_r463,128;and.b32 _r330,_r329,_r12;shr.u32 _r331,_r330,5;mul.wide.u32 _d246,_r331,8;add.s64 _d235,_d2,_d246;
+ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r332,_r463,160;and.b32 _r333,_r332,_r12;shr.u32 _r334,_r333,5;mul.wide.u32 _d247,_r334,8;add.s64 _d237,_d2,_d247;
+ld.relaxed.gpu.global.u64 _d236,[_d237];add.s32 _r335,_r463,192;and.b32 _r336,_r335,_r12;shr.u32 _r337,_r336,5;mul.wide.u32 _d248,_r337,8;add.s64 _d239,_d2,_d248;
+ld.relaxed.gpu.global.u64 _d238,[_d239];add.s32 _r338,_r463,224;and.b32 _r339,_r338,_r12;shr.u32 _r340,_r339,5;mul.wide.u32 _d249,_r340,8;add.s64 _d241,_d2,_d249;
+ld.relaxed.gpu.global.u64 _d240,[_d241];cvt.u32.u64 _r341,_d226;max.u32 _r20,_r6,32;and.b32 _r342,_r463,_r20;setp.ne.b32 _p212,_r342,0;selp.b32 _r343,-1,0,_p212;xor.b32 _r344,_r341,_r343;
+and.b32 _r345,_r463,31;shr.u32 _r346,_r344,_r345;not.b32 _r21,_r346;setp.eq.b32 _p213,_r21,0;mov.b32 _r459,32;@_p213 bra _L114;add.s32 _r347,_r21,-1;not.b32 _r348,_r21;and.b32 _r349,_r348,_r347;
+popc.b32 _r459,_r349;_L114: and.b32 _r19,_r463,-32;add.s32 _r463,_r459,_r463;sub.s32 _r350,_r463,_r19;add.s32 _r351,_r350,-32;setp.lt.s32 _p214,_r351,0;@_p214 bra _L115;cvt.u32.u64 _r352,_d228;
+and.b32 _r353,_r463,_r20;setp.ne.b32 _p215,_r353,0;selp.b32 _r354,-1,0,_p215;xor.b32 _r355,_r352,_r354;and.b32 _r356,_r463,31;shr.u32 _r357,_r355,_r356;not.b32 _r23,_r357;setp.eq.b32 _p216,_r23,0;
+mov.b32 _r462,32;@_p216 bra _L116;add.s32 _r358,_r23,-1;not.b32 _r359,_r23;and.b32 _r360,_r359,_r358;popc.b32 _r462,_r360;_L116: add.s32 _r463,_r462,_r463;_L115: sub.s32 _r361,_r463,_r19;
+add.s32 _r362,_r361,-64;setp.lt.s32 _p217,_r362,0;@_p217 bra _L117;cvt.u32.u64 _r13,_d230;and.b32 _r363,_r463,_r20;setp.ne.b32 _p218,_r363,0;selp.b32 _r364,-1,0,_p218;xor.b32 _r365,_r13,_r364;
+and.b32 _r366,_r463,31;shr.u32 _r367,_r365,_r366;not.b32 _r24,_r367;setp.eq.b32 _p219,_r24,0;mov.b32 _r464,32;@_p219 bra _L118;add.s32 _r368,_r24,-1;not.b32 _r369,_r24;and.b32 _r370,_r369,_r368;
+popc.b32 _r464,_r370;_L118: add.s32 _r463,_r464,_r463;_L117: sub.s32 _r371,_r463,_r19;add.s32 _r372,_r371,-96;setp.lt.s32 _p220,_r372,0;@_p220 bra _L119;cvt.u32.u64 _r14,_d232;
+and.b32 _r373,_r463,_r20;setp.ne.b32 _p221,_r373,0;selp.b32 _r374,-1,0,_p221;xor.b32 _r375,_r14,_r374;and.b32 _r376,_r463,31;shr.u32 _r377,_r375,_r376;not.b32 _r25,_r377;setp.eq.b32 _p222,_r25,0;
+mov.b32 _r465,32;@_p222 bra _L120;add.s32 _r378,_r25,-1;not.b32 _r379,_r25;and.b32 _r380,_r379,_r378;popc.b32 _r465,_r380;_L120: add.s32 _r463,_r465,_r463;_L119: sub.s32 _r381,_r463,_r19;
+add.s32 _r382,_r381,-128;setp.lt.s32 _p223,_r382,0;@_p223 bra _L121;cvt.u32.u64 _r15,_d234;and.b32 _r383,_r463,_r20;setp.ne.b32 _p224,_r383,0;selp.b32 _r384,-1,0,_p224;xor.b32 _r385,_r15,_r384;
+and.b32 _r386,_r463,31;shr.u32 _r387,_r385,_r386;not.b32 _r26,_r387;setp.eq.b32 _p225,_r26,0;mov.b32 _r466,32;@_p225 bra _L122;add.s32 _r388,_r26,-1;not.b32 _r389,_r26;and.b32 _r390,_r389,_r388;
+popc.b32 _r466,_r390;_L122: add.s32 _r463,_r466,_r463;_L121: sub.s32 _r391,_r463,_r19;add.s32 _r392,_r391,-160;setp.lt.s32 _p226,_r392,0;@_p226 bra _L123;cvt.u32.u64 _r16,_d236;
+and.b32 _r393,_r463,_r20;setp.ne.b32 _p227,_r393,0;selp.b32 _r394,-1,0,_p227;xor.b32 _r395,_r16,_r394;and.b32 _r396,_r463,31;shr.u32 _r397,_r395,_r396;not.b32 _r27,_r397;setp.eq.b32 _p228,_r27,0;
+mov.b32 _r467,32;@_p228 bra _L124;add.s32 _r398,_r27,-1;not.b32 _r399,_r27;and.b32 _r400,_r399,_r398;popc.b32 _r467,_r400;_L124: add.s32 _r463,_r467,_r463;_L123: sub.s32 _r401,_r463,_r19;
+add.s32 _r402,_r401,-192;setp.lt.s32 _p229,_r402,0;@_p229 bra _L125;cvt.u32.u64 _r17,_d238;and.b32 _r403,_r463,_r20;setp.ne.b32 _p230,_r403,0;selp.b32 _r404,-1,0,_p230;xor.b32 _r405,_r17,_r404;
+and.b32 _r406,_r463,31;shr.u32 _r407,_r405,_r406;not.b32 _r28,_r407;setp.eq.b32 _p231,_r28,0;mov.b32 _r468,32;@_p231 bra _L126;add.s32 _r408,_r28,-1;not.b32 _r409,_r28;and.b32 _r410,_r409,_r408;
+popc.b32 _r468,_r410;_L126: add.s32 _r463,_r468,_r463;_L125: sub.s32 _r411,_r463,_r19;add.s32 _r412,_r411,-224;setp.lt.s32 _p232,_r412,0;@_p232 bra _L127;cvt.u32.u64 _r18,_d240;
+and.b32 _r413,_r463,_r20;setp.ne.b32 _p233,_r413,0;selp.b32 _r414,-1,0,_p233;xor.b32 _r415,_r18,_r414;and.b32 _r416,_r463,31;shr.u32 _r417,_r415,_r416;not.b32 _r29,_r417;setp.eq.b32 _p234,_r29,0;
+mov.b32 _r469,32;@_p234 bra _L128;add.s32 _r418,_r29,-1;not.b32 _r419,_r29;and.b32 _r420,_r419,_r418;popc.b32 _r469,_r420;_L128: add.s32 _r463,_r469,_r463;_L127: add.s32 _r421,_r19,256;
+setp.ne.b32 _p235,_r463,_r421;sub.s32 _r461,_r463,_r9;setp.lt.s32 _p236,_r461,0;and.pred _p237,_p235,_p236;@_p237 bra _L129;bra.uni _L113;_L129: and.b32 _r422,_r463,31;or.b32 _r423,_r422,32;
+mov.b64 _d253,1;shl.b64 _d252,_d253,_r423;and.b32 _r424,_r463,_r12;shr.u32 _r425,_r424,5;mul.wide.u32 _d254,_r425,8;add.s64 _d251,_d2,_d254;atom.relaxed.gpu.global.or.b64 _d250,[_d251],_d252;
+and.b32 _r426,_r463,_r20;setp.ne.b32 _p238,_r426,0;cvt.u32.u64 _r427,_d250;selp.b32 _r428,-1,0,_p238;xor.b32 _r429,_r427,_r428;shr.u32 _r430,_r429,_r422;not.b32 _r22,_r430;setp.eq.b32 _p239,_r22,0;
+mov.b32 _r460,32;@_p239 bra _L130;add.s32 _r431,_r22,-1;not.b32 _r432,_r22;and.b32 _r433,_r432,_r431;popc.b32 _r460,_r433;_L130: setp.eq.b32 _p240,_r460,0;@_p240 bra _L107;add.s32 _r463,_r460,_r463;
+sub.s32 _r461,_r463,_r9;bra.uni _L113;_L106: mov.b32 _r458,0;bra.uni _L131;_L132: ld.relaxed.gpu.global.u64 _d217,[_d1];and.b64 _d218,_d217,1;setp.ne.b64 _p202,_d218,0;not.pred _p203,_p202;
 @_p203 bra _L105;_L131: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d265;ld.b64 _d212,[_d1+192];ld.b64 _d213,[_d212];shr.u64 _d214,_d213,3;setp.le.u64 _p199,_d6,_d214;
-@_p199 bra _L133;add.s32 _r469,_r469,1;setp.eq.b32 _p200,_r469,8;mov.b64 _d265,_d5;@_p200 bra _L134;_L133: setp.gt.u64 _p201,_d6,32000;@_p201 bra _L135;bra.uni _L132;_L135: shr.u64 _d215,_d6,7;
-min.u64 _d216,_d215,4000;cvt.u32.u64 _r321,_d216;nanosleep.u32 _r321;bra.uni _L132;_L111: fence.acq_rel.sys;_L112: and.b32 _r442,_r474,65535;prmt.b32 _r441,_r442,0,0x123U;
-st.relaxed.sys.global.u32 [_d3],_r441;setp.eq.b64 _p244,_d4,0;@_p244 bra _L109;@_p243 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L137: fence.acq_rel.sys;_L138:
-shr.u32 _r443,_r441,8;prmt.b32 _r444,_r7,0,0x123U;shr.u32 _r445,_r444,8;cvt.u64.u32 _d256,_r445;shl.b64 _d257,_d256,32;cvt.u64.u32 _d258,_r443;or.b64 _d255,_d257,_d258;
-st.mmio.relaxed.sys.global.u64 [_d4],_d255;_L109: sub.s32 _r447,_r474,_r10;mul.wide.u32 _d261,_r447,8;not.b64 _d262,_d261;mov.u32 _r446,%%lanemask_lt; shr.u32 _r446,_r446,31;cvt.u64.u32 _d263,_r446;
-or.b64 _d260,_d263,_d262;atom.release.gpu.global.add.u64 _d259,[_d1],_d260;_L100: mov.b32 _r449,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r449,0; setp.ne.u32 part,_r467,0;
-@part barrier.red.popc.u32 _r448,_r468,_r467,vote; @!part barrier.red.popc.u32 _r448,0,vote; }setp.eq.b32 _p245,_r481,26;selp.b32 _r450,0,_r481,_p245;st.shared.u32 [_r466],_r450;_L99:
-selp.b32 _r452,1,0,_p185;{ .reg .pred vote,part; setp.ne.u32 vote,_r452,0; setp.ne.u32 part,_r467,0;@part barrier.red.popc.u32 _r451,_r468,_r467,vote; @!part barrier.red.popc.u32 _r451,0,vote; }
-ld.shared.u32 _r453,[_r466];mov.b32 _r455,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r455,0; setp.ne.u32 part,_r467,0;
-@part barrier.red.popc.u32 _r454,_r468,_r467,vote; @!part barrier.red.popc.u32 _r454,0,vote; }setp.gt.u32 _p246,_r453,25;selp.b32 _r456,24,_r453,_p246;setp.eq.b32 _p247,_r456,0;
-selp.b32 _r550,26,_r456,_p247;bra.uni _L5;_L134: ld.relaxed.gpu.global.u64 _d266,[_d203];_L139: .pragma "nounroll";shr.u64 _d7,_d266,32;setp.ne.b64 _p204,_d7,0;@_p204 bra _L140;
-or.b64 _d219,_d266,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d203],_d266,_d219;setp.eq.b64 _p208,_d8,_d266;mov.b32 _r481,6;mov.b64 _d266,_d8;@_p208 bra _L141;bra.uni _L139;_L140:
-cvt.u32.u64 _r322,_d7;setp.gt.u64 _p205,_d266,111669149695;selp.b32 _r11,24,_r322,_p205;mov.b32 _r481,7;setp.eq.b32 _p206,_r11,6;@_p206 bra _L141;setp.eq.b32 _p207,_r11,10;@_p207 bra _L141;
-mov.b32 _r481,_r11;_L141: mov.b64 _d221,4;atom.relaxed.gpu.global.or.b64 _d220,[_d1],_d221;bra.uni _L100;_end: mov.b32 %0,_v0;})ptx"
+@_p199 bra _L133;add.s32 _r458,_r458,1;setp.eq.b32 _p200,_r458,8;mov.b64 _d265,_d5;@_p200 bra _L134;_L133: setp.gt.u64 _p201,_d6,32000;@_p201 bra _L135;bra.uni _L132;_L135: shr.u64 _d215,_d6,7;
+min.u64 _d216,_d215,4000;cvt.u32.u64 _r314,_d216;nanosleep.u32 _r314;bra.uni _L132;_L111: fence.acq_rel.sys;_L112: and.b32 _r435,_r463,65535;prmt.b32 _r434,_r435,0,0x123U;
+st.relaxed.sys.global.u32 [_d3],_r434;setp.eq.b64 _p244,_d4,0;@_p244 bra _L109;@_p243 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L137: fence.acq_rel.sys;_L138:
+shr.u32 _r436,_r434,8;prmt.b32 _r437,_r7,0,0x123U;shr.u32 _r438,_r437,8;cvt.u64.u32 _d256,_r438;shl.b64 _d257,_d256,32;cvt.u64.u32 _d258,_r436;or.b64 _d255,_d257,_d258;
+st.mmio.relaxed.sys.global.u64 [_d4],_d255;_L109: sub.s32 _r440,_r463,_r10;mul.wide.u32 _d261,_r440,8;not.b64 _d262,_d261;mov.u32 _r439,%%lanemask_lt; shr.u32 _r439,_r439,31;cvt.u64.u32 _d263,_r439;
+or.b64 _d260,_d263,_d262;atom.release.gpu.global.add.u64 _d259,[_d1],_d260;_L100: { .reg .pred part; setp.ne.u32 part,_r456,0; @part barrier.sync _r457,_r456; @!part barrier.sync 0; }
+setp.eq.b32 _p245,_r470,26;selp.b32 _r441,0,_r470,_p245;st.shared.u32 [_r455],_r441;_L99: selp.b32 _r443,1,0,_p185;{ .reg .pred vote,part; setp.ne.u32 vote,_r443,0; setp.ne.u32 part,_r456,0;
+@part barrier.red.popc.u32 _r442,_r457,_r456,vote; @!part barrier.red.popc.u32 _r442,0,vote; }ld.shared.u32 _r444,[_r455];
+{ .reg .pred part; setp.ne.u32 part,_r456,0; @part barrier.sync _r457,_r456; @!part barrier.sync 0; }setp.gt.u32 _p246,_r444,25;selp.b32 _r445,24,_r444,_p246;setp.eq.b32 _p247,_r445,0;
+selp.b32 _r539,26,_r445,_p247;bra.uni _L5;_L134: ld.relaxed.gpu.global.u64 _d266,[_d203];_L139: .pragma "nounroll";shr.u64 _d7,_d266,32;setp.ne.b64 _p204,_d7,0;@_p204 bra _L140;
+or.b64 _d219,_d266,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d203],_d266,_d219;setp.eq.b64 _p208,_d8,_d266;mov.b32 _r470,6;mov.b64 _d266,_d8;@_p208 bra _L141;bra.uni _L139;_L140:
+cvt.u32.u64 _r315,_d7;setp.gt.u64 _p205,_d266,111669149695;selp.b32 _r11,24,_r315,_p205;mov.b32 _r470,7;setp.eq.b32 _p206,_r11,6;@_p206 bra _L141;setp.eq.b32 _p207,_r11,10;@_p207 bra _L141;
+mov.b32 _r470,_r11;_L141: mov.b64 _d221,4;atom.relaxed.gpu.global.or.b64 _d220,[_d1],_d221;bra.uni _L100;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2312,255 +2302,252 @@ mov.b64 _d301,4;atom.relaxed.gpu.global.or.b64 _d300,[_d26],_d301;bra.uni _L149;
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_strided_block(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<295>;.reg .b32 _r<640>;.reg .b64 _d<377>;mov.b32 _r119,%12;mov.b64 _d281,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b64 _d3,%6;mov.u32 _r120,%14;setp.ne.b32 _p8,_r120,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<295>;.reg .b32 _r<629>;.reg .b64 _d<377>;mov.b32 _r119,%12;mov.b64 _d281,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b64 _d3,%6;mov.u32 _r120,%14;setp.ne.b32 _p8,_r120,0;
 mov.u32 _r121,%%ntid.x;mov.u32 _r122,%%ntid.y;mov.u32 _r123,%%tid.z;mov.u32 _r124,%%tid.y;mad.lo.s32 _r127,_r123,_r122,_r124;mov.u32 _r125,%%tid.x;mad.lo.s32 _r1,_r127,_r121,_r125;
 mul.lo.s32 _r128,_r122,_r121;mov.u32 _r126,%%ntid.z;mul.lo.s32 _r2,_r128,_r126;@_p8 bra _L0;bra.uni _L1;_L0: and.b32 _r130,_r1,-128;sub.s32 _r131,_r2,_r130;min.u32 _r4,_r131,128;and.b32 _r132,_r4,31;
-setp.eq.b32 _p9,_r132,0;and.b32 _r133,_r4,224;add.s32 _r134,_r133,32;selp.b32 _r546,_r4,_r134,_p9;shr.u32 _r135,_r1,7;sub.s32 _r547,15,_r135;and.b32 _r544,_r1,127;mov.u32 _r129,%13;
-shl.b32 _r136,_r135,3;add.s32 _r545,_r129,_r136;bra.uni _L2;_L1: mov.b32 _r137,1;mov.b32 _r546,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r546,0;
-@part barrier.red.popc.u32 _r4,_r546,_r546,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p10,_r4,_r2;mov.b32 _r544,_r1;@_p10 bra _L3;mov.b32 _r139,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r137,0; vote.sync.ballot.b32 _r138,vote,_r139; }mov.u32 _r140,%%lanemask_lt;and.b32 _r141,_r140,_r138;popc.b32 _r544,_r141;setp.eq.b32 _p11,_r2,0;@_p11 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r144,0;mov.b32 _r542,_r144;mov.b32 _r543,_r144;_L4: .pragma "nounroll";setp.eq.b32 _p12,_r3,_r543;selp.b32 _r143,1,0,_p12;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r144,0;@part barrier.red.popc.u32 _r142,_r144,_r144,vote; @!part barrier.red.popc.u32 _r142,0,vote; }setp.lt.u32 _p13,_r543,_r3;
-selp.b32 _r145,_r142,0,_p13;add.s32 _r544,_r145,_r544;add.s32 _r543,_r543,1;add.s32 _r542,_r542,32;setp.lt.u32 _p14,_r542,_r2;@_p14 bra _L4;_L3: mov.u32 _r545,%13;mov.b32 _r547,_r546;_L2:
-mov.b32 _r147,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r546,0;@part barrier.red.popc.u32 _r146,_r547,_r546,vote; @!part barrier.red.popc.u32 _r146,0,vote; }
-shr.u64 _d40,_d1,59;setp.ne.b64 _p15,_d40,7;setp.ne.b64 _p16,_d40,0;selp.b32 _r148,11,1,_p16;selp.b32 _r149,_r148,1,_p15;and.b64 _d41,_d1,-72057594037927936;setp.eq.b64 _p17,_d41,4467570830351532032;
-setp.ne.b64 _p18,_d281,0;and.pred _p1,_p17,_p18;shr.u64 _d42,_d3,59;setp.ne.b64 _p19,_d42,7;setp.ne.b64 _p20,_d42,0;selp.b32 _r150,11,1,_p20;selp.b32 _r151,_r150,1,_p19;
-and.b64 _d43,_d3,-72057594037927936;setp.eq.b64 _p21,_d43,4395513236313604096;setp.ne.b64 _p22,_d2,0;and.pred _p2,_p21,_p22;selp.b32 _r152,26,_r151,_p2;selp.b32 _r5,_r152,_r149,_p1;
-and.b32 _r153,_r119,-10;setp.eq.b32 _p23,_r153,0;selp.b32 _r154,26,1,_p23;and.pred _p3,_p1,_p2;selp.b32 _r555,_r154,_r5,_p3;setp.ne.b32 _p24,_r555,26;@_p24 bra _L5;mov.b32 _r12,%10;mov.b64 _d364,%9;
-mov.b64 _d39,%8;mov.b64 _d37,%4;setp.eq.b32 _p25,_r12,0;setp.eq.b64 _p26,_d364,0;or.pred _p4,_p26,_p25;mov.pred _p290,0;mov.b64 _d359,0;mov.b64 _d360,_d359;mov.b32 _r555,0;@_p4 bra _L6;
-setp.ne.b32 _p27,_r12,1;setp.lt.u64 _p28,_d37,_d364;and.pred _p29,_p28,_p27;mov.pred _p290,-1;mov.b32 _r555,1;mov.b64 _d359,0;mov.b64 _d360,0;@_p29 bra _L6;add.s32 _r155,_r12,-1;
-cvt.u64.u32 _d44,_r155;mul.hi.u64 _d45,_d37,_d44;setp.ne.b64 _p30,_d45,0;mul.lo.s64 _d46,_d37,_d44;add.s64 _d360,_d46,_d364;setp.lt.u64 _p31,_d360,_d46;or.pred _p32,_p30,_p31;
-mul.hi.u64 _d47,_d39,_d44;setp.ne.b64 _p33,_d47,0;mul.lo.s64 _d48,_d39,_d44;add.s64 _d359,_d48,_d364;setp.lt.u64 _p34,_d359,_d48;or.pred _p35,_p33,_p34;or.pred _p290,_p35,_p32;mov.b32 _r555,3;_L6:
-@_p290 bra _L5;mov.b32 _r118,%11;mov.b64 _d38,%7;mov.b64 _d36,%3;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d281];add.s64 _d284,_d281,16;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d284];
-add.s64 _d287,_d281,32;ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d287];ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d2];add.s64 _d59,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];
-xor.b64 _d60,_d3,_d1;and.b64 _d4,_d60,281470681743360;setp.eq.b64 _p36,_d4,0;shr.u64 _d61,_d52,41;cvt.u32.u64 _r158,_d61;cvt.u32.u64 _r7,_d1;setp.eq.b32 _p37,_r158,_r7;shr.u64 _d62,_d52,40;
-cvt.u32.u64 _r159,_d62;shl.b32 _r8,_r7,1;setp.eq.b32 _p38,_r159,_r8;selp.b32 _r160,3,1,_p38;setp.ge.u64 _p39,_d50,_d36;sub.s64 _d63,_d50,_d36;setp.le.u64 _p40,_d360,_d63;selp.b32 _r161,_r160,2,_p37;
-shr.u64 _d64,_d58,41;cvt.u32.u64 _r162,_d64;cvt.u32.u64 _r9,_d3;setp.eq.b32 _p41,_r162,_r9;setp.ge.u64 _p42,_d56,_d38;sub.s64 _d65,_d56,_d38;setp.le.u64 _p43,_d359,_d65;selp.b32 _r163,26,3,_p43;
-selp.b32 _r164,_r163,3,_p42;selp.b32 _r165,_r164,2,_p41;selp.b32 _r166,_r165,_r161,_p38;selp.b32 _r167,_r166,_r161,_p40;selp.b32 _r168,_r167,_r161,_p39;selp.b32 _r169,_r168,1,_p36;shr.u64 _d66,_d1,48;
-cvt.u32.u64 _r170,_d66;and.b32 _r10,_r170,255;setp.gt.u32 _p44,_r118,_r10;setp.ne.b32 _p45,_r169,26;setp.eq.b64 _p46,_d53,0;selp.b32 _r171,25,26,_p46;or.pred _p47,_p45,_p44;
-selp.b32 _r172,5,_r171,_p44;selp.b32 _r555,_r169,_r172,_p45;or.pred _p48,_p47,_p46;selp.b32 _r157,1,0,_p48;{ .reg .pred vote,part; setp.ne.u32 vote,_r157,0; setp.ne.u32 part,_r546,0;
-@part barrier.red.popc.u32 _r156,_r547,_r546,vote; @!part barrier.red.popc.u32 _r156,0,vote; }setp.eq.b32 _p49,_r156,0;@_p49 bra _L7;setp.ne.b32 _p50,_r544,0;@_p50 bra _L8;setp.eq.b32 _p51,_r555,26;
-selp.b32 _r173,2,_r555,_p51;st.shared.u32 [_r545],_r173;_L8: setp.eq.b32 _p52,_r544,0;selp.b32 _r175,1,0,_p52;{ .reg .pred vote,part; setp.ne.u32 vote,_r175,0; setp.ne.u32 part,_r546,0;
-@part barrier.red.popc.u32 _r174,_r547,_r546,vote; @!part barrier.red.popc.u32 _r174,0,vote; }ld.shared.u32 _r176,[_r545];mov.b32 _r178,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r178,0; setp.ne.u32 part,_r546,0;@part barrier.red.popc.u32 _r177,_r547,_r546,vote; @!part barrier.red.popc.u32 _r177,0,vote; }setp.gt.u32 _p53,_r176,25;
-selp.b32 _r555,24,_r176,_p53;_L7: setp.ne.b32 _p54,_r555,26;@_p54 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d52; }and.b32 _r179,_r6,16;setp.ne.b32 _p55,_r179,0;cvt.u64.u32 _d358,_r12;@_p55 bra _L9;
-add.s64 _d363,_d55,_d38;bra.uni _L10;_L9: add.s64 _d67,_d36,_d54;add.s64 _d363,_d38,_d55;sub.s64 _d361,_d67,_d363;setp.lt.s64 _p56,_d361,0;abs.s64 _d5,_d361;setp.eq.b32 _p57,_r12,1;
-setp.eq.b64 _p58,_d37,_d39;or.pred _p5,_p58,_p57;add.s64 _d68,_d358,-1;selp.b64 _d69,_d37,_d39,_p56;mad.lo.s64 _d70,_d69,_d68,_d364;setp.ge.u64 _p59,_d5,_d70;setp.eq.b64 _p60,_d361,0;
-and.pred _p61,_p5,_p60;or.pred _p62,_p59,_p61;or.pred _p63,_p62,_p26;or.pred _p64,_p25,_p63;@_p64 bra _L10;bra.uni _L11;_L10: add.s64 _d76,_d53,_d36;selp.b64 _d6,0,_d76,_p46;@_p4 bra _L12;
-setp.ne.b64 _p74,_d37,_d364;setp.ne.b64 _p75,_d39,_d364;or.pred _p76,_p74,_p75;@_p76 bra _L13;_L12: mul.lo.s64 _d364,_d364,_d358;mov.b32 _r12,1;_L13: or.b64 _d77,_d39,_d37;or.b64 _d78,_d363,_d77;
-or.b64 _d79,_d78,_d6;or.b64 _d7,_d79,_d364;and.b64 _d80,_d7,15;setp.ne.b64 _p77,_d80,0;setp.gt.u64 _p78,_d364,1073741824;or.pred _p79,_p78,_p77;@_p79 bra _L14;cvt.u32.u64 _r183,_d364;
-shr.u32 _r13,_r183,4;setp.eq.b32 _p80,_r13,0;@_p80 bra _L14;div.u32 _r16,_r544,_r13;setp.ge.u32 _p81,_r16,_r12;mov.b32 _r555,26;@_p81 bra _L15;div.u32 _r14,_r4,_r13;mul.lo.s32 _r184,_r14,_r13;
-sub.s32 _r15,_r4,_r184;mul.lo.s32 _r185,_r16,_r13;sub.s32 _r17,_r544,_r185;bra.uni _L16;_L17: add.s32 _r212,_r30,_r15;setp.ge.u32 _p89,_r212,_r13;selp.b32 _r213,1,0,_p89;add.s32 _r214,_r14,_r213;
-not.b32 _r215,_r214;min.u32 _r216,_r29,_r215;add.s32 _r16,_r216,_r214;sub.s32 _r217,_r212,_r13;min.u32 _r17,_r212,_r217;setp.lt.u32 _p90,_r16,_r12;@_p90 bra _L16;bra.uni _L15;_L16: .pragma "nounroll";
-setp.lt.u32 _p82,_r16,_r12;mov.b32 _r554,0;mov.b32 _r550,_r554;mov.b32 _r551,_r554;mov.b32 _r552,_r554;mov.b32 _r553,_r554;@_p82 bra _L18;bra.uni _L19;_L18: cvt.u64.u32 _d82,_r16;shl.b32 _r186,_r17,4;
-cvt.u64.u32 _d83,_r186;add.s64 _d84,_d363,_d83;mad.lo.s64 _d81,_d39,_d82,_d84;ld.global.v4.u32 {_r553,_r552,_r551,_r550},[_d81];_L19: add.s32 _r187,_r17,_r15;setp.ge.u32 _p83,_r187,_r13;
-selp.b32 _r188,1,0,_p83;add.s32 _r189,_r14,_r188;not.b32 _r190,_r189;min.u32 _r191,_r16,_r190;add.s32 _r18,_r191,_r189;sub.s32 _r192,_r187,_r13;min.u32 _r19,_r187,_r192;setp.ge.u32 _p84,_r18,_r12;
-mov.b32 _r20,_r554;mov.b32 _r21,_r554;mov.b32 _r22,_r554;@_p84 bra _L20;cvt.u64.u32 _d86,_r18;shl.b32 _r193,_r19,4;cvt.u64.u32 _d87,_r193;add.s64 _d88,_d363,_d87;mad.lo.s64 _d85,_d39,_d86,_d88;
-ld.global.v4.u32 {_r22,_r21,_r20,_r554},[_d85];_L20: add.s32 _r194,_r19,_r15;setp.ge.u32 _p85,_r194,_r13;selp.b32 _r195,1,0,_p85;add.s32 _r196,_r14,_r195;not.b32 _r197,_r196;min.u32 _r198,_r18,_r197;
-add.s32 _r23,_r198,_r196;sub.s32 _r199,_r194,_r13;min.u32 _r24,_r194,_r199;setp.ge.u32 _p86,_r23,_r12;mov.b32 _r31,0;mov.b32 _r25,_r31;mov.b32 _r26,_r31;mov.b32 _r27,_r31;mov.b32 _r28,_r31;
-@_p86 bra _L21;cvt.u64.u32 _d90,_r23;shl.b32 _r200,_r24,4;cvt.u64.u32 _d91,_r200;add.s64 _d92,_d363,_d91;mad.lo.s64 _d89,_d39,_d90,_d92;ld.global.v4.u32 {_r28,_r27,_r26,_r25},[_d89];_L21:
-add.s32 _r201,_r24,_r15;setp.ge.u32 _p87,_r201,_r13;selp.b32 _r202,1,0,_p87;add.s32 _r203,_r14,_r202;not.b32 _r204,_r203;min.u32 _r205,_r23,_r204;add.s32 _r29,_r205,_r203;sub.s32 _r206,_r201,_r13;
-min.u32 _r30,_r201,_r206;setp.ge.u32 _p88,_r29,_r12;mov.b32 _r32,_r31;mov.b32 _r33,_r31;mov.b32 _r34,_r31;@_p88 bra _L22;cvt.u64.u32 _d94,_r29;shl.b32 _r207,_r30,4;cvt.u64.u32 _d95,_r207;
-add.s64 _d96,_d363,_d95;mad.lo.s64 _d93,_d39,_d94,_d96;ld.global.v4.u32 {_r34,_r33,_r32,_r31},[_d93];_L22: @_p82 bra _L23;bra.uni _L24;_L23: cvt.u64.u32 _d98,_r16;shl.b32 _r208,_r17,4;
-cvt.u64.u32 _d99,_r208;add.s64 _d100,_d6,_d99;mad.lo.s64 _d97,_d37,_d98,_d100;st.global.v4.u32 [_d97],{_r553,_r552,_r551,_r550};_L24: @_p84 bra _L25;cvt.u64.u32 _d102,_r18;shl.b32 _r209,_r19,4;
-cvt.u64.u32 _d103,_r209;add.s64 _d104,_d6,_d103;mad.lo.s64 _d101,_d37,_d102,_d104;st.global.v4.u32 [_d101],{_r22,_r21,_r20,_r554};_L25: @_p86 bra _L26;cvt.u64.u32 _d106,_r23;shl.b32 _r210,_r24,4;
-cvt.u64.u32 _d107,_r210;add.s64 _d108,_d6,_d107;mad.lo.s64 _d105,_d37,_d106,_d108;st.global.v4.u32 [_d105],{_r28,_r27,_r26,_r25};_L26: @_p88 bra _L17;cvt.u64.u32 _d110,_r29;shl.b32 _r211,_r30,4;
-cvt.u64.u32 _d111,_r211;add.s64 _d112,_d6,_d111;mad.lo.s64 _d109,_d37,_d110,_d112;st.global.v4.u32 [_d109],{_r34,_r33,_r32,_r31};bra.uni _L17;_L14: add.s64 _d113,_d364,-1;setp.gt.u64 _p91,_d113,63;
-@_p91 bra _L27;and.b64 _d211,_d7,7;setp.ne.b64 _p197,_d211,0;setp.ge.u32 _p289,_r544,_r12;shl.b32 _r535,_r4,1;mul.lo.s32 _r536,_r4,3;cvt.u32.u64 _r537,_d364;shl.b32 _r538,_r4,2;@_p197 bra _L28;
-bra.uni _L29;_L28: and.b64 _d212,_d7,3;mov.b32 _r555,26;setp.eq.b64 _p198,_d212,0;@_p198 bra _L30;@_p289 bra _L15;mov.b32 _r360,0;mov.b32 _r621,_r544;mov.b32 _r622,_r360;bra.uni _L31;_L32:
-add.s32 _r361,_r622,1;setp.eq.b32 _p203,_r361,_r537;not.b32 _r362,_r538;min.u32 _r363,_r621,_r362;add.s32 _r364,_r363,_r538;selp.b32 _r622,0,_r361,_p203;selp.b32 _r621,_r364,_r621,_p203;
-setp.lt.u32 _p204,_r621,_r12;@_p204 bra _L31;bra.uni _L15;_L31: .pragma "nounroll";setp.eq.b32 _p199,_r12,_r621;cvt.u64.u32 _d352,_r621;cvt.u64.u32 _d353,_r622;mov.b32 _r623,_r360;@_p199 bra _L33;
-add.s64 _d214,_d363,_d353;mad.lo.s64 _d213,_d39,_d352,_d214;ld.global.u8 _r623,[_d213];_L33: sub.s32 _r84,_r12,_r621;setp.ge.u32 _p200,_r4,_r84;mov.b32 _r86,0;add.s32 _r531,_r4,_r621;
-mov.b32 _r85,_r86;@_p200 bra _L34;cvt.u64.u32 _d216,_r531;add.s64 _d217,_d363,_d353;mad.lo.s64 _d215,_d39,_d216,_d217;ld.global.u8 _r85,[_d215];_L34: setp.ge.u32 _p201,_r535,_r84;
-add.s32 _r530,_r535,_r621;@_p201 bra _L35;cvt.u64.u32 _d219,_r530;add.s64 _d220,_d363,_d353;mad.lo.s64 _d218,_d39,_d219,_d220;ld.global.u8 _r86,[_d218];_L35: setp.ge.u32 _p202,_r536,_r84;
-mov.b32 _r87,0;add.s32 _r529,_r536,_r621;@_p202 bra _L36;cvt.u64.u32 _d222,_r529;add.s64 _d223,_d363,_d353;mad.lo.s64 _d221,_d39,_d222,_d223;ld.global.u8 _r87,[_d221];_L36: @_p199 bra _L37;
-add.s64 _d225,_d6,_d353;mad.lo.s64 _d224,_d37,_d352,_d225;st.global.u8 [_d224],_r623;_L37: @_p200 bra _L38;cvt.u64.u32 _d227,_r531;add.s64 _d228,_d6,_d353;mad.lo.s64 _d226,_d37,_d227,_d228;
-st.global.u8 [_d226],_r85;_L38: @_p201 bra _L39;cvt.u64.u32 _d230,_r530;add.s64 _d231,_d6,_d353;mad.lo.s64 _d229,_d37,_d230,_d231;st.global.u8 [_d229],_r86;_L39: @_p202 bra _L32;
-cvt.u64.u32 _d233,_r529;add.s64 _d234,_d6,_d353;mad.lo.s64 _d232,_d37,_d233,_d234;st.global.u8 [_d232],_r87;bra.uni _L32;_L27: setp.lt.u64 _p92,_d364,65;@_p92 bra _L40;bra.uni _L41;_L40:
-mov.u32 _r220,%%lanemask_lt;add.s32 _r557,_r220,1;bra.uni _L42;_L11: mov.b32 _r548,_r12;mov.b32 _r549,_r12;@_p5 bra _L43;bra.uni _L44;_L43: setp.eq.b64 _p70,_d39,0;or.pred _p71,_p70,_p57;
-mov.b32 _r555,1;@_p71 bra _L5;or.b64 _d72,_d5,_d39;and.b64 _d73,_d72,-4294967296;setp.ne.b64 _p72,_d73,0;@_p72 bra _L45;bra.uni _L46;_L45: rem.u64 _d362,_d5,_d39;bra.uni _L47;_L48:
-sub.s64 _d361,_d361,_d39;add.s32 _r549,_r549,-1;_L49: setp.eq.b32 _p67,_r548,0;setp.eq.b32 _p68,_r549,0;or.pred _p69,_p67,_p68;@_p69 bra _L10;_L44: .pragma "nounroll";abs.s64 _d71,_d361;
-setp.lt.u64 _p65,_d71,_d364;mov.b32 _r555,1;@_p65 bra _L5;setp.lt.s64 _p66,_d361,0;@_p66 bra _L50;bra.uni _L48;_L50: add.s64 _d361,_d361,_d37;add.s32 _r548,_r548,-1;bra.uni _L49;_L41: mov.b32 _r218,1;
-mov.b32 _r219,-1;{ .reg .pred vote; setp.ne.u32 vote,_r218,0; vote.sync.ballot.b32 _r557,vote,_r219; }_L42: mov.u32 _r221,%%lanemask_lt;and.b32 _r35,_r221,_r557;popc.b32 _r36,_r35;
-sub.s32 _r559,_r544,_r36;popc.b32 _r523,_r557;add.s32 _r528,_r12,-1;@_p92 bra _L51;bra.uni _L52;_L51: clz.b32 _r232,_r528;sub.s32 _r233,32,_r232;or.b32 _r234,_r4,1;clz.b32 _r235,_r234;
-xor.b32 _r236,_r235,31;max.u32 _r237,_r236,_r233;sub.s32 _r558,_r237,_r233;setp.eq.b32 _p291,_r557,0;bra.uni _L53;_L52: add.s32 _r222,_r559,31;shr.u32 _r559,_r222,5;add.s32 _r223,_r4,31;
-shr.u32 _r4,_r223,5;clz.b32 _r224,_r528;sub.s32 _r225,32,_r224;or.b32 _r226,_r4,1;clz.b32 _r227,_r226;xor.b32 _r228,_r227,31;max.u32 _r229,_r228,_r225;sub.s32 _r558,_r229,_r225;
-add.s32 _r230,_r222,_r523;shr.u32 _r231,_r230,5;setp.eq.b32 _p291,_r559,_r231;_L53: shl.b32 _r239,_r12,_r558;selp.b32 _r37,0,_r239,_p291;setp.ge.u32 _p93,_r559,_r37;mov.b32 _r238,26;
-mov.b32 _r555,_r238;@_p93 bra _L15;selp.b32 _r11,5,26,_p44;shl.b32 _r38,_r36,2;shl.b32 _r39,_r36,3;mul.wide.u32 _d8,_r36,16;bra.uni _L54;_L55: selp.b32 _r555,0,_r5,_p3;_L56: setp.eq.b32 _p195,_r555,26;
-@_p195 bra _L57;bra.uni _L15;_L57: not.b32 _r358,_r4;min.u32 _r359,_r559,_r358;add.s32 _r559,_r359,_r4;setp.lt.u32 _p196,_r559,_r37;mov.b32 _r555,_r238;@_p196 bra _L54;bra.uni _L15;_L54:
-.pragma "nounroll";shr.u64 _d114,_d364,_r558;or.b64 _d115,_d114,4095;add.s64 _d116,_d115,1;mov.b32 _r240,-1;shl.b32 _r241,_r240,_r558;not.b32 _r242,_r241;and.b32 _r243,_r559,_r242;
-cvt.u64.u32 _d117,_r243;mad.lo.s64 _d118,_d117,_d115,_d117;min.u64 _d9,_d364,_d118;sub.s64 _d119,_d364,_d9;min.u64 _d10,_d119,_d116;setp.ne.b64 _p94,_d10,0;@_p94 bra _L58;bra.uni _L57;_L58:
-@_p92 bra _L59;bar.warp.sync _r557;_L59: not.pred _p95,_p3;@_p95 bra _L55;shr.u32 _r244,_r559,_r558;cvt.u64.u32 _d120,_r244;mad.lo.s64 _d121,_d39,_d120,_d38;mad.lo.s64 _d122,_d37,_d120,_d36;
+setp.eq.b32 _p9,_r132,0;and.b32 _r133,_r4,224;add.s32 _r134,_r133,32;selp.b32 _r535,_r4,_r134,_p9;shr.u32 _r135,_r1,7;sub.s32 _r536,15,_r135;and.b32 _r533,_r1,127;mov.u32 _r129,%13;
+shl.b32 _r136,_r135,3;add.s32 _r534,_r129,_r136;bra.uni _L2;_L1: mov.b32 _r137,1;mov.b32 _r535,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r535,0;
+@part barrier.red.popc.u32 _r4,_r535,_r535,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p10,_r4,_r2;mov.b32 _r533,_r1;@_p10 bra _L3;mov.b32 _r139,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r137,0; vote.sync.ballot.b32 _r138,vote,_r139; }mov.u32 _r140,%%lanemask_lt;and.b32 _r141,_r140,_r138;popc.b32 _r533,_r141;setp.eq.b32 _p11,_r2,0;@_p11 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r144,0;mov.b32 _r531,_r144;mov.b32 _r532,_r144;_L4: .pragma "nounroll";setp.eq.b32 _p12,_r3,_r532;selp.b32 _r143,1,0,_p12;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r144,0;@part barrier.red.popc.u32 _r142,_r144,_r144,vote; @!part barrier.red.popc.u32 _r142,0,vote; }setp.lt.u32 _p13,_r532,_r3;
+selp.b32 _r145,_r142,0,_p13;add.s32 _r533,_r145,_r533;add.s32 _r532,_r532,1;add.s32 _r531,_r531,32;setp.lt.u32 _p14,_r531,_r2;@_p14 bra _L4;_L3: mov.u32 _r534,%13;mov.b32 _r536,_r535;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r535,0; @part barrier.sync _r536,_r535; @!part barrier.sync 0; }shr.u64 _d40,_d1,59;setp.ne.b64 _p15,_d40,7;setp.ne.b64 _p16,_d40,0;selp.b32 _r146,11,1,_p16;
+selp.b32 _r147,_r146,1,_p15;and.b64 _d41,_d1,-72057594037927936;setp.eq.b64 _p17,_d41,4467570830351532032;setp.ne.b64 _p18,_d281,0;and.pred _p1,_p17,_p18;shr.u64 _d42,_d3,59;setp.ne.b64 _p19,_d42,7;
+setp.ne.b64 _p20,_d42,0;selp.b32 _r148,11,1,_p20;selp.b32 _r149,_r148,1,_p19;and.b64 _d43,_d3,-72057594037927936;setp.eq.b64 _p21,_d43,4395513236313604096;setp.ne.b64 _p22,_d2,0;
+and.pred _p2,_p21,_p22;selp.b32 _r150,26,_r149,_p2;selp.b32 _r5,_r150,_r147,_p1;and.b32 _r151,_r119,-10;setp.eq.b32 _p23,_r151,0;selp.b32 _r152,26,1,_p23;and.pred _p3,_p1,_p2;
+selp.b32 _r544,_r152,_r5,_p3;setp.ne.b32 _p24,_r544,26;@_p24 bra _L5;mov.b32 _r12,%10;mov.b64 _d364,%9;mov.b64 _d39,%8;mov.b64 _d37,%4;setp.eq.b32 _p25,_r12,0;setp.eq.b64 _p26,_d364,0;
+or.pred _p4,_p26,_p25;mov.pred _p290,0;mov.b64 _d359,0;mov.b64 _d360,_d359;mov.b32 _r544,0;@_p4 bra _L6;setp.ne.b32 _p27,_r12,1;setp.lt.u64 _p28,_d37,_d364;and.pred _p29,_p28,_p27;mov.pred _p290,-1;
+mov.b32 _r544,1;mov.b64 _d359,0;mov.b64 _d360,0;@_p29 bra _L6;add.s32 _r153,_r12,-1;cvt.u64.u32 _d44,_r153;mul.hi.u64 _d45,_d37,_d44;setp.ne.b64 _p30,_d45,0;mul.lo.s64 _d46,_d37,_d44;
+add.s64 _d360,_d46,_d364;setp.lt.u64 _p31,_d360,_d46;or.pred _p32,_p30,_p31;mul.hi.u64 _d47,_d39,_d44;setp.ne.b64 _p33,_d47,0;mul.lo.s64 _d48,_d39,_d44;add.s64 _d359,_d48,_d364;
+setp.lt.u64 _p34,_d359,_d48;or.pred _p35,_p33,_p34;or.pred _p290,_p35,_p32;mov.b32 _r544,3;_L6: @_p290 bra _L5;mov.b32 _r118,%11;mov.b64 _d38,%7;mov.b64 _d36,%3;
+ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d281];add.s64 _d284,_d281,16;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d284];add.s64 _d287,_d281,32;ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d287];
+ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d2];add.s64 _d59,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];xor.b64 _d60,_d3,_d1;and.b64 _d4,_d60,281470681743360;setp.eq.b64 _p36,_d4,0;
+shr.u64 _d61,_d52,41;cvt.u32.u64 _r156,_d61;cvt.u32.u64 _r7,_d1;setp.eq.b32 _p37,_r156,_r7;shr.u64 _d62,_d52,40;cvt.u32.u64 _r157,_d62;shl.b32 _r8,_r7,1;setp.eq.b32 _p38,_r157,_r8;
+selp.b32 _r158,3,1,_p38;setp.ge.u64 _p39,_d50,_d36;sub.s64 _d63,_d50,_d36;setp.le.u64 _p40,_d360,_d63;selp.b32 _r159,_r158,2,_p37;shr.u64 _d64,_d58,41;cvt.u32.u64 _r160,_d64;cvt.u32.u64 _r9,_d3;
+setp.eq.b32 _p41,_r160,_r9;setp.ge.u64 _p42,_d56,_d38;sub.s64 _d65,_d56,_d38;setp.le.u64 _p43,_d359,_d65;selp.b32 _r161,26,3,_p43;selp.b32 _r162,_r161,3,_p42;selp.b32 _r163,_r162,2,_p41;
+selp.b32 _r164,_r163,_r159,_p38;selp.b32 _r165,_r164,_r159,_p40;selp.b32 _r166,_r165,_r159,_p39;selp.b32 _r167,_r166,1,_p36;shr.u64 _d66,_d1,48;cvt.u32.u64 _r168,_d66;and.b32 _r10,_r168,255;
+setp.gt.u32 _p44,_r118,_r10;setp.ne.b32 _p45,_r167,26;setp.eq.b64 _p46,_d53,0;selp.b32 _r169,25,26,_p46;or.pred _p47,_p45,_p44;selp.b32 _r170,5,_r169,_p44;selp.b32 _r544,_r167,_r170,_p45;
+or.pred _p48,_p47,_p46;selp.b32 _r155,1,0,_p48;{ .reg .pred vote,part; setp.ne.u32 vote,_r155,0; setp.ne.u32 part,_r535,0;
+@part barrier.red.popc.u32 _r154,_r536,_r535,vote; @!part barrier.red.popc.u32 _r154,0,vote; }setp.eq.b32 _p49,_r154,0;@_p49 bra _L7;setp.ne.b32 _p50,_r533,0;@_p50 bra _L8;setp.eq.b32 _p51,_r544,26;
+selp.b32 _r171,2,_r544,_p51;st.shared.u32 [_r534],_r171;_L8: setp.eq.b32 _p52,_r533,0;selp.b32 _r173,1,0,_p52;{ .reg .pred vote,part; setp.ne.u32 vote,_r173,0; setp.ne.u32 part,_r535,0;
+@part barrier.red.popc.u32 _r172,_r536,_r535,vote; @!part barrier.red.popc.u32 _r172,0,vote; }ld.shared.u32 _r174,[_r534];
+{ .reg .pred part; setp.ne.u32 part,_r535,0; @part barrier.sync _r536,_r535; @!part barrier.sync 0; }setp.gt.u32 _p53,_r174,25;selp.b32 _r544,24,_r174,_p53;_L7: setp.ne.b32 _p54,_r544,26;
+@_p54 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d52; }and.b32 _r175,_r6,16;setp.ne.b32 _p55,_r175,0;cvt.u64.u32 _d358,_r12;@_p55 bra _L9;add.s64 _d363,_d55,_d38;bra.uni _L10;_L9:
+add.s64 _d67,_d36,_d54;add.s64 _d363,_d38,_d55;sub.s64 _d361,_d67,_d363;setp.lt.s64 _p56,_d361,0;abs.s64 _d5,_d361;setp.eq.b32 _p57,_r12,1;setp.eq.b64 _p58,_d37,_d39;or.pred _p5,_p58,_p57;
+add.s64 _d68,_d358,-1;selp.b64 _d69,_d37,_d39,_p56;mad.lo.s64 _d70,_d69,_d68,_d364;setp.ge.u64 _p59,_d5,_d70;setp.eq.b64 _p60,_d361,0;and.pred _p61,_p5,_p60;or.pred _p62,_p59,_p61;
+or.pred _p63,_p62,_p26;or.pred _p64,_p25,_p63;@_p64 bra _L10;bra.uni _L11;_L10: add.s64 _d76,_d53,_d36;selp.b64 _d6,0,_d76,_p46;@_p4 bra _L12;setp.ne.b64 _p74,_d37,_d364;setp.ne.b64 _p75,_d39,_d364;
+or.pred _p76,_p74,_p75;@_p76 bra _L13;_L12: mul.lo.s64 _d364,_d364,_d358;mov.b32 _r12,1;_L13: or.b64 _d77,_d39,_d37;or.b64 _d78,_d363,_d77;or.b64 _d79,_d78,_d6;or.b64 _d7,_d79,_d364;
+and.b64 _d80,_d7,15;setp.ne.b64 _p77,_d80,0;setp.gt.u64 _p78,_d364,1073741824;or.pred _p79,_p78,_p77;@_p79 bra _L14;cvt.u32.u64 _r179,_d364;shr.u32 _r13,_r179,4;setp.eq.b32 _p80,_r13,0;@_p80 bra _L14;
+div.u32 _r16,_r533,_r13;setp.ge.u32 _p81,_r16,_r12;mov.b32 _r544,26;@_p81 bra _L15;div.u32 _r14,_r4,_r13;mul.lo.s32 _r180,_r14,_r13;sub.s32 _r15,_r4,_r180;mul.lo.s32 _r181,_r16,_r13;
+sub.s32 _r17,_r533,_r181;bra.uni _L16;_L17: add.s32 _r208,_r30,_r15;setp.ge.u32 _p89,_r208,_r13;selp.b32 _r209,1,0,_p89;add.s32 _r210,_r14,_r209;not.b32 _r211,_r210;min.u32 _r212,_r29,_r211;
+add.s32 _r16,_r212,_r210;sub.s32 _r213,_r208,_r13;min.u32 _r17,_r208,_r213;setp.lt.u32 _p90,_r16,_r12;@_p90 bra _L16;bra.uni _L15;_L16: .pragma "nounroll";setp.lt.u32 _p82,_r16,_r12;mov.b32 _r543,0;
+mov.b32 _r539,_r543;mov.b32 _r540,_r543;mov.b32 _r541,_r543;mov.b32 _r542,_r543;@_p82 bra _L18;bra.uni _L19;_L18: cvt.u64.u32 _d82,_r16;shl.b32 _r182,_r17,4;cvt.u64.u32 _d83,_r182;
+add.s64 _d84,_d363,_d83;mad.lo.s64 _d81,_d39,_d82,_d84;ld.global.v4.u32 {_r542,_r541,_r540,_r539},[_d81];_L19: add.s32 _r183,_r17,_r15;setp.ge.u32 _p83,_r183,_r13;selp.b32 _r184,1,0,_p83;
+add.s32 _r185,_r14,_r184;not.b32 _r186,_r185;min.u32 _r187,_r16,_r186;add.s32 _r18,_r187,_r185;sub.s32 _r188,_r183,_r13;min.u32 _r19,_r183,_r188;setp.ge.u32 _p84,_r18,_r12;mov.b32 _r20,_r543;
+mov.b32 _r21,_r543;mov.b32 _r22,_r543;@_p84 bra _L20;cvt.u64.u32 _d86,_r18;shl.b32 _r189,_r19,4;cvt.u64.u32 _d87,_r189;add.s64 _d88,_d363,_d87;mad.lo.s64 _d85,_d39,_d86,_d88;
+ld.global.v4.u32 {_r22,_r21,_r20,_r543},[_d85];_L20: add.s32 _r190,_r19,_r15;setp.ge.u32 _p85,_r190,_r13;selp.b32 _r191,1,0,_p85;add.s32 _r192,_r14,_r191;not.b32 _r193,_r192;min.u32 _r194,_r18,_r193;
+add.s32 _r23,_r194,_r192;sub.s32 _r195,_r190,_r13;min.u32 _r24,_r190,_r195;setp.ge.u32 _p86,_r23,_r12;mov.b32 _r31,0;mov.b32 _r25,_r31;mov.b32 _r26,_r31;mov.b32 _r27,_r31;mov.b32 _r28,_r31;
+@_p86 bra _L21;cvt.u64.u32 _d90,_r23;shl.b32 _r196,_r24,4;cvt.u64.u32 _d91,_r196;add.s64 _d92,_d363,_d91;mad.lo.s64 _d89,_d39,_d90,_d92;ld.global.v4.u32 {_r28,_r27,_r26,_r25},[_d89];_L21:
+add.s32 _r197,_r24,_r15;setp.ge.u32 _p87,_r197,_r13;selp.b32 _r198,1,0,_p87;add.s32 _r199,_r14,_r198;not.b32 _r200,_r199;min.u32 _r201,_r23,_r200;add.s32 _r29,_r201,_r199;sub.s32 _r202,_r197,_r13;
+min.u32 _r30,_r197,_r202;setp.ge.u32 _p88,_r29,_r12;mov.b32 _r32,_r31;mov.b32 _r33,_r31;mov.b32 _r34,_r31;@_p88 bra _L22;cvt.u64.u32 _d94,_r29;shl.b32 _r203,_r30,4;cvt.u64.u32 _d95,_r203;
+add.s64 _d96,_d363,_d95;mad.lo.s64 _d93,_d39,_d94,_d96;ld.global.v4.u32 {_r34,_r33,_r32,_r31},[_d93];_L22: @_p82 bra _L23;bra.uni _L24;_L23: cvt.u64.u32 _d98,_r16;shl.b32 _r204,_r17,4;
+cvt.u64.u32 _d99,_r204;add.s64 _d100,_d6,_d99;mad.lo.s64 _d97,_d37,_d98,_d100;st.global.v4.u32 [_d97],{_r542,_r541,_r540,_r539};_L24: @_p84 bra _L25;cvt.u64.u32 _d102,_r18;shl.b32 _r205,_r19,4;
+cvt.u64.u32 _d103,_r205;add.s64 _d104,_d6,_d103;mad.lo.s64 _d101,_d37,_d102,_d104;st.global.v4.u32 [_d101],{_r22,_r21,_r20,_r543};_L25: @_p86 bra _L26;cvt.u64.u32 _d106,_r23;shl.b32 _r206,_r24,4;
+cvt.u64.u32 _d107,_r206;add.s64 _d108,_d6,_d107;mad.lo.s64 _d105,_d37,_d106,_d108;st.global.v4.u32 [_d105],{_r28,_r27,_r26,_r25};_L26: @_p88 bra _L17;cvt.u64.u32 _d110,_r29;shl.b32 _r207,_r30,4;
+cvt.u64.u32 _d111,_r207;add.s64 _d112,_d6,_d111;mad.lo.s64 _d109,_d37,_d110,_d112;st.global.v4.u32 [_d109],{_r34,_r33,_r32,_r31};bra.uni _L17;_L14: add.s64 _d113,_d364,-1;setp.gt.u64 _p91,_d113,63;
+@_p91 bra _L27;and.b64 _d211,_d7,7;setp.ne.b64 _p197,_d211,0;setp.ge.u32 _p289,_r533,_r12;shl.b32 _r524,_r4,1;mul.lo.s32 _r525,_r4,3;cvt.u32.u64 _r526,_d364;shl.b32 _r527,_r4,2;@_p197 bra _L28;
+bra.uni _L29;_L28: and.b64 _d212,_d7,3;mov.b32 _r544,26;setp.eq.b64 _p198,_d212,0;@_p198 bra _L30;@_p289 bra _L15;mov.b32 _r356,0;mov.b32 _r610,_r533;mov.b32 _r611,_r356;bra.uni _L31;_L32:
+add.s32 _r357,_r611,1;setp.eq.b32 _p203,_r357,_r526;not.b32 _r358,_r527;min.u32 _r359,_r610,_r358;add.s32 _r360,_r359,_r527;selp.b32 _r611,0,_r357,_p203;selp.b32 _r610,_r360,_r610,_p203;
+setp.lt.u32 _p204,_r610,_r12;@_p204 bra _L31;bra.uni _L15;_L31: .pragma "nounroll";setp.eq.b32 _p199,_r12,_r610;cvt.u64.u32 _d352,_r610;cvt.u64.u32 _d353,_r611;mov.b32 _r612,_r356;@_p199 bra _L33;
+add.s64 _d214,_d363,_d353;mad.lo.s64 _d213,_d39,_d352,_d214;ld.global.u8 _r612,[_d213];_L33: sub.s32 _r84,_r12,_r610;setp.ge.u32 _p200,_r4,_r84;mov.b32 _r86,0;add.s32 _r520,_r4,_r610;
+mov.b32 _r85,_r86;@_p200 bra _L34;cvt.u64.u32 _d216,_r520;add.s64 _d217,_d363,_d353;mad.lo.s64 _d215,_d39,_d216,_d217;ld.global.u8 _r85,[_d215];_L34: setp.ge.u32 _p201,_r524,_r84;
+add.s32 _r519,_r524,_r610;@_p201 bra _L35;cvt.u64.u32 _d219,_r519;add.s64 _d220,_d363,_d353;mad.lo.s64 _d218,_d39,_d219,_d220;ld.global.u8 _r86,[_d218];_L35: setp.ge.u32 _p202,_r525,_r84;
+mov.b32 _r87,0;add.s32 _r518,_r525,_r610;@_p202 bra _L36;cvt.u64.u32 _d222,_r518;add.s64 _d223,_d363,_d353;mad.lo.s64 _d221,_d39,_d222,_d223;ld.global.u8 _r87,[_d221];_L36: @_p199 bra _L37;
+add.s64 _d225,_d6,_d353;mad.lo.s64 _d224,_d37,_d352,_d225;st.global.u8 [_d224],_r612;_L37: @_p200 bra _L38;cvt.u64.u32 _d227,_r520;add.s64 _d228,_d6,_d353;mad.lo.s64 _d226,_d37,_d227,_d228;
+st.global.u8 [_d226],_r85;_L38: @_p201 bra _L39;cvt.u64.u32 _d230,_r519;add.s64 _d231,_d6,_d353;mad.lo.s64 _d229,_d37,_d230,_d231;st.global.u8 [_d229],_r86;_L39: @_p202 bra _L32;
+cvt.u64.u32 _d233,_r518;add.s64 _d234,_d6,_d353;mad.lo.s64 _d232,_d37,_d233,_d234;st.global.u8 [_d232],_r87;bra.uni _L32;_L27: setp.lt.u64 _p92,_d364,65;@_p92 bra _L40;bra.uni _L41;_L40:
+mov.u32 _r216,%%lanemask_lt;add.s32 _r546,_r216,1;bra.uni _L42;_L11: mov.b32 _r537,_r12;mov.b32 _r538,_r12;@_p5 bra _L43;bra.uni _L44;_L43: setp.eq.b64 _p70,_d39,0;or.pred _p71,_p70,_p57;
+mov.b32 _r544,1;@_p71 bra _L5;or.b64 _d72,_d5,_d39;and.b64 _d73,_d72,-4294967296;setp.ne.b64 _p72,_d73,0;@_p72 bra _L45;bra.uni _L46;_L45: rem.u64 _d362,_d5,_d39;bra.uni _L47;_L48:
+sub.s64 _d361,_d361,_d39;add.s32 _r538,_r538,-1;_L49: setp.eq.b32 _p67,_r537,0;setp.eq.b32 _p68,_r538,0;or.pred _p69,_p67,_p68;@_p69 bra _L10;_L44: .pragma "nounroll";abs.s64 _d71,_d361;
+setp.lt.u64 _p65,_d71,_d364;mov.b32 _r544,1;@_p65 bra _L5;setp.lt.s64 _p66,_d361,0;@_p66 bra _L50;bra.uni _L48;_L50: add.s64 _d361,_d361,_d37;add.s32 _r537,_r537,-1;bra.uni _L49;_L41: mov.b32 _r214,1;
+mov.b32 _r215,-1;{ .reg .pred vote; setp.ne.u32 vote,_r214,0; vote.sync.ballot.b32 _r546,vote,_r215; }_L42: mov.u32 _r217,%%lanemask_lt;and.b32 _r35,_r217,_r546;popc.b32 _r36,_r35;
+sub.s32 _r548,_r533,_r36;popc.b32 _r512,_r546;add.s32 _r517,_r12,-1;@_p92 bra _L51;bra.uni _L52;_L51: clz.b32 _r228,_r517;sub.s32 _r229,32,_r228;or.b32 _r230,_r4,1;clz.b32 _r231,_r230;
+xor.b32 _r232,_r231,31;max.u32 _r233,_r232,_r229;sub.s32 _r547,_r233,_r229;setp.eq.b32 _p291,_r546,0;bra.uni _L53;_L52: add.s32 _r218,_r548,31;shr.u32 _r548,_r218,5;add.s32 _r219,_r4,31;
+shr.u32 _r4,_r219,5;clz.b32 _r220,_r517;sub.s32 _r221,32,_r220;or.b32 _r222,_r4,1;clz.b32 _r223,_r222;xor.b32 _r224,_r223,31;max.u32 _r225,_r224,_r221;sub.s32 _r547,_r225,_r221;
+add.s32 _r226,_r218,_r512;shr.u32 _r227,_r226,5;setp.eq.b32 _p291,_r548,_r227;_L53: shl.b32 _r235,_r12,_r547;selp.b32 _r37,0,_r235,_p291;setp.ge.u32 _p93,_r548,_r37;mov.b32 _r234,26;
+mov.b32 _r544,_r234;@_p93 bra _L15;selp.b32 _r11,5,26,_p44;shl.b32 _r38,_r36,2;shl.b32 _r39,_r36,3;mul.wide.u32 _d8,_r36,16;bra.uni _L54;_L55: selp.b32 _r544,0,_r5,_p3;_L56: setp.eq.b32 _p195,_r544,26;
+@_p195 bra _L57;bra.uni _L15;_L57: not.b32 _r354,_r4;min.u32 _r355,_r548,_r354;add.s32 _r548,_r355,_r4;setp.lt.u32 _p196,_r548,_r37;mov.b32 _r544,_r234;@_p196 bra _L54;bra.uni _L15;_L54:
+.pragma "nounroll";shr.u64 _d114,_d364,_r547;or.b64 _d115,_d114,4095;add.s64 _d116,_d115,1;mov.b32 _r236,-1;shl.b32 _r237,_r236,_r547;not.b32 _r238,_r237;and.b32 _r239,_r548,_r238;
+cvt.u64.u32 _d117,_r239;mad.lo.s64 _d118,_d117,_d115,_d117;min.u64 _d9,_d364,_d118;sub.s64 _d119,_d364,_d9;min.u64 _d10,_d119,_d116;setp.ne.b64 _p94,_d10,0;@_p94 bra _L58;bra.uni _L57;_L58:
+@_p92 bra _L59;bar.warp.sync _r546;_L59: not.pred _p95,_p3;@_p95 bra _L55;shr.u32 _r240,_r548,_r547;cvt.u64.u32 _d120,_r240;mad.lo.s64 _d121,_d39,_d120,_d38;mad.lo.s64 _d122,_d37,_d120,_d36;
 add.s64 _d11,_d122,_d9;add.s64 _d12,_d121,_d9;setp.ne.b64 _p96,_d4,0;ld.relaxed.gpu.global.v2.u64 {_d123,_d124},[_d281];ld.relaxed.gpu.global.v2.u64 {_d125,_d126},[_d284];
 ld.relaxed.gpu.global.v2.u64 {_d127,_d128},[_d287];ld.relaxed.gpu.global.v2.u64 {_d129,_d130},[_d2];ld.relaxed.gpu.global.v2.u64 {_d131,_d132},[_d59];setp.eq.b64 _p97,_d127,0;shr.u64 _d135,_d126,40;
-cvt.u32.u64 _r246,_d135;setp.eq.b32 _p99,_r246,_r8;setp.ge.u64 _p100,_d124,_d11;sub.s64 _d136,_d124,_d11;setp.le.u64 _p101,_d10,_d136;and.pred _p102,_p100,_p101;and.pred _p6,_p102,_p99;
-shr.u64 _d137,_d132,41;cvt.u32.u64 _r248,_d137;setp.eq.b32 _p103,_r248,_r9;setp.ge.u64 _p104,_d130,_d12;sub.s64 _d138,_d130,_d12;setp.le.u64 _p105,_d10,_d138;and.pred _p106,_p104,_p105;
+cvt.u32.u64 _r242,_d135;setp.eq.b32 _p99,_r242,_r8;setp.ge.u64 _p100,_d124,_d11;sub.s64 _d136,_d124,_d11;setp.le.u64 _p101,_d10,_d136;and.pred _p102,_p100,_p101;and.pred _p6,_p102,_p99;
+shr.u64 _d137,_d132,41;cvt.u32.u64 _r244,_d137;setp.eq.b32 _p103,_r244,_r9;setp.ge.u64 _p104,_d130,_d12;sub.s64 _d138,_d130,_d12;setp.le.u64 _p105,_d10,_d138;and.pred _p106,_p104,_p105;
 setp.le.u32 _p107,_r118,_r10;and.pred _p108,_p107,_p106;and.pred _p109,_p108,_p103;and.pred _p110,_p6,_p109;not.pred _p111,_p110;or.pred _p112,_p96,_p111;or.pred _p292,_p97,_p112;@_p92 bra _L60;
-selp.b32 _r251,1,0,_p292;{ .reg .pred vote; setp.ne.u32 vote,_r251,0; vote.sync.ballot.b32 _r250,vote,_r557; }setp.ne.b32 _p292,_r250,0;_L60: @_p292 bra _L61;bra.uni _L62;_L61: shr.u64 _d134,_d126,41;
-cvt.u32.u64 _r245,_d134;setp.eq.b32 _p98,_r245,_r7;selp.b32 _r247,3,1,_p99;selp.b32 _r41,_r247,2,_p98;selp.b32 _r249,26,3,_p106;selp.b32 _r42,_r249,2,_p103;setp.ne.b64 _p187,_d127,0;
-selp.b32 _r347,_r42,_r41,_p6;selp.b32 _r348,_r347,1,_p36;setp.eq.b32 _p188,_r348,26;selp.b32 _r43,_r11,_r348,_p188;setp.eq.b32 _p189,_r43,26;selp.b32 _r349,26,25,_p187;selp.b32 _r561,_r349,_r43,_p189;
-@_p92 bra _L63;setp.ne.b32 _p190,_r561,26;selp.b32 _r351,1,0,_p190;{ .reg .pred vote; setp.ne.u32 vote,_r351,0; vote.sync.ballot.b32 _r350,vote,_r557; }setp.eq.b32 _p191,_r350,0;@_p191 bra _L63;
-selp.b32 _r352,2,25,_p187;selp.b32 _r357,_r352,_r43,_p189;setp.eq.b32 _p192,_r557,0;mov.b32 _r560,32;@_p192 bra _L64;add.s32 _r353,_r557,-1;not.b32 _r354,_r557;and.b32 _r355,_r354,_r353;
-popc.b32 _r560,_r355;_L64: shfl.sync.idx.b32 _r356,_r357,_r560,31,_r557;setp.gt.u32 _p193,_r356,25;selp.b32 _r561,24,_r356,_p193;_L63: setp.eq.b32 _p194,_r561,26;selp.b32 _r555,0,_r561,_p194;
-bra.uni _L56;_L62: { .reg .b32 tmp; mov.b64 {tmp,_r40},_d126; }add.s64 _d14,_d129,_d12;and.b32 _r252,_r40,16;setp.eq.b32 _p113,_r252,0;mov.b32 _r555,26;mov.pred _p293,-1;@_p113 bra _L65;
-add.s64 _d140,_d128,_d11;sub.s64 _d141,_d140,_d14;setp.eq.b64 _p114,_d140,_d14;abs.s64 _d142,_d141;setp.ge.u64 _p115,_d142,_d10;or.pred _p293,_p114,_p115;selp.b32 _r555,26,1,_p293;_L65:
-not.pred _p116,_p293;@_p116 bra _L56;add.s64 _d133,_d127,_d11;selp.b64 _d13,0,_d133,_p97;setp.eq.b32 _p117,_r523,1;setp.eq.b64 _p118,_d10,8;and.pred _p119,_p117,_p118;or.b64 _d143,_d13,_d14;
+selp.b32 _r247,1,0,_p292;{ .reg .pred vote; setp.ne.u32 vote,_r247,0; vote.sync.ballot.b32 _r246,vote,_r546; }setp.ne.b32 _p292,_r246,0;_L60: @_p292 bra _L61;bra.uni _L62;_L61: shr.u64 _d134,_d126,41;
+cvt.u32.u64 _r241,_d134;setp.eq.b32 _p98,_r241,_r7;selp.b32 _r243,3,1,_p99;selp.b32 _r41,_r243,2,_p98;selp.b32 _r245,26,3,_p106;selp.b32 _r42,_r245,2,_p103;setp.ne.b64 _p187,_d127,0;
+selp.b32 _r343,_r42,_r41,_p6;selp.b32 _r344,_r343,1,_p36;setp.eq.b32 _p188,_r344,26;selp.b32 _r43,_r11,_r344,_p188;setp.eq.b32 _p189,_r43,26;selp.b32 _r345,26,25,_p187;selp.b32 _r550,_r345,_r43,_p189;
+@_p92 bra _L63;setp.ne.b32 _p190,_r550,26;selp.b32 _r347,1,0,_p190;{ .reg .pred vote; setp.ne.u32 vote,_r347,0; vote.sync.ballot.b32 _r346,vote,_r546; }setp.eq.b32 _p191,_r346,0;@_p191 bra _L63;
+selp.b32 _r348,2,25,_p187;selp.b32 _r353,_r348,_r43,_p189;setp.eq.b32 _p192,_r546,0;mov.b32 _r549,32;@_p192 bra _L64;add.s32 _r349,_r546,-1;not.b32 _r350,_r546;and.b32 _r351,_r350,_r349;
+popc.b32 _r549,_r351;_L64: shfl.sync.idx.b32 _r352,_r353,_r549,31,_r546;setp.gt.u32 _p193,_r352,25;selp.b32 _r550,24,_r352,_p193;_L63: setp.eq.b32 _p194,_r550,26;selp.b32 _r544,0,_r550,_p194;
+bra.uni _L56;_L62: { .reg .b32 tmp; mov.b64 {tmp,_r40},_d126; }add.s64 _d14,_d129,_d12;and.b32 _r248,_r40,16;setp.eq.b32 _p113,_r248,0;mov.b32 _r544,26;mov.pred _p293,-1;@_p113 bra _L65;
+add.s64 _d140,_d128,_d11;sub.s64 _d141,_d140,_d14;setp.eq.b64 _p114,_d140,_d14;abs.s64 _d142,_d141;setp.ge.u64 _p115,_d142,_d10;or.pred _p293,_p114,_p115;selp.b32 _r544,26,1,_p293;_L65:
+not.pred _p116,_p293;@_p116 bra _L56;add.s64 _d133,_d127,_d11;selp.b64 _d13,0,_d133,_p97;setp.eq.b32 _p117,_r512,1;setp.eq.b64 _p118,_d10,8;and.pred _p119,_p117,_p118;or.b64 _d143,_d13,_d14;
 and.b64 _d144,_d143,7;setp.eq.b64 _p120,_d144,0;and.pred _p7,_p119,_p120;mov.b64 _d365,0;not.pred _p121,_p7;@_p121 bra _L66;ld.global.u64 _d365,[_d14];_L66: mul.wide.u32 _d139,_r118,640;
-add.s64 _d15,_d125,_d139;setp.ne.b32 _p122,_r35,0;mov.pred _p294,0;@_p122 bra _L67;add.s64 _d146,_d15,384;ld.relaxed.gpu.global.u64 _d145,[_d146];{ .reg .b32 tmp; mov.b64 {tmp,_r253},_d145; }
-setp.gt.u64 _p123,_d145,111669149695;selp.b32 _r254,24,_r253,_p123;setp.eq.b32 _p294,_r254,0;ld.relaxed.gpu.global.u64 _d147,[_d15];_L67: @_p92 bra _L68;selp.b32 _r256,1,0,_p294;
-{ .reg .pred vote; setp.ne.u32 vote,_r256,0; vote.sync.ballot.b32 _r255,vote,_r557; }setp.ne.b32 _p294,_r255,0;_L68: @_p294 bra _L69;mov.b32 _r567,0;@_p122 bra _L70;add.s64 _d149,_d15,384;
-ld.relaxed.gpu.global.u64 _d148,[_d149];{ .reg .b32 tmp; mov.b64 {tmp,_r257},_d148; }setp.gt.u64 _p124,_d148,111669149695;selp.b32 _r46,24,_r257,_p124;mov.b32 _r565,7;setp.eq.b32 _p125,_r46,10;
-@_p125 bra _L71;setp.eq.b32 _p126,_r46,6;@_p126 bra _L71;setp.ne.b32 _p127,_r46,0;@_p127 bra _L72;mov.b32 _r565,26;bra.uni _L71;_L72: mov.b32 _r565,_r46;_L71: setp.eq.b32 _p128,_r565,26;
-selp.b32 _r567,0,_r565,_p128;_L70: @_p92 bra _L73;bar.warp.sync _r557;setp.eq.b32 _p129,_r557,0;mov.b32 _r566,32;@_p129 bra _L74;add.s32 _r258,_r557,-1;not.b32 _r259,_r557;and.b32 _r260,_r259,_r258;
-popc.b32 _r566,_r260;_L74: shfl.sync.idx.b32 _r47,_r567,_r566,31,_r557;mov.b32 _r567,_r47;_L73: setp.gt.u32 _p130,_r567,25;selp.b32 _r48,24,_r567,_p130;setp.ne.b32 _p131,_r48,0;@_p131 bra _L75;
+add.s64 _d15,_d125,_d139;setp.ne.b32 _p122,_r35,0;mov.pred _p294,0;@_p122 bra _L67;add.s64 _d146,_d15,384;ld.relaxed.gpu.global.u64 _d145,[_d146];{ .reg .b32 tmp; mov.b64 {tmp,_r249},_d145; }
+setp.gt.u64 _p123,_d145,111669149695;selp.b32 _r250,24,_r249,_p123;setp.eq.b32 _p294,_r250,0;ld.relaxed.gpu.global.u64 _d147,[_d15];_L67: @_p92 bra _L68;selp.b32 _r252,1,0,_p294;
+{ .reg .pred vote; setp.ne.u32 vote,_r252,0; vote.sync.ballot.b32 _r251,vote,_r546; }setp.ne.b32 _p294,_r251,0;_L68: @_p294 bra _L69;mov.b32 _r556,0;@_p122 bra _L70;add.s64 _d149,_d15,384;
+ld.relaxed.gpu.global.u64 _d148,[_d149];{ .reg .b32 tmp; mov.b64 {tmp,_r253},_d148; }setp.gt.u64 _p124,_d148,111669149695;selp.b32 _r46,24,_r253,_p124;mov.b32 _r554,7;setp.eq.b32 _p125,_r46,10;
+@_p125 bra _L71;setp.eq.b32 _p126,_r46,6;@_p126 bra _L71;setp.ne.b32 _p127,_r46,0;@_p127 bra _L72;mov.b32 _r554,26;bra.uni _L71;_L72: mov.b32 _r554,_r46;_L71: setp.eq.b32 _p128,_r554,26;
+selp.b32 _r556,0,_r554,_p128;_L70: @_p92 bra _L73;bar.warp.sync _r546;setp.eq.b32 _p129,_r546,0;mov.b32 _r555,32;@_p129 bra _L74;add.s32 _r254,_r546,-1;not.b32 _r255,_r546;and.b32 _r256,_r255,_r254;
+popc.b32 _r555,_r256;_L74: shfl.sync.idx.b32 _r47,_r556,_r555,31,_r546;mov.b32 _r556,_r47;_L73: setp.gt.u32 _p130,_r556,25;selp.b32 _r48,24,_r556,_p130;setp.ne.b32 _p131,_r48,0;@_p131 bra _L75;
 bra.uni _L69;_L75: cvt.u64.u32 _d150,_r48;shl.b64 _d151,_d150,32;or.b64 _d372,_d151,1;bra.uni _L76;_L69: @_p7 bra _L77;bra.uni _L78;_L77: st.global.u64 [_d13],_d365;bra.uni _L79;_L78:
-setp.eq.b32 _p132,_r557,-1;@_p132 bra _L80;shl.b32 _r49,_r523,2;shl.b32 _r50,_r523,3;mul.wide.u32 _d16,_r523,16;_L81: .pragma "nounroll";min.u64 _d21,_d10,1073741824;sub.s64 _d152,_d14,_d13;
-cvt.u32.u64 _r261,_d152;and.b32 _r71,_r261,15;cvt.u32.u64 _r72,_d21;cvt.u32.u64 _r262,_d13;neg.s32 _r263,_r262;and.b32 _r73,_r263,15;setp.lt.u32 _p133,_r73,_r71;selp.b32 _r74,16,0,_p133;
-or.b32 _r264,_r74,_r73;min.u32 _r75,_r264,_r72;sub.s32 _r265,_r72,_r75;neg.s32 _r266,_r261;and.b32 _r267,_r266,15;max.u32 _r268,_r265,_r267;sub.s32 _r269,_r268,_r267;shr.u32 _r76,_r269,4;
-and.b32 _r77,_r269,-16;or.b64 _d154,_d21,_d14;or.b64 _d155,_d154,_d13;cvt.u32.u64 _r78,_d155;and.b32 _r270,_r78,7;setp.eq.b32 _p134,_r270,0;@_p134 bra _L82;and.b32 _r271,_r78,3;
-setp.eq.b32 _p135,_r271,0;@_p135 bra _L83;sub.s32 _r79,_r72,_r77;setp.ge.u32 _p136,_r36,_r79;mov.b32 _r605,_r36;@_p136 bra _L84;_L85: .pragma "nounroll";setp.lt.u32 _p137,_r605,_r75;
-selp.b32 _r273,0,_r77,_p137;add.s32 _r274,_r273,_r605;cvt.u64.u32 _d158,_r274;add.s64 _d157,_d13,_d158;add.s64 _d156,_d14,_d158;ld.global.u8 _r272,[_d156];st.global.u8 [_d157],_r272;
-add.s32 _r605,_r605,_r523;setp.lt.u32 _p138,_r605,_r79;@_p138 bra _L85;bra.uni _L84;_L82: sub.s32 _r80,_r72,_r77;setp.ge.u32 _p142,_r39,_r80;@_p142 bra _L84;mov.b32 _r604,_r39;_L86: .pragma "nounroll";
-setp.lt.u32 _p143,_r604,_r75;selp.b32 _r278,0,_r77,_p143;add.s32 _r279,_r278,_r604;cvt.u64.u32 _d165,_r279;add.s64 _d164,_d13,_d165;add.s64 _d163,_d14,_d165;ld.global.u64 _d162,[_d163];
-st.global.u64 [_d164],_d162;add.s32 _r604,_r604,_r50;setp.lt.u32 _p144,_r604,_r80;@_p144 bra _L86;bra.uni _L84;_L83: sub.s32 _r81,_r72,_r77;setp.ge.u32 _p139,_r38,_r81;@_p139 bra _L84;
-mov.b32 _r606,_r38;_L87: .pragma "nounroll";setp.lt.u32 _p140,_r606,_r75;selp.b32 _r276,0,_r77,_p140;add.s32 _r277,_r276,_r606;cvt.u64.u32 _d161,_r277;add.s64 _d160,_d13,_d161;
-add.s64 _d159,_d14,_d161;ld.global.u32 _r275,[_d159];st.global.u32 [_d160],_r275;add.s32 _r606,_r606,_r49;setp.lt.u32 _p141,_r606,_r81;@_p141 bra _L87;_L84: setp.ne.b32 _p145,_r71,0;
-shl.b32 _r524,_r523,4;sub.s32 _r525,_r76,_r36;@_p145 bra _L88;bra.uni _L89;_L88: shl.b32 _r608,_r525,4;setp.gt.s32 _p146,_r608,0;@_p146 bra _L90;bra.uni _L91;_L90: cvt.u64.u32 _d153,_r75;
-add.s64 _d22,_d14,_d153;cvt.u32.u64 _r82,_d22;add.s32 _r280,_r74,_r73;cvt.u64.u32 _d166,_r280;min.u64 _d167,_d10,_d166;add.s64 _d23,_d13,_d167;add.s64 _d168,_d14,_d167;and.b64 _d24,_d168,-16;
-mov.b64 _d371,_d8;bra.uni _L92;_L93: add.s64 _d25,_d23,_d371;shl.b32 _r294,_r82,3;and.b32 _r290,_r294,24;shf.r.wrap.b32 _r289,_r618,_r617,_r290;shf.r.wrap.b32 _r291,_r617,_r616,_r290;
-shf.r.wrap.b32 _r292,_r616,_r615,_r290;shf.r.wrap.b32 _r293,_r615,_r614,_r290;st.global.v4.u32 [_d25],{_r289,_r291,_r292,_r293};sub.s32 _r608,_r608,_r524;add.s64 _d371,_d371,_d16;
-setp.gt.s32 _p149,_r608,0;@_p149 bra _L92;bra.uni _L91;_L92: .pragma "nounroll";add.s64 _d169,_d24,_d371;ld.global.v4.u32 {_r618,_r613,_r281,_r282},[_d169];add.s64 _d170,_d169,16;
-ld.global.v4.u32 {_r283,_r284,_r285,_r286},[_d170];and.b32 _r287,_r82,8;setp.eq.b32 _p147,_r287,0;mov.b32 _r609,_r284;mov.b32 _r610,_r283;mov.b32 _r611,_r282;mov.b32 _r612,_r281;@_p147 bra _L94;
-mov.b32 _r609,_r286;mov.b32 _r610,_r285;mov.b32 _r611,_r284;mov.b32 _r612,_r283;mov.b32 _r613,_r282;mov.b32 _r618,_r281;_L94: and.b32 _r288,_r82,4;setp.eq.b32 _p148,_r288,0;mov.b32 _r614,_r610;
-mov.b32 _r615,_r611;mov.b32 _r616,_r612;mov.b32 _r617,_r613;@_p148 bra _L93;mov.b32 _r614,_r609;mov.b32 _r615,_r610;mov.b32 _r616,_r611;mov.b32 _r617,_r612;mov.b32 _r618,_r613;bra.uni _L93;_L89:
-shl.b32 _r607,_r525,4;setp.lt.s32 _p150,_r607,1;@_p150 bra _L91;add.s32 _r295,_r74,_r73;cvt.u64.u32 _d171,_r295;min.u64 _d172,_d10,_d171;add.s64 _d370,_d8,_d172;_L95: .pragma "nounroll";
-add.s64 _d174,_d13,_d370;add.s64 _d173,_d14,_d370;ld.global.v4.u32 {_r296,_r297,_r298,_r299},[_d173];st.global.v4.u32 [_d174],{_r296,_r297,_r298,_r299};sub.s32 _r607,_r607,_r524;
-add.s64 _d370,_d370,_d16;setp.gt.s32 _p151,_r607,0;@_p151 bra _L95;_L91: sub.s64 _d10,_d10,_d21;setp.eq.b64 _p152,_d10,0;@_p152 bra _L79;add.s64 _d13,_d13,_d21;add.s64 _d14,_d14,_d21;bra.uni _L81;
-_L96: add.s64 _d13,_d13,_d17;add.s64 _d14,_d14,_d17;_L80: .pragma "nounroll";min.u64 _d17,_d10,1073741824;sub.s64 _d175,_d14,_d13;cvt.u32.u64 _r300,_d175;and.b32 _r51,_r300,15;cvt.u32.u64 _r52,_d17;
-cvt.u32.u64 _r301,_d13;neg.s32 _r302,_r301;and.b32 _r53,_r302,15;setp.lt.u32 _p153,_r53,_r51;selp.b32 _r54,16,0,_p153;or.b32 _r303,_r54,_r53;min.u32 _r55,_r303,_r52;sub.s32 _r304,_r52,_r55;
-neg.s32 _r305,_r300;and.b32 _r306,_r305,15;max.u32 _r307,_r304,_r306;sub.s32 _r308,_r307,_r306;and.b32 _r57,_r308,-16;or.b64 _d177,_d17,_d14;or.b64 _d178,_d177,_d13;cvt.u32.u64 _r58,_d178;
-and.b32 _r309,_r58,7;setp.eq.b32 _p154,_r309,0;sub.s32 _r527,_r52,_r57;@_p154 bra _L97;and.b32 _r310,_r58,3;setp.eq.b32 _p155,_r310,0;@_p155 bra _L98;setp.ge.u32 _p156,_r36,_r527;mov.b32 _r569,_r36;
-@_p156 bra _L99;_L100: .pragma "nounroll";setp.lt.u32 _p157,_r569,_r55;selp.b32 _r312,0,_r57,_p157;add.s32 _r313,_r312,_r569;cvt.u64.u32 _d181,_r313;add.s64 _d180,_d13,_d181;add.s64 _d179,_d14,_d181;
-ld.global.u8 _r311,[_d179];st.global.u8 [_d180],_r311;add.s32 _r569,_r569,32;setp.lt.u32 _p158,_r569,_r527;@_p158 bra _L100;bra.uni _L99;_L97: setp.ge.u32 _p162,_r39,_r527;@_p162 bra _L99;
-mov.b32 _r568,_r39;_L101: .pragma "nounroll";setp.lt.u32 _p163,_r568,_r55;selp.b32 _r317,0,_r57,_p163;add.s32 _r318,_r317,_r568;cvt.u64.u32 _d188,_r318;add.s64 _d187,_d13,_d188;
-add.s64 _d186,_d14,_d188;ld.global.u64 _d185,[_d186];st.global.u64 [_d187],_d185;add.s32 _r568,_r568,256;setp.lt.u32 _p164,_r568,_r527;@_p164 bra _L101;bra.uni _L99;_L98: setp.ge.u32 _p159,_r38,_r527;
-@_p159 bra _L99;mov.b32 _r570,_r38;_L102: .pragma "nounroll";setp.lt.u32 _p160,_r570,_r55;selp.b32 _r315,0,_r57,_p160;add.s32 _r316,_r315,_r570;cvt.u64.u32 _d184,_r316;add.s64 _d183,_d13,_d184;
-add.s64 _d182,_d14,_d184;ld.global.u32 _r314,[_d182];st.global.u32 [_d183],_r314;add.s32 _r570,_r570,128;setp.lt.u32 _p161,_r570,_r527;@_p161 bra _L102;_L99: shr.u32 _r56,_r308,4;
-setp.ne.b32 _p165,_r51,0;sub.s32 _r526,_r56,_r36;@_p165 bra _L103;bra.uni _L104;_L103: shl.b32 _r584,_r526,4;setp.gt.s32 _p166,_r584,0;@_p166 bra _L105;bra.uni _L106;_L105: cvt.u64.u32 _d176,_r55;
-add.s64 _d18,_d14,_d176;cvt.u32.u64 _r60,_d18;add.s32 _r319,_r54,_r53;cvt.u64.u32 _d189,_r319;min.u64 _d190,_d10,_d189;add.s64 _d369,_d13,_d190;add.s64 _d191,_d14,_d190;and.b64 _d368,_d191,-16;
-bra.uni _L107;_L108: add.s64 _d196,_d20,512;shf.r.wrap.b32 _r332,_r593,_r592,_r330;shf.r.wrap.b32 _r333,_r592,_r591,_r330;shf.r.wrap.b32 _r334,_r591,_r590,_r330;shf.r.wrap.b32 _r335,_r590,_r589,_r330;
-st.global.v4.u32 [_d196],{_r332,_r333,_r334,_r335};_L109: add.s32 _r61,_r584,-1024;add.s64 _d369,_d369,1024;add.s64 _d368,_d368,1024;setp.gt.u32 _p170,_r584,1024;mov.b32 _r584,_r61;@_p170 bra _L107;
-bra.uni _L106;_L107: .pragma "nounroll";add.s64 _d192,_d8,_d368;ld.global.v4.u32 {_r603,_r598,_r320,_r321},[_d192];add.s64 _d193,_d192,16;ld.global.v4.u32 {_r322,_r323,_r324,_r325},[_d193];
-setp.gt.u32 _p167,_r584,512;mov.b32 _r593,0;mov.b32 _r63,_r593;mov.b32 _r64,_r593;mov.b32 _r65,_r593;mov.b32 _r66,_r593;mov.b32 _r67,_r593;mov.b32 _r68,_r593;mov.b32 _r69,_r593;@_p167 bra _L110;
-bra.uni _L111;_L110: add.s64 _d194,_d192,512;ld.global.v4.u32 {_r593,_r63,_r64,_r65},[_d194];add.s64 _d195,_d192,528;ld.global.v4.u32 {_r66,_r67,_r68,_r69},[_d195];_L111: and.b32 _r70,_r60,8;
-setp.eq.b32 _p168,_r70,0;mov.b32 _r594,_r323;mov.b32 _r595,_r322;mov.b32 _r596,_r321;mov.b32 _r597,_r320;@_p168 bra _L112;mov.b32 _r594,_r325;mov.b32 _r595,_r324;mov.b32 _r596,_r323;
-mov.b32 _r597,_r322;mov.b32 _r598,_r321;mov.b32 _r603,_r320;_L112: and.b32 _r62,_r60,4;setp.eq.b32 _p169,_r62,0;mov.b32 _r599,_r595;mov.b32 _r600,_r596;mov.b32 _r601,_r597;mov.b32 _r602,_r598;
-@_p169 bra _L113;mov.b32 _r599,_r594;mov.b32 _r600,_r595;mov.b32 _r601,_r596;mov.b32 _r602,_r597;mov.b32 _r603,_r598;_L113: add.s64 _d20,_d8,_d369;shl.b32 _r331,_r60,3;and.b32 _r330,_r331,24;
-shf.r.wrap.b32 _r326,_r603,_r602,_r330;shf.r.wrap.b32 _r327,_r602,_r601,_r330;shf.r.wrap.b32 _r328,_r601,_r600,_r330;shf.r.wrap.b32 _r329,_r600,_r599,_r330;
-st.global.v4.u32 [_d20],{_r326,_r327,_r328,_r329};@_p167 bra _L114;bra.uni _L109;_L114: mov.b32 _r585,_r67;mov.b32 _r586,_r66;mov.b32 _r587,_r65;mov.b32 _r588,_r64;@_p168 bra _L115;mov.b32 _r585,_r69;
-mov.b32 _r586,_r68;mov.b32 _r587,_r67;mov.b32 _r588,_r66;mov.b32 _r63,_r65;mov.b32 _r593,_r64;_L115: mov.b32 _r589,_r586;mov.b32 _r590,_r587;mov.b32 _r591,_r588;mov.b32 _r592,_r63;@_p169 bra _L108;
-mov.b32 _r589,_r585;mov.b32 _r590,_r586;mov.b32 _r591,_r587;mov.b32 _r592,_r588;mov.b32 _r593,_r63;bra.uni _L108;_L104: shl.b32 _r571,_r526,4;setp.lt.s32 _p171,_r571,1;@_p171 bra _L106;
-add.s32 _r336,_r54,_r53;cvt.u64.u32 _d197,_r336;min.u64 _d198,_d10,_d197;add.s64 _d367,_d13,_d198;add.s64 _d366,_d14,_d198;bra.uni _L116;_L117: add.s32 _r59,_r571,-2048;add.s64 _d367,_d367,2048;
-add.s64 _d366,_d366,2048;setp.gt.u32 _p175,_r571,2048;mov.b32 _r571,_r59;@_p175 bra _L116;bra.uni _L106;_L116: .pragma "nounroll";add.s64 _d199,_d8,_d366;
-ld.global.v4.u32 {_r337,_r338,_r339,_r340},[_d199];setp.gt.u32 _p172,_r571,512;mov.b32 _r576,0;mov.b32 _r572,_r576;mov.b32 _r573,_r576;mov.b32 _r574,_r576;mov.b32 _r575,_r576;@_p172 bra _L118;
-bra.uni _L119;_L118: add.s64 _d200,_d199,512;ld.global.v4.u32 {_r572,_r573,_r574,_r575},[_d200];_L119: setp.lt.u32 _p173,_r571,1025;mov.b32 _r577,_r576;mov.b32 _r578,_r576;mov.b32 _r579,_r576;
-@_p173 bra _L120;add.s64 _d201,_d199,1024;ld.global.v4.u32 {_r576,_r577,_r578,_r579},[_d201];_L120: setp.lt.u32 _p174,_r571,1537;mov.b32 _r580,0;mov.b32 _r581,_r580;mov.b32 _r582,_r580;
-mov.b32 _r583,_r580;@_p174 bra _L121;add.s64 _d202,_d199,1536;ld.global.v4.u32 {_r580,_r581,_r582,_r583},[_d202];_L121: add.s64 _d19,_d8,_d367;st.global.v4.u32 [_d19],{_r337,_r338,_r339,_r340};
-@_p172 bra _L122;bra.uni _L123;_L122: add.s64 _d203,_d19,512;st.global.v4.u32 [_d203],{_r572,_r573,_r574,_r575};_L123: @_p173 bra _L124;add.s64 _d204,_d19,1024;
-st.global.v4.u32 [_d204],{_r576,_r577,_r578,_r579};_L124: @_p174 bra _L117;add.s64 _d205,_d19,1536;st.global.v4.u32 [_d205],{_r580,_r581,_r582,_r583};bra.uni _L117;_L106: sub.s64 _d10,_d10,_d17;
-setp.eq.b64 _p176,_d10,0;@_p176 bra _L79;bra.uni _L96;_L79: @_p92 bra _L125;bar.warp.sync _r557;_L125: selp.b64 _d372,256,0,_p294;_L76: { .reg .b32 tmp; mov.b64 {tmp,_r341},_d372; }
-and.b64 _d206,_d372,1;setp.ne.b64 _p177,_d206,0;and.b64 _d207,_d372,257;setp.eq.b64 _p178,_d207,0;selp.b32 _r555,_r341,26,_p177;@_p178 bra _L126;bra.uni _L56;_L126: mov.b32 _r564,0;@_p122 bra _L127;
-ld.relaxed.gpu.global.u64 _d208,[_d15];add.s64 _d210,_d15,384;ld.relaxed.gpu.global.u64 _d209,[_d210];{ .reg .b32 tmp; mov.b64 {tmp,_r342},_d209; }setp.gt.u64 _p179,_d209,111669149695;
-selp.b32 _r44,24,_r342,_p179;setp.eq.b32 _p180,_r44,0;@_p180 bra _L128;mov.b32 _r562,7;setp.eq.b32 _p181,_r44,10;@_p181 bra _L129;setp.ne.b32 _p182,_r44,6;@_p182 bra _L130;bra.uni _L129;_L130:
-mov.b32 _r562,_r44;bra.uni _L129;_L128: mov.b32 _r562,26;_L129: setp.eq.b32 _p183,_r562,26;selp.b32 _r564,0,_r562,_p183;_L127: @_p92 bra _L131;bar.warp.sync _r557;setp.eq.b32 _p184,_r557,0;
-mov.b32 _r563,32;@_p184 bra _L132;add.s32 _r343,_r557,-1;not.b32 _r344,_r557;and.b32 _r345,_r344,_r343;popc.b32 _r563,_r345;_L132: shfl.sync.idx.b32 _r45,_r564,_r563,31,_r557;mov.b32 _r564,_r45;_L131:
-setp.gt.u32 _p185,_r564,25;selp.b32 _r346,24,_r564,_p185;setp.eq.b32 _p186,_r346,0;selp.b32 _r555,26,_r346,_p186;bra.uni _L56;_L29: mov.b32 _r555,26;@_p289 bra _L15;mov.b32 _r620,0;
-mov.b32 _r619,_r544;bra.uni _L133;_L134: add.s32 _r370,_r620,8;setp.eq.b32 _p215,_r370,_r537;not.b32 _r371,_r538;min.u32 _r372,_r619,_r371;add.s32 _r373,_r372,_r538;selp.b32 _r620,0,_r370,_p215;
-selp.b32 _r619,_r373,_r619,_p215;setp.lt.u32 _p216,_r619,_r12;@_p216 bra _L133;bra.uni _L15;_L133: .pragma "nounroll";setp.eq.b32 _p211,_r12,_r619;mov.b64 _d374,0;cvt.u64.u32 _d356,_r619;
-cvt.u64.u32 _d357,_r620;mov.b64 _d373,_d374;@_p211 bra _L135;add.s64 _d258,_d363,_d357;mad.lo.s64 _d257,_d39,_d356,_d258;ld.global.u64 _d373,[_d257];_L135: sub.s32 _r83,_r12,_r619;
-setp.ge.u32 _p212,_r4,_r83;add.s32 _r541,_r4,_r619;@_p212 bra _L136;cvt.u64.u32 _d260,_r541;add.s64 _d261,_d363,_d357;mad.lo.s64 _d259,_d39,_d260,_d261;ld.global.u64 _d374,[_d259];_L136:
-setp.ge.u32 _p213,_r535,_r83;mov.b64 _d27,0;add.s32 _r540,_r535,_r619;mov.b64 _d26,_d27;@_p213 bra _L137;cvt.u64.u32 _d263,_r540;add.s64 _d264,_d363,_d357;mad.lo.s64 _d262,_d39,_d263,_d264;
-ld.global.u64 _d26,[_d262];_L137: setp.ge.u32 _p214,_r536,_r83;add.s32 _r539,_r536,_r619;@_p214 bra _L138;cvt.u64.u32 _d266,_r539;add.s64 _d267,_d363,_d357;mad.lo.s64 _d265,_d39,_d266,_d267;
-ld.global.u64 _d27,[_d265];_L138: @_p211 bra _L139;add.s64 _d269,_d6,_d357;mad.lo.s64 _d268,_d37,_d356,_d269;st.global.u64 [_d268],_d373;_L139: @_p212 bra _L140;cvt.u64.u32 _d271,_r541;
-add.s64 _d272,_d6,_d357;mad.lo.s64 _d270,_d37,_d271,_d272;st.global.u64 [_d270],_d374;_L140: @_p213 bra _L141;cvt.u64.u32 _d274,_r540;add.s64 _d275,_d6,_d357;mad.lo.s64 _d273,_d37,_d274,_d275;
-st.global.u64 [_d273],_d26;_L141: @_p214 bra _L134;cvt.u64.u32 _d277,_r539;add.s64 _d278,_d6,_d357;mad.lo.s64 _d276,_d37,_d277,_d278;st.global.u64 [_d276],_d27;bra.uni _L134;_L30: @_p289 bra _L15;
-mov.b32 _r365,0;mov.b32 _r624,_r544;mov.b32 _r625,_r365;bra.uni _L142;_L143: add.s32 _r366,_r625,4;setp.eq.b32 _p209,_r366,_r537;not.b32 _r367,_r538;min.u32 _r368,_r624,_r367;
-add.s32 _r369,_r368,_r538;selp.b32 _r625,0,_r366,_p209;selp.b32 _r624,_r369,_r624,_p209;setp.lt.u32 _p210,_r624,_r12;@_p210 bra _L142;bra.uni _L15;_L142: .pragma "nounroll";
-setp.eq.b32 _p205,_r12,_r624;cvt.u64.u32 _d354,_r624;cvt.u64.u32 _d355,_r625;mov.b32 _r626,_r365;@_p205 bra _L144;add.s64 _d236,_d363,_d355;mad.lo.s64 _d235,_d39,_d354,_d236;
-ld.global.u32 _r626,[_d235];_L144: sub.s32 _r88,_r12,_r624;setp.ge.u32 _p206,_r4,_r88;mov.b32 _r90,0;add.s32 _r534,_r4,_r624;mov.b32 _r89,_r90;@_p206 bra _L145;cvt.u64.u32 _d238,_r534;
-add.s64 _d239,_d363,_d355;mad.lo.s64 _d237,_d39,_d238,_d239;ld.global.u32 _r89,[_d237];_L145: setp.ge.u32 _p207,_r535,_r88;add.s32 _r533,_r535,_r624;@_p207 bra _L146;cvt.u64.u32 _d241,_r533;
-add.s64 _d242,_d363,_d355;mad.lo.s64 _d240,_d39,_d241,_d242;ld.global.u32 _r90,[_d240];_L146: setp.ge.u32 _p208,_r536,_r88;mov.b32 _r91,0;add.s32 _r532,_r536,_r624;@_p208 bra _L147;
-cvt.u64.u32 _d244,_r532;add.s64 _d245,_d363,_d355;mad.lo.s64 _d243,_d39,_d244,_d245;ld.global.u32 _r91,[_d243];_L147: @_p205 bra _L148;add.s64 _d247,_d6,_d355;mad.lo.s64 _d246,_d37,_d354,_d247;
-st.global.u32 [_d246],_r626;_L148: @_p206 bra _L149;cvt.u64.u32 _d249,_r534;add.s64 _d250,_d6,_d355;mad.lo.s64 _d248,_d37,_d249,_d250;st.global.u32 [_d248],_r89;_L149: @_p207 bra _L150;
-cvt.u64.u32 _d252,_r533;add.s64 _d253,_d6,_d355;mad.lo.s64 _d251,_d37,_d252,_d253;st.global.u32 [_d251],_r90;_L150: @_p208 bra _L143;cvt.u64.u32 _d255,_r532;add.s64 _d256,_d6,_d355;
-mad.lo.s64 _d254,_d37,_d255,_d256;st.global.u32 [_d254],_r91;bra.uni _L143;_L15: mov.b32 _r556,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r556,0; setp.ne.u32 part,_r546,0;
-@part barrier.red.popc.u32 _r374,_r547,_r546,vote; @!part barrier.red.popc.u32 _r374,0,vote; }setp.ne.b32 _p217,_r555,26;selp.b32 _r376,1,0,_p217;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r376,0; setp.ne.u32 part,_r546,0;@part barrier.red.popc.u32 _r375,_r547,_r546,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.eq.b32 _p218,_r375,0;
-@_p218 bra _L151;_L152: .pragma "nounroll";add.s32 _r556,_r556,1;setp.eq.b32 _p219,_r555,26;selp.b32 _r379,0,_r555,_p219;setp.eq.b32 _p220,_r556,_r379;selp.b32 _r378,1,0,_p220;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r378,0; setp.ne.u32 part,_r546,0;@part barrier.red.popc.u32 _r377,_r547,_r546,vote; @!part barrier.red.popc.u32 _r377,0,vote; }setp.eq.b32 _p221,_r377,0;
-@_p221 bra _L152;setp.gt.u32 _p222,_r556,25;selp.b32 _r555,24,_r556,_p222;_L151: setp.eq.b32 _p223,_r555,26;@_p223 bra _L153;bra.uni _L5;_L153: setp.ne.b32 _p224,_r544,0;@_p224 bra _L154;
-bra.uni _L155;_L154: mov.b32 _r381,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r381,0; setp.ne.u32 part,_r546,0;
-@part barrier.red.popc.u32 _r380,_r547,_r546,vote; @!part barrier.red.popc.u32 _r380,0,vote; }bra.uni _L156;_L155: ld.relaxed.gpu.global.v2.u64 {_d279,_d280},[_d281];
-ld.relaxed.gpu.global.v2.u64 {_d282,_d283},[_d284];ld.relaxed.gpu.global.v2.u64 {_d285,_d286},[_d287];shr.u64 _d288,_d283,41;cvt.u32.u64 _r382,_d288;setp.ne.b32 _p225,_r382,_r7;mov.b32 _r639,2;
-@_p225 bra _L157;mul.wide.u32 _d291,_r118,640;add.s64 _d28,_d282,_d291;add.s64 _d290,_d28,384;ld.relaxed.gpu.global.u64 _d289,[_d290];{ .reg .b32 tmp; mov.b64 {tmp,_r383},_d289; }
-setp.gt.u64 _p226,_d289,111669149695;selp.b32 _r92,24,_r383,_p226;setp.eq.b32 _p227,_r92,0;@_p227 bra _L158;mov.b32 _r639,7;setp.eq.b32 _p228,_r92,10;@_p228 bra _L159;setp.ne.b32 _p229,_r92,6;
-@_p229 bra _L160;bra.uni _L159;_L160: mov.b32 _r639,_r92;bra.uni _L159;_L46: cvt.u32.u64 _r180,_d39;cvt.u32.u64 _r181,_d5;rem.u32 _r182,_r181,_r180;cvt.u64.u32 _d362,_r182;_L47:
-sub.s64 _d74,_d39,_d362;min.u64 _d75,_d362,_d74;setp.lt.u64 _p73,_d75,_d364;@_p73 bra _L5;bra.uni _L10;_L158: mov.b32 _r639,26;_L159: setp.eq.b32 _p230,_r639,26;@_p230 bra _L161;bra.uni _L157;_L161:
-and.b32 _r384,_r119,1;setp.ne.b32 _p231,_r384,0;mov.b32 _r639,26;@_p231 bra _L157;ld.relaxed.gpu.global.u64 _d292,[_d28];and.b64 _d293,_d292,4294967288;setp.eq.b64 _p232,_d293,0;@_p232 bra _L157;
-ld.b64 _d29,[_d28+136];ld.v2.b64 {_d30,_d31},[_d28+144];ld.v4.b32 {_r93,_r94,_r95,_r385},[_d28+160];mov.b64 _d295,2;atom.release.gpu.global.or.b64 _d294,[_d28],_d295;and.b64 _d296,_d294,2;
+setp.eq.b32 _p132,_r546,-1;@_p132 bra _L80;shl.b32 _r49,_r512,2;shl.b32 _r50,_r512,3;mul.wide.u32 _d16,_r512,16;_L81: .pragma "nounroll";min.u64 _d21,_d10,1073741824;sub.s64 _d152,_d14,_d13;
+cvt.u32.u64 _r257,_d152;and.b32 _r71,_r257,15;cvt.u32.u64 _r72,_d21;cvt.u32.u64 _r258,_d13;neg.s32 _r259,_r258;and.b32 _r73,_r259,15;setp.lt.u32 _p133,_r73,_r71;selp.b32 _r74,16,0,_p133;
+or.b32 _r260,_r74,_r73;min.u32 _r75,_r260,_r72;sub.s32 _r261,_r72,_r75;neg.s32 _r262,_r257;and.b32 _r263,_r262,15;max.u32 _r264,_r261,_r263;sub.s32 _r265,_r264,_r263;shr.u32 _r76,_r265,4;
+and.b32 _r77,_r265,-16;or.b64 _d154,_d21,_d14;or.b64 _d155,_d154,_d13;cvt.u32.u64 _r78,_d155;and.b32 _r266,_r78,7;setp.eq.b32 _p134,_r266,0;@_p134 bra _L82;and.b32 _r267,_r78,3;
+setp.eq.b32 _p135,_r267,0;@_p135 bra _L83;sub.s32 _r79,_r72,_r77;setp.ge.u32 _p136,_r36,_r79;mov.b32 _r594,_r36;@_p136 bra _L84;_L85: .pragma "nounroll";setp.lt.u32 _p137,_r594,_r75;
+selp.b32 _r269,0,_r77,_p137;add.s32 _r270,_r269,_r594;cvt.u64.u32 _d158,_r270;add.s64 _d157,_d13,_d158;add.s64 _d156,_d14,_d158;ld.global.u8 _r268,[_d156];st.global.u8 [_d157],_r268;
+add.s32 _r594,_r594,_r512;setp.lt.u32 _p138,_r594,_r79;@_p138 bra _L85;bra.uni _L84;_L82: sub.s32 _r80,_r72,_r77;setp.ge.u32 _p142,_r39,_r80;@_p142 bra _L84;mov.b32 _r593,_r39;_L86: .pragma "nounroll";
+setp.lt.u32 _p143,_r593,_r75;selp.b32 _r274,0,_r77,_p143;add.s32 _r275,_r274,_r593;cvt.u64.u32 _d165,_r275;add.s64 _d164,_d13,_d165;add.s64 _d163,_d14,_d165;ld.global.u64 _d162,[_d163];
+st.global.u64 [_d164],_d162;add.s32 _r593,_r593,_r50;setp.lt.u32 _p144,_r593,_r80;@_p144 bra _L86;bra.uni _L84;_L83: sub.s32 _r81,_r72,_r77;setp.ge.u32 _p139,_r38,_r81;@_p139 bra _L84;
+mov.b32 _r595,_r38;_L87: .pragma "nounroll";setp.lt.u32 _p140,_r595,_r75;selp.b32 _r272,0,_r77,_p140;add.s32 _r273,_r272,_r595;cvt.u64.u32 _d161,_r273;add.s64 _d160,_d13,_d161;
+add.s64 _d159,_d14,_d161;ld.global.u32 _r271,[_d159];st.global.u32 [_d160],_r271;add.s32 _r595,_r595,_r49;setp.lt.u32 _p141,_r595,_r81;@_p141 bra _L87;_L84: setp.ne.b32 _p145,_r71,0;
+shl.b32 _r513,_r512,4;sub.s32 _r514,_r76,_r36;@_p145 bra _L88;bra.uni _L89;_L88: shl.b32 _r597,_r514,4;setp.gt.s32 _p146,_r597,0;@_p146 bra _L90;bra.uni _L91;_L90: cvt.u64.u32 _d153,_r75;
+add.s64 _d22,_d14,_d153;cvt.u32.u64 _r82,_d22;add.s32 _r276,_r74,_r73;cvt.u64.u32 _d166,_r276;min.u64 _d167,_d10,_d166;add.s64 _d23,_d13,_d167;add.s64 _d168,_d14,_d167;and.b64 _d24,_d168,-16;
+mov.b64 _d371,_d8;bra.uni _L92;_L93: add.s64 _d25,_d23,_d371;shl.b32 _r290,_r82,3;and.b32 _r286,_r290,24;shf.r.wrap.b32 _r285,_r607,_r606,_r286;shf.r.wrap.b32 _r287,_r606,_r605,_r286;
+shf.r.wrap.b32 _r288,_r605,_r604,_r286;shf.r.wrap.b32 _r289,_r604,_r603,_r286;st.global.v4.u32 [_d25],{_r285,_r287,_r288,_r289};sub.s32 _r597,_r597,_r513;add.s64 _d371,_d371,_d16;
+setp.gt.s32 _p149,_r597,0;@_p149 bra _L92;bra.uni _L91;_L92: .pragma "nounroll";add.s64 _d169,_d24,_d371;ld.global.v4.u32 {_r607,_r602,_r277,_r278},[_d169];add.s64 _d170,_d169,16;
+ld.global.v4.u32 {_r279,_r280,_r281,_r282},[_d170];and.b32 _r283,_r82,8;setp.eq.b32 _p147,_r283,0;mov.b32 _r598,_r280;mov.b32 _r599,_r279;mov.b32 _r600,_r278;mov.b32 _r601,_r277;@_p147 bra _L94;
+mov.b32 _r598,_r282;mov.b32 _r599,_r281;mov.b32 _r600,_r280;mov.b32 _r601,_r279;mov.b32 _r602,_r278;mov.b32 _r607,_r277;_L94: and.b32 _r284,_r82,4;setp.eq.b32 _p148,_r284,0;mov.b32 _r603,_r599;
+mov.b32 _r604,_r600;mov.b32 _r605,_r601;mov.b32 _r606,_r602;@_p148 bra _L93;mov.b32 _r603,_r598;mov.b32 _r604,_r599;mov.b32 _r605,_r600;mov.b32 _r606,_r601;mov.b32 _r607,_r602;bra.uni _L93;_L89:
+shl.b32 _r596,_r514,4;setp.lt.s32 _p150,_r596,1;@_p150 bra _L91;add.s32 _r291,_r74,_r73;cvt.u64.u32 _d171,_r291;min.u64 _d172,_d10,_d171;add.s64 _d370,_d8,_d172;_L95: .pragma "nounroll";
+add.s64 _d174,_d13,_d370;add.s64 _d173,_d14,_d370;ld.global.v4.u32 {_r292,_r293,_r294,_r295},[_d173];st.global.v4.u32 [_d174],{_r292,_r293,_r294,_r295};sub.s32 _r596,_r596,_r513;
+add.s64 _d370,_d370,_d16;setp.gt.s32 _p151,_r596,0;@_p151 bra _L95;_L91: sub.s64 _d10,_d10,_d21;setp.eq.b64 _p152,_d10,0;@_p152 bra _L79;add.s64 _d13,_d13,_d21;add.s64 _d14,_d14,_d21;bra.uni _L81;
+_L96: add.s64 _d13,_d13,_d17;add.s64 _d14,_d14,_d17;_L80: .pragma "nounroll";min.u64 _d17,_d10,1073741824;sub.s64 _d175,_d14,_d13;cvt.u32.u64 _r296,_d175;and.b32 _r51,_r296,15;cvt.u32.u64 _r52,_d17;
+cvt.u32.u64 _r297,_d13;neg.s32 _r298,_r297;and.b32 _r53,_r298,15;setp.lt.u32 _p153,_r53,_r51;selp.b32 _r54,16,0,_p153;or.b32 _r299,_r54,_r53;min.u32 _r55,_r299,_r52;sub.s32 _r300,_r52,_r55;
+neg.s32 _r301,_r296;and.b32 _r302,_r301,15;max.u32 _r303,_r300,_r302;sub.s32 _r304,_r303,_r302;and.b32 _r57,_r304,-16;or.b64 _d177,_d17,_d14;or.b64 _d178,_d177,_d13;cvt.u32.u64 _r58,_d178;
+and.b32 _r305,_r58,7;setp.eq.b32 _p154,_r305,0;sub.s32 _r516,_r52,_r57;@_p154 bra _L97;and.b32 _r306,_r58,3;setp.eq.b32 _p155,_r306,0;@_p155 bra _L98;setp.ge.u32 _p156,_r36,_r516;mov.b32 _r558,_r36;
+@_p156 bra _L99;_L100: .pragma "nounroll";setp.lt.u32 _p157,_r558,_r55;selp.b32 _r308,0,_r57,_p157;add.s32 _r309,_r308,_r558;cvt.u64.u32 _d181,_r309;add.s64 _d180,_d13,_d181;add.s64 _d179,_d14,_d181;
+ld.global.u8 _r307,[_d179];st.global.u8 [_d180],_r307;add.s32 _r558,_r558,32;setp.lt.u32 _p158,_r558,_r516;@_p158 bra _L100;bra.uni _L99;_L97: setp.ge.u32 _p162,_r39,_r516;@_p162 bra _L99;
+mov.b32 _r557,_r39;_L101: .pragma "nounroll";setp.lt.u32 _p163,_r557,_r55;selp.b32 _r313,0,_r57,_p163;add.s32 _r314,_r313,_r557;cvt.u64.u32 _d188,_r314;add.s64 _d187,_d13,_d188;
+add.s64 _d186,_d14,_d188;ld.global.u64 _d185,[_d186];st.global.u64 [_d187],_d185;add.s32 _r557,_r557,256;setp.lt.u32 _p164,_r557,_r516;@_p164 bra _L101;bra.uni _L99;_L98: setp.ge.u32 _p159,_r38,_r516;
+@_p159 bra _L99;mov.b32 _r559,_r38;_L102: .pragma "nounroll";setp.lt.u32 _p160,_r559,_r55;selp.b32 _r311,0,_r57,_p160;add.s32 _r312,_r311,_r559;cvt.u64.u32 _d184,_r312;add.s64 _d183,_d13,_d184;
+add.s64 _d182,_d14,_d184;ld.global.u32 _r310,[_d182];st.global.u32 [_d183],_r310;add.s32 _r559,_r559,128;setp.lt.u32 _p161,_r559,_r516;@_p161 bra _L102;_L99: shr.u32 _r56,_r304,4;
+setp.ne.b32 _p165,_r51,0;sub.s32 _r515,_r56,_r36;@_p165 bra _L103;bra.uni _L104;_L103: shl.b32 _r573,_r515,4;setp.gt.s32 _p166,_r573,0;@_p166 bra _L105;bra.uni _L106;_L105: cvt.u64.u32 _d176,_r55;
+add.s64 _d18,_d14,_d176;cvt.u32.u64 _r60,_d18;add.s32 _r315,_r54,_r53;cvt.u64.u32 _d189,_r315;min.u64 _d190,_d10,_d189;add.s64 _d369,_d13,_d190;add.s64 _d191,_d14,_d190;and.b64 _d368,_d191,-16;
+bra.uni _L107;_L108: add.s64 _d196,_d20,512;shf.r.wrap.b32 _r328,_r582,_r581,_r326;shf.r.wrap.b32 _r329,_r581,_r580,_r326;shf.r.wrap.b32 _r330,_r580,_r579,_r326;shf.r.wrap.b32 _r331,_r579,_r578,_r326;
+st.global.v4.u32 [_d196],{_r328,_r329,_r330,_r331};_L109: add.s32 _r61,_r573,-1024;add.s64 _d369,_d369,1024;add.s64 _d368,_d368,1024;setp.gt.u32 _p170,_r573,1024;mov.b32 _r573,_r61;@_p170 bra _L107;
+bra.uni _L106;_L107: .pragma "nounroll";add.s64 _d192,_d8,_d368;ld.global.v4.u32 {_r592,_r587,_r316,_r317},[_d192];add.s64 _d193,_d192,16;ld.global.v4.u32 {_r318,_r319,_r320,_r321},[_d193];
+setp.gt.u32 _p167,_r573,512;mov.b32 _r582,0;mov.b32 _r63,_r582;mov.b32 _r64,_r582;mov.b32 _r65,_r582;mov.b32 _r66,_r582;mov.b32 _r67,_r582;mov.b32 _r68,_r582;mov.b32 _r69,_r582;@_p167 bra _L110;
+bra.uni _L111;_L110: add.s64 _d194,_d192,512;ld.global.v4.u32 {_r582,_r63,_r64,_r65},[_d194];add.s64 _d195,_d192,528;ld.global.v4.u32 {_r66,_r67,_r68,_r69},[_d195];_L111: and.b32 _r70,_r60,8;
+setp.eq.b32 _p168,_r70,0;mov.b32 _r583,_r319;mov.b32 _r584,_r318;mov.b32 _r585,_r317;mov.b32 _r586,_r316;@_p168 bra _L112;mov.b32 _r583,_r321;mov.b32 _r584,_r320;mov.b32 _r585,_r319;
+mov.b32 _r586,_r318;mov.b32 _r587,_r317;mov.b32 _r592,_r316;_L112: and.b32 _r62,_r60,4;setp.eq.b32 _p169,_r62,0;mov.b32 _r588,_r584;mov.b32 _r589,_r585;mov.b32 _r590,_r586;mov.b32 _r591,_r587;
+@_p169 bra _L113;mov.b32 _r588,_r583;mov.b32 _r589,_r584;mov.b32 _r590,_r585;mov.b32 _r591,_r586;mov.b32 _r592,_r587;_L113: add.s64 _d20,_d8,_d369;shl.b32 _r327,_r60,3;and.b32 _r326,_r327,24;
+shf.r.wrap.b32 _r322,_r592,_r591,_r326;shf.r.wrap.b32 _r323,_r591,_r590,_r326;shf.r.wrap.b32 _r324,_r590,_r589,_r326;shf.r.wrap.b32 _r325,_r589,_r588,_r326;
+st.global.v4.u32 [_d20],{_r322,_r323,_r324,_r325};@_p167 bra _L114;bra.uni _L109;_L114: mov.b32 _r574,_r67;mov.b32 _r575,_r66;mov.b32 _r576,_r65;mov.b32 _r577,_r64;@_p168 bra _L115;mov.b32 _r574,_r69;
+mov.b32 _r575,_r68;mov.b32 _r576,_r67;mov.b32 _r577,_r66;mov.b32 _r63,_r65;mov.b32 _r582,_r64;_L115: mov.b32 _r578,_r575;mov.b32 _r579,_r576;mov.b32 _r580,_r577;mov.b32 _r581,_r63;@_p169 bra _L108;
+mov.b32 _r578,_r574;mov.b32 _r579,_r575;mov.b32 _r580,_r576;mov.b32 _r581,_r577;mov.b32 _r582,_r63;bra.uni _L108;_L104: shl.b32 _r560,_r515,4;setp.lt.s32 _p171,_r560,1;@_p171 bra _L106;
+add.s32 _r332,_r54,_r53;cvt.u64.u32 _d197,_r332;min.u64 _d198,_d10,_d197;add.s64 _d367,_d13,_d198;add.s64 _d366,_d14,_d198;bra.uni _L116;_L117: add.s32 _r59,_r560,-2048;add.s64 _d367,_d367,2048;
+add.s64 _d366,_d366,2048;setp.gt.u32 _p175,_r560,2048;mov.b32 _r560,_r59;@_p175 bra _L116;bra.uni _L106;_L116: .pragma "nounroll";add.s64 _d199,_d8,_d366;
+ld.global.v4.u32 {_r333,_r334,_r335,_r336},[_d199];setp.gt.u32 _p172,_r560,512;mov.b32 _r565,0;mov.b32 _r561,_r565;mov.b32 _r562,_r565;mov.b32 _r563,_r565;mov.b32 _r564,_r565;@_p172 bra _L118;
+bra.uni _L119;_L118: add.s64 _d200,_d199,512;ld.global.v4.u32 {_r561,_r562,_r563,_r564},[_d200];_L119: setp.lt.u32 _p173,_r560,1025;mov.b32 _r566,_r565;mov.b32 _r567,_r565;mov.b32 _r568,_r565;
+@_p173 bra _L120;add.s64 _d201,_d199,1024;ld.global.v4.u32 {_r565,_r566,_r567,_r568},[_d201];_L120: setp.lt.u32 _p174,_r560,1537;mov.b32 _r569,0;mov.b32 _r570,_r569;mov.b32 _r571,_r569;
+mov.b32 _r572,_r569;@_p174 bra _L121;add.s64 _d202,_d199,1536;ld.global.v4.u32 {_r569,_r570,_r571,_r572},[_d202];_L121: add.s64 _d19,_d8,_d367;st.global.v4.u32 [_d19],{_r333,_r334,_r335,_r336};
+@_p172 bra _L122;bra.uni _L123;_L122: add.s64 _d203,_d19,512;st.global.v4.u32 [_d203],{_r561,_r562,_r563,_r564};_L123: @_p173 bra _L124;add.s64 _d204,_d19,1024;
+st.global.v4.u32 [_d204],{_r565,_r566,_r567,_r568};_L124: @_p174 bra _L117;add.s64 _d205,_d19,1536;st.global.v4.u32 [_d205],{_r569,_r570,_r571,_r572};bra.uni _L117;_L106: sub.s64 _d10,_d10,_d17;
+setp.eq.b64 _p176,_d10,0;@_p176 bra _L79;bra.uni _L96;_L79: @_p92 bra _L125;bar.warp.sync _r546;_L125: selp.b64 _d372,256,0,_p294;_L76: { .reg .b32 tmp; mov.b64 {tmp,_r337},_d372; }
+and.b64 _d206,_d372,1;setp.ne.b64 _p177,_d206,0;and.b64 _d207,_d372,257;setp.eq.b64 _p178,_d207,0;selp.b32 _r544,_r337,26,_p177;@_p178 bra _L126;bra.uni _L56;_L126: mov.b32 _r553,0;@_p122 bra _L127;
+ld.relaxed.gpu.global.u64 _d208,[_d15];add.s64 _d210,_d15,384;ld.relaxed.gpu.global.u64 _d209,[_d210];{ .reg .b32 tmp; mov.b64 {tmp,_r338},_d209; }setp.gt.u64 _p179,_d209,111669149695;
+selp.b32 _r44,24,_r338,_p179;setp.eq.b32 _p180,_r44,0;@_p180 bra _L128;mov.b32 _r551,7;setp.eq.b32 _p181,_r44,10;@_p181 bra _L129;setp.ne.b32 _p182,_r44,6;@_p182 bra _L130;bra.uni _L129;_L130:
+mov.b32 _r551,_r44;bra.uni _L129;_L128: mov.b32 _r551,26;_L129: setp.eq.b32 _p183,_r551,26;selp.b32 _r553,0,_r551,_p183;_L127: @_p92 bra _L131;bar.warp.sync _r546;setp.eq.b32 _p184,_r546,0;
+mov.b32 _r552,32;@_p184 bra _L132;add.s32 _r339,_r546,-1;not.b32 _r340,_r546;and.b32 _r341,_r340,_r339;popc.b32 _r552,_r341;_L132: shfl.sync.idx.b32 _r45,_r553,_r552,31,_r546;mov.b32 _r553,_r45;_L131:
+setp.gt.u32 _p185,_r553,25;selp.b32 _r342,24,_r553,_p185;setp.eq.b32 _p186,_r342,0;selp.b32 _r544,26,_r342,_p186;bra.uni _L56;_L29: mov.b32 _r544,26;@_p289 bra _L15;mov.b32 _r609,0;
+mov.b32 _r608,_r533;bra.uni _L133;_L134: add.s32 _r366,_r609,8;setp.eq.b32 _p215,_r366,_r526;not.b32 _r367,_r527;min.u32 _r368,_r608,_r367;add.s32 _r369,_r368,_r527;selp.b32 _r609,0,_r366,_p215;
+selp.b32 _r608,_r369,_r608,_p215;setp.lt.u32 _p216,_r608,_r12;@_p216 bra _L133;bra.uni _L15;_L133: .pragma "nounroll";setp.eq.b32 _p211,_r12,_r608;mov.b64 _d374,0;cvt.u64.u32 _d356,_r608;
+cvt.u64.u32 _d357,_r609;mov.b64 _d373,_d374;@_p211 bra _L135;add.s64 _d258,_d363,_d357;mad.lo.s64 _d257,_d39,_d356,_d258;ld.global.u64 _d373,[_d257];_L135: sub.s32 _r83,_r12,_r608;
+setp.ge.u32 _p212,_r4,_r83;add.s32 _r530,_r4,_r608;@_p212 bra _L136;cvt.u64.u32 _d260,_r530;add.s64 _d261,_d363,_d357;mad.lo.s64 _d259,_d39,_d260,_d261;ld.global.u64 _d374,[_d259];_L136:
+setp.ge.u32 _p213,_r524,_r83;mov.b64 _d27,0;add.s32 _r529,_r524,_r608;mov.b64 _d26,_d27;@_p213 bra _L137;cvt.u64.u32 _d263,_r529;add.s64 _d264,_d363,_d357;mad.lo.s64 _d262,_d39,_d263,_d264;
+ld.global.u64 _d26,[_d262];_L137: setp.ge.u32 _p214,_r525,_r83;add.s32 _r528,_r525,_r608;@_p214 bra _L138;cvt.u64.u32 _d266,_r528;add.s64 _d267,_d363,_d357;mad.lo.s64 _d265,_d39,_d266,_d267;
+ld.global.u64 _d27,[_d265];_L138: @_p211 bra _L139;add.s64 _d269,_d6,_d357;mad.lo.s64 _d268,_d37,_d356,_d269;st.global.u64 [_d268],_d373;_L139: @_p212 bra _L140;cvt.u64.u32 _d271,_r530;
+add.s64 _d272,_d6,_d357;mad.lo.s64 _d270,_d37,_d271,_d272;st.global.u64 [_d270],_d374;_L140: @_p213 bra _L141;cvt.u64.u32 _d274,_r529;add.s64 _d275,_d6,_d357;mad.lo.s64 _d273,_d37,_d274,_d275;
+st.global.u64 [_d273],_d26;_L141: @_p214 bra _L134;cvt.u64.u32 _d277,_r528;add.s64 _d278,_d6,_d357;mad.lo.s64 _d276,_d37,_d277,_d278;st.global.u64 [_d276],_d27;bra.uni _L134;_L30: @_p289 bra _L15;
+mov.b32 _r361,0;mov.b32 _r613,_r533;mov.b32 _r614,_r361;bra.uni _L142;_L143: add.s32 _r362,_r614,4;setp.eq.b32 _p209,_r362,_r526;not.b32 _r363,_r527;min.u32 _r364,_r613,_r363;
+add.s32 _r365,_r364,_r527;selp.b32 _r614,0,_r362,_p209;selp.b32 _r613,_r365,_r613,_p209;setp.lt.u32 _p210,_r613,_r12;@_p210 bra _L142;bra.uni _L15;_L142: .pragma "nounroll";
+setp.eq.b32 _p205,_r12,_r613;cvt.u64.u32 _d354,_r613;cvt.u64.u32 _d355,_r614;mov.b32 _r615,_r361;@_p205 bra _L144;add.s64 _d236,_d363,_d355;mad.lo.s64 _d235,_d39,_d354,_d236;
+ld.global.u32 _r615,[_d235];_L144: sub.s32 _r88,_r12,_r613;setp.ge.u32 _p206,_r4,_r88;mov.b32 _r90,0;add.s32 _r523,_r4,_r613;mov.b32 _r89,_r90;@_p206 bra _L145;cvt.u64.u32 _d238,_r523;
+add.s64 _d239,_d363,_d355;mad.lo.s64 _d237,_d39,_d238,_d239;ld.global.u32 _r89,[_d237];_L145: setp.ge.u32 _p207,_r524,_r88;add.s32 _r522,_r524,_r613;@_p207 bra _L146;cvt.u64.u32 _d241,_r522;
+add.s64 _d242,_d363,_d355;mad.lo.s64 _d240,_d39,_d241,_d242;ld.global.u32 _r90,[_d240];_L146: setp.ge.u32 _p208,_r525,_r88;mov.b32 _r91,0;add.s32 _r521,_r525,_r613;@_p208 bra _L147;
+cvt.u64.u32 _d244,_r521;add.s64 _d245,_d363,_d355;mad.lo.s64 _d243,_d39,_d244,_d245;ld.global.u32 _r91,[_d243];_L147: @_p205 bra _L148;add.s64 _d247,_d6,_d355;mad.lo.s64 _d246,_d37,_d354,_d247;
+st.global.u32 [_d246],_r615;_L148: @_p206 bra _L149;cvt.u64.u32 _d249,_r523;add.s64 _d250,_d6,_d355;mad.lo.s64 _d248,_d37,_d249,_d250;st.global.u32 [_d248],_r89;_L149: @_p207 bra _L150;
+cvt.u64.u32 _d252,_r522;add.s64 _d253,_d6,_d355;mad.lo.s64 _d251,_d37,_d252,_d253;st.global.u32 [_d251],_r90;_L150: @_p208 bra _L143;cvt.u64.u32 _d255,_r521;add.s64 _d256,_d6,_d355;
+mad.lo.s64 _d254,_d37,_d255,_d256;st.global.u32 [_d254],_r91;bra.uni _L143;_L15: { .reg .pred part; setp.ne.u32 part,_r535,0; @part barrier.sync _r536,_r535; @!part barrier.sync 0; }
+setp.ne.b32 _p217,_r544,26;selp.b32 _r371,1,0,_p217;{ .reg .pred vote,part; setp.ne.u32 vote,_r371,0; setp.ne.u32 part,_r535,0;
+@part barrier.red.popc.u32 _r370,_r536,_r535,vote; @!part barrier.red.popc.u32 _r370,0,vote; }setp.eq.b32 _p218,_r370,0;@_p218 bra _L151;mov.b32 _r545,0;_L152: .pragma "nounroll";
+add.s32 _r545,_r545,1;setp.eq.b32 _p219,_r544,26;selp.b32 _r374,0,_r544,_p219;setp.eq.b32 _p220,_r545,_r374;selp.b32 _r373,1,0,_p220;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r373,0; setp.ne.u32 part,_r535,0;@part barrier.red.popc.u32 _r372,_r536,_r535,vote; @!part barrier.red.popc.u32 _r372,0,vote; }setp.eq.b32 _p221,_r372,0;
+@_p221 bra _L152;setp.gt.u32 _p222,_r545,25;selp.b32 _r544,24,_r545,_p222;_L151: setp.eq.b32 _p223,_r544,26;@_p223 bra _L153;bra.uni _L5;_L153: setp.ne.b32 _p224,_r533,0;@_p224 bra _L154;
+bra.uni _L155;_L154: { .reg .pred part; setp.ne.u32 part,_r535,0; @part barrier.sync _r536,_r535; @!part barrier.sync 0; }bra.uni _L156;_L155: ld.relaxed.gpu.global.v2.u64 {_d279,_d280},[_d281];
+ld.relaxed.gpu.global.v2.u64 {_d282,_d283},[_d284];ld.relaxed.gpu.global.v2.u64 {_d285,_d286},[_d287];shr.u64 _d288,_d283,41;cvt.u32.u64 _r375,_d288;setp.ne.b32 _p225,_r375,_r7;mov.b32 _r628,2;
+@_p225 bra _L157;mul.wide.u32 _d291,_r118,640;add.s64 _d28,_d282,_d291;add.s64 _d290,_d28,384;ld.relaxed.gpu.global.u64 _d289,[_d290];{ .reg .b32 tmp; mov.b64 {tmp,_r376},_d289; }
+setp.gt.u64 _p226,_d289,111669149695;selp.b32 _r92,24,_r376,_p226;setp.eq.b32 _p227,_r92,0;@_p227 bra _L158;mov.b32 _r628,7;setp.eq.b32 _p228,_r92,10;@_p228 bra _L159;setp.ne.b32 _p229,_r92,6;
+@_p229 bra _L160;bra.uni _L159;_L160: mov.b32 _r628,_r92;bra.uni _L159;_L46: cvt.u32.u64 _r176,_d39;cvt.u32.u64 _r177,_d5;rem.u32 _r178,_r177,_r176;cvt.u64.u32 _d362,_r178;_L47:
+sub.s64 _d74,_d39,_d362;min.u64 _d75,_d362,_d74;setp.lt.u64 _p73,_d75,_d364;@_p73 bra _L5;bra.uni _L10;_L158: mov.b32 _r628,26;_L159: setp.eq.b32 _p230,_r628,26;@_p230 bra _L161;bra.uni _L157;_L161:
+and.b32 _r377,_r119,1;setp.ne.b32 _p231,_r377,0;mov.b32 _r628,26;@_p231 bra _L157;ld.relaxed.gpu.global.u64 _d292,[_d28];and.b64 _d293,_d292,4294967288;setp.eq.b64 _p232,_d293,0;@_p232 bra _L157;
+ld.b64 _d29,[_d28+136];ld.v2.b64 {_d30,_d31},[_d28+144];ld.v4.b32 {_r93,_r94,_r95,_r378},[_d28+160];mov.b64 _d295,2;atom.release.gpu.global.or.b64 _d294,[_d28],_d295;and.b64 _d296,_d294,2;
 setp.ne.b64 _p233,_d296,0;@_p233 bra _L157;and.b64 _d297,_d294,1;setp.ne.b64 _p234,_d297,0;not.pred _p235,_p234;@_p235 bra _L162;mov.u64 _d375,%%globaltimer;ld.relaxed.gpu.global.u64 _d298,[_d28];
 and.b64 _d299,_d298,1;setp.ne.b64 _p236,_d299,0;not.pred _p237,_p236;@_p237 bra _L162;bra.uni _L163;_L162: mov.b64 _d311,3;atom.acquire.gpu.global.xor.b64 _d310,[_d28],_d311;
-{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d310; }cvt.u32.u64 _r388,_d310;shr.u32 _r389,_r388,3;sub.s32 _r97,_r96,_r389;shr.u64 _d312,_d310,2;and.b64 _d313,_d312,1;setp.ne.b64 _p248,_d313,0;
-setp.eq.b32 _p249,_r389,0;or.pred _p250,_p248,_p249;mov.b32 _r632,_r97;@_p250 bra _L164;bra.uni _L165;_L164: setp.eq.b32 _p281,_r632,_r97;@_p281 bra _L166;and.b32 _r117,_r95,1;
-setp.eq.b32 _p282,_r117,0;@_p282 bra _L167;bra.uni _L168;_L167: fence.acq_rel.gpu;bra.uni _L169;_L170: setp.lt.s32 _p280,_r630,0;@_p280 bra _L165;bra.uni _L164;_L165: .pragma "nounroll";
-add.s32 _r99,_r93,-1;and.b32 _r390,_r632,_r99;shr.u32 _r391,_r390,5;mul.wide.u32 _d330,_r391,8;add.s64 _d315,_d29,_d330;ld.relaxed.gpu.global.u64 _d314,[_d315];add.s32 _r392,_r632,32;
-and.b32 _r393,_r392,_r99;shr.u32 _r394,_r393,5;mul.wide.u32 _d331,_r394,8;add.s64 _d317,_d29,_d331;ld.relaxed.gpu.global.u64 _d316,[_d317];add.s32 _r395,_r632,64;and.b32 _r396,_r395,_r99;
-shr.u32 _r397,_r396,5;mul.wide.u32 _d332,_r397,8;add.s64 _d319,_d29,_d332;ld.relaxed.gpu.global.u64 _d318,[_d319];add.s32 _r398,_r632,96;and.b32 _r399,_r398,_r99;shr.u32 _r400,_r399,5;
-mul.wide.u32 _d333,_r400,8;add.s64 _d321,_d29,_d333;ld.relaxed.gpu.global.u64 _d320,[_d321];add.s32 _r401,_r632,128;and.b32 _r402,_r401,_r99;shr.u32 _r403,_r402,5;mul.wide.u32 _d334,_r403,8;
-add.s64 _d323,_d29,_d334;ld.relaxed.gpu.global.u64 _d322,[_d323];add.s32 _r404,_r632,160;and.b32 _r405,_r404,_r99;shr.u32 _r406,_r405,5;mul.wide.u32 _d335,_r406,8;add.s64 _d325,_d29,_d335;
-ld.relaxed.gpu.global.u64 _d324,[_d325];add.s32 _r407,_r632,192;and.b32 _r408,_r407,_r99;shr.u32 _r409,_r408,5;mul.wide.u32 _d336,_r409,8;add.s64 _d327,_d29,_d336;
-ld.relaxed.gpu.global.u64 _d326,[_d327];add.s32 _r410,_r632,224;and.b32 _r411,_r410,_r99;shr.u32 _r412,_r411,5;mul.wide.u32 _d337,_r412,8;add.s64 _d329,_d29,_d337;
-ld.relaxed.gpu.global.u64 _d328,[_d329];cvt.u32.u64 _r413,_d314;max.u32 _r107,_r93,32;and.b32 _r414,_r632,_r107;setp.ne.b32 _p251,_r414,0;selp.b32 _r415,-1,0,_p251;xor.b32 _r416,_r413,_r415;
-and.b32 _r417,_r632,31;shr.u32 _r418,_r416,_r417;not.b32 _r108,_r418;setp.eq.b32 _p252,_r108,0;mov.b32 _r628,32;@_p252 bra _L171;add.s32 _r419,_r108,-1;not.b32 _r420,_r108;and.b32 _r421,_r420,_r419;
-popc.b32 _r628,_r421;_L171: and.b32 _r106,_r632,-32;add.s32 _r632,_r628,_r632;sub.s32 _r422,_r632,_r106;add.s32 _r423,_r422,-32;setp.lt.s32 _p253,_r423,0;@_p253 bra _L172;cvt.u32.u64 _r424,_d316;
-and.b32 _r425,_r632,_r107;setp.ne.b32 _p254,_r425,0;selp.b32 _r426,-1,0,_p254;xor.b32 _r427,_r424,_r426;and.b32 _r428,_r632,31;shr.u32 _r429,_r427,_r428;not.b32 _r110,_r429;setp.eq.b32 _p255,_r110,0;
-mov.b32 _r631,32;@_p255 bra _L173;add.s32 _r430,_r110,-1;not.b32 _r431,_r110;and.b32 _r432,_r431,_r430;popc.b32 _r631,_r432;_L173: add.s32 _r632,_r631,_r632;_L172: sub.s32 _r433,_r632,_r106;
-add.s32 _r434,_r433,-64;setp.lt.s32 _p256,_r434,0;@_p256 bra _L174;cvt.u32.u64 _r100,_d318;and.b32 _r435,_r632,_r107;setp.ne.b32 _p257,_r435,0;selp.b32 _r436,-1,0,_p257;xor.b32 _r437,_r100,_r436;
-and.b32 _r438,_r632,31;shr.u32 _r439,_r437,_r438;not.b32 _r111,_r439;setp.eq.b32 _p258,_r111,0;mov.b32 _r633,32;@_p258 bra _L175;add.s32 _r440,_r111,-1;not.b32 _r441,_r111;and.b32 _r442,_r441,_r440;
-popc.b32 _r633,_r442;_L175: add.s32 _r632,_r633,_r632;_L174: sub.s32 _r443,_r632,_r106;add.s32 _r444,_r443,-96;setp.lt.s32 _p259,_r444,0;@_p259 bra _L176;cvt.u32.u64 _r101,_d320;
-and.b32 _r445,_r632,_r107;setp.ne.b32 _p260,_r445,0;selp.b32 _r446,-1,0,_p260;xor.b32 _r447,_r101,_r446;and.b32 _r448,_r632,31;shr.u32 _r449,_r447,_r448;not.b32 _r112,_r449;setp.eq.b32 _p261,_r112,0;
-mov.b32 _r634,32;@_p261 bra _L177;add.s32 _r450,_r112,-1;not.b32 _r451,_r112;and.b32 _r452,_r451,_r450;popc.b32 _r634,_r452;_L177: add.s32 _r632,_r634,_r632;_L176: sub.s32 _r453,_r632,_r106;
-add.s32 _r454,_r453,-128;setp.lt.s32 _p262,_r454,0;@_p262 bra _L178;cvt.u32.u64 _r102,_d322;and.b32 _r455,_r632,_r107;setp.ne.b32 _p263,_r455,0;selp.b32 _r456,-1,0,_p263;xor.b32 _r457,_r102,_r456;
-and.b32 _r458,_r632,31;shr.u32 _r459,_r457,_r458;not.b32 _r113,_r459;setp.eq.b32 _p264,_r113,0;mov.b32 _r635,32;@_p264 bra _L179;add.s32 _r460,_r113,-1;not.b32 _r461,_r113;and.b32 _r462,_r461,_r460;
-popc.b32 _r635,_r462;_L179: add.s32 _r632,_r635,_r632;_L178: sub.s32 _r463,_r632,_r106;add.s32 _r464,_r463,-160;setp.lt.s32 _p265,_r464,0;@_p265 bra _L180;cvt.u32.u64 _r103,_d324;
-and.b32 _r465,_r632,_r107;setp.ne.b32 _p266,_r465,0;selp.b32 _r466,-1,0,_p266;xor.b32 _r467,_r103,_r466;and.b32 _r468,_r632,31;shr.u32 _r469,_r467,_r468;not.b32 _r114,_r469;setp.eq.b32 _p267,_r114,0;
-mov.b32 _r636,32;@_p267 bra _L181;add.s32 _r470,_r114,-1;not.b32 _r471,_r114;and.b32 _r472,_r471,_r470;popc.b32 _r636,_r472;_L181: add.s32 _r632,_r636,_r632;_L180: sub.s32 _r473,_r632,_r106;
-add.s32 _r474,_r473,-192;setp.lt.s32 _p268,_r474,0;@_p268 bra _L182;cvt.u32.u64 _r104,_d326;and.b32 _r475,_r632,_r107;setp.ne.b32 _p269,_r475,0;selp.b32 _r476,-1,0,_p269;xor.b32 _r477,_r104,_r476;
-and.b32 _r478,_r632,31;shr.u32 _r479,_r477,_r478;not.b32 _r115,_r479;setp.eq.b32 _p270,_r115,0;mov.b32 _r637,32;@_p270 bra _L183;add.s32 _r480,_r115,-1;not.b32 _r481,_r115;and.b32 _r482,_r481,_r480;
-popc.b32 _r637,_r482;_L183: add.s32 _r632,_r637,_r632;_L182: sub.s32 _r483,_r632,_r106;add.s32 _r484,_r483,-224;setp.lt.s32 _p271,_r484,0;@_p271 bra _L184;cvt.u32.u64 _r105,_d328;
-and.b32 _r485,_r632,_r107;setp.ne.b32 _p272,_r485,0;selp.b32 _r486,-1,0,_p272;xor.b32 _r487,_r105,_r486;and.b32 _r488,_r632,31;shr.u32 _r489,_r487,_r488;not.b32 _r116,_r489;setp.eq.b32 _p273,_r116,0;
-mov.b32 _r638,32;@_p273 bra _L185;add.s32 _r490,_r116,-1;not.b32 _r491,_r116;and.b32 _r492,_r491,_r490;popc.b32 _r638,_r492;_L185: add.s32 _r632,_r638,_r632;_L184: add.s32 _r493,_r106,256;
-setp.ne.b32 _p274,_r632,_r493;sub.s32 _r630,_r632,_r96;setp.lt.s32 _p275,_r630,0;and.pred _p276,_p274,_p275;@_p276 bra _L186;bra.uni _L170;_L186: and.b32 _r494,_r632,31;or.b32 _r495,_r494,32;
-mov.b64 _d341,1;shl.b64 _d340,_d341,_r495;and.b32 _r496,_r632,_r99;shr.u32 _r497,_r496,5;mul.wide.u32 _d342,_r497,8;add.s64 _d339,_d29,_d342;atom.relaxed.gpu.global.or.b64 _d338,[_d339],_d340;
-and.b32 _r498,_r632,_r107;setp.ne.b32 _p277,_r498,0;cvt.u32.u64 _r499,_d338;selp.b32 _r500,-1,0,_p277;xor.b32 _r501,_r499,_r500;shr.u32 _r502,_r501,_r494;not.b32 _r109,_r502;setp.eq.b32 _p278,_r109,0;
-mov.b32 _r629,32;@_p278 bra _L187;add.s32 _r503,_r109,-1;not.b32 _r504,_r109;and.b32 _r505,_r504,_r503;popc.b32 _r629,_r505;_L187: setp.eq.b32 _p279,_r629,0;@_p279 bra _L164;add.s32 _r632,_r629,_r632;
-sub.s32 _r630,_r632,_r96;bra.uni _L170;_L163: mov.b32 _r627,0;bra.uni _L188;_L189: ld.relaxed.gpu.global.u64 _d305,[_d28];and.b64 _d306,_d305,1;setp.ne.b64 _p241,_d306,0;not.pred _p242,_p241;
+{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d310; }cvt.u32.u64 _r381,_d310;shr.u32 _r382,_r381,3;sub.s32 _r97,_r96,_r382;shr.u64 _d312,_d310,2;and.b64 _d313,_d312,1;setp.ne.b64 _p248,_d313,0;
+setp.eq.b32 _p249,_r382,0;or.pred _p250,_p248,_p249;mov.b32 _r621,_r97;@_p250 bra _L164;bra.uni _L165;_L164: setp.eq.b32 _p281,_r621,_r97;@_p281 bra _L166;and.b32 _r117,_r95,1;
+setp.eq.b32 _p282,_r117,0;@_p282 bra _L167;bra.uni _L168;_L167: fence.acq_rel.gpu;bra.uni _L169;_L170: setp.lt.s32 _p280,_r619,0;@_p280 bra _L165;bra.uni _L164;_L165: .pragma "nounroll";
+add.s32 _r99,_r93,-1;and.b32 _r383,_r621,_r99;shr.u32 _r384,_r383,5;mul.wide.u32 _d330,_r384,8;add.s64 _d315,_d29,_d330;ld.relaxed.gpu.global.u64 _d314,[_d315];add.s32 _r385,_r621,32;
+and.b32 _r386,_r385,_r99;shr.u32 _r387,_r386,5;mul.wide.u32 _d331,_r387,8;add.s64 _d317,_d29,_d331;ld.relaxed.gpu.global.u64 _d316,[_d317];add.s32 _r388,_r621,64;and.b32 _r389,_r388,_r99;
+shr.u32 _r390,_r389,5;mul.wide.u32 _d332,_r390,8;add.s64 _d319,_d29,_d332;ld.relaxed.gpu.global.u64 _d318,[_d319];add.s32 _r391,_r621,96;and.b32 _r392,_r391,_r99;shr.u32 _r393,_r392,5;
+mul.wide.u32 _d333,_r393,8;add.s64 _d321,_d29,_d333;ld.relaxed.gpu.global.u64 _d320,[_d321];add.s32 _r394,_r621,128;and.b32 _r395,_r394,_r99;shr.u32 _r396,_r395,5;mul.wide.u32 _d334,_r396,8;
+add.s64 _d323,_d29,_d334;ld.relaxed.gpu.global.u64 _d322,[_d323];add.s32 _r397,_r621,160;and.b32 _r398,_r397,_r99;shr.u32 _r399,_r398,5;mul.wide.u32 _d335,_r399,8;add.s64 _d325,_d29,_d335;
+ld.relaxed.gpu.global.u64 _d324,[_d325];add.s32 _r400,_r621,192;and.b32 _r401,_r400,_r99;shr.u32 _r402,_r401,5;mul.wide.u32 _d336,_r402,8;add.s64 _d327,_d29,_d336;
+ld.relaxed.gpu.global.u64 _d326,[_d327];add.s32 _r403,_r621,224;and.b32 _r404,_r403,_r99;shr.u32 _r405,_r404,5;mul.wide.u32 _d337,_r405,8;add.s64 _d329,_d29,_d337;
+ld.relaxed.gpu.global.u64 _d328,[_d329];cvt.u32.u64 _r406,_d314;max.u32 _r107,_r93,32;and.b32 _r407,_r621,_r107;setp.ne.b32 _p251,_r407,0;selp.b32 _r408,-1,0,_p251;xor.b32 _r409,_r406,_r408;
+and.b32 _r410,_r621,31;shr.u32 _r411,_r409,_r410;not.b32 _r108,_r411;setp.eq.b32 _p252,_r108,0;mov.b32 _r617,32;@_p252 bra _L171;add.s32 _r412,_r108,-1;not.b32 _r413,_r108;and.b32 _r414,_r413,_r412;
+popc.b32 _r617,_r414;_L171: and.b32 _r106,_r621,-32;add.s32 _r621,_r617,_r621;sub.s32 _r415,_r621,_r106;add.s32 _r416,_r415,-32;setp.lt.s32 _p253,_r416,0;@_p253 bra _L172;cvt.u32.u64 _r417,_d316;
+and.b32 _r418,_r621,_r107;setp.ne.b32 _p254,_r418,0;selp.b32 _r419,-1,0,_p254;xor.b32 _r420,_r417,_r419;and.b32 _r421,_r621,31;shr.u32 _r422,_r420,_r421;not.b32 _r110,_r422;setp.eq.b32 _p255,_r110,0;
+mov.b32 _r620,32;@_p255 bra _L173;add.s32 _r423,_r110,-1;not.b32 _r424,_r110;and.b32 _r425,_r424,_r423;popc.b32 _r620,_r425;_L173: add.s32 _r621,_r620,_r621;_L172: sub.s32 _r426,_r621,_r106;
+add.s32 _r427,_r426,-64;setp.lt.s32 _p256,_r427,0;@_p256 bra _L174;cvt.u32.u64 _r100,_d318;and.b32 _r428,_r621,_r107;setp.ne.b32 _p257,_r428,0;selp.b32 _r429,-1,0,_p257;xor.b32 _r430,_r100,_r429;
+and.b32 _r431,_r621,31;shr.u32 _r432,_r430,_r431;not.b32 _r111,_r432;setp.eq.b32 _p258,_r111,0;mov.b32 _r622,32;@_p258 bra _L175;add.s32 _r433,_r111,-1;not.b32 _r434,_r111;and.b32 _r435,_r434,_r433;
+popc.b32 _r622,_r435;_L175: add.s32 _r621,_r622,_r621;_L174: sub.s32 _r436,_r621,_r106;add.s32 _r437,_r436,-96;setp.lt.s32 _p259,_r437,0;@_p259 bra _L176;cvt.u32.u64 _r101,_d320;
+and.b32 _r438,_r621,_r107;setp.ne.b32 _p260,_r438,0;selp.b32 _r439,-1,0,_p260;xor.b32 _r440,_r101,_r439;and.b32 _r441,_r621,31;shr.u32 _r442,_r440,_r441;not.b32 _r112,_r442;setp.eq.b32 _p261,_r112,0;
+mov.b32 _r623,32;@_p261 bra _L177;add.s32 _r443,_r112,-1;not.b32 _r444,_r112;and.b32 _r445,_r444,_r443;popc.b32 _r623,_r445;_L177: add.s32 _r621,_r623,_r621;_L176: sub.s32 _r446,_r621,_r106;
+add.s32 _r447,_r446,-128;setp.lt.s32 _p262,_r447,0;@_p262 bra _L178;cvt.u32.u64 _r102,_d322;and.b32 _r448,_r621,_r107;setp.ne.b32 _p263,_r448,0;selp.b32 _r449,-1,0,_p263;xor.b32 _r450,_r102,_r449;
+and.b32 _r451,_r621,31;shr.u32 _r452,_r450,_r451;not.b32 _r113,_r452;setp.eq.b32 _p264,_r113,0;mov.b32 _r624,32;@_p264 bra _L179;add.s32 _r453,_r113,-1;not.b32 _r454,_r113;and.b32 _r455,_r454,_r453;
+popc.b32 _r624,_r455;_L179: add.s32 _r621,_r624,_r621;_L178: sub.s32 _r456,_r621,_r106;add.s32 _r457,_r456,-160;setp.lt.s32 _p265,_r457,0;@_p265 bra _L180;cvt.u32.u64 _r103,_d324;
+and.b32 _r458,_r621,_r107;setp.ne.b32 _p266,_r458,0;selp.b32 _r459,-1,0,_p266;xor.b32 _r460,_r103,_r459;and.b32 _r461,_r621,31;shr.u32 _r462,_r460,_r461;not.b32 _r114,_r462;setp.eq.b32 _p267,_r114,0;
+mov.b32 _r625,32;@_p267 bra _L181;add.s32 _r463,_r114,-1;not.b32 _r464,_r114;and.b32 _r465,_r464,_r463;popc.b32 _r625,_r465;_L181: add.s32 _r621,_r625,_r621;_L180: sub.s32 _r466,_r621,_r106;
+add.s32 _r467,_r466,-192;setp.lt.s32 _p268,_r467,0;@_p268 bra _L182;cvt.u32.u64 _r104,_d326;and.b32 _r468,_r621,_r107;setp.ne.b32 _p269,_r468,0;selp.b32 _r469,-1,0,_p269;xor.b32 _r470,_r104,_r469;
+and.b32 _r471,_r621,31;shr.u32 _r472,_r470,_r471;not.b32 _r115,_r472;setp.eq.b32 _p270,_r115,0;mov.b32 _r626,32;@_p270 bra _L183;add.s32 _r473,_r115,-1;not.b32 _r474,_r115;and.b32 _r475,_r474,_r473;
+popc.b32 _r626,_r475;_L183: add.s32 _r621,_r626,_r621;_L182: sub.s32 _r476,_r621,_r106;add.s32 _r477,_r476,-224;setp.lt.s32 _p271,_r477,0;@_p271 bra _L184;cvt.u32.u64 _r105,_d328;
+and.b32 _r478,_r621,_r107;setp.ne.b32 _p272,_r478,0;selp.b32 _r479,-1,0,_p272;xor.b32 _r480,_r105,_r479;and.b32 _r481,_r621,31;shr.u32 _r482,_r480,_r481;not.b32 _r116,_r482;setp.eq.b32 _p273,_r116,0;
+mov.b32 _r627,32;@_p273 bra _L185;add.s32 _r483,_r116,-1;not.b32 _r484,_r116;and.b32 _r485,_r484,_r483;popc.b32 _r627,_r485;_L185: add.s32 _r621,_r627,_r621;_L184: add.s32 _r486,_r106,256;
+setp.ne.b32 _p274,_r621,_r486;sub.s32 _r619,_r621,_r96;setp.lt.s32 _p275,_r619,0;and.pred _p276,_p274,_p275;@_p276 bra _L186;bra.uni _L170;_L186: and.b32 _r487,_r621,31;or.b32 _r488,_r487,32;
+mov.b64 _d341,1;shl.b64 _d340,_d341,_r488;and.b32 _r489,_r621,_r99;shr.u32 _r490,_r489,5;mul.wide.u32 _d342,_r490,8;add.s64 _d339,_d29,_d342;atom.relaxed.gpu.global.or.b64 _d338,[_d339],_d340;
+and.b32 _r491,_r621,_r107;setp.ne.b32 _p277,_r491,0;cvt.u32.u64 _r492,_d338;selp.b32 _r493,-1,0,_p277;xor.b32 _r494,_r492,_r493;shr.u32 _r495,_r494,_r487;not.b32 _r109,_r495;setp.eq.b32 _p278,_r109,0;
+mov.b32 _r618,32;@_p278 bra _L187;add.s32 _r496,_r109,-1;not.b32 _r497,_r109;and.b32 _r498,_r497,_r496;popc.b32 _r618,_r498;_L187: setp.eq.b32 _p279,_r618,0;@_p279 bra _L164;add.s32 _r621,_r618,_r621;
+sub.s32 _r619,_r621,_r96;bra.uni _L170;_L163: mov.b32 _r616,0;bra.uni _L188;_L189: ld.relaxed.gpu.global.u64 _d305,[_d28];and.b64 _d306,_d305,1;setp.ne.b64 _p241,_d306,0;not.pred _p242,_p241;
 @_p242 bra _L162;_L188: .pragma "nounroll";mov.u64 _d32,%%globaltimer;sub.s64 _d33,_d32,_d375;ld.b64 _d300,[_d28+192];ld.b64 _d301,[_d300];shr.u64 _d302,_d301,3;setp.le.u64 _p238,_d33,_d302;
-@_p238 bra _L190;add.s32 _r627,_r627,1;setp.eq.b32 _p239,_r627,8;mov.b64 _d375,_d32;@_p239 bra _L191;_L190: setp.gt.u64 _p240,_d33,32000;@_p240 bra _L192;bra.uni _L189;_L192: shr.u64 _d303,_d33,7;
-min.u64 _d304,_d303,4000;cvt.u32.u64 _r386,_d304;nanosleep.u32 _r386;bra.uni _L189;_L168: fence.acq_rel.sys;_L169: and.b32 _r507,_r632,65535;prmt.b32 _r506,_r507,0,0x123U;
-st.relaxed.sys.global.u32 [_d30],_r506;setp.eq.b64 _p283,_d31,0;@_p283 bra _L166;@_p282 bra _L193;bra.uni _L194;_L193: fence.acq_rel.gpu;bra.uni _L195;_L194: fence.acq_rel.sys;_L195:
-shr.u32 _r508,_r506,8;prmt.b32 _r509,_r94,0,0x123U;shr.u32 _r510,_r509,8;cvt.u64.u32 _d344,_r510;shl.b64 _d345,_d344,32;cvt.u64.u32 _d346,_r508;or.b64 _d343,_d345,_d346;
-st.mmio.relaxed.sys.global.u64 [_d31],_d343;_L166: sub.s32 _r512,_r632,_r97;mul.wide.u32 _d349,_r512,8;not.b64 _d350,_d349;mov.u32 _r511,%%lanemask_lt; shr.u32 _r511,_r511,31;cvt.u64.u32 _d351,_r511;
-or.b64 _d348,_d351,_d350;atom.release.gpu.global.add.u64 _d347,[_d28],_d348;_L157: mov.b32 _r514,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r514,0; setp.ne.u32 part,_r546,0;
-@part barrier.red.popc.u32 _r513,_r547,_r546,vote; @!part barrier.red.popc.u32 _r513,0,vote; }setp.eq.b32 _p284,_r639,26;selp.b32 _r515,0,_r639,_p284;st.shared.u32 [_r545],_r515;_L156:
-setp.eq.b32 _p285,_r544,0;selp.b32 _r517,1,0,_p285;{ .reg .pred vote,part; setp.ne.u32 vote,_r517,0; setp.ne.u32 part,_r546,0;
-@part barrier.red.popc.u32 _r516,_r547,_r546,vote; @!part barrier.red.popc.u32 _r516,0,vote; }ld.shared.u32 _r518,[_r545];mov.b32 _r520,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r520,0; setp.ne.u32 part,_r546,0;@part barrier.red.popc.u32 _r519,_r547,_r546,vote; @!part barrier.red.popc.u32 _r519,0,vote; }setp.gt.u32 _p286,_r518,25;
-selp.b32 _r521,24,_r518,_p286;setp.eq.b32 _p287,_r521,0;selp.b32 _r555,26,_r521,_p287;_L5: setp.eq.b32 _p288,_r555,26;selp.b32 _r522,0,_r555,_p288;mov.b32 _v0,_r522;bra _end;_L191:
-ld.relaxed.gpu.global.u64 _d376,[_d290];_L196: .pragma "nounroll";shr.u64 _d34,_d376,32;setp.ne.b64 _p243,_d34,0;@_p243 bra _L197;or.b64 _d307,_d376,25769803776;
-atom.release.gpu.global.cas.b64 _d35,[_d290],_d376,_d307;setp.eq.b64 _p247,_d35,_d376;mov.b32 _r639,6;mov.b64 _d376,_d35;@_p247 bra _L198;bra.uni _L196;_L197: cvt.u32.u64 _r387,_d34;
-setp.gt.u64 _p244,_d376,111669149695;selp.b32 _r98,24,_r387,_p244;mov.b32 _r639,7;setp.eq.b32 _p245,_r98,6;@_p245 bra _L198;setp.eq.b32 _p246,_r98,10;@_p246 bra _L198;mov.b32 _r639,_r98;_L198:
-mov.b64 _d309,4;atom.relaxed.gpu.global.or.b64 _d308,[_d28],_d309;bra.uni _L157;_end: mov.b32 %0,_v0;})ptx"
+@_p238 bra _L190;add.s32 _r616,_r616,1;setp.eq.b32 _p239,_r616,8;mov.b64 _d375,_d32;@_p239 bra _L191;_L190: setp.gt.u64 _p240,_d33,32000;@_p240 bra _L192;bra.uni _L189;_L192: shr.u64 _d303,_d33,7;
+min.u64 _d304,_d303,4000;cvt.u32.u64 _r379,_d304;nanosleep.u32 _r379;bra.uni _L189;_L168: fence.acq_rel.sys;_L169: and.b32 _r500,_r621,65535;prmt.b32 _r499,_r500,0,0x123U;
+st.relaxed.sys.global.u32 [_d30],_r499;setp.eq.b64 _p283,_d31,0;@_p283 bra _L166;@_p282 bra _L193;bra.uni _L194;_L193: fence.acq_rel.gpu;bra.uni _L195;_L194: fence.acq_rel.sys;_L195:
+shr.u32 _r501,_r499,8;prmt.b32 _r502,_r94,0,0x123U;shr.u32 _r503,_r502,8;cvt.u64.u32 _d344,_r503;shl.b64 _d345,_d344,32;cvt.u64.u32 _d346,_r501;or.b64 _d343,_d345,_d346;
+st.mmio.relaxed.sys.global.u64 [_d31],_d343;_L166: sub.s32 _r505,_r621,_r97;mul.wide.u32 _d349,_r505,8;not.b64 _d350,_d349;mov.u32 _r504,%%lanemask_lt; shr.u32 _r504,_r504,31;cvt.u64.u32 _d351,_r504;
+or.b64 _d348,_d351,_d350;atom.release.gpu.global.add.u64 _d347,[_d28],_d348;_L157: { .reg .pred part; setp.ne.u32 part,_r535,0; @part barrier.sync _r536,_r535; @!part barrier.sync 0; }
+setp.eq.b32 _p284,_r628,26;selp.b32 _r506,0,_r628,_p284;st.shared.u32 [_r534],_r506;_L156: setp.eq.b32 _p285,_r533,0;selp.b32 _r508,1,0,_p285;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r508,0; setp.ne.u32 part,_r535,0;@part barrier.red.popc.u32 _r507,_r536,_r535,vote; @!part barrier.red.popc.u32 _r507,0,vote; }ld.shared.u32 _r509,[_r534];
+{ .reg .pred part; setp.ne.u32 part,_r535,0; @part barrier.sync _r536,_r535; @!part barrier.sync 0; }setp.gt.u32 _p286,_r509,25;selp.b32 _r510,24,_r509,_p286;setp.eq.b32 _p287,_r510,0;
+selp.b32 _r544,26,_r510,_p287;_L5: setp.eq.b32 _p288,_r544,26;selp.b32 _r511,0,_r544,_p288;mov.b32 _v0,_r511;bra _end;_L191: ld.relaxed.gpu.global.u64 _d376,[_d290];_L196: .pragma "nounroll";
+shr.u64 _d34,_d376,32;setp.ne.b64 _p243,_d34,0;@_p243 bra _L197;or.b64 _d307,_d376,25769803776;atom.release.gpu.global.cas.b64 _d35,[_d290],_d376,_d307;setp.eq.b64 _p247,_d35,_d376;mov.b32 _r628,6;
+mov.b64 _d376,_d35;@_p247 bra _L198;bra.uni _L196;_L197: cvt.u32.u64 _r380,_d34;setp.gt.u64 _p244,_d376,111669149695;selp.b32 _r98,24,_r380,_p244;mov.b32 _r628,7;setp.eq.b32 _p245,_r98,6;
+@_p245 bra _L198;setp.eq.b32 _p246,_r98,10;@_p246 bra _L198;mov.b32 _r628,_r98;_L198: mov.b64 _d309,4;atom.relaxed.gpu.global.or.b64 _d308,[_d28],_d309;bra.uni _L157;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -3139,318 +3126,315 @@ selp.b32 _r583,24,_r581,_p382;setp.eq.b32 _p383,_r583,0;selp.b32 _r618,26,_r583,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_strided_signal_block(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<398>;.reg .b16 _s<6>;.reg .b32 _r<758>;.reg .b64 _d<483>;mov.pred _p389,-1;mov.b32 _r130,%14;setp.eq.b32 _p12,_r130,1;@_p12 bra _L0;setp.ne.b32 _p13,_r130,0;
-mov.pred _p390,_p389;@_p13 bra _L1;mov.pred _p389,0;mov.pred _p390,_p389;bra.uni _L1;_L0: mov.pred _p390,0;_L1: mov.b32 _r757,1;@_p390 bra _L2;mov.b64 _d49,%6;mov.b64 _d48,%5;mov.b64 _d45,%2;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<398>;.reg .b16 _s<6>;.reg .b32 _r<746>;.reg .b64 _d<483>;mov.pred _p389,-1;mov.b32 _r130,%14;setp.eq.b32 _p12,_r130,1;@_p12 bra _L0;setp.ne.b32 _p13,_r130,0;
+mov.pred _p390,_p389;@_p13 bra _L1;mov.pred _p389,0;mov.pred _p390,_p389;bra.uni _L1;_L0: mov.pred _p390,0;_L1: mov.b32 _r745,1;@_p390 bra _L2;mov.b64 _d49,%6;mov.b64 _d48,%5;mov.b64 _d45,%2;
 mov.b64 _d44,%1;mov.b32 _r132,%17;mov.u32 _r133,%19;setp.ne.b32 _p14,_r133,0;mov.u32 _r134,%%ntid.x;mov.u32 _r135,%%ntid.y;mov.u32 _r136,%%tid.z;mov.u32 _r137,%%tid.y;
 mad.lo.s32 _r140,_r136,_r135,_r137;mov.u32 _r138,%%tid.x;mad.lo.s32 _r1,_r140,_r134,_r138;mul.lo.s32 _r141,_r135,_r134;mov.u32 _r139,%%ntid.z;mul.lo.s32 _r2,_r141,_r139;@_p14 bra _L3;bra.uni _L4;_L3:
-and.b32 _r143,_r1,-128;sub.s32 _r144,_r2,_r143;min.u32 _r4,_r144,128;and.b32 _r145,_r4,31;setp.eq.b32 _p15,_r145,0;and.b32 _r146,_r4,224;add.s32 _r147,_r146,32;selp.b32 _r650,_r4,_r147,_p15;
-shr.u32 _r148,_r1,7;sub.s32 _r651,15,_r148;and.b32 _r648,_r1,127;mov.u32 _r142,%18;shl.b32 _r149,_r148,3;add.s32 _r649,_r142,_r149;bra.uni _L5;_L4: mov.b32 _r150,1;mov.b32 _r650,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r150,0; setp.ne.u32 part,_r650,0;@part barrier.red.popc.u32 _r4,_r650,_r650,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p16,_r4,_r2;
-mov.b32 _r648,_r1;@_p16 bra _L6;mov.b32 _r152,-1;{ .reg .pred vote; setp.ne.u32 vote,_r150,0; vote.sync.ballot.b32 _r151,vote,_r152; }mov.u32 _r153,%%lanemask_lt;and.b32 _r154,_r153,_r151;
-popc.b32 _r648,_r154;setp.eq.b32 _p17,_r2,0;@_p17 bra _L6;shr.u32 _r3,_r1,5;mov.b32 _r157,0;mov.b32 _r646,_r157;mov.b32 _r647,_r157;_L7: .pragma "nounroll";setp.eq.b32 _p18,_r3,_r647;
+and.b32 _r143,_r1,-128;sub.s32 _r144,_r2,_r143;min.u32 _r4,_r144,128;and.b32 _r145,_r4,31;setp.eq.b32 _p15,_r145,0;and.b32 _r146,_r4,224;add.s32 _r147,_r146,32;selp.b32 _r638,_r4,_r147,_p15;
+shr.u32 _r148,_r1,7;sub.s32 _r639,15,_r148;and.b32 _r636,_r1,127;mov.u32 _r142,%18;shl.b32 _r149,_r148,3;add.s32 _r637,_r142,_r149;bra.uni _L5;_L4: mov.b32 _r150,1;mov.b32 _r638,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r150,0; setp.ne.u32 part,_r638,0;@part barrier.red.popc.u32 _r4,_r638,_r638,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p16,_r4,_r2;
+mov.b32 _r636,_r1;@_p16 bra _L6;mov.b32 _r152,-1;{ .reg .pred vote; setp.ne.u32 vote,_r150,0; vote.sync.ballot.b32 _r151,vote,_r152; }mov.u32 _r153,%%lanemask_lt;and.b32 _r154,_r153,_r151;
+popc.b32 _r636,_r154;setp.eq.b32 _p17,_r2,0;@_p17 bra _L6;shr.u32 _r3,_r1,5;mov.b32 _r157,0;mov.b32 _r634,_r157;mov.b32 _r635,_r157;_L7: .pragma "nounroll";setp.eq.b32 _p18,_r3,_r635;
 selp.b32 _r156,1,0,_p18;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r157,0;@part barrier.red.popc.u32 _r155,_r157,_r157,vote; @!part barrier.red.popc.u32 _r155,0,vote; }
-setp.lt.u32 _p19,_r647,_r3;selp.b32 _r158,_r155,0,_p19;add.s32 _r648,_r158,_r648;add.s32 _r647,_r647,1;add.s32 _r646,_r646,32;setp.lt.u32 _p20,_r646,_r2;@_p20 bra _L7;_L6: mov.u32 _r649,%18;
-mov.b32 _r651,_r650;_L5: mov.b32 _r160,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r160,0; setp.ne.u32 part,_r650,0;
-@part barrier.red.popc.u32 _r159,_r651,_r650,vote; @!part barrier.red.popc.u32 _r159,0,vote; }shr.u64 _d55,_d45,59;setp.ne.b64 _p21,_d55,7;setp.ne.b64 _p22,_d55,0;selp.b32 _r161,11,1,_p22;
-selp.b32 _r162,_r161,1,_p21;and.b64 _d56,_d45,-72057594037927936;setp.eq.b64 _p23,_d56,4467570830351532032;setp.ne.b64 _p24,_d44,0;and.pred _p1,_p23,_p24;shr.u64 _d57,_d49,59;setp.ne.b64 _p25,_d57,7;
-setp.ne.b64 _p26,_d57,0;selp.b32 _r163,11,1,_p26;selp.b32 _r164,_r163,1,_p25;and.b64 _d58,_d49,-72057594037927936;setp.eq.b64 _p27,_d58,4395513236313604096;setp.ne.b64 _p28,_d48,0;
-and.pred _p2,_p27,_p28;selp.b32 _r165,26,_r164,_p2;selp.b32 _r5,_r165,_r162,_p1;and.b32 _r6,_r132,-10;setp.eq.b32 _p29,_r6,0;selp.b32 _r7,26,1,_p29;and.pred _p3,_p1,_p2;selp.b32 _r661,_r7,_r5,_p3;
-setp.ne.b32 _p30,_r661,26;@_p30 bra _L8;mov.b32 _r17,%10;mov.b64 _d465,%9;mov.b64 _d51,%8;mov.b64 _d47,%4;setp.eq.b32 _p31,_r17,0;setp.eq.b64 _p32,_d465,0;or.pred _p4,_p32,_p31;mov.pred _p391,0;
-mov.b64 _d460,0;mov.b64 _d461,_d460;mov.b32 _r661,0;@_p4 bra _L9;setp.ne.b32 _p33,_r17,1;setp.lt.u64 _p34,_d47,_d465;and.pred _p35,_p34,_p33;mov.pred _p391,-1;mov.b32 _r661,1;mov.b64 _d460,0;
-mov.b64 _d461,0;@_p35 bra _L9;add.s32 _r166,_r17,-1;cvt.u64.u32 _d59,_r166;mul.hi.u64 _d60,_d47,_d59;setp.ne.b64 _p36,_d60,0;mul.lo.s64 _d61,_d47,_d59;add.s64 _d461,_d61,_d465;
-setp.lt.u64 _p37,_d461,_d61;or.pred _p38,_p36,_p37;mul.hi.u64 _d62,_d51,_d59;setp.ne.b64 _p39,_d62,0;mul.lo.s64 _d63,_d51,_d59;add.s64 _d460,_d63,_d465;setp.lt.u64 _p40,_d460,_d63;
-or.pred _p41,_p39,_p40;or.pred _p391,_p41,_p38;mov.b32 _r661,3;_L9: @_p391 bra _L8;mov.b64 _d315,%11;mov.b64 _d52,%12;mov.b32 _r131,%16;mov.b64 _d53,%13;mov.b64 _d50,%7;mov.b64 _d46,%3;
-ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d44];add.s64 _d68,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d44,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
-ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d48];add.s64 _d76,_d48,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];xor.b64 _d77,_d49,_d45;and.b64 _d1,_d77,281470681743360;setp.eq.b64 _p42,_d1,0;
-shr.u64 _d78,_d67,41;cvt.u32.u64 _r167,_d78;cvt.u32.u64 _r9,_d45;setp.eq.b32 _p43,_r167,_r9;shr.u64 _d79,_d67,40;cvt.u32.u64 _r168,_d79;shl.b32 _r10,_r9,1;setp.eq.b32 _p44,_r168,_r10;
-selp.b32 _r169,3,1,_p44;setp.ge.u64 _p45,_d65,_d46;sub.s64 _d80,_d65,_d46;setp.le.u64 _p46,_d461,_d80;selp.b32 _r170,_r169,2,_p43;shr.u64 _d81,_d75,41;cvt.u32.u64 _r171,_d81;cvt.u32.u64 _r11,_d49;
-setp.eq.b32 _p47,_r171,_r11;setp.ge.u64 _p48,_d73,_d50;sub.s64 _d82,_d73,_d50;setp.le.u64 _p49,_d460,_d82;selp.b32 _r172,26,3,_p49;selp.b32 _r173,_r172,3,_p48;selp.b32 _r174,_r173,2,_p47;
-selp.b32 _r175,_r174,_r170,_p44;selp.b32 _r176,_r175,_r170,_p46;selp.b32 _r177,_r176,_r170,_p45;selp.b32 _r178,_r177,1,_p42;shr.u64 _d83,_d45,48;cvt.u32.u64 _r179,_d83;and.b32 _r12,_r179,255;
-setp.gt.u32 _p50,_r131,_r12;selp.b32 _r13,5,26,_p50;setp.eq.b32 _p51,_r178,26;selp.b32 _r180,_r13,_r178,_p51;setp.eq.b64 _p52,_d69,0;selp.b32 _r181,25,26,_p52;setp.eq.b32 _p53,_r180,26;
-selp.b32 _r14,_r181,_r180,_p53;shr.u64 _d84,_d52,59;setp.ne.b64 _p54,_d84,7;setp.ne.b64 _p55,_d84,0;selp.b32 _r182,11,1,_p55;selp.b32 _r756,_r182,1,_p54;and.b64 _d85,_d52,-72057594037927936;
-setp.eq.b64 _p56,_d85,4467570830351532032;setp.ne.b64 _p57,_d315,0;and.pred _p5,_p56,_p57;not.pred _p58,_p5;mov.b32 _r653,_r756;@_p58 bra _L10;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d315];
-add.s64 _d90,_d315,16;ld.relaxed.gpu.global.v2.u64 {_d88,_d89},[_d90];add.s64 _d93,_d315,32;ld.relaxed.gpu.global.v2.u64 {_d91,_d92},[_d93];{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d89; }
-add.s64 _d94,_d86,_d53;and.b64 _d2,_d94,7;shr.u64 _d95,_d89,41;cvt.u32.u64 _r183,_d95;cvt.u32.u64 _r184,_d52;setp.eq.b32 _p59,_r183,_r184;shr.u64 _d96,_d89,40;cvt.u32.u64 _r185,_d96;
-shl.b32 _r186,_r184,1;setp.eq.b32 _p60,_r185,_r186;selp.b32 _r187,3,1,_p60;setp.ge.u64 _p61,_d87,_d53;sub.s64 _d97,_d87,_d53;setp.gt.u64 _p62,_d97,7;and.pred _p63,_p61,_p62;and.pred _p6,_p63,_p60;
-selp.b32 _r16,_r187,2,_p59;setp.eq.b64 _p64,_d88,_d66;mov.b32 _r652,26;@_p64 bra _L11;and.b32 _r188,_r15,32;setp.eq.b32 _p65,_r188,0;mov.b32 _r652,1;@_p65 bra _L11;add.s64 _d99,_d88,280;
-ld.relaxed.gpu.global.u64 _d98,[_d99];and.b64 _d100,_d98,-2;setp.eq.b64 _p66,_d100,_d66;selp.b32 _r652,26,1,_p66;_L11: setp.eq.b64 _p67,_d2,0;selp.b32 _r189,_r652,4,_p67;selp.b32 _r190,_r189,_r16,_p6;
-and.b32 _r191,_r15,34;setp.eq.b32 _p68,_r191,2;selp.b32 _r192,26,25,_p68;setp.eq.b32 _p69,_r190,26;selp.b32 _r653,_r192,_r190,_p69;_L10: setp.eq.b32 _p70,_r14,26;selp.b32 _r661,_r653,_r14,_p70;
-setp.ne.b32 _p71,_r661,26;selp.b32 _r194,1,0,_p71;{ .reg .pred vote,part; setp.ne.u32 vote,_r194,0; setp.ne.u32 part,_r650,0;
-@part barrier.red.popc.u32 _r193,_r651,_r650,vote; @!part barrier.red.popc.u32 _r193,0,vote; }setp.eq.b32 _p72,_r193,0;@_p72 bra _L12;setp.ne.b32 _p73,_r648,0;@_p73 bra _L13;setp.eq.b32 _p74,_r661,26;
-selp.b32 _r195,2,_r661,_p74;st.shared.u32 [_r649],_r195;_L13: setp.eq.b32 _p75,_r648,0;selp.b32 _r197,1,0,_p75;{ .reg .pred vote,part; setp.ne.u32 vote,_r197,0; setp.ne.u32 part,_r650,0;
-@part barrier.red.popc.u32 _r196,_r651,_r650,vote; @!part barrier.red.popc.u32 _r196,0,vote; }ld.shared.u32 _r198,[_r649];mov.b32 _r200,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r200,0; setp.ne.u32 part,_r650,0;@part barrier.red.popc.u32 _r199,_r651,_r650,vote; @!part barrier.red.popc.u32 _r199,0,vote; }setp.gt.u32 _p76,_r198,25;
-selp.b32 _r661,24,_r198,_p76;_L12: setp.ne.b32 _p77,_r661,26;@_p77 bra _L8;{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d67; }and.b32 _r201,_r8,16;setp.ne.b32 _p78,_r201,0;cvt.u64.u32 _d459,_r17;
-@_p78 bra _L14;add.s64 _d464,_d72,_d50;bra.uni _L15;_L14: add.s64 _d101,_d46,_d70;add.s64 _d464,_d50,_d72;sub.s64 _d462,_d101,_d464;setp.lt.s64 _p79,_d462,0;abs.s64 _d3,_d462;setp.eq.b32 _p80,_r17,1;
-setp.eq.b64 _p81,_d47,_d51;or.pred _p7,_p81,_p80;add.s64 _d102,_d459,-1;selp.b64 _d103,_d47,_d51,_p79;mad.lo.s64 _d104,_d103,_d102,_d465;setp.ge.u64 _p82,_d3,_d104;setp.eq.b64 _p83,_d462,0;
-and.pred _p84,_p7,_p83;or.pred _p85,_p82,_p84;or.pred _p86,_p85,_p32;or.pred _p87,_p31,_p86;@_p87 bra _L15;bra.uni _L16;_L15: add.s64 _d110,_d69,_d46;selp.b64 _d4,0,_d110,_p52;@_p4 bra _L17;
-setp.ne.b64 _p97,_d47,_d465;setp.ne.b64 _p98,_d51,_d465;or.pred _p99,_p97,_p98;@_p99 bra _L18;_L17: mul.lo.s64 _d465,_d465,_d459;mov.b32 _r17,1;_L18: or.b64 _d111,_d51,_d47;or.b64 _d112,_d464,_d111;
-or.b64 _d113,_d112,_d4;or.b64 _d5,_d113,_d465;and.b64 _d114,_d5,15;setp.ne.b64 _p100,_d114,0;setp.gt.u64 _p101,_d465,1073741824;or.pred _p102,_p101,_p100;@_p102 bra _L19;cvt.u32.u64 _r205,_d465;
-shr.u32 _r18,_r205,4;setp.eq.b32 _p103,_r18,0;@_p103 bra _L19;div.u32 _r21,_r648,_r18;setp.ge.u32 _p104,_r21,_r17;mov.b32 _r661,26;@_p104 bra _L20;div.u32 _r19,_r4,_r18;mul.lo.s32 _r206,_r19,_r18;
-sub.s32 _r20,_r4,_r206;mul.lo.s32 _r207,_r21,_r18;sub.s32 _r22,_r648,_r207;bra.uni _L21;_L22: add.s32 _r234,_r35,_r20;setp.ge.u32 _p112,_r234,_r18;selp.b32 _r235,1,0,_p112;add.s32 _r236,_r19,_r235;
-not.b32 _r237,_r236;min.u32 _r238,_r34,_r237;add.s32 _r21,_r238,_r236;sub.s32 _r239,_r234,_r18;min.u32 _r22,_r234,_r239;setp.lt.u32 _p113,_r21,_r17;@_p113 bra _L21;bra.uni _L20;_L21:
-.pragma "nounroll";setp.lt.u32 _p105,_r21,_r17;mov.b32 _r660,0;mov.b32 _r656,_r660;mov.b32 _r657,_r660;mov.b32 _r658,_r660;mov.b32 _r659,_r660;@_p105 bra _L23;bra.uni _L24;_L23: cvt.u64.u32 _d116,_r21;
-shl.b32 _r208,_r22,4;cvt.u64.u32 _d117,_r208;add.s64 _d118,_d464,_d117;mad.lo.s64 _d115,_d51,_d116,_d118;ld.global.v4.u32 {_r659,_r658,_r657,_r656},[_d115];_L24: add.s32 _r209,_r22,_r20;
-setp.ge.u32 _p106,_r209,_r18;selp.b32 _r210,1,0,_p106;add.s32 _r211,_r19,_r210;not.b32 _r212,_r211;min.u32 _r213,_r21,_r212;add.s32 _r23,_r213,_r211;sub.s32 _r214,_r209,_r18;min.u32 _r24,_r209,_r214;
-setp.ge.u32 _p107,_r23,_r17;mov.b32 _r25,_r660;mov.b32 _r26,_r660;mov.b32 _r27,_r660;@_p107 bra _L25;cvt.u64.u32 _d120,_r23;shl.b32 _r215,_r24,4;cvt.u64.u32 _d121,_r215;add.s64 _d122,_d464,_d121;
-mad.lo.s64 _d119,_d51,_d120,_d122;ld.global.v4.u32 {_r27,_r26,_r25,_r660},[_d119];_L25: add.s32 _r216,_r24,_r20;setp.ge.u32 _p108,_r216,_r18;selp.b32 _r217,1,0,_p108;add.s32 _r218,_r19,_r217;
-not.b32 _r219,_r218;min.u32 _r220,_r23,_r219;add.s32 _r28,_r220,_r218;sub.s32 _r221,_r216,_r18;min.u32 _r29,_r216,_r221;setp.ge.u32 _p109,_r28,_r17;mov.b32 _r36,0;mov.b32 _r30,_r36;mov.b32 _r31,_r36;
-mov.b32 _r32,_r36;mov.b32 _r33,_r36;@_p109 bra _L26;cvt.u64.u32 _d124,_r28;shl.b32 _r222,_r29,4;cvt.u64.u32 _d125,_r222;add.s64 _d126,_d464,_d125;mad.lo.s64 _d123,_d51,_d124,_d126;
-ld.global.v4.u32 {_r33,_r32,_r31,_r30},[_d123];_L26: add.s32 _r223,_r29,_r20;setp.ge.u32 _p110,_r223,_r18;selp.b32 _r224,1,0,_p110;add.s32 _r225,_r19,_r224;not.b32 _r226,_r225;
-min.u32 _r227,_r28,_r226;add.s32 _r34,_r227,_r225;sub.s32 _r228,_r223,_r18;min.u32 _r35,_r223,_r228;setp.ge.u32 _p111,_r34,_r17;mov.b32 _r37,_r36;mov.b32 _r38,_r36;mov.b32 _r39,_r36;@_p111 bra _L27;
-cvt.u64.u32 _d128,_r34;shl.b32 _r229,_r35,4;cvt.u64.u32 _d129,_r229;add.s64 _d130,_d464,_d129;mad.lo.s64 _d127,_d51,_d128,_d130;ld.global.v4.u32 {_r39,_r38,_r37,_r36},[_d127];_L27: @_p105 bra _L28;
-bra.uni _L29;_L28: cvt.u64.u32 _d132,_r21;shl.b32 _r230,_r22,4;cvt.u64.u32 _d133,_r230;add.s64 _d134,_d4,_d133;mad.lo.s64 _d131,_d47,_d132,_d134;st.global.v4.u32 [_d131],{_r659,_r658,_r657,_r656};
-_L29: @_p107 bra _L30;cvt.u64.u32 _d136,_r23;shl.b32 _r231,_r24,4;cvt.u64.u32 _d137,_r231;add.s64 _d138,_d4,_d137;mad.lo.s64 _d135,_d47,_d136,_d138;st.global.v4.u32 [_d135],{_r27,_r26,_r25,_r660};
-_L30: @_p109 bra _L31;cvt.u64.u32 _d140,_r28;shl.b32 _r232,_r29,4;cvt.u64.u32 _d141,_r232;add.s64 _d142,_d4,_d141;mad.lo.s64 _d139,_d47,_d140,_d142;st.global.v4.u32 [_d139],{_r33,_r32,_r31,_r30};_L31:
-@_p111 bra _L22;cvt.u64.u32 _d144,_r34;shl.b32 _r233,_r35,4;cvt.u64.u32 _d145,_r233;add.s64 _d146,_d4,_d145;mad.lo.s64 _d143,_d47,_d144,_d146;st.global.v4.u32 [_d143],{_r39,_r38,_r37,_r36};
-bra.uni _L22;_L19: add.s64 _d147,_d465,-1;setp.gt.u64 _p114,_d147,63;@_p114 bra _L32;and.b64 _d245,_d5,7;setp.ne.b64 _p220,_d245,0;setp.ge.u32 _p388,_r648,_r17;shl.b32 _r639,_r4,1;
-mul.lo.s32 _r640,_r4,3;cvt.u32.u64 _r641,_d465;shl.b32 _r642,_r4,2;@_p220 bra _L33;bra.uni _L34;_L33: and.b64 _d246,_d5,3;mov.b32 _r661,26;setp.eq.b64 _p221,_d246,0;@_p221 bra _L35;@_p388 bra _L20;
-mov.b32 _r382,0;mov.b32 _r727,_r648;mov.b32 _r728,_r382;bra.uni _L36;_L37: add.s32 _r383,_r728,1;setp.eq.b32 _p226,_r383,_r641;not.b32 _r384,_r642;min.u32 _r385,_r727,_r384;add.s32 _r386,_r385,_r642;
-selp.b32 _r728,0,_r383,_p226;selp.b32 _r727,_r386,_r727,_p226;setp.lt.u32 _p227,_r727,_r17;@_p227 bra _L36;bra.uni _L20;_L36: .pragma "nounroll";setp.eq.b32 _p222,_r17,_r727;cvt.u64.u32 _d453,_r727;
-cvt.u64.u32 _d454,_r728;mov.b32 _r729,_r382;@_p222 bra _L38;add.s64 _d248,_d464,_d454;mad.lo.s64 _d247,_d51,_d453,_d248;ld.global.u8 _r729,[_d247];_L38: sub.s32 _r89,_r17,_r727;
-setp.ge.u32 _p223,_r4,_r89;mov.b32 _r91,0;add.s32 _r635,_r4,_r727;mov.b32 _r90,_r91;@_p223 bra _L39;cvt.u64.u32 _d250,_r635;add.s64 _d251,_d464,_d454;mad.lo.s64 _d249,_d51,_d250,_d251;
-ld.global.u8 _r90,[_d249];_L39: setp.ge.u32 _p224,_r639,_r89;add.s32 _r634,_r639,_r727;@_p224 bra _L40;cvt.u64.u32 _d253,_r634;add.s64 _d254,_d464,_d454;mad.lo.s64 _d252,_d51,_d253,_d254;
-ld.global.u8 _r91,[_d252];_L40: setp.ge.u32 _p225,_r640,_r89;mov.b32 _r92,0;add.s32 _r633,_r640,_r727;@_p225 bra _L41;cvt.u64.u32 _d256,_r633;add.s64 _d257,_d464,_d454;
-mad.lo.s64 _d255,_d51,_d256,_d257;ld.global.u8 _r92,[_d255];_L41: @_p222 bra _L42;add.s64 _d259,_d4,_d454;mad.lo.s64 _d258,_d47,_d453,_d259;st.global.u8 [_d258],_r729;_L42: @_p223 bra _L43;
-cvt.u64.u32 _d261,_r635;add.s64 _d262,_d4,_d454;mad.lo.s64 _d260,_d47,_d261,_d262;st.global.u8 [_d260],_r90;_L43: @_p224 bra _L44;cvt.u64.u32 _d264,_r634;add.s64 _d265,_d4,_d454;
-mad.lo.s64 _d263,_d47,_d264,_d265;st.global.u8 [_d263],_r91;_L44: @_p225 bra _L37;cvt.u64.u32 _d267,_r633;add.s64 _d268,_d4,_d454;mad.lo.s64 _d266,_d47,_d267,_d268;st.global.u8 [_d266],_r92;
-bra.uni _L37;_L32: setp.lt.u64 _p115,_d465,65;@_p115 bra _L45;bra.uni _L46;_L45: mov.u32 _r242,%%lanemask_lt;add.s32 _r663,_r242,1;bra.uni _L47;_L16: mov.b32 _r654,_r17;mov.b32 _r655,_r17;
-@_p7 bra _L48;bra.uni _L49;_L48: setp.eq.b64 _p93,_d51,0;or.pred _p94,_p93,_p80;mov.b32 _r661,1;@_p94 bra _L8;or.b64 _d106,_d3,_d51;and.b64 _d107,_d106,-4294967296;setp.ne.b64 _p95,_d107,0;
-@_p95 bra _L50;bra.uni _L51;_L50: rem.u64 _d463,_d3,_d51;bra.uni _L52;_L53: sub.s64 _d462,_d462,_d51;add.s32 _r655,_r655,-1;_L54: setp.eq.b32 _p90,_r654,0;setp.eq.b32 _p91,_r655,0;
-or.pred _p92,_p90,_p91;@_p92 bra _L15;_L49: .pragma "nounroll";abs.s64 _d105,_d462;setp.lt.u64 _p88,_d105,_d465;mov.b32 _r661,1;@_p88 bra _L8;setp.lt.s64 _p89,_d462,0;@_p89 bra _L55;bra.uni _L53;_L55:
-add.s64 _d462,_d462,_d47;add.s32 _r654,_r654,-1;bra.uni _L54;_L46: mov.b32 _r240,1;mov.b32 _r241,-1;{ .reg .pred vote; setp.ne.u32 vote,_r240,0; vote.sync.ballot.b32 _r663,vote,_r241; }_L47:
-mov.u32 _r243,%%lanemask_lt;and.b32 _r40,_r243,_r663;popc.b32 _r41,_r40;sub.s32 _r665,_r648,_r41;popc.b32 _r627,_r663;add.s32 _r632,_r17,-1;@_p115 bra _L56;bra.uni _L57;_L56: clz.b32 _r254,_r632;
-sub.s32 _r255,32,_r254;or.b32 _r256,_r4,1;clz.b32 _r257,_r256;xor.b32 _r258,_r257,31;max.u32 _r259,_r258,_r255;sub.s32 _r664,_r259,_r255;setp.eq.b32 _p392,_r663,0;bra.uni _L58;_L57:
-add.s32 _r244,_r665,31;shr.u32 _r665,_r244,5;add.s32 _r245,_r4,31;shr.u32 _r4,_r245,5;clz.b32 _r246,_r632;sub.s32 _r247,32,_r246;or.b32 _r248,_r4,1;clz.b32 _r249,_r248;xor.b32 _r250,_r249,31;
-max.u32 _r251,_r250,_r247;sub.s32 _r664,_r251,_r247;add.s32 _r252,_r244,_r627;shr.u32 _r253,_r252,5;setp.eq.b32 _p392,_r665,_r253;_L58: shl.b32 _r261,_r17,_r664;selp.b32 _r42,0,_r261,_p392;
-setp.ge.u32 _p116,_r665,_r42;mov.b32 _r260,26;mov.b32 _r661,_r260;@_p116 bra _L20;shl.b32 _r43,_r41,2;shl.b32 _r44,_r41,3;mul.wide.u32 _d6,_r41,16;bra.uni _L59;_L60: selp.b32 _r661,0,_r5,_p3;_L61:
-setp.eq.b32 _p218,_r661,26;@_p218 bra _L62;bra.uni _L20;_L62: not.b32 _r380,_r4;min.u32 _r381,_r665,_r380;add.s32 _r665,_r381,_r4;setp.lt.u32 _p219,_r665,_r42;mov.b32 _r661,_r260;@_p219 bra _L59;
-bra.uni _L20;_L59: .pragma "nounroll";shr.u64 _d148,_d465,_r664;or.b64 _d149,_d148,4095;add.s64 _d150,_d149,1;mov.b32 _r262,-1;shl.b32 _r263,_r262,_r664;not.b32 _r264,_r263;and.b32 _r265,_r665,_r264;
-cvt.u64.u32 _d151,_r265;mad.lo.s64 _d152,_d151,_d149,_d151;min.u64 _d7,_d465,_d152;sub.s64 _d153,_d465,_d7;min.u64 _d8,_d153,_d150;setp.ne.b64 _p117,_d8,0;@_p117 bra _L63;bra.uni _L62;_L63:
-@_p115 bra _L64;bar.warp.sync _r663;_L64: not.pred _p118,_p3;@_p118 bra _L60;shr.u32 _r266,_r665,_r664;cvt.u64.u32 _d154,_r266;mad.lo.s64 _d155,_d51,_d154,_d50;mad.lo.s64 _d156,_d47,_d154,_d46;
+setp.lt.u32 _p19,_r635,_r3;selp.b32 _r158,_r155,0,_p19;add.s32 _r636,_r158,_r636;add.s32 _r635,_r635,1;add.s32 _r634,_r634,32;setp.lt.u32 _p20,_r634,_r2;@_p20 bra _L7;_L6: mov.u32 _r637,%18;
+mov.b32 _r639,_r638;_L5: { .reg .pred part; setp.ne.u32 part,_r638,0; @part barrier.sync _r639,_r638; @!part barrier.sync 0; }shr.u64 _d55,_d45,59;setp.ne.b64 _p21,_d55,7;setp.ne.b64 _p22,_d55,0;
+selp.b32 _r159,11,1,_p22;selp.b32 _r160,_r159,1,_p21;and.b64 _d56,_d45,-72057594037927936;setp.eq.b64 _p23,_d56,4467570830351532032;setp.ne.b64 _p24,_d44,0;and.pred _p1,_p23,_p24;shr.u64 _d57,_d49,59;
+setp.ne.b64 _p25,_d57,7;setp.ne.b64 _p26,_d57,0;selp.b32 _r161,11,1,_p26;selp.b32 _r162,_r161,1,_p25;and.b64 _d58,_d49,-72057594037927936;setp.eq.b64 _p27,_d58,4395513236313604096;
+setp.ne.b64 _p28,_d48,0;and.pred _p2,_p27,_p28;selp.b32 _r163,26,_r162,_p2;selp.b32 _r5,_r163,_r160,_p1;and.b32 _r6,_r132,-10;setp.eq.b32 _p29,_r6,0;selp.b32 _r7,26,1,_p29;and.pred _p3,_p1,_p2;
+selp.b32 _r649,_r7,_r5,_p3;setp.ne.b32 _p30,_r649,26;@_p30 bra _L8;mov.b32 _r17,%10;mov.b64 _d465,%9;mov.b64 _d51,%8;mov.b64 _d47,%4;setp.eq.b32 _p31,_r17,0;setp.eq.b64 _p32,_d465,0;
+or.pred _p4,_p32,_p31;mov.pred _p391,0;mov.b64 _d460,0;mov.b64 _d461,_d460;mov.b32 _r649,0;@_p4 bra _L9;setp.ne.b32 _p33,_r17,1;setp.lt.u64 _p34,_d47,_d465;and.pred _p35,_p34,_p33;mov.pred _p391,-1;
+mov.b32 _r649,1;mov.b64 _d460,0;mov.b64 _d461,0;@_p35 bra _L9;add.s32 _r164,_r17,-1;cvt.u64.u32 _d59,_r164;mul.hi.u64 _d60,_d47,_d59;setp.ne.b64 _p36,_d60,0;mul.lo.s64 _d61,_d47,_d59;
+add.s64 _d461,_d61,_d465;setp.lt.u64 _p37,_d461,_d61;or.pred _p38,_p36,_p37;mul.hi.u64 _d62,_d51,_d59;setp.ne.b64 _p39,_d62,0;mul.lo.s64 _d63,_d51,_d59;add.s64 _d460,_d63,_d465;
+setp.lt.u64 _p40,_d460,_d63;or.pred _p41,_p39,_p40;or.pred _p391,_p41,_p38;mov.b32 _r649,3;_L9: @_p391 bra _L8;mov.b64 _d315,%11;mov.b64 _d52,%12;mov.b32 _r131,%16;mov.b64 _d53,%13;mov.b64 _d50,%7;
+mov.b64 _d46,%3;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d44];add.s64 _d68,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d44,32;
+ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d48];add.s64 _d76,_d48,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];xor.b64 _d77,_d49,_d45;
+and.b64 _d1,_d77,281470681743360;setp.eq.b64 _p42,_d1,0;shr.u64 _d78,_d67,41;cvt.u32.u64 _r165,_d78;cvt.u32.u64 _r9,_d45;setp.eq.b32 _p43,_r165,_r9;shr.u64 _d79,_d67,40;cvt.u32.u64 _r166,_d79;
+shl.b32 _r10,_r9,1;setp.eq.b32 _p44,_r166,_r10;selp.b32 _r167,3,1,_p44;setp.ge.u64 _p45,_d65,_d46;sub.s64 _d80,_d65,_d46;setp.le.u64 _p46,_d461,_d80;selp.b32 _r168,_r167,2,_p43;shr.u64 _d81,_d75,41;
+cvt.u32.u64 _r169,_d81;cvt.u32.u64 _r11,_d49;setp.eq.b32 _p47,_r169,_r11;setp.ge.u64 _p48,_d73,_d50;sub.s64 _d82,_d73,_d50;setp.le.u64 _p49,_d460,_d82;selp.b32 _r170,26,3,_p49;
+selp.b32 _r171,_r170,3,_p48;selp.b32 _r172,_r171,2,_p47;selp.b32 _r173,_r172,_r168,_p44;selp.b32 _r174,_r173,_r168,_p46;selp.b32 _r175,_r174,_r168,_p45;selp.b32 _r176,_r175,1,_p42;
+shr.u64 _d83,_d45,48;cvt.u32.u64 _r177,_d83;and.b32 _r12,_r177,255;setp.gt.u32 _p50,_r131,_r12;selp.b32 _r13,5,26,_p50;setp.eq.b32 _p51,_r176,26;selp.b32 _r178,_r13,_r176,_p51;setp.eq.b64 _p52,_d69,0;
+selp.b32 _r179,25,26,_p52;setp.eq.b32 _p53,_r178,26;selp.b32 _r14,_r179,_r178,_p53;shr.u64 _d84,_d52,59;setp.ne.b64 _p54,_d84,7;setp.ne.b64 _p55,_d84,0;selp.b32 _r180,11,1,_p55;
+selp.b32 _r744,_r180,1,_p54;and.b64 _d85,_d52,-72057594037927936;setp.eq.b64 _p56,_d85,4467570830351532032;setp.ne.b64 _p57,_d315,0;and.pred _p5,_p56,_p57;not.pred _p58,_p5;mov.b32 _r641,_r744;
+@_p58 bra _L10;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d315];add.s64 _d90,_d315,16;ld.relaxed.gpu.global.v2.u64 {_d88,_d89},[_d90];add.s64 _d93,_d315,32;
+ld.relaxed.gpu.global.v2.u64 {_d91,_d92},[_d93];{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d89; }add.s64 _d94,_d86,_d53;and.b64 _d2,_d94,7;shr.u64 _d95,_d89,41;cvt.u32.u64 _r181,_d95;cvt.u32.u64 _r182,_d52;
+setp.eq.b32 _p59,_r181,_r182;shr.u64 _d96,_d89,40;cvt.u32.u64 _r183,_d96;shl.b32 _r184,_r182,1;setp.eq.b32 _p60,_r183,_r184;selp.b32 _r185,3,1,_p60;setp.ge.u64 _p61,_d87,_d53;sub.s64 _d97,_d87,_d53;
+setp.gt.u64 _p62,_d97,7;and.pred _p63,_p61,_p62;and.pred _p6,_p63,_p60;selp.b32 _r16,_r185,2,_p59;setp.eq.b64 _p64,_d88,_d66;mov.b32 _r640,26;@_p64 bra _L11;and.b32 _r186,_r15,32;
+setp.eq.b32 _p65,_r186,0;mov.b32 _r640,1;@_p65 bra _L11;add.s64 _d99,_d88,280;ld.relaxed.gpu.global.u64 _d98,[_d99];and.b64 _d100,_d98,-2;setp.eq.b64 _p66,_d100,_d66;selp.b32 _r640,26,1,_p66;_L11:
+setp.eq.b64 _p67,_d2,0;selp.b32 _r187,_r640,4,_p67;selp.b32 _r188,_r187,_r16,_p6;and.b32 _r189,_r15,34;setp.eq.b32 _p68,_r189,2;selp.b32 _r190,26,25,_p68;setp.eq.b32 _p69,_r188,26;
+selp.b32 _r641,_r190,_r188,_p69;_L10: setp.eq.b32 _p70,_r14,26;selp.b32 _r649,_r641,_r14,_p70;setp.ne.b32 _p71,_r649,26;selp.b32 _r192,1,0,_p71;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r192,0; setp.ne.u32 part,_r638,0;@part barrier.red.popc.u32 _r191,_r639,_r638,vote; @!part barrier.red.popc.u32 _r191,0,vote; }setp.eq.b32 _p72,_r191,0;
+@_p72 bra _L12;setp.ne.b32 _p73,_r636,0;@_p73 bra _L13;setp.eq.b32 _p74,_r649,26;selp.b32 _r193,2,_r649,_p74;st.shared.u32 [_r637],_r193;_L13: setp.eq.b32 _p75,_r636,0;selp.b32 _r195,1,0,_p75;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r195,0; setp.ne.u32 part,_r638,0;@part barrier.red.popc.u32 _r194,_r639,_r638,vote; @!part barrier.red.popc.u32 _r194,0,vote; }ld.shared.u32 _r196,[_r637];
+{ .reg .pred part; setp.ne.u32 part,_r638,0; @part barrier.sync _r639,_r638; @!part barrier.sync 0; }setp.gt.u32 _p76,_r196,25;selp.b32 _r649,24,_r196,_p76;_L12: setp.ne.b32 _p77,_r649,26;
+@_p77 bra _L8;{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d67; }and.b32 _r197,_r8,16;setp.ne.b32 _p78,_r197,0;cvt.u64.u32 _d459,_r17;@_p78 bra _L14;add.s64 _d464,_d72,_d50;bra.uni _L15;_L14:
+add.s64 _d101,_d46,_d70;add.s64 _d464,_d50,_d72;sub.s64 _d462,_d101,_d464;setp.lt.s64 _p79,_d462,0;abs.s64 _d3,_d462;setp.eq.b32 _p80,_r17,1;setp.eq.b64 _p81,_d47,_d51;or.pred _p7,_p81,_p80;
+add.s64 _d102,_d459,-1;selp.b64 _d103,_d47,_d51,_p79;mad.lo.s64 _d104,_d103,_d102,_d465;setp.ge.u64 _p82,_d3,_d104;setp.eq.b64 _p83,_d462,0;and.pred _p84,_p7,_p83;or.pred _p85,_p82,_p84;
+or.pred _p86,_p85,_p32;or.pred _p87,_p31,_p86;@_p87 bra _L15;bra.uni _L16;_L15: add.s64 _d110,_d69,_d46;selp.b64 _d4,0,_d110,_p52;@_p4 bra _L17;setp.ne.b64 _p97,_d47,_d465;setp.ne.b64 _p98,_d51,_d465;
+or.pred _p99,_p97,_p98;@_p99 bra _L18;_L17: mul.lo.s64 _d465,_d465,_d459;mov.b32 _r17,1;_L18: or.b64 _d111,_d51,_d47;or.b64 _d112,_d464,_d111;or.b64 _d113,_d112,_d4;or.b64 _d5,_d113,_d465;
+and.b64 _d114,_d5,15;setp.ne.b64 _p100,_d114,0;setp.gt.u64 _p101,_d465,1073741824;or.pred _p102,_p101,_p100;@_p102 bra _L19;cvt.u32.u64 _r201,_d465;shr.u32 _r18,_r201,4;setp.eq.b32 _p103,_r18,0;
+@_p103 bra _L19;div.u32 _r21,_r636,_r18;setp.ge.u32 _p104,_r21,_r17;mov.b32 _r649,26;@_p104 bra _L20;div.u32 _r19,_r4,_r18;mul.lo.s32 _r202,_r19,_r18;sub.s32 _r20,_r4,_r202;mul.lo.s32 _r203,_r21,_r18;
+sub.s32 _r22,_r636,_r203;bra.uni _L21;_L22: add.s32 _r230,_r35,_r20;setp.ge.u32 _p112,_r230,_r18;selp.b32 _r231,1,0,_p112;add.s32 _r232,_r19,_r231;not.b32 _r233,_r232;min.u32 _r234,_r34,_r233;
+add.s32 _r21,_r234,_r232;sub.s32 _r235,_r230,_r18;min.u32 _r22,_r230,_r235;setp.lt.u32 _p113,_r21,_r17;@_p113 bra _L21;bra.uni _L20;_L21: .pragma "nounroll";setp.lt.u32 _p105,_r21,_r17;
+mov.b32 _r648,0;mov.b32 _r644,_r648;mov.b32 _r645,_r648;mov.b32 _r646,_r648;mov.b32 _r647,_r648;@_p105 bra _L23;bra.uni _L24;_L23: cvt.u64.u32 _d116,_r21;shl.b32 _r204,_r22,4;cvt.u64.u32 _d117,_r204;
+add.s64 _d118,_d464,_d117;mad.lo.s64 _d115,_d51,_d116,_d118;ld.global.v4.u32 {_r647,_r646,_r645,_r644},[_d115];_L24: add.s32 _r205,_r22,_r20;setp.ge.u32 _p106,_r205,_r18;selp.b32 _r206,1,0,_p106;
+add.s32 _r207,_r19,_r206;not.b32 _r208,_r207;min.u32 _r209,_r21,_r208;add.s32 _r23,_r209,_r207;sub.s32 _r210,_r205,_r18;min.u32 _r24,_r205,_r210;setp.ge.u32 _p107,_r23,_r17;mov.b32 _r25,_r648;
+mov.b32 _r26,_r648;mov.b32 _r27,_r648;@_p107 bra _L25;cvt.u64.u32 _d120,_r23;shl.b32 _r211,_r24,4;cvt.u64.u32 _d121,_r211;add.s64 _d122,_d464,_d121;mad.lo.s64 _d119,_d51,_d120,_d122;
+ld.global.v4.u32 {_r27,_r26,_r25,_r648},[_d119];_L25: add.s32 _r212,_r24,_r20;setp.ge.u32 _p108,_r212,_r18;selp.b32 _r213,1,0,_p108;add.s32 _r214,_r19,_r213;not.b32 _r215,_r214;
+min.u32 _r216,_r23,_r215;add.s32 _r28,_r216,_r214;sub.s32 _r217,_r212,_r18;min.u32 _r29,_r212,_r217;setp.ge.u32 _p109,_r28,_r17;mov.b32 _r36,0;mov.b32 _r30,_r36;mov.b32 _r31,_r36;mov.b32 _r32,_r36;
+mov.b32 _r33,_r36;@_p109 bra _L26;cvt.u64.u32 _d124,_r28;shl.b32 _r218,_r29,4;cvt.u64.u32 _d125,_r218;add.s64 _d126,_d464,_d125;mad.lo.s64 _d123,_d51,_d124,_d126;
+ld.global.v4.u32 {_r33,_r32,_r31,_r30},[_d123];_L26: add.s32 _r219,_r29,_r20;setp.ge.u32 _p110,_r219,_r18;selp.b32 _r220,1,0,_p110;add.s32 _r221,_r19,_r220;not.b32 _r222,_r221;
+min.u32 _r223,_r28,_r222;add.s32 _r34,_r223,_r221;sub.s32 _r224,_r219,_r18;min.u32 _r35,_r219,_r224;setp.ge.u32 _p111,_r34,_r17;mov.b32 _r37,_r36;mov.b32 _r38,_r36;mov.b32 _r39,_r36;@_p111 bra _L27;
+cvt.u64.u32 _d128,_r34;shl.b32 _r225,_r35,4;cvt.u64.u32 _d129,_r225;add.s64 _d130,_d464,_d129;mad.lo.s64 _d127,_d51,_d128,_d130;ld.global.v4.u32 {_r39,_r38,_r37,_r36},[_d127];_L27: @_p105 bra _L28;
+bra.uni _L29;_L28: cvt.u64.u32 _d132,_r21;shl.b32 _r226,_r22,4;cvt.u64.u32 _d133,_r226;add.s64 _d134,_d4,_d133;mad.lo.s64 _d131,_d47,_d132,_d134;st.global.v4.u32 [_d131],{_r647,_r646,_r645,_r644};
+_L29: @_p107 bra _L30;cvt.u64.u32 _d136,_r23;shl.b32 _r227,_r24,4;cvt.u64.u32 _d137,_r227;add.s64 _d138,_d4,_d137;mad.lo.s64 _d135,_d47,_d136,_d138;st.global.v4.u32 [_d135],{_r27,_r26,_r25,_r648};
+_L30: @_p109 bra _L31;cvt.u64.u32 _d140,_r28;shl.b32 _r228,_r29,4;cvt.u64.u32 _d141,_r228;add.s64 _d142,_d4,_d141;mad.lo.s64 _d139,_d47,_d140,_d142;st.global.v4.u32 [_d139],{_r33,_r32,_r31,_r30};_L31:
+@_p111 bra _L22;cvt.u64.u32 _d144,_r34;shl.b32 _r229,_r35,4;cvt.u64.u32 _d145,_r229;add.s64 _d146,_d4,_d145;mad.lo.s64 _d143,_d47,_d144,_d146;st.global.v4.u32 [_d143],{_r39,_r38,_r37,_r36};
+bra.uni _L22;_L19: add.s64 _d147,_d465,-1;setp.gt.u64 _p114,_d147,63;@_p114 bra _L32;and.b64 _d245,_d5,7;setp.ne.b64 _p220,_d245,0;setp.ge.u32 _p388,_r636,_r17;shl.b32 _r627,_r4,1;
+mul.lo.s32 _r628,_r4,3;cvt.u32.u64 _r629,_d465;shl.b32 _r630,_r4,2;@_p220 bra _L33;bra.uni _L34;_L33: and.b64 _d246,_d5,3;mov.b32 _r649,26;setp.eq.b64 _p221,_d246,0;@_p221 bra _L35;@_p388 bra _L20;
+mov.b32 _r378,0;mov.b32 _r715,_r636;mov.b32 _r716,_r378;bra.uni _L36;_L37: add.s32 _r379,_r716,1;setp.eq.b32 _p226,_r379,_r629;not.b32 _r380,_r630;min.u32 _r381,_r715,_r380;add.s32 _r382,_r381,_r630;
+selp.b32 _r716,0,_r379,_p226;selp.b32 _r715,_r382,_r715,_p226;setp.lt.u32 _p227,_r715,_r17;@_p227 bra _L36;bra.uni _L20;_L36: .pragma "nounroll";setp.eq.b32 _p222,_r17,_r715;cvt.u64.u32 _d453,_r715;
+cvt.u64.u32 _d454,_r716;mov.b32 _r717,_r378;@_p222 bra _L38;add.s64 _d248,_d464,_d454;mad.lo.s64 _d247,_d51,_d453,_d248;ld.global.u8 _r717,[_d247];_L38: sub.s32 _r89,_r17,_r715;
+setp.ge.u32 _p223,_r4,_r89;mov.b32 _r91,0;add.s32 _r623,_r4,_r715;mov.b32 _r90,_r91;@_p223 bra _L39;cvt.u64.u32 _d250,_r623;add.s64 _d251,_d464,_d454;mad.lo.s64 _d249,_d51,_d250,_d251;
+ld.global.u8 _r90,[_d249];_L39: setp.ge.u32 _p224,_r627,_r89;add.s32 _r622,_r627,_r715;@_p224 bra _L40;cvt.u64.u32 _d253,_r622;add.s64 _d254,_d464,_d454;mad.lo.s64 _d252,_d51,_d253,_d254;
+ld.global.u8 _r91,[_d252];_L40: setp.ge.u32 _p225,_r628,_r89;mov.b32 _r92,0;add.s32 _r621,_r628,_r715;@_p225 bra _L41;cvt.u64.u32 _d256,_r621;add.s64 _d257,_d464,_d454;
+mad.lo.s64 _d255,_d51,_d256,_d257;ld.global.u8 _r92,[_d255];_L41: @_p222 bra _L42;add.s64 _d259,_d4,_d454;mad.lo.s64 _d258,_d47,_d453,_d259;st.global.u8 [_d258],_r717;_L42: @_p223 bra _L43;
+cvt.u64.u32 _d261,_r623;add.s64 _d262,_d4,_d454;mad.lo.s64 _d260,_d47,_d261,_d262;st.global.u8 [_d260],_r90;_L43: @_p224 bra _L44;cvt.u64.u32 _d264,_r622;add.s64 _d265,_d4,_d454;
+mad.lo.s64 _d263,_d47,_d264,_d265;st.global.u8 [_d263],_r91;_L44: @_p225 bra _L37;cvt.u64.u32 _d267,_r621;add.s64 _d268,_d4,_d454;mad.lo.s64 _d266,_d47,_d267,_d268;st.global.u8 [_d266],_r92;
+bra.uni _L37;_L32: setp.lt.u64 _p115,_d465,65;@_p115 bra _L45;bra.uni _L46;_L45: mov.u32 _r238,%%lanemask_lt;add.s32 _r651,_r238,1;bra.uni _L47;_L16: mov.b32 _r642,_r17;mov.b32 _r643,_r17;
+@_p7 bra _L48;bra.uni _L49;_L48: setp.eq.b64 _p93,_d51,0;or.pred _p94,_p93,_p80;mov.b32 _r649,1;@_p94 bra _L8;or.b64 _d106,_d3,_d51;and.b64 _d107,_d106,-4294967296;setp.ne.b64 _p95,_d107,0;
+@_p95 bra _L50;bra.uni _L51;_L50: rem.u64 _d463,_d3,_d51;bra.uni _L52;_L53: sub.s64 _d462,_d462,_d51;add.s32 _r643,_r643,-1;_L54: setp.eq.b32 _p90,_r642,0;setp.eq.b32 _p91,_r643,0;
+or.pred _p92,_p90,_p91;@_p92 bra _L15;_L49: .pragma "nounroll";abs.s64 _d105,_d462;setp.lt.u64 _p88,_d105,_d465;mov.b32 _r649,1;@_p88 bra _L8;setp.lt.s64 _p89,_d462,0;@_p89 bra _L55;bra.uni _L53;_L55:
+add.s64 _d462,_d462,_d47;add.s32 _r642,_r642,-1;bra.uni _L54;_L46: mov.b32 _r236,1;mov.b32 _r237,-1;{ .reg .pred vote; setp.ne.u32 vote,_r236,0; vote.sync.ballot.b32 _r651,vote,_r237; }_L47:
+mov.u32 _r239,%%lanemask_lt;and.b32 _r40,_r239,_r651;popc.b32 _r41,_r40;sub.s32 _r653,_r636,_r41;popc.b32 _r615,_r651;add.s32 _r620,_r17,-1;@_p115 bra _L56;bra.uni _L57;_L56: clz.b32 _r250,_r620;
+sub.s32 _r251,32,_r250;or.b32 _r252,_r4,1;clz.b32 _r253,_r252;xor.b32 _r254,_r253,31;max.u32 _r255,_r254,_r251;sub.s32 _r652,_r255,_r251;setp.eq.b32 _p392,_r651,0;bra.uni _L58;_L57:
+add.s32 _r240,_r653,31;shr.u32 _r653,_r240,5;add.s32 _r241,_r4,31;shr.u32 _r4,_r241,5;clz.b32 _r242,_r620;sub.s32 _r243,32,_r242;or.b32 _r244,_r4,1;clz.b32 _r245,_r244;xor.b32 _r246,_r245,31;
+max.u32 _r247,_r246,_r243;sub.s32 _r652,_r247,_r243;add.s32 _r248,_r240,_r615;shr.u32 _r249,_r248,5;setp.eq.b32 _p392,_r653,_r249;_L58: shl.b32 _r257,_r17,_r652;selp.b32 _r42,0,_r257,_p392;
+setp.ge.u32 _p116,_r653,_r42;mov.b32 _r256,26;mov.b32 _r649,_r256;@_p116 bra _L20;shl.b32 _r43,_r41,2;shl.b32 _r44,_r41,3;mul.wide.u32 _d6,_r41,16;bra.uni _L59;_L60: selp.b32 _r649,0,_r5,_p3;_L61:
+setp.eq.b32 _p218,_r649,26;@_p218 bra _L62;bra.uni _L20;_L62: not.b32 _r376,_r4;min.u32 _r377,_r653,_r376;add.s32 _r653,_r377,_r4;setp.lt.u32 _p219,_r653,_r42;mov.b32 _r649,_r256;@_p219 bra _L59;
+bra.uni _L20;_L59: .pragma "nounroll";shr.u64 _d148,_d465,_r652;or.b64 _d149,_d148,4095;add.s64 _d150,_d149,1;mov.b32 _r258,-1;shl.b32 _r259,_r258,_r652;not.b32 _r260,_r259;and.b32 _r261,_r653,_r260;
+cvt.u64.u32 _d151,_r261;mad.lo.s64 _d152,_d151,_d149,_d151;min.u64 _d7,_d465,_d152;sub.s64 _d153,_d465,_d7;min.u64 _d8,_d153,_d150;setp.ne.b64 _p117,_d8,0;@_p117 bra _L63;bra.uni _L62;_L63:
+@_p115 bra _L64;bar.warp.sync _r651;_L64: not.pred _p118,_p3;@_p118 bra _L60;shr.u32 _r262,_r653,_r652;cvt.u64.u32 _d154,_r262;mad.lo.s64 _d155,_d51,_d154,_d50;mad.lo.s64 _d156,_d47,_d154,_d46;
 add.s64 _d9,_d156,_d7;add.s64 _d10,_d155,_d7;setp.ne.b64 _p119,_d1,0;ld.relaxed.gpu.global.v2.u64 {_d157,_d158},[_d44];ld.relaxed.gpu.global.v2.u64 {_d159,_d160},[_d68];
 ld.relaxed.gpu.global.v2.u64 {_d161,_d162},[_d71];ld.relaxed.gpu.global.v2.u64 {_d163,_d164},[_d48];ld.relaxed.gpu.global.v2.u64 {_d165,_d166},[_d76];setp.eq.b64 _p120,_d161,0;shr.u64 _d169,_d160,40;
-cvt.u32.u64 _r268,_d169;setp.eq.b32 _p122,_r268,_r10;setp.ge.u64 _p123,_d158,_d9;sub.s64 _d170,_d158,_d9;setp.le.u64 _p124,_d8,_d170;and.pred _p125,_p123,_p124;and.pred _p8,_p125,_p122;
-shr.u64 _d171,_d166,41;cvt.u32.u64 _r270,_d171;setp.eq.b32 _p126,_r270,_r11;setp.ge.u64 _p127,_d164,_d10;sub.s64 _d172,_d164,_d10;setp.le.u64 _p128,_d8,_d172;and.pred _p129,_p127,_p128;
+cvt.u32.u64 _r264,_d169;setp.eq.b32 _p122,_r264,_r10;setp.ge.u64 _p123,_d158,_d9;sub.s64 _d170,_d158,_d9;setp.le.u64 _p124,_d8,_d170;and.pred _p125,_p123,_p124;and.pred _p8,_p125,_p122;
+shr.u64 _d171,_d166,41;cvt.u32.u64 _r266,_d171;setp.eq.b32 _p126,_r266,_r11;setp.ge.u64 _p127,_d164,_d10;sub.s64 _d172,_d164,_d10;setp.le.u64 _p128,_d8,_d172;and.pred _p129,_p127,_p128;
 setp.le.u32 _p130,_r131,_r12;and.pred _p131,_p130,_p129;and.pred _p132,_p131,_p126;and.pred _p133,_p8,_p132;not.pred _p134,_p133;or.pred _p135,_p119,_p134;or.pred _p393,_p120,_p135;@_p115 bra _L65;
-selp.b32 _r273,1,0,_p393;{ .reg .pred vote; setp.ne.u32 vote,_r273,0; vote.sync.ballot.b32 _r272,vote,_r663; }setp.ne.b32 _p393,_r272,0;_L65: @_p393 bra _L66;bra.uni _L67;_L66: shr.u64 _d168,_d160,41;
-cvt.u32.u64 _r267,_d168;setp.eq.b32 _p121,_r267,_r9;selp.b32 _r269,3,1,_p122;selp.b32 _r46,_r269,2,_p121;selp.b32 _r271,26,3,_p129;selp.b32 _r47,_r271,2,_p126;setp.ne.b64 _p210,_d161,0;
-selp.b32 _r369,_r47,_r46,_p8;selp.b32 _r370,_r369,1,_p42;setp.eq.b32 _p211,_r370,26;selp.b32 _r48,_r13,_r370,_p211;setp.eq.b32 _p212,_r48,26;selp.b32 _r371,26,25,_p210;selp.b32 _r667,_r371,_r48,_p212;
-@_p115 bra _L68;setp.ne.b32 _p213,_r667,26;selp.b32 _r373,1,0,_p213;{ .reg .pred vote; setp.ne.u32 vote,_r373,0; vote.sync.ballot.b32 _r372,vote,_r663; }setp.eq.b32 _p214,_r372,0;@_p214 bra _L68;
-selp.b32 _r374,2,25,_p210;selp.b32 _r379,_r374,_r48,_p212;setp.eq.b32 _p215,_r663,0;mov.b32 _r666,32;@_p215 bra _L69;add.s32 _r375,_r663,-1;not.b32 _r376,_r663;and.b32 _r377,_r376,_r375;
-popc.b32 _r666,_r377;_L69: shfl.sync.idx.b32 _r378,_r379,_r666,31,_r663;setp.gt.u32 _p216,_r378,25;selp.b32 _r667,24,_r378,_p216;_L68: setp.eq.b32 _p217,_r667,26;selp.b32 _r661,0,_r667,_p217;
-bra.uni _L61;_L67: { .reg .b32 tmp; mov.b64 {tmp,_r45},_d160; }add.s64 _d12,_d163,_d10;and.b32 _r274,_r45,16;setp.eq.b32 _p136,_r274,0;mov.b32 _r661,26;mov.pred _p394,-1;@_p136 bra _L70;
-add.s64 _d174,_d162,_d9;sub.s64 _d175,_d174,_d12;setp.eq.b64 _p137,_d174,_d12;abs.s64 _d176,_d175;setp.ge.u64 _p138,_d176,_d8;or.pred _p394,_p137,_p138;selp.b32 _r661,26,1,_p394;_L70:
-not.pred _p139,_p394;@_p139 bra _L61;add.s64 _d167,_d161,_d9;selp.b64 _d11,0,_d167,_p120;setp.eq.b32 _p140,_r627,1;setp.eq.b64 _p141,_d8,8;and.pred _p142,_p140,_p141;or.b64 _d177,_d11,_d12;
+selp.b32 _r269,1,0,_p393;{ .reg .pred vote; setp.ne.u32 vote,_r269,0; vote.sync.ballot.b32 _r268,vote,_r651; }setp.ne.b32 _p393,_r268,0;_L65: @_p393 bra _L66;bra.uni _L67;_L66: shr.u64 _d168,_d160,41;
+cvt.u32.u64 _r263,_d168;setp.eq.b32 _p121,_r263,_r9;selp.b32 _r265,3,1,_p122;selp.b32 _r46,_r265,2,_p121;selp.b32 _r267,26,3,_p129;selp.b32 _r47,_r267,2,_p126;setp.ne.b64 _p210,_d161,0;
+selp.b32 _r365,_r47,_r46,_p8;selp.b32 _r366,_r365,1,_p42;setp.eq.b32 _p211,_r366,26;selp.b32 _r48,_r13,_r366,_p211;setp.eq.b32 _p212,_r48,26;selp.b32 _r367,26,25,_p210;selp.b32 _r655,_r367,_r48,_p212;
+@_p115 bra _L68;setp.ne.b32 _p213,_r655,26;selp.b32 _r369,1,0,_p213;{ .reg .pred vote; setp.ne.u32 vote,_r369,0; vote.sync.ballot.b32 _r368,vote,_r651; }setp.eq.b32 _p214,_r368,0;@_p214 bra _L68;
+selp.b32 _r370,2,25,_p210;selp.b32 _r375,_r370,_r48,_p212;setp.eq.b32 _p215,_r651,0;mov.b32 _r654,32;@_p215 bra _L69;add.s32 _r371,_r651,-1;not.b32 _r372,_r651;and.b32 _r373,_r372,_r371;
+popc.b32 _r654,_r373;_L69: shfl.sync.idx.b32 _r374,_r375,_r654,31,_r651;setp.gt.u32 _p216,_r374,25;selp.b32 _r655,24,_r374,_p216;_L68: setp.eq.b32 _p217,_r655,26;selp.b32 _r649,0,_r655,_p217;
+bra.uni _L61;_L67: { .reg .b32 tmp; mov.b64 {tmp,_r45},_d160; }add.s64 _d12,_d163,_d10;and.b32 _r270,_r45,16;setp.eq.b32 _p136,_r270,0;mov.b32 _r649,26;mov.pred _p394,-1;@_p136 bra _L70;
+add.s64 _d174,_d162,_d9;sub.s64 _d175,_d174,_d12;setp.eq.b64 _p137,_d174,_d12;abs.s64 _d176,_d175;setp.ge.u64 _p138,_d176,_d8;or.pred _p394,_p137,_p138;selp.b32 _r649,26,1,_p394;_L70:
+not.pred _p139,_p394;@_p139 bra _L61;add.s64 _d167,_d161,_d9;selp.b64 _d11,0,_d167,_p120;setp.eq.b32 _p140,_r615,1;setp.eq.b64 _p141,_d8,8;and.pred _p142,_p140,_p141;or.b64 _d177,_d11,_d12;
 and.b64 _d178,_d177,7;setp.eq.b64 _p143,_d178,0;and.pred _p9,_p142,_p143;mov.b64 _d466,0;not.pred _p144,_p9;@_p144 bra _L71;ld.global.u64 _d466,[_d12];_L71: mul.wide.u32 _d173,_r131,640;
-add.s64 _d13,_d159,_d173;setp.ne.b32 _p145,_r40,0;mov.pred _p395,0;@_p145 bra _L72;add.s64 _d180,_d13,384;ld.relaxed.gpu.global.u64 _d179,[_d180];{ .reg .b32 tmp; mov.b64 {tmp,_r275},_d179; }
-setp.gt.u64 _p146,_d179,111669149695;selp.b32 _r276,24,_r275,_p146;setp.eq.b32 _p395,_r276,0;ld.relaxed.gpu.global.u64 _d181,[_d13];_L72: @_p115 bra _L73;selp.b32 _r278,1,0,_p395;
-{ .reg .pred vote; setp.ne.u32 vote,_r278,0; vote.sync.ballot.b32 _r277,vote,_r663; }setp.ne.b32 _p395,_r277,0;_L73: @_p395 bra _L74;mov.b32 _r673,0;@_p145 bra _L75;add.s64 _d183,_d13,384;
-ld.relaxed.gpu.global.u64 _d182,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r279},_d182; }setp.gt.u64 _p147,_d182,111669149695;selp.b32 _r51,24,_r279,_p147;mov.b32 _r671,7;setp.eq.b32 _p148,_r51,10;
-@_p148 bra _L76;setp.eq.b32 _p149,_r51,6;@_p149 bra _L76;setp.ne.b32 _p150,_r51,0;@_p150 bra _L77;mov.b32 _r671,26;bra.uni _L76;_L77: mov.b32 _r671,_r51;_L76: setp.eq.b32 _p151,_r671,26;
-selp.b32 _r673,0,_r671,_p151;_L75: @_p115 bra _L78;bar.warp.sync _r663;setp.eq.b32 _p152,_r663,0;mov.b32 _r672,32;@_p152 bra _L79;add.s32 _r280,_r663,-1;not.b32 _r281,_r663;and.b32 _r282,_r281,_r280;
-popc.b32 _r672,_r282;_L79: shfl.sync.idx.b32 _r52,_r673,_r672,31,_r663;mov.b32 _r673,_r52;_L78: setp.gt.u32 _p153,_r673,25;selp.b32 _r53,24,_r673,_p153;setp.ne.b32 _p154,_r53,0;@_p154 bra _L80;
+add.s64 _d13,_d159,_d173;setp.ne.b32 _p145,_r40,0;mov.pred _p395,0;@_p145 bra _L72;add.s64 _d180,_d13,384;ld.relaxed.gpu.global.u64 _d179,[_d180];{ .reg .b32 tmp; mov.b64 {tmp,_r271},_d179; }
+setp.gt.u64 _p146,_d179,111669149695;selp.b32 _r272,24,_r271,_p146;setp.eq.b32 _p395,_r272,0;ld.relaxed.gpu.global.u64 _d181,[_d13];_L72: @_p115 bra _L73;selp.b32 _r274,1,0,_p395;
+{ .reg .pred vote; setp.ne.u32 vote,_r274,0; vote.sync.ballot.b32 _r273,vote,_r651; }setp.ne.b32 _p395,_r273,0;_L73: @_p395 bra _L74;mov.b32 _r661,0;@_p145 bra _L75;add.s64 _d183,_d13,384;
+ld.relaxed.gpu.global.u64 _d182,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r275},_d182; }setp.gt.u64 _p147,_d182,111669149695;selp.b32 _r51,24,_r275,_p147;mov.b32 _r659,7;setp.eq.b32 _p148,_r51,10;
+@_p148 bra _L76;setp.eq.b32 _p149,_r51,6;@_p149 bra _L76;setp.ne.b32 _p150,_r51,0;@_p150 bra _L77;mov.b32 _r659,26;bra.uni _L76;_L77: mov.b32 _r659,_r51;_L76: setp.eq.b32 _p151,_r659,26;
+selp.b32 _r661,0,_r659,_p151;_L75: @_p115 bra _L78;bar.warp.sync _r651;setp.eq.b32 _p152,_r651,0;mov.b32 _r660,32;@_p152 bra _L79;add.s32 _r276,_r651,-1;not.b32 _r277,_r651;and.b32 _r278,_r277,_r276;
+popc.b32 _r660,_r278;_L79: shfl.sync.idx.b32 _r52,_r661,_r660,31,_r651;mov.b32 _r661,_r52;_L78: setp.gt.u32 _p153,_r661,25;selp.b32 _r53,24,_r661,_p153;setp.ne.b32 _p154,_r53,0;@_p154 bra _L80;
 bra.uni _L74;_L80: cvt.u64.u32 _d184,_r53;shl.b64 _d185,_d184,32;or.b64 _d473,_d185,1;bra.uni _L81;_L74: @_p9 bra _L82;bra.uni _L83;_L82: st.global.u64 [_d11],_d466;bra.uni _L84;_L83:
-setp.eq.b32 _p155,_r663,-1;@_p155 bra _L85;shl.b32 _r54,_r627,2;shl.b32 _r55,_r627,3;mul.wide.u32 _d14,_r627,16;_L86: .pragma "nounroll";min.u64 _d19,_d8,1073741824;sub.s64 _d186,_d12,_d11;
-cvt.u32.u64 _r283,_d186;and.b32 _r76,_r283,15;cvt.u32.u64 _r77,_d19;cvt.u32.u64 _r284,_d11;neg.s32 _r285,_r284;and.b32 _r78,_r285,15;setp.lt.u32 _p156,_r78,_r76;selp.b32 _r79,16,0,_p156;
-or.b32 _r286,_r79,_r78;min.u32 _r80,_r286,_r77;sub.s32 _r287,_r77,_r80;neg.s32 _r288,_r283;and.b32 _r289,_r288,15;max.u32 _r290,_r287,_r289;sub.s32 _r291,_r290,_r289;shr.u32 _r81,_r291,4;
-and.b32 _r82,_r291,-16;or.b64 _d188,_d19,_d12;or.b64 _d189,_d188,_d11;cvt.u32.u64 _r83,_d189;and.b32 _r292,_r83,7;setp.eq.b32 _p157,_r292,0;@_p157 bra _L87;and.b32 _r293,_r83,3;
-setp.eq.b32 _p158,_r293,0;@_p158 bra _L88;sub.s32 _r84,_r77,_r82;setp.ge.u32 _p159,_r41,_r84;mov.b32 _r711,_r41;@_p159 bra _L89;_L90: .pragma "nounroll";setp.lt.u32 _p160,_r711,_r80;
-selp.b32 _r295,0,_r82,_p160;add.s32 _r296,_r295,_r711;cvt.u64.u32 _d192,_r296;add.s64 _d191,_d11,_d192;add.s64 _d190,_d12,_d192;ld.global.u8 _r294,[_d190];st.global.u8 [_d191],_r294;
-add.s32 _r711,_r711,_r627;setp.lt.u32 _p161,_r711,_r84;@_p161 bra _L90;bra.uni _L89;_L87: sub.s32 _r85,_r77,_r82;setp.ge.u32 _p165,_r44,_r85;@_p165 bra _L89;mov.b32 _r710,_r44;_L91: .pragma "nounroll";
-setp.lt.u32 _p166,_r710,_r80;selp.b32 _r300,0,_r82,_p166;add.s32 _r301,_r300,_r710;cvt.u64.u32 _d199,_r301;add.s64 _d198,_d11,_d199;add.s64 _d197,_d12,_d199;ld.global.u64 _d196,[_d197];
-st.global.u64 [_d198],_d196;add.s32 _r710,_r710,_r55;setp.lt.u32 _p167,_r710,_r85;@_p167 bra _L91;bra.uni _L89;_L88: sub.s32 _r86,_r77,_r82;setp.ge.u32 _p162,_r43,_r86;@_p162 bra _L89;
-mov.b32 _r712,_r43;_L92: .pragma "nounroll";setp.lt.u32 _p163,_r712,_r80;selp.b32 _r298,0,_r82,_p163;add.s32 _r299,_r298,_r712;cvt.u64.u32 _d195,_r299;add.s64 _d194,_d11,_d195;
-add.s64 _d193,_d12,_d195;ld.global.u32 _r297,[_d193];st.global.u32 [_d194],_r297;add.s32 _r712,_r712,_r54;setp.lt.u32 _p164,_r712,_r86;@_p164 bra _L92;_L89: setp.ne.b32 _p168,_r76,0;
-shl.b32 _r628,_r627,4;sub.s32 _r629,_r81,_r41;@_p168 bra _L93;bra.uni _L94;_L93: shl.b32 _r714,_r629,4;setp.gt.s32 _p169,_r714,0;@_p169 bra _L95;bra.uni _L96;_L95: cvt.u64.u32 _d187,_r80;
-add.s64 _d20,_d12,_d187;cvt.u32.u64 _r87,_d20;add.s32 _r302,_r79,_r78;cvt.u64.u32 _d200,_r302;min.u64 _d201,_d8,_d200;add.s64 _d21,_d11,_d201;add.s64 _d202,_d12,_d201;and.b64 _d22,_d202,-16;
-mov.b64 _d472,_d6;bra.uni _L97;_L98: add.s64 _d23,_d21,_d472;shl.b32 _r316,_r87,3;and.b32 _r312,_r316,24;shf.r.wrap.b32 _r311,_r724,_r723,_r312;shf.r.wrap.b32 _r313,_r723,_r722,_r312;
-shf.r.wrap.b32 _r314,_r722,_r721,_r312;shf.r.wrap.b32 _r315,_r721,_r720,_r312;st.global.v4.u32 [_d23],{_r311,_r313,_r314,_r315};sub.s32 _r714,_r714,_r628;add.s64 _d472,_d472,_d14;
-setp.gt.s32 _p172,_r714,0;@_p172 bra _L97;bra.uni _L96;_L97: .pragma "nounroll";add.s64 _d203,_d22,_d472;ld.global.v4.u32 {_r724,_r719,_r303,_r304},[_d203];add.s64 _d204,_d203,16;
-ld.global.v4.u32 {_r305,_r306,_r307,_r308},[_d204];and.b32 _r309,_r87,8;setp.eq.b32 _p170,_r309,0;mov.b32 _r715,_r306;mov.b32 _r716,_r305;mov.b32 _r717,_r304;mov.b32 _r718,_r303;@_p170 bra _L99;
-mov.b32 _r715,_r308;mov.b32 _r716,_r307;mov.b32 _r717,_r306;mov.b32 _r718,_r305;mov.b32 _r719,_r304;mov.b32 _r724,_r303;_L99: and.b32 _r310,_r87,4;setp.eq.b32 _p171,_r310,0;mov.b32 _r720,_r716;
-mov.b32 _r721,_r717;mov.b32 _r722,_r718;mov.b32 _r723,_r719;@_p171 bra _L98;mov.b32 _r720,_r715;mov.b32 _r721,_r716;mov.b32 _r722,_r717;mov.b32 _r723,_r718;mov.b32 _r724,_r719;bra.uni _L98;_L94:
-shl.b32 _r713,_r629,4;setp.lt.s32 _p173,_r713,1;@_p173 bra _L96;add.s32 _r317,_r79,_r78;cvt.u64.u32 _d205,_r317;min.u64 _d206,_d8,_d205;add.s64 _d471,_d6,_d206;_L100: .pragma "nounroll";
-add.s64 _d208,_d11,_d471;add.s64 _d207,_d12,_d471;ld.global.v4.u32 {_r318,_r319,_r320,_r321},[_d207];st.global.v4.u32 [_d208],{_r318,_r319,_r320,_r321};sub.s32 _r713,_r713,_r628;
-add.s64 _d471,_d471,_d14;setp.gt.s32 _p174,_r713,0;@_p174 bra _L100;_L96: sub.s64 _d8,_d8,_d19;setp.eq.b64 _p175,_d8,0;@_p175 bra _L84;add.s64 _d11,_d11,_d19;add.s64 _d12,_d12,_d19;bra.uni _L86;_L101:
-add.s64 _d11,_d11,_d15;add.s64 _d12,_d12,_d15;_L85: .pragma "nounroll";min.u64 _d15,_d8,1073741824;sub.s64 _d209,_d12,_d11;cvt.u32.u64 _r322,_d209;and.b32 _r56,_r322,15;cvt.u32.u64 _r57,_d15;
-cvt.u32.u64 _r323,_d11;neg.s32 _r324,_r323;and.b32 _r58,_r324,15;setp.lt.u32 _p176,_r58,_r56;selp.b32 _r59,16,0,_p176;or.b32 _r325,_r59,_r58;min.u32 _r60,_r325,_r57;sub.s32 _r326,_r57,_r60;
-neg.s32 _r327,_r322;and.b32 _r328,_r327,15;max.u32 _r329,_r326,_r328;sub.s32 _r330,_r329,_r328;and.b32 _r62,_r330,-16;or.b64 _d211,_d15,_d12;or.b64 _d212,_d211,_d11;cvt.u32.u64 _r63,_d212;
-and.b32 _r331,_r63,7;setp.eq.b32 _p177,_r331,0;sub.s32 _r631,_r57,_r62;@_p177 bra _L102;and.b32 _r332,_r63,3;setp.eq.b32 _p178,_r332,0;@_p178 bra _L103;setp.ge.u32 _p179,_r41,_r631;mov.b32 _r675,_r41;
-@_p179 bra _L104;_L105: .pragma "nounroll";setp.lt.u32 _p180,_r675,_r60;selp.b32 _r334,0,_r62,_p180;add.s32 _r335,_r334,_r675;cvt.u64.u32 _d215,_r335;add.s64 _d214,_d11,_d215;add.s64 _d213,_d12,_d215;
-ld.global.u8 _r333,[_d213];st.global.u8 [_d214],_r333;add.s32 _r675,_r675,32;setp.lt.u32 _p181,_r675,_r631;@_p181 bra _L105;bra.uni _L104;_L102: setp.ge.u32 _p185,_r44,_r631;@_p185 bra _L104;
-mov.b32 _r674,_r44;_L106: .pragma "nounroll";setp.lt.u32 _p186,_r674,_r60;selp.b32 _r339,0,_r62,_p186;add.s32 _r340,_r339,_r674;cvt.u64.u32 _d222,_r340;add.s64 _d221,_d11,_d222;
-add.s64 _d220,_d12,_d222;ld.global.u64 _d219,[_d220];st.global.u64 [_d221],_d219;add.s32 _r674,_r674,256;setp.lt.u32 _p187,_r674,_r631;@_p187 bra _L106;bra.uni _L104;_L103:
-setp.ge.u32 _p182,_r43,_r631;@_p182 bra _L104;mov.b32 _r676,_r43;_L107: .pragma "nounroll";setp.lt.u32 _p183,_r676,_r60;selp.b32 _r337,0,_r62,_p183;add.s32 _r338,_r337,_r676;cvt.u64.u32 _d218,_r338;
-add.s64 _d217,_d11,_d218;add.s64 _d216,_d12,_d218;ld.global.u32 _r336,[_d216];st.global.u32 [_d217],_r336;add.s32 _r676,_r676,128;setp.lt.u32 _p184,_r676,_r631;@_p184 bra _L107;_L104:
-shr.u32 _r61,_r330,4;setp.ne.b32 _p188,_r56,0;sub.s32 _r630,_r61,_r41;@_p188 bra _L108;bra.uni _L109;_L108: shl.b32 _r690,_r630,4;setp.gt.s32 _p189,_r690,0;@_p189 bra _L110;bra.uni _L111;_L110:
-cvt.u64.u32 _d210,_r60;add.s64 _d16,_d12,_d210;cvt.u32.u64 _r65,_d16;add.s32 _r341,_r59,_r58;cvt.u64.u32 _d223,_r341;min.u64 _d224,_d8,_d223;add.s64 _d470,_d11,_d224;add.s64 _d225,_d12,_d224;
-and.b64 _d469,_d225,-16;bra.uni _L112;_L113: add.s64 _d230,_d18,512;shf.r.wrap.b32 _r354,_r699,_r698,_r352;shf.r.wrap.b32 _r355,_r698,_r697,_r352;shf.r.wrap.b32 _r356,_r697,_r696,_r352;
-shf.r.wrap.b32 _r357,_r696,_r695,_r352;st.global.v4.u32 [_d230],{_r354,_r355,_r356,_r357};_L114: add.s32 _r66,_r690,-1024;add.s64 _d470,_d470,1024;add.s64 _d469,_d469,1024;
-setp.gt.u32 _p193,_r690,1024;mov.b32 _r690,_r66;@_p193 bra _L112;bra.uni _L111;_L112: .pragma "nounroll";add.s64 _d226,_d6,_d469;ld.global.v4.u32 {_r709,_r704,_r342,_r343},[_d226];
-add.s64 _d227,_d226,16;ld.global.v4.u32 {_r344,_r345,_r346,_r347},[_d227];setp.gt.u32 _p190,_r690,512;mov.b32 _r699,0;mov.b32 _r68,_r699;mov.b32 _r69,_r699;mov.b32 _r70,_r699;mov.b32 _r71,_r699;
-mov.b32 _r72,_r699;mov.b32 _r73,_r699;mov.b32 _r74,_r699;@_p190 bra _L115;bra.uni _L116;_L115: add.s64 _d228,_d226,512;ld.global.v4.u32 {_r699,_r68,_r69,_r70},[_d228];add.s64 _d229,_d226,528;
-ld.global.v4.u32 {_r71,_r72,_r73,_r74},[_d229];_L116: and.b32 _r75,_r65,8;setp.eq.b32 _p191,_r75,0;mov.b32 _r700,_r345;mov.b32 _r701,_r344;mov.b32 _r702,_r343;mov.b32 _r703,_r342;@_p191 bra _L117;
-mov.b32 _r700,_r347;mov.b32 _r701,_r346;mov.b32 _r702,_r345;mov.b32 _r703,_r344;mov.b32 _r704,_r343;mov.b32 _r709,_r342;_L117: and.b32 _r67,_r65,4;setp.eq.b32 _p192,_r67,0;mov.b32 _r705,_r701;
-mov.b32 _r706,_r702;mov.b32 _r707,_r703;mov.b32 _r708,_r704;@_p192 bra _L118;mov.b32 _r705,_r700;mov.b32 _r706,_r701;mov.b32 _r707,_r702;mov.b32 _r708,_r703;mov.b32 _r709,_r704;_L118:
-add.s64 _d18,_d6,_d470;shl.b32 _r353,_r65,3;and.b32 _r352,_r353,24;shf.r.wrap.b32 _r348,_r709,_r708,_r352;shf.r.wrap.b32 _r349,_r708,_r707,_r352;shf.r.wrap.b32 _r350,_r707,_r706,_r352;
-shf.r.wrap.b32 _r351,_r706,_r705,_r352;st.global.v4.u32 [_d18],{_r348,_r349,_r350,_r351};@_p190 bra _L119;bra.uni _L114;_L119: mov.b32 _r691,_r72;mov.b32 _r692,_r71;mov.b32 _r693,_r70;
-mov.b32 _r694,_r69;@_p191 bra _L120;mov.b32 _r691,_r74;mov.b32 _r692,_r73;mov.b32 _r693,_r72;mov.b32 _r694,_r71;mov.b32 _r68,_r70;mov.b32 _r699,_r69;_L120: mov.b32 _r695,_r692;mov.b32 _r696,_r693;
-mov.b32 _r697,_r694;mov.b32 _r698,_r68;@_p192 bra _L113;mov.b32 _r695,_r691;mov.b32 _r696,_r692;mov.b32 _r697,_r693;mov.b32 _r698,_r694;mov.b32 _r699,_r68;bra.uni _L113;_L109: shl.b32 _r677,_r630,4;
-setp.lt.s32 _p194,_r677,1;@_p194 bra _L111;add.s32 _r358,_r59,_r58;cvt.u64.u32 _d231,_r358;min.u64 _d232,_d8,_d231;add.s64 _d468,_d11,_d232;add.s64 _d467,_d12,_d232;bra.uni _L121;_L122:
-add.s32 _r64,_r677,-2048;add.s64 _d468,_d468,2048;add.s64 _d467,_d467,2048;setp.gt.u32 _p198,_r677,2048;mov.b32 _r677,_r64;@_p198 bra _L121;bra.uni _L111;_L121: .pragma "nounroll";
-add.s64 _d233,_d6,_d467;ld.global.v4.u32 {_r359,_r360,_r361,_r362},[_d233];setp.gt.u32 _p195,_r677,512;mov.b32 _r682,0;mov.b32 _r678,_r682;mov.b32 _r679,_r682;mov.b32 _r680,_r682;mov.b32 _r681,_r682;
-@_p195 bra _L123;bra.uni _L124;_L123: add.s64 _d234,_d233,512;ld.global.v4.u32 {_r678,_r679,_r680,_r681},[_d234];_L124: setp.lt.u32 _p196,_r677,1025;mov.b32 _r683,_r682;mov.b32 _r684,_r682;
-mov.b32 _r685,_r682;@_p196 bra _L125;add.s64 _d235,_d233,1024;ld.global.v4.u32 {_r682,_r683,_r684,_r685},[_d235];_L125: setp.lt.u32 _p197,_r677,1537;mov.b32 _r686,0;mov.b32 _r687,_r686;
-mov.b32 _r688,_r686;mov.b32 _r689,_r686;@_p197 bra _L126;add.s64 _d236,_d233,1536;ld.global.v4.u32 {_r686,_r687,_r688,_r689},[_d236];_L126: add.s64 _d17,_d6,_d468;
-st.global.v4.u32 [_d17],{_r359,_r360,_r361,_r362};@_p195 bra _L127;bra.uni _L128;_L127: add.s64 _d237,_d17,512;st.global.v4.u32 [_d237],{_r678,_r679,_r680,_r681};_L128: @_p196 bra _L129;
-add.s64 _d238,_d17,1024;st.global.v4.u32 [_d238],{_r682,_r683,_r684,_r685};_L129: @_p197 bra _L122;add.s64 _d239,_d17,1536;st.global.v4.u32 [_d239],{_r686,_r687,_r688,_r689};bra.uni _L122;_L111:
-sub.s64 _d8,_d8,_d15;setp.eq.b64 _p199,_d8,0;@_p199 bra _L84;bra.uni _L101;_L84: @_p115 bra _L130;bar.warp.sync _r663;_L130: selp.b64 _d473,256,0,_p395;_L81:
-{ .reg .b32 tmp; mov.b64 {tmp,_r363},_d473; }and.b64 _d240,_d473,1;setp.ne.b64 _p200,_d240,0;and.b64 _d241,_d473,257;setp.eq.b64 _p201,_d241,0;selp.b32 _r661,_r363,26,_p200;@_p201 bra _L131;
-bra.uni _L61;_L131: mov.b32 _r670,0;@_p145 bra _L132;ld.relaxed.gpu.global.u64 _d242,[_d13];add.s64 _d244,_d13,384;ld.relaxed.gpu.global.u64 _d243,[_d244];{ .reg .b32 tmp; mov.b64 {tmp,_r364},_d243; }
-setp.gt.u64 _p202,_d243,111669149695;selp.b32 _r49,24,_r364,_p202;setp.eq.b32 _p203,_r49,0;@_p203 bra _L133;mov.b32 _r668,7;setp.eq.b32 _p204,_r49,10;@_p204 bra _L134;setp.ne.b32 _p205,_r49,6;
-@_p205 bra _L135;bra.uni _L134;_L135: mov.b32 _r668,_r49;bra.uni _L134;_L133: mov.b32 _r668,26;_L134: setp.eq.b32 _p206,_r668,26;selp.b32 _r670,0,_r668,_p206;_L132: @_p115 bra _L136;
-bar.warp.sync _r663;setp.eq.b32 _p207,_r663,0;mov.b32 _r669,32;@_p207 bra _L137;add.s32 _r365,_r663,-1;not.b32 _r366,_r663;and.b32 _r367,_r366,_r365;popc.b32 _r669,_r367;_L137:
-shfl.sync.idx.b32 _r50,_r670,_r669,31,_r663;mov.b32 _r670,_r50;_L136: setp.gt.u32 _p208,_r670,25;selp.b32 _r368,24,_r670,_p208;setp.eq.b32 _p209,_r368,0;selp.b32 _r661,26,_r368,_p209;bra.uni _L61;
-_L34: mov.b32 _r661,26;@_p388 bra _L20;mov.b32 _r726,0;mov.b32 _r725,_r648;bra.uni _L138;_L139: add.s32 _r392,_r726,8;setp.eq.b32 _p238,_r392,_r641;not.b32 _r393,_r642;min.u32 _r394,_r725,_r393;
-add.s32 _r395,_r394,_r642;selp.b32 _r726,0,_r392,_p238;selp.b32 _r725,_r395,_r725,_p238;setp.lt.u32 _p239,_r725,_r17;@_p239 bra _L138;bra.uni _L20;_L138: .pragma "nounroll";
-setp.eq.b32 _p234,_r17,_r725;mov.b64 _d475,0;cvt.u64.u32 _d457,_r725;cvt.u64.u32 _d458,_r726;mov.b64 _d474,_d475;@_p234 bra _L140;add.s64 _d292,_d464,_d458;mad.lo.s64 _d291,_d51,_d457,_d292;
-ld.global.u64 _d474,[_d291];_L140: sub.s32 _r88,_r17,_r725;setp.ge.u32 _p235,_r4,_r88;add.s32 _r645,_r4,_r725;@_p235 bra _L141;cvt.u64.u32 _d294,_r645;add.s64 _d295,_d464,_d458;
-mad.lo.s64 _d293,_d51,_d294,_d295;ld.global.u64 _d475,[_d293];_L141: setp.ge.u32 _p236,_r639,_r88;mov.b64 _d25,0;add.s32 _r644,_r639,_r725;mov.b64 _d24,_d25;@_p236 bra _L142;cvt.u64.u32 _d297,_r644;
-add.s64 _d298,_d464,_d458;mad.lo.s64 _d296,_d51,_d297,_d298;ld.global.u64 _d24,[_d296];_L142: setp.ge.u32 _p237,_r640,_r88;add.s32 _r643,_r640,_r725;@_p237 bra _L143;cvt.u64.u32 _d300,_r643;
+setp.eq.b32 _p155,_r651,-1;@_p155 bra _L85;shl.b32 _r54,_r615,2;shl.b32 _r55,_r615,3;mul.wide.u32 _d14,_r615,16;_L86: .pragma "nounroll";min.u64 _d19,_d8,1073741824;sub.s64 _d186,_d12,_d11;
+cvt.u32.u64 _r279,_d186;and.b32 _r76,_r279,15;cvt.u32.u64 _r77,_d19;cvt.u32.u64 _r280,_d11;neg.s32 _r281,_r280;and.b32 _r78,_r281,15;setp.lt.u32 _p156,_r78,_r76;selp.b32 _r79,16,0,_p156;
+or.b32 _r282,_r79,_r78;min.u32 _r80,_r282,_r77;sub.s32 _r283,_r77,_r80;neg.s32 _r284,_r279;and.b32 _r285,_r284,15;max.u32 _r286,_r283,_r285;sub.s32 _r287,_r286,_r285;shr.u32 _r81,_r287,4;
+and.b32 _r82,_r287,-16;or.b64 _d188,_d19,_d12;or.b64 _d189,_d188,_d11;cvt.u32.u64 _r83,_d189;and.b32 _r288,_r83,7;setp.eq.b32 _p157,_r288,0;@_p157 bra _L87;and.b32 _r289,_r83,3;
+setp.eq.b32 _p158,_r289,0;@_p158 bra _L88;sub.s32 _r84,_r77,_r82;setp.ge.u32 _p159,_r41,_r84;mov.b32 _r699,_r41;@_p159 bra _L89;_L90: .pragma "nounroll";setp.lt.u32 _p160,_r699,_r80;
+selp.b32 _r291,0,_r82,_p160;add.s32 _r292,_r291,_r699;cvt.u64.u32 _d192,_r292;add.s64 _d191,_d11,_d192;add.s64 _d190,_d12,_d192;ld.global.u8 _r290,[_d190];st.global.u8 [_d191],_r290;
+add.s32 _r699,_r699,_r615;setp.lt.u32 _p161,_r699,_r84;@_p161 bra _L90;bra.uni _L89;_L87: sub.s32 _r85,_r77,_r82;setp.ge.u32 _p165,_r44,_r85;@_p165 bra _L89;mov.b32 _r698,_r44;_L91: .pragma "nounroll";
+setp.lt.u32 _p166,_r698,_r80;selp.b32 _r296,0,_r82,_p166;add.s32 _r297,_r296,_r698;cvt.u64.u32 _d199,_r297;add.s64 _d198,_d11,_d199;add.s64 _d197,_d12,_d199;ld.global.u64 _d196,[_d197];
+st.global.u64 [_d198],_d196;add.s32 _r698,_r698,_r55;setp.lt.u32 _p167,_r698,_r85;@_p167 bra _L91;bra.uni _L89;_L88: sub.s32 _r86,_r77,_r82;setp.ge.u32 _p162,_r43,_r86;@_p162 bra _L89;
+mov.b32 _r700,_r43;_L92: .pragma "nounroll";setp.lt.u32 _p163,_r700,_r80;selp.b32 _r294,0,_r82,_p163;add.s32 _r295,_r294,_r700;cvt.u64.u32 _d195,_r295;add.s64 _d194,_d11,_d195;
+add.s64 _d193,_d12,_d195;ld.global.u32 _r293,[_d193];st.global.u32 [_d194],_r293;add.s32 _r700,_r700,_r54;setp.lt.u32 _p164,_r700,_r86;@_p164 bra _L92;_L89: setp.ne.b32 _p168,_r76,0;
+shl.b32 _r616,_r615,4;sub.s32 _r617,_r81,_r41;@_p168 bra _L93;bra.uni _L94;_L93: shl.b32 _r702,_r617,4;setp.gt.s32 _p169,_r702,0;@_p169 bra _L95;bra.uni _L96;_L95: cvt.u64.u32 _d187,_r80;
+add.s64 _d20,_d12,_d187;cvt.u32.u64 _r87,_d20;add.s32 _r298,_r79,_r78;cvt.u64.u32 _d200,_r298;min.u64 _d201,_d8,_d200;add.s64 _d21,_d11,_d201;add.s64 _d202,_d12,_d201;and.b64 _d22,_d202,-16;
+mov.b64 _d472,_d6;bra.uni _L97;_L98: add.s64 _d23,_d21,_d472;shl.b32 _r312,_r87,3;and.b32 _r308,_r312,24;shf.r.wrap.b32 _r307,_r712,_r711,_r308;shf.r.wrap.b32 _r309,_r711,_r710,_r308;
+shf.r.wrap.b32 _r310,_r710,_r709,_r308;shf.r.wrap.b32 _r311,_r709,_r708,_r308;st.global.v4.u32 [_d23],{_r307,_r309,_r310,_r311};sub.s32 _r702,_r702,_r616;add.s64 _d472,_d472,_d14;
+setp.gt.s32 _p172,_r702,0;@_p172 bra _L97;bra.uni _L96;_L97: .pragma "nounroll";add.s64 _d203,_d22,_d472;ld.global.v4.u32 {_r712,_r707,_r299,_r300},[_d203];add.s64 _d204,_d203,16;
+ld.global.v4.u32 {_r301,_r302,_r303,_r304},[_d204];and.b32 _r305,_r87,8;setp.eq.b32 _p170,_r305,0;mov.b32 _r703,_r302;mov.b32 _r704,_r301;mov.b32 _r705,_r300;mov.b32 _r706,_r299;@_p170 bra _L99;
+mov.b32 _r703,_r304;mov.b32 _r704,_r303;mov.b32 _r705,_r302;mov.b32 _r706,_r301;mov.b32 _r707,_r300;mov.b32 _r712,_r299;_L99: and.b32 _r306,_r87,4;setp.eq.b32 _p171,_r306,0;mov.b32 _r708,_r704;
+mov.b32 _r709,_r705;mov.b32 _r710,_r706;mov.b32 _r711,_r707;@_p171 bra _L98;mov.b32 _r708,_r703;mov.b32 _r709,_r704;mov.b32 _r710,_r705;mov.b32 _r711,_r706;mov.b32 _r712,_r707;bra.uni _L98;_L94:
+shl.b32 _r701,_r617,4;setp.lt.s32 _p173,_r701,1;@_p173 bra _L96;add.s32 _r313,_r79,_r78;cvt.u64.u32 _d205,_r313;min.u64 _d206,_d8,_d205;add.s64 _d471,_d6,_d206;_L100: .pragma "nounroll";
+add.s64 _d208,_d11,_d471;add.s64 _d207,_d12,_d471;ld.global.v4.u32 {_r314,_r315,_r316,_r317},[_d207];st.global.v4.u32 [_d208],{_r314,_r315,_r316,_r317};sub.s32 _r701,_r701,_r616;
+add.s64 _d471,_d471,_d14;setp.gt.s32 _p174,_r701,0;@_p174 bra _L100;_L96: sub.s64 _d8,_d8,_d19;setp.eq.b64 _p175,_d8,0;@_p175 bra _L84;add.s64 _d11,_d11,_d19;add.s64 _d12,_d12,_d19;bra.uni _L86;_L101:
+add.s64 _d11,_d11,_d15;add.s64 _d12,_d12,_d15;_L85: .pragma "nounroll";min.u64 _d15,_d8,1073741824;sub.s64 _d209,_d12,_d11;cvt.u32.u64 _r318,_d209;and.b32 _r56,_r318,15;cvt.u32.u64 _r57,_d15;
+cvt.u32.u64 _r319,_d11;neg.s32 _r320,_r319;and.b32 _r58,_r320,15;setp.lt.u32 _p176,_r58,_r56;selp.b32 _r59,16,0,_p176;or.b32 _r321,_r59,_r58;min.u32 _r60,_r321,_r57;sub.s32 _r322,_r57,_r60;
+neg.s32 _r323,_r318;and.b32 _r324,_r323,15;max.u32 _r325,_r322,_r324;sub.s32 _r326,_r325,_r324;and.b32 _r62,_r326,-16;or.b64 _d211,_d15,_d12;or.b64 _d212,_d211,_d11;cvt.u32.u64 _r63,_d212;
+and.b32 _r327,_r63,7;setp.eq.b32 _p177,_r327,0;sub.s32 _r619,_r57,_r62;@_p177 bra _L102;and.b32 _r328,_r63,3;setp.eq.b32 _p178,_r328,0;@_p178 bra _L103;setp.ge.u32 _p179,_r41,_r619;mov.b32 _r663,_r41;
+@_p179 bra _L104;_L105: .pragma "nounroll";setp.lt.u32 _p180,_r663,_r60;selp.b32 _r330,0,_r62,_p180;add.s32 _r331,_r330,_r663;cvt.u64.u32 _d215,_r331;add.s64 _d214,_d11,_d215;add.s64 _d213,_d12,_d215;
+ld.global.u8 _r329,[_d213];st.global.u8 [_d214],_r329;add.s32 _r663,_r663,32;setp.lt.u32 _p181,_r663,_r619;@_p181 bra _L105;bra.uni _L104;_L102: setp.ge.u32 _p185,_r44,_r619;@_p185 bra _L104;
+mov.b32 _r662,_r44;_L106: .pragma "nounroll";setp.lt.u32 _p186,_r662,_r60;selp.b32 _r335,0,_r62,_p186;add.s32 _r336,_r335,_r662;cvt.u64.u32 _d222,_r336;add.s64 _d221,_d11,_d222;
+add.s64 _d220,_d12,_d222;ld.global.u64 _d219,[_d220];st.global.u64 [_d221],_d219;add.s32 _r662,_r662,256;setp.lt.u32 _p187,_r662,_r619;@_p187 bra _L106;bra.uni _L104;_L103:
+setp.ge.u32 _p182,_r43,_r619;@_p182 bra _L104;mov.b32 _r664,_r43;_L107: .pragma "nounroll";setp.lt.u32 _p183,_r664,_r60;selp.b32 _r333,0,_r62,_p183;add.s32 _r334,_r333,_r664;cvt.u64.u32 _d218,_r334;
+add.s64 _d217,_d11,_d218;add.s64 _d216,_d12,_d218;ld.global.u32 _r332,[_d216];st.global.u32 [_d217],_r332;add.s32 _r664,_r664,128;setp.lt.u32 _p184,_r664,_r619;@_p184 bra _L107;_L104:
+shr.u32 _r61,_r326,4;setp.ne.b32 _p188,_r56,0;sub.s32 _r618,_r61,_r41;@_p188 bra _L108;bra.uni _L109;_L108: shl.b32 _r678,_r618,4;setp.gt.s32 _p189,_r678,0;@_p189 bra _L110;bra.uni _L111;_L110:
+cvt.u64.u32 _d210,_r60;add.s64 _d16,_d12,_d210;cvt.u32.u64 _r65,_d16;add.s32 _r337,_r59,_r58;cvt.u64.u32 _d223,_r337;min.u64 _d224,_d8,_d223;add.s64 _d470,_d11,_d224;add.s64 _d225,_d12,_d224;
+and.b64 _d469,_d225,-16;bra.uni _L112;_L113: add.s64 _d230,_d18,512;shf.r.wrap.b32 _r350,_r687,_r686,_r348;shf.r.wrap.b32 _r351,_r686,_r685,_r348;shf.r.wrap.b32 _r352,_r685,_r684,_r348;
+shf.r.wrap.b32 _r353,_r684,_r683,_r348;st.global.v4.u32 [_d230],{_r350,_r351,_r352,_r353};_L114: add.s32 _r66,_r678,-1024;add.s64 _d470,_d470,1024;add.s64 _d469,_d469,1024;
+setp.gt.u32 _p193,_r678,1024;mov.b32 _r678,_r66;@_p193 bra _L112;bra.uni _L111;_L112: .pragma "nounroll";add.s64 _d226,_d6,_d469;ld.global.v4.u32 {_r697,_r692,_r338,_r339},[_d226];
+add.s64 _d227,_d226,16;ld.global.v4.u32 {_r340,_r341,_r342,_r343},[_d227];setp.gt.u32 _p190,_r678,512;mov.b32 _r687,0;mov.b32 _r68,_r687;mov.b32 _r69,_r687;mov.b32 _r70,_r687;mov.b32 _r71,_r687;
+mov.b32 _r72,_r687;mov.b32 _r73,_r687;mov.b32 _r74,_r687;@_p190 bra _L115;bra.uni _L116;_L115: add.s64 _d228,_d226,512;ld.global.v4.u32 {_r687,_r68,_r69,_r70},[_d228];add.s64 _d229,_d226,528;
+ld.global.v4.u32 {_r71,_r72,_r73,_r74},[_d229];_L116: and.b32 _r75,_r65,8;setp.eq.b32 _p191,_r75,0;mov.b32 _r688,_r341;mov.b32 _r689,_r340;mov.b32 _r690,_r339;mov.b32 _r691,_r338;@_p191 bra _L117;
+mov.b32 _r688,_r343;mov.b32 _r689,_r342;mov.b32 _r690,_r341;mov.b32 _r691,_r340;mov.b32 _r692,_r339;mov.b32 _r697,_r338;_L117: and.b32 _r67,_r65,4;setp.eq.b32 _p192,_r67,0;mov.b32 _r693,_r689;
+mov.b32 _r694,_r690;mov.b32 _r695,_r691;mov.b32 _r696,_r692;@_p192 bra _L118;mov.b32 _r693,_r688;mov.b32 _r694,_r689;mov.b32 _r695,_r690;mov.b32 _r696,_r691;mov.b32 _r697,_r692;_L118:
+add.s64 _d18,_d6,_d470;shl.b32 _r349,_r65,3;and.b32 _r348,_r349,24;shf.r.wrap.b32 _r344,_r697,_r696,_r348;shf.r.wrap.b32 _r345,_r696,_r695,_r348;shf.r.wrap.b32 _r346,_r695,_r694,_r348;
+shf.r.wrap.b32 _r347,_r694,_r693,_r348;st.global.v4.u32 [_d18],{_r344,_r345,_r346,_r347};@_p190 bra _L119;bra.uni _L114;_L119: mov.b32 _r679,_r72;mov.b32 _r680,_r71;mov.b32 _r681,_r70;
+mov.b32 _r682,_r69;@_p191 bra _L120;mov.b32 _r679,_r74;mov.b32 _r680,_r73;mov.b32 _r681,_r72;mov.b32 _r682,_r71;mov.b32 _r68,_r70;mov.b32 _r687,_r69;_L120: mov.b32 _r683,_r680;mov.b32 _r684,_r681;
+mov.b32 _r685,_r682;mov.b32 _r686,_r68;@_p192 bra _L113;mov.b32 _r683,_r679;mov.b32 _r684,_r680;mov.b32 _r685,_r681;mov.b32 _r686,_r682;mov.b32 _r687,_r68;bra.uni _L113;_L109: shl.b32 _r665,_r618,4;
+setp.lt.s32 _p194,_r665,1;@_p194 bra _L111;add.s32 _r354,_r59,_r58;cvt.u64.u32 _d231,_r354;min.u64 _d232,_d8,_d231;add.s64 _d468,_d11,_d232;add.s64 _d467,_d12,_d232;bra.uni _L121;_L122:
+add.s32 _r64,_r665,-2048;add.s64 _d468,_d468,2048;add.s64 _d467,_d467,2048;setp.gt.u32 _p198,_r665,2048;mov.b32 _r665,_r64;@_p198 bra _L121;bra.uni _L111;_L121: .pragma "nounroll";
+add.s64 _d233,_d6,_d467;ld.global.v4.u32 {_r355,_r356,_r357,_r358},[_d233];setp.gt.u32 _p195,_r665,512;mov.b32 _r670,0;mov.b32 _r666,_r670;mov.b32 _r667,_r670;mov.b32 _r668,_r670;mov.b32 _r669,_r670;
+@_p195 bra _L123;bra.uni _L124;_L123: add.s64 _d234,_d233,512;ld.global.v4.u32 {_r666,_r667,_r668,_r669},[_d234];_L124: setp.lt.u32 _p196,_r665,1025;mov.b32 _r671,_r670;mov.b32 _r672,_r670;
+mov.b32 _r673,_r670;@_p196 bra _L125;add.s64 _d235,_d233,1024;ld.global.v4.u32 {_r670,_r671,_r672,_r673},[_d235];_L125: setp.lt.u32 _p197,_r665,1537;mov.b32 _r674,0;mov.b32 _r675,_r674;
+mov.b32 _r676,_r674;mov.b32 _r677,_r674;@_p197 bra _L126;add.s64 _d236,_d233,1536;ld.global.v4.u32 {_r674,_r675,_r676,_r677},[_d236];_L126: add.s64 _d17,_d6,_d468;
+st.global.v4.u32 [_d17],{_r355,_r356,_r357,_r358};@_p195 bra _L127;bra.uni _L128;_L127: add.s64 _d237,_d17,512;st.global.v4.u32 [_d237],{_r666,_r667,_r668,_r669};_L128: @_p196 bra _L129;
+add.s64 _d238,_d17,1024;st.global.v4.u32 [_d238],{_r670,_r671,_r672,_r673};_L129: @_p197 bra _L122;add.s64 _d239,_d17,1536;st.global.v4.u32 [_d239],{_r674,_r675,_r676,_r677};bra.uni _L122;_L111:
+sub.s64 _d8,_d8,_d15;setp.eq.b64 _p199,_d8,0;@_p199 bra _L84;bra.uni _L101;_L84: @_p115 bra _L130;bar.warp.sync _r651;_L130: selp.b64 _d473,256,0,_p395;_L81:
+{ .reg .b32 tmp; mov.b64 {tmp,_r359},_d473; }and.b64 _d240,_d473,1;setp.ne.b64 _p200,_d240,0;and.b64 _d241,_d473,257;setp.eq.b64 _p201,_d241,0;selp.b32 _r649,_r359,26,_p200;@_p201 bra _L131;
+bra.uni _L61;_L131: mov.b32 _r658,0;@_p145 bra _L132;ld.relaxed.gpu.global.u64 _d242,[_d13];add.s64 _d244,_d13,384;ld.relaxed.gpu.global.u64 _d243,[_d244];{ .reg .b32 tmp; mov.b64 {tmp,_r360},_d243; }
+setp.gt.u64 _p202,_d243,111669149695;selp.b32 _r49,24,_r360,_p202;setp.eq.b32 _p203,_r49,0;@_p203 bra _L133;mov.b32 _r656,7;setp.eq.b32 _p204,_r49,10;@_p204 bra _L134;setp.ne.b32 _p205,_r49,6;
+@_p205 bra _L135;bra.uni _L134;_L135: mov.b32 _r656,_r49;bra.uni _L134;_L133: mov.b32 _r656,26;_L134: setp.eq.b32 _p206,_r656,26;selp.b32 _r658,0,_r656,_p206;_L132: @_p115 bra _L136;
+bar.warp.sync _r651;setp.eq.b32 _p207,_r651,0;mov.b32 _r657,32;@_p207 bra _L137;add.s32 _r361,_r651,-1;not.b32 _r362,_r651;and.b32 _r363,_r362,_r361;popc.b32 _r657,_r363;_L137:
+shfl.sync.idx.b32 _r50,_r658,_r657,31,_r651;mov.b32 _r658,_r50;_L136: setp.gt.u32 _p208,_r658,25;selp.b32 _r364,24,_r658,_p208;setp.eq.b32 _p209,_r364,0;selp.b32 _r649,26,_r364,_p209;bra.uni _L61;
+_L34: mov.b32 _r649,26;@_p388 bra _L20;mov.b32 _r714,0;mov.b32 _r713,_r636;bra.uni _L138;_L139: add.s32 _r388,_r714,8;setp.eq.b32 _p238,_r388,_r629;not.b32 _r389,_r630;min.u32 _r390,_r713,_r389;
+add.s32 _r391,_r390,_r630;selp.b32 _r714,0,_r388,_p238;selp.b32 _r713,_r391,_r713,_p238;setp.lt.u32 _p239,_r713,_r17;@_p239 bra _L138;bra.uni _L20;_L138: .pragma "nounroll";
+setp.eq.b32 _p234,_r17,_r713;mov.b64 _d475,0;cvt.u64.u32 _d457,_r713;cvt.u64.u32 _d458,_r714;mov.b64 _d474,_d475;@_p234 bra _L140;add.s64 _d292,_d464,_d458;mad.lo.s64 _d291,_d51,_d457,_d292;
+ld.global.u64 _d474,[_d291];_L140: sub.s32 _r88,_r17,_r713;setp.ge.u32 _p235,_r4,_r88;add.s32 _r633,_r4,_r713;@_p235 bra _L141;cvt.u64.u32 _d294,_r633;add.s64 _d295,_d464,_d458;
+mad.lo.s64 _d293,_d51,_d294,_d295;ld.global.u64 _d475,[_d293];_L141: setp.ge.u32 _p236,_r627,_r88;mov.b64 _d25,0;add.s32 _r632,_r627,_r713;mov.b64 _d24,_d25;@_p236 bra _L142;cvt.u64.u32 _d297,_r632;
+add.s64 _d298,_d464,_d458;mad.lo.s64 _d296,_d51,_d297,_d298;ld.global.u64 _d24,[_d296];_L142: setp.ge.u32 _p237,_r628,_r88;add.s32 _r631,_r628,_r713;@_p237 bra _L143;cvt.u64.u32 _d300,_r631;
 add.s64 _d301,_d464,_d458;mad.lo.s64 _d299,_d51,_d300,_d301;ld.global.u64 _d25,[_d299];_L143: @_p234 bra _L144;add.s64 _d303,_d4,_d458;mad.lo.s64 _d302,_d47,_d457,_d303;st.global.u64 [_d302],_d474;
-_L144: @_p235 bra _L145;cvt.u64.u32 _d305,_r645;add.s64 _d306,_d4,_d458;mad.lo.s64 _d304,_d47,_d305,_d306;st.global.u64 [_d304],_d475;_L145: @_p236 bra _L146;cvt.u64.u32 _d308,_r644;
-add.s64 _d309,_d4,_d458;mad.lo.s64 _d307,_d47,_d308,_d309;st.global.u64 [_d307],_d24;_L146: @_p237 bra _L139;cvt.u64.u32 _d311,_r643;add.s64 _d312,_d4,_d458;mad.lo.s64 _d310,_d47,_d311,_d312;
-st.global.u64 [_d310],_d25;bra.uni _L139;_L35: @_p388 bra _L20;mov.b32 _r387,0;mov.b32 _r730,_r648;mov.b32 _r731,_r387;bra.uni _L147;_L148: add.s32 _r388,_r731,4;setp.eq.b32 _p232,_r388,_r641;
-not.b32 _r389,_r642;min.u32 _r390,_r730,_r389;add.s32 _r391,_r390,_r642;selp.b32 _r731,0,_r388,_p232;selp.b32 _r730,_r391,_r730,_p232;setp.lt.u32 _p233,_r730,_r17;@_p233 bra _L147;bra.uni _L20;_L147:
-.pragma "nounroll";setp.eq.b32 _p228,_r17,_r730;cvt.u64.u32 _d455,_r730;cvt.u64.u32 _d456,_r731;mov.b32 _r732,_r387;@_p228 bra _L149;add.s64 _d270,_d464,_d456;mad.lo.s64 _d269,_d51,_d455,_d270;
-ld.global.u32 _r732,[_d269];_L149: sub.s32 _r93,_r17,_r730;setp.ge.u32 _p229,_r4,_r93;mov.b32 _r95,0;add.s32 _r638,_r4,_r730;mov.b32 _r94,_r95;@_p229 bra _L150;cvt.u64.u32 _d272,_r638;
-add.s64 _d273,_d464,_d456;mad.lo.s64 _d271,_d51,_d272,_d273;ld.global.u32 _r94,[_d271];_L150: setp.ge.u32 _p230,_r639,_r93;add.s32 _r637,_r639,_r730;@_p230 bra _L151;cvt.u64.u32 _d275,_r637;
-add.s64 _d276,_d464,_d456;mad.lo.s64 _d274,_d51,_d275,_d276;ld.global.u32 _r95,[_d274];_L151: setp.ge.u32 _p231,_r640,_r93;mov.b32 _r96,0;add.s32 _r636,_r640,_r730;@_p231 bra _L152;
-cvt.u64.u32 _d278,_r636;add.s64 _d279,_d464,_d456;mad.lo.s64 _d277,_d51,_d278,_d279;ld.global.u32 _r96,[_d277];_L152: @_p228 bra _L153;add.s64 _d281,_d4,_d456;mad.lo.s64 _d280,_d47,_d455,_d281;
-st.global.u32 [_d280],_r732;_L153: @_p229 bra _L154;cvt.u64.u32 _d283,_r638;add.s64 _d284,_d4,_d456;mad.lo.s64 _d282,_d47,_d283,_d284;st.global.u32 [_d282],_r94;_L154: @_p230 bra _L155;
-cvt.u64.u32 _d286,_r637;add.s64 _d287,_d4,_d456;mad.lo.s64 _d285,_d47,_d286,_d287;st.global.u32 [_d285],_r95;_L155: @_p231 bra _L148;cvt.u64.u32 _d289,_r636;add.s64 _d290,_d4,_d456;
-mad.lo.s64 _d288,_d47,_d289,_d290;st.global.u32 [_d288],_r96;bra.uni _L148;_L20: mov.b32 _r662,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r662,0; setp.ne.u32 part,_r650,0;
-@part barrier.red.popc.u32 _r396,_r651,_r650,vote; @!part barrier.red.popc.u32 _r396,0,vote; }setp.ne.b32 _p240,_r661,26;selp.b32 _r398,1,0,_p240;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r398,0; setp.ne.u32 part,_r650,0;@part barrier.red.popc.u32 _r397,_r651,_r650,vote; @!part barrier.red.popc.u32 _r397,0,vote; }setp.eq.b32 _p241,_r397,0;
-@_p241 bra _L156;_L157: .pragma "nounroll";add.s32 _r662,_r662,1;setp.eq.b32 _p242,_r661,26;selp.b32 _r401,0,_r661,_p242;setp.eq.b32 _p243,_r662,_r401;selp.b32 _r400,1,0,_p243;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r400,0; setp.ne.u32 part,_r650,0;@part barrier.red.popc.u32 _r399,_r651,_r650,vote; @!part barrier.red.popc.u32 _r399,0,vote; }setp.eq.b32 _p244,_r399,0;
-@_p244 bra _L157;setp.gt.u32 _p245,_r662,25;selp.b32 _r661,24,_r662,_p245;_L156: setp.eq.b32 _p246,_r661,26;@_p246 bra _L158;bra.uni _L8;_L158: mov.b32 _r403,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r403,0; setp.ne.u32 part,_r650,0;@part barrier.red.popc.u32 _r402,_r651,_r650,vote; @!part barrier.red.popc.u32 _r402,0,vote; }setp.ne.b32 _p247,_r648,0;
-@_p247 bra _L159;bra.uni _L160;_L159: { .reg .pred vote,part; setp.ne.u32 vote,_r403,0; setp.ne.u32 part,_r650,0;
-@part barrier.red.popc.u32 _r404,_r651,_r650,vote; @!part barrier.red.popc.u32 _r404,0,vote; }bra.uni _L161;_L160: @_p58 bra _L162;setp.ne.b32 _p248,_r6,0;
+_L144: @_p235 bra _L145;cvt.u64.u32 _d305,_r633;add.s64 _d306,_d4,_d458;mad.lo.s64 _d304,_d47,_d305,_d306;st.global.u64 [_d304],_d475;_L145: @_p236 bra _L146;cvt.u64.u32 _d308,_r632;
+add.s64 _d309,_d4,_d458;mad.lo.s64 _d307,_d47,_d308,_d309;st.global.u64 [_d307],_d24;_L146: @_p237 bra _L139;cvt.u64.u32 _d311,_r631;add.s64 _d312,_d4,_d458;mad.lo.s64 _d310,_d47,_d311,_d312;
+st.global.u64 [_d310],_d25;bra.uni _L139;_L35: @_p388 bra _L20;mov.b32 _r383,0;mov.b32 _r718,_r636;mov.b32 _r719,_r383;bra.uni _L147;_L148: add.s32 _r384,_r719,4;setp.eq.b32 _p232,_r384,_r629;
+not.b32 _r385,_r630;min.u32 _r386,_r718,_r385;add.s32 _r387,_r386,_r630;selp.b32 _r719,0,_r384,_p232;selp.b32 _r718,_r387,_r718,_p232;setp.lt.u32 _p233,_r718,_r17;@_p233 bra _L147;bra.uni _L20;_L147:
+.pragma "nounroll";setp.eq.b32 _p228,_r17,_r718;cvt.u64.u32 _d455,_r718;cvt.u64.u32 _d456,_r719;mov.b32 _r720,_r383;@_p228 bra _L149;add.s64 _d270,_d464,_d456;mad.lo.s64 _d269,_d51,_d455,_d270;
+ld.global.u32 _r720,[_d269];_L149: sub.s32 _r93,_r17,_r718;setp.ge.u32 _p229,_r4,_r93;mov.b32 _r95,0;add.s32 _r626,_r4,_r718;mov.b32 _r94,_r95;@_p229 bra _L150;cvt.u64.u32 _d272,_r626;
+add.s64 _d273,_d464,_d456;mad.lo.s64 _d271,_d51,_d272,_d273;ld.global.u32 _r94,[_d271];_L150: setp.ge.u32 _p230,_r627,_r93;add.s32 _r625,_r627,_r718;@_p230 bra _L151;cvt.u64.u32 _d275,_r625;
+add.s64 _d276,_d464,_d456;mad.lo.s64 _d274,_d51,_d275,_d276;ld.global.u32 _r95,[_d274];_L151: setp.ge.u32 _p231,_r628,_r93;mov.b32 _r96,0;add.s32 _r624,_r628,_r718;@_p231 bra _L152;
+cvt.u64.u32 _d278,_r624;add.s64 _d279,_d464,_d456;mad.lo.s64 _d277,_d51,_d278,_d279;ld.global.u32 _r96,[_d277];_L152: @_p228 bra _L153;add.s64 _d281,_d4,_d456;mad.lo.s64 _d280,_d47,_d455,_d281;
+st.global.u32 [_d280],_r720;_L153: @_p229 bra _L154;cvt.u64.u32 _d283,_r626;add.s64 _d284,_d4,_d456;mad.lo.s64 _d282,_d47,_d283,_d284;st.global.u32 [_d282],_r94;_L154: @_p230 bra _L155;
+cvt.u64.u32 _d286,_r625;add.s64 _d287,_d4,_d456;mad.lo.s64 _d285,_d47,_d286,_d287;st.global.u32 [_d285],_r95;_L155: @_p231 bra _L148;cvt.u64.u32 _d289,_r624;add.s64 _d290,_d4,_d456;
+mad.lo.s64 _d288,_d47,_d289,_d290;st.global.u32 [_d288],_r96;bra.uni _L148;_L20: { .reg .pred part; setp.ne.u32 part,_r638,0; @part barrier.sync _r639,_r638; @!part barrier.sync 0; }
+setp.ne.b32 _p240,_r649,26;selp.b32 _r393,1,0,_p240;{ .reg .pred vote,part; setp.ne.u32 vote,_r393,0; setp.ne.u32 part,_r638,0;
+@part barrier.red.popc.u32 _r392,_r639,_r638,vote; @!part barrier.red.popc.u32 _r392,0,vote; }setp.eq.b32 _p241,_r392,0;@_p241 bra _L156;mov.b32 _r650,0;_L157: .pragma "nounroll";
+add.s32 _r650,_r650,1;setp.eq.b32 _p242,_r649,26;selp.b32 _r396,0,_r649,_p242;setp.eq.b32 _p243,_r650,_r396;selp.b32 _r395,1,0,_p243;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r395,0; setp.ne.u32 part,_r638,0;@part barrier.red.popc.u32 _r394,_r639,_r638,vote; @!part barrier.red.popc.u32 _r394,0,vote; }setp.eq.b32 _p244,_r394,0;
+@_p244 bra _L157;setp.gt.u32 _p245,_r650,25;selp.b32 _r649,24,_r650,_p245;_L156: setp.eq.b32 _p246,_r649,26;@_p246 bra _L158;bra.uni _L8;_L158:
+{ .reg .pred part; setp.ne.u32 part,_r638,0; @part barrier.sync _r639,_r638; @!part barrier.sync 0; }setp.ne.b32 _p247,_r636,0;@_p247 bra _L159;bra.uni _L160;_L159:
+{ .reg .pred part; setp.ne.u32 part,_r638,0; @part barrier.sync _r639,_r638; @!part barrier.sync 0; }bra.uni _L161;_L160: @_p58 bra _L162;setp.ne.b32 _p248,_r6,0;
 ld.relaxed.gpu.global.v2.u64 {_d313,_d314},[_d315];add.s64 _d318,_d315,16;ld.relaxed.gpu.global.v2.u64 {_d316,_d317},[_d318];add.s64 _d321,_d315,32;ld.relaxed.gpu.global.v2.u64 {_d319,_d320},[_d321];
-add.s64 _d322,_d313,_d53;and.b64 _d324,_d322,7;setp.eq.b64 _p250,_d324,0;shr.u64 _d325,_d317,41;cvt.u32.u64 _r405,_d325;cvt.u32.u64 _r406,_d52;setp.eq.b32 _p251,_r405,_r406;shr.u64 _d326,_d317,40;
-cvt.u32.u64 _r407,_d326;shl.b32 _r408,_r406,1;setp.eq.b32 _p252,_r407,_r408;selp.b32 _r409,3,1,_p252;setp.ge.u64 _p253,_d314,_d53;sub.s64 _d327,_d314,_d53;setp.gt.u64 _p254,_d327,7;
-selp.b32 _r410,_r409,2,_p251;shr.u64 _d328,_d52,48;cvt.u32.u64 _r411,_d328;and.b32 _r412,_r411,255;setp.gt.u32 _p255,_r131,_r412;selp.b32 _r413,5,26,_p255;selp.b32 _r414,_r413,4,_p250;
-selp.b32 _r415,_r414,_r410,_p252;selp.b32 _r416,_r415,_r410,_p254;selp.b32 _r417,_r416,_r410,_p253;setp.ne.b32 _p256,_r417,26;setp.eq.b32 _p257,_r417,26;selp.b32 _r756,_r7,_r417,_p257;
-or.pred _p258,_p248,_p256;@_p258 bra _L162;{ .reg .b32 tmp; mov.b64 {tmp,_r97},_d317; }and.b32 _r418,_r97,34;setp.ne.b32 _p259,_r418,2;mov.b32 _r756,25;@_p259 bra _L162;not.pred _p10,_p389;
+add.s64 _d322,_d313,_d53;and.b64 _d324,_d322,7;setp.eq.b64 _p250,_d324,0;shr.u64 _d325,_d317,41;cvt.u32.u64 _r397,_d325;cvt.u32.u64 _r398,_d52;setp.eq.b32 _p251,_r397,_r398;shr.u64 _d326,_d317,40;
+cvt.u32.u64 _r399,_d326;shl.b32 _r400,_r398,1;setp.eq.b32 _p252,_r399,_r400;selp.b32 _r401,3,1,_p252;setp.ge.u64 _p253,_d314,_d53;sub.s64 _d327,_d314,_d53;setp.gt.u64 _p254,_d327,7;
+selp.b32 _r402,_r401,2,_p251;shr.u64 _d328,_d52,48;cvt.u32.u64 _r403,_d328;and.b32 _r404,_r403,255;setp.gt.u32 _p255,_r131,_r404;selp.b32 _r405,5,26,_p255;selp.b32 _r406,_r405,4,_p250;
+selp.b32 _r407,_r406,_r402,_p252;selp.b32 _r408,_r407,_r402,_p254;selp.b32 _r409,_r408,_r402,_p253;setp.ne.b32 _p256,_r409,26;setp.eq.b32 _p257,_r409,26;selp.b32 _r744,_r7,_r409,_p257;
+or.pred _p258,_p248,_p256;@_p258 bra _L162;{ .reg .b32 tmp; mov.b64 {tmp,_r97},_d317; }and.b32 _r410,_r97,34;setp.ne.b32 _p259,_r410,2;mov.b32 _r744,25;@_p259 bra _L162;not.pred _p10,_p389;
 setp.eq.b64 _p249,_d319,0;add.s64 _d323,_d319,_d53;selp.b64 _d26,0,_d323,_p249;mul.wide.u32 _d329,_r131,640;add.s64 _d426,_d316,_d329;setp.lt.u32 _p260,_r132,8;not.pred _p261,_p10;
 or.pred _p262,_p260,_p261;setp.eq.b64 _p263,_d26,0;or.pred _p264,_p262,_p263;add.s64 _d428,_d426,384;@_p264 bra _L163;ld.relaxed.gpu.global.u64 _d330,[_d426];ld.acquire.gpu.global.u64 _d331,[_d428];
-setp.gt.u64 _p265,_d331,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r419},_d330; }cvt.u32.u64 _r420,_d331;sub.s32 _r421,_r420,_r419;setp.lt.s32 _p266,_r421,0;or.pred _p267,_p265,_p266;@_p267 bra _L163;
-ld.b32 _r422,[_d426+248];setp.eq.b32 _p268,_r422,0;@_p268 bra _L163;add.s64 _d333,_d426,512;add.s64 _d334,_d426,548;ld.relaxed.gpu.global.u64 _d332,[_d333];ld.relaxed.gpu.global.u32 _r423,[_d334];
-_L163: add.s64 _d335,_d426,392;ld.relaxed.gpu.global.u32 _r424,[_d335];ld.relaxed.gpu.global.u64 _d336,[_d426];{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d336; }ld.acquire.gpu.global.u64 _d337,[_d428];
-setp.lt.u64 _p271,_d337,4294967296;cvt.u32.u64 _r426,_d337;sub.s32 _r427,_r426,_r98;setp.gt.s32 _p272,_r427,-1;mov.b32 _r756,26;and.pred _p273,_p271,_p272;@_p273 bra _L164;mov.b32 _r733,0;
-mov.b64 _d476,100000;_L165: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d338,[_d426];cvt.u32.u64 _r428,_d338;shr.u32 _r429,_r428,3;setp.ne.b32 _p274,_r429,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r430},_d338; }sub.s32 _r431,_r430,_r429;and.b32 _r432,_r431,31;setp.eq.b32 _p275,_r432,0;selp.b32 _r433,-31,0,_p275;selp.b32 _r434,_r433,0,_p274;
-add.s32 _r435,_r429,_r98;sub.s32 _r436,_r430,_r435;add.s32 _r437,_r436,_r434;setp.gt.s32 _p276,_r437,-1;mov.b32 _r746,26;@_p276 bra _L166;ld.b64 _d27,[_d426+136];ld.v2.b64 {_d28,_d29},[_d426+144];
-ld.v4.b32 {_r99,_r100,_r101,_r438},[_d426+160];mov.b64 _d340,2;atom.release.gpu.global.or.b64 _d339,[_d426],_d340;and.b64 _d341,_d339,2;setp.ne.b64 _p277,_d341,0;@_p277 bra _L166;
+setp.gt.u64 _p265,_d331,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r411},_d330; }cvt.u32.u64 _r412,_d331;sub.s32 _r413,_r412,_r411;setp.lt.s32 _p266,_r413,0;or.pred _p267,_p265,_p266;@_p267 bra _L163;
+ld.b32 _r414,[_d426+248];setp.eq.b32 _p268,_r414,0;@_p268 bra _L163;add.s64 _d333,_d426,512;add.s64 _d334,_d426,548;ld.relaxed.gpu.global.u64 _d332,[_d333];ld.relaxed.gpu.global.u32 _r415,[_d334];
+_L163: add.s64 _d335,_d426,392;ld.relaxed.gpu.global.u32 _r416,[_d335];ld.relaxed.gpu.global.u64 _d336,[_d426];{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d336; }ld.acquire.gpu.global.u64 _d337,[_d428];
+setp.lt.u64 _p271,_d337,4294967296;cvt.u32.u64 _r418,_d337;sub.s32 _r419,_r418,_r98;setp.gt.s32 _p272,_r419,-1;mov.b32 _r744,26;and.pred _p273,_p271,_p272;@_p273 bra _L164;mov.b32 _r721,0;
+mov.b64 _d476,100000;_L165: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d338,[_d426];cvt.u32.u64 _r420,_d338;shr.u32 _r421,_r420,3;setp.ne.b32 _p274,_r421,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r422},_d338; }sub.s32 _r423,_r422,_r421;and.b32 _r424,_r423,31;setp.eq.b32 _p275,_r424,0;selp.b32 _r425,-31,0,_p275;selp.b32 _r426,_r425,0,_p274;
+add.s32 _r427,_r421,_r98;sub.s32 _r428,_r422,_r427;add.s32 _r429,_r428,_r426;setp.gt.s32 _p276,_r429,-1;mov.b32 _r734,26;@_p276 bra _L166;ld.b64 _d27,[_d426+136];ld.v2.b64 {_d28,_d29},[_d426+144];
+ld.v4.b32 {_r99,_r100,_r101,_r430},[_d426+160];mov.b64 _d340,2;atom.release.gpu.global.or.b64 _d339,[_d426],_d340;and.b64 _d341,_d339,2;setp.ne.b64 _p277,_d341,0;@_p277 bra _L166;
 and.b64 _d342,_d339,1;setp.ne.b64 _p278,_d342,0;not.pred _p279,_p278;@_p279 bra _L167;mov.u64 _d477,%%globaltimer;ld.relaxed.gpu.global.u64 _d343,[_d426];and.b64 _d344,_d343,1;
 setp.ne.b64 _p280,_d344,0;not.pred _p281,_p280;@_p281 bra _L167;bra.uni _L168;_L167: mov.b64 _d356,3;atom.acquire.gpu.global.xor.b64 _d355,[_d426],_d356;{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d355; }
-cvt.u32.u64 _r441,_d355;shr.u32 _r442,_r441,3;sub.s32 _r103,_r102,_r442;shr.u64 _d357,_d355,2;and.b64 _d358,_d357,1;setp.ne.b64 _p292,_d358,0;setp.eq.b32 _p293,_r442,0;or.pred _p294,_p292,_p293;
-mov.b32 _r739,_r103;@_p294 bra _L169;bra.uni _L170;_L169: setp.eq.b32 _p325,_r739,_r103;@_p325 bra _L171;and.b32 _r123,_r101,1;setp.eq.b32 _p326,_r123,0;@_p326 bra _L172;bra.uni _L173;_L172:
-fence.acq_rel.gpu;bra.uni _L174;_L175: setp.lt.s32 _p324,_r737,0;@_p324 bra _L170;bra.uni _L169;_L170: .pragma "nounroll";add.s32 _r105,_r99,-1;and.b32 _r443,_r739,_r105;shr.u32 _r444,_r443,5;
-mul.wide.u32 _d375,_r444,8;add.s64 _d360,_d27,_d375;ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r445,_r739,32;and.b32 _r446,_r445,_r105;shr.u32 _r447,_r446,5;mul.wide.u32 _d376,_r447,8;
-add.s64 _d362,_d27,_d376;ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r448,_r739,64;and.b32 _r449,_r448,_r105;shr.u32 _r450,_r449,5;mul.wide.u32 _d377,_r450,8;add.s64 _d364,_d27,_d377;
-ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r451,_r739,96;and.b32 _r452,_r451,_r105;shr.u32 _r453,_r452,5;mul.wide.u32 _d378,_r453,8;add.s64 _d366,_d27,_d378;
-ld.relaxed.gpu.global.u64 _d365,[_d366];add.s32 _r454,_r739,128;and.b32 _r455,_r454,_r105;shr.u32 _r456,_r455,5;mul.wide.u32 _d379,_r456,8;add.s64 _d368,_d27,_d379;
-ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r457,_r739,160;and.b32 _r458,_r457,_r105;shr.u32 _r459,_r458,5;mul.wide.u32 _d380,_r459,8;add.s64 _d370,_d27,_d380;
-ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r460,_r739,192;and.b32 _r461,_r460,_r105;shr.u32 _r462,_r461,5;mul.wide.u32 _d381,_r462,8;add.s64 _d372,_d27,_d381;
-ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r463,_r739,224;and.b32 _r464,_r463,_r105;shr.u32 _r465,_r464,5;mul.wide.u32 _d382,_r465,8;add.s64 _d374,_d27,_d382;
-ld.relaxed.gpu.global.u64 _d373,[_d374];cvt.u32.u64 _r466,_d359;max.u32 _r113,_r99,32;and.b32 _r467,_r739,_r113;setp.ne.b32 _p295,_r467,0;selp.b32 _r468,-1,0,_p295;xor.b32 _r469,_r466,_r468;
-and.b32 _r470,_r739,31;shr.u32 _r471,_r469,_r470;not.b32 _r114,_r471;setp.eq.b32 _p296,_r114,0;mov.b32 _r735,32;@_p296 bra _L176;add.s32 _r472,_r114,-1;not.b32 _r473,_r114;and.b32 _r474,_r473,_r472;
-popc.b32 _r735,_r474;_L176: and.b32 _r112,_r739,-32;add.s32 _r739,_r735,_r739;sub.s32 _r475,_r739,_r112;add.s32 _r476,_r475,-32;setp.lt.s32 _p297,_r476,0;@_p297 bra _L177;cvt.u32.u64 _r477,_d361;
-and.b32 _r478,_r739,_r113;setp.ne.b32 _p298,_r478,0;selp.b32 _r479,-1,0,_p298;xor.b32 _r480,_r477,_r479;and.b32 _r481,_r739,31;shr.u32 _r482,_r480,_r481;not.b32 _r116,_r482;setp.eq.b32 _p299,_r116,0;
-mov.b32 _r738,32;@_p299 bra _L178;add.s32 _r483,_r116,-1;not.b32 _r484,_r116;and.b32 _r485,_r484,_r483;popc.b32 _r738,_r485;_L178: add.s32 _r739,_r738,_r739;_L177: sub.s32 _r486,_r739,_r112;
-add.s32 _r487,_r486,-64;setp.lt.s32 _p300,_r487,0;@_p300 bra _L179;cvt.u32.u64 _r106,_d363;and.b32 _r488,_r739,_r113;setp.ne.b32 _p301,_r488,0;selp.b32 _r489,-1,0,_p301;xor.b32 _r490,_r106,_r489;
-and.b32 _r491,_r739,31;shr.u32 _r492,_r490,_r491;not.b32 _r117,_r492;setp.eq.b32 _p302,_r117,0;mov.b32 _r740,32;@_p302 bra _L180;add.s32 _r493,_r117,-1;not.b32 _r494,_r117;and.b32 _r495,_r494,_r493;
-popc.b32 _r740,_r495;_L180: add.s32 _r739,_r740,_r739;_L179: sub.s32 _r496,_r739,_r112;add.s32 _r497,_r496,-96;setp.lt.s32 _p303,_r497,0;@_p303 bra _L181;cvt.u32.u64 _r107,_d365;
-and.b32 _r498,_r739,_r113;setp.ne.b32 _p304,_r498,0;selp.b32 _r499,-1,0,_p304;xor.b32 _r500,_r107,_r499;and.b32 _r501,_r739,31;shr.u32 _r502,_r500,_r501;not.b32 _r118,_r502;setp.eq.b32 _p305,_r118,0;
-mov.b32 _r741,32;@_p305 bra _L182;add.s32 _r503,_r118,-1;not.b32 _r504,_r118;and.b32 _r505,_r504,_r503;popc.b32 _r741,_r505;_L182: add.s32 _r739,_r741,_r739;_L181: sub.s32 _r506,_r739,_r112;
-add.s32 _r507,_r506,-128;setp.lt.s32 _p306,_r507,0;@_p306 bra _L183;cvt.u32.u64 _r108,_d367;and.b32 _r508,_r739,_r113;setp.ne.b32 _p307,_r508,0;selp.b32 _r509,-1,0,_p307;xor.b32 _r510,_r108,_r509;
-and.b32 _r511,_r739,31;shr.u32 _r512,_r510,_r511;not.b32 _r119,_r512;setp.eq.b32 _p308,_r119,0;mov.b32 _r742,32;@_p308 bra _L184;add.s32 _r513,_r119,-1;not.b32 _r514,_r119;and.b32 _r515,_r514,_r513;
-popc.b32 _r742,_r515;_L184: add.s32 _r739,_r742,_r739;_L183: sub.s32 _r516,_r739,_r112;add.s32 _r517,_r516,-160;setp.lt.s32 _p309,_r517,0;@_p309 bra _L185;cvt.u32.u64 _r109,_d369;
-and.b32 _r518,_r739,_r113;setp.ne.b32 _p310,_r518,0;selp.b32 _r519,-1,0,_p310;xor.b32 _r520,_r109,_r519;and.b32 _r521,_r739,31;shr.u32 _r522,_r520,_r521;not.b32 _r120,_r522;setp.eq.b32 _p311,_r120,0;
-mov.b32 _r743,32;@_p311 bra _L186;add.s32 _r523,_r120,-1;not.b32 _r524,_r120;and.b32 _r525,_r524,_r523;popc.b32 _r743,_r525;_L186: add.s32 _r739,_r743,_r739;_L185: sub.s32 _r526,_r739,_r112;
-add.s32 _r527,_r526,-192;setp.lt.s32 _p312,_r527,0;@_p312 bra _L187;cvt.u32.u64 _r110,_d371;and.b32 _r528,_r739,_r113;setp.ne.b32 _p313,_r528,0;selp.b32 _r529,-1,0,_p313;xor.b32 _r530,_r110,_r529;
-and.b32 _r531,_r739,31;shr.u32 _r532,_r530,_r531;not.b32 _r121,_r532;setp.eq.b32 _p314,_r121,0;mov.b32 _r744,32;@_p314 bra _L188;add.s32 _r533,_r121,-1;not.b32 _r534,_r121;and.b32 _r535,_r534,_r533;
-popc.b32 _r744,_r535;_L188: add.s32 _r739,_r744,_r739;_L187: sub.s32 _r536,_r739,_r112;add.s32 _r537,_r536,-224;setp.lt.s32 _p315,_r537,0;@_p315 bra _L189;cvt.u32.u64 _r111,_d373;
-and.b32 _r538,_r739,_r113;setp.ne.b32 _p316,_r538,0;selp.b32 _r539,-1,0,_p316;xor.b32 _r540,_r111,_r539;and.b32 _r541,_r739,31;shr.u32 _r542,_r540,_r541;not.b32 _r122,_r542;setp.eq.b32 _p317,_r122,0;
-mov.b32 _r745,32;@_p317 bra _L190;add.s32 _r543,_r122,-1;not.b32 _r544,_r122;and.b32 _r545,_r544,_r543;popc.b32 _r745,_r545;_L190: add.s32 _r739,_r745,_r739;_L189: add.s32 _r546,_r112,256;
-setp.ne.b32 _p318,_r739,_r546;sub.s32 _r737,_r739,_r102;setp.lt.s32 _p319,_r737,0;and.pred _p320,_p318,_p319;@_p320 bra _L191;bra.uni _L175;_L191: and.b32 _r547,_r739,31;or.b32 _r548,_r547,32;
-mov.b64 _d386,1;shl.b64 _d385,_d386,_r548;and.b32 _r549,_r739,_r105;shr.u32 _r550,_r549,5;mul.wide.u32 _d387,_r550,8;add.s64 _d384,_d27,_d387;atom.relaxed.gpu.global.or.b64 _d383,[_d384],_d385;
-and.b32 _r551,_r739,_r113;setp.ne.b32 _p321,_r551,0;cvt.u32.u64 _r552,_d383;selp.b32 _r553,-1,0,_p321;xor.b32 _r554,_r552,_r553;shr.u32 _r555,_r554,_r547;not.b32 _r115,_r555;setp.eq.b32 _p322,_r115,0;
-mov.b32 _r736,32;@_p322 bra _L192;add.s32 _r556,_r115,-1;not.b32 _r557,_r115;and.b32 _r558,_r557,_r556;popc.b32 _r736,_r558;_L192: setp.eq.b32 _p323,_r736,0;@_p323 bra _L169;add.s32 _r739,_r736,_r739;
-sub.s32 _r737,_r739,_r102;bra.uni _L175;_L168: mov.b32 _r734,0;bra.uni _L193;_L194: ld.relaxed.gpu.global.u64 _d350,[_d426];and.b64 _d351,_d350,1;setp.ne.b64 _p285,_d351,0;not.pred _p286,_p285;
+cvt.u32.u64 _r433,_d355;shr.u32 _r434,_r433,3;sub.s32 _r103,_r102,_r434;shr.u64 _d357,_d355,2;and.b64 _d358,_d357,1;setp.ne.b64 _p292,_d358,0;setp.eq.b32 _p293,_r434,0;or.pred _p294,_p292,_p293;
+mov.b32 _r727,_r103;@_p294 bra _L169;bra.uni _L170;_L169: setp.eq.b32 _p325,_r727,_r103;@_p325 bra _L171;and.b32 _r123,_r101,1;setp.eq.b32 _p326,_r123,0;@_p326 bra _L172;bra.uni _L173;_L172:
+fence.acq_rel.gpu;bra.uni _L174;_L175: setp.lt.s32 _p324,_r725,0;@_p324 bra _L170;bra.uni _L169;_L170: .pragma "nounroll";add.s32 _r105,_r99,-1;and.b32 _r435,_r727,_r105;shr.u32 _r436,_r435,5;
+mul.wide.u32 _d375,_r436,8;add.s64 _d360,_d27,_d375;ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r437,_r727,32;and.b32 _r438,_r437,_r105;shr.u32 _r439,_r438,5;mul.wide.u32 _d376,_r439,8;
+add.s64 _d362,_d27,_d376;ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r440,_r727,64;and.b32 _r441,_r440,_r105;shr.u32 _r442,_r441,5;mul.wide.u32 _d377,_r442,8;add.s64 _d364,_d27,_d377;
+ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r443,_r727,96;and.b32 _r444,_r443,_r105;shr.u32 _r445,_r444,5;mul.wide.u32 _d378,_r445,8;add.s64 _d366,_d27,_d378;
+ld.relaxed.gpu.global.u64 _d365,[_d366];add.s32 _r446,_r727,128;and.b32 _r447,_r446,_r105;shr.u32 _r448,_r447,5;mul.wide.u32 _d379,_r448,8;add.s64 _d368,_d27,_d379;
+ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r449,_r727,160;and.b32 _r450,_r449,_r105;shr.u32 _r451,_r450,5;mul.wide.u32 _d380,_r451,8;add.s64 _d370,_d27,_d380;
+ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r452,_r727,192;and.b32 _r453,_r452,_r105;shr.u32 _r454,_r453,5;mul.wide.u32 _d381,_r454,8;add.s64 _d372,_d27,_d381;
+ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r455,_r727,224;and.b32 _r456,_r455,_r105;shr.u32 _r457,_r456,5;mul.wide.u32 _d382,_r457,8;add.s64 _d374,_d27,_d382;
+ld.relaxed.gpu.global.u64 _d373,[_d374];cvt.u32.u64 _r458,_d359;max.u32 _r113,_r99,32;and.b32 _r459,_r727,_r113;setp.ne.b32 _p295,_r459,0;selp.b32 _r460,-1,0,_p295;xor.b32 _r461,_r458,_r460;
+and.b32 _r462,_r727,31;shr.u32 _r463,_r461,_r462;not.b32 _r114,_r463;setp.eq.b32 _p296,_r114,0;mov.b32 _r723,32;@_p296 bra _L176;add.s32 _r464,_r114,-1;not.b32 _r465,_r114;and.b32 _r466,_r465,_r464;
+popc.b32 _r723,_r466;_L176: and.b32 _r112,_r727,-32;add.s32 _r727,_r723,_r727;sub.s32 _r467,_r727,_r112;add.s32 _r468,_r467,-32;setp.lt.s32 _p297,_r468,0;@_p297 bra _L177;cvt.u32.u64 _r469,_d361;
+and.b32 _r470,_r727,_r113;setp.ne.b32 _p298,_r470,0;selp.b32 _r471,-1,0,_p298;xor.b32 _r472,_r469,_r471;and.b32 _r473,_r727,31;shr.u32 _r474,_r472,_r473;not.b32 _r116,_r474;setp.eq.b32 _p299,_r116,0;
+mov.b32 _r726,32;@_p299 bra _L178;add.s32 _r475,_r116,-1;not.b32 _r476,_r116;and.b32 _r477,_r476,_r475;popc.b32 _r726,_r477;_L178: add.s32 _r727,_r726,_r727;_L177: sub.s32 _r478,_r727,_r112;
+add.s32 _r479,_r478,-64;setp.lt.s32 _p300,_r479,0;@_p300 bra _L179;cvt.u32.u64 _r106,_d363;and.b32 _r480,_r727,_r113;setp.ne.b32 _p301,_r480,0;selp.b32 _r481,-1,0,_p301;xor.b32 _r482,_r106,_r481;
+and.b32 _r483,_r727,31;shr.u32 _r484,_r482,_r483;not.b32 _r117,_r484;setp.eq.b32 _p302,_r117,0;mov.b32 _r728,32;@_p302 bra _L180;add.s32 _r485,_r117,-1;not.b32 _r486,_r117;and.b32 _r487,_r486,_r485;
+popc.b32 _r728,_r487;_L180: add.s32 _r727,_r728,_r727;_L179: sub.s32 _r488,_r727,_r112;add.s32 _r489,_r488,-96;setp.lt.s32 _p303,_r489,0;@_p303 bra _L181;cvt.u32.u64 _r107,_d365;
+and.b32 _r490,_r727,_r113;setp.ne.b32 _p304,_r490,0;selp.b32 _r491,-1,0,_p304;xor.b32 _r492,_r107,_r491;and.b32 _r493,_r727,31;shr.u32 _r494,_r492,_r493;not.b32 _r118,_r494;setp.eq.b32 _p305,_r118,0;
+mov.b32 _r729,32;@_p305 bra _L182;add.s32 _r495,_r118,-1;not.b32 _r496,_r118;and.b32 _r497,_r496,_r495;popc.b32 _r729,_r497;_L182: add.s32 _r727,_r729,_r727;_L181: sub.s32 _r498,_r727,_r112;
+add.s32 _r499,_r498,-128;setp.lt.s32 _p306,_r499,0;@_p306 bra _L183;cvt.u32.u64 _r108,_d367;and.b32 _r500,_r727,_r113;setp.ne.b32 _p307,_r500,0;selp.b32 _r501,-1,0,_p307;xor.b32 _r502,_r108,_r501;
+and.b32 _r503,_r727,31;shr.u32 _r504,_r502,_r503;not.b32 _r119,_r504;setp.eq.b32 _p308,_r119,0;mov.b32 _r730,32;@_p308 bra _L184;add.s32 _r505,_r119,-1;not.b32 _r506,_r119;and.b32 _r507,_r506,_r505;
+popc.b32 _r730,_r507;_L184: add.s32 _r727,_r730,_r727;_L183: sub.s32 _r508,_r727,_r112;add.s32 _r509,_r508,-160;setp.lt.s32 _p309,_r509,0;@_p309 bra _L185;cvt.u32.u64 _r109,_d369;
+and.b32 _r510,_r727,_r113;setp.ne.b32 _p310,_r510,0;selp.b32 _r511,-1,0,_p310;xor.b32 _r512,_r109,_r511;and.b32 _r513,_r727,31;shr.u32 _r514,_r512,_r513;not.b32 _r120,_r514;setp.eq.b32 _p311,_r120,0;
+mov.b32 _r731,32;@_p311 bra _L186;add.s32 _r515,_r120,-1;not.b32 _r516,_r120;and.b32 _r517,_r516,_r515;popc.b32 _r731,_r517;_L186: add.s32 _r727,_r731,_r727;_L185: sub.s32 _r518,_r727,_r112;
+add.s32 _r519,_r518,-192;setp.lt.s32 _p312,_r519,0;@_p312 bra _L187;cvt.u32.u64 _r110,_d371;and.b32 _r520,_r727,_r113;setp.ne.b32 _p313,_r520,0;selp.b32 _r521,-1,0,_p313;xor.b32 _r522,_r110,_r521;
+and.b32 _r523,_r727,31;shr.u32 _r524,_r522,_r523;not.b32 _r121,_r524;setp.eq.b32 _p314,_r121,0;mov.b32 _r732,32;@_p314 bra _L188;add.s32 _r525,_r121,-1;not.b32 _r526,_r121;and.b32 _r527,_r526,_r525;
+popc.b32 _r732,_r527;_L188: add.s32 _r727,_r732,_r727;_L187: sub.s32 _r528,_r727,_r112;add.s32 _r529,_r528,-224;setp.lt.s32 _p315,_r529,0;@_p315 bra _L189;cvt.u32.u64 _r111,_d373;
+and.b32 _r530,_r727,_r113;setp.ne.b32 _p316,_r530,0;selp.b32 _r531,-1,0,_p316;xor.b32 _r532,_r111,_r531;and.b32 _r533,_r727,31;shr.u32 _r534,_r532,_r533;not.b32 _r122,_r534;setp.eq.b32 _p317,_r122,0;
+mov.b32 _r733,32;@_p317 bra _L190;add.s32 _r535,_r122,-1;not.b32 _r536,_r122;and.b32 _r537,_r536,_r535;popc.b32 _r733,_r537;_L190: add.s32 _r727,_r733,_r727;_L189: add.s32 _r538,_r112,256;
+setp.ne.b32 _p318,_r727,_r538;sub.s32 _r725,_r727,_r102;setp.lt.s32 _p319,_r725,0;and.pred _p320,_p318,_p319;@_p320 bra _L191;bra.uni _L175;_L191: and.b32 _r539,_r727,31;or.b32 _r540,_r539,32;
+mov.b64 _d386,1;shl.b64 _d385,_d386,_r540;and.b32 _r541,_r727,_r105;shr.u32 _r542,_r541,5;mul.wide.u32 _d387,_r542,8;add.s64 _d384,_d27,_d387;atom.relaxed.gpu.global.or.b64 _d383,[_d384],_d385;
+and.b32 _r543,_r727,_r113;setp.ne.b32 _p321,_r543,0;cvt.u32.u64 _r544,_d383;selp.b32 _r545,-1,0,_p321;xor.b32 _r546,_r544,_r545;shr.u32 _r547,_r546,_r539;not.b32 _r115,_r547;setp.eq.b32 _p322,_r115,0;
+mov.b32 _r724,32;@_p322 bra _L192;add.s32 _r548,_r115,-1;not.b32 _r549,_r115;and.b32 _r550,_r549,_r548;popc.b32 _r724,_r550;_L192: setp.eq.b32 _p323,_r724,0;@_p323 bra _L169;add.s32 _r727,_r724,_r727;
+sub.s32 _r725,_r727,_r102;bra.uni _L175;_L168: mov.b32 _r722,0;bra.uni _L193;_L194: ld.relaxed.gpu.global.u64 _d350,[_d426];and.b64 _d351,_d350,1;setp.ne.b64 _p285,_d351,0;not.pred _p286,_p285;
 @_p286 bra _L167;_L193: .pragma "nounroll";mov.u64 _d30,%%globaltimer;sub.s64 _d31,_d30,_d477;ld.b64 _d345,[_d426+192];ld.b64 _d346,[_d345];shr.u64 _d347,_d346,3;setp.le.u64 _p282,_d31,_d347;
-@_p282 bra _L195;add.s32 _r734,_r734,1;setp.eq.b32 _p283,_r734,8;mov.b64 _d477,_d30;@_p283 bra _L196;_L195: setp.gt.u64 _p284,_d31,32000;@_p284 bra _L197;bra.uni _L194;_L197: shr.u64 _d348,_d31,7;
-min.u64 _d349,_d348,4000;cvt.u32.u64 _r439,_d349;nanosleep.u32 _r439;bra.uni _L194;_L173: fence.acq_rel.sys;_L174: and.b32 _r560,_r739,65535;prmt.b32 _r559,_r560,0,0x123U;
-st.relaxed.sys.global.u32 [_d28],_r559;setp.eq.b64 _p327,_d29,0;@_p327 bra _L171;@_p326 bra _L198;bra.uni _L199;_L198: fence.acq_rel.gpu;bra.uni _L200;_L199: fence.acq_rel.sys;_L200:
-shr.u32 _r561,_r559,8;prmt.b32 _r562,_r100,0,0x123U;shr.u32 _r563,_r562,8;cvt.u64.u32 _d389,_r563;shl.b64 _d390,_d389,32;cvt.u64.u32 _d391,_r561;or.b64 _d388,_d390,_d391;
-st.mmio.relaxed.sys.global.u64 [_d29],_d388;_L171: sub.s32 _r565,_r739,_r103;mul.wide.u32 _d394,_r565,8;not.b64 _d395,_d394;mov.u32 _r564,%%lanemask_lt; shr.u32 _r564,_r564,31;cvt.u64.u32 _d396,_r564;
+@_p282 bra _L195;add.s32 _r722,_r722,1;setp.eq.b32 _p283,_r722,8;mov.b64 _d477,_d30;@_p283 bra _L196;_L195: setp.gt.u64 _p284,_d31,32000;@_p284 bra _L197;bra.uni _L194;_L197: shr.u64 _d348,_d31,7;
+min.u64 _d349,_d348,4000;cvt.u32.u64 _r431,_d349;nanosleep.u32 _r431;bra.uni _L194;_L173: fence.acq_rel.sys;_L174: and.b32 _r552,_r727,65535;prmt.b32 _r551,_r552,0,0x123U;
+st.relaxed.sys.global.u32 [_d28],_r551;setp.eq.b64 _p327,_d29,0;@_p327 bra _L171;@_p326 bra _L198;bra.uni _L199;_L198: fence.acq_rel.gpu;bra.uni _L200;_L199: fence.acq_rel.sys;_L200:
+shr.u32 _r553,_r551,8;prmt.b32 _r554,_r100,0,0x123U;shr.u32 _r555,_r554,8;cvt.u64.u32 _d389,_r555;shl.b64 _d390,_d389,32;cvt.u64.u32 _d391,_r553;or.b64 _d388,_d390,_d391;
+st.mmio.relaxed.sys.global.u64 [_d29],_d388;_L171: sub.s32 _r557,_r727,_r103;mul.wide.u32 _d394,_r557,8;not.b64 _d395,_d394;mov.u32 _r556,%%lanemask_lt; shr.u32 _r556,_r556,31;cvt.u64.u32 _d396,_r556;
 or.b64 _d393,_d396,_d395;atom.release.gpu.global.add.u64 _d392,[_d426],_d393;_L166: mov.u64 _d397,%%globaltimer;ld.b64 _d34,[_d426+192];mov.pred _p396,0;_L201: .pragma "nounroll";
-setp.ne.b32 _p328,_r746,26;mov.b32 _r749,_r746;@_p328 bra _L202;ld.acquire.gpu.global.u64 _d481,[_d428];setp.gt.u64 _p329,_d481,4294967295;cvt.u32.u64 _r566,_d481;sub.s32 _r747,_r566,_r98;
-setp.gt.s32 _p330,_r747,-1;or.pred _p331,_p329,_p330;@_p331 bra _L203;ld.b32 _r567,[_d426+168];and.b32 _r124,_r567,1;setp.eq.b32 _p332,_r124,0;add.s64 _d405,_d426,536;@_p332 bra _L204;bra.uni _L205;
-_L204: ld.b64 _d35,[_d426+176];add.s64 _d398,_d35,60;ld.acquire.sys.global.u32 _r571,[_d398];prmt.b32 _r125,_r571,0,0x123U;and.b32 _r572,_r125,240;setp.ne.b32 _p335,_r572,208;@_p335 bra _L206;
-add.s64 _d403,_d35,52;ld.relaxed.sys.global.u32 _r574,[_d403];ld.b64 _d36,[_d426+264];setp.eq.b64 _p337,_d36,0;@_p337 bra _L207;ld.acquire.sys.global.u32 _r576,[_d36];setp.ne.b32 _p338,_r576,0;
-mov.b64 _d479,34359738368;@_p338 bra _L208;_L207: shr.u32 _r575,_r574,24;cvt.u16.u32 _s1,_r575;add.s16 _s5,_s1,-18;setp.lt.u16 _p339,_s5,2;@_p339 bra _L209;mov.b64 _d479,34359738368;
-setp.eq.b16 _p340,_s1,240;@_p340 bra _L208;setp.ne.b16 _p341,_s1,21;@_p341 bra _L210;bra.uni _L208;_L210: mov.b64 _d479,30064771072;bra.uni _L208;_L205: ld.relaxed.gpu.global.u32 _r568,[_d405];
-setp.eq.b32 _p333,_r568,0;@_p333 bra _L211;bra.uni _L212;_L211: mov.b32 _r570,1;atom.relaxed.gpu.global.or.b32 _r569,[_d405],_r570;setp.eq.b32 _p334,_r569,0;@_p334 bra _L204;bra.uni _L212;_L206:
-add.s32 _r573,_r125,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r573; }cvt.u16.u64 _s3,_d481;setp.eq.b16 _p336,_s2,_s3;@_p336 bra _L213;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d399,_s4;
+setp.ne.b32 _p328,_r734,26;mov.b32 _r737,_r734;@_p328 bra _L202;ld.acquire.gpu.global.u64 _d481,[_d428];setp.gt.u64 _p329,_d481,4294967295;cvt.u32.u64 _r558,_d481;sub.s32 _r735,_r558,_r98;
+setp.gt.s32 _p330,_r735,-1;or.pred _p331,_p329,_p330;@_p331 bra _L203;ld.b32 _r559,[_d426+168];and.b32 _r124,_r559,1;setp.eq.b32 _p332,_r124,0;add.s64 _d405,_d426,536;@_p332 bra _L204;bra.uni _L205;
+_L204: ld.b64 _d35,[_d426+176];add.s64 _d398,_d35,60;ld.acquire.sys.global.u32 _r563,[_d398];prmt.b32 _r125,_r563,0,0x123U;and.b32 _r564,_r125,240;setp.ne.b32 _p335,_r564,208;@_p335 bra _L206;
+add.s64 _d403,_d35,52;ld.relaxed.sys.global.u32 _r566,[_d403];ld.b64 _d36,[_d426+264];setp.eq.b64 _p337,_d36,0;@_p337 bra _L207;ld.acquire.sys.global.u32 _r568,[_d36];setp.ne.b32 _p338,_r568,0;
+mov.b64 _d479,34359738368;@_p338 bra _L208;_L207: shr.u32 _r567,_r566,24;cvt.u16.u32 _s1,_r567;add.s16 _s5,_s1,-18;setp.lt.u16 _p339,_s5,2;@_p339 bra _L209;mov.b64 _d479,34359738368;
+setp.eq.b16 _p340,_s1,240;@_p340 bra _L208;setp.ne.b16 _p341,_s1,21;@_p341 bra _L210;bra.uni _L208;_L210: mov.b64 _d479,30064771072;bra.uni _L208;_L205: ld.relaxed.gpu.global.u32 _r560,[_d405];
+setp.eq.b32 _p333,_r560,0;@_p333 bra _L211;bra.uni _L212;_L211: mov.b32 _r562,1;atom.relaxed.gpu.global.or.b32 _r561,[_d405],_r562;setp.eq.b32 _p334,_r561,0;@_p334 bra _L204;bra.uni _L212;_L206:
+add.s32 _r565,_r125,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r565; }cvt.u16.u64 _s3,_d481;setp.eq.b16 _p336,_s2,_s3;@_p336 bra _L213;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d399,_s4;
 add.s64 _d400,_d481,_d399;and.b64 _d402,_d400,4294967295;atom.release.gpu.global.cas.b64 _d401,[_d428],_d481,_d402;bra.uni _L213;_L209: mov.b64 _d479,38654705664;_L208:
 ld.relaxed.gpu.global.u64 _d480,[_d428];_L214: .pragma "nounroll";setp.gt.u64 _p342,_d480,4294967295;@_p342 bra _L213;or.b64 _d404,_d480,_d479;atom.release.gpu.global.cas.b64 _d37,[_d428],_d480,_d404;
-setp.eq.b64 _p343,_d37,_d480;mov.b64 _d480,_d37;@_p343 bra _L213;bra.uni _L214;_L213: @_p332 bra _L212;mov.b32 _r577,0;st.relaxed.gpu.global.u32 [_d405],_r577;_L212:
-ld.acquire.gpu.global.u64 _d481,[_d428];cvt.u32.u64 _r578,_d481;sub.s32 _r747,_r578,_r98;_L203: setp.lt.u64 _p344,_d481,4294967296;setp.lt.s32 _p345,_r747,0;mov.b32 _r749,26;
-and.pred _p346,_p344,_p345;@_p346 bra _L202;{ .reg .b32 tmp; mov.b64 {tmp,_r579},_d481; }setp.gt.u64 _p347,_d481,111669149695;selp.b32 _r126,24,_r579,_p347;mov.b32 _r748,7;setp.eq.b32 _p348,_r126,10;
-@_p348 bra _L215;setp.eq.b32 _p349,_r126,6;@_p349 bra _L215;setp.ne.b32 _p350,_r126,0;@_p350 bra _L216;mov.b32 _r748,26;bra.uni _L215;_L216: mov.b32 _r748,_r126;_L215: setp.eq.b32 _p351,_r748,26;
-selp.b32 _r749,0,_r748,_p351;_L202: setp.ne.b32 _p352,_r749,26;or.pred _p353,_p396,_p352;selp.b32 _r750,_r749,6,_p352;@_p353 bra _L217;mov.u64 _d406,%%globaltimer;sub.s64 _d38,_d406,_d397;
-min.u64 _d407,_d476,3000;setp.gt.u64 _p354,_d407,_d38;@_p354 bra _L218;shr.u64 _d408,_d406,17;cvt.u32.u64 _r580,_d408;or.b32 _r584,_r580,1;add.s64 _d409,_d34,32;
-ld.relaxed.gpu.global.u32 _r583,[_d409];sub.s32 _r581,_r583,_r584;setp.lt.u32 _p355,_r581,3;@_p355 bra _L218;setp.ne.b32 _p356,_r583,0;@_p356 bra _L219;bra.uni _L220;_L219:
-atom.relaxed.gpu.global.cas.b32 _r582,[_d409],_r583,_r584;setp.eq.b32 _p357,_r582,_r583;@_p357 bra _L220;bra.uni _L218;_L220: ld.b64 _d39,[_d34+24];setp.eq.b64 _p358,_d39,0;mov.pred _p397,0;
-@_p358 bra _L221;ld.relaxed.sys.global.u32 _r585,[_d39];setp.ne.b32 _p397,_r585,0;_L221: setp.eq.b32 _p359,_r583,0;xor.pred _p360,_p359,_p397;not.pred _p361,_p360;@_p361 bra _L222;
-selp.b32 _r586,0,_r584,_p397;st.relaxed.gpu.global.u32 [_d409],_r586;_L222: mov.b32 _r750,10;@_p397 bra _L217;_L218: setp.ge.u64 _p396,_d38,_d476;setp.lt.u64 _p362,_d38,32001;@_p362 bra _L201;
-shr.u64 _d410,_d38,7;min.u64 _d411,_d410,4000;cvt.u32.u64 _r587,_d411;nanosleep.u32 _r587;bra.uni _L201;_L217: mov.u64 _d412,%%globaltimer;sub.s64 _d415,_d412,_d397;setp.lt.u64 _p364,_d415,50000;
-@_p364 bra _L223;add.s64 _d414,_d426,528;atom.relaxed.gpu.global.add.u64 _d413,[_d414],_d415;_L223: setp.gt.u32 _p363,_r750,25;selp.b32 _r754,24,_r750,_p363;setp.eq.b32 _p365,_r754,0;mov.b32 _r755,0;
-@_p365 bra _L224;ld.b64 _d416,[_d426+184];setp.eq.b64 _p366,_d416,0;mov.b32 _r752,0;mov.b32 _r751,_r752;@_p366 bra _L225;ld.relaxed.sys.global.u32 _r751,[_d416];_L225: ld.b64 _d417,[_d426+192];
-ld.b64 _d418,[_d417+8];setp.eq.b64 _p367,_d418,0;@_p367 bra _L226;ld.relaxed.sys.global.u32 _r588,[_d418];shl.b32 _r589,_r588,4;and.b32 _r752,_r589,65520;_L226: ld.acquire.gpu.global.u64 _d419,[_d428];
-cvt.u32.u64 _r590,_d419;add.s32 _r591,_r751,_r590;shl.b32 _r592,_r591,17;or.b32 _r593,_r592,_r752;or.b32 _r753,_r593,65536;xor.b32 _r594,_r753,_r733;setp.gt.u32 _p368,_r594,65535;@_p368 bra _L227;
-setp.gt.u32 _p369,_r594,15;or.pred _p370,_p367,_p369;and.b32 _r595,_r733,15;selp.b32 _r596,1,0,_p370;add.s32 _r597,_r595,_r596;or.b32 _r753,_r597,_r753;_L227: shr.u32 _r598,_r753,3;
-and.b32 _r599,_r598,1;setp.ne.b32 _p371,_r599,0;setp.ne.b32 _p372,_r754,6;or.pred _p373,_p372,_p371;ld.b64 _d40,[_d426+192];@_p373 bra _L228;ld.b64 _d420,[_d40];shr.u64 _d476,_d420,3;
-mov.b32 _r733,_r753;bra.uni _L165;_L196: ld.relaxed.gpu.global.u64 _d478,[_d428];_L229: .pragma "nounroll";shr.u64 _d32,_d478,32;setp.ne.b64 _p287,_d32,0;@_p287 bra _L230;
-or.b64 _d352,_d478,25769803776;atom.release.gpu.global.cas.b64 _d33,[_d428],_d478,_d352;setp.eq.b64 _p291,_d33,_d478;mov.b32 _r746,6;mov.b64 _d478,_d33;@_p291 bra _L231;bra.uni _L229;_L230:
-cvt.u32.u64 _r440,_d32;setp.gt.u64 _p288,_d478,111669149695;selp.b32 _r104,24,_r440,_p288;mov.b32 _r746,7;setp.eq.b32 _p289,_r104,6;@_p289 bra _L231;setp.eq.b32 _p290,_r104,10;@_p290 bra _L231;
-mov.b32 _r746,_r104;_L231: mov.b64 _d354,4;atom.relaxed.gpu.global.or.b64 _d353,[_d426],_d354;bra.uni _L166;_L51: cvt.u32.u64 _r202,_d51;cvt.u32.u64 _r203,_d3;rem.u32 _r204,_r203,_r202;
-cvt.u64.u32 _d463,_r204;_L52: sub.s64 _d108,_d51,_d463;min.u64 _d109,_d463,_d108;setp.lt.u64 _p96,_d109,_d465;@_p96 bra _L8;bra.uni _L15;_L228: ld.b64 _d421,[_d40+96];setp.eq.b64 _p374,_d421,0;
-@_p374 bra _L232;add.s64 _d422,_d40,104;mov.b32 _r601,1;atom.relaxed.gpu.global.add.u32 _r600,[_d422],_r601;add.s32 _r127,_r600,1;and.b32 _r128,_r127,15;shl.b32 _r603,_r601,_r128;
-add.s64 _d438,_d40,108;atom.acquire.gpu.global.or.b32 _r602,[_d438],_r603;and.b32 _r604,_r603,_r602;setp.ne.b32 _p375,_r604,0;@_p375 bra _L232;ld.b64 _d439,[_d40+96];mul.wide.u32 _d440,_r128,64;
+setp.eq.b64 _p343,_d37,_d480;mov.b64 _d480,_d37;@_p343 bra _L213;bra.uni _L214;_L213: @_p332 bra _L212;mov.b32 _r569,0;st.relaxed.gpu.global.u32 [_d405],_r569;_L212:
+ld.acquire.gpu.global.u64 _d481,[_d428];cvt.u32.u64 _r570,_d481;sub.s32 _r735,_r570,_r98;_L203: setp.lt.u64 _p344,_d481,4294967296;setp.lt.s32 _p345,_r735,0;mov.b32 _r737,26;
+and.pred _p346,_p344,_p345;@_p346 bra _L202;{ .reg .b32 tmp; mov.b64 {tmp,_r571},_d481; }setp.gt.u64 _p347,_d481,111669149695;selp.b32 _r126,24,_r571,_p347;mov.b32 _r736,7;setp.eq.b32 _p348,_r126,10;
+@_p348 bra _L215;setp.eq.b32 _p349,_r126,6;@_p349 bra _L215;setp.ne.b32 _p350,_r126,0;@_p350 bra _L216;mov.b32 _r736,26;bra.uni _L215;_L216: mov.b32 _r736,_r126;_L215: setp.eq.b32 _p351,_r736,26;
+selp.b32 _r737,0,_r736,_p351;_L202: setp.ne.b32 _p352,_r737,26;or.pred _p353,_p396,_p352;selp.b32 _r738,_r737,6,_p352;@_p353 bra _L217;mov.u64 _d406,%%globaltimer;sub.s64 _d38,_d406,_d397;
+min.u64 _d407,_d476,3000;setp.gt.u64 _p354,_d407,_d38;@_p354 bra _L218;shr.u64 _d408,_d406,17;cvt.u32.u64 _r572,_d408;or.b32 _r576,_r572,1;add.s64 _d409,_d34,32;
+ld.relaxed.gpu.global.u32 _r575,[_d409];sub.s32 _r573,_r575,_r576;setp.lt.u32 _p355,_r573,3;@_p355 bra _L218;setp.ne.b32 _p356,_r575,0;@_p356 bra _L219;bra.uni _L220;_L219:
+atom.relaxed.gpu.global.cas.b32 _r574,[_d409],_r575,_r576;setp.eq.b32 _p357,_r574,_r575;@_p357 bra _L220;bra.uni _L218;_L220: ld.b64 _d39,[_d34+24];setp.eq.b64 _p358,_d39,0;mov.pred _p397,0;
+@_p358 bra _L221;ld.relaxed.sys.global.u32 _r577,[_d39];setp.ne.b32 _p397,_r577,0;_L221: setp.eq.b32 _p359,_r575,0;xor.pred _p360,_p359,_p397;not.pred _p361,_p360;@_p361 bra _L222;
+selp.b32 _r578,0,_r576,_p397;st.relaxed.gpu.global.u32 [_d409],_r578;_L222: mov.b32 _r738,10;@_p397 bra _L217;_L218: setp.ge.u64 _p396,_d38,_d476;setp.lt.u64 _p362,_d38,32001;@_p362 bra _L201;
+shr.u64 _d410,_d38,7;min.u64 _d411,_d410,4000;cvt.u32.u64 _r579,_d411;nanosleep.u32 _r579;bra.uni _L201;_L217: mov.u64 _d412,%%globaltimer;sub.s64 _d415,_d412,_d397;setp.lt.u64 _p364,_d415,50000;
+@_p364 bra _L223;add.s64 _d414,_d426,528;atom.relaxed.gpu.global.add.u64 _d413,[_d414],_d415;_L223: setp.gt.u32 _p363,_r738,25;selp.b32 _r742,24,_r738,_p363;setp.eq.b32 _p365,_r742,0;mov.b32 _r743,0;
+@_p365 bra _L224;ld.b64 _d416,[_d426+184];setp.eq.b64 _p366,_d416,0;mov.b32 _r740,0;mov.b32 _r739,_r740;@_p366 bra _L225;ld.relaxed.sys.global.u32 _r739,[_d416];_L225: ld.b64 _d417,[_d426+192];
+ld.b64 _d418,[_d417+8];setp.eq.b64 _p367,_d418,0;@_p367 bra _L226;ld.relaxed.sys.global.u32 _r580,[_d418];shl.b32 _r581,_r580,4;and.b32 _r740,_r581,65520;_L226: ld.acquire.gpu.global.u64 _d419,[_d428];
+cvt.u32.u64 _r582,_d419;add.s32 _r583,_r739,_r582;shl.b32 _r584,_r583,17;or.b32 _r585,_r584,_r740;or.b32 _r741,_r585,65536;xor.b32 _r586,_r741,_r721;setp.gt.u32 _p368,_r586,65535;@_p368 bra _L227;
+setp.gt.u32 _p369,_r586,15;or.pred _p370,_p367,_p369;and.b32 _r587,_r721,15;selp.b32 _r588,1,0,_p370;add.s32 _r589,_r587,_r588;or.b32 _r741,_r589,_r741;_L227: shr.u32 _r590,_r741,3;
+and.b32 _r591,_r590,1;setp.ne.b32 _p371,_r591,0;setp.ne.b32 _p372,_r742,6;or.pred _p373,_p372,_p371;ld.b64 _d40,[_d426+192];@_p373 bra _L228;ld.b64 _d420,[_d40];shr.u64 _d476,_d420,3;
+mov.b32 _r721,_r741;bra.uni _L165;_L196: ld.relaxed.gpu.global.u64 _d478,[_d428];_L229: .pragma "nounroll";shr.u64 _d32,_d478,32;setp.ne.b64 _p287,_d32,0;@_p287 bra _L230;
+or.b64 _d352,_d478,25769803776;atom.release.gpu.global.cas.b64 _d33,[_d428],_d478,_d352;setp.eq.b64 _p291,_d33,_d478;mov.b32 _r734,6;mov.b64 _d478,_d33;@_p291 bra _L231;bra.uni _L229;_L230:
+cvt.u32.u64 _r432,_d32;setp.gt.u64 _p288,_d478,111669149695;selp.b32 _r104,24,_r432,_p288;mov.b32 _r734,7;setp.eq.b32 _p289,_r104,6;@_p289 bra _L231;setp.eq.b32 _p290,_r104,10;@_p290 bra _L231;
+mov.b32 _r734,_r104;_L231: mov.b64 _d354,4;atom.relaxed.gpu.global.or.b64 _d353,[_d426],_d354;bra.uni _L166;_L51: cvt.u32.u64 _r198,_d51;cvt.u32.u64 _r199,_d3;rem.u32 _r200,_r199,_r198;
+cvt.u64.u32 _d463,_r200;_L52: sub.s64 _d108,_d51,_d463;min.u64 _d109,_d463,_d108;setp.lt.u64 _p96,_d109,_d465;@_p96 bra _L8;bra.uni _L15;_L228: ld.b64 _d421,[_d40+96];setp.eq.b64 _p374,_d421,0;
+@_p374 bra _L232;add.s64 _d422,_d40,104;mov.b32 _r593,1;atom.relaxed.gpu.global.add.u32 _r592,[_d422],_r593;add.s32 _r127,_r592,1;and.b32 _r128,_r127,15;shl.b32 _r595,_r593,_r128;
+add.s64 _d438,_d40,108;atom.acquire.gpu.global.or.b32 _r594,[_d438],_r595;and.b32 _r596,_r595,_r594;setp.ne.b32 _p375,_r596,0;@_p375 bra _L232;ld.b64 _d439,[_d40+96];mul.wide.u32 _d440,_r128,64;
 add.s64 _d423,_d439,_d440;mov.b64 _d424,0;st.relaxed.sys.global.u64 [_d423],_d424;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d425,[_d426];shr.u64 _d432,_d425,32;
 ld.acquire.gpu.global.u64 _d427,[_d428];and.b64 _d430,_d427,4294967295;add.s64 _d429,_d423,40;st.relaxed.sys.global.u64 [_d429],_d430;add.s64 _d431,_d423,32;st.relaxed.sys.global.u64 [_d431],_d432;
-add.s64 _d433,_d423,24;st.relaxed.sys.global.u64 [_d433],_d424;add.s64 _d434,_d423,16;st.relaxed.sys.global.u64 [_d434],_d426;shl.b32 _r612,_r754,16;or.b32 _r613,_r612,774;mov.u32 _r605,%%ctaid.x;
-mov.u32 _r606,%%ctaid.y;mov.u32 _r607,%%ctaid.z;mov.u32 _r608,%%nctaid.y;mad.lo.s32 _r614,_r608,_r607,_r606;mov.u32 _r609,%%nctaid.x;mad.lo.s32 _r615,_r614,_r609,_r605;cvt.u64.u32 _d441,_r615;
-shl.b64 _d442,_d441,32;cvt.u64.u32 _d443,_r613;or.b64 _d436,_d442,_d443;add.s64 _d435,_d423,8;st.relaxed.sys.global.u64 [_d435],_d436;cvt.u64.u32 _d437,_r127;st.release.sys.global.u64 [_d423],_d437;
-not.b32 _r611,_r603;atom.release.gpu.global.and.b32 _r610,[_d438],_r611;_L232: ld.relaxed.gpu.global.u64 _d482,[_d428];_L233: .pragma "nounroll";shr.u64 _d41,_d482,32;setp.ne.b64 _p376,_d41,0;
-@_p376 bra _L234;cvt.u64.u32 _d445,_r754;shl.b64 _d446,_d445,32;or.b64 _d444,_d482,_d446;atom.release.gpu.global.cas.b64 _d42,[_d428],_d482,_d444;setp.eq.b64 _p380,_d42,_d482;mov.b64 _d482,_d42;
-@_p380 bra _L235;bra.uni _L233;_L234: cvt.u32.u64 _r616,_d41;setp.gt.u64 _p377,_d482,111669149695;selp.b32 _r129,24,_r616,_p377;mov.b32 _r754,7;setp.eq.b32 _p378,_r129,6;@_p378 bra _L235;
-setp.eq.b32 _p379,_r129,10;@_p379 bra _L235;mov.b32 _r754,_r129;_L235: mov.b64 _d448,4;atom.relaxed.gpu.global.or.b64 _d447,[_d426],_d448;mov.b32 _r755,_r754;_L224: setp.eq.b32 _p381,_r755,0;
-selp.b32 _r756,26,_r755,_p381;_L164: setp.ne.b32 _p382,_r756,26;@_p382 bra _L162;and.b32 _r425,_r97,4;setp.eq.b32 _p269,_r425,0;setp.ne.b32 _p270,_r424,0;mov.b64 _d54,%15;or.pred _p11,_p269,_p270;
-mov.u32 _r617,%%lanemask_lt; shr.u32 _r617,_r617,31;cvt.u64.u32 _d449,_r617;@_p11 bra _L236;bra.uni _L237;_L236: fence.acq_rel.sys;bra.uni _L238;_L237: fence.acq_rel.gpu;_L238: or.b64 _d43,_d54,_d449;
+add.s64 _d433,_d423,24;st.relaxed.sys.global.u64 [_d433],_d424;add.s64 _d434,_d423,16;st.relaxed.sys.global.u64 [_d434],_d426;shl.b32 _r604,_r742,16;or.b32 _r605,_r604,774;mov.u32 _r597,%%ctaid.x;
+mov.u32 _r598,%%ctaid.y;mov.u32 _r599,%%ctaid.z;mov.u32 _r600,%%nctaid.y;mad.lo.s32 _r606,_r600,_r599,_r598;mov.u32 _r601,%%nctaid.x;mad.lo.s32 _r607,_r606,_r601,_r597;cvt.u64.u32 _d441,_r607;
+shl.b64 _d442,_d441,32;cvt.u64.u32 _d443,_r605;or.b64 _d436,_d442,_d443;add.s64 _d435,_d423,8;st.relaxed.sys.global.u64 [_d435],_d436;cvt.u64.u32 _d437,_r127;st.release.sys.global.u64 [_d423],_d437;
+not.b32 _r603,_r595;atom.release.gpu.global.and.b32 _r602,[_d438],_r603;_L232: ld.relaxed.gpu.global.u64 _d482,[_d428];_L233: .pragma "nounroll";shr.u64 _d41,_d482,32;setp.ne.b64 _p376,_d41,0;
+@_p376 bra _L234;cvt.u64.u32 _d445,_r742;shl.b64 _d446,_d445,32;or.b64 _d444,_d482,_d446;atom.release.gpu.global.cas.b64 _d42,[_d428],_d482,_d444;setp.eq.b64 _p380,_d42,_d482;mov.b64 _d482,_d42;
+@_p380 bra _L235;bra.uni _L233;_L234: cvt.u32.u64 _r608,_d41;setp.gt.u64 _p377,_d482,111669149695;selp.b32 _r129,24,_r608,_p377;mov.b32 _r742,7;setp.eq.b32 _p378,_r129,6;@_p378 bra _L235;
+setp.eq.b32 _p379,_r129,10;@_p379 bra _L235;mov.b32 _r742,_r129;_L235: mov.b64 _d448,4;atom.relaxed.gpu.global.or.b64 _d447,[_d426],_d448;mov.b32 _r743,_r742;_L224: setp.eq.b32 _p381,_r743,0;
+selp.b32 _r744,26,_r743,_p381;_L164: setp.ne.b32 _p382,_r744,26;@_p382 bra _L162;and.b32 _r417,_r97,4;setp.eq.b32 _p269,_r417,0;setp.ne.b32 _p270,_r416,0;mov.b64 _d54,%15;or.pred _p11,_p269,_p270;
+mov.u32 _r609,%%lanemask_lt; shr.u32 _r609,_r609,31;cvt.u64.u32 _d449,_r609;@_p11 bra _L236;bra.uni _L237;_L236: fence.acq_rel.sys;bra.uni _L238;_L237: fence.acq_rel.gpu;_L238: or.b64 _d43,_d54,_d449;
 @_p389 bra _L239;bra.uni _L240;_L239: atom.relaxed.sys.global.add.u64 _d450,[_d26],_d43;bra.uni _L241;_L240: st.relaxed.sys.global.u64 [_d26],_d43;_L241: add.s64 _d451,_d426,520;mov.b64 _d452,0;
-st.relaxed.gpu.global.u64 [_d451],_d452;mov.b32 _r756,26;_L162: setp.eq.b32 _p383,_r756,26;selp.b32 _r620,0,_r756,_p383;mov.b32 _r619,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r619,0; setp.ne.u32 part,_r650,0;@part barrier.red.popc.u32 _r618,_r651,_r650,vote; @!part barrier.red.popc.u32 _r618,0,vote; }st.shared.u32 [_r649],_r620;
-_L161: setp.eq.b32 _p384,_r648,0;selp.b32 _r622,1,0,_p384;{ .reg .pred vote,part; setp.ne.u32 vote,_r622,0; setp.ne.u32 part,_r650,0;
-@part barrier.red.popc.u32 _r621,_r651,_r650,vote; @!part barrier.red.popc.u32 _r621,0,vote; }ld.shared.u32 _r623,[_r649];mov.b32 _r625,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r625,0; setp.ne.u32 part,_r650,0;@part barrier.red.popc.u32 _r624,_r651,_r650,vote; @!part barrier.red.popc.u32 _r624,0,vote; }setp.gt.u32 _p385,_r623,25;
-selp.b32 _r626,24,_r623,_p385;setp.eq.b32 _p386,_r626,0;selp.b32 _r661,26,_r626,_p386;_L8: setp.eq.b32 _p387,_r661,26;selp.b32 _r757,0,_r661,_p387;_L2: mov.b32 _v0,_r757;_end: mov.b32 %0,_v0;})ptx"
+st.relaxed.gpu.global.u64 [_d451],_d452;mov.b32 _r744,26;_L162: setp.eq.b32 _p383,_r744,26;selp.b32 _r610,0,_r744,_p383;
+{ .reg .pred part; setp.ne.u32 part,_r638,0; @part barrier.sync _r639,_r638; @!part barrier.sync 0; }st.shared.u32 [_r637],_r610;_L161: setp.eq.b32 _p384,_r636,0;selp.b32 _r612,1,0,_p384;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r612,0; setp.ne.u32 part,_r638,0;@part barrier.red.popc.u32 _r611,_r639,_r638,vote; @!part barrier.red.popc.u32 _r611,0,vote; }ld.shared.u32 _r613,[_r637];
+{ .reg .pred part; setp.ne.u32 part,_r638,0; @part barrier.sync _r639,_r638; @!part barrier.sync 0; }setp.gt.u32 _p385,_r613,25;selp.b32 _r614,24,_r613,_p385;setp.eq.b32 _p386,_r614,0;
+selp.b32 _r649,26,_r614,_p386;_L8: setp.eq.b32 _p387,_r649,26;selp.b32 _r745,0,_r649,_p387;_L2: mov.b32 _v0,_r745;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

@@ -288,157 +288,153 @@ setp.eq.b32 _p150,_r17,10;@_p150 bra _L117;mov.b32 _r367,_r17;_L117: mov.b64 _d1
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<182>;.reg .b32 _r<421>;.reg .b64 _d<193>;mov.b64 _d35,%1;mov.b64 _d1,%2;mov.b64 _d44,%4;mov.b64 _d2,%5;mov.u32 _r76,%11;setp.ne.b32 _p7,_r76,0;mov.u32 _r77,%%ntid.x;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<182>;.reg .b32 _r<403>;.reg .b64 _d<193>;mov.b64 _d35,%1;mov.b64 _d1,%2;mov.b64 _d44,%4;mov.b64 _d2,%5;mov.u32 _r76,%11;setp.ne.b32 _p7,_r76,0;mov.u32 _r77,%%ntid.x;
 mov.u32 _r78,%%ntid.y;mov.u32 _r79,%%tid.z;mov.u32 _r80,%%tid.y;mad.lo.s32 _r83,_r79,_r78,_r80;mov.u32 _r81,%%tid.x;mad.lo.s32 _r1,_r83,_r77,_r81;mul.lo.s32 _r84,_r78,_r77;mov.u32 _r82,%%ntid.z;
 mul.lo.s32 _r2,_r84,_r82;@_p7 bra _L0;bra.uni _L1;_L0: and.b32 _r86,_r1,-128;sub.s32 _r87,_r2,_r86;min.u32 _r7,_r87,128;and.b32 _r88,_r7,31;setp.eq.b32 _p8,_r88,0;and.b32 _r89,_r7,224;
-add.s32 _r90,_r89,32;selp.b32 _r5,_r7,_r90,_p8;shr.u32 _r91,_r1,7;sub.s32 _r6,15,_r91;and.b32 _r354,_r1,127;mov.u32 _r85,%10;shl.b32 _r92,_r91,3;add.s32 _r4,_r92,_r85;bra.uni _L2;_L1: mov.b32 _r93,1;
+add.s32 _r90,_r89,32;selp.b32 _r5,_r7,_r90,_p8;shr.u32 _r91,_r1,7;sub.s32 _r6,15,_r91;and.b32 _r336,_r1,127;mov.u32 _r85,%10;shl.b32 _r92,_r91,3;add.s32 _r4,_r92,_r85;bra.uni _L2;_L1: mov.b32 _r93,1;
 mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r93,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p9,_r7,_r2;
-mov.b32 _r354,_r1;@_p9 bra _L3;mov.b32 _r95,-1;{ .reg .pred vote; setp.ne.u32 vote,_r93,0; vote.sync.ballot.b32 _r94,vote,_r95; }mov.u32 _r96,%%lanemask_lt;and.b32 _r97,_r96,_r94;popc.b32 _r354,_r97;
-setp.eq.b32 _p10,_r2,0;@_p10 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r100,0;mov.b32 _r352,_r100;mov.b32 _r353,_r100;_L4: .pragma "nounroll";setp.eq.b32 _p11,_r3,_r353;selp.b32 _r99,1,0,_p11;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r99,0; setp.ne.u32 part,_r100,0;@part barrier.red.popc.u32 _r98,_r100,_r100,vote; @!part barrier.red.popc.u32 _r98,0,vote; }setp.lt.u32 _p12,_r353,_r3;
-selp.b32 _r101,_r98,0,_p12;add.s32 _r354,_r101,_r354;add.s32 _r353,_r353,1;add.s32 _r352,_r352,32;setp.lt.u32 _p13,_r352,_r2;@_p13 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2: mov.b32 _r103,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r103,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r102,_r6,_r5,vote; @!part barrier.red.popc.u32 _r102,0,vote; }and.b64 _d29,_d1,-72057594037927936;
-setp.eq.b64 _p14,_d29,4467570830351532032;setp.ne.b64 _p15,_d35,0;and.pred _p1,_p14,_p15;and.b64 _d30,_d2,-72057594037927936;setp.eq.b64 _p16,_d30,4395513236313604096;setp.ne.b64 _p17,_d44,0;
-and.pred _p2,_p16,_p17;and.pred _p18,_p1,_p2;not.pred _p19,_p18;@_p19 bra _L5;mov.b32 _r75,%9;mov.b32 _r74,%8;mov.b64 _d176,%7;mov.b64 _d28,%6;mov.b64 _d27,%3;
-ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];add.s64 _d38,_d35,16;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d35,32;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
-{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d37; }ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d48,_d33,_d27;
-setp.eq.b64 _p24,_d39,0;add.s64 _d49,_d39,_d27;selp.b64 _d3,0,_d49,_p24;add.s64 _d4,_d42,_d28;xor.b64 _d50,_d2,_d1;and.b64 _d5,_d50,281470681743360;setp.ne.b64 _p25,_d5,0;cvt.u32.u64 _r9,_d1;
-shr.u64 _d51,_d37,40;cvt.u32.u64 _r10,_d51;shl.b32 _r11,_r9,1;setp.eq.b32 _p26,_r10,_r11;setp.ge.u64 _p27,_d34,_d27;sub.s64 _d52,_d34,_d27;setp.le.u64 _p28,_d176,_d52;and.pred _p29,_p27,_p28;
-and.pred _p3,_p29,_p26;shr.u64 _d53,_d46,41;cvt.u32.u64 _r12,_d53;cvt.u32.u64 _r13,_d2;setp.eq.b32 _p30,_r12,_r13;setp.ge.u64 _p31,_d43,_d28;sub.s64 _d54,_d43,_d28;setp.le.u64 _p32,_d176,_d54;
-and.pred _p4,_p31,_p32;shr.u64 _d55,_d1,48;cvt.u32.u64 _r111,_d55;and.b32 _r14,_r111,255;setp.gt.u32 _p33,_r74,_r14;or.b64 _d56,_d48,_d176;or.b64 _d57,_d56,_d3;or.b64 _d58,_d57,_d4;
-and.b32 _r15,_r75,2;setp.eq.b32 _p34,_r15,0;and.b64 _d59,_d58,15;setp.eq.b64 _p35,_d59,0;or.pred _p5,_p34,_p35;setp.lt.u32 _p36,_r75,16;and.pred _p37,_p36,_p5;and.pred _p38,_p4,_p37;
-and.pred _p39,_p30,_p38;and.pred _p40,_p3,_p39;not.pred _p41,_p40;or.pred _p42,_p25,_p41;or.pred _p43,_p33,_p42;or.pred _p44,_p24,_p43;selp.b32 _r110,1,0,_p44;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r109,_r6,_r5,vote; @!part barrier.red.popc.u32 _r109,0,vote; }setp.eq.b32 _p45,_r109,0;
-@_p45 bra _L6;setp.ne.b64 _p46,_d39,0;setp.le.u32 _p47,_r74,_r14;setp.eq.b64 _p48,_d5,0;selp.b32 _r114,26,4,_p5;selp.b32 _r115,_r114,1,_p36;selp.b32 _r116,26,3,_p4;selp.b32 _r117,_r116,2,_p30;
-shr.u32 _r118,_r8,9;setp.eq.b32 _p49,_r118,_r9;selp.b32 _r119,3,1,_p26;selp.b32 _r120,_r119,2,_p49;selp.b32 _r121,_r117,_r120,_p3;selp.b32 _r122,_r121,1,_p48;setp.eq.b32 _p50,_r122,26;
-selp.b32 _r123,_r115,5,_p47;selp.b32 _r16,_r123,_r122,_p50;selp.b32 _r124,26,25,_p46;setp.eq.b32 _p51,_r16,26;selp.b32 _r355,_r124,_r16,_p51;setp.ne.b32 _p52,_r355,26;selp.b32 _r113,1,0,_p52;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r113,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r112,_r6,_r5,vote; @!part barrier.red.popc.u32 _r112,0,vote; }setp.eq.b32 _p53,_r112,0;
-@_p53 bra _L7;setp.ne.b32 _p54,_r354,0;@_p54 bra _L8;selp.b32 _r125,2,25,_p46;selp.b32 _r126,_r125,_r16,_p51;st.shared.u32 [_r4],_r126;_L8: setp.eq.b32 _p55,_r354,0;selp.b32 _r128,1,0,_p55;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r128,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r127,_r6,_r5,vote; @!part barrier.red.popc.u32 _r127,0,vote; }ld.shared.u32 _r129,[_r4];
-mov.b32 _r131,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r131,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r130,_r6,_r5,vote; @!part barrier.red.popc.u32 _r130,0,vote; }
-setp.gt.u32 _p56,_r129,25;selp.b32 _r355,24,_r129,_p56;_L7: setp.eq.b32 _p57,_r355,26;selp.b32 _r420,0,_r355,_p57;bra.uni _L9;_L5: shr.u64 _d31,_d2,59;setp.ne.b64 _p20,_d31,0;setp.ne.b64 _p21,_d31,7;
-shr.u64 _d32,_d1,59;setp.ne.b64 _p22,_d32,0;setp.ne.b64 _p23,_d32,7;selp.b32 _r104,11,1,_p22;selp.b32 _r105,_r104,1,_p23;selp.b32 _r106,11,1,_p20;selp.b32 _r107,_r106,1,_p21;
-selp.b32 _r108,0,_r107,_p2;selp.b32 _r420,_r108,_r105,_p1;_L9: setp.eq.b32 _p180,_r420,26;selp.b32 _r346,0,_r420,_p180;mov.b32 _v0,_r346;bra _end;_L6: and.b32 _r132,_r8,16;setp.eq.b32 _p58,_r132,0;
-mov.b32 _r420,26;mov.pred _p181,-1;@_p58 bra _L10;add.s64 _d61,_d40,_d27;sub.s64 _d62,_d61,_d4;setp.eq.b64 _p59,_d61,_d4;abs.s64 _d63,_d62;setp.ge.u64 _p60,_d63,_d176;or.pred _p181,_p59,_p60;
-selp.b32 _r420,26,1,_p181;_L10: not.pred _p61,_p181;@_p61 bra _L9;mul.wide.u32 _d60,_r74,640;add.s64 _d6,_d36,_d60;setp.ne.b32 _p62,_r354,0;mov.b32 _r370,0;@_p62 bra _L11;add.s64 _d65,_d6,384;
-ld.relaxed.gpu.global.u64 _d64,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r133},_d64; }setp.gt.u64 _p63,_d64,111669149695;selp.b32 _r134,24,_r133,_p63;setp.eq.b32 _p64,_r134,0;
-ld.relaxed.gpu.global.u64 _d66,[_d6];and.b64 _d67,_d66,4294967288;setp.eq.b64 _p65,_d67,0;and.b32 _r135,_r75,1;setp.ne.b32 _p66,_r135,0;or.pred _p67,_p66,_p65;and.pred _p68,_p64,_p67;
-selp.b32 _r370,1,0,_p68;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r370,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r136,_r6,_r5,vote; @!part barrier.red.popc.u32 _r136,0,vote; }
-setp.ne.b32 _p69,_r136,0;@_p69 bra _L12;bra.uni _L13;_L12: and.b32 _r43,_r75,4;setp.ne.b32 _p78,_r43,0;@_p78 bra _L14;setp.ne.b32 _p79,_r15,0;shl.b32 _r347,_r7,5;mul.lo.s32 _r350,_r7,48;
-@_p79 bra _L15;shl.b32 _r46,_r354,2;shl.b32 _r47,_r7,2;shl.b32 _r48,_r354,3;shl.b32 _r49,_r7,3;shl.b32 _r154,_r354,4;cvt.u64.u32 _d14,_r154;shl.b32 _r155,_r7,4;cvt.u64.u32 _d15,_r155;
-mul.wide.u32 _d16,_r155,2;neg.s32 _r50,_r155;mul.wide.u32 _d17,_r155,4;mul.wide.u32 _d18,_r155,3;shl.b32 _r51,_r7,6;mul.lo.s32 _r52,_r7,-48;neg.s32 _r53,_r347;_L16: .pragma "nounroll";
-min.u64 _d19,_d176,1073741824;sub.s64 _d79,_d4,_d3;cvt.u32.u64 _r156,_d79;and.b32 _r54,_r156,15;cvt.u32.u64 _r55,_d19;cvt.u32.u64 _r157,_d3;neg.s32 _r158,_r157;and.b32 _r56,_r158,15;
-setp.lt.u32 _p85,_r56,_r54;selp.b32 _r57,16,0,_p85;or.b32 _r159,_r57,_r56;min.u32 _r58,_r159,_r55;sub.s32 _r160,_r55,_r58;neg.s32 _r161,_r156;and.b32 _r162,_r161,15;max.u32 _r163,_r160,_r162;
-sub.s32 _r164,_r163,_r162;and.b32 _r60,_r164,-16;or.b64 _d81,_d19,_d4;or.b64 _d82,_d81,_d3;cvt.u32.u64 _r61,_d82;and.b32 _r165,_r61,7;setp.eq.b32 _p86,_r165,0;sub.s32 _r351,_r55,_r60;@_p86 bra _L17;
-and.b32 _r166,_r61,3;setp.eq.b32 _p87,_r166,0;@_p87 bra _L18;setp.ge.u32 _p88,_r354,_r351;mov.b32 _r373,_r354;@_p88 bra _L19;_L20: .pragma "nounroll";setp.lt.u32 _p89,_r373,_r58;
-selp.b32 _r168,0,_r60,_p89;add.s32 _r169,_r168,_r373;cvt.u64.u32 _d85,_r169;add.s64 _d84,_d3,_d85;add.s64 _d83,_d4,_d85;ld.global.u8 _r167,[_d83];st.global.u8 [_d84],_r167;add.s32 _r373,_r373,_r7;
-setp.lt.u32 _p90,_r373,_r351;@_p90 bra _L20;bra.uni _L19;_L17: setp.ge.u32 _p94,_r48,_r351;@_p94 bra _L19;mov.b32 _r372,_r48;_L21: .pragma "nounroll";setp.lt.u32 _p95,_r372,_r58;
-selp.b32 _r173,0,_r60,_p95;add.s32 _r174,_r173,_r372;cvt.u64.u32 _d92,_r174;add.s64 _d91,_d3,_d92;add.s64 _d90,_d4,_d92;ld.global.u64 _d89,[_d90];st.global.u64 [_d91],_d89;add.s32 _r372,_r372,_r49;
-setp.lt.u32 _p96,_r372,_r351;@_p96 bra _L21;bra.uni _L19;_L18: setp.ge.u32 _p91,_r46,_r351;@_p91 bra _L19;mov.b32 _r374,_r46;_L22: .pragma "nounroll";setp.lt.u32 _p92,_r374,_r58;
-selp.b32 _r171,0,_r60,_p92;add.s32 _r172,_r171,_r374;cvt.u64.u32 _d88,_r172;add.s64 _d87,_d3,_d88;add.s64 _d86,_d4,_d88;ld.global.u32 _r170,[_d86];st.global.u32 [_d87],_r170;add.s32 _r374,_r374,_r47;
-setp.lt.u32 _p93,_r374,_r351;@_p93 bra _L22;_L19: shr.u32 _r59,_r164,4;setp.ne.b32 _p97,_r54,0;sub.s32 _r348,_r59,_r354;cvt.u32.u64 _r349,_d15;@_p97 bra _L23;bra.uni _L24;_L23: shl.b32 _r388,_r348,4;
-setp.gt.s32 _p98,_r388,0;@_p98 bra _L25;bra.uni _L26;_L25: cvt.u64.u32 _d80,_r58;add.s64 _d20,_d4,_d80;cvt.u32.u64 _r62,_d20;add.s32 _r175,_r57,_r56;cvt.u64.u32 _d93,_r175;min.u64 _d94,_d176,_d93;
-add.s64 _d188,_d3,_d94;add.s64 _d187,_d188,_d15;add.s64 _d95,_d4,_d94;and.b64 _d186,_d95,-16;add.s64 _d185,_d15,_d186;bra.uni _L27;_L28: add.s64 _d100,_d14,_d187;
-shf.r.wrap.b32 _r189,_r397,_r396,_r186;shf.r.wrap.b32 _r190,_r396,_r395,_r186;shf.r.wrap.b32 _r191,_r395,_r394,_r186;shf.r.wrap.b32 _r192,_r394,_r393,_r186;
-st.global.v4.u32 [_d100],{_r189,_r190,_r191,_r192};_L29: add.s64 _d188,_d188,_d16;add.s64 _d187,_d187,_d16;add.s64 _d186,_d186,_d16;add.s64 _d185,_d185,_d16;sub.s32 _r388,_r388,_r347;
-setp.gt.s32 _p103,_r388,0;@_p103 bra _L27;bra.uni _L26;_L27: .pragma "nounroll";add.s64 _d96,_d14,_d186;ld.global.v4.u32 {_r407,_r402,_r176,_r177},[_d96];add.s64 _d97,_d96,16;
-ld.global.v4.u32 {_r178,_r179,_r180,_r181},[_d97];setp.gt.s32 _p99,_r388,_r349;mov.b32 _r64,0;mov.b32 _r65,_r64;mov.b32 _r66,_r64;mov.b32 _r67,_r64;mov.b32 _r68,_r64;mov.b32 _r69,_r64;
-mov.b32 _r70,_r64;mov.b32 _r397,_r64;@_p99 bra _L30;bra.uni _L31;_L30: add.s64 _d98,_d14,_d185;ld.global.v4.u32 {_r397,_r70,_r69,_r68},[_d98];add.s64 _d99,_d98,16;
-ld.global.v4.u32 {_r67,_r66,_r65,_r64},[_d99];_L31: and.b32 _r71,_r62,8;setp.eq.b32 _p100,_r71,0;mov.b32 _r398,_r179;mov.b32 _r399,_r178;mov.b32 _r400,_r177;mov.b32 _r401,_r176;@_p100 bra _L32;
-mov.b32 _r398,_r181;mov.b32 _r399,_r180;mov.b32 _r400,_r179;mov.b32 _r401,_r178;mov.b32 _r402,_r177;mov.b32 _r407,_r176;_L32: and.b32 _r63,_r62,4;setp.eq.b32 _p101,_r63,0;mov.b32 _r403,_r399;
-mov.b32 _r404,_r400;mov.b32 _r405,_r401;mov.b32 _r406,_r402;@_p101 bra _L33;mov.b32 _r403,_r398;mov.b32 _r404,_r399;mov.b32 _r405,_r400;mov.b32 _r406,_r401;mov.b32 _r407,_r402;_L33:
-add.s64 _d22,_d14,_d188;shl.b32 _r187,_r62,3;and.b32 _r186,_r187,24;shf.r.wrap.b32 _r182,_r407,_r406,_r186;shf.r.wrap.b32 _r183,_r406,_r405,_r186;shf.r.wrap.b32 _r184,_r405,_r404,_r186;
-shf.r.wrap.b32 _r185,_r404,_r403,_r186;st.global.v4.u32 [_d22],{_r182,_r183,_r184,_r185};add.s32 _r188,_r50,_r388;setp.gt.s32 _p102,_r188,0;@_p102 bra _L34;bra.uni _L29;_L34: mov.b32 _r389,_r66;
-mov.b32 _r390,_r67;mov.b32 _r391,_r68;mov.b32 _r392,_r69;@_p100 bra _L35;mov.b32 _r389,_r64;mov.b32 _r390,_r65;mov.b32 _r391,_r66;mov.b32 _r392,_r67;mov.b32 _r70,_r68;mov.b32 _r397,_r69;_L35:
-mov.b32 _r393,_r390;mov.b32 _r394,_r391;mov.b32 _r395,_r392;mov.b32 _r396,_r70;@_p101 bra _L28;mov.b32 _r393,_r389;mov.b32 _r394,_r390;mov.b32 _r395,_r391;mov.b32 _r396,_r392;mov.b32 _r397,_r70;
-bra.uni _L28;_L24: shl.b32 _r375,_r348,4;setp.lt.s32 _p104,_r375,1;@_p104 bra _L26;add.s32 _r193,_r57,_r56;cvt.u64.u32 _d101,_r193;min.u64 _d102,_d176,_d101;add.s64 _d184,_d3,_d102;
-add.s64 _d183,_d184,_d18;add.s64 _d182,_d184,_d16;add.s64 _d181,_d184,_d15;add.s64 _d180,_d4,_d102;add.s64 _d179,_d180,_d18;add.s64 _d178,_d180,_d16;add.s64 _d177,_d180,_d15;bra.uni _L36;_L37:
-add.s64 _d184,_d184,_d17;add.s64 _d183,_d183,_d17;add.s64 _d182,_d182,_d17;add.s64 _d181,_d181,_d17;add.s64 _d180,_d180,_d17;add.s64 _d179,_d179,_d17;add.s64 _d178,_d178,_d17;add.s64 _d177,_d177,_d17;
-sub.s32 _r375,_r375,_r51;setp.gt.s32 _p111,_r375,0;@_p111 bra _L36;bra.uni _L26;_L36: .pragma "nounroll";add.s64 _d103,_d14,_d180;ld.global.v4.u32 {_r194,_r195,_r196,_r197},[_d103];
-setp.gt.s32 _p105,_r375,_r349;mov.b32 _r380,0;mov.b32 _r376,_r380;mov.b32 _r377,_r380;mov.b32 _r378,_r380;mov.b32 _r379,_r380;@_p105 bra _L38;bra.uni _L39;_L38: add.s64 _d104,_d14,_d177;
-ld.global.v4.u32 {_r376,_r377,_r378,_r379},[_d104];_L39: setp.le.s32 _p106,_r375,_r347;mov.b32 _r381,_r380;mov.b32 _r382,_r380;mov.b32 _r383,_r380;@_p106 bra _L40;add.s64 _d105,_d14,_d178;
-ld.global.v4.u32 {_r380,_r381,_r382,_r383},[_d105];_L40: setp.le.s32 _p107,_r375,_r350;mov.b32 _r384,0;mov.b32 _r385,_r384;mov.b32 _r386,_r384;mov.b32 _r387,_r384;@_p107 bra _L41;
-add.s64 _d106,_d14,_d179;ld.global.v4.u32 {_r384,_r385,_r386,_r387},[_d106];_L41: add.s64 _d21,_d14,_d184;st.global.v4.u32 [_d21],{_r194,_r195,_r196,_r197};add.s32 _r198,_r50,_r375;
-setp.gt.s32 _p108,_r198,0;@_p108 bra _L42;bra.uni _L43;_L42: add.s64 _d107,_d14,_d181;st.global.v4.u32 [_d107],{_r376,_r377,_r378,_r379};_L43: add.s32 _r199,_r53,_r375;setp.lt.s32 _p109,_r199,1;
-@_p109 bra _L44;add.s64 _d108,_d14,_d182;st.global.v4.u32 [_d108],{_r380,_r381,_r382,_r383};_L44: add.s32 _r200,_r52,_r375;setp.lt.s32 _p110,_r200,1;@_p110 bra _L37;add.s64 _d109,_d14,_d183;
-st.global.v4.u32 [_d109],{_r384,_r385,_r386,_r387};bra.uni _L37;_L26: sub.s64 _d176,_d176,_d19;setp.eq.b64 _p112,_d176,0;@_p112 bra _L14;add.s64 _d3,_d3,_d19;add.s64 _d4,_d4,_d19;bra.uni _L16;_L13:
-@_p62 bra _L45;bra.uni _L46;_L45: mov.b32 _r138,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r137,_r6,_r5,vote; @!part barrier.red.popc.u32 _r137,0,vote; }bra.uni _L47;_L15: shl.b32 _r149,_r354,4;cvt.u64.u32 _d24,_r149;sub.s64 _d191,_d176,_d24;
-setp.lt.s64 _p80,_d191,1;@_p80 bra _L14;shl.b32 _r148,_r7,4;cvt.u64.u32 _d23,_r148;add.s64 _d190,_d4,_d24;add.s64 _d189,_d3,_d24;shl.b64 _d25,_d23,2;bra.uni _L48;_L49: add.s64 _d189,_d78,_d23;
+mov.b32 _r336,_r1;@_p9 bra _L3;mov.b32 _r95,-1;{ .reg .pred vote; setp.ne.u32 vote,_r93,0; vote.sync.ballot.b32 _r94,vote,_r95; }mov.u32 _r96,%%lanemask_lt;and.b32 _r97,_r96,_r94;popc.b32 _r336,_r97;
+setp.eq.b32 _p10,_r2,0;@_p10 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r100,0;mov.b32 _r334,_r100;mov.b32 _r335,_r100;_L4: .pragma "nounroll";setp.eq.b32 _p11,_r3,_r335;selp.b32 _r99,1,0,_p11;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r99,0; setp.ne.u32 part,_r100,0;@part barrier.red.popc.u32 _r98,_r100,_r100,vote; @!part barrier.red.popc.u32 _r98,0,vote; }setp.lt.u32 _p12,_r335,_r3;
+selp.b32 _r101,_r98,0,_p12;add.s32 _r336,_r101,_r336;add.s32 _r335,_r335,1;add.s32 _r334,_r334,32;setp.lt.u32 _p13,_r334,_r2;@_p13 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }and.b64 _d29,_d1,-72057594037927936;setp.eq.b64 _p14,_d29,4467570830351532032;setp.ne.b64 _p15,_d35,0;
+and.pred _p1,_p14,_p15;and.b64 _d30,_d2,-72057594037927936;setp.eq.b64 _p16,_d30,4395513236313604096;setp.ne.b64 _p17,_d44,0;and.pred _p2,_p16,_p17;and.pred _p18,_p1,_p2;not.pred _p19,_p18;
+@_p19 bra _L5;mov.b32 _r75,%9;mov.b32 _r74,%8;mov.b64 _d176,%7;mov.b64 _d28,%6;mov.b64 _d27,%3;ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];add.s64 _d38,_d35,16;
+ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d35,32;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d37; }
+ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d48,_d33,_d27;setp.eq.b64 _p24,_d39,0;add.s64 _d49,_d39,_d27;
+selp.b64 _d3,0,_d49,_p24;add.s64 _d4,_d42,_d28;xor.b64 _d50,_d2,_d1;and.b64 _d5,_d50,281470681743360;setp.ne.b64 _p25,_d5,0;cvt.u32.u64 _r9,_d1;shr.u64 _d51,_d37,40;cvt.u32.u64 _r10,_d51;
+shl.b32 _r11,_r9,1;setp.eq.b32 _p26,_r10,_r11;setp.ge.u64 _p27,_d34,_d27;sub.s64 _d52,_d34,_d27;setp.le.u64 _p28,_d176,_d52;and.pred _p29,_p27,_p28;and.pred _p3,_p29,_p26;shr.u64 _d53,_d46,41;
+cvt.u32.u64 _r12,_d53;cvt.u32.u64 _r13,_d2;setp.eq.b32 _p30,_r12,_r13;setp.ge.u64 _p31,_d43,_d28;sub.s64 _d54,_d43,_d28;setp.le.u64 _p32,_d176,_d54;and.pred _p4,_p31,_p32;shr.u64 _d55,_d1,48;
+cvt.u32.u64 _r109,_d55;and.b32 _r14,_r109,255;setp.gt.u32 _p33,_r74,_r14;or.b64 _d56,_d48,_d176;or.b64 _d57,_d56,_d3;or.b64 _d58,_d57,_d4;and.b32 _r15,_r75,2;setp.eq.b32 _p34,_r15,0;
+and.b64 _d59,_d58,15;setp.eq.b64 _p35,_d59,0;or.pred _p5,_p34,_p35;setp.lt.u32 _p36,_r75,16;and.pred _p37,_p36,_p5;and.pred _p38,_p4,_p37;and.pred _p39,_p30,_p38;and.pred _p40,_p3,_p39;
+not.pred _p41,_p40;or.pred _p42,_p25,_p41;or.pred _p43,_p33,_p42;or.pred _p44,_p24,_p43;selp.b32 _r108,1,0,_p44;{ .reg .pred vote,part; setp.ne.u32 vote,_r108,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r107,_r6,_r5,vote; @!part barrier.red.popc.u32 _r107,0,vote; }setp.eq.b32 _p45,_r107,0;@_p45 bra _L6;setp.ne.b64 _p46,_d39,0;setp.le.u32 _p47,_r74,_r14;
+setp.eq.b64 _p48,_d5,0;selp.b32 _r112,26,4,_p5;selp.b32 _r113,_r112,1,_p36;selp.b32 _r114,26,3,_p4;selp.b32 _r115,_r114,2,_p30;shr.u32 _r116,_r8,9;setp.eq.b32 _p49,_r116,_r9;selp.b32 _r117,3,1,_p26;
+selp.b32 _r118,_r117,2,_p49;selp.b32 _r119,_r115,_r118,_p3;selp.b32 _r120,_r119,1,_p48;setp.eq.b32 _p50,_r120,26;selp.b32 _r121,_r113,5,_p47;selp.b32 _r16,_r121,_r120,_p50;selp.b32 _r122,26,25,_p46;
+setp.eq.b32 _p51,_r16,26;selp.b32 _r337,_r122,_r16,_p51;setp.ne.b32 _p52,_r337,26;selp.b32 _r111,1,0,_p52;{ .reg .pred vote,part; setp.ne.u32 vote,_r111,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r110,_r6,_r5,vote; @!part barrier.red.popc.u32 _r110,0,vote; }setp.eq.b32 _p53,_r110,0;@_p53 bra _L7;setp.ne.b32 _p54,_r336,0;@_p54 bra _L8;selp.b32 _r123,2,25,_p46;
+selp.b32 _r124,_r123,_r16,_p51;st.shared.u32 [_r4],_r124;_L8: setp.eq.b32 _p55,_r336,0;selp.b32 _r126,1,0,_p55;{ .reg .pred vote,part; setp.ne.u32 vote,_r126,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r125,_r6,_r5,vote; @!part barrier.red.popc.u32 _r125,0,vote; }ld.shared.u32 _r127,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.gt.u32 _p56,_r127,25;selp.b32 _r337,24,_r127,_p56;_L7: setp.eq.b32 _p57,_r337,26;
+selp.b32 _r402,0,_r337,_p57;bra.uni _L9;_L5: shr.u64 _d31,_d2,59;setp.ne.b64 _p20,_d31,0;setp.ne.b64 _p21,_d31,7;shr.u64 _d32,_d1,59;setp.ne.b64 _p22,_d32,0;setp.ne.b64 _p23,_d32,7;
+selp.b32 _r102,11,1,_p22;selp.b32 _r103,_r102,1,_p23;selp.b32 _r104,11,1,_p20;selp.b32 _r105,_r104,1,_p21;selp.b32 _r106,0,_r105,_p2;selp.b32 _r402,_r106,_r103,_p1;_L9: setp.eq.b32 _p180,_r402,26;
+selp.b32 _r328,0,_r402,_p180;mov.b32 _v0,_r328;bra _end;_L6: and.b32 _r128,_r8,16;setp.eq.b32 _p58,_r128,0;mov.b32 _r402,26;mov.pred _p181,-1;@_p58 bra _L10;add.s64 _d61,_d40,_d27;
+sub.s64 _d62,_d61,_d4;setp.eq.b64 _p59,_d61,_d4;abs.s64 _d63,_d62;setp.ge.u64 _p60,_d63,_d176;or.pred _p181,_p59,_p60;selp.b32 _r402,26,1,_p181;_L10: not.pred _p61,_p181;@_p61 bra _L9;
+mul.wide.u32 _d60,_r74,640;add.s64 _d6,_d36,_d60;setp.ne.b32 _p62,_r336,0;mov.b32 _r352,0;@_p62 bra _L11;add.s64 _d65,_d6,384;ld.relaxed.gpu.global.u64 _d64,[_d65];
+{ .reg .b32 tmp; mov.b64 {tmp,_r129},_d64; }setp.gt.u64 _p63,_d64,111669149695;selp.b32 _r130,24,_r129,_p63;setp.eq.b32 _p64,_r130,0;ld.relaxed.gpu.global.u64 _d66,[_d6];and.b64 _d67,_d66,4294967288;
+setp.eq.b64 _p65,_d67,0;and.b32 _r131,_r75,1;setp.ne.b32 _p66,_r131,0;or.pred _p67,_p66,_p65;and.pred _p68,_p64,_p67;selp.b32 _r352,1,0,_p68;_L11:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r352,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r132,_r6,_r5,vote; @!part barrier.red.popc.u32 _r132,0,vote; }setp.ne.b32 _p69,_r132,0;
+@_p69 bra _L12;bra.uni _L13;_L12: and.b32 _r43,_r75,4;setp.ne.b32 _p78,_r43,0;@_p78 bra _L14;setp.ne.b32 _p79,_r15,0;shl.b32 _r329,_r7,5;mul.lo.s32 _r332,_r7,48;@_p79 bra _L15;shl.b32 _r46,_r336,2;
+shl.b32 _r47,_r7,2;shl.b32 _r48,_r336,3;shl.b32 _r49,_r7,3;shl.b32 _r144,_r336,4;cvt.u64.u32 _d14,_r144;shl.b32 _r145,_r7,4;cvt.u64.u32 _d15,_r145;mul.wide.u32 _d16,_r145,2;neg.s32 _r50,_r145;
+mul.wide.u32 _d17,_r145,4;mul.wide.u32 _d18,_r145,3;shl.b32 _r51,_r7,6;mul.lo.s32 _r52,_r7,-48;neg.s32 _r53,_r329;_L16: .pragma "nounroll";min.u64 _d19,_d176,1073741824;sub.s64 _d79,_d4,_d3;
+cvt.u32.u64 _r146,_d79;and.b32 _r54,_r146,15;cvt.u32.u64 _r55,_d19;cvt.u32.u64 _r147,_d3;neg.s32 _r148,_r147;and.b32 _r56,_r148,15;setp.lt.u32 _p85,_r56,_r54;selp.b32 _r57,16,0,_p85;
+or.b32 _r149,_r57,_r56;min.u32 _r58,_r149,_r55;sub.s32 _r150,_r55,_r58;neg.s32 _r151,_r146;and.b32 _r152,_r151,15;max.u32 _r153,_r150,_r152;sub.s32 _r154,_r153,_r152;and.b32 _r60,_r154,-16;
+or.b64 _d81,_d19,_d4;or.b64 _d82,_d81,_d3;cvt.u32.u64 _r61,_d82;and.b32 _r155,_r61,7;setp.eq.b32 _p86,_r155,0;sub.s32 _r333,_r55,_r60;@_p86 bra _L17;and.b32 _r156,_r61,3;setp.eq.b32 _p87,_r156,0;
+@_p87 bra _L18;setp.ge.u32 _p88,_r336,_r333;mov.b32 _r355,_r336;@_p88 bra _L19;_L20: .pragma "nounroll";setp.lt.u32 _p89,_r355,_r58;selp.b32 _r158,0,_r60,_p89;add.s32 _r159,_r158,_r355;
+cvt.u64.u32 _d85,_r159;add.s64 _d84,_d3,_d85;add.s64 _d83,_d4,_d85;ld.global.u8 _r157,[_d83];st.global.u8 [_d84],_r157;add.s32 _r355,_r355,_r7;setp.lt.u32 _p90,_r355,_r333;@_p90 bra _L20;bra.uni _L19;
+_L17: setp.ge.u32 _p94,_r48,_r333;@_p94 bra _L19;mov.b32 _r354,_r48;_L21: .pragma "nounroll";setp.lt.u32 _p95,_r354,_r58;selp.b32 _r163,0,_r60,_p95;add.s32 _r164,_r163,_r354;cvt.u64.u32 _d92,_r164;
+add.s64 _d91,_d3,_d92;add.s64 _d90,_d4,_d92;ld.global.u64 _d89,[_d90];st.global.u64 [_d91],_d89;add.s32 _r354,_r354,_r49;setp.lt.u32 _p96,_r354,_r333;@_p96 bra _L21;bra.uni _L19;_L18:
+setp.ge.u32 _p91,_r46,_r333;@_p91 bra _L19;mov.b32 _r356,_r46;_L22: .pragma "nounroll";setp.lt.u32 _p92,_r356,_r58;selp.b32 _r161,0,_r60,_p92;add.s32 _r162,_r161,_r356;cvt.u64.u32 _d88,_r162;
+add.s64 _d87,_d3,_d88;add.s64 _d86,_d4,_d88;ld.global.u32 _r160,[_d86];st.global.u32 [_d87],_r160;add.s32 _r356,_r356,_r47;setp.lt.u32 _p93,_r356,_r333;@_p93 bra _L22;_L19: shr.u32 _r59,_r154,4;
+setp.ne.b32 _p97,_r54,0;sub.s32 _r330,_r59,_r336;cvt.u32.u64 _r331,_d15;@_p97 bra _L23;bra.uni _L24;_L23: shl.b32 _r370,_r330,4;setp.gt.s32 _p98,_r370,0;@_p98 bra _L25;bra.uni _L26;_L25:
+cvt.u64.u32 _d80,_r58;add.s64 _d20,_d4,_d80;cvt.u32.u64 _r62,_d20;add.s32 _r165,_r57,_r56;cvt.u64.u32 _d93,_r165;min.u64 _d94,_d176,_d93;add.s64 _d188,_d3,_d94;add.s64 _d187,_d188,_d15;
+add.s64 _d95,_d4,_d94;and.b64 _d186,_d95,-16;add.s64 _d185,_d15,_d186;bra.uni _L27;_L28: add.s64 _d100,_d14,_d187;shf.r.wrap.b32 _r179,_r379,_r378,_r176;shf.r.wrap.b32 _r180,_r378,_r377,_r176;
+shf.r.wrap.b32 _r181,_r377,_r376,_r176;shf.r.wrap.b32 _r182,_r376,_r375,_r176;st.global.v4.u32 [_d100],{_r179,_r180,_r181,_r182};_L29: add.s64 _d188,_d188,_d16;add.s64 _d187,_d187,_d16;
+add.s64 _d186,_d186,_d16;add.s64 _d185,_d185,_d16;sub.s32 _r370,_r370,_r329;setp.gt.s32 _p103,_r370,0;@_p103 bra _L27;bra.uni _L26;_L27: .pragma "nounroll";add.s64 _d96,_d14,_d186;
+ld.global.v4.u32 {_r389,_r384,_r166,_r167},[_d96];add.s64 _d97,_d96,16;ld.global.v4.u32 {_r168,_r169,_r170,_r171},[_d97];setp.gt.s32 _p99,_r370,_r331;mov.b32 _r64,0;mov.b32 _r65,_r64;
+mov.b32 _r66,_r64;mov.b32 _r67,_r64;mov.b32 _r68,_r64;mov.b32 _r69,_r64;mov.b32 _r70,_r64;mov.b32 _r379,_r64;@_p99 bra _L30;bra.uni _L31;_L30: add.s64 _d98,_d14,_d185;
+ld.global.v4.u32 {_r379,_r70,_r69,_r68},[_d98];add.s64 _d99,_d98,16;ld.global.v4.u32 {_r67,_r66,_r65,_r64},[_d99];_L31: and.b32 _r71,_r62,8;setp.eq.b32 _p100,_r71,0;mov.b32 _r380,_r169;
+mov.b32 _r381,_r168;mov.b32 _r382,_r167;mov.b32 _r383,_r166;@_p100 bra _L32;mov.b32 _r380,_r171;mov.b32 _r381,_r170;mov.b32 _r382,_r169;mov.b32 _r383,_r168;mov.b32 _r384,_r167;mov.b32 _r389,_r166;
+_L32: and.b32 _r63,_r62,4;setp.eq.b32 _p101,_r63,0;mov.b32 _r385,_r381;mov.b32 _r386,_r382;mov.b32 _r387,_r383;mov.b32 _r388,_r384;@_p101 bra _L33;mov.b32 _r385,_r380;mov.b32 _r386,_r381;
+mov.b32 _r387,_r382;mov.b32 _r388,_r383;mov.b32 _r389,_r384;_L33: add.s64 _d22,_d14,_d188;shl.b32 _r177,_r62,3;and.b32 _r176,_r177,24;shf.r.wrap.b32 _r172,_r389,_r388,_r176;
+shf.r.wrap.b32 _r173,_r388,_r387,_r176;shf.r.wrap.b32 _r174,_r387,_r386,_r176;shf.r.wrap.b32 _r175,_r386,_r385,_r176;st.global.v4.u32 [_d22],{_r172,_r173,_r174,_r175};add.s32 _r178,_r50,_r370;
+setp.gt.s32 _p102,_r178,0;@_p102 bra _L34;bra.uni _L29;_L34: mov.b32 _r371,_r66;mov.b32 _r372,_r67;mov.b32 _r373,_r68;mov.b32 _r374,_r69;@_p100 bra _L35;mov.b32 _r371,_r64;mov.b32 _r372,_r65;
+mov.b32 _r373,_r66;mov.b32 _r374,_r67;mov.b32 _r70,_r68;mov.b32 _r379,_r69;_L35: mov.b32 _r375,_r372;mov.b32 _r376,_r373;mov.b32 _r377,_r374;mov.b32 _r378,_r70;@_p101 bra _L28;mov.b32 _r375,_r371;
+mov.b32 _r376,_r372;mov.b32 _r377,_r373;mov.b32 _r378,_r374;mov.b32 _r379,_r70;bra.uni _L28;_L24: shl.b32 _r357,_r330,4;setp.lt.s32 _p104,_r357,1;@_p104 bra _L26;add.s32 _r183,_r57,_r56;
+cvt.u64.u32 _d101,_r183;min.u64 _d102,_d176,_d101;add.s64 _d184,_d3,_d102;add.s64 _d183,_d184,_d18;add.s64 _d182,_d184,_d16;add.s64 _d181,_d184,_d15;add.s64 _d180,_d4,_d102;add.s64 _d179,_d180,_d18;
+add.s64 _d178,_d180,_d16;add.s64 _d177,_d180,_d15;bra.uni _L36;_L37: add.s64 _d184,_d184,_d17;add.s64 _d183,_d183,_d17;add.s64 _d182,_d182,_d17;add.s64 _d181,_d181,_d17;add.s64 _d180,_d180,_d17;
+add.s64 _d179,_d179,_d17;add.s64 _d178,_d178,_d17;add.s64 _d177,_d177,_d17;sub.s32 _r357,_r357,_r51;setp.gt.s32 _p111,_r357,0;@_p111 bra _L36;bra.uni _L26;_L36: .pragma "nounroll";
+add.s64 _d103,_d14,_d180;ld.global.v4.u32 {_r184,_r185,_r186,_r187},[_d103];setp.gt.s32 _p105,_r357,_r331;mov.b32 _r362,0;mov.b32 _r358,_r362;mov.b32 _r359,_r362;mov.b32 _r360,_r362;
+mov.b32 _r361,_r362;@_p105 bra _L38;bra.uni _L39;_L38: add.s64 _d104,_d14,_d177;ld.global.v4.u32 {_r358,_r359,_r360,_r361},[_d104];_L39: setp.le.s32 _p106,_r357,_r329;mov.b32 _r363,_r362;
+mov.b32 _r364,_r362;mov.b32 _r365,_r362;@_p106 bra _L40;add.s64 _d105,_d14,_d178;ld.global.v4.u32 {_r362,_r363,_r364,_r365},[_d105];_L40: setp.le.s32 _p107,_r357,_r332;mov.b32 _r366,0;
+mov.b32 _r367,_r366;mov.b32 _r368,_r366;mov.b32 _r369,_r366;@_p107 bra _L41;add.s64 _d106,_d14,_d179;ld.global.v4.u32 {_r366,_r367,_r368,_r369},[_d106];_L41: add.s64 _d21,_d14,_d184;
+st.global.v4.u32 [_d21],{_r184,_r185,_r186,_r187};add.s32 _r188,_r50,_r357;setp.gt.s32 _p108,_r188,0;@_p108 bra _L42;bra.uni _L43;_L42: add.s64 _d107,_d14,_d181;
+st.global.v4.u32 [_d107],{_r358,_r359,_r360,_r361};_L43: add.s32 _r189,_r53,_r357;setp.lt.s32 _p109,_r189,1;@_p109 bra _L44;add.s64 _d108,_d14,_d182;st.global.v4.u32 [_d108],{_r362,_r363,_r364,_r365};
+_L44: add.s32 _r190,_r52,_r357;setp.lt.s32 _p110,_r190,1;@_p110 bra _L37;add.s64 _d109,_d14,_d183;st.global.v4.u32 [_d109],{_r366,_r367,_r368,_r369};bra.uni _L37;_L26: sub.s64 _d176,_d176,_d19;
+setp.eq.b64 _p112,_d176,0;@_p112 bra _L14;add.s64 _d3,_d3,_d19;add.s64 _d4,_d4,_d19;bra.uni _L16;_L13: @_p62 bra _L45;bra.uni _L46;_L45:
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }bra.uni _L47;_L15: shl.b32 _r139,_r336,4;cvt.u64.u32 _d24,_r139;sub.s64 _d191,_d176,_d24;
+setp.lt.s64 _p80,_d191,1;@_p80 bra _L14;shl.b32 _r138,_r7,4;cvt.u64.u32 _d23,_r138;add.s64 _d190,_d4,_d24;add.s64 _d189,_d3,_d24;shl.b64 _d25,_d23,2;bra.uni _L48;_L49: add.s64 _d189,_d78,_d23;
 mov.b64 _d189,_d189;add.s64 _d190,_d190,_d25;mov.b64 _d190,_d190;sub.s64 _d191,_d191,_d25;setp.gt.s64 _p84,_d191,0;@_p84 bra _L48;bra.uni _L14;_L48: .pragma "nounroll";cvt.u32.u64 _r72,_d23;
-min.u64 _d72,_d191,1073741824;cvt.u32.u64 _r73,_d72;ld.global.v4.u32 {_r150,_r151,_r152,_r153},[_d190];setp.lt.u32 _p81,_r72,_r73;mov.b32 _r412,0;mov.b32 _r408,_r412;mov.b32 _r409,_r412;
-mov.b32 _r410,_r412;mov.b32 _r411,_r412;@_p81 bra _L50;bra.uni _L51;_L50: add.s64 _d73,_d190,_d23;ld.global.v4.u32 {_r408,_r409,_r410,_r411},[_d73];_L51: setp.ge.u32 _p82,_r347,_r73;
-mov.b32 _r413,_r412;mov.b32 _r414,_r412;mov.b32 _r415,_r412;@_p82 bra _L52;shl.b64 _d75,_d23,1;add.s64 _d74,_d75,_d190;ld.global.v4.u32 {_r412,_r413,_r414,_r415},[_d74];_L52:
-setp.ge.u32 _p83,_r350,_r73;mov.b32 _r416,0;mov.b32 _r417,_r416;mov.b32 _r418,_r416;mov.b32 _r419,_r416;@_p83 bra _L53;mad.lo.s64 _d76,_d23,3,_d190;ld.global.v4.u32 {_r416,_r417,_r418,_r419},[_d76];
-_L53: st.global.v4.u32 [_d189],{_r150,_r151,_r152,_r153};add.s64 _d26,_d189,_d23;@_p81 bra _L54;bra.uni _L55;_L54: st.global.v4.u32 [_d26],{_r408,_r409,_r410,_r411};_L55: add.s64 _d77,_d26,_d23;
-@_p82 bra _L56;st.global.v4.u32 [_d77],{_r412,_r413,_r414,_r415};_L56: add.s64 _d78,_d77,_d23;@_p83 bra _L49;st.global.v4.u32 [_d78],{_r416,_r417,_r418,_r419};bra.uni _L49;_L14:
-setp.eq.b32 _p113,_r136,0;mov.b32 _r202,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r202,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r201,_r6,_r5,vote; @!part barrier.red.popc.u32 _r201,0,vote; }selp.b64 _d192,0,256,_p113;bra.uni _L57;_L46: add.s64 _d69,_d6,384;ld.relaxed.gpu.global.u64 _d68,[_d69];
-{ .reg .b32 tmp; mov.b64 {tmp,_r139},_d68; }setp.gt.u64 _p70,_d68,111669149695;selp.b32 _r44,24,_r139,_p70;mov.b32 _r371,7;setp.eq.b32 _p71,_r44,10;@_p71 bra _L58;setp.eq.b32 _p72,_r44,6;
-@_p72 bra _L58;setp.ne.b32 _p73,_r44,0;@_p73 bra _L59;mov.b32 _r371,26;bra.uni _L58;_L59: mov.b32 _r371,_r44;_L58: setp.eq.b32 _p74,_r371,26;selp.b32 _r142,0,_r371,_p74;mov.b32 _r141,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r141,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r140,_r6,_r5,vote; @!part barrier.red.popc.u32 _r140,0,vote; }st.shared.u32 [_r4],_r142;_L47:
-setp.eq.b32 _p75,_r354,0;selp.b32 _r144,1,0,_p75;{ .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r143,_r6,_r5,vote; @!part barrier.red.popc.u32 _r143,0,vote; }ld.shared.u32 _r145,[_r4];mov.b32 _r147,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r146,_r6,_r5,vote; @!part barrier.red.popc.u32 _r146,0,vote; }setp.gt.u32 _p76,_r145,25;
-selp.b32 _r45,24,_r145,_p76;setp.eq.b32 _p77,_r45,0;@_p77 bra _L12;cvt.u64.u32 _d70,_r45;shl.b64 _d71,_d70,32;or.b64 _d192,_d71,1;_L57: { .reg .b32 tmp; mov.b64 {tmp,_r203},_d192; }
-and.b64 _d110,_d192,1;setp.ne.b64 _p114,_d110,0;and.b64 _d111,_d192,257;setp.eq.b64 _p115,_d111,0;selp.b32 _r420,_r203,26,_p114;@_p115 bra _L60;bra.uni _L9;_L60: @_p62 bra _L61;bra.uni _L62;_L61:
-mov.b32 _r205,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r205,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r204,_r6,_r5,vote; @!part barrier.red.popc.u32 _r204,0,vote; }bra.uni _L63;_L62:
-and.b32 _r206,_r75,1;setp.ne.b32 _p116,_r206,0;ld.relaxed.gpu.global.u64 _d112,[_d6];and.b64 _d115,_d112,4294967288;setp.eq.b64 _p117,_d115,0;or.pred _p6,_p117,_p116;add.s64 _d114,_d6,384;
-ld.relaxed.gpu.global.u64 _d113,[_d114];{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d113; }setp.gt.u64 _p118,_d113,111669149695;selp.b32 _r17,24,_r207,_p118;setp.eq.b32 _p119,_r17,0;@_p119 bra _L64;
-mov.b32 _r356,7;setp.eq.b32 _p120,_r17,10;@_p120 bra _L65;setp.ne.b32 _p121,_r17,6;@_p121 bra _L66;bra.uni _L65;_L66: mov.b32 _r356,_r17;bra.uni _L65;_L64: mov.b32 _r356,26;_L65:
-setp.eq.b32 _p122,_r356,26;selp.b32 _r208,0,_r356,_p122;setp.ne.b32 _p123,_r208,0;or.pred _p124,_p123,_p6;selp.b32 _r369,_r208,26,_p123;@_p124 bra _L67;ld.b64 _d7,[_d6+136];
-ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r18,_r19,_r20,_r209},[_d6+160];mov.b64 _d117,2;atom.release.gpu.global.or.b64 _d116,[_d6],_d117;and.b64 _d118,_d116,2;setp.ne.b64 _p125,_d118,0;
-mov.b32 _r369,26;@_p125 bra _L67;and.b64 _d119,_d116,1;setp.ne.b64 _p126,_d119,0;not.pred _p127,_p126;@_p127 bra _L68;mov.u64 _d174,%%globaltimer;ld.relaxed.gpu.global.u64 _d120,[_d6];
-and.b64 _d121,_d120,1;setp.ne.b64 _p128,_d121,0;not.pred _p129,_p128;@_p129 bra _L68;bra.uni _L69;_L68: mov.b64 _d133,3;atom.acquire.gpu.global.xor.b64 _d132,[_d6],_d133;
-{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d132; }cvt.u32.u64 _r212,_d132;shr.u32 _r213,_r212,3;sub.s32 _r22,_r21,_r213;shr.u64 _d134,_d132,2;and.b64 _d135,_d134,1;setp.ne.b64 _p140,_d135,0;
-setp.eq.b32 _p141,_r213,0;or.pred _p142,_p140,_p141;mov.b32 _r362,_r22;@_p142 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p173,_r362,_r22;@_p173 bra _L72;and.b32 _r42,_r20,1;setp.eq.b32 _p174,_r42,0;
-@_p174 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.lt.s32 _p172,_r360,0;@_p172 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r24,_r18,-1;and.b32 _r214,_r362,_r24;
-shr.u32 _r215,_r214,5;mul.wide.u32 _d152,_r215,8;add.s64 _d137,_d7,_d152;ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r216,_r362,32;and.b32 _r217,_r216,_r24;shr.u32 _r218,_r217,5;
-mul.wide.u32 _d153,_r218,8;add.s64 _d139,_d7,_d153;ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r219,_r362,64;and.b32 _r220,_r219,_r24;shr.u32 _r221,_r220,5;mul.wide.u32 _d154,_r221,8;
-add.s64 _d141,_d7,_d154;ld.relaxed.gpu.global.u64 _d140,[_d141];add.s32 _r222,_r362,96;and.b32 _r223,_r222,_r24;shr.u32 _r224,_r223,5;mul.wide.u32 _d155,_r224,8;add.s64 _d143,_d7,_d155;
-ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r225,_r362,128;and.b32 _r226,_r225,_r24;shr.u32 _r227,_r226,5;mul.wide.u32 _d156,_r227,8;add.s64 _d145,_d7,_d156;
-ld.relaxed.gpu.global.u64 _d144,[_d145];add.s32 _r228,_r362,160;and.b32 _r229,_r228,_r24;shr.u32 _r230,_r229,5;mul.wide.u32 _d157,_r230,8;add.s64 _d147,_d7,_d157;
-ld.relaxed.gpu.global.u64 _d146,[_d147];add.s32 _r231,_r362,192;and.b32 _r232,_r231,_r24;shr.u32 _r233,_r232,5;mul.wide.u32 _d158,_r233,8;add.s64 _d149,_d7,_d158;
-ld.relaxed.gpu.global.u64 _d148,[_d149];add.s32 _r234,_r362,224;and.b32 _r235,_r234,_r24;shr.u32 _r236,_r235,5;mul.wide.u32 _d159,_r236,8;add.s64 _d151,_d7,_d159;
-ld.relaxed.gpu.global.u64 _d150,[_d151];cvt.u32.u64 _r237,_d136;max.u32 _r32,_r18,32;and.b32 _r238,_r362,_r32;setp.ne.b32 _p143,_r238,0;selp.b32 _r239,-1,0,_p143;xor.b32 _r240,_r237,_r239;
-and.b32 _r241,_r362,31;shr.u32 _r242,_r240,_r241;not.b32 _r33,_r242;setp.eq.b32 _p144,_r33,0;mov.b32 _r358,32;@_p144 bra _L77;add.s32 _r243,_r33,-1;not.b32 _r244,_r33;and.b32 _r245,_r244,_r243;
-popc.b32 _r358,_r245;_L77: and.b32 _r31,_r362,-32;add.s32 _r362,_r358,_r362;sub.s32 _r246,_r362,_r31;add.s32 _r247,_r246,-32;setp.lt.s32 _p145,_r247,0;@_p145 bra _L78;cvt.u32.u64 _r248,_d138;
-and.b32 _r249,_r362,_r32;setp.ne.b32 _p146,_r249,0;selp.b32 _r250,-1,0,_p146;xor.b32 _r251,_r248,_r250;and.b32 _r252,_r362,31;shr.u32 _r253,_r251,_r252;not.b32 _r35,_r253;setp.eq.b32 _p147,_r35,0;
-mov.b32 _r361,32;@_p147 bra _L79;add.s32 _r254,_r35,-1;not.b32 _r255,_r35;and.b32 _r256,_r255,_r254;popc.b32 _r361,_r256;_L79: add.s32 _r362,_r361,_r362;_L78: sub.s32 _r257,_r362,_r31;
-add.s32 _r258,_r257,-64;setp.lt.s32 _p148,_r258,0;@_p148 bra _L80;cvt.u32.u64 _r25,_d140;and.b32 _r259,_r362,_r32;setp.ne.b32 _p149,_r259,0;selp.b32 _r260,-1,0,_p149;xor.b32 _r261,_r25,_r260;
-and.b32 _r262,_r362,31;shr.u32 _r263,_r261,_r262;not.b32 _r36,_r263;setp.eq.b32 _p150,_r36,0;mov.b32 _r363,32;@_p150 bra _L81;add.s32 _r264,_r36,-1;not.b32 _r265,_r36;and.b32 _r266,_r265,_r264;
-popc.b32 _r363,_r266;_L81: add.s32 _r362,_r363,_r362;_L80: sub.s32 _r267,_r362,_r31;add.s32 _r268,_r267,-96;setp.lt.s32 _p151,_r268,0;@_p151 bra _L82;cvt.u32.u64 _r26,_d142;and.b32 _r269,_r362,_r32;
-setp.ne.b32 _p152,_r269,0;selp.b32 _r270,-1,0,_p152;xor.b32 _r271,_r26,_r270;and.b32 _r272,_r362,31;shr.u32 _r273,_r271,_r272;not.b32 _r37,_r273;setp.eq.b32 _p153,_r37,0;mov.b32 _r364,32;
-@_p153 bra _L83;add.s32 _r274,_r37,-1;not.b32 _r275,_r37;and.b32 _r276,_r275,_r274;popc.b32 _r364,_r276;_L83: add.s32 _r362,_r364,_r362;_L82: sub.s32 _r277,_r362,_r31;add.s32 _r278,_r277,-128;
-setp.lt.s32 _p154,_r278,0;@_p154 bra _L84;cvt.u32.u64 _r27,_d144;and.b32 _r279,_r362,_r32;setp.ne.b32 _p155,_r279,0;selp.b32 _r280,-1,0,_p155;xor.b32 _r281,_r27,_r280;and.b32 _r282,_r362,31;
-shr.u32 _r283,_r281,_r282;not.b32 _r38,_r283;setp.eq.b32 _p156,_r38,0;mov.b32 _r365,32;@_p156 bra _L85;add.s32 _r284,_r38,-1;not.b32 _r285,_r38;and.b32 _r286,_r285,_r284;popc.b32 _r365,_r286;_L85:
-add.s32 _r362,_r365,_r362;_L84: sub.s32 _r287,_r362,_r31;add.s32 _r288,_r287,-160;setp.lt.s32 _p157,_r288,0;@_p157 bra _L86;cvt.u32.u64 _r28,_d146;and.b32 _r289,_r362,_r32;setp.ne.b32 _p158,_r289,0;
-selp.b32 _r290,-1,0,_p158;xor.b32 _r291,_r28,_r290;and.b32 _r292,_r362,31;shr.u32 _r293,_r291,_r292;not.b32 _r39,_r293;setp.eq.b32 _p159,_r39,0;mov.b32 _r366,32;@_p159 bra _L87;add.s32 _r294,_r39,-1;
-not.b32 _r295,_r39;and.b32 _r296,_r295,_r294;popc.b32 _r366,_r296;_L87: add.s32 _r362,_r366,_r362;_L86: sub.s32 _r297,_r362,_r31;add.s32 _r298,_r297,-192;setp.lt.s32 _p160,_r298,0;@_p160 bra _L88;
-cvt.u32.u64 _r29,_d148;and.b32 _r299,_r362,_r32;setp.ne.b32 _p161,_r299,0;selp.b32 _r300,-1,0,_p161;xor.b32 _r301,_r29,_r300;and.b32 _r302,_r362,31;shr.u32 _r303,_r301,_r302;not.b32 _r40,_r303;
-setp.eq.b32 _p162,_r40,0;mov.b32 _r367,32;@_p162 bra _L89;add.s32 _r304,_r40,-1;not.b32 _r305,_r40;and.b32 _r306,_r305,_r304;popc.b32 _r367,_r306;_L89: add.s32 _r362,_r367,_r362;_L88:
-sub.s32 _r307,_r362,_r31;add.s32 _r308,_r307,-224;setp.lt.s32 _p163,_r308,0;@_p163 bra _L90;cvt.u32.u64 _r30,_d150;and.b32 _r309,_r362,_r32;setp.ne.b32 _p164,_r309,0;selp.b32 _r310,-1,0,_p164;
-xor.b32 _r311,_r30,_r310;and.b32 _r312,_r362,31;shr.u32 _r313,_r311,_r312;not.b32 _r41,_r313;setp.eq.b32 _p165,_r41,0;mov.b32 _r368,32;@_p165 bra _L91;add.s32 _r314,_r41,-1;not.b32 _r315,_r41;
-and.b32 _r316,_r315,_r314;popc.b32 _r368,_r316;_L91: add.s32 _r362,_r368,_r362;_L90: add.s32 _r317,_r31,256;setp.ne.b32 _p166,_r362,_r317;sub.s32 _r360,_r362,_r21;setp.lt.s32 _p167,_r360,0;
-and.pred _p168,_p166,_p167;@_p168 bra _L92;bra.uni _L76;_L92: and.b32 _r318,_r362,31;or.b32 _r319,_r318,32;mov.b64 _d163,1;shl.b64 _d162,_d163,_r319;and.b32 _r320,_r362,_r24;shr.u32 _r321,_r320,5;
-mul.wide.u32 _d164,_r321,8;add.s64 _d161,_d7,_d164;atom.relaxed.gpu.global.or.b64 _d160,[_d161],_d162;and.b32 _r322,_r362,_r32;setp.ne.b32 _p169,_r322,0;cvt.u32.u64 _r323,_d160;
-selp.b32 _r324,-1,0,_p169;xor.b32 _r325,_r323,_r324;shr.u32 _r326,_r325,_r318;not.b32 _r34,_r326;setp.eq.b32 _p170,_r34,0;mov.b32 _r359,32;@_p170 bra _L93;add.s32 _r327,_r34,-1;not.b32 _r328,_r34;
-and.b32 _r329,_r328,_r327;popc.b32 _r359,_r329;_L93: setp.eq.b32 _p171,_r359,0;@_p171 bra _L70;add.s32 _r362,_r359,_r362;sub.s32 _r360,_r362,_r21;bra.uni _L76;_L69: mov.b32 _r357,0;bra.uni _L94;_L95:
+min.u64 _d72,_d191,1073741824;cvt.u32.u64 _r73,_d72;ld.global.v4.u32 {_r140,_r141,_r142,_r143},[_d190];setp.lt.u32 _p81,_r72,_r73;mov.b32 _r394,0;mov.b32 _r390,_r394;mov.b32 _r391,_r394;
+mov.b32 _r392,_r394;mov.b32 _r393,_r394;@_p81 bra _L50;bra.uni _L51;_L50: add.s64 _d73,_d190,_d23;ld.global.v4.u32 {_r390,_r391,_r392,_r393},[_d73];_L51: setp.ge.u32 _p82,_r329,_r73;
+mov.b32 _r395,_r394;mov.b32 _r396,_r394;mov.b32 _r397,_r394;@_p82 bra _L52;shl.b64 _d75,_d23,1;add.s64 _d74,_d75,_d190;ld.global.v4.u32 {_r394,_r395,_r396,_r397},[_d74];_L52:
+setp.ge.u32 _p83,_r332,_r73;mov.b32 _r398,0;mov.b32 _r399,_r398;mov.b32 _r400,_r398;mov.b32 _r401,_r398;@_p83 bra _L53;mad.lo.s64 _d76,_d23,3,_d190;ld.global.v4.u32 {_r398,_r399,_r400,_r401},[_d76];
+_L53: st.global.v4.u32 [_d189],{_r140,_r141,_r142,_r143};add.s64 _d26,_d189,_d23;@_p81 bra _L54;bra.uni _L55;_L54: st.global.v4.u32 [_d26],{_r390,_r391,_r392,_r393};_L55: add.s64 _d77,_d26,_d23;
+@_p82 bra _L56;st.global.v4.u32 [_d77],{_r394,_r395,_r396,_r397};_L56: add.s64 _d78,_d77,_d23;@_p83 bra _L49;st.global.v4.u32 [_d78],{_r398,_r399,_r400,_r401};bra.uni _L49;_L14:
+setp.eq.b32 _p113,_r132,0;{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }selp.b64 _d192,0,256,_p113;bra.uni _L57;_L46: add.s64 _d69,_d6,384;
+ld.relaxed.gpu.global.u64 _d68,[_d69];{ .reg .b32 tmp; mov.b64 {tmp,_r133},_d68; }setp.gt.u64 _p70,_d68,111669149695;selp.b32 _r44,24,_r133,_p70;mov.b32 _r353,7;setp.eq.b32 _p71,_r44,10;
+@_p71 bra _L58;setp.eq.b32 _p72,_r44,6;@_p72 bra _L58;setp.ne.b32 _p73,_r44,0;@_p73 bra _L59;mov.b32 _r353,26;bra.uni _L58;_L59: mov.b32 _r353,_r44;_L58: setp.eq.b32 _p74,_r353,26;
+selp.b32 _r134,0,_r353,_p74;{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }st.shared.u32 [_r4],_r134;_L47: setp.eq.b32 _p75,_r336,0;
+selp.b32 _r136,1,0,_p75;{ .reg .pred vote,part; setp.ne.u32 vote,_r136,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r135,_r6,_r5,vote; @!part barrier.red.popc.u32 _r135,0,vote; }
+ld.shared.u32 _r137,[_r4];{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.gt.u32 _p76,_r137,25;selp.b32 _r45,24,_r137,_p76;setp.eq.b32 _p77,_r45,0;
+@_p77 bra _L12;cvt.u64.u32 _d70,_r45;shl.b64 _d71,_d70,32;or.b64 _d192,_d71,1;_L57: { .reg .b32 tmp; mov.b64 {tmp,_r191},_d192; }and.b64 _d110,_d192,1;setp.ne.b64 _p114,_d110,0;
+and.b64 _d111,_d192,257;setp.eq.b64 _p115,_d111,0;selp.b32 _r402,_r191,26,_p114;@_p115 bra _L60;bra.uni _L9;_L60: @_p62 bra _L61;bra.uni _L62;_L61:
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }bra.uni _L63;_L62: and.b32 _r192,_r75,1;setp.ne.b32 _p116,_r192,0;ld.relaxed.gpu.global.u64 _d112,[_d6];
+and.b64 _d115,_d112,4294967288;setp.eq.b64 _p117,_d115,0;or.pred _p6,_p117,_p116;add.s64 _d114,_d6,384;ld.relaxed.gpu.global.u64 _d113,[_d114];{ .reg .b32 tmp; mov.b64 {tmp,_r193},_d113; }
+setp.gt.u64 _p118,_d113,111669149695;selp.b32 _r17,24,_r193,_p118;setp.eq.b32 _p119,_r17,0;@_p119 bra _L64;mov.b32 _r338,7;setp.eq.b32 _p120,_r17,10;@_p120 bra _L65;setp.ne.b32 _p121,_r17,6;
+@_p121 bra _L66;bra.uni _L65;_L66: mov.b32 _r338,_r17;bra.uni _L65;_L64: mov.b32 _r338,26;_L65: setp.eq.b32 _p122,_r338,26;selp.b32 _r194,0,_r338,_p122;setp.ne.b32 _p123,_r194,0;
+or.pred _p124,_p123,_p6;selp.b32 _r351,_r194,26,_p123;@_p124 bra _L67;ld.b64 _d7,[_d6+136];ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r18,_r19,_r20,_r195},[_d6+160];mov.b64 _d117,2;
+atom.release.gpu.global.or.b64 _d116,[_d6],_d117;and.b64 _d118,_d116,2;setp.ne.b64 _p125,_d118,0;mov.b32 _r351,26;@_p125 bra _L67;and.b64 _d119,_d116,1;setp.ne.b64 _p126,_d119,0;not.pred _p127,_p126;
+@_p127 bra _L68;mov.u64 _d174,%%globaltimer;ld.relaxed.gpu.global.u64 _d120,[_d6];and.b64 _d121,_d120,1;setp.ne.b64 _p128,_d121,0;not.pred _p129,_p128;@_p129 bra _L68;bra.uni _L69;_L68:
+mov.b64 _d133,3;atom.acquire.gpu.global.xor.b64 _d132,[_d6],_d133;{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d132; }cvt.u32.u64 _r198,_d132;shr.u32 _r199,_r198,3;sub.s32 _r22,_r21,_r199;
+shr.u64 _d134,_d132,2;and.b64 _d135,_d134,1;setp.ne.b64 _p140,_d135,0;setp.eq.b32 _p141,_r199,0;or.pred _p142,_p140,_p141;mov.b32 _r344,_r22;@_p142 bra _L70;bra.uni _L71;_L70:
+setp.eq.b32 _p173,_r344,_r22;@_p173 bra _L72;and.b32 _r42,_r20,1;setp.eq.b32 _p174,_r42,0;@_p174 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.lt.s32 _p172,_r342,0;
+@_p172 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r24,_r18,-1;and.b32 _r200,_r344,_r24;shr.u32 _r201,_r200,5;mul.wide.u32 _d152,_r201,8;add.s64 _d137,_d7,_d152;
+ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r202,_r344,32;and.b32 _r203,_r202,_r24;shr.u32 _r204,_r203,5;mul.wide.u32 _d153,_r204,8;add.s64 _d139,_d7,_d153;
+ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r205,_r344,64;and.b32 _r206,_r205,_r24;shr.u32 _r207,_r206,5;mul.wide.u32 _d154,_r207,8;add.s64 _d141,_d7,_d154;
+ld.relaxed.gpu.global.u64 _d140,[_d141];add.s32 _r208,_r344,96;and.b32 _r209,_r208,_r24;shr.u32 _r210,_r209,5;mul.wide.u32 _d155,_r210,8;add.s64 _d143,_d7,_d155;
+ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r211,_r344,128;and.b32 _r212,_r211,_r24;shr.u32 _r213,_r212,5;mul.wide.u32 _d156,_r213,8;add.s64 _d145,_d7,_d156;
+ld.relaxed.gpu.global.u64 _d144,[_d145];add.s32 _r214,_r344,160;and.b32 _r215,_r214,_r24;shr.u32 _r216,_r215,5;mul.wide.u32 _d157,_r216,8;add.s64 _d147,_d7,_d157;
+ld.relaxed.gpu.global.u64 _d146,[_d147];add.s32 _r217,_r344,192;and.b32 _r218,_r217,_r24;shr.u32 _r219,_r218,5;mul.wide.u32 _d158,_r219,8;add.s64 _d149,_d7,_d158;
+ld.relaxed.gpu.global.u64 _d148,[_d149];add.s32 _r220,_r344,224;and.b32 _r221,_r220,_r24;shr.u32 _r222,_r221,5;mul.wide.u32 _d159,_r222,8;add.s64 _d151,_d7,_d159;
+ld.relaxed.gpu.global.u64 _d150,[_d151];cvt.u32.u64 _r223,_d136;max.u32 _r32,_r18,32;and.b32 _r224,_r344,_r32;setp.ne.b32 _p143,_r224,0;selp.b32 _r225,-1,0,_p143;xor.b32 _r226,_r223,_r225;
+and.b32 _r227,_r344,31;shr.u32 _r228,_r226,_r227;not.b32 _r33,_r228;setp.eq.b32 _p144,_r33,0;mov.b32 _r340,32;@_p144 bra _L77;add.s32 _r229,_r33,-1;not.b32 _r230,_r33;and.b32 _r231,_r230,_r229;
+popc.b32 _r340,_r231;_L77: and.b32 _r31,_r344,-32;add.s32 _r344,_r340,_r344;sub.s32 _r232,_r344,_r31;add.s32 _r233,_r232,-32;setp.lt.s32 _p145,_r233,0;@_p145 bra _L78;cvt.u32.u64 _r234,_d138;
+and.b32 _r235,_r344,_r32;setp.ne.b32 _p146,_r235,0;selp.b32 _r236,-1,0,_p146;xor.b32 _r237,_r234,_r236;and.b32 _r238,_r344,31;shr.u32 _r239,_r237,_r238;not.b32 _r35,_r239;setp.eq.b32 _p147,_r35,0;
+mov.b32 _r343,32;@_p147 bra _L79;add.s32 _r240,_r35,-1;not.b32 _r241,_r35;and.b32 _r242,_r241,_r240;popc.b32 _r343,_r242;_L79: add.s32 _r344,_r343,_r344;_L78: sub.s32 _r243,_r344,_r31;
+add.s32 _r244,_r243,-64;setp.lt.s32 _p148,_r244,0;@_p148 bra _L80;cvt.u32.u64 _r25,_d140;and.b32 _r245,_r344,_r32;setp.ne.b32 _p149,_r245,0;selp.b32 _r246,-1,0,_p149;xor.b32 _r247,_r25,_r246;
+and.b32 _r248,_r344,31;shr.u32 _r249,_r247,_r248;not.b32 _r36,_r249;setp.eq.b32 _p150,_r36,0;mov.b32 _r345,32;@_p150 bra _L81;add.s32 _r250,_r36,-1;not.b32 _r251,_r36;and.b32 _r252,_r251,_r250;
+popc.b32 _r345,_r252;_L81: add.s32 _r344,_r345,_r344;_L80: sub.s32 _r253,_r344,_r31;add.s32 _r254,_r253,-96;setp.lt.s32 _p151,_r254,0;@_p151 bra _L82;cvt.u32.u64 _r26,_d142;and.b32 _r255,_r344,_r32;
+setp.ne.b32 _p152,_r255,0;selp.b32 _r256,-1,0,_p152;xor.b32 _r257,_r26,_r256;and.b32 _r258,_r344,31;shr.u32 _r259,_r257,_r258;not.b32 _r37,_r259;setp.eq.b32 _p153,_r37,0;mov.b32 _r346,32;
+@_p153 bra _L83;add.s32 _r260,_r37,-1;not.b32 _r261,_r37;and.b32 _r262,_r261,_r260;popc.b32 _r346,_r262;_L83: add.s32 _r344,_r346,_r344;_L82: sub.s32 _r263,_r344,_r31;add.s32 _r264,_r263,-128;
+setp.lt.s32 _p154,_r264,0;@_p154 bra _L84;cvt.u32.u64 _r27,_d144;and.b32 _r265,_r344,_r32;setp.ne.b32 _p155,_r265,0;selp.b32 _r266,-1,0,_p155;xor.b32 _r267,_r27,_r266;and.b32 _r268,_r344,31;
+shr.u32 _r269,_r267,_r268;not.b32 _r38,_r269;setp.eq.b32 _p156,_r38,0;mov.b32 _r347,32;@_p156 bra _L85;add.s32 _r270,_r38,-1;not.b32 _r271,_r38;and.b32 _r272,_r271,_r270;popc.b32 _r347,_r272;_L85:
+add.s32 _r344,_r347,_r344;_L84: sub.s32 _r273,_r344,_r31;add.s32 _r274,_r273,-160;setp.lt.s32 _p157,_r274,0;@_p157 bra _L86;cvt.u32.u64 _r28,_d146;and.b32 _r275,_r344,_r32;setp.ne.b32 _p158,_r275,0;
+selp.b32 _r276,-1,0,_p158;xor.b32 _r277,_r28,_r276;and.b32 _r278,_r344,31;shr.u32 _r279,_r277,_r278;not.b32 _r39,_r279;setp.eq.b32 _p159,_r39,0;mov.b32 _r348,32;@_p159 bra _L87;add.s32 _r280,_r39,-1;
+not.b32 _r281,_r39;and.b32 _r282,_r281,_r280;popc.b32 _r348,_r282;_L87: add.s32 _r344,_r348,_r344;_L86: sub.s32 _r283,_r344,_r31;add.s32 _r284,_r283,-192;setp.lt.s32 _p160,_r284,0;@_p160 bra _L88;
+cvt.u32.u64 _r29,_d148;and.b32 _r285,_r344,_r32;setp.ne.b32 _p161,_r285,0;selp.b32 _r286,-1,0,_p161;xor.b32 _r287,_r29,_r286;and.b32 _r288,_r344,31;shr.u32 _r289,_r287,_r288;not.b32 _r40,_r289;
+setp.eq.b32 _p162,_r40,0;mov.b32 _r349,32;@_p162 bra _L89;add.s32 _r290,_r40,-1;not.b32 _r291,_r40;and.b32 _r292,_r291,_r290;popc.b32 _r349,_r292;_L89: add.s32 _r344,_r349,_r344;_L88:
+sub.s32 _r293,_r344,_r31;add.s32 _r294,_r293,-224;setp.lt.s32 _p163,_r294,0;@_p163 bra _L90;cvt.u32.u64 _r30,_d150;and.b32 _r295,_r344,_r32;setp.ne.b32 _p164,_r295,0;selp.b32 _r296,-1,0,_p164;
+xor.b32 _r297,_r30,_r296;and.b32 _r298,_r344,31;shr.u32 _r299,_r297,_r298;not.b32 _r41,_r299;setp.eq.b32 _p165,_r41,0;mov.b32 _r350,32;@_p165 bra _L91;add.s32 _r300,_r41,-1;not.b32 _r301,_r41;
+and.b32 _r302,_r301,_r300;popc.b32 _r350,_r302;_L91: add.s32 _r344,_r350,_r344;_L90: add.s32 _r303,_r31,256;setp.ne.b32 _p166,_r344,_r303;sub.s32 _r342,_r344,_r21;setp.lt.s32 _p167,_r342,0;
+and.pred _p168,_p166,_p167;@_p168 bra _L92;bra.uni _L76;_L92: and.b32 _r304,_r344,31;or.b32 _r305,_r304,32;mov.b64 _d163,1;shl.b64 _d162,_d163,_r305;and.b32 _r306,_r344,_r24;shr.u32 _r307,_r306,5;
+mul.wide.u32 _d164,_r307,8;add.s64 _d161,_d7,_d164;atom.relaxed.gpu.global.or.b64 _d160,[_d161],_d162;and.b32 _r308,_r344,_r32;setp.ne.b32 _p169,_r308,0;cvt.u32.u64 _r309,_d160;
+selp.b32 _r310,-1,0,_p169;xor.b32 _r311,_r309,_r310;shr.u32 _r312,_r311,_r304;not.b32 _r34,_r312;setp.eq.b32 _p170,_r34,0;mov.b32 _r341,32;@_p170 bra _L93;add.s32 _r313,_r34,-1;not.b32 _r314,_r34;
+and.b32 _r315,_r314,_r313;popc.b32 _r341,_r315;_L93: setp.eq.b32 _p171,_r341,0;@_p171 bra _L70;add.s32 _r344,_r341,_r344;sub.s32 _r342,_r344,_r21;bra.uni _L76;_L69: mov.b32 _r339,0;bra.uni _L94;_L95:
 ld.relaxed.gpu.global.u64 _d127,[_d6];and.b64 _d128,_d127,1;setp.ne.b64 _p133,_d128,0;not.pred _p134,_p133;@_p134 bra _L68;_L94: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d174;
-ld.b64 _d122,[_d6+192];ld.b64 _d123,[_d122];shr.u64 _d124,_d123,3;setp.le.u64 _p130,_d11,_d124;@_p130 bra _L96;add.s32 _r357,_r357,1;setp.eq.b32 _p131,_r357,8;mov.b64 _d174,_d10;@_p131 bra _L97;_L96:
-setp.gt.u64 _p132,_d11,32000;@_p132 bra _L98;bra.uni _L95;_L98: shr.u64 _d125,_d11,7;min.u64 _d126,_d125,4000;cvt.u32.u64 _r210,_d126;nanosleep.u32 _r210;bra.uni _L95;_L74: fence.acq_rel.sys;_L75:
-and.b32 _r331,_r362,65535;prmt.b32 _r330,_r331,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r330;setp.eq.b64 _p175,_d9,0;@_p175 bra _L72;@_p174 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;
-bra.uni _L101;_L100: fence.acq_rel.sys;_L101: shr.u32 _r332,_r330,8;prmt.b32 _r333,_r19,0,0x123U;shr.u32 _r334,_r333,8;cvt.u64.u32 _d166,_r334;shl.b64 _d167,_d166,32;cvt.u64.u32 _d168,_r332;
-or.b64 _d165,_d167,_d168;st.mmio.relaxed.sys.global.u64 [_d9],_d165;_L72: sub.s32 _r336,_r362,_r22;mul.wide.u32 _d171,_r336,8;not.b64 _d172,_d171;mov.u32 _r335,%%lanemask_lt; shr.u32 _r335,_r335,31;
-cvt.u64.u32 _d173,_r335;or.b64 _d170,_d173,_d172;atom.release.gpu.global.add.u64 _d169,[_d6],_d170;_L67: setp.eq.b32 _p176,_r369,26;selp.b32 _r339,0,_r369,_p176;mov.b32 _r338,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r338,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r337,_r6,_r5,vote; @!part barrier.red.popc.u32 _r337,0,vote; }st.shared.u32 [_r4],_r339;_L63:
-setp.eq.b32 _p177,_r354,0;selp.b32 _r341,1,0,_p177;{ .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r340,_r6,_r5,vote; @!part barrier.red.popc.u32 _r340,0,vote; }ld.shared.u32 _r342,[_r4];mov.b32 _r344,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r344,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r343,_r6,_r5,vote; @!part barrier.red.popc.u32 _r343,0,vote; }setp.gt.u32 _p178,_r342,25;
-selp.b32 _r345,24,_r342,_p178;setp.eq.b32 _p179,_r345,0;selp.b32 _r420,26,_r345,_p179;bra.uni _L9;_L97: ld.relaxed.gpu.global.u64 _d175,[_d114];_L102: .pragma "nounroll";shr.u64 _d12,_d175,32;
-setp.ne.b64 _p135,_d12,0;@_p135 bra _L103;or.b64 _d129,_d175,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d114],_d175,_d129;setp.eq.b64 _p139,_d13,_d175;mov.b32 _r369,6;mov.b64 _d175,_d13;
-@_p139 bra _L104;bra.uni _L102;_L103: cvt.u32.u64 _r211,_d12;setp.gt.u64 _p136,_d175,111669149695;selp.b32 _r23,24,_r211,_p136;mov.b32 _r369,7;setp.eq.b32 _p137,_r23,6;@_p137 bra _L104;
-setp.eq.b32 _p138,_r23,10;@_p138 bra _L104;mov.b32 _r369,_r23;_L104: mov.b64 _d131,4;atom.relaxed.gpu.global.or.b64 _d130,[_d6],_d131;bra.uni _L67;_end: mov.b32 %0,_v0;})ptx"
+ld.b64 _d122,[_d6+192];ld.b64 _d123,[_d122];shr.u64 _d124,_d123,3;setp.le.u64 _p130,_d11,_d124;@_p130 bra _L96;add.s32 _r339,_r339,1;setp.eq.b32 _p131,_r339,8;mov.b64 _d174,_d10;@_p131 bra _L97;_L96:
+setp.gt.u64 _p132,_d11,32000;@_p132 bra _L98;bra.uni _L95;_L98: shr.u64 _d125,_d11,7;min.u64 _d126,_d125,4000;cvt.u32.u64 _r196,_d126;nanosleep.u32 _r196;bra.uni _L95;_L74: fence.acq_rel.sys;_L75:
+and.b32 _r317,_r344,65535;prmt.b32 _r316,_r317,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r316;setp.eq.b64 _p175,_d9,0;@_p175 bra _L72;@_p174 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;
+bra.uni _L101;_L100: fence.acq_rel.sys;_L101: shr.u32 _r318,_r316,8;prmt.b32 _r319,_r19,0,0x123U;shr.u32 _r320,_r319,8;cvt.u64.u32 _d166,_r320;shl.b64 _d167,_d166,32;cvt.u64.u32 _d168,_r318;
+or.b64 _d165,_d167,_d168;st.mmio.relaxed.sys.global.u64 [_d9],_d165;_L72: sub.s32 _r322,_r344,_r22;mul.wide.u32 _d171,_r322,8;not.b64 _d172,_d171;mov.u32 _r321,%%lanemask_lt; shr.u32 _r321,_r321,31;
+cvt.u64.u32 _d173,_r321;or.b64 _d170,_d173,_d172;atom.release.gpu.global.add.u64 _d169,[_d6],_d170;_L67: setp.eq.b32 _p176,_r351,26;selp.b32 _r323,0,_r351,_p176;
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }st.shared.u32 [_r4],_r323;_L63: setp.eq.b32 _p177,_r336,0;selp.b32 _r325,1,0,_p177;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r325,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r324,_r6,_r5,vote; @!part barrier.red.popc.u32 _r324,0,vote; }ld.shared.u32 _r326,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.gt.u32 _p178,_r326,25;selp.b32 _r327,24,_r326,_p178;setp.eq.b32 _p179,_r327,0;
+selp.b32 _r402,26,_r327,_p179;bra.uni _L9;_L97: ld.relaxed.gpu.global.u64 _d175,[_d114];_L102: .pragma "nounroll";shr.u64 _d12,_d175,32;setp.ne.b64 _p135,_d12,0;@_p135 bra _L103;
+or.b64 _d129,_d175,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d114],_d175,_d129;setp.eq.b64 _p139,_d13,_d175;mov.b32 _r351,6;mov.b64 _d175,_d13;@_p139 bra _L104;bra.uni _L102;_L103:
+cvt.u32.u64 _r197,_d12;setp.gt.u64 _p136,_d175,111669149695;selp.b32 _r23,24,_r197,_p136;mov.b32 _r351,7;setp.eq.b32 _p137,_r23,6;@_p137 bra _L104;setp.eq.b32 _p138,_r23,10;@_p138 bra _L104;
+mov.b32 _r351,_r23;_L104: mov.b64 _d131,4;atom.relaxed.gpu.global.or.b64 _d130,[_d6],_d131;bra.uni _L67;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -740,158 +736,154 @@ setp.eq.b32 _p151,_r19,10;@_p151 bra _L117;mov.b32 _r370,_r19;_L117: mov.b64 _d1
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_get_block(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<183>;.reg .b32 _r<424>;.reg .b64 _d<193>;mov.b64 _d44,%1;mov.b64 _d1,%2;mov.b64 _d35,%4;mov.b64 _d2,%5;mov.u32 _r78,%11;setp.ne.b32 _p7,_r78,0;mov.u32 _r79,%%ntid.x;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<183>;.reg .b32 _r<406>;.reg .b64 _d<193>;mov.b64 _d44,%1;mov.b64 _d1,%2;mov.b64 _d35,%4;mov.b64 _d2,%5;mov.u32 _r78,%11;setp.ne.b32 _p7,_r78,0;mov.u32 _r79,%%ntid.x;
 mov.u32 _r80,%%ntid.y;mov.u32 _r81,%%tid.z;mov.u32 _r82,%%tid.y;mad.lo.s32 _r85,_r81,_r80,_r82;mov.u32 _r83,%%tid.x;mad.lo.s32 _r1,_r85,_r79,_r83;mul.lo.s32 _r86,_r80,_r79;mov.u32 _r84,%%ntid.z;
 mul.lo.s32 _r2,_r86,_r84;@_p7 bra _L0;bra.uni _L1;_L0: and.b32 _r88,_r1,-128;sub.s32 _r89,_r2,_r88;min.u32 _r7,_r89,128;and.b32 _r90,_r7,31;setp.eq.b32 _p8,_r90,0;and.b32 _r91,_r7,224;
-add.s32 _r92,_r91,32;selp.b32 _r5,_r7,_r92,_p8;shr.u32 _r93,_r1,7;sub.s32 _r6,15,_r93;and.b32 _r357,_r1,127;mov.u32 _r87,%10;shl.b32 _r94,_r93,3;add.s32 _r4,_r94,_r87;bra.uni _L2;_L1: mov.b32 _r95,1;
+add.s32 _r92,_r91,32;selp.b32 _r5,_r7,_r92,_p8;shr.u32 _r93,_r1,7;sub.s32 _r6,15,_r93;and.b32 _r339,_r1,127;mov.u32 _r87,%10;shl.b32 _r94,_r93,3;add.s32 _r4,_r94,_r87;bra.uni _L2;_L1: mov.b32 _r95,1;
 mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p9,_r7,_r2;
-mov.b32 _r357,_r1;@_p9 bra _L3;mov.b32 _r97,-1;{ .reg .pred vote; setp.ne.u32 vote,_r95,0; vote.sync.ballot.b32 _r96,vote,_r97; }mov.u32 _r98,%%lanemask_lt;and.b32 _r99,_r98,_r96;popc.b32 _r357,_r99;
-setp.eq.b32 _p10,_r2,0;@_p10 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r102,0;mov.b32 _r355,_r102;mov.b32 _r356,_r102;_L4: .pragma "nounroll";setp.eq.b32 _p11,_r3,_r356;selp.b32 _r101,1,0,_p11;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r101,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r100,_r102,_r102,vote; @!part barrier.red.popc.u32 _r100,0,vote; }setp.lt.u32 _p12,_r356,_r3;
-selp.b32 _r103,_r100,0,_p12;add.s32 _r357,_r103,_r357;add.s32 _r356,_r356,1;add.s32 _r355,_r355,32;setp.lt.u32 _p13,_r355,_r2;@_p13 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2: mov.b32 _r105,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r105,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r104,_r6,_r5,vote; @!part barrier.red.popc.u32 _r104,0,vote; }and.b64 _d29,_d2,-72057594037927936;
-setp.eq.b64 _p14,_d29,4467570830351532032;setp.ne.b64 _p15,_d35,0;and.pred _p1,_p14,_p15;and.b64 _d30,_d1,-72057594037927936;setp.eq.b64 _p16,_d30,4395513236313604096;setp.ne.b64 _p17,_d44,0;
-and.pred _p2,_p16,_p17;and.pred _p18,_p2,_p1;not.pred _p19,_p18;@_p19 bra _L5;mov.b32 _r77,%9;mov.b32 _r76,%8;mov.b64 _d176,%7;mov.b64 _d28,%6;mov.b64 _d27,%3;
-ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];add.s64 _d38,_d35,16;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d35,32;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
-ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d48,_d33,_d28;setp.eq.b64 _p24,_d39,0;add.s64 _d49,_d39,_d28;
-selp.b64 _d3,0,_d49,_p24;add.s64 _d4,_d42,_d27;xor.b64 _d50,_d2,_d1;and.b64 _d5,_d50,281470681743360;setp.ne.b64 _p25,_d5,0;shr.u64 _d51,_d37,41;cvt.u32.u64 _r10,_d51;cvt.u32.u64 _r11,_d2;
-setp.eq.b32 _p26,_r10,_r11;setp.ge.u64 _p27,_d34,_d28;sub.s64 _d52,_d34,_d28;setp.le.u64 _p28,_d176,_d52;and.pred _p3,_p27,_p28;cvt.u32.u64 _r12,_d1;shr.u64 _d53,_d46,40;cvt.u32.u64 _r13,_d53;
-shl.b32 _r14,_r12,1;setp.eq.b32 _p29,_r13,_r14;setp.ge.u64 _p30,_d43,_d27;sub.s64 _d54,_d43,_d27;setp.le.u64 _p31,_d176,_d54;and.pred _p32,_p30,_p31;and.pred _p4,_p32,_p29;shr.u64 _d55,_d2,48;
-cvt.u32.u64 _r113,_d55;and.b32 _r15,_r113,255;setp.gt.u32 _p33,_r76,_r15;or.b64 _d56,_d48,_d176;or.b64 _d57,_d56,_d3;or.b64 _d58,_d57,_d4;and.b32 _r16,_r77,2;setp.eq.b32 _p34,_r16,0;
-and.b64 _d59,_d58,15;setp.eq.b64 _p35,_d59,0;or.pred _p5,_p34,_p35;and.b32 _r17,_r77,-12;setp.eq.b32 _p36,_r17,0;and.pred _p37,_p36,_p5;and.pred _p38,_p3,_p37;and.pred _p39,_p26,_p38;
-and.pred _p40,_p4,_p39;not.pred _p41,_p40;or.pred _p42,_p25,_p41;or.pred _p43,_p33,_p42;or.pred _p44,_p24,_p43;selp.b32 _r112,1,0,_p44;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r111,_r6,_r5,vote; @!part barrier.red.popc.u32 _r111,0,vote; }setp.eq.b32 _p45,_r111,0;
-@_p45 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d46; }setp.ne.b64 _p46,_d39,0;setp.le.u32 _p47,_r76,_r15;setp.eq.b64 _p48,_d5,0;selp.b32 _r116,26,4,_p5;selp.b32 _r117,_r116,1,_p36;
-shr.u32 _r118,_r9,9;setp.eq.b32 _p49,_r118,_r12;selp.b32 _r119,3,1,_p29;selp.b32 _r120,_r119,2,_p49;selp.b32 _r121,26,3,_p3;selp.b32 _r122,_r121,2,_p26;selp.b32 _r123,_r122,1,_p48;
-setp.eq.b32 _p50,_r123,26;selp.b32 _r124,26,5,_p47;selp.b32 _r125,_r124,_r120,_p4;selp.b32 _r126,_r125,_r123,_p50;setp.eq.b32 _p51,_r126,26;selp.b32 _r18,_r117,_r126,_p51;selp.b32 _r127,26,25,_p46;
-setp.eq.b32 _p52,_r18,26;selp.b32 _r358,_r127,_r18,_p52;setp.ne.b32 _p53,_r358,26;selp.b32 _r115,1,0,_p53;{ .reg .pred vote,part; setp.ne.u32 vote,_r115,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r114,_r6,_r5,vote; @!part barrier.red.popc.u32 _r114,0,vote; }setp.eq.b32 _p54,_r114,0;@_p54 bra _L7;setp.ne.b32 _p55,_r357,0;@_p55 bra _L8;selp.b32 _r128,2,25,_p46;
-selp.b32 _r129,_r128,_r18,_p52;st.shared.u32 [_r4],_r129;_L8: setp.eq.b32 _p56,_r357,0;selp.b32 _r131,1,0,_p56;{ .reg .pred vote,part; setp.ne.u32 vote,_r131,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r130,_r6,_r5,vote; @!part barrier.red.popc.u32 _r130,0,vote; }ld.shared.u32 _r132,[_r4];mov.b32 _r134,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r134,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r133,_r6,_r5,vote; @!part barrier.red.popc.u32 _r133,0,vote; }setp.gt.u32 _p57,_r132,25;
-selp.b32 _r358,24,_r132,_p57;_L7: setp.eq.b32 _p58,_r358,26;selp.b32 _r423,0,_r358,_p58;bra.uni _L9;_L5: shr.u64 _d31,_d1,59;setp.ne.b64 _p20,_d31,0;setp.ne.b64 _p21,_d31,7;shr.u64 _d32,_d2,59;
-setp.ne.b64 _p22,_d32,0;setp.ne.b64 _p23,_d32,7;selp.b32 _r106,11,1,_p22;selp.b32 _r107,_r106,1,_p23;selp.b32 _r108,11,1,_p20;selp.b32 _r109,_r108,1,_p21;selp.b32 _r110,0,_r109,_p2;
-selp.b32 _r423,_r110,_r107,_p1;_L9: setp.eq.b32 _p181,_r423,26;selp.b32 _r349,0,_r423,_p181;mov.b32 _v0,_r349;bra _end;_L6: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d37; }and.b32 _r135,_r8,16;
-setp.eq.b32 _p59,_r135,0;mov.b32 _r423,26;mov.pred _p182,-1;@_p59 bra _L10;add.s64 _d61,_d40,_d28;sub.s64 _d62,_d61,_d4;setp.eq.b64 _p60,_d61,_d4;abs.s64 _d63,_d62;setp.ge.u64 _p61,_d63,_d176;
-or.pred _p182,_p60,_p61;selp.b32 _r423,26,1,_p182;_L10: not.pred _p62,_p182;@_p62 bra _L9;mul.wide.u32 _d60,_r76,640;add.s64 _d6,_d36,_d60;setp.ne.b32 _p63,_r357,0;mov.b32 _r373,0;@_p63 bra _L11;
-add.s64 _d65,_d6,384;ld.relaxed.gpu.global.u64 _d64,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r136},_d64; }setp.gt.u64 _p64,_d64,111669149695;selp.b32 _r137,24,_r136,_p64;setp.eq.b32 _p65,_r137,0;
-ld.relaxed.gpu.global.u64 _d66,[_d6];and.b64 _d67,_d66,4294967288;setp.eq.b64 _p66,_d67,0;and.b32 _r138,_r77,1;setp.ne.b32 _p67,_r138,0;or.pred _p68,_p67,_p66;and.pred _p69,_p65,_p68;
-selp.b32 _r373,1,0,_p69;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r373,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r139,_r6,_r5,vote; @!part barrier.red.popc.u32 _r139,0,vote; }
-setp.ne.b32 _p70,_r139,0;@_p70 bra _L12;bra.uni _L13;_L12: and.b32 _r45,_r77,4;setp.ne.b32 _p79,_r45,0;@_p79 bra _L14;setp.ne.b32 _p80,_r16,0;shl.b32 _r350,_r7,5;mul.lo.s32 _r353,_r7,48;
-@_p80 bra _L15;shl.b32 _r48,_r357,2;shl.b32 _r49,_r7,2;shl.b32 _r50,_r357,3;shl.b32 _r51,_r7,3;shl.b32 _r157,_r357,4;cvt.u64.u32 _d14,_r157;shl.b32 _r158,_r7,4;cvt.u64.u32 _d15,_r158;
-mul.wide.u32 _d16,_r158,2;neg.s32 _r52,_r158;mul.wide.u32 _d17,_r158,4;mul.wide.u32 _d18,_r158,3;shl.b32 _r53,_r7,6;mul.lo.s32 _r54,_r7,-48;neg.s32 _r55,_r350;_L16: .pragma "nounroll";
-min.u64 _d19,_d176,1073741824;sub.s64 _d79,_d3,_d4;cvt.u32.u64 _r159,_d79;and.b32 _r56,_r159,15;cvt.u32.u64 _r57,_d19;cvt.u32.u64 _r160,_d4;neg.s32 _r161,_r160;and.b32 _r58,_r161,15;
-setp.lt.u32 _p86,_r58,_r56;selp.b32 _r59,16,0,_p86;or.b32 _r162,_r59,_r58;min.u32 _r60,_r162,_r57;sub.s32 _r163,_r57,_r60;neg.s32 _r164,_r159;and.b32 _r165,_r164,15;max.u32 _r166,_r163,_r165;
-sub.s32 _r167,_r166,_r165;and.b32 _r62,_r167,-16;or.b64 _d81,_d19,_d3;or.b64 _d82,_d81,_d4;cvt.u32.u64 _r63,_d82;and.b32 _r168,_r63,7;setp.eq.b32 _p87,_r168,0;sub.s32 _r354,_r57,_r62;@_p87 bra _L17;
-and.b32 _r169,_r63,3;setp.eq.b32 _p88,_r169,0;@_p88 bra _L18;setp.ge.u32 _p89,_r357,_r354;mov.b32 _r376,_r357;@_p89 bra _L19;_L20: .pragma "nounroll";setp.lt.u32 _p90,_r376,_r60;
-selp.b32 _r171,0,_r62,_p90;add.s32 _r172,_r171,_r376;cvt.u64.u32 _d85,_r172;add.s64 _d84,_d4,_d85;add.s64 _d83,_d3,_d85;ld.global.u8 _r170,[_d83];st.global.u8 [_d84],_r170;add.s32 _r376,_r376,_r7;
-setp.lt.u32 _p91,_r376,_r354;@_p91 bra _L20;bra.uni _L19;_L17: setp.ge.u32 _p95,_r50,_r354;@_p95 bra _L19;mov.b32 _r375,_r50;_L21: .pragma "nounroll";setp.lt.u32 _p96,_r375,_r60;
-selp.b32 _r176,0,_r62,_p96;add.s32 _r177,_r176,_r375;cvt.u64.u32 _d92,_r177;add.s64 _d91,_d4,_d92;add.s64 _d90,_d3,_d92;ld.global.u64 _d89,[_d90];st.global.u64 [_d91],_d89;add.s32 _r375,_r375,_r51;
-setp.lt.u32 _p97,_r375,_r354;@_p97 bra _L21;bra.uni _L19;_L18: setp.ge.u32 _p92,_r48,_r354;@_p92 bra _L19;mov.b32 _r377,_r48;_L22: .pragma "nounroll";setp.lt.u32 _p93,_r377,_r60;
-selp.b32 _r174,0,_r62,_p93;add.s32 _r175,_r174,_r377;cvt.u64.u32 _d88,_r175;add.s64 _d87,_d4,_d88;add.s64 _d86,_d3,_d88;ld.global.u32 _r173,[_d86];st.global.u32 [_d87],_r173;add.s32 _r377,_r377,_r49;
-setp.lt.u32 _p94,_r377,_r354;@_p94 bra _L22;_L19: shr.u32 _r61,_r167,4;setp.ne.b32 _p98,_r56,0;sub.s32 _r351,_r61,_r357;cvt.u32.u64 _r352,_d15;@_p98 bra _L23;bra.uni _L24;_L23: shl.b32 _r391,_r351,4;
-setp.gt.s32 _p99,_r391,0;@_p99 bra _L25;bra.uni _L26;_L25: cvt.u64.u32 _d80,_r60;add.s64 _d20,_d3,_d80;cvt.u32.u64 _r64,_d20;add.s32 _r178,_r59,_r58;cvt.u64.u32 _d93,_r178;min.u64 _d94,_d176,_d93;
+mov.b32 _r339,_r1;@_p9 bra _L3;mov.b32 _r97,-1;{ .reg .pred vote; setp.ne.u32 vote,_r95,0; vote.sync.ballot.b32 _r96,vote,_r97; }mov.u32 _r98,%%lanemask_lt;and.b32 _r99,_r98,_r96;popc.b32 _r339,_r99;
+setp.eq.b32 _p10,_r2,0;@_p10 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r102,0;mov.b32 _r337,_r102;mov.b32 _r338,_r102;_L4: .pragma "nounroll";setp.eq.b32 _p11,_r3,_r338;selp.b32 _r101,1,0,_p11;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r101,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r100,_r102,_r102,vote; @!part barrier.red.popc.u32 _r100,0,vote; }setp.lt.u32 _p12,_r338,_r3;
+selp.b32 _r103,_r100,0,_p12;add.s32 _r339,_r103,_r339;add.s32 _r338,_r338,1;add.s32 _r337,_r337,32;setp.lt.u32 _p13,_r337,_r2;@_p13 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }and.b64 _d29,_d2,-72057594037927936;setp.eq.b64 _p14,_d29,4467570830351532032;setp.ne.b64 _p15,_d35,0;
+and.pred _p1,_p14,_p15;and.b64 _d30,_d1,-72057594037927936;setp.eq.b64 _p16,_d30,4395513236313604096;setp.ne.b64 _p17,_d44,0;and.pred _p2,_p16,_p17;and.pred _p18,_p2,_p1;not.pred _p19,_p18;
+@_p19 bra _L5;mov.b32 _r77,%9;mov.b32 _r76,%8;mov.b64 _d176,%7;mov.b64 _d28,%6;mov.b64 _d27,%3;ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];add.s64 _d38,_d35,16;
+ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d35,32;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d44,16;
+ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d48,_d33,_d28;setp.eq.b64 _p24,_d39,0;add.s64 _d49,_d39,_d28;selp.b64 _d3,0,_d49,_p24;add.s64 _d4,_d42,_d27;xor.b64 _d50,_d2,_d1;
+and.b64 _d5,_d50,281470681743360;setp.ne.b64 _p25,_d5,0;shr.u64 _d51,_d37,41;cvt.u32.u64 _r10,_d51;cvt.u32.u64 _r11,_d2;setp.eq.b32 _p26,_r10,_r11;setp.ge.u64 _p27,_d34,_d28;sub.s64 _d52,_d34,_d28;
+setp.le.u64 _p28,_d176,_d52;and.pred _p3,_p27,_p28;cvt.u32.u64 _r12,_d1;shr.u64 _d53,_d46,40;cvt.u32.u64 _r13,_d53;shl.b32 _r14,_r12,1;setp.eq.b32 _p29,_r13,_r14;setp.ge.u64 _p30,_d43,_d27;
+sub.s64 _d54,_d43,_d27;setp.le.u64 _p31,_d176,_d54;and.pred _p32,_p30,_p31;and.pred _p4,_p32,_p29;shr.u64 _d55,_d2,48;cvt.u32.u64 _r111,_d55;and.b32 _r15,_r111,255;setp.gt.u32 _p33,_r76,_r15;
+or.b64 _d56,_d48,_d176;or.b64 _d57,_d56,_d3;or.b64 _d58,_d57,_d4;and.b32 _r16,_r77,2;setp.eq.b32 _p34,_r16,0;and.b64 _d59,_d58,15;setp.eq.b64 _p35,_d59,0;or.pred _p5,_p34,_p35;and.b32 _r17,_r77,-12;
+setp.eq.b32 _p36,_r17,0;and.pred _p37,_p36,_p5;and.pred _p38,_p3,_p37;and.pred _p39,_p26,_p38;and.pred _p40,_p4,_p39;not.pred _p41,_p40;or.pred _p42,_p25,_p41;or.pred _p43,_p33,_p42;
+or.pred _p44,_p24,_p43;selp.b32 _r110,1,0,_p44;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r109,_r6,_r5,vote; @!part barrier.red.popc.u32 _r109,0,vote; }setp.eq.b32 _p45,_r109,0;@_p45 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d46; }setp.ne.b64 _p46,_d39,0;
+setp.le.u32 _p47,_r76,_r15;setp.eq.b64 _p48,_d5,0;selp.b32 _r114,26,4,_p5;selp.b32 _r115,_r114,1,_p36;shr.u32 _r116,_r9,9;setp.eq.b32 _p49,_r116,_r12;selp.b32 _r117,3,1,_p29;
+selp.b32 _r118,_r117,2,_p49;selp.b32 _r119,26,3,_p3;selp.b32 _r120,_r119,2,_p26;selp.b32 _r121,_r120,1,_p48;setp.eq.b32 _p50,_r121,26;selp.b32 _r122,26,5,_p47;selp.b32 _r123,_r122,_r118,_p4;
+selp.b32 _r124,_r123,_r121,_p50;setp.eq.b32 _p51,_r124,26;selp.b32 _r18,_r115,_r124,_p51;selp.b32 _r125,26,25,_p46;setp.eq.b32 _p52,_r18,26;selp.b32 _r340,_r125,_r18,_p52;setp.ne.b32 _p53,_r340,26;
+selp.b32 _r113,1,0,_p53;{ .reg .pred vote,part; setp.ne.u32 vote,_r113,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r112,_r6,_r5,vote; @!part barrier.red.popc.u32 _r112,0,vote; }
+setp.eq.b32 _p54,_r112,0;@_p54 bra _L7;setp.ne.b32 _p55,_r339,0;@_p55 bra _L8;selp.b32 _r126,2,25,_p46;selp.b32 _r127,_r126,_r18,_p52;st.shared.u32 [_r4],_r127;_L8: setp.eq.b32 _p56,_r339,0;
+selp.b32 _r129,1,0,_p56;{ .reg .pred vote,part; setp.ne.u32 vote,_r129,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r128,_r6,_r5,vote; @!part barrier.red.popc.u32 _r128,0,vote; }
+ld.shared.u32 _r130,[_r4];{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.gt.u32 _p57,_r130,25;selp.b32 _r340,24,_r130,_p57;_L7:
+setp.eq.b32 _p58,_r340,26;selp.b32 _r405,0,_r340,_p58;bra.uni _L9;_L5: shr.u64 _d31,_d1,59;setp.ne.b64 _p20,_d31,0;setp.ne.b64 _p21,_d31,7;shr.u64 _d32,_d2,59;setp.ne.b64 _p22,_d32,0;
+setp.ne.b64 _p23,_d32,7;selp.b32 _r104,11,1,_p22;selp.b32 _r105,_r104,1,_p23;selp.b32 _r106,11,1,_p20;selp.b32 _r107,_r106,1,_p21;selp.b32 _r108,0,_r107,_p2;selp.b32 _r405,_r108,_r105,_p1;_L9:
+setp.eq.b32 _p181,_r405,26;selp.b32 _r331,0,_r405,_p181;mov.b32 _v0,_r331;bra _end;_L6: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d37; }and.b32 _r131,_r8,16;setp.eq.b32 _p59,_r131,0;mov.b32 _r405,26;
+mov.pred _p182,-1;@_p59 bra _L10;add.s64 _d61,_d40,_d28;sub.s64 _d62,_d61,_d4;setp.eq.b64 _p60,_d61,_d4;abs.s64 _d63,_d62;setp.ge.u64 _p61,_d63,_d176;or.pred _p182,_p60,_p61;selp.b32 _r405,26,1,_p182;
+_L10: not.pred _p62,_p182;@_p62 bra _L9;mul.wide.u32 _d60,_r76,640;add.s64 _d6,_d36,_d60;setp.ne.b32 _p63,_r339,0;mov.b32 _r355,0;@_p63 bra _L11;add.s64 _d65,_d6,384;
+ld.relaxed.gpu.global.u64 _d64,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r132},_d64; }setp.gt.u64 _p64,_d64,111669149695;selp.b32 _r133,24,_r132,_p64;setp.eq.b32 _p65,_r133,0;
+ld.relaxed.gpu.global.u64 _d66,[_d6];and.b64 _d67,_d66,4294967288;setp.eq.b64 _p66,_d67,0;and.b32 _r134,_r77,1;setp.ne.b32 _p67,_r134,0;or.pred _p68,_p67,_p66;and.pred _p69,_p65,_p68;
+selp.b32 _r355,1,0,_p69;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r355,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r135,_r6,_r5,vote; @!part barrier.red.popc.u32 _r135,0,vote; }
+setp.ne.b32 _p70,_r135,0;@_p70 bra _L12;bra.uni _L13;_L12: and.b32 _r45,_r77,4;setp.ne.b32 _p79,_r45,0;@_p79 bra _L14;setp.ne.b32 _p80,_r16,0;shl.b32 _r332,_r7,5;mul.lo.s32 _r335,_r7,48;
+@_p80 bra _L15;shl.b32 _r48,_r339,2;shl.b32 _r49,_r7,2;shl.b32 _r50,_r339,3;shl.b32 _r51,_r7,3;shl.b32 _r147,_r339,4;cvt.u64.u32 _d14,_r147;shl.b32 _r148,_r7,4;cvt.u64.u32 _d15,_r148;
+mul.wide.u32 _d16,_r148,2;neg.s32 _r52,_r148;mul.wide.u32 _d17,_r148,4;mul.wide.u32 _d18,_r148,3;shl.b32 _r53,_r7,6;mul.lo.s32 _r54,_r7,-48;neg.s32 _r55,_r332;_L16: .pragma "nounroll";
+min.u64 _d19,_d176,1073741824;sub.s64 _d79,_d3,_d4;cvt.u32.u64 _r149,_d79;and.b32 _r56,_r149,15;cvt.u32.u64 _r57,_d19;cvt.u32.u64 _r150,_d4;neg.s32 _r151,_r150;and.b32 _r58,_r151,15;
+setp.lt.u32 _p86,_r58,_r56;selp.b32 _r59,16,0,_p86;or.b32 _r152,_r59,_r58;min.u32 _r60,_r152,_r57;sub.s32 _r153,_r57,_r60;neg.s32 _r154,_r149;and.b32 _r155,_r154,15;max.u32 _r156,_r153,_r155;
+sub.s32 _r157,_r156,_r155;and.b32 _r62,_r157,-16;or.b64 _d81,_d19,_d3;or.b64 _d82,_d81,_d4;cvt.u32.u64 _r63,_d82;and.b32 _r158,_r63,7;setp.eq.b32 _p87,_r158,0;sub.s32 _r336,_r57,_r62;@_p87 bra _L17;
+and.b32 _r159,_r63,3;setp.eq.b32 _p88,_r159,0;@_p88 bra _L18;setp.ge.u32 _p89,_r339,_r336;mov.b32 _r358,_r339;@_p89 bra _L19;_L20: .pragma "nounroll";setp.lt.u32 _p90,_r358,_r60;
+selp.b32 _r161,0,_r62,_p90;add.s32 _r162,_r161,_r358;cvt.u64.u32 _d85,_r162;add.s64 _d84,_d4,_d85;add.s64 _d83,_d3,_d85;ld.global.u8 _r160,[_d83];st.global.u8 [_d84],_r160;add.s32 _r358,_r358,_r7;
+setp.lt.u32 _p91,_r358,_r336;@_p91 bra _L20;bra.uni _L19;_L17: setp.ge.u32 _p95,_r50,_r336;@_p95 bra _L19;mov.b32 _r357,_r50;_L21: .pragma "nounroll";setp.lt.u32 _p96,_r357,_r60;
+selp.b32 _r166,0,_r62,_p96;add.s32 _r167,_r166,_r357;cvt.u64.u32 _d92,_r167;add.s64 _d91,_d4,_d92;add.s64 _d90,_d3,_d92;ld.global.u64 _d89,[_d90];st.global.u64 [_d91],_d89;add.s32 _r357,_r357,_r51;
+setp.lt.u32 _p97,_r357,_r336;@_p97 bra _L21;bra.uni _L19;_L18: setp.ge.u32 _p92,_r48,_r336;@_p92 bra _L19;mov.b32 _r359,_r48;_L22: .pragma "nounroll";setp.lt.u32 _p93,_r359,_r60;
+selp.b32 _r164,0,_r62,_p93;add.s32 _r165,_r164,_r359;cvt.u64.u32 _d88,_r165;add.s64 _d87,_d4,_d88;add.s64 _d86,_d3,_d88;ld.global.u32 _r163,[_d86];st.global.u32 [_d87],_r163;add.s32 _r359,_r359,_r49;
+setp.lt.u32 _p94,_r359,_r336;@_p94 bra _L22;_L19: shr.u32 _r61,_r157,4;setp.ne.b32 _p98,_r56,0;sub.s32 _r333,_r61,_r339;cvt.u32.u64 _r334,_d15;@_p98 bra _L23;bra.uni _L24;_L23: shl.b32 _r373,_r333,4;
+setp.gt.s32 _p99,_r373,0;@_p99 bra _L25;bra.uni _L26;_L25: cvt.u64.u32 _d80,_r60;add.s64 _d20,_d3,_d80;cvt.u32.u64 _r64,_d20;add.s32 _r168,_r59,_r58;cvt.u64.u32 _d93,_r168;min.u64 _d94,_d176,_d93;
 add.s64 _d188,_d4,_d94;add.s64 _d187,_d188,_d15;add.s64 _d95,_d3,_d94;and.b64 _d186,_d95,-16;add.s64 _d185,_d15,_d186;bra.uni _L27;_L28: add.s64 _d100,_d14,_d187;
-shf.r.wrap.b32 _r192,_r400,_r399,_r189;shf.r.wrap.b32 _r193,_r399,_r398,_r189;shf.r.wrap.b32 _r194,_r398,_r397,_r189;shf.r.wrap.b32 _r195,_r397,_r396,_r189;
-st.global.v4.u32 [_d100],{_r192,_r193,_r194,_r195};_L29: add.s64 _d188,_d188,_d16;add.s64 _d187,_d187,_d16;add.s64 _d186,_d186,_d16;add.s64 _d185,_d185,_d16;sub.s32 _r391,_r391,_r350;
-setp.gt.s32 _p104,_r391,0;@_p104 bra _L27;bra.uni _L26;_L27: .pragma "nounroll";add.s64 _d96,_d14,_d186;ld.global.v4.u32 {_r410,_r405,_r179,_r180},[_d96];add.s64 _d97,_d96,16;
-ld.global.v4.u32 {_r181,_r182,_r183,_r184},[_d97];setp.gt.s32 _p100,_r391,_r352;mov.b32 _r66,0;mov.b32 _r67,_r66;mov.b32 _r68,_r66;mov.b32 _r69,_r66;mov.b32 _r70,_r66;mov.b32 _r71,_r66;
-mov.b32 _r72,_r66;mov.b32 _r400,_r66;@_p100 bra _L30;bra.uni _L31;_L30: add.s64 _d98,_d14,_d185;ld.global.v4.u32 {_r400,_r72,_r71,_r70},[_d98];add.s64 _d99,_d98,16;
-ld.global.v4.u32 {_r69,_r68,_r67,_r66},[_d99];_L31: and.b32 _r73,_r64,8;setp.eq.b32 _p101,_r73,0;mov.b32 _r401,_r182;mov.b32 _r402,_r181;mov.b32 _r403,_r180;mov.b32 _r404,_r179;@_p101 bra _L32;
-mov.b32 _r401,_r184;mov.b32 _r402,_r183;mov.b32 _r403,_r182;mov.b32 _r404,_r181;mov.b32 _r405,_r180;mov.b32 _r410,_r179;_L32: and.b32 _r65,_r64,4;setp.eq.b32 _p102,_r65,0;mov.b32 _r406,_r402;
-mov.b32 _r407,_r403;mov.b32 _r408,_r404;mov.b32 _r409,_r405;@_p102 bra _L33;mov.b32 _r406,_r401;mov.b32 _r407,_r402;mov.b32 _r408,_r403;mov.b32 _r409,_r404;mov.b32 _r410,_r405;_L33:
-add.s64 _d22,_d14,_d188;shl.b32 _r190,_r64,3;and.b32 _r189,_r190,24;shf.r.wrap.b32 _r185,_r410,_r409,_r189;shf.r.wrap.b32 _r186,_r409,_r408,_r189;shf.r.wrap.b32 _r187,_r408,_r407,_r189;
-shf.r.wrap.b32 _r188,_r407,_r406,_r189;st.global.v4.u32 [_d22],{_r185,_r186,_r187,_r188};add.s32 _r191,_r52,_r391;setp.gt.s32 _p103,_r191,0;@_p103 bra _L34;bra.uni _L29;_L34: mov.b32 _r392,_r68;
-mov.b32 _r393,_r69;mov.b32 _r394,_r70;mov.b32 _r395,_r71;@_p101 bra _L35;mov.b32 _r392,_r66;mov.b32 _r393,_r67;mov.b32 _r394,_r68;mov.b32 _r395,_r69;mov.b32 _r72,_r70;mov.b32 _r400,_r71;_L35:
-mov.b32 _r396,_r393;mov.b32 _r397,_r394;mov.b32 _r398,_r395;mov.b32 _r399,_r72;@_p102 bra _L28;mov.b32 _r396,_r392;mov.b32 _r397,_r393;mov.b32 _r398,_r394;mov.b32 _r399,_r395;mov.b32 _r400,_r72;
-bra.uni _L28;_L24: shl.b32 _r378,_r351,4;setp.lt.s32 _p105,_r378,1;@_p105 bra _L26;add.s32 _r196,_r59,_r58;cvt.u64.u32 _d101,_r196;min.u64 _d102,_d176,_d101;add.s64 _d184,_d4,_d102;
+shf.r.wrap.b32 _r182,_r382,_r381,_r179;shf.r.wrap.b32 _r183,_r381,_r380,_r179;shf.r.wrap.b32 _r184,_r380,_r379,_r179;shf.r.wrap.b32 _r185,_r379,_r378,_r179;
+st.global.v4.u32 [_d100],{_r182,_r183,_r184,_r185};_L29: add.s64 _d188,_d188,_d16;add.s64 _d187,_d187,_d16;add.s64 _d186,_d186,_d16;add.s64 _d185,_d185,_d16;sub.s32 _r373,_r373,_r332;
+setp.gt.s32 _p104,_r373,0;@_p104 bra _L27;bra.uni _L26;_L27: .pragma "nounroll";add.s64 _d96,_d14,_d186;ld.global.v4.u32 {_r392,_r387,_r169,_r170},[_d96];add.s64 _d97,_d96,16;
+ld.global.v4.u32 {_r171,_r172,_r173,_r174},[_d97];setp.gt.s32 _p100,_r373,_r334;mov.b32 _r66,0;mov.b32 _r67,_r66;mov.b32 _r68,_r66;mov.b32 _r69,_r66;mov.b32 _r70,_r66;mov.b32 _r71,_r66;
+mov.b32 _r72,_r66;mov.b32 _r382,_r66;@_p100 bra _L30;bra.uni _L31;_L30: add.s64 _d98,_d14,_d185;ld.global.v4.u32 {_r382,_r72,_r71,_r70},[_d98];add.s64 _d99,_d98,16;
+ld.global.v4.u32 {_r69,_r68,_r67,_r66},[_d99];_L31: and.b32 _r73,_r64,8;setp.eq.b32 _p101,_r73,0;mov.b32 _r383,_r172;mov.b32 _r384,_r171;mov.b32 _r385,_r170;mov.b32 _r386,_r169;@_p101 bra _L32;
+mov.b32 _r383,_r174;mov.b32 _r384,_r173;mov.b32 _r385,_r172;mov.b32 _r386,_r171;mov.b32 _r387,_r170;mov.b32 _r392,_r169;_L32: and.b32 _r65,_r64,4;setp.eq.b32 _p102,_r65,0;mov.b32 _r388,_r384;
+mov.b32 _r389,_r385;mov.b32 _r390,_r386;mov.b32 _r391,_r387;@_p102 bra _L33;mov.b32 _r388,_r383;mov.b32 _r389,_r384;mov.b32 _r390,_r385;mov.b32 _r391,_r386;mov.b32 _r392,_r387;_L33:
+add.s64 _d22,_d14,_d188;shl.b32 _r180,_r64,3;and.b32 _r179,_r180,24;shf.r.wrap.b32 _r175,_r392,_r391,_r179;shf.r.wrap.b32 _r176,_r391,_r390,_r179;shf.r.wrap.b32 _r177,_r390,_r389,_r179;
+shf.r.wrap.b32 _r178,_r389,_r388,_r179;st.global.v4.u32 [_d22],{_r175,_r176,_r177,_r178};add.s32 _r181,_r52,_r373;setp.gt.s32 _p103,_r181,0;@_p103 bra _L34;bra.uni _L29;_L34: mov.b32 _r374,_r68;
+mov.b32 _r375,_r69;mov.b32 _r376,_r70;mov.b32 _r377,_r71;@_p101 bra _L35;mov.b32 _r374,_r66;mov.b32 _r375,_r67;mov.b32 _r376,_r68;mov.b32 _r377,_r69;mov.b32 _r72,_r70;mov.b32 _r382,_r71;_L35:
+mov.b32 _r378,_r375;mov.b32 _r379,_r376;mov.b32 _r380,_r377;mov.b32 _r381,_r72;@_p102 bra _L28;mov.b32 _r378,_r374;mov.b32 _r379,_r375;mov.b32 _r380,_r376;mov.b32 _r381,_r377;mov.b32 _r382,_r72;
+bra.uni _L28;_L24: shl.b32 _r360,_r333,4;setp.lt.s32 _p105,_r360,1;@_p105 bra _L26;add.s32 _r186,_r59,_r58;cvt.u64.u32 _d101,_r186;min.u64 _d102,_d176,_d101;add.s64 _d184,_d4,_d102;
 add.s64 _d183,_d184,_d18;add.s64 _d182,_d184,_d16;add.s64 _d181,_d184,_d15;add.s64 _d180,_d3,_d102;add.s64 _d179,_d180,_d18;add.s64 _d178,_d180,_d16;add.s64 _d177,_d180,_d15;bra.uni _L36;_L37:
 add.s64 _d184,_d184,_d17;add.s64 _d183,_d183,_d17;add.s64 _d182,_d182,_d17;add.s64 _d181,_d181,_d17;add.s64 _d180,_d180,_d17;add.s64 _d179,_d179,_d17;add.s64 _d178,_d178,_d17;add.s64 _d177,_d177,_d17;
-sub.s32 _r378,_r378,_r53;setp.gt.s32 _p112,_r378,0;@_p112 bra _L36;bra.uni _L26;_L36: .pragma "nounroll";add.s64 _d103,_d14,_d180;ld.global.v4.u32 {_r197,_r198,_r199,_r200},[_d103];
-setp.gt.s32 _p106,_r378,_r352;mov.b32 _r383,0;mov.b32 _r379,_r383;mov.b32 _r380,_r383;mov.b32 _r381,_r383;mov.b32 _r382,_r383;@_p106 bra _L38;bra.uni _L39;_L38: add.s64 _d104,_d14,_d177;
-ld.global.v4.u32 {_r379,_r380,_r381,_r382},[_d104];_L39: setp.le.s32 _p107,_r378,_r350;mov.b32 _r384,_r383;mov.b32 _r385,_r383;mov.b32 _r386,_r383;@_p107 bra _L40;add.s64 _d105,_d14,_d178;
-ld.global.v4.u32 {_r383,_r384,_r385,_r386},[_d105];_L40: setp.le.s32 _p108,_r378,_r353;mov.b32 _r387,0;mov.b32 _r388,_r387;mov.b32 _r389,_r387;mov.b32 _r390,_r387;@_p108 bra _L41;
-add.s64 _d106,_d14,_d179;ld.global.v4.u32 {_r387,_r388,_r389,_r390},[_d106];_L41: add.s64 _d21,_d14,_d184;st.global.v4.u32 [_d21],{_r197,_r198,_r199,_r200};add.s32 _r201,_r52,_r378;
-setp.gt.s32 _p109,_r201,0;@_p109 bra _L42;bra.uni _L43;_L42: add.s64 _d107,_d14,_d181;st.global.v4.u32 [_d107],{_r379,_r380,_r381,_r382};_L43: add.s32 _r202,_r55,_r378;setp.lt.s32 _p110,_r202,1;
-@_p110 bra _L44;add.s64 _d108,_d14,_d182;st.global.v4.u32 [_d108],{_r383,_r384,_r385,_r386};_L44: add.s32 _r203,_r54,_r378;setp.lt.s32 _p111,_r203,1;@_p111 bra _L37;add.s64 _d109,_d14,_d183;
-st.global.v4.u32 [_d109],{_r387,_r388,_r389,_r390};bra.uni _L37;_L26: sub.s64 _d176,_d176,_d19;setp.eq.b64 _p113,_d176,0;@_p113 bra _L14;add.s64 _d4,_d4,_d19;add.s64 _d3,_d3,_d19;bra.uni _L16;_L13:
-@_p63 bra _L45;bra.uni _L46;_L45: mov.b32 _r141,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r141,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r140,_r6,_r5,vote; @!part barrier.red.popc.u32 _r140,0,vote; }bra.uni _L47;_L15: shl.b32 _r152,_r357,4;cvt.u64.u32 _d24,_r152;sub.s64 _d191,_d176,_d24;
-setp.lt.s64 _p81,_d191,1;@_p81 bra _L14;shl.b32 _r151,_r7,4;cvt.u64.u32 _d23,_r151;add.s64 _d190,_d3,_d24;add.s64 _d189,_d4,_d24;shl.b64 _d25,_d23,2;bra.uni _L48;_L49: add.s64 _d189,_d78,_d23;
-mov.b64 _d189,_d189;add.s64 _d190,_d190,_d25;mov.b64 _d190,_d190;sub.s64 _d191,_d191,_d25;setp.gt.s64 _p85,_d191,0;@_p85 bra _L48;bra.uni _L14;_L48: .pragma "nounroll";cvt.u32.u64 _r74,_d23;
-min.u64 _d72,_d191,1073741824;cvt.u32.u64 _r75,_d72;ld.global.v4.u32 {_r153,_r154,_r155,_r156},[_d190];setp.lt.u32 _p82,_r74,_r75;mov.b32 _r415,0;mov.b32 _r411,_r415;mov.b32 _r412,_r415;
-mov.b32 _r413,_r415;mov.b32 _r414,_r415;@_p82 bra _L50;bra.uni _L51;_L50: add.s64 _d73,_d190,_d23;ld.global.v4.u32 {_r411,_r412,_r413,_r414},[_d73];_L51: setp.ge.u32 _p83,_r350,_r75;
-mov.b32 _r416,_r415;mov.b32 _r417,_r415;mov.b32 _r418,_r415;@_p83 bra _L52;shl.b64 _d75,_d23,1;add.s64 _d74,_d75,_d190;ld.global.v4.u32 {_r415,_r416,_r417,_r418},[_d74];_L52:
-setp.ge.u32 _p84,_r353,_r75;mov.b32 _r419,0;mov.b32 _r420,_r419;mov.b32 _r421,_r419;mov.b32 _r422,_r419;@_p84 bra _L53;mad.lo.s64 _d76,_d23,3,_d190;ld.global.v4.u32 {_r419,_r420,_r421,_r422},[_d76];
-_L53: st.global.v4.u32 [_d189],{_r153,_r154,_r155,_r156};add.s64 _d26,_d189,_d23;@_p82 bra _L54;bra.uni _L55;_L54: st.global.v4.u32 [_d26],{_r411,_r412,_r413,_r414};_L55: add.s64 _d77,_d26,_d23;
-@_p83 bra _L56;st.global.v4.u32 [_d77],{_r415,_r416,_r417,_r418};_L56: add.s64 _d78,_d77,_d23;@_p84 bra _L49;st.global.v4.u32 [_d78],{_r419,_r420,_r421,_r422};bra.uni _L49;_L14:
-setp.eq.b32 _p114,_r139,0;mov.b32 _r205,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r205,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r204,_r6,_r5,vote; @!part barrier.red.popc.u32 _r204,0,vote; }selp.b64 _d192,0,256,_p114;bra.uni _L57;_L46: add.s64 _d69,_d6,384;ld.relaxed.gpu.global.u64 _d68,[_d69];
-{ .reg .b32 tmp; mov.b64 {tmp,_r142},_d68; }setp.gt.u64 _p71,_d68,111669149695;selp.b32 _r46,24,_r142,_p71;mov.b32 _r374,7;setp.eq.b32 _p72,_r46,10;@_p72 bra _L58;setp.eq.b32 _p73,_r46,6;
-@_p73 bra _L58;setp.ne.b32 _p74,_r46,0;@_p74 bra _L59;mov.b32 _r374,26;bra.uni _L58;_L59: mov.b32 _r374,_r46;_L58: setp.eq.b32 _p75,_r374,26;selp.b32 _r145,0,_r374,_p75;mov.b32 _r144,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r143,_r6,_r5,vote; @!part barrier.red.popc.u32 _r143,0,vote; }st.shared.u32 [_r4],_r145;_L47:
-setp.eq.b32 _p76,_r357,0;selp.b32 _r147,1,0,_p76;{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r146,_r6,_r5,vote; @!part barrier.red.popc.u32 _r146,0,vote; }ld.shared.u32 _r148,[_r4];mov.b32 _r150,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r150,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r149,_r6,_r5,vote; @!part barrier.red.popc.u32 _r149,0,vote; }setp.gt.u32 _p77,_r148,25;
-selp.b32 _r47,24,_r148,_p77;setp.eq.b32 _p78,_r47,0;@_p78 bra _L12;cvt.u64.u32 _d70,_r47;shl.b64 _d71,_d70,32;or.b64 _d192,_d71,1;_L57: { .reg .b32 tmp; mov.b64 {tmp,_r206},_d192; }
-and.b64 _d110,_d192,1;setp.ne.b64 _p115,_d110,0;and.b64 _d111,_d192,257;setp.eq.b64 _p116,_d111,0;selp.b32 _r423,_r206,26,_p115;@_p116 bra _L60;bra.uni _L9;_L60: @_p63 bra _L61;bra.uni _L62;_L61:
-mov.b32 _r208,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r208,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r207,_r6,_r5,vote; @!part barrier.red.popc.u32 _r207,0,vote; }bra.uni _L63;_L62:
-and.b32 _r209,_r77,1;setp.ne.b32 _p117,_r209,0;ld.relaxed.gpu.global.u64 _d112,[_d6];and.b64 _d115,_d112,4294967288;setp.eq.b64 _p118,_d115,0;or.pred _p6,_p118,_p117;add.s64 _d114,_d6,384;
-ld.relaxed.gpu.global.u64 _d113,[_d114];{ .reg .b32 tmp; mov.b64 {tmp,_r210},_d113; }setp.gt.u64 _p119,_d113,111669149695;selp.b32 _r19,24,_r210,_p119;setp.eq.b32 _p120,_r19,0;@_p120 bra _L64;
-mov.b32 _r359,7;setp.eq.b32 _p121,_r19,10;@_p121 bra _L65;setp.ne.b32 _p122,_r19,6;@_p122 bra _L66;bra.uni _L65;_L66: mov.b32 _r359,_r19;bra.uni _L65;_L64: mov.b32 _r359,26;_L65:
-setp.eq.b32 _p123,_r359,26;selp.b32 _r211,0,_r359,_p123;setp.ne.b32 _p124,_r211,0;or.pred _p125,_p124,_p6;selp.b32 _r372,_r211,26,_p124;@_p125 bra _L67;ld.b64 _d7,[_d6+136];
-ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r20,_r21,_r22,_r212},[_d6+160];mov.b64 _d117,2;atom.release.gpu.global.or.b64 _d116,[_d6],_d117;and.b64 _d118,_d116,2;setp.ne.b64 _p126,_d118,0;
-mov.b32 _r372,26;@_p126 bra _L67;and.b64 _d119,_d116,1;setp.ne.b64 _p127,_d119,0;not.pred _p128,_p127;@_p128 bra _L68;mov.u64 _d174,%%globaltimer;ld.relaxed.gpu.global.u64 _d120,[_d6];
-and.b64 _d121,_d120,1;setp.ne.b64 _p129,_d121,0;not.pred _p130,_p129;@_p130 bra _L68;bra.uni _L69;_L68: mov.b64 _d133,3;atom.acquire.gpu.global.xor.b64 _d132,[_d6],_d133;
-{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d132; }cvt.u32.u64 _r215,_d132;shr.u32 _r216,_r215,3;sub.s32 _r24,_r23,_r216;shr.u64 _d134,_d132,2;and.b64 _d135,_d134,1;setp.ne.b64 _p141,_d135,0;
-setp.eq.b32 _p142,_r216,0;or.pred _p143,_p141,_p142;mov.b32 _r365,_r24;@_p143 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p174,_r365,_r24;@_p174 bra _L72;and.b32 _r44,_r22,1;setp.eq.b32 _p175,_r44,0;
-@_p175 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.lt.s32 _p173,_r363,0;@_p173 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r26,_r20,-1;and.b32 _r217,_r365,_r26;
-shr.u32 _r218,_r217,5;mul.wide.u32 _d152,_r218,8;add.s64 _d137,_d7,_d152;ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r219,_r365,32;and.b32 _r220,_r219,_r26;shr.u32 _r221,_r220,5;
-mul.wide.u32 _d153,_r221,8;add.s64 _d139,_d7,_d153;ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r222,_r365,64;and.b32 _r223,_r222,_r26;shr.u32 _r224,_r223,5;mul.wide.u32 _d154,_r224,8;
-add.s64 _d141,_d7,_d154;ld.relaxed.gpu.global.u64 _d140,[_d141];add.s32 _r225,_r365,96;and.b32 _r226,_r225,_r26;shr.u32 _r227,_r226,5;mul.wide.u32 _d155,_r227,8;add.s64 _d143,_d7,_d155;
-ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r228,_r365,128;and.b32 _r229,_r228,_r26;shr.u32 _r230,_r229,5;mul.wide.u32 _d156,_r230,8;add.s64 _d145,_d7,_d156;
-ld.relaxed.gpu.global.u64 _d144,[_d145];add.s32 _r231,_r365,160;and.b32 _r232,_r231,_r26;shr.u32 _r233,_r232,5;mul.wide.u32 _d157,_r233,8;add.s64 _d147,_d7,_d157;
-ld.relaxed.gpu.global.u64 _d146,[_d147];add.s32 _r234,_r365,192;and.b32 _r235,_r234,_r26;shr.u32 _r236,_r235,5;mul.wide.u32 _d158,_r236,8;add.s64 _d149,_d7,_d158;
-ld.relaxed.gpu.global.u64 _d148,[_d149];add.s32 _r237,_r365,224;and.b32 _r238,_r237,_r26;shr.u32 _r239,_r238,5;mul.wide.u32 _d159,_r239,8;add.s64 _d151,_d7,_d159;
-ld.relaxed.gpu.global.u64 _d150,[_d151];cvt.u32.u64 _r240,_d136;max.u32 _r34,_r20,32;and.b32 _r241,_r365,_r34;setp.ne.b32 _p144,_r241,0;selp.b32 _r242,-1,0,_p144;xor.b32 _r243,_r240,_r242;
-and.b32 _r244,_r365,31;shr.u32 _r245,_r243,_r244;not.b32 _r35,_r245;setp.eq.b32 _p145,_r35,0;mov.b32 _r361,32;@_p145 bra _L77;add.s32 _r246,_r35,-1;not.b32 _r247,_r35;and.b32 _r248,_r247,_r246;
-popc.b32 _r361,_r248;_L77: and.b32 _r33,_r365,-32;add.s32 _r365,_r361,_r365;sub.s32 _r249,_r365,_r33;add.s32 _r250,_r249,-32;setp.lt.s32 _p146,_r250,0;@_p146 bra _L78;cvt.u32.u64 _r251,_d138;
-and.b32 _r252,_r365,_r34;setp.ne.b32 _p147,_r252,0;selp.b32 _r253,-1,0,_p147;xor.b32 _r254,_r251,_r253;and.b32 _r255,_r365,31;shr.u32 _r256,_r254,_r255;not.b32 _r37,_r256;setp.eq.b32 _p148,_r37,0;
-mov.b32 _r364,32;@_p148 bra _L79;add.s32 _r257,_r37,-1;not.b32 _r258,_r37;and.b32 _r259,_r258,_r257;popc.b32 _r364,_r259;_L79: add.s32 _r365,_r364,_r365;_L78: sub.s32 _r260,_r365,_r33;
-add.s32 _r261,_r260,-64;setp.lt.s32 _p149,_r261,0;@_p149 bra _L80;cvt.u32.u64 _r27,_d140;and.b32 _r262,_r365,_r34;setp.ne.b32 _p150,_r262,0;selp.b32 _r263,-1,0,_p150;xor.b32 _r264,_r27,_r263;
-and.b32 _r265,_r365,31;shr.u32 _r266,_r264,_r265;not.b32 _r38,_r266;setp.eq.b32 _p151,_r38,0;mov.b32 _r366,32;@_p151 bra _L81;add.s32 _r267,_r38,-1;not.b32 _r268,_r38;and.b32 _r269,_r268,_r267;
-popc.b32 _r366,_r269;_L81: add.s32 _r365,_r366,_r365;_L80: sub.s32 _r270,_r365,_r33;add.s32 _r271,_r270,-96;setp.lt.s32 _p152,_r271,0;@_p152 bra _L82;cvt.u32.u64 _r28,_d142;and.b32 _r272,_r365,_r34;
-setp.ne.b32 _p153,_r272,0;selp.b32 _r273,-1,0,_p153;xor.b32 _r274,_r28,_r273;and.b32 _r275,_r365,31;shr.u32 _r276,_r274,_r275;not.b32 _r39,_r276;setp.eq.b32 _p154,_r39,0;mov.b32 _r367,32;
-@_p154 bra _L83;add.s32 _r277,_r39,-1;not.b32 _r278,_r39;and.b32 _r279,_r278,_r277;popc.b32 _r367,_r279;_L83: add.s32 _r365,_r367,_r365;_L82: sub.s32 _r280,_r365,_r33;add.s32 _r281,_r280,-128;
-setp.lt.s32 _p155,_r281,0;@_p155 bra _L84;cvt.u32.u64 _r29,_d144;and.b32 _r282,_r365,_r34;setp.ne.b32 _p156,_r282,0;selp.b32 _r283,-1,0,_p156;xor.b32 _r284,_r29,_r283;and.b32 _r285,_r365,31;
-shr.u32 _r286,_r284,_r285;not.b32 _r40,_r286;setp.eq.b32 _p157,_r40,0;mov.b32 _r368,32;@_p157 bra _L85;add.s32 _r287,_r40,-1;not.b32 _r288,_r40;and.b32 _r289,_r288,_r287;popc.b32 _r368,_r289;_L85:
-add.s32 _r365,_r368,_r365;_L84: sub.s32 _r290,_r365,_r33;add.s32 _r291,_r290,-160;setp.lt.s32 _p158,_r291,0;@_p158 bra _L86;cvt.u32.u64 _r30,_d146;and.b32 _r292,_r365,_r34;setp.ne.b32 _p159,_r292,0;
-selp.b32 _r293,-1,0,_p159;xor.b32 _r294,_r30,_r293;and.b32 _r295,_r365,31;shr.u32 _r296,_r294,_r295;not.b32 _r41,_r296;setp.eq.b32 _p160,_r41,0;mov.b32 _r369,32;@_p160 bra _L87;add.s32 _r297,_r41,-1;
-not.b32 _r298,_r41;and.b32 _r299,_r298,_r297;popc.b32 _r369,_r299;_L87: add.s32 _r365,_r369,_r365;_L86: sub.s32 _r300,_r365,_r33;add.s32 _r301,_r300,-192;setp.lt.s32 _p161,_r301,0;@_p161 bra _L88;
-cvt.u32.u64 _r31,_d148;and.b32 _r302,_r365,_r34;setp.ne.b32 _p162,_r302,0;selp.b32 _r303,-1,0,_p162;xor.b32 _r304,_r31,_r303;and.b32 _r305,_r365,31;shr.u32 _r306,_r304,_r305;not.b32 _r42,_r306;
-setp.eq.b32 _p163,_r42,0;mov.b32 _r370,32;@_p163 bra _L89;add.s32 _r307,_r42,-1;not.b32 _r308,_r42;and.b32 _r309,_r308,_r307;popc.b32 _r370,_r309;_L89: add.s32 _r365,_r370,_r365;_L88:
-sub.s32 _r310,_r365,_r33;add.s32 _r311,_r310,-224;setp.lt.s32 _p164,_r311,0;@_p164 bra _L90;cvt.u32.u64 _r32,_d150;and.b32 _r312,_r365,_r34;setp.ne.b32 _p165,_r312,0;selp.b32 _r313,-1,0,_p165;
-xor.b32 _r314,_r32,_r313;and.b32 _r315,_r365,31;shr.u32 _r316,_r314,_r315;not.b32 _r43,_r316;setp.eq.b32 _p166,_r43,0;mov.b32 _r371,32;@_p166 bra _L91;add.s32 _r317,_r43,-1;not.b32 _r318,_r43;
-and.b32 _r319,_r318,_r317;popc.b32 _r371,_r319;_L91: add.s32 _r365,_r371,_r365;_L90: add.s32 _r320,_r33,256;setp.ne.b32 _p167,_r365,_r320;sub.s32 _r363,_r365,_r23;setp.lt.s32 _p168,_r363,0;
-and.pred _p169,_p167,_p168;@_p169 bra _L92;bra.uni _L76;_L92: and.b32 _r321,_r365,31;or.b32 _r322,_r321,32;mov.b64 _d163,1;shl.b64 _d162,_d163,_r322;and.b32 _r323,_r365,_r26;shr.u32 _r324,_r323,5;
-mul.wide.u32 _d164,_r324,8;add.s64 _d161,_d7,_d164;atom.relaxed.gpu.global.or.b64 _d160,[_d161],_d162;and.b32 _r325,_r365,_r34;setp.ne.b32 _p170,_r325,0;cvt.u32.u64 _r326,_d160;
-selp.b32 _r327,-1,0,_p170;xor.b32 _r328,_r326,_r327;shr.u32 _r329,_r328,_r321;not.b32 _r36,_r329;setp.eq.b32 _p171,_r36,0;mov.b32 _r362,32;@_p171 bra _L93;add.s32 _r330,_r36,-1;not.b32 _r331,_r36;
-and.b32 _r332,_r331,_r330;popc.b32 _r362,_r332;_L93: setp.eq.b32 _p172,_r362,0;@_p172 bra _L70;add.s32 _r365,_r362,_r365;sub.s32 _r363,_r365,_r23;bra.uni _L76;_L69: mov.b32 _r360,0;bra.uni _L94;_L95:
+sub.s32 _r360,_r360,_r53;setp.gt.s32 _p112,_r360,0;@_p112 bra _L36;bra.uni _L26;_L36: .pragma "nounroll";add.s64 _d103,_d14,_d180;ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d103];
+setp.gt.s32 _p106,_r360,_r334;mov.b32 _r365,0;mov.b32 _r361,_r365;mov.b32 _r362,_r365;mov.b32 _r363,_r365;mov.b32 _r364,_r365;@_p106 bra _L38;bra.uni _L39;_L38: add.s64 _d104,_d14,_d177;
+ld.global.v4.u32 {_r361,_r362,_r363,_r364},[_d104];_L39: setp.le.s32 _p107,_r360,_r332;mov.b32 _r366,_r365;mov.b32 _r367,_r365;mov.b32 _r368,_r365;@_p107 bra _L40;add.s64 _d105,_d14,_d178;
+ld.global.v4.u32 {_r365,_r366,_r367,_r368},[_d105];_L40: setp.le.s32 _p108,_r360,_r335;mov.b32 _r369,0;mov.b32 _r370,_r369;mov.b32 _r371,_r369;mov.b32 _r372,_r369;@_p108 bra _L41;
+add.s64 _d106,_d14,_d179;ld.global.v4.u32 {_r369,_r370,_r371,_r372},[_d106];_L41: add.s64 _d21,_d14,_d184;st.global.v4.u32 [_d21],{_r187,_r188,_r189,_r190};add.s32 _r191,_r52,_r360;
+setp.gt.s32 _p109,_r191,0;@_p109 bra _L42;bra.uni _L43;_L42: add.s64 _d107,_d14,_d181;st.global.v4.u32 [_d107],{_r361,_r362,_r363,_r364};_L43: add.s32 _r192,_r55,_r360;setp.lt.s32 _p110,_r192,1;
+@_p110 bra _L44;add.s64 _d108,_d14,_d182;st.global.v4.u32 [_d108],{_r365,_r366,_r367,_r368};_L44: add.s32 _r193,_r54,_r360;setp.lt.s32 _p111,_r193,1;@_p111 bra _L37;add.s64 _d109,_d14,_d183;
+st.global.v4.u32 [_d109],{_r369,_r370,_r371,_r372};bra.uni _L37;_L26: sub.s64 _d176,_d176,_d19;setp.eq.b64 _p113,_d176,0;@_p113 bra _L14;add.s64 _d4,_d4,_d19;add.s64 _d3,_d3,_d19;bra.uni _L16;_L13:
+@_p63 bra _L45;bra.uni _L46;_L45: { .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }bra.uni _L47;_L15: shl.b32 _r142,_r339,4;cvt.u64.u32 _d24,_r142;
+sub.s64 _d191,_d176,_d24;setp.lt.s64 _p81,_d191,1;@_p81 bra _L14;shl.b32 _r141,_r7,4;cvt.u64.u32 _d23,_r141;add.s64 _d190,_d3,_d24;add.s64 _d189,_d4,_d24;shl.b64 _d25,_d23,2;bra.uni _L48;_L49:
+add.s64 _d189,_d78,_d23;mov.b64 _d189,_d189;add.s64 _d190,_d190,_d25;mov.b64 _d190,_d190;sub.s64 _d191,_d191,_d25;setp.gt.s64 _p85,_d191,0;@_p85 bra _L48;bra.uni _L14;_L48: .pragma "nounroll";
+cvt.u32.u64 _r74,_d23;min.u64 _d72,_d191,1073741824;cvt.u32.u64 _r75,_d72;ld.global.v4.u32 {_r143,_r144,_r145,_r146},[_d190];setp.lt.u32 _p82,_r74,_r75;mov.b32 _r397,0;mov.b32 _r393,_r397;
+mov.b32 _r394,_r397;mov.b32 _r395,_r397;mov.b32 _r396,_r397;@_p82 bra _L50;bra.uni _L51;_L50: add.s64 _d73,_d190,_d23;ld.global.v4.u32 {_r393,_r394,_r395,_r396},[_d73];_L51:
+setp.ge.u32 _p83,_r332,_r75;mov.b32 _r398,_r397;mov.b32 _r399,_r397;mov.b32 _r400,_r397;@_p83 bra _L52;shl.b64 _d75,_d23,1;add.s64 _d74,_d75,_d190;ld.global.v4.u32 {_r397,_r398,_r399,_r400},[_d74];
+_L52: setp.ge.u32 _p84,_r335,_r75;mov.b32 _r401,0;mov.b32 _r402,_r401;mov.b32 _r403,_r401;mov.b32 _r404,_r401;@_p84 bra _L53;mad.lo.s64 _d76,_d23,3,_d190;
+ld.global.v4.u32 {_r401,_r402,_r403,_r404},[_d76];_L53: st.global.v4.u32 [_d189],{_r143,_r144,_r145,_r146};add.s64 _d26,_d189,_d23;@_p82 bra _L54;bra.uni _L55;_L54:
+st.global.v4.u32 [_d26],{_r393,_r394,_r395,_r396};_L55: add.s64 _d77,_d26,_d23;@_p83 bra _L56;st.global.v4.u32 [_d77],{_r397,_r398,_r399,_r400};_L56: add.s64 _d78,_d77,_d23;@_p84 bra _L49;
+st.global.v4.u32 [_d78],{_r401,_r402,_r403,_r404};bra.uni _L49;_L14: setp.eq.b32 _p114,_r135,0;{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }
+selp.b64 _d192,0,256,_p114;bra.uni _L57;_L46: add.s64 _d69,_d6,384;ld.relaxed.gpu.global.u64 _d68,[_d69];{ .reg .b32 tmp; mov.b64 {tmp,_r136},_d68; }setp.gt.u64 _p71,_d68,111669149695;
+selp.b32 _r46,24,_r136,_p71;mov.b32 _r356,7;setp.eq.b32 _p72,_r46,10;@_p72 bra _L58;setp.eq.b32 _p73,_r46,6;@_p73 bra _L58;setp.ne.b32 _p74,_r46,0;@_p74 bra _L59;mov.b32 _r356,26;bra.uni _L58;_L59:
+mov.b32 _r356,_r46;_L58: setp.eq.b32 _p75,_r356,26;selp.b32 _r137,0,_r356,_p75;{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }st.shared.u32 [_r4],_r137;
+_L47: setp.eq.b32 _p76,_r339,0;selp.b32 _r139,1,0,_p76;{ .reg .pred vote,part; setp.ne.u32 vote,_r139,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r138,_r6,_r5,vote; @!part barrier.red.popc.u32 _r138,0,vote; }ld.shared.u32 _r140,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.gt.u32 _p77,_r140,25;selp.b32 _r47,24,_r140,_p77;setp.eq.b32 _p78,_r47,0;@_p78 bra _L12;
+cvt.u64.u32 _d70,_r47;shl.b64 _d71,_d70,32;or.b64 _d192,_d71,1;_L57: { .reg .b32 tmp; mov.b64 {tmp,_r194},_d192; }and.b64 _d110,_d192,1;setp.ne.b64 _p115,_d110,0;and.b64 _d111,_d192,257;
+setp.eq.b64 _p116,_d111,0;selp.b32 _r405,_r194,26,_p115;@_p116 bra _L60;bra.uni _L9;_L60: @_p63 bra _L61;bra.uni _L62;_L61:
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }bra.uni _L63;_L62: and.b32 _r195,_r77,1;setp.ne.b32 _p117,_r195,0;ld.relaxed.gpu.global.u64 _d112,[_d6];
+and.b64 _d115,_d112,4294967288;setp.eq.b64 _p118,_d115,0;or.pred _p6,_p118,_p117;add.s64 _d114,_d6,384;ld.relaxed.gpu.global.u64 _d113,[_d114];{ .reg .b32 tmp; mov.b64 {tmp,_r196},_d113; }
+setp.gt.u64 _p119,_d113,111669149695;selp.b32 _r19,24,_r196,_p119;setp.eq.b32 _p120,_r19,0;@_p120 bra _L64;mov.b32 _r341,7;setp.eq.b32 _p121,_r19,10;@_p121 bra _L65;setp.ne.b32 _p122,_r19,6;
+@_p122 bra _L66;bra.uni _L65;_L66: mov.b32 _r341,_r19;bra.uni _L65;_L64: mov.b32 _r341,26;_L65: setp.eq.b32 _p123,_r341,26;selp.b32 _r197,0,_r341,_p123;setp.ne.b32 _p124,_r197,0;
+or.pred _p125,_p124,_p6;selp.b32 _r354,_r197,26,_p124;@_p125 bra _L67;ld.b64 _d7,[_d6+136];ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r20,_r21,_r22,_r198},[_d6+160];mov.b64 _d117,2;
+atom.release.gpu.global.or.b64 _d116,[_d6],_d117;and.b64 _d118,_d116,2;setp.ne.b64 _p126,_d118,0;mov.b32 _r354,26;@_p126 bra _L67;and.b64 _d119,_d116,1;setp.ne.b64 _p127,_d119,0;not.pred _p128,_p127;
+@_p128 bra _L68;mov.u64 _d174,%%globaltimer;ld.relaxed.gpu.global.u64 _d120,[_d6];and.b64 _d121,_d120,1;setp.ne.b64 _p129,_d121,0;not.pred _p130,_p129;@_p130 bra _L68;bra.uni _L69;_L68:
+mov.b64 _d133,3;atom.acquire.gpu.global.xor.b64 _d132,[_d6],_d133;{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d132; }cvt.u32.u64 _r201,_d132;shr.u32 _r202,_r201,3;sub.s32 _r24,_r23,_r202;
+shr.u64 _d134,_d132,2;and.b64 _d135,_d134,1;setp.ne.b64 _p141,_d135,0;setp.eq.b32 _p142,_r202,0;or.pred _p143,_p141,_p142;mov.b32 _r347,_r24;@_p143 bra _L70;bra.uni _L71;_L70:
+setp.eq.b32 _p174,_r347,_r24;@_p174 bra _L72;and.b32 _r44,_r22,1;setp.eq.b32 _p175,_r44,0;@_p175 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.lt.s32 _p173,_r345,0;
+@_p173 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r26,_r20,-1;and.b32 _r203,_r347,_r26;shr.u32 _r204,_r203,5;mul.wide.u32 _d152,_r204,8;add.s64 _d137,_d7,_d152;
+ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r205,_r347,32;and.b32 _r206,_r205,_r26;shr.u32 _r207,_r206,5;mul.wide.u32 _d153,_r207,8;add.s64 _d139,_d7,_d153;
+ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r208,_r347,64;and.b32 _r209,_r208,_r26;shr.u32 _r210,_r209,5;mul.wide.u32 _d154,_r210,8;add.s64 _d141,_d7,_d154;
+ld.relaxed.gpu.global.u64 _d140,[_d141];add.s32 _r211,_r347,96;and.b32 _r212,_r211,_r26;shr.u32 _r213,_r212,5;mul.wide.u32 _d155,_r213,8;add.s64 _d143,_d7,_d155;
+ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r214,_r347,128;and.b32 _r215,_r214,_r26;shr.u32 _r216,_r215,5;mul.wide.u32 _d156,_r216,8;add.s64 _d145,_d7,_d156;
+ld.relaxed.gpu.global.u64 _d144,[_d145];add.s32 _r217,_r347,160;and.b32 _r218,_r217,_r26;shr.u32 _r219,_r218,5;mul.wide.u32 _d157,_r219,8;add.s64 _d147,_d7,_d157;
+ld.relaxed.gpu.global.u64 _d146,[_d147];add.s32 _r220,_r347,192;and.b32 _r221,_r220,_r26;shr.u32 _r222,_r221,5;mul.wide.u32 _d158,_r222,8;add.s64 _d149,_d7,_d158;
+ld.relaxed.gpu.global.u64 _d148,[_d149];add.s32 _r223,_r347,224;and.b32 _r224,_r223,_r26;shr.u32 _r225,_r224,5;mul.wide.u32 _d159,_r225,8;add.s64 _d151,_d7,_d159;
+ld.relaxed.gpu.global.u64 _d150,[_d151];cvt.u32.u64 _r226,_d136;max.u32 _r34,_r20,32;and.b32 _r227,_r347,_r34;setp.ne.b32 _p144,_r227,0;selp.b32 _r228,-1,0,_p144;xor.b32 _r229,_r226,_r228;
+and.b32 _r230,_r347,31;shr.u32 _r231,_r229,_r230;not.b32 _r35,_r231;setp.eq.b32 _p145,_r35,0;mov.b32 _r343,32;@_p145 bra _L77;add.s32 _r232,_r35,-1;not.b32 _r233,_r35;and.b32 _r234,_r233,_r232;
+popc.b32 _r343,_r234;_L77: and.b32 _r33,_r347,-32;add.s32 _r347,_r343,_r347;sub.s32 _r235,_r347,_r33;add.s32 _r236,_r235,-32;setp.lt.s32 _p146,_r236,0;@_p146 bra _L78;cvt.u32.u64 _r237,_d138;
+and.b32 _r238,_r347,_r34;setp.ne.b32 _p147,_r238,0;selp.b32 _r239,-1,0,_p147;xor.b32 _r240,_r237,_r239;and.b32 _r241,_r347,31;shr.u32 _r242,_r240,_r241;not.b32 _r37,_r242;setp.eq.b32 _p148,_r37,0;
+mov.b32 _r346,32;@_p148 bra _L79;add.s32 _r243,_r37,-1;not.b32 _r244,_r37;and.b32 _r245,_r244,_r243;popc.b32 _r346,_r245;_L79: add.s32 _r347,_r346,_r347;_L78: sub.s32 _r246,_r347,_r33;
+add.s32 _r247,_r246,-64;setp.lt.s32 _p149,_r247,0;@_p149 bra _L80;cvt.u32.u64 _r27,_d140;and.b32 _r248,_r347,_r34;setp.ne.b32 _p150,_r248,0;selp.b32 _r249,-1,0,_p150;xor.b32 _r250,_r27,_r249;
+and.b32 _r251,_r347,31;shr.u32 _r252,_r250,_r251;not.b32 _r38,_r252;setp.eq.b32 _p151,_r38,0;mov.b32 _r348,32;@_p151 bra _L81;add.s32 _r253,_r38,-1;not.b32 _r254,_r38;and.b32 _r255,_r254,_r253;
+popc.b32 _r348,_r255;_L81: add.s32 _r347,_r348,_r347;_L80: sub.s32 _r256,_r347,_r33;add.s32 _r257,_r256,-96;setp.lt.s32 _p152,_r257,0;@_p152 bra _L82;cvt.u32.u64 _r28,_d142;and.b32 _r258,_r347,_r34;
+setp.ne.b32 _p153,_r258,0;selp.b32 _r259,-1,0,_p153;xor.b32 _r260,_r28,_r259;and.b32 _r261,_r347,31;shr.u32 _r262,_r260,_r261;not.b32 _r39,_r262;setp.eq.b32 _p154,_r39,0;mov.b32 _r349,32;
+@_p154 bra _L83;add.s32 _r263,_r39,-1;not.b32 _r264,_r39;and.b32 _r265,_r264,_r263;popc.b32 _r349,_r265;_L83: add.s32 _r347,_r349,_r347;_L82: sub.s32 _r266,_r347,_r33;add.s32 _r267,_r266,-128;
+setp.lt.s32 _p155,_r267,0;@_p155 bra _L84;cvt.u32.u64 _r29,_d144;and.b32 _r268,_r347,_r34;setp.ne.b32 _p156,_r268,0;selp.b32 _r269,-1,0,_p156;xor.b32 _r270,_r29,_r269;and.b32 _r271,_r347,31;
+shr.u32 _r272,_r270,_r271;not.b32 _r40,_r272;setp.eq.b32 _p157,_r40,0;mov.b32 _r350,32;@_p157 bra _L85;add.s32 _r273,_r40,-1;not.b32 _r274,_r40;and.b32 _r275,_r274,_r273;popc.b32 _r350,_r275;_L85:
+add.s32 _r347,_r350,_r347;_L84: sub.s32 _r276,_r347,_r33;add.s32 _r277,_r276,-160;setp.lt.s32 _p158,_r277,0;@_p158 bra _L86;cvt.u32.u64 _r30,_d146;and.b32 _r278,_r347,_r34;setp.ne.b32 _p159,_r278,0;
+selp.b32 _r279,-1,0,_p159;xor.b32 _r280,_r30,_r279;and.b32 _r281,_r347,31;shr.u32 _r282,_r280,_r281;not.b32 _r41,_r282;setp.eq.b32 _p160,_r41,0;mov.b32 _r351,32;@_p160 bra _L87;add.s32 _r283,_r41,-1;
+not.b32 _r284,_r41;and.b32 _r285,_r284,_r283;popc.b32 _r351,_r285;_L87: add.s32 _r347,_r351,_r347;_L86: sub.s32 _r286,_r347,_r33;add.s32 _r287,_r286,-192;setp.lt.s32 _p161,_r287,0;@_p161 bra _L88;
+cvt.u32.u64 _r31,_d148;and.b32 _r288,_r347,_r34;setp.ne.b32 _p162,_r288,0;selp.b32 _r289,-1,0,_p162;xor.b32 _r290,_r31,_r289;and.b32 _r291,_r347,31;shr.u32 _r292,_r290,_r291;not.b32 _r42,_r292;
+setp.eq.b32 _p163,_r42,0;mov.b32 _r352,32;@_p163 bra _L89;add.s32 _r293,_r42,-1;not.b32 _r294,_r42;and.b32 _r295,_r294,_r293;popc.b32 _r352,_r295;_L89: add.s32 _r347,_r352,_r347;_L88:
+sub.s32 _r296,_r347,_r33;add.s32 _r297,_r296,-224;setp.lt.s32 _p164,_r297,0;@_p164 bra _L90;cvt.u32.u64 _r32,_d150;and.b32 _r298,_r347,_r34;setp.ne.b32 _p165,_r298,0;selp.b32 _r299,-1,0,_p165;
+xor.b32 _r300,_r32,_r299;and.b32 _r301,_r347,31;shr.u32 _r302,_r300,_r301;not.b32 _r43,_r302;setp.eq.b32 _p166,_r43,0;mov.b32 _r353,32;@_p166 bra _L91;add.s32 _r303,_r43,-1;not.b32 _r304,_r43;
+and.b32 _r305,_r304,_r303;popc.b32 _r353,_r305;_L91: add.s32 _r347,_r353,_r347;_L90: add.s32 _r306,_r33,256;setp.ne.b32 _p167,_r347,_r306;sub.s32 _r345,_r347,_r23;setp.lt.s32 _p168,_r345,0;
+and.pred _p169,_p167,_p168;@_p169 bra _L92;bra.uni _L76;_L92: and.b32 _r307,_r347,31;or.b32 _r308,_r307,32;mov.b64 _d163,1;shl.b64 _d162,_d163,_r308;and.b32 _r309,_r347,_r26;shr.u32 _r310,_r309,5;
+mul.wide.u32 _d164,_r310,8;add.s64 _d161,_d7,_d164;atom.relaxed.gpu.global.or.b64 _d160,[_d161],_d162;and.b32 _r311,_r347,_r34;setp.ne.b32 _p170,_r311,0;cvt.u32.u64 _r312,_d160;
+selp.b32 _r313,-1,0,_p170;xor.b32 _r314,_r312,_r313;shr.u32 _r315,_r314,_r307;not.b32 _r36,_r315;setp.eq.b32 _p171,_r36,0;mov.b32 _r344,32;@_p171 bra _L93;add.s32 _r316,_r36,-1;not.b32 _r317,_r36;
+and.b32 _r318,_r317,_r316;popc.b32 _r344,_r318;_L93: setp.eq.b32 _p172,_r344,0;@_p172 bra _L70;add.s32 _r347,_r344,_r347;sub.s32 _r345,_r347,_r23;bra.uni _L76;_L69: mov.b32 _r342,0;bra.uni _L94;_L95:
 ld.relaxed.gpu.global.u64 _d127,[_d6];and.b64 _d128,_d127,1;setp.ne.b64 _p134,_d128,0;not.pred _p135,_p134;@_p135 bra _L68;_L94: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d174;
-ld.b64 _d122,[_d6+192];ld.b64 _d123,[_d122];shr.u64 _d124,_d123,3;setp.le.u64 _p131,_d11,_d124;@_p131 bra _L96;add.s32 _r360,_r360,1;setp.eq.b32 _p132,_r360,8;mov.b64 _d174,_d10;@_p132 bra _L97;_L96:
-setp.gt.u64 _p133,_d11,32000;@_p133 bra _L98;bra.uni _L95;_L98: shr.u64 _d125,_d11,7;min.u64 _d126,_d125,4000;cvt.u32.u64 _r213,_d126;nanosleep.u32 _r213;bra.uni _L95;_L74: fence.acq_rel.sys;_L75:
-and.b32 _r334,_r365,65535;prmt.b32 _r333,_r334,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r333;setp.eq.b64 _p176,_d9,0;@_p176 bra _L72;@_p175 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;
-bra.uni _L101;_L100: fence.acq_rel.sys;_L101: shr.u32 _r335,_r333,8;prmt.b32 _r336,_r21,0,0x123U;shr.u32 _r337,_r336,8;cvt.u64.u32 _d166,_r337;shl.b64 _d167,_d166,32;cvt.u64.u32 _d168,_r335;
-or.b64 _d165,_d167,_d168;st.mmio.relaxed.sys.global.u64 [_d9],_d165;_L72: sub.s32 _r339,_r365,_r24;mul.wide.u32 _d171,_r339,8;not.b64 _d172,_d171;mov.u32 _r338,%%lanemask_lt; shr.u32 _r338,_r338,31;
-cvt.u64.u32 _d173,_r338;or.b64 _d170,_d173,_d172;atom.release.gpu.global.add.u64 _d169,[_d6],_d170;_L67: setp.eq.b32 _p177,_r372,26;selp.b32 _r342,0,_r372,_p177;mov.b32 _r341,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r340,_r6,_r5,vote; @!part barrier.red.popc.u32 _r340,0,vote; }st.shared.u32 [_r4],_r342;_L63:
-setp.eq.b32 _p178,_r357,0;selp.b32 _r344,1,0,_p178;{ .reg .pred vote,part; setp.ne.u32 vote,_r344,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r343,_r6,_r5,vote; @!part barrier.red.popc.u32 _r343,0,vote; }ld.shared.u32 _r345,[_r4];mov.b32 _r347,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r347,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r346,_r6,_r5,vote; @!part barrier.red.popc.u32 _r346,0,vote; }setp.gt.u32 _p179,_r345,25;
-selp.b32 _r348,24,_r345,_p179;setp.eq.b32 _p180,_r348,0;selp.b32 _r423,26,_r348,_p180;bra.uni _L9;_L97: ld.relaxed.gpu.global.u64 _d175,[_d114];_L102: .pragma "nounroll";shr.u64 _d12,_d175,32;
-setp.ne.b64 _p136,_d12,0;@_p136 bra _L103;or.b64 _d129,_d175,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d114],_d175,_d129;setp.eq.b64 _p140,_d13,_d175;mov.b32 _r372,6;mov.b64 _d175,_d13;
-@_p140 bra _L104;bra.uni _L102;_L103: cvt.u32.u64 _r214,_d12;setp.gt.u64 _p137,_d175,111669149695;selp.b32 _r25,24,_r214,_p137;mov.b32 _r372,7;setp.eq.b32 _p138,_r25,6;@_p138 bra _L104;
-setp.eq.b32 _p139,_r25,10;@_p139 bra _L104;mov.b32 _r372,_r25;_L104: mov.b64 _d131,4;atom.relaxed.gpu.global.or.b64 _d130,[_d6],_d131;bra.uni _L67;_end: mov.b32 %0,_v0;})ptx"
+ld.b64 _d122,[_d6+192];ld.b64 _d123,[_d122];shr.u64 _d124,_d123,3;setp.le.u64 _p131,_d11,_d124;@_p131 bra _L96;add.s32 _r342,_r342,1;setp.eq.b32 _p132,_r342,8;mov.b64 _d174,_d10;@_p132 bra _L97;_L96:
+setp.gt.u64 _p133,_d11,32000;@_p133 bra _L98;bra.uni _L95;_L98: shr.u64 _d125,_d11,7;min.u64 _d126,_d125,4000;cvt.u32.u64 _r199,_d126;nanosleep.u32 _r199;bra.uni _L95;_L74: fence.acq_rel.sys;_L75:
+and.b32 _r320,_r347,65535;prmt.b32 _r319,_r320,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r319;setp.eq.b64 _p176,_d9,0;@_p176 bra _L72;@_p175 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;
+bra.uni _L101;_L100: fence.acq_rel.sys;_L101: shr.u32 _r321,_r319,8;prmt.b32 _r322,_r21,0,0x123U;shr.u32 _r323,_r322,8;cvt.u64.u32 _d166,_r323;shl.b64 _d167,_d166,32;cvt.u64.u32 _d168,_r321;
+or.b64 _d165,_d167,_d168;st.mmio.relaxed.sys.global.u64 [_d9],_d165;_L72: sub.s32 _r325,_r347,_r24;mul.wide.u32 _d171,_r325,8;not.b64 _d172,_d171;mov.u32 _r324,%%lanemask_lt; shr.u32 _r324,_r324,31;
+cvt.u64.u32 _d173,_r324;or.b64 _d170,_d173,_d172;atom.release.gpu.global.add.u64 _d169,[_d6],_d170;_L67: setp.eq.b32 _p177,_r354,26;selp.b32 _r326,0,_r354,_p177;
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }st.shared.u32 [_r4],_r326;_L63: setp.eq.b32 _p178,_r339,0;selp.b32 _r328,1,0,_p178;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r328,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r327,_r6,_r5,vote; @!part barrier.red.popc.u32 _r327,0,vote; }ld.shared.u32 _r329,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.gt.u32 _p179,_r329,25;selp.b32 _r330,24,_r329,_p179;setp.eq.b32 _p180,_r330,0;
+selp.b32 _r405,26,_r330,_p180;bra.uni _L9;_L97: ld.relaxed.gpu.global.u64 _d175,[_d114];_L102: .pragma "nounroll";shr.u64 _d12,_d175,32;setp.ne.b64 _p136,_d12,0;@_p136 bra _L103;
+or.b64 _d129,_d175,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d114],_d175,_d129;setp.eq.b64 _p140,_d13,_d175;mov.b32 _r354,6;mov.b64 _d175,_d13;@_p140 bra _L104;bra.uni _L102;_L103:
+cvt.u32.u64 _r200,_d12;setp.gt.u64 _p137,_d175,111669149695;selp.b32 _r25,24,_r200,_p137;mov.b32 _r354,7;setp.eq.b32 _p138,_r25,6;@_p138 bra _L104;setp.eq.b32 _p139,_r25,10;@_p139 bra _L104;
+mov.b32 _r354,_r25;_L104: mov.b64 _d131,4;atom.relaxed.gpu.global.or.b64 _d130,[_d6],_d131;bra.uni _L67;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1047,81 +1039,79 @@ atom.relaxed.gpu.global.or.b64 _d47,[_d2],_d48;bra.uni _L1;_end: mov.b32 %0,_v0;
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_block(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<91>;.reg .b32 _r<241>;.reg .b64 _d<96>;mov.u32 _r34,%9;setp.ne.b32 _p1,_r34,0;mov.u32 _r35,%%ntid.x;mov.u32 _r36,%%ntid.y;mov.u32 _r37,%%tid.z;mov.u32 _r38,%%tid.y;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<91>;.reg .b32 _r<234>;.reg .b64 _d<96>;mov.u32 _r34,%9;setp.ne.b32 _p1,_r34,0;mov.u32 _r35,%%ntid.x;mov.u32 _r36,%%ntid.y;mov.u32 _r37,%%tid.z;mov.u32 _r38,%%tid.y;
 mad.lo.s32 _r41,_r37,_r36,_r38;mov.u32 _r39,%%tid.x;mad.lo.s32 _r1,_r41,_r35,_r39;mul.lo.s32 _r42,_r36,_r35;mov.u32 _r40,%%ntid.z;mul.lo.s32 _r2,_r42,_r40;@_p1 bra _L0;bra.uni _L1;_L0:
-and.b32 _r44,_r1,-128;sub.s32 _r45,_r2,_r44;min.u32 _r46,_r45,128;and.b32 _r47,_r46,31;setp.eq.b32 _p2,_r47,0;and.b32 _r48,_r46,224;add.s32 _r49,_r48,32;selp.b32 _r226,_r46,_r49,_p2;
-shr.u32 _r50,_r1,7;sub.s32 _r227,15,_r50;and.b32 _r224,_r1,127;mov.u32 _r43,%8;shl.b32 _r51,_r50,3;add.s32 _r225,_r51,_r43;bra.uni _L2;_L1: mov.b32 _r53,1;mov.b32 _r226,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r226,0;@part barrier.red.popc.u32 _r52,_r226,_r226,vote; @!part barrier.red.popc.u32 _r52,0,vote; }setp.eq.b32 _p3,_r52,_r2;
-mov.b32 _r224,_r1;@_p3 bra _L3;mov.b32 _r55,-1;{ .reg .pred vote; setp.ne.u32 vote,_r53,0; vote.sync.ballot.b32 _r54,vote,_r55; }mov.u32 _r56,%%lanemask_lt;and.b32 _r57,_r56,_r54;popc.b32 _r224,_r57;
-setp.eq.b32 _p4,_r2,0;@_p4 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r60,0;mov.b32 _r222,_r60;mov.b32 _r223,_r60;_L4: .pragma "nounroll";setp.eq.b32 _p5,_r3,_r223;selp.b32 _r59,1,0,_p5;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r59,0; setp.ne.u32 part,_r60,0;@part barrier.red.popc.u32 _r58,_r60,_r60,vote; @!part barrier.red.popc.u32 _r58,0,vote; }setp.lt.u32 _p6,_r223,_r3;
-selp.b32 _r61,_r58,0,_p6;add.s32 _r224,_r61,_r224;add.s32 _r223,_r223,1;add.s32 _r222,_r222,32;setp.lt.u32 _p7,_r222,_r2;@_p7 bra _L4;_L3: mov.u32 _r225,%8;mov.b32 _r227,_r226;_L2: mov.b32 _r63,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r226,0;@part barrier.red.popc.u32 _r62,_r227,_r226,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.ne.b32 _p8,_r224,0;
-@_p8 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r226,0;@part barrier.red.popc.u32 _r64,_r227,_r226,vote; @!part barrier.red.popc.u32 _r64,0,vote; }
-bra.uni _L7;_L6: mov.b32 _r31,%5;add.s32 _r65,_r31,-1;setp.gt.u32 _p9,_r65,7;mov.b32 _r240,1;@_p9 bra _L8;mov.b64 _d15,%1;mov.b64 _d1,%2;shr.u64 _d11,_d1,59;setp.ne.b64 _p10,_d11,7;
-setp.ne.b64 _p11,_d11,0;selp.b32 _r66,11,1,_p11;selp.b32 _r240,_r66,1,_p10;and.b64 _d12,_d1,-72057594037927936;setp.ne.b64 _p12,_d12,4467570830351532032;setp.eq.b64 _p13,_d15,0;or.pred _p14,_p12,_p13;
-@_p14 bra _L8;mov.b32 _r33,%7;mov.b32 _r32,%6;mov.b64 _d10,%3;ld.relaxed.gpu.global.v2.u64 {_d13,_d14},[_d15];add.s64 _d18,_d15,16;ld.relaxed.gpu.global.v2.u64 {_d16,_d17},[_d18];add.s64 _d21,_d15,32;
-ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d21];cvt.u64.u32 _d91,_r31;shr.u64 _d22,_d17,41;cvt.u32.u64 _r67,_d22;cvt.u32.u64 _r68,_d1;setp.eq.b32 _p15,_r67,_r68;shr.u64 _d23,_d17,40;
-cvt.u32.u64 _r69,_d23;shl.b32 _r70,_r68,1;setp.eq.b32 _p16,_r69,_r70;selp.b32 _r71,3,1,_p16;setp.ge.u64 _p17,_d14,_d10;sub.s64 _d24,_d14,_d10;setp.ge.u64 _p18,_d24,_d91;selp.b32 _r72,_r71,2,_p15;
-and.b32 _r73,_r33,-10;setp.eq.b32 _p19,_r73,0;shr.u64 _d25,_d1,48;cvt.u32.u64 _r74,_d25;and.b32 _r75,_r74,255;setp.gt.u32 _p20,_r32,_r75;selp.b32 _r76,5,26,_p20;selp.b32 _r77,_r76,1,_p19;
-selp.b32 _r78,_r77,_r72,_p16;selp.b32 _r79,_r78,_r72,_p18;selp.b32 _r240,_r79,_r72,_p17;setp.ne.b32 _p21,_r240,26;@_p21 bra _L8;setp.eq.b64 _p22,_d19,0;mov.b32 _r240,25;@_p22 bra _L8;
-mul.wide.u32 _d28,_r32,640;add.s64 _d2,_d16,_d28;add.s64 _d27,_d2,384;ld.relaxed.gpu.global.u64 _d26,[_d27];{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d26; }setp.gt.u64 _p23,_d26,111669149695;
-selp.b32 _r5,24,_r80,_p23;setp.eq.b32 _p24,_r5,0;@_p24 bra _L9;mov.b32 _r240,7;setp.eq.b32 _p25,_r5,10;@_p25 bra _L10;setp.ne.b32 _p26,_r5,6;@_p26 bra _L11;bra.uni _L10;_L11: mov.b32 _r240,_r5;
-bra.uni _L10;_L9: mov.b32 _r240,26;_L10: setp.eq.b32 _p27,_r240,26;@_p27 bra _L12;bra.uni _L8;_L12: mov.b64 _d93,%4;add.s64 _d92,_d19,_d10;and.b32 _r4,_r33,1;setp.eq.b32 _p28,_r31,4;@_p28 bra _L13;
-setp.ne.b32 _p29,_r31,8;@_p29 bra _L14;and.b64 _d30,_d92,7;setp.ne.b64 _p31,_d30,0;@_p31 bra _L14;st.global.u64 [_d92],_d93;bra.uni _L15;_L13: and.b64 _d29,_d92,3;setp.eq.b64 _p30,_d29,0;
-@_p30 bra _L16;_L14: .pragma "nounroll";cvt.u32.u64 _r82,_d93;st.global.u8 [_d92],_r82;add.s64 _d92,_d92,1;shr.u64 _d93,_d93,8;add.s64 _d91,_d91,-1;setp.ne.b64 _p32,_d91,0;@_p32 bra _L14;_L15:
-setp.ne.b32 _p33,_r4,0;mov.b32 _r240,26;@_p33 bra _L8;ld.relaxed.gpu.global.u64 _d31,[_d2];and.b64 _d32,_d31,4294967288;setp.eq.b64 _p34,_d32,0;@_p34 bra _L8;ld.b64 _d3,[_d2+136];
-ld.v2.b64 {_d4,_d5},[_d2+144];ld.v4.b32 {_r6,_r7,_r8,_r83},[_d2+160];mov.b64 _d34,2;atom.release.gpu.global.or.b64 _d33,[_d2],_d34;and.b64 _d35,_d33,2;setp.ne.b64 _p35,_d35,0;@_p35 bra _L8;
-and.b64 _d36,_d33,1;setp.ne.b64 _p36,_d36,0;not.pred _p37,_p36;@_p37 bra _L17;mov.u64 _d94,%%globaltimer;ld.relaxed.gpu.global.u64 _d37,[_d2];and.b64 _d38,_d37,1;setp.ne.b64 _p38,_d38,0;
-not.pred _p39,_p38;@_p39 bra _L17;bra.uni _L18;_L17: mov.b64 _d50,3;atom.acquire.gpu.global.xor.b64 _d49,[_d2],_d50;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d49; }cvt.u32.u64 _r86,_d49;shr.u32 _r87,_r86,3;
-sub.s32 _r10,_r9,_r87;shr.u64 _d51,_d49,2;and.b64 _d52,_d51,1;setp.ne.b64 _p50,_d52,0;setp.eq.b32 _p51,_r87,0;or.pred _p52,_p50,_p51;mov.b32 _r233,_r10;@_p52 bra _L19;bra.uni _L20;_L19:
-setp.eq.b32 _p83,_r233,_r10;@_p83 bra _L21;and.b32 _r30,_r8,1;setp.eq.b32 _p84,_r30,0;@_p84 bra _L22;bra.uni _L23;_L22: fence.acq_rel.gpu;bra.uni _L24;_L25: setp.eq.b32 _p81,_r230,0;@_p81 bra _L19;
-add.s32 _r233,_r230,_r233;sub.s32 _r231,_r233,_r9;_L26: setp.lt.s32 _p82,_r231,0;@_p82 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r88,_r233,_r12;shr.u32 _r89,_r88,5;
-mul.wide.u32 _d69,_r89,8;add.s64 _d54,_d3,_d69;ld.relaxed.gpu.global.u64 _d53,[_d54];add.s32 _r90,_r233,32;and.b32 _r91,_r90,_r12;shr.u32 _r92,_r91,5;mul.wide.u32 _d70,_r92,8;add.s64 _d56,_d3,_d70;
-ld.relaxed.gpu.global.u64 _d55,[_d56];add.s32 _r93,_r233,64;and.b32 _r94,_r93,_r12;shr.u32 _r95,_r94,5;mul.wide.u32 _d71,_r95,8;add.s64 _d58,_d3,_d71;ld.relaxed.gpu.global.u64 _d57,[_d58];
-add.s32 _r96,_r233,96;and.b32 _r97,_r96,_r12;shr.u32 _r98,_r97,5;mul.wide.u32 _d72,_r98,8;add.s64 _d60,_d3,_d72;ld.relaxed.gpu.global.u64 _d59,[_d60];add.s32 _r99,_r233,128;and.b32 _r100,_r99,_r12;
-shr.u32 _r101,_r100,5;mul.wide.u32 _d73,_r101,8;add.s64 _d62,_d3,_d73;ld.relaxed.gpu.global.u64 _d61,[_d62];add.s32 _r102,_r233,160;and.b32 _r103,_r102,_r12;shr.u32 _r104,_r103,5;
-mul.wide.u32 _d74,_r104,8;add.s64 _d64,_d3,_d74;ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r105,_r233,192;and.b32 _r106,_r105,_r12;shr.u32 _r107,_r106,5;mul.wide.u32 _d75,_r107,8;
-add.s64 _d66,_d3,_d75;ld.relaxed.gpu.global.u64 _d65,[_d66];add.s32 _r108,_r233,224;and.b32 _r109,_r108,_r12;shr.u32 _r110,_r109,5;mul.wide.u32 _d76,_r110,8;add.s64 _d68,_d3,_d76;
-ld.relaxed.gpu.global.u64 _d67,[_d68];cvt.u32.u64 _r111,_d53;max.u32 _r20,_r6,32;and.b32 _r112,_r233,_r20;setp.ne.b32 _p53,_r112,0;selp.b32 _r113,-1,0,_p53;xor.b32 _r114,_r111,_r113;
-and.b32 _r115,_r233,31;shr.u32 _r116,_r114,_r115;not.b32 _r21,_r116;setp.eq.b32 _p54,_r21,0;mov.b32 _r229,32;@_p54 bra _L27;add.s32 _r117,_r21,-1;not.b32 _r118,_r21;and.b32 _r119,_r118,_r117;
-popc.b32 _r229,_r119;_L27: and.b32 _r19,_r233,-32;add.s32 _r233,_r229,_r233;sub.s32 _r120,_r233,_r19;add.s32 _r121,_r120,-32;setp.lt.s32 _p55,_r121,0;@_p55 bra _L28;cvt.u32.u64 _r122,_d55;
-and.b32 _r123,_r233,_r20;setp.ne.b32 _p56,_r123,0;selp.b32 _r124,-1,0,_p56;xor.b32 _r125,_r122,_r124;and.b32 _r126,_r233,31;shr.u32 _r127,_r125,_r126;not.b32 _r23,_r127;setp.eq.b32 _p57,_r23,0;
-mov.b32 _r232,32;@_p57 bra _L29;add.s32 _r128,_r23,-1;not.b32 _r129,_r23;and.b32 _r130,_r129,_r128;popc.b32 _r232,_r130;_L29: add.s32 _r233,_r232,_r233;_L28: sub.s32 _r131,_r233,_r19;
-add.s32 _r132,_r131,-64;setp.lt.s32 _p58,_r132,0;@_p58 bra _L30;cvt.u32.u64 _r13,_d57;and.b32 _r133,_r233,_r20;setp.ne.b32 _p59,_r133,0;selp.b32 _r134,-1,0,_p59;xor.b32 _r135,_r13,_r134;
-and.b32 _r136,_r233,31;shr.u32 _r137,_r135,_r136;not.b32 _r24,_r137;setp.eq.b32 _p60,_r24,0;mov.b32 _r234,32;@_p60 bra _L31;add.s32 _r138,_r24,-1;not.b32 _r139,_r24;and.b32 _r140,_r139,_r138;
-popc.b32 _r234,_r140;_L31: add.s32 _r233,_r234,_r233;_L30: sub.s32 _r141,_r233,_r19;add.s32 _r142,_r141,-96;setp.lt.s32 _p61,_r142,0;@_p61 bra _L32;cvt.u32.u64 _r14,_d59;and.b32 _r143,_r233,_r20;
-setp.ne.b32 _p62,_r143,0;selp.b32 _r144,-1,0,_p62;xor.b32 _r145,_r14,_r144;and.b32 _r146,_r233,31;shr.u32 _r147,_r145,_r146;not.b32 _r25,_r147;setp.eq.b32 _p63,_r25,0;mov.b32 _r235,32;@_p63 bra _L33;
-add.s32 _r148,_r25,-1;not.b32 _r149,_r25;and.b32 _r150,_r149,_r148;popc.b32 _r235,_r150;_L33: add.s32 _r233,_r235,_r233;_L32: sub.s32 _r151,_r233,_r19;add.s32 _r152,_r151,-128;
-setp.lt.s32 _p64,_r152,0;@_p64 bra _L34;cvt.u32.u64 _r15,_d61;and.b32 _r153,_r233,_r20;setp.ne.b32 _p65,_r153,0;selp.b32 _r154,-1,0,_p65;xor.b32 _r155,_r15,_r154;and.b32 _r156,_r233,31;
-shr.u32 _r157,_r155,_r156;not.b32 _r26,_r157;setp.eq.b32 _p66,_r26,0;mov.b32 _r236,32;@_p66 bra _L35;add.s32 _r158,_r26,-1;not.b32 _r159,_r26;and.b32 _r160,_r159,_r158;popc.b32 _r236,_r160;_L35:
-add.s32 _r233,_r236,_r233;_L34: sub.s32 _r161,_r233,_r19;add.s32 _r162,_r161,-160;setp.lt.s32 _p67,_r162,0;@_p67 bra _L36;cvt.u32.u64 _r16,_d63;and.b32 _r163,_r233,_r20;setp.ne.b32 _p68,_r163,0;
-selp.b32 _r164,-1,0,_p68;xor.b32 _r165,_r16,_r164;and.b32 _r166,_r233,31;shr.u32 _r167,_r165,_r166;not.b32 _r27,_r167;setp.eq.b32 _p69,_r27,0;mov.b32 _r237,32;@_p69 bra _L37;add.s32 _r168,_r27,-1;
-not.b32 _r169,_r27;and.b32 _r170,_r169,_r168;popc.b32 _r237,_r170;_L37: add.s32 _r233,_r237,_r233;_L36: sub.s32 _r171,_r233,_r19;add.s32 _r172,_r171,-192;setp.lt.s32 _p70,_r172,0;@_p70 bra _L38;
-cvt.u32.u64 _r17,_d65;and.b32 _r173,_r233,_r20;setp.ne.b32 _p71,_r173,0;selp.b32 _r174,-1,0,_p71;xor.b32 _r175,_r17,_r174;and.b32 _r176,_r233,31;shr.u32 _r177,_r175,_r176;not.b32 _r28,_r177;
-setp.eq.b32 _p72,_r28,0;mov.b32 _r238,32;@_p72 bra _L39;add.s32 _r178,_r28,-1;not.b32 _r179,_r28;and.b32 _r180,_r179,_r178;popc.b32 _r238,_r180;_L39: add.s32 _r233,_r238,_r233;_L38:
-sub.s32 _r181,_r233,_r19;add.s32 _r182,_r181,-224;setp.lt.s32 _p73,_r182,0;@_p73 bra _L40;cvt.u32.u64 _r18,_d67;and.b32 _r183,_r233,_r20;setp.ne.b32 _p74,_r183,0;selp.b32 _r184,-1,0,_p74;
-xor.b32 _r185,_r18,_r184;and.b32 _r186,_r233,31;shr.u32 _r187,_r185,_r186;not.b32 _r29,_r187;setp.eq.b32 _p75,_r29,0;mov.b32 _r239,32;@_p75 bra _L41;add.s32 _r188,_r29,-1;not.b32 _r189,_r29;
-and.b32 _r190,_r189,_r188;popc.b32 _r239,_r190;_L41: add.s32 _r233,_r239,_r233;_L40: add.s32 _r191,_r19,256;setp.ne.b32 _p76,_r233,_r191;sub.s32 _r231,_r233,_r9;setp.lt.s32 _p77,_r231,0;
-and.pred _p78,_p76,_p77;@_p78 bra _L42;bra.uni _L26;_L42: and.b32 _r192,_r233,31;or.b32 _r193,_r192,32;mov.b64 _d80,1;shl.b64 _d79,_d80,_r193;and.b32 _r194,_r233,_r12;shr.u32 _r195,_r194,5;
-mul.wide.u32 _d81,_r195,8;add.s64 _d78,_d3,_d81;atom.relaxed.gpu.global.or.b64 _d77,[_d78],_d79;and.b32 _r196,_r233,_r20;setp.ne.b32 _p79,_r196,0;cvt.u32.u64 _r197,_d77;selp.b32 _r198,-1,0,_p79;
-xor.b32 _r199,_r197,_r198;shr.u32 _r200,_r199,_r192;not.b32 _r22,_r200;setp.eq.b32 _p80,_r22,0;mov.b32 _r230,32;@_p80 bra _L25;add.s32 _r201,_r22,-1;not.b32 _r202,_r22;and.b32 _r203,_r202,_r201;
-popc.b32 _r230,_r203;bra.uni _L25;_L16: cvt.u32.u64 _r81,_d93;st.global.u32 [_d92],_r81;bra.uni _L15;_L18: mov.b32 _r228,0;bra.uni _L43;_L44: ld.relaxed.gpu.global.u64 _d44,[_d2];and.b64 _d45,_d44,1;
-setp.ne.b64 _p43,_d45,0;not.pred _p44,_p43;@_p44 bra _L17;_L43: .pragma "nounroll";mov.u64 _d6,%%globaltimer;sub.s64 _d7,_d6,_d94;ld.b64 _d39,[_d2+192];ld.b64 _d40,[_d39];shr.u64 _d41,_d40,3;
-setp.le.u64 _p40,_d7,_d41;@_p40 bra _L45;add.s32 _r228,_r228,1;setp.eq.b32 _p41,_r228,8;mov.b64 _d94,_d6;@_p41 bra _L46;_L45: setp.gt.u64 _p42,_d7,32000;@_p42 bra _L47;bra.uni _L44;_L47:
-shr.u64 _d42,_d7,7;min.u64 _d43,_d42,4000;cvt.u32.u64 _r84,_d43;nanosleep.u32 _r84;bra.uni _L44;_L23: fence.acq_rel.sys;_L24: and.b32 _r205,_r233,65535;prmt.b32 _r204,_r205,0,0x123U;
-st.relaxed.sys.global.u32 [_d4],_r204;setp.eq.b64 _p85,_d5,0;@_p85 bra _L21;@_p84 bra _L48;bra.uni _L49;_L48: fence.acq_rel.gpu;bra.uni _L50;_L49: fence.acq_rel.sys;_L50: shr.u32 _r206,_r204,8;
-prmt.b32 _r207,_r7,0,0x123U;shr.u32 _r208,_r207,8;cvt.u64.u32 _d83,_r208;shl.b64 _d84,_d83,32;cvt.u64.u32 _d85,_r206;or.b64 _d82,_d84,_d85;st.mmio.relaxed.sys.global.u64 [_d5],_d82;_L21:
-sub.s32 _r210,_r233,_r10;mul.wide.u32 _d88,_r210,8;not.b64 _d89,_d88;mov.u32 _r209,%%lanemask_lt; shr.u32 _r209,_r209,31;cvt.u64.u32 _d90,_r209;or.b64 _d87,_d90,_d89;
-atom.release.gpu.global.add.u64 _d86,[_d2],_d87;_L8: setp.eq.b32 _p86,_r240,26;selp.b32 _r213,0,_r240,_p86;mov.b32 _r212,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r212,0; setp.ne.u32 part,_r226,0;
-@part barrier.red.popc.u32 _r211,_r227,_r226,vote; @!part barrier.red.popc.u32 _r211,0,vote; }st.shared.u32 [_r225],_r213;_L7: setp.eq.b32 _p87,_r224,0;selp.b32 _r215,1,0,_p87;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r215,0; setp.ne.u32 part,_r226,0;@part barrier.red.popc.u32 _r214,_r227,_r226,vote; @!part barrier.red.popc.u32 _r214,0,vote; }ld.shared.u32 _r216,[_r225];
-mov.b32 _r218,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r218,0; setp.ne.u32 part,_r226,0;@part barrier.red.popc.u32 _r217,_r227,_r226,vote; @!part barrier.red.popc.u32 _r217,0,vote; }
-setp.gt.u32 _p88,_r216,25;selp.b32 _r219,24,_r216,_p88;setp.eq.b32 _p89,_r219,0;selp.b32 _r220,26,_r219,_p89;setp.eq.b32 _p90,_r220,26;selp.b32 _r221,0,_r220,_p90;mov.b32 _v0,_r221;bra _end;_L46:
-ld.relaxed.gpu.global.u64 _d95,[_d27];_L51: .pragma "nounroll";shr.u64 _d8,_d95,32;setp.ne.b64 _p45,_d8,0;@_p45 bra _L52;or.b64 _d46,_d95,25769803776;
-atom.release.gpu.global.cas.b64 _d9,[_d27],_d95,_d46;setp.eq.b64 _p49,_d9,_d95;mov.b32 _r240,6;mov.b64 _d95,_d9;@_p49 bra _L53;bra.uni _L51;_L52: cvt.u32.u64 _r85,_d8;
-setp.gt.u64 _p46,_d95,111669149695;selp.b32 _r11,24,_r85,_p46;mov.b32 _r240,7;setp.eq.b32 _p47,_r11,6;@_p47 bra _L53;setp.eq.b32 _p48,_r11,10;@_p48 bra _L53;mov.b32 _r240,_r11;_L53: mov.b64 _d48,4;
-atom.relaxed.gpu.global.or.b64 _d47,[_d2],_d48;bra.uni _L8;_end: mov.b32 %0,_v0;})ptx"
+and.b32 _r44,_r1,-128;sub.s32 _r45,_r2,_r44;min.u32 _r46,_r45,128;and.b32 _r47,_r46,31;setp.eq.b32 _p2,_r47,0;and.b32 _r48,_r46,224;add.s32 _r49,_r48,32;selp.b32 _r219,_r46,_r49,_p2;
+shr.u32 _r50,_r1,7;sub.s32 _r220,15,_r50;and.b32 _r217,_r1,127;mov.u32 _r43,%8;shl.b32 _r51,_r50,3;add.s32 _r218,_r51,_r43;bra.uni _L2;_L1: mov.b32 _r53,1;mov.b32 _r219,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r219,0;@part barrier.red.popc.u32 _r52,_r219,_r219,vote; @!part barrier.red.popc.u32 _r52,0,vote; }setp.eq.b32 _p3,_r52,_r2;
+mov.b32 _r217,_r1;@_p3 bra _L3;mov.b32 _r55,-1;{ .reg .pred vote; setp.ne.u32 vote,_r53,0; vote.sync.ballot.b32 _r54,vote,_r55; }mov.u32 _r56,%%lanemask_lt;and.b32 _r57,_r56,_r54;popc.b32 _r217,_r57;
+setp.eq.b32 _p4,_r2,0;@_p4 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r60,0;mov.b32 _r215,_r60;mov.b32 _r216,_r60;_L4: .pragma "nounroll";setp.eq.b32 _p5,_r3,_r216;selp.b32 _r59,1,0,_p5;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r59,0; setp.ne.u32 part,_r60,0;@part barrier.red.popc.u32 _r58,_r60,_r60,vote; @!part barrier.red.popc.u32 _r58,0,vote; }setp.lt.u32 _p6,_r216,_r3;
+selp.b32 _r61,_r58,0,_p6;add.s32 _r217,_r61,_r217;add.s32 _r216,_r216,1;add.s32 _r215,_r215,32;setp.lt.u32 _p7,_r215,_r2;@_p7 bra _L4;_L3: mov.u32 _r218,%8;mov.b32 _r220,_r219;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r219,0; @part barrier.sync _r220,_r219; @!part barrier.sync 0; }setp.ne.b32 _p8,_r217,0;@_p8 bra _L5;bra.uni _L6;_L5:
+{ .reg .pred part; setp.ne.u32 part,_r219,0; @part barrier.sync _r220,_r219; @!part barrier.sync 0; }bra.uni _L7;_L6: mov.b32 _r31,%5;add.s32 _r62,_r31,-1;setp.gt.u32 _p9,_r62,7;mov.b32 _r233,1;
+@_p9 bra _L8;mov.b64 _d15,%1;mov.b64 _d1,%2;shr.u64 _d11,_d1,59;setp.ne.b64 _p10,_d11,7;setp.ne.b64 _p11,_d11,0;selp.b32 _r63,11,1,_p11;selp.b32 _r233,_r63,1,_p10;and.b64 _d12,_d1,-72057594037927936;
+setp.ne.b64 _p12,_d12,4467570830351532032;setp.eq.b64 _p13,_d15,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r33,%7;mov.b32 _r32,%6;mov.b64 _d10,%3;ld.relaxed.gpu.global.v2.u64 {_d13,_d14},[_d15];
+add.s64 _d18,_d15,16;ld.relaxed.gpu.global.v2.u64 {_d16,_d17},[_d18];add.s64 _d21,_d15,32;ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d21];cvt.u64.u32 _d91,_r31;shr.u64 _d22,_d17,41;
+cvt.u32.u64 _r64,_d22;cvt.u32.u64 _r65,_d1;setp.eq.b32 _p15,_r64,_r65;shr.u64 _d23,_d17,40;cvt.u32.u64 _r66,_d23;shl.b32 _r67,_r65,1;setp.eq.b32 _p16,_r66,_r67;selp.b32 _r68,3,1,_p16;
+setp.ge.u64 _p17,_d14,_d10;sub.s64 _d24,_d14,_d10;setp.ge.u64 _p18,_d24,_d91;selp.b32 _r69,_r68,2,_p15;and.b32 _r70,_r33,-10;setp.eq.b32 _p19,_r70,0;shr.u64 _d25,_d1,48;cvt.u32.u64 _r71,_d25;
+and.b32 _r72,_r71,255;setp.gt.u32 _p20,_r32,_r72;selp.b32 _r73,5,26,_p20;selp.b32 _r74,_r73,1,_p19;selp.b32 _r75,_r74,_r69,_p16;selp.b32 _r76,_r75,_r69,_p18;selp.b32 _r233,_r76,_r69,_p17;
+setp.ne.b32 _p21,_r233,26;@_p21 bra _L8;setp.eq.b64 _p22,_d19,0;mov.b32 _r233,25;@_p22 bra _L8;mul.wide.u32 _d28,_r32,640;add.s64 _d2,_d16,_d28;add.s64 _d27,_d2,384;
+ld.relaxed.gpu.global.u64 _d26,[_d27];{ .reg .b32 tmp; mov.b64 {tmp,_r77},_d26; }setp.gt.u64 _p23,_d26,111669149695;selp.b32 _r5,24,_r77,_p23;setp.eq.b32 _p24,_r5,0;@_p24 bra _L9;mov.b32 _r233,7;
+setp.eq.b32 _p25,_r5,10;@_p25 bra _L10;setp.ne.b32 _p26,_r5,6;@_p26 bra _L11;bra.uni _L10;_L11: mov.b32 _r233,_r5;bra.uni _L10;_L9: mov.b32 _r233,26;_L10: setp.eq.b32 _p27,_r233,26;@_p27 bra _L12;
+bra.uni _L8;_L12: mov.b64 _d93,%4;add.s64 _d92,_d19,_d10;and.b32 _r4,_r33,1;setp.eq.b32 _p28,_r31,4;@_p28 bra _L13;setp.ne.b32 _p29,_r31,8;@_p29 bra _L14;and.b64 _d30,_d92,7;setp.ne.b64 _p31,_d30,0;
+@_p31 bra _L14;st.global.u64 [_d92],_d93;bra.uni _L15;_L13: and.b64 _d29,_d92,3;setp.eq.b64 _p30,_d29,0;@_p30 bra _L16;_L14: .pragma "nounroll";cvt.u32.u64 _r79,_d93;st.global.u8 [_d92],_r79;
+add.s64 _d92,_d92,1;shr.u64 _d93,_d93,8;add.s64 _d91,_d91,-1;setp.ne.b64 _p32,_d91,0;@_p32 bra _L14;_L15: setp.ne.b32 _p33,_r4,0;mov.b32 _r233,26;@_p33 bra _L8;ld.relaxed.gpu.global.u64 _d31,[_d2];
+and.b64 _d32,_d31,4294967288;setp.eq.b64 _p34,_d32,0;@_p34 bra _L8;ld.b64 _d3,[_d2+136];ld.v2.b64 {_d4,_d5},[_d2+144];ld.v4.b32 {_r6,_r7,_r8,_r80},[_d2+160];mov.b64 _d34,2;
+atom.release.gpu.global.or.b64 _d33,[_d2],_d34;and.b64 _d35,_d33,2;setp.ne.b64 _p35,_d35,0;@_p35 bra _L8;and.b64 _d36,_d33,1;setp.ne.b64 _p36,_d36,0;not.pred _p37,_p36;@_p37 bra _L17;
+mov.u64 _d94,%%globaltimer;ld.relaxed.gpu.global.u64 _d37,[_d2];and.b64 _d38,_d37,1;setp.ne.b64 _p38,_d38,0;not.pred _p39,_p38;@_p39 bra _L17;bra.uni _L18;_L17: mov.b64 _d50,3;
+atom.acquire.gpu.global.xor.b64 _d49,[_d2],_d50;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d49; }cvt.u32.u64 _r83,_d49;shr.u32 _r84,_r83,3;sub.s32 _r10,_r9,_r84;shr.u64 _d51,_d49,2;and.b64 _d52,_d51,1;
+setp.ne.b64 _p50,_d52,0;setp.eq.b32 _p51,_r84,0;or.pred _p52,_p50,_p51;mov.b32 _r226,_r10;@_p52 bra _L19;bra.uni _L20;_L19: setp.eq.b32 _p83,_r226,_r10;@_p83 bra _L21;and.b32 _r30,_r8,1;
+setp.eq.b32 _p84,_r30,0;@_p84 bra _L22;bra.uni _L23;_L22: fence.acq_rel.gpu;bra.uni _L24;_L25: setp.eq.b32 _p81,_r223,0;@_p81 bra _L19;add.s32 _r226,_r223,_r226;sub.s32 _r224,_r226,_r9;_L26:
+setp.lt.s32 _p82,_r224,0;@_p82 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r85,_r226,_r12;shr.u32 _r86,_r85,5;mul.wide.u32 _d69,_r86,8;add.s64 _d54,_d3,_d69;
+ld.relaxed.gpu.global.u64 _d53,[_d54];add.s32 _r87,_r226,32;and.b32 _r88,_r87,_r12;shr.u32 _r89,_r88,5;mul.wide.u32 _d70,_r89,8;add.s64 _d56,_d3,_d70;ld.relaxed.gpu.global.u64 _d55,[_d56];
+add.s32 _r90,_r226,64;and.b32 _r91,_r90,_r12;shr.u32 _r92,_r91,5;mul.wide.u32 _d71,_r92,8;add.s64 _d58,_d3,_d71;ld.relaxed.gpu.global.u64 _d57,[_d58];add.s32 _r93,_r226,96;and.b32 _r94,_r93,_r12;
+shr.u32 _r95,_r94,5;mul.wide.u32 _d72,_r95,8;add.s64 _d60,_d3,_d72;ld.relaxed.gpu.global.u64 _d59,[_d60];add.s32 _r96,_r226,128;and.b32 _r97,_r96,_r12;shr.u32 _r98,_r97,5;mul.wide.u32 _d73,_r98,8;
+add.s64 _d62,_d3,_d73;ld.relaxed.gpu.global.u64 _d61,[_d62];add.s32 _r99,_r226,160;and.b32 _r100,_r99,_r12;shr.u32 _r101,_r100,5;mul.wide.u32 _d74,_r101,8;add.s64 _d64,_d3,_d74;
+ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r102,_r226,192;and.b32 _r103,_r102,_r12;shr.u32 _r104,_r103,5;mul.wide.u32 _d75,_r104,8;add.s64 _d66,_d3,_d75;ld.relaxed.gpu.global.u64 _d65,[_d66];
+add.s32 _r105,_r226,224;and.b32 _r106,_r105,_r12;shr.u32 _r107,_r106,5;mul.wide.u32 _d76,_r107,8;add.s64 _d68,_d3,_d76;ld.relaxed.gpu.global.u64 _d67,[_d68];cvt.u32.u64 _r108,_d53;max.u32 _r20,_r6,32;
+and.b32 _r109,_r226,_r20;setp.ne.b32 _p53,_r109,0;selp.b32 _r110,-1,0,_p53;xor.b32 _r111,_r108,_r110;and.b32 _r112,_r226,31;shr.u32 _r113,_r111,_r112;not.b32 _r21,_r113;setp.eq.b32 _p54,_r21,0;
+mov.b32 _r222,32;@_p54 bra _L27;add.s32 _r114,_r21,-1;not.b32 _r115,_r21;and.b32 _r116,_r115,_r114;popc.b32 _r222,_r116;_L27: and.b32 _r19,_r226,-32;add.s32 _r226,_r222,_r226;sub.s32 _r117,_r226,_r19;
+add.s32 _r118,_r117,-32;setp.lt.s32 _p55,_r118,0;@_p55 bra _L28;cvt.u32.u64 _r119,_d55;and.b32 _r120,_r226,_r20;setp.ne.b32 _p56,_r120,0;selp.b32 _r121,-1,0,_p56;xor.b32 _r122,_r119,_r121;
+and.b32 _r123,_r226,31;shr.u32 _r124,_r122,_r123;not.b32 _r23,_r124;setp.eq.b32 _p57,_r23,0;mov.b32 _r225,32;@_p57 bra _L29;add.s32 _r125,_r23,-1;not.b32 _r126,_r23;and.b32 _r127,_r126,_r125;
+popc.b32 _r225,_r127;_L29: add.s32 _r226,_r225,_r226;_L28: sub.s32 _r128,_r226,_r19;add.s32 _r129,_r128,-64;setp.lt.s32 _p58,_r129,0;@_p58 bra _L30;cvt.u32.u64 _r13,_d57;and.b32 _r130,_r226,_r20;
+setp.ne.b32 _p59,_r130,0;selp.b32 _r131,-1,0,_p59;xor.b32 _r132,_r13,_r131;and.b32 _r133,_r226,31;shr.u32 _r134,_r132,_r133;not.b32 _r24,_r134;setp.eq.b32 _p60,_r24,0;mov.b32 _r227,32;@_p60 bra _L31;
+add.s32 _r135,_r24,-1;not.b32 _r136,_r24;and.b32 _r137,_r136,_r135;popc.b32 _r227,_r137;_L31: add.s32 _r226,_r227,_r226;_L30: sub.s32 _r138,_r226,_r19;add.s32 _r139,_r138,-96;setp.lt.s32 _p61,_r139,0;
+@_p61 bra _L32;cvt.u32.u64 _r14,_d59;and.b32 _r140,_r226,_r20;setp.ne.b32 _p62,_r140,0;selp.b32 _r141,-1,0,_p62;xor.b32 _r142,_r14,_r141;and.b32 _r143,_r226,31;shr.u32 _r144,_r142,_r143;
+not.b32 _r25,_r144;setp.eq.b32 _p63,_r25,0;mov.b32 _r228,32;@_p63 bra _L33;add.s32 _r145,_r25,-1;not.b32 _r146,_r25;and.b32 _r147,_r146,_r145;popc.b32 _r228,_r147;_L33: add.s32 _r226,_r228,_r226;_L32:
+sub.s32 _r148,_r226,_r19;add.s32 _r149,_r148,-128;setp.lt.s32 _p64,_r149,0;@_p64 bra _L34;cvt.u32.u64 _r15,_d61;and.b32 _r150,_r226,_r20;setp.ne.b32 _p65,_r150,0;selp.b32 _r151,-1,0,_p65;
+xor.b32 _r152,_r15,_r151;and.b32 _r153,_r226,31;shr.u32 _r154,_r152,_r153;not.b32 _r26,_r154;setp.eq.b32 _p66,_r26,0;mov.b32 _r229,32;@_p66 bra _L35;add.s32 _r155,_r26,-1;not.b32 _r156,_r26;
+and.b32 _r157,_r156,_r155;popc.b32 _r229,_r157;_L35: add.s32 _r226,_r229,_r226;_L34: sub.s32 _r158,_r226,_r19;add.s32 _r159,_r158,-160;setp.lt.s32 _p67,_r159,0;@_p67 bra _L36;cvt.u32.u64 _r16,_d63;
+and.b32 _r160,_r226,_r20;setp.ne.b32 _p68,_r160,0;selp.b32 _r161,-1,0,_p68;xor.b32 _r162,_r16,_r161;and.b32 _r163,_r226,31;shr.u32 _r164,_r162,_r163;not.b32 _r27,_r164;setp.eq.b32 _p69,_r27,0;
+mov.b32 _r230,32;@_p69 bra _L37;add.s32 _r165,_r27,-1;not.b32 _r166,_r27;and.b32 _r167,_r166,_r165;popc.b32 _r230,_r167;_L37: add.s32 _r226,_r230,_r226;_L36: sub.s32 _r168,_r226,_r19;
+add.s32 _r169,_r168,-192;setp.lt.s32 _p70,_r169,0;@_p70 bra _L38;cvt.u32.u64 _r17,_d65;and.b32 _r170,_r226,_r20;setp.ne.b32 _p71,_r170,0;selp.b32 _r171,-1,0,_p71;xor.b32 _r172,_r17,_r171;
+and.b32 _r173,_r226,31;shr.u32 _r174,_r172,_r173;not.b32 _r28,_r174;setp.eq.b32 _p72,_r28,0;mov.b32 _r231,32;@_p72 bra _L39;add.s32 _r175,_r28,-1;not.b32 _r176,_r28;and.b32 _r177,_r176,_r175;
+popc.b32 _r231,_r177;_L39: add.s32 _r226,_r231,_r226;_L38: sub.s32 _r178,_r226,_r19;add.s32 _r179,_r178,-224;setp.lt.s32 _p73,_r179,0;@_p73 bra _L40;cvt.u32.u64 _r18,_d67;and.b32 _r180,_r226,_r20;
+setp.ne.b32 _p74,_r180,0;selp.b32 _r181,-1,0,_p74;xor.b32 _r182,_r18,_r181;and.b32 _r183,_r226,31;shr.u32 _r184,_r182,_r183;not.b32 _r29,_r184;setp.eq.b32 _p75,_r29,0;mov.b32 _r232,32;@_p75 bra _L41;
+add.s32 _r185,_r29,-1;not.b32 _r186,_r29;and.b32 _r187,_r186,_r185;popc.b32 _r232,_r187;_L41: add.s32 _r226,_r232,_r226;_L40: add.s32 _r188,_r19,256;setp.ne.b32 _p76,_r226,_r188;
+sub.s32 _r224,_r226,_r9;setp.lt.s32 _p77,_r224,0;and.pred _p78,_p76,_p77;@_p78 bra _L42;bra.uni _L26;_L42: and.b32 _r189,_r226,31;or.b32 _r190,_r189,32;mov.b64 _d80,1;shl.b64 _d79,_d80,_r190;
+and.b32 _r191,_r226,_r12;shr.u32 _r192,_r191,5;mul.wide.u32 _d81,_r192,8;add.s64 _d78,_d3,_d81;atom.relaxed.gpu.global.or.b64 _d77,[_d78],_d79;and.b32 _r193,_r226,_r20;setp.ne.b32 _p79,_r193,0;
+cvt.u32.u64 _r194,_d77;selp.b32 _r195,-1,0,_p79;xor.b32 _r196,_r194,_r195;shr.u32 _r197,_r196,_r189;not.b32 _r22,_r197;setp.eq.b32 _p80,_r22,0;mov.b32 _r223,32;@_p80 bra _L25;add.s32 _r198,_r22,-1;
+not.b32 _r199,_r22;and.b32 _r200,_r199,_r198;popc.b32 _r223,_r200;bra.uni _L25;_L16: cvt.u32.u64 _r78,_d93;st.global.u32 [_d92],_r78;bra.uni _L15;_L18: mov.b32 _r221,0;bra.uni _L43;_L44:
+ld.relaxed.gpu.global.u64 _d44,[_d2];and.b64 _d45,_d44,1;setp.ne.b64 _p43,_d45,0;not.pred _p44,_p43;@_p44 bra _L17;_L43: .pragma "nounroll";mov.u64 _d6,%%globaltimer;sub.s64 _d7,_d6,_d94;
+ld.b64 _d39,[_d2+192];ld.b64 _d40,[_d39];shr.u64 _d41,_d40,3;setp.le.u64 _p40,_d7,_d41;@_p40 bra _L45;add.s32 _r221,_r221,1;setp.eq.b32 _p41,_r221,8;mov.b64 _d94,_d6;@_p41 bra _L46;_L45:
+setp.gt.u64 _p42,_d7,32000;@_p42 bra _L47;bra.uni _L44;_L47: shr.u64 _d42,_d7,7;min.u64 _d43,_d42,4000;cvt.u32.u64 _r81,_d43;nanosleep.u32 _r81;bra.uni _L44;_L23: fence.acq_rel.sys;_L24:
+and.b32 _r202,_r226,65535;prmt.b32 _r201,_r202,0,0x123U;st.relaxed.sys.global.u32 [_d4],_r201;setp.eq.b64 _p85,_d5,0;@_p85 bra _L21;@_p84 bra _L48;bra.uni _L49;_L48: fence.acq_rel.gpu;bra.uni _L50;
+_L49: fence.acq_rel.sys;_L50: shr.u32 _r203,_r201,8;prmt.b32 _r204,_r7,0,0x123U;shr.u32 _r205,_r204,8;cvt.u64.u32 _d83,_r205;shl.b64 _d84,_d83,32;cvt.u64.u32 _d85,_r203;or.b64 _d82,_d84,_d85;
+st.mmio.relaxed.sys.global.u64 [_d5],_d82;_L21: sub.s32 _r207,_r226,_r10;mul.wide.u32 _d88,_r207,8;not.b64 _d89,_d88;mov.u32 _r206,%%lanemask_lt; shr.u32 _r206,_r206,31;cvt.u64.u32 _d90,_r206;
+or.b64 _d87,_d90,_d89;atom.release.gpu.global.add.u64 _d86,[_d2],_d87;_L8: setp.eq.b32 _p86,_r233,26;selp.b32 _r208,0,_r233,_p86;
+{ .reg .pred part; setp.ne.u32 part,_r219,0; @part barrier.sync _r220,_r219; @!part barrier.sync 0; }st.shared.u32 [_r218],_r208;_L7: setp.eq.b32 _p87,_r217,0;selp.b32 _r210,1,0,_p87;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r210,0; setp.ne.u32 part,_r219,0;@part barrier.red.popc.u32 _r209,_r220,_r219,vote; @!part barrier.red.popc.u32 _r209,0,vote; }ld.shared.u32 _r211,[_r218];
+{ .reg .pred part; setp.ne.u32 part,_r219,0; @part barrier.sync _r220,_r219; @!part barrier.sync 0; }setp.gt.u32 _p88,_r211,25;selp.b32 _r212,24,_r211,_p88;setp.eq.b32 _p89,_r212,0;
+selp.b32 _r213,26,_r212,_p89;setp.eq.b32 _p90,_r213,26;selp.b32 _r214,0,_r213,_p90;mov.b32 _v0,_r214;bra _end;_L46: ld.relaxed.gpu.global.u64 _d95,[_d27];_L51: .pragma "nounroll";shr.u64 _d8,_d95,32;
+setp.ne.b64 _p45,_d8,0;@_p45 bra _L52;or.b64 _d46,_d95,25769803776;atom.release.gpu.global.cas.b64 _d9,[_d27],_d95,_d46;setp.eq.b64 _p49,_d9,_d95;mov.b32 _r233,6;mov.b64 _d95,_d9;@_p49 bra _L53;
+bra.uni _L51;_L52: cvt.u32.u64 _r82,_d8;setp.gt.u64 _p46,_d95,111669149695;selp.b32 _r11,24,_r82,_p46;mov.b32 _r233,7;setp.eq.b32 _p47,_r11,6;@_p47 bra _L53;setp.eq.b32 _p48,_r11,10;@_p48 bra _L53;
+mov.b32 _r233,_r11;_L53: mov.b64 _d48,4;atom.relaxed.gpu.global.or.b64 _d47,[_d2],_d48;bra.uni _L8;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1296,58 +1286,59 @@ mov.b64 _d155,4;atom.relaxed.gpu.global.or.b64 _d154,[_d132],_d155;bra.uni _L2;_
 
 PEAL_DEVICE peal_status_t peal_put(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<65>;.reg .b32 _r<149>;.reg .b64 _d<78>;mov.b32 _r30,%14;mov.b32 _r29,%13;mov.b64 _d77,%12;mov.b64 _d13,%11;mov.b64 _d12,%6;mov.b64 _d2,%5;mov.b64 _d1,%2;mov.b64 _d15,%1;
-mov.b64 _d3,%8;mov.b64 _d4,%10;mov.b64 _d16,%7;add.s64 _d75,_d15,_d12;add.s64 _d76,_d16,_d13;setp.eq.b64 _p1,_d1,0;shr.u64 _d17,_d2,48;cvt.u32.u64 _r31,_d17;and.b32 _r1,_r31,255;
-setp.gt.u32 _p2,_r29,_r1;mov.b64 _d69,0;or.pred _p3,_p1,_p2;mov.b64 _d70,_d69;@_p3 bra _L0;mov.b64 _d14,%3;and.b64 _d18,_d14,-4;mul.wide.u32 _d19,_r29,640;add.s64 _d20,_d18,_d19;add.s64 _d21,_d20,384;
-ld.relaxed.gpu.global.u64 _d69,[_d20];ld.relaxed.gpu.global.u64 _d70,[_d21];_L0: sub.s64 _d22,_d75,_d76;max.u64 _d23,_d1,_d77;sub.s64 _d24,_d23,_d77;setp.lt.u64 _p4,_d12,_d24;max.u64 _d25,_d3,_d77;
-sub.s64 _d26,_d25,_d77;setp.lt.u64 _p5,_d13,_d26;and.pred _p6,_p4,_p5;xor.b64 _d27,_d4,_d2;and.b64 _d28,_d27,281470681743360;setp.eq.b64 _p7,_d28,0;and.pred _p8,_p7,_p6;setp.ge.u64 _p9,_d22,_d77;
-and.pred _p10,_p9,_p8;neg.s64 _d29,_d22;setp.le.u64 _p11,_d77,_d29;and.pred _p12,_p11,_p10;or.b64 _d5,_d76,_d75;or.b64 _d30,_d5,_d77;and.b32 _r2,_r30,2;setp.eq.b32 _p13,_r2,0;and.b64 _d31,_d30,15;
-setp.eq.b64 _p14,_d31,0;or.pred _p15,_p13,_p14;setp.lt.u32 _p16,_r30,16;and.pred _p17,_p16,_p15;and.pred _p18,_p12,_p17;not.pred _p19,_p18;or.pred _p20,_p2,_p19;@_p20 bra _L1;setp.eq.b64 _p21,_d77,8;
-and.b64 _d32,_d5,7;setp.eq.b64 _p22,_d32,0;and.pred _p23,_p21,_p22;and.b32 _r3,_r30,4;setp.eq.b32 _p24,_r3,0;and.pred _p25,_p23,_p24;@_p25 bra _L2;bra.uni _L3;_L2: ld.global.u64 _d67,[_d76];
-st.global.u64 [_d75],_d67;bra.uni _L4;_L3: @_p24 bra _L5;bra.uni _L4;_L5: setp.ne.b32 _p26,_r2,0;@_p26 bra _L6;_L7: .pragma "nounroll";min.u64 _d6,_d77,1073741824;sub.s64 _d39,_d76,_d75;
-cvt.u32.u64 _r36,_d39;and.b32 _r4,_r36,15;cvt.u32.u64 _r5,_d6;cvt.u32.u64 _r37,_d75;neg.s32 _r38,_r37;and.b32 _r6,_r38,15;setp.lt.u32 _p32,_r6,_r4;selp.b32 _r7,16,0,_p32;or.b32 _r39,_r7,_r6;
-min.u32 _r8,_r39,_r5;sub.s32 _r40,_r5,_r8;neg.s32 _r41,_r36;and.b32 _r9,_r41,15;max.u32 _r42,_r40,_r9;sub.s32 _r10,_r42,_r9;and.b32 _r11,_r10,-16;or.b64 _d41,_d6,_d76;or.b64 _d42,_d41,_d75;
-cvt.u32.u64 _r12,_d42;and.b32 _r43,_r12,7;setp.ne.b32 _p33,_r43,0;setp.eq.b32 _p64,_r5,_r11;@_p33 bra _L8;bra.uni _L9;_L8: and.b32 _r44,_r12,3;setp.eq.b32 _p34,_r44,0;@_p34 bra _L10;@_p64 bra _L11;
-add.s32 _r45,_r7,_r6;min.u32 _r46,_r45,_r5;sub.s32 _r47,_r5,_r46;min.u32 _r48,_r47,_r9;add.s32 _r49,_r48,_r46;sub.s32 _r50,_r5,_r49;and.b32 _r51,_r50,-16;sub.s32 _r52,_r5,_r51;max.u32 _r14,_r52,1;
-mov.b32 _r91,0;_L12: .pragma "nounroll";setp.lt.u32 _p35,_r91,_r8;selp.b32 _r54,0,_r11,_p35;add.s32 _r55,_r54,_r91;cvt.u64.u32 _d45,_r55;add.s64 _d44,_d75,_d45;add.s64 _d43,_d76,_d45;
-ld.global.u8 _r53,[_d43];st.global.u8 [_d44],_r53;add.s32 _r91,_r91,1;setp.eq.b32 _p36,_r14,_r91;@_p36 bra _L11;bra.uni _L12;_L9: @_p64 bra _L11;sub.s32 _r13,_r5,_r11;mov.b32 _r90,0;_L13:
-.pragma "nounroll";setp.lt.u32 _p39,_r90,_r8;selp.b32 _r59,0,_r11,_p39;add.s32 _r60,_r59,_r90;cvt.u64.u32 _d52,_r60;add.s64 _d51,_d75,_d52;add.s64 _d50,_d76,_d52;ld.global.u64 _d49,[_d50];
-st.global.u64 [_d51],_d49;add.s32 _r90,_r90,8;setp.lt.u32 _p40,_r90,_r13;@_p40 bra _L13;bra.uni _L11;_L10: @_p64 bra _L11;sub.s32 _r15,_r5,_r11;mov.b32 _r92,0;_L14: .pragma "nounroll";
-setp.lt.u32 _p37,_r92,_r8;selp.b32 _r57,0,_r11,_p37;add.s32 _r58,_r57,_r92;cvt.u64.u32 _d48,_r58;add.s64 _d47,_d75,_d48;add.s64 _d46,_d76,_d48;ld.global.u32 _r56,[_d46];st.global.u32 [_d47],_r56;
-add.s32 _r92,_r92,4;setp.lt.u32 _p38,_r92,_r15;@_p38 bra _L14;_L11: setp.ne.b32 _p41,_r4,0;@_p41 bra _L15;bra.uni _L16;_L15: setp.gt.s32 _p42,_r10,15;@_p42 bra _L17;bra.uni _L18;_L17:
-cvt.u64.u32 _d40,_r8;add.s64 _d74,_d75,_d40;add.s64 _d7,_d76,_d40;cvt.u32.u64 _r18,_d7;add.s32 _r61,_r7,_r6;cvt.u64.u32 _d53,_r61;min.u64 _d54,_d77,_d53;add.s64 _d55,_d76,_d54;and.b64 _d56,_d55,-16;
-add.s64 _d73,_d56,16;min.u32 _r62,_r61,_r5;sub.s32 _r63,_r5,_r62;min.u32 _r64,_r63,_r9;sub.s32 _r65,_r5,_r64;sub.s32 _r66,_r65,_r62;and.b32 _r67,_r66,-16;add.s32 _r110,_r67,-16;bra.uni _L19;_L20:
-add.s64 _d59,_d74,16;shf.r.wrap.b32 _r74,_r119,_r118,_r72;shf.r.wrap.b32 _r75,_r118,_r117,_r72;shf.r.wrap.b32 _r76,_r117,_r116,_r72;shf.r.wrap.b32 _r77,_r116,_r115,_r72;
-st.global.v4.u32 [_d59],{_r74,_r75,_r76,_r77};_L21: add.s64 _d74,_d74,32;add.s64 _d73,_d73,32;add.s32 _r20,_r110,-32;add.s32 _r78,_r110,-16;setp.gt.s32 _p48,_r78,0;mov.b32 _r110,_r20;@_p48 bra _L19;
-bra.uni _L18;_L19: .pragma "nounroll";add.s32 _r19,_r110,16;setp.gt.s32 _p43,_r19,0;mov.b32 _r136,0;mov.b32 _r130,_r136;mov.b32 _r131,_r136;mov.b32 _r132,_r136;mov.b32 _r133,_r136;mov.b32 _r134,_r136;
-mov.b32 _r135,_r136;mov.b32 _r124,_r136;mov.b32 _r129,_r136;@_p43 bra _L22;bra.uni _L23;_L22: add.s64 _d57,_d73,-16;ld.global.v4.u32 {_r129,_r124,_r135,_r134},[_d57];
-ld.global.v4.u32 {_r133,_r132,_r131,_r130},[_d73];_L23: setp.lt.s32 _p44,_r19,17;mov.b32 _r22,_r136;mov.b32 _r23,_r136;mov.b32 _r24,_r136;mov.b32 _r25,_r136;mov.b32 _r26,_r136;mov.b32 _r27,_r136;
-mov.b32 _r119,_r136;@_p44 bra _L24;ld.global.v4.u32 {_r119,_r27,_r26,_r25},[_d73];add.s64 _d58,_d73,16;ld.global.v4.u32 {_r24,_r23,_r22,_r136},[_d58];_L24: and.b32 _r28,_r18,8;setp.eq.b32 _p45,_r28,0;
-mov.b32 _r120,_r132;mov.b32 _r121,_r133;mov.b32 _r122,_r134;mov.b32 _r123,_r135;@_p45 bra _L25;mov.b32 _r120,_r130;mov.b32 _r121,_r131;mov.b32 _r122,_r132;mov.b32 _r123,_r133;mov.b32 _r124,_r134;
-mov.b32 _r129,_r135;_L25: and.b32 _r21,_r18,4;setp.eq.b32 _p46,_r21,0;mov.b32 _r125,_r121;mov.b32 _r126,_r122;mov.b32 _r127,_r123;mov.b32 _r128,_r124;@_p46 bra _L26;mov.b32 _r125,_r120;
-mov.b32 _r126,_r121;mov.b32 _r127,_r122;mov.b32 _r128,_r123;mov.b32 _r129,_r124;_L26: shl.b32 _r73,_r18,3;and.b32 _r72,_r73,24;shf.r.wrap.b32 _r68,_r129,_r128,_r72;
-shf.r.wrap.b32 _r69,_r128,_r127,_r72;shf.r.wrap.b32 _r70,_r127,_r126,_r72;shf.r.wrap.b32 _r71,_r126,_r125,_r72;st.global.v4.u32 [_d74],{_r68,_r69,_r70,_r71};setp.gt.s32 _p47,_r110,0;@_p47 bra _L27;
-bra.uni _L21;_L27: mov.b32 _r111,_r23;mov.b32 _r112,_r24;mov.b32 _r113,_r25;mov.b32 _r114,_r26;@_p45 bra _L28;mov.b32 _r111,_r136;mov.b32 _r112,_r22;mov.b32 _r113,_r23;mov.b32 _r114,_r24;
-mov.b32 _r27,_r25;mov.b32 _r119,_r26;_L28: mov.b32 _r115,_r112;mov.b32 _r116,_r113;mov.b32 _r117,_r114;mov.b32 _r118,_r27;@_p46 bra _L20;mov.b32 _r115,_r111;mov.b32 _r116,_r112;mov.b32 _r117,_r113;
-mov.b32 _r118,_r114;mov.b32 _r119,_r27;bra.uni _L20;_L16: setp.lt.s32 _p49,_r10,16;@_p49 bra _L18;add.s32 _r79,_r7,_r6;cvt.u64.u32 _d60,_r79;min.u64 _d8,_d77,_d60;min.u32 _r80,_r79,_r5;
-sub.s32 _r81,_r5,_r80;min.u32 _r82,_r81,_r9;sub.s32 _r83,_r5,_r82;sub.s32 _r84,_r83,_r80;and.b32 _r85,_r84,-16;add.s32 _r93,_r85,-48;mov.b64 _d71,_d76;mov.b64 _d72,_d75;bra.uni _L29;_L30:
-add.s64 _d72,_d72,64;add.s64 _d71,_d71,64;add.s32 _r17,_r93,-64;add.s32 _r88,_r93,-16;setp.gt.s32 _p57,_r88,0;mov.b32 _r93,_r17;@_p57 bra _L29;bra.uni _L18;_L29: .pragma "nounroll";
-add.s64 _d10,_d8,_d71;add.s32 _r16,_r93,48;setp.gt.s32 _p50,_r16,0;mov.b32 _r98,0;mov.b32 _r94,_r98;mov.b32 _r95,_r98;mov.b32 _r96,_r98;mov.b32 _r97,_r98;@_p50 bra _L31;bra.uni _L32;_L31:
-ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d10];_L32: setp.lt.s32 _p51,_r16,17;mov.b32 _r99,_r98;mov.b32 _r100,_r98;mov.b32 _r101,_r98;@_p51 bra _L33;add.s64 _d61,_d10,16;
-ld.global.v4.u32 {_r98,_r99,_r100,_r101},[_d61];_L33: setp.lt.s32 _p52,_r16,33;mov.b32 _r106,0;mov.b32 _r102,_r106;mov.b32 _r103,_r106;mov.b32 _r104,_r106;mov.b32 _r105,_r106;@_p52 bra _L34;
-add.s64 _d62,_d10,32;ld.global.v4.u32 {_r102,_r103,_r104,_r105},[_d62];_L34: setp.lt.s32 _p53,_r16,49;mov.b32 _r107,_r106;mov.b32 _r108,_r106;mov.b32 _r109,_r106;@_p53 bra _L35;add.s64 _d63,_d10,48;
-ld.global.v4.u32 {_r106,_r107,_r108,_r109},[_d63];_L35: add.s64 _d9,_d8,_d72;st.global.v4.u32 [_d9],{_r94,_r95,_r96,_r97};add.s32 _r86,_r93,32;setp.gt.s32 _p54,_r86,0;@_p54 bra _L36;bra.uni _L37;_L36:
-add.s64 _d64,_d9,16;st.global.v4.u32 [_d64],{_r98,_r99,_r100,_r101};_L37: add.s32 _r87,_r93,16;setp.lt.s32 _p55,_r87,1;@_p55 bra _L38;add.s64 _d65,_d9,32;
-st.global.v4.u32 [_d65],{_r102,_r103,_r104,_r105};_L38: setp.lt.s32 _p56,_r93,1;@_p56 bra _L30;add.s64 _d66,_d9,48;st.global.v4.u32 [_d66],{_r106,_r107,_r108,_r109};bra.uni _L30;_L18:
-sub.s64 _d77,_d77,_d6;setp.eq.b64 _p58,_d77,0;@_p58 bra _L4;add.s64 _d75,_d75,_d6;add.s64 _d76,_d76,_d6;bra.uni _L7;_L6: setp.lt.s64 _p27,_d77,1;@_p27 bra _L4;bra.uni _L39;_L4: mov.b64 _d69,_d69;
-mov.b64 _d70,_d70;and.b32 _r89,_r30,1;setp.ne.b32 _p59,_r89,0;setp.lt.u64 _p60,_d70,4294967296;and.b64 _d68,_d69,4294967288;setp.eq.b64 _p61,_d68,0;or.pred _p62,_p59,_p61;and.pred _p63,_p60,_p62;
-@_p63 bra _L40;_L1: mov.b32 _v0,0xffffffff;bra _end;_L40: mov.b32 _v0,0;bra _end;_L41: add.s64 _d75,_d75,64;mov.b64 _d75,_d75;add.s64 _d76,_d76,64;mov.b64 _d76,_d76;add.s64 _d11,_d77,-64;
-setp.gt.u64 _p31,_d77,64;mov.b64 _d77,_d11;@_p31 bra _L39;bra.uni _L4;_L39: .pragma "nounroll";ld.global.v4.u32 {_r32,_r33,_r34,_r35},[_d76];setp.gt.u64 _p28,_d77,16;mov.b32 _r141,0;
-mov.b32 _r137,_r141;mov.b32 _r138,_r141;mov.b32 _r139,_r141;mov.b32 _r140,_r141;@_p28 bra _L42;bra.uni _L43;_L42: add.s64 _d33,_d76,16;ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d33];_L43:
-setp.lt.u64 _p29,_d77,33;mov.b32 _r142,_r141;mov.b32 _r143,_r141;mov.b32 _r144,_r141;@_p29 bra _L44;add.s64 _d34,_d76,32;ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d34];_L44:
-setp.lt.u64 _p30,_d77,49;mov.b32 _r145,0;mov.b32 _r146,_r145;mov.b32 _r147,_r145;mov.b32 _r148,_r145;@_p30 bra _L45;add.s64 _d35,_d76,48;ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d35];_L45:
-st.global.v4.u32 [_d75],{_r32,_r33,_r34,_r35};@_p28 bra _L46;bra.uni _L47;_L46: add.s64 _d36,_d75,16;st.global.v4.u32 [_d36],{_r137,_r138,_r139,_r140};_L47: @_p29 bra _L48;add.s64 _d37,_d75,32;
-st.global.v4.u32 [_d37],{_r141,_r142,_r143,_r144};_L48: @_p30 bra _L41;add.s64 _d38,_d75,48;st.global.v4.u32 [_d38],{_r145,_r146,_r147,_r148};bra.uni _L41;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<64>;.reg .b32 _r<150>;.reg .b64 _d<78>;mov.b64 _d2,%5;mov.b64 _d1,%2;mov.b32 _r28,%13;setp.eq.b64 _p1,_d1,0;shr.u64 _d17,_d2,48;cvt.u32.u64 _r30,_d17;
+and.b32 _r31,_r30,255;setp.gt.u32 _p2,_r28,_r31;mov.b32 _r149,0;or.pred _p3,_p1,_p2;@_p3 bra _L0;mov.b64 _d15,%10;mov.b64 _d14,%8;mov.b64 _d13,%7;mov.b64 _d11,%3;mov.b64 _d10,%1;mov.b32 _r29,%14;
+mov.b64 _d77,%12;mov.b64 _d16,%11;mov.b64 _d12,%6;add.s64 _d75,_d10,_d12;add.s64 _d76,_d13,_d16;and.b64 _d20,_d11,-4;mul.wide.u32 _d21,_r28,640;add.s64 _d18,_d20,_d21;
+ld.relaxed.gpu.global.u64 _d68,[_d18];add.s64 _d19,_d18,384;ld.relaxed.gpu.global.u64 _d69,[_d19];sub.s64 _d22,_d75,_d76;max.u64 _d23,_d1,_d77;sub.s64 _d24,_d23,_d77;setp.lt.u64 _p4,_d12,_d24;
+max.u64 _d25,_d14,_d77;sub.s64 _d26,_d25,_d77;setp.lt.u64 _p5,_d16,_d26;and.pred _p6,_p5,_p4;xor.b64 _d27,_d15,_d2;and.b64 _d28,_d27,281470681743360;setp.eq.b64 _p7,_d28,0;and.pred _p8,_p7,_p6;
+setp.ge.u64 _p9,_d22,_d77;and.pred _p10,_p9,_p8;neg.s64 _d29,_d22;setp.le.u64 _p11,_d77,_d29;and.pred _p12,_p11,_p10;or.b64 _d3,_d76,_d75;or.b64 _d30,_d3,_d77;and.b32 _r1,_r29,2;
+setp.eq.b32 _p13,_r1,0;and.b64 _d31,_d30,15;setp.eq.b64 _p14,_d31,0;or.pred _p15,_p13,_p14;setp.lt.u32 _p16,_r29,16;and.pred _p17,_p16,_p15;and.pred _p18,_p12,_p17;not.pred _p19,_p18;@_p19 bra _L0;
+setp.eq.b64 _p20,_d77,8;and.b64 _d32,_d3,7;setp.eq.b64 _p21,_d32,0;and.pred _p22,_p20,_p21;and.b32 _r2,_r29,4;setp.eq.b32 _p23,_r2,0;and.pred _p24,_p22,_p23;@_p24 bra _L1;bra.uni _L2;_L1:
+ld.global.u64 _d67,[_d76];st.global.u64 [_d75],_d67;bra.uni _L3;_L2: @_p23 bra _L4;bra.uni _L3;_L4: setp.ne.b32 _p25,_r1,0;@_p25 bra _L5;_L6: .pragma "nounroll";min.u64 _d4,_d77,1073741824;
+sub.s64 _d39,_d76,_d75;cvt.u32.u64 _r36,_d39;and.b32 _r3,_r36,15;cvt.u32.u64 _r4,_d4;cvt.u32.u64 _r37,_d75;neg.s32 _r38,_r37;and.b32 _r5,_r38,15;setp.lt.u32 _p31,_r5,_r3;selp.b32 _r6,16,0,_p31;
+or.b32 _r39,_r6,_r5;min.u32 _r7,_r39,_r4;sub.s32 _r40,_r4,_r7;neg.s32 _r41,_r36;and.b32 _r8,_r41,15;max.u32 _r42,_r40,_r8;sub.s32 _r9,_r42,_r8;and.b32 _r10,_r9,-16;or.b64 _d41,_d4,_d76;
+or.b64 _d42,_d41,_d75;cvt.u32.u64 _r11,_d42;and.b32 _r43,_r11,7;setp.ne.b32 _p32,_r43,0;setp.eq.b32 _p63,_r4,_r10;@_p32 bra _L7;bra.uni _L8;_L7: and.b32 _r44,_r11,3;setp.eq.b32 _p33,_r44,0;
+@_p33 bra _L9;@_p63 bra _L10;add.s32 _r45,_r6,_r5;min.u32 _r46,_r45,_r4;sub.s32 _r47,_r4,_r46;min.u32 _r48,_r47,_r8;add.s32 _r49,_r48,_r46;sub.s32 _r50,_r4,_r49;and.b32 _r51,_r50,-16;
+sub.s32 _r52,_r4,_r51;max.u32 _r13,_r52,1;mov.b32 _r91,0;_L11: .pragma "nounroll";setp.lt.u32 _p34,_r91,_r7;selp.b32 _r54,0,_r10,_p34;add.s32 _r55,_r54,_r91;cvt.u64.u32 _d45,_r55;
+add.s64 _d44,_d75,_d45;add.s64 _d43,_d76,_d45;ld.global.u8 _r53,[_d43];st.global.u8 [_d44],_r53;add.s32 _r91,_r91,1;setp.eq.b32 _p35,_r13,_r91;@_p35 bra _L10;bra.uni _L11;_L8: @_p63 bra _L10;
+sub.s32 _r12,_r4,_r10;mov.b32 _r90,0;_L12: .pragma "nounroll";setp.lt.u32 _p38,_r90,_r7;selp.b32 _r59,0,_r10,_p38;add.s32 _r60,_r59,_r90;cvt.u64.u32 _d52,_r60;add.s64 _d51,_d75,_d52;
+add.s64 _d50,_d76,_d52;ld.global.u64 _d49,[_d50];st.global.u64 [_d51],_d49;add.s32 _r90,_r90,8;setp.lt.u32 _p39,_r90,_r12;@_p39 bra _L12;bra.uni _L10;_L9: @_p63 bra _L10;sub.s32 _r14,_r4,_r10;
+mov.b32 _r92,0;_L13: .pragma "nounroll";setp.lt.u32 _p36,_r92,_r7;selp.b32 _r57,0,_r10,_p36;add.s32 _r58,_r57,_r92;cvt.u64.u32 _d48,_r58;add.s64 _d47,_d75,_d48;add.s64 _d46,_d76,_d48;
+ld.global.u32 _r56,[_d46];st.global.u32 [_d47],_r56;add.s32 _r92,_r92,4;setp.lt.u32 _p37,_r92,_r14;@_p37 bra _L13;_L10: setp.ne.b32 _p40,_r3,0;@_p40 bra _L14;bra.uni _L15;_L14: setp.gt.s32 _p41,_r9,15;
+@_p41 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d40,_r7;add.s64 _d74,_d75,_d40;add.s64 _d5,_d76,_d40;cvt.u32.u64 _r17,_d5;add.s32 _r61,_r6,_r5;cvt.u64.u32 _d53,_r61;min.u64 _d54,_d77,_d53;
+add.s64 _d55,_d76,_d54;and.b64 _d56,_d55,-16;add.s64 _d73,_d56,16;min.u32 _r62,_r61,_r4;sub.s32 _r63,_r4,_r62;min.u32 _r64,_r63,_r8;sub.s32 _r65,_r4,_r64;sub.s32 _r66,_r65,_r62;and.b32 _r67,_r66,-16;
+add.s32 _r110,_r67,-16;bra.uni _L18;_L19: add.s64 _d59,_d74,16;shf.r.wrap.b32 _r74,_r119,_r118,_r72;shf.r.wrap.b32 _r75,_r118,_r117,_r72;shf.r.wrap.b32 _r76,_r117,_r116,_r72;
+shf.r.wrap.b32 _r77,_r116,_r115,_r72;st.global.v4.u32 [_d59],{_r74,_r75,_r76,_r77};_L20: add.s64 _d74,_d74,32;add.s64 _d73,_d73,32;add.s32 _r19,_r110,-32;add.s32 _r78,_r110,-16;
+setp.gt.s32 _p47,_r78,0;mov.b32 _r110,_r19;@_p47 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";add.s32 _r18,_r110,16;setp.gt.s32 _p42,_r18,0;mov.b32 _r136,0;mov.b32 _r130,_r136;mov.b32 _r131,_r136;
+mov.b32 _r132,_r136;mov.b32 _r133,_r136;mov.b32 _r134,_r136;mov.b32 _r135,_r136;mov.b32 _r124,_r136;mov.b32 _r129,_r136;@_p42 bra _L21;bra.uni _L22;_L21: add.s64 _d57,_d73,-16;
+ld.global.v4.u32 {_r129,_r124,_r135,_r134},[_d57];ld.global.v4.u32 {_r133,_r132,_r131,_r130},[_d73];_L22: setp.lt.s32 _p43,_r18,17;mov.b32 _r21,_r136;mov.b32 _r22,_r136;mov.b32 _r23,_r136;
+mov.b32 _r24,_r136;mov.b32 _r25,_r136;mov.b32 _r26,_r136;mov.b32 _r119,_r136;@_p43 bra _L23;ld.global.v4.u32 {_r119,_r26,_r25,_r24},[_d73];add.s64 _d58,_d73,16;
+ld.global.v4.u32 {_r23,_r22,_r21,_r136},[_d58];_L23: and.b32 _r27,_r17,8;setp.eq.b32 _p44,_r27,0;mov.b32 _r120,_r132;mov.b32 _r121,_r133;mov.b32 _r122,_r134;mov.b32 _r123,_r135;@_p44 bra _L24;
+mov.b32 _r120,_r130;mov.b32 _r121,_r131;mov.b32 _r122,_r132;mov.b32 _r123,_r133;mov.b32 _r124,_r134;mov.b32 _r129,_r135;_L24: and.b32 _r20,_r17,4;setp.eq.b32 _p45,_r20,0;mov.b32 _r125,_r121;
+mov.b32 _r126,_r122;mov.b32 _r127,_r123;mov.b32 _r128,_r124;@_p45 bra _L25;mov.b32 _r125,_r120;mov.b32 _r126,_r121;mov.b32 _r127,_r122;mov.b32 _r128,_r123;mov.b32 _r129,_r124;_L25: shl.b32 _r73,_r17,3;
+and.b32 _r72,_r73,24;shf.r.wrap.b32 _r68,_r129,_r128,_r72;shf.r.wrap.b32 _r69,_r128,_r127,_r72;shf.r.wrap.b32 _r70,_r127,_r126,_r72;shf.r.wrap.b32 _r71,_r126,_r125,_r72;
+st.global.v4.u32 [_d74],{_r68,_r69,_r70,_r71};setp.gt.s32 _p46,_r110,0;@_p46 bra _L26;bra.uni _L20;_L26: mov.b32 _r111,_r22;mov.b32 _r112,_r23;mov.b32 _r113,_r24;mov.b32 _r114,_r25;@_p44 bra _L27;
+mov.b32 _r111,_r136;mov.b32 _r112,_r21;mov.b32 _r113,_r22;mov.b32 _r114,_r23;mov.b32 _r26,_r24;mov.b32 _r119,_r25;_L27: mov.b32 _r115,_r112;mov.b32 _r116,_r113;mov.b32 _r117,_r114;mov.b32 _r118,_r26;
+@_p45 bra _L19;mov.b32 _r115,_r111;mov.b32 _r116,_r112;mov.b32 _r117,_r113;mov.b32 _r118,_r114;mov.b32 _r119,_r26;bra.uni _L19;_L15: setp.lt.s32 _p48,_r9,16;@_p48 bra _L17;add.s32 _r79,_r6,_r5;
+cvt.u64.u32 _d60,_r79;min.u64 _d6,_d77,_d60;min.u32 _r80,_r79,_r4;sub.s32 _r81,_r4,_r80;min.u32 _r82,_r81,_r8;sub.s32 _r83,_r4,_r82;sub.s32 _r84,_r83,_r80;and.b32 _r85,_r84,-16;add.s32 _r93,_r85,-48;
+mov.b64 _d71,_d76;mov.b64 _d72,_d75;bra.uni _L28;_L29: add.s64 _d72,_d72,64;add.s64 _d71,_d71,64;add.s32 _r16,_r93,-64;add.s32 _r88,_r93,-16;setp.gt.s32 _p56,_r88,0;mov.b32 _r93,_r16;@_p56 bra _L28;
+bra.uni _L17;_L28: .pragma "nounroll";add.s64 _d8,_d6,_d71;add.s32 _r15,_r93,48;setp.gt.s32 _p49,_r15,0;mov.b32 _r98,0;mov.b32 _r94,_r98;mov.b32 _r95,_r98;mov.b32 _r96,_r98;mov.b32 _r97,_r98;
+@_p49 bra _L30;bra.uni _L31;_L30: ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d8];_L31: setp.lt.s32 _p50,_r15,17;mov.b32 _r99,_r98;mov.b32 _r100,_r98;mov.b32 _r101,_r98;@_p50 bra _L32;
+add.s64 _d61,_d8,16;ld.global.v4.u32 {_r98,_r99,_r100,_r101},[_d61];_L32: setp.lt.s32 _p51,_r15,33;mov.b32 _r106,0;mov.b32 _r102,_r106;mov.b32 _r103,_r106;mov.b32 _r104,_r106;mov.b32 _r105,_r106;
+@_p51 bra _L33;add.s64 _d62,_d8,32;ld.global.v4.u32 {_r102,_r103,_r104,_r105},[_d62];_L33: setp.lt.s32 _p52,_r15,49;mov.b32 _r107,_r106;mov.b32 _r108,_r106;mov.b32 _r109,_r106;@_p52 bra _L34;
+add.s64 _d63,_d8,48;ld.global.v4.u32 {_r106,_r107,_r108,_r109},[_d63];_L34: add.s64 _d7,_d6,_d72;st.global.v4.u32 [_d7],{_r94,_r95,_r96,_r97};add.s32 _r86,_r93,32;setp.gt.s32 _p53,_r86,0;
+@_p53 bra _L35;bra.uni _L36;_L35: add.s64 _d64,_d7,16;st.global.v4.u32 [_d64],{_r98,_r99,_r100,_r101};_L36: add.s32 _r87,_r93,16;setp.lt.s32 _p54,_r87,1;@_p54 bra _L37;add.s64 _d65,_d7,32;
+st.global.v4.u32 [_d65],{_r102,_r103,_r104,_r105};_L37: setp.lt.s32 _p55,_r93,1;@_p55 bra _L29;add.s64 _d66,_d7,48;st.global.v4.u32 [_d66],{_r106,_r107,_r108,_r109};bra.uni _L29;_L17:
+sub.s64 _d77,_d77,_d4;setp.eq.b64 _p57,_d77,0;@_p57 bra _L3;add.s64 _d75,_d75,_d4;add.s64 _d76,_d76,_d4;bra.uni _L6;_L5: setp.lt.s64 _p26,_d77,1;@_p26 bra _L3;bra.uni _L38;_L3: mov.b64 _d68,_d68;
+mov.b64 _d69,_d69;and.b32 _r89,_r29,1;setp.ne.b32 _p58,_r89,0;setp.lt.u64 _p59,_d69,4294967296;and.b64 _d70,_d68,4294967288;setp.eq.b64 _p60,_d70,0;or.pred _p61,_p58,_p60;and.pred _p62,_p59,_p61;
+selp.b32 _r149,1,0,_p62;_L0: {.reg .pred _c;setp.ne.u32 _c,_r149,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;bra _end;_L39: add.s64 _d75,_d75,64;mov.b64 _d75,_d75;add.s64 _d76,_d76,64;
+mov.b64 _d76,_d76;add.s64 _d9,_d77,-64;setp.gt.u64 _p30,_d77,64;mov.b64 _d77,_d9;@_p30 bra _L38;bra.uni _L3;_L38: .pragma "nounroll";ld.global.v4.u32 {_r32,_r33,_r34,_r35},[_d76];
+setp.gt.u64 _p27,_d77,16;mov.b32 _r141,0;mov.b32 _r137,_r141;mov.b32 _r138,_r141;mov.b32 _r139,_r141;mov.b32 _r140,_r141;@_p27 bra _L40;bra.uni _L41;_L40: add.s64 _d33,_d76,16;
+ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d33];_L41: setp.lt.u64 _p28,_d77,33;mov.b32 _r142,_r141;mov.b32 _r143,_r141;mov.b32 _r144,_r141;@_p28 bra _L42;add.s64 _d34,_d76,32;
+ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d34];_L42: setp.lt.u64 _p29,_d77,49;mov.b32 _r145,0;mov.b32 _r146,_r145;mov.b32 _r147,_r145;mov.b32 _r148,_r145;@_p29 bra _L43;add.s64 _d35,_d76,48;
+ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d35];_L43: st.global.v4.u32 [_d75],{_r32,_r33,_r34,_r35};@_p27 bra _L44;bra.uni _L45;_L44: add.s64 _d36,_d75,16;
+st.global.v4.u32 [_d36],{_r137,_r138,_r139,_r140};_L45: @_p28 bra _L46;add.s64 _d37,_d75,32;st.global.v4.u32 [_d37],{_r141,_r142,_r143,_r144};_L46: @_p29 bra _L39;add.s64 _d38,_d75,48;
+st.global.v4.u32 [_d38],{_r145,_r146,_r147,_r148};bra.uni _L39;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1358,82 +1349,82 @@ st.global.v4.u32 [_d37],{_r141,_r142,_r143,_r144};_L48: @_p30 bra _L41;add.s64 _
 
 PEAL_DEVICE peal_status_t peal_put_warp(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<86>;.reg .b32 _r<211>;.reg .b64 _d<120>;mov.b32 _r39,%14;mov.b32 _r38,%13;mov.b64 _d107,%12;mov.b64 _d24,%11;mov.b64 _d23,%6;mov.b64 _d2,%5;mov.b64 _d1,%2;mov.b64 _d26,%1;
-mov.b64 _d3,%8;mov.b64 _d4,%10;mov.b64 _d27,%7;mov.b32 _r40,1;mov.b32 _r41,-1;{ .reg .pred vote; setp.ne.u32 vote,_r40,0; vote.sync.ballot.b32 _r1,vote,_r41; }add.s64 _d5,_d26,_d23;
-add.s64 _d6,_d27,_d24;bar.warp.sync _r1;mov.u32 _r42,%%lanemask_lt;and.b32 _r43,_r42,_r1;setp.ne.b32 _p1,_r43,0;setp.eq.b64 _p2,_d1,0;shr.u64 _d28,_d2,48;cvt.u32.u64 _r44,_d28;and.b32 _r3,_r44,255;
-setp.gt.u32 _p3,_r38,_r3;or.pred _p4,_p2,_p1;mov.b64 _d105,0;or.pred _p5,_p3,_p4;mov.b64 _d106,_d105;@_p5 bra _L0;mov.b64 _d25,%3;and.b64 _d29,_d25,-4;mul.wide.u32 _d30,_r38,640;
-add.s64 _d31,_d29,_d30;add.s64 _d32,_d31,384;ld.relaxed.gpu.global.u64 _d105,[_d31];ld.relaxed.gpu.global.u64 _d106,[_d32];_L0: sub.s64 _d33,_d5,_d6;max.u64 _d34,_d1,_d107;sub.s64 _d35,_d34,_d107;
-setp.lt.u64 _p6,_d23,_d35;max.u64 _d36,_d3,_d107;sub.s64 _d37,_d36,_d107;setp.lt.u64 _p7,_d24,_d37;and.pred _p8,_p6,_p7;xor.b64 _d38,_d4,_d2;and.b64 _d39,_d38,281470681743360;setp.eq.b64 _p9,_d39,0;
-and.pred _p10,_p9,_p8;setp.ge.u64 _p11,_d33,_d107;and.pred _p12,_p11,_p10;neg.s64 _d40,_d33;setp.le.u64 _p13,_d107,_d40;and.pred _p14,_p13,_p12;or.b64 _d41,_d6,_d5;or.b64 _d42,_d41,_d107;
-and.b32 _r4,_r39,2;setp.eq.b32 _p15,_r4,0;and.b64 _d43,_d42,15;setp.eq.b64 _p16,_d43,0;or.pred _p17,_p15,_p16;setp.lt.u32 _p18,_r39,16;and.pred _p19,_p18,_p17;and.pred _p20,_p14,_p19;
-not.pred _p21,_p20;or.pred _p22,_p3,_p21;bar.warp.sync _r1;selp.b32 _r46,1,0,_p22;{ .reg .pred vote; setp.ne.u32 vote,_r46,0; vote.sync.ballot.b32 _r45,vote,_r1; }setp.ne.b32 _p23,_r45,0;
-@_p23 bra _L1;and.b32 _r47,_r39,4;setp.ne.b32 _p24,_r47,0;@_p24 bra _L2;popc.b32 _r2,_r43;setp.ne.b32 _p25,_r4,0;@_p25 bra _L3;setp.ne.b32 _p34,_r1,-1;@_p34 bra _L4;bra.uni _L5;_L4:
-shl.b32 _r145,_r2,2;shl.b32 _r147,_r2,3;popc.b32 _r26,_r1;shl.b32 _r27,_r26,2;shl.b32 _r28,_r26,3;mul.wide.u32 _d12,_r2,16;mul.wide.u32 _d13,_r26,16;_L6: .pragma "nounroll";
-min.u64 _d14,_d107,1073741824;sub.s64 _d50,_d6,_d5;cvt.u32.u64 _r57,_d50;and.b32 _r29,_r57,15;cvt.u32.u64 _r30,_d14;cvt.u32.u64 _r58,_d5;neg.s32 _r59,_r58;and.b32 _r31,_r59,15;
-setp.lt.u32 _p35,_r31,_r29;selp.b32 _r32,16,0,_p35;or.b32 _r60,_r32,_r31;min.u32 _r33,_r60,_r30;sub.s32 _r61,_r30,_r33;neg.s32 _r62,_r57;and.b32 _r63,_r62,15;max.u32 _r64,_r61,_r63;
-sub.s32 _r65,_r64,_r63;shr.u32 _r34,_r65,4;and.b32 _r35,_r65,-16;or.b64 _d52,_d14,_d6;or.b64 _d53,_d52,_d5;cvt.u32.u64 _r36,_d53;and.b32 _r66,_r36,7;setp.eq.b32 _p36,_r66,0;sub.s32 _r144,_r30,_r35;
-@_p36 bra _L7;and.b32 _r67,_r36,3;setp.eq.b32 _p37,_r67,0;@_p37 bra _L8;setp.ge.u32 _p38,_r2,_r144;mov.b32 _r185,_r2;@_p38 bra _L9;_L10: .pragma "nounroll";setp.lt.u32 _p39,_r185,_r33;
-selp.b32 _r69,0,_r35,_p39;add.s32 _r70,_r69,_r185;cvt.u64.u32 _d56,_r70;add.s64 _d55,_d5,_d56;add.s64 _d54,_d6,_d56;ld.global.u8 _r68,[_d54];st.global.u8 [_d55],_r68;add.s32 _r185,_r185,_r26;
-setp.lt.u32 _p40,_r185,_r144;@_p40 bra _L10;bra.uni _L9;_L7: setp.ge.u32 _p44,_r147,_r144;@_p44 bra _L9;mov.b32 _r184,_r147;_L11: .pragma "nounroll";setp.lt.u32 _p45,_r184,_r33;
-selp.b32 _r74,0,_r35,_p45;add.s32 _r75,_r74,_r184;cvt.u64.u32 _d63,_r75;add.s64 _d62,_d5,_d63;add.s64 _d61,_d6,_d63;ld.global.u64 _d60,[_d61];st.global.u64 [_d62],_d60;add.s32 _r184,_r184,_r28;
-setp.lt.u32 _p46,_r184,_r144;@_p46 bra _L11;bra.uni _L9;_L8: setp.ge.u32 _p41,_r145,_r144;@_p41 bra _L9;mov.b32 _r186,_r145;_L12: .pragma "nounroll";setp.lt.u32 _p42,_r186,_r33;
-selp.b32 _r72,0,_r35,_p42;add.s32 _r73,_r72,_r186;cvt.u64.u32 _d59,_r73;add.s64 _d58,_d5,_d59;add.s64 _d57,_d6,_d59;ld.global.u32 _r71,[_d57];st.global.u32 [_d58],_r71;add.s32 _r186,_r186,_r27;
-setp.lt.u32 _p43,_r186,_r144;@_p43 bra _L12;_L9: setp.ne.b32 _p47,_r29,0;shl.b32 _r142,_r26,4;sub.s32 _r143,_r34,_r2;@_p47 bra _L13;bra.uni _L14;_L13: shl.b32 _r188,_r143,4;setp.gt.s32 _p48,_r188,0;
-@_p48 bra _L15;bra.uni _L16;_L15: cvt.u64.u32 _d51,_r33;add.s64 _d15,_d6,_d51;cvt.u32.u64 _r37,_d15;add.s32 _r76,_r32,_r31;cvt.u64.u32 _d64,_r76;min.u64 _d65,_d107,_d64;add.s64 _d16,_d5,_d65;
-add.s64 _d66,_d6,_d65;and.b64 _d17,_d66,-16;mov.b64 _d113,_d12;bra.uni _L17;_L18: add.s64 _d18,_d16,_d113;shl.b32 _r90,_r37,3;and.b32 _r86,_r90,24;shf.r.wrap.b32 _r85,_r198,_r197,_r86;
-shf.r.wrap.b32 _r87,_r197,_r196,_r86;shf.r.wrap.b32 _r88,_r196,_r195,_r86;shf.r.wrap.b32 _r89,_r195,_r194,_r86;st.global.v4.u32 [_d18],{_r85,_r87,_r88,_r89};sub.s32 _r188,_r188,_r142;
-add.s64 _d113,_d113,_d13;setp.gt.s32 _p51,_r188,0;@_p51 bra _L17;bra.uni _L16;_L17: .pragma "nounroll";add.s64 _d67,_d17,_d113;ld.global.v4.u32 {_r198,_r193,_r77,_r78},[_d67];add.s64 _d68,_d67,16;
-ld.global.v4.u32 {_r79,_r80,_r81,_r82},[_d68];and.b32 _r83,_r37,8;setp.eq.b32 _p49,_r83,0;mov.b32 _r189,_r80;mov.b32 _r190,_r79;mov.b32 _r191,_r78;mov.b32 _r192,_r77;@_p49 bra _L19;mov.b32 _r189,_r82;
-mov.b32 _r190,_r81;mov.b32 _r191,_r80;mov.b32 _r192,_r79;mov.b32 _r193,_r78;mov.b32 _r198,_r77;_L19: and.b32 _r84,_r37,4;setp.eq.b32 _p50,_r84,0;mov.b32 _r194,_r190;mov.b32 _r195,_r191;
-mov.b32 _r196,_r192;mov.b32 _r197,_r193;@_p50 bra _L18;mov.b32 _r194,_r189;mov.b32 _r195,_r190;mov.b32 _r196,_r191;mov.b32 _r197,_r192;mov.b32 _r198,_r193;bra.uni _L18;_L14: shl.b32 _r187,_r143,4;
-setp.lt.s32 _p52,_r187,1;@_p52 bra _L16;add.s32 _r91,_r32,_r31;cvt.u64.u32 _d69,_r91;min.u64 _d70,_d107,_d69;add.s64 _d112,_d12,_d70;_L20: .pragma "nounroll";add.s64 _d72,_d5,_d112;
-add.s64 _d71,_d6,_d112;ld.global.v4.u32 {_r92,_r93,_r94,_r95},[_d71];st.global.v4.u32 [_d72],{_r92,_r93,_r94,_r95};sub.s32 _r187,_r187,_r142;add.s64 _d112,_d112,_d13;setp.gt.s32 _p53,_r187,0;
-@_p53 bra _L20;_L16: sub.s64 _d107,_d107,_d14;setp.eq.b64 _p54,_d107,0;@_p54 bra _L2;add.s64 _d5,_d5,_d14;add.s64 _d6,_d6,_d14;bra.uni _L6;_L3: setp.ne.b32 _p26,_r1,-1;@_p26 bra _L21;bra.uni _L22;
-_L21: mul.wide.u32 _d22,_r2,16;sub.s64 _d119,_d107,_d22;setp.lt.s64 _p27,_d119,1;@_p27 bra _L2;popc.b32 _r48,_r1;mul.wide.u32 _d21,_r48,16;add.s64 _d118,_d6,_d22;add.s64 _d117,_d5,_d22;_L23:
-.pragma "nounroll";ld.global.v4.u32 {_r49,_r50,_r51,_r52},[_d118];st.global.v4.u32 [_d117],{_r49,_r50,_r51,_r52};add.s64 _d117,_d117,_d21;mov.b64 _d117,_d117;add.s64 _d118,_d118,_d21;
-mov.b64 _d118,_d118;sub.s64 _d119,_d119,_d21;setp.gt.s64 _p28,_d119,0;@_p28 bra _L23;bra.uni _L2;_L5: mul.wide.u32 _d7,_r2,16;_L24: .pragma "nounroll";min.u64 _d8,_d107,1073741824;
-sub.s64 _d73,_d6,_d5;cvt.u32.u64 _r96,_d73;and.b32 _r5,_r96,15;cvt.u32.u64 _r6,_d8;cvt.u32.u64 _r97,_d5;neg.s32 _r98,_r97;and.b32 _r7,_r98,15;setp.lt.u32 _p55,_r7,_r5;selp.b32 _r8,16,0,_p55;
-or.b32 _r99,_r8,_r7;min.u32 _r9,_r99,_r6;sub.s32 _r100,_r6,_r9;neg.s32 _r101,_r96;and.b32 _r102,_r101,15;max.u32 _r103,_r100,_r102;sub.s32 _r104,_r103,_r102;and.b32 _r11,_r104,-16;or.b64 _d75,_d8,_d6;
-or.b64 _d76,_d75,_d5;cvt.u32.u64 _r12,_d76;and.b32 _r105,_r12,7;setp.eq.b32 _p56,_r105,0;@_p56 bra _L25;and.b32 _r106,_r12,3;setp.eq.b32 _p57,_r106,0;sub.s32 _r146,_r6,_r11;@_p57 bra _L26;
-setp.ge.u32 _p58,_r2,_r146;mov.b32 _r149,_r2;@_p58 bra _L27;_L28: .pragma "nounroll";setp.lt.u32 _p59,_r149,_r9;selp.b32 _r108,0,_r11,_p59;add.s32 _r109,_r108,_r149;cvt.u64.u32 _d79,_r109;
-add.s64 _d78,_d5,_d79;add.s64 _d77,_d6,_d79;ld.global.u8 _r107,[_d77];st.global.u8 [_d78],_r107;add.s32 _r149,_r149,32;setp.lt.u32 _p60,_r149,_r146;@_p60 bra _L28;bra.uni _L27;_L25:
-shl.b32 _r148,_r2,3;sub.s32 _r13,_r6,_r11;setp.ge.u32 _p64,_r148,_r13;@_p64 bra _L27;_L29: .pragma "nounroll";setp.lt.u32 _p65,_r148,_r9;selp.b32 _r113,0,_r11,_p65;add.s32 _r114,_r113,_r148;
-cvt.u64.u32 _d86,_r114;add.s64 _d85,_d5,_d86;add.s64 _d84,_d6,_d86;ld.global.u64 _d83,[_d84];st.global.u64 [_d85],_d83;add.s32 _r148,_r148,256;setp.lt.u32 _p66,_r148,_r13;@_p66 bra _L29;bra.uni _L27;
-_L26: shl.b32 _r150,_r2,2;setp.ge.u32 _p61,_r150,_r146;@_p61 bra _L27;_L30: .pragma "nounroll";setp.lt.u32 _p62,_r150,_r9;selp.b32 _r111,0,_r11,_p62;add.s32 _r112,_r111,_r150;cvt.u64.u32 _d82,_r112;
-add.s64 _d81,_d5,_d82;add.s64 _d80,_d6,_d82;ld.global.u32 _r110,[_d80];st.global.u32 [_d81],_r110;add.s32 _r150,_r150,128;setp.lt.u32 _p63,_r150,_r146;@_p63 bra _L30;_L27: shr.u32 _r10,_r104,4;
-setp.ne.b32 _p67,_r5,0;@_p67 bra _L31;bra.uni _L32;_L31: sub.s32 _r115,_r10,_r2;shl.b32 _r164,_r115,4;setp.gt.s32 _p68,_r164,0;@_p68 bra _L33;bra.uni _L34;_L33: cvt.u64.u32 _d74,_r9;
-add.s64 _d9,_d6,_d74;cvt.u32.u64 _r15,_d9;add.s32 _r116,_r8,_r7;cvt.u64.u32 _d87,_r116;min.u64 _d88,_d107,_d87;add.s64 _d111,_d5,_d88;add.s64 _d89,_d6,_d88;and.b64 _d110,_d89,-16;bra.uni _L35;_L36:
-add.s64 _d94,_d11,512;shf.r.wrap.b32 _r129,_r173,_r172,_r127;shf.r.wrap.b32 _r130,_r172,_r171,_r127;shf.r.wrap.b32 _r131,_r171,_r170,_r127;shf.r.wrap.b32 _r132,_r170,_r169,_r127;
-st.global.v4.u32 [_d94],{_r129,_r130,_r131,_r132};_L37: add.s32 _r16,_r164,-1024;add.s64 _d111,_d111,1024;add.s64 _d110,_d110,1024;setp.gt.u32 _p72,_r164,1024;mov.b32 _r164,_r16;@_p72 bra _L35;
-bra.uni _L34;_L35: .pragma "nounroll";add.s64 _d90,_d7,_d110;ld.global.v4.u32 {_r183,_r178,_r117,_r118},[_d90];add.s64 _d91,_d90,16;ld.global.v4.u32 {_r119,_r120,_r121,_r122},[_d91];
-setp.gt.u32 _p69,_r164,512;mov.b32 _r173,0;mov.b32 _r18,_r173;mov.b32 _r19,_r173;mov.b32 _r20,_r173;mov.b32 _r21,_r173;mov.b32 _r22,_r173;mov.b32 _r23,_r173;mov.b32 _r24,_r173;@_p69 bra _L38;
-bra.uni _L39;_L38: add.s64 _d92,_d90,512;ld.global.v4.u32 {_r173,_r18,_r19,_r20},[_d92];add.s64 _d93,_d90,528;ld.global.v4.u32 {_r21,_r22,_r23,_r24},[_d93];_L39: and.b32 _r25,_r15,8;
-setp.eq.b32 _p70,_r25,0;mov.b32 _r174,_r120;mov.b32 _r175,_r119;mov.b32 _r176,_r118;mov.b32 _r177,_r117;@_p70 bra _L40;mov.b32 _r174,_r122;mov.b32 _r175,_r121;mov.b32 _r176,_r120;mov.b32 _r177,_r119;
-mov.b32 _r178,_r118;mov.b32 _r183,_r117;_L40: and.b32 _r17,_r15,4;setp.eq.b32 _p71,_r17,0;mov.b32 _r179,_r175;mov.b32 _r180,_r176;mov.b32 _r181,_r177;mov.b32 _r182,_r178;@_p71 bra _L41;
-mov.b32 _r179,_r174;mov.b32 _r180,_r175;mov.b32 _r181,_r176;mov.b32 _r182,_r177;mov.b32 _r183,_r178;_L41: add.s64 _d11,_d7,_d111;shl.b32 _r128,_r15,3;and.b32 _r127,_r128,24;
-shf.r.wrap.b32 _r123,_r183,_r182,_r127;shf.r.wrap.b32 _r124,_r182,_r181,_r127;shf.r.wrap.b32 _r125,_r181,_r180,_r127;shf.r.wrap.b32 _r126,_r180,_r179,_r127;
-st.global.v4.u32 [_d11],{_r123,_r124,_r125,_r126};@_p69 bra _L42;bra.uni _L37;_L42: mov.b32 _r165,_r22;mov.b32 _r166,_r21;mov.b32 _r167,_r20;mov.b32 _r168,_r19;@_p70 bra _L43;mov.b32 _r165,_r24;
-mov.b32 _r166,_r23;mov.b32 _r167,_r22;mov.b32 _r168,_r21;mov.b32 _r18,_r20;mov.b32 _r173,_r19;_L43: mov.b32 _r169,_r166;mov.b32 _r170,_r167;mov.b32 _r171,_r168;mov.b32 _r172,_r18;@_p71 bra _L36;
-mov.b32 _r169,_r165;mov.b32 _r170,_r166;mov.b32 _r171,_r167;mov.b32 _r172,_r168;mov.b32 _r173,_r18;bra.uni _L36;_L32: sub.s32 _r133,_r10,_r2;shl.b32 _r151,_r133,4;setp.lt.s32 _p73,_r151,1;
-@_p73 bra _L34;add.s32 _r134,_r8,_r7;cvt.u64.u32 _d95,_r134;min.u64 _d96,_d107,_d95;add.s64 _d109,_d5,_d96;add.s64 _d108,_d6,_d96;bra.uni _L44;_L45: add.s32 _r14,_r151,-2048;add.s64 _d109,_d109,2048;
-add.s64 _d108,_d108,2048;setp.gt.u32 _p77,_r151,2048;mov.b32 _r151,_r14;@_p77 bra _L44;bra.uni _L34;_L44: .pragma "nounroll";add.s64 _d97,_d7,_d108;ld.global.v4.u32 {_r135,_r136,_r137,_r138},[_d97];
-setp.gt.u32 _p74,_r151,512;mov.b32 _r156,0;mov.b32 _r152,_r156;mov.b32 _r153,_r156;mov.b32 _r154,_r156;mov.b32 _r155,_r156;@_p74 bra _L46;bra.uni _L47;_L46: add.s64 _d98,_d97,512;
-ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d98];_L47: setp.lt.u32 _p75,_r151,1025;mov.b32 _r157,_r156;mov.b32 _r158,_r156;mov.b32 _r159,_r156;@_p75 bra _L48;add.s64 _d99,_d97,1024;
-ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d99];_L48: setp.lt.u32 _p76,_r151,1537;mov.b32 _r160,0;mov.b32 _r161,_r160;mov.b32 _r162,_r160;mov.b32 _r163,_r160;@_p76 bra _L49;add.s64 _d100,_d97,1536;
-ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d100];_L49: add.s64 _d10,_d7,_d109;st.global.v4.u32 [_d10],{_r135,_r136,_r137,_r138};@_p74 bra _L50;bra.uni _L51;_L50: add.s64 _d101,_d10,512;
-st.global.v4.u32 [_d101],{_r152,_r153,_r154,_r155};_L51: @_p75 bra _L52;add.s64 _d102,_d10,1024;st.global.v4.u32 [_d102],{_r156,_r157,_r158,_r159};_L52: @_p76 bra _L45;add.s64 _d103,_d10,1536;
-st.global.v4.u32 [_d103],{_r160,_r161,_r162,_r163};bra.uni _L45;_L34: sub.s64 _d107,_d107,_d8;setp.eq.b64 _p78,_d107,0;@_p78 bra _L2;add.s64 _d5,_d5,_d8;add.s64 _d6,_d6,_d8;bra.uni _L24;_L22:
-mul.wide.u32 _d19,_r2,16;sub.s64 _d116,_d107,_d19;setp.lt.s64 _p29,_d116,1;@_p29 bra _L2;add.s64 _d115,_d6,_d19;add.s64 _d114,_d5,_d19;bra.uni _L53;_L54: add.s64 _d114,_d114,2048;mov.b64 _d114,_d114;
-add.s64 _d115,_d115,2048;mov.b64 _d115,_d115;add.s64 _d20,_d116,-2048;setp.gt.u64 _p33,_d116,2048;mov.b64 _d116,_d20;@_p33 bra _L53;bra.uni _L2;_L53: .pragma "nounroll";
-ld.global.v4.u32 {_r53,_r54,_r55,_r56},[_d115];setp.gt.u64 _p30,_d116,512;mov.b32 _r203,0;mov.b32 _r199,_r203;mov.b32 _r200,_r203;mov.b32 _r201,_r203;mov.b32 _r202,_r203;@_p30 bra _L55;bra.uni _L56;
-_L55: add.s64 _d44,_d115,512;ld.global.v4.u32 {_r199,_r200,_r201,_r202},[_d44];_L56: setp.lt.u64 _p31,_d116,1025;mov.b32 _r204,_r203;mov.b32 _r205,_r203;mov.b32 _r206,_r203;@_p31 bra _L57;
-add.s64 _d45,_d115,1024;ld.global.v4.u32 {_r203,_r204,_r205,_r206},[_d45];_L57: setp.lt.u64 _p32,_d116,1537;mov.b32 _r207,0;mov.b32 _r208,_r207;mov.b32 _r209,_r207;mov.b32 _r210,_r207;@_p32 bra _L58;
-add.s64 _d46,_d115,1536;ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d46];_L58: st.global.v4.u32 [_d114],{_r53,_r54,_r55,_r56};@_p30 bra _L59;bra.uni _L60;_L59: add.s64 _d47,_d114,512;
-st.global.v4.u32 [_d47],{_r199,_r200,_r201,_r202};_L60: @_p31 bra _L61;add.s64 _d48,_d114,1024;st.global.v4.u32 [_d48],{_r203,_r204,_r205,_r206};_L61: @_p32 bra _L54;add.s64 _d49,_d114,1536;
-st.global.v4.u32 [_d49],{_r207,_r208,_r209,_r210};bra.uni _L54;_L2: mov.b64 _d105,_d105;mov.b64 _d106,_d106;and.b32 _r141,_r39,1;setp.ne.b32 _p79,_r141,0;not.pred _p80,_p79;
-setp.gt.u64 _p81,_d106,4294967295;and.b64 _d104,_d105,4294967288;setp.ne.b64 _p82,_d104,0;and.pred _p83,_p80,_p82;or.pred _p84,_p81,_p83;bar.warp.sync _r1;selp.b32 _r140,1,0,_p84;
-{ .reg .pred vote; setp.ne.u32 vote,_r140,0; vote.sync.ballot.b32 _r139,vote,_r1; }setp.eq.b32 _p85,_r139,0;@_p85 bra _L62;_L1: mov.b32 _v0,0xffffffff;bra _end;_L62: mov.b32 _v0,0;_end: mov.b32 %0,_v0;
-})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<85>;.reg .b32 _r<214>;.reg .b64 _d<120>;mov.b64 _d2,%5;mov.b64 _d1,%2;mov.b32 _r37,%13;mov.b32 _r39,1;mov.b32 _r40,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r39,0; vote.sync.ballot.b32 _r41,vote,_r40; }setp.eq.b64 _p1,_d1,0;shr.u64 _d28,_d2,48;cvt.u32.u64 _r44,_d28;and.b32 _r1,_r44,255;setp.gt.u32 _p2,_r37,_r1;
+or.pred _p3,_p1,_p2;bar.warp.sync _r41;selp.b32 _r43,1,0,_p3;{ .reg .pred vote; setp.ne.u32 vote,_r43,0; vote.sync.ballot.b32 _r42,vote,_r41; }setp.ne.b32 _p4,_r42,0;mov.b32 _r213,0;@_p4 bra _L0;
+mov.b64 _d26,%10;mov.b64 _d25,%8;mov.b64 _d24,%7;mov.b64 _d22,%3;mov.b64 _d21,%1;mov.b32 _r38,%14;mov.b64 _d107,%12;mov.b64 _d27,%11;mov.b64 _d23,%6;add.s64 _d3,_d21,_d23;add.s64 _d4,_d24,_d27;
+and.b64 _d31,_d22,-4;mul.wide.u32 _d32,_r37,640;add.s64 _d29,_d31,_d32;ld.relaxed.gpu.global.u64 _d104,[_d29];add.s64 _d30,_d29,384;ld.relaxed.gpu.global.u64 _d105,[_d30];sub.s64 _d33,_d3,_d4;
+max.u64 _d34,_d1,_d107;sub.s64 _d35,_d34,_d107;setp.lt.u64 _p5,_d23,_d35;max.u64 _d36,_d25,_d107;sub.s64 _d37,_d36,_d107;setp.lt.u64 _p6,_d27,_d37;and.pred _p7,_p5,_p6;xor.b64 _d38,_d26,_d2;
+and.b64 _d39,_d38,281470681743360;setp.eq.b64 _p8,_d39,0;and.pred _p9,_p8,_p7;setp.ge.u64 _p10,_d33,_d107;and.pred _p11,_p10,_p9;neg.s64 _d40,_d33;setp.le.u64 _p12,_d107,_d40;and.pred _p13,_p12,_p11;
+or.b64 _d41,_d4,_d3;or.b64 _d42,_d41,_d107;and.b32 _r2,_r38,2;setp.eq.b32 _p14,_r2,0;and.b64 _d43,_d42,15;setp.eq.b64 _p15,_d43,0;or.pred _p16,_p14,_p15;setp.lt.u32 _p17,_r38,16;
+and.pred _p18,_p17,_p16;and.pred _p19,_p13,_p18;not.pred _p20,_p19;or.pred _p21,_p2,_p20;selp.b32 _r46,1,0,_p21;{ .reg .pred vote; setp.ne.u32 vote,_r46,0; vote.sync.ballot.b32 _r45,vote,_r41; }
+setp.ne.b32 _p22,_r45,0;@_p22 bra _L0;and.b32 _r47,_r38,4;setp.ne.b32 _p23,_r47,0;@_p23 bra _L1;setp.ne.b32 _p24,_r2,0;mov.u32 _r48,%%lanemask_lt;and.b32 _r49,_r48,_r41;popc.b32 _r3,_r49;
+@_p24 bra _L2;setp.ne.b32 _p33,_r41,-1;@_p33 bra _L3;bra.uni _L4;_L3: shl.b32 _r147,_r3,2;shl.b32 _r149,_r3,3;popc.b32 _r25,_r41;shl.b32 _r26,_r25,2;shl.b32 _r27,_r25,3;mul.wide.u32 _d10,_r3,16;
+mul.wide.u32 _d11,_r25,16;_L5: .pragma "nounroll";min.u64 _d12,_d107,1073741824;sub.s64 _d50,_d4,_d3;cvt.u32.u64 _r59,_d50;and.b32 _r28,_r59,15;cvt.u32.u64 _r29,_d12;cvt.u32.u64 _r60,_d3;
+neg.s32 _r61,_r60;and.b32 _r30,_r61,15;setp.lt.u32 _p34,_r30,_r28;selp.b32 _r31,16,0,_p34;or.b32 _r62,_r31,_r30;min.u32 _r32,_r62,_r29;sub.s32 _r63,_r29,_r32;neg.s32 _r64,_r59;and.b32 _r65,_r64,15;
+max.u32 _r66,_r63,_r65;sub.s32 _r67,_r66,_r65;shr.u32 _r33,_r67,4;and.b32 _r34,_r67,-16;or.b64 _d52,_d12,_d4;or.b64 _d53,_d52,_d3;cvt.u32.u64 _r35,_d53;and.b32 _r68,_r35,7;setp.eq.b32 _p35,_r68,0;
+sub.s32 _r146,_r29,_r34;@_p35 bra _L6;and.b32 _r69,_r35,3;setp.eq.b32 _p36,_r69,0;@_p36 bra _L7;setp.ge.u32 _p37,_r3,_r146;mov.b32 _r187,_r3;@_p37 bra _L8;_L9: .pragma "nounroll";
+setp.lt.u32 _p38,_r187,_r32;selp.b32 _r71,0,_r34,_p38;add.s32 _r72,_r71,_r187;cvt.u64.u32 _d56,_r72;add.s64 _d55,_d3,_d56;add.s64 _d54,_d4,_d56;ld.global.u8 _r70,[_d54];st.global.u8 [_d55],_r70;
+add.s32 _r187,_r187,_r25;setp.lt.u32 _p39,_r187,_r146;@_p39 bra _L9;bra.uni _L8;_L6: setp.ge.u32 _p43,_r149,_r146;@_p43 bra _L8;mov.b32 _r186,_r149;_L10: .pragma "nounroll";
+setp.lt.u32 _p44,_r186,_r32;selp.b32 _r76,0,_r34,_p44;add.s32 _r77,_r76,_r186;cvt.u64.u32 _d63,_r77;add.s64 _d62,_d3,_d63;add.s64 _d61,_d4,_d63;ld.global.u64 _d60,[_d61];st.global.u64 [_d62],_d60;
+add.s32 _r186,_r186,_r27;setp.lt.u32 _p45,_r186,_r146;@_p45 bra _L10;bra.uni _L8;_L7: setp.ge.u32 _p40,_r147,_r146;@_p40 bra _L8;mov.b32 _r188,_r147;_L11: .pragma "nounroll";
+setp.lt.u32 _p41,_r188,_r32;selp.b32 _r74,0,_r34,_p41;add.s32 _r75,_r74,_r188;cvt.u64.u32 _d59,_r75;add.s64 _d58,_d3,_d59;add.s64 _d57,_d4,_d59;ld.global.u32 _r73,[_d57];st.global.u32 [_d58],_r73;
+add.s32 _r188,_r188,_r26;setp.lt.u32 _p42,_r188,_r146;@_p42 bra _L11;_L8: setp.ne.b32 _p46,_r28,0;shl.b32 _r144,_r25,4;sub.s32 _r145,_r33,_r3;@_p46 bra _L12;bra.uni _L13;_L12: shl.b32 _r190,_r145,4;
+setp.gt.s32 _p47,_r190,0;@_p47 bra _L14;bra.uni _L15;_L14: cvt.u64.u32 _d51,_r32;add.s64 _d13,_d4,_d51;cvt.u32.u64 _r36,_d13;add.s32 _r78,_r31,_r30;cvt.u64.u32 _d64,_r78;min.u64 _d65,_d107,_d64;
+add.s64 _d14,_d3,_d65;add.s64 _d66,_d4,_d65;and.b64 _d15,_d66,-16;mov.b64 _d113,_d10;bra.uni _L16;_L17: add.s64 _d16,_d14,_d113;shl.b32 _r92,_r36,3;and.b32 _r88,_r92,24;
+shf.r.wrap.b32 _r87,_r200,_r199,_r88;shf.r.wrap.b32 _r89,_r199,_r198,_r88;shf.r.wrap.b32 _r90,_r198,_r197,_r88;shf.r.wrap.b32 _r91,_r197,_r196,_r88;st.global.v4.u32 [_d16],{_r87,_r89,_r90,_r91};
+sub.s32 _r190,_r190,_r144;add.s64 _d113,_d113,_d11;setp.gt.s32 _p50,_r190,0;@_p50 bra _L16;bra.uni _L15;_L16: .pragma "nounroll";add.s64 _d67,_d15,_d113;
+ld.global.v4.u32 {_r200,_r195,_r79,_r80},[_d67];add.s64 _d68,_d67,16;ld.global.v4.u32 {_r81,_r82,_r83,_r84},[_d68];and.b32 _r85,_r36,8;setp.eq.b32 _p48,_r85,0;mov.b32 _r191,_r82;mov.b32 _r192,_r81;
+mov.b32 _r193,_r80;mov.b32 _r194,_r79;@_p48 bra _L18;mov.b32 _r191,_r84;mov.b32 _r192,_r83;mov.b32 _r193,_r82;mov.b32 _r194,_r81;mov.b32 _r195,_r80;mov.b32 _r200,_r79;_L18: and.b32 _r86,_r36,4;
+setp.eq.b32 _p49,_r86,0;mov.b32 _r196,_r192;mov.b32 _r197,_r193;mov.b32 _r198,_r194;mov.b32 _r199,_r195;@_p49 bra _L17;mov.b32 _r196,_r191;mov.b32 _r197,_r192;mov.b32 _r198,_r193;mov.b32 _r199,_r194;
+mov.b32 _r200,_r195;bra.uni _L17;_L13: shl.b32 _r189,_r145,4;setp.lt.s32 _p51,_r189,1;@_p51 bra _L15;add.s32 _r93,_r31,_r30;cvt.u64.u32 _d69,_r93;min.u64 _d70,_d107,_d69;add.s64 _d112,_d10,_d70;_L19:
+.pragma "nounroll";add.s64 _d72,_d3,_d112;add.s64 _d71,_d4,_d112;ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d71];st.global.v4.u32 [_d72],{_r94,_r95,_r96,_r97};sub.s32 _r189,_r189,_r144;
+add.s64 _d112,_d112,_d11;setp.gt.s32 _p52,_r189,0;@_p52 bra _L19;_L15: sub.s64 _d107,_d107,_d12;setp.eq.b64 _p53,_d107,0;@_p53 bra _L1;add.s64 _d3,_d3,_d12;add.s64 _d4,_d4,_d12;bra.uni _L5;_L2:
+setp.ne.b32 _p25,_r41,-1;@_p25 bra _L20;bra.uni _L21;_L20: mul.wide.u32 _d20,_r3,16;sub.s64 _d119,_d107,_d20;setp.lt.s64 _p26,_d119,1;@_p26 bra _L1;popc.b32 _r50,_r41;mul.wide.u32 _d19,_r50,16;
+add.s64 _d118,_d4,_d20;add.s64 _d117,_d3,_d20;_L22: .pragma "nounroll";ld.global.v4.u32 {_r51,_r52,_r53,_r54},[_d118];st.global.v4.u32 [_d117],{_r51,_r52,_r53,_r54};add.s64 _d117,_d117,_d19;
+mov.b64 _d117,_d117;add.s64 _d118,_d118,_d19;mov.b64 _d118,_d118;sub.s64 _d119,_d119,_d19;setp.gt.s64 _p27,_d119,0;@_p27 bra _L22;bra.uni _L1;_L4: mul.wide.u32 _d5,_r3,16;_L23: .pragma "nounroll";
+min.u64 _d6,_d107,1073741824;sub.s64 _d73,_d4,_d3;cvt.u32.u64 _r98,_d73;and.b32 _r4,_r98,15;cvt.u32.u64 _r5,_d6;cvt.u32.u64 _r99,_d3;neg.s32 _r100,_r99;and.b32 _r6,_r100,15;setp.lt.u32 _p54,_r6,_r4;
+selp.b32 _r7,16,0,_p54;or.b32 _r101,_r7,_r6;min.u32 _r8,_r101,_r5;sub.s32 _r102,_r5,_r8;neg.s32 _r103,_r98;and.b32 _r104,_r103,15;max.u32 _r105,_r102,_r104;sub.s32 _r106,_r105,_r104;
+and.b32 _r10,_r106,-16;or.b64 _d75,_d6,_d4;or.b64 _d76,_d75,_d3;cvt.u32.u64 _r11,_d76;and.b32 _r107,_r11,7;setp.eq.b32 _p55,_r107,0;@_p55 bra _L24;and.b32 _r108,_r11,3;setp.eq.b32 _p56,_r108,0;
+sub.s32 _r148,_r5,_r10;@_p56 bra _L25;setp.ge.u32 _p57,_r3,_r148;mov.b32 _r151,_r3;@_p57 bra _L26;_L27: .pragma "nounroll";setp.lt.u32 _p58,_r151,_r8;selp.b32 _r110,0,_r10,_p58;
+add.s32 _r111,_r110,_r151;cvt.u64.u32 _d79,_r111;add.s64 _d78,_d3,_d79;add.s64 _d77,_d4,_d79;ld.global.u8 _r109,[_d77];st.global.u8 [_d78],_r109;add.s32 _r151,_r151,32;setp.lt.u32 _p59,_r151,_r148;
+@_p59 bra _L27;bra.uni _L26;_L24: shl.b32 _r150,_r3,3;sub.s32 _r12,_r5,_r10;setp.ge.u32 _p63,_r150,_r12;@_p63 bra _L26;_L28: .pragma "nounroll";setp.lt.u32 _p64,_r150,_r8;selp.b32 _r115,0,_r10,_p64;
+add.s32 _r116,_r115,_r150;cvt.u64.u32 _d86,_r116;add.s64 _d85,_d3,_d86;add.s64 _d84,_d4,_d86;ld.global.u64 _d83,[_d84];st.global.u64 [_d85],_d83;add.s32 _r150,_r150,256;setp.lt.u32 _p65,_r150,_r12;
+@_p65 bra _L28;bra.uni _L26;_L25: shl.b32 _r152,_r3,2;setp.ge.u32 _p60,_r152,_r148;@_p60 bra _L26;_L29: .pragma "nounroll";setp.lt.u32 _p61,_r152,_r8;selp.b32 _r113,0,_r10,_p61;
+add.s32 _r114,_r113,_r152;cvt.u64.u32 _d82,_r114;add.s64 _d81,_d3,_d82;add.s64 _d80,_d4,_d82;ld.global.u32 _r112,[_d80];st.global.u32 [_d81],_r112;add.s32 _r152,_r152,128;setp.lt.u32 _p62,_r152,_r148;
+@_p62 bra _L29;_L26: shr.u32 _r9,_r106,4;setp.ne.b32 _p66,_r4,0;@_p66 bra _L30;bra.uni _L31;_L30: sub.s32 _r117,_r9,_r3;shl.b32 _r166,_r117,4;setp.gt.s32 _p67,_r166,0;@_p67 bra _L32;bra.uni _L33;_L32:
+cvt.u64.u32 _d74,_r8;add.s64 _d7,_d4,_d74;cvt.u32.u64 _r14,_d7;add.s32 _r118,_r7,_r6;cvt.u64.u32 _d87,_r118;min.u64 _d88,_d107,_d87;add.s64 _d111,_d3,_d88;add.s64 _d89,_d4,_d88;and.b64 _d110,_d89,-16;
+bra.uni _L34;_L35: add.s64 _d94,_d9,512;shf.r.wrap.b32 _r131,_r175,_r174,_r129;shf.r.wrap.b32 _r132,_r174,_r173,_r129;shf.r.wrap.b32 _r133,_r173,_r172,_r129;shf.r.wrap.b32 _r134,_r172,_r171,_r129;
+st.global.v4.u32 [_d94],{_r131,_r132,_r133,_r134};_L36: add.s32 _r15,_r166,-1024;add.s64 _d111,_d111,1024;add.s64 _d110,_d110,1024;setp.gt.u32 _p71,_r166,1024;mov.b32 _r166,_r15;@_p71 bra _L34;
+bra.uni _L33;_L34: .pragma "nounroll";add.s64 _d90,_d5,_d110;ld.global.v4.u32 {_r185,_r180,_r119,_r120},[_d90];add.s64 _d91,_d90,16;ld.global.v4.u32 {_r121,_r122,_r123,_r124},[_d91];
+setp.gt.u32 _p68,_r166,512;mov.b32 _r175,0;mov.b32 _r17,_r175;mov.b32 _r18,_r175;mov.b32 _r19,_r175;mov.b32 _r20,_r175;mov.b32 _r21,_r175;mov.b32 _r22,_r175;mov.b32 _r23,_r175;@_p68 bra _L37;
+bra.uni _L38;_L37: add.s64 _d92,_d90,512;ld.global.v4.u32 {_r175,_r17,_r18,_r19},[_d92];add.s64 _d93,_d90,528;ld.global.v4.u32 {_r20,_r21,_r22,_r23},[_d93];_L38: and.b32 _r24,_r14,8;
+setp.eq.b32 _p69,_r24,0;mov.b32 _r176,_r122;mov.b32 _r177,_r121;mov.b32 _r178,_r120;mov.b32 _r179,_r119;@_p69 bra _L39;mov.b32 _r176,_r124;mov.b32 _r177,_r123;mov.b32 _r178,_r122;mov.b32 _r179,_r121;
+mov.b32 _r180,_r120;mov.b32 _r185,_r119;_L39: and.b32 _r16,_r14,4;setp.eq.b32 _p70,_r16,0;mov.b32 _r181,_r177;mov.b32 _r182,_r178;mov.b32 _r183,_r179;mov.b32 _r184,_r180;@_p70 bra _L40;
+mov.b32 _r181,_r176;mov.b32 _r182,_r177;mov.b32 _r183,_r178;mov.b32 _r184,_r179;mov.b32 _r185,_r180;_L40: add.s64 _d9,_d5,_d111;shl.b32 _r130,_r14,3;and.b32 _r129,_r130,24;
+shf.r.wrap.b32 _r125,_r185,_r184,_r129;shf.r.wrap.b32 _r126,_r184,_r183,_r129;shf.r.wrap.b32 _r127,_r183,_r182,_r129;shf.r.wrap.b32 _r128,_r182,_r181,_r129;
+st.global.v4.u32 [_d9],{_r125,_r126,_r127,_r128};@_p68 bra _L41;bra.uni _L36;_L41: mov.b32 _r167,_r21;mov.b32 _r168,_r20;mov.b32 _r169,_r19;mov.b32 _r170,_r18;@_p69 bra _L42;mov.b32 _r167,_r23;
+mov.b32 _r168,_r22;mov.b32 _r169,_r21;mov.b32 _r170,_r20;mov.b32 _r17,_r19;mov.b32 _r175,_r18;_L42: mov.b32 _r171,_r168;mov.b32 _r172,_r169;mov.b32 _r173,_r170;mov.b32 _r174,_r17;@_p70 bra _L35;
+mov.b32 _r171,_r167;mov.b32 _r172,_r168;mov.b32 _r173,_r169;mov.b32 _r174,_r170;mov.b32 _r175,_r17;bra.uni _L35;_L31: sub.s32 _r135,_r9,_r3;shl.b32 _r153,_r135,4;setp.lt.s32 _p72,_r153,1;
+@_p72 bra _L33;add.s32 _r136,_r7,_r6;cvt.u64.u32 _d95,_r136;min.u64 _d96,_d107,_d95;add.s64 _d109,_d3,_d96;add.s64 _d108,_d4,_d96;bra.uni _L43;_L44: add.s32 _r13,_r153,-2048;add.s64 _d109,_d109,2048;
+add.s64 _d108,_d108,2048;setp.gt.u32 _p76,_r153,2048;mov.b32 _r153,_r13;@_p76 bra _L43;bra.uni _L33;_L43: .pragma "nounroll";add.s64 _d97,_d5,_d108;ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d97];
+setp.gt.u32 _p73,_r153,512;mov.b32 _r158,0;mov.b32 _r154,_r158;mov.b32 _r155,_r158;mov.b32 _r156,_r158;mov.b32 _r157,_r158;@_p73 bra _L45;bra.uni _L46;_L45: add.s64 _d98,_d97,512;
+ld.global.v4.u32 {_r154,_r155,_r156,_r157},[_d98];_L46: setp.lt.u32 _p74,_r153,1025;mov.b32 _r159,_r158;mov.b32 _r160,_r158;mov.b32 _r161,_r158;@_p74 bra _L47;add.s64 _d99,_d97,1024;
+ld.global.v4.u32 {_r158,_r159,_r160,_r161},[_d99];_L47: setp.lt.u32 _p75,_r153,1537;mov.b32 _r162,0;mov.b32 _r163,_r162;mov.b32 _r164,_r162;mov.b32 _r165,_r162;@_p75 bra _L48;add.s64 _d100,_d97,1536;
+ld.global.v4.u32 {_r162,_r163,_r164,_r165},[_d100];_L48: add.s64 _d8,_d5,_d109;st.global.v4.u32 [_d8],{_r137,_r138,_r139,_r140};@_p73 bra _L49;bra.uni _L50;_L49: add.s64 _d101,_d8,512;
+st.global.v4.u32 [_d101],{_r154,_r155,_r156,_r157};_L50: @_p74 bra _L51;add.s64 _d102,_d8,1024;st.global.v4.u32 [_d102],{_r158,_r159,_r160,_r161};_L51: @_p75 bra _L44;add.s64 _d103,_d8,1536;
+st.global.v4.u32 [_d103],{_r162,_r163,_r164,_r165};bra.uni _L44;_L33: sub.s64 _d107,_d107,_d6;setp.eq.b64 _p77,_d107,0;@_p77 bra _L1;add.s64 _d3,_d3,_d6;add.s64 _d4,_d4,_d6;bra.uni _L23;_L21:
+mul.wide.u32 _d17,_r3,16;sub.s64 _d116,_d107,_d17;setp.lt.s64 _p28,_d116,1;@_p28 bra _L1;add.s64 _d115,_d4,_d17;add.s64 _d114,_d3,_d17;bra.uni _L52;_L53: add.s64 _d114,_d114,2048;mov.b64 _d114,_d114;
+add.s64 _d115,_d115,2048;mov.b64 _d115,_d115;add.s64 _d18,_d116,-2048;setp.gt.u64 _p32,_d116,2048;mov.b64 _d116,_d18;@_p32 bra _L52;bra.uni _L1;_L52: .pragma "nounroll";
+ld.global.v4.u32 {_r55,_r56,_r57,_r58},[_d115];setp.gt.u64 _p29,_d116,512;mov.b32 _r205,0;mov.b32 _r201,_r205;mov.b32 _r202,_r205;mov.b32 _r203,_r205;mov.b32 _r204,_r205;@_p29 bra _L54;bra.uni _L55;
+_L54: add.s64 _d44,_d115,512;ld.global.v4.u32 {_r201,_r202,_r203,_r204},[_d44];_L55: setp.lt.u64 _p30,_d116,1025;mov.b32 _r206,_r205;mov.b32 _r207,_r205;mov.b32 _r208,_r205;@_p30 bra _L56;
+add.s64 _d45,_d115,1024;ld.global.v4.u32 {_r205,_r206,_r207,_r208},[_d45];_L56: setp.lt.u64 _p31,_d116,1537;mov.b32 _r209,0;mov.b32 _r210,_r209;mov.b32 _r211,_r209;mov.b32 _r212,_r209;@_p31 bra _L57;
+add.s64 _d46,_d115,1536;ld.global.v4.u32 {_r209,_r210,_r211,_r212},[_d46];_L57: st.global.v4.u32 [_d114],{_r55,_r56,_r57,_r58};@_p29 bra _L58;bra.uni _L59;_L58: add.s64 _d47,_d114,512;
+st.global.v4.u32 [_d47],{_r201,_r202,_r203,_r204};_L59: @_p30 bra _L60;add.s64 _d48,_d114,1024;st.global.v4.u32 [_d48],{_r205,_r206,_r207,_r208};_L60: @_p31 bra _L53;add.s64 _d49,_d114,1536;
+st.global.v4.u32 [_d49],{_r209,_r210,_r211,_r212};bra.uni _L53;_L1: mov.b64 _d104,_d104;mov.b64 _d105,_d105;and.b32 _r143,_r38,1;setp.ne.b32 _p78,_r143,0;not.pred _p79,_p78;
+setp.gt.u64 _p80,_d105,4294967295;and.b64 _d106,_d104,4294967288;setp.ne.b64 _p81,_d106,0;and.pred _p82,_p79,_p81;or.pred _p83,_p80,_p82;bar.warp.sync _r41;selp.b32 _r142,1,0,_p83;
+{ .reg .pred vote; setp.ne.u32 vote,_r142,0; vote.sync.ballot.b32 _r141,vote,_r41; }setp.eq.b32 _p84,_r141,0;selp.b32 _r213,1,0,_p84;_L0:
+{.reg .pred _c;setp.ne.u32 _c,_r213,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1445,89 +1436,89 @@ setp.gt.u64 _p81,_d106,4294967295;and.b64 _d104,_d105,4294967288;setp.ne.b64 _p8
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block_view(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<105>;.reg .b32 _r<206>;.reg .b64 _d<130>;mov.b32 _r35,%14;mov.b64 _d110,%12;mov.b64 _d23,%11;mov.b64 _d22,%6;mov.b64 _d1,%1;mov.b64 _d5,%7;mov.u32 _r36,%15;
-setp.eq.b32 _p1,_r36,0;mov.u32 _r37,%%ntid.x;mov.u32 _r38,%%ntid.y;mov.u32 _r39,%%tid.z;mov.u32 _r40,%%tid.y;mad.lo.s32 _r43,_r39,_r38,_r40;mov.u32 _r41,%%tid.x;mad.lo.s32 _r142,_r43,_r37,_r41;
-mul.lo.s32 _r44,_r38,_r37;mov.u32 _r42,%%ntid.z;mul.lo.s32 _r141,_r44,_r42;mov.b32 _r139,0;mov.b32 _r140,_r139;@_p1 bra _L0;and.b32 _r45,_r142,-128;sub.s32 _r46,_r141,_r45;min.u32 _r141,_r46,128;
-and.b32 _r47,_r141,31;setp.eq.b32 _p2,_r47,0;and.b32 _r48,_r141,224;add.s32 _r49,_r48,32;selp.b32 _r139,_r141,_r49,_p2;shr.u32 _r50,_r142,7;sub.s32 _r140,15,_r50;and.b32 _r142,_r142,127;_L0:
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<105>;.reg .b32 _r<207>;.reg .b64 _d<130>;mov.b32 _r35,%14;mov.b64 _d110,%12;mov.b64 _d23,%11;mov.b64 _d22,%6;mov.b64 _d1,%1;mov.b64 _d5,%7;mov.u32 _r36,%15;
+setp.eq.b32 _p1,_r36,0;mov.u32 _r37,%%ntid.x;mov.u32 _r38,%%ntid.y;mov.u32 _r39,%%tid.z;mov.u32 _r40,%%tid.y;mad.lo.s32 _r43,_r39,_r38,_r40;mov.u32 _r41,%%tid.x;mad.lo.s32 _r143,_r43,_r37,_r41;
+mul.lo.s32 _r44,_r38,_r37;mov.u32 _r42,%%ntid.z;mul.lo.s32 _r142,_r44,_r42;mov.b32 _r140,0;mov.b32 _r141,_r140;@_p1 bra _L0;and.b32 _r45,_r143,-128;sub.s32 _r46,_r142,_r45;min.u32 _r142,_r46,128;
+and.b32 _r47,_r142,31;setp.eq.b32 _p2,_r47,0;and.b32 _r48,_r142,224;add.s32 _r49,_r48,32;selp.b32 _r140,_r142,_r49,_p2;shr.u32 _r50,_r143,7;sub.s32 _r141,15,_r50;and.b32 _r143,_r143,127;_L0:
 mov.b32 _r34,%13;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d6,%8;mov.b64 _d7,%10;add.s64 _d112,_d1,_d22;add.s64 _d111,_d5,_d23;and.b32 _r51,_r35,-2;setp.eq.b32 _p3,_r51,2;
-and.b32 _r52,_r141,31;setp.eq.b32 _p4,_r52,0;and.pred _p5,_p3,_p4;setp.lt.u64 _p6,_d110,1073741825;and.pred _p7,_p6,_p5;@_p7 bra _L1;bra.uni _L2;_L1: setp.ne.b64 _p68,_d2,0;setp.ne.b64 _p69,_d6,0;
-and.pred _p70,_p68,_p69;selp.b32 _r191,1,0,_p70;mov.b32 _r191,_r191;setp.lt.u32 _p71,_r142,288;@_p71 bra _L3;bra.uni _L4;_L3: mov.b32 _r114,_r142;mov.b32 _r114,_r114;setp.lt.u32 _p72,_r142,32;
+and.b32 _r52,_r142,31;setp.eq.b32 _p4,_r52,0;and.pred _p5,_p3,_p4;setp.lt.u64 _p6,_d110,1073741825;and.pred _p7,_p6,_p5;@_p7 bra _L1;bra.uni _L2;_L1: setp.ne.b64 _p68,_d2,0;setp.ne.b64 _p69,_d6,0;
+and.pred _p70,_p68,_p69;selp.b32 _r192,1,0,_p70;mov.b32 _r192,_r192;setp.lt.u32 _p71,_r143,288;@_p71 bra _L3;bra.uni _L4;_L3: mov.b32 _r114,_r143;mov.b32 _r114,_r114;setp.lt.u32 _p72,_r143,32;
 @_p72 bra _L5;bra.uni _L6;_L5: mov.b64 _d22,_d22;sub.s64 _d82,_d1,_d111;add.s64 _d83,_d82,_d22;max.u64 _d84,_d2,_d110;sub.s64 _d85,_d84,_d110;setp.lt.u64 _p78,_d22,_d85;shr.u64 _d86,_d4,48;
 cvt.u32.u64 _r118,_d86;and.b32 _r119,_r118,255;setp.le.u32 _p79,_r34,_r119;max.u64 _d87,_d6,_d110;sub.s64 _d88,_d87,_d110;setp.lt.u64 _p80,_d23,_d88;and.pred _p81,_p78,_p80;and.pred _p82,_p81,_p79;
 xor.b64 _d89,_d7,_d4;and.b64 _d90,_d89,281470681743360;setp.eq.b64 _p83,_d90,0;and.pred _p84,_p83,_p82;setp.ge.u64 _p85,_d83,_d110;and.pred _p86,_p85,_p84;neg.s64 _d91,_d83;
-setp.le.u64 _p87,_d110,_d91;and.pred _p88,_p87,_p86;or.b64 _d92,_d111,_d112;or.b64 _d93,_d92,_d110;and.b64 _d94,_d93,15;setp.eq.b64 _p89,_d94,0;and.pred _p90,_p89,_p88;selp.b32 _r191,1,0,_p90;
+setp.le.u64 _p87,_d110,_d91;and.pred _p88,_p87,_p86;or.b64 _d92,_d111,_d112;or.b64 _d93,_d92,_d110;and.b64 _d94,_d93,15;setp.eq.b64 _p89,_d94,0;and.pred _p90,_p89,_p88;selp.b32 _r192,1,0,_p90;
 bra.uni _L4;_L2: sub.s64 _d24,_d112,_d111;max.u64 _d25,_d2,_d110;sub.s64 _d26,_d25,_d110;setp.lt.u64 _p8,_d22,_d26;shr.u64 _d27,_d4,48;cvt.u32.u64 _r55,_d27;and.b32 _r56,_r55,255;
 setp.le.u32 _p9,_r34,_r56;max.u64 _d28,_d6,_d110;sub.s64 _d29,_d28,_d110;setp.lt.u64 _p10,_d23,_d29;and.pred _p11,_p8,_p10;and.pred _p12,_p11,_p9;xor.b64 _d30,_d7,_d4;
 and.b64 _d31,_d30,281470681743360;setp.eq.b64 _p13,_d31,0;and.pred _p14,_p13,_p12;setp.ge.u64 _p15,_d24,_d110;and.pred _p16,_p15,_p14;neg.s64 _d32,_d24;setp.le.u64 _p17,_d110,_d32;
 and.pred _p18,_p17,_p16;or.b64 _d33,_d111,_d112;or.b64 _d34,_d33,_d110;and.b32 _r1,_r35,2;setp.eq.b32 _p19,_r1,0;and.b64 _d35,_d34,15;setp.eq.b64 _p20,_d35,0;or.pred _p21,_p19,_p20;
-setp.lt.u32 _p22,_r35,16;and.pred _p23,_p22,_p21;and.pred _p24,_p23,_p18;selp.b32 _r54,1,0,_p24;{ .reg .pred vote,part; setp.ne.u32 vote,_r54,0; setp.ne.u32 part,_r139,0;
-@part barrier.red.popc.u32 _r53,_r140,_r139,vote; @!part barrier.red.popc.u32 _r53,0,vote; }setp.eq.b32 _p25,_r53,_r141;@_p25 bra _L7;bra.uni _L8;_L7: setp.ne.b32 _p26,_r142,0;mov.b64 _d108,0;
-mov.b64 _d109,_d108;@_p26 bra _L9;and.b64 _d36,_d3,-4;mul.wide.u32 _d37,_r34,640;add.s64 _d38,_d36,_d37;add.s64 _d39,_d38,384;ld.relaxed.gpu.global.u64 _d108,[_d38];
-ld.relaxed.gpu.global.u64 _d109,[_d39];_L9: and.b32 _r57,_r35,4;setp.ne.b32 _p27,_r57,0;@_p27 bra _L10;setp.ne.b32 _p28,_r1,0;shl.b32 _r134,_r141,5;mul.lo.s32 _r137,_r141,48;@_p28 bra _L11;
-shl.b32 _r2,_r142,2;shl.b32 _r3,_r141,2;shl.b32 _r4,_r142,3;shl.b32 _r5,_r141,3;shl.b32 _r64,_r142,4;cvt.u64.u32 _d8,_r64;shl.b32 _r65,_r141,4;cvt.u64.u32 _d9,_r65;mul.wide.u32 _d10,_r65,2;
-neg.s32 _r6,_r65;mul.wide.u32 _d11,_r65,4;mul.wide.u32 _d12,_r65,3;shl.b32 _r7,_r141,6;mul.lo.s32 _r8,_r141,-48;neg.s32 _r9,_r134;_L12: .pragma "nounroll";min.u64 _d13,_d110,1073741824;
+setp.lt.u32 _p22,_r35,16;and.pred _p23,_p22,_p21;and.pred _p24,_p23,_p18;selp.b32 _r54,1,0,_p24;{ .reg .pred vote,part; setp.ne.u32 vote,_r54,0; setp.ne.u32 part,_r140,0;
+@part barrier.red.popc.u32 _r53,_r141,_r140,vote; @!part barrier.red.popc.u32 _r53,0,vote; }setp.eq.b32 _p25,_r53,_r142;mov.pred _p104,0;@_p25 bra _L7;bra.uni _L8;_L7: setp.ne.b32 _p26,_r143,0;
+mov.b64 _d108,0;mov.b64 _d109,_d108;@_p26 bra _L9;and.b64 _d36,_d3,-4;mul.wide.u32 _d37,_r34,640;add.s64 _d38,_d36,_d37;add.s64 _d39,_d38,384;ld.relaxed.gpu.global.u64 _d108,[_d38];
+ld.relaxed.gpu.global.u64 _d109,[_d39];_L9: and.b32 _r57,_r35,4;setp.ne.b32 _p27,_r57,0;@_p27 bra _L10;setp.ne.b32 _p28,_r1,0;shl.b32 _r135,_r142,5;mul.lo.s32 _r138,_r142,48;@_p28 bra _L11;
+shl.b32 _r2,_r143,2;shl.b32 _r3,_r142,2;shl.b32 _r4,_r143,3;shl.b32 _r5,_r142,3;shl.b32 _r64,_r143,4;cvt.u64.u32 _d8,_r64;shl.b32 _r65,_r142,4;cvt.u64.u32 _d9,_r65;mul.wide.u32 _d10,_r65,2;
+neg.s32 _r6,_r65;mul.wide.u32 _d11,_r65,4;mul.wide.u32 _d12,_r65,3;shl.b32 _r7,_r142,6;mul.lo.s32 _r8,_r142,-48;neg.s32 _r9,_r135;_L12: .pragma "nounroll";min.u64 _d13,_d110,1073741824;
 sub.s64 _d47,_d111,_d112;cvt.u32.u64 _r66,_d47;and.b32 _r10,_r66,15;cvt.u32.u64 _r11,_d13;cvt.u32.u64 _r67,_d112;neg.s32 _r68,_r67;and.b32 _r12,_r68,15;setp.lt.u32 _p34,_r12,_r10;
 selp.b32 _r13,16,0,_p34;or.b32 _r69,_r13,_r12;min.u32 _r14,_r69,_r11;sub.s32 _r70,_r11,_r14;neg.s32 _r71,_r66;and.b32 _r72,_r71,15;max.u32 _r73,_r70,_r72;sub.s32 _r74,_r73,_r72;and.b32 _r16,_r74,-16;
-or.b64 _d49,_d13,_d111;or.b64 _d50,_d49,_d112;cvt.u32.u64 _r17,_d50;and.b32 _r75,_r17,7;setp.eq.b32 _p35,_r75,0;sub.s32 _r138,_r11,_r16;@_p35 bra _L13;and.b32 _r76,_r17,3;setp.eq.b32 _p36,_r76,0;
-@_p36 bra _L14;setp.ge.u32 _p37,_r142,_r138;mov.b32 _r144,_r142;@_p37 bra _L15;_L16: .pragma "nounroll";setp.lt.u32 _p38,_r144,_r14;selp.b32 _r78,0,_r16,_p38;add.s32 _r79,_r78,_r144;
-cvt.u64.u32 _d53,_r79;add.s64 _d52,_d112,_d53;add.s64 _d51,_d111,_d53;ld.global.u8 _r77,[_d51];st.global.u8 [_d52],_r77;add.s32 _r144,_r144,_r141;setp.lt.u32 _p39,_r144,_r138;@_p39 bra _L16;
-bra.uni _L15;_L13: setp.ge.u32 _p43,_r4,_r138;@_p43 bra _L15;mov.b32 _r143,_r4;_L17: .pragma "nounroll";setp.lt.u32 _p44,_r143,_r14;selp.b32 _r83,0,_r16,_p44;add.s32 _r84,_r83,_r143;
-cvt.u64.u32 _d60,_r84;add.s64 _d59,_d112,_d60;add.s64 _d58,_d111,_d60;ld.global.u64 _d57,[_d58];st.global.u64 [_d59],_d57;add.s32 _r143,_r143,_r5;setp.lt.u32 _p45,_r143,_r138;@_p45 bra _L17;
-bra.uni _L15;_L14: setp.ge.u32 _p40,_r2,_r138;@_p40 bra _L15;mov.b32 _r145,_r2;_L18: .pragma "nounroll";setp.lt.u32 _p41,_r145,_r14;selp.b32 _r81,0,_r16,_p41;add.s32 _r82,_r81,_r145;
-cvt.u64.u32 _d56,_r82;add.s64 _d55,_d112,_d56;add.s64 _d54,_d111,_d56;ld.global.u32 _r80,[_d54];st.global.u32 [_d55],_r80;add.s32 _r145,_r145,_r3;setp.lt.u32 _p42,_r145,_r138;@_p42 bra _L18;_L15:
-shr.u32 _r15,_r74,4;setp.ne.b32 _p46,_r10,0;sub.s32 _r135,_r15,_r142;cvt.u32.u64 _r136,_d9;@_p46 bra _L19;bra.uni _L20;_L19: shl.b32 _r159,_r135,4;setp.gt.s32 _p47,_r159,0;@_p47 bra _L21;bra.uni _L22;
+or.b64 _d49,_d13,_d111;or.b64 _d50,_d49,_d112;cvt.u32.u64 _r17,_d50;and.b32 _r75,_r17,7;setp.eq.b32 _p35,_r75,0;sub.s32 _r139,_r11,_r16;@_p35 bra _L13;and.b32 _r76,_r17,3;setp.eq.b32 _p36,_r76,0;
+@_p36 bra _L14;setp.ge.u32 _p37,_r143,_r139;mov.b32 _r145,_r143;@_p37 bra _L15;_L16: .pragma "nounroll";setp.lt.u32 _p38,_r145,_r14;selp.b32 _r78,0,_r16,_p38;add.s32 _r79,_r78,_r145;
+cvt.u64.u32 _d53,_r79;add.s64 _d52,_d112,_d53;add.s64 _d51,_d111,_d53;ld.global.u8 _r77,[_d51];st.global.u8 [_d52],_r77;add.s32 _r145,_r145,_r142;setp.lt.u32 _p39,_r145,_r139;@_p39 bra _L16;
+bra.uni _L15;_L13: setp.ge.u32 _p43,_r4,_r139;@_p43 bra _L15;mov.b32 _r144,_r4;_L17: .pragma "nounroll";setp.lt.u32 _p44,_r144,_r14;selp.b32 _r83,0,_r16,_p44;add.s32 _r84,_r83,_r144;
+cvt.u64.u32 _d60,_r84;add.s64 _d59,_d112,_d60;add.s64 _d58,_d111,_d60;ld.global.u64 _d57,[_d58];st.global.u64 [_d59],_d57;add.s32 _r144,_r144,_r5;setp.lt.u32 _p45,_r144,_r139;@_p45 bra _L17;
+bra.uni _L15;_L14: setp.ge.u32 _p40,_r2,_r139;@_p40 bra _L15;mov.b32 _r146,_r2;_L18: .pragma "nounroll";setp.lt.u32 _p41,_r146,_r14;selp.b32 _r81,0,_r16,_p41;add.s32 _r82,_r81,_r146;
+cvt.u64.u32 _d56,_r82;add.s64 _d55,_d112,_d56;add.s64 _d54,_d111,_d56;ld.global.u32 _r80,[_d54];st.global.u32 [_d55],_r80;add.s32 _r146,_r146,_r3;setp.lt.u32 _p42,_r146,_r139;@_p42 bra _L18;_L15:
+shr.u32 _r15,_r74,4;setp.ne.b32 _p46,_r10,0;sub.s32 _r136,_r15,_r143;cvt.u32.u64 _r137,_d9;@_p46 bra _L19;bra.uni _L20;_L19: shl.b32 _r160,_r136,4;setp.gt.s32 _p47,_r160,0;@_p47 bra _L21;bra.uni _L22;
 _L21: cvt.u64.u32 _d48,_r14;add.s64 _d14,_d111,_d48;cvt.u32.u64 _r18,_d14;add.s32 _r85,_r13,_r12;cvt.u64.u32 _d61,_r85;min.u64 _d62,_d110,_d61;add.s64 _d124,_d112,_d62;add.s64 _d123,_d124,_d9;
-add.s64 _d63,_d111,_d62;and.b64 _d122,_d63,-16;add.s64 _d121,_d9,_d122;bra.uni _L23;_L24: add.s64 _d68,_d8,_d123;shf.r.wrap.b32 _r99,_r168,_r167,_r96;shf.r.wrap.b32 _r100,_r167,_r166,_r96;
-shf.r.wrap.b32 _r101,_r166,_r165,_r96;shf.r.wrap.b32 _r102,_r165,_r164,_r96;st.global.v4.u32 [_d68],{_r99,_r100,_r101,_r102};_L25: add.s64 _d124,_d124,_d10;add.s64 _d123,_d123,_d10;
-add.s64 _d122,_d122,_d10;add.s64 _d121,_d121,_d10;sub.s32 _r159,_r159,_r134;setp.gt.s32 _p52,_r159,0;@_p52 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s64 _d64,_d8,_d122;
-ld.global.v4.u32 {_r178,_r173,_r86,_r87},[_d64];add.s64 _d65,_d64,16;ld.global.v4.u32 {_r88,_r89,_r90,_r91},[_d65];setp.gt.s32 _p48,_r159,_r136;mov.b32 _r20,0;mov.b32 _r21,_r20;mov.b32 _r22,_r20;
-mov.b32 _r23,_r20;mov.b32 _r24,_r20;mov.b32 _r25,_r20;mov.b32 _r26,_r20;mov.b32 _r168,_r20;@_p48 bra _L26;bra.uni _L27;_L26: add.s64 _d66,_d8,_d121;ld.global.v4.u32 {_r168,_r26,_r25,_r24},[_d66];
-add.s64 _d67,_d66,16;ld.global.v4.u32 {_r23,_r22,_r21,_r20},[_d67];_L27: and.b32 _r27,_r18,8;setp.eq.b32 _p49,_r27,0;mov.b32 _r169,_r89;mov.b32 _r170,_r88;mov.b32 _r171,_r87;mov.b32 _r172,_r86;
-@_p49 bra _L28;mov.b32 _r169,_r91;mov.b32 _r170,_r90;mov.b32 _r171,_r89;mov.b32 _r172,_r88;mov.b32 _r173,_r87;mov.b32 _r178,_r86;_L28: and.b32 _r19,_r18,4;setp.eq.b32 _p50,_r19,0;mov.b32 _r174,_r170;
-mov.b32 _r175,_r171;mov.b32 _r176,_r172;mov.b32 _r177,_r173;@_p50 bra _L29;mov.b32 _r174,_r169;mov.b32 _r175,_r170;mov.b32 _r176,_r171;mov.b32 _r177,_r172;mov.b32 _r178,_r173;_L29:
-add.s64 _d16,_d8,_d124;shl.b32 _r97,_r18,3;and.b32 _r96,_r97,24;shf.r.wrap.b32 _r92,_r178,_r177,_r96;shf.r.wrap.b32 _r93,_r177,_r176,_r96;shf.r.wrap.b32 _r94,_r176,_r175,_r96;
-shf.r.wrap.b32 _r95,_r175,_r174,_r96;st.global.v4.u32 [_d16],{_r92,_r93,_r94,_r95};add.s32 _r98,_r6,_r159;setp.gt.s32 _p51,_r98,0;@_p51 bra _L30;bra.uni _L25;_L30: mov.b32 _r160,_r22;
-mov.b32 _r161,_r23;mov.b32 _r162,_r24;mov.b32 _r163,_r25;@_p49 bra _L31;mov.b32 _r160,_r20;mov.b32 _r161,_r21;mov.b32 _r162,_r22;mov.b32 _r163,_r23;mov.b32 _r26,_r24;mov.b32 _r168,_r25;_L31:
-mov.b32 _r164,_r161;mov.b32 _r165,_r162;mov.b32 _r166,_r163;mov.b32 _r167,_r26;@_p50 bra _L24;mov.b32 _r164,_r160;mov.b32 _r165,_r161;mov.b32 _r166,_r162;mov.b32 _r167,_r163;mov.b32 _r168,_r26;
-bra.uni _L24;_L20: shl.b32 _r146,_r135,4;setp.lt.s32 _p53,_r146,1;@_p53 bra _L22;add.s32 _r103,_r13,_r12;cvt.u64.u32 _d69,_r103;min.u64 _d70,_d110,_d69;add.s64 _d120,_d112,_d70;
+add.s64 _d63,_d111,_d62;and.b64 _d122,_d63,-16;add.s64 _d121,_d9,_d122;bra.uni _L23;_L24: add.s64 _d68,_d8,_d123;shf.r.wrap.b32 _r99,_r169,_r168,_r96;shf.r.wrap.b32 _r100,_r168,_r167,_r96;
+shf.r.wrap.b32 _r101,_r167,_r166,_r96;shf.r.wrap.b32 _r102,_r166,_r165,_r96;st.global.v4.u32 [_d68],{_r99,_r100,_r101,_r102};_L25: add.s64 _d124,_d124,_d10;add.s64 _d123,_d123,_d10;
+add.s64 _d122,_d122,_d10;add.s64 _d121,_d121,_d10;sub.s32 _r160,_r160,_r135;setp.gt.s32 _p52,_r160,0;@_p52 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s64 _d64,_d8,_d122;
+ld.global.v4.u32 {_r179,_r174,_r86,_r87},[_d64];add.s64 _d65,_d64,16;ld.global.v4.u32 {_r88,_r89,_r90,_r91},[_d65];setp.gt.s32 _p48,_r160,_r137;mov.b32 _r20,0;mov.b32 _r21,_r20;mov.b32 _r22,_r20;
+mov.b32 _r23,_r20;mov.b32 _r24,_r20;mov.b32 _r25,_r20;mov.b32 _r26,_r20;mov.b32 _r169,_r20;@_p48 bra _L26;bra.uni _L27;_L26: add.s64 _d66,_d8,_d121;ld.global.v4.u32 {_r169,_r26,_r25,_r24},[_d66];
+add.s64 _d67,_d66,16;ld.global.v4.u32 {_r23,_r22,_r21,_r20},[_d67];_L27: and.b32 _r27,_r18,8;setp.eq.b32 _p49,_r27,0;mov.b32 _r170,_r89;mov.b32 _r171,_r88;mov.b32 _r172,_r87;mov.b32 _r173,_r86;
+@_p49 bra _L28;mov.b32 _r170,_r91;mov.b32 _r171,_r90;mov.b32 _r172,_r89;mov.b32 _r173,_r88;mov.b32 _r174,_r87;mov.b32 _r179,_r86;_L28: and.b32 _r19,_r18,4;setp.eq.b32 _p50,_r19,0;mov.b32 _r175,_r171;
+mov.b32 _r176,_r172;mov.b32 _r177,_r173;mov.b32 _r178,_r174;@_p50 bra _L29;mov.b32 _r175,_r170;mov.b32 _r176,_r171;mov.b32 _r177,_r172;mov.b32 _r178,_r173;mov.b32 _r179,_r174;_L29:
+add.s64 _d16,_d8,_d124;shl.b32 _r97,_r18,3;and.b32 _r96,_r97,24;shf.r.wrap.b32 _r92,_r179,_r178,_r96;shf.r.wrap.b32 _r93,_r178,_r177,_r96;shf.r.wrap.b32 _r94,_r177,_r176,_r96;
+shf.r.wrap.b32 _r95,_r176,_r175,_r96;st.global.v4.u32 [_d16],{_r92,_r93,_r94,_r95};add.s32 _r98,_r6,_r160;setp.gt.s32 _p51,_r98,0;@_p51 bra _L30;bra.uni _L25;_L30: mov.b32 _r161,_r22;
+mov.b32 _r162,_r23;mov.b32 _r163,_r24;mov.b32 _r164,_r25;@_p49 bra _L31;mov.b32 _r161,_r20;mov.b32 _r162,_r21;mov.b32 _r163,_r22;mov.b32 _r164,_r23;mov.b32 _r26,_r24;mov.b32 _r169,_r25;_L31:
+mov.b32 _r165,_r162;mov.b32 _r166,_r163;mov.b32 _r167,_r164;mov.b32 _r168,_r26;@_p50 bra _L24;mov.b32 _r165,_r161;mov.b32 _r166,_r162;mov.b32 _r167,_r163;mov.b32 _r168,_r164;mov.b32 _r169,_r26;
+bra.uni _L24;_L20: shl.b32 _r147,_r136,4;setp.lt.s32 _p53,_r147,1;@_p53 bra _L22;add.s32 _r103,_r13,_r12;cvt.u64.u32 _d69,_r103;min.u64 _d70,_d110,_d69;add.s64 _d120,_d112,_d70;
 add.s64 _d119,_d120,_d12;add.s64 _d118,_d120,_d10;add.s64 _d117,_d120,_d9;add.s64 _d116,_d111,_d70;add.s64 _d115,_d116,_d12;add.s64 _d114,_d116,_d10;add.s64 _d113,_d116,_d9;bra.uni _L32;_L33:
 add.s64 _d120,_d120,_d11;add.s64 _d119,_d119,_d11;add.s64 _d118,_d118,_d11;add.s64 _d117,_d117,_d11;add.s64 _d116,_d116,_d11;add.s64 _d115,_d115,_d11;add.s64 _d114,_d114,_d11;add.s64 _d113,_d113,_d11;
-sub.s32 _r146,_r146,_r7;setp.gt.s32 _p60,_r146,0;@_p60 bra _L32;bra.uni _L22;_L32: .pragma "nounroll";add.s64 _d71,_d8,_d116;ld.global.v4.u32 {_r104,_r105,_r106,_r107},[_d71];
-setp.gt.s32 _p54,_r146,_r136;mov.b32 _r151,0;mov.b32 _r147,_r151;mov.b32 _r148,_r151;mov.b32 _r149,_r151;mov.b32 _r150,_r151;@_p54 bra _L34;bra.uni _L35;_L34: add.s64 _d72,_d8,_d113;
-ld.global.v4.u32 {_r147,_r148,_r149,_r150},[_d72];_L35: setp.le.s32 _p55,_r146,_r134;mov.b32 _r152,_r151;mov.b32 _r153,_r151;mov.b32 _r154,_r151;@_p55 bra _L36;add.s64 _d73,_d8,_d114;
-ld.global.v4.u32 {_r151,_r152,_r153,_r154},[_d73];_L36: setp.le.s32 _p56,_r146,_r137;mov.b32 _r155,0;mov.b32 _r156,_r155;mov.b32 _r157,_r155;mov.b32 _r158,_r155;@_p56 bra _L37;add.s64 _d74,_d8,_d115;
-ld.global.v4.u32 {_r155,_r156,_r157,_r158},[_d74];_L37: add.s64 _d15,_d8,_d120;st.global.v4.u32 [_d15],{_r104,_r105,_r106,_r107};add.s32 _r108,_r6,_r146;setp.gt.s32 _p57,_r108,0;@_p57 bra _L38;
-bra.uni _L39;_L38: add.s64 _d75,_d8,_d117;st.global.v4.u32 [_d75],{_r147,_r148,_r149,_r150};_L39: add.s32 _r109,_r9,_r146;setp.lt.s32 _p58,_r109,1;@_p58 bra _L40;add.s64 _d76,_d8,_d118;
-st.global.v4.u32 [_d76],{_r151,_r152,_r153,_r154};_L40: add.s32 _r110,_r8,_r146;setp.lt.s32 _p59,_r110,1;@_p59 bra _L33;add.s64 _d77,_d8,_d119;st.global.v4.u32 [_d77],{_r155,_r156,_r157,_r158};
+sub.s32 _r147,_r147,_r7;setp.gt.s32 _p60,_r147,0;@_p60 bra _L32;bra.uni _L22;_L32: .pragma "nounroll";add.s64 _d71,_d8,_d116;ld.global.v4.u32 {_r104,_r105,_r106,_r107},[_d71];
+setp.gt.s32 _p54,_r147,_r137;mov.b32 _r152,0;mov.b32 _r148,_r152;mov.b32 _r149,_r152;mov.b32 _r150,_r152;mov.b32 _r151,_r152;@_p54 bra _L34;bra.uni _L35;_L34: add.s64 _d72,_d8,_d113;
+ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d72];_L35: setp.le.s32 _p55,_r147,_r135;mov.b32 _r153,_r152;mov.b32 _r154,_r152;mov.b32 _r155,_r152;@_p55 bra _L36;add.s64 _d73,_d8,_d114;
+ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d73];_L36: setp.le.s32 _p56,_r147,_r138;mov.b32 _r156,0;mov.b32 _r157,_r156;mov.b32 _r158,_r156;mov.b32 _r159,_r156;@_p56 bra _L37;add.s64 _d74,_d8,_d115;
+ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d74];_L37: add.s64 _d15,_d8,_d120;st.global.v4.u32 [_d15],{_r104,_r105,_r106,_r107};add.s32 _r108,_r6,_r147;setp.gt.s32 _p57,_r108,0;@_p57 bra _L38;
+bra.uni _L39;_L38: add.s64 _d75,_d8,_d117;st.global.v4.u32 [_d75],{_r148,_r149,_r150,_r151};_L39: add.s32 _r109,_r9,_r147;setp.lt.s32 _p58,_r109,1;@_p58 bra _L40;add.s64 _d76,_d8,_d118;
+st.global.v4.u32 [_d76],{_r152,_r153,_r154,_r155};_L40: add.s32 _r110,_r8,_r147;setp.lt.s32 _p59,_r110,1;@_p59 bra _L33;add.s64 _d77,_d8,_d119;st.global.v4.u32 [_d77],{_r156,_r157,_r158,_r159};
 bra.uni _L33;_L22: sub.s64 _d110,_d110,_d13;setp.eq.b64 _p61,_d110,0;@_p61 bra _L10;add.s64 _d112,_d112,_d13;add.s64 _d111,_d111,_d13;bra.uni _L12;_L6: shl.b32 _r115,_r114,7;add.s32 _r116,_r115,-4096;
 cvt.u32.u64 _r117,_d110;setp.lt.u32 _p73,_r116,_r117;mov.b64 _d23,_d23;setp.lt.u64 _p74,_d23,_d6;add.s64 _d79,_d23,_d110;mov.b64 _d6,_d6;setp.lt.u64 _p75,_d79,_d6;and.pred _p76,_p74,_p75;
-and.pred _p77,_p73,_p76;@_p77 bra _L41;bra.uni _L4;_L41: cvt.u64.u32 _d80,_r116;add.s64 _d81,_d111,_d80;prefetch.global.L2 [_d81];_L4: mov.b32 _r191,_r191;setp.ne.b32 _p91,_r191,0;
-selp.b32 _r121,1,0,_p91;{ .reg .pred vote,part; setp.ne.u32 vote,_r121,0; setp.ne.u32 part,_r139,0;@part barrier.red.popc.u32 _r120,_r140,_r139,vote; @!part barrier.red.popc.u32 _r120,0,vote; }
-setp.eq.b32 _p92,_r120,_r141;@_p92 bra _L42;bra.uni _L8;_L42: add.s32 _r122,_r142,1;setp.ne.b32 _p93,_r122,_r141;mov.b64 _d128,0;mov.b64 _d129,_d128;@_p93 bra _L43;and.b64 _d95,_d3,-4;
-mul.wide.u32 _d96,_r34,640;add.s64 _d97,_d95,_d96;add.s64 _d98,_d97,384;ld.relaxed.gpu.global.u64 _d129,[_d97];ld.relaxed.gpu.global.u64 _d128,[_d98];_L43: cvt.u32.u64 _r30,_d110;
-shl.b32 _r123,_r142,6;and.b32 _r31,_r123,-2048;shl.b32 _r124,_r142,4;and.b32 _r32,_r124,496;or.b32 _r193,_r31,_r32;setp.ge.u32 _p94,_r193,_r30;@_p94 bra _L44;shl.b32 _r33,_r141,6;
-sub.s32 _r125,_r30,_r32;sub.s32 _r192,_r125,_r31;bra.uni _L45;_L46: cvt.u32.u64 _r130,_d21;add.s32 _r193,_r130,_r33;sub.s32 _r192,_r192,_r33;setp.lt.u32 _p98,_r193,_r30;@_p98 bra _L45;bra.uni _L44;
-_L45: .pragma "nounroll";cvt.u64.u32 _d21,_r193;add.s64 _d99,_d111,_d21;ld.global.v4.u32 {_r126,_r127,_r128,_r129},[_d99];setp.gt.u32 _p95,_r192,512;mov.b32 _r198,0;mov.b32 _r194,_r198;
-mov.b32 _r195,_r198;mov.b32 _r196,_r198;mov.b32 _r197,_r198;@_p95 bra _L47;bra.uni _L48;_L47: add.s64 _d100,_d99,512;ld.global.v4.u32 {_r197,_r196,_r195,_r194},[_d100];_L48:
-setp.lt.u32 _p96,_r192,1025;mov.b32 _r199,_r198;mov.b32 _r200,_r198;mov.b32 _r201,_r198;@_p96 bra _L49;add.s64 _d101,_d99,1024;ld.global.v4.u32 {_r201,_r200,_r199,_r198},[_d101];_L49:
-setp.lt.u32 _p97,_r192,1537;mov.b32 _r202,0;mov.b32 _r203,_r202;mov.b32 _r204,_r202;mov.b32 _r205,_r202;@_p97 bra _L50;add.s64 _d102,_d99,1536;ld.global.v4.u32 {_r205,_r204,_r203,_r202},[_d102];_L50:
-add.s64 _d103,_d112,_d21;st.global.v4.u32 [_d103],{_r126,_r127,_r128,_r129};@_p95 bra _L51;bra.uni _L52;_L51: add.s64 _d104,_d103,512;st.global.v4.u32 [_d104],{_r197,_r196,_r195,_r194};_L52:
-@_p96 bra _L53;add.s64 _d105,_d103,1024;st.global.v4.u32 [_d105],{_r201,_r200,_r199,_r198};_L53: @_p97 bra _L46;add.s64 _d106,_d103,1536;st.global.v4.u32 [_d106],{_r205,_r204,_r203,_r202};
-bra.uni _L46;_L44: mov.b64 _d129,_d129;mov.b64 _d128,_d128;and.b32 _r133,_r35,1;setp.ne.b32 _p99,_r133,0;setp.lt.u64 _p100,_d128,4294967296;and.b64 _d107,_d129,4294967288;setp.eq.b64 _p101,_d107,0;
-or.pred _p102,_p99,_p101;and.pred _p103,_p100,_p102;selp.b32 _r132,1,0,_p103;{ .reg .pred vote,part; setp.ne.u32 vote,_r132,0; setp.ne.u32 part,_r139,0;
-@part barrier.red.popc.u32 _r131,_r140,_r139,vote; @!part barrier.red.popc.u32 _r131,0,vote; }setp.eq.b32 _p104,_r131,_r141;bra.uni _L54;_L11: shl.b32 _r59,_r142,4;cvt.u64.u32 _d18,_r59;
-sub.s64 _d127,_d110,_d18;setp.lt.s64 _p29,_d127,1;@_p29 bra _L10;shl.b32 _r58,_r141,4;cvt.u64.u32 _d17,_r58;add.s64 _d126,_d111,_d18;add.s64 _d125,_d112,_d18;shl.b64 _d19,_d17,2;bra.uni _L55;_L56:
-add.s64 _d125,_d46,_d17;mov.b64 _d125,_d125;add.s64 _d126,_d126,_d19;mov.b64 _d126,_d126;sub.s64 _d127,_d127,_d19;setp.gt.s64 _p33,_d127,0;@_p33 bra _L55;bra.uni _L10;_L55: .pragma "nounroll";
-cvt.u32.u64 _r28,_d17;min.u64 _d40,_d127,1073741824;cvt.u32.u64 _r29,_d40;ld.global.v4.u32 {_r60,_r61,_r62,_r63},[_d126];setp.lt.u32 _p30,_r28,_r29;mov.b32 _r183,0;mov.b32 _r179,_r183;
-mov.b32 _r180,_r183;mov.b32 _r181,_r183;mov.b32 _r182,_r183;@_p30 bra _L57;bra.uni _L58;_L57: add.s64 _d41,_d126,_d17;ld.global.v4.u32 {_r179,_r180,_r181,_r182},[_d41];_L58:
-setp.ge.u32 _p31,_r134,_r29;mov.b32 _r184,_r183;mov.b32 _r185,_r183;mov.b32 _r186,_r183;@_p31 bra _L59;shl.b64 _d43,_d17,1;add.s64 _d42,_d43,_d126;ld.global.v4.u32 {_r183,_r184,_r185,_r186},[_d42];
-_L59: setp.ge.u32 _p32,_r137,_r29;mov.b32 _r187,0;mov.b32 _r188,_r187;mov.b32 _r189,_r187;mov.b32 _r190,_r187;@_p32 bra _L60;mad.lo.s64 _d44,_d17,3,_d126;
-ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d44];_L60: st.global.v4.u32 [_d125],{_r60,_r61,_r62,_r63};add.s64 _d20,_d125,_d17;@_p30 bra _L61;bra.uni _L62;_L61:
-st.global.v4.u32 [_d20],{_r179,_r180,_r181,_r182};_L62: add.s64 _d45,_d20,_d17;@_p31 bra _L63;st.global.v4.u32 [_d45],{_r183,_r184,_r185,_r186};_L63: add.s64 _d46,_d45,_d17;@_p32 bra _L56;
-st.global.v4.u32 [_d46],{_r187,_r188,_r189,_r190};bra.uni _L56;_L10: mov.b64 _d108,_d108;mov.b64 _d109,_d109;and.b32 _r113,_r35,1;setp.ne.b32 _p62,_r113,0;not.pred _p63,_p62;
+and.pred _p77,_p73,_p76;@_p77 bra _L41;bra.uni _L4;_L41: cvt.u64.u32 _d80,_r116;add.s64 _d81,_d111,_d80;prefetch.global.L2 [_d81];_L4: mov.b32 _r192,_r192;setp.ne.b32 _p91,_r192,0;
+selp.b32 _r121,1,0,_p91;{ .reg .pred vote,part; setp.ne.u32 vote,_r121,0; setp.ne.u32 part,_r140,0;@part barrier.red.popc.u32 _r120,_r141,_r140,vote; @!part barrier.red.popc.u32 _r120,0,vote; }
+setp.eq.b32 _p92,_r120,_r142;mov.pred _p104,0;@_p92 bra _L42;bra.uni _L8;_L42: add.s32 _r122,_r143,1;setp.ne.b32 _p93,_r122,_r142;mov.b64 _d128,0;mov.b64 _d129,_d128;@_p93 bra _L43;
+and.b64 _d95,_d3,-4;mul.wide.u32 _d96,_r34,640;add.s64 _d97,_d95,_d96;add.s64 _d98,_d97,384;ld.relaxed.gpu.global.u64 _d128,[_d97];ld.relaxed.gpu.global.u64 _d129,[_d98];_L43: cvt.u32.u64 _r30,_d110;
+shl.b32 _r123,_r143,6;and.b32 _r31,_r123,-2048;shl.b32 _r124,_r143,4;and.b32 _r32,_r124,496;or.b32 _r194,_r31,_r32;setp.ge.u32 _p94,_r194,_r30;@_p94 bra _L44;shl.b32 _r33,_r142,6;
+sub.s32 _r125,_r30,_r32;sub.s32 _r193,_r125,_r31;bra.uni _L45;_L46: cvt.u32.u64 _r130,_d21;add.s32 _r194,_r130,_r33;sub.s32 _r193,_r193,_r33;setp.lt.u32 _p98,_r194,_r30;@_p98 bra _L45;bra.uni _L44;
+_L45: .pragma "nounroll";cvt.u64.u32 _d21,_r194;add.s64 _d99,_d111,_d21;ld.global.v4.u32 {_r126,_r127,_r128,_r129},[_d99];setp.gt.u32 _p95,_r193,512;mov.b32 _r199,0;mov.b32 _r195,_r199;
+mov.b32 _r196,_r199;mov.b32 _r197,_r199;mov.b32 _r198,_r199;@_p95 bra _L47;bra.uni _L48;_L47: add.s64 _d100,_d99,512;ld.global.v4.u32 {_r198,_r197,_r196,_r195},[_d100];_L48:
+setp.lt.u32 _p96,_r193,1025;mov.b32 _r200,_r199;mov.b32 _r201,_r199;mov.b32 _r202,_r199;@_p96 bra _L49;add.s64 _d101,_d99,1024;ld.global.v4.u32 {_r202,_r201,_r200,_r199},[_d101];_L49:
+setp.lt.u32 _p97,_r193,1537;mov.b32 _r203,0;mov.b32 _r204,_r203;mov.b32 _r205,_r203;mov.b32 _r206,_r203;@_p97 bra _L50;add.s64 _d102,_d99,1536;ld.global.v4.u32 {_r206,_r205,_r204,_r203},[_d102];_L50:
+add.s64 _d103,_d112,_d21;st.global.v4.u32 [_d103],{_r126,_r127,_r128,_r129};@_p95 bra _L51;bra.uni _L52;_L51: add.s64 _d104,_d103,512;st.global.v4.u32 [_d104],{_r198,_r197,_r196,_r195};_L52:
+@_p96 bra _L53;add.s64 _d105,_d103,1024;st.global.v4.u32 [_d105],{_r202,_r201,_r200,_r199};_L53: @_p97 bra _L46;add.s64 _d106,_d103,1536;st.global.v4.u32 [_d106],{_r206,_r205,_r204,_r203};
+bra.uni _L46;_L44: mov.b64 _d128,_d128;mov.b64 _d129,_d129;and.b32 _r133,_r35,1;setp.ne.b32 _p99,_r133,0;setp.lt.u64 _p100,_d129,4294967296;and.b64 _d107,_d128,4294967288;setp.eq.b64 _p101,_d107,0;
+or.pred _p102,_p99,_p101;and.pred _p103,_p100,_p102;selp.b32 _r132,1,0,_p103;{ .reg .pred vote,part; setp.ne.u32 vote,_r132,0; setp.ne.u32 part,_r140,0;
+@part barrier.red.popc.u32 _r131,_r141,_r140,vote; @!part barrier.red.popc.u32 _r131,0,vote; }setp.eq.b32 _p104,_r131,_r142;bra.uni _L8;_L11: shl.b32 _r59,_r143,4;cvt.u64.u32 _d18,_r59;
+sub.s64 _d127,_d110,_d18;setp.lt.s64 _p29,_d127,1;@_p29 bra _L10;shl.b32 _r58,_r142,4;cvt.u64.u32 _d17,_r58;add.s64 _d126,_d111,_d18;add.s64 _d125,_d112,_d18;shl.b64 _d19,_d17,2;bra.uni _L54;_L55:
+add.s64 _d125,_d46,_d17;mov.b64 _d125,_d125;add.s64 _d126,_d126,_d19;mov.b64 _d126,_d126;sub.s64 _d127,_d127,_d19;setp.gt.s64 _p33,_d127,0;@_p33 bra _L54;bra.uni _L10;_L54: .pragma "nounroll";
+cvt.u32.u64 _r28,_d17;min.u64 _d40,_d127,1073741824;cvt.u32.u64 _r29,_d40;ld.global.v4.u32 {_r60,_r61,_r62,_r63},[_d126];setp.lt.u32 _p30,_r28,_r29;mov.b32 _r184,0;mov.b32 _r180,_r184;
+mov.b32 _r181,_r184;mov.b32 _r182,_r184;mov.b32 _r183,_r184;@_p30 bra _L56;bra.uni _L57;_L56: add.s64 _d41,_d126,_d17;ld.global.v4.u32 {_r180,_r181,_r182,_r183},[_d41];_L57:
+setp.ge.u32 _p31,_r135,_r29;mov.b32 _r185,_r184;mov.b32 _r186,_r184;mov.b32 _r187,_r184;@_p31 bra _L58;shl.b64 _d43,_d17,1;add.s64 _d42,_d43,_d126;ld.global.v4.u32 {_r184,_r185,_r186,_r187},[_d42];
+_L58: setp.ge.u32 _p32,_r138,_r29;mov.b32 _r188,0;mov.b32 _r189,_r188;mov.b32 _r190,_r188;mov.b32 _r191,_r188;@_p32 bra _L59;mad.lo.s64 _d44,_d17,3,_d126;
+ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d44];_L59: st.global.v4.u32 [_d125],{_r60,_r61,_r62,_r63};add.s64 _d20,_d125,_d17;@_p30 bra _L60;bra.uni _L61;_L60:
+st.global.v4.u32 [_d20],{_r180,_r181,_r182,_r183};_L61: add.s64 _d45,_d20,_d17;@_p31 bra _L62;st.global.v4.u32 [_d45],{_r184,_r185,_r186,_r187};_L62: add.s64 _d46,_d45,_d17;@_p32 bra _L55;
+st.global.v4.u32 [_d46],{_r188,_r189,_r190,_r191};bra.uni _L55;_L10: mov.b64 _d108,_d108;mov.b64 _d109,_d109;and.b32 _r113,_r35,1;setp.ne.b32 _p62,_r113,0;not.pred _p63,_p62;
 setp.gt.u64 _p64,_d109,4294967295;and.b64 _d78,_d108,4294967288;setp.ne.b64 _p65,_d78,0;and.pred _p66,_p63,_p65;or.pred _p67,_p64,_p66;selp.b32 _r112,1,0,_p67;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r139,0;@part barrier.red.popc.u32 _r111,_r140,_r139,vote; @!part barrier.red.popc.u32 _r111,0,vote; }setp.eq.b32 _p104,_r111,0;_L54:
-@_p104 bra _L64;_L8: mov.b32 _v0,0xffffffff;bra _end;_L64: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r140,0;@part barrier.red.popc.u32 _r111,_r141,_r140,vote; @!part barrier.red.popc.u32 _r111,0,vote; }setp.eq.b32 _p104,_r111,0;_L8:
+selp.b32 _r134,1,0,_p104;{.reg .pred _c;setp.ne.u32 _c,_r134,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1622,11 +1613,11 @@ st.relaxed.sys.global.u32 [_d9],_r192;setp.eq.b64 _p119,_d10,0;@_p119 bra _L25;@
 prmt.b32 _r195,_r5,0,0x123U;shr.u32 _r196,_r195,8;cvt.u64.u32 _d131,_r196;shl.b64 _d132,_d131,32;cvt.u64.u32 _d133,_r194;or.b64 _d130,_d132,_d133;st.mmio.relaxed.sys.global.u64 [_d10],_d130;_L25:
 sub.s32 _r198,_r207,_r8;mul.wide.u32 _d136,_r198,8;not.b64 _d137,_d136;mov.u32 _r197,%%lanemask_lt; shr.u32 _r197,_r197,31;cvt.u64.u32 _d138,_r197;or.b64 _d135,_d138,_d137;
 atom.release.gpu.global.add.u64 _d134,[_d74],_d135;mov.b32 _r214,_r68;_L16: setp.eq.b32 _p120,_r214,26;selp.b32 _r199,0,_r214,_p120;setp.eq.b32 _p121,_r199,0;selp.b32 _r201,26,_r199,_p121;_L7:
-setp.ne.b32 _p122,_r201,27;@_p122 bra _L55;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r215,0;bra.uni _L56;_L55: setp.eq.b32 _p123,_r201,26;selp.b32 _r215,0,_r201,_p123;_L56: mov.b32 _v0,_r215;bra _end;
-_L50: ld.relaxed.gpu.global.u64 _d146,[_d76];_L57: .pragma "nounroll";shr.u64 _d13,_d146,32;setp.ne.b64 _p79,_d13,0;@_p79 bra _L58;or.b64 _d94,_d146,25769803776;
-atom.release.gpu.global.cas.b64 _d14,[_d76],_d146,_d94;setp.eq.b64 _p83,_d14,_d146;mov.b32 _r214,6;mov.b64 _d146,_d14;@_p83 bra _L59;bra.uni _L57;_L58: cvt.u32.u64 _r73,_d13;
-setp.gt.u64 _p80,_d146,111669149695;selp.b32 _r9,24,_r73,_p80;mov.b32 _r214,7;setp.eq.b32 _p81,_r9,6;@_p81 bra _L59;setp.eq.b32 _p82,_r9,10;@_p82 bra _L59;mov.b32 _r214,_r9;_L59: mov.b64 _d96,4;
-atom.relaxed.gpu.global.or.b64 _d95,[_d74],_d96;bra.uni _L16;_end: mov.b32 %0,_v0;})ptx"
+setp.ne.b32 _p122,_r201,27;@_p122 bra _L55;mov.b32 _r215,0;{.reg .pred _c;setp.ne.u32 _c,_r215,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;bra.uni _L56;_L55: setp.eq.b32 _p123,_r201,26;
+selp.b32 _r215,0,_r201,_p123;_L56: mov.b32 _v0,_r215;bra _end;_L50: ld.relaxed.gpu.global.u64 _d146,[_d76];_L57: .pragma "nounroll";shr.u64 _d13,_d146,32;setp.ne.b64 _p79,_d13,0;@_p79 bra _L58;
+or.b64 _d94,_d146,25769803776;atom.release.gpu.global.cas.b64 _d14,[_d76],_d146,_d94;setp.eq.b64 _p83,_d14,_d146;mov.b32 _r214,6;mov.b64 _d146,_d14;@_p83 bra _L59;bra.uni _L57;_L58:
+cvt.u32.u64 _r73,_d13;setp.gt.u64 _p80,_d146,111669149695;selp.b32 _r9,24,_r73,_p80;mov.b32 _r214,7;setp.eq.b32 _p81,_r9,6;@_p81 bra _L59;setp.eq.b32 _p82,_r9,10;@_p82 bra _L59;mov.b32 _r214,_r9;_L59:
+mov.b64 _d96,4;atom.relaxed.gpu.global.or.b64 _d95,[_d74],_d96;bra.uni _L16;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)shared), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1723,11 +1714,12 @@ prmt.b32 _r213,_r11,0,0x123U;shr.u32 _r214,_r213,8;cvt.u64.u32 _d140,_r214;shl.b
 sub.s32 _r216,_r231,_r14;mul.wide.u32 _d145,_r216,8;not.b64 _d146,_d145;mov.u32 _r215,%%lanemask_lt; shr.u32 _r215,_r215,31;cvt.u64.u32 _d147,_r215;or.b64 _d144,_d147,_d146;
 atom.release.gpu.global.add.u64 _d143,[_d83],_d144;mov.b32 _r238,_r86;_L21: setp.eq.b32 _p131,_r238,26;selp.b32 _r239,0,_r238,_p131;_L20: bar.warp.sync _r1;setp.eq.b32 _p132,_r1,0;mov.b32 _r240,32;
 @_p132 bra _L60;add.s32 _r217,_r1,-1;not.b32 _r218,_r1;and.b32 _r219,_r218,_r217;popc.b32 _r240,_r219;_L60: shfl.sync.idx.b32 _r220,_r239,_r240,31,_r1;setp.gt.u32 _p133,_r220,25;
-selp.b32 _r221,24,_r220,_p133;setp.eq.b32 _p134,_r221,0;selp.b32 _r241,26,_r221,_p134;_L9: setp.ne.b32 _p135,_r241,27;@_p135 bra _L61;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r242,0;bra.uni _L62;_L61:
-setp.eq.b32 _p136,_r241,26;selp.b32 _r242,0,_r241,_p136;_L62: mov.b32 _v0,_r242;bra _end;_L55: ld.relaxed.gpu.global.u64 _d154,[_d85];_L63: .pragma "nounroll";shr.u64 _d18,_d154,32;
-setp.ne.b64 _p90,_d18,0;@_p90 bra _L64;or.b64 _d103,_d154,25769803776;atom.release.gpu.global.cas.b64 _d19,[_d85],_d154,_d103;setp.eq.b64 _p94,_d19,_d154;mov.b32 _r238,6;mov.b64 _d154,_d19;
-@_p94 bra _L65;bra.uni _L63;_L64: cvt.u32.u64 _r91,_d18;setp.gt.u64 _p91,_d154,111669149695;selp.b32 _r15,24,_r91,_p91;mov.b32 _r238,7;setp.eq.b32 _p92,_r15,6;@_p92 bra _L65;setp.eq.b32 _p93,_r15,10;
-@_p93 bra _L65;mov.b32 _r238,_r15;_L65: mov.b64 _d105,4;atom.relaxed.gpu.global.or.b64 _d104,[_d83],_d105;bra.uni _L21;_end: mov.b32 %0,_v0;})ptx"
+selp.b32 _r221,24,_r220,_p133;setp.eq.b32 _p134,_r221,0;selp.b32 _r241,26,_r221,_p134;_L9: setp.ne.b32 _p135,_r241,27;@_p135 bra _L61;mov.b32 _r242,0;
+{.reg .pred _c;setp.ne.u32 _c,_r242,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;bra.uni _L62;_L61: setp.eq.b32 _p136,_r241,26;selp.b32 _r242,0,_r241,_p136;_L62: mov.b32 _v0,_r242;bra _end;_L55:
+ld.relaxed.gpu.global.u64 _d154,[_d85];_L63: .pragma "nounroll";shr.u64 _d18,_d154,32;setp.ne.b64 _p90,_d18,0;@_p90 bra _L64;or.b64 _d103,_d154,25769803776;
+atom.release.gpu.global.cas.b64 _d19,[_d85],_d154,_d103;setp.eq.b64 _p94,_d19,_d154;mov.b32 _r238,6;mov.b64 _d154,_d19;@_p94 bra _L65;bra.uni _L63;_L64: cvt.u32.u64 _r91,_d18;
+setp.gt.u64 _p91,_d154,111669149695;selp.b32 _r15,24,_r91,_p91;mov.b32 _r238,7;setp.eq.b32 _p92,_r15,6;@_p92 bra _L65;setp.eq.b32 _p93,_r15,10;@_p93 bra _L65;mov.b32 _r238,_r15;_L65: mov.b64 _d105,4;
+atom.relaxed.gpu.global.or.b64 _d104,[_d83],_d105;bra.uni _L21;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)shared), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1739,23 +1731,23 @@ setp.ne.b64 _p90,_d18,0;@_p90 bra _L64;or.b64 _d103,_d154,25769803776;atom.relea
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_shared_block(peal_remote_view_t dst, uint64_t dst_offset, const void *shared, peal_local_view_t src, uint64_t src_offset, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<146>;.reg .b32 _r<275>;.reg .b64 _d<155>;mov.b32 _r33,%14;mov.b32 _r32,%13;mov.b64 _d25,%12;mov.b64 _d23,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d4,%5;mov.b64 _d5,%8;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<146>;.reg .b32 _r<267>;.reg .b64 _d<155>;mov.b32 _r33,%14;mov.b32 _r32,%13;mov.b64 _d25,%12;mov.b64 _d23,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d4,%5;mov.b64 _d5,%8;
 mov.b64 _d6,%9;mov.b64 _d7,%11;mov.u32 _r35,%17;setp.ne.b32 _p3,_r35,0;mov.u32 _r36,%%ntid.x;mov.u32 _r37,%%ntid.y;mov.u32 _r38,%%tid.z;mov.u32 _r39,%%tid.y;mad.lo.s32 _r42,_r38,_r37,_r39;
 mov.u32 _r40,%%tid.x;mad.lo.s32 _r1,_r42,_r36,_r40;mul.lo.s32 _r43,_r37,_r36;mov.u32 _r41,%%ntid.z;mul.lo.s32 _r2,_r43,_r41;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r45,_r1,-128;sub.s32 _r46,_r2,_r45;
-min.u32 _r256,_r46,128;and.b32 _r47,_r256,31;setp.eq.b32 _p4,_r47,0;and.b32 _r48,_r256,224;add.s32 _r49,_r48,32;selp.b32 _r254,_r256,_r49,_p4;shr.u32 _r50,_r1,7;sub.s32 _r255,15,_r50;
-and.b32 _r252,_r1,127;mov.u32 _r44,%16;shl.b32 _r51,_r50,3;add.s32 _r253,_r51,_r44;bra.uni _L2;_L1: mov.b32 _r52,1;mov.b32 _r254,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r52,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r256,_r254,_r254,vote; @!part barrier.red.popc.u32 _r256,0,vote; }setp.eq.b32 _p5,_r256,_r2;
-mov.b32 _r252,_r1;@_p5 bra _L3;mov.b32 _r54,-1;{ .reg .pred vote; setp.ne.u32 vote,_r52,0; vote.sync.ballot.b32 _r53,vote,_r54; }mov.u32 _r55,%%lanemask_lt;and.b32 _r56,_r55,_r53;popc.b32 _r252,_r56;
-setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r59,0;mov.b32 _r250,_r59;mov.b32 _r251,_r59;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r251;selp.b32 _r58,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r59,0;@part barrier.red.popc.u32 _r57,_r59,_r59,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.lt.u32 _p8,_r251,_r3;
-selp.b32 _r60,_r57,0,_p8;add.s32 _r252,_r60,_r252;add.s32 _r251,_r251,1;add.s32 _r250,_r250,32;setp.lt.u32 _p9,_r250,_r2;@_p9 bra _L4;_L3: mov.u32 _r253,%16;mov.b32 _r255,_r254;_L2: mov.b64 _d65,%4;
+min.u32 _r248,_r46,128;and.b32 _r47,_r248,31;setp.eq.b32 _p4,_r47,0;and.b32 _r48,_r248,224;add.s32 _r49,_r48,32;selp.b32 _r246,_r248,_r49,_p4;shr.u32 _r50,_r1,7;sub.s32 _r247,15,_r50;
+and.b32 _r244,_r1,127;mov.u32 _r44,%16;shl.b32 _r51,_r50,3;add.s32 _r245,_r51,_r44;bra.uni _L2;_L1: mov.b32 _r52,1;mov.b32 _r246,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r52,0; setp.ne.u32 part,_r246,0;@part barrier.red.popc.u32 _r248,_r246,_r246,vote; @!part barrier.red.popc.u32 _r248,0,vote; }setp.eq.b32 _p5,_r248,_r2;
+mov.b32 _r244,_r1;@_p5 bra _L3;mov.b32 _r54,-1;{ .reg .pred vote; setp.ne.u32 vote,_r52,0; vote.sync.ballot.b32 _r53,vote,_r54; }mov.u32 _r55,%%lanemask_lt;and.b32 _r56,_r55,_r53;popc.b32 _r244,_r56;
+setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r59,0;mov.b32 _r242,_r59;mov.b32 _r243,_r59;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r243;selp.b32 _r58,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r59,0;@part barrier.red.popc.u32 _r57,_r59,_r59,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.lt.u32 _p8,_r243,_r3;
+selp.b32 _r60,_r57,0,_p8;add.s32 _r244,_r60,_r244;add.s32 _r243,_r243,1;add.s32 _r242,_r242,32;setp.lt.u32 _p9,_r242,_r2;@_p9 bra _L4;_L3: mov.u32 _r245,%16;mov.b32 _r247,_r246;_L2: mov.b64 _d65,%4;
 cvt.u64.u32 _d8,_r32;max.u64 _d26,_d2,_d8;sub.s64 _d27,_d26,_d8;setp.lt.u64 _p11,_d23,_d27;shr.u64 _d28,_d4,48;cvt.u32.u64 _r61,_d28;and.b32 _r4,_r61,255;setp.le.u32 _p12,_r33,_r4;
 add.s64 _d149,_d1,_d23;add.s64 _d29,_d25,_d5;sub.s64 _d30,_d149,_d29;max.u64 _d31,_d6,_d8;sub.s64 _d32,_d31,_d8;setp.lt.u64 _p13,_d25,_d32;xor.b64 _d33,_d7,_d4;and.b64 _d9,_d33,281470681743360;
 setp.eq.b64 _p14,_d9,0;setp.ge.u64 _p15,_d30,_d8;and.pred _p16,_p15,_p13;neg.s64 _d34,_d30;setp.le.u64 _p17,_d8,_d34;and.pred _p18,_p17,_p16;and.pred _p19,_p11,_p18;and.pred _p20,_p14,_p19;
-mov.pred _p10,0;mov.pred _p145,_p10;mov.b32 _r259,0;@_p20 bra _L5;mov.b64 _d49,%10;shr.u64 _d35,_d4,59;setp.ne.b64 _p21,_d35,7;setp.ne.b64 _p22,_d35,0;selp.b32 _r62,11,1,_p22;
+mov.pred _p10,0;mov.pred _p145,_p10;mov.b32 _r251,0;@_p20 bra _L5;mov.b64 _d49,%10;shr.u64 _d35,_d4,59;setp.ne.b64 _p21,_d35,7;setp.ne.b64 _p22,_d35,0;selp.b32 _r62,11,1,_p22;
 selp.b32 _r63,_r62,1,_p21;and.b64 _d36,_d4,-72057594037927936;setp.eq.b64 _p23,_d36,4467570830351532032;setp.ne.b64 _p24,_d65,0;and.pred _p25,_p23,_p24;shr.u64 _d37,_d7,59;setp.ne.b64 _p26,_d37,7;
 setp.ne.b64 _p27,_d37,0;selp.b32 _r64,11,1,_p27;selp.b32 _r65,_r64,1,_p26;and.b64 _d38,_d7,-72057594037927936;setp.eq.b64 _p28,_d38,4395513236313604096;setp.ne.b64 _p29,_d49,0;and.pred _p30,_p28,_p29;
-selp.b32 _r66,26,_r65,_p30;selp.b32 _r259,_r66,_r63,_p25;and.pred _p31,_p25,_p30;mov.pred _p145,-1;not.pred _p32,_p31;mov.b64 _d149,0;@_p32 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d65];
+selp.b32 _r66,26,_r65,_p30;selp.b32 _r251,_r66,_r63,_p25;and.pred _p31,_p25,_p30;mov.pred _p145,-1;not.pred _p32,_p31;mov.b64 _d149,0;@_p32 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d65];
 add.s64 _d43,_d65,16;ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];add.s64 _d46,_d65,32;ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d46];{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d42; }
 ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d49];add.s64 _d52,_d49,16;ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];setp.eq.b64 _p33,_d44,0;add.s64 _d53,_d44,_d23;selp.b64 _d10,0,_d53,_p33;
 shr.u64 _d54,_d42,41;cvt.u32.u64 _r68,_d54;cvt.u32.u64 _r69,_d4;setp.eq.b32 _p34,_r68,_r69;shr.u64 _d55,_d42,40;cvt.u32.u64 _r70,_d55;shl.b32 _r71,_r69,1;setp.eq.b32 _p35,_r70,_r71;
@@ -1763,88 +1755,86 @@ selp.b32 _r72,3,1,_p35;setp.ge.u64 _p36,_d40,_d23;sub.s64 _d56,_d40,_d23;setp.ge
 cvt.u32.u64 _r74,_d57;cvt.u32.u64 _r75,_d7;setp.eq.b32 _p40,_r74,_r75;shr.u64 _d58,_d51,40;cvt.u32.u64 _r76,_d58;shl.b32 _r77,_r75,1;setp.eq.b32 _p41,_r76,_r77;and.pred _p42,_p39,_p40;
 and.pred _p43,_p38,_p41;or.pred _p44,_p43,_p42;selp.b32 _r78,3,1,_p44;setp.ge.u64 _p45,_d48,_d25;sub.s64 _d59,_d48,_d25;setp.ge.u64 _p46,_d59,_d8;selp.b32 _r79,_r78,2,_p40;selp.b32 _r80,26,_r79,_p44;
 selp.b32 _r81,_r80,_r79,_p46;selp.b32 _r82,_r81,_r79,_p45;selp.b32 _r83,_r82,_r73,_p35;selp.b32 _r84,_r83,_r73,_p37;selp.b32 _r85,_r84,_r73,_p36;selp.b32 _r5,_r85,1,_p14;and.b32 _r86,_r67,16;
-setp.ne.b32 _p47,_r86,0;add.s64 _d148,_d47,_d25;@_p47 bra _L6;mov.b32 _r257,26;bra.uni _L7;_L6: add.s64 _d60,_d45,_d23;sub.s64 _d61,_d60,_d148;setp.eq.b64 _p48,_d60,_d148;abs.s64 _d62,_d61;
-setp.ge.u64 _p49,_d62,_d8;selp.b32 _r87,26,1,_p49;selp.b32 _r257,26,_r87,_p48;_L7: setp.eq.b32 _p50,_r5,26;selp.b32 _r259,_r257,_r5,_p50;setp.ne.b32 _p51,_r259,26;mov.b64 _d149,0;@_p51 bra _L5;
-selp.b64 _d149,_d148,_d10,_p38;mov.pred _p145,_p10;mov.b32 _r259,0;_L5: mov.b32 _r34,%15;mov.b64 _d24,%7;and.pred _p1,_p12,_p11;mov.b32 _r258,1;@_p145 bra _L8;@_p1 bra _L9;
+setp.ne.b32 _p47,_r86,0;add.s64 _d148,_d47,_d25;@_p47 bra _L6;mov.b32 _r249,26;bra.uni _L7;_L6: add.s64 _d60,_d45,_d23;sub.s64 _d61,_d60,_d148;setp.eq.b64 _p48,_d60,_d148;abs.s64 _d62,_d61;
+setp.ge.u64 _p49,_d62,_d8;selp.b32 _r87,26,1,_p49;selp.b32 _r249,26,_r87,_p48;_L7: setp.eq.b32 _p50,_r5,26;selp.b32 _r251,_r249,_r5,_p50;setp.ne.b32 _p51,_r251,26;mov.b64 _d149,0;@_p51 bra _L5;
+selp.b64 _d149,_d148,_d10,_p38;mov.pred _p145,_p10;mov.b32 _r251,0;_L5: mov.b32 _r34,%15;mov.b64 _d24,%7;and.pred _p1,_p12,_p11;mov.b32 _r250,1;@_p145 bra _L8;@_p1 bra _L9;
 ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];add.s64 _d68,_d65,16;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d65,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
-setp.eq.b64 _p52,_d69,0;mov.b32 _r259,25;@_p52 bra _L8;_L9: and.b32 _r88,_r34,-10;setp.eq.b32 _p53,_r88,0;selp.b32 _r89,26,1,_p53;selp.b32 _r259,_r89,5,_p12;and.pred _p54,_p12,_p53;not.pred _p56,_p54;
-@_p56 bra _L8;setp.eq.b64 _p55,_d24,0;selp.b32 _r259,1,26,_p55;selp.b32 _r258,1,0,_p55;_L8: )ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx(
-{ .reg .pred vote,part; setp.ne.u32 vote,_r258,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r90,_r255,_r254,vote; @!part barrier.red.popc.u32 _r90,0,vote; }setp.ne.b32 _p57,_r90,0;
-and.b32 _r91,_r258,1;setp.ne.b32 _p2,_r91,0;@_p57 bra _L10;bra.uni _L11;_L10: selp.b32 _r273,_r259,26,_p2;{ .reg .pred vote,part; setp.ne.u32 vote,_r258,0; setp.ne.u32 part,_r254,0;
-@part barrier.red.popc.u32 _r92,_r255,_r254,vote; @!part barrier.red.popc.u32 _r92,0,vote; }setp.eq.b32 _p58,_r92,0;@_p58 bra _L12;setp.ne.b32 _p59,_r252,0;@_p59 bra _L13;setp.eq.b32 _p60,_r273,26;
-selp.b32 _r93,2,_r273,_p60;st.shared.u32 [_r253],_r93;_L13: setp.eq.b32 _p61,_r252,0;selp.b32 _r95,1,0,_p61;{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r254,0;
-@part barrier.red.popc.u32 _r94,_r255,_r254,vote; @!part barrier.red.popc.u32 _r94,0,vote; }ld.shared.u32 _r96,[_r253];mov.b32 _r98,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r98,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r97,_r255,_r254,vote; @!part barrier.red.popc.u32 _r97,0,vote; }setp.gt.u32 _p62,_r96,25;
-selp.b32 _r273,24,_r96,_p62;bra.uni _L12;_L11: cvt.u64.u32 _d11,_r256;cvt.u64.u32 _d150,_r252;selp.b64 _d79,0,_d149,_p2;or.b64 _d72,_d8,_d24;or.b64 _d12,_d72,_d79;and.b64 _d73,_d12,3;
-setp.eq.b64 _p63,_d73,0;@_p63 bra _L14;setp.ge.u32 _p64,_r252,_r32;@_p64 bra _L15;_L16: .pragma "nounroll";add.s64 _d74,_d79,_d150;add.s64 _d75,_d24,_d150;ld.b8 _r99,[_d75];st.global.u8 [_d74],_r99;
-add.s64 _d150,_d150,_d11;setp.lt.u64 _p65,_d150,_d8;@_p65 bra _L16;bra.uni _L15;_L14: and.b64 _d76,_d12,12;setp.eq.b64 _p66,_d76,0;@_p66 bra _L17;shl.b64 _d151,_d150,2;setp.ge.u64 _p67,_d151,_d8;
-@_p67 bra _L15;shl.b64 _d13,_d11,2;_L18: .pragma "nounroll";add.s64 _d77,_d79,_d151;add.s64 _d78,_d24,_d151;ld.b32 _r100,[_d78];st.global.u32 [_d77],_r100;add.s64 _d151,_d151,_d13;
-setp.lt.u64 _p68,_d151,_d8;@_p68 bra _L18;bra.uni _L15;_L17: mov.u32 _r101,0;)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d24; selp.u32 _r101,1,0,is; }") R"ptx( setp.ne.b32 _p69,_r101,0;
-@_p69 bra _L19;bra.uni _L20;_L19: setp.ne.b32 _p70,_r252,0;setp.eq.b32 _p71,_r32,0;or.pred _p72,_p71,_p70;@_p72 bra _L15;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx(
-)ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d24;") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d79],[from],_r32; }") R"ptx(
-)ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L15;_L20: shl.b64 _d152,_d150,4;setp.ge.u64 _p73,_d152,_d8;@_p73 bra _L15;shl.b64 _d14,_d11,4;
-add.s64 _d15,_d24,8;_L21: .pragma "nounroll";add.s64 _d80,_d79,_d152;add.s64 _d81,_d15,_d152;ld.v4.b32 {_r102,_r103,_r104,_r105},[_d81+-8];st.global.v4.u32 [_d80],{_r102,_r103,_r104,_r105};
-add.s64 _d152,_d152,_d14;setp.lt.u64 _p74,_d152,_d8;@_p74 bra _L21;_L15: not.pred _p75,_p1;selp.b32 _r107,1,0,_p75;{ .reg .pred vote,part; setp.ne.u32 vote,_r107,0; setp.ne.u32 part,_r254,0;
-@part barrier.red.popc.u32 _r106,_r255,_r254,vote; @!part barrier.red.popc.u32 _r106,0,vote; }setp.eq.b32 _p76,_r106,0;mov.b32 _r273,27;@_p76 bra _L22;bra.uni _L12;_L22: setp.ne.b32 _p77,_r252,0;
-@_p77 bra _L23;bra.uni _L24;_L23: mov.b32 _r109,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r109,0; setp.ne.u32 part,_r254,0;
-@part barrier.red.popc.u32 _r108,_r255,_r254,vote; @!part barrier.red.popc.u32 _r108,0,vote; }bra.uni _L25;_L24: mov.b64 _d3,%3;and.b64 _d86,_d3,-4;mul.wide.u32 _d87,_r33,640;add.s64 _d83,_d86,_d87;
-ld.relaxed.gpu.global.u64 _d82,[_d83];add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];and.b32 _r111,_r34,1;setp.ne.b32 _p78,_r111,0;setp.lt.u64 _p79,_d84,4294967296;
-and.b64 _d88,_d82,4294967288;setp.eq.b64 _p80,_d88,0;or.pred _p81,_p78,_p80;and.pred _p82,_p79,_p81;mov.b32 _r110,26;mov.b32 _r272,_r110;@_p82 bra _L26;ld.relaxed.gpu.global.u64 _d89,[_d85];
-{ .reg .b32 tmp; mov.b64 {tmp,_r112},_d89; }setp.gt.u64 _p83,_d89,111669149695;selp.b32 _r6,24,_r112,_p83;setp.eq.b32 _p84,_r6,0;@_p84 bra _L27;mov.b32 _r272,7;setp.eq.b32 _p85,_r6,10;@_p85 bra _L28;
-setp.ne.b32 _p86,_r6,6;@_p86 bra _L29;bra.uni _L28;_L29: mov.b32 _r272,_r6;bra.uni _L28;_L27: mov.b32 _r272,26;_L28: setp.eq.b32 _p87,_r272,26;@_p87 bra _L30;bra.uni _L26;_L30: ld.b64 _d16,[_d83+136];
-ld.v2.b64 {_d17,_d18},[_d83+144];ld.v4.b32 {_r7,_r8,_r9,_r113},[_d83+160];mov.b64 _d91,2;atom.release.gpu.global.or.b64 _d90,[_d83],_d91;and.b64 _d92,_d90,2;setp.ne.b64 _p88,_d92,0;
-mov.b32 _r272,_r110;@_p88 bra _L26;and.b64 _d93,_d90,1;setp.ne.b64 _p89,_d93,0;not.pred _p90,_p89;@_p90 bra _L31;mov.u64 _d153,%%globaltimer;ld.relaxed.gpu.global.u64 _d94,[_d83];and.b64 _d95,_d94,1;
+setp.eq.b64 _p52,_d69,0;mov.b32 _r251,25;@_p52 bra _L8;_L9: and.b32 _r88,_r34,-10;setp.eq.b32 _p53,_r88,0;selp.b32 _r89,26,1,_p53;selp.b32 _r251,_r89,5,_p12;and.pred _p54,_p12,_p53;not.pred _p56,_p54;
+@_p56 bra _L8;setp.eq.b64 _p55,_d24,0;selp.b32 _r251,1,26,_p55;selp.b32 _r250,1,0,_p55;_L8: )ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx(
+{ .reg .pred vote,part; setp.ne.u32 vote,_r250,0; setp.ne.u32 part,_r246,0;@part barrier.red.popc.u32 _r90,_r247,_r246,vote; @!part barrier.red.popc.u32 _r90,0,vote; }setp.ne.b32 _p57,_r90,0;
+and.b32 _r91,_r250,1;setp.ne.b32 _p2,_r91,0;@_p57 bra _L10;bra.uni _L11;_L10: selp.b32 _r265,_r251,26,_p2;{ .reg .pred vote,part; setp.ne.u32 vote,_r250,0; setp.ne.u32 part,_r246,0;
+@part barrier.red.popc.u32 _r92,_r247,_r246,vote; @!part barrier.red.popc.u32 _r92,0,vote; }setp.eq.b32 _p58,_r92,0;@_p58 bra _L12;setp.ne.b32 _p59,_r244,0;@_p59 bra _L13;setp.eq.b32 _p60,_r265,26;
+selp.b32 _r93,2,_r265,_p60;st.shared.u32 [_r245],_r93;_L13: setp.eq.b32 _p61,_r244,0;selp.b32 _r95,1,0,_p61;{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r246,0;
+@part barrier.red.popc.u32 _r94,_r247,_r246,vote; @!part barrier.red.popc.u32 _r94,0,vote; }ld.shared.u32 _r96,[_r245];
+{ .reg .pred part; setp.ne.u32 part,_r246,0; @part barrier.sync _r247,_r246; @!part barrier.sync 0; }setp.gt.u32 _p62,_r96,25;selp.b32 _r265,24,_r96,_p62;bra.uni _L12;_L11: cvt.u64.u32 _d11,_r248;
+cvt.u64.u32 _d150,_r244;selp.b64 _d79,0,_d149,_p2;or.b64 _d72,_d8,_d24;or.b64 _d12,_d72,_d79;and.b64 _d73,_d12,3;setp.eq.b64 _p63,_d73,0;@_p63 bra _L14;setp.ge.u32 _p64,_r244,_r32;@_p64 bra _L15;_L16:
+.pragma "nounroll";add.s64 _d74,_d79,_d150;add.s64 _d75,_d24,_d150;ld.b8 _r97,[_d75];st.global.u8 [_d74],_r97;add.s64 _d150,_d150,_d11;setp.lt.u64 _p65,_d150,_d8;@_p65 bra _L16;bra.uni _L15;_L14:
+and.b64 _d76,_d12,12;setp.eq.b64 _p66,_d76,0;@_p66 bra _L17;shl.b64 _d151,_d150,2;setp.ge.u64 _p67,_d151,_d8;@_p67 bra _L15;shl.b64 _d13,_d11,2;_L18: .pragma "nounroll";add.s64 _d77,_d79,_d151;
+add.s64 _d78,_d24,_d151;ld.b32 _r98,[_d78];st.global.u32 [_d77],_r98;add.s64 _d151,_d151,_d13;setp.lt.u64 _p68,_d151,_d8;@_p68 bra _L18;bra.uni _L15;_L17: mov.u32 _r99,0;
+)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d24; selp.u32 _r99,1,0,is; }") R"ptx( setp.ne.b32 _p69,_r99,0;@_p69 bra _L19;bra.uni _L20;_L19: setp.ne.b32 _p70,_r244,0;
+setp.eq.b32 _p71,_r32,0;or.pred _p72,_p71,_p70;@_p72 bra _L15;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx( )ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d24;") R"ptx(
+)ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d79],[from],_r32; }") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L15;
+_L20: shl.b64 _d152,_d150,4;setp.ge.u64 _p73,_d152,_d8;@_p73 bra _L15;shl.b64 _d14,_d11,4;add.s64 _d15,_d24,8;_L21: .pragma "nounroll";add.s64 _d80,_d79,_d152;add.s64 _d81,_d15,_d152;
+ld.v4.b32 {_r100,_r101,_r102,_r103},[_d81+-8];st.global.v4.u32 [_d80],{_r100,_r101,_r102,_r103};add.s64 _d152,_d152,_d14;setp.lt.u64 _p74,_d152,_d8;@_p74 bra _L21;_L15: not.pred _p75,_p1;
+selp.b32 _r105,1,0,_p75;{ .reg .pred vote,part; setp.ne.u32 vote,_r105,0; setp.ne.u32 part,_r246,0;@part barrier.red.popc.u32 _r104,_r247,_r246,vote; @!part barrier.red.popc.u32 _r104,0,vote; }
+setp.eq.b32 _p76,_r104,0;mov.b32 _r265,27;@_p76 bra _L22;bra.uni _L12;_L22: setp.ne.b32 _p77,_r244,0;@_p77 bra _L23;bra.uni _L24;_L23:
+{ .reg .pred part; setp.ne.u32 part,_r246,0; @part barrier.sync _r247,_r246; @!part barrier.sync 0; }bra.uni _L25;_L24: mov.b64 _d3,%3;and.b64 _d86,_d3,-4;mul.wide.u32 _d87,_r33,640;
+add.s64 _d83,_d86,_d87;ld.relaxed.gpu.global.u64 _d82,[_d83];add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];and.b32 _r107,_r34,1;setp.ne.b32 _p78,_r107,0;setp.lt.u64 _p79,_d84,4294967296;
+and.b64 _d88,_d82,4294967288;setp.eq.b64 _p80,_d88,0;or.pred _p81,_p78,_p80;and.pred _p82,_p79,_p81;mov.b32 _r106,26;mov.b32 _r264,_r106;@_p82 bra _L26;ld.relaxed.gpu.global.u64 _d89,[_d85];
+{ .reg .b32 tmp; mov.b64 {tmp,_r108},_d89; }setp.gt.u64 _p83,_d89,111669149695;selp.b32 _r6,24,_r108,_p83;setp.eq.b32 _p84,_r6,0;@_p84 bra _L27;mov.b32 _r264,7;setp.eq.b32 _p85,_r6,10;@_p85 bra _L28;
+setp.ne.b32 _p86,_r6,6;@_p86 bra _L29;bra.uni _L28;_L29: mov.b32 _r264,_r6;bra.uni _L28;_L27: mov.b32 _r264,26;_L28: setp.eq.b32 _p87,_r264,26;@_p87 bra _L30;bra.uni _L26;_L30: ld.b64 _d16,[_d83+136];
+ld.v2.b64 {_d17,_d18},[_d83+144];ld.v4.b32 {_r7,_r8,_r9,_r109},[_d83+160];mov.b64 _d91,2;atom.release.gpu.global.or.b64 _d90,[_d83],_d91;and.b64 _d92,_d90,2;setp.ne.b64 _p88,_d92,0;
+mov.b32 _r264,_r106;@_p88 bra _L26;and.b64 _d93,_d90,1;setp.ne.b64 _p89,_d93,0;not.pred _p90,_p89;@_p90 bra _L31;mov.u64 _d153,%%globaltimer;ld.relaxed.gpu.global.u64 _d94,[_d83];and.b64 _d95,_d94,1;
 setp.ne.b64 _p91,_d95,0;not.pred _p92,_p91;@_p92 bra _L31;bra.uni _L32;_L31: mov.b64 _d107,3;atom.acquire.gpu.global.xor.b64 _d106,[_d83],_d107;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d106; }
-cvt.u32.u64 _r116,_d106;shr.u32 _r117,_r116,3;sub.s32 _r11,_r10,_r117;shr.u64 _d108,_d106,2;and.b64 _d109,_d108,1;setp.ne.b64 _p103,_d109,0;setp.eq.b32 _p104,_r117,0;or.pred _p105,_p103,_p104;
-mov.b32 _r265,_r11;@_p105 bra _L33;bra.uni _L34;_L33: setp.eq.b32 _p136,_r265,_r11;@_p136 bra _L35;and.b32 _r31,_r9,1;setp.eq.b32 _p137,_r31,0;@_p137 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;
-bra.uni _L38;_L39: setp.eq.b32 _p134,_r262,0;@_p134 bra _L33;add.s32 _r265,_r262,_r265;sub.s32 _r263,_r265,_r10;_L40: setp.lt.s32 _p135,_r263,0;@_p135 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";
-add.s32 _r13,_r7,-1;and.b32 _r118,_r265,_r13;shr.u32 _r119,_r118,5;mul.wide.u32 _d126,_r119,8;add.s64 _d111,_d16,_d126;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r120,_r265,32;
-and.b32 _r121,_r120,_r13;shr.u32 _r122,_r121,5;mul.wide.u32 _d127,_r122,8;add.s64 _d113,_d16,_d127;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r123,_r265,64;and.b32 _r124,_r123,_r13;
-shr.u32 _r125,_r124,5;mul.wide.u32 _d128,_r125,8;add.s64 _d115,_d16,_d128;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r126,_r265,96;and.b32 _r127,_r126,_r13;shr.u32 _r128,_r127,5;
-mul.wide.u32 _d129,_r128,8;add.s64 _d117,_d16,_d129;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r129,_r265,128;and.b32 _r130,_r129,_r13;shr.u32 _r131,_r130,5;mul.wide.u32 _d130,_r131,8;
-add.s64 _d119,_d16,_d130;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r132,_r265,160;and.b32 _r133,_r132,_r13;shr.u32 _r134,_r133,5;mul.wide.u32 _d131,_r134,8;add.s64 _d121,_d16,_d131;
-ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r135,_r265,192;and.b32 _r136,_r135,_r13;shr.u32 _r137,_r136,5;mul.wide.u32 _d132,_r137,8;add.s64 _d123,_d16,_d132;
-ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r138,_r265,224;and.b32 _r139,_r138,_r13;shr.u32 _r140,_r139,5;mul.wide.u32 _d133,_r140,8;add.s64 _d125,_d16,_d133;
-ld.relaxed.gpu.global.u64 _d124,[_d125];cvt.u32.u64 _r141,_d110;max.u32 _r21,_r7,32;and.b32 _r142,_r265,_r21;setp.ne.b32 _p106,_r142,0;selp.b32 _r143,-1,0,_p106;xor.b32 _r144,_r141,_r143;
-and.b32 _r145,_r265,31;shr.u32 _r146,_r144,_r145;not.b32 _r22,_r146;setp.eq.b32 _p107,_r22,0;mov.b32 _r261,32;@_p107 bra _L41;add.s32 _r147,_r22,-1;not.b32 _r148,_r22;and.b32 _r149,_r148,_r147;
-popc.b32 _r261,_r149;_L41: and.b32 _r20,_r265,-32;add.s32 _r265,_r261,_r265;sub.s32 _r150,_r265,_r20;add.s32 _r151,_r150,-32;setp.lt.s32 _p108,_r151,0;@_p108 bra _L42;cvt.u32.u64 _r152,_d112;
-and.b32 _r153,_r265,_r21;setp.ne.b32 _p109,_r153,0;selp.b32 _r154,-1,0,_p109;xor.b32 _r155,_r152,_r154;and.b32 _r156,_r265,31;shr.u32 _r157,_r155,_r156;not.b32 _r24,_r157;setp.eq.b32 _p110,_r24,0;
-mov.b32 _r264,32;@_p110 bra _L43;add.s32 _r158,_r24,-1;not.b32 _r159,_r24;and.b32 _r160,_r159,_r158;popc.b32 _r264,_r160;_L43: add.s32 _r265,_r264,_r265;_L42: sub.s32 _r161,_r265,_r20;
-add.s32 _r162,_r161,-64;setp.lt.s32 _p111,_r162,0;@_p111 bra _L44;cvt.u32.u64 _r14,_d114;and.b32 _r163,_r265,_r21;setp.ne.b32 _p112,_r163,0;selp.b32 _r164,-1,0,_p112;xor.b32 _r165,_r14,_r164;
-and.b32 _r166,_r265,31;shr.u32 _r167,_r165,_r166;not.b32 _r25,_r167;setp.eq.b32 _p113,_r25,0;mov.b32 _r266,32;@_p113 bra _L45;add.s32 _r168,_r25,-1;not.b32 _r169,_r25;and.b32 _r170,_r169,_r168;
-popc.b32 _r266,_r170;_L45: add.s32 _r265,_r266,_r265;_L44: sub.s32 _r171,_r265,_r20;add.s32 _r172,_r171,-96;setp.lt.s32 _p114,_r172,0;@_p114 bra _L46;cvt.u32.u64 _r15,_d116;and.b32 _r173,_r265,_r21;
-setp.ne.b32 _p115,_r173,0;selp.b32 _r174,-1,0,_p115;xor.b32 _r175,_r15,_r174;and.b32 _r176,_r265,31;shr.u32 _r177,_r175,_r176;not.b32 _r26,_r177;setp.eq.b32 _p116,_r26,0;mov.b32 _r267,32;
-@_p116 bra _L47;add.s32 _r178,_r26,-1;not.b32 _r179,_r26;and.b32 _r180,_r179,_r178;popc.b32 _r267,_r180;_L47: add.s32 _r265,_r267,_r265;_L46: sub.s32 _r181,_r265,_r20;add.s32 _r182,_r181,-128;
-setp.lt.s32 _p117,_r182,0;@_p117 bra _L48;cvt.u32.u64 _r16,_d118;and.b32 _r183,_r265,_r21;setp.ne.b32 _p118,_r183,0;selp.b32 _r184,-1,0,_p118;xor.b32 _r185,_r16,_r184;and.b32 _r186,_r265,31;
-shr.u32 _r187,_r185,_r186;not.b32 _r27,_r187;setp.eq.b32 _p119,_r27,0;mov.b32 _r268,32;@_p119 bra _L49;add.s32 _r188,_r27,-1;not.b32 _r189,_r27;and.b32 _r190,_r189,_r188;popc.b32 _r268,_r190;_L49:
-add.s32 _r265,_r268,_r265;_L48: sub.s32 _r191,_r265,_r20;add.s32 _r192,_r191,-160;setp.lt.s32 _p120,_r192,0;@_p120 bra _L50;cvt.u32.u64 _r17,_d120;and.b32 _r193,_r265,_r21;setp.ne.b32 _p121,_r193,0;
-selp.b32 _r194,-1,0,_p121;xor.b32 _r195,_r17,_r194;and.b32 _r196,_r265,31;shr.u32 _r197,_r195,_r196;not.b32 _r28,_r197;setp.eq.b32 _p122,_r28,0;mov.b32 _r269,32;@_p122 bra _L51;add.s32 _r198,_r28,-1;
-not.b32 _r199,_r28;and.b32 _r200,_r199,_r198;popc.b32 _r269,_r200;_L51: add.s32 _r265,_r269,_r265;_L50: sub.s32 _r201,_r265,_r20;add.s32 _r202,_r201,-192;setp.lt.s32 _p123,_r202,0;@_p123 bra _L52;
-cvt.u32.u64 _r18,_d122;and.b32 _r203,_r265,_r21;setp.ne.b32 _p124,_r203,0;selp.b32 _r204,-1,0,_p124;xor.b32 _r205,_r18,_r204;and.b32 _r206,_r265,31;shr.u32 _r207,_r205,_r206;not.b32 _r29,_r207;
-setp.eq.b32 _p125,_r29,0;mov.b32 _r270,32;@_p125 bra _L53;add.s32 _r208,_r29,-1;not.b32 _r209,_r29;and.b32 _r210,_r209,_r208;popc.b32 _r270,_r210;_L53: add.s32 _r265,_r270,_r265;_L52:
-sub.s32 _r211,_r265,_r20;add.s32 _r212,_r211,-224;setp.lt.s32 _p126,_r212,0;@_p126 bra _L54;cvt.u32.u64 _r19,_d124;and.b32 _r213,_r265,_r21;setp.ne.b32 _p127,_r213,0;selp.b32 _r214,-1,0,_p127;
-xor.b32 _r215,_r19,_r214;and.b32 _r216,_r265,31;shr.u32 _r217,_r215,_r216;not.b32 _r30,_r217;setp.eq.b32 _p128,_r30,0;mov.b32 _r271,32;@_p128 bra _L55;add.s32 _r218,_r30,-1;not.b32 _r219,_r30;
-and.b32 _r220,_r219,_r218;popc.b32 _r271,_r220;_L55: add.s32 _r265,_r271,_r265;_L54: add.s32 _r221,_r20,256;setp.ne.b32 _p129,_r265,_r221;sub.s32 _r263,_r265,_r10;setp.lt.s32 _p130,_r263,0;
-and.pred _p131,_p129,_p130;@_p131 bra _L56;bra.uni _L40;_L56: and.b32 _r222,_r265,31;or.b32 _r223,_r222,32;mov.b64 _d137,1;shl.b64 _d136,_d137,_r223;and.b32 _r224,_r265,_r13;shr.u32 _r225,_r224,5;
-mul.wide.u32 _d138,_r225,8;add.s64 _d135,_d16,_d138;atom.relaxed.gpu.global.or.b64 _d134,[_d135],_d136;and.b32 _r226,_r265,_r21;setp.ne.b32 _p132,_r226,0;cvt.u32.u64 _r227,_d134;
-selp.b32 _r228,-1,0,_p132;xor.b32 _r229,_r227,_r228;shr.u32 _r230,_r229,_r222;not.b32 _r23,_r230;setp.eq.b32 _p133,_r23,0;mov.b32 _r262,32;@_p133 bra _L39;add.s32 _r231,_r23,-1;not.b32 _r232,_r23;
-and.b32 _r233,_r232,_r231;popc.b32 _r262,_r233;bra.uni _L39;_L32: mov.b32 _r260,0;bra.uni _L57;_L58: ld.relaxed.gpu.global.u64 _d101,[_d83];and.b64 _d102,_d101,1;setp.ne.b64 _p96,_d102,0;
+cvt.u32.u64 _r112,_d106;shr.u32 _r113,_r112,3;sub.s32 _r11,_r10,_r113;shr.u64 _d108,_d106,2;and.b64 _d109,_d108,1;setp.ne.b64 _p103,_d109,0;setp.eq.b32 _p104,_r113,0;or.pred _p105,_p103,_p104;
+mov.b32 _r257,_r11;@_p105 bra _L33;bra.uni _L34;_L33: setp.eq.b32 _p136,_r257,_r11;@_p136 bra _L35;and.b32 _r31,_r9,1;setp.eq.b32 _p137,_r31,0;@_p137 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;
+bra.uni _L38;_L39: setp.eq.b32 _p134,_r254,0;@_p134 bra _L33;add.s32 _r257,_r254,_r257;sub.s32 _r255,_r257,_r10;_L40: setp.lt.s32 _p135,_r255,0;@_p135 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";
+add.s32 _r13,_r7,-1;and.b32 _r114,_r257,_r13;shr.u32 _r115,_r114,5;mul.wide.u32 _d126,_r115,8;add.s64 _d111,_d16,_d126;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r116,_r257,32;
+and.b32 _r117,_r116,_r13;shr.u32 _r118,_r117,5;mul.wide.u32 _d127,_r118,8;add.s64 _d113,_d16,_d127;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r119,_r257,64;and.b32 _r120,_r119,_r13;
+shr.u32 _r121,_r120,5;mul.wide.u32 _d128,_r121,8;add.s64 _d115,_d16,_d128;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r122,_r257,96;and.b32 _r123,_r122,_r13;shr.u32 _r124,_r123,5;
+mul.wide.u32 _d129,_r124,8;add.s64 _d117,_d16,_d129;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r125,_r257,128;and.b32 _r126,_r125,_r13;shr.u32 _r127,_r126,5;mul.wide.u32 _d130,_r127,8;
+add.s64 _d119,_d16,_d130;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r128,_r257,160;and.b32 _r129,_r128,_r13;shr.u32 _r130,_r129,5;mul.wide.u32 _d131,_r130,8;add.s64 _d121,_d16,_d131;
+ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r131,_r257,192;and.b32 _r132,_r131,_r13;shr.u32 _r133,_r132,5;mul.wide.u32 _d132,_r133,8;add.s64 _d123,_d16,_d132;
+ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r134,_r257,224;and.b32 _r135,_r134,_r13;shr.u32 _r136,_r135,5;mul.wide.u32 _d133,_r136,8;add.s64 _d125,_d16,_d133;
+ld.relaxed.gpu.global.u64 _d124,[_d125];cvt.u32.u64 _r137,_d110;max.u32 _r21,_r7,32;and.b32 _r138,_r257,_r21;setp.ne.b32 _p106,_r138,0;selp.b32 _r139,-1,0,_p106;xor.b32 _r140,_r137,_r139;
+and.b32 _r141,_r257,31;shr.u32 _r142,_r140,_r141;not.b32 _r22,_r142;setp.eq.b32 _p107,_r22,0;mov.b32 _r253,32;@_p107 bra _L41;add.s32 _r143,_r22,-1;not.b32 _r144,_r22;and.b32 _r145,_r144,_r143;
+popc.b32 _r253,_r145;_L41: and.b32 _r20,_r257,-32;add.s32 _r257,_r253,_r257;sub.s32 _r146,_r257,_r20;add.s32 _r147,_r146,-32;setp.lt.s32 _p108,_r147,0;@_p108 bra _L42;cvt.u32.u64 _r148,_d112;
+and.b32 _r149,_r257,_r21;setp.ne.b32 _p109,_r149,0;selp.b32 _r150,-1,0,_p109;xor.b32 _r151,_r148,_r150;and.b32 _r152,_r257,31;shr.u32 _r153,_r151,_r152;not.b32 _r24,_r153;setp.eq.b32 _p110,_r24,0;
+mov.b32 _r256,32;@_p110 bra _L43;add.s32 _r154,_r24,-1;not.b32 _r155,_r24;and.b32 _r156,_r155,_r154;popc.b32 _r256,_r156;_L43: add.s32 _r257,_r256,_r257;_L42: sub.s32 _r157,_r257,_r20;
+add.s32 _r158,_r157,-64;setp.lt.s32 _p111,_r158,0;@_p111 bra _L44;cvt.u32.u64 _r14,_d114;and.b32 _r159,_r257,_r21;setp.ne.b32 _p112,_r159,0;selp.b32 _r160,-1,0,_p112;xor.b32 _r161,_r14,_r160;
+and.b32 _r162,_r257,31;shr.u32 _r163,_r161,_r162;not.b32 _r25,_r163;setp.eq.b32 _p113,_r25,0;mov.b32 _r258,32;@_p113 bra _L45;add.s32 _r164,_r25,-1;not.b32 _r165,_r25;and.b32 _r166,_r165,_r164;
+popc.b32 _r258,_r166;_L45: add.s32 _r257,_r258,_r257;_L44: sub.s32 _r167,_r257,_r20;add.s32 _r168,_r167,-96;setp.lt.s32 _p114,_r168,0;@_p114 bra _L46;cvt.u32.u64 _r15,_d116;and.b32 _r169,_r257,_r21;
+setp.ne.b32 _p115,_r169,0;selp.b32 _r170,-1,0,_p115;xor.b32 _r171,_r15,_r170;and.b32 _r172,_r257,31;shr.u32 _r173,_r171,_r172;not.b32 _r26,_r173;setp.eq.b32 _p116,_r26,0;mov.b32 _r259,32;
+@_p116 bra _L47;add.s32 _r174,_r26,-1;not.b32 _r175,_r26;and.b32 _r176,_r175,_r174;popc.b32 _r259,_r176;_L47: add.s32 _r257,_r259,_r257;_L46: sub.s32 _r177,_r257,_r20;add.s32 _r178,_r177,-128;
+setp.lt.s32 _p117,_r178,0;@_p117 bra _L48;cvt.u32.u64 _r16,_d118;and.b32 _r179,_r257,_r21;setp.ne.b32 _p118,_r179,0;selp.b32 _r180,-1,0,_p118;xor.b32 _r181,_r16,_r180;and.b32 _r182,_r257,31;
+shr.u32 _r183,_r181,_r182;not.b32 _r27,_r183;setp.eq.b32 _p119,_r27,0;mov.b32 _r260,32;@_p119 bra _L49;add.s32 _r184,_r27,-1;not.b32 _r185,_r27;and.b32 _r186,_r185,_r184;popc.b32 _r260,_r186;_L49:
+add.s32 _r257,_r260,_r257;_L48: sub.s32 _r187,_r257,_r20;add.s32 _r188,_r187,-160;setp.lt.s32 _p120,_r188,0;@_p120 bra _L50;cvt.u32.u64 _r17,_d120;and.b32 _r189,_r257,_r21;setp.ne.b32 _p121,_r189,0;
+selp.b32 _r190,-1,0,_p121;xor.b32 _r191,_r17,_r190;and.b32 _r192,_r257,31;shr.u32 _r193,_r191,_r192;not.b32 _r28,_r193;setp.eq.b32 _p122,_r28,0;mov.b32 _r261,32;@_p122 bra _L51;add.s32 _r194,_r28,-1;
+not.b32 _r195,_r28;and.b32 _r196,_r195,_r194;popc.b32 _r261,_r196;_L51: add.s32 _r257,_r261,_r257;_L50: sub.s32 _r197,_r257,_r20;add.s32 _r198,_r197,-192;setp.lt.s32 _p123,_r198,0;@_p123 bra _L52;
+cvt.u32.u64 _r18,_d122;and.b32 _r199,_r257,_r21;setp.ne.b32 _p124,_r199,0;selp.b32 _r200,-1,0,_p124;xor.b32 _r201,_r18,_r200;and.b32 _r202,_r257,31;shr.u32 _r203,_r201,_r202;not.b32 _r29,_r203;
+setp.eq.b32 _p125,_r29,0;mov.b32 _r262,32;@_p125 bra _L53;add.s32 _r204,_r29,-1;not.b32 _r205,_r29;and.b32 _r206,_r205,_r204;popc.b32 _r262,_r206;_L53: add.s32 _r257,_r262,_r257;_L52:
+sub.s32 _r207,_r257,_r20;add.s32 _r208,_r207,-224;setp.lt.s32 _p126,_r208,0;@_p126 bra _L54;cvt.u32.u64 _r19,_d124;and.b32 _r209,_r257,_r21;setp.ne.b32 _p127,_r209,0;selp.b32 _r210,-1,0,_p127;
+xor.b32 _r211,_r19,_r210;and.b32 _r212,_r257,31;shr.u32 _r213,_r211,_r212;not.b32 _r30,_r213;setp.eq.b32 _p128,_r30,0;mov.b32 _r263,32;@_p128 bra _L55;add.s32 _r214,_r30,-1;not.b32 _r215,_r30;
+and.b32 _r216,_r215,_r214;popc.b32 _r263,_r216;_L55: add.s32 _r257,_r263,_r257;_L54: add.s32 _r217,_r20,256;setp.ne.b32 _p129,_r257,_r217;sub.s32 _r255,_r257,_r10;setp.lt.s32 _p130,_r255,0;
+and.pred _p131,_p129,_p130;@_p131 bra _L56;bra.uni _L40;_L56: and.b32 _r218,_r257,31;or.b32 _r219,_r218,32;mov.b64 _d137,1;shl.b64 _d136,_d137,_r219;and.b32 _r220,_r257,_r13;shr.u32 _r221,_r220,5;
+mul.wide.u32 _d138,_r221,8;add.s64 _d135,_d16,_d138;atom.relaxed.gpu.global.or.b64 _d134,[_d135],_d136;and.b32 _r222,_r257,_r21;setp.ne.b32 _p132,_r222,0;cvt.u32.u64 _r223,_d134;
+selp.b32 _r224,-1,0,_p132;xor.b32 _r225,_r223,_r224;shr.u32 _r226,_r225,_r218;not.b32 _r23,_r226;setp.eq.b32 _p133,_r23,0;mov.b32 _r254,32;@_p133 bra _L39;add.s32 _r227,_r23,-1;not.b32 _r228,_r23;
+and.b32 _r229,_r228,_r227;popc.b32 _r254,_r229;bra.uni _L39;_L32: mov.b32 _r252,0;bra.uni _L57;_L58: ld.relaxed.gpu.global.u64 _d101,[_d83];and.b64 _d102,_d101,1;setp.ne.b64 _p96,_d102,0;
 not.pred _p97,_p96;@_p97 bra _L31;_L57: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d153;ld.b64 _d96,[_d83+192];ld.b64 _d97,[_d96];shr.u64 _d98,_d97,3;setp.le.u64 _p93,_d20,_d98;
-@_p93 bra _L59;add.s32 _r260,_r260,1;setp.eq.b32 _p94,_r260,8;mov.b64 _d153,_d19;@_p94 bra _L60;_L59: setp.gt.u64 _p95,_d20,32000;@_p95 bra _L61;bra.uni _L58;_L61: shr.u64 _d99,_d20,7;
-min.u64 _d100,_d99,4000;cvt.u32.u64 _r114,_d100;nanosleep.u32 _r114;bra.uni _L58;_L37: fence.acq_rel.sys;_L38: and.b32 _r235,_r265,65535;prmt.b32 _r234,_r235,0,0x123U;
-st.relaxed.sys.global.u32 [_d17],_r234;setp.eq.b64 _p138,_d18,0;@_p138 bra _L35;@_p137 bra _L62;bra.uni _L63;_L62: fence.acq_rel.gpu;bra.uni _L64;_L63: fence.acq_rel.sys;_L64: shr.u32 _r236,_r234,8;
-prmt.b32 _r237,_r8,0,0x123U;shr.u32 _r238,_r237,8;cvt.u64.u32 _d140,_r238;shl.b64 _d141,_d140,32;cvt.u64.u32 _d142,_r236;or.b64 _d139,_d141,_d142;st.mmio.relaxed.sys.global.u64 [_d18],_d139;_L35:
-sub.s32 _r240,_r265,_r11;mul.wide.u32 _d145,_r240,8;not.b64 _d146,_d145;mov.u32 _r239,%%lanemask_lt; shr.u32 _r239,_r239,31;cvt.u64.u32 _d147,_r239;or.b64 _d144,_d147,_d146;
-atom.release.gpu.global.add.u64 _d143,[_d83],_d144;mov.b32 _r272,_r110;_L26: setp.eq.b32 _p139,_r272,26;selp.b32 _r243,0,_r272,_p139;mov.b32 _r242,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r242,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r241,_r255,_r254,vote; @!part barrier.red.popc.u32 _r241,0,vote; }st.shared.u32 [_r253],_r243;
-_L25: setp.eq.b32 _p140,_r252,0;selp.b32 _r245,1,0,_p140;{ .reg .pred vote,part; setp.ne.u32 vote,_r245,0; setp.ne.u32 part,_r254,0;
-@part barrier.red.popc.u32 _r244,_r255,_r254,vote; @!part barrier.red.popc.u32 _r244,0,vote; }ld.shared.u32 _r246,[_r253];mov.b32 _r248,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r248,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r247,_r255,_r254,vote; @!part barrier.red.popc.u32 _r247,0,vote; }setp.gt.u32 _p141,_r246,25;
-selp.b32 _r249,24,_r246,_p141;setp.eq.b32 _p142,_r249,0;selp.b32 _r273,26,_r249,_p142;_L12: setp.ne.b32 _p143,_r273,27;@_p143 bra _L65;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r274,0;bra.uni _L66;
-_L65: setp.eq.b32 _p144,_r273,26;selp.b32 _r274,0,_r273,_p144;_L66: mov.b32 _v0,_r274;bra _end;_L60: ld.relaxed.gpu.global.u64 _d154,[_d85];_L67: .pragma "nounroll";shr.u64 _d21,_d154,32;
-setp.ne.b64 _p98,_d21,0;@_p98 bra _L68;or.b64 _d103,_d154,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d85],_d154,_d103;setp.eq.b64 _p102,_d22,_d154;mov.b32 _r272,6;mov.b64 _d154,_d22;
-@_p102 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r115,_d21;setp.gt.u64 _p99,_d154,111669149695;selp.b32 _r12,24,_r115,_p99;mov.b32 _r272,7;setp.eq.b32 _p100,_r12,6;@_p100 bra _L69;
-setp.eq.b32 _p101,_r12,10;@_p101 bra _L69;mov.b32 _r272,_r12;_L69: mov.b64 _d105,4;atom.relaxed.gpu.global.or.b64 _d104,[_d83],_d105;bra.uni _L26;_end: mov.b32 %0,_v0;})ptx"
+@_p93 bra _L59;add.s32 _r252,_r252,1;setp.eq.b32 _p94,_r252,8;mov.b64 _d153,_d19;@_p94 bra _L60;_L59: setp.gt.u64 _p95,_d20,32000;@_p95 bra _L61;bra.uni _L58;_L61: shr.u64 _d99,_d20,7;
+min.u64 _d100,_d99,4000;cvt.u32.u64 _r110,_d100;nanosleep.u32 _r110;bra.uni _L58;_L37: fence.acq_rel.sys;_L38: and.b32 _r231,_r257,65535;prmt.b32 _r230,_r231,0,0x123U;
+st.relaxed.sys.global.u32 [_d17],_r230;setp.eq.b64 _p138,_d18,0;@_p138 bra _L35;@_p137 bra _L62;bra.uni _L63;_L62: fence.acq_rel.gpu;bra.uni _L64;_L63: fence.acq_rel.sys;_L64: shr.u32 _r232,_r230,8;
+prmt.b32 _r233,_r8,0,0x123U;shr.u32 _r234,_r233,8;cvt.u64.u32 _d140,_r234;shl.b64 _d141,_d140,32;cvt.u64.u32 _d142,_r232;or.b64 _d139,_d141,_d142;st.mmio.relaxed.sys.global.u64 [_d18],_d139;_L35:
+sub.s32 _r236,_r257,_r11;mul.wide.u32 _d145,_r236,8;not.b64 _d146,_d145;mov.u32 _r235,%%lanemask_lt; shr.u32 _r235,_r235,31;cvt.u64.u32 _d147,_r235;or.b64 _d144,_d147,_d146;
+atom.release.gpu.global.add.u64 _d143,[_d83],_d144;mov.b32 _r264,_r106;_L26: setp.eq.b32 _p139,_r264,26;selp.b32 _r237,0,_r264,_p139;
+{ .reg .pred part; setp.ne.u32 part,_r246,0; @part barrier.sync _r247,_r246; @!part barrier.sync 0; }st.shared.u32 [_r245],_r237;_L25: setp.eq.b32 _p140,_r244,0;selp.b32 _r239,1,0,_p140;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r246,0;@part barrier.red.popc.u32 _r238,_r247,_r246,vote; @!part barrier.red.popc.u32 _r238,0,vote; }ld.shared.u32 _r240,[_r245];
+{ .reg .pred part; setp.ne.u32 part,_r246,0; @part barrier.sync _r247,_r246; @!part barrier.sync 0; }setp.gt.u32 _p141,_r240,25;selp.b32 _r241,24,_r240,_p141;setp.eq.b32 _p142,_r241,0;
+selp.b32 _r265,26,_r241,_p142;_L12: setp.ne.b32 _p143,_r265,27;@_p143 bra _L65;mov.b32 _r266,0;{.reg .pred _c;setp.ne.u32 _c,_r266,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;bra.uni _L66;_L65:
+setp.eq.b32 _p144,_r265,26;selp.b32 _r266,0,_r265,_p144;_L66: mov.b32 _v0,_r266;bra _end;_L60: ld.relaxed.gpu.global.u64 _d154,[_d85];_L67: .pragma "nounroll";shr.u64 _d21,_d154,32;
+setp.ne.b64 _p98,_d21,0;@_p98 bra _L68;or.b64 _d103,_d154,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d85],_d154,_d103;setp.eq.b64 _p102,_d22,_d154;mov.b32 _r264,6;mov.b64 _d154,_d22;
+@_p102 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r111,_d21;setp.gt.u64 _p99,_d154,111669149695;selp.b32 _r12,24,_r111,_p99;mov.b32 _r264,7;setp.eq.b32 _p100,_r12,6;@_p100 bra _L69;
+setp.eq.b32 _p101,_r12,10;@_p101 bra _L69;mov.b32 _r264,_r12;_L69: mov.b64 _d105,4;atom.relaxed.gpu.global.or.b64 _d104,[_d83],_d105;bra.uni _L26;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)shared), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

@@ -425,222 +425,216 @@ _L167: shfl.sync.idx.b32 _r438,_r540,_r541,31,_r1;setp.gt.u32 _p288,_r438,25;sel
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_signal_block(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<286>;.reg .b16 _s<6>;.reg .b32 _r<530>;.reg .b64 _d<298>;mov.b32 _r84,%11;mov.b32 _r449,1;setp.eq.b32 _p11,_r84,1;@_p11 bra _L0;mov.pred _p280,0;mov.pred _p279,-1;
-setp.ne.b32 _p12,_r84,0;@_p12 bra _L1;mov.b32 _r449,0;mov.pred _p280,-1;mov.pred _p279,0;bra.uni _L1;_L0: mov.pred _p279,0;mov.pred _p280,_p279;_L1: mov.b32 _r529,_r449;@_p279 bra _L2;mov.b64 _d55,%1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<286>;.reg .b16 _s<6>;.reg .b32 _r<512>;.reg .b64 _d<298>;mov.b32 _r84,%11;mov.b32 _r431,1;setp.eq.b32 _p11,_r84,1;@_p11 bra _L0;mov.pred _p280,0;mov.pred _p279,-1;
+setp.ne.b32 _p12,_r84,0;@_p12 bra _L1;mov.b32 _r431,0;mov.pred _p280,-1;mov.pred _p279,0;bra.uni _L1;_L0: mov.pred _p279,0;mov.pred _p280,_p279;_L1: mov.b32 _r511,_r431;@_p279 bra _L2;mov.b64 _d55,%1;
 mov.b64 _d1,%2;mov.b64 _d64,%4;mov.b64 _d2,%5;mov.b64 _d70,%8;mov.b64 _d3,%9;mov.u32 _r87,%16;setp.ne.b32 _p13,_r87,0;mov.u32 _r88,%%ntid.x;mov.u32 _r89,%%ntid.y;mov.u32 _r90,%%tid.z;
 mov.u32 _r91,%%tid.y;mad.lo.s32 _r94,_r90,_r89,_r91;mov.u32 _r92,%%tid.x;mad.lo.s32 _r1,_r94,_r88,_r92;mul.lo.s32 _r95,_r89,_r88;mov.u32 _r93,%%ntid.z;mul.lo.s32 _r2,_r95,_r93;@_p13 bra _L3;
 bra.uni _L4;_L3: and.b32 _r97,_r1,-128;sub.s32 _r98,_r2,_r97;min.u32 _r7,_r98,128;and.b32 _r99,_r7,31;setp.eq.b32 _p14,_r99,0;and.b32 _r100,_r7,224;add.s32 _r101,_r100,32;selp.b32 _r5,_r7,_r101,_p14;
-shr.u32 _r102,_r1,7;sub.s32 _r6,15,_r102;and.b32 _r452,_r1,127;mov.u32 _r96,%15;shl.b32 _r103,_r102,3;add.s32 _r4,_r103,_r96;bra.uni _L5;_L4: mov.b32 _r104,1;mov.b32 _r5,0;
+shr.u32 _r102,_r1,7;sub.s32 _r6,15,_r102;and.b32 _r434,_r1,127;mov.u32 _r96,%15;shl.b32 _r103,_r102,3;add.s32 _r4,_r103,_r96;bra.uni _L5;_L4: mov.b32 _r104,1;mov.b32 _r5,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p15,_r7,_r2;
-mov.b32 _r452,_r1;@_p15 bra _L6;mov.b32 _r106,-1;{ .reg .pred vote; setp.ne.u32 vote,_r104,0; vote.sync.ballot.b32 _r105,vote,_r106; }mov.u32 _r107,%%lanemask_lt;and.b32 _r108,_r107,_r105;
-popc.b32 _r452,_r108;setp.eq.b32 _p16,_r2,0;@_p16 bra _L6;shr.u32 _r3,_r1,5;mov.b32 _r111,0;mov.b32 _r450,_r111;mov.b32 _r451,_r111;_L7: .pragma "nounroll";setp.eq.b32 _p17,_r3,_r451;
+mov.b32 _r434,_r1;@_p15 bra _L6;mov.b32 _r106,-1;{ .reg .pred vote; setp.ne.u32 vote,_r104,0; vote.sync.ballot.b32 _r105,vote,_r106; }mov.u32 _r107,%%lanemask_lt;and.b32 _r108,_r107,_r105;
+popc.b32 _r434,_r108;setp.eq.b32 _p16,_r2,0;@_p16 bra _L6;shr.u32 _r3,_r1,5;mov.b32 _r111,0;mov.b32 _r432,_r111;mov.b32 _r433,_r111;_L7: .pragma "nounroll";setp.eq.b32 _p17,_r3,_r433;
 selp.b32 _r110,1,0,_p17;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r111,0;@part barrier.red.popc.u32 _r109,_r111,_r111,vote; @!part barrier.red.popc.u32 _r109,0,vote; }
-setp.lt.u32 _p18,_r451,_r3;selp.b32 _r112,_r109,0,_p18;add.s32 _r452,_r112,_r452;add.s32 _r451,_r451,1;add.s32 _r450,_r450,32;setp.lt.u32 _p19,_r450,_r2;@_p19 bra _L7;_L6: mov.u32 _r4,%15;
-mov.b32 _r6,_r5;_L5: mov.b32 _r114,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r113,_r6,_r5,vote; @!part barrier.red.popc.u32 _r113,0,vote; }
-and.b64 _d47,_d1,-72057594037927936;setp.eq.b64 _p20,_d47,4467570830351532032;setp.ne.b64 _p21,_d55,0;and.pred _p1,_p20,_p21;and.b64 _d48,_d2,-72057594037927936;
-setp.eq.b64 _p22,_d48,4395513236313604096;setp.ne.b64 _p23,_d64,0;and.pred _p2,_p22,_p23;and.pred _p24,_p1,_p2;and.b64 _d49,_d3,-72057594037927936;setp.eq.b64 _p25,_d49,4467570830351532032;
-setp.ne.b64 _p26,_d70,0;and.pred _p3,_p25,_p26;and.pred _p27,_p24,_p3;not.pred _p28,_p27;@_p28 bra _L8;mov.b32 _r86,%14;mov.b32 _r85,%13;mov.b64 _d45,%10;mov.b64 _d274,%7;mov.b64 _d44,%6;
-mov.b64 _d43,%3;ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];add.s64 _d58,_d55,16;ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];add.s64 _d61,_d55,32;
-ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];add.s64 _d67,_d64,16;ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];
+setp.lt.u32 _p18,_r433,_r3;selp.b32 _r112,_r109,0,_p18;add.s32 _r434,_r112,_r434;add.s32 _r433,_r433,1;add.s32 _r432,_r432,32;setp.lt.u32 _p19,_r432,_r2;@_p19 bra _L7;_L6: mov.u32 _r4,%15;
+mov.b32 _r6,_r5;_L5: { .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }and.b64 _d47,_d1,-72057594037927936;setp.eq.b64 _p20,_d47,4467570830351532032;
+setp.ne.b64 _p21,_d55,0;and.pred _p1,_p20,_p21;and.b64 _d48,_d2,-72057594037927936;setp.eq.b64 _p22,_d48,4395513236313604096;setp.ne.b64 _p23,_d64,0;and.pred _p2,_p22,_p23;and.pred _p24,_p1,_p2;
+and.b64 _d49,_d3,-72057594037927936;setp.eq.b64 _p25,_d49,4467570830351532032;setp.ne.b64 _p26,_d70,0;and.pred _p3,_p25,_p26;and.pred _p27,_p24,_p3;not.pred _p28,_p27;@_p28 bra _L8;mov.b32 _r86,%14;
+mov.b32 _r85,%13;mov.b64 _d45,%10;mov.b64 _d274,%7;mov.b64 _d44,%6;mov.b64 _d43,%3;ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];add.s64 _d58,_d55,16;ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];
+add.s64 _d61,_d55,32;ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];add.s64 _d67,_d64,16;ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];
 ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];add.s64 _d73,_d70,16;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d70,32;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];
 { .reg .b32 tmp; mov.b64 {tmp,_r9},_d72; }add.s64 _d77,_d68,_d45;add.s64 _d5,_d53,_d43;setp.eq.b64 _p37,_d59,0;add.s64 _d79,_d59,_d43;selp.b64 _d6,0,_d79,_p37;add.s64 _d7,_d62,_d44;
-xor.b64 _d80,_d2,_d1;and.b64 _d8,_d80,281470681743360;cvt.u32.u64 _r126,_d1;shr.u64 _d82,_d1,48;cvt.u32.u64 _r127,_d82;and.b32 _r10,_r127,255;shr.u64 _d83,_d66,41;cvt.u32.u64 _r11,_d83;
-cvt.u32.u64 _r12,_d2;setp.eq.b32 _p38,_r11,_r12;setp.ge.u64 _p39,_d63,_d44;sub.s64 _d84,_d63,_d44;shr.u64 _d85,_d57,40;cvt.u32.u64 _r128,_d85;shl.b32 _r129,_r126,1;setp.eq.b32 _p41,_r128,_r129;
+xor.b64 _d80,_d2,_d1;and.b64 _d8,_d80,281470681743360;cvt.u32.u64 _r124,_d1;shr.u64 _d82,_d1,48;cvt.u32.u64 _r125,_d82;and.b32 _r10,_r125,255;shr.u64 _d83,_d66,41;cvt.u32.u64 _r11,_d83;
+cvt.u32.u64 _r12,_d2;setp.eq.b32 _p38,_r11,_r12;setp.ge.u64 _p39,_d63,_d44;sub.s64 _d84,_d63,_d44;shr.u64 _d85,_d57,40;cvt.u32.u64 _r126,_d85;shl.b32 _r127,_r124,1;setp.eq.b32 _p41,_r126,_r127;
 setp.ge.u64 _p42,_d54,_d43;sub.s64 _d86,_d54,_d43;setp.le.u64 _p43,_d274,_d86;and.pred _p44,_p42,_p43;and.pred _p5,_p44,_p41;setp.le.u64 _p45,_d274,_d84;and.pred _p6,_p39,_p45;and.b64 _d9,_d77,7;
-setp.eq.b64 _p46,_d9,0;cvt.u32.u64 _r133,_d3;shr.u32 _r134,_r9,8;shl.b32 _r135,_r133,1;setp.eq.b32 _p48,_r134,_r135;setp.ge.u64 _p49,_d69,_d45;sub.s64 _d87,_d69,_d45;setp.gt.u64 _p50,_d87,7;
-and.pred _p51,_p49,_p50;and.pred _p7,_p51,_p48;and.pred _p8,_p7,_p46;setp.ne.b64 _p52,_d71,_d56;setp.eq.b64 _p282,_d71,_d56;and.b32 _r137,_r9,32;setp.eq.b32 _p53,_r137,0;or.pred _p54,_p282,_p53;
+setp.eq.b64 _p46,_d9,0;cvt.u32.u64 _r131,_d3;shr.u32 _r132,_r9,8;shl.b32 _r133,_r131,1;setp.eq.b32 _p48,_r132,_r133;setp.ge.u64 _p49,_d69,_d45;sub.s64 _d87,_d69,_d45;setp.gt.u64 _p50,_d87,7;
+and.pred _p51,_p49,_p50;and.pred _p7,_p51,_p48;and.pred _p8,_p7,_p46;setp.ne.b64 _p52,_d71,_d56;setp.eq.b64 _p282,_d71,_d56;and.b32 _r135,_r9,32;setp.eq.b32 _p53,_r135,0;or.pred _p54,_p282,_p53;
 or.pred _p281,_p52,_p53;add.s64 _d10,_d71,280;@_p54 bra _L9;ld.relaxed.gpu.global.u64 _d88,[_d10];and.b64 _d89,_d88,-2;setp.eq.b64 _p282,_d89,_d56;mov.pred _p281,0;_L9: setp.gt.u32 _p55,_r85,_r10;
 setp.ne.b64 _p56,_d8,0;or.b64 _d90,_d5,_d274;or.b64 _d91,_d90,_d6;or.b64 _d92,_d91,_d7;and.b32 _r16,_r86,2;setp.eq.b32 _p57,_r16,0;and.b64 _d93,_d92,15;setp.eq.b64 _p58,_d93,0;or.pred _p59,_p57,_p58;
 setp.lt.u32 _p60,_r86,16;and.pred _p61,_p60,_p59;and.pred _p62,_p61,_p8;and.pred _p63,_p62,_p282;and.pred _p64,_p6,_p63;and.pred _p65,_p38,_p64;and.pred _p66,_p5,_p65;not.pred _p67,_p66;
-or.pred _p68,_p56,_p67;or.pred _p69,_p55,_p68;or.pred _p70,_p37,_p69;and.b32 _r18,_r9,34;setp.ne.b32 _p71,_r18,2;or.pred _p72,_p71,_p70;selp.b32 _r139,1,0,_p72;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r139,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r138,_r6,_r5,vote; @!part barrier.red.popc.u32 _r138,0,vote; }setp.ne.b32 _p73,_r138,0;
-@_p73 bra _L10;bra.uni _L11;_L10: shr.u64 _d81,_d57,41;cvt.u32.u64 _r125,_d81;shr.u32 _r132,_r9,9;setp.eq.b32 _p40,_r125,_r126;selp.b32 _r130,3,1,_p41;selp.b32 _r131,26,3,_p6;
-setp.eq.b32 _p47,_r132,_r133;selp.b32 _r136,3,1,_p48;selp.b32 _r13,_r130,2,_p40;selp.b32 _r14,_r131,2,_p38;selp.b32 _r15,_r136,2,_p47;selp.b32 _r140,26,4,_p59;selp.b32 _r17,_r140,1,_p60;
-setp.eq.b64 _p74,_d71,_d56;setp.le.u32 _p75,_r85,_r10;setp.eq.b64 _p76,_d8,0;selp.b32 _r141,_r14,_r13,_p5;selp.b32 _r142,_r141,1,_p76;setp.eq.b32 _p77,_r142,26;selp.b32 _r143,26,4,_p46;
-selp.b32 _r144,_r143,_r15,_p7;selp.b32 _r145,_r144,5,_p75;selp.b32 _r19,_r145,_r142,_p77;or.pred _p78,_p74,_p281;selp.b32 _r527,26,1,_p74;@_p78 bra _L12;ld.relaxed.gpu.global.u64 _d94,[_d10];
-and.b64 _d95,_d94,-2;setp.eq.b64 _p79,_d95,_d56;selp.b32 _r527,26,1,_p79;_L12: setp.eq.b32 _p80,_r18,2;setp.ne.b64 _p81,_d59,0;setp.eq.b32 _p82,_r19,26;selp.b32 _r148,_r527,_r19,_p82;
-setp.eq.b32 _p83,_r148,26;selp.b32 _r83,_r17,_r148,_p83;setp.eq.b32 _p84,_r83,26;and.pred _p10,_p81,_p80;selp.b32 _r149,26,25,_p10;selp.b32 _r528,_r149,_r83,_p84;setp.ne.b32 _p85,_r528,26;
-selp.b32 _r147,1,0,_p85;{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r146,_r6,_r5,vote; @!part barrier.red.popc.u32 _r146,0,vote; }
-setp.eq.b32 _p86,_r146,0;@_p86 bra _L13;setp.ne.b32 _p87,_r452,0;@_p87 bra _L14;selp.b32 _r150,2,25,_p10;selp.b32 _r151,_r150,_r83,_p84;st.shared.u32 [_r4],_r151;_L14: setp.eq.b32 _p88,_r452,0;
-selp.b32 _r153,1,0,_p88;{ .reg .pred vote,part; setp.ne.u32 vote,_r153,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r152,_r6,_r5,vote; @!part barrier.red.popc.u32 _r152,0,vote; }
-ld.shared.u32 _r154,[_r4];mov.b32 _r156,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r155,_r6,_r5,vote; @!part barrier.red.popc.u32 _r155,0,vote; }setp.gt.u32 _p89,_r154,25;selp.b32 _r528,24,_r154,_p89;_L13: setp.eq.b32 _p90,_r528,26;
-selp.b32 _r529,0,_r528,_p90;bra.uni _L2;_L8: shr.u64 _d50,_d3,59;setp.ne.b64 _p29,_d50,0;setp.ne.b64 _p30,_d50,7;shr.u64 _d51,_d2,59;setp.ne.b64 _p31,_d51,0;setp.ne.b64 _p32,_d51,7;
-shr.u64 _d52,_d1,59;setp.ne.b64 _p33,_d52,0;setp.ne.b64 _p34,_d52,7;selp.b32 _r115,11,1,_p33;selp.b32 _r116,_r115,1,_p34;selp.b32 _r117,11,1,_p31;selp.b32 _r118,_r117,1,_p32;selp.b32 _r119,11,1,_p29;
-selp.b32 _r120,_r119,1,_p30;selp.b32 _r121,26,_r120,_p3;selp.b32 _r122,_r121,_r118,_p2;selp.b32 _r123,_r122,_r116,_p1;setp.eq.b32 _p35,_r123,26;selp.b32 _r529,0,_r123,_p35;_L2:
-setp.eq.b32 _p278,_r529,26;selp.b32 _r443,0,_r529,_p278;mov.b32 _v0,_r443;bra _end;_L11: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d57; }and.b32 _r157,_r8,16;setp.eq.b32 _p91,_r157,0;mov.b32 _r529,26;
-mov.pred _p283,-1;@_p91 bra _L15;add.s64 _d96,_d60,_d43;sub.s64 _d97,_d96,_d7;setp.eq.b64 _p92,_d96,_d7;abs.s64 _d98,_d97;setp.ge.u64 _p93,_d98,_d274;or.pred _p283,_p92,_p93;selp.b32 _r529,26,1,_p283;
-_L15: not.pred _p94,_p283;@_p94 bra _L2;mul.wide.u32 _d99,_r85,640;add.s64 _d11,_d56,_d99;setp.ne.b32 _p95,_r452,0;mov.b32 _r453,0;@_p95 bra _L16;add.s64 _d103,_d11,384;add.s64 _d100,_d11,392;
-ld.relaxed.gpu.global.u32 _r158,[_d100];ld.relaxed.gpu.global.u64 _d101,[_d11];ld.acquire.gpu.global.u64 _d102,[_d103];setp.lt.u64 _p96,_d102,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d101; }
-cvt.u32.u64 _r160,_d102;sub.s32 _r161,_r160,_r159;setp.gt.s32 _p97,_r161,-1;and.pred _p98,_p96,_p97;setp.eq.b32 _p99,_r158,0;and.b32 _r162,_r9,4;setp.eq.b32 _p100,_r162,0;or.pred _p101,_p100,_p99;
-and.pred _p102,_p101,_p98;selp.b32 _r453,1,0,_p102;_L16: { .reg .pred vote,part; setp.ne.u32 vote,_r453,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r163,_r6,_r5,vote; @!part barrier.red.popc.u32 _r163,0,vote; }setp.ne.b32 _p103,_r163,0;@_p103 bra _L17;bra.uni _L18;_L17: and.b32 _r20,_r86,4;setp.ne.b32 _p112,_r20,0;
-@_p112 bra _L19;setp.ne.b32 _p113,_r16,0;shl.b32 _r444,_r7,5;mul.lo.s32 _r447,_r7,48;@_p113 bra _L20;shl.b32 _r23,_r452,2;shl.b32 _r24,_r7,2;shl.b32 _r25,_r452,3;shl.b32 _r26,_r7,3;
-shl.b32 _r181,_r452,4;cvt.u64.u32 _d12,_r181;shl.b32 _r182,_r7,4;cvt.u64.u32 _d13,_r182;mul.wide.u32 _d14,_r182,2;neg.s32 _r27,_r182;mul.wide.u32 _d15,_r182,4;mul.wide.u32 _d16,_r182,3;
-shl.b32 _r28,_r7,6;mul.lo.s32 _r29,_r7,-48;neg.s32 _r30,_r444;_L21: .pragma "nounroll";min.u64 _d17,_d274,1073741824;sub.s64 _d115,_d7,_d6;cvt.u32.u64 _r183,_d115;and.b32 _r31,_r183,15;
-cvt.u32.u64 _r32,_d17;cvt.u32.u64 _r184,_d6;neg.s32 _r185,_r184;and.b32 _r33,_r185,15;setp.lt.u32 _p119,_r33,_r31;selp.b32 _r34,16,0,_p119;or.b32 _r186,_r34,_r33;min.u32 _r35,_r186,_r32;
-sub.s32 _r187,_r32,_r35;neg.s32 _r188,_r183;and.b32 _r189,_r188,15;max.u32 _r190,_r187,_r189;sub.s32 _r191,_r190,_r189;and.b32 _r37,_r191,-16;or.b64 _d117,_d17,_d7;or.b64 _d118,_d117,_d6;
-cvt.u32.u64 _r38,_d118;and.b32 _r192,_r38,7;setp.eq.b32 _p120,_r192,0;sub.s32 _r448,_r32,_r37;@_p120 bra _L22;and.b32 _r193,_r38,3;setp.eq.b32 _p121,_r193,0;@_p121 bra _L23;
-setp.ge.u32 _p122,_r452,_r448;mov.b32 _r456,_r452;@_p122 bra _L24;_L25: .pragma "nounroll";setp.lt.u32 _p123,_r456,_r35;selp.b32 _r195,0,_r37,_p123;add.s32 _r196,_r195,_r456;cvt.u64.u32 _d121,_r196;
-add.s64 _d120,_d6,_d121;add.s64 _d119,_d7,_d121;ld.global.u8 _r194,[_d119];st.global.u8 [_d120],_r194;add.s32 _r456,_r456,_r7;setp.lt.u32 _p124,_r456,_r448;@_p124 bra _L25;bra.uni _L24;_L22:
-setp.ge.u32 _p128,_r25,_r448;@_p128 bra _L24;mov.b32 _r455,_r25;_L26: .pragma "nounroll";setp.lt.u32 _p129,_r455,_r35;selp.b32 _r200,0,_r37,_p129;add.s32 _r201,_r200,_r455;cvt.u64.u32 _d128,_r201;
-add.s64 _d127,_d6,_d128;add.s64 _d126,_d7,_d128;ld.global.u64 _d125,[_d126];st.global.u64 [_d127],_d125;add.s32 _r455,_r455,_r26;setp.lt.u32 _p130,_r455,_r448;@_p130 bra _L26;bra.uni _L24;_L23:
-setp.ge.u32 _p125,_r23,_r448;@_p125 bra _L24;mov.b32 _r457,_r23;_L27: .pragma "nounroll";setp.lt.u32 _p126,_r457,_r35;selp.b32 _r198,0,_r37,_p126;add.s32 _r199,_r198,_r457;cvt.u64.u32 _d124,_r199;
-add.s64 _d123,_d6,_d124;add.s64 _d122,_d7,_d124;ld.global.u32 _r197,[_d122];st.global.u32 [_d123],_r197;add.s32 _r457,_r457,_r24;setp.lt.u32 _p127,_r457,_r448;@_p127 bra _L27;_L24:
-shr.u32 _r36,_r191,4;setp.ne.b32 _p131,_r31,0;sub.s32 _r445,_r36,_r452;cvt.u32.u64 _r446,_d13;@_p131 bra _L28;bra.uni _L29;_L28: shl.b32 _r471,_r445,4;setp.gt.s32 _p132,_r471,0;@_p132 bra _L30;
-bra.uni _L31;_L30: cvt.u64.u32 _d116,_r35;add.s64 _d18,_d7,_d116;cvt.u32.u64 _r39,_d18;add.s32 _r202,_r34,_r33;cvt.u64.u32 _d129,_r202;min.u64 _d130,_d274,_d129;add.s64 _d286,_d6,_d130;
-add.s64 _d285,_d286,_d13;add.s64 _d131,_d7,_d130;and.b64 _d284,_d131,-16;add.s64 _d283,_d13,_d284;bra.uni _L32;_L33: add.s64 _d136,_d12,_d285;shf.r.wrap.b32 _r216,_r480,_r479,_r213;
-shf.r.wrap.b32 _r217,_r479,_r478,_r213;shf.r.wrap.b32 _r218,_r478,_r477,_r213;shf.r.wrap.b32 _r219,_r477,_r476,_r213;st.global.v4.u32 [_d136],{_r216,_r217,_r218,_r219};_L34: add.s64 _d286,_d286,_d14;
-add.s64 _d285,_d285,_d14;add.s64 _d284,_d284,_d14;add.s64 _d283,_d283,_d14;sub.s32 _r471,_r471,_r444;setp.gt.s32 _p137,_r471,0;@_p137 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";
-add.s64 _d132,_d12,_d284;ld.global.v4.u32 {_r490,_r485,_r203,_r204},[_d132];add.s64 _d133,_d132,16;ld.global.v4.u32 {_r205,_r206,_r207,_r208},[_d133];setp.gt.s32 _p133,_r471,_r446;mov.b32 _r41,0;
-mov.b32 _r42,_r41;mov.b32 _r43,_r41;mov.b32 _r44,_r41;mov.b32 _r45,_r41;mov.b32 _r46,_r41;mov.b32 _r47,_r41;mov.b32 _r480,_r41;@_p133 bra _L35;bra.uni _L36;_L35: add.s64 _d134,_d12,_d283;
-ld.global.v4.u32 {_r480,_r47,_r46,_r45},[_d134];add.s64 _d135,_d134,16;ld.global.v4.u32 {_r44,_r43,_r42,_r41},[_d135];_L36: and.b32 _r48,_r39,8;setp.eq.b32 _p134,_r48,0;mov.b32 _r481,_r206;
-mov.b32 _r482,_r205;mov.b32 _r483,_r204;mov.b32 _r484,_r203;@_p134 bra _L37;mov.b32 _r481,_r208;mov.b32 _r482,_r207;mov.b32 _r483,_r206;mov.b32 _r484,_r205;mov.b32 _r485,_r204;mov.b32 _r490,_r203;
-_L37: and.b32 _r40,_r39,4;setp.eq.b32 _p135,_r40,0;mov.b32 _r486,_r482;mov.b32 _r487,_r483;mov.b32 _r488,_r484;mov.b32 _r489,_r485;@_p135 bra _L38;mov.b32 _r486,_r481;mov.b32 _r487,_r482;
-mov.b32 _r488,_r483;mov.b32 _r489,_r484;mov.b32 _r490,_r485;_L38: add.s64 _d20,_d12,_d286;shl.b32 _r214,_r39,3;and.b32 _r213,_r214,24;shf.r.wrap.b32 _r209,_r490,_r489,_r213;
-shf.r.wrap.b32 _r210,_r489,_r488,_r213;shf.r.wrap.b32 _r211,_r488,_r487,_r213;shf.r.wrap.b32 _r212,_r487,_r486,_r213;st.global.v4.u32 [_d20],{_r209,_r210,_r211,_r212};add.s32 _r215,_r27,_r471;
-setp.gt.s32 _p136,_r215,0;@_p136 bra _L39;bra.uni _L34;_L39: mov.b32 _r472,_r43;mov.b32 _r473,_r44;mov.b32 _r474,_r45;mov.b32 _r475,_r46;@_p134 bra _L40;mov.b32 _r472,_r41;mov.b32 _r473,_r42;
-mov.b32 _r474,_r43;mov.b32 _r475,_r44;mov.b32 _r47,_r45;mov.b32 _r480,_r46;_L40: mov.b32 _r476,_r473;mov.b32 _r477,_r474;mov.b32 _r478,_r475;mov.b32 _r479,_r47;@_p135 bra _L33;mov.b32 _r476,_r472;
-mov.b32 _r477,_r473;mov.b32 _r478,_r474;mov.b32 _r479,_r475;mov.b32 _r480,_r47;bra.uni _L33;_L29: shl.b32 _r458,_r445,4;setp.lt.s32 _p138,_r458,1;@_p138 bra _L31;add.s32 _r220,_r34,_r33;
-cvt.u64.u32 _d137,_r220;min.u64 _d138,_d274,_d137;add.s64 _d282,_d6,_d138;add.s64 _d281,_d282,_d16;add.s64 _d280,_d282,_d14;add.s64 _d279,_d282,_d13;add.s64 _d278,_d7,_d138;add.s64 _d277,_d278,_d16;
+or.pred _p68,_p56,_p67;or.pred _p69,_p55,_p68;or.pred _p70,_p37,_p69;and.b32 _r18,_r9,34;setp.ne.b32 _p71,_r18,2;or.pred _p72,_p71,_p70;selp.b32 _r137,1,0,_p72;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r136,_r6,_r5,vote; @!part barrier.red.popc.u32 _r136,0,vote; }setp.ne.b32 _p73,_r136,0;
+@_p73 bra _L10;bra.uni _L11;_L10: shr.u64 _d81,_d57,41;cvt.u32.u64 _r123,_d81;shr.u32 _r130,_r9,9;setp.eq.b32 _p40,_r123,_r124;selp.b32 _r128,3,1,_p41;selp.b32 _r129,26,3,_p6;
+setp.eq.b32 _p47,_r130,_r131;selp.b32 _r134,3,1,_p48;selp.b32 _r13,_r128,2,_p40;selp.b32 _r14,_r129,2,_p38;selp.b32 _r15,_r134,2,_p47;selp.b32 _r138,26,4,_p59;selp.b32 _r17,_r138,1,_p60;
+setp.eq.b64 _p74,_d71,_d56;setp.le.u32 _p75,_r85,_r10;setp.eq.b64 _p76,_d8,0;selp.b32 _r139,_r14,_r13,_p5;selp.b32 _r140,_r139,1,_p76;setp.eq.b32 _p77,_r140,26;selp.b32 _r141,26,4,_p46;
+selp.b32 _r142,_r141,_r15,_p7;selp.b32 _r143,_r142,5,_p75;selp.b32 _r19,_r143,_r140,_p77;or.pred _p78,_p74,_p281;selp.b32 _r509,26,1,_p74;@_p78 bra _L12;ld.relaxed.gpu.global.u64 _d94,[_d10];
+and.b64 _d95,_d94,-2;setp.eq.b64 _p79,_d95,_d56;selp.b32 _r509,26,1,_p79;_L12: setp.eq.b32 _p80,_r18,2;setp.ne.b64 _p81,_d59,0;setp.eq.b32 _p82,_r19,26;selp.b32 _r146,_r509,_r19,_p82;
+setp.eq.b32 _p83,_r146,26;selp.b32 _r83,_r17,_r146,_p83;setp.eq.b32 _p84,_r83,26;and.pred _p10,_p81,_p80;selp.b32 _r147,26,25,_p10;selp.b32 _r510,_r147,_r83,_p84;setp.ne.b32 _p85,_r510,26;
+selp.b32 _r145,1,0,_p85;{ .reg .pred vote,part; setp.ne.u32 vote,_r145,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r144,_r6,_r5,vote; @!part barrier.red.popc.u32 _r144,0,vote; }
+setp.eq.b32 _p86,_r144,0;@_p86 bra _L13;setp.ne.b32 _p87,_r434,0;@_p87 bra _L14;selp.b32 _r148,2,25,_p10;selp.b32 _r149,_r148,_r83,_p84;st.shared.u32 [_r4],_r149;_L14: setp.eq.b32 _p88,_r434,0;
+selp.b32 _r151,1,0,_p88;{ .reg .pred vote,part; setp.ne.u32 vote,_r151,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r150,_r6,_r5,vote; @!part barrier.red.popc.u32 _r150,0,vote; }
+ld.shared.u32 _r152,[_r4];{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.gt.u32 _p89,_r152,25;selp.b32 _r510,24,_r152,_p89;_L13:
+setp.eq.b32 _p90,_r510,26;selp.b32 _r511,0,_r510,_p90;bra.uni _L2;_L8: shr.u64 _d50,_d3,59;setp.ne.b64 _p29,_d50,0;setp.ne.b64 _p30,_d50,7;shr.u64 _d51,_d2,59;setp.ne.b64 _p31,_d51,0;
+setp.ne.b64 _p32,_d51,7;shr.u64 _d52,_d1,59;setp.ne.b64 _p33,_d52,0;setp.ne.b64 _p34,_d52,7;selp.b32 _r113,11,1,_p33;selp.b32 _r114,_r113,1,_p34;selp.b32 _r115,11,1,_p31;selp.b32 _r116,_r115,1,_p32;
+selp.b32 _r117,11,1,_p29;selp.b32 _r118,_r117,1,_p30;selp.b32 _r119,26,_r118,_p3;selp.b32 _r120,_r119,_r116,_p2;selp.b32 _r121,_r120,_r114,_p1;setp.eq.b32 _p35,_r121,26;selp.b32 _r511,0,_r121,_p35;
+_L2: setp.eq.b32 _p278,_r511,26;selp.b32 _r425,0,_r511,_p278;mov.b32 _v0,_r425;bra _end;_L11: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d57; }and.b32 _r153,_r8,16;setp.eq.b32 _p91,_r153,0;mov.b32 _r511,26;
+mov.pred _p283,-1;@_p91 bra _L15;add.s64 _d96,_d60,_d43;sub.s64 _d97,_d96,_d7;setp.eq.b64 _p92,_d96,_d7;abs.s64 _d98,_d97;setp.ge.u64 _p93,_d98,_d274;or.pred _p283,_p92,_p93;selp.b32 _r511,26,1,_p283;
+_L15: not.pred _p94,_p283;@_p94 bra _L2;mul.wide.u32 _d99,_r85,640;add.s64 _d11,_d56,_d99;setp.ne.b32 _p95,_r434,0;mov.b32 _r435,0;@_p95 bra _L16;add.s64 _d103,_d11,384;add.s64 _d100,_d11,392;
+ld.relaxed.gpu.global.u32 _r154,[_d100];ld.relaxed.gpu.global.u64 _d101,[_d11];ld.acquire.gpu.global.u64 _d102,[_d103];setp.lt.u64 _p96,_d102,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r155},_d101; }
+cvt.u32.u64 _r156,_d102;sub.s32 _r157,_r156,_r155;setp.gt.s32 _p97,_r157,-1;and.pred _p98,_p96,_p97;setp.eq.b32 _p99,_r154,0;and.b32 _r158,_r9,4;setp.eq.b32 _p100,_r158,0;or.pred _p101,_p100,_p99;
+and.pred _p102,_p101,_p98;selp.b32 _r435,1,0,_p102;_L16: { .reg .pred vote,part; setp.ne.u32 vote,_r435,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r159,_r6,_r5,vote; @!part barrier.red.popc.u32 _r159,0,vote; }setp.ne.b32 _p103,_r159,0;@_p103 bra _L17;bra.uni _L18;_L17: and.b32 _r20,_r86,4;setp.ne.b32 _p112,_r20,0;
+@_p112 bra _L19;setp.ne.b32 _p113,_r16,0;shl.b32 _r426,_r7,5;mul.lo.s32 _r429,_r7,48;@_p113 bra _L20;shl.b32 _r23,_r434,2;shl.b32 _r24,_r7,2;shl.b32 _r25,_r434,3;shl.b32 _r26,_r7,3;
+shl.b32 _r171,_r434,4;cvt.u64.u32 _d12,_r171;shl.b32 _r172,_r7,4;cvt.u64.u32 _d13,_r172;mul.wide.u32 _d14,_r172,2;neg.s32 _r27,_r172;mul.wide.u32 _d15,_r172,4;mul.wide.u32 _d16,_r172,3;
+shl.b32 _r28,_r7,6;mul.lo.s32 _r29,_r7,-48;neg.s32 _r30,_r426;_L21: .pragma "nounroll";min.u64 _d17,_d274,1073741824;sub.s64 _d115,_d7,_d6;cvt.u32.u64 _r173,_d115;and.b32 _r31,_r173,15;
+cvt.u32.u64 _r32,_d17;cvt.u32.u64 _r174,_d6;neg.s32 _r175,_r174;and.b32 _r33,_r175,15;setp.lt.u32 _p119,_r33,_r31;selp.b32 _r34,16,0,_p119;or.b32 _r176,_r34,_r33;min.u32 _r35,_r176,_r32;
+sub.s32 _r177,_r32,_r35;neg.s32 _r178,_r173;and.b32 _r179,_r178,15;max.u32 _r180,_r177,_r179;sub.s32 _r181,_r180,_r179;and.b32 _r37,_r181,-16;or.b64 _d117,_d17,_d7;or.b64 _d118,_d117,_d6;
+cvt.u32.u64 _r38,_d118;and.b32 _r182,_r38,7;setp.eq.b32 _p120,_r182,0;sub.s32 _r430,_r32,_r37;@_p120 bra _L22;and.b32 _r183,_r38,3;setp.eq.b32 _p121,_r183,0;@_p121 bra _L23;
+setp.ge.u32 _p122,_r434,_r430;mov.b32 _r438,_r434;@_p122 bra _L24;_L25: .pragma "nounroll";setp.lt.u32 _p123,_r438,_r35;selp.b32 _r185,0,_r37,_p123;add.s32 _r186,_r185,_r438;cvt.u64.u32 _d121,_r186;
+add.s64 _d120,_d6,_d121;add.s64 _d119,_d7,_d121;ld.global.u8 _r184,[_d119];st.global.u8 [_d120],_r184;add.s32 _r438,_r438,_r7;setp.lt.u32 _p124,_r438,_r430;@_p124 bra _L25;bra.uni _L24;_L22:
+setp.ge.u32 _p128,_r25,_r430;@_p128 bra _L24;mov.b32 _r437,_r25;_L26: .pragma "nounroll";setp.lt.u32 _p129,_r437,_r35;selp.b32 _r190,0,_r37,_p129;add.s32 _r191,_r190,_r437;cvt.u64.u32 _d128,_r191;
+add.s64 _d127,_d6,_d128;add.s64 _d126,_d7,_d128;ld.global.u64 _d125,[_d126];st.global.u64 [_d127],_d125;add.s32 _r437,_r437,_r26;setp.lt.u32 _p130,_r437,_r430;@_p130 bra _L26;bra.uni _L24;_L23:
+setp.ge.u32 _p125,_r23,_r430;@_p125 bra _L24;mov.b32 _r439,_r23;_L27: .pragma "nounroll";setp.lt.u32 _p126,_r439,_r35;selp.b32 _r188,0,_r37,_p126;add.s32 _r189,_r188,_r439;cvt.u64.u32 _d124,_r189;
+add.s64 _d123,_d6,_d124;add.s64 _d122,_d7,_d124;ld.global.u32 _r187,[_d122];st.global.u32 [_d123],_r187;add.s32 _r439,_r439,_r24;setp.lt.u32 _p127,_r439,_r430;@_p127 bra _L27;_L24:
+shr.u32 _r36,_r181,4;setp.ne.b32 _p131,_r31,0;sub.s32 _r427,_r36,_r434;cvt.u32.u64 _r428,_d13;@_p131 bra _L28;bra.uni _L29;_L28: shl.b32 _r453,_r427,4;setp.gt.s32 _p132,_r453,0;@_p132 bra _L30;
+bra.uni _L31;_L30: cvt.u64.u32 _d116,_r35;add.s64 _d18,_d7,_d116;cvt.u32.u64 _r39,_d18;add.s32 _r192,_r34,_r33;cvt.u64.u32 _d129,_r192;min.u64 _d130,_d274,_d129;add.s64 _d286,_d6,_d130;
+add.s64 _d285,_d286,_d13;add.s64 _d131,_d7,_d130;and.b64 _d284,_d131,-16;add.s64 _d283,_d13,_d284;bra.uni _L32;_L33: add.s64 _d136,_d12,_d285;shf.r.wrap.b32 _r206,_r462,_r461,_r203;
+shf.r.wrap.b32 _r207,_r461,_r460,_r203;shf.r.wrap.b32 _r208,_r460,_r459,_r203;shf.r.wrap.b32 _r209,_r459,_r458,_r203;st.global.v4.u32 [_d136],{_r206,_r207,_r208,_r209};_L34: add.s64 _d286,_d286,_d14;
+add.s64 _d285,_d285,_d14;add.s64 _d284,_d284,_d14;add.s64 _d283,_d283,_d14;sub.s32 _r453,_r453,_r426;setp.gt.s32 _p137,_r453,0;@_p137 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";
+add.s64 _d132,_d12,_d284;ld.global.v4.u32 {_r472,_r467,_r193,_r194},[_d132];add.s64 _d133,_d132,16;ld.global.v4.u32 {_r195,_r196,_r197,_r198},[_d133];setp.gt.s32 _p133,_r453,_r428;mov.b32 _r41,0;
+mov.b32 _r42,_r41;mov.b32 _r43,_r41;mov.b32 _r44,_r41;mov.b32 _r45,_r41;mov.b32 _r46,_r41;mov.b32 _r47,_r41;mov.b32 _r462,_r41;@_p133 bra _L35;bra.uni _L36;_L35: add.s64 _d134,_d12,_d283;
+ld.global.v4.u32 {_r462,_r47,_r46,_r45},[_d134];add.s64 _d135,_d134,16;ld.global.v4.u32 {_r44,_r43,_r42,_r41},[_d135];_L36: and.b32 _r48,_r39,8;setp.eq.b32 _p134,_r48,0;mov.b32 _r463,_r196;
+mov.b32 _r464,_r195;mov.b32 _r465,_r194;mov.b32 _r466,_r193;@_p134 bra _L37;mov.b32 _r463,_r198;mov.b32 _r464,_r197;mov.b32 _r465,_r196;mov.b32 _r466,_r195;mov.b32 _r467,_r194;mov.b32 _r472,_r193;
+_L37: and.b32 _r40,_r39,4;setp.eq.b32 _p135,_r40,0;mov.b32 _r468,_r464;mov.b32 _r469,_r465;mov.b32 _r470,_r466;mov.b32 _r471,_r467;@_p135 bra _L38;mov.b32 _r468,_r463;mov.b32 _r469,_r464;
+mov.b32 _r470,_r465;mov.b32 _r471,_r466;mov.b32 _r472,_r467;_L38: add.s64 _d20,_d12,_d286;shl.b32 _r204,_r39,3;and.b32 _r203,_r204,24;shf.r.wrap.b32 _r199,_r472,_r471,_r203;
+shf.r.wrap.b32 _r200,_r471,_r470,_r203;shf.r.wrap.b32 _r201,_r470,_r469,_r203;shf.r.wrap.b32 _r202,_r469,_r468,_r203;st.global.v4.u32 [_d20],{_r199,_r200,_r201,_r202};add.s32 _r205,_r27,_r453;
+setp.gt.s32 _p136,_r205,0;@_p136 bra _L39;bra.uni _L34;_L39: mov.b32 _r454,_r43;mov.b32 _r455,_r44;mov.b32 _r456,_r45;mov.b32 _r457,_r46;@_p134 bra _L40;mov.b32 _r454,_r41;mov.b32 _r455,_r42;
+mov.b32 _r456,_r43;mov.b32 _r457,_r44;mov.b32 _r47,_r45;mov.b32 _r462,_r46;_L40: mov.b32 _r458,_r455;mov.b32 _r459,_r456;mov.b32 _r460,_r457;mov.b32 _r461,_r47;@_p135 bra _L33;mov.b32 _r458,_r454;
+mov.b32 _r459,_r455;mov.b32 _r460,_r456;mov.b32 _r461,_r457;mov.b32 _r462,_r47;bra.uni _L33;_L29: shl.b32 _r440,_r427,4;setp.lt.s32 _p138,_r440,1;@_p138 bra _L31;add.s32 _r210,_r34,_r33;
+cvt.u64.u32 _d137,_r210;min.u64 _d138,_d274,_d137;add.s64 _d282,_d6,_d138;add.s64 _d281,_d282,_d16;add.s64 _d280,_d282,_d14;add.s64 _d279,_d282,_d13;add.s64 _d278,_d7,_d138;add.s64 _d277,_d278,_d16;
 add.s64 _d276,_d278,_d14;add.s64 _d275,_d278,_d13;bra.uni _L41;_L42: add.s64 _d282,_d282,_d15;add.s64 _d281,_d281,_d15;add.s64 _d280,_d280,_d15;add.s64 _d279,_d279,_d15;add.s64 _d278,_d278,_d15;
-add.s64 _d277,_d277,_d15;add.s64 _d276,_d276,_d15;add.s64 _d275,_d275,_d15;sub.s32 _r458,_r458,_r28;setp.gt.s32 _p145,_r458,0;@_p145 bra _L41;bra.uni _L31;_L41: .pragma "nounroll";
-add.s64 _d139,_d12,_d278;ld.global.v4.u32 {_r221,_r222,_r223,_r224},[_d139];setp.gt.s32 _p139,_r458,_r446;mov.b32 _r463,0;mov.b32 _r459,_r463;mov.b32 _r460,_r463;mov.b32 _r461,_r463;
-mov.b32 _r462,_r463;@_p139 bra _L43;bra.uni _L44;_L43: add.s64 _d140,_d12,_d275;ld.global.v4.u32 {_r459,_r460,_r461,_r462},[_d140];_L44: setp.le.s32 _p140,_r458,_r444;mov.b32 _r464,_r463;
-mov.b32 _r465,_r463;mov.b32 _r466,_r463;@_p140 bra _L45;add.s64 _d141,_d12,_d276;ld.global.v4.u32 {_r463,_r464,_r465,_r466},[_d141];_L45: setp.le.s32 _p141,_r458,_r447;mov.b32 _r467,0;
-mov.b32 _r468,_r467;mov.b32 _r469,_r467;mov.b32 _r470,_r467;@_p141 bra _L46;add.s64 _d142,_d12,_d277;ld.global.v4.u32 {_r467,_r468,_r469,_r470},[_d142];_L46: add.s64 _d19,_d12,_d282;
-st.global.v4.u32 [_d19],{_r221,_r222,_r223,_r224};add.s32 _r225,_r27,_r458;setp.gt.s32 _p142,_r225,0;@_p142 bra _L47;bra.uni _L48;_L47: add.s64 _d143,_d12,_d279;
-st.global.v4.u32 [_d143],{_r459,_r460,_r461,_r462};_L48: add.s32 _r226,_r30,_r458;setp.lt.s32 _p143,_r226,1;@_p143 bra _L49;add.s64 _d144,_d12,_d280;st.global.v4.u32 [_d144],{_r463,_r464,_r465,_r466};
-_L49: add.s32 _r227,_r29,_r458;setp.lt.s32 _p144,_r227,1;@_p144 bra _L42;add.s64 _d145,_d12,_d281;st.global.v4.u32 [_d145],{_r467,_r468,_r469,_r470};bra.uni _L42;_L31: sub.s64 _d274,_d274,_d17;
-setp.eq.b64 _p146,_d274,0;@_p146 bra _L19;add.s64 _d6,_d6,_d17;add.s64 _d7,_d7,_d17;bra.uni _L21;_L18: @_p95 bra _L50;bra.uni _L51;_L50: mov.b32 _r165,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r165,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r164,_r6,_r5,vote; @!part barrier.red.popc.u32 _r164,0,vote; }bra.uni _L52;_L20:
-shl.b32 _r176,_r452,4;cvt.u64.u32 _d22,_r176;sub.s64 _d289,_d274,_d22;setp.lt.s64 _p114,_d289,1;@_p114 bra _L19;shl.b32 _r175,_r7,4;cvt.u64.u32 _d21,_r175;add.s64 _d288,_d7,_d22;
-add.s64 _d287,_d6,_d22;shl.b64 _d23,_d21,2;bra.uni _L53;_L54: add.s64 _d287,_d114,_d21;mov.b64 _d287,_d287;add.s64 _d288,_d288,_d23;mov.b64 _d288,_d288;sub.s64 _d289,_d289,_d23;
-setp.gt.s64 _p118,_d289,0;@_p118 bra _L53;bra.uni _L19;_L53: .pragma "nounroll";cvt.u32.u64 _r49,_d21;min.u64 _d108,_d289,1073741824;cvt.u32.u64 _r50,_d108;
-ld.global.v4.u32 {_r177,_r178,_r179,_r180},[_d288];setp.lt.u32 _p115,_r49,_r50;mov.b32 _r495,0;mov.b32 _r491,_r495;mov.b32 _r492,_r495;mov.b32 _r493,_r495;mov.b32 _r494,_r495;@_p115 bra _L55;
-bra.uni _L56;_L55: add.s64 _d109,_d288,_d21;ld.global.v4.u32 {_r491,_r492,_r493,_r494},[_d109];_L56: setp.ge.u32 _p116,_r444,_r50;mov.b32 _r496,_r495;mov.b32 _r497,_r495;mov.b32 _r498,_r495;
-@_p116 bra _L57;shl.b64 _d111,_d21,1;add.s64 _d110,_d111,_d288;ld.global.v4.u32 {_r495,_r496,_r497,_r498},[_d110];_L57: setp.ge.u32 _p117,_r447,_r50;mov.b32 _r499,0;mov.b32 _r500,_r499;
-mov.b32 _r501,_r499;mov.b32 _r502,_r499;@_p117 bra _L58;mad.lo.s64 _d112,_d21,3,_d288;ld.global.v4.u32 {_r499,_r500,_r501,_r502},[_d112];_L58: st.global.v4.u32 [_d287],{_r177,_r178,_r179,_r180};
-add.s64 _d24,_d287,_d21;@_p115 bra _L59;bra.uni _L60;_L59: st.global.v4.u32 [_d24],{_r491,_r492,_r493,_r494};_L60: add.s64 _d113,_d24,_d21;@_p116 bra _L61;
-st.global.v4.u32 [_d113],{_r495,_r496,_r497,_r498};_L61: add.s64 _d114,_d113,_d21;@_p117 bra _L54;st.global.v4.u32 [_d114],{_r499,_r500,_r501,_r502};bra.uni _L54;_L19: setp.eq.b32 _p147,_r163,0;
-mov.b32 _r229,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r229,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r228,_r6,_r5,vote; @!part barrier.red.popc.u32 _r228,0,vote; }
-selp.b64 _d290,0,256,_p147;bra.uni _L62;_L51: add.s64 _d105,_d11,384;ld.relaxed.gpu.global.u64 _d104,[_d105];{ .reg .b32 tmp; mov.b64 {tmp,_r166},_d104; }setp.gt.u64 _p104,_d104,111669149695;
-selp.b32 _r21,24,_r166,_p104;mov.b32 _r454,7;setp.eq.b32 _p105,_r21,10;@_p105 bra _L63;setp.eq.b32 _p106,_r21,6;@_p106 bra _L63;setp.ne.b32 _p107,_r21,0;@_p107 bra _L64;mov.b32 _r454,26;bra.uni _L63;
-_L64: mov.b32 _r454,_r21;_L63: mov.b32 _r168,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r168,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r167,_r6,_r5,vote; @!part barrier.red.popc.u32 _r167,0,vote; }setp.eq.b32 _p108,_r454,26;selp.b32 _r169,0,_r454,_p108;st.shared.u32 [_r4],_r169;_L52:
-setp.eq.b32 _p109,_r452,0;selp.b32 _r171,1,0,_p109;{ .reg .pred vote,part; setp.ne.u32 vote,_r171,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r170,_r6,_r5,vote; @!part barrier.red.popc.u32 _r170,0,vote; }ld.shared.u32 _r172,[_r4];mov.b32 _r174,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r173,_r6,_r5,vote; @!part barrier.red.popc.u32 _r173,0,vote; }setp.gt.u32 _p110,_r172,25;
-selp.b32 _r22,24,_r172,_p110;setp.eq.b32 _p111,_r22,0;@_p111 bra _L17;cvt.u64.u32 _d106,_r22;shl.b64 _d107,_d106,32;or.b64 _d290,_d107,1;_L62: { .reg .b32 tmp; mov.b64 {tmp,_r529},_d290; }
-and.b64 _d146,_d290,1;setp.ne.b64 _p148,_d146,0;@_p148 bra _L2;@_p95 bra _L65;bra.uni _L66;_L65: mov.b32 _r231,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r230,_r6,_r5,vote; @!part barrier.red.popc.u32 _r230,0,vote; }bra.uni _L67;_L66: and.b32 _r124,_r449,1;setp.eq.b64 _p36,_d74,0;add.s64 _d78,_d74,_d45;mov.b64 _d46,%12;
-setp.ne.b32 _p4,_r124,0;selp.b64 _d4,0,_d78,_p36;and.b64 _d147,_d290,256;setp.ne.b64 _p149,_d147,0;@_p149 bra _L68;and.b32 _r234,_r86,8;setp.eq.b32 _p151,_r234,0;not.pred _p152,_p280;
-or.pred _p153,_p151,_p152;setp.eq.b64 _p154,_d4,0;or.pred _p155,_p153,_p154;add.s64 _d249,_d11,384;@_p155 bra _L69;ld.relaxed.gpu.global.u64 _d152,[_d11];ld.acquire.gpu.global.u64 _d153,[_d249];
-setp.gt.u64 _p156,_d153,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d152; }cvt.u32.u64 _r236,_d153;sub.s32 _r237,_r236,_r235;setp.lt.s32 _p157,_r237,0;or.pred _p158,_p156,_p157;@_p158 bra _L69;
-ld.b32 _r238,[_d11+248];setp.eq.b32 _p159,_r238,0;@_p159 bra _L69;add.s64 _d155,_d11,512;add.s64 _d156,_d11,548;ld.relaxed.gpu.global.u64 _d154,[_d155];ld.relaxed.gpu.global.u32 _r239,[_d156];_L69:
-add.s64 _d157,_d11,392;ld.relaxed.gpu.global.u32 _r240,[_d157];ld.relaxed.gpu.global.u64 _d158,[_d11];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d158; }ld.acquire.gpu.global.u64 _d159,[_d249];
-setp.lt.u64 _p162,_d159,4294967296;cvt.u32.u64 _r242,_d159;sub.s32 _r243,_r242,_r51;setp.gt.s32 _p163,_r243,-1;mov.b32 _r526,26;and.pred _p164,_p162,_p163;@_p164 bra _L70;mov.b32 _r503,0;
-mov.b64 _d291,100000;_L71: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d160,[_d11];cvt.u32.u64 _r244,_d160;shr.u32 _r245,_r244,3;setp.ne.b32 _p165,_r245,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r246},_d160; }sub.s32 _r247,_r246,_r245;and.b32 _r248,_r247,31;setp.eq.b32 _p166,_r248,0;selp.b32 _r249,-31,0,_p166;selp.b32 _r250,_r249,0,_p165;
-add.s32 _r251,_r245,_r51;sub.s32 _r252,_r246,_r251;add.s32 _r253,_r252,_r250;setp.gt.s32 _p167,_r253,-1;mov.b32 _r516,26;@_p167 bra _L72;ld.b64 _d25,[_d11+136];ld.v2.b64 {_d26,_d27},[_d11+144];
-ld.v4.b32 {_r52,_r53,_r54,_r254},[_d11+160];mov.b64 _d162,2;atom.release.gpu.global.or.b64 _d161,[_d11],_d162;and.b64 _d163,_d161,2;setp.ne.b64 _p168,_d163,0;@_p168 bra _L72;and.b64 _d164,_d161,1;
-setp.ne.b64 _p169,_d164,0;not.pred _p170,_p169;@_p170 bra _L73;mov.u64 _d292,%%globaltimer;ld.relaxed.gpu.global.u64 _d165,[_d11];and.b64 _d166,_d165,1;setp.ne.b64 _p171,_d166,0;not.pred _p172,_p171;
-@_p172 bra _L73;bra.uni _L74;_L73: mov.b64 _d178,3;atom.acquire.gpu.global.xor.b64 _d177,[_d11],_d178;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d177; }cvt.u32.u64 _r257,_d177;shr.u32 _r258,_r257,3;
-sub.s32 _r56,_r55,_r258;shr.u64 _d179,_d177,2;and.b64 _d180,_d179,1;setp.ne.b64 _p183,_d180,0;setp.eq.b32 _p184,_r258,0;or.pred _p185,_p183,_p184;mov.b32 _r509,_r56;@_p185 bra _L75;bra.uni _L76;_L75:
-setp.eq.b32 _p216,_r509,_r56;@_p216 bra _L77;and.b32 _r76,_r54,1;setp.eq.b32 _p217,_r76,0;@_p217 bra _L78;bra.uni _L79;_L78: fence.acq_rel.gpu;bra.uni _L80;_L81: setp.lt.s32 _p215,_r507,0;
-@_p215 bra _L76;bra.uni _L75;_L76: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r259,_r509,_r58;shr.u32 _r260,_r259,5;mul.wide.u32 _d197,_r260,8;add.s64 _d182,_d25,_d197;
-ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r261,_r509,32;and.b32 _r262,_r261,_r58;shr.u32 _r263,_r262,5;mul.wide.u32 _d198,_r263,8;add.s64 _d184,_d25,_d198;
-ld.relaxed.gpu.global.u64 _d183,[_d184];add.s32 _r264,_r509,64;and.b32 _r265,_r264,_r58;shr.u32 _r266,_r265,5;mul.wide.u32 _d199,_r266,8;add.s64 _d186,_d25,_d199;
-ld.relaxed.gpu.global.u64 _d185,[_d186];add.s32 _r267,_r509,96;and.b32 _r268,_r267,_r58;shr.u32 _r269,_r268,5;mul.wide.u32 _d200,_r269,8;add.s64 _d188,_d25,_d200;
-ld.relaxed.gpu.global.u64 _d187,[_d188];add.s32 _r270,_r509,128;and.b32 _r271,_r270,_r58;shr.u32 _r272,_r271,5;mul.wide.u32 _d201,_r272,8;add.s64 _d190,_d25,_d201;
-ld.relaxed.gpu.global.u64 _d189,[_d190];add.s32 _r273,_r509,160;and.b32 _r274,_r273,_r58;shr.u32 _r275,_r274,5;mul.wide.u32 _d202,_r275,8;add.s64 _d192,_d25,_d202;
-ld.relaxed.gpu.global.u64 _d191,[_d192];add.s32 _r276,_r509,192;and.b32 _r277,_r276,_r58;shr.u32 _r278,_r277,5;mul.wide.u32 _d203,_r278,8;add.s64 _d194,_d25,_d203;
-ld.relaxed.gpu.global.u64 _d193,[_d194];add.s32 _r279,_r509,224;and.b32 _r280,_r279,_r58;shr.u32 _r281,_r280,5;mul.wide.u32 _d204,_r281,8;add.s64 _d196,_d25,_d204;
-ld.relaxed.gpu.global.u64 _d195,[_d196];cvt.u32.u64 _r282,_d181;max.u32 _r66,_r52,32;and.b32 _r283,_r509,_r66;setp.ne.b32 _p186,_r283,0;selp.b32 _r284,-1,0,_p186;xor.b32 _r285,_r282,_r284;
-and.b32 _r286,_r509,31;shr.u32 _r287,_r285,_r286;not.b32 _r67,_r287;setp.eq.b32 _p187,_r67,0;mov.b32 _r505,32;@_p187 bra _L82;add.s32 _r288,_r67,-1;not.b32 _r289,_r67;and.b32 _r290,_r289,_r288;
-popc.b32 _r505,_r290;_L82: and.b32 _r65,_r509,-32;add.s32 _r509,_r505,_r509;sub.s32 _r291,_r509,_r65;add.s32 _r292,_r291,-32;setp.lt.s32 _p188,_r292,0;@_p188 bra _L83;cvt.u32.u64 _r293,_d183;
-and.b32 _r294,_r509,_r66;setp.ne.b32 _p189,_r294,0;selp.b32 _r295,-1,0,_p189;xor.b32 _r296,_r293,_r295;and.b32 _r297,_r509,31;shr.u32 _r298,_r296,_r297;not.b32 _r69,_r298;setp.eq.b32 _p190,_r69,0;
-mov.b32 _r508,32;@_p190 bra _L84;add.s32 _r299,_r69,-1;not.b32 _r300,_r69;and.b32 _r301,_r300,_r299;popc.b32 _r508,_r301;_L84: add.s32 _r509,_r508,_r509;_L83: sub.s32 _r302,_r509,_r65;
-add.s32 _r303,_r302,-64;setp.lt.s32 _p191,_r303,0;@_p191 bra _L85;cvt.u32.u64 _r59,_d185;and.b32 _r304,_r509,_r66;setp.ne.b32 _p192,_r304,0;selp.b32 _r305,-1,0,_p192;xor.b32 _r306,_r59,_r305;
-and.b32 _r307,_r509,31;shr.u32 _r308,_r306,_r307;not.b32 _r70,_r308;setp.eq.b32 _p193,_r70,0;mov.b32 _r510,32;@_p193 bra _L86;add.s32 _r309,_r70,-1;not.b32 _r310,_r70;and.b32 _r311,_r310,_r309;
-popc.b32 _r510,_r311;_L86: add.s32 _r509,_r510,_r509;_L85: sub.s32 _r312,_r509,_r65;add.s32 _r313,_r312,-96;setp.lt.s32 _p194,_r313,0;@_p194 bra _L87;cvt.u32.u64 _r60,_d187;and.b32 _r314,_r509,_r66;
-setp.ne.b32 _p195,_r314,0;selp.b32 _r315,-1,0,_p195;xor.b32 _r316,_r60,_r315;and.b32 _r317,_r509,31;shr.u32 _r318,_r316,_r317;not.b32 _r71,_r318;setp.eq.b32 _p196,_r71,0;mov.b32 _r511,32;
-@_p196 bra _L88;add.s32 _r319,_r71,-1;not.b32 _r320,_r71;and.b32 _r321,_r320,_r319;popc.b32 _r511,_r321;_L88: add.s32 _r509,_r511,_r509;_L87: sub.s32 _r322,_r509,_r65;add.s32 _r323,_r322,-128;
-setp.lt.s32 _p197,_r323,0;@_p197 bra _L89;cvt.u32.u64 _r61,_d189;and.b32 _r324,_r509,_r66;setp.ne.b32 _p198,_r324,0;selp.b32 _r325,-1,0,_p198;xor.b32 _r326,_r61,_r325;and.b32 _r327,_r509,31;
-shr.u32 _r328,_r326,_r327;not.b32 _r72,_r328;setp.eq.b32 _p199,_r72,0;mov.b32 _r512,32;@_p199 bra _L90;add.s32 _r329,_r72,-1;not.b32 _r330,_r72;and.b32 _r331,_r330,_r329;popc.b32 _r512,_r331;_L90:
-add.s32 _r509,_r512,_r509;_L89: sub.s32 _r332,_r509,_r65;add.s32 _r333,_r332,-160;setp.lt.s32 _p200,_r333,0;@_p200 bra _L91;cvt.u32.u64 _r62,_d191;and.b32 _r334,_r509,_r66;setp.ne.b32 _p201,_r334,0;
-selp.b32 _r335,-1,0,_p201;xor.b32 _r336,_r62,_r335;and.b32 _r337,_r509,31;shr.u32 _r338,_r336,_r337;not.b32 _r73,_r338;setp.eq.b32 _p202,_r73,0;mov.b32 _r513,32;@_p202 bra _L92;add.s32 _r339,_r73,-1;
-not.b32 _r340,_r73;and.b32 _r341,_r340,_r339;popc.b32 _r513,_r341;_L92: add.s32 _r509,_r513,_r509;_L91: sub.s32 _r342,_r509,_r65;add.s32 _r343,_r342,-192;setp.lt.s32 _p203,_r343,0;@_p203 bra _L93;
-cvt.u32.u64 _r63,_d193;and.b32 _r344,_r509,_r66;setp.ne.b32 _p204,_r344,0;selp.b32 _r345,-1,0,_p204;xor.b32 _r346,_r63,_r345;and.b32 _r347,_r509,31;shr.u32 _r348,_r346,_r347;not.b32 _r74,_r348;
-setp.eq.b32 _p205,_r74,0;mov.b32 _r514,32;@_p205 bra _L94;add.s32 _r349,_r74,-1;not.b32 _r350,_r74;and.b32 _r351,_r350,_r349;popc.b32 _r514,_r351;_L94: add.s32 _r509,_r514,_r509;_L93:
-sub.s32 _r352,_r509,_r65;add.s32 _r353,_r352,-224;setp.lt.s32 _p206,_r353,0;@_p206 bra _L95;cvt.u32.u64 _r64,_d195;and.b32 _r354,_r509,_r66;setp.ne.b32 _p207,_r354,0;selp.b32 _r355,-1,0,_p207;
-xor.b32 _r356,_r64,_r355;and.b32 _r357,_r509,31;shr.u32 _r358,_r356,_r357;not.b32 _r75,_r358;setp.eq.b32 _p208,_r75,0;mov.b32 _r515,32;@_p208 bra _L96;add.s32 _r359,_r75,-1;not.b32 _r360,_r75;
-and.b32 _r361,_r360,_r359;popc.b32 _r515,_r361;_L96: add.s32 _r509,_r515,_r509;_L95: add.s32 _r362,_r65,256;setp.ne.b32 _p209,_r509,_r362;sub.s32 _r507,_r509,_r55;setp.lt.s32 _p210,_r507,0;
-and.pred _p211,_p209,_p210;@_p211 bra _L97;bra.uni _L81;_L97: and.b32 _r363,_r509,31;or.b32 _r364,_r363,32;mov.b64 _d208,1;shl.b64 _d207,_d208,_r364;and.b32 _r365,_r509,_r58;shr.u32 _r366,_r365,5;
-mul.wide.u32 _d209,_r366,8;add.s64 _d206,_d25,_d209;atom.relaxed.gpu.global.or.b64 _d205,[_d206],_d207;and.b32 _r367,_r509,_r66;setp.ne.b32 _p212,_r367,0;cvt.u32.u64 _r368,_d205;
-selp.b32 _r369,-1,0,_p212;xor.b32 _r370,_r368,_r369;shr.u32 _r371,_r370,_r363;not.b32 _r68,_r371;setp.eq.b32 _p213,_r68,0;mov.b32 _r506,32;@_p213 bra _L98;add.s32 _r372,_r68,-1;not.b32 _r373,_r68;
-and.b32 _r374,_r373,_r372;popc.b32 _r506,_r374;_L98: setp.eq.b32 _p214,_r506,0;@_p214 bra _L75;add.s32 _r509,_r506,_r509;sub.s32 _r507,_r509,_r55;bra.uni _L81;_L74: mov.b32 _r504,0;bra.uni _L99;_L100:
+add.s64 _d277,_d277,_d15;add.s64 _d276,_d276,_d15;add.s64 _d275,_d275,_d15;sub.s32 _r440,_r440,_r28;setp.gt.s32 _p145,_r440,0;@_p145 bra _L41;bra.uni _L31;_L41: .pragma "nounroll";
+add.s64 _d139,_d12,_d278;ld.global.v4.u32 {_r211,_r212,_r213,_r214},[_d139];setp.gt.s32 _p139,_r440,_r428;mov.b32 _r445,0;mov.b32 _r441,_r445;mov.b32 _r442,_r445;mov.b32 _r443,_r445;
+mov.b32 _r444,_r445;@_p139 bra _L43;bra.uni _L44;_L43: add.s64 _d140,_d12,_d275;ld.global.v4.u32 {_r441,_r442,_r443,_r444},[_d140];_L44: setp.le.s32 _p140,_r440,_r426;mov.b32 _r446,_r445;
+mov.b32 _r447,_r445;mov.b32 _r448,_r445;@_p140 bra _L45;add.s64 _d141,_d12,_d276;ld.global.v4.u32 {_r445,_r446,_r447,_r448},[_d141];_L45: setp.le.s32 _p141,_r440,_r429;mov.b32 _r449,0;
+mov.b32 _r450,_r449;mov.b32 _r451,_r449;mov.b32 _r452,_r449;@_p141 bra _L46;add.s64 _d142,_d12,_d277;ld.global.v4.u32 {_r449,_r450,_r451,_r452},[_d142];_L46: add.s64 _d19,_d12,_d282;
+st.global.v4.u32 [_d19],{_r211,_r212,_r213,_r214};add.s32 _r215,_r27,_r440;setp.gt.s32 _p142,_r215,0;@_p142 bra _L47;bra.uni _L48;_L47: add.s64 _d143,_d12,_d279;
+st.global.v4.u32 [_d143],{_r441,_r442,_r443,_r444};_L48: add.s32 _r216,_r30,_r440;setp.lt.s32 _p143,_r216,1;@_p143 bra _L49;add.s64 _d144,_d12,_d280;st.global.v4.u32 [_d144],{_r445,_r446,_r447,_r448};
+_L49: add.s32 _r217,_r29,_r440;setp.lt.s32 _p144,_r217,1;@_p144 bra _L42;add.s64 _d145,_d12,_d281;st.global.v4.u32 [_d145],{_r449,_r450,_r451,_r452};bra.uni _L42;_L31: sub.s64 _d274,_d274,_d17;
+setp.eq.b64 _p146,_d274,0;@_p146 bra _L19;add.s64 _d6,_d6,_d17;add.s64 _d7,_d7,_d17;bra.uni _L21;_L18: @_p95 bra _L50;bra.uni _L51;_L50:
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }bra.uni _L52;_L20: shl.b32 _r166,_r434,4;cvt.u64.u32 _d22,_r166;sub.s64 _d289,_d274,_d22;
+setp.lt.s64 _p114,_d289,1;@_p114 bra _L19;shl.b32 _r165,_r7,4;cvt.u64.u32 _d21,_r165;add.s64 _d288,_d7,_d22;add.s64 _d287,_d6,_d22;shl.b64 _d23,_d21,2;bra.uni _L53;_L54: add.s64 _d287,_d114,_d21;
+mov.b64 _d287,_d287;add.s64 _d288,_d288,_d23;mov.b64 _d288,_d288;sub.s64 _d289,_d289,_d23;setp.gt.s64 _p118,_d289,0;@_p118 bra _L53;bra.uni _L19;_L53: .pragma "nounroll";cvt.u32.u64 _r49,_d21;
+min.u64 _d108,_d289,1073741824;cvt.u32.u64 _r50,_d108;ld.global.v4.u32 {_r167,_r168,_r169,_r170},[_d288];setp.lt.u32 _p115,_r49,_r50;mov.b32 _r477,0;mov.b32 _r473,_r477;mov.b32 _r474,_r477;
+mov.b32 _r475,_r477;mov.b32 _r476,_r477;@_p115 bra _L55;bra.uni _L56;_L55: add.s64 _d109,_d288,_d21;ld.global.v4.u32 {_r473,_r474,_r475,_r476},[_d109];_L56: setp.ge.u32 _p116,_r426,_r50;
+mov.b32 _r478,_r477;mov.b32 _r479,_r477;mov.b32 _r480,_r477;@_p116 bra _L57;shl.b64 _d111,_d21,1;add.s64 _d110,_d111,_d288;ld.global.v4.u32 {_r477,_r478,_r479,_r480},[_d110];_L57:
+setp.ge.u32 _p117,_r429,_r50;mov.b32 _r481,0;mov.b32 _r482,_r481;mov.b32 _r483,_r481;mov.b32 _r484,_r481;@_p117 bra _L58;mad.lo.s64 _d112,_d21,3,_d288;
+ld.global.v4.u32 {_r481,_r482,_r483,_r484},[_d112];_L58: st.global.v4.u32 [_d287],{_r167,_r168,_r169,_r170};add.s64 _d24,_d287,_d21;@_p115 bra _L59;bra.uni _L60;_L59:
+st.global.v4.u32 [_d24],{_r473,_r474,_r475,_r476};_L60: add.s64 _d113,_d24,_d21;@_p116 bra _L61;st.global.v4.u32 [_d113],{_r477,_r478,_r479,_r480};_L61: add.s64 _d114,_d113,_d21;@_p117 bra _L54;
+st.global.v4.u32 [_d114],{_r481,_r482,_r483,_r484};bra.uni _L54;_L19: setp.eq.b32 _p147,_r159,0;{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }
+selp.b64 _d290,0,256,_p147;bra.uni _L62;_L51: add.s64 _d105,_d11,384;ld.relaxed.gpu.global.u64 _d104,[_d105];{ .reg .b32 tmp; mov.b64 {tmp,_r160},_d104; }setp.gt.u64 _p104,_d104,111669149695;
+selp.b32 _r21,24,_r160,_p104;mov.b32 _r436,7;setp.eq.b32 _p105,_r21,10;@_p105 bra _L63;setp.eq.b32 _p106,_r21,6;@_p106 bra _L63;setp.ne.b32 _p107,_r21,0;@_p107 bra _L64;mov.b32 _r436,26;bra.uni _L63;
+_L64: mov.b32 _r436,_r21;_L63: { .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.eq.b32 _p108,_r436,26;selp.b32 _r161,0,_r436,_p108;
+st.shared.u32 [_r4],_r161;_L52: setp.eq.b32 _p109,_r434,0;selp.b32 _r163,1,0,_p109;{ .reg .pred vote,part; setp.ne.u32 vote,_r163,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r162,_r6,_r5,vote; @!part barrier.red.popc.u32 _r162,0,vote; }ld.shared.u32 _r164,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.gt.u32 _p110,_r164,25;selp.b32 _r22,24,_r164,_p110;setp.eq.b32 _p111,_r22,0;@_p111 bra _L17;
+cvt.u64.u32 _d106,_r22;shl.b64 _d107,_d106,32;or.b64 _d290,_d107,1;_L62: { .reg .b32 tmp; mov.b64 {tmp,_r511},_d290; }and.b64 _d146,_d290,1;setp.ne.b64 _p148,_d146,0;@_p148 bra _L2;@_p95 bra _L65;
+bra.uni _L66;_L65: { .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }bra.uni _L67;_L66: and.b32 _r122,_r431,1;setp.eq.b64 _p36,_d74,0;
+add.s64 _d78,_d74,_d45;mov.b64 _d46,%12;setp.ne.b32 _p4,_r122,0;selp.b64 _d4,0,_d78,_p36;and.b64 _d147,_d290,256;setp.ne.b64 _p149,_d147,0;@_p149 bra _L68;and.b32 _r220,_r86,8;
+setp.eq.b32 _p151,_r220,0;not.pred _p152,_p280;or.pred _p153,_p151,_p152;setp.eq.b64 _p154,_d4,0;or.pred _p155,_p153,_p154;add.s64 _d249,_d11,384;@_p155 bra _L69;
+ld.relaxed.gpu.global.u64 _d152,[_d11];ld.acquire.gpu.global.u64 _d153,[_d249];setp.gt.u64 _p156,_d153,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r221},_d152; }cvt.u32.u64 _r222,_d153;
+sub.s32 _r223,_r222,_r221;setp.lt.s32 _p157,_r223,0;or.pred _p158,_p156,_p157;@_p158 bra _L69;ld.b32 _r224,[_d11+248];setp.eq.b32 _p159,_r224,0;@_p159 bra _L69;add.s64 _d155,_d11,512;
+add.s64 _d156,_d11,548;ld.relaxed.gpu.global.u64 _d154,[_d155];ld.relaxed.gpu.global.u32 _r225,[_d156];_L69: add.s64 _d157,_d11,392;ld.relaxed.gpu.global.u32 _r226,[_d157];
+ld.relaxed.gpu.global.u64 _d158,[_d11];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d158; }ld.acquire.gpu.global.u64 _d159,[_d249];setp.lt.u64 _p162,_d159,4294967296;cvt.u32.u64 _r228,_d159;
+sub.s32 _r229,_r228,_r51;setp.gt.s32 _p163,_r229,-1;mov.b32 _r508,26;and.pred _p164,_p162,_p163;@_p164 bra _L70;mov.b32 _r485,0;mov.b64 _d291,100000;_L71: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d160,[_d11];cvt.u32.u64 _r230,_d160;shr.u32 _r231,_r230,3;setp.ne.b32 _p165,_r231,0;{ .reg .b32 tmp; mov.b64 {tmp,_r232},_d160; }sub.s32 _r233,_r232,_r231;
+and.b32 _r234,_r233,31;setp.eq.b32 _p166,_r234,0;selp.b32 _r235,-31,0,_p166;selp.b32 _r236,_r235,0,_p165;add.s32 _r237,_r231,_r51;sub.s32 _r238,_r232,_r237;add.s32 _r239,_r238,_r236;
+setp.gt.s32 _p167,_r239,-1;mov.b32 _r498,26;@_p167 bra _L72;ld.b64 _d25,[_d11+136];ld.v2.b64 {_d26,_d27},[_d11+144];ld.v4.b32 {_r52,_r53,_r54,_r240},[_d11+160];mov.b64 _d162,2;
+atom.release.gpu.global.or.b64 _d161,[_d11],_d162;and.b64 _d163,_d161,2;setp.ne.b64 _p168,_d163,0;@_p168 bra _L72;and.b64 _d164,_d161,1;setp.ne.b64 _p169,_d164,0;not.pred _p170,_p169;@_p170 bra _L73;
+mov.u64 _d292,%%globaltimer;ld.relaxed.gpu.global.u64 _d165,[_d11];and.b64 _d166,_d165,1;setp.ne.b64 _p171,_d166,0;not.pred _p172,_p171;@_p172 bra _L73;bra.uni _L74;_L73: mov.b64 _d178,3;
+atom.acquire.gpu.global.xor.b64 _d177,[_d11],_d178;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d177; }cvt.u32.u64 _r243,_d177;shr.u32 _r244,_r243,3;sub.s32 _r56,_r55,_r244;shr.u64 _d179,_d177,2;
+and.b64 _d180,_d179,1;setp.ne.b64 _p183,_d180,0;setp.eq.b32 _p184,_r244,0;or.pred _p185,_p183,_p184;mov.b32 _r491,_r56;@_p185 bra _L75;bra.uni _L76;_L75: setp.eq.b32 _p216,_r491,_r56;@_p216 bra _L77;
+and.b32 _r76,_r54,1;setp.eq.b32 _p217,_r76,0;@_p217 bra _L78;bra.uni _L79;_L78: fence.acq_rel.gpu;bra.uni _L80;_L81: setp.lt.s32 _p215,_r489,0;@_p215 bra _L76;bra.uni _L75;_L76: .pragma "nounroll";
+add.s32 _r58,_r52,-1;and.b32 _r245,_r491,_r58;shr.u32 _r246,_r245,5;mul.wide.u32 _d197,_r246,8;add.s64 _d182,_d25,_d197;ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r247,_r491,32;
+and.b32 _r248,_r247,_r58;shr.u32 _r249,_r248,5;mul.wide.u32 _d198,_r249,8;add.s64 _d184,_d25,_d198;ld.relaxed.gpu.global.u64 _d183,[_d184];add.s32 _r250,_r491,64;and.b32 _r251,_r250,_r58;
+shr.u32 _r252,_r251,5;mul.wide.u32 _d199,_r252,8;add.s64 _d186,_d25,_d199;ld.relaxed.gpu.global.u64 _d185,[_d186];add.s32 _r253,_r491,96;and.b32 _r254,_r253,_r58;shr.u32 _r255,_r254,5;
+mul.wide.u32 _d200,_r255,8;add.s64 _d188,_d25,_d200;ld.relaxed.gpu.global.u64 _d187,[_d188];add.s32 _r256,_r491,128;and.b32 _r257,_r256,_r58;shr.u32 _r258,_r257,5;mul.wide.u32 _d201,_r258,8;
+add.s64 _d190,_d25,_d201;ld.relaxed.gpu.global.u64 _d189,[_d190];add.s32 _r259,_r491,160;and.b32 _r260,_r259,_r58;shr.u32 _r261,_r260,5;mul.wide.u32 _d202,_r261,8;add.s64 _d192,_d25,_d202;
+ld.relaxed.gpu.global.u64 _d191,[_d192];add.s32 _r262,_r491,192;and.b32 _r263,_r262,_r58;shr.u32 _r264,_r263,5;mul.wide.u32 _d203,_r264,8;add.s64 _d194,_d25,_d203;
+ld.relaxed.gpu.global.u64 _d193,[_d194];add.s32 _r265,_r491,224;and.b32 _r266,_r265,_r58;shr.u32 _r267,_r266,5;mul.wide.u32 _d204,_r267,8;add.s64 _d196,_d25,_d204;
+ld.relaxed.gpu.global.u64 _d195,[_d196];cvt.u32.u64 _r268,_d181;max.u32 _r66,_r52,32;and.b32 _r269,_r491,_r66;setp.ne.b32 _p186,_r269,0;selp.b32 _r270,-1,0,_p186;xor.b32 _r271,_r268,_r270;
+and.b32 _r272,_r491,31;shr.u32 _r273,_r271,_r272;not.b32 _r67,_r273;setp.eq.b32 _p187,_r67,0;mov.b32 _r487,32;@_p187 bra _L82;add.s32 _r274,_r67,-1;not.b32 _r275,_r67;and.b32 _r276,_r275,_r274;
+popc.b32 _r487,_r276;_L82: and.b32 _r65,_r491,-32;add.s32 _r491,_r487,_r491;sub.s32 _r277,_r491,_r65;add.s32 _r278,_r277,-32;setp.lt.s32 _p188,_r278,0;@_p188 bra _L83;cvt.u32.u64 _r279,_d183;
+and.b32 _r280,_r491,_r66;setp.ne.b32 _p189,_r280,0;selp.b32 _r281,-1,0,_p189;xor.b32 _r282,_r279,_r281;and.b32 _r283,_r491,31;shr.u32 _r284,_r282,_r283;not.b32 _r69,_r284;setp.eq.b32 _p190,_r69,0;
+mov.b32 _r490,32;@_p190 bra _L84;add.s32 _r285,_r69,-1;not.b32 _r286,_r69;and.b32 _r287,_r286,_r285;popc.b32 _r490,_r287;_L84: add.s32 _r491,_r490,_r491;_L83: sub.s32 _r288,_r491,_r65;
+add.s32 _r289,_r288,-64;setp.lt.s32 _p191,_r289,0;@_p191 bra _L85;cvt.u32.u64 _r59,_d185;and.b32 _r290,_r491,_r66;setp.ne.b32 _p192,_r290,0;selp.b32 _r291,-1,0,_p192;xor.b32 _r292,_r59,_r291;
+and.b32 _r293,_r491,31;shr.u32 _r294,_r292,_r293;not.b32 _r70,_r294;setp.eq.b32 _p193,_r70,0;mov.b32 _r492,32;@_p193 bra _L86;add.s32 _r295,_r70,-1;not.b32 _r296,_r70;and.b32 _r297,_r296,_r295;
+popc.b32 _r492,_r297;_L86: add.s32 _r491,_r492,_r491;_L85: sub.s32 _r298,_r491,_r65;add.s32 _r299,_r298,-96;setp.lt.s32 _p194,_r299,0;@_p194 bra _L87;cvt.u32.u64 _r60,_d187;and.b32 _r300,_r491,_r66;
+setp.ne.b32 _p195,_r300,0;selp.b32 _r301,-1,0,_p195;xor.b32 _r302,_r60,_r301;and.b32 _r303,_r491,31;shr.u32 _r304,_r302,_r303;not.b32 _r71,_r304;setp.eq.b32 _p196,_r71,0;mov.b32 _r493,32;
+@_p196 bra _L88;add.s32 _r305,_r71,-1;not.b32 _r306,_r71;and.b32 _r307,_r306,_r305;popc.b32 _r493,_r307;_L88: add.s32 _r491,_r493,_r491;_L87: sub.s32 _r308,_r491,_r65;add.s32 _r309,_r308,-128;
+setp.lt.s32 _p197,_r309,0;@_p197 bra _L89;cvt.u32.u64 _r61,_d189;and.b32 _r310,_r491,_r66;setp.ne.b32 _p198,_r310,0;selp.b32 _r311,-1,0,_p198;xor.b32 _r312,_r61,_r311;and.b32 _r313,_r491,31;
+shr.u32 _r314,_r312,_r313;not.b32 _r72,_r314;setp.eq.b32 _p199,_r72,0;mov.b32 _r494,32;@_p199 bra _L90;add.s32 _r315,_r72,-1;not.b32 _r316,_r72;and.b32 _r317,_r316,_r315;popc.b32 _r494,_r317;_L90:
+add.s32 _r491,_r494,_r491;_L89: sub.s32 _r318,_r491,_r65;add.s32 _r319,_r318,-160;setp.lt.s32 _p200,_r319,0;@_p200 bra _L91;cvt.u32.u64 _r62,_d191;and.b32 _r320,_r491,_r66;setp.ne.b32 _p201,_r320,0;
+selp.b32 _r321,-1,0,_p201;xor.b32 _r322,_r62,_r321;and.b32 _r323,_r491,31;shr.u32 _r324,_r322,_r323;not.b32 _r73,_r324;setp.eq.b32 _p202,_r73,0;mov.b32 _r495,32;@_p202 bra _L92;add.s32 _r325,_r73,-1;
+not.b32 _r326,_r73;and.b32 _r327,_r326,_r325;popc.b32 _r495,_r327;_L92: add.s32 _r491,_r495,_r491;_L91: sub.s32 _r328,_r491,_r65;add.s32 _r329,_r328,-192;setp.lt.s32 _p203,_r329,0;@_p203 bra _L93;
+cvt.u32.u64 _r63,_d193;and.b32 _r330,_r491,_r66;setp.ne.b32 _p204,_r330,0;selp.b32 _r331,-1,0,_p204;xor.b32 _r332,_r63,_r331;and.b32 _r333,_r491,31;shr.u32 _r334,_r332,_r333;not.b32 _r74,_r334;
+setp.eq.b32 _p205,_r74,0;mov.b32 _r496,32;@_p205 bra _L94;add.s32 _r335,_r74,-1;not.b32 _r336,_r74;and.b32 _r337,_r336,_r335;popc.b32 _r496,_r337;_L94: add.s32 _r491,_r496,_r491;_L93:
+sub.s32 _r338,_r491,_r65;add.s32 _r339,_r338,-224;setp.lt.s32 _p206,_r339,0;@_p206 bra _L95;cvt.u32.u64 _r64,_d195;and.b32 _r340,_r491,_r66;setp.ne.b32 _p207,_r340,0;selp.b32 _r341,-1,0,_p207;
+xor.b32 _r342,_r64,_r341;and.b32 _r343,_r491,31;shr.u32 _r344,_r342,_r343;not.b32 _r75,_r344;setp.eq.b32 _p208,_r75,0;mov.b32 _r497,32;@_p208 bra _L96;add.s32 _r345,_r75,-1;not.b32 _r346,_r75;
+and.b32 _r347,_r346,_r345;popc.b32 _r497,_r347;_L96: add.s32 _r491,_r497,_r491;_L95: add.s32 _r348,_r65,256;setp.ne.b32 _p209,_r491,_r348;sub.s32 _r489,_r491,_r55;setp.lt.s32 _p210,_r489,0;
+and.pred _p211,_p209,_p210;@_p211 bra _L97;bra.uni _L81;_L97: and.b32 _r349,_r491,31;or.b32 _r350,_r349,32;mov.b64 _d208,1;shl.b64 _d207,_d208,_r350;and.b32 _r351,_r491,_r58;shr.u32 _r352,_r351,5;
+mul.wide.u32 _d209,_r352,8;add.s64 _d206,_d25,_d209;atom.relaxed.gpu.global.or.b64 _d205,[_d206],_d207;and.b32 _r353,_r491,_r66;setp.ne.b32 _p212,_r353,0;cvt.u32.u64 _r354,_d205;
+selp.b32 _r355,-1,0,_p212;xor.b32 _r356,_r354,_r355;shr.u32 _r357,_r356,_r349;not.b32 _r68,_r357;setp.eq.b32 _p213,_r68,0;mov.b32 _r488,32;@_p213 bra _L98;add.s32 _r358,_r68,-1;not.b32 _r359,_r68;
+and.b32 _r360,_r359,_r358;popc.b32 _r488,_r360;_L98: setp.eq.b32 _p214,_r488,0;@_p214 bra _L75;add.s32 _r491,_r488,_r491;sub.s32 _r489,_r491,_r55;bra.uni _L81;_L74: mov.b32 _r486,0;bra.uni _L99;_L100:
 ld.relaxed.gpu.global.u64 _d172,[_d11];and.b64 _d173,_d172,1;setp.ne.b64 _p176,_d173,0;not.pred _p177,_p176;@_p177 bra _L73;_L99: .pragma "nounroll";mov.u64 _d28,%%globaltimer;sub.s64 _d29,_d28,_d292;
-ld.b64 _d167,[_d11+192];ld.b64 _d168,[_d167];shr.u64 _d169,_d168,3;setp.le.u64 _p173,_d29,_d169;@_p173 bra _L101;add.s32 _r504,_r504,1;setp.eq.b32 _p174,_r504,8;mov.b64 _d292,_d28;@_p174 bra _L102;
-_L101: setp.gt.u64 _p175,_d29,32000;@_p175 bra _L103;bra.uni _L100;_L103: shr.u64 _d170,_d29,7;min.u64 _d171,_d170,4000;cvt.u32.u64 _r255,_d171;nanosleep.u32 _r255;bra.uni _L100;_L79:
-fence.acq_rel.sys;_L80: and.b32 _r376,_r509,65535;prmt.b32 _r375,_r376,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r375;setp.eq.b64 _p218,_d27,0;@_p218 bra _L77;@_p217 bra _L104;bra.uni _L105;_L104:
-fence.acq_rel.gpu;bra.uni _L106;_L105: fence.acq_rel.sys;_L106: shr.u32 _r377,_r375,8;prmt.b32 _r378,_r53,0,0x123U;shr.u32 _r379,_r378,8;cvt.u64.u32 _d211,_r379;shl.b64 _d212,_d211,32;
-cvt.u64.u32 _d213,_r377;or.b64 _d210,_d212,_d213;st.mmio.relaxed.sys.global.u64 [_d27],_d210;_L77: sub.s32 _r381,_r509,_r56;mul.wide.u32 _d216,_r381,8;not.b64 _d217,_d216;
-mov.u32 _r380,%%lanemask_lt; shr.u32 _r380,_r380,31;cvt.u64.u32 _d218,_r380;or.b64 _d215,_d218,_d217;atom.release.gpu.global.add.u64 _d214,[_d11],_d215;_L72: mov.u64 _d219,%%globaltimer;
-ld.b64 _d32,[_d11+192];mov.pred _p284,0;_L107: .pragma "nounroll";setp.ne.b32 _p219,_r516,26;mov.b32 _r519,_r516;@_p219 bra _L108;ld.acquire.gpu.global.u64 _d296,[_d249];
-setp.gt.u64 _p220,_d296,4294967295;cvt.u32.u64 _r382,_d296;sub.s32 _r517,_r382,_r51;setp.gt.s32 _p221,_r517,-1;or.pred _p222,_p220,_p221;@_p222 bra _L109;ld.b32 _r383,[_d11+168];and.b32 _r77,_r383,1;
-setp.eq.b32 _p223,_r77,0;add.s64 _d227,_d11,536;@_p223 bra _L110;bra.uni _L111;_L110: ld.b64 _d33,[_d11+176];add.s64 _d220,_d33,60;ld.acquire.sys.global.u32 _r387,[_d220];prmt.b32 _r78,_r387,0,0x123U;
-and.b32 _r388,_r78,240;setp.ne.b32 _p226,_r388,208;@_p226 bra _L112;add.s64 _d225,_d33,52;ld.relaxed.sys.global.u32 _r390,[_d225];ld.b64 _d34,[_d11+264];setp.eq.b64 _p228,_d34,0;@_p228 bra _L113;
-ld.acquire.sys.global.u32 _r392,[_d34];setp.ne.b32 _p229,_r392,0;mov.b64 _d294,34359738368;@_p229 bra _L114;_L113: shr.u32 _r391,_r390,24;cvt.u16.u32 _s1,_r391;add.s16 _s5,_s1,-18;
+ld.b64 _d167,[_d11+192];ld.b64 _d168,[_d167];shr.u64 _d169,_d168,3;setp.le.u64 _p173,_d29,_d169;@_p173 bra _L101;add.s32 _r486,_r486,1;setp.eq.b32 _p174,_r486,8;mov.b64 _d292,_d28;@_p174 bra _L102;
+_L101: setp.gt.u64 _p175,_d29,32000;@_p175 bra _L103;bra.uni _L100;_L103: shr.u64 _d170,_d29,7;min.u64 _d171,_d170,4000;cvt.u32.u64 _r241,_d171;nanosleep.u32 _r241;bra.uni _L100;_L79:
+fence.acq_rel.sys;_L80: and.b32 _r362,_r491,65535;prmt.b32 _r361,_r362,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r361;setp.eq.b64 _p218,_d27,0;@_p218 bra _L77;@_p217 bra _L104;bra.uni _L105;_L104:
+fence.acq_rel.gpu;bra.uni _L106;_L105: fence.acq_rel.sys;_L106: shr.u32 _r363,_r361,8;prmt.b32 _r364,_r53,0,0x123U;shr.u32 _r365,_r364,8;cvt.u64.u32 _d211,_r365;shl.b64 _d212,_d211,32;
+cvt.u64.u32 _d213,_r363;or.b64 _d210,_d212,_d213;st.mmio.relaxed.sys.global.u64 [_d27],_d210;_L77: sub.s32 _r367,_r491,_r56;mul.wide.u32 _d216,_r367,8;not.b64 _d217,_d216;
+mov.u32 _r366,%%lanemask_lt; shr.u32 _r366,_r366,31;cvt.u64.u32 _d218,_r366;or.b64 _d215,_d218,_d217;atom.release.gpu.global.add.u64 _d214,[_d11],_d215;_L72: mov.u64 _d219,%%globaltimer;
+ld.b64 _d32,[_d11+192];mov.pred _p284,0;_L107: .pragma "nounroll";setp.ne.b32 _p219,_r498,26;mov.b32 _r501,_r498;@_p219 bra _L108;ld.acquire.gpu.global.u64 _d296,[_d249];
+setp.gt.u64 _p220,_d296,4294967295;cvt.u32.u64 _r368,_d296;sub.s32 _r499,_r368,_r51;setp.gt.s32 _p221,_r499,-1;or.pred _p222,_p220,_p221;@_p222 bra _L109;ld.b32 _r369,[_d11+168];and.b32 _r77,_r369,1;
+setp.eq.b32 _p223,_r77,0;add.s64 _d227,_d11,536;@_p223 bra _L110;bra.uni _L111;_L110: ld.b64 _d33,[_d11+176];add.s64 _d220,_d33,60;ld.acquire.sys.global.u32 _r373,[_d220];prmt.b32 _r78,_r373,0,0x123U;
+and.b32 _r374,_r78,240;setp.ne.b32 _p226,_r374,208;@_p226 bra _L112;add.s64 _d225,_d33,52;ld.relaxed.sys.global.u32 _r376,[_d225];ld.b64 _d34,[_d11+264];setp.eq.b64 _p228,_d34,0;@_p228 bra _L113;
+ld.acquire.sys.global.u32 _r378,[_d34];setp.ne.b32 _p229,_r378,0;mov.b64 _d294,34359738368;@_p229 bra _L114;_L113: shr.u32 _r377,_r376,24;cvt.u16.u32 _s1,_r377;add.s16 _s5,_s1,-18;
 setp.lt.u16 _p230,_s5,2;@_p230 bra _L115;mov.b64 _d294,34359738368;setp.eq.b16 _p231,_s1,240;@_p231 bra _L114;setp.ne.b16 _p232,_s1,21;@_p232 bra _L116;bra.uni _L114;_L116: mov.b64 _d294,30064771072;
-bra.uni _L114;_L111: ld.relaxed.gpu.global.u32 _r384,[_d227];setp.eq.b32 _p224,_r384,0;@_p224 bra _L117;bra.uni _L118;_L117: mov.b32 _r386,1;atom.relaxed.gpu.global.or.b32 _r385,[_d227],_r386;
-setp.eq.b32 _p225,_r385,0;@_p225 bra _L110;bra.uni _L118;_L112: add.s32 _r389,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r389; }cvt.u16.u64 _s3,_d296;setp.eq.b16 _p227,_s2,_s3;@_p227 bra _L119;
+bra.uni _L114;_L111: ld.relaxed.gpu.global.u32 _r370,[_d227];setp.eq.b32 _p224,_r370,0;@_p224 bra _L117;bra.uni _L118;_L117: mov.b32 _r372,1;atom.relaxed.gpu.global.or.b32 _r371,[_d227],_r372;
+setp.eq.b32 _p225,_r371,0;@_p225 bra _L110;bra.uni _L118;_L112: add.s32 _r375,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r375; }cvt.u16.u64 _s3,_d296;setp.eq.b16 _p227,_s2,_s3;@_p227 bra _L119;
 sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d221,_s4;add.s64 _d222,_d296,_d221;and.b64 _d224,_d222,4294967295;atom.release.gpu.global.cas.b64 _d223,[_d249],_d296,_d224;bra.uni _L119;_L115:
 mov.b64 _d294,38654705664;_L114: ld.relaxed.gpu.global.u64 _d295,[_d249];_L120: .pragma "nounroll";setp.gt.u64 _p233,_d295,4294967295;@_p233 bra _L119;or.b64 _d226,_d295,_d294;
-atom.release.gpu.global.cas.b64 _d35,[_d249],_d295,_d226;setp.eq.b64 _p234,_d35,_d295;mov.b64 _d295,_d35;@_p234 bra _L119;bra.uni _L120;_L119: @_p223 bra _L118;mov.b32 _r393,0;
-st.relaxed.gpu.global.u32 [_d227],_r393;_L118: ld.acquire.gpu.global.u64 _d296,[_d249];cvt.u32.u64 _r394,_d296;sub.s32 _r517,_r394,_r51;_L109: setp.lt.u64 _p235,_d296,4294967296;
-setp.lt.s32 _p236,_r517,0;mov.b32 _r519,26;and.pred _p237,_p235,_p236;@_p237 bra _L108;{ .reg .b32 tmp; mov.b64 {tmp,_r395},_d296; }setp.gt.u64 _p238,_d296,111669149695;selp.b32 _r79,24,_r395,_p238;
-mov.b32 _r518,7;setp.eq.b32 _p239,_r79,10;@_p239 bra _L121;setp.eq.b32 _p240,_r79,6;@_p240 bra _L121;setp.ne.b32 _p241,_r79,0;@_p241 bra _L122;mov.b32 _r518,26;bra.uni _L121;_L122: mov.b32 _r518,_r79;
-_L121: setp.eq.b32 _p242,_r518,26;selp.b32 _r519,0,_r518,_p242;_L108: setp.ne.b32 _p243,_r519,26;or.pred _p244,_p284,_p243;selp.b32 _r520,_r519,6,_p243;@_p244 bra _L123;mov.u64 _d228,%%globaltimer;
-sub.s64 _d36,_d228,_d219;min.u64 _d229,_d291,3000;setp.gt.u64 _p245,_d229,_d36;@_p245 bra _L124;shr.u64 _d230,_d228,17;cvt.u32.u64 _r396,_d230;or.b32 _r400,_r396,1;add.s64 _d231,_d32,32;
-ld.relaxed.gpu.global.u32 _r399,[_d231];sub.s32 _r397,_r399,_r400;setp.lt.u32 _p246,_r397,3;@_p246 bra _L124;setp.ne.b32 _p247,_r399,0;@_p247 bra _L125;bra.uni _L126;_L125:
-atom.relaxed.gpu.global.cas.b32 _r398,[_d231],_r399,_r400;setp.eq.b32 _p248,_r398,_r399;@_p248 bra _L126;bra.uni _L124;_L126: ld.b64 _d37,[_d32+24];setp.eq.b64 _p249,_d37,0;mov.pred _p285,0;
-@_p249 bra _L127;ld.relaxed.sys.global.u32 _r401,[_d37];setp.ne.b32 _p285,_r401,0;_L127: setp.eq.b32 _p250,_r399,0;xor.pred _p251,_p250,_p285;not.pred _p252,_p251;@_p252 bra _L128;
-selp.b32 _r402,0,_r400,_p285;st.relaxed.gpu.global.u32 [_d231],_r402;_L128: mov.b32 _r520,10;@_p285 bra _L123;_L124: setp.ge.u64 _p284,_d36,_d291;setp.lt.u64 _p253,_d36,32001;@_p253 bra _L107;
-shr.u64 _d232,_d36,7;min.u64 _d233,_d232,4000;cvt.u32.u64 _r403,_d233;nanosleep.u32 _r403;bra.uni _L107;_L123: mov.u64 _d234,%%globaltimer;sub.s64 _d237,_d234,_d219;setp.lt.u64 _p255,_d237,50000;
-@_p255 bra _L129;add.s64 _d236,_d11,528;atom.relaxed.gpu.global.add.u64 _d235,[_d236],_d237;_L129: setp.gt.u32 _p254,_r520,25;selp.b32 _r524,24,_r520,_p254;setp.eq.b32 _p256,_r524,0;mov.b32 _r525,0;
-@_p256 bra _L130;ld.b64 _d238,[_d11+184];setp.eq.b64 _p257,_d238,0;mov.b32 _r522,0;mov.b32 _r521,_r522;@_p257 bra _L131;ld.relaxed.sys.global.u32 _r521,[_d238];_L131: ld.b64 _d239,[_d11+192];
-ld.b64 _d240,[_d239+8];setp.eq.b64 _p258,_d240,0;@_p258 bra _L132;ld.relaxed.sys.global.u32 _r404,[_d240];shl.b32 _r405,_r404,4;and.b32 _r522,_r405,65520;_L132: ld.acquire.gpu.global.u64 _d241,[_d249];
-cvt.u32.u64 _r406,_d241;add.s32 _r407,_r521,_r406;shl.b32 _r408,_r407,17;or.b32 _r409,_r408,_r522;or.b32 _r523,_r409,65536;xor.b32 _r410,_r523,_r503;setp.gt.u32 _p259,_r410,65535;@_p259 bra _L133;
-setp.gt.u32 _p260,_r410,15;or.pred _p261,_p258,_p260;and.b32 _r411,_r503,15;selp.b32 _r412,1,0,_p261;add.s32 _r413,_r411,_r412;or.b32 _r523,_r413,_r523;_L133: shr.u32 _r414,_r523,3;
-and.b32 _r415,_r414,1;setp.ne.b32 _p262,_r415,0;setp.ne.b32 _p263,_r524,6;or.pred _p264,_p263,_p262;ld.b64 _d38,[_d11+192];@_p264 bra _L134;ld.b64 _d242,[_d38];shr.u64 _d291,_d242,3;
-mov.b32 _r503,_r523;bra.uni _L71;_L102: ld.relaxed.gpu.global.u64 _d293,[_d249];_L135: .pragma "nounroll";shr.u64 _d30,_d293,32;setp.ne.b64 _p178,_d30,0;@_p178 bra _L136;
-or.b64 _d174,_d293,25769803776;atom.release.gpu.global.cas.b64 _d31,[_d249],_d293,_d174;setp.eq.b64 _p182,_d31,_d293;mov.b32 _r516,6;mov.b64 _d293,_d31;@_p182 bra _L137;bra.uni _L135;_L136:
-cvt.u32.u64 _r256,_d30;setp.gt.u64 _p179,_d293,111669149695;selp.b32 _r57,24,_r256,_p179;mov.b32 _r516,7;setp.eq.b32 _p180,_r57,6;@_p180 bra _L137;setp.eq.b32 _p181,_r57,10;@_p181 bra _L137;
-mov.b32 _r516,_r57;_L137: mov.b64 _d176,4;atom.relaxed.gpu.global.or.b64 _d175,[_d11],_d176;bra.uni _L72;_L68: and.b32 _r233,_r9,4;setp.eq.b32 _p150,_r233,0;
-mov.u32 _r232,%%lanemask_lt; shr.u32 _r232,_r232,31;cvt.u64.u32 _d148,_r232;@_p150 bra _L138;bra.uni _L139;_L138: fence.acq_rel.sys;bra.uni _L140;_L139: fence.acq_rel.gpu;_L140: or.b64 _d42,_d46,_d148;
+atom.release.gpu.global.cas.b64 _d35,[_d249],_d295,_d226;setp.eq.b64 _p234,_d35,_d295;mov.b64 _d295,_d35;@_p234 bra _L119;bra.uni _L120;_L119: @_p223 bra _L118;mov.b32 _r379,0;
+st.relaxed.gpu.global.u32 [_d227],_r379;_L118: ld.acquire.gpu.global.u64 _d296,[_d249];cvt.u32.u64 _r380,_d296;sub.s32 _r499,_r380,_r51;_L109: setp.lt.u64 _p235,_d296,4294967296;
+setp.lt.s32 _p236,_r499,0;mov.b32 _r501,26;and.pred _p237,_p235,_p236;@_p237 bra _L108;{ .reg .b32 tmp; mov.b64 {tmp,_r381},_d296; }setp.gt.u64 _p238,_d296,111669149695;selp.b32 _r79,24,_r381,_p238;
+mov.b32 _r500,7;setp.eq.b32 _p239,_r79,10;@_p239 bra _L121;setp.eq.b32 _p240,_r79,6;@_p240 bra _L121;setp.ne.b32 _p241,_r79,0;@_p241 bra _L122;mov.b32 _r500,26;bra.uni _L121;_L122: mov.b32 _r500,_r79;
+_L121: setp.eq.b32 _p242,_r500,26;selp.b32 _r501,0,_r500,_p242;_L108: setp.ne.b32 _p243,_r501,26;or.pred _p244,_p284,_p243;selp.b32 _r502,_r501,6,_p243;@_p244 bra _L123;mov.u64 _d228,%%globaltimer;
+sub.s64 _d36,_d228,_d219;min.u64 _d229,_d291,3000;setp.gt.u64 _p245,_d229,_d36;@_p245 bra _L124;shr.u64 _d230,_d228,17;cvt.u32.u64 _r382,_d230;or.b32 _r386,_r382,1;add.s64 _d231,_d32,32;
+ld.relaxed.gpu.global.u32 _r385,[_d231];sub.s32 _r383,_r385,_r386;setp.lt.u32 _p246,_r383,3;@_p246 bra _L124;setp.ne.b32 _p247,_r385,0;@_p247 bra _L125;bra.uni _L126;_L125:
+atom.relaxed.gpu.global.cas.b32 _r384,[_d231],_r385,_r386;setp.eq.b32 _p248,_r384,_r385;@_p248 bra _L126;bra.uni _L124;_L126: ld.b64 _d37,[_d32+24];setp.eq.b64 _p249,_d37,0;mov.pred _p285,0;
+@_p249 bra _L127;ld.relaxed.sys.global.u32 _r387,[_d37];setp.ne.b32 _p285,_r387,0;_L127: setp.eq.b32 _p250,_r385,0;xor.pred _p251,_p250,_p285;not.pred _p252,_p251;@_p252 bra _L128;
+selp.b32 _r388,0,_r386,_p285;st.relaxed.gpu.global.u32 [_d231],_r388;_L128: mov.b32 _r502,10;@_p285 bra _L123;_L124: setp.ge.u64 _p284,_d36,_d291;setp.lt.u64 _p253,_d36,32001;@_p253 bra _L107;
+shr.u64 _d232,_d36,7;min.u64 _d233,_d232,4000;cvt.u32.u64 _r389,_d233;nanosleep.u32 _r389;bra.uni _L107;_L123: mov.u64 _d234,%%globaltimer;sub.s64 _d237,_d234,_d219;setp.lt.u64 _p255,_d237,50000;
+@_p255 bra _L129;add.s64 _d236,_d11,528;atom.relaxed.gpu.global.add.u64 _d235,[_d236],_d237;_L129: setp.gt.u32 _p254,_r502,25;selp.b32 _r506,24,_r502,_p254;setp.eq.b32 _p256,_r506,0;mov.b32 _r507,0;
+@_p256 bra _L130;ld.b64 _d238,[_d11+184];setp.eq.b64 _p257,_d238,0;mov.b32 _r504,0;mov.b32 _r503,_r504;@_p257 bra _L131;ld.relaxed.sys.global.u32 _r503,[_d238];_L131: ld.b64 _d239,[_d11+192];
+ld.b64 _d240,[_d239+8];setp.eq.b64 _p258,_d240,0;@_p258 bra _L132;ld.relaxed.sys.global.u32 _r390,[_d240];shl.b32 _r391,_r390,4;and.b32 _r504,_r391,65520;_L132: ld.acquire.gpu.global.u64 _d241,[_d249];
+cvt.u32.u64 _r392,_d241;add.s32 _r393,_r503,_r392;shl.b32 _r394,_r393,17;or.b32 _r395,_r394,_r504;or.b32 _r505,_r395,65536;xor.b32 _r396,_r505,_r485;setp.gt.u32 _p259,_r396,65535;@_p259 bra _L133;
+setp.gt.u32 _p260,_r396,15;or.pred _p261,_p258,_p260;and.b32 _r397,_r485,15;selp.b32 _r398,1,0,_p261;add.s32 _r399,_r397,_r398;or.b32 _r505,_r399,_r505;_L133: shr.u32 _r400,_r505,3;
+and.b32 _r401,_r400,1;setp.ne.b32 _p262,_r401,0;setp.ne.b32 _p263,_r506,6;or.pred _p264,_p263,_p262;ld.b64 _d38,[_d11+192];@_p264 bra _L134;ld.b64 _d242,[_d38];shr.u64 _d291,_d242,3;
+mov.b32 _r485,_r505;bra.uni _L71;_L102: ld.relaxed.gpu.global.u64 _d293,[_d249];_L135: .pragma "nounroll";shr.u64 _d30,_d293,32;setp.ne.b64 _p178,_d30,0;@_p178 bra _L136;
+or.b64 _d174,_d293,25769803776;atom.release.gpu.global.cas.b64 _d31,[_d249],_d293,_d174;setp.eq.b64 _p182,_d31,_d293;mov.b32 _r498,6;mov.b64 _d293,_d31;@_p182 bra _L137;bra.uni _L135;_L136:
+cvt.u32.u64 _r242,_d30;setp.gt.u64 _p179,_d293,111669149695;selp.b32 _r57,24,_r242,_p179;mov.b32 _r498,7;setp.eq.b32 _p180,_r57,6;@_p180 bra _L137;setp.eq.b32 _p181,_r57,10;@_p181 bra _L137;
+mov.b32 _r498,_r57;_L137: mov.b64 _d176,4;atom.relaxed.gpu.global.or.b64 _d175,[_d11],_d176;bra.uni _L72;_L68: and.b32 _r219,_r9,4;setp.eq.b32 _p150,_r219,0;
+mov.u32 _r218,%%lanemask_lt; shr.u32 _r218,_r218,31;cvt.u64.u32 _d148,_r218;@_p150 bra _L138;bra.uni _L139;_L138: fence.acq_rel.sys;bra.uni _L140;_L139: fence.acq_rel.gpu;_L140: or.b64 _d42,_d46,_d148;
 @_p4 bra _L141;bra.uni _L142;_L141: atom.relaxed.sys.global.add.u64 _d149,[_d4],_d42;bra.uni _L143;_L142: st.relaxed.sys.global.u64 [_d4],_d42;_L143: add.s64 _d150,_d11,520;mov.b64 _d151,0;
-st.relaxed.gpu.global.u64 [_d150],_d151;mov.b32 _r526,26;bra.uni _L144;_L134: ld.b64 _d243,[_d38+96];setp.eq.b64 _p265,_d243,0;@_p265 bra _L145;add.s64 _d244,_d38,104;mov.b32 _r417,1;
-atom.relaxed.gpu.global.add.u32 _r416,[_d244],_r417;add.s32 _r80,_r416,1;and.b32 _r81,_r80,15;shl.b32 _r419,_r417,_r81;add.s64 _d259,_d38,108;atom.acquire.gpu.global.or.b32 _r418,[_d259],_r419;
-and.b32 _r420,_r419,_r418;setp.ne.b32 _p266,_r420,0;@_p266 bra _L145;ld.b64 _d260,[_d38+96];mul.wide.u32 _d261,_r81,64;add.s64 _d245,_d260,_d261;mov.b64 _d246,0;
+st.relaxed.gpu.global.u64 [_d150],_d151;mov.b32 _r508,26;bra.uni _L144;_L134: ld.b64 _d243,[_d38+96];setp.eq.b64 _p265,_d243,0;@_p265 bra _L145;add.s64 _d244,_d38,104;mov.b32 _r403,1;
+atom.relaxed.gpu.global.add.u32 _r402,[_d244],_r403;add.s32 _r80,_r402,1;and.b32 _r81,_r80,15;shl.b32 _r405,_r403,_r81;add.s64 _d259,_d38,108;atom.acquire.gpu.global.or.b32 _r404,[_d259],_r405;
+and.b32 _r406,_r405,_r404;setp.ne.b32 _p266,_r406,0;@_p266 bra _L145;ld.b64 _d260,[_d38+96];mul.wide.u32 _d261,_r81,64;add.s64 _d245,_d260,_d261;mov.b64 _d246,0;
 st.relaxed.sys.global.u64 [_d245],_d246;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d247,[_d11];shr.u64 _d253,_d247,32;ld.acquire.gpu.global.u64 _d248,[_d249];and.b64 _d251,_d248,4294967295;
 add.s64 _d250,_d245,40;st.relaxed.sys.global.u64 [_d250],_d251;add.s64 _d252,_d245,32;st.relaxed.sys.global.u64 [_d252],_d253;add.s64 _d254,_d245,24;st.relaxed.sys.global.u64 [_d254],_d246;
-add.s64 _d255,_d245,16;st.relaxed.sys.global.u64 [_d255],_d11;shl.b32 _r428,_r524,16;or.b32 _r429,_r428,774;mov.u32 _r421,%%ctaid.x;mov.u32 _r422,%%ctaid.y;mov.u32 _r423,%%ctaid.z;
-mov.u32 _r424,%%nctaid.y;mad.lo.s32 _r430,_r424,_r423,_r422;mov.u32 _r425,%%nctaid.x;mad.lo.s32 _r431,_r430,_r425,_r421;cvt.u64.u32 _d262,_r431;shl.b64 _d263,_d262,32;cvt.u64.u32 _d264,_r429;
-or.b64 _d257,_d263,_d264;add.s64 _d256,_d245,8;st.relaxed.sys.global.u64 [_d256],_d257;cvt.u64.u32 _d258,_r80;st.release.sys.global.u64 [_d245],_d258;not.b32 _r427,_r419;
-atom.release.gpu.global.and.b32 _r426,[_d259],_r427;_L145: ld.relaxed.gpu.global.u64 _d297,[_d249];_L146: .pragma "nounroll";shr.u64 _d39,_d297,32;setp.ne.b64 _p267,_d39,0;@_p267 bra _L147;
-cvt.u64.u32 _d266,_r524;shl.b64 _d267,_d266,32;or.b64 _d265,_d297,_d267;atom.release.gpu.global.cas.b64 _d40,[_d249],_d297,_d265;setp.eq.b64 _p271,_d40,_d297;mov.b64 _d297,_d40;@_p271 bra _L148;
-bra.uni _L146;_L147: cvt.u32.u64 _r432,_d39;setp.gt.u64 _p268,_d297,111669149695;selp.b32 _r82,24,_r432,_p268;mov.b32 _r524,7;setp.eq.b32 _p269,_r82,6;@_p269 bra _L148;setp.eq.b32 _p270,_r82,10;
-@_p270 bra _L148;mov.b32 _r524,_r82;_L148: mov.b64 _d269,4;atom.relaxed.gpu.global.or.b64 _d268,[_d11],_d269;mov.b32 _r525,_r524;_L130: setp.eq.b32 _p272,_r525,0;selp.b32 _r526,26,_r525,_p272;_L70:
-setp.ne.b32 _p273,_r526,26;@_p273 bra _L144;and.b32 _r241,_r9,4;setp.eq.b32 _p160,_r241,0;setp.ne.b32 _p161,_r240,0;or.pred _p9,_p161,_p160;mov.u32 _r433,%%lanemask_lt; shr.u32 _r433,_r433,31;
-cvt.u64.u32 _d270,_r433;@_p9 bra _L149;bra.uni _L150;_L149: fence.acq_rel.sys;bra.uni _L151;_L150: fence.acq_rel.gpu;_L151: or.b64 _d41,_d46,_d270;@_p4 bra _L152;bra.uni _L153;_L152:
+add.s64 _d255,_d245,16;st.relaxed.sys.global.u64 [_d255],_d11;shl.b32 _r414,_r506,16;or.b32 _r415,_r414,774;mov.u32 _r407,%%ctaid.x;mov.u32 _r408,%%ctaid.y;mov.u32 _r409,%%ctaid.z;
+mov.u32 _r410,%%nctaid.y;mad.lo.s32 _r416,_r410,_r409,_r408;mov.u32 _r411,%%nctaid.x;mad.lo.s32 _r417,_r416,_r411,_r407;cvt.u64.u32 _d262,_r417;shl.b64 _d263,_d262,32;cvt.u64.u32 _d264,_r415;
+or.b64 _d257,_d263,_d264;add.s64 _d256,_d245,8;st.relaxed.sys.global.u64 [_d256],_d257;cvt.u64.u32 _d258,_r80;st.release.sys.global.u64 [_d245],_d258;not.b32 _r413,_r405;
+atom.release.gpu.global.and.b32 _r412,[_d259],_r413;_L145: ld.relaxed.gpu.global.u64 _d297,[_d249];_L146: .pragma "nounroll";shr.u64 _d39,_d297,32;setp.ne.b64 _p267,_d39,0;@_p267 bra _L147;
+cvt.u64.u32 _d266,_r506;shl.b64 _d267,_d266,32;or.b64 _d265,_d297,_d267;atom.release.gpu.global.cas.b64 _d40,[_d249],_d297,_d265;setp.eq.b64 _p271,_d40,_d297;mov.b64 _d297,_d40;@_p271 bra _L148;
+bra.uni _L146;_L147: cvt.u32.u64 _r418,_d39;setp.gt.u64 _p268,_d297,111669149695;selp.b32 _r82,24,_r418,_p268;mov.b32 _r506,7;setp.eq.b32 _p269,_r82,6;@_p269 bra _L148;setp.eq.b32 _p270,_r82,10;
+@_p270 bra _L148;mov.b32 _r506,_r82;_L148: mov.b64 _d269,4;atom.relaxed.gpu.global.or.b64 _d268,[_d11],_d269;mov.b32 _r507,_r506;_L130: setp.eq.b32 _p272,_r507,0;selp.b32 _r508,26,_r507,_p272;_L70:
+setp.ne.b32 _p273,_r508,26;@_p273 bra _L144;and.b32 _r227,_r9,4;setp.eq.b32 _p160,_r227,0;setp.ne.b32 _p161,_r226,0;or.pred _p9,_p161,_p160;mov.u32 _r419,%%lanemask_lt; shr.u32 _r419,_r419,31;
+cvt.u64.u32 _d270,_r419;@_p9 bra _L149;bra.uni _L150;_L149: fence.acq_rel.sys;bra.uni _L151;_L150: fence.acq_rel.gpu;_L151: or.b64 _d41,_d46,_d270;@_p4 bra _L152;bra.uni _L153;_L152:
 atom.relaxed.sys.global.add.u64 _d271,[_d4],_d41;bra.uni _L154;_L153: st.relaxed.sys.global.u64 [_d4],_d41;_L154: add.s64 _d272,_d11,520;mov.b64 _d273,0;st.relaxed.gpu.global.u64 [_d272],_d273;
-mov.b32 _r526,26;_L144: mov.b32 _r435,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r435,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r434,_r6,_r5,vote; @!part barrier.red.popc.u32 _r434,0,vote; }setp.eq.b32 _p274,_r526,26;selp.b32 _r436,0,_r526,_p274;st.shared.u32 [_r4],_r436;_L67:
-setp.eq.b32 _p275,_r452,0;selp.b32 _r438,1,0,_p275;{ .reg .pred vote,part; setp.ne.u32 vote,_r438,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r437,_r6,_r5,vote; @!part barrier.red.popc.u32 _r437,0,vote; }ld.shared.u32 _r439,[_r4];mov.b32 _r441,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r441,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r440,_r6,_r5,vote; @!part barrier.red.popc.u32 _r440,0,vote; }setp.gt.u32 _p276,_r439,25;
-selp.b32 _r442,24,_r439,_p276;setp.eq.b32 _p277,_r442,0;selp.b32 _r529,26,_r442,_p277;bra.uni _L2;_end: mov.b32 %0,_v0;})ptx"
+mov.b32 _r508,26;_L144: { .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.eq.b32 _p274,_r508,26;selp.b32 _r420,0,_r508,_p274;
+st.shared.u32 [_r4],_r420;_L67: setp.eq.b32 _p275,_r434,0;selp.b32 _r422,1,0,_p275;{ .reg .pred vote,part; setp.ne.u32 vote,_r422,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r421,_r6,_r5,vote; @!part barrier.red.popc.u32 _r421,0,vote; }ld.shared.u32 _r423,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.gt.u32 _p276,_r423,25;selp.b32 _r424,24,_r423,_p276;setp.eq.b32 _p277,_r424,0;
+selp.b32 _r511,26,_r424,_p277;bra.uni _L2;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -937,160 +931,156 @@ selp.b32 _r334,26,_r302,_p192;_L1: setp.eq.b32 _p193,_r334,26;selp.b32 _r335,0,_
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_signal_block(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<204>;.reg .b16 _s<6>;.reg .b32 _r<381>;.reg .b64 _d<220>;mov.b32 _r43,%9;setp.gt.u32 _p5,_r43,1;mov.b32 _r380,1;@_p5 bra _L0;mov.b32 _r45,%12;mov.b64 _d53,%1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<204>;.reg .b16 _s<6>;.reg .b32 _r<365>;.reg .b64 _d<220>;mov.b32 _r43,%9;setp.gt.u32 _p5,_r43,1;mov.b32 _r364,1;@_p5 bra _L0;mov.b32 _r45,%12;mov.b64 _d53,%1;
 mov.b64 _d1,%2;mov.u32 _r46,%14;setp.ne.b32 _p6,_r46,0;mov.u32 _r47,%%ntid.x;mov.u32 _r48,%%ntid.y;mov.u32 _r49,%%tid.z;mov.u32 _r50,%%tid.y;mad.lo.s32 _r53,_r49,_r48,_r50;mov.u32 _r51,%%tid.x;
 mad.lo.s32 _r1,_r53,_r47,_r51;mul.lo.s32 _r54,_r48,_r47;mov.u32 _r52,%%ntid.z;mul.lo.s32 _r2,_r54,_r52;@_p6 bra _L1;bra.uni _L2;_L1: and.b32 _r56,_r1,-128;sub.s32 _r57,_r2,_r56;min.u32 _r58,_r57,128;
-and.b32 _r59,_r58,31;setp.eq.b32 _p7,_r59,0;and.b32 _r60,_r58,224;add.s32 _r61,_r60,32;selp.b32 _r350,_r58,_r61,_p7;shr.u32 _r62,_r1,7;sub.s32 _r351,15,_r62;and.b32 _r348,_r1,127;mov.u32 _r55,%13;
-shl.b32 _r63,_r62,3;add.s32 _r349,_r63,_r55;bra.uni _L3;_L2: mov.b32 _r65,1;mov.b32 _r350,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r65,0; setp.ne.u32 part,_r350,0;
-@part barrier.red.popc.u32 _r64,_r350,_r350,vote; @!part barrier.red.popc.u32 _r64,0,vote; }setp.eq.b32 _p8,_r64,_r2;mov.b32 _r348,_r1;@_p8 bra _L4;mov.b32 _r67,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r65,0; vote.sync.ballot.b32 _r66,vote,_r67; }mov.u32 _r68,%%lanemask_lt;and.b32 _r69,_r68,_r66;popc.b32 _r348,_r69;setp.eq.b32 _p9,_r2,0;@_p9 bra _L4;
-shr.u32 _r3,_r1,5;mov.b32 _r72,0;mov.b32 _r346,_r72;mov.b32 _r347,_r72;_L5: .pragma "nounroll";setp.eq.b32 _p10,_r3,_r347;selp.b32 _r71,1,0,_p10;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r71,0; setp.ne.u32 part,_r72,0;@part barrier.red.popc.u32 _r70,_r72,_r72,vote; @!part barrier.red.popc.u32 _r70,0,vote; }setp.lt.u32 _p11,_r347,_r3;
-selp.b32 _r73,_r70,0,_p11;add.s32 _r348,_r73,_r348;add.s32 _r347,_r347,1;add.s32 _r346,_r346,32;setp.lt.u32 _p12,_r346,_r2;@_p12 bra _L5;_L4: mov.u32 _r349,%13;mov.b32 _r351,_r350;_L3:
+and.b32 _r59,_r58,31;setp.eq.b32 _p7,_r59,0;and.b32 _r60,_r58,224;add.s32 _r61,_r60,32;selp.b32 _r334,_r58,_r61,_p7;shr.u32 _r62,_r1,7;sub.s32 _r335,15,_r62;and.b32 _r332,_r1,127;mov.u32 _r55,%13;
+shl.b32 _r63,_r62,3;add.s32 _r333,_r63,_r55;bra.uni _L3;_L2: mov.b32 _r65,1;mov.b32 _r334,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r65,0; setp.ne.u32 part,_r334,0;
+@part barrier.red.popc.u32 _r64,_r334,_r334,vote; @!part barrier.red.popc.u32 _r64,0,vote; }setp.eq.b32 _p8,_r64,_r2;mov.b32 _r332,_r1;@_p8 bra _L4;mov.b32 _r67,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r65,0; vote.sync.ballot.b32 _r66,vote,_r67; }mov.u32 _r68,%%lanemask_lt;and.b32 _r69,_r68,_r66;popc.b32 _r332,_r69;setp.eq.b32 _p9,_r2,0;@_p9 bra _L4;
+shr.u32 _r3,_r1,5;mov.b32 _r72,0;mov.b32 _r330,_r72;mov.b32 _r331,_r72;_L5: .pragma "nounroll";setp.eq.b32 _p10,_r3,_r331;selp.b32 _r71,1,0,_p10;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r71,0; setp.ne.u32 part,_r72,0;@part barrier.red.popc.u32 _r70,_r72,_r72,vote; @!part barrier.red.popc.u32 _r70,0,vote; }setp.lt.u32 _p11,_r331,_r3;
+selp.b32 _r73,_r70,0,_p11;add.s32 _r332,_r73,_r332;add.s32 _r331,_r331,1;add.s32 _r330,_r330,32;setp.lt.u32 _p12,_r330,_r2;@_p12 bra _L5;_L4: mov.u32 _r333,%13;mov.b32 _r335,_r334;_L3:
 shr.u64 _d25,_d1,59;setp.ne.b64 _p13,_d25,7;setp.ne.b64 _p14,_d25,0;selp.b32 _r74,11,1,_p14;selp.b32 _r75,_r74,1,_p13;and.b64 _d26,_d1,-72057594037927936;setp.eq.b64 _p15,_d26,4467570830351532032;
-setp.ne.b64 _p16,_d53,0;and.pred _p17,_p15,_p16;and.b32 _r76,_r45,-10;setp.eq.b32 _p18,_r76,0;selp.b32 _r77,26,1,_p18;selp.b32 _r379,_r77,_r75,_p17;and.pred _p19,_p17,_p18;not.pred _p20,_p19;
+setp.ne.b64 _p16,_d53,0;and.pred _p17,_p15,_p16;and.b32 _r76,_r45,-10;setp.eq.b32 _p18,_r76,0;selp.b32 _r77,26,1,_p18;selp.b32 _r363,_r77,_r75,_p17;and.pred _p19,_p17,_p18;not.pred _p20,_p19;
 @_p20 bra _L6;mov.b64 _d23,%8;mov.b64 _d72,%6;mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d53];add.s64 _d56,_d53,16;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d56];add.s64 _d59,_d53,32;
 ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d59];shr.u64 _d33,_d30,41;cvt.u32.u64 _r4,_d33;cvt.u32.u64 _r5,_d1;shr.u64 _d34,_d2,59;setp.ne.b64 _p21,_d34,7;setp.ne.b64 _p22,_d34,0;
-selp.b32 _r78,11,1,_p22;selp.b32 _r378,_r78,1,_p21;and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p23,_d35,4467570830351532032;setp.ne.b64 _p24,_d72,0;and.pred _p1,_p23,_p24;not.pred _p25,_p1;
-mov.b32 _r353,_r378;@_p25 bra _L7;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d72];add.s64 _d40,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d38,_d39},[_d40];add.s64 _d43,_d72,32;
+selp.b32 _r78,11,1,_p22;selp.b32 _r362,_r78,1,_p21;and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p23,_d35,4467570830351532032;setp.ne.b64 _p24,_d72,0;and.pred _p1,_p23,_p24;not.pred _p25,_p1;
+mov.b32 _r337,_r362;@_p25 bra _L7;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d72];add.s64 _d40,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d38,_d39},[_d40];add.s64 _d43,_d72,32;
 ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d39; }add.s64 _d44,_d36,_d23;and.b64 _d3,_d44,7;shr.u64 _d45,_d39,41;cvt.u32.u64 _r79,_d45;cvt.u32.u64 _r80,_d2;
 setp.eq.b32 _p26,_r79,_r80;shr.u64 _d46,_d39,40;cvt.u32.u64 _r81,_d46;shl.b32 _r82,_r80,1;setp.eq.b32 _p27,_r81,_r82;selp.b32 _r83,3,1,_p27;setp.ge.u64 _p28,_d37,_d23;sub.s64 _d47,_d37,_d23;
-setp.gt.u64 _p29,_d47,7;and.pred _p30,_p28,_p29;and.pred _p2,_p30,_p27;selp.b32 _r7,_r83,2,_p26;setp.eq.b64 _p31,_d38,_d29;mov.b32 _r352,26;@_p31 bra _L8;and.b32 _r84,_r6,32;setp.eq.b32 _p32,_r84,0;
-mov.b32 _r352,1;@_p32 bra _L8;add.s64 _d49,_d38,280;ld.relaxed.gpu.global.u64 _d48,[_d49];and.b64 _d50,_d48,-2;setp.eq.b64 _p33,_d50,_d29;selp.b32 _r352,26,1,_p33;_L8: setp.eq.b64 _p34,_d3,0;
-selp.b32 _r85,_r352,4,_p34;selp.b32 _r86,_r85,_r7,_p2;and.b32 _r87,_r6,34;setp.eq.b32 _p35,_r87,2;selp.b32 _r88,26,25,_p35;setp.eq.b32 _p36,_r86,26;selp.b32 _r353,_r88,_r86,_p36;_L7:
-setp.eq.b32 _p37,_r4,_r5;selp.b32 _r379,_r353,2,_p37;setp.ne.b32 _p38,_r379,26;selp.b32 _r90,1,0,_p38;{ .reg .pred vote,part; setp.ne.u32 vote,_r90,0; setp.ne.u32 part,_r350,0;
-@part barrier.red.popc.u32 _r89,_r351,_r350,vote; @!part barrier.red.popc.u32 _r89,0,vote; }setp.eq.b32 _p39,_r89,0;setp.ne.b32 _p200,_r348,0;setp.eq.b32 _p201,_r348,0;@_p39 bra _L9;@_p200 bra _L10;
-setp.eq.b32 _p40,_r379,26;selp.b32 _r91,2,_r379,_p40;st.shared.u32 [_r349],_r91;_L10: selp.b32 _r93,1,0,_p201;{ .reg .pred vote,part; setp.ne.u32 vote,_r93,0; setp.ne.u32 part,_r350,0;
-@part barrier.red.popc.u32 _r92,_r351,_r350,vote; @!part barrier.red.popc.u32 _r92,0,vote; }ld.shared.u32 _r94,[_r349];mov.b32 _r96,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r96,0; setp.ne.u32 part,_r350,0;@part barrier.red.popc.u32 _r95,_r351,_r350,vote; @!part barrier.red.popc.u32 _r95,0,vote; }setp.gt.u32 _p41,_r94,25;
-selp.b32 _r379,24,_r94,_p41;_L9: setp.ne.b32 _p42,_r379,26;@_p42 bra _L6;mov.b32 _r44,%11;mov.b32 _r98,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r98,0; setp.ne.u32 part,_r350,0;
-@part barrier.red.popc.u32 _r97,_r351,_r350,vote; @!part barrier.red.popc.u32 _r97,0,vote; }@_p200 bra _L11;bra.uni _L12;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r98,0; setp.ne.u32 part,_r350,0;
-@part barrier.red.popc.u32 _r99,_r351,_r350,vote; @!part barrier.red.popc.u32 _r99,0,vote; }bra.uni _L13;_L12: mov.b32 _r42,%5;add.s32 _r100,_r42,-1;setp.gt.u32 _p43,_r100,7;mov.b32 _r354,1;
+setp.gt.u64 _p29,_d47,7;and.pred _p30,_p28,_p29;and.pred _p2,_p30,_p27;selp.b32 _r7,_r83,2,_p26;setp.eq.b64 _p31,_d38,_d29;mov.b32 _r336,26;@_p31 bra _L8;and.b32 _r84,_r6,32;setp.eq.b32 _p32,_r84,0;
+mov.b32 _r336,1;@_p32 bra _L8;add.s64 _d49,_d38,280;ld.relaxed.gpu.global.u64 _d48,[_d49];and.b64 _d50,_d48,-2;setp.eq.b64 _p33,_d50,_d29;selp.b32 _r336,26,1,_p33;_L8: setp.eq.b64 _p34,_d3,0;
+selp.b32 _r85,_r336,4,_p34;selp.b32 _r86,_r85,_r7,_p2;and.b32 _r87,_r6,34;setp.eq.b32 _p35,_r87,2;selp.b32 _r88,26,25,_p35;setp.eq.b32 _p36,_r86,26;selp.b32 _r337,_r88,_r86,_p36;_L7:
+setp.eq.b32 _p37,_r4,_r5;selp.b32 _r363,_r337,2,_p37;setp.ne.b32 _p38,_r363,26;selp.b32 _r90,1,0,_p38;{ .reg .pred vote,part; setp.ne.u32 vote,_r90,0; setp.ne.u32 part,_r334,0;
+@part barrier.red.popc.u32 _r89,_r335,_r334,vote; @!part barrier.red.popc.u32 _r89,0,vote; }setp.eq.b32 _p39,_r89,0;setp.ne.b32 _p200,_r332,0;setp.eq.b32 _p201,_r332,0;@_p39 bra _L9;@_p200 bra _L10;
+setp.eq.b32 _p40,_r363,26;selp.b32 _r91,2,_r363,_p40;st.shared.u32 [_r333],_r91;_L10: selp.b32 _r93,1,0,_p201;{ .reg .pred vote,part; setp.ne.u32 vote,_r93,0; setp.ne.u32 part,_r334,0;
+@part barrier.red.popc.u32 _r92,_r335,_r334,vote; @!part barrier.red.popc.u32 _r92,0,vote; }ld.shared.u32 _r94,[_r333];
+{ .reg .pred part; setp.ne.u32 part,_r334,0; @part barrier.sync _r335,_r334; @!part barrier.sync 0; }setp.gt.u32 _p41,_r94,25;selp.b32 _r363,24,_r94,_p41;_L9: setp.ne.b32 _p42,_r363,26;@_p42 bra _L6;
+mov.b32 _r44,%11;{ .reg .pred part; setp.ne.u32 part,_r334,0; @part barrier.sync _r335,_r334; @!part barrier.sync 0; }@_p200 bra _L11;bra.uni _L12;_L11:
+{ .reg .pred part; setp.ne.u32 part,_r334,0; @part barrier.sync _r335,_r334; @!part barrier.sync 0; }bra.uni _L13;_L12: mov.b32 _r42,%5;add.s32 _r95,_r42,-1;setp.gt.u32 _p43,_r95,7;mov.b32 _r338,1;
 @_p43 bra _L14;mov.b64 _d22,%3;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];cvt.u64.u32 _d210,_r42;
-shr.u64 _d60,_d55,41;cvt.u32.u64 _r101,_d60;setp.eq.b32 _p44,_r101,_r5;shr.u64 _d61,_d55,40;cvt.u32.u64 _r102,_d61;shl.b32 _r103,_r5,1;setp.eq.b32 _p45,_r102,_r103;selp.b32 _r104,3,1,_p45;
-setp.ge.u64 _p46,_d52,_d22;sub.s64 _d62,_d52,_d22;setp.ge.u64 _p47,_d62,_d210;selp.b32 _r105,_r104,2,_p44;shr.u64 _d63,_d1,48;cvt.u32.u64 _r106,_d63;and.b32 _r107,_r106,255;
-setp.gt.u32 _p48,_r44,_r107;selp.b32 _r108,5,26,_p48;selp.b32 _r109,_r108,_r105,_p45;selp.b32 _r110,_r109,_r105,_p47;selp.b32 _r354,_r110,_r105,_p46;setp.ne.b32 _p49,_r354,26;@_p49 bra _L14;
-setp.eq.b64 _p50,_d57,0;mov.b32 _r354,25;@_p50 bra _L14;mul.wide.u32 _d66,_r44,640;add.s64 _d67,_d54,_d66;add.s64 _d65,_d67,384;ld.relaxed.gpu.global.u64 _d64,[_d65];
-{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d64; }setp.gt.u64 _p51,_d64,111669149695;selp.b32 _r8,24,_r111,_p51;setp.eq.b32 _p52,_r8,0;@_p52 bra _L15;mov.b32 _r354,7;setp.eq.b32 _p53,_r8,10;@_p53 bra _L16;
-setp.ne.b32 _p54,_r8,6;@_p54 bra _L17;bra.uni _L16;_L17: mov.b32 _r354,_r8;bra.uni _L16;_L15: mov.b32 _r354,26;_L16: setp.eq.b32 _p55,_r354,26;@_p55 bra _L18;bra.uni _L14;_L18: mov.b64 _d212,%4;
-add.s64 _d211,_d57,_d22;setp.eq.b32 _p56,_r42,4;@_p56 bra _L19;setp.ne.b32 _p57,_r42,8;@_p57 bra _L20;and.b64 _d69,_d211,7;setp.ne.b64 _p59,_d69,0;@_p59 bra _L20;st.global.u64 [_d211],_d212;
-mov.b32 _r354,26;bra.uni _L14;_L19: and.b64 _d68,_d211,3;setp.eq.b64 _p58,_d68,0;@_p58 bra _L21;_L20: .pragma "nounroll";cvt.u32.u64 _r113,_d212;st.global.u8 [_d211],_r113;add.s64 _d211,_d211,1;
-shr.u64 _d212,_d212,8;add.s64 _d210,_d210,-1;setp.ne.b64 _p60,_d210,0;mov.b32 _r354,26;@_p60 bra _L20;_L14: setp.eq.b32 _p61,_r354,26;selp.b32 _r116,0,_r354,_p61;mov.b32 _r115,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r115,0; setp.ne.u32 part,_r350,0;@part barrier.red.popc.u32 _r114,_r351,_r350,vote; @!part barrier.red.popc.u32 _r114,0,vote; }st.shared.u32 [_r349],_r116;
-_L13: selp.b32 _r341,1,0,_p201;{ .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r350,0;@part barrier.red.popc.u32 _r117,_r351,_r350,vote; @!part barrier.red.popc.u32 _r117,0,vote; }
-ld.shared.u32 _r118,[_r349];mov.b32 _r120,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r120,0; setp.ne.u32 part,_r350,0;
-@part barrier.red.popc.u32 _r119,_r351,_r350,vote; @!part barrier.red.popc.u32 _r119,0,vote; }setp.gt.u32 _p62,_r118,25;selp.b32 _r379,24,_r118,_p62;setp.ne.b32 _p63,_r379,0;@_p63 bra _L6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r120,0; setp.ne.u32 part,_r350,0;@part barrier.red.popc.u32 _r121,_r351,_r350,vote; @!part barrier.red.popc.u32 _r121,0,vote; }@_p200 bra _L22;bra.uni _L23;
-_L22: mov.b32 _r124,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r124,0; setp.ne.u32 part,_r350,0;@part barrier.red.popc.u32 _r123,_r351,_r350,vote; @!part barrier.red.popc.u32 _r123,0,vote; }
-bra.uni _L24;_L23: @_p25 bra _L25;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];add.s64 _d78,_d72,32;
-ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];add.s64 _d79,_d70,_d23;and.b64 _d81,_d79,7;setp.eq.b64 _p65,_d81,0;shr.u64 _d82,_d74,41;cvt.u32.u64 _r125,_d82;cvt.u32.u64 _r126,_d2;
-setp.eq.b32 _p66,_r125,_r126;shr.u64 _d83,_d74,40;cvt.u32.u64 _r127,_d83;shl.b32 _r128,_r126,1;setp.eq.b32 _p67,_r127,_r128;selp.b32 _r129,3,1,_p67;setp.ge.u64 _p68,_d71,_d23;sub.s64 _d84,_d71,_d23;
-setp.gt.u64 _p69,_d84,7;selp.b32 _r130,_r129,2,_p66;shr.u64 _d85,_d2,48;cvt.u32.u64 _r131,_d85;and.b32 _r132,_r131,255;setp.gt.u32 _p70,_r44,_r132;selp.b32 _r133,5,26,_p70;selp.b32 _r134,_r133,4,_p65;
-selp.b32 _r135,_r134,_r130,_p67;selp.b32 _r136,_r135,_r130,_p69;selp.b32 _r378,_r136,_r130,_p68;setp.ne.b32 _p71,_r378,26;@_p71 bra _L25;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d74; }and.b32 _r137,_r9,34;
-setp.ne.b32 _p72,_r137,2;mov.b32 _r378,25;@_p72 bra _L25;setp.eq.b64 _p64,_d76,0;add.s64 _d80,_d76,_d23;selp.b64 _d4,0,_d80,_p64;setp.ne.b32 _p73,_r43,0;mul.wide.u32 _d86,_r44,640;
-add.s64 _d183,_d73,_d86;setp.lt.u32 _p74,_r45,8;or.pred _p75,_p73,_p74;setp.eq.b64 _p76,_d4,0;or.pred _p77,_p75,_p76;add.s64 _d185,_d183,384;@_p77 bra _L26;ld.relaxed.gpu.global.u64 _d87,[_d183];
-ld.acquire.gpu.global.u64 _d88,[_d185];setp.gt.u64 _p78,_d88,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r138},_d87; }cvt.u32.u64 _r139,_d88;sub.s32 _r140,_r139,_r138;setp.lt.s32 _p79,_r140,0;
-or.pred _p80,_p78,_p79;@_p80 bra _L26;ld.b32 _r141,[_d183+248];setp.eq.b32 _p81,_r141,0;@_p81 bra _L26;add.s64 _d90,_d183,512;add.s64 _d91,_d183,548;ld.relaxed.gpu.global.u64 _d89,[_d90];
-ld.relaxed.gpu.global.u32 _r142,[_d91];_L26: add.s64 _d92,_d183,392;ld.relaxed.gpu.global.u32 _r143,[_d92];ld.relaxed.gpu.global.u64 _d93,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d93; }
-ld.acquire.gpu.global.u64 _d94,[_d185];setp.lt.u64 _p84,_d94,4294967296;cvt.u32.u64 _r145,_d94;sub.s32 _r146,_r145,_r10;setp.gt.s32 _p85,_r146,-1;mov.b32 _r378,26;and.pred _p86,_p84,_p85;
-@_p86 bra _L27;mov.b32 _r355,0;mov.b64 _d213,100000;_L28: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d95,[_d183];cvt.u32.u64 _r147,_d95;shr.u32 _r148,_r147,3;setp.ne.b32 _p87,_r148,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r149},_d95; }sub.s32 _r150,_r149,_r148;and.b32 _r151,_r150,31;setp.eq.b32 _p88,_r151,0;selp.b32 _r152,-31,0,_p88;selp.b32 _r153,_r152,0,_p87;add.s32 _r154,_r148,_r10;
-sub.s32 _r155,_r149,_r154;add.s32 _r156,_r155,_r153;setp.gt.s32 _p89,_r156,-1;mov.b32 _r368,26;@_p89 bra _L29;ld.b64 _d5,[_d183+136];ld.v2.b64 {_d6,_d7},[_d183+144];
-ld.v4.b32 {_r11,_r12,_r13,_r157},[_d183+160];mov.b64 _d97,2;atom.release.gpu.global.or.b64 _d96,[_d183],_d97;and.b64 _d98,_d96,2;setp.ne.b64 _p90,_d98,0;@_p90 bra _L29;and.b64 _d99,_d96,1;
-setp.ne.b64 _p91,_d99,0;not.pred _p92,_p91;@_p92 bra _L30;mov.u64 _d214,%%globaltimer;ld.relaxed.gpu.global.u64 _d100,[_d183];and.b64 _d101,_d100,1;setp.ne.b64 _p93,_d101,0;not.pred _p94,_p93;
-@_p94 bra _L30;bra.uni _L31;_L30: mov.b64 _d113,3;atom.acquire.gpu.global.xor.b64 _d112,[_d183],_d113;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d112; }cvt.u32.u64 _r160,_d112;shr.u32 _r161,_r160,3;
-sub.s32 _r15,_r14,_r161;shr.u64 _d114,_d112,2;and.b64 _d115,_d114,1;setp.ne.b64 _p105,_d115,0;setp.eq.b32 _p106,_r161,0;or.pred _p107,_p105,_p106;mov.b32 _r361,_r15;@_p107 bra _L32;bra.uni _L33;_L32:
-setp.eq.b32 _p138,_r361,_r15;@_p138 bra _L34;and.b32 _r35,_r13,1;setp.eq.b32 _p139,_r35,0;@_p139 bra _L35;bra.uni _L36;_L35: fence.acq_rel.gpu;bra.uni _L37;_L38: setp.lt.s32 _p137,_r359,0;
-@_p137 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r17,_r11,-1;and.b32 _r162,_r361,_r17;shr.u32 _r163,_r162,5;mul.wide.u32 _d132,_r163,8;add.s64 _d117,_d5,_d132;
-ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r164,_r361,32;and.b32 _r165,_r164,_r17;shr.u32 _r166,_r165,5;mul.wide.u32 _d133,_r166,8;add.s64 _d119,_d5,_d133;
-ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r167,_r361,64;and.b32 _r168,_r167,_r17;shr.u32 _r169,_r168,5;mul.wide.u32 _d134,_r169,8;add.s64 _d121,_d5,_d134;
-ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r170,_r361,96;and.b32 _r171,_r170,_r17;shr.u32 _r172,_r171,5;mul.wide.u32 _d135,_r172,8;add.s64 _d123,_d5,_d135;
-ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r173,_r361,128;and.b32 _r174,_r173,_r17;shr.u32 _r175,_r174,5;mul.wide.u32 _d136,_r175,8;add.s64 _d125,_d5,_d136;
-ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r176,_r361,160;and.b32 _r177,_r176,_r17;shr.u32 _r178,_r177,5;mul.wide.u32 _d137,_r178,8;add.s64 _d127,_d5,_d137;
-ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r179,_r361,192;and.b32 _r180,_r179,_r17;shr.u32 _r181,_r180,5;mul.wide.u32 _d138,_r181,8;add.s64 _d129,_d5,_d138;
-ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r182,_r361,224;and.b32 _r183,_r182,_r17;shr.u32 _r184,_r183,5;mul.wide.u32 _d139,_r184,8;add.s64 _d131,_d5,_d139;
-ld.relaxed.gpu.global.u64 _d130,[_d131];cvt.u32.u64 _r185,_d116;max.u32 _r25,_r11,32;and.b32 _r186,_r361,_r25;setp.ne.b32 _p108,_r186,0;selp.b32 _r187,-1,0,_p108;xor.b32 _r188,_r185,_r187;
-and.b32 _r189,_r361,31;shr.u32 _r190,_r188,_r189;not.b32 _r26,_r190;setp.eq.b32 _p109,_r26,0;mov.b32 _r357,32;@_p109 bra _L39;add.s32 _r191,_r26,-1;not.b32 _r192,_r26;and.b32 _r193,_r192,_r191;
-popc.b32 _r357,_r193;_L39: and.b32 _r24,_r361,-32;add.s32 _r361,_r357,_r361;sub.s32 _r194,_r361,_r24;add.s32 _r195,_r194,-32;setp.lt.s32 _p110,_r195,0;@_p110 bra _L40;cvt.u32.u64 _r196,_d118;
-and.b32 _r197,_r361,_r25;setp.ne.b32 _p111,_r197,0;selp.b32 _r198,-1,0,_p111;xor.b32 _r199,_r196,_r198;and.b32 _r200,_r361,31;shr.u32 _r201,_r199,_r200;not.b32 _r28,_r201;setp.eq.b32 _p112,_r28,0;
-mov.b32 _r360,32;@_p112 bra _L41;add.s32 _r202,_r28,-1;not.b32 _r203,_r28;and.b32 _r204,_r203,_r202;popc.b32 _r360,_r204;_L41: add.s32 _r361,_r360,_r361;_L40: sub.s32 _r205,_r361,_r24;
-add.s32 _r206,_r205,-64;setp.lt.s32 _p113,_r206,0;@_p113 bra _L42;cvt.u32.u64 _r18,_d120;and.b32 _r207,_r361,_r25;setp.ne.b32 _p114,_r207,0;selp.b32 _r208,-1,0,_p114;xor.b32 _r209,_r18,_r208;
-and.b32 _r210,_r361,31;shr.u32 _r211,_r209,_r210;not.b32 _r29,_r211;setp.eq.b32 _p115,_r29,0;mov.b32 _r362,32;@_p115 bra _L43;add.s32 _r212,_r29,-1;not.b32 _r213,_r29;and.b32 _r214,_r213,_r212;
-popc.b32 _r362,_r214;_L43: add.s32 _r361,_r362,_r361;_L42: sub.s32 _r215,_r361,_r24;add.s32 _r216,_r215,-96;setp.lt.s32 _p116,_r216,0;@_p116 bra _L44;cvt.u32.u64 _r19,_d122;and.b32 _r217,_r361,_r25;
-setp.ne.b32 _p117,_r217,0;selp.b32 _r218,-1,0,_p117;xor.b32 _r219,_r19,_r218;and.b32 _r220,_r361,31;shr.u32 _r221,_r219,_r220;not.b32 _r30,_r221;setp.eq.b32 _p118,_r30,0;mov.b32 _r363,32;
-@_p118 bra _L45;add.s32 _r222,_r30,-1;not.b32 _r223,_r30;and.b32 _r224,_r223,_r222;popc.b32 _r363,_r224;_L45: add.s32 _r361,_r363,_r361;_L44: sub.s32 _r225,_r361,_r24;add.s32 _r226,_r225,-128;
-setp.lt.s32 _p119,_r226,0;@_p119 bra _L46;cvt.u32.u64 _r20,_d124;and.b32 _r227,_r361,_r25;setp.ne.b32 _p120,_r227,0;selp.b32 _r228,-1,0,_p120;xor.b32 _r229,_r20,_r228;and.b32 _r230,_r361,31;
-shr.u32 _r231,_r229,_r230;not.b32 _r31,_r231;setp.eq.b32 _p121,_r31,0;mov.b32 _r364,32;@_p121 bra _L47;add.s32 _r232,_r31,-1;not.b32 _r233,_r31;and.b32 _r234,_r233,_r232;popc.b32 _r364,_r234;_L47:
-add.s32 _r361,_r364,_r361;_L46: sub.s32 _r235,_r361,_r24;add.s32 _r236,_r235,-160;setp.lt.s32 _p122,_r236,0;@_p122 bra _L48;cvt.u32.u64 _r21,_d126;and.b32 _r237,_r361,_r25;setp.ne.b32 _p123,_r237,0;
-selp.b32 _r238,-1,0,_p123;xor.b32 _r239,_r21,_r238;and.b32 _r240,_r361,31;shr.u32 _r241,_r239,_r240;not.b32 _r32,_r241;setp.eq.b32 _p124,_r32,0;mov.b32 _r365,32;@_p124 bra _L49;add.s32 _r242,_r32,-1;
-not.b32 _r243,_r32;and.b32 _r244,_r243,_r242;popc.b32 _r365,_r244;_L49: add.s32 _r361,_r365,_r361;_L48: sub.s32 _r245,_r361,_r24;add.s32 _r246,_r245,-192;setp.lt.s32 _p125,_r246,0;@_p125 bra _L50;
-cvt.u32.u64 _r22,_d128;and.b32 _r247,_r361,_r25;setp.ne.b32 _p126,_r247,0;selp.b32 _r248,-1,0,_p126;xor.b32 _r249,_r22,_r248;and.b32 _r250,_r361,31;shr.u32 _r251,_r249,_r250;not.b32 _r33,_r251;
-setp.eq.b32 _p127,_r33,0;mov.b32 _r366,32;@_p127 bra _L51;add.s32 _r252,_r33,-1;not.b32 _r253,_r33;and.b32 _r254,_r253,_r252;popc.b32 _r366,_r254;_L51: add.s32 _r361,_r366,_r361;_L50:
-sub.s32 _r255,_r361,_r24;add.s32 _r256,_r255,-224;setp.lt.s32 _p128,_r256,0;@_p128 bra _L52;cvt.u32.u64 _r23,_d130;and.b32 _r257,_r361,_r25;setp.ne.b32 _p129,_r257,0;selp.b32 _r258,-1,0,_p129;
-xor.b32 _r259,_r23,_r258;and.b32 _r260,_r361,31;shr.u32 _r261,_r259,_r260;not.b32 _r34,_r261;setp.eq.b32 _p130,_r34,0;mov.b32 _r367,32;@_p130 bra _L53;add.s32 _r262,_r34,-1;not.b32 _r263,_r34;
-and.b32 _r264,_r263,_r262;popc.b32 _r367,_r264;_L53: add.s32 _r361,_r367,_r361;_L52: add.s32 _r265,_r24,256;setp.ne.b32 _p131,_r361,_r265;sub.s32 _r359,_r361,_r14;setp.lt.s32 _p132,_r359,0;
-and.pred _p133,_p131,_p132;@_p133 bra _L54;bra.uni _L38;_L54: and.b32 _r266,_r361,31;or.b32 _r267,_r266,32;mov.b64 _d143,1;shl.b64 _d142,_d143,_r267;and.b32 _r268,_r361,_r17;shr.u32 _r269,_r268,5;
-mul.wide.u32 _d144,_r269,8;add.s64 _d141,_d5,_d144;atom.relaxed.gpu.global.or.b64 _d140,[_d141],_d142;and.b32 _r270,_r361,_r25;setp.ne.b32 _p134,_r270,0;cvt.u32.u64 _r271,_d140;
-selp.b32 _r272,-1,0,_p134;xor.b32 _r273,_r271,_r272;shr.u32 _r274,_r273,_r266;not.b32 _r27,_r274;setp.eq.b32 _p135,_r27,0;mov.b32 _r358,32;@_p135 bra _L55;add.s32 _r275,_r27,-1;not.b32 _r276,_r27;
-and.b32 _r277,_r276,_r275;popc.b32 _r358,_r277;_L55: setp.eq.b32 _p136,_r358,0;@_p136 bra _L32;add.s32 _r361,_r358,_r361;sub.s32 _r359,_r361,_r14;bra.uni _L38;_L31: mov.b32 _r356,0;bra.uni _L56;_L57:
+shr.u64 _d60,_d55,41;cvt.u32.u64 _r96,_d60;setp.eq.b32 _p44,_r96,_r5;shr.u64 _d61,_d55,40;cvt.u32.u64 _r97,_d61;shl.b32 _r98,_r5,1;setp.eq.b32 _p45,_r97,_r98;selp.b32 _r99,3,1,_p45;
+setp.ge.u64 _p46,_d52,_d22;sub.s64 _d62,_d52,_d22;setp.ge.u64 _p47,_d62,_d210;selp.b32 _r100,_r99,2,_p44;shr.u64 _d63,_d1,48;cvt.u32.u64 _r101,_d63;and.b32 _r102,_r101,255;setp.gt.u32 _p48,_r44,_r102;
+selp.b32 _r103,5,26,_p48;selp.b32 _r104,_r103,_r100,_p45;selp.b32 _r105,_r104,_r100,_p47;selp.b32 _r338,_r105,_r100,_p46;setp.ne.b32 _p49,_r338,26;@_p49 bra _L14;setp.eq.b64 _p50,_d57,0;
+mov.b32 _r338,25;@_p50 bra _L14;mul.wide.u32 _d66,_r44,640;add.s64 _d67,_d54,_d66;add.s64 _d65,_d67,384;ld.relaxed.gpu.global.u64 _d64,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d64; }
+setp.gt.u64 _p51,_d64,111669149695;selp.b32 _r8,24,_r106,_p51;setp.eq.b32 _p52,_r8,0;@_p52 bra _L15;mov.b32 _r338,7;setp.eq.b32 _p53,_r8,10;@_p53 bra _L16;setp.ne.b32 _p54,_r8,6;@_p54 bra _L17;
+bra.uni _L16;_L17: mov.b32 _r338,_r8;bra.uni _L16;_L15: mov.b32 _r338,26;_L16: setp.eq.b32 _p55,_r338,26;@_p55 bra _L18;bra.uni _L14;_L18: mov.b64 _d212,%4;add.s64 _d211,_d57,_d22;
+setp.eq.b32 _p56,_r42,4;@_p56 bra _L19;setp.ne.b32 _p57,_r42,8;@_p57 bra _L20;and.b64 _d69,_d211,7;setp.ne.b64 _p59,_d69,0;@_p59 bra _L20;st.global.u64 [_d211],_d212;mov.b32 _r338,26;bra.uni _L14;
+_L19: and.b64 _d68,_d211,3;setp.eq.b64 _p58,_d68,0;@_p58 bra _L21;_L20: .pragma "nounroll";cvt.u32.u64 _r108,_d212;st.global.u8 [_d211],_r108;add.s64 _d211,_d211,1;shr.u64 _d212,_d212,8;
+add.s64 _d210,_d210,-1;setp.ne.b64 _p60,_d210,0;mov.b32 _r338,26;@_p60 bra _L20;_L14: setp.eq.b32 _p61,_r338,26;selp.b32 _r109,0,_r338,_p61;
+{ .reg .pred part; setp.ne.u32 part,_r334,0; @part barrier.sync _r335,_r334; @!part barrier.sync 0; }st.shared.u32 [_r333],_r109;_L13: selp.b32 _r327,1,0,_p201;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r327,0; setp.ne.u32 part,_r334,0;@part barrier.red.popc.u32 _r110,_r335,_r334,vote; @!part barrier.red.popc.u32 _r110,0,vote; }ld.shared.u32 _r111,[_r333];
+{ .reg .pred part; setp.ne.u32 part,_r334,0; @part barrier.sync _r335,_r334; @!part barrier.sync 0; }setp.gt.u32 _p62,_r111,25;selp.b32 _r363,24,_r111,_p62;setp.ne.b32 _p63,_r363,0;@_p63 bra _L6;
+{ .reg .pred part; setp.ne.u32 part,_r334,0; @part barrier.sync _r335,_r334; @!part barrier.sync 0; }@_p200 bra _L22;bra.uni _L23;_L22:
+{ .reg .pred part; setp.ne.u32 part,_r334,0; @part barrier.sync _r335,_r334; @!part barrier.sync 0; }bra.uni _L24;_L23: @_p25 bra _L25;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];
+add.s64 _d75,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];add.s64 _d78,_d72,32;ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];add.s64 _d79,_d70,_d23;and.b64 _d81,_d79,7;
+setp.eq.b64 _p65,_d81,0;shr.u64 _d82,_d74,41;cvt.u32.u64 _r113,_d82;cvt.u32.u64 _r114,_d2;setp.eq.b32 _p66,_r113,_r114;shr.u64 _d83,_d74,40;cvt.u32.u64 _r115,_d83;shl.b32 _r116,_r114,1;
+setp.eq.b32 _p67,_r115,_r116;selp.b32 _r117,3,1,_p67;setp.ge.u64 _p68,_d71,_d23;sub.s64 _d84,_d71,_d23;setp.gt.u64 _p69,_d84,7;selp.b32 _r118,_r117,2,_p66;shr.u64 _d85,_d2,48;cvt.u32.u64 _r119,_d85;
+and.b32 _r120,_r119,255;setp.gt.u32 _p70,_r44,_r120;selp.b32 _r121,5,26,_p70;selp.b32 _r122,_r121,4,_p65;selp.b32 _r123,_r122,_r118,_p67;selp.b32 _r124,_r123,_r118,_p69;
+selp.b32 _r362,_r124,_r118,_p68;setp.ne.b32 _p71,_r362,26;@_p71 bra _L25;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d74; }and.b32 _r125,_r9,34;setp.ne.b32 _p72,_r125,2;mov.b32 _r362,25;@_p72 bra _L25;
+setp.eq.b64 _p64,_d76,0;add.s64 _d80,_d76,_d23;selp.b64 _d4,0,_d80,_p64;setp.ne.b32 _p73,_r43,0;mul.wide.u32 _d86,_r44,640;add.s64 _d183,_d73,_d86;setp.lt.u32 _p74,_r45,8;or.pred _p75,_p73,_p74;
+setp.eq.b64 _p76,_d4,0;or.pred _p77,_p75,_p76;add.s64 _d185,_d183,384;@_p77 bra _L26;ld.relaxed.gpu.global.u64 _d87,[_d183];ld.acquire.gpu.global.u64 _d88,[_d185];setp.gt.u64 _p78,_d88,4294967295;
+{ .reg .b32 tmp; mov.b64 {tmp,_r126},_d87; }cvt.u32.u64 _r127,_d88;sub.s32 _r128,_r127,_r126;setp.lt.s32 _p79,_r128,0;or.pred _p80,_p78,_p79;@_p80 bra _L26;ld.b32 _r129,[_d183+248];
+setp.eq.b32 _p81,_r129,0;@_p81 bra _L26;add.s64 _d90,_d183,512;add.s64 _d91,_d183,548;ld.relaxed.gpu.global.u64 _d89,[_d90];ld.relaxed.gpu.global.u32 _r130,[_d91];_L26: add.s64 _d92,_d183,392;
+ld.relaxed.gpu.global.u32 _r131,[_d92];ld.relaxed.gpu.global.u64 _d93,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d93; }ld.acquire.gpu.global.u64 _d94,[_d185];setp.lt.u64 _p84,_d94,4294967296;
+cvt.u32.u64 _r133,_d94;sub.s32 _r134,_r133,_r10;setp.gt.s32 _p85,_r134,-1;mov.b32 _r362,26;and.pred _p86,_p84,_p85;@_p86 bra _L27;mov.b32 _r339,0;mov.b64 _d213,100000;_L28: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d95,[_d183];cvt.u32.u64 _r135,_d95;shr.u32 _r136,_r135,3;setp.ne.b32 _p87,_r136,0;{ .reg .b32 tmp; mov.b64 {tmp,_r137},_d95; }sub.s32 _r138,_r137,_r136;
+and.b32 _r139,_r138,31;setp.eq.b32 _p88,_r139,0;selp.b32 _r140,-31,0,_p88;selp.b32 _r141,_r140,0,_p87;add.s32 _r142,_r136,_r10;sub.s32 _r143,_r137,_r142;add.s32 _r144,_r143,_r141;
+setp.gt.s32 _p89,_r144,-1;mov.b32 _r352,26;@_p89 bra _L29;ld.b64 _d5,[_d183+136];ld.v2.b64 {_d6,_d7},[_d183+144];ld.v4.b32 {_r11,_r12,_r13,_r145},[_d183+160];mov.b64 _d97,2;
+atom.release.gpu.global.or.b64 _d96,[_d183],_d97;and.b64 _d98,_d96,2;setp.ne.b64 _p90,_d98,0;@_p90 bra _L29;and.b64 _d99,_d96,1;setp.ne.b64 _p91,_d99,0;not.pred _p92,_p91;@_p92 bra _L30;
+mov.u64 _d214,%%globaltimer;ld.relaxed.gpu.global.u64 _d100,[_d183];and.b64 _d101,_d100,1;setp.ne.b64 _p93,_d101,0;not.pred _p94,_p93;@_p94 bra _L30;bra.uni _L31;_L30: mov.b64 _d113,3;
+atom.acquire.gpu.global.xor.b64 _d112,[_d183],_d113;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d112; }cvt.u32.u64 _r148,_d112;shr.u32 _r149,_r148,3;sub.s32 _r15,_r14,_r149;shr.u64 _d114,_d112,2;
+and.b64 _d115,_d114,1;setp.ne.b64 _p105,_d115,0;setp.eq.b32 _p106,_r149,0;or.pred _p107,_p105,_p106;mov.b32 _r345,_r15;@_p107 bra _L32;bra.uni _L33;_L32: setp.eq.b32 _p138,_r345,_r15;@_p138 bra _L34;
+and.b32 _r35,_r13,1;setp.eq.b32 _p139,_r35,0;@_p139 bra _L35;bra.uni _L36;_L35: fence.acq_rel.gpu;bra.uni _L37;_L38: setp.lt.s32 _p137,_r343,0;@_p137 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";
+add.s32 _r17,_r11,-1;and.b32 _r150,_r345,_r17;shr.u32 _r151,_r150,5;mul.wide.u32 _d132,_r151,8;add.s64 _d117,_d5,_d132;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r152,_r345,32;
+and.b32 _r153,_r152,_r17;shr.u32 _r154,_r153,5;mul.wide.u32 _d133,_r154,8;add.s64 _d119,_d5,_d133;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r155,_r345,64;and.b32 _r156,_r155,_r17;
+shr.u32 _r157,_r156,5;mul.wide.u32 _d134,_r157,8;add.s64 _d121,_d5,_d134;ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r158,_r345,96;and.b32 _r159,_r158,_r17;shr.u32 _r160,_r159,5;
+mul.wide.u32 _d135,_r160,8;add.s64 _d123,_d5,_d135;ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r161,_r345,128;and.b32 _r162,_r161,_r17;shr.u32 _r163,_r162,5;mul.wide.u32 _d136,_r163,8;
+add.s64 _d125,_d5,_d136;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r164,_r345,160;and.b32 _r165,_r164,_r17;shr.u32 _r166,_r165,5;mul.wide.u32 _d137,_r166,8;add.s64 _d127,_d5,_d137;
+ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r167,_r345,192;and.b32 _r168,_r167,_r17;shr.u32 _r169,_r168,5;mul.wide.u32 _d138,_r169,8;add.s64 _d129,_d5,_d138;
+ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r170,_r345,224;and.b32 _r171,_r170,_r17;shr.u32 _r172,_r171,5;mul.wide.u32 _d139,_r172,8;add.s64 _d131,_d5,_d139;
+ld.relaxed.gpu.global.u64 _d130,[_d131];cvt.u32.u64 _r173,_d116;max.u32 _r25,_r11,32;and.b32 _r174,_r345,_r25;setp.ne.b32 _p108,_r174,0;selp.b32 _r175,-1,0,_p108;xor.b32 _r176,_r173,_r175;
+and.b32 _r177,_r345,31;shr.u32 _r178,_r176,_r177;not.b32 _r26,_r178;setp.eq.b32 _p109,_r26,0;mov.b32 _r341,32;@_p109 bra _L39;add.s32 _r179,_r26,-1;not.b32 _r180,_r26;and.b32 _r181,_r180,_r179;
+popc.b32 _r341,_r181;_L39: and.b32 _r24,_r345,-32;add.s32 _r345,_r341,_r345;sub.s32 _r182,_r345,_r24;add.s32 _r183,_r182,-32;setp.lt.s32 _p110,_r183,0;@_p110 bra _L40;cvt.u32.u64 _r184,_d118;
+and.b32 _r185,_r345,_r25;setp.ne.b32 _p111,_r185,0;selp.b32 _r186,-1,0,_p111;xor.b32 _r187,_r184,_r186;and.b32 _r188,_r345,31;shr.u32 _r189,_r187,_r188;not.b32 _r28,_r189;setp.eq.b32 _p112,_r28,0;
+mov.b32 _r344,32;@_p112 bra _L41;add.s32 _r190,_r28,-1;not.b32 _r191,_r28;and.b32 _r192,_r191,_r190;popc.b32 _r344,_r192;_L41: add.s32 _r345,_r344,_r345;_L40: sub.s32 _r193,_r345,_r24;
+add.s32 _r194,_r193,-64;setp.lt.s32 _p113,_r194,0;@_p113 bra _L42;cvt.u32.u64 _r18,_d120;and.b32 _r195,_r345,_r25;setp.ne.b32 _p114,_r195,0;selp.b32 _r196,-1,0,_p114;xor.b32 _r197,_r18,_r196;
+and.b32 _r198,_r345,31;shr.u32 _r199,_r197,_r198;not.b32 _r29,_r199;setp.eq.b32 _p115,_r29,0;mov.b32 _r346,32;@_p115 bra _L43;add.s32 _r200,_r29,-1;not.b32 _r201,_r29;and.b32 _r202,_r201,_r200;
+popc.b32 _r346,_r202;_L43: add.s32 _r345,_r346,_r345;_L42: sub.s32 _r203,_r345,_r24;add.s32 _r204,_r203,-96;setp.lt.s32 _p116,_r204,0;@_p116 bra _L44;cvt.u32.u64 _r19,_d122;and.b32 _r205,_r345,_r25;
+setp.ne.b32 _p117,_r205,0;selp.b32 _r206,-1,0,_p117;xor.b32 _r207,_r19,_r206;and.b32 _r208,_r345,31;shr.u32 _r209,_r207,_r208;not.b32 _r30,_r209;setp.eq.b32 _p118,_r30,0;mov.b32 _r347,32;
+@_p118 bra _L45;add.s32 _r210,_r30,-1;not.b32 _r211,_r30;and.b32 _r212,_r211,_r210;popc.b32 _r347,_r212;_L45: add.s32 _r345,_r347,_r345;_L44: sub.s32 _r213,_r345,_r24;add.s32 _r214,_r213,-128;
+setp.lt.s32 _p119,_r214,0;@_p119 bra _L46;cvt.u32.u64 _r20,_d124;and.b32 _r215,_r345,_r25;setp.ne.b32 _p120,_r215,0;selp.b32 _r216,-1,0,_p120;xor.b32 _r217,_r20,_r216;and.b32 _r218,_r345,31;
+shr.u32 _r219,_r217,_r218;not.b32 _r31,_r219;setp.eq.b32 _p121,_r31,0;mov.b32 _r348,32;@_p121 bra _L47;add.s32 _r220,_r31,-1;not.b32 _r221,_r31;and.b32 _r222,_r221,_r220;popc.b32 _r348,_r222;_L47:
+add.s32 _r345,_r348,_r345;_L46: sub.s32 _r223,_r345,_r24;add.s32 _r224,_r223,-160;setp.lt.s32 _p122,_r224,0;@_p122 bra _L48;cvt.u32.u64 _r21,_d126;and.b32 _r225,_r345,_r25;setp.ne.b32 _p123,_r225,0;
+selp.b32 _r226,-1,0,_p123;xor.b32 _r227,_r21,_r226;and.b32 _r228,_r345,31;shr.u32 _r229,_r227,_r228;not.b32 _r32,_r229;setp.eq.b32 _p124,_r32,0;mov.b32 _r349,32;@_p124 bra _L49;add.s32 _r230,_r32,-1;
+not.b32 _r231,_r32;and.b32 _r232,_r231,_r230;popc.b32 _r349,_r232;_L49: add.s32 _r345,_r349,_r345;_L48: sub.s32 _r233,_r345,_r24;add.s32 _r234,_r233,-192;setp.lt.s32 _p125,_r234,0;@_p125 bra _L50;
+cvt.u32.u64 _r22,_d128;and.b32 _r235,_r345,_r25;setp.ne.b32 _p126,_r235,0;selp.b32 _r236,-1,0,_p126;xor.b32 _r237,_r22,_r236;and.b32 _r238,_r345,31;shr.u32 _r239,_r237,_r238;not.b32 _r33,_r239;
+setp.eq.b32 _p127,_r33,0;mov.b32 _r350,32;@_p127 bra _L51;add.s32 _r240,_r33,-1;not.b32 _r241,_r33;and.b32 _r242,_r241,_r240;popc.b32 _r350,_r242;_L51: add.s32 _r345,_r350,_r345;_L50:
+sub.s32 _r243,_r345,_r24;add.s32 _r244,_r243,-224;setp.lt.s32 _p128,_r244,0;@_p128 bra _L52;cvt.u32.u64 _r23,_d130;and.b32 _r245,_r345,_r25;setp.ne.b32 _p129,_r245,0;selp.b32 _r246,-1,0,_p129;
+xor.b32 _r247,_r23,_r246;and.b32 _r248,_r345,31;shr.u32 _r249,_r247,_r248;not.b32 _r34,_r249;setp.eq.b32 _p130,_r34,0;mov.b32 _r351,32;@_p130 bra _L53;add.s32 _r250,_r34,-1;not.b32 _r251,_r34;
+and.b32 _r252,_r251,_r250;popc.b32 _r351,_r252;_L53: add.s32 _r345,_r351,_r345;_L52: add.s32 _r253,_r24,256;setp.ne.b32 _p131,_r345,_r253;sub.s32 _r343,_r345,_r14;setp.lt.s32 _p132,_r343,0;
+and.pred _p133,_p131,_p132;@_p133 bra _L54;bra.uni _L38;_L54: and.b32 _r254,_r345,31;or.b32 _r255,_r254,32;mov.b64 _d143,1;shl.b64 _d142,_d143,_r255;and.b32 _r256,_r345,_r17;shr.u32 _r257,_r256,5;
+mul.wide.u32 _d144,_r257,8;add.s64 _d141,_d5,_d144;atom.relaxed.gpu.global.or.b64 _d140,[_d141],_d142;and.b32 _r258,_r345,_r25;setp.ne.b32 _p134,_r258,0;cvt.u32.u64 _r259,_d140;
+selp.b32 _r260,-1,0,_p134;xor.b32 _r261,_r259,_r260;shr.u32 _r262,_r261,_r254;not.b32 _r27,_r262;setp.eq.b32 _p135,_r27,0;mov.b32 _r342,32;@_p135 bra _L55;add.s32 _r263,_r27,-1;not.b32 _r264,_r27;
+and.b32 _r265,_r264,_r263;popc.b32 _r342,_r265;_L55: setp.eq.b32 _p136,_r342,0;@_p136 bra _L32;add.s32 _r345,_r342,_r345;sub.s32 _r343,_r345,_r14;bra.uni _L38;_L31: mov.b32 _r340,0;bra.uni _L56;_L57:
 ld.relaxed.gpu.global.u64 _d107,[_d183];and.b64 _d108,_d107,1;setp.ne.b64 _p98,_d108,0;not.pred _p99,_p98;@_p99 bra _L30;_L56: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d214;
-ld.b64 _d102,[_d183+192];ld.b64 _d103,[_d102];shr.u64 _d104,_d103,3;setp.le.u64 _p95,_d9,_d104;@_p95 bra _L58;add.s32 _r356,_r356,1;setp.eq.b32 _p96,_r356,8;mov.b64 _d214,_d8;@_p96 bra _L59;_L58:
-setp.gt.u64 _p97,_d9,32000;@_p97 bra _L60;bra.uni _L57;_L60: shr.u64 _d105,_d9,7;min.u64 _d106,_d105,4000;cvt.u32.u64 _r158,_d106;nanosleep.u32 _r158;bra.uni _L57;_L36: fence.acq_rel.sys;_L37:
-and.b32 _r279,_r361,65535;prmt.b32 _r278,_r279,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r278;setp.eq.b64 _p140,_d7,0;@_p140 bra _L34;@_p139 bra _L61;bra.uni _L62;_L61: fence.acq_rel.gpu;bra.uni _L63;
-_L62: fence.acq_rel.sys;_L63: shr.u32 _r280,_r278,8;prmt.b32 _r281,_r12,0,0x123U;shr.u32 _r282,_r281,8;cvt.u64.u32 _d146,_r282;shl.b64 _d147,_d146,32;cvt.u64.u32 _d148,_r280;or.b64 _d145,_d147,_d148;
-st.mmio.relaxed.sys.global.u64 [_d7],_d145;_L34: sub.s32 _r284,_r361,_r15;mul.wide.u32 _d151,_r284,8;not.b64 _d152,_d151;mov.u32 _r283,%%lanemask_lt; shr.u32 _r283,_r283,31;cvt.u64.u32 _d153,_r283;
+ld.b64 _d102,[_d183+192];ld.b64 _d103,[_d102];shr.u64 _d104,_d103,3;setp.le.u64 _p95,_d9,_d104;@_p95 bra _L58;add.s32 _r340,_r340,1;setp.eq.b32 _p96,_r340,8;mov.b64 _d214,_d8;@_p96 bra _L59;_L58:
+setp.gt.u64 _p97,_d9,32000;@_p97 bra _L60;bra.uni _L57;_L60: shr.u64 _d105,_d9,7;min.u64 _d106,_d105,4000;cvt.u32.u64 _r146,_d106;nanosleep.u32 _r146;bra.uni _L57;_L36: fence.acq_rel.sys;_L37:
+and.b32 _r267,_r345,65535;prmt.b32 _r266,_r267,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r266;setp.eq.b64 _p140,_d7,0;@_p140 bra _L34;@_p139 bra _L61;bra.uni _L62;_L61: fence.acq_rel.gpu;bra.uni _L63;
+_L62: fence.acq_rel.sys;_L63: shr.u32 _r268,_r266,8;prmt.b32 _r269,_r12,0,0x123U;shr.u32 _r270,_r269,8;cvt.u64.u32 _d146,_r270;shl.b64 _d147,_d146,32;cvt.u64.u32 _d148,_r268;or.b64 _d145,_d147,_d148;
+st.mmio.relaxed.sys.global.u64 [_d7],_d145;_L34: sub.s32 _r272,_r345,_r15;mul.wide.u32 _d151,_r272,8;not.b64 _d152,_d151;mov.u32 _r271,%%lanemask_lt; shr.u32 _r271,_r271,31;cvt.u64.u32 _d153,_r271;
 or.b64 _d150,_d153,_d152;atom.release.gpu.global.add.u64 _d149,[_d183],_d150;_L29: mov.u64 _d154,%%globaltimer;ld.b64 _d12,[_d183+192];mov.pred _p202,0;_L64: .pragma "nounroll";
-setp.ne.b32 _p141,_r368,26;mov.b32 _r371,_r368;@_p141 bra _L65;ld.acquire.gpu.global.u64 _d218,[_d185];setp.gt.u64 _p142,_d218,4294967295;cvt.u32.u64 _r285,_d218;sub.s32 _r369,_r285,_r10;
-setp.gt.s32 _p143,_r369,-1;or.pred _p144,_p142,_p143;@_p144 bra _L66;ld.b32 _r286,[_d183+168];and.b32 _r36,_r286,1;setp.eq.b32 _p145,_r36,0;add.s64 _d162,_d183,536;@_p145 bra _L67;bra.uni _L68;_L67:
-ld.b64 _d13,[_d183+176];add.s64 _d155,_d13,60;ld.acquire.sys.global.u32 _r290,[_d155];prmt.b32 _r37,_r290,0,0x123U;and.b32 _r291,_r37,240;setp.ne.b32 _p148,_r291,208;@_p148 bra _L69;
-add.s64 _d160,_d13,52;ld.relaxed.sys.global.u32 _r293,[_d160];ld.b64 _d14,[_d183+264];setp.eq.b64 _p150,_d14,0;@_p150 bra _L70;ld.acquire.sys.global.u32 _r295,[_d14];setp.ne.b32 _p151,_r295,0;
-mov.b64 _d216,34359738368;@_p151 bra _L71;_L70: shr.u32 _r294,_r293,24;cvt.u16.u32 _s1,_r294;add.s16 _s5,_s1,-18;setp.lt.u16 _p152,_s5,2;@_p152 bra _L72;mov.b64 _d216,34359738368;
-setp.eq.b16 _p153,_s1,240;@_p153 bra _L71;setp.ne.b16 _p154,_s1,21;@_p154 bra _L73;bra.uni _L71;_L73: mov.b64 _d216,30064771072;bra.uni _L71;_L68: ld.relaxed.gpu.global.u32 _r287,[_d162];
-setp.eq.b32 _p146,_r287,0;@_p146 bra _L74;bra.uni _L75;_L74: mov.b32 _r289,1;atom.relaxed.gpu.global.or.b32 _r288,[_d162],_r289;setp.eq.b32 _p147,_r288,0;@_p147 bra _L67;bra.uni _L75;_L69:
-add.s32 _r292,_r37,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r292; }cvt.u16.u64 _s3,_d218;setp.eq.b16 _p149,_s2,_s3;@_p149 bra _L76;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d156,_s4;add.s64 _d157,_d218,_d156;
+setp.ne.b32 _p141,_r352,26;mov.b32 _r355,_r352;@_p141 bra _L65;ld.acquire.gpu.global.u64 _d218,[_d185];setp.gt.u64 _p142,_d218,4294967295;cvt.u32.u64 _r273,_d218;sub.s32 _r353,_r273,_r10;
+setp.gt.s32 _p143,_r353,-1;or.pred _p144,_p142,_p143;@_p144 bra _L66;ld.b32 _r274,[_d183+168];and.b32 _r36,_r274,1;setp.eq.b32 _p145,_r36,0;add.s64 _d162,_d183,536;@_p145 bra _L67;bra.uni _L68;_L67:
+ld.b64 _d13,[_d183+176];add.s64 _d155,_d13,60;ld.acquire.sys.global.u32 _r278,[_d155];prmt.b32 _r37,_r278,0,0x123U;and.b32 _r279,_r37,240;setp.ne.b32 _p148,_r279,208;@_p148 bra _L69;
+add.s64 _d160,_d13,52;ld.relaxed.sys.global.u32 _r281,[_d160];ld.b64 _d14,[_d183+264];setp.eq.b64 _p150,_d14,0;@_p150 bra _L70;ld.acquire.sys.global.u32 _r283,[_d14];setp.ne.b32 _p151,_r283,0;
+mov.b64 _d216,34359738368;@_p151 bra _L71;_L70: shr.u32 _r282,_r281,24;cvt.u16.u32 _s1,_r282;add.s16 _s5,_s1,-18;setp.lt.u16 _p152,_s5,2;@_p152 bra _L72;mov.b64 _d216,34359738368;
+setp.eq.b16 _p153,_s1,240;@_p153 bra _L71;setp.ne.b16 _p154,_s1,21;@_p154 bra _L73;bra.uni _L71;_L73: mov.b64 _d216,30064771072;bra.uni _L71;_L68: ld.relaxed.gpu.global.u32 _r275,[_d162];
+setp.eq.b32 _p146,_r275,0;@_p146 bra _L74;bra.uni _L75;_L74: mov.b32 _r277,1;atom.relaxed.gpu.global.or.b32 _r276,[_d162],_r277;setp.eq.b32 _p147,_r276,0;@_p147 bra _L67;bra.uni _L75;_L69:
+add.s32 _r280,_r37,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r280; }cvt.u16.u64 _s3,_d218;setp.eq.b16 _p149,_s2,_s3;@_p149 bra _L76;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d156,_s4;add.s64 _d157,_d218,_d156;
 and.b64 _d159,_d157,4294967295;atom.release.gpu.global.cas.b64 _d158,[_d185],_d218,_d159;bra.uni _L76;_L72: mov.b64 _d216,38654705664;_L71: ld.relaxed.gpu.global.u64 _d217,[_d185];_L77:
 .pragma "nounroll";setp.gt.u64 _p155,_d217,4294967295;@_p155 bra _L76;or.b64 _d161,_d217,_d216;atom.release.gpu.global.cas.b64 _d15,[_d185],_d217,_d161;setp.eq.b64 _p156,_d15,_d217;mov.b64 _d217,_d15;
-@_p156 bra _L76;bra.uni _L77;_L76: @_p145 bra _L75;mov.b32 _r296,0;st.relaxed.gpu.global.u32 [_d162],_r296;_L75: ld.acquire.gpu.global.u64 _d218,[_d185];cvt.u32.u64 _r297,_d218;
-sub.s32 _r369,_r297,_r10;_L66: setp.lt.u64 _p157,_d218,4294967296;setp.lt.s32 _p158,_r369,0;mov.b32 _r371,26;and.pred _p159,_p157,_p158;@_p159 bra _L65;{ .reg .b32 tmp; mov.b64 {tmp,_r298},_d218; }
-setp.gt.u64 _p160,_d218,111669149695;selp.b32 _r38,24,_r298,_p160;mov.b32 _r370,7;setp.eq.b32 _p161,_r38,10;@_p161 bra _L78;setp.eq.b32 _p162,_r38,6;@_p162 bra _L78;setp.ne.b32 _p163,_r38,0;
-@_p163 bra _L79;mov.b32 _r370,26;bra.uni _L78;_L79: mov.b32 _r370,_r38;_L78: setp.eq.b32 _p164,_r370,26;selp.b32 _r371,0,_r370,_p164;_L65: setp.ne.b32 _p165,_r371,26;or.pred _p166,_p202,_p165;
-selp.b32 _r372,_r371,6,_p165;@_p166 bra _L80;mov.u64 _d163,%%globaltimer;sub.s64 _d16,_d163,_d154;min.u64 _d164,_d213,3000;setp.gt.u64 _p167,_d164,_d16;@_p167 bra _L81;shr.u64 _d165,_d163,17;
-cvt.u32.u64 _r299,_d165;or.b32 _r303,_r299,1;add.s64 _d166,_d12,32;ld.relaxed.gpu.global.u32 _r302,[_d166];sub.s32 _r300,_r302,_r303;setp.lt.u32 _p168,_r300,3;@_p168 bra _L81;
-setp.ne.b32 _p169,_r302,0;@_p169 bra _L82;bra.uni _L83;_L82: atom.relaxed.gpu.global.cas.b32 _r301,[_d166],_r302,_r303;setp.eq.b32 _p170,_r301,_r302;@_p170 bra _L83;bra.uni _L81;_L83:
-ld.b64 _d17,[_d12+24];setp.eq.b64 _p171,_d17,0;mov.pred _p203,0;@_p171 bra _L84;ld.relaxed.sys.global.u32 _r304,[_d17];setp.ne.b32 _p203,_r304,0;_L84: setp.eq.b32 _p172,_r302,0;
-xor.pred _p173,_p172,_p203;not.pred _p174,_p173;@_p174 bra _L85;selp.b32 _r305,0,_r303,_p203;st.relaxed.gpu.global.u32 [_d166],_r305;_L85: mov.b32 _r372,10;@_p203 bra _L80;_L81:
-setp.ge.u64 _p202,_d16,_d213;setp.lt.u64 _p175,_d16,32001;@_p175 bra _L64;shr.u64 _d167,_d16,7;min.u64 _d168,_d167,4000;cvt.u32.u64 _r306,_d168;nanosleep.u32 _r306;bra.uni _L64;_L80:
+@_p156 bra _L76;bra.uni _L77;_L76: @_p145 bra _L75;mov.b32 _r284,0;st.relaxed.gpu.global.u32 [_d162],_r284;_L75: ld.acquire.gpu.global.u64 _d218,[_d185];cvt.u32.u64 _r285,_d218;
+sub.s32 _r353,_r285,_r10;_L66: setp.lt.u64 _p157,_d218,4294967296;setp.lt.s32 _p158,_r353,0;mov.b32 _r355,26;and.pred _p159,_p157,_p158;@_p159 bra _L65;{ .reg .b32 tmp; mov.b64 {tmp,_r286},_d218; }
+setp.gt.u64 _p160,_d218,111669149695;selp.b32 _r38,24,_r286,_p160;mov.b32 _r354,7;setp.eq.b32 _p161,_r38,10;@_p161 bra _L78;setp.eq.b32 _p162,_r38,6;@_p162 bra _L78;setp.ne.b32 _p163,_r38,0;
+@_p163 bra _L79;mov.b32 _r354,26;bra.uni _L78;_L79: mov.b32 _r354,_r38;_L78: setp.eq.b32 _p164,_r354,26;selp.b32 _r355,0,_r354,_p164;_L65: setp.ne.b32 _p165,_r355,26;or.pred _p166,_p202,_p165;
+selp.b32 _r356,_r355,6,_p165;@_p166 bra _L80;mov.u64 _d163,%%globaltimer;sub.s64 _d16,_d163,_d154;min.u64 _d164,_d213,3000;setp.gt.u64 _p167,_d164,_d16;@_p167 bra _L81;shr.u64 _d165,_d163,17;
+cvt.u32.u64 _r287,_d165;or.b32 _r291,_r287,1;add.s64 _d166,_d12,32;ld.relaxed.gpu.global.u32 _r290,[_d166];sub.s32 _r288,_r290,_r291;setp.lt.u32 _p168,_r288,3;@_p168 bra _L81;
+setp.ne.b32 _p169,_r290,0;@_p169 bra _L82;bra.uni _L83;_L82: atom.relaxed.gpu.global.cas.b32 _r289,[_d166],_r290,_r291;setp.eq.b32 _p170,_r289,_r290;@_p170 bra _L83;bra.uni _L81;_L83:
+ld.b64 _d17,[_d12+24];setp.eq.b64 _p171,_d17,0;mov.pred _p203,0;@_p171 bra _L84;ld.relaxed.sys.global.u32 _r292,[_d17];setp.ne.b32 _p203,_r292,0;_L84: setp.eq.b32 _p172,_r290,0;
+xor.pred _p173,_p172,_p203;not.pred _p174,_p173;@_p174 bra _L85;selp.b32 _r293,0,_r291,_p203;st.relaxed.gpu.global.u32 [_d166],_r293;_L85: mov.b32 _r356,10;@_p203 bra _L80;_L81:
+setp.ge.u64 _p202,_d16,_d213;setp.lt.u64 _p175,_d16,32001;@_p175 bra _L64;shr.u64 _d167,_d16,7;min.u64 _d168,_d167,4000;cvt.u32.u64 _r294,_d168;nanosleep.u32 _r294;bra.uni _L64;_L80:
 mov.u64 _d169,%%globaltimer;sub.s64 _d172,_d169,_d154;setp.lt.u64 _p177,_d172,50000;@_p177 bra _L86;add.s64 _d171,_d183,528;atom.relaxed.gpu.global.add.u64 _d170,[_d171],_d172;_L86:
-setp.gt.u32 _p176,_r372,25;selp.b32 _r376,24,_r372,_p176;setp.eq.b32 _p178,_r376,0;mov.b32 _r377,0;@_p178 bra _L87;ld.b64 _d173,[_d183+184];setp.eq.b64 _p179,_d173,0;mov.b32 _r374,0;
-mov.b32 _r373,_r374;@_p179 bra _L88;ld.relaxed.sys.global.u32 _r373,[_d173];_L88: ld.b64 _d174,[_d183+192];ld.b64 _d175,[_d174+8];setp.eq.b64 _p180,_d175,0;@_p180 bra _L89;
-ld.relaxed.sys.global.u32 _r307,[_d175];shl.b32 _r308,_r307,4;and.b32 _r374,_r308,65520;_L89: ld.acquire.gpu.global.u64 _d176,[_d185];cvt.u32.u64 _r309,_d176;add.s32 _r310,_r373,_r309;
-shl.b32 _r311,_r310,17;or.b32 _r312,_r311,_r374;or.b32 _r375,_r312,65536;xor.b32 _r313,_r375,_r355;setp.gt.u32 _p181,_r313,65535;@_p181 bra _L90;setp.gt.u32 _p182,_r313,15;or.pred _p183,_p180,_p182;
-and.b32 _r314,_r355,15;selp.b32 _r315,1,0,_p183;add.s32 _r316,_r314,_r315;or.b32 _r375,_r316,_r375;_L90: shr.u32 _r317,_r375,3;and.b32 _r318,_r317,1;setp.ne.b32 _p184,_r318,0;
-setp.ne.b32 _p185,_r376,6;or.pred _p186,_p185,_p184;ld.b64 _d18,[_d183+192];@_p186 bra _L91;ld.b64 _d177,[_d18];shr.u64 _d213,_d177,3;mov.b32 _r355,_r375;bra.uni _L28;_L59:
+setp.gt.u32 _p176,_r356,25;selp.b32 _r360,24,_r356,_p176;setp.eq.b32 _p178,_r360,0;mov.b32 _r361,0;@_p178 bra _L87;ld.b64 _d173,[_d183+184];setp.eq.b64 _p179,_d173,0;mov.b32 _r358,0;
+mov.b32 _r357,_r358;@_p179 bra _L88;ld.relaxed.sys.global.u32 _r357,[_d173];_L88: ld.b64 _d174,[_d183+192];ld.b64 _d175,[_d174+8];setp.eq.b64 _p180,_d175,0;@_p180 bra _L89;
+ld.relaxed.sys.global.u32 _r295,[_d175];shl.b32 _r296,_r295,4;and.b32 _r358,_r296,65520;_L89: ld.acquire.gpu.global.u64 _d176,[_d185];cvt.u32.u64 _r297,_d176;add.s32 _r298,_r357,_r297;
+shl.b32 _r299,_r298,17;or.b32 _r300,_r299,_r358;or.b32 _r359,_r300,65536;xor.b32 _r301,_r359,_r339;setp.gt.u32 _p181,_r301,65535;@_p181 bra _L90;setp.gt.u32 _p182,_r301,15;or.pred _p183,_p180,_p182;
+and.b32 _r302,_r339,15;selp.b32 _r303,1,0,_p183;add.s32 _r304,_r302,_r303;or.b32 _r359,_r304,_r359;_L90: shr.u32 _r305,_r359,3;and.b32 _r306,_r305,1;setp.ne.b32 _p184,_r306,0;
+setp.ne.b32 _p185,_r360,6;or.pred _p186,_p185,_p184;ld.b64 _d18,[_d183+192];@_p186 bra _L91;ld.b64 _d177,[_d18];shr.u64 _d213,_d177,3;mov.b32 _r339,_r359;bra.uni _L28;_L59:
 ld.relaxed.gpu.global.u64 _d215,[_d185];_L92: .pragma "nounroll";shr.u64 _d10,_d215,32;setp.ne.b64 _p100,_d10,0;@_p100 bra _L93;or.b64 _d109,_d215,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d185],_d215,_d109;setp.eq.b64 _p104,_d11,_d215;mov.b32 _r368,6;mov.b64 _d215,_d11;@_p104 bra _L94;bra.uni _L92;_L93: cvt.u32.u64 _r159,_d10;
-setp.gt.u64 _p101,_d215,111669149695;selp.b32 _r16,24,_r159,_p101;mov.b32 _r368,7;setp.eq.b32 _p102,_r16,6;@_p102 bra _L94;setp.eq.b32 _p103,_r16,10;@_p103 bra _L94;mov.b32 _r368,_r16;_L94:
-mov.b64 _d111,4;atom.relaxed.gpu.global.or.b64 _d110,[_d183],_d111;bra.uni _L29;_L91: ld.b64 _d178,[_d18+96];setp.eq.b64 _p187,_d178,0;@_p187 bra _L95;add.s64 _d179,_d18,104;mov.b32 _r320,1;
-atom.relaxed.gpu.global.add.u32 _r319,[_d179],_r320;add.s32 _r39,_r319,1;and.b32 _r40,_r39,15;shl.b32 _r322,_r320,_r40;add.s64 _d195,_d18,108;atom.acquire.gpu.global.or.b32 _r321,[_d195],_r322;
-and.b32 _r323,_r322,_r321;setp.ne.b32 _p188,_r323,0;@_p188 bra _L95;ld.b64 _d196,[_d18+96];mul.wide.u32 _d197,_r40,64;add.s64 _d180,_d196,_d197;mov.b64 _d181,0;st.relaxed.sys.global.u64 [_d180],_d181;
+atom.release.gpu.global.cas.b64 _d11,[_d185],_d215,_d109;setp.eq.b64 _p104,_d11,_d215;mov.b32 _r352,6;mov.b64 _d215,_d11;@_p104 bra _L94;bra.uni _L92;_L93: cvt.u32.u64 _r147,_d10;
+setp.gt.u64 _p101,_d215,111669149695;selp.b32 _r16,24,_r147,_p101;mov.b32 _r352,7;setp.eq.b32 _p102,_r16,6;@_p102 bra _L94;setp.eq.b32 _p103,_r16,10;@_p103 bra _L94;mov.b32 _r352,_r16;_L94:
+mov.b64 _d111,4;atom.relaxed.gpu.global.or.b64 _d110,[_d183],_d111;bra.uni _L29;_L91: ld.b64 _d178,[_d18+96];setp.eq.b64 _p187,_d178,0;@_p187 bra _L95;add.s64 _d179,_d18,104;mov.b32 _r308,1;
+atom.relaxed.gpu.global.add.u32 _r307,[_d179],_r308;add.s32 _r39,_r307,1;and.b32 _r40,_r39,15;shl.b32 _r310,_r308,_r40;add.s64 _d195,_d18,108;atom.acquire.gpu.global.or.b32 _r309,[_d195],_r310;
+and.b32 _r311,_r310,_r309;setp.ne.b32 _p188,_r311,0;@_p188 bra _L95;ld.b64 _d196,[_d18+96];mul.wide.u32 _d197,_r40,64;add.s64 _d180,_d196,_d197;mov.b64 _d181,0;st.relaxed.sys.global.u64 [_d180],_d181;
 fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d182,[_d183];shr.u64 _d189,_d182,32;ld.acquire.gpu.global.u64 _d184,[_d185];and.b64 _d187,_d184,4294967295;add.s64 _d186,_d180,40;
 st.relaxed.sys.global.u64 [_d186],_d187;add.s64 _d188,_d180,32;st.relaxed.sys.global.u64 [_d188],_d189;add.s64 _d190,_d180,24;st.relaxed.sys.global.u64 [_d190],_d181;add.s64 _d191,_d180,16;
-st.relaxed.sys.global.u64 [_d191],_d183;shl.b32 _r331,_r376,16;or.b32 _r332,_r331,774;mov.u32 _r324,%%ctaid.x;mov.u32 _r325,%%ctaid.y;mov.u32 _r326,%%ctaid.z;mov.u32 _r327,%%nctaid.y;
-mad.lo.s32 _r333,_r327,_r326,_r325;mov.u32 _r328,%%nctaid.x;mad.lo.s32 _r334,_r333,_r328,_r324;cvt.u64.u32 _d198,_r334;shl.b64 _d199,_d198,32;cvt.u64.u32 _d200,_r332;or.b64 _d193,_d199,_d200;
-add.s64 _d192,_d180,8;st.relaxed.sys.global.u64 [_d192],_d193;cvt.u64.u32 _d194,_r39;st.release.sys.global.u64 [_d180],_d194;not.b32 _r330,_r322;atom.release.gpu.global.and.b32 _r329,[_d195],_r330;
-_L95: ld.relaxed.gpu.global.u64 _d219,[_d185];_L96: .pragma "nounroll";shr.u64 _d19,_d219,32;setp.ne.b64 _p189,_d19,0;@_p189 bra _L97;cvt.u64.u32 _d202,_r376;shl.b64 _d203,_d202,32;
-or.b64 _d201,_d219,_d203;atom.release.gpu.global.cas.b64 _d20,[_d185],_d219,_d201;setp.eq.b64 _p193,_d20,_d219;mov.b64 _d219,_d20;@_p193 bra _L98;bra.uni _L96;_L21: cvt.u32.u64 _r112,_d212;
-st.global.u32 [_d211],_r112;mov.b32 _r354,26;bra.uni _L14;_L97: cvt.u32.u64 _r335,_d19;setp.gt.u64 _p190,_d219,111669149695;selp.b32 _r41,24,_r335,_p190;mov.b32 _r376,7;setp.eq.b32 _p191,_r41,6;
-@_p191 bra _L98;setp.eq.b32 _p192,_r41,10;@_p192 bra _L98;mov.b32 _r376,_r41;_L98: mov.b64 _d205,4;atom.relaxed.gpu.global.or.b64 _d204,[_d183],_d205;mov.b32 _r377,_r376;_L87:
-setp.eq.b32 _p194,_r377,0;selp.b32 _r378,26,_r377,_p194;_L27: setp.ne.b32 _p195,_r378,26;@_p195 bra _L25;and.b32 _r144,_r9,4;and.b32 _r122,_r43,1;setp.eq.b32 _p82,_r144,0;setp.ne.b32 _p83,_r143,0;
-mov.b64 _d24,%10;setp.ne.b32 _p3,_r122,0;or.pred _p4,_p82,_p83;mov.u32 _r336,%%lanemask_lt; shr.u32 _r336,_r336,31;cvt.u64.u32 _d206,_r336;@_p4 bra _L99;bra.uni _L100;_L99: fence.acq_rel.sys;
+st.relaxed.sys.global.u64 [_d191],_d183;shl.b32 _r319,_r360,16;or.b32 _r320,_r319,774;mov.u32 _r312,%%ctaid.x;mov.u32 _r313,%%ctaid.y;mov.u32 _r314,%%ctaid.z;mov.u32 _r315,%%nctaid.y;
+mad.lo.s32 _r321,_r315,_r314,_r313;mov.u32 _r316,%%nctaid.x;mad.lo.s32 _r322,_r321,_r316,_r312;cvt.u64.u32 _d198,_r322;shl.b64 _d199,_d198,32;cvt.u64.u32 _d200,_r320;or.b64 _d193,_d199,_d200;
+add.s64 _d192,_d180,8;st.relaxed.sys.global.u64 [_d192],_d193;cvt.u64.u32 _d194,_r39;st.release.sys.global.u64 [_d180],_d194;not.b32 _r318,_r310;atom.release.gpu.global.and.b32 _r317,[_d195],_r318;
+_L95: ld.relaxed.gpu.global.u64 _d219,[_d185];_L96: .pragma "nounroll";shr.u64 _d19,_d219,32;setp.ne.b64 _p189,_d19,0;@_p189 bra _L97;cvt.u64.u32 _d202,_r360;shl.b64 _d203,_d202,32;
+or.b64 _d201,_d219,_d203;atom.release.gpu.global.cas.b64 _d20,[_d185],_d219,_d201;setp.eq.b64 _p193,_d20,_d219;mov.b64 _d219,_d20;@_p193 bra _L98;bra.uni _L96;_L21: cvt.u32.u64 _r107,_d212;
+st.global.u32 [_d211],_r107;mov.b32 _r338,26;bra.uni _L14;_L97: cvt.u32.u64 _r323,_d19;setp.gt.u64 _p190,_d219,111669149695;selp.b32 _r41,24,_r323,_p190;mov.b32 _r360,7;setp.eq.b32 _p191,_r41,6;
+@_p191 bra _L98;setp.eq.b32 _p192,_r41,10;@_p192 bra _L98;mov.b32 _r360,_r41;_L98: mov.b64 _d205,4;atom.relaxed.gpu.global.or.b64 _d204,[_d183],_d205;mov.b32 _r361,_r360;_L87:
+setp.eq.b32 _p194,_r361,0;selp.b32 _r362,26,_r361,_p194;_L27: setp.ne.b32 _p195,_r362,26;@_p195 bra _L25;and.b32 _r132,_r9,4;and.b32 _r112,_r43,1;setp.eq.b32 _p82,_r132,0;setp.ne.b32 _p83,_r131,0;
+mov.b64 _d24,%10;setp.ne.b32 _p3,_r112,0;or.pred _p4,_p82,_p83;mov.u32 _r324,%%lanemask_lt; shr.u32 _r324,_r324,31;cvt.u64.u32 _d206,_r324;@_p4 bra _L99;bra.uni _L100;_L99: fence.acq_rel.sys;
 bra.uni _L101;_L100: fence.acq_rel.gpu;_L101: or.b64 _d21,_d24,_d206;@_p3 bra _L102;bra.uni _L103;_L102: atom.relaxed.sys.global.add.u64 _d207,[_d4],_d21;bra.uni _L104;_L103:
-st.relaxed.sys.global.u64 [_d4],_d21;_L104: add.s64 _d208,_d183,520;mov.b64 _d209,0;st.relaxed.gpu.global.u64 [_d208],_d209;mov.b32 _r378,26;_L25: mov.b32 _r338,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r338,0; setp.ne.u32 part,_r350,0;@part barrier.red.popc.u32 _r337,_r351,_r350,vote; @!part barrier.red.popc.u32 _r337,0,vote; }setp.eq.b32 _p196,_r378,26;
-selp.b32 _r339,0,_r378,_p196;st.shared.u32 [_r349],_r339;_L24: { .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r350,0;
-@part barrier.red.popc.u32 _r340,_r351,_r350,vote; @!part barrier.red.popc.u32 _r340,0,vote; }ld.shared.u32 _r342,[_r349];mov.b32 _r344,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r344,0; setp.ne.u32 part,_r350,0;@part barrier.red.popc.u32 _r343,_r351,_r350,vote; @!part barrier.red.popc.u32 _r343,0,vote; }setp.gt.u32 _p197,_r342,25;
-selp.b32 _r345,24,_r342,_p197;setp.eq.b32 _p198,_r345,0;selp.b32 _r379,26,_r345,_p198;_L6: setp.eq.b32 _p199,_r379,26;selp.b32 _r380,0,_r379,_p199;_L0: mov.b32 _v0,_r380;_end: mov.b32 %0,_v0;})ptx"
+st.relaxed.sys.global.u64 [_d4],_d21;_L104: add.s64 _d208,_d183,520;mov.b64 _d209,0;st.relaxed.gpu.global.u64 [_d208],_d209;mov.b32 _r362,26;_L25:
+{ .reg .pred part; setp.ne.u32 part,_r334,0; @part barrier.sync _r335,_r334; @!part barrier.sync 0; }setp.eq.b32 _p196,_r362,26;selp.b32 _r325,0,_r362,_p196;st.shared.u32 [_r333],_r325;_L24:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r327,0; setp.ne.u32 part,_r334,0;@part barrier.red.popc.u32 _r326,_r335,_r334,vote; @!part barrier.red.popc.u32 _r326,0,vote; }ld.shared.u32 _r328,[_r333];
+{ .reg .pred part; setp.ne.u32 part,_r334,0; @part barrier.sync _r335,_r334; @!part barrier.sync 0; }setp.gt.u32 _p197,_r328,25;selp.b32 _r329,24,_r328,_p197;setp.eq.b32 _p198,_r329,0;
+selp.b32 _r363,26,_r329,_p198;_L6: setp.eq.b32 _p199,_r363,26;selp.b32 _r364,0,_r363,_p199;_L0: mov.b32 _v0,_r364;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1326,123 +1316,120 @@ setp.eq.b32 _p138,_r257,26;selp.b32 _r258,0,_r257,_p138;mov.b32 _v0,_r258;_end: 
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_add_block(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<148>;.reg .b16 _s<6>;.reg .b32 _r<322>;.reg .b64 _d<166>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<148>;.reg .b16 _s<6>;.reg .b32 _r<315>;.reg .b64 _d<166>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
 mov.u32 _r43,%%tid.y;mad.lo.s32 _r46,_r42,_r41,_r43;mov.u32 _r44,%%tid.x;mad.lo.s32 _r1,_r46,_r40,_r44;mul.lo.s32 _r47,_r41,_r40;mov.u32 _r45,%%ntid.z;mul.lo.s32 _r2,_r47,_r45;@_p2 bra _L0;
-bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r296,_r51,_r54,_p3;
-shr.u32 _r55,_r1,7;sub.s32 _r297,15,_r55;and.b32 _r294,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,3;add.s32 _r295,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r296,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r296,0;@part barrier.red.popc.u32 _r57,_r296,_r296,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
-mov.b32 _r294,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r294,_r62;
-setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r292,_r65;mov.b32 _r293,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r293;selp.b32 _r64,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r293,_r3;
-selp.b32 _r66,_r63,0,_p7;add.s32 _r294,_r66,_r294;add.s32 _r293,_r293,1;add.s32 _r292,_r292,32;setp.lt.u32 _p8,_r292,_r2;@_p8 bra _L4;_L3: mov.u32 _r295,%7;mov.b32 _r297,_r296;_L2: mov.b32 _r68,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r296,0;@part barrier.red.popc.u32 _r67,_r297,_r296,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r294,0;
-@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r296,0;@part barrier.red.popc.u32 _r69,_r297,_r296,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
-bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,7;setp.ne.b64 _p11,_d20,0;selp.b32 _r70,11,1,_p11;selp.b32 _r321,_r70,1,_p10;
-and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p12,_d21,4467570830351532032;setp.eq.b64 _p13,_d24,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
-ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];
-add.s64 _d31,_d22,_d18;and.b64 _d33,_d31,7;setp.eq.b64 _p16,_d33,0;shr.u64 _d34,_d26,41;cvt.u32.u64 _r71,_d34;cvt.u32.u64 _r72,_d1;setp.eq.b32 _p17,_r71,_r72;shr.u64 _d35,_d26,40;
-cvt.u32.u64 _r73,_d35;shl.b32 _r74,_r72,1;setp.eq.b32 _p18,_r73,_r74;selp.b32 _r75,3,1,_p18;setp.ge.u64 _p19,_d23,_d18;sub.s64 _d36,_d23,_d18;setp.gt.u64 _p20,_d36,7;selp.b32 _r76,_r75,2,_p17;
-shr.u64 _d37,_d1,48;cvt.u32.u64 _r77,_d37;and.b32 _r78,_r77,255;setp.gt.u32 _p21,_r37,_r78;selp.b32 _r79,5,26,_p21;selp.b32 _r80,_r79,4,_p16;selp.b32 _r81,_r80,_r76,_p18;selp.b32 _r82,_r81,_r76,_p20;
-selp.b32 _r83,_r82,_r76,_p19;and.b32 _r84,_r38,-10;setp.eq.b32 _p22,_r84,0;selp.b32 _r85,26,1,_p22;setp.eq.b32 _p23,_r83,26;selp.b32 _r321,_r85,_r83,_p23;and.pred _p24,_p22,_p23;not.pred _p25,_p24;
-@_p25 bra _L8;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d26; }and.b32 _r86,_r4,34;setp.ne.b32 _p26,_r86,2;mov.b32 _r321,25;@_p26 bra _L8;mul.wide.u32 _d41,_r37,640;add.s64 _d138,_d25,_d41;
-add.s64 _d38,_d138,392;ld.relaxed.gpu.global.u32 _r87,[_d38];ld.relaxed.gpu.global.u64 _d39,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d39; }add.s64 _d131,_d138,384;
-ld.acquire.gpu.global.u64 _d40,[_d131];setp.lt.u64 _p29,_d40,4294967296;cvt.u32.u64 _r89,_d40;sub.s32 _r90,_r89,_r5;setp.gt.s32 _p30,_r90,-1;mov.b32 _r321,26;and.pred _p31,_p29,_p30;@_p31 bra _L9;
-mov.b32 _r298,0;mov.b64 _d159,100000;_L10: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];cvt.u32.u64 _r91,_d42;shr.u32 _r92,_r91,3;setp.ne.b32 _p32,_r92,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d42; }sub.s32 _r94,_r93,_r92;and.b32 _r95,_r94,31;setp.eq.b32 _p33,_r95,0;selp.b32 _r96,-31,0,_p33;selp.b32 _r97,_r96,0,_p32;add.s32 _r98,_r92,_r5;
-sub.s32 _r99,_r93,_r98;add.s32 _r100,_r99,_r97;setp.gt.s32 _p34,_r100,-1;mov.b32 _r311,26;@_p34 bra _L11;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];
-ld.v4.b32 {_r6,_r7,_r8,_r101},[_d138+160];mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;and.b64 _d45,_d43,2;setp.ne.b64 _p35,_d45,0;@_p35 bra _L11;and.b64 _d46,_d43,1;
-setp.ne.b64 _p36,_d46,0;not.pred _p37,_p36;@_p37 bra _L12;mov.u64 _d160,%%globaltimer;ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p38,_d48,0;not.pred _p39,_p38;
-@_p39 bra _L12;bra.uni _L13;_L12: mov.b64 _d60,3;atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d59; }cvt.u32.u64 _r104,_d59;shr.u32 _r105,_r104,3;
-sub.s32 _r10,_r9,_r105;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;setp.ne.b64 _p50,_d62,0;setp.eq.b32 _p51,_r105,0;or.pred _p52,_p50,_p51;mov.b32 _r304,_r10;@_p52 bra _L14;bra.uni _L15;_L14:
-setp.eq.b32 _p83,_r304,_r10;@_p83 bra _L16;and.b32 _r30,_r8,1;setp.eq.b32 _p84,_r30,0;@_p84 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p81,_r301,0;@_p81 bra _L14;
-add.s32 _r304,_r301,_r304;sub.s32 _r302,_r304,_r9;_L21: setp.lt.s32 _p82,_r302,0;@_p82 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r106,_r304,_r12;
-shr.u32 _r107,_r106,5;mul.wide.u32 _d79,_r107,8;add.s64 _d64,_d2,_d79;ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r108,_r304,32;and.b32 _r109,_r108,_r12;shr.u32 _r110,_r109,5;
-mul.wide.u32 _d80,_r110,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];add.s32 _r111,_r304,64;and.b32 _r112,_r111,_r12;shr.u32 _r113,_r112,5;mul.wide.u32 _d81,_r113,8;
-add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r114,_r304,96;and.b32 _r115,_r114,_r12;shr.u32 _r116,_r115,5;mul.wide.u32 _d82,_r116,8;add.s64 _d70,_d2,_d82;
-ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r117,_r304,128;and.b32 _r118,_r117,_r12;shr.u32 _r119,_r118,5;mul.wide.u32 _d83,_r119,8;add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];
-add.s32 _r120,_r304,160;and.b32 _r121,_r120,_r12;shr.u32 _r122,_r121,5;mul.wide.u32 _d84,_r122,8;add.s64 _d74,_d2,_d84;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r123,_r304,192;
-and.b32 _r124,_r123,_r12;shr.u32 _r125,_r124,5;mul.wide.u32 _d85,_r125,8;add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r126,_r304,224;and.b32 _r127,_r126,_r12;
-shr.u32 _r128,_r127,5;mul.wide.u32 _d86,_r128,8;add.s64 _d78,_d2,_d86;ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r129,_d63;max.u32 _r20,_r6,32;and.b32 _r130,_r304,_r20;
-setp.ne.b32 _p53,_r130,0;selp.b32 _r131,-1,0,_p53;xor.b32 _r132,_r129,_r131;and.b32 _r133,_r304,31;shr.u32 _r134,_r132,_r133;not.b32 _r21,_r134;setp.eq.b32 _p54,_r21,0;mov.b32 _r300,32;@_p54 bra _L22;
-add.s32 _r135,_r21,-1;not.b32 _r136,_r21;and.b32 _r137,_r136,_r135;popc.b32 _r300,_r137;_L22: and.b32 _r19,_r304,-32;add.s32 _r304,_r300,_r304;sub.s32 _r138,_r304,_r19;add.s32 _r139,_r138,-32;
-setp.lt.s32 _p55,_r139,0;@_p55 bra _L23;cvt.u32.u64 _r140,_d65;and.b32 _r141,_r304,_r20;setp.ne.b32 _p56,_r141,0;selp.b32 _r142,-1,0,_p56;xor.b32 _r143,_r140,_r142;and.b32 _r144,_r304,31;
-shr.u32 _r145,_r143,_r144;not.b32 _r23,_r145;setp.eq.b32 _p57,_r23,0;mov.b32 _r303,32;@_p57 bra _L24;add.s32 _r146,_r23,-1;not.b32 _r147,_r23;and.b32 _r148,_r147,_r146;popc.b32 _r303,_r148;_L24:
-add.s32 _r304,_r303,_r304;_L23: sub.s32 _r149,_r304,_r19;add.s32 _r150,_r149,-64;setp.lt.s32 _p58,_r150,0;@_p58 bra _L25;cvt.u32.u64 _r13,_d67;and.b32 _r151,_r304,_r20;setp.ne.b32 _p59,_r151,0;
-selp.b32 _r152,-1,0,_p59;xor.b32 _r153,_r13,_r152;and.b32 _r154,_r304,31;shr.u32 _r155,_r153,_r154;not.b32 _r24,_r155;setp.eq.b32 _p60,_r24,0;mov.b32 _r305,32;@_p60 bra _L26;add.s32 _r156,_r24,-1;
-not.b32 _r157,_r24;and.b32 _r158,_r157,_r156;popc.b32 _r305,_r158;_L26: add.s32 _r304,_r305,_r304;_L25: sub.s32 _r159,_r304,_r19;add.s32 _r160,_r159,-96;setp.lt.s32 _p61,_r160,0;@_p61 bra _L27;
-cvt.u32.u64 _r14,_d69;and.b32 _r161,_r304,_r20;setp.ne.b32 _p62,_r161,0;selp.b32 _r162,-1,0,_p62;xor.b32 _r163,_r14,_r162;and.b32 _r164,_r304,31;shr.u32 _r165,_r163,_r164;not.b32 _r25,_r165;
-setp.eq.b32 _p63,_r25,0;mov.b32 _r306,32;@_p63 bra _L28;add.s32 _r166,_r25,-1;not.b32 _r167,_r25;and.b32 _r168,_r167,_r166;popc.b32 _r306,_r168;_L28: add.s32 _r304,_r306,_r304;_L27:
-sub.s32 _r169,_r304,_r19;add.s32 _r170,_r169,-128;setp.lt.s32 _p64,_r170,0;@_p64 bra _L29;cvt.u32.u64 _r15,_d71;and.b32 _r171,_r304,_r20;setp.ne.b32 _p65,_r171,0;selp.b32 _r172,-1,0,_p65;
-xor.b32 _r173,_r15,_r172;and.b32 _r174,_r304,31;shr.u32 _r175,_r173,_r174;not.b32 _r26,_r175;setp.eq.b32 _p66,_r26,0;mov.b32 _r307,32;@_p66 bra _L30;add.s32 _r176,_r26,-1;not.b32 _r177,_r26;
-and.b32 _r178,_r177,_r176;popc.b32 _r307,_r178;_L30: add.s32 _r304,_r307,_r304;_L29: sub.s32 _r179,_r304,_r19;add.s32 _r180,_r179,-160;setp.lt.s32 _p67,_r180,0;@_p67 bra _L31;cvt.u32.u64 _r16,_d73;
-and.b32 _r181,_r304,_r20;setp.ne.b32 _p68,_r181,0;selp.b32 _r182,-1,0,_p68;xor.b32 _r183,_r16,_r182;and.b32 _r184,_r304,31;shr.u32 _r185,_r183,_r184;not.b32 _r27,_r185;setp.eq.b32 _p69,_r27,0;
-mov.b32 _r308,32;@_p69 bra _L32;add.s32 _r186,_r27,-1;not.b32 _r187,_r27;and.b32 _r188,_r187,_r186;popc.b32 _r308,_r188;_L32: add.s32 _r304,_r308,_r304;_L31: sub.s32 _r189,_r304,_r19;
-add.s32 _r190,_r189,-192;setp.lt.s32 _p70,_r190,0;@_p70 bra _L33;cvt.u32.u64 _r17,_d75;and.b32 _r191,_r304,_r20;setp.ne.b32 _p71,_r191,0;selp.b32 _r192,-1,0,_p71;xor.b32 _r193,_r17,_r192;
-and.b32 _r194,_r304,31;shr.u32 _r195,_r193,_r194;not.b32 _r28,_r195;setp.eq.b32 _p72,_r28,0;mov.b32 _r309,32;@_p72 bra _L34;add.s32 _r196,_r28,-1;not.b32 _r197,_r28;and.b32 _r198,_r197,_r196;
-popc.b32 _r309,_r198;_L34: add.s32 _r304,_r309,_r304;_L33: sub.s32 _r199,_r304,_r19;add.s32 _r200,_r199,-224;setp.lt.s32 _p73,_r200,0;@_p73 bra _L35;cvt.u32.u64 _r18,_d77;and.b32 _r201,_r304,_r20;
-setp.ne.b32 _p74,_r201,0;selp.b32 _r202,-1,0,_p74;xor.b32 _r203,_r18,_r202;and.b32 _r204,_r304,31;shr.u32 _r205,_r203,_r204;not.b32 _r29,_r205;setp.eq.b32 _p75,_r29,0;mov.b32 _r310,32;@_p75 bra _L36;
-add.s32 _r206,_r29,-1;not.b32 _r207,_r29;and.b32 _r208,_r207,_r206;popc.b32 _r310,_r208;_L36: add.s32 _r304,_r310,_r304;_L35: add.s32 _r209,_r19,256;setp.ne.b32 _p76,_r304,_r209;
-sub.s32 _r302,_r304,_r9;setp.lt.s32 _p77,_r302,0;and.pred _p78,_p76,_p77;@_p78 bra _L37;bra.uni _L21;_L37: and.b32 _r210,_r304,31;or.b32 _r211,_r210,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r211;
-and.b32 _r212,_r304,_r12;shr.u32 _r213,_r212,5;mul.wide.u32 _d91,_r213,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r214,_r304,_r20;setp.ne.b32 _p79,_r214,0;
-cvt.u32.u64 _r215,_d87;selp.b32 _r216,-1,0,_p79;xor.b32 _r217,_r215,_r216;shr.u32 _r218,_r217,_r210;not.b32 _r22,_r218;setp.eq.b32 _p80,_r22,0;mov.b32 _r301,32;@_p80 bra _L20;add.s32 _r219,_r22,-1;
-not.b32 _r220,_r22;and.b32 _r221,_r220,_r219;popc.b32 _r301,_r221;bra.uni _L20;_L13: mov.b32 _r299,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;
+bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r289,_r51,_r54,_p3;
+shr.u32 _r55,_r1,7;sub.s32 _r290,15,_r55;and.b32 _r287,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,3;add.s32 _r288,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r289,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r289,0;@part barrier.red.popc.u32 _r57,_r289,_r289,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
+mov.b32 _r287,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r287,_r62;
+setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r285,_r65;mov.b32 _r286,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r286;selp.b32 _r64,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r286,_r3;
+selp.b32 _r66,_r63,0,_p7;add.s32 _r287,_r66,_r287;add.s32 _r286,_r286,1;add.s32 _r285,_r285,32;setp.lt.u32 _p8,_r285,_r2;@_p8 bra _L4;_L3: mov.u32 _r288,%7;mov.b32 _r290,_r289;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r289,0; @part barrier.sync _r290,_r289; @!part barrier.sync 0; }setp.ne.b32 _p9,_r287,0;@_p9 bra _L5;bra.uni _L6;_L5:
+{ .reg .pred part; setp.ne.u32 part,_r289,0; @part barrier.sync _r290,_r289; @!part barrier.sync 0; }bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,7;
+setp.ne.b64 _p11,_d20,0;selp.b32 _r67,11,1,_p11;selp.b32 _r314,_r67,1,_p10;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p12,_d21,4467570830351532032;setp.eq.b64 _p13,_d24,0;or.pred _p14,_p12,_p13;
+@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;
+ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d33,_d31,7;setp.eq.b64 _p16,_d33,0;shr.u64 _d34,_d26,41;cvt.u32.u64 _r68,_d34;cvt.u32.u64 _r69,_d1;
+setp.eq.b32 _p17,_r68,_r69;shr.u64 _d35,_d26,40;cvt.u32.u64 _r70,_d35;shl.b32 _r71,_r69,1;setp.eq.b32 _p18,_r70,_r71;selp.b32 _r72,3,1,_p18;setp.ge.u64 _p19,_d23,_d18;sub.s64 _d36,_d23,_d18;
+setp.gt.u64 _p20,_d36,7;selp.b32 _r73,_r72,2,_p17;shr.u64 _d37,_d1,48;cvt.u32.u64 _r74,_d37;and.b32 _r75,_r74,255;setp.gt.u32 _p21,_r37,_r75;selp.b32 _r76,5,26,_p21;selp.b32 _r77,_r76,4,_p16;
+selp.b32 _r78,_r77,_r73,_p18;selp.b32 _r79,_r78,_r73,_p20;selp.b32 _r80,_r79,_r73,_p19;and.b32 _r81,_r38,-10;setp.eq.b32 _p22,_r81,0;selp.b32 _r82,26,1,_p22;setp.eq.b32 _p23,_r80,26;
+selp.b32 _r314,_r82,_r80,_p23;and.pred _p24,_p22,_p23;not.pred _p25,_p24;@_p25 bra _L8;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d26; }and.b32 _r83,_r4,34;setp.ne.b32 _p26,_r83,2;mov.b32 _r314,25;
+@_p26 bra _L8;mul.wide.u32 _d41,_r37,640;add.s64 _d138,_d25,_d41;add.s64 _d38,_d138,392;ld.relaxed.gpu.global.u32 _r84,[_d38];ld.relaxed.gpu.global.u64 _d39,[_d138];
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d39; }add.s64 _d131,_d138,384;ld.acquire.gpu.global.u64 _d40,[_d131];setp.lt.u64 _p29,_d40,4294967296;cvt.u32.u64 _r86,_d40;sub.s32 _r87,_r86,_r5;
+setp.gt.s32 _p30,_r87,-1;mov.b32 _r314,26;and.pred _p31,_p29,_p30;@_p31 bra _L9;mov.b32 _r291,0;mov.b64 _d159,100000;_L10: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];
+cvt.u32.u64 _r88,_d42;shr.u32 _r89,_r88,3;setp.ne.b32 _p32,_r89,0;{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d42; }sub.s32 _r91,_r90,_r89;and.b32 _r92,_r91,31;setp.eq.b32 _p33,_r92,0;
+selp.b32 _r93,-31,0,_p33;selp.b32 _r94,_r93,0,_p32;add.s32 _r95,_r89,_r5;sub.s32 _r96,_r90,_r95;add.s32 _r97,_r96,_r94;setp.gt.s32 _p34,_r97,-1;mov.b32 _r304,26;@_p34 bra _L11;ld.b64 _d2,[_d138+136];
+ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r6,_r7,_r8,_r98},[_d138+160];mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;and.b64 _d45,_d43,2;setp.ne.b64 _p35,_d45,0;@_p35 bra _L11;
+and.b64 _d46,_d43,1;setp.ne.b64 _p36,_d46,0;not.pred _p37,_p36;@_p37 bra _L12;mov.u64 _d160,%%globaltimer;ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p38,_d48,0;
+not.pred _p39,_p38;@_p39 bra _L12;bra.uni _L13;_L12: mov.b64 _d60,3;atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d59; }cvt.u32.u64 _r101,_d59;
+shr.u32 _r102,_r101,3;sub.s32 _r10,_r9,_r102;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;setp.ne.b64 _p50,_d62,0;setp.eq.b32 _p51,_r102,0;or.pred _p52,_p50,_p51;mov.b32 _r297,_r10;@_p52 bra _L14;
+bra.uni _L15;_L14: setp.eq.b32 _p83,_r297,_r10;@_p83 bra _L16;and.b32 _r30,_r8,1;setp.eq.b32 _p84,_r30,0;@_p84 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p81,_r294,0;
+@_p81 bra _L14;add.s32 _r297,_r294,_r297;sub.s32 _r295,_r297,_r9;_L21: setp.lt.s32 _p82,_r295,0;@_p82 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r103,_r297,_r12;
+shr.u32 _r104,_r103,5;mul.wide.u32 _d79,_r104,8;add.s64 _d64,_d2,_d79;ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r105,_r297,32;and.b32 _r106,_r105,_r12;shr.u32 _r107,_r106,5;
+mul.wide.u32 _d80,_r107,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];add.s32 _r108,_r297,64;and.b32 _r109,_r108,_r12;shr.u32 _r110,_r109,5;mul.wide.u32 _d81,_r110,8;
+add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r111,_r297,96;and.b32 _r112,_r111,_r12;shr.u32 _r113,_r112,5;mul.wide.u32 _d82,_r113,8;add.s64 _d70,_d2,_d82;
+ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r114,_r297,128;and.b32 _r115,_r114,_r12;shr.u32 _r116,_r115,5;mul.wide.u32 _d83,_r116,8;add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];
+add.s32 _r117,_r297,160;and.b32 _r118,_r117,_r12;shr.u32 _r119,_r118,5;mul.wide.u32 _d84,_r119,8;add.s64 _d74,_d2,_d84;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r120,_r297,192;
+and.b32 _r121,_r120,_r12;shr.u32 _r122,_r121,5;mul.wide.u32 _d85,_r122,8;add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r123,_r297,224;and.b32 _r124,_r123,_r12;
+shr.u32 _r125,_r124,5;mul.wide.u32 _d86,_r125,8;add.s64 _d78,_d2,_d86;ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r126,_d63;max.u32 _r20,_r6,32;and.b32 _r127,_r297,_r20;
+setp.ne.b32 _p53,_r127,0;selp.b32 _r128,-1,0,_p53;xor.b32 _r129,_r126,_r128;and.b32 _r130,_r297,31;shr.u32 _r131,_r129,_r130;not.b32 _r21,_r131;setp.eq.b32 _p54,_r21,0;mov.b32 _r293,32;@_p54 bra _L22;
+add.s32 _r132,_r21,-1;not.b32 _r133,_r21;and.b32 _r134,_r133,_r132;popc.b32 _r293,_r134;_L22: and.b32 _r19,_r297,-32;add.s32 _r297,_r293,_r297;sub.s32 _r135,_r297,_r19;add.s32 _r136,_r135,-32;
+setp.lt.s32 _p55,_r136,0;@_p55 bra _L23;cvt.u32.u64 _r137,_d65;and.b32 _r138,_r297,_r20;setp.ne.b32 _p56,_r138,0;selp.b32 _r139,-1,0,_p56;xor.b32 _r140,_r137,_r139;and.b32 _r141,_r297,31;
+shr.u32 _r142,_r140,_r141;not.b32 _r23,_r142;setp.eq.b32 _p57,_r23,0;mov.b32 _r296,32;@_p57 bra _L24;add.s32 _r143,_r23,-1;not.b32 _r144,_r23;and.b32 _r145,_r144,_r143;popc.b32 _r296,_r145;_L24:
+add.s32 _r297,_r296,_r297;_L23: sub.s32 _r146,_r297,_r19;add.s32 _r147,_r146,-64;setp.lt.s32 _p58,_r147,0;@_p58 bra _L25;cvt.u32.u64 _r13,_d67;and.b32 _r148,_r297,_r20;setp.ne.b32 _p59,_r148,0;
+selp.b32 _r149,-1,0,_p59;xor.b32 _r150,_r13,_r149;and.b32 _r151,_r297,31;shr.u32 _r152,_r150,_r151;not.b32 _r24,_r152;setp.eq.b32 _p60,_r24,0;mov.b32 _r298,32;@_p60 bra _L26;add.s32 _r153,_r24,-1;
+not.b32 _r154,_r24;and.b32 _r155,_r154,_r153;popc.b32 _r298,_r155;_L26: add.s32 _r297,_r298,_r297;_L25: sub.s32 _r156,_r297,_r19;add.s32 _r157,_r156,-96;setp.lt.s32 _p61,_r157,0;@_p61 bra _L27;
+cvt.u32.u64 _r14,_d69;and.b32 _r158,_r297,_r20;setp.ne.b32 _p62,_r158,0;selp.b32 _r159,-1,0,_p62;xor.b32 _r160,_r14,_r159;and.b32 _r161,_r297,31;shr.u32 _r162,_r160,_r161;not.b32 _r25,_r162;
+setp.eq.b32 _p63,_r25,0;mov.b32 _r299,32;@_p63 bra _L28;add.s32 _r163,_r25,-1;not.b32 _r164,_r25;and.b32 _r165,_r164,_r163;popc.b32 _r299,_r165;_L28: add.s32 _r297,_r299,_r297;_L27:
+sub.s32 _r166,_r297,_r19;add.s32 _r167,_r166,-128;setp.lt.s32 _p64,_r167,0;@_p64 bra _L29;cvt.u32.u64 _r15,_d71;and.b32 _r168,_r297,_r20;setp.ne.b32 _p65,_r168,0;selp.b32 _r169,-1,0,_p65;
+xor.b32 _r170,_r15,_r169;and.b32 _r171,_r297,31;shr.u32 _r172,_r170,_r171;not.b32 _r26,_r172;setp.eq.b32 _p66,_r26,0;mov.b32 _r300,32;@_p66 bra _L30;add.s32 _r173,_r26,-1;not.b32 _r174,_r26;
+and.b32 _r175,_r174,_r173;popc.b32 _r300,_r175;_L30: add.s32 _r297,_r300,_r297;_L29: sub.s32 _r176,_r297,_r19;add.s32 _r177,_r176,-160;setp.lt.s32 _p67,_r177,0;@_p67 bra _L31;cvt.u32.u64 _r16,_d73;
+and.b32 _r178,_r297,_r20;setp.ne.b32 _p68,_r178,0;selp.b32 _r179,-1,0,_p68;xor.b32 _r180,_r16,_r179;and.b32 _r181,_r297,31;shr.u32 _r182,_r180,_r181;not.b32 _r27,_r182;setp.eq.b32 _p69,_r27,0;
+mov.b32 _r301,32;@_p69 bra _L32;add.s32 _r183,_r27,-1;not.b32 _r184,_r27;and.b32 _r185,_r184,_r183;popc.b32 _r301,_r185;_L32: add.s32 _r297,_r301,_r297;_L31: sub.s32 _r186,_r297,_r19;
+add.s32 _r187,_r186,-192;setp.lt.s32 _p70,_r187,0;@_p70 bra _L33;cvt.u32.u64 _r17,_d75;and.b32 _r188,_r297,_r20;setp.ne.b32 _p71,_r188,0;selp.b32 _r189,-1,0,_p71;xor.b32 _r190,_r17,_r189;
+and.b32 _r191,_r297,31;shr.u32 _r192,_r190,_r191;not.b32 _r28,_r192;setp.eq.b32 _p72,_r28,0;mov.b32 _r302,32;@_p72 bra _L34;add.s32 _r193,_r28,-1;not.b32 _r194,_r28;and.b32 _r195,_r194,_r193;
+popc.b32 _r302,_r195;_L34: add.s32 _r297,_r302,_r297;_L33: sub.s32 _r196,_r297,_r19;add.s32 _r197,_r196,-224;setp.lt.s32 _p73,_r197,0;@_p73 bra _L35;cvt.u32.u64 _r18,_d77;and.b32 _r198,_r297,_r20;
+setp.ne.b32 _p74,_r198,0;selp.b32 _r199,-1,0,_p74;xor.b32 _r200,_r18,_r199;and.b32 _r201,_r297,31;shr.u32 _r202,_r200,_r201;not.b32 _r29,_r202;setp.eq.b32 _p75,_r29,0;mov.b32 _r303,32;@_p75 bra _L36;
+add.s32 _r203,_r29,-1;not.b32 _r204,_r29;and.b32 _r205,_r204,_r203;popc.b32 _r303,_r205;_L36: add.s32 _r297,_r303,_r297;_L35: add.s32 _r206,_r19,256;setp.ne.b32 _p76,_r297,_r206;
+sub.s32 _r295,_r297,_r9;setp.lt.s32 _p77,_r295,0;and.pred _p78,_p76,_p77;@_p78 bra _L37;bra.uni _L21;_L37: and.b32 _r207,_r297,31;or.b32 _r208,_r207,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r208;
+and.b32 _r209,_r297,_r12;shr.u32 _r210,_r209,5;mul.wide.u32 _d91,_r210,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r211,_r297,_r20;setp.ne.b32 _p79,_r211,0;
+cvt.u32.u64 _r212,_d87;selp.b32 _r213,-1,0,_p79;xor.b32 _r214,_r212,_r213;shr.u32 _r215,_r214,_r207;not.b32 _r22,_r215;setp.eq.b32 _p80,_r22,0;mov.b32 _r294,32;@_p80 bra _L20;add.s32 _r216,_r22,-1;
+not.b32 _r217,_r22;and.b32 _r218,_r217,_r216;popc.b32 _r294,_r218;bra.uni _L20;_L13: mov.b32 _r292,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;
 setp.ne.b64 _p43,_d55,0;not.pred _p44,_p43;@_p44 bra _L12;_L38: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d160;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;
-setp.le.u64 _p40,_d6,_d51;@_p40 bra _L40;add.s32 _r299,_r299,1;setp.eq.b32 _p41,_r299,8;mov.b64 _d160,_d5;@_p41 bra _L41;_L40: setp.gt.u64 _p42,_d6,32000;@_p42 bra _L42;bra.uni _L39;_L42:
-shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r102,_d53;nanosleep.u32 _r102;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r223,_r304,65535;prmt.b32 _r222,_r223,0,0x123U;
-st.relaxed.sys.global.u32 [_d3],_r222;setp.eq.b64 _p85,_d4,0;@_p85 bra _L16;@_p84 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: shr.u32 _r224,_r222,8;
-prmt.b32 _r225,_r7,0,0x123U;shr.u32 _r226,_r225,8;cvt.u64.u32 _d93,_r226;shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r224;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L16:
-sub.s32 _r228,_r304,_r10;mul.wide.u32 _d98,_r228,8;not.b64 _d99,_d98;mov.u32 _r227,%%lanemask_lt; shr.u32 _r227,_r227,31;cvt.u64.u32 _d100,_r227;or.b64 _d97,_d100,_d99;
-atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L11: mov.u64 _d101,%%globaltimer;ld.b64 _d9,[_d138+192];mov.pred _p146,0;_L46: .pragma "nounroll";setp.ne.b32 _p86,_r311,26;mov.b32 _r314,_r311;
-@_p86 bra _L47;ld.acquire.gpu.global.u64 _d164,[_d131];setp.gt.u64 _p87,_d164,4294967295;cvt.u32.u64 _r229,_d164;sub.s32 _r312,_r229,_r5;setp.gt.s32 _p88,_r312,-1;or.pred _p89,_p87,_p88;
-@_p89 bra _L48;ld.b32 _r230,[_d138+168];and.b32 _r31,_r230,1;setp.eq.b32 _p90,_r31,0;add.s64 _d109,_d138,536;@_p90 bra _L49;bra.uni _L50;_L49: ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;
-ld.acquire.sys.global.u32 _r234,[_d102];prmt.b32 _r32,_r234,0,0x123U;and.b32 _r235,_r32,240;setp.ne.b32 _p93,_r235,208;@_p93 bra _L51;add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r237,[_d107];
-ld.b64 _d11,[_d138+264];setp.eq.b64 _p95,_d11,0;@_p95 bra _L52;ld.acquire.sys.global.u32 _r239,[_d11];setp.ne.b32 _p96,_r239,0;mov.b64 _d162,34359738368;@_p96 bra _L53;_L52: shr.u32 _r238,_r237,24;
-cvt.u16.u32 _s1,_r238;add.s16 _s5,_s1,-18;setp.lt.u16 _p97,_s5,2;@_p97 bra _L54;mov.b64 _d162,34359738368;setp.eq.b16 _p98,_s1,240;@_p98 bra _L53;setp.ne.b16 _p99,_s1,21;@_p99 bra _L55;bra.uni _L53;
-_L55: mov.b64 _d162,30064771072;bra.uni _L53;_L50: ld.relaxed.gpu.global.u32 _r231,[_d109];setp.eq.b32 _p91,_r231,0;@_p91 bra _L56;bra.uni _L57;_L56: mov.b32 _r233,1;
-atom.relaxed.gpu.global.or.b32 _r232,[_d109],_r233;setp.eq.b32 _p92,_r232,0;@_p92 bra _L49;bra.uni _L57;_L51: add.s32 _r236,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r236; }cvt.u16.u64 _s3,_d164;
+setp.le.u64 _p40,_d6,_d51;@_p40 bra _L40;add.s32 _r292,_r292,1;setp.eq.b32 _p41,_r292,8;mov.b64 _d160,_d5;@_p41 bra _L41;_L40: setp.gt.u64 _p42,_d6,32000;@_p42 bra _L42;bra.uni _L39;_L42:
+shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r99,_d53;nanosleep.u32 _r99;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r220,_r297,65535;prmt.b32 _r219,_r220,0,0x123U;
+st.relaxed.sys.global.u32 [_d3],_r219;setp.eq.b64 _p85,_d4,0;@_p85 bra _L16;@_p84 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: shr.u32 _r221,_r219,8;
+prmt.b32 _r222,_r7,0,0x123U;shr.u32 _r223,_r222,8;cvt.u64.u32 _d93,_r223;shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r221;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L16:
+sub.s32 _r225,_r297,_r10;mul.wide.u32 _d98,_r225,8;not.b64 _d99,_d98;mov.u32 _r224,%%lanemask_lt; shr.u32 _r224,_r224,31;cvt.u64.u32 _d100,_r224;or.b64 _d97,_d100,_d99;
+atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L11: mov.u64 _d101,%%globaltimer;ld.b64 _d9,[_d138+192];mov.pred _p146,0;_L46: .pragma "nounroll";setp.ne.b32 _p86,_r304,26;mov.b32 _r307,_r304;
+@_p86 bra _L47;ld.acquire.gpu.global.u64 _d164,[_d131];setp.gt.u64 _p87,_d164,4294967295;cvt.u32.u64 _r226,_d164;sub.s32 _r305,_r226,_r5;setp.gt.s32 _p88,_r305,-1;or.pred _p89,_p87,_p88;
+@_p89 bra _L48;ld.b32 _r227,[_d138+168];and.b32 _r31,_r227,1;setp.eq.b32 _p90,_r31,0;add.s64 _d109,_d138,536;@_p90 bra _L49;bra.uni _L50;_L49: ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;
+ld.acquire.sys.global.u32 _r231,[_d102];prmt.b32 _r32,_r231,0,0x123U;and.b32 _r232,_r32,240;setp.ne.b32 _p93,_r232,208;@_p93 bra _L51;add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r234,[_d107];
+ld.b64 _d11,[_d138+264];setp.eq.b64 _p95,_d11,0;@_p95 bra _L52;ld.acquire.sys.global.u32 _r236,[_d11];setp.ne.b32 _p96,_r236,0;mov.b64 _d162,34359738368;@_p96 bra _L53;_L52: shr.u32 _r235,_r234,24;
+cvt.u16.u32 _s1,_r235;add.s16 _s5,_s1,-18;setp.lt.u16 _p97,_s5,2;@_p97 bra _L54;mov.b64 _d162,34359738368;setp.eq.b16 _p98,_s1,240;@_p98 bra _L53;setp.ne.b16 _p99,_s1,21;@_p99 bra _L55;bra.uni _L53;
+_L55: mov.b64 _d162,30064771072;bra.uni _L53;_L50: ld.relaxed.gpu.global.u32 _r228,[_d109];setp.eq.b32 _p91,_r228,0;@_p91 bra _L56;bra.uni _L57;_L56: mov.b32 _r230,1;
+atom.relaxed.gpu.global.or.b32 _r229,[_d109],_r230;setp.eq.b32 _p92,_r229,0;@_p92 bra _L49;bra.uni _L57;_L51: add.s32 _r233,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r233; }cvt.u16.u64 _s3,_d164;
 setp.eq.b16 _p94,_s2,_s3;@_p94 bra _L58;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d103,_s4;add.s64 _d104,_d164,_d103;and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d164,_d106;
 bra.uni _L58;_L54: mov.b64 _d162,38654705664;_L53: ld.relaxed.gpu.global.u64 _d163,[_d131];_L59: .pragma "nounroll";setp.gt.u64 _p100,_d163,4294967295;@_p100 bra _L58;or.b64 _d108,_d163,_d162;
-atom.release.gpu.global.cas.b64 _d12,[_d131],_d163,_d108;setp.eq.b64 _p101,_d12,_d163;mov.b64 _d163,_d12;@_p101 bra _L58;bra.uni _L59;_L58: @_p90 bra _L57;mov.b32 _r240,0;
-st.relaxed.gpu.global.u32 [_d109],_r240;_L57: ld.acquire.gpu.global.u64 _d164,[_d131];cvt.u32.u64 _r241,_d164;sub.s32 _r312,_r241,_r5;_L48: setp.lt.u64 _p102,_d164,4294967296;
-setp.lt.s32 _p103,_r312,0;mov.b32 _r314,26;and.pred _p104,_p102,_p103;@_p104 bra _L47;{ .reg .b32 tmp; mov.b64 {tmp,_r242},_d164; }setp.gt.u64 _p105,_d164,111669149695;selp.b32 _r33,24,_r242,_p105;
-mov.b32 _r313,7;setp.eq.b32 _p106,_r33,10;@_p106 bra _L60;setp.eq.b32 _p107,_r33,6;@_p107 bra _L60;setp.ne.b32 _p108,_r33,0;@_p108 bra _L61;mov.b32 _r313,26;bra.uni _L60;_L61: mov.b32 _r313,_r33;_L60:
-setp.eq.b32 _p109,_r313,26;selp.b32 _r314,0,_r313,_p109;_L47: setp.ne.b32 _p110,_r314,26;or.pred _p111,_p146,_p110;selp.b32 _r315,_r314,6,_p110;@_p111 bra _L62;mov.u64 _d110,%%globaltimer;
-sub.s64 _d13,_d110,_d101;min.u64 _d111,_d159,3000;setp.gt.u64 _p112,_d111,_d13;@_p112 bra _L63;shr.u64 _d112,_d110,17;cvt.u32.u64 _r243,_d112;or.b32 _r247,_r243,1;add.s64 _d113,_d9,32;
-ld.relaxed.gpu.global.u32 _r246,[_d113];sub.s32 _r244,_r246,_r247;setp.lt.u32 _p113,_r244,3;@_p113 bra _L63;setp.ne.b32 _p114,_r246,0;@_p114 bra _L64;bra.uni _L65;_L64:
-atom.relaxed.gpu.global.cas.b32 _r245,[_d113],_r246,_r247;setp.eq.b32 _p115,_r245,_r246;@_p115 bra _L65;bra.uni _L63;_L65: ld.b64 _d14,[_d9+24];setp.eq.b64 _p116,_d14,0;mov.pred _p147,0;
-@_p116 bra _L66;ld.relaxed.sys.global.u32 _r248,[_d14];setp.ne.b32 _p147,_r248,0;_L66: setp.eq.b32 _p117,_r246,0;xor.pred _p118,_p117,_p147;not.pred _p119,_p118;@_p119 bra _L67;
-selp.b32 _r249,0,_r247,_p147;st.relaxed.gpu.global.u32 [_d113],_r249;_L67: mov.b32 _r315,10;@_p147 bra _L62;_L63: setp.ge.u64 _p146,_d13,_d159;setp.lt.u64 _p120,_d13,32001;@_p120 bra _L46;
-shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r250,_d115;nanosleep.u32 _r250;bra.uni _L46;_L62: mov.u64 _d116,%%globaltimer;sub.s64 _d119,_d116,_d101;setp.lt.u64 _p122,_d119,50000;
-@_p122 bra _L68;add.s64 _d118,_d138,528;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L68: setp.gt.u32 _p121,_r315,25;selp.b32 _r319,24,_r315,_p121;setp.eq.b32 _p123,_r319,0;mov.b32 _r320,0;
-@_p123 bra _L69;ld.b64 _d120,[_d138+184];setp.eq.b64 _p124,_d120,0;mov.b32 _r317,0;mov.b32 _r316,_r317;@_p124 bra _L70;ld.relaxed.sys.global.u32 _r316,[_d120];_L70: ld.b64 _d121,[_d138+192];
-ld.b64 _d122,[_d121+8];setp.eq.b64 _p125,_d122,0;@_p125 bra _L71;ld.relaxed.sys.global.u32 _r251,[_d122];shl.b32 _r252,_r251,4;and.b32 _r317,_r252,65520;_L71: ld.acquire.gpu.global.u64 _d123,[_d131];
-cvt.u32.u64 _r253,_d123;add.s32 _r254,_r316,_r253;shl.b32 _r255,_r254,17;or.b32 _r256,_r255,_r317;or.b32 _r318,_r256,65536;xor.b32 _r257,_r318,_r298;setp.gt.u32 _p126,_r257,65535;@_p126 bra _L72;
-setp.gt.u32 _p127,_r257,15;or.pred _p128,_p125,_p127;and.b32 _r258,_r298,15;selp.b32 _r259,1,0,_p128;add.s32 _r260,_r258,_r259;or.b32 _r318,_r260,_r318;_L72: shr.u32 _r261,_r318,3;
-and.b32 _r262,_r261,1;setp.ne.b32 _p129,_r262,0;setp.ne.b32 _p130,_r319,6;or.pred _p131,_p130,_p129;ld.b64 _d15,[_d138+192];@_p131 bra _L73;ld.b64 _d124,[_d15];shr.u64 _d159,_d124,3;
-mov.b32 _r298,_r318;bra.uni _L10;_L41: ld.relaxed.gpu.global.u64 _d161,[_d131];_L74: .pragma "nounroll";shr.u64 _d7,_d161,32;setp.ne.b64 _p45,_d7,0;@_p45 bra _L75;or.b64 _d56,_d161,25769803776;
-atom.release.gpu.global.cas.b64 _d8,[_d131],_d161,_d56;setp.eq.b64 _p49,_d8,_d161;mov.b32 _r311,6;mov.b64 _d161,_d8;@_p49 bra _L76;bra.uni _L74;_L75: cvt.u32.u64 _r103,_d7;
-setp.gt.u64 _p46,_d161,111669149695;selp.b32 _r11,24,_r103,_p46;mov.b32 _r311,7;setp.eq.b32 _p47,_r11,6;@_p47 bra _L76;setp.eq.b32 _p48,_r11,10;@_p48 bra _L76;mov.b32 _r311,_r11;_L76: mov.b64 _d58,4;
-atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L11;_L73: ld.b64 _d125,[_d15+96];setp.eq.b64 _p132,_d125,0;@_p132 bra _L77;add.s64 _d126,_d15,104;mov.b32 _r264,1;
-atom.relaxed.gpu.global.add.u32 _r263,[_d126],_r264;add.s32 _r34,_r263,1;and.b32 _r35,_r34,15;shl.b32 _r266,_r264,_r35;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r265,[_d142],_r266;
-and.b32 _r267,_r266,_r265;setp.ne.b32 _p133,_r267,0;@_p133 bra _L77;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r35,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
+atom.release.gpu.global.cas.b64 _d12,[_d131],_d163,_d108;setp.eq.b64 _p101,_d12,_d163;mov.b64 _d163,_d12;@_p101 bra _L58;bra.uni _L59;_L58: @_p90 bra _L57;mov.b32 _r237,0;
+st.relaxed.gpu.global.u32 [_d109],_r237;_L57: ld.acquire.gpu.global.u64 _d164,[_d131];cvt.u32.u64 _r238,_d164;sub.s32 _r305,_r238,_r5;_L48: setp.lt.u64 _p102,_d164,4294967296;
+setp.lt.s32 _p103,_r305,0;mov.b32 _r307,26;and.pred _p104,_p102,_p103;@_p104 bra _L47;{ .reg .b32 tmp; mov.b64 {tmp,_r239},_d164; }setp.gt.u64 _p105,_d164,111669149695;selp.b32 _r33,24,_r239,_p105;
+mov.b32 _r306,7;setp.eq.b32 _p106,_r33,10;@_p106 bra _L60;setp.eq.b32 _p107,_r33,6;@_p107 bra _L60;setp.ne.b32 _p108,_r33,0;@_p108 bra _L61;mov.b32 _r306,26;bra.uni _L60;_L61: mov.b32 _r306,_r33;_L60:
+setp.eq.b32 _p109,_r306,26;selp.b32 _r307,0,_r306,_p109;_L47: setp.ne.b32 _p110,_r307,26;or.pred _p111,_p146,_p110;selp.b32 _r308,_r307,6,_p110;@_p111 bra _L62;mov.u64 _d110,%%globaltimer;
+sub.s64 _d13,_d110,_d101;min.u64 _d111,_d159,3000;setp.gt.u64 _p112,_d111,_d13;@_p112 bra _L63;shr.u64 _d112,_d110,17;cvt.u32.u64 _r240,_d112;or.b32 _r244,_r240,1;add.s64 _d113,_d9,32;
+ld.relaxed.gpu.global.u32 _r243,[_d113];sub.s32 _r241,_r243,_r244;setp.lt.u32 _p113,_r241,3;@_p113 bra _L63;setp.ne.b32 _p114,_r243,0;@_p114 bra _L64;bra.uni _L65;_L64:
+atom.relaxed.gpu.global.cas.b32 _r242,[_d113],_r243,_r244;setp.eq.b32 _p115,_r242,_r243;@_p115 bra _L65;bra.uni _L63;_L65: ld.b64 _d14,[_d9+24];setp.eq.b64 _p116,_d14,0;mov.pred _p147,0;
+@_p116 bra _L66;ld.relaxed.sys.global.u32 _r245,[_d14];setp.ne.b32 _p147,_r245,0;_L66: setp.eq.b32 _p117,_r243,0;xor.pred _p118,_p117,_p147;not.pred _p119,_p118;@_p119 bra _L67;
+selp.b32 _r246,0,_r244,_p147;st.relaxed.gpu.global.u32 [_d113],_r246;_L67: mov.b32 _r308,10;@_p147 bra _L62;_L63: setp.ge.u64 _p146,_d13,_d159;setp.lt.u64 _p120,_d13,32001;@_p120 bra _L46;
+shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r247,_d115;nanosleep.u32 _r247;bra.uni _L46;_L62: mov.u64 _d116,%%globaltimer;sub.s64 _d119,_d116,_d101;setp.lt.u64 _p122,_d119,50000;
+@_p122 bra _L68;add.s64 _d118,_d138,528;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L68: setp.gt.u32 _p121,_r308,25;selp.b32 _r312,24,_r308,_p121;setp.eq.b32 _p123,_r312,0;mov.b32 _r313,0;
+@_p123 bra _L69;ld.b64 _d120,[_d138+184];setp.eq.b64 _p124,_d120,0;mov.b32 _r310,0;mov.b32 _r309,_r310;@_p124 bra _L70;ld.relaxed.sys.global.u32 _r309,[_d120];_L70: ld.b64 _d121,[_d138+192];
+ld.b64 _d122,[_d121+8];setp.eq.b64 _p125,_d122,0;@_p125 bra _L71;ld.relaxed.sys.global.u32 _r248,[_d122];shl.b32 _r249,_r248,4;and.b32 _r310,_r249,65520;_L71: ld.acquire.gpu.global.u64 _d123,[_d131];
+cvt.u32.u64 _r250,_d123;add.s32 _r251,_r309,_r250;shl.b32 _r252,_r251,17;or.b32 _r253,_r252,_r310;or.b32 _r311,_r253,65536;xor.b32 _r254,_r311,_r291;setp.gt.u32 _p126,_r254,65535;@_p126 bra _L72;
+setp.gt.u32 _p127,_r254,15;or.pred _p128,_p125,_p127;and.b32 _r255,_r291,15;selp.b32 _r256,1,0,_p128;add.s32 _r257,_r255,_r256;or.b32 _r311,_r257,_r311;_L72: shr.u32 _r258,_r311,3;
+and.b32 _r259,_r258,1;setp.ne.b32 _p129,_r259,0;setp.ne.b32 _p130,_r312,6;or.pred _p131,_p130,_p129;ld.b64 _d15,[_d138+192];@_p131 bra _L73;ld.b64 _d124,[_d15];shr.u64 _d159,_d124,3;
+mov.b32 _r291,_r311;bra.uni _L10;_L41: ld.relaxed.gpu.global.u64 _d161,[_d131];_L74: .pragma "nounroll";shr.u64 _d7,_d161,32;setp.ne.b64 _p45,_d7,0;@_p45 bra _L75;or.b64 _d56,_d161,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d131],_d161,_d56;setp.eq.b64 _p49,_d8,_d161;mov.b32 _r304,6;mov.b64 _d161,_d8;@_p49 bra _L76;bra.uni _L74;_L75: cvt.u32.u64 _r100,_d7;
+setp.gt.u64 _p46,_d161,111669149695;selp.b32 _r11,24,_r100,_p46;mov.b32 _r304,7;setp.eq.b32 _p47,_r11,6;@_p47 bra _L76;setp.eq.b32 _p48,_r11,10;@_p48 bra _L76;mov.b32 _r304,_r11;_L76: mov.b64 _d58,4;
+atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L11;_L73: ld.b64 _d125,[_d15+96];setp.eq.b64 _p132,_d125,0;@_p132 bra _L77;add.s64 _d126,_d15,104;mov.b32 _r261,1;
+atom.relaxed.gpu.global.add.u32 _r260,[_d126],_r261;add.s32 _r34,_r260,1;and.b32 _r35,_r34,15;shl.b32 _r263,_r261,_r35;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r262,[_d142],_r263;
+and.b32 _r264,_r263,_r262;setp.ne.b32 _p133,_r264,0;@_p133 bra _L77;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r35,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
 fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d129,[_d138];shr.u64 _d135,_d129,32;ld.acquire.gpu.global.u64 _d130,[_d131];and.b64 _d133,_d130,4294967295;add.s64 _d132,_d127,40;
 st.relaxed.sys.global.u64 [_d132],_d133;add.s64 _d134,_d127,32;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d127,24;st.relaxed.sys.global.u64 [_d136],_d128;add.s64 _d137,_d127,16;
-st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r275,_r319,16;or.b32 _r276,_r275,774;mov.u32 _r268,%%ctaid.x;mov.u32 _r269,%%ctaid.y;mov.u32 _r270,%%ctaid.z;mov.u32 _r271,%%nctaid.y;
-mad.lo.s32 _r277,_r271,_r270,_r269;mov.u32 _r272,%%nctaid.x;mad.lo.s32 _r278,_r277,_r272,_r268;cvt.u64.u32 _d145,_r278;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r276;or.b64 _d140,_d146,_d147;
-add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r34;st.release.sys.global.u64 [_d127],_d141;not.b32 _r274,_r266;atom.release.gpu.global.and.b32 _r273,[_d142],_r274;
-_L77: ld.relaxed.gpu.global.u64 _d165,[_d131];_L78: .pragma "nounroll";shr.u64 _d16,_d165,32;setp.ne.b64 _p134,_d16,0;@_p134 bra _L79;cvt.u64.u32 _d149,_r319;shl.b64 _d150,_d149,32;
-or.b64 _d148,_d165,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d165,_d148;setp.eq.b64 _p138,_d17,_d165;mov.b64 _d165,_d17;@_p138 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r279,_d16;
-setp.gt.u64 _p135,_d165,111669149695;selp.b32 _r36,24,_r279,_p135;mov.b32 _r319,7;setp.eq.b32 _p136,_r36,6;@_p136 bra _L80;setp.eq.b32 _p137,_r36,10;@_p137 bra _L80;mov.b32 _r319,_r36;_L80:
-mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r320,_r319;_L69: setp.eq.b32 _p139,_r320,0;selp.b32 _r321,26,_r320,_p139;_L9: setp.ne.b32 _p140,_r321,26;@_p140 bra _L8;
-and.b32 _r88,_r4,4;setp.eq.b64 _p15,_d28,0;add.s64 _d32,_d28,_d18;setp.eq.b32 _p27,_r88,0;setp.ne.b32 _p28,_r87,0;mov.b64 _d19,%4;selp.b64 _d155,0,_d32,_p15;or.pred _p1,_p27,_p28;
-mov.u32 _r280,%%lanemask_lt; shr.u32 _r280,_r280,31;cvt.u64.u32 _d153,_r280;or.b64 _d156,_d19,_d153;@_p1 bra _L81;bra.uni _L82;_L81: fence.acq_rel.sys;bra.uni _L83;_L82: fence.acq_rel.gpu;_L83:
-atom.relaxed.sys.global.add.u64 _d154,[_d155],_d156;add.s64 _d157,_d138,520;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;mov.b32 _r321,26;_L8: setp.eq.b32 _p141,_r321,26;
-selp.b32 _r283,0,_r321,_p141;mov.b32 _r282,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r282,0; setp.ne.u32 part,_r296,0;
-@part barrier.red.popc.u32 _r281,_r297,_r296,vote; @!part barrier.red.popc.u32 _r281,0,vote; }st.shared.u32 [_r295],_r283;_L7: setp.eq.b32 _p142,_r294,0;selp.b32 _r285,1,0,_p142;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r285,0; setp.ne.u32 part,_r296,0;@part barrier.red.popc.u32 _r284,_r297,_r296,vote; @!part barrier.red.popc.u32 _r284,0,vote; }ld.shared.u32 _r286,[_r295];
-mov.b32 _r288,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r288,0; setp.ne.u32 part,_r296,0;@part barrier.red.popc.u32 _r287,_r297,_r296,vote; @!part barrier.red.popc.u32 _r287,0,vote; }
-setp.gt.u32 _p143,_r286,25;selp.b32 _r289,24,_r286,_p143;setp.eq.b32 _p144,_r289,0;selp.b32 _r290,26,_r289,_p144;setp.eq.b32 _p145,_r290,26;selp.b32 _r291,0,_r290,_p145;mov.b32 _v0,_r291;_end:
-mov.b32 %0,_v0;})ptx"
+st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r272,_r312,16;or.b32 _r273,_r272,774;mov.u32 _r265,%%ctaid.x;mov.u32 _r266,%%ctaid.y;mov.u32 _r267,%%ctaid.z;mov.u32 _r268,%%nctaid.y;
+mad.lo.s32 _r274,_r268,_r267,_r266;mov.u32 _r269,%%nctaid.x;mad.lo.s32 _r275,_r274,_r269,_r265;cvt.u64.u32 _d145,_r275;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r273;or.b64 _d140,_d146,_d147;
+add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r34;st.release.sys.global.u64 [_d127],_d141;not.b32 _r271,_r263;atom.release.gpu.global.and.b32 _r270,[_d142],_r271;
+_L77: ld.relaxed.gpu.global.u64 _d165,[_d131];_L78: .pragma "nounroll";shr.u64 _d16,_d165,32;setp.ne.b64 _p134,_d16,0;@_p134 bra _L79;cvt.u64.u32 _d149,_r312;shl.b64 _d150,_d149,32;
+or.b64 _d148,_d165,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d165,_d148;setp.eq.b64 _p138,_d17,_d165;mov.b64 _d165,_d17;@_p138 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r276,_d16;
+setp.gt.u64 _p135,_d165,111669149695;selp.b32 _r36,24,_r276,_p135;mov.b32 _r312,7;setp.eq.b32 _p136,_r36,6;@_p136 bra _L80;setp.eq.b32 _p137,_r36,10;@_p137 bra _L80;mov.b32 _r312,_r36;_L80:
+mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r313,_r312;_L69: setp.eq.b32 _p139,_r313,0;selp.b32 _r314,26,_r313,_p139;_L9: setp.ne.b32 _p140,_r314,26;@_p140 bra _L8;
+and.b32 _r85,_r4,4;setp.eq.b64 _p15,_d28,0;add.s64 _d32,_d28,_d18;setp.eq.b32 _p27,_r85,0;setp.ne.b32 _p28,_r84,0;mov.b64 _d19,%4;selp.b64 _d155,0,_d32,_p15;or.pred _p1,_p27,_p28;
+mov.u32 _r277,%%lanemask_lt; shr.u32 _r277,_r277,31;cvt.u64.u32 _d153,_r277;or.b64 _d156,_d19,_d153;@_p1 bra _L81;bra.uni _L82;_L81: fence.acq_rel.sys;bra.uni _L83;_L82: fence.acq_rel.gpu;_L83:
+atom.relaxed.sys.global.add.u64 _d154,[_d155],_d156;add.s64 _d157,_d138,520;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;mov.b32 _r314,26;_L8: setp.eq.b32 _p141,_r314,26;
+selp.b32 _r278,0,_r314,_p141;{ .reg .pred part; setp.ne.u32 part,_r289,0; @part barrier.sync _r290,_r289; @!part barrier.sync 0; }st.shared.u32 [_r288],_r278;_L7: setp.eq.b32 _p142,_r287,0;
+selp.b32 _r280,1,0,_p142;{ .reg .pred vote,part; setp.ne.u32 vote,_r280,0; setp.ne.u32 part,_r289,0;@part barrier.red.popc.u32 _r279,_r290,_r289,vote; @!part barrier.red.popc.u32 _r279,0,vote; }
+ld.shared.u32 _r281,[_r288];{ .reg .pred part; setp.ne.u32 part,_r289,0; @part barrier.sync _r290,_r289; @!part barrier.sync 0; }setp.gt.u32 _p143,_r281,25;selp.b32 _r282,24,_r281,_p143;
+setp.eq.b32 _p144,_r282,0;selp.b32 _r283,26,_r282,_p144;setp.eq.b32 _p145,_r283,26;selp.b32 _r284,0,_r283,_p145;mov.b32 _v0,_r284;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1685,125 +1672,123 @@ selp.b32 _r261,24,_r259,_p143;setp.eq.b32 _p144,_r261,0;selp.b32 _r262,26,_r261,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_set_block(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<155>;.reg .b16 _s<6>;.reg .b32 _r<327>;.reg .b64 _d<170>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<155>;.reg .b16 _s<6>;.reg .b32 _r<320>;.reg .b64 _d<170>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
 mov.u32 _r43,%%tid.y;mad.lo.s32 _r46,_r42,_r41,_r43;mov.u32 _r44,%%tid.x;mad.lo.s32 _r1,_r46,_r40,_r44;mul.lo.s32 _r47,_r41,_r40;mov.u32 _r45,%%ntid.z;mul.lo.s32 _r2,_r47,_r45;@_p2 bra _L0;
-bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r301,_r51,_r54,_p3;
-shr.u32 _r55,_r1,7;sub.s32 _r302,15,_r55;and.b32 _r299,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,3;add.s32 _r300,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r301,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r301,0;@part barrier.red.popc.u32 _r57,_r301,_r301,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
-mov.b32 _r299,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r299,_r62;
-setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r297,_r65;mov.b32 _r298,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r298;selp.b32 _r64,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r298,_r3;
-selp.b32 _r66,_r63,0,_p7;add.s32 _r299,_r66,_r299;add.s32 _r298,_r298,1;add.s32 _r297,_r297,32;setp.lt.u32 _p8,_r297,_r2;@_p8 bra _L4;_L3: mov.u32 _r300,%7;mov.b32 _r302,_r301;_L2: mov.b32 _r68,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r301,0;@part barrier.red.popc.u32 _r67,_r302,_r301,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r299,0;
-@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r301,0;@part barrier.red.popc.u32 _r69,_r302,_r301,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
-bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,7;setp.ne.b64 _p11,_d20,0;selp.b32 _r70,11,1,_p11;selp.b32 _r326,_r70,1,_p10;
-and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p12,_d21,4467570830351532032;setp.eq.b64 _p13,_d24,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
-ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];
-add.s64 _d31,_d22,_d18;and.b64 _d33,_d31,7;setp.eq.b64 _p16,_d33,0;shr.u64 _d34,_d26,41;cvt.u32.u64 _r71,_d34;cvt.u32.u64 _r72,_d1;setp.eq.b32 _p17,_r71,_r72;shr.u64 _d35,_d26,40;
-cvt.u32.u64 _r73,_d35;shl.b32 _r74,_r72,1;setp.eq.b32 _p18,_r73,_r74;selp.b32 _r75,3,1,_p18;setp.ge.u64 _p19,_d23,_d18;sub.s64 _d36,_d23,_d18;setp.gt.u64 _p20,_d36,7;selp.b32 _r76,_r75,2,_p17;
-shr.u64 _d37,_d1,48;cvt.u32.u64 _r77,_d37;and.b32 _r78,_r77,255;setp.gt.u32 _p21,_r37,_r78;selp.b32 _r79,5,26,_p21;selp.b32 _r80,_r79,4,_p16;selp.b32 _r81,_r80,_r76,_p18;selp.b32 _r82,_r81,_r76,_p20;
-selp.b32 _r83,_r82,_r76,_p19;and.b32 _r84,_r38,-10;setp.eq.b32 _p22,_r84,0;selp.b32 _r85,26,1,_p22;setp.eq.b32 _p23,_r83,26;selp.b32 _r326,_r85,_r83,_p23;and.pred _p24,_p22,_p23;not.pred _p25,_p24;
-@_p25 bra _L8;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d26; }and.b32 _r86,_r4,34;setp.ne.b32 _p26,_r86,2;mov.b32 _r326,25;@_p26 bra _L8;setp.eq.b64 _p15,_d28,0;add.s64 _d32,_d28,_d18;
-selp.b64 _d159,0,_d32,_p15;mul.wide.u32 _d38,_r37,640;add.s64 _d135,_d25,_d38;setp.lt.u32 _p27,_r38,8;setp.eq.b64 _p28,_d159,0;or.pred _p29,_p27,_p28;add.s64 _d137,_d135,384;@_p29 bra _L9;
-ld.relaxed.gpu.global.u64 _d39,[_d135];ld.acquire.gpu.global.u64 _d40,[_d137];setp.gt.u64 _p30,_d40,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d39; }cvt.u32.u64 _r88,_d40;sub.s32 _r89,_r88,_r87;
-setp.lt.s32 _p31,_r89,0;or.pred _p32,_p30,_p31;@_p32 bra _L9;ld.b32 _r90,[_d135+248];setp.eq.b32 _p33,_r90,0;@_p33 bra _L9;add.s64 _d42,_d135,512;add.s64 _d43,_d135,548;
-ld.relaxed.gpu.global.u64 _d41,[_d42];ld.relaxed.gpu.global.u32 _r91,[_d43];_L9: add.s64 _d44,_d135,392;ld.relaxed.gpu.global.u32 _r92,[_d44];ld.relaxed.gpu.global.u64 _d45,[_d135];
-{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d45; }ld.acquire.gpu.global.u64 _d46,[_d137];setp.lt.u64 _p36,_d46,4294967296;cvt.u32.u64 _r94,_d46;sub.s32 _r95,_r94,_r5;setp.gt.s32 _p37,_r95,-1;mov.b32 _r326,26;
-and.pred _p38,_p36,_p37;@_p38 bra _L10;mov.b32 _r303,0;mov.b64 _d163,100000;_L11: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d47,[_d135];cvt.u32.u64 _r96,_d47;shr.u32 _r97,_r96,3;
-setp.ne.b32 _p39,_r97,0;{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d47; }sub.s32 _r99,_r98,_r97;and.b32 _r100,_r99,31;setp.eq.b32 _p40,_r100,0;selp.b32 _r101,-31,0,_p40;selp.b32 _r102,_r101,0,_p39;
-add.s32 _r103,_r97,_r5;sub.s32 _r104,_r98,_r103;add.s32 _r105,_r104,_r102;setp.gt.s32 _p41,_r105,-1;mov.b32 _r316,26;@_p41 bra _L12;ld.b64 _d2,[_d135+136];ld.v2.b64 {_d3,_d4},[_d135+144];
-ld.v4.b32 {_r6,_r7,_r8,_r106},[_d135+160];mov.b64 _d49,2;atom.release.gpu.global.or.b64 _d48,[_d135],_d49;and.b64 _d50,_d48,2;setp.ne.b64 _p42,_d50,0;@_p42 bra _L12;and.b64 _d51,_d48,1;
-setp.ne.b64 _p43,_d51,0;not.pred _p44,_p43;@_p44 bra _L13;mov.u64 _d164,%%globaltimer;ld.relaxed.gpu.global.u64 _d52,[_d135];and.b64 _d53,_d52,1;setp.ne.b64 _p45,_d53,0;not.pred _p46,_p45;
-@_p46 bra _L13;bra.uni _L14;_L13: mov.b64 _d65,3;atom.acquire.gpu.global.xor.b64 _d64,[_d135],_d65;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d64; }cvt.u32.u64 _r109,_d64;shr.u32 _r110,_r109,3;
-sub.s32 _r10,_r9,_r110;shr.u64 _d66,_d64,2;and.b64 _d67,_d66,1;setp.ne.b64 _p57,_d67,0;setp.eq.b32 _p58,_r110,0;or.pred _p59,_p57,_p58;mov.b32 _r309,_r10;@_p59 bra _L15;bra.uni _L16;_L15:
-setp.eq.b32 _p90,_r309,_r10;@_p90 bra _L17;and.b32 _r30,_r8,1;setp.eq.b32 _p91,_r30,0;@_p91 bra _L18;bra.uni _L19;_L18: fence.acq_rel.gpu;bra.uni _L20;_L21: setp.eq.b32 _p88,_r306,0;@_p88 bra _L15;
-add.s32 _r309,_r306,_r309;sub.s32 _r307,_r309,_r9;_L22: setp.lt.s32 _p89,_r307,0;@_p89 bra _L16;bra.uni _L15;_L16: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r111,_r309,_r12;
-shr.u32 _r112,_r111,5;mul.wide.u32 _d84,_r112,8;add.s64 _d69,_d2,_d84;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r113,_r309,32;and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;
-mul.wide.u32 _d85,_r115,8;add.s64 _d71,_d2,_d85;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r116,_r309,64;and.b32 _r117,_r116,_r12;shr.u32 _r118,_r117,5;mul.wide.u32 _d86,_r118,8;
-add.s64 _d73,_d2,_d86;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r119,_r309,96;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;mul.wide.u32 _d87,_r121,8;add.s64 _d75,_d2,_d87;
-ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r122,_r309,128;and.b32 _r123,_r122,_r12;shr.u32 _r124,_r123,5;mul.wide.u32 _d88,_r124,8;add.s64 _d77,_d2,_d88;ld.relaxed.gpu.global.u64 _d76,[_d77];
-add.s32 _r125,_r309,160;and.b32 _r126,_r125,_r12;shr.u32 _r127,_r126,5;mul.wide.u32 _d89,_r127,8;add.s64 _d79,_d2,_d89;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s32 _r128,_r309,192;
-and.b32 _r129,_r128,_r12;shr.u32 _r130,_r129,5;mul.wide.u32 _d90,_r130,8;add.s64 _d81,_d2,_d90;ld.relaxed.gpu.global.u64 _d80,[_d81];add.s32 _r131,_r309,224;and.b32 _r132,_r131,_r12;
-shr.u32 _r133,_r132,5;mul.wide.u32 _d91,_r133,8;add.s64 _d83,_d2,_d91;ld.relaxed.gpu.global.u64 _d82,[_d83];cvt.u32.u64 _r134,_d68;max.u32 _r20,_r6,32;and.b32 _r135,_r309,_r20;
-setp.ne.b32 _p60,_r135,0;selp.b32 _r136,-1,0,_p60;xor.b32 _r137,_r134,_r136;and.b32 _r138,_r309,31;shr.u32 _r139,_r137,_r138;not.b32 _r21,_r139;setp.eq.b32 _p61,_r21,0;mov.b32 _r305,32;@_p61 bra _L23;
-add.s32 _r140,_r21,-1;not.b32 _r141,_r21;and.b32 _r142,_r141,_r140;popc.b32 _r305,_r142;_L23: and.b32 _r19,_r309,-32;add.s32 _r309,_r305,_r309;sub.s32 _r143,_r309,_r19;add.s32 _r144,_r143,-32;
-setp.lt.s32 _p62,_r144,0;@_p62 bra _L24;cvt.u32.u64 _r145,_d70;and.b32 _r146,_r309,_r20;setp.ne.b32 _p63,_r146,0;selp.b32 _r147,-1,0,_p63;xor.b32 _r148,_r145,_r147;and.b32 _r149,_r309,31;
-shr.u32 _r150,_r148,_r149;not.b32 _r23,_r150;setp.eq.b32 _p64,_r23,0;mov.b32 _r308,32;@_p64 bra _L25;add.s32 _r151,_r23,-1;not.b32 _r152,_r23;and.b32 _r153,_r152,_r151;popc.b32 _r308,_r153;_L25:
-add.s32 _r309,_r308,_r309;_L24: sub.s32 _r154,_r309,_r19;add.s32 _r155,_r154,-64;setp.lt.s32 _p65,_r155,0;@_p65 bra _L26;cvt.u32.u64 _r13,_d72;and.b32 _r156,_r309,_r20;setp.ne.b32 _p66,_r156,0;
-selp.b32 _r157,-1,0,_p66;xor.b32 _r158,_r13,_r157;and.b32 _r159,_r309,31;shr.u32 _r160,_r158,_r159;not.b32 _r24,_r160;setp.eq.b32 _p67,_r24,0;mov.b32 _r310,32;@_p67 bra _L27;add.s32 _r161,_r24,-1;
-not.b32 _r162,_r24;and.b32 _r163,_r162,_r161;popc.b32 _r310,_r163;_L27: add.s32 _r309,_r310,_r309;_L26: sub.s32 _r164,_r309,_r19;add.s32 _r165,_r164,-96;setp.lt.s32 _p68,_r165,0;@_p68 bra _L28;
-cvt.u32.u64 _r14,_d74;and.b32 _r166,_r309,_r20;setp.ne.b32 _p69,_r166,0;selp.b32 _r167,-1,0,_p69;xor.b32 _r168,_r14,_r167;and.b32 _r169,_r309,31;shr.u32 _r170,_r168,_r169;not.b32 _r25,_r170;
-setp.eq.b32 _p70,_r25,0;mov.b32 _r311,32;@_p70 bra _L29;add.s32 _r171,_r25,-1;not.b32 _r172,_r25;and.b32 _r173,_r172,_r171;popc.b32 _r311,_r173;_L29: add.s32 _r309,_r311,_r309;_L28:
-sub.s32 _r174,_r309,_r19;add.s32 _r175,_r174,-128;setp.lt.s32 _p71,_r175,0;@_p71 bra _L30;cvt.u32.u64 _r15,_d76;and.b32 _r176,_r309,_r20;setp.ne.b32 _p72,_r176,0;selp.b32 _r177,-1,0,_p72;
-xor.b32 _r178,_r15,_r177;and.b32 _r179,_r309,31;shr.u32 _r180,_r178,_r179;not.b32 _r26,_r180;setp.eq.b32 _p73,_r26,0;mov.b32 _r312,32;@_p73 bra _L31;add.s32 _r181,_r26,-1;not.b32 _r182,_r26;
-and.b32 _r183,_r182,_r181;popc.b32 _r312,_r183;_L31: add.s32 _r309,_r312,_r309;_L30: sub.s32 _r184,_r309,_r19;add.s32 _r185,_r184,-160;setp.lt.s32 _p74,_r185,0;@_p74 bra _L32;cvt.u32.u64 _r16,_d78;
-and.b32 _r186,_r309,_r20;setp.ne.b32 _p75,_r186,0;selp.b32 _r187,-1,0,_p75;xor.b32 _r188,_r16,_r187;and.b32 _r189,_r309,31;shr.u32 _r190,_r188,_r189;not.b32 _r27,_r190;setp.eq.b32 _p76,_r27,0;
-mov.b32 _r313,32;@_p76 bra _L33;add.s32 _r191,_r27,-1;not.b32 _r192,_r27;and.b32 _r193,_r192,_r191;popc.b32 _r313,_r193;_L33: add.s32 _r309,_r313,_r309;_L32: sub.s32 _r194,_r309,_r19;
-add.s32 _r195,_r194,-192;setp.lt.s32 _p77,_r195,0;@_p77 bra _L34;cvt.u32.u64 _r17,_d80;and.b32 _r196,_r309,_r20;setp.ne.b32 _p78,_r196,0;selp.b32 _r197,-1,0,_p78;xor.b32 _r198,_r17,_r197;
-and.b32 _r199,_r309,31;shr.u32 _r200,_r198,_r199;not.b32 _r28,_r200;setp.eq.b32 _p79,_r28,0;mov.b32 _r314,32;@_p79 bra _L35;add.s32 _r201,_r28,-1;not.b32 _r202,_r28;and.b32 _r203,_r202,_r201;
-popc.b32 _r314,_r203;_L35: add.s32 _r309,_r314,_r309;_L34: sub.s32 _r204,_r309,_r19;add.s32 _r205,_r204,-224;setp.lt.s32 _p80,_r205,0;@_p80 bra _L36;cvt.u32.u64 _r18,_d82;and.b32 _r206,_r309,_r20;
-setp.ne.b32 _p81,_r206,0;selp.b32 _r207,-1,0,_p81;xor.b32 _r208,_r18,_r207;and.b32 _r209,_r309,31;shr.u32 _r210,_r208,_r209;not.b32 _r29,_r210;setp.eq.b32 _p82,_r29,0;mov.b32 _r315,32;@_p82 bra _L37;
-add.s32 _r211,_r29,-1;not.b32 _r212,_r29;and.b32 _r213,_r212,_r211;popc.b32 _r315,_r213;_L37: add.s32 _r309,_r315,_r309;_L36: add.s32 _r214,_r19,256;setp.ne.b32 _p83,_r309,_r214;
-sub.s32 _r307,_r309,_r9;setp.lt.s32 _p84,_r307,0;and.pred _p85,_p83,_p84;@_p85 bra _L38;bra.uni _L22;_L38: and.b32 _r215,_r309,31;or.b32 _r216,_r215,32;mov.b64 _d95,1;shl.b64 _d94,_d95,_r216;
-and.b32 _r217,_r309,_r12;shr.u32 _r218,_r217,5;mul.wide.u32 _d96,_r218,8;add.s64 _d93,_d2,_d96;atom.relaxed.gpu.global.or.b64 _d92,[_d93],_d94;and.b32 _r219,_r309,_r20;setp.ne.b32 _p86,_r219,0;
-cvt.u32.u64 _r220,_d92;selp.b32 _r221,-1,0,_p86;xor.b32 _r222,_r220,_r221;shr.u32 _r223,_r222,_r215;not.b32 _r22,_r223;setp.eq.b32 _p87,_r22,0;mov.b32 _r306,32;@_p87 bra _L21;add.s32 _r224,_r22,-1;
-not.b32 _r225,_r22;and.b32 _r226,_r225,_r224;popc.b32 _r306,_r226;bra.uni _L21;_L14: mov.b32 _r304,0;bra.uni _L39;_L40: ld.relaxed.gpu.global.u64 _d59,[_d135];and.b64 _d60,_d59,1;
+bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r294,_r51,_r54,_p3;
+shr.u32 _r55,_r1,7;sub.s32 _r295,15,_r55;and.b32 _r292,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,3;add.s32 _r293,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r294,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r57,_r294,_r294,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
+mov.b32 _r292,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r292,_r62;
+setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r290,_r65;mov.b32 _r291,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r291;selp.b32 _r64,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r291,_r3;
+selp.b32 _r66,_r63,0,_p7;add.s32 _r292,_r66,_r292;add.s32 _r291,_r291,1;add.s32 _r290,_r290,32;setp.lt.u32 _p8,_r290,_r2;@_p8 bra _L4;_L3: mov.u32 _r293,%7;mov.b32 _r295,_r294;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r294,0; @part barrier.sync _r295,_r294; @!part barrier.sync 0; }setp.ne.b32 _p9,_r292,0;@_p9 bra _L5;bra.uni _L6;_L5:
+{ .reg .pred part; setp.ne.u32 part,_r294,0; @part barrier.sync _r295,_r294; @!part barrier.sync 0; }bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,7;
+setp.ne.b64 _p11,_d20,0;selp.b32 _r67,11,1,_p11;selp.b32 _r319,_r67,1,_p10;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p12,_d21,4467570830351532032;setp.eq.b64 _p13,_d24,0;or.pred _p14,_p12,_p13;
+@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;
+ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d33,_d31,7;setp.eq.b64 _p16,_d33,0;shr.u64 _d34,_d26,41;cvt.u32.u64 _r68,_d34;cvt.u32.u64 _r69,_d1;
+setp.eq.b32 _p17,_r68,_r69;shr.u64 _d35,_d26,40;cvt.u32.u64 _r70,_d35;shl.b32 _r71,_r69,1;setp.eq.b32 _p18,_r70,_r71;selp.b32 _r72,3,1,_p18;setp.ge.u64 _p19,_d23,_d18;sub.s64 _d36,_d23,_d18;
+setp.gt.u64 _p20,_d36,7;selp.b32 _r73,_r72,2,_p17;shr.u64 _d37,_d1,48;cvt.u32.u64 _r74,_d37;and.b32 _r75,_r74,255;setp.gt.u32 _p21,_r37,_r75;selp.b32 _r76,5,26,_p21;selp.b32 _r77,_r76,4,_p16;
+selp.b32 _r78,_r77,_r73,_p18;selp.b32 _r79,_r78,_r73,_p20;selp.b32 _r80,_r79,_r73,_p19;and.b32 _r81,_r38,-10;setp.eq.b32 _p22,_r81,0;selp.b32 _r82,26,1,_p22;setp.eq.b32 _p23,_r80,26;
+selp.b32 _r319,_r82,_r80,_p23;and.pred _p24,_p22,_p23;not.pred _p25,_p24;@_p25 bra _L8;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d26; }and.b32 _r83,_r4,34;setp.ne.b32 _p26,_r83,2;mov.b32 _r319,25;
+@_p26 bra _L8;setp.eq.b64 _p15,_d28,0;add.s64 _d32,_d28,_d18;selp.b64 _d159,0,_d32,_p15;mul.wide.u32 _d38,_r37,640;add.s64 _d135,_d25,_d38;setp.lt.u32 _p27,_r38,8;setp.eq.b64 _p28,_d159,0;
+or.pred _p29,_p27,_p28;add.s64 _d137,_d135,384;@_p29 bra _L9;ld.relaxed.gpu.global.u64 _d39,[_d135];ld.acquire.gpu.global.u64 _d40,[_d137];setp.gt.u64 _p30,_d40,4294967295;
+{ .reg .b32 tmp; mov.b64 {tmp,_r84},_d39; }cvt.u32.u64 _r85,_d40;sub.s32 _r86,_r85,_r84;setp.lt.s32 _p31,_r86,0;or.pred _p32,_p30,_p31;@_p32 bra _L9;ld.b32 _r87,[_d135+248];setp.eq.b32 _p33,_r87,0;
+@_p33 bra _L9;add.s64 _d42,_d135,512;add.s64 _d43,_d135,548;ld.relaxed.gpu.global.u64 _d41,[_d42];ld.relaxed.gpu.global.u32 _r88,[_d43];_L9: add.s64 _d44,_d135,392;
+ld.relaxed.gpu.global.u32 _r89,[_d44];ld.relaxed.gpu.global.u64 _d45,[_d135];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d45; }ld.acquire.gpu.global.u64 _d46,[_d137];setp.lt.u64 _p36,_d46,4294967296;
+cvt.u32.u64 _r91,_d46;sub.s32 _r92,_r91,_r5;setp.gt.s32 _p37,_r92,-1;mov.b32 _r319,26;and.pred _p38,_p36,_p37;@_p38 bra _L10;mov.b32 _r296,0;mov.b64 _d163,100000;_L11: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d47,[_d135];cvt.u32.u64 _r93,_d47;shr.u32 _r94,_r93,3;setp.ne.b32 _p39,_r94,0;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d47; }sub.s32 _r96,_r95,_r94;and.b32 _r97,_r96,31;
+setp.eq.b32 _p40,_r97,0;selp.b32 _r98,-31,0,_p40;selp.b32 _r99,_r98,0,_p39;add.s32 _r100,_r94,_r5;sub.s32 _r101,_r95,_r100;add.s32 _r102,_r101,_r99;setp.gt.s32 _p41,_r102,-1;mov.b32 _r309,26;
+@_p41 bra _L12;ld.b64 _d2,[_d135+136];ld.v2.b64 {_d3,_d4},[_d135+144];ld.v4.b32 {_r6,_r7,_r8,_r103},[_d135+160];mov.b64 _d49,2;atom.release.gpu.global.or.b64 _d48,[_d135],_d49;and.b64 _d50,_d48,2;
+setp.ne.b64 _p42,_d50,0;@_p42 bra _L12;and.b64 _d51,_d48,1;setp.ne.b64 _p43,_d51,0;not.pred _p44,_p43;@_p44 bra _L13;mov.u64 _d164,%%globaltimer;ld.relaxed.gpu.global.u64 _d52,[_d135];
+and.b64 _d53,_d52,1;setp.ne.b64 _p45,_d53,0;not.pred _p46,_p45;@_p46 bra _L13;bra.uni _L14;_L13: mov.b64 _d65,3;atom.acquire.gpu.global.xor.b64 _d64,[_d135],_d65;
+{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d64; }cvt.u32.u64 _r106,_d64;shr.u32 _r107,_r106,3;sub.s32 _r10,_r9,_r107;shr.u64 _d66,_d64,2;and.b64 _d67,_d66,1;setp.ne.b64 _p57,_d67,0;setp.eq.b32 _p58,_r107,0;
+or.pred _p59,_p57,_p58;mov.b32 _r302,_r10;@_p59 bra _L15;bra.uni _L16;_L15: setp.eq.b32 _p90,_r302,_r10;@_p90 bra _L17;and.b32 _r30,_r8,1;setp.eq.b32 _p91,_r30,0;@_p91 bra _L18;bra.uni _L19;_L18:
+fence.acq_rel.gpu;bra.uni _L20;_L21: setp.eq.b32 _p88,_r299,0;@_p88 bra _L15;add.s32 _r302,_r299,_r302;sub.s32 _r300,_r302,_r9;_L22: setp.lt.s32 _p89,_r300,0;@_p89 bra _L16;bra.uni _L15;_L16:
+.pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r108,_r302,_r12;shr.u32 _r109,_r108,5;mul.wide.u32 _d84,_r109,8;add.s64 _d69,_d2,_d84;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r110,_r302,32;
+and.b32 _r111,_r110,_r12;shr.u32 _r112,_r111,5;mul.wide.u32 _d85,_r112,8;add.s64 _d71,_d2,_d85;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r113,_r302,64;and.b32 _r114,_r113,_r12;
+shr.u32 _r115,_r114,5;mul.wide.u32 _d86,_r115,8;add.s64 _d73,_d2,_d86;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r116,_r302,96;and.b32 _r117,_r116,_r12;shr.u32 _r118,_r117,5;
+mul.wide.u32 _d87,_r118,8;add.s64 _d75,_d2,_d87;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r119,_r302,128;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;mul.wide.u32 _d88,_r121,8;
+add.s64 _d77,_d2,_d88;ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r122,_r302,160;and.b32 _r123,_r122,_r12;shr.u32 _r124,_r123,5;mul.wide.u32 _d89,_r124,8;add.s64 _d79,_d2,_d89;
+ld.relaxed.gpu.global.u64 _d78,[_d79];add.s32 _r125,_r302,192;and.b32 _r126,_r125,_r12;shr.u32 _r127,_r126,5;mul.wide.u32 _d90,_r127,8;add.s64 _d81,_d2,_d90;ld.relaxed.gpu.global.u64 _d80,[_d81];
+add.s32 _r128,_r302,224;and.b32 _r129,_r128,_r12;shr.u32 _r130,_r129,5;mul.wide.u32 _d91,_r130,8;add.s64 _d83,_d2,_d91;ld.relaxed.gpu.global.u64 _d82,[_d83];cvt.u32.u64 _r131,_d68;max.u32 _r20,_r6,32;
+and.b32 _r132,_r302,_r20;setp.ne.b32 _p60,_r132,0;selp.b32 _r133,-1,0,_p60;xor.b32 _r134,_r131,_r133;and.b32 _r135,_r302,31;shr.u32 _r136,_r134,_r135;not.b32 _r21,_r136;setp.eq.b32 _p61,_r21,0;
+mov.b32 _r298,32;@_p61 bra _L23;add.s32 _r137,_r21,-1;not.b32 _r138,_r21;and.b32 _r139,_r138,_r137;popc.b32 _r298,_r139;_L23: and.b32 _r19,_r302,-32;add.s32 _r302,_r298,_r302;sub.s32 _r140,_r302,_r19;
+add.s32 _r141,_r140,-32;setp.lt.s32 _p62,_r141,0;@_p62 bra _L24;cvt.u32.u64 _r142,_d70;and.b32 _r143,_r302,_r20;setp.ne.b32 _p63,_r143,0;selp.b32 _r144,-1,0,_p63;xor.b32 _r145,_r142,_r144;
+and.b32 _r146,_r302,31;shr.u32 _r147,_r145,_r146;not.b32 _r23,_r147;setp.eq.b32 _p64,_r23,0;mov.b32 _r301,32;@_p64 bra _L25;add.s32 _r148,_r23,-1;not.b32 _r149,_r23;and.b32 _r150,_r149,_r148;
+popc.b32 _r301,_r150;_L25: add.s32 _r302,_r301,_r302;_L24: sub.s32 _r151,_r302,_r19;add.s32 _r152,_r151,-64;setp.lt.s32 _p65,_r152,0;@_p65 bra _L26;cvt.u32.u64 _r13,_d72;and.b32 _r153,_r302,_r20;
+setp.ne.b32 _p66,_r153,0;selp.b32 _r154,-1,0,_p66;xor.b32 _r155,_r13,_r154;and.b32 _r156,_r302,31;shr.u32 _r157,_r155,_r156;not.b32 _r24,_r157;setp.eq.b32 _p67,_r24,0;mov.b32 _r303,32;@_p67 bra _L27;
+add.s32 _r158,_r24,-1;not.b32 _r159,_r24;and.b32 _r160,_r159,_r158;popc.b32 _r303,_r160;_L27: add.s32 _r302,_r303,_r302;_L26: sub.s32 _r161,_r302,_r19;add.s32 _r162,_r161,-96;setp.lt.s32 _p68,_r162,0;
+@_p68 bra _L28;cvt.u32.u64 _r14,_d74;and.b32 _r163,_r302,_r20;setp.ne.b32 _p69,_r163,0;selp.b32 _r164,-1,0,_p69;xor.b32 _r165,_r14,_r164;and.b32 _r166,_r302,31;shr.u32 _r167,_r165,_r166;
+not.b32 _r25,_r167;setp.eq.b32 _p70,_r25,0;mov.b32 _r304,32;@_p70 bra _L29;add.s32 _r168,_r25,-1;not.b32 _r169,_r25;and.b32 _r170,_r169,_r168;popc.b32 _r304,_r170;_L29: add.s32 _r302,_r304,_r302;_L28:
+sub.s32 _r171,_r302,_r19;add.s32 _r172,_r171,-128;setp.lt.s32 _p71,_r172,0;@_p71 bra _L30;cvt.u32.u64 _r15,_d76;and.b32 _r173,_r302,_r20;setp.ne.b32 _p72,_r173,0;selp.b32 _r174,-1,0,_p72;
+xor.b32 _r175,_r15,_r174;and.b32 _r176,_r302,31;shr.u32 _r177,_r175,_r176;not.b32 _r26,_r177;setp.eq.b32 _p73,_r26,0;mov.b32 _r305,32;@_p73 bra _L31;add.s32 _r178,_r26,-1;not.b32 _r179,_r26;
+and.b32 _r180,_r179,_r178;popc.b32 _r305,_r180;_L31: add.s32 _r302,_r305,_r302;_L30: sub.s32 _r181,_r302,_r19;add.s32 _r182,_r181,-160;setp.lt.s32 _p74,_r182,0;@_p74 bra _L32;cvt.u32.u64 _r16,_d78;
+and.b32 _r183,_r302,_r20;setp.ne.b32 _p75,_r183,0;selp.b32 _r184,-1,0,_p75;xor.b32 _r185,_r16,_r184;and.b32 _r186,_r302,31;shr.u32 _r187,_r185,_r186;not.b32 _r27,_r187;setp.eq.b32 _p76,_r27,0;
+mov.b32 _r306,32;@_p76 bra _L33;add.s32 _r188,_r27,-1;not.b32 _r189,_r27;and.b32 _r190,_r189,_r188;popc.b32 _r306,_r190;_L33: add.s32 _r302,_r306,_r302;_L32: sub.s32 _r191,_r302,_r19;
+add.s32 _r192,_r191,-192;setp.lt.s32 _p77,_r192,0;@_p77 bra _L34;cvt.u32.u64 _r17,_d80;and.b32 _r193,_r302,_r20;setp.ne.b32 _p78,_r193,0;selp.b32 _r194,-1,0,_p78;xor.b32 _r195,_r17,_r194;
+and.b32 _r196,_r302,31;shr.u32 _r197,_r195,_r196;not.b32 _r28,_r197;setp.eq.b32 _p79,_r28,0;mov.b32 _r307,32;@_p79 bra _L35;add.s32 _r198,_r28,-1;not.b32 _r199,_r28;and.b32 _r200,_r199,_r198;
+popc.b32 _r307,_r200;_L35: add.s32 _r302,_r307,_r302;_L34: sub.s32 _r201,_r302,_r19;add.s32 _r202,_r201,-224;setp.lt.s32 _p80,_r202,0;@_p80 bra _L36;cvt.u32.u64 _r18,_d82;and.b32 _r203,_r302,_r20;
+setp.ne.b32 _p81,_r203,0;selp.b32 _r204,-1,0,_p81;xor.b32 _r205,_r18,_r204;and.b32 _r206,_r302,31;shr.u32 _r207,_r205,_r206;not.b32 _r29,_r207;setp.eq.b32 _p82,_r29,0;mov.b32 _r308,32;@_p82 bra _L37;
+add.s32 _r208,_r29,-1;not.b32 _r209,_r29;and.b32 _r210,_r209,_r208;popc.b32 _r308,_r210;_L37: add.s32 _r302,_r308,_r302;_L36: add.s32 _r211,_r19,256;setp.ne.b32 _p83,_r302,_r211;
+sub.s32 _r300,_r302,_r9;setp.lt.s32 _p84,_r300,0;and.pred _p85,_p83,_p84;@_p85 bra _L38;bra.uni _L22;_L38: and.b32 _r212,_r302,31;or.b32 _r213,_r212,32;mov.b64 _d95,1;shl.b64 _d94,_d95,_r213;
+and.b32 _r214,_r302,_r12;shr.u32 _r215,_r214,5;mul.wide.u32 _d96,_r215,8;add.s64 _d93,_d2,_d96;atom.relaxed.gpu.global.or.b64 _d92,[_d93],_d94;and.b32 _r216,_r302,_r20;setp.ne.b32 _p86,_r216,0;
+cvt.u32.u64 _r217,_d92;selp.b32 _r218,-1,0,_p86;xor.b32 _r219,_r217,_r218;shr.u32 _r220,_r219,_r212;not.b32 _r22,_r220;setp.eq.b32 _p87,_r22,0;mov.b32 _r299,32;@_p87 bra _L21;add.s32 _r221,_r22,-1;
+not.b32 _r222,_r22;and.b32 _r223,_r222,_r221;popc.b32 _r299,_r223;bra.uni _L21;_L14: mov.b32 _r297,0;bra.uni _L39;_L40: ld.relaxed.gpu.global.u64 _d59,[_d135];and.b64 _d60,_d59,1;
 setp.ne.b64 _p50,_d60,0;not.pred _p51,_p50;@_p51 bra _L13;_L39: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d164;ld.b64 _d54,[_d135+192];ld.b64 _d55,[_d54];shr.u64 _d56,_d55,3;
-setp.le.u64 _p47,_d6,_d56;@_p47 bra _L41;add.s32 _r304,_r304,1;setp.eq.b32 _p48,_r304,8;mov.b64 _d164,_d5;@_p48 bra _L42;_L41: setp.gt.u64 _p49,_d6,32000;@_p49 bra _L43;bra.uni _L40;_L43:
-shr.u64 _d57,_d6,7;min.u64 _d58,_d57,4000;cvt.u32.u64 _r107,_d58;nanosleep.u32 _r107;bra.uni _L40;_L19: fence.acq_rel.sys;_L20: and.b32 _r228,_r309,65535;prmt.b32 _r227,_r228,0,0x123U;
-st.relaxed.sys.global.u32 [_d3],_r227;setp.eq.b64 _p92,_d4,0;@_p92 bra _L17;@_p91 bra _L44;bra.uni _L45;_L44: fence.acq_rel.gpu;bra.uni _L46;_L45: fence.acq_rel.sys;_L46: shr.u32 _r229,_r227,8;
-prmt.b32 _r230,_r7,0,0x123U;shr.u32 _r231,_r230,8;cvt.u64.u32 _d98,_r231;shl.b64 _d99,_d98,32;cvt.u64.u32 _d100,_r229;or.b64 _d97,_d99,_d100;st.mmio.relaxed.sys.global.u64 [_d4],_d97;_L17:
-sub.s32 _r233,_r309,_r10;mul.wide.u32 _d103,_r233,8;not.b64 _d104,_d103;mov.u32 _r232,%%lanemask_lt; shr.u32 _r232,_r232,31;cvt.u64.u32 _d105,_r232;or.b64 _d102,_d105,_d104;
-atom.release.gpu.global.add.u64 _d101,[_d135],_d102;_L12: mov.u64 _d106,%%globaltimer;ld.b64 _d9,[_d135+192];mov.pred _p153,0;_L47: .pragma "nounroll";setp.ne.b32 _p93,_r316,26;mov.b32 _r319,_r316;
-@_p93 bra _L48;ld.acquire.gpu.global.u64 _d168,[_d137];setp.gt.u64 _p94,_d168,4294967295;cvt.u32.u64 _r234,_d168;sub.s32 _r317,_r234,_r5;setp.gt.s32 _p95,_r317,-1;or.pred _p96,_p94,_p95;
-@_p96 bra _L49;ld.b32 _r235,[_d135+168];and.b32 _r31,_r235,1;setp.eq.b32 _p97,_r31,0;add.s64 _d114,_d135,536;@_p97 bra _L50;bra.uni _L51;_L50: ld.b64 _d10,[_d135+176];add.s64 _d107,_d10,60;
-ld.acquire.sys.global.u32 _r239,[_d107];prmt.b32 _r32,_r239,0,0x123U;and.b32 _r240,_r32,240;setp.ne.b32 _p100,_r240,208;@_p100 bra _L52;add.s64 _d112,_d10,52;ld.relaxed.sys.global.u32 _r242,[_d112];
-ld.b64 _d11,[_d135+264];setp.eq.b64 _p102,_d11,0;@_p102 bra _L53;ld.acquire.sys.global.u32 _r244,[_d11];setp.ne.b32 _p103,_r244,0;mov.b64 _d166,34359738368;@_p103 bra _L54;_L53: shr.u32 _r243,_r242,24;
-cvt.u16.u32 _s1,_r243;add.s16 _s5,_s1,-18;setp.lt.u16 _p104,_s5,2;@_p104 bra _L55;mov.b64 _d166,34359738368;setp.eq.b16 _p105,_s1,240;@_p105 bra _L54;setp.ne.b16 _p106,_s1,21;@_p106 bra _L56;
-bra.uni _L54;_L56: mov.b64 _d166,30064771072;bra.uni _L54;_L51: ld.relaxed.gpu.global.u32 _r236,[_d114];setp.eq.b32 _p98,_r236,0;@_p98 bra _L57;bra.uni _L58;_L57: mov.b32 _r238,1;
-atom.relaxed.gpu.global.or.b32 _r237,[_d114],_r238;setp.eq.b32 _p99,_r237,0;@_p99 bra _L50;bra.uni _L58;_L52: add.s32 _r241,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r241; }cvt.u16.u64 _s3,_d168;
+setp.le.u64 _p47,_d6,_d56;@_p47 bra _L41;add.s32 _r297,_r297,1;setp.eq.b32 _p48,_r297,8;mov.b64 _d164,_d5;@_p48 bra _L42;_L41: setp.gt.u64 _p49,_d6,32000;@_p49 bra _L43;bra.uni _L40;_L43:
+shr.u64 _d57,_d6,7;min.u64 _d58,_d57,4000;cvt.u32.u64 _r104,_d58;nanosleep.u32 _r104;bra.uni _L40;_L19: fence.acq_rel.sys;_L20: and.b32 _r225,_r302,65535;prmt.b32 _r224,_r225,0,0x123U;
+st.relaxed.sys.global.u32 [_d3],_r224;setp.eq.b64 _p92,_d4,0;@_p92 bra _L17;@_p91 bra _L44;bra.uni _L45;_L44: fence.acq_rel.gpu;bra.uni _L46;_L45: fence.acq_rel.sys;_L46: shr.u32 _r226,_r224,8;
+prmt.b32 _r227,_r7,0,0x123U;shr.u32 _r228,_r227,8;cvt.u64.u32 _d98,_r228;shl.b64 _d99,_d98,32;cvt.u64.u32 _d100,_r226;or.b64 _d97,_d99,_d100;st.mmio.relaxed.sys.global.u64 [_d4],_d97;_L17:
+sub.s32 _r230,_r302,_r10;mul.wide.u32 _d103,_r230,8;not.b64 _d104,_d103;mov.u32 _r229,%%lanemask_lt; shr.u32 _r229,_r229,31;cvt.u64.u32 _d105,_r229;or.b64 _d102,_d105,_d104;
+atom.release.gpu.global.add.u64 _d101,[_d135],_d102;_L12: mov.u64 _d106,%%globaltimer;ld.b64 _d9,[_d135+192];mov.pred _p153,0;_L47: .pragma "nounroll";setp.ne.b32 _p93,_r309,26;mov.b32 _r312,_r309;
+@_p93 bra _L48;ld.acquire.gpu.global.u64 _d168,[_d137];setp.gt.u64 _p94,_d168,4294967295;cvt.u32.u64 _r231,_d168;sub.s32 _r310,_r231,_r5;setp.gt.s32 _p95,_r310,-1;or.pred _p96,_p94,_p95;
+@_p96 bra _L49;ld.b32 _r232,[_d135+168];and.b32 _r31,_r232,1;setp.eq.b32 _p97,_r31,0;add.s64 _d114,_d135,536;@_p97 bra _L50;bra.uni _L51;_L50: ld.b64 _d10,[_d135+176];add.s64 _d107,_d10,60;
+ld.acquire.sys.global.u32 _r236,[_d107];prmt.b32 _r32,_r236,0,0x123U;and.b32 _r237,_r32,240;setp.ne.b32 _p100,_r237,208;@_p100 bra _L52;add.s64 _d112,_d10,52;ld.relaxed.sys.global.u32 _r239,[_d112];
+ld.b64 _d11,[_d135+264];setp.eq.b64 _p102,_d11,0;@_p102 bra _L53;ld.acquire.sys.global.u32 _r241,[_d11];setp.ne.b32 _p103,_r241,0;mov.b64 _d166,34359738368;@_p103 bra _L54;_L53: shr.u32 _r240,_r239,24;
+cvt.u16.u32 _s1,_r240;add.s16 _s5,_s1,-18;setp.lt.u16 _p104,_s5,2;@_p104 bra _L55;mov.b64 _d166,34359738368;setp.eq.b16 _p105,_s1,240;@_p105 bra _L54;setp.ne.b16 _p106,_s1,21;@_p106 bra _L56;
+bra.uni _L54;_L56: mov.b64 _d166,30064771072;bra.uni _L54;_L51: ld.relaxed.gpu.global.u32 _r233,[_d114];setp.eq.b32 _p98,_r233,0;@_p98 bra _L57;bra.uni _L58;_L57: mov.b32 _r235,1;
+atom.relaxed.gpu.global.or.b32 _r234,[_d114],_r235;setp.eq.b32 _p99,_r234,0;@_p99 bra _L50;bra.uni _L58;_L52: add.s32 _r238,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r238; }cvt.u16.u64 _s3,_d168;
 setp.eq.b16 _p101,_s2,_s3;@_p101 bra _L59;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d108,_s4;add.s64 _d109,_d168,_d108;and.b64 _d111,_d109,4294967295;atom.release.gpu.global.cas.b64 _d110,[_d137],_d168,_d111;
 bra.uni _L59;_L55: mov.b64 _d166,38654705664;_L54: ld.relaxed.gpu.global.u64 _d167,[_d137];_L60: .pragma "nounroll";setp.gt.u64 _p107,_d167,4294967295;@_p107 bra _L59;or.b64 _d113,_d167,_d166;
-atom.release.gpu.global.cas.b64 _d12,[_d137],_d167,_d113;setp.eq.b64 _p108,_d12,_d167;mov.b64 _d167,_d12;@_p108 bra _L59;bra.uni _L60;_L59: @_p97 bra _L58;mov.b32 _r245,0;
-st.relaxed.gpu.global.u32 [_d114],_r245;_L58: ld.acquire.gpu.global.u64 _d168,[_d137];cvt.u32.u64 _r246,_d168;sub.s32 _r317,_r246,_r5;_L49: setp.lt.u64 _p109,_d168,4294967296;
-setp.lt.s32 _p110,_r317,0;mov.b32 _r319,26;and.pred _p111,_p109,_p110;@_p111 bra _L48;{ .reg .b32 tmp; mov.b64 {tmp,_r247},_d168; }setp.gt.u64 _p112,_d168,111669149695;selp.b32 _r33,24,_r247,_p112;
-mov.b32 _r318,7;setp.eq.b32 _p113,_r33,10;@_p113 bra _L61;setp.eq.b32 _p114,_r33,6;@_p114 bra _L61;setp.ne.b32 _p115,_r33,0;@_p115 bra _L62;mov.b32 _r318,26;bra.uni _L61;_L62: mov.b32 _r318,_r33;_L61:
-setp.eq.b32 _p116,_r318,26;selp.b32 _r319,0,_r318,_p116;_L48: setp.ne.b32 _p117,_r319,26;or.pred _p118,_p153,_p117;selp.b32 _r320,_r319,6,_p117;@_p118 bra _L63;mov.u64 _d115,%%globaltimer;
-sub.s64 _d13,_d115,_d106;min.u64 _d116,_d163,3000;setp.gt.u64 _p119,_d116,_d13;@_p119 bra _L64;shr.u64 _d117,_d115,17;cvt.u32.u64 _r248,_d117;or.b32 _r252,_r248,1;add.s64 _d118,_d9,32;
-ld.relaxed.gpu.global.u32 _r251,[_d118];sub.s32 _r249,_r251,_r252;setp.lt.u32 _p120,_r249,3;@_p120 bra _L64;setp.ne.b32 _p121,_r251,0;@_p121 bra _L65;bra.uni _L66;_L65:
-atom.relaxed.gpu.global.cas.b32 _r250,[_d118],_r251,_r252;setp.eq.b32 _p122,_r250,_r251;@_p122 bra _L66;bra.uni _L64;_L66: ld.b64 _d14,[_d9+24];setp.eq.b64 _p123,_d14,0;mov.pred _p154,0;
-@_p123 bra _L67;ld.relaxed.sys.global.u32 _r253,[_d14];setp.ne.b32 _p154,_r253,0;_L67: setp.eq.b32 _p124,_r251,0;xor.pred _p125,_p124,_p154;not.pred _p126,_p125;@_p126 bra _L68;
-selp.b32 _r254,0,_r252,_p154;st.relaxed.gpu.global.u32 [_d118],_r254;_L68: mov.b32 _r320,10;@_p154 bra _L63;_L64: setp.ge.u64 _p153,_d13,_d163;setp.lt.u64 _p127,_d13,32001;@_p127 bra _L47;
-shr.u64 _d119,_d13,7;min.u64 _d120,_d119,4000;cvt.u32.u64 _r255,_d120;nanosleep.u32 _r255;bra.uni _L47;_L63: mov.u64 _d121,%%globaltimer;sub.s64 _d124,_d121,_d106;setp.lt.u64 _p129,_d124,50000;
-@_p129 bra _L69;add.s64 _d123,_d135,528;atom.relaxed.gpu.global.add.u64 _d122,[_d123],_d124;_L69: setp.gt.u32 _p128,_r320,25;selp.b32 _r324,24,_r320,_p128;setp.eq.b32 _p130,_r324,0;mov.b32 _r325,0;
-@_p130 bra _L70;ld.b64 _d125,[_d135+184];setp.eq.b64 _p131,_d125,0;mov.b32 _r322,0;mov.b32 _r321,_r322;@_p131 bra _L71;ld.relaxed.sys.global.u32 _r321,[_d125];_L71: ld.b64 _d126,[_d135+192];
-ld.b64 _d127,[_d126+8];setp.eq.b64 _p132,_d127,0;@_p132 bra _L72;ld.relaxed.sys.global.u32 _r256,[_d127];shl.b32 _r257,_r256,4;and.b32 _r322,_r257,65520;_L72: ld.acquire.gpu.global.u64 _d128,[_d137];
-cvt.u32.u64 _r258,_d128;add.s32 _r259,_r321,_r258;shl.b32 _r260,_r259,17;or.b32 _r261,_r260,_r322;or.b32 _r323,_r261,65536;xor.b32 _r262,_r323,_r303;setp.gt.u32 _p133,_r262,65535;@_p133 bra _L73;
-setp.gt.u32 _p134,_r262,15;or.pred _p135,_p132,_p134;and.b32 _r263,_r303,15;selp.b32 _r264,1,0,_p135;add.s32 _r265,_r263,_r264;or.b32 _r323,_r265,_r323;_L73: shr.u32 _r266,_r323,3;
-and.b32 _r267,_r266,1;setp.ne.b32 _p136,_r267,0;setp.ne.b32 _p137,_r324,6;or.pred _p138,_p137,_p136;ld.b64 _d15,[_d135+192];@_p138 bra _L74;ld.b64 _d129,[_d15];shr.u64 _d163,_d129,3;
-mov.b32 _r303,_r323;bra.uni _L11;_L42: ld.relaxed.gpu.global.u64 _d165,[_d137];_L75: .pragma "nounroll";shr.u64 _d7,_d165,32;setp.ne.b64 _p52,_d7,0;@_p52 bra _L76;or.b64 _d61,_d165,25769803776;
-atom.release.gpu.global.cas.b64 _d8,[_d137],_d165,_d61;setp.eq.b64 _p56,_d8,_d165;mov.b32 _r316,6;mov.b64 _d165,_d8;@_p56 bra _L77;bra.uni _L75;_L76: cvt.u32.u64 _r108,_d7;
-setp.gt.u64 _p53,_d165,111669149695;selp.b32 _r11,24,_r108,_p53;mov.b32 _r316,7;setp.eq.b32 _p54,_r11,6;@_p54 bra _L77;setp.eq.b32 _p55,_r11,10;@_p55 bra _L77;mov.b32 _r316,_r11;_L77: mov.b64 _d63,4;
-atom.relaxed.gpu.global.or.b64 _d62,[_d135],_d63;bra.uni _L12;_L74: ld.b64 _d130,[_d15+96];setp.eq.b64 _p139,_d130,0;@_p139 bra _L78;add.s64 _d131,_d15,104;mov.b32 _r269,1;
-atom.relaxed.gpu.global.add.u32 _r268,[_d131],_r269;add.s32 _r34,_r268,1;and.b32 _r35,_r34,15;shl.b32 _r271,_r269,_r35;add.s64 _d147,_d15,108;atom.acquire.gpu.global.or.b32 _r270,[_d147],_r271;
-and.b32 _r272,_r271,_r270;setp.ne.b32 _p140,_r272,0;@_p140 bra _L78;ld.b64 _d148,[_d15+96];mul.wide.u32 _d149,_r35,64;add.s64 _d132,_d148,_d149;mov.b64 _d133,0;st.relaxed.sys.global.u64 [_d132],_d133;
+atom.release.gpu.global.cas.b64 _d12,[_d137],_d167,_d113;setp.eq.b64 _p108,_d12,_d167;mov.b64 _d167,_d12;@_p108 bra _L59;bra.uni _L60;_L59: @_p97 bra _L58;mov.b32 _r242,0;
+st.relaxed.gpu.global.u32 [_d114],_r242;_L58: ld.acquire.gpu.global.u64 _d168,[_d137];cvt.u32.u64 _r243,_d168;sub.s32 _r310,_r243,_r5;_L49: setp.lt.u64 _p109,_d168,4294967296;
+setp.lt.s32 _p110,_r310,0;mov.b32 _r312,26;and.pred _p111,_p109,_p110;@_p111 bra _L48;{ .reg .b32 tmp; mov.b64 {tmp,_r244},_d168; }setp.gt.u64 _p112,_d168,111669149695;selp.b32 _r33,24,_r244,_p112;
+mov.b32 _r311,7;setp.eq.b32 _p113,_r33,10;@_p113 bra _L61;setp.eq.b32 _p114,_r33,6;@_p114 bra _L61;setp.ne.b32 _p115,_r33,0;@_p115 bra _L62;mov.b32 _r311,26;bra.uni _L61;_L62: mov.b32 _r311,_r33;_L61:
+setp.eq.b32 _p116,_r311,26;selp.b32 _r312,0,_r311,_p116;_L48: setp.ne.b32 _p117,_r312,26;or.pred _p118,_p153,_p117;selp.b32 _r313,_r312,6,_p117;@_p118 bra _L63;mov.u64 _d115,%%globaltimer;
+sub.s64 _d13,_d115,_d106;min.u64 _d116,_d163,3000;setp.gt.u64 _p119,_d116,_d13;@_p119 bra _L64;shr.u64 _d117,_d115,17;cvt.u32.u64 _r245,_d117;or.b32 _r249,_r245,1;add.s64 _d118,_d9,32;
+ld.relaxed.gpu.global.u32 _r248,[_d118];sub.s32 _r246,_r248,_r249;setp.lt.u32 _p120,_r246,3;@_p120 bra _L64;setp.ne.b32 _p121,_r248,0;@_p121 bra _L65;bra.uni _L66;_L65:
+atom.relaxed.gpu.global.cas.b32 _r247,[_d118],_r248,_r249;setp.eq.b32 _p122,_r247,_r248;@_p122 bra _L66;bra.uni _L64;_L66: ld.b64 _d14,[_d9+24];setp.eq.b64 _p123,_d14,0;mov.pred _p154,0;
+@_p123 bra _L67;ld.relaxed.sys.global.u32 _r250,[_d14];setp.ne.b32 _p154,_r250,0;_L67: setp.eq.b32 _p124,_r248,0;xor.pred _p125,_p124,_p154;not.pred _p126,_p125;@_p126 bra _L68;
+selp.b32 _r251,0,_r249,_p154;st.relaxed.gpu.global.u32 [_d118],_r251;_L68: mov.b32 _r313,10;@_p154 bra _L63;_L64: setp.ge.u64 _p153,_d13,_d163;setp.lt.u64 _p127,_d13,32001;@_p127 bra _L47;
+shr.u64 _d119,_d13,7;min.u64 _d120,_d119,4000;cvt.u32.u64 _r252,_d120;nanosleep.u32 _r252;bra.uni _L47;_L63: mov.u64 _d121,%%globaltimer;sub.s64 _d124,_d121,_d106;setp.lt.u64 _p129,_d124,50000;
+@_p129 bra _L69;add.s64 _d123,_d135,528;atom.relaxed.gpu.global.add.u64 _d122,[_d123],_d124;_L69: setp.gt.u32 _p128,_r313,25;selp.b32 _r317,24,_r313,_p128;setp.eq.b32 _p130,_r317,0;mov.b32 _r318,0;
+@_p130 bra _L70;ld.b64 _d125,[_d135+184];setp.eq.b64 _p131,_d125,0;mov.b32 _r315,0;mov.b32 _r314,_r315;@_p131 bra _L71;ld.relaxed.sys.global.u32 _r314,[_d125];_L71: ld.b64 _d126,[_d135+192];
+ld.b64 _d127,[_d126+8];setp.eq.b64 _p132,_d127,0;@_p132 bra _L72;ld.relaxed.sys.global.u32 _r253,[_d127];shl.b32 _r254,_r253,4;and.b32 _r315,_r254,65520;_L72: ld.acquire.gpu.global.u64 _d128,[_d137];
+cvt.u32.u64 _r255,_d128;add.s32 _r256,_r314,_r255;shl.b32 _r257,_r256,17;or.b32 _r258,_r257,_r315;or.b32 _r316,_r258,65536;xor.b32 _r259,_r316,_r296;setp.gt.u32 _p133,_r259,65535;@_p133 bra _L73;
+setp.gt.u32 _p134,_r259,15;or.pred _p135,_p132,_p134;and.b32 _r260,_r296,15;selp.b32 _r261,1,0,_p135;add.s32 _r262,_r260,_r261;or.b32 _r316,_r262,_r316;_L73: shr.u32 _r263,_r316,3;
+and.b32 _r264,_r263,1;setp.ne.b32 _p136,_r264,0;setp.ne.b32 _p137,_r317,6;or.pred _p138,_p137,_p136;ld.b64 _d15,[_d135+192];@_p138 bra _L74;ld.b64 _d129,[_d15];shr.u64 _d163,_d129,3;
+mov.b32 _r296,_r316;bra.uni _L11;_L42: ld.relaxed.gpu.global.u64 _d165,[_d137];_L75: .pragma "nounroll";shr.u64 _d7,_d165,32;setp.ne.b64 _p52,_d7,0;@_p52 bra _L76;or.b64 _d61,_d165,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d137],_d165,_d61;setp.eq.b64 _p56,_d8,_d165;mov.b32 _r309,6;mov.b64 _d165,_d8;@_p56 bra _L77;bra.uni _L75;_L76: cvt.u32.u64 _r105,_d7;
+setp.gt.u64 _p53,_d165,111669149695;selp.b32 _r11,24,_r105,_p53;mov.b32 _r309,7;setp.eq.b32 _p54,_r11,6;@_p54 bra _L77;setp.eq.b32 _p55,_r11,10;@_p55 bra _L77;mov.b32 _r309,_r11;_L77: mov.b64 _d63,4;
+atom.relaxed.gpu.global.or.b64 _d62,[_d135],_d63;bra.uni _L12;_L74: ld.b64 _d130,[_d15+96];setp.eq.b64 _p139,_d130,0;@_p139 bra _L78;add.s64 _d131,_d15,104;mov.b32 _r266,1;
+atom.relaxed.gpu.global.add.u32 _r265,[_d131],_r266;add.s32 _r34,_r265,1;and.b32 _r35,_r34,15;shl.b32 _r268,_r266,_r35;add.s64 _d147,_d15,108;atom.acquire.gpu.global.or.b32 _r267,[_d147],_r268;
+and.b32 _r269,_r268,_r267;setp.ne.b32 _p140,_r269,0;@_p140 bra _L78;ld.b64 _d148,[_d15+96];mul.wide.u32 _d149,_r35,64;add.s64 _d132,_d148,_d149;mov.b64 _d133,0;st.relaxed.sys.global.u64 [_d132],_d133;
 fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d134,[_d135];shr.u64 _d141,_d134,32;ld.acquire.gpu.global.u64 _d136,[_d137];and.b64 _d139,_d136,4294967295;add.s64 _d138,_d132,40;
 st.relaxed.sys.global.u64 [_d138],_d139;add.s64 _d140,_d132,32;st.relaxed.sys.global.u64 [_d140],_d141;add.s64 _d142,_d132,24;st.relaxed.sys.global.u64 [_d142],_d133;add.s64 _d143,_d132,16;
-st.relaxed.sys.global.u64 [_d143],_d135;shl.b32 _r280,_r324,16;or.b32 _r281,_r280,774;mov.u32 _r273,%%ctaid.x;mov.u32 _r274,%%ctaid.y;mov.u32 _r275,%%ctaid.z;mov.u32 _r276,%%nctaid.y;
-mad.lo.s32 _r282,_r276,_r275,_r274;mov.u32 _r277,%%nctaid.x;mad.lo.s32 _r283,_r282,_r277,_r273;cvt.u64.u32 _d150,_r283;shl.b64 _d151,_d150,32;cvt.u64.u32 _d152,_r281;or.b64 _d145,_d151,_d152;
-add.s64 _d144,_d132,8;st.relaxed.sys.global.u64 [_d144],_d145;cvt.u64.u32 _d146,_r34;st.release.sys.global.u64 [_d132],_d146;not.b32 _r279,_r271;atom.release.gpu.global.and.b32 _r278,[_d147],_r279;
-_L78: ld.relaxed.gpu.global.u64 _d169,[_d137];_L79: .pragma "nounroll";shr.u64 _d16,_d169,32;setp.ne.b64 _p141,_d16,0;@_p141 bra _L80;cvt.u64.u32 _d154,_r324;shl.b64 _d155,_d154,32;
-or.b64 _d153,_d169,_d155;atom.release.gpu.global.cas.b64 _d17,[_d137],_d169,_d153;setp.eq.b64 _p145,_d17,_d169;mov.b64 _d169,_d17;@_p145 bra _L81;bra.uni _L79;_L80: cvt.u32.u64 _r284,_d16;
-setp.gt.u64 _p142,_d169,111669149695;selp.b32 _r36,24,_r284,_p142;mov.b32 _r324,7;setp.eq.b32 _p143,_r36,6;@_p143 bra _L81;setp.eq.b32 _p144,_r36,10;@_p144 bra _L81;mov.b32 _r324,_r36;_L81:
-mov.b64 _d157,4;atom.relaxed.gpu.global.or.b64 _d156,[_d135],_d157;mov.b32 _r325,_r324;_L70: setp.eq.b32 _p146,_r325,0;selp.b32 _r326,26,_r325,_p146;_L10: setp.ne.b32 _p147,_r326,26;@_p147 bra _L8;
-and.b32 _r93,_r4,4;setp.eq.b32 _p34,_r93,0;setp.ne.b32 _p35,_r92,0;mov.b64 _d19,%4;or.pred _p1,_p34,_p35;mov.u32 _r285,%%lanemask_lt; shr.u32 _r285,_r285,31;cvt.u64.u32 _d158,_r285;
+st.relaxed.sys.global.u64 [_d143],_d135;shl.b32 _r277,_r317,16;or.b32 _r278,_r277,774;mov.u32 _r270,%%ctaid.x;mov.u32 _r271,%%ctaid.y;mov.u32 _r272,%%ctaid.z;mov.u32 _r273,%%nctaid.y;
+mad.lo.s32 _r279,_r273,_r272,_r271;mov.u32 _r274,%%nctaid.x;mad.lo.s32 _r280,_r279,_r274,_r270;cvt.u64.u32 _d150,_r280;shl.b64 _d151,_d150,32;cvt.u64.u32 _d152,_r278;or.b64 _d145,_d151,_d152;
+add.s64 _d144,_d132,8;st.relaxed.sys.global.u64 [_d144],_d145;cvt.u64.u32 _d146,_r34;st.release.sys.global.u64 [_d132],_d146;not.b32 _r276,_r268;atom.release.gpu.global.and.b32 _r275,[_d147],_r276;
+_L78: ld.relaxed.gpu.global.u64 _d169,[_d137];_L79: .pragma "nounroll";shr.u64 _d16,_d169,32;setp.ne.b64 _p141,_d16,0;@_p141 bra _L80;cvt.u64.u32 _d154,_r317;shl.b64 _d155,_d154,32;
+or.b64 _d153,_d169,_d155;atom.release.gpu.global.cas.b64 _d17,[_d137],_d169,_d153;setp.eq.b64 _p145,_d17,_d169;mov.b64 _d169,_d17;@_p145 bra _L81;bra.uni _L79;_L80: cvt.u32.u64 _r281,_d16;
+setp.gt.u64 _p142,_d169,111669149695;selp.b32 _r36,24,_r281,_p142;mov.b32 _r317,7;setp.eq.b32 _p143,_r36,6;@_p143 bra _L81;setp.eq.b32 _p144,_r36,10;@_p144 bra _L81;mov.b32 _r317,_r36;_L81:
+mov.b64 _d157,4;atom.relaxed.gpu.global.or.b64 _d156,[_d135],_d157;mov.b32 _r318,_r317;_L70: setp.eq.b32 _p146,_r318,0;selp.b32 _r319,26,_r318,_p146;_L10: setp.ne.b32 _p147,_r319,26;@_p147 bra _L8;
+and.b32 _r90,_r4,4;setp.eq.b32 _p34,_r90,0;setp.ne.b32 _p35,_r89,0;mov.b64 _d19,%4;or.pred _p1,_p34,_p35;mov.u32 _r282,%%lanemask_lt; shr.u32 _r282,_r282,31;cvt.u64.u32 _d158,_r282;
 or.b64 _d160,_d19,_d158;@_p1 bra _L82;bra.uni _L83;_L82: fence.acq_rel.sys;bra.uni _L84;_L83: fence.acq_rel.gpu;_L84: st.relaxed.sys.global.u64 [_d159],_d160;add.s64 _d161,_d135,520;mov.b64 _d162,0;
-st.relaxed.gpu.global.u64 [_d161],_d162;mov.b32 _r326,26;_L8: setp.eq.b32 _p148,_r326,26;selp.b32 _r288,0,_r326,_p148;mov.b32 _r287,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r287,0; setp.ne.u32 part,_r301,0;@part barrier.red.popc.u32 _r286,_r302,_r301,vote; @!part barrier.red.popc.u32 _r286,0,vote; }st.shared.u32 [_r300],_r288;
-_L7: setp.eq.b32 _p149,_r299,0;selp.b32 _r290,1,0,_p149;{ .reg .pred vote,part; setp.ne.u32 vote,_r290,0; setp.ne.u32 part,_r301,0;
-@part barrier.red.popc.u32 _r289,_r302,_r301,vote; @!part barrier.red.popc.u32 _r289,0,vote; }ld.shared.u32 _r291,[_r300];mov.b32 _r293,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r293,0; setp.ne.u32 part,_r301,0;@part barrier.red.popc.u32 _r292,_r302,_r301,vote; @!part barrier.red.popc.u32 _r292,0,vote; }setp.gt.u32 _p150,_r291,25;
-selp.b32 _r294,24,_r291,_p150;setp.eq.b32 _p151,_r294,0;selp.b32 _r295,26,_r294,_p151;setp.eq.b32 _p152,_r295,26;selp.b32 _r296,0,_r295,_p152;mov.b32 _v0,_r296;_end: mov.b32 %0,_v0;})ptx"
+st.relaxed.gpu.global.u64 [_d161],_d162;mov.b32 _r319,26;_L8: setp.eq.b32 _p148,_r319,26;selp.b32 _r283,0,_r319,_p148;
+{ .reg .pred part; setp.ne.u32 part,_r294,0; @part barrier.sync _r295,_r294; @!part barrier.sync 0; }st.shared.u32 [_r293],_r283;_L7: setp.eq.b32 _p149,_r292,0;selp.b32 _r285,1,0,_p149;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r285,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r284,_r295,_r294,vote; @!part barrier.red.popc.u32 _r284,0,vote; }ld.shared.u32 _r286,[_r293];
+{ .reg .pred part; setp.ne.u32 part,_r294,0; @part barrier.sync _r295,_r294; @!part barrier.sync 0; }setp.gt.u32 _p150,_r286,25;selp.b32 _r287,24,_r286,_p150;setp.eq.b32 _p151,_r287,0;
+selp.b32 _r288,26,_r287,_p151;setp.eq.b32 _p152,_r288,26;selp.b32 _r289,0,_r288,_p152;mov.b32 _v0,_r289;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1819,83 +1804,83 @@ PEAL_DEVICE peal_status_t peal_signal_set_warpgroup(peal_remote_t dst, uint64_t 
 
 PEAL_DEVICE peal_status_t peal_put_signal(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<104>;.reg .b32 _r<189>;.reg .b64 _d<118>;mov.b32 _r31,%19;setp.gt.u32 _p3,_r31,1;mov.b32 _r188,1;@_p3 bra _L0;mov.b64 _d4,%10;mov.b64 _d84,%8;mov.b64 _d20,%7;
-mov.b64 _d3,%5;mov.b64 _d2,%3;mov.b64 _d1,%2;mov.b64 _d18,%1;mov.b32 _r33,%22;mov.b32 _r32,%21;mov.b64 _d23,%20;mov.b64 _d22,%18;mov.b64 _d117,%12;mov.b64 _d21,%11;mov.b64 _d19,%6;mov.b64 _d5,%13;
-mov.b64 _d6,%14;mov.b64 _d7,%15;add.s64 _d115,_d18,_d19;add.s64 _d116,_d20,_d21;setp.eq.b64 _p4,_d117,8;and.b32 _r34,_r33,-10;setp.eq.b32 _p5,_r34,0;and.pred _p6,_p4,_p5;@_p6 bra _L1;bra.uni _L2;_L1:
-setp.lt.u64 _p74,_d21,_d84;add.s64 _d86,_d21,8;mov.b64 _d84,_d84;setp.lt.u64 _p75,_d86,_d84;and.pred _p76,_p74,_p75;and.b64 _d87,_d116,7;setp.eq.b64 _p77,_d87,0;and.pred _p78,_p77,_p76;
-selp.b32 _r110,1,0,_p78;mov.b64 _d85,0;{ .reg .pred wanted; setp.ne.u32 wanted,_r110,0; @wanted ld.global.u64 _d85,[_d116]; }mov.b32 _r111,_r32;mov.b32 _r111,_r111;setp.ne.b64 _p79,_d1,0;
-shr.u64 _d88,_d3,48;cvt.u32.u64 _r112,_d88;and.b32 _r113,_r112,255;setp.le.u32 _p80,_r111,_r113;and.pred _p81,_p79,_p80;and.pred _p82,_p78,_p81;@_p82 bra _L3;bra.uni _L4;_L3: and.b64 _d93,_d2,-4;
-mul.wide.u32 _d94,_r32,640;add.s64 _d89,_d93,_d94;ld.relaxed.gpu.global.u64 _d107,[_d89];add.s64 _d90,_d89,384;ld.relaxed.gpu.global.u64 _d108,[_d90];add.s64 _d91,_d89,392;
-ld.relaxed.gpu.global.u32 _r118,[_d91];add.s64 _d95,_d5,_d22;mov.u32 _r114,%%lanemask_lt; shr.u32 _r114,_r114,31;cvt.u64.u32 _d96,_r114;or.b64 _d92,_d95,_d96;mov.b64 _d92,_d92;cvt.u32.u64 _r116,_d7;
-bfe.u32 _r117,_r116,1,1;or.b32 _r115,_r114,_r117;mov.b32 _r115,_r115;max.u64 _d97,_d1,8;add.s64 _d98,_d97,-8;setp.lt.u64 _p83,_d19,_d98;and.b64 _d99,_d115,7;xor.b64 _d100,_d4,_d3;
-and.b64 _d101,_d100,281470681743360;or.b64 _d102,_d101,_d99;setp.eq.b64 _p84,_d102,0;and.pred _p85,_p83,_p84;setp.lt.u64 _p86,_d22,_d6;add.s64 _d103,_d22,8;mov.b64 _d6,_d6;setp.lt.u64 _p87,_d103,_d6;
-and.pred _p88,_p86,_p87;and.b64 _d104,_d7,-3;or.b64 _d105,_d93,1;setp.eq.b64 _p89,_d104,_d105;and.pred _p90,_p89,_p88;and.b64 _d106,_d95,7;setp.eq.b64 _p91,_d106,0;and.pred _p92,_p91,_p90;
-and.pred _p93,_p85,_p92;not.pred _p94,_p93;@_p94 bra _L4;st.global.u64 [_d115],_d85;setp.ne.b32 _p95,_r115,0;@_p95 bra _L5;bra.uni _L6;_L5: fence.acq_rel.gpu;bra.uni _L7;_L2: sub.s64 _d24,_d115,_d116;
-max.u64 _d25,_d1,_d117;sub.s64 _d26,_d25,_d117;setp.lt.u64 _p7,_d19,_d26;shr.u64 _d27,_d3,48;cvt.u32.u64 _r35,_d27;and.b32 _r36,_r35,255;setp.le.u32 _p8,_r32,_r36;max.u64 _d28,_d84,_d117;
-sub.s64 _d29,_d28,_d117;setp.lt.u64 _p9,_d21,_d29;and.pred _p10,_p7,_p9;and.pred _p11,_p10,_p8;xor.b64 _d30,_d4,_d3;and.b64 _d31,_d30,281470681743360;setp.eq.b64 _p12,_d31,0;and.pred _p13,_p12,_p11;
-setp.ge.u64 _p14,_d24,_d117;and.pred _p15,_p14,_p13;neg.s64 _d32,_d24;setp.le.u64 _p16,_d117,_d32;and.pred _p17,_p16,_p15;or.b64 _d33,_d116,_d115;or.b64 _d34,_d33,_d117;and.b32 _r1,_r33,2;
-setp.eq.b32 _p18,_r1,0;and.b64 _d35,_d34,15;setp.eq.b64 _p19,_d35,0;or.pred _p20,_p19,_p18;setp.lt.u32 _p21,_r33,16;and.pred _p22,_p21,_p20;and.pred _p23,_p22,_p17;setp.lt.u64 _p24,_d22,_d6;
-add.s64 _d36,_d22,8;mov.b64 _d6,_d6;setp.lt.u64 _p25,_d36,_d6;and.pred _p26,_p24,_p25;and.b64 _d37,_d7,-3;and.b64 _d8,_d2,-4;or.b64 _d38,_d8,1;setp.eq.b64 _p27,_d37,_d38;and.pred _p28,_p27,_p26;
-add.s64 _d9,_d5,_d22;and.b64 _d39,_d9,7;setp.eq.b64 _p29,_d39,0;and.pred _p30,_p29,_p28;and.pred _p31,_p23,_p30;@_p31 bra _L8;bra.uni _L4;_L8: mul.wide.u32 _d43,_r32,640;add.s64 _d40,_d8,_d43;
-ld.relaxed.gpu.global.u64 _d80,[_d40];add.s64 _d41,_d40,384;ld.relaxed.gpu.global.u64 _d81,[_d41];add.s64 _d42,_d40,392;ld.relaxed.gpu.global.u32 _r99,[_d42];and.b32 _r37,_r33,4;
-setp.ne.b32 _p32,_r37,0;@_p32 bra _L9;setp.ne.b32 _p33,_r1,0;@_p33 bra _L10;_L11: .pragma "nounroll";min.u64 _d10,_d117,1073741824;sub.s64 _d50,_d116,_d115;cvt.u32.u64 _r42,_d50;and.b32 _r2,_r42,15;
-cvt.u32.u64 _r3,_d10;cvt.u32.u64 _r43,_d115;neg.s32 _r44,_r43;and.b32 _r4,_r44,15;setp.lt.u32 _p39,_r4,_r2;selp.b32 _r5,16,0,_p39;or.b32 _r45,_r5,_r4;min.u32 _r6,_r45,_r3;sub.s32 _r46,_r3,_r6;
-neg.s32 _r47,_r42;and.b32 _r7,_r47,15;max.u32 _r48,_r46,_r7;sub.s32 _r8,_r48,_r7;and.b32 _r9,_r8,-16;or.b64 _d52,_d10,_d116;or.b64 _d53,_d52,_d115;cvt.u32.u64 _r10,_d53;and.b32 _r49,_r10,7;
-setp.ne.b32 _p40,_r49,0;setp.eq.b32 _p103,_r3,_r9;@_p40 bra _L12;bra.uni _L13;_L12: and.b32 _r50,_r10,3;setp.eq.b32 _p41,_r50,0;@_p41 bra _L14;@_p103 bra _L15;add.s32 _r51,_r5,_r4;
-min.u32 _r52,_r51,_r3;sub.s32 _r53,_r3,_r52;min.u32 _r54,_r53,_r7;add.s32 _r55,_r54,_r52;sub.s32 _r56,_r3,_r55;and.b32 _r57,_r56,-16;sub.s32 _r58,_r3,_r57;max.u32 _r12,_r58,1;mov.b32 _r130,0;_L16:
-.pragma "nounroll";setp.lt.u32 _p42,_r130,_r6;selp.b32 _r60,0,_r9,_p42;add.s32 _r61,_r60,_r130;cvt.u64.u32 _d56,_r61;add.s64 _d55,_d115,_d56;add.s64 _d54,_d116,_d56;ld.global.u8 _r59,[_d54];
-st.global.u8 [_d55],_r59;add.s32 _r130,_r130,1;setp.eq.b32 _p43,_r12,_r130;@_p43 bra _L15;bra.uni _L16;_L13: @_p103 bra _L15;sub.s32 _r11,_r3,_r9;mov.b32 _r129,0;_L17: .pragma "nounroll";
-setp.lt.u32 _p46,_r129,_r6;selp.b32 _r65,0,_r9,_p46;add.s32 _r66,_r65,_r129;cvt.u64.u32 _d63,_r66;add.s64 _d62,_d115,_d63;add.s64 _d61,_d116,_d63;ld.global.u64 _d60,[_d61];st.global.u64 [_d62],_d60;
-add.s32 _r129,_r129,8;setp.lt.u32 _p47,_r129,_r11;@_p47 bra _L17;bra.uni _L15;_L14: @_p103 bra _L15;sub.s32 _r13,_r3,_r9;mov.b32 _r131,0;_L18: .pragma "nounroll";setp.lt.u32 _p44,_r131,_r6;
-selp.b32 _r63,0,_r9,_p44;add.s32 _r64,_r63,_r131;cvt.u64.u32 _d59,_r64;add.s64 _d58,_d115,_d59;add.s64 _d57,_d116,_d59;ld.global.u32 _r62,[_d57];st.global.u32 [_d58],_r62;add.s32 _r131,_r131,4;
-setp.lt.u32 _p45,_r131,_r13;@_p45 bra _L18;_L15: setp.ne.b32 _p48,_r2,0;@_p48 bra _L19;bra.uni _L20;_L19: setp.gt.s32 _p49,_r8,15;@_p49 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d51,_r6;
-add.s64 _d114,_d115,_d51;add.s64 _d11,_d116,_d51;cvt.u32.u64 _r16,_d11;add.s32 _r67,_r5,_r4;cvt.u64.u32 _d64,_r67;min.u64 _d65,_d117,_d64;add.s64 _d66,_d116,_d65;and.b64 _d67,_d66,-16;
-add.s64 _d113,_d67,16;min.u32 _r68,_r67,_r3;sub.s32 _r69,_r3,_r68;min.u32 _r70,_r69,_r7;sub.s32 _r71,_r3,_r70;sub.s32 _r72,_r71,_r68;and.b32 _r73,_r72,-16;add.s32 _r149,_r73,-16;bra.uni _L23;_L24:
-add.s64 _d70,_d114,16;shf.r.wrap.b32 _r80,_r158,_r157,_r78;shf.r.wrap.b32 _r81,_r157,_r156,_r78;shf.r.wrap.b32 _r82,_r156,_r155,_r78;shf.r.wrap.b32 _r83,_r155,_r154,_r78;
-st.global.v4.u32 [_d70],{_r80,_r81,_r82,_r83};_L25: add.s64 _d114,_d114,32;add.s64 _d113,_d113,32;add.s32 _r18,_r149,-32;add.s32 _r84,_r149,-16;setp.gt.s32 _p55,_r84,0;mov.b32 _r149,_r18;
-@_p55 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s32 _r17,_r149,16;setp.gt.s32 _p50,_r17,0;mov.b32 _r175,0;mov.b32 _r169,_r175;mov.b32 _r170,_r175;mov.b32 _r171,_r175;mov.b32 _r172,_r175;
-mov.b32 _r173,_r175;mov.b32 _r174,_r175;mov.b32 _r163,_r175;mov.b32 _r168,_r175;@_p50 bra _L26;bra.uni _L27;_L26: add.s64 _d68,_d113,-16;ld.global.v4.u32 {_r168,_r163,_r174,_r173},[_d68];
-ld.global.v4.u32 {_r172,_r171,_r170,_r169},[_d113];_L27: setp.lt.s32 _p51,_r17,17;mov.b32 _r20,_r175;mov.b32 _r21,_r175;mov.b32 _r22,_r175;mov.b32 _r23,_r175;mov.b32 _r24,_r175;mov.b32 _r25,_r175;
-mov.b32 _r158,_r175;@_p51 bra _L28;ld.global.v4.u32 {_r158,_r25,_r24,_r23},[_d113];add.s64 _d69,_d113,16;ld.global.v4.u32 {_r22,_r21,_r20,_r175},[_d69];_L28: and.b32 _r26,_r16,8;
-setp.eq.b32 _p52,_r26,0;mov.b32 _r159,_r171;mov.b32 _r160,_r172;mov.b32 _r161,_r173;mov.b32 _r162,_r174;@_p52 bra _L29;mov.b32 _r159,_r169;mov.b32 _r160,_r170;mov.b32 _r161,_r171;mov.b32 _r162,_r172;
-mov.b32 _r163,_r173;mov.b32 _r168,_r174;_L29: and.b32 _r19,_r16,4;setp.eq.b32 _p53,_r19,0;mov.b32 _r164,_r160;mov.b32 _r165,_r161;mov.b32 _r166,_r162;mov.b32 _r167,_r163;@_p53 bra _L30;
-mov.b32 _r164,_r159;mov.b32 _r165,_r160;mov.b32 _r166,_r161;mov.b32 _r167,_r162;mov.b32 _r168,_r163;_L30: shl.b32 _r79,_r16,3;and.b32 _r78,_r79,24;shf.r.wrap.b32 _r74,_r168,_r167,_r78;
-shf.r.wrap.b32 _r75,_r167,_r166,_r78;shf.r.wrap.b32 _r76,_r166,_r165,_r78;shf.r.wrap.b32 _r77,_r165,_r164,_r78;st.global.v4.u32 [_d114],{_r74,_r75,_r76,_r77};setp.gt.s32 _p54,_r149,0;@_p54 bra _L31;
-bra.uni _L25;_L31: mov.b32 _r150,_r21;mov.b32 _r151,_r22;mov.b32 _r152,_r23;mov.b32 _r153,_r24;@_p52 bra _L32;mov.b32 _r150,_r175;mov.b32 _r151,_r20;mov.b32 _r152,_r21;mov.b32 _r153,_r22;
-mov.b32 _r25,_r23;mov.b32 _r158,_r24;_L32: mov.b32 _r154,_r151;mov.b32 _r155,_r152;mov.b32 _r156,_r153;mov.b32 _r157,_r25;@_p53 bra _L24;mov.b32 _r154,_r150;mov.b32 _r155,_r151;mov.b32 _r156,_r152;
-mov.b32 _r157,_r153;mov.b32 _r158,_r25;bra.uni _L24;_L20: setp.lt.s32 _p56,_r8,16;@_p56 bra _L22;add.s32 _r85,_r5,_r4;cvt.u64.u32 _d71,_r85;min.u64 _d12,_d117,_d71;min.u32 _r86,_r85,_r3;
-sub.s32 _r87,_r3,_r86;min.u32 _r88,_r87,_r7;sub.s32 _r89,_r3,_r88;sub.s32 _r90,_r89,_r86;and.b32 _r91,_r90,-16;add.s32 _r132,_r91,-48;mov.b64 _d111,_d116;mov.b64 _d112,_d115;bra.uni _L33;_L34:
-add.s64 _d112,_d112,64;add.s64 _d111,_d111,64;add.s32 _r15,_r132,-64;add.s32 _r94,_r132,-16;setp.gt.s32 _p64,_r94,0;mov.b32 _r132,_r15;@_p64 bra _L33;bra.uni _L22;_L33: .pragma "nounroll";
-add.s64 _d14,_d12,_d111;add.s32 _r14,_r132,48;setp.gt.s32 _p57,_r14,0;mov.b32 _r137,0;mov.b32 _r133,_r137;mov.b32 _r134,_r137;mov.b32 _r135,_r137;mov.b32 _r136,_r137;@_p57 bra _L35;bra.uni _L36;_L35:
-ld.global.v4.u32 {_r133,_r134,_r135,_r136},[_d14];_L36: setp.lt.s32 _p58,_r14,17;mov.b32 _r138,_r137;mov.b32 _r139,_r137;mov.b32 _r140,_r137;@_p58 bra _L37;add.s64 _d72,_d14,16;
-ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d72];_L37: setp.lt.s32 _p59,_r14,33;mov.b32 _r145,0;mov.b32 _r141,_r145;mov.b32 _r142,_r145;mov.b32 _r143,_r145;mov.b32 _r144,_r145;@_p59 bra _L38;
-add.s64 _d73,_d14,32;ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d73];_L38: setp.lt.s32 _p60,_r14,49;mov.b32 _r146,_r145;mov.b32 _r147,_r145;mov.b32 _r148,_r145;@_p60 bra _L39;add.s64 _d74,_d14,48;
-ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d74];_L39: add.s64 _d13,_d12,_d112;st.global.v4.u32 [_d13],{_r133,_r134,_r135,_r136};add.s32 _r92,_r132,32;setp.gt.s32 _p61,_r92,0;@_p61 bra _L40;
-bra.uni _L41;_L40: add.s64 _d75,_d13,16;st.global.v4.u32 [_d75],{_r137,_r138,_r139,_r140};_L41: add.s32 _r93,_r132,16;setp.lt.s32 _p62,_r93,1;@_p62 bra _L42;add.s64 _d76,_d13,32;
-st.global.v4.u32 [_d76],{_r141,_r142,_r143,_r144};_L42: setp.lt.s32 _p63,_r132,1;@_p63 bra _L34;add.s64 _d77,_d13,48;st.global.v4.u32 [_d77],{_r145,_r146,_r147,_r148};bra.uni _L34;_L22:
-sub.s64 _d117,_d117,_d10;setp.eq.b64 _p65,_d117,0;@_p65 bra _L9;add.s64 _d115,_d115,_d10;add.s64 _d116,_d116,_d10;bra.uni _L11;_L10: setp.lt.s64 _p34,_d117,1;@_p34 bra _L9;bra.uni _L43;_L9:
-mov.u32 _r95,%%lanemask_lt; shr.u32 _r95,_r95,31;cvt.u64.u32 _d79,_r95;or.b64 _d78,_d9,_d79;mov.b64 _d78,_d78;cvt.u32.u64 _r97,_d7;bfe.u32 _r98,_r97,1,1;or.b32 _r96,_r95,_r98;mov.b32 _r96,_r96;
-setp.ne.b32 _p66,_r96,0;@_p66 bra _L44;bra.uni _L45;_L44: fence.acq_rel.gpu;bra.uni _L46;_L47: add.s64 _d115,_d115,64;mov.b64 _d115,_d115;add.s64 _d116,_d116,64;mov.b64 _d116,_d116;
-add.s64 _d15,_d117,-64;setp.gt.u64 _p38,_d117,64;mov.b64 _d117,_d15;@_p38 bra _L43;bra.uni _L9;_L43: .pragma "nounroll";ld.global.v4.u32 {_r38,_r39,_r40,_r41},[_d116];setp.gt.u64 _p35,_d117,16;
-mov.b32 _r180,0;mov.b32 _r176,_r180;mov.b32 _r177,_r180;mov.b32 _r178,_r180;mov.b32 _r179,_r180;@_p35 bra _L48;bra.uni _L49;_L48: add.s64 _d44,_d116,16;
-ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d44];_L49: setp.lt.u64 _p36,_d117,33;mov.b32 _r181,_r180;mov.b32 _r182,_r180;mov.b32 _r183,_r180;@_p36 bra _L50;add.s64 _d45,_d116,32;
-ld.global.v4.u32 {_r180,_r181,_r182,_r183},[_d45];_L50: setp.lt.u64 _p37,_d117,49;mov.b32 _r184,0;mov.b32 _r185,_r184;mov.b32 _r186,_r184;mov.b32 _r187,_r184;@_p37 bra _L51;add.s64 _d46,_d116,48;
-ld.global.v4.u32 {_r184,_r185,_r186,_r187},[_d46];_L51: st.global.v4.u32 [_d115],{_r38,_r39,_r40,_r41};@_p35 bra _L52;bra.uni _L53;_L52: add.s64 _d47,_d115,16;
-st.global.v4.u32 [_d47],{_r176,_r177,_r178,_r179};_L53: @_p36 bra _L54;add.s64 _d48,_d115,32;st.global.v4.u32 [_d48],{_r180,_r181,_r182,_r183};_L54: @_p37 bra _L47;add.s64 _d49,_d115,48;
-st.global.v4.u32 [_d49],{_r184,_r185,_r186,_r187};bra.uni _L47;_L45: fence.acq_rel.sys;_L46: setp.ne.b32 _p67,_r31,0;mov.b64 _d80,_d80;mov.b64 _d81,_d81;mov.b32 _r99,_r99;and.b32 _r103,_r99,_r96;
-cvt.u32.u64 _r27,_d81;{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d80; }xor.b32 _r104,_r27,_r28;{ .reg .b32 tmp; mov.b64 {tmp,_r105},_d81; }or.b32 _r106,_r104,_r103;or.b32 _r100,_r106,_r105;
-mov.b32 _r100,_r100;or.b32 _r107,_r100,_r31;setp.eq.b32 _p68,_r100,0;and.pred _p69,_p67,_p68;selp.b32 _r101,1,0,_p69;setp.eq.b32 _p70,_r107,0;selp.b32 _r102,1,0,_p70;
-{ .reg .pred add,set; setp.ne.u32 add,_r101,0; setp.ne.u32 set,_r102,0;@add red.relaxed.sys.global.add.u64 [_d78],_d23; @set st.relaxed.sys.global.u64 [_d78],_d23; }@_p68 bra _L55;
-shr.u64 _d16,_d81,32;setp.eq.b64 _p71,_d16,0;sub.s32 _r108,_r27,_r28;setp.gt.s32 _p72,_r108,-1;and.pred _p73,_p71,_p72;@_p73 bra _L56;bra.uni _L4;_L56: setp.eq.b32 _p1,_r31,0;fence.acq_rel.sys;
-selp.b32 _r109,1,0,_p1;{ .reg .pred add,set; setp.ne.u32 add,_r31,0; setp.ne.u32 set,_r109,0;@add red.relaxed.sys.global.add.u64 [_d78],_d23; @set st.relaxed.sys.global.u64 [_d78],_d23; }_L55:
-add.s64 _d82,_d40,520;mov.b64 _d83,0;st.relaxed.gpu.global.u64 [_d82],_d83;mov.b32 _r188,0;bra.uni _L0;_L6: fence.acq_rel.sys;_L7: setp.ne.b32 _p96,_r31,0;mov.b64 _d107,_d107;mov.b64 _d108,_d108;
-mov.b32 _r118,_r118;and.b32 _r122,_r118,_r115;cvt.u32.u64 _r29,_d108;{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d107; }xor.b32 _r123,_r29,_r30;{ .reg .b32 tmp; mov.b64 {tmp,_r124},_d108; }
-or.b32 _r125,_r123,_r122;or.b32 _r119,_r125,_r124;mov.b32 _r119,_r119;or.b32 _r126,_r119,_r31;setp.eq.b32 _p97,_r119,0;and.pred _p98,_p96,_p97;selp.b32 _r120,1,0,_p98;setp.eq.b32 _p99,_r126,0;
-selp.b32 _r121,1,0,_p99;{ .reg .pred add,set; setp.ne.u32 add,_r120,0; setp.ne.u32 set,_r121,0;@add red.relaxed.sys.global.add.u64 [_d92],_d23; @set st.relaxed.sys.global.u64 [_d92],_d23; }
-@_p97 bra _L57;shr.u64 _d17,_d108,32;setp.eq.b64 _p100,_d17,0;sub.s32 _r127,_r29,_r30;setp.gt.s32 _p101,_r127,-1;and.pred _p102,_p100,_p101;@_p102 bra _L58;bra.uni _L4;_L58: setp.eq.b32 _p2,_r31,0;
-fence.acq_rel.sys;selp.b32 _r128,1,0,_p2;{ .reg .pred add,set; setp.ne.u32 add,_r31,0; setp.ne.u32 set,_r128,0;
-@add red.relaxed.sys.global.add.u64 [_d92],_d23; @set st.relaxed.sys.global.u64 [_d92],_d23; }_L57: add.s64 _d109,_d89,520;mov.b64 _d110,0;st.relaxed.gpu.global.u64 [_d109],_d110;mov.b32 _r188,0;
-bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r188,0;_L0: mov.b32 _v0,_r188;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<102>;.reg .b32 _r<182>;.reg .b64 _d<122>;mov.b32 _r31,%19;setp.gt.u32 _p3,_r31,1;mov.b32 _r181,1;@_p3 bra _L0;mov.b64 _d4,%10;mov.b64 _d87,%8;mov.b64 _d21,%7;
+mov.b64 _d3,%5;mov.b64 _d2,%3;mov.b64 _d1,%2;mov.b64 _d19,%1;mov.b32 _r33,%22;mov.b32 _r32,%21;mov.b64 _d24,%20;mov.b64 _d23,%18;mov.b64 _d119,%12;mov.b64 _d22,%11;mov.b64 _d20,%6;mov.b64 _d5,%13;
+mov.b64 _d25,%14;mov.b64 _d6,%15;add.s64 _d117,_d19,_d20;add.s64 _d118,_d21,_d22;setp.eq.b64 _p4,_d119,8;and.b32 _r34,_r33,-10;setp.eq.b32 _p5,_r34,0;and.pred _p6,_p4,_p5;@_p6 bra _L1;bra.uni _L2;_L1:
+setp.lt.u64 _p74,_d22,_d87;add.s64 _d90,_d22,8;mov.b64 _d87,_d87;setp.lt.u64 _p75,_d90,_d87;and.pred _p76,_p74,_p75;and.b64 _d91,_d118,7;setp.eq.b64 _p77,_d91,0;and.pred _p78,_p77,_p76;
+selp.b32 _r105,1,0,_p78;mov.b64 _d88,0;{ .reg .pred wanted; setp.ne.u32 wanted,_r105,0; @wanted ld.global.u64 _d88,[_d118]; }add.s64 _d92,_d5,_d23;mov.u32 _r106,%%lanemask_lt; shr.u32 _r106,_r106,31;
+cvt.u64.u32 _d93,_r106;or.b64 _d89,_d92,_d93;mov.b64 _d89,_d89;max.u64 _d94,_d1,8;add.s64 _d95,_d94,-8;setp.lt.u64 _p79,_d20,_d95;shr.u64 _d96,_d3,48;cvt.u32.u64 _r107,_d96;and.b32 _r108,_r107,255;
+setp.le.u32 _p80,_r32,_r108;and.pred _p81,_p79,_p80;and.b64 _d97,_d117,7;xor.b64 _d98,_d4,_d3;and.b64 _d99,_d98,281470681743360;or.b64 _d100,_d99,_d97;setp.eq.b64 _p82,_d100,0;and.pred _p83,_p82,_p81;
+setp.lt.u64 _p84,_d23,_d25;add.s64 _d101,_d23,8;mov.b64 _d25,_d25;setp.lt.u64 _p85,_d101,_d25;and.pred _p86,_p84,_p85;and.b64 _d102,_d6,-3;and.b64 _d9,_d2,-4;or.b64 _d103,_d9,1;
+setp.eq.b64 _p87,_d102,_d103;and.pred _p88,_p87,_p86;and.b64 _d104,_d92,7;setp.eq.b64 _p89,_d104,0;and.pred _p90,_p89,_p88;and.pred _p91,_p83,_p90;and.pred _p92,_p78,_p91;mov.b32 _r180,0;
+@_p92 bra _L3;bra.uni _L4;_L3: mul.wide.u32 _d105,_r32,640;add.s64 _d17,_d9,_d105;and.b64 _d106,_d6,2;setp.ne.b64 _p93,_d106,0;@_p93 bra _L5;mov.b32 _r179,0;mov.b32 _r179,_r179;
+st.global.u64 [_d117],_d88;ld.relaxed.gpu.global.u64 _d120,[_d17];add.s64 _d109,_d17,384;ld.relaxed.gpu.global.u64 _d121,[_d109];add.s64 _d110,_d17,392;ld.relaxed.gpu.global.u32 _r109,[_d110];
+fence.acq_rel.sys;bra.uni _L6;_L2: sub.s64 _d26,_d117,_d118;max.u64 _d27,_d1,_d119;sub.s64 _d28,_d27,_d119;setp.lt.u64 _p7,_d20,_d28;shr.u64 _d29,_d3,48;cvt.u32.u64 _r35,_d29;and.b32 _r36,_r35,255;
+setp.le.u32 _p8,_r32,_r36;max.u64 _d30,_d87,_d119;sub.s64 _d31,_d30,_d119;setp.lt.u64 _p9,_d22,_d31;and.pred _p10,_p7,_p9;and.pred _p11,_p10,_p8;xor.b64 _d32,_d4,_d3;and.b64 _d33,_d32,281470681743360;
+setp.eq.b64 _p12,_d33,0;and.pred _p13,_p12,_p11;setp.ge.u64 _p14,_d26,_d119;and.pred _p15,_p14,_p13;neg.s64 _d34,_d26;setp.le.u64 _p16,_d119,_d34;and.pred _p17,_p16,_p15;or.b64 _d35,_d118,_d117;
+or.b64 _d36,_d35,_d119;and.b32 _r1,_r33,2;setp.eq.b32 _p18,_r1,0;and.b64 _d37,_d36,15;setp.eq.b64 _p19,_d37,0;or.pred _p20,_p19,_p18;setp.lt.u32 _p21,_r33,16;and.pred _p22,_p21,_p20;
+and.pred _p23,_p22,_p17;setp.lt.u64 _p24,_d23,_d25;add.s64 _d38,_d23,8;mov.b64 _d25,_d25;setp.lt.u64 _p25,_d38,_d25;and.pred _p26,_p24,_p25;and.b64 _d39,_d6,-3;and.b64 _d7,_d2,-4;or.b64 _d40,_d7,1;
+setp.eq.b64 _p27,_d39,_d40;and.pred _p28,_p27,_p26;add.s64 _d8,_d5,_d23;and.b64 _d41,_d8,7;setp.eq.b64 _p29,_d41,0;and.pred _p30,_p29,_p28;and.pred _p31,_p23,_p30;mov.b32 _r180,0;@_p31 bra _L7;
+bra.uni _L4;_L7: mul.wide.u32 _d45,_r32,640;add.s64 _d42,_d7,_d45;ld.relaxed.gpu.global.u64 _d83,[_d42];add.s64 _d43,_d42,384;ld.relaxed.gpu.global.u64 _d84,[_d43];add.s64 _d44,_d42,392;
+ld.relaxed.gpu.global.u32 _r178,[_d44];and.b32 _r37,_r33,4;setp.ne.b32 _p32,_r37,0;@_p32 bra _L8;setp.ne.b32 _p33,_r1,0;@_p33 bra _L9;_L10: .pragma "nounroll";min.u64 _d10,_d119,1073741824;
+sub.s64 _d52,_d118,_d117;cvt.u32.u64 _r42,_d52;and.b32 _r2,_r42,15;cvt.u32.u64 _r3,_d10;cvt.u32.u64 _r43,_d117;neg.s32 _r44,_r43;and.b32 _r4,_r44,15;setp.lt.u32 _p39,_r4,_r2;selp.b32 _r5,16,0,_p39;
+or.b32 _r45,_r5,_r4;min.u32 _r6,_r45,_r3;sub.s32 _r46,_r3,_r6;neg.s32 _r47,_r42;and.b32 _r7,_r47,15;max.u32 _r48,_r46,_r7;sub.s32 _r8,_r48,_r7;and.b32 _r9,_r8,-16;or.b64 _d54,_d10,_d118;
+or.b64 _d55,_d54,_d117;cvt.u32.u64 _r10,_d55;and.b32 _r49,_r10,7;setp.ne.b32 _p40,_r49,0;setp.eq.b32 _p101,_r3,_r9;@_p40 bra _L11;bra.uni _L12;_L11: and.b32 _r50,_r10,3;setp.eq.b32 _p41,_r50,0;
+@_p41 bra _L13;@_p101 bra _L14;add.s32 _r51,_r5,_r4;min.u32 _r52,_r51,_r3;sub.s32 _r53,_r3,_r52;min.u32 _r54,_r53,_r7;add.s32 _r55,_r54,_r52;sub.s32 _r56,_r3,_r55;and.b32 _r57,_r56,-16;
+sub.s32 _r58,_r3,_r57;max.u32 _r12,_r58,1;mov.b32 _r120,0;_L15: .pragma "nounroll";setp.lt.u32 _p42,_r120,_r6;selp.b32 _r60,0,_r9,_p42;add.s32 _r61,_r60,_r120;cvt.u64.u32 _d58,_r61;
+add.s64 _d57,_d117,_d58;add.s64 _d56,_d118,_d58;ld.global.u8 _r59,[_d56];st.global.u8 [_d57],_r59;add.s32 _r120,_r120,1;setp.eq.b32 _p43,_r12,_r120;@_p43 bra _L14;bra.uni _L15;_L12: @_p101 bra _L14;
+sub.s32 _r11,_r3,_r9;mov.b32 _r119,0;_L16: .pragma "nounroll";setp.lt.u32 _p46,_r119,_r6;selp.b32 _r65,0,_r9,_p46;add.s32 _r66,_r65,_r119;cvt.u64.u32 _d65,_r66;add.s64 _d64,_d117,_d65;
+add.s64 _d63,_d118,_d65;ld.global.u64 _d62,[_d63];st.global.u64 [_d64],_d62;add.s32 _r119,_r119,8;setp.lt.u32 _p47,_r119,_r11;@_p47 bra _L16;bra.uni _L14;_L13: @_p101 bra _L14;sub.s32 _r13,_r3,_r9;
+mov.b32 _r121,0;_L17: .pragma "nounroll";setp.lt.u32 _p44,_r121,_r6;selp.b32 _r63,0,_r9,_p44;add.s32 _r64,_r63,_r121;cvt.u64.u32 _d61,_r64;add.s64 _d60,_d117,_d61;add.s64 _d59,_d118,_d61;
+ld.global.u32 _r62,[_d59];st.global.u32 [_d60],_r62;add.s32 _r121,_r121,4;setp.lt.u32 _p45,_r121,_r13;@_p45 bra _L17;_L14: setp.ne.b32 _p48,_r2,0;@_p48 bra _L18;bra.uni _L19;_L18:
+setp.gt.s32 _p49,_r8,15;@_p49 bra _L20;bra.uni _L21;_L20: cvt.u64.u32 _d53,_r6;add.s64 _d116,_d117,_d53;add.s64 _d11,_d118,_d53;cvt.u32.u64 _r16,_d11;add.s32 _r67,_r5,_r4;cvt.u64.u32 _d66,_r67;
+min.u64 _d67,_d119,_d66;add.s64 _d68,_d118,_d67;and.b64 _d69,_d68,-16;add.s64 _d115,_d69,16;min.u32 _r68,_r67,_r3;sub.s32 _r69,_r3,_r68;min.u32 _r70,_r69,_r7;sub.s32 _r71,_r3,_r70;
+sub.s32 _r72,_r71,_r68;and.b32 _r73,_r72,-16;add.s32 _r139,_r73,-16;bra.uni _L22;_L23: add.s64 _d72,_d116,16;shf.r.wrap.b32 _r80,_r148,_r147,_r78;shf.r.wrap.b32 _r81,_r147,_r146,_r78;
+shf.r.wrap.b32 _r82,_r146,_r145,_r78;shf.r.wrap.b32 _r83,_r145,_r144,_r78;st.global.v4.u32 [_d72],{_r80,_r81,_r82,_r83};_L24: add.s64 _d116,_d116,32;add.s64 _d115,_d115,32;add.s32 _r18,_r139,-32;
+add.s32 _r84,_r139,-16;setp.gt.s32 _p55,_r84,0;mov.b32 _r139,_r18;@_p55 bra _L22;bra.uni _L21;_L22: .pragma "nounroll";add.s32 _r17,_r139,16;setp.gt.s32 _p50,_r17,0;mov.b32 _r165,0;
+mov.b32 _r159,_r165;mov.b32 _r160,_r165;mov.b32 _r161,_r165;mov.b32 _r162,_r165;mov.b32 _r163,_r165;mov.b32 _r164,_r165;mov.b32 _r153,_r165;mov.b32 _r158,_r165;@_p50 bra _L25;bra.uni _L26;_L25:
+add.s64 _d70,_d115,-16;ld.global.v4.u32 {_r158,_r153,_r164,_r163},[_d70];ld.global.v4.u32 {_r162,_r161,_r160,_r159},[_d115];_L26: setp.lt.s32 _p51,_r17,17;mov.b32 _r20,_r165;mov.b32 _r21,_r165;
+mov.b32 _r22,_r165;mov.b32 _r23,_r165;mov.b32 _r24,_r165;mov.b32 _r25,_r165;mov.b32 _r148,_r165;@_p51 bra _L27;ld.global.v4.u32 {_r148,_r25,_r24,_r23},[_d115];add.s64 _d71,_d115,16;
+ld.global.v4.u32 {_r22,_r21,_r20,_r165},[_d71];_L27: and.b32 _r26,_r16,8;setp.eq.b32 _p52,_r26,0;mov.b32 _r149,_r161;mov.b32 _r150,_r162;mov.b32 _r151,_r163;mov.b32 _r152,_r164;@_p52 bra _L28;
+mov.b32 _r149,_r159;mov.b32 _r150,_r160;mov.b32 _r151,_r161;mov.b32 _r152,_r162;mov.b32 _r153,_r163;mov.b32 _r158,_r164;_L28: and.b32 _r19,_r16,4;setp.eq.b32 _p53,_r19,0;mov.b32 _r154,_r150;
+mov.b32 _r155,_r151;mov.b32 _r156,_r152;mov.b32 _r157,_r153;@_p53 bra _L29;mov.b32 _r154,_r149;mov.b32 _r155,_r150;mov.b32 _r156,_r151;mov.b32 _r157,_r152;mov.b32 _r158,_r153;_L29: shl.b32 _r79,_r16,3;
+and.b32 _r78,_r79,24;shf.r.wrap.b32 _r74,_r158,_r157,_r78;shf.r.wrap.b32 _r75,_r157,_r156,_r78;shf.r.wrap.b32 _r76,_r156,_r155,_r78;shf.r.wrap.b32 _r77,_r155,_r154,_r78;
+st.global.v4.u32 [_d116],{_r74,_r75,_r76,_r77};setp.gt.s32 _p54,_r139,0;@_p54 bra _L30;bra.uni _L24;_L30: mov.b32 _r140,_r21;mov.b32 _r141,_r22;mov.b32 _r142,_r23;mov.b32 _r143,_r24;@_p52 bra _L31;
+mov.b32 _r140,_r165;mov.b32 _r141,_r20;mov.b32 _r142,_r21;mov.b32 _r143,_r22;mov.b32 _r25,_r23;mov.b32 _r148,_r24;_L31: mov.b32 _r144,_r141;mov.b32 _r145,_r142;mov.b32 _r146,_r143;mov.b32 _r147,_r25;
+@_p53 bra _L23;mov.b32 _r144,_r140;mov.b32 _r145,_r141;mov.b32 _r146,_r142;mov.b32 _r147,_r143;mov.b32 _r148,_r25;bra.uni _L23;_L19: setp.lt.s32 _p56,_r8,16;@_p56 bra _L21;add.s32 _r85,_r5,_r4;
+cvt.u64.u32 _d73,_r85;min.u64 _d12,_d119,_d73;min.u32 _r86,_r85,_r3;sub.s32 _r87,_r3,_r86;min.u32 _r88,_r87,_r7;sub.s32 _r89,_r3,_r88;sub.s32 _r90,_r89,_r86;and.b32 _r91,_r90,-16;
+add.s32 _r122,_r91,-48;mov.b64 _d113,_d118;mov.b64 _d114,_d117;bra.uni _L32;_L33: add.s64 _d114,_d114,64;add.s64 _d113,_d113,64;add.s32 _r15,_r122,-64;add.s32 _r94,_r122,-16;setp.gt.s32 _p64,_r94,0;
+mov.b32 _r122,_r15;@_p64 bra _L32;bra.uni _L21;_L32: .pragma "nounroll";add.s64 _d14,_d12,_d113;add.s32 _r14,_r122,48;setp.gt.s32 _p57,_r14,0;mov.b32 _r127,0;mov.b32 _r123,_r127;mov.b32 _r124,_r127;
+mov.b32 _r125,_r127;mov.b32 _r126,_r127;@_p57 bra _L34;bra.uni _L35;_L34: ld.global.v4.u32 {_r123,_r124,_r125,_r126},[_d14];_L35: setp.lt.s32 _p58,_r14,17;mov.b32 _r128,_r127;mov.b32 _r129,_r127;
+mov.b32 _r130,_r127;@_p58 bra _L36;add.s64 _d74,_d14,16;ld.global.v4.u32 {_r127,_r128,_r129,_r130},[_d74];_L36: setp.lt.s32 _p59,_r14,33;mov.b32 _r135,0;mov.b32 _r131,_r135;mov.b32 _r132,_r135;
+mov.b32 _r133,_r135;mov.b32 _r134,_r135;@_p59 bra _L37;add.s64 _d75,_d14,32;ld.global.v4.u32 {_r131,_r132,_r133,_r134},[_d75];_L37: setp.lt.s32 _p60,_r14,49;mov.b32 _r136,_r135;mov.b32 _r137,_r135;
+mov.b32 _r138,_r135;@_p60 bra _L38;add.s64 _d76,_d14,48;ld.global.v4.u32 {_r135,_r136,_r137,_r138},[_d76];_L38: add.s64 _d13,_d12,_d114;st.global.v4.u32 [_d13],{_r123,_r124,_r125,_r126};
+add.s32 _r92,_r122,32;setp.gt.s32 _p61,_r92,0;@_p61 bra _L39;bra.uni _L40;_L39: add.s64 _d77,_d13,16;st.global.v4.u32 [_d77],{_r127,_r128,_r129,_r130};_L40: add.s32 _r93,_r122,16;
+setp.lt.s32 _p62,_r93,1;@_p62 bra _L41;add.s64 _d78,_d13,32;st.global.v4.u32 [_d78],{_r131,_r132,_r133,_r134};_L41: setp.lt.s32 _p63,_r122,1;@_p63 bra _L33;add.s64 _d79,_d13,48;
+st.global.v4.u32 [_d79],{_r135,_r136,_r137,_r138};bra.uni _L33;_L21: sub.s64 _d119,_d119,_d10;setp.eq.b64 _p65,_d119,0;@_p65 bra _L8;add.s64 _d117,_d117,_d10;add.s64 _d118,_d118,_d10;bra.uni _L10;_L5:
+st.global.u64 [_d117],_d88;ld.relaxed.gpu.global.u64 _d120,[_d17];add.s64 _d107,_d17,384;ld.relaxed.gpu.global.u64 _d121,[_d107];add.s64 _d108,_d17,392;ld.relaxed.gpu.global.u32 _r179,[_d108];
+fence.acq_rel.gpu;_L6: setp.ne.b32 _p94,_r31,0;mov.b64 _d120,_d120;mov.b64 _d121,_d121;mov.b32 _r179,_r179;cvt.u32.u64 _r29,_d121;{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d120; }xor.b32 _r113,_r29,_r30;
+{ .reg .b32 tmp; mov.b64 {tmp,_r114},_d121; }or.b32 _r115,_r113,_r179;or.b32 _r110,_r115,_r114;mov.b32 _r110,_r110;or.b32 _r116,_r110,_r31;setp.eq.b32 _p95,_r110,0;and.pred _p96,_p94,_p95;
+selp.b32 _r111,1,0,_p96;setp.eq.b32 _p97,_r116,0;selp.b32 _r112,1,0,_p97;{ .reg .pred add,set; setp.ne.u32 add,_r111,0; setp.ne.u32 set,_r112,0;
+@add red.relaxed.sys.global.add.u64 [_d89],_d24; @set st.relaxed.sys.global.u64 [_d89],_d24; }@_p95 bra _L42;shr.u64 _d18,_d121,32;setp.eq.b64 _p98,_d18,0;sub.s32 _r117,_r29,_r30;
+setp.gt.s32 _p99,_r117,-1;and.pred _p100,_p98,_p99;@_p100 bra _L43;bra.uni _L4;_L43: setp.eq.b32 _p2,_r31,0;fence.acq_rel.sys;selp.b32 _r118,1,0,_p2;
+{ .reg .pred add,set; setp.ne.u32 add,_r31,0; setp.ne.u32 set,_r118,0;@add red.relaxed.sys.global.add.u64 [_d89],_d24; @set st.relaxed.sys.global.u64 [_d89],_d24; }_L42: add.s64 _d111,_d17,520;
+mov.b64 _d112,0;st.relaxed.gpu.global.u64 [_d111],_d112;mov.b32 _r180,1;bra.uni _L4;_L9: setp.lt.s64 _p34,_d119,1;@_p34 bra _L8;bra.uni _L44;_L8: mov.u32 _r95,%%lanemask_lt; shr.u32 _r95,_r95,31;
+cvt.u64.u32 _d81,_r95;or.b64 _d80,_d8,_d81;mov.b64 _d80,_d80;and.b64 _d82,_d6,2;setp.ne.b64 _p66,_d82,0;@_p66 bra _L45;mov.b32 _r178,0;mov.b32 _r178,_r178;fence.acq_rel.sys;bra.uni _L46;_L47:
+add.s64 _d117,_d117,64;mov.b64 _d117,_d117;add.s64 _d118,_d118,64;mov.b64 _d118,_d118;add.s64 _d15,_d119,-64;setp.gt.u64 _p38,_d119,64;mov.b64 _d119,_d15;@_p38 bra _L44;bra.uni _L8;_L44:
+.pragma "nounroll";ld.global.v4.u32 {_r38,_r39,_r40,_r41},[_d118];setp.gt.u64 _p35,_d119,16;mov.b32 _r170,0;mov.b32 _r166,_r170;mov.b32 _r167,_r170;mov.b32 _r168,_r170;mov.b32 _r169,_r170;
+@_p35 bra _L48;bra.uni _L49;_L48: add.s64 _d46,_d118,16;ld.global.v4.u32 {_r166,_r167,_r168,_r169},[_d46];_L49: setp.lt.u64 _p36,_d119,33;mov.b32 _r171,_r170;mov.b32 _r172,_r170;mov.b32 _r173,_r170;
+@_p36 bra _L50;add.s64 _d47,_d118,32;ld.global.v4.u32 {_r170,_r171,_r172,_r173},[_d47];_L50: setp.lt.u64 _p37,_d119,49;mov.b32 _r174,0;mov.b32 _r175,_r174;mov.b32 _r176,_r174;mov.b32 _r177,_r174;
+@_p37 bra _L51;add.s64 _d48,_d118,48;ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d48];_L51: st.global.v4.u32 [_d117],{_r38,_r39,_r40,_r41};@_p35 bra _L52;bra.uni _L53;_L52: add.s64 _d49,_d117,16;
+st.global.v4.u32 [_d49],{_r166,_r167,_r168,_r169};_L53: @_p36 bra _L54;add.s64 _d50,_d117,32;st.global.v4.u32 [_d50],{_r170,_r171,_r172,_r173};_L54: @_p37 bra _L47;add.s64 _d51,_d117,48;
+st.global.v4.u32 [_d51],{_r174,_r175,_r176,_r177};bra.uni _L47;_L45: fence.acq_rel.gpu;_L46: setp.ne.b32 _p67,_r31,0;mov.b64 _d83,_d83;mov.b64 _d84,_d84;mov.b32 _r178,_r178;cvt.u32.u64 _r27,_d84;
+{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d83; }xor.b32 _r99,_r27,_r28;{ .reg .b32 tmp; mov.b64 {tmp,_r100},_d84; }or.b32 _r101,_r99,_r178;or.b32 _r96,_r101,_r100;mov.b32 _r96,_r96;or.b32 _r102,_r96,_r31;
+setp.eq.b32 _p68,_r96,0;and.pred _p69,_p67,_p68;selp.b32 _r97,1,0,_p69;setp.eq.b32 _p70,_r102,0;selp.b32 _r98,1,0,_p70;{ .reg .pred add,set; setp.ne.u32 add,_r97,0; setp.ne.u32 set,_r98,0;
+@add red.relaxed.sys.global.add.u64 [_d80],_d24; @set st.relaxed.sys.global.u64 [_d80],_d24; }@_p68 bra _L55;shr.u64 _d16,_d84,32;setp.eq.b64 _p71,_d16,0;sub.s32 _r103,_r27,_r28;
+setp.gt.s32 _p72,_r103,-1;and.pred _p73,_p71,_p72;@_p73 bra _L56;bra.uni _L4;_L56: setp.eq.b32 _p1,_r31,0;fence.acq_rel.sys;selp.b32 _r104,1,0,_p1;
+{ .reg .pred add,set; setp.ne.u32 add,_r31,0; setp.ne.u32 set,_r104,0;@add red.relaxed.sys.global.add.u64 [_d80],_d24; @set st.relaxed.sys.global.u64 [_d80],_d24; }_L55: add.s64 _d85,_d42,520;
+mov.b64 _d86,0;st.relaxed.gpu.global.u64 [_d85],_d86;mov.b32 _r180,1;_L4: {.reg .pred _c;setp.ne.u32 _c,_r180,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _r181,0;_L0: mov.b32 _v0,_r181;_end:
+mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1906,92 +1891,92 @@ bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r188,0;_L0: mov.b32 _v
 
 PEAL_DEVICE peal_status_t peal_put_signal_warp(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<96>;.reg .b32 _r<229>;.reg .b64 _d<135>;mov.b32 _r39,%19;setp.gt.u32 _p2,_r39,1;mov.b32 _r228,1;@_p2 bra _L0;mov.b64 _d1,%15;mov.b64 _d36,%14;mov.b64 _d33,%13;
-mov.b64 _d31,%10;mov.b64 _d30,%8;mov.b64 _d29,%7;mov.b64 _d27,%5;mov.b64 _d26,%3;mov.b64 _d25,%2;mov.b64 _d24,%1;mov.b32 _r41,%22;mov.b32 _r40,%21;mov.b64 _d34,%18;mov.b64 _d122,%12;mov.b64 _d32,%11;
-mov.b64 _d28,%6;mov.b32 _r43,1;mov.b32 _r44,-1;{ .reg .pred vote; setp.ne.u32 vote,_r43,0; vote.sync.ballot.b32 _r42,vote,_r44; }add.s64 _d2,_d24,_d28;add.s64 _d3,_d29,_d32;sub.s64 _d37,_d2,_d3;
-max.u64 _d38,_d25,_d122;sub.s64 _d39,_d38,_d122;setp.lt.u64 _p3,_d28,_d39;shr.u64 _d40,_d27,48;cvt.u32.u64 _r47,_d40;and.b32 _r48,_r47,255;setp.le.u32 _p4,_r40,_r48;max.u64 _d41,_d30,_d122;
-sub.s64 _d42,_d41,_d122;setp.lt.u64 _p5,_d32,_d42;and.pred _p6,_p3,_p5;and.pred _p7,_p6,_p4;xor.b64 _d43,_d31,_d27;and.b64 _d44,_d43,281470681743360;setp.eq.b64 _p8,_d44,0;and.pred _p9,_p8,_p7;
-setp.ge.u64 _p10,_d37,_d122;and.pred _p11,_p10,_p9;neg.s64 _d45,_d37;setp.le.u64 _p12,_d122,_d45;and.pred _p13,_p12,_p11;or.b64 _d46,_d3,_d2;or.b64 _d47,_d46,_d122;and.b32 _r1,_r41,2;
-setp.eq.b32 _p14,_r1,0;and.b64 _d48,_d47,15;setp.eq.b64 _p15,_d48,0;or.pred _p16,_p15,_p14;setp.lt.u32 _p17,_r41,16;and.pred _p18,_p17,_p16;and.pred _p19,_p18,_p13;setp.lt.u64 _p20,_d34,_d36;
-add.s64 _d49,_d34,8;mov.b64 _d36,_d36;setp.lt.u64 _p21,_d49,_d36;and.pred _p22,_p20,_p21;and.b64 _d50,_d1,-3;and.b64 _d4,_d26,-4;or.b64 _d51,_d4,1;setp.eq.b64 _p23,_d50,_d51;and.pred _p24,_p23,_p22;
-add.s64 _d5,_d33,_d34;and.b64 _d52,_d5,7;setp.eq.b64 _p25,_d52,0;and.pred _p26,_p25,_p24;and.pred _p27,_p19,_p26;not.pred _p28,_p27;bar.warp.sync _r42;selp.b32 _r46,1,0,_p28;
-{ .reg .pred vote; setp.ne.u32 vote,_r46,0; vote.sync.ballot.b32 _r45,vote,_r42; }setp.ne.b32 _p29,_r45,0;@_p29 bra _L1;mul.wide.u32 _d53,_r40,640;add.s64 _d6,_d4,_d53;mov.u32 _r49,%%lanemask_lt;
-and.b32 _r2,_r49,_r42;setp.ne.b32 _p30,_r2,0;mov.b32 _r163,0;mov.b64 _d120,0;mov.b64 _d121,_d120;@_p30 bra _L2;add.s64 _d55,_d6,392;add.s64 _d54,_d6,384;ld.relaxed.gpu.global.u64 _d120,[_d6];
-ld.relaxed.gpu.global.u64 _d121,[_d54];ld.relaxed.gpu.global.u32 _r163,[_d55];_L2: and.b32 _r50,_r41,4;setp.ne.b32 _p31,_r50,0;@_p31 bra _L3;popc.b32 _r3,_r2;setp.ne.b32 _p32,_r1,0;@_p32 bra _L4;
-setp.ne.b32 _p41,_r42,-1;@_p41 bra _L5;bra.uni _L6;_L5: shl.b32 _r160,_r3,2;shl.b32 _r162,_r3,3;popc.b32 _r25,_r42;shl.b32 _r26,_r25,2;shl.b32 _r27,_r25,3;mul.wide.u32 _d12,_r3,16;
-mul.wide.u32 _d13,_r25,16;_L7: .pragma "nounroll";min.u64 _d14,_d122,1073741824;sub.s64 _d62,_d3,_d2;cvt.u32.u64 _r60,_d62;and.b32 _r28,_r60,15;cvt.u32.u64 _r29,_d14;cvt.u32.u64 _r61,_d2;
-neg.s32 _r62,_r61;and.b32 _r30,_r62,15;setp.lt.u32 _p42,_r30,_r28;selp.b32 _r31,16,0,_p42;or.b32 _r63,_r31,_r30;min.u32 _r32,_r63,_r29;sub.s32 _r64,_r29,_r32;neg.s32 _r65,_r60;and.b32 _r66,_r65,15;
-max.u32 _r67,_r64,_r66;sub.s32 _r68,_r67,_r66;shr.u32 _r33,_r68,4;and.b32 _r34,_r68,-16;or.b64 _d64,_d14,_d3;or.b64 _d65,_d64,_d2;cvt.u32.u64 _r35,_d65;and.b32 _r69,_r35,7;setp.eq.b32 _p43,_r69,0;
-sub.s32 _r159,_r29,_r34;@_p43 bra _L8;and.b32 _r70,_r35,3;setp.eq.b32 _p44,_r70,0;@_p44 bra _L9;setp.ge.u32 _p45,_r3,_r159;mov.b32 _r201,_r3;@_p45 bra _L10;_L11: .pragma "nounroll";
-setp.lt.u32 _p46,_r201,_r32;selp.b32 _r72,0,_r34,_p46;add.s32 _r73,_r72,_r201;cvt.u64.u32 _d68,_r73;add.s64 _d67,_d2,_d68;add.s64 _d66,_d3,_d68;ld.global.u8 _r71,[_d66];st.global.u8 [_d67],_r71;
-add.s32 _r201,_r201,_r25;setp.lt.u32 _p47,_r201,_r159;@_p47 bra _L11;bra.uni _L10;_L8: setp.ge.u32 _p51,_r162,_r159;@_p51 bra _L10;mov.b32 _r200,_r162;_L12: .pragma "nounroll";
-setp.lt.u32 _p52,_r200,_r32;selp.b32 _r77,0,_r34,_p52;add.s32 _r78,_r77,_r200;cvt.u64.u32 _d75,_r78;add.s64 _d74,_d2,_d75;add.s64 _d73,_d3,_d75;ld.global.u64 _d72,[_d73];st.global.u64 [_d74],_d72;
-add.s32 _r200,_r200,_r27;setp.lt.u32 _p53,_r200,_r159;@_p53 bra _L12;bra.uni _L10;_L9: setp.ge.u32 _p48,_r160,_r159;@_p48 bra _L10;mov.b32 _r202,_r160;_L13: .pragma "nounroll";
-setp.lt.u32 _p49,_r202,_r32;selp.b32 _r75,0,_r34,_p49;add.s32 _r76,_r75,_r202;cvt.u64.u32 _d71,_r76;add.s64 _d70,_d2,_d71;add.s64 _d69,_d3,_d71;ld.global.u32 _r74,[_d69];st.global.u32 [_d70],_r74;
-add.s32 _r202,_r202,_r26;setp.lt.u32 _p50,_r202,_r159;@_p50 bra _L13;_L10: setp.ne.b32 _p54,_r28,0;shl.b32 _r157,_r25,4;sub.s32 _r158,_r33,_r3;@_p54 bra _L14;bra.uni _L15;_L14: shl.b32 _r204,_r158,4;
-setp.gt.s32 _p55,_r204,0;@_p55 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d63,_r32;add.s64 _d15,_d3,_d63;cvt.u32.u64 _r36,_d15;add.s32 _r79,_r31,_r30;cvt.u64.u32 _d76,_r79;min.u64 _d77,_d122,_d76;
-add.s64 _d16,_d2,_d77;add.s64 _d78,_d3,_d77;and.b64 _d17,_d78,-16;mov.b64 _d128,_d12;bra.uni _L18;_L19: add.s64 _d18,_d16,_d128;shl.b32 _r93,_r36,3;and.b32 _r89,_r93,24;
-shf.r.wrap.b32 _r88,_r214,_r213,_r89;shf.r.wrap.b32 _r90,_r213,_r212,_r89;shf.r.wrap.b32 _r91,_r212,_r211,_r89;shf.r.wrap.b32 _r92,_r211,_r210,_r89;st.global.v4.u32 [_d18],{_r88,_r90,_r91,_r92};
-sub.s32 _r204,_r204,_r157;add.s64 _d128,_d128,_d13;setp.gt.s32 _p58,_r204,0;@_p58 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";add.s64 _d79,_d17,_d128;
-ld.global.v4.u32 {_r214,_r209,_r80,_r81},[_d79];add.s64 _d80,_d79,16;ld.global.v4.u32 {_r82,_r83,_r84,_r85},[_d80];and.b32 _r86,_r36,8;setp.eq.b32 _p56,_r86,0;mov.b32 _r205,_r83;mov.b32 _r206,_r82;
-mov.b32 _r207,_r81;mov.b32 _r208,_r80;@_p56 bra _L20;mov.b32 _r205,_r85;mov.b32 _r206,_r84;mov.b32 _r207,_r83;mov.b32 _r208,_r82;mov.b32 _r209,_r81;mov.b32 _r214,_r80;_L20: and.b32 _r87,_r36,4;
-setp.eq.b32 _p57,_r87,0;mov.b32 _r210,_r206;mov.b32 _r211,_r207;mov.b32 _r212,_r208;mov.b32 _r213,_r209;@_p57 bra _L19;mov.b32 _r210,_r205;mov.b32 _r211,_r206;mov.b32 _r212,_r207;mov.b32 _r213,_r208;
-mov.b32 _r214,_r209;bra.uni _L19;_L15: shl.b32 _r203,_r158,4;setp.lt.s32 _p59,_r203,1;@_p59 bra _L17;add.s32 _r94,_r31,_r30;cvt.u64.u32 _d81,_r94;min.u64 _d82,_d122,_d81;add.s64 _d127,_d12,_d82;_L21:
-.pragma "nounroll";add.s64 _d84,_d2,_d127;add.s64 _d83,_d3,_d127;ld.global.v4.u32 {_r95,_r96,_r97,_r98},[_d83];st.global.v4.u32 [_d84],{_r95,_r96,_r97,_r98};sub.s32 _r203,_r203,_r157;
-add.s64 _d127,_d127,_d13;setp.gt.s32 _p60,_r203,0;@_p60 bra _L21;_L17: sub.s64 _d122,_d122,_d14;setp.eq.b64 _p61,_d122,0;@_p61 bra _L3;add.s64 _d2,_d2,_d14;add.s64 _d3,_d3,_d14;bra.uni _L7;_L4:
-setp.ne.b32 _p33,_r42,-1;@_p33 bra _L22;bra.uni _L23;_L22: mul.wide.u32 _d22,_r3,16;sub.s64 _d134,_d122,_d22;setp.lt.s64 _p34,_d134,1;@_p34 bra _L3;popc.b32 _r51,_r42;mul.wide.u32 _d21,_r51,16;
-add.s64 _d133,_d3,_d22;add.s64 _d132,_d2,_d22;_L24: .pragma "nounroll";ld.global.v4.u32 {_r52,_r53,_r54,_r55},[_d133];st.global.v4.u32 [_d132],{_r52,_r53,_r54,_r55};add.s64 _d132,_d132,_d21;
-mov.b64 _d132,_d132;add.s64 _d133,_d133,_d21;mov.b64 _d133,_d133;sub.s64 _d134,_d134,_d21;setp.gt.s64 _p35,_d134,0;@_p35 bra _L24;bra.uni _L3;_L6: mul.wide.u32 _d7,_r3,16;_L25: .pragma "nounroll";
-min.u64 _d8,_d122,1073741824;sub.s64 _d85,_d3,_d2;cvt.u32.u64 _r99,_d85;and.b32 _r4,_r99,15;cvt.u32.u64 _r5,_d8;cvt.u32.u64 _r100,_d2;neg.s32 _r101,_r100;and.b32 _r6,_r101,15;setp.lt.u32 _p62,_r6,_r4;
-selp.b32 _r7,16,0,_p62;or.b32 _r102,_r7,_r6;min.u32 _r8,_r102,_r5;sub.s32 _r103,_r5,_r8;neg.s32 _r104,_r99;and.b32 _r105,_r104,15;max.u32 _r106,_r103,_r105;sub.s32 _r107,_r106,_r105;
-and.b32 _r10,_r107,-16;or.b64 _d87,_d8,_d3;or.b64 _d88,_d87,_d2;cvt.u32.u64 _r11,_d88;and.b32 _r108,_r11,7;setp.eq.b32 _p63,_r108,0;@_p63 bra _L26;and.b32 _r109,_r11,3;setp.eq.b32 _p64,_r109,0;
-sub.s32 _r161,_r5,_r10;@_p64 bra _L27;setp.ge.u32 _p65,_r3,_r161;mov.b32 _r165,_r3;@_p65 bra _L28;_L29: .pragma "nounroll";setp.lt.u32 _p66,_r165,_r8;selp.b32 _r111,0,_r10,_p66;
-add.s32 _r112,_r111,_r165;cvt.u64.u32 _d91,_r112;add.s64 _d90,_d2,_d91;add.s64 _d89,_d3,_d91;ld.global.u8 _r110,[_d89];st.global.u8 [_d90],_r110;add.s32 _r165,_r165,32;setp.lt.u32 _p67,_r165,_r161;
-@_p67 bra _L29;bra.uni _L28;_L26: shl.b32 _r164,_r3,3;sub.s32 _r12,_r5,_r10;setp.ge.u32 _p71,_r164,_r12;@_p71 bra _L28;_L30: .pragma "nounroll";setp.lt.u32 _p72,_r164,_r8;selp.b32 _r116,0,_r10,_p72;
-add.s32 _r117,_r116,_r164;cvt.u64.u32 _d98,_r117;add.s64 _d97,_d2,_d98;add.s64 _d96,_d3,_d98;ld.global.u64 _d95,[_d96];st.global.u64 [_d97],_d95;add.s32 _r164,_r164,256;setp.lt.u32 _p73,_r164,_r12;
-@_p73 bra _L30;bra.uni _L28;_L27: shl.b32 _r166,_r3,2;setp.ge.u32 _p68,_r166,_r161;@_p68 bra _L28;_L31: .pragma "nounroll";setp.lt.u32 _p69,_r166,_r8;selp.b32 _r114,0,_r10,_p69;
-add.s32 _r115,_r114,_r166;cvt.u64.u32 _d94,_r115;add.s64 _d93,_d2,_d94;add.s64 _d92,_d3,_d94;ld.global.u32 _r113,[_d92];st.global.u32 [_d93],_r113;add.s32 _r166,_r166,128;setp.lt.u32 _p70,_r166,_r161;
-@_p70 bra _L31;_L28: shr.u32 _r9,_r107,4;setp.ne.b32 _p74,_r4,0;@_p74 bra _L32;bra.uni _L33;_L32: sub.s32 _r118,_r9,_r3;shl.b32 _r180,_r118,4;setp.gt.s32 _p75,_r180,0;@_p75 bra _L34;bra.uni _L35;_L34:
-cvt.u64.u32 _d86,_r8;add.s64 _d9,_d3,_d86;cvt.u32.u64 _r14,_d9;add.s32 _r119,_r7,_r6;cvt.u64.u32 _d99,_r119;min.u64 _d100,_d122,_d99;add.s64 _d126,_d2,_d100;add.s64 _d101,_d3,_d100;
-and.b64 _d125,_d101,-16;bra.uni _L36;_L37: add.s64 _d106,_d11,512;shf.r.wrap.b32 _r132,_r189,_r188,_r130;shf.r.wrap.b32 _r133,_r188,_r187,_r130;shf.r.wrap.b32 _r134,_r187,_r186,_r130;
-shf.r.wrap.b32 _r135,_r186,_r185,_r130;st.global.v4.u32 [_d106],{_r132,_r133,_r134,_r135};_L38: add.s32 _r15,_r180,-1024;add.s64 _d126,_d126,1024;add.s64 _d125,_d125,1024;setp.gt.u32 _p79,_r180,1024;
-mov.b32 _r180,_r15;@_p79 bra _L36;bra.uni _L35;_L36: .pragma "nounroll";add.s64 _d102,_d7,_d125;ld.global.v4.u32 {_r199,_r194,_r120,_r121},[_d102];add.s64 _d103,_d102,16;
-ld.global.v4.u32 {_r122,_r123,_r124,_r125},[_d103];setp.gt.u32 _p76,_r180,512;mov.b32 _r189,0;mov.b32 _r17,_r189;mov.b32 _r18,_r189;mov.b32 _r19,_r189;mov.b32 _r20,_r189;mov.b32 _r21,_r189;
-mov.b32 _r22,_r189;mov.b32 _r23,_r189;@_p76 bra _L39;bra.uni _L40;_L39: add.s64 _d104,_d102,512;ld.global.v4.u32 {_r189,_r17,_r18,_r19},[_d104];add.s64 _d105,_d102,528;
-ld.global.v4.u32 {_r20,_r21,_r22,_r23},[_d105];_L40: and.b32 _r24,_r14,8;setp.eq.b32 _p77,_r24,0;mov.b32 _r190,_r123;mov.b32 _r191,_r122;mov.b32 _r192,_r121;mov.b32 _r193,_r120;@_p77 bra _L41;
-mov.b32 _r190,_r125;mov.b32 _r191,_r124;mov.b32 _r192,_r123;mov.b32 _r193,_r122;mov.b32 _r194,_r121;mov.b32 _r199,_r120;_L41: and.b32 _r16,_r14,4;setp.eq.b32 _p78,_r16,0;mov.b32 _r195,_r191;
-mov.b32 _r196,_r192;mov.b32 _r197,_r193;mov.b32 _r198,_r194;@_p78 bra _L42;mov.b32 _r195,_r190;mov.b32 _r196,_r191;mov.b32 _r197,_r192;mov.b32 _r198,_r193;mov.b32 _r199,_r194;_L42:
-add.s64 _d11,_d7,_d126;shl.b32 _r131,_r14,3;and.b32 _r130,_r131,24;shf.r.wrap.b32 _r126,_r199,_r198,_r130;shf.r.wrap.b32 _r127,_r198,_r197,_r130;shf.r.wrap.b32 _r128,_r197,_r196,_r130;
-shf.r.wrap.b32 _r129,_r196,_r195,_r130;st.global.v4.u32 [_d11],{_r126,_r127,_r128,_r129};@_p76 bra _L43;bra.uni _L38;_L43: mov.b32 _r181,_r21;mov.b32 _r182,_r20;mov.b32 _r183,_r19;mov.b32 _r184,_r18;
-@_p77 bra _L44;mov.b32 _r181,_r23;mov.b32 _r182,_r22;mov.b32 _r183,_r21;mov.b32 _r184,_r20;mov.b32 _r17,_r19;mov.b32 _r189,_r18;_L44: mov.b32 _r185,_r182;mov.b32 _r186,_r183;mov.b32 _r187,_r184;
-mov.b32 _r188,_r17;@_p78 bra _L37;mov.b32 _r185,_r181;mov.b32 _r186,_r182;mov.b32 _r187,_r183;mov.b32 _r188,_r184;mov.b32 _r189,_r17;bra.uni _L37;_L33: sub.s32 _r136,_r9,_r3;shl.b32 _r167,_r136,4;
-setp.lt.s32 _p80,_r167,1;@_p80 bra _L35;add.s32 _r137,_r7,_r6;cvt.u64.u32 _d107,_r137;min.u64 _d108,_d122,_d107;add.s64 _d124,_d2,_d108;add.s64 _d123,_d3,_d108;bra.uni _L45;_L46:
-add.s32 _r13,_r167,-2048;add.s64 _d124,_d124,2048;add.s64 _d123,_d123,2048;setp.gt.u32 _p84,_r167,2048;mov.b32 _r167,_r13;@_p84 bra _L45;bra.uni _L35;_L45: .pragma "nounroll";add.s64 _d109,_d7,_d123;
-ld.global.v4.u32 {_r138,_r139,_r140,_r141},[_d109];setp.gt.u32 _p81,_r167,512;mov.b32 _r172,0;mov.b32 _r168,_r172;mov.b32 _r169,_r172;mov.b32 _r170,_r172;mov.b32 _r171,_r172;@_p81 bra _L47;
-bra.uni _L48;_L47: add.s64 _d110,_d109,512;ld.global.v4.u32 {_r168,_r169,_r170,_r171},[_d110];_L48: setp.lt.u32 _p82,_r167,1025;mov.b32 _r173,_r172;mov.b32 _r174,_r172;mov.b32 _r175,_r172;
-@_p82 bra _L49;add.s64 _d111,_d109,1024;ld.global.v4.u32 {_r172,_r173,_r174,_r175},[_d111];_L49: setp.lt.u32 _p83,_r167,1537;mov.b32 _r176,0;mov.b32 _r177,_r176;mov.b32 _r178,_r176;
-mov.b32 _r179,_r176;@_p83 bra _L50;add.s64 _d112,_d109,1536;ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d112];_L50: add.s64 _d10,_d7,_d124;st.global.v4.u32 [_d10],{_r138,_r139,_r140,_r141};
-@_p81 bra _L51;bra.uni _L52;_L51: add.s64 _d113,_d10,512;st.global.v4.u32 [_d113],{_r168,_r169,_r170,_r171};_L52: @_p82 bra _L53;add.s64 _d114,_d10,1024;
-st.global.v4.u32 [_d114],{_r172,_r173,_r174,_r175};_L53: @_p83 bra _L46;add.s64 _d115,_d10,1536;st.global.v4.u32 [_d115],{_r176,_r177,_r178,_r179};bra.uni _L46;_L35: sub.s64 _d122,_d122,_d8;
-setp.eq.b64 _p85,_d122,0;@_p85 bra _L3;add.s64 _d2,_d2,_d8;add.s64 _d3,_d3,_d8;bra.uni _L25;_L23: mul.wide.u32 _d19,_r3,16;sub.s64 _d131,_d122,_d19;setp.lt.s64 _p36,_d131,1;@_p36 bra _L3;
-add.s64 _d130,_d3,_d19;add.s64 _d129,_d2,_d19;bra.uni _L54;_L55: add.s64 _d129,_d129,2048;mov.b64 _d129,_d129;add.s64 _d130,_d130,2048;mov.b64 _d130,_d130;add.s64 _d20,_d131,-2048;
-setp.gt.u64 _p40,_d131,2048;mov.b64 _d131,_d20;@_p40 bra _L54;bra.uni _L3;_L54: .pragma "nounroll";ld.global.v4.u32 {_r56,_r57,_r58,_r59},[_d130];setp.gt.u64 _p37,_d131,512;mov.b32 _r219,0;
-mov.b32 _r215,_r219;mov.b32 _r216,_r219;mov.b32 _r217,_r219;mov.b32 _r218,_r219;@_p37 bra _L56;bra.uni _L57;_L56: add.s64 _d56,_d130,512;ld.global.v4.u32 {_r215,_r216,_r217,_r218},[_d56];_L57:
-setp.lt.u64 _p38,_d131,1025;mov.b32 _r220,_r219;mov.b32 _r221,_r219;mov.b32 _r222,_r219;@_p38 bra _L58;add.s64 _d57,_d130,1024;ld.global.v4.u32 {_r219,_r220,_r221,_r222},[_d57];_L58:
-setp.lt.u64 _p39,_d131,1537;mov.b32 _r223,0;mov.b32 _r224,_r223;mov.b32 _r225,_r223;mov.b32 _r226,_r223;@_p39 bra _L59;add.s64 _d58,_d130,1536;ld.global.v4.u32 {_r223,_r224,_r225,_r226},[_d58];_L59:
-st.global.v4.u32 [_d129],{_r56,_r57,_r58,_r59};@_p37 bra _L60;bra.uni _L61;_L60: add.s64 _d59,_d129,512;st.global.v4.u32 [_d59],{_r215,_r216,_r217,_r218};_L61: @_p38 bra _L62;add.s64 _d60,_d129,1024;
-st.global.v4.u32 [_d60],{_r219,_r220,_r221,_r222};_L62: @_p39 bra _L55;add.s64 _d61,_d129,1536;st.global.v4.u32 [_d61],{_r223,_r224,_r225,_r226};bra.uni _L55;_L3: setp.eq.b32 _p86,_r2,0;
-bar.warp.sync _r42;mov.b32 _r228,0;mov.b32 _r227,_r228;@_p86 bra _L63;bra.uni _L64;_L63: mov.b64 _d35,%20;mov.u32 _r142,%%lanemask_lt; shr.u32 _r142,_r142,31;cvt.u64.u32 _d117,_r142;
-or.b64 _d116,_d5,_d117;mov.b64 _d116,_d116;cvt.u32.u64 _r144,_d1;bfe.u32 _r145,_r144,1,1;or.b32 _r143,_r142,_r145;mov.b32 _r143,_r143;setp.ne.b32 _p87,_r143,0;@_p87 bra _L65;bra.uni _L66;_L65:
-fence.acq_rel.gpu;bra.uni _L67;_L66: fence.acq_rel.sys;_L67: setp.ne.b32 _p88,_r39,0;mov.b64 _d120,_d120;mov.b64 _d121,_d121;mov.b32 _r163,_r163;and.b32 _r149,_r163,_r143;cvt.u32.u64 _r37,_d121;
-{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d120; }xor.b32 _r150,_r37,_r38;{ .reg .b32 tmp; mov.b64 {tmp,_r151},_d121; }or.b32 _r152,_r150,_r149;or.b32 _r146,_r152,_r151;mov.b32 _r146,_r146;
-or.b32 _r153,_r146,_r39;setp.eq.b32 _p89,_r146,0;and.pred _p90,_p88,_p89;selp.b32 _r147,1,0,_p90;setp.eq.b32 _p91,_r153,0;selp.b32 _r148,1,0,_p91;
-{ .reg .pred add,set; setp.ne.u32 add,_r147,0; setp.ne.u32 set,_r148,0;@add red.relaxed.sys.global.add.u64 [_d116],_d35; @set st.relaxed.sys.global.u64 [_d116],_d35; }@_p89 bra _L68;
-shr.u64 _d23,_d121,32;setp.eq.b64 _p92,_d23,0;sub.s32 _r154,_r37,_r38;setp.gt.s32 _p93,_r154,-1;and.pred _p94,_p92,_p93;mov.b32 _r227,1;@_p94 bra _L69;bra.uni _L64;_L69: setp.eq.b32 _p1,_r39,0;
-fence.acq_rel.sys;selp.b32 _r155,1,0,_p1;{ .reg .pred add,set; setp.ne.u32 add,_r39,0; setp.ne.u32 set,_r155,0;
-@add red.relaxed.sys.global.add.u64 [_d116],_d35; @set st.relaxed.sys.global.u64 [_d116],_d35; }_L68: add.s64 _d118,_d6,520;mov.b64 _d119,0;st.relaxed.gpu.global.u64 [_d118],_d119;mov.b32 _r227,_r228;
-_L64: bar.warp.sync _r42;{ .reg .pred vote; setp.ne.u32 vote,_r227,0; vote.sync.ballot.b32 _r156,vote,_r42; }setp.eq.b32 _p95,_r156,0;@_p95 bra _L0;_L1: mov.b32 _v0,0xffffffff;bra _end;
-mov.b32 _r228,0;_L0: mov.b32 _v0,_r228;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<95>;.reg .b32 _r<229>;.reg .b64 _d<136>;mov.b32 _r38,%19;setp.gt.u32 _p2,_r38,1;mov.b32 _r228,1;@_p2 bra _L0;mov.b64 _d1,%15;mov.b64 _d35,%14;mov.b64 _d32,%13;
+mov.b64 _d30,%10;mov.b64 _d29,%8;mov.b64 _d28,%7;mov.b64 _d26,%5;mov.b64 _d25,%3;mov.b64 _d24,%2;mov.b64 _d23,%1;mov.b32 _r40,%22;mov.b32 _r39,%21;mov.b64 _d33,%18;mov.b64 _d123,%12;mov.b64 _d31,%11;
+mov.b64 _d27,%6;mov.b32 _r42,1;mov.b32 _r43,-1;{ .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r41,vote,_r43; }add.s64 _d2,_d23,_d27;add.s64 _d3,_d28,_d31;sub.s64 _d36,_d2,_d3;
+max.u64 _d37,_d24,_d123;sub.s64 _d38,_d37,_d123;setp.lt.u64 _p3,_d27,_d38;shr.u64 _d39,_d26,48;cvt.u32.u64 _r46,_d39;and.b32 _r47,_r46,255;setp.le.u32 _p4,_r39,_r47;max.u64 _d40,_d29,_d123;
+sub.s64 _d41,_d40,_d123;setp.lt.u64 _p5,_d31,_d41;and.pred _p6,_p3,_p5;and.pred _p7,_p6,_p4;xor.b64 _d42,_d30,_d26;and.b64 _d43,_d42,281470681743360;setp.eq.b64 _p8,_d43,0;and.pred _p9,_p8,_p7;
+setp.ge.u64 _p10,_d36,_d123;and.pred _p11,_p10,_p9;neg.s64 _d44,_d36;setp.le.u64 _p12,_d123,_d44;and.pred _p13,_p12,_p11;or.b64 _d45,_d3,_d2;or.b64 _d46,_d45,_d123;and.b32 _r1,_r40,2;
+setp.eq.b32 _p14,_r1,0;and.b64 _d47,_d46,15;setp.eq.b64 _p15,_d47,0;or.pred _p16,_p15,_p14;setp.lt.u32 _p17,_r40,16;and.pred _p18,_p17,_p16;and.pred _p19,_p18,_p13;setp.lt.u64 _p20,_d33,_d35;
+add.s64 _d48,_d33,8;mov.b64 _d35,_d35;setp.lt.u64 _p21,_d48,_d35;and.pred _p22,_p20,_p21;and.b64 _d49,_d1,-3;and.b64 _d4,_d25,-4;or.b64 _d50,_d4,1;setp.eq.b64 _p23,_d49,_d50;and.pred _p24,_p23,_p22;
+add.s64 _d5,_d32,_d33;and.b64 _d51,_d5,7;setp.eq.b64 _p25,_d51,0;and.pred _p26,_p25,_p24;and.pred _p27,_p19,_p26;not.pred _p28,_p27;bar.warp.sync _r41;selp.b32 _r45,1,0,_p28;
+{ .reg .pred vote; setp.ne.u32 vote,_r45,0; vote.sync.ballot.b32 _r44,vote,_r41; }setp.ne.b32 _p29,_r44,0;mov.b32 _r228,0;mov.b32 _r227,_r228;@_p29 bra _L1;mul.wide.u32 _d55,_r39,640;
+add.s64 _d52,_d4,_d55;ld.relaxed.gpu.global.u64 _d119,[_d52];add.s64 _d53,_d52,384;ld.relaxed.gpu.global.u64 _d120,[_d53];add.s64 _d54,_d52,392;ld.relaxed.gpu.global.u32 _r226,[_d54];
+and.b32 _r48,_r40,4;setp.ne.b32 _p30,_r48,0;@_p30 bra _L2;setp.ne.b32 _p31,_r1,0;mov.u32 _r49,%%lanemask_lt;and.b32 _r50,_r49,_r41;popc.b32 _r2,_r50;@_p31 bra _L3;setp.ne.b32 _p40,_r41,-1;
+@_p40 bra _L4;bra.uni _L5;_L4: shl.b32 _r159,_r2,2;shl.b32 _r161,_r2,3;popc.b32 _r24,_r41;shl.b32 _r25,_r24,2;shl.b32 _r26,_r24,3;mul.wide.u32 _d11,_r2,16;mul.wide.u32 _d12,_r24,16;_L6:
+.pragma "nounroll";min.u64 _d13,_d123,1073741824;sub.s64 _d62,_d3,_d2;cvt.u32.u64 _r60,_d62;and.b32 _r27,_r60,15;cvt.u32.u64 _r28,_d13;cvt.u32.u64 _r61,_d2;neg.s32 _r62,_r61;and.b32 _r29,_r62,15;
+setp.lt.u32 _p41,_r29,_r27;selp.b32 _r30,16,0,_p41;or.b32 _r63,_r30,_r29;min.u32 _r31,_r63,_r28;sub.s32 _r64,_r28,_r31;neg.s32 _r65,_r60;and.b32 _r66,_r65,15;max.u32 _r67,_r64,_r66;
+sub.s32 _r68,_r67,_r66;shr.u32 _r32,_r68,4;and.b32 _r33,_r68,-16;or.b64 _d64,_d13,_d3;or.b64 _d65,_d64,_d2;cvt.u32.u64 _r34,_d65;and.b32 _r69,_r34,7;setp.eq.b32 _p42,_r69,0;sub.s32 _r158,_r28,_r33;
+@_p42 bra _L7;and.b32 _r70,_r34,3;setp.eq.b32 _p43,_r70,0;@_p43 bra _L8;setp.ge.u32 _p44,_r2,_r158;mov.b32 _r199,_r2;@_p44 bra _L9;_L10: .pragma "nounroll";setp.lt.u32 _p45,_r199,_r31;
+selp.b32 _r72,0,_r33,_p45;add.s32 _r73,_r72,_r199;cvt.u64.u32 _d68,_r73;add.s64 _d67,_d2,_d68;add.s64 _d66,_d3,_d68;ld.global.u8 _r71,[_d66];st.global.u8 [_d67],_r71;add.s32 _r199,_r199,_r24;
+setp.lt.u32 _p46,_r199,_r158;@_p46 bra _L10;bra.uni _L9;_L7: setp.ge.u32 _p50,_r161,_r158;@_p50 bra _L9;mov.b32 _r198,_r161;_L11: .pragma "nounroll";setp.lt.u32 _p51,_r198,_r31;
+selp.b32 _r77,0,_r33,_p51;add.s32 _r78,_r77,_r198;cvt.u64.u32 _d75,_r78;add.s64 _d74,_d2,_d75;add.s64 _d73,_d3,_d75;ld.global.u64 _d72,[_d73];st.global.u64 [_d74],_d72;add.s32 _r198,_r198,_r26;
+setp.lt.u32 _p52,_r198,_r158;@_p52 bra _L11;bra.uni _L9;_L8: setp.ge.u32 _p47,_r159,_r158;@_p47 bra _L9;mov.b32 _r200,_r159;_L12: .pragma "nounroll";setp.lt.u32 _p48,_r200,_r31;
+selp.b32 _r75,0,_r33,_p48;add.s32 _r76,_r75,_r200;cvt.u64.u32 _d71,_r76;add.s64 _d70,_d2,_d71;add.s64 _d69,_d3,_d71;ld.global.u32 _r74,[_d69];st.global.u32 [_d70],_r74;add.s32 _r200,_r200,_r25;
+setp.lt.u32 _p49,_r200,_r158;@_p49 bra _L12;_L9: setp.ne.b32 _p53,_r27,0;shl.b32 _r156,_r24,4;sub.s32 _r157,_r32,_r2;@_p53 bra _L13;bra.uni _L14;_L13: shl.b32 _r202,_r157,4;setp.gt.s32 _p54,_r202,0;
+@_p54 bra _L15;bra.uni _L16;_L15: cvt.u64.u32 _d63,_r31;add.s64 _d14,_d3,_d63;cvt.u32.u64 _r35,_d14;add.s32 _r79,_r30,_r29;cvt.u64.u32 _d76,_r79;min.u64 _d77,_d123,_d76;add.s64 _d15,_d2,_d77;
+add.s64 _d78,_d3,_d77;and.b64 _d16,_d78,-16;mov.b64 _d129,_d11;bra.uni _L17;_L18: add.s64 _d17,_d15,_d129;shl.b32 _r93,_r35,3;and.b32 _r89,_r93,24;shf.r.wrap.b32 _r88,_r212,_r211,_r89;
+shf.r.wrap.b32 _r90,_r211,_r210,_r89;shf.r.wrap.b32 _r91,_r210,_r209,_r89;shf.r.wrap.b32 _r92,_r209,_r208,_r89;st.global.v4.u32 [_d17],{_r88,_r90,_r91,_r92};sub.s32 _r202,_r202,_r156;
+add.s64 _d129,_d129,_d12;setp.gt.s32 _p57,_r202,0;@_p57 bra _L17;bra.uni _L16;_L17: .pragma "nounroll";add.s64 _d79,_d16,_d129;ld.global.v4.u32 {_r212,_r207,_r80,_r81},[_d79];add.s64 _d80,_d79,16;
+ld.global.v4.u32 {_r82,_r83,_r84,_r85},[_d80];and.b32 _r86,_r35,8;setp.eq.b32 _p55,_r86,0;mov.b32 _r203,_r83;mov.b32 _r204,_r82;mov.b32 _r205,_r81;mov.b32 _r206,_r80;@_p55 bra _L19;mov.b32 _r203,_r85;
+mov.b32 _r204,_r84;mov.b32 _r205,_r83;mov.b32 _r206,_r82;mov.b32 _r207,_r81;mov.b32 _r212,_r80;_L19: and.b32 _r87,_r35,4;setp.eq.b32 _p56,_r87,0;mov.b32 _r208,_r204;mov.b32 _r209,_r205;
+mov.b32 _r210,_r206;mov.b32 _r211,_r207;@_p56 bra _L18;mov.b32 _r208,_r203;mov.b32 _r209,_r204;mov.b32 _r210,_r205;mov.b32 _r211,_r206;mov.b32 _r212,_r207;bra.uni _L18;_L14: shl.b32 _r201,_r157,4;
+setp.lt.s32 _p58,_r201,1;@_p58 bra _L16;add.s32 _r94,_r30,_r29;cvt.u64.u32 _d81,_r94;min.u64 _d82,_d123,_d81;add.s64 _d128,_d11,_d82;_L20: .pragma "nounroll";add.s64 _d84,_d2,_d128;
+add.s64 _d83,_d3,_d128;ld.global.v4.u32 {_r95,_r96,_r97,_r98},[_d83];st.global.v4.u32 [_d84],{_r95,_r96,_r97,_r98};sub.s32 _r201,_r201,_r156;add.s64 _d128,_d128,_d12;setp.gt.s32 _p59,_r201,0;
+@_p59 bra _L20;_L16: sub.s64 _d123,_d123,_d13;setp.eq.b64 _p60,_d123,0;@_p60 bra _L2;add.s64 _d2,_d2,_d13;add.s64 _d3,_d3,_d13;bra.uni _L6;_L3: setp.ne.b32 _p32,_r41,-1;@_p32 bra _L21;bra.uni _L22;
+_L21: mul.wide.u32 _d21,_r2,16;sub.s64 _d135,_d123,_d21;setp.lt.s64 _p33,_d135,1;@_p33 bra _L2;popc.b32 _r51,_r41;mul.wide.u32 _d20,_r51,16;add.s64 _d134,_d3,_d21;add.s64 _d133,_d2,_d21;_L23:
+.pragma "nounroll";ld.global.v4.u32 {_r52,_r53,_r54,_r55},[_d134];st.global.v4.u32 [_d133],{_r52,_r53,_r54,_r55};add.s64 _d133,_d133,_d20;mov.b64 _d133,_d133;add.s64 _d134,_d134,_d20;
+mov.b64 _d134,_d134;sub.s64 _d135,_d135,_d20;setp.gt.s64 _p34,_d135,0;@_p34 bra _L23;bra.uni _L2;_L5: mul.wide.u32 _d6,_r2,16;_L24: .pragma "nounroll";min.u64 _d7,_d123,1073741824;
+sub.s64 _d85,_d3,_d2;cvt.u32.u64 _r99,_d85;and.b32 _r3,_r99,15;cvt.u32.u64 _r4,_d7;cvt.u32.u64 _r100,_d2;neg.s32 _r101,_r100;and.b32 _r5,_r101,15;setp.lt.u32 _p61,_r5,_r3;selp.b32 _r6,16,0,_p61;
+or.b32 _r102,_r6,_r5;min.u32 _r7,_r102,_r4;sub.s32 _r103,_r4,_r7;neg.s32 _r104,_r99;and.b32 _r105,_r104,15;max.u32 _r106,_r103,_r105;sub.s32 _r107,_r106,_r105;and.b32 _r9,_r107,-16;
+or.b64 _d87,_d7,_d3;or.b64 _d88,_d87,_d2;cvt.u32.u64 _r10,_d88;and.b32 _r108,_r10,7;setp.eq.b32 _p62,_r108,0;@_p62 bra _L25;and.b32 _r109,_r10,3;setp.eq.b32 _p63,_r109,0;sub.s32 _r160,_r4,_r9;
+@_p63 bra _L26;setp.ge.u32 _p64,_r2,_r160;mov.b32 _r163,_r2;@_p64 bra _L27;_L28: .pragma "nounroll";setp.lt.u32 _p65,_r163,_r7;selp.b32 _r111,0,_r9,_p65;add.s32 _r112,_r111,_r163;
+cvt.u64.u32 _d91,_r112;add.s64 _d90,_d2,_d91;add.s64 _d89,_d3,_d91;ld.global.u8 _r110,[_d89];st.global.u8 [_d90],_r110;add.s32 _r163,_r163,32;setp.lt.u32 _p66,_r163,_r160;@_p66 bra _L28;bra.uni _L27;
+_L25: shl.b32 _r162,_r2,3;sub.s32 _r11,_r4,_r9;setp.ge.u32 _p70,_r162,_r11;@_p70 bra _L27;_L29: .pragma "nounroll";setp.lt.u32 _p71,_r162,_r7;selp.b32 _r116,0,_r9,_p71;add.s32 _r117,_r116,_r162;
+cvt.u64.u32 _d98,_r117;add.s64 _d97,_d2,_d98;add.s64 _d96,_d3,_d98;ld.global.u64 _d95,[_d96];st.global.u64 [_d97],_d95;add.s32 _r162,_r162,256;setp.lt.u32 _p72,_r162,_r11;@_p72 bra _L29;bra.uni _L27;
+_L26: shl.b32 _r164,_r2,2;setp.ge.u32 _p67,_r164,_r160;@_p67 bra _L27;_L30: .pragma "nounroll";setp.lt.u32 _p68,_r164,_r7;selp.b32 _r114,0,_r9,_p68;add.s32 _r115,_r114,_r164;cvt.u64.u32 _d94,_r115;
+add.s64 _d93,_d2,_d94;add.s64 _d92,_d3,_d94;ld.global.u32 _r113,[_d92];st.global.u32 [_d93],_r113;add.s32 _r164,_r164,128;setp.lt.u32 _p69,_r164,_r160;@_p69 bra _L30;_L27: shr.u32 _r8,_r107,4;
+setp.ne.b32 _p73,_r3,0;@_p73 bra _L31;bra.uni _L32;_L31: sub.s32 _r118,_r8,_r2;shl.b32 _r178,_r118,4;setp.gt.s32 _p74,_r178,0;@_p74 bra _L33;bra.uni _L34;_L33: cvt.u64.u32 _d86,_r7;
+add.s64 _d8,_d3,_d86;cvt.u32.u64 _r13,_d8;add.s32 _r119,_r6,_r5;cvt.u64.u32 _d99,_r119;min.u64 _d100,_d123,_d99;add.s64 _d127,_d2,_d100;add.s64 _d101,_d3,_d100;and.b64 _d126,_d101,-16;bra.uni _L35;
+_L36: add.s64 _d106,_d10,512;shf.r.wrap.b32 _r132,_r187,_r186,_r130;shf.r.wrap.b32 _r133,_r186,_r185,_r130;shf.r.wrap.b32 _r134,_r185,_r184,_r130;shf.r.wrap.b32 _r135,_r184,_r183,_r130;
+st.global.v4.u32 [_d106],{_r132,_r133,_r134,_r135};_L37: add.s32 _r14,_r178,-1024;add.s64 _d127,_d127,1024;add.s64 _d126,_d126,1024;setp.gt.u32 _p78,_r178,1024;mov.b32 _r178,_r14;@_p78 bra _L35;
+bra.uni _L34;_L35: .pragma "nounroll";add.s64 _d102,_d6,_d126;ld.global.v4.u32 {_r197,_r192,_r120,_r121},[_d102];add.s64 _d103,_d102,16;ld.global.v4.u32 {_r122,_r123,_r124,_r125},[_d103];
+setp.gt.u32 _p75,_r178,512;mov.b32 _r187,0;mov.b32 _r16,_r187;mov.b32 _r17,_r187;mov.b32 _r18,_r187;mov.b32 _r19,_r187;mov.b32 _r20,_r187;mov.b32 _r21,_r187;mov.b32 _r22,_r187;@_p75 bra _L38;
+bra.uni _L39;_L38: add.s64 _d104,_d102,512;ld.global.v4.u32 {_r187,_r16,_r17,_r18},[_d104];add.s64 _d105,_d102,528;ld.global.v4.u32 {_r19,_r20,_r21,_r22},[_d105];_L39: and.b32 _r23,_r13,8;
+setp.eq.b32 _p76,_r23,0;mov.b32 _r188,_r123;mov.b32 _r189,_r122;mov.b32 _r190,_r121;mov.b32 _r191,_r120;@_p76 bra _L40;mov.b32 _r188,_r125;mov.b32 _r189,_r124;mov.b32 _r190,_r123;mov.b32 _r191,_r122;
+mov.b32 _r192,_r121;mov.b32 _r197,_r120;_L40: and.b32 _r15,_r13,4;setp.eq.b32 _p77,_r15,0;mov.b32 _r193,_r189;mov.b32 _r194,_r190;mov.b32 _r195,_r191;mov.b32 _r196,_r192;@_p77 bra _L41;
+mov.b32 _r193,_r188;mov.b32 _r194,_r189;mov.b32 _r195,_r190;mov.b32 _r196,_r191;mov.b32 _r197,_r192;_L41: add.s64 _d10,_d6,_d127;shl.b32 _r131,_r13,3;and.b32 _r130,_r131,24;
+shf.r.wrap.b32 _r126,_r197,_r196,_r130;shf.r.wrap.b32 _r127,_r196,_r195,_r130;shf.r.wrap.b32 _r128,_r195,_r194,_r130;shf.r.wrap.b32 _r129,_r194,_r193,_r130;
+st.global.v4.u32 [_d10],{_r126,_r127,_r128,_r129};@_p75 bra _L42;bra.uni _L37;_L42: mov.b32 _r179,_r20;mov.b32 _r180,_r19;mov.b32 _r181,_r18;mov.b32 _r182,_r17;@_p76 bra _L43;mov.b32 _r179,_r22;
+mov.b32 _r180,_r21;mov.b32 _r181,_r20;mov.b32 _r182,_r19;mov.b32 _r16,_r18;mov.b32 _r187,_r17;_L43: mov.b32 _r183,_r180;mov.b32 _r184,_r181;mov.b32 _r185,_r182;mov.b32 _r186,_r16;@_p77 bra _L36;
+mov.b32 _r183,_r179;mov.b32 _r184,_r180;mov.b32 _r185,_r181;mov.b32 _r186,_r182;mov.b32 _r187,_r16;bra.uni _L36;_L32: sub.s32 _r136,_r8,_r2;shl.b32 _r165,_r136,4;setp.lt.s32 _p79,_r165,1;
+@_p79 bra _L34;add.s32 _r137,_r6,_r5;cvt.u64.u32 _d107,_r137;min.u64 _d108,_d123,_d107;add.s64 _d125,_d2,_d108;add.s64 _d124,_d3,_d108;bra.uni _L44;_L45: add.s32 _r12,_r165,-2048;
+add.s64 _d125,_d125,2048;add.s64 _d124,_d124,2048;setp.gt.u32 _p83,_r165,2048;mov.b32 _r165,_r12;@_p83 bra _L44;bra.uni _L34;_L44: .pragma "nounroll";add.s64 _d109,_d6,_d124;
+ld.global.v4.u32 {_r138,_r139,_r140,_r141},[_d109];setp.gt.u32 _p80,_r165,512;mov.b32 _r170,0;mov.b32 _r166,_r170;mov.b32 _r167,_r170;mov.b32 _r168,_r170;mov.b32 _r169,_r170;@_p80 bra _L46;
+bra.uni _L47;_L46: add.s64 _d110,_d109,512;ld.global.v4.u32 {_r166,_r167,_r168,_r169},[_d110];_L47: setp.lt.u32 _p81,_r165,1025;mov.b32 _r171,_r170;mov.b32 _r172,_r170;mov.b32 _r173,_r170;
+@_p81 bra _L48;add.s64 _d111,_d109,1024;ld.global.v4.u32 {_r170,_r171,_r172,_r173},[_d111];_L48: setp.lt.u32 _p82,_r165,1537;mov.b32 _r174,0;mov.b32 _r175,_r174;mov.b32 _r176,_r174;
+mov.b32 _r177,_r174;@_p82 bra _L49;add.s64 _d112,_d109,1536;ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d112];_L49: add.s64 _d9,_d6,_d125;st.global.v4.u32 [_d9],{_r138,_r139,_r140,_r141};
+@_p80 bra _L50;bra.uni _L51;_L50: add.s64 _d113,_d9,512;st.global.v4.u32 [_d113],{_r166,_r167,_r168,_r169};_L51: @_p81 bra _L52;add.s64 _d114,_d9,1024;
+st.global.v4.u32 [_d114],{_r170,_r171,_r172,_r173};_L52: @_p82 bra _L45;add.s64 _d115,_d9,1536;st.global.v4.u32 [_d115],{_r174,_r175,_r176,_r177};bra.uni _L45;_L34: sub.s64 _d123,_d123,_d7;
+setp.eq.b64 _p84,_d123,0;@_p84 bra _L2;add.s64 _d2,_d2,_d7;add.s64 _d3,_d3,_d7;bra.uni _L24;_L22: mul.wide.u32 _d18,_r2,16;sub.s64 _d132,_d123,_d18;setp.lt.s64 _p35,_d132,1;@_p35 bra _L2;
+add.s64 _d131,_d3,_d18;add.s64 _d130,_d2,_d18;bra.uni _L53;_L54: add.s64 _d130,_d130,2048;mov.b64 _d130,_d130;add.s64 _d131,_d131,2048;mov.b64 _d131,_d131;add.s64 _d19,_d132,-2048;
+setp.gt.u64 _p39,_d132,2048;mov.b64 _d132,_d19;@_p39 bra _L53;bra.uni _L2;_L53: .pragma "nounroll";ld.global.v4.u32 {_r56,_r57,_r58,_r59},[_d131];setp.gt.u64 _p36,_d132,512;mov.b32 _r217,0;
+mov.b32 _r213,_r217;mov.b32 _r214,_r217;mov.b32 _r215,_r217;mov.b32 _r216,_r217;@_p36 bra _L55;bra.uni _L56;_L55: add.s64 _d56,_d131,512;ld.global.v4.u32 {_r213,_r214,_r215,_r216},[_d56];_L56:
+setp.lt.u64 _p37,_d132,1025;mov.b32 _r218,_r217;mov.b32 _r219,_r217;mov.b32 _r220,_r217;@_p37 bra _L57;add.s64 _d57,_d131,1024;ld.global.v4.u32 {_r217,_r218,_r219,_r220},[_d57];_L57:
+setp.lt.u64 _p38,_d132,1537;mov.b32 _r221,0;mov.b32 _r222,_r221;mov.b32 _r223,_r221;mov.b32 _r224,_r221;@_p38 bra _L58;add.s64 _d58,_d131,1536;ld.global.v4.u32 {_r221,_r222,_r223,_r224},[_d58];_L58:
+st.global.v4.u32 [_d130],{_r56,_r57,_r58,_r59};@_p36 bra _L59;bra.uni _L60;_L59: add.s64 _d59,_d130,512;st.global.v4.u32 [_d59],{_r213,_r214,_r215,_r216};_L60: @_p37 bra _L61;add.s64 _d60,_d130,1024;
+st.global.v4.u32 [_d60],{_r217,_r218,_r219,_r220};_L61: @_p38 bra _L54;add.s64 _d61,_d130,1536;st.global.v4.u32 [_d61],{_r221,_r222,_r223,_r224};bra.uni _L54;_L2: bar.warp.sync _r41;
+mov.u32 _r142,%%lanemask_lt;and.b32 _r144,_r142,_r41;setp.eq.b32 _p85,_r144,0;mov.b32 _r143,0;mov.b32 _r225,_r143;@_p85 bra _L62;bra.uni _L63;_L62: mov.b64 _d34,%20;
+mov.u32 _r145,%%lanemask_lt; shr.u32 _r145,_r145,31;cvt.u64.u32 _d117,_r145;or.b64 _d116,_d5,_d117;mov.b64 _d116,_d116;and.b64 _d118,_d1,2;setp.ne.b64 _p86,_d118,0;@_p86 bra _L64;mov.b32 _r226,0;
+mov.b32 _r226,_r226;fence.acq_rel.sys;bra.uni _L65;_L64: fence.acq_rel.gpu;_L65: setp.ne.b32 _p87,_r38,0;mov.b64 _d119,_d119;mov.b64 _d120,_d120;mov.b32 _r226,_r226;cvt.u32.u64 _r36,_d120;
+{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d119; }xor.b32 _r149,_r36,_r37;{ .reg .b32 tmp; mov.b64 {tmp,_r150},_d120; }or.b32 _r151,_r149,_r226;or.b32 _r146,_r151,_r150;mov.b32 _r146,_r146;
+or.b32 _r152,_r146,_r38;setp.eq.b32 _p88,_r146,0;and.pred _p89,_p87,_p88;selp.b32 _r147,1,0,_p89;setp.eq.b32 _p90,_r152,0;selp.b32 _r148,1,0,_p90;
+{ .reg .pred add,set; setp.ne.u32 add,_r147,0; setp.ne.u32 set,_r148,0;@add red.relaxed.sys.global.add.u64 [_d116],_d34; @set st.relaxed.sys.global.u64 [_d116],_d34; }@_p88 bra _L66;
+shr.u64 _d22,_d120,32;setp.eq.b64 _p91,_d22,0;sub.s32 _r153,_r36,_r37;setp.gt.s32 _p92,_r153,-1;and.pred _p93,_p91,_p92;mov.b32 _r225,1;@_p93 bra _L67;bra.uni _L63;_L67: setp.eq.b32 _p1,_r38,0;
+fence.acq_rel.sys;selp.b32 _r154,1,0,_p1;{ .reg .pred add,set; setp.ne.u32 add,_r38,0; setp.ne.u32 set,_r154,0;
+@add red.relaxed.sys.global.add.u64 [_d116],_d34; @set st.relaxed.sys.global.u64 [_d116],_d34; }_L66: add.s64 _d121,_d52,520;mov.b64 _d122,0;st.relaxed.gpu.global.u64 [_d121],_d122;
+mov.b32 _r225,_r143;_L63: bar.warp.sync _r41;{ .reg .pred vote; setp.ne.u32 vote,_r225,0; vote.sync.ballot.b32 _r155,vote,_r41; }setp.eq.b32 _p94,_r155,0;selp.b32 _r227,1,0,_p94;_L1:
+{.reg .pred _c;setp.ne.u32 _c,_r227,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;_L0: mov.b32 _v0,_r228;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2003,77 +1988,76 @@ mov.b32 _r228,0;_L0: mov.b32 _v0,_r228;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_signal_block_view(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<77>;.reg .b32 _r<184>;.reg .b64 _d<113>;mov.b32 _r32,%19;setp.gt.u32 _p2,_r32,1;mov.b32 _r183,1;@_p2 bra _L0;mov.b32 _r34,%22;mov.b32 _r33,%21;mov.b64 _d29,%18;
-mov.b64 _d95,%12;mov.b64 _d28,%11;mov.b64 _d27,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%7;mov.b64 _d6,%8;mov.b64 _d7,%10;mov.b64 _d8,%13;mov.b64 _d31,%14;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<77>;.reg .b32 _r<181>;.reg .b64 _d<114>;mov.b32 _r32,%19;setp.gt.u32 _p2,_r32,1;mov.b32 _r180,1;@_p2 bra _L0;mov.b32 _r34,%22;mov.b32 _r33,%21;mov.b64 _d29,%18;
+mov.b64 _d96,%12;mov.b64 _d28,%11;mov.b64 _d27,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%7;mov.b64 _d6,%8;mov.b64 _d7,%10;mov.b64 _d8,%13;mov.b64 _d31,%14;
 mov.b64 _d9,%15;mov.u32 _r35,%23;setp.eq.b32 _p3,_r35,0;mov.u32 _r36,%%ntid.x;mov.u32 _r37,%%ntid.y;mov.u32 _r38,%%tid.z;mov.u32 _r39,%%tid.y;mad.lo.s32 _r42,_r38,_r37,_r39;mov.u32 _r40,%%tid.x;
-mad.lo.s32 _r129,_r42,_r36,_r40;mul.lo.s32 _r43,_r37,_r36;mov.u32 _r41,%%ntid.z;mul.lo.s32 _r130,_r43,_r41;mov.b32 _r131,0;mov.b32 _r132,_r131;@_p3 bra _L1;and.b32 _r44,_r129,-128;
-sub.s32 _r45,_r130,_r44;min.u32 _r130,_r45,128;and.b32 _r46,_r130,31;setp.eq.b32 _p4,_r46,0;and.b32 _r47,_r130,224;add.s32 _r48,_r47,32;selp.b32 _r132,_r130,_r48,_p4;shr.u32 _r49,_r129,7;
-sub.s32 _r131,15,_r49;and.b32 _r129,_r129,127;_L1: add.s64 _d97,_d1,_d27;add.s64 _d96,_d5,_d28;sub.s64 _d32,_d97,_d96;max.u64 _d33,_d2,_d95;sub.s64 _d34,_d33,_d95;setp.lt.u64 _p5,_d27,_d34;
-shr.u64 _d35,_d4,48;cvt.u32.u64 _r52,_d35;and.b32 _r53,_r52,255;setp.le.u32 _p6,_r33,_r53;max.u64 _d36,_d6,_d95;sub.s64 _d37,_d36,_d95;setp.lt.u64 _p7,_d28,_d37;and.pred _p8,_p5,_p7;
-and.pred _p9,_p8,_p6;xor.b64 _d38,_d7,_d4;and.b64 _d39,_d38,281470681743360;setp.eq.b64 _p10,_d39,0;and.pred _p11,_p10,_p9;setp.ge.u64 _p12,_d32,_d95;and.pred _p13,_p12,_p11;neg.s64 _d40,_d32;
-setp.le.u64 _p14,_d95,_d40;and.pred _p15,_p14,_p13;or.b64 _d41,_d96,_d97;or.b64 _d42,_d41,_d95;and.b32 _r1,_r34,2;setp.eq.b32 _p16,_r1,0;and.b64 _d43,_d42,15;setp.eq.b64 _p17,_d43,0;
+mad.lo.s32 _r125,_r42,_r36,_r40;mul.lo.s32 _r43,_r37,_r36;mov.u32 _r41,%%ntid.z;mul.lo.s32 _r126,_r43,_r41;mov.b32 _r179,0;mov.b32 _r127,_r179;mov.b32 _r128,_r179;@_p3 bra _L1;and.b32 _r44,_r125,-128;
+sub.s32 _r45,_r126,_r44;min.u32 _r126,_r45,128;and.b32 _r46,_r126,31;setp.eq.b32 _p4,_r46,0;and.b32 _r47,_r126,224;add.s32 _r48,_r47,32;selp.b32 _r128,_r126,_r48,_p4;shr.u32 _r49,_r125,7;
+sub.s32 _r127,15,_r49;and.b32 _r125,_r125,127;_L1: add.s64 _d98,_d1,_d27;add.s64 _d97,_d5,_d28;sub.s64 _d32,_d98,_d97;max.u64 _d33,_d2,_d96;sub.s64 _d34,_d33,_d96;setp.lt.u64 _p5,_d27,_d34;
+shr.u64 _d35,_d4,48;cvt.u32.u64 _r52,_d35;and.b32 _r53,_r52,255;setp.le.u32 _p6,_r33,_r53;max.u64 _d36,_d6,_d96;sub.s64 _d37,_d36,_d96;setp.lt.u64 _p7,_d28,_d37;and.pred _p8,_p5,_p7;
+and.pred _p9,_p8,_p6;xor.b64 _d38,_d7,_d4;and.b64 _d39,_d38,281470681743360;setp.eq.b64 _p10,_d39,0;and.pred _p11,_p10,_p9;setp.ge.u64 _p12,_d32,_d96;and.pred _p13,_p12,_p11;neg.s64 _d40,_d32;
+setp.le.u64 _p14,_d96,_d40;and.pred _p15,_p14,_p13;or.b64 _d41,_d97,_d98;or.b64 _d42,_d41,_d96;and.b32 _r1,_r34,2;setp.eq.b32 _p16,_r1,0;and.b64 _d43,_d42,15;setp.eq.b64 _p17,_d43,0;
 or.pred _p18,_p17,_p16;setp.lt.u32 _p19,_r34,16;and.pred _p20,_p19,_p18;and.pred _p21,_p20,_p15;setp.lt.u64 _p22,_d29,_d31;add.s64 _d44,_d29,8;mov.b64 _d31,_d31;setp.lt.u64 _p23,_d44,_d31;
 and.pred _p24,_p22,_p23;and.b64 _d45,_d9,-3;and.b64 _d10,_d3,-4;or.b64 _d46,_d10,1;setp.eq.b64 _p25,_d45,_d46;and.pred _p26,_p25,_p24;add.s64 _d11,_d8,_d29;and.b64 _d47,_d11,7;setp.eq.b64 _p27,_d47,0;
-and.pred _p28,_p27,_p26;and.pred _p29,_p21,_p28;selp.b32 _r51,1,0,_p29;{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r132,0;
-@part barrier.red.popc.u32 _r50,_r131,_r132,vote; @!part barrier.red.popc.u32 _r50,0,vote; }setp.ne.b32 _p30,_r50,_r130;@_p30 bra _L2;mul.wide.u32 _d48,_r33,640;add.s64 _d12,_d10,_d48;
-setp.ne.b32 _p31,_r129,0;mov.b32 _r133,0;mov.b64 _d93,0;mov.b64 _d94,_d93;@_p31 bra _L3;add.s64 _d50,_d12,392;add.s64 _d49,_d12,384;ld.relaxed.gpu.global.u64 _d93,[_d12];
-ld.relaxed.gpu.global.u64 _d94,[_d49];ld.relaxed.gpu.global.u32 _r133,[_d50];_L3: and.b32 _r54,_r34,4;setp.ne.b32 _p32,_r54,0;@_p32 bra _L4;setp.ne.b32 _p33,_r1,0;shl.b32 _r124,_r130,5;
-mul.lo.s32 _r127,_r130,48;@_p33 bra _L5;shl.b32 _r2,_r129,2;shl.b32 _r3,_r130,2;shl.b32 _r4,_r129,3;shl.b32 _r5,_r130,3;shl.b32 _r61,_r129,4;cvt.u64.u32 _d13,_r61;shl.b32 _r62,_r130,4;
-cvt.u64.u32 _d14,_r62;mul.wide.u32 _d15,_r62,2;neg.s32 _r6,_r62;mul.wide.u32 _d16,_r62,4;mul.wide.u32 _d17,_r62,3;shl.b32 _r7,_r130,6;mul.lo.s32 _r8,_r130,-48;neg.s32 _r9,_r124;_L6: .pragma "nounroll";
-min.u64 _d18,_d95,1073741824;sub.s64 _d58,_d96,_d97;cvt.u32.u64 _r63,_d58;and.b32 _r10,_r63,15;cvt.u32.u64 _r11,_d18;cvt.u32.u64 _r64,_d97;neg.s32 _r65,_r64;and.b32 _r12,_r65,15;
+and.pred _p28,_p27,_p26;and.pred _p29,_p21,_p28;selp.b32 _r51,1,0,_p29;{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r128,0;
+@part barrier.red.popc.u32 _r50,_r127,_r128,vote; @!part barrier.red.popc.u32 _r50,0,vote; }setp.ne.b32 _p30,_r50,_r126;@_p30 bra _L2;mul.wide.u32 _d48,_r33,640;add.s64 _d12,_d10,_d48;
+setp.ne.b32 _p31,_r125,0;mov.b32 _r178,0;mov.b64 _d94,0;mov.b64 _d95,_d94;@_p31 bra _L3;add.s64 _d50,_d12,392;add.s64 _d49,_d12,384;ld.relaxed.gpu.global.u64 _d94,[_d12];
+ld.relaxed.gpu.global.u64 _d95,[_d49];ld.relaxed.gpu.global.u32 _r178,[_d50];_L3: and.b32 _r54,_r34,4;setp.ne.b32 _p32,_r54,0;@_p32 bra _L4;setp.ne.b32 _p33,_r1,0;shl.b32 _r120,_r126,5;
+mul.lo.s32 _r123,_r126,48;@_p33 bra _L5;shl.b32 _r2,_r125,2;shl.b32 _r3,_r126,2;shl.b32 _r4,_r125,3;shl.b32 _r5,_r126,3;shl.b32 _r61,_r125,4;cvt.u64.u32 _d13,_r61;shl.b32 _r62,_r126,4;
+cvt.u64.u32 _d14,_r62;mul.wide.u32 _d15,_r62,2;neg.s32 _r6,_r62;mul.wide.u32 _d16,_r62,4;mul.wide.u32 _d17,_r62,3;shl.b32 _r7,_r126,6;mul.lo.s32 _r8,_r126,-48;neg.s32 _r9,_r120;_L6: .pragma "nounroll";
+min.u64 _d18,_d96,1073741824;sub.s64 _d58,_d97,_d98;cvt.u32.u64 _r63,_d58;and.b32 _r10,_r63,15;cvt.u32.u64 _r11,_d18;cvt.u32.u64 _r64,_d98;neg.s32 _r65,_r64;and.b32 _r12,_r65,15;
 setp.lt.u32 _p39,_r12,_r10;selp.b32 _r13,16,0,_p39;or.b32 _r66,_r13,_r12;min.u32 _r14,_r66,_r11;sub.s32 _r67,_r11,_r14;neg.s32 _r68,_r63;and.b32 _r69,_r68,15;max.u32 _r70,_r67,_r69;
-sub.s32 _r71,_r70,_r69;and.b32 _r16,_r71,-16;or.b64 _d60,_d18,_d96;or.b64 _d61,_d60,_d97;cvt.u32.u64 _r17,_d61;and.b32 _r72,_r17,7;setp.eq.b32 _p40,_r72,0;sub.s32 _r128,_r11,_r16;@_p40 bra _L7;
-and.b32 _r73,_r17,3;setp.eq.b32 _p41,_r73,0;@_p41 bra _L8;setp.ge.u32 _p42,_r129,_r128;mov.b32 _r135,_r129;@_p42 bra _L9;_L10: .pragma "nounroll";setp.lt.u32 _p43,_r135,_r14;selp.b32 _r75,0,_r16,_p43;
-add.s32 _r76,_r75,_r135;cvt.u64.u32 _d64,_r76;add.s64 _d63,_d97,_d64;add.s64 _d62,_d96,_d64;ld.global.u8 _r74,[_d62];st.global.u8 [_d63],_r74;add.s32 _r135,_r135,_r130;setp.lt.u32 _p44,_r135,_r128;
-@_p44 bra _L10;bra.uni _L9;_L7: setp.ge.u32 _p48,_r4,_r128;@_p48 bra _L9;mov.b32 _r134,_r4;_L11: .pragma "nounroll";setp.lt.u32 _p49,_r134,_r14;selp.b32 _r80,0,_r16,_p49;add.s32 _r81,_r80,_r134;
-cvt.u64.u32 _d71,_r81;add.s64 _d70,_d97,_d71;add.s64 _d69,_d96,_d71;ld.global.u64 _d68,[_d69];st.global.u64 [_d70],_d68;add.s32 _r134,_r134,_r5;setp.lt.u32 _p50,_r134,_r128;@_p50 bra _L11;bra.uni _L9;
-_L8: setp.ge.u32 _p45,_r2,_r128;@_p45 bra _L9;mov.b32 _r136,_r2;_L12: .pragma "nounroll";setp.lt.u32 _p46,_r136,_r14;selp.b32 _r78,0,_r16,_p46;add.s32 _r79,_r78,_r136;cvt.u64.u32 _d67,_r79;
-add.s64 _d66,_d97,_d67;add.s64 _d65,_d96,_d67;ld.global.u32 _r77,[_d65];st.global.u32 [_d66],_r77;add.s32 _r136,_r136,_r3;setp.lt.u32 _p47,_r136,_r128;@_p47 bra _L12;_L9: shr.u32 _r15,_r71,4;
-setp.ne.b32 _p51,_r10,0;sub.s32 _r125,_r15,_r129;cvt.u32.u64 _r126,_d14;@_p51 bra _L13;bra.uni _L14;_L13: shl.b32 _r150,_r125,4;setp.gt.s32 _p52,_r150,0;@_p52 bra _L15;bra.uni _L16;_L15:
-cvt.u64.u32 _d59,_r14;add.s64 _d19,_d96,_d59;cvt.u32.u64 _r18,_d19;add.s32 _r82,_r13,_r12;cvt.u64.u32 _d72,_r82;min.u64 _d73,_d95,_d72;add.s64 _d109,_d97,_d73;add.s64 _d108,_d109,_d14;
-add.s64 _d74,_d96,_d73;and.b64 _d107,_d74,-16;add.s64 _d106,_d14,_d107;bra.uni _L17;_L18: add.s64 _d79,_d13,_d108;shf.r.wrap.b32 _r96,_r159,_r158,_r93;shf.r.wrap.b32 _r97,_r158,_r157,_r93;
-shf.r.wrap.b32 _r98,_r157,_r156,_r93;shf.r.wrap.b32 _r99,_r156,_r155,_r93;st.global.v4.u32 [_d79],{_r96,_r97,_r98,_r99};_L19: add.s64 _d109,_d109,_d15;add.s64 _d108,_d108,_d15;
-add.s64 _d107,_d107,_d15;add.s64 _d106,_d106,_d15;sub.s32 _r150,_r150,_r124;setp.gt.s32 _p57,_r150,0;@_p57 bra _L17;bra.uni _L16;_L17: .pragma "nounroll";add.s64 _d75,_d13,_d107;
-ld.global.v4.u32 {_r169,_r164,_r83,_r84},[_d75];add.s64 _d76,_d75,16;ld.global.v4.u32 {_r85,_r86,_r87,_r88},[_d76];setp.gt.s32 _p53,_r150,_r126;mov.b32 _r20,0;mov.b32 _r21,_r20;mov.b32 _r22,_r20;
-mov.b32 _r23,_r20;mov.b32 _r24,_r20;mov.b32 _r25,_r20;mov.b32 _r26,_r20;mov.b32 _r159,_r20;@_p53 bra _L20;bra.uni _L21;_L20: add.s64 _d77,_d13,_d106;ld.global.v4.u32 {_r159,_r26,_r25,_r24},[_d77];
-add.s64 _d78,_d77,16;ld.global.v4.u32 {_r23,_r22,_r21,_r20},[_d78];_L21: and.b32 _r27,_r18,8;setp.eq.b32 _p54,_r27,0;mov.b32 _r160,_r86;mov.b32 _r161,_r85;mov.b32 _r162,_r84;mov.b32 _r163,_r83;
-@_p54 bra _L22;mov.b32 _r160,_r88;mov.b32 _r161,_r87;mov.b32 _r162,_r86;mov.b32 _r163,_r85;mov.b32 _r164,_r84;mov.b32 _r169,_r83;_L22: and.b32 _r19,_r18,4;setp.eq.b32 _p55,_r19,0;mov.b32 _r165,_r161;
-mov.b32 _r166,_r162;mov.b32 _r167,_r163;mov.b32 _r168,_r164;@_p55 bra _L23;mov.b32 _r165,_r160;mov.b32 _r166,_r161;mov.b32 _r167,_r162;mov.b32 _r168,_r163;mov.b32 _r169,_r164;_L23:
-add.s64 _d21,_d13,_d109;shl.b32 _r94,_r18,3;and.b32 _r93,_r94,24;shf.r.wrap.b32 _r89,_r169,_r168,_r93;shf.r.wrap.b32 _r90,_r168,_r167,_r93;shf.r.wrap.b32 _r91,_r167,_r166,_r93;
-shf.r.wrap.b32 _r92,_r166,_r165,_r93;st.global.v4.u32 [_d21],{_r89,_r90,_r91,_r92};add.s32 _r95,_r6,_r150;setp.gt.s32 _p56,_r95,0;@_p56 bra _L24;bra.uni _L19;_L24: mov.b32 _r151,_r22;
-mov.b32 _r152,_r23;mov.b32 _r153,_r24;mov.b32 _r154,_r25;@_p54 bra _L25;mov.b32 _r151,_r20;mov.b32 _r152,_r21;mov.b32 _r153,_r22;mov.b32 _r154,_r23;mov.b32 _r26,_r24;mov.b32 _r159,_r25;_L25:
-mov.b32 _r155,_r152;mov.b32 _r156,_r153;mov.b32 _r157,_r154;mov.b32 _r158,_r26;@_p55 bra _L18;mov.b32 _r155,_r151;mov.b32 _r156,_r152;mov.b32 _r157,_r153;mov.b32 _r158,_r154;mov.b32 _r159,_r26;
-bra.uni _L18;_L14: shl.b32 _r137,_r125,4;setp.lt.s32 _p58,_r137,1;@_p58 bra _L16;add.s32 _r100,_r13,_r12;cvt.u64.u32 _d80,_r100;min.u64 _d81,_d95,_d80;add.s64 _d105,_d97,_d81;add.s64 _d104,_d105,_d17;
-add.s64 _d103,_d105,_d15;add.s64 _d102,_d105,_d14;add.s64 _d101,_d96,_d81;add.s64 _d100,_d101,_d17;add.s64 _d99,_d101,_d15;add.s64 _d98,_d101,_d14;bra.uni _L26;_L27: add.s64 _d105,_d105,_d16;
-add.s64 _d104,_d104,_d16;add.s64 _d103,_d103,_d16;add.s64 _d102,_d102,_d16;add.s64 _d101,_d101,_d16;add.s64 _d100,_d100,_d16;add.s64 _d99,_d99,_d16;add.s64 _d98,_d98,_d16;sub.s32 _r137,_r137,_r7;
-setp.gt.s32 _p65,_r137,0;@_p65 bra _L26;bra.uni _L16;_L26: .pragma "nounroll";add.s64 _d82,_d13,_d101;ld.global.v4.u32 {_r101,_r102,_r103,_r104},[_d82];setp.gt.s32 _p59,_r137,_r126;mov.b32 _r142,0;
-mov.b32 _r138,_r142;mov.b32 _r139,_r142;mov.b32 _r140,_r142;mov.b32 _r141,_r142;@_p59 bra _L28;bra.uni _L29;_L28: add.s64 _d83,_d13,_d98;ld.global.v4.u32 {_r138,_r139,_r140,_r141},[_d83];_L29:
-setp.le.s32 _p60,_r137,_r124;mov.b32 _r143,_r142;mov.b32 _r144,_r142;mov.b32 _r145,_r142;@_p60 bra _L30;add.s64 _d84,_d13,_d99;ld.global.v4.u32 {_r142,_r143,_r144,_r145},[_d84];_L30:
-setp.le.s32 _p61,_r137,_r127;mov.b32 _r146,0;mov.b32 _r147,_r146;mov.b32 _r148,_r146;mov.b32 _r149,_r146;@_p61 bra _L31;add.s64 _d85,_d13,_d100;ld.global.v4.u32 {_r146,_r147,_r148,_r149},[_d85];_L31:
-add.s64 _d20,_d13,_d105;st.global.v4.u32 [_d20],{_r101,_r102,_r103,_r104};add.s32 _r105,_r6,_r137;setp.gt.s32 _p62,_r105,0;@_p62 bra _L32;bra.uni _L33;_L32: add.s64 _d86,_d13,_d102;
-st.global.v4.u32 [_d86],{_r138,_r139,_r140,_r141};_L33: add.s32 _r106,_r9,_r137;setp.lt.s32 _p63,_r106,1;@_p63 bra _L34;add.s64 _d87,_d13,_d103;st.global.v4.u32 [_d87],{_r142,_r143,_r144,_r145};_L34:
-add.s32 _r107,_r8,_r137;setp.lt.s32 _p64,_r107,1;@_p64 bra _L27;add.s64 _d88,_d13,_d104;st.global.v4.u32 [_d88],{_r146,_r147,_r148,_r149};bra.uni _L27;_L16: sub.s64 _d95,_d95,_d18;
-setp.eq.b64 _p66,_d95,0;@_p66 bra _L4;add.s64 _d97,_d97,_d18;add.s64 _d96,_d96,_d18;bra.uni _L6;_L5: shl.b32 _r56,_r129,4;cvt.u64.u32 _d23,_r56;sub.s64 _d112,_d95,_d23;setp.lt.s64 _p34,_d112,1;
-@_p34 bra _L4;shl.b32 _r55,_r130,4;cvt.u64.u32 _d22,_r55;add.s64 _d111,_d96,_d23;add.s64 _d110,_d97,_d23;shl.b64 _d24,_d22,2;bra.uni _L35;_L36: add.s64 _d110,_d57,_d22;mov.b64 _d110,_d110;
-add.s64 _d111,_d111,_d24;mov.b64 _d111,_d111;sub.s64 _d112,_d112,_d24;setp.gt.s64 _p38,_d112,0;@_p38 bra _L35;bra.uni _L4;_L35: .pragma "nounroll";cvt.u32.u64 _r28,_d22;min.u64 _d51,_d112,1073741824;
-cvt.u32.u64 _r29,_d51;ld.global.v4.u32 {_r57,_r58,_r59,_r60},[_d111];setp.lt.u32 _p35,_r28,_r29;mov.b32 _r174,0;mov.b32 _r170,_r174;mov.b32 _r171,_r174;mov.b32 _r172,_r174;mov.b32 _r173,_r174;
-@_p35 bra _L37;bra.uni _L38;_L37: add.s64 _d52,_d111,_d22;ld.global.v4.u32 {_r170,_r171,_r172,_r173},[_d52];_L38: setp.ge.u32 _p36,_r124,_r29;mov.b32 _r175,_r174;mov.b32 _r176,_r174;
-mov.b32 _r177,_r174;@_p36 bra _L39;shl.b64 _d54,_d22,1;add.s64 _d53,_d54,_d111;ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d53];_L39: setp.ge.u32 _p37,_r127,_r29;mov.b32 _r178,0;mov.b32 _r179,_r178;
-mov.b32 _r180,_r178;mov.b32 _r181,_r178;@_p37 bra _L40;mad.lo.s64 _d55,_d22,3,_d111;ld.global.v4.u32 {_r178,_r179,_r180,_r181},[_d55];_L40: st.global.v4.u32 [_d110],{_r57,_r58,_r59,_r60};
-add.s64 _d25,_d110,_d22;@_p35 bra _L41;bra.uni _L42;_L41: st.global.v4.u32 [_d25],{_r170,_r171,_r172,_r173};_L42: add.s64 _d56,_d25,_d22;@_p36 bra _L43;
-st.global.v4.u32 [_d56],{_r174,_r175,_r176,_r177};_L43: add.s64 _d57,_d56,_d22;@_p37 bra _L36;st.global.v4.u32 [_d57],{_r178,_r179,_r180,_r181};bra.uni _L36;_L4: setp.eq.b32 _p67,_r129,0;
-mov.b32 _r183,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r183,0; setp.ne.u32 part,_r132,0;@part barrier.red.popc.u32 _r108,_r131,_r132,vote; @!part barrier.red.popc.u32 _r108,0,vote; }
-mov.b32 _r182,_r183;@_p67 bra _L44;bra.uni _L45;_L44: mov.b64 _d30,%20;mov.u32 _r109,%%lanemask_lt; shr.u32 _r109,_r109,31;cvt.u64.u32 _d90,_r109;or.b64 _d89,_d11,_d90;mov.b64 _d89,_d89;
-cvt.u32.u64 _r111,_d9;bfe.u32 _r112,_r111,1,1;or.b32 _r110,_r109,_r112;mov.b32 _r110,_r110;setp.ne.b32 _p68,_r110,0;@_p68 bra _L46;bra.uni _L47;_L46: fence.acq_rel.gpu;bra.uni _L48;_L47:
-fence.acq_rel.sys;_L48: setp.ne.b32 _p69,_r32,0;mov.b64 _d93,_d93;mov.b64 _d94,_d94;mov.b32 _r133,_r133;and.b32 _r116,_r133,_r110;cvt.u32.u64 _r30,_d94;{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d93; }
-xor.b32 _r117,_r30,_r31;{ .reg .b32 tmp; mov.b64 {tmp,_r118},_d94; }or.b32 _r119,_r117,_r116;or.b32 _r113,_r119,_r118;mov.b32 _r113,_r113;or.b32 _r120,_r113,_r32;setp.eq.b32 _p70,_r113,0;
-and.pred _p71,_p69,_p70;selp.b32 _r114,1,0,_p71;setp.eq.b32 _p72,_r120,0;selp.b32 _r115,1,0,_p72;{ .reg .pred add,set; setp.ne.u32 add,_r114,0; setp.ne.u32 set,_r115,0;
-@add red.relaxed.sys.global.add.u64 [_d89],_d30; @set st.relaxed.sys.global.u64 [_d89],_d30; }@_p70 bra _L49;shr.u64 _d26,_d94,32;setp.eq.b64 _p73,_d26,0;sub.s32 _r121,_r30,_r31;
-setp.gt.s32 _p74,_r121,-1;and.pred _p75,_p73,_p74;mov.b32 _r182,1;@_p75 bra _L50;bra.uni _L45;_L50: setp.eq.b32 _p1,_r32,0;fence.acq_rel.sys;selp.b32 _r122,1,0,_p1;
-{ .reg .pred add,set; setp.ne.u32 add,_r32,0; setp.ne.u32 set,_r122,0;@add red.relaxed.sys.global.add.u64 [_d89],_d30; @set st.relaxed.sys.global.u64 [_d89],_d30; }_L49: add.s64 _d91,_d12,520;
-mov.b64 _d92,0;st.relaxed.gpu.global.u64 [_d91],_d92;mov.b32 _r182,_r183;_L45: { .reg .pred vote,part; setp.ne.u32 vote,_r182,0; setp.ne.u32 part,_r132,0;
-@part barrier.red.popc.u32 _r123,_r131,_r132,vote; @!part barrier.red.popc.u32 _r123,0,vote; }setp.eq.b32 _p76,_r123,0;@_p76 bra _L0;_L2: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r183,0;_L0:
-mov.b32 _v0,_r183;_end: mov.b32 %0,_v0;})ptx"
+sub.s32 _r71,_r70,_r69;and.b32 _r16,_r71,-16;or.b64 _d60,_d18,_d97;or.b64 _d61,_d60,_d98;cvt.u32.u64 _r17,_d61;and.b32 _r72,_r17,7;setp.eq.b32 _p40,_r72,0;sub.s32 _r124,_r11,_r16;@_p40 bra _L7;
+and.b32 _r73,_r17,3;setp.eq.b32 _p41,_r73,0;@_p41 bra _L8;setp.ge.u32 _p42,_r125,_r124;mov.b32 _r130,_r125;@_p42 bra _L9;_L10: .pragma "nounroll";setp.lt.u32 _p43,_r130,_r14;selp.b32 _r75,0,_r16,_p43;
+add.s32 _r76,_r75,_r130;cvt.u64.u32 _d64,_r76;add.s64 _d63,_d98,_d64;add.s64 _d62,_d97,_d64;ld.global.u8 _r74,[_d62];st.global.u8 [_d63],_r74;add.s32 _r130,_r130,_r126;setp.lt.u32 _p44,_r130,_r124;
+@_p44 bra _L10;bra.uni _L9;_L7: setp.ge.u32 _p48,_r4,_r124;@_p48 bra _L9;mov.b32 _r129,_r4;_L11: .pragma "nounroll";setp.lt.u32 _p49,_r129,_r14;selp.b32 _r80,0,_r16,_p49;add.s32 _r81,_r80,_r129;
+cvt.u64.u32 _d71,_r81;add.s64 _d70,_d98,_d71;add.s64 _d69,_d97,_d71;ld.global.u64 _d68,[_d69];st.global.u64 [_d70],_d68;add.s32 _r129,_r129,_r5;setp.lt.u32 _p50,_r129,_r124;@_p50 bra _L11;bra.uni _L9;
+_L8: setp.ge.u32 _p45,_r2,_r124;@_p45 bra _L9;mov.b32 _r131,_r2;_L12: .pragma "nounroll";setp.lt.u32 _p46,_r131,_r14;selp.b32 _r78,0,_r16,_p46;add.s32 _r79,_r78,_r131;cvt.u64.u32 _d67,_r79;
+add.s64 _d66,_d98,_d67;add.s64 _d65,_d97,_d67;ld.global.u32 _r77,[_d65];st.global.u32 [_d66],_r77;add.s32 _r131,_r131,_r3;setp.lt.u32 _p47,_r131,_r124;@_p47 bra _L12;_L9: shr.u32 _r15,_r71,4;
+setp.ne.b32 _p51,_r10,0;sub.s32 _r121,_r15,_r125;cvt.u32.u64 _r122,_d14;@_p51 bra _L13;bra.uni _L14;_L13: shl.b32 _r145,_r121,4;setp.gt.s32 _p52,_r145,0;@_p52 bra _L15;bra.uni _L16;_L15:
+cvt.u64.u32 _d59,_r14;add.s64 _d19,_d97,_d59;cvt.u32.u64 _r18,_d19;add.s32 _r82,_r13,_r12;cvt.u64.u32 _d72,_r82;min.u64 _d73,_d96,_d72;add.s64 _d110,_d98,_d73;add.s64 _d109,_d110,_d14;
+add.s64 _d74,_d97,_d73;and.b64 _d108,_d74,-16;add.s64 _d107,_d14,_d108;bra.uni _L17;_L18: add.s64 _d79,_d13,_d109;shf.r.wrap.b32 _r96,_r154,_r153,_r93;shf.r.wrap.b32 _r97,_r153,_r152,_r93;
+shf.r.wrap.b32 _r98,_r152,_r151,_r93;shf.r.wrap.b32 _r99,_r151,_r150,_r93;st.global.v4.u32 [_d79],{_r96,_r97,_r98,_r99};_L19: add.s64 _d110,_d110,_d15;add.s64 _d109,_d109,_d15;
+add.s64 _d108,_d108,_d15;add.s64 _d107,_d107,_d15;sub.s32 _r145,_r145,_r120;setp.gt.s32 _p57,_r145,0;@_p57 bra _L17;bra.uni _L16;_L17: .pragma "nounroll";add.s64 _d75,_d13,_d108;
+ld.global.v4.u32 {_r164,_r159,_r83,_r84},[_d75];add.s64 _d76,_d75,16;ld.global.v4.u32 {_r85,_r86,_r87,_r88},[_d76];setp.gt.s32 _p53,_r145,_r122;mov.b32 _r20,0;mov.b32 _r21,_r20;mov.b32 _r22,_r20;
+mov.b32 _r23,_r20;mov.b32 _r24,_r20;mov.b32 _r25,_r20;mov.b32 _r26,_r20;mov.b32 _r154,_r20;@_p53 bra _L20;bra.uni _L21;_L20: add.s64 _d77,_d13,_d107;ld.global.v4.u32 {_r154,_r26,_r25,_r24},[_d77];
+add.s64 _d78,_d77,16;ld.global.v4.u32 {_r23,_r22,_r21,_r20},[_d78];_L21: and.b32 _r27,_r18,8;setp.eq.b32 _p54,_r27,0;mov.b32 _r155,_r86;mov.b32 _r156,_r85;mov.b32 _r157,_r84;mov.b32 _r158,_r83;
+@_p54 bra _L22;mov.b32 _r155,_r88;mov.b32 _r156,_r87;mov.b32 _r157,_r86;mov.b32 _r158,_r85;mov.b32 _r159,_r84;mov.b32 _r164,_r83;_L22: and.b32 _r19,_r18,4;setp.eq.b32 _p55,_r19,0;mov.b32 _r160,_r156;
+mov.b32 _r161,_r157;mov.b32 _r162,_r158;mov.b32 _r163,_r159;@_p55 bra _L23;mov.b32 _r160,_r155;mov.b32 _r161,_r156;mov.b32 _r162,_r157;mov.b32 _r163,_r158;mov.b32 _r164,_r159;_L23:
+add.s64 _d21,_d13,_d110;shl.b32 _r94,_r18,3;and.b32 _r93,_r94,24;shf.r.wrap.b32 _r89,_r164,_r163,_r93;shf.r.wrap.b32 _r90,_r163,_r162,_r93;shf.r.wrap.b32 _r91,_r162,_r161,_r93;
+shf.r.wrap.b32 _r92,_r161,_r160,_r93;st.global.v4.u32 [_d21],{_r89,_r90,_r91,_r92};add.s32 _r95,_r6,_r145;setp.gt.s32 _p56,_r95,0;@_p56 bra _L24;bra.uni _L19;_L24: mov.b32 _r146,_r22;
+mov.b32 _r147,_r23;mov.b32 _r148,_r24;mov.b32 _r149,_r25;@_p54 bra _L25;mov.b32 _r146,_r20;mov.b32 _r147,_r21;mov.b32 _r148,_r22;mov.b32 _r149,_r23;mov.b32 _r26,_r24;mov.b32 _r154,_r25;_L25:
+mov.b32 _r150,_r147;mov.b32 _r151,_r148;mov.b32 _r152,_r149;mov.b32 _r153,_r26;@_p55 bra _L18;mov.b32 _r150,_r146;mov.b32 _r151,_r147;mov.b32 _r152,_r148;mov.b32 _r153,_r149;mov.b32 _r154,_r26;
+bra.uni _L18;_L14: shl.b32 _r132,_r121,4;setp.lt.s32 _p58,_r132,1;@_p58 bra _L16;add.s32 _r100,_r13,_r12;cvt.u64.u32 _d80,_r100;min.u64 _d81,_d96,_d80;add.s64 _d106,_d98,_d81;add.s64 _d105,_d106,_d17;
+add.s64 _d104,_d106,_d15;add.s64 _d103,_d106,_d14;add.s64 _d102,_d97,_d81;add.s64 _d101,_d102,_d17;add.s64 _d100,_d102,_d15;add.s64 _d99,_d102,_d14;bra.uni _L26;_L27: add.s64 _d106,_d106,_d16;
+add.s64 _d105,_d105,_d16;add.s64 _d104,_d104,_d16;add.s64 _d103,_d103,_d16;add.s64 _d102,_d102,_d16;add.s64 _d101,_d101,_d16;add.s64 _d100,_d100,_d16;add.s64 _d99,_d99,_d16;sub.s32 _r132,_r132,_r7;
+setp.gt.s32 _p65,_r132,0;@_p65 bra _L26;bra.uni _L16;_L26: .pragma "nounroll";add.s64 _d82,_d13,_d102;ld.global.v4.u32 {_r101,_r102,_r103,_r104},[_d82];setp.gt.s32 _p59,_r132,_r122;mov.b32 _r137,0;
+mov.b32 _r133,_r137;mov.b32 _r134,_r137;mov.b32 _r135,_r137;mov.b32 _r136,_r137;@_p59 bra _L28;bra.uni _L29;_L28: add.s64 _d83,_d13,_d99;ld.global.v4.u32 {_r133,_r134,_r135,_r136},[_d83];_L29:
+setp.le.s32 _p60,_r132,_r120;mov.b32 _r138,_r137;mov.b32 _r139,_r137;mov.b32 _r140,_r137;@_p60 bra _L30;add.s64 _d84,_d13,_d100;ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d84];_L30:
+setp.le.s32 _p61,_r132,_r123;mov.b32 _r141,0;mov.b32 _r142,_r141;mov.b32 _r143,_r141;mov.b32 _r144,_r141;@_p61 bra _L31;add.s64 _d85,_d13,_d101;ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d85];_L31:
+add.s64 _d20,_d13,_d106;st.global.v4.u32 [_d20],{_r101,_r102,_r103,_r104};add.s32 _r105,_r6,_r132;setp.gt.s32 _p62,_r105,0;@_p62 bra _L32;bra.uni _L33;_L32: add.s64 _d86,_d13,_d103;
+st.global.v4.u32 [_d86],{_r133,_r134,_r135,_r136};_L33: add.s32 _r106,_r9,_r132;setp.lt.s32 _p63,_r106,1;@_p63 bra _L34;add.s64 _d87,_d13,_d104;st.global.v4.u32 [_d87],{_r137,_r138,_r139,_r140};_L34:
+add.s32 _r107,_r8,_r132;setp.lt.s32 _p64,_r107,1;@_p64 bra _L27;add.s64 _d88,_d13,_d105;st.global.v4.u32 [_d88],{_r141,_r142,_r143,_r144};bra.uni _L27;_L16: sub.s64 _d96,_d96,_d18;
+setp.eq.b64 _p66,_d96,0;@_p66 bra _L4;add.s64 _d98,_d98,_d18;add.s64 _d97,_d97,_d18;bra.uni _L6;_L5: shl.b32 _r56,_r125,4;cvt.u64.u32 _d23,_r56;sub.s64 _d113,_d96,_d23;setp.lt.s64 _p34,_d113,1;
+@_p34 bra _L4;shl.b32 _r55,_r126,4;cvt.u64.u32 _d22,_r55;add.s64 _d112,_d97,_d23;add.s64 _d111,_d98,_d23;shl.b64 _d24,_d22,2;bra.uni _L35;_L36: add.s64 _d111,_d57,_d22;mov.b64 _d111,_d111;
+add.s64 _d112,_d112,_d24;mov.b64 _d112,_d112;sub.s64 _d113,_d113,_d24;setp.gt.s64 _p38,_d113,0;@_p38 bra _L35;bra.uni _L4;_L35: .pragma "nounroll";cvt.u32.u64 _r28,_d22;min.u64 _d51,_d113,1073741824;
+cvt.u32.u64 _r29,_d51;ld.global.v4.u32 {_r57,_r58,_r59,_r60},[_d112];setp.lt.u32 _p35,_r28,_r29;mov.b32 _r169,0;mov.b32 _r165,_r169;mov.b32 _r166,_r169;mov.b32 _r167,_r169;mov.b32 _r168,_r169;
+@_p35 bra _L37;bra.uni _L38;_L37: add.s64 _d52,_d112,_d22;ld.global.v4.u32 {_r165,_r166,_r167,_r168},[_d52];_L38: setp.ge.u32 _p36,_r120,_r29;mov.b32 _r170,_r169;mov.b32 _r171,_r169;
+mov.b32 _r172,_r169;@_p36 bra _L39;shl.b64 _d54,_d22,1;add.s64 _d53,_d54,_d112;ld.global.v4.u32 {_r169,_r170,_r171,_r172},[_d53];_L39: setp.ge.u32 _p37,_r123,_r29;mov.b32 _r173,0;mov.b32 _r174,_r173;
+mov.b32 _r175,_r173;mov.b32 _r176,_r173;@_p37 bra _L40;mad.lo.s64 _d55,_d22,3,_d112;ld.global.v4.u32 {_r173,_r174,_r175,_r176},[_d55];_L40: st.global.v4.u32 [_d111],{_r57,_r58,_r59,_r60};
+add.s64 _d25,_d111,_d22;@_p35 bra _L41;bra.uni _L42;_L41: st.global.v4.u32 [_d25],{_r165,_r166,_r167,_r168};_L42: add.s64 _d56,_d25,_d22;@_p36 bra _L43;
+st.global.v4.u32 [_d56],{_r169,_r170,_r171,_r172};_L43: add.s64 _d57,_d56,_d22;@_p37 bra _L36;st.global.v4.u32 [_d57],{_r173,_r174,_r175,_r176};bra.uni _L36;_L4: setp.eq.b32 _p67,_r125,0;
+{ .reg .pred part; setp.ne.u32 part,_r128,0; @part barrier.sync _r127,_r128; @!part barrier.sync 0; }mov.b32 _r108,0;mov.b32 _r177,_r108;@_p67 bra _L44;bra.uni _L45;_L44: mov.b64 _d30,%20;
+mov.u32 _r109,%%lanemask_lt; shr.u32 _r109,_r109,31;cvt.u64.u32 _d90,_r109;or.b64 _d89,_d11,_d90;mov.b64 _d89,_d89;and.b64 _d91,_d9,2;setp.ne.b64 _p68,_d91,0;@_p68 bra _L46;mov.b32 _r178,0;
+mov.b32 _r178,_r178;fence.acq_rel.sys;bra.uni _L47;_L46: fence.acq_rel.gpu;_L47: setp.ne.b32 _p69,_r32,0;mov.b64 _d94,_d94;mov.b64 _d95,_d95;mov.b32 _r178,_r178;cvt.u32.u64 _r30,_d95;
+{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d94; }xor.b32 _r113,_r30,_r31;{ .reg .b32 tmp; mov.b64 {tmp,_r114},_d95; }or.b32 _r115,_r113,_r178;or.b32 _r110,_r115,_r114;mov.b32 _r110,_r110;
+or.b32 _r116,_r110,_r32;setp.eq.b32 _p70,_r110,0;and.pred _p71,_p69,_p70;selp.b32 _r111,1,0,_p71;setp.eq.b32 _p72,_r116,0;selp.b32 _r112,1,0,_p72;
+{ .reg .pred add,set; setp.ne.u32 add,_r111,0; setp.ne.u32 set,_r112,0;@add red.relaxed.sys.global.add.u64 [_d89],_d30; @set st.relaxed.sys.global.u64 [_d89],_d30; }@_p70 bra _L48;
+shr.u64 _d26,_d95,32;setp.eq.b64 _p73,_d26,0;sub.s32 _r117,_r30,_r31;setp.gt.s32 _p74,_r117,-1;and.pred _p75,_p73,_p74;mov.b32 _r177,1;@_p75 bra _L49;bra.uni _L45;_L49: setp.eq.b32 _p1,_r32,0;
+fence.acq_rel.sys;selp.b32 _r118,1,0,_p1;{ .reg .pred add,set; setp.ne.u32 add,_r32,0; setp.ne.u32 set,_r118,0;
+@add red.relaxed.sys.global.add.u64 [_d89],_d30; @set st.relaxed.sys.global.u64 [_d89],_d30; }_L48: add.s64 _d92,_d12,520;mov.b64 _d93,0;st.relaxed.gpu.global.u64 [_d92],_d93;mov.b32 _r177,_r108;_L45:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r128,0;@part barrier.red.popc.u32 _r119,_r127,_r128,vote; @!part barrier.red.popc.u32 _r119,0,vote; }setp.eq.b32 _p76,_r119,0;
+selp.b32 _r179,1,0,_p76;_L2: {.reg .pred _c;setp.ne.u32 _c,_r179,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _r180,0;_L0: mov.b32 _v0,_r180;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2091,24 +2075,25 @@ PEAL_DEVICE peal_status_t peal_put_signal_warpgroup(peal_remote_view_t dst, uint
 
 PEAL_DEVICE peal_status_t peal_put_value_signal(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<32>;.reg .b32 _r<29>;.reg .b64 _d<36>;mov.b32 _r4,%15;setp.gt.u32 _p2,_r4,1;mov.b32 _r28,1;@_p2 bra _L0;mov.b64 _d9,%11;mov.b64 _d12,%10;mov.b64 _d8,%9;mov.b64 _d6,%5;
-mov.b64 _d5,%3;mov.b64 _d4,%2;mov.b32 _r6,%18;mov.b32 _r5,%17;mov.b64 _d10,%14;mov.b32 _r3,%8;mov.b64 _d7,%6;cvt.u64.u32 _d33,_r3;max.u64 _d14,_d4,_d33;sub.s64 _d15,_d14,_d33;setp.lt.u64 _p3,_d7,_d15;
-shr.u64 _d16,_d6,48;cvt.u32.u64 _r9,_d16;and.b32 _r10,_r9,255;setp.le.u32 _p4,_r5,_r10;add.s32 _r11,_r3,-1;setp.lt.u32 _p5,_r11,8;and.pred _p6,_p3,_p5;and.pred _p7,_p6,_p4;and.b32 _r12,_r6,-10;
-setp.ne.b32 _p8,_r12,0;setp.lt.u64 _p9,_d10,_d12;add.s64 _d17,_d10,8;mov.b64 _d12,_d12;setp.lt.u64 _p10,_d17,_d12;and.pred _p11,_p9,_p10;and.b64 _d18,_d9,-3;and.b64 _d2,_d5,-4;or.b64 _d19,_d2,1;
-setp.eq.b64 _p12,_d18,_d19;and.pred _p13,_p12,_p11;add.s64 _d20,_d8,_d10;and.b64 _d21,_d20,7;setp.eq.b64 _p14,_d21,0;and.pred _p15,_p14,_p13;and.pred _p16,_p7,_p15;not.pred _p17,_p16;
-mov.u32 _r7,%%lanemask_lt; shr.u32 _r7,_r7,31;cvt.u64.u32 _d22,_r7;or.b64 _d13,_d20,_d22;mov.b64 _d13,_d13;cvt.u32.u64 _r13,_d9;bfe.u32 _r14,_r13,1,1;or.b32 _r8,_r7,_r14;mov.b32 _r8,_r8;
-or.pred _p18,_p8,_p17;@_p18 bra _L1;mov.b64 _d1,%1;mov.b64 _d35,%7;mul.wide.u32 _d26,_r5,640;add.s64 _d23,_d2,_d26;ld.relaxed.gpu.global.u64 _d29,[_d23];add.s64 _d24,_d23,384;
-ld.relaxed.gpu.global.u64 _d30,[_d24];add.s64 _d25,_d23,392;ld.relaxed.gpu.global.u32 _r17,[_d25];add.s64 _d34,_d1,_d7;setp.eq.b32 _p19,_r3,4;@_p19 bra _L2;setp.ne.b32 _p20,_r3,8;@_p20 bra _L3;
-and.b64 _d28,_d34,7;setp.ne.b64 _p22,_d28,0;@_p22 bra _L3;st.global.u64 [_d34],_d35;bra.uni _L4;_L2: and.b64 _d27,_d34,3;setp.eq.b64 _p21,_d27,0;@_p21 bra _L5;_L3: .pragma "nounroll";
-cvt.u32.u64 _r16,_d35;st.global.u8 [_d34],_r16;add.s64 _d34,_d34,1;shr.u64 _d35,_d35,8;add.s64 _d33,_d33,-1;setp.ne.b64 _p23,_d33,0;@_p23 bra _L3;_L4: mov.b64 _d11,%16;setp.ne.b32 _p24,_r8,0;
-@_p24 bra _L6;bra.uni _L7;_L6: fence.acq_rel.gpu;bra.uni _L8;_L7: fence.acq_rel.sys;_L8: setp.ne.b32 _p25,_r4,0;mov.b64 _d29,_d29;mov.b64 _d30,_d30;mov.b32 _r17,_r17;and.b32 _r21,_r17,_r8;
-cvt.u32.u64 _r1,_d30;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d29; }xor.b32 _r22,_r1,_r2;{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d30; }or.b32 _r24,_r22,_r21;or.b32 _r18,_r24,_r23;mov.b32 _r18,_r18;
-or.b32 _r25,_r18,_r4;setp.eq.b32 _p26,_r18,0;and.pred _p27,_p25,_p26;selp.b32 _r19,1,0,_p27;setp.eq.b32 _p28,_r25,0;selp.b32 _r20,1,0,_p28;
-{ .reg .pred add,set; setp.ne.u32 add,_r19,0; setp.ne.u32 set,_r20,0;@add red.relaxed.sys.global.add.u64 [_d13],_d11; @set st.relaxed.sys.global.u64 [_d13],_d11; }@_p26 bra _L9;shr.u64 _d3,_d30,32;
-setp.eq.b64 _p29,_d3,0;sub.s32 _r26,_r1,_r2;setp.gt.s32 _p30,_r26,-1;and.pred _p31,_p29,_p30;@_p31 bra _L10;bra.uni _L1;_L10: setp.eq.b32 _p1,_r4,0;fence.acq_rel.sys;selp.b32 _r27,1,0,_p1;
-{ .reg .pred add,set; setp.ne.u32 add,_r4,0; setp.ne.u32 set,_r27,0;@add red.relaxed.sys.global.add.u64 [_d13],_d11; @set st.relaxed.sys.global.u64 [_d13],_d11; }_L9: add.s64 _d31,_d23,520;
-mov.b64 _d32,0;st.relaxed.gpu.global.u64 [_d31],_d32;mov.b32 _r28,0;bra.uni _L0;_L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r28,0;_L0: mov.b32 _v0,_r28;bra _end;_L5: cvt.u32.u64 _r15,_d35;
-st.global.u32 [_d34],_r15;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<32>;.reg .b32 _r<27>;.reg .b64 _d<39>;mov.b32 _r4,%15;setp.gt.u32 _p2,_r4,1;mov.b32 _r26,1;@_p2 bra _L0;mov.b64 _d2,%11;mov.b64 _d13,%10;mov.b64 _d10,%9;mov.b64 _d8,%5;
+mov.b64 _d7,%3;mov.b64 _d6,%2;mov.b32 _r6,%18;mov.b32 _r5,%17;mov.b64 _d11,%14;mov.b32 _r3,%8;mov.b64 _d9,%6;cvt.u64.u32 _d34,_r3;max.u64 _d15,_d6,_d34;sub.s64 _d16,_d15,_d34;setp.lt.u64 _p3,_d9,_d16;
+shr.u64 _d17,_d8,48;cvt.u32.u64 _r8,_d17;and.b32 _r9,_r8,255;setp.le.u32 _p4,_r5,_r9;add.s32 _r10,_r3,-1;setp.lt.u32 _p5,_r10,8;and.pred _p6,_p3,_p5;and.pred _p7,_p6,_p4;and.b32 _r11,_r6,-10;
+setp.ne.b32 _p8,_r11,0;setp.lt.u64 _p9,_d11,_d13;add.s64 _d18,_d11,8;mov.b64 _d13,_d13;setp.lt.u64 _p10,_d18,_d13;and.pred _p11,_p9,_p10;and.b64 _d19,_d2,-3;and.b64 _d3,_d7,-4;or.b64 _d20,_d3,1;
+setp.eq.b64 _p12,_d19,_d20;and.pred _p13,_p12,_p11;add.s64 _d21,_d10,_d11;and.b64 _d22,_d21,7;setp.eq.b64 _p14,_d22,0;and.pred _p15,_p14,_p13;and.pred _p16,_p7,_p15;not.pred _p17,_p16;
+mov.u32 _r7,%%lanemask_lt; shr.u32 _r7,_r7,31;cvt.u64.u32 _d23,_r7;or.b64 _d14,_d21,_d23;mov.b64 _d14,_d14;mov.b32 _r26,0;or.pred _p18,_p8,_p17;mov.b32 _r25,_r26;@_p18 bra _L1;mov.b64 _d1,%1;
+mov.b64 _d36,%7;mul.wide.u32 _d24,_r5,640;add.s64 _d35,_d1,_d9;setp.eq.b32 _p19,_r3,4;@_p19 bra _L2;setp.ne.b32 _p20,_r3,8;@_p20 bra _L3;and.b64 _d26,_d35,7;setp.ne.b64 _p22,_d26,0;@_p22 bra _L3;
+st.global.u64 [_d35],_d36;bra.uni _L4;_L2: and.b64 _d25,_d35,3;setp.eq.b64 _p21,_d25,0;@_p21 bra _L5;_L3: .pragma "nounroll";cvt.u32.u64 _r13,_d36;st.global.u8 [_d35],_r13;add.s64 _d35,_d35,1;
+shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p23,_d34,0;@_p23 bra _L3;_L4: mov.b64 _d12,%16;add.s64 _d4,_d3,_d24;and.b64 _d27,_d2,2;setp.ne.b64 _p24,_d27,0;@_p24 bra _L6;mov.b32 _r24,0;
+mov.b32 _r24,_r24;ld.relaxed.gpu.global.u64 _d37,[_d4];add.s64 _d30,_d4,384;ld.relaxed.gpu.global.u64 _d38,[_d30];add.s64 _d31,_d4,392;ld.relaxed.gpu.global.u32 _r14,[_d31];fence.acq_rel.sys;
+bra.uni _L7;_L6: ld.relaxed.gpu.global.u64 _d37,[_d4];add.s64 _d28,_d4,384;ld.relaxed.gpu.global.u64 _d38,[_d28];add.s64 _d29,_d4,392;ld.relaxed.gpu.global.u32 _r24,[_d29];fence.acq_rel.gpu;_L7:
+setp.ne.b32 _p25,_r4,0;mov.b64 _d37,_d37;mov.b64 _d38,_d38;mov.b32 _r24,_r24;cvt.u32.u64 _r1,_d38;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d37; }xor.b32 _r18,_r1,_r2;
+{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d38; }or.b32 _r20,_r18,_r24;or.b32 _r15,_r20,_r19;mov.b32 _r15,_r15;or.b32 _r21,_r15,_r4;setp.eq.b32 _p26,_r15,0;and.pred _p27,_p25,_p26;selp.b32 _r16,1,0,_p27;
+setp.eq.b32 _p28,_r21,0;selp.b32 _r17,1,0,_p28;{ .reg .pred add,set; setp.ne.u32 add,_r16,0; setp.ne.u32 set,_r17,0;
+@add red.relaxed.sys.global.add.u64 [_d14],_d12; @set st.relaxed.sys.global.u64 [_d14],_d12; }@_p26 bra _L8;shr.u64 _d5,_d38,32;setp.eq.b64 _p29,_d5,0;sub.s32 _r22,_r1,_r2;setp.gt.s32 _p30,_r22,-1;
+and.pred _p31,_p29,_p30;mov.b32 _r25,_r26;@_p31 bra _L9;bra.uni _L1;_L9: setp.eq.b32 _p1,_r4,0;fence.acq_rel.sys;selp.b32 _r23,1,0,_p1;
+{ .reg .pred add,set; setp.ne.u32 add,_r4,0; setp.ne.u32 set,_r23,0;@add red.relaxed.sys.global.add.u64 [_d14],_d12; @set st.relaxed.sys.global.u64 [_d14],_d12; }_L8: add.s64 _d32,_d4,520;
+mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r25,1;_L1: {.reg .pred _c;setp.ne.u32 _c,_r25,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;_L0: mov.b32 _v0,_r26;bra _end;_L5:
+cvt.u32.u64 _r12,_d36;st.global.u32 [_d35],_r12;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2119,26 +2104,27 @@ st.global.u32 [_d34],_r15;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_put_value_signal_warp(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<33>;.reg .b32 _r<37>;.reg .b64 _d<36>;mov.b32 _r5,%15;setp.gt.u32 _p2,_r5,1;mov.b32 _r36,1;@_p2 bra _L0;mov.b64 _d9,%11;mov.b64 _d12,%10;mov.b64 _d8,%9;mov.b64 _d6,%5;
-mov.b64 _d5,%3;mov.b64 _d4,%2;mov.b32 _r7,%18;mov.b32 _r6,%17;mov.b64 _d10,%14;mov.b32 _r4,%8;mov.b64 _d7,%6;mov.b32 _r8,1;mov.b32 _r9,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r8,0; vote.sync.ballot.b32 _r1,vote,_r9; }cvt.u64.u32 _d33,_r4;max.u64 _d14,_d4,_d33;sub.s64 _d15,_d14,_d33;setp.lt.u64 _p3,_d7,_d15;shr.u64 _d16,_d6,48;
-cvt.u32.u64 _r13,_d16;and.b32 _r14,_r13,255;setp.le.u32 _p4,_r6,_r14;add.s32 _r15,_r4,-1;setp.lt.u32 _p5,_r15,8;and.pred _p6,_p3,_p5;and.pred _p7,_p6,_p4;and.b32 _r16,_r7,-10;
-setp.lt.u64 _p8,_d10,_d12;add.s64 _d17,_d10,8;mov.b64 _d12,_d12;setp.lt.u64 _p9,_d17,_d12;and.pred _p10,_p8,_p9;and.b64 _d18,_d9,-3;and.b64 _d2,_d5,-4;or.b64 _d19,_d2,1;setp.eq.b64 _p11,_d18,_d19;
-and.pred _p12,_p11,_p10;add.s64 _d20,_d8,_d10;and.b64 _d21,_d20,7;setp.eq.b64 _p13,_d21,0;and.pred _p14,_p13,_p12;and.pred _p15,_p7,_p14;not.pred _p16,_p15;
-mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;cvt.u64.u32 _d22,_r10;or.b64 _d13,_d20,_d22;mov.b64 _d13,_d13;cvt.u32.u64 _r17,_d9;bfe.u32 _r18,_r17,1,1;or.b32 _r11,_r10,_r18;mov.b32 _r11,_r11;
-bar.warp.sync _r1;mov.u32 _r12,%%lanemask_lt;and.b32 _r19,_r12,_r1;or.b32 _r20,_r19,_r16;setp.ne.b32 _p17,_r20,0;mov.b32 _r36,0;or.pred _p18,_p16,_p17;mov.b32 _r35,_r36;@_p18 bra _L1;mov.b64 _d1,%1;
-mov.b64 _d35,%7;mul.wide.u32 _d26,_r6,640;add.s64 _d23,_d2,_d26;ld.relaxed.gpu.global.u64 _d29,[_d23];add.s64 _d24,_d23,384;ld.relaxed.gpu.global.u64 _d30,[_d24];add.s64 _d25,_d23,392;
-ld.relaxed.gpu.global.u32 _r23,[_d25];add.s64 _d34,_d1,_d7;setp.eq.b32 _p19,_r4,4;@_p19 bra _L2;setp.ne.b32 _p20,_r4,8;@_p20 bra _L3;and.b64 _d28,_d34,7;setp.ne.b64 _p22,_d28,0;@_p22 bra _L3;
-st.global.u64 [_d34],_d35;bra.uni _L4;_L2: and.b64 _d27,_d34,3;setp.eq.b64 _p21,_d27,0;@_p21 bra _L5;_L3: .pragma "nounroll";cvt.u32.u64 _r22,_d35;st.global.u8 [_d34],_r22;add.s64 _d34,_d34,1;
-shr.u64 _d35,_d35,8;add.s64 _d33,_d33,-1;setp.ne.b64 _p23,_d33,0;@_p23 bra _L3;_L4: mov.b64 _d11,%16;setp.ne.b32 _p24,_r11,0;@_p24 bra _L6;bra.uni _L7;_L6: fence.acq_rel.gpu;bra.uni _L8;_L7:
-fence.acq_rel.sys;_L8: setp.ne.b32 _p25,_r5,0;mov.b64 _d29,_d29;mov.b64 _d30,_d30;mov.b32 _r23,_r23;and.b32 _r27,_r23,_r11;cvt.u32.u64 _r2,_d30;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d29; }
-xor.b32 _r28,_r2,_r3;{ .reg .b32 tmp; mov.b64 {tmp,_r29},_d30; }or.b32 _r30,_r28,_r27;or.b32 _r24,_r30,_r29;mov.b32 _r24,_r24;or.b32 _r31,_r24,_r5;setp.eq.b32 _p26,_r24,0;and.pred _p27,_p25,_p26;
-selp.b32 _r25,1,0,_p27;setp.eq.b32 _p28,_r31,0;selp.b32 _r26,1,0,_p28;{ .reg .pred add,set; setp.ne.u32 add,_r25,0; setp.ne.u32 set,_r26,0;
-@add red.relaxed.sys.global.add.u64 [_d13],_d11; @set st.relaxed.sys.global.u64 [_d13],_d11; }@_p26 bra _L9;shr.u64 _d3,_d30,32;setp.eq.b64 _p29,_d3,0;sub.s32 _r32,_r2,_r3;setp.gt.s32 _p30,_r32,-1;
-and.pred _p31,_p29,_p30;mov.b32 _r35,_r36;@_p31 bra _L10;bra.uni _L1;_L10: setp.eq.b32 _p1,_r5,0;fence.acq_rel.sys;selp.b32 _r33,1,0,_p1;
-{ .reg .pred add,set; setp.ne.u32 add,_r5,0; setp.ne.u32 set,_r33,0;@add red.relaxed.sys.global.add.u64 [_d13],_d11; @set st.relaxed.sys.global.u64 [_d13],_d11; }_L9: add.s64 _d31,_d23,520;
-mov.b64 _d32,0;st.relaxed.gpu.global.u64 [_d31],_d32;mov.b32 _r35,1;_L1: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r35,0; vote.sync.ballot.b32 _r34,vote,_r1; }setp.ne.b32 _p32,_r34,0;
-@_p32 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r36;bra _end;_L5: cvt.u32.u64 _r21,_d35;st.global.u32 [_d34],_r21;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<33>;.reg .b32 _r<35>;.reg .b64 _d<39>;mov.b32 _r5,%15;setp.gt.u32 _p2,_r5,1;mov.b32 _r34,1;@_p2 bra _L0;mov.b64 _d2,%11;mov.b64 _d13,%10;mov.b64 _d10,%9;mov.b64 _d8,%5;
+mov.b64 _d7,%3;mov.b64 _d6,%2;mov.b32 _r7,%18;mov.b32 _r6,%17;mov.b64 _d11,%14;mov.b32 _r4,%8;mov.b64 _d9,%6;mov.b32 _r8,1;mov.b32 _r9,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r8,0; vote.sync.ballot.b32 _r1,vote,_r9; }cvt.u64.u32 _d34,_r4;max.u64 _d15,_d6,_d34;sub.s64 _d16,_d15,_d34;setp.lt.u64 _p3,_d9,_d16;shr.u64 _d17,_d8,48;
+cvt.u32.u64 _r12,_d17;and.b32 _r13,_r12,255;setp.le.u32 _p4,_r6,_r13;add.s32 _r14,_r4,-1;setp.lt.u32 _p5,_r14,8;and.pred _p6,_p3,_p5;and.pred _p7,_p6,_p4;and.b32 _r15,_r7,-10;
+setp.lt.u64 _p8,_d11,_d13;add.s64 _d18,_d11,8;mov.b64 _d13,_d13;setp.lt.u64 _p9,_d18,_d13;and.pred _p10,_p8,_p9;and.b64 _d19,_d2,-3;and.b64 _d3,_d7,-4;or.b64 _d20,_d3,1;setp.eq.b64 _p11,_d19,_d20;
+and.pred _p12,_p11,_p10;add.s64 _d21,_d10,_d11;and.b64 _d22,_d21,7;setp.eq.b64 _p13,_d22,0;and.pred _p14,_p13,_p12;and.pred _p15,_p7,_p14;not.pred _p16,_p15;
+mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;cvt.u64.u32 _d23,_r10;or.b64 _d14,_d21,_d23;mov.b64 _d14,_d14;bar.warp.sync _r1;mov.u32 _r11,%%lanemask_lt;and.b32 _r16,_r11,_r1;or.b32 _r17,_r16,_r15;
+setp.ne.b32 _p17,_r17,0;mov.b32 _r34,0;or.pred _p18,_p16,_p17;mov.b32 _r33,_r34;@_p18 bra _L1;mov.b64 _d1,%1;mov.b64 _d36,%7;mul.wide.u32 _d24,_r6,640;add.s64 _d35,_d1,_d9;setp.eq.b32 _p19,_r4,4;
+@_p19 bra _L2;setp.ne.b32 _p20,_r4,8;@_p20 bra _L3;and.b64 _d26,_d35,7;setp.ne.b64 _p22,_d26,0;@_p22 bra _L3;st.global.u64 [_d35],_d36;bra.uni _L4;_L2: and.b64 _d25,_d35,3;setp.eq.b64 _p21,_d25,0;
+@_p21 bra _L5;_L3: .pragma "nounroll";cvt.u32.u64 _r19,_d36;st.global.u8 [_d35],_r19;add.s64 _d35,_d35,1;shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p23,_d34,0;@_p23 bra _L3;_L4:
+mov.b64 _d12,%16;add.s64 _d4,_d3,_d24;and.b64 _d27,_d2,2;setp.ne.b64 _p24,_d27,0;@_p24 bra _L6;mov.b32 _r32,0;mov.b32 _r32,_r32;ld.relaxed.gpu.global.u64 _d37,[_d4];add.s64 _d30,_d4,384;
+ld.relaxed.gpu.global.u64 _d38,[_d30];add.s64 _d31,_d4,392;ld.relaxed.gpu.global.u32 _r20,[_d31];fence.acq_rel.sys;bra.uni _L7;_L6: ld.relaxed.gpu.global.u64 _d37,[_d4];add.s64 _d28,_d4,384;
+ld.relaxed.gpu.global.u64 _d38,[_d28];add.s64 _d29,_d4,392;ld.relaxed.gpu.global.u32 _r32,[_d29];fence.acq_rel.gpu;_L7: setp.ne.b32 _p25,_r5,0;mov.b64 _d37,_d37;mov.b64 _d38,_d38;mov.b32 _r32,_r32;
+cvt.u32.u64 _r2,_d38;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d37; }xor.b32 _r24,_r2,_r3;{ .reg .b32 tmp; mov.b64 {tmp,_r25},_d38; }or.b32 _r26,_r24,_r32;or.b32 _r21,_r26,_r25;mov.b32 _r21,_r21;
+or.b32 _r27,_r21,_r5;setp.eq.b32 _p26,_r21,0;and.pred _p27,_p25,_p26;selp.b32 _r22,1,0,_p27;setp.eq.b32 _p28,_r27,0;selp.b32 _r23,1,0,_p28;
+{ .reg .pred add,set; setp.ne.u32 add,_r22,0; setp.ne.u32 set,_r23,0;@add red.relaxed.sys.global.add.u64 [_d14],_d12; @set st.relaxed.sys.global.u64 [_d14],_d12; }@_p26 bra _L8;shr.u64 _d5,_d38,32;
+setp.eq.b64 _p29,_d5,0;sub.s32 _r28,_r2,_r3;setp.gt.s32 _p30,_r28,-1;and.pred _p31,_p29,_p30;mov.b32 _r33,_r34;@_p31 bra _L9;bra.uni _L1;_L9: setp.eq.b32 _p1,_r5,0;fence.acq_rel.sys;
+selp.b32 _r29,1,0,_p1;{ .reg .pred add,set; setp.ne.u32 add,_r5,0; setp.ne.u32 set,_r29,0;@add red.relaxed.sys.global.add.u64 [_d14],_d12; @set st.relaxed.sys.global.u64 [_d14],_d12; }_L8:
+add.s64 _d32,_d4,520;mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r33,1;_L1: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r33,0; vote.sync.ballot.b32 _r30,vote,_r1; }
+setp.ne.b32 _p32,_r30,0;selp.b32 _r31,1,0,_p32;{.reg .pred _c;setp.ne.u32 _c,_r31,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;_L0: mov.b32 _v0,_r34;bra _end;_L5: cvt.u32.u64 _r18,_d36;
+st.global.u32 [_d35],_r18;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2150,29 +2136,30 @@ mov.b64 _d32,0;st.relaxed.gpu.global.u64 [_d31],_d32;mov.b32 _r35,1;_L1: bar.war
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_signal_block_view(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<35>;.reg .b32 _r<53>;.reg .b64 _d<36>;mov.b32 _r4,%15;setp.gt.u32 _p2,_r4,1;mov.b32 _r52,1;@_p2 bra _L0;mov.b32 _r6,%18;mov.b32 _r5,%17;mov.b64 _d10,%14;mov.b32 _r3,%8;
-mov.b64 _d9,%6;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%9;mov.b64 _d12,%10;mov.b64 _d6,%11;mov.u32 _r7,%19;setp.eq.b32 _p3,_r7,0;mov.u32 _r8,%%ntid.x;mov.u32 _r9,%%ntid.y;
-mov.u32 _r10,%%tid.z;mov.u32 _r11,%%tid.y;mad.lo.s32 _r13,_r10,_r9,_r11;mov.u32 _r12,%%tid.x;mad.lo.s32 _r48,_r13,_r8,_r12;mov.b32 _r51,0;mov.b32 _r49,_r51;mov.b32 _r50,_r51;@_p3 bra _L1;
-mul.lo.s32 _r15,_r9,_r8;mov.u32 _r14,%%ntid.z;mul.lo.s32 _r16,_r15,_r14;and.b32 _r17,_r48,-128;sub.s32 _r18,_r16,_r17;min.u32 _r19,_r18,128;and.b32 _r20,_r19,31;setp.eq.b32 _p4,_r20,0;
-and.b32 _r21,_r19,224;add.s32 _r22,_r21,32;selp.b32 _r50,_r19,_r22,_p4;shr.u32 _r23,_r48,7;sub.s32 _r49,15,_r23;and.b32 _r48,_r48,127;_L1: cvt.u64.u32 _d33,_r3;max.u64 _d14,_d2,_d33;
-sub.s64 _d15,_d14,_d33;setp.lt.u64 _p5,_d9,_d15;shr.u64 _d16,_d4,48;cvt.u32.u64 _r27,_d16;and.b32 _r28,_r27,255;setp.le.u32 _p6,_r5,_r28;add.s32 _r29,_r3,-1;setp.lt.u32 _p7,_r29,8;
-and.pred _p8,_p5,_p7;and.pred _p9,_p8,_p6;and.b32 _r30,_r6,-10;setp.lt.u64 _p10,_d10,_d12;add.s64 _d17,_d10,8;mov.b64 _d12,_d12;setp.lt.u64 _p11,_d17,_d12;and.pred _p12,_p10,_p11;and.b64 _d18,_d6,-3;
-and.b64 _d7,_d3,-4;or.b64 _d19,_d7,1;setp.eq.b64 _p13,_d18,_d19;and.pred _p14,_p13,_p12;add.s64 _d20,_d5,_d10;and.b64 _d21,_d20,7;setp.eq.b64 _p15,_d21,0;and.pred _p16,_p15,_p14;
-and.pred _p17,_p9,_p16;not.pred _p18,_p17;mov.u32 _r24,%%lanemask_lt; shr.u32 _r24,_r24,31;cvt.u64.u32 _d22,_r24;or.b64 _d13,_d20,_d22;mov.b64 _d13,_d13;cvt.u32.u64 _r31,_d6;bfe.u32 _r32,_r31,1,1;
-or.b32 _r25,_r24,_r32;mov.b32 _r25,_r25;{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r50,0;
-@part barrier.red.popc.u32 _r26,_r49,_r50,vote; @!part barrier.red.popc.u32 _r26,0,vote; }or.b32 _r33,_r48,_r30;setp.ne.b32 _p19,_r33,0;or.pred _p20,_p19,_p18;@_p20 bra _L2;mov.b64 _d35,%7;
-mov.b64 _d1,%1;mul.wide.u32 _d26,_r5,640;add.s64 _d23,_d7,_d26;ld.relaxed.gpu.global.u64 _d29,[_d23];add.s64 _d24,_d23,384;ld.relaxed.gpu.global.u64 _d30,[_d24];add.s64 _d25,_d23,392;
-ld.relaxed.gpu.global.u32 _r36,[_d25];add.s64 _d34,_d1,_d9;setp.eq.b32 _p21,_r3,4;@_p21 bra _L3;setp.ne.b32 _p22,_r3,8;@_p22 bra _L4;and.b64 _d28,_d34,7;setp.ne.b64 _p24,_d28,0;@_p24 bra _L4;
-st.global.u64 [_d34],_d35;bra.uni _L5;_L3: and.b64 _d27,_d34,3;setp.eq.b64 _p23,_d27,0;@_p23 bra _L6;_L4: .pragma "nounroll";cvt.u32.u64 _r35,_d35;st.global.u8 [_d34],_r35;add.s64 _d34,_d34,1;
-shr.u64 _d35,_d35,8;add.s64 _d33,_d33,-1;setp.ne.b64 _p25,_d33,0;@_p25 bra _L4;_L5: mov.b64 _d11,%16;setp.ne.b32 _p26,_r25,0;@_p26 bra _L7;bra.uni _L8;_L7: fence.acq_rel.gpu;bra.uni _L9;_L8:
-fence.acq_rel.sys;_L9: setp.ne.b32 _p27,_r4,0;mov.b64 _d29,_d29;mov.b64 _d30,_d30;mov.b32 _r36,_r36;and.b32 _r40,_r36,_r25;cvt.u32.u64 _r1,_d30;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d29; }
-xor.b32 _r41,_r1,_r2;{ .reg .b32 tmp; mov.b64 {tmp,_r42},_d30; }or.b32 _r43,_r41,_r40;or.b32 _r37,_r43,_r42;mov.b32 _r37,_r37;or.b32 _r44,_r37,_r4;setp.eq.b32 _p28,_r37,0;and.pred _p29,_p27,_p28;
-selp.b32 _r38,1,0,_p29;setp.eq.b32 _p30,_r44,0;selp.b32 _r39,1,0,_p30;{ .reg .pred add,set; setp.ne.u32 add,_r38,0; setp.ne.u32 set,_r39,0;
-@add red.relaxed.sys.global.add.u64 [_d13],_d11; @set st.relaxed.sys.global.u64 [_d13],_d11; }@_p28 bra _L10;shr.u64 _d8,_d30,32;setp.eq.b64 _p31,_d8,0;sub.s32 _r45,_r1,_r2;setp.gt.s32 _p32,_r45,-1;
-and.pred _p33,_p31,_p32;@_p33 bra _L11;bra.uni _L2;_L11: setp.eq.b32 _p1,_r4,0;fence.acq_rel.sys;selp.b32 _r46,1,0,_p1;{ .reg .pred add,set; setp.ne.u32 add,_r4,0; setp.ne.u32 set,_r46,0;
-@add red.relaxed.sys.global.add.u64 [_d13],_d11; @set st.relaxed.sys.global.u64 [_d13],_d11; }_L10: add.s64 _d31,_d23,520;mov.b64 _d32,0;st.relaxed.gpu.global.u64 [_d31],_d32;mov.b32 _r51,1;_L2:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r50,0;@part barrier.red.popc.u32 _r47,_r49,_r50,vote; @!part barrier.red.popc.u32 _r47,0,vote; }setp.ne.b32 _p34,_r47,0;
-mov.b32 _r52,0;@_p34 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r52;bra _end;_L6: cvt.u32.u64 _r34,_d35;st.global.u32 [_d34],_r34;bra.uni _L5;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<35>;.reg .b32 _r<50>;.reg .b64 _d<39>;mov.b32 _r4,%15;setp.gt.u32 _p2,_r4,1;mov.b32 _r49,1;@_p2 bra _L0;mov.b32 _r6,%18;mov.b32 _r5,%17;mov.b64 _d11,%14;mov.b32 _r3,%8;
+mov.b64 _d10,%6;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%9;mov.b64 _d13,%10;mov.b64 _d6,%11;mov.u32 _r7,%19;setp.eq.b32 _p3,_r7,0;mov.u32 _r8,%%ntid.x;mov.u32 _r9,%%ntid.y;
+mov.u32 _r10,%%tid.z;mov.u32 _r11,%%tid.y;mad.lo.s32 _r13,_r10,_r9,_r11;mov.u32 _r12,%%tid.x;mad.lo.s32 _r44,_r13,_r8,_r12;mov.b32 _r48,0;mov.b32 _r45,_r48;mov.b32 _r46,_r48;@_p3 bra _L1;
+mul.lo.s32 _r15,_r9,_r8;mov.u32 _r14,%%ntid.z;mul.lo.s32 _r16,_r15,_r14;and.b32 _r17,_r44,-128;sub.s32 _r18,_r16,_r17;min.u32 _r19,_r18,128;and.b32 _r20,_r19,31;setp.eq.b32 _p4,_r20,0;
+and.b32 _r21,_r19,224;add.s32 _r22,_r21,32;selp.b32 _r46,_r19,_r22,_p4;shr.u32 _r23,_r44,7;sub.s32 _r45,15,_r23;and.b32 _r44,_r44,127;_L1: cvt.u64.u32 _d34,_r3;max.u64 _d15,_d2,_d34;
+sub.s64 _d16,_d15,_d34;setp.lt.u64 _p5,_d10,_d16;shr.u64 _d17,_d4,48;cvt.u32.u64 _r25,_d17;and.b32 _r26,_r25,255;setp.le.u32 _p6,_r5,_r26;add.s32 _r27,_r3,-1;setp.lt.u32 _p7,_r27,8;
+and.pred _p8,_p5,_p7;and.pred _p9,_p8,_p6;and.b32 _r28,_r6,-10;setp.lt.u64 _p10,_d11,_d13;add.s64 _d18,_d11,8;mov.b64 _d13,_d13;setp.lt.u64 _p11,_d18,_d13;and.pred _p12,_p10,_p11;and.b64 _d19,_d6,-3;
+and.b64 _d7,_d3,-4;or.b64 _d20,_d7,1;setp.eq.b64 _p13,_d19,_d20;and.pred _p14,_p13,_p12;add.s64 _d21,_d5,_d11;and.b64 _d22,_d21,7;setp.eq.b64 _p15,_d22,0;and.pred _p16,_p15,_p14;
+and.pred _p17,_p9,_p16;not.pred _p18,_p17;mov.u32 _r24,%%lanemask_lt; shr.u32 _r24,_r24,31;cvt.u64.u32 _d23,_r24;or.b64 _d14,_d21,_d23;mov.b64 _d14,_d14;
+{ .reg .pred part; setp.ne.u32 part,_r46,0; @part barrier.sync _r45,_r46; @!part barrier.sync 0; }or.b32 _r29,_r44,_r28;setp.ne.b32 _p19,_r29,0;or.pred _p20,_p19,_p18;@_p20 bra _L2;mov.b64 _d36,%7;
+mov.b64 _d1,%1;mul.wide.u32 _d24,_r5,640;add.s64 _d35,_d1,_d10;setp.eq.b32 _p21,_r3,4;@_p21 bra _L3;setp.ne.b32 _p22,_r3,8;@_p22 bra _L4;and.b64 _d26,_d35,7;setp.ne.b64 _p24,_d26,0;@_p24 bra _L4;
+st.global.u64 [_d35],_d36;bra.uni _L5;_L3: and.b64 _d25,_d35,3;setp.eq.b64 _p23,_d25,0;@_p23 bra _L6;_L4: .pragma "nounroll";cvt.u32.u64 _r31,_d36;st.global.u8 [_d35],_r31;add.s64 _d35,_d35,1;
+shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p25,_d34,0;@_p25 bra _L4;_L5: mov.b64 _d12,%16;add.s64 _d8,_d7,_d24;and.b64 _d27,_d6,2;setp.ne.b64 _p26,_d27,0;@_p26 bra _L7;mov.b32 _r47,0;
+mov.b32 _r47,_r47;ld.relaxed.gpu.global.u64 _d37,[_d8];add.s64 _d30,_d8,384;ld.relaxed.gpu.global.u64 _d38,[_d30];add.s64 _d31,_d8,392;ld.relaxed.gpu.global.u32 _r32,[_d31];fence.acq_rel.sys;
+bra.uni _L8;_L7: ld.relaxed.gpu.global.u64 _d37,[_d8];add.s64 _d28,_d8,384;ld.relaxed.gpu.global.u64 _d38,[_d28];add.s64 _d29,_d8,392;ld.relaxed.gpu.global.u32 _r47,[_d29];fence.acq_rel.gpu;_L8:
+setp.ne.b32 _p27,_r4,0;mov.b64 _d37,_d37;mov.b64 _d38,_d38;mov.b32 _r47,_r47;cvt.u32.u64 _r1,_d38;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d37; }xor.b32 _r36,_r1,_r2;
+{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d38; }or.b32 _r38,_r36,_r47;or.b32 _r33,_r38,_r37;mov.b32 _r33,_r33;or.b32 _r39,_r33,_r4;setp.eq.b32 _p28,_r33,0;and.pred _p29,_p27,_p28;selp.b32 _r34,1,0,_p29;
+setp.eq.b32 _p30,_r39,0;selp.b32 _r35,1,0,_p30;{ .reg .pred add,set; setp.ne.u32 add,_r34,0; setp.ne.u32 set,_r35,0;
+@add red.relaxed.sys.global.add.u64 [_d14],_d12; @set st.relaxed.sys.global.u64 [_d14],_d12; }@_p28 bra _L9;shr.u64 _d9,_d38,32;setp.eq.b64 _p31,_d9,0;sub.s32 _r40,_r1,_r2;setp.gt.s32 _p32,_r40,-1;
+and.pred _p33,_p31,_p32;@_p33 bra _L10;bra.uni _L2;_L10: setp.eq.b32 _p1,_r4,0;fence.acq_rel.sys;selp.b32 _r41,1,0,_p1;{ .reg .pred add,set; setp.ne.u32 add,_r4,0; setp.ne.u32 set,_r41,0;
+@add red.relaxed.sys.global.add.u64 [_d14],_d12; @set st.relaxed.sys.global.u64 [_d14],_d12; }_L9: add.s64 _d32,_d8,520;mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r48,1;_L2:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r48,0; setp.ne.u32 part,_r46,0;@part barrier.red.popc.u32 _r42,_r45,_r46,vote; @!part barrier.red.popc.u32 _r42,0,vote; }setp.ne.b32 _p34,_r42,0;
+selp.b32 _r43,1,0,_p34;{.reg .pred _c;setp.ne.u32 _c,_r43,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _r49,0;_L0: mov.b32 _v0,_r49;bra _end;_L6: cvt.u32.u64 _r30,_d36;st.global.u32 [_d35],_r30;
+bra.uni _L5;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2190,18 +2177,19 @@ PEAL_DEVICE peal_status_t peal_put_value_signal_warpgroup(peal_remote_view_t dst
 
 PEAL_DEVICE peal_status_t peal_signal_add(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<18>;.reg .b32 _r<22>;.reg .b64 _d<22>;mov.b32 _r3,%8;mov.b64 _d6,%1;mov.b64 _d1,%3;mov.b64 _d5,%2;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r4,_t;}mov.b64 _d7,%6;
-mov.b32 _r5,%9;setp.gt.u32 _p1,_r3,_r4;and.b32 _r6,_r5,-10;setp.ne.b32 _p2,_r6,0;setp.ge.u64 _p3,_d7,_d5;add.s64 _d8,_d7,8;mov.b64 _d5,_d5;setp.ge.u64 _p4,_d8,_d5;or.pred _p5,_p3,_p4;
-and.b64 _d9,_d1,1;setp.ne.b64 _p6,_d9,0;not.pred _p7,_p6;or.pred _p8,_p7,_p5;add.s64 _d2,_d6,_d7;and.b64 _d10,_d2,7;setp.ne.b64 _p9,_d10,0;or.pred _p10,_p9,_p8;or.pred _p11,_p1,_p10;
-or.pred _p12,_p2,_p11;@_p12 bra _L0;mov.b64 _d4,%7;and.b64 _d15,_d1,-4;mul.wide.u32 _d16,_r3,640;add.s64 _d12,_d15,_d16;mov.u32 _r7,%%lanemask_lt; shr.u32 _r7,_r7,31;cvt.u64.u32 _d17,_r7;
-or.b64 _d11,_d2,_d17;mov.b64 _d11,_d11;cvt.u32.u64 _r9,_d1;bfe.u32 _r10,_r9,1,1;or.b32 _r8,_r7,_r10;mov.b32 _r8,_r8;ld.relaxed.gpu.global.u64 _d18,[_d12];add.s64 _d13,_d12,384;
-ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d12,392;ld.relaxed.gpu.global.u32 _r11,[_d14];setp.ne.b32 _p13,_r8,0;@_p13 bra _L1;bra.uni _L2;_L1: fence.acq_rel.gpu;bra.uni _L3;_L2:
-fence.acq_rel.sys;_L3: mov.b64 _d18,_d18;mov.b64 _d19,_d19;mov.b32 _r11,_r11;and.b32 _r15,_r11,_r8;cvt.u32.u64 _r1,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d18; }xor.b32 _r16,_r1,_r2;
-{ .reg .b32 tmp; mov.b64 {tmp,_r17},_d19; }or.b32 _r18,_r16,_r15;or.b32 _r12,_r18,_r17;mov.b32 _r12,_r12;setp.eq.b32 _p14,_r12,0;selp.b32 _r13,1,0,_p14;mov.b32 _r14,0;
-{ .reg .pred add,set; setp.ne.u32 add,_r13,0; setp.ne.u32 set,_r14,0;@add red.relaxed.sys.global.add.u64 [_d11],_d4; @set st.relaxed.sys.global.u64 [_d11],_d4; }@_p14 bra _L4;shr.u64 _d3,_d19,32;
-setp.eq.b64 _p15,_d3,0;sub.s32 _r19,_r1,_r2;setp.gt.s32 _p16,_r19,-1;and.pred _p17,_p15,_p16;@_p17 bra _L5;bra.uni _L0;_L5: fence.acq_rel.sys;mov.b32 _r20,1;mov.b32 _r21,0;
-{ .reg .pred add,set; setp.ne.u32 add,_r20,0; setp.ne.u32 set,_r21,0;@add red.relaxed.sys.global.add.u64 [_d11],_d4; @set st.relaxed.sys.global.u64 [_d11],_d4; }_L4: add.s64 _d20,_d12,520;
-mov.b64 _d21,0;st.relaxed.gpu.global.u64 [_d20],_d21;bra.uni _L6;_L0: mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<18>;.reg .b32 _r<19>;.reg .b64 _d<25>;mov.b32 _r3,%8;mov.b64 _d7,%1;mov.b64 _d1,%3;mov.b64 _d6,%2;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r4,_t;}mov.b64 _d8,%6;
+mov.b32 _r5,%9;setp.gt.u32 _p1,_r3,_r4;and.b32 _r6,_r5,-10;setp.ne.b32 _p2,_r6,0;setp.ge.u64 _p3,_d8,_d6;add.s64 _d9,_d8,8;mov.b64 _d6,_d6;setp.ge.u64 _p4,_d9,_d6;or.pred _p5,_p3,_p4;
+and.b64 _d10,_d1,1;setp.ne.b64 _p6,_d10,0;not.pred _p7,_p6;or.pred _p8,_p7,_p5;add.s64 _d2,_d7,_d8;and.b64 _d11,_d2,7;setp.ne.b64 _p9,_d11,0;or.pred _p10,_p9,_p8;or.pred _p11,_p1,_p10;mov.b32 _r18,0;
+or.pred _p12,_p2,_p11;@_p12 bra _L0;mov.b64 _d5,%7;and.b64 _d13,_d1,-4;mul.wide.u32 _d14,_r3,640;add.s64 _d3,_d13,_d14;mov.u32 _r7,%%lanemask_lt; shr.u32 _r7,_r7,31;cvt.u64.u32 _d15,_r7;
+or.b64 _d12,_d2,_d15;mov.b64 _d12,_d12;and.b64 _d16,_d1,2;setp.ne.b64 _p13,_d16,0;@_p13 bra _L1;mov.b32 _r17,0;mov.b32 _r17,_r17;ld.relaxed.gpu.global.u64 _d23,[_d3];add.s64 _d19,_d3,384;
+ld.relaxed.gpu.global.u64 _d24,[_d19];add.s64 _d20,_d3,392;ld.relaxed.gpu.global.u32 _r8,[_d20];fence.acq_rel.sys;bra.uni _L2;_L1: ld.relaxed.gpu.global.u64 _d23,[_d3];add.s64 _d17,_d3,384;
+ld.relaxed.gpu.global.u64 _d24,[_d17];add.s64 _d18,_d3,392;ld.relaxed.gpu.global.u32 _r17,[_d18];fence.acq_rel.gpu;_L2: mov.b64 _d23,_d23;mov.b64 _d24,_d24;mov.b32 _r17,_r17;cvt.u32.u64 _r1,_d24;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d23; }xor.b32 _r11,_r1,_r2;{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d24; }or.b32 _r13,_r11,_r17;or.b32 _r9,_r13,_r12;mov.b32 _r9,_r9;setp.eq.b32 _p14,_r9,0;
+selp.b32 _r10,1,0,_p14;mov.b32 _r18,0;{ .reg .pred add,set; setp.ne.u32 add,_r10,0; setp.ne.u32 set,_r18,0;@add red.relaxed.sys.global.add.u64 [_d12],_d5; @set st.relaxed.sys.global.u64 [_d12],_d5; }
+@_p14 bra _L3;shr.u64 _d4,_d24,32;setp.eq.b64 _p15,_d4,0;sub.s32 _r14,_r1,_r2;setp.gt.s32 _p16,_r14,-1;and.pred _p17,_p15,_p16;@_p17 bra _L4;bra.uni _L0;_L4: fence.acq_rel.sys;mov.b32 _r15,1;
+mov.b32 _r16,0;{ .reg .pred add,set; setp.ne.u32 add,_r15,0; setp.ne.u32 set,_r16,0;@add red.relaxed.sys.global.add.u64 [_d12],_d5; @set st.relaxed.sys.global.u64 [_d12],_d5; }_L3:
+add.s64 _d21,_d3,520;mov.b64 _d22,0;st.relaxed.gpu.global.u64 [_d21],_d22;mov.b32 _r18,1;_L0: {.reg .pred _c;setp.ne.u32 _c,_r18,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end:
+mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2212,20 +2200,21 @@ mov.b64 _d21,0;st.relaxed.gpu.global.u64 [_d20],_d21;bra.uni _L6;_L0: mov.b32 _v
 
 PEAL_DEVICE peal_status_t peal_signal_add_warp(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<20>;.reg .b32 _r<29>;.reg .b64 _d<24>;mov.b32 _r6,1;mov.b32 _r7,-1;{ .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r1,vote,_r7; }bar.warp.sync _r1;
-mov.u32 _r8,%%lanemask_lt;and.b32 _r9,_r8,_r1;setp.ne.b32 _p1,_r9,0;mov.b32 _r28,0;@_p1 bra _L0;mov.b64 _d5,%5;mov.b64 _d1,%3;mov.b64 _d8,%2;mov.b64 _d4,%1;mov.b32 _r5,%9;mov.b32 _r4,%8;
-mov.b64 _d6,%6;shr.u64 _d9,_d5,48;cvt.u32.u64 _r10,_d9;and.b32 _r11,_r10,255;setp.gt.u32 _p2,_r4,_r11;and.b32 _r12,_r5,-10;setp.ne.b32 _p3,_r12,0;setp.ge.u64 _p4,_d6,_d8;add.s64 _d10,_d6,8;
-mov.b64 _d8,_d8;setp.ge.u64 _p5,_d10,_d8;or.pred _p6,_p4,_p5;and.b64 _d11,_d1,1;setp.ne.b64 _p7,_d11,0;not.pred _p8,_p7;or.pred _p9,_p8,_p6;add.s64 _d2,_d4,_d6;and.b64 _d12,_d2,7;
-setp.ne.b64 _p10,_d12,0;or.pred _p11,_p10,_p9;or.pred _p12,_p2,_p11;or.pred _p13,_p3,_p12;@_p13 bra _L0;mov.b64 _d7,%7;and.b64 _d17,_d1,-4;mul.wide.u32 _d18,_r4,640;add.s64 _d14,_d17,_d18;
-mov.u32 _r13,%%lanemask_lt; shr.u32 _r13,_r13,31;cvt.u64.u32 _d19,_r13;or.b64 _d13,_d2,_d19;mov.b64 _d13,_d13;cvt.u32.u64 _r15,_d1;bfe.u32 _r16,_r15,1,1;or.b32 _r14,_r13,_r16;mov.b32 _r14,_r14;
-ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d14,384;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d14,392;ld.relaxed.gpu.global.u32 _r17,[_d16];setp.ne.b32 _p14,_r14,0;@_p14 bra _L1;
-bra.uni _L2;_L1: fence.acq_rel.gpu;bra.uni _L3;_L2: fence.acq_rel.sys;_L3: mov.b64 _d20,_d20;mov.b64 _d21,_d21;mov.b32 _r17,_r17;and.b32 _r20,_r17,_r14;cvt.u32.u64 _r2,_d21;
-{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d20; }xor.b32 _r21,_r2,_r3;{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d21; }or.b32 _r23,_r21,_r20;or.b32 _r18,_r23,_r22;mov.b32 _r18,_r18;setp.eq.b32 _p15,_r18,0;
-selp.b32 _r19,1,0,_p15;mov.b32 _r28,0;{ .reg .pred add,set; setp.ne.u32 add,_r19,0; setp.ne.u32 set,_r28,0;@add red.relaxed.sys.global.add.u64 [_d13],_d7; @set st.relaxed.sys.global.u64 [_d13],_d7; }
-@_p15 bra _L4;shr.u64 _d3,_d21,32;setp.eq.b64 _p16,_d3,0;sub.s32 _r24,_r2,_r3;setp.gt.s32 _p17,_r24,-1;and.pred _p18,_p16,_p17;@_p18 bra _L5;bra.uni _L0;_L5: fence.acq_rel.sys;mov.b32 _r25,1;
-mov.b32 _r26,0;{ .reg .pred add,set; setp.ne.u32 add,_r25,0; setp.ne.u32 set,_r26,0;@add red.relaxed.sys.global.add.u64 [_d13],_d7; @set st.relaxed.sys.global.u64 [_d13],_d7; }_L4:
-add.s64 _d22,_d14,520;mov.b64 _d23,0;st.relaxed.gpu.global.u64 [_d22],_d23;mov.b32 _r28,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r28,0; vote.sync.ballot.b32 _r27,vote,_r1; }
-setp.ne.b32 _p19,_r27,0;@_p19 bra _L6;mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<20>;.reg .b32 _r<27>;.reg .b64 _d<27>;mov.b32 _r6,1;mov.b32 _r7,-1;{ .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r1,vote,_r7; }bar.warp.sync _r1;
+mov.u32 _r8,%%lanemask_lt;and.b32 _r9,_r8,_r1;setp.ne.b32 _p1,_r9,0;mov.b32 _r26,0;@_p1 bra _L0;mov.b64 _d6,%5;mov.b64 _d1,%3;mov.b64 _d9,%2;mov.b64 _d5,%1;mov.b32 _r5,%9;mov.b32 _r4,%8;
+mov.b64 _d7,%6;shr.u64 _d10,_d6,48;cvt.u32.u64 _r10,_d10;and.b32 _r11,_r10,255;setp.gt.u32 _p2,_r4,_r11;and.b32 _r12,_r5,-10;setp.ne.b32 _p3,_r12,0;setp.ge.u64 _p4,_d7,_d9;add.s64 _d11,_d7,8;
+mov.b64 _d9,_d9;setp.ge.u64 _p5,_d11,_d9;or.pred _p6,_p4,_p5;and.b64 _d12,_d1,1;setp.ne.b64 _p7,_d12,0;not.pred _p8,_p7;or.pred _p9,_p8,_p6;add.s64 _d2,_d5,_d7;and.b64 _d13,_d2,7;
+setp.ne.b64 _p10,_d13,0;or.pred _p11,_p10,_p9;or.pred _p12,_p2,_p11;or.pred _p13,_p3,_p12;@_p13 bra _L0;mov.b64 _d8,%7;and.b64 _d15,_d1,-4;mul.wide.u32 _d16,_r4,640;add.s64 _d3,_d15,_d16;
+mov.u32 _r13,%%lanemask_lt; shr.u32 _r13,_r13,31;cvt.u64.u32 _d17,_r13;or.b64 _d14,_d2,_d17;mov.b64 _d14,_d14;and.b64 _d18,_d1,2;setp.ne.b64 _p14,_d18,0;@_p14 bra _L1;mov.b32 _r25,0;mov.b32 _r25,_r25;
+ld.relaxed.gpu.global.u64 _d25,[_d3];add.s64 _d21,_d3,384;ld.relaxed.gpu.global.u64 _d26,[_d21];add.s64 _d22,_d3,392;ld.relaxed.gpu.global.u32 _r14,[_d22];fence.acq_rel.sys;bra.uni _L2;_L1:
+ld.relaxed.gpu.global.u64 _d25,[_d3];add.s64 _d19,_d3,384;ld.relaxed.gpu.global.u64 _d26,[_d19];add.s64 _d20,_d3,392;ld.relaxed.gpu.global.u32 _r25,[_d20];fence.acq_rel.gpu;_L2: mov.b64 _d25,_d25;
+mov.b64 _d26,_d26;mov.b32 _r25,_r25;cvt.u32.u64 _r2,_d26;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d25; }xor.b32 _r17,_r2,_r3;{ .reg .b32 tmp; mov.b64 {tmp,_r18},_d26; }or.b32 _r19,_r17,_r25;
+or.b32 _r15,_r19,_r18;mov.b32 _r15,_r15;setp.eq.b32 _p15,_r15,0;selp.b32 _r16,1,0,_p15;mov.b32 _r26,0;{ .reg .pred add,set; setp.ne.u32 add,_r16,0; setp.ne.u32 set,_r26,0;
+@add red.relaxed.sys.global.add.u64 [_d14],_d8; @set st.relaxed.sys.global.u64 [_d14],_d8; }@_p15 bra _L3;shr.u64 _d4,_d26,32;setp.eq.b64 _p16,_d4,0;sub.s32 _r20,_r2,_r3;setp.gt.s32 _p17,_r20,-1;
+and.pred _p18,_p16,_p17;@_p18 bra _L4;bra.uni _L0;_L4: fence.acq_rel.sys;mov.b32 _r21,1;mov.b32 _r22,0;{ .reg .pred add,set; setp.ne.u32 add,_r21,0; setp.ne.u32 set,_r22,0;
+@add red.relaxed.sys.global.add.u64 [_d14],_d8; @set st.relaxed.sys.global.u64 [_d14],_d8; }_L3: add.s64 _d23,_d3,520;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r26,1;_L0:
+bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r26,0; vote.sync.ballot.b32 _r23,vote,_r1; }setp.ne.b32 _p19,_r23,0;selp.b32 _r24,1,0,_p19;
+{.reg .pred _c;setp.ne.u32 _c,_r24,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2237,24 +2226,24 @@ setp.ne.b32 _p19,_r27,0;@_p19 bra _L6;mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_add_block_view(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<22>;.reg .b32 _r<45>;.reg .b64 _d<24>;mov.u32 _r5,%10;setp.eq.b32 _p1,_r5,0;mov.u32 _r6,%%ntid.x;mov.u32 _r7,%%ntid.y;mov.u32 _r8,%%tid.z;mov.u32 _r9,%%tid.y;
-mad.lo.s32 _r11,_r8,_r7,_r9;mov.u32 _r10,%%tid.x;mad.lo.s32 _r41,_r11,_r6,_r10;mov.b32 _r44,0;mov.b32 _r42,_r44;mov.b32 _r43,_r44;@_p1 bra _L0;mul.lo.s32 _r13,_r7,_r6;mov.u32 _r12,%%ntid.z;
-mul.lo.s32 _r14,_r13,_r12;and.b32 _r15,_r41,-128;sub.s32 _r16,_r14,_r15;min.u32 _r17,_r16,128;and.b32 _r18,_r17,31;setp.eq.b32 _p2,_r18,0;and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;
-selp.b32 _r43,_r17,_r20,_p2;shr.u32 _r21,_r41,7;sub.s32 _r42,15,_r21;and.b32 _r41,_r41,127;_L0: { .reg .pred vote,part; setp.ne.u32 vote,_r44,0; setp.ne.u32 part,_r43,0;
-@part barrier.red.popc.u32 _r22,_r42,_r43,vote; @!part barrier.red.popc.u32 _r22,0,vote; }setp.ne.b32 _p3,_r41,0;@_p3 bra _L1;mov.b32 _r4,%9;mov.b32 _r3,%8;mov.b64 _d6,%6;mov.b64 _d1,%1;
-mov.b64 _d8,%2;mov.b64 _d2,%3;mov.b64 _d3,%5;shr.u64 _d9,_d3,48;cvt.u32.u64 _r23,_d9;and.b32 _r24,_r23,255;setp.gt.u32 _p4,_r3,_r24;and.b32 _r25,_r4,-10;setp.ne.b32 _p5,_r25,0;setp.ge.u64 _p6,_d6,_d8;
-add.s64 _d10,_d6,8;mov.b64 _d8,_d8;setp.ge.u64 _p7,_d10,_d8;or.pred _p8,_p6,_p7;and.b64 _d11,_d2,1;setp.ne.b64 _p9,_d11,0;not.pred _p10,_p9;or.pred _p11,_p10,_p8;add.s64 _d4,_d1,_d6;
-and.b64 _d12,_d4,7;setp.ne.b64 _p12,_d12,0;or.pred _p13,_p12,_p11;or.pred _p14,_p4,_p13;or.pred _p15,_p5,_p14;@_p15 bra _L1;mov.b64 _d7,%7;and.b64 _d17,_d2,-4;mul.wide.u32 _d18,_r3,640;
-add.s64 _d14,_d17,_d18;mov.u32 _r26,%%lanemask_lt; shr.u32 _r26,_r26,31;cvt.u64.u32 _d19,_r26;or.b64 _d13,_d4,_d19;mov.b64 _d13,_d13;cvt.u32.u64 _r28,_d2;bfe.u32 _r29,_r28,1,1;or.b32 _r27,_r26,_r29;
-mov.b32 _r27,_r27;ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d14,384;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d14,392;ld.relaxed.gpu.global.u32 _r30,[_d16];setp.ne.b32 _p16,_r27,0;
-@_p16 bra _L2;bra.uni _L3;_L2: fence.acq_rel.gpu;bra.uni _L4;_L3: fence.acq_rel.sys;_L4: mov.b64 _d20,_d20;mov.b64 _d21,_d21;mov.b32 _r30,_r30;and.b32 _r33,_r30,_r27;cvt.u32.u64 _r1,_d21;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d20; }xor.b32 _r34,_r1,_r2;{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d21; }or.b32 _r36,_r34,_r33;or.b32 _r31,_r36,_r35;mov.b32 _r31,_r31;setp.eq.b32 _p17,_r31,0;
-selp.b32 _r32,1,0,_p17;mov.b32 _r44,0;{ .reg .pred add,set; setp.ne.u32 add,_r32,0; setp.ne.u32 set,_r44,0;@add red.relaxed.sys.global.add.u64 [_d13],_d7; @set st.relaxed.sys.global.u64 [_d13],_d7; }
-@_p17 bra _L5;shr.u64 _d5,_d21,32;setp.eq.b64 _p18,_d5,0;sub.s32 _r37,_r1,_r2;setp.gt.s32 _p19,_r37,-1;and.pred _p20,_p18,_p19;@_p20 bra _L6;bra.uni _L1;_L6: fence.acq_rel.sys;mov.b32 _r38,1;
-mov.b32 _r39,0;{ .reg .pred add,set; setp.ne.u32 add,_r38,0; setp.ne.u32 set,_r39,0;@add red.relaxed.sys.global.add.u64 [_d13],_d7; @set st.relaxed.sys.global.u64 [_d13],_d7; }_L5:
-add.s64 _d22,_d14,520;mov.b64 _d23,0;st.relaxed.gpu.global.u64 [_d22],_d23;mov.b32 _r44,1;_L1: { .reg .pred vote,part; setp.ne.u32 vote,_r44,0; setp.ne.u32 part,_r43,0;
-@part barrier.red.popc.u32 _r40,_r42,_r43,vote; @!part barrier.red.popc.u32 _r40,0,vote; }setp.ne.b32 _p21,_r40,0;@_p21 bra _L7;mov.b32 _v0,0xffffffff;bra _end;_L7: mov.b32 _v0,0;_end: mov.b32 %0,_v0;
-})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<22>;.reg .b32 _r<42>;.reg .b64 _d<27>;mov.u32 _r5,%10;setp.eq.b32 _p1,_r5,0;mov.u32 _r6,%%ntid.x;mov.u32 _r7,%%ntid.y;mov.u32 _r8,%%tid.z;mov.u32 _r9,%%tid.y;
+mad.lo.s32 _r11,_r8,_r7,_r9;mov.u32 _r10,%%tid.x;mad.lo.s32 _r37,_r11,_r6,_r10;mov.b32 _r41,0;mov.b32 _r38,_r41;mov.b32 _r39,_r41;@_p1 bra _L0;mul.lo.s32 _r13,_r7,_r6;mov.u32 _r12,%%ntid.z;
+mul.lo.s32 _r14,_r13,_r12;and.b32 _r15,_r37,-128;sub.s32 _r16,_r14,_r15;min.u32 _r17,_r16,128;and.b32 _r18,_r17,31;setp.eq.b32 _p2,_r18,0;and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;
+selp.b32 _r39,_r17,_r20,_p2;shr.u32 _r21,_r37,7;sub.s32 _r38,15,_r21;and.b32 _r37,_r37,127;_L0: { .reg .pred part; setp.ne.u32 part,_r39,0; @part barrier.sync _r38,_r39; @!part barrier.sync 0; }
+setp.ne.b32 _p3,_r37,0;@_p3 bra _L1;mov.b32 _r4,%9;mov.b32 _r3,%8;mov.b64 _d7,%6;mov.b64 _d1,%1;mov.b64 _d9,%2;mov.b64 _d2,%3;mov.b64 _d3,%5;shr.u64 _d10,_d3,48;cvt.u32.u64 _r22,_d10;
+and.b32 _r23,_r22,255;setp.gt.u32 _p4,_r3,_r23;and.b32 _r24,_r4,-10;setp.ne.b32 _p5,_r24,0;setp.ge.u64 _p6,_d7,_d9;add.s64 _d11,_d7,8;mov.b64 _d9,_d9;setp.ge.u64 _p7,_d11,_d9;or.pred _p8,_p6,_p7;
+and.b64 _d12,_d2,1;setp.ne.b64 _p9,_d12,0;not.pred _p10,_p9;or.pred _p11,_p10,_p8;add.s64 _d4,_d1,_d7;and.b64 _d13,_d4,7;setp.ne.b64 _p12,_d13,0;or.pred _p13,_p12,_p11;or.pred _p14,_p4,_p13;
+or.pred _p15,_p5,_p14;@_p15 bra _L1;mov.b64 _d8,%7;and.b64 _d15,_d2,-4;mul.wide.u32 _d16,_r3,640;add.s64 _d5,_d15,_d16;mov.u32 _r25,%%lanemask_lt; shr.u32 _r25,_r25,31;cvt.u64.u32 _d17,_r25;
+or.b64 _d14,_d4,_d17;mov.b64 _d14,_d14;and.b64 _d18,_d2,2;setp.ne.b64 _p16,_d18,0;@_p16 bra _L2;mov.b32 _r40,0;mov.b32 _r40,_r40;ld.relaxed.gpu.global.u64 _d25,[_d5];add.s64 _d21,_d5,384;
+ld.relaxed.gpu.global.u64 _d26,[_d21];add.s64 _d22,_d5,392;ld.relaxed.gpu.global.u32 _r26,[_d22];fence.acq_rel.sys;bra.uni _L3;_L2: ld.relaxed.gpu.global.u64 _d25,[_d5];add.s64 _d19,_d5,384;
+ld.relaxed.gpu.global.u64 _d26,[_d19];add.s64 _d20,_d5,392;ld.relaxed.gpu.global.u32 _r40,[_d20];fence.acq_rel.gpu;_L3: mov.b64 _d25,_d25;mov.b64 _d26,_d26;mov.b32 _r40,_r40;cvt.u32.u64 _r1,_d26;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d25; }xor.b32 _r29,_r1,_r2;{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d26; }or.b32 _r31,_r29,_r40;or.b32 _r27,_r31,_r30;mov.b32 _r27,_r27;setp.eq.b32 _p17,_r27,0;
+selp.b32 _r28,1,0,_p17;mov.b32 _r41,0;{ .reg .pred add,set; setp.ne.u32 add,_r28,0; setp.ne.u32 set,_r41,0;@add red.relaxed.sys.global.add.u64 [_d14],_d8; @set st.relaxed.sys.global.u64 [_d14],_d8; }
+@_p17 bra _L4;shr.u64 _d6,_d26,32;setp.eq.b64 _p18,_d6,0;sub.s32 _r32,_r1,_r2;setp.gt.s32 _p19,_r32,-1;and.pred _p20,_p18,_p19;@_p20 bra _L5;bra.uni _L1;_L5: fence.acq_rel.sys;mov.b32 _r33,1;
+mov.b32 _r34,0;{ .reg .pred add,set; setp.ne.u32 add,_r33,0; setp.ne.u32 set,_r34,0;@add red.relaxed.sys.global.add.u64 [_d14],_d8; @set st.relaxed.sys.global.u64 [_d14],_d8; }_L4:
+add.s64 _d23,_d5,520;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r41,1;_L1: { .reg .pred vote,part; setp.ne.u32 vote,_r41,0; setp.ne.u32 part,_r39,0;
+@part barrier.red.popc.u32 _r35,_r38,_r39,vote; @!part barrier.red.popc.u32 _r35,0,vote; }setp.ne.b32 _p21,_r35,0;selp.b32 _r36,1,0,_p21;
+{.reg .pred _c;setp.ne.u32 _c,_r36,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2272,18 +2261,19 @@ PEAL_DEVICE peal_status_t peal_signal_add_warpgroup(peal_remote_view_t dst, uint
 
 PEAL_DEVICE peal_status_t peal_signal_set(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<18>;.reg .b32 _r<22>;.reg .b64 _d<22>;mov.b32 _r3,%8;mov.b64 _d6,%1;mov.b64 _d1,%3;mov.b64 _d5,%2;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r4,_t;}mov.b64 _d7,%6;
-mov.b32 _r5,%9;setp.gt.u32 _p1,_r3,_r4;and.b32 _r6,_r5,-10;setp.ne.b32 _p2,_r6,0;setp.ge.u64 _p3,_d7,_d5;add.s64 _d8,_d7,8;mov.b64 _d5,_d5;setp.ge.u64 _p4,_d8,_d5;or.pred _p5,_p3,_p4;
-and.b64 _d9,_d1,1;setp.ne.b64 _p6,_d9,0;not.pred _p7,_p6;or.pred _p8,_p7,_p5;add.s64 _d2,_d6,_d7;and.b64 _d10,_d2,7;setp.ne.b64 _p9,_d10,0;or.pred _p10,_p9,_p8;or.pred _p11,_p1,_p10;
-or.pred _p12,_p2,_p11;@_p12 bra _L0;mov.b64 _d4,%7;and.b64 _d15,_d1,-4;mul.wide.u32 _d16,_r3,640;add.s64 _d12,_d15,_d16;mov.u32 _r7,%%lanemask_lt; shr.u32 _r7,_r7,31;cvt.u64.u32 _d17,_r7;
-or.b64 _d11,_d2,_d17;mov.b64 _d11,_d11;cvt.u32.u64 _r9,_d1;bfe.u32 _r10,_r9,1,1;or.b32 _r8,_r7,_r10;mov.b32 _r8,_r8;ld.relaxed.gpu.global.u64 _d18,[_d12];add.s64 _d13,_d12,384;
-ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d12,392;ld.relaxed.gpu.global.u32 _r11,[_d14];setp.ne.b32 _p13,_r8,0;@_p13 bra _L1;bra.uni _L2;_L1: fence.acq_rel.gpu;bra.uni _L3;_L2:
-fence.acq_rel.sys;_L3: mov.b64 _d18,_d18;mov.b64 _d19,_d19;mov.b32 _r11,_r11;and.b32 _r15,_r11,_r8;cvt.u32.u64 _r1,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d18; }xor.b32 _r16,_r1,_r2;
-{ .reg .b32 tmp; mov.b64 {tmp,_r17},_d19; }or.b32 _r18,_r16,_r15;or.b32 _r12,_r18,_r17;mov.b32 _r12,_r12;setp.eq.b32 _p14,_r12,0;selp.b32 _r14,1,0,_p14;mov.b32 _r13,0;
-{ .reg .pred add,set; setp.ne.u32 add,_r13,0; setp.ne.u32 set,_r14,0;@add red.relaxed.sys.global.add.u64 [_d11],_d4; @set st.relaxed.sys.global.u64 [_d11],_d4; }@_p14 bra _L4;shr.u64 _d3,_d19,32;
-setp.eq.b64 _p15,_d3,0;sub.s32 _r19,_r1,_r2;setp.gt.s32 _p16,_r19,-1;and.pred _p17,_p15,_p16;@_p17 bra _L5;bra.uni _L0;_L5: fence.acq_rel.sys;mov.b32 _r20,0;mov.b32 _r21,1;
-{ .reg .pred add,set; setp.ne.u32 add,_r20,0; setp.ne.u32 set,_r21,0;@add red.relaxed.sys.global.add.u64 [_d11],_d4; @set st.relaxed.sys.global.u64 [_d11],_d4; }_L4: add.s64 _d20,_d12,520;
-mov.b64 _d21,0;st.relaxed.gpu.global.u64 [_d20],_d21;bra.uni _L6;_L0: mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<18>;.reg .b32 _r<19>;.reg .b64 _d<25>;mov.b32 _r3,%8;mov.b64 _d7,%1;mov.b64 _d1,%3;mov.b64 _d6,%2;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r4,_t;}mov.b64 _d8,%6;
+mov.b32 _r5,%9;setp.gt.u32 _p1,_r3,_r4;and.b32 _r6,_r5,-10;setp.ne.b32 _p2,_r6,0;setp.ge.u64 _p3,_d8,_d6;add.s64 _d9,_d8,8;mov.b64 _d6,_d6;setp.ge.u64 _p4,_d9,_d6;or.pred _p5,_p3,_p4;
+and.b64 _d10,_d1,1;setp.ne.b64 _p6,_d10,0;not.pred _p7,_p6;or.pred _p8,_p7,_p5;add.s64 _d2,_d7,_d8;and.b64 _d11,_d2,7;setp.ne.b64 _p9,_d11,0;or.pred _p10,_p9,_p8;or.pred _p11,_p1,_p10;mov.b32 _r18,0;
+or.pred _p12,_p2,_p11;@_p12 bra _L0;mov.b64 _d5,%7;and.b64 _d13,_d1,-4;mul.wide.u32 _d14,_r3,640;add.s64 _d3,_d13,_d14;mov.u32 _r7,%%lanemask_lt; shr.u32 _r7,_r7,31;cvt.u64.u32 _d15,_r7;
+or.b64 _d12,_d2,_d15;mov.b64 _d12,_d12;and.b64 _d16,_d1,2;setp.ne.b64 _p13,_d16,0;@_p13 bra _L1;mov.b32 _r17,0;mov.b32 _r17,_r17;ld.relaxed.gpu.global.u64 _d23,[_d3];add.s64 _d19,_d3,384;
+ld.relaxed.gpu.global.u64 _d24,[_d19];add.s64 _d20,_d3,392;ld.relaxed.gpu.global.u32 _r8,[_d20];fence.acq_rel.sys;bra.uni _L2;_L1: ld.relaxed.gpu.global.u64 _d23,[_d3];add.s64 _d17,_d3,384;
+ld.relaxed.gpu.global.u64 _d24,[_d17];add.s64 _d18,_d3,392;ld.relaxed.gpu.global.u32 _r17,[_d18];fence.acq_rel.gpu;_L2: mov.b64 _d23,_d23;mov.b64 _d24,_d24;mov.b32 _r17,_r17;cvt.u32.u64 _r1,_d24;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d23; }xor.b32 _r11,_r1,_r2;{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d24; }or.b32 _r13,_r11,_r17;or.b32 _r9,_r13,_r12;mov.b32 _r9,_r9;setp.eq.b32 _p14,_r9,0;
+selp.b32 _r10,1,0,_p14;mov.b32 _r18,0;{ .reg .pred add,set; setp.ne.u32 add,_r18,0; setp.ne.u32 set,_r10,0;@add red.relaxed.sys.global.add.u64 [_d12],_d5; @set st.relaxed.sys.global.u64 [_d12],_d5; }
+@_p14 bra _L3;shr.u64 _d4,_d24,32;setp.eq.b64 _p15,_d4,0;sub.s32 _r14,_r1,_r2;setp.gt.s32 _p16,_r14,-1;and.pred _p17,_p15,_p16;@_p17 bra _L4;bra.uni _L0;_L4: fence.acq_rel.sys;mov.b32 _r15,0;
+mov.b32 _r16,1;{ .reg .pred add,set; setp.ne.u32 add,_r15,0; setp.ne.u32 set,_r16,0;@add red.relaxed.sys.global.add.u64 [_d12],_d5; @set st.relaxed.sys.global.u64 [_d12],_d5; }_L3:
+add.s64 _d21,_d3,520;mov.b64 _d22,0;st.relaxed.gpu.global.u64 [_d21],_d22;mov.b32 _r18,1;_L0: {.reg .pred _c;setp.ne.u32 _c,_r18,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end:
+mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2294,20 +2284,21 @@ mov.b64 _d21,0;st.relaxed.gpu.global.u64 [_d20],_d21;bra.uni _L6;_L0: mov.b32 _v
 
 PEAL_DEVICE peal_status_t peal_signal_set_warp(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<20>;.reg .b32 _r<29>;.reg .b64 _d<24>;mov.b32 _r6,1;mov.b32 _r7,-1;{ .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r1,vote,_r7; }bar.warp.sync _r1;
-mov.u32 _r8,%%lanemask_lt;and.b32 _r9,_r8,_r1;setp.ne.b32 _p1,_r9,0;mov.b32 _r28,0;@_p1 bra _L0;mov.b64 _d5,%5;mov.b64 _d1,%3;mov.b64 _d8,%2;mov.b64 _d4,%1;mov.b32 _r5,%9;mov.b32 _r4,%8;
-mov.b64 _d6,%6;shr.u64 _d9,_d5,48;cvt.u32.u64 _r10,_d9;and.b32 _r11,_r10,255;setp.gt.u32 _p2,_r4,_r11;and.b32 _r12,_r5,-10;setp.ne.b32 _p3,_r12,0;setp.ge.u64 _p4,_d6,_d8;add.s64 _d10,_d6,8;
-mov.b64 _d8,_d8;setp.ge.u64 _p5,_d10,_d8;or.pred _p6,_p4,_p5;and.b64 _d11,_d1,1;setp.ne.b64 _p7,_d11,0;not.pred _p8,_p7;or.pred _p9,_p8,_p6;add.s64 _d2,_d4,_d6;and.b64 _d12,_d2,7;
-setp.ne.b64 _p10,_d12,0;or.pred _p11,_p10,_p9;or.pred _p12,_p2,_p11;or.pred _p13,_p3,_p12;@_p13 bra _L0;mov.b64 _d7,%7;and.b64 _d17,_d1,-4;mul.wide.u32 _d18,_r4,640;add.s64 _d14,_d17,_d18;
-mov.u32 _r13,%%lanemask_lt; shr.u32 _r13,_r13,31;cvt.u64.u32 _d19,_r13;or.b64 _d13,_d2,_d19;mov.b64 _d13,_d13;cvt.u32.u64 _r15,_d1;bfe.u32 _r16,_r15,1,1;or.b32 _r14,_r13,_r16;mov.b32 _r14,_r14;
-ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d14,384;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d14,392;ld.relaxed.gpu.global.u32 _r17,[_d16];setp.ne.b32 _p14,_r14,0;@_p14 bra _L1;
-bra.uni _L2;_L1: fence.acq_rel.gpu;bra.uni _L3;_L2: fence.acq_rel.sys;_L3: mov.b64 _d20,_d20;mov.b64 _d21,_d21;mov.b32 _r17,_r17;and.b32 _r20,_r17,_r14;cvt.u32.u64 _r2,_d21;
-{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d20; }xor.b32 _r21,_r2,_r3;{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d21; }or.b32 _r23,_r21,_r20;or.b32 _r18,_r23,_r22;mov.b32 _r18,_r18;setp.eq.b32 _p15,_r18,0;
-selp.b32 _r19,1,0,_p15;mov.b32 _r28,0;{ .reg .pred add,set; setp.ne.u32 add,_r28,0; setp.ne.u32 set,_r19,0;@add red.relaxed.sys.global.add.u64 [_d13],_d7; @set st.relaxed.sys.global.u64 [_d13],_d7; }
-@_p15 bra _L4;shr.u64 _d3,_d21,32;setp.eq.b64 _p16,_d3,0;sub.s32 _r24,_r2,_r3;setp.gt.s32 _p17,_r24,-1;and.pred _p18,_p16,_p17;@_p18 bra _L5;bra.uni _L0;_L5: fence.acq_rel.sys;mov.b32 _r25,0;
-mov.b32 _r26,1;{ .reg .pred add,set; setp.ne.u32 add,_r25,0; setp.ne.u32 set,_r26,0;@add red.relaxed.sys.global.add.u64 [_d13],_d7; @set st.relaxed.sys.global.u64 [_d13],_d7; }_L4:
-add.s64 _d22,_d14,520;mov.b64 _d23,0;st.relaxed.gpu.global.u64 [_d22],_d23;mov.b32 _r28,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r28,0; vote.sync.ballot.b32 _r27,vote,_r1; }
-setp.ne.b32 _p19,_r27,0;@_p19 bra _L6;mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<20>;.reg .b32 _r<27>;.reg .b64 _d<27>;mov.b32 _r6,1;mov.b32 _r7,-1;{ .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r1,vote,_r7; }bar.warp.sync _r1;
+mov.u32 _r8,%%lanemask_lt;and.b32 _r9,_r8,_r1;setp.ne.b32 _p1,_r9,0;mov.b32 _r26,0;@_p1 bra _L0;mov.b64 _d6,%5;mov.b64 _d1,%3;mov.b64 _d9,%2;mov.b64 _d5,%1;mov.b32 _r5,%9;mov.b32 _r4,%8;
+mov.b64 _d7,%6;shr.u64 _d10,_d6,48;cvt.u32.u64 _r10,_d10;and.b32 _r11,_r10,255;setp.gt.u32 _p2,_r4,_r11;and.b32 _r12,_r5,-10;setp.ne.b32 _p3,_r12,0;setp.ge.u64 _p4,_d7,_d9;add.s64 _d11,_d7,8;
+mov.b64 _d9,_d9;setp.ge.u64 _p5,_d11,_d9;or.pred _p6,_p4,_p5;and.b64 _d12,_d1,1;setp.ne.b64 _p7,_d12,0;not.pred _p8,_p7;or.pred _p9,_p8,_p6;add.s64 _d2,_d5,_d7;and.b64 _d13,_d2,7;
+setp.ne.b64 _p10,_d13,0;or.pred _p11,_p10,_p9;or.pred _p12,_p2,_p11;or.pred _p13,_p3,_p12;@_p13 bra _L0;mov.b64 _d8,%7;and.b64 _d15,_d1,-4;mul.wide.u32 _d16,_r4,640;add.s64 _d3,_d15,_d16;
+mov.u32 _r13,%%lanemask_lt; shr.u32 _r13,_r13,31;cvt.u64.u32 _d17,_r13;or.b64 _d14,_d2,_d17;mov.b64 _d14,_d14;and.b64 _d18,_d1,2;setp.ne.b64 _p14,_d18,0;@_p14 bra _L1;mov.b32 _r25,0;mov.b32 _r25,_r25;
+ld.relaxed.gpu.global.u64 _d25,[_d3];add.s64 _d21,_d3,384;ld.relaxed.gpu.global.u64 _d26,[_d21];add.s64 _d22,_d3,392;ld.relaxed.gpu.global.u32 _r14,[_d22];fence.acq_rel.sys;bra.uni _L2;_L1:
+ld.relaxed.gpu.global.u64 _d25,[_d3];add.s64 _d19,_d3,384;ld.relaxed.gpu.global.u64 _d26,[_d19];add.s64 _d20,_d3,392;ld.relaxed.gpu.global.u32 _r25,[_d20];fence.acq_rel.gpu;_L2: mov.b64 _d25,_d25;
+mov.b64 _d26,_d26;mov.b32 _r25,_r25;cvt.u32.u64 _r2,_d26;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d25; }xor.b32 _r17,_r2,_r3;{ .reg .b32 tmp; mov.b64 {tmp,_r18},_d26; }or.b32 _r19,_r17,_r25;
+or.b32 _r15,_r19,_r18;mov.b32 _r15,_r15;setp.eq.b32 _p15,_r15,0;selp.b32 _r16,1,0,_p15;mov.b32 _r26,0;{ .reg .pred add,set; setp.ne.u32 add,_r26,0; setp.ne.u32 set,_r16,0;
+@add red.relaxed.sys.global.add.u64 [_d14],_d8; @set st.relaxed.sys.global.u64 [_d14],_d8; }@_p15 bra _L3;shr.u64 _d4,_d26,32;setp.eq.b64 _p16,_d4,0;sub.s32 _r20,_r2,_r3;setp.gt.s32 _p17,_r20,-1;
+and.pred _p18,_p16,_p17;@_p18 bra _L4;bra.uni _L0;_L4: fence.acq_rel.sys;mov.b32 _r21,0;mov.b32 _r22,1;{ .reg .pred add,set; setp.ne.u32 add,_r21,0; setp.ne.u32 set,_r22,0;
+@add red.relaxed.sys.global.add.u64 [_d14],_d8; @set st.relaxed.sys.global.u64 [_d14],_d8; }_L3: add.s64 _d23,_d3,520;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r26,1;_L0:
+bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r26,0; vote.sync.ballot.b32 _r23,vote,_r1; }setp.ne.b32 _p19,_r23,0;selp.b32 _r24,1,0,_p19;
+{.reg .pred _c;setp.ne.u32 _c,_r24,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2319,24 +2310,24 @@ setp.ne.b32 _p19,_r27,0;@_p19 bra _L6;mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_set_block_view(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<22>;.reg .b32 _r<45>;.reg .b64 _d<24>;mov.u32 _r5,%10;setp.eq.b32 _p1,_r5,0;mov.u32 _r6,%%ntid.x;mov.u32 _r7,%%ntid.y;mov.u32 _r8,%%tid.z;mov.u32 _r9,%%tid.y;
-mad.lo.s32 _r11,_r8,_r7,_r9;mov.u32 _r10,%%tid.x;mad.lo.s32 _r41,_r11,_r6,_r10;mov.b32 _r44,0;mov.b32 _r42,_r44;mov.b32 _r43,_r44;@_p1 bra _L0;mul.lo.s32 _r13,_r7,_r6;mov.u32 _r12,%%ntid.z;
-mul.lo.s32 _r14,_r13,_r12;and.b32 _r15,_r41,-128;sub.s32 _r16,_r14,_r15;min.u32 _r17,_r16,128;and.b32 _r18,_r17,31;setp.eq.b32 _p2,_r18,0;and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;
-selp.b32 _r43,_r17,_r20,_p2;shr.u32 _r21,_r41,7;sub.s32 _r42,15,_r21;and.b32 _r41,_r41,127;_L0: { .reg .pred vote,part; setp.ne.u32 vote,_r44,0; setp.ne.u32 part,_r43,0;
-@part barrier.red.popc.u32 _r22,_r42,_r43,vote; @!part barrier.red.popc.u32 _r22,0,vote; }setp.ne.b32 _p3,_r41,0;@_p3 bra _L1;mov.b32 _r4,%9;mov.b32 _r3,%8;mov.b64 _d6,%6;mov.b64 _d1,%1;
-mov.b64 _d8,%2;mov.b64 _d2,%3;mov.b64 _d3,%5;shr.u64 _d9,_d3,48;cvt.u32.u64 _r23,_d9;and.b32 _r24,_r23,255;setp.gt.u32 _p4,_r3,_r24;and.b32 _r25,_r4,-10;setp.ne.b32 _p5,_r25,0;setp.ge.u64 _p6,_d6,_d8;
-add.s64 _d10,_d6,8;mov.b64 _d8,_d8;setp.ge.u64 _p7,_d10,_d8;or.pred _p8,_p6,_p7;and.b64 _d11,_d2,1;setp.ne.b64 _p9,_d11,0;not.pred _p10,_p9;or.pred _p11,_p10,_p8;add.s64 _d4,_d1,_d6;
-and.b64 _d12,_d4,7;setp.ne.b64 _p12,_d12,0;or.pred _p13,_p12,_p11;or.pred _p14,_p4,_p13;or.pred _p15,_p5,_p14;@_p15 bra _L1;mov.b64 _d7,%7;and.b64 _d17,_d2,-4;mul.wide.u32 _d18,_r3,640;
-add.s64 _d14,_d17,_d18;mov.u32 _r26,%%lanemask_lt; shr.u32 _r26,_r26,31;cvt.u64.u32 _d19,_r26;or.b64 _d13,_d4,_d19;mov.b64 _d13,_d13;cvt.u32.u64 _r28,_d2;bfe.u32 _r29,_r28,1,1;or.b32 _r27,_r26,_r29;
-mov.b32 _r27,_r27;ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d14,384;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d14,392;ld.relaxed.gpu.global.u32 _r30,[_d16];setp.ne.b32 _p16,_r27,0;
-@_p16 bra _L2;bra.uni _L3;_L2: fence.acq_rel.gpu;bra.uni _L4;_L3: fence.acq_rel.sys;_L4: mov.b64 _d20,_d20;mov.b64 _d21,_d21;mov.b32 _r30,_r30;and.b32 _r33,_r30,_r27;cvt.u32.u64 _r1,_d21;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d20; }xor.b32 _r34,_r1,_r2;{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d21; }or.b32 _r36,_r34,_r33;or.b32 _r31,_r36,_r35;mov.b32 _r31,_r31;setp.eq.b32 _p17,_r31,0;
-selp.b32 _r32,1,0,_p17;mov.b32 _r44,0;{ .reg .pred add,set; setp.ne.u32 add,_r44,0; setp.ne.u32 set,_r32,0;@add red.relaxed.sys.global.add.u64 [_d13],_d7; @set st.relaxed.sys.global.u64 [_d13],_d7; }
-@_p17 bra _L5;shr.u64 _d5,_d21,32;setp.eq.b64 _p18,_d5,0;sub.s32 _r37,_r1,_r2;setp.gt.s32 _p19,_r37,-1;and.pred _p20,_p18,_p19;@_p20 bra _L6;bra.uni _L1;_L6: fence.acq_rel.sys;mov.b32 _r38,0;
-mov.b32 _r39,1;{ .reg .pred add,set; setp.ne.u32 add,_r38,0; setp.ne.u32 set,_r39,0;@add red.relaxed.sys.global.add.u64 [_d13],_d7; @set st.relaxed.sys.global.u64 [_d13],_d7; }_L5:
-add.s64 _d22,_d14,520;mov.b64 _d23,0;st.relaxed.gpu.global.u64 [_d22],_d23;mov.b32 _r44,1;_L1: { .reg .pred vote,part; setp.ne.u32 vote,_r44,0; setp.ne.u32 part,_r43,0;
-@part barrier.red.popc.u32 _r40,_r42,_r43,vote; @!part barrier.red.popc.u32 _r40,0,vote; }setp.ne.b32 _p21,_r40,0;@_p21 bra _L7;mov.b32 _v0,0xffffffff;bra _end;_L7: mov.b32 _v0,0;_end: mov.b32 %0,_v0;
-})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<22>;.reg .b32 _r<42>;.reg .b64 _d<27>;mov.u32 _r5,%10;setp.eq.b32 _p1,_r5,0;mov.u32 _r6,%%ntid.x;mov.u32 _r7,%%ntid.y;mov.u32 _r8,%%tid.z;mov.u32 _r9,%%tid.y;
+mad.lo.s32 _r11,_r8,_r7,_r9;mov.u32 _r10,%%tid.x;mad.lo.s32 _r37,_r11,_r6,_r10;mov.b32 _r41,0;mov.b32 _r38,_r41;mov.b32 _r39,_r41;@_p1 bra _L0;mul.lo.s32 _r13,_r7,_r6;mov.u32 _r12,%%ntid.z;
+mul.lo.s32 _r14,_r13,_r12;and.b32 _r15,_r37,-128;sub.s32 _r16,_r14,_r15;min.u32 _r17,_r16,128;and.b32 _r18,_r17,31;setp.eq.b32 _p2,_r18,0;and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;
+selp.b32 _r39,_r17,_r20,_p2;shr.u32 _r21,_r37,7;sub.s32 _r38,15,_r21;and.b32 _r37,_r37,127;_L0: { .reg .pred part; setp.ne.u32 part,_r39,0; @part barrier.sync _r38,_r39; @!part barrier.sync 0; }
+setp.ne.b32 _p3,_r37,0;@_p3 bra _L1;mov.b32 _r4,%9;mov.b32 _r3,%8;mov.b64 _d7,%6;mov.b64 _d1,%1;mov.b64 _d9,%2;mov.b64 _d2,%3;mov.b64 _d3,%5;shr.u64 _d10,_d3,48;cvt.u32.u64 _r22,_d10;
+and.b32 _r23,_r22,255;setp.gt.u32 _p4,_r3,_r23;and.b32 _r24,_r4,-10;setp.ne.b32 _p5,_r24,0;setp.ge.u64 _p6,_d7,_d9;add.s64 _d11,_d7,8;mov.b64 _d9,_d9;setp.ge.u64 _p7,_d11,_d9;or.pred _p8,_p6,_p7;
+and.b64 _d12,_d2,1;setp.ne.b64 _p9,_d12,0;not.pred _p10,_p9;or.pred _p11,_p10,_p8;add.s64 _d4,_d1,_d7;and.b64 _d13,_d4,7;setp.ne.b64 _p12,_d13,0;or.pred _p13,_p12,_p11;or.pred _p14,_p4,_p13;
+or.pred _p15,_p5,_p14;@_p15 bra _L1;mov.b64 _d8,%7;and.b64 _d15,_d2,-4;mul.wide.u32 _d16,_r3,640;add.s64 _d5,_d15,_d16;mov.u32 _r25,%%lanemask_lt; shr.u32 _r25,_r25,31;cvt.u64.u32 _d17,_r25;
+or.b64 _d14,_d4,_d17;mov.b64 _d14,_d14;and.b64 _d18,_d2,2;setp.ne.b64 _p16,_d18,0;@_p16 bra _L2;mov.b32 _r40,0;mov.b32 _r40,_r40;ld.relaxed.gpu.global.u64 _d25,[_d5];add.s64 _d21,_d5,384;
+ld.relaxed.gpu.global.u64 _d26,[_d21];add.s64 _d22,_d5,392;ld.relaxed.gpu.global.u32 _r26,[_d22];fence.acq_rel.sys;bra.uni _L3;_L2: ld.relaxed.gpu.global.u64 _d25,[_d5];add.s64 _d19,_d5,384;
+ld.relaxed.gpu.global.u64 _d26,[_d19];add.s64 _d20,_d5,392;ld.relaxed.gpu.global.u32 _r40,[_d20];fence.acq_rel.gpu;_L3: mov.b64 _d25,_d25;mov.b64 _d26,_d26;mov.b32 _r40,_r40;cvt.u32.u64 _r1,_d26;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d25; }xor.b32 _r29,_r1,_r2;{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d26; }or.b32 _r31,_r29,_r40;or.b32 _r27,_r31,_r30;mov.b32 _r27,_r27;setp.eq.b32 _p17,_r27,0;
+selp.b32 _r28,1,0,_p17;mov.b32 _r41,0;{ .reg .pred add,set; setp.ne.u32 add,_r41,0; setp.ne.u32 set,_r28,0;@add red.relaxed.sys.global.add.u64 [_d14],_d8; @set st.relaxed.sys.global.u64 [_d14],_d8; }
+@_p17 bra _L4;shr.u64 _d6,_d26,32;setp.eq.b64 _p18,_d6,0;sub.s32 _r32,_r1,_r2;setp.gt.s32 _p19,_r32,-1;and.pred _p20,_p18,_p19;@_p20 bra _L5;bra.uni _L1;_L5: fence.acq_rel.sys;mov.b32 _r33,0;
+mov.b32 _r34,1;{ .reg .pred add,set; setp.ne.u32 add,_r33,0; setp.ne.u32 set,_r34,0;@add red.relaxed.sys.global.add.u64 [_d14],_d8; @set st.relaxed.sys.global.u64 [_d14],_d8; }_L4:
+add.s64 _d23,_d5,520;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r41,1;_L1: { .reg .pred vote,part; setp.ne.u32 vote,_r41,0; setp.ne.u32 part,_r39,0;
+@part barrier.red.popc.u32 _r35,_r38,_r39,vote; @!part barrier.red.popc.u32 _r35,0,vote; }setp.ne.b32 _p21,_r35,0;selp.b32 _r36,1,0,_p21;
+{.reg .pred _c;setp.ne.u32 _c,_r36,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");

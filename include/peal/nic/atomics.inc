@@ -1402,605 +1402,603 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_fetch_add_block(peal_re
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<653>;.reg .b16 _s<21>;.reg .b32 _r<1635>;.reg .b64 _d<887>;mov.u32 _r188,%10;setp.ne.b32 _p2,_r188,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<653>;.reg .b16 _s<21>;.reg .b32 _r<1628>;.reg .b64 _d<887>;mov.u32 _r188,%10;setp.ne.b32 _p2,_r188,0;
 mov.u32 _r189,%%ntid.x;mov.u32 _r190,%%ntid.y;mov.u32 _r191,%%tid.z;mov.u32 _r192,%%tid.y;mad.lo.s32 _r195,_r191,_r190,_r192;mov.u32 _r193,%%tid.x;mad.lo.s32 _r1,_r195,_r189,_r193;
 mul.lo.s32 _r196,_r190,_r189;mov.u32 _r194,%%ntid.z;mul.lo.s32 _r2,_r196,_r194;@_p2 bra _L0;bra.uni _L1;_L0: and.b32 _r198,_r1,-128;sub.s32 _r199,_r2,_r198;min.u32 _r200,_r199,128;
-and.b32 _r201,_r200,31;setp.eq.b32 _p3,_r201,0;and.b32 _r202,_r200,224;add.s32 _r203,_r202,32;selp.b32 _r1505,_r200,_r203,_p3;shr.u32 _r204,_r1,7;sub.s32 _r1506,15,_r204;and.b32 _r1503,_r1,127;
-mov.u32 _r197,%9;shl.b32 _r205,_r204,3;add.s32 _r1504,_r205,_r197;bra.uni _L2;_L1: mov.b32 _r207,1;mov.b32 _r1505,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r207,0; setp.ne.u32 part,_r1505,0;
-@part barrier.red.popc.u32 _r206,_r1505,_r1505,vote; @!part barrier.red.popc.u32 _r206,0,vote; }setp.eq.b32 _p4,_r206,_r2;mov.b32 _r1503,_r1;@_p4 bra _L3;mov.b32 _r209,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r207,0; vote.sync.ballot.b32 _r208,vote,_r209; }mov.u32 _r210,%%lanemask_lt;and.b32 _r211,_r210,_r208;popc.b32 _r1503,_r211;setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r214,0;mov.b32 _r1501,_r214;mov.b32 _r1502,_r214;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r1502;selp.b32 _r213,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r213,0; setp.ne.u32 part,_r214,0;@part barrier.red.popc.u32 _r212,_r214,_r214,vote; @!part barrier.red.popc.u32 _r212,0,vote; }setp.lt.u32 _p7,_r1502,_r3;
-selp.b32 _r215,_r212,0,_p7;add.s32 _r1503,_r215,_r1503;add.s32 _r1502,_r1502,1;add.s32 _r1501,_r1501,32;setp.lt.u32 _p8,_r1501,_r2;@_p8 bra _L4;_L3: mov.u32 _r1504,%9;mov.b32 _r1506,_r1505;_L2:
-mov.b32 _r217,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r217,0; setp.ne.u32 part,_r1505,0;@part barrier.red.popc.u32 _r216,_r1506,_r1505,vote; @!part barrier.red.popc.u32 _r216,0,vote; }
-setp.ne.b32 _p9,_r1503,0;mov.b64 _d886,0;mov.b32 _r1633,_r217;@_p9 bra _L5;mov.b64 _d120,%3;mov.b64 _d1,%4;shr.u64 _d116,_d1,59;setp.ne.b64 _p10,_d116,7;setp.ne.b64 _p11,_d116,0;
-selp.b32 _r218,11,1,_p11;selp.b32 _r1632,_r218,1,_p10;and.b64 _d117,_d1,-72057594037927936;setp.ne.b64 _p12,_d117,4467570830351532032;setp.eq.b64 _p13,_d120,0;mov.b64 _d886,0;or.pred _p14,_p12,_p13;
-@_p14 bra _L6;mov.b32 _r187,%7;mov.b64 _d114,%5;ld.relaxed.gpu.global.v2.u64 {_d118,_d119},[_d120];add.s64 _d123,_d120,16;ld.relaxed.gpu.global.v2.u64 {_d121,_d122},[_d123];add.s64 _d126,_d120,32;
-ld.relaxed.gpu.global.v2.u64 {_d124,_d125},[_d126];add.s64 _d127,_d120,64;ld.relaxed.gpu.global.u32 _r219,[_d127];add.s64 _d2,_d118,_d114;and.b64 _d129,_d2,7;setp.eq.b64 _p16,_d129,0;
-shr.u64 _d130,_d122,41;cvt.u32.u64 _r220,_d130;cvt.u32.u64 _r221,_d1;setp.eq.b32 _p17,_r220,_r221;shr.u64 _d131,_d122,40;cvt.u32.u64 _r222,_d131;shl.b32 _r223,_r221,1;setp.eq.b32 _p18,_r222,_r223;
-selp.b32 _r224,3,1,_p18;setp.ge.u64 _p19,_d119,_d114;sub.s64 _d132,_d119,_d114;setp.gt.u64 _p20,_d132,7;selp.b32 _r225,_r224,2,_p17;shr.u64 _d133,_d1,48;cvt.u32.u64 _r226,_d133;
-and.b32 _r227,_r226,255;setp.gt.u32 _p21,_r187,_r227;selp.b32 _r228,5,26,_p21;selp.b32 _r229,_r228,4,_p16;selp.b32 _r230,_r229,_r225,_p18;selp.b32 _r231,_r230,_r225,_p20;
-selp.b32 _r1632,_r231,_r225,_p19;setp.ne.b32 _p22,_r1632,26;@_p22 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d122; }and.b32 _r232,_r4,34;setp.ne.b32 _p23,_r232,2;and.b32 _r233,_r4,40;
-setp.ne.b32 _p24,_r233,0;mov.b32 _r1632,25;and.pred _p25,_p23,_p24;@_p25 bra _L6;mul.wide.u32 _d134,_r187,640;add.s64 _d4,_d121,_d134;and.b32 _r5,_r4,2;setp.eq.b32 _p26,_r5,0;mov.pred _p636,0;
-mov.pred _p635,_p636;@_p26 bra _L7;and.b32 _r6,_r4,4;add.s64 _d135,_d4,392;setp.eq.b32 _p27,_r6,0;ld.relaxed.gpu.global.u32 _r234,[_d135];setp.ne.b32 _p28,_r234,0;or.pred _p635,_p27,_p28;_L7:
-setp.eq.b64 _p15,_d124,0;add.s64 _d128,_d124,_d114;and.b32 _r235,_r4,128;setp.eq.b32 _p29,_r235,0;@_p29 bra _L8;ld.b64 _d136,[_d4+200];setp.ne.b64 _p636,_d136,0;_L8: mov.b64 _d115,%6;
-selp.b64 _d3,0,_d128,_p15;mov.pred _p637,0;mov.b64 _d885,0;mov.b64 _d851,_d4;_L9: .pragma "nounroll";not.pred _p30,_p636;setp.ne.b32 _p634,_r5,0;add.s64 _d402,_d851,528;add.s64 _d393,_d851,536;
-@_p30 bra _L10;ld.b32 _r236,[_d851+248];setp.eq.b32 _p31,_r236,0;mov.b32 _r1631,0;@_p31 bra _L11;add.s64 _d5,_d851,384;mov.b32 _r1507,0;mov.b64 _d852,100000;_L12: .pragma "nounroll";
+and.b32 _r201,_r200,31;setp.eq.b32 _p3,_r201,0;and.b32 _r202,_r200,224;add.s32 _r203,_r202,32;selp.b32 _r1498,_r200,_r203,_p3;shr.u32 _r204,_r1,7;sub.s32 _r1499,15,_r204;and.b32 _r1496,_r1,127;
+mov.u32 _r197,%9;shl.b32 _r205,_r204,3;add.s32 _r1497,_r205,_r197;bra.uni _L2;_L1: mov.b32 _r207,1;mov.b32 _r1498,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r207,0; setp.ne.u32 part,_r1498,0;
+@part barrier.red.popc.u32 _r206,_r1498,_r1498,vote; @!part barrier.red.popc.u32 _r206,0,vote; }setp.eq.b32 _p4,_r206,_r2;mov.b32 _r1496,_r1;@_p4 bra _L3;mov.b32 _r209,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r207,0; vote.sync.ballot.b32 _r208,vote,_r209; }mov.u32 _r210,%%lanemask_lt;and.b32 _r211,_r210,_r208;popc.b32 _r1496,_r211;setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r214,0;mov.b32 _r1494,_r214;mov.b32 _r1495,_r214;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r1495;selp.b32 _r213,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r213,0; setp.ne.u32 part,_r214,0;@part barrier.red.popc.u32 _r212,_r214,_r214,vote; @!part barrier.red.popc.u32 _r212,0,vote; }setp.lt.u32 _p7,_r1495,_r3;
+selp.b32 _r215,_r212,0,_p7;add.s32 _r1496,_r215,_r1496;add.s32 _r1495,_r1495,1;add.s32 _r1494,_r1494,32;setp.lt.u32 _p8,_r1494,_r2;@_p8 bra _L4;_L3: mov.u32 _r1497,%9;mov.b32 _r1499,_r1498;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r1498,0; @part barrier.sync _r1499,_r1498; @!part barrier.sync 0; }setp.ne.b32 _p9,_r1496,0;mov.b32 _r1626,0;mov.b64 _d886,0;@_p9 bra _L5;mov.b64 _d120,%3;
+mov.b64 _d1,%4;shr.u64 _d116,_d1,59;setp.ne.b64 _p10,_d116,7;setp.ne.b64 _p11,_d116,0;selp.b32 _r216,11,1,_p11;selp.b32 _r1625,_r216,1,_p10;and.b64 _d117,_d1,-72057594037927936;
+setp.ne.b64 _p12,_d117,4467570830351532032;setp.eq.b64 _p13,_d120,0;mov.b64 _d886,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r187,%7;mov.b64 _d114,%5;
+ld.relaxed.gpu.global.v2.u64 {_d118,_d119},[_d120];add.s64 _d123,_d120,16;ld.relaxed.gpu.global.v2.u64 {_d121,_d122},[_d123];add.s64 _d126,_d120,32;ld.relaxed.gpu.global.v2.u64 {_d124,_d125},[_d126];
+add.s64 _d127,_d120,64;ld.relaxed.gpu.global.u32 _r217,[_d127];add.s64 _d2,_d118,_d114;and.b64 _d129,_d2,7;setp.eq.b64 _p16,_d129,0;shr.u64 _d130,_d122,41;cvt.u32.u64 _r218,_d130;
+cvt.u32.u64 _r219,_d1;setp.eq.b32 _p17,_r218,_r219;shr.u64 _d131,_d122,40;cvt.u32.u64 _r220,_d131;shl.b32 _r221,_r219,1;setp.eq.b32 _p18,_r220,_r221;selp.b32 _r222,3,1,_p18;
+setp.ge.u64 _p19,_d119,_d114;sub.s64 _d132,_d119,_d114;setp.gt.u64 _p20,_d132,7;selp.b32 _r223,_r222,2,_p17;shr.u64 _d133,_d1,48;cvt.u32.u64 _r224,_d133;and.b32 _r225,_r224,255;
+setp.gt.u32 _p21,_r187,_r225;selp.b32 _r226,5,26,_p21;selp.b32 _r227,_r226,4,_p16;selp.b32 _r228,_r227,_r223,_p18;selp.b32 _r229,_r228,_r223,_p20;selp.b32 _r1625,_r229,_r223,_p19;
+setp.ne.b32 _p22,_r1625,26;@_p22 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d122; }and.b32 _r230,_r4,34;setp.ne.b32 _p23,_r230,2;and.b32 _r231,_r4,40;setp.ne.b32 _p24,_r231,0;mov.b32 _r1625,25;
+and.pred _p25,_p23,_p24;@_p25 bra _L6;mul.wide.u32 _d134,_r187,640;add.s64 _d4,_d121,_d134;and.b32 _r5,_r4,2;setp.eq.b32 _p26,_r5,0;mov.pred _p636,0;mov.pred _p635,_p636;@_p26 bra _L7;
+and.b32 _r6,_r4,4;add.s64 _d135,_d4,392;setp.eq.b32 _p27,_r6,0;ld.relaxed.gpu.global.u32 _r232,[_d135];setp.ne.b32 _p28,_r232,0;or.pred _p635,_p27,_p28;_L7: setp.eq.b64 _p15,_d124,0;
+add.s64 _d128,_d124,_d114;and.b32 _r233,_r4,128;setp.eq.b32 _p29,_r233,0;@_p29 bra _L8;ld.b64 _d136,[_d4+200];setp.ne.b64 _p636,_d136,0;_L8: mov.b64 _d115,%6;selp.b64 _d3,0,_d128,_p15;
+mov.pred _p637,0;mov.b64 _d885,0;mov.b64 _d851,_d4;_L9: .pragma "nounroll";not.pred _p30,_p636;setp.ne.b32 _p634,_r5,0;add.s64 _d402,_d851,528;add.s64 _d393,_d851,536;@_p30 bra _L10;
+ld.b32 _r234,[_d851+248];setp.eq.b32 _p31,_r234,0;mov.b32 _r1624,0;@_p31 bra _L11;add.s64 _d5,_d851,384;mov.b32 _r1500,0;mov.b64 _d852,100000;_L12: .pragma "nounroll";
 ld.relaxed.gpu.global.u64 _d137,[_d851];{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d137; }mov.u64 _d138,%%globaltimer;ld.b64 _d6,[_d851+192];mov.pred _p638,0;mov.pred _p639,_p638;_L13: .pragma "nounroll";
-add.s64 _d140,_d851,512;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s64 _d141,_d851,548;ld.relaxed.gpu.global.u32 _r237,[_d141];setp.eq.b32 _p32,_r237,0;selp.b64 _d144,252,248,_p32;
-add.s64 _d145,_d851,_d144;ld.b32 _r238,[_d145];ld.relaxed.gpu.global.u64 _d142,[_d851];ld.acquire.gpu.global.u64 _d143,[_d5];shr.u64 _d146,_d143,32;setp.ne.b64 _p33,_d146,0;@_p33 bra _L14;
-cvt.u64.u32 _d7,_r238;cvt.u32.u64 _r239,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r240},_d139; }cvt.u32.u64 _r241,_d139;sub.s32 _r242,_r240,_r241;setp.lt.u32 _p34,_r242,_r239;sub.s32 _r243,_r240,_r7;
-{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d142; }sub.s32 _r244,_r10,_r7;setp.gt.u32 _p35,_r243,_r244;or.pred _p36,_p34,_p35;@_p36 bra _L15;_L14: { .reg .b32 tmp; mov.b64 {tmp,_r9},_d143; }
-setp.gt.u64 _p127,_d143,111669149695;selp.b32 _r11,24,_r9,_p127;setp.eq.b32 _p128,_r11,0;@_p128 bra _L16;mov.b32 _r1525,7;setp.eq.b32 _p129,_r11,6;@_p129 bra _L17;setp.eq.b32 _p130,_r11,10;
-@_p130 bra _L17;mov.b32 _r1525,_r11;bra.uni _L17;_L16: mov.b32 _r1525,26;_L17: setp.eq.b32 _p131,_r1525,26;selp.b32 _r1526,0,_r1525,_p131;_L18: setp.eq.b32 _p132,_r1526,26;setp.ne.b32 _p133,_r1526,26;
-or.pred _p134,_p133,_p638;or.pred _p638,_p132,_p638;add.s64 _d29,_d851,544;@_p134 bra _L19;mov.b32 _r500,1;atom.relaxed.gpu.global.add.u32 _r499,[_d29],_r500;mov.pred _p638,-1;_L19:
-or.pred _p135,_p639,_p133;selp.b32 _r1527,_r1526,6,_p133;@_p135 bra _L20;mov.u64 _d284,%%globaltimer;sub.s64 _d30,_d284,_d138;min.u64 _d285,_d852,3000;setp.gt.u64 _p136,_d285,_d30;@_p136 bra _L21;
-shr.u64 _d286,_d284,17;cvt.u32.u64 _r501,_d286;or.b32 _r505,_r501,1;add.s64 _d287,_d6,32;ld.relaxed.gpu.global.u32 _r504,[_d287];sub.s32 _r502,_r504,_r505;setp.lt.u32 _p137,_r502,3;@_p137 bra _L21;
-setp.ne.b32 _p138,_r504,0;@_p138 bra _L22;bra.uni _L23;_L22: atom.relaxed.gpu.global.cas.b32 _r503,[_d287],_r504,_r505;setp.eq.b32 _p139,_r503,_r504;@_p139 bra _L23;bra.uni _L21;_L23:
-ld.b64 _d31,[_d6+24];setp.eq.b64 _p140,_d31,0;mov.pred _p640,0;@_p140 bra _L24;ld.relaxed.sys.global.u32 _r506,[_d31];setp.ne.b32 _p640,_r506,0;_L24: setp.eq.b32 _p141,_r504,0;
-xor.pred _p142,_p141,_p640;not.pred _p143,_p142;@_p143 bra _L25;selp.b32 _r507,0,_r505,_p640;st.relaxed.gpu.global.u32 [_d287],_r507;_L25: mov.b32 _r1527,10;@_p640 bra _L20;_L21:
-setp.ge.u64 _p639,_d30,_d852;setp.lt.u64 _p144,_d30,32001;@_p144 bra _L13;shr.u64 _d288,_d30,7;min.u64 _d289,_d288,4000;cvt.u32.u64 _r508,_d289;nanosleep.u32 _r508;bra.uni _L13;_L15:
-add.s32 _r12,_r239,_r10;cvt.u32.u64 _r245,_d143;add.s64 _d9,_d851,160;ld.b32 _r246,[_d851+160];sub.s32 _r247,_r245,_r12;add.s32 _r13,_r247,_r246;setp.gt.s32 _p37,_r13,-1;@_p37 bra _L26;bra.uni _L27;
-_L26: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d156,_d13,_d142;atom.relaxed.gpu.global.cas.b64 _d155,[_d851],_d142,_d156;setp.ne.b64 _p51,_d155,_d142;mov.b32 _r1526,26;@_p51 bra _L18;
+add.s64 _d140,_d851,512;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s64 _d141,_d851,548;ld.relaxed.gpu.global.u32 _r235,[_d141];setp.eq.b32 _p32,_r235,0;selp.b64 _d144,252,248,_p32;
+add.s64 _d145,_d851,_d144;ld.b32 _r236,[_d145];ld.relaxed.gpu.global.u64 _d142,[_d851];ld.acquire.gpu.global.u64 _d143,[_d5];shr.u64 _d146,_d143,32;setp.ne.b64 _p33,_d146,0;@_p33 bra _L14;
+cvt.u64.u32 _d7,_r236;cvt.u32.u64 _r237,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r238},_d139; }cvt.u32.u64 _r239,_d139;sub.s32 _r240,_r238,_r239;setp.lt.u32 _p34,_r240,_r237;sub.s32 _r241,_r238,_r7;
+{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d142; }sub.s32 _r242,_r10,_r7;setp.gt.u32 _p35,_r241,_r242;or.pred _p36,_p34,_p35;@_p36 bra _L15;_L14: { .reg .b32 tmp; mov.b64 {tmp,_r9},_d143; }
+setp.gt.u64 _p127,_d143,111669149695;selp.b32 _r11,24,_r9,_p127;setp.eq.b32 _p128,_r11,0;@_p128 bra _L16;mov.b32 _r1518,7;setp.eq.b32 _p129,_r11,6;@_p129 bra _L17;setp.eq.b32 _p130,_r11,10;
+@_p130 bra _L17;mov.b32 _r1518,_r11;bra.uni _L17;_L16: mov.b32 _r1518,26;_L17: setp.eq.b32 _p131,_r1518,26;selp.b32 _r1519,0,_r1518,_p131;_L18: setp.eq.b32 _p132,_r1519,26;setp.ne.b32 _p133,_r1519,26;
+or.pred _p134,_p133,_p638;or.pred _p638,_p132,_p638;add.s64 _d29,_d851,544;@_p134 bra _L19;mov.b32 _r498,1;atom.relaxed.gpu.global.add.u32 _r497,[_d29],_r498;mov.pred _p638,-1;_L19:
+or.pred _p135,_p639,_p133;selp.b32 _r1520,_r1519,6,_p133;@_p135 bra _L20;mov.u64 _d284,%%globaltimer;sub.s64 _d30,_d284,_d138;min.u64 _d285,_d852,3000;setp.gt.u64 _p136,_d285,_d30;@_p136 bra _L21;
+shr.u64 _d286,_d284,17;cvt.u32.u64 _r499,_d286;or.b32 _r503,_r499,1;add.s64 _d287,_d6,32;ld.relaxed.gpu.global.u32 _r502,[_d287];sub.s32 _r500,_r502,_r503;setp.lt.u32 _p137,_r500,3;@_p137 bra _L21;
+setp.ne.b32 _p138,_r502,0;@_p138 bra _L22;bra.uni _L23;_L22: atom.relaxed.gpu.global.cas.b32 _r501,[_d287],_r502,_r503;setp.eq.b32 _p139,_r501,_r502;@_p139 bra _L23;bra.uni _L21;_L23:
+ld.b64 _d31,[_d6+24];setp.eq.b64 _p140,_d31,0;mov.pred _p640,0;@_p140 bra _L24;ld.relaxed.sys.global.u32 _r504,[_d31];setp.ne.b32 _p640,_r504,0;_L24: setp.eq.b32 _p141,_r502,0;
+xor.pred _p142,_p141,_p640;not.pred _p143,_p142;@_p143 bra _L25;selp.b32 _r505,0,_r503,_p640;st.relaxed.gpu.global.u32 [_d287],_r505;_L25: mov.b32 _r1520,10;@_p640 bra _L20;_L21:
+setp.ge.u64 _p639,_d30,_d852;setp.lt.u64 _p144,_d30,32001;@_p144 bra _L13;shr.u64 _d288,_d30,7;min.u64 _d289,_d288,4000;cvt.u32.u64 _r506,_d289;nanosleep.u32 _r506;bra.uni _L13;_L15:
+add.s32 _r12,_r237,_r10;cvt.u32.u64 _r243,_d143;add.s64 _d9,_d851,160;ld.b32 _r244,[_d851+160];sub.s32 _r245,_r243,_r12;add.s32 _r13,_r245,_r244;setp.gt.s32 _p37,_r13,-1;@_p37 bra _L26;bra.uni _L27;
+_L26: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d156,_d13,_d142;atom.relaxed.gpu.global.cas.b64 _d155,[_d851],_d142,_d156;setp.ne.b64 _p51,_d155,_d142;mov.b32 _r1519,26;@_p51 bra _L18;
 shr.u64 _d8,_d142,32;cvt.u64.u32 _d158,_r12;shl.b64 _d159,_d158,32;or.b64 _d157,_d159,_d8;st.relaxed.gpu.global.u64 [_d140],_d157;ld.v2.b64 {_d14,_d15},[_d851+128];ld.v2.b64 {_d16,_d17},[_d851+144];
-ld.v4.b32 {_r16,_r17,_r18,_r259},[_d9];setp.eq.b32 _p52,_r239,0;add.s32 _r1500,_r16,-1;@_p52 bra _L28;setp.eq.b32 _p53,_r239,1;and.b32 _r270,_r1500,_r10;mul.wide.u32 _d163,_r270,64;
-add.s64 _d160,_d14,_d163;ld.b32 _r271,[_d851+248];sub.s32 _r272,_r271,_r239;ld.b64 _d164,[_d851+240];mul.wide.u32 _d165,_r272,32;add.s64 _d166,_d164,_d165;ld.b64 _d167,[_d166];ld.b64 _d168,[_d166+8];
-ld.v2.b32 {_r273,_r274},[_d166+16];ld.b32 _r275,[_d166+24];setp.eq.b32 _p54,_r275,0;selp.b32 _r261,1744830464,1610612736,_p53;cvt.u32.u64 _r276,_d168;{ .reg .b32 tmp; mov.b64 {tmp,_r277},_d168; }
-prmt.b32 _r267,_r274,0,0x123U;prmt.b32 _r268,_r277,0,0x123U;prmt.b32 _r269,_r276,0,0x123U;shl.b32 _r19,_r10,8;and.b32 _r278,_r19,16776960;selp.b32 _r279,16,8,_p54;or.b32 _r280,_r279,_r278;
-cvt.u32.u64 _r281,_d167;{ .reg .b32 tmp; mov.b64 {tmp,_r282},_d167; }shl.b32 _r283,_r17,8;or.b32 _r284,_r283,3;prmt.b32 _r260,_r280,0,0x123U;prmt.b32 _r312,_r284,0,0x123U;mov.b32 _r262,0;
-st.global.v4.u32 [_d160],{_r260,_r312,_r261,_r262};add.s64 _d161,_d160,16;prmt.b32 _r263,_r282,0,0x123U;prmt.b32 _r264,_r281,0,0x123U;prmt.b32 _r265,_r273,0,0x123U;
-st.global.v4.u32 [_d161],{_r263,_r264,_r265,_r262};add.s64 _d162,_d160,32;mov.b32 _r266,134217728;st.global.v4.u32 [_d162],{_r266,_r267,_r268,_r269};@_p53 bra _L28;mov.b32 _r1510,1;
-setp.eq.b32 _p55,_r239,2;@_p55 bra _L29;sub.s32 _r1509,1,_r239;add.s32 _r1508,_r19,256;mov.b32 _r1510,1;_L30: .pragma "nounroll";add.s32 _r295,_r10,_r1510;add.s32 _r1510,_r1510,1;
-add.s32 _r20,_r1509,1;setp.eq.b32 _p56,_r20,0;selp.b32 _r296,134217728,0,_p56;and.b32 _r297,_r295,_r1500;mul.wide.u32 _d172,_r297,64;add.s64 _d169,_d14,_d172;ld.b32 _r298,[_d851+248];
-add.s32 _r299,_r1509,_r298;ld.b64 _d173,[_d851+240];mul.wide.u32 _d174,_r299,32;add.s64 _d175,_d173,_d174;ld.b64 _d176,[_d175];ld.b64 _d177,[_d175+8];ld.v2.b32 {_r300,_r301},[_d175+16];
-ld.b32 _r302,[_d175+24];setp.eq.b32 _p57,_r302,0;selp.b32 _r303,0,-2147483648,_p57;or.b32 _r286,_r303,_r296;cvt.u32.u64 _r304,_d177;{ .reg .b32 tmp; mov.b64 {tmp,_r305},_d177; }
-prmt.b32 _r292,_r301,0,0x123U;prmt.b32 _r293,_r305,0,0x123U;prmt.b32 _r294,_r304,0,0x123U;and.b32 _r306,_r1508,16776960;selp.b32 _r307,16,8,_p57;or.b32 _r308,_r307,_r306;cvt.u32.u64 _r309,_d176;
-{ .reg .b32 tmp; mov.b64 {tmp,_r310},_d176; }prmt.b32 _r285,_r308,0,0x123U;mov.b32 _r287,0;st.global.v4.u32 [_d169],{_r285,_r312,_r286,_r287};add.s64 _d170,_d169,16;prmt.b32 _r288,_r310,0,0x123U;
-prmt.b32 _r289,_r309,0,0x123U;prmt.b32 _r290,_r300,0,0x123U;st.global.v4.u32 [_d170],{_r288,_r289,_r290,_r287};add.s64 _d171,_d169,32;mov.b32 _r291,134217728;
-st.global.v4.u32 [_d171],{_r291,_r292,_r293,_r294};add.s32 _r1508,_r1508,256;setp.ne.b32 _p58,_r20,-1;mov.b32 _r1509,_r20;@_p58 bra _L30;_L29: add.s32 _r322,_r1510,_r10;add.s32 _r323,_r1510,1;
-setp.eq.b32 _p59,_r323,_r239;selp.b32 _r324,134217728,0,_p59;and.b32 _r325,_r322,_r1500;mul.wide.u32 _d181,_r325,64;add.s64 _d178,_d14,_d181;sub.s32 _r326,_r1510,_r239;ld.b32 _r327,[_d851+248];
-add.s32 _r328,_r326,_r327;ld.b64 _d182,[_d851+240];mul.wide.u32 _d183,_r328,32;add.s64 _d184,_d182,_d183;ld.b64 _d185,[_d184];ld.b64 _d186,[_d184+8];ld.v2.b32 {_r329,_r330},[_d184+16];
-ld.b32 _r331,[_d184+24];setp.eq.b32 _p60,_r331,0;selp.b32 _r332,0,-2147483648,_p60;or.b32 _r313,_r332,_r324;cvt.u32.u64 _r333,_d186;{ .reg .b32 tmp; mov.b64 {tmp,_r334},_d186; }
-prmt.b32 _r319,_r330,0,0x123U;prmt.b32 _r320,_r334,0,0x123U;prmt.b32 _r321,_r333,0,0x123U;shl.b32 _r335,_r322,8;and.b32 _r336,_r335,16776960;selp.b32 _r337,16,8,_p60;or.b32 _r338,_r337,_r336;
-cvt.u32.u64 _r339,_d185;{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d185; }prmt.b32 _r311,_r338,0,0x123U;mov.b32 _r314,0;st.global.v4.u32 [_d178],{_r311,_r312,_r313,_r314};add.s64 _d179,_d178,16;
-prmt.b32 _r315,_r340,0,0x123U;prmt.b32 _r316,_r339,0,0x123U;prmt.b32 _r317,_r329,0,0x123U;st.global.v4.u32 [_d179],{_r315,_r316,_r317,_r314};add.s64 _d180,_d178,32;mov.b32 _r318,134217728;
-st.global.v4.u32 [_d180],{_r318,_r319,_r320,_r321};_L28: neg.s32 _r8,_r238;and.b64 _d18,_d142,4294967295;setp.eq.b64 _p61,_d18,0;@_p61 bra _L31;and.b32 _r341,_r18,1;setp.ne.b32 _p62,_r341,0;
-not.pred _p63,_p62;@_p63 bra _L32;bra.uni _L33;_L32: fence.acq_rel.gpu;bra.uni _L34;_L27: ld.b32 _r248,[_d851+168];and.b32 _r14,_r248,1;setp.eq.b32 _p38,_r14,0;@_p38 bra _L35;bra.uni _L36;_L35:
-ld.b64 _d10,[_d851+176];add.s64 _d147,_d10,60;ld.acquire.sys.global.u32 _r252,[_d147];prmt.b32 _r15,_r252,0,0x123U;and.b32 _r253,_r15,240;setp.ne.b32 _p41,_r253,208;@_p41 bra _L37;
-add.s64 _d152,_d10,52;ld.relaxed.sys.global.u32 _r255,[_d152];ld.b64 _d11,[_d851+264];setp.eq.b64 _p43,_d11,0;@_p43 bra _L38;ld.acquire.sys.global.u32 _r257,[_d11];setp.ne.b32 _p44,_r257,0;
-mov.b64 _d853,34359738368;@_p44 bra _L39;_L38: shr.u32 _r256,_r255,24;cvt.u16.u32 _s1,_r256;add.s16 _s8,_s1,-18;setp.lt.u16 _p45,_s8,2;@_p45 bra _L40;mov.b64 _d853,34359738368;
-setp.eq.b16 _p46,_s1,240;@_p46 bra _L39;setp.ne.b16 _p47,_s1,21;@_p47 bra _L41;bra.uni _L39;_L41: mov.b64 _d853,30064771072;bra.uni _L39;_L36: ld.relaxed.gpu.global.u32 _r249,[_d393];
-setp.eq.b32 _p39,_r249,0;@_p39 bra _L42;bra.uni _L43;_L42: mov.b32 _r251,1;atom.relaxed.gpu.global.or.b32 _r250,[_d393],_r251;setp.eq.b32 _p40,_r250,0;@_p40 bra _L35;bra.uni _L43;_L31:
+ld.v4.b32 {_r16,_r17,_r18,_r257},[_d9];setp.eq.b32 _p52,_r237,0;add.s32 _r1493,_r16,-1;@_p52 bra _L28;setp.eq.b32 _p53,_r237,1;and.b32 _r268,_r1493,_r10;mul.wide.u32 _d163,_r268,64;
+add.s64 _d160,_d14,_d163;ld.b32 _r269,[_d851+248];sub.s32 _r270,_r269,_r237;ld.b64 _d164,[_d851+240];mul.wide.u32 _d165,_r270,32;add.s64 _d166,_d164,_d165;ld.b64 _d167,[_d166];ld.b64 _d168,[_d166+8];
+ld.v2.b32 {_r271,_r272},[_d166+16];ld.b32 _r273,[_d166+24];setp.eq.b32 _p54,_r273,0;selp.b32 _r259,1744830464,1610612736,_p53;cvt.u32.u64 _r274,_d168;{ .reg .b32 tmp; mov.b64 {tmp,_r275},_d168; }
+prmt.b32 _r265,_r272,0,0x123U;prmt.b32 _r266,_r275,0,0x123U;prmt.b32 _r267,_r274,0,0x123U;shl.b32 _r19,_r10,8;and.b32 _r276,_r19,16776960;selp.b32 _r277,16,8,_p54;or.b32 _r278,_r277,_r276;
+cvt.u32.u64 _r279,_d167;{ .reg .b32 tmp; mov.b64 {tmp,_r280},_d167; }shl.b32 _r281,_r17,8;or.b32 _r282,_r281,3;prmt.b32 _r258,_r278,0,0x123U;prmt.b32 _r310,_r282,0,0x123U;mov.b32 _r260,0;
+st.global.v4.u32 [_d160],{_r258,_r310,_r259,_r260};add.s64 _d161,_d160,16;prmt.b32 _r261,_r280,0,0x123U;prmt.b32 _r262,_r279,0,0x123U;prmt.b32 _r263,_r271,0,0x123U;
+st.global.v4.u32 [_d161],{_r261,_r262,_r263,_r260};add.s64 _d162,_d160,32;mov.b32 _r264,134217728;st.global.v4.u32 [_d162],{_r264,_r265,_r266,_r267};@_p53 bra _L28;mov.b32 _r1503,1;
+setp.eq.b32 _p55,_r237,2;@_p55 bra _L29;sub.s32 _r1502,1,_r237;add.s32 _r1501,_r19,256;mov.b32 _r1503,1;_L30: .pragma "nounroll";add.s32 _r293,_r10,_r1503;add.s32 _r1503,_r1503,1;
+add.s32 _r20,_r1502,1;setp.eq.b32 _p56,_r20,0;selp.b32 _r294,134217728,0,_p56;and.b32 _r295,_r293,_r1493;mul.wide.u32 _d172,_r295,64;add.s64 _d169,_d14,_d172;ld.b32 _r296,[_d851+248];
+add.s32 _r297,_r1502,_r296;ld.b64 _d173,[_d851+240];mul.wide.u32 _d174,_r297,32;add.s64 _d175,_d173,_d174;ld.b64 _d176,[_d175];ld.b64 _d177,[_d175+8];ld.v2.b32 {_r298,_r299},[_d175+16];
+ld.b32 _r300,[_d175+24];setp.eq.b32 _p57,_r300,0;selp.b32 _r301,0,-2147483648,_p57;or.b32 _r284,_r301,_r294;cvt.u32.u64 _r302,_d177;{ .reg .b32 tmp; mov.b64 {tmp,_r303},_d177; }
+prmt.b32 _r290,_r299,0,0x123U;prmt.b32 _r291,_r303,0,0x123U;prmt.b32 _r292,_r302,0,0x123U;and.b32 _r304,_r1501,16776960;selp.b32 _r305,16,8,_p57;or.b32 _r306,_r305,_r304;cvt.u32.u64 _r307,_d176;
+{ .reg .b32 tmp; mov.b64 {tmp,_r308},_d176; }prmt.b32 _r283,_r306,0,0x123U;mov.b32 _r285,0;st.global.v4.u32 [_d169],{_r283,_r310,_r284,_r285};add.s64 _d170,_d169,16;prmt.b32 _r286,_r308,0,0x123U;
+prmt.b32 _r287,_r307,0,0x123U;prmt.b32 _r288,_r298,0,0x123U;st.global.v4.u32 [_d170],{_r286,_r287,_r288,_r285};add.s64 _d171,_d169,32;mov.b32 _r289,134217728;
+st.global.v4.u32 [_d171],{_r289,_r290,_r291,_r292};add.s32 _r1501,_r1501,256;setp.ne.b32 _p58,_r20,-1;mov.b32 _r1502,_r20;@_p58 bra _L30;_L29: add.s32 _r320,_r1503,_r10;add.s32 _r321,_r1503,1;
+setp.eq.b32 _p59,_r321,_r237;selp.b32 _r322,134217728,0,_p59;and.b32 _r323,_r320,_r1493;mul.wide.u32 _d181,_r323,64;add.s64 _d178,_d14,_d181;sub.s32 _r324,_r1503,_r237;ld.b32 _r325,[_d851+248];
+add.s32 _r326,_r324,_r325;ld.b64 _d182,[_d851+240];mul.wide.u32 _d183,_r326,32;add.s64 _d184,_d182,_d183;ld.b64 _d185,[_d184];ld.b64 _d186,[_d184+8];ld.v2.b32 {_r327,_r328},[_d184+16];
+ld.b32 _r329,[_d184+24];setp.eq.b32 _p60,_r329,0;selp.b32 _r330,0,-2147483648,_p60;or.b32 _r311,_r330,_r322;cvt.u32.u64 _r331,_d186;{ .reg .b32 tmp; mov.b64 {tmp,_r332},_d186; }
+prmt.b32 _r317,_r328,0,0x123U;prmt.b32 _r318,_r332,0,0x123U;prmt.b32 _r319,_r331,0,0x123U;shl.b32 _r333,_r320,8;and.b32 _r334,_r333,16776960;selp.b32 _r335,16,8,_p60;or.b32 _r336,_r335,_r334;
+cvt.u32.u64 _r337,_d185;{ .reg .b32 tmp; mov.b64 {tmp,_r338},_d185; }prmt.b32 _r309,_r336,0,0x123U;mov.b32 _r312,0;st.global.v4.u32 [_d178],{_r309,_r310,_r311,_r312};add.s64 _d179,_d178,16;
+prmt.b32 _r313,_r338,0,0x123U;prmt.b32 _r314,_r337,0,0x123U;prmt.b32 _r315,_r327,0,0x123U;st.global.v4.u32 [_d179],{_r313,_r314,_r315,_r312};add.s64 _d180,_d178,32;mov.b32 _r316,134217728;
+st.global.v4.u32 [_d180],{_r316,_r317,_r318,_r319};_L28: neg.s32 _r8,_r236;and.b64 _d18,_d142,4294967295;setp.eq.b64 _p61,_d18,0;@_p61 bra _L31;and.b32 _r339,_r18,1;setp.ne.b32 _p62,_r339,0;
+not.pred _p63,_p62;@_p63 bra _L32;bra.uni _L33;_L32: fence.acq_rel.gpu;bra.uni _L34;_L27: ld.b32 _r246,[_d851+168];and.b32 _r14,_r246,1;setp.eq.b32 _p38,_r14,0;@_p38 bra _L35;bra.uni _L36;_L35:
+ld.b64 _d10,[_d851+176];add.s64 _d147,_d10,60;ld.acquire.sys.global.u32 _r250,[_d147];prmt.b32 _r15,_r250,0,0x123U;and.b32 _r251,_r15,240;setp.ne.b32 _p41,_r251,208;@_p41 bra _L37;
+add.s64 _d152,_d10,52;ld.relaxed.sys.global.u32 _r253,[_d152];ld.b64 _d11,[_d851+264];setp.eq.b64 _p43,_d11,0;@_p43 bra _L38;ld.acquire.sys.global.u32 _r255,[_d11];setp.ne.b32 _p44,_r255,0;
+mov.b64 _d853,34359738368;@_p44 bra _L39;_L38: shr.u32 _r254,_r253,24;cvt.u16.u32 _s1,_r254;add.s16 _s8,_s1,-18;setp.lt.u16 _p45,_s8,2;@_p45 bra _L40;mov.b64 _d853,34359738368;
+setp.eq.b16 _p46,_s1,240;@_p46 bra _L39;setp.ne.b16 _p47,_s1,21;@_p47 bra _L41;bra.uni _L39;_L41: mov.b64 _d853,30064771072;bra.uni _L39;_L36: ld.relaxed.gpu.global.u32 _r247,[_d393];
+setp.eq.b32 _p39,_r247,0;@_p39 bra _L42;bra.uni _L43;_L42: mov.b32 _r249,1;atom.relaxed.gpu.global.or.b32 _r248,[_d393],_r249;setp.eq.b32 _p40,_r248,0;@_p40 bra _L35;bra.uni _L43;_L31:
 and.b64 _d187,_d142,-4294967296;add.s64 _d19,_d187,_d13;or.b64 _d189,_d19,1;atom.relaxed.gpu.global.cas.b64 _d188,[_d851],_d19,_d189;and.b32 _r21,_r18,1;setp.eq.b32 _p64,_r21,0;@_p64 bra _L44;
-bra.uni _L45;_L44: fence.acq_rel.gpu;bra.uni _L46;_L37: add.s32 _r254,_r15,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r254; }cvt.u16.u64 _s6,_d143;setp.eq.b16 _p42,_s5,_s6;@_p42 bra _L47;
+bra.uni _L45;_L44: fence.acq_rel.gpu;bra.uni _L46;_L37: add.s32 _r252,_r15,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r252; }cvt.u16.u64 _s6,_d143;setp.eq.b16 _p42,_s5,_s6;@_p42 bra _L47;
 sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d148,_s7;add.s64 _d149,_d143,_d148;and.b64 _d151,_d149,4294967295;atom.release.gpu.global.cas.b64 _d150,[_d5],_d143,_d151;bra.uni _L47;_L33: fence.acq_rel.sys;
-bra.uni _L34;_L45: fence.acq_rel.sys;_L46: setp.ne.b64 _p65,_d188,_d19;@_p65 bra _L34;and.b32 _r481,_r8,31;mov.b32 _r482,-1;shr.u32 _r483,_r482,_r481;cvt.u64.u32 _d268,_r483;cvt.u32.u64 _r484,_d8;
-and.b32 _r485,_r484,31;shl.b64 _d269,_d268,_r485;shr.u64 _d274,_d269,32;and.b32 _r486,_r1500,_r10;shr.u32 _r487,_r486,5;mul.wide.u32 _d270,_r487,8;add.s64 _d266,_d15,_d270;
-and.b64 _d267,_d269,4294967295;atom.relaxed.gpu.global.xor.b64 _d265,[_d266],_d267;setp.lt.u32 _p122,_r239,2;setp.eq.b64 _p123,_d274,0;or.pred _p124,_p122,_p123;@_p124 bra _L48;add.s32 _r488,_r10,32;
-and.b32 _r489,_r1500,_r488;shr.u32 _r490,_r489,5;mul.wide.u32 _d271,_r490,8;add.s64 _d273,_d15,_d271;atom.relaxed.gpu.global.xor.b64 _d272,[_d273],_d274;_L48:
-{ .reg .b32 tmp; mov.b64 {tmp,_r492},_d19; }and.b32 _r493,_r492,65535;prmt.b32 _r491,_r493,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r491;setp.eq.b64 _p125,_d17,0;@_p125 bra _L49;@_p64 bra _L50;
-bra.uni _L51;_L50: fence.acq_rel.gpu;bra.uni _L52;_L34: and.b32 _r342,_r8,31;mov.b32 _r343,-1;shr.u32 _r344,_r343,_r342;cvt.u64.u32 _d193,_r344;cvt.u32.u64 _r345,_d8;and.b32 _r346,_r345,31;
-shl.b64 _d20,_d193,_r346;shr.u64 _d21,_d20,32;and.b32 _r347,_r1500,_r10;shr.u32 _r348,_r347,5;mul.wide.u32 _d194,_r348,8;add.s64 _d191,_d15,_d194;and.b64 _d192,_d20,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d190,[_d191],_d192;setp.lt.u32 _p66,_r239,2;setp.eq.b64 _p67,_d21,0;or.pred _p68,_p66,_p67;add.s32 _r349,_r10,32;and.b32 _r350,_r1500,_r349;shr.u32 _r351,_r350,5;
-mul.wide.u32 _d195,_r351,8;add.s64 _d203,_d15,_d195;mov.b32 _r1511,0;@_p68 bra _L53;atom.relaxed.gpu.global.xor.b64 _d196,[_d203],_d21;{ .reg .b32 tmp; mov.b64 {tmp,_r1511},_d196; }_L53:
+bra.uni _L34;_L45: fence.acq_rel.sys;_L46: setp.ne.b64 _p65,_d188,_d19;@_p65 bra _L34;and.b32 _r479,_r8,31;mov.b32 _r480,-1;shr.u32 _r481,_r480,_r479;cvt.u64.u32 _d268,_r481;cvt.u32.u64 _r482,_d8;
+and.b32 _r483,_r482,31;shl.b64 _d269,_d268,_r483;shr.u64 _d274,_d269,32;and.b32 _r484,_r1493,_r10;shr.u32 _r485,_r484,5;mul.wide.u32 _d270,_r485,8;add.s64 _d266,_d15,_d270;
+and.b64 _d267,_d269,4294967295;atom.relaxed.gpu.global.xor.b64 _d265,[_d266],_d267;setp.lt.u32 _p122,_r237,2;setp.eq.b64 _p123,_d274,0;or.pred _p124,_p122,_p123;@_p124 bra _L48;add.s32 _r486,_r10,32;
+and.b32 _r487,_r1493,_r486;shr.u32 _r488,_r487,5;mul.wide.u32 _d271,_r488,8;add.s64 _d273,_d15,_d271;atom.relaxed.gpu.global.xor.b64 _d272,[_d273],_d274;_L48:
+{ .reg .b32 tmp; mov.b64 {tmp,_r490},_d19; }and.b32 _r491,_r490,65535;prmt.b32 _r489,_r491,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r489;setp.eq.b64 _p125,_d17,0;@_p125 bra _L49;@_p64 bra _L50;
+bra.uni _L51;_L50: fence.acq_rel.gpu;bra.uni _L52;_L34: and.b32 _r340,_r8,31;mov.b32 _r341,-1;shr.u32 _r342,_r341,_r340;cvt.u64.u32 _d193,_r342;cvt.u32.u64 _r343,_d8;and.b32 _r344,_r343,31;
+shl.b64 _d20,_d193,_r344;shr.u64 _d21,_d20,32;and.b32 _r345,_r1493,_r10;shr.u32 _r346,_r345,5;mul.wide.u32 _d194,_r346,8;add.s64 _d191,_d15,_d194;and.b64 _d192,_d20,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d190,[_d191],_d192;setp.lt.u32 _p66,_r237,2;setp.eq.b64 _p67,_d21,0;or.pred _p68,_p66,_p67;add.s32 _r347,_r10,32;and.b32 _r348,_r1493,_r347;shr.u32 _r349,_r348,5;
+mul.wide.u32 _d195,_r349,8;add.s64 _d203,_d15,_d195;mov.b32 _r1504,0;@_p68 bra _L53;atom.relaxed.gpu.global.xor.b64 _d196,[_d203],_d21;{ .reg .b32 tmp; mov.b64 {tmp,_r1504},_d196; }_L53:
 shr.u64 _d197,_d190,32;and.b64 _d198,_d197,_d20;setp.ne.b64 _p69,_d198,0;@_p69 bra _L54;bra.uni _L55;_L54: shl.b64 _d199,_d198,32;not.b64 _d201,_d199;
-atom.relaxed.gpu.global.and.b64 _d200,[_d191],_d201;_L55: cvt.u32.u64 _r352,_d21;and.b32 _r22,_r1511,_r352;setp.eq.b32 _p70,_r22,0;@_p70 bra _L56;cvt.u64.u32 _d205,_r22;shl.b64 _d206,_d205,32;
+atom.relaxed.gpu.global.and.b64 _d200,[_d191],_d201;_L55: cvt.u32.u64 _r350,_d21;and.b32 _r22,_r1504,_r350;setp.eq.b32 _p70,_r22,0;@_p70 bra _L56;cvt.u64.u32 _d205,_r22;shl.b64 _d206,_d205,32;
 not.b64 _d204,_d206;atom.relaxed.gpu.global.and.b64 _d202,[_d203],_d204;bra.uni _L56;_L40: mov.b64 _d853,38654705664;_L39: ld.relaxed.gpu.global.u64 _d854,[_d5];_L57: .pragma "nounroll";
 setp.gt.u64 _p48,_d854,4294967295;@_p48 bra _L47;or.b64 _d153,_d854,_d853;atom.release.gpu.global.cas.b64 _d12,[_d5],_d854,_d153;setp.eq.b64 _p49,_d12,_d854;mov.b64 _d854,_d12;@_p49 bra _L47;
-bra.uni _L57;_L47: @_p38 bra _L43;mov.b32 _r258,0;st.relaxed.gpu.global.u32 [_d393],_r258;_L43: and.b64 _d154,_d142,4294967288;setp.eq.b64 _p50,_d154,0;mov.b32 _r1524,26;@_p50 bra _L58;_L56:
-ld.b64 _d22,[_d851+136];ld.v2.b64 {_d23,_d24},[_d851+144];ld.v4.b32 {_r23,_r24,_r25,_r353},[_d9];mov.b64 _d208,2;atom.release.gpu.global.or.b64 _d207,[_d851],_d208;and.b64 _d209,_d207,2;
-setp.ne.b64 _p71,_d209,0;mov.b32 _r1524,26;@_p71 bra _L58;and.b64 _d210,_d207,1;setp.ne.b64 _p72,_d210,0;not.pred _p73,_p72;@_p73 bra _L59;mov.u64 _d855,%%globaltimer;
+bra.uni _L57;_L47: @_p38 bra _L43;mov.b32 _r256,0;st.relaxed.gpu.global.u32 [_d393],_r256;_L43: and.b64 _d154,_d142,4294967288;setp.eq.b64 _p50,_d154,0;mov.b32 _r1517,26;@_p50 bra _L58;_L56:
+ld.b64 _d22,[_d851+136];ld.v2.b64 {_d23,_d24},[_d851+144];ld.v4.b32 {_r23,_r24,_r25,_r351},[_d9];mov.b64 _d208,2;atom.release.gpu.global.or.b64 _d207,[_d851],_d208;and.b64 _d209,_d207,2;
+setp.ne.b64 _p71,_d209,0;mov.b32 _r1517,26;@_p71 bra _L58;and.b64 _d210,_d207,1;setp.ne.b64 _p72,_d210,0;not.pred _p73,_p72;@_p73 bra _L59;mov.u64 _d855,%%globaltimer;
 ld.relaxed.gpu.global.u64 _d211,[_d851];and.b64 _d212,_d211,1;setp.ne.b64 _p74,_d212,0;not.pred _p75,_p74;@_p75 bra _L59;bra.uni _L60;_L59: mov.b64 _d224,3;
-atom.acquire.gpu.global.xor.b64 _d223,[_d851],_d224;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d223; }cvt.u32.u64 _r356,_d223;shr.u32 _r357,_r356,3;sub.s32 _r27,_r26,_r357;shr.u64 _d225,_d223,2;
-and.b64 _d226,_d225,1;setp.ne.b64 _p86,_d226,0;setp.eq.b32 _p87,_r357,0;or.pred _p88,_p86,_p87;mov.b32 _r1517,_r27;@_p88 bra _L61;bra.uni _L62;_L61: setp.eq.b32 _p119,_r1517,_r27;@_p119 bra _L63;
-and.b32 _r47,_r25,1;setp.eq.b32 _p120,_r47,0;@_p120 bra _L64;bra.uni _L65;_L64: fence.acq_rel.gpu;bra.uni _L66;_L67: setp.lt.s32 _p118,_r1515,0;@_p118 bra _L62;bra.uni _L61;_L62: .pragma "nounroll";
-add.s32 _r29,_r23,-1;and.b32 _r358,_r1517,_r29;shr.u32 _r359,_r358,5;mul.wide.u32 _d243,_r359,8;add.s64 _d228,_d22,_d243;ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r360,_r1517,32;
-and.b32 _r361,_r360,_r29;shr.u32 _r362,_r361,5;mul.wide.u32 _d244,_r362,8;add.s64 _d230,_d22,_d244;ld.relaxed.gpu.global.u64 _d229,[_d230];add.s32 _r363,_r1517,64;and.b32 _r364,_r363,_r29;
-shr.u32 _r365,_r364,5;mul.wide.u32 _d245,_r365,8;add.s64 _d232,_d22,_d245;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s32 _r366,_r1517,96;and.b32 _r367,_r366,_r29;shr.u32 _r368,_r367,5;
-mul.wide.u32 _d246,_r368,8;add.s64 _d234,_d22,_d246;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r369,_r1517,128;and.b32 _r370,_r369,_r29;shr.u32 _r371,_r370,5;mul.wide.u32 _d247,_r371,8;
-add.s64 _d236,_d22,_d247;ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r372,_r1517,160;and.b32 _r373,_r372,_r29;shr.u32 _r374,_r373,5;mul.wide.u32 _d248,_r374,8;add.s64 _d238,_d22,_d248;
-ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r375,_r1517,192;and.b32 _r376,_r375,_r29;shr.u32 _r377,_r376,5;mul.wide.u32 _d249,_r377,8;add.s64 _d240,_d22,_d249;
-ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r378,_r1517,224;and.b32 _r379,_r378,_r29;shr.u32 _r380,_r379,5;mul.wide.u32 _d250,_r380,8;add.s64 _d242,_d22,_d250;
-ld.relaxed.gpu.global.u64 _d241,[_d242];cvt.u32.u64 _r381,_d227;max.u32 _r37,_r23,32;and.b32 _r382,_r1517,_r37;setp.ne.b32 _p89,_r382,0;selp.b32 _r383,-1,0,_p89;xor.b32 _r384,_r381,_r383;
-and.b32 _r385,_r1517,31;shr.u32 _r386,_r384,_r385;not.b32 _r38,_r386;setp.eq.b32 _p90,_r38,0;mov.b32 _r1513,32;@_p90 bra _L68;add.s32 _r387,_r38,-1;not.b32 _r388,_r38;and.b32 _r389,_r388,_r387;
-popc.b32 _r1513,_r389;_L68: and.b32 _r36,_r1517,-32;add.s32 _r1517,_r1513,_r1517;sub.s32 _r390,_r1517,_r36;add.s32 _r391,_r390,-32;setp.lt.s32 _p91,_r391,0;@_p91 bra _L69;cvt.u32.u64 _r392,_d229;
-and.b32 _r393,_r1517,_r37;setp.ne.b32 _p92,_r393,0;selp.b32 _r394,-1,0,_p92;xor.b32 _r395,_r392,_r394;and.b32 _r396,_r1517,31;shr.u32 _r397,_r395,_r396;not.b32 _r40,_r397;setp.eq.b32 _p93,_r40,0;
-mov.b32 _r1516,32;@_p93 bra _L70;add.s32 _r398,_r40,-1;not.b32 _r399,_r40;and.b32 _r400,_r399,_r398;popc.b32 _r1516,_r400;_L70: add.s32 _r1517,_r1516,_r1517;_L69: sub.s32 _r401,_r1517,_r36;
-add.s32 _r402,_r401,-64;setp.lt.s32 _p94,_r402,0;@_p94 bra _L71;cvt.u32.u64 _r30,_d231;and.b32 _r403,_r1517,_r37;setp.ne.b32 _p95,_r403,0;selp.b32 _r404,-1,0,_p95;xor.b32 _r405,_r30,_r404;
-and.b32 _r406,_r1517,31;shr.u32 _r407,_r405,_r406;not.b32 _r41,_r407;setp.eq.b32 _p96,_r41,0;mov.b32 _r1518,32;@_p96 bra _L72;add.s32 _r408,_r41,-1;not.b32 _r409,_r41;and.b32 _r410,_r409,_r408;
-popc.b32 _r1518,_r410;_L72: add.s32 _r1517,_r1518,_r1517;_L71: sub.s32 _r411,_r1517,_r36;add.s32 _r412,_r411,-96;setp.lt.s32 _p97,_r412,0;@_p97 bra _L73;cvt.u32.u64 _r31,_d233;
-and.b32 _r413,_r1517,_r37;setp.ne.b32 _p98,_r413,0;selp.b32 _r414,-1,0,_p98;xor.b32 _r415,_r31,_r414;and.b32 _r416,_r1517,31;shr.u32 _r417,_r415,_r416;not.b32 _r42,_r417;setp.eq.b32 _p99,_r42,0;
-mov.b32 _r1519,32;@_p99 bra _L74;add.s32 _r418,_r42,-1;not.b32 _r419,_r42;and.b32 _r420,_r419,_r418;popc.b32 _r1519,_r420;_L74: add.s32 _r1517,_r1519,_r1517;_L73: sub.s32 _r421,_r1517,_r36;
-add.s32 _r422,_r421,-128;setp.lt.s32 _p100,_r422,0;@_p100 bra _L75;cvt.u32.u64 _r32,_d235;and.b32 _r423,_r1517,_r37;setp.ne.b32 _p101,_r423,0;selp.b32 _r424,-1,0,_p101;xor.b32 _r425,_r32,_r424;
-and.b32 _r426,_r1517,31;shr.u32 _r427,_r425,_r426;not.b32 _r43,_r427;setp.eq.b32 _p102,_r43,0;mov.b32 _r1520,32;@_p102 bra _L76;add.s32 _r428,_r43,-1;not.b32 _r429,_r43;and.b32 _r430,_r429,_r428;
-popc.b32 _r1520,_r430;_L76: add.s32 _r1517,_r1520,_r1517;_L75: sub.s32 _r431,_r1517,_r36;add.s32 _r432,_r431,-160;setp.lt.s32 _p103,_r432,0;@_p103 bra _L77;cvt.u32.u64 _r33,_d237;
-and.b32 _r433,_r1517,_r37;setp.ne.b32 _p104,_r433,0;selp.b32 _r434,-1,0,_p104;xor.b32 _r435,_r33,_r434;and.b32 _r436,_r1517,31;shr.u32 _r437,_r435,_r436;not.b32 _r44,_r437;setp.eq.b32 _p105,_r44,0;
-mov.b32 _r1521,32;@_p105 bra _L78;add.s32 _r438,_r44,-1;not.b32 _r439,_r44;and.b32 _r440,_r439,_r438;popc.b32 _r1521,_r440;_L78: add.s32 _r1517,_r1521,_r1517;_L77: sub.s32 _r441,_r1517,_r36;
-add.s32 _r442,_r441,-192;setp.lt.s32 _p106,_r442,0;@_p106 bra _L79;cvt.u32.u64 _r34,_d239;and.b32 _r443,_r1517,_r37;setp.ne.b32 _p107,_r443,0;selp.b32 _r444,-1,0,_p107;xor.b32 _r445,_r34,_r444;
-and.b32 _r446,_r1517,31;shr.u32 _r447,_r445,_r446;not.b32 _r45,_r447;setp.eq.b32 _p108,_r45,0;mov.b32 _r1522,32;@_p108 bra _L80;add.s32 _r448,_r45,-1;not.b32 _r449,_r45;and.b32 _r450,_r449,_r448;
-popc.b32 _r1522,_r450;_L80: add.s32 _r1517,_r1522,_r1517;_L79: sub.s32 _r451,_r1517,_r36;add.s32 _r452,_r451,-224;setp.lt.s32 _p109,_r452,0;@_p109 bra _L81;cvt.u32.u64 _r35,_d241;
-and.b32 _r453,_r1517,_r37;setp.ne.b32 _p110,_r453,0;selp.b32 _r454,-1,0,_p110;xor.b32 _r455,_r35,_r454;and.b32 _r456,_r1517,31;shr.u32 _r457,_r455,_r456;not.b32 _r46,_r457;setp.eq.b32 _p111,_r46,0;
-mov.b32 _r1523,32;@_p111 bra _L82;add.s32 _r458,_r46,-1;not.b32 _r459,_r46;and.b32 _r460,_r459,_r458;popc.b32 _r1523,_r460;_L82: add.s32 _r1517,_r1523,_r1517;_L81: add.s32 _r461,_r36,256;
-setp.ne.b32 _p112,_r1517,_r461;sub.s32 _r1515,_r1517,_r26;setp.lt.s32 _p113,_r1515,0;and.pred _p114,_p112,_p113;@_p114 bra _L83;bra.uni _L67;_L83: and.b32 _r462,_r1517,31;or.b32 _r463,_r462,32;
-mov.b64 _d254,1;shl.b64 _d253,_d254,_r463;and.b32 _r464,_r1517,_r29;shr.u32 _r465,_r464,5;mul.wide.u32 _d255,_r465,8;add.s64 _d252,_d22,_d255;atom.relaxed.gpu.global.or.b64 _d251,[_d252],_d253;
-and.b32 _r466,_r1517,_r37;setp.ne.b32 _p115,_r466,0;cvt.u32.u64 _r467,_d251;selp.b32 _r468,-1,0,_p115;xor.b32 _r469,_r467,_r468;shr.u32 _r470,_r469,_r462;not.b32 _r39,_r470;setp.eq.b32 _p116,_r39,0;
-mov.b32 _r1514,32;@_p116 bra _L84;add.s32 _r471,_r39,-1;not.b32 _r472,_r39;and.b32 _r473,_r472,_r471;popc.b32 _r1514,_r473;_L84: setp.eq.b32 _p117,_r1514,0;@_p117 bra _L61;
-add.s32 _r1517,_r1514,_r1517;sub.s32 _r1515,_r1517,_r26;bra.uni _L67;_L60: mov.b32 _r1512,0;bra.uni _L85;_L86: ld.relaxed.gpu.global.u64 _d218,[_d851];and.b64 _d219,_d218,1;setp.ne.b64 _p79,_d219,0;
+atom.acquire.gpu.global.xor.b64 _d223,[_d851],_d224;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d223; }cvt.u32.u64 _r354,_d223;shr.u32 _r355,_r354,3;sub.s32 _r27,_r26,_r355;shr.u64 _d225,_d223,2;
+and.b64 _d226,_d225,1;setp.ne.b64 _p86,_d226,0;setp.eq.b32 _p87,_r355,0;or.pred _p88,_p86,_p87;mov.b32 _r1510,_r27;@_p88 bra _L61;bra.uni _L62;_L61: setp.eq.b32 _p119,_r1510,_r27;@_p119 bra _L63;
+and.b32 _r47,_r25,1;setp.eq.b32 _p120,_r47,0;@_p120 bra _L64;bra.uni _L65;_L64: fence.acq_rel.gpu;bra.uni _L66;_L67: setp.lt.s32 _p118,_r1508,0;@_p118 bra _L62;bra.uni _L61;_L62: .pragma "nounroll";
+add.s32 _r29,_r23,-1;and.b32 _r356,_r1510,_r29;shr.u32 _r357,_r356,5;mul.wide.u32 _d243,_r357,8;add.s64 _d228,_d22,_d243;ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r358,_r1510,32;
+and.b32 _r359,_r358,_r29;shr.u32 _r360,_r359,5;mul.wide.u32 _d244,_r360,8;add.s64 _d230,_d22,_d244;ld.relaxed.gpu.global.u64 _d229,[_d230];add.s32 _r361,_r1510,64;and.b32 _r362,_r361,_r29;
+shr.u32 _r363,_r362,5;mul.wide.u32 _d245,_r363,8;add.s64 _d232,_d22,_d245;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s32 _r364,_r1510,96;and.b32 _r365,_r364,_r29;shr.u32 _r366,_r365,5;
+mul.wide.u32 _d246,_r366,8;add.s64 _d234,_d22,_d246;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r367,_r1510,128;and.b32 _r368,_r367,_r29;shr.u32 _r369,_r368,5;mul.wide.u32 _d247,_r369,8;
+add.s64 _d236,_d22,_d247;ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r370,_r1510,160;and.b32 _r371,_r370,_r29;shr.u32 _r372,_r371,5;mul.wide.u32 _d248,_r372,8;add.s64 _d238,_d22,_d248;
+ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r373,_r1510,192;and.b32 _r374,_r373,_r29;shr.u32 _r375,_r374,5;mul.wide.u32 _d249,_r375,8;add.s64 _d240,_d22,_d249;
+ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r376,_r1510,224;and.b32 _r377,_r376,_r29;shr.u32 _r378,_r377,5;mul.wide.u32 _d250,_r378,8;add.s64 _d242,_d22,_d250;
+ld.relaxed.gpu.global.u64 _d241,[_d242];cvt.u32.u64 _r379,_d227;max.u32 _r37,_r23,32;and.b32 _r380,_r1510,_r37;setp.ne.b32 _p89,_r380,0;selp.b32 _r381,-1,0,_p89;xor.b32 _r382,_r379,_r381;
+and.b32 _r383,_r1510,31;shr.u32 _r384,_r382,_r383;not.b32 _r38,_r384;setp.eq.b32 _p90,_r38,0;mov.b32 _r1506,32;@_p90 bra _L68;add.s32 _r385,_r38,-1;not.b32 _r386,_r38;and.b32 _r387,_r386,_r385;
+popc.b32 _r1506,_r387;_L68: and.b32 _r36,_r1510,-32;add.s32 _r1510,_r1506,_r1510;sub.s32 _r388,_r1510,_r36;add.s32 _r389,_r388,-32;setp.lt.s32 _p91,_r389,0;@_p91 bra _L69;cvt.u32.u64 _r390,_d229;
+and.b32 _r391,_r1510,_r37;setp.ne.b32 _p92,_r391,0;selp.b32 _r392,-1,0,_p92;xor.b32 _r393,_r390,_r392;and.b32 _r394,_r1510,31;shr.u32 _r395,_r393,_r394;not.b32 _r40,_r395;setp.eq.b32 _p93,_r40,0;
+mov.b32 _r1509,32;@_p93 bra _L70;add.s32 _r396,_r40,-1;not.b32 _r397,_r40;and.b32 _r398,_r397,_r396;popc.b32 _r1509,_r398;_L70: add.s32 _r1510,_r1509,_r1510;_L69: sub.s32 _r399,_r1510,_r36;
+add.s32 _r400,_r399,-64;setp.lt.s32 _p94,_r400,0;@_p94 bra _L71;cvt.u32.u64 _r30,_d231;and.b32 _r401,_r1510,_r37;setp.ne.b32 _p95,_r401,0;selp.b32 _r402,-1,0,_p95;xor.b32 _r403,_r30,_r402;
+and.b32 _r404,_r1510,31;shr.u32 _r405,_r403,_r404;not.b32 _r41,_r405;setp.eq.b32 _p96,_r41,0;mov.b32 _r1511,32;@_p96 bra _L72;add.s32 _r406,_r41,-1;not.b32 _r407,_r41;and.b32 _r408,_r407,_r406;
+popc.b32 _r1511,_r408;_L72: add.s32 _r1510,_r1511,_r1510;_L71: sub.s32 _r409,_r1510,_r36;add.s32 _r410,_r409,-96;setp.lt.s32 _p97,_r410,0;@_p97 bra _L73;cvt.u32.u64 _r31,_d233;
+and.b32 _r411,_r1510,_r37;setp.ne.b32 _p98,_r411,0;selp.b32 _r412,-1,0,_p98;xor.b32 _r413,_r31,_r412;and.b32 _r414,_r1510,31;shr.u32 _r415,_r413,_r414;not.b32 _r42,_r415;setp.eq.b32 _p99,_r42,0;
+mov.b32 _r1512,32;@_p99 bra _L74;add.s32 _r416,_r42,-1;not.b32 _r417,_r42;and.b32 _r418,_r417,_r416;popc.b32 _r1512,_r418;_L74: add.s32 _r1510,_r1512,_r1510;_L73: sub.s32 _r419,_r1510,_r36;
+add.s32 _r420,_r419,-128;setp.lt.s32 _p100,_r420,0;@_p100 bra _L75;cvt.u32.u64 _r32,_d235;and.b32 _r421,_r1510,_r37;setp.ne.b32 _p101,_r421,0;selp.b32 _r422,-1,0,_p101;xor.b32 _r423,_r32,_r422;
+and.b32 _r424,_r1510,31;shr.u32 _r425,_r423,_r424;not.b32 _r43,_r425;setp.eq.b32 _p102,_r43,0;mov.b32 _r1513,32;@_p102 bra _L76;add.s32 _r426,_r43,-1;not.b32 _r427,_r43;and.b32 _r428,_r427,_r426;
+popc.b32 _r1513,_r428;_L76: add.s32 _r1510,_r1513,_r1510;_L75: sub.s32 _r429,_r1510,_r36;add.s32 _r430,_r429,-160;setp.lt.s32 _p103,_r430,0;@_p103 bra _L77;cvt.u32.u64 _r33,_d237;
+and.b32 _r431,_r1510,_r37;setp.ne.b32 _p104,_r431,0;selp.b32 _r432,-1,0,_p104;xor.b32 _r433,_r33,_r432;and.b32 _r434,_r1510,31;shr.u32 _r435,_r433,_r434;not.b32 _r44,_r435;setp.eq.b32 _p105,_r44,0;
+mov.b32 _r1514,32;@_p105 bra _L78;add.s32 _r436,_r44,-1;not.b32 _r437,_r44;and.b32 _r438,_r437,_r436;popc.b32 _r1514,_r438;_L78: add.s32 _r1510,_r1514,_r1510;_L77: sub.s32 _r439,_r1510,_r36;
+add.s32 _r440,_r439,-192;setp.lt.s32 _p106,_r440,0;@_p106 bra _L79;cvt.u32.u64 _r34,_d239;and.b32 _r441,_r1510,_r37;setp.ne.b32 _p107,_r441,0;selp.b32 _r442,-1,0,_p107;xor.b32 _r443,_r34,_r442;
+and.b32 _r444,_r1510,31;shr.u32 _r445,_r443,_r444;not.b32 _r45,_r445;setp.eq.b32 _p108,_r45,0;mov.b32 _r1515,32;@_p108 bra _L80;add.s32 _r446,_r45,-1;not.b32 _r447,_r45;and.b32 _r448,_r447,_r446;
+popc.b32 _r1515,_r448;_L80: add.s32 _r1510,_r1515,_r1510;_L79: sub.s32 _r449,_r1510,_r36;add.s32 _r450,_r449,-224;setp.lt.s32 _p109,_r450,0;@_p109 bra _L81;cvt.u32.u64 _r35,_d241;
+and.b32 _r451,_r1510,_r37;setp.ne.b32 _p110,_r451,0;selp.b32 _r452,-1,0,_p110;xor.b32 _r453,_r35,_r452;and.b32 _r454,_r1510,31;shr.u32 _r455,_r453,_r454;not.b32 _r46,_r455;setp.eq.b32 _p111,_r46,0;
+mov.b32 _r1516,32;@_p111 bra _L82;add.s32 _r456,_r46,-1;not.b32 _r457,_r46;and.b32 _r458,_r457,_r456;popc.b32 _r1516,_r458;_L82: add.s32 _r1510,_r1516,_r1510;_L81: add.s32 _r459,_r36,256;
+setp.ne.b32 _p112,_r1510,_r459;sub.s32 _r1508,_r1510,_r26;setp.lt.s32 _p113,_r1508,0;and.pred _p114,_p112,_p113;@_p114 bra _L83;bra.uni _L67;_L83: and.b32 _r460,_r1510,31;or.b32 _r461,_r460,32;
+mov.b64 _d254,1;shl.b64 _d253,_d254,_r461;and.b32 _r462,_r1510,_r29;shr.u32 _r463,_r462,5;mul.wide.u32 _d255,_r463,8;add.s64 _d252,_d22,_d255;atom.relaxed.gpu.global.or.b64 _d251,[_d252],_d253;
+and.b32 _r464,_r1510,_r37;setp.ne.b32 _p115,_r464,0;cvt.u32.u64 _r465,_d251;selp.b32 _r466,-1,0,_p115;xor.b32 _r467,_r465,_r466;shr.u32 _r468,_r467,_r460;not.b32 _r39,_r468;setp.eq.b32 _p116,_r39,0;
+mov.b32 _r1507,32;@_p116 bra _L84;add.s32 _r469,_r39,-1;not.b32 _r470,_r39;and.b32 _r471,_r470,_r469;popc.b32 _r1507,_r471;_L84: setp.eq.b32 _p117,_r1507,0;@_p117 bra _L61;
+add.s32 _r1510,_r1507,_r1510;sub.s32 _r1508,_r1510,_r26;bra.uni _L67;_L60: mov.b32 _r1505,0;bra.uni _L85;_L86: ld.relaxed.gpu.global.u64 _d218,[_d851];and.b64 _d219,_d218,1;setp.ne.b64 _p79,_d219,0;
 not.pred _p80,_p79;@_p80 bra _L59;_L85: .pragma "nounroll";mov.u64 _d25,%%globaltimer;sub.s64 _d26,_d25,_d855;ld.b64 _d213,[_d851+192];ld.b64 _d214,[_d213];shr.u64 _d215,_d214,3;
-setp.le.u64 _p76,_d26,_d215;@_p76 bra _L87;add.s32 _r1512,_r1512,1;setp.eq.b32 _p77,_r1512,8;mov.b64 _d855,_d25;@_p77 bra _L88;_L87: setp.gt.u64 _p78,_d26,32000;@_p78 bra _L89;bra.uni _L86;_L89:
-shr.u64 _d216,_d26,7;min.u64 _d217,_d216,4000;cvt.u32.u64 _r354,_d217;nanosleep.u32 _r354;bra.uni _L86;_L65: fence.acq_rel.sys;_L66: and.b32 _r475,_r1517,65535;prmt.b32 _r474,_r475,0,0x123U;
-st.relaxed.sys.global.u32 [_d23],_r474;setp.eq.b64 _p121,_d24,0;@_p121 bra _L63;@_p120 bra _L90;bra.uni _L91;_L90: fence.acq_rel.gpu;bra.uni _L92;_L91: fence.acq_rel.sys;_L92: shr.u32 _r476,_r474,8;
-prmt.b32 _r477,_r24,0,0x123U;shr.u32 _r478,_r477,8;cvt.u64.u32 _d257,_r478;shl.b64 _d258,_d257,32;cvt.u64.u32 _d259,_r476;or.b64 _d256,_d258,_d259;st.mmio.relaxed.sys.global.u64 [_d24],_d256;_L63:
-sub.s32 _r480,_r1517,_r27;mul.wide.u32 _d262,_r480,8;not.b64 _d263,_d262;mov.u32 _r479,%%lanemask_lt; shr.u32 _r479,_r479,31;cvt.u64.u32 _d264,_r479;or.b64 _d261,_d264,_d263;
+setp.le.u64 _p76,_d26,_d215;@_p76 bra _L87;add.s32 _r1505,_r1505,1;setp.eq.b32 _p77,_r1505,8;mov.b64 _d855,_d25;@_p77 bra _L88;_L87: setp.gt.u64 _p78,_d26,32000;@_p78 bra _L89;bra.uni _L86;_L89:
+shr.u64 _d216,_d26,7;min.u64 _d217,_d216,4000;cvt.u32.u64 _r352,_d217;nanosleep.u32 _r352;bra.uni _L86;_L65: fence.acq_rel.sys;_L66: and.b32 _r473,_r1510,65535;prmt.b32 _r472,_r473,0,0x123U;
+st.relaxed.sys.global.u32 [_d23],_r472;setp.eq.b64 _p121,_d24,0;@_p121 bra _L63;@_p120 bra _L90;bra.uni _L91;_L90: fence.acq_rel.gpu;bra.uni _L92;_L91: fence.acq_rel.sys;_L92: shr.u32 _r474,_r472,8;
+prmt.b32 _r475,_r24,0,0x123U;shr.u32 _r476,_r475,8;cvt.u64.u32 _d257,_r476;shl.b64 _d258,_d257,32;cvt.u64.u32 _d259,_r474;or.b64 _d256,_d258,_d259;st.mmio.relaxed.sys.global.u64 [_d24],_d256;_L63:
+sub.s32 _r478,_r1510,_r27;mul.wide.u32 _d262,_r478,8;not.b64 _d263,_d262;mov.u32 _r477,%%lanemask_lt; shr.u32 _r477,_r477,31;cvt.u64.u32 _d264,_r477;or.b64 _d261,_d264,_d263;
 atom.release.gpu.global.add.u64 _d260,[_d851],_d261;bra.uni _L58;_L88: ld.relaxed.gpu.global.u64 _d856,[_d5];_L93: .pragma "nounroll";shr.u64 _d27,_d856,32;setp.ne.b64 _p81,_d27,0;@_p81 bra _L94;
-or.b64 _d220,_d856,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d856,_d220;setp.eq.b64 _p85,_d28,_d856;mov.b32 _r1524,6;mov.b64 _d856,_d28;@_p85 bra _L95;bra.uni _L93;_L51:
-fence.acq_rel.sys;_L52: shr.u32 _r494,_r491,8;prmt.b32 _r495,_r17,0,0x123U;shr.u32 _r496,_r495,8;cvt.u64.u32 _d276,_r496;shl.b64 _d277,_d276,32;cvt.u64.u32 _d278,_r494;or.b64 _d275,_d277,_d278;
-st.mmio.relaxed.sys.global.u64 [_d17],_d275;_L49: shl.b64 _d281,_d7,3;not.b64 _d282,_d281;mov.u32 _r497,%%lanemask_lt; shr.u32 _r497,_r497,31;cvt.u64.u32 _d283,_r497;or.b64 _d280,_d283,_d282;
-atom.release.gpu.global.add.u64 _d279,[_d851],_d280;mov.b32 _r1524,26;bra.uni _L58;_L94: cvt.u32.u64 _r355,_d27;setp.gt.u64 _p82,_d856,111669149695;selp.b32 _r28,24,_r355,_p82;mov.b32 _r1524,7;
-setp.eq.b32 _p83,_r28,6;@_p83 bra _L95;setp.eq.b32 _p84,_r28,10;@_p84 bra _L95;mov.b32 _r1524,_r28;_L95: mov.b64 _d222,4;atom.relaxed.gpu.global.or.b64 _d221,[_d851],_d222;_L58:
-selp.b32 _r498,0,26,_p37;setp.eq.b32 _p126,_r1524,26;selp.b32 _r1526,_r498,_r1524,_p126;bra.uni _L18;_L20: mov.u64 _d290,%%globaltimer;sub.s64 _d292,_d290,_d138;setp.lt.u64 _p146,_d292,50000;
-@_p146 bra _L96;atom.relaxed.gpu.global.add.u64 _d291,[_d402],_d292;_L96: not.pred _p147,_p638;@_p147 bra _L97;mov.b32 _r510,-1;atom.relaxed.gpu.global.add.u32 _r509,[_d29],_r510;_L97:
-setp.gt.u32 _p145,_r1527,25;selp.b32 _r1531,24,_r1527,_p145;setp.eq.b32 _p148,_r1531,0;mov.b32 _r1631,0;@_p148 bra _L11;ld.b64 _d293,[_d851+184];setp.eq.b64 _p149,_d293,0;mov.b32 _r1529,0;
-mov.b32 _r1528,_r1529;@_p149 bra _L98;ld.relaxed.sys.global.u32 _r1528,[_d293];_L98: ld.b64 _d294,[_d851+192];ld.b64 _d295,[_d294+8];setp.eq.b64 _p150,_d295,0;@_p150 bra _L99;
-ld.relaxed.sys.global.u32 _r511,[_d295];shl.b32 _r512,_r511,4;and.b32 _r1529,_r512,65520;_L99: ld.acquire.gpu.global.u64 _d296,[_d5];cvt.u32.u64 _r513,_d296;add.s32 _r514,_r1528,_r513;
-shl.b32 _r515,_r514,17;or.b32 _r516,_r515,_r1529;or.b32 _r1530,_r516,65536;xor.b32 _r517,_r1530,_r1507;setp.gt.u32 _p151,_r517,65535;@_p151 bra _L100;setp.gt.u32 _p152,_r517,15;
-or.pred _p153,_p150,_p152;and.b32 _r518,_r1507,15;selp.b32 _r519,1,0,_p153;add.s32 _r520,_r518,_r519;or.b32 _r1530,_r520,_r1530;_L100: shr.u32 _r521,_r1530,3;and.b32 _r522,_r521,1;
-setp.ne.b32 _p154,_r522,0;setp.ne.b32 _p155,_r1531,6;or.pred _p156,_p155,_p154;ld.b64 _d32,[_d851+192];@_p156 bra _L101;ld.b64 _d297,[_d32];shr.u64 _d852,_d297,3;mov.b32 _r1507,_r1530;bra.uni _L12;
-_L101: ld.b64 _d298,[_d32+96];setp.eq.b64 _p157,_d298,0;@_p157 bra _L102;add.s64 _d299,_d32,104;mov.b32 _r524,1;atom.relaxed.gpu.global.add.u32 _r523,[_d299],_r524;add.s32 _r48,_r523,1;
-and.b32 _r49,_r48,15;shl.b32 _r526,_r524,_r49;add.s64 _d313,_d32,108;atom.acquire.gpu.global.or.b32 _r525,[_d313],_r526;and.b32 _r527,_r526,_r525;setp.ne.b32 _p158,_r527,0;@_p158 bra _L102;
+or.b64 _d220,_d856,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d856,_d220;setp.eq.b64 _p85,_d28,_d856;mov.b32 _r1517,6;mov.b64 _d856,_d28;@_p85 bra _L95;bra.uni _L93;_L51:
+fence.acq_rel.sys;_L52: shr.u32 _r492,_r489,8;prmt.b32 _r493,_r17,0,0x123U;shr.u32 _r494,_r493,8;cvt.u64.u32 _d276,_r494;shl.b64 _d277,_d276,32;cvt.u64.u32 _d278,_r492;or.b64 _d275,_d277,_d278;
+st.mmio.relaxed.sys.global.u64 [_d17],_d275;_L49: shl.b64 _d281,_d7,3;not.b64 _d282,_d281;mov.u32 _r495,%%lanemask_lt; shr.u32 _r495,_r495,31;cvt.u64.u32 _d283,_r495;or.b64 _d280,_d283,_d282;
+atom.release.gpu.global.add.u64 _d279,[_d851],_d280;mov.b32 _r1517,26;bra.uni _L58;_L94: cvt.u32.u64 _r353,_d27;setp.gt.u64 _p82,_d856,111669149695;selp.b32 _r28,24,_r353,_p82;mov.b32 _r1517,7;
+setp.eq.b32 _p83,_r28,6;@_p83 bra _L95;setp.eq.b32 _p84,_r28,10;@_p84 bra _L95;mov.b32 _r1517,_r28;_L95: mov.b64 _d222,4;atom.relaxed.gpu.global.or.b64 _d221,[_d851],_d222;_L58:
+selp.b32 _r496,0,26,_p37;setp.eq.b32 _p126,_r1517,26;selp.b32 _r1519,_r496,_r1517,_p126;bra.uni _L18;_L20: mov.u64 _d290,%%globaltimer;sub.s64 _d292,_d290,_d138;setp.lt.u64 _p146,_d292,50000;
+@_p146 bra _L96;atom.relaxed.gpu.global.add.u64 _d291,[_d402],_d292;_L96: not.pred _p147,_p638;@_p147 bra _L97;mov.b32 _r508,-1;atom.relaxed.gpu.global.add.u32 _r507,[_d29],_r508;_L97:
+setp.gt.u32 _p145,_r1520,25;selp.b32 _r1524,24,_r1520,_p145;setp.eq.b32 _p148,_r1524,0;mov.b32 _r1624,0;@_p148 bra _L11;ld.b64 _d293,[_d851+184];setp.eq.b64 _p149,_d293,0;mov.b32 _r1522,0;
+mov.b32 _r1521,_r1522;@_p149 bra _L98;ld.relaxed.sys.global.u32 _r1521,[_d293];_L98: ld.b64 _d294,[_d851+192];ld.b64 _d295,[_d294+8];setp.eq.b64 _p150,_d295,0;@_p150 bra _L99;
+ld.relaxed.sys.global.u32 _r509,[_d295];shl.b32 _r510,_r509,4;and.b32 _r1522,_r510,65520;_L99: ld.acquire.gpu.global.u64 _d296,[_d5];cvt.u32.u64 _r511,_d296;add.s32 _r512,_r1521,_r511;
+shl.b32 _r513,_r512,17;or.b32 _r514,_r513,_r1522;or.b32 _r1523,_r514,65536;xor.b32 _r515,_r1523,_r1500;setp.gt.u32 _p151,_r515,65535;@_p151 bra _L100;setp.gt.u32 _p152,_r515,15;
+or.pred _p153,_p150,_p152;and.b32 _r516,_r1500,15;selp.b32 _r517,1,0,_p153;add.s32 _r518,_r516,_r517;or.b32 _r1523,_r518,_r1523;_L100: shr.u32 _r519,_r1523,3;and.b32 _r520,_r519,1;
+setp.ne.b32 _p154,_r520,0;setp.ne.b32 _p155,_r1524,6;or.pred _p156,_p155,_p154;ld.b64 _d32,[_d851+192];@_p156 bra _L101;ld.b64 _d297,[_d32];shr.u64 _d852,_d297,3;mov.b32 _r1500,_r1523;bra.uni _L12;
+_L101: ld.b64 _d298,[_d32+96];setp.eq.b64 _p157,_d298,0;@_p157 bra _L102;add.s64 _d299,_d32,104;mov.b32 _r522,1;atom.relaxed.gpu.global.add.u32 _r521,[_d299],_r522;add.s32 _r48,_r521,1;
+and.b32 _r49,_r48,15;shl.b32 _r524,_r522,_r49;add.s64 _d313,_d32,108;atom.acquire.gpu.global.or.b32 _r523,[_d313],_r524;and.b32 _r525,_r524,_r523;setp.ne.b32 _p158,_r525,0;@_p158 bra _L102;
 ld.b64 _d314,[_d32+96];mul.wide.u32 _d315,_r49,64;add.s64 _d300,_d314,_d315;mov.b64 _d301,0;st.relaxed.sys.global.u64 [_d300],_d301;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d302,[_d851];
 shr.u64 _d307,_d302,32;ld.acquire.gpu.global.u64 _d303,[_d5];and.b64 _d305,_d303,4294967295;add.s64 _d304,_d300,40;st.relaxed.sys.global.u64 [_d304],_d305;add.s64 _d306,_d300,32;
-st.relaxed.sys.global.u64 [_d306],_d307;add.s64 _d308,_d300,24;st.relaxed.sys.global.u64 [_d308],_d301;add.s64 _d309,_d300,16;st.relaxed.sys.global.u64 [_d309],_d851;shl.b32 _r535,_r1531,16;
-or.b32 _r536,_r535,774;mov.u32 _r528,%%ctaid.x;mov.u32 _r529,%%ctaid.y;mov.u32 _r530,%%ctaid.z;mov.u32 _r531,%%nctaid.y;mad.lo.s32 _r537,_r531,_r530,_r529;mov.u32 _r532,%%nctaid.x;
-mad.lo.s32 _r538,_r537,_r532,_r528;cvt.u64.u32 _d316,_r538;shl.b64 _d317,_d316,32;cvt.u64.u32 _d318,_r536;or.b64 _d311,_d317,_d318;add.s64 _d310,_d300,8;st.relaxed.sys.global.u64 [_d310],_d311;
-cvt.u64.u32 _d312,_r48;st.release.sys.global.u64 [_d300],_d312;not.b32 _r534,_r526;atom.release.gpu.global.and.b32 _r533,[_d313],_r534;_L102: ld.relaxed.gpu.global.u64 _d857,[_d5];_L103:
-.pragma "nounroll";shr.u64 _d33,_d857,32;setp.ne.b64 _p159,_d33,0;@_p159 bra _L104;cvt.u64.u32 _d320,_r1531;shl.b64 _d321,_d320,32;or.b64 _d319,_d857,_d321;
-atom.release.gpu.global.cas.b64 _d34,[_d5],_d857,_d319;setp.eq.b64 _p163,_d34,_d857;mov.b64 _d857,_d34;@_p163 bra _L105;bra.uni _L103;_L104: cvt.u32.u64 _r539,_d33;
-setp.gt.u64 _p160,_d857,111669149695;selp.b32 _r50,24,_r539,_p160;mov.b32 _r1531,7;setp.eq.b32 _p161,_r50,6;@_p161 bra _L105;setp.eq.b32 _p162,_r50,10;@_p162 bra _L105;mov.b32 _r1531,_r50;_L105:
-mov.b64 _d323,4;atom.relaxed.gpu.global.or.b64 _d322,[_d851],_d323;mov.b32 _r1631,_r1531;_L11: setp.eq.b32 _p164,_r1631,0;@_p164 bra _L10;bra.uni _L106;_L10: or.pred _p165,_p634,_p636;
-mov.b32 _r1631,26;@_p165 bra _L107;bra.uni _L106;_L107: ld.relaxed.gpu.global.u64 _d324,[_d851];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d324; }add.s64 _d415,_d851,384;
-ld.acquire.gpu.global.u64 _d325,[_d415];setp.lt.u64 _p166,_d325,4294967296;cvt.u32.u64 _r540,_d325;sub.s32 _r541,_r540,_r51;setp.gt.s32 _p167,_r541,-1;and.pred _p168,_p166,_p167;@_p168 bra _L106;
-mov.b32 _r1532,0;mov.b64 _d858,100000;_L108: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d326,[_d851];cvt.u32.u64 _r542,_d326;shr.u32 _r543,_r542,3;setp.ne.b32 _p169,_r543,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r544},_d326; }sub.s32 _r545,_r544,_r543;and.b32 _r546,_r545,31;setp.eq.b32 _p170,_r546,0;selp.b32 _r547,-31,0,_p170;selp.b32 _r548,_r547,0,_p169;
-add.s32 _r549,_r543,_r51;sub.s32 _r550,_r544,_r549;add.s32 _r551,_r550,_r548;setp.gt.s32 _p171,_r551,-1;mov.b32 _r1545,26;@_p171 bra _L109;ld.b64 _d35,[_d851+136];ld.v2.b64 {_d36,_d37},[_d851+144];
-ld.v4.b32 {_r52,_r53,_r54,_r552},[_d851+160];mov.b64 _d328,2;atom.release.gpu.global.or.b64 _d327,[_d851],_d328;and.b64 _d329,_d327,2;setp.ne.b64 _p172,_d329,0;@_p172 bra _L109;and.b64 _d330,_d327,1;
+st.relaxed.sys.global.u64 [_d306],_d307;add.s64 _d308,_d300,24;st.relaxed.sys.global.u64 [_d308],_d301;add.s64 _d309,_d300,16;st.relaxed.sys.global.u64 [_d309],_d851;shl.b32 _r533,_r1524,16;
+or.b32 _r534,_r533,774;mov.u32 _r526,%%ctaid.x;mov.u32 _r527,%%ctaid.y;mov.u32 _r528,%%ctaid.z;mov.u32 _r529,%%nctaid.y;mad.lo.s32 _r535,_r529,_r528,_r527;mov.u32 _r530,%%nctaid.x;
+mad.lo.s32 _r536,_r535,_r530,_r526;cvt.u64.u32 _d316,_r536;shl.b64 _d317,_d316,32;cvt.u64.u32 _d318,_r534;or.b64 _d311,_d317,_d318;add.s64 _d310,_d300,8;st.relaxed.sys.global.u64 [_d310],_d311;
+cvt.u64.u32 _d312,_r48;st.release.sys.global.u64 [_d300],_d312;not.b32 _r532,_r524;atom.release.gpu.global.and.b32 _r531,[_d313],_r532;_L102: ld.relaxed.gpu.global.u64 _d857,[_d5];_L103:
+.pragma "nounroll";shr.u64 _d33,_d857,32;setp.ne.b64 _p159,_d33,0;@_p159 bra _L104;cvt.u64.u32 _d320,_r1524;shl.b64 _d321,_d320,32;or.b64 _d319,_d857,_d321;
+atom.release.gpu.global.cas.b64 _d34,[_d5],_d857,_d319;setp.eq.b64 _p163,_d34,_d857;mov.b64 _d857,_d34;@_p163 bra _L105;bra.uni _L103;_L104: cvt.u32.u64 _r537,_d33;
+setp.gt.u64 _p160,_d857,111669149695;selp.b32 _r50,24,_r537,_p160;mov.b32 _r1524,7;setp.eq.b32 _p161,_r50,6;@_p161 bra _L105;setp.eq.b32 _p162,_r50,10;@_p162 bra _L105;mov.b32 _r1524,_r50;_L105:
+mov.b64 _d323,4;atom.relaxed.gpu.global.or.b64 _d322,[_d851],_d323;mov.b32 _r1624,_r1524;_L11: setp.eq.b32 _p164,_r1624,0;@_p164 bra _L10;bra.uni _L106;_L10: or.pred _p165,_p634,_p636;
+mov.b32 _r1624,26;@_p165 bra _L107;bra.uni _L106;_L107: ld.relaxed.gpu.global.u64 _d324,[_d851];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d324; }add.s64 _d415,_d851,384;
+ld.acquire.gpu.global.u64 _d325,[_d415];setp.lt.u64 _p166,_d325,4294967296;cvt.u32.u64 _r538,_d325;sub.s32 _r539,_r538,_r51;setp.gt.s32 _p167,_r539,-1;and.pred _p168,_p166,_p167;@_p168 bra _L106;
+mov.b32 _r1525,0;mov.b64 _d858,100000;_L108: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d326,[_d851];cvt.u32.u64 _r540,_d326;shr.u32 _r541,_r540,3;setp.ne.b32 _p169,_r541,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r542},_d326; }sub.s32 _r543,_r542,_r541;and.b32 _r544,_r543,31;setp.eq.b32 _p170,_r544,0;selp.b32 _r545,-31,0,_p170;selp.b32 _r546,_r545,0,_p169;
+add.s32 _r547,_r541,_r51;sub.s32 _r548,_r542,_r547;add.s32 _r549,_r548,_r546;setp.gt.s32 _p171,_r549,-1;mov.b32 _r1538,26;@_p171 bra _L109;ld.b64 _d35,[_d851+136];ld.v2.b64 {_d36,_d37},[_d851+144];
+ld.v4.b32 {_r52,_r53,_r54,_r550},[_d851+160];mov.b64 _d328,2;atom.release.gpu.global.or.b64 _d327,[_d851],_d328;and.b64 _d329,_d327,2;setp.ne.b64 _p172,_d329,0;@_p172 bra _L109;and.b64 _d330,_d327,1;
 setp.ne.b64 _p173,_d330,0;not.pred _p174,_p173;@_p174 bra _L110;mov.u64 _d859,%%globaltimer;ld.relaxed.gpu.global.u64 _d331,[_d851];and.b64 _d332,_d331,1;setp.ne.b64 _p175,_d332,0;
-not.pred _p176,_p175;@_p176 bra _L110;bra.uni _L111;_L110: mov.b64 _d344,3;atom.acquire.gpu.global.xor.b64 _d343,[_d851],_d344;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d343; }cvt.u32.u64 _r555,_d343;
-shr.u32 _r556,_r555,3;sub.s32 _r56,_r55,_r556;shr.u64 _d345,_d343,2;and.b64 _d346,_d345,1;setp.ne.b64 _p187,_d346,0;setp.eq.b32 _p188,_r556,0;or.pred _p189,_p187,_p188;mov.b32 _r1538,_r56;
-@_p189 bra _L112;bra.uni _L113;_L112: setp.eq.b32 _p220,_r1538,_r56;@_p220 bra _L114;and.b32 _r76,_r54,1;setp.eq.b32 _p221,_r76,0;@_p221 bra _L115;bra.uni _L116;_L115: fence.acq_rel.gpu;bra.uni _L117;
-_L118: setp.eq.b32 _p218,_r1535,0;@_p218 bra _L112;add.s32 _r1538,_r1535,_r1538;sub.s32 _r1536,_r1538,_r55;_L119: setp.lt.s32 _p219,_r1536,0;@_p219 bra _L113;bra.uni _L112;_L113: .pragma "nounroll";
-add.s32 _r58,_r52,-1;and.b32 _r557,_r1538,_r58;shr.u32 _r558,_r557,5;mul.wide.u32 _d363,_r558,8;add.s64 _d348,_d35,_d363;ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r559,_r1538,32;
-and.b32 _r560,_r559,_r58;shr.u32 _r561,_r560,5;mul.wide.u32 _d364,_r561,8;add.s64 _d350,_d35,_d364;ld.relaxed.gpu.global.u64 _d349,[_d350];add.s32 _r562,_r1538,64;and.b32 _r563,_r562,_r58;
-shr.u32 _r564,_r563,5;mul.wide.u32 _d365,_r564,8;add.s64 _d352,_d35,_d365;ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r565,_r1538,96;and.b32 _r566,_r565,_r58;shr.u32 _r567,_r566,5;
-mul.wide.u32 _d366,_r567,8;add.s64 _d354,_d35,_d366;ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r568,_r1538,128;and.b32 _r569,_r568,_r58;shr.u32 _r570,_r569,5;mul.wide.u32 _d367,_r570,8;
-add.s64 _d356,_d35,_d367;ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r571,_r1538,160;and.b32 _r572,_r571,_r58;shr.u32 _r573,_r572,5;mul.wide.u32 _d368,_r573,8;add.s64 _d358,_d35,_d368;
-ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r574,_r1538,192;and.b32 _r575,_r574,_r58;shr.u32 _r576,_r575,5;mul.wide.u32 _d369,_r576,8;add.s64 _d360,_d35,_d369;
-ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r577,_r1538,224;and.b32 _r578,_r577,_r58;shr.u32 _r579,_r578,5;mul.wide.u32 _d370,_r579,8;add.s64 _d362,_d35,_d370;
-ld.relaxed.gpu.global.u64 _d361,[_d362];cvt.u32.u64 _r580,_d347;max.u32 _r66,_r52,32;and.b32 _r581,_r1538,_r66;setp.ne.b32 _p190,_r581,0;selp.b32 _r582,-1,0,_p190;xor.b32 _r583,_r580,_r582;
-and.b32 _r584,_r1538,31;shr.u32 _r585,_r583,_r584;not.b32 _r67,_r585;setp.eq.b32 _p191,_r67,0;mov.b32 _r1534,32;@_p191 bra _L120;add.s32 _r586,_r67,-1;not.b32 _r587,_r67;and.b32 _r588,_r587,_r586;
-popc.b32 _r1534,_r588;_L120: and.b32 _r65,_r1538,-32;add.s32 _r1538,_r1534,_r1538;sub.s32 _r589,_r1538,_r65;add.s32 _r590,_r589,-32;setp.lt.s32 _p192,_r590,0;@_p192 bra _L121;cvt.u32.u64 _r591,_d349;
-and.b32 _r592,_r1538,_r66;setp.ne.b32 _p193,_r592,0;selp.b32 _r593,-1,0,_p193;xor.b32 _r594,_r591,_r593;and.b32 _r595,_r1538,31;shr.u32 _r596,_r594,_r595;not.b32 _r69,_r596;setp.eq.b32 _p194,_r69,0;
-mov.b32 _r1537,32;@_p194 bra _L122;add.s32 _r597,_r69,-1;not.b32 _r598,_r69;and.b32 _r599,_r598,_r597;popc.b32 _r1537,_r599;_L122: add.s32 _r1538,_r1537,_r1538;_L121: sub.s32 _r600,_r1538,_r65;
-add.s32 _r601,_r600,-64;setp.lt.s32 _p195,_r601,0;@_p195 bra _L123;cvt.u32.u64 _r59,_d351;and.b32 _r602,_r1538,_r66;setp.ne.b32 _p196,_r602,0;selp.b32 _r603,-1,0,_p196;xor.b32 _r604,_r59,_r603;
-and.b32 _r605,_r1538,31;shr.u32 _r606,_r604,_r605;not.b32 _r70,_r606;setp.eq.b32 _p197,_r70,0;mov.b32 _r1539,32;@_p197 bra _L124;add.s32 _r607,_r70,-1;not.b32 _r608,_r70;and.b32 _r609,_r608,_r607;
-popc.b32 _r1539,_r609;_L124: add.s32 _r1538,_r1539,_r1538;_L123: sub.s32 _r610,_r1538,_r65;add.s32 _r611,_r610,-96;setp.lt.s32 _p198,_r611,0;@_p198 bra _L125;cvt.u32.u64 _r60,_d353;
-and.b32 _r612,_r1538,_r66;setp.ne.b32 _p199,_r612,0;selp.b32 _r613,-1,0,_p199;xor.b32 _r614,_r60,_r613;and.b32 _r615,_r1538,31;shr.u32 _r616,_r614,_r615;not.b32 _r71,_r616;setp.eq.b32 _p200,_r71,0;
-mov.b32 _r1540,32;@_p200 bra _L126;add.s32 _r617,_r71,-1;not.b32 _r618,_r71;and.b32 _r619,_r618,_r617;popc.b32 _r1540,_r619;_L126: add.s32 _r1538,_r1540,_r1538;_L125: sub.s32 _r620,_r1538,_r65;
-add.s32 _r621,_r620,-128;setp.lt.s32 _p201,_r621,0;@_p201 bra _L127;cvt.u32.u64 _r61,_d355;and.b32 _r622,_r1538,_r66;setp.ne.b32 _p202,_r622,0;selp.b32 _r623,-1,0,_p202;xor.b32 _r624,_r61,_r623;
-and.b32 _r625,_r1538,31;shr.u32 _r626,_r624,_r625;not.b32 _r72,_r626;setp.eq.b32 _p203,_r72,0;mov.b32 _r1541,32;@_p203 bra _L128;add.s32 _r627,_r72,-1;not.b32 _r628,_r72;and.b32 _r629,_r628,_r627;
-popc.b32 _r1541,_r629;_L128: add.s32 _r1538,_r1541,_r1538;_L127: sub.s32 _r630,_r1538,_r65;add.s32 _r631,_r630,-160;setp.lt.s32 _p204,_r631,0;@_p204 bra _L129;cvt.u32.u64 _r62,_d357;
-and.b32 _r632,_r1538,_r66;setp.ne.b32 _p205,_r632,0;selp.b32 _r633,-1,0,_p205;xor.b32 _r634,_r62,_r633;and.b32 _r635,_r1538,31;shr.u32 _r636,_r634,_r635;not.b32 _r73,_r636;setp.eq.b32 _p206,_r73,0;
-mov.b32 _r1542,32;@_p206 bra _L130;add.s32 _r637,_r73,-1;not.b32 _r638,_r73;and.b32 _r639,_r638,_r637;popc.b32 _r1542,_r639;_L130: add.s32 _r1538,_r1542,_r1538;_L129: sub.s32 _r640,_r1538,_r65;
-add.s32 _r641,_r640,-192;setp.lt.s32 _p207,_r641,0;@_p207 bra _L131;cvt.u32.u64 _r63,_d359;and.b32 _r642,_r1538,_r66;setp.ne.b32 _p208,_r642,0;selp.b32 _r643,-1,0,_p208;xor.b32 _r644,_r63,_r643;
-and.b32 _r645,_r1538,31;shr.u32 _r646,_r644,_r645;not.b32 _r74,_r646;setp.eq.b32 _p209,_r74,0;mov.b32 _r1543,32;@_p209 bra _L132;add.s32 _r647,_r74,-1;not.b32 _r648,_r74;and.b32 _r649,_r648,_r647;
-popc.b32 _r1543,_r649;_L132: add.s32 _r1538,_r1543,_r1538;_L131: sub.s32 _r650,_r1538,_r65;add.s32 _r651,_r650,-224;setp.lt.s32 _p210,_r651,0;@_p210 bra _L133;cvt.u32.u64 _r64,_d361;
-and.b32 _r652,_r1538,_r66;setp.ne.b32 _p211,_r652,0;selp.b32 _r653,-1,0,_p211;xor.b32 _r654,_r64,_r653;and.b32 _r655,_r1538,31;shr.u32 _r656,_r654,_r655;not.b32 _r75,_r656;setp.eq.b32 _p212,_r75,0;
-mov.b32 _r1544,32;@_p212 bra _L134;add.s32 _r657,_r75,-1;not.b32 _r658,_r75;and.b32 _r659,_r658,_r657;popc.b32 _r1544,_r659;_L134: add.s32 _r1538,_r1544,_r1538;_L133: add.s32 _r660,_r65,256;
-setp.ne.b32 _p213,_r1538,_r660;sub.s32 _r1536,_r1538,_r55;setp.lt.s32 _p214,_r1536,0;and.pred _p215,_p213,_p214;@_p215 bra _L135;bra.uni _L119;_L135: and.b32 _r661,_r1538,31;or.b32 _r662,_r661,32;
-mov.b64 _d374,1;shl.b64 _d373,_d374,_r662;and.b32 _r663,_r1538,_r58;shr.u32 _r664,_r663,5;mul.wide.u32 _d375,_r664,8;add.s64 _d372,_d35,_d375;atom.relaxed.gpu.global.or.b64 _d371,[_d372],_d373;
-and.b32 _r665,_r1538,_r66;setp.ne.b32 _p216,_r665,0;cvt.u32.u64 _r666,_d371;selp.b32 _r667,-1,0,_p216;xor.b32 _r668,_r666,_r667;shr.u32 _r669,_r668,_r661;not.b32 _r68,_r669;setp.eq.b32 _p217,_r68,0;
-mov.b32 _r1535,32;@_p217 bra _L118;add.s32 _r670,_r68,-1;not.b32 _r671,_r68;and.b32 _r672,_r671,_r670;popc.b32 _r1535,_r672;bra.uni _L118;_L111: mov.b32 _r1533,0;bra.uni _L136;_L137:
+not.pred _p176,_p175;@_p176 bra _L110;bra.uni _L111;_L110: mov.b64 _d344,3;atom.acquire.gpu.global.xor.b64 _d343,[_d851],_d344;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d343; }cvt.u32.u64 _r553,_d343;
+shr.u32 _r554,_r553,3;sub.s32 _r56,_r55,_r554;shr.u64 _d345,_d343,2;and.b64 _d346,_d345,1;setp.ne.b64 _p187,_d346,0;setp.eq.b32 _p188,_r554,0;or.pred _p189,_p187,_p188;mov.b32 _r1531,_r56;
+@_p189 bra _L112;bra.uni _L113;_L112: setp.eq.b32 _p220,_r1531,_r56;@_p220 bra _L114;and.b32 _r76,_r54,1;setp.eq.b32 _p221,_r76,0;@_p221 bra _L115;bra.uni _L116;_L115: fence.acq_rel.gpu;bra.uni _L117;
+_L118: setp.eq.b32 _p218,_r1528,0;@_p218 bra _L112;add.s32 _r1531,_r1528,_r1531;sub.s32 _r1529,_r1531,_r55;_L119: setp.lt.s32 _p219,_r1529,0;@_p219 bra _L113;bra.uni _L112;_L113: .pragma "nounroll";
+add.s32 _r58,_r52,-1;and.b32 _r555,_r1531,_r58;shr.u32 _r556,_r555,5;mul.wide.u32 _d363,_r556,8;add.s64 _d348,_d35,_d363;ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r557,_r1531,32;
+and.b32 _r558,_r557,_r58;shr.u32 _r559,_r558,5;mul.wide.u32 _d364,_r559,8;add.s64 _d350,_d35,_d364;ld.relaxed.gpu.global.u64 _d349,[_d350];add.s32 _r560,_r1531,64;and.b32 _r561,_r560,_r58;
+shr.u32 _r562,_r561,5;mul.wide.u32 _d365,_r562,8;add.s64 _d352,_d35,_d365;ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r563,_r1531,96;and.b32 _r564,_r563,_r58;shr.u32 _r565,_r564,5;
+mul.wide.u32 _d366,_r565,8;add.s64 _d354,_d35,_d366;ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r566,_r1531,128;and.b32 _r567,_r566,_r58;shr.u32 _r568,_r567,5;mul.wide.u32 _d367,_r568,8;
+add.s64 _d356,_d35,_d367;ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r569,_r1531,160;and.b32 _r570,_r569,_r58;shr.u32 _r571,_r570,5;mul.wide.u32 _d368,_r571,8;add.s64 _d358,_d35,_d368;
+ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r572,_r1531,192;and.b32 _r573,_r572,_r58;shr.u32 _r574,_r573,5;mul.wide.u32 _d369,_r574,8;add.s64 _d360,_d35,_d369;
+ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r575,_r1531,224;and.b32 _r576,_r575,_r58;shr.u32 _r577,_r576,5;mul.wide.u32 _d370,_r577,8;add.s64 _d362,_d35,_d370;
+ld.relaxed.gpu.global.u64 _d361,[_d362];cvt.u32.u64 _r578,_d347;max.u32 _r66,_r52,32;and.b32 _r579,_r1531,_r66;setp.ne.b32 _p190,_r579,0;selp.b32 _r580,-1,0,_p190;xor.b32 _r581,_r578,_r580;
+and.b32 _r582,_r1531,31;shr.u32 _r583,_r581,_r582;not.b32 _r67,_r583;setp.eq.b32 _p191,_r67,0;mov.b32 _r1527,32;@_p191 bra _L120;add.s32 _r584,_r67,-1;not.b32 _r585,_r67;and.b32 _r586,_r585,_r584;
+popc.b32 _r1527,_r586;_L120: and.b32 _r65,_r1531,-32;add.s32 _r1531,_r1527,_r1531;sub.s32 _r587,_r1531,_r65;add.s32 _r588,_r587,-32;setp.lt.s32 _p192,_r588,0;@_p192 bra _L121;cvt.u32.u64 _r589,_d349;
+and.b32 _r590,_r1531,_r66;setp.ne.b32 _p193,_r590,0;selp.b32 _r591,-1,0,_p193;xor.b32 _r592,_r589,_r591;and.b32 _r593,_r1531,31;shr.u32 _r594,_r592,_r593;not.b32 _r69,_r594;setp.eq.b32 _p194,_r69,0;
+mov.b32 _r1530,32;@_p194 bra _L122;add.s32 _r595,_r69,-1;not.b32 _r596,_r69;and.b32 _r597,_r596,_r595;popc.b32 _r1530,_r597;_L122: add.s32 _r1531,_r1530,_r1531;_L121: sub.s32 _r598,_r1531,_r65;
+add.s32 _r599,_r598,-64;setp.lt.s32 _p195,_r599,0;@_p195 bra _L123;cvt.u32.u64 _r59,_d351;and.b32 _r600,_r1531,_r66;setp.ne.b32 _p196,_r600,0;selp.b32 _r601,-1,0,_p196;xor.b32 _r602,_r59,_r601;
+and.b32 _r603,_r1531,31;shr.u32 _r604,_r602,_r603;not.b32 _r70,_r604;setp.eq.b32 _p197,_r70,0;mov.b32 _r1532,32;@_p197 bra _L124;add.s32 _r605,_r70,-1;not.b32 _r606,_r70;and.b32 _r607,_r606,_r605;
+popc.b32 _r1532,_r607;_L124: add.s32 _r1531,_r1532,_r1531;_L123: sub.s32 _r608,_r1531,_r65;add.s32 _r609,_r608,-96;setp.lt.s32 _p198,_r609,0;@_p198 bra _L125;cvt.u32.u64 _r60,_d353;
+and.b32 _r610,_r1531,_r66;setp.ne.b32 _p199,_r610,0;selp.b32 _r611,-1,0,_p199;xor.b32 _r612,_r60,_r611;and.b32 _r613,_r1531,31;shr.u32 _r614,_r612,_r613;not.b32 _r71,_r614;setp.eq.b32 _p200,_r71,0;
+mov.b32 _r1533,32;@_p200 bra _L126;add.s32 _r615,_r71,-1;not.b32 _r616,_r71;and.b32 _r617,_r616,_r615;popc.b32 _r1533,_r617;_L126: add.s32 _r1531,_r1533,_r1531;_L125: sub.s32 _r618,_r1531,_r65;
+add.s32 _r619,_r618,-128;setp.lt.s32 _p201,_r619,0;@_p201 bra _L127;cvt.u32.u64 _r61,_d355;and.b32 _r620,_r1531,_r66;setp.ne.b32 _p202,_r620,0;selp.b32 _r621,-1,0,_p202;xor.b32 _r622,_r61,_r621;
+and.b32 _r623,_r1531,31;shr.u32 _r624,_r622,_r623;not.b32 _r72,_r624;setp.eq.b32 _p203,_r72,0;mov.b32 _r1534,32;@_p203 bra _L128;add.s32 _r625,_r72,-1;not.b32 _r626,_r72;and.b32 _r627,_r626,_r625;
+popc.b32 _r1534,_r627;_L128: add.s32 _r1531,_r1534,_r1531;_L127: sub.s32 _r628,_r1531,_r65;add.s32 _r629,_r628,-160;setp.lt.s32 _p204,_r629,0;@_p204 bra _L129;cvt.u32.u64 _r62,_d357;
+and.b32 _r630,_r1531,_r66;setp.ne.b32 _p205,_r630,0;selp.b32 _r631,-1,0,_p205;xor.b32 _r632,_r62,_r631;and.b32 _r633,_r1531,31;shr.u32 _r634,_r632,_r633;not.b32 _r73,_r634;setp.eq.b32 _p206,_r73,0;
+mov.b32 _r1535,32;@_p206 bra _L130;add.s32 _r635,_r73,-1;not.b32 _r636,_r73;and.b32 _r637,_r636,_r635;popc.b32 _r1535,_r637;_L130: add.s32 _r1531,_r1535,_r1531;_L129: sub.s32 _r638,_r1531,_r65;
+add.s32 _r639,_r638,-192;setp.lt.s32 _p207,_r639,0;@_p207 bra _L131;cvt.u32.u64 _r63,_d359;and.b32 _r640,_r1531,_r66;setp.ne.b32 _p208,_r640,0;selp.b32 _r641,-1,0,_p208;xor.b32 _r642,_r63,_r641;
+and.b32 _r643,_r1531,31;shr.u32 _r644,_r642,_r643;not.b32 _r74,_r644;setp.eq.b32 _p209,_r74,0;mov.b32 _r1536,32;@_p209 bra _L132;add.s32 _r645,_r74,-1;not.b32 _r646,_r74;and.b32 _r647,_r646,_r645;
+popc.b32 _r1536,_r647;_L132: add.s32 _r1531,_r1536,_r1531;_L131: sub.s32 _r648,_r1531,_r65;add.s32 _r649,_r648,-224;setp.lt.s32 _p210,_r649,0;@_p210 bra _L133;cvt.u32.u64 _r64,_d361;
+and.b32 _r650,_r1531,_r66;setp.ne.b32 _p211,_r650,0;selp.b32 _r651,-1,0,_p211;xor.b32 _r652,_r64,_r651;and.b32 _r653,_r1531,31;shr.u32 _r654,_r652,_r653;not.b32 _r75,_r654;setp.eq.b32 _p212,_r75,0;
+mov.b32 _r1537,32;@_p212 bra _L134;add.s32 _r655,_r75,-1;not.b32 _r656,_r75;and.b32 _r657,_r656,_r655;popc.b32 _r1537,_r657;_L134: add.s32 _r1531,_r1537,_r1531;_L133: add.s32 _r658,_r65,256;
+setp.ne.b32 _p213,_r1531,_r658;sub.s32 _r1529,_r1531,_r55;setp.lt.s32 _p214,_r1529,0;and.pred _p215,_p213,_p214;@_p215 bra _L135;bra.uni _L119;_L135: and.b32 _r659,_r1531,31;or.b32 _r660,_r659,32;
+mov.b64 _d374,1;shl.b64 _d373,_d374,_r660;and.b32 _r661,_r1531,_r58;shr.u32 _r662,_r661,5;mul.wide.u32 _d375,_r662,8;add.s64 _d372,_d35,_d375;atom.relaxed.gpu.global.or.b64 _d371,[_d372],_d373;
+and.b32 _r663,_r1531,_r66;setp.ne.b32 _p216,_r663,0;cvt.u32.u64 _r664,_d371;selp.b32 _r665,-1,0,_p216;xor.b32 _r666,_r664,_r665;shr.u32 _r667,_r666,_r659;not.b32 _r68,_r667;setp.eq.b32 _p217,_r68,0;
+mov.b32 _r1528,32;@_p217 bra _L118;add.s32 _r668,_r68,-1;not.b32 _r669,_r68;and.b32 _r670,_r669,_r668;popc.b32 _r1528,_r670;bra.uni _L118;_L111: mov.b32 _r1526,0;bra.uni _L136;_L137:
 ld.relaxed.gpu.global.u64 _d338,[_d851];and.b64 _d339,_d338,1;setp.ne.b64 _p180,_d339,0;not.pred _p181,_p180;@_p181 bra _L110;_L136: .pragma "nounroll";mov.u64 _d38,%%globaltimer;
-sub.s64 _d39,_d38,_d859;ld.b64 _d333,[_d851+192];ld.b64 _d334,[_d333];shr.u64 _d335,_d334,3;setp.le.u64 _p177,_d39,_d335;@_p177 bra _L138;add.s32 _r1533,_r1533,1;setp.eq.b32 _p178,_r1533,8;
-mov.b64 _d859,_d38;@_p178 bra _L139;_L138: setp.gt.u64 _p179,_d39,32000;@_p179 bra _L140;bra.uni _L137;_L140: shr.u64 _d336,_d39,7;min.u64 _d337,_d336,4000;cvt.u32.u64 _r553,_d337;nanosleep.u32 _r553;
-bra.uni _L137;_L116: fence.acq_rel.sys;_L117: and.b32 _r674,_r1538,65535;prmt.b32 _r673,_r674,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r673;setp.eq.b64 _p222,_d37,0;@_p222 bra _L114;
-@_p221 bra _L141;bra.uni _L142;_L141: fence.acq_rel.gpu;bra.uni _L143;_L142: fence.acq_rel.sys;_L143: shr.u32 _r675,_r673,8;prmt.b32 _r676,_r53,0,0x123U;shr.u32 _r677,_r676,8;cvt.u64.u32 _d377,_r677;
-shl.b64 _d378,_d377,32;cvt.u64.u32 _d379,_r675;or.b64 _d376,_d378,_d379;st.mmio.relaxed.sys.global.u64 [_d37],_d376;_L114: sub.s32 _r679,_r1538,_r56;mul.wide.u32 _d382,_r679,8;not.b64 _d383,_d382;
-mov.u32 _r678,%%lanemask_lt; shr.u32 _r678,_r678,31;cvt.u64.u32 _d384,_r678;or.b64 _d381,_d384,_d383;atom.release.gpu.global.add.u64 _d380,[_d851],_d381;_L109: mov.u64 _d385,%%globaltimer;
-ld.b64 _d42,[_d851+192];mov.pred _p641,0;_L144: .pragma "nounroll";setp.ne.b32 _p223,_r1545,26;mov.b32 _r1548,_r1545;@_p223 bra _L145;ld.acquire.gpu.global.u64 _d863,[_d415];
-setp.gt.u64 _p224,_d863,4294967295;cvt.u32.u64 _r680,_d863;sub.s32 _r1546,_r680,_r51;setp.gt.s32 _p225,_r1546,-1;or.pred _p226,_p224,_p225;@_p226 bra _L146;ld.b32 _r681,[_d851+168];
-and.b32 _r77,_r681,1;setp.eq.b32 _p227,_r77,0;@_p227 bra _L147;bra.uni _L148;_L147: ld.b64 _d43,[_d851+176];add.s64 _d386,_d43,60;ld.acquire.sys.global.u32 _r685,[_d386];prmt.b32 _r78,_r685,0,0x123U;
-and.b32 _r686,_r78,240;setp.ne.b32 _p230,_r686,208;@_p230 bra _L149;add.s64 _d391,_d43,52;ld.relaxed.sys.global.u32 _r688,[_d391];ld.b64 _d44,[_d851+264];setp.eq.b64 _p232,_d44,0;@_p232 bra _L150;
-ld.acquire.sys.global.u32 _r690,[_d44];setp.ne.b32 _p233,_r690,0;mov.b64 _d861,34359738368;@_p233 bra _L151;_L150: shr.u32 _r689,_r688,24;cvt.u16.u32 _s2,_r689;add.s16 _s12,_s2,-18;
+sub.s64 _d39,_d38,_d859;ld.b64 _d333,[_d851+192];ld.b64 _d334,[_d333];shr.u64 _d335,_d334,3;setp.le.u64 _p177,_d39,_d335;@_p177 bra _L138;add.s32 _r1526,_r1526,1;setp.eq.b32 _p178,_r1526,8;
+mov.b64 _d859,_d38;@_p178 bra _L139;_L138: setp.gt.u64 _p179,_d39,32000;@_p179 bra _L140;bra.uni _L137;_L140: shr.u64 _d336,_d39,7;min.u64 _d337,_d336,4000;cvt.u32.u64 _r551,_d337;nanosleep.u32 _r551;
+bra.uni _L137;_L116: fence.acq_rel.sys;_L117: and.b32 _r672,_r1531,65535;prmt.b32 _r671,_r672,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r671;setp.eq.b64 _p222,_d37,0;@_p222 bra _L114;
+@_p221 bra _L141;bra.uni _L142;_L141: fence.acq_rel.gpu;bra.uni _L143;_L142: fence.acq_rel.sys;_L143: shr.u32 _r673,_r671,8;prmt.b32 _r674,_r53,0,0x123U;shr.u32 _r675,_r674,8;cvt.u64.u32 _d377,_r675;
+shl.b64 _d378,_d377,32;cvt.u64.u32 _d379,_r673;or.b64 _d376,_d378,_d379;st.mmio.relaxed.sys.global.u64 [_d37],_d376;_L114: sub.s32 _r677,_r1531,_r56;mul.wide.u32 _d382,_r677,8;not.b64 _d383,_d382;
+mov.u32 _r676,%%lanemask_lt; shr.u32 _r676,_r676,31;cvt.u64.u32 _d384,_r676;or.b64 _d381,_d384,_d383;atom.release.gpu.global.add.u64 _d380,[_d851],_d381;_L109: mov.u64 _d385,%%globaltimer;
+ld.b64 _d42,[_d851+192];mov.pred _p641,0;_L144: .pragma "nounroll";setp.ne.b32 _p223,_r1538,26;mov.b32 _r1541,_r1538;@_p223 bra _L145;ld.acquire.gpu.global.u64 _d863,[_d415];
+setp.gt.u64 _p224,_d863,4294967295;cvt.u32.u64 _r678,_d863;sub.s32 _r1539,_r678,_r51;setp.gt.s32 _p225,_r1539,-1;or.pred _p226,_p224,_p225;@_p226 bra _L146;ld.b32 _r679,[_d851+168];
+and.b32 _r77,_r679,1;setp.eq.b32 _p227,_r77,0;@_p227 bra _L147;bra.uni _L148;_L147: ld.b64 _d43,[_d851+176];add.s64 _d386,_d43,60;ld.acquire.sys.global.u32 _r683,[_d386];prmt.b32 _r78,_r683,0,0x123U;
+and.b32 _r684,_r78,240;setp.ne.b32 _p230,_r684,208;@_p230 bra _L149;add.s64 _d391,_d43,52;ld.relaxed.sys.global.u32 _r686,[_d391];ld.b64 _d44,[_d851+264];setp.eq.b64 _p232,_d44,0;@_p232 bra _L150;
+ld.acquire.sys.global.u32 _r688,[_d44];setp.ne.b32 _p233,_r688,0;mov.b64 _d861,34359738368;@_p233 bra _L151;_L150: shr.u32 _r687,_r686,24;cvt.u16.u32 _s2,_r687;add.s16 _s12,_s2,-18;
 setp.lt.u16 _p234,_s12,2;@_p234 bra _L152;mov.b64 _d861,34359738368;setp.eq.b16 _p235,_s2,240;@_p235 bra _L151;setp.ne.b16 _p236,_s2,21;@_p236 bra _L153;bra.uni _L151;_L153: mov.b64 _d861,30064771072;
-bra.uni _L151;_L148: ld.relaxed.gpu.global.u32 _r682,[_d393];setp.eq.b32 _p228,_r682,0;@_p228 bra _L154;bra.uni _L155;_L154: mov.b32 _r684,1;atom.relaxed.gpu.global.or.b32 _r683,[_d393],_r684;
-setp.eq.b32 _p229,_r683,0;@_p229 bra _L147;bra.uni _L155;_L149: add.s32 _r687,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r687; }cvt.u16.u64 _s10,_d863;setp.eq.b16 _p231,_s9,_s10;@_p231 bra _L156;
+bra.uni _L151;_L148: ld.relaxed.gpu.global.u32 _r680,[_d393];setp.eq.b32 _p228,_r680,0;@_p228 bra _L154;bra.uni _L155;_L154: mov.b32 _r682,1;atom.relaxed.gpu.global.or.b32 _r681,[_d393],_r682;
+setp.eq.b32 _p229,_r681,0;@_p229 bra _L147;bra.uni _L155;_L149: add.s32 _r685,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r685; }cvt.u16.u64 _s10,_d863;setp.eq.b16 _p231,_s9,_s10;@_p231 bra _L156;
 sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d387,_s11;add.s64 _d388,_d863,_d387;and.b64 _d390,_d388,4294967295;atom.release.gpu.global.cas.b64 _d389,[_d415],_d863,_d390;bra.uni _L156;_L152:
 mov.b64 _d861,38654705664;_L151: ld.relaxed.gpu.global.u64 _d862,[_d415];_L157: .pragma "nounroll";setp.gt.u64 _p237,_d862,4294967295;@_p237 bra _L156;or.b64 _d392,_d862,_d861;
-atom.release.gpu.global.cas.b64 _d45,[_d415],_d862,_d392;setp.eq.b64 _p238,_d45,_d862;mov.b64 _d862,_d45;@_p238 bra _L156;bra.uni _L157;_L156: @_p227 bra _L155;mov.b32 _r691,0;
-st.relaxed.gpu.global.u32 [_d393],_r691;_L155: ld.acquire.gpu.global.u64 _d863,[_d415];cvt.u32.u64 _r692,_d863;sub.s32 _r1546,_r692,_r51;_L146: setp.lt.u64 _p239,_d863,4294967296;
-setp.lt.s32 _p240,_r1546,0;mov.b32 _r1548,26;and.pred _p241,_p239,_p240;@_p241 bra _L145;{ .reg .b32 tmp; mov.b64 {tmp,_r693},_d863; }setp.gt.u64 _p242,_d863,111669149695;selp.b32 _r79,24,_r693,_p242;
-mov.b32 _r1547,7;setp.eq.b32 _p243,_r79,10;@_p243 bra _L158;setp.eq.b32 _p244,_r79,6;@_p244 bra _L158;setp.ne.b32 _p245,_r79,0;@_p245 bra _L159;mov.b32 _r1547,26;bra.uni _L158;_L159:
-mov.b32 _r1547,_r79;_L158: setp.eq.b32 _p246,_r1547,26;selp.b32 _r1548,0,_r1547,_p246;_L145: setp.ne.b32 _p247,_r1548,26;or.pred _p248,_p641,_p247;selp.b32 _r1549,_r1548,6,_p247;@_p248 bra _L160;
-mov.u64 _d394,%%globaltimer;sub.s64 _d46,_d394,_d385;min.u64 _d395,_d858,3000;setp.gt.u64 _p249,_d395,_d46;@_p249 bra _L161;shr.u64 _d396,_d394,17;cvt.u32.u64 _r694,_d396;or.b32 _r698,_r694,1;
-add.s64 _d397,_d42,32;ld.relaxed.gpu.global.u32 _r697,[_d397];sub.s32 _r695,_r697,_r698;setp.lt.u32 _p250,_r695,3;@_p250 bra _L161;setp.ne.b32 _p251,_r697,0;@_p251 bra _L162;bra.uni _L163;_L162:
-atom.relaxed.gpu.global.cas.b32 _r696,[_d397],_r697,_r698;setp.eq.b32 _p252,_r696,_r697;@_p252 bra _L163;bra.uni _L161;_L163: ld.b64 _d47,[_d42+24];setp.eq.b64 _p253,_d47,0;mov.pred _p642,0;
-@_p253 bra _L164;ld.relaxed.sys.global.u32 _r699,[_d47];setp.ne.b32 _p642,_r699,0;_L164: setp.eq.b32 _p254,_r697,0;xor.pred _p255,_p254,_p642;not.pred _p256,_p255;@_p256 bra _L165;
-selp.b32 _r700,0,_r698,_p642;st.relaxed.gpu.global.u32 [_d397],_r700;_L165: mov.b32 _r1549,10;@_p642 bra _L160;_L161: setp.ge.u64 _p641,_d46,_d858;setp.lt.u64 _p257,_d46,32001;@_p257 bra _L144;
-shr.u64 _d398,_d46,7;min.u64 _d399,_d398,4000;cvt.u32.u64 _r701,_d399;nanosleep.u32 _r701;bra.uni _L144;_L160: mov.u64 _d400,%%globaltimer;sub.s64 _d403,_d400,_d385;setp.lt.u64 _p259,_d403,50000;
-@_p259 bra _L166;atom.relaxed.gpu.global.add.u64 _d401,[_d402],_d403;_L166: setp.gt.u32 _p258,_r1549,25;selp.b32 _r1553,24,_r1549,_p258;setp.eq.b32 _p260,_r1553,0;mov.b32 _r1554,0;@_p260 bra _L167;
-ld.b64 _d404,[_d851+184];setp.eq.b64 _p261,_d404,0;mov.b32 _r1551,0;mov.b32 _r1550,_r1551;@_p261 bra _L168;ld.relaxed.sys.global.u32 _r1550,[_d404];_L168: ld.b64 _d405,[_d851+192];
-ld.b64 _d406,[_d405+8];setp.eq.b64 _p262,_d406,0;@_p262 bra _L169;ld.relaxed.sys.global.u32 _r702,[_d406];shl.b32 _r703,_r702,4;and.b32 _r1551,_r703,65520;_L169:
-ld.acquire.gpu.global.u64 _d407,[_d415];cvt.u32.u64 _r704,_d407;add.s32 _r705,_r1550,_r704;shl.b32 _r706,_r705,17;or.b32 _r707,_r706,_r1551;or.b32 _r1552,_r707,65536;xor.b32 _r708,_r1552,_r1532;
-setp.gt.u32 _p263,_r708,65535;@_p263 bra _L170;setp.gt.u32 _p264,_r708,15;or.pred _p265,_p262,_p264;and.b32 _r709,_r1532,15;selp.b32 _r710,1,0,_p265;add.s32 _r711,_r709,_r710;
-or.b32 _r1552,_r711,_r1552;_L170: shr.u32 _r712,_r1552,3;and.b32 _r713,_r712,1;setp.ne.b32 _p266,_r713,0;setp.ne.b32 _p267,_r1553,6;or.pred _p268,_p267,_p266;ld.b64 _d48,[_d851+192];@_p268 bra _L171;
-ld.b64 _d408,[_d48];shr.u64 _d858,_d408,3;mov.b32 _r1532,_r1552;bra.uni _L108;_L139: ld.relaxed.gpu.global.u64 _d860,[_d415];_L172: .pragma "nounroll";shr.u64 _d40,_d860,32;setp.ne.b64 _p182,_d40,0;
-@_p182 bra _L173;or.b64 _d340,_d860,25769803776;atom.release.gpu.global.cas.b64 _d41,[_d415],_d860,_d340;setp.eq.b64 _p186,_d41,_d860;mov.b32 _r1545,6;mov.b64 _d860,_d41;@_p186 bra _L174;
-bra.uni _L172;_L173: cvt.u32.u64 _r554,_d40;setp.gt.u64 _p183,_d860,111669149695;selp.b32 _r57,24,_r554,_p183;mov.b32 _r1545,7;setp.eq.b32 _p184,_r57,6;@_p184 bra _L174;setp.eq.b32 _p185,_r57,10;
-@_p185 bra _L174;mov.b32 _r1545,_r57;_L174: mov.b64 _d342,4;atom.relaxed.gpu.global.or.b64 _d341,[_d851],_d342;bra.uni _L109;_L171: ld.b64 _d409,[_d48+96];setp.eq.b64 _p269,_d409,0;@_p269 bra _L175;
-add.s64 _d410,_d48,104;mov.b32 _r715,1;atom.relaxed.gpu.global.add.u32 _r714,[_d410],_r715;add.s32 _r80,_r714,1;and.b32 _r81,_r80,15;shl.b32 _r717,_r715,_r81;add.s64 _d425,_d48,108;
-atom.acquire.gpu.global.or.b32 _r716,[_d425],_r717;and.b32 _r718,_r717,_r716;setp.ne.b32 _p270,_r718,0;@_p270 bra _L175;ld.b64 _d426,[_d48+96];mul.wide.u32 _d427,_r81,64;add.s64 _d411,_d426,_d427;
+atom.release.gpu.global.cas.b64 _d45,[_d415],_d862,_d392;setp.eq.b64 _p238,_d45,_d862;mov.b64 _d862,_d45;@_p238 bra _L156;bra.uni _L157;_L156: @_p227 bra _L155;mov.b32 _r689,0;
+st.relaxed.gpu.global.u32 [_d393],_r689;_L155: ld.acquire.gpu.global.u64 _d863,[_d415];cvt.u32.u64 _r690,_d863;sub.s32 _r1539,_r690,_r51;_L146: setp.lt.u64 _p239,_d863,4294967296;
+setp.lt.s32 _p240,_r1539,0;mov.b32 _r1541,26;and.pred _p241,_p239,_p240;@_p241 bra _L145;{ .reg .b32 tmp; mov.b64 {tmp,_r691},_d863; }setp.gt.u64 _p242,_d863,111669149695;selp.b32 _r79,24,_r691,_p242;
+mov.b32 _r1540,7;setp.eq.b32 _p243,_r79,10;@_p243 bra _L158;setp.eq.b32 _p244,_r79,6;@_p244 bra _L158;setp.ne.b32 _p245,_r79,0;@_p245 bra _L159;mov.b32 _r1540,26;bra.uni _L158;_L159:
+mov.b32 _r1540,_r79;_L158: setp.eq.b32 _p246,_r1540,26;selp.b32 _r1541,0,_r1540,_p246;_L145: setp.ne.b32 _p247,_r1541,26;or.pred _p248,_p641,_p247;selp.b32 _r1542,_r1541,6,_p247;@_p248 bra _L160;
+mov.u64 _d394,%%globaltimer;sub.s64 _d46,_d394,_d385;min.u64 _d395,_d858,3000;setp.gt.u64 _p249,_d395,_d46;@_p249 bra _L161;shr.u64 _d396,_d394,17;cvt.u32.u64 _r692,_d396;or.b32 _r696,_r692,1;
+add.s64 _d397,_d42,32;ld.relaxed.gpu.global.u32 _r695,[_d397];sub.s32 _r693,_r695,_r696;setp.lt.u32 _p250,_r693,3;@_p250 bra _L161;setp.ne.b32 _p251,_r695,0;@_p251 bra _L162;bra.uni _L163;_L162:
+atom.relaxed.gpu.global.cas.b32 _r694,[_d397],_r695,_r696;setp.eq.b32 _p252,_r694,_r695;@_p252 bra _L163;bra.uni _L161;_L163: ld.b64 _d47,[_d42+24];setp.eq.b64 _p253,_d47,0;mov.pred _p642,0;
+@_p253 bra _L164;ld.relaxed.sys.global.u32 _r697,[_d47];setp.ne.b32 _p642,_r697,0;_L164: setp.eq.b32 _p254,_r695,0;xor.pred _p255,_p254,_p642;not.pred _p256,_p255;@_p256 bra _L165;
+selp.b32 _r698,0,_r696,_p642;st.relaxed.gpu.global.u32 [_d397],_r698;_L165: mov.b32 _r1542,10;@_p642 bra _L160;_L161: setp.ge.u64 _p641,_d46,_d858;setp.lt.u64 _p257,_d46,32001;@_p257 bra _L144;
+shr.u64 _d398,_d46,7;min.u64 _d399,_d398,4000;cvt.u32.u64 _r699,_d399;nanosleep.u32 _r699;bra.uni _L144;_L160: mov.u64 _d400,%%globaltimer;sub.s64 _d403,_d400,_d385;setp.lt.u64 _p259,_d403,50000;
+@_p259 bra _L166;atom.relaxed.gpu.global.add.u64 _d401,[_d402],_d403;_L166: setp.gt.u32 _p258,_r1542,25;selp.b32 _r1546,24,_r1542,_p258;setp.eq.b32 _p260,_r1546,0;mov.b32 _r1547,0;@_p260 bra _L167;
+ld.b64 _d404,[_d851+184];setp.eq.b64 _p261,_d404,0;mov.b32 _r1544,0;mov.b32 _r1543,_r1544;@_p261 bra _L168;ld.relaxed.sys.global.u32 _r1543,[_d404];_L168: ld.b64 _d405,[_d851+192];
+ld.b64 _d406,[_d405+8];setp.eq.b64 _p262,_d406,0;@_p262 bra _L169;ld.relaxed.sys.global.u32 _r700,[_d406];shl.b32 _r701,_r700,4;and.b32 _r1544,_r701,65520;_L169:
+ld.acquire.gpu.global.u64 _d407,[_d415];cvt.u32.u64 _r702,_d407;add.s32 _r703,_r1543,_r702;shl.b32 _r704,_r703,17;or.b32 _r705,_r704,_r1544;or.b32 _r1545,_r705,65536;xor.b32 _r706,_r1545,_r1525;
+setp.gt.u32 _p263,_r706,65535;@_p263 bra _L170;setp.gt.u32 _p264,_r706,15;or.pred _p265,_p262,_p264;and.b32 _r707,_r1525,15;selp.b32 _r708,1,0,_p265;add.s32 _r709,_r707,_r708;
+or.b32 _r1545,_r709,_r1545;_L170: shr.u32 _r710,_r1545,3;and.b32 _r711,_r710,1;setp.ne.b32 _p266,_r711,0;setp.ne.b32 _p267,_r1546,6;or.pred _p268,_p267,_p266;ld.b64 _d48,[_d851+192];@_p268 bra _L171;
+ld.b64 _d408,[_d48];shr.u64 _d858,_d408,3;mov.b32 _r1525,_r1545;bra.uni _L108;_L139: ld.relaxed.gpu.global.u64 _d860,[_d415];_L172: .pragma "nounroll";shr.u64 _d40,_d860,32;setp.ne.b64 _p182,_d40,0;
+@_p182 bra _L173;or.b64 _d340,_d860,25769803776;atom.release.gpu.global.cas.b64 _d41,[_d415],_d860,_d340;setp.eq.b64 _p186,_d41,_d860;mov.b32 _r1538,6;mov.b64 _d860,_d41;@_p186 bra _L174;
+bra.uni _L172;_L173: cvt.u32.u64 _r552,_d40;setp.gt.u64 _p183,_d860,111669149695;selp.b32 _r57,24,_r552,_p183;mov.b32 _r1538,7;setp.eq.b32 _p184,_r57,6;@_p184 bra _L174;setp.eq.b32 _p185,_r57,10;
+@_p185 bra _L174;mov.b32 _r1538,_r57;_L174: mov.b64 _d342,4;atom.relaxed.gpu.global.or.b64 _d341,[_d851],_d342;bra.uni _L109;_L171: ld.b64 _d409,[_d48+96];setp.eq.b64 _p269,_d409,0;@_p269 bra _L175;
+add.s64 _d410,_d48,104;mov.b32 _r713,1;atom.relaxed.gpu.global.add.u32 _r712,[_d410],_r713;add.s32 _r80,_r712,1;and.b32 _r81,_r80,15;shl.b32 _r715,_r713,_r81;add.s64 _d425,_d48,108;
+atom.acquire.gpu.global.or.b32 _r714,[_d425],_r715;and.b32 _r716,_r715,_r714;setp.ne.b32 _p270,_r716,0;@_p270 bra _L175;ld.b64 _d426,[_d48+96];mul.wide.u32 _d427,_r81,64;add.s64 _d411,_d426,_d427;
 mov.b64 _d412,0;st.relaxed.sys.global.u64 [_d411],_d412;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d413,[_d851];shr.u64 _d419,_d413,32;ld.acquire.gpu.global.u64 _d414,[_d415];
 and.b64 _d417,_d414,4294967295;add.s64 _d416,_d411,40;st.relaxed.sys.global.u64 [_d416],_d417;add.s64 _d418,_d411,32;st.relaxed.sys.global.u64 [_d418],_d419;add.s64 _d420,_d411,24;
-st.relaxed.sys.global.u64 [_d420],_d412;add.s64 _d421,_d411,16;st.relaxed.sys.global.u64 [_d421],_d851;shl.b32 _r726,_r1553,16;or.b32 _r727,_r726,774;mov.u32 _r719,%%ctaid.x;mov.u32 _r720,%%ctaid.y;
-mov.u32 _r721,%%ctaid.z;mov.u32 _r722,%%nctaid.y;mad.lo.s32 _r728,_r722,_r721,_r720;mov.u32 _r723,%%nctaid.x;mad.lo.s32 _r729,_r728,_r723,_r719;cvt.u64.u32 _d428,_r729;shl.b64 _d429,_d428,32;
-cvt.u64.u32 _d430,_r727;or.b64 _d423,_d429,_d430;add.s64 _d422,_d411,8;st.relaxed.sys.global.u64 [_d422],_d423;cvt.u64.u32 _d424,_r80;st.release.sys.global.u64 [_d411],_d424;not.b32 _r725,_r717;
-atom.release.gpu.global.and.b32 _r724,[_d425],_r725;_L175: ld.relaxed.gpu.global.u64 _d864,[_d415];_L176: .pragma "nounroll";shr.u64 _d49,_d864,32;setp.ne.b64 _p271,_d49,0;@_p271 bra _L177;
-cvt.u64.u32 _d432,_r1553;shl.b64 _d433,_d432,32;or.b64 _d431,_d864,_d433;atom.release.gpu.global.cas.b64 _d50,[_d415],_d864,_d431;setp.eq.b64 _p275,_d50,_d864;mov.b64 _d864,_d50;@_p275 bra _L178;
-bra.uni _L176;_L177: cvt.u32.u64 _r730,_d49;setp.gt.u64 _p272,_d864,111669149695;selp.b32 _r82,24,_r730,_p272;mov.b32 _r1553,7;setp.eq.b32 _p273,_r82,6;@_p273 bra _L178;setp.eq.b32 _p274,_r82,10;
-@_p274 bra _L178;mov.b32 _r1553,_r82;_L178: mov.b64 _d435,4;atom.relaxed.gpu.global.or.b64 _d434,[_d851],_d435;mov.b32 _r1554,_r1553;_L167: setp.eq.b32 _p276,_r1554,0;selp.b32 _r1631,26,_r1554,_p276;
-_L106: setp.ne.b32 _p652,_r1631,26;or.pred _p277,_p637,_p652;@_p277 bra _L179;@_p634 bra _L180;@_p636 bra _L181;bra.uni _L182;_L181: ld.b64 _d436,[_d851+200];setp.eq.b64 _p278,_d436,0;
-selp.b64 _d851,_d851,_d436,_p278;_L182: add.s64 _d52,_d851,384;mov.b64 _d865,100000;mov.b32 _r1563,0;mov.b32 _r1555,_r1563;_L183: .pragma "nounroll";mov.u64 _d437,%%globaltimer;
-ld.b64 _d53,[_d851+192];mov.pred _p643,0;_L184: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d438,[_d52];{ .reg .b32 tmp; mov.b64 {tmp,_r731},_d438; }setp.gt.u64 _p279,_d438,111669149695;
-selp.b32 _r83,24,_r731,_p279;setp.eq.b32 _p280,_r83,0;@_p280 bra _L185;mov.b32 _r1556,7;setp.eq.b32 _p281,_r83,10;@_p281 bra _L186;setp.ne.b32 _p282,_r83,6;@_p282 bra _L187;bra.uni _L186;_L187:
-mov.b32 _r1556,_r83;bra.uni _L186;_L185: mov.b32 _r1556,26;_L186: setp.eq.b32 _p283,_r1556,26;mov.b32 _r1558,_r1563;@_p283 bra _L188;bra.uni _L189;_L188: add.s64 _d439,_d851,540;
-ld.relaxed.gpu.global.u32 _r1557,[_d439];_L190: .pragma "nounroll";setp.eq.b32 _p284,_r1557,-1;mov.b32 _r1556,26;mov.b32 _r1558,_r1563;@_p284 bra _L189;not.b32 _r733,_r1557;add.s32 _r734,_r733,-1;
-and.b32 _r735,_r1557,_r734;popc.b32 _r1558,_r735;mov.b32 _r736,1;shl.b32 _r732,_r736,_r1558;atom.acquire.gpu.global.or.b32 _r1557,[_d439],_r732;and.b32 _r737,_r1557,_r732;setp.ne.b32 _p285,_r737,0;
-mov.b32 _r1556,0;@_p285 bra _L190;_L189: mov.b32 _r1563,_r1558;setp.ne.b32 _p286,_r1556,26;or.pred _p287,_p643,_p286;selp.b32 _r1559,_r1556,6,_p286;@_p287 bra _L191;mov.u64 _d440,%%globaltimer;
-sub.s64 _d54,_d440,_d437;min.u64 _d441,_d865,3000;setp.gt.u64 _p288,_d441,_d54;@_p288 bra _L192;shr.u64 _d442,_d440,17;cvt.u32.u64 _r738,_d442;or.b32 _r742,_r738,1;add.s64 _d443,_d53,32;
-ld.relaxed.gpu.global.u32 _r741,[_d443];sub.s32 _r739,_r741,_r742;setp.lt.u32 _p289,_r739,3;@_p289 bra _L192;setp.ne.b32 _p290,_r741,0;@_p290 bra _L193;bra.uni _L194;_L193:
-atom.relaxed.gpu.global.cas.b32 _r740,[_d443],_r741,_r742;setp.eq.b32 _p291,_r740,_r741;@_p291 bra _L194;bra.uni _L192;_L194: ld.b64 _d55,[_d53+24];setp.eq.b64 _p292,_d55,0;mov.pred _p644,0;
-@_p292 bra _L195;ld.relaxed.sys.global.u32 _r743,[_d55];setp.ne.b32 _p644,_r743,0;_L195: setp.eq.b32 _p293,_r741,0;xor.pred _p294,_p293,_p644;not.pred _p295,_p294;@_p295 bra _L196;
-selp.b32 _r744,0,_r742,_p644;st.relaxed.gpu.global.u32 [_d443],_r744;_L196: mov.b32 _r1559,10;@_p644 bra _L191;_L192: setp.ge.u64 _p643,_d54,_d865;setp.lt.u64 _p296,_d54,32001;@_p296 bra _L184;
-shr.u64 _d444,_d54,7;min.u64 _d445,_d444,4000;cvt.u32.u64 _r745,_d445;nanosleep.u32 _r745;bra.uni _L184;_L191: mov.u64 _d446,%%globaltimer;sub.s64 _d448,_d446,_d437;setp.lt.u64 _p297,_d448,50000;
-add.s64 _d56,_d851,528;@_p297 bra _L197;atom.relaxed.gpu.global.add.u64 _d447,[_d56],_d448;_L197: setp.eq.b32 _p298,_r1559,0;mov.pred _p652,-1;mov.pred _p645,_p652;@_p298 bra _L198;
-ld.b64 _d449,[_d851+184];setp.eq.b64 _p299,_d449,0;mov.b32 _r1561,0;mov.b32 _r1560,_r1561;@_p299 bra _L199;ld.relaxed.sys.global.u32 _r1560,[_d449];_L199: ld.b64 _d450,[_d851+192];
-ld.b64 _d451,[_d450+8];setp.eq.b64 _p300,_d451,0;@_p300 bra _L200;ld.relaxed.sys.global.u32 _r746,[_d451];shl.b32 _r747,_r746,4;and.b32 _r1561,_r747,65520;_L200: ld.acquire.gpu.global.u64 _d452,[_d52];
-cvt.u32.u64 _r748,_d452;add.s32 _r749,_r1560,_r748;shl.b32 _r750,_r749,17;or.b32 _r751,_r750,_r1561;or.b32 _r1562,_r751,65536;xor.b32 _r752,_r1562,_r1555;setp.gt.u32 _p301,_r752,65535;
-@_p301 bra _L201;setp.gt.u32 _p302,_r752,15;or.pred _p303,_p300,_p302;and.b32 _r753,_r1555,15;selp.b32 _r754,1,0,_p303;add.s32 _r755,_r753,_r754;or.b32 _r1562,_r755,_r1562;_L201:
-shr.u32 _r756,_r1562,3;and.b32 _r757,_r756,1;setp.ne.b32 _p304,_r757,0;setp.ne.b32 _p305,_r1559,6;or.pred _p306,_p305,_p304;ld.b64 _d57,[_d851+192];@_p306 bra _L202;ld.b64 _d453,[_d57];
-shr.u64 _d865,_d453,3;mov.b32 _r1555,_r1562;bra.uni _L183;_L202: ld.b64 _d454,[_d57+96];setp.eq.b64 _p307,_d454,0;@_p307 bra _L203;add.s64 _d455,_d57,104;mov.b32 _r759,1;
-atom.relaxed.gpu.global.add.u32 _r758,[_d455],_r759;add.s32 _r84,_r758,1;and.b32 _r85,_r84,15;shl.b32 _r761,_r759,_r85;add.s64 _d469,_d57,108;atom.acquire.gpu.global.or.b32 _r760,[_d469],_r761;
-and.b32 _r762,_r761,_r760;setp.ne.b32 _p308,_r762,0;@_p308 bra _L203;ld.b64 _d470,[_d57+96];mul.wide.u32 _d471,_r85,64;add.s64 _d456,_d470,_d471;mov.b64 _d457,0;
+st.relaxed.sys.global.u64 [_d420],_d412;add.s64 _d421,_d411,16;st.relaxed.sys.global.u64 [_d421],_d851;shl.b32 _r724,_r1546,16;or.b32 _r725,_r724,774;mov.u32 _r717,%%ctaid.x;mov.u32 _r718,%%ctaid.y;
+mov.u32 _r719,%%ctaid.z;mov.u32 _r720,%%nctaid.y;mad.lo.s32 _r726,_r720,_r719,_r718;mov.u32 _r721,%%nctaid.x;mad.lo.s32 _r727,_r726,_r721,_r717;cvt.u64.u32 _d428,_r727;shl.b64 _d429,_d428,32;
+cvt.u64.u32 _d430,_r725;or.b64 _d423,_d429,_d430;add.s64 _d422,_d411,8;st.relaxed.sys.global.u64 [_d422],_d423;cvt.u64.u32 _d424,_r80;st.release.sys.global.u64 [_d411],_d424;not.b32 _r723,_r715;
+atom.release.gpu.global.and.b32 _r722,[_d425],_r723;_L175: ld.relaxed.gpu.global.u64 _d864,[_d415];_L176: .pragma "nounroll";shr.u64 _d49,_d864,32;setp.ne.b64 _p271,_d49,0;@_p271 bra _L177;
+cvt.u64.u32 _d432,_r1546;shl.b64 _d433,_d432,32;or.b64 _d431,_d864,_d433;atom.release.gpu.global.cas.b64 _d50,[_d415],_d864,_d431;setp.eq.b64 _p275,_d50,_d864;mov.b64 _d864,_d50;@_p275 bra _L178;
+bra.uni _L176;_L177: cvt.u32.u64 _r728,_d49;setp.gt.u64 _p272,_d864,111669149695;selp.b32 _r82,24,_r728,_p272;mov.b32 _r1546,7;setp.eq.b32 _p273,_r82,6;@_p273 bra _L178;setp.eq.b32 _p274,_r82,10;
+@_p274 bra _L178;mov.b32 _r1546,_r82;_L178: mov.b64 _d435,4;atom.relaxed.gpu.global.or.b64 _d434,[_d851],_d435;mov.b32 _r1547,_r1546;_L167: setp.eq.b32 _p276,_r1547,0;selp.b32 _r1624,26,_r1547,_p276;
+_L106: setp.ne.b32 _p652,_r1624,26;or.pred _p277,_p637,_p652;@_p277 bra _L179;@_p634 bra _L180;@_p636 bra _L181;bra.uni _L182;_L181: ld.b64 _d436,[_d851+200];setp.eq.b64 _p278,_d436,0;
+selp.b64 _d851,_d851,_d436,_p278;_L182: add.s64 _d52,_d851,384;mov.b64 _d865,100000;mov.b32 _r1556,0;mov.b32 _r1548,_r1556;_L183: .pragma "nounroll";mov.u64 _d437,%%globaltimer;
+ld.b64 _d53,[_d851+192];mov.pred _p643,0;_L184: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d438,[_d52];{ .reg .b32 tmp; mov.b64 {tmp,_r729},_d438; }setp.gt.u64 _p279,_d438,111669149695;
+selp.b32 _r83,24,_r729,_p279;setp.eq.b32 _p280,_r83,0;@_p280 bra _L185;mov.b32 _r1549,7;setp.eq.b32 _p281,_r83,10;@_p281 bra _L186;setp.ne.b32 _p282,_r83,6;@_p282 bra _L187;bra.uni _L186;_L187:
+mov.b32 _r1549,_r83;bra.uni _L186;_L185: mov.b32 _r1549,26;_L186: setp.eq.b32 _p283,_r1549,26;mov.b32 _r1551,_r1556;@_p283 bra _L188;bra.uni _L189;_L188: add.s64 _d439,_d851,540;
+ld.relaxed.gpu.global.u32 _r1550,[_d439];_L190: .pragma "nounroll";setp.eq.b32 _p284,_r1550,-1;mov.b32 _r1549,26;mov.b32 _r1551,_r1556;@_p284 bra _L189;not.b32 _r731,_r1550;add.s32 _r732,_r731,-1;
+and.b32 _r733,_r1550,_r732;popc.b32 _r1551,_r733;mov.b32 _r734,1;shl.b32 _r730,_r734,_r1551;atom.acquire.gpu.global.or.b32 _r1550,[_d439],_r730;and.b32 _r735,_r1550,_r730;setp.ne.b32 _p285,_r735,0;
+mov.b32 _r1549,0;@_p285 bra _L190;_L189: mov.b32 _r1556,_r1551;setp.ne.b32 _p286,_r1549,26;or.pred _p287,_p643,_p286;selp.b32 _r1552,_r1549,6,_p286;@_p287 bra _L191;mov.u64 _d440,%%globaltimer;
+sub.s64 _d54,_d440,_d437;min.u64 _d441,_d865,3000;setp.gt.u64 _p288,_d441,_d54;@_p288 bra _L192;shr.u64 _d442,_d440,17;cvt.u32.u64 _r736,_d442;or.b32 _r740,_r736,1;add.s64 _d443,_d53,32;
+ld.relaxed.gpu.global.u32 _r739,[_d443];sub.s32 _r737,_r739,_r740;setp.lt.u32 _p289,_r737,3;@_p289 bra _L192;setp.ne.b32 _p290,_r739,0;@_p290 bra _L193;bra.uni _L194;_L193:
+atom.relaxed.gpu.global.cas.b32 _r738,[_d443],_r739,_r740;setp.eq.b32 _p291,_r738,_r739;@_p291 bra _L194;bra.uni _L192;_L194: ld.b64 _d55,[_d53+24];setp.eq.b64 _p292,_d55,0;mov.pred _p644,0;
+@_p292 bra _L195;ld.relaxed.sys.global.u32 _r741,[_d55];setp.ne.b32 _p644,_r741,0;_L195: setp.eq.b32 _p293,_r739,0;xor.pred _p294,_p293,_p644;not.pred _p295,_p294;@_p295 bra _L196;
+selp.b32 _r742,0,_r740,_p644;st.relaxed.gpu.global.u32 [_d443],_r742;_L196: mov.b32 _r1552,10;@_p644 bra _L191;_L192: setp.ge.u64 _p643,_d54,_d865;setp.lt.u64 _p296,_d54,32001;@_p296 bra _L184;
+shr.u64 _d444,_d54,7;min.u64 _d445,_d444,4000;cvt.u32.u64 _r743,_d445;nanosleep.u32 _r743;bra.uni _L184;_L191: mov.u64 _d446,%%globaltimer;sub.s64 _d448,_d446,_d437;setp.lt.u64 _p297,_d448,50000;
+add.s64 _d56,_d851,528;@_p297 bra _L197;atom.relaxed.gpu.global.add.u64 _d447,[_d56],_d448;_L197: setp.eq.b32 _p298,_r1552,0;mov.pred _p652,-1;mov.pred _p645,_p652;@_p298 bra _L198;
+ld.b64 _d449,[_d851+184];setp.eq.b64 _p299,_d449,0;mov.b32 _r1554,0;mov.b32 _r1553,_r1554;@_p299 bra _L199;ld.relaxed.sys.global.u32 _r1553,[_d449];_L199: ld.b64 _d450,[_d851+192];
+ld.b64 _d451,[_d450+8];setp.eq.b64 _p300,_d451,0;@_p300 bra _L200;ld.relaxed.sys.global.u32 _r744,[_d451];shl.b32 _r745,_r744,4;and.b32 _r1554,_r745,65520;_L200: ld.acquire.gpu.global.u64 _d452,[_d52];
+cvt.u32.u64 _r746,_d452;add.s32 _r747,_r1553,_r746;shl.b32 _r748,_r747,17;or.b32 _r749,_r748,_r1554;or.b32 _r1555,_r749,65536;xor.b32 _r750,_r1555,_r1548;setp.gt.u32 _p301,_r750,65535;
+@_p301 bra _L201;setp.gt.u32 _p302,_r750,15;or.pred _p303,_p300,_p302;and.b32 _r751,_r1548,15;selp.b32 _r752,1,0,_p303;add.s32 _r753,_r751,_r752;or.b32 _r1555,_r753,_r1555;_L201:
+shr.u32 _r754,_r1555,3;and.b32 _r755,_r754,1;setp.ne.b32 _p304,_r755,0;setp.ne.b32 _p305,_r1552,6;or.pred _p306,_p305,_p304;ld.b64 _d57,[_d851+192];@_p306 bra _L202;ld.b64 _d453,[_d57];
+shr.u64 _d865,_d453,3;mov.b32 _r1548,_r1555;bra.uni _L183;_L202: ld.b64 _d454,[_d57+96];setp.eq.b64 _p307,_d454,0;@_p307 bra _L203;add.s64 _d455,_d57,104;mov.b32 _r757,1;
+atom.relaxed.gpu.global.add.u32 _r756,[_d455],_r757;add.s32 _r84,_r756,1;and.b32 _r85,_r84,15;shl.b32 _r759,_r757,_r85;add.s64 _d469,_d57,108;atom.acquire.gpu.global.or.b32 _r758,[_d469],_r759;
+and.b32 _r760,_r759,_r758;setp.ne.b32 _p308,_r760,0;@_p308 bra _L203;ld.b64 _d470,[_d57+96];mul.wide.u32 _d471,_r85,64;add.s64 _d456,_d470,_d471;mov.b64 _d457,0;
 st.relaxed.sys.global.u64 [_d456],_d457;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d458,[_d851];shr.u64 _d463,_d458,32;ld.acquire.gpu.global.u64 _d459,[_d52];and.b64 _d461,_d459,4294967295;
 add.s64 _d460,_d456,40;st.relaxed.sys.global.u64 [_d460],_d461;add.s64 _d462,_d456,32;st.relaxed.sys.global.u64 [_d462],_d463;add.s64 _d464,_d456,24;st.relaxed.sys.global.u64 [_d464],_d457;
-add.s64 _d465,_d456,16;st.relaxed.sys.global.u64 [_d465],_d851;shl.b32 _r770,_r1559,16;or.b32 _r771,_r770,774;mov.u32 _r763,%%ctaid.x;mov.u32 _r764,%%ctaid.y;mov.u32 _r765,%%ctaid.z;
-mov.u32 _r766,%%nctaid.y;mad.lo.s32 _r772,_r766,_r765,_r764;mov.u32 _r767,%%nctaid.x;mad.lo.s32 _r773,_r772,_r767,_r763;cvt.u64.u32 _d472,_r773;shl.b64 _d473,_d472,32;cvt.u64.u32 _d474,_r771;
-or.b64 _d467,_d473,_d474;add.s64 _d466,_d456,8;st.relaxed.sys.global.u64 [_d466],_d467;cvt.u64.u32 _d468,_r84;st.release.sys.global.u64 [_d456],_d468;not.b32 _r769,_r761;
-atom.release.gpu.global.and.b32 _r768,[_d469],_r769;_L203: add.s64 _d475,_d851,552;mov.b32 _r774,1;st.relaxed.gpu.global.u32 [_d475],_r774;ld.relaxed.gpu.global.u64 _d866,[_d52];_L204:
-.pragma "nounroll";shr.u64 _d58,_d866,32;setp.ne.b64 _p309,_d58,0;@_p309 bra _L205;cvt.u64.u32 _d477,_r1559;shl.b64 _d478,_d477,32;or.b64 _d476,_d866,_d478;
-atom.release.gpu.global.cas.b64 _d59,[_d52],_d866,_d476;setp.eq.b64 _p313,_d59,_d866;mov.pred _p645,0;mov.b64 _d866,_d59;mov.b32 _r1563,_r1559;@_p313 bra _L198;bra.uni _L204;_L205:
-cvt.u32.u64 _r775,_d58;setp.gt.u64 _p310,_d866,111669149695;selp.b32 _r86,24,_r775,_p310;mov.b32 _r1563,7;mov.pred _p645,0;setp.eq.b32 _p311,_r86,6;@_p311 bra _L198;setp.eq.b32 _p312,_r86,10;
-@_p312 bra _L198;mov.b32 _r1563,_r86;_L198: not.pred _p314,_p645;mov.b64 _d885,0;mov.b32 _r1631,_r1563;@_p314 bra _L179;add.s64 _d479,_d851,272;ld.relaxed.gpu.global.u32 _r776,[_d479];
-setp.lt.u32 _p315,_r776,2;mov.b32 _r1564,1;@_p315 bra _L206;ld.b32 _r777,[_d851+252];add.s32 _r1564,_r777,1;_L206: ld.b32 _r87,[_d851+256];add.s64 _d480,_d851,392;
-ld.relaxed.gpu.global.u32 _r778,[_d480];setp.ne.b32 _p316,_r778,0;@_p316 bra _L207;bra.uni _L208;_L207: ld.b32 _r779,[_d851+168];and.b32 _r780,_r779,1;setp.ne.b32 _p317,_r780,0;@_p317 bra _L208;
-fence.acq_rel.sys;_L208: add.s32 _r791,_r87,_r1564;add.s64 _d481,_d851,128;ld.global.v4.u32 {_r781,_r782,_r783,_r784},[_d481];add.s64 _d482,_d851,144;
-ld.global.v4.u32 {_r785,_r786,_r787,_r788},[_d482];add.s64 _d483,_d851,160;ld.global.v4.u32 {_r1565,_r91,_r1566,_r789},[_d483];cvt.u64.u32 _d487,_r781;cvt.u64.u32 _d488,_r782;shl.b64 _d489,_d488,32;
-or.b64 _d867,_d489,_d487;cvt.u64.u32 _d490,_r783;cvt.u64.u32 _d491,_r784;shl.b64 _d492,_d491,32;or.b64 _d65,_d492,_d490;cvt.u64.u32 _d493,_r785;cvt.u64.u32 _d494,_r786;shl.b64 _d495,_d494,32;
-or.b64 _d66,_d495,_d493;cvt.u64.u32 _d496,_r787;cvt.u64.u32 _d497,_r788;shl.b64 _d498,_d497,32;or.b64 _d67,_d498,_d496;cvt.u64.u32 _d60,_r791;mul.lo.s64 _d61,_d60,4294967304;
-mov.u32 _r790,%%lanemask_lt; shr.u32 _r790,_r790,31;cvt.u64.u32 _d62,_r790;or.b64 _d485,_d61,_d62;atom.relaxed.gpu.global.add.u64 _d484,[_d851],_d485;ld.acquire.gpu.global.u64 _d486,[_d52];
-{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d484; }setp.gt.u64 _p318,_d486,4294967295;cvt.u32.u64 _r792,_d486;sub.s32 _r793,_r88,_r1565;add.s32 _r90,_r793,_r791;sub.s32 _r794,_r792,_r90;
-setp.lt.s32 _p319,_r794,0;or.pred _p1,_p318,_p319;mov.b32 _r1567,0;not.pred _p320,_p1;add.s64 _d850,_d851,536;@_p320 bra _L209;mov.b32 _r1568,0;mov.b64 _d868,100000;_L210: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d499,[_d851];cvt.u32.u64 _r795,_d499;shr.u32 _r796,_r795,3;setp.ne.b32 _p321,_r796,0;{ .reg .b32 tmp; mov.b64 {tmp,_r797},_d499; }sub.s32 _r798,_r797,_r796;
-and.b32 _r799,_r798,31;setp.eq.b32 _p322,_r799,0;selp.b32 _r800,-31,0,_p322;selp.b32 _r801,_r800,0,_p321;add.s32 _r802,_r90,_r796;sub.s32 _r803,_r797,_r802;add.s32 _r804,_r803,_r801;
-setp.gt.s32 _p323,_r804,-1;mov.b32 _r1581,26;@_p323 bra _L211;ld.b64 _d68,[_d851+136];ld.v2.b64 {_d69,_d70},[_d851+144];ld.v4.b32 {_r92,_r93,_r94,_r805},[_d851+160];mov.b64 _d501,2;
+add.s64 _d465,_d456,16;st.relaxed.sys.global.u64 [_d465],_d851;shl.b32 _r768,_r1552,16;or.b32 _r769,_r768,774;mov.u32 _r761,%%ctaid.x;mov.u32 _r762,%%ctaid.y;mov.u32 _r763,%%ctaid.z;
+mov.u32 _r764,%%nctaid.y;mad.lo.s32 _r770,_r764,_r763,_r762;mov.u32 _r765,%%nctaid.x;mad.lo.s32 _r771,_r770,_r765,_r761;cvt.u64.u32 _d472,_r771;shl.b64 _d473,_d472,32;cvt.u64.u32 _d474,_r769;
+or.b64 _d467,_d473,_d474;add.s64 _d466,_d456,8;st.relaxed.sys.global.u64 [_d466],_d467;cvt.u64.u32 _d468,_r84;st.release.sys.global.u64 [_d456],_d468;not.b32 _r767,_r759;
+atom.release.gpu.global.and.b32 _r766,[_d469],_r767;_L203: add.s64 _d475,_d851,552;mov.b32 _r772,1;st.relaxed.gpu.global.u32 [_d475],_r772;ld.relaxed.gpu.global.u64 _d866,[_d52];_L204:
+.pragma "nounroll";shr.u64 _d58,_d866,32;setp.ne.b64 _p309,_d58,0;@_p309 bra _L205;cvt.u64.u32 _d477,_r1552;shl.b64 _d478,_d477,32;or.b64 _d476,_d866,_d478;
+atom.release.gpu.global.cas.b64 _d59,[_d52],_d866,_d476;setp.eq.b64 _p313,_d59,_d866;mov.pred _p645,0;mov.b64 _d866,_d59;mov.b32 _r1556,_r1552;@_p313 bra _L198;bra.uni _L204;_L205:
+cvt.u32.u64 _r773,_d58;setp.gt.u64 _p310,_d866,111669149695;selp.b32 _r86,24,_r773,_p310;mov.b32 _r1556,7;mov.pred _p645,0;setp.eq.b32 _p311,_r86,6;@_p311 bra _L198;setp.eq.b32 _p312,_r86,10;
+@_p312 bra _L198;mov.b32 _r1556,_r86;_L198: not.pred _p314,_p645;mov.b64 _d885,0;mov.b32 _r1624,_r1556;@_p314 bra _L179;add.s64 _d479,_d851,272;ld.relaxed.gpu.global.u32 _r774,[_d479];
+setp.lt.u32 _p315,_r774,2;mov.b32 _r1557,1;@_p315 bra _L206;ld.b32 _r775,[_d851+252];add.s32 _r1557,_r775,1;_L206: ld.b32 _r87,[_d851+256];add.s64 _d480,_d851,392;
+ld.relaxed.gpu.global.u32 _r776,[_d480];setp.ne.b32 _p316,_r776,0;@_p316 bra _L207;bra.uni _L208;_L207: ld.b32 _r777,[_d851+168];and.b32 _r778,_r777,1;setp.ne.b32 _p317,_r778,0;@_p317 bra _L208;
+fence.acq_rel.sys;_L208: add.s32 _r789,_r87,_r1557;add.s64 _d481,_d851,128;ld.global.v4.u32 {_r779,_r780,_r781,_r782},[_d481];add.s64 _d482,_d851,144;
+ld.global.v4.u32 {_r783,_r784,_r785,_r786},[_d482];add.s64 _d483,_d851,160;ld.global.v4.u32 {_r1558,_r91,_r1559,_r787},[_d483];cvt.u64.u32 _d487,_r779;cvt.u64.u32 _d488,_r780;shl.b64 _d489,_d488,32;
+or.b64 _d867,_d489,_d487;cvt.u64.u32 _d490,_r781;cvt.u64.u32 _d491,_r782;shl.b64 _d492,_d491,32;or.b64 _d65,_d492,_d490;cvt.u64.u32 _d493,_r783;cvt.u64.u32 _d494,_r784;shl.b64 _d495,_d494,32;
+or.b64 _d66,_d495,_d493;cvt.u64.u32 _d496,_r785;cvt.u64.u32 _d497,_r786;shl.b64 _d498,_d497,32;or.b64 _d67,_d498,_d496;cvt.u64.u32 _d60,_r789;mul.lo.s64 _d61,_d60,4294967304;
+mov.u32 _r788,%%lanemask_lt; shr.u32 _r788,_r788,31;cvt.u64.u32 _d62,_r788;or.b64 _d485,_d61,_d62;atom.relaxed.gpu.global.add.u64 _d484,[_d851],_d485;ld.acquire.gpu.global.u64 _d486,[_d52];
+{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d484; }setp.gt.u64 _p318,_d486,4294967295;cvt.u32.u64 _r790,_d486;sub.s32 _r791,_r88,_r1558;add.s32 _r90,_r791,_r789;sub.s32 _r792,_r790,_r90;
+setp.lt.s32 _p319,_r792,0;or.pred _p1,_p318,_p319;mov.b32 _r1560,0;not.pred _p320,_p1;add.s64 _d850,_d851,536;@_p320 bra _L209;mov.b32 _r1561,0;mov.b64 _d868,100000;_L210: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d499,[_d851];cvt.u32.u64 _r793,_d499;shr.u32 _r794,_r793,3;setp.ne.b32 _p321,_r794,0;{ .reg .b32 tmp; mov.b64 {tmp,_r795},_d499; }sub.s32 _r796,_r795,_r794;
+and.b32 _r797,_r796,31;setp.eq.b32 _p322,_r797,0;selp.b32 _r798,-31,0,_p322;selp.b32 _r799,_r798,0,_p321;add.s32 _r800,_r90,_r794;sub.s32 _r801,_r795,_r800;add.s32 _r802,_r801,_r799;
+setp.gt.s32 _p323,_r802,-1;mov.b32 _r1574,26;@_p323 bra _L211;ld.b64 _d68,[_d851+136];ld.v2.b64 {_d69,_d70},[_d851+144];ld.v4.b32 {_r92,_r93,_r94,_r803},[_d851+160];mov.b64 _d501,2;
 atom.release.gpu.global.or.b64 _d500,[_d851],_d501;and.b64 _d502,_d500,2;setp.ne.b64 _p324,_d502,0;@_p324 bra _L211;and.b64 _d503,_d500,1;setp.ne.b64 _p325,_d503,0;not.pred _p326,_p325;
 @_p326 bra _L212;mov.u64 _d869,%%globaltimer;ld.relaxed.gpu.global.u64 _d504,[_d851];and.b64 _d505,_d504,1;setp.ne.b64 _p327,_d505,0;not.pred _p328,_p327;@_p328 bra _L212;bra.uni _L213;_L212:
-mov.b64 _d517,3;atom.acquire.gpu.global.xor.b64 _d516,[_d851],_d517;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d516; }cvt.u32.u64 _r808,_d516;shr.u32 _r809,_r808,3;sub.s32 _r96,_r95,_r809;
-shr.u64 _d518,_d516,2;and.b64 _d519,_d518,1;setp.ne.b64 _p339,_d519,0;setp.eq.b32 _p340,_r809,0;or.pred _p341,_p339,_p340;mov.b32 _r1574,_r96;@_p341 bra _L214;bra.uni _L215;_L214:
-setp.eq.b32 _p372,_r1574,_r96;@_p372 bra _L216;and.b32 _r116,_r94,1;setp.eq.b32 _p373,_r116,0;@_p373 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L220: setp.eq.b32 _p370,_r1571,0;
-@_p370 bra _L214;add.s32 _r1574,_r1571,_r1574;sub.s32 _r1572,_r1574,_r95;_L221: setp.lt.s32 _p371,_r1572,0;@_p371 bra _L215;bra.uni _L214;_L215: .pragma "nounroll";add.s32 _r98,_r92,-1;
-and.b32 _r810,_r1574,_r98;shr.u32 _r811,_r810,5;mul.wide.u32 _d536,_r811,8;add.s64 _d521,_d68,_d536;ld.relaxed.gpu.global.u64 _d520,[_d521];add.s32 _r812,_r1574,32;and.b32 _r813,_r812,_r98;
-shr.u32 _r814,_r813,5;mul.wide.u32 _d537,_r814,8;add.s64 _d523,_d68,_d537;ld.relaxed.gpu.global.u64 _d522,[_d523];add.s32 _r815,_r1574,64;and.b32 _r816,_r815,_r98;shr.u32 _r817,_r816,5;
-mul.wide.u32 _d538,_r817,8;add.s64 _d525,_d68,_d538;ld.relaxed.gpu.global.u64 _d524,[_d525];add.s32 _r818,_r1574,96;and.b32 _r819,_r818,_r98;shr.u32 _r820,_r819,5;mul.wide.u32 _d539,_r820,8;
-add.s64 _d527,_d68,_d539;ld.relaxed.gpu.global.u64 _d526,[_d527];add.s32 _r821,_r1574,128;and.b32 _r822,_r821,_r98;shr.u32 _r823,_r822,5;mul.wide.u32 _d540,_r823,8;add.s64 _d529,_d68,_d540;
-ld.relaxed.gpu.global.u64 _d528,[_d529];add.s32 _r824,_r1574,160;and.b32 _r825,_r824,_r98;shr.u32 _r826,_r825,5;mul.wide.u32 _d541,_r826,8;add.s64 _d531,_d68,_d541;
-ld.relaxed.gpu.global.u64 _d530,[_d531];add.s32 _r827,_r1574,192;and.b32 _r828,_r827,_r98;shr.u32 _r829,_r828,5;mul.wide.u32 _d542,_r829,8;add.s64 _d533,_d68,_d542;
-ld.relaxed.gpu.global.u64 _d532,[_d533];add.s32 _r830,_r1574,224;and.b32 _r831,_r830,_r98;shr.u32 _r832,_r831,5;mul.wide.u32 _d543,_r832,8;add.s64 _d535,_d68,_d543;
-ld.relaxed.gpu.global.u64 _d534,[_d535];cvt.u32.u64 _r833,_d520;max.u32 _r106,_r92,32;and.b32 _r834,_r1574,_r106;setp.ne.b32 _p342,_r834,0;selp.b32 _r835,-1,0,_p342;xor.b32 _r836,_r833,_r835;
-and.b32 _r837,_r1574,31;shr.u32 _r838,_r836,_r837;not.b32 _r107,_r838;setp.eq.b32 _p343,_r107,0;mov.b32 _r1570,32;@_p343 bra _L222;add.s32 _r839,_r107,-1;not.b32 _r840,_r107;and.b32 _r841,_r840,_r839;
-popc.b32 _r1570,_r841;_L222: and.b32 _r105,_r1574,-32;add.s32 _r1574,_r1570,_r1574;sub.s32 _r842,_r1574,_r105;add.s32 _r843,_r842,-32;setp.lt.s32 _p344,_r843,0;@_p344 bra _L223;
-cvt.u32.u64 _r844,_d522;and.b32 _r845,_r1574,_r106;setp.ne.b32 _p345,_r845,0;selp.b32 _r846,-1,0,_p345;xor.b32 _r847,_r844,_r846;and.b32 _r848,_r1574,31;shr.u32 _r849,_r847,_r848;not.b32 _r109,_r849;
-setp.eq.b32 _p346,_r109,0;mov.b32 _r1573,32;@_p346 bra _L224;add.s32 _r850,_r109,-1;not.b32 _r851,_r109;and.b32 _r852,_r851,_r850;popc.b32 _r1573,_r852;_L224: add.s32 _r1574,_r1573,_r1574;_L223:
-sub.s32 _r853,_r1574,_r105;add.s32 _r854,_r853,-64;setp.lt.s32 _p347,_r854,0;@_p347 bra _L225;cvt.u32.u64 _r99,_d524;and.b32 _r855,_r1574,_r106;setp.ne.b32 _p348,_r855,0;selp.b32 _r856,-1,0,_p348;
-xor.b32 _r857,_r99,_r856;and.b32 _r858,_r1574,31;shr.u32 _r859,_r857,_r858;not.b32 _r110,_r859;setp.eq.b32 _p349,_r110,0;mov.b32 _r1575,32;@_p349 bra _L226;add.s32 _r860,_r110,-1;not.b32 _r861,_r110;
-and.b32 _r862,_r861,_r860;popc.b32 _r1575,_r862;_L226: add.s32 _r1574,_r1575,_r1574;_L225: sub.s32 _r863,_r1574,_r105;add.s32 _r864,_r863,-96;setp.lt.s32 _p350,_r864,0;@_p350 bra _L227;
-cvt.u32.u64 _r100,_d526;and.b32 _r865,_r1574,_r106;setp.ne.b32 _p351,_r865,0;selp.b32 _r866,-1,0,_p351;xor.b32 _r867,_r100,_r866;and.b32 _r868,_r1574,31;shr.u32 _r869,_r867,_r868;not.b32 _r111,_r869;
-setp.eq.b32 _p352,_r111,0;mov.b32 _r1576,32;@_p352 bra _L228;add.s32 _r870,_r111,-1;not.b32 _r871,_r111;and.b32 _r872,_r871,_r870;popc.b32 _r1576,_r872;_L228: add.s32 _r1574,_r1576,_r1574;_L227:
-sub.s32 _r873,_r1574,_r105;add.s32 _r874,_r873,-128;setp.lt.s32 _p353,_r874,0;@_p353 bra _L229;cvt.u32.u64 _r101,_d528;and.b32 _r875,_r1574,_r106;setp.ne.b32 _p354,_r875,0;selp.b32 _r876,-1,0,_p354;
-xor.b32 _r877,_r101,_r876;and.b32 _r878,_r1574,31;shr.u32 _r879,_r877,_r878;not.b32 _r112,_r879;setp.eq.b32 _p355,_r112,0;mov.b32 _r1577,32;@_p355 bra _L230;add.s32 _r880,_r112,-1;not.b32 _r881,_r112;
-and.b32 _r882,_r881,_r880;popc.b32 _r1577,_r882;_L230: add.s32 _r1574,_r1577,_r1574;_L229: sub.s32 _r883,_r1574,_r105;add.s32 _r884,_r883,-160;setp.lt.s32 _p356,_r884,0;@_p356 bra _L231;
-cvt.u32.u64 _r102,_d530;and.b32 _r885,_r1574,_r106;setp.ne.b32 _p357,_r885,0;selp.b32 _r886,-1,0,_p357;xor.b32 _r887,_r102,_r886;and.b32 _r888,_r1574,31;shr.u32 _r889,_r887,_r888;not.b32 _r113,_r889;
-setp.eq.b32 _p358,_r113,0;mov.b32 _r1578,32;@_p358 bra _L232;add.s32 _r890,_r113,-1;not.b32 _r891,_r113;and.b32 _r892,_r891,_r890;popc.b32 _r1578,_r892;_L232: add.s32 _r1574,_r1578,_r1574;_L231:
-sub.s32 _r893,_r1574,_r105;add.s32 _r894,_r893,-192;setp.lt.s32 _p359,_r894,0;@_p359 bra _L233;cvt.u32.u64 _r103,_d532;and.b32 _r895,_r1574,_r106;setp.ne.b32 _p360,_r895,0;selp.b32 _r896,-1,0,_p360;
-xor.b32 _r897,_r103,_r896;and.b32 _r898,_r1574,31;shr.u32 _r899,_r897,_r898;not.b32 _r114,_r899;setp.eq.b32 _p361,_r114,0;mov.b32 _r1579,32;@_p361 bra _L234;add.s32 _r900,_r114,-1;not.b32 _r901,_r114;
-and.b32 _r902,_r901,_r900;popc.b32 _r1579,_r902;_L234: add.s32 _r1574,_r1579,_r1574;_L233: sub.s32 _r903,_r1574,_r105;add.s32 _r904,_r903,-224;setp.lt.s32 _p362,_r904,0;@_p362 bra _L235;
-cvt.u32.u64 _r104,_d534;and.b32 _r905,_r1574,_r106;setp.ne.b32 _p363,_r905,0;selp.b32 _r906,-1,0,_p363;xor.b32 _r907,_r104,_r906;and.b32 _r908,_r1574,31;shr.u32 _r909,_r907,_r908;not.b32 _r115,_r909;
-setp.eq.b32 _p364,_r115,0;mov.b32 _r1580,32;@_p364 bra _L236;add.s32 _r910,_r115,-1;not.b32 _r911,_r115;and.b32 _r912,_r911,_r910;popc.b32 _r1580,_r912;_L236: add.s32 _r1574,_r1580,_r1574;_L235:
-add.s32 _r913,_r105,256;setp.ne.b32 _p365,_r1574,_r913;sub.s32 _r1572,_r1574,_r95;setp.lt.s32 _p366,_r1572,0;and.pred _p367,_p365,_p366;@_p367 bra _L237;bra.uni _L221;_L237: and.b32 _r914,_r1574,31;
-or.b32 _r915,_r914,32;mov.b64 _d547,1;shl.b64 _d546,_d547,_r915;and.b32 _r916,_r1574,_r98;shr.u32 _r917,_r916,5;mul.wide.u32 _d548,_r917,8;add.s64 _d545,_d68,_d548;
-atom.relaxed.gpu.global.or.b64 _d544,[_d545],_d546;and.b32 _r918,_r1574,_r106;setp.ne.b32 _p368,_r918,0;cvt.u32.u64 _r919,_d544;selp.b32 _r920,-1,0,_p368;xor.b32 _r921,_r919,_r920;
-shr.u32 _r922,_r921,_r914;not.b32 _r108,_r922;setp.eq.b32 _p369,_r108,0;mov.b32 _r1571,32;@_p369 bra _L220;add.s32 _r923,_r108,-1;not.b32 _r924,_r108;and.b32 _r925,_r924,_r923;popc.b32 _r1571,_r925;
-bra.uni _L220;_L213: mov.b32 _r1569,0;bra.uni _L238;_L239: ld.relaxed.gpu.global.u64 _d511,[_d851];and.b64 _d512,_d511,1;setp.ne.b64 _p332,_d512,0;not.pred _p333,_p332;@_p333 bra _L212;_L238:
+mov.b64 _d517,3;atom.acquire.gpu.global.xor.b64 _d516,[_d851],_d517;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d516; }cvt.u32.u64 _r806,_d516;shr.u32 _r807,_r806,3;sub.s32 _r96,_r95,_r807;
+shr.u64 _d518,_d516,2;and.b64 _d519,_d518,1;setp.ne.b64 _p339,_d519,0;setp.eq.b32 _p340,_r807,0;or.pred _p341,_p339,_p340;mov.b32 _r1567,_r96;@_p341 bra _L214;bra.uni _L215;_L214:
+setp.eq.b32 _p372,_r1567,_r96;@_p372 bra _L216;and.b32 _r116,_r94,1;setp.eq.b32 _p373,_r116,0;@_p373 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L220: setp.eq.b32 _p370,_r1564,0;
+@_p370 bra _L214;add.s32 _r1567,_r1564,_r1567;sub.s32 _r1565,_r1567,_r95;_L221: setp.lt.s32 _p371,_r1565,0;@_p371 bra _L215;bra.uni _L214;_L215: .pragma "nounroll";add.s32 _r98,_r92,-1;
+and.b32 _r808,_r1567,_r98;shr.u32 _r809,_r808,5;mul.wide.u32 _d536,_r809,8;add.s64 _d521,_d68,_d536;ld.relaxed.gpu.global.u64 _d520,[_d521];add.s32 _r810,_r1567,32;and.b32 _r811,_r810,_r98;
+shr.u32 _r812,_r811,5;mul.wide.u32 _d537,_r812,8;add.s64 _d523,_d68,_d537;ld.relaxed.gpu.global.u64 _d522,[_d523];add.s32 _r813,_r1567,64;and.b32 _r814,_r813,_r98;shr.u32 _r815,_r814,5;
+mul.wide.u32 _d538,_r815,8;add.s64 _d525,_d68,_d538;ld.relaxed.gpu.global.u64 _d524,[_d525];add.s32 _r816,_r1567,96;and.b32 _r817,_r816,_r98;shr.u32 _r818,_r817,5;mul.wide.u32 _d539,_r818,8;
+add.s64 _d527,_d68,_d539;ld.relaxed.gpu.global.u64 _d526,[_d527];add.s32 _r819,_r1567,128;and.b32 _r820,_r819,_r98;shr.u32 _r821,_r820,5;mul.wide.u32 _d540,_r821,8;add.s64 _d529,_d68,_d540;
+ld.relaxed.gpu.global.u64 _d528,[_d529];add.s32 _r822,_r1567,160;and.b32 _r823,_r822,_r98;shr.u32 _r824,_r823,5;mul.wide.u32 _d541,_r824,8;add.s64 _d531,_d68,_d541;
+ld.relaxed.gpu.global.u64 _d530,[_d531];add.s32 _r825,_r1567,192;and.b32 _r826,_r825,_r98;shr.u32 _r827,_r826,5;mul.wide.u32 _d542,_r827,8;add.s64 _d533,_d68,_d542;
+ld.relaxed.gpu.global.u64 _d532,[_d533];add.s32 _r828,_r1567,224;and.b32 _r829,_r828,_r98;shr.u32 _r830,_r829,5;mul.wide.u32 _d543,_r830,8;add.s64 _d535,_d68,_d543;
+ld.relaxed.gpu.global.u64 _d534,[_d535];cvt.u32.u64 _r831,_d520;max.u32 _r106,_r92,32;and.b32 _r832,_r1567,_r106;setp.ne.b32 _p342,_r832,0;selp.b32 _r833,-1,0,_p342;xor.b32 _r834,_r831,_r833;
+and.b32 _r835,_r1567,31;shr.u32 _r836,_r834,_r835;not.b32 _r107,_r836;setp.eq.b32 _p343,_r107,0;mov.b32 _r1563,32;@_p343 bra _L222;add.s32 _r837,_r107,-1;not.b32 _r838,_r107;and.b32 _r839,_r838,_r837;
+popc.b32 _r1563,_r839;_L222: and.b32 _r105,_r1567,-32;add.s32 _r1567,_r1563,_r1567;sub.s32 _r840,_r1567,_r105;add.s32 _r841,_r840,-32;setp.lt.s32 _p344,_r841,0;@_p344 bra _L223;
+cvt.u32.u64 _r842,_d522;and.b32 _r843,_r1567,_r106;setp.ne.b32 _p345,_r843,0;selp.b32 _r844,-1,0,_p345;xor.b32 _r845,_r842,_r844;and.b32 _r846,_r1567,31;shr.u32 _r847,_r845,_r846;not.b32 _r109,_r847;
+setp.eq.b32 _p346,_r109,0;mov.b32 _r1566,32;@_p346 bra _L224;add.s32 _r848,_r109,-1;not.b32 _r849,_r109;and.b32 _r850,_r849,_r848;popc.b32 _r1566,_r850;_L224: add.s32 _r1567,_r1566,_r1567;_L223:
+sub.s32 _r851,_r1567,_r105;add.s32 _r852,_r851,-64;setp.lt.s32 _p347,_r852,0;@_p347 bra _L225;cvt.u32.u64 _r99,_d524;and.b32 _r853,_r1567,_r106;setp.ne.b32 _p348,_r853,0;selp.b32 _r854,-1,0,_p348;
+xor.b32 _r855,_r99,_r854;and.b32 _r856,_r1567,31;shr.u32 _r857,_r855,_r856;not.b32 _r110,_r857;setp.eq.b32 _p349,_r110,0;mov.b32 _r1568,32;@_p349 bra _L226;add.s32 _r858,_r110,-1;not.b32 _r859,_r110;
+and.b32 _r860,_r859,_r858;popc.b32 _r1568,_r860;_L226: add.s32 _r1567,_r1568,_r1567;_L225: sub.s32 _r861,_r1567,_r105;add.s32 _r862,_r861,-96;setp.lt.s32 _p350,_r862,0;@_p350 bra _L227;
+cvt.u32.u64 _r100,_d526;and.b32 _r863,_r1567,_r106;setp.ne.b32 _p351,_r863,0;selp.b32 _r864,-1,0,_p351;xor.b32 _r865,_r100,_r864;and.b32 _r866,_r1567,31;shr.u32 _r867,_r865,_r866;not.b32 _r111,_r867;
+setp.eq.b32 _p352,_r111,0;mov.b32 _r1569,32;@_p352 bra _L228;add.s32 _r868,_r111,-1;not.b32 _r869,_r111;and.b32 _r870,_r869,_r868;popc.b32 _r1569,_r870;_L228: add.s32 _r1567,_r1569,_r1567;_L227:
+sub.s32 _r871,_r1567,_r105;add.s32 _r872,_r871,-128;setp.lt.s32 _p353,_r872,0;@_p353 bra _L229;cvt.u32.u64 _r101,_d528;and.b32 _r873,_r1567,_r106;setp.ne.b32 _p354,_r873,0;selp.b32 _r874,-1,0,_p354;
+xor.b32 _r875,_r101,_r874;and.b32 _r876,_r1567,31;shr.u32 _r877,_r875,_r876;not.b32 _r112,_r877;setp.eq.b32 _p355,_r112,0;mov.b32 _r1570,32;@_p355 bra _L230;add.s32 _r878,_r112,-1;not.b32 _r879,_r112;
+and.b32 _r880,_r879,_r878;popc.b32 _r1570,_r880;_L230: add.s32 _r1567,_r1570,_r1567;_L229: sub.s32 _r881,_r1567,_r105;add.s32 _r882,_r881,-160;setp.lt.s32 _p356,_r882,0;@_p356 bra _L231;
+cvt.u32.u64 _r102,_d530;and.b32 _r883,_r1567,_r106;setp.ne.b32 _p357,_r883,0;selp.b32 _r884,-1,0,_p357;xor.b32 _r885,_r102,_r884;and.b32 _r886,_r1567,31;shr.u32 _r887,_r885,_r886;not.b32 _r113,_r887;
+setp.eq.b32 _p358,_r113,0;mov.b32 _r1571,32;@_p358 bra _L232;add.s32 _r888,_r113,-1;not.b32 _r889,_r113;and.b32 _r890,_r889,_r888;popc.b32 _r1571,_r890;_L232: add.s32 _r1567,_r1571,_r1567;_L231:
+sub.s32 _r891,_r1567,_r105;add.s32 _r892,_r891,-192;setp.lt.s32 _p359,_r892,0;@_p359 bra _L233;cvt.u32.u64 _r103,_d532;and.b32 _r893,_r1567,_r106;setp.ne.b32 _p360,_r893,0;selp.b32 _r894,-1,0,_p360;
+xor.b32 _r895,_r103,_r894;and.b32 _r896,_r1567,31;shr.u32 _r897,_r895,_r896;not.b32 _r114,_r897;setp.eq.b32 _p361,_r114,0;mov.b32 _r1572,32;@_p361 bra _L234;add.s32 _r898,_r114,-1;not.b32 _r899,_r114;
+and.b32 _r900,_r899,_r898;popc.b32 _r1572,_r900;_L234: add.s32 _r1567,_r1572,_r1567;_L233: sub.s32 _r901,_r1567,_r105;add.s32 _r902,_r901,-224;setp.lt.s32 _p362,_r902,0;@_p362 bra _L235;
+cvt.u32.u64 _r104,_d534;and.b32 _r903,_r1567,_r106;setp.ne.b32 _p363,_r903,0;selp.b32 _r904,-1,0,_p363;xor.b32 _r905,_r104,_r904;and.b32 _r906,_r1567,31;shr.u32 _r907,_r905,_r906;not.b32 _r115,_r907;
+setp.eq.b32 _p364,_r115,0;mov.b32 _r1573,32;@_p364 bra _L236;add.s32 _r908,_r115,-1;not.b32 _r909,_r115;and.b32 _r910,_r909,_r908;popc.b32 _r1573,_r910;_L236: add.s32 _r1567,_r1573,_r1567;_L235:
+add.s32 _r911,_r105,256;setp.ne.b32 _p365,_r1567,_r911;sub.s32 _r1565,_r1567,_r95;setp.lt.s32 _p366,_r1565,0;and.pred _p367,_p365,_p366;@_p367 bra _L237;bra.uni _L221;_L237: and.b32 _r912,_r1567,31;
+or.b32 _r913,_r912,32;mov.b64 _d547,1;shl.b64 _d546,_d547,_r913;and.b32 _r914,_r1567,_r98;shr.u32 _r915,_r914,5;mul.wide.u32 _d548,_r915,8;add.s64 _d545,_d68,_d548;
+atom.relaxed.gpu.global.or.b64 _d544,[_d545],_d546;and.b32 _r916,_r1567,_r106;setp.ne.b32 _p368,_r916,0;cvt.u32.u64 _r917,_d544;selp.b32 _r918,-1,0,_p368;xor.b32 _r919,_r917,_r918;
+shr.u32 _r920,_r919,_r912;not.b32 _r108,_r920;setp.eq.b32 _p369,_r108,0;mov.b32 _r1564,32;@_p369 bra _L220;add.s32 _r921,_r108,-1;not.b32 _r922,_r108;and.b32 _r923,_r922,_r921;popc.b32 _r1564,_r923;
+bra.uni _L220;_L213: mov.b32 _r1562,0;bra.uni _L238;_L239: ld.relaxed.gpu.global.u64 _d511,[_d851];and.b64 _d512,_d511,1;setp.ne.b64 _p332,_d512,0;not.pred _p333,_p332;@_p333 bra _L212;_L238:
 .pragma "nounroll";mov.u64 _d71,%%globaltimer;sub.s64 _d72,_d71,_d869;ld.b64 _d506,[_d851+192];ld.b64 _d507,[_d506];shr.u64 _d508,_d507,3;setp.le.u64 _p329,_d72,_d508;@_p329 bra _L240;
-add.s32 _r1569,_r1569,1;setp.eq.b32 _p330,_r1569,8;mov.b64 _d869,_d71;@_p330 bra _L241;_L240: setp.gt.u64 _p331,_d72,32000;@_p331 bra _L242;bra.uni _L239;_L242: shr.u64 _d509,_d72,7;
-min.u64 _d510,_d509,4000;cvt.u32.u64 _r806,_d510;nanosleep.u32 _r806;bra.uni _L239;_L218: fence.acq_rel.sys;_L219: and.b32 _r927,_r1574,65535;prmt.b32 _r926,_r927,0,0x123U;
-st.relaxed.sys.global.u32 [_d69],_r926;setp.eq.b64 _p374,_d70,0;@_p374 bra _L216;@_p373 bra _L243;bra.uni _L244;_L243: fence.acq_rel.gpu;bra.uni _L245;_L244: fence.acq_rel.sys;_L245:
-shr.u32 _r928,_r926,8;prmt.b32 _r929,_r93,0,0x123U;shr.u32 _r930,_r929,8;cvt.u64.u32 _d550,_r930;shl.b64 _d551,_d550,32;cvt.u64.u32 _d552,_r928;or.b64 _d549,_d551,_d552;
-st.mmio.relaxed.sys.global.u64 [_d70],_d549;_L216: sub.s32 _r931,_r1574,_r96;mul.wide.u32 _d555,_r931,8;not.b64 _d556,_d555;or.b64 _d554,_d556,_d62;atom.release.gpu.global.add.u64 _d553,[_d851],_d554;
-_L211: mov.u64 _d557,%%globaltimer;ld.b64 _d75,[_d851+192];mov.pred _p646,0;_L246: .pragma "nounroll";setp.ne.b32 _p375,_r1581,26;mov.b32 _r1584,_r1581;@_p375 bra _L247;
-ld.acquire.gpu.global.u64 _d873,[_d52];setp.gt.u64 _p376,_d873,4294967295;cvt.u32.u64 _r932,_d873;sub.s32 _r1582,_r932,_r90;setp.gt.s32 _p377,_r1582,-1;or.pred _p378,_p376,_p377;@_p378 bra _L248;
-ld.b32 _r933,[_d851+168];and.b32 _r117,_r933,1;setp.eq.b32 _p379,_r117,0;@_p379 bra _L249;bra.uni _L250;_L249: ld.b64 _d76,[_d851+176];add.s64 _d558,_d76,60;ld.acquire.sys.global.u32 _r937,[_d558];
-prmt.b32 _r118,_r937,0,0x123U;and.b32 _r938,_r118,240;setp.ne.b32 _p382,_r938,208;@_p382 bra _L251;add.s64 _d563,_d76,52;ld.relaxed.sys.global.u32 _r940,[_d563];ld.b64 _d77,[_d851+264];
-setp.eq.b64 _p384,_d77,0;@_p384 bra _L252;ld.acquire.sys.global.u32 _r942,[_d77];setp.ne.b32 _p385,_r942,0;mov.b64 _d871,34359738368;@_p385 bra _L253;_L252: shr.u32 _r941,_r940,24;
-cvt.u16.u32 _s3,_r941;add.s16 _s16,_s3,-18;setp.lt.u16 _p386,_s16,2;@_p386 bra _L254;mov.b64 _d871,34359738368;setp.eq.b16 _p387,_s3,240;@_p387 bra _L253;setp.ne.b16 _p388,_s3,21;@_p388 bra _L255;
-bra.uni _L253;_L255: mov.b64 _d871,30064771072;bra.uni _L253;_L250: ld.relaxed.gpu.global.u32 _r934,[_d850];setp.eq.b32 _p380,_r934,0;@_p380 bra _L256;bra.uni _L257;_L256: mov.b32 _r936,1;
-atom.relaxed.gpu.global.or.b32 _r935,[_d850],_r936;setp.eq.b32 _p381,_r935,0;@_p381 bra _L249;bra.uni _L257;_L251: add.s32 _r939,_r118,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r939; }
+add.s32 _r1562,_r1562,1;setp.eq.b32 _p330,_r1562,8;mov.b64 _d869,_d71;@_p330 bra _L241;_L240: setp.gt.u64 _p331,_d72,32000;@_p331 bra _L242;bra.uni _L239;_L242: shr.u64 _d509,_d72,7;
+min.u64 _d510,_d509,4000;cvt.u32.u64 _r804,_d510;nanosleep.u32 _r804;bra.uni _L239;_L218: fence.acq_rel.sys;_L219: and.b32 _r925,_r1567,65535;prmt.b32 _r924,_r925,0,0x123U;
+st.relaxed.sys.global.u32 [_d69],_r924;setp.eq.b64 _p374,_d70,0;@_p374 bra _L216;@_p373 bra _L243;bra.uni _L244;_L243: fence.acq_rel.gpu;bra.uni _L245;_L244: fence.acq_rel.sys;_L245:
+shr.u32 _r926,_r924,8;prmt.b32 _r927,_r93,0,0x123U;shr.u32 _r928,_r927,8;cvt.u64.u32 _d550,_r928;shl.b64 _d551,_d550,32;cvt.u64.u32 _d552,_r926;or.b64 _d549,_d551,_d552;
+st.mmio.relaxed.sys.global.u64 [_d70],_d549;_L216: sub.s32 _r929,_r1567,_r96;mul.wide.u32 _d555,_r929,8;not.b64 _d556,_d555;or.b64 _d554,_d556,_d62;atom.release.gpu.global.add.u64 _d553,[_d851],_d554;
+_L211: mov.u64 _d557,%%globaltimer;ld.b64 _d75,[_d851+192];mov.pred _p646,0;_L246: .pragma "nounroll";setp.ne.b32 _p375,_r1574,26;mov.b32 _r1577,_r1574;@_p375 bra _L247;
+ld.acquire.gpu.global.u64 _d873,[_d52];setp.gt.u64 _p376,_d873,4294967295;cvt.u32.u64 _r930,_d873;sub.s32 _r1575,_r930,_r90;setp.gt.s32 _p377,_r1575,-1;or.pred _p378,_p376,_p377;@_p378 bra _L248;
+ld.b32 _r931,[_d851+168];and.b32 _r117,_r931,1;setp.eq.b32 _p379,_r117,0;@_p379 bra _L249;bra.uni _L250;_L249: ld.b64 _d76,[_d851+176];add.s64 _d558,_d76,60;ld.acquire.sys.global.u32 _r935,[_d558];
+prmt.b32 _r118,_r935,0,0x123U;and.b32 _r936,_r118,240;setp.ne.b32 _p382,_r936,208;@_p382 bra _L251;add.s64 _d563,_d76,52;ld.relaxed.sys.global.u32 _r938,[_d563];ld.b64 _d77,[_d851+264];
+setp.eq.b64 _p384,_d77,0;@_p384 bra _L252;ld.acquire.sys.global.u32 _r940,[_d77];setp.ne.b32 _p385,_r940,0;mov.b64 _d871,34359738368;@_p385 bra _L253;_L252: shr.u32 _r939,_r938,24;
+cvt.u16.u32 _s3,_r939;add.s16 _s16,_s3,-18;setp.lt.u16 _p386,_s16,2;@_p386 bra _L254;mov.b64 _d871,34359738368;setp.eq.b16 _p387,_s3,240;@_p387 bra _L253;setp.ne.b16 _p388,_s3,21;@_p388 bra _L255;
+bra.uni _L253;_L255: mov.b64 _d871,30064771072;bra.uni _L253;_L250: ld.relaxed.gpu.global.u32 _r932,[_d850];setp.eq.b32 _p380,_r932,0;@_p380 bra _L256;bra.uni _L257;_L256: mov.b32 _r934,1;
+atom.relaxed.gpu.global.or.b32 _r933,[_d850],_r934;setp.eq.b32 _p381,_r933,0;@_p381 bra _L249;bra.uni _L257;_L251: add.s32 _r937,_r118,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r937; }
 cvt.u16.u64 _s14,_d873;setp.eq.b16 _p383,_s13,_s14;@_p383 bra _L258;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d559,_s15;add.s64 _d560,_d873,_d559;and.b64 _d562,_d560,4294967295;
 atom.release.gpu.global.cas.b64 _d561,[_d52],_d873,_d562;bra.uni _L258;_L254: mov.b64 _d871,38654705664;_L253: ld.relaxed.gpu.global.u64 _d872,[_d52];_L259: .pragma "nounroll";
 setp.gt.u64 _p389,_d872,4294967295;@_p389 bra _L258;or.b64 _d564,_d872,_d871;atom.release.gpu.global.cas.b64 _d78,[_d52],_d872,_d564;setp.eq.b64 _p390,_d78,_d872;mov.b64 _d872,_d78;@_p390 bra _L258;
-bra.uni _L259;_L258: @_p379 bra _L257;mov.b32 _r943,0;st.relaxed.gpu.global.u32 [_d850],_r943;_L257: ld.acquire.gpu.global.u64 _d873,[_d52];cvt.u32.u64 _r944,_d873;sub.s32 _r1582,_r944,_r90;_L248:
-setp.lt.u64 _p391,_d873,4294967296;setp.lt.s32 _p392,_r1582,0;mov.b32 _r1584,26;and.pred _p393,_p391,_p392;@_p393 bra _L247;{ .reg .b32 tmp; mov.b64 {tmp,_r945},_d873; }
-setp.gt.u64 _p394,_d873,111669149695;selp.b32 _r119,24,_r945,_p394;mov.b32 _r1583,7;setp.eq.b32 _p395,_r119,10;@_p395 bra _L260;setp.eq.b32 _p396,_r119,6;@_p396 bra _L260;setp.ne.b32 _p397,_r119,0;
-@_p397 bra _L261;mov.b32 _r1583,26;bra.uni _L260;_L261: mov.b32 _r1583,_r119;_L260: setp.eq.b32 _p398,_r1583,26;selp.b32 _r1584,0,_r1583,_p398;_L247: setp.ne.b32 _p399,_r1584,26;
-or.pred _p400,_p646,_p399;selp.b32 _r1585,_r1584,6,_p399;@_p400 bra _L262;mov.u64 _d565,%%globaltimer;sub.s64 _d79,_d565,_d557;min.u64 _d566,_d868,3000;setp.gt.u64 _p401,_d566,_d79;@_p401 bra _L263;
-shr.u64 _d567,_d565,17;cvt.u32.u64 _r946,_d567;or.b32 _r950,_r946,1;add.s64 _d568,_d75,32;ld.relaxed.gpu.global.u32 _r949,[_d568];sub.s32 _r947,_r949,_r950;setp.lt.u32 _p402,_r947,3;@_p402 bra _L263;
-setp.ne.b32 _p403,_r949,0;@_p403 bra _L264;bra.uni _L265;_L264: atom.relaxed.gpu.global.cas.b32 _r948,[_d568],_r949,_r950;setp.eq.b32 _p404,_r948,_r949;@_p404 bra _L265;bra.uni _L263;_L265:
-ld.b64 _d80,[_d75+24];setp.eq.b64 _p405,_d80,0;mov.pred _p647,0;@_p405 bra _L266;ld.relaxed.sys.global.u32 _r951,[_d80];setp.ne.b32 _p647,_r951,0;_L266: setp.eq.b32 _p406,_r949,0;
-xor.pred _p407,_p406,_p647;not.pred _p408,_p407;@_p408 bra _L267;selp.b32 _r952,0,_r950,_p647;st.relaxed.gpu.global.u32 [_d568],_r952;_L267: mov.b32 _r1585,10;@_p647 bra _L262;_L263:
-setp.ge.u64 _p646,_d79,_d868;setp.lt.u64 _p409,_d79,32001;@_p409 bra _L246;shr.u64 _d569,_d79,7;min.u64 _d570,_d569,4000;cvt.u32.u64 _r953,_d570;nanosleep.u32 _r953;bra.uni _L246;_L262:
-mov.u64 _d571,%%globaltimer;sub.s64 _d573,_d571,_d557;setp.lt.u64 _p411,_d573,50000;@_p411 bra _L268;atom.relaxed.gpu.global.add.u64 _d572,[_d56],_d573;_L268: setp.gt.u32 _p410,_r1585,25;
-selp.b32 _r1589,24,_r1585,_p410;setp.eq.b32 _p412,_r1589,0;mov.b32 _r1567,0;@_p412 bra _L269;ld.b64 _d574,[_d851+184];setp.eq.b64 _p413,_d574,0;mov.b32 _r1587,0;mov.b32 _r1586,_r1587;@_p413 bra _L270;
-ld.relaxed.sys.global.u32 _r1586,[_d574];_L270: ld.b64 _d575,[_d851+192];ld.b64 _d576,[_d575+8];setp.eq.b64 _p414,_d576,0;@_p414 bra _L271;ld.relaxed.sys.global.u32 _r954,[_d576];
-shl.b32 _r955,_r954,4;and.b32 _r1587,_r955,65520;_L271: ld.acquire.gpu.global.u64 _d577,[_d52];cvt.u32.u64 _r956,_d577;add.s32 _r957,_r1586,_r956;shl.b32 _r958,_r957,17;or.b32 _r959,_r958,_r1587;
-or.b32 _r1588,_r959,65536;xor.b32 _r960,_r1588,_r1568;setp.gt.u32 _p415,_r960,65535;@_p415 bra _L272;setp.gt.u32 _p416,_r960,15;or.pred _p417,_p414,_p416;and.b32 _r961,_r1568,15;
-selp.b32 _r962,1,0,_p417;add.s32 _r963,_r961,_r962;or.b32 _r1588,_r963,_r1588;_L272: shr.u32 _r964,_r1588,3;and.b32 _r965,_r964,1;setp.ne.b32 _p418,_r965,0;setp.ne.b32 _p419,_r1589,6;
-or.pred _p420,_p419,_p418;ld.b64 _d81,[_d851+192];@_p420 bra _L273;ld.b64 _d578,[_d81];shr.u64 _d868,_d578,3;mov.b32 _r1568,_r1588;bra.uni _L210;_L241: ld.relaxed.gpu.global.u64 _d870,[_d52];_L274:
+bra.uni _L259;_L258: @_p379 bra _L257;mov.b32 _r941,0;st.relaxed.gpu.global.u32 [_d850],_r941;_L257: ld.acquire.gpu.global.u64 _d873,[_d52];cvt.u32.u64 _r942,_d873;sub.s32 _r1575,_r942,_r90;_L248:
+setp.lt.u64 _p391,_d873,4294967296;setp.lt.s32 _p392,_r1575,0;mov.b32 _r1577,26;and.pred _p393,_p391,_p392;@_p393 bra _L247;{ .reg .b32 tmp; mov.b64 {tmp,_r943},_d873; }
+setp.gt.u64 _p394,_d873,111669149695;selp.b32 _r119,24,_r943,_p394;mov.b32 _r1576,7;setp.eq.b32 _p395,_r119,10;@_p395 bra _L260;setp.eq.b32 _p396,_r119,6;@_p396 bra _L260;setp.ne.b32 _p397,_r119,0;
+@_p397 bra _L261;mov.b32 _r1576,26;bra.uni _L260;_L261: mov.b32 _r1576,_r119;_L260: setp.eq.b32 _p398,_r1576,26;selp.b32 _r1577,0,_r1576,_p398;_L247: setp.ne.b32 _p399,_r1577,26;
+or.pred _p400,_p646,_p399;selp.b32 _r1578,_r1577,6,_p399;@_p400 bra _L262;mov.u64 _d565,%%globaltimer;sub.s64 _d79,_d565,_d557;min.u64 _d566,_d868,3000;setp.gt.u64 _p401,_d566,_d79;@_p401 bra _L263;
+shr.u64 _d567,_d565,17;cvt.u32.u64 _r944,_d567;or.b32 _r948,_r944,1;add.s64 _d568,_d75,32;ld.relaxed.gpu.global.u32 _r947,[_d568];sub.s32 _r945,_r947,_r948;setp.lt.u32 _p402,_r945,3;@_p402 bra _L263;
+setp.ne.b32 _p403,_r947,0;@_p403 bra _L264;bra.uni _L265;_L264: atom.relaxed.gpu.global.cas.b32 _r946,[_d568],_r947,_r948;setp.eq.b32 _p404,_r946,_r947;@_p404 bra _L265;bra.uni _L263;_L265:
+ld.b64 _d80,[_d75+24];setp.eq.b64 _p405,_d80,0;mov.pred _p647,0;@_p405 bra _L266;ld.relaxed.sys.global.u32 _r949,[_d80];setp.ne.b32 _p647,_r949,0;_L266: setp.eq.b32 _p406,_r947,0;
+xor.pred _p407,_p406,_p647;not.pred _p408,_p407;@_p408 bra _L267;selp.b32 _r950,0,_r948,_p647;st.relaxed.gpu.global.u32 [_d568],_r950;_L267: mov.b32 _r1578,10;@_p647 bra _L262;_L263:
+setp.ge.u64 _p646,_d79,_d868;setp.lt.u64 _p409,_d79,32001;@_p409 bra _L246;shr.u64 _d569,_d79,7;min.u64 _d570,_d569,4000;cvt.u32.u64 _r951,_d570;nanosleep.u32 _r951;bra.uni _L246;_L262:
+mov.u64 _d571,%%globaltimer;sub.s64 _d573,_d571,_d557;setp.lt.u64 _p411,_d573,50000;@_p411 bra _L268;atom.relaxed.gpu.global.add.u64 _d572,[_d56],_d573;_L268: setp.gt.u32 _p410,_r1578,25;
+selp.b32 _r1582,24,_r1578,_p410;setp.eq.b32 _p412,_r1582,0;mov.b32 _r1560,0;@_p412 bra _L269;ld.b64 _d574,[_d851+184];setp.eq.b64 _p413,_d574,0;mov.b32 _r1580,0;mov.b32 _r1579,_r1580;@_p413 bra _L270;
+ld.relaxed.sys.global.u32 _r1579,[_d574];_L270: ld.b64 _d575,[_d851+192];ld.b64 _d576,[_d575+8];setp.eq.b64 _p414,_d576,0;@_p414 bra _L271;ld.relaxed.sys.global.u32 _r952,[_d576];
+shl.b32 _r953,_r952,4;and.b32 _r1580,_r953,65520;_L271: ld.acquire.gpu.global.u64 _d577,[_d52];cvt.u32.u64 _r954,_d577;add.s32 _r955,_r1579,_r954;shl.b32 _r956,_r955,17;or.b32 _r957,_r956,_r1580;
+or.b32 _r1581,_r957,65536;xor.b32 _r958,_r1581,_r1561;setp.gt.u32 _p415,_r958,65535;@_p415 bra _L272;setp.gt.u32 _p416,_r958,15;or.pred _p417,_p414,_p416;and.b32 _r959,_r1561,15;
+selp.b32 _r960,1,0,_p417;add.s32 _r961,_r959,_r960;or.b32 _r1581,_r961,_r1581;_L272: shr.u32 _r962,_r1581,3;and.b32 _r963,_r962,1;setp.ne.b32 _p418,_r963,0;setp.ne.b32 _p419,_r1582,6;
+or.pred _p420,_p419,_p418;ld.b64 _d81,[_d851+192];@_p420 bra _L273;ld.b64 _d578,[_d81];shr.u64 _d868,_d578,3;mov.b32 _r1561,_r1581;bra.uni _L210;_L241: ld.relaxed.gpu.global.u64 _d870,[_d52];_L274:
 .pragma "nounroll";shr.u64 _d73,_d870,32;setp.ne.b64 _p334,_d73,0;@_p334 bra _L275;or.b64 _d513,_d870,25769803776;atom.release.gpu.global.cas.b64 _d74,[_d52],_d870,_d513;setp.eq.b64 _p338,_d74,_d870;
-mov.b32 _r1581,6;mov.b64 _d870,_d74;@_p338 bra _L276;bra.uni _L274;_L275: cvt.u32.u64 _r807,_d73;setp.gt.u64 _p335,_d870,111669149695;selp.b32 _r97,24,_r807,_p335;mov.b32 _r1581,7;
-setp.eq.b32 _p336,_r97,6;@_p336 bra _L276;setp.eq.b32 _p337,_r97,10;@_p337 bra _L276;mov.b32 _r1581,_r97;_L276: mov.b64 _d515,4;atom.relaxed.gpu.global.or.b64 _d514,[_d851],_d515;bra.uni _L211;_L273:
-ld.b64 _d579,[_d81+96];setp.eq.b64 _p421,_d579,0;@_p421 bra _L277;add.s64 _d580,_d81,104;mov.b32 _r967,1;atom.relaxed.gpu.global.add.u32 _r966,[_d580],_r967;add.s32 _r120,_r966,1;
-and.b32 _r121,_r120,15;shl.b32 _r969,_r967,_r121;add.s64 _d594,_d81,108;atom.acquire.gpu.global.or.b32 _r968,[_d594],_r969;and.b32 _r970,_r969,_r968;setp.ne.b32 _p422,_r970,0;@_p422 bra _L277;
+mov.b32 _r1574,6;mov.b64 _d870,_d74;@_p338 bra _L276;bra.uni _L274;_L275: cvt.u32.u64 _r805,_d73;setp.gt.u64 _p335,_d870,111669149695;selp.b32 _r97,24,_r805,_p335;mov.b32 _r1574,7;
+setp.eq.b32 _p336,_r97,6;@_p336 bra _L276;setp.eq.b32 _p337,_r97,10;@_p337 bra _L276;mov.b32 _r1574,_r97;_L276: mov.b64 _d515,4;atom.relaxed.gpu.global.or.b64 _d514,[_d851],_d515;bra.uni _L211;_L273:
+ld.b64 _d579,[_d81+96];setp.eq.b64 _p421,_d579,0;@_p421 bra _L277;add.s64 _d580,_d81,104;mov.b32 _r965,1;atom.relaxed.gpu.global.add.u32 _r964,[_d580],_r965;add.s32 _r120,_r964,1;
+and.b32 _r121,_r120,15;shl.b32 _r967,_r965,_r121;add.s64 _d594,_d81,108;atom.acquire.gpu.global.or.b32 _r966,[_d594],_r967;and.b32 _r968,_r967,_r966;setp.ne.b32 _p422,_r968,0;@_p422 bra _L277;
 ld.b64 _d595,[_d81+96];mul.wide.u32 _d596,_r121,64;add.s64 _d581,_d595,_d596;mov.b64 _d582,0;st.relaxed.sys.global.u64 [_d581],_d582;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d583,[_d851];
 shr.u64 _d588,_d583,32;ld.acquire.gpu.global.u64 _d584,[_d52];and.b64 _d586,_d584,4294967295;add.s64 _d585,_d581,40;st.relaxed.sys.global.u64 [_d585],_d586;add.s64 _d587,_d581,32;
-st.relaxed.sys.global.u64 [_d587],_d588;add.s64 _d589,_d581,24;st.relaxed.sys.global.u64 [_d589],_d582;add.s64 _d590,_d581,16;st.relaxed.sys.global.u64 [_d590],_d851;shl.b32 _r978,_r1589,16;
-or.b32 _r979,_r978,774;mov.u32 _r971,%%ctaid.x;mov.u32 _r972,%%ctaid.y;mov.u32 _r973,%%ctaid.z;mov.u32 _r974,%%nctaid.y;mad.lo.s32 _r980,_r974,_r973,_r972;mov.u32 _r975,%%nctaid.x;
-mad.lo.s32 _r981,_r980,_r975,_r971;cvt.u64.u32 _d597,_r981;shl.b64 _d598,_d597,32;cvt.u64.u32 _d599,_r979;or.b64 _d592,_d598,_d599;add.s64 _d591,_d581,8;st.relaxed.sys.global.u64 [_d591],_d592;
-cvt.u64.u32 _d593,_r120;st.release.sys.global.u64 [_d581],_d593;not.b32 _r977,_r969;atom.release.gpu.global.and.b32 _r976,[_d594],_r977;_L277: ld.relaxed.gpu.global.u64 _d874,[_d52];_L278:
-.pragma "nounroll";shr.u64 _d82,_d874,32;setp.ne.b64 _p423,_d82,0;@_p423 bra _L279;cvt.u64.u32 _d601,_r1589;shl.b64 _d602,_d601,32;or.b64 _d600,_d874,_d602;
-atom.release.gpu.global.cas.b64 _d83,[_d52],_d874,_d600;setp.eq.b64 _p427,_d83,_d874;mov.b64 _d874,_d83;@_p427 bra _L280;bra.uni _L278;_L279: cvt.u32.u64 _r982,_d82;
-setp.gt.u64 _p424,_d874,111669149695;selp.b32 _r122,24,_r982,_p424;mov.b32 _r1589,7;setp.eq.b32 _p425,_r122,6;@_p425 bra _L280;setp.eq.b32 _p426,_r122,10;@_p426 bra _L280;mov.b32 _r1589,_r122;_L280:
-mov.b64 _d604,4;atom.relaxed.gpu.global.or.b64 _d603,[_d851],_d604;mov.b32 _r1567,_r1589;_L269: ld.v2.b64 {_d867,_d65},[_d851+128];ld.v2.b64 {_d66,_d67},[_d851+144];
-ld.v4.b32 {_r1565,_r91,_r1566,_r983},[_d851+160];_L209: add.s32 _r89,_r791,_r88;setp.gt.u32 _p428,_r1567,25;selp.b32 _r1594,24,_r1567,_p428;setp.eq.b32 _p429,_r1594,0;mov.pred _p648,0;
-mul.wide.u32 _d845,_r1563,8;@_p429 bra _L281;bra.uni _L282;_L281: cvt.u32.u64 _r984,_d60;setp.eq.b32 _p430,_r984,0;add.s32 _r1496,_r1565,-1;@_p430 bra _L283;setp.eq.b32 _p431,_r984,1;
-selp.b32 _r123,8,0,_p431;and.b32 _r985,_r1496,_r88;mul.wide.u32 _d605,_r985,64;add.s64 _d84,_d867,_d605;setp.ne.b32 _p432,_r87,0;setp.eq.b32 _p433,_r1564,0;and.pred _p434,_p432,_p433;
-shl.b32 _r1487,_r88,8;add.s32 _r1488,_r1564,-1;shl.b32 _r1489,_r91,8;add.s64 _d844,_d851,548;cvt.u32.u64 _r1490,_d115;{ .reg .b32 tmp; mov.b64 {tmp,_r1491},_d115; }cvt.u32.u64 _r1492,_d2;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1493},_d2; }prmt.b32 _r1494,_r219,0,0x123U;add.s64 _d848,_d84,16;add.s64 _d849,_d84,32;@_p434 bra _L284;bra.uni _L285;_L284: ld.b64 _d614,[_d851+240];
-ld.b64 _d615,[_d614];ld.b64 _d616,[_d614+8];ld.v2.b32 {_r1045,_r1046},[_d614+16];ld.b32 _r1047,[_d614+24];setp.eq.b32 _p439,_r1047,0;selp.b32 _r1048,0,128,_p439;or.b32 _r1049,_r1048,_r123;
-cvt.u32.u64 _r1050,_d616;{ .reg .b32 tmp; mov.b64 {tmp,_r1051},_d616; }prmt.b32 _r1042,_r1046,0,0x123U;prmt.b32 _r1043,_r1051,0,0x123U;prmt.b32 _r1044,_r1050,0,0x123U;and.b32 _r1052,_r1487,16776960;
-selp.b32 _r1053,16,8,_p439;or.b32 _r1054,_r1053,_r1052;cvt.u32.u64 _r1055,_d615;{ .reg .b32 tmp; mov.b64 {tmp,_r1056},_d615; }or.b32 _r1057,_r1489,3;prmt.b32 _r1034,_r1054,0,0x123U;
-prmt.b32 _r1035,_r1057,0,0x123U;shl.b32 _r1036,_r1049,24;mov.b32 _r1037,0;st.global.v4.u32 [_d84],{_r1034,_r1035,_r1036,_r1037};prmt.b32 _r1038,_r1056,0,0x123U;prmt.b32 _r1039,_r1055,0,0x123U;
-prmt.b32 _r1040,_r1045,0,0x123U;st.global.v4.u32 [_d848],{_r1038,_r1039,_r1040,_r1037};mov.b32 _r1041,134217728;st.global.v4.u32 [_d849],{_r1041,_r1042,_r1043,_r1044};bra.uni _L286;_L285:
-setp.eq.b32 _p435,_r1488,0;@_p435 bra _L287;ld.b32 _r997,[_d851+248];sub.s32 _r998,_r997,_r1488;ld.b64 _d606,[_d851+240];mul.wide.u32 _d607,_r998,32;add.s64 _d608,_d606,_d607;ld.b64 _d609,[_d608];
-ld.b64 _d610,[_d608+8];ld.v2.b32 {_r999,_r1000},[_d608+16];ld.b32 _r1001,[_d608+24];setp.eq.b32 _p436,_r1001,0;cvt.u32.u64 _r1002,_d610;{ .reg .b32 tmp; mov.b64 {tmp,_r1003},_d610; }
-prmt.b32 _r994,_r1000,0,0x123U;prmt.b32 _r995,_r1003,0,0x123U;prmt.b32 _r996,_r1002,0,0x123U;and.b32 _r1004,_r1487,16776960;selp.b32 _r1005,16,8,_p436;or.b32 _r1006,_r1005,_r1004;
-cvt.u32.u64 _r1007,_d609;{ .reg .b32 tmp; mov.b64 {tmp,_r1008},_d609; }or.b32 _r1009,_r1489,3;prmt.b32 _r986,_r1006,0,0x123U;prmt.b32 _r987,_r1009,0,0x123U;shl.b32 _r1010,_r123,24;
-or.b32 _r988,_r1010,1610612736;mov.b32 _r989,0;st.global.v4.u32 [_d84],{_r986,_r987,_r988,_r989};prmt.b32 _r990,_r1008,0,0x123U;prmt.b32 _r991,_r1007,0,0x123U;prmt.b32 _r992,_r999,0,0x123U;
-st.global.v4.u32 [_d848],{_r990,_r991,_r992,_r989};mov.b32 _r993,134217728;st.global.v4.u32 [_d849],{_r993,_r994,_r995,_r996};bra.uni _L286;_L287: ld.b64 _d612,[_d851+224];ld.b32 _r1024,[_d851+232];
-ld.relaxed.gpu.global.u32 _r1011,[_d844];ld.b32 _r1025,[_d851+248];setp.eq.b32 _p437,_r1025,0;setp.ne.b32 _p438,_r1011,0;selp.b32 _r1026,128,0,_p437;selp.b32 _r1027,128,_r1026,_p438;
-or.b32 _r1028,_r1027,_r123;prmt.b32 _r1018,_r1491,0,0x123U;prmt.b32 _r1019,_r1490,0,0x123U;and.b32 _r1029,_r1487,16776960;or.b32 _r1030,_r1029,18;or.b32 _r1031,_r1489,4;
-prmt.b32 _r1012,_r1030,0,0x123U;prmt.b32 _r1013,_r1031,0,0x123U;shl.b32 _r1014,_r1028,24;mov.b32 _r1015,0;st.global.v4.u32 [_d84],{_r1012,_r1013,_r1014,_r1015};prmt.b32 _r1016,_r1493,0,0x123U;
-prmt.b32 _r1017,_r1492,0,0x123U;st.global.v4.u32 [_d848],{_r1016,_r1017,_r1494,_r1015};st.global.v4.u32 [_d849],{_r1018,_r1019,_r1015,_r1015};add.s64 _d611,_d84,48;add.s64 _d613,_d612,_d845;
-cvt.u32.u64 _r1032,_d613;prmt.b32 _r1023,_r1032,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1033},_d613; }prmt.b32 _r1022,_r1033,0,0x123U;prmt.b32 _r1021,_r1024,0,0x123U;mov.b32 _r1020,134217728;
-st.global.v4.u32 [_d611],{_r1020,_r1021,_r1022,_r1023};_L286: @_p431 bra _L283;bra.uni _L288;_L283: shr.u64 _d63,_d484,32;and.b64 _d64,_d484,4294967295;setp.eq.b64 _p447,_d64,0;
-and.b32 _r1497,_r1566,1;cvt.u32.u64 _r1498,_d63;add.s32 _r1499,_r88,32;@_p447 bra _L289;setp.ne.b32 _p448,_r1497,0;not.pred _p449,_p448;@_p449 bra _L290;bra.uni _L291;_L290: fence.acq_rel.gpu;
-bra.uni _L292;_L289: and.b64 _d629,_d484,-4294967296;add.s64 _d86,_d629,_d61;or.b64 _d631,_d86,1;atom.relaxed.gpu.global.cas.b64 _d630,[_d851],_d86,_d631;setp.eq.b32 _p450,_r1497,0;@_p450 bra _L293;
-bra.uni _L294;_L293: fence.acq_rel.gpu;bra.uni _L295;_L288: add.s32 _r1591,_r1487,256;add.s32 _r124,_r88,1;add.s32 _r125,_r984,-2;neg.s32 _r126,_r1564;add.s32 _r127,_r984,-1;mov.b32 _r1590,0;
-bra.uni _L296;_L297: ld.b64 _d626,[_d851+240];ld.b64 _d627,[_d626];ld.b64 _d628,[_d626+8];ld.v2.b32 {_r1116,_r1117},[_d626+16];ld.b32 _r1118,[_d626+24];setp.eq.b32 _p445,_r1118,0;
-selp.b32 _r1119,0,128,_p445;or.b32 _r1120,_r1119,_r128;cvt.u32.u64 _r1121,_d628;{ .reg .b32 tmp; mov.b64 {tmp,_r1122},_d628; }prmt.b32 _r1113,_r1117,0,0x123U;prmt.b32 _r1114,_r1122,0,0x123U;
-prmt.b32 _r1115,_r1121,0,0x123U;selp.b32 _r1123,16,8,_p445;or.b32 _r1124,_r1123,_r1495;cvt.u32.u64 _r1125,_d627;{ .reg .b32 tmp; mov.b64 {tmp,_r1126},_d627; }or.b32 _r1127,_r1489,3;
-prmt.b32 _r1105,_r1124,0,0x123U;prmt.b32 _r1106,_r1127,0,0x123U;shl.b32 _r1107,_r1120,24;mov.b32 _r1108,0;st.global.v4.u32 [_d85],{_r1105,_r1106,_r1107,_r1108};prmt.b32 _r1109,_r1126,0,0x123U;
-prmt.b32 _r1110,_r1125,0,0x123U;prmt.b32 _r1111,_r1116,0,0x123U;st.global.v4.u32 [_d846],{_r1109,_r1110,_r1111,_r1108};mov.b32 _r1112,134217728;st.global.v4.u32 [_d847],{_r1112,_r1113,_r1114,_r1115};
-_L298: add.s32 _r1591,_r1591,256;add.s32 _r1590,_r1590,1;setp.ne.b32 _p446,_r127,_r1590;@_p446 bra _L296;bra.uni _L283;_L296: .pragma "nounroll";add.s32 _r1058,_r124,_r1590;
-setp.eq.b32 _p440,_r125,_r1590;selp.b32 _r128,8,0,_p440;and.b32 _r1059,_r1058,_r1496;mul.wide.u32 _d617,_r1059,64;add.s64 _d85,_d867,_d617;setp.eq.b32 _p441,_r1488,_r1590;and.pred _p442,_p432,_p441;
-and.b32 _r1495,_r1591,16776960;add.s64 _d846,_d85,16;add.s64 _d847,_d85,32;@_p442 bra _L297;add.s32 _r129,_r126,_r1590;setp.eq.b32 _p443,_r129,-2;@_p443 bra _L299;ld.b32 _r1071,[_d851+248];
-add.s32 _r1072,_r129,_r1071;add.s32 _r1073,_r1072,2;ld.b64 _d618,[_d851+240];mul.wide.u32 _d619,_r1073,32;add.s64 _d620,_d618,_d619;ld.b64 _d621,[_d620];ld.b64 _d622,[_d620+8];
-ld.v2.b32 {_r1074,_r1075},[_d620+16];ld.b32 _r1076,[_d620+24];setp.eq.b32 _p444,_r1076,0;selp.b32 _r1077,0,128,_p444;or.b32 _r1078,_r1077,_r128;cvt.u32.u64 _r1079,_d622;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1080},_d622; }prmt.b32 _r1068,_r1075,0,0x123U;prmt.b32 _r1069,_r1080,0,0x123U;prmt.b32 _r1070,_r1079,0,0x123U;selp.b32 _r1081,16,8,_p444;or.b32 _r1082,_r1081,_r1495;
-cvt.u32.u64 _r1083,_d621;{ .reg .b32 tmp; mov.b64 {tmp,_r1084},_d621; }or.b32 _r1085,_r1489,3;prmt.b32 _r1060,_r1082,0,0x123U;prmt.b32 _r1061,_r1085,0,0x123U;shl.b32 _r1062,_r1078,24;mov.b32 _r1063,0;
-st.global.v4.u32 [_d85],{_r1060,_r1061,_r1062,_r1063};prmt.b32 _r1064,_r1084,0,0x123U;prmt.b32 _r1065,_r1083,0,0x123U;prmt.b32 _r1066,_r1074,0,0x123U;
-st.global.v4.u32 [_d846],{_r1064,_r1065,_r1066,_r1063};mov.b32 _r1067,134217728;st.global.v4.u32 [_d847],{_r1067,_r1068,_r1069,_r1070};bra.uni _L298;_L299: ld.b64 _d624,[_d851+224];
-ld.b32 _r1099,[_d851+232];ld.relaxed.gpu.global.u32 _r1086,[_d844];prmt.b32 _r1093,_r1491,0,0x123U;prmt.b32 _r1094,_r1490,0,0x123U;or.b32 _r1100,_r1495,18;or.b32 _r1101,_r1489,4;
-prmt.b32 _r1087,_r1100,0,0x123U;prmt.b32 _r1088,_r1101,0,0x123U;shl.b32 _r1102,_r128,24;or.b32 _r1089,_r1102,-2147483648;mov.b32 _r1090,0;st.global.v4.u32 [_d85],{_r1087,_r1088,_r1089,_r1090};
-prmt.b32 _r1091,_r1493,0,0x123U;prmt.b32 _r1092,_r1492,0,0x123U;st.global.v4.u32 [_d846],{_r1091,_r1092,_r1494,_r1090};st.global.v4.u32 [_d847],{_r1093,_r1094,_r1090,_r1090};add.s64 _d623,_d85,48;
-add.s64 _d625,_d624,_d845;cvt.u32.u64 _r1103,_d625;prmt.b32 _r1098,_r1103,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1104},_d625; }prmt.b32 _r1097,_r1104,0,0x123U;prmt.b32 _r1096,_r1099,0,0x123U;
-mov.b32 _r1095,134217728;st.global.v4.u32 [_d623],{_r1095,_r1096,_r1097,_r1098};bra.uni _L298;_L291: fence.acq_rel.sys;bra.uni _L292;_L294: fence.acq_rel.sys;_L295: setp.ne.b64 _p451,_d630,_d86;
-@_p451 bra _L292;neg.s32 _r1138,_r984;and.b32 _r1139,_r1138,31;mov.b32 _r1140,-1;shr.u32 _r1141,_r1140,_r1139;cvt.u64.u32 _d652,_r1141;and.b32 _r1142,_r1498,31;shl.b64 _d653,_d652,_r1142;
-shr.u64 _d658,_d653,32;and.b32 _r1143,_r1496,_r88;shr.u32 _r1144,_r1143,5;mul.wide.u32 _d654,_r1144,8;add.s64 _d650,_d65,_d654;and.b64 _d651,_d653,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d649,[_d650],_d651;setp.lt.u32 _p457,_r984,2;setp.eq.b64 _p458,_d658,0;or.pred _p459,_p457,_p458;@_p459 bra _L300;and.b32 _r1145,_r1496,_r1499;shr.u32 _r1146,_r1145,5;
-mul.wide.u32 _d655,_r1146,8;add.s64 _d657,_d65,_d655;atom.relaxed.gpu.global.xor.b64 _d656,[_d657],_d658;_L300: { .reg .b32 tmp; mov.b64 {tmp,_r1148},_d86; }and.b32 _r1149,_r1148,65535;
-prmt.b32 _r1147,_r1149,0,0x123U;st.relaxed.sys.global.u32 [_d66],_r1147;setp.eq.b64 _p460,_d67,0;@_p460 bra _L301;@_p450 bra _L302;bra.uni _L303;_L302: fence.acq_rel.gpu;bra.uni _L304;_L292:
-neg.s32 _r1128,_r984;and.b32 _r1129,_r1128,31;mov.b32 _r1130,-1;shr.u32 _r1131,_r1130,_r1129;cvt.u64.u32 _d635,_r1131;and.b32 _r1132,_r1498,31;shl.b64 _d87,_d635,_r1132;shr.u64 _d88,_d87,32;
-and.b32 _r1133,_r1496,_r88;shr.u32 _r1134,_r1133,5;mul.wide.u32 _d636,_r1134,8;add.s64 _d633,_d65,_d636;and.b64 _d634,_d87,4294967295;atom.relaxed.gpu.global.xor.b64 _d632,[_d633],_d634;
-setp.lt.u32 _p452,_r984,2;setp.eq.b64 _p453,_d88,0;or.pred _p454,_p452,_p453;and.b32 _r1135,_r1496,_r1499;shr.u32 _r1136,_r1135,5;mul.wide.u32 _d637,_r1136,8;add.s64 _d645,_d65,_d637;mov.b32 _r1592,0;
-@_p454 bra _L305;atom.relaxed.gpu.global.xor.b64 _d638,[_d645],_d88;{ .reg .b32 tmp; mov.b64 {tmp,_r1592},_d638; }_L305: shr.u64 _d639,_d632,32;and.b64 _d640,_d639,_d87;setp.ne.b64 _p455,_d640,0;
-@_p455 bra _L306;bra.uni _L307;_L306: shl.b64 _d641,_d640,32;not.b64 _d643,_d641;atom.relaxed.gpu.global.and.b64 _d642,[_d633],_d643;_L307: cvt.u32.u64 _r1137,_d88;and.b32 _r130,_r1592,_r1137;
+st.relaxed.sys.global.u64 [_d587],_d588;add.s64 _d589,_d581,24;st.relaxed.sys.global.u64 [_d589],_d582;add.s64 _d590,_d581,16;st.relaxed.sys.global.u64 [_d590],_d851;shl.b32 _r976,_r1582,16;
+or.b32 _r977,_r976,774;mov.u32 _r969,%%ctaid.x;mov.u32 _r970,%%ctaid.y;mov.u32 _r971,%%ctaid.z;mov.u32 _r972,%%nctaid.y;mad.lo.s32 _r978,_r972,_r971,_r970;mov.u32 _r973,%%nctaid.x;
+mad.lo.s32 _r979,_r978,_r973,_r969;cvt.u64.u32 _d597,_r979;shl.b64 _d598,_d597,32;cvt.u64.u32 _d599,_r977;or.b64 _d592,_d598,_d599;add.s64 _d591,_d581,8;st.relaxed.sys.global.u64 [_d591],_d592;
+cvt.u64.u32 _d593,_r120;st.release.sys.global.u64 [_d581],_d593;not.b32 _r975,_r967;atom.release.gpu.global.and.b32 _r974,[_d594],_r975;_L277: ld.relaxed.gpu.global.u64 _d874,[_d52];_L278:
+.pragma "nounroll";shr.u64 _d82,_d874,32;setp.ne.b64 _p423,_d82,0;@_p423 bra _L279;cvt.u64.u32 _d601,_r1582;shl.b64 _d602,_d601,32;or.b64 _d600,_d874,_d602;
+atom.release.gpu.global.cas.b64 _d83,[_d52],_d874,_d600;setp.eq.b64 _p427,_d83,_d874;mov.b64 _d874,_d83;@_p427 bra _L280;bra.uni _L278;_L279: cvt.u32.u64 _r980,_d82;
+setp.gt.u64 _p424,_d874,111669149695;selp.b32 _r122,24,_r980,_p424;mov.b32 _r1582,7;setp.eq.b32 _p425,_r122,6;@_p425 bra _L280;setp.eq.b32 _p426,_r122,10;@_p426 bra _L280;mov.b32 _r1582,_r122;_L280:
+mov.b64 _d604,4;atom.relaxed.gpu.global.or.b64 _d603,[_d851],_d604;mov.b32 _r1560,_r1582;_L269: ld.v2.b64 {_d867,_d65},[_d851+128];ld.v2.b64 {_d66,_d67},[_d851+144];
+ld.v4.b32 {_r1558,_r91,_r1559,_r981},[_d851+160];_L209: add.s32 _r89,_r789,_r88;setp.gt.u32 _p428,_r1560,25;selp.b32 _r1587,24,_r1560,_p428;setp.eq.b32 _p429,_r1587,0;mov.pred _p648,0;
+mul.wide.u32 _d845,_r1556,8;@_p429 bra _L281;bra.uni _L282;_L281: cvt.u32.u64 _r982,_d60;setp.eq.b32 _p430,_r982,0;add.s32 _r1489,_r1558,-1;@_p430 bra _L283;setp.eq.b32 _p431,_r982,1;
+selp.b32 _r123,8,0,_p431;and.b32 _r983,_r1489,_r88;mul.wide.u32 _d605,_r983,64;add.s64 _d84,_d867,_d605;setp.ne.b32 _p432,_r87,0;setp.eq.b32 _p433,_r1557,0;and.pred _p434,_p432,_p433;
+shl.b32 _r1480,_r88,8;add.s32 _r1481,_r1557,-1;shl.b32 _r1482,_r91,8;add.s64 _d844,_d851,548;cvt.u32.u64 _r1483,_d115;{ .reg .b32 tmp; mov.b64 {tmp,_r1484},_d115; }cvt.u32.u64 _r1485,_d2;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1486},_d2; }prmt.b32 _r1487,_r217,0,0x123U;add.s64 _d848,_d84,16;add.s64 _d849,_d84,32;@_p434 bra _L284;bra.uni _L285;_L284: ld.b64 _d614,[_d851+240];
+ld.b64 _d615,[_d614];ld.b64 _d616,[_d614+8];ld.v2.b32 {_r1043,_r1044},[_d614+16];ld.b32 _r1045,[_d614+24];setp.eq.b32 _p439,_r1045,0;selp.b32 _r1046,0,128,_p439;or.b32 _r1047,_r1046,_r123;
+cvt.u32.u64 _r1048,_d616;{ .reg .b32 tmp; mov.b64 {tmp,_r1049},_d616; }prmt.b32 _r1040,_r1044,0,0x123U;prmt.b32 _r1041,_r1049,0,0x123U;prmt.b32 _r1042,_r1048,0,0x123U;and.b32 _r1050,_r1480,16776960;
+selp.b32 _r1051,16,8,_p439;or.b32 _r1052,_r1051,_r1050;cvt.u32.u64 _r1053,_d615;{ .reg .b32 tmp; mov.b64 {tmp,_r1054},_d615; }or.b32 _r1055,_r1482,3;prmt.b32 _r1032,_r1052,0,0x123U;
+prmt.b32 _r1033,_r1055,0,0x123U;shl.b32 _r1034,_r1047,24;mov.b32 _r1035,0;st.global.v4.u32 [_d84],{_r1032,_r1033,_r1034,_r1035};prmt.b32 _r1036,_r1054,0,0x123U;prmt.b32 _r1037,_r1053,0,0x123U;
+prmt.b32 _r1038,_r1043,0,0x123U;st.global.v4.u32 [_d848],{_r1036,_r1037,_r1038,_r1035};mov.b32 _r1039,134217728;st.global.v4.u32 [_d849],{_r1039,_r1040,_r1041,_r1042};bra.uni _L286;_L285:
+setp.eq.b32 _p435,_r1481,0;@_p435 bra _L287;ld.b32 _r995,[_d851+248];sub.s32 _r996,_r995,_r1481;ld.b64 _d606,[_d851+240];mul.wide.u32 _d607,_r996,32;add.s64 _d608,_d606,_d607;ld.b64 _d609,[_d608];
+ld.b64 _d610,[_d608+8];ld.v2.b32 {_r997,_r998},[_d608+16];ld.b32 _r999,[_d608+24];setp.eq.b32 _p436,_r999,0;cvt.u32.u64 _r1000,_d610;{ .reg .b32 tmp; mov.b64 {tmp,_r1001},_d610; }
+prmt.b32 _r992,_r998,0,0x123U;prmt.b32 _r993,_r1001,0,0x123U;prmt.b32 _r994,_r1000,0,0x123U;and.b32 _r1002,_r1480,16776960;selp.b32 _r1003,16,8,_p436;or.b32 _r1004,_r1003,_r1002;
+cvt.u32.u64 _r1005,_d609;{ .reg .b32 tmp; mov.b64 {tmp,_r1006},_d609; }or.b32 _r1007,_r1482,3;prmt.b32 _r984,_r1004,0,0x123U;prmt.b32 _r985,_r1007,0,0x123U;shl.b32 _r1008,_r123,24;
+or.b32 _r986,_r1008,1610612736;mov.b32 _r987,0;st.global.v4.u32 [_d84],{_r984,_r985,_r986,_r987};prmt.b32 _r988,_r1006,0,0x123U;prmt.b32 _r989,_r1005,0,0x123U;prmt.b32 _r990,_r997,0,0x123U;
+st.global.v4.u32 [_d848],{_r988,_r989,_r990,_r987};mov.b32 _r991,134217728;st.global.v4.u32 [_d849],{_r991,_r992,_r993,_r994};bra.uni _L286;_L287: ld.b64 _d612,[_d851+224];ld.b32 _r1022,[_d851+232];
+ld.relaxed.gpu.global.u32 _r1009,[_d844];ld.b32 _r1023,[_d851+248];setp.eq.b32 _p437,_r1023,0;setp.ne.b32 _p438,_r1009,0;selp.b32 _r1024,128,0,_p437;selp.b32 _r1025,128,_r1024,_p438;
+or.b32 _r1026,_r1025,_r123;prmt.b32 _r1016,_r1484,0,0x123U;prmt.b32 _r1017,_r1483,0,0x123U;and.b32 _r1027,_r1480,16776960;or.b32 _r1028,_r1027,18;or.b32 _r1029,_r1482,4;
+prmt.b32 _r1010,_r1028,0,0x123U;prmt.b32 _r1011,_r1029,0,0x123U;shl.b32 _r1012,_r1026,24;mov.b32 _r1013,0;st.global.v4.u32 [_d84],{_r1010,_r1011,_r1012,_r1013};prmt.b32 _r1014,_r1486,0,0x123U;
+prmt.b32 _r1015,_r1485,0,0x123U;st.global.v4.u32 [_d848],{_r1014,_r1015,_r1487,_r1013};st.global.v4.u32 [_d849],{_r1016,_r1017,_r1013,_r1013};add.s64 _d611,_d84,48;add.s64 _d613,_d612,_d845;
+cvt.u32.u64 _r1030,_d613;prmt.b32 _r1021,_r1030,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1031},_d613; }prmt.b32 _r1020,_r1031,0,0x123U;prmt.b32 _r1019,_r1022,0,0x123U;mov.b32 _r1018,134217728;
+st.global.v4.u32 [_d611],{_r1018,_r1019,_r1020,_r1021};_L286: @_p431 bra _L283;bra.uni _L288;_L283: shr.u64 _d63,_d484,32;and.b64 _d64,_d484,4294967295;setp.eq.b64 _p447,_d64,0;
+and.b32 _r1490,_r1559,1;cvt.u32.u64 _r1491,_d63;add.s32 _r1492,_r88,32;@_p447 bra _L289;setp.ne.b32 _p448,_r1490,0;not.pred _p449,_p448;@_p449 bra _L290;bra.uni _L291;_L290: fence.acq_rel.gpu;
+bra.uni _L292;_L289: and.b64 _d629,_d484,-4294967296;add.s64 _d86,_d629,_d61;or.b64 _d631,_d86,1;atom.relaxed.gpu.global.cas.b64 _d630,[_d851],_d86,_d631;setp.eq.b32 _p450,_r1490,0;@_p450 bra _L293;
+bra.uni _L294;_L293: fence.acq_rel.gpu;bra.uni _L295;_L288: add.s32 _r1584,_r1480,256;add.s32 _r124,_r88,1;add.s32 _r125,_r982,-2;neg.s32 _r126,_r1557;add.s32 _r127,_r982,-1;mov.b32 _r1583,0;
+bra.uni _L296;_L297: ld.b64 _d626,[_d851+240];ld.b64 _d627,[_d626];ld.b64 _d628,[_d626+8];ld.v2.b32 {_r1114,_r1115},[_d626+16];ld.b32 _r1116,[_d626+24];setp.eq.b32 _p445,_r1116,0;
+selp.b32 _r1117,0,128,_p445;or.b32 _r1118,_r1117,_r128;cvt.u32.u64 _r1119,_d628;{ .reg .b32 tmp; mov.b64 {tmp,_r1120},_d628; }prmt.b32 _r1111,_r1115,0,0x123U;prmt.b32 _r1112,_r1120,0,0x123U;
+prmt.b32 _r1113,_r1119,0,0x123U;selp.b32 _r1121,16,8,_p445;or.b32 _r1122,_r1121,_r1488;cvt.u32.u64 _r1123,_d627;{ .reg .b32 tmp; mov.b64 {tmp,_r1124},_d627; }or.b32 _r1125,_r1482,3;
+prmt.b32 _r1103,_r1122,0,0x123U;prmt.b32 _r1104,_r1125,0,0x123U;shl.b32 _r1105,_r1118,24;mov.b32 _r1106,0;st.global.v4.u32 [_d85],{_r1103,_r1104,_r1105,_r1106};prmt.b32 _r1107,_r1124,0,0x123U;
+prmt.b32 _r1108,_r1123,0,0x123U;prmt.b32 _r1109,_r1114,0,0x123U;st.global.v4.u32 [_d846],{_r1107,_r1108,_r1109,_r1106};mov.b32 _r1110,134217728;st.global.v4.u32 [_d847],{_r1110,_r1111,_r1112,_r1113};
+_L298: add.s32 _r1584,_r1584,256;add.s32 _r1583,_r1583,1;setp.ne.b32 _p446,_r127,_r1583;@_p446 bra _L296;bra.uni _L283;_L296: .pragma "nounroll";add.s32 _r1056,_r124,_r1583;
+setp.eq.b32 _p440,_r125,_r1583;selp.b32 _r128,8,0,_p440;and.b32 _r1057,_r1056,_r1489;mul.wide.u32 _d617,_r1057,64;add.s64 _d85,_d867,_d617;setp.eq.b32 _p441,_r1481,_r1583;and.pred _p442,_p432,_p441;
+and.b32 _r1488,_r1584,16776960;add.s64 _d846,_d85,16;add.s64 _d847,_d85,32;@_p442 bra _L297;add.s32 _r129,_r126,_r1583;setp.eq.b32 _p443,_r129,-2;@_p443 bra _L299;ld.b32 _r1069,[_d851+248];
+add.s32 _r1070,_r129,_r1069;add.s32 _r1071,_r1070,2;ld.b64 _d618,[_d851+240];mul.wide.u32 _d619,_r1071,32;add.s64 _d620,_d618,_d619;ld.b64 _d621,[_d620];ld.b64 _d622,[_d620+8];
+ld.v2.b32 {_r1072,_r1073},[_d620+16];ld.b32 _r1074,[_d620+24];setp.eq.b32 _p444,_r1074,0;selp.b32 _r1075,0,128,_p444;or.b32 _r1076,_r1075,_r128;cvt.u32.u64 _r1077,_d622;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1078},_d622; }prmt.b32 _r1066,_r1073,0,0x123U;prmt.b32 _r1067,_r1078,0,0x123U;prmt.b32 _r1068,_r1077,0,0x123U;selp.b32 _r1079,16,8,_p444;or.b32 _r1080,_r1079,_r1488;
+cvt.u32.u64 _r1081,_d621;{ .reg .b32 tmp; mov.b64 {tmp,_r1082},_d621; }or.b32 _r1083,_r1482,3;prmt.b32 _r1058,_r1080,0,0x123U;prmt.b32 _r1059,_r1083,0,0x123U;shl.b32 _r1060,_r1076,24;mov.b32 _r1061,0;
+st.global.v4.u32 [_d85],{_r1058,_r1059,_r1060,_r1061};prmt.b32 _r1062,_r1082,0,0x123U;prmt.b32 _r1063,_r1081,0,0x123U;prmt.b32 _r1064,_r1072,0,0x123U;
+st.global.v4.u32 [_d846],{_r1062,_r1063,_r1064,_r1061};mov.b32 _r1065,134217728;st.global.v4.u32 [_d847],{_r1065,_r1066,_r1067,_r1068};bra.uni _L298;_L299: ld.b64 _d624,[_d851+224];
+ld.b32 _r1097,[_d851+232];ld.relaxed.gpu.global.u32 _r1084,[_d844];prmt.b32 _r1091,_r1484,0,0x123U;prmt.b32 _r1092,_r1483,0,0x123U;or.b32 _r1098,_r1488,18;or.b32 _r1099,_r1482,4;
+prmt.b32 _r1085,_r1098,0,0x123U;prmt.b32 _r1086,_r1099,0,0x123U;shl.b32 _r1100,_r128,24;or.b32 _r1087,_r1100,-2147483648;mov.b32 _r1088,0;st.global.v4.u32 [_d85],{_r1085,_r1086,_r1087,_r1088};
+prmt.b32 _r1089,_r1486,0,0x123U;prmt.b32 _r1090,_r1485,0,0x123U;st.global.v4.u32 [_d846],{_r1089,_r1090,_r1487,_r1088};st.global.v4.u32 [_d847],{_r1091,_r1092,_r1088,_r1088};add.s64 _d623,_d85,48;
+add.s64 _d625,_d624,_d845;cvt.u32.u64 _r1101,_d625;prmt.b32 _r1096,_r1101,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1102},_d625; }prmt.b32 _r1095,_r1102,0,0x123U;prmt.b32 _r1094,_r1097,0,0x123U;
+mov.b32 _r1093,134217728;st.global.v4.u32 [_d623],{_r1093,_r1094,_r1095,_r1096};bra.uni _L298;_L291: fence.acq_rel.sys;bra.uni _L292;_L294: fence.acq_rel.sys;_L295: setp.ne.b64 _p451,_d630,_d86;
+@_p451 bra _L292;neg.s32 _r1136,_r982;and.b32 _r1137,_r1136,31;mov.b32 _r1138,-1;shr.u32 _r1139,_r1138,_r1137;cvt.u64.u32 _d652,_r1139;and.b32 _r1140,_r1491,31;shl.b64 _d653,_d652,_r1140;
+shr.u64 _d658,_d653,32;and.b32 _r1141,_r1489,_r88;shr.u32 _r1142,_r1141,5;mul.wide.u32 _d654,_r1142,8;add.s64 _d650,_d65,_d654;and.b64 _d651,_d653,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d649,[_d650],_d651;setp.lt.u32 _p457,_r982,2;setp.eq.b64 _p458,_d658,0;or.pred _p459,_p457,_p458;@_p459 bra _L300;and.b32 _r1143,_r1489,_r1492;shr.u32 _r1144,_r1143,5;
+mul.wide.u32 _d655,_r1144,8;add.s64 _d657,_d65,_d655;atom.relaxed.gpu.global.xor.b64 _d656,[_d657],_d658;_L300: { .reg .b32 tmp; mov.b64 {tmp,_r1146},_d86; }and.b32 _r1147,_r1146,65535;
+prmt.b32 _r1145,_r1147,0,0x123U;st.relaxed.sys.global.u32 [_d66],_r1145;setp.eq.b64 _p460,_d67,0;@_p460 bra _L301;@_p450 bra _L302;bra.uni _L303;_L302: fence.acq_rel.gpu;bra.uni _L304;_L292:
+neg.s32 _r1126,_r982;and.b32 _r1127,_r1126,31;mov.b32 _r1128,-1;shr.u32 _r1129,_r1128,_r1127;cvt.u64.u32 _d635,_r1129;and.b32 _r1130,_r1491,31;shl.b64 _d87,_d635,_r1130;shr.u64 _d88,_d87,32;
+and.b32 _r1131,_r1489,_r88;shr.u32 _r1132,_r1131,5;mul.wide.u32 _d636,_r1132,8;add.s64 _d633,_d65,_d636;and.b64 _d634,_d87,4294967295;atom.relaxed.gpu.global.xor.b64 _d632,[_d633],_d634;
+setp.lt.u32 _p452,_r982,2;setp.eq.b64 _p453,_d88,0;or.pred _p454,_p452,_p453;and.b32 _r1133,_r1489,_r1492;shr.u32 _r1134,_r1133,5;mul.wide.u32 _d637,_r1134,8;add.s64 _d645,_d65,_d637;mov.b32 _r1585,0;
+@_p454 bra _L305;atom.relaxed.gpu.global.xor.b64 _d638,[_d645],_d88;{ .reg .b32 tmp; mov.b64 {tmp,_r1585},_d638; }_L305: shr.u64 _d639,_d632,32;and.b64 _d640,_d639,_d87;setp.ne.b64 _p455,_d640,0;
+@_p455 bra _L306;bra.uni _L307;_L306: shl.b64 _d641,_d640,32;not.b64 _d643,_d641;atom.relaxed.gpu.global.and.b64 _d642,[_d633],_d643;_L307: cvt.u32.u64 _r1135,_d88;and.b32 _r130,_r1585,_r1135;
 setp.eq.b32 _p456,_r130,0;mov.pred _p648,-1;@_p456 bra _L308;cvt.u64.u32 _d647,_r130;shl.b64 _d648,_d647,32;not.b64 _d646,_d648;atom.relaxed.gpu.global.and.b64 _d644,[_d645],_d646;bra.uni _L308;_L303:
-fence.acq_rel.sys;_L304: shr.u32 _r1150,_r1147,8;prmt.b32 _r1151,_r91,0,0x123U;shr.u32 _r1152,_r1151,8;cvt.u64.u32 _d660,_r1152;shl.b64 _d661,_d660,32;cvt.u64.u32 _d662,_r1150;
+fence.acq_rel.sys;_L304: shr.u32 _r1148,_r1145,8;prmt.b32 _r1149,_r91,0,0x123U;shr.u32 _r1150,_r1149,8;cvt.u64.u32 _d660,_r1150;shl.b64 _d661,_d660,32;cvt.u64.u32 _d662,_r1148;
 or.b64 _d659,_d661,_d662;st.mmio.relaxed.sys.global.u64 [_d67],_d659;_L301: shl.b64 _d665,_d60,3;not.b64 _d666,_d665;or.b64 _d664,_d62,_d666;atom.release.gpu.global.add.u64 _d663,[_d851],_d664;
-mov.pred _p648,0;_L308: mov.b32 _r1594,0;@_p320 bra _L282;ld.b32 _r1153,[_d851+248];setp.eq.b32 _p461,_r1153,0;@_p461 bra _L282;mov.u64 _d875,%%globaltimer;add.s64 _d672,_d851,544;
-ld.relaxed.gpu.global.u32 _r1154,[_d672];setp.eq.b32 _p462,_r1154,0;@_p462 bra _L282;mov.b32 _r1593,0;bra.uni _L309;_L310: ld.relaxed.gpu.global.u32 _r1156,[_d672];setp.eq.b32 _p466,_r1156,0;
-mov.b32 _r1594,0;@_p466 bra _L282;_L309: .pragma "nounroll";mov.u64 _d89,%%globaltimer;sub.s64 _d90,_d89,_d875;ld.b64 _d667,[_d851+192];ld.b64 _d668,[_d667];shr.u64 _d669,_d668,3;
-setp.le.u64 _p463,_d90,_d669;@_p463 bra _L311;add.s32 _r1593,_r1593,1;setp.eq.b32 _p464,_r1593,8;mov.b32 _r1594,0;mov.b64 _d875,_d89;@_p464 bra _L282;_L311: setp.gt.u64 _p465,_d90,32000;
-@_p465 bra _L312;bra.uni _L310;_L312: shr.u64 _d670,_d90,7;min.u64 _d671,_d670,4000;cvt.u32.u64 _r1155,_d671;nanosleep.u32 _r1155;bra.uni _L310;_L282: setp.ne.b32 _p649,_r1594,0;not.pred _p467,_p648;
-or.pred _p468,_p649,_p467;selp.b32 _r1631,_r1594,_r89,_p649;@_p468 bra _L313;ld.b64 _d91,[_d851+136];ld.v2.b64 {_d92,_d93},[_d851+144];ld.v4.b32 {_r131,_r132,_r133,_r1157},[_d851+160];mov.b64 _d674,2;
-atom.release.gpu.global.or.b64 _d673,[_d851],_d674;and.b64 _d675,_d673,2;setp.ne.b64 _p469,_d675,0;mov.b32 _r1596,26;@_p469 bra _L314;and.b64 _d676,_d673,1;setp.ne.b64 _p470,_d676,0;
+mov.pred _p648,0;_L308: mov.b32 _r1587,0;@_p320 bra _L282;ld.b32 _r1151,[_d851+248];setp.eq.b32 _p461,_r1151,0;@_p461 bra _L282;mov.u64 _d875,%%globaltimer;add.s64 _d672,_d851,544;
+ld.relaxed.gpu.global.u32 _r1152,[_d672];setp.eq.b32 _p462,_r1152,0;@_p462 bra _L282;mov.b32 _r1586,0;bra.uni _L309;_L310: ld.relaxed.gpu.global.u32 _r1154,[_d672];setp.eq.b32 _p466,_r1154,0;
+mov.b32 _r1587,0;@_p466 bra _L282;_L309: .pragma "nounroll";mov.u64 _d89,%%globaltimer;sub.s64 _d90,_d89,_d875;ld.b64 _d667,[_d851+192];ld.b64 _d668,[_d667];shr.u64 _d669,_d668,3;
+setp.le.u64 _p463,_d90,_d669;@_p463 bra _L311;add.s32 _r1586,_r1586,1;setp.eq.b32 _p464,_r1586,8;mov.b32 _r1587,0;mov.b64 _d875,_d89;@_p464 bra _L282;_L311: setp.gt.u64 _p465,_d90,32000;
+@_p465 bra _L312;bra.uni _L310;_L312: shr.u64 _d670,_d90,7;min.u64 _d671,_d670,4000;cvt.u32.u64 _r1153,_d671;nanosleep.u32 _r1153;bra.uni _L310;_L282: setp.ne.b32 _p649,_r1587,0;not.pred _p467,_p648;
+or.pred _p468,_p649,_p467;selp.b32 _r1624,_r1587,_r89,_p649;@_p468 bra _L313;ld.b64 _d91,[_d851+136];ld.v2.b64 {_d92,_d93},[_d851+144];ld.v4.b32 {_r131,_r132,_r133,_r1155},[_d851+160];mov.b64 _d674,2;
+atom.release.gpu.global.or.b64 _d673,[_d851],_d674;and.b64 _d675,_d673,2;setp.ne.b64 _p469,_d675,0;mov.b32 _r1589,26;@_p469 bra _L314;and.b64 _d676,_d673,1;setp.ne.b64 _p470,_d676,0;
 not.pred _p471,_p470;@_p471 bra _L315;mov.u64 _d876,%%globaltimer;ld.relaxed.gpu.global.u64 _d677,[_d851];and.b64 _d678,_d677,1;setp.ne.b64 _p472,_d678,0;not.pred _p473,_p472;@_p473 bra _L315;
-bra.uni _L316;_L315: mov.b64 _d690,3;atom.acquire.gpu.global.xor.b64 _d689,[_d851],_d690;{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d689; }cvt.u32.u64 _r1160,_d689;shr.u32 _r1161,_r1160,3;
-sub.s32 _r135,_r134,_r1161;shr.u64 _d691,_d689,2;and.b64 _d692,_d691,1;setp.ne.b64 _p484,_d692,0;setp.eq.b32 _p485,_r1161,0;or.pred _p486,_p484,_p485;mov.b32 _r1601,_r135;@_p486 bra _L317;
-bra.uni _L318;_L317: setp.eq.b32 _p517,_r1601,_r135;@_p517 bra _L319;and.b32 _r155,_r133,1;setp.eq.b32 _p518,_r155,0;@_p518 bra _L320;bra.uni _L321;_L320: fence.acq_rel.gpu;bra.uni _L322;_L323:
-setp.eq.b32 _p515,_r1598,0;@_p515 bra _L317;add.s32 _r1601,_r1598,_r1601;sub.s32 _r1599,_r1601,_r134;_L324: setp.lt.s32 _p516,_r1599,0;@_p516 bra _L318;bra.uni _L317;_L318: .pragma "nounroll";
-add.s32 _r137,_r131,-1;and.b32 _r1162,_r1601,_r137;shr.u32 _r1163,_r1162,5;mul.wide.u32 _d709,_r1163,8;add.s64 _d694,_d91,_d709;ld.relaxed.gpu.global.u64 _d693,[_d694];add.s32 _r1164,_r1601,32;
-and.b32 _r1165,_r1164,_r137;shr.u32 _r1166,_r1165,5;mul.wide.u32 _d710,_r1166,8;add.s64 _d696,_d91,_d710;ld.relaxed.gpu.global.u64 _d695,[_d696];add.s32 _r1167,_r1601,64;and.b32 _r1168,_r1167,_r137;
-shr.u32 _r1169,_r1168,5;mul.wide.u32 _d711,_r1169,8;add.s64 _d698,_d91,_d711;ld.relaxed.gpu.global.u64 _d697,[_d698];add.s32 _r1170,_r1601,96;and.b32 _r1171,_r1170,_r137;shr.u32 _r1172,_r1171,5;
-mul.wide.u32 _d712,_r1172,8;add.s64 _d700,_d91,_d712;ld.relaxed.gpu.global.u64 _d699,[_d700];add.s32 _r1173,_r1601,128;and.b32 _r1174,_r1173,_r137;shr.u32 _r1175,_r1174,5;mul.wide.u32 _d713,_r1175,8;
-add.s64 _d702,_d91,_d713;ld.relaxed.gpu.global.u64 _d701,[_d702];add.s32 _r1176,_r1601,160;and.b32 _r1177,_r1176,_r137;shr.u32 _r1178,_r1177,5;mul.wide.u32 _d714,_r1178,8;add.s64 _d704,_d91,_d714;
-ld.relaxed.gpu.global.u64 _d703,[_d704];add.s32 _r1179,_r1601,192;and.b32 _r1180,_r1179,_r137;shr.u32 _r1181,_r1180,5;mul.wide.u32 _d715,_r1181,8;add.s64 _d706,_d91,_d715;
-ld.relaxed.gpu.global.u64 _d705,[_d706];add.s32 _r1182,_r1601,224;and.b32 _r1183,_r1182,_r137;shr.u32 _r1184,_r1183,5;mul.wide.u32 _d716,_r1184,8;add.s64 _d708,_d91,_d716;
-ld.relaxed.gpu.global.u64 _d707,[_d708];cvt.u32.u64 _r1185,_d693;max.u32 _r145,_r131,32;and.b32 _r1186,_r1601,_r145;setp.ne.b32 _p487,_r1186,0;selp.b32 _r1187,-1,0,_p487;xor.b32 _r1188,_r1185,_r1187;
-and.b32 _r1189,_r1601,31;shr.u32 _r1190,_r1188,_r1189;not.b32 _r146,_r1190;setp.eq.b32 _p488,_r146,0;mov.b32 _r1597,32;@_p488 bra _L325;add.s32 _r1191,_r146,-1;not.b32 _r1192,_r146;
-and.b32 _r1193,_r1192,_r1191;popc.b32 _r1597,_r1193;_L325: and.b32 _r144,_r1601,-32;add.s32 _r1601,_r1597,_r1601;sub.s32 _r1194,_r1601,_r144;add.s32 _r1195,_r1194,-32;setp.lt.s32 _p489,_r1195,0;
-@_p489 bra _L326;cvt.u32.u64 _r1196,_d695;and.b32 _r1197,_r1601,_r145;setp.ne.b32 _p490,_r1197,0;selp.b32 _r1198,-1,0,_p490;xor.b32 _r1199,_r1196,_r1198;and.b32 _r1200,_r1601,31;
-shr.u32 _r1201,_r1199,_r1200;not.b32 _r148,_r1201;setp.eq.b32 _p491,_r148,0;mov.b32 _r1600,32;@_p491 bra _L327;add.s32 _r1202,_r148,-1;not.b32 _r1203,_r148;and.b32 _r1204,_r1203,_r1202;
-popc.b32 _r1600,_r1204;_L327: add.s32 _r1601,_r1600,_r1601;_L326: sub.s32 _r1205,_r1601,_r144;add.s32 _r1206,_r1205,-64;setp.lt.s32 _p492,_r1206,0;@_p492 bra _L328;cvt.u32.u64 _r138,_d697;
-and.b32 _r1207,_r1601,_r145;setp.ne.b32 _p493,_r1207,0;selp.b32 _r1208,-1,0,_p493;xor.b32 _r1209,_r138,_r1208;and.b32 _r1210,_r1601,31;shr.u32 _r1211,_r1209,_r1210;not.b32 _r149,_r1211;
-setp.eq.b32 _p494,_r149,0;mov.b32 _r1602,32;@_p494 bra _L329;add.s32 _r1212,_r149,-1;not.b32 _r1213,_r149;and.b32 _r1214,_r1213,_r1212;popc.b32 _r1602,_r1214;_L329: add.s32 _r1601,_r1602,_r1601;_L328:
-sub.s32 _r1215,_r1601,_r144;add.s32 _r1216,_r1215,-96;setp.lt.s32 _p495,_r1216,0;@_p495 bra _L330;cvt.u32.u64 _r139,_d699;and.b32 _r1217,_r1601,_r145;setp.ne.b32 _p496,_r1217,0;
-selp.b32 _r1218,-1,0,_p496;xor.b32 _r1219,_r139,_r1218;and.b32 _r1220,_r1601,31;shr.u32 _r1221,_r1219,_r1220;not.b32 _r150,_r1221;setp.eq.b32 _p497,_r150,0;mov.b32 _r1603,32;@_p497 bra _L331;
-add.s32 _r1222,_r150,-1;not.b32 _r1223,_r150;and.b32 _r1224,_r1223,_r1222;popc.b32 _r1603,_r1224;_L331: add.s32 _r1601,_r1603,_r1601;_L330: sub.s32 _r1225,_r1601,_r144;add.s32 _r1226,_r1225,-128;
-setp.lt.s32 _p498,_r1226,0;@_p498 bra _L332;cvt.u32.u64 _r140,_d701;and.b32 _r1227,_r1601,_r145;setp.ne.b32 _p499,_r1227,0;selp.b32 _r1228,-1,0,_p499;xor.b32 _r1229,_r140,_r1228;
-and.b32 _r1230,_r1601,31;shr.u32 _r1231,_r1229,_r1230;not.b32 _r151,_r1231;setp.eq.b32 _p500,_r151,0;mov.b32 _r1604,32;@_p500 bra _L333;add.s32 _r1232,_r151,-1;not.b32 _r1233,_r151;
-and.b32 _r1234,_r1233,_r1232;popc.b32 _r1604,_r1234;_L333: add.s32 _r1601,_r1604,_r1601;_L332: sub.s32 _r1235,_r1601,_r144;add.s32 _r1236,_r1235,-160;setp.lt.s32 _p501,_r1236,0;@_p501 bra _L334;
-cvt.u32.u64 _r141,_d703;and.b32 _r1237,_r1601,_r145;setp.ne.b32 _p502,_r1237,0;selp.b32 _r1238,-1,0,_p502;xor.b32 _r1239,_r141,_r1238;and.b32 _r1240,_r1601,31;shr.u32 _r1241,_r1239,_r1240;
-not.b32 _r152,_r1241;setp.eq.b32 _p503,_r152,0;mov.b32 _r1605,32;@_p503 bra _L335;add.s32 _r1242,_r152,-1;not.b32 _r1243,_r152;and.b32 _r1244,_r1243,_r1242;popc.b32 _r1605,_r1244;_L335:
-add.s32 _r1601,_r1605,_r1601;_L334: sub.s32 _r1245,_r1601,_r144;add.s32 _r1246,_r1245,-192;setp.lt.s32 _p504,_r1246,0;@_p504 bra _L336;cvt.u32.u64 _r142,_d705;and.b32 _r1247,_r1601,_r145;
-setp.ne.b32 _p505,_r1247,0;selp.b32 _r1248,-1,0,_p505;xor.b32 _r1249,_r142,_r1248;and.b32 _r1250,_r1601,31;shr.u32 _r1251,_r1249,_r1250;not.b32 _r153,_r1251;setp.eq.b32 _p506,_r153,0;
-mov.b32 _r1606,32;@_p506 bra _L337;add.s32 _r1252,_r153,-1;not.b32 _r1253,_r153;and.b32 _r1254,_r1253,_r1252;popc.b32 _r1606,_r1254;_L337: add.s32 _r1601,_r1606,_r1601;_L336:
-sub.s32 _r1255,_r1601,_r144;add.s32 _r1256,_r1255,-224;setp.lt.s32 _p507,_r1256,0;@_p507 bra _L338;cvt.u32.u64 _r143,_d707;and.b32 _r1257,_r1601,_r145;setp.ne.b32 _p508,_r1257,0;
-selp.b32 _r1258,-1,0,_p508;xor.b32 _r1259,_r143,_r1258;and.b32 _r1260,_r1601,31;shr.u32 _r1261,_r1259,_r1260;not.b32 _r154,_r1261;setp.eq.b32 _p509,_r154,0;mov.b32 _r1607,32;@_p509 bra _L339;
-add.s32 _r1262,_r154,-1;not.b32 _r1263,_r154;and.b32 _r1264,_r1263,_r1262;popc.b32 _r1607,_r1264;_L339: add.s32 _r1601,_r1607,_r1601;_L338: add.s32 _r1265,_r144,256;setp.ne.b32 _p510,_r1601,_r1265;
-sub.s32 _r1599,_r1601,_r134;setp.lt.s32 _p511,_r1599,0;and.pred _p512,_p510,_p511;@_p512 bra _L340;bra.uni _L324;_L340: and.b32 _r1266,_r1601,31;or.b32 _r1267,_r1266,32;mov.b64 _d720,1;
-shl.b64 _d719,_d720,_r1267;and.b32 _r1268,_r1601,_r137;shr.u32 _r1269,_r1268,5;mul.wide.u32 _d721,_r1269,8;add.s64 _d718,_d91,_d721;atom.relaxed.gpu.global.or.b64 _d717,[_d718],_d719;
-and.b32 _r1270,_r1601,_r145;setp.ne.b32 _p513,_r1270,0;cvt.u32.u64 _r1271,_d717;selp.b32 _r1272,-1,0,_p513;xor.b32 _r1273,_r1271,_r1272;shr.u32 _r1274,_r1273,_r1266;not.b32 _r147,_r1274;
-setp.eq.b32 _p514,_r147,0;mov.b32 _r1598,32;@_p514 bra _L323;add.s32 _r1275,_r147,-1;not.b32 _r1276,_r147;and.b32 _r1277,_r1276,_r1275;popc.b32 _r1598,_r1277;bra.uni _L323;_L316: mov.b32 _r1595,0;
+bra.uni _L316;_L315: mov.b64 _d690,3;atom.acquire.gpu.global.xor.b64 _d689,[_d851],_d690;{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d689; }cvt.u32.u64 _r1158,_d689;shr.u32 _r1159,_r1158,3;
+sub.s32 _r135,_r134,_r1159;shr.u64 _d691,_d689,2;and.b64 _d692,_d691,1;setp.ne.b64 _p484,_d692,0;setp.eq.b32 _p485,_r1159,0;or.pred _p486,_p484,_p485;mov.b32 _r1594,_r135;@_p486 bra _L317;
+bra.uni _L318;_L317: setp.eq.b32 _p517,_r1594,_r135;@_p517 bra _L319;and.b32 _r155,_r133,1;setp.eq.b32 _p518,_r155,0;@_p518 bra _L320;bra.uni _L321;_L320: fence.acq_rel.gpu;bra.uni _L322;_L323:
+setp.eq.b32 _p515,_r1591,0;@_p515 bra _L317;add.s32 _r1594,_r1591,_r1594;sub.s32 _r1592,_r1594,_r134;_L324: setp.lt.s32 _p516,_r1592,0;@_p516 bra _L318;bra.uni _L317;_L318: .pragma "nounroll";
+add.s32 _r137,_r131,-1;and.b32 _r1160,_r1594,_r137;shr.u32 _r1161,_r1160,5;mul.wide.u32 _d709,_r1161,8;add.s64 _d694,_d91,_d709;ld.relaxed.gpu.global.u64 _d693,[_d694];add.s32 _r1162,_r1594,32;
+and.b32 _r1163,_r1162,_r137;shr.u32 _r1164,_r1163,5;mul.wide.u32 _d710,_r1164,8;add.s64 _d696,_d91,_d710;ld.relaxed.gpu.global.u64 _d695,[_d696];add.s32 _r1165,_r1594,64;and.b32 _r1166,_r1165,_r137;
+shr.u32 _r1167,_r1166,5;mul.wide.u32 _d711,_r1167,8;add.s64 _d698,_d91,_d711;ld.relaxed.gpu.global.u64 _d697,[_d698];add.s32 _r1168,_r1594,96;and.b32 _r1169,_r1168,_r137;shr.u32 _r1170,_r1169,5;
+mul.wide.u32 _d712,_r1170,8;add.s64 _d700,_d91,_d712;ld.relaxed.gpu.global.u64 _d699,[_d700];add.s32 _r1171,_r1594,128;and.b32 _r1172,_r1171,_r137;shr.u32 _r1173,_r1172,5;mul.wide.u32 _d713,_r1173,8;
+add.s64 _d702,_d91,_d713;ld.relaxed.gpu.global.u64 _d701,[_d702];add.s32 _r1174,_r1594,160;and.b32 _r1175,_r1174,_r137;shr.u32 _r1176,_r1175,5;mul.wide.u32 _d714,_r1176,8;add.s64 _d704,_d91,_d714;
+ld.relaxed.gpu.global.u64 _d703,[_d704];add.s32 _r1177,_r1594,192;and.b32 _r1178,_r1177,_r137;shr.u32 _r1179,_r1178,5;mul.wide.u32 _d715,_r1179,8;add.s64 _d706,_d91,_d715;
+ld.relaxed.gpu.global.u64 _d705,[_d706];add.s32 _r1180,_r1594,224;and.b32 _r1181,_r1180,_r137;shr.u32 _r1182,_r1181,5;mul.wide.u32 _d716,_r1182,8;add.s64 _d708,_d91,_d716;
+ld.relaxed.gpu.global.u64 _d707,[_d708];cvt.u32.u64 _r1183,_d693;max.u32 _r145,_r131,32;and.b32 _r1184,_r1594,_r145;setp.ne.b32 _p487,_r1184,0;selp.b32 _r1185,-1,0,_p487;xor.b32 _r1186,_r1183,_r1185;
+and.b32 _r1187,_r1594,31;shr.u32 _r1188,_r1186,_r1187;not.b32 _r146,_r1188;setp.eq.b32 _p488,_r146,0;mov.b32 _r1590,32;@_p488 bra _L325;add.s32 _r1189,_r146,-1;not.b32 _r1190,_r146;
+and.b32 _r1191,_r1190,_r1189;popc.b32 _r1590,_r1191;_L325: and.b32 _r144,_r1594,-32;add.s32 _r1594,_r1590,_r1594;sub.s32 _r1192,_r1594,_r144;add.s32 _r1193,_r1192,-32;setp.lt.s32 _p489,_r1193,0;
+@_p489 bra _L326;cvt.u32.u64 _r1194,_d695;and.b32 _r1195,_r1594,_r145;setp.ne.b32 _p490,_r1195,0;selp.b32 _r1196,-1,0,_p490;xor.b32 _r1197,_r1194,_r1196;and.b32 _r1198,_r1594,31;
+shr.u32 _r1199,_r1197,_r1198;not.b32 _r148,_r1199;setp.eq.b32 _p491,_r148,0;mov.b32 _r1593,32;@_p491 bra _L327;add.s32 _r1200,_r148,-1;not.b32 _r1201,_r148;and.b32 _r1202,_r1201,_r1200;
+popc.b32 _r1593,_r1202;_L327: add.s32 _r1594,_r1593,_r1594;_L326: sub.s32 _r1203,_r1594,_r144;add.s32 _r1204,_r1203,-64;setp.lt.s32 _p492,_r1204,0;@_p492 bra _L328;cvt.u32.u64 _r138,_d697;
+and.b32 _r1205,_r1594,_r145;setp.ne.b32 _p493,_r1205,0;selp.b32 _r1206,-1,0,_p493;xor.b32 _r1207,_r138,_r1206;and.b32 _r1208,_r1594,31;shr.u32 _r1209,_r1207,_r1208;not.b32 _r149,_r1209;
+setp.eq.b32 _p494,_r149,0;mov.b32 _r1595,32;@_p494 bra _L329;add.s32 _r1210,_r149,-1;not.b32 _r1211,_r149;and.b32 _r1212,_r1211,_r1210;popc.b32 _r1595,_r1212;_L329: add.s32 _r1594,_r1595,_r1594;_L328:
+sub.s32 _r1213,_r1594,_r144;add.s32 _r1214,_r1213,-96;setp.lt.s32 _p495,_r1214,0;@_p495 bra _L330;cvt.u32.u64 _r139,_d699;and.b32 _r1215,_r1594,_r145;setp.ne.b32 _p496,_r1215,0;
+selp.b32 _r1216,-1,0,_p496;xor.b32 _r1217,_r139,_r1216;and.b32 _r1218,_r1594,31;shr.u32 _r1219,_r1217,_r1218;not.b32 _r150,_r1219;setp.eq.b32 _p497,_r150,0;mov.b32 _r1596,32;@_p497 bra _L331;
+add.s32 _r1220,_r150,-1;not.b32 _r1221,_r150;and.b32 _r1222,_r1221,_r1220;popc.b32 _r1596,_r1222;_L331: add.s32 _r1594,_r1596,_r1594;_L330: sub.s32 _r1223,_r1594,_r144;add.s32 _r1224,_r1223,-128;
+setp.lt.s32 _p498,_r1224,0;@_p498 bra _L332;cvt.u32.u64 _r140,_d701;and.b32 _r1225,_r1594,_r145;setp.ne.b32 _p499,_r1225,0;selp.b32 _r1226,-1,0,_p499;xor.b32 _r1227,_r140,_r1226;
+and.b32 _r1228,_r1594,31;shr.u32 _r1229,_r1227,_r1228;not.b32 _r151,_r1229;setp.eq.b32 _p500,_r151,0;mov.b32 _r1597,32;@_p500 bra _L333;add.s32 _r1230,_r151,-1;not.b32 _r1231,_r151;
+and.b32 _r1232,_r1231,_r1230;popc.b32 _r1597,_r1232;_L333: add.s32 _r1594,_r1597,_r1594;_L332: sub.s32 _r1233,_r1594,_r144;add.s32 _r1234,_r1233,-160;setp.lt.s32 _p501,_r1234,0;@_p501 bra _L334;
+cvt.u32.u64 _r141,_d703;and.b32 _r1235,_r1594,_r145;setp.ne.b32 _p502,_r1235,0;selp.b32 _r1236,-1,0,_p502;xor.b32 _r1237,_r141,_r1236;and.b32 _r1238,_r1594,31;shr.u32 _r1239,_r1237,_r1238;
+not.b32 _r152,_r1239;setp.eq.b32 _p503,_r152,0;mov.b32 _r1598,32;@_p503 bra _L335;add.s32 _r1240,_r152,-1;not.b32 _r1241,_r152;and.b32 _r1242,_r1241,_r1240;popc.b32 _r1598,_r1242;_L335:
+add.s32 _r1594,_r1598,_r1594;_L334: sub.s32 _r1243,_r1594,_r144;add.s32 _r1244,_r1243,-192;setp.lt.s32 _p504,_r1244,0;@_p504 bra _L336;cvt.u32.u64 _r142,_d705;and.b32 _r1245,_r1594,_r145;
+setp.ne.b32 _p505,_r1245,0;selp.b32 _r1246,-1,0,_p505;xor.b32 _r1247,_r142,_r1246;and.b32 _r1248,_r1594,31;shr.u32 _r1249,_r1247,_r1248;not.b32 _r153,_r1249;setp.eq.b32 _p506,_r153,0;
+mov.b32 _r1599,32;@_p506 bra _L337;add.s32 _r1250,_r153,-1;not.b32 _r1251,_r153;and.b32 _r1252,_r1251,_r1250;popc.b32 _r1599,_r1252;_L337: add.s32 _r1594,_r1599,_r1594;_L336:
+sub.s32 _r1253,_r1594,_r144;add.s32 _r1254,_r1253,-224;setp.lt.s32 _p507,_r1254,0;@_p507 bra _L338;cvt.u32.u64 _r143,_d707;and.b32 _r1255,_r1594,_r145;setp.ne.b32 _p508,_r1255,0;
+selp.b32 _r1256,-1,0,_p508;xor.b32 _r1257,_r143,_r1256;and.b32 _r1258,_r1594,31;shr.u32 _r1259,_r1257,_r1258;not.b32 _r154,_r1259;setp.eq.b32 _p509,_r154,0;mov.b32 _r1600,32;@_p509 bra _L339;
+add.s32 _r1260,_r154,-1;not.b32 _r1261,_r154;and.b32 _r1262,_r1261,_r1260;popc.b32 _r1600,_r1262;_L339: add.s32 _r1594,_r1600,_r1594;_L338: add.s32 _r1263,_r144,256;setp.ne.b32 _p510,_r1594,_r1263;
+sub.s32 _r1592,_r1594,_r134;setp.lt.s32 _p511,_r1592,0;and.pred _p512,_p510,_p511;@_p512 bra _L340;bra.uni _L324;_L340: and.b32 _r1264,_r1594,31;or.b32 _r1265,_r1264,32;mov.b64 _d720,1;
+shl.b64 _d719,_d720,_r1265;and.b32 _r1266,_r1594,_r137;shr.u32 _r1267,_r1266,5;mul.wide.u32 _d721,_r1267,8;add.s64 _d718,_d91,_d721;atom.relaxed.gpu.global.or.b64 _d717,[_d718],_d719;
+and.b32 _r1268,_r1594,_r145;setp.ne.b32 _p513,_r1268,0;cvt.u32.u64 _r1269,_d717;selp.b32 _r1270,-1,0,_p513;xor.b32 _r1271,_r1269,_r1270;shr.u32 _r1272,_r1271,_r1264;not.b32 _r147,_r1272;
+setp.eq.b32 _p514,_r147,0;mov.b32 _r1591,32;@_p514 bra _L323;add.s32 _r1273,_r147,-1;not.b32 _r1274,_r147;and.b32 _r1275,_r1274,_r1273;popc.b32 _r1591,_r1275;bra.uni _L323;_L316: mov.b32 _r1588,0;
 bra.uni _L341;_L342: ld.relaxed.gpu.global.u64 _d684,[_d851];and.b64 _d685,_d684,1;setp.ne.b64 _p477,_d685,0;not.pred _p478,_p477;@_p478 bra _L315;_L341: .pragma "nounroll";mov.u64 _d94,%%globaltimer;
-sub.s64 _d95,_d94,_d876;ld.b64 _d679,[_d851+192];ld.b64 _d680,[_d679];shr.u64 _d681,_d680,3;setp.le.u64 _p474,_d95,_d681;@_p474 bra _L343;add.s32 _r1595,_r1595,1;setp.eq.b32 _p475,_r1595,8;
-mov.b64 _d876,_d94;@_p475 bra _L344;_L343: setp.gt.u64 _p476,_d95,32000;@_p476 bra _L345;bra.uni _L342;_L345: shr.u64 _d682,_d95,7;min.u64 _d683,_d682,4000;cvt.u32.u64 _r1158,_d683;
-nanosleep.u32 _r1158;bra.uni _L342;_L321: fence.acq_rel.sys;_L322: and.b32 _r1279,_r1601,65535;prmt.b32 _r1278,_r1279,0,0x123U;st.relaxed.sys.global.u32 [_d92],_r1278;setp.eq.b64 _p519,_d93,0;
-@_p519 bra _L319;@_p518 bra _L346;bra.uni _L347;_L346: fence.acq_rel.gpu;bra.uni _L348;_L347: fence.acq_rel.sys;_L348: shr.u32 _r1280,_r1278,8;prmt.b32 _r1281,_r132,0,0x123U;shr.u32 _r1282,_r1281,8;
-cvt.u64.u32 _d723,_r1282;shl.b64 _d724,_d723,32;cvt.u64.u32 _d725,_r1280;or.b64 _d722,_d724,_d725;st.mmio.relaxed.sys.global.u64 [_d93],_d722;_L319: sub.s32 _r1283,_r1601,_r135;
-mul.wide.u32 _d728,_r1283,8;not.b64 _d729,_d728;or.b64 _d727,_d729,_d62;atom.release.gpu.global.add.u64 _d726,[_d851],_d727;_L314: setp.ne.b32 _p649,_r1596,26;selp.b32 _r1631,_r1596,_r89,_p649;_L313:
-mov.b64 _d885,0;@_p649 bra _L179;mov.b32 _r1608,0;mov.b64 _d878,100000;_L349: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d730,[_d851];cvt.u32.u64 _r1284,_d730;shr.u32 _r1285,_r1284,3;
-setp.ne.b32 _p520,_r1285,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1286},_d730; }sub.s32 _r1287,_r1286,_r1285;and.b32 _r1288,_r1287,31;setp.eq.b32 _p521,_r1288,0;selp.b32 _r1289,-31,0,_p521;
-selp.b32 _r1290,_r1289,0,_p520;add.s32 _r1291,_r1631,_r1285;sub.s32 _r1292,_r1286,_r1291;add.s32 _r1293,_r1292,_r1290;setp.gt.s32 _p522,_r1293,-1;mov.b32 _r1621,26;@_p522 bra _L350;
-ld.b64 _d98,[_d851+136];ld.v2.b64 {_d99,_d100},[_d851+144];ld.v4.b32 {_r156,_r157,_r158,_r1294},[_d851+160];mov.b64 _d732,2;atom.release.gpu.global.or.b64 _d731,[_d851],_d732;and.b64 _d733,_d731,2;
+sub.s64 _d95,_d94,_d876;ld.b64 _d679,[_d851+192];ld.b64 _d680,[_d679];shr.u64 _d681,_d680,3;setp.le.u64 _p474,_d95,_d681;@_p474 bra _L343;add.s32 _r1588,_r1588,1;setp.eq.b32 _p475,_r1588,8;
+mov.b64 _d876,_d94;@_p475 bra _L344;_L343: setp.gt.u64 _p476,_d95,32000;@_p476 bra _L345;bra.uni _L342;_L345: shr.u64 _d682,_d95,7;min.u64 _d683,_d682,4000;cvt.u32.u64 _r1156,_d683;
+nanosleep.u32 _r1156;bra.uni _L342;_L321: fence.acq_rel.sys;_L322: and.b32 _r1277,_r1594,65535;prmt.b32 _r1276,_r1277,0,0x123U;st.relaxed.sys.global.u32 [_d92],_r1276;setp.eq.b64 _p519,_d93,0;
+@_p519 bra _L319;@_p518 bra _L346;bra.uni _L347;_L346: fence.acq_rel.gpu;bra.uni _L348;_L347: fence.acq_rel.sys;_L348: shr.u32 _r1278,_r1276,8;prmt.b32 _r1279,_r132,0,0x123U;shr.u32 _r1280,_r1279,8;
+cvt.u64.u32 _d723,_r1280;shl.b64 _d724,_d723,32;cvt.u64.u32 _d725,_r1278;or.b64 _d722,_d724,_d725;st.mmio.relaxed.sys.global.u64 [_d93],_d722;_L319: sub.s32 _r1281,_r1594,_r135;
+mul.wide.u32 _d728,_r1281,8;not.b64 _d729,_d728;or.b64 _d727,_d729,_d62;atom.release.gpu.global.add.u64 _d726,[_d851],_d727;_L314: setp.ne.b32 _p649,_r1589,26;selp.b32 _r1624,_r1589,_r89,_p649;_L313:
+mov.b64 _d885,0;@_p649 bra _L179;mov.b32 _r1601,0;mov.b64 _d878,100000;_L349: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d730,[_d851];cvt.u32.u64 _r1282,_d730;shr.u32 _r1283,_r1282,3;
+setp.ne.b32 _p520,_r1283,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1284},_d730; }sub.s32 _r1285,_r1284,_r1283;and.b32 _r1286,_r1285,31;setp.eq.b32 _p521,_r1286,0;selp.b32 _r1287,-31,0,_p521;
+selp.b32 _r1288,_r1287,0,_p520;add.s32 _r1289,_r1624,_r1283;sub.s32 _r1290,_r1284,_r1289;add.s32 _r1291,_r1290,_r1288;setp.gt.s32 _p522,_r1291,-1;mov.b32 _r1614,26;@_p522 bra _L350;
+ld.b64 _d98,[_d851+136];ld.v2.b64 {_d99,_d100},[_d851+144];ld.v4.b32 {_r156,_r157,_r158,_r1292},[_d851+160];mov.b64 _d732,2;atom.release.gpu.global.or.b64 _d731,[_d851],_d732;and.b64 _d733,_d731,2;
 setp.ne.b64 _p523,_d733,0;@_p523 bra _L350;and.b64 _d734,_d731,1;setp.ne.b64 _p524,_d734,0;not.pred _p525,_p524;@_p525 bra _L351;mov.u64 _d879,%%globaltimer;ld.relaxed.gpu.global.u64 _d735,[_d851];
 and.b64 _d736,_d735,1;setp.ne.b64 _p526,_d736,0;not.pred _p527,_p526;@_p527 bra _L351;bra.uni _L352;_L351: mov.b64 _d748,3;atom.acquire.gpu.global.xor.b64 _d747,[_d851],_d748;
-{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d747; }cvt.u32.u64 _r1297,_d747;shr.u32 _r1298,_r1297,3;sub.s32 _r160,_r159,_r1298;shr.u64 _d749,_d747,2;and.b64 _d750,_d749,1;setp.ne.b64 _p538,_d750,0;
-setp.eq.b32 _p539,_r1298,0;or.pred _p540,_p538,_p539;mov.b32 _r1614,_r160;@_p540 bra _L353;bra.uni _L354;_L353: setp.eq.b32 _p571,_r1614,_r160;@_p571 bra _L355;and.b32 _r180,_r158,1;
-setp.eq.b32 _p572,_r180,0;@_p572 bra _L356;bra.uni _L357;_L356: fence.acq_rel.gpu;bra.uni _L358;_L359: setp.lt.s32 _p570,_r1612,0;@_p570 bra _L354;bra.uni _L353;_L354: .pragma "nounroll";
-add.s32 _r162,_r156,-1;and.b32 _r1299,_r1614,_r162;shr.u32 _r1300,_r1299,5;mul.wide.u32 _d767,_r1300,8;add.s64 _d752,_d98,_d767;ld.relaxed.gpu.global.u64 _d751,[_d752];add.s32 _r1301,_r1614,32;
-and.b32 _r1302,_r1301,_r162;shr.u32 _r1303,_r1302,5;mul.wide.u32 _d768,_r1303,8;add.s64 _d754,_d98,_d768;ld.relaxed.gpu.global.u64 _d753,[_d754];add.s32 _r1304,_r1614,64;and.b32 _r1305,_r1304,_r162;
-shr.u32 _r1306,_r1305,5;mul.wide.u32 _d769,_r1306,8;add.s64 _d756,_d98,_d769;ld.relaxed.gpu.global.u64 _d755,[_d756];add.s32 _r1307,_r1614,96;and.b32 _r1308,_r1307,_r162;shr.u32 _r1309,_r1308,5;
-mul.wide.u32 _d770,_r1309,8;add.s64 _d758,_d98,_d770;ld.relaxed.gpu.global.u64 _d757,[_d758];add.s32 _r1310,_r1614,128;and.b32 _r1311,_r1310,_r162;shr.u32 _r1312,_r1311,5;mul.wide.u32 _d771,_r1312,8;
-add.s64 _d760,_d98,_d771;ld.relaxed.gpu.global.u64 _d759,[_d760];add.s32 _r1313,_r1614,160;and.b32 _r1314,_r1313,_r162;shr.u32 _r1315,_r1314,5;mul.wide.u32 _d772,_r1315,8;add.s64 _d762,_d98,_d772;
-ld.relaxed.gpu.global.u64 _d761,[_d762];add.s32 _r1316,_r1614,192;and.b32 _r1317,_r1316,_r162;shr.u32 _r1318,_r1317,5;mul.wide.u32 _d773,_r1318,8;add.s64 _d764,_d98,_d773;
-ld.relaxed.gpu.global.u64 _d763,[_d764];add.s32 _r1319,_r1614,224;and.b32 _r1320,_r1319,_r162;shr.u32 _r1321,_r1320,5;mul.wide.u32 _d774,_r1321,8;add.s64 _d766,_d98,_d774;
-ld.relaxed.gpu.global.u64 _d765,[_d766];cvt.u32.u64 _r1322,_d751;max.u32 _r170,_r156,32;and.b32 _r1323,_r1614,_r170;setp.ne.b32 _p541,_r1323,0;selp.b32 _r1324,-1,0,_p541;xor.b32 _r1325,_r1322,_r1324;
-and.b32 _r1326,_r1614,31;shr.u32 _r1327,_r1325,_r1326;not.b32 _r171,_r1327;setp.eq.b32 _p542,_r171,0;mov.b32 _r1610,32;@_p542 bra _L360;add.s32 _r1328,_r171,-1;not.b32 _r1329,_r171;
-and.b32 _r1330,_r1329,_r1328;popc.b32 _r1610,_r1330;_L360: and.b32 _r169,_r1614,-32;add.s32 _r1614,_r1610,_r1614;sub.s32 _r1331,_r1614,_r169;add.s32 _r1332,_r1331,-32;setp.lt.s32 _p543,_r1332,0;
-@_p543 bra _L361;cvt.u32.u64 _r1333,_d753;and.b32 _r1334,_r1614,_r170;setp.ne.b32 _p544,_r1334,0;selp.b32 _r1335,-1,0,_p544;xor.b32 _r1336,_r1333,_r1335;and.b32 _r1337,_r1614,31;
-shr.u32 _r1338,_r1336,_r1337;not.b32 _r173,_r1338;setp.eq.b32 _p545,_r173,0;mov.b32 _r1613,32;@_p545 bra _L362;add.s32 _r1339,_r173,-1;not.b32 _r1340,_r173;and.b32 _r1341,_r1340,_r1339;
-popc.b32 _r1613,_r1341;_L362: add.s32 _r1614,_r1613,_r1614;_L361: sub.s32 _r1342,_r1614,_r169;add.s32 _r1343,_r1342,-64;setp.lt.s32 _p546,_r1343,0;@_p546 bra _L363;cvt.u32.u64 _r163,_d755;
-and.b32 _r1344,_r1614,_r170;setp.ne.b32 _p547,_r1344,0;selp.b32 _r1345,-1,0,_p547;xor.b32 _r1346,_r163,_r1345;and.b32 _r1347,_r1614,31;shr.u32 _r1348,_r1346,_r1347;not.b32 _r174,_r1348;
-setp.eq.b32 _p548,_r174,0;mov.b32 _r1615,32;@_p548 bra _L364;add.s32 _r1349,_r174,-1;not.b32 _r1350,_r174;and.b32 _r1351,_r1350,_r1349;popc.b32 _r1615,_r1351;_L364: add.s32 _r1614,_r1615,_r1614;_L363:
-sub.s32 _r1352,_r1614,_r169;add.s32 _r1353,_r1352,-96;setp.lt.s32 _p549,_r1353,0;@_p549 bra _L365;cvt.u32.u64 _r164,_d757;and.b32 _r1354,_r1614,_r170;setp.ne.b32 _p550,_r1354,0;
-selp.b32 _r1355,-1,0,_p550;xor.b32 _r1356,_r164,_r1355;and.b32 _r1357,_r1614,31;shr.u32 _r1358,_r1356,_r1357;not.b32 _r175,_r1358;setp.eq.b32 _p551,_r175,0;mov.b32 _r1616,32;@_p551 bra _L366;
-add.s32 _r1359,_r175,-1;not.b32 _r1360,_r175;and.b32 _r1361,_r1360,_r1359;popc.b32 _r1616,_r1361;_L366: add.s32 _r1614,_r1616,_r1614;_L365: sub.s32 _r1362,_r1614,_r169;add.s32 _r1363,_r1362,-128;
-setp.lt.s32 _p552,_r1363,0;@_p552 bra _L367;cvt.u32.u64 _r165,_d759;and.b32 _r1364,_r1614,_r170;setp.ne.b32 _p553,_r1364,0;selp.b32 _r1365,-1,0,_p553;xor.b32 _r1366,_r165,_r1365;
-and.b32 _r1367,_r1614,31;shr.u32 _r1368,_r1366,_r1367;not.b32 _r176,_r1368;setp.eq.b32 _p554,_r176,0;mov.b32 _r1617,32;@_p554 bra _L368;add.s32 _r1369,_r176,-1;not.b32 _r1370,_r176;
-and.b32 _r1371,_r1370,_r1369;popc.b32 _r1617,_r1371;_L368: add.s32 _r1614,_r1617,_r1614;_L367: sub.s32 _r1372,_r1614,_r169;add.s32 _r1373,_r1372,-160;setp.lt.s32 _p555,_r1373,0;@_p555 bra _L369;
-cvt.u32.u64 _r166,_d761;and.b32 _r1374,_r1614,_r170;setp.ne.b32 _p556,_r1374,0;selp.b32 _r1375,-1,0,_p556;xor.b32 _r1376,_r166,_r1375;and.b32 _r1377,_r1614,31;shr.u32 _r1378,_r1376,_r1377;
-not.b32 _r177,_r1378;setp.eq.b32 _p557,_r177,0;mov.b32 _r1618,32;@_p557 bra _L370;add.s32 _r1379,_r177,-1;not.b32 _r1380,_r177;and.b32 _r1381,_r1380,_r1379;popc.b32 _r1618,_r1381;_L370:
-add.s32 _r1614,_r1618,_r1614;_L369: sub.s32 _r1382,_r1614,_r169;add.s32 _r1383,_r1382,-192;setp.lt.s32 _p558,_r1383,0;@_p558 bra _L371;cvt.u32.u64 _r167,_d763;and.b32 _r1384,_r1614,_r170;
-setp.ne.b32 _p559,_r1384,0;selp.b32 _r1385,-1,0,_p559;xor.b32 _r1386,_r167,_r1385;and.b32 _r1387,_r1614,31;shr.u32 _r1388,_r1386,_r1387;not.b32 _r178,_r1388;setp.eq.b32 _p560,_r178,0;
-mov.b32 _r1619,32;@_p560 bra _L372;add.s32 _r1389,_r178,-1;not.b32 _r1390,_r178;and.b32 _r1391,_r1390,_r1389;popc.b32 _r1619,_r1391;_L372: add.s32 _r1614,_r1619,_r1614;_L371:
-sub.s32 _r1392,_r1614,_r169;add.s32 _r1393,_r1392,-224;setp.lt.s32 _p561,_r1393,0;@_p561 bra _L373;cvt.u32.u64 _r168,_d765;and.b32 _r1394,_r1614,_r170;setp.ne.b32 _p562,_r1394,0;
-selp.b32 _r1395,-1,0,_p562;xor.b32 _r1396,_r168,_r1395;and.b32 _r1397,_r1614,31;shr.u32 _r1398,_r1396,_r1397;not.b32 _r179,_r1398;setp.eq.b32 _p563,_r179,0;mov.b32 _r1620,32;@_p563 bra _L374;
-add.s32 _r1399,_r179,-1;not.b32 _r1400,_r179;and.b32 _r1401,_r1400,_r1399;popc.b32 _r1620,_r1401;_L374: add.s32 _r1614,_r1620,_r1614;_L373: add.s32 _r1402,_r169,256;setp.ne.b32 _p564,_r1614,_r1402;
-sub.s32 _r1612,_r1614,_r159;setp.lt.s32 _p565,_r1612,0;and.pred _p566,_p564,_p565;@_p566 bra _L375;bra.uni _L359;_L375: and.b32 _r1403,_r1614,31;or.b32 _r1404,_r1403,32;mov.b64 _d778,1;
-shl.b64 _d777,_d778,_r1404;and.b32 _r1405,_r1614,_r162;shr.u32 _r1406,_r1405,5;mul.wide.u32 _d779,_r1406,8;add.s64 _d776,_d98,_d779;atom.relaxed.gpu.global.or.b64 _d775,[_d776],_d777;
-and.b32 _r1407,_r1614,_r170;setp.ne.b32 _p567,_r1407,0;cvt.u32.u64 _r1408,_d775;selp.b32 _r1409,-1,0,_p567;xor.b32 _r1410,_r1408,_r1409;shr.u32 _r1411,_r1410,_r1403;not.b32 _r172,_r1411;
-setp.eq.b32 _p568,_r172,0;mov.b32 _r1611,32;@_p568 bra _L376;add.s32 _r1412,_r172,-1;not.b32 _r1413,_r172;and.b32 _r1414,_r1413,_r1412;popc.b32 _r1611,_r1414;_L376: setp.eq.b32 _p569,_r1611,0;
-@_p569 bra _L353;add.s32 _r1614,_r1611,_r1614;sub.s32 _r1612,_r1614,_r159;bra.uni _L359;_L352: mov.b32 _r1609,0;bra.uni _L377;_L378: ld.relaxed.gpu.global.u64 _d742,[_d851];and.b64 _d743,_d742,1;
+{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d747; }cvt.u32.u64 _r1295,_d747;shr.u32 _r1296,_r1295,3;sub.s32 _r160,_r159,_r1296;shr.u64 _d749,_d747,2;and.b64 _d750,_d749,1;setp.ne.b64 _p538,_d750,0;
+setp.eq.b32 _p539,_r1296,0;or.pred _p540,_p538,_p539;mov.b32 _r1607,_r160;@_p540 bra _L353;bra.uni _L354;_L353: setp.eq.b32 _p571,_r1607,_r160;@_p571 bra _L355;and.b32 _r180,_r158,1;
+setp.eq.b32 _p572,_r180,0;@_p572 bra _L356;bra.uni _L357;_L356: fence.acq_rel.gpu;bra.uni _L358;_L359: setp.lt.s32 _p570,_r1605,0;@_p570 bra _L354;bra.uni _L353;_L354: .pragma "nounroll";
+add.s32 _r162,_r156,-1;and.b32 _r1297,_r1607,_r162;shr.u32 _r1298,_r1297,5;mul.wide.u32 _d767,_r1298,8;add.s64 _d752,_d98,_d767;ld.relaxed.gpu.global.u64 _d751,[_d752];add.s32 _r1299,_r1607,32;
+and.b32 _r1300,_r1299,_r162;shr.u32 _r1301,_r1300,5;mul.wide.u32 _d768,_r1301,8;add.s64 _d754,_d98,_d768;ld.relaxed.gpu.global.u64 _d753,[_d754];add.s32 _r1302,_r1607,64;and.b32 _r1303,_r1302,_r162;
+shr.u32 _r1304,_r1303,5;mul.wide.u32 _d769,_r1304,8;add.s64 _d756,_d98,_d769;ld.relaxed.gpu.global.u64 _d755,[_d756];add.s32 _r1305,_r1607,96;and.b32 _r1306,_r1305,_r162;shr.u32 _r1307,_r1306,5;
+mul.wide.u32 _d770,_r1307,8;add.s64 _d758,_d98,_d770;ld.relaxed.gpu.global.u64 _d757,[_d758];add.s32 _r1308,_r1607,128;and.b32 _r1309,_r1308,_r162;shr.u32 _r1310,_r1309,5;mul.wide.u32 _d771,_r1310,8;
+add.s64 _d760,_d98,_d771;ld.relaxed.gpu.global.u64 _d759,[_d760];add.s32 _r1311,_r1607,160;and.b32 _r1312,_r1311,_r162;shr.u32 _r1313,_r1312,5;mul.wide.u32 _d772,_r1313,8;add.s64 _d762,_d98,_d772;
+ld.relaxed.gpu.global.u64 _d761,[_d762];add.s32 _r1314,_r1607,192;and.b32 _r1315,_r1314,_r162;shr.u32 _r1316,_r1315,5;mul.wide.u32 _d773,_r1316,8;add.s64 _d764,_d98,_d773;
+ld.relaxed.gpu.global.u64 _d763,[_d764];add.s32 _r1317,_r1607,224;and.b32 _r1318,_r1317,_r162;shr.u32 _r1319,_r1318,5;mul.wide.u32 _d774,_r1319,8;add.s64 _d766,_d98,_d774;
+ld.relaxed.gpu.global.u64 _d765,[_d766];cvt.u32.u64 _r1320,_d751;max.u32 _r170,_r156,32;and.b32 _r1321,_r1607,_r170;setp.ne.b32 _p541,_r1321,0;selp.b32 _r1322,-1,0,_p541;xor.b32 _r1323,_r1320,_r1322;
+and.b32 _r1324,_r1607,31;shr.u32 _r1325,_r1323,_r1324;not.b32 _r171,_r1325;setp.eq.b32 _p542,_r171,0;mov.b32 _r1603,32;@_p542 bra _L360;add.s32 _r1326,_r171,-1;not.b32 _r1327,_r171;
+and.b32 _r1328,_r1327,_r1326;popc.b32 _r1603,_r1328;_L360: and.b32 _r169,_r1607,-32;add.s32 _r1607,_r1603,_r1607;sub.s32 _r1329,_r1607,_r169;add.s32 _r1330,_r1329,-32;setp.lt.s32 _p543,_r1330,0;
+@_p543 bra _L361;cvt.u32.u64 _r1331,_d753;and.b32 _r1332,_r1607,_r170;setp.ne.b32 _p544,_r1332,0;selp.b32 _r1333,-1,0,_p544;xor.b32 _r1334,_r1331,_r1333;and.b32 _r1335,_r1607,31;
+shr.u32 _r1336,_r1334,_r1335;not.b32 _r173,_r1336;setp.eq.b32 _p545,_r173,0;mov.b32 _r1606,32;@_p545 bra _L362;add.s32 _r1337,_r173,-1;not.b32 _r1338,_r173;and.b32 _r1339,_r1338,_r1337;
+popc.b32 _r1606,_r1339;_L362: add.s32 _r1607,_r1606,_r1607;_L361: sub.s32 _r1340,_r1607,_r169;add.s32 _r1341,_r1340,-64;setp.lt.s32 _p546,_r1341,0;@_p546 bra _L363;cvt.u32.u64 _r163,_d755;
+and.b32 _r1342,_r1607,_r170;setp.ne.b32 _p547,_r1342,0;selp.b32 _r1343,-1,0,_p547;xor.b32 _r1344,_r163,_r1343;and.b32 _r1345,_r1607,31;shr.u32 _r1346,_r1344,_r1345;not.b32 _r174,_r1346;
+setp.eq.b32 _p548,_r174,0;mov.b32 _r1608,32;@_p548 bra _L364;add.s32 _r1347,_r174,-1;not.b32 _r1348,_r174;and.b32 _r1349,_r1348,_r1347;popc.b32 _r1608,_r1349;_L364: add.s32 _r1607,_r1608,_r1607;_L363:
+sub.s32 _r1350,_r1607,_r169;add.s32 _r1351,_r1350,-96;setp.lt.s32 _p549,_r1351,0;@_p549 bra _L365;cvt.u32.u64 _r164,_d757;and.b32 _r1352,_r1607,_r170;setp.ne.b32 _p550,_r1352,0;
+selp.b32 _r1353,-1,0,_p550;xor.b32 _r1354,_r164,_r1353;and.b32 _r1355,_r1607,31;shr.u32 _r1356,_r1354,_r1355;not.b32 _r175,_r1356;setp.eq.b32 _p551,_r175,0;mov.b32 _r1609,32;@_p551 bra _L366;
+add.s32 _r1357,_r175,-1;not.b32 _r1358,_r175;and.b32 _r1359,_r1358,_r1357;popc.b32 _r1609,_r1359;_L366: add.s32 _r1607,_r1609,_r1607;_L365: sub.s32 _r1360,_r1607,_r169;add.s32 _r1361,_r1360,-128;
+setp.lt.s32 _p552,_r1361,0;@_p552 bra _L367;cvt.u32.u64 _r165,_d759;and.b32 _r1362,_r1607,_r170;setp.ne.b32 _p553,_r1362,0;selp.b32 _r1363,-1,0,_p553;xor.b32 _r1364,_r165,_r1363;
+and.b32 _r1365,_r1607,31;shr.u32 _r1366,_r1364,_r1365;not.b32 _r176,_r1366;setp.eq.b32 _p554,_r176,0;mov.b32 _r1610,32;@_p554 bra _L368;add.s32 _r1367,_r176,-1;not.b32 _r1368,_r176;
+and.b32 _r1369,_r1368,_r1367;popc.b32 _r1610,_r1369;_L368: add.s32 _r1607,_r1610,_r1607;_L367: sub.s32 _r1370,_r1607,_r169;add.s32 _r1371,_r1370,-160;setp.lt.s32 _p555,_r1371,0;@_p555 bra _L369;
+cvt.u32.u64 _r166,_d761;and.b32 _r1372,_r1607,_r170;setp.ne.b32 _p556,_r1372,0;selp.b32 _r1373,-1,0,_p556;xor.b32 _r1374,_r166,_r1373;and.b32 _r1375,_r1607,31;shr.u32 _r1376,_r1374,_r1375;
+not.b32 _r177,_r1376;setp.eq.b32 _p557,_r177,0;mov.b32 _r1611,32;@_p557 bra _L370;add.s32 _r1377,_r177,-1;not.b32 _r1378,_r177;and.b32 _r1379,_r1378,_r1377;popc.b32 _r1611,_r1379;_L370:
+add.s32 _r1607,_r1611,_r1607;_L369: sub.s32 _r1380,_r1607,_r169;add.s32 _r1381,_r1380,-192;setp.lt.s32 _p558,_r1381,0;@_p558 bra _L371;cvt.u32.u64 _r167,_d763;and.b32 _r1382,_r1607,_r170;
+setp.ne.b32 _p559,_r1382,0;selp.b32 _r1383,-1,0,_p559;xor.b32 _r1384,_r167,_r1383;and.b32 _r1385,_r1607,31;shr.u32 _r1386,_r1384,_r1385;not.b32 _r178,_r1386;setp.eq.b32 _p560,_r178,0;
+mov.b32 _r1612,32;@_p560 bra _L372;add.s32 _r1387,_r178,-1;not.b32 _r1388,_r178;and.b32 _r1389,_r1388,_r1387;popc.b32 _r1612,_r1389;_L372: add.s32 _r1607,_r1612,_r1607;_L371:
+sub.s32 _r1390,_r1607,_r169;add.s32 _r1391,_r1390,-224;setp.lt.s32 _p561,_r1391,0;@_p561 bra _L373;cvt.u32.u64 _r168,_d765;and.b32 _r1392,_r1607,_r170;setp.ne.b32 _p562,_r1392,0;
+selp.b32 _r1393,-1,0,_p562;xor.b32 _r1394,_r168,_r1393;and.b32 _r1395,_r1607,31;shr.u32 _r1396,_r1394,_r1395;not.b32 _r179,_r1396;setp.eq.b32 _p563,_r179,0;mov.b32 _r1613,32;@_p563 bra _L374;
+add.s32 _r1397,_r179,-1;not.b32 _r1398,_r179;and.b32 _r1399,_r1398,_r1397;popc.b32 _r1613,_r1399;_L374: add.s32 _r1607,_r1613,_r1607;_L373: add.s32 _r1400,_r169,256;setp.ne.b32 _p564,_r1607,_r1400;
+sub.s32 _r1605,_r1607,_r159;setp.lt.s32 _p565,_r1605,0;and.pred _p566,_p564,_p565;@_p566 bra _L375;bra.uni _L359;_L375: and.b32 _r1401,_r1607,31;or.b32 _r1402,_r1401,32;mov.b64 _d778,1;
+shl.b64 _d777,_d778,_r1402;and.b32 _r1403,_r1607,_r162;shr.u32 _r1404,_r1403,5;mul.wide.u32 _d779,_r1404,8;add.s64 _d776,_d98,_d779;atom.relaxed.gpu.global.or.b64 _d775,[_d776],_d777;
+and.b32 _r1405,_r1607,_r170;setp.ne.b32 _p567,_r1405,0;cvt.u32.u64 _r1406,_d775;selp.b32 _r1407,-1,0,_p567;xor.b32 _r1408,_r1406,_r1407;shr.u32 _r1409,_r1408,_r1401;not.b32 _r172,_r1409;
+setp.eq.b32 _p568,_r172,0;mov.b32 _r1604,32;@_p568 bra _L376;add.s32 _r1410,_r172,-1;not.b32 _r1411,_r172;and.b32 _r1412,_r1411,_r1410;popc.b32 _r1604,_r1412;_L376: setp.eq.b32 _p569,_r1604,0;
+@_p569 bra _L353;add.s32 _r1607,_r1604,_r1607;sub.s32 _r1605,_r1607,_r159;bra.uni _L359;_L352: mov.b32 _r1602,0;bra.uni _L377;_L378: ld.relaxed.gpu.global.u64 _d742,[_d851];and.b64 _d743,_d742,1;
 setp.ne.b64 _p531,_d743,0;not.pred _p532,_p531;@_p532 bra _L351;_L377: .pragma "nounroll";mov.u64 _d101,%%globaltimer;sub.s64 _d102,_d101,_d879;ld.b64 _d737,[_d851+192];ld.b64 _d738,[_d737];
-shr.u64 _d739,_d738,3;setp.le.u64 _p528,_d102,_d739;@_p528 bra _L379;add.s32 _r1609,_r1609,1;setp.eq.b32 _p529,_r1609,8;mov.b64 _d879,_d101;@_p529 bra _L380;_L379: setp.gt.u64 _p530,_d102,32000;
-@_p530 bra _L381;bra.uni _L378;_L381: shr.u64 _d740,_d102,7;min.u64 _d741,_d740,4000;cvt.u32.u64 _r1295,_d741;nanosleep.u32 _r1295;bra.uni _L378;_L357: fence.acq_rel.sys;_L358:
-and.b32 _r1416,_r1614,65535;prmt.b32 _r1415,_r1416,0,0x123U;st.relaxed.sys.global.u32 [_d99],_r1415;setp.eq.b64 _p573,_d100,0;@_p573 bra _L355;@_p572 bra _L382;bra.uni _L383;_L382: fence.acq_rel.gpu;
-bra.uni _L384;_L383: fence.acq_rel.sys;_L384: shr.u32 _r1417,_r1415,8;prmt.b32 _r1418,_r157,0,0x123U;shr.u32 _r1419,_r1418,8;cvt.u64.u32 _d781,_r1419;shl.b64 _d782,_d781,32;cvt.u64.u32 _d783,_r1417;
-or.b64 _d780,_d782,_d783;st.mmio.relaxed.sys.global.u64 [_d100],_d780;_L355: sub.s32 _r1420,_r1614,_r160;mul.wide.u32 _d786,_r1420,8;not.b64 _d787,_d786;or.b64 _d785,_d787,_d62;
-atom.release.gpu.global.add.u64 _d784,[_d851],_d785;_L350: mov.u64 _d788,%%globaltimer;ld.b64 _d105,[_d851+192];mov.pred _p650,0;_L385: .pragma "nounroll";setp.ne.b32 _p574,_r1621,26;
-mov.b32 _r1624,_r1621;@_p574 bra _L386;ld.acquire.gpu.global.u64 _d883,[_d52];setp.gt.u64 _p575,_d883,4294967295;cvt.u32.u64 _r1421,_d883;sub.s32 _r1622,_r1421,_r1631;setp.gt.s32 _p576,_r1622,-1;
-or.pred _p577,_p575,_p576;@_p577 bra _L387;ld.b32 _r1422,[_d851+168];and.b32 _r181,_r1422,1;setp.eq.b32 _p578,_r181,0;@_p578 bra _L388;bra.uni _L389;_L388: ld.b64 _d106,[_d851+176];
-add.s64 _d789,_d106,60;ld.acquire.sys.global.u32 _r1426,[_d789];prmt.b32 _r182,_r1426,0,0x123U;and.b32 _r1427,_r182,240;setp.ne.b32 _p581,_r1427,208;@_p581 bra _L390;add.s64 _d794,_d106,52;
-ld.relaxed.sys.global.u32 _r1429,[_d794];ld.b64 _d107,[_d851+264];setp.eq.b64 _p583,_d107,0;@_p583 bra _L391;ld.acquire.sys.global.u32 _r1431,[_d107];setp.ne.b32 _p584,_r1431,0;
-mov.b64 _d881,34359738368;@_p584 bra _L392;_L391: shr.u32 _r1430,_r1429,24;cvt.u16.u32 _s4,_r1430;add.s16 _s20,_s4,-18;setp.lt.u16 _p585,_s20,2;@_p585 bra _L393;mov.b64 _d881,34359738368;
-setp.eq.b16 _p586,_s4,240;@_p586 bra _L392;setp.ne.b16 _p587,_s4,21;@_p587 bra _L394;bra.uni _L392;_L394: mov.b64 _d881,30064771072;bra.uni _L392;_L389: ld.relaxed.gpu.global.u32 _r1423,[_d850];
-setp.eq.b32 _p579,_r1423,0;@_p579 bra _L395;bra.uni _L396;_L395: mov.b32 _r1425,1;atom.relaxed.gpu.global.or.b32 _r1424,[_d850],_r1425;setp.eq.b32 _p580,_r1424,0;@_p580 bra _L388;bra.uni _L396;_L390:
-add.s32 _r1428,_r182,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1428; }cvt.u16.u64 _s18,_d883;setp.eq.b16 _p582,_s17,_s18;@_p582 bra _L397;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d790,_s19;
+shr.u64 _d739,_d738,3;setp.le.u64 _p528,_d102,_d739;@_p528 bra _L379;add.s32 _r1602,_r1602,1;setp.eq.b32 _p529,_r1602,8;mov.b64 _d879,_d101;@_p529 bra _L380;_L379: setp.gt.u64 _p530,_d102,32000;
+@_p530 bra _L381;bra.uni _L378;_L381: shr.u64 _d740,_d102,7;min.u64 _d741,_d740,4000;cvt.u32.u64 _r1293,_d741;nanosleep.u32 _r1293;bra.uni _L378;_L357: fence.acq_rel.sys;_L358:
+and.b32 _r1414,_r1607,65535;prmt.b32 _r1413,_r1414,0,0x123U;st.relaxed.sys.global.u32 [_d99],_r1413;setp.eq.b64 _p573,_d100,0;@_p573 bra _L355;@_p572 bra _L382;bra.uni _L383;_L382: fence.acq_rel.gpu;
+bra.uni _L384;_L383: fence.acq_rel.sys;_L384: shr.u32 _r1415,_r1413,8;prmt.b32 _r1416,_r157,0,0x123U;shr.u32 _r1417,_r1416,8;cvt.u64.u32 _d781,_r1417;shl.b64 _d782,_d781,32;cvt.u64.u32 _d783,_r1415;
+or.b64 _d780,_d782,_d783;st.mmio.relaxed.sys.global.u64 [_d100],_d780;_L355: sub.s32 _r1418,_r1607,_r160;mul.wide.u32 _d786,_r1418,8;not.b64 _d787,_d786;or.b64 _d785,_d787,_d62;
+atom.release.gpu.global.add.u64 _d784,[_d851],_d785;_L350: mov.u64 _d788,%%globaltimer;ld.b64 _d105,[_d851+192];mov.pred _p650,0;_L385: .pragma "nounroll";setp.ne.b32 _p574,_r1614,26;
+mov.b32 _r1617,_r1614;@_p574 bra _L386;ld.acquire.gpu.global.u64 _d883,[_d52];setp.gt.u64 _p575,_d883,4294967295;cvt.u32.u64 _r1419,_d883;sub.s32 _r1615,_r1419,_r1624;setp.gt.s32 _p576,_r1615,-1;
+or.pred _p577,_p575,_p576;@_p577 bra _L387;ld.b32 _r1420,[_d851+168];and.b32 _r181,_r1420,1;setp.eq.b32 _p578,_r181,0;@_p578 bra _L388;bra.uni _L389;_L388: ld.b64 _d106,[_d851+176];
+add.s64 _d789,_d106,60;ld.acquire.sys.global.u32 _r1424,[_d789];prmt.b32 _r182,_r1424,0,0x123U;and.b32 _r1425,_r182,240;setp.ne.b32 _p581,_r1425,208;@_p581 bra _L390;add.s64 _d794,_d106,52;
+ld.relaxed.sys.global.u32 _r1427,[_d794];ld.b64 _d107,[_d851+264];setp.eq.b64 _p583,_d107,0;@_p583 bra _L391;ld.acquire.sys.global.u32 _r1429,[_d107];setp.ne.b32 _p584,_r1429,0;
+mov.b64 _d881,34359738368;@_p584 bra _L392;_L391: shr.u32 _r1428,_r1427,24;cvt.u16.u32 _s4,_r1428;add.s16 _s20,_s4,-18;setp.lt.u16 _p585,_s20,2;@_p585 bra _L393;mov.b64 _d881,34359738368;
+setp.eq.b16 _p586,_s4,240;@_p586 bra _L392;setp.ne.b16 _p587,_s4,21;@_p587 bra _L394;bra.uni _L392;_L394: mov.b64 _d881,30064771072;bra.uni _L392;_L389: ld.relaxed.gpu.global.u32 _r1421,[_d850];
+setp.eq.b32 _p579,_r1421,0;@_p579 bra _L395;bra.uni _L396;_L395: mov.b32 _r1423,1;atom.relaxed.gpu.global.or.b32 _r1422,[_d850],_r1423;setp.eq.b32 _p580,_r1422,0;@_p580 bra _L388;bra.uni _L396;_L390:
+add.s32 _r1426,_r182,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1426; }cvt.u16.u64 _s18,_d883;setp.eq.b16 _p582,_s17,_s18;@_p582 bra _L397;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d790,_s19;
 add.s64 _d791,_d883,_d790;and.b64 _d793,_d791,4294967295;atom.release.gpu.global.cas.b64 _d792,[_d52],_d883,_d793;bra.uni _L397;_L393: mov.b64 _d881,38654705664;_L392:
 ld.relaxed.gpu.global.u64 _d882,[_d52];_L398: .pragma "nounroll";setp.gt.u64 _p588,_d882,4294967295;@_p588 bra _L397;or.b64 _d795,_d882,_d881;atom.release.gpu.global.cas.b64 _d108,[_d52],_d882,_d795;
-setp.eq.b64 _p589,_d108,_d882;mov.b64 _d882,_d108;@_p589 bra _L397;bra.uni _L398;_L397: @_p578 bra _L396;mov.b32 _r1432,0;st.relaxed.gpu.global.u32 [_d850],_r1432;_L396:
-ld.acquire.gpu.global.u64 _d883,[_d52];cvt.u32.u64 _r1433,_d883;sub.s32 _r1622,_r1433,_r1631;_L387: setp.lt.u64 _p590,_d883,4294967296;setp.lt.s32 _p591,_r1622,0;mov.b32 _r1624,26;
-and.pred _p592,_p590,_p591;@_p592 bra _L386;{ .reg .b32 tmp; mov.b64 {tmp,_r1434},_d883; }setp.gt.u64 _p593,_d883,111669149695;selp.b32 _r183,24,_r1434,_p593;mov.b32 _r1623,7;
-setp.eq.b32 _p594,_r183,10;@_p594 bra _L399;setp.eq.b32 _p595,_r183,6;@_p595 bra _L399;setp.ne.b32 _p596,_r183,0;@_p596 bra _L400;mov.b32 _r1623,26;bra.uni _L399;_L400: mov.b32 _r1623,_r183;_L399:
-setp.eq.b32 _p597,_r1623,26;selp.b32 _r1624,0,_r1623,_p597;_L386: setp.ne.b32 _p598,_r1624,26;or.pred _p599,_p650,_p598;selp.b32 _r1625,_r1624,6,_p598;@_p599 bra _L401;mov.u64 _d796,%%globaltimer;
-sub.s64 _d109,_d796,_d788;min.u64 _d797,_d878,3000;setp.gt.u64 _p600,_d797,_d109;@_p600 bra _L402;shr.u64 _d798,_d796,17;cvt.u32.u64 _r1435,_d798;or.b32 _r1439,_r1435,1;add.s64 _d799,_d105,32;
-ld.relaxed.gpu.global.u32 _r1438,[_d799];sub.s32 _r1436,_r1438,_r1439;setp.lt.u32 _p601,_r1436,3;@_p601 bra _L402;setp.ne.b32 _p602,_r1438,0;@_p602 bra _L403;bra.uni _L404;_L403:
-atom.relaxed.gpu.global.cas.b32 _r1437,[_d799],_r1438,_r1439;setp.eq.b32 _p603,_r1437,_r1438;@_p603 bra _L404;bra.uni _L402;_L404: ld.b64 _d110,[_d105+24];setp.eq.b64 _p604,_d110,0;mov.pred _p651,0;
-@_p604 bra _L405;ld.relaxed.sys.global.u32 _r1440,[_d110];setp.ne.b32 _p651,_r1440,0;_L405: setp.eq.b32 _p605,_r1438,0;xor.pred _p606,_p605,_p651;not.pred _p607,_p606;@_p607 bra _L406;
-selp.b32 _r1441,0,_r1439,_p651;st.relaxed.gpu.global.u32 [_d799],_r1441;_L406: mov.b32 _r1625,10;@_p651 bra _L401;_L402: setp.ge.u64 _p650,_d109,_d878;setp.lt.u64 _p608,_d109,32001;@_p608 bra _L385;
-shr.u64 _d800,_d109,7;min.u64 _d801,_d800,4000;cvt.u32.u64 _r1442,_d801;nanosleep.u32 _r1442;bra.uni _L385;_L401: mov.u64 _d802,%%globaltimer;sub.s64 _d804,_d802,_d788;setp.lt.u64 _p610,_d804,50000;
-@_p610 bra _L407;atom.relaxed.gpu.global.add.u64 _d803,[_d56],_d804;_L407: setp.gt.u32 _p609,_r1625,25;selp.b32 _r1629,24,_r1625,_p609;setp.eq.b32 _p611,_r1629,0;mov.b32 _r1630,0;@_p611 bra _L408;
-ld.b64 _d805,[_d851+184];setp.eq.b64 _p612,_d805,0;mov.b32 _r1627,0;mov.b32 _r1626,_r1627;@_p612 bra _L409;ld.relaxed.sys.global.u32 _r1626,[_d805];_L409: ld.b64 _d806,[_d851+192];
-ld.b64 _d807,[_d806+8];setp.eq.b64 _p613,_d807,0;@_p613 bra _L410;ld.relaxed.sys.global.u32 _r1443,[_d807];shl.b32 _r1444,_r1443,4;and.b32 _r1627,_r1444,65520;_L410:
-ld.acquire.gpu.global.u64 _d808,[_d52];cvt.u32.u64 _r1445,_d808;add.s32 _r1446,_r1626,_r1445;shl.b32 _r1447,_r1446,17;or.b32 _r1448,_r1447,_r1627;or.b32 _r1628,_r1448,65536;
-xor.b32 _r1449,_r1628,_r1608;setp.gt.u32 _p614,_r1449,65535;@_p614 bra _L411;setp.gt.u32 _p615,_r1449,15;or.pred _p616,_p613,_p615;and.b32 _r1450,_r1608,15;selp.b32 _r1451,1,0,_p616;
-add.s32 _r1452,_r1450,_r1451;or.b32 _r1628,_r1452,_r1628;_L411: shr.u32 _r1453,_r1628,3;and.b32 _r1454,_r1453,1;setp.ne.b32 _p617,_r1454,0;setp.ne.b32 _p618,_r1629,6;or.pred _p619,_p618,_p617;
-ld.b64 _d111,[_d851+192];@_p619 bra _L412;ld.b64 _d809,[_d111];shr.u64 _d878,_d809,3;mov.b32 _r1608,_r1628;bra.uni _L349;_L380: ld.relaxed.gpu.global.u64 _d880,[_d52];_L413: .pragma "nounroll";
+setp.eq.b64 _p589,_d108,_d882;mov.b64 _d882,_d108;@_p589 bra _L397;bra.uni _L398;_L397: @_p578 bra _L396;mov.b32 _r1430,0;st.relaxed.gpu.global.u32 [_d850],_r1430;_L396:
+ld.acquire.gpu.global.u64 _d883,[_d52];cvt.u32.u64 _r1431,_d883;sub.s32 _r1615,_r1431,_r1624;_L387: setp.lt.u64 _p590,_d883,4294967296;setp.lt.s32 _p591,_r1615,0;mov.b32 _r1617,26;
+and.pred _p592,_p590,_p591;@_p592 bra _L386;{ .reg .b32 tmp; mov.b64 {tmp,_r1432},_d883; }setp.gt.u64 _p593,_d883,111669149695;selp.b32 _r183,24,_r1432,_p593;mov.b32 _r1616,7;
+setp.eq.b32 _p594,_r183,10;@_p594 bra _L399;setp.eq.b32 _p595,_r183,6;@_p595 bra _L399;setp.ne.b32 _p596,_r183,0;@_p596 bra _L400;mov.b32 _r1616,26;bra.uni _L399;_L400: mov.b32 _r1616,_r183;_L399:
+setp.eq.b32 _p597,_r1616,26;selp.b32 _r1617,0,_r1616,_p597;_L386: setp.ne.b32 _p598,_r1617,26;or.pred _p599,_p650,_p598;selp.b32 _r1618,_r1617,6,_p598;@_p599 bra _L401;mov.u64 _d796,%%globaltimer;
+sub.s64 _d109,_d796,_d788;min.u64 _d797,_d878,3000;setp.gt.u64 _p600,_d797,_d109;@_p600 bra _L402;shr.u64 _d798,_d796,17;cvt.u32.u64 _r1433,_d798;or.b32 _r1437,_r1433,1;add.s64 _d799,_d105,32;
+ld.relaxed.gpu.global.u32 _r1436,[_d799];sub.s32 _r1434,_r1436,_r1437;setp.lt.u32 _p601,_r1434,3;@_p601 bra _L402;setp.ne.b32 _p602,_r1436,0;@_p602 bra _L403;bra.uni _L404;_L403:
+atom.relaxed.gpu.global.cas.b32 _r1435,[_d799],_r1436,_r1437;setp.eq.b32 _p603,_r1435,_r1436;@_p603 bra _L404;bra.uni _L402;_L404: ld.b64 _d110,[_d105+24];setp.eq.b64 _p604,_d110,0;mov.pred _p651,0;
+@_p604 bra _L405;ld.relaxed.sys.global.u32 _r1438,[_d110];setp.ne.b32 _p651,_r1438,0;_L405: setp.eq.b32 _p605,_r1436,0;xor.pred _p606,_p605,_p651;not.pred _p607,_p606;@_p607 bra _L406;
+selp.b32 _r1439,0,_r1437,_p651;st.relaxed.gpu.global.u32 [_d799],_r1439;_L406: mov.b32 _r1618,10;@_p651 bra _L401;_L402: setp.ge.u64 _p650,_d109,_d878;setp.lt.u64 _p608,_d109,32001;@_p608 bra _L385;
+shr.u64 _d800,_d109,7;min.u64 _d801,_d800,4000;cvt.u32.u64 _r1440,_d801;nanosleep.u32 _r1440;bra.uni _L385;_L401: mov.u64 _d802,%%globaltimer;sub.s64 _d804,_d802,_d788;setp.lt.u64 _p610,_d804,50000;
+@_p610 bra _L407;atom.relaxed.gpu.global.add.u64 _d803,[_d56],_d804;_L407: setp.gt.u32 _p609,_r1618,25;selp.b32 _r1622,24,_r1618,_p609;setp.eq.b32 _p611,_r1622,0;mov.b32 _r1623,0;@_p611 bra _L408;
+ld.b64 _d805,[_d851+184];setp.eq.b64 _p612,_d805,0;mov.b32 _r1620,0;mov.b32 _r1619,_r1620;@_p612 bra _L409;ld.relaxed.sys.global.u32 _r1619,[_d805];_L409: ld.b64 _d806,[_d851+192];
+ld.b64 _d807,[_d806+8];setp.eq.b64 _p613,_d807,0;@_p613 bra _L410;ld.relaxed.sys.global.u32 _r1441,[_d807];shl.b32 _r1442,_r1441,4;and.b32 _r1620,_r1442,65520;_L410:
+ld.acquire.gpu.global.u64 _d808,[_d52];cvt.u32.u64 _r1443,_d808;add.s32 _r1444,_r1619,_r1443;shl.b32 _r1445,_r1444,17;or.b32 _r1446,_r1445,_r1620;or.b32 _r1621,_r1446,65536;
+xor.b32 _r1447,_r1621,_r1601;setp.gt.u32 _p614,_r1447,65535;@_p614 bra _L411;setp.gt.u32 _p615,_r1447,15;or.pred _p616,_p613,_p615;and.b32 _r1448,_r1601,15;selp.b32 _r1449,1,0,_p616;
+add.s32 _r1450,_r1448,_r1449;or.b32 _r1621,_r1450,_r1621;_L411: shr.u32 _r1451,_r1621,3;and.b32 _r1452,_r1451,1;setp.ne.b32 _p617,_r1452,0;setp.ne.b32 _p618,_r1622,6;or.pred _p619,_p618,_p617;
+ld.b64 _d111,[_d851+192];@_p619 bra _L412;ld.b64 _d809,[_d111];shr.u64 _d878,_d809,3;mov.b32 _r1601,_r1621;bra.uni _L349;_L380: ld.relaxed.gpu.global.u64 _d880,[_d52];_L413: .pragma "nounroll";
 shr.u64 _d103,_d880,32;setp.ne.b64 _p533,_d103,0;@_p533 bra _L414;or.b64 _d744,_d880,25769803776;atom.release.gpu.global.cas.b64 _d104,[_d52],_d880,_d744;setp.eq.b64 _p537,_d104,_d880;
-mov.b32 _r1621,6;mov.b64 _d880,_d104;@_p537 bra _L415;bra.uni _L413;_L414: cvt.u32.u64 _r1296,_d103;setp.gt.u64 _p534,_d880,111669149695;selp.b32 _r161,24,_r1296,_p534;mov.b32 _r1621,7;
-setp.eq.b32 _p535,_r161,6;@_p535 bra _L415;setp.eq.b32 _p536,_r161,10;@_p536 bra _L415;mov.b32 _r1621,_r161;_L415: mov.b64 _d746,4;atom.relaxed.gpu.global.or.b64 _d745,[_d851],_d746;bra.uni _L350;
-_L412: ld.b64 _d810,[_d111+96];setp.eq.b64 _p620,_d810,0;@_p620 bra _L416;add.s64 _d811,_d111,104;mov.b32 _r1456,1;atom.relaxed.gpu.global.add.u32 _r1455,[_d811],_r1456;add.s32 _r184,_r1455,1;
-and.b32 _r185,_r184,15;shl.b32 _r1458,_r1456,_r185;add.s64 _d825,_d111,108;atom.acquire.gpu.global.or.b32 _r1457,[_d825],_r1458;and.b32 _r1459,_r1458,_r1457;setp.ne.b32 _p621,_r1459,0;
+mov.b32 _r1614,6;mov.b64 _d880,_d104;@_p537 bra _L415;bra.uni _L413;_L414: cvt.u32.u64 _r1294,_d103;setp.gt.u64 _p534,_d880,111669149695;selp.b32 _r161,24,_r1294,_p534;mov.b32 _r1614,7;
+setp.eq.b32 _p535,_r161,6;@_p535 bra _L415;setp.eq.b32 _p536,_r161,10;@_p536 bra _L415;mov.b32 _r1614,_r161;_L415: mov.b64 _d746,4;atom.relaxed.gpu.global.or.b64 _d745,[_d851],_d746;bra.uni _L350;
+_L412: ld.b64 _d810,[_d111+96];setp.eq.b64 _p620,_d810,0;@_p620 bra _L416;add.s64 _d811,_d111,104;mov.b32 _r1454,1;atom.relaxed.gpu.global.add.u32 _r1453,[_d811],_r1454;add.s32 _r184,_r1453,1;
+and.b32 _r185,_r184,15;shl.b32 _r1456,_r1454,_r185;add.s64 _d825,_d111,108;atom.acquire.gpu.global.or.b32 _r1455,[_d825],_r1456;and.b32 _r1457,_r1456,_r1455;setp.ne.b32 _p621,_r1457,0;
 @_p621 bra _L416;ld.b64 _d826,[_d111+96];mul.wide.u32 _d827,_r185,64;add.s64 _d812,_d826,_d827;mov.b64 _d813,0;st.relaxed.sys.global.u64 [_d812],_d813;fence.acq_rel.sys;
 ld.relaxed.gpu.global.u64 _d814,[_d851];shr.u64 _d819,_d814,32;ld.acquire.gpu.global.u64 _d815,[_d52];and.b64 _d817,_d815,4294967295;add.s64 _d816,_d812,40;st.relaxed.sys.global.u64 [_d816],_d817;
 add.s64 _d818,_d812,32;st.relaxed.sys.global.u64 [_d818],_d819;add.s64 _d820,_d812,24;st.relaxed.sys.global.u64 [_d820],_d813;add.s64 _d821,_d812,16;st.relaxed.sys.global.u64 [_d821],_d851;
-shl.b32 _r1467,_r1629,16;or.b32 _r1468,_r1467,774;mov.u32 _r1460,%%ctaid.x;mov.u32 _r1461,%%ctaid.y;mov.u32 _r1462,%%ctaid.z;mov.u32 _r1463,%%nctaid.y;mad.lo.s32 _r1469,_r1463,_r1462,_r1461;
-mov.u32 _r1464,%%nctaid.x;mad.lo.s32 _r1470,_r1469,_r1464,_r1460;cvt.u64.u32 _d828,_r1470;shl.b64 _d829,_d828,32;cvt.u64.u32 _d830,_r1468;or.b64 _d823,_d829,_d830;add.s64 _d822,_d812,8;
-st.relaxed.sys.global.u64 [_d822],_d823;cvt.u64.u32 _d824,_r184;st.release.sys.global.u64 [_d812],_d824;not.b32 _r1466,_r1458;atom.release.gpu.global.and.b32 _r1465,[_d825],_r1466;_L416:
-ld.relaxed.gpu.global.u64 _d884,[_d52];_L417: .pragma "nounroll";shr.u64 _d112,_d884,32;setp.ne.b64 _p622,_d112,0;@_p622 bra _L418;cvt.u64.u32 _d832,_r1629;shl.b64 _d833,_d832,32;
-or.b64 _d831,_d884,_d833;atom.release.gpu.global.cas.b64 _d113,[_d52],_d884,_d831;setp.eq.b64 _p626,_d113,_d884;mov.b64 _d884,_d113;@_p626 bra _L419;bra.uni _L417;_L418: cvt.u32.u64 _r1471,_d112;
-setp.gt.u64 _p623,_d884,111669149695;selp.b32 _r186,24,_r1471,_p623;mov.b32 _r1629,7;setp.eq.b32 _p624,_r186,6;@_p624 bra _L419;setp.eq.b32 _p625,_r186,10;@_p625 bra _L419;mov.b32 _r1629,_r186;_L419:
-mov.b64 _d835,4;atom.relaxed.gpu.global.or.b64 _d834,[_d851],_d835;mov.b32 _r1630,_r1629;_L408: setp.ne.b32 _p627,_r1630,0;mov.b64 _d885,0;mov.b32 _r1631,_r1630;@_p627 bra _L179;
-ld.b64 _d838,[_d851+224];add.s64 _d836,_d838,_d845;ld.relaxed.sys.global.u64 _d885,[_d836];mov.b32 _r1474,1;shl.b32 _r1475,_r1474,_r1563;not.b32 _r1473,_r1475;add.s64 _d837,_d851,540;
-atom.release.gpu.global.and.b32 _r1472,[_d837],_r1473;mov.pred _p652,0;mov.pred _p637,-1;mov.b32 _r1631,0;@_p636 bra _L9;bra.uni _L179;_L344: ld.relaxed.gpu.global.u64 _d877,[_d52];_L420:
+shl.b32 _r1465,_r1622,16;or.b32 _r1466,_r1465,774;mov.u32 _r1458,%%ctaid.x;mov.u32 _r1459,%%ctaid.y;mov.u32 _r1460,%%ctaid.z;mov.u32 _r1461,%%nctaid.y;mad.lo.s32 _r1467,_r1461,_r1460,_r1459;
+mov.u32 _r1462,%%nctaid.x;mad.lo.s32 _r1468,_r1467,_r1462,_r1458;cvt.u64.u32 _d828,_r1468;shl.b64 _d829,_d828,32;cvt.u64.u32 _d830,_r1466;or.b64 _d823,_d829,_d830;add.s64 _d822,_d812,8;
+st.relaxed.sys.global.u64 [_d822],_d823;cvt.u64.u32 _d824,_r184;st.release.sys.global.u64 [_d812],_d824;not.b32 _r1464,_r1456;atom.release.gpu.global.and.b32 _r1463,[_d825],_r1464;_L416:
+ld.relaxed.gpu.global.u64 _d884,[_d52];_L417: .pragma "nounroll";shr.u64 _d112,_d884,32;setp.ne.b64 _p622,_d112,0;@_p622 bra _L418;cvt.u64.u32 _d832,_r1622;shl.b64 _d833,_d832,32;
+or.b64 _d831,_d884,_d833;atom.release.gpu.global.cas.b64 _d113,[_d52],_d884,_d831;setp.eq.b64 _p626,_d113,_d884;mov.b64 _d884,_d113;@_p626 bra _L419;bra.uni _L417;_L418: cvt.u32.u64 _r1469,_d112;
+setp.gt.u64 _p623,_d884,111669149695;selp.b32 _r186,24,_r1469,_p623;mov.b32 _r1622,7;setp.eq.b32 _p624,_r186,6;@_p624 bra _L419;setp.eq.b32 _p625,_r186,10;@_p625 bra _L419;mov.b32 _r1622,_r186;_L419:
+mov.b64 _d835,4;atom.relaxed.gpu.global.or.b64 _d834,[_d851],_d835;mov.b32 _r1623,_r1622;_L408: setp.ne.b32 _p627,_r1623,0;mov.b64 _d885,0;mov.b32 _r1624,_r1623;@_p627 bra _L179;
+ld.b64 _d838,[_d851+224];add.s64 _d836,_d838,_d845;ld.relaxed.sys.global.u64 _d885,[_d836];mov.b32 _r1472,1;shl.b32 _r1473,_r1472,_r1556;not.b32 _r1471,_r1473;add.s64 _d837,_d851,540;
+atom.release.gpu.global.and.b32 _r1470,[_d837],_r1471;mov.pred _p652,0;mov.pred _p637,-1;mov.b32 _r1624,0;@_p636 bra _L9;bra.uni _L179;_L344: ld.relaxed.gpu.global.u64 _d877,[_d52];_L420:
 .pragma "nounroll";shr.u64 _d96,_d877,32;setp.ne.b64 _p479,_d96,0;@_p479 bra _L421;or.b64 _d686,_d877,25769803776;atom.release.gpu.global.cas.b64 _d97,[_d52],_d877,_d686;setp.eq.b64 _p483,_d97,_d877;
-mov.b32 _r1596,6;mov.b64 _d877,_d97;@_p483 bra _L422;bra.uni _L420;_L421: cvt.u32.u64 _r1159,_d96;setp.gt.u64 _p480,_d877,111669149695;selp.b32 _r136,24,_r1159,_p480;mov.b32 _r1596,7;
-setp.eq.b32 _p481,_r136,6;@_p481 bra _L422;setp.eq.b32 _p482,_r136,10;@_p482 bra _L422;mov.b32 _r1596,_r136;_L422: mov.b64 _d688,4;atom.relaxed.gpu.global.or.b64 _d687,[_d851],_d688;bra.uni _L314;
-_L180: mov.u32 _r1476,%%lanemask_lt; shr.u32 _r1476,_r1476,31;cvt.u64.u32 _d839,_r1476;or.b64 _d51,_d115,_d839;@_p635 bra _L423;bra.uni _L424;_L423: fence.acq_rel.sys;bra.uni _L425;_L424:
+mov.b32 _r1589,6;mov.b64 _d877,_d97;@_p483 bra _L422;bra.uni _L420;_L421: cvt.u32.u64 _r1157,_d96;setp.gt.u64 _p480,_d877,111669149695;selp.b32 _r136,24,_r1157,_p480;mov.b32 _r1589,7;
+setp.eq.b32 _p481,_r136,6;@_p481 bra _L422;setp.eq.b32 _p482,_r136,10;@_p482 bra _L422;mov.b32 _r1589,_r136;_L422: mov.b64 _d688,4;atom.relaxed.gpu.global.or.b64 _d687,[_d851],_d688;bra.uni _L314;
+_L180: mov.u32 _r1474,%%lanemask_lt; shr.u32 _r1474,_r1474,31;cvt.u64.u32 _d839,_r1474;or.b64 _d51,_d115,_d839;@_p635 bra _L423;bra.uni _L424;_L423: fence.acq_rel.sys;bra.uni _L425;_L424:
 fence.acq_rel.gpu;_L425: atom.relaxed.sys.global.add.u64 _d885,[_d3],_d51;add.s64 _d840,_d4,520;mov.b64 _d841,0;st.relaxed.gpu.global.u64 [_d840],_d841;@_p635 bra _L426;bra.uni _L427;_L426:
-fence.acq_rel.sys;mov.pred _p652,0;mov.b32 _r1631,0;bra.uni _L179;_L427: fence.acq_rel.gpu;mov.pred _p652,0;mov.b32 _r1631,0;_L179: selp.b64 _d886,0,_d885,_p652;selp.b32 _r1632,_r1631,26,_p652;_L6:
-setp.eq.b32 _p628,_r1632,26;selp.b32 _r1633,0,_r1632,_p628;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r217,0; setp.ne.u32 part,_r1505,0;
-@part barrier.red.popc.u32 _r1477,_r1506,_r1505,vote; @!part barrier.red.popc.u32 _r1477,0,vote; }@_p9 bra _L428;st.shared.u32 [_r1504],_r1633;_L428: setp.eq.b32 _p629,_r1503,0;
-selp.b32 _r1483,1,0,_p629;{ .reg .pred vote,part; setp.ne.u32 vote,_r1483,0; setp.ne.u32 part,_r1505,0;
-@part barrier.red.popc.u32 _r1478,_r1506,_r1505,vote; @!part barrier.red.popc.u32 _r1478,0,vote; }ld.shared.u32 _r1479,[_r1504];mov.b32 _r1481,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1481,0; setp.ne.u32 part,_r1505,0;@part barrier.red.popc.u32 _r1480,_r1506,_r1505,vote; @!part barrier.red.popc.u32 _r1480,0,vote; }
-setp.gt.u32 _p630,_r1479,25;selp.b32 _r1634,24,_r1479,_p630;setp.ne.b32 _p631,_r1634,0;@_p631 bra _L429;mov.b64 _d842,%8;@_p9 bra _L430;st.shared.u64 [_r1504],_d886;_L430:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1483,0; setp.ne.u32 part,_r1505,0;@part barrier.red.popc.u32 _r1482,_r1506,_r1505,vote; @!part barrier.red.popc.u32 _r1482,0,vote; }
-ld.shared.u64 _d843,[_r1504];mov.b32 _r1485,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1485,0; setp.ne.u32 part,_r1505,0;
-@part barrier.red.popc.u32 _r1484,_r1506,_r1505,vote; @!part barrier.red.popc.u32 _r1484,0,vote; }setp.eq.b64 _p632,_d842,0;mov.b32 _r1634,26;@_p632 bra _L429;mov.b64 _out,_d843;mov.b32 _wrote,1;
-_L429: setp.eq.b32 _p633,_r1634,26;selp.b32 _r1486,0,_r1634,_p633;mov.b32 _v0,_r1486;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+fence.acq_rel.sys;mov.pred _p652,0;mov.b32 _r1624,0;bra.uni _L179;_L427: fence.acq_rel.gpu;mov.pred _p652,0;mov.b32 _r1624,0;_L179: selp.b64 _d886,0,_d885,_p652;selp.b32 _r1625,_r1624,26,_p652;_L6:
+setp.eq.b32 _p628,_r1625,26;selp.b32 _r1626,0,_r1625,_p628;_L5: { .reg .pred part; setp.ne.u32 part,_r1498,0; @part barrier.sync _r1499,_r1498; @!part barrier.sync 0; }@_p9 bra _L428;
+st.shared.u32 [_r1497],_r1626;_L428: setp.eq.b32 _p629,_r1496,0;selp.b32 _r1478,1,0,_p629;{ .reg .pred vote,part; setp.ne.u32 vote,_r1478,0; setp.ne.u32 part,_r1498,0;
+@part barrier.red.popc.u32 _r1475,_r1499,_r1498,vote; @!part barrier.red.popc.u32 _r1475,0,vote; }ld.shared.u32 _r1476,[_r1497];
+{ .reg .pred part; setp.ne.u32 part,_r1498,0; @part barrier.sync _r1499,_r1498; @!part barrier.sync 0; }setp.gt.u32 _p630,_r1476,25;selp.b32 _r1627,24,_r1476,_p630;setp.ne.b32 _p631,_r1627,0;
+@_p631 bra _L429;mov.b64 _d842,%8;@_p9 bra _L430;st.shared.u64 [_r1497],_d886;_L430: { .reg .pred vote,part; setp.ne.u32 vote,_r1478,0; setp.ne.u32 part,_r1498,0;
+@part barrier.red.popc.u32 _r1477,_r1499,_r1498,vote; @!part barrier.red.popc.u32 _r1477,0,vote; }ld.shared.u64 _d843,[_r1497];
+{ .reg .pred part; setp.ne.u32 part,_r1498,0; @part barrier.sync _r1499,_r1498; @!part barrier.sync 0; }setp.eq.b64 _p632,_d842,0;mov.b32 _r1627,26;@_p632 bra _L429;
+mov.b64 _out,_d843;mov.b32 _wrote,1;_L429: setp.eq.b32 _p633,_r1627,26;selp.b32 _r1479,0,_r1627,_p633;mov.b32 _v0,_r1479;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -3361,606 +3359,604 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_compare_swap_block(peal
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<653>;.reg .b16 _s<21>;.reg .b32 _r<1641>;.reg .b64 _d<888>;mov.u32 _r188,%11;setp.ne.b32 _p2,_r188,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<653>;.reg .b16 _s<21>;.reg .b32 _r<1634>;.reg .b64 _d<888>;mov.u32 _r188,%11;setp.ne.b32 _p2,_r188,0;
 mov.u32 _r189,%%ntid.x;mov.u32 _r190,%%ntid.y;mov.u32 _r191,%%tid.z;mov.u32 _r192,%%tid.y;mad.lo.s32 _r195,_r191,_r190,_r192;mov.u32 _r193,%%tid.x;mad.lo.s32 _r1,_r195,_r189,_r193;
 mul.lo.s32 _r196,_r190,_r189;mov.u32 _r194,%%ntid.z;mul.lo.s32 _r2,_r196,_r194;@_p2 bra _L0;bra.uni _L1;_L0: and.b32 _r198,_r1,-128;sub.s32 _r199,_r2,_r198;min.u32 _r200,_r199,128;
-and.b32 _r201,_r200,31;setp.eq.b32 _p3,_r201,0;and.b32 _r202,_r200,224;add.s32 _r203,_r202,32;selp.b32 _r1511,_r200,_r203,_p3;shr.u32 _r204,_r1,7;sub.s32 _r1512,15,_r204;and.b32 _r1509,_r1,127;
-mov.u32 _r197,%10;shl.b32 _r205,_r204,3;add.s32 _r1510,_r205,_r197;bra.uni _L2;_L1: mov.b32 _r207,1;mov.b32 _r1511,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r207,0; setp.ne.u32 part,_r1511,0;
-@part barrier.red.popc.u32 _r206,_r1511,_r1511,vote; @!part barrier.red.popc.u32 _r206,0,vote; }setp.eq.b32 _p4,_r206,_r2;mov.b32 _r1509,_r1;@_p4 bra _L3;mov.b32 _r209,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r207,0; vote.sync.ballot.b32 _r208,vote,_r209; }mov.u32 _r210,%%lanemask_lt;and.b32 _r211,_r210,_r208;popc.b32 _r1509,_r211;setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r214,0;mov.b32 _r1507,_r214;mov.b32 _r1508,_r214;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r1508;selp.b32 _r213,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r213,0; setp.ne.u32 part,_r214,0;@part barrier.red.popc.u32 _r212,_r214,_r214,vote; @!part barrier.red.popc.u32 _r212,0,vote; }setp.lt.u32 _p7,_r1508,_r3;
-selp.b32 _r215,_r212,0,_p7;add.s32 _r1509,_r215,_r1509;add.s32 _r1508,_r1508,1;add.s32 _r1507,_r1507,32;setp.lt.u32 _p8,_r1507,_r2;@_p8 bra _L4;_L3: mov.u32 _r1510,%10;mov.b32 _r1512,_r1511;_L2:
-mov.b32 _r217,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r217,0; setp.ne.u32 part,_r1511,0;@part barrier.red.popc.u32 _r216,_r1512,_r1511,vote; @!part barrier.red.popc.u32 _r216,0,vote; }
-setp.ne.b32 _p9,_r1509,0;mov.b64 _d887,0;mov.b32 _r1639,_r217;@_p9 bra _L5;mov.b64 _d120,%3;mov.b64 _d1,%4;shr.u64 _d116,_d1,59;setp.ne.b64 _p10,_d116,7;setp.ne.b64 _p11,_d116,0;
-selp.b32 _r218,11,1,_p11;selp.b32 _r1638,_r218,1,_p10;and.b64 _d117,_d1,-72057594037927936;setp.ne.b64 _p12,_d117,4467570830351532032;setp.eq.b64 _p13,_d120,0;mov.b64 _d887,0;or.pred _p14,_p12,_p13;
-@_p14 bra _L6;mov.b32 _r187,%8;mov.b64 _d114,%5;ld.relaxed.gpu.global.v2.u64 {_d118,_d119},[_d120];add.s64 _d123,_d120,16;ld.relaxed.gpu.global.v2.u64 {_d121,_d122},[_d123];add.s64 _d126,_d120,32;
-ld.relaxed.gpu.global.v2.u64 {_d124,_d125},[_d126];add.s64 _d127,_d120,64;ld.relaxed.gpu.global.u32 _r219,[_d127];add.s64 _d2,_d118,_d114;and.b64 _d129,_d2,7;setp.eq.b64 _p16,_d129,0;
-shr.u64 _d130,_d122,41;cvt.u32.u64 _r220,_d130;cvt.u32.u64 _r221,_d1;setp.eq.b32 _p17,_r220,_r221;shr.u64 _d131,_d122,40;cvt.u32.u64 _r222,_d131;shl.b32 _r223,_r221,1;setp.eq.b32 _p18,_r222,_r223;
-selp.b32 _r224,3,1,_p18;setp.ge.u64 _p19,_d119,_d114;sub.s64 _d132,_d119,_d114;setp.gt.u64 _p20,_d132,7;selp.b32 _r225,_r224,2,_p17;shr.u64 _d133,_d1,48;cvt.u32.u64 _r226,_d133;
-and.b32 _r227,_r226,255;setp.gt.u32 _p21,_r187,_r227;selp.b32 _r228,5,26,_p21;selp.b32 _r229,_r228,4,_p16;selp.b32 _r230,_r229,_r225,_p18;selp.b32 _r231,_r230,_r225,_p20;
-selp.b32 _r1638,_r231,_r225,_p19;setp.ne.b32 _p22,_r1638,26;@_p22 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d122; }and.b32 _r232,_r4,34;setp.ne.b32 _p23,_r232,2;and.b32 _r233,_r4,40;
-setp.ne.b32 _p24,_r233,0;mov.b32 _r1638,25;and.pred _p25,_p23,_p24;@_p25 bra _L6;mul.wide.u32 _d134,_r187,640;add.s64 _d4,_d121,_d134;and.b32 _r5,_r4,2;setp.eq.b32 _p26,_r5,0;mov.pred _p636,0;
-mov.pred _p635,_p636;@_p26 bra _L7;and.b32 _r6,_r4,4;add.s64 _d135,_d4,392;setp.eq.b32 _p27,_r6,0;ld.relaxed.gpu.global.u32 _r234,[_d135];setp.ne.b32 _p28,_r234,0;or.pred _p635,_p27,_p28;_L7:
-setp.eq.b64 _p15,_d124,0;add.s64 _d128,_d124,_d114;and.b32 _r235,_r4,128;setp.eq.b32 _p29,_r235,0;@_p29 bra _L8;ld.b64 _d136,[_d4+200];setp.ne.b64 _p636,_d136,0;_L8: mov.b64 _d115,%7;mov.b64 _d840,%6;
+and.b32 _r201,_r200,31;setp.eq.b32 _p3,_r201,0;and.b32 _r202,_r200,224;add.s32 _r203,_r202,32;selp.b32 _r1504,_r200,_r203,_p3;shr.u32 _r204,_r1,7;sub.s32 _r1505,15,_r204;and.b32 _r1502,_r1,127;
+mov.u32 _r197,%10;shl.b32 _r205,_r204,3;add.s32 _r1503,_r205,_r197;bra.uni _L2;_L1: mov.b32 _r207,1;mov.b32 _r1504,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r207,0; setp.ne.u32 part,_r1504,0;
+@part barrier.red.popc.u32 _r206,_r1504,_r1504,vote; @!part barrier.red.popc.u32 _r206,0,vote; }setp.eq.b32 _p4,_r206,_r2;mov.b32 _r1502,_r1;@_p4 bra _L3;mov.b32 _r209,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r207,0; vote.sync.ballot.b32 _r208,vote,_r209; }mov.u32 _r210,%%lanemask_lt;and.b32 _r211,_r210,_r208;popc.b32 _r1502,_r211;setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r214,0;mov.b32 _r1500,_r214;mov.b32 _r1501,_r214;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r1501;selp.b32 _r213,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r213,0; setp.ne.u32 part,_r214,0;@part barrier.red.popc.u32 _r212,_r214,_r214,vote; @!part barrier.red.popc.u32 _r212,0,vote; }setp.lt.u32 _p7,_r1501,_r3;
+selp.b32 _r215,_r212,0,_p7;add.s32 _r1502,_r215,_r1502;add.s32 _r1501,_r1501,1;add.s32 _r1500,_r1500,32;setp.lt.u32 _p8,_r1500,_r2;@_p8 bra _L4;_L3: mov.u32 _r1503,%10;mov.b32 _r1505,_r1504;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r1504,0; @part barrier.sync _r1505,_r1504; @!part barrier.sync 0; }setp.ne.b32 _p9,_r1502,0;mov.b32 _r1632,0;mov.b64 _d887,0;@_p9 bra _L5;mov.b64 _d120,%3;
+mov.b64 _d1,%4;shr.u64 _d116,_d1,59;setp.ne.b64 _p10,_d116,7;setp.ne.b64 _p11,_d116,0;selp.b32 _r216,11,1,_p11;selp.b32 _r1631,_r216,1,_p10;and.b64 _d117,_d1,-72057594037927936;
+setp.ne.b64 _p12,_d117,4467570830351532032;setp.eq.b64 _p13,_d120,0;mov.b64 _d887,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r187,%8;mov.b64 _d114,%5;
+ld.relaxed.gpu.global.v2.u64 {_d118,_d119},[_d120];add.s64 _d123,_d120,16;ld.relaxed.gpu.global.v2.u64 {_d121,_d122},[_d123];add.s64 _d126,_d120,32;ld.relaxed.gpu.global.v2.u64 {_d124,_d125},[_d126];
+add.s64 _d127,_d120,64;ld.relaxed.gpu.global.u32 _r217,[_d127];add.s64 _d2,_d118,_d114;and.b64 _d129,_d2,7;setp.eq.b64 _p16,_d129,0;shr.u64 _d130,_d122,41;cvt.u32.u64 _r218,_d130;
+cvt.u32.u64 _r219,_d1;setp.eq.b32 _p17,_r218,_r219;shr.u64 _d131,_d122,40;cvt.u32.u64 _r220,_d131;shl.b32 _r221,_r219,1;setp.eq.b32 _p18,_r220,_r221;selp.b32 _r222,3,1,_p18;
+setp.ge.u64 _p19,_d119,_d114;sub.s64 _d132,_d119,_d114;setp.gt.u64 _p20,_d132,7;selp.b32 _r223,_r222,2,_p17;shr.u64 _d133,_d1,48;cvt.u32.u64 _r224,_d133;and.b32 _r225,_r224,255;
+setp.gt.u32 _p21,_r187,_r225;selp.b32 _r226,5,26,_p21;selp.b32 _r227,_r226,4,_p16;selp.b32 _r228,_r227,_r223,_p18;selp.b32 _r229,_r228,_r223,_p20;selp.b32 _r1631,_r229,_r223,_p19;
+setp.ne.b32 _p22,_r1631,26;@_p22 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d122; }and.b32 _r230,_r4,34;setp.ne.b32 _p23,_r230,2;and.b32 _r231,_r4,40;setp.ne.b32 _p24,_r231,0;mov.b32 _r1631,25;
+and.pred _p25,_p23,_p24;@_p25 bra _L6;mul.wide.u32 _d134,_r187,640;add.s64 _d4,_d121,_d134;and.b32 _r5,_r4,2;setp.eq.b32 _p26,_r5,0;mov.pred _p636,0;mov.pred _p635,_p636;@_p26 bra _L7;
+and.b32 _r6,_r4,4;add.s64 _d135,_d4,392;setp.eq.b32 _p27,_r6,0;ld.relaxed.gpu.global.u32 _r232,[_d135];setp.ne.b32 _p28,_r232,0;or.pred _p635,_p27,_p28;_L7: setp.eq.b64 _p15,_d124,0;
+add.s64 _d128,_d124,_d114;and.b32 _r233,_r4,128;setp.eq.b32 _p29,_r233,0;@_p29 bra _L8;ld.b64 _d136,[_d4+200];setp.ne.b64 _p636,_d136,0;_L8: mov.b64 _d115,%7;mov.b64 _d840,%6;
 selp.b64 _d3,0,_d128,_p15;mov.pred _p637,0;mov.b64 _d886,0;mov.b64 _d852,_d4;_L9: .pragma "nounroll";not.pred _p30,_p636;setp.ne.b32 _p634,_r5,0;add.s64 _d402,_d852,528;add.s64 _d393,_d852,536;
-@_p30 bra _L10;ld.b32 _r236,[_d852+248];setp.eq.b32 _p31,_r236,0;mov.b32 _r1637,0;@_p31 bra _L11;add.s64 _d5,_d852,384;mov.b32 _r1513,0;mov.b64 _d853,100000;_L12: .pragma "nounroll";
+@_p30 bra _L10;ld.b32 _r234,[_d852+248];setp.eq.b32 _p31,_r234,0;mov.b32 _r1630,0;@_p31 bra _L11;add.s64 _d5,_d852,384;mov.b32 _r1506,0;mov.b64 _d853,100000;_L12: .pragma "nounroll";
 ld.relaxed.gpu.global.u64 _d137,[_d852];{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d137; }mov.u64 _d138,%%globaltimer;ld.b64 _d6,[_d852+192];mov.pred _p638,0;mov.pred _p639,_p638;_L13: .pragma "nounroll";
-add.s64 _d140,_d852,512;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s64 _d141,_d852,548;ld.relaxed.gpu.global.u32 _r237,[_d141];setp.eq.b32 _p32,_r237,0;selp.b64 _d144,252,248,_p32;
-add.s64 _d145,_d852,_d144;ld.b32 _r238,[_d145];ld.relaxed.gpu.global.u64 _d142,[_d852];ld.acquire.gpu.global.u64 _d143,[_d5];shr.u64 _d146,_d143,32;setp.ne.b64 _p33,_d146,0;@_p33 bra _L14;
-cvt.u64.u32 _d7,_r238;cvt.u32.u64 _r239,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r240},_d139; }cvt.u32.u64 _r241,_d139;sub.s32 _r242,_r240,_r241;setp.lt.u32 _p34,_r242,_r239;sub.s32 _r243,_r240,_r7;
-{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d142; }sub.s32 _r244,_r10,_r7;setp.gt.u32 _p35,_r243,_r244;or.pred _p36,_p34,_p35;@_p36 bra _L15;_L14: { .reg .b32 tmp; mov.b64 {tmp,_r9},_d143; }
-setp.gt.u64 _p127,_d143,111669149695;selp.b32 _r11,24,_r9,_p127;setp.eq.b32 _p128,_r11,0;@_p128 bra _L16;mov.b32 _r1531,7;setp.eq.b32 _p129,_r11,6;@_p129 bra _L17;setp.eq.b32 _p130,_r11,10;
-@_p130 bra _L17;mov.b32 _r1531,_r11;bra.uni _L17;_L16: mov.b32 _r1531,26;_L17: setp.eq.b32 _p131,_r1531,26;selp.b32 _r1532,0,_r1531,_p131;_L18: setp.eq.b32 _p132,_r1532,26;setp.ne.b32 _p133,_r1532,26;
-or.pred _p134,_p133,_p638;or.pred _p638,_p132,_p638;add.s64 _d29,_d852,544;@_p134 bra _L19;mov.b32 _r500,1;atom.relaxed.gpu.global.add.u32 _r499,[_d29],_r500;mov.pred _p638,-1;_L19:
-or.pred _p135,_p639,_p133;selp.b32 _r1533,_r1532,6,_p133;@_p135 bra _L20;mov.u64 _d284,%%globaltimer;sub.s64 _d30,_d284,_d138;min.u64 _d285,_d853,3000;setp.gt.u64 _p136,_d285,_d30;@_p136 bra _L21;
-shr.u64 _d286,_d284,17;cvt.u32.u64 _r501,_d286;or.b32 _r505,_r501,1;add.s64 _d287,_d6,32;ld.relaxed.gpu.global.u32 _r504,[_d287];sub.s32 _r502,_r504,_r505;setp.lt.u32 _p137,_r502,3;@_p137 bra _L21;
-setp.ne.b32 _p138,_r504,0;@_p138 bra _L22;bra.uni _L23;_L22: atom.relaxed.gpu.global.cas.b32 _r503,[_d287],_r504,_r505;setp.eq.b32 _p139,_r503,_r504;@_p139 bra _L23;bra.uni _L21;_L23:
-ld.b64 _d31,[_d6+24];setp.eq.b64 _p140,_d31,0;mov.pred _p640,0;@_p140 bra _L24;ld.relaxed.sys.global.u32 _r506,[_d31];setp.ne.b32 _p640,_r506,0;_L24: setp.eq.b32 _p141,_r504,0;
-xor.pred _p142,_p141,_p640;not.pred _p143,_p142;@_p143 bra _L25;selp.b32 _r507,0,_r505,_p640;st.relaxed.gpu.global.u32 [_d287],_r507;_L25: mov.b32 _r1533,10;@_p640 bra _L20;_L21:
-setp.ge.u64 _p639,_d30,_d853;setp.lt.u64 _p144,_d30,32001;@_p144 bra _L13;shr.u64 _d288,_d30,7;min.u64 _d289,_d288,4000;cvt.u32.u64 _r508,_d289;nanosleep.u32 _r508;bra.uni _L13;_L15:
-add.s32 _r12,_r239,_r10;cvt.u32.u64 _r245,_d143;add.s64 _d9,_d852,160;ld.b32 _r246,[_d852+160];sub.s32 _r247,_r245,_r12;add.s32 _r13,_r247,_r246;setp.gt.s32 _p37,_r13,-1;@_p37 bra _L26;bra.uni _L27;
-_L26: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d156,_d13,_d142;atom.relaxed.gpu.global.cas.b64 _d155,[_d852],_d142,_d156;setp.ne.b64 _p51,_d155,_d142;mov.b32 _r1532,26;@_p51 bra _L18;
+add.s64 _d140,_d852,512;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s64 _d141,_d852,548;ld.relaxed.gpu.global.u32 _r235,[_d141];setp.eq.b32 _p32,_r235,0;selp.b64 _d144,252,248,_p32;
+add.s64 _d145,_d852,_d144;ld.b32 _r236,[_d145];ld.relaxed.gpu.global.u64 _d142,[_d852];ld.acquire.gpu.global.u64 _d143,[_d5];shr.u64 _d146,_d143,32;setp.ne.b64 _p33,_d146,0;@_p33 bra _L14;
+cvt.u64.u32 _d7,_r236;cvt.u32.u64 _r237,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r238},_d139; }cvt.u32.u64 _r239,_d139;sub.s32 _r240,_r238,_r239;setp.lt.u32 _p34,_r240,_r237;sub.s32 _r241,_r238,_r7;
+{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d142; }sub.s32 _r242,_r10,_r7;setp.gt.u32 _p35,_r241,_r242;or.pred _p36,_p34,_p35;@_p36 bra _L15;_L14: { .reg .b32 tmp; mov.b64 {tmp,_r9},_d143; }
+setp.gt.u64 _p127,_d143,111669149695;selp.b32 _r11,24,_r9,_p127;setp.eq.b32 _p128,_r11,0;@_p128 bra _L16;mov.b32 _r1524,7;setp.eq.b32 _p129,_r11,6;@_p129 bra _L17;setp.eq.b32 _p130,_r11,10;
+@_p130 bra _L17;mov.b32 _r1524,_r11;bra.uni _L17;_L16: mov.b32 _r1524,26;_L17: setp.eq.b32 _p131,_r1524,26;selp.b32 _r1525,0,_r1524,_p131;_L18: setp.eq.b32 _p132,_r1525,26;setp.ne.b32 _p133,_r1525,26;
+or.pred _p134,_p133,_p638;or.pred _p638,_p132,_p638;add.s64 _d29,_d852,544;@_p134 bra _L19;mov.b32 _r498,1;atom.relaxed.gpu.global.add.u32 _r497,[_d29],_r498;mov.pred _p638,-1;_L19:
+or.pred _p135,_p639,_p133;selp.b32 _r1526,_r1525,6,_p133;@_p135 bra _L20;mov.u64 _d284,%%globaltimer;sub.s64 _d30,_d284,_d138;min.u64 _d285,_d853,3000;setp.gt.u64 _p136,_d285,_d30;@_p136 bra _L21;
+shr.u64 _d286,_d284,17;cvt.u32.u64 _r499,_d286;or.b32 _r503,_r499,1;add.s64 _d287,_d6,32;ld.relaxed.gpu.global.u32 _r502,[_d287];sub.s32 _r500,_r502,_r503;setp.lt.u32 _p137,_r500,3;@_p137 bra _L21;
+setp.ne.b32 _p138,_r502,0;@_p138 bra _L22;bra.uni _L23;_L22: atom.relaxed.gpu.global.cas.b32 _r501,[_d287],_r502,_r503;setp.eq.b32 _p139,_r501,_r502;@_p139 bra _L23;bra.uni _L21;_L23:
+ld.b64 _d31,[_d6+24];setp.eq.b64 _p140,_d31,0;mov.pred _p640,0;@_p140 bra _L24;ld.relaxed.sys.global.u32 _r504,[_d31];setp.ne.b32 _p640,_r504,0;_L24: setp.eq.b32 _p141,_r502,0;
+xor.pred _p142,_p141,_p640;not.pred _p143,_p142;@_p143 bra _L25;selp.b32 _r505,0,_r503,_p640;st.relaxed.gpu.global.u32 [_d287],_r505;_L25: mov.b32 _r1526,10;@_p640 bra _L20;_L21:
+setp.ge.u64 _p639,_d30,_d853;setp.lt.u64 _p144,_d30,32001;@_p144 bra _L13;shr.u64 _d288,_d30,7;min.u64 _d289,_d288,4000;cvt.u32.u64 _r506,_d289;nanosleep.u32 _r506;bra.uni _L13;_L15:
+add.s32 _r12,_r237,_r10;cvt.u32.u64 _r243,_d143;add.s64 _d9,_d852,160;ld.b32 _r244,[_d852+160];sub.s32 _r245,_r243,_r12;add.s32 _r13,_r245,_r244;setp.gt.s32 _p37,_r13,-1;@_p37 bra _L26;bra.uni _L27;
+_L26: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d156,_d13,_d142;atom.relaxed.gpu.global.cas.b64 _d155,[_d852],_d142,_d156;setp.ne.b64 _p51,_d155,_d142;mov.b32 _r1525,26;@_p51 bra _L18;
 shr.u64 _d8,_d142,32;cvt.u64.u32 _d158,_r12;shl.b64 _d159,_d158,32;or.b64 _d157,_d159,_d8;st.relaxed.gpu.global.u64 [_d140],_d157;ld.v2.b64 {_d14,_d15},[_d852+128];ld.v2.b64 {_d16,_d17},[_d852+144];
-ld.v4.b32 {_r16,_r17,_r18,_r259},[_d9];setp.eq.b32 _p52,_r239,0;add.s32 _r1506,_r16,-1;@_p52 bra _L28;setp.eq.b32 _p53,_r239,1;and.b32 _r270,_r1506,_r10;mul.wide.u32 _d163,_r270,64;
-add.s64 _d160,_d14,_d163;ld.b32 _r271,[_d852+248];sub.s32 _r272,_r271,_r239;ld.b64 _d164,[_d852+240];mul.wide.u32 _d165,_r272,32;add.s64 _d166,_d164,_d165;ld.b64 _d167,[_d166];ld.b64 _d168,[_d166+8];
-ld.v2.b32 {_r273,_r274},[_d166+16];ld.b32 _r275,[_d166+24];setp.eq.b32 _p54,_r275,0;selp.b32 _r261,1744830464,1610612736,_p53;cvt.u32.u64 _r276,_d168;{ .reg .b32 tmp; mov.b64 {tmp,_r277},_d168; }
-prmt.b32 _r267,_r274,0,0x123U;prmt.b32 _r268,_r277,0,0x123U;prmt.b32 _r269,_r276,0,0x123U;shl.b32 _r19,_r10,8;and.b32 _r278,_r19,16776960;selp.b32 _r279,16,8,_p54;or.b32 _r280,_r279,_r278;
-cvt.u32.u64 _r281,_d167;{ .reg .b32 tmp; mov.b64 {tmp,_r282},_d167; }shl.b32 _r283,_r17,8;or.b32 _r284,_r283,3;prmt.b32 _r260,_r280,0,0x123U;prmt.b32 _r312,_r284,0,0x123U;mov.b32 _r262,0;
-st.global.v4.u32 [_d160],{_r260,_r312,_r261,_r262};add.s64 _d161,_d160,16;prmt.b32 _r263,_r282,0,0x123U;prmt.b32 _r264,_r281,0,0x123U;prmt.b32 _r265,_r273,0,0x123U;
-st.global.v4.u32 [_d161],{_r263,_r264,_r265,_r262};add.s64 _d162,_d160,32;mov.b32 _r266,134217728;st.global.v4.u32 [_d162],{_r266,_r267,_r268,_r269};@_p53 bra _L28;mov.b32 _r1516,1;
-setp.eq.b32 _p55,_r239,2;@_p55 bra _L29;sub.s32 _r1515,1,_r239;add.s32 _r1514,_r19,256;mov.b32 _r1516,1;_L30: .pragma "nounroll";add.s32 _r295,_r10,_r1516;add.s32 _r1516,_r1516,1;
-add.s32 _r20,_r1515,1;setp.eq.b32 _p56,_r20,0;selp.b32 _r296,134217728,0,_p56;and.b32 _r297,_r295,_r1506;mul.wide.u32 _d172,_r297,64;add.s64 _d169,_d14,_d172;ld.b32 _r298,[_d852+248];
-add.s32 _r299,_r1515,_r298;ld.b64 _d173,[_d852+240];mul.wide.u32 _d174,_r299,32;add.s64 _d175,_d173,_d174;ld.b64 _d176,[_d175];ld.b64 _d177,[_d175+8];ld.v2.b32 {_r300,_r301},[_d175+16];
-ld.b32 _r302,[_d175+24];setp.eq.b32 _p57,_r302,0;selp.b32 _r303,0,-2147483648,_p57;or.b32 _r286,_r303,_r296;cvt.u32.u64 _r304,_d177;{ .reg .b32 tmp; mov.b64 {tmp,_r305},_d177; }
-prmt.b32 _r292,_r301,0,0x123U;prmt.b32 _r293,_r305,0,0x123U;prmt.b32 _r294,_r304,0,0x123U;and.b32 _r306,_r1514,16776960;selp.b32 _r307,16,8,_p57;or.b32 _r308,_r307,_r306;cvt.u32.u64 _r309,_d176;
-{ .reg .b32 tmp; mov.b64 {tmp,_r310},_d176; }prmt.b32 _r285,_r308,0,0x123U;mov.b32 _r287,0;st.global.v4.u32 [_d169],{_r285,_r312,_r286,_r287};add.s64 _d170,_d169,16;prmt.b32 _r288,_r310,0,0x123U;
-prmt.b32 _r289,_r309,0,0x123U;prmt.b32 _r290,_r300,0,0x123U;st.global.v4.u32 [_d170],{_r288,_r289,_r290,_r287};add.s64 _d171,_d169,32;mov.b32 _r291,134217728;
-st.global.v4.u32 [_d171],{_r291,_r292,_r293,_r294};add.s32 _r1514,_r1514,256;setp.ne.b32 _p58,_r20,-1;mov.b32 _r1515,_r20;@_p58 bra _L30;_L29: add.s32 _r322,_r1516,_r10;add.s32 _r323,_r1516,1;
-setp.eq.b32 _p59,_r323,_r239;selp.b32 _r324,134217728,0,_p59;and.b32 _r325,_r322,_r1506;mul.wide.u32 _d181,_r325,64;add.s64 _d178,_d14,_d181;sub.s32 _r326,_r1516,_r239;ld.b32 _r327,[_d852+248];
-add.s32 _r328,_r326,_r327;ld.b64 _d182,[_d852+240];mul.wide.u32 _d183,_r328,32;add.s64 _d184,_d182,_d183;ld.b64 _d185,[_d184];ld.b64 _d186,[_d184+8];ld.v2.b32 {_r329,_r330},[_d184+16];
-ld.b32 _r331,[_d184+24];setp.eq.b32 _p60,_r331,0;selp.b32 _r332,0,-2147483648,_p60;or.b32 _r313,_r332,_r324;cvt.u32.u64 _r333,_d186;{ .reg .b32 tmp; mov.b64 {tmp,_r334},_d186; }
-prmt.b32 _r319,_r330,0,0x123U;prmt.b32 _r320,_r334,0,0x123U;prmt.b32 _r321,_r333,0,0x123U;shl.b32 _r335,_r322,8;and.b32 _r336,_r335,16776960;selp.b32 _r337,16,8,_p60;or.b32 _r338,_r337,_r336;
-cvt.u32.u64 _r339,_d185;{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d185; }prmt.b32 _r311,_r338,0,0x123U;mov.b32 _r314,0;st.global.v4.u32 [_d178],{_r311,_r312,_r313,_r314};add.s64 _d179,_d178,16;
-prmt.b32 _r315,_r340,0,0x123U;prmt.b32 _r316,_r339,0,0x123U;prmt.b32 _r317,_r329,0,0x123U;st.global.v4.u32 [_d179],{_r315,_r316,_r317,_r314};add.s64 _d180,_d178,32;mov.b32 _r318,134217728;
-st.global.v4.u32 [_d180],{_r318,_r319,_r320,_r321};_L28: neg.s32 _r8,_r238;and.b64 _d18,_d142,4294967295;setp.eq.b64 _p61,_d18,0;@_p61 bra _L31;and.b32 _r341,_r18,1;setp.ne.b32 _p62,_r341,0;
-not.pred _p63,_p62;@_p63 bra _L32;bra.uni _L33;_L32: fence.acq_rel.gpu;bra.uni _L34;_L27: ld.b32 _r248,[_d852+168];and.b32 _r14,_r248,1;setp.eq.b32 _p38,_r14,0;@_p38 bra _L35;bra.uni _L36;_L35:
-ld.b64 _d10,[_d852+176];add.s64 _d147,_d10,60;ld.acquire.sys.global.u32 _r252,[_d147];prmt.b32 _r15,_r252,0,0x123U;and.b32 _r253,_r15,240;setp.ne.b32 _p41,_r253,208;@_p41 bra _L37;
-add.s64 _d152,_d10,52;ld.relaxed.sys.global.u32 _r255,[_d152];ld.b64 _d11,[_d852+264];setp.eq.b64 _p43,_d11,0;@_p43 bra _L38;ld.acquire.sys.global.u32 _r257,[_d11];setp.ne.b32 _p44,_r257,0;
-mov.b64 _d854,34359738368;@_p44 bra _L39;_L38: shr.u32 _r256,_r255,24;cvt.u16.u32 _s1,_r256;add.s16 _s8,_s1,-18;setp.lt.u16 _p45,_s8,2;@_p45 bra _L40;mov.b64 _d854,34359738368;
-setp.eq.b16 _p46,_s1,240;@_p46 bra _L39;setp.ne.b16 _p47,_s1,21;@_p47 bra _L41;bra.uni _L39;_L41: mov.b64 _d854,30064771072;bra.uni _L39;_L36: ld.relaxed.gpu.global.u32 _r249,[_d393];
-setp.eq.b32 _p39,_r249,0;@_p39 bra _L42;bra.uni _L43;_L42: mov.b32 _r251,1;atom.relaxed.gpu.global.or.b32 _r250,[_d393],_r251;setp.eq.b32 _p40,_r250,0;@_p40 bra _L35;bra.uni _L43;_L31:
+ld.v4.b32 {_r16,_r17,_r18,_r257},[_d9];setp.eq.b32 _p52,_r237,0;add.s32 _r1499,_r16,-1;@_p52 bra _L28;setp.eq.b32 _p53,_r237,1;and.b32 _r268,_r1499,_r10;mul.wide.u32 _d163,_r268,64;
+add.s64 _d160,_d14,_d163;ld.b32 _r269,[_d852+248];sub.s32 _r270,_r269,_r237;ld.b64 _d164,[_d852+240];mul.wide.u32 _d165,_r270,32;add.s64 _d166,_d164,_d165;ld.b64 _d167,[_d166];ld.b64 _d168,[_d166+8];
+ld.v2.b32 {_r271,_r272},[_d166+16];ld.b32 _r273,[_d166+24];setp.eq.b32 _p54,_r273,0;selp.b32 _r259,1744830464,1610612736,_p53;cvt.u32.u64 _r274,_d168;{ .reg .b32 tmp; mov.b64 {tmp,_r275},_d168; }
+prmt.b32 _r265,_r272,0,0x123U;prmt.b32 _r266,_r275,0,0x123U;prmt.b32 _r267,_r274,0,0x123U;shl.b32 _r19,_r10,8;and.b32 _r276,_r19,16776960;selp.b32 _r277,16,8,_p54;or.b32 _r278,_r277,_r276;
+cvt.u32.u64 _r279,_d167;{ .reg .b32 tmp; mov.b64 {tmp,_r280},_d167; }shl.b32 _r281,_r17,8;or.b32 _r282,_r281,3;prmt.b32 _r258,_r278,0,0x123U;prmt.b32 _r310,_r282,0,0x123U;mov.b32 _r260,0;
+st.global.v4.u32 [_d160],{_r258,_r310,_r259,_r260};add.s64 _d161,_d160,16;prmt.b32 _r261,_r280,0,0x123U;prmt.b32 _r262,_r279,0,0x123U;prmt.b32 _r263,_r271,0,0x123U;
+st.global.v4.u32 [_d161],{_r261,_r262,_r263,_r260};add.s64 _d162,_d160,32;mov.b32 _r264,134217728;st.global.v4.u32 [_d162],{_r264,_r265,_r266,_r267};@_p53 bra _L28;mov.b32 _r1509,1;
+setp.eq.b32 _p55,_r237,2;@_p55 bra _L29;sub.s32 _r1508,1,_r237;add.s32 _r1507,_r19,256;mov.b32 _r1509,1;_L30: .pragma "nounroll";add.s32 _r293,_r10,_r1509;add.s32 _r1509,_r1509,1;
+add.s32 _r20,_r1508,1;setp.eq.b32 _p56,_r20,0;selp.b32 _r294,134217728,0,_p56;and.b32 _r295,_r293,_r1499;mul.wide.u32 _d172,_r295,64;add.s64 _d169,_d14,_d172;ld.b32 _r296,[_d852+248];
+add.s32 _r297,_r1508,_r296;ld.b64 _d173,[_d852+240];mul.wide.u32 _d174,_r297,32;add.s64 _d175,_d173,_d174;ld.b64 _d176,[_d175];ld.b64 _d177,[_d175+8];ld.v2.b32 {_r298,_r299},[_d175+16];
+ld.b32 _r300,[_d175+24];setp.eq.b32 _p57,_r300,0;selp.b32 _r301,0,-2147483648,_p57;or.b32 _r284,_r301,_r294;cvt.u32.u64 _r302,_d177;{ .reg .b32 tmp; mov.b64 {tmp,_r303},_d177; }
+prmt.b32 _r290,_r299,0,0x123U;prmt.b32 _r291,_r303,0,0x123U;prmt.b32 _r292,_r302,0,0x123U;and.b32 _r304,_r1507,16776960;selp.b32 _r305,16,8,_p57;or.b32 _r306,_r305,_r304;cvt.u32.u64 _r307,_d176;
+{ .reg .b32 tmp; mov.b64 {tmp,_r308},_d176; }prmt.b32 _r283,_r306,0,0x123U;mov.b32 _r285,0;st.global.v4.u32 [_d169],{_r283,_r310,_r284,_r285};add.s64 _d170,_d169,16;prmt.b32 _r286,_r308,0,0x123U;
+prmt.b32 _r287,_r307,0,0x123U;prmt.b32 _r288,_r298,0,0x123U;st.global.v4.u32 [_d170],{_r286,_r287,_r288,_r285};add.s64 _d171,_d169,32;mov.b32 _r289,134217728;
+st.global.v4.u32 [_d171],{_r289,_r290,_r291,_r292};add.s32 _r1507,_r1507,256;setp.ne.b32 _p58,_r20,-1;mov.b32 _r1508,_r20;@_p58 bra _L30;_L29: add.s32 _r320,_r1509,_r10;add.s32 _r321,_r1509,1;
+setp.eq.b32 _p59,_r321,_r237;selp.b32 _r322,134217728,0,_p59;and.b32 _r323,_r320,_r1499;mul.wide.u32 _d181,_r323,64;add.s64 _d178,_d14,_d181;sub.s32 _r324,_r1509,_r237;ld.b32 _r325,[_d852+248];
+add.s32 _r326,_r324,_r325;ld.b64 _d182,[_d852+240];mul.wide.u32 _d183,_r326,32;add.s64 _d184,_d182,_d183;ld.b64 _d185,[_d184];ld.b64 _d186,[_d184+8];ld.v2.b32 {_r327,_r328},[_d184+16];
+ld.b32 _r329,[_d184+24];setp.eq.b32 _p60,_r329,0;selp.b32 _r330,0,-2147483648,_p60;or.b32 _r311,_r330,_r322;cvt.u32.u64 _r331,_d186;{ .reg .b32 tmp; mov.b64 {tmp,_r332},_d186; }
+prmt.b32 _r317,_r328,0,0x123U;prmt.b32 _r318,_r332,0,0x123U;prmt.b32 _r319,_r331,0,0x123U;shl.b32 _r333,_r320,8;and.b32 _r334,_r333,16776960;selp.b32 _r335,16,8,_p60;or.b32 _r336,_r335,_r334;
+cvt.u32.u64 _r337,_d185;{ .reg .b32 tmp; mov.b64 {tmp,_r338},_d185; }prmt.b32 _r309,_r336,0,0x123U;mov.b32 _r312,0;st.global.v4.u32 [_d178],{_r309,_r310,_r311,_r312};add.s64 _d179,_d178,16;
+prmt.b32 _r313,_r338,0,0x123U;prmt.b32 _r314,_r337,0,0x123U;prmt.b32 _r315,_r327,0,0x123U;st.global.v4.u32 [_d179],{_r313,_r314,_r315,_r312};add.s64 _d180,_d178,32;mov.b32 _r316,134217728;
+st.global.v4.u32 [_d180],{_r316,_r317,_r318,_r319};_L28: neg.s32 _r8,_r236;and.b64 _d18,_d142,4294967295;setp.eq.b64 _p61,_d18,0;@_p61 bra _L31;and.b32 _r339,_r18,1;setp.ne.b32 _p62,_r339,0;
+not.pred _p63,_p62;@_p63 bra _L32;bra.uni _L33;_L32: fence.acq_rel.gpu;bra.uni _L34;_L27: ld.b32 _r246,[_d852+168];and.b32 _r14,_r246,1;setp.eq.b32 _p38,_r14,0;@_p38 bra _L35;bra.uni _L36;_L35:
+ld.b64 _d10,[_d852+176];add.s64 _d147,_d10,60;ld.acquire.sys.global.u32 _r250,[_d147];prmt.b32 _r15,_r250,0,0x123U;and.b32 _r251,_r15,240;setp.ne.b32 _p41,_r251,208;@_p41 bra _L37;
+add.s64 _d152,_d10,52;ld.relaxed.sys.global.u32 _r253,[_d152];ld.b64 _d11,[_d852+264];setp.eq.b64 _p43,_d11,0;@_p43 bra _L38;ld.acquire.sys.global.u32 _r255,[_d11];setp.ne.b32 _p44,_r255,0;
+mov.b64 _d854,34359738368;@_p44 bra _L39;_L38: shr.u32 _r254,_r253,24;cvt.u16.u32 _s1,_r254;add.s16 _s8,_s1,-18;setp.lt.u16 _p45,_s8,2;@_p45 bra _L40;mov.b64 _d854,34359738368;
+setp.eq.b16 _p46,_s1,240;@_p46 bra _L39;setp.ne.b16 _p47,_s1,21;@_p47 bra _L41;bra.uni _L39;_L41: mov.b64 _d854,30064771072;bra.uni _L39;_L36: ld.relaxed.gpu.global.u32 _r247,[_d393];
+setp.eq.b32 _p39,_r247,0;@_p39 bra _L42;bra.uni _L43;_L42: mov.b32 _r249,1;atom.relaxed.gpu.global.or.b32 _r248,[_d393],_r249;setp.eq.b32 _p40,_r248,0;@_p40 bra _L35;bra.uni _L43;_L31:
 and.b64 _d187,_d142,-4294967296;add.s64 _d19,_d187,_d13;or.b64 _d189,_d19,1;atom.relaxed.gpu.global.cas.b64 _d188,[_d852],_d19,_d189;and.b32 _r21,_r18,1;setp.eq.b32 _p64,_r21,0;@_p64 bra _L44;
-bra.uni _L45;_L44: fence.acq_rel.gpu;bra.uni _L46;_L37: add.s32 _r254,_r15,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r254; }cvt.u16.u64 _s6,_d143;setp.eq.b16 _p42,_s5,_s6;@_p42 bra _L47;
+bra.uni _L45;_L44: fence.acq_rel.gpu;bra.uni _L46;_L37: add.s32 _r252,_r15,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r252; }cvt.u16.u64 _s6,_d143;setp.eq.b16 _p42,_s5,_s6;@_p42 bra _L47;
 sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d148,_s7;add.s64 _d149,_d143,_d148;and.b64 _d151,_d149,4294967295;atom.release.gpu.global.cas.b64 _d150,[_d5],_d143,_d151;bra.uni _L47;_L33: fence.acq_rel.sys;
-bra.uni _L34;_L45: fence.acq_rel.sys;_L46: setp.ne.b64 _p65,_d188,_d19;@_p65 bra _L34;and.b32 _r481,_r8,31;mov.b32 _r482,-1;shr.u32 _r483,_r482,_r481;cvt.u64.u32 _d268,_r483;cvt.u32.u64 _r484,_d8;
-and.b32 _r485,_r484,31;shl.b64 _d269,_d268,_r485;shr.u64 _d274,_d269,32;and.b32 _r486,_r1506,_r10;shr.u32 _r487,_r486,5;mul.wide.u32 _d270,_r487,8;add.s64 _d266,_d15,_d270;
-and.b64 _d267,_d269,4294967295;atom.relaxed.gpu.global.xor.b64 _d265,[_d266],_d267;setp.lt.u32 _p122,_r239,2;setp.eq.b64 _p123,_d274,0;or.pred _p124,_p122,_p123;@_p124 bra _L48;add.s32 _r488,_r10,32;
-and.b32 _r489,_r1506,_r488;shr.u32 _r490,_r489,5;mul.wide.u32 _d271,_r490,8;add.s64 _d273,_d15,_d271;atom.relaxed.gpu.global.xor.b64 _d272,[_d273],_d274;_L48:
-{ .reg .b32 tmp; mov.b64 {tmp,_r492},_d19; }and.b32 _r493,_r492,65535;prmt.b32 _r491,_r493,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r491;setp.eq.b64 _p125,_d17,0;@_p125 bra _L49;@_p64 bra _L50;
-bra.uni _L51;_L50: fence.acq_rel.gpu;bra.uni _L52;_L34: and.b32 _r342,_r8,31;mov.b32 _r343,-1;shr.u32 _r344,_r343,_r342;cvt.u64.u32 _d193,_r344;cvt.u32.u64 _r345,_d8;and.b32 _r346,_r345,31;
-shl.b64 _d20,_d193,_r346;shr.u64 _d21,_d20,32;and.b32 _r347,_r1506,_r10;shr.u32 _r348,_r347,5;mul.wide.u32 _d194,_r348,8;add.s64 _d191,_d15,_d194;and.b64 _d192,_d20,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d190,[_d191],_d192;setp.lt.u32 _p66,_r239,2;setp.eq.b64 _p67,_d21,0;or.pred _p68,_p66,_p67;add.s32 _r349,_r10,32;and.b32 _r350,_r1506,_r349;shr.u32 _r351,_r350,5;
-mul.wide.u32 _d195,_r351,8;add.s64 _d203,_d15,_d195;mov.b32 _r1517,0;@_p68 bra _L53;atom.relaxed.gpu.global.xor.b64 _d196,[_d203],_d21;{ .reg .b32 tmp; mov.b64 {tmp,_r1517},_d196; }_L53:
+bra.uni _L34;_L45: fence.acq_rel.sys;_L46: setp.ne.b64 _p65,_d188,_d19;@_p65 bra _L34;and.b32 _r479,_r8,31;mov.b32 _r480,-1;shr.u32 _r481,_r480,_r479;cvt.u64.u32 _d268,_r481;cvt.u32.u64 _r482,_d8;
+and.b32 _r483,_r482,31;shl.b64 _d269,_d268,_r483;shr.u64 _d274,_d269,32;and.b32 _r484,_r1499,_r10;shr.u32 _r485,_r484,5;mul.wide.u32 _d270,_r485,8;add.s64 _d266,_d15,_d270;
+and.b64 _d267,_d269,4294967295;atom.relaxed.gpu.global.xor.b64 _d265,[_d266],_d267;setp.lt.u32 _p122,_r237,2;setp.eq.b64 _p123,_d274,0;or.pred _p124,_p122,_p123;@_p124 bra _L48;add.s32 _r486,_r10,32;
+and.b32 _r487,_r1499,_r486;shr.u32 _r488,_r487,5;mul.wide.u32 _d271,_r488,8;add.s64 _d273,_d15,_d271;atom.relaxed.gpu.global.xor.b64 _d272,[_d273],_d274;_L48:
+{ .reg .b32 tmp; mov.b64 {tmp,_r490},_d19; }and.b32 _r491,_r490,65535;prmt.b32 _r489,_r491,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r489;setp.eq.b64 _p125,_d17,0;@_p125 bra _L49;@_p64 bra _L50;
+bra.uni _L51;_L50: fence.acq_rel.gpu;bra.uni _L52;_L34: and.b32 _r340,_r8,31;mov.b32 _r341,-1;shr.u32 _r342,_r341,_r340;cvt.u64.u32 _d193,_r342;cvt.u32.u64 _r343,_d8;and.b32 _r344,_r343,31;
+shl.b64 _d20,_d193,_r344;shr.u64 _d21,_d20,32;and.b32 _r345,_r1499,_r10;shr.u32 _r346,_r345,5;mul.wide.u32 _d194,_r346,8;add.s64 _d191,_d15,_d194;and.b64 _d192,_d20,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d190,[_d191],_d192;setp.lt.u32 _p66,_r237,2;setp.eq.b64 _p67,_d21,0;or.pred _p68,_p66,_p67;add.s32 _r347,_r10,32;and.b32 _r348,_r1499,_r347;shr.u32 _r349,_r348,5;
+mul.wide.u32 _d195,_r349,8;add.s64 _d203,_d15,_d195;mov.b32 _r1510,0;@_p68 bra _L53;atom.relaxed.gpu.global.xor.b64 _d196,[_d203],_d21;{ .reg .b32 tmp; mov.b64 {tmp,_r1510},_d196; }_L53:
 shr.u64 _d197,_d190,32;and.b64 _d198,_d197,_d20;setp.ne.b64 _p69,_d198,0;@_p69 bra _L54;bra.uni _L55;_L54: shl.b64 _d199,_d198,32;not.b64 _d201,_d199;
-atom.relaxed.gpu.global.and.b64 _d200,[_d191],_d201;_L55: cvt.u32.u64 _r352,_d21;and.b32 _r22,_r1517,_r352;setp.eq.b32 _p70,_r22,0;@_p70 bra _L56;cvt.u64.u32 _d205,_r22;shl.b64 _d206,_d205,32;
+atom.relaxed.gpu.global.and.b64 _d200,[_d191],_d201;_L55: cvt.u32.u64 _r350,_d21;and.b32 _r22,_r1510,_r350;setp.eq.b32 _p70,_r22,0;@_p70 bra _L56;cvt.u64.u32 _d205,_r22;shl.b64 _d206,_d205,32;
 not.b64 _d204,_d206;atom.relaxed.gpu.global.and.b64 _d202,[_d203],_d204;bra.uni _L56;_L40: mov.b64 _d854,38654705664;_L39: ld.relaxed.gpu.global.u64 _d855,[_d5];_L57: .pragma "nounroll";
 setp.gt.u64 _p48,_d855,4294967295;@_p48 bra _L47;or.b64 _d153,_d855,_d854;atom.release.gpu.global.cas.b64 _d12,[_d5],_d855,_d153;setp.eq.b64 _p49,_d12,_d855;mov.b64 _d855,_d12;@_p49 bra _L47;
-bra.uni _L57;_L47: @_p38 bra _L43;mov.b32 _r258,0;st.relaxed.gpu.global.u32 [_d393],_r258;_L43: and.b64 _d154,_d142,4294967288;setp.eq.b64 _p50,_d154,0;mov.b32 _r1530,26;@_p50 bra _L58;_L56:
-ld.b64 _d22,[_d852+136];ld.v2.b64 {_d23,_d24},[_d852+144];ld.v4.b32 {_r23,_r24,_r25,_r353},[_d9];mov.b64 _d208,2;atom.release.gpu.global.or.b64 _d207,[_d852],_d208;and.b64 _d209,_d207,2;
-setp.ne.b64 _p71,_d209,0;mov.b32 _r1530,26;@_p71 bra _L58;and.b64 _d210,_d207,1;setp.ne.b64 _p72,_d210,0;not.pred _p73,_p72;@_p73 bra _L59;mov.u64 _d856,%%globaltimer;
+bra.uni _L57;_L47: @_p38 bra _L43;mov.b32 _r256,0;st.relaxed.gpu.global.u32 [_d393],_r256;_L43: and.b64 _d154,_d142,4294967288;setp.eq.b64 _p50,_d154,0;mov.b32 _r1523,26;@_p50 bra _L58;_L56:
+ld.b64 _d22,[_d852+136];ld.v2.b64 {_d23,_d24},[_d852+144];ld.v4.b32 {_r23,_r24,_r25,_r351},[_d9];mov.b64 _d208,2;atom.release.gpu.global.or.b64 _d207,[_d852],_d208;and.b64 _d209,_d207,2;
+setp.ne.b64 _p71,_d209,0;mov.b32 _r1523,26;@_p71 bra _L58;and.b64 _d210,_d207,1;setp.ne.b64 _p72,_d210,0;not.pred _p73,_p72;@_p73 bra _L59;mov.u64 _d856,%%globaltimer;
 ld.relaxed.gpu.global.u64 _d211,[_d852];and.b64 _d212,_d211,1;setp.ne.b64 _p74,_d212,0;not.pred _p75,_p74;@_p75 bra _L59;bra.uni _L60;_L59: mov.b64 _d224,3;
-atom.acquire.gpu.global.xor.b64 _d223,[_d852],_d224;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d223; }cvt.u32.u64 _r356,_d223;shr.u32 _r357,_r356,3;sub.s32 _r27,_r26,_r357;shr.u64 _d225,_d223,2;
-and.b64 _d226,_d225,1;setp.ne.b64 _p86,_d226,0;setp.eq.b32 _p87,_r357,0;or.pred _p88,_p86,_p87;mov.b32 _r1523,_r27;@_p88 bra _L61;bra.uni _L62;_L61: setp.eq.b32 _p119,_r1523,_r27;@_p119 bra _L63;
-and.b32 _r47,_r25,1;setp.eq.b32 _p120,_r47,0;@_p120 bra _L64;bra.uni _L65;_L64: fence.acq_rel.gpu;bra.uni _L66;_L67: setp.lt.s32 _p118,_r1521,0;@_p118 bra _L62;bra.uni _L61;_L62: .pragma "nounroll";
-add.s32 _r29,_r23,-1;and.b32 _r358,_r1523,_r29;shr.u32 _r359,_r358,5;mul.wide.u32 _d243,_r359,8;add.s64 _d228,_d22,_d243;ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r360,_r1523,32;
-and.b32 _r361,_r360,_r29;shr.u32 _r362,_r361,5;mul.wide.u32 _d244,_r362,8;add.s64 _d230,_d22,_d244;ld.relaxed.gpu.global.u64 _d229,[_d230];add.s32 _r363,_r1523,64;and.b32 _r364,_r363,_r29;
-shr.u32 _r365,_r364,5;mul.wide.u32 _d245,_r365,8;add.s64 _d232,_d22,_d245;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s32 _r366,_r1523,96;and.b32 _r367,_r366,_r29;shr.u32 _r368,_r367,5;
-mul.wide.u32 _d246,_r368,8;add.s64 _d234,_d22,_d246;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r369,_r1523,128;and.b32 _r370,_r369,_r29;shr.u32 _r371,_r370,5;mul.wide.u32 _d247,_r371,8;
-add.s64 _d236,_d22,_d247;ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r372,_r1523,160;and.b32 _r373,_r372,_r29;shr.u32 _r374,_r373,5;mul.wide.u32 _d248,_r374,8;add.s64 _d238,_d22,_d248;
-ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r375,_r1523,192;and.b32 _r376,_r375,_r29;shr.u32 _r377,_r376,5;mul.wide.u32 _d249,_r377,8;add.s64 _d240,_d22,_d249;
-ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r378,_r1523,224;and.b32 _r379,_r378,_r29;shr.u32 _r380,_r379,5;mul.wide.u32 _d250,_r380,8;add.s64 _d242,_d22,_d250;
-ld.relaxed.gpu.global.u64 _d241,[_d242];cvt.u32.u64 _r381,_d227;max.u32 _r37,_r23,32;and.b32 _r382,_r1523,_r37;setp.ne.b32 _p89,_r382,0;selp.b32 _r383,-1,0,_p89;xor.b32 _r384,_r381,_r383;
-and.b32 _r385,_r1523,31;shr.u32 _r386,_r384,_r385;not.b32 _r38,_r386;setp.eq.b32 _p90,_r38,0;mov.b32 _r1519,32;@_p90 bra _L68;add.s32 _r387,_r38,-1;not.b32 _r388,_r38;and.b32 _r389,_r388,_r387;
-popc.b32 _r1519,_r389;_L68: and.b32 _r36,_r1523,-32;add.s32 _r1523,_r1519,_r1523;sub.s32 _r390,_r1523,_r36;add.s32 _r391,_r390,-32;setp.lt.s32 _p91,_r391,0;@_p91 bra _L69;cvt.u32.u64 _r392,_d229;
-and.b32 _r393,_r1523,_r37;setp.ne.b32 _p92,_r393,0;selp.b32 _r394,-1,0,_p92;xor.b32 _r395,_r392,_r394;and.b32 _r396,_r1523,31;shr.u32 _r397,_r395,_r396;not.b32 _r40,_r397;setp.eq.b32 _p93,_r40,0;
-mov.b32 _r1522,32;@_p93 bra _L70;add.s32 _r398,_r40,-1;not.b32 _r399,_r40;and.b32 _r400,_r399,_r398;popc.b32 _r1522,_r400;_L70: add.s32 _r1523,_r1522,_r1523;_L69: sub.s32 _r401,_r1523,_r36;
-add.s32 _r402,_r401,-64;setp.lt.s32 _p94,_r402,0;@_p94 bra _L71;cvt.u32.u64 _r30,_d231;and.b32 _r403,_r1523,_r37;setp.ne.b32 _p95,_r403,0;selp.b32 _r404,-1,0,_p95;xor.b32 _r405,_r30,_r404;
-and.b32 _r406,_r1523,31;shr.u32 _r407,_r405,_r406;not.b32 _r41,_r407;setp.eq.b32 _p96,_r41,0;mov.b32 _r1524,32;@_p96 bra _L72;add.s32 _r408,_r41,-1;not.b32 _r409,_r41;and.b32 _r410,_r409,_r408;
-popc.b32 _r1524,_r410;_L72: add.s32 _r1523,_r1524,_r1523;_L71: sub.s32 _r411,_r1523,_r36;add.s32 _r412,_r411,-96;setp.lt.s32 _p97,_r412,0;@_p97 bra _L73;cvt.u32.u64 _r31,_d233;
-and.b32 _r413,_r1523,_r37;setp.ne.b32 _p98,_r413,0;selp.b32 _r414,-1,0,_p98;xor.b32 _r415,_r31,_r414;and.b32 _r416,_r1523,31;shr.u32 _r417,_r415,_r416;not.b32 _r42,_r417;setp.eq.b32 _p99,_r42,0;
-mov.b32 _r1525,32;@_p99 bra _L74;add.s32 _r418,_r42,-1;not.b32 _r419,_r42;and.b32 _r420,_r419,_r418;popc.b32 _r1525,_r420;_L74: add.s32 _r1523,_r1525,_r1523;_L73: sub.s32 _r421,_r1523,_r36;
-add.s32 _r422,_r421,-128;setp.lt.s32 _p100,_r422,0;@_p100 bra _L75;cvt.u32.u64 _r32,_d235;and.b32 _r423,_r1523,_r37;setp.ne.b32 _p101,_r423,0;selp.b32 _r424,-1,0,_p101;xor.b32 _r425,_r32,_r424;
-and.b32 _r426,_r1523,31;shr.u32 _r427,_r425,_r426;not.b32 _r43,_r427;setp.eq.b32 _p102,_r43,0;mov.b32 _r1526,32;@_p102 bra _L76;add.s32 _r428,_r43,-1;not.b32 _r429,_r43;and.b32 _r430,_r429,_r428;
-popc.b32 _r1526,_r430;_L76: add.s32 _r1523,_r1526,_r1523;_L75: sub.s32 _r431,_r1523,_r36;add.s32 _r432,_r431,-160;setp.lt.s32 _p103,_r432,0;@_p103 bra _L77;cvt.u32.u64 _r33,_d237;
-and.b32 _r433,_r1523,_r37;setp.ne.b32 _p104,_r433,0;selp.b32 _r434,-1,0,_p104;xor.b32 _r435,_r33,_r434;and.b32 _r436,_r1523,31;shr.u32 _r437,_r435,_r436;not.b32 _r44,_r437;setp.eq.b32 _p105,_r44,0;
-mov.b32 _r1527,32;@_p105 bra _L78;add.s32 _r438,_r44,-1;not.b32 _r439,_r44;and.b32 _r440,_r439,_r438;popc.b32 _r1527,_r440;_L78: add.s32 _r1523,_r1527,_r1523;_L77: sub.s32 _r441,_r1523,_r36;
-add.s32 _r442,_r441,-192;setp.lt.s32 _p106,_r442,0;@_p106 bra _L79;cvt.u32.u64 _r34,_d239;and.b32 _r443,_r1523,_r37;setp.ne.b32 _p107,_r443,0;selp.b32 _r444,-1,0,_p107;xor.b32 _r445,_r34,_r444;
-and.b32 _r446,_r1523,31;shr.u32 _r447,_r445,_r446;not.b32 _r45,_r447;setp.eq.b32 _p108,_r45,0;mov.b32 _r1528,32;@_p108 bra _L80;add.s32 _r448,_r45,-1;not.b32 _r449,_r45;and.b32 _r450,_r449,_r448;
-popc.b32 _r1528,_r450;_L80: add.s32 _r1523,_r1528,_r1523;_L79: sub.s32 _r451,_r1523,_r36;add.s32 _r452,_r451,-224;setp.lt.s32 _p109,_r452,0;@_p109 bra _L81;cvt.u32.u64 _r35,_d241;
-and.b32 _r453,_r1523,_r37;setp.ne.b32 _p110,_r453,0;selp.b32 _r454,-1,0,_p110;xor.b32 _r455,_r35,_r454;and.b32 _r456,_r1523,31;shr.u32 _r457,_r455,_r456;not.b32 _r46,_r457;setp.eq.b32 _p111,_r46,0;
-mov.b32 _r1529,32;@_p111 bra _L82;add.s32 _r458,_r46,-1;not.b32 _r459,_r46;and.b32 _r460,_r459,_r458;popc.b32 _r1529,_r460;_L82: add.s32 _r1523,_r1529,_r1523;_L81: add.s32 _r461,_r36,256;
-setp.ne.b32 _p112,_r1523,_r461;sub.s32 _r1521,_r1523,_r26;setp.lt.s32 _p113,_r1521,0;and.pred _p114,_p112,_p113;@_p114 bra _L83;bra.uni _L67;_L83: and.b32 _r462,_r1523,31;or.b32 _r463,_r462,32;
-mov.b64 _d254,1;shl.b64 _d253,_d254,_r463;and.b32 _r464,_r1523,_r29;shr.u32 _r465,_r464,5;mul.wide.u32 _d255,_r465,8;add.s64 _d252,_d22,_d255;atom.relaxed.gpu.global.or.b64 _d251,[_d252],_d253;
-and.b32 _r466,_r1523,_r37;setp.ne.b32 _p115,_r466,0;cvt.u32.u64 _r467,_d251;selp.b32 _r468,-1,0,_p115;xor.b32 _r469,_r467,_r468;shr.u32 _r470,_r469,_r462;not.b32 _r39,_r470;setp.eq.b32 _p116,_r39,0;
-mov.b32 _r1520,32;@_p116 bra _L84;add.s32 _r471,_r39,-1;not.b32 _r472,_r39;and.b32 _r473,_r472,_r471;popc.b32 _r1520,_r473;_L84: setp.eq.b32 _p117,_r1520,0;@_p117 bra _L61;
-add.s32 _r1523,_r1520,_r1523;sub.s32 _r1521,_r1523,_r26;bra.uni _L67;_L60: mov.b32 _r1518,0;bra.uni _L85;_L86: ld.relaxed.gpu.global.u64 _d218,[_d852];and.b64 _d219,_d218,1;setp.ne.b64 _p79,_d219,0;
+atom.acquire.gpu.global.xor.b64 _d223,[_d852],_d224;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d223; }cvt.u32.u64 _r354,_d223;shr.u32 _r355,_r354,3;sub.s32 _r27,_r26,_r355;shr.u64 _d225,_d223,2;
+and.b64 _d226,_d225,1;setp.ne.b64 _p86,_d226,0;setp.eq.b32 _p87,_r355,0;or.pred _p88,_p86,_p87;mov.b32 _r1516,_r27;@_p88 bra _L61;bra.uni _L62;_L61: setp.eq.b32 _p119,_r1516,_r27;@_p119 bra _L63;
+and.b32 _r47,_r25,1;setp.eq.b32 _p120,_r47,0;@_p120 bra _L64;bra.uni _L65;_L64: fence.acq_rel.gpu;bra.uni _L66;_L67: setp.lt.s32 _p118,_r1514,0;@_p118 bra _L62;bra.uni _L61;_L62: .pragma "nounroll";
+add.s32 _r29,_r23,-1;and.b32 _r356,_r1516,_r29;shr.u32 _r357,_r356,5;mul.wide.u32 _d243,_r357,8;add.s64 _d228,_d22,_d243;ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r358,_r1516,32;
+and.b32 _r359,_r358,_r29;shr.u32 _r360,_r359,5;mul.wide.u32 _d244,_r360,8;add.s64 _d230,_d22,_d244;ld.relaxed.gpu.global.u64 _d229,[_d230];add.s32 _r361,_r1516,64;and.b32 _r362,_r361,_r29;
+shr.u32 _r363,_r362,5;mul.wide.u32 _d245,_r363,8;add.s64 _d232,_d22,_d245;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s32 _r364,_r1516,96;and.b32 _r365,_r364,_r29;shr.u32 _r366,_r365,5;
+mul.wide.u32 _d246,_r366,8;add.s64 _d234,_d22,_d246;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r367,_r1516,128;and.b32 _r368,_r367,_r29;shr.u32 _r369,_r368,5;mul.wide.u32 _d247,_r369,8;
+add.s64 _d236,_d22,_d247;ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r370,_r1516,160;and.b32 _r371,_r370,_r29;shr.u32 _r372,_r371,5;mul.wide.u32 _d248,_r372,8;add.s64 _d238,_d22,_d248;
+ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r373,_r1516,192;and.b32 _r374,_r373,_r29;shr.u32 _r375,_r374,5;mul.wide.u32 _d249,_r375,8;add.s64 _d240,_d22,_d249;
+ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r376,_r1516,224;and.b32 _r377,_r376,_r29;shr.u32 _r378,_r377,5;mul.wide.u32 _d250,_r378,8;add.s64 _d242,_d22,_d250;
+ld.relaxed.gpu.global.u64 _d241,[_d242];cvt.u32.u64 _r379,_d227;max.u32 _r37,_r23,32;and.b32 _r380,_r1516,_r37;setp.ne.b32 _p89,_r380,0;selp.b32 _r381,-1,0,_p89;xor.b32 _r382,_r379,_r381;
+and.b32 _r383,_r1516,31;shr.u32 _r384,_r382,_r383;not.b32 _r38,_r384;setp.eq.b32 _p90,_r38,0;mov.b32 _r1512,32;@_p90 bra _L68;add.s32 _r385,_r38,-1;not.b32 _r386,_r38;and.b32 _r387,_r386,_r385;
+popc.b32 _r1512,_r387;_L68: and.b32 _r36,_r1516,-32;add.s32 _r1516,_r1512,_r1516;sub.s32 _r388,_r1516,_r36;add.s32 _r389,_r388,-32;setp.lt.s32 _p91,_r389,0;@_p91 bra _L69;cvt.u32.u64 _r390,_d229;
+and.b32 _r391,_r1516,_r37;setp.ne.b32 _p92,_r391,0;selp.b32 _r392,-1,0,_p92;xor.b32 _r393,_r390,_r392;and.b32 _r394,_r1516,31;shr.u32 _r395,_r393,_r394;not.b32 _r40,_r395;setp.eq.b32 _p93,_r40,0;
+mov.b32 _r1515,32;@_p93 bra _L70;add.s32 _r396,_r40,-1;not.b32 _r397,_r40;and.b32 _r398,_r397,_r396;popc.b32 _r1515,_r398;_L70: add.s32 _r1516,_r1515,_r1516;_L69: sub.s32 _r399,_r1516,_r36;
+add.s32 _r400,_r399,-64;setp.lt.s32 _p94,_r400,0;@_p94 bra _L71;cvt.u32.u64 _r30,_d231;and.b32 _r401,_r1516,_r37;setp.ne.b32 _p95,_r401,0;selp.b32 _r402,-1,0,_p95;xor.b32 _r403,_r30,_r402;
+and.b32 _r404,_r1516,31;shr.u32 _r405,_r403,_r404;not.b32 _r41,_r405;setp.eq.b32 _p96,_r41,0;mov.b32 _r1517,32;@_p96 bra _L72;add.s32 _r406,_r41,-1;not.b32 _r407,_r41;and.b32 _r408,_r407,_r406;
+popc.b32 _r1517,_r408;_L72: add.s32 _r1516,_r1517,_r1516;_L71: sub.s32 _r409,_r1516,_r36;add.s32 _r410,_r409,-96;setp.lt.s32 _p97,_r410,0;@_p97 bra _L73;cvt.u32.u64 _r31,_d233;
+and.b32 _r411,_r1516,_r37;setp.ne.b32 _p98,_r411,0;selp.b32 _r412,-1,0,_p98;xor.b32 _r413,_r31,_r412;and.b32 _r414,_r1516,31;shr.u32 _r415,_r413,_r414;not.b32 _r42,_r415;setp.eq.b32 _p99,_r42,0;
+mov.b32 _r1518,32;@_p99 bra _L74;add.s32 _r416,_r42,-1;not.b32 _r417,_r42;and.b32 _r418,_r417,_r416;popc.b32 _r1518,_r418;_L74: add.s32 _r1516,_r1518,_r1516;_L73: sub.s32 _r419,_r1516,_r36;
+add.s32 _r420,_r419,-128;setp.lt.s32 _p100,_r420,0;@_p100 bra _L75;cvt.u32.u64 _r32,_d235;and.b32 _r421,_r1516,_r37;setp.ne.b32 _p101,_r421,0;selp.b32 _r422,-1,0,_p101;xor.b32 _r423,_r32,_r422;
+and.b32 _r424,_r1516,31;shr.u32 _r425,_r423,_r424;not.b32 _r43,_r425;setp.eq.b32 _p102,_r43,0;mov.b32 _r1519,32;@_p102 bra _L76;add.s32 _r426,_r43,-1;not.b32 _r427,_r43;and.b32 _r428,_r427,_r426;
+popc.b32 _r1519,_r428;_L76: add.s32 _r1516,_r1519,_r1516;_L75: sub.s32 _r429,_r1516,_r36;add.s32 _r430,_r429,-160;setp.lt.s32 _p103,_r430,0;@_p103 bra _L77;cvt.u32.u64 _r33,_d237;
+and.b32 _r431,_r1516,_r37;setp.ne.b32 _p104,_r431,0;selp.b32 _r432,-1,0,_p104;xor.b32 _r433,_r33,_r432;and.b32 _r434,_r1516,31;shr.u32 _r435,_r433,_r434;not.b32 _r44,_r435;setp.eq.b32 _p105,_r44,0;
+mov.b32 _r1520,32;@_p105 bra _L78;add.s32 _r436,_r44,-1;not.b32 _r437,_r44;and.b32 _r438,_r437,_r436;popc.b32 _r1520,_r438;_L78: add.s32 _r1516,_r1520,_r1516;_L77: sub.s32 _r439,_r1516,_r36;
+add.s32 _r440,_r439,-192;setp.lt.s32 _p106,_r440,0;@_p106 bra _L79;cvt.u32.u64 _r34,_d239;and.b32 _r441,_r1516,_r37;setp.ne.b32 _p107,_r441,0;selp.b32 _r442,-1,0,_p107;xor.b32 _r443,_r34,_r442;
+and.b32 _r444,_r1516,31;shr.u32 _r445,_r443,_r444;not.b32 _r45,_r445;setp.eq.b32 _p108,_r45,0;mov.b32 _r1521,32;@_p108 bra _L80;add.s32 _r446,_r45,-1;not.b32 _r447,_r45;and.b32 _r448,_r447,_r446;
+popc.b32 _r1521,_r448;_L80: add.s32 _r1516,_r1521,_r1516;_L79: sub.s32 _r449,_r1516,_r36;add.s32 _r450,_r449,-224;setp.lt.s32 _p109,_r450,0;@_p109 bra _L81;cvt.u32.u64 _r35,_d241;
+and.b32 _r451,_r1516,_r37;setp.ne.b32 _p110,_r451,0;selp.b32 _r452,-1,0,_p110;xor.b32 _r453,_r35,_r452;and.b32 _r454,_r1516,31;shr.u32 _r455,_r453,_r454;not.b32 _r46,_r455;setp.eq.b32 _p111,_r46,0;
+mov.b32 _r1522,32;@_p111 bra _L82;add.s32 _r456,_r46,-1;not.b32 _r457,_r46;and.b32 _r458,_r457,_r456;popc.b32 _r1522,_r458;_L82: add.s32 _r1516,_r1522,_r1516;_L81: add.s32 _r459,_r36,256;
+setp.ne.b32 _p112,_r1516,_r459;sub.s32 _r1514,_r1516,_r26;setp.lt.s32 _p113,_r1514,0;and.pred _p114,_p112,_p113;@_p114 bra _L83;bra.uni _L67;_L83: and.b32 _r460,_r1516,31;or.b32 _r461,_r460,32;
+mov.b64 _d254,1;shl.b64 _d253,_d254,_r461;and.b32 _r462,_r1516,_r29;shr.u32 _r463,_r462,5;mul.wide.u32 _d255,_r463,8;add.s64 _d252,_d22,_d255;atom.relaxed.gpu.global.or.b64 _d251,[_d252],_d253;
+and.b32 _r464,_r1516,_r37;setp.ne.b32 _p115,_r464,0;cvt.u32.u64 _r465,_d251;selp.b32 _r466,-1,0,_p115;xor.b32 _r467,_r465,_r466;shr.u32 _r468,_r467,_r460;not.b32 _r39,_r468;setp.eq.b32 _p116,_r39,0;
+mov.b32 _r1513,32;@_p116 bra _L84;add.s32 _r469,_r39,-1;not.b32 _r470,_r39;and.b32 _r471,_r470,_r469;popc.b32 _r1513,_r471;_L84: setp.eq.b32 _p117,_r1513,0;@_p117 bra _L61;
+add.s32 _r1516,_r1513,_r1516;sub.s32 _r1514,_r1516,_r26;bra.uni _L67;_L60: mov.b32 _r1511,0;bra.uni _L85;_L86: ld.relaxed.gpu.global.u64 _d218,[_d852];and.b64 _d219,_d218,1;setp.ne.b64 _p79,_d219,0;
 not.pred _p80,_p79;@_p80 bra _L59;_L85: .pragma "nounroll";mov.u64 _d25,%%globaltimer;sub.s64 _d26,_d25,_d856;ld.b64 _d213,[_d852+192];ld.b64 _d214,[_d213];shr.u64 _d215,_d214,3;
-setp.le.u64 _p76,_d26,_d215;@_p76 bra _L87;add.s32 _r1518,_r1518,1;setp.eq.b32 _p77,_r1518,8;mov.b64 _d856,_d25;@_p77 bra _L88;_L87: setp.gt.u64 _p78,_d26,32000;@_p78 bra _L89;bra.uni _L86;_L89:
-shr.u64 _d216,_d26,7;min.u64 _d217,_d216,4000;cvt.u32.u64 _r354,_d217;nanosleep.u32 _r354;bra.uni _L86;_L65: fence.acq_rel.sys;_L66: and.b32 _r475,_r1523,65535;prmt.b32 _r474,_r475,0,0x123U;
-st.relaxed.sys.global.u32 [_d23],_r474;setp.eq.b64 _p121,_d24,0;@_p121 bra _L63;@_p120 bra _L90;bra.uni _L91;_L90: fence.acq_rel.gpu;bra.uni _L92;_L91: fence.acq_rel.sys;_L92: shr.u32 _r476,_r474,8;
-prmt.b32 _r477,_r24,0,0x123U;shr.u32 _r478,_r477,8;cvt.u64.u32 _d257,_r478;shl.b64 _d258,_d257,32;cvt.u64.u32 _d259,_r476;or.b64 _d256,_d258,_d259;st.mmio.relaxed.sys.global.u64 [_d24],_d256;_L63:
-sub.s32 _r480,_r1523,_r27;mul.wide.u32 _d262,_r480,8;not.b64 _d263,_d262;mov.u32 _r479,%%lanemask_lt; shr.u32 _r479,_r479,31;cvt.u64.u32 _d264,_r479;or.b64 _d261,_d264,_d263;
+setp.le.u64 _p76,_d26,_d215;@_p76 bra _L87;add.s32 _r1511,_r1511,1;setp.eq.b32 _p77,_r1511,8;mov.b64 _d856,_d25;@_p77 bra _L88;_L87: setp.gt.u64 _p78,_d26,32000;@_p78 bra _L89;bra.uni _L86;_L89:
+shr.u64 _d216,_d26,7;min.u64 _d217,_d216,4000;cvt.u32.u64 _r352,_d217;nanosleep.u32 _r352;bra.uni _L86;_L65: fence.acq_rel.sys;_L66: and.b32 _r473,_r1516,65535;prmt.b32 _r472,_r473,0,0x123U;
+st.relaxed.sys.global.u32 [_d23],_r472;setp.eq.b64 _p121,_d24,0;@_p121 bra _L63;@_p120 bra _L90;bra.uni _L91;_L90: fence.acq_rel.gpu;bra.uni _L92;_L91: fence.acq_rel.sys;_L92: shr.u32 _r474,_r472,8;
+prmt.b32 _r475,_r24,0,0x123U;shr.u32 _r476,_r475,8;cvt.u64.u32 _d257,_r476;shl.b64 _d258,_d257,32;cvt.u64.u32 _d259,_r474;or.b64 _d256,_d258,_d259;st.mmio.relaxed.sys.global.u64 [_d24],_d256;_L63:
+sub.s32 _r478,_r1516,_r27;mul.wide.u32 _d262,_r478,8;not.b64 _d263,_d262;mov.u32 _r477,%%lanemask_lt; shr.u32 _r477,_r477,31;cvt.u64.u32 _d264,_r477;or.b64 _d261,_d264,_d263;
 atom.release.gpu.global.add.u64 _d260,[_d852],_d261;bra.uni _L58;_L88: ld.relaxed.gpu.global.u64 _d857,[_d5];_L93: .pragma "nounroll";shr.u64 _d27,_d857,32;setp.ne.b64 _p81,_d27,0;@_p81 bra _L94;
-or.b64 _d220,_d857,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d857,_d220;setp.eq.b64 _p85,_d28,_d857;mov.b32 _r1530,6;mov.b64 _d857,_d28;@_p85 bra _L95;bra.uni _L93;_L51:
-fence.acq_rel.sys;_L52: shr.u32 _r494,_r491,8;prmt.b32 _r495,_r17,0,0x123U;shr.u32 _r496,_r495,8;cvt.u64.u32 _d276,_r496;shl.b64 _d277,_d276,32;cvt.u64.u32 _d278,_r494;or.b64 _d275,_d277,_d278;
-st.mmio.relaxed.sys.global.u64 [_d17],_d275;_L49: shl.b64 _d281,_d7,3;not.b64 _d282,_d281;mov.u32 _r497,%%lanemask_lt; shr.u32 _r497,_r497,31;cvt.u64.u32 _d283,_r497;or.b64 _d280,_d283,_d282;
-atom.release.gpu.global.add.u64 _d279,[_d852],_d280;mov.b32 _r1530,26;bra.uni _L58;_L94: cvt.u32.u64 _r355,_d27;setp.gt.u64 _p82,_d857,111669149695;selp.b32 _r28,24,_r355,_p82;mov.b32 _r1530,7;
-setp.eq.b32 _p83,_r28,6;@_p83 bra _L95;setp.eq.b32 _p84,_r28,10;@_p84 bra _L95;mov.b32 _r1530,_r28;_L95: mov.b64 _d222,4;atom.relaxed.gpu.global.or.b64 _d221,[_d852],_d222;_L58:
-selp.b32 _r498,0,26,_p37;setp.eq.b32 _p126,_r1530,26;selp.b32 _r1532,_r498,_r1530,_p126;bra.uni _L18;_L20: mov.u64 _d290,%%globaltimer;sub.s64 _d292,_d290,_d138;setp.lt.u64 _p146,_d292,50000;
-@_p146 bra _L96;atom.relaxed.gpu.global.add.u64 _d291,[_d402],_d292;_L96: not.pred _p147,_p638;@_p147 bra _L97;mov.b32 _r510,-1;atom.relaxed.gpu.global.add.u32 _r509,[_d29],_r510;_L97:
-setp.gt.u32 _p145,_r1533,25;selp.b32 _r1537,24,_r1533,_p145;setp.eq.b32 _p148,_r1537,0;mov.b32 _r1637,0;@_p148 bra _L11;ld.b64 _d293,[_d852+184];setp.eq.b64 _p149,_d293,0;mov.b32 _r1535,0;
-mov.b32 _r1534,_r1535;@_p149 bra _L98;ld.relaxed.sys.global.u32 _r1534,[_d293];_L98: ld.b64 _d294,[_d852+192];ld.b64 _d295,[_d294+8];setp.eq.b64 _p150,_d295,0;@_p150 bra _L99;
-ld.relaxed.sys.global.u32 _r511,[_d295];shl.b32 _r512,_r511,4;and.b32 _r1535,_r512,65520;_L99: ld.acquire.gpu.global.u64 _d296,[_d5];cvt.u32.u64 _r513,_d296;add.s32 _r514,_r1534,_r513;
-shl.b32 _r515,_r514,17;or.b32 _r516,_r515,_r1535;or.b32 _r1536,_r516,65536;xor.b32 _r517,_r1536,_r1513;setp.gt.u32 _p151,_r517,65535;@_p151 bra _L100;setp.gt.u32 _p152,_r517,15;
-or.pred _p153,_p150,_p152;and.b32 _r518,_r1513,15;selp.b32 _r519,1,0,_p153;add.s32 _r520,_r518,_r519;or.b32 _r1536,_r520,_r1536;_L100: shr.u32 _r521,_r1536,3;and.b32 _r522,_r521,1;
-setp.ne.b32 _p154,_r522,0;setp.ne.b32 _p155,_r1537,6;or.pred _p156,_p155,_p154;ld.b64 _d32,[_d852+192];@_p156 bra _L101;ld.b64 _d297,[_d32];shr.u64 _d853,_d297,3;mov.b32 _r1513,_r1536;bra.uni _L12;
-_L101: ld.b64 _d298,[_d32+96];setp.eq.b64 _p157,_d298,0;@_p157 bra _L102;add.s64 _d299,_d32,104;mov.b32 _r524,1;atom.relaxed.gpu.global.add.u32 _r523,[_d299],_r524;add.s32 _r48,_r523,1;
-and.b32 _r49,_r48,15;shl.b32 _r526,_r524,_r49;add.s64 _d313,_d32,108;atom.acquire.gpu.global.or.b32 _r525,[_d313],_r526;and.b32 _r527,_r526,_r525;setp.ne.b32 _p158,_r527,0;@_p158 bra _L102;
+or.b64 _d220,_d857,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d857,_d220;setp.eq.b64 _p85,_d28,_d857;mov.b32 _r1523,6;mov.b64 _d857,_d28;@_p85 bra _L95;bra.uni _L93;_L51:
+fence.acq_rel.sys;_L52: shr.u32 _r492,_r489,8;prmt.b32 _r493,_r17,0,0x123U;shr.u32 _r494,_r493,8;cvt.u64.u32 _d276,_r494;shl.b64 _d277,_d276,32;cvt.u64.u32 _d278,_r492;or.b64 _d275,_d277,_d278;
+st.mmio.relaxed.sys.global.u64 [_d17],_d275;_L49: shl.b64 _d281,_d7,3;not.b64 _d282,_d281;mov.u32 _r495,%%lanemask_lt; shr.u32 _r495,_r495,31;cvt.u64.u32 _d283,_r495;or.b64 _d280,_d283,_d282;
+atom.release.gpu.global.add.u64 _d279,[_d852],_d280;mov.b32 _r1523,26;bra.uni _L58;_L94: cvt.u32.u64 _r353,_d27;setp.gt.u64 _p82,_d857,111669149695;selp.b32 _r28,24,_r353,_p82;mov.b32 _r1523,7;
+setp.eq.b32 _p83,_r28,6;@_p83 bra _L95;setp.eq.b32 _p84,_r28,10;@_p84 bra _L95;mov.b32 _r1523,_r28;_L95: mov.b64 _d222,4;atom.relaxed.gpu.global.or.b64 _d221,[_d852],_d222;_L58:
+selp.b32 _r496,0,26,_p37;setp.eq.b32 _p126,_r1523,26;selp.b32 _r1525,_r496,_r1523,_p126;bra.uni _L18;_L20: mov.u64 _d290,%%globaltimer;sub.s64 _d292,_d290,_d138;setp.lt.u64 _p146,_d292,50000;
+@_p146 bra _L96;atom.relaxed.gpu.global.add.u64 _d291,[_d402],_d292;_L96: not.pred _p147,_p638;@_p147 bra _L97;mov.b32 _r508,-1;atom.relaxed.gpu.global.add.u32 _r507,[_d29],_r508;_L97:
+setp.gt.u32 _p145,_r1526,25;selp.b32 _r1530,24,_r1526,_p145;setp.eq.b32 _p148,_r1530,0;mov.b32 _r1630,0;@_p148 bra _L11;ld.b64 _d293,[_d852+184];setp.eq.b64 _p149,_d293,0;mov.b32 _r1528,0;
+mov.b32 _r1527,_r1528;@_p149 bra _L98;ld.relaxed.sys.global.u32 _r1527,[_d293];_L98: ld.b64 _d294,[_d852+192];ld.b64 _d295,[_d294+8];setp.eq.b64 _p150,_d295,0;@_p150 bra _L99;
+ld.relaxed.sys.global.u32 _r509,[_d295];shl.b32 _r510,_r509,4;and.b32 _r1528,_r510,65520;_L99: ld.acquire.gpu.global.u64 _d296,[_d5];cvt.u32.u64 _r511,_d296;add.s32 _r512,_r1527,_r511;
+shl.b32 _r513,_r512,17;or.b32 _r514,_r513,_r1528;or.b32 _r1529,_r514,65536;xor.b32 _r515,_r1529,_r1506;setp.gt.u32 _p151,_r515,65535;@_p151 bra _L100;setp.gt.u32 _p152,_r515,15;
+or.pred _p153,_p150,_p152;and.b32 _r516,_r1506,15;selp.b32 _r517,1,0,_p153;add.s32 _r518,_r516,_r517;or.b32 _r1529,_r518,_r1529;_L100: shr.u32 _r519,_r1529,3;and.b32 _r520,_r519,1;
+setp.ne.b32 _p154,_r520,0;setp.ne.b32 _p155,_r1530,6;or.pred _p156,_p155,_p154;ld.b64 _d32,[_d852+192];@_p156 bra _L101;ld.b64 _d297,[_d32];shr.u64 _d853,_d297,3;mov.b32 _r1506,_r1529;bra.uni _L12;
+_L101: ld.b64 _d298,[_d32+96];setp.eq.b64 _p157,_d298,0;@_p157 bra _L102;add.s64 _d299,_d32,104;mov.b32 _r522,1;atom.relaxed.gpu.global.add.u32 _r521,[_d299],_r522;add.s32 _r48,_r521,1;
+and.b32 _r49,_r48,15;shl.b32 _r524,_r522,_r49;add.s64 _d313,_d32,108;atom.acquire.gpu.global.or.b32 _r523,[_d313],_r524;and.b32 _r525,_r524,_r523;setp.ne.b32 _p158,_r525,0;@_p158 bra _L102;
 ld.b64 _d314,[_d32+96];mul.wide.u32 _d315,_r49,64;add.s64 _d300,_d314,_d315;mov.b64 _d301,0;st.relaxed.sys.global.u64 [_d300],_d301;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d302,[_d852];
 shr.u64 _d307,_d302,32;ld.acquire.gpu.global.u64 _d303,[_d5];and.b64 _d305,_d303,4294967295;add.s64 _d304,_d300,40;st.relaxed.sys.global.u64 [_d304],_d305;add.s64 _d306,_d300,32;
-st.relaxed.sys.global.u64 [_d306],_d307;add.s64 _d308,_d300,24;st.relaxed.sys.global.u64 [_d308],_d301;add.s64 _d309,_d300,16;st.relaxed.sys.global.u64 [_d309],_d852;shl.b32 _r535,_r1537,16;
-or.b32 _r536,_r535,774;mov.u32 _r528,%%ctaid.x;mov.u32 _r529,%%ctaid.y;mov.u32 _r530,%%ctaid.z;mov.u32 _r531,%%nctaid.y;mad.lo.s32 _r537,_r531,_r530,_r529;mov.u32 _r532,%%nctaid.x;
-mad.lo.s32 _r538,_r537,_r532,_r528;cvt.u64.u32 _d316,_r538;shl.b64 _d317,_d316,32;cvt.u64.u32 _d318,_r536;or.b64 _d311,_d317,_d318;add.s64 _d310,_d300,8;st.relaxed.sys.global.u64 [_d310],_d311;
-cvt.u64.u32 _d312,_r48;st.release.sys.global.u64 [_d300],_d312;not.b32 _r534,_r526;atom.release.gpu.global.and.b32 _r533,[_d313],_r534;_L102: ld.relaxed.gpu.global.u64 _d858,[_d5];_L103:
-.pragma "nounroll";shr.u64 _d33,_d858,32;setp.ne.b64 _p159,_d33,0;@_p159 bra _L104;cvt.u64.u32 _d320,_r1537;shl.b64 _d321,_d320,32;or.b64 _d319,_d858,_d321;
-atom.release.gpu.global.cas.b64 _d34,[_d5],_d858,_d319;setp.eq.b64 _p163,_d34,_d858;mov.b64 _d858,_d34;@_p163 bra _L105;bra.uni _L103;_L104: cvt.u32.u64 _r539,_d33;
-setp.gt.u64 _p160,_d858,111669149695;selp.b32 _r50,24,_r539,_p160;mov.b32 _r1537,7;setp.eq.b32 _p161,_r50,6;@_p161 bra _L105;setp.eq.b32 _p162,_r50,10;@_p162 bra _L105;mov.b32 _r1537,_r50;_L105:
-mov.b64 _d323,4;atom.relaxed.gpu.global.or.b64 _d322,[_d852],_d323;mov.b32 _r1637,_r1537;_L11: setp.eq.b32 _p164,_r1637,0;@_p164 bra _L10;bra.uni _L106;_L10: or.pred _p165,_p634,_p636;
-mov.b32 _r1637,26;@_p165 bra _L107;bra.uni _L106;_L107: ld.relaxed.gpu.global.u64 _d324,[_d852];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d324; }add.s64 _d415,_d852,384;
-ld.acquire.gpu.global.u64 _d325,[_d415];setp.lt.u64 _p166,_d325,4294967296;cvt.u32.u64 _r540,_d325;sub.s32 _r541,_r540,_r51;setp.gt.s32 _p167,_r541,-1;and.pred _p168,_p166,_p167;@_p168 bra _L106;
-mov.b32 _r1538,0;mov.b64 _d859,100000;_L108: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d326,[_d852];cvt.u32.u64 _r542,_d326;shr.u32 _r543,_r542,3;setp.ne.b32 _p169,_r543,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r544},_d326; }sub.s32 _r545,_r544,_r543;and.b32 _r546,_r545,31;setp.eq.b32 _p170,_r546,0;selp.b32 _r547,-31,0,_p170;selp.b32 _r548,_r547,0,_p169;
-add.s32 _r549,_r543,_r51;sub.s32 _r550,_r544,_r549;add.s32 _r551,_r550,_r548;setp.gt.s32 _p171,_r551,-1;mov.b32 _r1551,26;@_p171 bra _L109;ld.b64 _d35,[_d852+136];ld.v2.b64 {_d36,_d37},[_d852+144];
-ld.v4.b32 {_r52,_r53,_r54,_r552},[_d852+160];mov.b64 _d328,2;atom.release.gpu.global.or.b64 _d327,[_d852],_d328;and.b64 _d329,_d327,2;setp.ne.b64 _p172,_d329,0;@_p172 bra _L109;and.b64 _d330,_d327,1;
+st.relaxed.sys.global.u64 [_d306],_d307;add.s64 _d308,_d300,24;st.relaxed.sys.global.u64 [_d308],_d301;add.s64 _d309,_d300,16;st.relaxed.sys.global.u64 [_d309],_d852;shl.b32 _r533,_r1530,16;
+or.b32 _r534,_r533,774;mov.u32 _r526,%%ctaid.x;mov.u32 _r527,%%ctaid.y;mov.u32 _r528,%%ctaid.z;mov.u32 _r529,%%nctaid.y;mad.lo.s32 _r535,_r529,_r528,_r527;mov.u32 _r530,%%nctaid.x;
+mad.lo.s32 _r536,_r535,_r530,_r526;cvt.u64.u32 _d316,_r536;shl.b64 _d317,_d316,32;cvt.u64.u32 _d318,_r534;or.b64 _d311,_d317,_d318;add.s64 _d310,_d300,8;st.relaxed.sys.global.u64 [_d310],_d311;
+cvt.u64.u32 _d312,_r48;st.release.sys.global.u64 [_d300],_d312;not.b32 _r532,_r524;atom.release.gpu.global.and.b32 _r531,[_d313],_r532;_L102: ld.relaxed.gpu.global.u64 _d858,[_d5];_L103:
+.pragma "nounroll";shr.u64 _d33,_d858,32;setp.ne.b64 _p159,_d33,0;@_p159 bra _L104;cvt.u64.u32 _d320,_r1530;shl.b64 _d321,_d320,32;or.b64 _d319,_d858,_d321;
+atom.release.gpu.global.cas.b64 _d34,[_d5],_d858,_d319;setp.eq.b64 _p163,_d34,_d858;mov.b64 _d858,_d34;@_p163 bra _L105;bra.uni _L103;_L104: cvt.u32.u64 _r537,_d33;
+setp.gt.u64 _p160,_d858,111669149695;selp.b32 _r50,24,_r537,_p160;mov.b32 _r1530,7;setp.eq.b32 _p161,_r50,6;@_p161 bra _L105;setp.eq.b32 _p162,_r50,10;@_p162 bra _L105;mov.b32 _r1530,_r50;_L105:
+mov.b64 _d323,4;atom.relaxed.gpu.global.or.b64 _d322,[_d852],_d323;mov.b32 _r1630,_r1530;_L11: setp.eq.b32 _p164,_r1630,0;@_p164 bra _L10;bra.uni _L106;_L10: or.pred _p165,_p634,_p636;
+mov.b32 _r1630,26;@_p165 bra _L107;bra.uni _L106;_L107: ld.relaxed.gpu.global.u64 _d324,[_d852];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d324; }add.s64 _d415,_d852,384;
+ld.acquire.gpu.global.u64 _d325,[_d415];setp.lt.u64 _p166,_d325,4294967296;cvt.u32.u64 _r538,_d325;sub.s32 _r539,_r538,_r51;setp.gt.s32 _p167,_r539,-1;and.pred _p168,_p166,_p167;@_p168 bra _L106;
+mov.b32 _r1531,0;mov.b64 _d859,100000;_L108: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d326,[_d852];cvt.u32.u64 _r540,_d326;shr.u32 _r541,_r540,3;setp.ne.b32 _p169,_r541,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r542},_d326; }sub.s32 _r543,_r542,_r541;and.b32 _r544,_r543,31;setp.eq.b32 _p170,_r544,0;selp.b32 _r545,-31,0,_p170;selp.b32 _r546,_r545,0,_p169;
+add.s32 _r547,_r541,_r51;sub.s32 _r548,_r542,_r547;add.s32 _r549,_r548,_r546;setp.gt.s32 _p171,_r549,-1;mov.b32 _r1544,26;@_p171 bra _L109;ld.b64 _d35,[_d852+136];ld.v2.b64 {_d36,_d37},[_d852+144];
+ld.v4.b32 {_r52,_r53,_r54,_r550},[_d852+160];mov.b64 _d328,2;atom.release.gpu.global.or.b64 _d327,[_d852],_d328;and.b64 _d329,_d327,2;setp.ne.b64 _p172,_d329,0;@_p172 bra _L109;and.b64 _d330,_d327,1;
 setp.ne.b64 _p173,_d330,0;not.pred _p174,_p173;@_p174 bra _L110;mov.u64 _d860,%%globaltimer;ld.relaxed.gpu.global.u64 _d331,[_d852];and.b64 _d332,_d331,1;setp.ne.b64 _p175,_d332,0;
-not.pred _p176,_p175;@_p176 bra _L110;bra.uni _L111;_L110: mov.b64 _d344,3;atom.acquire.gpu.global.xor.b64 _d343,[_d852],_d344;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d343; }cvt.u32.u64 _r555,_d343;
-shr.u32 _r556,_r555,3;sub.s32 _r56,_r55,_r556;shr.u64 _d345,_d343,2;and.b64 _d346,_d345,1;setp.ne.b64 _p187,_d346,0;setp.eq.b32 _p188,_r556,0;or.pred _p189,_p187,_p188;mov.b32 _r1544,_r56;
-@_p189 bra _L112;bra.uni _L113;_L112: setp.eq.b32 _p220,_r1544,_r56;@_p220 bra _L114;and.b32 _r76,_r54,1;setp.eq.b32 _p221,_r76,0;@_p221 bra _L115;bra.uni _L116;_L115: fence.acq_rel.gpu;bra.uni _L117;
-_L118: setp.eq.b32 _p218,_r1541,0;@_p218 bra _L112;add.s32 _r1544,_r1541,_r1544;sub.s32 _r1542,_r1544,_r55;_L119: setp.lt.s32 _p219,_r1542,0;@_p219 bra _L113;bra.uni _L112;_L113: .pragma "nounroll";
-add.s32 _r58,_r52,-1;and.b32 _r557,_r1544,_r58;shr.u32 _r558,_r557,5;mul.wide.u32 _d363,_r558,8;add.s64 _d348,_d35,_d363;ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r559,_r1544,32;
-and.b32 _r560,_r559,_r58;shr.u32 _r561,_r560,5;mul.wide.u32 _d364,_r561,8;add.s64 _d350,_d35,_d364;ld.relaxed.gpu.global.u64 _d349,[_d350];add.s32 _r562,_r1544,64;and.b32 _r563,_r562,_r58;
-shr.u32 _r564,_r563,5;mul.wide.u32 _d365,_r564,8;add.s64 _d352,_d35,_d365;ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r565,_r1544,96;and.b32 _r566,_r565,_r58;shr.u32 _r567,_r566,5;
-mul.wide.u32 _d366,_r567,8;add.s64 _d354,_d35,_d366;ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r568,_r1544,128;and.b32 _r569,_r568,_r58;shr.u32 _r570,_r569,5;mul.wide.u32 _d367,_r570,8;
-add.s64 _d356,_d35,_d367;ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r571,_r1544,160;and.b32 _r572,_r571,_r58;shr.u32 _r573,_r572,5;mul.wide.u32 _d368,_r573,8;add.s64 _d358,_d35,_d368;
-ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r574,_r1544,192;and.b32 _r575,_r574,_r58;shr.u32 _r576,_r575,5;mul.wide.u32 _d369,_r576,8;add.s64 _d360,_d35,_d369;
-ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r577,_r1544,224;and.b32 _r578,_r577,_r58;shr.u32 _r579,_r578,5;mul.wide.u32 _d370,_r579,8;add.s64 _d362,_d35,_d370;
-ld.relaxed.gpu.global.u64 _d361,[_d362];cvt.u32.u64 _r580,_d347;max.u32 _r66,_r52,32;and.b32 _r581,_r1544,_r66;setp.ne.b32 _p190,_r581,0;selp.b32 _r582,-1,0,_p190;xor.b32 _r583,_r580,_r582;
-and.b32 _r584,_r1544,31;shr.u32 _r585,_r583,_r584;not.b32 _r67,_r585;setp.eq.b32 _p191,_r67,0;mov.b32 _r1540,32;@_p191 bra _L120;add.s32 _r586,_r67,-1;not.b32 _r587,_r67;and.b32 _r588,_r587,_r586;
-popc.b32 _r1540,_r588;_L120: and.b32 _r65,_r1544,-32;add.s32 _r1544,_r1540,_r1544;sub.s32 _r589,_r1544,_r65;add.s32 _r590,_r589,-32;setp.lt.s32 _p192,_r590,0;@_p192 bra _L121;cvt.u32.u64 _r591,_d349;
-and.b32 _r592,_r1544,_r66;setp.ne.b32 _p193,_r592,0;selp.b32 _r593,-1,0,_p193;xor.b32 _r594,_r591,_r593;and.b32 _r595,_r1544,31;shr.u32 _r596,_r594,_r595;not.b32 _r69,_r596;setp.eq.b32 _p194,_r69,0;
-mov.b32 _r1543,32;@_p194 bra _L122;add.s32 _r597,_r69,-1;not.b32 _r598,_r69;and.b32 _r599,_r598,_r597;popc.b32 _r1543,_r599;_L122: add.s32 _r1544,_r1543,_r1544;_L121: sub.s32 _r600,_r1544,_r65;
-add.s32 _r601,_r600,-64;setp.lt.s32 _p195,_r601,0;@_p195 bra _L123;cvt.u32.u64 _r59,_d351;and.b32 _r602,_r1544,_r66;setp.ne.b32 _p196,_r602,0;selp.b32 _r603,-1,0,_p196;xor.b32 _r604,_r59,_r603;
-and.b32 _r605,_r1544,31;shr.u32 _r606,_r604,_r605;not.b32 _r70,_r606;setp.eq.b32 _p197,_r70,0;mov.b32 _r1545,32;@_p197 bra _L124;add.s32 _r607,_r70,-1;not.b32 _r608,_r70;and.b32 _r609,_r608,_r607;
-popc.b32 _r1545,_r609;_L124: add.s32 _r1544,_r1545,_r1544;_L123: sub.s32 _r610,_r1544,_r65;add.s32 _r611,_r610,-96;setp.lt.s32 _p198,_r611,0;@_p198 bra _L125;cvt.u32.u64 _r60,_d353;
-and.b32 _r612,_r1544,_r66;setp.ne.b32 _p199,_r612,0;selp.b32 _r613,-1,0,_p199;xor.b32 _r614,_r60,_r613;and.b32 _r615,_r1544,31;shr.u32 _r616,_r614,_r615;not.b32 _r71,_r616;setp.eq.b32 _p200,_r71,0;
-mov.b32 _r1546,32;@_p200 bra _L126;add.s32 _r617,_r71,-1;not.b32 _r618,_r71;and.b32 _r619,_r618,_r617;popc.b32 _r1546,_r619;_L126: add.s32 _r1544,_r1546,_r1544;_L125: sub.s32 _r620,_r1544,_r65;
-add.s32 _r621,_r620,-128;setp.lt.s32 _p201,_r621,0;@_p201 bra _L127;cvt.u32.u64 _r61,_d355;and.b32 _r622,_r1544,_r66;setp.ne.b32 _p202,_r622,0;selp.b32 _r623,-1,0,_p202;xor.b32 _r624,_r61,_r623;
-and.b32 _r625,_r1544,31;shr.u32 _r626,_r624,_r625;not.b32 _r72,_r626;setp.eq.b32 _p203,_r72,0;mov.b32 _r1547,32;@_p203 bra _L128;add.s32 _r627,_r72,-1;not.b32 _r628,_r72;and.b32 _r629,_r628,_r627;
-popc.b32 _r1547,_r629;_L128: add.s32 _r1544,_r1547,_r1544;_L127: sub.s32 _r630,_r1544,_r65;add.s32 _r631,_r630,-160;setp.lt.s32 _p204,_r631,0;@_p204 bra _L129;cvt.u32.u64 _r62,_d357;
-and.b32 _r632,_r1544,_r66;setp.ne.b32 _p205,_r632,0;selp.b32 _r633,-1,0,_p205;xor.b32 _r634,_r62,_r633;and.b32 _r635,_r1544,31;shr.u32 _r636,_r634,_r635;not.b32 _r73,_r636;setp.eq.b32 _p206,_r73,0;
-mov.b32 _r1548,32;@_p206 bra _L130;add.s32 _r637,_r73,-1;not.b32 _r638,_r73;and.b32 _r639,_r638,_r637;popc.b32 _r1548,_r639;_L130: add.s32 _r1544,_r1548,_r1544;_L129: sub.s32 _r640,_r1544,_r65;
-add.s32 _r641,_r640,-192;setp.lt.s32 _p207,_r641,0;@_p207 bra _L131;cvt.u32.u64 _r63,_d359;and.b32 _r642,_r1544,_r66;setp.ne.b32 _p208,_r642,0;selp.b32 _r643,-1,0,_p208;xor.b32 _r644,_r63,_r643;
-and.b32 _r645,_r1544,31;shr.u32 _r646,_r644,_r645;not.b32 _r74,_r646;setp.eq.b32 _p209,_r74,0;mov.b32 _r1549,32;@_p209 bra _L132;add.s32 _r647,_r74,-1;not.b32 _r648,_r74;and.b32 _r649,_r648,_r647;
-popc.b32 _r1549,_r649;_L132: add.s32 _r1544,_r1549,_r1544;_L131: sub.s32 _r650,_r1544,_r65;add.s32 _r651,_r650,-224;setp.lt.s32 _p210,_r651,0;@_p210 bra _L133;cvt.u32.u64 _r64,_d361;
-and.b32 _r652,_r1544,_r66;setp.ne.b32 _p211,_r652,0;selp.b32 _r653,-1,0,_p211;xor.b32 _r654,_r64,_r653;and.b32 _r655,_r1544,31;shr.u32 _r656,_r654,_r655;not.b32 _r75,_r656;setp.eq.b32 _p212,_r75,0;
-mov.b32 _r1550,32;@_p212 bra _L134;add.s32 _r657,_r75,-1;not.b32 _r658,_r75;and.b32 _r659,_r658,_r657;popc.b32 _r1550,_r659;_L134: add.s32 _r1544,_r1550,_r1544;_L133: add.s32 _r660,_r65,256;
-setp.ne.b32 _p213,_r1544,_r660;sub.s32 _r1542,_r1544,_r55;setp.lt.s32 _p214,_r1542,0;and.pred _p215,_p213,_p214;@_p215 bra _L135;bra.uni _L119;_L135: and.b32 _r661,_r1544,31;or.b32 _r662,_r661,32;
-mov.b64 _d374,1;shl.b64 _d373,_d374,_r662;and.b32 _r663,_r1544,_r58;shr.u32 _r664,_r663,5;mul.wide.u32 _d375,_r664,8;add.s64 _d372,_d35,_d375;atom.relaxed.gpu.global.or.b64 _d371,[_d372],_d373;
-and.b32 _r665,_r1544,_r66;setp.ne.b32 _p216,_r665,0;cvt.u32.u64 _r666,_d371;selp.b32 _r667,-1,0,_p216;xor.b32 _r668,_r666,_r667;shr.u32 _r669,_r668,_r661;not.b32 _r68,_r669;setp.eq.b32 _p217,_r68,0;
-mov.b32 _r1541,32;@_p217 bra _L118;add.s32 _r670,_r68,-1;not.b32 _r671,_r68;and.b32 _r672,_r671,_r670;popc.b32 _r1541,_r672;bra.uni _L118;_L111: mov.b32 _r1539,0;bra.uni _L136;_L137:
+not.pred _p176,_p175;@_p176 bra _L110;bra.uni _L111;_L110: mov.b64 _d344,3;atom.acquire.gpu.global.xor.b64 _d343,[_d852],_d344;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d343; }cvt.u32.u64 _r553,_d343;
+shr.u32 _r554,_r553,3;sub.s32 _r56,_r55,_r554;shr.u64 _d345,_d343,2;and.b64 _d346,_d345,1;setp.ne.b64 _p187,_d346,0;setp.eq.b32 _p188,_r554,0;or.pred _p189,_p187,_p188;mov.b32 _r1537,_r56;
+@_p189 bra _L112;bra.uni _L113;_L112: setp.eq.b32 _p220,_r1537,_r56;@_p220 bra _L114;and.b32 _r76,_r54,1;setp.eq.b32 _p221,_r76,0;@_p221 bra _L115;bra.uni _L116;_L115: fence.acq_rel.gpu;bra.uni _L117;
+_L118: setp.eq.b32 _p218,_r1534,0;@_p218 bra _L112;add.s32 _r1537,_r1534,_r1537;sub.s32 _r1535,_r1537,_r55;_L119: setp.lt.s32 _p219,_r1535,0;@_p219 bra _L113;bra.uni _L112;_L113: .pragma "nounroll";
+add.s32 _r58,_r52,-1;and.b32 _r555,_r1537,_r58;shr.u32 _r556,_r555,5;mul.wide.u32 _d363,_r556,8;add.s64 _d348,_d35,_d363;ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r557,_r1537,32;
+and.b32 _r558,_r557,_r58;shr.u32 _r559,_r558,5;mul.wide.u32 _d364,_r559,8;add.s64 _d350,_d35,_d364;ld.relaxed.gpu.global.u64 _d349,[_d350];add.s32 _r560,_r1537,64;and.b32 _r561,_r560,_r58;
+shr.u32 _r562,_r561,5;mul.wide.u32 _d365,_r562,8;add.s64 _d352,_d35,_d365;ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r563,_r1537,96;and.b32 _r564,_r563,_r58;shr.u32 _r565,_r564,5;
+mul.wide.u32 _d366,_r565,8;add.s64 _d354,_d35,_d366;ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r566,_r1537,128;and.b32 _r567,_r566,_r58;shr.u32 _r568,_r567,5;mul.wide.u32 _d367,_r568,8;
+add.s64 _d356,_d35,_d367;ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r569,_r1537,160;and.b32 _r570,_r569,_r58;shr.u32 _r571,_r570,5;mul.wide.u32 _d368,_r571,8;add.s64 _d358,_d35,_d368;
+ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r572,_r1537,192;and.b32 _r573,_r572,_r58;shr.u32 _r574,_r573,5;mul.wide.u32 _d369,_r574,8;add.s64 _d360,_d35,_d369;
+ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r575,_r1537,224;and.b32 _r576,_r575,_r58;shr.u32 _r577,_r576,5;mul.wide.u32 _d370,_r577,8;add.s64 _d362,_d35,_d370;
+ld.relaxed.gpu.global.u64 _d361,[_d362];cvt.u32.u64 _r578,_d347;max.u32 _r66,_r52,32;and.b32 _r579,_r1537,_r66;setp.ne.b32 _p190,_r579,0;selp.b32 _r580,-1,0,_p190;xor.b32 _r581,_r578,_r580;
+and.b32 _r582,_r1537,31;shr.u32 _r583,_r581,_r582;not.b32 _r67,_r583;setp.eq.b32 _p191,_r67,0;mov.b32 _r1533,32;@_p191 bra _L120;add.s32 _r584,_r67,-1;not.b32 _r585,_r67;and.b32 _r586,_r585,_r584;
+popc.b32 _r1533,_r586;_L120: and.b32 _r65,_r1537,-32;add.s32 _r1537,_r1533,_r1537;sub.s32 _r587,_r1537,_r65;add.s32 _r588,_r587,-32;setp.lt.s32 _p192,_r588,0;@_p192 bra _L121;cvt.u32.u64 _r589,_d349;
+and.b32 _r590,_r1537,_r66;setp.ne.b32 _p193,_r590,0;selp.b32 _r591,-1,0,_p193;xor.b32 _r592,_r589,_r591;and.b32 _r593,_r1537,31;shr.u32 _r594,_r592,_r593;not.b32 _r69,_r594;setp.eq.b32 _p194,_r69,0;
+mov.b32 _r1536,32;@_p194 bra _L122;add.s32 _r595,_r69,-1;not.b32 _r596,_r69;and.b32 _r597,_r596,_r595;popc.b32 _r1536,_r597;_L122: add.s32 _r1537,_r1536,_r1537;_L121: sub.s32 _r598,_r1537,_r65;
+add.s32 _r599,_r598,-64;setp.lt.s32 _p195,_r599,0;@_p195 bra _L123;cvt.u32.u64 _r59,_d351;and.b32 _r600,_r1537,_r66;setp.ne.b32 _p196,_r600,0;selp.b32 _r601,-1,0,_p196;xor.b32 _r602,_r59,_r601;
+and.b32 _r603,_r1537,31;shr.u32 _r604,_r602,_r603;not.b32 _r70,_r604;setp.eq.b32 _p197,_r70,0;mov.b32 _r1538,32;@_p197 bra _L124;add.s32 _r605,_r70,-1;not.b32 _r606,_r70;and.b32 _r607,_r606,_r605;
+popc.b32 _r1538,_r607;_L124: add.s32 _r1537,_r1538,_r1537;_L123: sub.s32 _r608,_r1537,_r65;add.s32 _r609,_r608,-96;setp.lt.s32 _p198,_r609,0;@_p198 bra _L125;cvt.u32.u64 _r60,_d353;
+and.b32 _r610,_r1537,_r66;setp.ne.b32 _p199,_r610,0;selp.b32 _r611,-1,0,_p199;xor.b32 _r612,_r60,_r611;and.b32 _r613,_r1537,31;shr.u32 _r614,_r612,_r613;not.b32 _r71,_r614;setp.eq.b32 _p200,_r71,0;
+mov.b32 _r1539,32;@_p200 bra _L126;add.s32 _r615,_r71,-1;not.b32 _r616,_r71;and.b32 _r617,_r616,_r615;popc.b32 _r1539,_r617;_L126: add.s32 _r1537,_r1539,_r1537;_L125: sub.s32 _r618,_r1537,_r65;
+add.s32 _r619,_r618,-128;setp.lt.s32 _p201,_r619,0;@_p201 bra _L127;cvt.u32.u64 _r61,_d355;and.b32 _r620,_r1537,_r66;setp.ne.b32 _p202,_r620,0;selp.b32 _r621,-1,0,_p202;xor.b32 _r622,_r61,_r621;
+and.b32 _r623,_r1537,31;shr.u32 _r624,_r622,_r623;not.b32 _r72,_r624;setp.eq.b32 _p203,_r72,0;mov.b32 _r1540,32;@_p203 bra _L128;add.s32 _r625,_r72,-1;not.b32 _r626,_r72;and.b32 _r627,_r626,_r625;
+popc.b32 _r1540,_r627;_L128: add.s32 _r1537,_r1540,_r1537;_L127: sub.s32 _r628,_r1537,_r65;add.s32 _r629,_r628,-160;setp.lt.s32 _p204,_r629,0;@_p204 bra _L129;cvt.u32.u64 _r62,_d357;
+and.b32 _r630,_r1537,_r66;setp.ne.b32 _p205,_r630,0;selp.b32 _r631,-1,0,_p205;xor.b32 _r632,_r62,_r631;and.b32 _r633,_r1537,31;shr.u32 _r634,_r632,_r633;not.b32 _r73,_r634;setp.eq.b32 _p206,_r73,0;
+mov.b32 _r1541,32;@_p206 bra _L130;add.s32 _r635,_r73,-1;not.b32 _r636,_r73;and.b32 _r637,_r636,_r635;popc.b32 _r1541,_r637;_L130: add.s32 _r1537,_r1541,_r1537;_L129: sub.s32 _r638,_r1537,_r65;
+add.s32 _r639,_r638,-192;setp.lt.s32 _p207,_r639,0;@_p207 bra _L131;cvt.u32.u64 _r63,_d359;and.b32 _r640,_r1537,_r66;setp.ne.b32 _p208,_r640,0;selp.b32 _r641,-1,0,_p208;xor.b32 _r642,_r63,_r641;
+and.b32 _r643,_r1537,31;shr.u32 _r644,_r642,_r643;not.b32 _r74,_r644;setp.eq.b32 _p209,_r74,0;mov.b32 _r1542,32;@_p209 bra _L132;add.s32 _r645,_r74,-1;not.b32 _r646,_r74;and.b32 _r647,_r646,_r645;
+popc.b32 _r1542,_r647;_L132: add.s32 _r1537,_r1542,_r1537;_L131: sub.s32 _r648,_r1537,_r65;add.s32 _r649,_r648,-224;setp.lt.s32 _p210,_r649,0;@_p210 bra _L133;cvt.u32.u64 _r64,_d361;
+and.b32 _r650,_r1537,_r66;setp.ne.b32 _p211,_r650,0;selp.b32 _r651,-1,0,_p211;xor.b32 _r652,_r64,_r651;and.b32 _r653,_r1537,31;shr.u32 _r654,_r652,_r653;not.b32 _r75,_r654;setp.eq.b32 _p212,_r75,0;
+mov.b32 _r1543,32;@_p212 bra _L134;add.s32 _r655,_r75,-1;not.b32 _r656,_r75;and.b32 _r657,_r656,_r655;popc.b32 _r1543,_r657;_L134: add.s32 _r1537,_r1543,_r1537;_L133: add.s32 _r658,_r65,256;
+setp.ne.b32 _p213,_r1537,_r658;sub.s32 _r1535,_r1537,_r55;setp.lt.s32 _p214,_r1535,0;and.pred _p215,_p213,_p214;@_p215 bra _L135;bra.uni _L119;_L135: and.b32 _r659,_r1537,31;or.b32 _r660,_r659,32;
+mov.b64 _d374,1;shl.b64 _d373,_d374,_r660;and.b32 _r661,_r1537,_r58;shr.u32 _r662,_r661,5;mul.wide.u32 _d375,_r662,8;add.s64 _d372,_d35,_d375;atom.relaxed.gpu.global.or.b64 _d371,[_d372],_d373;
+and.b32 _r663,_r1537,_r66;setp.ne.b32 _p216,_r663,0;cvt.u32.u64 _r664,_d371;selp.b32 _r665,-1,0,_p216;xor.b32 _r666,_r664,_r665;shr.u32 _r667,_r666,_r659;not.b32 _r68,_r667;setp.eq.b32 _p217,_r68,0;
+mov.b32 _r1534,32;@_p217 bra _L118;add.s32 _r668,_r68,-1;not.b32 _r669,_r68;and.b32 _r670,_r669,_r668;popc.b32 _r1534,_r670;bra.uni _L118;_L111: mov.b32 _r1532,0;bra.uni _L136;_L137:
 ld.relaxed.gpu.global.u64 _d338,[_d852];and.b64 _d339,_d338,1;setp.ne.b64 _p180,_d339,0;not.pred _p181,_p180;@_p181 bra _L110;_L136: .pragma "nounroll";mov.u64 _d38,%%globaltimer;
-sub.s64 _d39,_d38,_d860;ld.b64 _d333,[_d852+192];ld.b64 _d334,[_d333];shr.u64 _d335,_d334,3;setp.le.u64 _p177,_d39,_d335;@_p177 bra _L138;add.s32 _r1539,_r1539,1;setp.eq.b32 _p178,_r1539,8;
-mov.b64 _d860,_d38;@_p178 bra _L139;_L138: setp.gt.u64 _p179,_d39,32000;@_p179 bra _L140;bra.uni _L137;_L140: shr.u64 _d336,_d39,7;min.u64 _d337,_d336,4000;cvt.u32.u64 _r553,_d337;nanosleep.u32 _r553;
-bra.uni _L137;_L116: fence.acq_rel.sys;_L117: and.b32 _r674,_r1544,65535;prmt.b32 _r673,_r674,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r673;setp.eq.b64 _p222,_d37,0;@_p222 bra _L114;
-@_p221 bra _L141;bra.uni _L142;_L141: fence.acq_rel.gpu;bra.uni _L143;_L142: fence.acq_rel.sys;_L143: shr.u32 _r675,_r673,8;prmt.b32 _r676,_r53,0,0x123U;shr.u32 _r677,_r676,8;cvt.u64.u32 _d377,_r677;
-shl.b64 _d378,_d377,32;cvt.u64.u32 _d379,_r675;or.b64 _d376,_d378,_d379;st.mmio.relaxed.sys.global.u64 [_d37],_d376;_L114: sub.s32 _r679,_r1544,_r56;mul.wide.u32 _d382,_r679,8;not.b64 _d383,_d382;
-mov.u32 _r678,%%lanemask_lt; shr.u32 _r678,_r678,31;cvt.u64.u32 _d384,_r678;or.b64 _d381,_d384,_d383;atom.release.gpu.global.add.u64 _d380,[_d852],_d381;_L109: mov.u64 _d385,%%globaltimer;
-ld.b64 _d42,[_d852+192];mov.pred _p641,0;_L144: .pragma "nounroll";setp.ne.b32 _p223,_r1551,26;mov.b32 _r1554,_r1551;@_p223 bra _L145;ld.acquire.gpu.global.u64 _d864,[_d415];
-setp.gt.u64 _p224,_d864,4294967295;cvt.u32.u64 _r680,_d864;sub.s32 _r1552,_r680,_r51;setp.gt.s32 _p225,_r1552,-1;or.pred _p226,_p224,_p225;@_p226 bra _L146;ld.b32 _r681,[_d852+168];
-and.b32 _r77,_r681,1;setp.eq.b32 _p227,_r77,0;@_p227 bra _L147;bra.uni _L148;_L147: ld.b64 _d43,[_d852+176];add.s64 _d386,_d43,60;ld.acquire.sys.global.u32 _r685,[_d386];prmt.b32 _r78,_r685,0,0x123U;
-and.b32 _r686,_r78,240;setp.ne.b32 _p230,_r686,208;@_p230 bra _L149;add.s64 _d391,_d43,52;ld.relaxed.sys.global.u32 _r688,[_d391];ld.b64 _d44,[_d852+264];setp.eq.b64 _p232,_d44,0;@_p232 bra _L150;
-ld.acquire.sys.global.u32 _r690,[_d44];setp.ne.b32 _p233,_r690,0;mov.b64 _d862,34359738368;@_p233 bra _L151;_L150: shr.u32 _r689,_r688,24;cvt.u16.u32 _s2,_r689;add.s16 _s12,_s2,-18;
+sub.s64 _d39,_d38,_d860;ld.b64 _d333,[_d852+192];ld.b64 _d334,[_d333];shr.u64 _d335,_d334,3;setp.le.u64 _p177,_d39,_d335;@_p177 bra _L138;add.s32 _r1532,_r1532,1;setp.eq.b32 _p178,_r1532,8;
+mov.b64 _d860,_d38;@_p178 bra _L139;_L138: setp.gt.u64 _p179,_d39,32000;@_p179 bra _L140;bra.uni _L137;_L140: shr.u64 _d336,_d39,7;min.u64 _d337,_d336,4000;cvt.u32.u64 _r551,_d337;nanosleep.u32 _r551;
+bra.uni _L137;_L116: fence.acq_rel.sys;_L117: and.b32 _r672,_r1537,65535;prmt.b32 _r671,_r672,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r671;setp.eq.b64 _p222,_d37,0;@_p222 bra _L114;
+@_p221 bra _L141;bra.uni _L142;_L141: fence.acq_rel.gpu;bra.uni _L143;_L142: fence.acq_rel.sys;_L143: shr.u32 _r673,_r671,8;prmt.b32 _r674,_r53,0,0x123U;shr.u32 _r675,_r674,8;cvt.u64.u32 _d377,_r675;
+shl.b64 _d378,_d377,32;cvt.u64.u32 _d379,_r673;or.b64 _d376,_d378,_d379;st.mmio.relaxed.sys.global.u64 [_d37],_d376;_L114: sub.s32 _r677,_r1537,_r56;mul.wide.u32 _d382,_r677,8;not.b64 _d383,_d382;
+mov.u32 _r676,%%lanemask_lt; shr.u32 _r676,_r676,31;cvt.u64.u32 _d384,_r676;or.b64 _d381,_d384,_d383;atom.release.gpu.global.add.u64 _d380,[_d852],_d381;_L109: mov.u64 _d385,%%globaltimer;
+ld.b64 _d42,[_d852+192];mov.pred _p641,0;_L144: .pragma "nounroll";setp.ne.b32 _p223,_r1544,26;mov.b32 _r1547,_r1544;@_p223 bra _L145;ld.acquire.gpu.global.u64 _d864,[_d415];
+setp.gt.u64 _p224,_d864,4294967295;cvt.u32.u64 _r678,_d864;sub.s32 _r1545,_r678,_r51;setp.gt.s32 _p225,_r1545,-1;or.pred _p226,_p224,_p225;@_p226 bra _L146;ld.b32 _r679,[_d852+168];
+and.b32 _r77,_r679,1;setp.eq.b32 _p227,_r77,0;@_p227 bra _L147;bra.uni _L148;_L147: ld.b64 _d43,[_d852+176];add.s64 _d386,_d43,60;ld.acquire.sys.global.u32 _r683,[_d386];prmt.b32 _r78,_r683,0,0x123U;
+and.b32 _r684,_r78,240;setp.ne.b32 _p230,_r684,208;@_p230 bra _L149;add.s64 _d391,_d43,52;ld.relaxed.sys.global.u32 _r686,[_d391];ld.b64 _d44,[_d852+264];setp.eq.b64 _p232,_d44,0;@_p232 bra _L150;
+ld.acquire.sys.global.u32 _r688,[_d44];setp.ne.b32 _p233,_r688,0;mov.b64 _d862,34359738368;@_p233 bra _L151;_L150: shr.u32 _r687,_r686,24;cvt.u16.u32 _s2,_r687;add.s16 _s12,_s2,-18;
 setp.lt.u16 _p234,_s12,2;@_p234 bra _L152;mov.b64 _d862,34359738368;setp.eq.b16 _p235,_s2,240;@_p235 bra _L151;setp.ne.b16 _p236,_s2,21;@_p236 bra _L153;bra.uni _L151;_L153: mov.b64 _d862,30064771072;
-bra.uni _L151;_L148: ld.relaxed.gpu.global.u32 _r682,[_d393];setp.eq.b32 _p228,_r682,0;@_p228 bra _L154;bra.uni _L155;_L154: mov.b32 _r684,1;atom.relaxed.gpu.global.or.b32 _r683,[_d393],_r684;
-setp.eq.b32 _p229,_r683,0;@_p229 bra _L147;bra.uni _L155;_L149: add.s32 _r687,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r687; }cvt.u16.u64 _s10,_d864;setp.eq.b16 _p231,_s9,_s10;@_p231 bra _L156;
+bra.uni _L151;_L148: ld.relaxed.gpu.global.u32 _r680,[_d393];setp.eq.b32 _p228,_r680,0;@_p228 bra _L154;bra.uni _L155;_L154: mov.b32 _r682,1;atom.relaxed.gpu.global.or.b32 _r681,[_d393],_r682;
+setp.eq.b32 _p229,_r681,0;@_p229 bra _L147;bra.uni _L155;_L149: add.s32 _r685,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r685; }cvt.u16.u64 _s10,_d864;setp.eq.b16 _p231,_s9,_s10;@_p231 bra _L156;
 sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d387,_s11;add.s64 _d388,_d864,_d387;and.b64 _d390,_d388,4294967295;atom.release.gpu.global.cas.b64 _d389,[_d415],_d864,_d390;bra.uni _L156;_L152:
 mov.b64 _d862,38654705664;_L151: ld.relaxed.gpu.global.u64 _d863,[_d415];_L157: .pragma "nounroll";setp.gt.u64 _p237,_d863,4294967295;@_p237 bra _L156;or.b64 _d392,_d863,_d862;
-atom.release.gpu.global.cas.b64 _d45,[_d415],_d863,_d392;setp.eq.b64 _p238,_d45,_d863;mov.b64 _d863,_d45;@_p238 bra _L156;bra.uni _L157;_L156: @_p227 bra _L155;mov.b32 _r691,0;
-st.relaxed.gpu.global.u32 [_d393],_r691;_L155: ld.acquire.gpu.global.u64 _d864,[_d415];cvt.u32.u64 _r692,_d864;sub.s32 _r1552,_r692,_r51;_L146: setp.lt.u64 _p239,_d864,4294967296;
-setp.lt.s32 _p240,_r1552,0;mov.b32 _r1554,26;and.pred _p241,_p239,_p240;@_p241 bra _L145;{ .reg .b32 tmp; mov.b64 {tmp,_r693},_d864; }setp.gt.u64 _p242,_d864,111669149695;selp.b32 _r79,24,_r693,_p242;
-mov.b32 _r1553,7;setp.eq.b32 _p243,_r79,10;@_p243 bra _L158;setp.eq.b32 _p244,_r79,6;@_p244 bra _L158;setp.ne.b32 _p245,_r79,0;@_p245 bra _L159;mov.b32 _r1553,26;bra.uni _L158;_L159:
-mov.b32 _r1553,_r79;_L158: setp.eq.b32 _p246,_r1553,26;selp.b32 _r1554,0,_r1553,_p246;_L145: setp.ne.b32 _p247,_r1554,26;or.pred _p248,_p641,_p247;selp.b32 _r1555,_r1554,6,_p247;@_p248 bra _L160;
-mov.u64 _d394,%%globaltimer;sub.s64 _d46,_d394,_d385;min.u64 _d395,_d859,3000;setp.gt.u64 _p249,_d395,_d46;@_p249 bra _L161;shr.u64 _d396,_d394,17;cvt.u32.u64 _r694,_d396;or.b32 _r698,_r694,1;
-add.s64 _d397,_d42,32;ld.relaxed.gpu.global.u32 _r697,[_d397];sub.s32 _r695,_r697,_r698;setp.lt.u32 _p250,_r695,3;@_p250 bra _L161;setp.ne.b32 _p251,_r697,0;@_p251 bra _L162;bra.uni _L163;_L162:
-atom.relaxed.gpu.global.cas.b32 _r696,[_d397],_r697,_r698;setp.eq.b32 _p252,_r696,_r697;@_p252 bra _L163;bra.uni _L161;_L163: ld.b64 _d47,[_d42+24];setp.eq.b64 _p253,_d47,0;mov.pred _p642,0;
-@_p253 bra _L164;ld.relaxed.sys.global.u32 _r699,[_d47];setp.ne.b32 _p642,_r699,0;_L164: setp.eq.b32 _p254,_r697,0;xor.pred _p255,_p254,_p642;not.pred _p256,_p255;@_p256 bra _L165;
-selp.b32 _r700,0,_r698,_p642;st.relaxed.gpu.global.u32 [_d397],_r700;_L165: mov.b32 _r1555,10;@_p642 bra _L160;_L161: setp.ge.u64 _p641,_d46,_d859;setp.lt.u64 _p257,_d46,32001;@_p257 bra _L144;
-shr.u64 _d398,_d46,7;min.u64 _d399,_d398,4000;cvt.u32.u64 _r701,_d399;nanosleep.u32 _r701;bra.uni _L144;_L160: mov.u64 _d400,%%globaltimer;sub.s64 _d403,_d400,_d385;setp.lt.u64 _p259,_d403,50000;
-@_p259 bra _L166;atom.relaxed.gpu.global.add.u64 _d401,[_d402],_d403;_L166: setp.gt.u32 _p258,_r1555,25;selp.b32 _r1559,24,_r1555,_p258;setp.eq.b32 _p260,_r1559,0;mov.b32 _r1560,0;@_p260 bra _L167;
-ld.b64 _d404,[_d852+184];setp.eq.b64 _p261,_d404,0;mov.b32 _r1557,0;mov.b32 _r1556,_r1557;@_p261 bra _L168;ld.relaxed.sys.global.u32 _r1556,[_d404];_L168: ld.b64 _d405,[_d852+192];
-ld.b64 _d406,[_d405+8];setp.eq.b64 _p262,_d406,0;@_p262 bra _L169;ld.relaxed.sys.global.u32 _r702,[_d406];shl.b32 _r703,_r702,4;and.b32 _r1557,_r703,65520;_L169:
-ld.acquire.gpu.global.u64 _d407,[_d415];cvt.u32.u64 _r704,_d407;add.s32 _r705,_r1556,_r704;shl.b32 _r706,_r705,17;or.b32 _r707,_r706,_r1557;or.b32 _r1558,_r707,65536;xor.b32 _r708,_r1558,_r1538;
-setp.gt.u32 _p263,_r708,65535;@_p263 bra _L170;setp.gt.u32 _p264,_r708,15;or.pred _p265,_p262,_p264;and.b32 _r709,_r1538,15;selp.b32 _r710,1,0,_p265;add.s32 _r711,_r709,_r710;
-or.b32 _r1558,_r711,_r1558;_L170: shr.u32 _r712,_r1558,3;and.b32 _r713,_r712,1;setp.ne.b32 _p266,_r713,0;setp.ne.b32 _p267,_r1559,6;or.pred _p268,_p267,_p266;ld.b64 _d48,[_d852+192];@_p268 bra _L171;
-ld.b64 _d408,[_d48];shr.u64 _d859,_d408,3;mov.b32 _r1538,_r1558;bra.uni _L108;_L139: ld.relaxed.gpu.global.u64 _d861,[_d415];_L172: .pragma "nounroll";shr.u64 _d40,_d861,32;setp.ne.b64 _p182,_d40,0;
-@_p182 bra _L173;or.b64 _d340,_d861,25769803776;atom.release.gpu.global.cas.b64 _d41,[_d415],_d861,_d340;setp.eq.b64 _p186,_d41,_d861;mov.b32 _r1551,6;mov.b64 _d861,_d41;@_p186 bra _L174;
-bra.uni _L172;_L173: cvt.u32.u64 _r554,_d40;setp.gt.u64 _p183,_d861,111669149695;selp.b32 _r57,24,_r554,_p183;mov.b32 _r1551,7;setp.eq.b32 _p184,_r57,6;@_p184 bra _L174;setp.eq.b32 _p185,_r57,10;
-@_p185 bra _L174;mov.b32 _r1551,_r57;_L174: mov.b64 _d342,4;atom.relaxed.gpu.global.or.b64 _d341,[_d852],_d342;bra.uni _L109;_L171: ld.b64 _d409,[_d48+96];setp.eq.b64 _p269,_d409,0;@_p269 bra _L175;
-add.s64 _d410,_d48,104;mov.b32 _r715,1;atom.relaxed.gpu.global.add.u32 _r714,[_d410],_r715;add.s32 _r80,_r714,1;and.b32 _r81,_r80,15;shl.b32 _r717,_r715,_r81;add.s64 _d425,_d48,108;
-atom.acquire.gpu.global.or.b32 _r716,[_d425],_r717;and.b32 _r718,_r717,_r716;setp.ne.b32 _p270,_r718,0;@_p270 bra _L175;ld.b64 _d426,[_d48+96];mul.wide.u32 _d427,_r81,64;add.s64 _d411,_d426,_d427;
+atom.release.gpu.global.cas.b64 _d45,[_d415],_d863,_d392;setp.eq.b64 _p238,_d45,_d863;mov.b64 _d863,_d45;@_p238 bra _L156;bra.uni _L157;_L156: @_p227 bra _L155;mov.b32 _r689,0;
+st.relaxed.gpu.global.u32 [_d393],_r689;_L155: ld.acquire.gpu.global.u64 _d864,[_d415];cvt.u32.u64 _r690,_d864;sub.s32 _r1545,_r690,_r51;_L146: setp.lt.u64 _p239,_d864,4294967296;
+setp.lt.s32 _p240,_r1545,0;mov.b32 _r1547,26;and.pred _p241,_p239,_p240;@_p241 bra _L145;{ .reg .b32 tmp; mov.b64 {tmp,_r691},_d864; }setp.gt.u64 _p242,_d864,111669149695;selp.b32 _r79,24,_r691,_p242;
+mov.b32 _r1546,7;setp.eq.b32 _p243,_r79,10;@_p243 bra _L158;setp.eq.b32 _p244,_r79,6;@_p244 bra _L158;setp.ne.b32 _p245,_r79,0;@_p245 bra _L159;mov.b32 _r1546,26;bra.uni _L158;_L159:
+mov.b32 _r1546,_r79;_L158: setp.eq.b32 _p246,_r1546,26;selp.b32 _r1547,0,_r1546,_p246;_L145: setp.ne.b32 _p247,_r1547,26;or.pred _p248,_p641,_p247;selp.b32 _r1548,_r1547,6,_p247;@_p248 bra _L160;
+mov.u64 _d394,%%globaltimer;sub.s64 _d46,_d394,_d385;min.u64 _d395,_d859,3000;setp.gt.u64 _p249,_d395,_d46;@_p249 bra _L161;shr.u64 _d396,_d394,17;cvt.u32.u64 _r692,_d396;or.b32 _r696,_r692,1;
+add.s64 _d397,_d42,32;ld.relaxed.gpu.global.u32 _r695,[_d397];sub.s32 _r693,_r695,_r696;setp.lt.u32 _p250,_r693,3;@_p250 bra _L161;setp.ne.b32 _p251,_r695,0;@_p251 bra _L162;bra.uni _L163;_L162:
+atom.relaxed.gpu.global.cas.b32 _r694,[_d397],_r695,_r696;setp.eq.b32 _p252,_r694,_r695;@_p252 bra _L163;bra.uni _L161;_L163: ld.b64 _d47,[_d42+24];setp.eq.b64 _p253,_d47,0;mov.pred _p642,0;
+@_p253 bra _L164;ld.relaxed.sys.global.u32 _r697,[_d47];setp.ne.b32 _p642,_r697,0;_L164: setp.eq.b32 _p254,_r695,0;xor.pred _p255,_p254,_p642;not.pred _p256,_p255;@_p256 bra _L165;
+selp.b32 _r698,0,_r696,_p642;st.relaxed.gpu.global.u32 [_d397],_r698;_L165: mov.b32 _r1548,10;@_p642 bra _L160;_L161: setp.ge.u64 _p641,_d46,_d859;setp.lt.u64 _p257,_d46,32001;@_p257 bra _L144;
+shr.u64 _d398,_d46,7;min.u64 _d399,_d398,4000;cvt.u32.u64 _r699,_d399;nanosleep.u32 _r699;bra.uni _L144;_L160: mov.u64 _d400,%%globaltimer;sub.s64 _d403,_d400,_d385;setp.lt.u64 _p259,_d403,50000;
+@_p259 bra _L166;atom.relaxed.gpu.global.add.u64 _d401,[_d402],_d403;_L166: setp.gt.u32 _p258,_r1548,25;selp.b32 _r1552,24,_r1548,_p258;setp.eq.b32 _p260,_r1552,0;mov.b32 _r1553,0;@_p260 bra _L167;
+ld.b64 _d404,[_d852+184];setp.eq.b64 _p261,_d404,0;mov.b32 _r1550,0;mov.b32 _r1549,_r1550;@_p261 bra _L168;ld.relaxed.sys.global.u32 _r1549,[_d404];_L168: ld.b64 _d405,[_d852+192];
+ld.b64 _d406,[_d405+8];setp.eq.b64 _p262,_d406,0;@_p262 bra _L169;ld.relaxed.sys.global.u32 _r700,[_d406];shl.b32 _r701,_r700,4;and.b32 _r1550,_r701,65520;_L169:
+ld.acquire.gpu.global.u64 _d407,[_d415];cvt.u32.u64 _r702,_d407;add.s32 _r703,_r1549,_r702;shl.b32 _r704,_r703,17;or.b32 _r705,_r704,_r1550;or.b32 _r1551,_r705,65536;xor.b32 _r706,_r1551,_r1531;
+setp.gt.u32 _p263,_r706,65535;@_p263 bra _L170;setp.gt.u32 _p264,_r706,15;or.pred _p265,_p262,_p264;and.b32 _r707,_r1531,15;selp.b32 _r708,1,0,_p265;add.s32 _r709,_r707,_r708;
+or.b32 _r1551,_r709,_r1551;_L170: shr.u32 _r710,_r1551,3;and.b32 _r711,_r710,1;setp.ne.b32 _p266,_r711,0;setp.ne.b32 _p267,_r1552,6;or.pred _p268,_p267,_p266;ld.b64 _d48,[_d852+192];@_p268 bra _L171;
+ld.b64 _d408,[_d48];shr.u64 _d859,_d408,3;mov.b32 _r1531,_r1551;bra.uni _L108;_L139: ld.relaxed.gpu.global.u64 _d861,[_d415];_L172: .pragma "nounroll";shr.u64 _d40,_d861,32;setp.ne.b64 _p182,_d40,0;
+@_p182 bra _L173;or.b64 _d340,_d861,25769803776;atom.release.gpu.global.cas.b64 _d41,[_d415],_d861,_d340;setp.eq.b64 _p186,_d41,_d861;mov.b32 _r1544,6;mov.b64 _d861,_d41;@_p186 bra _L174;
+bra.uni _L172;_L173: cvt.u32.u64 _r552,_d40;setp.gt.u64 _p183,_d861,111669149695;selp.b32 _r57,24,_r552,_p183;mov.b32 _r1544,7;setp.eq.b32 _p184,_r57,6;@_p184 bra _L174;setp.eq.b32 _p185,_r57,10;
+@_p185 bra _L174;mov.b32 _r1544,_r57;_L174: mov.b64 _d342,4;atom.relaxed.gpu.global.or.b64 _d341,[_d852],_d342;bra.uni _L109;_L171: ld.b64 _d409,[_d48+96];setp.eq.b64 _p269,_d409,0;@_p269 bra _L175;
+add.s64 _d410,_d48,104;mov.b32 _r713,1;atom.relaxed.gpu.global.add.u32 _r712,[_d410],_r713;add.s32 _r80,_r712,1;and.b32 _r81,_r80,15;shl.b32 _r715,_r713,_r81;add.s64 _d425,_d48,108;
+atom.acquire.gpu.global.or.b32 _r714,[_d425],_r715;and.b32 _r716,_r715,_r714;setp.ne.b32 _p270,_r716,0;@_p270 bra _L175;ld.b64 _d426,[_d48+96];mul.wide.u32 _d427,_r81,64;add.s64 _d411,_d426,_d427;
 mov.b64 _d412,0;st.relaxed.sys.global.u64 [_d411],_d412;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d413,[_d852];shr.u64 _d419,_d413,32;ld.acquire.gpu.global.u64 _d414,[_d415];
 and.b64 _d417,_d414,4294967295;add.s64 _d416,_d411,40;st.relaxed.sys.global.u64 [_d416],_d417;add.s64 _d418,_d411,32;st.relaxed.sys.global.u64 [_d418],_d419;add.s64 _d420,_d411,24;
-st.relaxed.sys.global.u64 [_d420],_d412;add.s64 _d421,_d411,16;st.relaxed.sys.global.u64 [_d421],_d852;shl.b32 _r726,_r1559,16;or.b32 _r727,_r726,774;mov.u32 _r719,%%ctaid.x;mov.u32 _r720,%%ctaid.y;
-mov.u32 _r721,%%ctaid.z;mov.u32 _r722,%%nctaid.y;mad.lo.s32 _r728,_r722,_r721,_r720;mov.u32 _r723,%%nctaid.x;mad.lo.s32 _r729,_r728,_r723,_r719;cvt.u64.u32 _d428,_r729;shl.b64 _d429,_d428,32;
-cvt.u64.u32 _d430,_r727;or.b64 _d423,_d429,_d430;add.s64 _d422,_d411,8;st.relaxed.sys.global.u64 [_d422],_d423;cvt.u64.u32 _d424,_r80;st.release.sys.global.u64 [_d411],_d424;not.b32 _r725,_r717;
-atom.release.gpu.global.and.b32 _r724,[_d425],_r725;_L175: ld.relaxed.gpu.global.u64 _d865,[_d415];_L176: .pragma "nounroll";shr.u64 _d49,_d865,32;setp.ne.b64 _p271,_d49,0;@_p271 bra _L177;
-cvt.u64.u32 _d432,_r1559;shl.b64 _d433,_d432,32;or.b64 _d431,_d865,_d433;atom.release.gpu.global.cas.b64 _d50,[_d415],_d865,_d431;setp.eq.b64 _p275,_d50,_d865;mov.b64 _d865,_d50;@_p275 bra _L178;
-bra.uni _L176;_L177: cvt.u32.u64 _r730,_d49;setp.gt.u64 _p272,_d865,111669149695;selp.b32 _r82,24,_r730,_p272;mov.b32 _r1559,7;setp.eq.b32 _p273,_r82,6;@_p273 bra _L178;setp.eq.b32 _p274,_r82,10;
-@_p274 bra _L178;mov.b32 _r1559,_r82;_L178: mov.b64 _d435,4;atom.relaxed.gpu.global.or.b64 _d434,[_d852],_d435;mov.b32 _r1560,_r1559;_L167: setp.eq.b32 _p276,_r1560,0;selp.b32 _r1637,26,_r1560,_p276;
-_L106: setp.ne.b32 _p652,_r1637,26;or.pred _p277,_p637,_p652;@_p277 bra _L179;@_p634 bra _L180;@_p636 bra _L181;bra.uni _L182;_L181: ld.b64 _d436,[_d852+200];setp.eq.b64 _p278,_d436,0;
-selp.b64 _d852,_d852,_d436,_p278;_L182: add.s64 _d52,_d852,384;mov.b64 _d866,100000;mov.b32 _r1569,0;mov.b32 _r1561,_r1569;_L183: .pragma "nounroll";mov.u64 _d437,%%globaltimer;
-ld.b64 _d53,[_d852+192];mov.pred _p643,0;_L184: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d438,[_d52];{ .reg .b32 tmp; mov.b64 {tmp,_r731},_d438; }setp.gt.u64 _p279,_d438,111669149695;
-selp.b32 _r83,24,_r731,_p279;setp.eq.b32 _p280,_r83,0;@_p280 bra _L185;mov.b32 _r1562,7;setp.eq.b32 _p281,_r83,10;@_p281 bra _L186;setp.ne.b32 _p282,_r83,6;@_p282 bra _L187;bra.uni _L186;_L187:
-mov.b32 _r1562,_r83;bra.uni _L186;_L185: mov.b32 _r1562,26;_L186: setp.eq.b32 _p283,_r1562,26;mov.b32 _r1564,_r1569;@_p283 bra _L188;bra.uni _L189;_L188: add.s64 _d439,_d852,540;
-ld.relaxed.gpu.global.u32 _r1563,[_d439];_L190: .pragma "nounroll";setp.eq.b32 _p284,_r1563,-1;mov.b32 _r1562,26;mov.b32 _r1564,_r1569;@_p284 bra _L189;not.b32 _r733,_r1563;add.s32 _r734,_r733,-1;
-and.b32 _r735,_r1563,_r734;popc.b32 _r1564,_r735;mov.b32 _r736,1;shl.b32 _r732,_r736,_r1564;atom.acquire.gpu.global.or.b32 _r1563,[_d439],_r732;and.b32 _r737,_r1563,_r732;setp.ne.b32 _p285,_r737,0;
-mov.b32 _r1562,0;@_p285 bra _L190;_L189: mov.b32 _r1569,_r1564;setp.ne.b32 _p286,_r1562,26;or.pred _p287,_p643,_p286;selp.b32 _r1565,_r1562,6,_p286;@_p287 bra _L191;mov.u64 _d440,%%globaltimer;
-sub.s64 _d54,_d440,_d437;min.u64 _d441,_d866,3000;setp.gt.u64 _p288,_d441,_d54;@_p288 bra _L192;shr.u64 _d442,_d440,17;cvt.u32.u64 _r738,_d442;or.b32 _r742,_r738,1;add.s64 _d443,_d53,32;
-ld.relaxed.gpu.global.u32 _r741,[_d443];sub.s32 _r739,_r741,_r742;setp.lt.u32 _p289,_r739,3;@_p289 bra _L192;setp.ne.b32 _p290,_r741,0;@_p290 bra _L193;bra.uni _L194;_L193:
-atom.relaxed.gpu.global.cas.b32 _r740,[_d443],_r741,_r742;setp.eq.b32 _p291,_r740,_r741;@_p291 bra _L194;bra.uni _L192;_L194: ld.b64 _d55,[_d53+24];setp.eq.b64 _p292,_d55,0;mov.pred _p644,0;
-@_p292 bra _L195;ld.relaxed.sys.global.u32 _r743,[_d55];setp.ne.b32 _p644,_r743,0;_L195: setp.eq.b32 _p293,_r741,0;xor.pred _p294,_p293,_p644;not.pred _p295,_p294;@_p295 bra _L196;
-selp.b32 _r744,0,_r742,_p644;st.relaxed.gpu.global.u32 [_d443],_r744;_L196: mov.b32 _r1565,10;@_p644 bra _L191;_L192: setp.ge.u64 _p643,_d54,_d866;setp.lt.u64 _p296,_d54,32001;@_p296 bra _L184;
-shr.u64 _d444,_d54,7;min.u64 _d445,_d444,4000;cvt.u32.u64 _r745,_d445;nanosleep.u32 _r745;bra.uni _L184;_L191: mov.u64 _d446,%%globaltimer;sub.s64 _d448,_d446,_d437;setp.lt.u64 _p297,_d448,50000;
-add.s64 _d56,_d852,528;@_p297 bra _L197;atom.relaxed.gpu.global.add.u64 _d447,[_d56],_d448;_L197: setp.eq.b32 _p298,_r1565,0;mov.pred _p652,-1;mov.pred _p645,_p652;@_p298 bra _L198;
-ld.b64 _d449,[_d852+184];setp.eq.b64 _p299,_d449,0;mov.b32 _r1567,0;mov.b32 _r1566,_r1567;@_p299 bra _L199;ld.relaxed.sys.global.u32 _r1566,[_d449];_L199: ld.b64 _d450,[_d852+192];
-ld.b64 _d451,[_d450+8];setp.eq.b64 _p300,_d451,0;@_p300 bra _L200;ld.relaxed.sys.global.u32 _r746,[_d451];shl.b32 _r747,_r746,4;and.b32 _r1567,_r747,65520;_L200: ld.acquire.gpu.global.u64 _d452,[_d52];
-cvt.u32.u64 _r748,_d452;add.s32 _r749,_r1566,_r748;shl.b32 _r750,_r749,17;or.b32 _r751,_r750,_r1567;or.b32 _r1568,_r751,65536;xor.b32 _r752,_r1568,_r1561;setp.gt.u32 _p301,_r752,65535;
-@_p301 bra _L201;setp.gt.u32 _p302,_r752,15;or.pred _p303,_p300,_p302;and.b32 _r753,_r1561,15;selp.b32 _r754,1,0,_p303;add.s32 _r755,_r753,_r754;or.b32 _r1568,_r755,_r1568;_L201:
-shr.u32 _r756,_r1568,3;and.b32 _r757,_r756,1;setp.ne.b32 _p304,_r757,0;setp.ne.b32 _p305,_r1565,6;or.pred _p306,_p305,_p304;ld.b64 _d57,[_d852+192];@_p306 bra _L202;ld.b64 _d453,[_d57];
-shr.u64 _d866,_d453,3;mov.b32 _r1561,_r1568;bra.uni _L183;_L202: ld.b64 _d454,[_d57+96];setp.eq.b64 _p307,_d454,0;@_p307 bra _L203;add.s64 _d455,_d57,104;mov.b32 _r759,1;
-atom.relaxed.gpu.global.add.u32 _r758,[_d455],_r759;add.s32 _r84,_r758,1;and.b32 _r85,_r84,15;shl.b32 _r761,_r759,_r85;add.s64 _d469,_d57,108;atom.acquire.gpu.global.or.b32 _r760,[_d469],_r761;
-and.b32 _r762,_r761,_r760;setp.ne.b32 _p308,_r762,0;@_p308 bra _L203;ld.b64 _d470,[_d57+96];mul.wide.u32 _d471,_r85,64;add.s64 _d456,_d470,_d471;mov.b64 _d457,0;
+st.relaxed.sys.global.u64 [_d420],_d412;add.s64 _d421,_d411,16;st.relaxed.sys.global.u64 [_d421],_d852;shl.b32 _r724,_r1552,16;or.b32 _r725,_r724,774;mov.u32 _r717,%%ctaid.x;mov.u32 _r718,%%ctaid.y;
+mov.u32 _r719,%%ctaid.z;mov.u32 _r720,%%nctaid.y;mad.lo.s32 _r726,_r720,_r719,_r718;mov.u32 _r721,%%nctaid.x;mad.lo.s32 _r727,_r726,_r721,_r717;cvt.u64.u32 _d428,_r727;shl.b64 _d429,_d428,32;
+cvt.u64.u32 _d430,_r725;or.b64 _d423,_d429,_d430;add.s64 _d422,_d411,8;st.relaxed.sys.global.u64 [_d422],_d423;cvt.u64.u32 _d424,_r80;st.release.sys.global.u64 [_d411],_d424;not.b32 _r723,_r715;
+atom.release.gpu.global.and.b32 _r722,[_d425],_r723;_L175: ld.relaxed.gpu.global.u64 _d865,[_d415];_L176: .pragma "nounroll";shr.u64 _d49,_d865,32;setp.ne.b64 _p271,_d49,0;@_p271 bra _L177;
+cvt.u64.u32 _d432,_r1552;shl.b64 _d433,_d432,32;or.b64 _d431,_d865,_d433;atom.release.gpu.global.cas.b64 _d50,[_d415],_d865,_d431;setp.eq.b64 _p275,_d50,_d865;mov.b64 _d865,_d50;@_p275 bra _L178;
+bra.uni _L176;_L177: cvt.u32.u64 _r728,_d49;setp.gt.u64 _p272,_d865,111669149695;selp.b32 _r82,24,_r728,_p272;mov.b32 _r1552,7;setp.eq.b32 _p273,_r82,6;@_p273 bra _L178;setp.eq.b32 _p274,_r82,10;
+@_p274 bra _L178;mov.b32 _r1552,_r82;_L178: mov.b64 _d435,4;atom.relaxed.gpu.global.or.b64 _d434,[_d852],_d435;mov.b32 _r1553,_r1552;_L167: setp.eq.b32 _p276,_r1553,0;selp.b32 _r1630,26,_r1553,_p276;
+_L106: setp.ne.b32 _p652,_r1630,26;or.pred _p277,_p637,_p652;@_p277 bra _L179;@_p634 bra _L180;@_p636 bra _L181;bra.uni _L182;_L181: ld.b64 _d436,[_d852+200];setp.eq.b64 _p278,_d436,0;
+selp.b64 _d852,_d852,_d436,_p278;_L182: add.s64 _d52,_d852,384;mov.b64 _d866,100000;mov.b32 _r1562,0;mov.b32 _r1554,_r1562;_L183: .pragma "nounroll";mov.u64 _d437,%%globaltimer;
+ld.b64 _d53,[_d852+192];mov.pred _p643,0;_L184: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d438,[_d52];{ .reg .b32 tmp; mov.b64 {tmp,_r729},_d438; }setp.gt.u64 _p279,_d438,111669149695;
+selp.b32 _r83,24,_r729,_p279;setp.eq.b32 _p280,_r83,0;@_p280 bra _L185;mov.b32 _r1555,7;setp.eq.b32 _p281,_r83,10;@_p281 bra _L186;setp.ne.b32 _p282,_r83,6;@_p282 bra _L187;bra.uni _L186;_L187:
+mov.b32 _r1555,_r83;bra.uni _L186;_L185: mov.b32 _r1555,26;_L186: setp.eq.b32 _p283,_r1555,26;mov.b32 _r1557,_r1562;@_p283 bra _L188;bra.uni _L189;_L188: add.s64 _d439,_d852,540;
+ld.relaxed.gpu.global.u32 _r1556,[_d439];_L190: .pragma "nounroll";setp.eq.b32 _p284,_r1556,-1;mov.b32 _r1555,26;mov.b32 _r1557,_r1562;@_p284 bra _L189;not.b32 _r731,_r1556;add.s32 _r732,_r731,-1;
+and.b32 _r733,_r1556,_r732;popc.b32 _r1557,_r733;mov.b32 _r734,1;shl.b32 _r730,_r734,_r1557;atom.acquire.gpu.global.or.b32 _r1556,[_d439],_r730;and.b32 _r735,_r1556,_r730;setp.ne.b32 _p285,_r735,0;
+mov.b32 _r1555,0;@_p285 bra _L190;_L189: mov.b32 _r1562,_r1557;setp.ne.b32 _p286,_r1555,26;or.pred _p287,_p643,_p286;selp.b32 _r1558,_r1555,6,_p286;@_p287 bra _L191;mov.u64 _d440,%%globaltimer;
+sub.s64 _d54,_d440,_d437;min.u64 _d441,_d866,3000;setp.gt.u64 _p288,_d441,_d54;@_p288 bra _L192;shr.u64 _d442,_d440,17;cvt.u32.u64 _r736,_d442;or.b32 _r740,_r736,1;add.s64 _d443,_d53,32;
+ld.relaxed.gpu.global.u32 _r739,[_d443];sub.s32 _r737,_r739,_r740;setp.lt.u32 _p289,_r737,3;@_p289 bra _L192;setp.ne.b32 _p290,_r739,0;@_p290 bra _L193;bra.uni _L194;_L193:
+atom.relaxed.gpu.global.cas.b32 _r738,[_d443],_r739,_r740;setp.eq.b32 _p291,_r738,_r739;@_p291 bra _L194;bra.uni _L192;_L194: ld.b64 _d55,[_d53+24];setp.eq.b64 _p292,_d55,0;mov.pred _p644,0;
+@_p292 bra _L195;ld.relaxed.sys.global.u32 _r741,[_d55];setp.ne.b32 _p644,_r741,0;_L195: setp.eq.b32 _p293,_r739,0;xor.pred _p294,_p293,_p644;not.pred _p295,_p294;@_p295 bra _L196;
+selp.b32 _r742,0,_r740,_p644;st.relaxed.gpu.global.u32 [_d443],_r742;_L196: mov.b32 _r1558,10;@_p644 bra _L191;_L192: setp.ge.u64 _p643,_d54,_d866;setp.lt.u64 _p296,_d54,32001;@_p296 bra _L184;
+shr.u64 _d444,_d54,7;min.u64 _d445,_d444,4000;cvt.u32.u64 _r743,_d445;nanosleep.u32 _r743;bra.uni _L184;_L191: mov.u64 _d446,%%globaltimer;sub.s64 _d448,_d446,_d437;setp.lt.u64 _p297,_d448,50000;
+add.s64 _d56,_d852,528;@_p297 bra _L197;atom.relaxed.gpu.global.add.u64 _d447,[_d56],_d448;_L197: setp.eq.b32 _p298,_r1558,0;mov.pred _p652,-1;mov.pred _p645,_p652;@_p298 bra _L198;
+ld.b64 _d449,[_d852+184];setp.eq.b64 _p299,_d449,0;mov.b32 _r1560,0;mov.b32 _r1559,_r1560;@_p299 bra _L199;ld.relaxed.sys.global.u32 _r1559,[_d449];_L199: ld.b64 _d450,[_d852+192];
+ld.b64 _d451,[_d450+8];setp.eq.b64 _p300,_d451,0;@_p300 bra _L200;ld.relaxed.sys.global.u32 _r744,[_d451];shl.b32 _r745,_r744,4;and.b32 _r1560,_r745,65520;_L200: ld.acquire.gpu.global.u64 _d452,[_d52];
+cvt.u32.u64 _r746,_d452;add.s32 _r747,_r1559,_r746;shl.b32 _r748,_r747,17;or.b32 _r749,_r748,_r1560;or.b32 _r1561,_r749,65536;xor.b32 _r750,_r1561,_r1554;setp.gt.u32 _p301,_r750,65535;
+@_p301 bra _L201;setp.gt.u32 _p302,_r750,15;or.pred _p303,_p300,_p302;and.b32 _r751,_r1554,15;selp.b32 _r752,1,0,_p303;add.s32 _r753,_r751,_r752;or.b32 _r1561,_r753,_r1561;_L201:
+shr.u32 _r754,_r1561,3;and.b32 _r755,_r754,1;setp.ne.b32 _p304,_r755,0;setp.ne.b32 _p305,_r1558,6;or.pred _p306,_p305,_p304;ld.b64 _d57,[_d852+192];@_p306 bra _L202;ld.b64 _d453,[_d57];
+shr.u64 _d866,_d453,3;mov.b32 _r1554,_r1561;bra.uni _L183;_L202: ld.b64 _d454,[_d57+96];setp.eq.b64 _p307,_d454,0;@_p307 bra _L203;add.s64 _d455,_d57,104;mov.b32 _r757,1;
+atom.relaxed.gpu.global.add.u32 _r756,[_d455],_r757;add.s32 _r84,_r756,1;and.b32 _r85,_r84,15;shl.b32 _r759,_r757,_r85;add.s64 _d469,_d57,108;atom.acquire.gpu.global.or.b32 _r758,[_d469],_r759;
+and.b32 _r760,_r759,_r758;setp.ne.b32 _p308,_r760,0;@_p308 bra _L203;ld.b64 _d470,[_d57+96];mul.wide.u32 _d471,_r85,64;add.s64 _d456,_d470,_d471;mov.b64 _d457,0;
 st.relaxed.sys.global.u64 [_d456],_d457;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d458,[_d852];shr.u64 _d463,_d458,32;ld.acquire.gpu.global.u64 _d459,[_d52];and.b64 _d461,_d459,4294967295;
 add.s64 _d460,_d456,40;st.relaxed.sys.global.u64 [_d460],_d461;add.s64 _d462,_d456,32;st.relaxed.sys.global.u64 [_d462],_d463;add.s64 _d464,_d456,24;st.relaxed.sys.global.u64 [_d464],_d457;
-add.s64 _d465,_d456,16;st.relaxed.sys.global.u64 [_d465],_d852;shl.b32 _r770,_r1565,16;or.b32 _r771,_r770,774;mov.u32 _r763,%%ctaid.x;mov.u32 _r764,%%ctaid.y;mov.u32 _r765,%%ctaid.z;
-mov.u32 _r766,%%nctaid.y;mad.lo.s32 _r772,_r766,_r765,_r764;mov.u32 _r767,%%nctaid.x;mad.lo.s32 _r773,_r772,_r767,_r763;cvt.u64.u32 _d472,_r773;shl.b64 _d473,_d472,32;cvt.u64.u32 _d474,_r771;
-or.b64 _d467,_d473,_d474;add.s64 _d466,_d456,8;st.relaxed.sys.global.u64 [_d466],_d467;cvt.u64.u32 _d468,_r84;st.release.sys.global.u64 [_d456],_d468;not.b32 _r769,_r761;
-atom.release.gpu.global.and.b32 _r768,[_d469],_r769;_L203: add.s64 _d475,_d852,552;mov.b32 _r774,1;st.relaxed.gpu.global.u32 [_d475],_r774;ld.relaxed.gpu.global.u64 _d867,[_d52];_L204:
-.pragma "nounroll";shr.u64 _d58,_d867,32;setp.ne.b64 _p309,_d58,0;@_p309 bra _L205;cvt.u64.u32 _d477,_r1565;shl.b64 _d478,_d477,32;or.b64 _d476,_d867,_d478;
-atom.release.gpu.global.cas.b64 _d59,[_d52],_d867,_d476;setp.eq.b64 _p313,_d59,_d867;mov.pred _p645,0;mov.b64 _d867,_d59;mov.b32 _r1569,_r1565;@_p313 bra _L198;bra.uni _L204;_L205:
-cvt.u32.u64 _r775,_d58;setp.gt.u64 _p310,_d867,111669149695;selp.b32 _r86,24,_r775,_p310;mov.b32 _r1569,7;mov.pred _p645,0;setp.eq.b32 _p311,_r86,6;@_p311 bra _L198;setp.eq.b32 _p312,_r86,10;
-@_p312 bra _L198;mov.b32 _r1569,_r86;_L198: not.pred _p314,_p645;mov.b64 _d886,0;mov.b32 _r1637,_r1569;@_p314 bra _L179;add.s64 _d479,_d852,272;ld.relaxed.gpu.global.u32 _r776,[_d479];
-setp.lt.u32 _p315,_r776,2;mov.b32 _r1570,1;@_p315 bra _L206;ld.b32 _r777,[_d852+252];add.s32 _r1570,_r777,1;_L206: ld.b32 _r87,[_d852+256];add.s64 _d480,_d852,392;
-ld.relaxed.gpu.global.u32 _r778,[_d480];setp.ne.b32 _p316,_r778,0;@_p316 bra _L207;bra.uni _L208;_L207: ld.b32 _r779,[_d852+168];and.b32 _r780,_r779,1;setp.ne.b32 _p317,_r780,0;@_p317 bra _L208;
-fence.acq_rel.sys;_L208: add.s32 _r791,_r87,_r1570;add.s64 _d481,_d852,128;ld.global.v4.u32 {_r781,_r782,_r783,_r784},[_d481];add.s64 _d482,_d852,144;
-ld.global.v4.u32 {_r785,_r786,_r787,_r788},[_d482];add.s64 _d483,_d852,160;ld.global.v4.u32 {_r1571,_r91,_r1572,_r789},[_d483];cvt.u64.u32 _d487,_r781;cvt.u64.u32 _d488,_r782;shl.b64 _d489,_d488,32;
-or.b64 _d868,_d489,_d487;cvt.u64.u32 _d490,_r783;cvt.u64.u32 _d491,_r784;shl.b64 _d492,_d491,32;or.b64 _d65,_d492,_d490;cvt.u64.u32 _d493,_r785;cvt.u64.u32 _d494,_r786;shl.b64 _d495,_d494,32;
-or.b64 _d66,_d495,_d493;cvt.u64.u32 _d496,_r787;cvt.u64.u32 _d497,_r788;shl.b64 _d498,_d497,32;or.b64 _d67,_d498,_d496;cvt.u64.u32 _d60,_r791;mul.lo.s64 _d61,_d60,4294967304;
-mov.u32 _r790,%%lanemask_lt; shr.u32 _r790,_r790,31;cvt.u64.u32 _d62,_r790;or.b64 _d485,_d61,_d62;atom.relaxed.gpu.global.add.u64 _d484,[_d852],_d485;ld.acquire.gpu.global.u64 _d486,[_d52];
-{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d484; }setp.gt.u64 _p318,_d486,4294967295;cvt.u32.u64 _r792,_d486;sub.s32 _r793,_r88,_r1571;add.s32 _r90,_r793,_r791;sub.s32 _r794,_r792,_r90;
-setp.lt.s32 _p319,_r794,0;or.pred _p1,_p318,_p319;mov.b32 _r1573,0;not.pred _p320,_p1;add.s64 _d851,_d852,536;@_p320 bra _L209;mov.b32 _r1574,0;mov.b64 _d869,100000;_L210: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d499,[_d852];cvt.u32.u64 _r795,_d499;shr.u32 _r796,_r795,3;setp.ne.b32 _p321,_r796,0;{ .reg .b32 tmp; mov.b64 {tmp,_r797},_d499; }sub.s32 _r798,_r797,_r796;
-and.b32 _r799,_r798,31;setp.eq.b32 _p322,_r799,0;selp.b32 _r800,-31,0,_p322;selp.b32 _r801,_r800,0,_p321;add.s32 _r802,_r90,_r796;sub.s32 _r803,_r797,_r802;add.s32 _r804,_r803,_r801;
-setp.gt.s32 _p323,_r804,-1;mov.b32 _r1587,26;@_p323 bra _L211;ld.b64 _d68,[_d852+136];ld.v2.b64 {_d69,_d70},[_d852+144];ld.v4.b32 {_r92,_r93,_r94,_r805},[_d852+160];mov.b64 _d501,2;
+add.s64 _d465,_d456,16;st.relaxed.sys.global.u64 [_d465],_d852;shl.b32 _r768,_r1558,16;or.b32 _r769,_r768,774;mov.u32 _r761,%%ctaid.x;mov.u32 _r762,%%ctaid.y;mov.u32 _r763,%%ctaid.z;
+mov.u32 _r764,%%nctaid.y;mad.lo.s32 _r770,_r764,_r763,_r762;mov.u32 _r765,%%nctaid.x;mad.lo.s32 _r771,_r770,_r765,_r761;cvt.u64.u32 _d472,_r771;shl.b64 _d473,_d472,32;cvt.u64.u32 _d474,_r769;
+or.b64 _d467,_d473,_d474;add.s64 _d466,_d456,8;st.relaxed.sys.global.u64 [_d466],_d467;cvt.u64.u32 _d468,_r84;st.release.sys.global.u64 [_d456],_d468;not.b32 _r767,_r759;
+atom.release.gpu.global.and.b32 _r766,[_d469],_r767;_L203: add.s64 _d475,_d852,552;mov.b32 _r772,1;st.relaxed.gpu.global.u32 [_d475],_r772;ld.relaxed.gpu.global.u64 _d867,[_d52];_L204:
+.pragma "nounroll";shr.u64 _d58,_d867,32;setp.ne.b64 _p309,_d58,0;@_p309 bra _L205;cvt.u64.u32 _d477,_r1558;shl.b64 _d478,_d477,32;or.b64 _d476,_d867,_d478;
+atom.release.gpu.global.cas.b64 _d59,[_d52],_d867,_d476;setp.eq.b64 _p313,_d59,_d867;mov.pred _p645,0;mov.b64 _d867,_d59;mov.b32 _r1562,_r1558;@_p313 bra _L198;bra.uni _L204;_L205:
+cvt.u32.u64 _r773,_d58;setp.gt.u64 _p310,_d867,111669149695;selp.b32 _r86,24,_r773,_p310;mov.b32 _r1562,7;mov.pred _p645,0;setp.eq.b32 _p311,_r86,6;@_p311 bra _L198;setp.eq.b32 _p312,_r86,10;
+@_p312 bra _L198;mov.b32 _r1562,_r86;_L198: not.pred _p314,_p645;mov.b64 _d886,0;mov.b32 _r1630,_r1562;@_p314 bra _L179;add.s64 _d479,_d852,272;ld.relaxed.gpu.global.u32 _r774,[_d479];
+setp.lt.u32 _p315,_r774,2;mov.b32 _r1563,1;@_p315 bra _L206;ld.b32 _r775,[_d852+252];add.s32 _r1563,_r775,1;_L206: ld.b32 _r87,[_d852+256];add.s64 _d480,_d852,392;
+ld.relaxed.gpu.global.u32 _r776,[_d480];setp.ne.b32 _p316,_r776,0;@_p316 bra _L207;bra.uni _L208;_L207: ld.b32 _r777,[_d852+168];and.b32 _r778,_r777,1;setp.ne.b32 _p317,_r778,0;@_p317 bra _L208;
+fence.acq_rel.sys;_L208: add.s32 _r789,_r87,_r1563;add.s64 _d481,_d852,128;ld.global.v4.u32 {_r779,_r780,_r781,_r782},[_d481];add.s64 _d482,_d852,144;
+ld.global.v4.u32 {_r783,_r784,_r785,_r786},[_d482];add.s64 _d483,_d852,160;ld.global.v4.u32 {_r1564,_r91,_r1565,_r787},[_d483];cvt.u64.u32 _d487,_r779;cvt.u64.u32 _d488,_r780;shl.b64 _d489,_d488,32;
+or.b64 _d868,_d489,_d487;cvt.u64.u32 _d490,_r781;cvt.u64.u32 _d491,_r782;shl.b64 _d492,_d491,32;or.b64 _d65,_d492,_d490;cvt.u64.u32 _d493,_r783;cvt.u64.u32 _d494,_r784;shl.b64 _d495,_d494,32;
+or.b64 _d66,_d495,_d493;cvt.u64.u32 _d496,_r785;cvt.u64.u32 _d497,_r786;shl.b64 _d498,_d497,32;or.b64 _d67,_d498,_d496;cvt.u64.u32 _d60,_r789;mul.lo.s64 _d61,_d60,4294967304;
+mov.u32 _r788,%%lanemask_lt; shr.u32 _r788,_r788,31;cvt.u64.u32 _d62,_r788;or.b64 _d485,_d61,_d62;atom.relaxed.gpu.global.add.u64 _d484,[_d852],_d485;ld.acquire.gpu.global.u64 _d486,[_d52];
+{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d484; }setp.gt.u64 _p318,_d486,4294967295;cvt.u32.u64 _r790,_d486;sub.s32 _r791,_r88,_r1564;add.s32 _r90,_r791,_r789;sub.s32 _r792,_r790,_r90;
+setp.lt.s32 _p319,_r792,0;or.pred _p1,_p318,_p319;mov.b32 _r1566,0;not.pred _p320,_p1;add.s64 _d851,_d852,536;@_p320 bra _L209;mov.b32 _r1567,0;mov.b64 _d869,100000;_L210: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d499,[_d852];cvt.u32.u64 _r793,_d499;shr.u32 _r794,_r793,3;setp.ne.b32 _p321,_r794,0;{ .reg .b32 tmp; mov.b64 {tmp,_r795},_d499; }sub.s32 _r796,_r795,_r794;
+and.b32 _r797,_r796,31;setp.eq.b32 _p322,_r797,0;selp.b32 _r798,-31,0,_p322;selp.b32 _r799,_r798,0,_p321;add.s32 _r800,_r90,_r794;sub.s32 _r801,_r795,_r800;add.s32 _r802,_r801,_r799;
+setp.gt.s32 _p323,_r802,-1;mov.b32 _r1580,26;@_p323 bra _L211;ld.b64 _d68,[_d852+136];ld.v2.b64 {_d69,_d70},[_d852+144];ld.v4.b32 {_r92,_r93,_r94,_r803},[_d852+160];mov.b64 _d501,2;
 atom.release.gpu.global.or.b64 _d500,[_d852],_d501;and.b64 _d502,_d500,2;setp.ne.b64 _p324,_d502,0;@_p324 bra _L211;and.b64 _d503,_d500,1;setp.ne.b64 _p325,_d503,0;not.pred _p326,_p325;
 @_p326 bra _L212;mov.u64 _d870,%%globaltimer;ld.relaxed.gpu.global.u64 _d504,[_d852];and.b64 _d505,_d504,1;setp.ne.b64 _p327,_d505,0;not.pred _p328,_p327;@_p328 bra _L212;bra.uni _L213;_L212:
-mov.b64 _d517,3;atom.acquire.gpu.global.xor.b64 _d516,[_d852],_d517;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d516; }cvt.u32.u64 _r808,_d516;shr.u32 _r809,_r808,3;sub.s32 _r96,_r95,_r809;
-shr.u64 _d518,_d516,2;and.b64 _d519,_d518,1;setp.ne.b64 _p339,_d519,0;setp.eq.b32 _p340,_r809,0;or.pred _p341,_p339,_p340;mov.b32 _r1580,_r96;@_p341 bra _L214;bra.uni _L215;_L214:
-setp.eq.b32 _p372,_r1580,_r96;@_p372 bra _L216;and.b32 _r116,_r94,1;setp.eq.b32 _p373,_r116,0;@_p373 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L220: setp.eq.b32 _p370,_r1577,0;
-@_p370 bra _L214;add.s32 _r1580,_r1577,_r1580;sub.s32 _r1578,_r1580,_r95;_L221: setp.lt.s32 _p371,_r1578,0;@_p371 bra _L215;bra.uni _L214;_L215: .pragma "nounroll";add.s32 _r98,_r92,-1;
-and.b32 _r810,_r1580,_r98;shr.u32 _r811,_r810,5;mul.wide.u32 _d536,_r811,8;add.s64 _d521,_d68,_d536;ld.relaxed.gpu.global.u64 _d520,[_d521];add.s32 _r812,_r1580,32;and.b32 _r813,_r812,_r98;
-shr.u32 _r814,_r813,5;mul.wide.u32 _d537,_r814,8;add.s64 _d523,_d68,_d537;ld.relaxed.gpu.global.u64 _d522,[_d523];add.s32 _r815,_r1580,64;and.b32 _r816,_r815,_r98;shr.u32 _r817,_r816,5;
-mul.wide.u32 _d538,_r817,8;add.s64 _d525,_d68,_d538;ld.relaxed.gpu.global.u64 _d524,[_d525];add.s32 _r818,_r1580,96;and.b32 _r819,_r818,_r98;shr.u32 _r820,_r819,5;mul.wide.u32 _d539,_r820,8;
-add.s64 _d527,_d68,_d539;ld.relaxed.gpu.global.u64 _d526,[_d527];add.s32 _r821,_r1580,128;and.b32 _r822,_r821,_r98;shr.u32 _r823,_r822,5;mul.wide.u32 _d540,_r823,8;add.s64 _d529,_d68,_d540;
-ld.relaxed.gpu.global.u64 _d528,[_d529];add.s32 _r824,_r1580,160;and.b32 _r825,_r824,_r98;shr.u32 _r826,_r825,5;mul.wide.u32 _d541,_r826,8;add.s64 _d531,_d68,_d541;
-ld.relaxed.gpu.global.u64 _d530,[_d531];add.s32 _r827,_r1580,192;and.b32 _r828,_r827,_r98;shr.u32 _r829,_r828,5;mul.wide.u32 _d542,_r829,8;add.s64 _d533,_d68,_d542;
-ld.relaxed.gpu.global.u64 _d532,[_d533];add.s32 _r830,_r1580,224;and.b32 _r831,_r830,_r98;shr.u32 _r832,_r831,5;mul.wide.u32 _d543,_r832,8;add.s64 _d535,_d68,_d543;
-ld.relaxed.gpu.global.u64 _d534,[_d535];cvt.u32.u64 _r833,_d520;max.u32 _r106,_r92,32;and.b32 _r834,_r1580,_r106;setp.ne.b32 _p342,_r834,0;selp.b32 _r835,-1,0,_p342;xor.b32 _r836,_r833,_r835;
-and.b32 _r837,_r1580,31;shr.u32 _r838,_r836,_r837;not.b32 _r107,_r838;setp.eq.b32 _p343,_r107,0;mov.b32 _r1576,32;@_p343 bra _L222;add.s32 _r839,_r107,-1;not.b32 _r840,_r107;and.b32 _r841,_r840,_r839;
-popc.b32 _r1576,_r841;_L222: and.b32 _r105,_r1580,-32;add.s32 _r1580,_r1576,_r1580;sub.s32 _r842,_r1580,_r105;add.s32 _r843,_r842,-32;setp.lt.s32 _p344,_r843,0;@_p344 bra _L223;
-cvt.u32.u64 _r844,_d522;and.b32 _r845,_r1580,_r106;setp.ne.b32 _p345,_r845,0;selp.b32 _r846,-1,0,_p345;xor.b32 _r847,_r844,_r846;and.b32 _r848,_r1580,31;shr.u32 _r849,_r847,_r848;not.b32 _r109,_r849;
-setp.eq.b32 _p346,_r109,0;mov.b32 _r1579,32;@_p346 bra _L224;add.s32 _r850,_r109,-1;not.b32 _r851,_r109;and.b32 _r852,_r851,_r850;popc.b32 _r1579,_r852;_L224: add.s32 _r1580,_r1579,_r1580;_L223:
-sub.s32 _r853,_r1580,_r105;add.s32 _r854,_r853,-64;setp.lt.s32 _p347,_r854,0;@_p347 bra _L225;cvt.u32.u64 _r99,_d524;and.b32 _r855,_r1580,_r106;setp.ne.b32 _p348,_r855,0;selp.b32 _r856,-1,0,_p348;
-xor.b32 _r857,_r99,_r856;and.b32 _r858,_r1580,31;shr.u32 _r859,_r857,_r858;not.b32 _r110,_r859;setp.eq.b32 _p349,_r110,0;mov.b32 _r1581,32;@_p349 bra _L226;add.s32 _r860,_r110,-1;not.b32 _r861,_r110;
-and.b32 _r862,_r861,_r860;popc.b32 _r1581,_r862;_L226: add.s32 _r1580,_r1581,_r1580;_L225: sub.s32 _r863,_r1580,_r105;add.s32 _r864,_r863,-96;setp.lt.s32 _p350,_r864,0;@_p350 bra _L227;
-cvt.u32.u64 _r100,_d526;and.b32 _r865,_r1580,_r106;setp.ne.b32 _p351,_r865,0;selp.b32 _r866,-1,0,_p351;xor.b32 _r867,_r100,_r866;and.b32 _r868,_r1580,31;shr.u32 _r869,_r867,_r868;not.b32 _r111,_r869;
-setp.eq.b32 _p352,_r111,0;mov.b32 _r1582,32;@_p352 bra _L228;add.s32 _r870,_r111,-1;not.b32 _r871,_r111;and.b32 _r872,_r871,_r870;popc.b32 _r1582,_r872;_L228: add.s32 _r1580,_r1582,_r1580;_L227:
-sub.s32 _r873,_r1580,_r105;add.s32 _r874,_r873,-128;setp.lt.s32 _p353,_r874,0;@_p353 bra _L229;cvt.u32.u64 _r101,_d528;and.b32 _r875,_r1580,_r106;setp.ne.b32 _p354,_r875,0;selp.b32 _r876,-1,0,_p354;
-xor.b32 _r877,_r101,_r876;and.b32 _r878,_r1580,31;shr.u32 _r879,_r877,_r878;not.b32 _r112,_r879;setp.eq.b32 _p355,_r112,0;mov.b32 _r1583,32;@_p355 bra _L230;add.s32 _r880,_r112,-1;not.b32 _r881,_r112;
-and.b32 _r882,_r881,_r880;popc.b32 _r1583,_r882;_L230: add.s32 _r1580,_r1583,_r1580;_L229: sub.s32 _r883,_r1580,_r105;add.s32 _r884,_r883,-160;setp.lt.s32 _p356,_r884,0;@_p356 bra _L231;
-cvt.u32.u64 _r102,_d530;and.b32 _r885,_r1580,_r106;setp.ne.b32 _p357,_r885,0;selp.b32 _r886,-1,0,_p357;xor.b32 _r887,_r102,_r886;and.b32 _r888,_r1580,31;shr.u32 _r889,_r887,_r888;not.b32 _r113,_r889;
-setp.eq.b32 _p358,_r113,0;mov.b32 _r1584,32;@_p358 bra _L232;add.s32 _r890,_r113,-1;not.b32 _r891,_r113;and.b32 _r892,_r891,_r890;popc.b32 _r1584,_r892;_L232: add.s32 _r1580,_r1584,_r1580;_L231:
-sub.s32 _r893,_r1580,_r105;add.s32 _r894,_r893,-192;setp.lt.s32 _p359,_r894,0;@_p359 bra _L233;cvt.u32.u64 _r103,_d532;and.b32 _r895,_r1580,_r106;setp.ne.b32 _p360,_r895,0;selp.b32 _r896,-1,0,_p360;
-xor.b32 _r897,_r103,_r896;and.b32 _r898,_r1580,31;shr.u32 _r899,_r897,_r898;not.b32 _r114,_r899;setp.eq.b32 _p361,_r114,0;mov.b32 _r1585,32;@_p361 bra _L234;add.s32 _r900,_r114,-1;not.b32 _r901,_r114;
-and.b32 _r902,_r901,_r900;popc.b32 _r1585,_r902;_L234: add.s32 _r1580,_r1585,_r1580;_L233: sub.s32 _r903,_r1580,_r105;add.s32 _r904,_r903,-224;setp.lt.s32 _p362,_r904,0;@_p362 bra _L235;
-cvt.u32.u64 _r104,_d534;and.b32 _r905,_r1580,_r106;setp.ne.b32 _p363,_r905,0;selp.b32 _r906,-1,0,_p363;xor.b32 _r907,_r104,_r906;and.b32 _r908,_r1580,31;shr.u32 _r909,_r907,_r908;not.b32 _r115,_r909;
-setp.eq.b32 _p364,_r115,0;mov.b32 _r1586,32;@_p364 bra _L236;add.s32 _r910,_r115,-1;not.b32 _r911,_r115;and.b32 _r912,_r911,_r910;popc.b32 _r1586,_r912;_L236: add.s32 _r1580,_r1586,_r1580;_L235:
-add.s32 _r913,_r105,256;setp.ne.b32 _p365,_r1580,_r913;sub.s32 _r1578,_r1580,_r95;setp.lt.s32 _p366,_r1578,0;and.pred _p367,_p365,_p366;@_p367 bra _L237;bra.uni _L221;_L237: and.b32 _r914,_r1580,31;
-or.b32 _r915,_r914,32;mov.b64 _d547,1;shl.b64 _d546,_d547,_r915;and.b32 _r916,_r1580,_r98;shr.u32 _r917,_r916,5;mul.wide.u32 _d548,_r917,8;add.s64 _d545,_d68,_d548;
-atom.relaxed.gpu.global.or.b64 _d544,[_d545],_d546;and.b32 _r918,_r1580,_r106;setp.ne.b32 _p368,_r918,0;cvt.u32.u64 _r919,_d544;selp.b32 _r920,-1,0,_p368;xor.b32 _r921,_r919,_r920;
-shr.u32 _r922,_r921,_r914;not.b32 _r108,_r922;setp.eq.b32 _p369,_r108,0;mov.b32 _r1577,32;@_p369 bra _L220;add.s32 _r923,_r108,-1;not.b32 _r924,_r108;and.b32 _r925,_r924,_r923;popc.b32 _r1577,_r925;
-bra.uni _L220;_L213: mov.b32 _r1575,0;bra.uni _L238;_L239: ld.relaxed.gpu.global.u64 _d511,[_d852];and.b64 _d512,_d511,1;setp.ne.b64 _p332,_d512,0;not.pred _p333,_p332;@_p333 bra _L212;_L238:
+mov.b64 _d517,3;atom.acquire.gpu.global.xor.b64 _d516,[_d852],_d517;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d516; }cvt.u32.u64 _r806,_d516;shr.u32 _r807,_r806,3;sub.s32 _r96,_r95,_r807;
+shr.u64 _d518,_d516,2;and.b64 _d519,_d518,1;setp.ne.b64 _p339,_d519,0;setp.eq.b32 _p340,_r807,0;or.pred _p341,_p339,_p340;mov.b32 _r1573,_r96;@_p341 bra _L214;bra.uni _L215;_L214:
+setp.eq.b32 _p372,_r1573,_r96;@_p372 bra _L216;and.b32 _r116,_r94,1;setp.eq.b32 _p373,_r116,0;@_p373 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L220: setp.eq.b32 _p370,_r1570,0;
+@_p370 bra _L214;add.s32 _r1573,_r1570,_r1573;sub.s32 _r1571,_r1573,_r95;_L221: setp.lt.s32 _p371,_r1571,0;@_p371 bra _L215;bra.uni _L214;_L215: .pragma "nounroll";add.s32 _r98,_r92,-1;
+and.b32 _r808,_r1573,_r98;shr.u32 _r809,_r808,5;mul.wide.u32 _d536,_r809,8;add.s64 _d521,_d68,_d536;ld.relaxed.gpu.global.u64 _d520,[_d521];add.s32 _r810,_r1573,32;and.b32 _r811,_r810,_r98;
+shr.u32 _r812,_r811,5;mul.wide.u32 _d537,_r812,8;add.s64 _d523,_d68,_d537;ld.relaxed.gpu.global.u64 _d522,[_d523];add.s32 _r813,_r1573,64;and.b32 _r814,_r813,_r98;shr.u32 _r815,_r814,5;
+mul.wide.u32 _d538,_r815,8;add.s64 _d525,_d68,_d538;ld.relaxed.gpu.global.u64 _d524,[_d525];add.s32 _r816,_r1573,96;and.b32 _r817,_r816,_r98;shr.u32 _r818,_r817,5;mul.wide.u32 _d539,_r818,8;
+add.s64 _d527,_d68,_d539;ld.relaxed.gpu.global.u64 _d526,[_d527];add.s32 _r819,_r1573,128;and.b32 _r820,_r819,_r98;shr.u32 _r821,_r820,5;mul.wide.u32 _d540,_r821,8;add.s64 _d529,_d68,_d540;
+ld.relaxed.gpu.global.u64 _d528,[_d529];add.s32 _r822,_r1573,160;and.b32 _r823,_r822,_r98;shr.u32 _r824,_r823,5;mul.wide.u32 _d541,_r824,8;add.s64 _d531,_d68,_d541;
+ld.relaxed.gpu.global.u64 _d530,[_d531];add.s32 _r825,_r1573,192;and.b32 _r826,_r825,_r98;shr.u32 _r827,_r826,5;mul.wide.u32 _d542,_r827,8;add.s64 _d533,_d68,_d542;
+ld.relaxed.gpu.global.u64 _d532,[_d533];add.s32 _r828,_r1573,224;and.b32 _r829,_r828,_r98;shr.u32 _r830,_r829,5;mul.wide.u32 _d543,_r830,8;add.s64 _d535,_d68,_d543;
+ld.relaxed.gpu.global.u64 _d534,[_d535];cvt.u32.u64 _r831,_d520;max.u32 _r106,_r92,32;and.b32 _r832,_r1573,_r106;setp.ne.b32 _p342,_r832,0;selp.b32 _r833,-1,0,_p342;xor.b32 _r834,_r831,_r833;
+and.b32 _r835,_r1573,31;shr.u32 _r836,_r834,_r835;not.b32 _r107,_r836;setp.eq.b32 _p343,_r107,0;mov.b32 _r1569,32;@_p343 bra _L222;add.s32 _r837,_r107,-1;not.b32 _r838,_r107;and.b32 _r839,_r838,_r837;
+popc.b32 _r1569,_r839;_L222: and.b32 _r105,_r1573,-32;add.s32 _r1573,_r1569,_r1573;sub.s32 _r840,_r1573,_r105;add.s32 _r841,_r840,-32;setp.lt.s32 _p344,_r841,0;@_p344 bra _L223;
+cvt.u32.u64 _r842,_d522;and.b32 _r843,_r1573,_r106;setp.ne.b32 _p345,_r843,0;selp.b32 _r844,-1,0,_p345;xor.b32 _r845,_r842,_r844;and.b32 _r846,_r1573,31;shr.u32 _r847,_r845,_r846;not.b32 _r109,_r847;
+setp.eq.b32 _p346,_r109,0;mov.b32 _r1572,32;@_p346 bra _L224;add.s32 _r848,_r109,-1;not.b32 _r849,_r109;and.b32 _r850,_r849,_r848;popc.b32 _r1572,_r850;_L224: add.s32 _r1573,_r1572,_r1573;_L223:
+sub.s32 _r851,_r1573,_r105;add.s32 _r852,_r851,-64;setp.lt.s32 _p347,_r852,0;@_p347 bra _L225;cvt.u32.u64 _r99,_d524;and.b32 _r853,_r1573,_r106;setp.ne.b32 _p348,_r853,0;selp.b32 _r854,-1,0,_p348;
+xor.b32 _r855,_r99,_r854;and.b32 _r856,_r1573,31;shr.u32 _r857,_r855,_r856;not.b32 _r110,_r857;setp.eq.b32 _p349,_r110,0;mov.b32 _r1574,32;@_p349 bra _L226;add.s32 _r858,_r110,-1;not.b32 _r859,_r110;
+and.b32 _r860,_r859,_r858;popc.b32 _r1574,_r860;_L226: add.s32 _r1573,_r1574,_r1573;_L225: sub.s32 _r861,_r1573,_r105;add.s32 _r862,_r861,-96;setp.lt.s32 _p350,_r862,0;@_p350 bra _L227;
+cvt.u32.u64 _r100,_d526;and.b32 _r863,_r1573,_r106;setp.ne.b32 _p351,_r863,0;selp.b32 _r864,-1,0,_p351;xor.b32 _r865,_r100,_r864;and.b32 _r866,_r1573,31;shr.u32 _r867,_r865,_r866;not.b32 _r111,_r867;
+setp.eq.b32 _p352,_r111,0;mov.b32 _r1575,32;@_p352 bra _L228;add.s32 _r868,_r111,-1;not.b32 _r869,_r111;and.b32 _r870,_r869,_r868;popc.b32 _r1575,_r870;_L228: add.s32 _r1573,_r1575,_r1573;_L227:
+sub.s32 _r871,_r1573,_r105;add.s32 _r872,_r871,-128;setp.lt.s32 _p353,_r872,0;@_p353 bra _L229;cvt.u32.u64 _r101,_d528;and.b32 _r873,_r1573,_r106;setp.ne.b32 _p354,_r873,0;selp.b32 _r874,-1,0,_p354;
+xor.b32 _r875,_r101,_r874;and.b32 _r876,_r1573,31;shr.u32 _r877,_r875,_r876;not.b32 _r112,_r877;setp.eq.b32 _p355,_r112,0;mov.b32 _r1576,32;@_p355 bra _L230;add.s32 _r878,_r112,-1;not.b32 _r879,_r112;
+and.b32 _r880,_r879,_r878;popc.b32 _r1576,_r880;_L230: add.s32 _r1573,_r1576,_r1573;_L229: sub.s32 _r881,_r1573,_r105;add.s32 _r882,_r881,-160;setp.lt.s32 _p356,_r882,0;@_p356 bra _L231;
+cvt.u32.u64 _r102,_d530;and.b32 _r883,_r1573,_r106;setp.ne.b32 _p357,_r883,0;selp.b32 _r884,-1,0,_p357;xor.b32 _r885,_r102,_r884;and.b32 _r886,_r1573,31;shr.u32 _r887,_r885,_r886;not.b32 _r113,_r887;
+setp.eq.b32 _p358,_r113,0;mov.b32 _r1577,32;@_p358 bra _L232;add.s32 _r888,_r113,-1;not.b32 _r889,_r113;and.b32 _r890,_r889,_r888;popc.b32 _r1577,_r890;_L232: add.s32 _r1573,_r1577,_r1573;_L231:
+sub.s32 _r891,_r1573,_r105;add.s32 _r892,_r891,-192;setp.lt.s32 _p359,_r892,0;@_p359 bra _L233;cvt.u32.u64 _r103,_d532;and.b32 _r893,_r1573,_r106;setp.ne.b32 _p360,_r893,0;selp.b32 _r894,-1,0,_p360;
+xor.b32 _r895,_r103,_r894;and.b32 _r896,_r1573,31;shr.u32 _r897,_r895,_r896;not.b32 _r114,_r897;setp.eq.b32 _p361,_r114,0;mov.b32 _r1578,32;@_p361 bra _L234;add.s32 _r898,_r114,-1;not.b32 _r899,_r114;
+and.b32 _r900,_r899,_r898;popc.b32 _r1578,_r900;_L234: add.s32 _r1573,_r1578,_r1573;_L233: sub.s32 _r901,_r1573,_r105;add.s32 _r902,_r901,-224;setp.lt.s32 _p362,_r902,0;@_p362 bra _L235;
+cvt.u32.u64 _r104,_d534;and.b32 _r903,_r1573,_r106;setp.ne.b32 _p363,_r903,0;selp.b32 _r904,-1,0,_p363;xor.b32 _r905,_r104,_r904;and.b32 _r906,_r1573,31;shr.u32 _r907,_r905,_r906;not.b32 _r115,_r907;
+setp.eq.b32 _p364,_r115,0;mov.b32 _r1579,32;@_p364 bra _L236;add.s32 _r908,_r115,-1;not.b32 _r909,_r115;and.b32 _r910,_r909,_r908;popc.b32 _r1579,_r910;_L236: add.s32 _r1573,_r1579,_r1573;_L235:
+add.s32 _r911,_r105,256;setp.ne.b32 _p365,_r1573,_r911;sub.s32 _r1571,_r1573,_r95;setp.lt.s32 _p366,_r1571,0;and.pred _p367,_p365,_p366;@_p367 bra _L237;bra.uni _L221;_L237: and.b32 _r912,_r1573,31;
+or.b32 _r913,_r912,32;mov.b64 _d547,1;shl.b64 _d546,_d547,_r913;and.b32 _r914,_r1573,_r98;shr.u32 _r915,_r914,5;mul.wide.u32 _d548,_r915,8;add.s64 _d545,_d68,_d548;
+atom.relaxed.gpu.global.or.b64 _d544,[_d545],_d546;and.b32 _r916,_r1573,_r106;setp.ne.b32 _p368,_r916,0;cvt.u32.u64 _r917,_d544;selp.b32 _r918,-1,0,_p368;xor.b32 _r919,_r917,_r918;
+shr.u32 _r920,_r919,_r912;not.b32 _r108,_r920;setp.eq.b32 _p369,_r108,0;mov.b32 _r1570,32;@_p369 bra _L220;add.s32 _r921,_r108,-1;not.b32 _r922,_r108;and.b32 _r923,_r922,_r921;popc.b32 _r1570,_r923;
+bra.uni _L220;_L213: mov.b32 _r1568,0;bra.uni _L238;_L239: ld.relaxed.gpu.global.u64 _d511,[_d852];and.b64 _d512,_d511,1;setp.ne.b64 _p332,_d512,0;not.pred _p333,_p332;@_p333 bra _L212;_L238:
 .pragma "nounroll";mov.u64 _d71,%%globaltimer;sub.s64 _d72,_d71,_d870;ld.b64 _d506,[_d852+192];ld.b64 _d507,[_d506];shr.u64 _d508,_d507,3;setp.le.u64 _p329,_d72,_d508;@_p329 bra _L240;
-add.s32 _r1575,_r1575,1;setp.eq.b32 _p330,_r1575,8;mov.b64 _d870,_d71;@_p330 bra _L241;_L240: setp.gt.u64 _p331,_d72,32000;@_p331 bra _L242;bra.uni _L239;_L242: shr.u64 _d509,_d72,7;
-min.u64 _d510,_d509,4000;cvt.u32.u64 _r806,_d510;nanosleep.u32 _r806;bra.uni _L239;_L218: fence.acq_rel.sys;_L219: and.b32 _r927,_r1580,65535;prmt.b32 _r926,_r927,0,0x123U;
-st.relaxed.sys.global.u32 [_d69],_r926;setp.eq.b64 _p374,_d70,0;@_p374 bra _L216;@_p373 bra _L243;bra.uni _L244;_L243: fence.acq_rel.gpu;bra.uni _L245;_L244: fence.acq_rel.sys;_L245:
-shr.u32 _r928,_r926,8;prmt.b32 _r929,_r93,0,0x123U;shr.u32 _r930,_r929,8;cvt.u64.u32 _d550,_r930;shl.b64 _d551,_d550,32;cvt.u64.u32 _d552,_r928;or.b64 _d549,_d551,_d552;
-st.mmio.relaxed.sys.global.u64 [_d70],_d549;_L216: sub.s32 _r931,_r1580,_r96;mul.wide.u32 _d555,_r931,8;not.b64 _d556,_d555;or.b64 _d554,_d556,_d62;atom.release.gpu.global.add.u64 _d553,[_d852],_d554;
-_L211: mov.u64 _d557,%%globaltimer;ld.b64 _d75,[_d852+192];mov.pred _p646,0;_L246: .pragma "nounroll";setp.ne.b32 _p375,_r1587,26;mov.b32 _r1590,_r1587;@_p375 bra _L247;
-ld.acquire.gpu.global.u64 _d874,[_d52];setp.gt.u64 _p376,_d874,4294967295;cvt.u32.u64 _r932,_d874;sub.s32 _r1588,_r932,_r90;setp.gt.s32 _p377,_r1588,-1;or.pred _p378,_p376,_p377;@_p378 bra _L248;
-ld.b32 _r933,[_d852+168];and.b32 _r117,_r933,1;setp.eq.b32 _p379,_r117,0;@_p379 bra _L249;bra.uni _L250;_L249: ld.b64 _d76,[_d852+176];add.s64 _d558,_d76,60;ld.acquire.sys.global.u32 _r937,[_d558];
-prmt.b32 _r118,_r937,0,0x123U;and.b32 _r938,_r118,240;setp.ne.b32 _p382,_r938,208;@_p382 bra _L251;add.s64 _d563,_d76,52;ld.relaxed.sys.global.u32 _r940,[_d563];ld.b64 _d77,[_d852+264];
-setp.eq.b64 _p384,_d77,0;@_p384 bra _L252;ld.acquire.sys.global.u32 _r942,[_d77];setp.ne.b32 _p385,_r942,0;mov.b64 _d872,34359738368;@_p385 bra _L253;_L252: shr.u32 _r941,_r940,24;
-cvt.u16.u32 _s3,_r941;add.s16 _s16,_s3,-18;setp.lt.u16 _p386,_s16,2;@_p386 bra _L254;mov.b64 _d872,34359738368;setp.eq.b16 _p387,_s3,240;@_p387 bra _L253;setp.ne.b16 _p388,_s3,21;@_p388 bra _L255;
-bra.uni _L253;_L255: mov.b64 _d872,30064771072;bra.uni _L253;_L250: ld.relaxed.gpu.global.u32 _r934,[_d851];setp.eq.b32 _p380,_r934,0;@_p380 bra _L256;bra.uni _L257;_L256: mov.b32 _r936,1;
-atom.relaxed.gpu.global.or.b32 _r935,[_d851],_r936;setp.eq.b32 _p381,_r935,0;@_p381 bra _L249;bra.uni _L257;_L251: add.s32 _r939,_r118,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r939; }
+add.s32 _r1568,_r1568,1;setp.eq.b32 _p330,_r1568,8;mov.b64 _d870,_d71;@_p330 bra _L241;_L240: setp.gt.u64 _p331,_d72,32000;@_p331 bra _L242;bra.uni _L239;_L242: shr.u64 _d509,_d72,7;
+min.u64 _d510,_d509,4000;cvt.u32.u64 _r804,_d510;nanosleep.u32 _r804;bra.uni _L239;_L218: fence.acq_rel.sys;_L219: and.b32 _r925,_r1573,65535;prmt.b32 _r924,_r925,0,0x123U;
+st.relaxed.sys.global.u32 [_d69],_r924;setp.eq.b64 _p374,_d70,0;@_p374 bra _L216;@_p373 bra _L243;bra.uni _L244;_L243: fence.acq_rel.gpu;bra.uni _L245;_L244: fence.acq_rel.sys;_L245:
+shr.u32 _r926,_r924,8;prmt.b32 _r927,_r93,0,0x123U;shr.u32 _r928,_r927,8;cvt.u64.u32 _d550,_r928;shl.b64 _d551,_d550,32;cvt.u64.u32 _d552,_r926;or.b64 _d549,_d551,_d552;
+st.mmio.relaxed.sys.global.u64 [_d70],_d549;_L216: sub.s32 _r929,_r1573,_r96;mul.wide.u32 _d555,_r929,8;not.b64 _d556,_d555;or.b64 _d554,_d556,_d62;atom.release.gpu.global.add.u64 _d553,[_d852],_d554;
+_L211: mov.u64 _d557,%%globaltimer;ld.b64 _d75,[_d852+192];mov.pred _p646,0;_L246: .pragma "nounroll";setp.ne.b32 _p375,_r1580,26;mov.b32 _r1583,_r1580;@_p375 bra _L247;
+ld.acquire.gpu.global.u64 _d874,[_d52];setp.gt.u64 _p376,_d874,4294967295;cvt.u32.u64 _r930,_d874;sub.s32 _r1581,_r930,_r90;setp.gt.s32 _p377,_r1581,-1;or.pred _p378,_p376,_p377;@_p378 bra _L248;
+ld.b32 _r931,[_d852+168];and.b32 _r117,_r931,1;setp.eq.b32 _p379,_r117,0;@_p379 bra _L249;bra.uni _L250;_L249: ld.b64 _d76,[_d852+176];add.s64 _d558,_d76,60;ld.acquire.sys.global.u32 _r935,[_d558];
+prmt.b32 _r118,_r935,0,0x123U;and.b32 _r936,_r118,240;setp.ne.b32 _p382,_r936,208;@_p382 bra _L251;add.s64 _d563,_d76,52;ld.relaxed.sys.global.u32 _r938,[_d563];ld.b64 _d77,[_d852+264];
+setp.eq.b64 _p384,_d77,0;@_p384 bra _L252;ld.acquire.sys.global.u32 _r940,[_d77];setp.ne.b32 _p385,_r940,0;mov.b64 _d872,34359738368;@_p385 bra _L253;_L252: shr.u32 _r939,_r938,24;
+cvt.u16.u32 _s3,_r939;add.s16 _s16,_s3,-18;setp.lt.u16 _p386,_s16,2;@_p386 bra _L254;mov.b64 _d872,34359738368;setp.eq.b16 _p387,_s3,240;@_p387 bra _L253;setp.ne.b16 _p388,_s3,21;@_p388 bra _L255;
+bra.uni _L253;_L255: mov.b64 _d872,30064771072;bra.uni _L253;_L250: ld.relaxed.gpu.global.u32 _r932,[_d851];setp.eq.b32 _p380,_r932,0;@_p380 bra _L256;bra.uni _L257;_L256: mov.b32 _r934,1;
+atom.relaxed.gpu.global.or.b32 _r933,[_d851],_r934;setp.eq.b32 _p381,_r933,0;@_p381 bra _L249;bra.uni _L257;_L251: add.s32 _r937,_r118,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r937; }
 cvt.u16.u64 _s14,_d874;setp.eq.b16 _p383,_s13,_s14;@_p383 bra _L258;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d559,_s15;add.s64 _d560,_d874,_d559;and.b64 _d562,_d560,4294967295;
 atom.release.gpu.global.cas.b64 _d561,[_d52],_d874,_d562;bra.uni _L258;_L254: mov.b64 _d872,38654705664;_L253: ld.relaxed.gpu.global.u64 _d873,[_d52];_L259: .pragma "nounroll";
 setp.gt.u64 _p389,_d873,4294967295;@_p389 bra _L258;or.b64 _d564,_d873,_d872;atom.release.gpu.global.cas.b64 _d78,[_d52],_d873,_d564;setp.eq.b64 _p390,_d78,_d873;mov.b64 _d873,_d78;@_p390 bra _L258;
-bra.uni _L259;_L258: @_p379 bra _L257;mov.b32 _r943,0;st.relaxed.gpu.global.u32 [_d851],_r943;_L257: ld.acquire.gpu.global.u64 _d874,[_d52];cvt.u32.u64 _r944,_d874;sub.s32 _r1588,_r944,_r90;_L248:
-setp.lt.u64 _p391,_d874,4294967296;setp.lt.s32 _p392,_r1588,0;mov.b32 _r1590,26;and.pred _p393,_p391,_p392;@_p393 bra _L247;{ .reg .b32 tmp; mov.b64 {tmp,_r945},_d874; }
-setp.gt.u64 _p394,_d874,111669149695;selp.b32 _r119,24,_r945,_p394;mov.b32 _r1589,7;setp.eq.b32 _p395,_r119,10;@_p395 bra _L260;setp.eq.b32 _p396,_r119,6;@_p396 bra _L260;setp.ne.b32 _p397,_r119,0;
-@_p397 bra _L261;mov.b32 _r1589,26;bra.uni _L260;_L261: mov.b32 _r1589,_r119;_L260: setp.eq.b32 _p398,_r1589,26;selp.b32 _r1590,0,_r1589,_p398;_L247: setp.ne.b32 _p399,_r1590,26;
-or.pred _p400,_p646,_p399;selp.b32 _r1591,_r1590,6,_p399;@_p400 bra _L262;mov.u64 _d565,%%globaltimer;sub.s64 _d79,_d565,_d557;min.u64 _d566,_d869,3000;setp.gt.u64 _p401,_d566,_d79;@_p401 bra _L263;
-shr.u64 _d567,_d565,17;cvt.u32.u64 _r946,_d567;or.b32 _r950,_r946,1;add.s64 _d568,_d75,32;ld.relaxed.gpu.global.u32 _r949,[_d568];sub.s32 _r947,_r949,_r950;setp.lt.u32 _p402,_r947,3;@_p402 bra _L263;
-setp.ne.b32 _p403,_r949,0;@_p403 bra _L264;bra.uni _L265;_L264: atom.relaxed.gpu.global.cas.b32 _r948,[_d568],_r949,_r950;setp.eq.b32 _p404,_r948,_r949;@_p404 bra _L265;bra.uni _L263;_L265:
-ld.b64 _d80,[_d75+24];setp.eq.b64 _p405,_d80,0;mov.pred _p647,0;@_p405 bra _L266;ld.relaxed.sys.global.u32 _r951,[_d80];setp.ne.b32 _p647,_r951,0;_L266: setp.eq.b32 _p406,_r949,0;
-xor.pred _p407,_p406,_p647;not.pred _p408,_p407;@_p408 bra _L267;selp.b32 _r952,0,_r950,_p647;st.relaxed.gpu.global.u32 [_d568],_r952;_L267: mov.b32 _r1591,10;@_p647 bra _L262;_L263:
-setp.ge.u64 _p646,_d79,_d869;setp.lt.u64 _p409,_d79,32001;@_p409 bra _L246;shr.u64 _d569,_d79,7;min.u64 _d570,_d569,4000;cvt.u32.u64 _r953,_d570;nanosleep.u32 _r953;bra.uni _L246;_L262:
-mov.u64 _d571,%%globaltimer;sub.s64 _d573,_d571,_d557;setp.lt.u64 _p411,_d573,50000;@_p411 bra _L268;atom.relaxed.gpu.global.add.u64 _d572,[_d56],_d573;_L268: setp.gt.u32 _p410,_r1591,25;
-selp.b32 _r1595,24,_r1591,_p410;setp.eq.b32 _p412,_r1595,0;mov.b32 _r1573,0;@_p412 bra _L269;ld.b64 _d574,[_d852+184];setp.eq.b64 _p413,_d574,0;mov.b32 _r1593,0;mov.b32 _r1592,_r1593;@_p413 bra _L270;
-ld.relaxed.sys.global.u32 _r1592,[_d574];_L270: ld.b64 _d575,[_d852+192];ld.b64 _d576,[_d575+8];setp.eq.b64 _p414,_d576,0;@_p414 bra _L271;ld.relaxed.sys.global.u32 _r954,[_d576];
-shl.b32 _r955,_r954,4;and.b32 _r1593,_r955,65520;_L271: ld.acquire.gpu.global.u64 _d577,[_d52];cvt.u32.u64 _r956,_d577;add.s32 _r957,_r1592,_r956;shl.b32 _r958,_r957,17;or.b32 _r959,_r958,_r1593;
-or.b32 _r1594,_r959,65536;xor.b32 _r960,_r1594,_r1574;setp.gt.u32 _p415,_r960,65535;@_p415 bra _L272;setp.gt.u32 _p416,_r960,15;or.pred _p417,_p414,_p416;and.b32 _r961,_r1574,15;
-selp.b32 _r962,1,0,_p417;add.s32 _r963,_r961,_r962;or.b32 _r1594,_r963,_r1594;_L272: shr.u32 _r964,_r1594,3;and.b32 _r965,_r964,1;setp.ne.b32 _p418,_r965,0;setp.ne.b32 _p419,_r1595,6;
-or.pred _p420,_p419,_p418;ld.b64 _d81,[_d852+192];@_p420 bra _L273;ld.b64 _d578,[_d81];shr.u64 _d869,_d578,3;mov.b32 _r1574,_r1594;bra.uni _L210;_L241: ld.relaxed.gpu.global.u64 _d871,[_d52];_L274:
+bra.uni _L259;_L258: @_p379 bra _L257;mov.b32 _r941,0;st.relaxed.gpu.global.u32 [_d851],_r941;_L257: ld.acquire.gpu.global.u64 _d874,[_d52];cvt.u32.u64 _r942,_d874;sub.s32 _r1581,_r942,_r90;_L248:
+setp.lt.u64 _p391,_d874,4294967296;setp.lt.s32 _p392,_r1581,0;mov.b32 _r1583,26;and.pred _p393,_p391,_p392;@_p393 bra _L247;{ .reg .b32 tmp; mov.b64 {tmp,_r943},_d874; }
+setp.gt.u64 _p394,_d874,111669149695;selp.b32 _r119,24,_r943,_p394;mov.b32 _r1582,7;setp.eq.b32 _p395,_r119,10;@_p395 bra _L260;setp.eq.b32 _p396,_r119,6;@_p396 bra _L260;setp.ne.b32 _p397,_r119,0;
+@_p397 bra _L261;mov.b32 _r1582,26;bra.uni _L260;_L261: mov.b32 _r1582,_r119;_L260: setp.eq.b32 _p398,_r1582,26;selp.b32 _r1583,0,_r1582,_p398;_L247: setp.ne.b32 _p399,_r1583,26;
+or.pred _p400,_p646,_p399;selp.b32 _r1584,_r1583,6,_p399;@_p400 bra _L262;mov.u64 _d565,%%globaltimer;sub.s64 _d79,_d565,_d557;min.u64 _d566,_d869,3000;setp.gt.u64 _p401,_d566,_d79;@_p401 bra _L263;
+shr.u64 _d567,_d565,17;cvt.u32.u64 _r944,_d567;or.b32 _r948,_r944,1;add.s64 _d568,_d75,32;ld.relaxed.gpu.global.u32 _r947,[_d568];sub.s32 _r945,_r947,_r948;setp.lt.u32 _p402,_r945,3;@_p402 bra _L263;
+setp.ne.b32 _p403,_r947,0;@_p403 bra _L264;bra.uni _L265;_L264: atom.relaxed.gpu.global.cas.b32 _r946,[_d568],_r947,_r948;setp.eq.b32 _p404,_r946,_r947;@_p404 bra _L265;bra.uni _L263;_L265:
+ld.b64 _d80,[_d75+24];setp.eq.b64 _p405,_d80,0;mov.pred _p647,0;@_p405 bra _L266;ld.relaxed.sys.global.u32 _r949,[_d80];setp.ne.b32 _p647,_r949,0;_L266: setp.eq.b32 _p406,_r947,0;
+xor.pred _p407,_p406,_p647;not.pred _p408,_p407;@_p408 bra _L267;selp.b32 _r950,0,_r948,_p647;st.relaxed.gpu.global.u32 [_d568],_r950;_L267: mov.b32 _r1584,10;@_p647 bra _L262;_L263:
+setp.ge.u64 _p646,_d79,_d869;setp.lt.u64 _p409,_d79,32001;@_p409 bra _L246;shr.u64 _d569,_d79,7;min.u64 _d570,_d569,4000;cvt.u32.u64 _r951,_d570;nanosleep.u32 _r951;bra.uni _L246;_L262:
+mov.u64 _d571,%%globaltimer;sub.s64 _d573,_d571,_d557;setp.lt.u64 _p411,_d573,50000;@_p411 bra _L268;atom.relaxed.gpu.global.add.u64 _d572,[_d56],_d573;_L268: setp.gt.u32 _p410,_r1584,25;
+selp.b32 _r1588,24,_r1584,_p410;setp.eq.b32 _p412,_r1588,0;mov.b32 _r1566,0;@_p412 bra _L269;ld.b64 _d574,[_d852+184];setp.eq.b64 _p413,_d574,0;mov.b32 _r1586,0;mov.b32 _r1585,_r1586;@_p413 bra _L270;
+ld.relaxed.sys.global.u32 _r1585,[_d574];_L270: ld.b64 _d575,[_d852+192];ld.b64 _d576,[_d575+8];setp.eq.b64 _p414,_d576,0;@_p414 bra _L271;ld.relaxed.sys.global.u32 _r952,[_d576];
+shl.b32 _r953,_r952,4;and.b32 _r1586,_r953,65520;_L271: ld.acquire.gpu.global.u64 _d577,[_d52];cvt.u32.u64 _r954,_d577;add.s32 _r955,_r1585,_r954;shl.b32 _r956,_r955,17;or.b32 _r957,_r956,_r1586;
+or.b32 _r1587,_r957,65536;xor.b32 _r958,_r1587,_r1567;setp.gt.u32 _p415,_r958,65535;@_p415 bra _L272;setp.gt.u32 _p416,_r958,15;or.pred _p417,_p414,_p416;and.b32 _r959,_r1567,15;
+selp.b32 _r960,1,0,_p417;add.s32 _r961,_r959,_r960;or.b32 _r1587,_r961,_r1587;_L272: shr.u32 _r962,_r1587,3;and.b32 _r963,_r962,1;setp.ne.b32 _p418,_r963,0;setp.ne.b32 _p419,_r1588,6;
+or.pred _p420,_p419,_p418;ld.b64 _d81,[_d852+192];@_p420 bra _L273;ld.b64 _d578,[_d81];shr.u64 _d869,_d578,3;mov.b32 _r1567,_r1587;bra.uni _L210;_L241: ld.relaxed.gpu.global.u64 _d871,[_d52];_L274:
 .pragma "nounroll";shr.u64 _d73,_d871,32;setp.ne.b64 _p334,_d73,0;@_p334 bra _L275;or.b64 _d513,_d871,25769803776;atom.release.gpu.global.cas.b64 _d74,[_d52],_d871,_d513;setp.eq.b64 _p338,_d74,_d871;
-mov.b32 _r1587,6;mov.b64 _d871,_d74;@_p338 bra _L276;bra.uni _L274;_L275: cvt.u32.u64 _r807,_d73;setp.gt.u64 _p335,_d871,111669149695;selp.b32 _r97,24,_r807,_p335;mov.b32 _r1587,7;
-setp.eq.b32 _p336,_r97,6;@_p336 bra _L276;setp.eq.b32 _p337,_r97,10;@_p337 bra _L276;mov.b32 _r1587,_r97;_L276: mov.b64 _d515,4;atom.relaxed.gpu.global.or.b64 _d514,[_d852],_d515;bra.uni _L211;_L273:
-ld.b64 _d579,[_d81+96];setp.eq.b64 _p421,_d579,0;@_p421 bra _L277;add.s64 _d580,_d81,104;mov.b32 _r967,1;atom.relaxed.gpu.global.add.u32 _r966,[_d580],_r967;add.s32 _r120,_r966,1;
-and.b32 _r121,_r120,15;shl.b32 _r969,_r967,_r121;add.s64 _d594,_d81,108;atom.acquire.gpu.global.or.b32 _r968,[_d594],_r969;and.b32 _r970,_r969,_r968;setp.ne.b32 _p422,_r970,0;@_p422 bra _L277;
+mov.b32 _r1580,6;mov.b64 _d871,_d74;@_p338 bra _L276;bra.uni _L274;_L275: cvt.u32.u64 _r805,_d73;setp.gt.u64 _p335,_d871,111669149695;selp.b32 _r97,24,_r805,_p335;mov.b32 _r1580,7;
+setp.eq.b32 _p336,_r97,6;@_p336 bra _L276;setp.eq.b32 _p337,_r97,10;@_p337 bra _L276;mov.b32 _r1580,_r97;_L276: mov.b64 _d515,4;atom.relaxed.gpu.global.or.b64 _d514,[_d852],_d515;bra.uni _L211;_L273:
+ld.b64 _d579,[_d81+96];setp.eq.b64 _p421,_d579,0;@_p421 bra _L277;add.s64 _d580,_d81,104;mov.b32 _r965,1;atom.relaxed.gpu.global.add.u32 _r964,[_d580],_r965;add.s32 _r120,_r964,1;
+and.b32 _r121,_r120,15;shl.b32 _r967,_r965,_r121;add.s64 _d594,_d81,108;atom.acquire.gpu.global.or.b32 _r966,[_d594],_r967;and.b32 _r968,_r967,_r966;setp.ne.b32 _p422,_r968,0;@_p422 bra _L277;
 ld.b64 _d595,[_d81+96];mul.wide.u32 _d596,_r121,64;add.s64 _d581,_d595,_d596;mov.b64 _d582,0;st.relaxed.sys.global.u64 [_d581],_d582;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d583,[_d852];
 shr.u64 _d588,_d583,32;ld.acquire.gpu.global.u64 _d584,[_d52];and.b64 _d586,_d584,4294967295;add.s64 _d585,_d581,40;st.relaxed.sys.global.u64 [_d585],_d586;add.s64 _d587,_d581,32;
-st.relaxed.sys.global.u64 [_d587],_d588;add.s64 _d589,_d581,24;st.relaxed.sys.global.u64 [_d589],_d582;add.s64 _d590,_d581,16;st.relaxed.sys.global.u64 [_d590],_d852;shl.b32 _r978,_r1595,16;
-or.b32 _r979,_r978,774;mov.u32 _r971,%%ctaid.x;mov.u32 _r972,%%ctaid.y;mov.u32 _r973,%%ctaid.z;mov.u32 _r974,%%nctaid.y;mad.lo.s32 _r980,_r974,_r973,_r972;mov.u32 _r975,%%nctaid.x;
-mad.lo.s32 _r981,_r980,_r975,_r971;cvt.u64.u32 _d597,_r981;shl.b64 _d598,_d597,32;cvt.u64.u32 _d599,_r979;or.b64 _d592,_d598,_d599;add.s64 _d591,_d581,8;st.relaxed.sys.global.u64 [_d591],_d592;
-cvt.u64.u32 _d593,_r120;st.release.sys.global.u64 [_d581],_d593;not.b32 _r977,_r969;atom.release.gpu.global.and.b32 _r976,[_d594],_r977;_L277: ld.relaxed.gpu.global.u64 _d875,[_d52];_L278:
-.pragma "nounroll";shr.u64 _d82,_d875,32;setp.ne.b64 _p423,_d82,0;@_p423 bra _L279;cvt.u64.u32 _d601,_r1595;shl.b64 _d602,_d601,32;or.b64 _d600,_d875,_d602;
-atom.release.gpu.global.cas.b64 _d83,[_d52],_d875,_d600;setp.eq.b64 _p427,_d83,_d875;mov.b64 _d875,_d83;@_p427 bra _L280;bra.uni _L278;_L279: cvt.u32.u64 _r982,_d82;
-setp.gt.u64 _p424,_d875,111669149695;selp.b32 _r122,24,_r982,_p424;mov.b32 _r1595,7;setp.eq.b32 _p425,_r122,6;@_p425 bra _L280;setp.eq.b32 _p426,_r122,10;@_p426 bra _L280;mov.b32 _r1595,_r122;_L280:
-mov.b64 _d604,4;atom.relaxed.gpu.global.or.b64 _d603,[_d852],_d604;mov.b32 _r1573,_r1595;_L269: ld.v2.b64 {_d868,_d65},[_d852+128];ld.v2.b64 {_d66,_d67},[_d852+144];
-ld.v4.b32 {_r1571,_r91,_r1572,_r983},[_d852+160];_L209: add.s32 _r89,_r791,_r88;setp.gt.u32 _p428,_r1573,25;selp.b32 _r1600,24,_r1573,_p428;setp.eq.b32 _p429,_r1600,0;mov.pred _p648,0;
-mul.wide.u32 _d846,_r1569,8;@_p429 bra _L281;bra.uni _L282;_L281: cvt.u32.u64 _r984,_d60;setp.eq.b32 _p430,_r984,0;add.s32 _r1502,_r1571,-1;@_p430 bra _L283;setp.eq.b32 _p431,_r984,1;
-selp.b32 _r123,8,0,_p431;and.b32 _r985,_r1502,_r88;mul.wide.u32 _d605,_r985,64;add.s64 _d84,_d868,_d605;setp.ne.b32 _p432,_r87,0;setp.eq.b32 _p433,_r1570,0;and.pred _p434,_p432,_p433;
-shl.b32 _r1491,_r88,8;add.s32 _r1492,_r1570,-1;shl.b32 _r1493,_r91,8;add.s64 _d845,_d852,548;cvt.u32.u64 _r1494,_d115;{ .reg .b32 tmp; mov.b64 {tmp,_r1495},_d115; }cvt.u32.u64 _r1496,_d840;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1497},_d840; }cvt.u32.u64 _r1498,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r1499},_d2; }prmt.b32 _r1500,_r219,0,0x123U;add.s64 _d849,_d84,16;add.s64 _d850,_d84,32;
-@_p434 bra _L284;bra.uni _L285;_L284: ld.b64 _d614,[_d852+240];ld.b64 _d615,[_d614];ld.b64 _d616,[_d614+8];ld.v2.b32 {_r1047,_r1048},[_d614+16];ld.b32 _r1049,[_d614+24];setp.eq.b32 _p439,_r1049,0;
-selp.b32 _r1050,0,128,_p439;or.b32 _r1051,_r1050,_r123;cvt.u32.u64 _r1052,_d616;{ .reg .b32 tmp; mov.b64 {tmp,_r1053},_d616; }prmt.b32 _r1044,_r1048,0,0x123U;prmt.b32 _r1045,_r1053,0,0x123U;
-prmt.b32 _r1046,_r1052,0,0x123U;and.b32 _r1054,_r1491,16776960;selp.b32 _r1055,16,8,_p439;or.b32 _r1056,_r1055,_r1054;cvt.u32.u64 _r1057,_d615;{ .reg .b32 tmp; mov.b64 {tmp,_r1058},_d615; }
-or.b32 _r1059,_r1493,3;prmt.b32 _r1036,_r1056,0,0x123U;prmt.b32 _r1037,_r1059,0,0x123U;shl.b32 _r1038,_r1051,24;mov.b32 _r1039,0;st.global.v4.u32 [_d84],{_r1036,_r1037,_r1038,_r1039};
-prmt.b32 _r1040,_r1058,0,0x123U;prmt.b32 _r1041,_r1057,0,0x123U;prmt.b32 _r1042,_r1047,0,0x123U;st.global.v4.u32 [_d849],{_r1040,_r1041,_r1042,_r1039};mov.b32 _r1043,134217728;
-st.global.v4.u32 [_d850],{_r1043,_r1044,_r1045,_r1046};bra.uni _L286;_L285: setp.eq.b32 _p435,_r1492,0;@_p435 bra _L287;ld.b32 _r997,[_d852+248];sub.s32 _r998,_r997,_r1492;ld.b64 _d606,[_d852+240];
-mul.wide.u32 _d607,_r998,32;add.s64 _d608,_d606,_d607;ld.b64 _d609,[_d608];ld.b64 _d610,[_d608+8];ld.v2.b32 {_r999,_r1000},[_d608+16];ld.b32 _r1001,[_d608+24];setp.eq.b32 _p436,_r1001,0;
-cvt.u32.u64 _r1002,_d610;{ .reg .b32 tmp; mov.b64 {tmp,_r1003},_d610; }prmt.b32 _r994,_r1000,0,0x123U;prmt.b32 _r995,_r1003,0,0x123U;prmt.b32 _r996,_r1002,0,0x123U;and.b32 _r1004,_r1491,16776960;
-selp.b32 _r1005,16,8,_p436;or.b32 _r1006,_r1005,_r1004;cvt.u32.u64 _r1007,_d609;{ .reg .b32 tmp; mov.b64 {tmp,_r1008},_d609; }or.b32 _r1009,_r1493,3;prmt.b32 _r986,_r1006,0,0x123U;
-prmt.b32 _r987,_r1009,0,0x123U;shl.b32 _r1010,_r123,24;or.b32 _r988,_r1010,1610612736;mov.b32 _r989,0;st.global.v4.u32 [_d84],{_r986,_r987,_r988,_r989};prmt.b32 _r990,_r1008,0,0x123U;
-prmt.b32 _r991,_r1007,0,0x123U;prmt.b32 _r992,_r999,0,0x123U;st.global.v4.u32 [_d849],{_r990,_r991,_r992,_r989};mov.b32 _r993,134217728;st.global.v4.u32 [_d850],{_r993,_r994,_r995,_r996};
-bra.uni _L286;_L287: ld.b64 _d612,[_d852+224];ld.b32 _r1026,[_d852+232];ld.relaxed.gpu.global.u32 _r1011,[_d845];ld.b32 _r1027,[_d852+248];setp.eq.b32 _p437,_r1027,0;setp.ne.b32 _p438,_r1011,0;
-selp.b32 _r1028,128,0,_p437;selp.b32 _r1029,128,_r1028,_p438;or.b32 _r1030,_r1029,_r123;prmt.b32 _r1018,_r1495,0,0x123U;prmt.b32 _r1019,_r1494,0,0x123U;prmt.b32 _r1020,_r1497,0,0x123U;
-prmt.b32 _r1021,_r1496,0,0x123U;and.b32 _r1031,_r1491,16776960;or.b32 _r1032,_r1031,17;or.b32 _r1033,_r1493,4;prmt.b32 _r1012,_r1032,0,0x123U;prmt.b32 _r1013,_r1033,0,0x123U;shl.b32 _r1014,_r1030,24;
-mov.b32 _r1015,0;st.global.v4.u32 [_d84],{_r1012,_r1013,_r1014,_r1015};prmt.b32 _r1016,_r1499,0,0x123U;prmt.b32 _r1017,_r1498,0,0x123U;st.global.v4.u32 [_d849],{_r1016,_r1017,_r1500,_r1015};
-st.global.v4.u32 [_d850],{_r1018,_r1019,_r1020,_r1021};add.s64 _d611,_d84,48;add.s64 _d613,_d612,_d846;cvt.u32.u64 _r1034,_d613;prmt.b32 _r1025,_r1034,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1035},_d613; }prmt.b32 _r1024,_r1035,0,0x123U;prmt.b32 _r1023,_r1026,0,0x123U;mov.b32 _r1022,134217728;st.global.v4.u32 [_d611],{_r1022,_r1023,_r1024,_r1025};_L286:
-@_p431 bra _L283;bra.uni _L288;_L283: shr.u64 _d63,_d484,32;and.b64 _d64,_d484,4294967295;setp.eq.b64 _p447,_d64,0;and.b32 _r1503,_r1572,1;cvt.u32.u64 _r1504,_d63;add.s32 _r1505,_r88,32;
-@_p447 bra _L289;setp.ne.b32 _p448,_r1503,0;not.pred _p449,_p448;@_p449 bra _L290;bra.uni _L291;_L290: fence.acq_rel.gpu;bra.uni _L292;_L289: and.b64 _d629,_d484,-4294967296;add.s64 _d86,_d629,_d61;
-or.b64 _d631,_d86,1;atom.relaxed.gpu.global.cas.b64 _d630,[_d852],_d86,_d631;setp.eq.b32 _p450,_r1503,0;@_p450 bra _L293;bra.uni _L294;_L293: fence.acq_rel.gpu;bra.uni _L295;_L288:
-add.s32 _r1597,_r1491,256;add.s32 _r124,_r88,1;add.s32 _r125,_r984,-2;neg.s32 _r126,_r1570;add.s32 _r127,_r984,-1;mov.b32 _r1596,0;bra.uni _L296;_L297: ld.b64 _d626,[_d852+240];ld.b64 _d627,[_d626];
-ld.b64 _d628,[_d626+8];ld.v2.b32 {_r1120,_r1121},[_d626+16];ld.b32 _r1122,[_d626+24];setp.eq.b32 _p445,_r1122,0;selp.b32 _r1123,0,128,_p445;or.b32 _r1124,_r1123,_r128;cvt.u32.u64 _r1125,_d628;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1126},_d628; }prmt.b32 _r1117,_r1121,0,0x123U;prmt.b32 _r1118,_r1126,0,0x123U;prmt.b32 _r1119,_r1125,0,0x123U;selp.b32 _r1127,16,8,_p445;or.b32 _r1128,_r1127,_r1501;
-cvt.u32.u64 _r1129,_d627;{ .reg .b32 tmp; mov.b64 {tmp,_r1130},_d627; }or.b32 _r1131,_r1493,3;prmt.b32 _r1109,_r1128,0,0x123U;prmt.b32 _r1110,_r1131,0,0x123U;shl.b32 _r1111,_r1124,24;mov.b32 _r1112,0;
-st.global.v4.u32 [_d85],{_r1109,_r1110,_r1111,_r1112};prmt.b32 _r1113,_r1130,0,0x123U;prmt.b32 _r1114,_r1129,0,0x123U;prmt.b32 _r1115,_r1120,0,0x123U;
-st.global.v4.u32 [_d847],{_r1113,_r1114,_r1115,_r1112};mov.b32 _r1116,134217728;st.global.v4.u32 [_d848],{_r1116,_r1117,_r1118,_r1119};_L298: add.s32 _r1597,_r1597,256;add.s32 _r1596,_r1596,1;
-setp.ne.b32 _p446,_r127,_r1596;@_p446 bra _L296;bra.uni _L283;_L296: .pragma "nounroll";add.s32 _r1060,_r124,_r1596;setp.eq.b32 _p440,_r125,_r1596;selp.b32 _r128,8,0,_p440;
-and.b32 _r1061,_r1060,_r1502;mul.wide.u32 _d617,_r1061,64;add.s64 _d85,_d868,_d617;setp.eq.b32 _p441,_r1492,_r1596;and.pred _p442,_p432,_p441;and.b32 _r1501,_r1597,16776960;add.s64 _d847,_d85,16;
-add.s64 _d848,_d85,32;@_p442 bra _L297;add.s32 _r129,_r126,_r1596;setp.eq.b32 _p443,_r129,-2;@_p443 bra _L299;ld.b32 _r1073,[_d852+248];add.s32 _r1074,_r129,_r1073;add.s32 _r1075,_r1074,2;
-ld.b64 _d618,[_d852+240];mul.wide.u32 _d619,_r1075,32;add.s64 _d620,_d618,_d619;ld.b64 _d621,[_d620];ld.b64 _d622,[_d620+8];ld.v2.b32 {_r1076,_r1077},[_d620+16];ld.b32 _r1078,[_d620+24];
-setp.eq.b32 _p444,_r1078,0;selp.b32 _r1079,0,128,_p444;or.b32 _r1080,_r1079,_r128;cvt.u32.u64 _r1081,_d622;{ .reg .b32 tmp; mov.b64 {tmp,_r1082},_d622; }prmt.b32 _r1070,_r1077,0,0x123U;
-prmt.b32 _r1071,_r1082,0,0x123U;prmt.b32 _r1072,_r1081,0,0x123U;selp.b32 _r1083,16,8,_p444;or.b32 _r1084,_r1083,_r1501;cvt.u32.u64 _r1085,_d621;{ .reg .b32 tmp; mov.b64 {tmp,_r1086},_d621; }
-or.b32 _r1087,_r1493,3;prmt.b32 _r1062,_r1084,0,0x123U;prmt.b32 _r1063,_r1087,0,0x123U;shl.b32 _r1064,_r1080,24;mov.b32 _r1065,0;st.global.v4.u32 [_d85],{_r1062,_r1063,_r1064,_r1065};
-prmt.b32 _r1066,_r1086,0,0x123U;prmt.b32 _r1067,_r1085,0,0x123U;prmt.b32 _r1068,_r1076,0,0x123U;st.global.v4.u32 [_d847],{_r1066,_r1067,_r1068,_r1065};mov.b32 _r1069,134217728;
-st.global.v4.u32 [_d848],{_r1069,_r1070,_r1071,_r1072};bra.uni _L298;_L299: ld.b64 _d624,[_d852+224];ld.b32 _r1103,[_d852+232];ld.relaxed.gpu.global.u32 _r1088,[_d845];prmt.b32 _r1095,_r1495,0,0x123U;
-prmt.b32 _r1096,_r1494,0,0x123U;prmt.b32 _r1097,_r1497,0,0x123U;prmt.b32 _r1098,_r1496,0,0x123U;or.b32 _r1104,_r1501,17;or.b32 _r1105,_r1493,4;prmt.b32 _r1089,_r1104,0,0x123U;
-prmt.b32 _r1090,_r1105,0,0x123U;shl.b32 _r1106,_r128,24;or.b32 _r1091,_r1106,-2147483648;mov.b32 _r1092,0;st.global.v4.u32 [_d85],{_r1089,_r1090,_r1091,_r1092};prmt.b32 _r1093,_r1499,0,0x123U;
-prmt.b32 _r1094,_r1498,0,0x123U;st.global.v4.u32 [_d847],{_r1093,_r1094,_r1500,_r1092};st.global.v4.u32 [_d848],{_r1095,_r1096,_r1097,_r1098};add.s64 _d623,_d85,48;add.s64 _d625,_d624,_d846;
-cvt.u32.u64 _r1107,_d625;prmt.b32 _r1102,_r1107,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1108},_d625; }prmt.b32 _r1101,_r1108,0,0x123U;prmt.b32 _r1100,_r1103,0,0x123U;mov.b32 _r1099,134217728;
-st.global.v4.u32 [_d623],{_r1099,_r1100,_r1101,_r1102};bra.uni _L298;_L291: fence.acq_rel.sys;bra.uni _L292;_L294: fence.acq_rel.sys;_L295: setp.ne.b64 _p451,_d630,_d86;@_p451 bra _L292;
-neg.s32 _r1142,_r984;and.b32 _r1143,_r1142,31;mov.b32 _r1144,-1;shr.u32 _r1145,_r1144,_r1143;cvt.u64.u32 _d652,_r1145;and.b32 _r1146,_r1504,31;shl.b64 _d653,_d652,_r1146;shr.u64 _d658,_d653,32;
-and.b32 _r1147,_r1502,_r88;shr.u32 _r1148,_r1147,5;mul.wide.u32 _d654,_r1148,8;add.s64 _d650,_d65,_d654;and.b64 _d651,_d653,4294967295;atom.relaxed.gpu.global.xor.b64 _d649,[_d650],_d651;
-setp.lt.u32 _p457,_r984,2;setp.eq.b64 _p458,_d658,0;or.pred _p459,_p457,_p458;@_p459 bra _L300;and.b32 _r1149,_r1502,_r1505;shr.u32 _r1150,_r1149,5;mul.wide.u32 _d655,_r1150,8;
-add.s64 _d657,_d65,_d655;atom.relaxed.gpu.global.xor.b64 _d656,[_d657],_d658;_L300: { .reg .b32 tmp; mov.b64 {tmp,_r1152},_d86; }and.b32 _r1153,_r1152,65535;prmt.b32 _r1151,_r1153,0,0x123U;
-st.relaxed.sys.global.u32 [_d66],_r1151;setp.eq.b64 _p460,_d67,0;@_p460 bra _L301;@_p450 bra _L302;bra.uni _L303;_L302: fence.acq_rel.gpu;bra.uni _L304;_L292: neg.s32 _r1132,_r984;
-and.b32 _r1133,_r1132,31;mov.b32 _r1134,-1;shr.u32 _r1135,_r1134,_r1133;cvt.u64.u32 _d635,_r1135;and.b32 _r1136,_r1504,31;shl.b64 _d87,_d635,_r1136;shr.u64 _d88,_d87,32;and.b32 _r1137,_r1502,_r88;
-shr.u32 _r1138,_r1137,5;mul.wide.u32 _d636,_r1138,8;add.s64 _d633,_d65,_d636;and.b64 _d634,_d87,4294967295;atom.relaxed.gpu.global.xor.b64 _d632,[_d633],_d634;setp.lt.u32 _p452,_r984,2;
-setp.eq.b64 _p453,_d88,0;or.pred _p454,_p452,_p453;and.b32 _r1139,_r1502,_r1505;shr.u32 _r1140,_r1139,5;mul.wide.u32 _d637,_r1140,8;add.s64 _d645,_d65,_d637;mov.b32 _r1598,0;@_p454 bra _L305;
-atom.relaxed.gpu.global.xor.b64 _d638,[_d645],_d88;{ .reg .b32 tmp; mov.b64 {tmp,_r1598},_d638; }_L305: shr.u64 _d639,_d632,32;and.b64 _d640,_d639,_d87;setp.ne.b64 _p455,_d640,0;@_p455 bra _L306;
-bra.uni _L307;_L306: shl.b64 _d641,_d640,32;not.b64 _d643,_d641;atom.relaxed.gpu.global.and.b64 _d642,[_d633],_d643;_L307: cvt.u32.u64 _r1141,_d88;and.b32 _r130,_r1598,_r1141;
+st.relaxed.sys.global.u64 [_d587],_d588;add.s64 _d589,_d581,24;st.relaxed.sys.global.u64 [_d589],_d582;add.s64 _d590,_d581,16;st.relaxed.sys.global.u64 [_d590],_d852;shl.b32 _r976,_r1588,16;
+or.b32 _r977,_r976,774;mov.u32 _r969,%%ctaid.x;mov.u32 _r970,%%ctaid.y;mov.u32 _r971,%%ctaid.z;mov.u32 _r972,%%nctaid.y;mad.lo.s32 _r978,_r972,_r971,_r970;mov.u32 _r973,%%nctaid.x;
+mad.lo.s32 _r979,_r978,_r973,_r969;cvt.u64.u32 _d597,_r979;shl.b64 _d598,_d597,32;cvt.u64.u32 _d599,_r977;or.b64 _d592,_d598,_d599;add.s64 _d591,_d581,8;st.relaxed.sys.global.u64 [_d591],_d592;
+cvt.u64.u32 _d593,_r120;st.release.sys.global.u64 [_d581],_d593;not.b32 _r975,_r967;atom.release.gpu.global.and.b32 _r974,[_d594],_r975;_L277: ld.relaxed.gpu.global.u64 _d875,[_d52];_L278:
+.pragma "nounroll";shr.u64 _d82,_d875,32;setp.ne.b64 _p423,_d82,0;@_p423 bra _L279;cvt.u64.u32 _d601,_r1588;shl.b64 _d602,_d601,32;or.b64 _d600,_d875,_d602;
+atom.release.gpu.global.cas.b64 _d83,[_d52],_d875,_d600;setp.eq.b64 _p427,_d83,_d875;mov.b64 _d875,_d83;@_p427 bra _L280;bra.uni _L278;_L279: cvt.u32.u64 _r980,_d82;
+setp.gt.u64 _p424,_d875,111669149695;selp.b32 _r122,24,_r980,_p424;mov.b32 _r1588,7;setp.eq.b32 _p425,_r122,6;@_p425 bra _L280;setp.eq.b32 _p426,_r122,10;@_p426 bra _L280;mov.b32 _r1588,_r122;_L280:
+mov.b64 _d604,4;atom.relaxed.gpu.global.or.b64 _d603,[_d852],_d604;mov.b32 _r1566,_r1588;_L269: ld.v2.b64 {_d868,_d65},[_d852+128];ld.v2.b64 {_d66,_d67},[_d852+144];
+ld.v4.b32 {_r1564,_r91,_r1565,_r981},[_d852+160];_L209: add.s32 _r89,_r789,_r88;setp.gt.u32 _p428,_r1566,25;selp.b32 _r1593,24,_r1566,_p428;setp.eq.b32 _p429,_r1593,0;mov.pred _p648,0;
+mul.wide.u32 _d846,_r1562,8;@_p429 bra _L281;bra.uni _L282;_L281: cvt.u32.u64 _r982,_d60;setp.eq.b32 _p430,_r982,0;add.s32 _r1495,_r1564,-1;@_p430 bra _L283;setp.eq.b32 _p431,_r982,1;
+selp.b32 _r123,8,0,_p431;and.b32 _r983,_r1495,_r88;mul.wide.u32 _d605,_r983,64;add.s64 _d84,_d868,_d605;setp.ne.b32 _p432,_r87,0;setp.eq.b32 _p433,_r1563,0;and.pred _p434,_p432,_p433;
+shl.b32 _r1484,_r88,8;add.s32 _r1485,_r1563,-1;shl.b32 _r1486,_r91,8;add.s64 _d845,_d852,548;cvt.u32.u64 _r1487,_d115;{ .reg .b32 tmp; mov.b64 {tmp,_r1488},_d115; }cvt.u32.u64 _r1489,_d840;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1490},_d840; }cvt.u32.u64 _r1491,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r1492},_d2; }prmt.b32 _r1493,_r217,0,0x123U;add.s64 _d849,_d84,16;add.s64 _d850,_d84,32;
+@_p434 bra _L284;bra.uni _L285;_L284: ld.b64 _d614,[_d852+240];ld.b64 _d615,[_d614];ld.b64 _d616,[_d614+8];ld.v2.b32 {_r1045,_r1046},[_d614+16];ld.b32 _r1047,[_d614+24];setp.eq.b32 _p439,_r1047,0;
+selp.b32 _r1048,0,128,_p439;or.b32 _r1049,_r1048,_r123;cvt.u32.u64 _r1050,_d616;{ .reg .b32 tmp; mov.b64 {tmp,_r1051},_d616; }prmt.b32 _r1042,_r1046,0,0x123U;prmt.b32 _r1043,_r1051,0,0x123U;
+prmt.b32 _r1044,_r1050,0,0x123U;and.b32 _r1052,_r1484,16776960;selp.b32 _r1053,16,8,_p439;or.b32 _r1054,_r1053,_r1052;cvt.u32.u64 _r1055,_d615;{ .reg .b32 tmp; mov.b64 {tmp,_r1056},_d615; }
+or.b32 _r1057,_r1486,3;prmt.b32 _r1034,_r1054,0,0x123U;prmt.b32 _r1035,_r1057,0,0x123U;shl.b32 _r1036,_r1049,24;mov.b32 _r1037,0;st.global.v4.u32 [_d84],{_r1034,_r1035,_r1036,_r1037};
+prmt.b32 _r1038,_r1056,0,0x123U;prmt.b32 _r1039,_r1055,0,0x123U;prmt.b32 _r1040,_r1045,0,0x123U;st.global.v4.u32 [_d849],{_r1038,_r1039,_r1040,_r1037};mov.b32 _r1041,134217728;
+st.global.v4.u32 [_d850],{_r1041,_r1042,_r1043,_r1044};bra.uni _L286;_L285: setp.eq.b32 _p435,_r1485,0;@_p435 bra _L287;ld.b32 _r995,[_d852+248];sub.s32 _r996,_r995,_r1485;ld.b64 _d606,[_d852+240];
+mul.wide.u32 _d607,_r996,32;add.s64 _d608,_d606,_d607;ld.b64 _d609,[_d608];ld.b64 _d610,[_d608+8];ld.v2.b32 {_r997,_r998},[_d608+16];ld.b32 _r999,[_d608+24];setp.eq.b32 _p436,_r999,0;
+cvt.u32.u64 _r1000,_d610;{ .reg .b32 tmp; mov.b64 {tmp,_r1001},_d610; }prmt.b32 _r992,_r998,0,0x123U;prmt.b32 _r993,_r1001,0,0x123U;prmt.b32 _r994,_r1000,0,0x123U;and.b32 _r1002,_r1484,16776960;
+selp.b32 _r1003,16,8,_p436;or.b32 _r1004,_r1003,_r1002;cvt.u32.u64 _r1005,_d609;{ .reg .b32 tmp; mov.b64 {tmp,_r1006},_d609; }or.b32 _r1007,_r1486,3;prmt.b32 _r984,_r1004,0,0x123U;
+prmt.b32 _r985,_r1007,0,0x123U;shl.b32 _r1008,_r123,24;or.b32 _r986,_r1008,1610612736;mov.b32 _r987,0;st.global.v4.u32 [_d84],{_r984,_r985,_r986,_r987};prmt.b32 _r988,_r1006,0,0x123U;
+prmt.b32 _r989,_r1005,0,0x123U;prmt.b32 _r990,_r997,0,0x123U;st.global.v4.u32 [_d849],{_r988,_r989,_r990,_r987};mov.b32 _r991,134217728;st.global.v4.u32 [_d850],{_r991,_r992,_r993,_r994};
+bra.uni _L286;_L287: ld.b64 _d612,[_d852+224];ld.b32 _r1024,[_d852+232];ld.relaxed.gpu.global.u32 _r1009,[_d845];ld.b32 _r1025,[_d852+248];setp.eq.b32 _p437,_r1025,0;setp.ne.b32 _p438,_r1009,0;
+selp.b32 _r1026,128,0,_p437;selp.b32 _r1027,128,_r1026,_p438;or.b32 _r1028,_r1027,_r123;prmt.b32 _r1016,_r1488,0,0x123U;prmt.b32 _r1017,_r1487,0,0x123U;prmt.b32 _r1018,_r1490,0,0x123U;
+prmt.b32 _r1019,_r1489,0,0x123U;and.b32 _r1029,_r1484,16776960;or.b32 _r1030,_r1029,17;or.b32 _r1031,_r1486,4;prmt.b32 _r1010,_r1030,0,0x123U;prmt.b32 _r1011,_r1031,0,0x123U;shl.b32 _r1012,_r1028,24;
+mov.b32 _r1013,0;st.global.v4.u32 [_d84],{_r1010,_r1011,_r1012,_r1013};prmt.b32 _r1014,_r1492,0,0x123U;prmt.b32 _r1015,_r1491,0,0x123U;st.global.v4.u32 [_d849],{_r1014,_r1015,_r1493,_r1013};
+st.global.v4.u32 [_d850],{_r1016,_r1017,_r1018,_r1019};add.s64 _d611,_d84,48;add.s64 _d613,_d612,_d846;cvt.u32.u64 _r1032,_d613;prmt.b32 _r1023,_r1032,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1033},_d613; }prmt.b32 _r1022,_r1033,0,0x123U;prmt.b32 _r1021,_r1024,0,0x123U;mov.b32 _r1020,134217728;st.global.v4.u32 [_d611],{_r1020,_r1021,_r1022,_r1023};_L286:
+@_p431 bra _L283;bra.uni _L288;_L283: shr.u64 _d63,_d484,32;and.b64 _d64,_d484,4294967295;setp.eq.b64 _p447,_d64,0;and.b32 _r1496,_r1565,1;cvt.u32.u64 _r1497,_d63;add.s32 _r1498,_r88,32;
+@_p447 bra _L289;setp.ne.b32 _p448,_r1496,0;not.pred _p449,_p448;@_p449 bra _L290;bra.uni _L291;_L290: fence.acq_rel.gpu;bra.uni _L292;_L289: and.b64 _d629,_d484,-4294967296;add.s64 _d86,_d629,_d61;
+or.b64 _d631,_d86,1;atom.relaxed.gpu.global.cas.b64 _d630,[_d852],_d86,_d631;setp.eq.b32 _p450,_r1496,0;@_p450 bra _L293;bra.uni _L294;_L293: fence.acq_rel.gpu;bra.uni _L295;_L288:
+add.s32 _r1590,_r1484,256;add.s32 _r124,_r88,1;add.s32 _r125,_r982,-2;neg.s32 _r126,_r1563;add.s32 _r127,_r982,-1;mov.b32 _r1589,0;bra.uni _L296;_L297: ld.b64 _d626,[_d852+240];ld.b64 _d627,[_d626];
+ld.b64 _d628,[_d626+8];ld.v2.b32 {_r1118,_r1119},[_d626+16];ld.b32 _r1120,[_d626+24];setp.eq.b32 _p445,_r1120,0;selp.b32 _r1121,0,128,_p445;or.b32 _r1122,_r1121,_r128;cvt.u32.u64 _r1123,_d628;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1124},_d628; }prmt.b32 _r1115,_r1119,0,0x123U;prmt.b32 _r1116,_r1124,0,0x123U;prmt.b32 _r1117,_r1123,0,0x123U;selp.b32 _r1125,16,8,_p445;or.b32 _r1126,_r1125,_r1494;
+cvt.u32.u64 _r1127,_d627;{ .reg .b32 tmp; mov.b64 {tmp,_r1128},_d627; }or.b32 _r1129,_r1486,3;prmt.b32 _r1107,_r1126,0,0x123U;prmt.b32 _r1108,_r1129,0,0x123U;shl.b32 _r1109,_r1122,24;mov.b32 _r1110,0;
+st.global.v4.u32 [_d85],{_r1107,_r1108,_r1109,_r1110};prmt.b32 _r1111,_r1128,0,0x123U;prmt.b32 _r1112,_r1127,0,0x123U;prmt.b32 _r1113,_r1118,0,0x123U;
+st.global.v4.u32 [_d847],{_r1111,_r1112,_r1113,_r1110};mov.b32 _r1114,134217728;st.global.v4.u32 [_d848],{_r1114,_r1115,_r1116,_r1117};_L298: add.s32 _r1590,_r1590,256;add.s32 _r1589,_r1589,1;
+setp.ne.b32 _p446,_r127,_r1589;@_p446 bra _L296;bra.uni _L283;_L296: .pragma "nounroll";add.s32 _r1058,_r124,_r1589;setp.eq.b32 _p440,_r125,_r1589;selp.b32 _r128,8,0,_p440;
+and.b32 _r1059,_r1058,_r1495;mul.wide.u32 _d617,_r1059,64;add.s64 _d85,_d868,_d617;setp.eq.b32 _p441,_r1485,_r1589;and.pred _p442,_p432,_p441;and.b32 _r1494,_r1590,16776960;add.s64 _d847,_d85,16;
+add.s64 _d848,_d85,32;@_p442 bra _L297;add.s32 _r129,_r126,_r1589;setp.eq.b32 _p443,_r129,-2;@_p443 bra _L299;ld.b32 _r1071,[_d852+248];add.s32 _r1072,_r129,_r1071;add.s32 _r1073,_r1072,2;
+ld.b64 _d618,[_d852+240];mul.wide.u32 _d619,_r1073,32;add.s64 _d620,_d618,_d619;ld.b64 _d621,[_d620];ld.b64 _d622,[_d620+8];ld.v2.b32 {_r1074,_r1075},[_d620+16];ld.b32 _r1076,[_d620+24];
+setp.eq.b32 _p444,_r1076,0;selp.b32 _r1077,0,128,_p444;or.b32 _r1078,_r1077,_r128;cvt.u32.u64 _r1079,_d622;{ .reg .b32 tmp; mov.b64 {tmp,_r1080},_d622; }prmt.b32 _r1068,_r1075,0,0x123U;
+prmt.b32 _r1069,_r1080,0,0x123U;prmt.b32 _r1070,_r1079,0,0x123U;selp.b32 _r1081,16,8,_p444;or.b32 _r1082,_r1081,_r1494;cvt.u32.u64 _r1083,_d621;{ .reg .b32 tmp; mov.b64 {tmp,_r1084},_d621; }
+or.b32 _r1085,_r1486,3;prmt.b32 _r1060,_r1082,0,0x123U;prmt.b32 _r1061,_r1085,0,0x123U;shl.b32 _r1062,_r1078,24;mov.b32 _r1063,0;st.global.v4.u32 [_d85],{_r1060,_r1061,_r1062,_r1063};
+prmt.b32 _r1064,_r1084,0,0x123U;prmt.b32 _r1065,_r1083,0,0x123U;prmt.b32 _r1066,_r1074,0,0x123U;st.global.v4.u32 [_d847],{_r1064,_r1065,_r1066,_r1063};mov.b32 _r1067,134217728;
+st.global.v4.u32 [_d848],{_r1067,_r1068,_r1069,_r1070};bra.uni _L298;_L299: ld.b64 _d624,[_d852+224];ld.b32 _r1101,[_d852+232];ld.relaxed.gpu.global.u32 _r1086,[_d845];prmt.b32 _r1093,_r1488,0,0x123U;
+prmt.b32 _r1094,_r1487,0,0x123U;prmt.b32 _r1095,_r1490,0,0x123U;prmt.b32 _r1096,_r1489,0,0x123U;or.b32 _r1102,_r1494,17;or.b32 _r1103,_r1486,4;prmt.b32 _r1087,_r1102,0,0x123U;
+prmt.b32 _r1088,_r1103,0,0x123U;shl.b32 _r1104,_r128,24;or.b32 _r1089,_r1104,-2147483648;mov.b32 _r1090,0;st.global.v4.u32 [_d85],{_r1087,_r1088,_r1089,_r1090};prmt.b32 _r1091,_r1492,0,0x123U;
+prmt.b32 _r1092,_r1491,0,0x123U;st.global.v4.u32 [_d847],{_r1091,_r1092,_r1493,_r1090};st.global.v4.u32 [_d848],{_r1093,_r1094,_r1095,_r1096};add.s64 _d623,_d85,48;add.s64 _d625,_d624,_d846;
+cvt.u32.u64 _r1105,_d625;prmt.b32 _r1100,_r1105,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1106},_d625; }prmt.b32 _r1099,_r1106,0,0x123U;prmt.b32 _r1098,_r1101,0,0x123U;mov.b32 _r1097,134217728;
+st.global.v4.u32 [_d623],{_r1097,_r1098,_r1099,_r1100};bra.uni _L298;_L291: fence.acq_rel.sys;bra.uni _L292;_L294: fence.acq_rel.sys;_L295: setp.ne.b64 _p451,_d630,_d86;@_p451 bra _L292;
+neg.s32 _r1140,_r982;and.b32 _r1141,_r1140,31;mov.b32 _r1142,-1;shr.u32 _r1143,_r1142,_r1141;cvt.u64.u32 _d652,_r1143;and.b32 _r1144,_r1497,31;shl.b64 _d653,_d652,_r1144;shr.u64 _d658,_d653,32;
+and.b32 _r1145,_r1495,_r88;shr.u32 _r1146,_r1145,5;mul.wide.u32 _d654,_r1146,8;add.s64 _d650,_d65,_d654;and.b64 _d651,_d653,4294967295;atom.relaxed.gpu.global.xor.b64 _d649,[_d650],_d651;
+setp.lt.u32 _p457,_r982,2;setp.eq.b64 _p458,_d658,0;or.pred _p459,_p457,_p458;@_p459 bra _L300;and.b32 _r1147,_r1495,_r1498;shr.u32 _r1148,_r1147,5;mul.wide.u32 _d655,_r1148,8;
+add.s64 _d657,_d65,_d655;atom.relaxed.gpu.global.xor.b64 _d656,[_d657],_d658;_L300: { .reg .b32 tmp; mov.b64 {tmp,_r1150},_d86; }and.b32 _r1151,_r1150,65535;prmt.b32 _r1149,_r1151,0,0x123U;
+st.relaxed.sys.global.u32 [_d66],_r1149;setp.eq.b64 _p460,_d67,0;@_p460 bra _L301;@_p450 bra _L302;bra.uni _L303;_L302: fence.acq_rel.gpu;bra.uni _L304;_L292: neg.s32 _r1130,_r982;
+and.b32 _r1131,_r1130,31;mov.b32 _r1132,-1;shr.u32 _r1133,_r1132,_r1131;cvt.u64.u32 _d635,_r1133;and.b32 _r1134,_r1497,31;shl.b64 _d87,_d635,_r1134;shr.u64 _d88,_d87,32;and.b32 _r1135,_r1495,_r88;
+shr.u32 _r1136,_r1135,5;mul.wide.u32 _d636,_r1136,8;add.s64 _d633,_d65,_d636;and.b64 _d634,_d87,4294967295;atom.relaxed.gpu.global.xor.b64 _d632,[_d633],_d634;setp.lt.u32 _p452,_r982,2;
+setp.eq.b64 _p453,_d88,0;or.pred _p454,_p452,_p453;and.b32 _r1137,_r1495,_r1498;shr.u32 _r1138,_r1137,5;mul.wide.u32 _d637,_r1138,8;add.s64 _d645,_d65,_d637;mov.b32 _r1591,0;@_p454 bra _L305;
+atom.relaxed.gpu.global.xor.b64 _d638,[_d645],_d88;{ .reg .b32 tmp; mov.b64 {tmp,_r1591},_d638; }_L305: shr.u64 _d639,_d632,32;and.b64 _d640,_d639,_d87;setp.ne.b64 _p455,_d640,0;@_p455 bra _L306;
+bra.uni _L307;_L306: shl.b64 _d641,_d640,32;not.b64 _d643,_d641;atom.relaxed.gpu.global.and.b64 _d642,[_d633],_d643;_L307: cvt.u32.u64 _r1139,_d88;and.b32 _r130,_r1591,_r1139;
 setp.eq.b32 _p456,_r130,0;mov.pred _p648,-1;@_p456 bra _L308;cvt.u64.u32 _d647,_r130;shl.b64 _d648,_d647,32;not.b64 _d646,_d648;atom.relaxed.gpu.global.and.b64 _d644,[_d645],_d646;bra.uni _L308;_L303:
-fence.acq_rel.sys;_L304: shr.u32 _r1154,_r1151,8;prmt.b32 _r1155,_r91,0,0x123U;shr.u32 _r1156,_r1155,8;cvt.u64.u32 _d660,_r1156;shl.b64 _d661,_d660,32;cvt.u64.u32 _d662,_r1154;
+fence.acq_rel.sys;_L304: shr.u32 _r1152,_r1149,8;prmt.b32 _r1153,_r91,0,0x123U;shr.u32 _r1154,_r1153,8;cvt.u64.u32 _d660,_r1154;shl.b64 _d661,_d660,32;cvt.u64.u32 _d662,_r1152;
 or.b64 _d659,_d661,_d662;st.mmio.relaxed.sys.global.u64 [_d67],_d659;_L301: shl.b64 _d665,_d60,3;not.b64 _d666,_d665;or.b64 _d664,_d62,_d666;atom.release.gpu.global.add.u64 _d663,[_d852],_d664;
-mov.pred _p648,0;_L308: mov.b32 _r1600,0;@_p320 bra _L282;ld.b32 _r1157,[_d852+248];setp.eq.b32 _p461,_r1157,0;@_p461 bra _L282;mov.u64 _d876,%%globaltimer;add.s64 _d672,_d852,544;
-ld.relaxed.gpu.global.u32 _r1158,[_d672];setp.eq.b32 _p462,_r1158,0;@_p462 bra _L282;mov.b32 _r1599,0;bra.uni _L309;_L310: ld.relaxed.gpu.global.u32 _r1160,[_d672];setp.eq.b32 _p466,_r1160,0;
-mov.b32 _r1600,0;@_p466 bra _L282;_L309: .pragma "nounroll";mov.u64 _d89,%%globaltimer;sub.s64 _d90,_d89,_d876;ld.b64 _d667,[_d852+192];ld.b64 _d668,[_d667];shr.u64 _d669,_d668,3;
-setp.le.u64 _p463,_d90,_d669;@_p463 bra _L311;add.s32 _r1599,_r1599,1;setp.eq.b32 _p464,_r1599,8;mov.b32 _r1600,0;mov.b64 _d876,_d89;@_p464 bra _L282;_L311: setp.gt.u64 _p465,_d90,32000;
-@_p465 bra _L312;bra.uni _L310;_L312: shr.u64 _d670,_d90,7;min.u64 _d671,_d670,4000;cvt.u32.u64 _r1159,_d671;nanosleep.u32 _r1159;bra.uni _L310;_L282: setp.ne.b32 _p649,_r1600,0;not.pred _p467,_p648;
-or.pred _p468,_p649,_p467;selp.b32 _r1637,_r1600,_r89,_p649;@_p468 bra _L313;ld.b64 _d91,[_d852+136];ld.v2.b64 {_d92,_d93},[_d852+144];ld.v4.b32 {_r131,_r132,_r133,_r1161},[_d852+160];mov.b64 _d674,2;
-atom.release.gpu.global.or.b64 _d673,[_d852],_d674;and.b64 _d675,_d673,2;setp.ne.b64 _p469,_d675,0;mov.b32 _r1602,26;@_p469 bra _L314;and.b64 _d676,_d673,1;setp.ne.b64 _p470,_d676,0;
+mov.pred _p648,0;_L308: mov.b32 _r1593,0;@_p320 bra _L282;ld.b32 _r1155,[_d852+248];setp.eq.b32 _p461,_r1155,0;@_p461 bra _L282;mov.u64 _d876,%%globaltimer;add.s64 _d672,_d852,544;
+ld.relaxed.gpu.global.u32 _r1156,[_d672];setp.eq.b32 _p462,_r1156,0;@_p462 bra _L282;mov.b32 _r1592,0;bra.uni _L309;_L310: ld.relaxed.gpu.global.u32 _r1158,[_d672];setp.eq.b32 _p466,_r1158,0;
+mov.b32 _r1593,0;@_p466 bra _L282;_L309: .pragma "nounroll";mov.u64 _d89,%%globaltimer;sub.s64 _d90,_d89,_d876;ld.b64 _d667,[_d852+192];ld.b64 _d668,[_d667];shr.u64 _d669,_d668,3;
+setp.le.u64 _p463,_d90,_d669;@_p463 bra _L311;add.s32 _r1592,_r1592,1;setp.eq.b32 _p464,_r1592,8;mov.b32 _r1593,0;mov.b64 _d876,_d89;@_p464 bra _L282;_L311: setp.gt.u64 _p465,_d90,32000;
+@_p465 bra _L312;bra.uni _L310;_L312: shr.u64 _d670,_d90,7;min.u64 _d671,_d670,4000;cvt.u32.u64 _r1157,_d671;nanosleep.u32 _r1157;bra.uni _L310;_L282: setp.ne.b32 _p649,_r1593,0;not.pred _p467,_p648;
+or.pred _p468,_p649,_p467;selp.b32 _r1630,_r1593,_r89,_p649;@_p468 bra _L313;ld.b64 _d91,[_d852+136];ld.v2.b64 {_d92,_d93},[_d852+144];ld.v4.b32 {_r131,_r132,_r133,_r1159},[_d852+160];mov.b64 _d674,2;
+atom.release.gpu.global.or.b64 _d673,[_d852],_d674;and.b64 _d675,_d673,2;setp.ne.b64 _p469,_d675,0;mov.b32 _r1595,26;@_p469 bra _L314;and.b64 _d676,_d673,1;setp.ne.b64 _p470,_d676,0;
 not.pred _p471,_p470;@_p471 bra _L315;mov.u64 _d877,%%globaltimer;ld.relaxed.gpu.global.u64 _d677,[_d852];and.b64 _d678,_d677,1;setp.ne.b64 _p472,_d678,0;not.pred _p473,_p472;@_p473 bra _L315;
-bra.uni _L316;_L315: mov.b64 _d690,3;atom.acquire.gpu.global.xor.b64 _d689,[_d852],_d690;{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d689; }cvt.u32.u64 _r1164,_d689;shr.u32 _r1165,_r1164,3;
-sub.s32 _r135,_r134,_r1165;shr.u64 _d691,_d689,2;and.b64 _d692,_d691,1;setp.ne.b64 _p484,_d692,0;setp.eq.b32 _p485,_r1165,0;or.pred _p486,_p484,_p485;mov.b32 _r1607,_r135;@_p486 bra _L317;
-bra.uni _L318;_L317: setp.eq.b32 _p517,_r1607,_r135;@_p517 bra _L319;and.b32 _r155,_r133,1;setp.eq.b32 _p518,_r155,0;@_p518 bra _L320;bra.uni _L321;_L320: fence.acq_rel.gpu;bra.uni _L322;_L323:
-setp.eq.b32 _p515,_r1604,0;@_p515 bra _L317;add.s32 _r1607,_r1604,_r1607;sub.s32 _r1605,_r1607,_r134;_L324: setp.lt.s32 _p516,_r1605,0;@_p516 bra _L318;bra.uni _L317;_L318: .pragma "nounroll";
-add.s32 _r137,_r131,-1;and.b32 _r1166,_r1607,_r137;shr.u32 _r1167,_r1166,5;mul.wide.u32 _d709,_r1167,8;add.s64 _d694,_d91,_d709;ld.relaxed.gpu.global.u64 _d693,[_d694];add.s32 _r1168,_r1607,32;
-and.b32 _r1169,_r1168,_r137;shr.u32 _r1170,_r1169,5;mul.wide.u32 _d710,_r1170,8;add.s64 _d696,_d91,_d710;ld.relaxed.gpu.global.u64 _d695,[_d696];add.s32 _r1171,_r1607,64;and.b32 _r1172,_r1171,_r137;
-shr.u32 _r1173,_r1172,5;mul.wide.u32 _d711,_r1173,8;add.s64 _d698,_d91,_d711;ld.relaxed.gpu.global.u64 _d697,[_d698];add.s32 _r1174,_r1607,96;and.b32 _r1175,_r1174,_r137;shr.u32 _r1176,_r1175,5;
-mul.wide.u32 _d712,_r1176,8;add.s64 _d700,_d91,_d712;ld.relaxed.gpu.global.u64 _d699,[_d700];add.s32 _r1177,_r1607,128;and.b32 _r1178,_r1177,_r137;shr.u32 _r1179,_r1178,5;mul.wide.u32 _d713,_r1179,8;
-add.s64 _d702,_d91,_d713;ld.relaxed.gpu.global.u64 _d701,[_d702];add.s32 _r1180,_r1607,160;and.b32 _r1181,_r1180,_r137;shr.u32 _r1182,_r1181,5;mul.wide.u32 _d714,_r1182,8;add.s64 _d704,_d91,_d714;
-ld.relaxed.gpu.global.u64 _d703,[_d704];add.s32 _r1183,_r1607,192;and.b32 _r1184,_r1183,_r137;shr.u32 _r1185,_r1184,5;mul.wide.u32 _d715,_r1185,8;add.s64 _d706,_d91,_d715;
-ld.relaxed.gpu.global.u64 _d705,[_d706];add.s32 _r1186,_r1607,224;and.b32 _r1187,_r1186,_r137;shr.u32 _r1188,_r1187,5;mul.wide.u32 _d716,_r1188,8;add.s64 _d708,_d91,_d716;
-ld.relaxed.gpu.global.u64 _d707,[_d708];cvt.u32.u64 _r1189,_d693;max.u32 _r145,_r131,32;and.b32 _r1190,_r1607,_r145;setp.ne.b32 _p487,_r1190,0;selp.b32 _r1191,-1,0,_p487;xor.b32 _r1192,_r1189,_r1191;
-and.b32 _r1193,_r1607,31;shr.u32 _r1194,_r1192,_r1193;not.b32 _r146,_r1194;setp.eq.b32 _p488,_r146,0;mov.b32 _r1603,32;@_p488 bra _L325;add.s32 _r1195,_r146,-1;not.b32 _r1196,_r146;
-and.b32 _r1197,_r1196,_r1195;popc.b32 _r1603,_r1197;_L325: and.b32 _r144,_r1607,-32;add.s32 _r1607,_r1603,_r1607;sub.s32 _r1198,_r1607,_r144;add.s32 _r1199,_r1198,-32;setp.lt.s32 _p489,_r1199,0;
-@_p489 bra _L326;cvt.u32.u64 _r1200,_d695;and.b32 _r1201,_r1607,_r145;setp.ne.b32 _p490,_r1201,0;selp.b32 _r1202,-1,0,_p490;xor.b32 _r1203,_r1200,_r1202;and.b32 _r1204,_r1607,31;
-shr.u32 _r1205,_r1203,_r1204;not.b32 _r148,_r1205;setp.eq.b32 _p491,_r148,0;mov.b32 _r1606,32;@_p491 bra _L327;add.s32 _r1206,_r148,-1;not.b32 _r1207,_r148;and.b32 _r1208,_r1207,_r1206;
-popc.b32 _r1606,_r1208;_L327: add.s32 _r1607,_r1606,_r1607;_L326: sub.s32 _r1209,_r1607,_r144;add.s32 _r1210,_r1209,-64;setp.lt.s32 _p492,_r1210,0;@_p492 bra _L328;cvt.u32.u64 _r138,_d697;
-and.b32 _r1211,_r1607,_r145;setp.ne.b32 _p493,_r1211,0;selp.b32 _r1212,-1,0,_p493;xor.b32 _r1213,_r138,_r1212;and.b32 _r1214,_r1607,31;shr.u32 _r1215,_r1213,_r1214;not.b32 _r149,_r1215;
-setp.eq.b32 _p494,_r149,0;mov.b32 _r1608,32;@_p494 bra _L329;add.s32 _r1216,_r149,-1;not.b32 _r1217,_r149;and.b32 _r1218,_r1217,_r1216;popc.b32 _r1608,_r1218;_L329: add.s32 _r1607,_r1608,_r1607;_L328:
-sub.s32 _r1219,_r1607,_r144;add.s32 _r1220,_r1219,-96;setp.lt.s32 _p495,_r1220,0;@_p495 bra _L330;cvt.u32.u64 _r139,_d699;and.b32 _r1221,_r1607,_r145;setp.ne.b32 _p496,_r1221,0;
-selp.b32 _r1222,-1,0,_p496;xor.b32 _r1223,_r139,_r1222;and.b32 _r1224,_r1607,31;shr.u32 _r1225,_r1223,_r1224;not.b32 _r150,_r1225;setp.eq.b32 _p497,_r150,0;mov.b32 _r1609,32;@_p497 bra _L331;
-add.s32 _r1226,_r150,-1;not.b32 _r1227,_r150;and.b32 _r1228,_r1227,_r1226;popc.b32 _r1609,_r1228;_L331: add.s32 _r1607,_r1609,_r1607;_L330: sub.s32 _r1229,_r1607,_r144;add.s32 _r1230,_r1229,-128;
-setp.lt.s32 _p498,_r1230,0;@_p498 bra _L332;cvt.u32.u64 _r140,_d701;and.b32 _r1231,_r1607,_r145;setp.ne.b32 _p499,_r1231,0;selp.b32 _r1232,-1,0,_p499;xor.b32 _r1233,_r140,_r1232;
-and.b32 _r1234,_r1607,31;shr.u32 _r1235,_r1233,_r1234;not.b32 _r151,_r1235;setp.eq.b32 _p500,_r151,0;mov.b32 _r1610,32;@_p500 bra _L333;add.s32 _r1236,_r151,-1;not.b32 _r1237,_r151;
-and.b32 _r1238,_r1237,_r1236;popc.b32 _r1610,_r1238;_L333: add.s32 _r1607,_r1610,_r1607;_L332: sub.s32 _r1239,_r1607,_r144;add.s32 _r1240,_r1239,-160;setp.lt.s32 _p501,_r1240,0;@_p501 bra _L334;
-cvt.u32.u64 _r141,_d703;and.b32 _r1241,_r1607,_r145;setp.ne.b32 _p502,_r1241,0;selp.b32 _r1242,-1,0,_p502;xor.b32 _r1243,_r141,_r1242;and.b32 _r1244,_r1607,31;shr.u32 _r1245,_r1243,_r1244;
-not.b32 _r152,_r1245;setp.eq.b32 _p503,_r152,0;mov.b32 _r1611,32;@_p503 bra _L335;add.s32 _r1246,_r152,-1;not.b32 _r1247,_r152;and.b32 _r1248,_r1247,_r1246;popc.b32 _r1611,_r1248;_L335:
-add.s32 _r1607,_r1611,_r1607;_L334: sub.s32 _r1249,_r1607,_r144;add.s32 _r1250,_r1249,-192;setp.lt.s32 _p504,_r1250,0;@_p504 bra _L336;cvt.u32.u64 _r142,_d705;and.b32 _r1251,_r1607,_r145;
-setp.ne.b32 _p505,_r1251,0;selp.b32 _r1252,-1,0,_p505;xor.b32 _r1253,_r142,_r1252;and.b32 _r1254,_r1607,31;shr.u32 _r1255,_r1253,_r1254;not.b32 _r153,_r1255;setp.eq.b32 _p506,_r153,0;
-mov.b32 _r1612,32;@_p506 bra _L337;add.s32 _r1256,_r153,-1;not.b32 _r1257,_r153;and.b32 _r1258,_r1257,_r1256;popc.b32 _r1612,_r1258;_L337: add.s32 _r1607,_r1612,_r1607;_L336:
-sub.s32 _r1259,_r1607,_r144;add.s32 _r1260,_r1259,-224;setp.lt.s32 _p507,_r1260,0;@_p507 bra _L338;cvt.u32.u64 _r143,_d707;and.b32 _r1261,_r1607,_r145;setp.ne.b32 _p508,_r1261,0;
-selp.b32 _r1262,-1,0,_p508;xor.b32 _r1263,_r143,_r1262;and.b32 _r1264,_r1607,31;shr.u32 _r1265,_r1263,_r1264;not.b32 _r154,_r1265;setp.eq.b32 _p509,_r154,0;mov.b32 _r1613,32;@_p509 bra _L339;
-add.s32 _r1266,_r154,-1;not.b32 _r1267,_r154;and.b32 _r1268,_r1267,_r1266;popc.b32 _r1613,_r1268;_L339: add.s32 _r1607,_r1613,_r1607;_L338: add.s32 _r1269,_r144,256;setp.ne.b32 _p510,_r1607,_r1269;
-sub.s32 _r1605,_r1607,_r134;setp.lt.s32 _p511,_r1605,0;and.pred _p512,_p510,_p511;@_p512 bra _L340;bra.uni _L324;_L340: and.b32 _r1270,_r1607,31;or.b32 _r1271,_r1270,32;mov.b64 _d720,1;
-shl.b64 _d719,_d720,_r1271;and.b32 _r1272,_r1607,_r137;shr.u32 _r1273,_r1272,5;mul.wide.u32 _d721,_r1273,8;add.s64 _d718,_d91,_d721;atom.relaxed.gpu.global.or.b64 _d717,[_d718],_d719;
-and.b32 _r1274,_r1607,_r145;setp.ne.b32 _p513,_r1274,0;cvt.u32.u64 _r1275,_d717;selp.b32 _r1276,-1,0,_p513;xor.b32 _r1277,_r1275,_r1276;shr.u32 _r1278,_r1277,_r1270;not.b32 _r147,_r1278;
-setp.eq.b32 _p514,_r147,0;mov.b32 _r1604,32;@_p514 bra _L323;add.s32 _r1279,_r147,-1;not.b32 _r1280,_r147;and.b32 _r1281,_r1280,_r1279;popc.b32 _r1604,_r1281;bra.uni _L323;_L316: mov.b32 _r1601,0;
+bra.uni _L316;_L315: mov.b64 _d690,3;atom.acquire.gpu.global.xor.b64 _d689,[_d852],_d690;{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d689; }cvt.u32.u64 _r1162,_d689;shr.u32 _r1163,_r1162,3;
+sub.s32 _r135,_r134,_r1163;shr.u64 _d691,_d689,2;and.b64 _d692,_d691,1;setp.ne.b64 _p484,_d692,0;setp.eq.b32 _p485,_r1163,0;or.pred _p486,_p484,_p485;mov.b32 _r1600,_r135;@_p486 bra _L317;
+bra.uni _L318;_L317: setp.eq.b32 _p517,_r1600,_r135;@_p517 bra _L319;and.b32 _r155,_r133,1;setp.eq.b32 _p518,_r155,0;@_p518 bra _L320;bra.uni _L321;_L320: fence.acq_rel.gpu;bra.uni _L322;_L323:
+setp.eq.b32 _p515,_r1597,0;@_p515 bra _L317;add.s32 _r1600,_r1597,_r1600;sub.s32 _r1598,_r1600,_r134;_L324: setp.lt.s32 _p516,_r1598,0;@_p516 bra _L318;bra.uni _L317;_L318: .pragma "nounroll";
+add.s32 _r137,_r131,-1;and.b32 _r1164,_r1600,_r137;shr.u32 _r1165,_r1164,5;mul.wide.u32 _d709,_r1165,8;add.s64 _d694,_d91,_d709;ld.relaxed.gpu.global.u64 _d693,[_d694];add.s32 _r1166,_r1600,32;
+and.b32 _r1167,_r1166,_r137;shr.u32 _r1168,_r1167,5;mul.wide.u32 _d710,_r1168,8;add.s64 _d696,_d91,_d710;ld.relaxed.gpu.global.u64 _d695,[_d696];add.s32 _r1169,_r1600,64;and.b32 _r1170,_r1169,_r137;
+shr.u32 _r1171,_r1170,5;mul.wide.u32 _d711,_r1171,8;add.s64 _d698,_d91,_d711;ld.relaxed.gpu.global.u64 _d697,[_d698];add.s32 _r1172,_r1600,96;and.b32 _r1173,_r1172,_r137;shr.u32 _r1174,_r1173,5;
+mul.wide.u32 _d712,_r1174,8;add.s64 _d700,_d91,_d712;ld.relaxed.gpu.global.u64 _d699,[_d700];add.s32 _r1175,_r1600,128;and.b32 _r1176,_r1175,_r137;shr.u32 _r1177,_r1176,5;mul.wide.u32 _d713,_r1177,8;
+add.s64 _d702,_d91,_d713;ld.relaxed.gpu.global.u64 _d701,[_d702];add.s32 _r1178,_r1600,160;and.b32 _r1179,_r1178,_r137;shr.u32 _r1180,_r1179,5;mul.wide.u32 _d714,_r1180,8;add.s64 _d704,_d91,_d714;
+ld.relaxed.gpu.global.u64 _d703,[_d704];add.s32 _r1181,_r1600,192;and.b32 _r1182,_r1181,_r137;shr.u32 _r1183,_r1182,5;mul.wide.u32 _d715,_r1183,8;add.s64 _d706,_d91,_d715;
+ld.relaxed.gpu.global.u64 _d705,[_d706];add.s32 _r1184,_r1600,224;and.b32 _r1185,_r1184,_r137;shr.u32 _r1186,_r1185,5;mul.wide.u32 _d716,_r1186,8;add.s64 _d708,_d91,_d716;
+ld.relaxed.gpu.global.u64 _d707,[_d708];cvt.u32.u64 _r1187,_d693;max.u32 _r145,_r131,32;and.b32 _r1188,_r1600,_r145;setp.ne.b32 _p487,_r1188,0;selp.b32 _r1189,-1,0,_p487;xor.b32 _r1190,_r1187,_r1189;
+and.b32 _r1191,_r1600,31;shr.u32 _r1192,_r1190,_r1191;not.b32 _r146,_r1192;setp.eq.b32 _p488,_r146,0;mov.b32 _r1596,32;@_p488 bra _L325;add.s32 _r1193,_r146,-1;not.b32 _r1194,_r146;
+and.b32 _r1195,_r1194,_r1193;popc.b32 _r1596,_r1195;_L325: and.b32 _r144,_r1600,-32;add.s32 _r1600,_r1596,_r1600;sub.s32 _r1196,_r1600,_r144;add.s32 _r1197,_r1196,-32;setp.lt.s32 _p489,_r1197,0;
+@_p489 bra _L326;cvt.u32.u64 _r1198,_d695;and.b32 _r1199,_r1600,_r145;setp.ne.b32 _p490,_r1199,0;selp.b32 _r1200,-1,0,_p490;xor.b32 _r1201,_r1198,_r1200;and.b32 _r1202,_r1600,31;
+shr.u32 _r1203,_r1201,_r1202;not.b32 _r148,_r1203;setp.eq.b32 _p491,_r148,0;mov.b32 _r1599,32;@_p491 bra _L327;add.s32 _r1204,_r148,-1;not.b32 _r1205,_r148;and.b32 _r1206,_r1205,_r1204;
+popc.b32 _r1599,_r1206;_L327: add.s32 _r1600,_r1599,_r1600;_L326: sub.s32 _r1207,_r1600,_r144;add.s32 _r1208,_r1207,-64;setp.lt.s32 _p492,_r1208,0;@_p492 bra _L328;cvt.u32.u64 _r138,_d697;
+and.b32 _r1209,_r1600,_r145;setp.ne.b32 _p493,_r1209,0;selp.b32 _r1210,-1,0,_p493;xor.b32 _r1211,_r138,_r1210;and.b32 _r1212,_r1600,31;shr.u32 _r1213,_r1211,_r1212;not.b32 _r149,_r1213;
+setp.eq.b32 _p494,_r149,0;mov.b32 _r1601,32;@_p494 bra _L329;add.s32 _r1214,_r149,-1;not.b32 _r1215,_r149;and.b32 _r1216,_r1215,_r1214;popc.b32 _r1601,_r1216;_L329: add.s32 _r1600,_r1601,_r1600;_L328:
+sub.s32 _r1217,_r1600,_r144;add.s32 _r1218,_r1217,-96;setp.lt.s32 _p495,_r1218,0;@_p495 bra _L330;cvt.u32.u64 _r139,_d699;and.b32 _r1219,_r1600,_r145;setp.ne.b32 _p496,_r1219,0;
+selp.b32 _r1220,-1,0,_p496;xor.b32 _r1221,_r139,_r1220;and.b32 _r1222,_r1600,31;shr.u32 _r1223,_r1221,_r1222;not.b32 _r150,_r1223;setp.eq.b32 _p497,_r150,0;mov.b32 _r1602,32;@_p497 bra _L331;
+add.s32 _r1224,_r150,-1;not.b32 _r1225,_r150;and.b32 _r1226,_r1225,_r1224;popc.b32 _r1602,_r1226;_L331: add.s32 _r1600,_r1602,_r1600;_L330: sub.s32 _r1227,_r1600,_r144;add.s32 _r1228,_r1227,-128;
+setp.lt.s32 _p498,_r1228,0;@_p498 bra _L332;cvt.u32.u64 _r140,_d701;and.b32 _r1229,_r1600,_r145;setp.ne.b32 _p499,_r1229,0;selp.b32 _r1230,-1,0,_p499;xor.b32 _r1231,_r140,_r1230;
+and.b32 _r1232,_r1600,31;shr.u32 _r1233,_r1231,_r1232;not.b32 _r151,_r1233;setp.eq.b32 _p500,_r151,0;mov.b32 _r1603,32;@_p500 bra _L333;add.s32 _r1234,_r151,-1;not.b32 _r1235,_r151;
+and.b32 _r1236,_r1235,_r1234;popc.b32 _r1603,_r1236;_L333: add.s32 _r1600,_r1603,_r1600;_L332: sub.s32 _r1237,_r1600,_r144;add.s32 _r1238,_r1237,-160;setp.lt.s32 _p501,_r1238,0;@_p501 bra _L334;
+cvt.u32.u64 _r141,_d703;and.b32 _r1239,_r1600,_r145;setp.ne.b32 _p502,_r1239,0;selp.b32 _r1240,-1,0,_p502;xor.b32 _r1241,_r141,_r1240;and.b32 _r1242,_r1600,31;shr.u32 _r1243,_r1241,_r1242;
+not.b32 _r152,_r1243;setp.eq.b32 _p503,_r152,0;mov.b32 _r1604,32;@_p503 bra _L335;add.s32 _r1244,_r152,-1;not.b32 _r1245,_r152;and.b32 _r1246,_r1245,_r1244;popc.b32 _r1604,_r1246;_L335:
+add.s32 _r1600,_r1604,_r1600;_L334: sub.s32 _r1247,_r1600,_r144;add.s32 _r1248,_r1247,-192;setp.lt.s32 _p504,_r1248,0;@_p504 bra _L336;cvt.u32.u64 _r142,_d705;and.b32 _r1249,_r1600,_r145;
+setp.ne.b32 _p505,_r1249,0;selp.b32 _r1250,-1,0,_p505;xor.b32 _r1251,_r142,_r1250;and.b32 _r1252,_r1600,31;shr.u32 _r1253,_r1251,_r1252;not.b32 _r153,_r1253;setp.eq.b32 _p506,_r153,0;
+mov.b32 _r1605,32;@_p506 bra _L337;add.s32 _r1254,_r153,-1;not.b32 _r1255,_r153;and.b32 _r1256,_r1255,_r1254;popc.b32 _r1605,_r1256;_L337: add.s32 _r1600,_r1605,_r1600;_L336:
+sub.s32 _r1257,_r1600,_r144;add.s32 _r1258,_r1257,-224;setp.lt.s32 _p507,_r1258,0;@_p507 bra _L338;cvt.u32.u64 _r143,_d707;and.b32 _r1259,_r1600,_r145;setp.ne.b32 _p508,_r1259,0;
+selp.b32 _r1260,-1,0,_p508;xor.b32 _r1261,_r143,_r1260;and.b32 _r1262,_r1600,31;shr.u32 _r1263,_r1261,_r1262;not.b32 _r154,_r1263;setp.eq.b32 _p509,_r154,0;mov.b32 _r1606,32;@_p509 bra _L339;
+add.s32 _r1264,_r154,-1;not.b32 _r1265,_r154;and.b32 _r1266,_r1265,_r1264;popc.b32 _r1606,_r1266;_L339: add.s32 _r1600,_r1606,_r1600;_L338: add.s32 _r1267,_r144,256;setp.ne.b32 _p510,_r1600,_r1267;
+sub.s32 _r1598,_r1600,_r134;setp.lt.s32 _p511,_r1598,0;and.pred _p512,_p510,_p511;@_p512 bra _L340;bra.uni _L324;_L340: and.b32 _r1268,_r1600,31;or.b32 _r1269,_r1268,32;mov.b64 _d720,1;
+shl.b64 _d719,_d720,_r1269;and.b32 _r1270,_r1600,_r137;shr.u32 _r1271,_r1270,5;mul.wide.u32 _d721,_r1271,8;add.s64 _d718,_d91,_d721;atom.relaxed.gpu.global.or.b64 _d717,[_d718],_d719;
+and.b32 _r1272,_r1600,_r145;setp.ne.b32 _p513,_r1272,0;cvt.u32.u64 _r1273,_d717;selp.b32 _r1274,-1,0,_p513;xor.b32 _r1275,_r1273,_r1274;shr.u32 _r1276,_r1275,_r1268;not.b32 _r147,_r1276;
+setp.eq.b32 _p514,_r147,0;mov.b32 _r1597,32;@_p514 bra _L323;add.s32 _r1277,_r147,-1;not.b32 _r1278,_r147;and.b32 _r1279,_r1278,_r1277;popc.b32 _r1597,_r1279;bra.uni _L323;_L316: mov.b32 _r1594,0;
 bra.uni _L341;_L342: ld.relaxed.gpu.global.u64 _d684,[_d852];and.b64 _d685,_d684,1;setp.ne.b64 _p477,_d685,0;not.pred _p478,_p477;@_p478 bra _L315;_L341: .pragma "nounroll";mov.u64 _d94,%%globaltimer;
-sub.s64 _d95,_d94,_d877;ld.b64 _d679,[_d852+192];ld.b64 _d680,[_d679];shr.u64 _d681,_d680,3;setp.le.u64 _p474,_d95,_d681;@_p474 bra _L343;add.s32 _r1601,_r1601,1;setp.eq.b32 _p475,_r1601,8;
-mov.b64 _d877,_d94;@_p475 bra _L344;_L343: setp.gt.u64 _p476,_d95,32000;@_p476 bra _L345;bra.uni _L342;_L345: shr.u64 _d682,_d95,7;min.u64 _d683,_d682,4000;cvt.u32.u64 _r1162,_d683;
-nanosleep.u32 _r1162;bra.uni _L342;_L321: fence.acq_rel.sys;_L322: and.b32 _r1283,_r1607,65535;prmt.b32 _r1282,_r1283,0,0x123U;st.relaxed.sys.global.u32 [_d92],_r1282;setp.eq.b64 _p519,_d93,0;
-@_p519 bra _L319;@_p518 bra _L346;bra.uni _L347;_L346: fence.acq_rel.gpu;bra.uni _L348;_L347: fence.acq_rel.sys;_L348: shr.u32 _r1284,_r1282,8;prmt.b32 _r1285,_r132,0,0x123U;shr.u32 _r1286,_r1285,8;
-cvt.u64.u32 _d723,_r1286;shl.b64 _d724,_d723,32;cvt.u64.u32 _d725,_r1284;or.b64 _d722,_d724,_d725;st.mmio.relaxed.sys.global.u64 [_d93],_d722;_L319: sub.s32 _r1287,_r1607,_r135;
-mul.wide.u32 _d728,_r1287,8;not.b64 _d729,_d728;or.b64 _d727,_d729,_d62;atom.release.gpu.global.add.u64 _d726,[_d852],_d727;_L314: setp.ne.b32 _p649,_r1602,26;selp.b32 _r1637,_r1602,_r89,_p649;_L313:
-mov.b64 _d886,0;@_p649 bra _L179;mov.b32 _r1614,0;mov.b64 _d879,100000;_L349: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d730,[_d852];cvt.u32.u64 _r1288,_d730;shr.u32 _r1289,_r1288,3;
-setp.ne.b32 _p520,_r1289,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1290},_d730; }sub.s32 _r1291,_r1290,_r1289;and.b32 _r1292,_r1291,31;setp.eq.b32 _p521,_r1292,0;selp.b32 _r1293,-31,0,_p521;
-selp.b32 _r1294,_r1293,0,_p520;add.s32 _r1295,_r1637,_r1289;sub.s32 _r1296,_r1290,_r1295;add.s32 _r1297,_r1296,_r1294;setp.gt.s32 _p522,_r1297,-1;mov.b32 _r1627,26;@_p522 bra _L350;
-ld.b64 _d98,[_d852+136];ld.v2.b64 {_d99,_d100},[_d852+144];ld.v4.b32 {_r156,_r157,_r158,_r1298},[_d852+160];mov.b64 _d732,2;atom.release.gpu.global.or.b64 _d731,[_d852],_d732;and.b64 _d733,_d731,2;
+sub.s64 _d95,_d94,_d877;ld.b64 _d679,[_d852+192];ld.b64 _d680,[_d679];shr.u64 _d681,_d680,3;setp.le.u64 _p474,_d95,_d681;@_p474 bra _L343;add.s32 _r1594,_r1594,1;setp.eq.b32 _p475,_r1594,8;
+mov.b64 _d877,_d94;@_p475 bra _L344;_L343: setp.gt.u64 _p476,_d95,32000;@_p476 bra _L345;bra.uni _L342;_L345: shr.u64 _d682,_d95,7;min.u64 _d683,_d682,4000;cvt.u32.u64 _r1160,_d683;
+nanosleep.u32 _r1160;bra.uni _L342;_L321: fence.acq_rel.sys;_L322: and.b32 _r1281,_r1600,65535;prmt.b32 _r1280,_r1281,0,0x123U;st.relaxed.sys.global.u32 [_d92],_r1280;setp.eq.b64 _p519,_d93,0;
+@_p519 bra _L319;@_p518 bra _L346;bra.uni _L347;_L346: fence.acq_rel.gpu;bra.uni _L348;_L347: fence.acq_rel.sys;_L348: shr.u32 _r1282,_r1280,8;prmt.b32 _r1283,_r132,0,0x123U;shr.u32 _r1284,_r1283,8;
+cvt.u64.u32 _d723,_r1284;shl.b64 _d724,_d723,32;cvt.u64.u32 _d725,_r1282;or.b64 _d722,_d724,_d725;st.mmio.relaxed.sys.global.u64 [_d93],_d722;_L319: sub.s32 _r1285,_r1600,_r135;
+mul.wide.u32 _d728,_r1285,8;not.b64 _d729,_d728;or.b64 _d727,_d729,_d62;atom.release.gpu.global.add.u64 _d726,[_d852],_d727;_L314: setp.ne.b32 _p649,_r1595,26;selp.b32 _r1630,_r1595,_r89,_p649;_L313:
+mov.b64 _d886,0;@_p649 bra _L179;mov.b32 _r1607,0;mov.b64 _d879,100000;_L349: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d730,[_d852];cvt.u32.u64 _r1286,_d730;shr.u32 _r1287,_r1286,3;
+setp.ne.b32 _p520,_r1287,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1288},_d730; }sub.s32 _r1289,_r1288,_r1287;and.b32 _r1290,_r1289,31;setp.eq.b32 _p521,_r1290,0;selp.b32 _r1291,-31,0,_p521;
+selp.b32 _r1292,_r1291,0,_p520;add.s32 _r1293,_r1630,_r1287;sub.s32 _r1294,_r1288,_r1293;add.s32 _r1295,_r1294,_r1292;setp.gt.s32 _p522,_r1295,-1;mov.b32 _r1620,26;@_p522 bra _L350;
+ld.b64 _d98,[_d852+136];ld.v2.b64 {_d99,_d100},[_d852+144];ld.v4.b32 {_r156,_r157,_r158,_r1296},[_d852+160];mov.b64 _d732,2;atom.release.gpu.global.or.b64 _d731,[_d852],_d732;and.b64 _d733,_d731,2;
 setp.ne.b64 _p523,_d733,0;@_p523 bra _L350;and.b64 _d734,_d731,1;setp.ne.b64 _p524,_d734,0;not.pred _p525,_p524;@_p525 bra _L351;mov.u64 _d880,%%globaltimer;ld.relaxed.gpu.global.u64 _d735,[_d852];
 and.b64 _d736,_d735,1;setp.ne.b64 _p526,_d736,0;not.pred _p527,_p526;@_p527 bra _L351;bra.uni _L352;_L351: mov.b64 _d748,3;atom.acquire.gpu.global.xor.b64 _d747,[_d852],_d748;
-{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d747; }cvt.u32.u64 _r1301,_d747;shr.u32 _r1302,_r1301,3;sub.s32 _r160,_r159,_r1302;shr.u64 _d749,_d747,2;and.b64 _d750,_d749,1;setp.ne.b64 _p538,_d750,0;
-setp.eq.b32 _p539,_r1302,0;or.pred _p540,_p538,_p539;mov.b32 _r1620,_r160;@_p540 bra _L353;bra.uni _L354;_L353: setp.eq.b32 _p571,_r1620,_r160;@_p571 bra _L355;and.b32 _r180,_r158,1;
-setp.eq.b32 _p572,_r180,0;@_p572 bra _L356;bra.uni _L357;_L356: fence.acq_rel.gpu;bra.uni _L358;_L359: setp.lt.s32 _p570,_r1618,0;@_p570 bra _L354;bra.uni _L353;_L354: .pragma "nounroll";
-add.s32 _r162,_r156,-1;and.b32 _r1303,_r1620,_r162;shr.u32 _r1304,_r1303,5;mul.wide.u32 _d767,_r1304,8;add.s64 _d752,_d98,_d767;ld.relaxed.gpu.global.u64 _d751,[_d752];add.s32 _r1305,_r1620,32;
-and.b32 _r1306,_r1305,_r162;shr.u32 _r1307,_r1306,5;mul.wide.u32 _d768,_r1307,8;add.s64 _d754,_d98,_d768;ld.relaxed.gpu.global.u64 _d753,[_d754];add.s32 _r1308,_r1620,64;and.b32 _r1309,_r1308,_r162;
-shr.u32 _r1310,_r1309,5;mul.wide.u32 _d769,_r1310,8;add.s64 _d756,_d98,_d769;ld.relaxed.gpu.global.u64 _d755,[_d756];add.s32 _r1311,_r1620,96;and.b32 _r1312,_r1311,_r162;shr.u32 _r1313,_r1312,5;
-mul.wide.u32 _d770,_r1313,8;add.s64 _d758,_d98,_d770;ld.relaxed.gpu.global.u64 _d757,[_d758];add.s32 _r1314,_r1620,128;and.b32 _r1315,_r1314,_r162;shr.u32 _r1316,_r1315,5;mul.wide.u32 _d771,_r1316,8;
-add.s64 _d760,_d98,_d771;ld.relaxed.gpu.global.u64 _d759,[_d760];add.s32 _r1317,_r1620,160;and.b32 _r1318,_r1317,_r162;shr.u32 _r1319,_r1318,5;mul.wide.u32 _d772,_r1319,8;add.s64 _d762,_d98,_d772;
-ld.relaxed.gpu.global.u64 _d761,[_d762];add.s32 _r1320,_r1620,192;and.b32 _r1321,_r1320,_r162;shr.u32 _r1322,_r1321,5;mul.wide.u32 _d773,_r1322,8;add.s64 _d764,_d98,_d773;
-ld.relaxed.gpu.global.u64 _d763,[_d764];add.s32 _r1323,_r1620,224;and.b32 _r1324,_r1323,_r162;shr.u32 _r1325,_r1324,5;mul.wide.u32 _d774,_r1325,8;add.s64 _d766,_d98,_d774;
-ld.relaxed.gpu.global.u64 _d765,[_d766];cvt.u32.u64 _r1326,_d751;max.u32 _r170,_r156,32;and.b32 _r1327,_r1620,_r170;setp.ne.b32 _p541,_r1327,0;selp.b32 _r1328,-1,0,_p541;xor.b32 _r1329,_r1326,_r1328;
-and.b32 _r1330,_r1620,31;shr.u32 _r1331,_r1329,_r1330;not.b32 _r171,_r1331;setp.eq.b32 _p542,_r171,0;mov.b32 _r1616,32;@_p542 bra _L360;add.s32 _r1332,_r171,-1;not.b32 _r1333,_r171;
-and.b32 _r1334,_r1333,_r1332;popc.b32 _r1616,_r1334;_L360: and.b32 _r169,_r1620,-32;add.s32 _r1620,_r1616,_r1620;sub.s32 _r1335,_r1620,_r169;add.s32 _r1336,_r1335,-32;setp.lt.s32 _p543,_r1336,0;
-@_p543 bra _L361;cvt.u32.u64 _r1337,_d753;and.b32 _r1338,_r1620,_r170;setp.ne.b32 _p544,_r1338,0;selp.b32 _r1339,-1,0,_p544;xor.b32 _r1340,_r1337,_r1339;and.b32 _r1341,_r1620,31;
-shr.u32 _r1342,_r1340,_r1341;not.b32 _r173,_r1342;setp.eq.b32 _p545,_r173,0;mov.b32 _r1619,32;@_p545 bra _L362;add.s32 _r1343,_r173,-1;not.b32 _r1344,_r173;and.b32 _r1345,_r1344,_r1343;
-popc.b32 _r1619,_r1345;_L362: add.s32 _r1620,_r1619,_r1620;_L361: sub.s32 _r1346,_r1620,_r169;add.s32 _r1347,_r1346,-64;setp.lt.s32 _p546,_r1347,0;@_p546 bra _L363;cvt.u32.u64 _r163,_d755;
-and.b32 _r1348,_r1620,_r170;setp.ne.b32 _p547,_r1348,0;selp.b32 _r1349,-1,0,_p547;xor.b32 _r1350,_r163,_r1349;and.b32 _r1351,_r1620,31;shr.u32 _r1352,_r1350,_r1351;not.b32 _r174,_r1352;
-setp.eq.b32 _p548,_r174,0;mov.b32 _r1621,32;@_p548 bra _L364;add.s32 _r1353,_r174,-1;not.b32 _r1354,_r174;and.b32 _r1355,_r1354,_r1353;popc.b32 _r1621,_r1355;_L364: add.s32 _r1620,_r1621,_r1620;_L363:
-sub.s32 _r1356,_r1620,_r169;add.s32 _r1357,_r1356,-96;setp.lt.s32 _p549,_r1357,0;@_p549 bra _L365;cvt.u32.u64 _r164,_d757;and.b32 _r1358,_r1620,_r170;setp.ne.b32 _p550,_r1358,0;
-selp.b32 _r1359,-1,0,_p550;xor.b32 _r1360,_r164,_r1359;and.b32 _r1361,_r1620,31;shr.u32 _r1362,_r1360,_r1361;not.b32 _r175,_r1362;setp.eq.b32 _p551,_r175,0;mov.b32 _r1622,32;@_p551 bra _L366;
-add.s32 _r1363,_r175,-1;not.b32 _r1364,_r175;and.b32 _r1365,_r1364,_r1363;popc.b32 _r1622,_r1365;_L366: add.s32 _r1620,_r1622,_r1620;_L365: sub.s32 _r1366,_r1620,_r169;add.s32 _r1367,_r1366,-128;
-setp.lt.s32 _p552,_r1367,0;@_p552 bra _L367;cvt.u32.u64 _r165,_d759;and.b32 _r1368,_r1620,_r170;setp.ne.b32 _p553,_r1368,0;selp.b32 _r1369,-1,0,_p553;xor.b32 _r1370,_r165,_r1369;
-and.b32 _r1371,_r1620,31;shr.u32 _r1372,_r1370,_r1371;not.b32 _r176,_r1372;setp.eq.b32 _p554,_r176,0;mov.b32 _r1623,32;@_p554 bra _L368;add.s32 _r1373,_r176,-1;not.b32 _r1374,_r176;
-and.b32 _r1375,_r1374,_r1373;popc.b32 _r1623,_r1375;_L368: add.s32 _r1620,_r1623,_r1620;_L367: sub.s32 _r1376,_r1620,_r169;add.s32 _r1377,_r1376,-160;setp.lt.s32 _p555,_r1377,0;@_p555 bra _L369;
-cvt.u32.u64 _r166,_d761;and.b32 _r1378,_r1620,_r170;setp.ne.b32 _p556,_r1378,0;selp.b32 _r1379,-1,0,_p556;xor.b32 _r1380,_r166,_r1379;and.b32 _r1381,_r1620,31;shr.u32 _r1382,_r1380,_r1381;
-not.b32 _r177,_r1382;setp.eq.b32 _p557,_r177,0;mov.b32 _r1624,32;@_p557 bra _L370;add.s32 _r1383,_r177,-1;not.b32 _r1384,_r177;and.b32 _r1385,_r1384,_r1383;popc.b32 _r1624,_r1385;_L370:
-add.s32 _r1620,_r1624,_r1620;_L369: sub.s32 _r1386,_r1620,_r169;add.s32 _r1387,_r1386,-192;setp.lt.s32 _p558,_r1387,0;@_p558 bra _L371;cvt.u32.u64 _r167,_d763;and.b32 _r1388,_r1620,_r170;
-setp.ne.b32 _p559,_r1388,0;selp.b32 _r1389,-1,0,_p559;xor.b32 _r1390,_r167,_r1389;and.b32 _r1391,_r1620,31;shr.u32 _r1392,_r1390,_r1391;not.b32 _r178,_r1392;setp.eq.b32 _p560,_r178,0;
-mov.b32 _r1625,32;@_p560 bra _L372;add.s32 _r1393,_r178,-1;not.b32 _r1394,_r178;and.b32 _r1395,_r1394,_r1393;popc.b32 _r1625,_r1395;_L372: add.s32 _r1620,_r1625,_r1620;_L371:
-sub.s32 _r1396,_r1620,_r169;add.s32 _r1397,_r1396,-224;setp.lt.s32 _p561,_r1397,0;@_p561 bra _L373;cvt.u32.u64 _r168,_d765;and.b32 _r1398,_r1620,_r170;setp.ne.b32 _p562,_r1398,0;
-selp.b32 _r1399,-1,0,_p562;xor.b32 _r1400,_r168,_r1399;and.b32 _r1401,_r1620,31;shr.u32 _r1402,_r1400,_r1401;not.b32 _r179,_r1402;setp.eq.b32 _p563,_r179,0;mov.b32 _r1626,32;@_p563 bra _L374;
-add.s32 _r1403,_r179,-1;not.b32 _r1404,_r179;and.b32 _r1405,_r1404,_r1403;popc.b32 _r1626,_r1405;_L374: add.s32 _r1620,_r1626,_r1620;_L373: add.s32 _r1406,_r169,256;setp.ne.b32 _p564,_r1620,_r1406;
-sub.s32 _r1618,_r1620,_r159;setp.lt.s32 _p565,_r1618,0;and.pred _p566,_p564,_p565;@_p566 bra _L375;bra.uni _L359;_L375: and.b32 _r1407,_r1620,31;or.b32 _r1408,_r1407,32;mov.b64 _d778,1;
-shl.b64 _d777,_d778,_r1408;and.b32 _r1409,_r1620,_r162;shr.u32 _r1410,_r1409,5;mul.wide.u32 _d779,_r1410,8;add.s64 _d776,_d98,_d779;atom.relaxed.gpu.global.or.b64 _d775,[_d776],_d777;
-and.b32 _r1411,_r1620,_r170;setp.ne.b32 _p567,_r1411,0;cvt.u32.u64 _r1412,_d775;selp.b32 _r1413,-1,0,_p567;xor.b32 _r1414,_r1412,_r1413;shr.u32 _r1415,_r1414,_r1407;not.b32 _r172,_r1415;
-setp.eq.b32 _p568,_r172,0;mov.b32 _r1617,32;@_p568 bra _L376;add.s32 _r1416,_r172,-1;not.b32 _r1417,_r172;and.b32 _r1418,_r1417,_r1416;popc.b32 _r1617,_r1418;_L376: setp.eq.b32 _p569,_r1617,0;
-@_p569 bra _L353;add.s32 _r1620,_r1617,_r1620;sub.s32 _r1618,_r1620,_r159;bra.uni _L359;_L352: mov.b32 _r1615,0;bra.uni _L377;_L378: ld.relaxed.gpu.global.u64 _d742,[_d852];and.b64 _d743,_d742,1;
+{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d747; }cvt.u32.u64 _r1299,_d747;shr.u32 _r1300,_r1299,3;sub.s32 _r160,_r159,_r1300;shr.u64 _d749,_d747,2;and.b64 _d750,_d749,1;setp.ne.b64 _p538,_d750,0;
+setp.eq.b32 _p539,_r1300,0;or.pred _p540,_p538,_p539;mov.b32 _r1613,_r160;@_p540 bra _L353;bra.uni _L354;_L353: setp.eq.b32 _p571,_r1613,_r160;@_p571 bra _L355;and.b32 _r180,_r158,1;
+setp.eq.b32 _p572,_r180,0;@_p572 bra _L356;bra.uni _L357;_L356: fence.acq_rel.gpu;bra.uni _L358;_L359: setp.lt.s32 _p570,_r1611,0;@_p570 bra _L354;bra.uni _L353;_L354: .pragma "nounroll";
+add.s32 _r162,_r156,-1;and.b32 _r1301,_r1613,_r162;shr.u32 _r1302,_r1301,5;mul.wide.u32 _d767,_r1302,8;add.s64 _d752,_d98,_d767;ld.relaxed.gpu.global.u64 _d751,[_d752];add.s32 _r1303,_r1613,32;
+and.b32 _r1304,_r1303,_r162;shr.u32 _r1305,_r1304,5;mul.wide.u32 _d768,_r1305,8;add.s64 _d754,_d98,_d768;ld.relaxed.gpu.global.u64 _d753,[_d754];add.s32 _r1306,_r1613,64;and.b32 _r1307,_r1306,_r162;
+shr.u32 _r1308,_r1307,5;mul.wide.u32 _d769,_r1308,8;add.s64 _d756,_d98,_d769;ld.relaxed.gpu.global.u64 _d755,[_d756];add.s32 _r1309,_r1613,96;and.b32 _r1310,_r1309,_r162;shr.u32 _r1311,_r1310,5;
+mul.wide.u32 _d770,_r1311,8;add.s64 _d758,_d98,_d770;ld.relaxed.gpu.global.u64 _d757,[_d758];add.s32 _r1312,_r1613,128;and.b32 _r1313,_r1312,_r162;shr.u32 _r1314,_r1313,5;mul.wide.u32 _d771,_r1314,8;
+add.s64 _d760,_d98,_d771;ld.relaxed.gpu.global.u64 _d759,[_d760];add.s32 _r1315,_r1613,160;and.b32 _r1316,_r1315,_r162;shr.u32 _r1317,_r1316,5;mul.wide.u32 _d772,_r1317,8;add.s64 _d762,_d98,_d772;
+ld.relaxed.gpu.global.u64 _d761,[_d762];add.s32 _r1318,_r1613,192;and.b32 _r1319,_r1318,_r162;shr.u32 _r1320,_r1319,5;mul.wide.u32 _d773,_r1320,8;add.s64 _d764,_d98,_d773;
+ld.relaxed.gpu.global.u64 _d763,[_d764];add.s32 _r1321,_r1613,224;and.b32 _r1322,_r1321,_r162;shr.u32 _r1323,_r1322,5;mul.wide.u32 _d774,_r1323,8;add.s64 _d766,_d98,_d774;
+ld.relaxed.gpu.global.u64 _d765,[_d766];cvt.u32.u64 _r1324,_d751;max.u32 _r170,_r156,32;and.b32 _r1325,_r1613,_r170;setp.ne.b32 _p541,_r1325,0;selp.b32 _r1326,-1,0,_p541;xor.b32 _r1327,_r1324,_r1326;
+and.b32 _r1328,_r1613,31;shr.u32 _r1329,_r1327,_r1328;not.b32 _r171,_r1329;setp.eq.b32 _p542,_r171,0;mov.b32 _r1609,32;@_p542 bra _L360;add.s32 _r1330,_r171,-1;not.b32 _r1331,_r171;
+and.b32 _r1332,_r1331,_r1330;popc.b32 _r1609,_r1332;_L360: and.b32 _r169,_r1613,-32;add.s32 _r1613,_r1609,_r1613;sub.s32 _r1333,_r1613,_r169;add.s32 _r1334,_r1333,-32;setp.lt.s32 _p543,_r1334,0;
+@_p543 bra _L361;cvt.u32.u64 _r1335,_d753;and.b32 _r1336,_r1613,_r170;setp.ne.b32 _p544,_r1336,0;selp.b32 _r1337,-1,0,_p544;xor.b32 _r1338,_r1335,_r1337;and.b32 _r1339,_r1613,31;
+shr.u32 _r1340,_r1338,_r1339;not.b32 _r173,_r1340;setp.eq.b32 _p545,_r173,0;mov.b32 _r1612,32;@_p545 bra _L362;add.s32 _r1341,_r173,-1;not.b32 _r1342,_r173;and.b32 _r1343,_r1342,_r1341;
+popc.b32 _r1612,_r1343;_L362: add.s32 _r1613,_r1612,_r1613;_L361: sub.s32 _r1344,_r1613,_r169;add.s32 _r1345,_r1344,-64;setp.lt.s32 _p546,_r1345,0;@_p546 bra _L363;cvt.u32.u64 _r163,_d755;
+and.b32 _r1346,_r1613,_r170;setp.ne.b32 _p547,_r1346,0;selp.b32 _r1347,-1,0,_p547;xor.b32 _r1348,_r163,_r1347;and.b32 _r1349,_r1613,31;shr.u32 _r1350,_r1348,_r1349;not.b32 _r174,_r1350;
+setp.eq.b32 _p548,_r174,0;mov.b32 _r1614,32;@_p548 bra _L364;add.s32 _r1351,_r174,-1;not.b32 _r1352,_r174;and.b32 _r1353,_r1352,_r1351;popc.b32 _r1614,_r1353;_L364: add.s32 _r1613,_r1614,_r1613;_L363:
+sub.s32 _r1354,_r1613,_r169;add.s32 _r1355,_r1354,-96;setp.lt.s32 _p549,_r1355,0;@_p549 bra _L365;cvt.u32.u64 _r164,_d757;and.b32 _r1356,_r1613,_r170;setp.ne.b32 _p550,_r1356,0;
+selp.b32 _r1357,-1,0,_p550;xor.b32 _r1358,_r164,_r1357;and.b32 _r1359,_r1613,31;shr.u32 _r1360,_r1358,_r1359;not.b32 _r175,_r1360;setp.eq.b32 _p551,_r175,0;mov.b32 _r1615,32;@_p551 bra _L366;
+add.s32 _r1361,_r175,-1;not.b32 _r1362,_r175;and.b32 _r1363,_r1362,_r1361;popc.b32 _r1615,_r1363;_L366: add.s32 _r1613,_r1615,_r1613;_L365: sub.s32 _r1364,_r1613,_r169;add.s32 _r1365,_r1364,-128;
+setp.lt.s32 _p552,_r1365,0;@_p552 bra _L367;cvt.u32.u64 _r165,_d759;and.b32 _r1366,_r1613,_r170;setp.ne.b32 _p553,_r1366,0;selp.b32 _r1367,-1,0,_p553;xor.b32 _r1368,_r165,_r1367;
+and.b32 _r1369,_r1613,31;shr.u32 _r1370,_r1368,_r1369;not.b32 _r176,_r1370;setp.eq.b32 _p554,_r176,0;mov.b32 _r1616,32;@_p554 bra _L368;add.s32 _r1371,_r176,-1;not.b32 _r1372,_r176;
+and.b32 _r1373,_r1372,_r1371;popc.b32 _r1616,_r1373;_L368: add.s32 _r1613,_r1616,_r1613;_L367: sub.s32 _r1374,_r1613,_r169;add.s32 _r1375,_r1374,-160;setp.lt.s32 _p555,_r1375,0;@_p555 bra _L369;
+cvt.u32.u64 _r166,_d761;and.b32 _r1376,_r1613,_r170;setp.ne.b32 _p556,_r1376,0;selp.b32 _r1377,-1,0,_p556;xor.b32 _r1378,_r166,_r1377;and.b32 _r1379,_r1613,31;shr.u32 _r1380,_r1378,_r1379;
+not.b32 _r177,_r1380;setp.eq.b32 _p557,_r177,0;mov.b32 _r1617,32;@_p557 bra _L370;add.s32 _r1381,_r177,-1;not.b32 _r1382,_r177;and.b32 _r1383,_r1382,_r1381;popc.b32 _r1617,_r1383;_L370:
+add.s32 _r1613,_r1617,_r1613;_L369: sub.s32 _r1384,_r1613,_r169;add.s32 _r1385,_r1384,-192;setp.lt.s32 _p558,_r1385,0;@_p558 bra _L371;cvt.u32.u64 _r167,_d763;and.b32 _r1386,_r1613,_r170;
+setp.ne.b32 _p559,_r1386,0;selp.b32 _r1387,-1,0,_p559;xor.b32 _r1388,_r167,_r1387;and.b32 _r1389,_r1613,31;shr.u32 _r1390,_r1388,_r1389;not.b32 _r178,_r1390;setp.eq.b32 _p560,_r178,0;
+mov.b32 _r1618,32;@_p560 bra _L372;add.s32 _r1391,_r178,-1;not.b32 _r1392,_r178;and.b32 _r1393,_r1392,_r1391;popc.b32 _r1618,_r1393;_L372: add.s32 _r1613,_r1618,_r1613;_L371:
+sub.s32 _r1394,_r1613,_r169;add.s32 _r1395,_r1394,-224;setp.lt.s32 _p561,_r1395,0;@_p561 bra _L373;cvt.u32.u64 _r168,_d765;and.b32 _r1396,_r1613,_r170;setp.ne.b32 _p562,_r1396,0;
+selp.b32 _r1397,-1,0,_p562;xor.b32 _r1398,_r168,_r1397;and.b32 _r1399,_r1613,31;shr.u32 _r1400,_r1398,_r1399;not.b32 _r179,_r1400;setp.eq.b32 _p563,_r179,0;mov.b32 _r1619,32;@_p563 bra _L374;
+add.s32 _r1401,_r179,-1;not.b32 _r1402,_r179;and.b32 _r1403,_r1402,_r1401;popc.b32 _r1619,_r1403;_L374: add.s32 _r1613,_r1619,_r1613;_L373: add.s32 _r1404,_r169,256;setp.ne.b32 _p564,_r1613,_r1404;
+sub.s32 _r1611,_r1613,_r159;setp.lt.s32 _p565,_r1611,0;and.pred _p566,_p564,_p565;@_p566 bra _L375;bra.uni _L359;_L375: and.b32 _r1405,_r1613,31;or.b32 _r1406,_r1405,32;mov.b64 _d778,1;
+shl.b64 _d777,_d778,_r1406;and.b32 _r1407,_r1613,_r162;shr.u32 _r1408,_r1407,5;mul.wide.u32 _d779,_r1408,8;add.s64 _d776,_d98,_d779;atom.relaxed.gpu.global.or.b64 _d775,[_d776],_d777;
+and.b32 _r1409,_r1613,_r170;setp.ne.b32 _p567,_r1409,0;cvt.u32.u64 _r1410,_d775;selp.b32 _r1411,-1,0,_p567;xor.b32 _r1412,_r1410,_r1411;shr.u32 _r1413,_r1412,_r1405;not.b32 _r172,_r1413;
+setp.eq.b32 _p568,_r172,0;mov.b32 _r1610,32;@_p568 bra _L376;add.s32 _r1414,_r172,-1;not.b32 _r1415,_r172;and.b32 _r1416,_r1415,_r1414;popc.b32 _r1610,_r1416;_L376: setp.eq.b32 _p569,_r1610,0;
+@_p569 bra _L353;add.s32 _r1613,_r1610,_r1613;sub.s32 _r1611,_r1613,_r159;bra.uni _L359;_L352: mov.b32 _r1608,0;bra.uni _L377;_L378: ld.relaxed.gpu.global.u64 _d742,[_d852];and.b64 _d743,_d742,1;
 setp.ne.b64 _p531,_d743,0;not.pred _p532,_p531;@_p532 bra _L351;_L377: .pragma "nounroll";mov.u64 _d101,%%globaltimer;sub.s64 _d102,_d101,_d880;ld.b64 _d737,[_d852+192];ld.b64 _d738,[_d737];
-shr.u64 _d739,_d738,3;setp.le.u64 _p528,_d102,_d739;@_p528 bra _L379;add.s32 _r1615,_r1615,1;setp.eq.b32 _p529,_r1615,8;mov.b64 _d880,_d101;@_p529 bra _L380;_L379: setp.gt.u64 _p530,_d102,32000;
-@_p530 bra _L381;bra.uni _L378;_L381: shr.u64 _d740,_d102,7;min.u64 _d741,_d740,4000;cvt.u32.u64 _r1299,_d741;nanosleep.u32 _r1299;bra.uni _L378;_L357: fence.acq_rel.sys;_L358:
-and.b32 _r1420,_r1620,65535;prmt.b32 _r1419,_r1420,0,0x123U;st.relaxed.sys.global.u32 [_d99],_r1419;setp.eq.b64 _p573,_d100,0;@_p573 bra _L355;@_p572 bra _L382;bra.uni _L383;_L382: fence.acq_rel.gpu;
-bra.uni _L384;_L383: fence.acq_rel.sys;_L384: shr.u32 _r1421,_r1419,8;prmt.b32 _r1422,_r157,0,0x123U;shr.u32 _r1423,_r1422,8;cvt.u64.u32 _d781,_r1423;shl.b64 _d782,_d781,32;cvt.u64.u32 _d783,_r1421;
-or.b64 _d780,_d782,_d783;st.mmio.relaxed.sys.global.u64 [_d100],_d780;_L355: sub.s32 _r1424,_r1620,_r160;mul.wide.u32 _d786,_r1424,8;not.b64 _d787,_d786;or.b64 _d785,_d787,_d62;
-atom.release.gpu.global.add.u64 _d784,[_d852],_d785;_L350: mov.u64 _d788,%%globaltimer;ld.b64 _d105,[_d852+192];mov.pred _p650,0;_L385: .pragma "nounroll";setp.ne.b32 _p574,_r1627,26;
-mov.b32 _r1630,_r1627;@_p574 bra _L386;ld.acquire.gpu.global.u64 _d884,[_d52];setp.gt.u64 _p575,_d884,4294967295;cvt.u32.u64 _r1425,_d884;sub.s32 _r1628,_r1425,_r1637;setp.gt.s32 _p576,_r1628,-1;
-or.pred _p577,_p575,_p576;@_p577 bra _L387;ld.b32 _r1426,[_d852+168];and.b32 _r181,_r1426,1;setp.eq.b32 _p578,_r181,0;@_p578 bra _L388;bra.uni _L389;_L388: ld.b64 _d106,[_d852+176];
-add.s64 _d789,_d106,60;ld.acquire.sys.global.u32 _r1430,[_d789];prmt.b32 _r182,_r1430,0,0x123U;and.b32 _r1431,_r182,240;setp.ne.b32 _p581,_r1431,208;@_p581 bra _L390;add.s64 _d794,_d106,52;
-ld.relaxed.sys.global.u32 _r1433,[_d794];ld.b64 _d107,[_d852+264];setp.eq.b64 _p583,_d107,0;@_p583 bra _L391;ld.acquire.sys.global.u32 _r1435,[_d107];setp.ne.b32 _p584,_r1435,0;
-mov.b64 _d882,34359738368;@_p584 bra _L392;_L391: shr.u32 _r1434,_r1433,24;cvt.u16.u32 _s4,_r1434;add.s16 _s20,_s4,-18;setp.lt.u16 _p585,_s20,2;@_p585 bra _L393;mov.b64 _d882,34359738368;
-setp.eq.b16 _p586,_s4,240;@_p586 bra _L392;setp.ne.b16 _p587,_s4,21;@_p587 bra _L394;bra.uni _L392;_L394: mov.b64 _d882,30064771072;bra.uni _L392;_L389: ld.relaxed.gpu.global.u32 _r1427,[_d851];
-setp.eq.b32 _p579,_r1427,0;@_p579 bra _L395;bra.uni _L396;_L395: mov.b32 _r1429,1;atom.relaxed.gpu.global.or.b32 _r1428,[_d851],_r1429;setp.eq.b32 _p580,_r1428,0;@_p580 bra _L388;bra.uni _L396;_L390:
-add.s32 _r1432,_r182,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1432; }cvt.u16.u64 _s18,_d884;setp.eq.b16 _p582,_s17,_s18;@_p582 bra _L397;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d790,_s19;
+shr.u64 _d739,_d738,3;setp.le.u64 _p528,_d102,_d739;@_p528 bra _L379;add.s32 _r1608,_r1608,1;setp.eq.b32 _p529,_r1608,8;mov.b64 _d880,_d101;@_p529 bra _L380;_L379: setp.gt.u64 _p530,_d102,32000;
+@_p530 bra _L381;bra.uni _L378;_L381: shr.u64 _d740,_d102,7;min.u64 _d741,_d740,4000;cvt.u32.u64 _r1297,_d741;nanosleep.u32 _r1297;bra.uni _L378;_L357: fence.acq_rel.sys;_L358:
+and.b32 _r1418,_r1613,65535;prmt.b32 _r1417,_r1418,0,0x123U;st.relaxed.sys.global.u32 [_d99],_r1417;setp.eq.b64 _p573,_d100,0;@_p573 bra _L355;@_p572 bra _L382;bra.uni _L383;_L382: fence.acq_rel.gpu;
+bra.uni _L384;_L383: fence.acq_rel.sys;_L384: shr.u32 _r1419,_r1417,8;prmt.b32 _r1420,_r157,0,0x123U;shr.u32 _r1421,_r1420,8;cvt.u64.u32 _d781,_r1421;shl.b64 _d782,_d781,32;cvt.u64.u32 _d783,_r1419;
+or.b64 _d780,_d782,_d783;st.mmio.relaxed.sys.global.u64 [_d100],_d780;_L355: sub.s32 _r1422,_r1613,_r160;mul.wide.u32 _d786,_r1422,8;not.b64 _d787,_d786;or.b64 _d785,_d787,_d62;
+atom.release.gpu.global.add.u64 _d784,[_d852],_d785;_L350: mov.u64 _d788,%%globaltimer;ld.b64 _d105,[_d852+192];mov.pred _p650,0;_L385: .pragma "nounroll";setp.ne.b32 _p574,_r1620,26;
+mov.b32 _r1623,_r1620;@_p574 bra _L386;ld.acquire.gpu.global.u64 _d884,[_d52];setp.gt.u64 _p575,_d884,4294967295;cvt.u32.u64 _r1423,_d884;sub.s32 _r1621,_r1423,_r1630;setp.gt.s32 _p576,_r1621,-1;
+or.pred _p577,_p575,_p576;@_p577 bra _L387;ld.b32 _r1424,[_d852+168];and.b32 _r181,_r1424,1;setp.eq.b32 _p578,_r181,0;@_p578 bra _L388;bra.uni _L389;_L388: ld.b64 _d106,[_d852+176];
+add.s64 _d789,_d106,60;ld.acquire.sys.global.u32 _r1428,[_d789];prmt.b32 _r182,_r1428,0,0x123U;and.b32 _r1429,_r182,240;setp.ne.b32 _p581,_r1429,208;@_p581 bra _L390;add.s64 _d794,_d106,52;
+ld.relaxed.sys.global.u32 _r1431,[_d794];ld.b64 _d107,[_d852+264];setp.eq.b64 _p583,_d107,0;@_p583 bra _L391;ld.acquire.sys.global.u32 _r1433,[_d107];setp.ne.b32 _p584,_r1433,0;
+mov.b64 _d882,34359738368;@_p584 bra _L392;_L391: shr.u32 _r1432,_r1431,24;cvt.u16.u32 _s4,_r1432;add.s16 _s20,_s4,-18;setp.lt.u16 _p585,_s20,2;@_p585 bra _L393;mov.b64 _d882,34359738368;
+setp.eq.b16 _p586,_s4,240;@_p586 bra _L392;setp.ne.b16 _p587,_s4,21;@_p587 bra _L394;bra.uni _L392;_L394: mov.b64 _d882,30064771072;bra.uni _L392;_L389: ld.relaxed.gpu.global.u32 _r1425,[_d851];
+setp.eq.b32 _p579,_r1425,0;@_p579 bra _L395;bra.uni _L396;_L395: mov.b32 _r1427,1;atom.relaxed.gpu.global.or.b32 _r1426,[_d851],_r1427;setp.eq.b32 _p580,_r1426,0;@_p580 bra _L388;bra.uni _L396;_L390:
+add.s32 _r1430,_r182,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1430; }cvt.u16.u64 _s18,_d884;setp.eq.b16 _p582,_s17,_s18;@_p582 bra _L397;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d790,_s19;
 add.s64 _d791,_d884,_d790;and.b64 _d793,_d791,4294967295;atom.release.gpu.global.cas.b64 _d792,[_d52],_d884,_d793;bra.uni _L397;_L393: mov.b64 _d882,38654705664;_L392:
 ld.relaxed.gpu.global.u64 _d883,[_d52];_L398: .pragma "nounroll";setp.gt.u64 _p588,_d883,4294967295;@_p588 bra _L397;or.b64 _d795,_d883,_d882;atom.release.gpu.global.cas.b64 _d108,[_d52],_d883,_d795;
-setp.eq.b64 _p589,_d108,_d883;mov.b64 _d883,_d108;@_p589 bra _L397;bra.uni _L398;_L397: @_p578 bra _L396;mov.b32 _r1436,0;st.relaxed.gpu.global.u32 [_d851],_r1436;_L396:
-ld.acquire.gpu.global.u64 _d884,[_d52];cvt.u32.u64 _r1437,_d884;sub.s32 _r1628,_r1437,_r1637;_L387: setp.lt.u64 _p590,_d884,4294967296;setp.lt.s32 _p591,_r1628,0;mov.b32 _r1630,26;
-and.pred _p592,_p590,_p591;@_p592 bra _L386;{ .reg .b32 tmp; mov.b64 {tmp,_r1438},_d884; }setp.gt.u64 _p593,_d884,111669149695;selp.b32 _r183,24,_r1438,_p593;mov.b32 _r1629,7;
-setp.eq.b32 _p594,_r183,10;@_p594 bra _L399;setp.eq.b32 _p595,_r183,6;@_p595 bra _L399;setp.ne.b32 _p596,_r183,0;@_p596 bra _L400;mov.b32 _r1629,26;bra.uni _L399;_L400: mov.b32 _r1629,_r183;_L399:
-setp.eq.b32 _p597,_r1629,26;selp.b32 _r1630,0,_r1629,_p597;_L386: setp.ne.b32 _p598,_r1630,26;or.pred _p599,_p650,_p598;selp.b32 _r1631,_r1630,6,_p598;@_p599 bra _L401;mov.u64 _d796,%%globaltimer;
-sub.s64 _d109,_d796,_d788;min.u64 _d797,_d879,3000;setp.gt.u64 _p600,_d797,_d109;@_p600 bra _L402;shr.u64 _d798,_d796,17;cvt.u32.u64 _r1439,_d798;or.b32 _r1443,_r1439,1;add.s64 _d799,_d105,32;
-ld.relaxed.gpu.global.u32 _r1442,[_d799];sub.s32 _r1440,_r1442,_r1443;setp.lt.u32 _p601,_r1440,3;@_p601 bra _L402;setp.ne.b32 _p602,_r1442,0;@_p602 bra _L403;bra.uni _L404;_L403:
-atom.relaxed.gpu.global.cas.b32 _r1441,[_d799],_r1442,_r1443;setp.eq.b32 _p603,_r1441,_r1442;@_p603 bra _L404;bra.uni _L402;_L404: ld.b64 _d110,[_d105+24];setp.eq.b64 _p604,_d110,0;mov.pred _p651,0;
-@_p604 bra _L405;ld.relaxed.sys.global.u32 _r1444,[_d110];setp.ne.b32 _p651,_r1444,0;_L405: setp.eq.b32 _p605,_r1442,0;xor.pred _p606,_p605,_p651;not.pred _p607,_p606;@_p607 bra _L406;
-selp.b32 _r1445,0,_r1443,_p651;st.relaxed.gpu.global.u32 [_d799],_r1445;_L406: mov.b32 _r1631,10;@_p651 bra _L401;_L402: setp.ge.u64 _p650,_d109,_d879;setp.lt.u64 _p608,_d109,32001;@_p608 bra _L385;
-shr.u64 _d800,_d109,7;min.u64 _d801,_d800,4000;cvt.u32.u64 _r1446,_d801;nanosleep.u32 _r1446;bra.uni _L385;_L401: mov.u64 _d802,%%globaltimer;sub.s64 _d804,_d802,_d788;setp.lt.u64 _p610,_d804,50000;
-@_p610 bra _L407;atom.relaxed.gpu.global.add.u64 _d803,[_d56],_d804;_L407: setp.gt.u32 _p609,_r1631,25;selp.b32 _r1635,24,_r1631,_p609;setp.eq.b32 _p611,_r1635,0;mov.b32 _r1636,0;@_p611 bra _L408;
-ld.b64 _d805,[_d852+184];setp.eq.b64 _p612,_d805,0;mov.b32 _r1633,0;mov.b32 _r1632,_r1633;@_p612 bra _L409;ld.relaxed.sys.global.u32 _r1632,[_d805];_L409: ld.b64 _d806,[_d852+192];
-ld.b64 _d807,[_d806+8];setp.eq.b64 _p613,_d807,0;@_p613 bra _L410;ld.relaxed.sys.global.u32 _r1447,[_d807];shl.b32 _r1448,_r1447,4;and.b32 _r1633,_r1448,65520;_L410:
-ld.acquire.gpu.global.u64 _d808,[_d52];cvt.u32.u64 _r1449,_d808;add.s32 _r1450,_r1632,_r1449;shl.b32 _r1451,_r1450,17;or.b32 _r1452,_r1451,_r1633;or.b32 _r1634,_r1452,65536;
-xor.b32 _r1453,_r1634,_r1614;setp.gt.u32 _p614,_r1453,65535;@_p614 bra _L411;setp.gt.u32 _p615,_r1453,15;or.pred _p616,_p613,_p615;and.b32 _r1454,_r1614,15;selp.b32 _r1455,1,0,_p616;
-add.s32 _r1456,_r1454,_r1455;or.b32 _r1634,_r1456,_r1634;_L411: shr.u32 _r1457,_r1634,3;and.b32 _r1458,_r1457,1;setp.ne.b32 _p617,_r1458,0;setp.ne.b32 _p618,_r1635,6;or.pred _p619,_p618,_p617;
-ld.b64 _d111,[_d852+192];@_p619 bra _L412;ld.b64 _d809,[_d111];shr.u64 _d879,_d809,3;mov.b32 _r1614,_r1634;bra.uni _L349;_L380: ld.relaxed.gpu.global.u64 _d881,[_d52];_L413: .pragma "nounroll";
+setp.eq.b64 _p589,_d108,_d883;mov.b64 _d883,_d108;@_p589 bra _L397;bra.uni _L398;_L397: @_p578 bra _L396;mov.b32 _r1434,0;st.relaxed.gpu.global.u32 [_d851],_r1434;_L396:
+ld.acquire.gpu.global.u64 _d884,[_d52];cvt.u32.u64 _r1435,_d884;sub.s32 _r1621,_r1435,_r1630;_L387: setp.lt.u64 _p590,_d884,4294967296;setp.lt.s32 _p591,_r1621,0;mov.b32 _r1623,26;
+and.pred _p592,_p590,_p591;@_p592 bra _L386;{ .reg .b32 tmp; mov.b64 {tmp,_r1436},_d884; }setp.gt.u64 _p593,_d884,111669149695;selp.b32 _r183,24,_r1436,_p593;mov.b32 _r1622,7;
+setp.eq.b32 _p594,_r183,10;@_p594 bra _L399;setp.eq.b32 _p595,_r183,6;@_p595 bra _L399;setp.ne.b32 _p596,_r183,0;@_p596 bra _L400;mov.b32 _r1622,26;bra.uni _L399;_L400: mov.b32 _r1622,_r183;_L399:
+setp.eq.b32 _p597,_r1622,26;selp.b32 _r1623,0,_r1622,_p597;_L386: setp.ne.b32 _p598,_r1623,26;or.pred _p599,_p650,_p598;selp.b32 _r1624,_r1623,6,_p598;@_p599 bra _L401;mov.u64 _d796,%%globaltimer;
+sub.s64 _d109,_d796,_d788;min.u64 _d797,_d879,3000;setp.gt.u64 _p600,_d797,_d109;@_p600 bra _L402;shr.u64 _d798,_d796,17;cvt.u32.u64 _r1437,_d798;or.b32 _r1441,_r1437,1;add.s64 _d799,_d105,32;
+ld.relaxed.gpu.global.u32 _r1440,[_d799];sub.s32 _r1438,_r1440,_r1441;setp.lt.u32 _p601,_r1438,3;@_p601 bra _L402;setp.ne.b32 _p602,_r1440,0;@_p602 bra _L403;bra.uni _L404;_L403:
+atom.relaxed.gpu.global.cas.b32 _r1439,[_d799],_r1440,_r1441;setp.eq.b32 _p603,_r1439,_r1440;@_p603 bra _L404;bra.uni _L402;_L404: ld.b64 _d110,[_d105+24];setp.eq.b64 _p604,_d110,0;mov.pred _p651,0;
+@_p604 bra _L405;ld.relaxed.sys.global.u32 _r1442,[_d110];setp.ne.b32 _p651,_r1442,0;_L405: setp.eq.b32 _p605,_r1440,0;xor.pred _p606,_p605,_p651;not.pred _p607,_p606;@_p607 bra _L406;
+selp.b32 _r1443,0,_r1441,_p651;st.relaxed.gpu.global.u32 [_d799],_r1443;_L406: mov.b32 _r1624,10;@_p651 bra _L401;_L402: setp.ge.u64 _p650,_d109,_d879;setp.lt.u64 _p608,_d109,32001;@_p608 bra _L385;
+shr.u64 _d800,_d109,7;min.u64 _d801,_d800,4000;cvt.u32.u64 _r1444,_d801;nanosleep.u32 _r1444;bra.uni _L385;_L401: mov.u64 _d802,%%globaltimer;sub.s64 _d804,_d802,_d788;setp.lt.u64 _p610,_d804,50000;
+@_p610 bra _L407;atom.relaxed.gpu.global.add.u64 _d803,[_d56],_d804;_L407: setp.gt.u32 _p609,_r1624,25;selp.b32 _r1628,24,_r1624,_p609;setp.eq.b32 _p611,_r1628,0;mov.b32 _r1629,0;@_p611 bra _L408;
+ld.b64 _d805,[_d852+184];setp.eq.b64 _p612,_d805,0;mov.b32 _r1626,0;mov.b32 _r1625,_r1626;@_p612 bra _L409;ld.relaxed.sys.global.u32 _r1625,[_d805];_L409: ld.b64 _d806,[_d852+192];
+ld.b64 _d807,[_d806+8];setp.eq.b64 _p613,_d807,0;@_p613 bra _L410;ld.relaxed.sys.global.u32 _r1445,[_d807];shl.b32 _r1446,_r1445,4;and.b32 _r1626,_r1446,65520;_L410:
+ld.acquire.gpu.global.u64 _d808,[_d52];cvt.u32.u64 _r1447,_d808;add.s32 _r1448,_r1625,_r1447;shl.b32 _r1449,_r1448,17;or.b32 _r1450,_r1449,_r1626;or.b32 _r1627,_r1450,65536;
+xor.b32 _r1451,_r1627,_r1607;setp.gt.u32 _p614,_r1451,65535;@_p614 bra _L411;setp.gt.u32 _p615,_r1451,15;or.pred _p616,_p613,_p615;and.b32 _r1452,_r1607,15;selp.b32 _r1453,1,0,_p616;
+add.s32 _r1454,_r1452,_r1453;or.b32 _r1627,_r1454,_r1627;_L411: shr.u32 _r1455,_r1627,3;and.b32 _r1456,_r1455,1;setp.ne.b32 _p617,_r1456,0;setp.ne.b32 _p618,_r1628,6;or.pred _p619,_p618,_p617;
+ld.b64 _d111,[_d852+192];@_p619 bra _L412;ld.b64 _d809,[_d111];shr.u64 _d879,_d809,3;mov.b32 _r1607,_r1627;bra.uni _L349;_L380: ld.relaxed.gpu.global.u64 _d881,[_d52];_L413: .pragma "nounroll";
 shr.u64 _d103,_d881,32;setp.ne.b64 _p533,_d103,0;@_p533 bra _L414;or.b64 _d744,_d881,25769803776;atom.release.gpu.global.cas.b64 _d104,[_d52],_d881,_d744;setp.eq.b64 _p537,_d104,_d881;
-mov.b32 _r1627,6;mov.b64 _d881,_d104;@_p537 bra _L415;bra.uni _L413;_L414: cvt.u32.u64 _r1300,_d103;setp.gt.u64 _p534,_d881,111669149695;selp.b32 _r161,24,_r1300,_p534;mov.b32 _r1627,7;
-setp.eq.b32 _p535,_r161,6;@_p535 bra _L415;setp.eq.b32 _p536,_r161,10;@_p536 bra _L415;mov.b32 _r1627,_r161;_L415: mov.b64 _d746,4;atom.relaxed.gpu.global.or.b64 _d745,[_d852],_d746;bra.uni _L350;
-_L412: ld.b64 _d810,[_d111+96];setp.eq.b64 _p620,_d810,0;@_p620 bra _L416;add.s64 _d811,_d111,104;mov.b32 _r1460,1;atom.relaxed.gpu.global.add.u32 _r1459,[_d811],_r1460;add.s32 _r184,_r1459,1;
-and.b32 _r185,_r184,15;shl.b32 _r1462,_r1460,_r185;add.s64 _d825,_d111,108;atom.acquire.gpu.global.or.b32 _r1461,[_d825],_r1462;and.b32 _r1463,_r1462,_r1461;setp.ne.b32 _p621,_r1463,0;
+mov.b32 _r1620,6;mov.b64 _d881,_d104;@_p537 bra _L415;bra.uni _L413;_L414: cvt.u32.u64 _r1298,_d103;setp.gt.u64 _p534,_d881,111669149695;selp.b32 _r161,24,_r1298,_p534;mov.b32 _r1620,7;
+setp.eq.b32 _p535,_r161,6;@_p535 bra _L415;setp.eq.b32 _p536,_r161,10;@_p536 bra _L415;mov.b32 _r1620,_r161;_L415: mov.b64 _d746,4;atom.relaxed.gpu.global.or.b64 _d745,[_d852],_d746;bra.uni _L350;
+_L412: ld.b64 _d810,[_d111+96];setp.eq.b64 _p620,_d810,0;@_p620 bra _L416;add.s64 _d811,_d111,104;mov.b32 _r1458,1;atom.relaxed.gpu.global.add.u32 _r1457,[_d811],_r1458;add.s32 _r184,_r1457,1;
+and.b32 _r185,_r184,15;shl.b32 _r1460,_r1458,_r185;add.s64 _d825,_d111,108;atom.acquire.gpu.global.or.b32 _r1459,[_d825],_r1460;and.b32 _r1461,_r1460,_r1459;setp.ne.b32 _p621,_r1461,0;
 @_p621 bra _L416;ld.b64 _d826,[_d111+96];mul.wide.u32 _d827,_r185,64;add.s64 _d812,_d826,_d827;mov.b64 _d813,0;st.relaxed.sys.global.u64 [_d812],_d813;fence.acq_rel.sys;
 ld.relaxed.gpu.global.u64 _d814,[_d852];shr.u64 _d819,_d814,32;ld.acquire.gpu.global.u64 _d815,[_d52];and.b64 _d817,_d815,4294967295;add.s64 _d816,_d812,40;st.relaxed.sys.global.u64 [_d816],_d817;
 add.s64 _d818,_d812,32;st.relaxed.sys.global.u64 [_d818],_d819;add.s64 _d820,_d812,24;st.relaxed.sys.global.u64 [_d820],_d813;add.s64 _d821,_d812,16;st.relaxed.sys.global.u64 [_d821],_d852;
-shl.b32 _r1471,_r1635,16;or.b32 _r1472,_r1471,774;mov.u32 _r1464,%%ctaid.x;mov.u32 _r1465,%%ctaid.y;mov.u32 _r1466,%%ctaid.z;mov.u32 _r1467,%%nctaid.y;mad.lo.s32 _r1473,_r1467,_r1466,_r1465;
-mov.u32 _r1468,%%nctaid.x;mad.lo.s32 _r1474,_r1473,_r1468,_r1464;cvt.u64.u32 _d828,_r1474;shl.b64 _d829,_d828,32;cvt.u64.u32 _d830,_r1472;or.b64 _d823,_d829,_d830;add.s64 _d822,_d812,8;
-st.relaxed.sys.global.u64 [_d822],_d823;cvt.u64.u32 _d824,_r184;st.release.sys.global.u64 [_d812],_d824;not.b32 _r1470,_r1462;atom.release.gpu.global.and.b32 _r1469,[_d825],_r1470;_L416:
-ld.relaxed.gpu.global.u64 _d885,[_d52];_L417: .pragma "nounroll";shr.u64 _d112,_d885,32;setp.ne.b64 _p622,_d112,0;@_p622 bra _L418;cvt.u64.u32 _d832,_r1635;shl.b64 _d833,_d832,32;
-or.b64 _d831,_d885,_d833;atom.release.gpu.global.cas.b64 _d113,[_d52],_d885,_d831;setp.eq.b64 _p626,_d113,_d885;mov.b64 _d885,_d113;@_p626 bra _L419;bra.uni _L417;_L418: cvt.u32.u64 _r1475,_d112;
-setp.gt.u64 _p623,_d885,111669149695;selp.b32 _r186,24,_r1475,_p623;mov.b32 _r1635,7;setp.eq.b32 _p624,_r186,6;@_p624 bra _L419;setp.eq.b32 _p625,_r186,10;@_p625 bra _L419;mov.b32 _r1635,_r186;_L419:
-mov.b64 _d835,4;atom.relaxed.gpu.global.or.b64 _d834,[_d852],_d835;mov.b32 _r1636,_r1635;_L408: setp.ne.b32 _p627,_r1636,0;mov.b64 _d886,0;mov.b32 _r1637,_r1636;@_p627 bra _L179;
-ld.b64 _d838,[_d852+224];add.s64 _d836,_d838,_d846;ld.relaxed.sys.global.u64 _d886,[_d836];mov.b32 _r1478,1;shl.b32 _r1479,_r1478,_r1569;not.b32 _r1477,_r1479;add.s64 _d837,_d852,540;
-atom.release.gpu.global.and.b32 _r1476,[_d837],_r1477;mov.pred _p652,0;mov.pred _p637,-1;mov.b32 _r1637,0;@_p636 bra _L9;bra.uni _L179;_L344: ld.relaxed.gpu.global.u64 _d878,[_d52];_L420:
+shl.b32 _r1469,_r1628,16;or.b32 _r1470,_r1469,774;mov.u32 _r1462,%%ctaid.x;mov.u32 _r1463,%%ctaid.y;mov.u32 _r1464,%%ctaid.z;mov.u32 _r1465,%%nctaid.y;mad.lo.s32 _r1471,_r1465,_r1464,_r1463;
+mov.u32 _r1466,%%nctaid.x;mad.lo.s32 _r1472,_r1471,_r1466,_r1462;cvt.u64.u32 _d828,_r1472;shl.b64 _d829,_d828,32;cvt.u64.u32 _d830,_r1470;or.b64 _d823,_d829,_d830;add.s64 _d822,_d812,8;
+st.relaxed.sys.global.u64 [_d822],_d823;cvt.u64.u32 _d824,_r184;st.release.sys.global.u64 [_d812],_d824;not.b32 _r1468,_r1460;atom.release.gpu.global.and.b32 _r1467,[_d825],_r1468;_L416:
+ld.relaxed.gpu.global.u64 _d885,[_d52];_L417: .pragma "nounroll";shr.u64 _d112,_d885,32;setp.ne.b64 _p622,_d112,0;@_p622 bra _L418;cvt.u64.u32 _d832,_r1628;shl.b64 _d833,_d832,32;
+or.b64 _d831,_d885,_d833;atom.release.gpu.global.cas.b64 _d113,[_d52],_d885,_d831;setp.eq.b64 _p626,_d113,_d885;mov.b64 _d885,_d113;@_p626 bra _L419;bra.uni _L417;_L418: cvt.u32.u64 _r1473,_d112;
+setp.gt.u64 _p623,_d885,111669149695;selp.b32 _r186,24,_r1473,_p623;mov.b32 _r1628,7;setp.eq.b32 _p624,_r186,6;@_p624 bra _L419;setp.eq.b32 _p625,_r186,10;@_p625 bra _L419;mov.b32 _r1628,_r186;_L419:
+mov.b64 _d835,4;atom.relaxed.gpu.global.or.b64 _d834,[_d852],_d835;mov.b32 _r1629,_r1628;_L408: setp.ne.b32 _p627,_r1629,0;mov.b64 _d886,0;mov.b32 _r1630,_r1629;@_p627 bra _L179;
+ld.b64 _d838,[_d852+224];add.s64 _d836,_d838,_d846;ld.relaxed.sys.global.u64 _d886,[_d836];mov.b32 _r1476,1;shl.b32 _r1477,_r1476,_r1562;not.b32 _r1475,_r1477;add.s64 _d837,_d852,540;
+atom.release.gpu.global.and.b32 _r1474,[_d837],_r1475;mov.pred _p652,0;mov.pred _p637,-1;mov.b32 _r1630,0;@_p636 bra _L9;bra.uni _L179;_L344: ld.relaxed.gpu.global.u64 _d878,[_d52];_L420:
 .pragma "nounroll";shr.u64 _d96,_d878,32;setp.ne.b64 _p479,_d96,0;@_p479 bra _L421;or.b64 _d686,_d878,25769803776;atom.release.gpu.global.cas.b64 _d97,[_d52],_d878,_d686;setp.eq.b64 _p483,_d97,_d878;
-mov.b32 _r1602,6;mov.b64 _d878,_d97;@_p483 bra _L422;bra.uni _L420;_L421: cvt.u32.u64 _r1163,_d96;setp.gt.u64 _p480,_d878,111669149695;selp.b32 _r136,24,_r1163,_p480;mov.b32 _r1602,7;
-setp.eq.b32 _p481,_r136,6;@_p481 bra _L422;setp.eq.b32 _p482,_r136,10;@_p482 bra _L422;mov.b32 _r1602,_r136;_L422: mov.b64 _d688,4;atom.relaxed.gpu.global.or.b64 _d687,[_d852],_d688;bra.uni _L314;
-_L180: mov.u32 _r1480,%%lanemask_lt; shr.u32 _r1480,_r1480,31;cvt.u64.u32 _d839,_r1480;or.b64 _d51,_d115,_d839;@_p635 bra _L423;bra.uni _L424;_L423: fence.acq_rel.sys;bra.uni _L425;_L424:
+mov.b32 _r1595,6;mov.b64 _d878,_d97;@_p483 bra _L422;bra.uni _L420;_L421: cvt.u32.u64 _r1161,_d96;setp.gt.u64 _p480,_d878,111669149695;selp.b32 _r136,24,_r1161,_p480;mov.b32 _r1595,7;
+setp.eq.b32 _p481,_r136,6;@_p481 bra _L422;setp.eq.b32 _p482,_r136,10;@_p482 bra _L422;mov.b32 _r1595,_r136;_L422: mov.b64 _d688,4;atom.relaxed.gpu.global.or.b64 _d687,[_d852],_d688;bra.uni _L314;
+_L180: mov.u32 _r1478,%%lanemask_lt; shr.u32 _r1478,_r1478,31;cvt.u64.u32 _d839,_r1478;or.b64 _d51,_d115,_d839;@_p635 bra _L423;bra.uni _L424;_L423: fence.acq_rel.sys;bra.uni _L425;_L424:
 fence.acq_rel.gpu;_L425: atom.relaxed.sys.global.cas.b64 _d886,[_d3],_d840,_d51;add.s64 _d841,_d4,520;mov.b64 _d842,0;st.relaxed.gpu.global.u64 [_d841],_d842;@_p635 bra _L426;bra.uni _L427;_L426:
-fence.acq_rel.sys;mov.pred _p652,0;mov.b32 _r1637,0;bra.uni _L179;_L427: fence.acq_rel.gpu;mov.pred _p652,0;mov.b32 _r1637,0;_L179: selp.b64 _d887,0,_d886,_p652;selp.b32 _r1638,_r1637,26,_p652;_L6:
-setp.eq.b32 _p628,_r1638,26;selp.b32 _r1639,0,_r1638,_p628;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r217,0; setp.ne.u32 part,_r1511,0;
-@part barrier.red.popc.u32 _r1481,_r1512,_r1511,vote; @!part barrier.red.popc.u32 _r1481,0,vote; }@_p9 bra _L428;st.shared.u32 [_r1510],_r1639;_L428: setp.eq.b32 _p629,_r1509,0;
-selp.b32 _r1487,1,0,_p629;{ .reg .pred vote,part; setp.ne.u32 vote,_r1487,0; setp.ne.u32 part,_r1511,0;
-@part barrier.red.popc.u32 _r1482,_r1512,_r1511,vote; @!part barrier.red.popc.u32 _r1482,0,vote; }ld.shared.u32 _r1483,[_r1510];mov.b32 _r1485,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1485,0; setp.ne.u32 part,_r1511,0;@part barrier.red.popc.u32 _r1484,_r1512,_r1511,vote; @!part barrier.red.popc.u32 _r1484,0,vote; }
-setp.gt.u32 _p630,_r1483,25;selp.b32 _r1640,24,_r1483,_p630;setp.ne.b32 _p631,_r1640,0;@_p631 bra _L429;mov.b64 _d843,%9;@_p9 bra _L430;st.shared.u64 [_r1510],_d887;_L430:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1487,0; setp.ne.u32 part,_r1511,0;@part barrier.red.popc.u32 _r1486,_r1512,_r1511,vote; @!part barrier.red.popc.u32 _r1486,0,vote; }
-ld.shared.u64 _d844,[_r1510];mov.b32 _r1489,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1489,0; setp.ne.u32 part,_r1511,0;
-@part barrier.red.popc.u32 _r1488,_r1512,_r1511,vote; @!part barrier.red.popc.u32 _r1488,0,vote; }setp.eq.b64 _p632,_d843,0;mov.b32 _r1640,26;@_p632 bra _L429;mov.b64 _out,_d844;mov.b32 _wrote,1;
-_L429: setp.eq.b32 _p633,_r1640,26;selp.b32 _r1490,0,_r1640,_p633;mov.b32 _v0,_r1490;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+fence.acq_rel.sys;mov.pred _p652,0;mov.b32 _r1630,0;bra.uni _L179;_L427: fence.acq_rel.gpu;mov.pred _p652,0;mov.b32 _r1630,0;_L179: selp.b64 _d887,0,_d886,_p652;selp.b32 _r1631,_r1630,26,_p652;_L6:
+setp.eq.b32 _p628,_r1631,26;selp.b32 _r1632,0,_r1631,_p628;_L5: { .reg .pred part; setp.ne.u32 part,_r1504,0; @part barrier.sync _r1505,_r1504; @!part barrier.sync 0; }@_p9 bra _L428;
+st.shared.u32 [_r1503],_r1632;_L428: setp.eq.b32 _p629,_r1502,0;selp.b32 _r1482,1,0,_p629;{ .reg .pred vote,part; setp.ne.u32 vote,_r1482,0; setp.ne.u32 part,_r1504,0;
+@part barrier.red.popc.u32 _r1479,_r1505,_r1504,vote; @!part barrier.red.popc.u32 _r1479,0,vote; }ld.shared.u32 _r1480,[_r1503];
+{ .reg .pred part; setp.ne.u32 part,_r1504,0; @part barrier.sync _r1505,_r1504; @!part barrier.sync 0; }setp.gt.u32 _p630,_r1480,25;selp.b32 _r1633,24,_r1480,_p630;setp.ne.b32 _p631,_r1633,0;
+@_p631 bra _L429;mov.b64 _d843,%9;@_p9 bra _L430;st.shared.u64 [_r1503],_d887;_L430: { .reg .pred vote,part; setp.ne.u32 vote,_r1482,0; setp.ne.u32 part,_r1504,0;
+@part barrier.red.popc.u32 _r1481,_r1505,_r1504,vote; @!part barrier.red.popc.u32 _r1481,0,vote; }ld.shared.u64 _d844,[_r1503];
+{ .reg .pred part; setp.ne.u32 part,_r1504,0; @part barrier.sync _r1505,_r1504; @!part barrier.sync 0; }setp.eq.b64 _p632,_d843,0;mov.b32 _r1633,26;@_p632 bra _L429;
+mov.b64 _out,_d844;mov.b32 _wrote,1;_L429: setp.eq.b32 _p633,_r1633,26;selp.b32 _r1483,0,_r1633,_p633;mov.b32 _v0,_r1483;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)expected), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

@@ -807,438 +807,434 @@ fence.acq_rel.sys;_L302: bar.warp.sync _r153;mov.b32 _r1107,26;_L0: setp.eq.b32 
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_flush_block_group(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<486>;.reg .b16 _s<11>;.reg .b32 _r<1150>;.reg .b64 _d<630>;mov.b64 _d73,%1;mov.b64 _d1,%2;mov.u32 _r154,%5;setp.ne.b32 _p6,_r154,0;mov.u32 _r155,%%ntid.x;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<486>;.reg .b16 _s<11>;.reg .b32 _r<1136>;.reg .b64 _d<630>;mov.b64 _d73,%1;mov.b64 _d1,%2;mov.u32 _r154,%5;setp.ne.b32 _p6,_r154,0;mov.u32 _r155,%%ntid.x;
 mov.u32 _r156,%%ntid.y;mov.u32 _r157,%%tid.z;mov.u32 _r158,%%tid.y;mad.lo.s32 _r161,_r157,_r156,_r158;mov.u32 _r159,%%tid.x;mad.lo.s32 _r1,_r161,_r155,_r159;mul.lo.s32 _r162,_r156,_r155;
-mov.u32 _r160,%%ntid.z;mul.lo.s32 _r2,_r162,_r160;@_p6 bra _L0;bra.uni _L1;_L0: and.b32 _r164,_r1,-128;sub.s32 _r165,_r2,_r164;min.u32 _r1078,_r165,128;and.b32 _r166,_r1078,31;setp.eq.b32 _p7,_r166,0;
-and.b32 _r167,_r1078,224;add.s32 _r168,_r167,32;selp.b32 _r1076,_r1078,_r168,_p7;shr.u32 _r169,_r1,7;sub.s32 _r1077,15,_r169;and.b32 _r1074,_r1,127;mov.u32 _r163,%4;shl.b32 _r170,_r169,3;
-add.s32 _r1075,_r170,_r163;bra.uni _L2;_L1: mov.b32 _r171,1;mov.b32 _r1076,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r171,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r1078,_r1076,_r1076,vote; @!part barrier.red.popc.u32 _r1078,0,vote; }setp.eq.b32 _p8,_r1078,_r2;mov.b32 _r1074,_r1;@_p8 bra _L3;mov.b32 _r173,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r171,0; vote.sync.ballot.b32 _r172,vote,_r173; }mov.u32 _r174,%%lanemask_lt;and.b32 _r175,_r174,_r172;popc.b32 _r1074,_r175;setp.eq.b32 _p9,_r2,0;@_p9 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r178,0;mov.b32 _r1072,_r178;mov.b32 _r1073,_r178;_L4: .pragma "nounroll";setp.eq.b32 _p10,_r3,_r1073;selp.b32 _r177,1,0,_p10;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r178,0;@part barrier.red.popc.u32 _r176,_r178,_r178,vote; @!part barrier.red.popc.u32 _r176,0,vote; }setp.lt.u32 _p11,_r1073,_r3;
-selp.b32 _r179,_r176,0,_p11;add.s32 _r1074,_r179,_r1074;add.s32 _r1073,_r1073,1;add.s32 _r1072,_r1072,32;setp.lt.u32 _p12,_r1072,_r2;@_p12 bra _L4;_L3: mov.u32 _r1075,%4;mov.b32 _r1077,_r1076;_L2:
-mov.b32 _r181,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r181,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r180,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r180,0,vote; }
-shr.u64 _d69,_d1,59;setp.ne.b64 _p13,_d69,7;setp.ne.b64 _p14,_d69,0;selp.b32 _r182,11,1,_p14;selp.b32 _r1128,_r182,1,_p13;and.b64 _d70,_d1,-72057594037927936;setp.ne.b64 _p15,_d70,4323455642275676160;
-setp.eq.b64 _p16,_d73,0;or.pred _p17,_p15,_p16;@_p17 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];shr.u64 _d77,_d75,41;
-cvt.u32.u64 _r185,_d77;cvt.u32.u64 _r186,_d1;setp.ne.b32 _p18,_r185,_r186;selp.b32 _r1128,2,26,_p18;selp.b32 _r184,1,0,_p18;{ .reg .pred vote,part; setp.ne.u32 vote,_r184,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r183,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r183,0,vote; }setp.eq.b32 _p19,_r183,0;setp.ne.b32 _p468,_r1074,0;setp.eq.b32 _p469,_r1074,0;@_p19 bra _L6;
-@_p468 bra _L7;mov.b32 _r187,2;st.shared.u32 [_r1075],_r187;_L7: selp.b32 _r189,1,0,_p469;{ .reg .pred vote,part; setp.ne.u32 vote,_r189,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r188,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r188,0,vote; }ld.shared.u32 _r190,[_r1075];mov.b32 _r192,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r192,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r191,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r191,0,vote; }setp.gt.u32 _p20,_r190,25;
-selp.b32 _r1128,24,_r190,_p20;_L6: setp.ne.b32 _p21,_r1128,26;@_p21 bra _L5;add.s64 _d79,_d72,137438945264;shr.u64 _d80,_d79,5;cvt.u32.u64 _r4,_d80;mov.u64 _d78,%%globaltimer;setp.eq.b32 _p22,_r4,0;
-mov.b32 _r193,26;mov.b32 _r1128,_r193;@_p22 bra _L8;mov.b64 _d68,%3;add.s64 _d2,_d71,8208;not.b64 _d81,_d68;min.u64 _d82,_d78,_d81;add.s64 _d3,_d82,_d68;mov.pred _p23,0;mov.b32 _r5,0;
-mov.pred _p1,_p23;mov.pred _p2,_p23;bra.uni _L9;_L10: setp.lt.u32 _p465,_r5,_r4;mov.b32 _r1128,_r193;@_p465 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r6,_r5,_r1074;setp.ge.u32 _p24,_r6,_r4;
-mov.pred _p474,_p23;@_p24 bra _L11;mul.wide.u32 _d88,_r6,32;add.s64 _d89,_d2,_d88;ld.v2.b64 {_d85,_d4},[_d89];ld.relaxed.gpu.global.v2.u64 {_d83,_d84},[_d85];add.s64 _d87,_d85,16;
-ld.relaxed.gpu.global.v2.u64 {_d5,_d86},[_d87];shr.u64 _d90,_d86,41;cvt.u32.u64 _r194,_d90;cvt.u32.u64 _r195,_d4;setp.ne.b32 _p26,_r194,_r195;mov.pred _p25,-1;mov.pred _p474,_p25;@_p26 bra _L11;
-{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d86; }and.b32 _r196,_r7,32;setp.ne.b32 _p27,_r196,0;shr.u64 _d91,_d4,48;cvt.u32.u64 _r197,_d91;and.b32 _r8,_r197,255;mov.b32 _r1080,-1;@_p27 bra _L12;
-ld.b32 _r9,[_d5+248];mov.b32 _r1080,0;mov.b32 _r1079,_r1080;bra.uni _L13;_L14: selp.b32 _r242,1,0,_p60;and.b32 _r243,_r13,31;shl.b32 _r244,_r242,_r243;or.b32 _r1080,_r244,_r16;add.s32 _r1079,_r1079,4;
-setp.le.u32 _p61,_r1079,_r8;@_p61 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";setp.ne.b32 _p28,_r9,0;min.u32 _r10,_r8,_r1079;mul.wide.u32 _d108,_r10,640;add.s64 _d93,_d5,_d108;
-ld.relaxed.gpu.global.u64 _d92,[_d93];add.s64 _d95,_d93,384;ld.relaxed.gpu.global.u64 _d94,[_d95];add.s32 _r198,_r1079,1;min.u32 _r11,_r8,_r198;mul.wide.u32 _d109,_r11,640;add.s64 _d97,_d5,_d109;
-ld.relaxed.gpu.global.u64 _d96,[_d97];add.s64 _d99,_d97,384;ld.relaxed.gpu.global.u64 _d98,[_d99];add.s32 _r199,_r1079,2;min.u32 _r12,_r8,_r199;mul.wide.u32 _d110,_r12,640;add.s64 _d101,_d5,_d110;
-ld.relaxed.gpu.global.u64 _d100,[_d101];add.s64 _d103,_d101,384;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s32 _r200,_r1079,3;min.u32 _r13,_r8,_r200;mul.wide.u32 _d111,_r13,640;
-add.s64 _d105,_d5,_d111;ld.relaxed.gpu.global.u64 _d104,[_d105];add.s64 _d107,_d105,384;ld.relaxed.gpu.global.u64 _d106,[_d107];shr.u64 _d6,_d92,32;{ .reg .b32 tmp; mov.b64 {tmp,_r201},_d92; }
-setp.lt.u64 _p29,_d94,4294967296;cvt.u32.u64 _r202,_d94;sub.s32 _r203,_r202,_r201;setp.gt.s32 _p30,_r203,-1;and.pred _p470,_p29,_p30;and.pred _p31,_p28,_p470;@_p31 bra _L15;bra.uni _L16;_L15:
-add.s64 _d113,_d93,512;ld.relaxed.gpu.global.u64 _d112,[_d113];cvt.u32.u64 _r205,_d112;shr.u64 _d115,_d112,32;{ .reg .b32 tmp; mov.b64 {tmp,_r206},_d112; }setp.eq.b64 _p32,_d115,_d6;
-sub.s32 _r207,_r206,_r205;add.s64 _d114,_d93,548;ld.relaxed.gpu.global.u32 _r204,[_d114];setp.eq.b32 _p33,_r204,0;selp.b64 _d116,252,248,_p33;add.s64 _d117,_d93,_d116;ld.b32 _r208,[_d117];
-setp.ge.u32 _p34,_r207,_r208;and.pred _p470,_p32,_p34;_L16: @_p470 bra _L17;bra.uni _L18;_L17: add.s64 _d118,_d93,520;or.b64 _d119,_d6,4294967296;st.relaxed.gpu.global.u64 [_d118],_d119;_L18:
-setp.eq.b32 _p35,_r9,0;shr.u64 _d7,_d96,32;{ .reg .b32 tmp; mov.b64 {tmp,_r212},_d96; }setp.gt.u64 _p37,_d98,4294967295;cvt.u32.u64 _r213,_d98;sub.s32 _r214,_r213,_r212;setp.lt.s32 _p38,_r214,0;
-or.pred _p39,_p37,_p38;or.pred _p40,_p35,_p39;not.pred _p471,_p39;@_p40 bra _L19;add.s64 _d121,_d97,512;ld.relaxed.gpu.global.u64 _d120,[_d121];cvt.u32.u64 _r216,_d120;shr.u64 _d123,_d120,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r217},_d120; }setp.eq.b64 _p41,_d123,_d7;sub.s32 _r218,_r217,_r216;add.s64 _d122,_d97,548;ld.relaxed.gpu.global.u32 _r215,[_d122];setp.eq.b32 _p42,_r215,0;
-selp.b64 _d124,252,248,_p42;add.s64 _d125,_d97,_d124;ld.b32 _r219,[_d125];setp.ge.u32 _p43,_r218,_r219;and.pred _p471,_p41,_p43;_L19: not.pred _p44,_p471;@_p44 bra _L20;add.s64 _d126,_d97,520;
-or.b64 _d127,_d7,4294967296;st.relaxed.gpu.global.u64 [_d126],_d127;_L20: shr.u64 _d8,_d100,32;{ .reg .b32 tmp; mov.b64 {tmp,_r223},_d100; }setp.gt.u64 _p45,_d102,4294967295;cvt.u32.u64 _r224,_d102;
-sub.s32 _r225,_r224,_r223;setp.lt.s32 _p46,_r225,0;or.pred _p47,_p45,_p46;or.pred _p48,_p35,_p47;not.pred _p472,_p47;@_p48 bra _L21;add.s64 _d129,_d101,512;ld.relaxed.gpu.global.u64 _d128,[_d129];
-cvt.u32.u64 _r227,_d128;shr.u64 _d131,_d128,32;{ .reg .b32 tmp; mov.b64 {tmp,_r228},_d128; }setp.eq.b64 _p49,_d131,_d8;sub.s32 _r229,_r228,_r227;add.s64 _d130,_d101,548;
-ld.relaxed.gpu.global.u32 _r226,[_d130];setp.eq.b32 _p50,_r226,0;selp.b64 _d132,252,248,_p50;add.s64 _d133,_d101,_d132;ld.b32 _r230,[_d133];setp.ge.u32 _p51,_r229,_r230;and.pred _p472,_p49,_p51;_L21:
-not.pred _p52,_p472;@_p52 bra _L22;add.s64 _d134,_d101,520;or.b64 _d135,_d8,4294967296;st.relaxed.gpu.global.u64 [_d134],_d135;_L22: shr.u64 _d9,_d104,32;{ .reg .b32 tmp; mov.b64 {tmp,_r234},_d104; }
-setp.gt.u64 _p53,_d106,4294967295;cvt.u32.u64 _r235,_d106;sub.s32 _r236,_r235,_r234;setp.lt.s32 _p54,_r236,0;or.pred _p55,_p53,_p54;or.pred _p56,_p35,_p55;not.pred _p473,_p55;@_p56 bra _L23;
-add.s64 _d137,_d105,512;ld.relaxed.gpu.global.u64 _d136,[_d137];cvt.u32.u64 _r238,_d136;shr.u64 _d139,_d136,32;{ .reg .b32 tmp; mov.b64 {tmp,_r239},_d136; }setp.eq.b64 _p57,_d139,_d9;
-sub.s32 _r240,_r239,_r238;add.s64 _d138,_d105,548;ld.relaxed.gpu.global.u32 _r237,[_d138];setp.eq.b32 _p58,_r237,0;selp.b64 _d140,252,248,_p58;add.s64 _d141,_d105,_d140;ld.b32 _r241,[_d141];
-setp.ge.u32 _p59,_r240,_r241;and.pred _p473,_p57,_p59;_L23: not.pred _p36,_p470;selp.b32 _r209,1,0,_p36;and.b32 _r210,_r10,31;shl.b32 _r211,_r209,_r210;or.b32 _r14,_r211,_r1080;
-selp.b32 _r220,1,0,_p44;and.b32 _r221,_r11,31;shl.b32 _r222,_r220,_r221;or.b32 _r15,_r222,_r14;selp.b32 _r231,1,0,_p52;and.b32 _r232,_r12,31;shl.b32 _r233,_r231,_r232;or.b32 _r16,_r233,_r15;
-not.pred _p60,_p473;@_p60 bra _L14;add.s64 _d142,_d105,520;or.b64 _d143,_d9,4294967296;st.relaxed.gpu.global.u64 [_d142],_d143;bra.uni _L14;_L12: setp.eq.b32 _p62,_r1080,0;mov.pred _p474,_p23;
-@_p62 bra _L11;mov.b32 _r1081,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r370,_r368,8;prmt.b32 _r371,_r19,0,0x123U;shr.u32 _r372,_r371,8;cvt.u64.u32 _d199,_r372;shl.b64 _d200,_d199,32;
-cvt.u64.u32 _d201,_r370;or.b64 _d198,_d200,_d201;st.mmio.relaxed.sys.global.u64 [_d12],_d198;_L27: sub.s32 _r374,_r1087,_r22;mul.wide.u32 _d204,_r374,8;not.b64 _d205,_d204;
-mov.u32 _r373,%%lanemask_lt; shr.u32 _r373,_r373,31;cvt.u64.u32 _d206,_r373;or.b64 _d203,_d206,_d205;atom.release.gpu.global.add.u64 _d202,[_d145],_d203;_L28: add.s32 _r1081,_r17,1;
-setp.eq.b32 _p114,_r17,_r8;mov.pred _p474,_p25;@_p114 bra _L11;_L24: .pragma "nounroll";mov.b32 _r17,_r1081;and.b32 _r245,_r17,31;shr.u32 _r246,_r1080,_r245;and.b32 _r247,_r246,1;
-setp.ne.b32 _p63,_r247,0;not.pred _p64,_p63;@_p64 bra _L28;mul.wide.u32 _d146,_r17,640;add.s64 _d145,_d5,_d146;ld.relaxed.gpu.global.u64 _d144,[_d145];and.b64 _d147,_d144,4294967288;
-setp.ne.b64 _p65,_d147,0;@_p65 bra _L29;bra.uni _L28;_L29: ld.b64 _d10,[_d145+136];ld.v2.b64 {_d11,_d12},[_d145+144];ld.v4.b32 {_r18,_r19,_r20,_r248},[_d145+160];mov.b64 _d149,2;
+mov.u32 _r160,%%ntid.z;mul.lo.s32 _r2,_r162,_r160;@_p6 bra _L0;bra.uni _L1;_L0: and.b32 _r164,_r1,-128;sub.s32 _r165,_r2,_r164;min.u32 _r1064,_r165,128;and.b32 _r166,_r1064,31;setp.eq.b32 _p7,_r166,0;
+and.b32 _r167,_r1064,224;add.s32 _r168,_r167,32;selp.b32 _r1062,_r1064,_r168,_p7;shr.u32 _r169,_r1,7;sub.s32 _r1063,15,_r169;and.b32 _r1060,_r1,127;mov.u32 _r163,%4;shl.b32 _r170,_r169,3;
+add.s32 _r1061,_r170,_r163;bra.uni _L2;_L1: mov.b32 _r171,1;mov.b32 _r1062,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r171,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r1064,_r1062,_r1062,vote; @!part barrier.red.popc.u32 _r1064,0,vote; }setp.eq.b32 _p8,_r1064,_r2;mov.b32 _r1060,_r1;@_p8 bra _L3;mov.b32 _r173,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r171,0; vote.sync.ballot.b32 _r172,vote,_r173; }mov.u32 _r174,%%lanemask_lt;and.b32 _r175,_r174,_r172;popc.b32 _r1060,_r175;setp.eq.b32 _p9,_r2,0;@_p9 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r178,0;mov.b32 _r1058,_r178;mov.b32 _r1059,_r178;_L4: .pragma "nounroll";setp.eq.b32 _p10,_r3,_r1059;selp.b32 _r177,1,0,_p10;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r178,0;@part barrier.red.popc.u32 _r176,_r178,_r178,vote; @!part barrier.red.popc.u32 _r176,0,vote; }setp.lt.u32 _p11,_r1059,_r3;
+selp.b32 _r179,_r176,0,_p11;add.s32 _r1060,_r179,_r1060;add.s32 _r1059,_r1059,1;add.s32 _r1058,_r1058,32;setp.lt.u32 _p12,_r1058,_r2;@_p12 bra _L4;_L3: mov.u32 _r1061,%4;mov.b32 _r1063,_r1062;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r1062,0; @part barrier.sync _r1063,_r1062; @!part barrier.sync 0; }shr.u64 _d69,_d1,59;setp.ne.b64 _p13,_d69,7;setp.ne.b64 _p14,_d69,0;selp.b32 _r180,11,1,_p14;
+selp.b32 _r1114,_r180,1,_p13;and.b64 _d70,_d1,-72057594037927936;setp.ne.b64 _p15,_d70,4323455642275676160;setp.eq.b64 _p16,_d73,0;or.pred _p17,_p15,_p16;@_p17 bra _L5;
+ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];shr.u64 _d77,_d75,41;cvt.u32.u64 _r183,_d77;cvt.u32.u64 _r184,_d1;
+setp.ne.b32 _p18,_r183,_r184;selp.b32 _r1114,2,26,_p18;selp.b32 _r182,1,0,_p18;{ .reg .pred vote,part; setp.ne.u32 vote,_r182,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r181,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r181,0,vote; }setp.eq.b32 _p19,_r181,0;setp.ne.b32 _p468,_r1060,0;setp.eq.b32 _p469,_r1060,0;@_p19 bra _L6;
+@_p468 bra _L7;mov.b32 _r185,2;st.shared.u32 [_r1061],_r185;_L7: selp.b32 _r187,1,0,_p469;{ .reg .pred vote,part; setp.ne.u32 vote,_r187,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r186,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r186,0,vote; }ld.shared.u32 _r188,[_r1061];
+{ .reg .pred part; setp.ne.u32 part,_r1062,0; @part barrier.sync _r1063,_r1062; @!part barrier.sync 0; }setp.gt.u32 _p20,_r188,25;selp.b32 _r1114,24,_r188,_p20;_L6: setp.ne.b32 _p21,_r1114,26;
+@_p21 bra _L5;add.s64 _d79,_d72,137438945264;shr.u64 _d80,_d79,5;cvt.u32.u64 _r4,_d80;mov.u64 _d78,%%globaltimer;setp.eq.b32 _p22,_r4,0;mov.b32 _r189,26;mov.b32 _r1114,_r189;@_p22 bra _L8;
+mov.b64 _d68,%3;add.s64 _d2,_d71,8208;not.b64 _d81,_d68;min.u64 _d82,_d78,_d81;add.s64 _d3,_d82,_d68;mov.pred _p23,0;mov.b32 _r5,0;mov.pred _p1,_p23;mov.pred _p2,_p23;bra.uni _L9;_L10:
+setp.lt.u32 _p465,_r5,_r4;mov.b32 _r1114,_r189;@_p465 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r6,_r5,_r1060;setp.ge.u32 _p24,_r6,_r4;mov.pred _p474,_p23;@_p24 bra _L11;
+mul.wide.u32 _d88,_r6,32;add.s64 _d89,_d2,_d88;ld.v2.b64 {_d85,_d4},[_d89];ld.relaxed.gpu.global.v2.u64 {_d83,_d84},[_d85];add.s64 _d87,_d85,16;ld.relaxed.gpu.global.v2.u64 {_d5,_d86},[_d87];
+shr.u64 _d90,_d86,41;cvt.u32.u64 _r190,_d90;cvt.u32.u64 _r191,_d4;setp.ne.b32 _p26,_r190,_r191;mov.pred _p25,-1;mov.pred _p474,_p25;@_p26 bra _L11;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d86; }
+and.b32 _r192,_r7,32;setp.ne.b32 _p27,_r192,0;shr.u64 _d91,_d4,48;cvt.u32.u64 _r193,_d91;and.b32 _r8,_r193,255;mov.b32 _r1066,-1;@_p27 bra _L12;ld.b32 _r9,[_d5+248];mov.b32 _r1066,0;
+mov.b32 _r1065,_r1066;bra.uni _L13;_L14: selp.b32 _r238,1,0,_p60;and.b32 _r239,_r13,31;shl.b32 _r240,_r238,_r239;or.b32 _r1066,_r240,_r16;add.s32 _r1065,_r1065,4;setp.le.u32 _p61,_r1065,_r8;
+@_p61 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";setp.ne.b32 _p28,_r9,0;min.u32 _r10,_r8,_r1065;mul.wide.u32 _d108,_r10,640;add.s64 _d93,_d5,_d108;ld.relaxed.gpu.global.u64 _d92,[_d93];
+add.s64 _d95,_d93,384;ld.relaxed.gpu.global.u64 _d94,[_d95];add.s32 _r194,_r1065,1;min.u32 _r11,_r8,_r194;mul.wide.u32 _d109,_r11,640;add.s64 _d97,_d5,_d109;ld.relaxed.gpu.global.u64 _d96,[_d97];
+add.s64 _d99,_d97,384;ld.relaxed.gpu.global.u64 _d98,[_d99];add.s32 _r195,_r1065,2;min.u32 _r12,_r8,_r195;mul.wide.u32 _d110,_r12,640;add.s64 _d101,_d5,_d110;ld.relaxed.gpu.global.u64 _d100,[_d101];
+add.s64 _d103,_d101,384;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s32 _r196,_r1065,3;min.u32 _r13,_r8,_r196;mul.wide.u32 _d111,_r13,640;add.s64 _d105,_d5,_d111;
+ld.relaxed.gpu.global.u64 _d104,[_d105];add.s64 _d107,_d105,384;ld.relaxed.gpu.global.u64 _d106,[_d107];shr.u64 _d6,_d92,32;{ .reg .b32 tmp; mov.b64 {tmp,_r197},_d92; }
+setp.lt.u64 _p29,_d94,4294967296;cvt.u32.u64 _r198,_d94;sub.s32 _r199,_r198,_r197;setp.gt.s32 _p30,_r199,-1;and.pred _p470,_p29,_p30;and.pred _p31,_p28,_p470;@_p31 bra _L15;bra.uni _L16;_L15:
+add.s64 _d113,_d93,512;ld.relaxed.gpu.global.u64 _d112,[_d113];cvt.u32.u64 _r201,_d112;shr.u64 _d115,_d112,32;{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d112; }setp.eq.b64 _p32,_d115,_d6;
+sub.s32 _r203,_r202,_r201;add.s64 _d114,_d93,548;ld.relaxed.gpu.global.u32 _r200,[_d114];setp.eq.b32 _p33,_r200,0;selp.b64 _d116,252,248,_p33;add.s64 _d117,_d93,_d116;ld.b32 _r204,[_d117];
+setp.ge.u32 _p34,_r203,_r204;and.pred _p470,_p32,_p34;_L16: @_p470 bra _L17;bra.uni _L18;_L17: add.s64 _d118,_d93,520;or.b64 _d119,_d6,4294967296;st.relaxed.gpu.global.u64 [_d118],_d119;_L18:
+setp.eq.b32 _p35,_r9,0;shr.u64 _d7,_d96,32;{ .reg .b32 tmp; mov.b64 {tmp,_r208},_d96; }setp.gt.u64 _p37,_d98,4294967295;cvt.u32.u64 _r209,_d98;sub.s32 _r210,_r209,_r208;setp.lt.s32 _p38,_r210,0;
+or.pred _p39,_p37,_p38;or.pred _p40,_p35,_p39;not.pred _p471,_p39;@_p40 bra _L19;add.s64 _d121,_d97,512;ld.relaxed.gpu.global.u64 _d120,[_d121];cvt.u32.u64 _r212,_d120;shr.u64 _d123,_d120,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r213},_d120; }setp.eq.b64 _p41,_d123,_d7;sub.s32 _r214,_r213,_r212;add.s64 _d122,_d97,548;ld.relaxed.gpu.global.u32 _r211,[_d122];setp.eq.b32 _p42,_r211,0;
+selp.b64 _d124,252,248,_p42;add.s64 _d125,_d97,_d124;ld.b32 _r215,[_d125];setp.ge.u32 _p43,_r214,_r215;and.pred _p471,_p41,_p43;_L19: not.pred _p44,_p471;@_p44 bra _L20;add.s64 _d126,_d97,520;
+or.b64 _d127,_d7,4294967296;st.relaxed.gpu.global.u64 [_d126],_d127;_L20: shr.u64 _d8,_d100,32;{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d100; }setp.gt.u64 _p45,_d102,4294967295;cvt.u32.u64 _r220,_d102;
+sub.s32 _r221,_r220,_r219;setp.lt.s32 _p46,_r221,0;or.pred _p47,_p45,_p46;or.pred _p48,_p35,_p47;not.pred _p472,_p47;@_p48 bra _L21;add.s64 _d129,_d101,512;ld.relaxed.gpu.global.u64 _d128,[_d129];
+cvt.u32.u64 _r223,_d128;shr.u64 _d131,_d128,32;{ .reg .b32 tmp; mov.b64 {tmp,_r224},_d128; }setp.eq.b64 _p49,_d131,_d8;sub.s32 _r225,_r224,_r223;add.s64 _d130,_d101,548;
+ld.relaxed.gpu.global.u32 _r222,[_d130];setp.eq.b32 _p50,_r222,0;selp.b64 _d132,252,248,_p50;add.s64 _d133,_d101,_d132;ld.b32 _r226,[_d133];setp.ge.u32 _p51,_r225,_r226;and.pred _p472,_p49,_p51;_L21:
+not.pred _p52,_p472;@_p52 bra _L22;add.s64 _d134,_d101,520;or.b64 _d135,_d8,4294967296;st.relaxed.gpu.global.u64 [_d134],_d135;_L22: shr.u64 _d9,_d104,32;{ .reg .b32 tmp; mov.b64 {tmp,_r230},_d104; }
+setp.gt.u64 _p53,_d106,4294967295;cvt.u32.u64 _r231,_d106;sub.s32 _r232,_r231,_r230;setp.lt.s32 _p54,_r232,0;or.pred _p55,_p53,_p54;or.pred _p56,_p35,_p55;not.pred _p473,_p55;@_p56 bra _L23;
+add.s64 _d137,_d105,512;ld.relaxed.gpu.global.u64 _d136,[_d137];cvt.u32.u64 _r234,_d136;shr.u64 _d139,_d136,32;{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d136; }setp.eq.b64 _p57,_d139,_d9;
+sub.s32 _r236,_r235,_r234;add.s64 _d138,_d105,548;ld.relaxed.gpu.global.u32 _r233,[_d138];setp.eq.b32 _p58,_r233,0;selp.b64 _d140,252,248,_p58;add.s64 _d141,_d105,_d140;ld.b32 _r237,[_d141];
+setp.ge.u32 _p59,_r236,_r237;and.pred _p473,_p57,_p59;_L23: not.pred _p36,_p470;selp.b32 _r205,1,0,_p36;and.b32 _r206,_r10,31;shl.b32 _r207,_r205,_r206;or.b32 _r14,_r207,_r1066;
+selp.b32 _r216,1,0,_p44;and.b32 _r217,_r11,31;shl.b32 _r218,_r216,_r217;or.b32 _r15,_r218,_r14;selp.b32 _r227,1,0,_p52;and.b32 _r228,_r12,31;shl.b32 _r229,_r227,_r228;or.b32 _r16,_r229,_r15;
+not.pred _p60,_p473;@_p60 bra _L14;add.s64 _d142,_d105,520;or.b64 _d143,_d9,4294967296;st.relaxed.gpu.global.u64 [_d142],_d143;bra.uni _L14;_L12: setp.eq.b32 _p62,_r1066,0;mov.pred _p474,_p23;
+@_p62 bra _L11;mov.b32 _r1067,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r366,_r364,8;prmt.b32 _r367,_r19,0,0x123U;shr.u32 _r368,_r367,8;cvt.u64.u32 _d199,_r368;shl.b64 _d200,_d199,32;
+cvt.u64.u32 _d201,_r366;or.b64 _d198,_d200,_d201;st.mmio.relaxed.sys.global.u64 [_d12],_d198;_L27: sub.s32 _r370,_r1073,_r22;mul.wide.u32 _d204,_r370,8;not.b64 _d205,_d204;
+mov.u32 _r369,%%lanemask_lt; shr.u32 _r369,_r369,31;cvt.u64.u32 _d206,_r369;or.b64 _d203,_d206,_d205;atom.release.gpu.global.add.u64 _d202,[_d145],_d203;_L28: add.s32 _r1067,_r17,1;
+setp.eq.b32 _p114,_r17,_r8;mov.pred _p474,_p25;@_p114 bra _L11;_L24: .pragma "nounroll";mov.b32 _r17,_r1067;and.b32 _r241,_r17,31;shr.u32 _r242,_r1066,_r241;and.b32 _r243,_r242,1;
+setp.ne.b32 _p63,_r243,0;not.pred _p64,_p63;@_p64 bra _L28;mul.wide.u32 _d146,_r17,640;add.s64 _d145,_d5,_d146;ld.relaxed.gpu.global.u64 _d144,[_d145];and.b64 _d147,_d144,4294967288;
+setp.ne.b64 _p65,_d147,0;@_p65 bra _L29;bra.uni _L28;_L29: ld.b64 _d10,[_d145+136];ld.v2.b64 {_d11,_d12},[_d145+144];ld.v4.b32 {_r18,_r19,_r20,_r244},[_d145+160];mov.b64 _d149,2;
 atom.release.gpu.global.or.b64 _d148,[_d145],_d149;and.b64 _d150,_d148,2;setp.ne.b64 _p66,_d150,0;@_p66 bra _L28;and.b64 _d151,_d148,1;setp.ne.b64 _p67,_d151,0;not.pred _p68,_p67;@_p68 bra _L30;
 mov.u64 _d614,%%globaltimer;ld.relaxed.gpu.global.u64 _d152,[_d145];and.b64 _d153,_d152,1;setp.ne.b64 _p69,_d153,0;not.pred _p70,_p69;@_p70 bra _L30;bra.uni _L31;_L30: mov.b64 _d166,3;
-atom.acquire.gpu.global.xor.b64 _d165,[_d145],_d166;{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d165; }cvt.u32.u64 _r250,_d165;shr.u32 _r251,_r250,3;sub.s32 _r22,_r21,_r251;shr.u64 _d167,_d165,2;
-and.b64 _d168,_d167,1;setp.ne.b64 _p78,_d168,0;setp.eq.b32 _p79,_r251,0;or.pred _p80,_p78,_p79;mov.b32 _r1087,_r22;@_p80 bra _L32;bra.uni _L33;_L32: setp.eq.b32 _p111,_r1087,_r22;@_p111 bra _L27;
-and.b32 _r41,_r20,1;setp.eq.b32 _p112,_r41,0;@_p112 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.lt.s32 _p110,_r1085,0;@_p110 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";
-add.s32 _r23,_r18,-1;and.b32 _r252,_r1087,_r23;shr.u32 _r253,_r252,5;mul.wide.u32 _d185,_r253,8;add.s64 _d170,_d10,_d185;ld.relaxed.gpu.global.u64 _d169,[_d170];add.s32 _r254,_r1087,32;
-and.b32 _r255,_r254,_r23;shr.u32 _r256,_r255,5;mul.wide.u32 _d186,_r256,8;add.s64 _d172,_d10,_d186;ld.relaxed.gpu.global.u64 _d171,[_d172];add.s32 _r257,_r1087,64;and.b32 _r258,_r257,_r23;
-shr.u32 _r259,_r258,5;mul.wide.u32 _d187,_r259,8;add.s64 _d174,_d10,_d187;ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r260,_r1087,96;and.b32 _r261,_r260,_r23;shr.u32 _r262,_r261,5;
-mul.wide.u32 _d188,_r262,8;add.s64 _d176,_d10,_d188;ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r263,_r1087,128;and.b32 _r264,_r263,_r23;shr.u32 _r265,_r264,5;mul.wide.u32 _d189,_r265,8;
-add.s64 _d178,_d10,_d189;ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r266,_r1087,160;and.b32 _r267,_r266,_r23;shr.u32 _r268,_r267,5;mul.wide.u32 _d190,_r268,8;add.s64 _d180,_d10,_d190;
-ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r269,_r1087,192;and.b32 _r270,_r269,_r23;shr.u32 _r271,_r270,5;mul.wide.u32 _d191,_r271,8;add.s64 _d182,_d10,_d191;
-ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r272,_r1087,224;and.b32 _r273,_r272,_r23;shr.u32 _r274,_r273,5;mul.wide.u32 _d192,_r274,8;add.s64 _d184,_d10,_d192;
-ld.relaxed.gpu.global.u64 _d183,[_d184];cvt.u32.u64 _r275,_d169;max.u32 _r31,_r18,32;and.b32 _r276,_r1087,_r31;setp.ne.b32 _p81,_r276,0;selp.b32 _r277,-1,0,_p81;xor.b32 _r278,_r275,_r277;
-and.b32 _r279,_r1087,31;shr.u32 _r280,_r278,_r279;not.b32 _r32,_r280;setp.eq.b32 _p82,_r32,0;mov.b32 _r1083,32;@_p82 bra _L38;add.s32 _r281,_r32,-1;not.b32 _r282,_r32;and.b32 _r283,_r282,_r281;
-popc.b32 _r1083,_r283;_L38: and.b32 _r30,_r1087,-32;add.s32 _r1087,_r1083,_r1087;sub.s32 _r284,_r1087,_r30;add.s32 _r285,_r284,-32;setp.lt.s32 _p83,_r285,0;@_p83 bra _L39;cvt.u32.u64 _r286,_d171;
-and.b32 _r287,_r1087,_r31;setp.ne.b32 _p84,_r287,0;selp.b32 _r288,-1,0,_p84;xor.b32 _r289,_r286,_r288;and.b32 _r290,_r1087,31;shr.u32 _r291,_r289,_r290;not.b32 _r34,_r291;setp.eq.b32 _p85,_r34,0;
-mov.b32 _r1086,32;@_p85 bra _L40;add.s32 _r292,_r34,-1;not.b32 _r293,_r34;and.b32 _r294,_r293,_r292;popc.b32 _r1086,_r294;_L40: add.s32 _r1087,_r1086,_r1087;_L39: sub.s32 _r295,_r1087,_r30;
-add.s32 _r296,_r295,-64;setp.lt.s32 _p86,_r296,0;@_p86 bra _L41;cvt.u32.u64 _r24,_d173;and.b32 _r297,_r1087,_r31;setp.ne.b32 _p87,_r297,0;selp.b32 _r298,-1,0,_p87;xor.b32 _r299,_r24,_r298;
-and.b32 _r300,_r1087,31;shr.u32 _r301,_r299,_r300;not.b32 _r35,_r301;setp.eq.b32 _p88,_r35,0;mov.b32 _r1088,32;@_p88 bra _L42;add.s32 _r302,_r35,-1;not.b32 _r303,_r35;and.b32 _r304,_r303,_r302;
-popc.b32 _r1088,_r304;_L42: add.s32 _r1087,_r1088,_r1087;_L41: sub.s32 _r305,_r1087,_r30;add.s32 _r306,_r305,-96;setp.lt.s32 _p89,_r306,0;@_p89 bra _L43;cvt.u32.u64 _r25,_d175;
-and.b32 _r307,_r1087,_r31;setp.ne.b32 _p90,_r307,0;selp.b32 _r308,-1,0,_p90;xor.b32 _r309,_r25,_r308;and.b32 _r310,_r1087,31;shr.u32 _r311,_r309,_r310;not.b32 _r36,_r311;setp.eq.b32 _p91,_r36,0;
-mov.b32 _r1089,32;@_p91 bra _L44;add.s32 _r312,_r36,-1;not.b32 _r313,_r36;and.b32 _r314,_r313,_r312;popc.b32 _r1089,_r314;_L44: add.s32 _r1087,_r1089,_r1087;_L43: sub.s32 _r315,_r1087,_r30;
-add.s32 _r316,_r315,-128;setp.lt.s32 _p92,_r316,0;@_p92 bra _L45;cvt.u32.u64 _r26,_d177;and.b32 _r317,_r1087,_r31;setp.ne.b32 _p93,_r317,0;selp.b32 _r318,-1,0,_p93;xor.b32 _r319,_r26,_r318;
-and.b32 _r320,_r1087,31;shr.u32 _r321,_r319,_r320;not.b32 _r37,_r321;setp.eq.b32 _p94,_r37,0;mov.b32 _r1090,32;@_p94 bra _L46;add.s32 _r322,_r37,-1;not.b32 _r323,_r37;and.b32 _r324,_r323,_r322;
-popc.b32 _r1090,_r324;_L46: add.s32 _r1087,_r1090,_r1087;_L45: sub.s32 _r325,_r1087,_r30;add.s32 _r326,_r325,-160;setp.lt.s32 _p95,_r326,0;@_p95 bra _L47;cvt.u32.u64 _r27,_d179;
-and.b32 _r327,_r1087,_r31;setp.ne.b32 _p96,_r327,0;selp.b32 _r328,-1,0,_p96;xor.b32 _r329,_r27,_r328;and.b32 _r330,_r1087,31;shr.u32 _r331,_r329,_r330;not.b32 _r38,_r331;setp.eq.b32 _p97,_r38,0;
-mov.b32 _r1091,32;@_p97 bra _L48;add.s32 _r332,_r38,-1;not.b32 _r333,_r38;and.b32 _r334,_r333,_r332;popc.b32 _r1091,_r334;_L48: add.s32 _r1087,_r1091,_r1087;_L47: sub.s32 _r335,_r1087,_r30;
-add.s32 _r336,_r335,-192;setp.lt.s32 _p98,_r336,0;@_p98 bra _L49;cvt.u32.u64 _r28,_d181;and.b32 _r337,_r1087,_r31;setp.ne.b32 _p99,_r337,0;selp.b32 _r338,-1,0,_p99;xor.b32 _r339,_r28,_r338;
-and.b32 _r340,_r1087,31;shr.u32 _r341,_r339,_r340;not.b32 _r39,_r341;setp.eq.b32 _p100,_r39,0;mov.b32 _r1092,32;@_p100 bra _L50;add.s32 _r342,_r39,-1;not.b32 _r343,_r39;and.b32 _r344,_r343,_r342;
-popc.b32 _r1092,_r344;_L50: add.s32 _r1087,_r1092,_r1087;_L49: sub.s32 _r345,_r1087,_r30;add.s32 _r346,_r345,-224;setp.lt.s32 _p101,_r346,0;@_p101 bra _L51;cvt.u32.u64 _r29,_d183;
-and.b32 _r347,_r1087,_r31;setp.ne.b32 _p102,_r347,0;selp.b32 _r348,-1,0,_p102;xor.b32 _r349,_r29,_r348;and.b32 _r350,_r1087,31;shr.u32 _r351,_r349,_r350;not.b32 _r40,_r351;setp.eq.b32 _p103,_r40,0;
-mov.b32 _r1093,32;@_p103 bra _L52;add.s32 _r352,_r40,-1;not.b32 _r353,_r40;and.b32 _r354,_r353,_r352;popc.b32 _r1093,_r354;_L52: add.s32 _r1087,_r1093,_r1087;_L51: add.s32 _r355,_r30,256;
-setp.ne.b32 _p104,_r1087,_r355;sub.s32 _r1085,_r1087,_r21;setp.lt.s32 _p105,_r1085,0;and.pred _p106,_p104,_p105;@_p106 bra _L53;bra.uni _L37;_L53: and.b32 _r356,_r1087,31;or.b32 _r357,_r356,32;
-mov.b64 _d196,1;shl.b64 _d195,_d196,_r357;and.b32 _r358,_r1087,_r23;shr.u32 _r359,_r358,5;mul.wide.u32 _d197,_r359,8;add.s64 _d194,_d10,_d197;atom.relaxed.gpu.global.or.b64 _d193,[_d194],_d195;
-and.b32 _r360,_r1087,_r31;setp.ne.b32 _p107,_r360,0;cvt.u32.u64 _r361,_d193;selp.b32 _r362,-1,0,_p107;xor.b32 _r363,_r361,_r362;shr.u32 _r364,_r363,_r356;not.b32 _r33,_r364;setp.eq.b32 _p108,_r33,0;
-mov.b32 _r1084,32;@_p108 bra _L54;add.s32 _r365,_r33,-1;not.b32 _r366,_r33;and.b32 _r367,_r366,_r365;popc.b32 _r1084,_r367;_L54: setp.eq.b32 _p109,_r1084,0;@_p109 bra _L32;
-add.s32 _r1087,_r1084,_r1087;sub.s32 _r1085,_r1087,_r21;bra.uni _L37;_L31: mov.b32 _r1082,0;bra.uni _L55;_L56: ld.relaxed.gpu.global.u64 _d159,[_d145];and.b64 _d160,_d159,1;setp.ne.b64 _p74,_d160,0;
+atom.acquire.gpu.global.xor.b64 _d165,[_d145],_d166;{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d165; }cvt.u32.u64 _r246,_d165;shr.u32 _r247,_r246,3;sub.s32 _r22,_r21,_r247;shr.u64 _d167,_d165,2;
+and.b64 _d168,_d167,1;setp.ne.b64 _p78,_d168,0;setp.eq.b32 _p79,_r247,0;or.pred _p80,_p78,_p79;mov.b32 _r1073,_r22;@_p80 bra _L32;bra.uni _L33;_L32: setp.eq.b32 _p111,_r1073,_r22;@_p111 bra _L27;
+and.b32 _r41,_r20,1;setp.eq.b32 _p112,_r41,0;@_p112 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.lt.s32 _p110,_r1071,0;@_p110 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";
+add.s32 _r23,_r18,-1;and.b32 _r248,_r1073,_r23;shr.u32 _r249,_r248,5;mul.wide.u32 _d185,_r249,8;add.s64 _d170,_d10,_d185;ld.relaxed.gpu.global.u64 _d169,[_d170];add.s32 _r250,_r1073,32;
+and.b32 _r251,_r250,_r23;shr.u32 _r252,_r251,5;mul.wide.u32 _d186,_r252,8;add.s64 _d172,_d10,_d186;ld.relaxed.gpu.global.u64 _d171,[_d172];add.s32 _r253,_r1073,64;and.b32 _r254,_r253,_r23;
+shr.u32 _r255,_r254,5;mul.wide.u32 _d187,_r255,8;add.s64 _d174,_d10,_d187;ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r256,_r1073,96;and.b32 _r257,_r256,_r23;shr.u32 _r258,_r257,5;
+mul.wide.u32 _d188,_r258,8;add.s64 _d176,_d10,_d188;ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r259,_r1073,128;and.b32 _r260,_r259,_r23;shr.u32 _r261,_r260,5;mul.wide.u32 _d189,_r261,8;
+add.s64 _d178,_d10,_d189;ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r262,_r1073,160;and.b32 _r263,_r262,_r23;shr.u32 _r264,_r263,5;mul.wide.u32 _d190,_r264,8;add.s64 _d180,_d10,_d190;
+ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r265,_r1073,192;and.b32 _r266,_r265,_r23;shr.u32 _r267,_r266,5;mul.wide.u32 _d191,_r267,8;add.s64 _d182,_d10,_d191;
+ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r268,_r1073,224;and.b32 _r269,_r268,_r23;shr.u32 _r270,_r269,5;mul.wide.u32 _d192,_r270,8;add.s64 _d184,_d10,_d192;
+ld.relaxed.gpu.global.u64 _d183,[_d184];cvt.u32.u64 _r271,_d169;max.u32 _r31,_r18,32;and.b32 _r272,_r1073,_r31;setp.ne.b32 _p81,_r272,0;selp.b32 _r273,-1,0,_p81;xor.b32 _r274,_r271,_r273;
+and.b32 _r275,_r1073,31;shr.u32 _r276,_r274,_r275;not.b32 _r32,_r276;setp.eq.b32 _p82,_r32,0;mov.b32 _r1069,32;@_p82 bra _L38;add.s32 _r277,_r32,-1;not.b32 _r278,_r32;and.b32 _r279,_r278,_r277;
+popc.b32 _r1069,_r279;_L38: and.b32 _r30,_r1073,-32;add.s32 _r1073,_r1069,_r1073;sub.s32 _r280,_r1073,_r30;add.s32 _r281,_r280,-32;setp.lt.s32 _p83,_r281,0;@_p83 bra _L39;cvt.u32.u64 _r282,_d171;
+and.b32 _r283,_r1073,_r31;setp.ne.b32 _p84,_r283,0;selp.b32 _r284,-1,0,_p84;xor.b32 _r285,_r282,_r284;and.b32 _r286,_r1073,31;shr.u32 _r287,_r285,_r286;not.b32 _r34,_r287;setp.eq.b32 _p85,_r34,0;
+mov.b32 _r1072,32;@_p85 bra _L40;add.s32 _r288,_r34,-1;not.b32 _r289,_r34;and.b32 _r290,_r289,_r288;popc.b32 _r1072,_r290;_L40: add.s32 _r1073,_r1072,_r1073;_L39: sub.s32 _r291,_r1073,_r30;
+add.s32 _r292,_r291,-64;setp.lt.s32 _p86,_r292,0;@_p86 bra _L41;cvt.u32.u64 _r24,_d173;and.b32 _r293,_r1073,_r31;setp.ne.b32 _p87,_r293,0;selp.b32 _r294,-1,0,_p87;xor.b32 _r295,_r24,_r294;
+and.b32 _r296,_r1073,31;shr.u32 _r297,_r295,_r296;not.b32 _r35,_r297;setp.eq.b32 _p88,_r35,0;mov.b32 _r1074,32;@_p88 bra _L42;add.s32 _r298,_r35,-1;not.b32 _r299,_r35;and.b32 _r300,_r299,_r298;
+popc.b32 _r1074,_r300;_L42: add.s32 _r1073,_r1074,_r1073;_L41: sub.s32 _r301,_r1073,_r30;add.s32 _r302,_r301,-96;setp.lt.s32 _p89,_r302,0;@_p89 bra _L43;cvt.u32.u64 _r25,_d175;
+and.b32 _r303,_r1073,_r31;setp.ne.b32 _p90,_r303,0;selp.b32 _r304,-1,0,_p90;xor.b32 _r305,_r25,_r304;and.b32 _r306,_r1073,31;shr.u32 _r307,_r305,_r306;not.b32 _r36,_r307;setp.eq.b32 _p91,_r36,0;
+mov.b32 _r1075,32;@_p91 bra _L44;add.s32 _r308,_r36,-1;not.b32 _r309,_r36;and.b32 _r310,_r309,_r308;popc.b32 _r1075,_r310;_L44: add.s32 _r1073,_r1075,_r1073;_L43: sub.s32 _r311,_r1073,_r30;
+add.s32 _r312,_r311,-128;setp.lt.s32 _p92,_r312,0;@_p92 bra _L45;cvt.u32.u64 _r26,_d177;and.b32 _r313,_r1073,_r31;setp.ne.b32 _p93,_r313,0;selp.b32 _r314,-1,0,_p93;xor.b32 _r315,_r26,_r314;
+and.b32 _r316,_r1073,31;shr.u32 _r317,_r315,_r316;not.b32 _r37,_r317;setp.eq.b32 _p94,_r37,0;mov.b32 _r1076,32;@_p94 bra _L46;add.s32 _r318,_r37,-1;not.b32 _r319,_r37;and.b32 _r320,_r319,_r318;
+popc.b32 _r1076,_r320;_L46: add.s32 _r1073,_r1076,_r1073;_L45: sub.s32 _r321,_r1073,_r30;add.s32 _r322,_r321,-160;setp.lt.s32 _p95,_r322,0;@_p95 bra _L47;cvt.u32.u64 _r27,_d179;
+and.b32 _r323,_r1073,_r31;setp.ne.b32 _p96,_r323,0;selp.b32 _r324,-1,0,_p96;xor.b32 _r325,_r27,_r324;and.b32 _r326,_r1073,31;shr.u32 _r327,_r325,_r326;not.b32 _r38,_r327;setp.eq.b32 _p97,_r38,0;
+mov.b32 _r1077,32;@_p97 bra _L48;add.s32 _r328,_r38,-1;not.b32 _r329,_r38;and.b32 _r330,_r329,_r328;popc.b32 _r1077,_r330;_L48: add.s32 _r1073,_r1077,_r1073;_L47: sub.s32 _r331,_r1073,_r30;
+add.s32 _r332,_r331,-192;setp.lt.s32 _p98,_r332,0;@_p98 bra _L49;cvt.u32.u64 _r28,_d181;and.b32 _r333,_r1073,_r31;setp.ne.b32 _p99,_r333,0;selp.b32 _r334,-1,0,_p99;xor.b32 _r335,_r28,_r334;
+and.b32 _r336,_r1073,31;shr.u32 _r337,_r335,_r336;not.b32 _r39,_r337;setp.eq.b32 _p100,_r39,0;mov.b32 _r1078,32;@_p100 bra _L50;add.s32 _r338,_r39,-1;not.b32 _r339,_r39;and.b32 _r340,_r339,_r338;
+popc.b32 _r1078,_r340;_L50: add.s32 _r1073,_r1078,_r1073;_L49: sub.s32 _r341,_r1073,_r30;add.s32 _r342,_r341,-224;setp.lt.s32 _p101,_r342,0;@_p101 bra _L51;cvt.u32.u64 _r29,_d183;
+and.b32 _r343,_r1073,_r31;setp.ne.b32 _p102,_r343,0;selp.b32 _r344,-1,0,_p102;xor.b32 _r345,_r29,_r344;and.b32 _r346,_r1073,31;shr.u32 _r347,_r345,_r346;not.b32 _r40,_r347;setp.eq.b32 _p103,_r40,0;
+mov.b32 _r1079,32;@_p103 bra _L52;add.s32 _r348,_r40,-1;not.b32 _r349,_r40;and.b32 _r350,_r349,_r348;popc.b32 _r1079,_r350;_L52: add.s32 _r1073,_r1079,_r1073;_L51: add.s32 _r351,_r30,256;
+setp.ne.b32 _p104,_r1073,_r351;sub.s32 _r1071,_r1073,_r21;setp.lt.s32 _p105,_r1071,0;and.pred _p106,_p104,_p105;@_p106 bra _L53;bra.uni _L37;_L53: and.b32 _r352,_r1073,31;or.b32 _r353,_r352,32;
+mov.b64 _d196,1;shl.b64 _d195,_d196,_r353;and.b32 _r354,_r1073,_r23;shr.u32 _r355,_r354,5;mul.wide.u32 _d197,_r355,8;add.s64 _d194,_d10,_d197;atom.relaxed.gpu.global.or.b64 _d193,[_d194],_d195;
+and.b32 _r356,_r1073,_r31;setp.ne.b32 _p107,_r356,0;cvt.u32.u64 _r357,_d193;selp.b32 _r358,-1,0,_p107;xor.b32 _r359,_r357,_r358;shr.u32 _r360,_r359,_r352;not.b32 _r33,_r360;setp.eq.b32 _p108,_r33,0;
+mov.b32 _r1070,32;@_p108 bra _L54;add.s32 _r361,_r33,-1;not.b32 _r362,_r33;and.b32 _r363,_r362,_r361;popc.b32 _r1070,_r363;_L54: setp.eq.b32 _p109,_r1070,0;@_p109 bra _L32;
+add.s32 _r1073,_r1070,_r1073;sub.s32 _r1071,_r1073,_r21;bra.uni _L37;_L31: mov.b32 _r1068,0;bra.uni _L55;_L56: ld.relaxed.gpu.global.u64 _d159,[_d145];and.b64 _d160,_d159,1;setp.ne.b64 _p74,_d160,0;
 not.pred _p75,_p74;@_p75 bra _L30;_L55: .pragma "nounroll";mov.u64 _d13,%%globaltimer;sub.s64 _d14,_d13,_d614;ld.b64 _d154,[_d145+192];ld.b64 _d155,[_d154];shr.u64 _d156,_d155,3;
-setp.le.u64 _p71,_d14,_d156;@_p71 bra _L57;add.s32 _r1082,_r1082,1;setp.eq.b32 _p72,_r1082,8;mov.b64 _d614,_d13;@_p72 bra _L58;_L57: setp.gt.u64 _p73,_d14,32000;@_p73 bra _L59;bra.uni _L56;_L59:
-shr.u64 _d157,_d14,7;min.u64 _d158,_d157,4000;cvt.u32.u64 _r249,_d158;nanosleep.u32 _r249;bra.uni _L56;_L35: fence.acq_rel.sys;_L36: and.b32 _r369,_r1087,65535;prmt.b32 _r368,_r369,0,0x123U;
-st.relaxed.sys.global.u32 [_d11],_r368;setp.eq.b64 _p113,_d12,0;@_p113 bra _L27;@_p112 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58: add.s64 _d161,_d145,384;ld.relaxed.gpu.global.u64 _d615,[_d161];
+setp.le.u64 _p71,_d14,_d156;@_p71 bra _L57;add.s32 _r1068,_r1068,1;setp.eq.b32 _p72,_r1068,8;mov.b64 _d614,_d13;@_p72 bra _L58;_L57: setp.gt.u64 _p73,_d14,32000;@_p73 bra _L59;bra.uni _L56;_L59:
+shr.u64 _d157,_d14,7;min.u64 _d158,_d157,4000;cvt.u32.u64 _r245,_d158;nanosleep.u32 _r245;bra.uni _L56;_L35: fence.acq_rel.sys;_L36: and.b32 _r365,_r1073,65535;prmt.b32 _r364,_r365,0,0x123U;
+st.relaxed.sys.global.u32 [_d11],_r364;setp.eq.b64 _p113,_d12,0;@_p113 bra _L27;@_p112 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58: add.s64 _d161,_d145,384;ld.relaxed.gpu.global.u64 _d615,[_d161];
 _L60: .pragma "nounroll";setp.gt.u64 _p76,_d615,4294967295;@_p76 bra _L61;or.b64 _d162,_d615,25769803776;atom.release.gpu.global.cas.b64 _d15,[_d161],_d615,_d162;setp.ne.b64 _p77,_d15,_d615;
-mov.b64 _d615,_d15;@_p77 bra _L60;_L61: mov.b64 _d164,4;atom.relaxed.gpu.global.or.b64 _d163,[_d145],_d164;bra.uni _L28;_L11: selp.b32 _r376,1,0,_p474;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r376,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r375,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.eq.b32 _p115,_r375,0;
-@_p115 bra _L62;mov.b32 _r42,0;bra.uni _L63;_L64: setp.eq.b32 _p457,_r80,1;selp.b32 _r1060,1,0,_p457;{ .reg .pred vote,part; setp.ne.u32 vote,_r1060,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r1059,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1059,0,vote; }setp.eq.b32 _p458,_r1059,0;selp.b32 _r1128,26,8,_p458;_L65: or.pred _p2,_p2,_p3;
-setp.eq.b32 _p459,_r1128,26;@_p459 bra _L66;bra.uni _L8;_L66: add.s32 _r42,_r42,1;setp.ge.u32 _p460,_r1074,_r42;and.pred _p461,_p474,_p460;selp.b32 _r1062,1,0,_p461;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1062,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r1061,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1061,0,vote; }
-setp.eq.b32 _p462,_r1061,0;@_p462 bra _L62;_L63: .pragma "nounroll";setp.eq.b32 _p116,_r1074,_r42;and.pred _p117,_p474,_p116;selp.b32 _r378,1,0,_p117;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r378,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r377,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r377,0,vote; }setp.eq.b32 _p118,_r377,0;
-@_p118 bra _L66;add.s32 _r381,_r42,_r5;mul.wide.u32 _d213,_r381,32;add.s64 _d214,_d2,_d213;ld.v2.b64 {_d209,_d16},[_d214];ld.relaxed.gpu.global.v2.u64 {_d207,_d208},[_d209];add.s64 _d212,_d209,16;
-ld.relaxed.gpu.global.v2.u64 {_d210,_d211},[_d212];shr.u64 _d215,_d211,41;cvt.u32.u64 _r44,_d215;cvt.u32.u64 _r45,_d16;setp.ne.b32 _p119,_r44,_r45;selp.b32 _r1128,2,26,_p119;selp.b32 _r380,1,0,_p119;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r380,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r379,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r379,0,vote; }setp.eq.b32 _p120,_r379,0;
-@_p120 bra _L67;@_p468 bra _L68;mov.b32 _r382,2;st.shared.u32 [_r1075],_r382;_L68: selp.b32 _r384,1,0,_p469;{ .reg .pred vote,part; setp.ne.u32 vote,_r384,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r383,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r383,0,vote; }ld.shared.u32 _r385,[_r1075];mov.b32 _r387,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r387,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r386,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r386,0,vote; }setp.gt.u32 _p121,_r385,25;
-selp.b32 _r1128,24,_r385,_p121;_L67: setp.eq.b32 _p122,_r1128,26;@_p122 bra _L69;bra.uni _L8;_L69: ld.b32 _r46,[_d210+248];setp.ne.b32 _p123,_r46,0;not.pred _p124,_p1;and.pred _p3,_p123,_p124;
-or.pred _p125,_p123,_p124;mov.b32 _r1128,26;not.pred _p126,_p125;@_p126 bra _L65;{ .reg .b32 tmp; mov.b64 {tmp,_r43},_d211; }shr.u64 _d216,_d16,48;cvt.u32.u64 _r388,_d216;and.b32 _r47,_r388,255;
-@_p469 bra _L70;bra.uni _L71;_L70: mov.b32 _r1109,-1;@_p119 bra _L72;and.b32 _r389,_r43,32;setp.ne.b32 _p127,_r389,0;mov.b32 _r1095,-1;@_p127 bra _L73;mov.b32 _r1095,0;mov.b32 _r1094,_r1095;
-bra.uni _L74;_L75: selp.b32 _r434,1,0,_p159;and.b32 _r435,_r51,31;shl.b32 _r436,_r434,_r435;or.b32 _r1095,_r436,_r54;add.s32 _r1094,_r1094,4;setp.le.u32 _p160,_r1094,_r47;@_p160 bra _L74;bra.uni _L73;
-_L74: .pragma "nounroll";min.u32 _r48,_r47,_r1094;mul.wide.u32 _d233,_r48,640;add.s64 _d218,_d210,_d233;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s64 _d220,_d218,384;
-ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r390,_r1094,1;min.u32 _r49,_r47,_r390;mul.wide.u32 _d234,_r49,640;add.s64 _d222,_d210,_d234;ld.relaxed.gpu.global.u64 _d221,[_d222];
-add.s64 _d224,_d222,384;ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r391,_r1094,2;min.u32 _r50,_r47,_r391;mul.wide.u32 _d235,_r50,640;add.s64 _d226,_d210,_d235;
-ld.relaxed.gpu.global.u64 _d225,[_d226];add.s64 _d228,_d226,384;ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r392,_r1094,3;min.u32 _r51,_r47,_r392;mul.wide.u32 _d236,_r51,640;
-add.s64 _d230,_d210,_d236;ld.relaxed.gpu.global.u64 _d229,[_d230];add.s64 _d232,_d230,384;ld.relaxed.gpu.global.u64 _d231,[_d232];shr.u64 _d17,_d217,32;{ .reg .b32 tmp; mov.b64 {tmp,_r393},_d217; }
-setp.lt.u64 _p128,_d219,4294967296;cvt.u32.u64 _r394,_d219;sub.s32 _r395,_r394,_r393;setp.gt.s32 _p129,_r395,-1;and.pred _p475,_p128,_p129;and.pred _p130,_p123,_p475;@_p130 bra _L76;bra.uni _L77;_L76:
-add.s64 _d238,_d218,512;ld.relaxed.gpu.global.u64 _d237,[_d238];cvt.u32.u64 _r397,_d237;shr.u64 _d240,_d237,32;{ .reg .b32 tmp; mov.b64 {tmp,_r398},_d237; }setp.eq.b64 _p131,_d240,_d17;
-sub.s32 _r399,_r398,_r397;add.s64 _d239,_d218,548;ld.relaxed.gpu.global.u32 _r396,[_d239];setp.eq.b32 _p132,_r396,0;selp.b64 _d241,252,248,_p132;add.s64 _d242,_d218,_d241;ld.b32 _r400,[_d242];
-setp.ge.u32 _p133,_r399,_r400;and.pred _p475,_p131,_p133;_L77: @_p475 bra _L78;bra.uni _L79;_L78: add.s64 _d243,_d218,520;or.b64 _d244,_d17,4294967296;st.relaxed.gpu.global.u64 [_d243],_d244;_L79:
-setp.eq.b32 _p134,_r46,0;shr.u64 _d18,_d221,32;{ .reg .b32 tmp; mov.b64 {tmp,_r404},_d221; }setp.lt.u64 _p136,_d223,4294967296;cvt.u32.u64 _r405,_d223;sub.s32 _r406,_r405,_r404;
-setp.gt.s32 _p137,_r406,-1;and.pred _p476,_p136,_p137;not.pred _p138,_p476;or.pred _p139,_p134,_p138;@_p139 bra _L80;add.s64 _d246,_d222,512;ld.relaxed.gpu.global.u64 _d245,[_d246];
-cvt.u32.u64 _r408,_d245;shr.u64 _d248,_d245,32;{ .reg .b32 tmp; mov.b64 {tmp,_r409},_d245; }setp.eq.b64 _p140,_d248,_d18;sub.s32 _r410,_r409,_r408;add.s64 _d247,_d222,548;
-ld.relaxed.gpu.global.u32 _r407,[_d247];setp.eq.b32 _p141,_r407,0;selp.b64 _d249,252,248,_p141;add.s64 _d250,_d222,_d249;ld.b32 _r411,[_d250];setp.ge.u32 _p142,_r410,_r411;and.pred _p476,_p140,_p142;
-_L80: not.pred _p143,_p476;@_p143 bra _L81;add.s64 _d251,_d222,520;or.b64 _d252,_d18,4294967296;st.relaxed.gpu.global.u64 [_d251],_d252;_L81: shr.u64 _d19,_d225,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r415},_d225; }setp.lt.u64 _p144,_d227,4294967296;cvt.u32.u64 _r416,_d227;sub.s32 _r417,_r416,_r415;setp.gt.s32 _p145,_r417,-1;and.pred _p477,_p144,_p145;
-not.pred _p146,_p477;or.pred _p147,_p134,_p146;@_p147 bra _L82;add.s64 _d254,_d226,512;ld.relaxed.gpu.global.u64 _d253,[_d254];cvt.u32.u64 _r419,_d253;shr.u64 _d256,_d253,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r420},_d253; }setp.eq.b64 _p148,_d256,_d19;sub.s32 _r421,_r420,_r419;add.s64 _d255,_d226,548;ld.relaxed.gpu.global.u32 _r418,[_d255];setp.eq.b32 _p149,_r418,0;
-selp.b64 _d257,252,248,_p149;add.s64 _d258,_d226,_d257;ld.b32 _r422,[_d258];setp.ge.u32 _p150,_r421,_r422;and.pred _p477,_p148,_p150;_L82: not.pred _p151,_p477;@_p151 bra _L83;add.s64 _d259,_d226,520;
-or.b64 _d260,_d19,4294967296;st.relaxed.gpu.global.u64 [_d259],_d260;_L83: shr.u64 _d20,_d229,32;{ .reg .b32 tmp; mov.b64 {tmp,_r426},_d229; }setp.lt.u64 _p152,_d231,4294967296;
-cvt.u32.u64 _r427,_d231;sub.s32 _r428,_r427,_r426;setp.gt.s32 _p153,_r428,-1;and.pred _p478,_p152,_p153;not.pred _p154,_p478;or.pred _p155,_p134,_p154;@_p155 bra _L84;add.s64 _d262,_d230,512;
-ld.relaxed.gpu.global.u64 _d261,[_d262];cvt.u32.u64 _r430,_d261;shr.u64 _d264,_d261,32;{ .reg .b32 tmp; mov.b64 {tmp,_r431},_d261; }setp.eq.b64 _p156,_d264,_d20;sub.s32 _r432,_r431,_r430;
-add.s64 _d263,_d230,548;ld.relaxed.gpu.global.u32 _r429,[_d263];setp.eq.b32 _p157,_r429,0;selp.b64 _d265,252,248,_p157;add.s64 _d266,_d230,_d265;ld.b32 _r433,[_d266];setp.ge.u32 _p158,_r432,_r433;
-and.pred _p478,_p156,_p158;_L84: not.pred _p135,_p475;selp.b32 _r401,1,0,_p135;and.b32 _r402,_r48,31;shl.b32 _r403,_r401,_r402;or.b32 _r52,_r403,_r1095;selp.b32 _r412,1,0,_p143;and.b32 _r413,_r49,31;
-shl.b32 _r414,_r412,_r413;or.b32 _r53,_r414,_r52;selp.b32 _r423,1,0,_p151;and.b32 _r424,_r50,31;shl.b32 _r425,_r423,_r424;or.b32 _r54,_r425,_r53;not.pred _p159,_p478;@_p159 bra _L75;
-add.s64 _d267,_d230,520;or.b64 _d268,_d20,4294967296;st.relaxed.gpu.global.u64 [_d267],_d268;bra.uni _L75;_L73: setp.eq.b32 _p161,_r1095,0;mov.b32 _r1109,0;@_p161 bra _L72;mov.b32 _r1096,0;
-bra.uni _L85;_L86: fence.acq_rel.gpu;_L87: shr.u32 _r562,_r560,8;prmt.b32 _r563,_r57,0,0x123U;shr.u32 _r564,_r563,8;cvt.u64.u32 _d324,_r564;shl.b64 _d325,_d324,32;cvt.u64.u32 _d326,_r562;
-or.b64 _d323,_d325,_d326;st.mmio.relaxed.sys.global.u64 [_d23],_d323;_L88: sub.s32 _r566,_r1102,_r60;mul.wide.u32 _d329,_r566,8;not.b64 _d330,_d329;mov.u32 _r565,%%lanemask_lt; shr.u32 _r565,_r565,31;
-cvt.u64.u32 _d331,_r565;or.b64 _d328,_d331,_d330;atom.release.gpu.global.add.u64 _d327,[_d270],_d328;_L89: add.s32 _r1096,_r55,1;setp.eq.b32 _p213,_r55,_r47;mov.b32 _r1109,_r1095;@_p213 bra _L72;_L85:
-.pragma "nounroll";mov.b32 _r55,_r1096;and.b32 _r437,_r55,31;shr.u32 _r438,_r1095,_r437;and.b32 _r439,_r438,1;setp.ne.b32 _p162,_r439,0;not.pred _p163,_p162;@_p163 bra _L89;
-mul.wide.u32 _d271,_r55,640;add.s64 _d270,_d210,_d271;ld.relaxed.gpu.global.u64 _d269,[_d270];and.b64 _d272,_d269,4294967288;setp.ne.b64 _p164,_d272,0;@_p164 bra _L90;bra.uni _L89;_L90:
-ld.b64 _d21,[_d270+136];ld.v2.b64 {_d22,_d23},[_d270+144];ld.v4.b32 {_r56,_r57,_r58,_r440},[_d270+160];mov.b64 _d274,2;atom.release.gpu.global.or.b64 _d273,[_d270],_d274;and.b64 _d275,_d273,2;
-setp.ne.b64 _p165,_d275,0;@_p165 bra _L89;and.b64 _d276,_d273,1;setp.ne.b64 _p166,_d276,0;not.pred _p167,_p166;@_p167 bra _L91;mov.u64 _d616,%%globaltimer;ld.relaxed.gpu.global.u64 _d277,[_d270];
-and.b64 _d278,_d277,1;setp.ne.b64 _p168,_d278,0;not.pred _p169,_p168;@_p169 bra _L91;bra.uni _L92;_L91: mov.b64 _d291,3;atom.acquire.gpu.global.xor.b64 _d290,[_d270],_d291;
-{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d290; }cvt.u32.u64 _r442,_d290;shr.u32 _r443,_r442,3;sub.s32 _r60,_r59,_r443;shr.u64 _d292,_d290,2;and.b64 _d293,_d292,1;setp.ne.b64 _p177,_d293,0;
-setp.eq.b32 _p178,_r443,0;or.pred _p179,_p177,_p178;mov.b32 _r1102,_r60;@_p179 bra _L93;bra.uni _L94;_L93: setp.eq.b32 _p210,_r1102,_r60;@_p210 bra _L88;and.b32 _r79,_r58,1;setp.eq.b32 _p211,_r79,0;
-@_p211 bra _L95;bra.uni _L96;_L95: fence.acq_rel.gpu;bra.uni _L97;_L98: setp.eq.b32 _p208,_r1099,0;@_p208 bra _L93;add.s32 _r1102,_r1099,_r1102;sub.s32 _r1100,_r1102,_r59;_L99:
-setp.lt.s32 _p209,_r1100,0;@_p209 bra _L94;bra.uni _L93;_L94: .pragma "nounroll";add.s32 _r61,_r56,-1;and.b32 _r444,_r1102,_r61;shr.u32 _r445,_r444,5;mul.wide.u32 _d310,_r445,8;
-add.s64 _d295,_d21,_d310;ld.relaxed.gpu.global.u64 _d294,[_d295];add.s32 _r446,_r1102,32;and.b32 _r447,_r446,_r61;shr.u32 _r448,_r447,5;mul.wide.u32 _d311,_r448,8;add.s64 _d297,_d21,_d311;
-ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r449,_r1102,64;and.b32 _r450,_r449,_r61;shr.u32 _r451,_r450,5;mul.wide.u32 _d312,_r451,8;add.s64 _d299,_d21,_d312;
-ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r452,_r1102,96;and.b32 _r453,_r452,_r61;shr.u32 _r454,_r453,5;mul.wide.u32 _d313,_r454,8;add.s64 _d301,_d21,_d313;
-ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r455,_r1102,128;and.b32 _r456,_r455,_r61;shr.u32 _r457,_r456,5;mul.wide.u32 _d314,_r457,8;add.s64 _d303,_d21,_d314;
-ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r458,_r1102,160;and.b32 _r459,_r458,_r61;shr.u32 _r460,_r459,5;mul.wide.u32 _d315,_r460,8;add.s64 _d305,_d21,_d315;
-ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r461,_r1102,192;and.b32 _r462,_r461,_r61;shr.u32 _r463,_r462,5;mul.wide.u32 _d316,_r463,8;add.s64 _d307,_d21,_d316;
-ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r464,_r1102,224;and.b32 _r465,_r464,_r61;shr.u32 _r466,_r465,5;mul.wide.u32 _d317,_r466,8;add.s64 _d309,_d21,_d317;
-ld.relaxed.gpu.global.u64 _d308,[_d309];cvt.u32.u64 _r467,_d294;max.u32 _r69,_r56,32;and.b32 _r468,_r1102,_r69;setp.ne.b32 _p180,_r468,0;selp.b32 _r469,-1,0,_p180;xor.b32 _r470,_r467,_r469;
-and.b32 _r471,_r1102,31;shr.u32 _r472,_r470,_r471;not.b32 _r70,_r472;setp.eq.b32 _p181,_r70,0;mov.b32 _r1098,32;@_p181 bra _L100;add.s32 _r473,_r70,-1;not.b32 _r474,_r70;and.b32 _r475,_r474,_r473;
-popc.b32 _r1098,_r475;_L100: and.b32 _r68,_r1102,-32;add.s32 _r1102,_r1098,_r1102;sub.s32 _r476,_r1102,_r68;add.s32 _r477,_r476,-32;setp.lt.s32 _p182,_r477,0;@_p182 bra _L101;cvt.u32.u64 _r478,_d296;
-and.b32 _r479,_r1102,_r69;setp.ne.b32 _p183,_r479,0;selp.b32 _r480,-1,0,_p183;xor.b32 _r481,_r478,_r480;and.b32 _r482,_r1102,31;shr.u32 _r483,_r481,_r482;not.b32 _r72,_r483;setp.eq.b32 _p184,_r72,0;
-mov.b32 _r1101,32;@_p184 bra _L102;add.s32 _r484,_r72,-1;not.b32 _r485,_r72;and.b32 _r486,_r485,_r484;popc.b32 _r1101,_r486;_L102: add.s32 _r1102,_r1101,_r1102;_L101: sub.s32 _r487,_r1102,_r68;
-add.s32 _r488,_r487,-64;setp.lt.s32 _p185,_r488,0;@_p185 bra _L103;cvt.u32.u64 _r62,_d298;and.b32 _r489,_r1102,_r69;setp.ne.b32 _p186,_r489,0;selp.b32 _r490,-1,0,_p186;xor.b32 _r491,_r62,_r490;
-and.b32 _r492,_r1102,31;shr.u32 _r493,_r491,_r492;not.b32 _r73,_r493;setp.eq.b32 _p187,_r73,0;mov.b32 _r1103,32;@_p187 bra _L104;add.s32 _r494,_r73,-1;not.b32 _r495,_r73;and.b32 _r496,_r495,_r494;
-popc.b32 _r1103,_r496;_L104: add.s32 _r1102,_r1103,_r1102;_L103: sub.s32 _r497,_r1102,_r68;add.s32 _r498,_r497,-96;setp.lt.s32 _p188,_r498,0;@_p188 bra _L105;cvt.u32.u64 _r63,_d300;
-and.b32 _r499,_r1102,_r69;setp.ne.b32 _p189,_r499,0;selp.b32 _r500,-1,0,_p189;xor.b32 _r501,_r63,_r500;and.b32 _r502,_r1102,31;shr.u32 _r503,_r501,_r502;not.b32 _r74,_r503;setp.eq.b32 _p190,_r74,0;
-mov.b32 _r1104,32;@_p190 bra _L106;add.s32 _r504,_r74,-1;not.b32 _r505,_r74;and.b32 _r506,_r505,_r504;popc.b32 _r1104,_r506;_L106: add.s32 _r1102,_r1104,_r1102;_L105: sub.s32 _r507,_r1102,_r68;
-add.s32 _r508,_r507,-128;setp.lt.s32 _p191,_r508,0;@_p191 bra _L107;cvt.u32.u64 _r64,_d302;and.b32 _r509,_r1102,_r69;setp.ne.b32 _p192,_r509,0;selp.b32 _r510,-1,0,_p192;xor.b32 _r511,_r64,_r510;
-and.b32 _r512,_r1102,31;shr.u32 _r513,_r511,_r512;not.b32 _r75,_r513;setp.eq.b32 _p193,_r75,0;mov.b32 _r1105,32;@_p193 bra _L108;add.s32 _r514,_r75,-1;not.b32 _r515,_r75;and.b32 _r516,_r515,_r514;
-popc.b32 _r1105,_r516;_L108: add.s32 _r1102,_r1105,_r1102;_L107: sub.s32 _r517,_r1102,_r68;add.s32 _r518,_r517,-160;setp.lt.s32 _p194,_r518,0;@_p194 bra _L109;cvt.u32.u64 _r65,_d304;
-and.b32 _r519,_r1102,_r69;setp.ne.b32 _p195,_r519,0;selp.b32 _r520,-1,0,_p195;xor.b32 _r521,_r65,_r520;and.b32 _r522,_r1102,31;shr.u32 _r523,_r521,_r522;not.b32 _r76,_r523;setp.eq.b32 _p196,_r76,0;
-mov.b32 _r1106,32;@_p196 bra _L110;add.s32 _r524,_r76,-1;not.b32 _r525,_r76;and.b32 _r526,_r525,_r524;popc.b32 _r1106,_r526;_L110: add.s32 _r1102,_r1106,_r1102;_L109: sub.s32 _r527,_r1102,_r68;
-add.s32 _r528,_r527,-192;setp.lt.s32 _p197,_r528,0;@_p197 bra _L111;cvt.u32.u64 _r66,_d306;and.b32 _r529,_r1102,_r69;setp.ne.b32 _p198,_r529,0;selp.b32 _r530,-1,0,_p198;xor.b32 _r531,_r66,_r530;
-and.b32 _r532,_r1102,31;shr.u32 _r533,_r531,_r532;not.b32 _r77,_r533;setp.eq.b32 _p199,_r77,0;mov.b32 _r1107,32;@_p199 bra _L112;add.s32 _r534,_r77,-1;not.b32 _r535,_r77;and.b32 _r536,_r535,_r534;
-popc.b32 _r1107,_r536;_L112: add.s32 _r1102,_r1107,_r1102;_L111: sub.s32 _r537,_r1102,_r68;add.s32 _r538,_r537,-224;setp.lt.s32 _p200,_r538,0;@_p200 bra _L113;cvt.u32.u64 _r67,_d308;
-and.b32 _r539,_r1102,_r69;setp.ne.b32 _p201,_r539,0;selp.b32 _r540,-1,0,_p201;xor.b32 _r541,_r67,_r540;and.b32 _r542,_r1102,31;shr.u32 _r543,_r541,_r542;not.b32 _r78,_r543;setp.eq.b32 _p202,_r78,0;
-mov.b32 _r1108,32;@_p202 bra _L114;add.s32 _r544,_r78,-1;not.b32 _r545,_r78;and.b32 _r546,_r545,_r544;popc.b32 _r1108,_r546;_L114: add.s32 _r1102,_r1108,_r1102;_L113: add.s32 _r547,_r68,256;
-setp.ne.b32 _p203,_r1102,_r547;sub.s32 _r1100,_r1102,_r59;setp.lt.s32 _p204,_r1100,0;and.pred _p205,_p203,_p204;@_p205 bra _L115;bra.uni _L99;_L115: and.b32 _r548,_r1102,31;or.b32 _r549,_r548,32;
-mov.b64 _d321,1;shl.b64 _d320,_d321,_r549;and.b32 _r550,_r1102,_r61;shr.u32 _r551,_r550,5;mul.wide.u32 _d322,_r551,8;add.s64 _d319,_d21,_d322;atom.relaxed.gpu.global.or.b64 _d318,[_d319],_d320;
-and.b32 _r552,_r1102,_r69;setp.ne.b32 _p206,_r552,0;cvt.u32.u64 _r553,_d318;selp.b32 _r554,-1,0,_p206;xor.b32 _r555,_r553,_r554;shr.u32 _r556,_r555,_r548;not.b32 _r71,_r556;setp.eq.b32 _p207,_r71,0;
-mov.b32 _r1099,32;@_p207 bra _L98;add.s32 _r557,_r71,-1;not.b32 _r558,_r71;and.b32 _r559,_r558,_r557;popc.b32 _r1099,_r559;bra.uni _L98;_L92: mov.b32 _r1097,0;bra.uni _L116;_L117:
+mov.b64 _d615,_d15;@_p77 bra _L60;_L61: mov.b64 _d164,4;atom.relaxed.gpu.global.or.b64 _d163,[_d145],_d164;bra.uni _L28;_L11: selp.b32 _r372,1,0,_p474;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r372,0; setp.ne.u32 part,_r1062,0;@part barrier.red.popc.u32 _r371,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r371,0,vote; }setp.eq.b32 _p115,_r371,0;
+@_p115 bra _L62;mov.b32 _r42,0;bra.uni _L63;_L64: setp.eq.b32 _p457,_r80,1;selp.b32 _r1049,1,0,_p457;{ .reg .pred vote,part; setp.ne.u32 vote,_r1049,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r1048,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r1048,0,vote; }setp.eq.b32 _p458,_r1048,0;selp.b32 _r1114,26,8,_p458;_L65: or.pred _p2,_p2,_p3;
+setp.eq.b32 _p459,_r1114,26;@_p459 bra _L66;bra.uni _L8;_L66: add.s32 _r42,_r42,1;setp.ge.u32 _p460,_r1060,_r42;and.pred _p461,_p474,_p460;selp.b32 _r1051,1,0,_p461;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1051,0; setp.ne.u32 part,_r1062,0;@part barrier.red.popc.u32 _r1050,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r1050,0,vote; }
+setp.eq.b32 _p462,_r1050,0;@_p462 bra _L62;_L63: .pragma "nounroll";setp.eq.b32 _p116,_r1060,_r42;and.pred _p117,_p474,_p116;selp.b32 _r374,1,0,_p117;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r374,0; setp.ne.u32 part,_r1062,0;@part barrier.red.popc.u32 _r373,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r373,0,vote; }setp.eq.b32 _p118,_r373,0;
+@_p118 bra _L66;add.s32 _r377,_r42,_r5;mul.wide.u32 _d213,_r377,32;add.s64 _d214,_d2,_d213;ld.v2.b64 {_d209,_d16},[_d214];ld.relaxed.gpu.global.v2.u64 {_d207,_d208},[_d209];add.s64 _d212,_d209,16;
+ld.relaxed.gpu.global.v2.u64 {_d210,_d211},[_d212];shr.u64 _d215,_d211,41;cvt.u32.u64 _r44,_d215;cvt.u32.u64 _r45,_d16;setp.ne.b32 _p119,_r44,_r45;selp.b32 _r1114,2,26,_p119;selp.b32 _r376,1,0,_p119;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r376,0; setp.ne.u32 part,_r1062,0;@part barrier.red.popc.u32 _r375,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.eq.b32 _p120,_r375,0;
+@_p120 bra _L67;@_p468 bra _L68;mov.b32 _r378,2;st.shared.u32 [_r1061],_r378;_L68: selp.b32 _r380,1,0,_p469;{ .reg .pred vote,part; setp.ne.u32 vote,_r380,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r379,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r379,0,vote; }ld.shared.u32 _r381,[_r1061];
+{ .reg .pred part; setp.ne.u32 part,_r1062,0; @part barrier.sync _r1063,_r1062; @!part barrier.sync 0; }setp.gt.u32 _p121,_r381,25;selp.b32 _r1114,24,_r381,_p121;_L67: setp.eq.b32 _p122,_r1114,26;
+@_p122 bra _L69;bra.uni _L8;_L69: ld.b32 _r46,[_d210+248];setp.ne.b32 _p123,_r46,0;not.pred _p124,_p1;and.pred _p3,_p123,_p124;or.pred _p125,_p123,_p124;mov.b32 _r1114,26;not.pred _p126,_p125;
+@_p126 bra _L65;{ .reg .b32 tmp; mov.b64 {tmp,_r43},_d211; }shr.u64 _d216,_d16,48;cvt.u32.u64 _r382,_d216;and.b32 _r47,_r382,255;@_p469 bra _L70;bra.uni _L71;_L70: mov.b32 _r1095,-1;@_p119 bra _L72;
+and.b32 _r383,_r43,32;setp.ne.b32 _p127,_r383,0;mov.b32 _r1081,-1;@_p127 bra _L73;mov.b32 _r1081,0;mov.b32 _r1080,_r1081;bra.uni _L74;_L75: selp.b32 _r428,1,0,_p159;and.b32 _r429,_r51,31;
+shl.b32 _r430,_r428,_r429;or.b32 _r1081,_r430,_r54;add.s32 _r1080,_r1080,4;setp.le.u32 _p160,_r1080,_r47;@_p160 bra _L74;bra.uni _L73;_L74: .pragma "nounroll";min.u32 _r48,_r47,_r1080;
+mul.wide.u32 _d233,_r48,640;add.s64 _d218,_d210,_d233;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s64 _d220,_d218,384;ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r384,_r1080,1;
+min.u32 _r49,_r47,_r384;mul.wide.u32 _d234,_r49,640;add.s64 _d222,_d210,_d234;ld.relaxed.gpu.global.u64 _d221,[_d222];add.s64 _d224,_d222,384;ld.relaxed.gpu.global.u64 _d223,[_d224];
+add.s32 _r385,_r1080,2;min.u32 _r50,_r47,_r385;mul.wide.u32 _d235,_r50,640;add.s64 _d226,_d210,_d235;ld.relaxed.gpu.global.u64 _d225,[_d226];add.s64 _d228,_d226,384;
+ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r386,_r1080,3;min.u32 _r51,_r47,_r386;mul.wide.u32 _d236,_r51,640;add.s64 _d230,_d210,_d236;ld.relaxed.gpu.global.u64 _d229,[_d230];
+add.s64 _d232,_d230,384;ld.relaxed.gpu.global.u64 _d231,[_d232];shr.u64 _d17,_d217,32;{ .reg .b32 tmp; mov.b64 {tmp,_r387},_d217; }setp.lt.u64 _p128,_d219,4294967296;cvt.u32.u64 _r388,_d219;
+sub.s32 _r389,_r388,_r387;setp.gt.s32 _p129,_r389,-1;and.pred _p475,_p128,_p129;and.pred _p130,_p123,_p475;@_p130 bra _L76;bra.uni _L77;_L76: add.s64 _d238,_d218,512;
+ld.relaxed.gpu.global.u64 _d237,[_d238];cvt.u32.u64 _r391,_d237;shr.u64 _d240,_d237,32;{ .reg .b32 tmp; mov.b64 {tmp,_r392},_d237; }setp.eq.b64 _p131,_d240,_d17;sub.s32 _r393,_r392,_r391;
+add.s64 _d239,_d218,548;ld.relaxed.gpu.global.u32 _r390,[_d239];setp.eq.b32 _p132,_r390,0;selp.b64 _d241,252,248,_p132;add.s64 _d242,_d218,_d241;ld.b32 _r394,[_d242];setp.ge.u32 _p133,_r393,_r394;
+and.pred _p475,_p131,_p133;_L77: @_p475 bra _L78;bra.uni _L79;_L78: add.s64 _d243,_d218,520;or.b64 _d244,_d17,4294967296;st.relaxed.gpu.global.u64 [_d243],_d244;_L79: setp.eq.b32 _p134,_r46,0;
+shr.u64 _d18,_d221,32;{ .reg .b32 tmp; mov.b64 {tmp,_r398},_d221; }setp.lt.u64 _p136,_d223,4294967296;cvt.u32.u64 _r399,_d223;sub.s32 _r400,_r399,_r398;setp.gt.s32 _p137,_r400,-1;
+and.pred _p476,_p136,_p137;not.pred _p138,_p476;or.pred _p139,_p134,_p138;@_p139 bra _L80;add.s64 _d246,_d222,512;ld.relaxed.gpu.global.u64 _d245,[_d246];cvt.u32.u64 _r402,_d245;
+shr.u64 _d248,_d245,32;{ .reg .b32 tmp; mov.b64 {tmp,_r403},_d245; }setp.eq.b64 _p140,_d248,_d18;sub.s32 _r404,_r403,_r402;add.s64 _d247,_d222,548;ld.relaxed.gpu.global.u32 _r401,[_d247];
+setp.eq.b32 _p141,_r401,0;selp.b64 _d249,252,248,_p141;add.s64 _d250,_d222,_d249;ld.b32 _r405,[_d250];setp.ge.u32 _p142,_r404,_r405;and.pred _p476,_p140,_p142;_L80: not.pred _p143,_p476;
+@_p143 bra _L81;add.s64 _d251,_d222,520;or.b64 _d252,_d18,4294967296;st.relaxed.gpu.global.u64 [_d251],_d252;_L81: shr.u64 _d19,_d225,32;{ .reg .b32 tmp; mov.b64 {tmp,_r409},_d225; }
+setp.lt.u64 _p144,_d227,4294967296;cvt.u32.u64 _r410,_d227;sub.s32 _r411,_r410,_r409;setp.gt.s32 _p145,_r411,-1;and.pred _p477,_p144,_p145;not.pred _p146,_p477;or.pred _p147,_p134,_p146;
+@_p147 bra _L82;add.s64 _d254,_d226,512;ld.relaxed.gpu.global.u64 _d253,[_d254];cvt.u32.u64 _r413,_d253;shr.u64 _d256,_d253,32;{ .reg .b32 tmp; mov.b64 {tmp,_r414},_d253; }
+setp.eq.b64 _p148,_d256,_d19;sub.s32 _r415,_r414,_r413;add.s64 _d255,_d226,548;ld.relaxed.gpu.global.u32 _r412,[_d255];setp.eq.b32 _p149,_r412,0;selp.b64 _d257,252,248,_p149;add.s64 _d258,_d226,_d257;
+ld.b32 _r416,[_d258];setp.ge.u32 _p150,_r415,_r416;and.pred _p477,_p148,_p150;_L82: not.pred _p151,_p477;@_p151 bra _L83;add.s64 _d259,_d226,520;or.b64 _d260,_d19,4294967296;
+st.relaxed.gpu.global.u64 [_d259],_d260;_L83: shr.u64 _d20,_d229,32;{ .reg .b32 tmp; mov.b64 {tmp,_r420},_d229; }setp.lt.u64 _p152,_d231,4294967296;cvt.u32.u64 _r421,_d231;sub.s32 _r422,_r421,_r420;
+setp.gt.s32 _p153,_r422,-1;and.pred _p478,_p152,_p153;not.pred _p154,_p478;or.pred _p155,_p134,_p154;@_p155 bra _L84;add.s64 _d262,_d230,512;ld.relaxed.gpu.global.u64 _d261,[_d262];
+cvt.u32.u64 _r424,_d261;shr.u64 _d264,_d261,32;{ .reg .b32 tmp; mov.b64 {tmp,_r425},_d261; }setp.eq.b64 _p156,_d264,_d20;sub.s32 _r426,_r425,_r424;add.s64 _d263,_d230,548;
+ld.relaxed.gpu.global.u32 _r423,[_d263];setp.eq.b32 _p157,_r423,0;selp.b64 _d265,252,248,_p157;add.s64 _d266,_d230,_d265;ld.b32 _r427,[_d266];setp.ge.u32 _p158,_r426,_r427;and.pred _p478,_p156,_p158;
+_L84: not.pred _p135,_p475;selp.b32 _r395,1,0,_p135;and.b32 _r396,_r48,31;shl.b32 _r397,_r395,_r396;or.b32 _r52,_r397,_r1081;selp.b32 _r406,1,0,_p143;and.b32 _r407,_r49,31;shl.b32 _r408,_r406,_r407;
+or.b32 _r53,_r408,_r52;selp.b32 _r417,1,0,_p151;and.b32 _r418,_r50,31;shl.b32 _r419,_r417,_r418;or.b32 _r54,_r419,_r53;not.pred _p159,_p478;@_p159 bra _L75;add.s64 _d267,_d230,520;
+or.b64 _d268,_d20,4294967296;st.relaxed.gpu.global.u64 [_d267],_d268;bra.uni _L75;_L73: setp.eq.b32 _p161,_r1081,0;mov.b32 _r1095,0;@_p161 bra _L72;mov.b32 _r1082,0;bra.uni _L85;_L86:
+fence.acq_rel.gpu;_L87: shr.u32 _r556,_r554,8;prmt.b32 _r557,_r57,0,0x123U;shr.u32 _r558,_r557,8;cvt.u64.u32 _d324,_r558;shl.b64 _d325,_d324,32;cvt.u64.u32 _d326,_r556;or.b64 _d323,_d325,_d326;
+st.mmio.relaxed.sys.global.u64 [_d23],_d323;_L88: sub.s32 _r560,_r1088,_r60;mul.wide.u32 _d329,_r560,8;not.b64 _d330,_d329;mov.u32 _r559,%%lanemask_lt; shr.u32 _r559,_r559,31;cvt.u64.u32 _d331,_r559;
+or.b64 _d328,_d331,_d330;atom.release.gpu.global.add.u64 _d327,[_d270],_d328;_L89: add.s32 _r1082,_r55,1;setp.eq.b32 _p213,_r55,_r47;mov.b32 _r1095,_r1081;@_p213 bra _L72;_L85: .pragma "nounroll";
+mov.b32 _r55,_r1082;and.b32 _r431,_r55,31;shr.u32 _r432,_r1081,_r431;and.b32 _r433,_r432,1;setp.ne.b32 _p162,_r433,0;not.pred _p163,_p162;@_p163 bra _L89;mul.wide.u32 _d271,_r55,640;
+add.s64 _d270,_d210,_d271;ld.relaxed.gpu.global.u64 _d269,[_d270];and.b64 _d272,_d269,4294967288;setp.ne.b64 _p164,_d272,0;@_p164 bra _L90;bra.uni _L89;_L90: ld.b64 _d21,[_d270+136];
+ld.v2.b64 {_d22,_d23},[_d270+144];ld.v4.b32 {_r56,_r57,_r58,_r434},[_d270+160];mov.b64 _d274,2;atom.release.gpu.global.or.b64 _d273,[_d270],_d274;and.b64 _d275,_d273,2;setp.ne.b64 _p165,_d275,0;
+@_p165 bra _L89;and.b64 _d276,_d273,1;setp.ne.b64 _p166,_d276,0;not.pred _p167,_p166;@_p167 bra _L91;mov.u64 _d616,%%globaltimer;ld.relaxed.gpu.global.u64 _d277,[_d270];and.b64 _d278,_d277,1;
+setp.ne.b64 _p168,_d278,0;not.pred _p169,_p168;@_p169 bra _L91;bra.uni _L92;_L91: mov.b64 _d291,3;atom.acquire.gpu.global.xor.b64 _d290,[_d270],_d291;{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d290; }
+cvt.u32.u64 _r436,_d290;shr.u32 _r437,_r436,3;sub.s32 _r60,_r59,_r437;shr.u64 _d292,_d290,2;and.b64 _d293,_d292,1;setp.ne.b64 _p177,_d293,0;setp.eq.b32 _p178,_r437,0;or.pred _p179,_p177,_p178;
+mov.b32 _r1088,_r60;@_p179 bra _L93;bra.uni _L94;_L93: setp.eq.b32 _p210,_r1088,_r60;@_p210 bra _L88;and.b32 _r79,_r58,1;setp.eq.b32 _p211,_r79,0;@_p211 bra _L95;bra.uni _L96;_L95: fence.acq_rel.gpu;
+bra.uni _L97;_L98: setp.eq.b32 _p208,_r1085,0;@_p208 bra _L93;add.s32 _r1088,_r1085,_r1088;sub.s32 _r1086,_r1088,_r59;_L99: setp.lt.s32 _p209,_r1086,0;@_p209 bra _L94;bra.uni _L93;_L94:
+.pragma "nounroll";add.s32 _r61,_r56,-1;and.b32 _r438,_r1088,_r61;shr.u32 _r439,_r438,5;mul.wide.u32 _d310,_r439,8;add.s64 _d295,_d21,_d310;ld.relaxed.gpu.global.u64 _d294,[_d295];
+add.s32 _r440,_r1088,32;and.b32 _r441,_r440,_r61;shr.u32 _r442,_r441,5;mul.wide.u32 _d311,_r442,8;add.s64 _d297,_d21,_d311;ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r443,_r1088,64;
+and.b32 _r444,_r443,_r61;shr.u32 _r445,_r444,5;mul.wide.u32 _d312,_r445,8;add.s64 _d299,_d21,_d312;ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r446,_r1088,96;and.b32 _r447,_r446,_r61;
+shr.u32 _r448,_r447,5;mul.wide.u32 _d313,_r448,8;add.s64 _d301,_d21,_d313;ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r449,_r1088,128;and.b32 _r450,_r449,_r61;shr.u32 _r451,_r450,5;
+mul.wide.u32 _d314,_r451,8;add.s64 _d303,_d21,_d314;ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r452,_r1088,160;and.b32 _r453,_r452,_r61;shr.u32 _r454,_r453,5;mul.wide.u32 _d315,_r454,8;
+add.s64 _d305,_d21,_d315;ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r455,_r1088,192;and.b32 _r456,_r455,_r61;shr.u32 _r457,_r456,5;mul.wide.u32 _d316,_r457,8;add.s64 _d307,_d21,_d316;
+ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r458,_r1088,224;and.b32 _r459,_r458,_r61;shr.u32 _r460,_r459,5;mul.wide.u32 _d317,_r460,8;add.s64 _d309,_d21,_d317;
+ld.relaxed.gpu.global.u64 _d308,[_d309];cvt.u32.u64 _r461,_d294;max.u32 _r69,_r56,32;and.b32 _r462,_r1088,_r69;setp.ne.b32 _p180,_r462,0;selp.b32 _r463,-1,0,_p180;xor.b32 _r464,_r461,_r463;
+and.b32 _r465,_r1088,31;shr.u32 _r466,_r464,_r465;not.b32 _r70,_r466;setp.eq.b32 _p181,_r70,0;mov.b32 _r1084,32;@_p181 bra _L100;add.s32 _r467,_r70,-1;not.b32 _r468,_r70;and.b32 _r469,_r468,_r467;
+popc.b32 _r1084,_r469;_L100: and.b32 _r68,_r1088,-32;add.s32 _r1088,_r1084,_r1088;sub.s32 _r470,_r1088,_r68;add.s32 _r471,_r470,-32;setp.lt.s32 _p182,_r471,0;@_p182 bra _L101;cvt.u32.u64 _r472,_d296;
+and.b32 _r473,_r1088,_r69;setp.ne.b32 _p183,_r473,0;selp.b32 _r474,-1,0,_p183;xor.b32 _r475,_r472,_r474;and.b32 _r476,_r1088,31;shr.u32 _r477,_r475,_r476;not.b32 _r72,_r477;setp.eq.b32 _p184,_r72,0;
+mov.b32 _r1087,32;@_p184 bra _L102;add.s32 _r478,_r72,-1;not.b32 _r479,_r72;and.b32 _r480,_r479,_r478;popc.b32 _r1087,_r480;_L102: add.s32 _r1088,_r1087,_r1088;_L101: sub.s32 _r481,_r1088,_r68;
+add.s32 _r482,_r481,-64;setp.lt.s32 _p185,_r482,0;@_p185 bra _L103;cvt.u32.u64 _r62,_d298;and.b32 _r483,_r1088,_r69;setp.ne.b32 _p186,_r483,0;selp.b32 _r484,-1,0,_p186;xor.b32 _r485,_r62,_r484;
+and.b32 _r486,_r1088,31;shr.u32 _r487,_r485,_r486;not.b32 _r73,_r487;setp.eq.b32 _p187,_r73,0;mov.b32 _r1089,32;@_p187 bra _L104;add.s32 _r488,_r73,-1;not.b32 _r489,_r73;and.b32 _r490,_r489,_r488;
+popc.b32 _r1089,_r490;_L104: add.s32 _r1088,_r1089,_r1088;_L103: sub.s32 _r491,_r1088,_r68;add.s32 _r492,_r491,-96;setp.lt.s32 _p188,_r492,0;@_p188 bra _L105;cvt.u32.u64 _r63,_d300;
+and.b32 _r493,_r1088,_r69;setp.ne.b32 _p189,_r493,0;selp.b32 _r494,-1,0,_p189;xor.b32 _r495,_r63,_r494;and.b32 _r496,_r1088,31;shr.u32 _r497,_r495,_r496;not.b32 _r74,_r497;setp.eq.b32 _p190,_r74,0;
+mov.b32 _r1090,32;@_p190 bra _L106;add.s32 _r498,_r74,-1;not.b32 _r499,_r74;and.b32 _r500,_r499,_r498;popc.b32 _r1090,_r500;_L106: add.s32 _r1088,_r1090,_r1088;_L105: sub.s32 _r501,_r1088,_r68;
+add.s32 _r502,_r501,-128;setp.lt.s32 _p191,_r502,0;@_p191 bra _L107;cvt.u32.u64 _r64,_d302;and.b32 _r503,_r1088,_r69;setp.ne.b32 _p192,_r503,0;selp.b32 _r504,-1,0,_p192;xor.b32 _r505,_r64,_r504;
+and.b32 _r506,_r1088,31;shr.u32 _r507,_r505,_r506;not.b32 _r75,_r507;setp.eq.b32 _p193,_r75,0;mov.b32 _r1091,32;@_p193 bra _L108;add.s32 _r508,_r75,-1;not.b32 _r509,_r75;and.b32 _r510,_r509,_r508;
+popc.b32 _r1091,_r510;_L108: add.s32 _r1088,_r1091,_r1088;_L107: sub.s32 _r511,_r1088,_r68;add.s32 _r512,_r511,-160;setp.lt.s32 _p194,_r512,0;@_p194 bra _L109;cvt.u32.u64 _r65,_d304;
+and.b32 _r513,_r1088,_r69;setp.ne.b32 _p195,_r513,0;selp.b32 _r514,-1,0,_p195;xor.b32 _r515,_r65,_r514;and.b32 _r516,_r1088,31;shr.u32 _r517,_r515,_r516;not.b32 _r76,_r517;setp.eq.b32 _p196,_r76,0;
+mov.b32 _r1092,32;@_p196 bra _L110;add.s32 _r518,_r76,-1;not.b32 _r519,_r76;and.b32 _r520,_r519,_r518;popc.b32 _r1092,_r520;_L110: add.s32 _r1088,_r1092,_r1088;_L109: sub.s32 _r521,_r1088,_r68;
+add.s32 _r522,_r521,-192;setp.lt.s32 _p197,_r522,0;@_p197 bra _L111;cvt.u32.u64 _r66,_d306;and.b32 _r523,_r1088,_r69;setp.ne.b32 _p198,_r523,0;selp.b32 _r524,-1,0,_p198;xor.b32 _r525,_r66,_r524;
+and.b32 _r526,_r1088,31;shr.u32 _r527,_r525,_r526;not.b32 _r77,_r527;setp.eq.b32 _p199,_r77,0;mov.b32 _r1093,32;@_p199 bra _L112;add.s32 _r528,_r77,-1;not.b32 _r529,_r77;and.b32 _r530,_r529,_r528;
+popc.b32 _r1093,_r530;_L112: add.s32 _r1088,_r1093,_r1088;_L111: sub.s32 _r531,_r1088,_r68;add.s32 _r532,_r531,-224;setp.lt.s32 _p200,_r532,0;@_p200 bra _L113;cvt.u32.u64 _r67,_d308;
+and.b32 _r533,_r1088,_r69;setp.ne.b32 _p201,_r533,0;selp.b32 _r534,-1,0,_p201;xor.b32 _r535,_r67,_r534;and.b32 _r536,_r1088,31;shr.u32 _r537,_r535,_r536;not.b32 _r78,_r537;setp.eq.b32 _p202,_r78,0;
+mov.b32 _r1094,32;@_p202 bra _L114;add.s32 _r538,_r78,-1;not.b32 _r539,_r78;and.b32 _r540,_r539,_r538;popc.b32 _r1094,_r540;_L114: add.s32 _r1088,_r1094,_r1088;_L113: add.s32 _r541,_r68,256;
+setp.ne.b32 _p203,_r1088,_r541;sub.s32 _r1086,_r1088,_r59;setp.lt.s32 _p204,_r1086,0;and.pred _p205,_p203,_p204;@_p205 bra _L115;bra.uni _L99;_L115: and.b32 _r542,_r1088,31;or.b32 _r543,_r542,32;
+mov.b64 _d321,1;shl.b64 _d320,_d321,_r543;and.b32 _r544,_r1088,_r61;shr.u32 _r545,_r544,5;mul.wide.u32 _d322,_r545,8;add.s64 _d319,_d21,_d322;atom.relaxed.gpu.global.or.b64 _d318,[_d319],_d320;
+and.b32 _r546,_r1088,_r69;setp.ne.b32 _p206,_r546,0;cvt.u32.u64 _r547,_d318;selp.b32 _r548,-1,0,_p206;xor.b32 _r549,_r547,_r548;shr.u32 _r550,_r549,_r542;not.b32 _r71,_r550;setp.eq.b32 _p207,_r71,0;
+mov.b32 _r1085,32;@_p207 bra _L98;add.s32 _r551,_r71,-1;not.b32 _r552,_r71;and.b32 _r553,_r552,_r551;popc.b32 _r1085,_r553;bra.uni _L98;_L92: mov.b32 _r1083,0;bra.uni _L116;_L117:
 ld.relaxed.gpu.global.u64 _d284,[_d270];and.b64 _d285,_d284,1;setp.ne.b64 _p173,_d285,0;not.pred _p174,_p173;@_p174 bra _L91;_L116: .pragma "nounroll";mov.u64 _d24,%%globaltimer;
-sub.s64 _d25,_d24,_d616;ld.b64 _d279,[_d270+192];ld.b64 _d280,[_d279];shr.u64 _d281,_d280,3;setp.le.u64 _p170,_d25,_d281;@_p170 bra _L118;add.s32 _r1097,_r1097,1;setp.eq.b32 _p171,_r1097,8;
-mov.b64 _d616,_d24;@_p171 bra _L119;_L118: setp.gt.u64 _p172,_d25,32000;@_p172 bra _L120;bra.uni _L117;_L120: shr.u64 _d282,_d25,7;min.u64 _d283,_d282,4000;cvt.u32.u64 _r441,_d283;nanosleep.u32 _r441;
-bra.uni _L117;_L96: fence.acq_rel.sys;_L97: and.b32 _r561,_r1102,65535;prmt.b32 _r560,_r561,0,0x123U;st.relaxed.sys.global.u32 [_d22],_r560;setp.eq.b64 _p212,_d23,0;@_p212 bra _L88;@_p211 bra _L86;
+sub.s64 _d25,_d24,_d616;ld.b64 _d279,[_d270+192];ld.b64 _d280,[_d279];shr.u64 _d281,_d280,3;setp.le.u64 _p170,_d25,_d281;@_p170 bra _L118;add.s32 _r1083,_r1083,1;setp.eq.b32 _p171,_r1083,8;
+mov.b64 _d616,_d24;@_p171 bra _L119;_L118: setp.gt.u64 _p172,_d25,32000;@_p172 bra _L120;bra.uni _L117;_L120: shr.u64 _d282,_d25,7;min.u64 _d283,_d282,4000;cvt.u32.u64 _r435,_d283;nanosleep.u32 _r435;
+bra.uni _L117;_L96: fence.acq_rel.sys;_L97: and.b32 _r555,_r1088,65535;prmt.b32 _r554,_r555,0,0x123U;st.relaxed.sys.global.u32 [_d22],_r554;setp.eq.b64 _p212,_d23,0;@_p212 bra _L88;@_p211 bra _L86;
 fence.acq_rel.sys;bra.uni _L87;_L119: add.s64 _d286,_d270,384;ld.relaxed.gpu.global.u64 _d617,[_d286];_L121: .pragma "nounroll";setp.gt.u64 _p175,_d617,4294967295;@_p175 bra _L122;
 or.b64 _d287,_d617,25769803776;atom.release.gpu.global.cas.b64 _d26,[_d286],_d617,_d287;setp.ne.b64 _p176,_d26,_d617;mov.b64 _d617,_d26;@_p176 bra _L121;_L122: mov.b64 _d289,4;
-atom.relaxed.gpu.global.or.b64 _d288,[_d270],_d289;bra.uni _L89;_L72: st.shared.u32 [_r1075],_r1109;_L71: selp.b32 _r568,1,0,_p469;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r568,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r567,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r567,0,vote; }
-ld.shared.u32 _r569,[_r1075];mov.b32 _r80,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r80,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r570,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r570,0,vote; }bfe.u32 _r572,_r43,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r572,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r571,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r571,0,vote; }mov.b32 _r1110,_r80;_L123: .pragma "nounroll";mov.pred _p4,0;bra.uni _L124;_L125:
-setp.ne.b32 _p454,_r571,0;max.u32 _r80,_r1149,_r80;not.pred _p455,_p4;and.pred _p4,_p454,_p455;_L126: mov.pred _p5,_p4;mov.pred _p4,-1;@_p5 bra _L124;bra.uni _L127;_L124: .pragma "nounroll";
-and.b32 _r573,_r1110,31;shr.u32 _r574,_r569,_r573;and.b32 _r575,_r574,1;setp.ne.b32 _p214,_r575,0;not.pred _p215,_p214;@_p215 bra _L126;mul.wide.u32 _d332,_r1110,640;add.s64 _d618,_d210,_d332;
-@_p4 bra _L128;bra.uni _L129;_L128: add.s64 _d334,_d618,280;ld.relaxed.gpu.global.u64 _d333,[_d334];and.b64 _d618,_d333,-2;_L129: mov.pred _p481,0;mov.b32 _r576,0;mov.b32 _r1128,_r576;bra.uni _L130;
-_L131: mov.pred _p481,-1;mov.b32 _r1149,0;@_p3 bra _L132;_L130: .pragma "nounroll";mov.b32 _r81,_r576;@_p468 bra _L133;ld.relaxed.gpu.global.u64 _d335,[_d618];
-{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d335; }_L133: setp.ne.b32 _p216,_r1128,0;add.s64 _d612,_d618,528;add.s64 _d613,_d618,384;@_p216 bra _L134;bra.uni _L135;_L134: setp.eq.b32 _p314,_r1128,0;
-not.pred _p315,_p481;and.pred _p316,_p315,_p314;add.s64 _d611,_d618,512;@_p316 bra _L136;bra.uni _L137;_L136: ld.b32 _r747,[_d618+248];setp.eq.b32 _p317,_r747,0;mov.pred _p481,0;mov.b32 _r1128,0;
-@_p317 bra _L137;mov.u64 _d416,%%globaltimer;ld.relaxed.gpu.global.u64 _d417,[_d618];mov.u64 _d418,%%globaltimer;mov.b64 _d625,0;mov.pred _p482,0;add.s64 _d610,_d618,544;@_p468 bra _L138;
-max.u64 _d419,_d3,_d416;sub.s64 _d41,_d419,_d416;{ .reg .b32 tmp; mov.b64 {tmp,_r110},_d417; }ld.b64 _d42,[_d618+192];mov.pred _p482,0;mov.pred _p483,_p482;_L139: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d420,[_d611];add.s64 _d421,_d618,548;ld.relaxed.gpu.global.u32 _r748,[_d421];setp.eq.b32 _p318,_r748,0;selp.b64 _d424,252,248,_p318;add.s64 _d425,_d618,_d424;
-ld.b32 _r749,[_d425];ld.relaxed.gpu.global.u64 _d422,[_d618];ld.acquire.gpu.global.u64 _d423,[_d613];shr.u64 _d426,_d423,32;setp.ne.b64 _p319,_d426,0;@_p319 bra _L140;cvt.u64.u32 _d43,_r749;
-cvt.u32.u64 _r750,_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r751},_d420; }cvt.u32.u64 _r752,_d420;sub.s32 _r753,_r751,_r752;setp.lt.u32 _p320,_r753,_r750;sub.s32 _r754,_r751,_r110;
-{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d422; }sub.s32 _r755,_r113,_r110;setp.gt.u32 _p321,_r754,_r755;or.pred _p322,_p320,_p321;@_p322 bra _L141;_L140: { .reg .b32 tmp; mov.b64 {tmp,_r112},_d423; }
-setp.gt.u64 _p413,_d423,111669149695;selp.b32 _r114,24,_r112,_p413;setp.eq.b32 _p414,_r114,0;@_p414 bra _L142;mov.b32 _r1146,7;setp.eq.b32 _p415,_r114,6;@_p415 bra _L143;setp.eq.b32 _p416,_r114,10;
-@_p416 bra _L143;mov.b32 _r1146,_r114;bra.uni _L143;_L142: mov.b32 _r1146,26;_L143: setp.eq.b32 _p417,_r1146,26;selp.b32 _r1147,0,_r1146,_p417;_L144: setp.eq.b32 _p418,_r1147,26;
-setp.ne.b32 _p419,_r1147,26;or.pred _p420,_p419,_p482;or.pred _p482,_p418,_p482;@_p420 bra _L145;mov.b32 _r1004,1;atom.relaxed.gpu.global.add.u32 _r1003,[_d610],_r1004;mov.pred _p482,-1;_L145:
+atom.relaxed.gpu.global.or.b64 _d288,[_d270],_d289;bra.uni _L89;_L72: st.shared.u32 [_r1061],_r1095;_L71: selp.b32 _r562,1,0,_p469;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r562,0; setp.ne.u32 part,_r1062,0;@part barrier.red.popc.u32 _r561,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r561,0,vote; }
+ld.shared.u32 _r563,[_r1061];{ .reg .pred part; setp.ne.u32 part,_r1062,0; @part barrier.sync _r1063,_r1062; @!part barrier.sync 0; }bfe.u32 _r565,_r43,5,1;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r565,0; setp.ne.u32 part,_r1062,0;@part barrier.red.popc.u32 _r564,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r564,0,vote; }mov.b32 _r80,0;
+mov.b32 _r1096,_r80;_L123: .pragma "nounroll";mov.pred _p4,0;bra.uni _L124;_L125: setp.ne.b32 _p454,_r564,0;max.u32 _r80,_r1135,_r80;not.pred _p455,_p4;and.pred _p4,_p454,_p455;_L126: mov.pred _p5,_p4;
+mov.pred _p4,-1;@_p5 bra _L124;bra.uni _L127;_L124: .pragma "nounroll";and.b32 _r566,_r1096,31;shr.u32 _r567,_r563,_r566;and.b32 _r568,_r567,1;setp.ne.b32 _p214,_r568,0;not.pred _p215,_p214;
+@_p215 bra _L126;mul.wide.u32 _d332,_r1096,640;add.s64 _d618,_d210,_d332;@_p4 bra _L128;bra.uni _L129;_L128: add.s64 _d334,_d618,280;ld.relaxed.gpu.global.u64 _d333,[_d334];and.b64 _d618,_d333,-2;
+_L129: mov.pred _p481,0;mov.b32 _r569,0;mov.b32 _r1114,_r569;bra.uni _L130;_L131: mov.pred _p481,-1;mov.b32 _r1135,0;@_p3 bra _L132;_L130: .pragma "nounroll";mov.b32 _r81,_r569;@_p468 bra _L133;
+ld.relaxed.gpu.global.u64 _d335,[_d618];{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d335; }_L133: setp.ne.b32 _p216,_r1114,0;add.s64 _d612,_d618,528;add.s64 _d613,_d618,384;@_p216 bra _L134;bra.uni _L135;
+_L134: setp.eq.b32 _p314,_r1114,0;not.pred _p315,_p481;and.pred _p316,_p315,_p314;add.s64 _d611,_d618,512;@_p316 bra _L136;bra.uni _L137;_L136: ld.b32 _r738,[_d618+248];setp.eq.b32 _p317,_r738,0;
+mov.pred _p481,0;mov.b32 _r1114,0;@_p317 bra _L137;mov.u64 _d416,%%globaltimer;ld.relaxed.gpu.global.u64 _d417,[_d618];mov.u64 _d418,%%globaltimer;mov.b64 _d625,0;mov.pred _p482,0;
+add.s64 _d610,_d618,544;@_p468 bra _L138;max.u64 _d419,_d3,_d416;sub.s64 _d41,_d419,_d416;{ .reg .b32 tmp; mov.b64 {tmp,_r110},_d417; }ld.b64 _d42,[_d618+192];mov.pred _p482,0;mov.pred _p483,_p482;
+_L139: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d420,[_d611];add.s64 _d421,_d618,548;ld.relaxed.gpu.global.u32 _r739,[_d421];setp.eq.b32 _p318,_r739,0;selp.b64 _d424,252,248,_p318;
+add.s64 _d425,_d618,_d424;ld.b32 _r740,[_d425];ld.relaxed.gpu.global.u64 _d422,[_d618];ld.acquire.gpu.global.u64 _d423,[_d613];shr.u64 _d426,_d423,32;setp.ne.b64 _p319,_d426,0;@_p319 bra _L140;
+cvt.u64.u32 _d43,_r740;cvt.u32.u64 _r741,_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r742},_d420; }cvt.u32.u64 _r743,_d420;sub.s32 _r744,_r742,_r743;setp.lt.u32 _p320,_r744,_r741;sub.s32 _r745,_r742,_r110;
+{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d422; }sub.s32 _r746,_r113,_r110;setp.gt.u32 _p321,_r745,_r746;or.pred _p322,_p320,_p321;@_p322 bra _L141;_L140: { .reg .b32 tmp; mov.b64 {tmp,_r112},_d423; }
+setp.gt.u64 _p413,_d423,111669149695;selp.b32 _r114,24,_r112,_p413;setp.eq.b32 _p414,_r114,0;@_p414 bra _L142;mov.b32 _r1132,7;setp.eq.b32 _p415,_r114,6;@_p415 bra _L143;setp.eq.b32 _p416,_r114,10;
+@_p416 bra _L143;mov.b32 _r1132,_r114;bra.uni _L143;_L142: mov.b32 _r1132,26;_L143: setp.eq.b32 _p417,_r1132,26;selp.b32 _r1133,0,_r1132,_p417;_L144: setp.eq.b32 _p418,_r1133,26;
+setp.ne.b32 _p419,_r1133,26;or.pred _p420,_p419,_p482;or.pred _p482,_p418,_p482;@_p420 bra _L145;mov.b32 _r995,1;atom.relaxed.gpu.global.add.u32 _r994,[_d610],_r995;mov.pred _p482,-1;_L145:
 @_p418 bra _L146;bra.uni _L147;_L146: mov.b64 _d625,6;@_p483 bra _L138;mov.u64 _d565,%%globaltimer;sub.s64 _d65,_d565,_d418;min.u64 _d566,_d41,3000;setp.gt.u64 _p421,_d566,_d65;@_p421 bra _L148;
-shr.u64 _d567,_d565,17;cvt.u32.u64 _r1005,_d567;or.b32 _r1009,_r1005,1;add.s64 _d568,_d42,32;ld.relaxed.gpu.global.u32 _r1008,[_d568];sub.s32 _r1006,_r1008,_r1009;setp.lt.u32 _p422,_r1006,3;
-@_p422 bra _L148;setp.ne.b32 _p423,_r1008,0;@_p423 bra _L149;bra.uni _L150;_L149: atom.relaxed.gpu.global.cas.b32 _r1007,[_d568],_r1008,_r1009;setp.eq.b32 _p424,_r1007,_r1008;@_p424 bra _L150;
-bra.uni _L148;_L150: ld.b64 _d66,[_d42+24];setp.eq.b64 _p425,_d66,0;mov.pred _p484,0;@_p425 bra _L151;ld.relaxed.sys.global.u32 _r1010,[_d66];setp.ne.b32 _p484,_r1010,0;_L151:
-setp.eq.b32 _p426,_r1008,0;xor.pred _p427,_p426,_p484;not.pred _p428,_p427;@_p428 bra _L152;selp.b32 _r1011,0,_r1009,_p484;st.relaxed.gpu.global.u32 [_d568],_r1011;_L152: mov.b64 _d625,10;
-@_p484 bra _L138;_L148: setp.ge.u64 _p483,_d65,_d41;setp.lt.u64 _p429,_d65,32001;@_p429 bra _L139;shr.u64 _d569,_d65,7;min.u64 _d570,_d569,4000;cvt.u32.u64 _r1012,_d570;nanosleep.u32 _r1012;
-bra.uni _L139;_L141: add.s32 _r115,_r750,_r113;cvt.u32.u64 _r756,_d423;add.s64 _d45,_d618,160;ld.b32 _r757,[_d618+160];sub.s32 _r758,_r756,_r115;add.s32 _r116,_r758,_r757;setp.gt.s32 _p323,_r116,-1;
+shr.u64 _d567,_d565,17;cvt.u32.u64 _r996,_d567;or.b32 _r1000,_r996,1;add.s64 _d568,_d42,32;ld.relaxed.gpu.global.u32 _r999,[_d568];sub.s32 _r997,_r999,_r1000;setp.lt.u32 _p422,_r997,3;
+@_p422 bra _L148;setp.ne.b32 _p423,_r999,0;@_p423 bra _L149;bra.uni _L150;_L149: atom.relaxed.gpu.global.cas.b32 _r998,[_d568],_r999,_r1000;setp.eq.b32 _p424,_r998,_r999;@_p424 bra _L150;
+bra.uni _L148;_L150: ld.b64 _d66,[_d42+24];setp.eq.b64 _p425,_d66,0;mov.pred _p484,0;@_p425 bra _L151;ld.relaxed.sys.global.u32 _r1001,[_d66];setp.ne.b32 _p484,_r1001,0;_L151:
+setp.eq.b32 _p426,_r999,0;xor.pred _p427,_p426,_p484;not.pred _p428,_p427;@_p428 bra _L152;selp.b32 _r1002,0,_r1000,_p484;st.relaxed.gpu.global.u32 [_d568],_r1002;_L152: mov.b64 _d625,10;
+@_p484 bra _L138;_L148: setp.ge.u64 _p483,_d65,_d41;setp.lt.u64 _p429,_d65,32001;@_p429 bra _L139;shr.u64 _d569,_d65,7;min.u64 _d570,_d569,4000;cvt.u32.u64 _r1003,_d570;nanosleep.u32 _r1003;
+bra.uni _L139;_L141: add.s32 _r115,_r741,_r113;cvt.u32.u64 _r747,_d423;add.s64 _d45,_d618,160;ld.b32 _r748,[_d618+160];sub.s32 _r749,_r747,_r115;add.s32 _r116,_r749,_r748;setp.gt.s32 _p323,_r116,-1;
 @_p323 bra _L153;bra.uni _L154;_L153: mul.lo.s64 _d49,_d43,4294967304;add.s64 _d437,_d49,_d422;atom.relaxed.gpu.global.cas.b64 _d436,[_d618],_d422,_d437;setp.ne.b64 _p337,_d436,_d422;
-mov.b32 _r1147,26;@_p337 bra _L144;neg.s32 _r111,_r749;shr.u64 _d44,_d422,32;cvt.u64.u32 _d439,_r115;shl.b64 _d440,_d439,32;or.b64 _d438,_d440,_d44;st.relaxed.gpu.global.u64 [_d611],_d438;
-ld.v2.b64 {_d50,_d51},[_d618+128];ld.v2.b64 {_d52,_d53},[_d618+144];ld.v4.b32 {_r119,_r120,_r121,_r770},[_d45];setp.eq.b32 _p338,_r750,0;add.s32 _r1067,_r119,-1;@_p338 bra _L155;
-setp.eq.b32 _p339,_r750,1;and.b32 _r781,_r1067,_r113;mul.wide.u32 _d444,_r781,64;add.s64 _d441,_d50,_d444;ld.b32 _r782,[_d618+248];sub.s32 _r783,_r782,_r750;ld.b64 _d445,[_d618+240];
-mul.wide.u32 _d446,_r783,32;add.s64 _d447,_d445,_d446;ld.b64 _d448,[_d447];ld.b64 _d449,[_d447+8];ld.v2.b32 {_r784,_r785},[_d447+16];ld.b32 _r786,[_d447+24];setp.eq.b32 _p340,_r786,0;
-selp.b32 _r772,1744830464,1610612736,_p339;cvt.u32.u64 _r787,_d449;{ .reg .b32 tmp; mov.b64 {tmp,_r788},_d449; }prmt.b32 _r778,_r785,0,0x123U;prmt.b32 _r779,_r788,0,0x123U;
-prmt.b32 _r780,_r787,0,0x123U;shl.b32 _r122,_r113,8;and.b32 _r789,_r122,16776960;selp.b32 _r790,16,8,_p340;or.b32 _r791,_r790,_r789;cvt.u32.u64 _r792,_d448;
-{ .reg .b32 tmp; mov.b64 {tmp,_r793},_d448; }shl.b32 _r794,_r120,8;or.b32 _r795,_r794,3;prmt.b32 _r771,_r791,0,0x123U;prmt.b32 _r823,_r795,0,0x123U;mov.b32 _r773,0;
-st.global.v4.u32 [_d441],{_r771,_r823,_r772,_r773};add.s64 _d442,_d441,16;prmt.b32 _r774,_r793,0,0x123U;prmt.b32 _r775,_r792,0,0x123U;prmt.b32 _r776,_r784,0,0x123U;
-st.global.v4.u32 [_d442],{_r774,_r775,_r776,_r773};add.s64 _d443,_d441,32;mov.b32 _r777,134217728;st.global.v4.u32 [_d443],{_r777,_r778,_r779,_r780};@_p339 bra _L155;mov.b32 _r1131,1;
-setp.eq.b32 _p341,_r750,2;@_p341 bra _L156;sub.s32 _r1130,1,_r750;add.s32 _r1129,_r122,256;mov.b32 _r1131,1;_L157: .pragma "nounroll";add.s32 _r806,_r113,_r1131;add.s32 _r1131,_r1131,1;
-add.s32 _r123,_r1130,1;setp.eq.b32 _p342,_r123,0;selp.b32 _r807,134217728,0,_p342;and.b32 _r808,_r806,_r1067;mul.wide.u32 _d453,_r808,64;add.s64 _d450,_d50,_d453;ld.b32 _r809,[_d618+248];
-add.s32 _r810,_r1130,_r809;ld.b64 _d454,[_d618+240];mul.wide.u32 _d455,_r810,32;add.s64 _d456,_d454,_d455;ld.b64 _d457,[_d456];ld.b64 _d458,[_d456+8];ld.v2.b32 {_r811,_r812},[_d456+16];
-ld.b32 _r813,[_d456+24];setp.eq.b32 _p343,_r813,0;selp.b32 _r814,0,-2147483648,_p343;or.b32 _r797,_r814,_r807;cvt.u32.u64 _r815,_d458;{ .reg .b32 tmp; mov.b64 {tmp,_r816},_d458; }
-prmt.b32 _r803,_r812,0,0x123U;prmt.b32 _r804,_r816,0,0x123U;prmt.b32 _r805,_r815,0,0x123U;and.b32 _r817,_r1129,16776960;selp.b32 _r818,16,8,_p343;or.b32 _r819,_r818,_r817;cvt.u32.u64 _r820,_d457;
-{ .reg .b32 tmp; mov.b64 {tmp,_r821},_d457; }prmt.b32 _r796,_r819,0,0x123U;mov.b32 _r798,0;st.global.v4.u32 [_d450],{_r796,_r823,_r797,_r798};add.s64 _d451,_d450,16;prmt.b32 _r799,_r821,0,0x123U;
-prmt.b32 _r800,_r820,0,0x123U;prmt.b32 _r801,_r811,0,0x123U;st.global.v4.u32 [_d451],{_r799,_r800,_r801,_r798};add.s64 _d452,_d450,32;mov.b32 _r802,134217728;
-st.global.v4.u32 [_d452],{_r802,_r803,_r804,_r805};add.s32 _r1129,_r1129,256;setp.ne.b32 _p344,_r123,-1;mov.b32 _r1130,_r123;@_p344 bra _L157;_L156: add.s32 _r833,_r1131,_r113;add.s32 _r834,_r1131,1;
-setp.eq.b32 _p345,_r834,_r750;selp.b32 _r835,134217728,0,_p345;and.b32 _r836,_r833,_r1067;mul.wide.u32 _d462,_r836,64;add.s64 _d459,_d50,_d462;sub.s32 _r837,_r1131,_r750;ld.b32 _r838,[_d618+248];
-add.s32 _r839,_r837,_r838;ld.b64 _d463,[_d618+240];mul.wide.u32 _d464,_r839,32;add.s64 _d465,_d463,_d464;ld.b64 _d466,[_d465];ld.b64 _d467,[_d465+8];ld.v2.b32 {_r840,_r841},[_d465+16];
-ld.b32 _r842,[_d465+24];setp.eq.b32 _p346,_r842,0;selp.b32 _r843,0,-2147483648,_p346;or.b32 _r824,_r843,_r835;cvt.u32.u64 _r844,_d467;{ .reg .b32 tmp; mov.b64 {tmp,_r845},_d467; }
-prmt.b32 _r830,_r841,0,0x123U;prmt.b32 _r831,_r845,0,0x123U;prmt.b32 _r832,_r844,0,0x123U;shl.b32 _r846,_r833,8;and.b32 _r847,_r846,16776960;selp.b32 _r848,16,8,_p346;or.b32 _r849,_r848,_r847;
-cvt.u32.u64 _r850,_d466;{ .reg .b32 tmp; mov.b64 {tmp,_r851},_d466; }prmt.b32 _r822,_r849,0,0x123U;mov.b32 _r825,0;st.global.v4.u32 [_d459],{_r822,_r823,_r824,_r825};add.s64 _d460,_d459,16;
-prmt.b32 _r826,_r851,0,0x123U;prmt.b32 _r827,_r850,0,0x123U;prmt.b32 _r828,_r840,0,0x123U;st.global.v4.u32 [_d460],{_r826,_r827,_r828,_r825};add.s64 _d461,_d459,32;mov.b32 _r829,134217728;
-st.global.v4.u32 [_d461],{_r829,_r830,_r831,_r832};_L155: and.b64 _d54,_d422,4294967295;setp.eq.b64 _p347,_d54,0;and.b32 _r1068,_r121,1;and.b32 _r1069,_r111,31;cvt.u32.u64 _r1070,_d44;
-add.s32 _r1071,_r113,32;@_p347 bra _L158;setp.ne.b32 _p348,_r1068,0;not.pred _p349,_p348;@_p349 bra _L159;bra.uni _L160;_L159: fence.acq_rel.gpu;bra.uni _L161;_L154: ld.b32 _r759,[_d618+168];
-and.b32 _r117,_r759,1;setp.eq.b32 _p324,_r117,0;add.s64 _d434,_d618,536;@_p324 bra _L162;bra.uni _L163;_L162: ld.b64 _d46,[_d618+176];add.s64 _d427,_d46,60;ld.acquire.sys.global.u32 _r763,[_d427];
-prmt.b32 _r118,_r763,0,0x123U;and.b32 _r764,_r118,240;setp.ne.b32 _p327,_r764,208;@_p327 bra _L164;add.s64 _d432,_d46,52;ld.relaxed.sys.global.u32 _r766,[_d432];ld.b64 _d47,[_d618+264];
-setp.eq.b64 _p329,_d47,0;@_p329 bra _L165;ld.acquire.sys.global.u32 _r768,[_d47];setp.ne.b32 _p330,_r768,0;mov.b64 _d626,34359738368;@_p330 bra _L166;_L165: shr.u32 _r767,_r766,24;
-cvt.u16.u32 _s2,_r767;add.s16 _s10,_s2,-18;setp.lt.u16 _p331,_s10,2;@_p331 bra _L167;mov.b64 _d626,34359738368;setp.eq.b16 _p332,_s2,240;@_p332 bra _L166;setp.ne.b16 _p333,_s2,21;@_p333 bra _L168;
-bra.uni _L166;_L168: mov.b64 _d626,30064771072;bra.uni _L166;_L163: ld.relaxed.gpu.global.u32 _r760,[_d434];setp.eq.b32 _p325,_r760,0;@_p325 bra _L169;bra.uni _L170;_L169: mov.b32 _r762,1;
-atom.relaxed.gpu.global.or.b32 _r761,[_d434],_r762;setp.eq.b32 _p326,_r761,0;@_p326 bra _L162;bra.uni _L170;_L158: and.b64 _d468,_d422,-4294967296;add.s64 _d55,_d468,_d49;or.b64 _d470,_d55,1;
-atom.relaxed.gpu.global.cas.b64 _d469,[_d618],_d55,_d470;setp.eq.b32 _p350,_r1068,0;@_p350 bra _L171;bra.uni _L172;_L171: fence.acq_rel.gpu;bra.uni _L173;_L164: add.s32 _r765,_r118,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r765; }cvt.u16.u64 _s8,_d423;setp.eq.b16 _p328,_s7,_s8;@_p328 bra _L174;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d428,_s9;add.s64 _d429,_d423,_d428;
+mov.b32 _r1133,26;@_p337 bra _L144;neg.s32 _r111,_r740;shr.u64 _d44,_d422,32;cvt.u64.u32 _d439,_r115;shl.b64 _d440,_d439,32;or.b64 _d438,_d440,_d44;st.relaxed.gpu.global.u64 [_d611],_d438;
+ld.v2.b64 {_d50,_d51},[_d618+128];ld.v2.b64 {_d52,_d53},[_d618+144];ld.v4.b32 {_r119,_r120,_r121,_r761},[_d45];setp.eq.b32 _p338,_r741,0;add.s32 _r1053,_r119,-1;@_p338 bra _L155;
+setp.eq.b32 _p339,_r741,1;and.b32 _r772,_r1053,_r113;mul.wide.u32 _d444,_r772,64;add.s64 _d441,_d50,_d444;ld.b32 _r773,[_d618+248];sub.s32 _r774,_r773,_r741;ld.b64 _d445,[_d618+240];
+mul.wide.u32 _d446,_r774,32;add.s64 _d447,_d445,_d446;ld.b64 _d448,[_d447];ld.b64 _d449,[_d447+8];ld.v2.b32 {_r775,_r776},[_d447+16];ld.b32 _r777,[_d447+24];setp.eq.b32 _p340,_r777,0;
+selp.b32 _r763,1744830464,1610612736,_p339;cvt.u32.u64 _r778,_d449;{ .reg .b32 tmp; mov.b64 {tmp,_r779},_d449; }prmt.b32 _r769,_r776,0,0x123U;prmt.b32 _r770,_r779,0,0x123U;
+prmt.b32 _r771,_r778,0,0x123U;shl.b32 _r122,_r113,8;and.b32 _r780,_r122,16776960;selp.b32 _r781,16,8,_p340;or.b32 _r782,_r781,_r780;cvt.u32.u64 _r783,_d448;
+{ .reg .b32 tmp; mov.b64 {tmp,_r784},_d448; }shl.b32 _r785,_r120,8;or.b32 _r786,_r785,3;prmt.b32 _r762,_r782,0,0x123U;prmt.b32 _r814,_r786,0,0x123U;mov.b32 _r764,0;
+st.global.v4.u32 [_d441],{_r762,_r814,_r763,_r764};add.s64 _d442,_d441,16;prmt.b32 _r765,_r784,0,0x123U;prmt.b32 _r766,_r783,0,0x123U;prmt.b32 _r767,_r775,0,0x123U;
+st.global.v4.u32 [_d442],{_r765,_r766,_r767,_r764};add.s64 _d443,_d441,32;mov.b32 _r768,134217728;st.global.v4.u32 [_d443],{_r768,_r769,_r770,_r771};@_p339 bra _L155;mov.b32 _r1117,1;
+setp.eq.b32 _p341,_r741,2;@_p341 bra _L156;sub.s32 _r1116,1,_r741;add.s32 _r1115,_r122,256;mov.b32 _r1117,1;_L157: .pragma "nounroll";add.s32 _r797,_r113,_r1117;add.s32 _r1117,_r1117,1;
+add.s32 _r123,_r1116,1;setp.eq.b32 _p342,_r123,0;selp.b32 _r798,134217728,0,_p342;and.b32 _r799,_r797,_r1053;mul.wide.u32 _d453,_r799,64;add.s64 _d450,_d50,_d453;ld.b32 _r800,[_d618+248];
+add.s32 _r801,_r1116,_r800;ld.b64 _d454,[_d618+240];mul.wide.u32 _d455,_r801,32;add.s64 _d456,_d454,_d455;ld.b64 _d457,[_d456];ld.b64 _d458,[_d456+8];ld.v2.b32 {_r802,_r803},[_d456+16];
+ld.b32 _r804,[_d456+24];setp.eq.b32 _p343,_r804,0;selp.b32 _r805,0,-2147483648,_p343;or.b32 _r788,_r805,_r798;cvt.u32.u64 _r806,_d458;{ .reg .b32 tmp; mov.b64 {tmp,_r807},_d458; }
+prmt.b32 _r794,_r803,0,0x123U;prmt.b32 _r795,_r807,0,0x123U;prmt.b32 _r796,_r806,0,0x123U;and.b32 _r808,_r1115,16776960;selp.b32 _r809,16,8,_p343;or.b32 _r810,_r809,_r808;cvt.u32.u64 _r811,_d457;
+{ .reg .b32 tmp; mov.b64 {tmp,_r812},_d457; }prmt.b32 _r787,_r810,0,0x123U;mov.b32 _r789,0;st.global.v4.u32 [_d450],{_r787,_r814,_r788,_r789};add.s64 _d451,_d450,16;prmt.b32 _r790,_r812,0,0x123U;
+prmt.b32 _r791,_r811,0,0x123U;prmt.b32 _r792,_r802,0,0x123U;st.global.v4.u32 [_d451],{_r790,_r791,_r792,_r789};add.s64 _d452,_d450,32;mov.b32 _r793,134217728;
+st.global.v4.u32 [_d452],{_r793,_r794,_r795,_r796};add.s32 _r1115,_r1115,256;setp.ne.b32 _p344,_r123,-1;mov.b32 _r1116,_r123;@_p344 bra _L157;_L156: add.s32 _r824,_r1117,_r113;add.s32 _r825,_r1117,1;
+setp.eq.b32 _p345,_r825,_r741;selp.b32 _r826,134217728,0,_p345;and.b32 _r827,_r824,_r1053;mul.wide.u32 _d462,_r827,64;add.s64 _d459,_d50,_d462;sub.s32 _r828,_r1117,_r741;ld.b32 _r829,[_d618+248];
+add.s32 _r830,_r828,_r829;ld.b64 _d463,[_d618+240];mul.wide.u32 _d464,_r830,32;add.s64 _d465,_d463,_d464;ld.b64 _d466,[_d465];ld.b64 _d467,[_d465+8];ld.v2.b32 {_r831,_r832},[_d465+16];
+ld.b32 _r833,[_d465+24];setp.eq.b32 _p346,_r833,0;selp.b32 _r834,0,-2147483648,_p346;or.b32 _r815,_r834,_r826;cvt.u32.u64 _r835,_d467;{ .reg .b32 tmp; mov.b64 {tmp,_r836},_d467; }
+prmt.b32 _r821,_r832,0,0x123U;prmt.b32 _r822,_r836,0,0x123U;prmt.b32 _r823,_r835,0,0x123U;shl.b32 _r837,_r824,8;and.b32 _r838,_r837,16776960;selp.b32 _r839,16,8,_p346;or.b32 _r840,_r839,_r838;
+cvt.u32.u64 _r841,_d466;{ .reg .b32 tmp; mov.b64 {tmp,_r842},_d466; }prmt.b32 _r813,_r840,0,0x123U;mov.b32 _r816,0;st.global.v4.u32 [_d459],{_r813,_r814,_r815,_r816};add.s64 _d460,_d459,16;
+prmt.b32 _r817,_r842,0,0x123U;prmt.b32 _r818,_r841,0,0x123U;prmt.b32 _r819,_r831,0,0x123U;st.global.v4.u32 [_d460],{_r817,_r818,_r819,_r816};add.s64 _d461,_d459,32;mov.b32 _r820,134217728;
+st.global.v4.u32 [_d461],{_r820,_r821,_r822,_r823};_L155: and.b64 _d54,_d422,4294967295;setp.eq.b64 _p347,_d54,0;and.b32 _r1054,_r121,1;and.b32 _r1055,_r111,31;cvt.u32.u64 _r1056,_d44;
+add.s32 _r1057,_r113,32;@_p347 bra _L158;setp.ne.b32 _p348,_r1054,0;not.pred _p349,_p348;@_p349 bra _L159;bra.uni _L160;_L159: fence.acq_rel.gpu;bra.uni _L161;_L154: ld.b32 _r750,[_d618+168];
+and.b32 _r117,_r750,1;setp.eq.b32 _p324,_r117,0;add.s64 _d434,_d618,536;@_p324 bra _L162;bra.uni _L163;_L162: ld.b64 _d46,[_d618+176];add.s64 _d427,_d46,60;ld.acquire.sys.global.u32 _r754,[_d427];
+prmt.b32 _r118,_r754,0,0x123U;and.b32 _r755,_r118,240;setp.ne.b32 _p327,_r755,208;@_p327 bra _L164;add.s64 _d432,_d46,52;ld.relaxed.sys.global.u32 _r757,[_d432];ld.b64 _d47,[_d618+264];
+setp.eq.b64 _p329,_d47,0;@_p329 bra _L165;ld.acquire.sys.global.u32 _r759,[_d47];setp.ne.b32 _p330,_r759,0;mov.b64 _d626,34359738368;@_p330 bra _L166;_L165: shr.u32 _r758,_r757,24;
+cvt.u16.u32 _s2,_r758;add.s16 _s10,_s2,-18;setp.lt.u16 _p331,_s10,2;@_p331 bra _L167;mov.b64 _d626,34359738368;setp.eq.b16 _p332,_s2,240;@_p332 bra _L166;setp.ne.b16 _p333,_s2,21;@_p333 bra _L168;
+bra.uni _L166;_L168: mov.b64 _d626,30064771072;bra.uni _L166;_L163: ld.relaxed.gpu.global.u32 _r751,[_d434];setp.eq.b32 _p325,_r751,0;@_p325 bra _L169;bra.uni _L170;_L169: mov.b32 _r753,1;
+atom.relaxed.gpu.global.or.b32 _r752,[_d434],_r753;setp.eq.b32 _p326,_r752,0;@_p326 bra _L162;bra.uni _L170;_L158: and.b64 _d468,_d422,-4294967296;add.s64 _d55,_d468,_d49;or.b64 _d470,_d55,1;
+atom.relaxed.gpu.global.cas.b64 _d469,[_d618],_d55,_d470;setp.eq.b32 _p350,_r1054,0;@_p350 bra _L171;bra.uni _L172;_L171: fence.acq_rel.gpu;bra.uni _L173;_L164: add.s32 _r756,_r118,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r756; }cvt.u16.u64 _s8,_d423;setp.eq.b16 _p328,_s7,_s8;@_p328 bra _L174;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d428,_s9;add.s64 _d429,_d423,_d428;
 and.b64 _d431,_d429,4294967295;atom.release.gpu.global.cas.b64 _d430,[_d613],_d423,_d431;bra.uni _L174;_L160: fence.acq_rel.sys;bra.uni _L161;_L172: fence.acq_rel.sys;_L173:
-setp.ne.b64 _p351,_d469,_d55;@_p351 bra _L161;mov.b32 _r988,-1;shr.u32 _r989,_r988,_r1069;cvt.u64.u32 _d549,_r989;and.b32 _r990,_r1070,31;shl.b64 _d550,_d549,_r990;shr.u64 _d555,_d550,32;
-and.b32 _r991,_r1067,_r113;shr.u32 _r992,_r991,5;mul.wide.u32 _d551,_r992,8;add.s64 _d547,_d51,_d551;and.b64 _d548,_d550,4294967295;atom.relaxed.gpu.global.xor.b64 _d546,[_d547],_d548;
-setp.lt.u32 _p408,_r750,2;setp.eq.b64 _p409,_d555,0;or.pred _p410,_p408,_p409;@_p410 bra _L175;and.b32 _r993,_r1067,_r1071;shr.u32 _r994,_r993,5;mul.wide.u32 _d552,_r994,8;add.s64 _d554,_d51,_d552;
-atom.relaxed.gpu.global.xor.b64 _d553,[_d554],_d555;_L175: { .reg .b32 tmp; mov.b64 {tmp,_r996},_d55; }and.b32 _r997,_r996,65535;prmt.b32 _r995,_r997,0,0x123U;st.relaxed.sys.global.u32 [_d52],_r995;
-setp.eq.b64 _p411,_d53,0;@_p411 bra _L176;@_p350 bra _L177;bra.uni _L178;_L177: fence.acq_rel.gpu;bra.uni _L179;_L161: mov.b32 _r852,-1;shr.u32 _r853,_r852,_r1069;cvt.u64.u32 _d474,_r853;
-and.b32 _r854,_r1070,31;shl.b64 _d56,_d474,_r854;shr.u64 _d57,_d56,32;and.b32 _r855,_r1067,_r113;shr.u32 _r856,_r855,5;mul.wide.u32 _d475,_r856,8;add.s64 _d472,_d51,_d475;
-and.b64 _d473,_d56,4294967295;atom.relaxed.gpu.global.xor.b64 _d471,[_d472],_d473;setp.lt.u32 _p352,_r750,2;setp.eq.b64 _p353,_d57,0;or.pred _p354,_p352,_p353;and.b32 _r857,_r1067,_r1071;
-shr.u32 _r858,_r857,5;mul.wide.u32 _d476,_r858,8;add.s64 _d484,_d51,_d476;mov.b32 _r1132,0;@_p354 bra _L180;atom.relaxed.gpu.global.xor.b64 _d477,[_d484],_d57;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1132},_d477; }_L180: shr.u64 _d478,_d471,32;and.b64 _d479,_d478,_d56;setp.ne.b64 _p355,_d479,0;@_p355 bra _L181;bra.uni _L182;_L181: shl.b64 _d480,_d479,32;
-not.b64 _d482,_d480;atom.relaxed.gpu.global.and.b64 _d481,[_d472],_d482;_L182: cvt.u32.u64 _r859,_d57;and.b32 _r124,_r1132,_r859;setp.eq.b32 _p356,_r124,0;@_p356 bra _L183;cvt.u64.u32 _d486,_r124;
+setp.ne.b64 _p351,_d469,_d55;@_p351 bra _L161;mov.b32 _r979,-1;shr.u32 _r980,_r979,_r1055;cvt.u64.u32 _d549,_r980;and.b32 _r981,_r1056,31;shl.b64 _d550,_d549,_r981;shr.u64 _d555,_d550,32;
+and.b32 _r982,_r1053,_r113;shr.u32 _r983,_r982,5;mul.wide.u32 _d551,_r983,8;add.s64 _d547,_d51,_d551;and.b64 _d548,_d550,4294967295;atom.relaxed.gpu.global.xor.b64 _d546,[_d547],_d548;
+setp.lt.u32 _p408,_r741,2;setp.eq.b64 _p409,_d555,0;or.pred _p410,_p408,_p409;@_p410 bra _L175;and.b32 _r984,_r1053,_r1057;shr.u32 _r985,_r984,5;mul.wide.u32 _d552,_r985,8;add.s64 _d554,_d51,_d552;
+atom.relaxed.gpu.global.xor.b64 _d553,[_d554],_d555;_L175: { .reg .b32 tmp; mov.b64 {tmp,_r987},_d55; }and.b32 _r988,_r987,65535;prmt.b32 _r986,_r988,0,0x123U;st.relaxed.sys.global.u32 [_d52],_r986;
+setp.eq.b64 _p411,_d53,0;@_p411 bra _L176;@_p350 bra _L177;bra.uni _L178;_L177: fence.acq_rel.gpu;bra.uni _L179;_L161: mov.b32 _r843,-1;shr.u32 _r844,_r843,_r1055;cvt.u64.u32 _d474,_r844;
+and.b32 _r845,_r1056,31;shl.b64 _d56,_d474,_r845;shr.u64 _d57,_d56,32;and.b32 _r846,_r1053,_r113;shr.u32 _r847,_r846,5;mul.wide.u32 _d475,_r847,8;add.s64 _d472,_d51,_d475;
+and.b64 _d473,_d56,4294967295;atom.relaxed.gpu.global.xor.b64 _d471,[_d472],_d473;setp.lt.u32 _p352,_r741,2;setp.eq.b64 _p353,_d57,0;or.pred _p354,_p352,_p353;and.b32 _r848,_r1053,_r1057;
+shr.u32 _r849,_r848,5;mul.wide.u32 _d476,_r849,8;add.s64 _d484,_d51,_d476;mov.b32 _r1118,0;@_p354 bra _L180;atom.relaxed.gpu.global.xor.b64 _d477,[_d484],_d57;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1118},_d477; }_L180: shr.u64 _d478,_d471,32;and.b64 _d479,_d478,_d56;setp.ne.b64 _p355,_d479,0;@_p355 bra _L181;bra.uni _L182;_L181: shl.b64 _d480,_d479,32;
+not.b64 _d482,_d480;atom.relaxed.gpu.global.and.b64 _d481,[_d472],_d482;_L182: cvt.u32.u64 _r850,_d57;and.b32 _r124,_r1118,_r850;setp.eq.b32 _p356,_r124,0;@_p356 bra _L183;cvt.u64.u32 _d486,_r124;
 shl.b64 _d487,_d486,32;not.b64 _d485,_d487;atom.relaxed.gpu.global.and.b64 _d483,[_d484],_d485;bra.uni _L183;_L167: mov.b64 _d626,38654705664;_L166: ld.relaxed.gpu.global.u64 _d627,[_d613];_L184:
 .pragma "nounroll";setp.gt.u64 _p334,_d627,4294967295;@_p334 bra _L174;or.b64 _d433,_d627,_d626;atom.release.gpu.global.cas.b64 _d48,[_d613],_d627,_d433;setp.eq.b64 _p335,_d48,_d627;
-mov.b64 _d627,_d48;@_p335 bra _L174;bra.uni _L184;_L174: @_p324 bra _L170;mov.b32 _r769,0;st.relaxed.gpu.global.u32 [_d434],_r769;_L170: and.b64 _d435,_d422,4294967288;setp.eq.b64 _p336,_d435,0;
-mov.b32 _r1145,26;@_p336 bra _L185;_L183: ld.b64 _d58,[_d618+136];ld.v2.b64 {_d59,_d60},[_d618+144];ld.v4.b32 {_r125,_r126,_r127,_r860},[_d45];mov.b64 _d489,2;
-atom.release.gpu.global.or.b64 _d488,[_d618],_d489;and.b64 _d490,_d488,2;setp.ne.b64 _p357,_d490,0;mov.b32 _r1145,26;@_p357 bra _L185;and.b64 _d491,_d488,1;setp.ne.b64 _p358,_d491,0;
+mov.b64 _d627,_d48;@_p335 bra _L174;bra.uni _L184;_L174: @_p324 bra _L170;mov.b32 _r760,0;st.relaxed.gpu.global.u32 [_d434],_r760;_L170: and.b64 _d435,_d422,4294967288;setp.eq.b64 _p336,_d435,0;
+mov.b32 _r1131,26;@_p336 bra _L185;_L183: ld.b64 _d58,[_d618+136];ld.v2.b64 {_d59,_d60},[_d618+144];ld.v4.b32 {_r125,_r126,_r127,_r851},[_d45];mov.b64 _d489,2;
+atom.release.gpu.global.or.b64 _d488,[_d618],_d489;and.b64 _d490,_d488,2;setp.ne.b64 _p357,_d490,0;mov.b32 _r1131,26;@_p357 bra _L185;and.b64 _d491,_d488,1;setp.ne.b64 _p358,_d491,0;
 not.pred _p359,_p358;@_p359 bra _L186;mov.u64 _d628,%%globaltimer;ld.relaxed.gpu.global.u64 _d492,[_d618];and.b64 _d493,_d492,1;setp.ne.b64 _p360,_d493,0;not.pred _p361,_p360;@_p361 bra _L186;
-bra.uni _L187;_L186: mov.b64 _d505,3;atom.acquire.gpu.global.xor.b64 _d504,[_d618],_d505;{ .reg .b32 tmp; mov.b64 {tmp,_r128},_d504; }cvt.u32.u64 _r863,_d504;shr.u32 _r864,_r863,3;
-sub.s32 _r129,_r128,_r864;shr.u64 _d506,_d504,2;and.b64 _d507,_d506,1;setp.ne.b64 _p372,_d507,0;setp.eq.b32 _p373,_r864,0;or.pred _p374,_p372,_p373;mov.b32 _r1138,_r129;@_p374 bra _L188;bra.uni _L189;
-_L188: setp.eq.b32 _p405,_r1138,_r129;@_p405 bra _L190;and.b32 _r149,_r127,1;setp.eq.b32 _p406,_r149,0;@_p406 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L194:
-setp.lt.s32 _p404,_r1136,0;@_p404 bra _L189;bra.uni _L188;_L189: .pragma "nounroll";add.s32 _r131,_r125,-1;and.b32 _r865,_r1138,_r131;shr.u32 _r866,_r865,5;mul.wide.u32 _d524,_r866,8;
-add.s64 _d509,_d58,_d524;ld.relaxed.gpu.global.u64 _d508,[_d509];add.s32 _r867,_r1138,32;and.b32 _r868,_r867,_r131;shr.u32 _r869,_r868,5;mul.wide.u32 _d525,_r869,8;add.s64 _d511,_d58,_d525;
-ld.relaxed.gpu.global.u64 _d510,[_d511];add.s32 _r870,_r1138,64;and.b32 _r871,_r870,_r131;shr.u32 _r872,_r871,5;mul.wide.u32 _d526,_r872,8;add.s64 _d513,_d58,_d526;
-ld.relaxed.gpu.global.u64 _d512,[_d513];add.s32 _r873,_r1138,96;and.b32 _r874,_r873,_r131;shr.u32 _r875,_r874,5;mul.wide.u32 _d527,_r875,8;add.s64 _d515,_d58,_d527;
-ld.relaxed.gpu.global.u64 _d514,[_d515];add.s32 _r876,_r1138,128;and.b32 _r877,_r876,_r131;shr.u32 _r878,_r877,5;mul.wide.u32 _d528,_r878,8;add.s64 _d517,_d58,_d528;
-ld.relaxed.gpu.global.u64 _d516,[_d517];add.s32 _r879,_r1138,160;and.b32 _r880,_r879,_r131;shr.u32 _r881,_r880,5;mul.wide.u32 _d529,_r881,8;add.s64 _d519,_d58,_d529;
-ld.relaxed.gpu.global.u64 _d518,[_d519];add.s32 _r882,_r1138,192;and.b32 _r883,_r882,_r131;shr.u32 _r884,_r883,5;mul.wide.u32 _d530,_r884,8;add.s64 _d521,_d58,_d530;
-ld.relaxed.gpu.global.u64 _d520,[_d521];add.s32 _r885,_r1138,224;and.b32 _r886,_r885,_r131;shr.u32 _r887,_r886,5;mul.wide.u32 _d531,_r887,8;add.s64 _d523,_d58,_d531;
-ld.relaxed.gpu.global.u64 _d522,[_d523];cvt.u32.u64 _r888,_d508;max.u32 _r139,_r125,32;and.b32 _r889,_r1138,_r139;setp.ne.b32 _p375,_r889,0;selp.b32 _r890,-1,0,_p375;xor.b32 _r891,_r888,_r890;
-and.b32 _r892,_r1138,31;shr.u32 _r893,_r891,_r892;not.b32 _r140,_r893;setp.eq.b32 _p376,_r140,0;mov.b32 _r1134,32;@_p376 bra _L195;add.s32 _r894,_r140,-1;not.b32 _r895,_r140;and.b32 _r896,_r895,_r894;
-popc.b32 _r1134,_r896;_L195: and.b32 _r138,_r1138,-32;add.s32 _r1138,_r1134,_r1138;sub.s32 _r897,_r1138,_r138;add.s32 _r898,_r897,-32;setp.lt.s32 _p377,_r898,0;@_p377 bra _L196;
-cvt.u32.u64 _r899,_d510;and.b32 _r900,_r1138,_r139;setp.ne.b32 _p378,_r900,0;selp.b32 _r901,-1,0,_p378;xor.b32 _r902,_r899,_r901;and.b32 _r903,_r1138,31;shr.u32 _r904,_r902,_r903;not.b32 _r142,_r904;
-setp.eq.b32 _p379,_r142,0;mov.b32 _r1137,32;@_p379 bra _L197;add.s32 _r905,_r142,-1;not.b32 _r906,_r142;and.b32 _r907,_r906,_r905;popc.b32 _r1137,_r907;_L197: add.s32 _r1138,_r1137,_r1138;_L196:
-sub.s32 _r908,_r1138,_r138;add.s32 _r909,_r908,-64;setp.lt.s32 _p380,_r909,0;@_p380 bra _L198;cvt.u32.u64 _r132,_d512;and.b32 _r910,_r1138,_r139;setp.ne.b32 _p381,_r910,0;selp.b32 _r911,-1,0,_p381;
-xor.b32 _r912,_r132,_r911;and.b32 _r913,_r1138,31;shr.u32 _r914,_r912,_r913;not.b32 _r143,_r914;setp.eq.b32 _p382,_r143,0;mov.b32 _r1139,32;@_p382 bra _L199;add.s32 _r915,_r143,-1;not.b32 _r916,_r143;
-and.b32 _r917,_r916,_r915;popc.b32 _r1139,_r917;_L199: add.s32 _r1138,_r1139,_r1138;_L198: sub.s32 _r918,_r1138,_r138;add.s32 _r919,_r918,-96;setp.lt.s32 _p383,_r919,0;@_p383 bra _L200;
-cvt.u32.u64 _r133,_d514;and.b32 _r920,_r1138,_r139;setp.ne.b32 _p384,_r920,0;selp.b32 _r921,-1,0,_p384;xor.b32 _r922,_r133,_r921;and.b32 _r923,_r1138,31;shr.u32 _r924,_r922,_r923;not.b32 _r144,_r924;
-setp.eq.b32 _p385,_r144,0;mov.b32 _r1140,32;@_p385 bra _L201;add.s32 _r925,_r144,-1;not.b32 _r926,_r144;and.b32 _r927,_r926,_r925;popc.b32 _r1140,_r927;_L201: add.s32 _r1138,_r1140,_r1138;_L200:
-sub.s32 _r928,_r1138,_r138;add.s32 _r929,_r928,-128;setp.lt.s32 _p386,_r929,0;@_p386 bra _L202;cvt.u32.u64 _r134,_d516;and.b32 _r930,_r1138,_r139;setp.ne.b32 _p387,_r930,0;selp.b32 _r931,-1,0,_p387;
-xor.b32 _r932,_r134,_r931;and.b32 _r933,_r1138,31;shr.u32 _r934,_r932,_r933;not.b32 _r145,_r934;setp.eq.b32 _p388,_r145,0;mov.b32 _r1141,32;@_p388 bra _L203;add.s32 _r935,_r145,-1;not.b32 _r936,_r145;
-and.b32 _r937,_r936,_r935;popc.b32 _r1141,_r937;_L203: add.s32 _r1138,_r1141,_r1138;_L202: sub.s32 _r938,_r1138,_r138;add.s32 _r939,_r938,-160;setp.lt.s32 _p389,_r939,0;@_p389 bra _L204;
-cvt.u32.u64 _r135,_d518;and.b32 _r940,_r1138,_r139;setp.ne.b32 _p390,_r940,0;selp.b32 _r941,-1,0,_p390;xor.b32 _r942,_r135,_r941;and.b32 _r943,_r1138,31;shr.u32 _r944,_r942,_r943;not.b32 _r146,_r944;
-setp.eq.b32 _p391,_r146,0;mov.b32 _r1142,32;@_p391 bra _L205;add.s32 _r945,_r146,-1;not.b32 _r946,_r146;and.b32 _r947,_r946,_r945;popc.b32 _r1142,_r947;_L205: add.s32 _r1138,_r1142,_r1138;_L204:
-sub.s32 _r948,_r1138,_r138;add.s32 _r949,_r948,-192;setp.lt.s32 _p392,_r949,0;@_p392 bra _L206;cvt.u32.u64 _r136,_d520;and.b32 _r950,_r1138,_r139;setp.ne.b32 _p393,_r950,0;selp.b32 _r951,-1,0,_p393;
-xor.b32 _r952,_r136,_r951;and.b32 _r953,_r1138,31;shr.u32 _r954,_r952,_r953;not.b32 _r147,_r954;setp.eq.b32 _p394,_r147,0;mov.b32 _r1143,32;@_p394 bra _L207;add.s32 _r955,_r147,-1;not.b32 _r956,_r147;
-and.b32 _r957,_r956,_r955;popc.b32 _r1143,_r957;_L207: add.s32 _r1138,_r1143,_r1138;_L206: sub.s32 _r958,_r1138,_r138;add.s32 _r959,_r958,-224;setp.lt.s32 _p395,_r959,0;@_p395 bra _L208;
-cvt.u32.u64 _r137,_d522;and.b32 _r960,_r1138,_r139;setp.ne.b32 _p396,_r960,0;selp.b32 _r961,-1,0,_p396;xor.b32 _r962,_r137,_r961;and.b32 _r963,_r1138,31;shr.u32 _r964,_r962,_r963;not.b32 _r148,_r964;
-setp.eq.b32 _p397,_r148,0;mov.b32 _r1144,32;@_p397 bra _L209;add.s32 _r965,_r148,-1;not.b32 _r966,_r148;and.b32 _r967,_r966,_r965;popc.b32 _r1144,_r967;_L209: add.s32 _r1138,_r1144,_r1138;_L208:
-add.s32 _r968,_r138,256;setp.ne.b32 _p398,_r1138,_r968;sub.s32 _r1136,_r1138,_r128;setp.lt.s32 _p399,_r1136,0;and.pred _p400,_p398,_p399;@_p400 bra _L210;bra.uni _L194;_L210: and.b32 _r969,_r1138,31;
-or.b32 _r970,_r969,32;mov.b64 _d535,1;shl.b64 _d534,_d535,_r970;and.b32 _r971,_r1138,_r131;shr.u32 _r972,_r971,5;mul.wide.u32 _d536,_r972,8;add.s64 _d533,_d58,_d536;
-atom.relaxed.gpu.global.or.b64 _d532,[_d533],_d534;and.b32 _r973,_r1138,_r139;setp.ne.b32 _p401,_r973,0;cvt.u32.u64 _r974,_d532;selp.b32 _r975,-1,0,_p401;xor.b32 _r976,_r974,_r975;
-shr.u32 _r977,_r976,_r969;not.b32 _r141,_r977;setp.eq.b32 _p402,_r141,0;mov.b32 _r1135,32;@_p402 bra _L211;add.s32 _r978,_r141,-1;not.b32 _r979,_r141;and.b32 _r980,_r979,_r978;popc.b32 _r1135,_r980;
-_L211: setp.eq.b32 _p403,_r1135,0;@_p403 bra _L188;add.s32 _r1138,_r1135,_r1138;sub.s32 _r1136,_r1138,_r128;bra.uni _L194;_L187: mov.b32 _r1133,0;bra.uni _L212;_L213:
+bra.uni _L187;_L186: mov.b64 _d505,3;atom.acquire.gpu.global.xor.b64 _d504,[_d618],_d505;{ .reg .b32 tmp; mov.b64 {tmp,_r128},_d504; }cvt.u32.u64 _r854,_d504;shr.u32 _r855,_r854,3;
+sub.s32 _r129,_r128,_r855;shr.u64 _d506,_d504,2;and.b64 _d507,_d506,1;setp.ne.b64 _p372,_d507,0;setp.eq.b32 _p373,_r855,0;or.pred _p374,_p372,_p373;mov.b32 _r1124,_r129;@_p374 bra _L188;bra.uni _L189;
+_L188: setp.eq.b32 _p405,_r1124,_r129;@_p405 bra _L190;and.b32 _r149,_r127,1;setp.eq.b32 _p406,_r149,0;@_p406 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L194:
+setp.lt.s32 _p404,_r1122,0;@_p404 bra _L189;bra.uni _L188;_L189: .pragma "nounroll";add.s32 _r131,_r125,-1;and.b32 _r856,_r1124,_r131;shr.u32 _r857,_r856,5;mul.wide.u32 _d524,_r857,8;
+add.s64 _d509,_d58,_d524;ld.relaxed.gpu.global.u64 _d508,[_d509];add.s32 _r858,_r1124,32;and.b32 _r859,_r858,_r131;shr.u32 _r860,_r859,5;mul.wide.u32 _d525,_r860,8;add.s64 _d511,_d58,_d525;
+ld.relaxed.gpu.global.u64 _d510,[_d511];add.s32 _r861,_r1124,64;and.b32 _r862,_r861,_r131;shr.u32 _r863,_r862,5;mul.wide.u32 _d526,_r863,8;add.s64 _d513,_d58,_d526;
+ld.relaxed.gpu.global.u64 _d512,[_d513];add.s32 _r864,_r1124,96;and.b32 _r865,_r864,_r131;shr.u32 _r866,_r865,5;mul.wide.u32 _d527,_r866,8;add.s64 _d515,_d58,_d527;
+ld.relaxed.gpu.global.u64 _d514,[_d515];add.s32 _r867,_r1124,128;and.b32 _r868,_r867,_r131;shr.u32 _r869,_r868,5;mul.wide.u32 _d528,_r869,8;add.s64 _d517,_d58,_d528;
+ld.relaxed.gpu.global.u64 _d516,[_d517];add.s32 _r870,_r1124,160;and.b32 _r871,_r870,_r131;shr.u32 _r872,_r871,5;mul.wide.u32 _d529,_r872,8;add.s64 _d519,_d58,_d529;
+ld.relaxed.gpu.global.u64 _d518,[_d519];add.s32 _r873,_r1124,192;and.b32 _r874,_r873,_r131;shr.u32 _r875,_r874,5;mul.wide.u32 _d530,_r875,8;add.s64 _d521,_d58,_d530;
+ld.relaxed.gpu.global.u64 _d520,[_d521];add.s32 _r876,_r1124,224;and.b32 _r877,_r876,_r131;shr.u32 _r878,_r877,5;mul.wide.u32 _d531,_r878,8;add.s64 _d523,_d58,_d531;
+ld.relaxed.gpu.global.u64 _d522,[_d523];cvt.u32.u64 _r879,_d508;max.u32 _r139,_r125,32;and.b32 _r880,_r1124,_r139;setp.ne.b32 _p375,_r880,0;selp.b32 _r881,-1,0,_p375;xor.b32 _r882,_r879,_r881;
+and.b32 _r883,_r1124,31;shr.u32 _r884,_r882,_r883;not.b32 _r140,_r884;setp.eq.b32 _p376,_r140,0;mov.b32 _r1120,32;@_p376 bra _L195;add.s32 _r885,_r140,-1;not.b32 _r886,_r140;and.b32 _r887,_r886,_r885;
+popc.b32 _r1120,_r887;_L195: and.b32 _r138,_r1124,-32;add.s32 _r1124,_r1120,_r1124;sub.s32 _r888,_r1124,_r138;add.s32 _r889,_r888,-32;setp.lt.s32 _p377,_r889,0;@_p377 bra _L196;
+cvt.u32.u64 _r890,_d510;and.b32 _r891,_r1124,_r139;setp.ne.b32 _p378,_r891,0;selp.b32 _r892,-1,0,_p378;xor.b32 _r893,_r890,_r892;and.b32 _r894,_r1124,31;shr.u32 _r895,_r893,_r894;not.b32 _r142,_r895;
+setp.eq.b32 _p379,_r142,0;mov.b32 _r1123,32;@_p379 bra _L197;add.s32 _r896,_r142,-1;not.b32 _r897,_r142;and.b32 _r898,_r897,_r896;popc.b32 _r1123,_r898;_L197: add.s32 _r1124,_r1123,_r1124;_L196:
+sub.s32 _r899,_r1124,_r138;add.s32 _r900,_r899,-64;setp.lt.s32 _p380,_r900,0;@_p380 bra _L198;cvt.u32.u64 _r132,_d512;and.b32 _r901,_r1124,_r139;setp.ne.b32 _p381,_r901,0;selp.b32 _r902,-1,0,_p381;
+xor.b32 _r903,_r132,_r902;and.b32 _r904,_r1124,31;shr.u32 _r905,_r903,_r904;not.b32 _r143,_r905;setp.eq.b32 _p382,_r143,0;mov.b32 _r1125,32;@_p382 bra _L199;add.s32 _r906,_r143,-1;not.b32 _r907,_r143;
+and.b32 _r908,_r907,_r906;popc.b32 _r1125,_r908;_L199: add.s32 _r1124,_r1125,_r1124;_L198: sub.s32 _r909,_r1124,_r138;add.s32 _r910,_r909,-96;setp.lt.s32 _p383,_r910,0;@_p383 bra _L200;
+cvt.u32.u64 _r133,_d514;and.b32 _r911,_r1124,_r139;setp.ne.b32 _p384,_r911,0;selp.b32 _r912,-1,0,_p384;xor.b32 _r913,_r133,_r912;and.b32 _r914,_r1124,31;shr.u32 _r915,_r913,_r914;not.b32 _r144,_r915;
+setp.eq.b32 _p385,_r144,0;mov.b32 _r1126,32;@_p385 bra _L201;add.s32 _r916,_r144,-1;not.b32 _r917,_r144;and.b32 _r918,_r917,_r916;popc.b32 _r1126,_r918;_L201: add.s32 _r1124,_r1126,_r1124;_L200:
+sub.s32 _r919,_r1124,_r138;add.s32 _r920,_r919,-128;setp.lt.s32 _p386,_r920,0;@_p386 bra _L202;cvt.u32.u64 _r134,_d516;and.b32 _r921,_r1124,_r139;setp.ne.b32 _p387,_r921,0;selp.b32 _r922,-1,0,_p387;
+xor.b32 _r923,_r134,_r922;and.b32 _r924,_r1124,31;shr.u32 _r925,_r923,_r924;not.b32 _r145,_r925;setp.eq.b32 _p388,_r145,0;mov.b32 _r1127,32;@_p388 bra _L203;add.s32 _r926,_r145,-1;not.b32 _r927,_r145;
+and.b32 _r928,_r927,_r926;popc.b32 _r1127,_r928;_L203: add.s32 _r1124,_r1127,_r1124;_L202: sub.s32 _r929,_r1124,_r138;add.s32 _r930,_r929,-160;setp.lt.s32 _p389,_r930,0;@_p389 bra _L204;
+cvt.u32.u64 _r135,_d518;and.b32 _r931,_r1124,_r139;setp.ne.b32 _p390,_r931,0;selp.b32 _r932,-1,0,_p390;xor.b32 _r933,_r135,_r932;and.b32 _r934,_r1124,31;shr.u32 _r935,_r933,_r934;not.b32 _r146,_r935;
+setp.eq.b32 _p391,_r146,0;mov.b32 _r1128,32;@_p391 bra _L205;add.s32 _r936,_r146,-1;not.b32 _r937,_r146;and.b32 _r938,_r937,_r936;popc.b32 _r1128,_r938;_L205: add.s32 _r1124,_r1128,_r1124;_L204:
+sub.s32 _r939,_r1124,_r138;add.s32 _r940,_r939,-192;setp.lt.s32 _p392,_r940,0;@_p392 bra _L206;cvt.u32.u64 _r136,_d520;and.b32 _r941,_r1124,_r139;setp.ne.b32 _p393,_r941,0;selp.b32 _r942,-1,0,_p393;
+xor.b32 _r943,_r136,_r942;and.b32 _r944,_r1124,31;shr.u32 _r945,_r943,_r944;not.b32 _r147,_r945;setp.eq.b32 _p394,_r147,0;mov.b32 _r1129,32;@_p394 bra _L207;add.s32 _r946,_r147,-1;not.b32 _r947,_r147;
+and.b32 _r948,_r947,_r946;popc.b32 _r1129,_r948;_L207: add.s32 _r1124,_r1129,_r1124;_L206: sub.s32 _r949,_r1124,_r138;add.s32 _r950,_r949,-224;setp.lt.s32 _p395,_r950,0;@_p395 bra _L208;
+cvt.u32.u64 _r137,_d522;and.b32 _r951,_r1124,_r139;setp.ne.b32 _p396,_r951,0;selp.b32 _r952,-1,0,_p396;xor.b32 _r953,_r137,_r952;and.b32 _r954,_r1124,31;shr.u32 _r955,_r953,_r954;not.b32 _r148,_r955;
+setp.eq.b32 _p397,_r148,0;mov.b32 _r1130,32;@_p397 bra _L209;add.s32 _r956,_r148,-1;not.b32 _r957,_r148;and.b32 _r958,_r957,_r956;popc.b32 _r1130,_r958;_L209: add.s32 _r1124,_r1130,_r1124;_L208:
+add.s32 _r959,_r138,256;setp.ne.b32 _p398,_r1124,_r959;sub.s32 _r1122,_r1124,_r128;setp.lt.s32 _p399,_r1122,0;and.pred _p400,_p398,_p399;@_p400 bra _L210;bra.uni _L194;_L210: and.b32 _r960,_r1124,31;
+or.b32 _r961,_r960,32;mov.b64 _d535,1;shl.b64 _d534,_d535,_r961;and.b32 _r962,_r1124,_r131;shr.u32 _r963,_r962,5;mul.wide.u32 _d536,_r963,8;add.s64 _d533,_d58,_d536;
+atom.relaxed.gpu.global.or.b64 _d532,[_d533],_d534;and.b32 _r964,_r1124,_r139;setp.ne.b32 _p401,_r964,0;cvt.u32.u64 _r965,_d532;selp.b32 _r966,-1,0,_p401;xor.b32 _r967,_r965,_r966;
+shr.u32 _r968,_r967,_r960;not.b32 _r141,_r968;setp.eq.b32 _p402,_r141,0;mov.b32 _r1121,32;@_p402 bra _L211;add.s32 _r969,_r141,-1;not.b32 _r970,_r141;and.b32 _r971,_r970,_r969;popc.b32 _r1121,_r971;
+_L211: setp.eq.b32 _p403,_r1121,0;@_p403 bra _L188;add.s32 _r1124,_r1121,_r1124;sub.s32 _r1122,_r1124,_r128;bra.uni _L194;_L187: mov.b32 _r1119,0;bra.uni _L212;_L213:
 ld.relaxed.gpu.global.u64 _d499,[_d618];and.b64 _d500,_d499,1;setp.ne.b64 _p365,_d500,0;not.pred _p366,_p365;@_p366 bra _L186;_L212: .pragma "nounroll";mov.u64 _d61,%%globaltimer;
-sub.s64 _d62,_d61,_d628;ld.b64 _d494,[_d618+192];ld.b64 _d495,[_d494];shr.u64 _d496,_d495,3;setp.le.u64 _p362,_d62,_d496;@_p362 bra _L214;add.s32 _r1133,_r1133,1;setp.eq.b32 _p363,_r1133,8;
-mov.b64 _d628,_d61;@_p363 bra _L215;_L214: setp.gt.u64 _p364,_d62,32000;@_p364 bra _L216;bra.uni _L213;_L216: shr.u64 _d497,_d62,7;min.u64 _d498,_d497,4000;cvt.u32.u64 _r861,_d498;nanosleep.u32 _r861;
-bra.uni _L213;_L192: fence.acq_rel.sys;_L193: and.b32 _r982,_r1138,65535;prmt.b32 _r981,_r982,0,0x123U;st.relaxed.sys.global.u32 [_d59],_r981;setp.eq.b64 _p407,_d60,0;@_p407 bra _L190;
-@_p406 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r983,_r981,8;prmt.b32 _r984,_r126,0,0x123U;shr.u32 _r985,_r984,8;cvt.u64.u32 _d538,_r985;
-shl.b64 _d539,_d538,32;cvt.u64.u32 _d540,_r983;or.b64 _d537,_d539,_d540;st.mmio.relaxed.sys.global.u64 [_d60],_d537;_L190: sub.s32 _r987,_r1138,_r129;mul.wide.u32 _d543,_r987,8;not.b64 _d544,_d543;
-mov.u32 _r986,%%lanemask_lt; shr.u32 _r986,_r986,31;cvt.u64.u32 _d545,_r986;or.b64 _d542,_d545,_d544;atom.release.gpu.global.add.u64 _d541,[_d618],_d542;bra.uni _L185;_L215:
+sub.s64 _d62,_d61,_d628;ld.b64 _d494,[_d618+192];ld.b64 _d495,[_d494];shr.u64 _d496,_d495,3;setp.le.u64 _p362,_d62,_d496;@_p362 bra _L214;add.s32 _r1119,_r1119,1;setp.eq.b32 _p363,_r1119,8;
+mov.b64 _d628,_d61;@_p363 bra _L215;_L214: setp.gt.u64 _p364,_d62,32000;@_p364 bra _L216;bra.uni _L213;_L216: shr.u64 _d497,_d62,7;min.u64 _d498,_d497,4000;cvt.u32.u64 _r852,_d498;nanosleep.u32 _r852;
+bra.uni _L213;_L192: fence.acq_rel.sys;_L193: and.b32 _r973,_r1124,65535;prmt.b32 _r972,_r973,0,0x123U;st.relaxed.sys.global.u32 [_d59],_r972;setp.eq.b64 _p407,_d60,0;@_p407 bra _L190;
+@_p406 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r974,_r972,8;prmt.b32 _r975,_r126,0,0x123U;shr.u32 _r976,_r975,8;cvt.u64.u32 _d538,_r976;
+shl.b64 _d539,_d538,32;cvt.u64.u32 _d540,_r974;or.b64 _d537,_d539,_d540;st.mmio.relaxed.sys.global.u64 [_d60],_d537;_L190: sub.s32 _r978,_r1124,_r129;mul.wide.u32 _d543,_r978,8;not.b64 _d544,_d543;
+mov.u32 _r977,%%lanemask_lt; shr.u32 _r977,_r977,31;cvt.u64.u32 _d545,_r977;or.b64 _d542,_d545,_d544;atom.release.gpu.global.add.u64 _d541,[_d618],_d542;bra.uni _L185;_L215:
 ld.relaxed.gpu.global.u64 _d629,[_d613];_L220: .pragma "nounroll";shr.u64 _d63,_d629,32;setp.ne.b64 _p367,_d63,0;@_p367 bra _L221;or.b64 _d501,_d629,25769803776;
-atom.release.gpu.global.cas.b64 _d64,[_d613],_d629,_d501;setp.eq.b64 _p371,_d64,_d629;mov.b32 _r1145,6;mov.b64 _d629,_d64;@_p371 bra _L222;bra.uni _L220;_L178: fence.acq_rel.sys;_L179:
-shr.u32 _r998,_r995,8;prmt.b32 _r999,_r120,0,0x123U;shr.u32 _r1000,_r999,8;cvt.u64.u32 _d557,_r1000;shl.b64 _d558,_d557,32;cvt.u64.u32 _d559,_r998;or.b64 _d556,_d558,_d559;
-st.mmio.relaxed.sys.global.u64 [_d53],_d556;_L176: shl.b64 _d562,_d43,3;not.b64 _d563,_d562;mov.u32 _r1001,%%lanemask_lt; shr.u32 _r1001,_r1001,31;cvt.u64.u32 _d564,_r1001;or.b64 _d561,_d564,_d563;
-atom.release.gpu.global.add.u64 _d560,[_d618],_d561;mov.b32 _r1145,26;bra.uni _L185;_L221: cvt.u32.u64 _r862,_d63;setp.gt.u64 _p368,_d629,111669149695;selp.b32 _r130,24,_r862,_p368;mov.b32 _r1145,7;
-setp.eq.b32 _p369,_r130,6;@_p369 bra _L222;setp.eq.b32 _p370,_r130,10;@_p370 bra _L222;mov.b32 _r1145,_r130;_L222: mov.b64 _d503,4;atom.relaxed.gpu.global.or.b64 _d502,[_d618],_d503;_L185:
-selp.b32 _r1002,0,26,_p323;setp.eq.b32 _p412,_r1145,26;selp.b32 _r1147,_r1002,_r1145,_p412;bra.uni _L144;_L135: mov.b32 _r1128,0;mov.b32 _r1111,_r1128;@_p468 bra _L223;
-ld.acquire.gpu.global.u64 _d336,[_d613];setp.gt.u64 _p217,_d336,4294967295;cvt.u32.u64 _r577,_d336;sub.s32 _r578,_r577,_r81;setp.lt.s32 _p218,_r578,0;or.pred _p219,_p217,_p218;
-selp.b32 _r1111,1,0,_p219;_L223: { .reg .pred vote,part; setp.ne.u32 vote,_r1111,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r579,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r579,0,vote; }setp.eq.b32 _p220,_r579,0;@_p220 bra _L134;mov.u64 _d337,%%globaltimer;mov.b32 _r1124,26;
-@_p468 bra _L224;ld.relaxed.gpu.global.u64 _d339,[_d618];cvt.u32.u64 _r580,_d339;shr.u32 _r581,_r580,3;setp.ne.b32 _p221,_r581,0;{ .reg .b32 tmp; mov.b64 {tmp,_r582},_d339; }sub.s32 _r583,_r582,_r581;
-and.b32 _r584,_r583,31;setp.eq.b32 _p222,_r584,0;selp.b32 _r585,-31,0,_p222;selp.b32 _r586,_r585,0,_p221;add.s32 _r587,_r81,_r581;sub.s32 _r588,_r582,_r587;add.s32 _r589,_r588,_r586;
-setp.gt.s32 _p223,_r589,-1;@_p223 bra _L224;ld.b64 _d28,[_d618+136];ld.v2.b64 {_d29,_d30},[_d618+144];ld.v4.b32 {_r82,_r83,_r84,_r590},[_d618+160];mov.b64 _d341,2;
+atom.release.gpu.global.cas.b64 _d64,[_d613],_d629,_d501;setp.eq.b64 _p371,_d64,_d629;mov.b32 _r1131,6;mov.b64 _d629,_d64;@_p371 bra _L222;bra.uni _L220;_L178: fence.acq_rel.sys;_L179:
+shr.u32 _r989,_r986,8;prmt.b32 _r990,_r120,0,0x123U;shr.u32 _r991,_r990,8;cvt.u64.u32 _d557,_r991;shl.b64 _d558,_d557,32;cvt.u64.u32 _d559,_r989;or.b64 _d556,_d558,_d559;
+st.mmio.relaxed.sys.global.u64 [_d53],_d556;_L176: shl.b64 _d562,_d43,3;not.b64 _d563,_d562;mov.u32 _r992,%%lanemask_lt; shr.u32 _r992,_r992,31;cvt.u64.u32 _d564,_r992;or.b64 _d561,_d564,_d563;
+atom.release.gpu.global.add.u64 _d560,[_d618],_d561;mov.b32 _r1131,26;bra.uni _L185;_L221: cvt.u32.u64 _r853,_d63;setp.gt.u64 _p368,_d629,111669149695;selp.b32 _r130,24,_r853,_p368;mov.b32 _r1131,7;
+setp.eq.b32 _p369,_r130,6;@_p369 bra _L222;setp.eq.b32 _p370,_r130,10;@_p370 bra _L222;mov.b32 _r1131,_r130;_L222: mov.b64 _d503,4;atom.relaxed.gpu.global.or.b64 _d502,[_d618],_d503;_L185:
+selp.b32 _r993,0,26,_p323;setp.eq.b32 _p412,_r1131,26;selp.b32 _r1133,_r993,_r1131,_p412;bra.uni _L144;_L135: mov.b32 _r1114,0;mov.b32 _r1097,_r1114;@_p468 bra _L223;
+ld.acquire.gpu.global.u64 _d336,[_d613];setp.gt.u64 _p217,_d336,4294967295;cvt.u32.u64 _r570,_d336;sub.s32 _r571,_r570,_r81;setp.lt.s32 _p218,_r571,0;or.pred _p219,_p217,_p218;
+selp.b32 _r1097,1,0,_p219;_L223: { .reg .pred vote,part; setp.ne.u32 vote,_r1097,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r572,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r572,0,vote; }setp.eq.b32 _p220,_r572,0;@_p220 bra _L134;mov.u64 _d337,%%globaltimer;mov.b32 _r1110,26;
+@_p468 bra _L224;ld.relaxed.gpu.global.u64 _d339,[_d618];cvt.u32.u64 _r573,_d339;shr.u32 _r574,_r573,3;setp.ne.b32 _p221,_r574,0;{ .reg .b32 tmp; mov.b64 {tmp,_r575},_d339; }sub.s32 _r576,_r575,_r574;
+and.b32 _r577,_r576,31;setp.eq.b32 _p222,_r577,0;selp.b32 _r578,-31,0,_p222;selp.b32 _r579,_r578,0,_p221;add.s32 _r580,_r81,_r574;sub.s32 _r581,_r575,_r580;add.s32 _r582,_r581,_r579;
+setp.gt.s32 _p223,_r582,-1;@_p223 bra _L224;ld.b64 _d28,[_d618+136];ld.v2.b64 {_d29,_d30},[_d618+144];ld.v4.b32 {_r82,_r83,_r84,_r583},[_d618+160];mov.b64 _d341,2;
 atom.release.gpu.global.or.b64 _d340,[_d618],_d341;and.b64 _d342,_d340,2;setp.ne.b64 _p224,_d342,0;@_p224 bra _L224;and.b64 _d343,_d340,1;setp.ne.b64 _p225,_d343,0;not.pred _p226,_p225;
 @_p226 bra _L225;mov.u64 _d619,%%globaltimer;ld.relaxed.gpu.global.u64 _d344,[_d618];and.b64 _d345,_d344,1;setp.ne.b64 _p227,_d345,0;not.pred _p228,_p227;@_p228 bra _L225;bra.uni _L226;_L225:
-mov.b64 _d357,3;atom.acquire.gpu.global.xor.b64 _d356,[_d618],_d357;{ .reg .b32 tmp; mov.b64 {tmp,_r85},_d356; }cvt.u32.u64 _r593,_d356;shr.u32 _r594,_r593,3;sub.s32 _r86,_r85,_r594;
-shr.u64 _d358,_d356,2;and.b64 _d359,_d358,1;setp.ne.b64 _p239,_d359,0;setp.eq.b32 _p240,_r594,0;or.pred _p241,_p239,_p240;mov.b32 _r1117,_r86;@_p241 bra _L227;bra.uni _L228;_L227:
-setp.eq.b32 _p272,_r1117,_r86;@_p272 bra _L229;and.b32 _r106,_r84,1;setp.eq.b32 _p273,_r106,0;@_p273 bra _L230;bra.uni _L231;_L230: fence.acq_rel.gpu;bra.uni _L232;_L147: cvt.u64.u32 _d625,_r1147;
-_L138: setp.ne.b64 _p430,_d625,0;selp.b32 _r1014,1,0,_p430;{ .reg .pred vote,part; setp.ne.u32 vote,_r1014,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r1013,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1013,0,vote; }setp.eq.b32 _p431,_r1013,0;mov.b32 _r1128,0;@_p431 bra _L233;@_p468 bra _L234;
-cvt.u32.u64 _r1015,_d625;st.shared.u32 [_r1075],_r1015;_L234: { .reg .pred vote,part; setp.ne.u32 vote,_r568,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r1016,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1016,0,vote; }ld.shared.u32 _r1017,[_r1075];mov.b32 _r1019,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1019,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r1018,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1018,0,vote; }
-setp.gt.u32 _p432,_r1017,25;selp.b32 _r1128,24,_r1017,_p432;_L233: mov.u64 _d571,%%globaltimer;sub.s64 _d573,_d571,_d418;setp.lt.u64 _p433,_d573,50000;or.pred _p434,_p468,_p433;@_p434 bra _L235;
-atom.relaxed.gpu.global.add.u64 _d572,[_d612],_d573;_L235: @_p482 bra _L236;bra.uni _L131;_L236: mov.b32 _r1021,-1;atom.relaxed.gpu.global.add.u32 _r1020,[_d610],_r1021;bra.uni _L131;_L237:
-setp.eq.b32 _p270,_r1114,0;@_p270 bra _L227;add.s32 _r1117,_r1114,_r1117;sub.s32 _r1115,_r1117,_r85;_L238: setp.lt.s32 _p271,_r1115,0;@_p271 bra _L228;bra.uni _L227;_L228: .pragma "nounroll";
-add.s32 _r88,_r82,-1;and.b32 _r595,_r1117,_r88;shr.u32 _r596,_r595,5;mul.wide.u32 _d376,_r596,8;add.s64 _d361,_d28,_d376;ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r597,_r1117,32;
-and.b32 _r598,_r597,_r88;shr.u32 _r599,_r598,5;mul.wide.u32 _d377,_r599,8;add.s64 _d363,_d28,_d377;ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r600,_r1117,64;and.b32 _r601,_r600,_r88;
-shr.u32 _r602,_r601,5;mul.wide.u32 _d378,_r602,8;add.s64 _d365,_d28,_d378;ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r603,_r1117,96;and.b32 _r604,_r603,_r88;shr.u32 _r605,_r604,5;
-mul.wide.u32 _d379,_r605,8;add.s64 _d367,_d28,_d379;ld.relaxed.gpu.global.u64 _d366,[_d367];add.s32 _r606,_r1117,128;and.b32 _r607,_r606,_r88;shr.u32 _r608,_r607,5;mul.wide.u32 _d380,_r608,8;
-add.s64 _d369,_d28,_d380;ld.relaxed.gpu.global.u64 _d368,[_d369];add.s32 _r609,_r1117,160;and.b32 _r610,_r609,_r88;shr.u32 _r611,_r610,5;mul.wide.u32 _d381,_r611,8;add.s64 _d371,_d28,_d381;
-ld.relaxed.gpu.global.u64 _d370,[_d371];add.s32 _r612,_r1117,192;and.b32 _r613,_r612,_r88;shr.u32 _r614,_r613,5;mul.wide.u32 _d382,_r614,8;add.s64 _d373,_d28,_d382;
-ld.relaxed.gpu.global.u64 _d372,[_d373];add.s32 _r615,_r1117,224;and.b32 _r616,_r615,_r88;shr.u32 _r617,_r616,5;mul.wide.u32 _d383,_r617,8;add.s64 _d375,_d28,_d383;
-ld.relaxed.gpu.global.u64 _d374,[_d375];cvt.u32.u64 _r618,_d360;max.u32 _r96,_r82,32;and.b32 _r619,_r1117,_r96;setp.ne.b32 _p242,_r619,0;selp.b32 _r620,-1,0,_p242;xor.b32 _r621,_r618,_r620;
-and.b32 _r622,_r1117,31;shr.u32 _r623,_r621,_r622;not.b32 _r97,_r623;setp.eq.b32 _p243,_r97,0;mov.b32 _r1113,32;@_p243 bra _L239;add.s32 _r624,_r97,-1;not.b32 _r625,_r97;and.b32 _r626,_r625,_r624;
-popc.b32 _r1113,_r626;_L239: and.b32 _r95,_r1117,-32;add.s32 _r1117,_r1113,_r1117;sub.s32 _r627,_r1117,_r95;add.s32 _r628,_r627,-32;setp.lt.s32 _p244,_r628,0;@_p244 bra _L240;cvt.u32.u64 _r629,_d362;
-and.b32 _r630,_r1117,_r96;setp.ne.b32 _p245,_r630,0;selp.b32 _r631,-1,0,_p245;xor.b32 _r632,_r629,_r631;and.b32 _r633,_r1117,31;shr.u32 _r634,_r632,_r633;not.b32 _r99,_r634;setp.eq.b32 _p246,_r99,0;
-mov.b32 _r1116,32;@_p246 bra _L241;add.s32 _r635,_r99,-1;not.b32 _r636,_r99;and.b32 _r637,_r636,_r635;popc.b32 _r1116,_r637;_L241: add.s32 _r1117,_r1116,_r1117;_L240: sub.s32 _r638,_r1117,_r95;
-add.s32 _r639,_r638,-64;setp.lt.s32 _p247,_r639,0;@_p247 bra _L242;cvt.u32.u64 _r89,_d364;and.b32 _r640,_r1117,_r96;setp.ne.b32 _p248,_r640,0;selp.b32 _r641,-1,0,_p248;xor.b32 _r642,_r89,_r641;
-and.b32 _r643,_r1117,31;shr.u32 _r644,_r642,_r643;not.b32 _r100,_r644;setp.eq.b32 _p249,_r100,0;mov.b32 _r1118,32;@_p249 bra _L243;add.s32 _r645,_r100,-1;not.b32 _r646,_r100;and.b32 _r647,_r646,_r645;
-popc.b32 _r1118,_r647;_L243: add.s32 _r1117,_r1118,_r1117;_L242: sub.s32 _r648,_r1117,_r95;add.s32 _r649,_r648,-96;setp.lt.s32 _p250,_r649,0;@_p250 bra _L244;cvt.u32.u64 _r90,_d366;
-and.b32 _r650,_r1117,_r96;setp.ne.b32 _p251,_r650,0;selp.b32 _r651,-1,0,_p251;xor.b32 _r652,_r90,_r651;and.b32 _r653,_r1117,31;shr.u32 _r654,_r652,_r653;not.b32 _r101,_r654;setp.eq.b32 _p252,_r101,0;
-mov.b32 _r1119,32;@_p252 bra _L245;add.s32 _r655,_r101,-1;not.b32 _r656,_r101;and.b32 _r657,_r656,_r655;popc.b32 _r1119,_r657;_L245: add.s32 _r1117,_r1119,_r1117;_L244: sub.s32 _r658,_r1117,_r95;
-add.s32 _r659,_r658,-128;setp.lt.s32 _p253,_r659,0;@_p253 bra _L246;cvt.u32.u64 _r91,_d368;and.b32 _r660,_r1117,_r96;setp.ne.b32 _p254,_r660,0;selp.b32 _r661,-1,0,_p254;xor.b32 _r662,_r91,_r661;
-and.b32 _r663,_r1117,31;shr.u32 _r664,_r662,_r663;not.b32 _r102,_r664;setp.eq.b32 _p255,_r102,0;mov.b32 _r1120,32;@_p255 bra _L247;add.s32 _r665,_r102,-1;not.b32 _r666,_r102;and.b32 _r667,_r666,_r665;
-popc.b32 _r1120,_r667;_L247: add.s32 _r1117,_r1120,_r1117;_L246: sub.s32 _r668,_r1117,_r95;add.s32 _r669,_r668,-160;setp.lt.s32 _p256,_r669,0;@_p256 bra _L248;cvt.u32.u64 _r92,_d370;
-and.b32 _r670,_r1117,_r96;setp.ne.b32 _p257,_r670,0;selp.b32 _r671,-1,0,_p257;xor.b32 _r672,_r92,_r671;and.b32 _r673,_r1117,31;shr.u32 _r674,_r672,_r673;not.b32 _r103,_r674;setp.eq.b32 _p258,_r103,0;
-mov.b32 _r1121,32;@_p258 bra _L249;add.s32 _r675,_r103,-1;not.b32 _r676,_r103;and.b32 _r677,_r676,_r675;popc.b32 _r1121,_r677;_L249: add.s32 _r1117,_r1121,_r1117;_L248: sub.s32 _r678,_r1117,_r95;
-add.s32 _r679,_r678,-192;setp.lt.s32 _p259,_r679,0;@_p259 bra _L250;cvt.u32.u64 _r93,_d372;and.b32 _r680,_r1117,_r96;setp.ne.b32 _p260,_r680,0;selp.b32 _r681,-1,0,_p260;xor.b32 _r682,_r93,_r681;
-and.b32 _r683,_r1117,31;shr.u32 _r684,_r682,_r683;not.b32 _r104,_r684;setp.eq.b32 _p261,_r104,0;mov.b32 _r1122,32;@_p261 bra _L251;add.s32 _r685,_r104,-1;not.b32 _r686,_r104;and.b32 _r687,_r686,_r685;
-popc.b32 _r1122,_r687;_L251: add.s32 _r1117,_r1122,_r1117;_L250: sub.s32 _r688,_r1117,_r95;add.s32 _r689,_r688,-224;setp.lt.s32 _p262,_r689,0;@_p262 bra _L252;cvt.u32.u64 _r94,_d374;
-and.b32 _r690,_r1117,_r96;setp.ne.b32 _p263,_r690,0;selp.b32 _r691,-1,0,_p263;xor.b32 _r692,_r94,_r691;and.b32 _r693,_r1117,31;shr.u32 _r694,_r692,_r693;not.b32 _r105,_r694;setp.eq.b32 _p264,_r105,0;
-mov.b32 _r1123,32;@_p264 bra _L253;add.s32 _r695,_r105,-1;not.b32 _r696,_r105;and.b32 _r697,_r696,_r695;popc.b32 _r1123,_r697;_L253: add.s32 _r1117,_r1123,_r1117;_L252: add.s32 _r698,_r95,256;
-setp.ne.b32 _p265,_r1117,_r698;sub.s32 _r1115,_r1117,_r85;setp.lt.s32 _p266,_r1115,0;and.pred _p267,_p265,_p266;@_p267 bra _L254;bra.uni _L238;_L254: and.b32 _r699,_r1117,31;or.b32 _r700,_r699,32;
-mov.b64 _d387,1;shl.b64 _d386,_d387,_r700;and.b32 _r701,_r1117,_r88;shr.u32 _r702,_r701,5;mul.wide.u32 _d388,_r702,8;add.s64 _d385,_d28,_d388;atom.relaxed.gpu.global.or.b64 _d384,[_d385],_d386;
-and.b32 _r703,_r1117,_r96;setp.ne.b32 _p268,_r703,0;cvt.u32.u64 _r704,_d384;selp.b32 _r705,-1,0,_p268;xor.b32 _r706,_r704,_r705;shr.u32 _r707,_r706,_r699;not.b32 _r98,_r707;setp.eq.b32 _p269,_r98,0;
-mov.b32 _r1114,32;@_p269 bra _L237;add.s32 _r708,_r98,-1;not.b32 _r709,_r98;and.b32 _r710,_r709,_r708;popc.b32 _r1114,_r710;bra.uni _L237;_L226: mov.b32 _r1112,0;bra.uni _L255;_L256:
+mov.b64 _d357,3;atom.acquire.gpu.global.xor.b64 _d356,[_d618],_d357;{ .reg .b32 tmp; mov.b64 {tmp,_r85},_d356; }cvt.u32.u64 _r586,_d356;shr.u32 _r587,_r586,3;sub.s32 _r86,_r85,_r587;
+shr.u64 _d358,_d356,2;and.b64 _d359,_d358,1;setp.ne.b64 _p239,_d359,0;setp.eq.b32 _p240,_r587,0;or.pred _p241,_p239,_p240;mov.b32 _r1103,_r86;@_p241 bra _L227;bra.uni _L228;_L227:
+setp.eq.b32 _p272,_r1103,_r86;@_p272 bra _L229;and.b32 _r106,_r84,1;setp.eq.b32 _p273,_r106,0;@_p273 bra _L230;bra.uni _L231;_L230: fence.acq_rel.gpu;bra.uni _L232;_L147: cvt.u64.u32 _d625,_r1133;
+_L138: setp.ne.b64 _p430,_d625,0;selp.b32 _r1005,1,0,_p430;{ .reg .pred vote,part; setp.ne.u32 vote,_r1005,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r1004,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r1004,0,vote; }setp.eq.b32 _p431,_r1004,0;mov.b32 _r1114,0;@_p431 bra _L233;@_p468 bra _L234;
+cvt.u32.u64 _r1006,_d625;st.shared.u32 [_r1061],_r1006;_L234: { .reg .pred vote,part; setp.ne.u32 vote,_r562,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r1007,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r1007,0,vote; }ld.shared.u32 _r1008,[_r1061];
+{ .reg .pred part; setp.ne.u32 part,_r1062,0; @part barrier.sync _r1063,_r1062; @!part barrier.sync 0; }setp.gt.u32 _p432,_r1008,25;selp.b32 _r1114,24,_r1008,_p432;_L233: mov.u64 _d571,%%globaltimer;
+sub.s64 _d573,_d571,_d418;setp.lt.u64 _p433,_d573,50000;or.pred _p434,_p468,_p433;@_p434 bra _L235;atom.relaxed.gpu.global.add.u64 _d572,[_d612],_d573;_L235: @_p482 bra _L236;bra.uni _L131;_L236:
+mov.b32 _r1010,-1;atom.relaxed.gpu.global.add.u32 _r1009,[_d610],_r1010;bra.uni _L131;_L237: setp.eq.b32 _p270,_r1100,0;@_p270 bra _L227;add.s32 _r1103,_r1100,_r1103;sub.s32 _r1101,_r1103,_r85;_L238:
+setp.lt.s32 _p271,_r1101,0;@_p271 bra _L228;bra.uni _L227;_L228: .pragma "nounroll";add.s32 _r88,_r82,-1;and.b32 _r588,_r1103,_r88;shr.u32 _r589,_r588,5;mul.wide.u32 _d376,_r589,8;
+add.s64 _d361,_d28,_d376;ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r590,_r1103,32;and.b32 _r591,_r590,_r88;shr.u32 _r592,_r591,5;mul.wide.u32 _d377,_r592,8;add.s64 _d363,_d28,_d377;
+ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r593,_r1103,64;and.b32 _r594,_r593,_r88;shr.u32 _r595,_r594,5;mul.wide.u32 _d378,_r595,8;add.s64 _d365,_d28,_d378;
+ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r596,_r1103,96;and.b32 _r597,_r596,_r88;shr.u32 _r598,_r597,5;mul.wide.u32 _d379,_r598,8;add.s64 _d367,_d28,_d379;
+ld.relaxed.gpu.global.u64 _d366,[_d367];add.s32 _r599,_r1103,128;and.b32 _r600,_r599,_r88;shr.u32 _r601,_r600,5;mul.wide.u32 _d380,_r601,8;add.s64 _d369,_d28,_d380;
+ld.relaxed.gpu.global.u64 _d368,[_d369];add.s32 _r602,_r1103,160;and.b32 _r603,_r602,_r88;shr.u32 _r604,_r603,5;mul.wide.u32 _d381,_r604,8;add.s64 _d371,_d28,_d381;
+ld.relaxed.gpu.global.u64 _d370,[_d371];add.s32 _r605,_r1103,192;and.b32 _r606,_r605,_r88;shr.u32 _r607,_r606,5;mul.wide.u32 _d382,_r607,8;add.s64 _d373,_d28,_d382;
+ld.relaxed.gpu.global.u64 _d372,[_d373];add.s32 _r608,_r1103,224;and.b32 _r609,_r608,_r88;shr.u32 _r610,_r609,5;mul.wide.u32 _d383,_r610,8;add.s64 _d375,_d28,_d383;
+ld.relaxed.gpu.global.u64 _d374,[_d375];cvt.u32.u64 _r611,_d360;max.u32 _r96,_r82,32;and.b32 _r612,_r1103,_r96;setp.ne.b32 _p242,_r612,0;selp.b32 _r613,-1,0,_p242;xor.b32 _r614,_r611,_r613;
+and.b32 _r615,_r1103,31;shr.u32 _r616,_r614,_r615;not.b32 _r97,_r616;setp.eq.b32 _p243,_r97,0;mov.b32 _r1099,32;@_p243 bra _L239;add.s32 _r617,_r97,-1;not.b32 _r618,_r97;and.b32 _r619,_r618,_r617;
+popc.b32 _r1099,_r619;_L239: and.b32 _r95,_r1103,-32;add.s32 _r1103,_r1099,_r1103;sub.s32 _r620,_r1103,_r95;add.s32 _r621,_r620,-32;setp.lt.s32 _p244,_r621,0;@_p244 bra _L240;cvt.u32.u64 _r622,_d362;
+and.b32 _r623,_r1103,_r96;setp.ne.b32 _p245,_r623,0;selp.b32 _r624,-1,0,_p245;xor.b32 _r625,_r622,_r624;and.b32 _r626,_r1103,31;shr.u32 _r627,_r625,_r626;not.b32 _r99,_r627;setp.eq.b32 _p246,_r99,0;
+mov.b32 _r1102,32;@_p246 bra _L241;add.s32 _r628,_r99,-1;not.b32 _r629,_r99;and.b32 _r630,_r629,_r628;popc.b32 _r1102,_r630;_L241: add.s32 _r1103,_r1102,_r1103;_L240: sub.s32 _r631,_r1103,_r95;
+add.s32 _r632,_r631,-64;setp.lt.s32 _p247,_r632,0;@_p247 bra _L242;cvt.u32.u64 _r89,_d364;and.b32 _r633,_r1103,_r96;setp.ne.b32 _p248,_r633,0;selp.b32 _r634,-1,0,_p248;xor.b32 _r635,_r89,_r634;
+and.b32 _r636,_r1103,31;shr.u32 _r637,_r635,_r636;not.b32 _r100,_r637;setp.eq.b32 _p249,_r100,0;mov.b32 _r1104,32;@_p249 bra _L243;add.s32 _r638,_r100,-1;not.b32 _r639,_r100;and.b32 _r640,_r639,_r638;
+popc.b32 _r1104,_r640;_L243: add.s32 _r1103,_r1104,_r1103;_L242: sub.s32 _r641,_r1103,_r95;add.s32 _r642,_r641,-96;setp.lt.s32 _p250,_r642,0;@_p250 bra _L244;cvt.u32.u64 _r90,_d366;
+and.b32 _r643,_r1103,_r96;setp.ne.b32 _p251,_r643,0;selp.b32 _r644,-1,0,_p251;xor.b32 _r645,_r90,_r644;and.b32 _r646,_r1103,31;shr.u32 _r647,_r645,_r646;not.b32 _r101,_r647;setp.eq.b32 _p252,_r101,0;
+mov.b32 _r1105,32;@_p252 bra _L245;add.s32 _r648,_r101,-1;not.b32 _r649,_r101;and.b32 _r650,_r649,_r648;popc.b32 _r1105,_r650;_L245: add.s32 _r1103,_r1105,_r1103;_L244: sub.s32 _r651,_r1103,_r95;
+add.s32 _r652,_r651,-128;setp.lt.s32 _p253,_r652,0;@_p253 bra _L246;cvt.u32.u64 _r91,_d368;and.b32 _r653,_r1103,_r96;setp.ne.b32 _p254,_r653,0;selp.b32 _r654,-1,0,_p254;xor.b32 _r655,_r91,_r654;
+and.b32 _r656,_r1103,31;shr.u32 _r657,_r655,_r656;not.b32 _r102,_r657;setp.eq.b32 _p255,_r102,0;mov.b32 _r1106,32;@_p255 bra _L247;add.s32 _r658,_r102,-1;not.b32 _r659,_r102;and.b32 _r660,_r659,_r658;
+popc.b32 _r1106,_r660;_L247: add.s32 _r1103,_r1106,_r1103;_L246: sub.s32 _r661,_r1103,_r95;add.s32 _r662,_r661,-160;setp.lt.s32 _p256,_r662,0;@_p256 bra _L248;cvt.u32.u64 _r92,_d370;
+and.b32 _r663,_r1103,_r96;setp.ne.b32 _p257,_r663,0;selp.b32 _r664,-1,0,_p257;xor.b32 _r665,_r92,_r664;and.b32 _r666,_r1103,31;shr.u32 _r667,_r665,_r666;not.b32 _r103,_r667;setp.eq.b32 _p258,_r103,0;
+mov.b32 _r1107,32;@_p258 bra _L249;add.s32 _r668,_r103,-1;not.b32 _r669,_r103;and.b32 _r670,_r669,_r668;popc.b32 _r1107,_r670;_L249: add.s32 _r1103,_r1107,_r1103;_L248: sub.s32 _r671,_r1103,_r95;
+add.s32 _r672,_r671,-192;setp.lt.s32 _p259,_r672,0;@_p259 bra _L250;cvt.u32.u64 _r93,_d372;and.b32 _r673,_r1103,_r96;setp.ne.b32 _p260,_r673,0;selp.b32 _r674,-1,0,_p260;xor.b32 _r675,_r93,_r674;
+and.b32 _r676,_r1103,31;shr.u32 _r677,_r675,_r676;not.b32 _r104,_r677;setp.eq.b32 _p261,_r104,0;mov.b32 _r1108,32;@_p261 bra _L251;add.s32 _r678,_r104,-1;not.b32 _r679,_r104;and.b32 _r680,_r679,_r678;
+popc.b32 _r1108,_r680;_L251: add.s32 _r1103,_r1108,_r1103;_L250: sub.s32 _r681,_r1103,_r95;add.s32 _r682,_r681,-224;setp.lt.s32 _p262,_r682,0;@_p262 bra _L252;cvt.u32.u64 _r94,_d374;
+and.b32 _r683,_r1103,_r96;setp.ne.b32 _p263,_r683,0;selp.b32 _r684,-1,0,_p263;xor.b32 _r685,_r94,_r684;and.b32 _r686,_r1103,31;shr.u32 _r687,_r685,_r686;not.b32 _r105,_r687;setp.eq.b32 _p264,_r105,0;
+mov.b32 _r1109,32;@_p264 bra _L253;add.s32 _r688,_r105,-1;not.b32 _r689,_r105;and.b32 _r690,_r689,_r688;popc.b32 _r1109,_r690;_L253: add.s32 _r1103,_r1109,_r1103;_L252: add.s32 _r691,_r95,256;
+setp.ne.b32 _p265,_r1103,_r691;sub.s32 _r1101,_r1103,_r85;setp.lt.s32 _p266,_r1101,0;and.pred _p267,_p265,_p266;@_p267 bra _L254;bra.uni _L238;_L254: and.b32 _r692,_r1103,31;or.b32 _r693,_r692,32;
+mov.b64 _d387,1;shl.b64 _d386,_d387,_r693;and.b32 _r694,_r1103,_r88;shr.u32 _r695,_r694,5;mul.wide.u32 _d388,_r695,8;add.s64 _d385,_d28,_d388;atom.relaxed.gpu.global.or.b64 _d384,[_d385],_d386;
+and.b32 _r696,_r1103,_r96;setp.ne.b32 _p268,_r696,0;cvt.u32.u64 _r697,_d384;selp.b32 _r698,-1,0,_p268;xor.b32 _r699,_r697,_r698;shr.u32 _r700,_r699,_r692;not.b32 _r98,_r700;setp.eq.b32 _p269,_r98,0;
+mov.b32 _r1100,32;@_p269 bra _L237;add.s32 _r701,_r98,-1;not.b32 _r702,_r98;and.b32 _r703,_r702,_r701;popc.b32 _r1100,_r703;bra.uni _L237;_L226: mov.b32 _r1098,0;bra.uni _L255;_L256:
 ld.relaxed.gpu.global.u64 _d351,[_d618];and.b64 _d352,_d351,1;setp.ne.b64 _p232,_d352,0;not.pred _p233,_p232;@_p233 bra _L225;_L255: .pragma "nounroll";mov.u64 _d31,%%globaltimer;
-sub.s64 _d32,_d31,_d619;ld.b64 _d346,[_d618+192];ld.b64 _d347,[_d346];shr.u64 _d348,_d347,3;setp.le.u64 _p229,_d32,_d348;@_p229 bra _L257;add.s32 _r1112,_r1112,1;setp.eq.b32 _p230,_r1112,8;
-mov.b64 _d619,_d31;@_p230 bra _L258;_L257: setp.gt.u64 _p231,_d32,32000;@_p231 bra _L259;bra.uni _L256;_L259: shr.u64 _d349,_d32,7;min.u64 _d350,_d349,4000;cvt.u32.u64 _r591,_d350;nanosleep.u32 _r591;
-bra.uni _L256;_L231: fence.acq_rel.sys;_L232: and.b32 _r712,_r1117,65535;prmt.b32 _r711,_r712,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r711;setp.eq.b64 _p274,_d30,0;@_p274 bra _L229;
-@_p273 bra _L260;bra.uni _L261;_L260: fence.acq_rel.gpu;bra.uni _L262;_L261: fence.acq_rel.sys;_L262: shr.u32 _r713,_r711,8;prmt.b32 _r714,_r83,0,0x123U;shr.u32 _r715,_r714,8;cvt.u64.u32 _d390,_r715;
-shl.b64 _d391,_d390,32;cvt.u64.u32 _d392,_r713;or.b64 _d389,_d391,_d392;st.mmio.relaxed.sys.global.u64 [_d30],_d389;_L229: sub.s32 _r717,_r1117,_r86;mul.wide.u32 _d395,_r717,8;not.b64 _d396,_d395;
-mov.u32 _r716,%%lanemask_lt; shr.u32 _r716,_r716,31;cvt.u64.u32 _d397,_r716;or.b64 _d394,_d397,_d396;atom.release.gpu.global.add.u64 _d393,[_d618],_d394;_L224: mov.u64 _d398,%%globaltimer;
-mov.b64 _d621,0;@_p468 bra _L263;max.u64 _d338,_d3,_d337;sub.s64 _d27,_d338,_d337;ld.b64 _d35,[_d618+192];mov.pred _p479,0;_L264: .pragma "nounroll";setp.ne.b32 _p275,_r1124,26;mov.b32 _r1127,_r1124;
-@_p275 bra _L265;ld.acquire.gpu.global.u64 _d624,[_d613];setp.gt.u64 _p276,_d624,4294967295;cvt.u32.u64 _r718,_d624;sub.s32 _r1125,_r718,_r81;setp.gt.s32 _p277,_r1125,-1;or.pred _p278,_p276,_p277;
-@_p278 bra _L266;ld.b32 _r719,[_d618+168];and.b32 _r107,_r719,1;setp.eq.b32 _p279,_r107,0;add.s64 _d406,_d618,536;@_p279 bra _L267;bra.uni _L268;_L267: ld.b64 _d36,[_d618+176];add.s64 _d399,_d36,60;
-ld.acquire.sys.global.u32 _r723,[_d399];prmt.b32 _r108,_r723,0,0x123U;and.b32 _r724,_r108,240;setp.ne.b32 _p282,_r724,208;@_p282 bra _L269;add.s64 _d404,_d36,52;
-ld.relaxed.sys.global.u32 _r726,[_d404];ld.b64 _d37,[_d618+264];setp.eq.b64 _p284,_d37,0;@_p284 bra _L270;ld.acquire.sys.global.u32 _r728,[_d37];setp.ne.b32 _p285,_r728,0;mov.b64 _d622,34359738368;
-@_p285 bra _L271;_L270: shr.u32 _r727,_r726,24;cvt.u16.u32 _s1,_r727;add.s16 _s6,_s1,-18;setp.lt.u16 _p286,_s6,2;@_p286 bra _L272;mov.b64 _d622,34359738368;setp.eq.b16 _p287,_s1,240;@_p287 bra _L271;
-setp.ne.b16 _p288,_s1,21;@_p288 bra _L273;bra.uni _L271;_L273: mov.b64 _d622,30064771072;bra.uni _L271;_L268: ld.relaxed.gpu.global.u32 _r720,[_d406];setp.eq.b32 _p280,_r720,0;@_p280 bra _L274;
-bra.uni _L275;_L274: mov.b32 _r722,1;atom.relaxed.gpu.global.or.b32 _r721,[_d406],_r722;setp.eq.b32 _p281,_r721,0;@_p281 bra _L267;bra.uni _L275;_L269: add.s32 _r725,_r108,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r725; }cvt.u16.u64 _s4,_d624;setp.eq.b16 _p283,_s3,_s4;@_p283 bra _L276;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d400,_s5;add.s64 _d401,_d624,_d400;
+sub.s64 _d32,_d31,_d619;ld.b64 _d346,[_d618+192];ld.b64 _d347,[_d346];shr.u64 _d348,_d347,3;setp.le.u64 _p229,_d32,_d348;@_p229 bra _L257;add.s32 _r1098,_r1098,1;setp.eq.b32 _p230,_r1098,8;
+mov.b64 _d619,_d31;@_p230 bra _L258;_L257: setp.gt.u64 _p231,_d32,32000;@_p231 bra _L259;bra.uni _L256;_L259: shr.u64 _d349,_d32,7;min.u64 _d350,_d349,4000;cvt.u32.u64 _r584,_d350;nanosleep.u32 _r584;
+bra.uni _L256;_L231: fence.acq_rel.sys;_L232: and.b32 _r705,_r1103,65535;prmt.b32 _r704,_r705,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r704;setp.eq.b64 _p274,_d30,0;@_p274 bra _L229;
+@_p273 bra _L260;bra.uni _L261;_L260: fence.acq_rel.gpu;bra.uni _L262;_L261: fence.acq_rel.sys;_L262: shr.u32 _r706,_r704,8;prmt.b32 _r707,_r83,0,0x123U;shr.u32 _r708,_r707,8;cvt.u64.u32 _d390,_r708;
+shl.b64 _d391,_d390,32;cvt.u64.u32 _d392,_r706;or.b64 _d389,_d391,_d392;st.mmio.relaxed.sys.global.u64 [_d30],_d389;_L229: sub.s32 _r710,_r1103,_r86;mul.wide.u32 _d395,_r710,8;not.b64 _d396,_d395;
+mov.u32 _r709,%%lanemask_lt; shr.u32 _r709,_r709,31;cvt.u64.u32 _d397,_r709;or.b64 _d394,_d397,_d396;atom.release.gpu.global.add.u64 _d393,[_d618],_d394;_L224: mov.u64 _d398,%%globaltimer;
+mov.b64 _d621,0;@_p468 bra _L263;max.u64 _d338,_d3,_d337;sub.s64 _d27,_d338,_d337;ld.b64 _d35,[_d618+192];mov.pred _p479,0;_L264: .pragma "nounroll";setp.ne.b32 _p275,_r1110,26;mov.b32 _r1113,_r1110;
+@_p275 bra _L265;ld.acquire.gpu.global.u64 _d624,[_d613];setp.gt.u64 _p276,_d624,4294967295;cvt.u32.u64 _r711,_d624;sub.s32 _r1111,_r711,_r81;setp.gt.s32 _p277,_r1111,-1;or.pred _p278,_p276,_p277;
+@_p278 bra _L266;ld.b32 _r712,[_d618+168];and.b32 _r107,_r712,1;setp.eq.b32 _p279,_r107,0;add.s64 _d406,_d618,536;@_p279 bra _L267;bra.uni _L268;_L267: ld.b64 _d36,[_d618+176];add.s64 _d399,_d36,60;
+ld.acquire.sys.global.u32 _r716,[_d399];prmt.b32 _r108,_r716,0,0x123U;and.b32 _r717,_r108,240;setp.ne.b32 _p282,_r717,208;@_p282 bra _L269;add.s64 _d404,_d36,52;
+ld.relaxed.sys.global.u32 _r719,[_d404];ld.b64 _d37,[_d618+264];setp.eq.b64 _p284,_d37,0;@_p284 bra _L270;ld.acquire.sys.global.u32 _r721,[_d37];setp.ne.b32 _p285,_r721,0;mov.b64 _d622,34359738368;
+@_p285 bra _L271;_L270: shr.u32 _r720,_r719,24;cvt.u16.u32 _s1,_r720;add.s16 _s6,_s1,-18;setp.lt.u16 _p286,_s6,2;@_p286 bra _L272;mov.b64 _d622,34359738368;setp.eq.b16 _p287,_s1,240;@_p287 bra _L271;
+setp.ne.b16 _p288,_s1,21;@_p288 bra _L273;bra.uni _L271;_L273: mov.b64 _d622,30064771072;bra.uni _L271;_L268: ld.relaxed.gpu.global.u32 _r713,[_d406];setp.eq.b32 _p280,_r713,0;@_p280 bra _L274;
+bra.uni _L275;_L274: mov.b32 _r715,1;atom.relaxed.gpu.global.or.b32 _r714,[_d406],_r715;setp.eq.b32 _p281,_r714,0;@_p281 bra _L267;bra.uni _L275;_L269: add.s32 _r718,_r108,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r718; }cvt.u16.u64 _s4,_d624;setp.eq.b16 _p283,_s3,_s4;@_p283 bra _L276;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d400,_s5;add.s64 _d401,_d624,_d400;
 and.b64 _d403,_d401,4294967295;atom.release.gpu.global.cas.b64 _d402,[_d613],_d624,_d403;bra.uni _L276;_L272: mov.b64 _d622,38654705664;_L271: ld.relaxed.gpu.global.u64 _d623,[_d613];_L277:
 .pragma "nounroll";setp.gt.u64 _p289,_d623,4294967295;@_p289 bra _L276;or.b64 _d405,_d623,_d622;atom.release.gpu.global.cas.b64 _d38,[_d613],_d623,_d405;setp.eq.b64 _p290,_d38,_d623;
-mov.b64 _d623,_d38;@_p290 bra _L276;bra.uni _L277;_L276: @_p279 bra _L275;mov.b32 _r729,0;st.relaxed.gpu.global.u32 [_d406],_r729;_L275: ld.acquire.gpu.global.u64 _d624,[_d613];
-cvt.u32.u64 _r730,_d624;sub.s32 _r1125,_r730,_r81;_L266: setp.lt.u64 _p291,_d624,4294967296;setp.lt.s32 _p292,_r1125,0;mov.b32 _r1127,26;and.pred _p293,_p291,_p292;@_p293 bra _L265;
-{ .reg .b32 tmp; mov.b64 {tmp,_r731},_d624; }setp.gt.u64 _p294,_d624,111669149695;selp.b32 _r109,24,_r731,_p294;mov.b32 _r1126,7;setp.eq.b32 _p295,_r109,10;@_p295 bra _L278;setp.eq.b32 _p296,_r109,6;
-@_p296 bra _L278;setp.ne.b32 _p297,_r109,0;@_p297 bra _L279;mov.b32 _r1126,26;bra.uni _L278;_L279: mov.b32 _r1126,_r109;_L278: setp.eq.b32 _p298,_r1126,26;selp.b32 _r1127,0,_r1126,_p298;_L265:
-setp.eq.b32 _p299,_r1127,26;@_p299 bra _L280;bra.uni _L281;_L280: mov.b64 _d621,6;@_p479 bra _L263;mov.u64 _d407,%%globaltimer;sub.s64 _d39,_d407,_d398;min.u64 _d408,_d27,3000;
-setp.gt.u64 _p300,_d408,_d39;@_p300 bra _L282;shr.u64 _d409,_d407,17;cvt.u32.u64 _r732,_d409;or.b32 _r736,_r732,1;add.s64 _d410,_d35,32;ld.relaxed.gpu.global.u32 _r735,[_d410];
-sub.s32 _r733,_r735,_r736;setp.lt.u32 _p301,_r733,3;@_p301 bra _L282;setp.ne.b32 _p302,_r735,0;@_p302 bra _L283;bra.uni _L284;_L283: atom.relaxed.gpu.global.cas.b32 _r734,[_d410],_r735,_r736;
-setp.eq.b32 _p303,_r734,_r735;@_p303 bra _L284;bra.uni _L282;_L284: ld.b64 _d40,[_d35+24];setp.eq.b64 _p304,_d40,0;mov.pred _p480,0;@_p304 bra _L285;ld.relaxed.sys.global.u32 _r737,[_d40];
-setp.ne.b32 _p480,_r737,0;_L285: setp.eq.b32 _p305,_r735,0;xor.pred _p306,_p305,_p480;not.pred _p307,_p306;@_p307 bra _L286;selp.b32 _r738,0,_r736,_p480;st.relaxed.gpu.global.u32 [_d410],_r738;_L286:
-mov.b64 _d621,10;@_p480 bra _L263;_L282: setp.ge.u64 _p479,_d39,_d27;setp.lt.u64 _p308,_d39,32001;@_p308 bra _L264;shr.u64 _d411,_d39,7;min.u64 _d412,_d411,4000;cvt.u32.u64 _r739,_d412;
-nanosleep.u32 _r739;bra.uni _L264;_L281: cvt.u64.u32 _d621,_r1127;_L263: setp.ne.b64 _p309,_d621,0;selp.b32 _r741,1,0,_p309;{ .reg .pred vote,part; setp.ne.u32 vote,_r741,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r740,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r740,0,vote; }setp.eq.b32 _p310,_r740,0;mov.b32 _r1128,0;@_p310 bra _L287;@_p468 bra _L288;cvt.u32.u64 _r742,_d621;
-st.shared.u32 [_r1075],_r742;_L288: { .reg .pred vote,part; setp.ne.u32 vote,_r568,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r743,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r743,0,vote; }ld.shared.u32 _r744,[_r1075];mov.b32 _r746,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r746,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r745,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r745,0,vote; }setp.gt.u32 _p311,_r744,25;
-selp.b32 _r1128,24,_r744,_p311;_L287: mov.u64 _d413,%%globaltimer;sub.s64 _d415,_d413,_d398;setp.lt.u64 _p312,_d415,50000;or.pred _p313,_p468,_p312;@_p313 bra _L134;
-atom.relaxed.gpu.global.add.u64 _d414,[_d612],_d415;bra.uni _L134;_L258: ld.relaxed.gpu.global.u64 _d620,[_d613];_L289: .pragma "nounroll";shr.u64 _d33,_d620,32;setp.ne.b64 _p234,_d33,0;
-@_p234 bra _L290;or.b64 _d353,_d620,25769803776;atom.release.gpu.global.cas.b64 _d34,[_d613],_d620,_d353;setp.eq.b64 _p238,_d34,_d620;mov.b32 _r1124,6;mov.b64 _d620,_d34;@_p238 bra _L291;
-bra.uni _L289;_L290: cvt.u32.u64 _r592,_d33;setp.gt.u64 _p235,_d620,111669149695;selp.b32 _r87,24,_r592,_p235;mov.b32 _r1124,7;setp.eq.b32 _p236,_r87,6;@_p236 bra _L291;setp.eq.b32 _p237,_r87,10;
-@_p237 bra _L291;mov.b32 _r1124,_r87;_L291: mov.b64 _d355,4;atom.relaxed.gpu.global.or.b64 _d354,[_d618],_d355;bra.uni _L224;_L137: not.pred _p435,_p3;and.pred _p436,_p469,_p435;mov.b32 _r1149,0;
-@_p436 bra _L292;bra.uni _L132;_L292: setp.ne.b32 _p437,_r1128,0;@_p437 bra _L293;bra.uni _L294;_L293: ld.relaxed.gpu.global.u64 _d574,[_d611];setp.ne.b32 _p440,_r1128,8;mov.b32 _r1148,3;
-@_p440 bra _L295;ld.b32 _r1024,[_d618+248];ld.relaxed.gpu.global.u64 _d575,[_d618];and.b64 _d576,_d575,4;setp.eq.b64 _p441,_d576,0;@_p441 bra _L296;bra.uni _L295;_L296: @_p481 bra _L297;
-ld.acquire.gpu.global.u64 _d577,[_d613];ld.b64 _d579,[_d618+176];add.s64 _d578,_d579,60;ld.acquire.sys.global.u32 _r1026,[_d578];prmt.b32 _r151,_r1026,0,0x123U;and.b32 _r1027,_r151,240;
-setp.ne.b32 _p442,_r1027,208;mov.pred _p485,-1;@_p442 bra _L298;add.s64 _d580,_d579,52;ld.relaxed.sys.global.u32 _r1028,[_d580];and.b32 _r1029,_r1028,-16777216;setp.eq.b32 _p485,_r1029,-268435456;
-_L298: cvt.u32.u64 _r1022,_d574;{ .reg .b32 tmp; mov.b64 {tmp,_r1023},_d574; }setp.ne.b32 _p438,_r1024,0;setp.eq.b32 _p439,_r81,_r1023;selp.b32 _r1025,_r1022,_r81,_p439;
-selp.b32 _r150,_r1025,_r81,_p438;add.s32 _r1030,_r151,65536;shr.u32 _r1031,_r1030,16;cvt.u32.u64 _r1032,_d577;sub.s32 _r1033,_r1031,_r1032;and.b32 _r1034,_r1033,65535;selp.b32 _r1035,_r1034,0,_p485;
-sub.s32 _r1036,_r1032,_r150;add.s32 _r1037,_r1036,_r1035;setp.lt.s32 _p443,_r1037,0;@_p443 bra _L295;_L297: add.s64 _d582,_d618,520;ld.relaxed.gpu.global.u64 _d581,[_d582];cvt.u64.u32 _d584,_r81;
-or.b64 _d583,_d584,4294967296;setp.eq.b64 _p444,_d581,_d583;selp.b32 _r1148,1,2,_p444;st.relaxed.gpu.global.u64 [_d582],_d583;_L295: setp.eq.b32 _p445,_r1148,2;mov.b32 _r1149,2;@_p445 bra _L132;
-add.s32 _r1038,_r1128,-6;and.b32 _r1039,_r1038,-5;setp.eq.b32 _p446,_r1039,0;mov.b32 _r1149,_r1148;@_p446 bra _L132;add.s64 _d585,_d618,552;mov.b32 _r1040,1;st.relaxed.gpu.global.u32 [_d585],_r1040;
-mov.b32 _r1149,_r1148;bra.uni _L132;_L294: cvt.u64.u32 _d588,_r81;or.b64 _d587,_d588,4294967296;add.s64 _d586,_d618,520;st.relaxed.gpu.global.u64 [_d586],_d587;mov.b32 _r1149,0;mov.b32 _r1128,_r1149;
-_L132: setp.ne.b32 _p447,_r1128,0;@_p447 bra _L299;bra.uni _L125;_L299: setp.eq.b32 _p448,_r1149,3;selp.b32 _r1042,1,0,_p448;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1042,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r1041,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1041,0,vote; }
-setp.eq.b32 _p449,_r1041,0;@_p449 bra _L125;bra.uni _L300;_L127: setp.eq.b32 _p456,_r1110,_r47;@_p456 bra _L64;add.s32 _r1110,_r1110,1;bra.uni _L123;_L300: setp.ne.b64 _p450,_d68,0;
-and.pred _p451,_p450,_p469;@_p451 bra _L301;bra.uni _L65;_L301: ld.b64 _d67,[_d618+192];ld.b64 _d589,[_d67+96];setp.eq.b64 _p452,_d589,0;@_p452 bra _L65;add.s64 _d590,_d67,104;mov.b32 _r1044,1;
-atom.relaxed.gpu.global.add.u32 _r1043,[_d590],_r1044;add.s32 _r152,_r1043,1;and.b32 _r153,_r152,15;shl.b32 _r1046,_r1044,_r153;add.s64 _d604,_d67,108;
-atom.acquire.gpu.global.or.b32 _r1045,[_d604],_r1046;and.b32 _r1047,_r1046,_r1045;setp.ne.b32 _p453,_r1047,0;@_p453 bra _L65;ld.b64 _d605,[_d67+96];mul.wide.u32 _d606,_r153,64;
-add.s64 _d591,_d605,_d606;mov.b64 _d592,0;st.relaxed.sys.global.u64 [_d591],_d592;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d593,[_d618];shr.u64 _d598,_d593,32;
+mov.b64 _d623,_d38;@_p290 bra _L276;bra.uni _L277;_L276: @_p279 bra _L275;mov.b32 _r722,0;st.relaxed.gpu.global.u32 [_d406],_r722;_L275: ld.acquire.gpu.global.u64 _d624,[_d613];
+cvt.u32.u64 _r723,_d624;sub.s32 _r1111,_r723,_r81;_L266: setp.lt.u64 _p291,_d624,4294967296;setp.lt.s32 _p292,_r1111,0;mov.b32 _r1113,26;and.pred _p293,_p291,_p292;@_p293 bra _L265;
+{ .reg .b32 tmp; mov.b64 {tmp,_r724},_d624; }setp.gt.u64 _p294,_d624,111669149695;selp.b32 _r109,24,_r724,_p294;mov.b32 _r1112,7;setp.eq.b32 _p295,_r109,10;@_p295 bra _L278;setp.eq.b32 _p296,_r109,6;
+@_p296 bra _L278;setp.ne.b32 _p297,_r109,0;@_p297 bra _L279;mov.b32 _r1112,26;bra.uni _L278;_L279: mov.b32 _r1112,_r109;_L278: setp.eq.b32 _p298,_r1112,26;selp.b32 _r1113,0,_r1112,_p298;_L265:
+setp.eq.b32 _p299,_r1113,26;@_p299 bra _L280;bra.uni _L281;_L280: mov.b64 _d621,6;@_p479 bra _L263;mov.u64 _d407,%%globaltimer;sub.s64 _d39,_d407,_d398;min.u64 _d408,_d27,3000;
+setp.gt.u64 _p300,_d408,_d39;@_p300 bra _L282;shr.u64 _d409,_d407,17;cvt.u32.u64 _r725,_d409;or.b32 _r729,_r725,1;add.s64 _d410,_d35,32;ld.relaxed.gpu.global.u32 _r728,[_d410];
+sub.s32 _r726,_r728,_r729;setp.lt.u32 _p301,_r726,3;@_p301 bra _L282;setp.ne.b32 _p302,_r728,0;@_p302 bra _L283;bra.uni _L284;_L283: atom.relaxed.gpu.global.cas.b32 _r727,[_d410],_r728,_r729;
+setp.eq.b32 _p303,_r727,_r728;@_p303 bra _L284;bra.uni _L282;_L284: ld.b64 _d40,[_d35+24];setp.eq.b64 _p304,_d40,0;mov.pred _p480,0;@_p304 bra _L285;ld.relaxed.sys.global.u32 _r730,[_d40];
+setp.ne.b32 _p480,_r730,0;_L285: setp.eq.b32 _p305,_r728,0;xor.pred _p306,_p305,_p480;not.pred _p307,_p306;@_p307 bra _L286;selp.b32 _r731,0,_r729,_p480;st.relaxed.gpu.global.u32 [_d410],_r731;_L286:
+mov.b64 _d621,10;@_p480 bra _L263;_L282: setp.ge.u64 _p479,_d39,_d27;setp.lt.u64 _p308,_d39,32001;@_p308 bra _L264;shr.u64 _d411,_d39,7;min.u64 _d412,_d411,4000;cvt.u32.u64 _r732,_d412;
+nanosleep.u32 _r732;bra.uni _L264;_L281: cvt.u64.u32 _d621,_r1113;_L263: setp.ne.b64 _p309,_d621,0;selp.b32 _r734,1,0,_p309;{ .reg .pred vote,part; setp.ne.u32 vote,_r734,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r733,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r733,0,vote; }setp.eq.b32 _p310,_r733,0;mov.b32 _r1114,0;@_p310 bra _L287;@_p468 bra _L288;cvt.u32.u64 _r735,_d621;
+st.shared.u32 [_r1061],_r735;_L288: { .reg .pred vote,part; setp.ne.u32 vote,_r562,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r736,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r736,0,vote; }ld.shared.u32 _r737,[_r1061];
+{ .reg .pred part; setp.ne.u32 part,_r1062,0; @part barrier.sync _r1063,_r1062; @!part barrier.sync 0; }setp.gt.u32 _p311,_r737,25;selp.b32 _r1114,24,_r737,_p311;_L287: mov.u64 _d413,%%globaltimer;
+sub.s64 _d415,_d413,_d398;setp.lt.u64 _p312,_d415,50000;or.pred _p313,_p468,_p312;@_p313 bra _L134;atom.relaxed.gpu.global.add.u64 _d414,[_d612],_d415;bra.uni _L134;_L258:
+ld.relaxed.gpu.global.u64 _d620,[_d613];_L289: .pragma "nounroll";shr.u64 _d33,_d620,32;setp.ne.b64 _p234,_d33,0;@_p234 bra _L290;or.b64 _d353,_d620,25769803776;
+atom.release.gpu.global.cas.b64 _d34,[_d613],_d620,_d353;setp.eq.b64 _p238,_d34,_d620;mov.b32 _r1110,6;mov.b64 _d620,_d34;@_p238 bra _L291;bra.uni _L289;_L290: cvt.u32.u64 _r585,_d33;
+setp.gt.u64 _p235,_d620,111669149695;selp.b32 _r87,24,_r585,_p235;mov.b32 _r1110,7;setp.eq.b32 _p236,_r87,6;@_p236 bra _L291;setp.eq.b32 _p237,_r87,10;@_p237 bra _L291;mov.b32 _r1110,_r87;_L291:
+mov.b64 _d355,4;atom.relaxed.gpu.global.or.b64 _d354,[_d618],_d355;bra.uni _L224;_L137: not.pred _p435,_p3;and.pred _p436,_p469,_p435;mov.b32 _r1135,0;@_p436 bra _L292;bra.uni _L132;_L292:
+setp.ne.b32 _p437,_r1114,0;@_p437 bra _L293;bra.uni _L294;_L293: ld.relaxed.gpu.global.u64 _d574,[_d611];setp.ne.b32 _p440,_r1114,8;mov.b32 _r1134,3;@_p440 bra _L295;ld.b32 _r1013,[_d618+248];
+ld.relaxed.gpu.global.u64 _d575,[_d618];and.b64 _d576,_d575,4;setp.eq.b64 _p441,_d576,0;@_p441 bra _L296;bra.uni _L295;_L296: @_p481 bra _L297;ld.acquire.gpu.global.u64 _d577,[_d613];
+ld.b64 _d579,[_d618+176];add.s64 _d578,_d579,60;ld.acquire.sys.global.u32 _r1015,[_d578];prmt.b32 _r151,_r1015,0,0x123U;and.b32 _r1016,_r151,240;setp.ne.b32 _p442,_r1016,208;mov.pred _p485,-1;
+@_p442 bra _L298;add.s64 _d580,_d579,52;ld.relaxed.sys.global.u32 _r1017,[_d580];and.b32 _r1018,_r1017,-16777216;setp.eq.b32 _p485,_r1018,-268435456;_L298: cvt.u32.u64 _r1011,_d574;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1012},_d574; }setp.ne.b32 _p438,_r1013,0;setp.eq.b32 _p439,_r81,_r1012;selp.b32 _r1014,_r1011,_r81,_p439;selp.b32 _r150,_r1014,_r81,_p438;add.s32 _r1019,_r151,65536;
+shr.u32 _r1020,_r1019,16;cvt.u32.u64 _r1021,_d577;sub.s32 _r1022,_r1020,_r1021;and.b32 _r1023,_r1022,65535;selp.b32 _r1024,_r1023,0,_p485;sub.s32 _r1025,_r1021,_r150;add.s32 _r1026,_r1025,_r1024;
+setp.lt.s32 _p443,_r1026,0;@_p443 bra _L295;_L297: add.s64 _d582,_d618,520;ld.relaxed.gpu.global.u64 _d581,[_d582];cvt.u64.u32 _d584,_r81;or.b64 _d583,_d584,4294967296;setp.eq.b64 _p444,_d581,_d583;
+selp.b32 _r1134,1,2,_p444;st.relaxed.gpu.global.u64 [_d582],_d583;_L295: setp.eq.b32 _p445,_r1134,2;mov.b32 _r1135,2;@_p445 bra _L132;add.s32 _r1027,_r1114,-6;and.b32 _r1028,_r1027,-5;
+setp.eq.b32 _p446,_r1028,0;mov.b32 _r1135,_r1134;@_p446 bra _L132;add.s64 _d585,_d618,552;mov.b32 _r1029,1;st.relaxed.gpu.global.u32 [_d585],_r1029;mov.b32 _r1135,_r1134;bra.uni _L132;_L294:
+cvt.u64.u32 _d588,_r81;or.b64 _d587,_d588,4294967296;add.s64 _d586,_d618,520;st.relaxed.gpu.global.u64 [_d586],_d587;mov.b32 _r1135,0;mov.b32 _r1114,_r1135;_L132: setp.ne.b32 _p447,_r1114,0;
+@_p447 bra _L299;bra.uni _L125;_L299: setp.eq.b32 _p448,_r1135,3;selp.b32 _r1031,1,0,_p448;{ .reg .pred vote,part; setp.ne.u32 vote,_r1031,0; setp.ne.u32 part,_r1062,0;
+@part barrier.red.popc.u32 _r1030,_r1063,_r1062,vote; @!part barrier.red.popc.u32 _r1030,0,vote; }setp.eq.b32 _p449,_r1030,0;@_p449 bra _L125;bra.uni _L300;_L127: setp.eq.b32 _p456,_r1096,_r47;
+@_p456 bra _L64;add.s32 _r1096,_r1096,1;bra.uni _L123;_L300: setp.ne.b64 _p450,_d68,0;and.pred _p451,_p450,_p469;@_p451 bra _L301;bra.uni _L65;_L301: ld.b64 _d67,[_d618+192];ld.b64 _d589,[_d67+96];
+setp.eq.b64 _p452,_d589,0;@_p452 bra _L65;add.s64 _d590,_d67,104;mov.b32 _r1033,1;atom.relaxed.gpu.global.add.u32 _r1032,[_d590],_r1033;add.s32 _r152,_r1032,1;and.b32 _r153,_r152,15;
+shl.b32 _r1035,_r1033,_r153;add.s64 _d604,_d67,108;atom.acquire.gpu.global.or.b32 _r1034,[_d604],_r1035;and.b32 _r1036,_r1035,_r1034;setp.ne.b32 _p453,_r1036,0;@_p453 bra _L65;ld.b64 _d605,[_d67+96];
+mul.wide.u32 _d606,_r153,64;add.s64 _d591,_d605,_d606;mov.b64 _d592,0;st.relaxed.sys.global.u64 [_d591],_d592;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d593,[_d618];shr.u64 _d598,_d593,32;
 ld.acquire.gpu.global.u64 _d594,[_d613];and.b64 _d596,_d594,4294967295;add.s64 _d595,_d591,40;st.relaxed.sys.global.u64 [_d595],_d596;add.s64 _d597,_d591,32;st.relaxed.sys.global.u64 [_d597],_d598;
-add.s64 _d599,_d591,24;st.relaxed.sys.global.u64 [_d599],_d592;add.s64 _d600,_d591,16;st.relaxed.sys.global.u64 [_d600],_d618;shl.b32 _r1055,_r1128,16;or.b32 _r1056,_r1055,773;
-mov.u32 _r1048,%%ctaid.x;mov.u32 _r1049,%%ctaid.y;mov.u32 _r1050,%%ctaid.z;mov.u32 _r1051,%%nctaid.y;mad.lo.s32 _r1057,_r1051,_r1050,_r1049;mov.u32 _r1052,%%nctaid.x;
-mad.lo.s32 _r1058,_r1057,_r1052,_r1048;cvt.u64.u32 _d607,_r1058;shl.b64 _d608,_d607,32;cvt.u64.u32 _d609,_r1056;or.b64 _d602,_d608,_d609;add.s64 _d601,_d591,8;st.relaxed.sys.global.u64 [_d601],_d602;
-cvt.u64.u32 _d603,_r152;st.release.sys.global.u64 [_d591],_d603;not.b32 _r1054,_r1046;atom.release.gpu.global.and.b32 _r1053,[_d604],_r1054;bra.uni _L65;_L62: add.s32 _r5,_r5,_r1078;
-setp.ge.u32 _p463,_r5,_r4;and.pred _p464,_p463,_p2;@_p464 bra _L302;bra.uni _L10;_L302: mov.b32 _r5,0;mov.pred _p1,-1;mov.pred _p2,0;bra.uni _L10;_L8: setp.ne.b32 _p466,_r1128,26;@_p466 bra _L5;
-mov.b32 _r1064,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1064,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r1063,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1063,0,vote; }
-@_p469 bra _L303;bra.uni _L304;_L303: fence.acq_rel.sys;_L304: { .reg .pred vote,part; setp.ne.u32 vote,_r1064,0; setp.ne.u32 part,_r1076,0;
-@part barrier.red.popc.u32 _r1065,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1065,0,vote; }mov.b32 _r1128,26;_L5: setp.eq.b32 _p467,_r1128,26;selp.b32 _r1066,0,_r1128,_p467;mov.b32 _v0,_r1066;
-_end: mov.b32 %0,_v0;})ptx"
+add.s64 _d599,_d591,24;st.relaxed.sys.global.u64 [_d599],_d592;add.s64 _d600,_d591,16;st.relaxed.sys.global.u64 [_d600],_d618;shl.b32 _r1044,_r1114,16;or.b32 _r1045,_r1044,773;
+mov.u32 _r1037,%%ctaid.x;mov.u32 _r1038,%%ctaid.y;mov.u32 _r1039,%%ctaid.z;mov.u32 _r1040,%%nctaid.y;mad.lo.s32 _r1046,_r1040,_r1039,_r1038;mov.u32 _r1041,%%nctaid.x;
+mad.lo.s32 _r1047,_r1046,_r1041,_r1037;cvt.u64.u32 _d607,_r1047;shl.b64 _d608,_d607,32;cvt.u64.u32 _d609,_r1045;or.b64 _d602,_d608,_d609;add.s64 _d601,_d591,8;st.relaxed.sys.global.u64 [_d601],_d602;
+cvt.u64.u32 _d603,_r152;st.release.sys.global.u64 [_d591],_d603;not.b32 _r1043,_r1035;atom.release.gpu.global.and.b32 _r1042,[_d604],_r1043;bra.uni _L65;_L62: add.s32 _r5,_r5,_r1064;
+setp.ge.u32 _p463,_r5,_r4;and.pred _p464,_p463,_p2;@_p464 bra _L302;bra.uni _L10;_L302: mov.b32 _r5,0;mov.pred _p1,-1;mov.pred _p2,0;bra.uni _L10;_L8: setp.ne.b32 _p466,_r1114,26;@_p466 bra _L5;
+{ .reg .pred part; setp.ne.u32 part,_r1062,0; @part barrier.sync _r1063,_r1062; @!part barrier.sync 0; }@_p469 bra _L303;bra.uni _L304;_L303: fence.acq_rel.sys;_L304:
+{ .reg .pred part; setp.ne.u32 part,_r1062,0; @part barrier.sync _r1063,_r1062; @!part barrier.sync 0; }mov.b32 _r1114,26;_L5: setp.eq.b32 _p467,_r1114,26;selp.b32 _r1052,0,_r1114,_p467;
+mov.b32 _v0,_r1052;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2741,794 +2737,789 @@ fence.acq_rel.gpu;_L541: st.relaxed.gpu.global.u64 [_d8],_d1186;_L539: bar.warp.
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_barrier_block_numbered(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<883>;.reg .b16 _s<21>;.reg .b32 _r<1966>;.reg .b64 _d<1185>;mov.u32 _r247,%6;setp.ne.b32 _p8,_r247,0;mov.u32 _r248,%%ntid.x;mov.u32 _r249,%%ntid.y;mov.u32 _r250,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<883>;.reg .b16 _s<21>;.reg .b32 _r<1946>;.reg .b64 _d<1185>;mov.u32 _r247,%6;setp.ne.b32 _p8,_r247,0;mov.u32 _r248,%%ntid.x;mov.u32 _r249,%%ntid.y;mov.u32 _r250,%%tid.z;
 mov.u32 _r251,%%tid.y;mad.lo.s32 _r254,_r250,_r249,_r251;mov.u32 _r252,%%tid.x;mad.lo.s32 _r1,_r254,_r248,_r252;mul.lo.s32 _r255,_r249,_r248;mov.u32 _r253,%%ntid.z;mul.lo.s32 _r2,_r255,_r253;
-@_p8 bra _L0;bra.uni _L1;_L0: and.b32 _r257,_r1,-128;sub.s32 _r258,_r2,_r257;min.u32 _r1832,_r258,128;and.b32 _r259,_r1832,31;setp.eq.b32 _p9,_r259,0;and.b32 _r260,_r1832,224;add.s32 _r261,_r260,32;
-selp.b32 _r1830,_r1832,_r261,_p9;shr.u32 _r262,_r1,7;sub.s32 _r1831,15,_r262;and.b32 _r1828,_r1,127;mov.u32 _r256,%5;shl.b32 _r263,_r262,3;add.s32 _r1829,_r263,_r256;bra.uni _L2;_L1: mov.b32 _r264,1;
-mov.b32 _r1830,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r264,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r1832,_r1830,_r1830,vote; @!part barrier.red.popc.u32 _r1832,0,vote; }
-setp.eq.b32 _p10,_r1832,_r2;mov.b32 _r1828,_r1;@_p10 bra _L3;mov.b32 _r266,-1;{ .reg .pred vote; setp.ne.u32 vote,_r264,0; vote.sync.ballot.b32 _r265,vote,_r266; }mov.u32 _r267,%%lanemask_lt;
-and.b32 _r268,_r267,_r265;popc.b32 _r1828,_r268;setp.eq.b32 _p11,_r2,0;@_p11 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r271,0;mov.b32 _r1826,_r271;mov.b32 _r1827,_r271;_L4: .pragma "nounroll";
-setp.eq.b32 _p12,_r3,_r1827;selp.b32 _r270,1,0,_p12;{ .reg .pred vote,part; setp.ne.u32 vote,_r270,0; setp.ne.u32 part,_r271,0;
-@part barrier.red.popc.u32 _r269,_r271,_r271,vote; @!part barrier.red.popc.u32 _r269,0,vote; }setp.lt.u32 _p13,_r1827,_r3;selp.b32 _r272,_r269,0,_p13;add.s32 _r1828,_r272,_r1828;
-add.s32 _r1827,_r1827,1;add.s32 _r1826,_r1826,32;setp.lt.u32 _p14,_r1826,_r2;@_p14 bra _L4;_L3: mov.u32 _r1829,%5;mov.b32 _r1831,_r1830;_L2: mov.b32 _r246,%3;mov.b64 _d146,%1;mov.b64 _d1,%2;
-setp.eq.b32 _p15,_r247,0;@_p15 bra _L5;mov.b32 _r274,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r274,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r273,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r273,0,vote; }_L5: shr.u64 _d143,_d1,59;setp.ne.b64 _p16,_d143,7;setp.ne.b64 _p17,_d143,0;selp.b32 _r275,11,1,_p17;
-selp.b32 _r276,_r275,1,_p16;and.b64 _d144,_d1,-72057594037927936;setp.eq.b64 _p18,_d144,4323455642275676160;setp.ne.b64 _p19,_d146,0;and.pred _p20,_p18,_p19;setp.lt.u32 _p21,_r246,1024;
-selp.b32 _r277,26,1,_p21;selp.b32 _r1892,_r277,_r276,_p20;and.pred _p22,_p21,_p20;not.pred _p23,_p22;@_p23 bra _L6;ld.relaxed.gpu.global.v2.u64 {_d2,_d145},[_d146];add.s64 _d149,_d146,16;
-ld.relaxed.gpu.global.v2.u64 {_d147,_d148},[_d149];shr.u64 _d150,_d148,41;cvt.u32.u64 _r280,_d150;cvt.u32.u64 _r281,_d1;setp.ne.b32 _p24,_r280,_r281;selp.b32 _r1892,2,26,_p24;selp.b32 _r279,1,0,_p24;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r279,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r278,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r278,0,vote; }setp.eq.b32 _p25,_r278,0;
-setp.ne.b32 _p844,_r1828,0;setp.eq.b32 _p845,_r1828,0;@_p25 bra _L7;@_p844 bra _L8;mov.b32 _r282,2;st.shared.u32 [_r1829],_r282;_L8: selp.b32 _r284,1,0,_p845;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r283,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r283,0,vote; }
-ld.shared.u32 _r285,[_r1829];mov.b32 _r287,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r287,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r286,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r286,0,vote; }setp.gt.u32 _p26,_r285,25;selp.b32 _r1892,24,_r285,_p26;_L7: setp.ne.b32 _p27,_r1892,26;@_p27 bra _L6;
-add.s64 _d151,_d145,137438945264;shr.u64 _d152,_d151,5;cvt.u32.u64 _r4,_d152;ld.b64 _d5,[_d2+8192];ld.b64 _d156,[_d2+8200];mul.wide.u32 _d158,_r246,8;add.s64 _d8,_d2,_d158;mov.b64 _d1147,0;
-@_p844 bra _L9;mov.b64 _d159,1;atom.relaxed.gpu.global.or.b64 _d1147,[_d8],_d159;_L9: add.s64 _d3,_d2,8208;shr.u64 _d160,_d1,48;cvt.u32.u64 _r288,_d160;and.b32 _r289,_r288,255;clz.b32 _r290,_r289;
-sub.s32 _r291,32,_r290;shr.u32 _r5,_r1832,_r291;setp.ge.u32 _p28,_r5,_r4;selp.b32 _r296,_r291,0,_p28;shr.u32 _r1834,_r1828,_r296;setp.ge.u32 _p29,_r1834,_r4;mov.b32 _r1837,0;mov.pred _p849,0;
-mov.pred _p852,_p849;mov.pred _p851,_p849;mov.b32 _r1833,_r1837;@_p29 bra _L10;mov.b32 _r292,-1;shl.b32 _r293,_r292,_r291;not.b32 _r294,_r293;and.b32 _r295,_r1828,_r294;min.u32 _r6,_r289,_r295;
-mov.pred _p851,0;mov.pred _p850,_p851;mov.pred _p852,_p851;mov.pred _p853,_p851;bra.uni _L11;_L12: not.pred _p859,_p858;_L13: or.pred _p852,_p852,_p32;or.pred _p850,_p850,_p34;
-setp.ne.b32 _p78,_r299,0;or.pred _p849,_p853,_p859;and.b32 _r359,_r7,4;setp.eq.b32 _p79,_r359,0;or.pred _p80,_p79,_p78;or.pred _p851,_p851,_p80;_L14: add.s32 _r1834,_r1834,_r1832;
-setp.lt.u32 _p81,_r1834,_r4;mov.pred _p853,_p849;@_p81 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";mul.wide.u32 _d169,_r1834,32;add.s64 _d170,_d3,_d169;ld.v2.b64 {_d163,_d9},[_d170+16];
+@_p8 bra _L0;bra.uni _L1;_L0: and.b32 _r257,_r1,-128;sub.s32 _r258,_r2,_r257;min.u32 _r1812,_r258,128;and.b32 _r259,_r1812,31;setp.eq.b32 _p9,_r259,0;and.b32 _r260,_r1812,224;add.s32 _r261,_r260,32;
+selp.b32 _r1810,_r1812,_r261,_p9;shr.u32 _r262,_r1,7;sub.s32 _r1811,15,_r262;and.b32 _r1808,_r1,127;mov.u32 _r256,%5;shl.b32 _r263,_r262,3;add.s32 _r1809,_r263,_r256;bra.uni _L2;_L1: mov.b32 _r264,1;
+mov.b32 _r1810,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r264,0; setp.ne.u32 part,_r1810,0;@part barrier.red.popc.u32 _r1812,_r1810,_r1810,vote; @!part barrier.red.popc.u32 _r1812,0,vote; }
+setp.eq.b32 _p10,_r1812,_r2;mov.b32 _r1808,_r1;@_p10 bra _L3;mov.b32 _r266,-1;{ .reg .pred vote; setp.ne.u32 vote,_r264,0; vote.sync.ballot.b32 _r265,vote,_r266; }mov.u32 _r267,%%lanemask_lt;
+and.b32 _r268,_r267,_r265;popc.b32 _r1808,_r268;setp.eq.b32 _p11,_r2,0;@_p11 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r271,0;mov.b32 _r1806,_r271;mov.b32 _r1807,_r271;_L4: .pragma "nounroll";
+setp.eq.b32 _p12,_r3,_r1807;selp.b32 _r270,1,0,_p12;{ .reg .pred vote,part; setp.ne.u32 vote,_r270,0; setp.ne.u32 part,_r271,0;
+@part barrier.red.popc.u32 _r269,_r271,_r271,vote; @!part barrier.red.popc.u32 _r269,0,vote; }setp.lt.u32 _p13,_r1807,_r3;selp.b32 _r272,_r269,0,_p13;add.s32 _r1808,_r272,_r1808;
+add.s32 _r1807,_r1807,1;add.s32 _r1806,_r1806,32;setp.lt.u32 _p14,_r1806,_r2;@_p14 bra _L4;_L3: mov.u32 _r1809,%5;mov.b32 _r1811,_r1810;_L2: mov.b32 _r246,%3;mov.b64 _d146,%1;mov.b64 _d1,%2;
+setp.eq.b32 _p15,_r247,0;@_p15 bra _L5;{ .reg .pred part; setp.ne.u32 part,_r1810,0; @part barrier.sync _r1811,_r1810; @!part barrier.sync 0; }_L5: shr.u64 _d143,_d1,59;setp.ne.b64 _p16,_d143,7;
+setp.ne.b64 _p17,_d143,0;selp.b32 _r273,11,1,_p17;selp.b32 _r274,_r273,1,_p16;and.b64 _d144,_d1,-72057594037927936;setp.eq.b64 _p18,_d144,4323455642275676160;setp.ne.b64 _p19,_d146,0;
+and.pred _p20,_p18,_p19;setp.lt.u32 _p21,_r246,1024;selp.b32 _r275,26,1,_p21;selp.b32 _r1872,_r275,_r274,_p20;and.pred _p22,_p21,_p20;not.pred _p23,_p22;@_p23 bra _L6;
+ld.relaxed.gpu.global.v2.u64 {_d2,_d145},[_d146];add.s64 _d149,_d146,16;ld.relaxed.gpu.global.v2.u64 {_d147,_d148},[_d149];shr.u64 _d150,_d148,41;cvt.u32.u64 _r278,_d150;cvt.u32.u64 _r279,_d1;
+setp.ne.b32 _p24,_r278,_r279;selp.b32 _r1872,2,26,_p24;selp.b32 _r277,1,0,_p24;{ .reg .pred vote,part; setp.ne.u32 vote,_r277,0; setp.ne.u32 part,_r1810,0;
+@part barrier.red.popc.u32 _r276,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r276,0,vote; }setp.eq.b32 _p25,_r276,0;setp.ne.b32 _p844,_r1808,0;setp.eq.b32 _p845,_r1808,0;@_p25 bra _L7;
+@_p844 bra _L8;mov.b32 _r280,2;st.shared.u32 [_r1809],_r280;_L8: selp.b32 _r282,1,0,_p845;{ .reg .pred vote,part; setp.ne.u32 vote,_r282,0; setp.ne.u32 part,_r1810,0;
+@part barrier.red.popc.u32 _r281,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r281,0,vote; }ld.shared.u32 _r283,[_r1809];
+{ .reg .pred part; setp.ne.u32 part,_r1810,0; @part barrier.sync _r1811,_r1810; @!part barrier.sync 0; }setp.gt.u32 _p26,_r283,25;selp.b32 _r1872,24,_r283,_p26;_L7: setp.ne.b32 _p27,_r1872,26;
+@_p27 bra _L6;add.s64 _d151,_d145,137438945264;shr.u64 _d152,_d151,5;cvt.u32.u64 _r4,_d152;ld.b64 _d5,[_d2+8192];ld.b64 _d156,[_d2+8200];mul.wide.u32 _d158,_r246,8;add.s64 _d8,_d2,_d158;
+mov.b64 _d1147,0;@_p844 bra _L9;mov.b64 _d159,1;atom.relaxed.gpu.global.or.b64 _d1147,[_d8],_d159;_L9: add.s64 _d3,_d2,8208;shr.u64 _d160,_d1,48;cvt.u32.u64 _r284,_d160;and.b32 _r285,_r284,255;
+clz.b32 _r286,_r285;sub.s32 _r287,32,_r286;shr.u32 _r5,_r1812,_r287;setp.ge.u32 _p28,_r5,_r4;selp.b32 _r292,_r287,0,_p28;shr.u32 _r1814,_r1808,_r292;setp.ge.u32 _p29,_r1814,_r4;mov.b32 _r1817,0;
+mov.pred _p849,0;mov.pred _p852,_p849;mov.pred _p851,_p849;mov.b32 _r1813,_r1817;@_p29 bra _L10;mov.b32 _r288,-1;shl.b32 _r289,_r288,_r287;not.b32 _r290,_r289;and.b32 _r291,_r1808,_r290;
+min.u32 _r6,_r285,_r291;mov.pred _p851,0;mov.pred _p850,_p851;mov.pred _p852,_p851;mov.pred _p853,_p851;bra.uni _L11;_L12: not.pred _p859,_p858;_L13: or.pred _p852,_p852,_p32;or.pred _p850,_p850,_p34;
+setp.ne.b32 _p78,_r295,0;or.pred _p849,_p853,_p859;and.b32 _r355,_r7,4;setp.eq.b32 _p79,_r355,0;or.pred _p80,_p79,_p78;or.pred _p851,_p851,_p80;_L14: add.s32 _r1814,_r1814,_r1812;
+setp.lt.u32 _p81,_r1814,_r4;mov.pred _p853,_p849;@_p81 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";mul.wide.u32 _d169,_r1814,32;add.s64 _d170,_d3,_d169;ld.v2.b64 {_d163,_d9},[_d170+16];
 ld.relaxed.gpu.global.v2.u64 {_d161,_d162},[_d163];add.s64 _d165,_d163,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d164},[_d165];add.s64 _d168,_d163,32;ld.relaxed.gpu.global.v2.u64 {_d166,_d167},[_d168];
-shr.u64 _d171,_d164,41;cvt.u32.u64 _r297,_d171;cvt.u32.u64 _r298,_d9;setp.eq.b32 _p30,_r297,_r298;mov.pred _p849,-1;@_p30 bra _L16;bra.uni _L14;_L16: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d164; }
-and.b32 _r8,_r7,32;setp.eq.b32 _p31,_r8,0;and.b32 _r300,_r7,34;setp.ne.b32 _p32,_r300,2;and.b32 _r301,_r7,40;setp.ne.b32 _p33,_r301,0;and.pred _p34,_p32,_p33;add.s64 _d172,_d10,392;
-ld.relaxed.gpu.global.u32 _r299,[_d172];and.pred _p35,_p28,_p31;@_p35 bra _L17;bra.uni _L18;_L17: mul.wide.u32 _d230,_r6,640;add.s64 _d227,_d10,_d230;ld.b32 _r350,[_d227+248];setp.ne.b32 _p71,_r350,0;
-ld.relaxed.gpu.global.u64 _d226,[_d227];add.s64 _d229,_d227,384;ld.acquire.gpu.global.u64 _d228,[_d229];shr.u64 _d15,_d226,32;{ .reg .b32 tmp; mov.b64 {tmp,_r351},_d226; }
-setp.lt.u64 _p72,_d228,4294967296;cvt.u32.u64 _r352,_d228;sub.s32 _r353,_r352,_r351;setp.gt.s32 _p73,_r353,-1;and.pred _p858,_p72,_p73;and.pred _p74,_p71,_p858;@_p74 bra _L19;bra.uni _L20;_L19:
-add.s64 _d232,_d227,512;ld.relaxed.gpu.global.u64 _d231,[_d232];cvt.u32.u64 _r355,_d231;shr.u64 _d234,_d231,32;{ .reg .b32 tmp; mov.b64 {tmp,_r356},_d231; }setp.eq.b64 _p75,_d234,_d15;
-sub.s32 _r357,_r356,_r355;add.s64 _d233,_d227,548;ld.relaxed.gpu.global.u32 _r354,[_d233];setp.eq.b32 _p76,_r354,0;selp.b64 _d235,252,248,_p76;add.s64 _d236,_d227,_d235;ld.b32 _r358,[_d236];
-setp.ge.u32 _p77,_r357,_r358;and.pred _p858,_p75,_p77;_L20: @_p858 bra _L21;bra.uni _L12;_L21: add.s64 _d237,_d227,520;or.b64 _d238,_d15,4294967296;st.relaxed.gpu.global.u64 [_d237],_d238;
-bra.uni _L12;_L18: setp.ne.b32 _p36,_r8,0;mov.pred _p859,-1;@_p36 bra _L13;shr.u64 _d173,_d9,48;cvt.u32.u64 _r302,_d173;and.b32 _r9,_r302,255;ld.b32 _r10,[_d10+248];mov.b32 _r1835,0;
-mov.b32 _r1836,_r1835;bra.uni _L22;_L23: selp.b32 _r347,1,0,_p69;and.b32 _r348,_r14,31;shl.b32 _r349,_r347,_r348;or.b32 _r1835,_r349,_r17;add.s32 _r1836,_r1836,4;setp.le.u32 _p70,_r1836,_r9;
-@_p70 bra _L22;bra.uni _L24;_L22: .pragma "nounroll";setp.ne.b32 _p37,_r10,0;min.u32 _r11,_r9,_r1836;mul.wide.u32 _d190,_r11,640;add.s64 _d175,_d10,_d190;ld.relaxed.gpu.global.u64 _d174,[_d175];
-add.s64 _d177,_d175,384;ld.relaxed.gpu.global.u64 _d176,[_d177];add.s32 _r303,_r1836,1;min.u32 _r12,_r9,_r303;mul.wide.u32 _d191,_r12,640;add.s64 _d179,_d10,_d191;
-ld.relaxed.gpu.global.u64 _d178,[_d179];add.s64 _d181,_d179,384;ld.relaxed.gpu.global.u64 _d180,[_d181];add.s32 _r304,_r1836,2;min.u32 _r13,_r9,_r304;mul.wide.u32 _d192,_r13,640;
-add.s64 _d183,_d10,_d192;ld.relaxed.gpu.global.u64 _d182,[_d183];add.s64 _d185,_d183,384;ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r305,_r1836,3;min.u32 _r14,_r9,_r305;
+shr.u64 _d171,_d164,41;cvt.u32.u64 _r293,_d171;cvt.u32.u64 _r294,_d9;setp.eq.b32 _p30,_r293,_r294;mov.pred _p849,-1;@_p30 bra _L16;bra.uni _L14;_L16: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d164; }
+and.b32 _r8,_r7,32;setp.eq.b32 _p31,_r8,0;and.b32 _r296,_r7,34;setp.ne.b32 _p32,_r296,2;and.b32 _r297,_r7,40;setp.ne.b32 _p33,_r297,0;and.pred _p34,_p32,_p33;add.s64 _d172,_d10,392;
+ld.relaxed.gpu.global.u32 _r295,[_d172];and.pred _p35,_p28,_p31;@_p35 bra _L17;bra.uni _L18;_L17: mul.wide.u32 _d230,_r6,640;add.s64 _d227,_d10,_d230;ld.b32 _r346,[_d227+248];setp.ne.b32 _p71,_r346,0;
+ld.relaxed.gpu.global.u64 _d226,[_d227];add.s64 _d229,_d227,384;ld.acquire.gpu.global.u64 _d228,[_d229];shr.u64 _d15,_d226,32;{ .reg .b32 tmp; mov.b64 {tmp,_r347},_d226; }
+setp.lt.u64 _p72,_d228,4294967296;cvt.u32.u64 _r348,_d228;sub.s32 _r349,_r348,_r347;setp.gt.s32 _p73,_r349,-1;and.pred _p858,_p72,_p73;and.pred _p74,_p71,_p858;@_p74 bra _L19;bra.uni _L20;_L19:
+add.s64 _d232,_d227,512;ld.relaxed.gpu.global.u64 _d231,[_d232];cvt.u32.u64 _r351,_d231;shr.u64 _d234,_d231,32;{ .reg .b32 tmp; mov.b64 {tmp,_r352},_d231; }setp.eq.b64 _p75,_d234,_d15;
+sub.s32 _r353,_r352,_r351;add.s64 _d233,_d227,548;ld.relaxed.gpu.global.u32 _r350,[_d233];setp.eq.b32 _p76,_r350,0;selp.b64 _d235,252,248,_p76;add.s64 _d236,_d227,_d235;ld.b32 _r354,[_d236];
+setp.ge.u32 _p77,_r353,_r354;and.pred _p858,_p75,_p77;_L20: @_p858 bra _L21;bra.uni _L12;_L21: add.s64 _d237,_d227,520;or.b64 _d238,_d15,4294967296;st.relaxed.gpu.global.u64 [_d237],_d238;
+bra.uni _L12;_L18: setp.ne.b32 _p36,_r8,0;mov.pred _p859,-1;@_p36 bra _L13;shr.u64 _d173,_d9,48;cvt.u32.u64 _r298,_d173;and.b32 _r9,_r298,255;ld.b32 _r10,[_d10+248];mov.b32 _r1815,0;
+mov.b32 _r1816,_r1815;bra.uni _L22;_L23: selp.b32 _r343,1,0,_p69;and.b32 _r344,_r14,31;shl.b32 _r345,_r343,_r344;or.b32 _r1815,_r345,_r17;add.s32 _r1816,_r1816,4;setp.le.u32 _p70,_r1816,_r9;
+@_p70 bra _L22;bra.uni _L24;_L22: .pragma "nounroll";setp.ne.b32 _p37,_r10,0;min.u32 _r11,_r9,_r1816;mul.wide.u32 _d190,_r11,640;add.s64 _d175,_d10,_d190;ld.relaxed.gpu.global.u64 _d174,[_d175];
+add.s64 _d177,_d175,384;ld.relaxed.gpu.global.u64 _d176,[_d177];add.s32 _r299,_r1816,1;min.u32 _r12,_r9,_r299;mul.wide.u32 _d191,_r12,640;add.s64 _d179,_d10,_d191;
+ld.relaxed.gpu.global.u64 _d178,[_d179];add.s64 _d181,_d179,384;ld.relaxed.gpu.global.u64 _d180,[_d181];add.s32 _r300,_r1816,2;min.u32 _r13,_r9,_r300;mul.wide.u32 _d192,_r13,640;
+add.s64 _d183,_d10,_d192;ld.relaxed.gpu.global.u64 _d182,[_d183];add.s64 _d185,_d183,384;ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r301,_r1816,3;min.u32 _r14,_r9,_r301;
 mul.wide.u32 _d193,_r14,640;add.s64 _d187,_d10,_d193;ld.relaxed.gpu.global.u64 _d186,[_d187];add.s64 _d189,_d187,384;ld.relaxed.gpu.global.u64 _d188,[_d189];shr.u64 _d11,_d174,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r306},_d174; }setp.lt.u64 _p38,_d176,4294967296;cvt.u32.u64 _r307,_d176;sub.s32 _r308,_r307,_r306;setp.gt.s32 _p39,_r308,-1;and.pred _p854,_p38,_p39;
-and.pred _p40,_p37,_p854;@_p40 bra _L25;bra.uni _L26;_L25: add.s64 _d195,_d175,512;ld.relaxed.gpu.global.u64 _d194,[_d195];cvt.u32.u64 _r310,_d194;shr.u64 _d197,_d194,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r311},_d194; }setp.eq.b64 _p41,_d197,_d11;sub.s32 _r312,_r311,_r310;add.s64 _d196,_d175,548;ld.relaxed.gpu.global.u32 _r309,[_d196];setp.eq.b32 _p42,_r309,0;
-selp.b64 _d198,252,248,_p42;add.s64 _d199,_d175,_d198;ld.b32 _r313,[_d199];setp.ge.u32 _p43,_r312,_r313;and.pred _p854,_p41,_p43;_L26: @_p854 bra _L27;bra.uni _L28;_L27: add.s64 _d200,_d175,520;
-or.b64 _d201,_d11,4294967296;st.relaxed.gpu.global.u64 [_d200],_d201;_L28: setp.eq.b32 _p44,_r10,0;shr.u64 _d12,_d178,32;{ .reg .b32 tmp; mov.b64 {tmp,_r317},_d178; }setp.gt.u64 _p46,_d180,4294967295;
-cvt.u32.u64 _r318,_d180;sub.s32 _r319,_r318,_r317;setp.lt.s32 _p47,_r319,0;or.pred _p48,_p46,_p47;or.pred _p49,_p44,_p48;not.pred _p855,_p48;@_p49 bra _L29;add.s64 _d203,_d179,512;
-ld.relaxed.gpu.global.u64 _d202,[_d203];cvt.u32.u64 _r321,_d202;shr.u64 _d205,_d202,32;{ .reg .b32 tmp; mov.b64 {tmp,_r322},_d202; }setp.eq.b64 _p50,_d205,_d12;sub.s32 _r323,_r322,_r321;
-add.s64 _d204,_d179,548;ld.relaxed.gpu.global.u32 _r320,[_d204];setp.eq.b32 _p51,_r320,0;selp.b64 _d206,252,248,_p51;add.s64 _d207,_d179,_d206;ld.b32 _r324,[_d207];setp.ge.u32 _p52,_r323,_r324;
+{ .reg .b32 tmp; mov.b64 {tmp,_r302},_d174; }setp.lt.u64 _p38,_d176,4294967296;cvt.u32.u64 _r303,_d176;sub.s32 _r304,_r303,_r302;setp.gt.s32 _p39,_r304,-1;and.pred _p854,_p38,_p39;
+and.pred _p40,_p37,_p854;@_p40 bra _L25;bra.uni _L26;_L25: add.s64 _d195,_d175,512;ld.relaxed.gpu.global.u64 _d194,[_d195];cvt.u32.u64 _r306,_d194;shr.u64 _d197,_d194,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r307},_d194; }setp.eq.b64 _p41,_d197,_d11;sub.s32 _r308,_r307,_r306;add.s64 _d196,_d175,548;ld.relaxed.gpu.global.u32 _r305,[_d196];setp.eq.b32 _p42,_r305,0;
+selp.b64 _d198,252,248,_p42;add.s64 _d199,_d175,_d198;ld.b32 _r309,[_d199];setp.ge.u32 _p43,_r308,_r309;and.pred _p854,_p41,_p43;_L26: @_p854 bra _L27;bra.uni _L28;_L27: add.s64 _d200,_d175,520;
+or.b64 _d201,_d11,4294967296;st.relaxed.gpu.global.u64 [_d200],_d201;_L28: setp.eq.b32 _p44,_r10,0;shr.u64 _d12,_d178,32;{ .reg .b32 tmp; mov.b64 {tmp,_r313},_d178; }setp.gt.u64 _p46,_d180,4294967295;
+cvt.u32.u64 _r314,_d180;sub.s32 _r315,_r314,_r313;setp.lt.s32 _p47,_r315,0;or.pred _p48,_p46,_p47;or.pred _p49,_p44,_p48;not.pred _p855,_p48;@_p49 bra _L29;add.s64 _d203,_d179,512;
+ld.relaxed.gpu.global.u64 _d202,[_d203];cvt.u32.u64 _r317,_d202;shr.u64 _d205,_d202,32;{ .reg .b32 tmp; mov.b64 {tmp,_r318},_d202; }setp.eq.b64 _p50,_d205,_d12;sub.s32 _r319,_r318,_r317;
+add.s64 _d204,_d179,548;ld.relaxed.gpu.global.u32 _r316,[_d204];setp.eq.b32 _p51,_r316,0;selp.b64 _d206,252,248,_p51;add.s64 _d207,_d179,_d206;ld.b32 _r320,[_d207];setp.ge.u32 _p52,_r319,_r320;
 and.pred _p855,_p50,_p52;_L29: not.pred _p53,_p855;@_p53 bra _L30;add.s64 _d208,_d179,520;or.b64 _d209,_d12,4294967296;st.relaxed.gpu.global.u64 [_d208],_d209;_L30: shr.u64 _d13,_d182,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r328},_d182; }setp.gt.u64 _p54,_d184,4294967295;cvt.u32.u64 _r329,_d184;sub.s32 _r330,_r329,_r328;setp.lt.s32 _p55,_r330,0;or.pred _p56,_p54,_p55;or.pred _p57,_p44,_p56;
-not.pred _p856,_p56;@_p57 bra _L31;add.s64 _d211,_d183,512;ld.relaxed.gpu.global.u64 _d210,[_d211];cvt.u32.u64 _r332,_d210;shr.u64 _d213,_d210,32;{ .reg .b32 tmp; mov.b64 {tmp,_r333},_d210; }
-setp.eq.b64 _p58,_d213,_d13;sub.s32 _r334,_r333,_r332;add.s64 _d212,_d183,548;ld.relaxed.gpu.global.u32 _r331,[_d212];setp.eq.b32 _p59,_r331,0;selp.b64 _d214,252,248,_p59;add.s64 _d215,_d183,_d214;
-ld.b32 _r335,[_d215];setp.ge.u32 _p60,_r334,_r335;and.pred _p856,_p58,_p60;_L31: not.pred _p61,_p856;@_p61 bra _L32;add.s64 _d216,_d183,520;or.b64 _d217,_d13,4294967296;
-st.relaxed.gpu.global.u64 [_d216],_d217;_L32: shr.u64 _d14,_d186,32;{ .reg .b32 tmp; mov.b64 {tmp,_r339},_d186; }setp.gt.u64 _p62,_d188,4294967295;cvt.u32.u64 _r340,_d188;sub.s32 _r341,_r340,_r339;
-setp.lt.s32 _p63,_r341,0;or.pred _p64,_p62,_p63;or.pred _p65,_p44,_p64;not.pred _p857,_p64;@_p65 bra _L33;add.s64 _d219,_d187,512;ld.relaxed.gpu.global.u64 _d218,[_d219];cvt.u32.u64 _r343,_d218;
-shr.u64 _d221,_d218,32;{ .reg .b32 tmp; mov.b64 {tmp,_r344},_d218; }setp.eq.b64 _p66,_d221,_d14;sub.s32 _r345,_r344,_r343;add.s64 _d220,_d187,548;ld.relaxed.gpu.global.u32 _r342,[_d220];
-setp.eq.b32 _p67,_r342,0;selp.b64 _d222,252,248,_p67;add.s64 _d223,_d187,_d222;ld.b32 _r346,[_d223];setp.ge.u32 _p68,_r345,_r346;and.pred _p857,_p66,_p68;_L33: not.pred _p45,_p854;
-selp.b32 _r314,1,0,_p45;and.b32 _r315,_r11,31;shl.b32 _r316,_r314,_r315;or.b32 _r15,_r316,_r1835;selp.b32 _r325,1,0,_p53;and.b32 _r326,_r12,31;shl.b32 _r327,_r325,_r326;or.b32 _r16,_r327,_r15;
-selp.b32 _r336,1,0,_p61;and.b32 _r337,_r13,31;shl.b32 _r338,_r336,_r337;or.b32 _r17,_r338,_r16;not.pred _p69,_p857;@_p69 bra _L23;add.s64 _d224,_d187,520;or.b64 _d225,_d14,4294967296;
-st.relaxed.gpu.global.u64 [_d224],_d225;bra.uni _L23;_L24: setp.ne.b32 _p859,_r1835,0;bra.uni _L13;_L15: selp.b32 _r1833,1,0,_p850;_L10: or.pred _p82,_p849,_p852;or.pred _p83,_p82,_p851;
-selp.b32 _r361,1,0,_p83;{ .reg .pred vote,part; setp.ne.u32 vote,_r361,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r360,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r360,0,vote; }
-selp.b32 _r363,1,0,_p82;{ .reg .pred vote,part; setp.ne.u32 vote,_r363,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r362,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r362,0,vote; }
-setp.eq.b32 _p84,_r362,0;mov.pred _p860,-1;mov.b32 _r1838,_r1837;@_p84 bra _L34;selp.b32 _r365,1,0,_p849;{ .reg .pred vote,part; setp.ne.u32 vote,_r365,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r364,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r364,0,vote; }setp.ne.b32 _p85,_r364,0;selp.b32 _r367,1,0,_p852;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r367,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r366,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r366,0,vote; }setp.eq.b32 _p86,_r366,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1833,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r368,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r368,0,vote; }setp.eq.b32 _p860,_r368,0;
-selp.b32 _r1837,0,256,_p86;selp.b32 _r1838,1,0,_p85;_L34: @_p844 bra _L35;st.shared.u64 [_r1829],_d1147;_L35: selp.b32 _r370,1,0,_p845;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r370,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r369,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r369,0,vote; }
-ld.shared.u64 _d1184,[_r1829];mov.b32 _r372,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r372,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r371,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r371,0,vote; }and.b64 _d239,_d1184,1;setp.ne.b64 _p87,_d239,0;mov.b32 _r1892,13;@_p87 bra _L6;cvt.u64.u32 _d153,_r246;
-and.b64 _d154,_d152,4294967295;mul.lo.s64 _d4,_d154,_d153;shl.b64 _d155,_d4,3;add.s64 _d157,_d156,_d4;add.s64 _d6,_d5,_d155;shl.b64 _d7,_d157,3;shr.u32 _r373,_r1837,8;mov.u64 _d240,%%globaltimer;
-shr.u64 _d17,_d1184,2;add.s64 _d18,_d17,1;or.b32 _r375,_r1838,_r373;setp.ne.b32 _p88,_r375,0;setp.eq.b32 _p848,_r360,0;@_p88 bra _L36;setp.ge.u32 _p89,_r1828,_r4;@_p89 bra _L37;mov.b32 _r1839,0;_L38:
-.pragma "nounroll";add.s32 _r376,_r1828,_r1839;mul.wide.u32 _d252,_r376,32;add.s64 _d253,_d3,_d252;ld.v2.b64 {_d245,_d19},[_d253+16];ld.relaxed.gpu.global.v2.u64 {_d243,_d244},[_d245];
-add.s64 _d248,_d245,16;ld.relaxed.gpu.global.v2.u64 {_d246,_d247},[_d248];add.s64 _d251,_d245,32;ld.relaxed.gpu.global.v2.u64 {_d249,_d250},[_d251];setp.ne.b32 _p90,_r1839,0;@_p90 bra _L39;
-@_p848 bra _L40;fence.acq_rel.sys;bra.uni _L39;_L40: fence.acq_rel.gpu;_L39: and.b64 _d254,_d243,7;setp.eq.b64 _p91,_d254,0;cvt.u32.u64 _r377,_d19;shr.u64 _d255,_d247,40;cvt.u32.u64 _r378,_d255;
-shl.b32 _r379,_r377,1;setp.eq.b32 _p92,_r379,_r378;setp.ge.u64 _p93,_d244,_d7;sub.s64 _d256,_d244,_d7;setp.gt.u64 _p94,_d256,7;and.pred _p95,_p93,_p94;and.pred _p96,_p95,_p92;and.pred _p97,_p96,_p91;
-@_p97 bra _L41;bra.uni _L37;_L41: setp.eq.b64 _p98,_d249,0;add.s64 _d261,_d249,_d7;selp.b64 _d258,0,_d261,_p98;atom.relaxed.sys.global.max.u64 _d257,[_d258],_d18;add.s64 _d259,_d246,520;
-mov.b64 _d260,0;st.relaxed.gpu.global.u64 [_d259],_d260;add.s32 _r1839,_r1839,_r1832;add.s32 _r380,_r1828,_r1839;setp.lt.u32 _p99,_r380,_r4;@_p99 bra _L38;_L37: mov.b32 _r1842,0;@_p89 bra _L42;
-mov.b32 _r1840,0;mov.b32 _r1841,_r1828;_L43: .pragma "nounroll";mul.wide.u32 _d264,_r1841,8;add.s64 _d263,_d6,_d264;ld.acquire.sys.global.u64 _d262,[_d263];setp.le.u64 _p100,_d262,_d17;
-selp.b32 _r381,0,_r1832,_p100;add.s32 _r1841,_r1841,_r381;selp.b32 _r382,1,0,_p100;add.s32 _r1840,_r1840,_r382;setp.lt.u32 _p101,_r1841,_r4;setp.lt.u32 _p102,_r1840,64;and.pred _p103,_p101,_p102;
-@_p103 bra _L43;selp.b32 _r1842,1,0,_p101;_L42: or.b64 _d1184,_d1184,2;{ .reg .pred vote,part; setp.ne.u32 vote,_r1842,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r383,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r383,0,vote; }setp.eq.b32 _p104,_r383,0;@_p104 bra _L44;_L36: mov.b32 _r1892,25;@_p860 bra _L45;bra.uni _L46;_L45:
-mov.b64 _d142,%4;not.b64 _d241,_d142;min.u64 _d242,_d240,_d241;add.s64 _d16,_d242,_d142;and.b32 _r374,_r1838,1;setp.ne.b32 _p1,_r374,0;and.b64 _d20,_d1184,2;setp.ne.b64 _p847,_d20,0;@_p1 bra _L47;
-bra.uni _L48;_L47: setp.eq.b32 _p105,_r4,0;mov.b32 _r384,26;mov.b32 _r1892,_r384;@_p105 bra _L49;mov.pred _p106,0;mov.b32 _r18,0;mov.pred _p2,_p106;mov.pred _p3,_p106;bra.uni _L50;_L51:
-setp.lt.u32 _p551,_r18,_r4;mov.b32 _r1892,_r384;@_p551 bra _L50;bra.uni _L49;_L50: .pragma "nounroll";add.s32 _r19,_r18,_r1828;setp.ge.u32 _p107,_r19,_r4;mov.pred _p865,_p106;@_p107 bra _L52;
-mul.wide.u32 _d270,_r19,32;add.s64 _d271,_d3,_d270;ld.v2.b64 {_d267,_d21},[_d271];ld.relaxed.gpu.global.v2.u64 {_d265,_d266},[_d267];add.s64 _d269,_d267,16;
-ld.relaxed.gpu.global.v2.u64 {_d22,_d268},[_d269];shr.u64 _d272,_d268,41;cvt.u32.u64 _r385,_d272;cvt.u32.u64 _r386,_d21;setp.ne.b32 _p109,_r385,_r386;mov.pred _p108,-1;mov.pred _p865,_p108;
-@_p109 bra _L52;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d268; }and.b32 _r387,_r20,32;setp.ne.b32 _p110,_r387,0;shr.u64 _d273,_d21,48;cvt.u32.u64 _r388,_d273;and.b32 _r21,_r388,255;mov.b32 _r1844,-1;
-@_p110 bra _L53;ld.b32 _r22,[_d22+248];mov.b32 _r1844,0;mov.b32 _r1843,_r1844;bra.uni _L54;_L55: selp.b32 _r433,1,0,_p143;and.b32 _r434,_r26,31;shl.b32 _r435,_r433,_r434;or.b32 _r1844,_r435,_r29;
-add.s32 _r1843,_r1843,4;setp.le.u32 _p144,_r1843,_r21;@_p144 bra _L54;bra.uni _L53;_L54: .pragma "nounroll";setp.ne.b32 _p111,_r22,0;min.u32 _r23,_r21,_r1843;mul.wide.u32 _d290,_r23,640;
-add.s64 _d275,_d22,_d290;ld.relaxed.gpu.global.u64 _d274,[_d275];add.s64 _d277,_d275,384;ld.relaxed.gpu.global.u64 _d276,[_d277];add.s32 _r389,_r1843,1;min.u32 _r24,_r21,_r389;
-mul.wide.u32 _d291,_r24,640;add.s64 _d279,_d22,_d291;ld.relaxed.gpu.global.u64 _d278,[_d279];add.s64 _d281,_d279,384;ld.relaxed.gpu.global.u64 _d280,[_d281];add.s32 _r390,_r1843,2;
-min.u32 _r25,_r21,_r390;mul.wide.u32 _d292,_r25,640;add.s64 _d283,_d22,_d292;ld.relaxed.gpu.global.u64 _d282,[_d283];add.s64 _d285,_d283,384;ld.relaxed.gpu.global.u64 _d284,[_d285];
-add.s32 _r391,_r1843,3;min.u32 _r26,_r21,_r391;mul.wide.u32 _d293,_r26,640;add.s64 _d287,_d22,_d293;ld.relaxed.gpu.global.u64 _d286,[_d287];add.s64 _d289,_d287,384;
-ld.relaxed.gpu.global.u64 _d288,[_d289];shr.u64 _d23,_d274,32;{ .reg .b32 tmp; mov.b64 {tmp,_r392},_d274; }setp.lt.u64 _p112,_d276,4294967296;cvt.u32.u64 _r393,_d276;sub.s32 _r394,_r393,_r392;
-setp.gt.s32 _p113,_r394,-1;and.pred _p861,_p112,_p113;and.pred _p114,_p111,_p861;@_p114 bra _L56;bra.uni _L57;_L56: add.s64 _d295,_d275,512;ld.relaxed.gpu.global.u64 _d294,[_d295];
-cvt.u32.u64 _r396,_d294;shr.u64 _d297,_d294,32;{ .reg .b32 tmp; mov.b64 {tmp,_r397},_d294; }setp.eq.b64 _p115,_d297,_d23;sub.s32 _r398,_r397,_r396;add.s64 _d296,_d275,548;
-ld.relaxed.gpu.global.u32 _r395,[_d296];setp.eq.b32 _p116,_r395,0;selp.b64 _d298,252,248,_p116;add.s64 _d299,_d275,_d298;ld.b32 _r399,[_d299];setp.ge.u32 _p117,_r398,_r399;and.pred _p861,_p115,_p117;
-_L57: @_p861 bra _L58;bra.uni _L59;_L58: add.s64 _d300,_d275,520;or.b64 _d301,_d23,4294967296;st.relaxed.gpu.global.u64 [_d300],_d301;_L59: setp.eq.b32 _p118,_r22,0;shr.u64 _d24,_d278,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r403},_d278; }setp.gt.u64 _p120,_d280,4294967295;cvt.u32.u64 _r404,_d280;sub.s32 _r405,_r404,_r403;setp.lt.s32 _p121,_r405,0;or.pred _p122,_p120,_p121;
-or.pred _p123,_p118,_p122;not.pred _p862,_p122;@_p123 bra _L60;add.s64 _d303,_d279,512;ld.relaxed.gpu.global.u64 _d302,[_d303];cvt.u32.u64 _r407,_d302;shr.u64 _d305,_d302,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r408},_d302; }setp.eq.b64 _p124,_d305,_d24;sub.s32 _r409,_r408,_r407;add.s64 _d304,_d279,548;ld.relaxed.gpu.global.u32 _r406,[_d304];setp.eq.b32 _p125,_r406,0;
-selp.b64 _d306,252,248,_p125;add.s64 _d307,_d279,_d306;ld.b32 _r410,[_d307];setp.ge.u32 _p126,_r409,_r410;and.pred _p862,_p124,_p126;_L60: not.pred _p127,_p862;@_p127 bra _L61;add.s64 _d308,_d279,520;
-or.b64 _d309,_d24,4294967296;st.relaxed.gpu.global.u64 [_d308],_d309;_L61: shr.u64 _d25,_d282,32;{ .reg .b32 tmp; mov.b64 {tmp,_r414},_d282; }setp.gt.u64 _p128,_d284,4294967295;
-cvt.u32.u64 _r415,_d284;sub.s32 _r416,_r415,_r414;setp.lt.s32 _p129,_r416,0;or.pred _p130,_p128,_p129;or.pred _p131,_p118,_p130;not.pred _p863,_p130;@_p131 bra _L62;add.s64 _d311,_d283,512;
-ld.relaxed.gpu.global.u64 _d310,[_d311];cvt.u32.u64 _r418,_d310;shr.u64 _d313,_d310,32;{ .reg .b32 tmp; mov.b64 {tmp,_r419},_d310; }setp.eq.b64 _p132,_d313,_d25;sub.s32 _r420,_r419,_r418;
-add.s64 _d312,_d283,548;ld.relaxed.gpu.global.u32 _r417,[_d312];setp.eq.b32 _p133,_r417,0;selp.b64 _d314,252,248,_p133;add.s64 _d315,_d283,_d314;ld.b32 _r421,[_d315];setp.ge.u32 _p134,_r420,_r421;
+{ .reg .b32 tmp; mov.b64 {tmp,_r324},_d182; }setp.gt.u64 _p54,_d184,4294967295;cvt.u32.u64 _r325,_d184;sub.s32 _r326,_r325,_r324;setp.lt.s32 _p55,_r326,0;or.pred _p56,_p54,_p55;or.pred _p57,_p44,_p56;
+not.pred _p856,_p56;@_p57 bra _L31;add.s64 _d211,_d183,512;ld.relaxed.gpu.global.u64 _d210,[_d211];cvt.u32.u64 _r328,_d210;shr.u64 _d213,_d210,32;{ .reg .b32 tmp; mov.b64 {tmp,_r329},_d210; }
+setp.eq.b64 _p58,_d213,_d13;sub.s32 _r330,_r329,_r328;add.s64 _d212,_d183,548;ld.relaxed.gpu.global.u32 _r327,[_d212];setp.eq.b32 _p59,_r327,0;selp.b64 _d214,252,248,_p59;add.s64 _d215,_d183,_d214;
+ld.b32 _r331,[_d215];setp.ge.u32 _p60,_r330,_r331;and.pred _p856,_p58,_p60;_L31: not.pred _p61,_p856;@_p61 bra _L32;add.s64 _d216,_d183,520;or.b64 _d217,_d13,4294967296;
+st.relaxed.gpu.global.u64 [_d216],_d217;_L32: shr.u64 _d14,_d186,32;{ .reg .b32 tmp; mov.b64 {tmp,_r335},_d186; }setp.gt.u64 _p62,_d188,4294967295;cvt.u32.u64 _r336,_d188;sub.s32 _r337,_r336,_r335;
+setp.lt.s32 _p63,_r337,0;or.pred _p64,_p62,_p63;or.pred _p65,_p44,_p64;not.pred _p857,_p64;@_p65 bra _L33;add.s64 _d219,_d187,512;ld.relaxed.gpu.global.u64 _d218,[_d219];cvt.u32.u64 _r339,_d218;
+shr.u64 _d221,_d218,32;{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d218; }setp.eq.b64 _p66,_d221,_d14;sub.s32 _r341,_r340,_r339;add.s64 _d220,_d187,548;ld.relaxed.gpu.global.u32 _r338,[_d220];
+setp.eq.b32 _p67,_r338,0;selp.b64 _d222,252,248,_p67;add.s64 _d223,_d187,_d222;ld.b32 _r342,[_d223];setp.ge.u32 _p68,_r341,_r342;and.pred _p857,_p66,_p68;_L33: not.pred _p45,_p854;
+selp.b32 _r310,1,0,_p45;and.b32 _r311,_r11,31;shl.b32 _r312,_r310,_r311;or.b32 _r15,_r312,_r1815;selp.b32 _r321,1,0,_p53;and.b32 _r322,_r12,31;shl.b32 _r323,_r321,_r322;or.b32 _r16,_r323,_r15;
+selp.b32 _r332,1,0,_p61;and.b32 _r333,_r13,31;shl.b32 _r334,_r332,_r333;or.b32 _r17,_r334,_r16;not.pred _p69,_p857;@_p69 bra _L23;add.s64 _d224,_d187,520;or.b64 _d225,_d14,4294967296;
+st.relaxed.gpu.global.u64 [_d224],_d225;bra.uni _L23;_L24: setp.ne.b32 _p859,_r1815,0;bra.uni _L13;_L15: selp.b32 _r1813,1,0,_p850;_L10: or.pred _p82,_p849,_p852;or.pred _p83,_p82,_p851;
+selp.b32 _r357,1,0,_p83;{ .reg .pred vote,part; setp.ne.u32 vote,_r357,0; setp.ne.u32 part,_r1810,0;@part barrier.red.popc.u32 _r356,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r356,0,vote; }
+selp.b32 _r359,1,0,_p82;{ .reg .pred vote,part; setp.ne.u32 vote,_r359,0; setp.ne.u32 part,_r1810,0;@part barrier.red.popc.u32 _r358,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r358,0,vote; }
+setp.eq.b32 _p84,_r358,0;mov.pred _p860,-1;mov.b32 _r1818,_r1817;@_p84 bra _L34;selp.b32 _r361,1,0,_p849;{ .reg .pred vote,part; setp.ne.u32 vote,_r361,0; setp.ne.u32 part,_r1810,0;
+@part barrier.red.popc.u32 _r360,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r360,0,vote; }setp.ne.b32 _p85,_r360,0;selp.b32 _r363,1,0,_p852;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r363,0; setp.ne.u32 part,_r1810,0;@part barrier.red.popc.u32 _r362,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r362,0,vote; }setp.eq.b32 _p86,_r362,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1813,0; setp.ne.u32 part,_r1810,0;@part barrier.red.popc.u32 _r364,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r364,0,vote; }setp.eq.b32 _p860,_r364,0;
+selp.b32 _r1817,0,256,_p86;selp.b32 _r1818,1,0,_p85;_L34: @_p844 bra _L35;st.shared.u64 [_r1809],_d1147;_L35: selp.b32 _r366,1,0,_p845;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r366,0; setp.ne.u32 part,_r1810,0;@part barrier.red.popc.u32 _r365,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r365,0,vote; }
+ld.shared.u64 _d1184,[_r1809];{ .reg .pred part; setp.ne.u32 part,_r1810,0; @part barrier.sync _r1811,_r1810; @!part barrier.sync 0; }and.b64 _d239,_d1184,1;setp.ne.b64 _p87,_d239,0;mov.b32 _r1872,13;
+@_p87 bra _L6;cvt.u64.u32 _d153,_r246;and.b64 _d154,_d152,4294967295;mul.lo.s64 _d4,_d154,_d153;shl.b64 _d155,_d4,3;add.s64 _d157,_d156,_d4;add.s64 _d6,_d5,_d155;shl.b64 _d7,_d157,3;
+shr.u32 _r367,_r1817,8;mov.u64 _d240,%%globaltimer;shr.u64 _d17,_d1184,2;add.s64 _d18,_d17,1;or.b32 _r369,_r1818,_r367;setp.ne.b32 _p88,_r369,0;setp.eq.b32 _p848,_r356,0;@_p88 bra _L36;
+setp.ge.u32 _p89,_r1808,_r4;@_p89 bra _L37;mov.b32 _r1819,0;_L38: .pragma "nounroll";add.s32 _r370,_r1808,_r1819;mul.wide.u32 _d252,_r370,32;add.s64 _d253,_d3,_d252;ld.v2.b64 {_d245,_d19},[_d253+16];
+ld.relaxed.gpu.global.v2.u64 {_d243,_d244},[_d245];add.s64 _d248,_d245,16;ld.relaxed.gpu.global.v2.u64 {_d246,_d247},[_d248];add.s64 _d251,_d245,32;ld.relaxed.gpu.global.v2.u64 {_d249,_d250},[_d251];
+setp.ne.b32 _p90,_r1819,0;@_p90 bra _L39;@_p848 bra _L40;fence.acq_rel.sys;bra.uni _L39;_L40: fence.acq_rel.gpu;_L39: and.b64 _d254,_d243,7;setp.eq.b64 _p91,_d254,0;cvt.u32.u64 _r371,_d19;
+shr.u64 _d255,_d247,40;cvt.u32.u64 _r372,_d255;shl.b32 _r373,_r371,1;setp.eq.b32 _p92,_r373,_r372;setp.ge.u64 _p93,_d244,_d7;sub.s64 _d256,_d244,_d7;setp.gt.u64 _p94,_d256,7;and.pred _p95,_p93,_p94;
+and.pred _p96,_p95,_p92;and.pred _p97,_p96,_p91;@_p97 bra _L41;bra.uni _L37;_L41: setp.eq.b64 _p98,_d249,0;add.s64 _d261,_d249,_d7;selp.b64 _d258,0,_d261,_p98;
+atom.relaxed.sys.global.max.u64 _d257,[_d258],_d18;add.s64 _d259,_d246,520;mov.b64 _d260,0;st.relaxed.gpu.global.u64 [_d259],_d260;add.s32 _r1819,_r1819,_r1812;add.s32 _r374,_r1808,_r1819;
+setp.lt.u32 _p99,_r374,_r4;@_p99 bra _L38;_L37: mov.b32 _r1822,0;@_p89 bra _L42;mov.b32 _r1820,0;mov.b32 _r1821,_r1808;_L43: .pragma "nounroll";mul.wide.u32 _d264,_r1821,8;add.s64 _d263,_d6,_d264;
+ld.acquire.sys.global.u64 _d262,[_d263];setp.le.u64 _p100,_d262,_d17;selp.b32 _r375,0,_r1812,_p100;add.s32 _r1821,_r1821,_r375;selp.b32 _r376,1,0,_p100;add.s32 _r1820,_r1820,_r376;
+setp.lt.u32 _p101,_r1821,_r4;setp.lt.u32 _p102,_r1820,64;and.pred _p103,_p101,_p102;@_p103 bra _L43;selp.b32 _r1822,1,0,_p101;_L42: or.b64 _d1184,_d1184,2;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1822,0; setp.ne.u32 part,_r1810,0;@part barrier.red.popc.u32 _r377,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r377,0,vote; }setp.eq.b32 _p104,_r377,0;
+@_p104 bra _L44;_L36: mov.b32 _r1872,25;@_p860 bra _L45;bra.uni _L46;_L45: mov.b64 _d142,%4;not.b64 _d241,_d142;min.u64 _d242,_d240,_d241;add.s64 _d16,_d242,_d142;and.b32 _r368,_r1818,1;
+setp.ne.b32 _p1,_r368,0;and.b64 _d20,_d1184,2;setp.ne.b64 _p847,_d20,0;@_p1 bra _L47;bra.uni _L48;_L47: setp.eq.b32 _p105,_r4,0;mov.b32 _r378,26;mov.b32 _r1872,_r378;@_p105 bra _L49;mov.pred _p106,0;
+mov.b32 _r18,0;mov.pred _p2,_p106;mov.pred _p3,_p106;bra.uni _L50;_L51: setp.lt.u32 _p551,_r18,_r4;mov.b32 _r1872,_r378;@_p551 bra _L50;bra.uni _L49;_L50: .pragma "nounroll";add.s32 _r19,_r18,_r1808;
+setp.ge.u32 _p107,_r19,_r4;mov.pred _p865,_p106;@_p107 bra _L52;mul.wide.u32 _d270,_r19,32;add.s64 _d271,_d3,_d270;ld.v2.b64 {_d267,_d21},[_d271];ld.relaxed.gpu.global.v2.u64 {_d265,_d266},[_d267];
+add.s64 _d269,_d267,16;ld.relaxed.gpu.global.v2.u64 {_d22,_d268},[_d269];shr.u64 _d272,_d268,41;cvt.u32.u64 _r379,_d272;cvt.u32.u64 _r380,_d21;setp.ne.b32 _p109,_r379,_r380;mov.pred _p108,-1;
+mov.pred _p865,_p108;@_p109 bra _L52;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d268; }and.b32 _r381,_r20,32;setp.ne.b32 _p110,_r381,0;shr.u64 _d273,_d21,48;cvt.u32.u64 _r382,_d273;and.b32 _r21,_r382,255;
+mov.b32 _r1824,-1;@_p110 bra _L53;ld.b32 _r22,[_d22+248];mov.b32 _r1824,0;mov.b32 _r1823,_r1824;bra.uni _L54;_L55: selp.b32 _r427,1,0,_p143;and.b32 _r428,_r26,31;shl.b32 _r429,_r427,_r428;
+or.b32 _r1824,_r429,_r29;add.s32 _r1823,_r1823,4;setp.le.u32 _p144,_r1823,_r21;@_p144 bra _L54;bra.uni _L53;_L54: .pragma "nounroll";setp.ne.b32 _p111,_r22,0;min.u32 _r23,_r21,_r1823;
+mul.wide.u32 _d290,_r23,640;add.s64 _d275,_d22,_d290;ld.relaxed.gpu.global.u64 _d274,[_d275];add.s64 _d277,_d275,384;ld.relaxed.gpu.global.u64 _d276,[_d277];add.s32 _r383,_r1823,1;
+min.u32 _r24,_r21,_r383;mul.wide.u32 _d291,_r24,640;add.s64 _d279,_d22,_d291;ld.relaxed.gpu.global.u64 _d278,[_d279];add.s64 _d281,_d279,384;ld.relaxed.gpu.global.u64 _d280,[_d281];
+add.s32 _r384,_r1823,2;min.u32 _r25,_r21,_r384;mul.wide.u32 _d292,_r25,640;add.s64 _d283,_d22,_d292;ld.relaxed.gpu.global.u64 _d282,[_d283];add.s64 _d285,_d283,384;
+ld.relaxed.gpu.global.u64 _d284,[_d285];add.s32 _r385,_r1823,3;min.u32 _r26,_r21,_r385;mul.wide.u32 _d293,_r26,640;add.s64 _d287,_d22,_d293;ld.relaxed.gpu.global.u64 _d286,[_d287];
+add.s64 _d289,_d287,384;ld.relaxed.gpu.global.u64 _d288,[_d289];shr.u64 _d23,_d274,32;{ .reg .b32 tmp; mov.b64 {tmp,_r386},_d274; }setp.lt.u64 _p112,_d276,4294967296;cvt.u32.u64 _r387,_d276;
+sub.s32 _r388,_r387,_r386;setp.gt.s32 _p113,_r388,-1;and.pred _p861,_p112,_p113;and.pred _p114,_p111,_p861;@_p114 bra _L56;bra.uni _L57;_L56: add.s64 _d295,_d275,512;
+ld.relaxed.gpu.global.u64 _d294,[_d295];cvt.u32.u64 _r390,_d294;shr.u64 _d297,_d294,32;{ .reg .b32 tmp; mov.b64 {tmp,_r391},_d294; }setp.eq.b64 _p115,_d297,_d23;sub.s32 _r392,_r391,_r390;
+add.s64 _d296,_d275,548;ld.relaxed.gpu.global.u32 _r389,[_d296];setp.eq.b32 _p116,_r389,0;selp.b64 _d298,252,248,_p116;add.s64 _d299,_d275,_d298;ld.b32 _r393,[_d299];setp.ge.u32 _p117,_r392,_r393;
+and.pred _p861,_p115,_p117;_L57: @_p861 bra _L58;bra.uni _L59;_L58: add.s64 _d300,_d275,520;or.b64 _d301,_d23,4294967296;st.relaxed.gpu.global.u64 [_d300],_d301;_L59: setp.eq.b32 _p118,_r22,0;
+shr.u64 _d24,_d278,32;{ .reg .b32 tmp; mov.b64 {tmp,_r397},_d278; }setp.gt.u64 _p120,_d280,4294967295;cvt.u32.u64 _r398,_d280;sub.s32 _r399,_r398,_r397;setp.lt.s32 _p121,_r399,0;
+or.pred _p122,_p120,_p121;or.pred _p123,_p118,_p122;not.pred _p862,_p122;@_p123 bra _L60;add.s64 _d303,_d279,512;ld.relaxed.gpu.global.u64 _d302,[_d303];cvt.u32.u64 _r401,_d302;shr.u64 _d305,_d302,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r402},_d302; }setp.eq.b64 _p124,_d305,_d24;sub.s32 _r403,_r402,_r401;add.s64 _d304,_d279,548;ld.relaxed.gpu.global.u32 _r400,[_d304];setp.eq.b32 _p125,_r400,0;
+selp.b64 _d306,252,248,_p125;add.s64 _d307,_d279,_d306;ld.b32 _r404,[_d307];setp.ge.u32 _p126,_r403,_r404;and.pred _p862,_p124,_p126;_L60: not.pred _p127,_p862;@_p127 bra _L61;add.s64 _d308,_d279,520;
+or.b64 _d309,_d24,4294967296;st.relaxed.gpu.global.u64 [_d308],_d309;_L61: shr.u64 _d25,_d282,32;{ .reg .b32 tmp; mov.b64 {tmp,_r408},_d282; }setp.gt.u64 _p128,_d284,4294967295;
+cvt.u32.u64 _r409,_d284;sub.s32 _r410,_r409,_r408;setp.lt.s32 _p129,_r410,0;or.pred _p130,_p128,_p129;or.pred _p131,_p118,_p130;not.pred _p863,_p130;@_p131 bra _L62;add.s64 _d311,_d283,512;
+ld.relaxed.gpu.global.u64 _d310,[_d311];cvt.u32.u64 _r412,_d310;shr.u64 _d313,_d310,32;{ .reg .b32 tmp; mov.b64 {tmp,_r413},_d310; }setp.eq.b64 _p132,_d313,_d25;sub.s32 _r414,_r413,_r412;
+add.s64 _d312,_d283,548;ld.relaxed.gpu.global.u32 _r411,[_d312];setp.eq.b32 _p133,_r411,0;selp.b64 _d314,252,248,_p133;add.s64 _d315,_d283,_d314;ld.b32 _r415,[_d315];setp.ge.u32 _p134,_r414,_r415;
 and.pred _p863,_p132,_p134;_L62: not.pred _p135,_p863;@_p135 bra _L63;add.s64 _d316,_d283,520;or.b64 _d317,_d25,4294967296;st.relaxed.gpu.global.u64 [_d316],_d317;_L63: shr.u64 _d26,_d286,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r425},_d286; }setp.gt.u64 _p136,_d288,4294967295;cvt.u32.u64 _r426,_d288;sub.s32 _r427,_r426,_r425;setp.lt.s32 _p137,_r427,0;or.pred _p138,_p136,_p137;
-or.pred _p139,_p118,_p138;not.pred _p864,_p138;@_p139 bra _L64;add.s64 _d319,_d287,512;ld.relaxed.gpu.global.u64 _d318,[_d319];cvt.u32.u64 _r429,_d318;shr.u64 _d321,_d318,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r430},_d318; }setp.eq.b64 _p140,_d321,_d26;sub.s32 _r431,_r430,_r429;add.s64 _d320,_d287,548;ld.relaxed.gpu.global.u32 _r428,[_d320];setp.eq.b32 _p141,_r428,0;
-selp.b64 _d322,252,248,_p141;add.s64 _d323,_d287,_d322;ld.b32 _r432,[_d323];setp.ge.u32 _p142,_r431,_r432;and.pred _p864,_p140,_p142;_L64: not.pred _p119,_p861;selp.b32 _r400,1,0,_p119;
-and.b32 _r401,_r23,31;shl.b32 _r402,_r400,_r401;or.b32 _r27,_r402,_r1844;selp.b32 _r411,1,0,_p127;and.b32 _r412,_r24,31;shl.b32 _r413,_r411,_r412;or.b32 _r28,_r413,_r27;selp.b32 _r422,1,0,_p135;
-and.b32 _r423,_r25,31;shl.b32 _r424,_r422,_r423;or.b32 _r29,_r424,_r28;not.pred _p143,_p864;@_p143 bra _L55;add.s64 _d324,_d287,520;or.b64 _d325,_d26,4294967296;
-st.relaxed.gpu.global.u64 [_d324],_d325;bra.uni _L55;_L53: setp.eq.b32 _p145,_r1844,0;mov.pred _p865,_p106;@_p145 bra _L52;mov.b32 _r1845,0;bra.uni _L65;_L66: fence.acq_rel.gpu;_L67:
-shr.u32 _r561,_r559,8;prmt.b32 _r562,_r32,0,0x123U;shr.u32 _r563,_r562,8;cvt.u64.u32 _d381,_r563;shl.b64 _d382,_d381,32;cvt.u64.u32 _d383,_r561;or.b64 _d380,_d382,_d383;
-st.mmio.relaxed.sys.global.u64 [_d29],_d380;_L68: sub.s32 _r565,_r1851,_r35;mul.wide.u32 _d386,_r565,8;not.b64 _d387,_d386;mov.u32 _r564,%%lanemask_lt; shr.u32 _r564,_r564,31;cvt.u64.u32 _d388,_r564;
-or.b64 _d385,_d388,_d387;atom.release.gpu.global.add.u64 _d384,[_d327],_d385;_L69: add.s32 _r1845,_r30,1;setp.eq.b32 _p197,_r30,_r21;mov.pred _p865,_p108;@_p197 bra _L52;_L65: .pragma "nounroll";
-mov.b32 _r30,_r1845;and.b32 _r436,_r30,31;shr.u32 _r437,_r1844,_r436;and.b32 _r438,_r437,1;setp.ne.b32 _p146,_r438,0;not.pred _p147,_p146;@_p147 bra _L69;mul.wide.u32 _d328,_r30,640;
+{ .reg .b32 tmp; mov.b64 {tmp,_r419},_d286; }setp.gt.u64 _p136,_d288,4294967295;cvt.u32.u64 _r420,_d288;sub.s32 _r421,_r420,_r419;setp.lt.s32 _p137,_r421,0;or.pred _p138,_p136,_p137;
+or.pred _p139,_p118,_p138;not.pred _p864,_p138;@_p139 bra _L64;add.s64 _d319,_d287,512;ld.relaxed.gpu.global.u64 _d318,[_d319];cvt.u32.u64 _r423,_d318;shr.u64 _d321,_d318,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r424},_d318; }setp.eq.b64 _p140,_d321,_d26;sub.s32 _r425,_r424,_r423;add.s64 _d320,_d287,548;ld.relaxed.gpu.global.u32 _r422,[_d320];setp.eq.b32 _p141,_r422,0;
+selp.b64 _d322,252,248,_p141;add.s64 _d323,_d287,_d322;ld.b32 _r426,[_d323];setp.ge.u32 _p142,_r425,_r426;and.pred _p864,_p140,_p142;_L64: not.pred _p119,_p861;selp.b32 _r394,1,0,_p119;
+and.b32 _r395,_r23,31;shl.b32 _r396,_r394,_r395;or.b32 _r27,_r396,_r1824;selp.b32 _r405,1,0,_p127;and.b32 _r406,_r24,31;shl.b32 _r407,_r405,_r406;or.b32 _r28,_r407,_r27;selp.b32 _r416,1,0,_p135;
+and.b32 _r417,_r25,31;shl.b32 _r418,_r416,_r417;or.b32 _r29,_r418,_r28;not.pred _p143,_p864;@_p143 bra _L55;add.s64 _d324,_d287,520;or.b64 _d325,_d26,4294967296;
+st.relaxed.gpu.global.u64 [_d324],_d325;bra.uni _L55;_L53: setp.eq.b32 _p145,_r1824,0;mov.pred _p865,_p106;@_p145 bra _L52;mov.b32 _r1825,0;bra.uni _L65;_L66: fence.acq_rel.gpu;_L67:
+shr.u32 _r555,_r553,8;prmt.b32 _r556,_r32,0,0x123U;shr.u32 _r557,_r556,8;cvt.u64.u32 _d381,_r557;shl.b64 _d382,_d381,32;cvt.u64.u32 _d383,_r555;or.b64 _d380,_d382,_d383;
+st.mmio.relaxed.sys.global.u64 [_d29],_d380;_L68: sub.s32 _r559,_r1831,_r35;mul.wide.u32 _d386,_r559,8;not.b64 _d387,_d386;mov.u32 _r558,%%lanemask_lt; shr.u32 _r558,_r558,31;cvt.u64.u32 _d388,_r558;
+or.b64 _d385,_d388,_d387;atom.release.gpu.global.add.u64 _d384,[_d327],_d385;_L69: add.s32 _r1825,_r30,1;setp.eq.b32 _p197,_r30,_r21;mov.pred _p865,_p108;@_p197 bra _L52;_L65: .pragma "nounroll";
+mov.b32 _r30,_r1825;and.b32 _r430,_r30,31;shr.u32 _r431,_r1824,_r430;and.b32 _r432,_r431,1;setp.ne.b32 _p146,_r432,0;not.pred _p147,_p146;@_p147 bra _L69;mul.wide.u32 _d328,_r30,640;
 add.s64 _d327,_d22,_d328;ld.relaxed.gpu.global.u64 _d326,[_d327];and.b64 _d329,_d326,4294967288;setp.ne.b64 _p148,_d329,0;@_p148 bra _L70;bra.uni _L69;_L70: ld.b64 _d27,[_d327+136];
-ld.v2.b64 {_d28,_d29},[_d327+144];ld.v4.b32 {_r31,_r32,_r33,_r439},[_d327+160];mov.b64 _d331,2;atom.release.gpu.global.or.b64 _d330,[_d327],_d331;and.b64 _d332,_d330,2;setp.ne.b64 _p149,_d332,0;
+ld.v2.b64 {_d28,_d29},[_d327+144];ld.v4.b32 {_r31,_r32,_r33,_r433},[_d327+160];mov.b64 _d331,2;atom.release.gpu.global.or.b64 _d330,[_d327],_d331;and.b64 _d332,_d330,2;setp.ne.b64 _p149,_d332,0;
 @_p149 bra _L69;and.b64 _d333,_d330,1;setp.ne.b64 _p150,_d333,0;not.pred _p151,_p150;@_p151 bra _L71;mov.u64 _d1148,%%globaltimer;ld.relaxed.gpu.global.u64 _d334,[_d327];and.b64 _d335,_d334,1;
 setp.ne.b64 _p152,_d335,0;not.pred _p153,_p152;@_p153 bra _L71;bra.uni _L72;_L71: mov.b64 _d348,3;atom.acquire.gpu.global.xor.b64 _d347,[_d327],_d348;{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d347; }
-cvt.u32.u64 _r441,_d347;shr.u32 _r442,_r441,3;sub.s32 _r35,_r34,_r442;shr.u64 _d349,_d347,2;and.b64 _d350,_d349,1;setp.ne.b64 _p161,_d350,0;setp.eq.b32 _p162,_r442,0;or.pred _p163,_p161,_p162;
-mov.b32 _r1851,_r35;@_p163 bra _L73;bra.uni _L74;_L73: setp.eq.b32 _p194,_r1851,_r35;@_p194 bra _L68;and.b32 _r54,_r33,1;setp.eq.b32 _p195,_r54,0;@_p195 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;
-bra.uni _L77;_L78: setp.lt.s32 _p193,_r1849,0;@_p193 bra _L74;bra.uni _L73;_L74: .pragma "nounroll";add.s32 _r36,_r31,-1;and.b32 _r443,_r1851,_r36;shr.u32 _r444,_r443,5;mul.wide.u32 _d367,_r444,8;
-add.s64 _d352,_d27,_d367;ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r445,_r1851,32;and.b32 _r446,_r445,_r36;shr.u32 _r447,_r446,5;mul.wide.u32 _d368,_r447,8;add.s64 _d354,_d27,_d368;
-ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r448,_r1851,64;and.b32 _r449,_r448,_r36;shr.u32 _r450,_r449,5;mul.wide.u32 _d369,_r450,8;add.s64 _d356,_d27,_d369;
-ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r451,_r1851,96;and.b32 _r452,_r451,_r36;shr.u32 _r453,_r452,5;mul.wide.u32 _d370,_r453,8;add.s64 _d358,_d27,_d370;
-ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r454,_r1851,128;and.b32 _r455,_r454,_r36;shr.u32 _r456,_r455,5;mul.wide.u32 _d371,_r456,8;add.s64 _d360,_d27,_d371;
-ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r457,_r1851,160;and.b32 _r458,_r457,_r36;shr.u32 _r459,_r458,5;mul.wide.u32 _d372,_r459,8;add.s64 _d362,_d27,_d372;
-ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r460,_r1851,192;and.b32 _r461,_r460,_r36;shr.u32 _r462,_r461,5;mul.wide.u32 _d373,_r462,8;add.s64 _d364,_d27,_d373;
-ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r463,_r1851,224;and.b32 _r464,_r463,_r36;shr.u32 _r465,_r464,5;mul.wide.u32 _d374,_r465,8;add.s64 _d366,_d27,_d374;
-ld.relaxed.gpu.global.u64 _d365,[_d366];cvt.u32.u64 _r466,_d351;max.u32 _r44,_r31,32;and.b32 _r467,_r1851,_r44;setp.ne.b32 _p164,_r467,0;selp.b32 _r468,-1,0,_p164;xor.b32 _r469,_r466,_r468;
-and.b32 _r470,_r1851,31;shr.u32 _r471,_r469,_r470;not.b32 _r45,_r471;setp.eq.b32 _p165,_r45,0;mov.b32 _r1847,32;@_p165 bra _L79;add.s32 _r472,_r45,-1;not.b32 _r473,_r45;and.b32 _r474,_r473,_r472;
-popc.b32 _r1847,_r474;_L79: and.b32 _r43,_r1851,-32;add.s32 _r1851,_r1847,_r1851;sub.s32 _r475,_r1851,_r43;add.s32 _r476,_r475,-32;setp.lt.s32 _p166,_r476,0;@_p166 bra _L80;cvt.u32.u64 _r477,_d353;
-and.b32 _r478,_r1851,_r44;setp.ne.b32 _p167,_r478,0;selp.b32 _r479,-1,0,_p167;xor.b32 _r480,_r477,_r479;and.b32 _r481,_r1851,31;shr.u32 _r482,_r480,_r481;not.b32 _r47,_r482;setp.eq.b32 _p168,_r47,0;
-mov.b32 _r1850,32;@_p168 bra _L81;add.s32 _r483,_r47,-1;not.b32 _r484,_r47;and.b32 _r485,_r484,_r483;popc.b32 _r1850,_r485;_L81: add.s32 _r1851,_r1850,_r1851;_L80: sub.s32 _r486,_r1851,_r43;
-add.s32 _r487,_r486,-64;setp.lt.s32 _p169,_r487,0;@_p169 bra _L82;cvt.u32.u64 _r37,_d355;and.b32 _r488,_r1851,_r44;setp.ne.b32 _p170,_r488,0;selp.b32 _r489,-1,0,_p170;xor.b32 _r490,_r37,_r489;
-and.b32 _r491,_r1851,31;shr.u32 _r492,_r490,_r491;not.b32 _r48,_r492;setp.eq.b32 _p171,_r48,0;mov.b32 _r1852,32;@_p171 bra _L83;add.s32 _r493,_r48,-1;not.b32 _r494,_r48;and.b32 _r495,_r494,_r493;
-popc.b32 _r1852,_r495;_L83: add.s32 _r1851,_r1852,_r1851;_L82: sub.s32 _r496,_r1851,_r43;add.s32 _r497,_r496,-96;setp.lt.s32 _p172,_r497,0;@_p172 bra _L84;cvt.u32.u64 _r38,_d357;
-and.b32 _r498,_r1851,_r44;setp.ne.b32 _p173,_r498,0;selp.b32 _r499,-1,0,_p173;xor.b32 _r500,_r38,_r499;and.b32 _r501,_r1851,31;shr.u32 _r502,_r500,_r501;not.b32 _r49,_r502;setp.eq.b32 _p174,_r49,0;
-mov.b32 _r1853,32;@_p174 bra _L85;add.s32 _r503,_r49,-1;not.b32 _r504,_r49;and.b32 _r505,_r504,_r503;popc.b32 _r1853,_r505;_L85: add.s32 _r1851,_r1853,_r1851;_L84: sub.s32 _r506,_r1851,_r43;
-add.s32 _r507,_r506,-128;setp.lt.s32 _p175,_r507,0;@_p175 bra _L86;cvt.u32.u64 _r39,_d359;and.b32 _r508,_r1851,_r44;setp.ne.b32 _p176,_r508,0;selp.b32 _r509,-1,0,_p176;xor.b32 _r510,_r39,_r509;
-and.b32 _r511,_r1851,31;shr.u32 _r512,_r510,_r511;not.b32 _r50,_r512;setp.eq.b32 _p177,_r50,0;mov.b32 _r1854,32;@_p177 bra _L87;add.s32 _r513,_r50,-1;not.b32 _r514,_r50;and.b32 _r515,_r514,_r513;
-popc.b32 _r1854,_r515;_L87: add.s32 _r1851,_r1854,_r1851;_L86: sub.s32 _r516,_r1851,_r43;add.s32 _r517,_r516,-160;setp.lt.s32 _p178,_r517,0;@_p178 bra _L88;cvt.u32.u64 _r40,_d361;
-and.b32 _r518,_r1851,_r44;setp.ne.b32 _p179,_r518,0;selp.b32 _r519,-1,0,_p179;xor.b32 _r520,_r40,_r519;and.b32 _r521,_r1851,31;shr.u32 _r522,_r520,_r521;not.b32 _r51,_r522;setp.eq.b32 _p180,_r51,0;
-mov.b32 _r1855,32;@_p180 bra _L89;add.s32 _r523,_r51,-1;not.b32 _r524,_r51;and.b32 _r525,_r524,_r523;popc.b32 _r1855,_r525;_L89: add.s32 _r1851,_r1855,_r1851;_L88: sub.s32 _r526,_r1851,_r43;
-add.s32 _r527,_r526,-192;setp.lt.s32 _p181,_r527,0;@_p181 bra _L90;cvt.u32.u64 _r41,_d363;and.b32 _r528,_r1851,_r44;setp.ne.b32 _p182,_r528,0;selp.b32 _r529,-1,0,_p182;xor.b32 _r530,_r41,_r529;
-and.b32 _r531,_r1851,31;shr.u32 _r532,_r530,_r531;not.b32 _r52,_r532;setp.eq.b32 _p183,_r52,0;mov.b32 _r1856,32;@_p183 bra _L91;add.s32 _r533,_r52,-1;not.b32 _r534,_r52;and.b32 _r535,_r534,_r533;
-popc.b32 _r1856,_r535;_L91: add.s32 _r1851,_r1856,_r1851;_L90: sub.s32 _r536,_r1851,_r43;add.s32 _r537,_r536,-224;setp.lt.s32 _p184,_r537,0;@_p184 bra _L92;cvt.u32.u64 _r42,_d365;
-and.b32 _r538,_r1851,_r44;setp.ne.b32 _p185,_r538,0;selp.b32 _r539,-1,0,_p185;xor.b32 _r540,_r42,_r539;and.b32 _r541,_r1851,31;shr.u32 _r542,_r540,_r541;not.b32 _r53,_r542;setp.eq.b32 _p186,_r53,0;
-mov.b32 _r1857,32;@_p186 bra _L93;add.s32 _r543,_r53,-1;not.b32 _r544,_r53;and.b32 _r545,_r544,_r543;popc.b32 _r1857,_r545;_L93: add.s32 _r1851,_r1857,_r1851;_L92: add.s32 _r546,_r43,256;
-setp.ne.b32 _p187,_r1851,_r546;sub.s32 _r1849,_r1851,_r34;setp.lt.s32 _p188,_r1849,0;and.pred _p189,_p187,_p188;@_p189 bra _L94;bra.uni _L78;_L94: and.b32 _r547,_r1851,31;or.b32 _r548,_r547,32;
-mov.b64 _d378,1;shl.b64 _d377,_d378,_r548;and.b32 _r549,_r1851,_r36;shr.u32 _r550,_r549,5;mul.wide.u32 _d379,_r550,8;add.s64 _d376,_d27,_d379;atom.relaxed.gpu.global.or.b64 _d375,[_d376],_d377;
-and.b32 _r551,_r1851,_r44;setp.ne.b32 _p190,_r551,0;cvt.u32.u64 _r552,_d375;selp.b32 _r553,-1,0,_p190;xor.b32 _r554,_r552,_r553;shr.u32 _r555,_r554,_r547;not.b32 _r46,_r555;setp.eq.b32 _p191,_r46,0;
-mov.b32 _r1848,32;@_p191 bra _L95;add.s32 _r556,_r46,-1;not.b32 _r557,_r46;and.b32 _r558,_r557,_r556;popc.b32 _r1848,_r558;_L95: setp.eq.b32 _p192,_r1848,0;@_p192 bra _L73;
-add.s32 _r1851,_r1848,_r1851;sub.s32 _r1849,_r1851,_r34;bra.uni _L78;_L72: mov.b32 _r1846,0;bra.uni _L96;_L97: ld.relaxed.gpu.global.u64 _d341,[_d327];and.b64 _d342,_d341,1;setp.ne.b64 _p157,_d342,0;
+cvt.u32.u64 _r435,_d347;shr.u32 _r436,_r435,3;sub.s32 _r35,_r34,_r436;shr.u64 _d349,_d347,2;and.b64 _d350,_d349,1;setp.ne.b64 _p161,_d350,0;setp.eq.b32 _p162,_r436,0;or.pred _p163,_p161,_p162;
+mov.b32 _r1831,_r35;@_p163 bra _L73;bra.uni _L74;_L73: setp.eq.b32 _p194,_r1831,_r35;@_p194 bra _L68;and.b32 _r54,_r33,1;setp.eq.b32 _p195,_r54,0;@_p195 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;
+bra.uni _L77;_L78: setp.lt.s32 _p193,_r1829,0;@_p193 bra _L74;bra.uni _L73;_L74: .pragma "nounroll";add.s32 _r36,_r31,-1;and.b32 _r437,_r1831,_r36;shr.u32 _r438,_r437,5;mul.wide.u32 _d367,_r438,8;
+add.s64 _d352,_d27,_d367;ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r439,_r1831,32;and.b32 _r440,_r439,_r36;shr.u32 _r441,_r440,5;mul.wide.u32 _d368,_r441,8;add.s64 _d354,_d27,_d368;
+ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r442,_r1831,64;and.b32 _r443,_r442,_r36;shr.u32 _r444,_r443,5;mul.wide.u32 _d369,_r444,8;add.s64 _d356,_d27,_d369;
+ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r445,_r1831,96;and.b32 _r446,_r445,_r36;shr.u32 _r447,_r446,5;mul.wide.u32 _d370,_r447,8;add.s64 _d358,_d27,_d370;
+ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r448,_r1831,128;and.b32 _r449,_r448,_r36;shr.u32 _r450,_r449,5;mul.wide.u32 _d371,_r450,8;add.s64 _d360,_d27,_d371;
+ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r451,_r1831,160;and.b32 _r452,_r451,_r36;shr.u32 _r453,_r452,5;mul.wide.u32 _d372,_r453,8;add.s64 _d362,_d27,_d372;
+ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r454,_r1831,192;and.b32 _r455,_r454,_r36;shr.u32 _r456,_r455,5;mul.wide.u32 _d373,_r456,8;add.s64 _d364,_d27,_d373;
+ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r457,_r1831,224;and.b32 _r458,_r457,_r36;shr.u32 _r459,_r458,5;mul.wide.u32 _d374,_r459,8;add.s64 _d366,_d27,_d374;
+ld.relaxed.gpu.global.u64 _d365,[_d366];cvt.u32.u64 _r460,_d351;max.u32 _r44,_r31,32;and.b32 _r461,_r1831,_r44;setp.ne.b32 _p164,_r461,0;selp.b32 _r462,-1,0,_p164;xor.b32 _r463,_r460,_r462;
+and.b32 _r464,_r1831,31;shr.u32 _r465,_r463,_r464;not.b32 _r45,_r465;setp.eq.b32 _p165,_r45,0;mov.b32 _r1827,32;@_p165 bra _L79;add.s32 _r466,_r45,-1;not.b32 _r467,_r45;and.b32 _r468,_r467,_r466;
+popc.b32 _r1827,_r468;_L79: and.b32 _r43,_r1831,-32;add.s32 _r1831,_r1827,_r1831;sub.s32 _r469,_r1831,_r43;add.s32 _r470,_r469,-32;setp.lt.s32 _p166,_r470,0;@_p166 bra _L80;cvt.u32.u64 _r471,_d353;
+and.b32 _r472,_r1831,_r44;setp.ne.b32 _p167,_r472,0;selp.b32 _r473,-1,0,_p167;xor.b32 _r474,_r471,_r473;and.b32 _r475,_r1831,31;shr.u32 _r476,_r474,_r475;not.b32 _r47,_r476;setp.eq.b32 _p168,_r47,0;
+mov.b32 _r1830,32;@_p168 bra _L81;add.s32 _r477,_r47,-1;not.b32 _r478,_r47;and.b32 _r479,_r478,_r477;popc.b32 _r1830,_r479;_L81: add.s32 _r1831,_r1830,_r1831;_L80: sub.s32 _r480,_r1831,_r43;
+add.s32 _r481,_r480,-64;setp.lt.s32 _p169,_r481,0;@_p169 bra _L82;cvt.u32.u64 _r37,_d355;and.b32 _r482,_r1831,_r44;setp.ne.b32 _p170,_r482,0;selp.b32 _r483,-1,0,_p170;xor.b32 _r484,_r37,_r483;
+and.b32 _r485,_r1831,31;shr.u32 _r486,_r484,_r485;not.b32 _r48,_r486;setp.eq.b32 _p171,_r48,0;mov.b32 _r1832,32;@_p171 bra _L83;add.s32 _r487,_r48,-1;not.b32 _r488,_r48;and.b32 _r489,_r488,_r487;
+popc.b32 _r1832,_r489;_L83: add.s32 _r1831,_r1832,_r1831;_L82: sub.s32 _r490,_r1831,_r43;add.s32 _r491,_r490,-96;setp.lt.s32 _p172,_r491,0;@_p172 bra _L84;cvt.u32.u64 _r38,_d357;
+and.b32 _r492,_r1831,_r44;setp.ne.b32 _p173,_r492,0;selp.b32 _r493,-1,0,_p173;xor.b32 _r494,_r38,_r493;and.b32 _r495,_r1831,31;shr.u32 _r496,_r494,_r495;not.b32 _r49,_r496;setp.eq.b32 _p174,_r49,0;
+mov.b32 _r1833,32;@_p174 bra _L85;add.s32 _r497,_r49,-1;not.b32 _r498,_r49;and.b32 _r499,_r498,_r497;popc.b32 _r1833,_r499;_L85: add.s32 _r1831,_r1833,_r1831;_L84: sub.s32 _r500,_r1831,_r43;
+add.s32 _r501,_r500,-128;setp.lt.s32 _p175,_r501,0;@_p175 bra _L86;cvt.u32.u64 _r39,_d359;and.b32 _r502,_r1831,_r44;setp.ne.b32 _p176,_r502,0;selp.b32 _r503,-1,0,_p176;xor.b32 _r504,_r39,_r503;
+and.b32 _r505,_r1831,31;shr.u32 _r506,_r504,_r505;not.b32 _r50,_r506;setp.eq.b32 _p177,_r50,0;mov.b32 _r1834,32;@_p177 bra _L87;add.s32 _r507,_r50,-1;not.b32 _r508,_r50;and.b32 _r509,_r508,_r507;
+popc.b32 _r1834,_r509;_L87: add.s32 _r1831,_r1834,_r1831;_L86: sub.s32 _r510,_r1831,_r43;add.s32 _r511,_r510,-160;setp.lt.s32 _p178,_r511,0;@_p178 bra _L88;cvt.u32.u64 _r40,_d361;
+and.b32 _r512,_r1831,_r44;setp.ne.b32 _p179,_r512,0;selp.b32 _r513,-1,0,_p179;xor.b32 _r514,_r40,_r513;and.b32 _r515,_r1831,31;shr.u32 _r516,_r514,_r515;not.b32 _r51,_r516;setp.eq.b32 _p180,_r51,0;
+mov.b32 _r1835,32;@_p180 bra _L89;add.s32 _r517,_r51,-1;not.b32 _r518,_r51;and.b32 _r519,_r518,_r517;popc.b32 _r1835,_r519;_L89: add.s32 _r1831,_r1835,_r1831;_L88: sub.s32 _r520,_r1831,_r43;
+add.s32 _r521,_r520,-192;setp.lt.s32 _p181,_r521,0;@_p181 bra _L90;cvt.u32.u64 _r41,_d363;and.b32 _r522,_r1831,_r44;setp.ne.b32 _p182,_r522,0;selp.b32 _r523,-1,0,_p182;xor.b32 _r524,_r41,_r523;
+and.b32 _r525,_r1831,31;shr.u32 _r526,_r524,_r525;not.b32 _r52,_r526;setp.eq.b32 _p183,_r52,0;mov.b32 _r1836,32;@_p183 bra _L91;add.s32 _r527,_r52,-1;not.b32 _r528,_r52;and.b32 _r529,_r528,_r527;
+popc.b32 _r1836,_r529;_L91: add.s32 _r1831,_r1836,_r1831;_L90: sub.s32 _r530,_r1831,_r43;add.s32 _r531,_r530,-224;setp.lt.s32 _p184,_r531,0;@_p184 bra _L92;cvt.u32.u64 _r42,_d365;
+and.b32 _r532,_r1831,_r44;setp.ne.b32 _p185,_r532,0;selp.b32 _r533,-1,0,_p185;xor.b32 _r534,_r42,_r533;and.b32 _r535,_r1831,31;shr.u32 _r536,_r534,_r535;not.b32 _r53,_r536;setp.eq.b32 _p186,_r53,0;
+mov.b32 _r1837,32;@_p186 bra _L93;add.s32 _r537,_r53,-1;not.b32 _r538,_r53;and.b32 _r539,_r538,_r537;popc.b32 _r1837,_r539;_L93: add.s32 _r1831,_r1837,_r1831;_L92: add.s32 _r540,_r43,256;
+setp.ne.b32 _p187,_r1831,_r540;sub.s32 _r1829,_r1831,_r34;setp.lt.s32 _p188,_r1829,0;and.pred _p189,_p187,_p188;@_p189 bra _L94;bra.uni _L78;_L94: and.b32 _r541,_r1831,31;or.b32 _r542,_r541,32;
+mov.b64 _d378,1;shl.b64 _d377,_d378,_r542;and.b32 _r543,_r1831,_r36;shr.u32 _r544,_r543,5;mul.wide.u32 _d379,_r544,8;add.s64 _d376,_d27,_d379;atom.relaxed.gpu.global.or.b64 _d375,[_d376],_d377;
+and.b32 _r545,_r1831,_r44;setp.ne.b32 _p190,_r545,0;cvt.u32.u64 _r546,_d375;selp.b32 _r547,-1,0,_p190;xor.b32 _r548,_r546,_r547;shr.u32 _r549,_r548,_r541;not.b32 _r46,_r549;setp.eq.b32 _p191,_r46,0;
+mov.b32 _r1828,32;@_p191 bra _L95;add.s32 _r550,_r46,-1;not.b32 _r551,_r46;and.b32 _r552,_r551,_r550;popc.b32 _r1828,_r552;_L95: setp.eq.b32 _p192,_r1828,0;@_p192 bra _L73;
+add.s32 _r1831,_r1828,_r1831;sub.s32 _r1829,_r1831,_r34;bra.uni _L78;_L72: mov.b32 _r1826,0;bra.uni _L96;_L97: ld.relaxed.gpu.global.u64 _d341,[_d327];and.b64 _d342,_d341,1;setp.ne.b64 _p157,_d342,0;
 not.pred _p158,_p157;@_p158 bra _L71;_L96: .pragma "nounroll";mov.u64 _d30,%%globaltimer;sub.s64 _d31,_d30,_d1148;ld.b64 _d336,[_d327+192];ld.b64 _d337,[_d336];shr.u64 _d338,_d337,3;
-setp.le.u64 _p154,_d31,_d338;@_p154 bra _L98;add.s32 _r1846,_r1846,1;setp.eq.b32 _p155,_r1846,8;mov.b64 _d1148,_d30;@_p155 bra _L99;_L98: setp.gt.u64 _p156,_d31,32000;@_p156 bra _L100;bra.uni _L97;
-_L100: shr.u64 _d339,_d31,7;min.u64 _d340,_d339,4000;cvt.u32.u64 _r440,_d340;nanosleep.u32 _r440;bra.uni _L97;_L76: fence.acq_rel.sys;_L77: and.b32 _r560,_r1851,65535;prmt.b32 _r559,_r560,0,0x123U;
-st.relaxed.sys.global.u32 [_d28],_r559;setp.eq.b64 _p196,_d29,0;@_p196 bra _L68;@_p195 bra _L66;fence.acq_rel.sys;bra.uni _L67;_L99: add.s64 _d343,_d327,384;ld.relaxed.gpu.global.u64 _d1149,[_d343];
+setp.le.u64 _p154,_d31,_d338;@_p154 bra _L98;add.s32 _r1826,_r1826,1;setp.eq.b32 _p155,_r1826,8;mov.b64 _d1148,_d30;@_p155 bra _L99;_L98: setp.gt.u64 _p156,_d31,32000;@_p156 bra _L100;bra.uni _L97;
+_L100: shr.u64 _d339,_d31,7;min.u64 _d340,_d339,4000;cvt.u32.u64 _r434,_d340;nanosleep.u32 _r434;bra.uni _L97;_L76: fence.acq_rel.sys;_L77: and.b32 _r554,_r1831,65535;prmt.b32 _r553,_r554,0,0x123U;
+st.relaxed.sys.global.u32 [_d28],_r553;setp.eq.b64 _p196,_d29,0;@_p196 bra _L68;@_p195 bra _L66;fence.acq_rel.sys;bra.uni _L67;_L99: add.s64 _d343,_d327,384;ld.relaxed.gpu.global.u64 _d1149,[_d343];
 _L101: .pragma "nounroll";setp.gt.u64 _p159,_d1149,4294967295;@_p159 bra _L102;or.b64 _d344,_d1149,25769803776;atom.release.gpu.global.cas.b64 _d32,[_d343],_d1149,_d344;setp.ne.b64 _p160,_d32,_d1149;
-mov.b64 _d1149,_d32;@_p160 bra _L101;_L102: mov.b64 _d346,4;atom.relaxed.gpu.global.or.b64 _d345,[_d327],_d346;bra.uni _L69;_L52: selp.b32 _r567,1,0,_p865;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r567,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r566,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r566,0,vote; }setp.eq.b32 _p198,_r566,0;
-@_p198 bra _L103;mov.b32 _r55,0;bra.uni _L104;_L105: setp.eq.b32 _p540,_r93,1;selp.b32 _r1249,1,0,_p540;{ .reg .pred vote,part; setp.ne.u32 vote,_r1249,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r1248,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r1248,0,vote; }setp.eq.b32 _p541,_r1248,0;selp.b32 _r1892,26,8,_p541;_L106: or.pred _p3,_p3,_p4;
-setp.eq.b32 _p542,_r1892,8;and.pred _p543,_p847,_p542;setp.eq.b32 _p544,_r1892,26;or.pred _p545,_p544,_p543;@_p545 bra _L107;bra.uni _L49;_L107: add.s32 _r55,_r55,1;setp.ge.u32 _p546,_r1828,_r55;
-and.pred _p547,_p865,_p546;selp.b32 _r1251,1,0,_p547;{ .reg .pred vote,part; setp.ne.u32 vote,_r1251,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r1250,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r1250,0,vote; }setp.eq.b32 _p548,_r1250,0;@_p548 bra _L103;_L104: .pragma "nounroll";setp.eq.b32 _p199,_r1828,_r55;
-and.pred _p200,_p865,_p199;selp.b32 _r569,1,0,_p200;{ .reg .pred vote,part; setp.ne.u32 vote,_r569,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r568,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r568,0,vote; }setp.eq.b32 _p201,_r568,0;@_p201 bra _L107;add.s32 _r572,_r55,_r18;mul.wide.u32 _d395,_r572,32;
+mov.b64 _d1149,_d32;@_p160 bra _L101;_L102: mov.b64 _d346,4;atom.relaxed.gpu.global.or.b64 _d345,[_d327],_d346;bra.uni _L69;_L52: selp.b32 _r561,1,0,_p865;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r561,0; setp.ne.u32 part,_r1810,0;@part barrier.red.popc.u32 _r560,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r560,0,vote; }setp.eq.b32 _p198,_r560,0;
+@_p198 bra _L103;mov.b32 _r55,0;bra.uni _L104;_L105: setp.eq.b32 _p540,_r93,1;selp.b32 _r1236,1,0,_p540;{ .reg .pred vote,part; setp.ne.u32 vote,_r1236,0; setp.ne.u32 part,_r1810,0;
+@part barrier.red.popc.u32 _r1235,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r1235,0,vote; }setp.eq.b32 _p541,_r1235,0;selp.b32 _r1872,26,8,_p541;_L106: or.pred _p3,_p3,_p4;
+setp.eq.b32 _p542,_r1872,8;and.pred _p543,_p847,_p542;setp.eq.b32 _p544,_r1872,26;or.pred _p545,_p544,_p543;@_p545 bra _L107;bra.uni _L49;_L107: add.s32 _r55,_r55,1;setp.ge.u32 _p546,_r1808,_r55;
+and.pred _p547,_p865,_p546;selp.b32 _r1238,1,0,_p547;{ .reg .pred vote,part; setp.ne.u32 vote,_r1238,0; setp.ne.u32 part,_r1810,0;
+@part barrier.red.popc.u32 _r1237,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r1237,0,vote; }setp.eq.b32 _p548,_r1237,0;@_p548 bra _L103;_L104: .pragma "nounroll";setp.eq.b32 _p199,_r1808,_r55;
+and.pred _p200,_p865,_p199;selp.b32 _r563,1,0,_p200;{ .reg .pred vote,part; setp.ne.u32 vote,_r563,0; setp.ne.u32 part,_r1810,0;
+@part barrier.red.popc.u32 _r562,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r562,0,vote; }setp.eq.b32 _p201,_r562,0;@_p201 bra _L107;add.s32 _r566,_r55,_r18;mul.wide.u32 _d395,_r566,32;
 add.s64 _d396,_d3,_d395;ld.v2.b64 {_d391,_d33},[_d396];ld.relaxed.gpu.global.v2.u64 {_d389,_d390},[_d391];add.s64 _d394,_d391,16;ld.relaxed.gpu.global.v2.u64 {_d392,_d393},[_d394];
-shr.u64 _d397,_d393,41;cvt.u32.u64 _r57,_d397;cvt.u32.u64 _r58,_d33;setp.ne.b32 _p202,_r57,_r58;selp.b32 _r1892,2,26,_p202;selp.b32 _r571,1,0,_p202;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r571,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r570,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r570,0,vote; }setp.eq.b32 _p203,_r570,0;
-@_p203 bra _L108;@_p844 bra _L109;mov.b32 _r573,2;st.shared.u32 [_r1829],_r573;_L109: { .reg .pred vote,part; setp.ne.u32 vote,_r370,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r574,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r574,0,vote; }ld.shared.u32 _r575,[_r1829];mov.b32 _r577,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r577,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r576,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r576,0,vote; }setp.gt.u32 _p204,_r575,25;
-selp.b32 _r1892,24,_r575,_p204;_L108: setp.eq.b32 _p205,_r1892,26;@_p205 bra _L110;bra.uni _L49;_L110: ld.b32 _r59,[_d392+248];setp.ne.b32 _p206,_r59,0;not.pred _p207,_p2;and.pred _p4,_p206,_p207;
-or.pred _p208,_p206,_p207;mov.b32 _r1892,26;not.pred _p209,_p208;@_p209 bra _L106;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d393; }shr.u64 _d398,_d33,48;cvt.u32.u64 _r578,_d398;and.b32 _r60,_r578,255;
-@_p845 bra _L111;bra.uni _L112;_L111: mov.b32 _r1873,-1;@_p202 bra _L113;and.b32 _r579,_r56,32;setp.ne.b32 _p210,_r579,0;mov.b32 _r1859,-1;@_p210 bra _L114;mov.b32 _r1859,0;mov.b32 _r1858,_r1859;
-bra.uni _L115;_L116: selp.b32 _r624,1,0,_p242;and.b32 _r625,_r64,31;shl.b32 _r626,_r624,_r625;or.b32 _r1859,_r626,_r67;add.s32 _r1858,_r1858,4;setp.le.u32 _p243,_r1858,_r60;@_p243 bra _L115;
-bra.uni _L114;_L115: .pragma "nounroll";min.u32 _r61,_r60,_r1858;mul.wide.u32 _d415,_r61,640;add.s64 _d400,_d392,_d415;ld.relaxed.gpu.global.u64 _d399,[_d400];add.s64 _d402,_d400,384;
-ld.relaxed.gpu.global.u64 _d401,[_d402];add.s32 _r580,_r1858,1;min.u32 _r62,_r60,_r580;mul.wide.u32 _d416,_r62,640;add.s64 _d404,_d392,_d416;ld.relaxed.gpu.global.u64 _d403,[_d404];
-add.s64 _d406,_d404,384;ld.relaxed.gpu.global.u64 _d405,[_d406];add.s32 _r581,_r1858,2;min.u32 _r63,_r60,_r581;mul.wide.u32 _d417,_r63,640;add.s64 _d408,_d392,_d417;
-ld.relaxed.gpu.global.u64 _d407,[_d408];add.s64 _d410,_d408,384;ld.relaxed.gpu.global.u64 _d409,[_d410];add.s32 _r582,_r1858,3;min.u32 _r64,_r60,_r582;mul.wide.u32 _d418,_r64,640;
-add.s64 _d412,_d392,_d418;ld.relaxed.gpu.global.u64 _d411,[_d412];add.s64 _d414,_d412,384;ld.relaxed.gpu.global.u64 _d413,[_d414];shr.u64 _d34,_d399,32;{ .reg .b32 tmp; mov.b64 {tmp,_r583},_d399; }
-setp.lt.u64 _p211,_d401,4294967296;cvt.u32.u64 _r584,_d401;sub.s32 _r585,_r584,_r583;setp.gt.s32 _p212,_r585,-1;and.pred _p866,_p211,_p212;and.pred _p213,_p206,_p866;@_p213 bra _L117;bra.uni _L118;
-_L117: add.s64 _d420,_d400,512;ld.relaxed.gpu.global.u64 _d419,[_d420];cvt.u32.u64 _r587,_d419;shr.u64 _d422,_d419,32;{ .reg .b32 tmp; mov.b64 {tmp,_r588},_d419; }setp.eq.b64 _p214,_d422,_d34;
-sub.s32 _r589,_r588,_r587;add.s64 _d421,_d400,548;ld.relaxed.gpu.global.u32 _r586,[_d421];setp.eq.b32 _p215,_r586,0;selp.b64 _d423,252,248,_p215;add.s64 _d424,_d400,_d423;ld.b32 _r590,[_d424];
-setp.ge.u32 _p216,_r589,_r590;and.pred _p866,_p214,_p216;_L118: @_p866 bra _L119;bra.uni _L120;_L119: add.s64 _d425,_d400,520;or.b64 _d426,_d34,4294967296;st.relaxed.gpu.global.u64 [_d425],_d426;
-_L120: setp.eq.b32 _p217,_r59,0;shr.u64 _d35,_d403,32;{ .reg .b32 tmp; mov.b64 {tmp,_r594},_d403; }setp.lt.u64 _p219,_d405,4294967296;cvt.u32.u64 _r595,_d405;sub.s32 _r596,_r595,_r594;
-setp.gt.s32 _p220,_r596,-1;and.pred _p867,_p219,_p220;not.pred _p221,_p867;or.pred _p222,_p217,_p221;@_p222 bra _L121;add.s64 _d428,_d404,512;ld.relaxed.gpu.global.u64 _d427,[_d428];
-cvt.u32.u64 _r598,_d427;shr.u64 _d430,_d427,32;{ .reg .b32 tmp; mov.b64 {tmp,_r599},_d427; }setp.eq.b64 _p223,_d430,_d35;sub.s32 _r600,_r599,_r598;add.s64 _d429,_d404,548;
-ld.relaxed.gpu.global.u32 _r597,[_d429];setp.eq.b32 _p224,_r597,0;selp.b64 _d431,252,248,_p224;add.s64 _d432,_d404,_d431;ld.b32 _r601,[_d432];setp.ge.u32 _p225,_r600,_r601;and.pred _p867,_p223,_p225;
+shr.u64 _d397,_d393,41;cvt.u32.u64 _r57,_d397;cvt.u32.u64 _r58,_d33;setp.ne.b32 _p202,_r57,_r58;selp.b32 _r1872,2,26,_p202;selp.b32 _r565,1,0,_p202;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r565,0; setp.ne.u32 part,_r1810,0;@part barrier.red.popc.u32 _r564,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r564,0,vote; }setp.eq.b32 _p203,_r564,0;
+@_p203 bra _L108;@_p844 bra _L109;mov.b32 _r567,2;st.shared.u32 [_r1809],_r567;_L109: { .reg .pred vote,part; setp.ne.u32 vote,_r366,0; setp.ne.u32 part,_r1810,0;
+@part barrier.red.popc.u32 _r568,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r568,0,vote; }ld.shared.u32 _r569,[_r1809];
+{ .reg .pred part; setp.ne.u32 part,_r1810,0; @part barrier.sync _r1811,_r1810; @!part barrier.sync 0; }setp.gt.u32 _p204,_r569,25;selp.b32 _r1872,24,_r569,_p204;_L108: setp.eq.b32 _p205,_r1872,26;
+@_p205 bra _L110;bra.uni _L49;_L110: ld.b32 _r59,[_d392+248];setp.ne.b32 _p206,_r59,0;not.pred _p207,_p2;and.pred _p4,_p206,_p207;or.pred _p208,_p206,_p207;mov.b32 _r1872,26;not.pred _p209,_p208;
+@_p209 bra _L106;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d393; }shr.u64 _d398,_d33,48;cvt.u32.u64 _r570,_d398;and.b32 _r60,_r570,255;@_p845 bra _L111;bra.uni _L112;_L111: mov.b32 _r1853,-1;
+@_p202 bra _L113;and.b32 _r571,_r56,32;setp.ne.b32 _p210,_r571,0;mov.b32 _r1839,-1;@_p210 bra _L114;mov.b32 _r1839,0;mov.b32 _r1838,_r1839;bra.uni _L115;_L116: selp.b32 _r616,1,0,_p242;
+and.b32 _r617,_r64,31;shl.b32 _r618,_r616,_r617;or.b32 _r1839,_r618,_r67;add.s32 _r1838,_r1838,4;setp.le.u32 _p243,_r1838,_r60;@_p243 bra _L115;bra.uni _L114;_L115: .pragma "nounroll";
+min.u32 _r61,_r60,_r1838;mul.wide.u32 _d415,_r61,640;add.s64 _d400,_d392,_d415;ld.relaxed.gpu.global.u64 _d399,[_d400];add.s64 _d402,_d400,384;ld.relaxed.gpu.global.u64 _d401,[_d402];
+add.s32 _r572,_r1838,1;min.u32 _r62,_r60,_r572;mul.wide.u32 _d416,_r62,640;add.s64 _d404,_d392,_d416;ld.relaxed.gpu.global.u64 _d403,[_d404];add.s64 _d406,_d404,384;
+ld.relaxed.gpu.global.u64 _d405,[_d406];add.s32 _r573,_r1838,2;min.u32 _r63,_r60,_r573;mul.wide.u32 _d417,_r63,640;add.s64 _d408,_d392,_d417;ld.relaxed.gpu.global.u64 _d407,[_d408];
+add.s64 _d410,_d408,384;ld.relaxed.gpu.global.u64 _d409,[_d410];add.s32 _r574,_r1838,3;min.u32 _r64,_r60,_r574;mul.wide.u32 _d418,_r64,640;add.s64 _d412,_d392,_d418;
+ld.relaxed.gpu.global.u64 _d411,[_d412];add.s64 _d414,_d412,384;ld.relaxed.gpu.global.u64 _d413,[_d414];shr.u64 _d34,_d399,32;{ .reg .b32 tmp; mov.b64 {tmp,_r575},_d399; }
+setp.lt.u64 _p211,_d401,4294967296;cvt.u32.u64 _r576,_d401;sub.s32 _r577,_r576,_r575;setp.gt.s32 _p212,_r577,-1;and.pred _p866,_p211,_p212;and.pred _p213,_p206,_p866;@_p213 bra _L117;bra.uni _L118;
+_L117: add.s64 _d420,_d400,512;ld.relaxed.gpu.global.u64 _d419,[_d420];cvt.u32.u64 _r579,_d419;shr.u64 _d422,_d419,32;{ .reg .b32 tmp; mov.b64 {tmp,_r580},_d419; }setp.eq.b64 _p214,_d422,_d34;
+sub.s32 _r581,_r580,_r579;add.s64 _d421,_d400,548;ld.relaxed.gpu.global.u32 _r578,[_d421];setp.eq.b32 _p215,_r578,0;selp.b64 _d423,252,248,_p215;add.s64 _d424,_d400,_d423;ld.b32 _r582,[_d424];
+setp.ge.u32 _p216,_r581,_r582;and.pred _p866,_p214,_p216;_L118: @_p866 bra _L119;bra.uni _L120;_L119: add.s64 _d425,_d400,520;or.b64 _d426,_d34,4294967296;st.relaxed.gpu.global.u64 [_d425],_d426;
+_L120: setp.eq.b32 _p217,_r59,0;shr.u64 _d35,_d403,32;{ .reg .b32 tmp; mov.b64 {tmp,_r586},_d403; }setp.lt.u64 _p219,_d405,4294967296;cvt.u32.u64 _r587,_d405;sub.s32 _r588,_r587,_r586;
+setp.gt.s32 _p220,_r588,-1;and.pred _p867,_p219,_p220;not.pred _p221,_p867;or.pred _p222,_p217,_p221;@_p222 bra _L121;add.s64 _d428,_d404,512;ld.relaxed.gpu.global.u64 _d427,[_d428];
+cvt.u32.u64 _r590,_d427;shr.u64 _d430,_d427,32;{ .reg .b32 tmp; mov.b64 {tmp,_r591},_d427; }setp.eq.b64 _p223,_d430,_d35;sub.s32 _r592,_r591,_r590;add.s64 _d429,_d404,548;
+ld.relaxed.gpu.global.u32 _r589,[_d429];setp.eq.b32 _p224,_r589,0;selp.b64 _d431,252,248,_p224;add.s64 _d432,_d404,_d431;ld.b32 _r593,[_d432];setp.ge.u32 _p225,_r592,_r593;and.pred _p867,_p223,_p225;
 _L121: not.pred _p226,_p867;@_p226 bra _L122;add.s64 _d433,_d404,520;or.b64 _d434,_d35,4294967296;st.relaxed.gpu.global.u64 [_d433],_d434;_L122: shr.u64 _d36,_d407,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r605},_d407; }setp.lt.u64 _p227,_d409,4294967296;cvt.u32.u64 _r606,_d409;sub.s32 _r607,_r606,_r605;setp.gt.s32 _p228,_r607,-1;and.pred _p868,_p227,_p228;
-not.pred _p229,_p868;or.pred _p230,_p217,_p229;@_p230 bra _L123;add.s64 _d436,_d408,512;ld.relaxed.gpu.global.u64 _d435,[_d436];cvt.u32.u64 _r609,_d435;shr.u64 _d438,_d435,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r610},_d435; }setp.eq.b64 _p231,_d438,_d36;sub.s32 _r611,_r610,_r609;add.s64 _d437,_d408,548;ld.relaxed.gpu.global.u32 _r608,[_d437];setp.eq.b32 _p232,_r608,0;
-selp.b64 _d439,252,248,_p232;add.s64 _d440,_d408,_d439;ld.b32 _r612,[_d440];setp.ge.u32 _p233,_r611,_r612;and.pred _p868,_p231,_p233;_L123: not.pred _p234,_p868;@_p234 bra _L124;
-add.s64 _d441,_d408,520;or.b64 _d442,_d36,4294967296;st.relaxed.gpu.global.u64 [_d441],_d442;_L124: shr.u64 _d37,_d411,32;{ .reg .b32 tmp; mov.b64 {tmp,_r616},_d411; }
-setp.lt.u64 _p235,_d413,4294967296;cvt.u32.u64 _r617,_d413;sub.s32 _r618,_r617,_r616;setp.gt.s32 _p236,_r618,-1;and.pred _p869,_p235,_p236;not.pred _p237,_p869;or.pred _p238,_p217,_p237;
-@_p238 bra _L125;add.s64 _d444,_d412,512;ld.relaxed.gpu.global.u64 _d443,[_d444];cvt.u32.u64 _r620,_d443;shr.u64 _d446,_d443,32;{ .reg .b32 tmp; mov.b64 {tmp,_r621},_d443; }
-setp.eq.b64 _p239,_d446,_d37;sub.s32 _r622,_r621,_r620;add.s64 _d445,_d412,548;ld.relaxed.gpu.global.u32 _r619,[_d445];setp.eq.b32 _p240,_r619,0;selp.b64 _d447,252,248,_p240;add.s64 _d448,_d412,_d447;
-ld.b32 _r623,[_d448];setp.ge.u32 _p241,_r622,_r623;and.pred _p869,_p239,_p241;_L125: not.pred _p218,_p866;selp.b32 _r591,1,0,_p218;and.b32 _r592,_r61,31;shl.b32 _r593,_r591,_r592;
-or.b32 _r65,_r593,_r1859;selp.b32 _r602,1,0,_p226;and.b32 _r603,_r62,31;shl.b32 _r604,_r602,_r603;or.b32 _r66,_r604,_r65;selp.b32 _r613,1,0,_p234;and.b32 _r614,_r63,31;shl.b32 _r615,_r613,_r614;
-or.b32 _r67,_r615,_r66;not.pred _p242,_p869;@_p242 bra _L116;add.s64 _d449,_d412,520;or.b64 _d450,_d37,4294967296;st.relaxed.gpu.global.u64 [_d449],_d450;bra.uni _L116;_L114:
-setp.eq.b32 _p244,_r1859,0;mov.b32 _r1873,0;@_p244 bra _L113;mov.b32 _r1860,0;bra.uni _L126;_L127: fence.acq_rel.gpu;_L128: shr.u32 _r752,_r750,8;prmt.b32 _r753,_r70,0,0x123U;shr.u32 _r754,_r753,8;
-cvt.u64.u32 _d506,_r754;shl.b64 _d507,_d506,32;cvt.u64.u32 _d508,_r752;or.b64 _d505,_d507,_d508;st.mmio.relaxed.sys.global.u64 [_d40],_d505;_L129: sub.s32 _r756,_r1866,_r73;mul.wide.u32 _d511,_r756,8;
-not.b64 _d512,_d511;mov.u32 _r755,%%lanemask_lt; shr.u32 _r755,_r755,31;cvt.u64.u32 _d513,_r755;or.b64 _d510,_d513,_d512;atom.release.gpu.global.add.u64 _d509,[_d452],_d510;_L130:
-add.s32 _r1860,_r68,1;setp.eq.b32 _p296,_r68,_r60;mov.b32 _r1873,_r1859;@_p296 bra _L113;_L126: .pragma "nounroll";mov.b32 _r68,_r1860;and.b32 _r627,_r68,31;shr.u32 _r628,_r1859,_r627;
-and.b32 _r629,_r628,1;setp.ne.b32 _p245,_r629,0;not.pred _p246,_p245;@_p246 bra _L130;mul.wide.u32 _d453,_r68,640;add.s64 _d452,_d392,_d453;ld.relaxed.gpu.global.u64 _d451,[_d452];
-and.b64 _d454,_d451,4294967288;setp.ne.b64 _p247,_d454,0;@_p247 bra _L131;bra.uni _L130;_L131: ld.b64 _d38,[_d452+136];ld.v2.b64 {_d39,_d40},[_d452+144];ld.v4.b32 {_r69,_r70,_r71,_r630},[_d452+160];
+{ .reg .b32 tmp; mov.b64 {tmp,_r597},_d407; }setp.lt.u64 _p227,_d409,4294967296;cvt.u32.u64 _r598,_d409;sub.s32 _r599,_r598,_r597;setp.gt.s32 _p228,_r599,-1;and.pred _p868,_p227,_p228;
+not.pred _p229,_p868;or.pred _p230,_p217,_p229;@_p230 bra _L123;add.s64 _d436,_d408,512;ld.relaxed.gpu.global.u64 _d435,[_d436];cvt.u32.u64 _r601,_d435;shr.u64 _d438,_d435,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r602},_d435; }setp.eq.b64 _p231,_d438,_d36;sub.s32 _r603,_r602,_r601;add.s64 _d437,_d408,548;ld.relaxed.gpu.global.u32 _r600,[_d437];setp.eq.b32 _p232,_r600,0;
+selp.b64 _d439,252,248,_p232;add.s64 _d440,_d408,_d439;ld.b32 _r604,[_d440];setp.ge.u32 _p233,_r603,_r604;and.pred _p868,_p231,_p233;_L123: not.pred _p234,_p868;@_p234 bra _L124;
+add.s64 _d441,_d408,520;or.b64 _d442,_d36,4294967296;st.relaxed.gpu.global.u64 [_d441],_d442;_L124: shr.u64 _d37,_d411,32;{ .reg .b32 tmp; mov.b64 {tmp,_r608},_d411; }
+setp.lt.u64 _p235,_d413,4294967296;cvt.u32.u64 _r609,_d413;sub.s32 _r610,_r609,_r608;setp.gt.s32 _p236,_r610,-1;and.pred _p869,_p235,_p236;not.pred _p237,_p869;or.pred _p238,_p217,_p237;
+@_p238 bra _L125;add.s64 _d444,_d412,512;ld.relaxed.gpu.global.u64 _d443,[_d444];cvt.u32.u64 _r612,_d443;shr.u64 _d446,_d443,32;{ .reg .b32 tmp; mov.b64 {tmp,_r613},_d443; }
+setp.eq.b64 _p239,_d446,_d37;sub.s32 _r614,_r613,_r612;add.s64 _d445,_d412,548;ld.relaxed.gpu.global.u32 _r611,[_d445];setp.eq.b32 _p240,_r611,0;selp.b64 _d447,252,248,_p240;add.s64 _d448,_d412,_d447;
+ld.b32 _r615,[_d448];setp.ge.u32 _p241,_r614,_r615;and.pred _p869,_p239,_p241;_L125: not.pred _p218,_p866;selp.b32 _r583,1,0,_p218;and.b32 _r584,_r61,31;shl.b32 _r585,_r583,_r584;
+or.b32 _r65,_r585,_r1839;selp.b32 _r594,1,0,_p226;and.b32 _r595,_r62,31;shl.b32 _r596,_r594,_r595;or.b32 _r66,_r596,_r65;selp.b32 _r605,1,0,_p234;and.b32 _r606,_r63,31;shl.b32 _r607,_r605,_r606;
+or.b32 _r67,_r607,_r66;not.pred _p242,_p869;@_p242 bra _L116;add.s64 _d449,_d412,520;or.b64 _d450,_d37,4294967296;st.relaxed.gpu.global.u64 [_d449],_d450;bra.uni _L116;_L114:
+setp.eq.b32 _p244,_r1839,0;mov.b32 _r1853,0;@_p244 bra _L113;mov.b32 _r1840,0;bra.uni _L126;_L127: fence.acq_rel.gpu;_L128: shr.u32 _r744,_r742,8;prmt.b32 _r745,_r70,0,0x123U;shr.u32 _r746,_r745,8;
+cvt.u64.u32 _d506,_r746;shl.b64 _d507,_d506,32;cvt.u64.u32 _d508,_r744;or.b64 _d505,_d507,_d508;st.mmio.relaxed.sys.global.u64 [_d40],_d505;_L129: sub.s32 _r748,_r1846,_r73;mul.wide.u32 _d511,_r748,8;
+not.b64 _d512,_d511;mov.u32 _r747,%%lanemask_lt; shr.u32 _r747,_r747,31;cvt.u64.u32 _d513,_r747;or.b64 _d510,_d513,_d512;atom.release.gpu.global.add.u64 _d509,[_d452],_d510;_L130:
+add.s32 _r1840,_r68,1;setp.eq.b32 _p296,_r68,_r60;mov.b32 _r1853,_r1839;@_p296 bra _L113;_L126: .pragma "nounroll";mov.b32 _r68,_r1840;and.b32 _r619,_r68,31;shr.u32 _r620,_r1839,_r619;
+and.b32 _r621,_r620,1;setp.ne.b32 _p245,_r621,0;not.pred _p246,_p245;@_p246 bra _L130;mul.wide.u32 _d453,_r68,640;add.s64 _d452,_d392,_d453;ld.relaxed.gpu.global.u64 _d451,[_d452];
+and.b64 _d454,_d451,4294967288;setp.ne.b64 _p247,_d454,0;@_p247 bra _L131;bra.uni _L130;_L131: ld.b64 _d38,[_d452+136];ld.v2.b64 {_d39,_d40},[_d452+144];ld.v4.b32 {_r69,_r70,_r71,_r622},[_d452+160];
 mov.b64 _d456,2;atom.release.gpu.global.or.b64 _d455,[_d452],_d456;and.b64 _d457,_d455,2;setp.ne.b64 _p248,_d457,0;@_p248 bra _L130;and.b64 _d458,_d455,1;setp.ne.b64 _p249,_d458,0;
 not.pred _p250,_p249;@_p250 bra _L132;mov.u64 _d1150,%%globaltimer;ld.relaxed.gpu.global.u64 _d459,[_d452];and.b64 _d460,_d459,1;setp.ne.b64 _p251,_d460,0;not.pred _p252,_p251;@_p252 bra _L132;
-bra.uni _L133;_L132: mov.b64 _d473,3;atom.acquire.gpu.global.xor.b64 _d472,[_d452],_d473;{ .reg .b32 tmp; mov.b64 {tmp,_r72},_d472; }cvt.u32.u64 _r632,_d472;shr.u32 _r633,_r632,3;
-sub.s32 _r73,_r72,_r633;shr.u64 _d474,_d472,2;and.b64 _d475,_d474,1;setp.ne.b64 _p260,_d475,0;setp.eq.b32 _p261,_r633,0;or.pred _p262,_p260,_p261;mov.b32 _r1866,_r73;@_p262 bra _L134;bra.uni _L135;
-_L134: setp.eq.b32 _p293,_r1866,_r73;@_p293 bra _L129;and.b32 _r92,_r71,1;setp.eq.b32 _p294,_r92,0;@_p294 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L139:
-setp.eq.b32 _p291,_r1863,0;@_p291 bra _L134;add.s32 _r1866,_r1863,_r1866;sub.s32 _r1864,_r1866,_r72;_L140: setp.lt.s32 _p292,_r1864,0;@_p292 bra _L135;bra.uni _L134;_L135: .pragma "nounroll";
-add.s32 _r74,_r69,-1;and.b32 _r634,_r1866,_r74;shr.u32 _r635,_r634,5;mul.wide.u32 _d492,_r635,8;add.s64 _d477,_d38,_d492;ld.relaxed.gpu.global.u64 _d476,[_d477];add.s32 _r636,_r1866,32;
-and.b32 _r637,_r636,_r74;shr.u32 _r638,_r637,5;mul.wide.u32 _d493,_r638,8;add.s64 _d479,_d38,_d493;ld.relaxed.gpu.global.u64 _d478,[_d479];add.s32 _r639,_r1866,64;and.b32 _r640,_r639,_r74;
-shr.u32 _r641,_r640,5;mul.wide.u32 _d494,_r641,8;add.s64 _d481,_d38,_d494;ld.relaxed.gpu.global.u64 _d480,[_d481];add.s32 _r642,_r1866,96;and.b32 _r643,_r642,_r74;shr.u32 _r644,_r643,5;
-mul.wide.u32 _d495,_r644,8;add.s64 _d483,_d38,_d495;ld.relaxed.gpu.global.u64 _d482,[_d483];add.s32 _r645,_r1866,128;and.b32 _r646,_r645,_r74;shr.u32 _r647,_r646,5;mul.wide.u32 _d496,_r647,8;
-add.s64 _d485,_d38,_d496;ld.relaxed.gpu.global.u64 _d484,[_d485];add.s32 _r648,_r1866,160;and.b32 _r649,_r648,_r74;shr.u32 _r650,_r649,5;mul.wide.u32 _d497,_r650,8;add.s64 _d487,_d38,_d497;
-ld.relaxed.gpu.global.u64 _d486,[_d487];add.s32 _r651,_r1866,192;and.b32 _r652,_r651,_r74;shr.u32 _r653,_r652,5;mul.wide.u32 _d498,_r653,8;add.s64 _d489,_d38,_d498;
-ld.relaxed.gpu.global.u64 _d488,[_d489];add.s32 _r654,_r1866,224;and.b32 _r655,_r654,_r74;shr.u32 _r656,_r655,5;mul.wide.u32 _d499,_r656,8;add.s64 _d491,_d38,_d499;
-ld.relaxed.gpu.global.u64 _d490,[_d491];cvt.u32.u64 _r657,_d476;max.u32 _r82,_r69,32;and.b32 _r658,_r1866,_r82;setp.ne.b32 _p263,_r658,0;selp.b32 _r659,-1,0,_p263;xor.b32 _r660,_r657,_r659;
-and.b32 _r661,_r1866,31;shr.u32 _r662,_r660,_r661;not.b32 _r83,_r662;setp.eq.b32 _p264,_r83,0;mov.b32 _r1862,32;@_p264 bra _L141;add.s32 _r663,_r83,-1;not.b32 _r664,_r83;and.b32 _r665,_r664,_r663;
-popc.b32 _r1862,_r665;_L141: and.b32 _r81,_r1866,-32;add.s32 _r1866,_r1862,_r1866;sub.s32 _r666,_r1866,_r81;add.s32 _r667,_r666,-32;setp.lt.s32 _p265,_r667,0;@_p265 bra _L142;cvt.u32.u64 _r668,_d478;
-and.b32 _r669,_r1866,_r82;setp.ne.b32 _p266,_r669,0;selp.b32 _r670,-1,0,_p266;xor.b32 _r671,_r668,_r670;and.b32 _r672,_r1866,31;shr.u32 _r673,_r671,_r672;not.b32 _r85,_r673;setp.eq.b32 _p267,_r85,0;
-mov.b32 _r1865,32;@_p267 bra _L143;add.s32 _r674,_r85,-1;not.b32 _r675,_r85;and.b32 _r676,_r675,_r674;popc.b32 _r1865,_r676;_L143: add.s32 _r1866,_r1865,_r1866;_L142: sub.s32 _r677,_r1866,_r81;
-add.s32 _r678,_r677,-64;setp.lt.s32 _p268,_r678,0;@_p268 bra _L144;cvt.u32.u64 _r75,_d480;and.b32 _r679,_r1866,_r82;setp.ne.b32 _p269,_r679,0;selp.b32 _r680,-1,0,_p269;xor.b32 _r681,_r75,_r680;
-and.b32 _r682,_r1866,31;shr.u32 _r683,_r681,_r682;not.b32 _r86,_r683;setp.eq.b32 _p270,_r86,0;mov.b32 _r1867,32;@_p270 bra _L145;add.s32 _r684,_r86,-1;not.b32 _r685,_r86;and.b32 _r686,_r685,_r684;
-popc.b32 _r1867,_r686;_L145: add.s32 _r1866,_r1867,_r1866;_L144: sub.s32 _r687,_r1866,_r81;add.s32 _r688,_r687,-96;setp.lt.s32 _p271,_r688,0;@_p271 bra _L146;cvt.u32.u64 _r76,_d482;
-and.b32 _r689,_r1866,_r82;setp.ne.b32 _p272,_r689,0;selp.b32 _r690,-1,0,_p272;xor.b32 _r691,_r76,_r690;and.b32 _r692,_r1866,31;shr.u32 _r693,_r691,_r692;not.b32 _r87,_r693;setp.eq.b32 _p273,_r87,0;
-mov.b32 _r1868,32;@_p273 bra _L147;add.s32 _r694,_r87,-1;not.b32 _r695,_r87;and.b32 _r696,_r695,_r694;popc.b32 _r1868,_r696;_L147: add.s32 _r1866,_r1868,_r1866;_L146: sub.s32 _r697,_r1866,_r81;
-add.s32 _r698,_r697,-128;setp.lt.s32 _p274,_r698,0;@_p274 bra _L148;cvt.u32.u64 _r77,_d484;and.b32 _r699,_r1866,_r82;setp.ne.b32 _p275,_r699,0;selp.b32 _r700,-1,0,_p275;xor.b32 _r701,_r77,_r700;
-and.b32 _r702,_r1866,31;shr.u32 _r703,_r701,_r702;not.b32 _r88,_r703;setp.eq.b32 _p276,_r88,0;mov.b32 _r1869,32;@_p276 bra _L149;add.s32 _r704,_r88,-1;not.b32 _r705,_r88;and.b32 _r706,_r705,_r704;
-popc.b32 _r1869,_r706;_L149: add.s32 _r1866,_r1869,_r1866;_L148: sub.s32 _r707,_r1866,_r81;add.s32 _r708,_r707,-160;setp.lt.s32 _p277,_r708,0;@_p277 bra _L150;cvt.u32.u64 _r78,_d486;
-and.b32 _r709,_r1866,_r82;setp.ne.b32 _p278,_r709,0;selp.b32 _r710,-1,0,_p278;xor.b32 _r711,_r78,_r710;and.b32 _r712,_r1866,31;shr.u32 _r713,_r711,_r712;not.b32 _r89,_r713;setp.eq.b32 _p279,_r89,0;
-mov.b32 _r1870,32;@_p279 bra _L151;add.s32 _r714,_r89,-1;not.b32 _r715,_r89;and.b32 _r716,_r715,_r714;popc.b32 _r1870,_r716;_L151: add.s32 _r1866,_r1870,_r1866;_L150: sub.s32 _r717,_r1866,_r81;
-add.s32 _r718,_r717,-192;setp.lt.s32 _p280,_r718,0;@_p280 bra _L152;cvt.u32.u64 _r79,_d488;and.b32 _r719,_r1866,_r82;setp.ne.b32 _p281,_r719,0;selp.b32 _r720,-1,0,_p281;xor.b32 _r721,_r79,_r720;
-and.b32 _r722,_r1866,31;shr.u32 _r723,_r721,_r722;not.b32 _r90,_r723;setp.eq.b32 _p282,_r90,0;mov.b32 _r1871,32;@_p282 bra _L153;add.s32 _r724,_r90,-1;not.b32 _r725,_r90;and.b32 _r726,_r725,_r724;
-popc.b32 _r1871,_r726;_L153: add.s32 _r1866,_r1871,_r1866;_L152: sub.s32 _r727,_r1866,_r81;add.s32 _r728,_r727,-224;setp.lt.s32 _p283,_r728,0;@_p283 bra _L154;cvt.u32.u64 _r80,_d490;
-and.b32 _r729,_r1866,_r82;setp.ne.b32 _p284,_r729,0;selp.b32 _r730,-1,0,_p284;xor.b32 _r731,_r80,_r730;and.b32 _r732,_r1866,31;shr.u32 _r733,_r731,_r732;not.b32 _r91,_r733;setp.eq.b32 _p285,_r91,0;
-mov.b32 _r1872,32;@_p285 bra _L155;add.s32 _r734,_r91,-1;not.b32 _r735,_r91;and.b32 _r736,_r735,_r734;popc.b32 _r1872,_r736;_L155: add.s32 _r1866,_r1872,_r1866;_L154: add.s32 _r737,_r81,256;
-setp.ne.b32 _p286,_r1866,_r737;sub.s32 _r1864,_r1866,_r72;setp.lt.s32 _p287,_r1864,0;and.pred _p288,_p286,_p287;@_p288 bra _L156;bra.uni _L140;_L156: and.b32 _r738,_r1866,31;or.b32 _r739,_r738,32;
-mov.b64 _d503,1;shl.b64 _d502,_d503,_r739;and.b32 _r740,_r1866,_r74;shr.u32 _r741,_r740,5;mul.wide.u32 _d504,_r741,8;add.s64 _d501,_d38,_d504;atom.relaxed.gpu.global.or.b64 _d500,[_d501],_d502;
-and.b32 _r742,_r1866,_r82;setp.ne.b32 _p289,_r742,0;cvt.u32.u64 _r743,_d500;selp.b32 _r744,-1,0,_p289;xor.b32 _r745,_r743,_r744;shr.u32 _r746,_r745,_r738;not.b32 _r84,_r746;setp.eq.b32 _p290,_r84,0;
-mov.b32 _r1863,32;@_p290 bra _L139;add.s32 _r747,_r84,-1;not.b32 _r748,_r84;and.b32 _r749,_r748,_r747;popc.b32 _r1863,_r749;bra.uni _L139;_L133: mov.b32 _r1861,0;bra.uni _L157;_L158:
+bra.uni _L133;_L132: mov.b64 _d473,3;atom.acquire.gpu.global.xor.b64 _d472,[_d452],_d473;{ .reg .b32 tmp; mov.b64 {tmp,_r72},_d472; }cvt.u32.u64 _r624,_d472;shr.u32 _r625,_r624,3;
+sub.s32 _r73,_r72,_r625;shr.u64 _d474,_d472,2;and.b64 _d475,_d474,1;setp.ne.b64 _p260,_d475,0;setp.eq.b32 _p261,_r625,0;or.pred _p262,_p260,_p261;mov.b32 _r1846,_r73;@_p262 bra _L134;bra.uni _L135;
+_L134: setp.eq.b32 _p293,_r1846,_r73;@_p293 bra _L129;and.b32 _r92,_r71,1;setp.eq.b32 _p294,_r92,0;@_p294 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L139:
+setp.eq.b32 _p291,_r1843,0;@_p291 bra _L134;add.s32 _r1846,_r1843,_r1846;sub.s32 _r1844,_r1846,_r72;_L140: setp.lt.s32 _p292,_r1844,0;@_p292 bra _L135;bra.uni _L134;_L135: .pragma "nounroll";
+add.s32 _r74,_r69,-1;and.b32 _r626,_r1846,_r74;shr.u32 _r627,_r626,5;mul.wide.u32 _d492,_r627,8;add.s64 _d477,_d38,_d492;ld.relaxed.gpu.global.u64 _d476,[_d477];add.s32 _r628,_r1846,32;
+and.b32 _r629,_r628,_r74;shr.u32 _r630,_r629,5;mul.wide.u32 _d493,_r630,8;add.s64 _d479,_d38,_d493;ld.relaxed.gpu.global.u64 _d478,[_d479];add.s32 _r631,_r1846,64;and.b32 _r632,_r631,_r74;
+shr.u32 _r633,_r632,5;mul.wide.u32 _d494,_r633,8;add.s64 _d481,_d38,_d494;ld.relaxed.gpu.global.u64 _d480,[_d481];add.s32 _r634,_r1846,96;and.b32 _r635,_r634,_r74;shr.u32 _r636,_r635,5;
+mul.wide.u32 _d495,_r636,8;add.s64 _d483,_d38,_d495;ld.relaxed.gpu.global.u64 _d482,[_d483];add.s32 _r637,_r1846,128;and.b32 _r638,_r637,_r74;shr.u32 _r639,_r638,5;mul.wide.u32 _d496,_r639,8;
+add.s64 _d485,_d38,_d496;ld.relaxed.gpu.global.u64 _d484,[_d485];add.s32 _r640,_r1846,160;and.b32 _r641,_r640,_r74;shr.u32 _r642,_r641,5;mul.wide.u32 _d497,_r642,8;add.s64 _d487,_d38,_d497;
+ld.relaxed.gpu.global.u64 _d486,[_d487];add.s32 _r643,_r1846,192;and.b32 _r644,_r643,_r74;shr.u32 _r645,_r644,5;mul.wide.u32 _d498,_r645,8;add.s64 _d489,_d38,_d498;
+ld.relaxed.gpu.global.u64 _d488,[_d489];add.s32 _r646,_r1846,224;and.b32 _r647,_r646,_r74;shr.u32 _r648,_r647,5;mul.wide.u32 _d499,_r648,8;add.s64 _d491,_d38,_d499;
+ld.relaxed.gpu.global.u64 _d490,[_d491];cvt.u32.u64 _r649,_d476;max.u32 _r82,_r69,32;and.b32 _r650,_r1846,_r82;setp.ne.b32 _p263,_r650,0;selp.b32 _r651,-1,0,_p263;xor.b32 _r652,_r649,_r651;
+and.b32 _r653,_r1846,31;shr.u32 _r654,_r652,_r653;not.b32 _r83,_r654;setp.eq.b32 _p264,_r83,0;mov.b32 _r1842,32;@_p264 bra _L141;add.s32 _r655,_r83,-1;not.b32 _r656,_r83;and.b32 _r657,_r656,_r655;
+popc.b32 _r1842,_r657;_L141: and.b32 _r81,_r1846,-32;add.s32 _r1846,_r1842,_r1846;sub.s32 _r658,_r1846,_r81;add.s32 _r659,_r658,-32;setp.lt.s32 _p265,_r659,0;@_p265 bra _L142;cvt.u32.u64 _r660,_d478;
+and.b32 _r661,_r1846,_r82;setp.ne.b32 _p266,_r661,0;selp.b32 _r662,-1,0,_p266;xor.b32 _r663,_r660,_r662;and.b32 _r664,_r1846,31;shr.u32 _r665,_r663,_r664;not.b32 _r85,_r665;setp.eq.b32 _p267,_r85,0;
+mov.b32 _r1845,32;@_p267 bra _L143;add.s32 _r666,_r85,-1;not.b32 _r667,_r85;and.b32 _r668,_r667,_r666;popc.b32 _r1845,_r668;_L143: add.s32 _r1846,_r1845,_r1846;_L142: sub.s32 _r669,_r1846,_r81;
+add.s32 _r670,_r669,-64;setp.lt.s32 _p268,_r670,0;@_p268 bra _L144;cvt.u32.u64 _r75,_d480;and.b32 _r671,_r1846,_r82;setp.ne.b32 _p269,_r671,0;selp.b32 _r672,-1,0,_p269;xor.b32 _r673,_r75,_r672;
+and.b32 _r674,_r1846,31;shr.u32 _r675,_r673,_r674;not.b32 _r86,_r675;setp.eq.b32 _p270,_r86,0;mov.b32 _r1847,32;@_p270 bra _L145;add.s32 _r676,_r86,-1;not.b32 _r677,_r86;and.b32 _r678,_r677,_r676;
+popc.b32 _r1847,_r678;_L145: add.s32 _r1846,_r1847,_r1846;_L144: sub.s32 _r679,_r1846,_r81;add.s32 _r680,_r679,-96;setp.lt.s32 _p271,_r680,0;@_p271 bra _L146;cvt.u32.u64 _r76,_d482;
+and.b32 _r681,_r1846,_r82;setp.ne.b32 _p272,_r681,0;selp.b32 _r682,-1,0,_p272;xor.b32 _r683,_r76,_r682;and.b32 _r684,_r1846,31;shr.u32 _r685,_r683,_r684;not.b32 _r87,_r685;setp.eq.b32 _p273,_r87,0;
+mov.b32 _r1848,32;@_p273 bra _L147;add.s32 _r686,_r87,-1;not.b32 _r687,_r87;and.b32 _r688,_r687,_r686;popc.b32 _r1848,_r688;_L147: add.s32 _r1846,_r1848,_r1846;_L146: sub.s32 _r689,_r1846,_r81;
+add.s32 _r690,_r689,-128;setp.lt.s32 _p274,_r690,0;@_p274 bra _L148;cvt.u32.u64 _r77,_d484;and.b32 _r691,_r1846,_r82;setp.ne.b32 _p275,_r691,0;selp.b32 _r692,-1,0,_p275;xor.b32 _r693,_r77,_r692;
+and.b32 _r694,_r1846,31;shr.u32 _r695,_r693,_r694;not.b32 _r88,_r695;setp.eq.b32 _p276,_r88,0;mov.b32 _r1849,32;@_p276 bra _L149;add.s32 _r696,_r88,-1;not.b32 _r697,_r88;and.b32 _r698,_r697,_r696;
+popc.b32 _r1849,_r698;_L149: add.s32 _r1846,_r1849,_r1846;_L148: sub.s32 _r699,_r1846,_r81;add.s32 _r700,_r699,-160;setp.lt.s32 _p277,_r700,0;@_p277 bra _L150;cvt.u32.u64 _r78,_d486;
+and.b32 _r701,_r1846,_r82;setp.ne.b32 _p278,_r701,0;selp.b32 _r702,-1,0,_p278;xor.b32 _r703,_r78,_r702;and.b32 _r704,_r1846,31;shr.u32 _r705,_r703,_r704;not.b32 _r89,_r705;setp.eq.b32 _p279,_r89,0;
+mov.b32 _r1850,32;@_p279 bra _L151;add.s32 _r706,_r89,-1;not.b32 _r707,_r89;and.b32 _r708,_r707,_r706;popc.b32 _r1850,_r708;_L151: add.s32 _r1846,_r1850,_r1846;_L150: sub.s32 _r709,_r1846,_r81;
+add.s32 _r710,_r709,-192;setp.lt.s32 _p280,_r710,0;@_p280 bra _L152;cvt.u32.u64 _r79,_d488;and.b32 _r711,_r1846,_r82;setp.ne.b32 _p281,_r711,0;selp.b32 _r712,-1,0,_p281;xor.b32 _r713,_r79,_r712;
+and.b32 _r714,_r1846,31;shr.u32 _r715,_r713,_r714;not.b32 _r90,_r715;setp.eq.b32 _p282,_r90,0;mov.b32 _r1851,32;@_p282 bra _L153;add.s32 _r716,_r90,-1;not.b32 _r717,_r90;and.b32 _r718,_r717,_r716;
+popc.b32 _r1851,_r718;_L153: add.s32 _r1846,_r1851,_r1846;_L152: sub.s32 _r719,_r1846,_r81;add.s32 _r720,_r719,-224;setp.lt.s32 _p283,_r720,0;@_p283 bra _L154;cvt.u32.u64 _r80,_d490;
+and.b32 _r721,_r1846,_r82;setp.ne.b32 _p284,_r721,0;selp.b32 _r722,-1,0,_p284;xor.b32 _r723,_r80,_r722;and.b32 _r724,_r1846,31;shr.u32 _r725,_r723,_r724;not.b32 _r91,_r725;setp.eq.b32 _p285,_r91,0;
+mov.b32 _r1852,32;@_p285 bra _L155;add.s32 _r726,_r91,-1;not.b32 _r727,_r91;and.b32 _r728,_r727,_r726;popc.b32 _r1852,_r728;_L155: add.s32 _r1846,_r1852,_r1846;_L154: add.s32 _r729,_r81,256;
+setp.ne.b32 _p286,_r1846,_r729;sub.s32 _r1844,_r1846,_r72;setp.lt.s32 _p287,_r1844,0;and.pred _p288,_p286,_p287;@_p288 bra _L156;bra.uni _L140;_L156: and.b32 _r730,_r1846,31;or.b32 _r731,_r730,32;
+mov.b64 _d503,1;shl.b64 _d502,_d503,_r731;and.b32 _r732,_r1846,_r74;shr.u32 _r733,_r732,5;mul.wide.u32 _d504,_r733,8;add.s64 _d501,_d38,_d504;atom.relaxed.gpu.global.or.b64 _d500,[_d501],_d502;
+and.b32 _r734,_r1846,_r82;setp.ne.b32 _p289,_r734,0;cvt.u32.u64 _r735,_d500;selp.b32 _r736,-1,0,_p289;xor.b32 _r737,_r735,_r736;shr.u32 _r738,_r737,_r730;not.b32 _r84,_r738;setp.eq.b32 _p290,_r84,0;
+mov.b32 _r1843,32;@_p290 bra _L139;add.s32 _r739,_r84,-1;not.b32 _r740,_r84;and.b32 _r741,_r740,_r739;popc.b32 _r1843,_r741;bra.uni _L139;_L133: mov.b32 _r1841,0;bra.uni _L157;_L158:
 ld.relaxed.gpu.global.u64 _d466,[_d452];and.b64 _d467,_d466,1;setp.ne.b64 _p256,_d467,0;not.pred _p257,_p256;@_p257 bra _L132;_L157: .pragma "nounroll";mov.u64 _d41,%%globaltimer;
-sub.s64 _d42,_d41,_d1150;ld.b64 _d461,[_d452+192];ld.b64 _d462,[_d461];shr.u64 _d463,_d462,3;setp.le.u64 _p253,_d42,_d463;@_p253 bra _L159;add.s32 _r1861,_r1861,1;setp.eq.b32 _p254,_r1861,8;
-mov.b64 _d1150,_d41;@_p254 bra _L160;_L159: setp.gt.u64 _p255,_d42,32000;@_p255 bra _L161;bra.uni _L158;_L161: shr.u64 _d464,_d42,7;min.u64 _d465,_d464,4000;cvt.u32.u64 _r631,_d465;
-nanosleep.u32 _r631;bra.uni _L158;_L137: fence.acq_rel.sys;_L138: and.b32 _r751,_r1866,65535;prmt.b32 _r750,_r751,0,0x123U;st.relaxed.sys.global.u32 [_d39],_r750;setp.eq.b64 _p295,_d40,0;
+sub.s64 _d42,_d41,_d1150;ld.b64 _d461,[_d452+192];ld.b64 _d462,[_d461];shr.u64 _d463,_d462,3;setp.le.u64 _p253,_d42,_d463;@_p253 bra _L159;add.s32 _r1841,_r1841,1;setp.eq.b32 _p254,_r1841,8;
+mov.b64 _d1150,_d41;@_p254 bra _L160;_L159: setp.gt.u64 _p255,_d42,32000;@_p255 bra _L161;bra.uni _L158;_L161: shr.u64 _d464,_d42,7;min.u64 _d465,_d464,4000;cvt.u32.u64 _r623,_d465;
+nanosleep.u32 _r623;bra.uni _L158;_L137: fence.acq_rel.sys;_L138: and.b32 _r743,_r1846,65535;prmt.b32 _r742,_r743,0,0x123U;st.relaxed.sys.global.u32 [_d39],_r742;setp.eq.b64 _p295,_d40,0;
 @_p295 bra _L129;@_p294 bra _L127;fence.acq_rel.sys;bra.uni _L128;_L160: add.s64 _d468,_d452,384;ld.relaxed.gpu.global.u64 _d1151,[_d468];_L162: .pragma "nounroll";setp.gt.u64 _p258,_d1151,4294967295;
 @_p258 bra _L163;or.b64 _d469,_d1151,25769803776;atom.release.gpu.global.cas.b64 _d43,[_d468],_d1151,_d469;setp.ne.b64 _p259,_d43,_d1151;mov.b64 _d1151,_d43;@_p259 bra _L162;_L163: mov.b64 _d471,4;
-atom.relaxed.gpu.global.or.b64 _d470,[_d452],_d471;bra.uni _L130;_L113: st.shared.u32 [_r1829],_r1873;_L112: { .reg .pred vote,part; setp.ne.u32 vote,_r370,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r757,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r757,0,vote; }ld.shared.u32 _r758,[_r1829];mov.b32 _r93,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r93,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r759,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r759,0,vote; }bfe.u32 _r761,_r56,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r761,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r760,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r760,0,vote; }mov.b32 _r1874,_r93;_L164:
-.pragma "nounroll";mov.pred _p5,0;bra.uni _L165;_L166: setp.ne.b32 _p537,_r760,0;max.u32 _r93,_r1913,_r93;not.pred _p538,_p5;and.pred _p5,_p537,_p538;_L167: mov.pred _p6,_p5;mov.pred _p5,-1;
-@_p6 bra _L165;bra.uni _L168;_L165: .pragma "nounroll";and.b32 _r762,_r1874,31;shr.u32 _r763,_r758,_r762;and.b32 _r764,_r763,1;setp.ne.b32 _p297,_r764,0;not.pred _p298,_p297;@_p298 bra _L167;
-mul.wide.u32 _d514,_r1874,640;add.s64 _d1152,_d392,_d514;@_p5 bra _L169;bra.uni _L170;_L169: add.s64 _d516,_d1152,280;ld.relaxed.gpu.global.u64 _d515,[_d516];and.b64 _d1152,_d515,-2;_L170:
-mov.pred _p872,0;mov.b32 _r765,0;mov.b32 _r1892,_r765;bra.uni _L171;_L172: mov.pred _p872,-1;mov.b32 _r1913,0;@_p4 bra _L173;_L171: .pragma "nounroll";mov.b32 _r94,_r765;@_p844 bra _L174;
-ld.relaxed.gpu.global.u64 _d517,[_d1152];{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d517; }_L174: setp.ne.b32 _p299,_r1892,0;add.s64 _d1145,_d1152,528;add.s64 _d1146,_d1152,384;@_p299 bra _L175;
-bra.uni _L176;_L175: setp.eq.b32 _p397,_r1892,0;not.pred _p398,_p872;and.pred _p399,_p398,_p397;add.s64 _d1144,_d1152,512;@_p399 bra _L177;bra.uni _L178;_L177: ld.b32 _r936,[_d1152+248];
-setp.eq.b32 _p400,_r936,0;mov.pred _p872,0;mov.b32 _r1892,0;@_p400 bra _L178;mov.u64 _d598,%%globaltimer;ld.relaxed.gpu.global.u64 _d599,[_d1152];mov.u64 _d600,%%globaltimer;mov.b64 _d1159,0;
+atom.relaxed.gpu.global.or.b64 _d470,[_d452],_d471;bra.uni _L130;_L113: st.shared.u32 [_r1809],_r1853;_L112: { .reg .pred vote,part; setp.ne.u32 vote,_r366,0; setp.ne.u32 part,_r1810,0;
+@part barrier.red.popc.u32 _r749,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r749,0,vote; }ld.shared.u32 _r750,[_r1809];
+{ .reg .pred part; setp.ne.u32 part,_r1810,0; @part barrier.sync _r1811,_r1810; @!part barrier.sync 0; }bfe.u32 _r752,_r56,5,1;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r752,0; setp.ne.u32 part,_r1810,0;@part barrier.red.popc.u32 _r751,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r751,0,vote; }mov.b32 _r93,0;
+mov.b32 _r1854,_r93;_L164: .pragma "nounroll";mov.pred _p5,0;bra.uni _L165;_L166: setp.ne.b32 _p537,_r751,0;max.u32 _r93,_r1893,_r93;not.pred _p538,_p5;and.pred _p5,_p537,_p538;_L167: mov.pred _p6,_p5;
+mov.pred _p5,-1;@_p6 bra _L165;bra.uni _L168;_L165: .pragma "nounroll";and.b32 _r753,_r1854,31;shr.u32 _r754,_r750,_r753;and.b32 _r755,_r754,1;setp.ne.b32 _p297,_r755,0;not.pred _p298,_p297;
+@_p298 bra _L167;mul.wide.u32 _d514,_r1854,640;add.s64 _d1152,_d392,_d514;@_p5 bra _L169;bra.uni _L170;_L169: add.s64 _d516,_d1152,280;ld.relaxed.gpu.global.u64 _d515,[_d516];and.b64 _d1152,_d515,-2;
+_L170: mov.pred _p872,0;mov.b32 _r756,0;mov.b32 _r1872,_r756;bra.uni _L171;_L172: mov.pred _p872,-1;mov.b32 _r1893,0;@_p4 bra _L173;_L171: .pragma "nounroll";mov.b32 _r94,_r756;@_p844 bra _L174;
+ld.relaxed.gpu.global.u64 _d517,[_d1152];{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d517; }_L174: setp.ne.b32 _p299,_r1872,0;add.s64 _d1145,_d1152,528;add.s64 _d1146,_d1152,384;@_p299 bra _L175;
+bra.uni _L176;_L175: setp.eq.b32 _p397,_r1872,0;not.pred _p398,_p872;and.pred _p399,_p398,_p397;add.s64 _d1144,_d1152,512;@_p399 bra _L177;bra.uni _L178;_L177: ld.b32 _r925,[_d1152+248];
+setp.eq.b32 _p400,_r925,0;mov.pred _p872,0;mov.b32 _r1872,0;@_p400 bra _L178;mov.u64 _d598,%%globaltimer;ld.relaxed.gpu.global.u64 _d599,[_d1152];mov.u64 _d600,%%globaltimer;mov.b64 _d1159,0;
 mov.pred _p873,0;add.s64 _d1143,_d1152,544;@_p844 bra _L179;max.u64 _d601,_d16,_d598;sub.s64 _d58,_d601,_d598;{ .reg .b32 tmp; mov.b64 {tmp,_r123},_d599; }ld.b64 _d59,[_d1152+192];mov.pred _p873,0;
-mov.pred _p874,_p873;_L180: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d602,[_d1144];add.s64 _d603,_d1152,548;ld.relaxed.gpu.global.u32 _r937,[_d603];setp.eq.b32 _p401,_r937,0;
-selp.b64 _d606,252,248,_p401;add.s64 _d607,_d1152,_d606;ld.b32 _r938,[_d607];ld.relaxed.gpu.global.u64 _d604,[_d1152];ld.acquire.gpu.global.u64 _d605,[_d1146];shr.u64 _d608,_d605,32;
-setp.ne.b64 _p402,_d608,0;@_p402 bra _L181;cvt.u64.u32 _d60,_r938;cvt.u32.u64 _r939,_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r940},_d602; }cvt.u32.u64 _r941,_d602;sub.s32 _r942,_r940,_r941;
-setp.lt.u32 _p403,_r942,_r939;sub.s32 _r943,_r940,_r123;{ .reg .b32 tmp; mov.b64 {tmp,_r126},_d604; }sub.s32 _r944,_r126,_r123;setp.gt.u32 _p404,_r943,_r944;or.pred _p405,_p403,_p404;@_p405 bra _L182;
-_L181: { .reg .b32 tmp; mov.b64 {tmp,_r125},_d605; }setp.gt.u64 _p496,_d605,111669149695;selp.b32 _r127,24,_r125,_p496;setp.eq.b32 _p497,_r127,0;@_p497 bra _L183;mov.b32 _r1910,7;
-setp.eq.b32 _p498,_r127,6;@_p498 bra _L184;setp.eq.b32 _p499,_r127,10;@_p499 bra _L184;mov.b32 _r1910,_r127;bra.uni _L184;_L183: mov.b32 _r1910,26;_L184: setp.eq.b32 _p500,_r1910,26;
-selp.b32 _r1911,0,_r1910,_p500;_L185: setp.eq.b32 _p501,_r1911,26;setp.ne.b32 _p502,_r1911,26;or.pred _p503,_p502,_p873;or.pred _p873,_p501,_p873;@_p503 bra _L186;mov.b32 _r1193,1;
-atom.relaxed.gpu.global.add.u32 _r1192,[_d1143],_r1193;mov.pred _p873,-1;_L186: @_p501 bra _L187;bra.uni _L188;_L187: mov.b64 _d1159,6;@_p874 bra _L179;mov.u64 _d747,%%globaltimer;
-sub.s64 _d82,_d747,_d600;min.u64 _d748,_d58,3000;setp.gt.u64 _p504,_d748,_d82;@_p504 bra _L189;shr.u64 _d749,_d747,17;cvt.u32.u64 _r1194,_d749;or.b32 _r1198,_r1194,1;add.s64 _d750,_d59,32;
-ld.relaxed.gpu.global.u32 _r1197,[_d750];sub.s32 _r1195,_r1197,_r1198;setp.lt.u32 _p505,_r1195,3;@_p505 bra _L189;setp.ne.b32 _p506,_r1197,0;@_p506 bra _L190;bra.uni _L191;_L190:
-atom.relaxed.gpu.global.cas.b32 _r1196,[_d750],_r1197,_r1198;setp.eq.b32 _p507,_r1196,_r1197;@_p507 bra _L191;bra.uni _L189;_L191: ld.b64 _d83,[_d59+24];setp.eq.b64 _p508,_d83,0;mov.pred _p875,0;
-@_p508 bra _L192;ld.relaxed.sys.global.u32 _r1199,[_d83];setp.ne.b32 _p875,_r1199,0;_L192: setp.eq.b32 _p509,_r1197,0;xor.pred _p510,_p509,_p875;not.pred _p511,_p510;@_p511 bra _L193;
-selp.b32 _r1200,0,_r1198,_p875;st.relaxed.gpu.global.u32 [_d750],_r1200;_L193: mov.b64 _d1159,10;@_p875 bra _L179;_L189: setp.ge.u64 _p874,_d82,_d58;setp.lt.u64 _p512,_d82,32001;@_p512 bra _L180;
-shr.u64 _d751,_d82,7;min.u64 _d752,_d751,4000;cvt.u32.u64 _r1201,_d752;nanosleep.u32 _r1201;bra.uni _L180;_L182: add.s32 _r128,_r939,_r126;cvt.u32.u64 _r945,_d605;add.s64 _d62,_d1152,160;
-ld.b32 _r946,[_d1152+160];sub.s32 _r947,_r945,_r128;add.s32 _r129,_r947,_r946;setp.gt.s32 _p406,_r129,-1;@_p406 bra _L194;bra.uni _L195;_L194: mul.lo.s64 _d66,_d60,4294967304;add.s64 _d619,_d66,_d604;
-atom.relaxed.gpu.global.cas.b64 _d618,[_d1152],_d604,_d619;setp.ne.b64 _p420,_d618,_d604;mov.b32 _r1911,26;@_p420 bra _L185;neg.s32 _r124,_r938;shr.u64 _d61,_d604,32;cvt.u64.u32 _d621,_r128;
+mov.pred _p874,_p873;_L180: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d602,[_d1144];add.s64 _d603,_d1152,548;ld.relaxed.gpu.global.u32 _r926,[_d603];setp.eq.b32 _p401,_r926,0;
+selp.b64 _d606,252,248,_p401;add.s64 _d607,_d1152,_d606;ld.b32 _r927,[_d607];ld.relaxed.gpu.global.u64 _d604,[_d1152];ld.acquire.gpu.global.u64 _d605,[_d1146];shr.u64 _d608,_d605,32;
+setp.ne.b64 _p402,_d608,0;@_p402 bra _L181;cvt.u64.u32 _d60,_r927;cvt.u32.u64 _r928,_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r929},_d602; }cvt.u32.u64 _r930,_d602;sub.s32 _r931,_r929,_r930;
+setp.lt.u32 _p403,_r931,_r928;sub.s32 _r932,_r929,_r123;{ .reg .b32 tmp; mov.b64 {tmp,_r126},_d604; }sub.s32 _r933,_r126,_r123;setp.gt.u32 _p404,_r932,_r933;or.pred _p405,_p403,_p404;@_p405 bra _L182;
+_L181: { .reg .b32 tmp; mov.b64 {tmp,_r125},_d605; }setp.gt.u64 _p496,_d605,111669149695;selp.b32 _r127,24,_r125,_p496;setp.eq.b32 _p497,_r127,0;@_p497 bra _L183;mov.b32 _r1890,7;
+setp.eq.b32 _p498,_r127,6;@_p498 bra _L184;setp.eq.b32 _p499,_r127,10;@_p499 bra _L184;mov.b32 _r1890,_r127;bra.uni _L184;_L183: mov.b32 _r1890,26;_L184: setp.eq.b32 _p500,_r1890,26;
+selp.b32 _r1891,0,_r1890,_p500;_L185: setp.eq.b32 _p501,_r1891,26;setp.ne.b32 _p502,_r1891,26;or.pred _p503,_p502,_p873;or.pred _p873,_p501,_p873;@_p503 bra _L186;mov.b32 _r1182,1;
+atom.relaxed.gpu.global.add.u32 _r1181,[_d1143],_r1182;mov.pred _p873,-1;_L186: @_p501 bra _L187;bra.uni _L188;_L187: mov.b64 _d1159,6;@_p874 bra _L179;mov.u64 _d747,%%globaltimer;
+sub.s64 _d82,_d747,_d600;min.u64 _d748,_d58,3000;setp.gt.u64 _p504,_d748,_d82;@_p504 bra _L189;shr.u64 _d749,_d747,17;cvt.u32.u64 _r1183,_d749;or.b32 _r1187,_r1183,1;add.s64 _d750,_d59,32;
+ld.relaxed.gpu.global.u32 _r1186,[_d750];sub.s32 _r1184,_r1186,_r1187;setp.lt.u32 _p505,_r1184,3;@_p505 bra _L189;setp.ne.b32 _p506,_r1186,0;@_p506 bra _L190;bra.uni _L191;_L190:
+atom.relaxed.gpu.global.cas.b32 _r1185,[_d750],_r1186,_r1187;setp.eq.b32 _p507,_r1185,_r1186;@_p507 bra _L191;bra.uni _L189;_L191: ld.b64 _d83,[_d59+24];setp.eq.b64 _p508,_d83,0;mov.pred _p875,0;
+@_p508 bra _L192;ld.relaxed.sys.global.u32 _r1188,[_d83];setp.ne.b32 _p875,_r1188,0;_L192: setp.eq.b32 _p509,_r1186,0;xor.pred _p510,_p509,_p875;not.pred _p511,_p510;@_p511 bra _L193;
+selp.b32 _r1189,0,_r1187,_p875;st.relaxed.gpu.global.u32 [_d750],_r1189;_L193: mov.b64 _d1159,10;@_p875 bra _L179;_L189: setp.ge.u64 _p874,_d82,_d58;setp.lt.u64 _p512,_d82,32001;@_p512 bra _L180;
+shr.u64 _d751,_d82,7;min.u64 _d752,_d751,4000;cvt.u32.u64 _r1190,_d752;nanosleep.u32 _r1190;bra.uni _L180;_L182: add.s32 _r128,_r928,_r126;cvt.u32.u64 _r934,_d605;add.s64 _d62,_d1152,160;
+ld.b32 _r935,[_d1152+160];sub.s32 _r936,_r934,_r128;add.s32 _r129,_r936,_r935;setp.gt.s32 _p406,_r129,-1;@_p406 bra _L194;bra.uni _L195;_L194: mul.lo.s64 _d66,_d60,4294967304;add.s64 _d619,_d66,_d604;
+atom.relaxed.gpu.global.cas.b64 _d618,[_d1152],_d604,_d619;setp.ne.b64 _p420,_d618,_d604;mov.b32 _r1891,26;@_p420 bra _L185;neg.s32 _r124,_r927;shr.u64 _d61,_d604,32;cvt.u64.u32 _d621,_r128;
 shl.b64 _d622,_d621,32;or.b64 _d620,_d622,_d61;st.relaxed.gpu.global.u64 [_d1144],_d620;ld.v2.b64 {_d67,_d68},[_d1152+128];ld.v2.b64 {_d69,_d70},[_d1152+144];
-ld.v4.b32 {_r132,_r133,_r134,_r959},[_d62];setp.eq.b32 _p421,_r939,0;add.s32 _r1821,_r132,-1;@_p421 bra _L196;setp.eq.b32 _p422,_r939,1;and.b32 _r970,_r1821,_r126;mul.wide.u32 _d626,_r970,64;
-add.s64 _d623,_d67,_d626;ld.b32 _r971,[_d1152+248];sub.s32 _r972,_r971,_r939;ld.b64 _d627,[_d1152+240];mul.wide.u32 _d628,_r972,32;add.s64 _d629,_d627,_d628;ld.b64 _d630,[_d629];
-ld.b64 _d631,[_d629+8];ld.v2.b32 {_r973,_r974},[_d629+16];ld.b32 _r975,[_d629+24];setp.eq.b32 _p423,_r975,0;selp.b32 _r961,1744830464,1610612736,_p422;cvt.u32.u64 _r976,_d631;
-{ .reg .b32 tmp; mov.b64 {tmp,_r977},_d631; }prmt.b32 _r967,_r974,0,0x123U;prmt.b32 _r968,_r977,0,0x123U;prmt.b32 _r969,_r976,0,0x123U;shl.b32 _r135,_r126,8;and.b32 _r978,_r135,16776960;
-selp.b32 _r979,16,8,_p423;or.b32 _r980,_r979,_r978;cvt.u32.u64 _r981,_d630;{ .reg .b32 tmp; mov.b64 {tmp,_r982},_d630; }shl.b32 _r983,_r133,8;or.b32 _r984,_r983,3;prmt.b32 _r960,_r980,0,0x123U;
-prmt.b32 _r1012,_r984,0,0x123U;mov.b32 _r962,0;st.global.v4.u32 [_d623],{_r960,_r1012,_r961,_r962};add.s64 _d624,_d623,16;prmt.b32 _r963,_r982,0,0x123U;prmt.b32 _r964,_r981,0,0x123U;
-prmt.b32 _r965,_r973,0,0x123U;st.global.v4.u32 [_d624],{_r963,_r964,_r965,_r962};add.s64 _d625,_d623,32;mov.b32 _r966,134217728;st.global.v4.u32 [_d625],{_r966,_r967,_r968,_r969};@_p422 bra _L196;
-mov.b32 _r1895,1;setp.eq.b32 _p424,_r939,2;@_p424 bra _L197;sub.s32 _r1894,1,_r939;add.s32 _r1893,_r135,256;mov.b32 _r1895,1;_L198: .pragma "nounroll";add.s32 _r995,_r126,_r1895;
-add.s32 _r1895,_r1895,1;add.s32 _r136,_r1894,1;setp.eq.b32 _p425,_r136,0;selp.b32 _r996,134217728,0,_p425;and.b32 _r997,_r995,_r1821;mul.wide.u32 _d635,_r997,64;add.s64 _d632,_d67,_d635;
-ld.b32 _r998,[_d1152+248];add.s32 _r999,_r1894,_r998;ld.b64 _d636,[_d1152+240];mul.wide.u32 _d637,_r999,32;add.s64 _d638,_d636,_d637;ld.b64 _d639,[_d638];ld.b64 _d640,[_d638+8];
-ld.v2.b32 {_r1000,_r1001},[_d638+16];ld.b32 _r1002,[_d638+24];setp.eq.b32 _p426,_r1002,0;selp.b32 _r1003,0,-2147483648,_p426;or.b32 _r986,_r1003,_r996;cvt.u32.u64 _r1004,_d640;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1005},_d640; }prmt.b32 _r992,_r1001,0,0x123U;prmt.b32 _r993,_r1005,0,0x123U;prmt.b32 _r994,_r1004,0,0x123U;and.b32 _r1006,_r1893,16776960;selp.b32 _r1007,16,8,_p426;
-or.b32 _r1008,_r1007,_r1006;cvt.u32.u64 _r1009,_d639;{ .reg .b32 tmp; mov.b64 {tmp,_r1010},_d639; }prmt.b32 _r985,_r1008,0,0x123U;mov.b32 _r987,0;st.global.v4.u32 [_d632],{_r985,_r1012,_r986,_r987};
-add.s64 _d633,_d632,16;prmt.b32 _r988,_r1010,0,0x123U;prmt.b32 _r989,_r1009,0,0x123U;prmt.b32 _r990,_r1000,0,0x123U;st.global.v4.u32 [_d633],{_r988,_r989,_r990,_r987};add.s64 _d634,_d632,32;
-mov.b32 _r991,134217728;st.global.v4.u32 [_d634],{_r991,_r992,_r993,_r994};add.s32 _r1893,_r1893,256;setp.ne.b32 _p427,_r136,-1;mov.b32 _r1894,_r136;@_p427 bra _L198;_L197: add.s32 _r1022,_r1895,_r126;
-add.s32 _r1023,_r1895,1;setp.eq.b32 _p428,_r1023,_r939;selp.b32 _r1024,134217728,0,_p428;and.b32 _r1025,_r1022,_r1821;mul.wide.u32 _d644,_r1025,64;add.s64 _d641,_d67,_d644;sub.s32 _r1026,_r1895,_r939;
-ld.b32 _r1027,[_d1152+248];add.s32 _r1028,_r1026,_r1027;ld.b64 _d645,[_d1152+240];mul.wide.u32 _d646,_r1028,32;add.s64 _d647,_d645,_d646;ld.b64 _d648,[_d647];ld.b64 _d649,[_d647+8];
-ld.v2.b32 {_r1029,_r1030},[_d647+16];ld.b32 _r1031,[_d647+24];setp.eq.b32 _p429,_r1031,0;selp.b32 _r1032,0,-2147483648,_p429;or.b32 _r1013,_r1032,_r1024;cvt.u32.u64 _r1033,_d649;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1034},_d649; }prmt.b32 _r1019,_r1030,0,0x123U;prmt.b32 _r1020,_r1034,0,0x123U;prmt.b32 _r1021,_r1033,0,0x123U;shl.b32 _r1035,_r1022,8;and.b32 _r1036,_r1035,16776960;
-selp.b32 _r1037,16,8,_p429;or.b32 _r1038,_r1037,_r1036;cvt.u32.u64 _r1039,_d648;{ .reg .b32 tmp; mov.b64 {tmp,_r1040},_d648; }prmt.b32 _r1011,_r1038,0,0x123U;mov.b32 _r1014,0;
-st.global.v4.u32 [_d641],{_r1011,_r1012,_r1013,_r1014};add.s64 _d642,_d641,16;prmt.b32 _r1015,_r1040,0,0x123U;prmt.b32 _r1016,_r1039,0,0x123U;prmt.b32 _r1017,_r1029,0,0x123U;
-st.global.v4.u32 [_d642],{_r1015,_r1016,_r1017,_r1014};add.s64 _d643,_d641,32;mov.b32 _r1018,134217728;st.global.v4.u32 [_d643],{_r1018,_r1019,_r1020,_r1021};_L196: and.b64 _d71,_d604,4294967295;
-setp.eq.b64 _p430,_d71,0;and.b32 _r1822,_r134,1;and.b32 _r1823,_r124,31;cvt.u32.u64 _r1824,_d61;add.s32 _r1825,_r126,32;@_p430 bra _L199;setp.ne.b32 _p431,_r1822,0;not.pred _p432,_p431;
-@_p432 bra _L200;bra.uni _L201;_L200: fence.acq_rel.gpu;bra.uni _L202;_L195: ld.b32 _r948,[_d1152+168];and.b32 _r130,_r948,1;setp.eq.b32 _p407,_r130,0;add.s64 _d616,_d1152,536;@_p407 bra _L203;
-bra.uni _L204;_L203: ld.b64 _d63,[_d1152+176];add.s64 _d609,_d63,60;ld.acquire.sys.global.u32 _r952,[_d609];prmt.b32 _r131,_r952,0,0x123U;and.b32 _r953,_r131,240;setp.ne.b32 _p410,_r953,208;
-@_p410 bra _L205;add.s64 _d614,_d63,52;ld.relaxed.sys.global.u32 _r955,[_d614];ld.b64 _d64,[_d1152+264];setp.eq.b64 _p412,_d64,0;@_p412 bra _L206;ld.acquire.sys.global.u32 _r957,[_d64];
-setp.ne.b32 _p413,_r957,0;mov.b64 _d1160,34359738368;@_p413 bra _L207;_L206: shr.u32 _r956,_r955,24;cvt.u16.u32 _s2,_r956;add.s16 _s12,_s2,-18;setp.lt.u16 _p414,_s12,2;@_p414 bra _L208;
+ld.v4.b32 {_r132,_r133,_r134,_r948},[_d62];setp.eq.b32 _p421,_r928,0;add.s32 _r1801,_r132,-1;@_p421 bra _L196;setp.eq.b32 _p422,_r928,1;and.b32 _r959,_r1801,_r126;mul.wide.u32 _d626,_r959,64;
+add.s64 _d623,_d67,_d626;ld.b32 _r960,[_d1152+248];sub.s32 _r961,_r960,_r928;ld.b64 _d627,[_d1152+240];mul.wide.u32 _d628,_r961,32;add.s64 _d629,_d627,_d628;ld.b64 _d630,[_d629];
+ld.b64 _d631,[_d629+8];ld.v2.b32 {_r962,_r963},[_d629+16];ld.b32 _r964,[_d629+24];setp.eq.b32 _p423,_r964,0;selp.b32 _r950,1744830464,1610612736,_p422;cvt.u32.u64 _r965,_d631;
+{ .reg .b32 tmp; mov.b64 {tmp,_r966},_d631; }prmt.b32 _r956,_r963,0,0x123U;prmt.b32 _r957,_r966,0,0x123U;prmt.b32 _r958,_r965,0,0x123U;shl.b32 _r135,_r126,8;and.b32 _r967,_r135,16776960;
+selp.b32 _r968,16,8,_p423;or.b32 _r969,_r968,_r967;cvt.u32.u64 _r970,_d630;{ .reg .b32 tmp; mov.b64 {tmp,_r971},_d630; }shl.b32 _r972,_r133,8;or.b32 _r973,_r972,3;prmt.b32 _r949,_r969,0,0x123U;
+prmt.b32 _r1001,_r973,0,0x123U;mov.b32 _r951,0;st.global.v4.u32 [_d623],{_r949,_r1001,_r950,_r951};add.s64 _d624,_d623,16;prmt.b32 _r952,_r971,0,0x123U;prmt.b32 _r953,_r970,0,0x123U;
+prmt.b32 _r954,_r962,0,0x123U;st.global.v4.u32 [_d624],{_r952,_r953,_r954,_r951};add.s64 _d625,_d623,32;mov.b32 _r955,134217728;st.global.v4.u32 [_d625],{_r955,_r956,_r957,_r958};@_p422 bra _L196;
+mov.b32 _r1875,1;setp.eq.b32 _p424,_r928,2;@_p424 bra _L197;sub.s32 _r1874,1,_r928;add.s32 _r1873,_r135,256;mov.b32 _r1875,1;_L198: .pragma "nounroll";add.s32 _r984,_r126,_r1875;
+add.s32 _r1875,_r1875,1;add.s32 _r136,_r1874,1;setp.eq.b32 _p425,_r136,0;selp.b32 _r985,134217728,0,_p425;and.b32 _r986,_r984,_r1801;mul.wide.u32 _d635,_r986,64;add.s64 _d632,_d67,_d635;
+ld.b32 _r987,[_d1152+248];add.s32 _r988,_r1874,_r987;ld.b64 _d636,[_d1152+240];mul.wide.u32 _d637,_r988,32;add.s64 _d638,_d636,_d637;ld.b64 _d639,[_d638];ld.b64 _d640,[_d638+8];
+ld.v2.b32 {_r989,_r990},[_d638+16];ld.b32 _r991,[_d638+24];setp.eq.b32 _p426,_r991,0;selp.b32 _r992,0,-2147483648,_p426;or.b32 _r975,_r992,_r985;cvt.u32.u64 _r993,_d640;
+{ .reg .b32 tmp; mov.b64 {tmp,_r994},_d640; }prmt.b32 _r981,_r990,0,0x123U;prmt.b32 _r982,_r994,0,0x123U;prmt.b32 _r983,_r993,0,0x123U;and.b32 _r995,_r1873,16776960;selp.b32 _r996,16,8,_p426;
+or.b32 _r997,_r996,_r995;cvt.u32.u64 _r998,_d639;{ .reg .b32 tmp; mov.b64 {tmp,_r999},_d639; }prmt.b32 _r974,_r997,0,0x123U;mov.b32 _r976,0;st.global.v4.u32 [_d632],{_r974,_r1001,_r975,_r976};
+add.s64 _d633,_d632,16;prmt.b32 _r977,_r999,0,0x123U;prmt.b32 _r978,_r998,0,0x123U;prmt.b32 _r979,_r989,0,0x123U;st.global.v4.u32 [_d633],{_r977,_r978,_r979,_r976};add.s64 _d634,_d632,32;
+mov.b32 _r980,134217728;st.global.v4.u32 [_d634],{_r980,_r981,_r982,_r983};add.s32 _r1873,_r1873,256;setp.ne.b32 _p427,_r136,-1;mov.b32 _r1874,_r136;@_p427 bra _L198;_L197: add.s32 _r1011,_r1875,_r126;
+add.s32 _r1012,_r1875,1;setp.eq.b32 _p428,_r1012,_r928;selp.b32 _r1013,134217728,0,_p428;and.b32 _r1014,_r1011,_r1801;mul.wide.u32 _d644,_r1014,64;add.s64 _d641,_d67,_d644;sub.s32 _r1015,_r1875,_r928;
+ld.b32 _r1016,[_d1152+248];add.s32 _r1017,_r1015,_r1016;ld.b64 _d645,[_d1152+240];mul.wide.u32 _d646,_r1017,32;add.s64 _d647,_d645,_d646;ld.b64 _d648,[_d647];ld.b64 _d649,[_d647+8];
+ld.v2.b32 {_r1018,_r1019},[_d647+16];ld.b32 _r1020,[_d647+24];setp.eq.b32 _p429,_r1020,0;selp.b32 _r1021,0,-2147483648,_p429;or.b32 _r1002,_r1021,_r1013;cvt.u32.u64 _r1022,_d649;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1023},_d649; }prmt.b32 _r1008,_r1019,0,0x123U;prmt.b32 _r1009,_r1023,0,0x123U;prmt.b32 _r1010,_r1022,0,0x123U;shl.b32 _r1024,_r1011,8;and.b32 _r1025,_r1024,16776960;
+selp.b32 _r1026,16,8,_p429;or.b32 _r1027,_r1026,_r1025;cvt.u32.u64 _r1028,_d648;{ .reg .b32 tmp; mov.b64 {tmp,_r1029},_d648; }prmt.b32 _r1000,_r1027,0,0x123U;mov.b32 _r1003,0;
+st.global.v4.u32 [_d641],{_r1000,_r1001,_r1002,_r1003};add.s64 _d642,_d641,16;prmt.b32 _r1004,_r1029,0,0x123U;prmt.b32 _r1005,_r1028,0,0x123U;prmt.b32 _r1006,_r1018,0,0x123U;
+st.global.v4.u32 [_d642],{_r1004,_r1005,_r1006,_r1003};add.s64 _d643,_d641,32;mov.b32 _r1007,134217728;st.global.v4.u32 [_d643],{_r1007,_r1008,_r1009,_r1010};_L196: and.b64 _d71,_d604,4294967295;
+setp.eq.b64 _p430,_d71,0;and.b32 _r1802,_r134,1;and.b32 _r1803,_r124,31;cvt.u32.u64 _r1804,_d61;add.s32 _r1805,_r126,32;@_p430 bra _L199;setp.ne.b32 _p431,_r1802,0;not.pred _p432,_p431;
+@_p432 bra _L200;bra.uni _L201;_L200: fence.acq_rel.gpu;bra.uni _L202;_L195: ld.b32 _r937,[_d1152+168];and.b32 _r130,_r937,1;setp.eq.b32 _p407,_r130,0;add.s64 _d616,_d1152,536;@_p407 bra _L203;
+bra.uni _L204;_L203: ld.b64 _d63,[_d1152+176];add.s64 _d609,_d63,60;ld.acquire.sys.global.u32 _r941,[_d609];prmt.b32 _r131,_r941,0,0x123U;and.b32 _r942,_r131,240;setp.ne.b32 _p410,_r942,208;
+@_p410 bra _L205;add.s64 _d614,_d63,52;ld.relaxed.sys.global.u32 _r944,[_d614];ld.b64 _d64,[_d1152+264];setp.eq.b64 _p412,_d64,0;@_p412 bra _L206;ld.acquire.sys.global.u32 _r946,[_d64];
+setp.ne.b32 _p413,_r946,0;mov.b64 _d1160,34359738368;@_p413 bra _L207;_L206: shr.u32 _r945,_r944,24;cvt.u16.u32 _s2,_r945;add.s16 _s12,_s2,-18;setp.lt.u16 _p414,_s12,2;@_p414 bra _L208;
 mov.b64 _d1160,34359738368;setp.eq.b16 _p415,_s2,240;@_p415 bra _L207;setp.ne.b16 _p416,_s2,21;@_p416 bra _L209;bra.uni _L207;_L209: mov.b64 _d1160,30064771072;bra.uni _L207;_L204:
-ld.relaxed.gpu.global.u32 _r949,[_d616];setp.eq.b32 _p408,_r949,0;@_p408 bra _L210;bra.uni _L211;_L210: mov.b32 _r951,1;atom.relaxed.gpu.global.or.b32 _r950,[_d616],_r951;setp.eq.b32 _p409,_r950,0;
-@_p409 bra _L203;bra.uni _L211;_L199: and.b64 _d650,_d604,-4294967296;add.s64 _d72,_d650,_d66;or.b64 _d652,_d72,1;atom.relaxed.gpu.global.cas.b64 _d651,[_d1152],_d72,_d652;setp.eq.b32 _p433,_r1822,0;
-@_p433 bra _L212;bra.uni _L213;_L212: fence.acq_rel.gpu;bra.uni _L214;_L205: add.s32 _r954,_r131,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r954; }cvt.u16.u64 _s10,_d605;setp.eq.b16 _p411,_s9,_s10;
+ld.relaxed.gpu.global.u32 _r938,[_d616];setp.eq.b32 _p408,_r938,0;@_p408 bra _L210;bra.uni _L211;_L210: mov.b32 _r940,1;atom.relaxed.gpu.global.or.b32 _r939,[_d616],_r940;setp.eq.b32 _p409,_r939,0;
+@_p409 bra _L203;bra.uni _L211;_L199: and.b64 _d650,_d604,-4294967296;add.s64 _d72,_d650,_d66;or.b64 _d652,_d72,1;atom.relaxed.gpu.global.cas.b64 _d651,[_d1152],_d72,_d652;setp.eq.b32 _p433,_r1802,0;
+@_p433 bra _L212;bra.uni _L213;_L212: fence.acq_rel.gpu;bra.uni _L214;_L205: add.s32 _r943,_r131,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r943; }cvt.u16.u64 _s10,_d605;setp.eq.b16 _p411,_s9,_s10;
 @_p411 bra _L215;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d610,_s11;add.s64 _d611,_d605,_d610;and.b64 _d613,_d611,4294967295;atom.release.gpu.global.cas.b64 _d612,[_d1146],_d605,_d613;bra.uni _L215;_L201:
-fence.acq_rel.sys;bra.uni _L202;_L213: fence.acq_rel.sys;_L214: setp.ne.b64 _p434,_d651,_d72;@_p434 bra _L202;mov.b32 _r1177,-1;shr.u32 _r1178,_r1177,_r1823;cvt.u64.u32 _d731,_r1178;
-and.b32 _r1179,_r1824,31;shl.b64 _d732,_d731,_r1179;shr.u64 _d737,_d732,32;and.b32 _r1180,_r1821,_r126;shr.u32 _r1181,_r1180,5;mul.wide.u32 _d733,_r1181,8;add.s64 _d729,_d68,_d733;
-and.b64 _d730,_d732,4294967295;atom.relaxed.gpu.global.xor.b64 _d728,[_d729],_d730;setp.lt.u32 _p491,_r939,2;setp.eq.b64 _p492,_d737,0;or.pred _p493,_p491,_p492;@_p493 bra _L216;
-and.b32 _r1182,_r1821,_r1825;shr.u32 _r1183,_r1182,5;mul.wide.u32 _d734,_r1183,8;add.s64 _d736,_d68,_d734;atom.relaxed.gpu.global.xor.b64 _d735,[_d736],_d737;_L216:
-{ .reg .b32 tmp; mov.b64 {tmp,_r1185},_d72; }and.b32 _r1186,_r1185,65535;prmt.b32 _r1184,_r1186,0,0x123U;st.relaxed.sys.global.u32 [_d69],_r1184;setp.eq.b64 _p494,_d70,0;@_p494 bra _L217;
-@_p433 bra _L218;bra.uni _L219;_L218: fence.acq_rel.gpu;bra.uni _L220;_L202: mov.b32 _r1041,-1;shr.u32 _r1042,_r1041,_r1823;cvt.u64.u32 _d656,_r1042;and.b32 _r1043,_r1824,31;shl.b64 _d73,_d656,_r1043;
-shr.u64 _d74,_d73,32;and.b32 _r1044,_r1821,_r126;shr.u32 _r1045,_r1044,5;mul.wide.u32 _d657,_r1045,8;add.s64 _d654,_d68,_d657;and.b64 _d655,_d73,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d653,[_d654],_d655;setp.lt.u32 _p435,_r939,2;setp.eq.b64 _p436,_d74,0;or.pred _p437,_p435,_p436;and.b32 _r1046,_r1821,_r1825;shr.u32 _r1047,_r1046,5;
-mul.wide.u32 _d658,_r1047,8;add.s64 _d666,_d68,_d658;mov.b32 _r1896,0;@_p437 bra _L221;atom.relaxed.gpu.global.xor.b64 _d659,[_d666],_d74;{ .reg .b32 tmp; mov.b64 {tmp,_r1896},_d659; }_L221:
+fence.acq_rel.sys;bra.uni _L202;_L213: fence.acq_rel.sys;_L214: setp.ne.b64 _p434,_d651,_d72;@_p434 bra _L202;mov.b32 _r1166,-1;shr.u32 _r1167,_r1166,_r1803;cvt.u64.u32 _d731,_r1167;
+and.b32 _r1168,_r1804,31;shl.b64 _d732,_d731,_r1168;shr.u64 _d737,_d732,32;and.b32 _r1169,_r1801,_r126;shr.u32 _r1170,_r1169,5;mul.wide.u32 _d733,_r1170,8;add.s64 _d729,_d68,_d733;
+and.b64 _d730,_d732,4294967295;atom.relaxed.gpu.global.xor.b64 _d728,[_d729],_d730;setp.lt.u32 _p491,_r928,2;setp.eq.b64 _p492,_d737,0;or.pred _p493,_p491,_p492;@_p493 bra _L216;
+and.b32 _r1171,_r1801,_r1805;shr.u32 _r1172,_r1171,5;mul.wide.u32 _d734,_r1172,8;add.s64 _d736,_d68,_d734;atom.relaxed.gpu.global.xor.b64 _d735,[_d736],_d737;_L216:
+{ .reg .b32 tmp; mov.b64 {tmp,_r1174},_d72; }and.b32 _r1175,_r1174,65535;prmt.b32 _r1173,_r1175,0,0x123U;st.relaxed.sys.global.u32 [_d69],_r1173;setp.eq.b64 _p494,_d70,0;@_p494 bra _L217;
+@_p433 bra _L218;bra.uni _L219;_L218: fence.acq_rel.gpu;bra.uni _L220;_L202: mov.b32 _r1030,-1;shr.u32 _r1031,_r1030,_r1803;cvt.u64.u32 _d656,_r1031;and.b32 _r1032,_r1804,31;shl.b64 _d73,_d656,_r1032;
+shr.u64 _d74,_d73,32;and.b32 _r1033,_r1801,_r126;shr.u32 _r1034,_r1033,5;mul.wide.u32 _d657,_r1034,8;add.s64 _d654,_d68,_d657;and.b64 _d655,_d73,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d653,[_d654],_d655;setp.lt.u32 _p435,_r928,2;setp.eq.b64 _p436,_d74,0;or.pred _p437,_p435,_p436;and.b32 _r1035,_r1801,_r1805;shr.u32 _r1036,_r1035,5;
+mul.wide.u32 _d658,_r1036,8;add.s64 _d666,_d68,_d658;mov.b32 _r1876,0;@_p437 bra _L221;atom.relaxed.gpu.global.xor.b64 _d659,[_d666],_d74;{ .reg .b32 tmp; mov.b64 {tmp,_r1876},_d659; }_L221:
 shr.u64 _d660,_d653,32;and.b64 _d661,_d660,_d73;setp.ne.b64 _p438,_d661,0;@_p438 bra _L222;bra.uni _L223;_L222: shl.b64 _d662,_d661,32;not.b64 _d664,_d662;
-atom.relaxed.gpu.global.and.b64 _d663,[_d654],_d664;_L223: cvt.u32.u64 _r1048,_d74;and.b32 _r137,_r1896,_r1048;setp.eq.b32 _p439,_r137,0;@_p439 bra _L224;cvt.u64.u32 _d668,_r137;
+atom.relaxed.gpu.global.and.b64 _d663,[_d654],_d664;_L223: cvt.u32.u64 _r1037,_d74;and.b32 _r137,_r1876,_r1037;setp.eq.b32 _p439,_r137,0;@_p439 bra _L224;cvt.u64.u32 _d668,_r137;
 shl.b64 _d669,_d668,32;not.b64 _d667,_d669;atom.relaxed.gpu.global.and.b64 _d665,[_d666],_d667;bra.uni _L224;_L208: mov.b64 _d1160,38654705664;_L207: ld.relaxed.gpu.global.u64 _d1161,[_d1146];_L225:
 .pragma "nounroll";setp.gt.u64 _p417,_d1161,4294967295;@_p417 bra _L215;or.b64 _d615,_d1161,_d1160;atom.release.gpu.global.cas.b64 _d65,[_d1146],_d1161,_d615;setp.eq.b64 _p418,_d65,_d1161;
-mov.b64 _d1161,_d65;@_p418 bra _L215;bra.uni _L225;_L215: @_p407 bra _L211;mov.b32 _r958,0;st.relaxed.gpu.global.u32 [_d616],_r958;_L211: and.b64 _d617,_d604,4294967288;setp.eq.b64 _p419,_d617,0;
-mov.b32 _r1909,26;@_p419 bra _L226;_L224: ld.b64 _d75,[_d1152+136];ld.v2.b64 {_d76,_d77},[_d1152+144];ld.v4.b32 {_r138,_r139,_r140,_r1049},[_d62];mov.b64 _d671,2;
-atom.release.gpu.global.or.b64 _d670,[_d1152],_d671;and.b64 _d672,_d670,2;setp.ne.b64 _p440,_d672,0;mov.b32 _r1909,26;@_p440 bra _L226;and.b64 _d673,_d670,1;setp.ne.b64 _p441,_d673,0;
+mov.b64 _d1161,_d65;@_p418 bra _L215;bra.uni _L225;_L215: @_p407 bra _L211;mov.b32 _r947,0;st.relaxed.gpu.global.u32 [_d616],_r947;_L211: and.b64 _d617,_d604,4294967288;setp.eq.b64 _p419,_d617,0;
+mov.b32 _r1889,26;@_p419 bra _L226;_L224: ld.b64 _d75,[_d1152+136];ld.v2.b64 {_d76,_d77},[_d1152+144];ld.v4.b32 {_r138,_r139,_r140,_r1038},[_d62];mov.b64 _d671,2;
+atom.release.gpu.global.or.b64 _d670,[_d1152],_d671;and.b64 _d672,_d670,2;setp.ne.b64 _p440,_d672,0;mov.b32 _r1889,26;@_p440 bra _L226;and.b64 _d673,_d670,1;setp.ne.b64 _p441,_d673,0;
 not.pred _p442,_p441;@_p442 bra _L227;mov.u64 _d1162,%%globaltimer;ld.relaxed.gpu.global.u64 _d674,[_d1152];and.b64 _d675,_d674,1;setp.ne.b64 _p443,_d675,0;not.pred _p444,_p443;@_p444 bra _L227;
-bra.uni _L228;_L227: mov.b64 _d687,3;atom.acquire.gpu.global.xor.b64 _d686,[_d1152],_d687;{ .reg .b32 tmp; mov.b64 {tmp,_r141},_d686; }cvt.u32.u64 _r1052,_d686;shr.u32 _r1053,_r1052,3;
-sub.s32 _r142,_r141,_r1053;shr.u64 _d688,_d686,2;and.b64 _d689,_d688,1;setp.ne.b64 _p455,_d689,0;setp.eq.b32 _p456,_r1053,0;or.pred _p457,_p455,_p456;mov.b32 _r1902,_r142;@_p457 bra _L229;
-bra.uni _L230;_L229: setp.eq.b32 _p488,_r1902,_r142;@_p488 bra _L231;and.b32 _r162,_r140,1;setp.eq.b32 _p489,_r162,0;@_p489 bra _L232;bra.uni _L233;_L232: fence.acq_rel.gpu;bra.uni _L234;_L235:
-setp.lt.s32 _p487,_r1900,0;@_p487 bra _L230;bra.uni _L229;_L230: .pragma "nounroll";add.s32 _r144,_r138,-1;and.b32 _r1054,_r1902,_r144;shr.u32 _r1055,_r1054,5;mul.wide.u32 _d706,_r1055,8;
-add.s64 _d691,_d75,_d706;ld.relaxed.gpu.global.u64 _d690,[_d691];add.s32 _r1056,_r1902,32;and.b32 _r1057,_r1056,_r144;shr.u32 _r1058,_r1057,5;mul.wide.u32 _d707,_r1058,8;add.s64 _d693,_d75,_d707;
-ld.relaxed.gpu.global.u64 _d692,[_d693];add.s32 _r1059,_r1902,64;and.b32 _r1060,_r1059,_r144;shr.u32 _r1061,_r1060,5;mul.wide.u32 _d708,_r1061,8;add.s64 _d695,_d75,_d708;
-ld.relaxed.gpu.global.u64 _d694,[_d695];add.s32 _r1062,_r1902,96;and.b32 _r1063,_r1062,_r144;shr.u32 _r1064,_r1063,5;mul.wide.u32 _d709,_r1064,8;add.s64 _d697,_d75,_d709;
-ld.relaxed.gpu.global.u64 _d696,[_d697];add.s32 _r1065,_r1902,128;and.b32 _r1066,_r1065,_r144;shr.u32 _r1067,_r1066,5;mul.wide.u32 _d710,_r1067,8;add.s64 _d699,_d75,_d710;
-ld.relaxed.gpu.global.u64 _d698,[_d699];add.s32 _r1068,_r1902,160;and.b32 _r1069,_r1068,_r144;shr.u32 _r1070,_r1069,5;mul.wide.u32 _d711,_r1070,8;add.s64 _d701,_d75,_d711;
-ld.relaxed.gpu.global.u64 _d700,[_d701];add.s32 _r1071,_r1902,192;and.b32 _r1072,_r1071,_r144;shr.u32 _r1073,_r1072,5;mul.wide.u32 _d712,_r1073,8;add.s64 _d703,_d75,_d712;
-ld.relaxed.gpu.global.u64 _d702,[_d703];add.s32 _r1074,_r1902,224;and.b32 _r1075,_r1074,_r144;shr.u32 _r1076,_r1075,5;mul.wide.u32 _d713,_r1076,8;add.s64 _d705,_d75,_d713;
-ld.relaxed.gpu.global.u64 _d704,[_d705];cvt.u32.u64 _r1077,_d690;max.u32 _r152,_r138,32;and.b32 _r1078,_r1902,_r152;setp.ne.b32 _p458,_r1078,0;selp.b32 _r1079,-1,0,_p458;xor.b32 _r1080,_r1077,_r1079;
-and.b32 _r1081,_r1902,31;shr.u32 _r1082,_r1080,_r1081;not.b32 _r153,_r1082;setp.eq.b32 _p459,_r153,0;mov.b32 _r1898,32;@_p459 bra _L236;add.s32 _r1083,_r153,-1;not.b32 _r1084,_r153;
-and.b32 _r1085,_r1084,_r1083;popc.b32 _r1898,_r1085;_L236: and.b32 _r151,_r1902,-32;add.s32 _r1902,_r1898,_r1902;sub.s32 _r1086,_r1902,_r151;add.s32 _r1087,_r1086,-32;setp.lt.s32 _p460,_r1087,0;
-@_p460 bra _L237;cvt.u32.u64 _r1088,_d692;and.b32 _r1089,_r1902,_r152;setp.ne.b32 _p461,_r1089,0;selp.b32 _r1090,-1,0,_p461;xor.b32 _r1091,_r1088,_r1090;and.b32 _r1092,_r1902,31;
-shr.u32 _r1093,_r1091,_r1092;not.b32 _r155,_r1093;setp.eq.b32 _p462,_r155,0;mov.b32 _r1901,32;@_p462 bra _L238;add.s32 _r1094,_r155,-1;not.b32 _r1095,_r155;and.b32 _r1096,_r1095,_r1094;
-popc.b32 _r1901,_r1096;_L238: add.s32 _r1902,_r1901,_r1902;_L237: sub.s32 _r1097,_r1902,_r151;add.s32 _r1098,_r1097,-64;setp.lt.s32 _p463,_r1098,0;@_p463 bra _L239;cvt.u32.u64 _r145,_d694;
-and.b32 _r1099,_r1902,_r152;setp.ne.b32 _p464,_r1099,0;selp.b32 _r1100,-1,0,_p464;xor.b32 _r1101,_r145,_r1100;and.b32 _r1102,_r1902,31;shr.u32 _r1103,_r1101,_r1102;not.b32 _r156,_r1103;
-setp.eq.b32 _p465,_r156,0;mov.b32 _r1903,32;@_p465 bra _L240;add.s32 _r1104,_r156,-1;not.b32 _r1105,_r156;and.b32 _r1106,_r1105,_r1104;popc.b32 _r1903,_r1106;_L240: add.s32 _r1902,_r1903,_r1902;_L239:
-sub.s32 _r1107,_r1902,_r151;add.s32 _r1108,_r1107,-96;setp.lt.s32 _p466,_r1108,0;@_p466 bra _L241;cvt.u32.u64 _r146,_d696;and.b32 _r1109,_r1902,_r152;setp.ne.b32 _p467,_r1109,0;
-selp.b32 _r1110,-1,0,_p467;xor.b32 _r1111,_r146,_r1110;and.b32 _r1112,_r1902,31;shr.u32 _r1113,_r1111,_r1112;not.b32 _r157,_r1113;setp.eq.b32 _p468,_r157,0;mov.b32 _r1904,32;@_p468 bra _L242;
-add.s32 _r1114,_r157,-1;not.b32 _r1115,_r157;and.b32 _r1116,_r1115,_r1114;popc.b32 _r1904,_r1116;_L242: add.s32 _r1902,_r1904,_r1902;_L241: sub.s32 _r1117,_r1902,_r151;add.s32 _r1118,_r1117,-128;
-setp.lt.s32 _p469,_r1118,0;@_p469 bra _L243;cvt.u32.u64 _r147,_d698;and.b32 _r1119,_r1902,_r152;setp.ne.b32 _p470,_r1119,0;selp.b32 _r1120,-1,0,_p470;xor.b32 _r1121,_r147,_r1120;
-and.b32 _r1122,_r1902,31;shr.u32 _r1123,_r1121,_r1122;not.b32 _r158,_r1123;setp.eq.b32 _p471,_r158,0;mov.b32 _r1905,32;@_p471 bra _L244;add.s32 _r1124,_r158,-1;not.b32 _r1125,_r158;
-and.b32 _r1126,_r1125,_r1124;popc.b32 _r1905,_r1126;_L244: add.s32 _r1902,_r1905,_r1902;_L243: sub.s32 _r1127,_r1902,_r151;add.s32 _r1128,_r1127,-160;setp.lt.s32 _p472,_r1128,0;@_p472 bra _L245;
-cvt.u32.u64 _r148,_d700;and.b32 _r1129,_r1902,_r152;setp.ne.b32 _p473,_r1129,0;selp.b32 _r1130,-1,0,_p473;xor.b32 _r1131,_r148,_r1130;and.b32 _r1132,_r1902,31;shr.u32 _r1133,_r1131,_r1132;
-not.b32 _r159,_r1133;setp.eq.b32 _p474,_r159,0;mov.b32 _r1906,32;@_p474 bra _L246;add.s32 _r1134,_r159,-1;not.b32 _r1135,_r159;and.b32 _r1136,_r1135,_r1134;popc.b32 _r1906,_r1136;_L246:
-add.s32 _r1902,_r1906,_r1902;_L245: sub.s32 _r1137,_r1902,_r151;add.s32 _r1138,_r1137,-192;setp.lt.s32 _p475,_r1138,0;@_p475 bra _L247;cvt.u32.u64 _r149,_d702;and.b32 _r1139,_r1902,_r152;
-setp.ne.b32 _p476,_r1139,0;selp.b32 _r1140,-1,0,_p476;xor.b32 _r1141,_r149,_r1140;and.b32 _r1142,_r1902,31;shr.u32 _r1143,_r1141,_r1142;not.b32 _r160,_r1143;setp.eq.b32 _p477,_r160,0;
-mov.b32 _r1907,32;@_p477 bra _L248;add.s32 _r1144,_r160,-1;not.b32 _r1145,_r160;and.b32 _r1146,_r1145,_r1144;popc.b32 _r1907,_r1146;_L248: add.s32 _r1902,_r1907,_r1902;_L247:
-sub.s32 _r1147,_r1902,_r151;add.s32 _r1148,_r1147,-224;setp.lt.s32 _p478,_r1148,0;@_p478 bra _L249;cvt.u32.u64 _r150,_d704;and.b32 _r1149,_r1902,_r152;setp.ne.b32 _p479,_r1149,0;
-selp.b32 _r1150,-1,0,_p479;xor.b32 _r1151,_r150,_r1150;and.b32 _r1152,_r1902,31;shr.u32 _r1153,_r1151,_r1152;not.b32 _r161,_r1153;setp.eq.b32 _p480,_r161,0;mov.b32 _r1908,32;@_p480 bra _L250;
-add.s32 _r1154,_r161,-1;not.b32 _r1155,_r161;and.b32 _r1156,_r1155,_r1154;popc.b32 _r1908,_r1156;_L250: add.s32 _r1902,_r1908,_r1902;_L249: add.s32 _r1157,_r151,256;setp.ne.b32 _p481,_r1902,_r1157;
-sub.s32 _r1900,_r1902,_r141;setp.lt.s32 _p482,_r1900,0;and.pred _p483,_p481,_p482;@_p483 bra _L251;bra.uni _L235;_L251: and.b32 _r1158,_r1902,31;or.b32 _r1159,_r1158,32;mov.b64 _d717,1;
-shl.b64 _d716,_d717,_r1159;and.b32 _r1160,_r1902,_r144;shr.u32 _r1161,_r1160,5;mul.wide.u32 _d718,_r1161,8;add.s64 _d715,_d75,_d718;atom.relaxed.gpu.global.or.b64 _d714,[_d715],_d716;
-and.b32 _r1162,_r1902,_r152;setp.ne.b32 _p484,_r1162,0;cvt.u32.u64 _r1163,_d714;selp.b32 _r1164,-1,0,_p484;xor.b32 _r1165,_r1163,_r1164;shr.u32 _r1166,_r1165,_r1158;not.b32 _r154,_r1166;
-setp.eq.b32 _p485,_r154,0;mov.b32 _r1899,32;@_p485 bra _L252;add.s32 _r1167,_r154,-1;not.b32 _r1168,_r154;and.b32 _r1169,_r1168,_r1167;popc.b32 _r1899,_r1169;_L252: setp.eq.b32 _p486,_r1899,0;
-@_p486 bra _L229;add.s32 _r1902,_r1899,_r1902;sub.s32 _r1900,_r1902,_r141;bra.uni _L235;_L228: mov.b32 _r1897,0;bra.uni _L253;_L254: ld.relaxed.gpu.global.u64 _d681,[_d1152];and.b64 _d682,_d681,1;
+bra.uni _L228;_L227: mov.b64 _d687,3;atom.acquire.gpu.global.xor.b64 _d686,[_d1152],_d687;{ .reg .b32 tmp; mov.b64 {tmp,_r141},_d686; }cvt.u32.u64 _r1041,_d686;shr.u32 _r1042,_r1041,3;
+sub.s32 _r142,_r141,_r1042;shr.u64 _d688,_d686,2;and.b64 _d689,_d688,1;setp.ne.b64 _p455,_d689,0;setp.eq.b32 _p456,_r1042,0;or.pred _p457,_p455,_p456;mov.b32 _r1882,_r142;@_p457 bra _L229;
+bra.uni _L230;_L229: setp.eq.b32 _p488,_r1882,_r142;@_p488 bra _L231;and.b32 _r162,_r140,1;setp.eq.b32 _p489,_r162,0;@_p489 bra _L232;bra.uni _L233;_L232: fence.acq_rel.gpu;bra.uni _L234;_L235:
+setp.lt.s32 _p487,_r1880,0;@_p487 bra _L230;bra.uni _L229;_L230: .pragma "nounroll";add.s32 _r144,_r138,-1;and.b32 _r1043,_r1882,_r144;shr.u32 _r1044,_r1043,5;mul.wide.u32 _d706,_r1044,8;
+add.s64 _d691,_d75,_d706;ld.relaxed.gpu.global.u64 _d690,[_d691];add.s32 _r1045,_r1882,32;and.b32 _r1046,_r1045,_r144;shr.u32 _r1047,_r1046,5;mul.wide.u32 _d707,_r1047,8;add.s64 _d693,_d75,_d707;
+ld.relaxed.gpu.global.u64 _d692,[_d693];add.s32 _r1048,_r1882,64;and.b32 _r1049,_r1048,_r144;shr.u32 _r1050,_r1049,5;mul.wide.u32 _d708,_r1050,8;add.s64 _d695,_d75,_d708;
+ld.relaxed.gpu.global.u64 _d694,[_d695];add.s32 _r1051,_r1882,96;and.b32 _r1052,_r1051,_r144;shr.u32 _r1053,_r1052,5;mul.wide.u32 _d709,_r1053,8;add.s64 _d697,_d75,_d709;
+ld.relaxed.gpu.global.u64 _d696,[_d697];add.s32 _r1054,_r1882,128;and.b32 _r1055,_r1054,_r144;shr.u32 _r1056,_r1055,5;mul.wide.u32 _d710,_r1056,8;add.s64 _d699,_d75,_d710;
+ld.relaxed.gpu.global.u64 _d698,[_d699];add.s32 _r1057,_r1882,160;and.b32 _r1058,_r1057,_r144;shr.u32 _r1059,_r1058,5;mul.wide.u32 _d711,_r1059,8;add.s64 _d701,_d75,_d711;
+ld.relaxed.gpu.global.u64 _d700,[_d701];add.s32 _r1060,_r1882,192;and.b32 _r1061,_r1060,_r144;shr.u32 _r1062,_r1061,5;mul.wide.u32 _d712,_r1062,8;add.s64 _d703,_d75,_d712;
+ld.relaxed.gpu.global.u64 _d702,[_d703];add.s32 _r1063,_r1882,224;and.b32 _r1064,_r1063,_r144;shr.u32 _r1065,_r1064,5;mul.wide.u32 _d713,_r1065,8;add.s64 _d705,_d75,_d713;
+ld.relaxed.gpu.global.u64 _d704,[_d705];cvt.u32.u64 _r1066,_d690;max.u32 _r152,_r138,32;and.b32 _r1067,_r1882,_r152;setp.ne.b32 _p458,_r1067,0;selp.b32 _r1068,-1,0,_p458;xor.b32 _r1069,_r1066,_r1068;
+and.b32 _r1070,_r1882,31;shr.u32 _r1071,_r1069,_r1070;not.b32 _r153,_r1071;setp.eq.b32 _p459,_r153,0;mov.b32 _r1878,32;@_p459 bra _L236;add.s32 _r1072,_r153,-1;not.b32 _r1073,_r153;
+and.b32 _r1074,_r1073,_r1072;popc.b32 _r1878,_r1074;_L236: and.b32 _r151,_r1882,-32;add.s32 _r1882,_r1878,_r1882;sub.s32 _r1075,_r1882,_r151;add.s32 _r1076,_r1075,-32;setp.lt.s32 _p460,_r1076,0;
+@_p460 bra _L237;cvt.u32.u64 _r1077,_d692;and.b32 _r1078,_r1882,_r152;setp.ne.b32 _p461,_r1078,0;selp.b32 _r1079,-1,0,_p461;xor.b32 _r1080,_r1077,_r1079;and.b32 _r1081,_r1882,31;
+shr.u32 _r1082,_r1080,_r1081;not.b32 _r155,_r1082;setp.eq.b32 _p462,_r155,0;mov.b32 _r1881,32;@_p462 bra _L238;add.s32 _r1083,_r155,-1;not.b32 _r1084,_r155;and.b32 _r1085,_r1084,_r1083;
+popc.b32 _r1881,_r1085;_L238: add.s32 _r1882,_r1881,_r1882;_L237: sub.s32 _r1086,_r1882,_r151;add.s32 _r1087,_r1086,-64;setp.lt.s32 _p463,_r1087,0;@_p463 bra _L239;cvt.u32.u64 _r145,_d694;
+and.b32 _r1088,_r1882,_r152;setp.ne.b32 _p464,_r1088,0;selp.b32 _r1089,-1,0,_p464;xor.b32 _r1090,_r145,_r1089;and.b32 _r1091,_r1882,31;shr.u32 _r1092,_r1090,_r1091;not.b32 _r156,_r1092;
+setp.eq.b32 _p465,_r156,0;mov.b32 _r1883,32;@_p465 bra _L240;add.s32 _r1093,_r156,-1;not.b32 _r1094,_r156;and.b32 _r1095,_r1094,_r1093;popc.b32 _r1883,_r1095;_L240: add.s32 _r1882,_r1883,_r1882;_L239:
+sub.s32 _r1096,_r1882,_r151;add.s32 _r1097,_r1096,-96;setp.lt.s32 _p466,_r1097,0;@_p466 bra _L241;cvt.u32.u64 _r146,_d696;and.b32 _r1098,_r1882,_r152;setp.ne.b32 _p467,_r1098,0;
+selp.b32 _r1099,-1,0,_p467;xor.b32 _r1100,_r146,_r1099;and.b32 _r1101,_r1882,31;shr.u32 _r1102,_r1100,_r1101;not.b32 _r157,_r1102;setp.eq.b32 _p468,_r157,0;mov.b32 _r1884,32;@_p468 bra _L242;
+add.s32 _r1103,_r157,-1;not.b32 _r1104,_r157;and.b32 _r1105,_r1104,_r1103;popc.b32 _r1884,_r1105;_L242: add.s32 _r1882,_r1884,_r1882;_L241: sub.s32 _r1106,_r1882,_r151;add.s32 _r1107,_r1106,-128;
+setp.lt.s32 _p469,_r1107,0;@_p469 bra _L243;cvt.u32.u64 _r147,_d698;and.b32 _r1108,_r1882,_r152;setp.ne.b32 _p470,_r1108,0;selp.b32 _r1109,-1,0,_p470;xor.b32 _r1110,_r147,_r1109;
+and.b32 _r1111,_r1882,31;shr.u32 _r1112,_r1110,_r1111;not.b32 _r158,_r1112;setp.eq.b32 _p471,_r158,0;mov.b32 _r1885,32;@_p471 bra _L244;add.s32 _r1113,_r158,-1;not.b32 _r1114,_r158;
+and.b32 _r1115,_r1114,_r1113;popc.b32 _r1885,_r1115;_L244: add.s32 _r1882,_r1885,_r1882;_L243: sub.s32 _r1116,_r1882,_r151;add.s32 _r1117,_r1116,-160;setp.lt.s32 _p472,_r1117,0;@_p472 bra _L245;
+cvt.u32.u64 _r148,_d700;and.b32 _r1118,_r1882,_r152;setp.ne.b32 _p473,_r1118,0;selp.b32 _r1119,-1,0,_p473;xor.b32 _r1120,_r148,_r1119;and.b32 _r1121,_r1882,31;shr.u32 _r1122,_r1120,_r1121;
+not.b32 _r159,_r1122;setp.eq.b32 _p474,_r159,0;mov.b32 _r1886,32;@_p474 bra _L246;add.s32 _r1123,_r159,-1;not.b32 _r1124,_r159;and.b32 _r1125,_r1124,_r1123;popc.b32 _r1886,_r1125;_L246:
+add.s32 _r1882,_r1886,_r1882;_L245: sub.s32 _r1126,_r1882,_r151;add.s32 _r1127,_r1126,-192;setp.lt.s32 _p475,_r1127,0;@_p475 bra _L247;cvt.u32.u64 _r149,_d702;and.b32 _r1128,_r1882,_r152;
+setp.ne.b32 _p476,_r1128,0;selp.b32 _r1129,-1,0,_p476;xor.b32 _r1130,_r149,_r1129;and.b32 _r1131,_r1882,31;shr.u32 _r1132,_r1130,_r1131;not.b32 _r160,_r1132;setp.eq.b32 _p477,_r160,0;
+mov.b32 _r1887,32;@_p477 bra _L248;add.s32 _r1133,_r160,-1;not.b32 _r1134,_r160;and.b32 _r1135,_r1134,_r1133;popc.b32 _r1887,_r1135;_L248: add.s32 _r1882,_r1887,_r1882;_L247:
+sub.s32 _r1136,_r1882,_r151;add.s32 _r1137,_r1136,-224;setp.lt.s32 _p478,_r1137,0;@_p478 bra _L249;cvt.u32.u64 _r150,_d704;and.b32 _r1138,_r1882,_r152;setp.ne.b32 _p479,_r1138,0;
+selp.b32 _r1139,-1,0,_p479;xor.b32 _r1140,_r150,_r1139;and.b32 _r1141,_r1882,31;shr.u32 _r1142,_r1140,_r1141;not.b32 _r161,_r1142;setp.eq.b32 _p480,_r161,0;mov.b32 _r1888,32;@_p480 bra _L250;
+add.s32 _r1143,_r161,-1;not.b32 _r1144,_r161;and.b32 _r1145,_r1144,_r1143;popc.b32 _r1888,_r1145;_L250: add.s32 _r1882,_r1888,_r1882;_L249: add.s32 _r1146,_r151,256;setp.ne.b32 _p481,_r1882,_r1146;
+sub.s32 _r1880,_r1882,_r141;setp.lt.s32 _p482,_r1880,0;and.pred _p483,_p481,_p482;@_p483 bra _L251;bra.uni _L235;_L251: and.b32 _r1147,_r1882,31;or.b32 _r1148,_r1147,32;mov.b64 _d717,1;
+shl.b64 _d716,_d717,_r1148;and.b32 _r1149,_r1882,_r144;shr.u32 _r1150,_r1149,5;mul.wide.u32 _d718,_r1150,8;add.s64 _d715,_d75,_d718;atom.relaxed.gpu.global.or.b64 _d714,[_d715],_d716;
+and.b32 _r1151,_r1882,_r152;setp.ne.b32 _p484,_r1151,0;cvt.u32.u64 _r1152,_d714;selp.b32 _r1153,-1,0,_p484;xor.b32 _r1154,_r1152,_r1153;shr.u32 _r1155,_r1154,_r1147;not.b32 _r154,_r1155;
+setp.eq.b32 _p485,_r154,0;mov.b32 _r1879,32;@_p485 bra _L252;add.s32 _r1156,_r154,-1;not.b32 _r1157,_r154;and.b32 _r1158,_r1157,_r1156;popc.b32 _r1879,_r1158;_L252: setp.eq.b32 _p486,_r1879,0;
+@_p486 bra _L229;add.s32 _r1882,_r1879,_r1882;sub.s32 _r1880,_r1882,_r141;bra.uni _L235;_L228: mov.b32 _r1877,0;bra.uni _L253;_L254: ld.relaxed.gpu.global.u64 _d681,[_d1152];and.b64 _d682,_d681,1;
 setp.ne.b64 _p448,_d682,0;not.pred _p449,_p448;@_p449 bra _L227;_L253: .pragma "nounroll";mov.u64 _d78,%%globaltimer;sub.s64 _d79,_d78,_d1162;ld.b64 _d676,[_d1152+192];ld.b64 _d677,[_d676];
-shr.u64 _d678,_d677,3;setp.le.u64 _p445,_d79,_d678;@_p445 bra _L255;add.s32 _r1897,_r1897,1;setp.eq.b32 _p446,_r1897,8;mov.b64 _d1162,_d78;@_p446 bra _L256;_L255: setp.gt.u64 _p447,_d79,32000;
-@_p447 bra _L257;bra.uni _L254;_L257: shr.u64 _d679,_d79,7;min.u64 _d680,_d679,4000;cvt.u32.u64 _r1050,_d680;nanosleep.u32 _r1050;bra.uni _L254;_L233: fence.acq_rel.sys;_L234:
-and.b32 _r1171,_r1902,65535;prmt.b32 _r1170,_r1171,0,0x123U;st.relaxed.sys.global.u32 [_d76],_r1170;setp.eq.b64 _p490,_d77,0;@_p490 bra _L231;@_p489 bra _L258;bra.uni _L259;_L258: fence.acq_rel.gpu;
-bra.uni _L260;_L259: fence.acq_rel.sys;_L260: shr.u32 _r1172,_r1170,8;prmt.b32 _r1173,_r139,0,0x123U;shr.u32 _r1174,_r1173,8;cvt.u64.u32 _d720,_r1174;shl.b64 _d721,_d720,32;cvt.u64.u32 _d722,_r1172;
-or.b64 _d719,_d721,_d722;st.mmio.relaxed.sys.global.u64 [_d77],_d719;_L231: sub.s32 _r1176,_r1902,_r142;mul.wide.u32 _d725,_r1176,8;not.b64 _d726,_d725;
-mov.u32 _r1175,%%lanemask_lt; shr.u32 _r1175,_r1175,31;cvt.u64.u32 _d727,_r1175;or.b64 _d724,_d727,_d726;atom.release.gpu.global.add.u64 _d723,[_d1152],_d724;bra.uni _L226;_L256:
+shr.u64 _d678,_d677,3;setp.le.u64 _p445,_d79,_d678;@_p445 bra _L255;add.s32 _r1877,_r1877,1;setp.eq.b32 _p446,_r1877,8;mov.b64 _d1162,_d78;@_p446 bra _L256;_L255: setp.gt.u64 _p447,_d79,32000;
+@_p447 bra _L257;bra.uni _L254;_L257: shr.u64 _d679,_d79,7;min.u64 _d680,_d679,4000;cvt.u32.u64 _r1039,_d680;nanosleep.u32 _r1039;bra.uni _L254;_L233: fence.acq_rel.sys;_L234:
+and.b32 _r1160,_r1882,65535;prmt.b32 _r1159,_r1160,0,0x123U;st.relaxed.sys.global.u32 [_d76],_r1159;setp.eq.b64 _p490,_d77,0;@_p490 bra _L231;@_p489 bra _L258;bra.uni _L259;_L258: fence.acq_rel.gpu;
+bra.uni _L260;_L259: fence.acq_rel.sys;_L260: shr.u32 _r1161,_r1159,8;prmt.b32 _r1162,_r139,0,0x123U;shr.u32 _r1163,_r1162,8;cvt.u64.u32 _d720,_r1163;shl.b64 _d721,_d720,32;cvt.u64.u32 _d722,_r1161;
+or.b64 _d719,_d721,_d722;st.mmio.relaxed.sys.global.u64 [_d77],_d719;_L231: sub.s32 _r1165,_r1882,_r142;mul.wide.u32 _d725,_r1165,8;not.b64 _d726,_d725;
+mov.u32 _r1164,%%lanemask_lt; shr.u32 _r1164,_r1164,31;cvt.u64.u32 _d727,_r1164;or.b64 _d724,_d727,_d726;atom.release.gpu.global.add.u64 _d723,[_d1152],_d724;bra.uni _L226;_L256:
 ld.relaxed.gpu.global.u64 _d1163,[_d1146];_L261: .pragma "nounroll";shr.u64 _d80,_d1163,32;setp.ne.b64 _p450,_d80,0;@_p450 bra _L262;or.b64 _d683,_d1163,25769803776;
-atom.release.gpu.global.cas.b64 _d81,[_d1146],_d1163,_d683;setp.eq.b64 _p454,_d81,_d1163;mov.b32 _r1909,6;mov.b64 _d1163,_d81;@_p454 bra _L263;bra.uni _L261;_L219: fence.acq_rel.sys;_L220:
-shr.u32 _r1187,_r1184,8;prmt.b32 _r1188,_r133,0,0x123U;shr.u32 _r1189,_r1188,8;cvt.u64.u32 _d739,_r1189;shl.b64 _d740,_d739,32;cvt.u64.u32 _d741,_r1187;or.b64 _d738,_d740,_d741;
-st.mmio.relaxed.sys.global.u64 [_d70],_d738;_L217: shl.b64 _d744,_d60,3;not.b64 _d745,_d744;mov.u32 _r1190,%%lanemask_lt; shr.u32 _r1190,_r1190,31;cvt.u64.u32 _d746,_r1190;or.b64 _d743,_d746,_d745;
-atom.release.gpu.global.add.u64 _d742,[_d1152],_d743;mov.b32 _r1909,26;bra.uni _L226;_L262: cvt.u32.u64 _r1051,_d80;setp.gt.u64 _p451,_d1163,111669149695;selp.b32 _r143,24,_r1051,_p451;
-mov.b32 _r1909,7;setp.eq.b32 _p452,_r143,6;@_p452 bra _L263;setp.eq.b32 _p453,_r143,10;@_p453 bra _L263;mov.b32 _r1909,_r143;_L263: mov.b64 _d685,4;atom.relaxed.gpu.global.or.b64 _d684,[_d1152],_d685;
-_L226: selp.b32 _r1191,0,26,_p406;setp.eq.b32 _p495,_r1909,26;selp.b32 _r1911,_r1191,_r1909,_p495;bra.uni _L185;_L176: mov.b32 _r1892,0;mov.b32 _r1875,_r1892;@_p844 bra _L264;
-ld.acquire.gpu.global.u64 _d518,[_d1146];setp.gt.u64 _p300,_d518,4294967295;cvt.u32.u64 _r766,_d518;sub.s32 _r767,_r766,_r94;setp.lt.s32 _p301,_r767,0;or.pred _p302,_p300,_p301;
-selp.b32 _r1875,1,0,_p302;_L264: { .reg .pred vote,part; setp.ne.u32 vote,_r1875,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r768,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r768,0,vote; }setp.eq.b32 _p303,_r768,0;@_p303 bra _L175;mov.u64 _d519,%%globaltimer;mov.b32 _r1888,26;
-@_p844 bra _L265;ld.relaxed.gpu.global.u64 _d521,[_d1152];cvt.u32.u64 _r769,_d521;shr.u32 _r770,_r769,3;setp.ne.b32 _p304,_r770,0;{ .reg .b32 tmp; mov.b64 {tmp,_r771},_d521; }
-sub.s32 _r772,_r771,_r770;and.b32 _r773,_r772,31;setp.eq.b32 _p305,_r773,0;selp.b32 _r774,-31,0,_p305;selp.b32 _r775,_r774,0,_p304;add.s32 _r776,_r94,_r770;sub.s32 _r777,_r771,_r776;
-add.s32 _r778,_r777,_r775;setp.gt.s32 _p306,_r778,-1;@_p306 bra _L265;ld.b64 _d45,[_d1152+136];ld.v2.b64 {_d46,_d47},[_d1152+144];ld.v4.b32 {_r95,_r96,_r97,_r779},[_d1152+160];mov.b64 _d523,2;
+atom.release.gpu.global.cas.b64 _d81,[_d1146],_d1163,_d683;setp.eq.b64 _p454,_d81,_d1163;mov.b32 _r1889,6;mov.b64 _d1163,_d81;@_p454 bra _L263;bra.uni _L261;_L219: fence.acq_rel.sys;_L220:
+shr.u32 _r1176,_r1173,8;prmt.b32 _r1177,_r133,0,0x123U;shr.u32 _r1178,_r1177,8;cvt.u64.u32 _d739,_r1178;shl.b64 _d740,_d739,32;cvt.u64.u32 _d741,_r1176;or.b64 _d738,_d740,_d741;
+st.mmio.relaxed.sys.global.u64 [_d70],_d738;_L217: shl.b64 _d744,_d60,3;not.b64 _d745,_d744;mov.u32 _r1179,%%lanemask_lt; shr.u32 _r1179,_r1179,31;cvt.u64.u32 _d746,_r1179;or.b64 _d743,_d746,_d745;
+atom.release.gpu.global.add.u64 _d742,[_d1152],_d743;mov.b32 _r1889,26;bra.uni _L226;_L262: cvt.u32.u64 _r1040,_d80;setp.gt.u64 _p451,_d1163,111669149695;selp.b32 _r143,24,_r1040,_p451;
+mov.b32 _r1889,7;setp.eq.b32 _p452,_r143,6;@_p452 bra _L263;setp.eq.b32 _p453,_r143,10;@_p453 bra _L263;mov.b32 _r1889,_r143;_L263: mov.b64 _d685,4;atom.relaxed.gpu.global.or.b64 _d684,[_d1152],_d685;
+_L226: selp.b32 _r1180,0,26,_p406;setp.eq.b32 _p495,_r1889,26;selp.b32 _r1891,_r1180,_r1889,_p495;bra.uni _L185;_L176: mov.b32 _r1872,0;mov.b32 _r1855,_r1872;@_p844 bra _L264;
+ld.acquire.gpu.global.u64 _d518,[_d1146];setp.gt.u64 _p300,_d518,4294967295;cvt.u32.u64 _r757,_d518;sub.s32 _r758,_r757,_r94;setp.lt.s32 _p301,_r758,0;or.pred _p302,_p300,_p301;
+selp.b32 _r1855,1,0,_p302;_L264: { .reg .pred vote,part; setp.ne.u32 vote,_r1855,0; setp.ne.u32 part,_r1810,0;
+@part barrier.red.popc.u32 _r759,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r759,0,vote; }setp.eq.b32 _p303,_r759,0;@_p303 bra _L175;mov.u64 _d519,%%globaltimer;mov.b32 _r1868,26;
+@_p844 bra _L265;ld.relaxed.gpu.global.u64 _d521,[_d1152];cvt.u32.u64 _r760,_d521;shr.u32 _r761,_r760,3;setp.ne.b32 _p304,_r761,0;{ .reg .b32 tmp; mov.b64 {tmp,_r762},_d521; }
+sub.s32 _r763,_r762,_r761;and.b32 _r764,_r763,31;setp.eq.b32 _p305,_r764,0;selp.b32 _r765,-31,0,_p305;selp.b32 _r766,_r765,0,_p304;add.s32 _r767,_r94,_r761;sub.s32 _r768,_r762,_r767;
+add.s32 _r769,_r768,_r766;setp.gt.s32 _p306,_r769,-1;@_p306 bra _L265;ld.b64 _d45,[_d1152+136];ld.v2.b64 {_d46,_d47},[_d1152+144];ld.v4.b32 {_r95,_r96,_r97,_r770},[_d1152+160];mov.b64 _d523,2;
 atom.release.gpu.global.or.b64 _d522,[_d1152],_d523;and.b64 _d524,_d522,2;setp.ne.b64 _p307,_d524,0;@_p307 bra _L265;and.b64 _d525,_d522,1;setp.ne.b64 _p308,_d525,0;not.pred _p309,_p308;
 @_p309 bra _L266;mov.u64 _d1153,%%globaltimer;ld.relaxed.gpu.global.u64 _d526,[_d1152];and.b64 _d527,_d526,1;setp.ne.b64 _p310,_d527,0;not.pred _p311,_p310;@_p311 bra _L266;bra.uni _L267;_L266:
-mov.b64 _d539,3;atom.acquire.gpu.global.xor.b64 _d538,[_d1152],_d539;{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d538; }cvt.u32.u64 _r782,_d538;shr.u32 _r783,_r782,3;sub.s32 _r99,_r98,_r783;
-shr.u64 _d540,_d538,2;and.b64 _d541,_d540,1;setp.ne.b64 _p322,_d541,0;setp.eq.b32 _p323,_r783,0;or.pred _p324,_p322,_p323;mov.b32 _r1881,_r99;@_p324 bra _L268;bra.uni _L269;_L268:
-setp.eq.b32 _p355,_r1881,_r99;@_p355 bra _L270;and.b32 _r119,_r97,1;setp.eq.b32 _p356,_r119,0;@_p356 bra _L271;bra.uni _L272;_L271: fence.acq_rel.gpu;bra.uni _L273;_L188: cvt.u64.u32 _d1159,_r1911;
-_L179: setp.ne.b64 _p513,_d1159,0;selp.b32 _r1203,1,0,_p513;{ .reg .pred vote,part; setp.ne.u32 vote,_r1203,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r1202,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r1202,0,vote; }setp.eq.b32 _p514,_r1202,0;mov.b32 _r1892,0;@_p514 bra _L274;@_p844 bra _L275;
-cvt.u32.u64 _r1204,_d1159;st.shared.u32 [_r1829],_r1204;_L275: { .reg .pred vote,part; setp.ne.u32 vote,_r370,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r1205,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r1205,0,vote; }ld.shared.u32 _r1206,[_r1829];mov.b32 _r1208,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1208,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r1207,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r1207,0,vote; }
-setp.gt.u32 _p515,_r1206,25;selp.b32 _r1892,24,_r1206,_p515;_L274: mov.u64 _d753,%%globaltimer;sub.s64 _d755,_d753,_d600;setp.lt.u64 _p516,_d755,50000;or.pred _p517,_p844,_p516;@_p517 bra _L276;
-atom.relaxed.gpu.global.add.u64 _d754,[_d1145],_d755;_L276: @_p873 bra _L277;bra.uni _L172;_L277: mov.b32 _r1210,-1;atom.relaxed.gpu.global.add.u32 _r1209,[_d1143],_r1210;bra.uni _L172;_L278:
-setp.eq.b32 _p353,_r1878,0;@_p353 bra _L268;add.s32 _r1881,_r1878,_r1881;sub.s32 _r1879,_r1881,_r98;_L279: setp.lt.s32 _p354,_r1879,0;@_p354 bra _L269;bra.uni _L268;_L269: .pragma "nounroll";
-add.s32 _r101,_r95,-1;and.b32 _r784,_r1881,_r101;shr.u32 _r785,_r784,5;mul.wide.u32 _d558,_r785,8;add.s64 _d543,_d45,_d558;ld.relaxed.gpu.global.u64 _d542,[_d543];add.s32 _r786,_r1881,32;
-and.b32 _r787,_r786,_r101;shr.u32 _r788,_r787,5;mul.wide.u32 _d559,_r788,8;add.s64 _d545,_d45,_d559;ld.relaxed.gpu.global.u64 _d544,[_d545];add.s32 _r789,_r1881,64;and.b32 _r790,_r789,_r101;
-shr.u32 _r791,_r790,5;mul.wide.u32 _d560,_r791,8;add.s64 _d547,_d45,_d560;ld.relaxed.gpu.global.u64 _d546,[_d547];add.s32 _r792,_r1881,96;and.b32 _r793,_r792,_r101;shr.u32 _r794,_r793,5;
-mul.wide.u32 _d561,_r794,8;add.s64 _d549,_d45,_d561;ld.relaxed.gpu.global.u64 _d548,[_d549];add.s32 _r795,_r1881,128;and.b32 _r796,_r795,_r101;shr.u32 _r797,_r796,5;mul.wide.u32 _d562,_r797,8;
-add.s64 _d551,_d45,_d562;ld.relaxed.gpu.global.u64 _d550,[_d551];add.s32 _r798,_r1881,160;and.b32 _r799,_r798,_r101;shr.u32 _r800,_r799,5;mul.wide.u32 _d563,_r800,8;add.s64 _d553,_d45,_d563;
-ld.relaxed.gpu.global.u64 _d552,[_d553];add.s32 _r801,_r1881,192;and.b32 _r802,_r801,_r101;shr.u32 _r803,_r802,5;mul.wide.u32 _d564,_r803,8;add.s64 _d555,_d45,_d564;
-ld.relaxed.gpu.global.u64 _d554,[_d555];add.s32 _r804,_r1881,224;and.b32 _r805,_r804,_r101;shr.u32 _r806,_r805,5;mul.wide.u32 _d565,_r806,8;add.s64 _d557,_d45,_d565;
-ld.relaxed.gpu.global.u64 _d556,[_d557];cvt.u32.u64 _r807,_d542;max.u32 _r109,_r95,32;and.b32 _r808,_r1881,_r109;setp.ne.b32 _p325,_r808,0;selp.b32 _r809,-1,0,_p325;xor.b32 _r810,_r807,_r809;
-and.b32 _r811,_r1881,31;shr.u32 _r812,_r810,_r811;not.b32 _r110,_r812;setp.eq.b32 _p326,_r110,0;mov.b32 _r1877,32;@_p326 bra _L280;add.s32 _r813,_r110,-1;not.b32 _r814,_r110;and.b32 _r815,_r814,_r813;
-popc.b32 _r1877,_r815;_L280: and.b32 _r108,_r1881,-32;add.s32 _r1881,_r1877,_r1881;sub.s32 _r816,_r1881,_r108;add.s32 _r817,_r816,-32;setp.lt.s32 _p327,_r817,0;@_p327 bra _L281;
-cvt.u32.u64 _r818,_d544;and.b32 _r819,_r1881,_r109;setp.ne.b32 _p328,_r819,0;selp.b32 _r820,-1,0,_p328;xor.b32 _r821,_r818,_r820;and.b32 _r822,_r1881,31;shr.u32 _r823,_r821,_r822;not.b32 _r112,_r823;
-setp.eq.b32 _p329,_r112,0;mov.b32 _r1880,32;@_p329 bra _L282;add.s32 _r824,_r112,-1;not.b32 _r825,_r112;and.b32 _r826,_r825,_r824;popc.b32 _r1880,_r826;_L282: add.s32 _r1881,_r1880,_r1881;_L281:
-sub.s32 _r827,_r1881,_r108;add.s32 _r828,_r827,-64;setp.lt.s32 _p330,_r828,0;@_p330 bra _L283;cvt.u32.u64 _r102,_d546;and.b32 _r829,_r1881,_r109;setp.ne.b32 _p331,_r829,0;selp.b32 _r830,-1,0,_p331;
-xor.b32 _r831,_r102,_r830;and.b32 _r832,_r1881,31;shr.u32 _r833,_r831,_r832;not.b32 _r113,_r833;setp.eq.b32 _p332,_r113,0;mov.b32 _r1882,32;@_p332 bra _L284;add.s32 _r834,_r113,-1;not.b32 _r835,_r113;
-and.b32 _r836,_r835,_r834;popc.b32 _r1882,_r836;_L284: add.s32 _r1881,_r1882,_r1881;_L283: sub.s32 _r837,_r1881,_r108;add.s32 _r838,_r837,-96;setp.lt.s32 _p333,_r838,0;@_p333 bra _L285;
-cvt.u32.u64 _r103,_d548;and.b32 _r839,_r1881,_r109;setp.ne.b32 _p334,_r839,0;selp.b32 _r840,-1,0,_p334;xor.b32 _r841,_r103,_r840;and.b32 _r842,_r1881,31;shr.u32 _r843,_r841,_r842;not.b32 _r114,_r843;
-setp.eq.b32 _p335,_r114,0;mov.b32 _r1883,32;@_p335 bra _L286;add.s32 _r844,_r114,-1;not.b32 _r845,_r114;and.b32 _r846,_r845,_r844;popc.b32 _r1883,_r846;_L286: add.s32 _r1881,_r1883,_r1881;_L285:
-sub.s32 _r847,_r1881,_r108;add.s32 _r848,_r847,-128;setp.lt.s32 _p336,_r848,0;@_p336 bra _L287;cvt.u32.u64 _r104,_d550;and.b32 _r849,_r1881,_r109;setp.ne.b32 _p337,_r849,0;selp.b32 _r850,-1,0,_p337;
-xor.b32 _r851,_r104,_r850;and.b32 _r852,_r1881,31;shr.u32 _r853,_r851,_r852;not.b32 _r115,_r853;setp.eq.b32 _p338,_r115,0;mov.b32 _r1884,32;@_p338 bra _L288;add.s32 _r854,_r115,-1;not.b32 _r855,_r115;
-and.b32 _r856,_r855,_r854;popc.b32 _r1884,_r856;_L288: add.s32 _r1881,_r1884,_r1881;_L287: sub.s32 _r857,_r1881,_r108;add.s32 _r858,_r857,-160;setp.lt.s32 _p339,_r858,0;@_p339 bra _L289;
-cvt.u32.u64 _r105,_d552;and.b32 _r859,_r1881,_r109;setp.ne.b32 _p340,_r859,0;selp.b32 _r860,-1,0,_p340;xor.b32 _r861,_r105,_r860;and.b32 _r862,_r1881,31;shr.u32 _r863,_r861,_r862;not.b32 _r116,_r863;
-setp.eq.b32 _p341,_r116,0;mov.b32 _r1885,32;@_p341 bra _L290;add.s32 _r864,_r116,-1;not.b32 _r865,_r116;and.b32 _r866,_r865,_r864;popc.b32 _r1885,_r866;_L290: add.s32 _r1881,_r1885,_r1881;_L289:
-sub.s32 _r867,_r1881,_r108;add.s32 _r868,_r867,-192;setp.lt.s32 _p342,_r868,0;@_p342 bra _L291;cvt.u32.u64 _r106,_d554;and.b32 _r869,_r1881,_r109;setp.ne.b32 _p343,_r869,0;selp.b32 _r870,-1,0,_p343;
-xor.b32 _r871,_r106,_r870;and.b32 _r872,_r1881,31;shr.u32 _r873,_r871,_r872;not.b32 _r117,_r873;setp.eq.b32 _p344,_r117,0;mov.b32 _r1886,32;@_p344 bra _L292;add.s32 _r874,_r117,-1;not.b32 _r875,_r117;
-and.b32 _r876,_r875,_r874;popc.b32 _r1886,_r876;_L292: add.s32 _r1881,_r1886,_r1881;_L291: sub.s32 _r877,_r1881,_r108;add.s32 _r878,_r877,-224;setp.lt.s32 _p345,_r878,0;@_p345 bra _L293;
-cvt.u32.u64 _r107,_d556;and.b32 _r879,_r1881,_r109;setp.ne.b32 _p346,_r879,0;selp.b32 _r880,-1,0,_p346;xor.b32 _r881,_r107,_r880;and.b32 _r882,_r1881,31;shr.u32 _r883,_r881,_r882;not.b32 _r118,_r883;
-setp.eq.b32 _p347,_r118,0;mov.b32 _r1887,32;@_p347 bra _L294;add.s32 _r884,_r118,-1;not.b32 _r885,_r118;and.b32 _r886,_r885,_r884;popc.b32 _r1887,_r886;_L294: add.s32 _r1881,_r1887,_r1881;_L293:
-add.s32 _r887,_r108,256;setp.ne.b32 _p348,_r1881,_r887;sub.s32 _r1879,_r1881,_r98;setp.lt.s32 _p349,_r1879,0;and.pred _p350,_p348,_p349;@_p350 bra _L295;bra.uni _L279;_L295: and.b32 _r888,_r1881,31;
-or.b32 _r889,_r888,32;mov.b64 _d569,1;shl.b64 _d568,_d569,_r889;and.b32 _r890,_r1881,_r101;shr.u32 _r891,_r890,5;mul.wide.u32 _d570,_r891,8;add.s64 _d567,_d45,_d570;
-atom.relaxed.gpu.global.or.b64 _d566,[_d567],_d568;and.b32 _r892,_r1881,_r109;setp.ne.b32 _p351,_r892,0;cvt.u32.u64 _r893,_d566;selp.b32 _r894,-1,0,_p351;xor.b32 _r895,_r893,_r894;
-shr.u32 _r896,_r895,_r888;not.b32 _r111,_r896;setp.eq.b32 _p352,_r111,0;mov.b32 _r1878,32;@_p352 bra _L278;add.s32 _r897,_r111,-1;not.b32 _r898,_r111;and.b32 _r899,_r898,_r897;popc.b32 _r1878,_r899;
-bra.uni _L278;_L267: mov.b32 _r1876,0;bra.uni _L296;_L297: ld.relaxed.gpu.global.u64 _d533,[_d1152];and.b64 _d534,_d533,1;setp.ne.b64 _p315,_d534,0;not.pred _p316,_p315;@_p316 bra _L266;_L296:
+mov.b64 _d539,3;atom.acquire.gpu.global.xor.b64 _d538,[_d1152],_d539;{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d538; }cvt.u32.u64 _r773,_d538;shr.u32 _r774,_r773,3;sub.s32 _r99,_r98,_r774;
+shr.u64 _d540,_d538,2;and.b64 _d541,_d540,1;setp.ne.b64 _p322,_d541,0;setp.eq.b32 _p323,_r774,0;or.pred _p324,_p322,_p323;mov.b32 _r1861,_r99;@_p324 bra _L268;bra.uni _L269;_L268:
+setp.eq.b32 _p355,_r1861,_r99;@_p355 bra _L270;and.b32 _r119,_r97,1;setp.eq.b32 _p356,_r119,0;@_p356 bra _L271;bra.uni _L272;_L271: fence.acq_rel.gpu;bra.uni _L273;_L188: cvt.u64.u32 _d1159,_r1891;
+_L179: setp.ne.b64 _p513,_d1159,0;selp.b32 _r1192,1,0,_p513;{ .reg .pred vote,part; setp.ne.u32 vote,_r1192,0; setp.ne.u32 part,_r1810,0;
+@part barrier.red.popc.u32 _r1191,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r1191,0,vote; }setp.eq.b32 _p514,_r1191,0;mov.b32 _r1872,0;@_p514 bra _L274;@_p844 bra _L275;
+cvt.u32.u64 _r1193,_d1159;st.shared.u32 [_r1809],_r1193;_L275: { .reg .pred vote,part; setp.ne.u32 vote,_r366,0; setp.ne.u32 part,_r1810,0;
+@part barrier.red.popc.u32 _r1194,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r1194,0,vote; }ld.shared.u32 _r1195,[_r1809];
+{ .reg .pred part; setp.ne.u32 part,_r1810,0; @part barrier.sync _r1811,_r1810; @!part barrier.sync 0; }setp.gt.u32 _p515,_r1195,25;selp.b32 _r1872,24,_r1195,_p515;_L274: mov.u64 _d753,%%globaltimer;
+sub.s64 _d755,_d753,_d600;setp.lt.u64 _p516,_d755,50000;or.pred _p517,_p844,_p516;@_p517 bra _L276;atom.relaxed.gpu.global.add.u64 _d754,[_d1145],_d755;_L276: @_p873 bra _L277;bra.uni _L172;_L277:
+mov.b32 _r1197,-1;atom.relaxed.gpu.global.add.u32 _r1196,[_d1143],_r1197;bra.uni _L172;_L278: setp.eq.b32 _p353,_r1858,0;@_p353 bra _L268;add.s32 _r1861,_r1858,_r1861;sub.s32 _r1859,_r1861,_r98;_L279:
+setp.lt.s32 _p354,_r1859,0;@_p354 bra _L269;bra.uni _L268;_L269: .pragma "nounroll";add.s32 _r101,_r95,-1;and.b32 _r775,_r1861,_r101;shr.u32 _r776,_r775,5;mul.wide.u32 _d558,_r776,8;
+add.s64 _d543,_d45,_d558;ld.relaxed.gpu.global.u64 _d542,[_d543];add.s32 _r777,_r1861,32;and.b32 _r778,_r777,_r101;shr.u32 _r779,_r778,5;mul.wide.u32 _d559,_r779,8;add.s64 _d545,_d45,_d559;
+ld.relaxed.gpu.global.u64 _d544,[_d545];add.s32 _r780,_r1861,64;and.b32 _r781,_r780,_r101;shr.u32 _r782,_r781,5;mul.wide.u32 _d560,_r782,8;add.s64 _d547,_d45,_d560;
+ld.relaxed.gpu.global.u64 _d546,[_d547];add.s32 _r783,_r1861,96;and.b32 _r784,_r783,_r101;shr.u32 _r785,_r784,5;mul.wide.u32 _d561,_r785,8;add.s64 _d549,_d45,_d561;
+ld.relaxed.gpu.global.u64 _d548,[_d549];add.s32 _r786,_r1861,128;and.b32 _r787,_r786,_r101;shr.u32 _r788,_r787,5;mul.wide.u32 _d562,_r788,8;add.s64 _d551,_d45,_d562;
+ld.relaxed.gpu.global.u64 _d550,[_d551];add.s32 _r789,_r1861,160;and.b32 _r790,_r789,_r101;shr.u32 _r791,_r790,5;mul.wide.u32 _d563,_r791,8;add.s64 _d553,_d45,_d563;
+ld.relaxed.gpu.global.u64 _d552,[_d553];add.s32 _r792,_r1861,192;and.b32 _r793,_r792,_r101;shr.u32 _r794,_r793,5;mul.wide.u32 _d564,_r794,8;add.s64 _d555,_d45,_d564;
+ld.relaxed.gpu.global.u64 _d554,[_d555];add.s32 _r795,_r1861,224;and.b32 _r796,_r795,_r101;shr.u32 _r797,_r796,5;mul.wide.u32 _d565,_r797,8;add.s64 _d557,_d45,_d565;
+ld.relaxed.gpu.global.u64 _d556,[_d557];cvt.u32.u64 _r798,_d542;max.u32 _r109,_r95,32;and.b32 _r799,_r1861,_r109;setp.ne.b32 _p325,_r799,0;selp.b32 _r800,-1,0,_p325;xor.b32 _r801,_r798,_r800;
+and.b32 _r802,_r1861,31;shr.u32 _r803,_r801,_r802;not.b32 _r110,_r803;setp.eq.b32 _p326,_r110,0;mov.b32 _r1857,32;@_p326 bra _L280;add.s32 _r804,_r110,-1;not.b32 _r805,_r110;and.b32 _r806,_r805,_r804;
+popc.b32 _r1857,_r806;_L280: and.b32 _r108,_r1861,-32;add.s32 _r1861,_r1857,_r1861;sub.s32 _r807,_r1861,_r108;add.s32 _r808,_r807,-32;setp.lt.s32 _p327,_r808,0;@_p327 bra _L281;
+cvt.u32.u64 _r809,_d544;and.b32 _r810,_r1861,_r109;setp.ne.b32 _p328,_r810,0;selp.b32 _r811,-1,0,_p328;xor.b32 _r812,_r809,_r811;and.b32 _r813,_r1861,31;shr.u32 _r814,_r812,_r813;not.b32 _r112,_r814;
+setp.eq.b32 _p329,_r112,0;mov.b32 _r1860,32;@_p329 bra _L282;add.s32 _r815,_r112,-1;not.b32 _r816,_r112;and.b32 _r817,_r816,_r815;popc.b32 _r1860,_r817;_L282: add.s32 _r1861,_r1860,_r1861;_L281:
+sub.s32 _r818,_r1861,_r108;add.s32 _r819,_r818,-64;setp.lt.s32 _p330,_r819,0;@_p330 bra _L283;cvt.u32.u64 _r102,_d546;and.b32 _r820,_r1861,_r109;setp.ne.b32 _p331,_r820,0;selp.b32 _r821,-1,0,_p331;
+xor.b32 _r822,_r102,_r821;and.b32 _r823,_r1861,31;shr.u32 _r824,_r822,_r823;not.b32 _r113,_r824;setp.eq.b32 _p332,_r113,0;mov.b32 _r1862,32;@_p332 bra _L284;add.s32 _r825,_r113,-1;not.b32 _r826,_r113;
+and.b32 _r827,_r826,_r825;popc.b32 _r1862,_r827;_L284: add.s32 _r1861,_r1862,_r1861;_L283: sub.s32 _r828,_r1861,_r108;add.s32 _r829,_r828,-96;setp.lt.s32 _p333,_r829,0;@_p333 bra _L285;
+cvt.u32.u64 _r103,_d548;and.b32 _r830,_r1861,_r109;setp.ne.b32 _p334,_r830,0;selp.b32 _r831,-1,0,_p334;xor.b32 _r832,_r103,_r831;and.b32 _r833,_r1861,31;shr.u32 _r834,_r832,_r833;not.b32 _r114,_r834;
+setp.eq.b32 _p335,_r114,0;mov.b32 _r1863,32;@_p335 bra _L286;add.s32 _r835,_r114,-1;not.b32 _r836,_r114;and.b32 _r837,_r836,_r835;popc.b32 _r1863,_r837;_L286: add.s32 _r1861,_r1863,_r1861;_L285:
+sub.s32 _r838,_r1861,_r108;add.s32 _r839,_r838,-128;setp.lt.s32 _p336,_r839,0;@_p336 bra _L287;cvt.u32.u64 _r104,_d550;and.b32 _r840,_r1861,_r109;setp.ne.b32 _p337,_r840,0;selp.b32 _r841,-1,0,_p337;
+xor.b32 _r842,_r104,_r841;and.b32 _r843,_r1861,31;shr.u32 _r844,_r842,_r843;not.b32 _r115,_r844;setp.eq.b32 _p338,_r115,0;mov.b32 _r1864,32;@_p338 bra _L288;add.s32 _r845,_r115,-1;not.b32 _r846,_r115;
+and.b32 _r847,_r846,_r845;popc.b32 _r1864,_r847;_L288: add.s32 _r1861,_r1864,_r1861;_L287: sub.s32 _r848,_r1861,_r108;add.s32 _r849,_r848,-160;setp.lt.s32 _p339,_r849,0;@_p339 bra _L289;
+cvt.u32.u64 _r105,_d552;and.b32 _r850,_r1861,_r109;setp.ne.b32 _p340,_r850,0;selp.b32 _r851,-1,0,_p340;xor.b32 _r852,_r105,_r851;and.b32 _r853,_r1861,31;shr.u32 _r854,_r852,_r853;not.b32 _r116,_r854;
+setp.eq.b32 _p341,_r116,0;mov.b32 _r1865,32;@_p341 bra _L290;add.s32 _r855,_r116,-1;not.b32 _r856,_r116;and.b32 _r857,_r856,_r855;popc.b32 _r1865,_r857;_L290: add.s32 _r1861,_r1865,_r1861;_L289:
+sub.s32 _r858,_r1861,_r108;add.s32 _r859,_r858,-192;setp.lt.s32 _p342,_r859,0;@_p342 bra _L291;cvt.u32.u64 _r106,_d554;and.b32 _r860,_r1861,_r109;setp.ne.b32 _p343,_r860,0;selp.b32 _r861,-1,0,_p343;
+xor.b32 _r862,_r106,_r861;and.b32 _r863,_r1861,31;shr.u32 _r864,_r862,_r863;not.b32 _r117,_r864;setp.eq.b32 _p344,_r117,0;mov.b32 _r1866,32;@_p344 bra _L292;add.s32 _r865,_r117,-1;not.b32 _r866,_r117;
+and.b32 _r867,_r866,_r865;popc.b32 _r1866,_r867;_L292: add.s32 _r1861,_r1866,_r1861;_L291: sub.s32 _r868,_r1861,_r108;add.s32 _r869,_r868,-224;setp.lt.s32 _p345,_r869,0;@_p345 bra _L293;
+cvt.u32.u64 _r107,_d556;and.b32 _r870,_r1861,_r109;setp.ne.b32 _p346,_r870,0;selp.b32 _r871,-1,0,_p346;xor.b32 _r872,_r107,_r871;and.b32 _r873,_r1861,31;shr.u32 _r874,_r872,_r873;not.b32 _r118,_r874;
+setp.eq.b32 _p347,_r118,0;mov.b32 _r1867,32;@_p347 bra _L294;add.s32 _r875,_r118,-1;not.b32 _r876,_r118;and.b32 _r877,_r876,_r875;popc.b32 _r1867,_r877;_L294: add.s32 _r1861,_r1867,_r1861;_L293:
+add.s32 _r878,_r108,256;setp.ne.b32 _p348,_r1861,_r878;sub.s32 _r1859,_r1861,_r98;setp.lt.s32 _p349,_r1859,0;and.pred _p350,_p348,_p349;@_p350 bra _L295;bra.uni _L279;_L295: and.b32 _r879,_r1861,31;
+or.b32 _r880,_r879,32;mov.b64 _d569,1;shl.b64 _d568,_d569,_r880;and.b32 _r881,_r1861,_r101;shr.u32 _r882,_r881,5;mul.wide.u32 _d570,_r882,8;add.s64 _d567,_d45,_d570;
+atom.relaxed.gpu.global.or.b64 _d566,[_d567],_d568;and.b32 _r883,_r1861,_r109;setp.ne.b32 _p351,_r883,0;cvt.u32.u64 _r884,_d566;selp.b32 _r885,-1,0,_p351;xor.b32 _r886,_r884,_r885;
+shr.u32 _r887,_r886,_r879;not.b32 _r111,_r887;setp.eq.b32 _p352,_r111,0;mov.b32 _r1858,32;@_p352 bra _L278;add.s32 _r888,_r111,-1;not.b32 _r889,_r111;and.b32 _r890,_r889,_r888;popc.b32 _r1858,_r890;
+bra.uni _L278;_L267: mov.b32 _r1856,0;bra.uni _L296;_L297: ld.relaxed.gpu.global.u64 _d533,[_d1152];and.b64 _d534,_d533,1;setp.ne.b64 _p315,_d534,0;not.pred _p316,_p315;@_p316 bra _L266;_L296:
 .pragma "nounroll";mov.u64 _d48,%%globaltimer;sub.s64 _d49,_d48,_d1153;ld.b64 _d528,[_d1152+192];ld.b64 _d529,[_d528];shr.u64 _d530,_d529,3;setp.le.u64 _p312,_d49,_d530;@_p312 bra _L298;
-add.s32 _r1876,_r1876,1;setp.eq.b32 _p313,_r1876,8;mov.b64 _d1153,_d48;@_p313 bra _L299;_L298: setp.gt.u64 _p314,_d49,32000;@_p314 bra _L300;bra.uni _L297;_L300: shr.u64 _d531,_d49,7;
-min.u64 _d532,_d531,4000;cvt.u32.u64 _r780,_d532;nanosleep.u32 _r780;bra.uni _L297;_L272: fence.acq_rel.sys;_L273: and.b32 _r901,_r1881,65535;prmt.b32 _r900,_r901,0,0x123U;
-st.relaxed.sys.global.u32 [_d46],_r900;setp.eq.b64 _p357,_d47,0;@_p357 bra _L270;@_p356 bra _L301;bra.uni _L302;_L301: fence.acq_rel.gpu;bra.uni _L303;_L302: fence.acq_rel.sys;_L303:
-shr.u32 _r902,_r900,8;prmt.b32 _r903,_r96,0,0x123U;shr.u32 _r904,_r903,8;cvt.u64.u32 _d572,_r904;shl.b64 _d573,_d572,32;cvt.u64.u32 _d574,_r902;or.b64 _d571,_d573,_d574;
-st.mmio.relaxed.sys.global.u64 [_d47],_d571;_L270: sub.s32 _r906,_r1881,_r99;mul.wide.u32 _d577,_r906,8;not.b64 _d578,_d577;mov.u32 _r905,%%lanemask_lt; shr.u32 _r905,_r905,31;cvt.u64.u32 _d579,_r905;
+add.s32 _r1856,_r1856,1;setp.eq.b32 _p313,_r1856,8;mov.b64 _d1153,_d48;@_p313 bra _L299;_L298: setp.gt.u64 _p314,_d49,32000;@_p314 bra _L300;bra.uni _L297;_L300: shr.u64 _d531,_d49,7;
+min.u64 _d532,_d531,4000;cvt.u32.u64 _r771,_d532;nanosleep.u32 _r771;bra.uni _L297;_L272: fence.acq_rel.sys;_L273: and.b32 _r892,_r1861,65535;prmt.b32 _r891,_r892,0,0x123U;
+st.relaxed.sys.global.u32 [_d46],_r891;setp.eq.b64 _p357,_d47,0;@_p357 bra _L270;@_p356 bra _L301;bra.uni _L302;_L301: fence.acq_rel.gpu;bra.uni _L303;_L302: fence.acq_rel.sys;_L303:
+shr.u32 _r893,_r891,8;prmt.b32 _r894,_r96,0,0x123U;shr.u32 _r895,_r894,8;cvt.u64.u32 _d572,_r895;shl.b64 _d573,_d572,32;cvt.u64.u32 _d574,_r893;or.b64 _d571,_d573,_d574;
+st.mmio.relaxed.sys.global.u64 [_d47],_d571;_L270: sub.s32 _r897,_r1861,_r99;mul.wide.u32 _d577,_r897,8;not.b64 _d578,_d577;mov.u32 _r896,%%lanemask_lt; shr.u32 _r896,_r896,31;cvt.u64.u32 _d579,_r896;
 or.b64 _d576,_d579,_d578;atom.release.gpu.global.add.u64 _d575,[_d1152],_d576;_L265: mov.u64 _d580,%%globaltimer;mov.b64 _d1155,0;@_p844 bra _L304;max.u64 _d520,_d16,_d519;sub.s64 _d44,_d520,_d519;
-ld.b64 _d52,[_d1152+192];mov.pred _p870,0;_L305: .pragma "nounroll";setp.ne.b32 _p358,_r1888,26;mov.b32 _r1891,_r1888;@_p358 bra _L306;ld.acquire.gpu.global.u64 _d1158,[_d1146];
-setp.gt.u64 _p359,_d1158,4294967295;cvt.u32.u64 _r907,_d1158;sub.s32 _r1889,_r907,_r94;setp.gt.s32 _p360,_r1889,-1;or.pred _p361,_p359,_p360;@_p361 bra _L307;ld.b32 _r908,[_d1152+168];
-and.b32 _r120,_r908,1;setp.eq.b32 _p362,_r120,0;add.s64 _d588,_d1152,536;@_p362 bra _L308;bra.uni _L309;_L308: ld.b64 _d53,[_d1152+176];add.s64 _d581,_d53,60;ld.acquire.sys.global.u32 _r912,[_d581];
-prmt.b32 _r121,_r912,0,0x123U;and.b32 _r913,_r121,240;setp.ne.b32 _p365,_r913,208;@_p365 bra _L310;add.s64 _d586,_d53,52;ld.relaxed.sys.global.u32 _r915,[_d586];ld.b64 _d54,[_d1152+264];
-setp.eq.b64 _p367,_d54,0;@_p367 bra _L311;ld.acquire.sys.global.u32 _r917,[_d54];setp.ne.b32 _p368,_r917,0;mov.b64 _d1156,34359738368;@_p368 bra _L312;_L311: shr.u32 _r916,_r915,24;
-cvt.u16.u32 _s1,_r916;add.s16 _s8,_s1,-18;setp.lt.u16 _p369,_s8,2;@_p369 bra _L313;mov.b64 _d1156,34359738368;setp.eq.b16 _p370,_s1,240;@_p370 bra _L312;setp.ne.b16 _p371,_s1,21;@_p371 bra _L314;
-bra.uni _L312;_L314: mov.b64 _d1156,30064771072;bra.uni _L312;_L309: ld.relaxed.gpu.global.u32 _r909,[_d588];setp.eq.b32 _p363,_r909,0;@_p363 bra _L315;bra.uni _L316;_L315: mov.b32 _r911,1;
-atom.relaxed.gpu.global.or.b32 _r910,[_d588],_r911;setp.eq.b32 _p364,_r910,0;@_p364 bra _L308;bra.uni _L316;_L310: add.s32 _r914,_r121,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r914; }
+ld.b64 _d52,[_d1152+192];mov.pred _p870,0;_L305: .pragma "nounroll";setp.ne.b32 _p358,_r1868,26;mov.b32 _r1871,_r1868;@_p358 bra _L306;ld.acquire.gpu.global.u64 _d1158,[_d1146];
+setp.gt.u64 _p359,_d1158,4294967295;cvt.u32.u64 _r898,_d1158;sub.s32 _r1869,_r898,_r94;setp.gt.s32 _p360,_r1869,-1;or.pred _p361,_p359,_p360;@_p361 bra _L307;ld.b32 _r899,[_d1152+168];
+and.b32 _r120,_r899,1;setp.eq.b32 _p362,_r120,0;add.s64 _d588,_d1152,536;@_p362 bra _L308;bra.uni _L309;_L308: ld.b64 _d53,[_d1152+176];add.s64 _d581,_d53,60;ld.acquire.sys.global.u32 _r903,[_d581];
+prmt.b32 _r121,_r903,0,0x123U;and.b32 _r904,_r121,240;setp.ne.b32 _p365,_r904,208;@_p365 bra _L310;add.s64 _d586,_d53,52;ld.relaxed.sys.global.u32 _r906,[_d586];ld.b64 _d54,[_d1152+264];
+setp.eq.b64 _p367,_d54,0;@_p367 bra _L311;ld.acquire.sys.global.u32 _r908,[_d54];setp.ne.b32 _p368,_r908,0;mov.b64 _d1156,34359738368;@_p368 bra _L312;_L311: shr.u32 _r907,_r906,24;
+cvt.u16.u32 _s1,_r907;add.s16 _s8,_s1,-18;setp.lt.u16 _p369,_s8,2;@_p369 bra _L313;mov.b64 _d1156,34359738368;setp.eq.b16 _p370,_s1,240;@_p370 bra _L312;setp.ne.b16 _p371,_s1,21;@_p371 bra _L314;
+bra.uni _L312;_L314: mov.b64 _d1156,30064771072;bra.uni _L312;_L309: ld.relaxed.gpu.global.u32 _r900,[_d588];setp.eq.b32 _p363,_r900,0;@_p363 bra _L315;bra.uni _L316;_L315: mov.b32 _r902,1;
+atom.relaxed.gpu.global.or.b32 _r901,[_d588],_r902;setp.eq.b32 _p364,_r901,0;@_p364 bra _L308;bra.uni _L316;_L310: add.s32 _r905,_r121,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r905; }
 cvt.u16.u64 _s6,_d1158;setp.eq.b16 _p366,_s5,_s6;@_p366 bra _L317;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d582,_s7;add.s64 _d583,_d1158,_d582;and.b64 _d585,_d583,4294967295;
 atom.release.gpu.global.cas.b64 _d584,[_d1146],_d1158,_d585;bra.uni _L317;_L313: mov.b64 _d1156,38654705664;_L312: ld.relaxed.gpu.global.u64 _d1157,[_d1146];_L318: .pragma "nounroll";
 setp.gt.u64 _p372,_d1157,4294967295;@_p372 bra _L317;or.b64 _d587,_d1157,_d1156;atom.release.gpu.global.cas.b64 _d55,[_d1146],_d1157,_d587;setp.eq.b64 _p373,_d55,_d1157;mov.b64 _d1157,_d55;
-@_p373 bra _L317;bra.uni _L318;_L317: @_p362 bra _L316;mov.b32 _r918,0;st.relaxed.gpu.global.u32 [_d588],_r918;_L316: ld.acquire.gpu.global.u64 _d1158,[_d1146];cvt.u32.u64 _r919,_d1158;
-sub.s32 _r1889,_r919,_r94;_L307: setp.lt.u64 _p374,_d1158,4294967296;setp.lt.s32 _p375,_r1889,0;mov.b32 _r1891,26;and.pred _p376,_p374,_p375;@_p376 bra _L306;
-{ .reg .b32 tmp; mov.b64 {tmp,_r920},_d1158; }setp.gt.u64 _p377,_d1158,111669149695;selp.b32 _r122,24,_r920,_p377;mov.b32 _r1890,7;setp.eq.b32 _p378,_r122,10;@_p378 bra _L319;
-setp.eq.b32 _p379,_r122,6;@_p379 bra _L319;setp.ne.b32 _p380,_r122,0;@_p380 bra _L320;mov.b32 _r1890,26;bra.uni _L319;_L320: mov.b32 _r1890,_r122;_L319: setp.eq.b32 _p381,_r1890,26;
-selp.b32 _r1891,0,_r1890,_p381;_L306: setp.eq.b32 _p382,_r1891,26;@_p382 bra _L321;bra.uni _L322;_L321: mov.b64 _d1155,6;@_p870 bra _L304;mov.u64 _d589,%%globaltimer;sub.s64 _d56,_d589,_d580;
-min.u64 _d590,_d44,3000;setp.gt.u64 _p383,_d590,_d56;@_p383 bra _L323;shr.u64 _d591,_d589,17;cvt.u32.u64 _r921,_d591;or.b32 _r925,_r921,1;add.s64 _d592,_d52,32;ld.relaxed.gpu.global.u32 _r924,[_d592];
-sub.s32 _r922,_r924,_r925;setp.lt.u32 _p384,_r922,3;@_p384 bra _L323;setp.ne.b32 _p385,_r924,0;@_p385 bra _L324;bra.uni _L325;_L324: atom.relaxed.gpu.global.cas.b32 _r923,[_d592],_r924,_r925;
-setp.eq.b32 _p386,_r923,_r924;@_p386 bra _L325;bra.uni _L323;_L325: ld.b64 _d57,[_d52+24];setp.eq.b64 _p387,_d57,0;mov.pred _p871,0;@_p387 bra _L326;ld.relaxed.sys.global.u32 _r926,[_d57];
-setp.ne.b32 _p871,_r926,0;_L326: setp.eq.b32 _p388,_r924,0;xor.pred _p389,_p388,_p871;not.pred _p390,_p389;@_p390 bra _L327;selp.b32 _r927,0,_r925,_p871;st.relaxed.gpu.global.u32 [_d592],_r927;_L327:
-mov.b64 _d1155,10;@_p871 bra _L304;_L323: setp.ge.u64 _p870,_d56,_d44;setp.lt.u64 _p391,_d56,32001;@_p391 bra _L305;shr.u64 _d593,_d56,7;min.u64 _d594,_d593,4000;cvt.u32.u64 _r928,_d594;
-nanosleep.u32 _r928;bra.uni _L305;_L322: cvt.u64.u32 _d1155,_r1891;_L304: setp.ne.b64 _p392,_d1155,0;selp.b32 _r930,1,0,_p392;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r930,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r929,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r929,0,vote; }setp.eq.b32 _p393,_r929,0;
-mov.b32 _r1892,0;@_p393 bra _L328;@_p844 bra _L329;cvt.u32.u64 _r931,_d1155;st.shared.u32 [_r1829],_r931;_L329: { .reg .pred vote,part; setp.ne.u32 vote,_r370,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r932,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r932,0,vote; }ld.shared.u32 _r933,[_r1829];mov.b32 _r935,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r935,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r934,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r934,0,vote; }setp.gt.u32 _p394,_r933,25;
-selp.b32 _r1892,24,_r933,_p394;_L328: mov.u64 _d595,%%globaltimer;sub.s64 _d597,_d595,_d580;setp.lt.u64 _p395,_d597,50000;or.pred _p396,_p844,_p395;@_p396 bra _L175;
-atom.relaxed.gpu.global.add.u64 _d596,[_d1145],_d597;bra.uni _L175;_L299: ld.relaxed.gpu.global.u64 _d1154,[_d1146];_L330: .pragma "nounroll";shr.u64 _d50,_d1154,32;setp.ne.b64 _p317,_d50,0;
-@_p317 bra _L331;or.b64 _d535,_d1154,25769803776;atom.release.gpu.global.cas.b64 _d51,[_d1146],_d1154,_d535;setp.eq.b64 _p321,_d51,_d1154;mov.b32 _r1888,6;mov.b64 _d1154,_d51;@_p321 bra _L332;
-bra.uni _L330;_L331: cvt.u32.u64 _r781,_d50;setp.gt.u64 _p318,_d1154,111669149695;selp.b32 _r100,24,_r781,_p318;mov.b32 _r1888,7;setp.eq.b32 _p319,_r100,6;@_p319 bra _L332;setp.eq.b32 _p320,_r100,10;
-@_p320 bra _L332;mov.b32 _r1888,_r100;_L332: mov.b64 _d537,4;atom.relaxed.gpu.global.or.b64 _d536,[_d1152],_d537;bra.uni _L265;_L178: not.pred _p518,_p4;and.pred _p519,_p845,_p518;mov.b32 _r1913,0;
-@_p519 bra _L333;bra.uni _L173;_L333: setp.ne.b32 _p520,_r1892,0;@_p520 bra _L334;bra.uni _L335;_L334: ld.relaxed.gpu.global.u64 _d756,[_d1144];setp.ne.b32 _p523,_r1892,8;mov.b32 _r1912,3;
-@_p523 bra _L336;ld.b32 _r1213,[_d1152+248];ld.relaxed.gpu.global.u64 _d757,[_d1152];and.b64 _d758,_d757,4;setp.eq.b64 _p524,_d758,0;@_p524 bra _L337;bra.uni _L336;_L337: @_p872 bra _L338;
-ld.acquire.gpu.global.u64 _d759,[_d1146];ld.b64 _d761,[_d1152+176];add.s64 _d760,_d761,60;ld.acquire.sys.global.u32 _r1215,[_d760];prmt.b32 _r164,_r1215,0,0x123U;and.b32 _r1216,_r164,240;
-setp.ne.b32 _p525,_r1216,208;mov.pred _p876,-1;@_p525 bra _L339;add.s64 _d762,_d761,52;ld.relaxed.sys.global.u32 _r1217,[_d762];and.b32 _r1218,_r1217,-16777216;setp.eq.b32 _p876,_r1218,-268435456;
-_L339: cvt.u32.u64 _r1211,_d756;{ .reg .b32 tmp; mov.b64 {tmp,_r1212},_d756; }setp.ne.b32 _p521,_r1213,0;setp.eq.b32 _p522,_r94,_r1212;selp.b32 _r1214,_r1211,_r94,_p522;
-selp.b32 _r163,_r1214,_r94,_p521;add.s32 _r1219,_r164,65536;shr.u32 _r1220,_r1219,16;cvt.u32.u64 _r1221,_d759;sub.s32 _r1222,_r1220,_r1221;and.b32 _r1223,_r1222,65535;selp.b32 _r1224,_r1223,0,_p876;
-sub.s32 _r1225,_r1221,_r163;add.s32 _r1226,_r1225,_r1224;setp.lt.s32 _p526,_r1226,0;@_p526 bra _L336;_L338: add.s64 _d764,_d1152,520;ld.relaxed.gpu.global.u64 _d763,[_d764];cvt.u64.u32 _d766,_r94;
-or.b64 _d765,_d766,4294967296;setp.eq.b64 _p527,_d763,_d765;selp.b32 _r1912,1,2,_p527;st.relaxed.gpu.global.u64 [_d764],_d765;_L336: setp.eq.b32 _p528,_r1912,2;mov.b32 _r1913,2;@_p528 bra _L173;
-add.s32 _r1227,_r1892,-6;and.b32 _r1228,_r1227,-5;setp.eq.b32 _p529,_r1228,0;mov.b32 _r1913,_r1912;@_p529 bra _L173;add.s64 _d767,_d1152,552;mov.b32 _r1229,1;st.relaxed.gpu.global.u32 [_d767],_r1229;
-mov.b32 _r1913,_r1912;bra.uni _L173;_L335: cvt.u64.u32 _d770,_r94;or.b64 _d769,_d770,4294967296;add.s64 _d768,_d1152,520;st.relaxed.gpu.global.u64 [_d768],_d769;mov.b32 _r1913,0;mov.b32 _r1892,_r1913;
-_L173: setp.ne.b32 _p530,_r1892,0;@_p530 bra _L340;bra.uni _L166;_L340: setp.eq.b32 _p531,_r1913,3;selp.b32 _r1231,1,0,_p531;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1231,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r1230,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r1230,0,vote; }
-setp.eq.b32 _p532,_r1230,0;@_p532 bra _L166;bra.uni _L341;_L168: setp.eq.b32 _p539,_r1874,_r60;@_p539 bra _L105;add.s32 _r1874,_r1874,1;bra.uni _L164;_L341: setp.ne.b64 _p533,_d142,0;
-and.pred _p534,_p533,_p845;@_p534 bra _L342;bra.uni _L106;_L342: ld.b64 _d84,[_d1152+192];ld.b64 _d771,[_d84+96];setp.eq.b64 _p535,_d771,0;@_p535 bra _L106;add.s64 _d772,_d84,104;mov.b32 _r1233,1;
-atom.relaxed.gpu.global.add.u32 _r1232,[_d772],_r1233;add.s32 _r165,_r1232,1;and.b32 _r166,_r165,15;shl.b32 _r1235,_r1233,_r166;add.s64 _d786,_d84,108;
-atom.acquire.gpu.global.or.b32 _r1234,[_d786],_r1235;and.b32 _r1236,_r1235,_r1234;setp.ne.b32 _p536,_r1236,0;@_p536 bra _L106;ld.b64 _d787,[_d84+96];mul.wide.u32 _d788,_r166,64;
-add.s64 _d773,_d787,_d788;mov.b64 _d774,0;st.relaxed.sys.global.u64 [_d773],_d774;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d775,[_d1152];shr.u64 _d780,_d775,32;
-ld.acquire.gpu.global.u64 _d776,[_d1146];and.b64 _d778,_d776,4294967295;add.s64 _d777,_d773,40;st.relaxed.sys.global.u64 [_d777],_d778;add.s64 _d779,_d773,32;st.relaxed.sys.global.u64 [_d779],_d780;
-add.s64 _d781,_d773,24;st.relaxed.sys.global.u64 [_d781],_d774;add.s64 _d782,_d773,16;st.relaxed.sys.global.u64 [_d782],_d1152;shl.b32 _r1244,_r1892,16;or.b32 _r1245,_r1244,773;
-mov.u32 _r1237,%%ctaid.x;mov.u32 _r1238,%%ctaid.y;mov.u32 _r1239,%%ctaid.z;mov.u32 _r1240,%%nctaid.y;mad.lo.s32 _r1246,_r1240,_r1239,_r1238;mov.u32 _r1241,%%nctaid.x;
-mad.lo.s32 _r1247,_r1246,_r1241,_r1237;cvt.u64.u32 _d789,_r1247;shl.b64 _d790,_d789,32;cvt.u64.u32 _d791,_r1245;or.b64 _d784,_d790,_d791;add.s64 _d783,_d773,8;st.relaxed.sys.global.u64 [_d783],_d784;
-cvt.u64.u32 _d785,_r165;st.release.sys.global.u64 [_d773],_d785;not.b32 _r1243,_r1235;atom.release.gpu.global.and.b32 _r1242,[_d786],_r1243;bra.uni _L106;_L103: add.s32 _r18,_r18,_r1832;
-setp.ge.u32 _p549,_r18,_r4;and.pred _p550,_p549,_p3;@_p550 bra _L343;bra.uni _L51;_L343: mov.b32 _r18,0;mov.pred _p2,-1;mov.pred _p3,0;bra.uni _L51;_L49: setp.ne.b32 _p552,_r1892,26;@_p552 bra _L46;
-mov.b32 _r1253,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1253,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r1252,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r1252,0,vote; }_L48:
-setp.ge.u32 _p553,_r1828,_r4;or.pred _p554,_p847,_p553;mov.b32 _r1254,26;mov.b32 _r1914,_r1828;mov.b32 _r1892,_r1254;@_p554 bra _L344;bra.uni _L345;_L344: mov.b32 _r1959,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1959,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r1746,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r1746,0,vote; }
-setp.ne.b32 _p777,_r1892,26;selp.b32 _r1748,1,0,_p777;{ .reg .pred vote,part; setp.ne.u32 vote,_r1748,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r1747,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r1747,0,vote; }setp.eq.b32 _p778,_r1747,0;@_p778 bra _L346;_L347: .pragma "nounroll";add.s32 _r1959,_r1959,1;
-setp.eq.b32 _p779,_r1892,26;selp.b32 _r1751,0,_r1892,_p779;setp.eq.b32 _p780,_r1959,_r1751;selp.b32 _r1750,1,0,_p780;{ .reg .pred vote,part; setp.ne.u32 vote,_r1750,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r1749,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r1749,0,vote; }setp.eq.b32 _p781,_r1749,0;@_p781 bra _L347;setp.gt.u32 _p782,_r1959,25;
-selp.b32 _r1892,24,_r1959,_p782;_L346: setp.ne.b32 _p783,_r1892,26;@_p783 bra _L46;mov.u64 _d1069,%%globaltimer;mov.b64 _d1175,0;mov.u64 _d1070,%%globaltimer;@_p844 bra _L348;
-max.u64 _d1071,_d16,_d1069;sub.s64 _d129,_d1071,_d1069;add.s64 _d130,_d5,_d155;mov.pred _p881,0;mov.b32 _r1960,0;mov.b32 _r1961,_r1960;_L349: .pragma "nounroll";add.s32 _r1961,_r1961,1;
-and.b32 _r240,_r1961,31;setp.ge.u32 _p784,_r1960,_r4;@_p784 bra _L350;mul.wide.u32 _d1072,_r1960,8;add.s64 _d1176,_d130,_d1072;mov.b32 _r1962,_r1960;_L351: .pragma "nounroll";
-ld.acquire.sys.global.u64 _d1073,[_d1176];setp.gt.u64 _p785,_d1073,_d17;mov.b32 _r1960,_r1962;@_p785 bra _L352;bra.uni _L350;_L352: add.s32 _r1962,_r1962,1;add.s64 _d1176,_d1176,8;
-setp.eq.b32 _p786,_r4,_r1962;mov.b32 _r1960,_r4;@_p786 bra _L350;bra.uni _L351;_L350: setp.ne.b32 _p787,_r240,0;setp.ge.u32 _p788,_r1960,_r4;or.pred _p789,_p787,_p788;mov.b32 _r1963,_r1960;
-@_p789 bra _L353;bra.uni _L354;_L353: setp.eq.b32 _p814,_r1960,_r4;selp.b32 _r1964,0,26,_p814;_L355: setp.eq.b32 _p815,_r1964,26;@_p815 bra _L356;bra.uni _L357;_L356: mov.b64 _d1175,6;
-@_p881 bra _L348;mov.u64 _d1099,%%globaltimer;sub.s64 _d137,_d1099,_d1070;min.u64 _d1100,_d129,3000;setp.gt.u64 _p816,_d1100,_d137;@_p816 bra _L358;shr.u64 _d1101,_d1099,17;cvt.u32.u64 _r1768,_d1101;
-or.b32 _r1772,_r1768,1;add.s64 _d1102,_d147,32;ld.relaxed.gpu.global.u32 _r1771,[_d1102];sub.s32 _r1769,_r1771,_r1772;setp.lt.u32 _p817,_r1769,3;@_p817 bra _L358;setp.ne.b32 _p818,_r1771,0;
-@_p818 bra _L359;bra.uni _L360;_L359: atom.relaxed.gpu.global.cas.b32 _r1770,[_d1102],_r1771,_r1772;setp.eq.b32 _p819,_r1770,_r1771;@_p819 bra _L360;bra.uni _L358;_L360: ld.b64 _d138,[_d147+24];
-setp.eq.b64 _p820,_d138,0;mov.pred _p882,0;@_p820 bra _L361;ld.relaxed.sys.global.u32 _r1773,[_d138];setp.ne.b32 _p882,_r1773,0;_L361: setp.eq.b32 _p821,_r1771,0;xor.pred _p822,_p821,_p882;
-not.pred _p823,_p822;@_p823 bra _L362;selp.b32 _r1774,0,_r1772,_p882;st.relaxed.gpu.global.u32 [_d1102],_r1774;_L362: mov.b64 _d1175,10;@_p882 bra _L348;_L358: setp.ge.u64 _p881,_d137,_d129;
-setp.lt.u64 _p824,_d137,32001;@_p824 bra _L349;shr.u64 _d1103,_d137,7;min.u64 _d1104,_d1103,4000;cvt.u32.u64 _r1775,_d1104;nanosleep.u32 _r1775;bra.uni _L349;_L363: cvt.u32.u64 _r1767,_d131;
-add.s32 _r1963,_r1767,1;setp.eq.b32 _p813,_r1963,_r4;@_p813 bra _L353;_L354: .pragma "nounroll";mul.wide.u32 _d1079,_r1963,32;add.s64 _d1080,_d3,_d1079;ld.v2.b64 {_d1076,_d1081},[_d1080];
-ld.relaxed.gpu.global.v2.u64 {_d1074,_d1075},[_d1076];add.s64 _d1078,_d1076,16;ld.relaxed.gpu.global.v2.u64 {_d132,_d1077},[_d1078];shr.u64 _d1082,_d1077,41;cvt.u32.u64 _r1752,_d1082;
-cvt.u32.u64 _r1753,_d1081;setp.ne.b32 _p790,_r1752,_r1753;mov.b32 _r1964,2;@_p790 bra _L364;add.s64 _d1084,_d132,384;ld.acquire.gpu.global.u64 _d1083,[_d1084];ld.b32 _r1754,[_d132+168];
-and.b32 _r241,_r1754,1;setp.eq.b32 _p791,_r241,0;add.s64 _d1092,_d132,536;@_p791 bra _L365;bra.uni _L366;_L365: ld.b64 _d133,[_d132+176];add.s64 _d1085,_d133,60;
-ld.acquire.sys.global.u32 _r1758,[_d1085];prmt.b32 _r242,_r1758,0,0x123U;and.b32 _r1759,_r242,240;setp.ne.b32 _p794,_r1759,208;@_p794 bra _L367;add.s64 _d1090,_d133,52;
-ld.relaxed.sys.global.u32 _r1761,[_d1090];ld.b64 _d134,[_d132+264];setp.eq.b64 _p796,_d134,0;@_p796 bra _L368;ld.acquire.sys.global.u32 _r1763,[_d134];setp.ne.b32 _p797,_r1763,0;
-mov.b64 _d1177,34359738368;@_p797 bra _L369;_L368: shr.u32 _r1762,_r1761,24;cvt.u16.u32 _s4,_r1762;add.s16 _s20,_s4,-18;setp.lt.u16 _p798,_s20,2;@_p798 bra _L370;mov.b64 _d1177,34359738368;
-setp.eq.b16 _p799,_s4,240;@_p799 bra _L369;setp.ne.b16 _p800,_s4,21;@_p800 bra _L371;bra.uni _L369;_L371: mov.b64 _d1177,30064771072;bra.uni _L369;_L366: ld.relaxed.gpu.global.u32 _r1755,[_d1092];
-setp.eq.b32 _p792,_r1755,0;@_p792 bra _L372;bra.uni _L373;_L372: mov.b32 _r1757,1;atom.relaxed.gpu.global.or.b32 _r1756,[_d1092],_r1757;setp.eq.b32 _p793,_r1756,0;@_p793 bra _L365;bra.uni _L373;_L367:
-add.s32 _r1760,_r242,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1760; }cvt.u16.u64 _s18,_d1083;setp.eq.b16 _p795,_s17,_s18;@_p795 bra _L374;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d1086,_s19;
+@_p373 bra _L317;bra.uni _L318;_L317: @_p362 bra _L316;mov.b32 _r909,0;st.relaxed.gpu.global.u32 [_d588],_r909;_L316: ld.acquire.gpu.global.u64 _d1158,[_d1146];cvt.u32.u64 _r910,_d1158;
+sub.s32 _r1869,_r910,_r94;_L307: setp.lt.u64 _p374,_d1158,4294967296;setp.lt.s32 _p375,_r1869,0;mov.b32 _r1871,26;and.pred _p376,_p374,_p375;@_p376 bra _L306;
+{ .reg .b32 tmp; mov.b64 {tmp,_r911},_d1158; }setp.gt.u64 _p377,_d1158,111669149695;selp.b32 _r122,24,_r911,_p377;mov.b32 _r1870,7;setp.eq.b32 _p378,_r122,10;@_p378 bra _L319;
+setp.eq.b32 _p379,_r122,6;@_p379 bra _L319;setp.ne.b32 _p380,_r122,0;@_p380 bra _L320;mov.b32 _r1870,26;bra.uni _L319;_L320: mov.b32 _r1870,_r122;_L319: setp.eq.b32 _p381,_r1870,26;
+selp.b32 _r1871,0,_r1870,_p381;_L306: setp.eq.b32 _p382,_r1871,26;@_p382 bra _L321;bra.uni _L322;_L321: mov.b64 _d1155,6;@_p870 bra _L304;mov.u64 _d589,%%globaltimer;sub.s64 _d56,_d589,_d580;
+min.u64 _d590,_d44,3000;setp.gt.u64 _p383,_d590,_d56;@_p383 bra _L323;shr.u64 _d591,_d589,17;cvt.u32.u64 _r912,_d591;or.b32 _r916,_r912,1;add.s64 _d592,_d52,32;ld.relaxed.gpu.global.u32 _r915,[_d592];
+sub.s32 _r913,_r915,_r916;setp.lt.u32 _p384,_r913,3;@_p384 bra _L323;setp.ne.b32 _p385,_r915,0;@_p385 bra _L324;bra.uni _L325;_L324: atom.relaxed.gpu.global.cas.b32 _r914,[_d592],_r915,_r916;
+setp.eq.b32 _p386,_r914,_r915;@_p386 bra _L325;bra.uni _L323;_L325: ld.b64 _d57,[_d52+24];setp.eq.b64 _p387,_d57,0;mov.pred _p871,0;@_p387 bra _L326;ld.relaxed.sys.global.u32 _r917,[_d57];
+setp.ne.b32 _p871,_r917,0;_L326: setp.eq.b32 _p388,_r915,0;xor.pred _p389,_p388,_p871;not.pred _p390,_p389;@_p390 bra _L327;selp.b32 _r918,0,_r916,_p871;st.relaxed.gpu.global.u32 [_d592],_r918;_L327:
+mov.b64 _d1155,10;@_p871 bra _L304;_L323: setp.ge.u64 _p870,_d56,_d44;setp.lt.u64 _p391,_d56,32001;@_p391 bra _L305;shr.u64 _d593,_d56,7;min.u64 _d594,_d593,4000;cvt.u32.u64 _r919,_d594;
+nanosleep.u32 _r919;bra.uni _L305;_L322: cvt.u64.u32 _d1155,_r1871;_L304: setp.ne.b64 _p392,_d1155,0;selp.b32 _r921,1,0,_p392;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r921,0; setp.ne.u32 part,_r1810,0;@part barrier.red.popc.u32 _r920,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r920,0,vote; }setp.eq.b32 _p393,_r920,0;
+mov.b32 _r1872,0;@_p393 bra _L328;@_p844 bra _L329;cvt.u32.u64 _r922,_d1155;st.shared.u32 [_r1809],_r922;_L329: { .reg .pred vote,part; setp.ne.u32 vote,_r366,0; setp.ne.u32 part,_r1810,0;
+@part barrier.red.popc.u32 _r923,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r923,0,vote; }ld.shared.u32 _r924,[_r1809];
+{ .reg .pred part; setp.ne.u32 part,_r1810,0; @part barrier.sync _r1811,_r1810; @!part barrier.sync 0; }setp.gt.u32 _p394,_r924,25;selp.b32 _r1872,24,_r924,_p394;_L328: mov.u64 _d595,%%globaltimer;
+sub.s64 _d597,_d595,_d580;setp.lt.u64 _p395,_d597,50000;or.pred _p396,_p844,_p395;@_p396 bra _L175;atom.relaxed.gpu.global.add.u64 _d596,[_d1145],_d597;bra.uni _L175;_L299:
+ld.relaxed.gpu.global.u64 _d1154,[_d1146];_L330: .pragma "nounroll";shr.u64 _d50,_d1154,32;setp.ne.b64 _p317,_d50,0;@_p317 bra _L331;or.b64 _d535,_d1154,25769803776;
+atom.release.gpu.global.cas.b64 _d51,[_d1146],_d1154,_d535;setp.eq.b64 _p321,_d51,_d1154;mov.b32 _r1868,6;mov.b64 _d1154,_d51;@_p321 bra _L332;bra.uni _L330;_L331: cvt.u32.u64 _r772,_d50;
+setp.gt.u64 _p318,_d1154,111669149695;selp.b32 _r100,24,_r772,_p318;mov.b32 _r1868,7;setp.eq.b32 _p319,_r100,6;@_p319 bra _L332;setp.eq.b32 _p320,_r100,10;@_p320 bra _L332;mov.b32 _r1868,_r100;_L332:
+mov.b64 _d537,4;atom.relaxed.gpu.global.or.b64 _d536,[_d1152],_d537;bra.uni _L265;_L178: not.pred _p518,_p4;and.pred _p519,_p845,_p518;mov.b32 _r1893,0;@_p519 bra _L333;bra.uni _L173;_L333:
+setp.ne.b32 _p520,_r1872,0;@_p520 bra _L334;bra.uni _L335;_L334: ld.relaxed.gpu.global.u64 _d756,[_d1144];setp.ne.b32 _p523,_r1872,8;mov.b32 _r1892,3;@_p523 bra _L336;ld.b32 _r1200,[_d1152+248];
+ld.relaxed.gpu.global.u64 _d757,[_d1152];and.b64 _d758,_d757,4;setp.eq.b64 _p524,_d758,0;@_p524 bra _L337;bra.uni _L336;_L337: @_p872 bra _L338;ld.acquire.gpu.global.u64 _d759,[_d1146];
+ld.b64 _d761,[_d1152+176];add.s64 _d760,_d761,60;ld.acquire.sys.global.u32 _r1202,[_d760];prmt.b32 _r164,_r1202,0,0x123U;and.b32 _r1203,_r164,240;setp.ne.b32 _p525,_r1203,208;mov.pred _p876,-1;
+@_p525 bra _L339;add.s64 _d762,_d761,52;ld.relaxed.sys.global.u32 _r1204,[_d762];and.b32 _r1205,_r1204,-16777216;setp.eq.b32 _p876,_r1205,-268435456;_L339: cvt.u32.u64 _r1198,_d756;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1199},_d756; }setp.ne.b32 _p521,_r1200,0;setp.eq.b32 _p522,_r94,_r1199;selp.b32 _r1201,_r1198,_r94,_p522;selp.b32 _r163,_r1201,_r94,_p521;add.s32 _r1206,_r164,65536;
+shr.u32 _r1207,_r1206,16;cvt.u32.u64 _r1208,_d759;sub.s32 _r1209,_r1207,_r1208;and.b32 _r1210,_r1209,65535;selp.b32 _r1211,_r1210,0,_p876;sub.s32 _r1212,_r1208,_r163;add.s32 _r1213,_r1212,_r1211;
+setp.lt.s32 _p526,_r1213,0;@_p526 bra _L336;_L338: add.s64 _d764,_d1152,520;ld.relaxed.gpu.global.u64 _d763,[_d764];cvt.u64.u32 _d766,_r94;or.b64 _d765,_d766,4294967296;setp.eq.b64 _p527,_d763,_d765;
+selp.b32 _r1892,1,2,_p527;st.relaxed.gpu.global.u64 [_d764],_d765;_L336: setp.eq.b32 _p528,_r1892,2;mov.b32 _r1893,2;@_p528 bra _L173;add.s32 _r1214,_r1872,-6;and.b32 _r1215,_r1214,-5;
+setp.eq.b32 _p529,_r1215,0;mov.b32 _r1893,_r1892;@_p529 bra _L173;add.s64 _d767,_d1152,552;mov.b32 _r1216,1;st.relaxed.gpu.global.u32 [_d767],_r1216;mov.b32 _r1893,_r1892;bra.uni _L173;_L335:
+cvt.u64.u32 _d770,_r94;or.b64 _d769,_d770,4294967296;add.s64 _d768,_d1152,520;st.relaxed.gpu.global.u64 [_d768],_d769;mov.b32 _r1893,0;mov.b32 _r1872,_r1893;_L173: setp.ne.b32 _p530,_r1872,0;
+@_p530 bra _L340;bra.uni _L166;_L340: setp.eq.b32 _p531,_r1893,3;selp.b32 _r1218,1,0,_p531;{ .reg .pred vote,part; setp.ne.u32 vote,_r1218,0; setp.ne.u32 part,_r1810,0;
+@part barrier.red.popc.u32 _r1217,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r1217,0,vote; }setp.eq.b32 _p532,_r1217,0;@_p532 bra _L166;bra.uni _L341;_L168: setp.eq.b32 _p539,_r1854,_r60;
+@_p539 bra _L105;add.s32 _r1854,_r1854,1;bra.uni _L164;_L341: setp.ne.b64 _p533,_d142,0;and.pred _p534,_p533,_p845;@_p534 bra _L342;bra.uni _L106;_L342: ld.b64 _d84,[_d1152+192];
+ld.b64 _d771,[_d84+96];setp.eq.b64 _p535,_d771,0;@_p535 bra _L106;add.s64 _d772,_d84,104;mov.b32 _r1220,1;atom.relaxed.gpu.global.add.u32 _r1219,[_d772],_r1220;add.s32 _r165,_r1219,1;
+and.b32 _r166,_r165,15;shl.b32 _r1222,_r1220,_r166;add.s64 _d786,_d84,108;atom.acquire.gpu.global.or.b32 _r1221,[_d786],_r1222;and.b32 _r1223,_r1222,_r1221;setp.ne.b32 _p536,_r1223,0;@_p536 bra _L106;
+ld.b64 _d787,[_d84+96];mul.wide.u32 _d788,_r166,64;add.s64 _d773,_d787,_d788;mov.b64 _d774,0;st.relaxed.sys.global.u64 [_d773],_d774;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d775,[_d1152];
+shr.u64 _d780,_d775,32;ld.acquire.gpu.global.u64 _d776,[_d1146];and.b64 _d778,_d776,4294967295;add.s64 _d777,_d773,40;st.relaxed.sys.global.u64 [_d777],_d778;add.s64 _d779,_d773,32;
+st.relaxed.sys.global.u64 [_d779],_d780;add.s64 _d781,_d773,24;st.relaxed.sys.global.u64 [_d781],_d774;add.s64 _d782,_d773,16;st.relaxed.sys.global.u64 [_d782],_d1152;shl.b32 _r1231,_r1872,16;
+or.b32 _r1232,_r1231,773;mov.u32 _r1224,%%ctaid.x;mov.u32 _r1225,%%ctaid.y;mov.u32 _r1226,%%ctaid.z;mov.u32 _r1227,%%nctaid.y;mad.lo.s32 _r1233,_r1227,_r1226,_r1225;mov.u32 _r1228,%%nctaid.x;
+mad.lo.s32 _r1234,_r1233,_r1228,_r1224;cvt.u64.u32 _d789,_r1234;shl.b64 _d790,_d789,32;cvt.u64.u32 _d791,_r1232;or.b64 _d784,_d790,_d791;add.s64 _d783,_d773,8;st.relaxed.sys.global.u64 [_d783],_d784;
+cvt.u64.u32 _d785,_r165;st.release.sys.global.u64 [_d773],_d785;not.b32 _r1230,_r1222;atom.release.gpu.global.and.b32 _r1229,[_d786],_r1230;bra.uni _L106;_L103: add.s32 _r18,_r18,_r1812;
+setp.ge.u32 _p549,_r18,_r4;and.pred _p550,_p549,_p3;@_p550 bra _L343;bra.uni _L51;_L343: mov.b32 _r18,0;mov.pred _p2,-1;mov.pred _p3,0;bra.uni _L51;_L49: setp.ne.b32 _p552,_r1872,26;@_p552 bra _L46;
+{ .reg .pred part; setp.ne.u32 part,_r1810,0; @part barrier.sync _r1811,_r1810; @!part barrier.sync 0; }_L48: setp.ge.u32 _p553,_r1808,_r4;or.pred _p554,_p847,_p553;mov.b32 _r1239,26;
+mov.b32 _r1894,_r1808;mov.b32 _r1872,_r1239;@_p554 bra _L344;bra.uni _L345;_L344: { .reg .pred part; setp.ne.u32 part,_r1810,0; @part barrier.sync _r1811,_r1810; @!part barrier.sync 0; }
+setp.ne.b32 _p777,_r1872,26;selp.b32 _r1732,1,0,_p777;{ .reg .pred vote,part; setp.ne.u32 vote,_r1732,0; setp.ne.u32 part,_r1810,0;
+@part barrier.red.popc.u32 _r1731,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r1731,0,vote; }setp.eq.b32 _p778,_r1731,0;@_p778 bra _L346;mov.b32 _r1939,0;_L347: .pragma "nounroll";
+add.s32 _r1939,_r1939,1;setp.eq.b32 _p779,_r1872,26;selp.b32 _r1735,0,_r1872,_p779;setp.eq.b32 _p780,_r1939,_r1735;selp.b32 _r1734,1,0,_p780;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1734,0; setp.ne.u32 part,_r1810,0;@part barrier.red.popc.u32 _r1733,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r1733,0,vote; }
+setp.eq.b32 _p781,_r1733,0;@_p781 bra _L347;setp.gt.u32 _p782,_r1939,25;selp.b32 _r1872,24,_r1939,_p782;_L346: setp.ne.b32 _p783,_r1872,26;@_p783 bra _L46;mov.u64 _d1069,%%globaltimer;
+mov.b64 _d1175,0;mov.u64 _d1070,%%globaltimer;@_p844 bra _L348;max.u64 _d1071,_d16,_d1069;sub.s64 _d129,_d1071,_d1069;add.s64 _d130,_d5,_d155;mov.pred _p881,0;mov.b32 _r1940,0;mov.b32 _r1941,_r1940;
+_L349: .pragma "nounroll";add.s32 _r1941,_r1941,1;and.b32 _r240,_r1941,31;setp.ge.u32 _p784,_r1940,_r4;@_p784 bra _L350;mul.wide.u32 _d1072,_r1940,8;add.s64 _d1176,_d130,_d1072;mov.b32 _r1942,_r1940;
+_L351: .pragma "nounroll";ld.acquire.sys.global.u64 _d1073,[_d1176];setp.gt.u64 _p785,_d1073,_d17;mov.b32 _r1940,_r1942;@_p785 bra _L352;bra.uni _L350;_L352: add.s32 _r1942,_r1942,1;
+add.s64 _d1176,_d1176,8;setp.eq.b32 _p786,_r4,_r1942;mov.b32 _r1940,_r4;@_p786 bra _L350;bra.uni _L351;_L350: setp.ne.b32 _p787,_r240,0;setp.ge.u32 _p788,_r1940,_r4;or.pred _p789,_p787,_p788;
+mov.b32 _r1943,_r1940;@_p789 bra _L353;bra.uni _L354;_L353: setp.eq.b32 _p814,_r1940,_r4;selp.b32 _r1944,0,26,_p814;_L355: setp.eq.b32 _p815,_r1944,26;@_p815 bra _L356;bra.uni _L357;_L356:
+mov.b64 _d1175,6;@_p881 bra _L348;mov.u64 _d1099,%%globaltimer;sub.s64 _d137,_d1099,_d1070;min.u64 _d1100,_d129,3000;setp.gt.u64 _p816,_d1100,_d137;@_p816 bra _L358;shr.u64 _d1101,_d1099,17;
+cvt.u32.u64 _r1752,_d1101;or.b32 _r1756,_r1752,1;add.s64 _d1102,_d147,32;ld.relaxed.gpu.global.u32 _r1755,[_d1102];sub.s32 _r1753,_r1755,_r1756;setp.lt.u32 _p817,_r1753,3;@_p817 bra _L358;
+setp.ne.b32 _p818,_r1755,0;@_p818 bra _L359;bra.uni _L360;_L359: atom.relaxed.gpu.global.cas.b32 _r1754,[_d1102],_r1755,_r1756;setp.eq.b32 _p819,_r1754,_r1755;@_p819 bra _L360;bra.uni _L358;_L360:
+ld.b64 _d138,[_d147+24];setp.eq.b64 _p820,_d138,0;mov.pred _p882,0;@_p820 bra _L361;ld.relaxed.sys.global.u32 _r1757,[_d138];setp.ne.b32 _p882,_r1757,0;_L361: setp.eq.b32 _p821,_r1755,0;
+xor.pred _p822,_p821,_p882;not.pred _p823,_p822;@_p823 bra _L362;selp.b32 _r1758,0,_r1756,_p882;st.relaxed.gpu.global.u32 [_d1102],_r1758;_L362: mov.b64 _d1175,10;@_p882 bra _L348;_L358:
+setp.ge.u64 _p881,_d137,_d129;setp.lt.u64 _p824,_d137,32001;@_p824 bra _L349;shr.u64 _d1103,_d137,7;min.u64 _d1104,_d1103,4000;cvt.u32.u64 _r1759,_d1104;nanosleep.u32 _r1759;bra.uni _L349;_L363:
+cvt.u32.u64 _r1751,_d131;add.s32 _r1943,_r1751,1;setp.eq.b32 _p813,_r1943,_r4;@_p813 bra _L353;_L354: .pragma "nounroll";mul.wide.u32 _d1079,_r1943,32;add.s64 _d1080,_d3,_d1079;
+ld.v2.b64 {_d1076,_d1081},[_d1080];ld.relaxed.gpu.global.v2.u64 {_d1074,_d1075},[_d1076];add.s64 _d1078,_d1076,16;ld.relaxed.gpu.global.v2.u64 {_d132,_d1077},[_d1078];shr.u64 _d1082,_d1077,41;
+cvt.u32.u64 _r1736,_d1082;cvt.u32.u64 _r1737,_d1081;setp.ne.b32 _p790,_r1736,_r1737;mov.b32 _r1944,2;@_p790 bra _L364;add.s64 _d1084,_d132,384;ld.acquire.gpu.global.u64 _d1083,[_d1084];
+ld.b32 _r1738,[_d132+168];and.b32 _r241,_r1738,1;setp.eq.b32 _p791,_r241,0;add.s64 _d1092,_d132,536;@_p791 bra _L365;bra.uni _L366;_L365: ld.b64 _d133,[_d132+176];add.s64 _d1085,_d133,60;
+ld.acquire.sys.global.u32 _r1742,[_d1085];prmt.b32 _r242,_r1742,0,0x123U;and.b32 _r1743,_r242,240;setp.ne.b32 _p794,_r1743,208;@_p794 bra _L367;add.s64 _d1090,_d133,52;
+ld.relaxed.sys.global.u32 _r1745,[_d1090];ld.b64 _d134,[_d132+264];setp.eq.b64 _p796,_d134,0;@_p796 bra _L368;ld.acquire.sys.global.u32 _r1747,[_d134];setp.ne.b32 _p797,_r1747,0;
+mov.b64 _d1177,34359738368;@_p797 bra _L369;_L368: shr.u32 _r1746,_r1745,24;cvt.u16.u32 _s4,_r1746;add.s16 _s20,_s4,-18;setp.lt.u16 _p798,_s20,2;@_p798 bra _L370;mov.b64 _d1177,34359738368;
+setp.eq.b16 _p799,_s4,240;@_p799 bra _L369;setp.ne.b16 _p800,_s4,21;@_p800 bra _L371;bra.uni _L369;_L371: mov.b64 _d1177,30064771072;bra.uni _L369;_L366: ld.relaxed.gpu.global.u32 _r1739,[_d1092];
+setp.eq.b32 _p792,_r1739,0;@_p792 bra _L372;bra.uni _L373;_L372: mov.b32 _r1741,1;atom.relaxed.gpu.global.or.b32 _r1740,[_d1092],_r1741;setp.eq.b32 _p793,_r1740,0;@_p793 bra _L365;bra.uni _L373;_L367:
+add.s32 _r1744,_r242,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1744; }cvt.u16.u64 _s18,_d1083;setp.eq.b16 _p795,_s17,_s18;@_p795 bra _L374;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d1086,_s19;
 add.s64 _d1087,_d1083,_d1086;and.b64 _d1089,_d1087,4294967295;atom.release.gpu.global.cas.b64 _d1088,[_d1084],_d1083,_d1089;bra.uni _L374;_L370: mov.b64 _d1177,38654705664;_L369:
 ld.relaxed.gpu.global.u64 _d1178,[_d1084];_L375: .pragma "nounroll";setp.gt.u64 _p801,_d1178,4294967295;@_p801 bra _L374;or.b64 _d1091,_d1178,_d1177;
-atom.release.gpu.global.cas.b64 _d135,[_d1084],_d1178,_d1091;setp.eq.b64 _p802,_d135,_d1178;mov.b64 _d1178,_d135;@_p802 bra _L374;bra.uni _L375;_L374: @_p791 bra _L373;mov.b32 _r1764,0;
-st.relaxed.gpu.global.u32 [_d1092],_r1764;_L373: ld.b64 _d1093,[_d132+264];setp.eq.b64 _p803,_d1093,0;@_p803 bra _L376;ld.acquire.sys.global.u32 _r1765,[_d1093];setp.ne.b32 _p804,_r1765,0;
+atom.release.gpu.global.cas.b64 _d135,[_d1084],_d1178,_d1091;setp.eq.b64 _p802,_d135,_d1178;mov.b64 _d1178,_d135;@_p802 bra _L374;bra.uni _L375;_L374: @_p791 bra _L373;mov.b32 _r1748,0;
+st.relaxed.gpu.global.u32 [_d1092],_r1748;_L373: ld.b64 _d1093,[_d132+264];setp.eq.b64 _p803,_d1093,0;@_p803 bra _L376;ld.acquire.sys.global.u32 _r1749,[_d1093];setp.ne.b32 _p804,_r1749,0;
 @_p804 bra _L377;bra.uni _L376;_L377: ld.relaxed.gpu.global.u64 _d1179,[_d1084];_L378: .pragma "nounroll";setp.gt.u64 _p805,_d1179,4294967295;@_p805 bra _L376;or.b64 _d1094,_d1179,34359738368;
 atom.release.gpu.global.cas.b64 _d136,[_d1084],_d1179,_d1094;setp.eq.b64 _p806,_d136,_d1179;mov.b64 _d1179,_d136;@_p806 bra _L376;bra.uni _L378;_L376: ld.acquire.gpu.global.u64 _d1095,[_d1084];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1766},_d1095; }setp.gt.u64 _p807,_d1095,111669149695;selp.b32 _r243,24,_r1766,_p807;setp.eq.b32 _p808,_r243,0;@_p808 bra _L379;mov.b32 _r1964,7;
-setp.eq.b32 _p809,_r243,6;@_p809 bra _L364;setp.eq.b32 _p810,_r243,10;@_p810 bra _L364;mov.b32 _r1964,_r243;bra.uni _L364;_L379: mov.b32 _r1964,26;_L364: cvt.u64.u32 _d131,_r1963;
-setp.eq.b32 _p811,_r1964,26;@_p811 bra _L363;shl.b64 _d1098,_d131,3;add.s64 _d1097,_d6,_d1098;ld.acquire.sys.global.u64 _d1096,[_d1097];setp.le.u64 _p812,_d1096,_d17;@_p812 bra _L355;bra.uni _L363;
-_L380: atom.relaxed.sys.global.max.u64 _d809,[_d87],_d18;add.s64 _d810,_d795,520;mov.b64 _d811,0;st.relaxed.gpu.global.u64 [_d810],_d811;_L381: add.s32 _r1914,_r1914,_r1832;
-setp.lt.u32 _p776,_r1914,_r4;mov.b32 _r1892,_r1254;@_p776 bra _L345;bra.uni _L344;_L345: .pragma "nounroll";mul.wide.u32 _d801,_r1914,32;add.s64 _d802,_d3,_d801;ld.v2.b64 {_d794,_d85},[_d802+16];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1750},_d1095; }setp.gt.u64 _p807,_d1095,111669149695;selp.b32 _r243,24,_r1750,_p807;setp.eq.b32 _p808,_r243,0;@_p808 bra _L379;mov.b32 _r1944,7;
+setp.eq.b32 _p809,_r243,6;@_p809 bra _L364;setp.eq.b32 _p810,_r243,10;@_p810 bra _L364;mov.b32 _r1944,_r243;bra.uni _L364;_L379: mov.b32 _r1944,26;_L364: cvt.u64.u32 _d131,_r1943;
+setp.eq.b32 _p811,_r1944,26;@_p811 bra _L363;shl.b64 _d1098,_d131,3;add.s64 _d1097,_d6,_d1098;ld.acquire.sys.global.u64 _d1096,[_d1097];setp.le.u64 _p812,_d1096,_d17;@_p812 bra _L355;bra.uni _L363;
+_L380: atom.relaxed.sys.global.max.u64 _d809,[_d87],_d18;add.s64 _d810,_d795,520;mov.b64 _d811,0;st.relaxed.gpu.global.u64 [_d810],_d811;_L381: add.s32 _r1894,_r1894,_r1812;
+setp.lt.u32 _p776,_r1894,_r4;mov.b32 _r1872,_r1239;@_p776 bra _L345;bra.uni _L344;_L345: .pragma "nounroll";mul.wide.u32 _d801,_r1894,32;add.s64 _d802,_d3,_d801;ld.v2.b64 {_d794,_d85},[_d802+16];
 ld.relaxed.gpu.global.v2.u64 {_d792,_d793},[_d794];add.s64 _d797,_d794,16;ld.relaxed.gpu.global.v2.u64 {_d795,_d796},[_d797];add.s64 _d800,_d794,32;ld.relaxed.gpu.global.v2.u64 {_d798,_d799},[_d800];
-{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d796; }setp.ne.b32 _p555,_r1914,_r1828;@_p555 bra _L382;@_p848 bra _L383;fence.acq_rel.sys;bra.uni _L382;_L383: fence.acq_rel.gpu;_L382: and.b64 _d803,_d792,7;
-setp.eq.b64 _p556,_d803,0;cvt.u32.u64 _r1255,_d85;shr.u32 _r1256,_r167,8;shl.b32 _r1257,_r1255,1;setp.eq.b32 _p557,_r1256,_r1257;setp.ge.u64 _p558,_d793,_d7;sub.s64 _d804,_d793,_d7;
-setp.gt.u64 _p559,_d804,7;and.pred _p560,_p558,_p559;and.pred _p561,_p560,_p557;and.pred _p562,_p561,_p556;mov.b32 _r1892,8;@_p562 bra _L384;bra.uni _L344;_L384: @_p1 bra _L385;bra.uni _L386;_L385:
-add.s64 _d806,_d795,384;ld.relaxed.gpu.global.u64 _d805,[_d806];{ .reg .b32 tmp; mov.b64 {tmp,_r1258},_d805; }setp.gt.u64 _p563,_d805,111669149695;selp.b32 _r168,24,_r1258,_p563;
-setp.eq.b32 _p564,_r168,0;@_p564 bra _L387;mov.b32 _r1892,7;setp.eq.b32 _p565,_r168,10;@_p565 bra _L388;setp.ne.b32 _p566,_r168,6;@_p566 bra _L389;bra.uni _L388;_L389: mov.b32 _r1892,_r168;
-bra.uni _L388;_L387: mov.b32 _r1892,26;_L388: setp.eq.b32 _p567,_r1892,26;@_p567 bra _L386;bra.uni _L344;_L386: add.s64 _d807,_d794,64;ld.relaxed.gpu.global.u32 _r1259,[_d807];
-setp.eq.b64 _p568,_d798,0;add.s64 _d808,_d798,_d7;selp.b64 _d87,0,_d808,_p568;and.b32 _r1260,_r167,2;setp.eq.b32 _p569,_r1260,0;@_p569 bra _L390;bra.uni _L380;_L390: setp.eq.b64 _p570,_d87,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d796; }setp.ne.b32 _p555,_r1894,_r1808;@_p555 bra _L382;@_p848 bra _L383;fence.acq_rel.sys;bra.uni _L382;_L383: fence.acq_rel.gpu;_L382: and.b64 _d803,_d792,7;
+setp.eq.b64 _p556,_d803,0;cvt.u32.u64 _r1240,_d85;shr.u32 _r1241,_r167,8;shl.b32 _r1242,_r1240,1;setp.eq.b32 _p557,_r1241,_r1242;setp.ge.u64 _p558,_d793,_d7;sub.s64 _d804,_d793,_d7;
+setp.gt.u64 _p559,_d804,7;and.pred _p560,_p558,_p559;and.pred _p561,_p560,_p557;and.pred _p562,_p561,_p556;mov.b32 _r1872,8;@_p562 bra _L384;bra.uni _L344;_L384: @_p1 bra _L385;bra.uni _L386;_L385:
+add.s64 _d806,_d795,384;ld.relaxed.gpu.global.u64 _d805,[_d806];{ .reg .b32 tmp; mov.b64 {tmp,_r1243},_d805; }setp.gt.u64 _p563,_d805,111669149695;selp.b32 _r168,24,_r1243,_p563;
+setp.eq.b32 _p564,_r168,0;@_p564 bra _L387;mov.b32 _r1872,7;setp.eq.b32 _p565,_r168,10;@_p565 bra _L388;setp.ne.b32 _p566,_r168,6;@_p566 bra _L389;bra.uni _L388;_L389: mov.b32 _r1872,_r168;
+bra.uni _L388;_L387: mov.b32 _r1872,26;_L388: setp.eq.b32 _p567,_r1872,26;@_p567 bra _L386;bra.uni _L344;_L386: add.s64 _d807,_d794,64;ld.relaxed.gpu.global.u32 _r1244,[_d807];
+setp.eq.b64 _p568,_d798,0;add.s64 _d808,_d798,_d7;selp.b64 _d87,0,_d808,_p568;and.b32 _r1245,_r167,2;setp.eq.b32 _p569,_r1245,0;@_p569 bra _L390;bra.uni _L380;_L390: setp.eq.b64 _p570,_d87,0;
 add.s64 _d1136,_d795,384;@_p570 bra _L391;ld.relaxed.gpu.global.u64 _d812,[_d795];ld.acquire.gpu.global.u64 _d813,[_d1136];setp.gt.u64 _p571,_d813,4294967295;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1261},_d812; }cvt.u32.u64 _r1262,_d813;sub.s32 _r1263,_r1262,_r1261;setp.lt.s32 _p572,_r1263,0;or.pred _p573,_p571,_p572;@_p573 bra _L391;ld.b32 _r1264,[_d795+248];
-setp.eq.b32 _p574,_r1264,0;@_p574 bra _L392;shr.u64 _d88,_d812,32;add.s64 _d815,_d795,512;ld.relaxed.gpu.global.u64 _d814,[_d815];cvt.u32.u64 _r1266,_d814;shr.u64 _d817,_d814,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1267},_d814; }setp.ne.b64 _p575,_d817,_d88;sub.s32 _r1268,_r1267,_r1266;add.s64 _d816,_d795,548;ld.relaxed.gpu.global.u32 _r1265,[_d816];setp.eq.b32 _p576,_r1265,0;
-selp.b64 _d818,252,248,_p576;add.s64 _d819,_d795,_d818;ld.b32 _r1269,[_d819];setp.lt.u32 _p577,_r1268,_r1269;or.pred _p578,_p575,_p577;@_p578 bra _L391;_L392: st.relaxed.sys.global.u64 [_d87],_d18;
-add.s64 _d820,_d795,520;mov.b64 _d821,0;st.relaxed.gpu.global.u64 [_d820],_d821;bra.uni _L381;_L391: add.s64 _d822,_d795,272;ld.relaxed.gpu.global.u32 _r1270,[_d822];add.s32 _r1271,_r1270,-1;
-setp.gt.u32 _p579,_r1271,-3;mov.b32 _r1915,1;@_p579 bra _L393;ld.b32 _r1272,[_d795+252];add.s32 _r1915,_r1272,1;_L393: add.s64 _d823,_d795,392;ld.relaxed.gpu.global.u32 _r1273,[_d823];
-setp.ne.b32 _p580,_r1273,0;@_p580 bra _L394;bra.uni _L395;_L394: ld.b32 _r1274,[_d795+168];and.b32 _r1275,_r1274,1;setp.ne.b32 _p581,_r1275,0;@_p581 bra _L395;fence.acq_rel.sys;_L395:
-add.s64 _d824,_d795,128;ld.global.v4.u32 {_r1276,_r1277,_r1278,_r1279},[_d824];add.s64 _d825,_d795,144;ld.global.v4.u32 {_r1280,_r1281,_r1282,_r1283},[_d825];add.s64 _d826,_d795,160;
-ld.global.v4.u32 {_r1916,_r172,_r173,_r1284},[_d826];cvt.u64.u32 _d830,_r1276;cvt.u64.u32 _d831,_r1277;shl.b64 _d832,_d831,32;or.b64 _d1164,_d832,_d830;cvt.u64.u32 _d833,_r1278;
-cvt.u64.u32 _d834,_r1279;shl.b64 _d835,_d834,32;or.b64 _d94,_d835,_d833;cvt.u64.u32 _d836,_r1280;cvt.u64.u32 _d837,_r1281;shl.b64 _d838,_d837,32;or.b64 _d95,_d838,_d836;cvt.u64.u32 _d839,_r1282;
-cvt.u64.u32 _d840,_r1283;shl.b64 _d841,_d840,32;or.b64 _d96,_d841,_d839;cvt.u64.u32 _d89,_r1915;mul.lo.s64 _d90,_d89,4294967304;mov.u32 _r1285,%%lanemask_lt; shr.u32 _r1285,_r1285,31;
-cvt.u64.u32 _d91,_r1285;or.b64 _d828,_d90,_d91;atom.relaxed.gpu.global.add.u64 _d827,[_d795],_d828;ld.acquire.gpu.global.u64 _d829,[_d1136];{ .reg .b32 tmp; mov.b64 {tmp,_r169},_d827; }
-setp.gt.u64 _p582,_d829,4294967295;cvt.u32.u64 _r1286,_d829;sub.s32 _r1287,_r169,_r1916;add.s32 _r171,_r1287,_r1915;sub.s32 _r1288,_r1286,_r171;setp.lt.s32 _p583,_r1288,0;or.pred _p7,_p582,_p583;
-mov.b32 _r1917,0;not.pred _p584,_p7;@_p584 bra _L396;mov.b32 _r1918,0;mov.b64 _d1165,100000;_L397: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d842,[_d795];cvt.u32.u64 _r1289,_d842;
-shr.u32 _r1290,_r1289,3;setp.ne.b32 _p585,_r1290,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1291},_d842; }sub.s32 _r1292,_r1291,_r1290;and.b32 _r1293,_r1292,31;setp.eq.b32 _p586,_r1293,0;
-selp.b32 _r1294,-31,0,_p586;selp.b32 _r1295,_r1294,0,_p585;add.s32 _r1296,_r171,_r1290;sub.s32 _r1297,_r1291,_r1296;add.s32 _r1298,_r1297,_r1295;setp.gt.s32 _p587,_r1298,-1;mov.b32 _r1931,26;
-@_p587 bra _L398;ld.b64 _d97,[_d795+136];ld.v2.b64 {_d98,_d99},[_d795+144];ld.v4.b32 {_r174,_r175,_r176,_r1299},[_d795+160];mov.b64 _d844,2;atom.release.gpu.global.or.b64 _d843,[_d795],_d844;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1246},_d812; }cvt.u32.u64 _r1247,_d813;sub.s32 _r1248,_r1247,_r1246;setp.lt.s32 _p572,_r1248,0;or.pred _p573,_p571,_p572;@_p573 bra _L391;ld.b32 _r1249,[_d795+248];
+setp.eq.b32 _p574,_r1249,0;@_p574 bra _L392;shr.u64 _d88,_d812,32;add.s64 _d815,_d795,512;ld.relaxed.gpu.global.u64 _d814,[_d815];cvt.u32.u64 _r1251,_d814;shr.u64 _d817,_d814,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1252},_d814; }setp.ne.b64 _p575,_d817,_d88;sub.s32 _r1253,_r1252,_r1251;add.s64 _d816,_d795,548;ld.relaxed.gpu.global.u32 _r1250,[_d816];setp.eq.b32 _p576,_r1250,0;
+selp.b64 _d818,252,248,_p576;add.s64 _d819,_d795,_d818;ld.b32 _r1254,[_d819];setp.lt.u32 _p577,_r1253,_r1254;or.pred _p578,_p575,_p577;@_p578 bra _L391;_L392: st.relaxed.sys.global.u64 [_d87],_d18;
+add.s64 _d820,_d795,520;mov.b64 _d821,0;st.relaxed.gpu.global.u64 [_d820],_d821;bra.uni _L381;_L391: add.s64 _d822,_d795,272;ld.relaxed.gpu.global.u32 _r1255,[_d822];add.s32 _r1256,_r1255,-1;
+setp.gt.u32 _p579,_r1256,-3;mov.b32 _r1895,1;@_p579 bra _L393;ld.b32 _r1257,[_d795+252];add.s32 _r1895,_r1257,1;_L393: add.s64 _d823,_d795,392;ld.relaxed.gpu.global.u32 _r1258,[_d823];
+setp.ne.b32 _p580,_r1258,0;@_p580 bra _L394;bra.uni _L395;_L394: ld.b32 _r1259,[_d795+168];and.b32 _r1260,_r1259,1;setp.ne.b32 _p581,_r1260,0;@_p581 bra _L395;fence.acq_rel.sys;_L395:
+add.s64 _d824,_d795,128;ld.global.v4.u32 {_r1261,_r1262,_r1263,_r1264},[_d824];add.s64 _d825,_d795,144;ld.global.v4.u32 {_r1265,_r1266,_r1267,_r1268},[_d825];add.s64 _d826,_d795,160;
+ld.global.v4.u32 {_r1896,_r172,_r173,_r1269},[_d826];cvt.u64.u32 _d830,_r1261;cvt.u64.u32 _d831,_r1262;shl.b64 _d832,_d831,32;or.b64 _d1164,_d832,_d830;cvt.u64.u32 _d833,_r1263;
+cvt.u64.u32 _d834,_r1264;shl.b64 _d835,_d834,32;or.b64 _d94,_d835,_d833;cvt.u64.u32 _d836,_r1265;cvt.u64.u32 _d837,_r1266;shl.b64 _d838,_d837,32;or.b64 _d95,_d838,_d836;cvt.u64.u32 _d839,_r1267;
+cvt.u64.u32 _d840,_r1268;shl.b64 _d841,_d840,32;or.b64 _d96,_d841,_d839;cvt.u64.u32 _d89,_r1895;mul.lo.s64 _d90,_d89,4294967304;mov.u32 _r1270,%%lanemask_lt; shr.u32 _r1270,_r1270,31;
+cvt.u64.u32 _d91,_r1270;or.b64 _d828,_d90,_d91;atom.relaxed.gpu.global.add.u64 _d827,[_d795],_d828;ld.acquire.gpu.global.u64 _d829,[_d1136];{ .reg .b32 tmp; mov.b64 {tmp,_r169},_d827; }
+setp.gt.u64 _p582,_d829,4294967295;cvt.u32.u64 _r1271,_d829;sub.s32 _r1272,_r169,_r1896;add.s32 _r171,_r1272,_r1895;sub.s32 _r1273,_r1271,_r171;setp.lt.s32 _p583,_r1273,0;or.pred _p7,_p582,_p583;
+mov.b32 _r1897,0;not.pred _p584,_p7;@_p584 bra _L396;mov.b32 _r1898,0;mov.b64 _d1165,100000;_L397: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d842,[_d795];cvt.u32.u64 _r1274,_d842;
+shr.u32 _r1275,_r1274,3;setp.ne.b32 _p585,_r1275,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1276},_d842; }sub.s32 _r1277,_r1276,_r1275;and.b32 _r1278,_r1277,31;setp.eq.b32 _p586,_r1278,0;
+selp.b32 _r1279,-31,0,_p586;selp.b32 _r1280,_r1279,0,_p585;add.s32 _r1281,_r171,_r1275;sub.s32 _r1282,_r1276,_r1281;add.s32 _r1283,_r1282,_r1280;setp.gt.s32 _p587,_r1283,-1;mov.b32 _r1911,26;
+@_p587 bra _L398;ld.b64 _d97,[_d795+136];ld.v2.b64 {_d98,_d99},[_d795+144];ld.v4.b32 {_r174,_r175,_r176,_r1284},[_d795+160];mov.b64 _d844,2;atom.release.gpu.global.or.b64 _d843,[_d795],_d844;
 and.b64 _d845,_d843,2;setp.ne.b64 _p588,_d845,0;@_p588 bra _L398;and.b64 _d846,_d843,1;setp.ne.b64 _p589,_d846,0;not.pred _p590,_p589;@_p590 bra _L399;mov.u64 _d1166,%%globaltimer;
 ld.relaxed.gpu.global.u64 _d847,[_d795];and.b64 _d848,_d847,1;setp.ne.b64 _p591,_d848,0;not.pred _p592,_p591;@_p592 bra _L399;bra.uni _L400;_L399: mov.b64 _d860,3;
-atom.acquire.gpu.global.xor.b64 _d859,[_d795],_d860;{ .reg .b32 tmp; mov.b64 {tmp,_r177},_d859; }cvt.u32.u64 _r1302,_d859;shr.u32 _r1303,_r1302,3;sub.s32 _r178,_r177,_r1303;shr.u64 _d861,_d859,2;
-and.b64 _d862,_d861,1;setp.ne.b64 _p603,_d862,0;setp.eq.b32 _p604,_r1303,0;or.pred _p605,_p603,_p604;mov.b32 _r1924,_r178;@_p605 bra _L401;bra.uni _L402;_L401: setp.eq.b32 _p636,_r1924,_r178;
-@_p636 bra _L403;and.b32 _r198,_r176,1;setp.eq.b32 _p637,_r198,0;@_p637 bra _L404;bra.uni _L405;_L404: fence.acq_rel.gpu;bra.uni _L406;_L407: setp.eq.b32 _p634,_r1921,0;@_p634 bra _L401;
-add.s32 _r1924,_r1921,_r1924;sub.s32 _r1922,_r1924,_r177;_L408: setp.lt.s32 _p635,_r1922,0;@_p635 bra _L402;bra.uni _L401;_L402: .pragma "nounroll";add.s32 _r180,_r174,-1;and.b32 _r1304,_r1924,_r180;
-shr.u32 _r1305,_r1304,5;mul.wide.u32 _d879,_r1305,8;add.s64 _d864,_d97,_d879;ld.relaxed.gpu.global.u64 _d863,[_d864];add.s32 _r1306,_r1924,32;and.b32 _r1307,_r1306,_r180;shr.u32 _r1308,_r1307,5;
-mul.wide.u32 _d880,_r1308,8;add.s64 _d866,_d97,_d880;ld.relaxed.gpu.global.u64 _d865,[_d866];add.s32 _r1309,_r1924,64;and.b32 _r1310,_r1309,_r180;shr.u32 _r1311,_r1310,5;mul.wide.u32 _d881,_r1311,8;
-add.s64 _d868,_d97,_d881;ld.relaxed.gpu.global.u64 _d867,[_d868];add.s32 _r1312,_r1924,96;and.b32 _r1313,_r1312,_r180;shr.u32 _r1314,_r1313,5;mul.wide.u32 _d882,_r1314,8;add.s64 _d870,_d97,_d882;
-ld.relaxed.gpu.global.u64 _d869,[_d870];add.s32 _r1315,_r1924,128;and.b32 _r1316,_r1315,_r180;shr.u32 _r1317,_r1316,5;mul.wide.u32 _d883,_r1317,8;add.s64 _d872,_d97,_d883;
-ld.relaxed.gpu.global.u64 _d871,[_d872];add.s32 _r1318,_r1924,160;and.b32 _r1319,_r1318,_r180;shr.u32 _r1320,_r1319,5;mul.wide.u32 _d884,_r1320,8;add.s64 _d874,_d97,_d884;
-ld.relaxed.gpu.global.u64 _d873,[_d874];add.s32 _r1321,_r1924,192;and.b32 _r1322,_r1321,_r180;shr.u32 _r1323,_r1322,5;mul.wide.u32 _d885,_r1323,8;add.s64 _d876,_d97,_d885;
-ld.relaxed.gpu.global.u64 _d875,[_d876];add.s32 _r1324,_r1924,224;and.b32 _r1325,_r1324,_r180;shr.u32 _r1326,_r1325,5;mul.wide.u32 _d886,_r1326,8;add.s64 _d878,_d97,_d886;
-ld.relaxed.gpu.global.u64 _d877,[_d878];cvt.u32.u64 _r1327,_d863;max.u32 _r188,_r174,32;and.b32 _r1328,_r1924,_r188;setp.ne.b32 _p606,_r1328,0;selp.b32 _r1329,-1,0,_p606;xor.b32 _r1330,_r1327,_r1329;
-and.b32 _r1331,_r1924,31;shr.u32 _r1332,_r1330,_r1331;not.b32 _r189,_r1332;setp.eq.b32 _p607,_r189,0;mov.b32 _r1920,32;@_p607 bra _L409;add.s32 _r1333,_r189,-1;not.b32 _r1334,_r189;
-and.b32 _r1335,_r1334,_r1333;popc.b32 _r1920,_r1335;_L409: and.b32 _r187,_r1924,-32;add.s32 _r1924,_r1920,_r1924;sub.s32 _r1336,_r1924,_r187;add.s32 _r1337,_r1336,-32;setp.lt.s32 _p608,_r1337,0;
-@_p608 bra _L410;cvt.u32.u64 _r1338,_d865;and.b32 _r1339,_r1924,_r188;setp.ne.b32 _p609,_r1339,0;selp.b32 _r1340,-1,0,_p609;xor.b32 _r1341,_r1338,_r1340;and.b32 _r1342,_r1924,31;
-shr.u32 _r1343,_r1341,_r1342;not.b32 _r191,_r1343;setp.eq.b32 _p610,_r191,0;mov.b32 _r1923,32;@_p610 bra _L411;add.s32 _r1344,_r191,-1;not.b32 _r1345,_r191;and.b32 _r1346,_r1345,_r1344;
-popc.b32 _r1923,_r1346;_L411: add.s32 _r1924,_r1923,_r1924;_L410: sub.s32 _r1347,_r1924,_r187;add.s32 _r1348,_r1347,-64;setp.lt.s32 _p611,_r1348,0;@_p611 bra _L412;cvt.u32.u64 _r181,_d867;
-and.b32 _r1349,_r1924,_r188;setp.ne.b32 _p612,_r1349,0;selp.b32 _r1350,-1,0,_p612;xor.b32 _r1351,_r181,_r1350;and.b32 _r1352,_r1924,31;shr.u32 _r1353,_r1351,_r1352;not.b32 _r192,_r1353;
-setp.eq.b32 _p613,_r192,0;mov.b32 _r1925,32;@_p613 bra _L413;add.s32 _r1354,_r192,-1;not.b32 _r1355,_r192;and.b32 _r1356,_r1355,_r1354;popc.b32 _r1925,_r1356;_L413: add.s32 _r1924,_r1925,_r1924;_L412:
-sub.s32 _r1357,_r1924,_r187;add.s32 _r1358,_r1357,-96;setp.lt.s32 _p614,_r1358,0;@_p614 bra _L414;cvt.u32.u64 _r182,_d869;and.b32 _r1359,_r1924,_r188;setp.ne.b32 _p615,_r1359,0;
-selp.b32 _r1360,-1,0,_p615;xor.b32 _r1361,_r182,_r1360;and.b32 _r1362,_r1924,31;shr.u32 _r1363,_r1361,_r1362;not.b32 _r193,_r1363;setp.eq.b32 _p616,_r193,0;mov.b32 _r1926,32;@_p616 bra _L415;
-add.s32 _r1364,_r193,-1;not.b32 _r1365,_r193;and.b32 _r1366,_r1365,_r1364;popc.b32 _r1926,_r1366;_L415: add.s32 _r1924,_r1926,_r1924;_L414: sub.s32 _r1367,_r1924,_r187;add.s32 _r1368,_r1367,-128;
-setp.lt.s32 _p617,_r1368,0;@_p617 bra _L416;cvt.u32.u64 _r183,_d871;and.b32 _r1369,_r1924,_r188;setp.ne.b32 _p618,_r1369,0;selp.b32 _r1370,-1,0,_p618;xor.b32 _r1371,_r183,_r1370;
-and.b32 _r1372,_r1924,31;shr.u32 _r1373,_r1371,_r1372;not.b32 _r194,_r1373;setp.eq.b32 _p619,_r194,0;mov.b32 _r1927,32;@_p619 bra _L417;add.s32 _r1374,_r194,-1;not.b32 _r1375,_r194;
-and.b32 _r1376,_r1375,_r1374;popc.b32 _r1927,_r1376;_L417: add.s32 _r1924,_r1927,_r1924;_L416: sub.s32 _r1377,_r1924,_r187;add.s32 _r1378,_r1377,-160;setp.lt.s32 _p620,_r1378,0;@_p620 bra _L418;
-cvt.u32.u64 _r184,_d873;and.b32 _r1379,_r1924,_r188;setp.ne.b32 _p621,_r1379,0;selp.b32 _r1380,-1,0,_p621;xor.b32 _r1381,_r184,_r1380;and.b32 _r1382,_r1924,31;shr.u32 _r1383,_r1381,_r1382;
-not.b32 _r195,_r1383;setp.eq.b32 _p622,_r195,0;mov.b32 _r1928,32;@_p622 bra _L419;add.s32 _r1384,_r195,-1;not.b32 _r1385,_r195;and.b32 _r1386,_r1385,_r1384;popc.b32 _r1928,_r1386;_L419:
-add.s32 _r1924,_r1928,_r1924;_L418: sub.s32 _r1387,_r1924,_r187;add.s32 _r1388,_r1387,-192;setp.lt.s32 _p623,_r1388,0;@_p623 bra _L420;cvt.u32.u64 _r185,_d875;and.b32 _r1389,_r1924,_r188;
-setp.ne.b32 _p624,_r1389,0;selp.b32 _r1390,-1,0,_p624;xor.b32 _r1391,_r185,_r1390;and.b32 _r1392,_r1924,31;shr.u32 _r1393,_r1391,_r1392;not.b32 _r196,_r1393;setp.eq.b32 _p625,_r196,0;
-mov.b32 _r1929,32;@_p625 bra _L421;add.s32 _r1394,_r196,-1;not.b32 _r1395,_r196;and.b32 _r1396,_r1395,_r1394;popc.b32 _r1929,_r1396;_L421: add.s32 _r1924,_r1929,_r1924;_L420:
-sub.s32 _r1397,_r1924,_r187;add.s32 _r1398,_r1397,-224;setp.lt.s32 _p626,_r1398,0;@_p626 bra _L422;cvt.u32.u64 _r186,_d877;and.b32 _r1399,_r1924,_r188;setp.ne.b32 _p627,_r1399,0;
-selp.b32 _r1400,-1,0,_p627;xor.b32 _r1401,_r186,_r1400;and.b32 _r1402,_r1924,31;shr.u32 _r1403,_r1401,_r1402;not.b32 _r197,_r1403;setp.eq.b32 _p628,_r197,0;mov.b32 _r1930,32;@_p628 bra _L423;
-add.s32 _r1404,_r197,-1;not.b32 _r1405,_r197;and.b32 _r1406,_r1405,_r1404;popc.b32 _r1930,_r1406;_L423: add.s32 _r1924,_r1930,_r1924;_L422: add.s32 _r1407,_r187,256;setp.ne.b32 _p629,_r1924,_r1407;
-sub.s32 _r1922,_r1924,_r177;setp.lt.s32 _p630,_r1922,0;and.pred _p631,_p629,_p630;@_p631 bra _L424;bra.uni _L408;_L424: and.b32 _r1408,_r1924,31;or.b32 _r1409,_r1408,32;mov.b64 _d890,1;
-shl.b64 _d889,_d890,_r1409;and.b32 _r1410,_r1924,_r180;shr.u32 _r1411,_r1410,5;mul.wide.u32 _d891,_r1411,8;add.s64 _d888,_d97,_d891;atom.relaxed.gpu.global.or.b64 _d887,[_d888],_d889;
-and.b32 _r1412,_r1924,_r188;setp.ne.b32 _p632,_r1412,0;cvt.u32.u64 _r1413,_d887;selp.b32 _r1414,-1,0,_p632;xor.b32 _r1415,_r1413,_r1414;shr.u32 _r1416,_r1415,_r1408;not.b32 _r190,_r1416;
-setp.eq.b32 _p633,_r190,0;mov.b32 _r1921,32;@_p633 bra _L407;add.s32 _r1417,_r190,-1;not.b32 _r1418,_r190;and.b32 _r1419,_r1418,_r1417;popc.b32 _r1921,_r1419;bra.uni _L407;_L400: mov.b32 _r1919,0;
+atom.acquire.gpu.global.xor.b64 _d859,[_d795],_d860;{ .reg .b32 tmp; mov.b64 {tmp,_r177},_d859; }cvt.u32.u64 _r1287,_d859;shr.u32 _r1288,_r1287,3;sub.s32 _r178,_r177,_r1288;shr.u64 _d861,_d859,2;
+and.b64 _d862,_d861,1;setp.ne.b64 _p603,_d862,0;setp.eq.b32 _p604,_r1288,0;or.pred _p605,_p603,_p604;mov.b32 _r1904,_r178;@_p605 bra _L401;bra.uni _L402;_L401: setp.eq.b32 _p636,_r1904,_r178;
+@_p636 bra _L403;and.b32 _r198,_r176,1;setp.eq.b32 _p637,_r198,0;@_p637 bra _L404;bra.uni _L405;_L404: fence.acq_rel.gpu;bra.uni _L406;_L407: setp.eq.b32 _p634,_r1901,0;@_p634 bra _L401;
+add.s32 _r1904,_r1901,_r1904;sub.s32 _r1902,_r1904,_r177;_L408: setp.lt.s32 _p635,_r1902,0;@_p635 bra _L402;bra.uni _L401;_L402: .pragma "nounroll";add.s32 _r180,_r174,-1;and.b32 _r1289,_r1904,_r180;
+shr.u32 _r1290,_r1289,5;mul.wide.u32 _d879,_r1290,8;add.s64 _d864,_d97,_d879;ld.relaxed.gpu.global.u64 _d863,[_d864];add.s32 _r1291,_r1904,32;and.b32 _r1292,_r1291,_r180;shr.u32 _r1293,_r1292,5;
+mul.wide.u32 _d880,_r1293,8;add.s64 _d866,_d97,_d880;ld.relaxed.gpu.global.u64 _d865,[_d866];add.s32 _r1294,_r1904,64;and.b32 _r1295,_r1294,_r180;shr.u32 _r1296,_r1295,5;mul.wide.u32 _d881,_r1296,8;
+add.s64 _d868,_d97,_d881;ld.relaxed.gpu.global.u64 _d867,[_d868];add.s32 _r1297,_r1904,96;and.b32 _r1298,_r1297,_r180;shr.u32 _r1299,_r1298,5;mul.wide.u32 _d882,_r1299,8;add.s64 _d870,_d97,_d882;
+ld.relaxed.gpu.global.u64 _d869,[_d870];add.s32 _r1300,_r1904,128;and.b32 _r1301,_r1300,_r180;shr.u32 _r1302,_r1301,5;mul.wide.u32 _d883,_r1302,8;add.s64 _d872,_d97,_d883;
+ld.relaxed.gpu.global.u64 _d871,[_d872];add.s32 _r1303,_r1904,160;and.b32 _r1304,_r1303,_r180;shr.u32 _r1305,_r1304,5;mul.wide.u32 _d884,_r1305,8;add.s64 _d874,_d97,_d884;
+ld.relaxed.gpu.global.u64 _d873,[_d874];add.s32 _r1306,_r1904,192;and.b32 _r1307,_r1306,_r180;shr.u32 _r1308,_r1307,5;mul.wide.u32 _d885,_r1308,8;add.s64 _d876,_d97,_d885;
+ld.relaxed.gpu.global.u64 _d875,[_d876];add.s32 _r1309,_r1904,224;and.b32 _r1310,_r1309,_r180;shr.u32 _r1311,_r1310,5;mul.wide.u32 _d886,_r1311,8;add.s64 _d878,_d97,_d886;
+ld.relaxed.gpu.global.u64 _d877,[_d878];cvt.u32.u64 _r1312,_d863;max.u32 _r188,_r174,32;and.b32 _r1313,_r1904,_r188;setp.ne.b32 _p606,_r1313,0;selp.b32 _r1314,-1,0,_p606;xor.b32 _r1315,_r1312,_r1314;
+and.b32 _r1316,_r1904,31;shr.u32 _r1317,_r1315,_r1316;not.b32 _r189,_r1317;setp.eq.b32 _p607,_r189,0;mov.b32 _r1900,32;@_p607 bra _L409;add.s32 _r1318,_r189,-1;not.b32 _r1319,_r189;
+and.b32 _r1320,_r1319,_r1318;popc.b32 _r1900,_r1320;_L409: and.b32 _r187,_r1904,-32;add.s32 _r1904,_r1900,_r1904;sub.s32 _r1321,_r1904,_r187;add.s32 _r1322,_r1321,-32;setp.lt.s32 _p608,_r1322,0;
+@_p608 bra _L410;cvt.u32.u64 _r1323,_d865;and.b32 _r1324,_r1904,_r188;setp.ne.b32 _p609,_r1324,0;selp.b32 _r1325,-1,0,_p609;xor.b32 _r1326,_r1323,_r1325;and.b32 _r1327,_r1904,31;
+shr.u32 _r1328,_r1326,_r1327;not.b32 _r191,_r1328;setp.eq.b32 _p610,_r191,0;mov.b32 _r1903,32;@_p610 bra _L411;add.s32 _r1329,_r191,-1;not.b32 _r1330,_r191;and.b32 _r1331,_r1330,_r1329;
+popc.b32 _r1903,_r1331;_L411: add.s32 _r1904,_r1903,_r1904;_L410: sub.s32 _r1332,_r1904,_r187;add.s32 _r1333,_r1332,-64;setp.lt.s32 _p611,_r1333,0;@_p611 bra _L412;cvt.u32.u64 _r181,_d867;
+and.b32 _r1334,_r1904,_r188;setp.ne.b32 _p612,_r1334,0;selp.b32 _r1335,-1,0,_p612;xor.b32 _r1336,_r181,_r1335;and.b32 _r1337,_r1904,31;shr.u32 _r1338,_r1336,_r1337;not.b32 _r192,_r1338;
+setp.eq.b32 _p613,_r192,0;mov.b32 _r1905,32;@_p613 bra _L413;add.s32 _r1339,_r192,-1;not.b32 _r1340,_r192;and.b32 _r1341,_r1340,_r1339;popc.b32 _r1905,_r1341;_L413: add.s32 _r1904,_r1905,_r1904;_L412:
+sub.s32 _r1342,_r1904,_r187;add.s32 _r1343,_r1342,-96;setp.lt.s32 _p614,_r1343,0;@_p614 bra _L414;cvt.u32.u64 _r182,_d869;and.b32 _r1344,_r1904,_r188;setp.ne.b32 _p615,_r1344,0;
+selp.b32 _r1345,-1,0,_p615;xor.b32 _r1346,_r182,_r1345;and.b32 _r1347,_r1904,31;shr.u32 _r1348,_r1346,_r1347;not.b32 _r193,_r1348;setp.eq.b32 _p616,_r193,0;mov.b32 _r1906,32;@_p616 bra _L415;
+add.s32 _r1349,_r193,-1;not.b32 _r1350,_r193;and.b32 _r1351,_r1350,_r1349;popc.b32 _r1906,_r1351;_L415: add.s32 _r1904,_r1906,_r1904;_L414: sub.s32 _r1352,_r1904,_r187;add.s32 _r1353,_r1352,-128;
+setp.lt.s32 _p617,_r1353,0;@_p617 bra _L416;cvt.u32.u64 _r183,_d871;and.b32 _r1354,_r1904,_r188;setp.ne.b32 _p618,_r1354,0;selp.b32 _r1355,-1,0,_p618;xor.b32 _r1356,_r183,_r1355;
+and.b32 _r1357,_r1904,31;shr.u32 _r1358,_r1356,_r1357;not.b32 _r194,_r1358;setp.eq.b32 _p619,_r194,0;mov.b32 _r1907,32;@_p619 bra _L417;add.s32 _r1359,_r194,-1;not.b32 _r1360,_r194;
+and.b32 _r1361,_r1360,_r1359;popc.b32 _r1907,_r1361;_L417: add.s32 _r1904,_r1907,_r1904;_L416: sub.s32 _r1362,_r1904,_r187;add.s32 _r1363,_r1362,-160;setp.lt.s32 _p620,_r1363,0;@_p620 bra _L418;
+cvt.u32.u64 _r184,_d873;and.b32 _r1364,_r1904,_r188;setp.ne.b32 _p621,_r1364,0;selp.b32 _r1365,-1,0,_p621;xor.b32 _r1366,_r184,_r1365;and.b32 _r1367,_r1904,31;shr.u32 _r1368,_r1366,_r1367;
+not.b32 _r195,_r1368;setp.eq.b32 _p622,_r195,0;mov.b32 _r1908,32;@_p622 bra _L419;add.s32 _r1369,_r195,-1;not.b32 _r1370,_r195;and.b32 _r1371,_r1370,_r1369;popc.b32 _r1908,_r1371;_L419:
+add.s32 _r1904,_r1908,_r1904;_L418: sub.s32 _r1372,_r1904,_r187;add.s32 _r1373,_r1372,-192;setp.lt.s32 _p623,_r1373,0;@_p623 bra _L420;cvt.u32.u64 _r185,_d875;and.b32 _r1374,_r1904,_r188;
+setp.ne.b32 _p624,_r1374,0;selp.b32 _r1375,-1,0,_p624;xor.b32 _r1376,_r185,_r1375;and.b32 _r1377,_r1904,31;shr.u32 _r1378,_r1376,_r1377;not.b32 _r196,_r1378;setp.eq.b32 _p625,_r196,0;
+mov.b32 _r1909,32;@_p625 bra _L421;add.s32 _r1379,_r196,-1;not.b32 _r1380,_r196;and.b32 _r1381,_r1380,_r1379;popc.b32 _r1909,_r1381;_L421: add.s32 _r1904,_r1909,_r1904;_L420:
+sub.s32 _r1382,_r1904,_r187;add.s32 _r1383,_r1382,-224;setp.lt.s32 _p626,_r1383,0;@_p626 bra _L422;cvt.u32.u64 _r186,_d877;and.b32 _r1384,_r1904,_r188;setp.ne.b32 _p627,_r1384,0;
+selp.b32 _r1385,-1,0,_p627;xor.b32 _r1386,_r186,_r1385;and.b32 _r1387,_r1904,31;shr.u32 _r1388,_r1386,_r1387;not.b32 _r197,_r1388;setp.eq.b32 _p628,_r197,0;mov.b32 _r1910,32;@_p628 bra _L423;
+add.s32 _r1389,_r197,-1;not.b32 _r1390,_r197;and.b32 _r1391,_r1390,_r1389;popc.b32 _r1910,_r1391;_L423: add.s32 _r1904,_r1910,_r1904;_L422: add.s32 _r1392,_r187,256;setp.ne.b32 _p629,_r1904,_r1392;
+sub.s32 _r1902,_r1904,_r177;setp.lt.s32 _p630,_r1902,0;and.pred _p631,_p629,_p630;@_p631 bra _L424;bra.uni _L408;_L424: and.b32 _r1393,_r1904,31;or.b32 _r1394,_r1393,32;mov.b64 _d890,1;
+shl.b64 _d889,_d890,_r1394;and.b32 _r1395,_r1904,_r180;shr.u32 _r1396,_r1395,5;mul.wide.u32 _d891,_r1396,8;add.s64 _d888,_d97,_d891;atom.relaxed.gpu.global.or.b64 _d887,[_d888],_d889;
+and.b32 _r1397,_r1904,_r188;setp.ne.b32 _p632,_r1397,0;cvt.u32.u64 _r1398,_d887;selp.b32 _r1399,-1,0,_p632;xor.b32 _r1400,_r1398,_r1399;shr.u32 _r1401,_r1400,_r1393;not.b32 _r190,_r1401;
+setp.eq.b32 _p633,_r190,0;mov.b32 _r1901,32;@_p633 bra _L407;add.s32 _r1402,_r190,-1;not.b32 _r1403,_r190;and.b32 _r1404,_r1403,_r1402;popc.b32 _r1901,_r1404;bra.uni _L407;_L400: mov.b32 _r1899,0;
 bra.uni _L425;_L426: ld.relaxed.gpu.global.u64 _d854,[_d795];and.b64 _d855,_d854,1;setp.ne.b64 _p596,_d855,0;not.pred _p597,_p596;@_p597 bra _L399;_L425: .pragma "nounroll";
-mov.u64 _d100,%%globaltimer;sub.s64 _d101,_d100,_d1166;ld.b64 _d849,[_d795+192];ld.b64 _d850,[_d849];shr.u64 _d851,_d850,3;setp.le.u64 _p593,_d101,_d851;@_p593 bra _L427;add.s32 _r1919,_r1919,1;
-setp.eq.b32 _p594,_r1919,8;mov.b64 _d1166,_d100;@_p594 bra _L428;_L427: setp.gt.u64 _p595,_d101,32000;@_p595 bra _L429;bra.uni _L426;_L429: shr.u64 _d852,_d101,7;min.u64 _d853,_d852,4000;
-cvt.u32.u64 _r1300,_d853;nanosleep.u32 _r1300;bra.uni _L426;_L405: fence.acq_rel.sys;_L406: and.b32 _r1421,_r1924,65535;prmt.b32 _r1420,_r1421,0,0x123U;st.relaxed.sys.global.u32 [_d98],_r1420;
-setp.eq.b64 _p638,_d99,0;@_p638 bra _L403;@_p637 bra _L430;bra.uni _L431;_L430: fence.acq_rel.gpu;bra.uni _L432;_L431: fence.acq_rel.sys;_L432: shr.u32 _r1422,_r1420,8;prmt.b32 _r1423,_r175,0,0x123U;
-shr.u32 _r1424,_r1423,8;cvt.u64.u32 _d893,_r1424;shl.b64 _d894,_d893,32;cvt.u64.u32 _d895,_r1422;or.b64 _d892,_d894,_d895;st.mmio.relaxed.sys.global.u64 [_d99],_d892;_L403: sub.s32 _r1425,_r1924,_r178;
-mul.wide.u32 _d898,_r1425,8;not.b64 _d899,_d898;or.b64 _d897,_d899,_d91;atom.release.gpu.global.add.u64 _d896,[_d795],_d897;_L398: mov.u64 _d900,%%globaltimer;ld.b64 _d104,[_d795+192];
-mov.pred _p877,0;_L433: .pragma "nounroll";setp.ne.b32 _p639,_r1931,26;mov.b32 _r1934,_r1931;@_p639 bra _L434;ld.acquire.gpu.global.u64 _d1170,[_d1136];setp.gt.u64 _p640,_d1170,4294967295;
-cvt.u32.u64 _r1426,_d1170;sub.s32 _r1932,_r1426,_r171;setp.gt.s32 _p641,_r1932,-1;or.pred _p642,_p640,_p641;@_p642 bra _L435;ld.b32 _r1427,[_d795+168];and.b32 _r199,_r1427,1;setp.eq.b32 _p643,_r199,0;
-add.s64 _d908,_d795,536;@_p643 bra _L436;bra.uni _L437;_L436: ld.b64 _d105,[_d795+176];add.s64 _d901,_d105,60;ld.acquire.sys.global.u32 _r1431,[_d901];prmt.b32 _r200,_r1431,0,0x123U;
-and.b32 _r1432,_r200,240;setp.ne.b32 _p646,_r1432,208;@_p646 bra _L438;add.s64 _d906,_d105,52;ld.relaxed.sys.global.u32 _r1434,[_d906];ld.b64 _d106,[_d795+264];setp.eq.b64 _p648,_d106,0;
-@_p648 bra _L439;ld.acquire.sys.global.u32 _r1436,[_d106];setp.ne.b32 _p649,_r1436,0;mov.b64 _d1168,34359738368;@_p649 bra _L440;_L439: shr.u32 _r1435,_r1434,24;cvt.u16.u32 _s3,_r1435;
+mov.u64 _d100,%%globaltimer;sub.s64 _d101,_d100,_d1166;ld.b64 _d849,[_d795+192];ld.b64 _d850,[_d849];shr.u64 _d851,_d850,3;setp.le.u64 _p593,_d101,_d851;@_p593 bra _L427;add.s32 _r1899,_r1899,1;
+setp.eq.b32 _p594,_r1899,8;mov.b64 _d1166,_d100;@_p594 bra _L428;_L427: setp.gt.u64 _p595,_d101,32000;@_p595 bra _L429;bra.uni _L426;_L429: shr.u64 _d852,_d101,7;min.u64 _d853,_d852,4000;
+cvt.u32.u64 _r1285,_d853;nanosleep.u32 _r1285;bra.uni _L426;_L405: fence.acq_rel.sys;_L406: and.b32 _r1406,_r1904,65535;prmt.b32 _r1405,_r1406,0,0x123U;st.relaxed.sys.global.u32 [_d98],_r1405;
+setp.eq.b64 _p638,_d99,0;@_p638 bra _L403;@_p637 bra _L430;bra.uni _L431;_L430: fence.acq_rel.gpu;bra.uni _L432;_L431: fence.acq_rel.sys;_L432: shr.u32 _r1407,_r1405,8;prmt.b32 _r1408,_r175,0,0x123U;
+shr.u32 _r1409,_r1408,8;cvt.u64.u32 _d893,_r1409;shl.b64 _d894,_d893,32;cvt.u64.u32 _d895,_r1407;or.b64 _d892,_d894,_d895;st.mmio.relaxed.sys.global.u64 [_d99],_d892;_L403: sub.s32 _r1410,_r1904,_r178;
+mul.wide.u32 _d898,_r1410,8;not.b64 _d899,_d898;or.b64 _d897,_d899,_d91;atom.release.gpu.global.add.u64 _d896,[_d795],_d897;_L398: mov.u64 _d900,%%globaltimer;ld.b64 _d104,[_d795+192];
+mov.pred _p877,0;_L433: .pragma "nounroll";setp.ne.b32 _p639,_r1911,26;mov.b32 _r1914,_r1911;@_p639 bra _L434;ld.acquire.gpu.global.u64 _d1170,[_d1136];setp.gt.u64 _p640,_d1170,4294967295;
+cvt.u32.u64 _r1411,_d1170;sub.s32 _r1912,_r1411,_r171;setp.gt.s32 _p641,_r1912,-1;or.pred _p642,_p640,_p641;@_p642 bra _L435;ld.b32 _r1412,[_d795+168];and.b32 _r199,_r1412,1;setp.eq.b32 _p643,_r199,0;
+add.s64 _d908,_d795,536;@_p643 bra _L436;bra.uni _L437;_L436: ld.b64 _d105,[_d795+176];add.s64 _d901,_d105,60;ld.acquire.sys.global.u32 _r1416,[_d901];prmt.b32 _r200,_r1416,0,0x123U;
+and.b32 _r1417,_r200,240;setp.ne.b32 _p646,_r1417,208;@_p646 bra _L438;add.s64 _d906,_d105,52;ld.relaxed.sys.global.u32 _r1419,[_d906];ld.b64 _d106,[_d795+264];setp.eq.b64 _p648,_d106,0;
+@_p648 bra _L439;ld.acquire.sys.global.u32 _r1421,[_d106];setp.ne.b32 _p649,_r1421,0;mov.b64 _d1168,34359738368;@_p649 bra _L440;_L439: shr.u32 _r1420,_r1419,24;cvt.u16.u32 _s3,_r1420;
 add.s16 _s16,_s3,-18;setp.lt.u16 _p650,_s16,2;@_p650 bra _L441;mov.b64 _d1168,34359738368;setp.eq.b16 _p651,_s3,240;@_p651 bra _L440;setp.ne.b16 _p652,_s3,21;@_p652 bra _L442;bra.uni _L440;_L442:
-mov.b64 _d1168,30064771072;bra.uni _L440;_L437: ld.relaxed.gpu.global.u32 _r1428,[_d908];setp.eq.b32 _p644,_r1428,0;@_p644 bra _L443;bra.uni _L444;_L443: mov.b32 _r1430,1;
-atom.relaxed.gpu.global.or.b32 _r1429,[_d908],_r1430;setp.eq.b32 _p645,_r1429,0;@_p645 bra _L436;bra.uni _L444;_L438: add.s32 _r1433,_r200,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r1433; }
+mov.b64 _d1168,30064771072;bra.uni _L440;_L437: ld.relaxed.gpu.global.u32 _r1413,[_d908];setp.eq.b32 _p644,_r1413,0;@_p644 bra _L443;bra.uni _L444;_L443: mov.b32 _r1415,1;
+atom.relaxed.gpu.global.or.b32 _r1414,[_d908],_r1415;setp.eq.b32 _p645,_r1414,0;@_p645 bra _L436;bra.uni _L444;_L438: add.s32 _r1418,_r200,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r1418; }
 cvt.u16.u64 _s14,_d1170;setp.eq.b16 _p647,_s13,_s14;@_p647 bra _L445;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d902,_s15;add.s64 _d903,_d1170,_d902;and.b64 _d905,_d903,4294967295;
 atom.release.gpu.global.cas.b64 _d904,[_d1136],_d1170,_d905;bra.uni _L445;_L441: mov.b64 _d1168,38654705664;_L440: ld.relaxed.gpu.global.u64 _d1169,[_d1136];_L446: .pragma "nounroll";
 setp.gt.u64 _p653,_d1169,4294967295;@_p653 bra _L445;or.b64 _d907,_d1169,_d1168;atom.release.gpu.global.cas.b64 _d107,[_d1136],_d1169,_d907;setp.eq.b64 _p654,_d107,_d1169;mov.b64 _d1169,_d107;
-@_p654 bra _L445;bra.uni _L446;_L445: @_p643 bra _L444;mov.b32 _r1437,0;st.relaxed.gpu.global.u32 [_d908],_r1437;_L444: ld.acquire.gpu.global.u64 _d1170,[_d1136];cvt.u32.u64 _r1438,_d1170;
-sub.s32 _r1932,_r1438,_r171;_L435: setp.lt.u64 _p655,_d1170,4294967296;setp.lt.s32 _p656,_r1932,0;mov.b32 _r1934,26;and.pred _p657,_p655,_p656;@_p657 bra _L434;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1439},_d1170; }setp.gt.u64 _p658,_d1170,111669149695;selp.b32 _r201,24,_r1439,_p658;mov.b32 _r1933,7;setp.eq.b32 _p659,_r201,10;@_p659 bra _L447;
-setp.eq.b32 _p660,_r201,6;@_p660 bra _L447;setp.ne.b32 _p661,_r201,0;@_p661 bra _L448;mov.b32 _r1933,26;bra.uni _L447;_L448: mov.b32 _r1933,_r201;_L447: setp.eq.b32 _p662,_r1933,26;
-selp.b32 _r1934,0,_r1933,_p662;_L434: setp.ne.b32 _p663,_r1934,26;or.pred _p664,_p877,_p663;selp.b32 _r1935,_r1934,6,_p663;@_p664 bra _L449;mov.u64 _d909,%%globaltimer;sub.s64 _d108,_d909,_d900;
-min.u64 _d910,_d1165,3000;setp.gt.u64 _p665,_d910,_d108;@_p665 bra _L450;shr.u64 _d911,_d909,17;cvt.u32.u64 _r1440,_d911;or.b32 _r1444,_r1440,1;add.s64 _d912,_d104,32;
-ld.relaxed.gpu.global.u32 _r1443,[_d912];sub.s32 _r1441,_r1443,_r1444;setp.lt.u32 _p666,_r1441,3;@_p666 bra _L450;setp.ne.b32 _p667,_r1443,0;@_p667 bra _L451;bra.uni _L452;_L451:
-atom.relaxed.gpu.global.cas.b32 _r1442,[_d912],_r1443,_r1444;setp.eq.b32 _p668,_r1442,_r1443;@_p668 bra _L452;bra.uni _L450;_L452: ld.b64 _d109,[_d104+24];setp.eq.b64 _p669,_d109,0;mov.pred _p878,0;
-@_p669 bra _L453;ld.relaxed.sys.global.u32 _r1445,[_d109];setp.ne.b32 _p878,_r1445,0;_L453: setp.eq.b32 _p670,_r1443,0;xor.pred _p671,_p670,_p878;not.pred _p672,_p671;@_p672 bra _L454;
-selp.b32 _r1446,0,_r1444,_p878;st.relaxed.gpu.global.u32 [_d912],_r1446;_L454: mov.b32 _r1935,10;@_p878 bra _L449;_L450: setp.ge.u64 _p877,_d108,_d1165;setp.lt.u64 _p673,_d108,32001;@_p673 bra _L433;
-shr.u64 _d913,_d108,7;min.u64 _d914,_d913,4000;cvt.u32.u64 _r1447,_d914;nanosleep.u32 _r1447;bra.uni _L433;_L449: mov.u64 _d915,%%globaltimer;sub.s64 _d918,_d915,_d900;setp.lt.u64 _p675,_d918,50000;
-@_p675 bra _L455;add.s64 _d917,_d795,528;atom.relaxed.gpu.global.add.u64 _d916,[_d917],_d918;_L455: setp.gt.u32 _p674,_r1935,25;selp.b32 _r1939,24,_r1935,_p674;setp.eq.b32 _p676,_r1939,0;
-mov.b32 _r1917,0;@_p676 bra _L456;ld.b64 _d919,[_d795+184];setp.eq.b64 _p677,_d919,0;mov.b32 _r1937,0;mov.b32 _r1936,_r1937;@_p677 bra _L457;ld.relaxed.sys.global.u32 _r1936,[_d919];_L457:
-ld.b64 _d920,[_d795+192];ld.b64 _d921,[_d920+8];setp.eq.b64 _p678,_d921,0;@_p678 bra _L458;ld.relaxed.sys.global.u32 _r1448,[_d921];shl.b32 _r1449,_r1448,4;and.b32 _r1937,_r1449,65520;_L458:
-ld.acquire.gpu.global.u64 _d922,[_d1136];cvt.u32.u64 _r1450,_d922;add.s32 _r1451,_r1936,_r1450;shl.b32 _r1452,_r1451,17;or.b32 _r1453,_r1452,_r1937;or.b32 _r1938,_r1453,65536;
-xor.b32 _r1454,_r1938,_r1918;setp.gt.u32 _p679,_r1454,65535;@_p679 bra _L459;setp.gt.u32 _p680,_r1454,15;or.pred _p681,_p678,_p680;and.b32 _r1455,_r1918,15;selp.b32 _r1456,1,0,_p681;
-add.s32 _r1457,_r1455,_r1456;or.b32 _r1938,_r1457,_r1938;_L459: shr.u32 _r1458,_r1938,3;and.b32 _r1459,_r1458,1;setp.ne.b32 _p682,_r1459,0;setp.ne.b32 _p683,_r1939,6;or.pred _p684,_p683,_p682;
-ld.b64 _d110,[_d795+192];@_p684 bra _L460;ld.b64 _d923,[_d110];shr.u64 _d1165,_d923,3;mov.b32 _r1918,_r1938;bra.uni _L397;_L428: ld.relaxed.gpu.global.u64 _d1167,[_d1136];_L461: .pragma "nounroll";
+@_p654 bra _L445;bra.uni _L446;_L445: @_p643 bra _L444;mov.b32 _r1422,0;st.relaxed.gpu.global.u32 [_d908],_r1422;_L444: ld.acquire.gpu.global.u64 _d1170,[_d1136];cvt.u32.u64 _r1423,_d1170;
+sub.s32 _r1912,_r1423,_r171;_L435: setp.lt.u64 _p655,_d1170,4294967296;setp.lt.s32 _p656,_r1912,0;mov.b32 _r1914,26;and.pred _p657,_p655,_p656;@_p657 bra _L434;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1424},_d1170; }setp.gt.u64 _p658,_d1170,111669149695;selp.b32 _r201,24,_r1424,_p658;mov.b32 _r1913,7;setp.eq.b32 _p659,_r201,10;@_p659 bra _L447;
+setp.eq.b32 _p660,_r201,6;@_p660 bra _L447;setp.ne.b32 _p661,_r201,0;@_p661 bra _L448;mov.b32 _r1913,26;bra.uni _L447;_L448: mov.b32 _r1913,_r201;_L447: setp.eq.b32 _p662,_r1913,26;
+selp.b32 _r1914,0,_r1913,_p662;_L434: setp.ne.b32 _p663,_r1914,26;or.pred _p664,_p877,_p663;selp.b32 _r1915,_r1914,6,_p663;@_p664 bra _L449;mov.u64 _d909,%%globaltimer;sub.s64 _d108,_d909,_d900;
+min.u64 _d910,_d1165,3000;setp.gt.u64 _p665,_d910,_d108;@_p665 bra _L450;shr.u64 _d911,_d909,17;cvt.u32.u64 _r1425,_d911;or.b32 _r1429,_r1425,1;add.s64 _d912,_d104,32;
+ld.relaxed.gpu.global.u32 _r1428,[_d912];sub.s32 _r1426,_r1428,_r1429;setp.lt.u32 _p666,_r1426,3;@_p666 bra _L450;setp.ne.b32 _p667,_r1428,0;@_p667 bra _L451;bra.uni _L452;_L451:
+atom.relaxed.gpu.global.cas.b32 _r1427,[_d912],_r1428,_r1429;setp.eq.b32 _p668,_r1427,_r1428;@_p668 bra _L452;bra.uni _L450;_L452: ld.b64 _d109,[_d104+24];setp.eq.b64 _p669,_d109,0;mov.pred _p878,0;
+@_p669 bra _L453;ld.relaxed.sys.global.u32 _r1430,[_d109];setp.ne.b32 _p878,_r1430,0;_L453: setp.eq.b32 _p670,_r1428,0;xor.pred _p671,_p670,_p878;not.pred _p672,_p671;@_p672 bra _L454;
+selp.b32 _r1431,0,_r1429,_p878;st.relaxed.gpu.global.u32 [_d912],_r1431;_L454: mov.b32 _r1915,10;@_p878 bra _L449;_L450: setp.ge.u64 _p877,_d108,_d1165;setp.lt.u64 _p673,_d108,32001;@_p673 bra _L433;
+shr.u64 _d913,_d108,7;min.u64 _d914,_d913,4000;cvt.u32.u64 _r1432,_d914;nanosleep.u32 _r1432;bra.uni _L433;_L449: mov.u64 _d915,%%globaltimer;sub.s64 _d918,_d915,_d900;setp.lt.u64 _p675,_d918,50000;
+@_p675 bra _L455;add.s64 _d917,_d795,528;atom.relaxed.gpu.global.add.u64 _d916,[_d917],_d918;_L455: setp.gt.u32 _p674,_r1915,25;selp.b32 _r1919,24,_r1915,_p674;setp.eq.b32 _p676,_r1919,0;
+mov.b32 _r1897,0;@_p676 bra _L456;ld.b64 _d919,[_d795+184];setp.eq.b64 _p677,_d919,0;mov.b32 _r1917,0;mov.b32 _r1916,_r1917;@_p677 bra _L457;ld.relaxed.sys.global.u32 _r1916,[_d919];_L457:
+ld.b64 _d920,[_d795+192];ld.b64 _d921,[_d920+8];setp.eq.b64 _p678,_d921,0;@_p678 bra _L458;ld.relaxed.sys.global.u32 _r1433,[_d921];shl.b32 _r1434,_r1433,4;and.b32 _r1917,_r1434,65520;_L458:
+ld.acquire.gpu.global.u64 _d922,[_d1136];cvt.u32.u64 _r1435,_d922;add.s32 _r1436,_r1916,_r1435;shl.b32 _r1437,_r1436,17;or.b32 _r1438,_r1437,_r1917;or.b32 _r1918,_r1438,65536;
+xor.b32 _r1439,_r1918,_r1898;setp.gt.u32 _p679,_r1439,65535;@_p679 bra _L459;setp.gt.u32 _p680,_r1439,15;or.pred _p681,_p678,_p680;and.b32 _r1440,_r1898,15;selp.b32 _r1441,1,0,_p681;
+add.s32 _r1442,_r1440,_r1441;or.b32 _r1918,_r1442,_r1918;_L459: shr.u32 _r1443,_r1918,3;and.b32 _r1444,_r1443,1;setp.ne.b32 _p682,_r1444,0;setp.ne.b32 _p683,_r1919,6;or.pred _p684,_p683,_p682;
+ld.b64 _d110,[_d795+192];@_p684 bra _L460;ld.b64 _d923,[_d110];shr.u64 _d1165,_d923,3;mov.b32 _r1898,_r1918;bra.uni _L397;_L428: ld.relaxed.gpu.global.u64 _d1167,[_d1136];_L461: .pragma "nounroll";
 shr.u64 _d102,_d1167,32;setp.ne.b64 _p598,_d102,0;@_p598 bra _L462;or.b64 _d856,_d1167,25769803776;atom.release.gpu.global.cas.b64 _d103,[_d1136],_d1167,_d856;setp.eq.b64 _p602,_d103,_d1167;
-mov.b32 _r1931,6;mov.b64 _d1167,_d103;@_p602 bra _L463;bra.uni _L461;_L462: cvt.u32.u64 _r1301,_d102;setp.gt.u64 _p599,_d1167,111669149695;selp.b32 _r179,24,_r1301,_p599;mov.b32 _r1931,7;
-setp.eq.b32 _p600,_r179,6;@_p600 bra _L463;setp.eq.b32 _p601,_r179,10;@_p601 bra _L463;mov.b32 _r1931,_r179;_L463: mov.b64 _d858,4;atom.relaxed.gpu.global.or.b64 _d857,[_d795],_d858;bra.uni _L398;
-_L460: ld.b64 _d924,[_d110+96];setp.eq.b64 _p685,_d924,0;@_p685 bra _L464;add.s64 _d925,_d110,104;mov.b32 _r1461,1;atom.relaxed.gpu.global.add.u32 _r1460,[_d925],_r1461;add.s32 _r202,_r1460,1;
-and.b32 _r203,_r202,15;shl.b32 _r1463,_r1461,_r203;add.s64 _d939,_d110,108;atom.acquire.gpu.global.or.b32 _r1462,[_d939],_r1463;and.b32 _r1464,_r1463,_r1462;setp.ne.b32 _p686,_r1464,0;
+mov.b32 _r1911,6;mov.b64 _d1167,_d103;@_p602 bra _L463;bra.uni _L461;_L462: cvt.u32.u64 _r1286,_d102;setp.gt.u64 _p599,_d1167,111669149695;selp.b32 _r179,24,_r1286,_p599;mov.b32 _r1911,7;
+setp.eq.b32 _p600,_r179,6;@_p600 bra _L463;setp.eq.b32 _p601,_r179,10;@_p601 bra _L463;mov.b32 _r1911,_r179;_L463: mov.b64 _d858,4;atom.relaxed.gpu.global.or.b64 _d857,[_d795],_d858;bra.uni _L398;
+_L460: ld.b64 _d924,[_d110+96];setp.eq.b64 _p685,_d924,0;@_p685 bra _L464;add.s64 _d925,_d110,104;mov.b32 _r1446,1;atom.relaxed.gpu.global.add.u32 _r1445,[_d925],_r1446;add.s32 _r202,_r1445,1;
+and.b32 _r203,_r202,15;shl.b32 _r1448,_r1446,_r203;add.s64 _d939,_d110,108;atom.acquire.gpu.global.or.b32 _r1447,[_d939],_r1448;and.b32 _r1449,_r1448,_r1447;setp.ne.b32 _p686,_r1449,0;
 @_p686 bra _L464;ld.b64 _d940,[_d110+96];mul.wide.u32 _d941,_r203,64;add.s64 _d926,_d940,_d941;mov.b64 _d927,0;st.relaxed.sys.global.u64 [_d926],_d927;fence.acq_rel.sys;
 ld.relaxed.gpu.global.u64 _d928,[_d795];shr.u64 _d933,_d928,32;ld.acquire.gpu.global.u64 _d929,[_d1136];and.b64 _d931,_d929,4294967295;add.s64 _d930,_d926,40;st.relaxed.sys.global.u64 [_d930],_d931;
 add.s64 _d932,_d926,32;st.relaxed.sys.global.u64 [_d932],_d933;add.s64 _d934,_d926,24;st.relaxed.sys.global.u64 [_d934],_d927;add.s64 _d935,_d926,16;st.relaxed.sys.global.u64 [_d935],_d795;
-shl.b32 _r1472,_r1939,16;or.b32 _r1473,_r1472,774;mov.u32 _r1465,%%ctaid.x;mov.u32 _r1466,%%ctaid.y;mov.u32 _r1467,%%ctaid.z;mov.u32 _r1468,%%nctaid.y;mad.lo.s32 _r1474,_r1468,_r1467,_r1466;
-mov.u32 _r1469,%%nctaid.x;mad.lo.s32 _r1475,_r1474,_r1469,_r1465;cvt.u64.u32 _d942,_r1475;shl.b64 _d943,_d942,32;cvt.u64.u32 _d944,_r1473;or.b64 _d937,_d943,_d944;add.s64 _d936,_d926,8;
-st.relaxed.sys.global.u64 [_d936],_d937;cvt.u64.u32 _d938,_r202;st.release.sys.global.u64 [_d926],_d938;not.b32 _r1471,_r1463;atom.release.gpu.global.and.b32 _r1470,[_d939],_r1471;_L464:
-ld.relaxed.gpu.global.u64 _d1171,[_d1136];_L465: .pragma "nounroll";shr.u64 _d111,_d1171,32;setp.ne.b64 _p687,_d111,0;@_p687 bra _L466;cvt.u64.u32 _d946,_r1939;shl.b64 _d947,_d946,32;
-or.b64 _d945,_d1171,_d947;atom.release.gpu.global.cas.b64 _d112,[_d1136],_d1171,_d945;setp.eq.b64 _p691,_d112,_d1171;mov.b64 _d1171,_d112;@_p691 bra _L467;bra.uni _L465;_L466: cvt.u32.u64 _r1476,_d111;
-setp.gt.u64 _p688,_d1171,111669149695;selp.b32 _r204,24,_r1476,_p688;mov.b32 _r1939,7;setp.eq.b32 _p689,_r204,6;@_p689 bra _L467;setp.eq.b32 _p690,_r204,10;@_p690 bra _L467;mov.b32 _r1939,_r204;_L467:
-mov.b64 _d949,4;atom.relaxed.gpu.global.or.b64 _d948,[_d795],_d949;mov.b32 _r1917,_r1939;_L456: ld.v2.b64 {_d1164,_d94},[_d795+128];ld.v2.b64 {_d95,_d96},[_d795+144];
-ld.v4.b32 {_r1916,_r172,_r173,_r1477},[_d795+160];_L396: add.s32 _r170,_r1915,_r169;setp.gt.u32 _p692,_r1917,25;selp.b32 _r1945,24,_r1917,_p692;setp.eq.b32 _p693,_r1945,0;mov.pred _p879,0;
-@_p693 bra _L468;bra.uni _L469;_L468: setp.eq.b32 _p694,_r1915,0;add.s32 _r1817,_r1916,-1;@_p694 bra _L470;add.s64 _d86,_d792,_d7;and.b32 _r1478,_r1817,_r169;mul.wide.u32 _d950,_r1478,64;
-add.s64 _d113,_d1164,_d950;add.s32 _r205,_r1915,-1;setp.eq.b32 _p695,_r205,0;shl.b32 _r1808,_r172,8;cvt.u32.u64 _r1811,_d18;{ .reg .b32 tmp; mov.b64 {tmp,_r1812},_d18; }shl.b32 _r1813,_r169,8;
-cvt.u32.u64 _r1814,_d86;{ .reg .b32 tmp; mov.b64 {tmp,_r1815},_d86; }add.s64 _d1141,_d113,16;prmt.b32 _r1816,_r1259,0,0x123U;add.s64 _d1142,_d113,32;@_p695 bra _L471;ld.b32 _r1490,[_d795+248];
-sub.s32 _r1491,_r1490,_r205;ld.b64 _d951,[_d795+240];mul.wide.u32 _d952,_r1491,32;add.s64 _d953,_d951,_d952;ld.b64 _d954,[_d953];ld.b64 _d955,[_d953+8];ld.v2.b32 {_r1492,_r1493},[_d953+16];
-ld.b32 _r1494,[_d953+24];setp.eq.b32 _p696,_r1494,0;cvt.u32.u64 _r1495,_d955;{ .reg .b32 tmp; mov.b64 {tmp,_r1496},_d955; }prmt.b32 _r1487,_r1493,0,0x123U;prmt.b32 _r1488,_r1496,0,0x123U;
-prmt.b32 _r1489,_r1495,0,0x123U;and.b32 _r1497,_r1813,16776960;selp.b32 _r1498,16,8,_p696;or.b32 _r1499,_r1498,_r1497;cvt.u32.u64 _r1500,_d954;{ .reg .b32 tmp; mov.b64 {tmp,_r1501},_d954; }
-or.b32 _r1502,_r1808,3;prmt.b32 _r1479,_r1499,0,0x123U;prmt.b32 _r1480,_r1502,0,0x123U;mov.b32 _r1481,1610612736;mov.b32 _r1482,0;st.global.v4.u32 [_d113],{_r1479,_r1480,_r1481,_r1482};
-prmt.b32 _r1483,_r1501,0,0x123U;prmt.b32 _r1484,_r1500,0,0x123U;prmt.b32 _r1485,_r1492,0,0x123U;st.global.v4.u32 [_d1141],{_r1483,_r1484,_r1485,_r1482};mov.b32 _r1486,134217728;
-st.global.v4.u32 [_d1142],{_r1486,_r1487,_r1488,_r1489};bra.uni _L472;_L471: and.b32 _r1510,_r1813,16776960;or.b32 _r1511,_r1510,8;or.b32 _r1512,_r1808,3;prmt.b32 _r1503,_r1511,0,0x123U;
-prmt.b32 _r1504,_r1512,0,0x123U;mov.b32 _r1505,1744830464;mov.b32 _r1506,0;st.global.v4.u32 [_d113],{_r1503,_r1504,_r1505,_r1506};prmt.b32 _r1507,_r1815,0,0x123U;prmt.b32 _r1508,_r1814,0,0x123U;
-st.global.v4.u32 [_d1141],{_r1507,_r1508,_r1816,_r1506};mov.b32 _r1509,134217856;st.global.v4.u32 [_d1142],{_r1509,_r1811,_r1812,_r1506};_L472: setp.eq.b32 _p697,_r1915,1;@_p697 bra _L470;
-mov.b32 _r1942,1;setp.eq.b32 _p698,_r1915,2;@_p698 bra _L473;sub.s32 _r206,2,_r1915;add.s32 _r1940,_r1813,256;add.s32 _r207,_r169,1;mov.b32 _r1941,0;bra.uni _L474;_L475: ld.b32 _r1526,[_d795+248];
-add.s32 _r1527,_r208,_r1526;ld.b64 _d957,[_d795+240];mul.wide.u32 _d958,_r1527,32;add.s64 _d959,_d957,_d958;ld.b64 _d960,[_d959];ld.b64 _d961,[_d959+8];ld.v2.b32 {_r1528,_r1529},[_d959+16];
-ld.b32 _r1530,[_d959+24];setp.eq.b32 _p700,_r1530,0;selp.b32 _r1531,0,128,_p700;or.b32 _r1532,_r1531,_r209;cvt.u32.u64 _r1533,_d961;{ .reg .b32 tmp; mov.b64 {tmp,_r1534},_d961; }
-prmt.b32 _r1523,_r1529,0,0x123U;prmt.b32 _r1524,_r1534,0,0x123U;prmt.b32 _r1525,_r1533,0,0x123U;selp.b32 _r1535,16,8,_p700;or.b32 _r1536,_r1535,_r1809;cvt.u32.u64 _r1537,_d960;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1538},_d960; }or.b32 _r1539,_r1808,3;prmt.b32 _r1515,_r1536,0,0x123U;prmt.b32 _r1516,_r1539,0,0x123U;shl.b32 _r1517,_r1532,24;mov.b32 _r1518,0;
-st.global.v4.u32 [_d114],{_r1515,_r1516,_r1517,_r1518};prmt.b32 _r1519,_r1538,0,0x123U;prmt.b32 _r1520,_r1537,0,0x123U;prmt.b32 _r1521,_r1528,0,0x123U;
-st.global.v4.u32 [_d1137],{_r1519,_r1520,_r1521,_r1518};mov.b32 _r1522,134217728;st.global.v4.u32 [_d1138],{_r1522,_r1523,_r1524,_r1525};_L476: add.s32 _r1941,_r1941,1;add.s32 _r1550,_r206,_r1941;
-add.s32 _r1940,_r1940,256;setp.ne.b32 _p701,_r1550,0;@_p701 bra _L474;bra.uni _L477;_L474: .pragma "nounroll";add.s32 _r1513,_r207,_r1941;add.s32 _r208,_r206,_r1941;setp.eq.b32 _p699,_r208,0;
-selp.b32 _r209,8,0,_p699;and.b32 _r1514,_r1513,_r1817;mul.wide.u32 _d956,_r1514,64;add.s64 _d114,_d1164,_d956;and.b32 _r1809,_r1940,16776960;add.s64 _d1137,_d114,16;add.s64 _d1138,_d114,32;
-@_p699 bra _L478;bra.uni _L475;_L478: or.b32 _r1547,_r1809,8;or.b32 _r1548,_r1808,3;prmt.b32 _r1540,_r1547,0,0x123U;prmt.b32 _r1541,_r1548,0,0x123U;shl.b32 _r1549,_r209,24;
-or.b32 _r1542,_r1549,1610612736;mov.b32 _r1543,0;st.global.v4.u32 [_d114],{_r1540,_r1541,_r1542,_r1543};prmt.b32 _r1544,_r1815,0,0x123U;prmt.b32 _r1545,_r1814,0,0x123U;
-st.global.v4.u32 [_d1137],{_r1544,_r1545,_r1816,_r1543};mov.b32 _r1546,134217856;st.global.v4.u32 [_d1138],{_r1546,_r1811,_r1812,_r1543};bra.uni _L476;_L477: add.s32 _r1942,_r1941,1;_L473:
-add.s32 _r210,_r1942,_r169;add.s32 _r1551,_r1942,1;setp.eq.b32 _p702,_r1551,_r1915;selp.b32 _r211,8,0,_p702;and.b32 _r1552,_r210,_r1817;mul.wide.u32 _d962,_r1552,64;add.s64 _d115,_d1164,_d962;
-not.b32 _r1553,_r1942;add.s32 _r212,_r1915,_r1553;setp.eq.b32 _p703,_r212,0;shl.b32 _r1810,_r210,8;add.s64 _d1139,_d115,16;add.s64 _d1140,_d115,32;@_p703 bra _L479;ld.b32 _r1565,[_d795+248];
-sub.s32 _r1566,_r1565,_r212;ld.b64 _d963,[_d795+240];mul.wide.u32 _d964,_r1566,32;add.s64 _d965,_d963,_d964;ld.b64 _d966,[_d965];ld.b64 _d967,[_d965+8];ld.v2.b32 {_r1567,_r1568},[_d965+16];
-ld.b32 _r1569,[_d965+24];setp.eq.b32 _p704,_r1569,0;selp.b32 _r1570,0,128,_p704;or.b32 _r1571,_r1570,_r211;cvt.u32.u64 _r1572,_d967;{ .reg .b32 tmp; mov.b64 {tmp,_r1573},_d967; }
-prmt.b32 _r1562,_r1568,0,0x123U;prmt.b32 _r1563,_r1573,0,0x123U;prmt.b32 _r1564,_r1572,0,0x123U;and.b32 _r1574,_r1810,16776960;selp.b32 _r1575,16,8,_p704;or.b32 _r1576,_r1575,_r1574;
-cvt.u32.u64 _r1577,_d966;{ .reg .b32 tmp; mov.b64 {tmp,_r1578},_d966; }or.b32 _r1579,_r1808,3;prmt.b32 _r1554,_r1576,0,0x123U;prmt.b32 _r1555,_r1579,0,0x123U;shl.b32 _r1556,_r1571,24;mov.b32 _r1557,0;
-st.global.v4.u32 [_d115],{_r1554,_r1555,_r1556,_r1557};prmt.b32 _r1558,_r1578,0,0x123U;prmt.b32 _r1559,_r1577,0,0x123U;prmt.b32 _r1560,_r1567,0,0x123U;
-st.global.v4.u32 [_d1139],{_r1558,_r1559,_r1560,_r1557};mov.b32 _r1561,134217728;st.global.v4.u32 [_d1140],{_r1561,_r1562,_r1563,_r1564};bra.uni _L470;_L479: and.b32 _r1587,_r1810,16776960;
-or.b32 _r1588,_r1587,8;or.b32 _r1589,_r1808,3;prmt.b32 _r1580,_r1588,0,0x123U;prmt.b32 _r1581,_r1589,0,0x123U;shl.b32 _r1590,_r211,24;or.b32 _r1582,_r1590,1610612736;mov.b32 _r1583,0;
-st.global.v4.u32 [_d115],{_r1580,_r1581,_r1582,_r1583};prmt.b32 _r1584,_r1815,0,0x123U;prmt.b32 _r1585,_r1814,0,0x123U;st.global.v4.u32 [_d1139],{_r1584,_r1585,_r1816,_r1583};mov.b32 _r1586,134217856;
-st.global.v4.u32 [_d1140],{_r1586,_r1811,_r1812,_r1583};_L470: shr.u64 _d92,_d827,32;and.b64 _d93,_d827,4294967295;setp.eq.b64 _p705,_d93,0;neg.s32 _r1818,_r1915;cvt.u32.u64 _r1819,_d92;
-setp.lt.u32 _p846,_r1915,2;add.s32 _r1820,_r169,32;@_p705 bra _L480;and.b32 _r1591,_r173,1;setp.ne.b32 _p706,_r1591,0;not.pred _p707,_p706;@_p707 bra _L481;bra.uni _L482;_L481: fence.acq_rel.gpu;
+shl.b32 _r1457,_r1919,16;or.b32 _r1458,_r1457,774;mov.u32 _r1450,%%ctaid.x;mov.u32 _r1451,%%ctaid.y;mov.u32 _r1452,%%ctaid.z;mov.u32 _r1453,%%nctaid.y;mad.lo.s32 _r1459,_r1453,_r1452,_r1451;
+mov.u32 _r1454,%%nctaid.x;mad.lo.s32 _r1460,_r1459,_r1454,_r1450;cvt.u64.u32 _d942,_r1460;shl.b64 _d943,_d942,32;cvt.u64.u32 _d944,_r1458;or.b64 _d937,_d943,_d944;add.s64 _d936,_d926,8;
+st.relaxed.sys.global.u64 [_d936],_d937;cvt.u64.u32 _d938,_r202;st.release.sys.global.u64 [_d926],_d938;not.b32 _r1456,_r1448;atom.release.gpu.global.and.b32 _r1455,[_d939],_r1456;_L464:
+ld.relaxed.gpu.global.u64 _d1171,[_d1136];_L465: .pragma "nounroll";shr.u64 _d111,_d1171,32;setp.ne.b64 _p687,_d111,0;@_p687 bra _L466;cvt.u64.u32 _d946,_r1919;shl.b64 _d947,_d946,32;
+or.b64 _d945,_d1171,_d947;atom.release.gpu.global.cas.b64 _d112,[_d1136],_d1171,_d945;setp.eq.b64 _p691,_d112,_d1171;mov.b64 _d1171,_d112;@_p691 bra _L467;bra.uni _L465;_L466: cvt.u32.u64 _r1461,_d111;
+setp.gt.u64 _p688,_d1171,111669149695;selp.b32 _r204,24,_r1461,_p688;mov.b32 _r1919,7;setp.eq.b32 _p689,_r204,6;@_p689 bra _L467;setp.eq.b32 _p690,_r204,10;@_p690 bra _L467;mov.b32 _r1919,_r204;_L467:
+mov.b64 _d949,4;atom.relaxed.gpu.global.or.b64 _d948,[_d795],_d949;mov.b32 _r1897,_r1919;_L456: ld.v2.b64 {_d1164,_d94},[_d795+128];ld.v2.b64 {_d95,_d96},[_d795+144];
+ld.v4.b32 {_r1896,_r172,_r173,_r1462},[_d795+160];_L396: add.s32 _r170,_r1895,_r169;setp.gt.u32 _p692,_r1897,25;selp.b32 _r1925,24,_r1897,_p692;setp.eq.b32 _p693,_r1925,0;mov.pred _p879,0;
+@_p693 bra _L468;bra.uni _L469;_L468: setp.eq.b32 _p694,_r1895,0;add.s32 _r1797,_r1896,-1;@_p694 bra _L470;add.s64 _d86,_d792,_d7;and.b32 _r1463,_r1797,_r169;mul.wide.u32 _d950,_r1463,64;
+add.s64 _d113,_d1164,_d950;add.s32 _r205,_r1895,-1;setp.eq.b32 _p695,_r205,0;shl.b32 _r1788,_r172,8;cvt.u32.u64 _r1791,_d18;{ .reg .b32 tmp; mov.b64 {tmp,_r1792},_d18; }shl.b32 _r1793,_r169,8;
+cvt.u32.u64 _r1794,_d86;{ .reg .b32 tmp; mov.b64 {tmp,_r1795},_d86; }add.s64 _d1141,_d113,16;prmt.b32 _r1796,_r1244,0,0x123U;add.s64 _d1142,_d113,32;@_p695 bra _L471;ld.b32 _r1475,[_d795+248];
+sub.s32 _r1476,_r1475,_r205;ld.b64 _d951,[_d795+240];mul.wide.u32 _d952,_r1476,32;add.s64 _d953,_d951,_d952;ld.b64 _d954,[_d953];ld.b64 _d955,[_d953+8];ld.v2.b32 {_r1477,_r1478},[_d953+16];
+ld.b32 _r1479,[_d953+24];setp.eq.b32 _p696,_r1479,0;cvt.u32.u64 _r1480,_d955;{ .reg .b32 tmp; mov.b64 {tmp,_r1481},_d955; }prmt.b32 _r1472,_r1478,0,0x123U;prmt.b32 _r1473,_r1481,0,0x123U;
+prmt.b32 _r1474,_r1480,0,0x123U;and.b32 _r1482,_r1793,16776960;selp.b32 _r1483,16,8,_p696;or.b32 _r1484,_r1483,_r1482;cvt.u32.u64 _r1485,_d954;{ .reg .b32 tmp; mov.b64 {tmp,_r1486},_d954; }
+or.b32 _r1487,_r1788,3;prmt.b32 _r1464,_r1484,0,0x123U;prmt.b32 _r1465,_r1487,0,0x123U;mov.b32 _r1466,1610612736;mov.b32 _r1467,0;st.global.v4.u32 [_d113],{_r1464,_r1465,_r1466,_r1467};
+prmt.b32 _r1468,_r1486,0,0x123U;prmt.b32 _r1469,_r1485,0,0x123U;prmt.b32 _r1470,_r1477,0,0x123U;st.global.v4.u32 [_d1141],{_r1468,_r1469,_r1470,_r1467};mov.b32 _r1471,134217728;
+st.global.v4.u32 [_d1142],{_r1471,_r1472,_r1473,_r1474};bra.uni _L472;_L471: and.b32 _r1495,_r1793,16776960;or.b32 _r1496,_r1495,8;or.b32 _r1497,_r1788,3;prmt.b32 _r1488,_r1496,0,0x123U;
+prmt.b32 _r1489,_r1497,0,0x123U;mov.b32 _r1490,1744830464;mov.b32 _r1491,0;st.global.v4.u32 [_d113],{_r1488,_r1489,_r1490,_r1491};prmt.b32 _r1492,_r1795,0,0x123U;prmt.b32 _r1493,_r1794,0,0x123U;
+st.global.v4.u32 [_d1141],{_r1492,_r1493,_r1796,_r1491};mov.b32 _r1494,134217856;st.global.v4.u32 [_d1142],{_r1494,_r1791,_r1792,_r1491};_L472: setp.eq.b32 _p697,_r1895,1;@_p697 bra _L470;
+mov.b32 _r1922,1;setp.eq.b32 _p698,_r1895,2;@_p698 bra _L473;sub.s32 _r206,2,_r1895;add.s32 _r1920,_r1793,256;add.s32 _r207,_r169,1;mov.b32 _r1921,0;bra.uni _L474;_L475: ld.b32 _r1511,[_d795+248];
+add.s32 _r1512,_r208,_r1511;ld.b64 _d957,[_d795+240];mul.wide.u32 _d958,_r1512,32;add.s64 _d959,_d957,_d958;ld.b64 _d960,[_d959];ld.b64 _d961,[_d959+8];ld.v2.b32 {_r1513,_r1514},[_d959+16];
+ld.b32 _r1515,[_d959+24];setp.eq.b32 _p700,_r1515,0;selp.b32 _r1516,0,128,_p700;or.b32 _r1517,_r1516,_r209;cvt.u32.u64 _r1518,_d961;{ .reg .b32 tmp; mov.b64 {tmp,_r1519},_d961; }
+prmt.b32 _r1508,_r1514,0,0x123U;prmt.b32 _r1509,_r1519,0,0x123U;prmt.b32 _r1510,_r1518,0,0x123U;selp.b32 _r1520,16,8,_p700;or.b32 _r1521,_r1520,_r1789;cvt.u32.u64 _r1522,_d960;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1523},_d960; }or.b32 _r1524,_r1788,3;prmt.b32 _r1500,_r1521,0,0x123U;prmt.b32 _r1501,_r1524,0,0x123U;shl.b32 _r1502,_r1517,24;mov.b32 _r1503,0;
+st.global.v4.u32 [_d114],{_r1500,_r1501,_r1502,_r1503};prmt.b32 _r1504,_r1523,0,0x123U;prmt.b32 _r1505,_r1522,0,0x123U;prmt.b32 _r1506,_r1513,0,0x123U;
+st.global.v4.u32 [_d1137],{_r1504,_r1505,_r1506,_r1503};mov.b32 _r1507,134217728;st.global.v4.u32 [_d1138],{_r1507,_r1508,_r1509,_r1510};_L476: add.s32 _r1921,_r1921,1;add.s32 _r1535,_r206,_r1921;
+add.s32 _r1920,_r1920,256;setp.ne.b32 _p701,_r1535,0;@_p701 bra _L474;bra.uni _L477;_L474: .pragma "nounroll";add.s32 _r1498,_r207,_r1921;add.s32 _r208,_r206,_r1921;setp.eq.b32 _p699,_r208,0;
+selp.b32 _r209,8,0,_p699;and.b32 _r1499,_r1498,_r1797;mul.wide.u32 _d956,_r1499,64;add.s64 _d114,_d1164,_d956;and.b32 _r1789,_r1920,16776960;add.s64 _d1137,_d114,16;add.s64 _d1138,_d114,32;
+@_p699 bra _L478;bra.uni _L475;_L478: or.b32 _r1532,_r1789,8;or.b32 _r1533,_r1788,3;prmt.b32 _r1525,_r1532,0,0x123U;prmt.b32 _r1526,_r1533,0,0x123U;shl.b32 _r1534,_r209,24;
+or.b32 _r1527,_r1534,1610612736;mov.b32 _r1528,0;st.global.v4.u32 [_d114],{_r1525,_r1526,_r1527,_r1528};prmt.b32 _r1529,_r1795,0,0x123U;prmt.b32 _r1530,_r1794,0,0x123U;
+st.global.v4.u32 [_d1137],{_r1529,_r1530,_r1796,_r1528};mov.b32 _r1531,134217856;st.global.v4.u32 [_d1138],{_r1531,_r1791,_r1792,_r1528};bra.uni _L476;_L477: add.s32 _r1922,_r1921,1;_L473:
+add.s32 _r210,_r1922,_r169;add.s32 _r1536,_r1922,1;setp.eq.b32 _p702,_r1536,_r1895;selp.b32 _r211,8,0,_p702;and.b32 _r1537,_r210,_r1797;mul.wide.u32 _d962,_r1537,64;add.s64 _d115,_d1164,_d962;
+not.b32 _r1538,_r1922;add.s32 _r212,_r1895,_r1538;setp.eq.b32 _p703,_r212,0;shl.b32 _r1790,_r210,8;add.s64 _d1139,_d115,16;add.s64 _d1140,_d115,32;@_p703 bra _L479;ld.b32 _r1550,[_d795+248];
+sub.s32 _r1551,_r1550,_r212;ld.b64 _d963,[_d795+240];mul.wide.u32 _d964,_r1551,32;add.s64 _d965,_d963,_d964;ld.b64 _d966,[_d965];ld.b64 _d967,[_d965+8];ld.v2.b32 {_r1552,_r1553},[_d965+16];
+ld.b32 _r1554,[_d965+24];setp.eq.b32 _p704,_r1554,0;selp.b32 _r1555,0,128,_p704;or.b32 _r1556,_r1555,_r211;cvt.u32.u64 _r1557,_d967;{ .reg .b32 tmp; mov.b64 {tmp,_r1558},_d967; }
+prmt.b32 _r1547,_r1553,0,0x123U;prmt.b32 _r1548,_r1558,0,0x123U;prmt.b32 _r1549,_r1557,0,0x123U;and.b32 _r1559,_r1790,16776960;selp.b32 _r1560,16,8,_p704;or.b32 _r1561,_r1560,_r1559;
+cvt.u32.u64 _r1562,_d966;{ .reg .b32 tmp; mov.b64 {tmp,_r1563},_d966; }or.b32 _r1564,_r1788,3;prmt.b32 _r1539,_r1561,0,0x123U;prmt.b32 _r1540,_r1564,0,0x123U;shl.b32 _r1541,_r1556,24;mov.b32 _r1542,0;
+st.global.v4.u32 [_d115],{_r1539,_r1540,_r1541,_r1542};prmt.b32 _r1543,_r1563,0,0x123U;prmt.b32 _r1544,_r1562,0,0x123U;prmt.b32 _r1545,_r1552,0,0x123U;
+st.global.v4.u32 [_d1139],{_r1543,_r1544,_r1545,_r1542};mov.b32 _r1546,134217728;st.global.v4.u32 [_d1140],{_r1546,_r1547,_r1548,_r1549};bra.uni _L470;_L479: and.b32 _r1572,_r1790,16776960;
+or.b32 _r1573,_r1572,8;or.b32 _r1574,_r1788,3;prmt.b32 _r1565,_r1573,0,0x123U;prmt.b32 _r1566,_r1574,0,0x123U;shl.b32 _r1575,_r211,24;or.b32 _r1567,_r1575,1610612736;mov.b32 _r1568,0;
+st.global.v4.u32 [_d115],{_r1565,_r1566,_r1567,_r1568};prmt.b32 _r1569,_r1795,0,0x123U;prmt.b32 _r1570,_r1794,0,0x123U;st.global.v4.u32 [_d1139],{_r1569,_r1570,_r1796,_r1568};mov.b32 _r1571,134217856;
+st.global.v4.u32 [_d1140],{_r1571,_r1791,_r1792,_r1568};_L470: shr.u64 _d92,_d827,32;and.b64 _d93,_d827,4294967295;setp.eq.b64 _p705,_d93,0;neg.s32 _r1798,_r1895;cvt.u32.u64 _r1799,_d92;
+setp.lt.u32 _p846,_r1895,2;add.s32 _r1800,_r169,32;@_p705 bra _L480;and.b32 _r1576,_r173,1;setp.ne.b32 _p706,_r1576,0;not.pred _p707,_p706;@_p707 bra _L481;bra.uni _L482;_L481: fence.acq_rel.gpu;
 bra.uni _L483;_L480: and.b64 _d968,_d827,-4294967296;add.s64 _d116,_d968,_d90;or.b64 _d970,_d116,1;atom.relaxed.gpu.global.cas.b64 _d969,[_d795],_d116,_d970;and.b32 _r213,_r173,1;
 setp.eq.b32 _p708,_r213,0;@_p708 bra _L484;bra.uni _L485;_L484: fence.acq_rel.gpu;bra.uni _L486;_L482: fence.acq_rel.sys;bra.uni _L483;_L485: fence.acq_rel.sys;_L486: setp.ne.b64 _p709,_d969,_d116;
-@_p709 bra _L483;and.b32 _r1601,_r1818,31;mov.b32 _r1602,-1;shr.u32 _r1603,_r1602,_r1601;cvt.u64.u32 _d991,_r1603;and.b32 _r1604,_r1819,31;shl.b64 _d992,_d991,_r1604;shr.u64 _d997,_d992,32;
-and.b32 _r1605,_r1817,_r169;shr.u32 _r1606,_r1605,5;mul.wide.u32 _d993,_r1606,8;add.s64 _d989,_d94,_d993;and.b64 _d990,_d992,4294967295;atom.relaxed.gpu.global.xor.b64 _d988,[_d989],_d990;
-setp.eq.b64 _p714,_d997,0;or.pred _p715,_p846,_p714;@_p715 bra _L487;and.b32 _r1607,_r1817,_r1820;shr.u32 _r1608,_r1607,5;mul.wide.u32 _d994,_r1608,8;add.s64 _d996,_d94,_d994;
-atom.relaxed.gpu.global.xor.b64 _d995,[_d996],_d997;_L487: { .reg .b32 tmp; mov.b64 {tmp,_r1610},_d116; }and.b32 _r1611,_r1610,65535;prmt.b32 _r1609,_r1611,0,0x123U;
-st.relaxed.sys.global.u32 [_d95],_r1609;setp.eq.b64 _p716,_d96,0;@_p716 bra _L488;@_p708 bra _L489;bra.uni _L490;_L489: fence.acq_rel.gpu;bra.uni _L491;_L483: and.b32 _r1592,_r1818,31;
-mov.b32 _r1593,-1;shr.u32 _r1594,_r1593,_r1592;cvt.u64.u32 _d974,_r1594;and.b32 _r1595,_r1819,31;shl.b64 _d117,_d974,_r1595;shr.u64 _d118,_d117,32;and.b32 _r1596,_r1817,_r169;shr.u32 _r1597,_r1596,5;
-mul.wide.u32 _d975,_r1597,8;add.s64 _d972,_d94,_d975;and.b64 _d973,_d117,4294967295;atom.relaxed.gpu.global.xor.b64 _d971,[_d972],_d973;setp.eq.b64 _p710,_d118,0;or.pred _p711,_p846,_p710;
-and.b32 _r1598,_r1817,_r1820;shr.u32 _r1599,_r1598,5;mul.wide.u32 _d976,_r1599,8;add.s64 _d984,_d94,_d976;mov.b32 _r1943,0;@_p711 bra _L492;atom.relaxed.gpu.global.xor.b64 _d977,[_d984],_d118;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1943},_d977; }_L492: shr.u64 _d978,_d971,32;and.b64 _d979,_d978,_d117;setp.ne.b64 _p712,_d979,0;@_p712 bra _L493;bra.uni _L494;_L493: shl.b64 _d980,_d979,32;
-not.b64 _d982,_d980;atom.relaxed.gpu.global.and.b64 _d981,[_d972],_d982;_L494: cvt.u32.u64 _r1600,_d118;and.b32 _r214,_r1943,_r1600;setp.eq.b32 _p713,_r214,0;mov.pred _p879,-1;@_p713 bra _L495;
-cvt.u64.u32 _d986,_r214;shl.b64 _d987,_d986,32;not.b64 _d985,_d987;atom.relaxed.gpu.global.and.b64 _d983,[_d984],_d985;bra.uni _L495;_L490: fence.acq_rel.sys;_L491: shr.u32 _r1612,_r1609,8;
-prmt.b32 _r1613,_r172,0,0x123U;shr.u32 _r1614,_r1613,8;cvt.u64.u32 _d999,_r1614;shl.b64 _d1000,_d999,32;cvt.u64.u32 _d1001,_r1612;or.b64 _d998,_d1000,_d1001;
+@_p709 bra _L483;and.b32 _r1586,_r1798,31;mov.b32 _r1587,-1;shr.u32 _r1588,_r1587,_r1586;cvt.u64.u32 _d991,_r1588;and.b32 _r1589,_r1799,31;shl.b64 _d992,_d991,_r1589;shr.u64 _d997,_d992,32;
+and.b32 _r1590,_r1797,_r169;shr.u32 _r1591,_r1590,5;mul.wide.u32 _d993,_r1591,8;add.s64 _d989,_d94,_d993;and.b64 _d990,_d992,4294967295;atom.relaxed.gpu.global.xor.b64 _d988,[_d989],_d990;
+setp.eq.b64 _p714,_d997,0;or.pred _p715,_p846,_p714;@_p715 bra _L487;and.b32 _r1592,_r1797,_r1800;shr.u32 _r1593,_r1592,5;mul.wide.u32 _d994,_r1593,8;add.s64 _d996,_d94,_d994;
+atom.relaxed.gpu.global.xor.b64 _d995,[_d996],_d997;_L487: { .reg .b32 tmp; mov.b64 {tmp,_r1595},_d116; }and.b32 _r1596,_r1595,65535;prmt.b32 _r1594,_r1596,0,0x123U;
+st.relaxed.sys.global.u32 [_d95],_r1594;setp.eq.b64 _p716,_d96,0;@_p716 bra _L488;@_p708 bra _L489;bra.uni _L490;_L489: fence.acq_rel.gpu;bra.uni _L491;_L483: and.b32 _r1577,_r1798,31;
+mov.b32 _r1578,-1;shr.u32 _r1579,_r1578,_r1577;cvt.u64.u32 _d974,_r1579;and.b32 _r1580,_r1799,31;shl.b64 _d117,_d974,_r1580;shr.u64 _d118,_d117,32;and.b32 _r1581,_r1797,_r169;shr.u32 _r1582,_r1581,5;
+mul.wide.u32 _d975,_r1582,8;add.s64 _d972,_d94,_d975;and.b64 _d973,_d117,4294967295;atom.relaxed.gpu.global.xor.b64 _d971,[_d972],_d973;setp.eq.b64 _p710,_d118,0;or.pred _p711,_p846,_p710;
+and.b32 _r1583,_r1797,_r1800;shr.u32 _r1584,_r1583,5;mul.wide.u32 _d976,_r1584,8;add.s64 _d984,_d94,_d976;mov.b32 _r1923,0;@_p711 bra _L492;atom.relaxed.gpu.global.xor.b64 _d977,[_d984],_d118;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1923},_d977; }_L492: shr.u64 _d978,_d971,32;and.b64 _d979,_d978,_d117;setp.ne.b64 _p712,_d979,0;@_p712 bra _L493;bra.uni _L494;_L493: shl.b64 _d980,_d979,32;
+not.b64 _d982,_d980;atom.relaxed.gpu.global.and.b64 _d981,[_d972],_d982;_L494: cvt.u32.u64 _r1585,_d118;and.b32 _r214,_r1923,_r1585;setp.eq.b32 _p713,_r214,0;mov.pred _p879,-1;@_p713 bra _L495;
+cvt.u64.u32 _d986,_r214;shl.b64 _d987,_d986,32;not.b64 _d985,_d987;atom.relaxed.gpu.global.and.b64 _d983,[_d984],_d985;bra.uni _L495;_L490: fence.acq_rel.sys;_L491: shr.u32 _r1597,_r1594,8;
+prmt.b32 _r1598,_r172,0,0x123U;shr.u32 _r1599,_r1598,8;cvt.u64.u32 _d999,_r1599;shl.b64 _d1000,_d999,32;cvt.u64.u32 _d1001,_r1597;or.b64 _d998,_d1000,_d1001;
 st.mmio.relaxed.sys.global.u64 [_d96],_d998;_L488: shl.b64 _d1004,_d89,3;not.b64 _d1005,_d1004;or.b64 _d1003,_d91,_d1005;atom.release.gpu.global.add.u64 _d1002,[_d795],_d1003;mov.pred _p879,0;_L495:
-mov.b32 _r1945,0;@_p584 bra _L469;ld.b32 _r1615,[_d795+248];setp.eq.b32 _p717,_r1615,0;@_p717 bra _L469;mov.u64 _d1172,%%globaltimer;add.s64 _d1011,_d795,544;ld.relaxed.gpu.global.u32 _r1616,[_d1011];
-setp.eq.b32 _p718,_r1616,0;@_p718 bra _L469;mov.b32 _r1944,0;bra.uni _L496;_L497: ld.relaxed.gpu.global.u32 _r1618,[_d1011];setp.eq.b32 _p722,_r1618,0;mov.b32 _r1945,0;@_p722 bra _L469;_L496:
+mov.b32 _r1925,0;@_p584 bra _L469;ld.b32 _r1600,[_d795+248];setp.eq.b32 _p717,_r1600,0;@_p717 bra _L469;mov.u64 _d1172,%%globaltimer;add.s64 _d1011,_d795,544;ld.relaxed.gpu.global.u32 _r1601,[_d1011];
+setp.eq.b32 _p718,_r1601,0;@_p718 bra _L469;mov.b32 _r1924,0;bra.uni _L496;_L497: ld.relaxed.gpu.global.u32 _r1603,[_d1011];setp.eq.b32 _p722,_r1603,0;mov.b32 _r1925,0;@_p722 bra _L469;_L496:
 .pragma "nounroll";mov.u64 _d119,%%globaltimer;sub.s64 _d120,_d119,_d1172;ld.b64 _d1006,[_d795+192];ld.b64 _d1007,[_d1006];shr.u64 _d1008,_d1007,3;setp.le.u64 _p719,_d120,_d1008;@_p719 bra _L498;
-add.s32 _r1944,_r1944,1;setp.eq.b32 _p720,_r1944,8;mov.b32 _r1945,0;mov.b64 _d1172,_d119;@_p720 bra _L469;_L498: setp.gt.u64 _p721,_d120,32000;@_p721 bra _L499;bra.uni _L497;_L499:
-shr.u64 _d1009,_d120,7;min.u64 _d1010,_d1009,4000;cvt.u32.u64 _r1617,_d1010;nanosleep.u32 _r1617;bra.uni _L497;_L469: setp.ne.b32 _p880,_r1945,0;not.pred _p723,_p879;or.pred _p724,_p880,_p723;
-selp.b32 _r1892,_r1945,_r170,_p880;@_p724 bra _L500;ld.b64 _d121,[_d795+136];ld.v2.b64 {_d122,_d123},[_d795+144];ld.v4.b32 {_r215,_r216,_r217,_r1619},[_d795+160];mov.b64 _d1013,2;
-atom.release.gpu.global.or.b64 _d1012,[_d795],_d1013;and.b64 _d1014,_d1012,2;setp.ne.b64 _p725,_d1014,0;mov.b32 _r1947,26;@_p725 bra _L501;and.b64 _d1015,_d1012,1;setp.ne.b64 _p726,_d1015,0;
+add.s32 _r1924,_r1924,1;setp.eq.b32 _p720,_r1924,8;mov.b32 _r1925,0;mov.b64 _d1172,_d119;@_p720 bra _L469;_L498: setp.gt.u64 _p721,_d120,32000;@_p721 bra _L499;bra.uni _L497;_L499:
+shr.u64 _d1009,_d120,7;min.u64 _d1010,_d1009,4000;cvt.u32.u64 _r1602,_d1010;nanosleep.u32 _r1602;bra.uni _L497;_L469: setp.ne.b32 _p880,_r1925,0;not.pred _p723,_p879;or.pred _p724,_p880,_p723;
+selp.b32 _r1872,_r1925,_r170,_p880;@_p724 bra _L500;ld.b64 _d121,[_d795+136];ld.v2.b64 {_d122,_d123},[_d795+144];ld.v4.b32 {_r215,_r216,_r217,_r1604},[_d795+160];mov.b64 _d1013,2;
+atom.release.gpu.global.or.b64 _d1012,[_d795],_d1013;and.b64 _d1014,_d1012,2;setp.ne.b64 _p725,_d1014,0;mov.b32 _r1927,26;@_p725 bra _L501;and.b64 _d1015,_d1012,1;setp.ne.b64 _p726,_d1015,0;
 not.pred _p727,_p726;@_p727 bra _L502;mov.u64 _d1173,%%globaltimer;ld.relaxed.gpu.global.u64 _d1016,[_d795];and.b64 _d1017,_d1016,1;setp.ne.b64 _p728,_d1017,0;not.pred _p729,_p728;@_p729 bra _L502;
-bra.uni _L503;_L502: mov.b64 _d1029,3;atom.acquire.gpu.global.xor.b64 _d1028,[_d795],_d1029;{ .reg .b32 tmp; mov.b64 {tmp,_r218},_d1028; }cvt.u32.u64 _r1622,_d1028;shr.u32 _r1623,_r1622,3;
-sub.s32 _r219,_r218,_r1623;shr.u64 _d1030,_d1028,2;and.b64 _d1031,_d1030,1;setp.ne.b64 _p740,_d1031,0;setp.eq.b32 _p741,_r1623,0;or.pred _p742,_p740,_p741;mov.b32 _r1952,_r219;@_p742 bra _L504;
-bra.uni _L505;_L504: setp.eq.b32 _p773,_r1952,_r219;@_p773 bra _L506;and.b32 _r239,_r217,1;setp.eq.b32 _p774,_r239,0;@_p774 bra _L507;bra.uni _L508;_L507: fence.acq_rel.gpu;bra.uni _L509;_L510:
-setp.lt.s32 _p772,_r1950,0;@_p772 bra _L505;bra.uni _L504;_L505: .pragma "nounroll";add.s32 _r221,_r215,-1;and.b32 _r1624,_r1952,_r221;shr.u32 _r1625,_r1624,5;mul.wide.u32 _d1048,_r1625,8;
-add.s64 _d1033,_d121,_d1048;ld.relaxed.gpu.global.u64 _d1032,[_d1033];add.s32 _r1626,_r1952,32;and.b32 _r1627,_r1626,_r221;shr.u32 _r1628,_r1627,5;mul.wide.u32 _d1049,_r1628,8;
-add.s64 _d1035,_d121,_d1049;ld.relaxed.gpu.global.u64 _d1034,[_d1035];add.s32 _r1629,_r1952,64;and.b32 _r1630,_r1629,_r221;shr.u32 _r1631,_r1630,5;mul.wide.u32 _d1050,_r1631,8;
-add.s64 _d1037,_d121,_d1050;ld.relaxed.gpu.global.u64 _d1036,[_d1037];add.s32 _r1632,_r1952,96;and.b32 _r1633,_r1632,_r221;shr.u32 _r1634,_r1633,5;mul.wide.u32 _d1051,_r1634,8;
-add.s64 _d1039,_d121,_d1051;ld.relaxed.gpu.global.u64 _d1038,[_d1039];add.s32 _r1635,_r1952,128;and.b32 _r1636,_r1635,_r221;shr.u32 _r1637,_r1636,5;mul.wide.u32 _d1052,_r1637,8;
-add.s64 _d1041,_d121,_d1052;ld.relaxed.gpu.global.u64 _d1040,[_d1041];add.s32 _r1638,_r1952,160;and.b32 _r1639,_r1638,_r221;shr.u32 _r1640,_r1639,5;mul.wide.u32 _d1053,_r1640,8;
-add.s64 _d1043,_d121,_d1053;ld.relaxed.gpu.global.u64 _d1042,[_d1043];add.s32 _r1641,_r1952,192;and.b32 _r1642,_r1641,_r221;shr.u32 _r1643,_r1642,5;mul.wide.u32 _d1054,_r1643,8;
-add.s64 _d1045,_d121,_d1054;ld.relaxed.gpu.global.u64 _d1044,[_d1045];add.s32 _r1644,_r1952,224;and.b32 _r1645,_r1644,_r221;shr.u32 _r1646,_r1645,5;mul.wide.u32 _d1055,_r1646,8;
-add.s64 _d1047,_d121,_d1055;ld.relaxed.gpu.global.u64 _d1046,[_d1047];cvt.u32.u64 _r1647,_d1032;max.u32 _r229,_r215,32;and.b32 _r1648,_r1952,_r229;setp.ne.b32 _p743,_r1648,0;
-selp.b32 _r1649,-1,0,_p743;xor.b32 _r1650,_r1647,_r1649;and.b32 _r1651,_r1952,31;shr.u32 _r1652,_r1650,_r1651;not.b32 _r230,_r1652;setp.eq.b32 _p744,_r230,0;mov.b32 _r1948,32;@_p744 bra _L511;
-add.s32 _r1653,_r230,-1;not.b32 _r1654,_r230;and.b32 _r1655,_r1654,_r1653;popc.b32 _r1948,_r1655;_L511: and.b32 _r228,_r1952,-32;add.s32 _r1952,_r1948,_r1952;sub.s32 _r1656,_r1952,_r228;
-add.s32 _r1657,_r1656,-32;setp.lt.s32 _p745,_r1657,0;@_p745 bra _L512;cvt.u32.u64 _r1658,_d1034;and.b32 _r1659,_r1952,_r229;setp.ne.b32 _p746,_r1659,0;selp.b32 _r1660,-1,0,_p746;
-xor.b32 _r1661,_r1658,_r1660;and.b32 _r1662,_r1952,31;shr.u32 _r1663,_r1661,_r1662;not.b32 _r232,_r1663;setp.eq.b32 _p747,_r232,0;mov.b32 _r1951,32;@_p747 bra _L513;add.s32 _r1664,_r232,-1;
-not.b32 _r1665,_r232;and.b32 _r1666,_r1665,_r1664;popc.b32 _r1951,_r1666;_L513: add.s32 _r1952,_r1951,_r1952;_L512: sub.s32 _r1667,_r1952,_r228;add.s32 _r1668,_r1667,-64;setp.lt.s32 _p748,_r1668,0;
-@_p748 bra _L514;cvt.u32.u64 _r222,_d1036;and.b32 _r1669,_r1952,_r229;setp.ne.b32 _p749,_r1669,0;selp.b32 _r1670,-1,0,_p749;xor.b32 _r1671,_r222,_r1670;and.b32 _r1672,_r1952,31;
-shr.u32 _r1673,_r1671,_r1672;not.b32 _r233,_r1673;setp.eq.b32 _p750,_r233,0;mov.b32 _r1953,32;@_p750 bra _L515;add.s32 _r1674,_r233,-1;not.b32 _r1675,_r233;and.b32 _r1676,_r1675,_r1674;
-popc.b32 _r1953,_r1676;_L515: add.s32 _r1952,_r1953,_r1952;_L514: sub.s32 _r1677,_r1952,_r228;add.s32 _r1678,_r1677,-96;setp.lt.s32 _p751,_r1678,0;@_p751 bra _L516;cvt.u32.u64 _r223,_d1038;
-and.b32 _r1679,_r1952,_r229;setp.ne.b32 _p752,_r1679,0;selp.b32 _r1680,-1,0,_p752;xor.b32 _r1681,_r223,_r1680;and.b32 _r1682,_r1952,31;shr.u32 _r1683,_r1681,_r1682;not.b32 _r234,_r1683;
-setp.eq.b32 _p753,_r234,0;mov.b32 _r1954,32;@_p753 bra _L517;add.s32 _r1684,_r234,-1;not.b32 _r1685,_r234;and.b32 _r1686,_r1685,_r1684;popc.b32 _r1954,_r1686;_L517: add.s32 _r1952,_r1954,_r1952;_L516:
-sub.s32 _r1687,_r1952,_r228;add.s32 _r1688,_r1687,-128;setp.lt.s32 _p754,_r1688,0;@_p754 bra _L518;cvt.u32.u64 _r224,_d1040;and.b32 _r1689,_r1952,_r229;setp.ne.b32 _p755,_r1689,0;
-selp.b32 _r1690,-1,0,_p755;xor.b32 _r1691,_r224,_r1690;and.b32 _r1692,_r1952,31;shr.u32 _r1693,_r1691,_r1692;not.b32 _r235,_r1693;setp.eq.b32 _p756,_r235,0;mov.b32 _r1955,32;@_p756 bra _L519;
-add.s32 _r1694,_r235,-1;not.b32 _r1695,_r235;and.b32 _r1696,_r1695,_r1694;popc.b32 _r1955,_r1696;_L519: add.s32 _r1952,_r1955,_r1952;_L518: sub.s32 _r1697,_r1952,_r228;add.s32 _r1698,_r1697,-160;
-setp.lt.s32 _p757,_r1698,0;@_p757 bra _L520;cvt.u32.u64 _r225,_d1042;and.b32 _r1699,_r1952,_r229;setp.ne.b32 _p758,_r1699,0;selp.b32 _r1700,-1,0,_p758;xor.b32 _r1701,_r225,_r1700;
-and.b32 _r1702,_r1952,31;shr.u32 _r1703,_r1701,_r1702;not.b32 _r236,_r1703;setp.eq.b32 _p759,_r236,0;mov.b32 _r1956,32;@_p759 bra _L521;add.s32 _r1704,_r236,-1;not.b32 _r1705,_r236;
-and.b32 _r1706,_r1705,_r1704;popc.b32 _r1956,_r1706;_L521: add.s32 _r1952,_r1956,_r1952;_L520: sub.s32 _r1707,_r1952,_r228;add.s32 _r1708,_r1707,-192;setp.lt.s32 _p760,_r1708,0;@_p760 bra _L522;
-cvt.u32.u64 _r226,_d1044;and.b32 _r1709,_r1952,_r229;setp.ne.b32 _p761,_r1709,0;selp.b32 _r1710,-1,0,_p761;xor.b32 _r1711,_r226,_r1710;and.b32 _r1712,_r1952,31;shr.u32 _r1713,_r1711,_r1712;
-not.b32 _r237,_r1713;setp.eq.b32 _p762,_r237,0;mov.b32 _r1957,32;@_p762 bra _L523;add.s32 _r1714,_r237,-1;not.b32 _r1715,_r237;and.b32 _r1716,_r1715,_r1714;popc.b32 _r1957,_r1716;_L523:
-add.s32 _r1952,_r1957,_r1952;_L522: sub.s32 _r1717,_r1952,_r228;add.s32 _r1718,_r1717,-224;setp.lt.s32 _p763,_r1718,0;@_p763 bra _L524;cvt.u32.u64 _r227,_d1046;and.b32 _r1719,_r1952,_r229;
-setp.ne.b32 _p764,_r1719,0;selp.b32 _r1720,-1,0,_p764;xor.b32 _r1721,_r227,_r1720;and.b32 _r1722,_r1952,31;shr.u32 _r1723,_r1721,_r1722;not.b32 _r238,_r1723;setp.eq.b32 _p765,_r238,0;
-mov.b32 _r1958,32;@_p765 bra _L525;add.s32 _r1724,_r238,-1;not.b32 _r1725,_r238;and.b32 _r1726,_r1725,_r1724;popc.b32 _r1958,_r1726;_L525: add.s32 _r1952,_r1958,_r1952;_L524: add.s32 _r1727,_r228,256;
-setp.ne.b32 _p766,_r1952,_r1727;sub.s32 _r1950,_r1952,_r218;setp.lt.s32 _p767,_r1950,0;and.pred _p768,_p766,_p767;@_p768 bra _L526;bra.uni _L510;_L526: and.b32 _r1728,_r1952,31;
-or.b32 _r1729,_r1728,32;mov.b64 _d1059,1;shl.b64 _d1058,_d1059,_r1729;and.b32 _r1730,_r1952,_r221;shr.u32 _r1731,_r1730,5;mul.wide.u32 _d1060,_r1731,8;add.s64 _d1057,_d121,_d1060;
-atom.relaxed.gpu.global.or.b64 _d1056,[_d1057],_d1058;and.b32 _r1732,_r1952,_r229;setp.ne.b32 _p769,_r1732,0;cvt.u32.u64 _r1733,_d1056;selp.b32 _r1734,-1,0,_p769;xor.b32 _r1735,_r1733,_r1734;
-shr.u32 _r1736,_r1735,_r1728;not.b32 _r231,_r1736;setp.eq.b32 _p770,_r231,0;mov.b32 _r1949,32;@_p770 bra _L527;add.s32 _r1737,_r231,-1;not.b32 _r1738,_r231;and.b32 _r1739,_r1738,_r1737;
-popc.b32 _r1949,_r1739;_L527: setp.eq.b32 _p771,_r1949,0;@_p771 bra _L504;add.s32 _r1952,_r1949,_r1952;sub.s32 _r1950,_r1952,_r218;bra.uni _L510;_L503: mov.b32 _r1946,0;bra.uni _L528;_L529:
+bra.uni _L503;_L502: mov.b64 _d1029,3;atom.acquire.gpu.global.xor.b64 _d1028,[_d795],_d1029;{ .reg .b32 tmp; mov.b64 {tmp,_r218},_d1028; }cvt.u32.u64 _r1607,_d1028;shr.u32 _r1608,_r1607,3;
+sub.s32 _r219,_r218,_r1608;shr.u64 _d1030,_d1028,2;and.b64 _d1031,_d1030,1;setp.ne.b64 _p740,_d1031,0;setp.eq.b32 _p741,_r1608,0;or.pred _p742,_p740,_p741;mov.b32 _r1932,_r219;@_p742 bra _L504;
+bra.uni _L505;_L504: setp.eq.b32 _p773,_r1932,_r219;@_p773 bra _L506;and.b32 _r239,_r217,1;setp.eq.b32 _p774,_r239,0;@_p774 bra _L507;bra.uni _L508;_L507: fence.acq_rel.gpu;bra.uni _L509;_L510:
+setp.lt.s32 _p772,_r1930,0;@_p772 bra _L505;bra.uni _L504;_L505: .pragma "nounroll";add.s32 _r221,_r215,-1;and.b32 _r1609,_r1932,_r221;shr.u32 _r1610,_r1609,5;mul.wide.u32 _d1048,_r1610,8;
+add.s64 _d1033,_d121,_d1048;ld.relaxed.gpu.global.u64 _d1032,[_d1033];add.s32 _r1611,_r1932,32;and.b32 _r1612,_r1611,_r221;shr.u32 _r1613,_r1612,5;mul.wide.u32 _d1049,_r1613,8;
+add.s64 _d1035,_d121,_d1049;ld.relaxed.gpu.global.u64 _d1034,[_d1035];add.s32 _r1614,_r1932,64;and.b32 _r1615,_r1614,_r221;shr.u32 _r1616,_r1615,5;mul.wide.u32 _d1050,_r1616,8;
+add.s64 _d1037,_d121,_d1050;ld.relaxed.gpu.global.u64 _d1036,[_d1037];add.s32 _r1617,_r1932,96;and.b32 _r1618,_r1617,_r221;shr.u32 _r1619,_r1618,5;mul.wide.u32 _d1051,_r1619,8;
+add.s64 _d1039,_d121,_d1051;ld.relaxed.gpu.global.u64 _d1038,[_d1039];add.s32 _r1620,_r1932,128;and.b32 _r1621,_r1620,_r221;shr.u32 _r1622,_r1621,5;mul.wide.u32 _d1052,_r1622,8;
+add.s64 _d1041,_d121,_d1052;ld.relaxed.gpu.global.u64 _d1040,[_d1041];add.s32 _r1623,_r1932,160;and.b32 _r1624,_r1623,_r221;shr.u32 _r1625,_r1624,5;mul.wide.u32 _d1053,_r1625,8;
+add.s64 _d1043,_d121,_d1053;ld.relaxed.gpu.global.u64 _d1042,[_d1043];add.s32 _r1626,_r1932,192;and.b32 _r1627,_r1626,_r221;shr.u32 _r1628,_r1627,5;mul.wide.u32 _d1054,_r1628,8;
+add.s64 _d1045,_d121,_d1054;ld.relaxed.gpu.global.u64 _d1044,[_d1045];add.s32 _r1629,_r1932,224;and.b32 _r1630,_r1629,_r221;shr.u32 _r1631,_r1630,5;mul.wide.u32 _d1055,_r1631,8;
+add.s64 _d1047,_d121,_d1055;ld.relaxed.gpu.global.u64 _d1046,[_d1047];cvt.u32.u64 _r1632,_d1032;max.u32 _r229,_r215,32;and.b32 _r1633,_r1932,_r229;setp.ne.b32 _p743,_r1633,0;
+selp.b32 _r1634,-1,0,_p743;xor.b32 _r1635,_r1632,_r1634;and.b32 _r1636,_r1932,31;shr.u32 _r1637,_r1635,_r1636;not.b32 _r230,_r1637;setp.eq.b32 _p744,_r230,0;mov.b32 _r1928,32;@_p744 bra _L511;
+add.s32 _r1638,_r230,-1;not.b32 _r1639,_r230;and.b32 _r1640,_r1639,_r1638;popc.b32 _r1928,_r1640;_L511: and.b32 _r228,_r1932,-32;add.s32 _r1932,_r1928,_r1932;sub.s32 _r1641,_r1932,_r228;
+add.s32 _r1642,_r1641,-32;setp.lt.s32 _p745,_r1642,0;@_p745 bra _L512;cvt.u32.u64 _r1643,_d1034;and.b32 _r1644,_r1932,_r229;setp.ne.b32 _p746,_r1644,0;selp.b32 _r1645,-1,0,_p746;
+xor.b32 _r1646,_r1643,_r1645;and.b32 _r1647,_r1932,31;shr.u32 _r1648,_r1646,_r1647;not.b32 _r232,_r1648;setp.eq.b32 _p747,_r232,0;mov.b32 _r1931,32;@_p747 bra _L513;add.s32 _r1649,_r232,-1;
+not.b32 _r1650,_r232;and.b32 _r1651,_r1650,_r1649;popc.b32 _r1931,_r1651;_L513: add.s32 _r1932,_r1931,_r1932;_L512: sub.s32 _r1652,_r1932,_r228;add.s32 _r1653,_r1652,-64;setp.lt.s32 _p748,_r1653,0;
+@_p748 bra _L514;cvt.u32.u64 _r222,_d1036;and.b32 _r1654,_r1932,_r229;setp.ne.b32 _p749,_r1654,0;selp.b32 _r1655,-1,0,_p749;xor.b32 _r1656,_r222,_r1655;and.b32 _r1657,_r1932,31;
+shr.u32 _r1658,_r1656,_r1657;not.b32 _r233,_r1658;setp.eq.b32 _p750,_r233,0;mov.b32 _r1933,32;@_p750 bra _L515;add.s32 _r1659,_r233,-1;not.b32 _r1660,_r233;and.b32 _r1661,_r1660,_r1659;
+popc.b32 _r1933,_r1661;_L515: add.s32 _r1932,_r1933,_r1932;_L514: sub.s32 _r1662,_r1932,_r228;add.s32 _r1663,_r1662,-96;setp.lt.s32 _p751,_r1663,0;@_p751 bra _L516;cvt.u32.u64 _r223,_d1038;
+and.b32 _r1664,_r1932,_r229;setp.ne.b32 _p752,_r1664,0;selp.b32 _r1665,-1,0,_p752;xor.b32 _r1666,_r223,_r1665;and.b32 _r1667,_r1932,31;shr.u32 _r1668,_r1666,_r1667;not.b32 _r234,_r1668;
+setp.eq.b32 _p753,_r234,0;mov.b32 _r1934,32;@_p753 bra _L517;add.s32 _r1669,_r234,-1;not.b32 _r1670,_r234;and.b32 _r1671,_r1670,_r1669;popc.b32 _r1934,_r1671;_L517: add.s32 _r1932,_r1934,_r1932;_L516:
+sub.s32 _r1672,_r1932,_r228;add.s32 _r1673,_r1672,-128;setp.lt.s32 _p754,_r1673,0;@_p754 bra _L518;cvt.u32.u64 _r224,_d1040;and.b32 _r1674,_r1932,_r229;setp.ne.b32 _p755,_r1674,0;
+selp.b32 _r1675,-1,0,_p755;xor.b32 _r1676,_r224,_r1675;and.b32 _r1677,_r1932,31;shr.u32 _r1678,_r1676,_r1677;not.b32 _r235,_r1678;setp.eq.b32 _p756,_r235,0;mov.b32 _r1935,32;@_p756 bra _L519;
+add.s32 _r1679,_r235,-1;not.b32 _r1680,_r235;and.b32 _r1681,_r1680,_r1679;popc.b32 _r1935,_r1681;_L519: add.s32 _r1932,_r1935,_r1932;_L518: sub.s32 _r1682,_r1932,_r228;add.s32 _r1683,_r1682,-160;
+setp.lt.s32 _p757,_r1683,0;@_p757 bra _L520;cvt.u32.u64 _r225,_d1042;and.b32 _r1684,_r1932,_r229;setp.ne.b32 _p758,_r1684,0;selp.b32 _r1685,-1,0,_p758;xor.b32 _r1686,_r225,_r1685;
+and.b32 _r1687,_r1932,31;shr.u32 _r1688,_r1686,_r1687;not.b32 _r236,_r1688;setp.eq.b32 _p759,_r236,0;mov.b32 _r1936,32;@_p759 bra _L521;add.s32 _r1689,_r236,-1;not.b32 _r1690,_r236;
+and.b32 _r1691,_r1690,_r1689;popc.b32 _r1936,_r1691;_L521: add.s32 _r1932,_r1936,_r1932;_L520: sub.s32 _r1692,_r1932,_r228;add.s32 _r1693,_r1692,-192;setp.lt.s32 _p760,_r1693,0;@_p760 bra _L522;
+cvt.u32.u64 _r226,_d1044;and.b32 _r1694,_r1932,_r229;setp.ne.b32 _p761,_r1694,0;selp.b32 _r1695,-1,0,_p761;xor.b32 _r1696,_r226,_r1695;and.b32 _r1697,_r1932,31;shr.u32 _r1698,_r1696,_r1697;
+not.b32 _r237,_r1698;setp.eq.b32 _p762,_r237,0;mov.b32 _r1937,32;@_p762 bra _L523;add.s32 _r1699,_r237,-1;not.b32 _r1700,_r237;and.b32 _r1701,_r1700,_r1699;popc.b32 _r1937,_r1701;_L523:
+add.s32 _r1932,_r1937,_r1932;_L522: sub.s32 _r1702,_r1932,_r228;add.s32 _r1703,_r1702,-224;setp.lt.s32 _p763,_r1703,0;@_p763 bra _L524;cvt.u32.u64 _r227,_d1046;and.b32 _r1704,_r1932,_r229;
+setp.ne.b32 _p764,_r1704,0;selp.b32 _r1705,-1,0,_p764;xor.b32 _r1706,_r227,_r1705;and.b32 _r1707,_r1932,31;shr.u32 _r1708,_r1706,_r1707;not.b32 _r238,_r1708;setp.eq.b32 _p765,_r238,0;
+mov.b32 _r1938,32;@_p765 bra _L525;add.s32 _r1709,_r238,-1;not.b32 _r1710,_r238;and.b32 _r1711,_r1710,_r1709;popc.b32 _r1938,_r1711;_L525: add.s32 _r1932,_r1938,_r1932;_L524: add.s32 _r1712,_r228,256;
+setp.ne.b32 _p766,_r1932,_r1712;sub.s32 _r1930,_r1932,_r218;setp.lt.s32 _p767,_r1930,0;and.pred _p768,_p766,_p767;@_p768 bra _L526;bra.uni _L510;_L526: and.b32 _r1713,_r1932,31;
+or.b32 _r1714,_r1713,32;mov.b64 _d1059,1;shl.b64 _d1058,_d1059,_r1714;and.b32 _r1715,_r1932,_r221;shr.u32 _r1716,_r1715,5;mul.wide.u32 _d1060,_r1716,8;add.s64 _d1057,_d121,_d1060;
+atom.relaxed.gpu.global.or.b64 _d1056,[_d1057],_d1058;and.b32 _r1717,_r1932,_r229;setp.ne.b32 _p769,_r1717,0;cvt.u32.u64 _r1718,_d1056;selp.b32 _r1719,-1,0,_p769;xor.b32 _r1720,_r1718,_r1719;
+shr.u32 _r1721,_r1720,_r1713;not.b32 _r231,_r1721;setp.eq.b32 _p770,_r231,0;mov.b32 _r1929,32;@_p770 bra _L527;add.s32 _r1722,_r231,-1;not.b32 _r1723,_r231;and.b32 _r1724,_r1723,_r1722;
+popc.b32 _r1929,_r1724;_L527: setp.eq.b32 _p771,_r1929,0;@_p771 bra _L504;add.s32 _r1932,_r1929,_r1932;sub.s32 _r1930,_r1932,_r218;bra.uni _L510;_L503: mov.b32 _r1926,0;bra.uni _L528;_L529:
 ld.relaxed.gpu.global.u64 _d1023,[_d795];and.b64 _d1024,_d1023,1;setp.ne.b64 _p733,_d1024,0;not.pred _p734,_p733;@_p734 bra _L502;_L528: .pragma "nounroll";mov.u64 _d124,%%globaltimer;
-sub.s64 _d125,_d124,_d1173;ld.b64 _d1018,[_d795+192];ld.b64 _d1019,[_d1018];shr.u64 _d1020,_d1019,3;setp.le.u64 _p730,_d125,_d1020;@_p730 bra _L530;add.s32 _r1946,_r1946,1;setp.eq.b32 _p731,_r1946,8;
-mov.b64 _d1173,_d124;@_p731 bra _L531;_L530: setp.gt.u64 _p732,_d125,32000;@_p732 bra _L532;bra.uni _L529;_L532: shr.u64 _d1021,_d125,7;min.u64 _d1022,_d1021,4000;cvt.u32.u64 _r1620,_d1022;
-nanosleep.u32 _r1620;bra.uni _L529;_L508: fence.acq_rel.sys;_L509: and.b32 _r1741,_r1952,65535;prmt.b32 _r1740,_r1741,0,0x123U;st.relaxed.sys.global.u32 [_d122],_r1740;setp.eq.b64 _p775,_d123,0;
-@_p775 bra _L506;@_p774 bra _L533;bra.uni _L534;_L533: fence.acq_rel.gpu;bra.uni _L535;_L534: fence.acq_rel.sys;_L535: shr.u32 _r1742,_r1740,8;prmt.b32 _r1743,_r216,0,0x123U;shr.u32 _r1744,_r1743,8;
-cvt.u64.u32 _d1062,_r1744;shl.b64 _d1063,_d1062,32;cvt.u64.u32 _d1064,_r1742;or.b64 _d1061,_d1063,_d1064;st.mmio.relaxed.sys.global.u64 [_d123],_d1061;_L506: sub.s32 _r1745,_r1952,_r219;
-mul.wide.u32 _d1067,_r1745,8;not.b64 _d1068,_d1067;or.b64 _d1066,_d1068,_d91;atom.release.gpu.global.add.u64 _d1065,[_d795],_d1066;_L501: setp.ne.b32 _p880,_r1947,26;
-selp.b32 _r1892,_r1947,_r170,_p880;_L500: @_p880 bra _L344;bra.uni _L381;_L531: ld.relaxed.gpu.global.u64 _d1174,[_d1136];_L536: .pragma "nounroll";shr.u64 _d126,_d1174,32;setp.ne.b64 _p735,_d126,0;
-@_p735 bra _L537;or.b64 _d1025,_d1174,25769803776;atom.release.gpu.global.cas.b64 _d127,[_d1136],_d1174,_d1025;setp.eq.b64 _p739,_d127,_d1174;mov.b32 _r1947,6;mov.b64 _d1174,_d127;@_p739 bra _L538;
-bra.uni _L536;_L537: cvt.u32.u64 _r1621,_d126;setp.gt.u64 _p736,_d1174,111669149695;selp.b32 _r220,24,_r1621,_p736;mov.b32 _r1947,7;setp.eq.b32 _p737,_r220,6;@_p737 bra _L538;
-setp.eq.b32 _p738,_r220,10;@_p738 bra _L538;mov.b32 _r1947,_r220;_L538: mov.b64 _d1027,4;atom.relaxed.gpu.global.or.b64 _d1026,[_d795],_d1027;bra.uni _L501;_L44: shl.b64 _d1184,_d18,2;
-mov.b32 _r1892,26;bra.uni _L46;_L357: cvt.u64.u32 _d1175,_r1964;_L348: setp.ne.b64 _p825,_d1175,0;selp.b32 _r1777,1,0,_p825;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1777,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r1776,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r1776,0,vote; }
-setp.eq.b32 _p826,_r1776,0;mov.b32 _r1965,0;@_p826 bra _L539;@_p844 bra _L540;cvt.u32.u64 _r1778,_d1175;st.shared.u32 [_r1829],_r1778;_L540:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r370,0; setp.ne.u32 part,_r1830,0;@part barrier.red.popc.u32 _r1779,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r1779,0,vote; }
-ld.shared.u32 _r1780,[_r1829];mov.b32 _r1782,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1782,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r1781,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r1781,0,vote; }setp.gt.u32 _p827,_r1780,25;selp.b32 _r1965,24,_r1780,_p827;_L539: or.b64 _d128,_d1184,2;
-setp.eq.b32 _p828,_r1965,0;setp.le.u64 _p829,_d16,_d1069;or.pred _p830,_p844,_p829;or.pred _p831,_p830,_p828;@_p831 bra _L541;ld.b64 _d1105,[_d147+96];setp.eq.b64 _p832,_d1105,0;@_p832 bra _L541;
-add.s64 _d1106,_d147,104;mov.b32 _r1784,1;atom.relaxed.gpu.global.add.u32 _r1783,[_d1106],_r1784;add.s32 _r244,_r1783,1;and.b32 _r245,_r244,15;shl.b32 _r1786,_r1784,_r245;add.s64 _d1131,_d147,108;
-atom.acquire.gpu.global.or.b32 _r1785,[_d1131],_r1786;and.b32 _r1787,_r1786,_r1785;setp.ne.b32 _p833,_r1787,0;@_p833 bra _L541;ld.b64 _d1107,[_d147+96];mul.wide.u32 _d1108,_r245,64;
-add.s64 _d1129,_d1107,_d1108;mov.b64 _d1181,0;st.relaxed.sys.global.u64 [_d1129],_d1181;fence.acq_rel.sys;max.u32 _r1788,_r4,1;add.s32 _r1789,_r1788,-1;cvt.u64.u32 _d139,_r1789;mov.b64 _d1180,_d6;
-_L542: .pragma "nounroll";mov.b64 _d140,_d1181;cvt.u32.u64 _r1790,_d139;cvt.u32.u64 _r1791,_d140;setp.eq.b32 _p834,_r1790,_r1791;mov.b64 _d1182,_d139;@_p834 bra _L543;
-ld.acquire.sys.global.u64 _d1109,[_d1180];setp.gt.u64 _p835,_d1109,_d17;add.s64 _d1181,_d140,1;add.s64 _d1180,_d1180,8;mov.b64 _d1182,_d140;@_p835 bra _L542;_L543: shl.b64 _d1110,_d1182,3;
-add.s64 _d1125,_d6,_d1110;ld.relaxed.sys.global.u64 _d1122,[_d1125];shl.b64 _d1111,_d1182,5;add.s64 _d1112,_d3,_d1111;ld.v2.b64 {_d1116,_d141},[_d1112];and.b64 _d1113,_d141,-72057594037927936;
-setp.ne.b64 _p836,_d1113,4539628424389459968;setp.eq.b64 _p837,_d1116,0;mov.b64 _d1183,0;or.pred _p838,_p837,_p836;@_p838 bra _L544;ld.relaxed.gpu.global.v2.u64 {_d1114,_d1115},[_d1116];
-add.s64 _d1119,_d1116,16;ld.relaxed.gpu.global.v2.u64 {_d1117,_d1118},[_d1119];shr.u64 _d1120,_d1118,41;cvt.u32.u64 _r1792,_d1120;cvt.u32.u64 _r1793,_d141;setp.eq.b32 _p839,_r1792,_r1793;
-selp.b64 _d1183,_d1117,0,_p839;_L544: add.s64 _d1121,_d1129,40;st.relaxed.sys.global.u64 [_d1121],_d1122;add.s64 _d1123,_d1129,32;st.relaxed.sys.global.u64 [_d1123],_d18;add.s64 _d1124,_d1129,24;
-st.relaxed.sys.global.u64 [_d1124],_d1125;add.s64 _d1126,_d1129,16;st.relaxed.sys.global.u64 [_d1126],_d1183;shl.b32 _r1801,_r1965,16;or.b32 _r1802,_r1801,772;mov.u32 _r1794,%%ctaid.x;
-mov.u32 _r1795,%%ctaid.y;mov.u32 _r1796,%%ctaid.z;mov.u32 _r1797,%%nctaid.y;mad.lo.s32 _r1803,_r1797,_r1796,_r1795;mov.u32 _r1798,%%nctaid.x;mad.lo.s32 _r1804,_r1803,_r1798,_r1794;
-cvt.u64.u32 _d1132,_r1804;shl.b64 _d1133,_d1132,32;cvt.u64.u32 _d1134,_r1802;or.b64 _d1128,_d1133,_d1134;add.s64 _d1127,_d1129,8;st.relaxed.sys.global.u64 [_d1127],_d1128;cvt.u64.u32 _d1130,_r244;
-st.release.sys.global.u64 [_d1129],_d1130;not.b32 _r1800,_r1786;atom.release.gpu.global.and.b32 _r1799,[_d1131],_r1800;_L541: setp.ne.b32 _p840,_r1965,0;selp.b32 _r1892,_r1965,26,_p840;
-setp.eq.b32 _p841,_r1892,26;shl.b64 _d1135,_d18,2;selp.b64 _d1184,_d1135,_d128,_p841;_L46: @_p845 bra _L545;bra.uni _L546;_L545: setp.ne.b32 _p842,_r1837,0;@_p842 bra _L547;bra.uni _L548;_L547:
-fence.acq_rel.gpu;_L548: st.relaxed.gpu.global.u64 [_d8],_d1184;_L546: mov.b32 _r1806,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1806,0; setp.ne.u32 part,_r1830,0;
-@part barrier.red.popc.u32 _r1805,_r1831,_r1830,vote; @!part barrier.red.popc.u32 _r1805,0,vote; }_L6: setp.eq.b32 _p843,_r1892,26;selp.b32 _r1807,0,_r1892,_p843;mov.b32 _v0,_r1807;_end:
+sub.s64 _d125,_d124,_d1173;ld.b64 _d1018,[_d795+192];ld.b64 _d1019,[_d1018];shr.u64 _d1020,_d1019,3;setp.le.u64 _p730,_d125,_d1020;@_p730 bra _L530;add.s32 _r1926,_r1926,1;setp.eq.b32 _p731,_r1926,8;
+mov.b64 _d1173,_d124;@_p731 bra _L531;_L530: setp.gt.u64 _p732,_d125,32000;@_p732 bra _L532;bra.uni _L529;_L532: shr.u64 _d1021,_d125,7;min.u64 _d1022,_d1021,4000;cvt.u32.u64 _r1605,_d1022;
+nanosleep.u32 _r1605;bra.uni _L529;_L508: fence.acq_rel.sys;_L509: and.b32 _r1726,_r1932,65535;prmt.b32 _r1725,_r1726,0,0x123U;st.relaxed.sys.global.u32 [_d122],_r1725;setp.eq.b64 _p775,_d123,0;
+@_p775 bra _L506;@_p774 bra _L533;bra.uni _L534;_L533: fence.acq_rel.gpu;bra.uni _L535;_L534: fence.acq_rel.sys;_L535: shr.u32 _r1727,_r1725,8;prmt.b32 _r1728,_r216,0,0x123U;shr.u32 _r1729,_r1728,8;
+cvt.u64.u32 _d1062,_r1729;shl.b64 _d1063,_d1062,32;cvt.u64.u32 _d1064,_r1727;or.b64 _d1061,_d1063,_d1064;st.mmio.relaxed.sys.global.u64 [_d123],_d1061;_L506: sub.s32 _r1730,_r1932,_r219;
+mul.wide.u32 _d1067,_r1730,8;not.b64 _d1068,_d1067;or.b64 _d1066,_d1068,_d91;atom.release.gpu.global.add.u64 _d1065,[_d795],_d1066;_L501: setp.ne.b32 _p880,_r1927,26;
+selp.b32 _r1872,_r1927,_r170,_p880;_L500: @_p880 bra _L344;bra.uni _L381;_L531: ld.relaxed.gpu.global.u64 _d1174,[_d1136];_L536: .pragma "nounroll";shr.u64 _d126,_d1174,32;setp.ne.b64 _p735,_d126,0;
+@_p735 bra _L537;or.b64 _d1025,_d1174,25769803776;atom.release.gpu.global.cas.b64 _d127,[_d1136],_d1174,_d1025;setp.eq.b64 _p739,_d127,_d1174;mov.b32 _r1927,6;mov.b64 _d1174,_d127;@_p739 bra _L538;
+bra.uni _L536;_L537: cvt.u32.u64 _r1606,_d126;setp.gt.u64 _p736,_d1174,111669149695;selp.b32 _r220,24,_r1606,_p736;mov.b32 _r1927,7;setp.eq.b32 _p737,_r220,6;@_p737 bra _L538;
+setp.eq.b32 _p738,_r220,10;@_p738 bra _L538;mov.b32 _r1927,_r220;_L538: mov.b64 _d1027,4;atom.relaxed.gpu.global.or.b64 _d1026,[_d795],_d1027;bra.uni _L501;_L44: shl.b64 _d1184,_d18,2;
+mov.b32 _r1872,26;bra.uni _L46;_L357: cvt.u64.u32 _d1175,_r1944;_L348: setp.ne.b64 _p825,_d1175,0;selp.b32 _r1761,1,0,_p825;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1761,0; setp.ne.u32 part,_r1810,0;@part barrier.red.popc.u32 _r1760,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r1760,0,vote; }
+setp.eq.b32 _p826,_r1760,0;mov.b32 _r1945,0;@_p826 bra _L539;@_p844 bra _L540;cvt.u32.u64 _r1762,_d1175;st.shared.u32 [_r1809],_r1762;_L540:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r366,0; setp.ne.u32 part,_r1810,0;@part barrier.red.popc.u32 _r1763,_r1811,_r1810,vote; @!part barrier.red.popc.u32 _r1763,0,vote; }
+ld.shared.u32 _r1764,[_r1809];{ .reg .pred part; setp.ne.u32 part,_r1810,0; @part barrier.sync _r1811,_r1810; @!part barrier.sync 0; }setp.gt.u32 _p827,_r1764,25;selp.b32 _r1945,24,_r1764,_p827;_L539:
+or.b64 _d128,_d1184,2;setp.eq.b32 _p828,_r1945,0;setp.le.u64 _p829,_d16,_d1069;or.pred _p830,_p844,_p829;or.pred _p831,_p830,_p828;@_p831 bra _L541;ld.b64 _d1105,[_d147+96];setp.eq.b64 _p832,_d1105,0;
+@_p832 bra _L541;add.s64 _d1106,_d147,104;mov.b32 _r1766,1;atom.relaxed.gpu.global.add.u32 _r1765,[_d1106],_r1766;add.s32 _r244,_r1765,1;and.b32 _r245,_r244,15;shl.b32 _r1768,_r1766,_r245;
+add.s64 _d1131,_d147,108;atom.acquire.gpu.global.or.b32 _r1767,[_d1131],_r1768;and.b32 _r1769,_r1768,_r1767;setp.ne.b32 _p833,_r1769,0;@_p833 bra _L541;ld.b64 _d1107,[_d147+96];
+mul.wide.u32 _d1108,_r245,64;add.s64 _d1129,_d1107,_d1108;mov.b64 _d1181,0;st.relaxed.sys.global.u64 [_d1129],_d1181;fence.acq_rel.sys;max.u32 _r1770,_r4,1;add.s32 _r1771,_r1770,-1;
+cvt.u64.u32 _d139,_r1771;mov.b64 _d1180,_d6;_L542: .pragma "nounroll";mov.b64 _d140,_d1181;cvt.u32.u64 _r1772,_d139;cvt.u32.u64 _r1773,_d140;setp.eq.b32 _p834,_r1772,_r1773;mov.b64 _d1182,_d139;
+@_p834 bra _L543;ld.acquire.sys.global.u64 _d1109,[_d1180];setp.gt.u64 _p835,_d1109,_d17;add.s64 _d1181,_d140,1;add.s64 _d1180,_d1180,8;mov.b64 _d1182,_d140;@_p835 bra _L542;_L543:
+shl.b64 _d1110,_d1182,3;add.s64 _d1125,_d6,_d1110;ld.relaxed.sys.global.u64 _d1122,[_d1125];shl.b64 _d1111,_d1182,5;add.s64 _d1112,_d3,_d1111;ld.v2.b64 {_d1116,_d141},[_d1112];
+and.b64 _d1113,_d141,-72057594037927936;setp.ne.b64 _p836,_d1113,4539628424389459968;setp.eq.b64 _p837,_d1116,0;mov.b64 _d1183,0;or.pred _p838,_p837,_p836;@_p838 bra _L544;
+ld.relaxed.gpu.global.v2.u64 {_d1114,_d1115},[_d1116];add.s64 _d1119,_d1116,16;ld.relaxed.gpu.global.v2.u64 {_d1117,_d1118},[_d1119];shr.u64 _d1120,_d1118,41;cvt.u32.u64 _r1774,_d1120;
+cvt.u32.u64 _r1775,_d141;setp.eq.b32 _p839,_r1774,_r1775;selp.b64 _d1183,_d1117,0,_p839;_L544: add.s64 _d1121,_d1129,40;st.relaxed.sys.global.u64 [_d1121],_d1122;add.s64 _d1123,_d1129,32;
+st.relaxed.sys.global.u64 [_d1123],_d18;add.s64 _d1124,_d1129,24;st.relaxed.sys.global.u64 [_d1124],_d1125;add.s64 _d1126,_d1129,16;st.relaxed.sys.global.u64 [_d1126],_d1183;shl.b32 _r1783,_r1945,16;
+or.b32 _r1784,_r1783,772;mov.u32 _r1776,%%ctaid.x;mov.u32 _r1777,%%ctaid.y;mov.u32 _r1778,%%ctaid.z;mov.u32 _r1779,%%nctaid.y;mad.lo.s32 _r1785,_r1779,_r1778,_r1777;mov.u32 _r1780,%%nctaid.x;
+mad.lo.s32 _r1786,_r1785,_r1780,_r1776;cvt.u64.u32 _d1132,_r1786;shl.b64 _d1133,_d1132,32;cvt.u64.u32 _d1134,_r1784;or.b64 _d1128,_d1133,_d1134;add.s64 _d1127,_d1129,8;
+st.relaxed.sys.global.u64 [_d1127],_d1128;cvt.u64.u32 _d1130,_r244;st.release.sys.global.u64 [_d1129],_d1130;not.b32 _r1782,_r1768;atom.release.gpu.global.and.b32 _r1781,[_d1131],_r1782;_L541:
+setp.ne.b32 _p840,_r1945,0;selp.b32 _r1872,_r1945,26,_p840;setp.eq.b32 _p841,_r1872,26;shl.b64 _d1135,_d18,2;selp.b64 _d1184,_d1135,_d128,_p841;_L46: @_p845 bra _L545;bra.uni _L546;_L545:
+setp.ne.b32 _p842,_r1817,0;@_p842 bra _L547;bra.uni _L548;_L547: fence.acq_rel.gpu;_L548: st.relaxed.gpu.global.u64 [_d8],_d1184;_L546:
+{ .reg .pred part; setp.ne.u32 part,_r1810,0; @part barrier.sync _r1811,_r1810; @!part barrier.sync 0; }_L6: setp.eq.b32 _p843,_r1872,26;selp.b32 _r1787,0,_r1872,_p843;mov.b32 _v0,_r1787;_end:
 mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -3545,7 +3536,7 @@ PEAL_DEVICE peal_status_t peal_barrier_warpgroup(peal_group_t group, uint32_t nu
 
 PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b32 _r<2>;mov.b32 _r1,0;{.reg .pred _c;setp.ne.u32 _c,_r1,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -3556,7 +3547,7 @@ PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint64_t timeout_ns) 
 
 PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b32 _r<2>;mov.b32 _r1,0;{.reg .pred _c;setp.ne.u32 _c,_r1,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -3568,7 +3559,7 @@ PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint64_t timeout
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_barrier_block(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b32 _r<2>;mov.b32 _r1,0;{.reg .pred _c;setp.ne.u32 _c,_r1,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");

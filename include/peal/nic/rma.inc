@@ -1066,459 +1066,452 @@ mov.b64 _d585,4;atom.relaxed.gpu.global.or.b64 _d584,[_d6],_d585;bra.uni _L312;_
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<528>;.reg .b16 _s<11>;.reg .b32 _r<1216>;.reg .b64 _d<649>;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%4;mov.b64 _d4,%5;mov.u32 _r175,%11;setp.ne.b32 _p10,_r175,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<528>;.reg .b16 _s<11>;.reg .b32 _r<1192>;.reg .b64 _d<649>;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%4;mov.b64 _d4,%5;mov.u32 _r175,%11;setp.ne.b32 _p10,_r175,0;
 mov.u32 _r176,%%ntid.x;mov.u32 _r177,%%ntid.y;mov.u32 _r178,%%tid.z;mov.u32 _r179,%%tid.y;mad.lo.s32 _r182,_r178,_r177,_r179;mov.u32 _r180,%%tid.x;mad.lo.s32 _r1,_r182,_r176,_r180;
 mul.lo.s32 _r183,_r177,_r176;mov.u32 _r181,%%ntid.z;mul.lo.s32 _r2,_r183,_r181;@_p10 bra _L0;bra.uni _L1;_L0: and.b32 _r185,_r1,-128;sub.s32 _r186,_r2,_r185;min.u32 _r7,_r186,128;and.b32 _r187,_r7,31;
-setp.eq.b32 _p11,_r187,0;and.b32 _r188,_r7,224;add.s32 _r189,_r188,32;selp.b32 _r5,_r7,_r189,_p11;shr.u32 _r190,_r1,7;sub.s32 _r6,15,_r190;and.b32 _r1079,_r1,127;mov.u32 _r184,%10;
+setp.eq.b32 _p11,_r187,0;and.b32 _r188,_r7,224;add.s32 _r189,_r188,32;selp.b32 _r5,_r7,_r189,_p11;shr.u32 _r190,_r1,7;sub.s32 _r6,15,_r190;and.b32 _r1055,_r1,127;mov.u32 _r184,%10;
 shl.b32 _r191,_r190,3;add.s32 _r4,_r191,_r184;bra.uni _L2;_L1: mov.b32 _r192,1;mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r192,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p12,_r7,_r2;mov.b32 _r1079,_r1;@_p12 bra _L3;mov.b32 _r194,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r192,0; vote.sync.ballot.b32 _r193,vote,_r194; }mov.u32 _r195,%%lanemask_lt;and.b32 _r196,_r195,_r193;popc.b32 _r1079,_r196;setp.eq.b32 _p13,_r2,0;@_p13 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r199,0;mov.b32 _r1077,_r199;mov.b32 _r1078,_r199;_L4: .pragma "nounroll";setp.eq.b32 _p14,_r3,_r1078;selp.b32 _r198,1,0,_p14;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r198,0; setp.ne.u32 part,_r199,0;@part barrier.red.popc.u32 _r197,_r199,_r199,vote; @!part barrier.red.popc.u32 _r197,0,vote; }setp.lt.u32 _p15,_r1078,_r3;
-selp.b32 _r200,_r197,0,_p15;add.s32 _r1079,_r200,_r1079;add.s32 _r1078,_r1078,1;add.s32 _r1077,_r1077,32;setp.lt.u32 _p16,_r1077,_r2;@_p16 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
-mov.b32 _r202,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r202,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r201,_r6,_r5,vote; @!part barrier.red.popc.u32 _r201,0,vote; }
-and.b64 _d90,_d2,-72057594037927936;setp.eq.b64 _p17,_d90,4467570830351532032;setp.ne.b64 _p18,_d1,0;and.pred _p1,_p17,_p18;and.b64 _d91,_d4,-72057594037927936;
-setp.eq.b64 _p19,_d91,4395513236313604096;setp.ne.b64 _p20,_d3,0;and.pred _p2,_p19,_p20;and.pred _p21,_p1,_p2;not.pred _p22,_p21;@_p22 bra _L5;mov.b32 _r174,%9;mov.b32 _r173,%8;mov.b64 _d609,%7;
-mov.b64 _d89,%6;mov.b64 _d88,%3;ld.relaxed.gpu.global.v2.u64 {_d94,_d95},[_d1];add.s64 _d98,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];add.s64 _d101,_d1,32;
-ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d97; }ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d3];add.s64 _d106,_d3,16;
-ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d106];add.s64 _d608,_d94,_d88;setp.eq.b64 _p27,_d99,0;add.s64 _d5,_d99,_d88;selp.b64 _d6,0,_d5,_p27;add.s64 _d607,_d102,_d89;xor.b64 _d107,_d4,_d2;
-and.b64 _d7,_d107,281470681743360;setp.eq.b64 _p28,_d7,0;cvt.u32.u64 _r9,_d2;shr.u64 _d108,_d97,40;cvt.u32.u64 _r10,_d108;shl.b32 _r11,_r9,1;setp.eq.b32 _p29,_r10,_r11;setp.ge.u64 _p30,_d95,_d88;
-sub.s64 _d109,_d95,_d88;setp.le.u64 _p31,_d609,_d109;and.pred _p32,_p30,_p31;and.pred _p3,_p32,_p29;shr.u64 _d110,_d105,41;cvt.u32.u64 _r12,_d110;cvt.u32.u64 _r13,_d4;setp.eq.b32 _p33,_r12,_r13;
-setp.ge.u64 _p34,_d103,_d89;sub.s64 _d111,_d103,_d89;setp.le.u64 _p35,_d609,_d111;and.pred _p4,_p34,_p35;shr.u64 _d112,_d2,48;cvt.u32.u64 _r210,_d112;and.b32 _r14,_r210,255;
-setp.le.u32 _p36,_r173,_r14;or.b64 _d113,_d608,_d609;or.b64 _d114,_d113,_d6;or.b64 _d115,_d114,_d607;and.b32 _r15,_r174,2;setp.eq.b32 _p37,_r15,0;and.b64 _d116,_d115,15;setp.eq.b64 _p38,_d116,0;
-or.pred _p5,_p37,_p38;setp.lt.u32 _p39,_r174,16;and.pred _p40,_p39,_p5;and.pred _p41,_p4,_p40;and.pred _p42,_p33,_p41;and.pred _p43,_p3,_p42;and.pred _p44,_p28,_p43;and.pred _p45,_p36,_p44;
-setp.ne.b64 _p46,_d99,0;and.b32 _r211,_r8,40;setp.eq.b32 _p47,_r211,0;or.pred _p6,_p46,_p47;and.pred _p48,_p6,_p45;not.pred _p49,_p48;selp.b32 _r209,1,0,_p49;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r209,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r208,_r6,_r5,vote; @!part barrier.red.popc.u32 _r208,0,vote; }setp.eq.b32 _p50,_r208,0;
-@_p50 bra _L6;selp.b32 _r214,26,4,_p5;selp.b32 _r215,_r214,1,_p39;selp.b32 _r216,26,3,_p4;selp.b32 _r217,_r216,2,_p33;shr.u32 _r218,_r8,9;setp.eq.b32 _p51,_r218,_r9;selp.b32 _r219,3,1,_p29;
-selp.b32 _r220,_r219,2,_p51;selp.b32 _r221,_r217,_r220,_p3;selp.b32 _r222,_r221,1,_p28;setp.eq.b32 _p52,_r222,26;selp.b32 _r223,_r215,5,_p36;selp.b32 _r16,_r223,_r222,_p52;selp.b32 _r224,26,25,_p6;
-setp.eq.b32 _p53,_r16,26;selp.b32 _r1080,_r224,_r16,_p53;setp.ne.b32 _p54,_r1080,26;selp.b32 _r213,1,0,_p54;{ .reg .pred vote,part; setp.ne.u32 vote,_r213,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r212,_r6,_r5,vote; @!part barrier.red.popc.u32 _r212,0,vote; }setp.eq.b32 _p55,_r212,0;@_p55 bra _L7;setp.ne.b32 _p56,_r1079,0;@_p56 bra _L8;selp.b32 _r225,2,25,_p6;
-selp.b32 _r226,_r225,_r16,_p53;st.shared.u32 [_r4],_r226;_L8: setp.eq.b32 _p57,_r1079,0;selp.b32 _r228,1,0,_p57;{ .reg .pred vote,part; setp.ne.u32 vote,_r228,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r227,_r6,_r5,vote; @!part barrier.red.popc.u32 _r227,0,vote; }ld.shared.u32 _r229,[_r4];mov.b32 _r231,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r230,_r6,_r5,vote; @!part barrier.red.popc.u32 _r230,0,vote; }setp.gt.u32 _p58,_r229,25;
-selp.b32 _r1080,24,_r229,_p58;_L7: setp.eq.b32 _p59,_r1080,26;selp.b32 _r1215,0,_r1080,_p59;bra.uni _L9;_L5: shr.u64 _d92,_d4,59;setp.ne.b64 _p23,_d92,0;setp.ne.b64 _p24,_d92,7;shr.u64 _d93,_d2,59;
-setp.ne.b64 _p25,_d93,0;setp.ne.b64 _p26,_d93,7;selp.b32 _r203,11,1,_p25;selp.b32 _r204,_r203,1,_p26;selp.b32 _r205,11,1,_p23;selp.b32 _r206,_r205,1,_p24;selp.b32 _r207,0,_r206,_p2;
-selp.b32 _r1215,_r207,_r204,_p1;_L9: setp.eq.b32 _p520,_r1215,26;selp.b32 _r1066,0,_r1215,_p520;mov.b32 _v0,_r1066;bra _end;_L6: cvt.u32.u64 _r1083,_d97;cvt.u32.u64 _r1082,_d105;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1081},_d105; }mul.wide.u32 _d117,_r173,640;add.s64 _d8,_d96,_d117;setp.ne.b64 _p60,_d6,0;and.b32 _r232,_r8,144;setp.ne.b32 _p61,_r232,0;or.pred _p62,_p60,_p61;
-@_p62 bra _L10;bra.uni _L11;_L10: and.b32 _r233,_r8,16;setp.eq.b32 _p63,_r233,0;mov.b32 _r1215,26;mov.pred _p527,-1;@_p63 bra _L12;add.s64 _d118,_d100,_d88;sub.s64 _d119,_d118,_d607;
-setp.eq.b64 _p64,_d118,_d607;abs.s64 _d120,_d119;setp.ge.u64 _p65,_d120,_d609;or.pred _p527,_p64,_p65;selp.b32 _r1215,26,1,_p527;_L12: not.pred _p66,_p527;@_p66 bra _L9;and.b32 _r234,_r8,128;
-setp.eq.b32 _p67,_r234,0;@_p67 bra _L13;shl.b32 _r235,_r173,2;and.b32 _r236,_r235,12;or.b32 _r237,_r236,48;cvt.u64.u32 _d122,_r237;add.s64 _d121,_d1,_d122;ld.relaxed.gpu.global.u32 _r1083,[_d121];
-ld.b32 _r238,[_d8+248];setp.eq.b32 _p68,_r238,0;@_p68 bra _L13;add.s64 _d123,_d3,_d122;ld.relaxed.gpu.global.u32 _r1082,[_d123];_L13: setp.eq.b64 _p69,_d6,0;@_p69 bra _L11;setp.ne.b32 _p70,_r1079,0;
-mov.b32 _r1165,0;@_p70 bra _L14;add.s64 _d125,_d8,384;ld.relaxed.gpu.global.u64 _d124,[_d125];{ .reg .b32 tmp; mov.b64 {tmp,_r239},_d124; }setp.gt.u64 _p71,_d124,111669149695;
-selp.b32 _r240,24,_r239,_p71;setp.eq.b32 _p72,_r240,0;ld.relaxed.gpu.global.u64 _d126,[_d8];and.b64 _d127,_d126,4294967288;setp.eq.b64 _p73,_d127,0;and.b32 _r241,_r174,1;setp.ne.b32 _p74,_r241,0;
-or.pred _p75,_p74,_p73;and.pred _p76,_p72,_p75;selp.b32 _r1165,1,0,_p76;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r1165,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r242,_r6,_r5,vote; @!part barrier.red.popc.u32 _r242,0,vote; }setp.ne.b32 _p77,_r242,0;@_p77 bra _L15;bra.uni _L16;_L15: and.b32 _r141,_r174,4;setp.ne.b32 _p86,_r141,0;
-@_p86 bra _L17;setp.ne.b32 _p87,_r15,0;shl.b32 _r1073,_r7,5;mul.lo.s32 _r1076,_r7,48;@_p87 bra _L18;shl.b32 _r144,_r1079,2;shl.b32 _r145,_r7,2;shl.b32 _r146,_r1079,3;shl.b32 _r147,_r7,3;
-shl.b32 _r260,_r1079,4;cvt.u64.u32 _d75,_r260;shl.b32 _r261,_r7,4;cvt.u64.u32 _d76,_r261;mul.wide.u32 _d77,_r261,2;neg.s32 _r148,_r261;mul.wide.u32 _d78,_r261,4;mul.wide.u32 _d79,_r261,3;
-shl.b32 _r149,_r7,6;mul.lo.s32 _r150,_r7,-48;neg.s32 _r151,_r1073;_L19: .pragma "nounroll";min.u64 _d80,_d609,1073741824;sub.s64 _d139,_d607,_d5;cvt.u32.u64 _r262,_d139;and.b32 _r152,_r262,15;
-cvt.u32.u64 _r153,_d80;cvt.u32.u64 _r263,_d5;neg.s32 _r264,_r263;and.b32 _r154,_r264,15;setp.lt.u32 _p93,_r154,_r152;selp.b32 _r155,16,0,_p93;or.b32 _r265,_r155,_r154;min.u32 _r156,_r265,_r153;
-sub.s32 _r266,_r153,_r156;neg.s32 _r267,_r262;and.b32 _r268,_r267,15;max.u32 _r269,_r266,_r268;sub.s32 _r270,_r269,_r268;and.b32 _r158,_r270,-16;or.b64 _d141,_d80,_d607;or.b64 _d142,_d141,_d5;
-cvt.u32.u64 _r159,_d142;and.b32 _r271,_r159,7;setp.eq.b32 _p94,_r271,0;@_p94 bra _L20;and.b32 _r272,_r159,3;setp.eq.b32 _p95,_r272,0;sub.s32 _r1074,_r153,_r158;@_p95 bra _L21;
-setp.ge.u32 _p96,_r1079,_r1074;mov.b32 _r1168,_r1079;@_p96 bra _L22;_L23: .pragma "nounroll";setp.lt.u32 _p97,_r1168,_r156;selp.b32 _r274,0,_r158,_p97;add.s32 _r275,_r274,_r1168;
-cvt.u64.u32 _d145,_r275;add.s64 _d144,_d5,_d145;add.s64 _d143,_d607,_d145;ld.global.u8 _r273,[_d143];st.global.u8 [_d144],_r273;add.s32 _r1168,_r1168,_r7;setp.lt.u32 _p98,_r1168,_r1074;@_p98 bra _L23;
-bra.uni _L22;_L20: sub.s32 _r160,_r153,_r158;setp.ge.u32 _p102,_r146,_r160;@_p102 bra _L22;mov.b32 _r1167,_r146;_L24: .pragma "nounroll";setp.lt.u32 _p103,_r1167,_r156;selp.b32 _r279,0,_r158,_p103;
-add.s32 _r280,_r279,_r1167;cvt.u64.u32 _d152,_r280;add.s64 _d151,_d5,_d152;add.s64 _d150,_d607,_d152;ld.global.u64 _d149,[_d150];st.global.u64 [_d151],_d149;add.s32 _r1167,_r1167,_r147;
-setp.lt.u32 _p104,_r1167,_r160;@_p104 bra _L24;bra.uni _L22;_L21: setp.ge.u32 _p99,_r144,_r1074;@_p99 bra _L22;mov.b32 _r1169,_r144;_L25: .pragma "nounroll";setp.lt.u32 _p100,_r1169,_r156;
-selp.b32 _r277,0,_r158,_p100;add.s32 _r278,_r277,_r1169;cvt.u64.u32 _d148,_r278;add.s64 _d147,_d5,_d148;add.s64 _d146,_d607,_d148;ld.global.u32 _r276,[_d146];st.global.u32 [_d147],_r276;
-add.s32 _r1169,_r1169,_r145;setp.lt.u32 _p101,_r1169,_r1074;@_p101 bra _L25;_L22: shr.u32 _r157,_r270,4;setp.ne.b32 _p105,_r152,0;cvt.u32.u64 _r1075,_d76;@_p105 bra _L26;bra.uni _L27;_L26:
-sub.s32 _r281,_r157,_r1079;shl.b32 _r1183,_r281,4;setp.gt.s32 _p106,_r1183,0;@_p106 bra _L28;bra.uni _L29;_L28: cvt.u64.u32 _d140,_r156;add.s64 _d81,_d607,_d140;cvt.u32.u64 _r161,_d81;
-add.s32 _r282,_r155,_r154;cvt.u64.u32 _d153,_r282;min.u64 _d154,_d609,_d153;add.s64 _d644,_d5,_d154;add.s64 _d643,_d644,_d76;add.s64 _d155,_d607,_d154;and.b64 _d642,_d155,-16;add.s64 _d641,_d76,_d642;
-bra.uni _L30;_L31: add.s64 _d160,_d75,_d643;shf.r.wrap.b32 _r296,_r1192,_r1191,_r293;shf.r.wrap.b32 _r297,_r1191,_r1190,_r293;shf.r.wrap.b32 _r298,_r1190,_r1189,_r293;
-shf.r.wrap.b32 _r299,_r1189,_r1188,_r293;st.global.v4.u32 [_d160],{_r296,_r297,_r298,_r299};_L32: add.s64 _d644,_d644,_d77;add.s64 _d643,_d643,_d77;add.s64 _d642,_d642,_d77;add.s64 _d641,_d641,_d77;
-sub.s32 _r1183,_r1183,_r1073;setp.gt.s32 _p111,_r1183,0;@_p111 bra _L30;bra.uni _L29;_L30: .pragma "nounroll";add.s64 _d156,_d75,_d642;ld.global.v4.u32 {_r1202,_r1197,_r283,_r284},[_d156];
-add.s64 _d157,_d156,16;ld.global.v4.u32 {_r285,_r286,_r287,_r288},[_d157];setp.gt.s32 _p107,_r1183,_r1075;mov.b32 _r163,0;mov.b32 _r164,_r163;mov.b32 _r165,_r163;mov.b32 _r166,_r163;
-mov.b32 _r167,_r163;mov.b32 _r168,_r163;mov.b32 _r169,_r163;mov.b32 _r1192,_r163;@_p107 bra _L33;bra.uni _L34;_L33: add.s64 _d158,_d75,_d641;ld.global.v4.u32 {_r1192,_r169,_r168,_r167},[_d158];
-add.s64 _d159,_d158,16;ld.global.v4.u32 {_r166,_r165,_r164,_r163},[_d159];_L34: and.b32 _r170,_r161,8;setp.eq.b32 _p108,_r170,0;mov.b32 _r1193,_r286;mov.b32 _r1194,_r285;mov.b32 _r1195,_r284;
-mov.b32 _r1196,_r283;@_p108 bra _L35;mov.b32 _r1193,_r288;mov.b32 _r1194,_r287;mov.b32 _r1195,_r286;mov.b32 _r1196,_r285;mov.b32 _r1197,_r284;mov.b32 _r1202,_r283;_L35: and.b32 _r162,_r161,4;
-setp.eq.b32 _p109,_r162,0;mov.b32 _r1198,_r1194;mov.b32 _r1199,_r1195;mov.b32 _r1200,_r1196;mov.b32 _r1201,_r1197;@_p109 bra _L36;mov.b32 _r1198,_r1193;mov.b32 _r1199,_r1194;mov.b32 _r1200,_r1195;
-mov.b32 _r1201,_r1196;mov.b32 _r1202,_r1197;_L36: add.s64 _d83,_d75,_d644;shl.b32 _r294,_r161,3;and.b32 _r293,_r294,24;shf.r.wrap.b32 _r289,_r1202,_r1201,_r293;
-shf.r.wrap.b32 _r290,_r1201,_r1200,_r293;shf.r.wrap.b32 _r291,_r1200,_r1199,_r293;shf.r.wrap.b32 _r292,_r1199,_r1198,_r293;st.global.v4.u32 [_d83],{_r289,_r290,_r291,_r292};add.s32 _r295,_r148,_r1183;
-setp.gt.s32 _p110,_r295,0;@_p110 bra _L37;bra.uni _L32;_L37: mov.b32 _r1184,_r165;mov.b32 _r1185,_r166;mov.b32 _r1186,_r167;mov.b32 _r1187,_r168;@_p108 bra _L38;mov.b32 _r1184,_r163;
-mov.b32 _r1185,_r164;mov.b32 _r1186,_r165;mov.b32 _r1187,_r166;mov.b32 _r169,_r167;mov.b32 _r1192,_r168;_L38: mov.b32 _r1188,_r1185;mov.b32 _r1189,_r1186;mov.b32 _r1190,_r1187;mov.b32 _r1191,_r169;
-@_p109 bra _L31;mov.b32 _r1188,_r1184;mov.b32 _r1189,_r1185;mov.b32 _r1190,_r1186;mov.b32 _r1191,_r1187;mov.b32 _r1192,_r169;bra.uni _L31;_L27: sub.s32 _r300,_r157,_r1079;shl.b32 _r1170,_r300,4;
-setp.lt.s32 _p112,_r1170,1;@_p112 bra _L29;add.s32 _r301,_r155,_r154;cvt.u64.u32 _d161,_r301;min.u64 _d162,_d609,_d161;add.s64 _d640,_d5,_d162;add.s64 _d639,_d640,_d79;add.s64 _d638,_d640,_d77;
-add.s64 _d637,_d640,_d76;add.s64 _d636,_d607,_d162;add.s64 _d635,_d636,_d79;add.s64 _d634,_d636,_d77;add.s64 _d633,_d636,_d76;bra.uni _L39;_L40: add.s64 _d640,_d640,_d78;add.s64 _d639,_d639,_d78;
-add.s64 _d638,_d638,_d78;add.s64 _d637,_d637,_d78;add.s64 _d636,_d636,_d78;add.s64 _d635,_d635,_d78;add.s64 _d634,_d634,_d78;add.s64 _d633,_d633,_d78;sub.s32 _r1170,_r1170,_r149;
-setp.gt.s32 _p119,_r1170,0;@_p119 bra _L39;bra.uni _L29;_L39: .pragma "nounroll";add.s64 _d163,_d75,_d636;ld.global.v4.u32 {_r302,_r303,_r304,_r305},[_d163];setp.gt.s32 _p113,_r1170,_r1075;
-mov.b32 _r1175,0;mov.b32 _r1171,_r1175;mov.b32 _r1172,_r1175;mov.b32 _r1173,_r1175;mov.b32 _r1174,_r1175;@_p113 bra _L41;bra.uni _L42;_L41: add.s64 _d164,_d75,_d633;
-ld.global.v4.u32 {_r1171,_r1172,_r1173,_r1174},[_d164];_L42: setp.le.s32 _p114,_r1170,_r1073;mov.b32 _r1176,_r1175;mov.b32 _r1177,_r1175;mov.b32 _r1178,_r1175;@_p114 bra _L43;add.s64 _d165,_d75,_d634;
-ld.global.v4.u32 {_r1175,_r1176,_r1177,_r1178},[_d165];_L43: setp.le.s32 _p115,_r1170,_r1076;mov.b32 _r1179,0;mov.b32 _r1180,_r1179;mov.b32 _r1181,_r1179;mov.b32 _r1182,_r1179;@_p115 bra _L44;
-add.s64 _d166,_d75,_d635;ld.global.v4.u32 {_r1179,_r1180,_r1181,_r1182},[_d166];_L44: add.s64 _d82,_d75,_d640;st.global.v4.u32 [_d82],{_r302,_r303,_r304,_r305};add.s32 _r306,_r148,_r1170;
-setp.gt.s32 _p116,_r306,0;@_p116 bra _L45;bra.uni _L46;_L45: add.s64 _d167,_d75,_d637;st.global.v4.u32 [_d167],{_r1171,_r1172,_r1173,_r1174};_L46: add.s32 _r307,_r151,_r1170;setp.lt.s32 _p117,_r307,1;
-@_p117 bra _L47;add.s64 _d168,_d75,_d638;st.global.v4.u32 [_d168],{_r1175,_r1176,_r1177,_r1178};_L47: add.s32 _r308,_r150,_r1170;setp.lt.s32 _p118,_r308,1;@_p118 bra _L40;add.s64 _d169,_d75,_d639;
-st.global.v4.u32 [_d169],{_r1179,_r1180,_r1181,_r1182};bra.uni _L40;_L29: sub.s64 _d609,_d609,_d80;setp.eq.b64 _p120,_d609,0;@_p120 bra _L17;add.s64 _d5,_d5,_d80;add.s64 _d607,_d607,_d80;bra.uni _L19;
-_L16: @_p70 bra _L48;bra.uni _L49;_L48: mov.b32 _r244,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r244,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r243,_r6,_r5,vote; @!part barrier.red.popc.u32 _r243,0,vote; }bra.uni _L50;_L18: shl.b32 _r255,_r1079,4;cvt.u64.u32 _d85,_r255;sub.s64 _d647,_d609,_d85;
-setp.lt.s64 _p88,_d647,1;@_p88 bra _L17;shl.b32 _r254,_r7,4;cvt.u64.u32 _d84,_r254;add.s64 _d646,_d607,_d85;add.s64 _d645,_d6,_d85;shl.b64 _d86,_d84,2;bra.uni _L51;_L52: add.s64 _d645,_d138,_d84;
-mov.b64 _d645,_d645;add.s64 _d646,_d646,_d86;mov.b64 _d646,_d646;sub.s64 _d647,_d647,_d86;setp.gt.s64 _p92,_d647,0;@_p92 bra _L51;bra.uni _L17;_L51: .pragma "nounroll";cvt.u32.u64 _r171,_d84;
-min.u64 _d132,_d647,1073741824;cvt.u32.u64 _r172,_d132;ld.global.v4.u32 {_r256,_r257,_r258,_r259},[_d646];setp.lt.u32 _p89,_r171,_r172;mov.b32 _r1207,0;mov.b32 _r1203,_r1207;mov.b32 _r1204,_r1207;
-mov.b32 _r1205,_r1207;mov.b32 _r1206,_r1207;@_p89 bra _L53;bra.uni _L54;_L53: add.s64 _d133,_d646,_d84;ld.global.v4.u32 {_r1203,_r1204,_r1205,_r1206},[_d133];_L54: setp.ge.u32 _p90,_r1073,_r172;
-mov.b32 _r1208,_r1207;mov.b32 _r1209,_r1207;mov.b32 _r1210,_r1207;@_p90 bra _L55;shl.b64 _d135,_d84,1;add.s64 _d134,_d135,_d646;ld.global.v4.u32 {_r1207,_r1208,_r1209,_r1210},[_d134];_L55:
-setp.ge.u32 _p91,_r1076,_r172;mov.b32 _r1211,0;mov.b32 _r1212,_r1211;mov.b32 _r1213,_r1211;mov.b32 _r1214,_r1211;@_p91 bra _L56;mad.lo.s64 _d136,_d84,3,_d646;
-ld.global.v4.u32 {_r1211,_r1212,_r1213,_r1214},[_d136];_L56: st.global.v4.u32 [_d645],{_r256,_r257,_r258,_r259};add.s64 _d87,_d645,_d84;@_p89 bra _L57;bra.uni _L58;_L57:
-st.global.v4.u32 [_d87],{_r1203,_r1204,_r1205,_r1206};_L58: add.s64 _d137,_d87,_d84;@_p90 bra _L59;st.global.v4.u32 [_d137],{_r1207,_r1208,_r1209,_r1210};_L59: add.s64 _d138,_d137,_d84;@_p91 bra _L52;
-st.global.v4.u32 [_d138],{_r1211,_r1212,_r1213,_r1214};bra.uni _L52;_L17: setp.eq.b32 _p121,_r242,0;mov.b32 _r310,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r310,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r309,_r6,_r5,vote; @!part barrier.red.popc.u32 _r309,0,vote; }selp.b64 _d648,0,256,_p121;bra.uni _L60;_L49: add.s64 _d129,_d8,384;ld.relaxed.gpu.global.u64 _d128,[_d129];
-{ .reg .b32 tmp; mov.b64 {tmp,_r245},_d128; }setp.gt.u64 _p78,_d128,111669149695;selp.b32 _r142,24,_r245,_p78;mov.b32 _r1166,7;setp.eq.b32 _p79,_r142,10;@_p79 bra _L61;setp.eq.b32 _p80,_r142,6;
-@_p80 bra _L61;setp.ne.b32 _p81,_r142,0;@_p81 bra _L62;mov.b32 _r1166,26;bra.uni _L61;_L62: mov.b32 _r1166,_r142;_L61: setp.eq.b32 _p82,_r1166,26;selp.b32 _r248,0,_r1166,_p82;mov.b32 _r247,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r247,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r246,_r6,_r5,vote; @!part barrier.red.popc.u32 _r246,0,vote; }st.shared.u32 [_r4],_r248;_L50:
-setp.eq.b32 _p83,_r1079,0;selp.b32 _r250,1,0,_p83;{ .reg .pred vote,part; setp.ne.u32 vote,_r250,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r249,_r6,_r5,vote; @!part barrier.red.popc.u32 _r249,0,vote; }ld.shared.u32 _r251,[_r4];mov.b32 _r253,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r253,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r252,_r6,_r5,vote; @!part barrier.red.popc.u32 _r252,0,vote; }setp.gt.u32 _p84,_r251,25;
-selp.b32 _r143,24,_r251,_p84;setp.eq.b32 _p85,_r143,0;@_p85 bra _L15;cvt.u64.u32 _d130,_r143;shl.b64 _d131,_d130,32;or.b64 _d648,_d131,1;_L60: { .reg .b32 tmp; mov.b64 {tmp,_r311},_d648; }
-and.b64 _d170,_d648,1;setp.ne.b64 _p122,_d170,0;and.b64 _d171,_d648,257;setp.eq.b64 _p123,_d171,0;selp.b32 _r1215,_r311,26,_p122;mov.b64 _d607,0;mov.b32 _r1082,0;mov.b32 _r1081,_r1082;
-mov.b32 _r1083,_r1082;mov.b64 _d608,_d607;mov.b64 _d609,_d607;@_p123 bra _L11;bra.uni _L9;_L11: and.b32 _r17,_r174,1;setp.gt.u64 _p124,_d609,1073741824;and.b32 _r312,_r1081,65;
-setp.ne.b32 _p125,_r312,0;or.pred _p126,_p125,_p124;add.s64 _d604,_d8,384;add.s64 _d605,_d8,528;add.s64 _d606,_d8,536;mov.b64 _d610,_d609;@_p126 bra _L63;bra.uni _L64;_L63: shr.u32 _r313,_r1081,6;
-and.b32 _r314,_r313,1;setp.ne.b32 _p127,_r314,0;setp.ne.b64 _p128,_d609,0;and.pred _p129,_p127,_p128;mov.b32 _r1215,16;@_p129 bra _L9;and.b32 _r18,_r1081,1;setp.ne.b32 _p130,_r18,0;
-setp.eq.b32 _p131,_r1079,0;and.pred _p132,_p130,_p131;@_p132 bra _L65;bra.uni _L66;_L65: ld.b32 _r315,[_d8+168];and.b32 _r316,_r315,1;setp.ne.b32 _p133,_r316,0;@_p133 bra _L66;fence.acq_rel.sys;_L66:
-min.u64 _d610,_d609,1073741824;setp.lt.u64 _p134,_d609,1073741825;@_p134 bra _L64;bra.uni _L67;_L64: setp.ne.b32 _p324,_r1079,0;@_p324 bra _L68;bra.uni _L69;_L68: mov.b32 _r691,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r691,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r690,_r6,_r5,vote; @!part barrier.red.popc.u32 _r690,0,vote; }bra.uni _L70;_L67: .pragma "nounroll";
-setp.ne.b32 _p135,_r1079,0;@_p135 bra _L71;bra.uni _L72;_L71: mov.b32 _r318,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r318,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r317,_r6,_r5,vote; @!part barrier.red.popc.u32 _r317,0,vote; }bra.uni _L73;_L72: add.s64 _d172,_d8,128;ld.global.v4.u32 {_r319,_r320,_r321,_r322},[_d172];
-add.s64 _d173,_d8,144;ld.global.v4.u32 {_r323,_r324,_r325,_r326},[_d173];add.s64 _d174,_d8,160;ld.global.v4.u32 {_r1125,_r83,_r1126,_r327},[_d174];cvt.u64.u32 _d178,_r319;cvt.u64.u32 _d179,_r320;
-shl.b64 _d180,_d179,32;or.b64 _d622,_d180,_d178;cvt.u64.u32 _d181,_r321;cvt.u64.u32 _d182,_r322;shl.b64 _d183,_d182,32;or.b64 _d45,_d183,_d181;cvt.u64.u32 _d184,_r323;cvt.u64.u32 _d185,_r324;
-shl.b64 _d186,_d185,32;or.b64 _d46,_d186,_d184;cvt.u64.u32 _d187,_r325;cvt.u64.u32 _d188,_r326;shl.b64 _d189,_d188,32;or.b64 _d47,_d189,_d187;mov.u32 _r328,%%lanemask_lt; shr.u32 _r328,_r328,31;
-cvt.u64.u32 _d42,_r328;or.b64 _d176,_d42,4294967304;atom.relaxed.gpu.global.add.u64 _d175,[_d8],_d176;ld.acquire.gpu.global.u64 _d177,[_d604];{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d175; }
-setp.gt.u64 _p136,_d177,4294967295;cvt.u32.u64 _r329,_d177;sub.s32 _r81,_r80,_r1125;add.s32 _r82,_r81,1;sub.s32 _r330,_r329,_r82;setp.lt.s32 _p137,_r330,0;or.pred _p9,_p136,_p137;mov.b32 _r1127,0;
-not.pred _p138,_p9;@_p138 bra _L74;mov.b32 _r1128,0;mov.b64 _d623,100000;_L75: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d190,[_d8];cvt.u32.u64 _r331,_d190;shr.u32 _r332,_r331,3;
-setp.ne.b32 _p139,_r332,0;{ .reg .b32 tmp; mov.b64 {tmp,_r333},_d190; }sub.s32 _r334,_r333,_r332;and.b32 _r335,_r334,31;setp.eq.b32 _p140,_r335,0;selp.b32 _r336,-31,0,_p140;
-selp.b32 _r337,_r336,0,_p139;not.b32 _r338,_r81;add.s32 _r339,_r333,_r338;sub.s32 _r340,_r339,_r332;add.s32 _r341,_r340,_r337;setp.gt.s32 _p141,_r341,-1;mov.b32 _r1141,26;@_p141 bra _L76;
-ld.b64 _d48,[_d8+136];ld.v2.b64 {_d49,_d50},[_d8+144];ld.v4.b32 {_r84,_r85,_r86,_r342},[_d8+160];mov.b64 _d192,2;atom.release.gpu.global.or.b64 _d191,[_d8],_d192;and.b64 _d193,_d191,2;
-setp.ne.b64 _p142,_d193,0;@_p142 bra _L76;and.b64 _d194,_d191,1;setp.ne.b64 _p143,_d194,0;not.pred _p144,_p143;@_p144 bra _L77;mov.u64 _d624,%%globaltimer;ld.relaxed.gpu.global.u64 _d195,[_d8];
-and.b64 _d196,_d195,1;setp.ne.b64 _p145,_d196,0;not.pred _p146,_p145;@_p146 bra _L77;bra.uni _L78;_L77: mov.b64 _d208,3;atom.acquire.gpu.global.xor.b64 _d207,[_d8],_d208;
-{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d207; }cvt.u32.u64 _r345,_d207;shr.u32 _r346,_r345,3;sub.s32 _r88,_r87,_r346;shr.u64 _d209,_d207,2;and.b64 _d210,_d209,1;setp.ne.b64 _p157,_d210,0;
-setp.eq.b32 _p158,_r346,0;or.pred _p159,_p157,_p158;mov.b32 _r1134,_r88;@_p159 bra _L79;bra.uni _L80;_L79: setp.eq.b32 _p190,_r1134,_r88;@_p190 bra _L81;and.b32 _r108,_r86,1;setp.eq.b32 _p191,_r108,0;
-@_p191 bra _L82;bra.uni _L83;_L82: fence.acq_rel.gpu;bra.uni _L84;_L85: setp.eq.b32 _p188,_r1131,0;@_p188 bra _L79;add.s32 _r1134,_r1131,_r1134;sub.s32 _r1132,_r1134,_r87;_L86:
-setp.lt.s32 _p189,_r1132,0;@_p189 bra _L80;bra.uni _L79;_L80: .pragma "nounroll";add.s32 _r90,_r84,-1;and.b32 _r347,_r1134,_r90;shr.u32 _r348,_r347,5;mul.wide.u32 _d227,_r348,8;
-add.s64 _d212,_d48,_d227;ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r349,_r1134,32;and.b32 _r350,_r349,_r90;shr.u32 _r351,_r350,5;mul.wide.u32 _d228,_r351,8;add.s64 _d214,_d48,_d228;
-ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r352,_r1134,64;and.b32 _r353,_r352,_r90;shr.u32 _r354,_r353,5;mul.wide.u32 _d229,_r354,8;add.s64 _d216,_d48,_d229;
-ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r355,_r1134,96;and.b32 _r356,_r355,_r90;shr.u32 _r357,_r356,5;mul.wide.u32 _d230,_r357,8;add.s64 _d218,_d48,_d230;
-ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r358,_r1134,128;and.b32 _r359,_r358,_r90;shr.u32 _r360,_r359,5;mul.wide.u32 _d231,_r360,8;add.s64 _d220,_d48,_d231;
-ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r361,_r1134,160;and.b32 _r362,_r361,_r90;shr.u32 _r363,_r362,5;mul.wide.u32 _d232,_r363,8;add.s64 _d222,_d48,_d232;
-ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r364,_r1134,192;and.b32 _r365,_r364,_r90;shr.u32 _r366,_r365,5;mul.wide.u32 _d233,_r366,8;add.s64 _d224,_d48,_d233;
-ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r367,_r1134,224;and.b32 _r368,_r367,_r90;shr.u32 _r369,_r368,5;mul.wide.u32 _d234,_r369,8;add.s64 _d226,_d48,_d234;
-ld.relaxed.gpu.global.u64 _d225,[_d226];cvt.u32.u64 _r370,_d211;max.u32 _r98,_r84,32;and.b32 _r371,_r1134,_r98;setp.ne.b32 _p160,_r371,0;selp.b32 _r372,-1,0,_p160;xor.b32 _r373,_r370,_r372;
-and.b32 _r374,_r1134,31;shr.u32 _r375,_r373,_r374;not.b32 _r99,_r375;setp.eq.b32 _p161,_r99,0;mov.b32 _r1130,32;@_p161 bra _L87;add.s32 _r376,_r99,-1;not.b32 _r377,_r99;and.b32 _r378,_r377,_r376;
-popc.b32 _r1130,_r378;_L87: and.b32 _r97,_r1134,-32;add.s32 _r1134,_r1130,_r1134;sub.s32 _r379,_r1134,_r97;add.s32 _r380,_r379,-32;setp.lt.s32 _p162,_r380,0;@_p162 bra _L88;cvt.u32.u64 _r381,_d213;
-and.b32 _r382,_r1134,_r98;setp.ne.b32 _p163,_r382,0;selp.b32 _r383,-1,0,_p163;xor.b32 _r384,_r381,_r383;and.b32 _r385,_r1134,31;shr.u32 _r386,_r384,_r385;not.b32 _r101,_r386;setp.eq.b32 _p164,_r101,0;
-mov.b32 _r1133,32;@_p164 bra _L89;add.s32 _r387,_r101,-1;not.b32 _r388,_r101;and.b32 _r389,_r388,_r387;popc.b32 _r1133,_r389;_L89: add.s32 _r1134,_r1133,_r1134;_L88: sub.s32 _r390,_r1134,_r97;
-add.s32 _r391,_r390,-64;setp.lt.s32 _p165,_r391,0;@_p165 bra _L90;cvt.u32.u64 _r91,_d215;and.b32 _r392,_r1134,_r98;setp.ne.b32 _p166,_r392,0;selp.b32 _r393,-1,0,_p166;xor.b32 _r394,_r91,_r393;
-and.b32 _r395,_r1134,31;shr.u32 _r396,_r394,_r395;not.b32 _r102,_r396;setp.eq.b32 _p167,_r102,0;mov.b32 _r1135,32;@_p167 bra _L91;add.s32 _r397,_r102,-1;not.b32 _r398,_r102;and.b32 _r399,_r398,_r397;
-popc.b32 _r1135,_r399;_L91: add.s32 _r1134,_r1135,_r1134;_L90: sub.s32 _r400,_r1134,_r97;add.s32 _r401,_r400,-96;setp.lt.s32 _p168,_r401,0;@_p168 bra _L92;cvt.u32.u64 _r92,_d217;
-and.b32 _r402,_r1134,_r98;setp.ne.b32 _p169,_r402,0;selp.b32 _r403,-1,0,_p169;xor.b32 _r404,_r92,_r403;and.b32 _r405,_r1134,31;shr.u32 _r406,_r404,_r405;not.b32 _r103,_r406;setp.eq.b32 _p170,_r103,0;
-mov.b32 _r1136,32;@_p170 bra _L93;add.s32 _r407,_r103,-1;not.b32 _r408,_r103;and.b32 _r409,_r408,_r407;popc.b32 _r1136,_r409;_L93: add.s32 _r1134,_r1136,_r1134;_L92: sub.s32 _r410,_r1134,_r97;
-add.s32 _r411,_r410,-128;setp.lt.s32 _p171,_r411,0;@_p171 bra _L94;cvt.u32.u64 _r93,_d219;and.b32 _r412,_r1134,_r98;setp.ne.b32 _p172,_r412,0;selp.b32 _r413,-1,0,_p172;xor.b32 _r414,_r93,_r413;
-and.b32 _r415,_r1134,31;shr.u32 _r416,_r414,_r415;not.b32 _r104,_r416;setp.eq.b32 _p173,_r104,0;mov.b32 _r1137,32;@_p173 bra _L95;add.s32 _r417,_r104,-1;not.b32 _r418,_r104;and.b32 _r419,_r418,_r417;
-popc.b32 _r1137,_r419;_L95: add.s32 _r1134,_r1137,_r1134;_L94: sub.s32 _r420,_r1134,_r97;add.s32 _r421,_r420,-160;setp.lt.s32 _p174,_r421,0;@_p174 bra _L96;cvt.u32.u64 _r94,_d221;
-and.b32 _r422,_r1134,_r98;setp.ne.b32 _p175,_r422,0;selp.b32 _r423,-1,0,_p175;xor.b32 _r424,_r94,_r423;and.b32 _r425,_r1134,31;shr.u32 _r426,_r424,_r425;not.b32 _r105,_r426;setp.eq.b32 _p176,_r105,0;
-mov.b32 _r1138,32;@_p176 bra _L97;add.s32 _r427,_r105,-1;not.b32 _r428,_r105;and.b32 _r429,_r428,_r427;popc.b32 _r1138,_r429;_L97: add.s32 _r1134,_r1138,_r1134;_L96: sub.s32 _r430,_r1134,_r97;
-add.s32 _r431,_r430,-192;setp.lt.s32 _p177,_r431,0;@_p177 bra _L98;cvt.u32.u64 _r95,_d223;and.b32 _r432,_r1134,_r98;setp.ne.b32 _p178,_r432,0;selp.b32 _r433,-1,0,_p178;xor.b32 _r434,_r95,_r433;
-and.b32 _r435,_r1134,31;shr.u32 _r436,_r434,_r435;not.b32 _r106,_r436;setp.eq.b32 _p179,_r106,0;mov.b32 _r1139,32;@_p179 bra _L99;add.s32 _r437,_r106,-1;not.b32 _r438,_r106;and.b32 _r439,_r438,_r437;
-popc.b32 _r1139,_r439;_L99: add.s32 _r1134,_r1139,_r1134;_L98: sub.s32 _r440,_r1134,_r97;add.s32 _r441,_r440,-224;setp.lt.s32 _p180,_r441,0;@_p180 bra _L100;cvt.u32.u64 _r96,_d225;
-and.b32 _r442,_r1134,_r98;setp.ne.b32 _p181,_r442,0;selp.b32 _r443,-1,0,_p181;xor.b32 _r444,_r96,_r443;and.b32 _r445,_r1134,31;shr.u32 _r446,_r444,_r445;not.b32 _r107,_r446;setp.eq.b32 _p182,_r107,0;
-mov.b32 _r1140,32;@_p182 bra _L101;add.s32 _r447,_r107,-1;not.b32 _r448,_r107;and.b32 _r449,_r448,_r447;popc.b32 _r1140,_r449;_L101: add.s32 _r1134,_r1140,_r1134;_L100: add.s32 _r450,_r97,256;
-setp.ne.b32 _p183,_r1134,_r450;sub.s32 _r1132,_r1134,_r87;setp.lt.s32 _p184,_r1132,0;and.pred _p185,_p183,_p184;@_p185 bra _L102;bra.uni _L86;_L102: and.b32 _r451,_r1134,31;or.b32 _r452,_r451,32;
-mov.b64 _d238,1;shl.b64 _d237,_d238,_r452;and.b32 _r453,_r1134,_r90;shr.u32 _r454,_r453,5;mul.wide.u32 _d239,_r454,8;add.s64 _d236,_d48,_d239;atom.relaxed.gpu.global.or.b64 _d235,[_d236],_d237;
-and.b32 _r455,_r1134,_r98;setp.ne.b32 _p186,_r455,0;cvt.u32.u64 _r456,_d235;selp.b32 _r457,-1,0,_p186;xor.b32 _r458,_r456,_r457;shr.u32 _r459,_r458,_r451;not.b32 _r100,_r459;setp.eq.b32 _p187,_r100,0;
-mov.b32 _r1131,32;@_p187 bra _L85;add.s32 _r460,_r100,-1;not.b32 _r461,_r100;and.b32 _r462,_r461,_r460;popc.b32 _r1131,_r462;bra.uni _L85;_L78: mov.b32 _r1129,0;bra.uni _L103;_L104:
+@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p12,_r7,_r2;mov.b32 _r1055,_r1;@_p12 bra _L3;mov.b32 _r194,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r192,0; vote.sync.ballot.b32 _r193,vote,_r194; }mov.u32 _r195,%%lanemask_lt;and.b32 _r196,_r195,_r193;popc.b32 _r1055,_r196;setp.eq.b32 _p13,_r2,0;@_p13 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r199,0;mov.b32 _r1053,_r199;mov.b32 _r1054,_r199;_L4: .pragma "nounroll";setp.eq.b32 _p14,_r3,_r1054;selp.b32 _r198,1,0,_p14;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r198,0; setp.ne.u32 part,_r199,0;@part barrier.red.popc.u32 _r197,_r199,_r199,vote; @!part barrier.red.popc.u32 _r197,0,vote; }setp.lt.u32 _p15,_r1054,_r3;
+selp.b32 _r200,_r197,0,_p15;add.s32 _r1055,_r200,_r1055;add.s32 _r1054,_r1054,1;add.s32 _r1053,_r1053,32;setp.lt.u32 _p16,_r1053,_r2;@_p16 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }and.b64 _d90,_d2,-72057594037927936;setp.eq.b64 _p17,_d90,4467570830351532032;setp.ne.b64 _p18,_d1,0;
+and.pred _p1,_p17,_p18;and.b64 _d91,_d4,-72057594037927936;setp.eq.b64 _p19,_d91,4395513236313604096;setp.ne.b64 _p20,_d3,0;and.pred _p2,_p19,_p20;and.pred _p21,_p1,_p2;not.pred _p22,_p21;
+@_p22 bra _L5;mov.b32 _r174,%9;mov.b32 _r173,%8;mov.b64 _d609,%7;mov.b64 _d89,%6;mov.b64 _d88,%3;ld.relaxed.gpu.global.v2.u64 {_d94,_d95},[_d1];add.s64 _d98,_d1,16;
+ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];add.s64 _d101,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d97; }
+ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d3];add.s64 _d106,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d106];add.s64 _d608,_d94,_d88;setp.eq.b64 _p27,_d99,0;add.s64 _d5,_d99,_d88;
+selp.b64 _d6,0,_d5,_p27;add.s64 _d607,_d102,_d89;xor.b64 _d107,_d4,_d2;and.b64 _d7,_d107,281470681743360;setp.eq.b64 _p28,_d7,0;cvt.u32.u64 _r9,_d2;shr.u64 _d108,_d97,40;cvt.u32.u64 _r10,_d108;
+shl.b32 _r11,_r9,1;setp.eq.b32 _p29,_r10,_r11;setp.ge.u64 _p30,_d95,_d88;sub.s64 _d109,_d95,_d88;setp.le.u64 _p31,_d609,_d109;and.pred _p32,_p30,_p31;and.pred _p3,_p32,_p29;shr.u64 _d110,_d105,41;
+cvt.u32.u64 _r12,_d110;cvt.u32.u64 _r13,_d4;setp.eq.b32 _p33,_r12,_r13;setp.ge.u64 _p34,_d103,_d89;sub.s64 _d111,_d103,_d89;setp.le.u64 _p35,_d609,_d111;and.pred _p4,_p34,_p35;shr.u64 _d112,_d2,48;
+cvt.u32.u64 _r208,_d112;and.b32 _r14,_r208,255;setp.le.u32 _p36,_r173,_r14;or.b64 _d113,_d608,_d609;or.b64 _d114,_d113,_d6;or.b64 _d115,_d114,_d607;and.b32 _r15,_r174,2;setp.eq.b32 _p37,_r15,0;
+and.b64 _d116,_d115,15;setp.eq.b64 _p38,_d116,0;or.pred _p5,_p37,_p38;setp.lt.u32 _p39,_r174,16;and.pred _p40,_p39,_p5;and.pred _p41,_p4,_p40;and.pred _p42,_p33,_p41;and.pred _p43,_p3,_p42;
+and.pred _p44,_p28,_p43;and.pred _p45,_p36,_p44;setp.ne.b64 _p46,_d99,0;and.b32 _r209,_r8,40;setp.eq.b32 _p47,_r209,0;or.pred _p6,_p46,_p47;and.pred _p48,_p6,_p45;not.pred _p49,_p48;
+selp.b32 _r207,1,0,_p49;{ .reg .pred vote,part; setp.ne.u32 vote,_r207,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r206,_r6,_r5,vote; @!part barrier.red.popc.u32 _r206,0,vote; }
+setp.eq.b32 _p50,_r206,0;@_p50 bra _L6;selp.b32 _r212,26,4,_p5;selp.b32 _r213,_r212,1,_p39;selp.b32 _r214,26,3,_p4;selp.b32 _r215,_r214,2,_p33;shr.u32 _r216,_r8,9;setp.eq.b32 _p51,_r216,_r9;
+selp.b32 _r217,3,1,_p29;selp.b32 _r218,_r217,2,_p51;selp.b32 _r219,_r215,_r218,_p3;selp.b32 _r220,_r219,1,_p28;setp.eq.b32 _p52,_r220,26;selp.b32 _r221,_r213,5,_p36;selp.b32 _r16,_r221,_r220,_p52;
+selp.b32 _r222,26,25,_p6;setp.eq.b32 _p53,_r16,26;selp.b32 _r1056,_r222,_r16,_p53;setp.ne.b32 _p54,_r1056,26;selp.b32 _r211,1,0,_p54;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r211,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r210,_r6,_r5,vote; @!part barrier.red.popc.u32 _r210,0,vote; }setp.eq.b32 _p55,_r210,0;
+@_p55 bra _L7;setp.ne.b32 _p56,_r1055,0;@_p56 bra _L8;selp.b32 _r223,2,25,_p6;selp.b32 _r224,_r223,_r16,_p53;st.shared.u32 [_r4],_r224;_L8: setp.eq.b32 _p57,_r1055,0;selp.b32 _r226,1,0,_p57;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r226,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r225,_r6,_r5,vote; @!part barrier.red.popc.u32 _r225,0,vote; }ld.shared.u32 _r227,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.gt.u32 _p58,_r227,25;selp.b32 _r1056,24,_r227,_p58;_L7: setp.eq.b32 _p59,_r1056,26;
+selp.b32 _r1191,0,_r1056,_p59;bra.uni _L9;_L5: shr.u64 _d92,_d4,59;setp.ne.b64 _p23,_d92,0;setp.ne.b64 _p24,_d92,7;shr.u64 _d93,_d2,59;setp.ne.b64 _p25,_d93,0;setp.ne.b64 _p26,_d93,7;
+selp.b32 _r201,11,1,_p25;selp.b32 _r202,_r201,1,_p26;selp.b32 _r203,11,1,_p23;selp.b32 _r204,_r203,1,_p24;selp.b32 _r205,0,_r204,_p2;selp.b32 _r1191,_r205,_r202,_p1;_L9: setp.eq.b32 _p520,_r1191,26;
+selp.b32 _r1042,0,_r1191,_p520;mov.b32 _v0,_r1042;bra _end;_L6: cvt.u32.u64 _r1059,_d97;cvt.u32.u64 _r1058,_d105;{ .reg .b32 tmp; mov.b64 {tmp,_r1057},_d105; }mul.wide.u32 _d117,_r173,640;
+add.s64 _d8,_d96,_d117;setp.ne.b64 _p60,_d6,0;and.b32 _r228,_r8,144;setp.ne.b32 _p61,_r228,0;or.pred _p62,_p60,_p61;@_p62 bra _L10;bra.uni _L11;_L10: and.b32 _r229,_r8,16;setp.eq.b32 _p63,_r229,0;
+mov.b32 _r1191,26;mov.pred _p527,-1;@_p63 bra _L12;add.s64 _d118,_d100,_d88;sub.s64 _d119,_d118,_d607;setp.eq.b64 _p64,_d118,_d607;abs.s64 _d120,_d119;setp.ge.u64 _p65,_d120,_d609;
+or.pred _p527,_p64,_p65;selp.b32 _r1191,26,1,_p527;_L12: not.pred _p66,_p527;@_p66 bra _L9;and.b32 _r230,_r8,128;setp.eq.b32 _p67,_r230,0;@_p67 bra _L13;shl.b32 _r231,_r173,2;and.b32 _r232,_r231,12;
+or.b32 _r233,_r232,48;cvt.u64.u32 _d122,_r233;add.s64 _d121,_d1,_d122;ld.relaxed.gpu.global.u32 _r1059,[_d121];ld.b32 _r234,[_d8+248];setp.eq.b32 _p68,_r234,0;@_p68 bra _L13;add.s64 _d123,_d3,_d122;
+ld.relaxed.gpu.global.u32 _r1058,[_d123];_L13: setp.eq.b64 _p69,_d6,0;@_p69 bra _L11;setp.ne.b32 _p70,_r1055,0;mov.b32 _r1141,0;@_p70 bra _L14;add.s64 _d125,_d8,384;
+ld.relaxed.gpu.global.u64 _d124,[_d125];{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d124; }setp.gt.u64 _p71,_d124,111669149695;selp.b32 _r236,24,_r235,_p71;setp.eq.b32 _p72,_r236,0;
+ld.relaxed.gpu.global.u64 _d126,[_d8];and.b64 _d127,_d126,4294967288;setp.eq.b64 _p73,_d127,0;and.b32 _r237,_r174,1;setp.ne.b32 _p74,_r237,0;or.pred _p75,_p74,_p73;and.pred _p76,_p72,_p75;
+selp.b32 _r1141,1,0,_p76;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r1141,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r238,_r6,_r5,vote; @!part barrier.red.popc.u32 _r238,0,vote; }
+setp.ne.b32 _p77,_r238,0;@_p77 bra _L15;bra.uni _L16;_L15: and.b32 _r141,_r174,4;setp.ne.b32 _p86,_r141,0;@_p86 bra _L17;setp.ne.b32 _p87,_r15,0;shl.b32 _r1049,_r7,5;mul.lo.s32 _r1052,_r7,48;
+@_p87 bra _L18;shl.b32 _r144,_r1055,2;shl.b32 _r145,_r7,2;shl.b32 _r146,_r1055,3;shl.b32 _r147,_r7,3;shl.b32 _r250,_r1055,4;cvt.u64.u32 _d75,_r250;shl.b32 _r251,_r7,4;cvt.u64.u32 _d76,_r251;
+mul.wide.u32 _d77,_r251,2;neg.s32 _r148,_r251;mul.wide.u32 _d78,_r251,4;mul.wide.u32 _d79,_r251,3;shl.b32 _r149,_r7,6;mul.lo.s32 _r150,_r7,-48;neg.s32 _r151,_r1049;_L19: .pragma "nounroll";
+min.u64 _d80,_d609,1073741824;sub.s64 _d139,_d607,_d5;cvt.u32.u64 _r252,_d139;and.b32 _r152,_r252,15;cvt.u32.u64 _r153,_d80;cvt.u32.u64 _r253,_d5;neg.s32 _r254,_r253;and.b32 _r154,_r254,15;
+setp.lt.u32 _p93,_r154,_r152;selp.b32 _r155,16,0,_p93;or.b32 _r255,_r155,_r154;min.u32 _r156,_r255,_r153;sub.s32 _r256,_r153,_r156;neg.s32 _r257,_r252;and.b32 _r258,_r257,15;max.u32 _r259,_r256,_r258;
+sub.s32 _r260,_r259,_r258;and.b32 _r158,_r260,-16;or.b64 _d141,_d80,_d607;or.b64 _d142,_d141,_d5;cvt.u32.u64 _r159,_d142;and.b32 _r261,_r159,7;setp.eq.b32 _p94,_r261,0;@_p94 bra _L20;
+and.b32 _r262,_r159,3;setp.eq.b32 _p95,_r262,0;sub.s32 _r1050,_r153,_r158;@_p95 bra _L21;setp.ge.u32 _p96,_r1055,_r1050;mov.b32 _r1144,_r1055;@_p96 bra _L22;_L23: .pragma "nounroll";
+setp.lt.u32 _p97,_r1144,_r156;selp.b32 _r264,0,_r158,_p97;add.s32 _r265,_r264,_r1144;cvt.u64.u32 _d145,_r265;add.s64 _d144,_d5,_d145;add.s64 _d143,_d607,_d145;ld.global.u8 _r263,[_d143];
+st.global.u8 [_d144],_r263;add.s32 _r1144,_r1144,_r7;setp.lt.u32 _p98,_r1144,_r1050;@_p98 bra _L23;bra.uni _L22;_L20: sub.s32 _r160,_r153,_r158;setp.ge.u32 _p102,_r146,_r160;@_p102 bra _L22;
+mov.b32 _r1143,_r146;_L24: .pragma "nounroll";setp.lt.u32 _p103,_r1143,_r156;selp.b32 _r269,0,_r158,_p103;add.s32 _r270,_r269,_r1143;cvt.u64.u32 _d152,_r270;add.s64 _d151,_d5,_d152;
+add.s64 _d150,_d607,_d152;ld.global.u64 _d149,[_d150];st.global.u64 [_d151],_d149;add.s32 _r1143,_r1143,_r147;setp.lt.u32 _p104,_r1143,_r160;@_p104 bra _L24;bra.uni _L22;_L21:
+setp.ge.u32 _p99,_r144,_r1050;@_p99 bra _L22;mov.b32 _r1145,_r144;_L25: .pragma "nounroll";setp.lt.u32 _p100,_r1145,_r156;selp.b32 _r267,0,_r158,_p100;add.s32 _r268,_r267,_r1145;
+cvt.u64.u32 _d148,_r268;add.s64 _d147,_d5,_d148;add.s64 _d146,_d607,_d148;ld.global.u32 _r266,[_d146];st.global.u32 [_d147],_r266;add.s32 _r1145,_r1145,_r145;setp.lt.u32 _p101,_r1145,_r1050;
+@_p101 bra _L25;_L22: shr.u32 _r157,_r260,4;setp.ne.b32 _p105,_r152,0;cvt.u32.u64 _r1051,_d76;@_p105 bra _L26;bra.uni _L27;_L26: sub.s32 _r271,_r157,_r1055;shl.b32 _r1159,_r271,4;
+setp.gt.s32 _p106,_r1159,0;@_p106 bra _L28;bra.uni _L29;_L28: cvt.u64.u32 _d140,_r156;add.s64 _d81,_d607,_d140;cvt.u32.u64 _r161,_d81;add.s32 _r272,_r155,_r154;cvt.u64.u32 _d153,_r272;
+min.u64 _d154,_d609,_d153;add.s64 _d644,_d5,_d154;add.s64 _d643,_d644,_d76;add.s64 _d155,_d607,_d154;and.b64 _d642,_d155,-16;add.s64 _d641,_d76,_d642;bra.uni _L30;_L31: add.s64 _d160,_d75,_d643;
+shf.r.wrap.b32 _r286,_r1168,_r1167,_r283;shf.r.wrap.b32 _r287,_r1167,_r1166,_r283;shf.r.wrap.b32 _r288,_r1166,_r1165,_r283;shf.r.wrap.b32 _r289,_r1165,_r1164,_r283;
+st.global.v4.u32 [_d160],{_r286,_r287,_r288,_r289};_L32: add.s64 _d644,_d644,_d77;add.s64 _d643,_d643,_d77;add.s64 _d642,_d642,_d77;add.s64 _d641,_d641,_d77;sub.s32 _r1159,_r1159,_r1049;
+setp.gt.s32 _p111,_r1159,0;@_p111 bra _L30;bra.uni _L29;_L30: .pragma "nounroll";add.s64 _d156,_d75,_d642;ld.global.v4.u32 {_r1178,_r1173,_r273,_r274},[_d156];add.s64 _d157,_d156,16;
+ld.global.v4.u32 {_r275,_r276,_r277,_r278},[_d157];setp.gt.s32 _p107,_r1159,_r1051;mov.b32 _r163,0;mov.b32 _r164,_r163;mov.b32 _r165,_r163;mov.b32 _r166,_r163;mov.b32 _r167,_r163;mov.b32 _r168,_r163;
+mov.b32 _r169,_r163;mov.b32 _r1168,_r163;@_p107 bra _L33;bra.uni _L34;_L33: add.s64 _d158,_d75,_d641;ld.global.v4.u32 {_r1168,_r169,_r168,_r167},[_d158];add.s64 _d159,_d158,16;
+ld.global.v4.u32 {_r166,_r165,_r164,_r163},[_d159];_L34: and.b32 _r170,_r161,8;setp.eq.b32 _p108,_r170,0;mov.b32 _r1169,_r276;mov.b32 _r1170,_r275;mov.b32 _r1171,_r274;mov.b32 _r1172,_r273;
+@_p108 bra _L35;mov.b32 _r1169,_r278;mov.b32 _r1170,_r277;mov.b32 _r1171,_r276;mov.b32 _r1172,_r275;mov.b32 _r1173,_r274;mov.b32 _r1178,_r273;_L35: and.b32 _r162,_r161,4;setp.eq.b32 _p109,_r162,0;
+mov.b32 _r1174,_r1170;mov.b32 _r1175,_r1171;mov.b32 _r1176,_r1172;mov.b32 _r1177,_r1173;@_p109 bra _L36;mov.b32 _r1174,_r1169;mov.b32 _r1175,_r1170;mov.b32 _r1176,_r1171;mov.b32 _r1177,_r1172;
+mov.b32 _r1178,_r1173;_L36: add.s64 _d83,_d75,_d644;shl.b32 _r284,_r161,3;and.b32 _r283,_r284,24;shf.r.wrap.b32 _r279,_r1178,_r1177,_r283;shf.r.wrap.b32 _r280,_r1177,_r1176,_r283;
+shf.r.wrap.b32 _r281,_r1176,_r1175,_r283;shf.r.wrap.b32 _r282,_r1175,_r1174,_r283;st.global.v4.u32 [_d83],{_r279,_r280,_r281,_r282};add.s32 _r285,_r148,_r1159;setp.gt.s32 _p110,_r285,0;
+@_p110 bra _L37;bra.uni _L32;_L37: mov.b32 _r1160,_r165;mov.b32 _r1161,_r166;mov.b32 _r1162,_r167;mov.b32 _r1163,_r168;@_p108 bra _L38;mov.b32 _r1160,_r163;mov.b32 _r1161,_r164;mov.b32 _r1162,_r165;
+mov.b32 _r1163,_r166;mov.b32 _r169,_r167;mov.b32 _r1168,_r168;_L38: mov.b32 _r1164,_r1161;mov.b32 _r1165,_r1162;mov.b32 _r1166,_r1163;mov.b32 _r1167,_r169;@_p109 bra _L31;mov.b32 _r1164,_r1160;
+mov.b32 _r1165,_r1161;mov.b32 _r1166,_r1162;mov.b32 _r1167,_r1163;mov.b32 _r1168,_r169;bra.uni _L31;_L27: sub.s32 _r290,_r157,_r1055;shl.b32 _r1146,_r290,4;setp.lt.s32 _p112,_r1146,1;@_p112 bra _L29;
+add.s32 _r291,_r155,_r154;cvt.u64.u32 _d161,_r291;min.u64 _d162,_d609,_d161;add.s64 _d640,_d5,_d162;add.s64 _d639,_d640,_d79;add.s64 _d638,_d640,_d77;add.s64 _d637,_d640,_d76;
+add.s64 _d636,_d607,_d162;add.s64 _d635,_d636,_d79;add.s64 _d634,_d636,_d77;add.s64 _d633,_d636,_d76;bra.uni _L39;_L40: add.s64 _d640,_d640,_d78;add.s64 _d639,_d639,_d78;add.s64 _d638,_d638,_d78;
+add.s64 _d637,_d637,_d78;add.s64 _d636,_d636,_d78;add.s64 _d635,_d635,_d78;add.s64 _d634,_d634,_d78;add.s64 _d633,_d633,_d78;sub.s32 _r1146,_r1146,_r149;setp.gt.s32 _p119,_r1146,0;@_p119 bra _L39;
+bra.uni _L29;_L39: .pragma "nounroll";add.s64 _d163,_d75,_d636;ld.global.v4.u32 {_r292,_r293,_r294,_r295},[_d163];setp.gt.s32 _p113,_r1146,_r1051;mov.b32 _r1151,0;mov.b32 _r1147,_r1151;
+mov.b32 _r1148,_r1151;mov.b32 _r1149,_r1151;mov.b32 _r1150,_r1151;@_p113 bra _L41;bra.uni _L42;_L41: add.s64 _d164,_d75,_d633;ld.global.v4.u32 {_r1147,_r1148,_r1149,_r1150},[_d164];_L42:
+setp.le.s32 _p114,_r1146,_r1049;mov.b32 _r1152,_r1151;mov.b32 _r1153,_r1151;mov.b32 _r1154,_r1151;@_p114 bra _L43;add.s64 _d165,_d75,_d634;ld.global.v4.u32 {_r1151,_r1152,_r1153,_r1154},[_d165];_L43:
+setp.le.s32 _p115,_r1146,_r1052;mov.b32 _r1155,0;mov.b32 _r1156,_r1155;mov.b32 _r1157,_r1155;mov.b32 _r1158,_r1155;@_p115 bra _L44;add.s64 _d166,_d75,_d635;
+ld.global.v4.u32 {_r1155,_r1156,_r1157,_r1158},[_d166];_L44: add.s64 _d82,_d75,_d640;st.global.v4.u32 [_d82],{_r292,_r293,_r294,_r295};add.s32 _r296,_r148,_r1146;setp.gt.s32 _p116,_r296,0;
+@_p116 bra _L45;bra.uni _L46;_L45: add.s64 _d167,_d75,_d637;st.global.v4.u32 [_d167],{_r1147,_r1148,_r1149,_r1150};_L46: add.s32 _r297,_r151,_r1146;setp.lt.s32 _p117,_r297,1;@_p117 bra _L47;
+add.s64 _d168,_d75,_d638;st.global.v4.u32 [_d168],{_r1151,_r1152,_r1153,_r1154};_L47: add.s32 _r298,_r150,_r1146;setp.lt.s32 _p118,_r298,1;@_p118 bra _L40;add.s64 _d169,_d75,_d639;
+st.global.v4.u32 [_d169],{_r1155,_r1156,_r1157,_r1158};bra.uni _L40;_L29: sub.s64 _d609,_d609,_d80;setp.eq.b64 _p120,_d609,0;@_p120 bra _L17;add.s64 _d5,_d5,_d80;add.s64 _d607,_d607,_d80;bra.uni _L19;
+_L16: @_p70 bra _L48;bra.uni _L49;_L48: { .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }bra.uni _L50;_L18: shl.b32 _r245,_r1055,4;cvt.u64.u32 _d85,_r245;
+sub.s64 _d647,_d609,_d85;setp.lt.s64 _p88,_d647,1;@_p88 bra _L17;shl.b32 _r244,_r7,4;cvt.u64.u32 _d84,_r244;add.s64 _d646,_d607,_d85;add.s64 _d645,_d6,_d85;shl.b64 _d86,_d84,2;bra.uni _L51;_L52:
+add.s64 _d645,_d138,_d84;mov.b64 _d645,_d645;add.s64 _d646,_d646,_d86;mov.b64 _d646,_d646;sub.s64 _d647,_d647,_d86;setp.gt.s64 _p92,_d647,0;@_p92 bra _L51;bra.uni _L17;_L51: .pragma "nounroll";
+cvt.u32.u64 _r171,_d84;min.u64 _d132,_d647,1073741824;cvt.u32.u64 _r172,_d132;ld.global.v4.u32 {_r246,_r247,_r248,_r249},[_d646];setp.lt.u32 _p89,_r171,_r172;mov.b32 _r1183,0;mov.b32 _r1179,_r1183;
+mov.b32 _r1180,_r1183;mov.b32 _r1181,_r1183;mov.b32 _r1182,_r1183;@_p89 bra _L53;bra.uni _L54;_L53: add.s64 _d133,_d646,_d84;ld.global.v4.u32 {_r1179,_r1180,_r1181,_r1182},[_d133];_L54:
+setp.ge.u32 _p90,_r1049,_r172;mov.b32 _r1184,_r1183;mov.b32 _r1185,_r1183;mov.b32 _r1186,_r1183;@_p90 bra _L55;shl.b64 _d135,_d84,1;add.s64 _d134,_d135,_d646;
+ld.global.v4.u32 {_r1183,_r1184,_r1185,_r1186},[_d134];_L55: setp.ge.u32 _p91,_r1052,_r172;mov.b32 _r1187,0;mov.b32 _r1188,_r1187;mov.b32 _r1189,_r1187;mov.b32 _r1190,_r1187;@_p91 bra _L56;
+mad.lo.s64 _d136,_d84,3,_d646;ld.global.v4.u32 {_r1187,_r1188,_r1189,_r1190},[_d136];_L56: st.global.v4.u32 [_d645],{_r246,_r247,_r248,_r249};add.s64 _d87,_d645,_d84;@_p89 bra _L57;bra.uni _L58;_L57:
+st.global.v4.u32 [_d87],{_r1179,_r1180,_r1181,_r1182};_L58: add.s64 _d137,_d87,_d84;@_p90 bra _L59;st.global.v4.u32 [_d137],{_r1183,_r1184,_r1185,_r1186};_L59: add.s64 _d138,_d137,_d84;@_p91 bra _L52;
+st.global.v4.u32 [_d138],{_r1187,_r1188,_r1189,_r1190};bra.uni _L52;_L17: setp.eq.b32 _p121,_r238,0;{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }
+selp.b64 _d648,0,256,_p121;bra.uni _L60;_L49: add.s64 _d129,_d8,384;ld.relaxed.gpu.global.u64 _d128,[_d129];{ .reg .b32 tmp; mov.b64 {tmp,_r239},_d128; }setp.gt.u64 _p78,_d128,111669149695;
+selp.b32 _r142,24,_r239,_p78;mov.b32 _r1142,7;setp.eq.b32 _p79,_r142,10;@_p79 bra _L61;setp.eq.b32 _p80,_r142,6;@_p80 bra _L61;setp.ne.b32 _p81,_r142,0;@_p81 bra _L62;mov.b32 _r1142,26;bra.uni _L61;
+_L62: mov.b32 _r1142,_r142;_L61: setp.eq.b32 _p82,_r1142,26;selp.b32 _r240,0,_r1142,_p82;{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }
+st.shared.u32 [_r4],_r240;_L50: setp.eq.b32 _p83,_r1055,0;selp.b32 _r242,1,0,_p83;{ .reg .pred vote,part; setp.ne.u32 vote,_r242,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r241,_r6,_r5,vote; @!part barrier.red.popc.u32 _r241,0,vote; }ld.shared.u32 _r243,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.gt.u32 _p84,_r243,25;selp.b32 _r143,24,_r243,_p84;setp.eq.b32 _p85,_r143,0;@_p85 bra _L15;
+cvt.u64.u32 _d130,_r143;shl.b64 _d131,_d130,32;or.b64 _d648,_d131,1;_L60: { .reg .b32 tmp; mov.b64 {tmp,_r299},_d648; }and.b64 _d170,_d648,1;setp.ne.b64 _p122,_d170,0;and.b64 _d171,_d648,257;
+setp.eq.b64 _p123,_d171,0;selp.b32 _r1191,_r299,26,_p122;mov.b64 _d607,0;mov.b32 _r1058,0;mov.b32 _r1057,_r1058;mov.b32 _r1059,_r1058;mov.b64 _d608,_d607;mov.b64 _d609,_d607;@_p123 bra _L11;
+bra.uni _L9;_L11: and.b32 _r17,_r174,1;setp.gt.u64 _p124,_d609,1073741824;and.b32 _r300,_r1057,65;setp.ne.b32 _p125,_r300,0;or.pred _p126,_p125,_p124;add.s64 _d604,_d8,384;add.s64 _d605,_d8,528;
+add.s64 _d606,_d8,536;mov.b64 _d610,_d609;@_p126 bra _L63;bra.uni _L64;_L63: shr.u32 _r301,_r1057,6;and.b32 _r302,_r301,1;setp.ne.b32 _p127,_r302,0;setp.ne.b64 _p128,_d609,0;
+and.pred _p129,_p127,_p128;mov.b32 _r1191,16;@_p129 bra _L9;and.b32 _r18,_r1057,1;setp.ne.b32 _p130,_r18,0;setp.eq.b32 _p131,_r1055,0;and.pred _p132,_p130,_p131;@_p132 bra _L65;bra.uni _L66;_L65:
+ld.b32 _r303,[_d8+168];and.b32 _r304,_r303,1;setp.ne.b32 _p133,_r304,0;@_p133 bra _L66;fence.acq_rel.sys;_L66: min.u64 _d610,_d609,1073741824;setp.lt.u64 _p134,_d609,1073741825;@_p134 bra _L64;
+bra.uni _L67;_L64: setp.ne.b32 _p324,_r1055,0;@_p324 bra _L68;bra.uni _L69;_L68: { .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }bra.uni _L70;_L67:
+.pragma "nounroll";setp.ne.b32 _p135,_r1055,0;@_p135 bra _L71;bra.uni _L72;_L71: { .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }bra.uni _L73;_L72:
+add.s64 _d172,_d8,128;ld.global.v4.u32 {_r305,_r306,_r307,_r308},[_d172];add.s64 _d173,_d8,144;ld.global.v4.u32 {_r309,_r310,_r311,_r312},[_d173];add.s64 _d174,_d8,160;
+ld.global.v4.u32 {_r1101,_r83,_r1102,_r313},[_d174];cvt.u64.u32 _d178,_r305;cvt.u64.u32 _d179,_r306;shl.b64 _d180,_d179,32;or.b64 _d622,_d180,_d178;cvt.u64.u32 _d181,_r307;cvt.u64.u32 _d182,_r308;
+shl.b64 _d183,_d182,32;or.b64 _d45,_d183,_d181;cvt.u64.u32 _d184,_r309;cvt.u64.u32 _d185,_r310;shl.b64 _d186,_d185,32;or.b64 _d46,_d186,_d184;cvt.u64.u32 _d187,_r311;cvt.u64.u32 _d188,_r312;
+shl.b64 _d189,_d188,32;or.b64 _d47,_d189,_d187;mov.u32 _r314,%%lanemask_lt; shr.u32 _r314,_r314,31;cvt.u64.u32 _d42,_r314;or.b64 _d176,_d42,4294967304;
+atom.relaxed.gpu.global.add.u64 _d175,[_d8],_d176;ld.acquire.gpu.global.u64 _d177,[_d604];{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d175; }setp.gt.u64 _p136,_d177,4294967295;cvt.u32.u64 _r315,_d177;
+sub.s32 _r81,_r80,_r1101;add.s32 _r82,_r81,1;sub.s32 _r316,_r315,_r82;setp.lt.s32 _p137,_r316,0;or.pred _p9,_p136,_p137;mov.b32 _r1103,0;not.pred _p138,_p9;@_p138 bra _L74;mov.b32 _r1104,0;
+mov.b64 _d623,100000;_L75: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d190,[_d8];cvt.u32.u64 _r317,_d190;shr.u32 _r318,_r317,3;setp.ne.b32 _p139,_r318,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r319},_d190; }sub.s32 _r320,_r319,_r318;and.b32 _r321,_r320,31;setp.eq.b32 _p140,_r321,0;selp.b32 _r322,-31,0,_p140;selp.b32 _r323,_r322,0,_p139;not.b32 _r324,_r81;
+add.s32 _r325,_r319,_r324;sub.s32 _r326,_r325,_r318;add.s32 _r327,_r326,_r323;setp.gt.s32 _p141,_r327,-1;mov.b32 _r1117,26;@_p141 bra _L76;ld.b64 _d48,[_d8+136];ld.v2.b64 {_d49,_d50},[_d8+144];
+ld.v4.b32 {_r84,_r85,_r86,_r328},[_d8+160];mov.b64 _d192,2;atom.release.gpu.global.or.b64 _d191,[_d8],_d192;and.b64 _d193,_d191,2;setp.ne.b64 _p142,_d193,0;@_p142 bra _L76;and.b64 _d194,_d191,1;
+setp.ne.b64 _p143,_d194,0;not.pred _p144,_p143;@_p144 bra _L77;mov.u64 _d624,%%globaltimer;ld.relaxed.gpu.global.u64 _d195,[_d8];and.b64 _d196,_d195,1;setp.ne.b64 _p145,_d196,0;not.pred _p146,_p145;
+@_p146 bra _L77;bra.uni _L78;_L77: mov.b64 _d208,3;atom.acquire.gpu.global.xor.b64 _d207,[_d8],_d208;{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d207; }cvt.u32.u64 _r331,_d207;shr.u32 _r332,_r331,3;
+sub.s32 _r88,_r87,_r332;shr.u64 _d209,_d207,2;and.b64 _d210,_d209,1;setp.ne.b64 _p157,_d210,0;setp.eq.b32 _p158,_r332,0;or.pred _p159,_p157,_p158;mov.b32 _r1110,_r88;@_p159 bra _L79;bra.uni _L80;_L79:
+setp.eq.b32 _p190,_r1110,_r88;@_p190 bra _L81;and.b32 _r108,_r86,1;setp.eq.b32 _p191,_r108,0;@_p191 bra _L82;bra.uni _L83;_L82: fence.acq_rel.gpu;bra.uni _L84;_L85: setp.eq.b32 _p188,_r1107,0;
+@_p188 bra _L79;add.s32 _r1110,_r1107,_r1110;sub.s32 _r1108,_r1110,_r87;_L86: setp.lt.s32 _p189,_r1108,0;@_p189 bra _L80;bra.uni _L79;_L80: .pragma "nounroll";add.s32 _r90,_r84,-1;
+and.b32 _r333,_r1110,_r90;shr.u32 _r334,_r333,5;mul.wide.u32 _d227,_r334,8;add.s64 _d212,_d48,_d227;ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r335,_r1110,32;and.b32 _r336,_r335,_r90;
+shr.u32 _r337,_r336,5;mul.wide.u32 _d228,_r337,8;add.s64 _d214,_d48,_d228;ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r338,_r1110,64;and.b32 _r339,_r338,_r90;shr.u32 _r340,_r339,5;
+mul.wide.u32 _d229,_r340,8;add.s64 _d216,_d48,_d229;ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r341,_r1110,96;and.b32 _r342,_r341,_r90;shr.u32 _r343,_r342,5;mul.wide.u32 _d230,_r343,8;
+add.s64 _d218,_d48,_d230;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r344,_r1110,128;and.b32 _r345,_r344,_r90;shr.u32 _r346,_r345,5;mul.wide.u32 _d231,_r346,8;add.s64 _d220,_d48,_d231;
+ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r347,_r1110,160;and.b32 _r348,_r347,_r90;shr.u32 _r349,_r348,5;mul.wide.u32 _d232,_r349,8;add.s64 _d222,_d48,_d232;
+ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r350,_r1110,192;and.b32 _r351,_r350,_r90;shr.u32 _r352,_r351,5;mul.wide.u32 _d233,_r352,8;add.s64 _d224,_d48,_d233;
+ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r353,_r1110,224;and.b32 _r354,_r353,_r90;shr.u32 _r355,_r354,5;mul.wide.u32 _d234,_r355,8;add.s64 _d226,_d48,_d234;
+ld.relaxed.gpu.global.u64 _d225,[_d226];cvt.u32.u64 _r356,_d211;max.u32 _r98,_r84,32;and.b32 _r357,_r1110,_r98;setp.ne.b32 _p160,_r357,0;selp.b32 _r358,-1,0,_p160;xor.b32 _r359,_r356,_r358;
+and.b32 _r360,_r1110,31;shr.u32 _r361,_r359,_r360;not.b32 _r99,_r361;setp.eq.b32 _p161,_r99,0;mov.b32 _r1106,32;@_p161 bra _L87;add.s32 _r362,_r99,-1;not.b32 _r363,_r99;and.b32 _r364,_r363,_r362;
+popc.b32 _r1106,_r364;_L87: and.b32 _r97,_r1110,-32;add.s32 _r1110,_r1106,_r1110;sub.s32 _r365,_r1110,_r97;add.s32 _r366,_r365,-32;setp.lt.s32 _p162,_r366,0;@_p162 bra _L88;cvt.u32.u64 _r367,_d213;
+and.b32 _r368,_r1110,_r98;setp.ne.b32 _p163,_r368,0;selp.b32 _r369,-1,0,_p163;xor.b32 _r370,_r367,_r369;and.b32 _r371,_r1110,31;shr.u32 _r372,_r370,_r371;not.b32 _r101,_r372;setp.eq.b32 _p164,_r101,0;
+mov.b32 _r1109,32;@_p164 bra _L89;add.s32 _r373,_r101,-1;not.b32 _r374,_r101;and.b32 _r375,_r374,_r373;popc.b32 _r1109,_r375;_L89: add.s32 _r1110,_r1109,_r1110;_L88: sub.s32 _r376,_r1110,_r97;
+add.s32 _r377,_r376,-64;setp.lt.s32 _p165,_r377,0;@_p165 bra _L90;cvt.u32.u64 _r91,_d215;and.b32 _r378,_r1110,_r98;setp.ne.b32 _p166,_r378,0;selp.b32 _r379,-1,0,_p166;xor.b32 _r380,_r91,_r379;
+and.b32 _r381,_r1110,31;shr.u32 _r382,_r380,_r381;not.b32 _r102,_r382;setp.eq.b32 _p167,_r102,0;mov.b32 _r1111,32;@_p167 bra _L91;add.s32 _r383,_r102,-1;not.b32 _r384,_r102;and.b32 _r385,_r384,_r383;
+popc.b32 _r1111,_r385;_L91: add.s32 _r1110,_r1111,_r1110;_L90: sub.s32 _r386,_r1110,_r97;add.s32 _r387,_r386,-96;setp.lt.s32 _p168,_r387,0;@_p168 bra _L92;cvt.u32.u64 _r92,_d217;
+and.b32 _r388,_r1110,_r98;setp.ne.b32 _p169,_r388,0;selp.b32 _r389,-1,0,_p169;xor.b32 _r390,_r92,_r389;and.b32 _r391,_r1110,31;shr.u32 _r392,_r390,_r391;not.b32 _r103,_r392;setp.eq.b32 _p170,_r103,0;
+mov.b32 _r1112,32;@_p170 bra _L93;add.s32 _r393,_r103,-1;not.b32 _r394,_r103;and.b32 _r395,_r394,_r393;popc.b32 _r1112,_r395;_L93: add.s32 _r1110,_r1112,_r1110;_L92: sub.s32 _r396,_r1110,_r97;
+add.s32 _r397,_r396,-128;setp.lt.s32 _p171,_r397,0;@_p171 bra _L94;cvt.u32.u64 _r93,_d219;and.b32 _r398,_r1110,_r98;setp.ne.b32 _p172,_r398,0;selp.b32 _r399,-1,0,_p172;xor.b32 _r400,_r93,_r399;
+and.b32 _r401,_r1110,31;shr.u32 _r402,_r400,_r401;not.b32 _r104,_r402;setp.eq.b32 _p173,_r104,0;mov.b32 _r1113,32;@_p173 bra _L95;add.s32 _r403,_r104,-1;not.b32 _r404,_r104;and.b32 _r405,_r404,_r403;
+popc.b32 _r1113,_r405;_L95: add.s32 _r1110,_r1113,_r1110;_L94: sub.s32 _r406,_r1110,_r97;add.s32 _r407,_r406,-160;setp.lt.s32 _p174,_r407,0;@_p174 bra _L96;cvt.u32.u64 _r94,_d221;
+and.b32 _r408,_r1110,_r98;setp.ne.b32 _p175,_r408,0;selp.b32 _r409,-1,0,_p175;xor.b32 _r410,_r94,_r409;and.b32 _r411,_r1110,31;shr.u32 _r412,_r410,_r411;not.b32 _r105,_r412;setp.eq.b32 _p176,_r105,0;
+mov.b32 _r1114,32;@_p176 bra _L97;add.s32 _r413,_r105,-1;not.b32 _r414,_r105;and.b32 _r415,_r414,_r413;popc.b32 _r1114,_r415;_L97: add.s32 _r1110,_r1114,_r1110;_L96: sub.s32 _r416,_r1110,_r97;
+add.s32 _r417,_r416,-192;setp.lt.s32 _p177,_r417,0;@_p177 bra _L98;cvt.u32.u64 _r95,_d223;and.b32 _r418,_r1110,_r98;setp.ne.b32 _p178,_r418,0;selp.b32 _r419,-1,0,_p178;xor.b32 _r420,_r95,_r419;
+and.b32 _r421,_r1110,31;shr.u32 _r422,_r420,_r421;not.b32 _r106,_r422;setp.eq.b32 _p179,_r106,0;mov.b32 _r1115,32;@_p179 bra _L99;add.s32 _r423,_r106,-1;not.b32 _r424,_r106;and.b32 _r425,_r424,_r423;
+popc.b32 _r1115,_r425;_L99: add.s32 _r1110,_r1115,_r1110;_L98: sub.s32 _r426,_r1110,_r97;add.s32 _r427,_r426,-224;setp.lt.s32 _p180,_r427,0;@_p180 bra _L100;cvt.u32.u64 _r96,_d225;
+and.b32 _r428,_r1110,_r98;setp.ne.b32 _p181,_r428,0;selp.b32 _r429,-1,0,_p181;xor.b32 _r430,_r96,_r429;and.b32 _r431,_r1110,31;shr.u32 _r432,_r430,_r431;not.b32 _r107,_r432;setp.eq.b32 _p182,_r107,0;
+mov.b32 _r1116,32;@_p182 bra _L101;add.s32 _r433,_r107,-1;not.b32 _r434,_r107;and.b32 _r435,_r434,_r433;popc.b32 _r1116,_r435;_L101: add.s32 _r1110,_r1116,_r1110;_L100: add.s32 _r436,_r97,256;
+setp.ne.b32 _p183,_r1110,_r436;sub.s32 _r1108,_r1110,_r87;setp.lt.s32 _p184,_r1108,0;and.pred _p185,_p183,_p184;@_p185 bra _L102;bra.uni _L86;_L102: and.b32 _r437,_r1110,31;or.b32 _r438,_r437,32;
+mov.b64 _d238,1;shl.b64 _d237,_d238,_r438;and.b32 _r439,_r1110,_r90;shr.u32 _r440,_r439,5;mul.wide.u32 _d239,_r440,8;add.s64 _d236,_d48,_d239;atom.relaxed.gpu.global.or.b64 _d235,[_d236],_d237;
+and.b32 _r441,_r1110,_r98;setp.ne.b32 _p186,_r441,0;cvt.u32.u64 _r442,_d235;selp.b32 _r443,-1,0,_p186;xor.b32 _r444,_r442,_r443;shr.u32 _r445,_r444,_r437;not.b32 _r100,_r445;setp.eq.b32 _p187,_r100,0;
+mov.b32 _r1107,32;@_p187 bra _L85;add.s32 _r446,_r100,-1;not.b32 _r447,_r100;and.b32 _r448,_r447,_r446;popc.b32 _r1107,_r448;bra.uni _L85;_L78: mov.b32 _r1105,0;bra.uni _L103;_L104:
 ld.relaxed.gpu.global.u64 _d202,[_d8];and.b64 _d203,_d202,1;setp.ne.b64 _p150,_d203,0;not.pred _p151,_p150;@_p151 bra _L77;_L103: .pragma "nounroll";mov.u64 _d51,%%globaltimer;sub.s64 _d52,_d51,_d624;
-ld.b64 _d197,[_d8+192];ld.b64 _d198,[_d197];shr.u64 _d199,_d198,3;setp.le.u64 _p147,_d52,_d199;@_p147 bra _L105;add.s32 _r1129,_r1129,1;setp.eq.b32 _p148,_r1129,8;mov.b64 _d624,_d51;@_p148 bra _L106;
-_L105: setp.gt.u64 _p149,_d52,32000;@_p149 bra _L107;bra.uni _L104;_L107: shr.u64 _d200,_d52,7;min.u64 _d201,_d200,4000;cvt.u32.u64 _r343,_d201;nanosleep.u32 _r343;bra.uni _L104;_L83:
-fence.acq_rel.sys;_L84: and.b32 _r464,_r1134,65535;prmt.b32 _r463,_r464,0,0x123U;st.relaxed.sys.global.u32 [_d49],_r463;setp.eq.b64 _p192,_d50,0;@_p192 bra _L81;@_p191 bra _L108;bra.uni _L109;_L108:
-fence.acq_rel.gpu;bra.uni _L110;_L109: fence.acq_rel.sys;_L110: shr.u32 _r465,_r463,8;prmt.b32 _r466,_r85,0,0x123U;shr.u32 _r467,_r466,8;cvt.u64.u32 _d241,_r467;shl.b64 _d242,_d241,32;
-cvt.u64.u32 _d243,_r465;or.b64 _d240,_d242,_d243;st.mmio.relaxed.sys.global.u64 [_d50],_d240;_L81: sub.s32 _r468,_r1134,_r88;mul.wide.u32 _d246,_r468,8;not.b64 _d247,_d246;or.b64 _d245,_d247,_d42;
-atom.release.gpu.global.add.u64 _d244,[_d8],_d245;_L76: mov.u64 _d248,%%globaltimer;ld.b64 _d55,[_d8+192];mov.pred _p524,0;_L111: .pragma "nounroll";setp.ne.b32 _p193,_r1141,26;mov.b32 _r1144,_r1141;
-@_p193 bra _L112;ld.acquire.gpu.global.u64 _d628,[_d604];setp.gt.u64 _p194,_d628,4294967295;cvt.u32.u64 _r469,_d628;sub.s32 _r1142,_r469,_r82;setp.gt.s32 _p195,_r1142,-1;or.pred _p196,_p194,_p195;
-@_p196 bra _L113;ld.b32 _r470,[_d8+168];and.b32 _r109,_r470,1;setp.eq.b32 _p197,_r109,0;@_p197 bra _L114;bra.uni _L115;_L114: ld.b64 _d56,[_d8+176];add.s64 _d249,_d56,60;
-ld.acquire.sys.global.u32 _r474,[_d249];prmt.b32 _r110,_r474,0,0x123U;and.b32 _r475,_r110,240;setp.ne.b32 _p200,_r475,208;@_p200 bra _L116;add.s64 _d254,_d56,52;
-ld.relaxed.sys.global.u32 _r477,[_d254];ld.b64 _d57,[_d8+264];setp.eq.b64 _p202,_d57,0;@_p202 bra _L117;ld.acquire.sys.global.u32 _r479,[_d57];setp.ne.b32 _p203,_r479,0;mov.b64 _d626,34359738368;
-@_p203 bra _L118;_L117: shr.u32 _r478,_r477,24;cvt.u16.u32 _s2,_r478;add.s16 _s6,_s2,-18;setp.lt.u16 _p204,_s6,2;@_p204 bra _L119;mov.b64 _d626,34359738368;setp.eq.b16 _p205,_s2,240;@_p205 bra _L118;
-setp.ne.b16 _p206,_s2,21;@_p206 bra _L120;bra.uni _L118;_L120: mov.b64 _d626,30064771072;bra.uni _L118;_L115: ld.relaxed.gpu.global.u32 _r471,[_d606];setp.eq.b32 _p198,_r471,0;@_p198 bra _L121;
-bra.uni _L122;_L121: mov.b32 _r473,1;atom.relaxed.gpu.global.or.b32 _r472,[_d606],_r473;setp.eq.b32 _p199,_r472,0;@_p199 bra _L114;bra.uni _L122;_L116: add.s32 _r476,_r110,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r476; }cvt.u16.u64 _s4,_d628;setp.eq.b16 _p201,_s3,_s4;@_p201 bra _L123;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d250,_s5;add.s64 _d251,_d628,_d250;
+ld.b64 _d197,[_d8+192];ld.b64 _d198,[_d197];shr.u64 _d199,_d198,3;setp.le.u64 _p147,_d52,_d199;@_p147 bra _L105;add.s32 _r1105,_r1105,1;setp.eq.b32 _p148,_r1105,8;mov.b64 _d624,_d51;@_p148 bra _L106;
+_L105: setp.gt.u64 _p149,_d52,32000;@_p149 bra _L107;bra.uni _L104;_L107: shr.u64 _d200,_d52,7;min.u64 _d201,_d200,4000;cvt.u32.u64 _r329,_d201;nanosleep.u32 _r329;bra.uni _L104;_L83:
+fence.acq_rel.sys;_L84: and.b32 _r450,_r1110,65535;prmt.b32 _r449,_r450,0,0x123U;st.relaxed.sys.global.u32 [_d49],_r449;setp.eq.b64 _p192,_d50,0;@_p192 bra _L81;@_p191 bra _L108;bra.uni _L109;_L108:
+fence.acq_rel.gpu;bra.uni _L110;_L109: fence.acq_rel.sys;_L110: shr.u32 _r451,_r449,8;prmt.b32 _r452,_r85,0,0x123U;shr.u32 _r453,_r452,8;cvt.u64.u32 _d241,_r453;shl.b64 _d242,_d241,32;
+cvt.u64.u32 _d243,_r451;or.b64 _d240,_d242,_d243;st.mmio.relaxed.sys.global.u64 [_d50],_d240;_L81: sub.s32 _r454,_r1110,_r88;mul.wide.u32 _d246,_r454,8;not.b64 _d247,_d246;or.b64 _d245,_d247,_d42;
+atom.release.gpu.global.add.u64 _d244,[_d8],_d245;_L76: mov.u64 _d248,%%globaltimer;ld.b64 _d55,[_d8+192];mov.pred _p524,0;_L111: .pragma "nounroll";setp.ne.b32 _p193,_r1117,26;mov.b32 _r1120,_r1117;
+@_p193 bra _L112;ld.acquire.gpu.global.u64 _d628,[_d604];setp.gt.u64 _p194,_d628,4294967295;cvt.u32.u64 _r455,_d628;sub.s32 _r1118,_r455,_r82;setp.gt.s32 _p195,_r1118,-1;or.pred _p196,_p194,_p195;
+@_p196 bra _L113;ld.b32 _r456,[_d8+168];and.b32 _r109,_r456,1;setp.eq.b32 _p197,_r109,0;@_p197 bra _L114;bra.uni _L115;_L114: ld.b64 _d56,[_d8+176];add.s64 _d249,_d56,60;
+ld.acquire.sys.global.u32 _r460,[_d249];prmt.b32 _r110,_r460,0,0x123U;and.b32 _r461,_r110,240;setp.ne.b32 _p200,_r461,208;@_p200 bra _L116;add.s64 _d254,_d56,52;
+ld.relaxed.sys.global.u32 _r463,[_d254];ld.b64 _d57,[_d8+264];setp.eq.b64 _p202,_d57,0;@_p202 bra _L117;ld.acquire.sys.global.u32 _r465,[_d57];setp.ne.b32 _p203,_r465,0;mov.b64 _d626,34359738368;
+@_p203 bra _L118;_L117: shr.u32 _r464,_r463,24;cvt.u16.u32 _s2,_r464;add.s16 _s6,_s2,-18;setp.lt.u16 _p204,_s6,2;@_p204 bra _L119;mov.b64 _d626,34359738368;setp.eq.b16 _p205,_s2,240;@_p205 bra _L118;
+setp.ne.b16 _p206,_s2,21;@_p206 bra _L120;bra.uni _L118;_L120: mov.b64 _d626,30064771072;bra.uni _L118;_L115: ld.relaxed.gpu.global.u32 _r457,[_d606];setp.eq.b32 _p198,_r457,0;@_p198 bra _L121;
+bra.uni _L122;_L121: mov.b32 _r459,1;atom.relaxed.gpu.global.or.b32 _r458,[_d606],_r459;setp.eq.b32 _p199,_r458,0;@_p199 bra _L114;bra.uni _L122;_L116: add.s32 _r462,_r110,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r462; }cvt.u16.u64 _s4,_d628;setp.eq.b16 _p201,_s3,_s4;@_p201 bra _L123;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d250,_s5;add.s64 _d251,_d628,_d250;
 and.b64 _d253,_d251,4294967295;atom.release.gpu.global.cas.b64 _d252,[_d604],_d628,_d253;bra.uni _L123;_L119: mov.b64 _d626,38654705664;_L118: ld.relaxed.gpu.global.u64 _d627,[_d604];_L124:
 .pragma "nounroll";setp.gt.u64 _p207,_d627,4294967295;@_p207 bra _L123;or.b64 _d255,_d627,_d626;atom.release.gpu.global.cas.b64 _d58,[_d604],_d627,_d255;setp.eq.b64 _p208,_d58,_d627;
-mov.b64 _d627,_d58;@_p208 bra _L123;bra.uni _L124;_L123: @_p197 bra _L122;mov.b32 _r480,0;st.relaxed.gpu.global.u32 [_d606],_r480;_L122: ld.acquire.gpu.global.u64 _d628,[_d604];
-cvt.u32.u64 _r481,_d628;sub.s32 _r1142,_r481,_r82;_L113: setp.lt.u64 _p209,_d628,4294967296;setp.lt.s32 _p210,_r1142,0;mov.b32 _r1144,26;and.pred _p211,_p209,_p210;@_p211 bra _L112;
-{ .reg .b32 tmp; mov.b64 {tmp,_r482},_d628; }setp.gt.u64 _p212,_d628,111669149695;selp.b32 _r111,24,_r482,_p212;mov.b32 _r1143,7;setp.eq.b32 _p213,_r111,10;@_p213 bra _L125;setp.eq.b32 _p214,_r111,6;
-@_p214 bra _L125;setp.ne.b32 _p215,_r111,0;@_p215 bra _L126;mov.b32 _r1143,26;bra.uni _L125;_L126: mov.b32 _r1143,_r111;_L125: setp.eq.b32 _p216,_r1143,26;selp.b32 _r1144,0,_r1143,_p216;_L112:
-setp.ne.b32 _p217,_r1144,26;or.pred _p218,_p524,_p217;selp.b32 _r1145,_r1144,6,_p217;@_p218 bra _L127;mov.u64 _d256,%%globaltimer;sub.s64 _d59,_d256,_d248;min.u64 _d257,_d623,3000;
-setp.gt.u64 _p219,_d257,_d59;@_p219 bra _L128;shr.u64 _d258,_d256,17;cvt.u32.u64 _r483,_d258;or.b32 _r487,_r483,1;add.s64 _d259,_d55,32;ld.relaxed.gpu.global.u32 _r486,[_d259];
-sub.s32 _r484,_r486,_r487;setp.lt.u32 _p220,_r484,3;@_p220 bra _L128;setp.ne.b32 _p221,_r486,0;@_p221 bra _L129;bra.uni _L130;_L129: atom.relaxed.gpu.global.cas.b32 _r485,[_d259],_r486,_r487;
-setp.eq.b32 _p222,_r485,_r486;@_p222 bra _L130;bra.uni _L128;_L130: ld.b64 _d60,[_d55+24];setp.eq.b64 _p223,_d60,0;mov.pred _p525,0;@_p223 bra _L131;ld.relaxed.sys.global.u32 _r488,[_d60];
-setp.ne.b32 _p525,_r488,0;_L131: setp.eq.b32 _p224,_r486,0;xor.pred _p225,_p224,_p525;not.pred _p226,_p225;@_p226 bra _L132;selp.b32 _r489,0,_r487,_p525;st.relaxed.gpu.global.u32 [_d259],_r489;_L132:
-mov.b32 _r1145,10;@_p525 bra _L127;_L128: setp.ge.u64 _p524,_d59,_d623;setp.lt.u64 _p227,_d59,32001;@_p227 bra _L111;shr.u64 _d260,_d59,7;min.u64 _d261,_d260,4000;cvt.u32.u64 _r490,_d261;
-nanosleep.u32 _r490;bra.uni _L111;_L127: mov.u64 _d262,%%globaltimer;sub.s64 _d264,_d262,_d248;setp.lt.u64 _p229,_d264,50000;@_p229 bra _L133;atom.relaxed.gpu.global.add.u64 _d263,[_d605],_d264;_L133:
-setp.gt.u32 _p228,_r1145,25;selp.b32 _r1149,24,_r1145,_p228;setp.eq.b32 _p230,_r1149,0;mov.b32 _r1127,0;@_p230 bra _L134;ld.b64 _d265,[_d8+184];setp.eq.b64 _p231,_d265,0;mov.b32 _r1147,0;
-mov.b32 _r1146,_r1147;@_p231 bra _L135;ld.relaxed.sys.global.u32 _r1146,[_d265];_L135: ld.b64 _d266,[_d8+192];ld.b64 _d267,[_d266+8];setp.eq.b64 _p232,_d267,0;@_p232 bra _L136;
-ld.relaxed.sys.global.u32 _r491,[_d267];shl.b32 _r492,_r491,4;and.b32 _r1147,_r492,65520;_L136: ld.acquire.gpu.global.u64 _d268,[_d604];cvt.u32.u64 _r493,_d268;add.s32 _r494,_r1146,_r493;
-shl.b32 _r495,_r494,17;or.b32 _r496,_r495,_r1147;or.b32 _r1148,_r496,65536;xor.b32 _r497,_r1148,_r1128;setp.gt.u32 _p233,_r497,65535;@_p233 bra _L137;setp.gt.u32 _p234,_r497,15;
-or.pred _p235,_p232,_p234;and.b32 _r498,_r1128,15;selp.b32 _r499,1,0,_p235;add.s32 _r500,_r498,_r499;or.b32 _r1148,_r500,_r1148;_L137: shr.u32 _r501,_r1148,3;and.b32 _r502,_r501,1;
-setp.ne.b32 _p236,_r502,0;setp.ne.b32 _p237,_r1149,6;or.pred _p238,_p237,_p236;ld.b64 _d61,[_d8+192];@_p238 bra _L138;ld.b64 _d269,[_d61];shr.u64 _d623,_d269,3;mov.b32 _r1128,_r1148;bra.uni _L75;
+mov.b64 _d627,_d58;@_p208 bra _L123;bra.uni _L124;_L123: @_p197 bra _L122;mov.b32 _r466,0;st.relaxed.gpu.global.u32 [_d606],_r466;_L122: ld.acquire.gpu.global.u64 _d628,[_d604];
+cvt.u32.u64 _r467,_d628;sub.s32 _r1118,_r467,_r82;_L113: setp.lt.u64 _p209,_d628,4294967296;setp.lt.s32 _p210,_r1118,0;mov.b32 _r1120,26;and.pred _p211,_p209,_p210;@_p211 bra _L112;
+{ .reg .b32 tmp; mov.b64 {tmp,_r468},_d628; }setp.gt.u64 _p212,_d628,111669149695;selp.b32 _r111,24,_r468,_p212;mov.b32 _r1119,7;setp.eq.b32 _p213,_r111,10;@_p213 bra _L125;setp.eq.b32 _p214,_r111,6;
+@_p214 bra _L125;setp.ne.b32 _p215,_r111,0;@_p215 bra _L126;mov.b32 _r1119,26;bra.uni _L125;_L126: mov.b32 _r1119,_r111;_L125: setp.eq.b32 _p216,_r1119,26;selp.b32 _r1120,0,_r1119,_p216;_L112:
+setp.ne.b32 _p217,_r1120,26;or.pred _p218,_p524,_p217;selp.b32 _r1121,_r1120,6,_p217;@_p218 bra _L127;mov.u64 _d256,%%globaltimer;sub.s64 _d59,_d256,_d248;min.u64 _d257,_d623,3000;
+setp.gt.u64 _p219,_d257,_d59;@_p219 bra _L128;shr.u64 _d258,_d256,17;cvt.u32.u64 _r469,_d258;or.b32 _r473,_r469,1;add.s64 _d259,_d55,32;ld.relaxed.gpu.global.u32 _r472,[_d259];
+sub.s32 _r470,_r472,_r473;setp.lt.u32 _p220,_r470,3;@_p220 bra _L128;setp.ne.b32 _p221,_r472,0;@_p221 bra _L129;bra.uni _L130;_L129: atom.relaxed.gpu.global.cas.b32 _r471,[_d259],_r472,_r473;
+setp.eq.b32 _p222,_r471,_r472;@_p222 bra _L130;bra.uni _L128;_L130: ld.b64 _d60,[_d55+24];setp.eq.b64 _p223,_d60,0;mov.pred _p525,0;@_p223 bra _L131;ld.relaxed.sys.global.u32 _r474,[_d60];
+setp.ne.b32 _p525,_r474,0;_L131: setp.eq.b32 _p224,_r472,0;xor.pred _p225,_p224,_p525;not.pred _p226,_p225;@_p226 bra _L132;selp.b32 _r475,0,_r473,_p525;st.relaxed.gpu.global.u32 [_d259],_r475;_L132:
+mov.b32 _r1121,10;@_p525 bra _L127;_L128: setp.ge.u64 _p524,_d59,_d623;setp.lt.u64 _p227,_d59,32001;@_p227 bra _L111;shr.u64 _d260,_d59,7;min.u64 _d261,_d260,4000;cvt.u32.u64 _r476,_d261;
+nanosleep.u32 _r476;bra.uni _L111;_L127: mov.u64 _d262,%%globaltimer;sub.s64 _d264,_d262,_d248;setp.lt.u64 _p229,_d264,50000;@_p229 bra _L133;atom.relaxed.gpu.global.add.u64 _d263,[_d605],_d264;_L133:
+setp.gt.u32 _p228,_r1121,25;selp.b32 _r1125,24,_r1121,_p228;setp.eq.b32 _p230,_r1125,0;mov.b32 _r1103,0;@_p230 bra _L134;ld.b64 _d265,[_d8+184];setp.eq.b64 _p231,_d265,0;mov.b32 _r1123,0;
+mov.b32 _r1122,_r1123;@_p231 bra _L135;ld.relaxed.sys.global.u32 _r1122,[_d265];_L135: ld.b64 _d266,[_d8+192];ld.b64 _d267,[_d266+8];setp.eq.b64 _p232,_d267,0;@_p232 bra _L136;
+ld.relaxed.sys.global.u32 _r477,[_d267];shl.b32 _r478,_r477,4;and.b32 _r1123,_r478,65520;_L136: ld.acquire.gpu.global.u64 _d268,[_d604];cvt.u32.u64 _r479,_d268;add.s32 _r480,_r1122,_r479;
+shl.b32 _r481,_r480,17;or.b32 _r482,_r481,_r1123;or.b32 _r1124,_r482,65536;xor.b32 _r483,_r1124,_r1104;setp.gt.u32 _p233,_r483,65535;@_p233 bra _L137;setp.gt.u32 _p234,_r483,15;
+or.pred _p235,_p232,_p234;and.b32 _r484,_r1104,15;selp.b32 _r485,1,0,_p235;add.s32 _r486,_r484,_r485;or.b32 _r1124,_r486,_r1124;_L137: shr.u32 _r487,_r1124,3;and.b32 _r488,_r487,1;
+setp.ne.b32 _p236,_r488,0;setp.ne.b32 _p237,_r1125,6;or.pred _p238,_p237,_p236;ld.b64 _d61,[_d8+192];@_p238 bra _L138;ld.b64 _d269,[_d61];shr.u64 _d623,_d269,3;mov.b32 _r1104,_r1124;bra.uni _L75;
 _L106: ld.relaxed.gpu.global.u64 _d625,[_d604];_L139: .pragma "nounroll";shr.u64 _d53,_d625,32;setp.ne.b64 _p152,_d53,0;@_p152 bra _L140;or.b64 _d204,_d625,25769803776;
-atom.release.gpu.global.cas.b64 _d54,[_d604],_d625,_d204;setp.eq.b64 _p156,_d54,_d625;mov.b32 _r1141,6;mov.b64 _d625,_d54;@_p156 bra _L141;bra.uni _L139;_L140: cvt.u32.u64 _r344,_d53;
-setp.gt.u64 _p153,_d625,111669149695;selp.b32 _r89,24,_r344,_p153;mov.b32 _r1141,7;setp.eq.b32 _p154,_r89,6;@_p154 bra _L141;setp.eq.b32 _p155,_r89,10;@_p155 bra _L141;mov.b32 _r1141,_r89;_L141:
-mov.b64 _d206,4;atom.relaxed.gpu.global.or.b64 _d205,[_d8],_d206;bra.uni _L76;_L138: ld.b64 _d270,[_d61+96];setp.eq.b64 _p239,_d270,0;@_p239 bra _L142;add.s64 _d271,_d61,104;mov.b32 _r504,1;
-atom.relaxed.gpu.global.add.u32 _r503,[_d271],_r504;add.s32 _r112,_r503,1;and.b32 _r113,_r112,15;shl.b32 _r506,_r504,_r113;add.s64 _d285,_d61,108;atom.acquire.gpu.global.or.b32 _r505,[_d285],_r506;
-and.b32 _r507,_r506,_r505;setp.ne.b32 _p240,_r507,0;@_p240 bra _L142;ld.b64 _d286,[_d61+96];mul.wide.u32 _d287,_r113,64;add.s64 _d272,_d286,_d287;mov.b64 _d273,0;
+atom.release.gpu.global.cas.b64 _d54,[_d604],_d625,_d204;setp.eq.b64 _p156,_d54,_d625;mov.b32 _r1117,6;mov.b64 _d625,_d54;@_p156 bra _L141;bra.uni _L139;_L140: cvt.u32.u64 _r330,_d53;
+setp.gt.u64 _p153,_d625,111669149695;selp.b32 _r89,24,_r330,_p153;mov.b32 _r1117,7;setp.eq.b32 _p154,_r89,6;@_p154 bra _L141;setp.eq.b32 _p155,_r89,10;@_p155 bra _L141;mov.b32 _r1117,_r89;_L141:
+mov.b64 _d206,4;atom.relaxed.gpu.global.or.b64 _d205,[_d8],_d206;bra.uni _L76;_L138: ld.b64 _d270,[_d61+96];setp.eq.b64 _p239,_d270,0;@_p239 bra _L142;add.s64 _d271,_d61,104;mov.b32 _r490,1;
+atom.relaxed.gpu.global.add.u32 _r489,[_d271],_r490;add.s32 _r112,_r489,1;and.b32 _r113,_r112,15;shl.b32 _r492,_r490,_r113;add.s64 _d285,_d61,108;atom.acquire.gpu.global.or.b32 _r491,[_d285],_r492;
+and.b32 _r493,_r492,_r491;setp.ne.b32 _p240,_r493,0;@_p240 bra _L142;ld.b64 _d286,[_d61+96];mul.wide.u32 _d287,_r113,64;add.s64 _d272,_d286,_d287;mov.b64 _d273,0;
 st.relaxed.sys.global.u64 [_d272],_d273;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d274,[_d8];shr.u64 _d279,_d274,32;ld.acquire.gpu.global.u64 _d275,[_d604];and.b64 _d277,_d275,4294967295;
 add.s64 _d276,_d272,40;st.relaxed.sys.global.u64 [_d276],_d277;add.s64 _d278,_d272,32;st.relaxed.sys.global.u64 [_d278],_d279;add.s64 _d280,_d272,24;st.relaxed.sys.global.u64 [_d280],_d273;
-add.s64 _d281,_d272,16;st.relaxed.sys.global.u64 [_d281],_d8;shl.b32 _r515,_r1149,16;or.b32 _r516,_r515,774;mov.u32 _r508,%%ctaid.x;mov.u32 _r509,%%ctaid.y;mov.u32 _r510,%%ctaid.z;
-mov.u32 _r511,%%nctaid.y;mad.lo.s32 _r517,_r511,_r510,_r509;mov.u32 _r512,%%nctaid.x;mad.lo.s32 _r518,_r517,_r512,_r508;cvt.u64.u32 _d288,_r518;shl.b64 _d289,_d288,32;cvt.u64.u32 _d290,_r516;
-or.b64 _d283,_d289,_d290;add.s64 _d282,_d272,8;st.relaxed.sys.global.u64 [_d282],_d283;cvt.u64.u32 _d284,_r112;st.release.sys.global.u64 [_d272],_d284;not.b32 _r514,_r506;
-atom.release.gpu.global.and.b32 _r513,[_d285],_r514;_L142: ld.relaxed.gpu.global.u64 _d629,[_d604];_L143: .pragma "nounroll";shr.u64 _d62,_d629,32;setp.ne.b64 _p241,_d62,0;@_p241 bra _L144;
-cvt.u64.u32 _d292,_r1149;shl.b64 _d293,_d292,32;or.b64 _d291,_d629,_d293;atom.release.gpu.global.cas.b64 _d63,[_d604],_d629,_d291;setp.eq.b64 _p245,_d63,_d629;mov.b64 _d629,_d63;@_p245 bra _L145;
-bra.uni _L143;_L144: cvt.u32.u64 _r519,_d62;setp.gt.u64 _p242,_d629,111669149695;selp.b32 _r114,24,_r519,_p242;mov.b32 _r1149,7;setp.eq.b32 _p243,_r114,6;@_p243 bra _L145;setp.eq.b32 _p244,_r114,10;
-@_p244 bra _L145;mov.b32 _r1149,_r114;_L145: mov.b64 _d295,4;atom.relaxed.gpu.global.or.b64 _d294,[_d8],_d295;mov.b32 _r1127,_r1149;_L134: ld.v2.b64 {_d622,_d45},[_d8+128];
-ld.v2.b64 {_d46,_d47},[_d8+144];ld.v4.b32 {_r1125,_r83,_r1126,_r520},[_d8+160];_L74: setp.gt.u32 _p246,_r1127,25;selp.b32 _r1151,24,_r1127,_p246;setp.eq.b32 _p247,_r1151,0;mov.pred _p526,0;
-@_p247 bra _L146;bra.uni _L147;_L146: shr.u64 _d43,_d175,32;and.b64 _d44,_d175,4294967295;setp.eq.b64 _p248,_d44,0;add.s32 _r532,_r1125,-1;and.b32 _r115,_r532,_r80;mul.wide.u32 _d299,_r115,64;
-add.s64 _d296,_d622,_d299;cvt.u32.u64 _r533,_d610;cvt.u32.u64 _r534,_d607;{ .reg .b32 tmp; mov.b64 {tmp,_r535},_d607; }prmt.b32 _r528,_r533,0,0x123U;prmt.b32 _r529,_r1082,0,0x123U;
-prmt.b32 _r530,_r535,0,0x123U;prmt.b32 _r531,_r534,0,0x123U;shl.b32 _r536,_r80,8;and.b32 _r537,_r536,16776960;or.b32 _r538,_r537,8;cvt.u32.u64 _r539,_d608;{ .reg .b32 tmp; mov.b64 {tmp,_r540},_d608; }
-shl.b32 _r541,_r83,8;or.b32 _r542,_r541,3;prmt.b32 _r521,_r538,0,0x123U;prmt.b32 _r522,_r542,0,0x123U;mov.b32 _r523,134217728;mov.b32 _r524,0;st.global.v4.u32 [_d296],{_r521,_r522,_r523,_r524};
-add.s64 _d297,_d296,16;prmt.b32 _r525,_r540,0,0x123U;prmt.b32 _r526,_r539,0,0x123U;prmt.b32 _r527,_r1083,0,0x123U;st.global.v4.u32 [_d297],{_r525,_r526,_r527,_r524};add.s64 _d298,_d296,32;
-st.global.v4.u32 [_d298],{_r528,_r529,_r530,_r531};setp.eq.b32 _p249,_r17,0;and.pred _p250,_p249,_p248;cvt.u32.u64 _r1070,_d43;shr.u32 _r1071,_r115,5;and.b32 _r1072,_r1126,1;@_p250 bra _L148;
-setp.ne.b32 _p254,_r1072,0;not.pred _p255,_p254;@_p255 bra _L149;bra.uni _L150;_L149: fence.acq_rel.gpu;bra.uni _L151;_L148: and.b64 _d300,_d175,-4294967296;add.s64 _d64,_d300,4294967304;
-or.b64 _d302,_d64,1;atom.relaxed.gpu.global.cas.b64 _d301,[_d8],_d64,_d302;setp.eq.b32 _p251,_r1072,0;@_p251 bra _L152;bra.uni _L153;_L152: fence.acq_rel.gpu;bra.uni _L154;_L150: fence.acq_rel.sys;
-bra.uni _L151;_L153: fence.acq_rel.sys;_L154: setp.ne.b64 _p252,_d301,_d64;@_p252 bra _L151;and.b32 _r544,_r1070,31;mov.b64 _d306,1;shl.b64 _d305,_d306,_r544;mul.wide.u32 _d307,_r1071,8;
-add.s64 _d304,_d45,_d307;atom.relaxed.gpu.global.xor.b64 _d303,[_d304],_d305;{ .reg .b32 tmp; mov.b64 {tmp,_r545},_d64; }and.b32 _r546,_r545,65535;prmt.b32 _r543,_r546,0,0x123U;
-st.relaxed.sys.global.u32 [_d46],_r543;setp.eq.b64 _p253,_d47,0;@_p253 bra _L155;@_p251 bra _L156;bra.uni _L157;_L156: fence.acq_rel.gpu;bra.uni _L158;_L151: and.b32 _r550,_r1070,31;mov.b64 _d317,1;
-shl.b64 _d316,_d317,_r550;mul.wide.u32 _d318,_r1071,8;add.s64 _d315,_d45,_d318;atom.relaxed.gpu.global.xor.b64 _d314,[_d315],_d316;shr.u64 _d319,_d314,32;and.b64 _d65,_d319,_d316;
+add.s64 _d281,_d272,16;st.relaxed.sys.global.u64 [_d281],_d8;shl.b32 _r501,_r1125,16;or.b32 _r502,_r501,774;mov.u32 _r494,%%ctaid.x;mov.u32 _r495,%%ctaid.y;mov.u32 _r496,%%ctaid.z;
+mov.u32 _r497,%%nctaid.y;mad.lo.s32 _r503,_r497,_r496,_r495;mov.u32 _r498,%%nctaid.x;mad.lo.s32 _r504,_r503,_r498,_r494;cvt.u64.u32 _d288,_r504;shl.b64 _d289,_d288,32;cvt.u64.u32 _d290,_r502;
+or.b64 _d283,_d289,_d290;add.s64 _d282,_d272,8;st.relaxed.sys.global.u64 [_d282],_d283;cvt.u64.u32 _d284,_r112;st.release.sys.global.u64 [_d272],_d284;not.b32 _r500,_r492;
+atom.release.gpu.global.and.b32 _r499,[_d285],_r500;_L142: ld.relaxed.gpu.global.u64 _d629,[_d604];_L143: .pragma "nounroll";shr.u64 _d62,_d629,32;setp.ne.b64 _p241,_d62,0;@_p241 bra _L144;
+cvt.u64.u32 _d292,_r1125;shl.b64 _d293,_d292,32;or.b64 _d291,_d629,_d293;atom.release.gpu.global.cas.b64 _d63,[_d604],_d629,_d291;setp.eq.b64 _p245,_d63,_d629;mov.b64 _d629,_d63;@_p245 bra _L145;
+bra.uni _L143;_L144: cvt.u32.u64 _r505,_d62;setp.gt.u64 _p242,_d629,111669149695;selp.b32 _r114,24,_r505,_p242;mov.b32 _r1125,7;setp.eq.b32 _p243,_r114,6;@_p243 bra _L145;setp.eq.b32 _p244,_r114,10;
+@_p244 bra _L145;mov.b32 _r1125,_r114;_L145: mov.b64 _d295,4;atom.relaxed.gpu.global.or.b64 _d294,[_d8],_d295;mov.b32 _r1103,_r1125;_L134: ld.v2.b64 {_d622,_d45},[_d8+128];
+ld.v2.b64 {_d46,_d47},[_d8+144];ld.v4.b32 {_r1101,_r83,_r1102,_r506},[_d8+160];_L74: setp.gt.u32 _p246,_r1103,25;selp.b32 _r1127,24,_r1103,_p246;setp.eq.b32 _p247,_r1127,0;mov.pred _p526,0;
+@_p247 bra _L146;bra.uni _L147;_L146: shr.u64 _d43,_d175,32;and.b64 _d44,_d175,4294967295;setp.eq.b64 _p248,_d44,0;add.s32 _r518,_r1101,-1;and.b32 _r115,_r518,_r80;mul.wide.u32 _d299,_r115,64;
+add.s64 _d296,_d622,_d299;cvt.u32.u64 _r519,_d610;cvt.u32.u64 _r520,_d607;{ .reg .b32 tmp; mov.b64 {tmp,_r521},_d607; }prmt.b32 _r514,_r519,0,0x123U;prmt.b32 _r515,_r1058,0,0x123U;
+prmt.b32 _r516,_r521,0,0x123U;prmt.b32 _r517,_r520,0,0x123U;shl.b32 _r522,_r80,8;and.b32 _r523,_r522,16776960;or.b32 _r524,_r523,8;cvt.u32.u64 _r525,_d608;{ .reg .b32 tmp; mov.b64 {tmp,_r526},_d608; }
+shl.b32 _r527,_r83,8;or.b32 _r528,_r527,3;prmt.b32 _r507,_r524,0,0x123U;prmt.b32 _r508,_r528,0,0x123U;mov.b32 _r509,134217728;mov.b32 _r510,0;st.global.v4.u32 [_d296],{_r507,_r508,_r509,_r510};
+add.s64 _d297,_d296,16;prmt.b32 _r511,_r526,0,0x123U;prmt.b32 _r512,_r525,0,0x123U;prmt.b32 _r513,_r1059,0,0x123U;st.global.v4.u32 [_d297],{_r511,_r512,_r513,_r510};add.s64 _d298,_d296,32;
+st.global.v4.u32 [_d298],{_r514,_r515,_r516,_r517};setp.eq.b32 _p249,_r17,0;and.pred _p250,_p249,_p248;cvt.u32.u64 _r1046,_d43;shr.u32 _r1047,_r115,5;and.b32 _r1048,_r1102,1;@_p250 bra _L148;
+setp.ne.b32 _p254,_r1048,0;not.pred _p255,_p254;@_p255 bra _L149;bra.uni _L150;_L149: fence.acq_rel.gpu;bra.uni _L151;_L148: and.b64 _d300,_d175,-4294967296;add.s64 _d64,_d300,4294967304;
+or.b64 _d302,_d64,1;atom.relaxed.gpu.global.cas.b64 _d301,[_d8],_d64,_d302;setp.eq.b32 _p251,_r1048,0;@_p251 bra _L152;bra.uni _L153;_L152: fence.acq_rel.gpu;bra.uni _L154;_L150: fence.acq_rel.sys;
+bra.uni _L151;_L153: fence.acq_rel.sys;_L154: setp.ne.b64 _p252,_d301,_d64;@_p252 bra _L151;and.b32 _r530,_r1046,31;mov.b64 _d306,1;shl.b64 _d305,_d306,_r530;mul.wide.u32 _d307,_r1047,8;
+add.s64 _d304,_d45,_d307;atom.relaxed.gpu.global.xor.b64 _d303,[_d304],_d305;{ .reg .b32 tmp; mov.b64 {tmp,_r531},_d64; }and.b32 _r532,_r531,65535;prmt.b32 _r529,_r532,0,0x123U;
+st.relaxed.sys.global.u32 [_d46],_r529;setp.eq.b64 _p253,_d47,0;@_p253 bra _L155;@_p251 bra _L156;bra.uni _L157;_L156: fence.acq_rel.gpu;bra.uni _L158;_L151: and.b32 _r536,_r1046,31;mov.b64 _d317,1;
+shl.b64 _d316,_d317,_r536;mul.wide.u32 _d318,_r1047,8;add.s64 _d315,_d45,_d318;atom.relaxed.gpu.global.xor.b64 _d314,[_d315],_d316;shr.u64 _d319,_d314,32;and.b64 _d65,_d319,_d316;
 setp.ne.b64 _p256,_d65,0;@_p256 bra _L159;bra.uni _L160;_L159: shl.b64 _d320,_d65,32;not.b64 _d322,_d320;atom.relaxed.gpu.global.and.b64 _d321,[_d315],_d322;_L160: or.pred _p526,_p249,_p256;
-bra.uni _L161;_L157: fence.acq_rel.sys;_L158: shr.u32 _r547,_r543,8;prmt.b32 _r548,_r83,0,0x123U;shr.u32 _r549,_r548,8;cvt.u64.u32 _d309,_r549;shl.b64 _d310,_d309,32;cvt.u64.u32 _d311,_r547;
-or.b64 _d308,_d310,_d311;st.mmio.relaxed.sys.global.u64 [_d47],_d308;_L155: or.b64 _d313,_d42,-9;atom.release.gpu.global.add.u64 _d312,[_d8],_d313;mov.pred _p526,0;_L161: mov.b32 _r1151,0;
-@_p138 bra _L147;ld.b32 _r551,[_d8+248];setp.eq.b32 _p257,_r551,0;@_p257 bra _L147;mov.u64 _d630,%%globaltimer;add.s64 _d328,_d8,544;ld.relaxed.gpu.global.u32 _r552,[_d328];setp.eq.b32 _p258,_r552,0;
-@_p258 bra _L147;mov.b32 _r1150,0;bra.uni _L162;_L163: ld.relaxed.gpu.global.u32 _r554,[_d328];setp.eq.b32 _p262,_r554,0;mov.b32 _r1151,0;@_p262 bra _L147;_L162: .pragma "nounroll";
-mov.u64 _d66,%%globaltimer;sub.s64 _d67,_d66,_d630;ld.b64 _d323,[_d8+192];ld.b64 _d324,[_d323];shr.u64 _d325,_d324,3;setp.le.u64 _p259,_d67,_d325;@_p259 bra _L164;add.s32 _r1150,_r1150,1;
-setp.eq.b32 _p260,_r1150,8;mov.b32 _r1151,0;mov.b64 _d630,_d66;@_p260 bra _L147;_L164: setp.gt.u64 _p261,_d67,32000;@_p261 bra _L165;bra.uni _L163;_L165: shr.u64 _d326,_d67,7;min.u64 _d327,_d326,4000;
-cvt.u32.u64 _r553,_d327;nanosleep.u32 _r553;bra.uni _L163;_L147: setp.eq.b32 _p263,_r1151,0;setp.eq.b32 _p264,_r1151,26;or.pred _p265,_p263,_p264;and.pred _p266,_p265,_p526;
-selp.b32 _r1164,26,_r1151,_p263;not.pred _p267,_p266;@_p267 bra _L166;ld.b64 _d68,[_d8+136];ld.v2.b64 {_d69,_d70},[_d8+144];ld.v4.b32 {_r116,_r117,_r118,_r555},[_d8+160];mov.b64 _d330,2;
-atom.release.gpu.global.or.b64 _d329,[_d8],_d330;and.b64 _d331,_d329,2;setp.ne.b64 _p268,_d331,0;mov.b32 _r1164,26;@_p268 bra _L166;and.b64 _d332,_d329,1;setp.ne.b64 _p269,_d332,0;
+bra.uni _L161;_L157: fence.acq_rel.sys;_L158: shr.u32 _r533,_r529,8;prmt.b32 _r534,_r83,0,0x123U;shr.u32 _r535,_r534,8;cvt.u64.u32 _d309,_r535;shl.b64 _d310,_d309,32;cvt.u64.u32 _d311,_r533;
+or.b64 _d308,_d310,_d311;st.mmio.relaxed.sys.global.u64 [_d47],_d308;_L155: or.b64 _d313,_d42,-9;atom.release.gpu.global.add.u64 _d312,[_d8],_d313;mov.pred _p526,0;_L161: mov.b32 _r1127,0;
+@_p138 bra _L147;ld.b32 _r537,[_d8+248];setp.eq.b32 _p257,_r537,0;@_p257 bra _L147;mov.u64 _d630,%%globaltimer;add.s64 _d328,_d8,544;ld.relaxed.gpu.global.u32 _r538,[_d328];setp.eq.b32 _p258,_r538,0;
+@_p258 bra _L147;mov.b32 _r1126,0;bra.uni _L162;_L163: ld.relaxed.gpu.global.u32 _r540,[_d328];setp.eq.b32 _p262,_r540,0;mov.b32 _r1127,0;@_p262 bra _L147;_L162: .pragma "nounroll";
+mov.u64 _d66,%%globaltimer;sub.s64 _d67,_d66,_d630;ld.b64 _d323,[_d8+192];ld.b64 _d324,[_d323];shr.u64 _d325,_d324,3;setp.le.u64 _p259,_d67,_d325;@_p259 bra _L164;add.s32 _r1126,_r1126,1;
+setp.eq.b32 _p260,_r1126,8;mov.b32 _r1127,0;mov.b64 _d630,_d66;@_p260 bra _L147;_L164: setp.gt.u64 _p261,_d67,32000;@_p261 bra _L165;bra.uni _L163;_L165: shr.u64 _d326,_d67,7;min.u64 _d327,_d326,4000;
+cvt.u32.u64 _r539,_d327;nanosleep.u32 _r539;bra.uni _L163;_L147: setp.eq.b32 _p263,_r1127,0;setp.eq.b32 _p264,_r1127,26;or.pred _p265,_p263,_p264;and.pred _p266,_p265,_p526;
+selp.b32 _r1140,26,_r1127,_p263;not.pred _p267,_p266;@_p267 bra _L166;ld.b64 _d68,[_d8+136];ld.v2.b64 {_d69,_d70},[_d8+144];ld.v4.b32 {_r116,_r117,_r118,_r541},[_d8+160];mov.b64 _d330,2;
+atom.release.gpu.global.or.b64 _d329,[_d8],_d330;and.b64 _d331,_d329,2;setp.ne.b64 _p268,_d331,0;mov.b32 _r1140,26;@_p268 bra _L166;and.b64 _d332,_d329,1;setp.ne.b64 _p269,_d332,0;
 not.pred _p270,_p269;@_p270 bra _L167;mov.u64 _d631,%%globaltimer;ld.relaxed.gpu.global.u64 _d333,[_d8];and.b64 _d334,_d333,1;setp.ne.b64 _p271,_d334,0;not.pred _p272,_p271;@_p272 bra _L167;
-bra.uni _L168;_L167: mov.b64 _d346,3;atom.acquire.gpu.global.xor.b64 _d345,[_d8],_d346;{ .reg .b32 tmp; mov.b64 {tmp,_r119},_d345; }cvt.u32.u64 _r558,_d345;shr.u32 _r559,_r558,3;
-sub.s32 _r120,_r119,_r559;shr.u64 _d347,_d345,2;and.b64 _d348,_d347,1;setp.ne.b64 _p283,_d348,0;setp.eq.b32 _p284,_r559,0;or.pred _p285,_p283,_p284;mov.b32 _r1157,_r120;@_p285 bra _L169;bra.uni _L170;
-_L169: setp.eq.b32 _p316,_r1157,_r120;@_p316 bra _L171;and.b32 _r140,_r118,1;setp.eq.b32 _p317,_r140,0;@_p317 bra _L172;bra.uni _L173;_L172: fence.acq_rel.gpu;bra.uni _L174;_L175:
-setp.eq.b32 _p314,_r1154,0;@_p314 bra _L169;add.s32 _r1157,_r1154,_r1157;sub.s32 _r1155,_r1157,_r119;_L176: setp.lt.s32 _p315,_r1155,0;@_p315 bra _L170;bra.uni _L169;_L170: .pragma "nounroll";
-add.s32 _r122,_r116,-1;and.b32 _r560,_r1157,_r122;shr.u32 _r561,_r560,5;mul.wide.u32 _d365,_r561,8;add.s64 _d350,_d68,_d365;ld.relaxed.gpu.global.u64 _d349,[_d350];add.s32 _r562,_r1157,32;
-and.b32 _r563,_r562,_r122;shr.u32 _r564,_r563,5;mul.wide.u32 _d366,_r564,8;add.s64 _d352,_d68,_d366;ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r565,_r1157,64;and.b32 _r566,_r565,_r122;
-shr.u32 _r567,_r566,5;mul.wide.u32 _d367,_r567,8;add.s64 _d354,_d68,_d367;ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r568,_r1157,96;and.b32 _r569,_r568,_r122;shr.u32 _r570,_r569,5;
-mul.wide.u32 _d368,_r570,8;add.s64 _d356,_d68,_d368;ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r571,_r1157,128;and.b32 _r572,_r571,_r122;shr.u32 _r573,_r572,5;mul.wide.u32 _d369,_r573,8;
-add.s64 _d358,_d68,_d369;ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r574,_r1157,160;and.b32 _r575,_r574,_r122;shr.u32 _r576,_r575,5;mul.wide.u32 _d370,_r576,8;add.s64 _d360,_d68,_d370;
-ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r577,_r1157,192;and.b32 _r578,_r577,_r122;shr.u32 _r579,_r578,5;mul.wide.u32 _d371,_r579,8;add.s64 _d362,_d68,_d371;
-ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r580,_r1157,224;and.b32 _r581,_r580,_r122;shr.u32 _r582,_r581,5;mul.wide.u32 _d372,_r582,8;add.s64 _d364,_d68,_d372;
-ld.relaxed.gpu.global.u64 _d363,[_d364];cvt.u32.u64 _r583,_d349;max.u32 _r130,_r116,32;and.b32 _r584,_r1157,_r130;setp.ne.b32 _p286,_r584,0;selp.b32 _r585,-1,0,_p286;xor.b32 _r586,_r583,_r585;
-and.b32 _r587,_r1157,31;shr.u32 _r588,_r586,_r587;not.b32 _r131,_r588;setp.eq.b32 _p287,_r131,0;mov.b32 _r1153,32;@_p287 bra _L177;add.s32 _r589,_r131,-1;not.b32 _r590,_r131;and.b32 _r591,_r590,_r589;
-popc.b32 _r1153,_r591;_L177: and.b32 _r129,_r1157,-32;add.s32 _r1157,_r1153,_r1157;sub.s32 _r592,_r1157,_r129;add.s32 _r593,_r592,-32;setp.lt.s32 _p288,_r593,0;@_p288 bra _L178;
-cvt.u32.u64 _r594,_d351;and.b32 _r595,_r1157,_r130;setp.ne.b32 _p289,_r595,0;selp.b32 _r596,-1,0,_p289;xor.b32 _r597,_r594,_r596;and.b32 _r598,_r1157,31;shr.u32 _r599,_r597,_r598;not.b32 _r133,_r599;
-setp.eq.b32 _p290,_r133,0;mov.b32 _r1156,32;@_p290 bra _L179;add.s32 _r600,_r133,-1;not.b32 _r601,_r133;and.b32 _r602,_r601,_r600;popc.b32 _r1156,_r602;_L179: add.s32 _r1157,_r1156,_r1157;_L178:
-sub.s32 _r603,_r1157,_r129;add.s32 _r604,_r603,-64;setp.lt.s32 _p291,_r604,0;@_p291 bra _L180;cvt.u32.u64 _r123,_d353;and.b32 _r605,_r1157,_r130;setp.ne.b32 _p292,_r605,0;selp.b32 _r606,-1,0,_p292;
-xor.b32 _r607,_r123,_r606;and.b32 _r608,_r1157,31;shr.u32 _r609,_r607,_r608;not.b32 _r134,_r609;setp.eq.b32 _p293,_r134,0;mov.b32 _r1158,32;@_p293 bra _L181;add.s32 _r610,_r134,-1;not.b32 _r611,_r134;
-and.b32 _r612,_r611,_r610;popc.b32 _r1158,_r612;_L181: add.s32 _r1157,_r1158,_r1157;_L180: sub.s32 _r613,_r1157,_r129;add.s32 _r614,_r613,-96;setp.lt.s32 _p294,_r614,0;@_p294 bra _L182;
-cvt.u32.u64 _r124,_d355;and.b32 _r615,_r1157,_r130;setp.ne.b32 _p295,_r615,0;selp.b32 _r616,-1,0,_p295;xor.b32 _r617,_r124,_r616;and.b32 _r618,_r1157,31;shr.u32 _r619,_r617,_r618;not.b32 _r135,_r619;
-setp.eq.b32 _p296,_r135,0;mov.b32 _r1159,32;@_p296 bra _L183;add.s32 _r620,_r135,-1;not.b32 _r621,_r135;and.b32 _r622,_r621,_r620;popc.b32 _r1159,_r622;_L183: add.s32 _r1157,_r1159,_r1157;_L182:
-sub.s32 _r623,_r1157,_r129;add.s32 _r624,_r623,-128;setp.lt.s32 _p297,_r624,0;@_p297 bra _L184;cvt.u32.u64 _r125,_d357;and.b32 _r625,_r1157,_r130;setp.ne.b32 _p298,_r625,0;selp.b32 _r626,-1,0,_p298;
-xor.b32 _r627,_r125,_r626;and.b32 _r628,_r1157,31;shr.u32 _r629,_r627,_r628;not.b32 _r136,_r629;setp.eq.b32 _p299,_r136,0;mov.b32 _r1160,32;@_p299 bra _L185;add.s32 _r630,_r136,-1;not.b32 _r631,_r136;
-and.b32 _r632,_r631,_r630;popc.b32 _r1160,_r632;_L185: add.s32 _r1157,_r1160,_r1157;_L184: sub.s32 _r633,_r1157,_r129;add.s32 _r634,_r633,-160;setp.lt.s32 _p300,_r634,0;@_p300 bra _L186;
-cvt.u32.u64 _r126,_d359;and.b32 _r635,_r1157,_r130;setp.ne.b32 _p301,_r635,0;selp.b32 _r636,-1,0,_p301;xor.b32 _r637,_r126,_r636;and.b32 _r638,_r1157,31;shr.u32 _r639,_r637,_r638;not.b32 _r137,_r639;
-setp.eq.b32 _p302,_r137,0;mov.b32 _r1161,32;@_p302 bra _L187;add.s32 _r640,_r137,-1;not.b32 _r641,_r137;and.b32 _r642,_r641,_r640;popc.b32 _r1161,_r642;_L187: add.s32 _r1157,_r1161,_r1157;_L186:
-sub.s32 _r643,_r1157,_r129;add.s32 _r644,_r643,-192;setp.lt.s32 _p303,_r644,0;@_p303 bra _L188;cvt.u32.u64 _r127,_d361;and.b32 _r645,_r1157,_r130;setp.ne.b32 _p304,_r645,0;selp.b32 _r646,-1,0,_p304;
-xor.b32 _r647,_r127,_r646;and.b32 _r648,_r1157,31;shr.u32 _r649,_r647,_r648;not.b32 _r138,_r649;setp.eq.b32 _p305,_r138,0;mov.b32 _r1162,32;@_p305 bra _L189;add.s32 _r650,_r138,-1;not.b32 _r651,_r138;
-and.b32 _r652,_r651,_r650;popc.b32 _r1162,_r652;_L189: add.s32 _r1157,_r1162,_r1157;_L188: sub.s32 _r653,_r1157,_r129;add.s32 _r654,_r653,-224;setp.lt.s32 _p306,_r654,0;@_p306 bra _L190;
-cvt.u32.u64 _r128,_d363;and.b32 _r655,_r1157,_r130;setp.ne.b32 _p307,_r655,0;selp.b32 _r656,-1,0,_p307;xor.b32 _r657,_r128,_r656;and.b32 _r658,_r1157,31;shr.u32 _r659,_r657,_r658;not.b32 _r139,_r659;
-setp.eq.b32 _p308,_r139,0;mov.b32 _r1163,32;@_p308 bra _L191;add.s32 _r660,_r139,-1;not.b32 _r661,_r139;and.b32 _r662,_r661,_r660;popc.b32 _r1163,_r662;_L191: add.s32 _r1157,_r1163,_r1157;_L190:
-add.s32 _r663,_r129,256;setp.ne.b32 _p309,_r1157,_r663;sub.s32 _r1155,_r1157,_r119;setp.lt.s32 _p310,_r1155,0;and.pred _p311,_p309,_p310;@_p311 bra _L192;bra.uni _L176;_L192: and.b32 _r664,_r1157,31;
-or.b32 _r665,_r664,32;mov.b64 _d376,1;shl.b64 _d375,_d376,_r665;and.b32 _r666,_r1157,_r122;shr.u32 _r667,_r666,5;mul.wide.u32 _d377,_r667,8;add.s64 _d374,_d68,_d377;
-atom.relaxed.gpu.global.or.b64 _d373,[_d374],_d375;and.b32 _r668,_r1157,_r130;setp.ne.b32 _p312,_r668,0;cvt.u32.u64 _r669,_d373;selp.b32 _r670,-1,0,_p312;xor.b32 _r671,_r669,_r670;
-shr.u32 _r672,_r671,_r664;not.b32 _r132,_r672;setp.eq.b32 _p313,_r132,0;mov.b32 _r1154,32;@_p313 bra _L175;add.s32 _r673,_r132,-1;not.b32 _r674,_r132;and.b32 _r675,_r674,_r673;popc.b32 _r1154,_r675;
-bra.uni _L175;_L168: mov.b32 _r1152,0;bra.uni _L193;_L194: ld.relaxed.gpu.global.u64 _d340,[_d8];and.b64 _d341,_d340,1;setp.ne.b64 _p276,_d341,0;not.pred _p277,_p276;@_p277 bra _L167;_L193:
+bra.uni _L168;_L167: mov.b64 _d346,3;atom.acquire.gpu.global.xor.b64 _d345,[_d8],_d346;{ .reg .b32 tmp; mov.b64 {tmp,_r119},_d345; }cvt.u32.u64 _r544,_d345;shr.u32 _r545,_r544,3;
+sub.s32 _r120,_r119,_r545;shr.u64 _d347,_d345,2;and.b64 _d348,_d347,1;setp.ne.b64 _p283,_d348,0;setp.eq.b32 _p284,_r545,0;or.pred _p285,_p283,_p284;mov.b32 _r1133,_r120;@_p285 bra _L169;bra.uni _L170;
+_L169: setp.eq.b32 _p316,_r1133,_r120;@_p316 bra _L171;and.b32 _r140,_r118,1;setp.eq.b32 _p317,_r140,0;@_p317 bra _L172;bra.uni _L173;_L172: fence.acq_rel.gpu;bra.uni _L174;_L175:
+setp.eq.b32 _p314,_r1130,0;@_p314 bra _L169;add.s32 _r1133,_r1130,_r1133;sub.s32 _r1131,_r1133,_r119;_L176: setp.lt.s32 _p315,_r1131,0;@_p315 bra _L170;bra.uni _L169;_L170: .pragma "nounroll";
+add.s32 _r122,_r116,-1;and.b32 _r546,_r1133,_r122;shr.u32 _r547,_r546,5;mul.wide.u32 _d365,_r547,8;add.s64 _d350,_d68,_d365;ld.relaxed.gpu.global.u64 _d349,[_d350];add.s32 _r548,_r1133,32;
+and.b32 _r549,_r548,_r122;shr.u32 _r550,_r549,5;mul.wide.u32 _d366,_r550,8;add.s64 _d352,_d68,_d366;ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r551,_r1133,64;and.b32 _r552,_r551,_r122;
+shr.u32 _r553,_r552,5;mul.wide.u32 _d367,_r553,8;add.s64 _d354,_d68,_d367;ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r554,_r1133,96;and.b32 _r555,_r554,_r122;shr.u32 _r556,_r555,5;
+mul.wide.u32 _d368,_r556,8;add.s64 _d356,_d68,_d368;ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r557,_r1133,128;and.b32 _r558,_r557,_r122;shr.u32 _r559,_r558,5;mul.wide.u32 _d369,_r559,8;
+add.s64 _d358,_d68,_d369;ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r560,_r1133,160;and.b32 _r561,_r560,_r122;shr.u32 _r562,_r561,5;mul.wide.u32 _d370,_r562,8;add.s64 _d360,_d68,_d370;
+ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r563,_r1133,192;and.b32 _r564,_r563,_r122;shr.u32 _r565,_r564,5;mul.wide.u32 _d371,_r565,8;add.s64 _d362,_d68,_d371;
+ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r566,_r1133,224;and.b32 _r567,_r566,_r122;shr.u32 _r568,_r567,5;mul.wide.u32 _d372,_r568,8;add.s64 _d364,_d68,_d372;
+ld.relaxed.gpu.global.u64 _d363,[_d364];cvt.u32.u64 _r569,_d349;max.u32 _r130,_r116,32;and.b32 _r570,_r1133,_r130;setp.ne.b32 _p286,_r570,0;selp.b32 _r571,-1,0,_p286;xor.b32 _r572,_r569,_r571;
+and.b32 _r573,_r1133,31;shr.u32 _r574,_r572,_r573;not.b32 _r131,_r574;setp.eq.b32 _p287,_r131,0;mov.b32 _r1129,32;@_p287 bra _L177;add.s32 _r575,_r131,-1;not.b32 _r576,_r131;and.b32 _r577,_r576,_r575;
+popc.b32 _r1129,_r577;_L177: and.b32 _r129,_r1133,-32;add.s32 _r1133,_r1129,_r1133;sub.s32 _r578,_r1133,_r129;add.s32 _r579,_r578,-32;setp.lt.s32 _p288,_r579,0;@_p288 bra _L178;
+cvt.u32.u64 _r580,_d351;and.b32 _r581,_r1133,_r130;setp.ne.b32 _p289,_r581,0;selp.b32 _r582,-1,0,_p289;xor.b32 _r583,_r580,_r582;and.b32 _r584,_r1133,31;shr.u32 _r585,_r583,_r584;not.b32 _r133,_r585;
+setp.eq.b32 _p290,_r133,0;mov.b32 _r1132,32;@_p290 bra _L179;add.s32 _r586,_r133,-1;not.b32 _r587,_r133;and.b32 _r588,_r587,_r586;popc.b32 _r1132,_r588;_L179: add.s32 _r1133,_r1132,_r1133;_L178:
+sub.s32 _r589,_r1133,_r129;add.s32 _r590,_r589,-64;setp.lt.s32 _p291,_r590,0;@_p291 bra _L180;cvt.u32.u64 _r123,_d353;and.b32 _r591,_r1133,_r130;setp.ne.b32 _p292,_r591,0;selp.b32 _r592,-1,0,_p292;
+xor.b32 _r593,_r123,_r592;and.b32 _r594,_r1133,31;shr.u32 _r595,_r593,_r594;not.b32 _r134,_r595;setp.eq.b32 _p293,_r134,0;mov.b32 _r1134,32;@_p293 bra _L181;add.s32 _r596,_r134,-1;not.b32 _r597,_r134;
+and.b32 _r598,_r597,_r596;popc.b32 _r1134,_r598;_L181: add.s32 _r1133,_r1134,_r1133;_L180: sub.s32 _r599,_r1133,_r129;add.s32 _r600,_r599,-96;setp.lt.s32 _p294,_r600,0;@_p294 bra _L182;
+cvt.u32.u64 _r124,_d355;and.b32 _r601,_r1133,_r130;setp.ne.b32 _p295,_r601,0;selp.b32 _r602,-1,0,_p295;xor.b32 _r603,_r124,_r602;and.b32 _r604,_r1133,31;shr.u32 _r605,_r603,_r604;not.b32 _r135,_r605;
+setp.eq.b32 _p296,_r135,0;mov.b32 _r1135,32;@_p296 bra _L183;add.s32 _r606,_r135,-1;not.b32 _r607,_r135;and.b32 _r608,_r607,_r606;popc.b32 _r1135,_r608;_L183: add.s32 _r1133,_r1135,_r1133;_L182:
+sub.s32 _r609,_r1133,_r129;add.s32 _r610,_r609,-128;setp.lt.s32 _p297,_r610,0;@_p297 bra _L184;cvt.u32.u64 _r125,_d357;and.b32 _r611,_r1133,_r130;setp.ne.b32 _p298,_r611,0;selp.b32 _r612,-1,0,_p298;
+xor.b32 _r613,_r125,_r612;and.b32 _r614,_r1133,31;shr.u32 _r615,_r613,_r614;not.b32 _r136,_r615;setp.eq.b32 _p299,_r136,0;mov.b32 _r1136,32;@_p299 bra _L185;add.s32 _r616,_r136,-1;not.b32 _r617,_r136;
+and.b32 _r618,_r617,_r616;popc.b32 _r1136,_r618;_L185: add.s32 _r1133,_r1136,_r1133;_L184: sub.s32 _r619,_r1133,_r129;add.s32 _r620,_r619,-160;setp.lt.s32 _p300,_r620,0;@_p300 bra _L186;
+cvt.u32.u64 _r126,_d359;and.b32 _r621,_r1133,_r130;setp.ne.b32 _p301,_r621,0;selp.b32 _r622,-1,0,_p301;xor.b32 _r623,_r126,_r622;and.b32 _r624,_r1133,31;shr.u32 _r625,_r623,_r624;not.b32 _r137,_r625;
+setp.eq.b32 _p302,_r137,0;mov.b32 _r1137,32;@_p302 bra _L187;add.s32 _r626,_r137,-1;not.b32 _r627,_r137;and.b32 _r628,_r627,_r626;popc.b32 _r1137,_r628;_L187: add.s32 _r1133,_r1137,_r1133;_L186:
+sub.s32 _r629,_r1133,_r129;add.s32 _r630,_r629,-192;setp.lt.s32 _p303,_r630,0;@_p303 bra _L188;cvt.u32.u64 _r127,_d361;and.b32 _r631,_r1133,_r130;setp.ne.b32 _p304,_r631,0;selp.b32 _r632,-1,0,_p304;
+xor.b32 _r633,_r127,_r632;and.b32 _r634,_r1133,31;shr.u32 _r635,_r633,_r634;not.b32 _r138,_r635;setp.eq.b32 _p305,_r138,0;mov.b32 _r1138,32;@_p305 bra _L189;add.s32 _r636,_r138,-1;not.b32 _r637,_r138;
+and.b32 _r638,_r637,_r636;popc.b32 _r1138,_r638;_L189: add.s32 _r1133,_r1138,_r1133;_L188: sub.s32 _r639,_r1133,_r129;add.s32 _r640,_r639,-224;setp.lt.s32 _p306,_r640,0;@_p306 bra _L190;
+cvt.u32.u64 _r128,_d363;and.b32 _r641,_r1133,_r130;setp.ne.b32 _p307,_r641,0;selp.b32 _r642,-1,0,_p307;xor.b32 _r643,_r128,_r642;and.b32 _r644,_r1133,31;shr.u32 _r645,_r643,_r644;not.b32 _r139,_r645;
+setp.eq.b32 _p308,_r139,0;mov.b32 _r1139,32;@_p308 bra _L191;add.s32 _r646,_r139,-1;not.b32 _r647,_r139;and.b32 _r648,_r647,_r646;popc.b32 _r1139,_r648;_L191: add.s32 _r1133,_r1139,_r1133;_L190:
+add.s32 _r649,_r129,256;setp.ne.b32 _p309,_r1133,_r649;sub.s32 _r1131,_r1133,_r119;setp.lt.s32 _p310,_r1131,0;and.pred _p311,_p309,_p310;@_p311 bra _L192;bra.uni _L176;_L192: and.b32 _r650,_r1133,31;
+or.b32 _r651,_r650,32;mov.b64 _d376,1;shl.b64 _d375,_d376,_r651;and.b32 _r652,_r1133,_r122;shr.u32 _r653,_r652,5;mul.wide.u32 _d377,_r653,8;add.s64 _d374,_d68,_d377;
+atom.relaxed.gpu.global.or.b64 _d373,[_d374],_d375;and.b32 _r654,_r1133,_r130;setp.ne.b32 _p312,_r654,0;cvt.u32.u64 _r655,_d373;selp.b32 _r656,-1,0,_p312;xor.b32 _r657,_r655,_r656;
+shr.u32 _r658,_r657,_r650;not.b32 _r132,_r658;setp.eq.b32 _p313,_r132,0;mov.b32 _r1130,32;@_p313 bra _L175;add.s32 _r659,_r132,-1;not.b32 _r660,_r132;and.b32 _r661,_r660,_r659;popc.b32 _r1130,_r661;
+bra.uni _L175;_L168: mov.b32 _r1128,0;bra.uni _L193;_L194: ld.relaxed.gpu.global.u64 _d340,[_d8];and.b64 _d341,_d340,1;setp.ne.b64 _p276,_d341,0;not.pred _p277,_p276;@_p277 bra _L167;_L193:
 .pragma "nounroll";mov.u64 _d71,%%globaltimer;sub.s64 _d72,_d71,_d631;ld.b64 _d335,[_d8+192];ld.b64 _d336,[_d335];shr.u64 _d337,_d336,3;setp.le.u64 _p273,_d72,_d337;@_p273 bra _L195;
-add.s32 _r1152,_r1152,1;setp.eq.b32 _p274,_r1152,8;mov.b64 _d631,_d71;@_p274 bra _L196;_L195: setp.gt.u64 _p275,_d72,32000;@_p275 bra _L197;bra.uni _L194;_L197: shr.u64 _d338,_d72,7;
-min.u64 _d339,_d338,4000;cvt.u32.u64 _r556,_d339;nanosleep.u32 _r556;bra.uni _L194;_L173: fence.acq_rel.sys;_L174: and.b32 _r677,_r1157,65535;prmt.b32 _r676,_r677,0,0x123U;
-st.relaxed.sys.global.u32 [_d69],_r676;setp.eq.b64 _p318,_d70,0;@_p318 bra _L171;@_p317 bra _L198;bra.uni _L199;_L198: fence.acq_rel.gpu;bra.uni _L200;_L199: fence.acq_rel.sys;_L200:
-shr.u32 _r678,_r676,8;prmt.b32 _r679,_r117,0,0x123U;shr.u32 _r680,_r679,8;cvt.u64.u32 _d379,_r680;shl.b64 _d380,_d379,32;cvt.u64.u32 _d381,_r678;or.b64 _d378,_d380,_d381;
-st.mmio.relaxed.sys.global.u64 [_d70],_d378;_L171: sub.s32 _r681,_r1157,_r120;mul.wide.u32 _d384,_r681,8;not.b64 _d385,_d384;or.b64 _d383,_d385,_d42;atom.release.gpu.global.add.u64 _d382,[_d8],_d383;
-_L166: mov.b32 _r683,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r683,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r682,_r6,_r5,vote; @!part barrier.red.popc.u32 _r682,0,vote; }
-setp.eq.b32 _p319,_r1164,26;selp.b32 _r684,0,_r1164,_p319;st.shared.u32 [_r4],_r684;_L73: selp.b32 _r686,1,0,_p131;{ .reg .pred vote,part; setp.ne.u32 vote,_r686,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r685,_r6,_r5,vote; @!part barrier.red.popc.u32 _r685,0,vote; }ld.shared.u32 _r687,[_r4];mov.b32 _r689,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r689,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r688,_r6,_r5,vote; @!part barrier.red.popc.u32 _r688,0,vote; }setp.gt.u32 _p320,_r687,25;
-selp.b32 _r1215,24,_r687,_p320;setp.ne.b32 _p321,_r1215,0;@_p321 bra _L9;sub.s64 _d609,_d609,_d610;add.s64 _d607,_d607,_d610;add.s64 _d608,_d608,_d610;min.u64 _d610,_d609,1073741824;
-setp.lt.u64 _p322,_d609,1073741825;@_p322 bra _L64;bra.uni _L67;_L196: ld.relaxed.gpu.global.u64 _d632,[_d604];_L201: .pragma "nounroll";shr.u64 _d73,_d632,32;setp.ne.b64 _p278,_d73,0;
-@_p278 bra _L202;or.b64 _d342,_d632,25769803776;atom.release.gpu.global.cas.b64 _d74,[_d604],_d632,_d342;setp.eq.b64 _p282,_d74,_d632;mov.b32 _r1164,6;mov.b64 _d632,_d74;@_p282 bra _L203;
-bra.uni _L201;_L202: cvt.u32.u64 _r557,_d73;setp.gt.u64 _p279,_d632,111669149695;selp.b32 _r121,24,_r557,_p279;mov.b32 _r1164,7;setp.eq.b32 _p280,_r121,6;@_p280 bra _L203;setp.eq.b32 _p281,_r121,10;
-@_p281 bra _L203;mov.b32 _r1164,_r121;_L203: mov.b64 _d344,4;atom.relaxed.gpu.global.or.b64 _d343,[_d8],_d344;bra.uni _L166;_L69: setp.ne.b64 _p325,_d610,0;@_p325 bra _L204;bra.uni _L205;_L204:
-add.s64 _d386,_d8,128;ld.global.v4.u32 {_r692,_r693,_r694,_r695},[_d386];add.s64 _d387,_d8,144;ld.global.v4.u32 {_r696,_r697,_r698,_r699},[_d387];add.s64 _d388,_d8,160;
-ld.global.v4.u32 {_r1085,_r22,_r1086,_r700},[_d388];cvt.u64.u32 _d392,_r692;cvt.u64.u32 _d393,_r693;shl.b64 _d394,_d393,32;or.b64 _d611,_d394,_d392;cvt.u64.u32 _d395,_r694;cvt.u64.u32 _d396,_r695;
-shl.b64 _d397,_d396,32;or.b64 _d12,_d397,_d395;cvt.u64.u32 _d398,_r696;cvt.u64.u32 _d399,_r697;shl.b64 _d400,_d399,32;or.b64 _d13,_d400,_d398;cvt.u64.u32 _d401,_r698;cvt.u64.u32 _d402,_r699;
-shl.b64 _d403,_d402,32;or.b64 _d14,_d403,_d401;mov.u32 _r701,%%lanemask_lt; shr.u32 _r701,_r701,31;cvt.u64.u32 _d9,_r701;or.b64 _d390,_d9,4294967304;atom.relaxed.gpu.global.add.u64 _d389,[_d8],_d390;
-ld.acquire.gpu.global.u64 _d391,[_d604];{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d389; }setp.gt.u64 _p326,_d391,4294967295;cvt.u32.u64 _r702,_d391;sub.s32 _r703,_r20,_r1085;add.s32 _r21,_r703,1;
-sub.s32 _r704,_r702,_r21;setp.lt.s32 _p327,_r704,0;or.pred _p8,_p326,_p327;mov.b32 _r1087,0;not.pred _p328,_p8;@_p328 bra _L206;mov.b32 _r1088,0;mov.b64 _d612,100000;_L207: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d404,[_d8];cvt.u32.u64 _r705,_d404;shr.u32 _r706,_r705,3;setp.ne.b32 _p329,_r706,0;{ .reg .b32 tmp; mov.b64 {tmp,_r707},_d404; }sub.s32 _r708,_r707,_r706;
-and.b32 _r709,_r708,31;setp.eq.b32 _p330,_r709,0;selp.b32 _r710,-31,0,_p330;selp.b32 _r711,_r710,0,_p329;add.s32 _r712,_r21,_r706;sub.s32 _r713,_r707,_r712;add.s32 _r714,_r713,_r711;
-setp.gt.s32 _p331,_r714,-1;mov.b32 _r1101,26;@_p331 bra _L208;ld.b64 _d15,[_d8+136];ld.v2.b64 {_d16,_d17},[_d8+144];ld.v4.b32 {_r23,_r24,_r25,_r715},[_d8+160];mov.b64 _d406,2;
+add.s32 _r1128,_r1128,1;setp.eq.b32 _p274,_r1128,8;mov.b64 _d631,_d71;@_p274 bra _L196;_L195: setp.gt.u64 _p275,_d72,32000;@_p275 bra _L197;bra.uni _L194;_L197: shr.u64 _d338,_d72,7;
+min.u64 _d339,_d338,4000;cvt.u32.u64 _r542,_d339;nanosleep.u32 _r542;bra.uni _L194;_L173: fence.acq_rel.sys;_L174: and.b32 _r663,_r1133,65535;prmt.b32 _r662,_r663,0,0x123U;
+st.relaxed.sys.global.u32 [_d69],_r662;setp.eq.b64 _p318,_d70,0;@_p318 bra _L171;@_p317 bra _L198;bra.uni _L199;_L198: fence.acq_rel.gpu;bra.uni _L200;_L199: fence.acq_rel.sys;_L200:
+shr.u32 _r664,_r662,8;prmt.b32 _r665,_r117,0,0x123U;shr.u32 _r666,_r665,8;cvt.u64.u32 _d379,_r666;shl.b64 _d380,_d379,32;cvt.u64.u32 _d381,_r664;or.b64 _d378,_d380,_d381;
+st.mmio.relaxed.sys.global.u64 [_d70],_d378;_L171: sub.s32 _r667,_r1133,_r120;mul.wide.u32 _d384,_r667,8;not.b64 _d385,_d384;or.b64 _d383,_d385,_d42;atom.release.gpu.global.add.u64 _d382,[_d8],_d383;
+_L166: { .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.eq.b32 _p319,_r1140,26;selp.b32 _r668,0,_r1140,_p319;st.shared.u32 [_r4],_r668;_L73:
+selp.b32 _r670,1,0,_p131;{ .reg .pred vote,part; setp.ne.u32 vote,_r670,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r669,_r6,_r5,vote; @!part barrier.red.popc.u32 _r669,0,vote; }
+ld.shared.u32 _r671,[_r4];{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.gt.u32 _p320,_r671,25;selp.b32 _r1191,24,_r671,_p320;
+setp.ne.b32 _p321,_r1191,0;@_p321 bra _L9;sub.s64 _d609,_d609,_d610;add.s64 _d607,_d607,_d610;add.s64 _d608,_d608,_d610;min.u64 _d610,_d609,1073741824;setp.lt.u64 _p322,_d609,1073741825;
+@_p322 bra _L64;bra.uni _L67;_L196: ld.relaxed.gpu.global.u64 _d632,[_d604];_L201: .pragma "nounroll";shr.u64 _d73,_d632,32;setp.ne.b64 _p278,_d73,0;@_p278 bra _L202;or.b64 _d342,_d632,25769803776;
+atom.release.gpu.global.cas.b64 _d74,[_d604],_d632,_d342;setp.eq.b64 _p282,_d74,_d632;mov.b32 _r1140,6;mov.b64 _d632,_d74;@_p282 bra _L203;bra.uni _L201;_L202: cvt.u32.u64 _r543,_d73;
+setp.gt.u64 _p279,_d632,111669149695;selp.b32 _r121,24,_r543,_p279;mov.b32 _r1140,7;setp.eq.b32 _p280,_r121,6;@_p280 bra _L203;setp.eq.b32 _p281,_r121,10;@_p281 bra _L203;mov.b32 _r1140,_r121;_L203:
+mov.b64 _d344,4;atom.relaxed.gpu.global.or.b64 _d343,[_d8],_d344;bra.uni _L166;_L69: setp.ne.b64 _p325,_d610,0;@_p325 bra _L204;bra.uni _L205;_L204: add.s64 _d386,_d8,128;
+ld.global.v4.u32 {_r672,_r673,_r674,_r675},[_d386];add.s64 _d387,_d8,144;ld.global.v4.u32 {_r676,_r677,_r678,_r679},[_d387];add.s64 _d388,_d8,160;ld.global.v4.u32 {_r1061,_r22,_r1062,_r680},[_d388];
+cvt.u64.u32 _d392,_r672;cvt.u64.u32 _d393,_r673;shl.b64 _d394,_d393,32;or.b64 _d611,_d394,_d392;cvt.u64.u32 _d395,_r674;cvt.u64.u32 _d396,_r675;shl.b64 _d397,_d396,32;or.b64 _d12,_d397,_d395;
+cvt.u64.u32 _d398,_r676;cvt.u64.u32 _d399,_r677;shl.b64 _d400,_d399,32;or.b64 _d13,_d400,_d398;cvt.u64.u32 _d401,_r678;cvt.u64.u32 _d402,_r679;shl.b64 _d403,_d402,32;or.b64 _d14,_d403,_d401;
+mov.u32 _r681,%%lanemask_lt; shr.u32 _r681,_r681,31;cvt.u64.u32 _d9,_r681;or.b64 _d390,_d9,4294967304;atom.relaxed.gpu.global.add.u64 _d389,[_d8],_d390;ld.acquire.gpu.global.u64 _d391,[_d604];
+{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d389; }setp.gt.u64 _p326,_d391,4294967295;cvt.u32.u64 _r682,_d391;sub.s32 _r683,_r20,_r1061;add.s32 _r21,_r683,1;sub.s32 _r684,_r682,_r21;
+setp.lt.s32 _p327,_r684,0;or.pred _p8,_p326,_p327;mov.b32 _r1063,0;not.pred _p328,_p8;@_p328 bra _L206;mov.b32 _r1064,0;mov.b64 _d612,100000;_L207: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d404,[_d8];cvt.u32.u64 _r685,_d404;shr.u32 _r686,_r685,3;setp.ne.b32 _p329,_r686,0;{ .reg .b32 tmp; mov.b64 {tmp,_r687},_d404; }sub.s32 _r688,_r687,_r686;
+and.b32 _r689,_r688,31;setp.eq.b32 _p330,_r689,0;selp.b32 _r690,-31,0,_p330;selp.b32 _r691,_r690,0,_p329;add.s32 _r692,_r21,_r686;sub.s32 _r693,_r687,_r692;add.s32 _r694,_r693,_r691;
+setp.gt.s32 _p331,_r694,-1;mov.b32 _r1077,26;@_p331 bra _L208;ld.b64 _d15,[_d8+136];ld.v2.b64 {_d16,_d17},[_d8+144];ld.v4.b32 {_r23,_r24,_r25,_r695},[_d8+160];mov.b64 _d406,2;
 atom.release.gpu.global.or.b64 _d405,[_d8],_d406;and.b64 _d407,_d405,2;setp.ne.b64 _p332,_d407,0;@_p332 bra _L208;and.b64 _d408,_d405,1;setp.ne.b64 _p333,_d408,0;not.pred _p334,_p333;@_p334 bra _L209;
 mov.u64 _d613,%%globaltimer;ld.relaxed.gpu.global.u64 _d409,[_d8];and.b64 _d410,_d409,1;setp.ne.b64 _p335,_d410,0;not.pred _p336,_p335;@_p336 bra _L209;bra.uni _L210;_L209: mov.b64 _d422,3;
-atom.acquire.gpu.global.xor.b64 _d421,[_d8],_d422;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d421; }cvt.u32.u64 _r718,_d421;shr.u32 _r719,_r718,3;sub.s32 _r27,_r26,_r719;shr.u64 _d423,_d421,2;
-and.b64 _d424,_d423,1;setp.ne.b64 _p347,_d424,0;setp.eq.b32 _p348,_r719,0;or.pred _p349,_p347,_p348;mov.b32 _r1094,_r27;@_p349 bra _L211;bra.uni _L212;_L211: setp.eq.b32 _p380,_r1094,_r27;
-@_p380 bra _L213;and.b32 _r47,_r25,1;setp.eq.b32 _p381,_r47,0;@_p381 bra _L214;bra.uni _L215;_L214: fence.acq_rel.gpu;bra.uni _L216;_L217: setp.lt.s32 _p379,_r1092,0;@_p379 bra _L212;bra.uni _L211;
-_L212: .pragma "nounroll";add.s32 _r29,_r23,-1;and.b32 _r720,_r1094,_r29;shr.u32 _r721,_r720,5;mul.wide.u32 _d441,_r721,8;add.s64 _d426,_d15,_d441;ld.relaxed.gpu.global.u64 _d425,[_d426];
-add.s32 _r722,_r1094,32;and.b32 _r723,_r722,_r29;shr.u32 _r724,_r723,5;mul.wide.u32 _d442,_r724,8;add.s64 _d428,_d15,_d442;ld.relaxed.gpu.global.u64 _d427,[_d428];add.s32 _r725,_r1094,64;
-and.b32 _r726,_r725,_r29;shr.u32 _r727,_r726,5;mul.wide.u32 _d443,_r727,8;add.s64 _d430,_d15,_d443;ld.relaxed.gpu.global.u64 _d429,[_d430];add.s32 _r728,_r1094,96;and.b32 _r729,_r728,_r29;
-shr.u32 _r730,_r729,5;mul.wide.u32 _d444,_r730,8;add.s64 _d432,_d15,_d444;ld.relaxed.gpu.global.u64 _d431,[_d432];add.s32 _r731,_r1094,128;and.b32 _r732,_r731,_r29;shr.u32 _r733,_r732,5;
-mul.wide.u32 _d445,_r733,8;add.s64 _d434,_d15,_d445;ld.relaxed.gpu.global.u64 _d433,[_d434];add.s32 _r734,_r1094,160;and.b32 _r735,_r734,_r29;shr.u32 _r736,_r735,5;mul.wide.u32 _d446,_r736,8;
-add.s64 _d436,_d15,_d446;ld.relaxed.gpu.global.u64 _d435,[_d436];add.s32 _r737,_r1094,192;and.b32 _r738,_r737,_r29;shr.u32 _r739,_r738,5;mul.wide.u32 _d447,_r739,8;add.s64 _d438,_d15,_d447;
-ld.relaxed.gpu.global.u64 _d437,[_d438];add.s32 _r740,_r1094,224;and.b32 _r741,_r740,_r29;shr.u32 _r742,_r741,5;mul.wide.u32 _d448,_r742,8;add.s64 _d440,_d15,_d448;
-ld.relaxed.gpu.global.u64 _d439,[_d440];cvt.u32.u64 _r743,_d425;max.u32 _r37,_r23,32;and.b32 _r744,_r1094,_r37;setp.ne.b32 _p350,_r744,0;selp.b32 _r745,-1,0,_p350;xor.b32 _r746,_r743,_r745;
-and.b32 _r747,_r1094,31;shr.u32 _r748,_r746,_r747;not.b32 _r38,_r748;setp.eq.b32 _p351,_r38,0;mov.b32 _r1090,32;@_p351 bra _L218;add.s32 _r749,_r38,-1;not.b32 _r750,_r38;and.b32 _r751,_r750,_r749;
-popc.b32 _r1090,_r751;_L218: and.b32 _r36,_r1094,-32;add.s32 _r1094,_r1090,_r1094;sub.s32 _r752,_r1094,_r36;add.s32 _r753,_r752,-32;setp.lt.s32 _p352,_r753,0;@_p352 bra _L219;cvt.u32.u64 _r754,_d427;
-and.b32 _r755,_r1094,_r37;setp.ne.b32 _p353,_r755,0;selp.b32 _r756,-1,0,_p353;xor.b32 _r757,_r754,_r756;and.b32 _r758,_r1094,31;shr.u32 _r759,_r757,_r758;not.b32 _r40,_r759;setp.eq.b32 _p354,_r40,0;
-mov.b32 _r1093,32;@_p354 bra _L220;add.s32 _r760,_r40,-1;not.b32 _r761,_r40;and.b32 _r762,_r761,_r760;popc.b32 _r1093,_r762;_L220: add.s32 _r1094,_r1093,_r1094;_L219: sub.s32 _r763,_r1094,_r36;
-add.s32 _r764,_r763,-64;setp.lt.s32 _p355,_r764,0;@_p355 bra _L221;cvt.u32.u64 _r30,_d429;and.b32 _r765,_r1094,_r37;setp.ne.b32 _p356,_r765,0;selp.b32 _r766,-1,0,_p356;xor.b32 _r767,_r30,_r766;
-and.b32 _r768,_r1094,31;shr.u32 _r769,_r767,_r768;not.b32 _r41,_r769;setp.eq.b32 _p357,_r41,0;mov.b32 _r1095,32;@_p357 bra _L222;add.s32 _r770,_r41,-1;not.b32 _r771,_r41;and.b32 _r772,_r771,_r770;
-popc.b32 _r1095,_r772;_L222: add.s32 _r1094,_r1095,_r1094;_L221: sub.s32 _r773,_r1094,_r36;add.s32 _r774,_r773,-96;setp.lt.s32 _p358,_r774,0;@_p358 bra _L223;cvt.u32.u64 _r31,_d431;
-and.b32 _r775,_r1094,_r37;setp.ne.b32 _p359,_r775,0;selp.b32 _r776,-1,0,_p359;xor.b32 _r777,_r31,_r776;and.b32 _r778,_r1094,31;shr.u32 _r779,_r777,_r778;not.b32 _r42,_r779;setp.eq.b32 _p360,_r42,0;
-mov.b32 _r1096,32;@_p360 bra _L224;add.s32 _r780,_r42,-1;not.b32 _r781,_r42;and.b32 _r782,_r781,_r780;popc.b32 _r1096,_r782;_L224: add.s32 _r1094,_r1096,_r1094;_L223: sub.s32 _r783,_r1094,_r36;
-add.s32 _r784,_r783,-128;setp.lt.s32 _p361,_r784,0;@_p361 bra _L225;cvt.u32.u64 _r32,_d433;and.b32 _r785,_r1094,_r37;setp.ne.b32 _p362,_r785,0;selp.b32 _r786,-1,0,_p362;xor.b32 _r787,_r32,_r786;
-and.b32 _r788,_r1094,31;shr.u32 _r789,_r787,_r788;not.b32 _r43,_r789;setp.eq.b32 _p363,_r43,0;mov.b32 _r1097,32;@_p363 bra _L226;add.s32 _r790,_r43,-1;not.b32 _r791,_r43;and.b32 _r792,_r791,_r790;
-popc.b32 _r1097,_r792;_L226: add.s32 _r1094,_r1097,_r1094;_L225: sub.s32 _r793,_r1094,_r36;add.s32 _r794,_r793,-160;setp.lt.s32 _p364,_r794,0;@_p364 bra _L227;cvt.u32.u64 _r33,_d435;
-and.b32 _r795,_r1094,_r37;setp.ne.b32 _p365,_r795,0;selp.b32 _r796,-1,0,_p365;xor.b32 _r797,_r33,_r796;and.b32 _r798,_r1094,31;shr.u32 _r799,_r797,_r798;not.b32 _r44,_r799;setp.eq.b32 _p366,_r44,0;
-mov.b32 _r1098,32;@_p366 bra _L228;add.s32 _r800,_r44,-1;not.b32 _r801,_r44;and.b32 _r802,_r801,_r800;popc.b32 _r1098,_r802;_L228: add.s32 _r1094,_r1098,_r1094;_L227: sub.s32 _r803,_r1094,_r36;
-add.s32 _r804,_r803,-192;setp.lt.s32 _p367,_r804,0;@_p367 bra _L229;cvt.u32.u64 _r34,_d437;and.b32 _r805,_r1094,_r37;setp.ne.b32 _p368,_r805,0;selp.b32 _r806,-1,0,_p368;xor.b32 _r807,_r34,_r806;
-and.b32 _r808,_r1094,31;shr.u32 _r809,_r807,_r808;not.b32 _r45,_r809;setp.eq.b32 _p369,_r45,0;mov.b32 _r1099,32;@_p369 bra _L230;add.s32 _r810,_r45,-1;not.b32 _r811,_r45;and.b32 _r812,_r811,_r810;
-popc.b32 _r1099,_r812;_L230: add.s32 _r1094,_r1099,_r1094;_L229: sub.s32 _r813,_r1094,_r36;add.s32 _r814,_r813,-224;setp.lt.s32 _p370,_r814,0;@_p370 bra _L231;cvt.u32.u64 _r35,_d439;
-and.b32 _r815,_r1094,_r37;setp.ne.b32 _p371,_r815,0;selp.b32 _r816,-1,0,_p371;xor.b32 _r817,_r35,_r816;and.b32 _r818,_r1094,31;shr.u32 _r819,_r817,_r818;not.b32 _r46,_r819;setp.eq.b32 _p372,_r46,0;
-mov.b32 _r1100,32;@_p372 bra _L232;add.s32 _r820,_r46,-1;not.b32 _r821,_r46;and.b32 _r822,_r821,_r820;popc.b32 _r1100,_r822;_L232: add.s32 _r1094,_r1100,_r1094;_L231: add.s32 _r823,_r36,256;
-setp.ne.b32 _p373,_r1094,_r823;sub.s32 _r1092,_r1094,_r26;setp.lt.s32 _p374,_r1092,0;and.pred _p375,_p373,_p374;@_p375 bra _L233;bra.uni _L217;_L233: and.b32 _r824,_r1094,31;or.b32 _r825,_r824,32;
-mov.b64 _d452,1;shl.b64 _d451,_d452,_r825;and.b32 _r826,_r1094,_r29;shr.u32 _r827,_r826,5;mul.wide.u32 _d453,_r827,8;add.s64 _d450,_d15,_d453;atom.relaxed.gpu.global.or.b64 _d449,[_d450],_d451;
-and.b32 _r828,_r1094,_r37;setp.ne.b32 _p376,_r828,0;cvt.u32.u64 _r829,_d449;selp.b32 _r830,-1,0,_p376;xor.b32 _r831,_r829,_r830;shr.u32 _r832,_r831,_r824;not.b32 _r39,_r832;setp.eq.b32 _p377,_r39,0;
-mov.b32 _r1091,32;@_p377 bra _L234;add.s32 _r833,_r39,-1;not.b32 _r834,_r39;and.b32 _r835,_r834,_r833;popc.b32 _r1091,_r835;_L234: setp.eq.b32 _p378,_r1091,0;@_p378 bra _L211;
-add.s32 _r1094,_r1091,_r1094;sub.s32 _r1092,_r1094,_r26;bra.uni _L217;_L210: mov.b32 _r1089,0;bra.uni _L235;_L236: ld.relaxed.gpu.global.u64 _d416,[_d8];and.b64 _d417,_d416,1;
+atom.acquire.gpu.global.xor.b64 _d421,[_d8],_d422;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d421; }cvt.u32.u64 _r698,_d421;shr.u32 _r699,_r698,3;sub.s32 _r27,_r26,_r699;shr.u64 _d423,_d421,2;
+and.b64 _d424,_d423,1;setp.ne.b64 _p347,_d424,0;setp.eq.b32 _p348,_r699,0;or.pred _p349,_p347,_p348;mov.b32 _r1070,_r27;@_p349 bra _L211;bra.uni _L212;_L211: setp.eq.b32 _p380,_r1070,_r27;
+@_p380 bra _L213;and.b32 _r47,_r25,1;setp.eq.b32 _p381,_r47,0;@_p381 bra _L214;bra.uni _L215;_L214: fence.acq_rel.gpu;bra.uni _L216;_L217: setp.lt.s32 _p379,_r1068,0;@_p379 bra _L212;bra.uni _L211;
+_L212: .pragma "nounroll";add.s32 _r29,_r23,-1;and.b32 _r700,_r1070,_r29;shr.u32 _r701,_r700,5;mul.wide.u32 _d441,_r701,8;add.s64 _d426,_d15,_d441;ld.relaxed.gpu.global.u64 _d425,[_d426];
+add.s32 _r702,_r1070,32;and.b32 _r703,_r702,_r29;shr.u32 _r704,_r703,5;mul.wide.u32 _d442,_r704,8;add.s64 _d428,_d15,_d442;ld.relaxed.gpu.global.u64 _d427,[_d428];add.s32 _r705,_r1070,64;
+and.b32 _r706,_r705,_r29;shr.u32 _r707,_r706,5;mul.wide.u32 _d443,_r707,8;add.s64 _d430,_d15,_d443;ld.relaxed.gpu.global.u64 _d429,[_d430];add.s32 _r708,_r1070,96;and.b32 _r709,_r708,_r29;
+shr.u32 _r710,_r709,5;mul.wide.u32 _d444,_r710,8;add.s64 _d432,_d15,_d444;ld.relaxed.gpu.global.u64 _d431,[_d432];add.s32 _r711,_r1070,128;and.b32 _r712,_r711,_r29;shr.u32 _r713,_r712,5;
+mul.wide.u32 _d445,_r713,8;add.s64 _d434,_d15,_d445;ld.relaxed.gpu.global.u64 _d433,[_d434];add.s32 _r714,_r1070,160;and.b32 _r715,_r714,_r29;shr.u32 _r716,_r715,5;mul.wide.u32 _d446,_r716,8;
+add.s64 _d436,_d15,_d446;ld.relaxed.gpu.global.u64 _d435,[_d436];add.s32 _r717,_r1070,192;and.b32 _r718,_r717,_r29;shr.u32 _r719,_r718,5;mul.wide.u32 _d447,_r719,8;add.s64 _d438,_d15,_d447;
+ld.relaxed.gpu.global.u64 _d437,[_d438];add.s32 _r720,_r1070,224;and.b32 _r721,_r720,_r29;shr.u32 _r722,_r721,5;mul.wide.u32 _d448,_r722,8;add.s64 _d440,_d15,_d448;
+ld.relaxed.gpu.global.u64 _d439,[_d440];cvt.u32.u64 _r723,_d425;max.u32 _r37,_r23,32;and.b32 _r724,_r1070,_r37;setp.ne.b32 _p350,_r724,0;selp.b32 _r725,-1,0,_p350;xor.b32 _r726,_r723,_r725;
+and.b32 _r727,_r1070,31;shr.u32 _r728,_r726,_r727;not.b32 _r38,_r728;setp.eq.b32 _p351,_r38,0;mov.b32 _r1066,32;@_p351 bra _L218;add.s32 _r729,_r38,-1;not.b32 _r730,_r38;and.b32 _r731,_r730,_r729;
+popc.b32 _r1066,_r731;_L218: and.b32 _r36,_r1070,-32;add.s32 _r1070,_r1066,_r1070;sub.s32 _r732,_r1070,_r36;add.s32 _r733,_r732,-32;setp.lt.s32 _p352,_r733,0;@_p352 bra _L219;cvt.u32.u64 _r734,_d427;
+and.b32 _r735,_r1070,_r37;setp.ne.b32 _p353,_r735,0;selp.b32 _r736,-1,0,_p353;xor.b32 _r737,_r734,_r736;and.b32 _r738,_r1070,31;shr.u32 _r739,_r737,_r738;not.b32 _r40,_r739;setp.eq.b32 _p354,_r40,0;
+mov.b32 _r1069,32;@_p354 bra _L220;add.s32 _r740,_r40,-1;not.b32 _r741,_r40;and.b32 _r742,_r741,_r740;popc.b32 _r1069,_r742;_L220: add.s32 _r1070,_r1069,_r1070;_L219: sub.s32 _r743,_r1070,_r36;
+add.s32 _r744,_r743,-64;setp.lt.s32 _p355,_r744,0;@_p355 bra _L221;cvt.u32.u64 _r30,_d429;and.b32 _r745,_r1070,_r37;setp.ne.b32 _p356,_r745,0;selp.b32 _r746,-1,0,_p356;xor.b32 _r747,_r30,_r746;
+and.b32 _r748,_r1070,31;shr.u32 _r749,_r747,_r748;not.b32 _r41,_r749;setp.eq.b32 _p357,_r41,0;mov.b32 _r1071,32;@_p357 bra _L222;add.s32 _r750,_r41,-1;not.b32 _r751,_r41;and.b32 _r752,_r751,_r750;
+popc.b32 _r1071,_r752;_L222: add.s32 _r1070,_r1071,_r1070;_L221: sub.s32 _r753,_r1070,_r36;add.s32 _r754,_r753,-96;setp.lt.s32 _p358,_r754,0;@_p358 bra _L223;cvt.u32.u64 _r31,_d431;
+and.b32 _r755,_r1070,_r37;setp.ne.b32 _p359,_r755,0;selp.b32 _r756,-1,0,_p359;xor.b32 _r757,_r31,_r756;and.b32 _r758,_r1070,31;shr.u32 _r759,_r757,_r758;not.b32 _r42,_r759;setp.eq.b32 _p360,_r42,0;
+mov.b32 _r1072,32;@_p360 bra _L224;add.s32 _r760,_r42,-1;not.b32 _r761,_r42;and.b32 _r762,_r761,_r760;popc.b32 _r1072,_r762;_L224: add.s32 _r1070,_r1072,_r1070;_L223: sub.s32 _r763,_r1070,_r36;
+add.s32 _r764,_r763,-128;setp.lt.s32 _p361,_r764,0;@_p361 bra _L225;cvt.u32.u64 _r32,_d433;and.b32 _r765,_r1070,_r37;setp.ne.b32 _p362,_r765,0;selp.b32 _r766,-1,0,_p362;xor.b32 _r767,_r32,_r766;
+and.b32 _r768,_r1070,31;shr.u32 _r769,_r767,_r768;not.b32 _r43,_r769;setp.eq.b32 _p363,_r43,0;mov.b32 _r1073,32;@_p363 bra _L226;add.s32 _r770,_r43,-1;not.b32 _r771,_r43;and.b32 _r772,_r771,_r770;
+popc.b32 _r1073,_r772;_L226: add.s32 _r1070,_r1073,_r1070;_L225: sub.s32 _r773,_r1070,_r36;add.s32 _r774,_r773,-160;setp.lt.s32 _p364,_r774,0;@_p364 bra _L227;cvt.u32.u64 _r33,_d435;
+and.b32 _r775,_r1070,_r37;setp.ne.b32 _p365,_r775,0;selp.b32 _r776,-1,0,_p365;xor.b32 _r777,_r33,_r776;and.b32 _r778,_r1070,31;shr.u32 _r779,_r777,_r778;not.b32 _r44,_r779;setp.eq.b32 _p366,_r44,0;
+mov.b32 _r1074,32;@_p366 bra _L228;add.s32 _r780,_r44,-1;not.b32 _r781,_r44;and.b32 _r782,_r781,_r780;popc.b32 _r1074,_r782;_L228: add.s32 _r1070,_r1074,_r1070;_L227: sub.s32 _r783,_r1070,_r36;
+add.s32 _r784,_r783,-192;setp.lt.s32 _p367,_r784,0;@_p367 bra _L229;cvt.u32.u64 _r34,_d437;and.b32 _r785,_r1070,_r37;setp.ne.b32 _p368,_r785,0;selp.b32 _r786,-1,0,_p368;xor.b32 _r787,_r34,_r786;
+and.b32 _r788,_r1070,31;shr.u32 _r789,_r787,_r788;not.b32 _r45,_r789;setp.eq.b32 _p369,_r45,0;mov.b32 _r1075,32;@_p369 bra _L230;add.s32 _r790,_r45,-1;not.b32 _r791,_r45;and.b32 _r792,_r791,_r790;
+popc.b32 _r1075,_r792;_L230: add.s32 _r1070,_r1075,_r1070;_L229: sub.s32 _r793,_r1070,_r36;add.s32 _r794,_r793,-224;setp.lt.s32 _p370,_r794,0;@_p370 bra _L231;cvt.u32.u64 _r35,_d439;
+and.b32 _r795,_r1070,_r37;setp.ne.b32 _p371,_r795,0;selp.b32 _r796,-1,0,_p371;xor.b32 _r797,_r35,_r796;and.b32 _r798,_r1070,31;shr.u32 _r799,_r797,_r798;not.b32 _r46,_r799;setp.eq.b32 _p372,_r46,0;
+mov.b32 _r1076,32;@_p372 bra _L232;add.s32 _r800,_r46,-1;not.b32 _r801,_r46;and.b32 _r802,_r801,_r800;popc.b32 _r1076,_r802;_L232: add.s32 _r1070,_r1076,_r1070;_L231: add.s32 _r803,_r36,256;
+setp.ne.b32 _p373,_r1070,_r803;sub.s32 _r1068,_r1070,_r26;setp.lt.s32 _p374,_r1068,0;and.pred _p375,_p373,_p374;@_p375 bra _L233;bra.uni _L217;_L233: and.b32 _r804,_r1070,31;or.b32 _r805,_r804,32;
+mov.b64 _d452,1;shl.b64 _d451,_d452,_r805;and.b32 _r806,_r1070,_r29;shr.u32 _r807,_r806,5;mul.wide.u32 _d453,_r807,8;add.s64 _d450,_d15,_d453;atom.relaxed.gpu.global.or.b64 _d449,[_d450],_d451;
+and.b32 _r808,_r1070,_r37;setp.ne.b32 _p376,_r808,0;cvt.u32.u64 _r809,_d449;selp.b32 _r810,-1,0,_p376;xor.b32 _r811,_r809,_r810;shr.u32 _r812,_r811,_r804;not.b32 _r39,_r812;setp.eq.b32 _p377,_r39,0;
+mov.b32 _r1067,32;@_p377 bra _L234;add.s32 _r813,_r39,-1;not.b32 _r814,_r39;and.b32 _r815,_r814,_r813;popc.b32 _r1067,_r815;_L234: setp.eq.b32 _p378,_r1067,0;@_p378 bra _L211;
+add.s32 _r1070,_r1067,_r1070;sub.s32 _r1068,_r1070,_r26;bra.uni _L217;_L210: mov.b32 _r1065,0;bra.uni _L235;_L236: ld.relaxed.gpu.global.u64 _d416,[_d8];and.b64 _d417,_d416,1;
 setp.ne.b64 _p340,_d417,0;not.pred _p341,_p340;@_p341 bra _L209;_L235: .pragma "nounroll";mov.u64 _d18,%%globaltimer;sub.s64 _d19,_d18,_d613;ld.b64 _d411,[_d8+192];ld.b64 _d412,[_d411];
-shr.u64 _d413,_d412,3;setp.le.u64 _p337,_d19,_d413;@_p337 bra _L237;add.s32 _r1089,_r1089,1;setp.eq.b32 _p338,_r1089,8;mov.b64 _d613,_d18;@_p338 bra _L238;_L237: setp.gt.u64 _p339,_d19,32000;
-@_p339 bra _L239;bra.uni _L236;_L239: shr.u64 _d414,_d19,7;min.u64 _d415,_d414,4000;cvt.u32.u64 _r716,_d415;nanosleep.u32 _r716;bra.uni _L236;_L215: fence.acq_rel.sys;_L216: and.b32 _r837,_r1094,65535;
-prmt.b32 _r836,_r837,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r836;setp.eq.b64 _p382,_d17,0;@_p382 bra _L213;@_p381 bra _L240;bra.uni _L241;_L240: fence.acq_rel.gpu;bra.uni _L242;_L241:
-fence.acq_rel.sys;_L242: shr.u32 _r838,_r836,8;prmt.b32 _r839,_r24,0,0x123U;shr.u32 _r840,_r839,8;cvt.u64.u32 _d455,_r840;shl.b64 _d456,_d455,32;cvt.u64.u32 _d457,_r838;or.b64 _d454,_d456,_d457;
-st.mmio.relaxed.sys.global.u64 [_d17],_d454;_L213: sub.s32 _r841,_r1094,_r27;mul.wide.u32 _d460,_r841,8;not.b64 _d461,_d460;or.b64 _d459,_d461,_d9;atom.release.gpu.global.add.u64 _d458,[_d8],_d459;
-_L208: mov.u64 _d462,%%globaltimer;ld.b64 _d22,[_d8+192];mov.pred _p521,0;_L243: .pragma "nounroll";setp.ne.b32 _p383,_r1101,26;mov.b32 _r1104,_r1101;@_p383 bra _L244;
-ld.acquire.gpu.global.u64 _d617,[_d604];setp.gt.u64 _p384,_d617,4294967295;cvt.u32.u64 _r842,_d617;sub.s32 _r1102,_r842,_r21;setp.gt.s32 _p385,_r1102,-1;or.pred _p386,_p384,_p385;@_p386 bra _L245;
-ld.b32 _r843,[_d8+168];and.b32 _r48,_r843,1;setp.eq.b32 _p387,_r48,0;@_p387 bra _L246;bra.uni _L247;_L246: ld.b64 _d23,[_d8+176];add.s64 _d463,_d23,60;ld.acquire.sys.global.u32 _r847,[_d463];
-prmt.b32 _r49,_r847,0,0x123U;and.b32 _r848,_r49,240;setp.ne.b32 _p390,_r848,208;@_p390 bra _L248;add.s64 _d468,_d23,52;ld.relaxed.sys.global.u32 _r850,[_d468];ld.b64 _d24,[_d8+264];
-setp.eq.b64 _p392,_d24,0;@_p392 bra _L249;ld.acquire.sys.global.u32 _r852,[_d24];setp.ne.b32 _p393,_r852,0;mov.b64 _d615,34359738368;@_p393 bra _L250;_L249: shr.u32 _r851,_r850,24;
-cvt.u16.u32 _s1,_r851;add.s16 _s10,_s1,-18;setp.lt.u16 _p394,_s10,2;@_p394 bra _L251;mov.b64 _d615,34359738368;setp.eq.b16 _p395,_s1,240;@_p395 bra _L250;setp.ne.b16 _p396,_s1,21;@_p396 bra _L252;
-bra.uni _L250;_L252: mov.b64 _d615,30064771072;bra.uni _L250;_L247: ld.relaxed.gpu.global.u32 _r844,[_d606];setp.eq.b32 _p388,_r844,0;@_p388 bra _L253;bra.uni _L254;_L253: mov.b32 _r846,1;
-atom.relaxed.gpu.global.or.b32 _r845,[_d606],_r846;setp.eq.b32 _p389,_r845,0;@_p389 bra _L246;bra.uni _L254;_L248: add.s32 _r849,_r49,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r849; }
+shr.u64 _d413,_d412,3;setp.le.u64 _p337,_d19,_d413;@_p337 bra _L237;add.s32 _r1065,_r1065,1;setp.eq.b32 _p338,_r1065,8;mov.b64 _d613,_d18;@_p338 bra _L238;_L237: setp.gt.u64 _p339,_d19,32000;
+@_p339 bra _L239;bra.uni _L236;_L239: shr.u64 _d414,_d19,7;min.u64 _d415,_d414,4000;cvt.u32.u64 _r696,_d415;nanosleep.u32 _r696;bra.uni _L236;_L215: fence.acq_rel.sys;_L216: and.b32 _r817,_r1070,65535;
+prmt.b32 _r816,_r817,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r816;setp.eq.b64 _p382,_d17,0;@_p382 bra _L213;@_p381 bra _L240;bra.uni _L241;_L240: fence.acq_rel.gpu;bra.uni _L242;_L241:
+fence.acq_rel.sys;_L242: shr.u32 _r818,_r816,8;prmt.b32 _r819,_r24,0,0x123U;shr.u32 _r820,_r819,8;cvt.u64.u32 _d455,_r820;shl.b64 _d456,_d455,32;cvt.u64.u32 _d457,_r818;or.b64 _d454,_d456,_d457;
+st.mmio.relaxed.sys.global.u64 [_d17],_d454;_L213: sub.s32 _r821,_r1070,_r27;mul.wide.u32 _d460,_r821,8;not.b64 _d461,_d460;or.b64 _d459,_d461,_d9;atom.release.gpu.global.add.u64 _d458,[_d8],_d459;
+_L208: mov.u64 _d462,%%globaltimer;ld.b64 _d22,[_d8+192];mov.pred _p521,0;_L243: .pragma "nounroll";setp.ne.b32 _p383,_r1077,26;mov.b32 _r1080,_r1077;@_p383 bra _L244;
+ld.acquire.gpu.global.u64 _d617,[_d604];setp.gt.u64 _p384,_d617,4294967295;cvt.u32.u64 _r822,_d617;sub.s32 _r1078,_r822,_r21;setp.gt.s32 _p385,_r1078,-1;or.pred _p386,_p384,_p385;@_p386 bra _L245;
+ld.b32 _r823,[_d8+168];and.b32 _r48,_r823,1;setp.eq.b32 _p387,_r48,0;@_p387 bra _L246;bra.uni _L247;_L246: ld.b64 _d23,[_d8+176];add.s64 _d463,_d23,60;ld.acquire.sys.global.u32 _r827,[_d463];
+prmt.b32 _r49,_r827,0,0x123U;and.b32 _r828,_r49,240;setp.ne.b32 _p390,_r828,208;@_p390 bra _L248;add.s64 _d468,_d23,52;ld.relaxed.sys.global.u32 _r830,[_d468];ld.b64 _d24,[_d8+264];
+setp.eq.b64 _p392,_d24,0;@_p392 bra _L249;ld.acquire.sys.global.u32 _r832,[_d24];setp.ne.b32 _p393,_r832,0;mov.b64 _d615,34359738368;@_p393 bra _L250;_L249: shr.u32 _r831,_r830,24;
+cvt.u16.u32 _s1,_r831;add.s16 _s10,_s1,-18;setp.lt.u16 _p394,_s10,2;@_p394 bra _L251;mov.b64 _d615,34359738368;setp.eq.b16 _p395,_s1,240;@_p395 bra _L250;setp.ne.b16 _p396,_s1,21;@_p396 bra _L252;
+bra.uni _L250;_L252: mov.b64 _d615,30064771072;bra.uni _L250;_L247: ld.relaxed.gpu.global.u32 _r824,[_d606];setp.eq.b32 _p388,_r824,0;@_p388 bra _L253;bra.uni _L254;_L253: mov.b32 _r826,1;
+atom.relaxed.gpu.global.or.b32 _r825,[_d606],_r826;setp.eq.b32 _p389,_r825,0;@_p389 bra _L246;bra.uni _L254;_L248: add.s32 _r829,_r49,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r829; }
 cvt.u16.u64 _s8,_d617;setp.eq.b16 _p391,_s7,_s8;@_p391 bra _L255;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d464,_s9;add.s64 _d465,_d617,_d464;and.b64 _d467,_d465,4294967295;
 atom.release.gpu.global.cas.b64 _d466,[_d604],_d617,_d467;bra.uni _L255;_L251: mov.b64 _d615,38654705664;_L250: ld.relaxed.gpu.global.u64 _d616,[_d604];_L256: .pragma "nounroll";
 setp.gt.u64 _p397,_d616,4294967295;@_p397 bra _L255;or.b64 _d469,_d616,_d615;atom.release.gpu.global.cas.b64 _d25,[_d604],_d616,_d469;setp.eq.b64 _p398,_d25,_d616;mov.b64 _d616,_d25;@_p398 bra _L255;
-bra.uni _L256;_L255: @_p387 bra _L254;mov.b32 _r853,0;st.relaxed.gpu.global.u32 [_d606],_r853;_L254: ld.acquire.gpu.global.u64 _d617,[_d604];cvt.u32.u64 _r854,_d617;sub.s32 _r1102,_r854,_r21;_L245:
-setp.lt.u64 _p399,_d617,4294967296;setp.lt.s32 _p400,_r1102,0;mov.b32 _r1104,26;and.pred _p401,_p399,_p400;@_p401 bra _L244;{ .reg .b32 tmp; mov.b64 {tmp,_r855},_d617; }
-setp.gt.u64 _p402,_d617,111669149695;selp.b32 _r50,24,_r855,_p402;mov.b32 _r1103,7;setp.eq.b32 _p403,_r50,10;@_p403 bra _L257;setp.eq.b32 _p404,_r50,6;@_p404 bra _L257;setp.ne.b32 _p405,_r50,0;
-@_p405 bra _L258;mov.b32 _r1103,26;bra.uni _L257;_L258: mov.b32 _r1103,_r50;_L257: setp.eq.b32 _p406,_r1103,26;selp.b32 _r1104,0,_r1103,_p406;_L244: setp.ne.b32 _p407,_r1104,26;
-or.pred _p408,_p521,_p407;selp.b32 _r1105,_r1104,6,_p407;@_p408 bra _L259;mov.u64 _d470,%%globaltimer;sub.s64 _d26,_d470,_d462;min.u64 _d471,_d612,3000;setp.gt.u64 _p409,_d471,_d26;@_p409 bra _L260;
-shr.u64 _d472,_d470,17;cvt.u32.u64 _r856,_d472;or.b32 _r860,_r856,1;add.s64 _d473,_d22,32;ld.relaxed.gpu.global.u32 _r859,[_d473];sub.s32 _r857,_r859,_r860;setp.lt.u32 _p410,_r857,3;@_p410 bra _L260;
-setp.ne.b32 _p411,_r859,0;@_p411 bra _L261;bra.uni _L262;_L261: atom.relaxed.gpu.global.cas.b32 _r858,[_d473],_r859,_r860;setp.eq.b32 _p412,_r858,_r859;@_p412 bra _L262;bra.uni _L260;_L262:
-ld.b64 _d27,[_d22+24];setp.eq.b64 _p413,_d27,0;mov.pred _p522,0;@_p413 bra _L263;ld.relaxed.sys.global.u32 _r861,[_d27];setp.ne.b32 _p522,_r861,0;_L263: setp.eq.b32 _p414,_r859,0;
-xor.pred _p415,_p414,_p522;not.pred _p416,_p415;@_p416 bra _L264;selp.b32 _r862,0,_r860,_p522;st.relaxed.gpu.global.u32 [_d473],_r862;_L264: mov.b32 _r1105,10;@_p522 bra _L259;_L260:
-setp.ge.u64 _p521,_d26,_d612;setp.lt.u64 _p417,_d26,32001;@_p417 bra _L243;shr.u64 _d474,_d26,7;min.u64 _d475,_d474,4000;cvt.u32.u64 _r863,_d475;nanosleep.u32 _r863;bra.uni _L243;_L259:
-mov.u64 _d476,%%globaltimer;sub.s64 _d478,_d476,_d462;setp.lt.u64 _p419,_d478,50000;@_p419 bra _L265;atom.relaxed.gpu.global.add.u64 _d477,[_d605],_d478;_L265: setp.gt.u32 _p418,_r1105,25;
-selp.b32 _r1109,24,_r1105,_p418;setp.eq.b32 _p420,_r1109,0;mov.b32 _r1087,0;@_p420 bra _L266;ld.b64 _d479,[_d8+184];setp.eq.b64 _p421,_d479,0;mov.b32 _r1107,0;mov.b32 _r1106,_r1107;@_p421 bra _L267;
-ld.relaxed.sys.global.u32 _r1106,[_d479];_L267: ld.b64 _d480,[_d8+192];ld.b64 _d481,[_d480+8];setp.eq.b64 _p422,_d481,0;@_p422 bra _L268;ld.relaxed.sys.global.u32 _r864,[_d481];shl.b32 _r865,_r864,4;
-and.b32 _r1107,_r865,65520;_L268: ld.acquire.gpu.global.u64 _d482,[_d604];cvt.u32.u64 _r866,_d482;add.s32 _r867,_r1106,_r866;shl.b32 _r868,_r867,17;or.b32 _r869,_r868,_r1107;or.b32 _r1108,_r869,65536;
-xor.b32 _r870,_r1108,_r1088;setp.gt.u32 _p423,_r870,65535;@_p423 bra _L269;setp.gt.u32 _p424,_r870,15;or.pred _p425,_p422,_p424;and.b32 _r871,_r1088,15;selp.b32 _r872,1,0,_p425;
-add.s32 _r873,_r871,_r872;or.b32 _r1108,_r873,_r1108;_L269: shr.u32 _r874,_r1108,3;and.b32 _r875,_r874,1;setp.ne.b32 _p426,_r875,0;setp.ne.b32 _p427,_r1109,6;or.pred _p428,_p427,_p426;
-ld.b64 _d28,[_d8+192];@_p428 bra _L270;ld.b64 _d483,[_d28];shr.u64 _d612,_d483,3;mov.b32 _r1088,_r1108;bra.uni _L207;_L238: ld.relaxed.gpu.global.u64 _d614,[_d604];_L271: .pragma "nounroll";
-shr.u64 _d20,_d614,32;setp.ne.b64 _p342,_d20,0;@_p342 bra _L272;or.b64 _d418,_d614,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d604],_d614,_d418;setp.eq.b64 _p346,_d21,_d614;mov.b32 _r1101,6;
-mov.b64 _d614,_d21;@_p346 bra _L273;bra.uni _L271;_L272: cvt.u32.u64 _r717,_d20;setp.gt.u64 _p343,_d614,111669149695;selp.b32 _r28,24,_r717,_p343;mov.b32 _r1101,7;setp.eq.b32 _p344,_r28,6;
-@_p344 bra _L273;setp.eq.b32 _p345,_r28,10;@_p345 bra _L273;mov.b32 _r1101,_r28;_L273: mov.b64 _d420,4;atom.relaxed.gpu.global.or.b64 _d419,[_d8],_d420;bra.uni _L208;_L205: setp.ne.b32 _p323,_r17,0;
-not.pred _p7,_p323;ld.relaxed.gpu.global.u64 _d543,[_d8];and.b64 _d545,_d543,4294967288;setp.ne.b64 _p454,_d545,0;ld.relaxed.gpu.global.u64 _d544,[_d604];{ .reg .b32 tmp; mov.b64 {tmp,_r928},_d544; }
-setp.gt.u64 _p455,_d544,111669149695;selp.b32 _r19,24,_r928,_p455;setp.eq.b32 _p456,_r19,0;@_p456 bra _L274;mov.b32 _r1084,7;setp.eq.b32 _p457,_r19,10;@_p457 bra _L275;setp.ne.b32 _p458,_r19,6;
-@_p458 bra _L276;bra.uni _L275;_L276: mov.b32 _r1084,_r19;bra.uni _L275;_L270: ld.b64 _d484,[_d28+96];setp.eq.b64 _p429,_d484,0;@_p429 bra _L277;add.s64 _d485,_d28,104;mov.b32 _r877,1;
-atom.relaxed.gpu.global.add.u32 _r876,[_d485],_r877;add.s32 _r51,_r876,1;and.b32 _r52,_r51,15;shl.b32 _r879,_r877,_r52;add.s64 _d499,_d28,108;atom.acquire.gpu.global.or.b32 _r878,[_d499],_r879;
-and.b32 _r880,_r879,_r878;setp.ne.b32 _p430,_r880,0;@_p430 bra _L277;ld.b64 _d500,[_d28+96];mul.wide.u32 _d501,_r52,64;add.s64 _d486,_d500,_d501;mov.b64 _d487,0;
+bra.uni _L256;_L255: @_p387 bra _L254;mov.b32 _r833,0;st.relaxed.gpu.global.u32 [_d606],_r833;_L254: ld.acquire.gpu.global.u64 _d617,[_d604];cvt.u32.u64 _r834,_d617;sub.s32 _r1078,_r834,_r21;_L245:
+setp.lt.u64 _p399,_d617,4294967296;setp.lt.s32 _p400,_r1078,0;mov.b32 _r1080,26;and.pred _p401,_p399,_p400;@_p401 bra _L244;{ .reg .b32 tmp; mov.b64 {tmp,_r835},_d617; }
+setp.gt.u64 _p402,_d617,111669149695;selp.b32 _r50,24,_r835,_p402;mov.b32 _r1079,7;setp.eq.b32 _p403,_r50,10;@_p403 bra _L257;setp.eq.b32 _p404,_r50,6;@_p404 bra _L257;setp.ne.b32 _p405,_r50,0;
+@_p405 bra _L258;mov.b32 _r1079,26;bra.uni _L257;_L258: mov.b32 _r1079,_r50;_L257: setp.eq.b32 _p406,_r1079,26;selp.b32 _r1080,0,_r1079,_p406;_L244: setp.ne.b32 _p407,_r1080,26;
+or.pred _p408,_p521,_p407;selp.b32 _r1081,_r1080,6,_p407;@_p408 bra _L259;mov.u64 _d470,%%globaltimer;sub.s64 _d26,_d470,_d462;min.u64 _d471,_d612,3000;setp.gt.u64 _p409,_d471,_d26;@_p409 bra _L260;
+shr.u64 _d472,_d470,17;cvt.u32.u64 _r836,_d472;or.b32 _r840,_r836,1;add.s64 _d473,_d22,32;ld.relaxed.gpu.global.u32 _r839,[_d473];sub.s32 _r837,_r839,_r840;setp.lt.u32 _p410,_r837,3;@_p410 bra _L260;
+setp.ne.b32 _p411,_r839,0;@_p411 bra _L261;bra.uni _L262;_L261: atom.relaxed.gpu.global.cas.b32 _r838,[_d473],_r839,_r840;setp.eq.b32 _p412,_r838,_r839;@_p412 bra _L262;bra.uni _L260;_L262:
+ld.b64 _d27,[_d22+24];setp.eq.b64 _p413,_d27,0;mov.pred _p522,0;@_p413 bra _L263;ld.relaxed.sys.global.u32 _r841,[_d27];setp.ne.b32 _p522,_r841,0;_L263: setp.eq.b32 _p414,_r839,0;
+xor.pred _p415,_p414,_p522;not.pred _p416,_p415;@_p416 bra _L264;selp.b32 _r842,0,_r840,_p522;st.relaxed.gpu.global.u32 [_d473],_r842;_L264: mov.b32 _r1081,10;@_p522 bra _L259;_L260:
+setp.ge.u64 _p521,_d26,_d612;setp.lt.u64 _p417,_d26,32001;@_p417 bra _L243;shr.u64 _d474,_d26,7;min.u64 _d475,_d474,4000;cvt.u32.u64 _r843,_d475;nanosleep.u32 _r843;bra.uni _L243;_L259:
+mov.u64 _d476,%%globaltimer;sub.s64 _d478,_d476,_d462;setp.lt.u64 _p419,_d478,50000;@_p419 bra _L265;atom.relaxed.gpu.global.add.u64 _d477,[_d605],_d478;_L265: setp.gt.u32 _p418,_r1081,25;
+selp.b32 _r1085,24,_r1081,_p418;setp.eq.b32 _p420,_r1085,0;mov.b32 _r1063,0;@_p420 bra _L266;ld.b64 _d479,[_d8+184];setp.eq.b64 _p421,_d479,0;mov.b32 _r1083,0;mov.b32 _r1082,_r1083;@_p421 bra _L267;
+ld.relaxed.sys.global.u32 _r1082,[_d479];_L267: ld.b64 _d480,[_d8+192];ld.b64 _d481,[_d480+8];setp.eq.b64 _p422,_d481,0;@_p422 bra _L268;ld.relaxed.sys.global.u32 _r844,[_d481];shl.b32 _r845,_r844,4;
+and.b32 _r1083,_r845,65520;_L268: ld.acquire.gpu.global.u64 _d482,[_d604];cvt.u32.u64 _r846,_d482;add.s32 _r847,_r1082,_r846;shl.b32 _r848,_r847,17;or.b32 _r849,_r848,_r1083;or.b32 _r1084,_r849,65536;
+xor.b32 _r850,_r1084,_r1064;setp.gt.u32 _p423,_r850,65535;@_p423 bra _L269;setp.gt.u32 _p424,_r850,15;or.pred _p425,_p422,_p424;and.b32 _r851,_r1064,15;selp.b32 _r852,1,0,_p425;
+add.s32 _r853,_r851,_r852;or.b32 _r1084,_r853,_r1084;_L269: shr.u32 _r854,_r1084,3;and.b32 _r855,_r854,1;setp.ne.b32 _p426,_r855,0;setp.ne.b32 _p427,_r1085,6;or.pred _p428,_p427,_p426;
+ld.b64 _d28,[_d8+192];@_p428 bra _L270;ld.b64 _d483,[_d28];shr.u64 _d612,_d483,3;mov.b32 _r1064,_r1084;bra.uni _L207;_L238: ld.relaxed.gpu.global.u64 _d614,[_d604];_L271: .pragma "nounroll";
+shr.u64 _d20,_d614,32;setp.ne.b64 _p342,_d20,0;@_p342 bra _L272;or.b64 _d418,_d614,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d604],_d614,_d418;setp.eq.b64 _p346,_d21,_d614;mov.b32 _r1077,6;
+mov.b64 _d614,_d21;@_p346 bra _L273;bra.uni _L271;_L272: cvt.u32.u64 _r697,_d20;setp.gt.u64 _p343,_d614,111669149695;selp.b32 _r28,24,_r697,_p343;mov.b32 _r1077,7;setp.eq.b32 _p344,_r28,6;
+@_p344 bra _L273;setp.eq.b32 _p345,_r28,10;@_p345 bra _L273;mov.b32 _r1077,_r28;_L273: mov.b64 _d420,4;atom.relaxed.gpu.global.or.b64 _d419,[_d8],_d420;bra.uni _L208;_L205: setp.ne.b32 _p323,_r17,0;
+not.pred _p7,_p323;ld.relaxed.gpu.global.u64 _d543,[_d8];and.b64 _d545,_d543,4294967288;setp.ne.b64 _p454,_d545,0;ld.relaxed.gpu.global.u64 _d544,[_d604];{ .reg .b32 tmp; mov.b64 {tmp,_r908},_d544; }
+setp.gt.u64 _p455,_d544,111669149695;selp.b32 _r19,24,_r908,_p455;setp.eq.b32 _p456,_r19,0;@_p456 bra _L274;mov.b32 _r1060,7;setp.eq.b32 _p457,_r19,10;@_p457 bra _L275;setp.ne.b32 _p458,_r19,6;
+@_p458 bra _L276;bra.uni _L275;_L276: mov.b32 _r1060,_r19;bra.uni _L275;_L270: ld.b64 _d484,[_d28+96];setp.eq.b64 _p429,_d484,0;@_p429 bra _L277;add.s64 _d485,_d28,104;mov.b32 _r857,1;
+atom.relaxed.gpu.global.add.u32 _r856,[_d485],_r857;add.s32 _r51,_r856,1;and.b32 _r52,_r51,15;shl.b32 _r859,_r857,_r52;add.s64 _d499,_d28,108;atom.acquire.gpu.global.or.b32 _r858,[_d499],_r859;
+and.b32 _r860,_r859,_r858;setp.ne.b32 _p430,_r860,0;@_p430 bra _L277;ld.b64 _d500,[_d28+96];mul.wide.u32 _d501,_r52,64;add.s64 _d486,_d500,_d501;mov.b64 _d487,0;
 st.relaxed.sys.global.u64 [_d486],_d487;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d488,[_d8];shr.u64 _d493,_d488,32;ld.acquire.gpu.global.u64 _d489,[_d604];and.b64 _d491,_d489,4294967295;
 add.s64 _d490,_d486,40;st.relaxed.sys.global.u64 [_d490],_d491;add.s64 _d492,_d486,32;st.relaxed.sys.global.u64 [_d492],_d493;add.s64 _d494,_d486,24;st.relaxed.sys.global.u64 [_d494],_d487;
-add.s64 _d495,_d486,16;st.relaxed.sys.global.u64 [_d495],_d8;shl.b32 _r888,_r1109,16;or.b32 _r889,_r888,774;mov.u32 _r881,%%ctaid.x;mov.u32 _r882,%%ctaid.y;mov.u32 _r883,%%ctaid.z;
-mov.u32 _r884,%%nctaid.y;mad.lo.s32 _r890,_r884,_r883,_r882;mov.u32 _r885,%%nctaid.x;mad.lo.s32 _r891,_r890,_r885,_r881;cvt.u64.u32 _d502,_r891;shl.b64 _d503,_d502,32;cvt.u64.u32 _d504,_r889;
-or.b64 _d497,_d503,_d504;add.s64 _d496,_d486,8;st.relaxed.sys.global.u64 [_d496],_d497;cvt.u64.u32 _d498,_r51;st.release.sys.global.u64 [_d486],_d498;not.b32 _r887,_r879;
-atom.release.gpu.global.and.b32 _r886,[_d499],_r887;_L277: ld.relaxed.gpu.global.u64 _d618,[_d604];_L278: .pragma "nounroll";shr.u64 _d29,_d618,32;setp.ne.b64 _p431,_d29,0;@_p431 bra _L279;
-cvt.u64.u32 _d506,_r1109;shl.b64 _d507,_d506,32;or.b64 _d505,_d618,_d507;atom.release.gpu.global.cas.b64 _d30,[_d604],_d618,_d505;setp.eq.b64 _p435,_d30,_d618;mov.b64 _d618,_d30;@_p435 bra _L280;
-bra.uni _L278;_L274: mov.b32 _r1084,26;_L275: and.pred _p523,_p454,_p7;setp.eq.b32 _p459,_r1084,26;selp.b32 _r1111,0,_r1084,_p459;bra.uni _L281;_L279: cvt.u32.u64 _r892,_d29;
-setp.gt.u64 _p432,_d618,111669149695;selp.b32 _r53,24,_r892,_p432;mov.b32 _r1109,7;setp.eq.b32 _p433,_r53,6;@_p433 bra _L280;setp.eq.b32 _p434,_r53,10;@_p434 bra _L280;mov.b32 _r1109,_r53;_L280:
-mov.b64 _d509,4;atom.relaxed.gpu.global.or.b64 _d508,[_d8],_d509;mov.b32 _r1087,_r1109;_L266: ld.v2.b64 {_d611,_d12},[_d8+128];ld.v2.b64 {_d13,_d14},[_d8+144];
-ld.v4.b32 {_r1085,_r22,_r1086,_r893},[_d8+160];_L206: setp.gt.u32 _p436,_r1087,25;selp.b32 _r1111,24,_r1087,_p436;setp.eq.b32 _p437,_r1111,0;mov.pred _p523,0;@_p437 bra _L282;bra.uni _L281;_L282:
-shr.u64 _d10,_d389,32;and.b64 _d11,_d389,4294967295;setp.eq.b64 _p438,_d11,0;setp.eq.b32 _p439,_r17,0;add.s32 _r905,_r1085,-1;and.b32 _r54,_r905,_r20;mul.wide.u32 _d513,_r54,64;
-add.s64 _d510,_d611,_d513;cvt.u32.u64 _r906,_d610;cvt.u32.u64 _r907,_d607;{ .reg .b32 tmp; mov.b64 {tmp,_r908},_d607; }prmt.b32 _r901,_r906,0,0x123U;prmt.b32 _r902,_r1082,0,0x123U;
-prmt.b32 _r903,_r908,0,0x123U;prmt.b32 _r904,_r907,0,0x123U;shl.b32 _r909,_r20,8;and.b32 _r910,_r909,16776960;or.b32 _r911,_r910,8;cvt.u32.u64 _r912,_d608;{ .reg .b32 tmp; mov.b64 {tmp,_r913},_d608; }
-shl.b32 _r914,_r22,8;or.b32 _r915,_r914,3;prmt.b32 _r894,_r911,0,0x123U;prmt.b32 _r895,_r915,0,0x123U;mov.b32 _r896,134217728;mov.b32 _r897,0;st.global.v4.u32 [_d510],{_r894,_r895,_r896,_r897};
-add.s64 _d511,_d510,16;prmt.b32 _r898,_r913,0,0x123U;prmt.b32 _r899,_r912,0,0x123U;prmt.b32 _r900,_r1083,0,0x123U;st.global.v4.u32 [_d511],{_r898,_r899,_r900,_r897};add.s64 _d512,_d510,32;
-st.global.v4.u32 [_d512],{_r901,_r902,_r903,_r904};and.pred _p440,_p438,_p439;and.b32 _r1067,_r1086,1;cvt.u32.u64 _r1068,_d10;shr.u32 _r1069,_r54,5;@_p440 bra _L283;bra.uni _L284;_L283:
-and.b64 _d514,_d389,-4294967296;add.s64 _d31,_d514,4294967304;or.b64 _d516,_d31,1;atom.relaxed.gpu.global.cas.b64 _d515,[_d8],_d31,_d516;setp.eq.b32 _p443,_r1067,0;@_p443 bra _L285;bra.uni _L286;
-_L285: fence.acq_rel.gpu;bra.uni _L287;_L284: setp.ne.b32 _p441,_r1067,0;not.pred _p442,_p441;@_p442 bra _L288;bra.uni _L289;_L288: fence.acq_rel.gpu;bra.uni _L290;_L286: fence.acq_rel.sys;_L287:
-setp.ne.b64 _p444,_d515,_d31;@_p444 bra _L290;and.b32 _r918,_r1068,31;mov.b64 _d529,1;shl.b64 _d528,_d529,_r918;mul.wide.u32 _d530,_r1069,8;add.s64 _d527,_d12,_d530;
-atom.relaxed.gpu.global.xor.b64 _d526,[_d527],_d528;{ .reg .b32 tmp; mov.b64 {tmp,_r919},_d31; }and.b32 _r920,_r919,65535;prmt.b32 _r917,_r920,0,0x123U;st.relaxed.sys.global.u32 [_d13],_r917;
-setp.eq.b64 _p447,_d14,0;@_p447 bra _L291;@_p443 bra _L292;bra.uni _L293;_L292: fence.acq_rel.gpu;bra.uni _L294;_L289: fence.acq_rel.sys;_L290: and.b32 _r916,_r1068,31;mov.b64 _d519,1;
-shl.b64 _d518,_d519,_r916;mul.wide.u32 _d520,_r1069,8;add.s64 _d524,_d12,_d520;atom.relaxed.gpu.global.xor.b64 _d517,[_d524],_d518;shr.u64 _d521,_d517,32;and.b64 _d32,_d521,_d518;
+add.s64 _d495,_d486,16;st.relaxed.sys.global.u64 [_d495],_d8;shl.b32 _r868,_r1085,16;or.b32 _r869,_r868,774;mov.u32 _r861,%%ctaid.x;mov.u32 _r862,%%ctaid.y;mov.u32 _r863,%%ctaid.z;
+mov.u32 _r864,%%nctaid.y;mad.lo.s32 _r870,_r864,_r863,_r862;mov.u32 _r865,%%nctaid.x;mad.lo.s32 _r871,_r870,_r865,_r861;cvt.u64.u32 _d502,_r871;shl.b64 _d503,_d502,32;cvt.u64.u32 _d504,_r869;
+or.b64 _d497,_d503,_d504;add.s64 _d496,_d486,8;st.relaxed.sys.global.u64 [_d496],_d497;cvt.u64.u32 _d498,_r51;st.release.sys.global.u64 [_d486],_d498;not.b32 _r867,_r859;
+atom.release.gpu.global.and.b32 _r866,[_d499],_r867;_L277: ld.relaxed.gpu.global.u64 _d618,[_d604];_L278: .pragma "nounroll";shr.u64 _d29,_d618,32;setp.ne.b64 _p431,_d29,0;@_p431 bra _L279;
+cvt.u64.u32 _d506,_r1085;shl.b64 _d507,_d506,32;or.b64 _d505,_d618,_d507;atom.release.gpu.global.cas.b64 _d30,[_d604],_d618,_d505;setp.eq.b64 _p435,_d30,_d618;mov.b64 _d618,_d30;@_p435 bra _L280;
+bra.uni _L278;_L274: mov.b32 _r1060,26;_L275: and.pred _p523,_p454,_p7;setp.eq.b32 _p459,_r1060,26;selp.b32 _r1087,0,_r1060,_p459;bra.uni _L281;_L279: cvt.u32.u64 _r872,_d29;
+setp.gt.u64 _p432,_d618,111669149695;selp.b32 _r53,24,_r872,_p432;mov.b32 _r1085,7;setp.eq.b32 _p433,_r53,6;@_p433 bra _L280;setp.eq.b32 _p434,_r53,10;@_p434 bra _L280;mov.b32 _r1085,_r53;_L280:
+mov.b64 _d509,4;atom.relaxed.gpu.global.or.b64 _d508,[_d8],_d509;mov.b32 _r1063,_r1085;_L266: ld.v2.b64 {_d611,_d12},[_d8+128];ld.v2.b64 {_d13,_d14},[_d8+144];
+ld.v4.b32 {_r1061,_r22,_r1062,_r873},[_d8+160];_L206: setp.gt.u32 _p436,_r1063,25;selp.b32 _r1087,24,_r1063,_p436;setp.eq.b32 _p437,_r1087,0;mov.pred _p523,0;@_p437 bra _L282;bra.uni _L281;_L282:
+shr.u64 _d10,_d389,32;and.b64 _d11,_d389,4294967295;setp.eq.b64 _p438,_d11,0;setp.eq.b32 _p439,_r17,0;add.s32 _r885,_r1061,-1;and.b32 _r54,_r885,_r20;mul.wide.u32 _d513,_r54,64;
+add.s64 _d510,_d611,_d513;cvt.u32.u64 _r886,_d610;cvt.u32.u64 _r887,_d607;{ .reg .b32 tmp; mov.b64 {tmp,_r888},_d607; }prmt.b32 _r881,_r886,0,0x123U;prmt.b32 _r882,_r1058,0,0x123U;
+prmt.b32 _r883,_r888,0,0x123U;prmt.b32 _r884,_r887,0,0x123U;shl.b32 _r889,_r20,8;and.b32 _r890,_r889,16776960;or.b32 _r891,_r890,8;cvt.u32.u64 _r892,_d608;{ .reg .b32 tmp; mov.b64 {tmp,_r893},_d608; }
+shl.b32 _r894,_r22,8;or.b32 _r895,_r894,3;prmt.b32 _r874,_r891,0,0x123U;prmt.b32 _r875,_r895,0,0x123U;mov.b32 _r876,134217728;mov.b32 _r877,0;st.global.v4.u32 [_d510],{_r874,_r875,_r876,_r877};
+add.s64 _d511,_d510,16;prmt.b32 _r878,_r893,0,0x123U;prmt.b32 _r879,_r892,0,0x123U;prmt.b32 _r880,_r1059,0,0x123U;st.global.v4.u32 [_d511],{_r878,_r879,_r880,_r877};add.s64 _d512,_d510,32;
+st.global.v4.u32 [_d512],{_r881,_r882,_r883,_r884};and.pred _p440,_p438,_p439;and.b32 _r1043,_r1062,1;cvt.u32.u64 _r1044,_d10;shr.u32 _r1045,_r54,5;@_p440 bra _L283;bra.uni _L284;_L283:
+and.b64 _d514,_d389,-4294967296;add.s64 _d31,_d514,4294967304;or.b64 _d516,_d31,1;atom.relaxed.gpu.global.cas.b64 _d515,[_d8],_d31,_d516;setp.eq.b32 _p443,_r1043,0;@_p443 bra _L285;bra.uni _L286;
+_L285: fence.acq_rel.gpu;bra.uni _L287;_L284: setp.ne.b32 _p441,_r1043,0;not.pred _p442,_p441;@_p442 bra _L288;bra.uni _L289;_L288: fence.acq_rel.gpu;bra.uni _L290;_L286: fence.acq_rel.sys;_L287:
+setp.ne.b64 _p444,_d515,_d31;@_p444 bra _L290;and.b32 _r898,_r1044,31;mov.b64 _d529,1;shl.b64 _d528,_d529,_r898;mul.wide.u32 _d530,_r1045,8;add.s64 _d527,_d12,_d530;
+atom.relaxed.gpu.global.xor.b64 _d526,[_d527],_d528;{ .reg .b32 tmp; mov.b64 {tmp,_r899},_d31; }and.b32 _r900,_r899,65535;prmt.b32 _r897,_r900,0,0x123U;st.relaxed.sys.global.u32 [_d13],_r897;
+setp.eq.b64 _p447,_d14,0;@_p447 bra _L291;@_p443 bra _L292;bra.uni _L293;_L292: fence.acq_rel.gpu;bra.uni _L294;_L289: fence.acq_rel.sys;_L290: and.b32 _r896,_r1044,31;mov.b64 _d519,1;
+shl.b64 _d518,_d519,_r896;mul.wide.u32 _d520,_r1045,8;add.s64 _d524,_d12,_d520;atom.relaxed.gpu.global.xor.b64 _d517,[_d524],_d518;shr.u64 _d521,_d517,32;and.b64 _d32,_d521,_d518;
 setp.eq.b64 _p445,_d32,0;@_p445 bra _L295;shl.b64 _d522,_d32,32;not.b64 _d525,_d522;atom.relaxed.gpu.global.and.b64 _d523,[_d524],_d525;_L295: setp.ne.b64 _p446,_d32,0;or.pred _p523,_p439,_p446;
-bra.uni _L296;_L293: fence.acq_rel.sys;_L294: shr.u32 _r921,_r917,8;prmt.b32 _r922,_r22,0,0x123U;shr.u32 _r923,_r922,8;cvt.u64.u32 _d532,_r923;shl.b64 _d533,_d532,32;cvt.u64.u32 _d534,_r921;
-or.b64 _d531,_d533,_d534;st.mmio.relaxed.sys.global.u64 [_d14],_d531;_L291: or.b64 _d536,_d9,-9;atom.release.gpu.global.add.u64 _d535,[_d8],_d536;mov.pred _p523,0;_L296: mov.b32 _r1111,0;
-@_p328 bra _L281;ld.b32 _r924,[_d8+248];setp.eq.b32 _p448,_r924,0;@_p448 bra _L281;mov.u64 _d619,%%globaltimer;add.s64 _d542,_d8,544;ld.relaxed.gpu.global.u32 _r925,[_d542];setp.eq.b32 _p449,_r925,0;
-@_p449 bra _L281;mov.b32 _r1110,0;bra.uni _L297;_L298: ld.relaxed.gpu.global.u32 _r927,[_d542];setp.eq.b32 _p453,_r927,0;mov.b32 _r1111,0;@_p453 bra _L281;_L297: .pragma "nounroll";
-mov.u64 _d33,%%globaltimer;sub.s64 _d34,_d33,_d619;ld.b64 _d537,[_d8+192];ld.b64 _d538,[_d537];shr.u64 _d539,_d538,3;setp.le.u64 _p450,_d34,_d539;@_p450 bra _L299;add.s32 _r1110,_r1110,1;
-setp.eq.b32 _p451,_r1110,8;mov.b32 _r1111,0;mov.b64 _d619,_d33;@_p451 bra _L281;_L299: setp.gt.u64 _p452,_d34,32000;@_p452 bra _L300;bra.uni _L298;_L300: shr.u64 _d540,_d34,7;min.u64 _d541,_d540,4000;
-cvt.u32.u64 _r926,_d541;nanosleep.u32 _r926;bra.uni _L298;_L281: setp.eq.b32 _p460,_r1111,0;setp.eq.b32 _p461,_r1111,26;or.pred _p462,_p460,_p461;and.pred _p463,_p462,_p523;
-selp.b32 _r1124,26,_r1111,_p460;not.pred _p464,_p463;@_p464 bra _L301;ld.b64 _d35,[_d8+136];ld.v2.b64 {_d36,_d37},[_d8+144];ld.v4.b32 {_r55,_r56,_r57,_r929},[_d8+160];mov.b64 _d547,2;
-atom.release.gpu.global.or.b64 _d546,[_d8],_d547;and.b64 _d548,_d546,2;setp.ne.b64 _p465,_d548,0;mov.b32 _r1124,26;@_p465 bra _L301;and.b64 _d549,_d546,1;setp.ne.b64 _p466,_d549,0;
+bra.uni _L296;_L293: fence.acq_rel.sys;_L294: shr.u32 _r901,_r897,8;prmt.b32 _r902,_r22,0,0x123U;shr.u32 _r903,_r902,8;cvt.u64.u32 _d532,_r903;shl.b64 _d533,_d532,32;cvt.u64.u32 _d534,_r901;
+or.b64 _d531,_d533,_d534;st.mmio.relaxed.sys.global.u64 [_d14],_d531;_L291: or.b64 _d536,_d9,-9;atom.release.gpu.global.add.u64 _d535,[_d8],_d536;mov.pred _p523,0;_L296: mov.b32 _r1087,0;
+@_p328 bra _L281;ld.b32 _r904,[_d8+248];setp.eq.b32 _p448,_r904,0;@_p448 bra _L281;mov.u64 _d619,%%globaltimer;add.s64 _d542,_d8,544;ld.relaxed.gpu.global.u32 _r905,[_d542];setp.eq.b32 _p449,_r905,0;
+@_p449 bra _L281;mov.b32 _r1086,0;bra.uni _L297;_L298: ld.relaxed.gpu.global.u32 _r907,[_d542];setp.eq.b32 _p453,_r907,0;mov.b32 _r1087,0;@_p453 bra _L281;_L297: .pragma "nounroll";
+mov.u64 _d33,%%globaltimer;sub.s64 _d34,_d33,_d619;ld.b64 _d537,[_d8+192];ld.b64 _d538,[_d537];shr.u64 _d539,_d538,3;setp.le.u64 _p450,_d34,_d539;@_p450 bra _L299;add.s32 _r1086,_r1086,1;
+setp.eq.b32 _p451,_r1086,8;mov.b32 _r1087,0;mov.b64 _d619,_d33;@_p451 bra _L281;_L299: setp.gt.u64 _p452,_d34,32000;@_p452 bra _L300;bra.uni _L298;_L300: shr.u64 _d540,_d34,7;min.u64 _d541,_d540,4000;
+cvt.u32.u64 _r906,_d541;nanosleep.u32 _r906;bra.uni _L298;_L281: setp.eq.b32 _p460,_r1087,0;setp.eq.b32 _p461,_r1087,26;or.pred _p462,_p460,_p461;and.pred _p463,_p462,_p523;
+selp.b32 _r1100,26,_r1087,_p460;not.pred _p464,_p463;@_p464 bra _L301;ld.b64 _d35,[_d8+136];ld.v2.b64 {_d36,_d37},[_d8+144];ld.v4.b32 {_r55,_r56,_r57,_r909},[_d8+160];mov.b64 _d547,2;
+atom.release.gpu.global.or.b64 _d546,[_d8],_d547;and.b64 _d548,_d546,2;setp.ne.b64 _p465,_d548,0;mov.b32 _r1100,26;@_p465 bra _L301;and.b64 _d549,_d546,1;setp.ne.b64 _p466,_d549,0;
 not.pred _p467,_p466;@_p467 bra _L302;mov.u64 _d620,%%globaltimer;ld.relaxed.gpu.global.u64 _d550,[_d8];and.b64 _d551,_d550,1;setp.ne.b64 _p468,_d551,0;not.pred _p469,_p468;@_p469 bra _L302;
-bra.uni _L303;_L302: mov.b64 _d563,3;atom.acquire.gpu.global.xor.b64 _d562,[_d8],_d563;{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d562; }cvt.u32.u64 _r932,_d562;shr.u32 _r933,_r932,3;
-sub.s32 _r59,_r58,_r933;shr.u64 _d564,_d562,2;and.b64 _d565,_d564,1;setp.ne.b64 _p480,_d565,0;setp.eq.b32 _p481,_r933,0;or.pred _p482,_p480,_p481;mov.b32 _r1117,_r59;@_p482 bra _L304;bra.uni _L305;
-_L304: setp.eq.b32 _p513,_r1117,_r59;@_p513 bra _L306;and.b32 _r79,_r57,1;setp.eq.b32 _p514,_r79,0;@_p514 bra _L307;bra.uni _L308;_L307: fence.acq_rel.gpu;bra.uni _L309;_L310:
-setp.lt.s32 _p512,_r1115,0;@_p512 bra _L305;bra.uni _L304;_L305: .pragma "nounroll";add.s32 _r61,_r55,-1;and.b32 _r934,_r1117,_r61;shr.u32 _r935,_r934,5;mul.wide.u32 _d582,_r935,8;
-add.s64 _d567,_d35,_d582;ld.relaxed.gpu.global.u64 _d566,[_d567];add.s32 _r936,_r1117,32;and.b32 _r937,_r936,_r61;shr.u32 _r938,_r937,5;mul.wide.u32 _d583,_r938,8;add.s64 _d569,_d35,_d583;
-ld.relaxed.gpu.global.u64 _d568,[_d569];add.s32 _r939,_r1117,64;and.b32 _r940,_r939,_r61;shr.u32 _r941,_r940,5;mul.wide.u32 _d584,_r941,8;add.s64 _d571,_d35,_d584;
-ld.relaxed.gpu.global.u64 _d570,[_d571];add.s32 _r942,_r1117,96;and.b32 _r943,_r942,_r61;shr.u32 _r944,_r943,5;mul.wide.u32 _d585,_r944,8;add.s64 _d573,_d35,_d585;
-ld.relaxed.gpu.global.u64 _d572,[_d573];add.s32 _r945,_r1117,128;and.b32 _r946,_r945,_r61;shr.u32 _r947,_r946,5;mul.wide.u32 _d586,_r947,8;add.s64 _d575,_d35,_d586;
-ld.relaxed.gpu.global.u64 _d574,[_d575];add.s32 _r948,_r1117,160;and.b32 _r949,_r948,_r61;shr.u32 _r950,_r949,5;mul.wide.u32 _d587,_r950,8;add.s64 _d577,_d35,_d587;
-ld.relaxed.gpu.global.u64 _d576,[_d577];add.s32 _r951,_r1117,192;and.b32 _r952,_r951,_r61;shr.u32 _r953,_r952,5;mul.wide.u32 _d588,_r953,8;add.s64 _d579,_d35,_d588;
-ld.relaxed.gpu.global.u64 _d578,[_d579];add.s32 _r954,_r1117,224;and.b32 _r955,_r954,_r61;shr.u32 _r956,_r955,5;mul.wide.u32 _d589,_r956,8;add.s64 _d581,_d35,_d589;
-ld.relaxed.gpu.global.u64 _d580,[_d581];cvt.u32.u64 _r957,_d566;max.u32 _r69,_r55,32;and.b32 _r958,_r1117,_r69;setp.ne.b32 _p483,_r958,0;selp.b32 _r959,-1,0,_p483;xor.b32 _r960,_r957,_r959;
-and.b32 _r961,_r1117,31;shr.u32 _r962,_r960,_r961;not.b32 _r70,_r962;setp.eq.b32 _p484,_r70,0;mov.b32 _r1113,32;@_p484 bra _L311;add.s32 _r963,_r70,-1;not.b32 _r964,_r70;and.b32 _r965,_r964,_r963;
-popc.b32 _r1113,_r965;_L311: and.b32 _r68,_r1117,-32;add.s32 _r1117,_r1113,_r1117;sub.s32 _r966,_r1117,_r68;add.s32 _r967,_r966,-32;setp.lt.s32 _p485,_r967,0;@_p485 bra _L312;cvt.u32.u64 _r968,_d568;
-and.b32 _r969,_r1117,_r69;setp.ne.b32 _p486,_r969,0;selp.b32 _r970,-1,0,_p486;xor.b32 _r971,_r968,_r970;and.b32 _r972,_r1117,31;shr.u32 _r973,_r971,_r972;not.b32 _r72,_r973;setp.eq.b32 _p487,_r72,0;
-mov.b32 _r1116,32;@_p487 bra _L313;add.s32 _r974,_r72,-1;not.b32 _r975,_r72;and.b32 _r976,_r975,_r974;popc.b32 _r1116,_r976;_L313: add.s32 _r1117,_r1116,_r1117;_L312: sub.s32 _r977,_r1117,_r68;
-add.s32 _r978,_r977,-64;setp.lt.s32 _p488,_r978,0;@_p488 bra _L314;cvt.u32.u64 _r62,_d570;and.b32 _r979,_r1117,_r69;setp.ne.b32 _p489,_r979,0;selp.b32 _r980,-1,0,_p489;xor.b32 _r981,_r62,_r980;
-and.b32 _r982,_r1117,31;shr.u32 _r983,_r981,_r982;not.b32 _r73,_r983;setp.eq.b32 _p490,_r73,0;mov.b32 _r1118,32;@_p490 bra _L315;add.s32 _r984,_r73,-1;not.b32 _r985,_r73;and.b32 _r986,_r985,_r984;
-popc.b32 _r1118,_r986;_L315: add.s32 _r1117,_r1118,_r1117;_L314: sub.s32 _r987,_r1117,_r68;add.s32 _r988,_r987,-96;setp.lt.s32 _p491,_r988,0;@_p491 bra _L316;cvt.u32.u64 _r63,_d572;
-and.b32 _r989,_r1117,_r69;setp.ne.b32 _p492,_r989,0;selp.b32 _r990,-1,0,_p492;xor.b32 _r991,_r63,_r990;and.b32 _r992,_r1117,31;shr.u32 _r993,_r991,_r992;not.b32 _r74,_r993;setp.eq.b32 _p493,_r74,0;
-mov.b32 _r1119,32;@_p493 bra _L317;add.s32 _r994,_r74,-1;not.b32 _r995,_r74;and.b32 _r996,_r995,_r994;popc.b32 _r1119,_r996;_L317: add.s32 _r1117,_r1119,_r1117;_L316: sub.s32 _r997,_r1117,_r68;
-add.s32 _r998,_r997,-128;setp.lt.s32 _p494,_r998,0;@_p494 bra _L318;cvt.u32.u64 _r64,_d574;and.b32 _r999,_r1117,_r69;setp.ne.b32 _p495,_r999,0;selp.b32 _r1000,-1,0,_p495;xor.b32 _r1001,_r64,_r1000;
-and.b32 _r1002,_r1117,31;shr.u32 _r1003,_r1001,_r1002;not.b32 _r75,_r1003;setp.eq.b32 _p496,_r75,0;mov.b32 _r1120,32;@_p496 bra _L319;add.s32 _r1004,_r75,-1;not.b32 _r1005,_r75;
-and.b32 _r1006,_r1005,_r1004;popc.b32 _r1120,_r1006;_L319: add.s32 _r1117,_r1120,_r1117;_L318: sub.s32 _r1007,_r1117,_r68;add.s32 _r1008,_r1007,-160;setp.lt.s32 _p497,_r1008,0;@_p497 bra _L320;
-cvt.u32.u64 _r65,_d576;and.b32 _r1009,_r1117,_r69;setp.ne.b32 _p498,_r1009,0;selp.b32 _r1010,-1,0,_p498;xor.b32 _r1011,_r65,_r1010;and.b32 _r1012,_r1117,31;shr.u32 _r1013,_r1011,_r1012;
-not.b32 _r76,_r1013;setp.eq.b32 _p499,_r76,0;mov.b32 _r1121,32;@_p499 bra _L321;add.s32 _r1014,_r76,-1;not.b32 _r1015,_r76;and.b32 _r1016,_r1015,_r1014;popc.b32 _r1121,_r1016;_L321:
-add.s32 _r1117,_r1121,_r1117;_L320: sub.s32 _r1017,_r1117,_r68;add.s32 _r1018,_r1017,-192;setp.lt.s32 _p500,_r1018,0;@_p500 bra _L322;cvt.u32.u64 _r66,_d578;and.b32 _r1019,_r1117,_r69;
-setp.ne.b32 _p501,_r1019,0;selp.b32 _r1020,-1,0,_p501;xor.b32 _r1021,_r66,_r1020;and.b32 _r1022,_r1117,31;shr.u32 _r1023,_r1021,_r1022;not.b32 _r77,_r1023;setp.eq.b32 _p502,_r77,0;mov.b32 _r1122,32;
-@_p502 bra _L323;add.s32 _r1024,_r77,-1;not.b32 _r1025,_r77;and.b32 _r1026,_r1025,_r1024;popc.b32 _r1122,_r1026;_L323: add.s32 _r1117,_r1122,_r1117;_L322: sub.s32 _r1027,_r1117,_r68;
-add.s32 _r1028,_r1027,-224;setp.lt.s32 _p503,_r1028,0;@_p503 bra _L324;cvt.u32.u64 _r67,_d580;and.b32 _r1029,_r1117,_r69;setp.ne.b32 _p504,_r1029,0;selp.b32 _r1030,-1,0,_p504;
-xor.b32 _r1031,_r67,_r1030;and.b32 _r1032,_r1117,31;shr.u32 _r1033,_r1031,_r1032;not.b32 _r78,_r1033;setp.eq.b32 _p505,_r78,0;mov.b32 _r1123,32;@_p505 bra _L325;add.s32 _r1034,_r78,-1;
-not.b32 _r1035,_r78;and.b32 _r1036,_r1035,_r1034;popc.b32 _r1123,_r1036;_L325: add.s32 _r1117,_r1123,_r1117;_L324: add.s32 _r1037,_r68,256;setp.ne.b32 _p506,_r1117,_r1037;sub.s32 _r1115,_r1117,_r58;
-setp.lt.s32 _p507,_r1115,0;and.pred _p508,_p506,_p507;@_p508 bra _L326;bra.uni _L310;_L326: and.b32 _r1038,_r1117,31;or.b32 _r1039,_r1038,32;mov.b64 _d593,1;shl.b64 _d592,_d593,_r1039;
-and.b32 _r1040,_r1117,_r61;shr.u32 _r1041,_r1040,5;mul.wide.u32 _d594,_r1041,8;add.s64 _d591,_d35,_d594;atom.relaxed.gpu.global.or.b64 _d590,[_d591],_d592;and.b32 _r1042,_r1117,_r69;
-setp.ne.b32 _p509,_r1042,0;cvt.u32.u64 _r1043,_d590;selp.b32 _r1044,-1,0,_p509;xor.b32 _r1045,_r1043,_r1044;shr.u32 _r1046,_r1045,_r1038;not.b32 _r71,_r1046;setp.eq.b32 _p510,_r71,0;mov.b32 _r1114,32;
-@_p510 bra _L327;add.s32 _r1047,_r71,-1;not.b32 _r1048,_r71;and.b32 _r1049,_r1048,_r1047;popc.b32 _r1114,_r1049;_L327: setp.eq.b32 _p511,_r1114,0;@_p511 bra _L304;add.s32 _r1117,_r1114,_r1117;
-sub.s32 _r1115,_r1117,_r58;bra.uni _L310;_L303: mov.b32 _r1112,0;bra.uni _L328;_L329: ld.relaxed.gpu.global.u64 _d557,[_d8];and.b64 _d558,_d557,1;setp.ne.b64 _p473,_d558,0;not.pred _p474,_p473;
-@_p474 bra _L302;_L328: .pragma "nounroll";mov.u64 _d38,%%globaltimer;sub.s64 _d39,_d38,_d620;ld.b64 _d552,[_d8+192];ld.b64 _d553,[_d552];shr.u64 _d554,_d553,3;setp.le.u64 _p470,_d39,_d554;
-@_p470 bra _L330;add.s32 _r1112,_r1112,1;setp.eq.b32 _p471,_r1112,8;mov.b64 _d620,_d38;@_p471 bra _L331;_L330: setp.gt.u64 _p472,_d39,32000;@_p472 bra _L332;bra.uni _L329;_L332: shr.u64 _d555,_d39,7;
-min.u64 _d556,_d555,4000;cvt.u32.u64 _r930,_d556;nanosleep.u32 _r930;bra.uni _L329;_L308: fence.acq_rel.sys;_L309: and.b32 _r1051,_r1117,65535;prmt.b32 _r1050,_r1051,0,0x123U;
-st.relaxed.sys.global.u32 [_d36],_r1050;setp.eq.b64 _p515,_d37,0;@_p515 bra _L306;@_p514 bra _L333;bra.uni _L334;_L333: fence.acq_rel.gpu;bra.uni _L335;_L334: fence.acq_rel.sys;_L335:
-shr.u32 _r1052,_r1050,8;prmt.b32 _r1053,_r56,0,0x123U;shr.u32 _r1054,_r1053,8;cvt.u64.u32 _d596,_r1054;shl.b64 _d597,_d596,32;cvt.u64.u32 _d598,_r1052;or.b64 _d595,_d597,_d598;
-st.mmio.relaxed.sys.global.u64 [_d37],_d595;_L306: sub.s32 _r1056,_r1117,_r59;mul.wide.u32 _d601,_r1056,8;not.b64 _d602,_d601;mov.u32 _r1055,%%lanemask_lt; shr.u32 _r1055,_r1055,31;
-cvt.u64.u32 _d603,_r1055;or.b64 _d600,_d603,_d602;atom.release.gpu.global.add.u64 _d599,[_d8],_d600;_L301: setp.eq.b32 _p516,_r1124,26;selp.b32 _r1059,0,_r1124,_p516;mov.b32 _r1058,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1058,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1057,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1057,0,vote; }st.shared.u32 [_r4],_r1059;_L70:
-setp.eq.b32 _p517,_r1079,0;selp.b32 _r1061,1,0,_p517;{ .reg .pred vote,part; setp.ne.u32 vote,_r1061,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r1060,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1060,0,vote; }ld.shared.u32 _r1062,[_r4];mov.b32 _r1064,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1064,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1063,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1063,0,vote; }setp.gt.u32 _p518,_r1062,25;
-selp.b32 _r1065,24,_r1062,_p518;setp.eq.b32 _p519,_r1065,0;selp.b32 _r1215,26,_r1065,_p519;bra.uni _L9;_L331: ld.relaxed.gpu.global.u64 _d621,[_d604];_L336: .pragma "nounroll";shr.u64 _d40,_d621,32;
-setp.ne.b64 _p475,_d40,0;@_p475 bra _L337;or.b64 _d559,_d621,25769803776;atom.release.gpu.global.cas.b64 _d41,[_d604],_d621,_d559;setp.eq.b64 _p479,_d41,_d621;mov.b32 _r1124,6;mov.b64 _d621,_d41;
-@_p479 bra _L338;bra.uni _L336;_L337: cvt.u32.u64 _r931,_d40;setp.gt.u64 _p476,_d621,111669149695;selp.b32 _r60,24,_r931,_p476;mov.b32 _r1124,7;setp.eq.b32 _p477,_r60,6;@_p477 bra _L338;
-setp.eq.b32 _p478,_r60,10;@_p478 bra _L338;mov.b32 _r1124,_r60;_L338: mov.b64 _d561,4;atom.relaxed.gpu.global.or.b64 _d560,[_d8],_d561;bra.uni _L301;_end: mov.b32 %0,_v0;})ptx"
+bra.uni _L303;_L302: mov.b64 _d563,3;atom.acquire.gpu.global.xor.b64 _d562,[_d8],_d563;{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d562; }cvt.u32.u64 _r912,_d562;shr.u32 _r913,_r912,3;
+sub.s32 _r59,_r58,_r913;shr.u64 _d564,_d562,2;and.b64 _d565,_d564,1;setp.ne.b64 _p480,_d565,0;setp.eq.b32 _p481,_r913,0;or.pred _p482,_p480,_p481;mov.b32 _r1093,_r59;@_p482 bra _L304;bra.uni _L305;
+_L304: setp.eq.b32 _p513,_r1093,_r59;@_p513 bra _L306;and.b32 _r79,_r57,1;setp.eq.b32 _p514,_r79,0;@_p514 bra _L307;bra.uni _L308;_L307: fence.acq_rel.gpu;bra.uni _L309;_L310:
+setp.lt.s32 _p512,_r1091,0;@_p512 bra _L305;bra.uni _L304;_L305: .pragma "nounroll";add.s32 _r61,_r55,-1;and.b32 _r914,_r1093,_r61;shr.u32 _r915,_r914,5;mul.wide.u32 _d582,_r915,8;
+add.s64 _d567,_d35,_d582;ld.relaxed.gpu.global.u64 _d566,[_d567];add.s32 _r916,_r1093,32;and.b32 _r917,_r916,_r61;shr.u32 _r918,_r917,5;mul.wide.u32 _d583,_r918,8;add.s64 _d569,_d35,_d583;
+ld.relaxed.gpu.global.u64 _d568,[_d569];add.s32 _r919,_r1093,64;and.b32 _r920,_r919,_r61;shr.u32 _r921,_r920,5;mul.wide.u32 _d584,_r921,8;add.s64 _d571,_d35,_d584;
+ld.relaxed.gpu.global.u64 _d570,[_d571];add.s32 _r922,_r1093,96;and.b32 _r923,_r922,_r61;shr.u32 _r924,_r923,5;mul.wide.u32 _d585,_r924,8;add.s64 _d573,_d35,_d585;
+ld.relaxed.gpu.global.u64 _d572,[_d573];add.s32 _r925,_r1093,128;and.b32 _r926,_r925,_r61;shr.u32 _r927,_r926,5;mul.wide.u32 _d586,_r927,8;add.s64 _d575,_d35,_d586;
+ld.relaxed.gpu.global.u64 _d574,[_d575];add.s32 _r928,_r1093,160;and.b32 _r929,_r928,_r61;shr.u32 _r930,_r929,5;mul.wide.u32 _d587,_r930,8;add.s64 _d577,_d35,_d587;
+ld.relaxed.gpu.global.u64 _d576,[_d577];add.s32 _r931,_r1093,192;and.b32 _r932,_r931,_r61;shr.u32 _r933,_r932,5;mul.wide.u32 _d588,_r933,8;add.s64 _d579,_d35,_d588;
+ld.relaxed.gpu.global.u64 _d578,[_d579];add.s32 _r934,_r1093,224;and.b32 _r935,_r934,_r61;shr.u32 _r936,_r935,5;mul.wide.u32 _d589,_r936,8;add.s64 _d581,_d35,_d589;
+ld.relaxed.gpu.global.u64 _d580,[_d581];cvt.u32.u64 _r937,_d566;max.u32 _r69,_r55,32;and.b32 _r938,_r1093,_r69;setp.ne.b32 _p483,_r938,0;selp.b32 _r939,-1,0,_p483;xor.b32 _r940,_r937,_r939;
+and.b32 _r941,_r1093,31;shr.u32 _r942,_r940,_r941;not.b32 _r70,_r942;setp.eq.b32 _p484,_r70,0;mov.b32 _r1089,32;@_p484 bra _L311;add.s32 _r943,_r70,-1;not.b32 _r944,_r70;and.b32 _r945,_r944,_r943;
+popc.b32 _r1089,_r945;_L311: and.b32 _r68,_r1093,-32;add.s32 _r1093,_r1089,_r1093;sub.s32 _r946,_r1093,_r68;add.s32 _r947,_r946,-32;setp.lt.s32 _p485,_r947,0;@_p485 bra _L312;cvt.u32.u64 _r948,_d568;
+and.b32 _r949,_r1093,_r69;setp.ne.b32 _p486,_r949,0;selp.b32 _r950,-1,0,_p486;xor.b32 _r951,_r948,_r950;and.b32 _r952,_r1093,31;shr.u32 _r953,_r951,_r952;not.b32 _r72,_r953;setp.eq.b32 _p487,_r72,0;
+mov.b32 _r1092,32;@_p487 bra _L313;add.s32 _r954,_r72,-1;not.b32 _r955,_r72;and.b32 _r956,_r955,_r954;popc.b32 _r1092,_r956;_L313: add.s32 _r1093,_r1092,_r1093;_L312: sub.s32 _r957,_r1093,_r68;
+add.s32 _r958,_r957,-64;setp.lt.s32 _p488,_r958,0;@_p488 bra _L314;cvt.u32.u64 _r62,_d570;and.b32 _r959,_r1093,_r69;setp.ne.b32 _p489,_r959,0;selp.b32 _r960,-1,0,_p489;xor.b32 _r961,_r62,_r960;
+and.b32 _r962,_r1093,31;shr.u32 _r963,_r961,_r962;not.b32 _r73,_r963;setp.eq.b32 _p490,_r73,0;mov.b32 _r1094,32;@_p490 bra _L315;add.s32 _r964,_r73,-1;not.b32 _r965,_r73;and.b32 _r966,_r965,_r964;
+popc.b32 _r1094,_r966;_L315: add.s32 _r1093,_r1094,_r1093;_L314: sub.s32 _r967,_r1093,_r68;add.s32 _r968,_r967,-96;setp.lt.s32 _p491,_r968,0;@_p491 bra _L316;cvt.u32.u64 _r63,_d572;
+and.b32 _r969,_r1093,_r69;setp.ne.b32 _p492,_r969,0;selp.b32 _r970,-1,0,_p492;xor.b32 _r971,_r63,_r970;and.b32 _r972,_r1093,31;shr.u32 _r973,_r971,_r972;not.b32 _r74,_r973;setp.eq.b32 _p493,_r74,0;
+mov.b32 _r1095,32;@_p493 bra _L317;add.s32 _r974,_r74,-1;not.b32 _r975,_r74;and.b32 _r976,_r975,_r974;popc.b32 _r1095,_r976;_L317: add.s32 _r1093,_r1095,_r1093;_L316: sub.s32 _r977,_r1093,_r68;
+add.s32 _r978,_r977,-128;setp.lt.s32 _p494,_r978,0;@_p494 bra _L318;cvt.u32.u64 _r64,_d574;and.b32 _r979,_r1093,_r69;setp.ne.b32 _p495,_r979,0;selp.b32 _r980,-1,0,_p495;xor.b32 _r981,_r64,_r980;
+and.b32 _r982,_r1093,31;shr.u32 _r983,_r981,_r982;not.b32 _r75,_r983;setp.eq.b32 _p496,_r75,0;mov.b32 _r1096,32;@_p496 bra _L319;add.s32 _r984,_r75,-1;not.b32 _r985,_r75;and.b32 _r986,_r985,_r984;
+popc.b32 _r1096,_r986;_L319: add.s32 _r1093,_r1096,_r1093;_L318: sub.s32 _r987,_r1093,_r68;add.s32 _r988,_r987,-160;setp.lt.s32 _p497,_r988,0;@_p497 bra _L320;cvt.u32.u64 _r65,_d576;
+and.b32 _r989,_r1093,_r69;setp.ne.b32 _p498,_r989,0;selp.b32 _r990,-1,0,_p498;xor.b32 _r991,_r65,_r990;and.b32 _r992,_r1093,31;shr.u32 _r993,_r991,_r992;not.b32 _r76,_r993;setp.eq.b32 _p499,_r76,0;
+mov.b32 _r1097,32;@_p499 bra _L321;add.s32 _r994,_r76,-1;not.b32 _r995,_r76;and.b32 _r996,_r995,_r994;popc.b32 _r1097,_r996;_L321: add.s32 _r1093,_r1097,_r1093;_L320: sub.s32 _r997,_r1093,_r68;
+add.s32 _r998,_r997,-192;setp.lt.s32 _p500,_r998,0;@_p500 bra _L322;cvt.u32.u64 _r66,_d578;and.b32 _r999,_r1093,_r69;setp.ne.b32 _p501,_r999,0;selp.b32 _r1000,-1,0,_p501;xor.b32 _r1001,_r66,_r1000;
+and.b32 _r1002,_r1093,31;shr.u32 _r1003,_r1001,_r1002;not.b32 _r77,_r1003;setp.eq.b32 _p502,_r77,0;mov.b32 _r1098,32;@_p502 bra _L323;add.s32 _r1004,_r77,-1;not.b32 _r1005,_r77;
+and.b32 _r1006,_r1005,_r1004;popc.b32 _r1098,_r1006;_L323: add.s32 _r1093,_r1098,_r1093;_L322: sub.s32 _r1007,_r1093,_r68;add.s32 _r1008,_r1007,-224;setp.lt.s32 _p503,_r1008,0;@_p503 bra _L324;
+cvt.u32.u64 _r67,_d580;and.b32 _r1009,_r1093,_r69;setp.ne.b32 _p504,_r1009,0;selp.b32 _r1010,-1,0,_p504;xor.b32 _r1011,_r67,_r1010;and.b32 _r1012,_r1093,31;shr.u32 _r1013,_r1011,_r1012;
+not.b32 _r78,_r1013;setp.eq.b32 _p505,_r78,0;mov.b32 _r1099,32;@_p505 bra _L325;add.s32 _r1014,_r78,-1;not.b32 _r1015,_r78;and.b32 _r1016,_r1015,_r1014;popc.b32 _r1099,_r1016;_L325:
+add.s32 _r1093,_r1099,_r1093;_L324: add.s32 _r1017,_r68,256;setp.ne.b32 _p506,_r1093,_r1017;sub.s32 _r1091,_r1093,_r58;setp.lt.s32 _p507,_r1091,0;and.pred _p508,_p506,_p507;@_p508 bra _L326;
+bra.uni _L310;_L326: and.b32 _r1018,_r1093,31;or.b32 _r1019,_r1018,32;mov.b64 _d593,1;shl.b64 _d592,_d593,_r1019;and.b32 _r1020,_r1093,_r61;shr.u32 _r1021,_r1020,5;mul.wide.u32 _d594,_r1021,8;
+add.s64 _d591,_d35,_d594;atom.relaxed.gpu.global.or.b64 _d590,[_d591],_d592;and.b32 _r1022,_r1093,_r69;setp.ne.b32 _p509,_r1022,0;cvt.u32.u64 _r1023,_d590;selp.b32 _r1024,-1,0,_p509;
+xor.b32 _r1025,_r1023,_r1024;shr.u32 _r1026,_r1025,_r1018;not.b32 _r71,_r1026;setp.eq.b32 _p510,_r71,0;mov.b32 _r1090,32;@_p510 bra _L327;add.s32 _r1027,_r71,-1;not.b32 _r1028,_r71;
+and.b32 _r1029,_r1028,_r1027;popc.b32 _r1090,_r1029;_L327: setp.eq.b32 _p511,_r1090,0;@_p511 bra _L304;add.s32 _r1093,_r1090,_r1093;sub.s32 _r1091,_r1093,_r58;bra.uni _L310;_L303: mov.b32 _r1088,0;
+bra.uni _L328;_L329: ld.relaxed.gpu.global.u64 _d557,[_d8];and.b64 _d558,_d557,1;setp.ne.b64 _p473,_d558,0;not.pred _p474,_p473;@_p474 bra _L302;_L328: .pragma "nounroll";mov.u64 _d38,%%globaltimer;
+sub.s64 _d39,_d38,_d620;ld.b64 _d552,[_d8+192];ld.b64 _d553,[_d552];shr.u64 _d554,_d553,3;setp.le.u64 _p470,_d39,_d554;@_p470 bra _L330;add.s32 _r1088,_r1088,1;setp.eq.b32 _p471,_r1088,8;
+mov.b64 _d620,_d38;@_p471 bra _L331;_L330: setp.gt.u64 _p472,_d39,32000;@_p472 bra _L332;bra.uni _L329;_L332: shr.u64 _d555,_d39,7;min.u64 _d556,_d555,4000;cvt.u32.u64 _r910,_d556;nanosleep.u32 _r910;
+bra.uni _L329;_L308: fence.acq_rel.sys;_L309: and.b32 _r1031,_r1093,65535;prmt.b32 _r1030,_r1031,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r1030;setp.eq.b64 _p515,_d37,0;@_p515 bra _L306;
+@_p514 bra _L333;bra.uni _L334;_L333: fence.acq_rel.gpu;bra.uni _L335;_L334: fence.acq_rel.sys;_L335: shr.u32 _r1032,_r1030,8;prmt.b32 _r1033,_r56,0,0x123U;shr.u32 _r1034,_r1033,8;
+cvt.u64.u32 _d596,_r1034;shl.b64 _d597,_d596,32;cvt.u64.u32 _d598,_r1032;or.b64 _d595,_d597,_d598;st.mmio.relaxed.sys.global.u64 [_d37],_d595;_L306: sub.s32 _r1036,_r1093,_r59;
+mul.wide.u32 _d601,_r1036,8;not.b64 _d602,_d601;mov.u32 _r1035,%%lanemask_lt; shr.u32 _r1035,_r1035,31;cvt.u64.u32 _d603,_r1035;or.b64 _d600,_d603,_d602;
+atom.release.gpu.global.add.u64 _d599,[_d8],_d600;_L301: setp.eq.b32 _p516,_r1100,26;selp.b32 _r1037,0,_r1100,_p516;
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }st.shared.u32 [_r4],_r1037;_L70: setp.eq.b32 _p517,_r1055,0;selp.b32 _r1039,1,0,_p517;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1039,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1038,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1038,0,vote; }ld.shared.u32 _r1040,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.gt.u32 _p518,_r1040,25;selp.b32 _r1041,24,_r1040,_p518;setp.eq.b32 _p519,_r1041,0;
+selp.b32 _r1191,26,_r1041,_p519;bra.uni _L9;_L331: ld.relaxed.gpu.global.u64 _d621,[_d604];_L336: .pragma "nounroll";shr.u64 _d40,_d621,32;setp.ne.b64 _p475,_d40,0;@_p475 bra _L337;
+or.b64 _d559,_d621,25769803776;atom.release.gpu.global.cas.b64 _d41,[_d604],_d621,_d559;setp.eq.b64 _p479,_d41,_d621;mov.b32 _r1100,6;mov.b64 _d621,_d41;@_p479 bra _L338;bra.uni _L336;_L337:
+cvt.u32.u64 _r911,_d40;setp.gt.u64 _p476,_d621,111669149695;selp.b32 _r60,24,_r911,_p476;mov.b32 _r1100,7;setp.eq.b32 _p477,_r60,6;@_p477 bra _L338;setp.eq.b32 _p478,_r60,10;@_p478 bra _L338;
+mov.b32 _r1100,_r60;_L338: mov.b64 _d561,4;atom.relaxed.gpu.global.or.b64 _d560,[_d8],_d561;bra.uni _L301;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2598,459 +2591,454 @@ mov.b64 _d586,4;atom.relaxed.gpu.global.or.b64 _d585,[_d6],_d586;bra.uni _L312;_
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_get_block(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<526>;.reg .b16 _s<11>;.reg .b32 _r<1216>;.reg .b64 _d<650>;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%4;mov.b64 _d4,%5;mov.u32 _r176,%11;setp.ne.b32 _p10,_r176,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<526>;.reg .b16 _s<11>;.reg .b32 _r<1192>;.reg .b64 _d<650>;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%4;mov.b64 _d4,%5;mov.u32 _r176,%11;setp.ne.b32 _p10,_r176,0;
 mov.u32 _r177,%%ntid.x;mov.u32 _r178,%%ntid.y;mov.u32 _r179,%%tid.z;mov.u32 _r180,%%tid.y;mad.lo.s32 _r183,_r179,_r178,_r180;mov.u32 _r181,%%tid.x;mad.lo.s32 _r1,_r183,_r177,_r181;
 mul.lo.s32 _r184,_r178,_r177;mov.u32 _r182,%%ntid.z;mul.lo.s32 _r2,_r184,_r182;@_p10 bra _L0;bra.uni _L1;_L0: and.b32 _r186,_r1,-128;sub.s32 _r187,_r2,_r186;min.u32 _r7,_r187,128;and.b32 _r188,_r7,31;
-setp.eq.b32 _p11,_r188,0;and.b32 _r189,_r7,224;add.s32 _r190,_r189,32;selp.b32 _r5,_r7,_r190,_p11;shr.u32 _r191,_r1,7;sub.s32 _r6,15,_r191;and.b32 _r1079,_r1,127;mov.u32 _r185,%10;
+setp.eq.b32 _p11,_r188,0;and.b32 _r189,_r7,224;add.s32 _r190,_r189,32;selp.b32 _r5,_r7,_r190,_p11;shr.u32 _r191,_r1,7;sub.s32 _r6,15,_r191;and.b32 _r1055,_r1,127;mov.u32 _r185,%10;
 shl.b32 _r192,_r191,3;add.s32 _r4,_r192,_r185;bra.uni _L2;_L1: mov.b32 _r193,1;mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r193,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p12,_r7,_r2;mov.b32 _r1079,_r1;@_p12 bra _L3;mov.b32 _r195,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r193,0; vote.sync.ballot.b32 _r194,vote,_r195; }mov.u32 _r196,%%lanemask_lt;and.b32 _r197,_r196,_r194;popc.b32 _r1079,_r197;setp.eq.b32 _p13,_r2,0;@_p13 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r200,0;mov.b32 _r1077,_r200;mov.b32 _r1078,_r200;_L4: .pragma "nounroll";setp.eq.b32 _p14,_r3,_r1078;selp.b32 _r199,1,0,_p14;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r199,0; setp.ne.u32 part,_r200,0;@part barrier.red.popc.u32 _r198,_r200,_r200,vote; @!part barrier.red.popc.u32 _r198,0,vote; }setp.lt.u32 _p15,_r1078,_r3;
-selp.b32 _r201,_r198,0,_p15;add.s32 _r1079,_r201,_r1079;add.s32 _r1078,_r1078,1;add.s32 _r1077,_r1077,32;setp.lt.u32 _p16,_r1077,_r2;@_p16 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
-mov.b32 _r203,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r203,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r202,_r6,_r5,vote; @!part barrier.red.popc.u32 _r202,0,vote; }
-and.b64 _d92,_d4,-72057594037927936;setp.eq.b64 _p17,_d92,4467570830351532032;setp.ne.b64 _p18,_d3,0;and.pred _p1,_p17,_p18;and.b64 _d93,_d2,-72057594037927936;
-setp.eq.b64 _p19,_d93,4395513236313604096;setp.ne.b64 _p20,_d1,0;and.pred _p2,_p19,_p20;and.pred _p21,_p2,_p1;not.pred _p22,_p21;@_p22 bra _L5;mov.b32 _r175,%9;mov.b32 _r174,%8;mov.b64 _d91,%7;
-mov.b64 _d90,%6;mov.b64 _d89,%3;ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d3];add.s64 _d100,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d100];add.s64 _d103,_d3,32;
-ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d99; }ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d1];add.s64 _d108,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];{ .reg .b32 tmp; mov.b64 {tmp,_r1081},_d107; }add.s64 _d610,_d96,_d90;setp.eq.b64 _p27,_d101,0;add.s64 _d5,_d101,_d90;selp.b64 _d6,0,_d5,_p27;
-add.s64 _d7,_d104,_d89;xor.b64 _d109,_d4,_d2;and.b64 _d8,_d109,281470681743360;setp.eq.b64 _p28,_d8,0;shr.u64 _d110,_d99,41;cvt.u32.u64 _r9,_d110;cvt.u32.u64 _r10,_d4;setp.eq.b32 _p29,_r9,_r10;
-setp.ge.u64 _p30,_d97,_d90;sub.s64 _d111,_d97,_d90;setp.le.u64 _p31,_d91,_d111;and.pred _p3,_p30,_p31;cvt.u32.u64 _r11,_d2;shr.u64 _d112,_d107,40;cvt.u32.u64 _r12,_d112;shl.b32 _r13,_r11,1;
-setp.eq.b32 _p32,_r12,_r13;setp.ge.u64 _p33,_d105,_d89;sub.s64 _d113,_d105,_d89;setp.le.u64 _p34,_d91,_d113;and.pred _p35,_p33,_p34;and.pred _p4,_p35,_p32;shr.u64 _d114,_d4,48;cvt.u32.u64 _r211,_d114;
-and.b32 _r14,_r211,255;setp.le.u32 _p36,_r174,_r14;or.b64 _d115,_d610,_d91;or.b64 _d116,_d115,_d6;or.b64 _d117,_d116,_d7;and.b32 _r15,_r175,2;setp.eq.b32 _p37,_r15,0;and.b64 _d118,_d117,15;
-setp.eq.b64 _p38,_d118,0;or.pred _p5,_p37,_p38;and.b32 _r16,_r175,-12;setp.eq.b32 _p39,_r16,0;and.pred _p40,_p39,_p5;and.pred _p41,_p3,_p40;and.pred _p42,_p29,_p41;and.pred _p43,_p4,_p42;
-and.pred _p44,_p28,_p43;and.pred _p45,_p36,_p44;setp.ne.b64 _p46,_d101,0;and.b32 _r212,_r8,40;setp.eq.b32 _p47,_r212,0;or.pred _p6,_p46,_p47;and.pred _p48,_p6,_p45;not.pred _p49,_p48;
-selp.b32 _r210,1,0,_p49;{ .reg .pred vote,part; setp.ne.u32 vote,_r210,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r209,_r6,_r5,vote; @!part barrier.red.popc.u32 _r209,0,vote; }
-setp.eq.b32 _p50,_r209,0;@_p50 bra _L6;selp.b32 _r215,26,4,_p5;selp.b32 _r216,_r215,1,_p39;shr.u32 _r217,_r1081,9;setp.eq.b32 _p51,_r217,_r11;selp.b32 _r218,3,1,_p32;selp.b32 _r219,_r218,2,_p51;
-selp.b32 _r220,26,3,_p3;selp.b32 _r221,_r220,2,_p29;selp.b32 _r222,_r221,1,_p28;setp.eq.b32 _p52,_r222,26;selp.b32 _r223,26,5,_p36;selp.b32 _r224,_r223,_r219,_p4;selp.b32 _r225,_r224,_r222,_p52;
-setp.eq.b32 _p53,_r225,26;selp.b32 _r17,_r216,_r225,_p53;selp.b32 _r226,26,25,_p6;setp.eq.b32 _p54,_r17,26;selp.b32 _r1080,_r226,_r17,_p54;setp.ne.b32 _p55,_r1080,26;selp.b32 _r214,1,0,_p55;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r214,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r213,_r6,_r5,vote; @!part barrier.red.popc.u32 _r213,0,vote; }setp.eq.b32 _p56,_r213,0;
-@_p56 bra _L7;setp.ne.b32 _p57,_r1079,0;@_p57 bra _L8;selp.b32 _r227,2,25,_p6;selp.b32 _r228,_r227,_r17,_p54;st.shared.u32 [_r4],_r228;_L8: setp.eq.b32 _p58,_r1079,0;selp.b32 _r230,1,0,_p58;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r230,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r229,_r6,_r5,vote; @!part barrier.red.popc.u32 _r229,0,vote; }ld.shared.u32 _r231,[_r4];
-mov.b32 _r233,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r233,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r232,_r6,_r5,vote; @!part barrier.red.popc.u32 _r232,0,vote; }
-setp.gt.u32 _p59,_r231,25;selp.b32 _r1080,24,_r231,_p59;_L7: setp.eq.b32 _p60,_r1080,26;selp.b32 _r1215,0,_r1080,_p60;bra.uni _L9;_L5: shr.u64 _d94,_d2,59;setp.ne.b64 _p23,_d94,0;
-setp.ne.b64 _p24,_d94,7;shr.u64 _d95,_d4,59;setp.ne.b64 _p25,_d95,0;setp.ne.b64 _p26,_d95,7;selp.b32 _r204,11,1,_p25;selp.b32 _r205,_r204,1,_p26;selp.b32 _r206,11,1,_p23;selp.b32 _r207,_r206,1,_p24;
-selp.b32 _r208,0,_r207,_p2;selp.b32 _r1215,_r208,_r205,_p1;_L9: setp.eq.b32 _p518,_r1215,26;selp.b32 _r1066,0,_r1215,_p518;mov.b32 _v0,_r1066;bra _end;_L6: cvt.u32.u64 _r1083,_d99;
-cvt.u32.u64 _r1082,_d107;mul.wide.u32 _d119,_r174,640;add.s64 _d9,_d98,_d119;setp.ne.b64 _p61,_d6,0;and.b32 _r234,_r8,144;setp.ne.b32 _p62,_r234,0;or.pred _p63,_p61,_p62;@_p63 bra _L10;bra.uni _L11;
-_L10: and.b32 _r235,_r8,16;setp.eq.b32 _p64,_r235,0;mov.b32 _r1215,26;mov.pred _p525,-1;@_p64 bra _L12;add.s64 _d120,_d102,_d90;sub.s64 _d121,_d120,_d7;setp.eq.b64 _p65,_d120,_d7;abs.s64 _d122,_d121;
-setp.ge.u64 _p66,_d122,_d91;or.pred _p525,_p65,_p66;selp.b32 _r1215,26,1,_p525;_L12: not.pred _p67,_p525;@_p67 bra _L9;and.b32 _r236,_r8,128;setp.eq.b32 _p68,_r236,0;@_p68 bra _L13;
-shl.b32 _r237,_r174,2;and.b32 _r238,_r237,12;or.b32 _r239,_r238,48;cvt.u64.u32 _d124,_r239;add.s64 _d123,_d3,_d124;ld.relaxed.gpu.global.u32 _r1083,[_d123];ld.b32 _r240,[_d9+248];
-setp.eq.b32 _p69,_r240,0;@_p69 bra _L13;add.s64 _d125,_d1,_d124;ld.relaxed.gpu.global.u32 _r1082,[_d125];_L13: setp.eq.b64 _p70,_d6,0;@_p70 bra _L11;setp.ne.b32 _p71,_r1079,0;mov.b32 _r1165,0;
-@_p71 bra _L14;add.s64 _d127,_d9,384;ld.relaxed.gpu.global.u64 _d126,[_d127];{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d126; }setp.gt.u64 _p72,_d126,111669149695;selp.b32 _r242,24,_r241,_p72;
-setp.eq.b32 _p73,_r242,0;ld.relaxed.gpu.global.u64 _d128,[_d9];and.b64 _d129,_d128,4294967288;setp.eq.b64 _p74,_d129,0;and.b32 _r243,_r175,1;setp.ne.b32 _p75,_r243,0;or.pred _p76,_p75,_p74;
-and.pred _p77,_p73,_p76;selp.b32 _r1165,1,0,_p77;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r1165,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r244,_r6,_r5,vote; @!part barrier.red.popc.u32 _r244,0,vote; }setp.ne.b32 _p78,_r244,0;@_p78 bra _L15;bra.uni _L16;_L15: and.b32 _r142,_r175,4;setp.ne.b32 _p87,_r142,0;
-@_p87 bra _L17;setp.ne.b32 _p88,_r15,0;shl.b32 _r1073,_r7,5;mul.lo.s32 _r1076,_r7,48;@_p88 bra _L18;shl.b32 _r145,_r1079,2;shl.b32 _r146,_r7,2;shl.b32 _r147,_r1079,3;shl.b32 _r148,_r7,3;
-shl.b32 _r262,_r1079,4;cvt.u64.u32 _d76,_r262;shl.b32 _r263,_r7,4;cvt.u64.u32 _d77,_r263;mul.wide.u32 _d78,_r263,2;neg.s32 _r149,_r263;mul.wide.u32 _d79,_r263,4;mul.wide.u32 _d80,_r263,3;
-shl.b32 _r150,_r7,6;mul.lo.s32 _r151,_r7,-48;neg.s32 _r152,_r1073;_L19: .pragma "nounroll";min.u64 _d81,_d91,1073741824;sub.s64 _d141,_d5,_d7;cvt.u32.u64 _r264,_d141;and.b32 _r153,_r264,15;
-cvt.u32.u64 _r154,_d81;cvt.u32.u64 _r265,_d7;neg.s32 _r266,_r265;and.b32 _r155,_r266,15;setp.lt.u32 _p94,_r155,_r153;selp.b32 _r156,16,0,_p94;or.b32 _r267,_r156,_r155;min.u32 _r157,_r267,_r154;
-sub.s32 _r268,_r154,_r157;neg.s32 _r269,_r264;and.b32 _r270,_r269,15;max.u32 _r271,_r268,_r270;sub.s32 _r272,_r271,_r270;and.b32 _r159,_r272,-16;or.b64 _d143,_d81,_d5;or.b64 _d144,_d143,_d7;
-cvt.u32.u64 _r160,_d144;and.b32 _r273,_r160,7;setp.eq.b32 _p95,_r273,0;@_p95 bra _L20;and.b32 _r274,_r160,3;setp.eq.b32 _p96,_r274,0;sub.s32 _r1074,_r154,_r159;@_p96 bra _L21;
-setp.ge.u32 _p97,_r1079,_r1074;mov.b32 _r1168,_r1079;@_p97 bra _L22;_L23: .pragma "nounroll";setp.lt.u32 _p98,_r1168,_r157;selp.b32 _r276,0,_r159,_p98;add.s32 _r277,_r276,_r1168;
-cvt.u64.u32 _d147,_r277;add.s64 _d146,_d7,_d147;add.s64 _d145,_d5,_d147;ld.global.u8 _r275,[_d145];st.global.u8 [_d146],_r275;add.s32 _r1168,_r1168,_r7;setp.lt.u32 _p99,_r1168,_r1074;@_p99 bra _L23;
-bra.uni _L22;_L20: sub.s32 _r161,_r154,_r159;setp.ge.u32 _p103,_r147,_r161;@_p103 bra _L22;mov.b32 _r1167,_r147;_L24: .pragma "nounroll";setp.lt.u32 _p104,_r1167,_r157;selp.b32 _r281,0,_r159,_p104;
-add.s32 _r282,_r281,_r1167;cvt.u64.u32 _d154,_r282;add.s64 _d153,_d7,_d154;add.s64 _d152,_d5,_d154;ld.global.u64 _d151,[_d152];st.global.u64 [_d153],_d151;add.s32 _r1167,_r1167,_r148;
-setp.lt.u32 _p105,_r1167,_r161;@_p105 bra _L24;bra.uni _L22;_L21: setp.ge.u32 _p100,_r145,_r1074;@_p100 bra _L22;mov.b32 _r1169,_r145;_L25: .pragma "nounroll";setp.lt.u32 _p101,_r1169,_r157;
-selp.b32 _r279,0,_r159,_p101;add.s32 _r280,_r279,_r1169;cvt.u64.u32 _d150,_r280;add.s64 _d149,_d7,_d150;add.s64 _d148,_d5,_d150;ld.global.u32 _r278,[_d148];st.global.u32 [_d149],_r278;
-add.s32 _r1169,_r1169,_r146;setp.lt.u32 _p102,_r1169,_r1074;@_p102 bra _L25;_L22: shr.u32 _r158,_r272,4;setp.ne.b32 _p106,_r153,0;cvt.u32.u64 _r1075,_d77;@_p106 bra _L26;bra.uni _L27;_L26:
-sub.s32 _r283,_r158,_r1079;shl.b32 _r1183,_r283,4;setp.gt.s32 _p107,_r1183,0;@_p107 bra _L28;bra.uni _L29;_L28: cvt.u64.u32 _d142,_r157;add.s64 _d82,_d5,_d142;cvt.u32.u64 _r162,_d82;
-add.s32 _r284,_r156,_r155;cvt.u64.u32 _d155,_r284;min.u64 _d156,_d91,_d155;add.s64 _d645,_d7,_d156;add.s64 _d644,_d645,_d77;add.s64 _d157,_d5,_d156;and.b64 _d643,_d157,-16;add.s64 _d642,_d77,_d643;
-bra.uni _L30;_L31: add.s64 _d162,_d76,_d644;shf.r.wrap.b32 _r298,_r1192,_r1191,_r295;shf.r.wrap.b32 _r299,_r1191,_r1190,_r295;shf.r.wrap.b32 _r300,_r1190,_r1189,_r295;
-shf.r.wrap.b32 _r301,_r1189,_r1188,_r295;st.global.v4.u32 [_d162],{_r298,_r299,_r300,_r301};_L32: add.s64 _d645,_d645,_d78;add.s64 _d644,_d644,_d78;add.s64 _d643,_d643,_d78;add.s64 _d642,_d642,_d78;
-sub.s32 _r1183,_r1183,_r1073;setp.gt.s32 _p112,_r1183,0;@_p112 bra _L30;bra.uni _L29;_L30: .pragma "nounroll";add.s64 _d158,_d76,_d643;ld.global.v4.u32 {_r1202,_r1197,_r285,_r286},[_d158];
-add.s64 _d159,_d158,16;ld.global.v4.u32 {_r287,_r288,_r289,_r290},[_d159];setp.gt.s32 _p108,_r1183,_r1075;mov.b32 _r164,0;mov.b32 _r165,_r164;mov.b32 _r166,_r164;mov.b32 _r167,_r164;
-mov.b32 _r168,_r164;mov.b32 _r169,_r164;mov.b32 _r170,_r164;mov.b32 _r1192,_r164;@_p108 bra _L33;bra.uni _L34;_L33: add.s64 _d160,_d76,_d642;ld.global.v4.u32 {_r1192,_r170,_r169,_r168},[_d160];
-add.s64 _d161,_d160,16;ld.global.v4.u32 {_r167,_r166,_r165,_r164},[_d161];_L34: and.b32 _r171,_r162,8;setp.eq.b32 _p109,_r171,0;mov.b32 _r1193,_r288;mov.b32 _r1194,_r287;mov.b32 _r1195,_r286;
-mov.b32 _r1196,_r285;@_p109 bra _L35;mov.b32 _r1193,_r290;mov.b32 _r1194,_r289;mov.b32 _r1195,_r288;mov.b32 _r1196,_r287;mov.b32 _r1197,_r286;mov.b32 _r1202,_r285;_L35: and.b32 _r163,_r162,4;
-setp.eq.b32 _p110,_r163,0;mov.b32 _r1198,_r1194;mov.b32 _r1199,_r1195;mov.b32 _r1200,_r1196;mov.b32 _r1201,_r1197;@_p110 bra _L36;mov.b32 _r1198,_r1193;mov.b32 _r1199,_r1194;mov.b32 _r1200,_r1195;
-mov.b32 _r1201,_r1196;mov.b32 _r1202,_r1197;_L36: add.s64 _d84,_d76,_d645;shl.b32 _r296,_r162,3;and.b32 _r295,_r296,24;shf.r.wrap.b32 _r291,_r1202,_r1201,_r295;
-shf.r.wrap.b32 _r292,_r1201,_r1200,_r295;shf.r.wrap.b32 _r293,_r1200,_r1199,_r295;shf.r.wrap.b32 _r294,_r1199,_r1198,_r295;st.global.v4.u32 [_d84],{_r291,_r292,_r293,_r294};add.s32 _r297,_r149,_r1183;
-setp.gt.s32 _p111,_r297,0;@_p111 bra _L37;bra.uni _L32;_L37: mov.b32 _r1184,_r166;mov.b32 _r1185,_r167;mov.b32 _r1186,_r168;mov.b32 _r1187,_r169;@_p109 bra _L38;mov.b32 _r1184,_r164;
-mov.b32 _r1185,_r165;mov.b32 _r1186,_r166;mov.b32 _r1187,_r167;mov.b32 _r170,_r168;mov.b32 _r1192,_r169;_L38: mov.b32 _r1188,_r1185;mov.b32 _r1189,_r1186;mov.b32 _r1190,_r1187;mov.b32 _r1191,_r170;
-@_p110 bra _L31;mov.b32 _r1188,_r1184;mov.b32 _r1189,_r1185;mov.b32 _r1190,_r1186;mov.b32 _r1191,_r1187;mov.b32 _r1192,_r170;bra.uni _L31;_L27: sub.s32 _r302,_r158,_r1079;shl.b32 _r1170,_r302,4;
-setp.lt.s32 _p113,_r1170,1;@_p113 bra _L29;add.s32 _r303,_r156,_r155;cvt.u64.u32 _d163,_r303;min.u64 _d164,_d91,_d163;add.s64 _d641,_d7,_d164;add.s64 _d640,_d641,_d80;add.s64 _d639,_d641,_d78;
-add.s64 _d638,_d641,_d77;add.s64 _d637,_d5,_d164;add.s64 _d636,_d637,_d80;add.s64 _d635,_d637,_d78;add.s64 _d634,_d637,_d77;bra.uni _L39;_L40: add.s64 _d641,_d641,_d79;add.s64 _d640,_d640,_d79;
-add.s64 _d639,_d639,_d79;add.s64 _d638,_d638,_d79;add.s64 _d637,_d637,_d79;add.s64 _d636,_d636,_d79;add.s64 _d635,_d635,_d79;add.s64 _d634,_d634,_d79;sub.s32 _r1170,_r1170,_r150;
-setp.gt.s32 _p120,_r1170,0;@_p120 bra _L39;bra.uni _L29;_L39: .pragma "nounroll";add.s64 _d165,_d76,_d637;ld.global.v4.u32 {_r304,_r305,_r306,_r307},[_d165];setp.gt.s32 _p114,_r1170,_r1075;
-mov.b32 _r1175,0;mov.b32 _r1171,_r1175;mov.b32 _r1172,_r1175;mov.b32 _r1173,_r1175;mov.b32 _r1174,_r1175;@_p114 bra _L41;bra.uni _L42;_L41: add.s64 _d166,_d76,_d634;
-ld.global.v4.u32 {_r1171,_r1172,_r1173,_r1174},[_d166];_L42: setp.le.s32 _p115,_r1170,_r1073;mov.b32 _r1176,_r1175;mov.b32 _r1177,_r1175;mov.b32 _r1178,_r1175;@_p115 bra _L43;add.s64 _d167,_d76,_d635;
-ld.global.v4.u32 {_r1175,_r1176,_r1177,_r1178},[_d167];_L43: setp.le.s32 _p116,_r1170,_r1076;mov.b32 _r1179,0;mov.b32 _r1180,_r1179;mov.b32 _r1181,_r1179;mov.b32 _r1182,_r1179;@_p116 bra _L44;
-add.s64 _d168,_d76,_d636;ld.global.v4.u32 {_r1179,_r1180,_r1181,_r1182},[_d168];_L44: add.s64 _d83,_d76,_d641;st.global.v4.u32 [_d83],{_r304,_r305,_r306,_r307};add.s32 _r308,_r149,_r1170;
-setp.gt.s32 _p117,_r308,0;@_p117 bra _L45;bra.uni _L46;_L45: add.s64 _d169,_d76,_d638;st.global.v4.u32 [_d169],{_r1171,_r1172,_r1173,_r1174};_L46: add.s32 _r309,_r152,_r1170;setp.lt.s32 _p118,_r309,1;
-@_p118 bra _L47;add.s64 _d170,_d76,_d639;st.global.v4.u32 [_d170],{_r1175,_r1176,_r1177,_r1178};_L47: add.s32 _r310,_r151,_r1170;setp.lt.s32 _p119,_r310,1;@_p119 bra _L40;add.s64 _d171,_d76,_d640;
-st.global.v4.u32 [_d171],{_r1179,_r1180,_r1181,_r1182};bra.uni _L40;_L29: sub.s64 _d91,_d91,_d81;setp.eq.b64 _p121,_d91,0;@_p121 bra _L17;add.s64 _d7,_d7,_d81;add.s64 _d5,_d5,_d81;bra.uni _L19;_L16:
-@_p71 bra _L48;bra.uni _L49;_L48: mov.b32 _r246,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r246,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r245,_r6,_r5,vote; @!part barrier.red.popc.u32 _r245,0,vote; }bra.uni _L50;_L18: shl.b32 _r257,_r1079,4;cvt.u64.u32 _d86,_r257;sub.s64 _d648,_d91,_d86;
-setp.lt.s64 _p89,_d648,1;@_p89 bra _L17;shl.b32 _r256,_r7,4;cvt.u64.u32 _d85,_r256;add.s64 _d647,_d6,_d86;add.s64 _d646,_d7,_d86;shl.b64 _d87,_d85,2;bra.uni _L51;_L52: add.s64 _d646,_d140,_d85;
-mov.b64 _d646,_d646;add.s64 _d647,_d647,_d87;mov.b64 _d647,_d647;sub.s64 _d648,_d648,_d87;setp.gt.s64 _p93,_d648,0;@_p93 bra _L51;bra.uni _L17;_L51: .pragma "nounroll";cvt.u32.u64 _r172,_d85;
-min.u64 _d134,_d648,1073741824;cvt.u32.u64 _r173,_d134;ld.global.v4.u32 {_r258,_r259,_r260,_r261},[_d647];setp.lt.u32 _p90,_r172,_r173;mov.b32 _r1207,0;mov.b32 _r1203,_r1207;mov.b32 _r1204,_r1207;
-mov.b32 _r1205,_r1207;mov.b32 _r1206,_r1207;@_p90 bra _L53;bra.uni _L54;_L53: add.s64 _d135,_d647,_d85;ld.global.v4.u32 {_r1203,_r1204,_r1205,_r1206},[_d135];_L54: setp.ge.u32 _p91,_r1073,_r173;
-mov.b32 _r1208,_r1207;mov.b32 _r1209,_r1207;mov.b32 _r1210,_r1207;@_p91 bra _L55;shl.b64 _d137,_d85,1;add.s64 _d136,_d137,_d647;ld.global.v4.u32 {_r1207,_r1208,_r1209,_r1210},[_d136];_L55:
-setp.ge.u32 _p92,_r1076,_r173;mov.b32 _r1211,0;mov.b32 _r1212,_r1211;mov.b32 _r1213,_r1211;mov.b32 _r1214,_r1211;@_p92 bra _L56;mad.lo.s64 _d138,_d85,3,_d647;
-ld.global.v4.u32 {_r1211,_r1212,_r1213,_r1214},[_d138];_L56: st.global.v4.u32 [_d646],{_r258,_r259,_r260,_r261};add.s64 _d88,_d646,_d85;@_p90 bra _L57;bra.uni _L58;_L57:
-st.global.v4.u32 [_d88],{_r1203,_r1204,_r1205,_r1206};_L58: add.s64 _d139,_d88,_d85;@_p91 bra _L59;st.global.v4.u32 [_d139],{_r1207,_r1208,_r1209,_r1210};_L59: add.s64 _d140,_d139,_d85;@_p92 bra _L52;
-st.global.v4.u32 [_d140],{_r1211,_r1212,_r1213,_r1214};bra.uni _L52;_L17: setp.eq.b32 _p122,_r244,0;mov.b32 _r312,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r312,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r311,_r6,_r5,vote; @!part barrier.red.popc.u32 _r311,0,vote; }selp.b64 _d649,0,256,_p122;bra.uni _L60;_L49: add.s64 _d131,_d9,384;ld.relaxed.gpu.global.u64 _d130,[_d131];
-{ .reg .b32 tmp; mov.b64 {tmp,_r247},_d130; }setp.gt.u64 _p79,_d130,111669149695;selp.b32 _r143,24,_r247,_p79;mov.b32 _r1166,7;setp.eq.b32 _p80,_r143,10;@_p80 bra _L61;setp.eq.b32 _p81,_r143,6;
-@_p81 bra _L61;setp.ne.b32 _p82,_r143,0;@_p82 bra _L62;mov.b32 _r1166,26;bra.uni _L61;_L62: mov.b32 _r1166,_r143;_L61: setp.eq.b32 _p83,_r1166,26;selp.b32 _r250,0,_r1166,_p83;mov.b32 _r249,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r249,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r248,_r6,_r5,vote; @!part barrier.red.popc.u32 _r248,0,vote; }st.shared.u32 [_r4],_r250;_L50:
-setp.eq.b32 _p84,_r1079,0;selp.b32 _r252,1,0,_p84;{ .reg .pred vote,part; setp.ne.u32 vote,_r252,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r251,_r6,_r5,vote; @!part barrier.red.popc.u32 _r251,0,vote; }ld.shared.u32 _r253,[_r4];mov.b32 _r255,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r255,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r254,_r6,_r5,vote; @!part barrier.red.popc.u32 _r254,0,vote; }setp.gt.u32 _p85,_r253,25;
-selp.b32 _r144,24,_r253,_p85;setp.eq.b32 _p86,_r144,0;@_p86 bra _L15;cvt.u64.u32 _d132,_r144;shl.b64 _d133,_d132,32;or.b64 _d649,_d133,1;_L60: { .reg .b32 tmp; mov.b64 {tmp,_r313},_d649; }
-and.b64 _d172,_d649,1;setp.ne.b64 _p123,_d172,0;and.b64 _d173,_d649,257;setp.eq.b64 _p124,_d173,0;selp.b32 _r1215,_r313,26,_p123;mov.b64 _d7,0;mov.b32 _r1082,0;mov.b32 _r1081,_r1082;
-mov.b32 _r1083,_r1082;mov.b64 _d610,_d7;mov.b64 _d91,_d7;@_p124 bra _L11;bra.uni _L9;_L11: setp.ne.b64 _p125,_d91,0;setp.eq.b32 _p126,_r1079,0;and.pred _p127,_p125,_p126;@_p127 bra _L63;bra.uni _L64;
-_L63: add.s64 _d174,_d9,548;mov.b32 _r314,1;st.relaxed.gpu.global.u32 [_d174],_r314;_L64: and.b32 _r18,_r175,1;setp.gt.u64 _p128,_d91,1073741824;shr.u32 _r315,_r1081,6;and.b32 _r316,_r315,1;
-setp.ne.b32 _p129,_r316,0;or.pred _p130,_p129,_p128;add.s64 _d607,_d9,384;add.s64 _d608,_d9,528;add.s64 _d609,_d9,536;mov.b64 _d611,_d91;@_p130 bra _L65;bra.uni _L66;_L65: and.b32 _r19,_r1081,64;
-setp.ne.b32 _p131,_r19,0;and.pred _p132,_p131,_p125;mov.b32 _r1215,16;@_p132 bra _L9;min.u64 _d611,_d91,1073741824;setp.lt.u64 _p133,_d91,1073741825;@_p133 bra _L66;bra.uni _L67;_L66:
-setp.ne.b32 _p322,_r1079,0;@_p322 bra _L68;bra.uni _L69;_L68: mov.b32 _r691,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r691,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r690,_r6,_r5,vote; @!part barrier.red.popc.u32 _r690,0,vote; }bra.uni _L70;_L67: .pragma "nounroll";setp.ne.b32 _p134,_r1079,0;@_p134 bra _L71;bra.uni _L72;_L71:
-mov.b32 _r318,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r318,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r317,_r6,_r5,vote; @!part barrier.red.popc.u32 _r317,0,vote; }bra.uni _L73;_L72:
-add.s64 _d175,_d9,128;ld.global.v4.u32 {_r319,_r320,_r321,_r322},[_d175];add.s64 _d176,_d9,144;ld.global.v4.u32 {_r323,_r324,_r325,_r326},[_d176];add.s64 _d177,_d9,160;
-ld.global.v4.u32 {_r1125,_r84,_r1126,_r327},[_d177];cvt.u64.u32 _d181,_r319;cvt.u64.u32 _d182,_r320;shl.b64 _d183,_d182,32;or.b64 _d623,_d183,_d181;cvt.u64.u32 _d184,_r321;cvt.u64.u32 _d185,_r322;
-shl.b64 _d186,_d185,32;or.b64 _d46,_d186,_d184;cvt.u64.u32 _d187,_r323;cvt.u64.u32 _d188,_r324;shl.b64 _d189,_d188,32;or.b64 _d47,_d189,_d187;cvt.u64.u32 _d190,_r325;cvt.u64.u32 _d191,_r326;
-shl.b64 _d192,_d191,32;or.b64 _d48,_d192,_d190;mov.u32 _r328,%%lanemask_lt; shr.u32 _r328,_r328,31;cvt.u64.u32 _d43,_r328;or.b64 _d179,_d43,4294967304;
-atom.relaxed.gpu.global.add.u64 _d178,[_d9],_d179;ld.acquire.gpu.global.u64 _d180,[_d607];{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d178; }setp.gt.u64 _p135,_d180,4294967295;cvt.u32.u64 _r329,_d180;
-sub.s32 _r82,_r81,_r1125;add.s32 _r83,_r82,1;sub.s32 _r330,_r329,_r83;setp.lt.s32 _p136,_r330,0;or.pred _p9,_p135,_p136;mov.b32 _r1127,0;not.pred _p137,_p9;@_p137 bra _L74;mov.b32 _r1128,0;
-mov.b64 _d624,100000;_L75: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d193,[_d9];cvt.u32.u64 _r331,_d193;shr.u32 _r332,_r331,3;setp.ne.b32 _p138,_r332,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r333},_d193; }sub.s32 _r334,_r333,_r332;and.b32 _r335,_r334,31;setp.eq.b32 _p139,_r335,0;selp.b32 _r336,-31,0,_p139;selp.b32 _r337,_r336,0,_p138;not.b32 _r338,_r82;
-add.s32 _r339,_r333,_r338;sub.s32 _r340,_r339,_r332;add.s32 _r341,_r340,_r337;setp.gt.s32 _p140,_r341,-1;mov.b32 _r1141,26;@_p140 bra _L76;ld.b64 _d49,[_d9+136];ld.v2.b64 {_d50,_d51},[_d9+144];
-ld.v4.b32 {_r85,_r86,_r87,_r342},[_d9+160];mov.b64 _d195,2;atom.release.gpu.global.or.b64 _d194,[_d9],_d195;and.b64 _d196,_d194,2;setp.ne.b64 _p141,_d196,0;@_p141 bra _L76;and.b64 _d197,_d194,1;
-setp.ne.b64 _p142,_d197,0;not.pred _p143,_p142;@_p143 bra _L77;mov.u64 _d625,%%globaltimer;ld.relaxed.gpu.global.u64 _d198,[_d9];and.b64 _d199,_d198,1;setp.ne.b64 _p144,_d199,0;not.pred _p145,_p144;
-@_p145 bra _L77;bra.uni _L78;_L77: mov.b64 _d211,3;atom.acquire.gpu.global.xor.b64 _d210,[_d9],_d211;{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d210; }cvt.u32.u64 _r345,_d210;shr.u32 _r346,_r345,3;
-sub.s32 _r89,_r88,_r346;shr.u64 _d212,_d210,2;and.b64 _d213,_d212,1;setp.ne.b64 _p156,_d213,0;setp.eq.b32 _p157,_r346,0;or.pred _p158,_p156,_p157;mov.b32 _r1134,_r89;@_p158 bra _L79;bra.uni _L80;_L79:
-setp.eq.b32 _p189,_r1134,_r89;@_p189 bra _L81;and.b32 _r109,_r87,1;setp.eq.b32 _p190,_r109,0;@_p190 bra _L82;bra.uni _L83;_L82: fence.acq_rel.gpu;bra.uni _L84;_L85: setp.eq.b32 _p187,_r1131,0;
-@_p187 bra _L79;add.s32 _r1134,_r1131,_r1134;sub.s32 _r1132,_r1134,_r88;_L86: setp.lt.s32 _p188,_r1132,0;@_p188 bra _L80;bra.uni _L79;_L80: .pragma "nounroll";add.s32 _r91,_r85,-1;
-and.b32 _r347,_r1134,_r91;shr.u32 _r348,_r347,5;mul.wide.u32 _d230,_r348,8;add.s64 _d215,_d49,_d230;ld.relaxed.gpu.global.u64 _d214,[_d215];add.s32 _r349,_r1134,32;and.b32 _r350,_r349,_r91;
-shr.u32 _r351,_r350,5;mul.wide.u32 _d231,_r351,8;add.s64 _d217,_d49,_d231;ld.relaxed.gpu.global.u64 _d216,[_d217];add.s32 _r352,_r1134,64;and.b32 _r353,_r352,_r91;shr.u32 _r354,_r353,5;
-mul.wide.u32 _d232,_r354,8;add.s64 _d219,_d49,_d232;ld.relaxed.gpu.global.u64 _d218,[_d219];add.s32 _r355,_r1134,96;and.b32 _r356,_r355,_r91;shr.u32 _r357,_r356,5;mul.wide.u32 _d233,_r357,8;
-add.s64 _d221,_d49,_d233;ld.relaxed.gpu.global.u64 _d220,[_d221];add.s32 _r358,_r1134,128;and.b32 _r359,_r358,_r91;shr.u32 _r360,_r359,5;mul.wide.u32 _d234,_r360,8;add.s64 _d223,_d49,_d234;
-ld.relaxed.gpu.global.u64 _d222,[_d223];add.s32 _r361,_r1134,160;and.b32 _r362,_r361,_r91;shr.u32 _r363,_r362,5;mul.wide.u32 _d235,_r363,8;add.s64 _d225,_d49,_d235;
-ld.relaxed.gpu.global.u64 _d224,[_d225];add.s32 _r364,_r1134,192;and.b32 _r365,_r364,_r91;shr.u32 _r366,_r365,5;mul.wide.u32 _d236,_r366,8;add.s64 _d227,_d49,_d236;
-ld.relaxed.gpu.global.u64 _d226,[_d227];add.s32 _r367,_r1134,224;and.b32 _r368,_r367,_r91;shr.u32 _r369,_r368,5;mul.wide.u32 _d237,_r369,8;add.s64 _d229,_d49,_d237;
-ld.relaxed.gpu.global.u64 _d228,[_d229];cvt.u32.u64 _r370,_d214;max.u32 _r99,_r85,32;and.b32 _r371,_r1134,_r99;setp.ne.b32 _p159,_r371,0;selp.b32 _r372,-1,0,_p159;xor.b32 _r373,_r370,_r372;
-and.b32 _r374,_r1134,31;shr.u32 _r375,_r373,_r374;not.b32 _r100,_r375;setp.eq.b32 _p160,_r100,0;mov.b32 _r1130,32;@_p160 bra _L87;add.s32 _r376,_r100,-1;not.b32 _r377,_r100;and.b32 _r378,_r377,_r376;
-popc.b32 _r1130,_r378;_L87: and.b32 _r98,_r1134,-32;add.s32 _r1134,_r1130,_r1134;sub.s32 _r379,_r1134,_r98;add.s32 _r380,_r379,-32;setp.lt.s32 _p161,_r380,0;@_p161 bra _L88;cvt.u32.u64 _r381,_d216;
-and.b32 _r382,_r1134,_r99;setp.ne.b32 _p162,_r382,0;selp.b32 _r383,-1,0,_p162;xor.b32 _r384,_r381,_r383;and.b32 _r385,_r1134,31;shr.u32 _r386,_r384,_r385;not.b32 _r102,_r386;setp.eq.b32 _p163,_r102,0;
-mov.b32 _r1133,32;@_p163 bra _L89;add.s32 _r387,_r102,-1;not.b32 _r388,_r102;and.b32 _r389,_r388,_r387;popc.b32 _r1133,_r389;_L89: add.s32 _r1134,_r1133,_r1134;_L88: sub.s32 _r390,_r1134,_r98;
-add.s32 _r391,_r390,-64;setp.lt.s32 _p164,_r391,0;@_p164 bra _L90;cvt.u32.u64 _r92,_d218;and.b32 _r392,_r1134,_r99;setp.ne.b32 _p165,_r392,0;selp.b32 _r393,-1,0,_p165;xor.b32 _r394,_r92,_r393;
-and.b32 _r395,_r1134,31;shr.u32 _r396,_r394,_r395;not.b32 _r103,_r396;setp.eq.b32 _p166,_r103,0;mov.b32 _r1135,32;@_p166 bra _L91;add.s32 _r397,_r103,-1;not.b32 _r398,_r103;and.b32 _r399,_r398,_r397;
-popc.b32 _r1135,_r399;_L91: add.s32 _r1134,_r1135,_r1134;_L90: sub.s32 _r400,_r1134,_r98;add.s32 _r401,_r400,-96;setp.lt.s32 _p167,_r401,0;@_p167 bra _L92;cvt.u32.u64 _r93,_d220;
-and.b32 _r402,_r1134,_r99;setp.ne.b32 _p168,_r402,0;selp.b32 _r403,-1,0,_p168;xor.b32 _r404,_r93,_r403;and.b32 _r405,_r1134,31;shr.u32 _r406,_r404,_r405;not.b32 _r104,_r406;setp.eq.b32 _p169,_r104,0;
-mov.b32 _r1136,32;@_p169 bra _L93;add.s32 _r407,_r104,-1;not.b32 _r408,_r104;and.b32 _r409,_r408,_r407;popc.b32 _r1136,_r409;_L93: add.s32 _r1134,_r1136,_r1134;_L92: sub.s32 _r410,_r1134,_r98;
-add.s32 _r411,_r410,-128;setp.lt.s32 _p170,_r411,0;@_p170 bra _L94;cvt.u32.u64 _r94,_d222;and.b32 _r412,_r1134,_r99;setp.ne.b32 _p171,_r412,0;selp.b32 _r413,-1,0,_p171;xor.b32 _r414,_r94,_r413;
-and.b32 _r415,_r1134,31;shr.u32 _r416,_r414,_r415;not.b32 _r105,_r416;setp.eq.b32 _p172,_r105,0;mov.b32 _r1137,32;@_p172 bra _L95;add.s32 _r417,_r105,-1;not.b32 _r418,_r105;and.b32 _r419,_r418,_r417;
-popc.b32 _r1137,_r419;_L95: add.s32 _r1134,_r1137,_r1134;_L94: sub.s32 _r420,_r1134,_r98;add.s32 _r421,_r420,-160;setp.lt.s32 _p173,_r421,0;@_p173 bra _L96;cvt.u32.u64 _r95,_d224;
-and.b32 _r422,_r1134,_r99;setp.ne.b32 _p174,_r422,0;selp.b32 _r423,-1,0,_p174;xor.b32 _r424,_r95,_r423;and.b32 _r425,_r1134,31;shr.u32 _r426,_r424,_r425;not.b32 _r106,_r426;setp.eq.b32 _p175,_r106,0;
-mov.b32 _r1138,32;@_p175 bra _L97;add.s32 _r427,_r106,-1;not.b32 _r428,_r106;and.b32 _r429,_r428,_r427;popc.b32 _r1138,_r429;_L97: add.s32 _r1134,_r1138,_r1134;_L96: sub.s32 _r430,_r1134,_r98;
-add.s32 _r431,_r430,-192;setp.lt.s32 _p176,_r431,0;@_p176 bra _L98;cvt.u32.u64 _r96,_d226;and.b32 _r432,_r1134,_r99;setp.ne.b32 _p177,_r432,0;selp.b32 _r433,-1,0,_p177;xor.b32 _r434,_r96,_r433;
-and.b32 _r435,_r1134,31;shr.u32 _r436,_r434,_r435;not.b32 _r107,_r436;setp.eq.b32 _p178,_r107,0;mov.b32 _r1139,32;@_p178 bra _L99;add.s32 _r437,_r107,-1;not.b32 _r438,_r107;and.b32 _r439,_r438,_r437;
-popc.b32 _r1139,_r439;_L99: add.s32 _r1134,_r1139,_r1134;_L98: sub.s32 _r440,_r1134,_r98;add.s32 _r441,_r440,-224;setp.lt.s32 _p179,_r441,0;@_p179 bra _L100;cvt.u32.u64 _r97,_d228;
-and.b32 _r442,_r1134,_r99;setp.ne.b32 _p180,_r442,0;selp.b32 _r443,-1,0,_p180;xor.b32 _r444,_r97,_r443;and.b32 _r445,_r1134,31;shr.u32 _r446,_r444,_r445;not.b32 _r108,_r446;setp.eq.b32 _p181,_r108,0;
-mov.b32 _r1140,32;@_p181 bra _L101;add.s32 _r447,_r108,-1;not.b32 _r448,_r108;and.b32 _r449,_r448,_r447;popc.b32 _r1140,_r449;_L101: add.s32 _r1134,_r1140,_r1134;_L100: add.s32 _r450,_r98,256;
-setp.ne.b32 _p182,_r1134,_r450;sub.s32 _r1132,_r1134,_r88;setp.lt.s32 _p183,_r1132,0;and.pred _p184,_p182,_p183;@_p184 bra _L102;bra.uni _L86;_L102: and.b32 _r451,_r1134,31;or.b32 _r452,_r451,32;
-mov.b64 _d241,1;shl.b64 _d240,_d241,_r452;and.b32 _r453,_r1134,_r91;shr.u32 _r454,_r453,5;mul.wide.u32 _d242,_r454,8;add.s64 _d239,_d49,_d242;atom.relaxed.gpu.global.or.b64 _d238,[_d239],_d240;
-and.b32 _r455,_r1134,_r99;setp.ne.b32 _p185,_r455,0;cvt.u32.u64 _r456,_d238;selp.b32 _r457,-1,0,_p185;xor.b32 _r458,_r456,_r457;shr.u32 _r459,_r458,_r451;not.b32 _r101,_r459;setp.eq.b32 _p186,_r101,0;
-mov.b32 _r1131,32;@_p186 bra _L85;add.s32 _r460,_r101,-1;not.b32 _r461,_r101;and.b32 _r462,_r461,_r460;popc.b32 _r1131,_r462;bra.uni _L85;_L78: mov.b32 _r1129,0;bra.uni _L103;_L104:
+@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p12,_r7,_r2;mov.b32 _r1055,_r1;@_p12 bra _L3;mov.b32 _r195,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r193,0; vote.sync.ballot.b32 _r194,vote,_r195; }mov.u32 _r196,%%lanemask_lt;and.b32 _r197,_r196,_r194;popc.b32 _r1055,_r197;setp.eq.b32 _p13,_r2,0;@_p13 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r200,0;mov.b32 _r1053,_r200;mov.b32 _r1054,_r200;_L4: .pragma "nounroll";setp.eq.b32 _p14,_r3,_r1054;selp.b32 _r199,1,0,_p14;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r199,0; setp.ne.u32 part,_r200,0;@part barrier.red.popc.u32 _r198,_r200,_r200,vote; @!part barrier.red.popc.u32 _r198,0,vote; }setp.lt.u32 _p15,_r1054,_r3;
+selp.b32 _r201,_r198,0,_p15;add.s32 _r1055,_r201,_r1055;add.s32 _r1054,_r1054,1;add.s32 _r1053,_r1053,32;setp.lt.u32 _p16,_r1053,_r2;@_p16 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }and.b64 _d92,_d4,-72057594037927936;setp.eq.b64 _p17,_d92,4467570830351532032;setp.ne.b64 _p18,_d3,0;
+and.pred _p1,_p17,_p18;and.b64 _d93,_d2,-72057594037927936;setp.eq.b64 _p19,_d93,4395513236313604096;setp.ne.b64 _p20,_d1,0;and.pred _p2,_p19,_p20;and.pred _p21,_p2,_p1;not.pred _p22,_p21;
+@_p22 bra _L5;mov.b32 _r175,%9;mov.b32 _r174,%8;mov.b64 _d91,%7;mov.b64 _d90,%6;mov.b64 _d89,%3;ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d3];add.s64 _d100,_d3,16;
+ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d100];add.s64 _d103,_d3,32;ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d99; }
+ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d1];add.s64 _d108,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];{ .reg .b32 tmp; mov.b64 {tmp,_r1057},_d107; }add.s64 _d610,_d96,_d90;
+setp.eq.b64 _p27,_d101,0;add.s64 _d5,_d101,_d90;selp.b64 _d6,0,_d5,_p27;add.s64 _d7,_d104,_d89;xor.b64 _d109,_d4,_d2;and.b64 _d8,_d109,281470681743360;setp.eq.b64 _p28,_d8,0;shr.u64 _d110,_d99,41;
+cvt.u32.u64 _r9,_d110;cvt.u32.u64 _r10,_d4;setp.eq.b32 _p29,_r9,_r10;setp.ge.u64 _p30,_d97,_d90;sub.s64 _d111,_d97,_d90;setp.le.u64 _p31,_d91,_d111;and.pred _p3,_p30,_p31;cvt.u32.u64 _r11,_d2;
+shr.u64 _d112,_d107,40;cvt.u32.u64 _r12,_d112;shl.b32 _r13,_r11,1;setp.eq.b32 _p32,_r12,_r13;setp.ge.u64 _p33,_d105,_d89;sub.s64 _d113,_d105,_d89;setp.le.u64 _p34,_d91,_d113;and.pred _p35,_p33,_p34;
+and.pred _p4,_p35,_p32;shr.u64 _d114,_d4,48;cvt.u32.u64 _r209,_d114;and.b32 _r14,_r209,255;setp.le.u32 _p36,_r174,_r14;or.b64 _d115,_d610,_d91;or.b64 _d116,_d115,_d6;or.b64 _d117,_d116,_d7;
+and.b32 _r15,_r175,2;setp.eq.b32 _p37,_r15,0;and.b64 _d118,_d117,15;setp.eq.b64 _p38,_d118,0;or.pred _p5,_p37,_p38;and.b32 _r16,_r175,-12;setp.eq.b32 _p39,_r16,0;and.pred _p40,_p39,_p5;
+and.pred _p41,_p3,_p40;and.pred _p42,_p29,_p41;and.pred _p43,_p4,_p42;and.pred _p44,_p28,_p43;and.pred _p45,_p36,_p44;setp.ne.b64 _p46,_d101,0;and.b32 _r210,_r8,40;setp.eq.b32 _p47,_r210,0;
+or.pred _p6,_p46,_p47;and.pred _p48,_p6,_p45;not.pred _p49,_p48;selp.b32 _r208,1,0,_p49;{ .reg .pred vote,part; setp.ne.u32 vote,_r208,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r207,_r6,_r5,vote; @!part barrier.red.popc.u32 _r207,0,vote; }setp.eq.b32 _p50,_r207,0;@_p50 bra _L6;selp.b32 _r213,26,4,_p5;selp.b32 _r214,_r213,1,_p39;
+shr.u32 _r215,_r1057,9;setp.eq.b32 _p51,_r215,_r11;selp.b32 _r216,3,1,_p32;selp.b32 _r217,_r216,2,_p51;selp.b32 _r218,26,3,_p3;selp.b32 _r219,_r218,2,_p29;selp.b32 _r220,_r219,1,_p28;
+setp.eq.b32 _p52,_r220,26;selp.b32 _r221,26,5,_p36;selp.b32 _r222,_r221,_r217,_p4;selp.b32 _r223,_r222,_r220,_p52;setp.eq.b32 _p53,_r223,26;selp.b32 _r17,_r214,_r223,_p53;selp.b32 _r224,26,25,_p6;
+setp.eq.b32 _p54,_r17,26;selp.b32 _r1056,_r224,_r17,_p54;setp.ne.b32 _p55,_r1056,26;selp.b32 _r212,1,0,_p55;{ .reg .pred vote,part; setp.ne.u32 vote,_r212,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r211,_r6,_r5,vote; @!part barrier.red.popc.u32 _r211,0,vote; }setp.eq.b32 _p56,_r211,0;@_p56 bra _L7;setp.ne.b32 _p57,_r1055,0;@_p57 bra _L8;selp.b32 _r225,2,25,_p6;
+selp.b32 _r226,_r225,_r17,_p54;st.shared.u32 [_r4],_r226;_L8: setp.eq.b32 _p58,_r1055,0;selp.b32 _r228,1,0,_p58;{ .reg .pred vote,part; setp.ne.u32 vote,_r228,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r227,_r6,_r5,vote; @!part barrier.red.popc.u32 _r227,0,vote; }ld.shared.u32 _r229,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.gt.u32 _p59,_r229,25;selp.b32 _r1056,24,_r229,_p59;_L7: setp.eq.b32 _p60,_r1056,26;
+selp.b32 _r1191,0,_r1056,_p60;bra.uni _L9;_L5: shr.u64 _d94,_d2,59;setp.ne.b64 _p23,_d94,0;setp.ne.b64 _p24,_d94,7;shr.u64 _d95,_d4,59;setp.ne.b64 _p25,_d95,0;setp.ne.b64 _p26,_d95,7;
+selp.b32 _r202,11,1,_p25;selp.b32 _r203,_r202,1,_p26;selp.b32 _r204,11,1,_p23;selp.b32 _r205,_r204,1,_p24;selp.b32 _r206,0,_r205,_p2;selp.b32 _r1191,_r206,_r203,_p1;_L9: setp.eq.b32 _p518,_r1191,26;
+selp.b32 _r1042,0,_r1191,_p518;mov.b32 _v0,_r1042;bra _end;_L6: cvt.u32.u64 _r1059,_d99;cvt.u32.u64 _r1058,_d107;mul.wide.u32 _d119,_r174,640;add.s64 _d9,_d98,_d119;setp.ne.b64 _p61,_d6,0;
+and.b32 _r230,_r8,144;setp.ne.b32 _p62,_r230,0;or.pred _p63,_p61,_p62;@_p63 bra _L10;bra.uni _L11;_L10: and.b32 _r231,_r8,16;setp.eq.b32 _p64,_r231,0;mov.b32 _r1191,26;mov.pred _p525,-1;
+@_p64 bra _L12;add.s64 _d120,_d102,_d90;sub.s64 _d121,_d120,_d7;setp.eq.b64 _p65,_d120,_d7;abs.s64 _d122,_d121;setp.ge.u64 _p66,_d122,_d91;or.pred _p525,_p65,_p66;selp.b32 _r1191,26,1,_p525;_L12:
+not.pred _p67,_p525;@_p67 bra _L9;and.b32 _r232,_r8,128;setp.eq.b32 _p68,_r232,0;@_p68 bra _L13;shl.b32 _r233,_r174,2;and.b32 _r234,_r233,12;or.b32 _r235,_r234,48;cvt.u64.u32 _d124,_r235;
+add.s64 _d123,_d3,_d124;ld.relaxed.gpu.global.u32 _r1059,[_d123];ld.b32 _r236,[_d9+248];setp.eq.b32 _p69,_r236,0;@_p69 bra _L13;add.s64 _d125,_d1,_d124;ld.relaxed.gpu.global.u32 _r1058,[_d125];_L13:
+setp.eq.b64 _p70,_d6,0;@_p70 bra _L11;setp.ne.b32 _p71,_r1055,0;mov.b32 _r1141,0;@_p71 bra _L14;add.s64 _d127,_d9,384;ld.relaxed.gpu.global.u64 _d126,[_d127];
+{ .reg .b32 tmp; mov.b64 {tmp,_r237},_d126; }setp.gt.u64 _p72,_d126,111669149695;selp.b32 _r238,24,_r237,_p72;setp.eq.b32 _p73,_r238,0;ld.relaxed.gpu.global.u64 _d128,[_d9];
+and.b64 _d129,_d128,4294967288;setp.eq.b64 _p74,_d129,0;and.b32 _r239,_r175,1;setp.ne.b32 _p75,_r239,0;or.pred _p76,_p75,_p74;and.pred _p77,_p73,_p76;selp.b32 _r1141,1,0,_p77;_L14:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1141,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r240,_r6,_r5,vote; @!part barrier.red.popc.u32 _r240,0,vote; }setp.ne.b32 _p78,_r240,0;
+@_p78 bra _L15;bra.uni _L16;_L15: and.b32 _r142,_r175,4;setp.ne.b32 _p87,_r142,0;@_p87 bra _L17;setp.ne.b32 _p88,_r15,0;shl.b32 _r1049,_r7,5;mul.lo.s32 _r1052,_r7,48;@_p88 bra _L18;
+shl.b32 _r145,_r1055,2;shl.b32 _r146,_r7,2;shl.b32 _r147,_r1055,3;shl.b32 _r148,_r7,3;shl.b32 _r252,_r1055,4;cvt.u64.u32 _d76,_r252;shl.b32 _r253,_r7,4;cvt.u64.u32 _d77,_r253;
+mul.wide.u32 _d78,_r253,2;neg.s32 _r149,_r253;mul.wide.u32 _d79,_r253,4;mul.wide.u32 _d80,_r253,3;shl.b32 _r150,_r7,6;mul.lo.s32 _r151,_r7,-48;neg.s32 _r152,_r1049;_L19: .pragma "nounroll";
+min.u64 _d81,_d91,1073741824;sub.s64 _d141,_d5,_d7;cvt.u32.u64 _r254,_d141;and.b32 _r153,_r254,15;cvt.u32.u64 _r154,_d81;cvt.u32.u64 _r255,_d7;neg.s32 _r256,_r255;and.b32 _r155,_r256,15;
+setp.lt.u32 _p94,_r155,_r153;selp.b32 _r156,16,0,_p94;or.b32 _r257,_r156,_r155;min.u32 _r157,_r257,_r154;sub.s32 _r258,_r154,_r157;neg.s32 _r259,_r254;and.b32 _r260,_r259,15;max.u32 _r261,_r258,_r260;
+sub.s32 _r262,_r261,_r260;and.b32 _r159,_r262,-16;or.b64 _d143,_d81,_d5;or.b64 _d144,_d143,_d7;cvt.u32.u64 _r160,_d144;and.b32 _r263,_r160,7;setp.eq.b32 _p95,_r263,0;@_p95 bra _L20;
+and.b32 _r264,_r160,3;setp.eq.b32 _p96,_r264,0;sub.s32 _r1050,_r154,_r159;@_p96 bra _L21;setp.ge.u32 _p97,_r1055,_r1050;mov.b32 _r1144,_r1055;@_p97 bra _L22;_L23: .pragma "nounroll";
+setp.lt.u32 _p98,_r1144,_r157;selp.b32 _r266,0,_r159,_p98;add.s32 _r267,_r266,_r1144;cvt.u64.u32 _d147,_r267;add.s64 _d146,_d7,_d147;add.s64 _d145,_d5,_d147;ld.global.u8 _r265,[_d145];
+st.global.u8 [_d146],_r265;add.s32 _r1144,_r1144,_r7;setp.lt.u32 _p99,_r1144,_r1050;@_p99 bra _L23;bra.uni _L22;_L20: sub.s32 _r161,_r154,_r159;setp.ge.u32 _p103,_r147,_r161;@_p103 bra _L22;
+mov.b32 _r1143,_r147;_L24: .pragma "nounroll";setp.lt.u32 _p104,_r1143,_r157;selp.b32 _r271,0,_r159,_p104;add.s32 _r272,_r271,_r1143;cvt.u64.u32 _d154,_r272;add.s64 _d153,_d7,_d154;
+add.s64 _d152,_d5,_d154;ld.global.u64 _d151,[_d152];st.global.u64 [_d153],_d151;add.s32 _r1143,_r1143,_r148;setp.lt.u32 _p105,_r1143,_r161;@_p105 bra _L24;bra.uni _L22;_L21:
+setp.ge.u32 _p100,_r145,_r1050;@_p100 bra _L22;mov.b32 _r1145,_r145;_L25: .pragma "nounroll";setp.lt.u32 _p101,_r1145,_r157;selp.b32 _r269,0,_r159,_p101;add.s32 _r270,_r269,_r1145;
+cvt.u64.u32 _d150,_r270;add.s64 _d149,_d7,_d150;add.s64 _d148,_d5,_d150;ld.global.u32 _r268,[_d148];st.global.u32 [_d149],_r268;add.s32 _r1145,_r1145,_r146;setp.lt.u32 _p102,_r1145,_r1050;
+@_p102 bra _L25;_L22: shr.u32 _r158,_r262,4;setp.ne.b32 _p106,_r153,0;cvt.u32.u64 _r1051,_d77;@_p106 bra _L26;bra.uni _L27;_L26: sub.s32 _r273,_r158,_r1055;shl.b32 _r1159,_r273,4;
+setp.gt.s32 _p107,_r1159,0;@_p107 bra _L28;bra.uni _L29;_L28: cvt.u64.u32 _d142,_r157;add.s64 _d82,_d5,_d142;cvt.u32.u64 _r162,_d82;add.s32 _r274,_r156,_r155;cvt.u64.u32 _d155,_r274;
+min.u64 _d156,_d91,_d155;add.s64 _d645,_d7,_d156;add.s64 _d644,_d645,_d77;add.s64 _d157,_d5,_d156;and.b64 _d643,_d157,-16;add.s64 _d642,_d77,_d643;bra.uni _L30;_L31: add.s64 _d162,_d76,_d644;
+shf.r.wrap.b32 _r288,_r1168,_r1167,_r285;shf.r.wrap.b32 _r289,_r1167,_r1166,_r285;shf.r.wrap.b32 _r290,_r1166,_r1165,_r285;shf.r.wrap.b32 _r291,_r1165,_r1164,_r285;
+st.global.v4.u32 [_d162],{_r288,_r289,_r290,_r291};_L32: add.s64 _d645,_d645,_d78;add.s64 _d644,_d644,_d78;add.s64 _d643,_d643,_d78;add.s64 _d642,_d642,_d78;sub.s32 _r1159,_r1159,_r1049;
+setp.gt.s32 _p112,_r1159,0;@_p112 bra _L30;bra.uni _L29;_L30: .pragma "nounroll";add.s64 _d158,_d76,_d643;ld.global.v4.u32 {_r1178,_r1173,_r275,_r276},[_d158];add.s64 _d159,_d158,16;
+ld.global.v4.u32 {_r277,_r278,_r279,_r280},[_d159];setp.gt.s32 _p108,_r1159,_r1051;mov.b32 _r164,0;mov.b32 _r165,_r164;mov.b32 _r166,_r164;mov.b32 _r167,_r164;mov.b32 _r168,_r164;mov.b32 _r169,_r164;
+mov.b32 _r170,_r164;mov.b32 _r1168,_r164;@_p108 bra _L33;bra.uni _L34;_L33: add.s64 _d160,_d76,_d642;ld.global.v4.u32 {_r1168,_r170,_r169,_r168},[_d160];add.s64 _d161,_d160,16;
+ld.global.v4.u32 {_r167,_r166,_r165,_r164},[_d161];_L34: and.b32 _r171,_r162,8;setp.eq.b32 _p109,_r171,0;mov.b32 _r1169,_r278;mov.b32 _r1170,_r277;mov.b32 _r1171,_r276;mov.b32 _r1172,_r275;
+@_p109 bra _L35;mov.b32 _r1169,_r280;mov.b32 _r1170,_r279;mov.b32 _r1171,_r278;mov.b32 _r1172,_r277;mov.b32 _r1173,_r276;mov.b32 _r1178,_r275;_L35: and.b32 _r163,_r162,4;setp.eq.b32 _p110,_r163,0;
+mov.b32 _r1174,_r1170;mov.b32 _r1175,_r1171;mov.b32 _r1176,_r1172;mov.b32 _r1177,_r1173;@_p110 bra _L36;mov.b32 _r1174,_r1169;mov.b32 _r1175,_r1170;mov.b32 _r1176,_r1171;mov.b32 _r1177,_r1172;
+mov.b32 _r1178,_r1173;_L36: add.s64 _d84,_d76,_d645;shl.b32 _r286,_r162,3;and.b32 _r285,_r286,24;shf.r.wrap.b32 _r281,_r1178,_r1177,_r285;shf.r.wrap.b32 _r282,_r1177,_r1176,_r285;
+shf.r.wrap.b32 _r283,_r1176,_r1175,_r285;shf.r.wrap.b32 _r284,_r1175,_r1174,_r285;st.global.v4.u32 [_d84],{_r281,_r282,_r283,_r284};add.s32 _r287,_r149,_r1159;setp.gt.s32 _p111,_r287,0;
+@_p111 bra _L37;bra.uni _L32;_L37: mov.b32 _r1160,_r166;mov.b32 _r1161,_r167;mov.b32 _r1162,_r168;mov.b32 _r1163,_r169;@_p109 bra _L38;mov.b32 _r1160,_r164;mov.b32 _r1161,_r165;mov.b32 _r1162,_r166;
+mov.b32 _r1163,_r167;mov.b32 _r170,_r168;mov.b32 _r1168,_r169;_L38: mov.b32 _r1164,_r1161;mov.b32 _r1165,_r1162;mov.b32 _r1166,_r1163;mov.b32 _r1167,_r170;@_p110 bra _L31;mov.b32 _r1164,_r1160;
+mov.b32 _r1165,_r1161;mov.b32 _r1166,_r1162;mov.b32 _r1167,_r1163;mov.b32 _r1168,_r170;bra.uni _L31;_L27: sub.s32 _r292,_r158,_r1055;shl.b32 _r1146,_r292,4;setp.lt.s32 _p113,_r1146,1;@_p113 bra _L29;
+add.s32 _r293,_r156,_r155;cvt.u64.u32 _d163,_r293;min.u64 _d164,_d91,_d163;add.s64 _d641,_d7,_d164;add.s64 _d640,_d641,_d80;add.s64 _d639,_d641,_d78;add.s64 _d638,_d641,_d77;add.s64 _d637,_d5,_d164;
+add.s64 _d636,_d637,_d80;add.s64 _d635,_d637,_d78;add.s64 _d634,_d637,_d77;bra.uni _L39;_L40: add.s64 _d641,_d641,_d79;add.s64 _d640,_d640,_d79;add.s64 _d639,_d639,_d79;add.s64 _d638,_d638,_d79;
+add.s64 _d637,_d637,_d79;add.s64 _d636,_d636,_d79;add.s64 _d635,_d635,_d79;add.s64 _d634,_d634,_d79;sub.s32 _r1146,_r1146,_r150;setp.gt.s32 _p120,_r1146,0;@_p120 bra _L39;bra.uni _L29;_L39:
+.pragma "nounroll";add.s64 _d165,_d76,_d637;ld.global.v4.u32 {_r294,_r295,_r296,_r297},[_d165];setp.gt.s32 _p114,_r1146,_r1051;mov.b32 _r1151,0;mov.b32 _r1147,_r1151;mov.b32 _r1148,_r1151;
+mov.b32 _r1149,_r1151;mov.b32 _r1150,_r1151;@_p114 bra _L41;bra.uni _L42;_L41: add.s64 _d166,_d76,_d634;ld.global.v4.u32 {_r1147,_r1148,_r1149,_r1150},[_d166];_L42: setp.le.s32 _p115,_r1146,_r1049;
+mov.b32 _r1152,_r1151;mov.b32 _r1153,_r1151;mov.b32 _r1154,_r1151;@_p115 bra _L43;add.s64 _d167,_d76,_d635;ld.global.v4.u32 {_r1151,_r1152,_r1153,_r1154},[_d167];_L43: setp.le.s32 _p116,_r1146,_r1052;
+mov.b32 _r1155,0;mov.b32 _r1156,_r1155;mov.b32 _r1157,_r1155;mov.b32 _r1158,_r1155;@_p116 bra _L44;add.s64 _d168,_d76,_d636;ld.global.v4.u32 {_r1155,_r1156,_r1157,_r1158},[_d168];_L44:
+add.s64 _d83,_d76,_d641;st.global.v4.u32 [_d83],{_r294,_r295,_r296,_r297};add.s32 _r298,_r149,_r1146;setp.gt.s32 _p117,_r298,0;@_p117 bra _L45;bra.uni _L46;_L45: add.s64 _d169,_d76,_d638;
+st.global.v4.u32 [_d169],{_r1147,_r1148,_r1149,_r1150};_L46: add.s32 _r299,_r152,_r1146;setp.lt.s32 _p118,_r299,1;@_p118 bra _L47;add.s64 _d170,_d76,_d639;
+st.global.v4.u32 [_d170],{_r1151,_r1152,_r1153,_r1154};_L47: add.s32 _r300,_r151,_r1146;setp.lt.s32 _p119,_r300,1;@_p119 bra _L40;add.s64 _d171,_d76,_d640;
+st.global.v4.u32 [_d171],{_r1155,_r1156,_r1157,_r1158};bra.uni _L40;_L29: sub.s64 _d91,_d91,_d81;setp.eq.b64 _p121,_d91,0;@_p121 bra _L17;add.s64 _d7,_d7,_d81;add.s64 _d5,_d5,_d81;bra.uni _L19;_L16:
+@_p71 bra _L48;bra.uni _L49;_L48: { .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }bra.uni _L50;_L18: shl.b32 _r247,_r1055,4;cvt.u64.u32 _d86,_r247;
+sub.s64 _d648,_d91,_d86;setp.lt.s64 _p89,_d648,1;@_p89 bra _L17;shl.b32 _r246,_r7,4;cvt.u64.u32 _d85,_r246;add.s64 _d647,_d6,_d86;add.s64 _d646,_d7,_d86;shl.b64 _d87,_d85,2;bra.uni _L51;_L52:
+add.s64 _d646,_d140,_d85;mov.b64 _d646,_d646;add.s64 _d647,_d647,_d87;mov.b64 _d647,_d647;sub.s64 _d648,_d648,_d87;setp.gt.s64 _p93,_d648,0;@_p93 bra _L51;bra.uni _L17;_L51: .pragma "nounroll";
+cvt.u32.u64 _r172,_d85;min.u64 _d134,_d648,1073741824;cvt.u32.u64 _r173,_d134;ld.global.v4.u32 {_r248,_r249,_r250,_r251},[_d647];setp.lt.u32 _p90,_r172,_r173;mov.b32 _r1183,0;mov.b32 _r1179,_r1183;
+mov.b32 _r1180,_r1183;mov.b32 _r1181,_r1183;mov.b32 _r1182,_r1183;@_p90 bra _L53;bra.uni _L54;_L53: add.s64 _d135,_d647,_d85;ld.global.v4.u32 {_r1179,_r1180,_r1181,_r1182},[_d135];_L54:
+setp.ge.u32 _p91,_r1049,_r173;mov.b32 _r1184,_r1183;mov.b32 _r1185,_r1183;mov.b32 _r1186,_r1183;@_p91 bra _L55;shl.b64 _d137,_d85,1;add.s64 _d136,_d137,_d647;
+ld.global.v4.u32 {_r1183,_r1184,_r1185,_r1186},[_d136];_L55: setp.ge.u32 _p92,_r1052,_r173;mov.b32 _r1187,0;mov.b32 _r1188,_r1187;mov.b32 _r1189,_r1187;mov.b32 _r1190,_r1187;@_p92 bra _L56;
+mad.lo.s64 _d138,_d85,3,_d647;ld.global.v4.u32 {_r1187,_r1188,_r1189,_r1190},[_d138];_L56: st.global.v4.u32 [_d646],{_r248,_r249,_r250,_r251};add.s64 _d88,_d646,_d85;@_p90 bra _L57;bra.uni _L58;_L57:
+st.global.v4.u32 [_d88],{_r1179,_r1180,_r1181,_r1182};_L58: add.s64 _d139,_d88,_d85;@_p91 bra _L59;st.global.v4.u32 [_d139],{_r1183,_r1184,_r1185,_r1186};_L59: add.s64 _d140,_d139,_d85;@_p92 bra _L52;
+st.global.v4.u32 [_d140],{_r1187,_r1188,_r1189,_r1190};bra.uni _L52;_L17: setp.eq.b32 _p122,_r240,0;{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }
+selp.b64 _d649,0,256,_p122;bra.uni _L60;_L49: add.s64 _d131,_d9,384;ld.relaxed.gpu.global.u64 _d130,[_d131];{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d130; }setp.gt.u64 _p79,_d130,111669149695;
+selp.b32 _r143,24,_r241,_p79;mov.b32 _r1142,7;setp.eq.b32 _p80,_r143,10;@_p80 bra _L61;setp.eq.b32 _p81,_r143,6;@_p81 bra _L61;setp.ne.b32 _p82,_r143,0;@_p82 bra _L62;mov.b32 _r1142,26;bra.uni _L61;
+_L62: mov.b32 _r1142,_r143;_L61: setp.eq.b32 _p83,_r1142,26;selp.b32 _r242,0,_r1142,_p83;{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }
+st.shared.u32 [_r4],_r242;_L50: setp.eq.b32 _p84,_r1055,0;selp.b32 _r244,1,0,_p84;{ .reg .pred vote,part; setp.ne.u32 vote,_r244,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r243,_r6,_r5,vote; @!part barrier.red.popc.u32 _r243,0,vote; }ld.shared.u32 _r245,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.gt.u32 _p85,_r245,25;selp.b32 _r144,24,_r245,_p85;setp.eq.b32 _p86,_r144,0;@_p86 bra _L15;
+cvt.u64.u32 _d132,_r144;shl.b64 _d133,_d132,32;or.b64 _d649,_d133,1;_L60: { .reg .b32 tmp; mov.b64 {tmp,_r301},_d649; }and.b64 _d172,_d649,1;setp.ne.b64 _p123,_d172,0;and.b64 _d173,_d649,257;
+setp.eq.b64 _p124,_d173,0;selp.b32 _r1191,_r301,26,_p123;mov.b64 _d7,0;mov.b32 _r1058,0;mov.b32 _r1057,_r1058;mov.b32 _r1059,_r1058;mov.b64 _d610,_d7;mov.b64 _d91,_d7;@_p124 bra _L11;bra.uni _L9;_L11:
+setp.ne.b64 _p125,_d91,0;setp.eq.b32 _p126,_r1055,0;and.pred _p127,_p125,_p126;@_p127 bra _L63;bra.uni _L64;_L63: add.s64 _d174,_d9,548;mov.b32 _r302,1;st.relaxed.gpu.global.u32 [_d174],_r302;_L64:
+and.b32 _r18,_r175,1;setp.gt.u64 _p128,_d91,1073741824;shr.u32 _r303,_r1057,6;and.b32 _r304,_r303,1;setp.ne.b32 _p129,_r304,0;or.pred _p130,_p129,_p128;add.s64 _d607,_d9,384;add.s64 _d608,_d9,528;
+add.s64 _d609,_d9,536;mov.b64 _d611,_d91;@_p130 bra _L65;bra.uni _L66;_L65: and.b32 _r19,_r1057,64;setp.ne.b32 _p131,_r19,0;and.pred _p132,_p131,_p125;mov.b32 _r1191,16;@_p132 bra _L9;
+min.u64 _d611,_d91,1073741824;setp.lt.u64 _p133,_d91,1073741825;@_p133 bra _L66;bra.uni _L67;_L66: setp.ne.b32 _p322,_r1055,0;@_p322 bra _L68;bra.uni _L69;_L68:
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }bra.uni _L70;_L67: .pragma "nounroll";setp.ne.b32 _p134,_r1055,0;@_p134 bra _L71;bra.uni _L72;_L71:
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }bra.uni _L73;_L72: add.s64 _d175,_d9,128;ld.global.v4.u32 {_r305,_r306,_r307,_r308},[_d175];
+add.s64 _d176,_d9,144;ld.global.v4.u32 {_r309,_r310,_r311,_r312},[_d176];add.s64 _d177,_d9,160;ld.global.v4.u32 {_r1101,_r84,_r1102,_r313},[_d177];cvt.u64.u32 _d181,_r305;cvt.u64.u32 _d182,_r306;
+shl.b64 _d183,_d182,32;or.b64 _d623,_d183,_d181;cvt.u64.u32 _d184,_r307;cvt.u64.u32 _d185,_r308;shl.b64 _d186,_d185,32;or.b64 _d46,_d186,_d184;cvt.u64.u32 _d187,_r309;cvt.u64.u32 _d188,_r310;
+shl.b64 _d189,_d188,32;or.b64 _d47,_d189,_d187;cvt.u64.u32 _d190,_r311;cvt.u64.u32 _d191,_r312;shl.b64 _d192,_d191,32;or.b64 _d48,_d192,_d190;mov.u32 _r314,%%lanemask_lt; shr.u32 _r314,_r314,31;
+cvt.u64.u32 _d43,_r314;or.b64 _d179,_d43,4294967304;atom.relaxed.gpu.global.add.u64 _d178,[_d9],_d179;ld.acquire.gpu.global.u64 _d180,[_d607];{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d178; }
+setp.gt.u64 _p135,_d180,4294967295;cvt.u32.u64 _r315,_d180;sub.s32 _r82,_r81,_r1101;add.s32 _r83,_r82,1;sub.s32 _r316,_r315,_r83;setp.lt.s32 _p136,_r316,0;or.pred _p9,_p135,_p136;mov.b32 _r1103,0;
+not.pred _p137,_p9;@_p137 bra _L74;mov.b32 _r1104,0;mov.b64 _d624,100000;_L75: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d193,[_d9];cvt.u32.u64 _r317,_d193;shr.u32 _r318,_r317,3;
+setp.ne.b32 _p138,_r318,0;{ .reg .b32 tmp; mov.b64 {tmp,_r319},_d193; }sub.s32 _r320,_r319,_r318;and.b32 _r321,_r320,31;setp.eq.b32 _p139,_r321,0;selp.b32 _r322,-31,0,_p139;
+selp.b32 _r323,_r322,0,_p138;not.b32 _r324,_r82;add.s32 _r325,_r319,_r324;sub.s32 _r326,_r325,_r318;add.s32 _r327,_r326,_r323;setp.gt.s32 _p140,_r327,-1;mov.b32 _r1117,26;@_p140 bra _L76;
+ld.b64 _d49,[_d9+136];ld.v2.b64 {_d50,_d51},[_d9+144];ld.v4.b32 {_r85,_r86,_r87,_r328},[_d9+160];mov.b64 _d195,2;atom.release.gpu.global.or.b64 _d194,[_d9],_d195;and.b64 _d196,_d194,2;
+setp.ne.b64 _p141,_d196,0;@_p141 bra _L76;and.b64 _d197,_d194,1;setp.ne.b64 _p142,_d197,0;not.pred _p143,_p142;@_p143 bra _L77;mov.u64 _d625,%%globaltimer;ld.relaxed.gpu.global.u64 _d198,[_d9];
+and.b64 _d199,_d198,1;setp.ne.b64 _p144,_d199,0;not.pred _p145,_p144;@_p145 bra _L77;bra.uni _L78;_L77: mov.b64 _d211,3;atom.acquire.gpu.global.xor.b64 _d210,[_d9],_d211;
+{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d210; }cvt.u32.u64 _r331,_d210;shr.u32 _r332,_r331,3;sub.s32 _r89,_r88,_r332;shr.u64 _d212,_d210,2;and.b64 _d213,_d212,1;setp.ne.b64 _p156,_d213,0;
+setp.eq.b32 _p157,_r332,0;or.pred _p158,_p156,_p157;mov.b32 _r1110,_r89;@_p158 bra _L79;bra.uni _L80;_L79: setp.eq.b32 _p189,_r1110,_r89;@_p189 bra _L81;and.b32 _r109,_r87,1;setp.eq.b32 _p190,_r109,0;
+@_p190 bra _L82;bra.uni _L83;_L82: fence.acq_rel.gpu;bra.uni _L84;_L85: setp.eq.b32 _p187,_r1107,0;@_p187 bra _L79;add.s32 _r1110,_r1107,_r1110;sub.s32 _r1108,_r1110,_r88;_L86:
+setp.lt.s32 _p188,_r1108,0;@_p188 bra _L80;bra.uni _L79;_L80: .pragma "nounroll";add.s32 _r91,_r85,-1;and.b32 _r333,_r1110,_r91;shr.u32 _r334,_r333,5;mul.wide.u32 _d230,_r334,8;
+add.s64 _d215,_d49,_d230;ld.relaxed.gpu.global.u64 _d214,[_d215];add.s32 _r335,_r1110,32;and.b32 _r336,_r335,_r91;shr.u32 _r337,_r336,5;mul.wide.u32 _d231,_r337,8;add.s64 _d217,_d49,_d231;
+ld.relaxed.gpu.global.u64 _d216,[_d217];add.s32 _r338,_r1110,64;and.b32 _r339,_r338,_r91;shr.u32 _r340,_r339,5;mul.wide.u32 _d232,_r340,8;add.s64 _d219,_d49,_d232;
+ld.relaxed.gpu.global.u64 _d218,[_d219];add.s32 _r341,_r1110,96;and.b32 _r342,_r341,_r91;shr.u32 _r343,_r342,5;mul.wide.u32 _d233,_r343,8;add.s64 _d221,_d49,_d233;
+ld.relaxed.gpu.global.u64 _d220,[_d221];add.s32 _r344,_r1110,128;and.b32 _r345,_r344,_r91;shr.u32 _r346,_r345,5;mul.wide.u32 _d234,_r346,8;add.s64 _d223,_d49,_d234;
+ld.relaxed.gpu.global.u64 _d222,[_d223];add.s32 _r347,_r1110,160;and.b32 _r348,_r347,_r91;shr.u32 _r349,_r348,5;mul.wide.u32 _d235,_r349,8;add.s64 _d225,_d49,_d235;
+ld.relaxed.gpu.global.u64 _d224,[_d225];add.s32 _r350,_r1110,192;and.b32 _r351,_r350,_r91;shr.u32 _r352,_r351,5;mul.wide.u32 _d236,_r352,8;add.s64 _d227,_d49,_d236;
+ld.relaxed.gpu.global.u64 _d226,[_d227];add.s32 _r353,_r1110,224;and.b32 _r354,_r353,_r91;shr.u32 _r355,_r354,5;mul.wide.u32 _d237,_r355,8;add.s64 _d229,_d49,_d237;
+ld.relaxed.gpu.global.u64 _d228,[_d229];cvt.u32.u64 _r356,_d214;max.u32 _r99,_r85,32;and.b32 _r357,_r1110,_r99;setp.ne.b32 _p159,_r357,0;selp.b32 _r358,-1,0,_p159;xor.b32 _r359,_r356,_r358;
+and.b32 _r360,_r1110,31;shr.u32 _r361,_r359,_r360;not.b32 _r100,_r361;setp.eq.b32 _p160,_r100,0;mov.b32 _r1106,32;@_p160 bra _L87;add.s32 _r362,_r100,-1;not.b32 _r363,_r100;and.b32 _r364,_r363,_r362;
+popc.b32 _r1106,_r364;_L87: and.b32 _r98,_r1110,-32;add.s32 _r1110,_r1106,_r1110;sub.s32 _r365,_r1110,_r98;add.s32 _r366,_r365,-32;setp.lt.s32 _p161,_r366,0;@_p161 bra _L88;cvt.u32.u64 _r367,_d216;
+and.b32 _r368,_r1110,_r99;setp.ne.b32 _p162,_r368,0;selp.b32 _r369,-1,0,_p162;xor.b32 _r370,_r367,_r369;and.b32 _r371,_r1110,31;shr.u32 _r372,_r370,_r371;not.b32 _r102,_r372;setp.eq.b32 _p163,_r102,0;
+mov.b32 _r1109,32;@_p163 bra _L89;add.s32 _r373,_r102,-1;not.b32 _r374,_r102;and.b32 _r375,_r374,_r373;popc.b32 _r1109,_r375;_L89: add.s32 _r1110,_r1109,_r1110;_L88: sub.s32 _r376,_r1110,_r98;
+add.s32 _r377,_r376,-64;setp.lt.s32 _p164,_r377,0;@_p164 bra _L90;cvt.u32.u64 _r92,_d218;and.b32 _r378,_r1110,_r99;setp.ne.b32 _p165,_r378,0;selp.b32 _r379,-1,0,_p165;xor.b32 _r380,_r92,_r379;
+and.b32 _r381,_r1110,31;shr.u32 _r382,_r380,_r381;not.b32 _r103,_r382;setp.eq.b32 _p166,_r103,0;mov.b32 _r1111,32;@_p166 bra _L91;add.s32 _r383,_r103,-1;not.b32 _r384,_r103;and.b32 _r385,_r384,_r383;
+popc.b32 _r1111,_r385;_L91: add.s32 _r1110,_r1111,_r1110;_L90: sub.s32 _r386,_r1110,_r98;add.s32 _r387,_r386,-96;setp.lt.s32 _p167,_r387,0;@_p167 bra _L92;cvt.u32.u64 _r93,_d220;
+and.b32 _r388,_r1110,_r99;setp.ne.b32 _p168,_r388,0;selp.b32 _r389,-1,0,_p168;xor.b32 _r390,_r93,_r389;and.b32 _r391,_r1110,31;shr.u32 _r392,_r390,_r391;not.b32 _r104,_r392;setp.eq.b32 _p169,_r104,0;
+mov.b32 _r1112,32;@_p169 bra _L93;add.s32 _r393,_r104,-1;not.b32 _r394,_r104;and.b32 _r395,_r394,_r393;popc.b32 _r1112,_r395;_L93: add.s32 _r1110,_r1112,_r1110;_L92: sub.s32 _r396,_r1110,_r98;
+add.s32 _r397,_r396,-128;setp.lt.s32 _p170,_r397,0;@_p170 bra _L94;cvt.u32.u64 _r94,_d222;and.b32 _r398,_r1110,_r99;setp.ne.b32 _p171,_r398,0;selp.b32 _r399,-1,0,_p171;xor.b32 _r400,_r94,_r399;
+and.b32 _r401,_r1110,31;shr.u32 _r402,_r400,_r401;not.b32 _r105,_r402;setp.eq.b32 _p172,_r105,0;mov.b32 _r1113,32;@_p172 bra _L95;add.s32 _r403,_r105,-1;not.b32 _r404,_r105;and.b32 _r405,_r404,_r403;
+popc.b32 _r1113,_r405;_L95: add.s32 _r1110,_r1113,_r1110;_L94: sub.s32 _r406,_r1110,_r98;add.s32 _r407,_r406,-160;setp.lt.s32 _p173,_r407,0;@_p173 bra _L96;cvt.u32.u64 _r95,_d224;
+and.b32 _r408,_r1110,_r99;setp.ne.b32 _p174,_r408,0;selp.b32 _r409,-1,0,_p174;xor.b32 _r410,_r95,_r409;and.b32 _r411,_r1110,31;shr.u32 _r412,_r410,_r411;not.b32 _r106,_r412;setp.eq.b32 _p175,_r106,0;
+mov.b32 _r1114,32;@_p175 bra _L97;add.s32 _r413,_r106,-1;not.b32 _r414,_r106;and.b32 _r415,_r414,_r413;popc.b32 _r1114,_r415;_L97: add.s32 _r1110,_r1114,_r1110;_L96: sub.s32 _r416,_r1110,_r98;
+add.s32 _r417,_r416,-192;setp.lt.s32 _p176,_r417,0;@_p176 bra _L98;cvt.u32.u64 _r96,_d226;and.b32 _r418,_r1110,_r99;setp.ne.b32 _p177,_r418,0;selp.b32 _r419,-1,0,_p177;xor.b32 _r420,_r96,_r419;
+and.b32 _r421,_r1110,31;shr.u32 _r422,_r420,_r421;not.b32 _r107,_r422;setp.eq.b32 _p178,_r107,0;mov.b32 _r1115,32;@_p178 bra _L99;add.s32 _r423,_r107,-1;not.b32 _r424,_r107;and.b32 _r425,_r424,_r423;
+popc.b32 _r1115,_r425;_L99: add.s32 _r1110,_r1115,_r1110;_L98: sub.s32 _r426,_r1110,_r98;add.s32 _r427,_r426,-224;setp.lt.s32 _p179,_r427,0;@_p179 bra _L100;cvt.u32.u64 _r97,_d228;
+and.b32 _r428,_r1110,_r99;setp.ne.b32 _p180,_r428,0;selp.b32 _r429,-1,0,_p180;xor.b32 _r430,_r97,_r429;and.b32 _r431,_r1110,31;shr.u32 _r432,_r430,_r431;not.b32 _r108,_r432;setp.eq.b32 _p181,_r108,0;
+mov.b32 _r1116,32;@_p181 bra _L101;add.s32 _r433,_r108,-1;not.b32 _r434,_r108;and.b32 _r435,_r434,_r433;popc.b32 _r1116,_r435;_L101: add.s32 _r1110,_r1116,_r1110;_L100: add.s32 _r436,_r98,256;
+setp.ne.b32 _p182,_r1110,_r436;sub.s32 _r1108,_r1110,_r88;setp.lt.s32 _p183,_r1108,0;and.pred _p184,_p182,_p183;@_p184 bra _L102;bra.uni _L86;_L102: and.b32 _r437,_r1110,31;or.b32 _r438,_r437,32;
+mov.b64 _d241,1;shl.b64 _d240,_d241,_r438;and.b32 _r439,_r1110,_r91;shr.u32 _r440,_r439,5;mul.wide.u32 _d242,_r440,8;add.s64 _d239,_d49,_d242;atom.relaxed.gpu.global.or.b64 _d238,[_d239],_d240;
+and.b32 _r441,_r1110,_r99;setp.ne.b32 _p185,_r441,0;cvt.u32.u64 _r442,_d238;selp.b32 _r443,-1,0,_p185;xor.b32 _r444,_r442,_r443;shr.u32 _r445,_r444,_r437;not.b32 _r101,_r445;setp.eq.b32 _p186,_r101,0;
+mov.b32 _r1107,32;@_p186 bra _L85;add.s32 _r446,_r101,-1;not.b32 _r447,_r101;and.b32 _r448,_r447,_r446;popc.b32 _r1107,_r448;bra.uni _L85;_L78: mov.b32 _r1105,0;bra.uni _L103;_L104:
 ld.relaxed.gpu.global.u64 _d205,[_d9];and.b64 _d206,_d205,1;setp.ne.b64 _p149,_d206,0;not.pred _p150,_p149;@_p150 bra _L77;_L103: .pragma "nounroll";mov.u64 _d52,%%globaltimer;sub.s64 _d53,_d52,_d625;
-ld.b64 _d200,[_d9+192];ld.b64 _d201,[_d200];shr.u64 _d202,_d201,3;setp.le.u64 _p146,_d53,_d202;@_p146 bra _L105;add.s32 _r1129,_r1129,1;setp.eq.b32 _p147,_r1129,8;mov.b64 _d625,_d52;@_p147 bra _L106;
-_L105: setp.gt.u64 _p148,_d53,32000;@_p148 bra _L107;bra.uni _L104;_L107: shr.u64 _d203,_d53,7;min.u64 _d204,_d203,4000;cvt.u32.u64 _r343,_d204;nanosleep.u32 _r343;bra.uni _L104;_L83:
-fence.acq_rel.sys;_L84: and.b32 _r464,_r1134,65535;prmt.b32 _r463,_r464,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r463;setp.eq.b64 _p191,_d51,0;@_p191 bra _L81;@_p190 bra _L108;bra.uni _L109;_L108:
-fence.acq_rel.gpu;bra.uni _L110;_L109: fence.acq_rel.sys;_L110: shr.u32 _r465,_r463,8;prmt.b32 _r466,_r86,0,0x123U;shr.u32 _r467,_r466,8;cvt.u64.u32 _d244,_r467;shl.b64 _d245,_d244,32;
-cvt.u64.u32 _d246,_r465;or.b64 _d243,_d245,_d246;st.mmio.relaxed.sys.global.u64 [_d51],_d243;_L81: sub.s32 _r468,_r1134,_r89;mul.wide.u32 _d249,_r468,8;not.b64 _d250,_d249;or.b64 _d248,_d250,_d43;
-atom.release.gpu.global.add.u64 _d247,[_d9],_d248;_L76: mov.u64 _d251,%%globaltimer;ld.b64 _d56,[_d9+192];mov.pred _p522,0;_L111: .pragma "nounroll";setp.ne.b32 _p192,_r1141,26;mov.b32 _r1144,_r1141;
-@_p192 bra _L112;ld.acquire.gpu.global.u64 _d629,[_d607];setp.gt.u64 _p193,_d629,4294967295;cvt.u32.u64 _r469,_d629;sub.s32 _r1142,_r469,_r83;setp.gt.s32 _p194,_r1142,-1;or.pred _p195,_p193,_p194;
-@_p195 bra _L113;ld.b32 _r470,[_d9+168];and.b32 _r110,_r470,1;setp.eq.b32 _p196,_r110,0;@_p196 bra _L114;bra.uni _L115;_L114: ld.b64 _d57,[_d9+176];add.s64 _d252,_d57,60;
-ld.acquire.sys.global.u32 _r474,[_d252];prmt.b32 _r111,_r474,0,0x123U;and.b32 _r475,_r111,240;setp.ne.b32 _p199,_r475,208;@_p199 bra _L116;add.s64 _d257,_d57,52;
-ld.relaxed.sys.global.u32 _r477,[_d257];ld.b64 _d58,[_d9+264];setp.eq.b64 _p201,_d58,0;@_p201 bra _L117;ld.acquire.sys.global.u32 _r479,[_d58];setp.ne.b32 _p202,_r479,0;mov.b64 _d627,34359738368;
-@_p202 bra _L118;_L117: shr.u32 _r478,_r477,24;cvt.u16.u32 _s2,_r478;add.s16 _s6,_s2,-18;setp.lt.u16 _p203,_s6,2;@_p203 bra _L119;mov.b64 _d627,34359738368;setp.eq.b16 _p204,_s2,240;@_p204 bra _L118;
-setp.ne.b16 _p205,_s2,21;@_p205 bra _L120;bra.uni _L118;_L120: mov.b64 _d627,30064771072;bra.uni _L118;_L115: ld.relaxed.gpu.global.u32 _r471,[_d609];setp.eq.b32 _p197,_r471,0;@_p197 bra _L121;
-bra.uni _L122;_L121: mov.b32 _r473,1;atom.relaxed.gpu.global.or.b32 _r472,[_d609],_r473;setp.eq.b32 _p198,_r472,0;@_p198 bra _L114;bra.uni _L122;_L116: add.s32 _r476,_r111,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r476; }cvt.u16.u64 _s4,_d629;setp.eq.b16 _p200,_s3,_s4;@_p200 bra _L123;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d253,_s5;add.s64 _d254,_d629,_d253;
+ld.b64 _d200,[_d9+192];ld.b64 _d201,[_d200];shr.u64 _d202,_d201,3;setp.le.u64 _p146,_d53,_d202;@_p146 bra _L105;add.s32 _r1105,_r1105,1;setp.eq.b32 _p147,_r1105,8;mov.b64 _d625,_d52;@_p147 bra _L106;
+_L105: setp.gt.u64 _p148,_d53,32000;@_p148 bra _L107;bra.uni _L104;_L107: shr.u64 _d203,_d53,7;min.u64 _d204,_d203,4000;cvt.u32.u64 _r329,_d204;nanosleep.u32 _r329;bra.uni _L104;_L83:
+fence.acq_rel.sys;_L84: and.b32 _r450,_r1110,65535;prmt.b32 _r449,_r450,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r449;setp.eq.b64 _p191,_d51,0;@_p191 bra _L81;@_p190 bra _L108;bra.uni _L109;_L108:
+fence.acq_rel.gpu;bra.uni _L110;_L109: fence.acq_rel.sys;_L110: shr.u32 _r451,_r449,8;prmt.b32 _r452,_r86,0,0x123U;shr.u32 _r453,_r452,8;cvt.u64.u32 _d244,_r453;shl.b64 _d245,_d244,32;
+cvt.u64.u32 _d246,_r451;or.b64 _d243,_d245,_d246;st.mmio.relaxed.sys.global.u64 [_d51],_d243;_L81: sub.s32 _r454,_r1110,_r89;mul.wide.u32 _d249,_r454,8;not.b64 _d250,_d249;or.b64 _d248,_d250,_d43;
+atom.release.gpu.global.add.u64 _d247,[_d9],_d248;_L76: mov.u64 _d251,%%globaltimer;ld.b64 _d56,[_d9+192];mov.pred _p522,0;_L111: .pragma "nounroll";setp.ne.b32 _p192,_r1117,26;mov.b32 _r1120,_r1117;
+@_p192 bra _L112;ld.acquire.gpu.global.u64 _d629,[_d607];setp.gt.u64 _p193,_d629,4294967295;cvt.u32.u64 _r455,_d629;sub.s32 _r1118,_r455,_r83;setp.gt.s32 _p194,_r1118,-1;or.pred _p195,_p193,_p194;
+@_p195 bra _L113;ld.b32 _r456,[_d9+168];and.b32 _r110,_r456,1;setp.eq.b32 _p196,_r110,0;@_p196 bra _L114;bra.uni _L115;_L114: ld.b64 _d57,[_d9+176];add.s64 _d252,_d57,60;
+ld.acquire.sys.global.u32 _r460,[_d252];prmt.b32 _r111,_r460,0,0x123U;and.b32 _r461,_r111,240;setp.ne.b32 _p199,_r461,208;@_p199 bra _L116;add.s64 _d257,_d57,52;
+ld.relaxed.sys.global.u32 _r463,[_d257];ld.b64 _d58,[_d9+264];setp.eq.b64 _p201,_d58,0;@_p201 bra _L117;ld.acquire.sys.global.u32 _r465,[_d58];setp.ne.b32 _p202,_r465,0;mov.b64 _d627,34359738368;
+@_p202 bra _L118;_L117: shr.u32 _r464,_r463,24;cvt.u16.u32 _s2,_r464;add.s16 _s6,_s2,-18;setp.lt.u16 _p203,_s6,2;@_p203 bra _L119;mov.b64 _d627,34359738368;setp.eq.b16 _p204,_s2,240;@_p204 bra _L118;
+setp.ne.b16 _p205,_s2,21;@_p205 bra _L120;bra.uni _L118;_L120: mov.b64 _d627,30064771072;bra.uni _L118;_L115: ld.relaxed.gpu.global.u32 _r457,[_d609];setp.eq.b32 _p197,_r457,0;@_p197 bra _L121;
+bra.uni _L122;_L121: mov.b32 _r459,1;atom.relaxed.gpu.global.or.b32 _r458,[_d609],_r459;setp.eq.b32 _p198,_r458,0;@_p198 bra _L114;bra.uni _L122;_L116: add.s32 _r462,_r111,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r462; }cvt.u16.u64 _s4,_d629;setp.eq.b16 _p200,_s3,_s4;@_p200 bra _L123;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d253,_s5;add.s64 _d254,_d629,_d253;
 and.b64 _d256,_d254,4294967295;atom.release.gpu.global.cas.b64 _d255,[_d607],_d629,_d256;bra.uni _L123;_L119: mov.b64 _d627,38654705664;_L118: ld.relaxed.gpu.global.u64 _d628,[_d607];_L124:
 .pragma "nounroll";setp.gt.u64 _p206,_d628,4294967295;@_p206 bra _L123;or.b64 _d258,_d628,_d627;atom.release.gpu.global.cas.b64 _d59,[_d607],_d628,_d258;setp.eq.b64 _p207,_d59,_d628;
-mov.b64 _d628,_d59;@_p207 bra _L123;bra.uni _L124;_L123: @_p196 bra _L122;mov.b32 _r480,0;st.relaxed.gpu.global.u32 [_d609],_r480;_L122: ld.acquire.gpu.global.u64 _d629,[_d607];
-cvt.u32.u64 _r481,_d629;sub.s32 _r1142,_r481,_r83;_L113: setp.lt.u64 _p208,_d629,4294967296;setp.lt.s32 _p209,_r1142,0;mov.b32 _r1144,26;and.pred _p210,_p208,_p209;@_p210 bra _L112;
-{ .reg .b32 tmp; mov.b64 {tmp,_r482},_d629; }setp.gt.u64 _p211,_d629,111669149695;selp.b32 _r112,24,_r482,_p211;mov.b32 _r1143,7;setp.eq.b32 _p212,_r112,10;@_p212 bra _L125;setp.eq.b32 _p213,_r112,6;
-@_p213 bra _L125;setp.ne.b32 _p214,_r112,0;@_p214 bra _L126;mov.b32 _r1143,26;bra.uni _L125;_L126: mov.b32 _r1143,_r112;_L125: setp.eq.b32 _p215,_r1143,26;selp.b32 _r1144,0,_r1143,_p215;_L112:
-setp.ne.b32 _p216,_r1144,26;or.pred _p217,_p522,_p216;selp.b32 _r1145,_r1144,6,_p216;@_p217 bra _L127;mov.u64 _d259,%%globaltimer;sub.s64 _d60,_d259,_d251;min.u64 _d260,_d624,3000;
-setp.gt.u64 _p218,_d260,_d60;@_p218 bra _L128;shr.u64 _d261,_d259,17;cvt.u32.u64 _r483,_d261;or.b32 _r487,_r483,1;add.s64 _d262,_d56,32;ld.relaxed.gpu.global.u32 _r486,[_d262];
-sub.s32 _r484,_r486,_r487;setp.lt.u32 _p219,_r484,3;@_p219 bra _L128;setp.ne.b32 _p220,_r486,0;@_p220 bra _L129;bra.uni _L130;_L129: atom.relaxed.gpu.global.cas.b32 _r485,[_d262],_r486,_r487;
-setp.eq.b32 _p221,_r485,_r486;@_p221 bra _L130;bra.uni _L128;_L130: ld.b64 _d61,[_d56+24];setp.eq.b64 _p222,_d61,0;mov.pred _p523,0;@_p222 bra _L131;ld.relaxed.sys.global.u32 _r488,[_d61];
-setp.ne.b32 _p523,_r488,0;_L131: setp.eq.b32 _p223,_r486,0;xor.pred _p224,_p223,_p523;not.pred _p225,_p224;@_p225 bra _L132;selp.b32 _r489,0,_r487,_p523;st.relaxed.gpu.global.u32 [_d262],_r489;_L132:
-mov.b32 _r1145,10;@_p523 bra _L127;_L128: setp.ge.u64 _p522,_d60,_d624;setp.lt.u64 _p226,_d60,32001;@_p226 bra _L111;shr.u64 _d263,_d60,7;min.u64 _d264,_d263,4000;cvt.u32.u64 _r490,_d264;
-nanosleep.u32 _r490;bra.uni _L111;_L127: mov.u64 _d265,%%globaltimer;sub.s64 _d267,_d265,_d251;setp.lt.u64 _p228,_d267,50000;@_p228 bra _L133;atom.relaxed.gpu.global.add.u64 _d266,[_d608],_d267;_L133:
-setp.gt.u32 _p227,_r1145,25;selp.b32 _r1149,24,_r1145,_p227;setp.eq.b32 _p229,_r1149,0;mov.b32 _r1127,0;@_p229 bra _L134;ld.b64 _d268,[_d9+184];setp.eq.b64 _p230,_d268,0;mov.b32 _r1147,0;
-mov.b32 _r1146,_r1147;@_p230 bra _L135;ld.relaxed.sys.global.u32 _r1146,[_d268];_L135: ld.b64 _d269,[_d9+192];ld.b64 _d270,[_d269+8];setp.eq.b64 _p231,_d270,0;@_p231 bra _L136;
-ld.relaxed.sys.global.u32 _r491,[_d270];shl.b32 _r492,_r491,4;and.b32 _r1147,_r492,65520;_L136: ld.acquire.gpu.global.u64 _d271,[_d607];cvt.u32.u64 _r493,_d271;add.s32 _r494,_r1146,_r493;
-shl.b32 _r495,_r494,17;or.b32 _r496,_r495,_r1147;or.b32 _r1148,_r496,65536;xor.b32 _r497,_r1148,_r1128;setp.gt.u32 _p232,_r497,65535;@_p232 bra _L137;setp.gt.u32 _p233,_r497,15;
-or.pred _p234,_p231,_p233;and.b32 _r498,_r1128,15;selp.b32 _r499,1,0,_p234;add.s32 _r500,_r498,_r499;or.b32 _r1148,_r500,_r1148;_L137: shr.u32 _r501,_r1148,3;and.b32 _r502,_r501,1;
-setp.ne.b32 _p235,_r502,0;setp.ne.b32 _p236,_r1149,6;or.pred _p237,_p236,_p235;ld.b64 _d62,[_d9+192];@_p237 bra _L138;ld.b64 _d272,[_d62];shr.u64 _d624,_d272,3;mov.b32 _r1128,_r1148;bra.uni _L75;
+mov.b64 _d628,_d59;@_p207 bra _L123;bra.uni _L124;_L123: @_p196 bra _L122;mov.b32 _r466,0;st.relaxed.gpu.global.u32 [_d609],_r466;_L122: ld.acquire.gpu.global.u64 _d629,[_d607];
+cvt.u32.u64 _r467,_d629;sub.s32 _r1118,_r467,_r83;_L113: setp.lt.u64 _p208,_d629,4294967296;setp.lt.s32 _p209,_r1118,0;mov.b32 _r1120,26;and.pred _p210,_p208,_p209;@_p210 bra _L112;
+{ .reg .b32 tmp; mov.b64 {tmp,_r468},_d629; }setp.gt.u64 _p211,_d629,111669149695;selp.b32 _r112,24,_r468,_p211;mov.b32 _r1119,7;setp.eq.b32 _p212,_r112,10;@_p212 bra _L125;setp.eq.b32 _p213,_r112,6;
+@_p213 bra _L125;setp.ne.b32 _p214,_r112,0;@_p214 bra _L126;mov.b32 _r1119,26;bra.uni _L125;_L126: mov.b32 _r1119,_r112;_L125: setp.eq.b32 _p215,_r1119,26;selp.b32 _r1120,0,_r1119,_p215;_L112:
+setp.ne.b32 _p216,_r1120,26;or.pred _p217,_p522,_p216;selp.b32 _r1121,_r1120,6,_p216;@_p217 bra _L127;mov.u64 _d259,%%globaltimer;sub.s64 _d60,_d259,_d251;min.u64 _d260,_d624,3000;
+setp.gt.u64 _p218,_d260,_d60;@_p218 bra _L128;shr.u64 _d261,_d259,17;cvt.u32.u64 _r469,_d261;or.b32 _r473,_r469,1;add.s64 _d262,_d56,32;ld.relaxed.gpu.global.u32 _r472,[_d262];
+sub.s32 _r470,_r472,_r473;setp.lt.u32 _p219,_r470,3;@_p219 bra _L128;setp.ne.b32 _p220,_r472,0;@_p220 bra _L129;bra.uni _L130;_L129: atom.relaxed.gpu.global.cas.b32 _r471,[_d262],_r472,_r473;
+setp.eq.b32 _p221,_r471,_r472;@_p221 bra _L130;bra.uni _L128;_L130: ld.b64 _d61,[_d56+24];setp.eq.b64 _p222,_d61,0;mov.pred _p523,0;@_p222 bra _L131;ld.relaxed.sys.global.u32 _r474,[_d61];
+setp.ne.b32 _p523,_r474,0;_L131: setp.eq.b32 _p223,_r472,0;xor.pred _p224,_p223,_p523;not.pred _p225,_p224;@_p225 bra _L132;selp.b32 _r475,0,_r473,_p523;st.relaxed.gpu.global.u32 [_d262],_r475;_L132:
+mov.b32 _r1121,10;@_p523 bra _L127;_L128: setp.ge.u64 _p522,_d60,_d624;setp.lt.u64 _p226,_d60,32001;@_p226 bra _L111;shr.u64 _d263,_d60,7;min.u64 _d264,_d263,4000;cvt.u32.u64 _r476,_d264;
+nanosleep.u32 _r476;bra.uni _L111;_L127: mov.u64 _d265,%%globaltimer;sub.s64 _d267,_d265,_d251;setp.lt.u64 _p228,_d267,50000;@_p228 bra _L133;atom.relaxed.gpu.global.add.u64 _d266,[_d608],_d267;_L133:
+setp.gt.u32 _p227,_r1121,25;selp.b32 _r1125,24,_r1121,_p227;setp.eq.b32 _p229,_r1125,0;mov.b32 _r1103,0;@_p229 bra _L134;ld.b64 _d268,[_d9+184];setp.eq.b64 _p230,_d268,0;mov.b32 _r1123,0;
+mov.b32 _r1122,_r1123;@_p230 bra _L135;ld.relaxed.sys.global.u32 _r1122,[_d268];_L135: ld.b64 _d269,[_d9+192];ld.b64 _d270,[_d269+8];setp.eq.b64 _p231,_d270,0;@_p231 bra _L136;
+ld.relaxed.sys.global.u32 _r477,[_d270];shl.b32 _r478,_r477,4;and.b32 _r1123,_r478,65520;_L136: ld.acquire.gpu.global.u64 _d271,[_d607];cvt.u32.u64 _r479,_d271;add.s32 _r480,_r1122,_r479;
+shl.b32 _r481,_r480,17;or.b32 _r482,_r481,_r1123;or.b32 _r1124,_r482,65536;xor.b32 _r483,_r1124,_r1104;setp.gt.u32 _p232,_r483,65535;@_p232 bra _L137;setp.gt.u32 _p233,_r483,15;
+or.pred _p234,_p231,_p233;and.b32 _r484,_r1104,15;selp.b32 _r485,1,0,_p234;add.s32 _r486,_r484,_r485;or.b32 _r1124,_r486,_r1124;_L137: shr.u32 _r487,_r1124,3;and.b32 _r488,_r487,1;
+setp.ne.b32 _p235,_r488,0;setp.ne.b32 _p236,_r1125,6;or.pred _p237,_p236,_p235;ld.b64 _d62,[_d9+192];@_p237 bra _L138;ld.b64 _d272,[_d62];shr.u64 _d624,_d272,3;mov.b32 _r1104,_r1124;bra.uni _L75;
 _L106: ld.relaxed.gpu.global.u64 _d626,[_d607];_L139: .pragma "nounroll";shr.u64 _d54,_d626,32;setp.ne.b64 _p151,_d54,0;@_p151 bra _L140;or.b64 _d207,_d626,25769803776;
-atom.release.gpu.global.cas.b64 _d55,[_d607],_d626,_d207;setp.eq.b64 _p155,_d55,_d626;mov.b32 _r1141,6;mov.b64 _d626,_d55;@_p155 bra _L141;bra.uni _L139;_L140: cvt.u32.u64 _r344,_d54;
-setp.gt.u64 _p152,_d626,111669149695;selp.b32 _r90,24,_r344,_p152;mov.b32 _r1141,7;setp.eq.b32 _p153,_r90,6;@_p153 bra _L141;setp.eq.b32 _p154,_r90,10;@_p154 bra _L141;mov.b32 _r1141,_r90;_L141:
-mov.b64 _d209,4;atom.relaxed.gpu.global.or.b64 _d208,[_d9],_d209;bra.uni _L76;_L138: ld.b64 _d273,[_d62+96];setp.eq.b64 _p238,_d273,0;@_p238 bra _L142;add.s64 _d274,_d62,104;mov.b32 _r504,1;
-atom.relaxed.gpu.global.add.u32 _r503,[_d274],_r504;add.s32 _r113,_r503,1;and.b32 _r114,_r113,15;shl.b32 _r506,_r504,_r114;add.s64 _d288,_d62,108;atom.acquire.gpu.global.or.b32 _r505,[_d288],_r506;
-and.b32 _r507,_r506,_r505;setp.ne.b32 _p239,_r507,0;@_p239 bra _L142;ld.b64 _d289,[_d62+96];mul.wide.u32 _d290,_r114,64;add.s64 _d275,_d289,_d290;mov.b64 _d276,0;
+atom.release.gpu.global.cas.b64 _d55,[_d607],_d626,_d207;setp.eq.b64 _p155,_d55,_d626;mov.b32 _r1117,6;mov.b64 _d626,_d55;@_p155 bra _L141;bra.uni _L139;_L140: cvt.u32.u64 _r330,_d54;
+setp.gt.u64 _p152,_d626,111669149695;selp.b32 _r90,24,_r330,_p152;mov.b32 _r1117,7;setp.eq.b32 _p153,_r90,6;@_p153 bra _L141;setp.eq.b32 _p154,_r90,10;@_p154 bra _L141;mov.b32 _r1117,_r90;_L141:
+mov.b64 _d209,4;atom.relaxed.gpu.global.or.b64 _d208,[_d9],_d209;bra.uni _L76;_L138: ld.b64 _d273,[_d62+96];setp.eq.b64 _p238,_d273,0;@_p238 bra _L142;add.s64 _d274,_d62,104;mov.b32 _r490,1;
+atom.relaxed.gpu.global.add.u32 _r489,[_d274],_r490;add.s32 _r113,_r489,1;and.b32 _r114,_r113,15;shl.b32 _r492,_r490,_r114;add.s64 _d288,_d62,108;atom.acquire.gpu.global.or.b32 _r491,[_d288],_r492;
+and.b32 _r493,_r492,_r491;setp.ne.b32 _p239,_r493,0;@_p239 bra _L142;ld.b64 _d289,[_d62+96];mul.wide.u32 _d290,_r114,64;add.s64 _d275,_d289,_d290;mov.b64 _d276,0;
 st.relaxed.sys.global.u64 [_d275],_d276;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d277,[_d9];shr.u64 _d282,_d277,32;ld.acquire.gpu.global.u64 _d278,[_d607];and.b64 _d280,_d278,4294967295;
 add.s64 _d279,_d275,40;st.relaxed.sys.global.u64 [_d279],_d280;add.s64 _d281,_d275,32;st.relaxed.sys.global.u64 [_d281],_d282;add.s64 _d283,_d275,24;st.relaxed.sys.global.u64 [_d283],_d276;
-add.s64 _d284,_d275,16;st.relaxed.sys.global.u64 [_d284],_d9;shl.b32 _r515,_r1149,16;or.b32 _r516,_r515,774;mov.u32 _r508,%%ctaid.x;mov.u32 _r509,%%ctaid.y;mov.u32 _r510,%%ctaid.z;
-mov.u32 _r511,%%nctaid.y;mad.lo.s32 _r517,_r511,_r510,_r509;mov.u32 _r512,%%nctaid.x;mad.lo.s32 _r518,_r517,_r512,_r508;cvt.u64.u32 _d291,_r518;shl.b64 _d292,_d291,32;cvt.u64.u32 _d293,_r516;
-or.b64 _d286,_d292,_d293;add.s64 _d285,_d275,8;st.relaxed.sys.global.u64 [_d285],_d286;cvt.u64.u32 _d287,_r113;st.release.sys.global.u64 [_d275],_d287;not.b32 _r514,_r506;
-atom.release.gpu.global.and.b32 _r513,[_d288],_r514;_L142: ld.relaxed.gpu.global.u64 _d630,[_d607];_L143: .pragma "nounroll";shr.u64 _d63,_d630,32;setp.ne.b64 _p240,_d63,0;@_p240 bra _L144;
-cvt.u64.u32 _d295,_r1149;shl.b64 _d296,_d295,32;or.b64 _d294,_d630,_d296;atom.release.gpu.global.cas.b64 _d64,[_d607],_d630,_d294;setp.eq.b64 _p244,_d64,_d630;mov.b64 _d630,_d64;@_p244 bra _L145;
-bra.uni _L143;_L144: cvt.u32.u64 _r519,_d63;setp.gt.u64 _p241,_d630,111669149695;selp.b32 _r115,24,_r519,_p241;mov.b32 _r1149,7;setp.eq.b32 _p242,_r115,6;@_p242 bra _L145;setp.eq.b32 _p243,_r115,10;
-@_p243 bra _L145;mov.b32 _r1149,_r115;_L145: mov.b64 _d298,4;atom.relaxed.gpu.global.or.b64 _d297,[_d9],_d298;mov.b32 _r1127,_r1149;_L134: ld.v2.b64 {_d623,_d46},[_d9+128];
-ld.v2.b64 {_d47,_d48},[_d9+144];ld.v4.b32 {_r1125,_r84,_r1126,_r520},[_d9+160];_L74: setp.gt.u32 _p245,_r1127,25;selp.b32 _r1151,24,_r1127,_p245;setp.eq.b32 _p246,_r1151,0;mov.pred _p524,0;
-@_p246 bra _L146;bra.uni _L147;_L146: shr.u64 _d44,_d178,32;and.b64 _d45,_d178,4294967295;setp.eq.b64 _p247,_d45,0;add.s32 _r532,_r1125,-1;and.b32 _r116,_r532,_r81;mul.wide.u32 _d302,_r116,64;
-add.s64 _d299,_d623,_d302;cvt.u32.u64 _r533,_d611;cvt.u32.u64 _r534,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r535},_d7; }prmt.b32 _r528,_r533,0,0x123U;prmt.b32 _r529,_r1082,0,0x123U;
-prmt.b32 _r530,_r535,0,0x123U;prmt.b32 _r531,_r534,0,0x123U;shl.b32 _r536,_r81,8;and.b32 _r537,_r536,16776960;or.b32 _r538,_r537,16;cvt.u32.u64 _r539,_d610;
-{ .reg .b32 tmp; mov.b64 {tmp,_r540},_d610; }shl.b32 _r541,_r84,8;or.b32 _r542,_r541,3;prmt.b32 _r521,_r538,0,0x123U;prmt.b32 _r522,_r542,0,0x123U;mov.b32 _r523,134217728;mov.b32 _r524,0;
-st.global.v4.u32 [_d299],{_r521,_r522,_r523,_r524};add.s64 _d300,_d299,16;prmt.b32 _r525,_r540,0,0x123U;prmt.b32 _r526,_r539,0,0x123U;prmt.b32 _r527,_r1083,0,0x123U;
-st.global.v4.u32 [_d300],{_r525,_r526,_r527,_r524};add.s64 _d301,_d299,32;st.global.v4.u32 [_d301],{_r528,_r529,_r530,_r531};setp.eq.b32 _p248,_r18,0;and.pred _p249,_p248,_p247;
-cvt.u32.u64 _r1070,_d44;shr.u32 _r1071,_r116,5;and.b32 _r1072,_r1126,1;@_p249 bra _L148;setp.ne.b32 _p253,_r1072,0;not.pred _p254,_p253;@_p254 bra _L149;bra.uni _L150;_L149: fence.acq_rel.gpu;
-bra.uni _L151;_L148: and.b64 _d303,_d178,-4294967296;add.s64 _d65,_d303,4294967304;or.b64 _d305,_d65,1;atom.relaxed.gpu.global.cas.b64 _d304,[_d9],_d65,_d305;setp.eq.b32 _p250,_r1072,0;
+add.s64 _d284,_d275,16;st.relaxed.sys.global.u64 [_d284],_d9;shl.b32 _r501,_r1125,16;or.b32 _r502,_r501,774;mov.u32 _r494,%%ctaid.x;mov.u32 _r495,%%ctaid.y;mov.u32 _r496,%%ctaid.z;
+mov.u32 _r497,%%nctaid.y;mad.lo.s32 _r503,_r497,_r496,_r495;mov.u32 _r498,%%nctaid.x;mad.lo.s32 _r504,_r503,_r498,_r494;cvt.u64.u32 _d291,_r504;shl.b64 _d292,_d291,32;cvt.u64.u32 _d293,_r502;
+or.b64 _d286,_d292,_d293;add.s64 _d285,_d275,8;st.relaxed.sys.global.u64 [_d285],_d286;cvt.u64.u32 _d287,_r113;st.release.sys.global.u64 [_d275],_d287;not.b32 _r500,_r492;
+atom.release.gpu.global.and.b32 _r499,[_d288],_r500;_L142: ld.relaxed.gpu.global.u64 _d630,[_d607];_L143: .pragma "nounroll";shr.u64 _d63,_d630,32;setp.ne.b64 _p240,_d63,0;@_p240 bra _L144;
+cvt.u64.u32 _d295,_r1125;shl.b64 _d296,_d295,32;or.b64 _d294,_d630,_d296;atom.release.gpu.global.cas.b64 _d64,[_d607],_d630,_d294;setp.eq.b64 _p244,_d64,_d630;mov.b64 _d630,_d64;@_p244 bra _L145;
+bra.uni _L143;_L144: cvt.u32.u64 _r505,_d63;setp.gt.u64 _p241,_d630,111669149695;selp.b32 _r115,24,_r505,_p241;mov.b32 _r1125,7;setp.eq.b32 _p242,_r115,6;@_p242 bra _L145;setp.eq.b32 _p243,_r115,10;
+@_p243 bra _L145;mov.b32 _r1125,_r115;_L145: mov.b64 _d298,4;atom.relaxed.gpu.global.or.b64 _d297,[_d9],_d298;mov.b32 _r1103,_r1125;_L134: ld.v2.b64 {_d623,_d46},[_d9+128];
+ld.v2.b64 {_d47,_d48},[_d9+144];ld.v4.b32 {_r1101,_r84,_r1102,_r506},[_d9+160];_L74: setp.gt.u32 _p245,_r1103,25;selp.b32 _r1127,24,_r1103,_p245;setp.eq.b32 _p246,_r1127,0;mov.pred _p524,0;
+@_p246 bra _L146;bra.uni _L147;_L146: shr.u64 _d44,_d178,32;and.b64 _d45,_d178,4294967295;setp.eq.b64 _p247,_d45,0;add.s32 _r518,_r1101,-1;and.b32 _r116,_r518,_r81;mul.wide.u32 _d302,_r116,64;
+add.s64 _d299,_d623,_d302;cvt.u32.u64 _r519,_d611;cvt.u32.u64 _r520,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r521},_d7; }prmt.b32 _r514,_r519,0,0x123U;prmt.b32 _r515,_r1058,0,0x123U;
+prmt.b32 _r516,_r521,0,0x123U;prmt.b32 _r517,_r520,0,0x123U;shl.b32 _r522,_r81,8;and.b32 _r523,_r522,16776960;or.b32 _r524,_r523,16;cvt.u32.u64 _r525,_d610;
+{ .reg .b32 tmp; mov.b64 {tmp,_r526},_d610; }shl.b32 _r527,_r84,8;or.b32 _r528,_r527,3;prmt.b32 _r507,_r524,0,0x123U;prmt.b32 _r508,_r528,0,0x123U;mov.b32 _r509,134217728;mov.b32 _r510,0;
+st.global.v4.u32 [_d299],{_r507,_r508,_r509,_r510};add.s64 _d300,_d299,16;prmt.b32 _r511,_r526,0,0x123U;prmt.b32 _r512,_r525,0,0x123U;prmt.b32 _r513,_r1059,0,0x123U;
+st.global.v4.u32 [_d300],{_r511,_r512,_r513,_r510};add.s64 _d301,_d299,32;st.global.v4.u32 [_d301],{_r514,_r515,_r516,_r517};setp.eq.b32 _p248,_r18,0;and.pred _p249,_p248,_p247;
+cvt.u32.u64 _r1046,_d44;shr.u32 _r1047,_r116,5;and.b32 _r1048,_r1102,1;@_p249 bra _L148;setp.ne.b32 _p253,_r1048,0;not.pred _p254,_p253;@_p254 bra _L149;bra.uni _L150;_L149: fence.acq_rel.gpu;
+bra.uni _L151;_L148: and.b64 _d303,_d178,-4294967296;add.s64 _d65,_d303,4294967304;or.b64 _d305,_d65,1;atom.relaxed.gpu.global.cas.b64 _d304,[_d9],_d65,_d305;setp.eq.b32 _p250,_r1048,0;
 @_p250 bra _L152;bra.uni _L153;_L152: fence.acq_rel.gpu;bra.uni _L154;_L150: fence.acq_rel.sys;bra.uni _L151;_L153: fence.acq_rel.sys;_L154: setp.ne.b64 _p251,_d304,_d65;@_p251 bra _L151;
-and.b32 _r544,_r1070,31;mov.b64 _d309,1;shl.b64 _d308,_d309,_r544;mul.wide.u32 _d310,_r1071,8;add.s64 _d307,_d46,_d310;atom.relaxed.gpu.global.xor.b64 _d306,[_d307],_d308;
-{ .reg .b32 tmp; mov.b64 {tmp,_r545},_d65; }and.b32 _r546,_r545,65535;prmt.b32 _r543,_r546,0,0x123U;st.relaxed.sys.global.u32 [_d47],_r543;setp.eq.b64 _p252,_d48,0;@_p252 bra _L155;@_p250 bra _L156;
-bra.uni _L157;_L156: fence.acq_rel.gpu;bra.uni _L158;_L151: and.b32 _r550,_r1070,31;mov.b64 _d320,1;shl.b64 _d319,_d320,_r550;mul.wide.u32 _d321,_r1071,8;add.s64 _d318,_d46,_d321;
+and.b32 _r530,_r1046,31;mov.b64 _d309,1;shl.b64 _d308,_d309,_r530;mul.wide.u32 _d310,_r1047,8;add.s64 _d307,_d46,_d310;atom.relaxed.gpu.global.xor.b64 _d306,[_d307],_d308;
+{ .reg .b32 tmp; mov.b64 {tmp,_r531},_d65; }and.b32 _r532,_r531,65535;prmt.b32 _r529,_r532,0,0x123U;st.relaxed.sys.global.u32 [_d47],_r529;setp.eq.b64 _p252,_d48,0;@_p252 bra _L155;@_p250 bra _L156;
+bra.uni _L157;_L156: fence.acq_rel.gpu;bra.uni _L158;_L151: and.b32 _r536,_r1046,31;mov.b64 _d320,1;shl.b64 _d319,_d320,_r536;mul.wide.u32 _d321,_r1047,8;add.s64 _d318,_d46,_d321;
 atom.relaxed.gpu.global.xor.b64 _d317,[_d318],_d319;shr.u64 _d322,_d317,32;and.b64 _d66,_d322,_d319;setp.ne.b64 _p255,_d66,0;@_p255 bra _L159;bra.uni _L160;_L159: shl.b64 _d323,_d66,32;
-not.b64 _d325,_d323;atom.relaxed.gpu.global.and.b64 _d324,[_d318],_d325;_L160: or.pred _p524,_p248,_p255;bra.uni _L161;_L157: fence.acq_rel.sys;_L158: shr.u32 _r547,_r543,8;
-prmt.b32 _r548,_r84,0,0x123U;shr.u32 _r549,_r548,8;cvt.u64.u32 _d312,_r549;shl.b64 _d313,_d312,32;cvt.u64.u32 _d314,_r547;or.b64 _d311,_d313,_d314;st.mmio.relaxed.sys.global.u64 [_d48],_d311;_L155:
-or.b64 _d316,_d43,-9;atom.release.gpu.global.add.u64 _d315,[_d9],_d316;mov.pred _p524,0;_L161: mov.b32 _r1151,0;@_p137 bra _L147;ld.b32 _r551,[_d9+248];setp.eq.b32 _p256,_r551,0;@_p256 bra _L147;
-mov.u64 _d631,%%globaltimer;add.s64 _d331,_d9,544;ld.relaxed.gpu.global.u32 _r552,[_d331];setp.eq.b32 _p257,_r552,0;@_p257 bra _L147;mov.b32 _r1150,0;bra.uni _L162;_L163:
-ld.relaxed.gpu.global.u32 _r554,[_d331];setp.eq.b32 _p261,_r554,0;mov.b32 _r1151,0;@_p261 bra _L147;_L162: .pragma "nounroll";mov.u64 _d67,%%globaltimer;sub.s64 _d68,_d67,_d631;ld.b64 _d326,[_d9+192];
-ld.b64 _d327,[_d326];shr.u64 _d328,_d327,3;setp.le.u64 _p258,_d68,_d328;@_p258 bra _L164;add.s32 _r1150,_r1150,1;setp.eq.b32 _p259,_r1150,8;mov.b32 _r1151,0;mov.b64 _d631,_d67;@_p259 bra _L147;_L164:
-setp.gt.u64 _p260,_d68,32000;@_p260 bra _L165;bra.uni _L163;_L165: shr.u64 _d329,_d68,7;min.u64 _d330,_d329,4000;cvt.u32.u64 _r553,_d330;nanosleep.u32 _r553;bra.uni _L163;_L147:
-setp.eq.b32 _p262,_r1151,0;setp.eq.b32 _p263,_r1151,26;or.pred _p264,_p262,_p263;and.pred _p265,_p264,_p524;selp.b32 _r1164,26,_r1151,_p262;not.pred _p266,_p265;@_p266 bra _L166;ld.b64 _d69,[_d9+136];
-ld.v2.b64 {_d70,_d71},[_d9+144];ld.v4.b32 {_r117,_r118,_r119,_r555},[_d9+160];mov.b64 _d333,2;atom.release.gpu.global.or.b64 _d332,[_d9],_d333;and.b64 _d334,_d332,2;setp.ne.b64 _p267,_d334,0;
-mov.b32 _r1164,26;@_p267 bra _L166;and.b64 _d335,_d332,1;setp.ne.b64 _p268,_d335,0;not.pred _p269,_p268;@_p269 bra _L167;mov.u64 _d632,%%globaltimer;ld.relaxed.gpu.global.u64 _d336,[_d9];
+not.b64 _d325,_d323;atom.relaxed.gpu.global.and.b64 _d324,[_d318],_d325;_L160: or.pred _p524,_p248,_p255;bra.uni _L161;_L157: fence.acq_rel.sys;_L158: shr.u32 _r533,_r529,8;
+prmt.b32 _r534,_r84,0,0x123U;shr.u32 _r535,_r534,8;cvt.u64.u32 _d312,_r535;shl.b64 _d313,_d312,32;cvt.u64.u32 _d314,_r533;or.b64 _d311,_d313,_d314;st.mmio.relaxed.sys.global.u64 [_d48],_d311;_L155:
+or.b64 _d316,_d43,-9;atom.release.gpu.global.add.u64 _d315,[_d9],_d316;mov.pred _p524,0;_L161: mov.b32 _r1127,0;@_p137 bra _L147;ld.b32 _r537,[_d9+248];setp.eq.b32 _p256,_r537,0;@_p256 bra _L147;
+mov.u64 _d631,%%globaltimer;add.s64 _d331,_d9,544;ld.relaxed.gpu.global.u32 _r538,[_d331];setp.eq.b32 _p257,_r538,0;@_p257 bra _L147;mov.b32 _r1126,0;bra.uni _L162;_L163:
+ld.relaxed.gpu.global.u32 _r540,[_d331];setp.eq.b32 _p261,_r540,0;mov.b32 _r1127,0;@_p261 bra _L147;_L162: .pragma "nounroll";mov.u64 _d67,%%globaltimer;sub.s64 _d68,_d67,_d631;ld.b64 _d326,[_d9+192];
+ld.b64 _d327,[_d326];shr.u64 _d328,_d327,3;setp.le.u64 _p258,_d68,_d328;@_p258 bra _L164;add.s32 _r1126,_r1126,1;setp.eq.b32 _p259,_r1126,8;mov.b32 _r1127,0;mov.b64 _d631,_d67;@_p259 bra _L147;_L164:
+setp.gt.u64 _p260,_d68,32000;@_p260 bra _L165;bra.uni _L163;_L165: shr.u64 _d329,_d68,7;min.u64 _d330,_d329,4000;cvt.u32.u64 _r539,_d330;nanosleep.u32 _r539;bra.uni _L163;_L147:
+setp.eq.b32 _p262,_r1127,0;setp.eq.b32 _p263,_r1127,26;or.pred _p264,_p262,_p263;and.pred _p265,_p264,_p524;selp.b32 _r1140,26,_r1127,_p262;not.pred _p266,_p265;@_p266 bra _L166;ld.b64 _d69,[_d9+136];
+ld.v2.b64 {_d70,_d71},[_d9+144];ld.v4.b32 {_r117,_r118,_r119,_r541},[_d9+160];mov.b64 _d333,2;atom.release.gpu.global.or.b64 _d332,[_d9],_d333;and.b64 _d334,_d332,2;setp.ne.b64 _p267,_d334,0;
+mov.b32 _r1140,26;@_p267 bra _L166;and.b64 _d335,_d332,1;setp.ne.b64 _p268,_d335,0;not.pred _p269,_p268;@_p269 bra _L167;mov.u64 _d632,%%globaltimer;ld.relaxed.gpu.global.u64 _d336,[_d9];
 and.b64 _d337,_d336,1;setp.ne.b64 _p270,_d337,0;not.pred _p271,_p270;@_p271 bra _L167;bra.uni _L168;_L167: mov.b64 _d349,3;atom.acquire.gpu.global.xor.b64 _d348,[_d9],_d349;
-{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d348; }cvt.u32.u64 _r558,_d348;shr.u32 _r559,_r558,3;sub.s32 _r121,_r120,_r559;shr.u64 _d350,_d348,2;and.b64 _d351,_d350,1;setp.ne.b64 _p282,_d351,0;
-setp.eq.b32 _p283,_r559,0;or.pred _p284,_p282,_p283;mov.b32 _r1157,_r121;@_p284 bra _L169;bra.uni _L170;_L169: setp.eq.b32 _p315,_r1157,_r121;@_p315 bra _L171;and.b32 _r141,_r119,1;
-setp.eq.b32 _p316,_r141,0;@_p316 bra _L172;bra.uni _L173;_L172: fence.acq_rel.gpu;bra.uni _L174;_L175: setp.eq.b32 _p313,_r1154,0;@_p313 bra _L169;add.s32 _r1157,_r1154,_r1157;
-sub.s32 _r1155,_r1157,_r120;_L176: setp.lt.s32 _p314,_r1155,0;@_p314 bra _L170;bra.uni _L169;_L170: .pragma "nounroll";add.s32 _r123,_r117,-1;and.b32 _r560,_r1157,_r123;shr.u32 _r561,_r560,5;
-mul.wide.u32 _d368,_r561,8;add.s64 _d353,_d69,_d368;ld.relaxed.gpu.global.u64 _d352,[_d353];add.s32 _r562,_r1157,32;and.b32 _r563,_r562,_r123;shr.u32 _r564,_r563,5;mul.wide.u32 _d369,_r564,8;
-add.s64 _d355,_d69,_d369;ld.relaxed.gpu.global.u64 _d354,[_d355];add.s32 _r565,_r1157,64;and.b32 _r566,_r565,_r123;shr.u32 _r567,_r566,5;mul.wide.u32 _d370,_r567,8;add.s64 _d357,_d69,_d370;
-ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r568,_r1157,96;and.b32 _r569,_r568,_r123;shr.u32 _r570,_r569,5;mul.wide.u32 _d371,_r570,8;add.s64 _d359,_d69,_d371;
-ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r571,_r1157,128;and.b32 _r572,_r571,_r123;shr.u32 _r573,_r572,5;mul.wide.u32 _d372,_r573,8;add.s64 _d361,_d69,_d372;
-ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r574,_r1157,160;and.b32 _r575,_r574,_r123;shr.u32 _r576,_r575,5;mul.wide.u32 _d373,_r576,8;add.s64 _d363,_d69,_d373;
-ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r577,_r1157,192;and.b32 _r578,_r577,_r123;shr.u32 _r579,_r578,5;mul.wide.u32 _d374,_r579,8;add.s64 _d365,_d69,_d374;
-ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r580,_r1157,224;and.b32 _r581,_r580,_r123;shr.u32 _r582,_r581,5;mul.wide.u32 _d375,_r582,8;add.s64 _d367,_d69,_d375;
-ld.relaxed.gpu.global.u64 _d366,[_d367];cvt.u32.u64 _r583,_d352;max.u32 _r131,_r117,32;and.b32 _r584,_r1157,_r131;setp.ne.b32 _p285,_r584,0;selp.b32 _r585,-1,0,_p285;xor.b32 _r586,_r583,_r585;
-and.b32 _r587,_r1157,31;shr.u32 _r588,_r586,_r587;not.b32 _r132,_r588;setp.eq.b32 _p286,_r132,0;mov.b32 _r1153,32;@_p286 bra _L177;add.s32 _r589,_r132,-1;not.b32 _r590,_r132;and.b32 _r591,_r590,_r589;
-popc.b32 _r1153,_r591;_L177: and.b32 _r130,_r1157,-32;add.s32 _r1157,_r1153,_r1157;sub.s32 _r592,_r1157,_r130;add.s32 _r593,_r592,-32;setp.lt.s32 _p287,_r593,0;@_p287 bra _L178;
-cvt.u32.u64 _r594,_d354;and.b32 _r595,_r1157,_r131;setp.ne.b32 _p288,_r595,0;selp.b32 _r596,-1,0,_p288;xor.b32 _r597,_r594,_r596;and.b32 _r598,_r1157,31;shr.u32 _r599,_r597,_r598;not.b32 _r134,_r599;
-setp.eq.b32 _p289,_r134,0;mov.b32 _r1156,32;@_p289 bra _L179;add.s32 _r600,_r134,-1;not.b32 _r601,_r134;and.b32 _r602,_r601,_r600;popc.b32 _r1156,_r602;_L179: add.s32 _r1157,_r1156,_r1157;_L178:
-sub.s32 _r603,_r1157,_r130;add.s32 _r604,_r603,-64;setp.lt.s32 _p290,_r604,0;@_p290 bra _L180;cvt.u32.u64 _r124,_d356;and.b32 _r605,_r1157,_r131;setp.ne.b32 _p291,_r605,0;selp.b32 _r606,-1,0,_p291;
-xor.b32 _r607,_r124,_r606;and.b32 _r608,_r1157,31;shr.u32 _r609,_r607,_r608;not.b32 _r135,_r609;setp.eq.b32 _p292,_r135,0;mov.b32 _r1158,32;@_p292 bra _L181;add.s32 _r610,_r135,-1;not.b32 _r611,_r135;
-and.b32 _r612,_r611,_r610;popc.b32 _r1158,_r612;_L181: add.s32 _r1157,_r1158,_r1157;_L180: sub.s32 _r613,_r1157,_r130;add.s32 _r614,_r613,-96;setp.lt.s32 _p293,_r614,0;@_p293 bra _L182;
-cvt.u32.u64 _r125,_d358;and.b32 _r615,_r1157,_r131;setp.ne.b32 _p294,_r615,0;selp.b32 _r616,-1,0,_p294;xor.b32 _r617,_r125,_r616;and.b32 _r618,_r1157,31;shr.u32 _r619,_r617,_r618;not.b32 _r136,_r619;
-setp.eq.b32 _p295,_r136,0;mov.b32 _r1159,32;@_p295 bra _L183;add.s32 _r620,_r136,-1;not.b32 _r621,_r136;and.b32 _r622,_r621,_r620;popc.b32 _r1159,_r622;_L183: add.s32 _r1157,_r1159,_r1157;_L182:
-sub.s32 _r623,_r1157,_r130;add.s32 _r624,_r623,-128;setp.lt.s32 _p296,_r624,0;@_p296 bra _L184;cvt.u32.u64 _r126,_d360;and.b32 _r625,_r1157,_r131;setp.ne.b32 _p297,_r625,0;selp.b32 _r626,-1,0,_p297;
-xor.b32 _r627,_r126,_r626;and.b32 _r628,_r1157,31;shr.u32 _r629,_r627,_r628;not.b32 _r137,_r629;setp.eq.b32 _p298,_r137,0;mov.b32 _r1160,32;@_p298 bra _L185;add.s32 _r630,_r137,-1;not.b32 _r631,_r137;
-and.b32 _r632,_r631,_r630;popc.b32 _r1160,_r632;_L185: add.s32 _r1157,_r1160,_r1157;_L184: sub.s32 _r633,_r1157,_r130;add.s32 _r634,_r633,-160;setp.lt.s32 _p299,_r634,0;@_p299 bra _L186;
-cvt.u32.u64 _r127,_d362;and.b32 _r635,_r1157,_r131;setp.ne.b32 _p300,_r635,0;selp.b32 _r636,-1,0,_p300;xor.b32 _r637,_r127,_r636;and.b32 _r638,_r1157,31;shr.u32 _r639,_r637,_r638;not.b32 _r138,_r639;
-setp.eq.b32 _p301,_r138,0;mov.b32 _r1161,32;@_p301 bra _L187;add.s32 _r640,_r138,-1;not.b32 _r641,_r138;and.b32 _r642,_r641,_r640;popc.b32 _r1161,_r642;_L187: add.s32 _r1157,_r1161,_r1157;_L186:
-sub.s32 _r643,_r1157,_r130;add.s32 _r644,_r643,-192;setp.lt.s32 _p302,_r644,0;@_p302 bra _L188;cvt.u32.u64 _r128,_d364;and.b32 _r645,_r1157,_r131;setp.ne.b32 _p303,_r645,0;selp.b32 _r646,-1,0,_p303;
-xor.b32 _r647,_r128,_r646;and.b32 _r648,_r1157,31;shr.u32 _r649,_r647,_r648;not.b32 _r139,_r649;setp.eq.b32 _p304,_r139,0;mov.b32 _r1162,32;@_p304 bra _L189;add.s32 _r650,_r139,-1;not.b32 _r651,_r139;
-and.b32 _r652,_r651,_r650;popc.b32 _r1162,_r652;_L189: add.s32 _r1157,_r1162,_r1157;_L188: sub.s32 _r653,_r1157,_r130;add.s32 _r654,_r653,-224;setp.lt.s32 _p305,_r654,0;@_p305 bra _L190;
-cvt.u32.u64 _r129,_d366;and.b32 _r655,_r1157,_r131;setp.ne.b32 _p306,_r655,0;selp.b32 _r656,-1,0,_p306;xor.b32 _r657,_r129,_r656;and.b32 _r658,_r1157,31;shr.u32 _r659,_r657,_r658;not.b32 _r140,_r659;
-setp.eq.b32 _p307,_r140,0;mov.b32 _r1163,32;@_p307 bra _L191;add.s32 _r660,_r140,-1;not.b32 _r661,_r140;and.b32 _r662,_r661,_r660;popc.b32 _r1163,_r662;_L191: add.s32 _r1157,_r1163,_r1157;_L190:
-add.s32 _r663,_r130,256;setp.ne.b32 _p308,_r1157,_r663;sub.s32 _r1155,_r1157,_r120;setp.lt.s32 _p309,_r1155,0;and.pred _p310,_p308,_p309;@_p310 bra _L192;bra.uni _L176;_L192: and.b32 _r664,_r1157,31;
-or.b32 _r665,_r664,32;mov.b64 _d379,1;shl.b64 _d378,_d379,_r665;and.b32 _r666,_r1157,_r123;shr.u32 _r667,_r666,5;mul.wide.u32 _d380,_r667,8;add.s64 _d377,_d69,_d380;
-atom.relaxed.gpu.global.or.b64 _d376,[_d377],_d378;and.b32 _r668,_r1157,_r131;setp.ne.b32 _p311,_r668,0;cvt.u32.u64 _r669,_d376;selp.b32 _r670,-1,0,_p311;xor.b32 _r671,_r669,_r670;
-shr.u32 _r672,_r671,_r664;not.b32 _r133,_r672;setp.eq.b32 _p312,_r133,0;mov.b32 _r1154,32;@_p312 bra _L175;add.s32 _r673,_r133,-1;not.b32 _r674,_r133;and.b32 _r675,_r674,_r673;popc.b32 _r1154,_r675;
-bra.uni _L175;_L168: mov.b32 _r1152,0;bra.uni _L193;_L194: ld.relaxed.gpu.global.u64 _d343,[_d9];and.b64 _d344,_d343,1;setp.ne.b64 _p275,_d344,0;not.pred _p276,_p275;@_p276 bra _L167;_L193:
+{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d348; }cvt.u32.u64 _r544,_d348;shr.u32 _r545,_r544,3;sub.s32 _r121,_r120,_r545;shr.u64 _d350,_d348,2;and.b64 _d351,_d350,1;setp.ne.b64 _p282,_d351,0;
+setp.eq.b32 _p283,_r545,0;or.pred _p284,_p282,_p283;mov.b32 _r1133,_r121;@_p284 bra _L169;bra.uni _L170;_L169: setp.eq.b32 _p315,_r1133,_r121;@_p315 bra _L171;and.b32 _r141,_r119,1;
+setp.eq.b32 _p316,_r141,0;@_p316 bra _L172;bra.uni _L173;_L172: fence.acq_rel.gpu;bra.uni _L174;_L175: setp.eq.b32 _p313,_r1130,0;@_p313 bra _L169;add.s32 _r1133,_r1130,_r1133;
+sub.s32 _r1131,_r1133,_r120;_L176: setp.lt.s32 _p314,_r1131,0;@_p314 bra _L170;bra.uni _L169;_L170: .pragma "nounroll";add.s32 _r123,_r117,-1;and.b32 _r546,_r1133,_r123;shr.u32 _r547,_r546,5;
+mul.wide.u32 _d368,_r547,8;add.s64 _d353,_d69,_d368;ld.relaxed.gpu.global.u64 _d352,[_d353];add.s32 _r548,_r1133,32;and.b32 _r549,_r548,_r123;shr.u32 _r550,_r549,5;mul.wide.u32 _d369,_r550,8;
+add.s64 _d355,_d69,_d369;ld.relaxed.gpu.global.u64 _d354,[_d355];add.s32 _r551,_r1133,64;and.b32 _r552,_r551,_r123;shr.u32 _r553,_r552,5;mul.wide.u32 _d370,_r553,8;add.s64 _d357,_d69,_d370;
+ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r554,_r1133,96;and.b32 _r555,_r554,_r123;shr.u32 _r556,_r555,5;mul.wide.u32 _d371,_r556,8;add.s64 _d359,_d69,_d371;
+ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r557,_r1133,128;and.b32 _r558,_r557,_r123;shr.u32 _r559,_r558,5;mul.wide.u32 _d372,_r559,8;add.s64 _d361,_d69,_d372;
+ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r560,_r1133,160;and.b32 _r561,_r560,_r123;shr.u32 _r562,_r561,5;mul.wide.u32 _d373,_r562,8;add.s64 _d363,_d69,_d373;
+ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r563,_r1133,192;and.b32 _r564,_r563,_r123;shr.u32 _r565,_r564,5;mul.wide.u32 _d374,_r565,8;add.s64 _d365,_d69,_d374;
+ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r566,_r1133,224;and.b32 _r567,_r566,_r123;shr.u32 _r568,_r567,5;mul.wide.u32 _d375,_r568,8;add.s64 _d367,_d69,_d375;
+ld.relaxed.gpu.global.u64 _d366,[_d367];cvt.u32.u64 _r569,_d352;max.u32 _r131,_r117,32;and.b32 _r570,_r1133,_r131;setp.ne.b32 _p285,_r570,0;selp.b32 _r571,-1,0,_p285;xor.b32 _r572,_r569,_r571;
+and.b32 _r573,_r1133,31;shr.u32 _r574,_r572,_r573;not.b32 _r132,_r574;setp.eq.b32 _p286,_r132,0;mov.b32 _r1129,32;@_p286 bra _L177;add.s32 _r575,_r132,-1;not.b32 _r576,_r132;and.b32 _r577,_r576,_r575;
+popc.b32 _r1129,_r577;_L177: and.b32 _r130,_r1133,-32;add.s32 _r1133,_r1129,_r1133;sub.s32 _r578,_r1133,_r130;add.s32 _r579,_r578,-32;setp.lt.s32 _p287,_r579,0;@_p287 bra _L178;
+cvt.u32.u64 _r580,_d354;and.b32 _r581,_r1133,_r131;setp.ne.b32 _p288,_r581,0;selp.b32 _r582,-1,0,_p288;xor.b32 _r583,_r580,_r582;and.b32 _r584,_r1133,31;shr.u32 _r585,_r583,_r584;not.b32 _r134,_r585;
+setp.eq.b32 _p289,_r134,0;mov.b32 _r1132,32;@_p289 bra _L179;add.s32 _r586,_r134,-1;not.b32 _r587,_r134;and.b32 _r588,_r587,_r586;popc.b32 _r1132,_r588;_L179: add.s32 _r1133,_r1132,_r1133;_L178:
+sub.s32 _r589,_r1133,_r130;add.s32 _r590,_r589,-64;setp.lt.s32 _p290,_r590,0;@_p290 bra _L180;cvt.u32.u64 _r124,_d356;and.b32 _r591,_r1133,_r131;setp.ne.b32 _p291,_r591,0;selp.b32 _r592,-1,0,_p291;
+xor.b32 _r593,_r124,_r592;and.b32 _r594,_r1133,31;shr.u32 _r595,_r593,_r594;not.b32 _r135,_r595;setp.eq.b32 _p292,_r135,0;mov.b32 _r1134,32;@_p292 bra _L181;add.s32 _r596,_r135,-1;not.b32 _r597,_r135;
+and.b32 _r598,_r597,_r596;popc.b32 _r1134,_r598;_L181: add.s32 _r1133,_r1134,_r1133;_L180: sub.s32 _r599,_r1133,_r130;add.s32 _r600,_r599,-96;setp.lt.s32 _p293,_r600,0;@_p293 bra _L182;
+cvt.u32.u64 _r125,_d358;and.b32 _r601,_r1133,_r131;setp.ne.b32 _p294,_r601,0;selp.b32 _r602,-1,0,_p294;xor.b32 _r603,_r125,_r602;and.b32 _r604,_r1133,31;shr.u32 _r605,_r603,_r604;not.b32 _r136,_r605;
+setp.eq.b32 _p295,_r136,0;mov.b32 _r1135,32;@_p295 bra _L183;add.s32 _r606,_r136,-1;not.b32 _r607,_r136;and.b32 _r608,_r607,_r606;popc.b32 _r1135,_r608;_L183: add.s32 _r1133,_r1135,_r1133;_L182:
+sub.s32 _r609,_r1133,_r130;add.s32 _r610,_r609,-128;setp.lt.s32 _p296,_r610,0;@_p296 bra _L184;cvt.u32.u64 _r126,_d360;and.b32 _r611,_r1133,_r131;setp.ne.b32 _p297,_r611,0;selp.b32 _r612,-1,0,_p297;
+xor.b32 _r613,_r126,_r612;and.b32 _r614,_r1133,31;shr.u32 _r615,_r613,_r614;not.b32 _r137,_r615;setp.eq.b32 _p298,_r137,0;mov.b32 _r1136,32;@_p298 bra _L185;add.s32 _r616,_r137,-1;not.b32 _r617,_r137;
+and.b32 _r618,_r617,_r616;popc.b32 _r1136,_r618;_L185: add.s32 _r1133,_r1136,_r1133;_L184: sub.s32 _r619,_r1133,_r130;add.s32 _r620,_r619,-160;setp.lt.s32 _p299,_r620,0;@_p299 bra _L186;
+cvt.u32.u64 _r127,_d362;and.b32 _r621,_r1133,_r131;setp.ne.b32 _p300,_r621,0;selp.b32 _r622,-1,0,_p300;xor.b32 _r623,_r127,_r622;and.b32 _r624,_r1133,31;shr.u32 _r625,_r623,_r624;not.b32 _r138,_r625;
+setp.eq.b32 _p301,_r138,0;mov.b32 _r1137,32;@_p301 bra _L187;add.s32 _r626,_r138,-1;not.b32 _r627,_r138;and.b32 _r628,_r627,_r626;popc.b32 _r1137,_r628;_L187: add.s32 _r1133,_r1137,_r1133;_L186:
+sub.s32 _r629,_r1133,_r130;add.s32 _r630,_r629,-192;setp.lt.s32 _p302,_r630,0;@_p302 bra _L188;cvt.u32.u64 _r128,_d364;and.b32 _r631,_r1133,_r131;setp.ne.b32 _p303,_r631,0;selp.b32 _r632,-1,0,_p303;
+xor.b32 _r633,_r128,_r632;and.b32 _r634,_r1133,31;shr.u32 _r635,_r633,_r634;not.b32 _r139,_r635;setp.eq.b32 _p304,_r139,0;mov.b32 _r1138,32;@_p304 bra _L189;add.s32 _r636,_r139,-1;not.b32 _r637,_r139;
+and.b32 _r638,_r637,_r636;popc.b32 _r1138,_r638;_L189: add.s32 _r1133,_r1138,_r1133;_L188: sub.s32 _r639,_r1133,_r130;add.s32 _r640,_r639,-224;setp.lt.s32 _p305,_r640,0;@_p305 bra _L190;
+cvt.u32.u64 _r129,_d366;and.b32 _r641,_r1133,_r131;setp.ne.b32 _p306,_r641,0;selp.b32 _r642,-1,0,_p306;xor.b32 _r643,_r129,_r642;and.b32 _r644,_r1133,31;shr.u32 _r645,_r643,_r644;not.b32 _r140,_r645;
+setp.eq.b32 _p307,_r140,0;mov.b32 _r1139,32;@_p307 bra _L191;add.s32 _r646,_r140,-1;not.b32 _r647,_r140;and.b32 _r648,_r647,_r646;popc.b32 _r1139,_r648;_L191: add.s32 _r1133,_r1139,_r1133;_L190:
+add.s32 _r649,_r130,256;setp.ne.b32 _p308,_r1133,_r649;sub.s32 _r1131,_r1133,_r120;setp.lt.s32 _p309,_r1131,0;and.pred _p310,_p308,_p309;@_p310 bra _L192;bra.uni _L176;_L192: and.b32 _r650,_r1133,31;
+or.b32 _r651,_r650,32;mov.b64 _d379,1;shl.b64 _d378,_d379,_r651;and.b32 _r652,_r1133,_r123;shr.u32 _r653,_r652,5;mul.wide.u32 _d380,_r653,8;add.s64 _d377,_d69,_d380;
+atom.relaxed.gpu.global.or.b64 _d376,[_d377],_d378;and.b32 _r654,_r1133,_r131;setp.ne.b32 _p311,_r654,0;cvt.u32.u64 _r655,_d376;selp.b32 _r656,-1,0,_p311;xor.b32 _r657,_r655,_r656;
+shr.u32 _r658,_r657,_r650;not.b32 _r133,_r658;setp.eq.b32 _p312,_r133,0;mov.b32 _r1130,32;@_p312 bra _L175;add.s32 _r659,_r133,-1;not.b32 _r660,_r133;and.b32 _r661,_r660,_r659;popc.b32 _r1130,_r661;
+bra.uni _L175;_L168: mov.b32 _r1128,0;bra.uni _L193;_L194: ld.relaxed.gpu.global.u64 _d343,[_d9];and.b64 _d344,_d343,1;setp.ne.b64 _p275,_d344,0;not.pred _p276,_p275;@_p276 bra _L167;_L193:
 .pragma "nounroll";mov.u64 _d72,%%globaltimer;sub.s64 _d73,_d72,_d632;ld.b64 _d338,[_d9+192];ld.b64 _d339,[_d338];shr.u64 _d340,_d339,3;setp.le.u64 _p272,_d73,_d340;@_p272 bra _L195;
-add.s32 _r1152,_r1152,1;setp.eq.b32 _p273,_r1152,8;mov.b64 _d632,_d72;@_p273 bra _L196;_L195: setp.gt.u64 _p274,_d73,32000;@_p274 bra _L197;bra.uni _L194;_L197: shr.u64 _d341,_d73,7;
-min.u64 _d342,_d341,4000;cvt.u32.u64 _r556,_d342;nanosleep.u32 _r556;bra.uni _L194;_L173: fence.acq_rel.sys;_L174: and.b32 _r677,_r1157,65535;prmt.b32 _r676,_r677,0,0x123U;
-st.relaxed.sys.global.u32 [_d70],_r676;setp.eq.b64 _p317,_d71,0;@_p317 bra _L171;@_p316 bra _L198;bra.uni _L199;_L198: fence.acq_rel.gpu;bra.uni _L200;_L199: fence.acq_rel.sys;_L200:
-shr.u32 _r678,_r676,8;prmt.b32 _r679,_r118,0,0x123U;shr.u32 _r680,_r679,8;cvt.u64.u32 _d382,_r680;shl.b64 _d383,_d382,32;cvt.u64.u32 _d384,_r678;or.b64 _d381,_d383,_d384;
-st.mmio.relaxed.sys.global.u64 [_d71],_d381;_L171: sub.s32 _r681,_r1157,_r121;mul.wide.u32 _d387,_r681,8;not.b64 _d388,_d387;or.b64 _d386,_d388,_d43;atom.release.gpu.global.add.u64 _d385,[_d9],_d386;
-_L166: mov.b32 _r683,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r683,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r682,_r6,_r5,vote; @!part barrier.red.popc.u32 _r682,0,vote; }
-setp.eq.b32 _p318,_r1164,26;selp.b32 _r684,0,_r1164,_p318;st.shared.u32 [_r4],_r684;_L73: selp.b32 _r686,1,0,_p126;{ .reg .pred vote,part; setp.ne.u32 vote,_r686,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r685,_r6,_r5,vote; @!part barrier.red.popc.u32 _r685,0,vote; }ld.shared.u32 _r687,[_r4];mov.b32 _r689,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r689,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r688,_r6,_r5,vote; @!part barrier.red.popc.u32 _r688,0,vote; }setp.gt.u32 _p319,_r687,25;
-selp.b32 _r1215,24,_r687,_p319;setp.ne.b32 _p320,_r1215,0;@_p320 bra _L9;sub.s64 _d91,_d91,_d611;add.s64 _d7,_d7,_d611;add.s64 _d610,_d610,_d611;min.u64 _d611,_d91,1073741824;
-setp.lt.u64 _p321,_d91,1073741825;@_p321 bra _L66;bra.uni _L67;_L196: ld.relaxed.gpu.global.u64 _d633,[_d607];_L201: .pragma "nounroll";shr.u64 _d74,_d633,32;setp.ne.b64 _p277,_d74,0;@_p277 bra _L202;
-or.b64 _d345,_d633,25769803776;atom.release.gpu.global.cas.b64 _d75,[_d607],_d633,_d345;setp.eq.b64 _p281,_d75,_d633;mov.b32 _r1164,6;mov.b64 _d633,_d75;@_p281 bra _L203;bra.uni _L201;_L202:
-cvt.u32.u64 _r557,_d74;setp.gt.u64 _p278,_d633,111669149695;selp.b32 _r122,24,_r557,_p278;mov.b32 _r1164,7;setp.eq.b32 _p279,_r122,6;@_p279 bra _L203;setp.eq.b32 _p280,_r122,10;@_p280 bra _L203;
-mov.b32 _r1164,_r122;_L203: mov.b64 _d347,4;atom.relaxed.gpu.global.or.b64 _d346,[_d9],_d347;bra.uni _L166;_L69: setp.ne.b64 _p324,_d611,0;@_p324 bra _L204;bra.uni _L205;_L204: add.s64 _d389,_d9,128;
-ld.global.v4.u32 {_r692,_r693,_r694,_r695},[_d389];add.s64 _d390,_d9,144;ld.global.v4.u32 {_r696,_r697,_r698,_r699},[_d390];add.s64 _d391,_d9,160;ld.global.v4.u32 {_r1085,_r23,_r1086,_r700},[_d391];
-cvt.u64.u32 _d395,_r692;cvt.u64.u32 _d396,_r693;shl.b64 _d397,_d396,32;or.b64 _d612,_d397,_d395;cvt.u64.u32 _d398,_r694;cvt.u64.u32 _d399,_r695;shl.b64 _d400,_d399,32;or.b64 _d13,_d400,_d398;
-cvt.u64.u32 _d401,_r696;cvt.u64.u32 _d402,_r697;shl.b64 _d403,_d402,32;or.b64 _d14,_d403,_d401;cvt.u64.u32 _d404,_r698;cvt.u64.u32 _d405,_r699;shl.b64 _d406,_d405,32;or.b64 _d15,_d406,_d404;
-mov.u32 _r701,%%lanemask_lt; shr.u32 _r701,_r701,31;cvt.u64.u32 _d10,_r701;or.b64 _d393,_d10,4294967304;atom.relaxed.gpu.global.add.u64 _d392,[_d9],_d393;ld.acquire.gpu.global.u64 _d394,[_d607];
-{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d392; }setp.gt.u64 _p325,_d394,4294967295;cvt.u32.u64 _r702,_d394;sub.s32 _r703,_r21,_r1085;add.s32 _r22,_r703,1;sub.s32 _r704,_r702,_r22;
-setp.lt.s32 _p326,_r704,0;or.pred _p8,_p325,_p326;mov.b32 _r1087,0;not.pred _p327,_p8;@_p327 bra _L206;mov.b32 _r1088,0;mov.b64 _d613,100000;_L207: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d407,[_d9];cvt.u32.u64 _r705,_d407;shr.u32 _r706,_r705,3;setp.ne.b32 _p328,_r706,0;{ .reg .b32 tmp; mov.b64 {tmp,_r707},_d407; }sub.s32 _r708,_r707,_r706;
-and.b32 _r709,_r708,31;setp.eq.b32 _p329,_r709,0;selp.b32 _r710,-31,0,_p329;selp.b32 _r711,_r710,0,_p328;add.s32 _r712,_r22,_r706;sub.s32 _r713,_r707,_r712;add.s32 _r714,_r713,_r711;
-setp.gt.s32 _p330,_r714,-1;mov.b32 _r1101,26;@_p330 bra _L208;ld.b64 _d16,[_d9+136];ld.v2.b64 {_d17,_d18},[_d9+144];ld.v4.b32 {_r24,_r25,_r26,_r715},[_d9+160];mov.b64 _d409,2;
+add.s32 _r1128,_r1128,1;setp.eq.b32 _p273,_r1128,8;mov.b64 _d632,_d72;@_p273 bra _L196;_L195: setp.gt.u64 _p274,_d73,32000;@_p274 bra _L197;bra.uni _L194;_L197: shr.u64 _d341,_d73,7;
+min.u64 _d342,_d341,4000;cvt.u32.u64 _r542,_d342;nanosleep.u32 _r542;bra.uni _L194;_L173: fence.acq_rel.sys;_L174: and.b32 _r663,_r1133,65535;prmt.b32 _r662,_r663,0,0x123U;
+st.relaxed.sys.global.u32 [_d70],_r662;setp.eq.b64 _p317,_d71,0;@_p317 bra _L171;@_p316 bra _L198;bra.uni _L199;_L198: fence.acq_rel.gpu;bra.uni _L200;_L199: fence.acq_rel.sys;_L200:
+shr.u32 _r664,_r662,8;prmt.b32 _r665,_r118,0,0x123U;shr.u32 _r666,_r665,8;cvt.u64.u32 _d382,_r666;shl.b64 _d383,_d382,32;cvt.u64.u32 _d384,_r664;or.b64 _d381,_d383,_d384;
+st.mmio.relaxed.sys.global.u64 [_d71],_d381;_L171: sub.s32 _r667,_r1133,_r121;mul.wide.u32 _d387,_r667,8;not.b64 _d388,_d387;or.b64 _d386,_d388,_d43;atom.release.gpu.global.add.u64 _d385,[_d9],_d386;
+_L166: { .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.eq.b32 _p318,_r1140,26;selp.b32 _r668,0,_r1140,_p318;st.shared.u32 [_r4],_r668;_L73:
+selp.b32 _r670,1,0,_p126;{ .reg .pred vote,part; setp.ne.u32 vote,_r670,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r669,_r6,_r5,vote; @!part barrier.red.popc.u32 _r669,0,vote; }
+ld.shared.u32 _r671,[_r4];{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.gt.u32 _p319,_r671,25;selp.b32 _r1191,24,_r671,_p319;
+setp.ne.b32 _p320,_r1191,0;@_p320 bra _L9;sub.s64 _d91,_d91,_d611;add.s64 _d7,_d7,_d611;add.s64 _d610,_d610,_d611;min.u64 _d611,_d91,1073741824;setp.lt.u64 _p321,_d91,1073741825;@_p321 bra _L66;
+bra.uni _L67;_L196: ld.relaxed.gpu.global.u64 _d633,[_d607];_L201: .pragma "nounroll";shr.u64 _d74,_d633,32;setp.ne.b64 _p277,_d74,0;@_p277 bra _L202;or.b64 _d345,_d633,25769803776;
+atom.release.gpu.global.cas.b64 _d75,[_d607],_d633,_d345;setp.eq.b64 _p281,_d75,_d633;mov.b32 _r1140,6;mov.b64 _d633,_d75;@_p281 bra _L203;bra.uni _L201;_L202: cvt.u32.u64 _r543,_d74;
+setp.gt.u64 _p278,_d633,111669149695;selp.b32 _r122,24,_r543,_p278;mov.b32 _r1140,7;setp.eq.b32 _p279,_r122,6;@_p279 bra _L203;setp.eq.b32 _p280,_r122,10;@_p280 bra _L203;mov.b32 _r1140,_r122;_L203:
+mov.b64 _d347,4;atom.relaxed.gpu.global.or.b64 _d346,[_d9],_d347;bra.uni _L166;_L69: setp.ne.b64 _p324,_d611,0;@_p324 bra _L204;bra.uni _L205;_L204: add.s64 _d389,_d9,128;
+ld.global.v4.u32 {_r672,_r673,_r674,_r675},[_d389];add.s64 _d390,_d9,144;ld.global.v4.u32 {_r676,_r677,_r678,_r679},[_d390];add.s64 _d391,_d9,160;ld.global.v4.u32 {_r1061,_r23,_r1062,_r680},[_d391];
+cvt.u64.u32 _d395,_r672;cvt.u64.u32 _d396,_r673;shl.b64 _d397,_d396,32;or.b64 _d612,_d397,_d395;cvt.u64.u32 _d398,_r674;cvt.u64.u32 _d399,_r675;shl.b64 _d400,_d399,32;or.b64 _d13,_d400,_d398;
+cvt.u64.u32 _d401,_r676;cvt.u64.u32 _d402,_r677;shl.b64 _d403,_d402,32;or.b64 _d14,_d403,_d401;cvt.u64.u32 _d404,_r678;cvt.u64.u32 _d405,_r679;shl.b64 _d406,_d405,32;or.b64 _d15,_d406,_d404;
+mov.u32 _r681,%%lanemask_lt; shr.u32 _r681,_r681,31;cvt.u64.u32 _d10,_r681;or.b64 _d393,_d10,4294967304;atom.relaxed.gpu.global.add.u64 _d392,[_d9],_d393;ld.acquire.gpu.global.u64 _d394,[_d607];
+{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d392; }setp.gt.u64 _p325,_d394,4294967295;cvt.u32.u64 _r682,_d394;sub.s32 _r683,_r21,_r1061;add.s32 _r22,_r683,1;sub.s32 _r684,_r682,_r22;
+setp.lt.s32 _p326,_r684,0;or.pred _p8,_p325,_p326;mov.b32 _r1063,0;not.pred _p327,_p8;@_p327 bra _L206;mov.b32 _r1064,0;mov.b64 _d613,100000;_L207: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d407,[_d9];cvt.u32.u64 _r685,_d407;shr.u32 _r686,_r685,3;setp.ne.b32 _p328,_r686,0;{ .reg .b32 tmp; mov.b64 {tmp,_r687},_d407; }sub.s32 _r688,_r687,_r686;
+and.b32 _r689,_r688,31;setp.eq.b32 _p329,_r689,0;selp.b32 _r690,-31,0,_p329;selp.b32 _r691,_r690,0,_p328;add.s32 _r692,_r22,_r686;sub.s32 _r693,_r687,_r692;add.s32 _r694,_r693,_r691;
+setp.gt.s32 _p330,_r694,-1;mov.b32 _r1077,26;@_p330 bra _L208;ld.b64 _d16,[_d9+136];ld.v2.b64 {_d17,_d18},[_d9+144];ld.v4.b32 {_r24,_r25,_r26,_r695},[_d9+160];mov.b64 _d409,2;
 atom.release.gpu.global.or.b64 _d408,[_d9],_d409;and.b64 _d410,_d408,2;setp.ne.b64 _p331,_d410,0;@_p331 bra _L208;and.b64 _d411,_d408,1;setp.ne.b64 _p332,_d411,0;not.pred _p333,_p332;@_p333 bra _L209;
 mov.u64 _d614,%%globaltimer;ld.relaxed.gpu.global.u64 _d412,[_d9];and.b64 _d413,_d412,1;setp.ne.b64 _p334,_d413,0;not.pred _p335,_p334;@_p335 bra _L209;bra.uni _L210;_L209: mov.b64 _d425,3;
-atom.acquire.gpu.global.xor.b64 _d424,[_d9],_d425;{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d424; }cvt.u32.u64 _r718,_d424;shr.u32 _r719,_r718,3;sub.s32 _r28,_r27,_r719;shr.u64 _d426,_d424,2;
-and.b64 _d427,_d426,1;setp.ne.b64 _p346,_d427,0;setp.eq.b32 _p347,_r719,0;or.pred _p348,_p346,_p347;mov.b32 _r1094,_r28;@_p348 bra _L211;bra.uni _L212;_L211: setp.eq.b32 _p379,_r1094,_r28;
-@_p379 bra _L213;and.b32 _r48,_r26,1;setp.eq.b32 _p380,_r48,0;@_p380 bra _L214;bra.uni _L215;_L214: fence.acq_rel.gpu;bra.uni _L216;_L217: setp.lt.s32 _p378,_r1092,0;@_p378 bra _L212;bra.uni _L211;
-_L212: .pragma "nounroll";add.s32 _r30,_r24,-1;and.b32 _r720,_r1094,_r30;shr.u32 _r721,_r720,5;mul.wide.u32 _d444,_r721,8;add.s64 _d429,_d16,_d444;ld.relaxed.gpu.global.u64 _d428,[_d429];
-add.s32 _r722,_r1094,32;and.b32 _r723,_r722,_r30;shr.u32 _r724,_r723,5;mul.wide.u32 _d445,_r724,8;add.s64 _d431,_d16,_d445;ld.relaxed.gpu.global.u64 _d430,[_d431];add.s32 _r725,_r1094,64;
-and.b32 _r726,_r725,_r30;shr.u32 _r727,_r726,5;mul.wide.u32 _d446,_r727,8;add.s64 _d433,_d16,_d446;ld.relaxed.gpu.global.u64 _d432,[_d433];add.s32 _r728,_r1094,96;and.b32 _r729,_r728,_r30;
-shr.u32 _r730,_r729,5;mul.wide.u32 _d447,_r730,8;add.s64 _d435,_d16,_d447;ld.relaxed.gpu.global.u64 _d434,[_d435];add.s32 _r731,_r1094,128;and.b32 _r732,_r731,_r30;shr.u32 _r733,_r732,5;
-mul.wide.u32 _d448,_r733,8;add.s64 _d437,_d16,_d448;ld.relaxed.gpu.global.u64 _d436,[_d437];add.s32 _r734,_r1094,160;and.b32 _r735,_r734,_r30;shr.u32 _r736,_r735,5;mul.wide.u32 _d449,_r736,8;
-add.s64 _d439,_d16,_d449;ld.relaxed.gpu.global.u64 _d438,[_d439];add.s32 _r737,_r1094,192;and.b32 _r738,_r737,_r30;shr.u32 _r739,_r738,5;mul.wide.u32 _d450,_r739,8;add.s64 _d441,_d16,_d450;
-ld.relaxed.gpu.global.u64 _d440,[_d441];add.s32 _r740,_r1094,224;and.b32 _r741,_r740,_r30;shr.u32 _r742,_r741,5;mul.wide.u32 _d451,_r742,8;add.s64 _d443,_d16,_d451;
-ld.relaxed.gpu.global.u64 _d442,[_d443];cvt.u32.u64 _r743,_d428;max.u32 _r38,_r24,32;and.b32 _r744,_r1094,_r38;setp.ne.b32 _p349,_r744,0;selp.b32 _r745,-1,0,_p349;xor.b32 _r746,_r743,_r745;
-and.b32 _r747,_r1094,31;shr.u32 _r748,_r746,_r747;not.b32 _r39,_r748;setp.eq.b32 _p350,_r39,0;mov.b32 _r1090,32;@_p350 bra _L218;add.s32 _r749,_r39,-1;not.b32 _r750,_r39;and.b32 _r751,_r750,_r749;
-popc.b32 _r1090,_r751;_L218: and.b32 _r37,_r1094,-32;add.s32 _r1094,_r1090,_r1094;sub.s32 _r752,_r1094,_r37;add.s32 _r753,_r752,-32;setp.lt.s32 _p351,_r753,0;@_p351 bra _L219;cvt.u32.u64 _r754,_d430;
-and.b32 _r755,_r1094,_r38;setp.ne.b32 _p352,_r755,0;selp.b32 _r756,-1,0,_p352;xor.b32 _r757,_r754,_r756;and.b32 _r758,_r1094,31;shr.u32 _r759,_r757,_r758;not.b32 _r41,_r759;setp.eq.b32 _p353,_r41,0;
-mov.b32 _r1093,32;@_p353 bra _L220;add.s32 _r760,_r41,-1;not.b32 _r761,_r41;and.b32 _r762,_r761,_r760;popc.b32 _r1093,_r762;_L220: add.s32 _r1094,_r1093,_r1094;_L219: sub.s32 _r763,_r1094,_r37;
-add.s32 _r764,_r763,-64;setp.lt.s32 _p354,_r764,0;@_p354 bra _L221;cvt.u32.u64 _r31,_d432;and.b32 _r765,_r1094,_r38;setp.ne.b32 _p355,_r765,0;selp.b32 _r766,-1,0,_p355;xor.b32 _r767,_r31,_r766;
-and.b32 _r768,_r1094,31;shr.u32 _r769,_r767,_r768;not.b32 _r42,_r769;setp.eq.b32 _p356,_r42,0;mov.b32 _r1095,32;@_p356 bra _L222;add.s32 _r770,_r42,-1;not.b32 _r771,_r42;and.b32 _r772,_r771,_r770;
-popc.b32 _r1095,_r772;_L222: add.s32 _r1094,_r1095,_r1094;_L221: sub.s32 _r773,_r1094,_r37;add.s32 _r774,_r773,-96;setp.lt.s32 _p357,_r774,0;@_p357 bra _L223;cvt.u32.u64 _r32,_d434;
-and.b32 _r775,_r1094,_r38;setp.ne.b32 _p358,_r775,0;selp.b32 _r776,-1,0,_p358;xor.b32 _r777,_r32,_r776;and.b32 _r778,_r1094,31;shr.u32 _r779,_r777,_r778;not.b32 _r43,_r779;setp.eq.b32 _p359,_r43,0;
-mov.b32 _r1096,32;@_p359 bra _L224;add.s32 _r780,_r43,-1;not.b32 _r781,_r43;and.b32 _r782,_r781,_r780;popc.b32 _r1096,_r782;_L224: add.s32 _r1094,_r1096,_r1094;_L223: sub.s32 _r783,_r1094,_r37;
-add.s32 _r784,_r783,-128;setp.lt.s32 _p360,_r784,0;@_p360 bra _L225;cvt.u32.u64 _r33,_d436;and.b32 _r785,_r1094,_r38;setp.ne.b32 _p361,_r785,0;selp.b32 _r786,-1,0,_p361;xor.b32 _r787,_r33,_r786;
-and.b32 _r788,_r1094,31;shr.u32 _r789,_r787,_r788;not.b32 _r44,_r789;setp.eq.b32 _p362,_r44,0;mov.b32 _r1097,32;@_p362 bra _L226;add.s32 _r790,_r44,-1;not.b32 _r791,_r44;and.b32 _r792,_r791,_r790;
-popc.b32 _r1097,_r792;_L226: add.s32 _r1094,_r1097,_r1094;_L225: sub.s32 _r793,_r1094,_r37;add.s32 _r794,_r793,-160;setp.lt.s32 _p363,_r794,0;@_p363 bra _L227;cvt.u32.u64 _r34,_d438;
-and.b32 _r795,_r1094,_r38;setp.ne.b32 _p364,_r795,0;selp.b32 _r796,-1,0,_p364;xor.b32 _r797,_r34,_r796;and.b32 _r798,_r1094,31;shr.u32 _r799,_r797,_r798;not.b32 _r45,_r799;setp.eq.b32 _p365,_r45,0;
-mov.b32 _r1098,32;@_p365 bra _L228;add.s32 _r800,_r45,-1;not.b32 _r801,_r45;and.b32 _r802,_r801,_r800;popc.b32 _r1098,_r802;_L228: add.s32 _r1094,_r1098,_r1094;_L227: sub.s32 _r803,_r1094,_r37;
-add.s32 _r804,_r803,-192;setp.lt.s32 _p366,_r804,0;@_p366 bra _L229;cvt.u32.u64 _r35,_d440;and.b32 _r805,_r1094,_r38;setp.ne.b32 _p367,_r805,0;selp.b32 _r806,-1,0,_p367;xor.b32 _r807,_r35,_r806;
-and.b32 _r808,_r1094,31;shr.u32 _r809,_r807,_r808;not.b32 _r46,_r809;setp.eq.b32 _p368,_r46,0;mov.b32 _r1099,32;@_p368 bra _L230;add.s32 _r810,_r46,-1;not.b32 _r811,_r46;and.b32 _r812,_r811,_r810;
-popc.b32 _r1099,_r812;_L230: add.s32 _r1094,_r1099,_r1094;_L229: sub.s32 _r813,_r1094,_r37;add.s32 _r814,_r813,-224;setp.lt.s32 _p369,_r814,0;@_p369 bra _L231;cvt.u32.u64 _r36,_d442;
-and.b32 _r815,_r1094,_r38;setp.ne.b32 _p370,_r815,0;selp.b32 _r816,-1,0,_p370;xor.b32 _r817,_r36,_r816;and.b32 _r818,_r1094,31;shr.u32 _r819,_r817,_r818;not.b32 _r47,_r819;setp.eq.b32 _p371,_r47,0;
-mov.b32 _r1100,32;@_p371 bra _L232;add.s32 _r820,_r47,-1;not.b32 _r821,_r47;and.b32 _r822,_r821,_r820;popc.b32 _r1100,_r822;_L232: add.s32 _r1094,_r1100,_r1094;_L231: add.s32 _r823,_r37,256;
-setp.ne.b32 _p372,_r1094,_r823;sub.s32 _r1092,_r1094,_r27;setp.lt.s32 _p373,_r1092,0;and.pred _p374,_p372,_p373;@_p374 bra _L233;bra.uni _L217;_L233: and.b32 _r824,_r1094,31;or.b32 _r825,_r824,32;
-mov.b64 _d455,1;shl.b64 _d454,_d455,_r825;and.b32 _r826,_r1094,_r30;shr.u32 _r827,_r826,5;mul.wide.u32 _d456,_r827,8;add.s64 _d453,_d16,_d456;atom.relaxed.gpu.global.or.b64 _d452,[_d453],_d454;
-and.b32 _r828,_r1094,_r38;setp.ne.b32 _p375,_r828,0;cvt.u32.u64 _r829,_d452;selp.b32 _r830,-1,0,_p375;xor.b32 _r831,_r829,_r830;shr.u32 _r832,_r831,_r824;not.b32 _r40,_r832;setp.eq.b32 _p376,_r40,0;
-mov.b32 _r1091,32;@_p376 bra _L234;add.s32 _r833,_r40,-1;not.b32 _r834,_r40;and.b32 _r835,_r834,_r833;popc.b32 _r1091,_r835;_L234: setp.eq.b32 _p377,_r1091,0;@_p377 bra _L211;
-add.s32 _r1094,_r1091,_r1094;sub.s32 _r1092,_r1094,_r27;bra.uni _L217;_L210: mov.b32 _r1089,0;bra.uni _L235;_L236: ld.relaxed.gpu.global.u64 _d419,[_d9];and.b64 _d420,_d419,1;
+atom.acquire.gpu.global.xor.b64 _d424,[_d9],_d425;{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d424; }cvt.u32.u64 _r698,_d424;shr.u32 _r699,_r698,3;sub.s32 _r28,_r27,_r699;shr.u64 _d426,_d424,2;
+and.b64 _d427,_d426,1;setp.ne.b64 _p346,_d427,0;setp.eq.b32 _p347,_r699,0;or.pred _p348,_p346,_p347;mov.b32 _r1070,_r28;@_p348 bra _L211;bra.uni _L212;_L211: setp.eq.b32 _p379,_r1070,_r28;
+@_p379 bra _L213;and.b32 _r48,_r26,1;setp.eq.b32 _p380,_r48,0;@_p380 bra _L214;bra.uni _L215;_L214: fence.acq_rel.gpu;bra.uni _L216;_L217: setp.lt.s32 _p378,_r1068,0;@_p378 bra _L212;bra.uni _L211;
+_L212: .pragma "nounroll";add.s32 _r30,_r24,-1;and.b32 _r700,_r1070,_r30;shr.u32 _r701,_r700,5;mul.wide.u32 _d444,_r701,8;add.s64 _d429,_d16,_d444;ld.relaxed.gpu.global.u64 _d428,[_d429];
+add.s32 _r702,_r1070,32;and.b32 _r703,_r702,_r30;shr.u32 _r704,_r703,5;mul.wide.u32 _d445,_r704,8;add.s64 _d431,_d16,_d445;ld.relaxed.gpu.global.u64 _d430,[_d431];add.s32 _r705,_r1070,64;
+and.b32 _r706,_r705,_r30;shr.u32 _r707,_r706,5;mul.wide.u32 _d446,_r707,8;add.s64 _d433,_d16,_d446;ld.relaxed.gpu.global.u64 _d432,[_d433];add.s32 _r708,_r1070,96;and.b32 _r709,_r708,_r30;
+shr.u32 _r710,_r709,5;mul.wide.u32 _d447,_r710,8;add.s64 _d435,_d16,_d447;ld.relaxed.gpu.global.u64 _d434,[_d435];add.s32 _r711,_r1070,128;and.b32 _r712,_r711,_r30;shr.u32 _r713,_r712,5;
+mul.wide.u32 _d448,_r713,8;add.s64 _d437,_d16,_d448;ld.relaxed.gpu.global.u64 _d436,[_d437];add.s32 _r714,_r1070,160;and.b32 _r715,_r714,_r30;shr.u32 _r716,_r715,5;mul.wide.u32 _d449,_r716,8;
+add.s64 _d439,_d16,_d449;ld.relaxed.gpu.global.u64 _d438,[_d439];add.s32 _r717,_r1070,192;and.b32 _r718,_r717,_r30;shr.u32 _r719,_r718,5;mul.wide.u32 _d450,_r719,8;add.s64 _d441,_d16,_d450;
+ld.relaxed.gpu.global.u64 _d440,[_d441];add.s32 _r720,_r1070,224;and.b32 _r721,_r720,_r30;shr.u32 _r722,_r721,5;mul.wide.u32 _d451,_r722,8;add.s64 _d443,_d16,_d451;
+ld.relaxed.gpu.global.u64 _d442,[_d443];cvt.u32.u64 _r723,_d428;max.u32 _r38,_r24,32;and.b32 _r724,_r1070,_r38;setp.ne.b32 _p349,_r724,0;selp.b32 _r725,-1,0,_p349;xor.b32 _r726,_r723,_r725;
+and.b32 _r727,_r1070,31;shr.u32 _r728,_r726,_r727;not.b32 _r39,_r728;setp.eq.b32 _p350,_r39,0;mov.b32 _r1066,32;@_p350 bra _L218;add.s32 _r729,_r39,-1;not.b32 _r730,_r39;and.b32 _r731,_r730,_r729;
+popc.b32 _r1066,_r731;_L218: and.b32 _r37,_r1070,-32;add.s32 _r1070,_r1066,_r1070;sub.s32 _r732,_r1070,_r37;add.s32 _r733,_r732,-32;setp.lt.s32 _p351,_r733,0;@_p351 bra _L219;cvt.u32.u64 _r734,_d430;
+and.b32 _r735,_r1070,_r38;setp.ne.b32 _p352,_r735,0;selp.b32 _r736,-1,0,_p352;xor.b32 _r737,_r734,_r736;and.b32 _r738,_r1070,31;shr.u32 _r739,_r737,_r738;not.b32 _r41,_r739;setp.eq.b32 _p353,_r41,0;
+mov.b32 _r1069,32;@_p353 bra _L220;add.s32 _r740,_r41,-1;not.b32 _r741,_r41;and.b32 _r742,_r741,_r740;popc.b32 _r1069,_r742;_L220: add.s32 _r1070,_r1069,_r1070;_L219: sub.s32 _r743,_r1070,_r37;
+add.s32 _r744,_r743,-64;setp.lt.s32 _p354,_r744,0;@_p354 bra _L221;cvt.u32.u64 _r31,_d432;and.b32 _r745,_r1070,_r38;setp.ne.b32 _p355,_r745,0;selp.b32 _r746,-1,0,_p355;xor.b32 _r747,_r31,_r746;
+and.b32 _r748,_r1070,31;shr.u32 _r749,_r747,_r748;not.b32 _r42,_r749;setp.eq.b32 _p356,_r42,0;mov.b32 _r1071,32;@_p356 bra _L222;add.s32 _r750,_r42,-1;not.b32 _r751,_r42;and.b32 _r752,_r751,_r750;
+popc.b32 _r1071,_r752;_L222: add.s32 _r1070,_r1071,_r1070;_L221: sub.s32 _r753,_r1070,_r37;add.s32 _r754,_r753,-96;setp.lt.s32 _p357,_r754,0;@_p357 bra _L223;cvt.u32.u64 _r32,_d434;
+and.b32 _r755,_r1070,_r38;setp.ne.b32 _p358,_r755,0;selp.b32 _r756,-1,0,_p358;xor.b32 _r757,_r32,_r756;and.b32 _r758,_r1070,31;shr.u32 _r759,_r757,_r758;not.b32 _r43,_r759;setp.eq.b32 _p359,_r43,0;
+mov.b32 _r1072,32;@_p359 bra _L224;add.s32 _r760,_r43,-1;not.b32 _r761,_r43;and.b32 _r762,_r761,_r760;popc.b32 _r1072,_r762;_L224: add.s32 _r1070,_r1072,_r1070;_L223: sub.s32 _r763,_r1070,_r37;
+add.s32 _r764,_r763,-128;setp.lt.s32 _p360,_r764,0;@_p360 bra _L225;cvt.u32.u64 _r33,_d436;and.b32 _r765,_r1070,_r38;setp.ne.b32 _p361,_r765,0;selp.b32 _r766,-1,0,_p361;xor.b32 _r767,_r33,_r766;
+and.b32 _r768,_r1070,31;shr.u32 _r769,_r767,_r768;not.b32 _r44,_r769;setp.eq.b32 _p362,_r44,0;mov.b32 _r1073,32;@_p362 bra _L226;add.s32 _r770,_r44,-1;not.b32 _r771,_r44;and.b32 _r772,_r771,_r770;
+popc.b32 _r1073,_r772;_L226: add.s32 _r1070,_r1073,_r1070;_L225: sub.s32 _r773,_r1070,_r37;add.s32 _r774,_r773,-160;setp.lt.s32 _p363,_r774,0;@_p363 bra _L227;cvt.u32.u64 _r34,_d438;
+and.b32 _r775,_r1070,_r38;setp.ne.b32 _p364,_r775,0;selp.b32 _r776,-1,0,_p364;xor.b32 _r777,_r34,_r776;and.b32 _r778,_r1070,31;shr.u32 _r779,_r777,_r778;not.b32 _r45,_r779;setp.eq.b32 _p365,_r45,0;
+mov.b32 _r1074,32;@_p365 bra _L228;add.s32 _r780,_r45,-1;not.b32 _r781,_r45;and.b32 _r782,_r781,_r780;popc.b32 _r1074,_r782;_L228: add.s32 _r1070,_r1074,_r1070;_L227: sub.s32 _r783,_r1070,_r37;
+add.s32 _r784,_r783,-192;setp.lt.s32 _p366,_r784,0;@_p366 bra _L229;cvt.u32.u64 _r35,_d440;and.b32 _r785,_r1070,_r38;setp.ne.b32 _p367,_r785,0;selp.b32 _r786,-1,0,_p367;xor.b32 _r787,_r35,_r786;
+and.b32 _r788,_r1070,31;shr.u32 _r789,_r787,_r788;not.b32 _r46,_r789;setp.eq.b32 _p368,_r46,0;mov.b32 _r1075,32;@_p368 bra _L230;add.s32 _r790,_r46,-1;not.b32 _r791,_r46;and.b32 _r792,_r791,_r790;
+popc.b32 _r1075,_r792;_L230: add.s32 _r1070,_r1075,_r1070;_L229: sub.s32 _r793,_r1070,_r37;add.s32 _r794,_r793,-224;setp.lt.s32 _p369,_r794,0;@_p369 bra _L231;cvt.u32.u64 _r36,_d442;
+and.b32 _r795,_r1070,_r38;setp.ne.b32 _p370,_r795,0;selp.b32 _r796,-1,0,_p370;xor.b32 _r797,_r36,_r796;and.b32 _r798,_r1070,31;shr.u32 _r799,_r797,_r798;not.b32 _r47,_r799;setp.eq.b32 _p371,_r47,0;
+mov.b32 _r1076,32;@_p371 bra _L232;add.s32 _r800,_r47,-1;not.b32 _r801,_r47;and.b32 _r802,_r801,_r800;popc.b32 _r1076,_r802;_L232: add.s32 _r1070,_r1076,_r1070;_L231: add.s32 _r803,_r37,256;
+setp.ne.b32 _p372,_r1070,_r803;sub.s32 _r1068,_r1070,_r27;setp.lt.s32 _p373,_r1068,0;and.pred _p374,_p372,_p373;@_p374 bra _L233;bra.uni _L217;_L233: and.b32 _r804,_r1070,31;or.b32 _r805,_r804,32;
+mov.b64 _d455,1;shl.b64 _d454,_d455,_r805;and.b32 _r806,_r1070,_r30;shr.u32 _r807,_r806,5;mul.wide.u32 _d456,_r807,8;add.s64 _d453,_d16,_d456;atom.relaxed.gpu.global.or.b64 _d452,[_d453],_d454;
+and.b32 _r808,_r1070,_r38;setp.ne.b32 _p375,_r808,0;cvt.u32.u64 _r809,_d452;selp.b32 _r810,-1,0,_p375;xor.b32 _r811,_r809,_r810;shr.u32 _r812,_r811,_r804;not.b32 _r40,_r812;setp.eq.b32 _p376,_r40,0;
+mov.b32 _r1067,32;@_p376 bra _L234;add.s32 _r813,_r40,-1;not.b32 _r814,_r40;and.b32 _r815,_r814,_r813;popc.b32 _r1067,_r815;_L234: setp.eq.b32 _p377,_r1067,0;@_p377 bra _L211;
+add.s32 _r1070,_r1067,_r1070;sub.s32 _r1068,_r1070,_r27;bra.uni _L217;_L210: mov.b32 _r1065,0;bra.uni _L235;_L236: ld.relaxed.gpu.global.u64 _d419,[_d9];and.b64 _d420,_d419,1;
 setp.ne.b64 _p339,_d420,0;not.pred _p340,_p339;@_p340 bra _L209;_L235: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d614;ld.b64 _d414,[_d9+192];ld.b64 _d415,[_d414];
-shr.u64 _d416,_d415,3;setp.le.u64 _p336,_d20,_d416;@_p336 bra _L237;add.s32 _r1089,_r1089,1;setp.eq.b32 _p337,_r1089,8;mov.b64 _d614,_d19;@_p337 bra _L238;_L237: setp.gt.u64 _p338,_d20,32000;
-@_p338 bra _L239;bra.uni _L236;_L239: shr.u64 _d417,_d20,7;min.u64 _d418,_d417,4000;cvt.u32.u64 _r716,_d418;nanosleep.u32 _r716;bra.uni _L236;_L215: fence.acq_rel.sys;_L216: and.b32 _r837,_r1094,65535;
-prmt.b32 _r836,_r837,0,0x123U;st.relaxed.sys.global.u32 [_d17],_r836;setp.eq.b64 _p381,_d18,0;@_p381 bra _L213;@_p380 bra _L240;bra.uni _L241;_L240: fence.acq_rel.gpu;bra.uni _L242;_L241:
-fence.acq_rel.sys;_L242: shr.u32 _r838,_r836,8;prmt.b32 _r839,_r25,0,0x123U;shr.u32 _r840,_r839,8;cvt.u64.u32 _d458,_r840;shl.b64 _d459,_d458,32;cvt.u64.u32 _d460,_r838;or.b64 _d457,_d459,_d460;
-st.mmio.relaxed.sys.global.u64 [_d18],_d457;_L213: sub.s32 _r841,_r1094,_r28;mul.wide.u32 _d463,_r841,8;not.b64 _d464,_d463;or.b64 _d462,_d464,_d10;atom.release.gpu.global.add.u64 _d461,[_d9],_d462;
-_L208: mov.u64 _d465,%%globaltimer;ld.b64 _d23,[_d9+192];mov.pred _p519,0;_L243: .pragma "nounroll";setp.ne.b32 _p382,_r1101,26;mov.b32 _r1104,_r1101;@_p382 bra _L244;
-ld.acquire.gpu.global.u64 _d618,[_d607];setp.gt.u64 _p383,_d618,4294967295;cvt.u32.u64 _r842,_d618;sub.s32 _r1102,_r842,_r22;setp.gt.s32 _p384,_r1102,-1;or.pred _p385,_p383,_p384;@_p385 bra _L245;
-ld.b32 _r843,[_d9+168];and.b32 _r49,_r843,1;setp.eq.b32 _p386,_r49,0;@_p386 bra _L246;bra.uni _L247;_L246: ld.b64 _d24,[_d9+176];add.s64 _d466,_d24,60;ld.acquire.sys.global.u32 _r847,[_d466];
-prmt.b32 _r50,_r847,0,0x123U;and.b32 _r848,_r50,240;setp.ne.b32 _p389,_r848,208;@_p389 bra _L248;add.s64 _d471,_d24,52;ld.relaxed.sys.global.u32 _r850,[_d471];ld.b64 _d25,[_d9+264];
-setp.eq.b64 _p391,_d25,0;@_p391 bra _L249;ld.acquire.sys.global.u32 _r852,[_d25];setp.ne.b32 _p392,_r852,0;mov.b64 _d616,34359738368;@_p392 bra _L250;_L249: shr.u32 _r851,_r850,24;
-cvt.u16.u32 _s1,_r851;add.s16 _s10,_s1,-18;setp.lt.u16 _p393,_s10,2;@_p393 bra _L251;mov.b64 _d616,34359738368;setp.eq.b16 _p394,_s1,240;@_p394 bra _L250;setp.ne.b16 _p395,_s1,21;@_p395 bra _L252;
-bra.uni _L250;_L252: mov.b64 _d616,30064771072;bra.uni _L250;_L247: ld.relaxed.gpu.global.u32 _r844,[_d609];setp.eq.b32 _p387,_r844,0;@_p387 bra _L253;bra.uni _L254;_L253: mov.b32 _r846,1;
-atom.relaxed.gpu.global.or.b32 _r845,[_d609],_r846;setp.eq.b32 _p388,_r845,0;@_p388 bra _L246;bra.uni _L254;_L248: add.s32 _r849,_r50,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r849; }
+shr.u64 _d416,_d415,3;setp.le.u64 _p336,_d20,_d416;@_p336 bra _L237;add.s32 _r1065,_r1065,1;setp.eq.b32 _p337,_r1065,8;mov.b64 _d614,_d19;@_p337 bra _L238;_L237: setp.gt.u64 _p338,_d20,32000;
+@_p338 bra _L239;bra.uni _L236;_L239: shr.u64 _d417,_d20,7;min.u64 _d418,_d417,4000;cvt.u32.u64 _r696,_d418;nanosleep.u32 _r696;bra.uni _L236;_L215: fence.acq_rel.sys;_L216: and.b32 _r817,_r1070,65535;
+prmt.b32 _r816,_r817,0,0x123U;st.relaxed.sys.global.u32 [_d17],_r816;setp.eq.b64 _p381,_d18,0;@_p381 bra _L213;@_p380 bra _L240;bra.uni _L241;_L240: fence.acq_rel.gpu;bra.uni _L242;_L241:
+fence.acq_rel.sys;_L242: shr.u32 _r818,_r816,8;prmt.b32 _r819,_r25,0,0x123U;shr.u32 _r820,_r819,8;cvt.u64.u32 _d458,_r820;shl.b64 _d459,_d458,32;cvt.u64.u32 _d460,_r818;or.b64 _d457,_d459,_d460;
+st.mmio.relaxed.sys.global.u64 [_d18],_d457;_L213: sub.s32 _r821,_r1070,_r28;mul.wide.u32 _d463,_r821,8;not.b64 _d464,_d463;or.b64 _d462,_d464,_d10;atom.release.gpu.global.add.u64 _d461,[_d9],_d462;
+_L208: mov.u64 _d465,%%globaltimer;ld.b64 _d23,[_d9+192];mov.pred _p519,0;_L243: .pragma "nounroll";setp.ne.b32 _p382,_r1077,26;mov.b32 _r1080,_r1077;@_p382 bra _L244;
+ld.acquire.gpu.global.u64 _d618,[_d607];setp.gt.u64 _p383,_d618,4294967295;cvt.u32.u64 _r822,_d618;sub.s32 _r1078,_r822,_r22;setp.gt.s32 _p384,_r1078,-1;or.pred _p385,_p383,_p384;@_p385 bra _L245;
+ld.b32 _r823,[_d9+168];and.b32 _r49,_r823,1;setp.eq.b32 _p386,_r49,0;@_p386 bra _L246;bra.uni _L247;_L246: ld.b64 _d24,[_d9+176];add.s64 _d466,_d24,60;ld.acquire.sys.global.u32 _r827,[_d466];
+prmt.b32 _r50,_r827,0,0x123U;and.b32 _r828,_r50,240;setp.ne.b32 _p389,_r828,208;@_p389 bra _L248;add.s64 _d471,_d24,52;ld.relaxed.sys.global.u32 _r830,[_d471];ld.b64 _d25,[_d9+264];
+setp.eq.b64 _p391,_d25,0;@_p391 bra _L249;ld.acquire.sys.global.u32 _r832,[_d25];setp.ne.b32 _p392,_r832,0;mov.b64 _d616,34359738368;@_p392 bra _L250;_L249: shr.u32 _r831,_r830,24;
+cvt.u16.u32 _s1,_r831;add.s16 _s10,_s1,-18;setp.lt.u16 _p393,_s10,2;@_p393 bra _L251;mov.b64 _d616,34359738368;setp.eq.b16 _p394,_s1,240;@_p394 bra _L250;setp.ne.b16 _p395,_s1,21;@_p395 bra _L252;
+bra.uni _L250;_L252: mov.b64 _d616,30064771072;bra.uni _L250;_L247: ld.relaxed.gpu.global.u32 _r824,[_d609];setp.eq.b32 _p387,_r824,0;@_p387 bra _L253;bra.uni _L254;_L253: mov.b32 _r826,1;
+atom.relaxed.gpu.global.or.b32 _r825,[_d609],_r826;setp.eq.b32 _p388,_r825,0;@_p388 bra _L246;bra.uni _L254;_L248: add.s32 _r829,_r50,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r829; }
 cvt.u16.u64 _s8,_d618;setp.eq.b16 _p390,_s7,_s8;@_p390 bra _L255;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d467,_s9;add.s64 _d468,_d618,_d467;and.b64 _d470,_d468,4294967295;
 atom.release.gpu.global.cas.b64 _d469,[_d607],_d618,_d470;bra.uni _L255;_L251: mov.b64 _d616,38654705664;_L250: ld.relaxed.gpu.global.u64 _d617,[_d607];_L256: .pragma "nounroll";
 setp.gt.u64 _p396,_d617,4294967295;@_p396 bra _L255;or.b64 _d472,_d617,_d616;atom.release.gpu.global.cas.b64 _d26,[_d607],_d617,_d472;setp.eq.b64 _p397,_d26,_d617;mov.b64 _d617,_d26;@_p397 bra _L255;
-bra.uni _L256;_L255: @_p386 bra _L254;mov.b32 _r853,0;st.relaxed.gpu.global.u32 [_d609],_r853;_L254: ld.acquire.gpu.global.u64 _d618,[_d607];cvt.u32.u64 _r854,_d618;sub.s32 _r1102,_r854,_r22;_L245:
-setp.lt.u64 _p398,_d618,4294967296;setp.lt.s32 _p399,_r1102,0;mov.b32 _r1104,26;and.pred _p400,_p398,_p399;@_p400 bra _L244;{ .reg .b32 tmp; mov.b64 {tmp,_r855},_d618; }
-setp.gt.u64 _p401,_d618,111669149695;selp.b32 _r51,24,_r855,_p401;mov.b32 _r1103,7;setp.eq.b32 _p402,_r51,10;@_p402 bra _L257;setp.eq.b32 _p403,_r51,6;@_p403 bra _L257;setp.ne.b32 _p404,_r51,0;
-@_p404 bra _L258;mov.b32 _r1103,26;bra.uni _L257;_L258: mov.b32 _r1103,_r51;_L257: setp.eq.b32 _p405,_r1103,26;selp.b32 _r1104,0,_r1103,_p405;_L244: setp.ne.b32 _p406,_r1104,26;
-or.pred _p407,_p519,_p406;selp.b32 _r1105,_r1104,6,_p406;@_p407 bra _L259;mov.u64 _d473,%%globaltimer;sub.s64 _d27,_d473,_d465;min.u64 _d474,_d613,3000;setp.gt.u64 _p408,_d474,_d27;@_p408 bra _L260;
-shr.u64 _d475,_d473,17;cvt.u32.u64 _r856,_d475;or.b32 _r860,_r856,1;add.s64 _d476,_d23,32;ld.relaxed.gpu.global.u32 _r859,[_d476];sub.s32 _r857,_r859,_r860;setp.lt.u32 _p409,_r857,3;@_p409 bra _L260;
-setp.ne.b32 _p410,_r859,0;@_p410 bra _L261;bra.uni _L262;_L261: atom.relaxed.gpu.global.cas.b32 _r858,[_d476],_r859,_r860;setp.eq.b32 _p411,_r858,_r859;@_p411 bra _L262;bra.uni _L260;_L262:
-ld.b64 _d28,[_d23+24];setp.eq.b64 _p412,_d28,0;mov.pred _p520,0;@_p412 bra _L263;ld.relaxed.sys.global.u32 _r861,[_d28];setp.ne.b32 _p520,_r861,0;_L263: setp.eq.b32 _p413,_r859,0;
-xor.pred _p414,_p413,_p520;not.pred _p415,_p414;@_p415 bra _L264;selp.b32 _r862,0,_r860,_p520;st.relaxed.gpu.global.u32 [_d476],_r862;_L264: mov.b32 _r1105,10;@_p520 bra _L259;_L260:
-setp.ge.u64 _p519,_d27,_d613;setp.lt.u64 _p416,_d27,32001;@_p416 bra _L243;shr.u64 _d477,_d27,7;min.u64 _d478,_d477,4000;cvt.u32.u64 _r863,_d478;nanosleep.u32 _r863;bra.uni _L243;_L259:
-mov.u64 _d479,%%globaltimer;sub.s64 _d481,_d479,_d465;setp.lt.u64 _p418,_d481,50000;@_p418 bra _L265;atom.relaxed.gpu.global.add.u64 _d480,[_d608],_d481;_L265: setp.gt.u32 _p417,_r1105,25;
-selp.b32 _r1109,24,_r1105,_p417;setp.eq.b32 _p419,_r1109,0;mov.b32 _r1087,0;@_p419 bra _L266;ld.b64 _d482,[_d9+184];setp.eq.b64 _p420,_d482,0;mov.b32 _r1107,0;mov.b32 _r1106,_r1107;@_p420 bra _L267;
-ld.relaxed.sys.global.u32 _r1106,[_d482];_L267: ld.b64 _d483,[_d9+192];ld.b64 _d484,[_d483+8];setp.eq.b64 _p421,_d484,0;@_p421 bra _L268;ld.relaxed.sys.global.u32 _r864,[_d484];shl.b32 _r865,_r864,4;
-and.b32 _r1107,_r865,65520;_L268: ld.acquire.gpu.global.u64 _d485,[_d607];cvt.u32.u64 _r866,_d485;add.s32 _r867,_r1106,_r866;shl.b32 _r868,_r867,17;or.b32 _r869,_r868,_r1107;or.b32 _r1108,_r869,65536;
-xor.b32 _r870,_r1108,_r1088;setp.gt.u32 _p422,_r870,65535;@_p422 bra _L269;setp.gt.u32 _p423,_r870,15;or.pred _p424,_p421,_p423;and.b32 _r871,_r1088,15;selp.b32 _r872,1,0,_p424;
-add.s32 _r873,_r871,_r872;or.b32 _r1108,_r873,_r1108;_L269: shr.u32 _r874,_r1108,3;and.b32 _r875,_r874,1;setp.ne.b32 _p425,_r875,0;setp.ne.b32 _p426,_r1109,6;or.pred _p427,_p426,_p425;
-ld.b64 _d29,[_d9+192];@_p427 bra _L270;ld.b64 _d486,[_d29];shr.u64 _d613,_d486,3;mov.b32 _r1088,_r1108;bra.uni _L207;_L238: ld.relaxed.gpu.global.u64 _d615,[_d607];_L271: .pragma "nounroll";
-shr.u64 _d21,_d615,32;setp.ne.b64 _p341,_d21,0;@_p341 bra _L272;or.b64 _d421,_d615,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d607],_d615,_d421;setp.eq.b64 _p345,_d22,_d615;mov.b32 _r1101,6;
-mov.b64 _d615,_d22;@_p345 bra _L273;bra.uni _L271;_L272: cvt.u32.u64 _r717,_d21;setp.gt.u64 _p342,_d615,111669149695;selp.b32 _r29,24,_r717,_p342;mov.b32 _r1101,7;setp.eq.b32 _p343,_r29,6;
-@_p343 bra _L273;setp.eq.b32 _p344,_r29,10;@_p344 bra _L273;mov.b32 _r1101,_r29;_L273: mov.b64 _d423,4;atom.relaxed.gpu.global.or.b64 _d422,[_d9],_d423;bra.uni _L208;_L205: setp.ne.b32 _p323,_r18,0;
-not.pred _p7,_p323;ld.relaxed.gpu.global.u64 _d546,[_d9];and.b64 _d548,_d546,4294967288;setp.ne.b64 _p453,_d548,0;ld.relaxed.gpu.global.u64 _d547,[_d607];{ .reg .b32 tmp; mov.b64 {tmp,_r928},_d547; }
-setp.gt.u64 _p454,_d547,111669149695;selp.b32 _r20,24,_r928,_p454;setp.eq.b32 _p455,_r20,0;@_p455 bra _L274;mov.b32 _r1084,7;setp.eq.b32 _p456,_r20,10;@_p456 bra _L275;setp.ne.b32 _p457,_r20,6;
-@_p457 bra _L276;bra.uni _L275;_L276: mov.b32 _r1084,_r20;bra.uni _L275;_L270: ld.b64 _d487,[_d29+96];setp.eq.b64 _p428,_d487,0;@_p428 bra _L277;add.s64 _d488,_d29,104;mov.b32 _r877,1;
-atom.relaxed.gpu.global.add.u32 _r876,[_d488],_r877;add.s32 _r52,_r876,1;and.b32 _r53,_r52,15;shl.b32 _r879,_r877,_r53;add.s64 _d502,_d29,108;atom.acquire.gpu.global.or.b32 _r878,[_d502],_r879;
-and.b32 _r880,_r879,_r878;setp.ne.b32 _p429,_r880,0;@_p429 bra _L277;ld.b64 _d503,[_d29+96];mul.wide.u32 _d504,_r53,64;add.s64 _d489,_d503,_d504;mov.b64 _d490,0;
+bra.uni _L256;_L255: @_p386 bra _L254;mov.b32 _r833,0;st.relaxed.gpu.global.u32 [_d609],_r833;_L254: ld.acquire.gpu.global.u64 _d618,[_d607];cvt.u32.u64 _r834,_d618;sub.s32 _r1078,_r834,_r22;_L245:
+setp.lt.u64 _p398,_d618,4294967296;setp.lt.s32 _p399,_r1078,0;mov.b32 _r1080,26;and.pred _p400,_p398,_p399;@_p400 bra _L244;{ .reg .b32 tmp; mov.b64 {tmp,_r835},_d618; }
+setp.gt.u64 _p401,_d618,111669149695;selp.b32 _r51,24,_r835,_p401;mov.b32 _r1079,7;setp.eq.b32 _p402,_r51,10;@_p402 bra _L257;setp.eq.b32 _p403,_r51,6;@_p403 bra _L257;setp.ne.b32 _p404,_r51,0;
+@_p404 bra _L258;mov.b32 _r1079,26;bra.uni _L257;_L258: mov.b32 _r1079,_r51;_L257: setp.eq.b32 _p405,_r1079,26;selp.b32 _r1080,0,_r1079,_p405;_L244: setp.ne.b32 _p406,_r1080,26;
+or.pred _p407,_p519,_p406;selp.b32 _r1081,_r1080,6,_p406;@_p407 bra _L259;mov.u64 _d473,%%globaltimer;sub.s64 _d27,_d473,_d465;min.u64 _d474,_d613,3000;setp.gt.u64 _p408,_d474,_d27;@_p408 bra _L260;
+shr.u64 _d475,_d473,17;cvt.u32.u64 _r836,_d475;or.b32 _r840,_r836,1;add.s64 _d476,_d23,32;ld.relaxed.gpu.global.u32 _r839,[_d476];sub.s32 _r837,_r839,_r840;setp.lt.u32 _p409,_r837,3;@_p409 bra _L260;
+setp.ne.b32 _p410,_r839,0;@_p410 bra _L261;bra.uni _L262;_L261: atom.relaxed.gpu.global.cas.b32 _r838,[_d476],_r839,_r840;setp.eq.b32 _p411,_r838,_r839;@_p411 bra _L262;bra.uni _L260;_L262:
+ld.b64 _d28,[_d23+24];setp.eq.b64 _p412,_d28,0;mov.pred _p520,0;@_p412 bra _L263;ld.relaxed.sys.global.u32 _r841,[_d28];setp.ne.b32 _p520,_r841,0;_L263: setp.eq.b32 _p413,_r839,0;
+xor.pred _p414,_p413,_p520;not.pred _p415,_p414;@_p415 bra _L264;selp.b32 _r842,0,_r840,_p520;st.relaxed.gpu.global.u32 [_d476],_r842;_L264: mov.b32 _r1081,10;@_p520 bra _L259;_L260:
+setp.ge.u64 _p519,_d27,_d613;setp.lt.u64 _p416,_d27,32001;@_p416 bra _L243;shr.u64 _d477,_d27,7;min.u64 _d478,_d477,4000;cvt.u32.u64 _r843,_d478;nanosleep.u32 _r843;bra.uni _L243;_L259:
+mov.u64 _d479,%%globaltimer;sub.s64 _d481,_d479,_d465;setp.lt.u64 _p418,_d481,50000;@_p418 bra _L265;atom.relaxed.gpu.global.add.u64 _d480,[_d608],_d481;_L265: setp.gt.u32 _p417,_r1081,25;
+selp.b32 _r1085,24,_r1081,_p417;setp.eq.b32 _p419,_r1085,0;mov.b32 _r1063,0;@_p419 bra _L266;ld.b64 _d482,[_d9+184];setp.eq.b64 _p420,_d482,0;mov.b32 _r1083,0;mov.b32 _r1082,_r1083;@_p420 bra _L267;
+ld.relaxed.sys.global.u32 _r1082,[_d482];_L267: ld.b64 _d483,[_d9+192];ld.b64 _d484,[_d483+8];setp.eq.b64 _p421,_d484,0;@_p421 bra _L268;ld.relaxed.sys.global.u32 _r844,[_d484];shl.b32 _r845,_r844,4;
+and.b32 _r1083,_r845,65520;_L268: ld.acquire.gpu.global.u64 _d485,[_d607];cvt.u32.u64 _r846,_d485;add.s32 _r847,_r1082,_r846;shl.b32 _r848,_r847,17;or.b32 _r849,_r848,_r1083;or.b32 _r1084,_r849,65536;
+xor.b32 _r850,_r1084,_r1064;setp.gt.u32 _p422,_r850,65535;@_p422 bra _L269;setp.gt.u32 _p423,_r850,15;or.pred _p424,_p421,_p423;and.b32 _r851,_r1064,15;selp.b32 _r852,1,0,_p424;
+add.s32 _r853,_r851,_r852;or.b32 _r1084,_r853,_r1084;_L269: shr.u32 _r854,_r1084,3;and.b32 _r855,_r854,1;setp.ne.b32 _p425,_r855,0;setp.ne.b32 _p426,_r1085,6;or.pred _p427,_p426,_p425;
+ld.b64 _d29,[_d9+192];@_p427 bra _L270;ld.b64 _d486,[_d29];shr.u64 _d613,_d486,3;mov.b32 _r1064,_r1084;bra.uni _L207;_L238: ld.relaxed.gpu.global.u64 _d615,[_d607];_L271: .pragma "nounroll";
+shr.u64 _d21,_d615,32;setp.ne.b64 _p341,_d21,0;@_p341 bra _L272;or.b64 _d421,_d615,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d607],_d615,_d421;setp.eq.b64 _p345,_d22,_d615;mov.b32 _r1077,6;
+mov.b64 _d615,_d22;@_p345 bra _L273;bra.uni _L271;_L272: cvt.u32.u64 _r697,_d21;setp.gt.u64 _p342,_d615,111669149695;selp.b32 _r29,24,_r697,_p342;mov.b32 _r1077,7;setp.eq.b32 _p343,_r29,6;
+@_p343 bra _L273;setp.eq.b32 _p344,_r29,10;@_p344 bra _L273;mov.b32 _r1077,_r29;_L273: mov.b64 _d423,4;atom.relaxed.gpu.global.or.b64 _d422,[_d9],_d423;bra.uni _L208;_L205: setp.ne.b32 _p323,_r18,0;
+not.pred _p7,_p323;ld.relaxed.gpu.global.u64 _d546,[_d9];and.b64 _d548,_d546,4294967288;setp.ne.b64 _p453,_d548,0;ld.relaxed.gpu.global.u64 _d547,[_d607];{ .reg .b32 tmp; mov.b64 {tmp,_r908},_d547; }
+setp.gt.u64 _p454,_d547,111669149695;selp.b32 _r20,24,_r908,_p454;setp.eq.b32 _p455,_r20,0;@_p455 bra _L274;mov.b32 _r1060,7;setp.eq.b32 _p456,_r20,10;@_p456 bra _L275;setp.ne.b32 _p457,_r20,6;
+@_p457 bra _L276;bra.uni _L275;_L276: mov.b32 _r1060,_r20;bra.uni _L275;_L270: ld.b64 _d487,[_d29+96];setp.eq.b64 _p428,_d487,0;@_p428 bra _L277;add.s64 _d488,_d29,104;mov.b32 _r857,1;
+atom.relaxed.gpu.global.add.u32 _r856,[_d488],_r857;add.s32 _r52,_r856,1;and.b32 _r53,_r52,15;shl.b32 _r859,_r857,_r53;add.s64 _d502,_d29,108;atom.acquire.gpu.global.or.b32 _r858,[_d502],_r859;
+and.b32 _r860,_r859,_r858;setp.ne.b32 _p429,_r860,0;@_p429 bra _L277;ld.b64 _d503,[_d29+96];mul.wide.u32 _d504,_r53,64;add.s64 _d489,_d503,_d504;mov.b64 _d490,0;
 st.relaxed.sys.global.u64 [_d489],_d490;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d491,[_d9];shr.u64 _d496,_d491,32;ld.acquire.gpu.global.u64 _d492,[_d607];and.b64 _d494,_d492,4294967295;
 add.s64 _d493,_d489,40;st.relaxed.sys.global.u64 [_d493],_d494;add.s64 _d495,_d489,32;st.relaxed.sys.global.u64 [_d495],_d496;add.s64 _d497,_d489,24;st.relaxed.sys.global.u64 [_d497],_d490;
-add.s64 _d498,_d489,16;st.relaxed.sys.global.u64 [_d498],_d9;shl.b32 _r888,_r1109,16;or.b32 _r889,_r888,774;mov.u32 _r881,%%ctaid.x;mov.u32 _r882,%%ctaid.y;mov.u32 _r883,%%ctaid.z;
-mov.u32 _r884,%%nctaid.y;mad.lo.s32 _r890,_r884,_r883,_r882;mov.u32 _r885,%%nctaid.x;mad.lo.s32 _r891,_r890,_r885,_r881;cvt.u64.u32 _d505,_r891;shl.b64 _d506,_d505,32;cvt.u64.u32 _d507,_r889;
-or.b64 _d500,_d506,_d507;add.s64 _d499,_d489,8;st.relaxed.sys.global.u64 [_d499],_d500;cvt.u64.u32 _d501,_r52;st.release.sys.global.u64 [_d489],_d501;not.b32 _r887,_r879;
-atom.release.gpu.global.and.b32 _r886,[_d502],_r887;_L277: ld.relaxed.gpu.global.u64 _d619,[_d607];_L278: .pragma "nounroll";shr.u64 _d30,_d619,32;setp.ne.b64 _p430,_d30,0;@_p430 bra _L279;
-cvt.u64.u32 _d509,_r1109;shl.b64 _d510,_d509,32;or.b64 _d508,_d619,_d510;atom.release.gpu.global.cas.b64 _d31,[_d607],_d619,_d508;setp.eq.b64 _p434,_d31,_d619;mov.b64 _d619,_d31;@_p434 bra _L280;
-bra.uni _L278;_L274: mov.b32 _r1084,26;_L275: and.pred _p521,_p453,_p7;setp.eq.b32 _p458,_r1084,26;selp.b32 _r1111,0,_r1084,_p458;bra.uni _L281;_L279: cvt.u32.u64 _r892,_d30;
-setp.gt.u64 _p431,_d619,111669149695;selp.b32 _r54,24,_r892,_p431;mov.b32 _r1109,7;setp.eq.b32 _p432,_r54,6;@_p432 bra _L280;setp.eq.b32 _p433,_r54,10;@_p433 bra _L280;mov.b32 _r1109,_r54;_L280:
-mov.b64 _d512,4;atom.relaxed.gpu.global.or.b64 _d511,[_d9],_d512;mov.b32 _r1087,_r1109;_L266: ld.v2.b64 {_d612,_d13},[_d9+128];ld.v2.b64 {_d14,_d15},[_d9+144];
-ld.v4.b32 {_r1085,_r23,_r1086,_r893},[_d9+160];_L206: setp.gt.u32 _p435,_r1087,25;selp.b32 _r1111,24,_r1087,_p435;setp.eq.b32 _p436,_r1111,0;mov.pred _p521,0;@_p436 bra _L282;bra.uni _L281;_L282:
-shr.u64 _d11,_d392,32;and.b64 _d12,_d392,4294967295;setp.eq.b64 _p437,_d12,0;setp.eq.b32 _p438,_r18,0;add.s32 _r905,_r1085,-1;and.b32 _r55,_r905,_r21;mul.wide.u32 _d516,_r55,64;
-add.s64 _d513,_d612,_d516;cvt.u32.u64 _r906,_d611;cvt.u32.u64 _r907,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r908},_d7; }prmt.b32 _r901,_r906,0,0x123U;prmt.b32 _r902,_r1082,0,0x123U;
-prmt.b32 _r903,_r908,0,0x123U;prmt.b32 _r904,_r907,0,0x123U;shl.b32 _r909,_r21,8;and.b32 _r910,_r909,16776960;or.b32 _r911,_r910,16;cvt.u32.u64 _r912,_d610;
-{ .reg .b32 tmp; mov.b64 {tmp,_r913},_d610; }shl.b32 _r914,_r23,8;or.b32 _r915,_r914,3;prmt.b32 _r894,_r911,0,0x123U;prmt.b32 _r895,_r915,0,0x123U;mov.b32 _r896,134217728;mov.b32 _r897,0;
-st.global.v4.u32 [_d513],{_r894,_r895,_r896,_r897};add.s64 _d514,_d513,16;prmt.b32 _r898,_r913,0,0x123U;prmt.b32 _r899,_r912,0,0x123U;prmt.b32 _r900,_r1083,0,0x123U;
-st.global.v4.u32 [_d514],{_r898,_r899,_r900,_r897};add.s64 _d515,_d513,32;st.global.v4.u32 [_d515],{_r901,_r902,_r903,_r904};and.pred _p439,_p437,_p438;and.b32 _r1067,_r1086,1;cvt.u32.u64 _r1068,_d11;
-shr.u32 _r1069,_r55,5;@_p439 bra _L283;bra.uni _L284;_L283: and.b64 _d517,_d392,-4294967296;add.s64 _d32,_d517,4294967304;or.b64 _d519,_d32,1;atom.relaxed.gpu.global.cas.b64 _d518,[_d9],_d32,_d519;
-setp.eq.b32 _p442,_r1067,0;@_p442 bra _L285;bra.uni _L286;_L285: fence.acq_rel.gpu;bra.uni _L287;_L284: setp.ne.b32 _p440,_r1067,0;not.pred _p441,_p440;@_p441 bra _L288;bra.uni _L289;_L288:
-fence.acq_rel.gpu;bra.uni _L290;_L286: fence.acq_rel.sys;_L287: setp.ne.b64 _p443,_d518,_d32;@_p443 bra _L290;and.b32 _r918,_r1068,31;mov.b64 _d532,1;shl.b64 _d531,_d532,_r918;
-mul.wide.u32 _d533,_r1069,8;add.s64 _d530,_d13,_d533;atom.relaxed.gpu.global.xor.b64 _d529,[_d530],_d531;{ .reg .b32 tmp; mov.b64 {tmp,_r919},_d32; }and.b32 _r920,_r919,65535;
-prmt.b32 _r917,_r920,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r917;setp.eq.b64 _p446,_d15,0;@_p446 bra _L291;@_p442 bra _L292;bra.uni _L293;_L292: fence.acq_rel.gpu;bra.uni _L294;_L289:
-fence.acq_rel.sys;_L290: and.b32 _r916,_r1068,31;mov.b64 _d522,1;shl.b64 _d521,_d522,_r916;mul.wide.u32 _d523,_r1069,8;add.s64 _d527,_d13,_d523;atom.relaxed.gpu.global.xor.b64 _d520,[_d527],_d521;
+add.s64 _d498,_d489,16;st.relaxed.sys.global.u64 [_d498],_d9;shl.b32 _r868,_r1085,16;or.b32 _r869,_r868,774;mov.u32 _r861,%%ctaid.x;mov.u32 _r862,%%ctaid.y;mov.u32 _r863,%%ctaid.z;
+mov.u32 _r864,%%nctaid.y;mad.lo.s32 _r870,_r864,_r863,_r862;mov.u32 _r865,%%nctaid.x;mad.lo.s32 _r871,_r870,_r865,_r861;cvt.u64.u32 _d505,_r871;shl.b64 _d506,_d505,32;cvt.u64.u32 _d507,_r869;
+or.b64 _d500,_d506,_d507;add.s64 _d499,_d489,8;st.relaxed.sys.global.u64 [_d499],_d500;cvt.u64.u32 _d501,_r52;st.release.sys.global.u64 [_d489],_d501;not.b32 _r867,_r859;
+atom.release.gpu.global.and.b32 _r866,[_d502],_r867;_L277: ld.relaxed.gpu.global.u64 _d619,[_d607];_L278: .pragma "nounroll";shr.u64 _d30,_d619,32;setp.ne.b64 _p430,_d30,0;@_p430 bra _L279;
+cvt.u64.u32 _d509,_r1085;shl.b64 _d510,_d509,32;or.b64 _d508,_d619,_d510;atom.release.gpu.global.cas.b64 _d31,[_d607],_d619,_d508;setp.eq.b64 _p434,_d31,_d619;mov.b64 _d619,_d31;@_p434 bra _L280;
+bra.uni _L278;_L274: mov.b32 _r1060,26;_L275: and.pred _p521,_p453,_p7;setp.eq.b32 _p458,_r1060,26;selp.b32 _r1087,0,_r1060,_p458;bra.uni _L281;_L279: cvt.u32.u64 _r872,_d30;
+setp.gt.u64 _p431,_d619,111669149695;selp.b32 _r54,24,_r872,_p431;mov.b32 _r1085,7;setp.eq.b32 _p432,_r54,6;@_p432 bra _L280;setp.eq.b32 _p433,_r54,10;@_p433 bra _L280;mov.b32 _r1085,_r54;_L280:
+mov.b64 _d512,4;atom.relaxed.gpu.global.or.b64 _d511,[_d9],_d512;mov.b32 _r1063,_r1085;_L266: ld.v2.b64 {_d612,_d13},[_d9+128];ld.v2.b64 {_d14,_d15},[_d9+144];
+ld.v4.b32 {_r1061,_r23,_r1062,_r873},[_d9+160];_L206: setp.gt.u32 _p435,_r1063,25;selp.b32 _r1087,24,_r1063,_p435;setp.eq.b32 _p436,_r1087,0;mov.pred _p521,0;@_p436 bra _L282;bra.uni _L281;_L282:
+shr.u64 _d11,_d392,32;and.b64 _d12,_d392,4294967295;setp.eq.b64 _p437,_d12,0;setp.eq.b32 _p438,_r18,0;add.s32 _r885,_r1061,-1;and.b32 _r55,_r885,_r21;mul.wide.u32 _d516,_r55,64;
+add.s64 _d513,_d612,_d516;cvt.u32.u64 _r886,_d611;cvt.u32.u64 _r887,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r888},_d7; }prmt.b32 _r881,_r886,0,0x123U;prmt.b32 _r882,_r1058,0,0x123U;
+prmt.b32 _r883,_r888,0,0x123U;prmt.b32 _r884,_r887,0,0x123U;shl.b32 _r889,_r21,8;and.b32 _r890,_r889,16776960;or.b32 _r891,_r890,16;cvt.u32.u64 _r892,_d610;
+{ .reg .b32 tmp; mov.b64 {tmp,_r893},_d610; }shl.b32 _r894,_r23,8;or.b32 _r895,_r894,3;prmt.b32 _r874,_r891,0,0x123U;prmt.b32 _r875,_r895,0,0x123U;mov.b32 _r876,134217728;mov.b32 _r877,0;
+st.global.v4.u32 [_d513],{_r874,_r875,_r876,_r877};add.s64 _d514,_d513,16;prmt.b32 _r878,_r893,0,0x123U;prmt.b32 _r879,_r892,0,0x123U;prmt.b32 _r880,_r1059,0,0x123U;
+st.global.v4.u32 [_d514],{_r878,_r879,_r880,_r877};add.s64 _d515,_d513,32;st.global.v4.u32 [_d515],{_r881,_r882,_r883,_r884};and.pred _p439,_p437,_p438;and.b32 _r1043,_r1062,1;cvt.u32.u64 _r1044,_d11;
+shr.u32 _r1045,_r55,5;@_p439 bra _L283;bra.uni _L284;_L283: and.b64 _d517,_d392,-4294967296;add.s64 _d32,_d517,4294967304;or.b64 _d519,_d32,1;atom.relaxed.gpu.global.cas.b64 _d518,[_d9],_d32,_d519;
+setp.eq.b32 _p442,_r1043,0;@_p442 bra _L285;bra.uni _L286;_L285: fence.acq_rel.gpu;bra.uni _L287;_L284: setp.ne.b32 _p440,_r1043,0;not.pred _p441,_p440;@_p441 bra _L288;bra.uni _L289;_L288:
+fence.acq_rel.gpu;bra.uni _L290;_L286: fence.acq_rel.sys;_L287: setp.ne.b64 _p443,_d518,_d32;@_p443 bra _L290;and.b32 _r898,_r1044,31;mov.b64 _d532,1;shl.b64 _d531,_d532,_r898;
+mul.wide.u32 _d533,_r1045,8;add.s64 _d530,_d13,_d533;atom.relaxed.gpu.global.xor.b64 _d529,[_d530],_d531;{ .reg .b32 tmp; mov.b64 {tmp,_r899},_d32; }and.b32 _r900,_r899,65535;
+prmt.b32 _r897,_r900,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r897;setp.eq.b64 _p446,_d15,0;@_p446 bra _L291;@_p442 bra _L292;bra.uni _L293;_L292: fence.acq_rel.gpu;bra.uni _L294;_L289:
+fence.acq_rel.sys;_L290: and.b32 _r896,_r1044,31;mov.b64 _d522,1;shl.b64 _d521,_d522,_r896;mul.wide.u32 _d523,_r1045,8;add.s64 _d527,_d13,_d523;atom.relaxed.gpu.global.xor.b64 _d520,[_d527],_d521;
 shr.u64 _d524,_d520,32;and.b64 _d33,_d524,_d521;setp.eq.b64 _p444,_d33,0;@_p444 bra _L295;shl.b64 _d525,_d33,32;not.b64 _d528,_d525;atom.relaxed.gpu.global.and.b64 _d526,[_d527],_d528;_L295:
-setp.ne.b64 _p445,_d33,0;or.pred _p521,_p438,_p445;bra.uni _L296;_L293: fence.acq_rel.sys;_L294: shr.u32 _r921,_r917,8;prmt.b32 _r922,_r23,0,0x123U;shr.u32 _r923,_r922,8;cvt.u64.u32 _d535,_r923;
-shl.b64 _d536,_d535,32;cvt.u64.u32 _d537,_r921;or.b64 _d534,_d536,_d537;st.mmio.relaxed.sys.global.u64 [_d15],_d534;_L291: or.b64 _d539,_d10,-9;atom.release.gpu.global.add.u64 _d538,[_d9],_d539;
-mov.pred _p521,0;_L296: mov.b32 _r1111,0;@_p327 bra _L281;ld.b32 _r924,[_d9+248];setp.eq.b32 _p447,_r924,0;@_p447 bra _L281;mov.u64 _d620,%%globaltimer;add.s64 _d545,_d9,544;
-ld.relaxed.gpu.global.u32 _r925,[_d545];setp.eq.b32 _p448,_r925,0;@_p448 bra _L281;mov.b32 _r1110,0;bra.uni _L297;_L298: ld.relaxed.gpu.global.u32 _r927,[_d545];setp.eq.b32 _p452,_r927,0;
-mov.b32 _r1111,0;@_p452 bra _L281;_L297: .pragma "nounroll";mov.u64 _d34,%%globaltimer;sub.s64 _d35,_d34,_d620;ld.b64 _d540,[_d9+192];ld.b64 _d541,[_d540];shr.u64 _d542,_d541,3;
-setp.le.u64 _p449,_d35,_d542;@_p449 bra _L299;add.s32 _r1110,_r1110,1;setp.eq.b32 _p450,_r1110,8;mov.b32 _r1111,0;mov.b64 _d620,_d34;@_p450 bra _L281;_L299: setp.gt.u64 _p451,_d35,32000;
-@_p451 bra _L300;bra.uni _L298;_L300: shr.u64 _d543,_d35,7;min.u64 _d544,_d543,4000;cvt.u32.u64 _r926,_d544;nanosleep.u32 _r926;bra.uni _L298;_L281: setp.eq.b32 _p459,_r1111,0;
-setp.eq.b32 _p460,_r1111,26;or.pred _p461,_p459,_p460;and.pred _p462,_p461,_p521;selp.b32 _r1124,26,_r1111,_p459;not.pred _p463,_p462;@_p463 bra _L301;ld.b64 _d36,[_d9+136];
-ld.v2.b64 {_d37,_d38},[_d9+144];ld.v4.b32 {_r56,_r57,_r58,_r929},[_d9+160];mov.b64 _d550,2;atom.release.gpu.global.or.b64 _d549,[_d9],_d550;and.b64 _d551,_d549,2;setp.ne.b64 _p464,_d551,0;
-mov.b32 _r1124,26;@_p464 bra _L301;and.b64 _d552,_d549,1;setp.ne.b64 _p465,_d552,0;not.pred _p466,_p465;@_p466 bra _L302;mov.u64 _d621,%%globaltimer;ld.relaxed.gpu.global.u64 _d553,[_d9];
+setp.ne.b64 _p445,_d33,0;or.pred _p521,_p438,_p445;bra.uni _L296;_L293: fence.acq_rel.sys;_L294: shr.u32 _r901,_r897,8;prmt.b32 _r902,_r23,0,0x123U;shr.u32 _r903,_r902,8;cvt.u64.u32 _d535,_r903;
+shl.b64 _d536,_d535,32;cvt.u64.u32 _d537,_r901;or.b64 _d534,_d536,_d537;st.mmio.relaxed.sys.global.u64 [_d15],_d534;_L291: or.b64 _d539,_d10,-9;atom.release.gpu.global.add.u64 _d538,[_d9],_d539;
+mov.pred _p521,0;_L296: mov.b32 _r1087,0;@_p327 bra _L281;ld.b32 _r904,[_d9+248];setp.eq.b32 _p447,_r904,0;@_p447 bra _L281;mov.u64 _d620,%%globaltimer;add.s64 _d545,_d9,544;
+ld.relaxed.gpu.global.u32 _r905,[_d545];setp.eq.b32 _p448,_r905,0;@_p448 bra _L281;mov.b32 _r1086,0;bra.uni _L297;_L298: ld.relaxed.gpu.global.u32 _r907,[_d545];setp.eq.b32 _p452,_r907,0;
+mov.b32 _r1087,0;@_p452 bra _L281;_L297: .pragma "nounroll";mov.u64 _d34,%%globaltimer;sub.s64 _d35,_d34,_d620;ld.b64 _d540,[_d9+192];ld.b64 _d541,[_d540];shr.u64 _d542,_d541,3;
+setp.le.u64 _p449,_d35,_d542;@_p449 bra _L299;add.s32 _r1086,_r1086,1;setp.eq.b32 _p450,_r1086,8;mov.b32 _r1087,0;mov.b64 _d620,_d34;@_p450 bra _L281;_L299: setp.gt.u64 _p451,_d35,32000;
+@_p451 bra _L300;bra.uni _L298;_L300: shr.u64 _d543,_d35,7;min.u64 _d544,_d543,4000;cvt.u32.u64 _r906,_d544;nanosleep.u32 _r906;bra.uni _L298;_L281: setp.eq.b32 _p459,_r1087,0;
+setp.eq.b32 _p460,_r1087,26;or.pred _p461,_p459,_p460;and.pred _p462,_p461,_p521;selp.b32 _r1100,26,_r1087,_p459;not.pred _p463,_p462;@_p463 bra _L301;ld.b64 _d36,[_d9+136];
+ld.v2.b64 {_d37,_d38},[_d9+144];ld.v4.b32 {_r56,_r57,_r58,_r909},[_d9+160];mov.b64 _d550,2;atom.release.gpu.global.or.b64 _d549,[_d9],_d550;and.b64 _d551,_d549,2;setp.ne.b64 _p464,_d551,0;
+mov.b32 _r1100,26;@_p464 bra _L301;and.b64 _d552,_d549,1;setp.ne.b64 _p465,_d552,0;not.pred _p466,_p465;@_p466 bra _L302;mov.u64 _d621,%%globaltimer;ld.relaxed.gpu.global.u64 _d553,[_d9];
 and.b64 _d554,_d553,1;setp.ne.b64 _p467,_d554,0;not.pred _p468,_p467;@_p468 bra _L302;bra.uni _L303;_L302: mov.b64 _d566,3;atom.acquire.gpu.global.xor.b64 _d565,[_d9],_d566;
-{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d565; }cvt.u32.u64 _r932,_d565;shr.u32 _r933,_r932,3;sub.s32 _r60,_r59,_r933;shr.u64 _d567,_d565,2;and.b64 _d568,_d567,1;setp.ne.b64 _p479,_d568,0;
-setp.eq.b32 _p480,_r933,0;or.pred _p481,_p479,_p480;mov.b32 _r1117,_r60;@_p481 bra _L304;bra.uni _L305;_L304: setp.eq.b32 _p512,_r1117,_r60;@_p512 bra _L306;and.b32 _r80,_r58,1;
-setp.eq.b32 _p513,_r80,0;@_p513 bra _L307;bra.uni _L308;_L307: fence.acq_rel.gpu;bra.uni _L309;_L310: setp.lt.s32 _p511,_r1115,0;@_p511 bra _L305;bra.uni _L304;_L305: .pragma "nounroll";
-add.s32 _r62,_r56,-1;and.b32 _r934,_r1117,_r62;shr.u32 _r935,_r934,5;mul.wide.u32 _d585,_r935,8;add.s64 _d570,_d36,_d585;ld.relaxed.gpu.global.u64 _d569,[_d570];add.s32 _r936,_r1117,32;
-and.b32 _r937,_r936,_r62;shr.u32 _r938,_r937,5;mul.wide.u32 _d586,_r938,8;add.s64 _d572,_d36,_d586;ld.relaxed.gpu.global.u64 _d571,[_d572];add.s32 _r939,_r1117,64;and.b32 _r940,_r939,_r62;
-shr.u32 _r941,_r940,5;mul.wide.u32 _d587,_r941,8;add.s64 _d574,_d36,_d587;ld.relaxed.gpu.global.u64 _d573,[_d574];add.s32 _r942,_r1117,96;and.b32 _r943,_r942,_r62;shr.u32 _r944,_r943,5;
-mul.wide.u32 _d588,_r944,8;add.s64 _d576,_d36,_d588;ld.relaxed.gpu.global.u64 _d575,[_d576];add.s32 _r945,_r1117,128;and.b32 _r946,_r945,_r62;shr.u32 _r947,_r946,5;mul.wide.u32 _d589,_r947,8;
-add.s64 _d578,_d36,_d589;ld.relaxed.gpu.global.u64 _d577,[_d578];add.s32 _r948,_r1117,160;and.b32 _r949,_r948,_r62;shr.u32 _r950,_r949,5;mul.wide.u32 _d590,_r950,8;add.s64 _d580,_d36,_d590;
-ld.relaxed.gpu.global.u64 _d579,[_d580];add.s32 _r951,_r1117,192;and.b32 _r952,_r951,_r62;shr.u32 _r953,_r952,5;mul.wide.u32 _d591,_r953,8;add.s64 _d582,_d36,_d591;
-ld.relaxed.gpu.global.u64 _d581,[_d582];add.s32 _r954,_r1117,224;and.b32 _r955,_r954,_r62;shr.u32 _r956,_r955,5;mul.wide.u32 _d592,_r956,8;add.s64 _d584,_d36,_d592;
-ld.relaxed.gpu.global.u64 _d583,[_d584];cvt.u32.u64 _r957,_d569;max.u32 _r70,_r56,32;and.b32 _r958,_r1117,_r70;setp.ne.b32 _p482,_r958,0;selp.b32 _r959,-1,0,_p482;xor.b32 _r960,_r957,_r959;
-and.b32 _r961,_r1117,31;shr.u32 _r962,_r960,_r961;not.b32 _r71,_r962;setp.eq.b32 _p483,_r71,0;mov.b32 _r1113,32;@_p483 bra _L311;add.s32 _r963,_r71,-1;not.b32 _r964,_r71;and.b32 _r965,_r964,_r963;
-popc.b32 _r1113,_r965;_L311: and.b32 _r69,_r1117,-32;add.s32 _r1117,_r1113,_r1117;sub.s32 _r966,_r1117,_r69;add.s32 _r967,_r966,-32;setp.lt.s32 _p484,_r967,0;@_p484 bra _L312;cvt.u32.u64 _r968,_d571;
-and.b32 _r969,_r1117,_r70;setp.ne.b32 _p485,_r969,0;selp.b32 _r970,-1,0,_p485;xor.b32 _r971,_r968,_r970;and.b32 _r972,_r1117,31;shr.u32 _r973,_r971,_r972;not.b32 _r73,_r973;setp.eq.b32 _p486,_r73,0;
-mov.b32 _r1116,32;@_p486 bra _L313;add.s32 _r974,_r73,-1;not.b32 _r975,_r73;and.b32 _r976,_r975,_r974;popc.b32 _r1116,_r976;_L313: add.s32 _r1117,_r1116,_r1117;_L312: sub.s32 _r977,_r1117,_r69;
-add.s32 _r978,_r977,-64;setp.lt.s32 _p487,_r978,0;@_p487 bra _L314;cvt.u32.u64 _r63,_d573;and.b32 _r979,_r1117,_r70;setp.ne.b32 _p488,_r979,0;selp.b32 _r980,-1,0,_p488;xor.b32 _r981,_r63,_r980;
-and.b32 _r982,_r1117,31;shr.u32 _r983,_r981,_r982;not.b32 _r74,_r983;setp.eq.b32 _p489,_r74,0;mov.b32 _r1118,32;@_p489 bra _L315;add.s32 _r984,_r74,-1;not.b32 _r985,_r74;and.b32 _r986,_r985,_r984;
-popc.b32 _r1118,_r986;_L315: add.s32 _r1117,_r1118,_r1117;_L314: sub.s32 _r987,_r1117,_r69;add.s32 _r988,_r987,-96;setp.lt.s32 _p490,_r988,0;@_p490 bra _L316;cvt.u32.u64 _r64,_d575;
-and.b32 _r989,_r1117,_r70;setp.ne.b32 _p491,_r989,0;selp.b32 _r990,-1,0,_p491;xor.b32 _r991,_r64,_r990;and.b32 _r992,_r1117,31;shr.u32 _r993,_r991,_r992;not.b32 _r75,_r993;setp.eq.b32 _p492,_r75,0;
-mov.b32 _r1119,32;@_p492 bra _L317;add.s32 _r994,_r75,-1;not.b32 _r995,_r75;and.b32 _r996,_r995,_r994;popc.b32 _r1119,_r996;_L317: add.s32 _r1117,_r1119,_r1117;_L316: sub.s32 _r997,_r1117,_r69;
-add.s32 _r998,_r997,-128;setp.lt.s32 _p493,_r998,0;@_p493 bra _L318;cvt.u32.u64 _r65,_d577;and.b32 _r999,_r1117,_r70;setp.ne.b32 _p494,_r999,0;selp.b32 _r1000,-1,0,_p494;xor.b32 _r1001,_r65,_r1000;
-and.b32 _r1002,_r1117,31;shr.u32 _r1003,_r1001,_r1002;not.b32 _r76,_r1003;setp.eq.b32 _p495,_r76,0;mov.b32 _r1120,32;@_p495 bra _L319;add.s32 _r1004,_r76,-1;not.b32 _r1005,_r76;
-and.b32 _r1006,_r1005,_r1004;popc.b32 _r1120,_r1006;_L319: add.s32 _r1117,_r1120,_r1117;_L318: sub.s32 _r1007,_r1117,_r69;add.s32 _r1008,_r1007,-160;setp.lt.s32 _p496,_r1008,0;@_p496 bra _L320;
-cvt.u32.u64 _r66,_d579;and.b32 _r1009,_r1117,_r70;setp.ne.b32 _p497,_r1009,0;selp.b32 _r1010,-1,0,_p497;xor.b32 _r1011,_r66,_r1010;and.b32 _r1012,_r1117,31;shr.u32 _r1013,_r1011,_r1012;
-not.b32 _r77,_r1013;setp.eq.b32 _p498,_r77,0;mov.b32 _r1121,32;@_p498 bra _L321;add.s32 _r1014,_r77,-1;not.b32 _r1015,_r77;and.b32 _r1016,_r1015,_r1014;popc.b32 _r1121,_r1016;_L321:
-add.s32 _r1117,_r1121,_r1117;_L320: sub.s32 _r1017,_r1117,_r69;add.s32 _r1018,_r1017,-192;setp.lt.s32 _p499,_r1018,0;@_p499 bra _L322;cvt.u32.u64 _r67,_d581;and.b32 _r1019,_r1117,_r70;
-setp.ne.b32 _p500,_r1019,0;selp.b32 _r1020,-1,0,_p500;xor.b32 _r1021,_r67,_r1020;and.b32 _r1022,_r1117,31;shr.u32 _r1023,_r1021,_r1022;not.b32 _r78,_r1023;setp.eq.b32 _p501,_r78,0;mov.b32 _r1122,32;
-@_p501 bra _L323;add.s32 _r1024,_r78,-1;not.b32 _r1025,_r78;and.b32 _r1026,_r1025,_r1024;popc.b32 _r1122,_r1026;_L323: add.s32 _r1117,_r1122,_r1117;_L322: sub.s32 _r1027,_r1117,_r69;
-add.s32 _r1028,_r1027,-224;setp.lt.s32 _p502,_r1028,0;@_p502 bra _L324;cvt.u32.u64 _r68,_d583;and.b32 _r1029,_r1117,_r70;setp.ne.b32 _p503,_r1029,0;selp.b32 _r1030,-1,0,_p503;
-xor.b32 _r1031,_r68,_r1030;and.b32 _r1032,_r1117,31;shr.u32 _r1033,_r1031,_r1032;not.b32 _r79,_r1033;setp.eq.b32 _p504,_r79,0;mov.b32 _r1123,32;@_p504 bra _L325;add.s32 _r1034,_r79,-1;
-not.b32 _r1035,_r79;and.b32 _r1036,_r1035,_r1034;popc.b32 _r1123,_r1036;_L325: add.s32 _r1117,_r1123,_r1117;_L324: add.s32 _r1037,_r69,256;setp.ne.b32 _p505,_r1117,_r1037;sub.s32 _r1115,_r1117,_r59;
-setp.lt.s32 _p506,_r1115,0;and.pred _p507,_p505,_p506;@_p507 bra _L326;bra.uni _L310;_L326: and.b32 _r1038,_r1117,31;or.b32 _r1039,_r1038,32;mov.b64 _d596,1;shl.b64 _d595,_d596,_r1039;
-and.b32 _r1040,_r1117,_r62;shr.u32 _r1041,_r1040,5;mul.wide.u32 _d597,_r1041,8;add.s64 _d594,_d36,_d597;atom.relaxed.gpu.global.or.b64 _d593,[_d594],_d595;and.b32 _r1042,_r1117,_r70;
-setp.ne.b32 _p508,_r1042,0;cvt.u32.u64 _r1043,_d593;selp.b32 _r1044,-1,0,_p508;xor.b32 _r1045,_r1043,_r1044;shr.u32 _r1046,_r1045,_r1038;not.b32 _r72,_r1046;setp.eq.b32 _p509,_r72,0;mov.b32 _r1114,32;
-@_p509 bra _L327;add.s32 _r1047,_r72,-1;not.b32 _r1048,_r72;and.b32 _r1049,_r1048,_r1047;popc.b32 _r1114,_r1049;_L327: setp.eq.b32 _p510,_r1114,0;@_p510 bra _L304;add.s32 _r1117,_r1114,_r1117;
-sub.s32 _r1115,_r1117,_r59;bra.uni _L310;_L303: mov.b32 _r1112,0;bra.uni _L328;_L329: ld.relaxed.gpu.global.u64 _d560,[_d9];and.b64 _d561,_d560,1;setp.ne.b64 _p472,_d561,0;not.pred _p473,_p472;
-@_p473 bra _L302;_L328: .pragma "nounroll";mov.u64 _d39,%%globaltimer;sub.s64 _d40,_d39,_d621;ld.b64 _d555,[_d9+192];ld.b64 _d556,[_d555];shr.u64 _d557,_d556,3;setp.le.u64 _p469,_d40,_d557;
-@_p469 bra _L330;add.s32 _r1112,_r1112,1;setp.eq.b32 _p470,_r1112,8;mov.b64 _d621,_d39;@_p470 bra _L331;_L330: setp.gt.u64 _p471,_d40,32000;@_p471 bra _L332;bra.uni _L329;_L332: shr.u64 _d558,_d40,7;
-min.u64 _d559,_d558,4000;cvt.u32.u64 _r930,_d559;nanosleep.u32 _r930;bra.uni _L329;_L308: fence.acq_rel.sys;_L309: and.b32 _r1051,_r1117,65535;prmt.b32 _r1050,_r1051,0,0x123U;
-st.relaxed.sys.global.u32 [_d37],_r1050;setp.eq.b64 _p514,_d38,0;@_p514 bra _L306;@_p513 bra _L333;bra.uni _L334;_L333: fence.acq_rel.gpu;bra.uni _L335;_L334: fence.acq_rel.sys;_L335:
-shr.u32 _r1052,_r1050,8;prmt.b32 _r1053,_r57,0,0x123U;shr.u32 _r1054,_r1053,8;cvt.u64.u32 _d599,_r1054;shl.b64 _d600,_d599,32;cvt.u64.u32 _d601,_r1052;or.b64 _d598,_d600,_d601;
-st.mmio.relaxed.sys.global.u64 [_d38],_d598;_L306: sub.s32 _r1056,_r1117,_r60;mul.wide.u32 _d604,_r1056,8;not.b64 _d605,_d604;mov.u32 _r1055,%%lanemask_lt; shr.u32 _r1055,_r1055,31;
-cvt.u64.u32 _d606,_r1055;or.b64 _d603,_d606,_d605;atom.release.gpu.global.add.u64 _d602,[_d9],_d603;_L301: setp.eq.b32 _p515,_r1124,26;selp.b32 _r1059,0,_r1124,_p515;mov.b32 _r1058,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1058,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1057,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1057,0,vote; }st.shared.u32 [_r4],_r1059;_L70:
-selp.b32 _r1061,1,0,_p126;{ .reg .pred vote,part; setp.ne.u32 vote,_r1061,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1060,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1060,0,vote; }
-ld.shared.u32 _r1062,[_r4];mov.b32 _r1064,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1064,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r1063,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1063,0,vote; }setp.gt.u32 _p516,_r1062,25;selp.b32 _r1065,24,_r1062,_p516;setp.eq.b32 _p517,_r1065,0;
-selp.b32 _r1215,26,_r1065,_p517;bra.uni _L9;_L331: ld.relaxed.gpu.global.u64 _d622,[_d607];_L336: .pragma "nounroll";shr.u64 _d41,_d622,32;setp.ne.b64 _p474,_d41,0;@_p474 bra _L337;
-or.b64 _d562,_d622,25769803776;atom.release.gpu.global.cas.b64 _d42,[_d607],_d622,_d562;setp.eq.b64 _p478,_d42,_d622;mov.b32 _r1124,6;mov.b64 _d622,_d42;@_p478 bra _L338;bra.uni _L336;_L337:
-cvt.u32.u64 _r931,_d41;setp.gt.u64 _p475,_d622,111669149695;selp.b32 _r61,24,_r931,_p475;mov.b32 _r1124,7;setp.eq.b32 _p476,_r61,6;@_p476 bra _L338;setp.eq.b32 _p477,_r61,10;@_p477 bra _L338;
-mov.b32 _r1124,_r61;_L338: mov.b64 _d564,4;atom.relaxed.gpu.global.or.b64 _d563,[_d9],_d564;bra.uni _L301;_end: mov.b32 %0,_v0;})ptx"
+{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d565; }cvt.u32.u64 _r912,_d565;shr.u32 _r913,_r912,3;sub.s32 _r60,_r59,_r913;shr.u64 _d567,_d565,2;and.b64 _d568,_d567,1;setp.ne.b64 _p479,_d568,0;
+setp.eq.b32 _p480,_r913,0;or.pred _p481,_p479,_p480;mov.b32 _r1093,_r60;@_p481 bra _L304;bra.uni _L305;_L304: setp.eq.b32 _p512,_r1093,_r60;@_p512 bra _L306;and.b32 _r80,_r58,1;
+setp.eq.b32 _p513,_r80,0;@_p513 bra _L307;bra.uni _L308;_L307: fence.acq_rel.gpu;bra.uni _L309;_L310: setp.lt.s32 _p511,_r1091,0;@_p511 bra _L305;bra.uni _L304;_L305: .pragma "nounroll";
+add.s32 _r62,_r56,-1;and.b32 _r914,_r1093,_r62;shr.u32 _r915,_r914,5;mul.wide.u32 _d585,_r915,8;add.s64 _d570,_d36,_d585;ld.relaxed.gpu.global.u64 _d569,[_d570];add.s32 _r916,_r1093,32;
+and.b32 _r917,_r916,_r62;shr.u32 _r918,_r917,5;mul.wide.u32 _d586,_r918,8;add.s64 _d572,_d36,_d586;ld.relaxed.gpu.global.u64 _d571,[_d572];add.s32 _r919,_r1093,64;and.b32 _r920,_r919,_r62;
+shr.u32 _r921,_r920,5;mul.wide.u32 _d587,_r921,8;add.s64 _d574,_d36,_d587;ld.relaxed.gpu.global.u64 _d573,[_d574];add.s32 _r922,_r1093,96;and.b32 _r923,_r922,_r62;shr.u32 _r924,_r923,5;
+mul.wide.u32 _d588,_r924,8;add.s64 _d576,_d36,_d588;ld.relaxed.gpu.global.u64 _d575,[_d576];add.s32 _r925,_r1093,128;and.b32 _r926,_r925,_r62;shr.u32 _r927,_r926,5;mul.wide.u32 _d589,_r927,8;
+add.s64 _d578,_d36,_d589;ld.relaxed.gpu.global.u64 _d577,[_d578];add.s32 _r928,_r1093,160;and.b32 _r929,_r928,_r62;shr.u32 _r930,_r929,5;mul.wide.u32 _d590,_r930,8;add.s64 _d580,_d36,_d590;
+ld.relaxed.gpu.global.u64 _d579,[_d580];add.s32 _r931,_r1093,192;and.b32 _r932,_r931,_r62;shr.u32 _r933,_r932,5;mul.wide.u32 _d591,_r933,8;add.s64 _d582,_d36,_d591;
+ld.relaxed.gpu.global.u64 _d581,[_d582];add.s32 _r934,_r1093,224;and.b32 _r935,_r934,_r62;shr.u32 _r936,_r935,5;mul.wide.u32 _d592,_r936,8;add.s64 _d584,_d36,_d592;
+ld.relaxed.gpu.global.u64 _d583,[_d584];cvt.u32.u64 _r937,_d569;max.u32 _r70,_r56,32;and.b32 _r938,_r1093,_r70;setp.ne.b32 _p482,_r938,0;selp.b32 _r939,-1,0,_p482;xor.b32 _r940,_r937,_r939;
+and.b32 _r941,_r1093,31;shr.u32 _r942,_r940,_r941;not.b32 _r71,_r942;setp.eq.b32 _p483,_r71,0;mov.b32 _r1089,32;@_p483 bra _L311;add.s32 _r943,_r71,-1;not.b32 _r944,_r71;and.b32 _r945,_r944,_r943;
+popc.b32 _r1089,_r945;_L311: and.b32 _r69,_r1093,-32;add.s32 _r1093,_r1089,_r1093;sub.s32 _r946,_r1093,_r69;add.s32 _r947,_r946,-32;setp.lt.s32 _p484,_r947,0;@_p484 bra _L312;cvt.u32.u64 _r948,_d571;
+and.b32 _r949,_r1093,_r70;setp.ne.b32 _p485,_r949,0;selp.b32 _r950,-1,0,_p485;xor.b32 _r951,_r948,_r950;and.b32 _r952,_r1093,31;shr.u32 _r953,_r951,_r952;not.b32 _r73,_r953;setp.eq.b32 _p486,_r73,0;
+mov.b32 _r1092,32;@_p486 bra _L313;add.s32 _r954,_r73,-1;not.b32 _r955,_r73;and.b32 _r956,_r955,_r954;popc.b32 _r1092,_r956;_L313: add.s32 _r1093,_r1092,_r1093;_L312: sub.s32 _r957,_r1093,_r69;
+add.s32 _r958,_r957,-64;setp.lt.s32 _p487,_r958,0;@_p487 bra _L314;cvt.u32.u64 _r63,_d573;and.b32 _r959,_r1093,_r70;setp.ne.b32 _p488,_r959,0;selp.b32 _r960,-1,0,_p488;xor.b32 _r961,_r63,_r960;
+and.b32 _r962,_r1093,31;shr.u32 _r963,_r961,_r962;not.b32 _r74,_r963;setp.eq.b32 _p489,_r74,0;mov.b32 _r1094,32;@_p489 bra _L315;add.s32 _r964,_r74,-1;not.b32 _r965,_r74;and.b32 _r966,_r965,_r964;
+popc.b32 _r1094,_r966;_L315: add.s32 _r1093,_r1094,_r1093;_L314: sub.s32 _r967,_r1093,_r69;add.s32 _r968,_r967,-96;setp.lt.s32 _p490,_r968,0;@_p490 bra _L316;cvt.u32.u64 _r64,_d575;
+and.b32 _r969,_r1093,_r70;setp.ne.b32 _p491,_r969,0;selp.b32 _r970,-1,0,_p491;xor.b32 _r971,_r64,_r970;and.b32 _r972,_r1093,31;shr.u32 _r973,_r971,_r972;not.b32 _r75,_r973;setp.eq.b32 _p492,_r75,0;
+mov.b32 _r1095,32;@_p492 bra _L317;add.s32 _r974,_r75,-1;not.b32 _r975,_r75;and.b32 _r976,_r975,_r974;popc.b32 _r1095,_r976;_L317: add.s32 _r1093,_r1095,_r1093;_L316: sub.s32 _r977,_r1093,_r69;
+add.s32 _r978,_r977,-128;setp.lt.s32 _p493,_r978,0;@_p493 bra _L318;cvt.u32.u64 _r65,_d577;and.b32 _r979,_r1093,_r70;setp.ne.b32 _p494,_r979,0;selp.b32 _r980,-1,0,_p494;xor.b32 _r981,_r65,_r980;
+and.b32 _r982,_r1093,31;shr.u32 _r983,_r981,_r982;not.b32 _r76,_r983;setp.eq.b32 _p495,_r76,0;mov.b32 _r1096,32;@_p495 bra _L319;add.s32 _r984,_r76,-1;not.b32 _r985,_r76;and.b32 _r986,_r985,_r984;
+popc.b32 _r1096,_r986;_L319: add.s32 _r1093,_r1096,_r1093;_L318: sub.s32 _r987,_r1093,_r69;add.s32 _r988,_r987,-160;setp.lt.s32 _p496,_r988,0;@_p496 bra _L320;cvt.u32.u64 _r66,_d579;
+and.b32 _r989,_r1093,_r70;setp.ne.b32 _p497,_r989,0;selp.b32 _r990,-1,0,_p497;xor.b32 _r991,_r66,_r990;and.b32 _r992,_r1093,31;shr.u32 _r993,_r991,_r992;not.b32 _r77,_r993;setp.eq.b32 _p498,_r77,0;
+mov.b32 _r1097,32;@_p498 bra _L321;add.s32 _r994,_r77,-1;not.b32 _r995,_r77;and.b32 _r996,_r995,_r994;popc.b32 _r1097,_r996;_L321: add.s32 _r1093,_r1097,_r1093;_L320: sub.s32 _r997,_r1093,_r69;
+add.s32 _r998,_r997,-192;setp.lt.s32 _p499,_r998,0;@_p499 bra _L322;cvt.u32.u64 _r67,_d581;and.b32 _r999,_r1093,_r70;setp.ne.b32 _p500,_r999,0;selp.b32 _r1000,-1,0,_p500;xor.b32 _r1001,_r67,_r1000;
+and.b32 _r1002,_r1093,31;shr.u32 _r1003,_r1001,_r1002;not.b32 _r78,_r1003;setp.eq.b32 _p501,_r78,0;mov.b32 _r1098,32;@_p501 bra _L323;add.s32 _r1004,_r78,-1;not.b32 _r1005,_r78;
+and.b32 _r1006,_r1005,_r1004;popc.b32 _r1098,_r1006;_L323: add.s32 _r1093,_r1098,_r1093;_L322: sub.s32 _r1007,_r1093,_r69;add.s32 _r1008,_r1007,-224;setp.lt.s32 _p502,_r1008,0;@_p502 bra _L324;
+cvt.u32.u64 _r68,_d583;and.b32 _r1009,_r1093,_r70;setp.ne.b32 _p503,_r1009,0;selp.b32 _r1010,-1,0,_p503;xor.b32 _r1011,_r68,_r1010;and.b32 _r1012,_r1093,31;shr.u32 _r1013,_r1011,_r1012;
+not.b32 _r79,_r1013;setp.eq.b32 _p504,_r79,0;mov.b32 _r1099,32;@_p504 bra _L325;add.s32 _r1014,_r79,-1;not.b32 _r1015,_r79;and.b32 _r1016,_r1015,_r1014;popc.b32 _r1099,_r1016;_L325:
+add.s32 _r1093,_r1099,_r1093;_L324: add.s32 _r1017,_r69,256;setp.ne.b32 _p505,_r1093,_r1017;sub.s32 _r1091,_r1093,_r59;setp.lt.s32 _p506,_r1091,0;and.pred _p507,_p505,_p506;@_p507 bra _L326;
+bra.uni _L310;_L326: and.b32 _r1018,_r1093,31;or.b32 _r1019,_r1018,32;mov.b64 _d596,1;shl.b64 _d595,_d596,_r1019;and.b32 _r1020,_r1093,_r62;shr.u32 _r1021,_r1020,5;mul.wide.u32 _d597,_r1021,8;
+add.s64 _d594,_d36,_d597;atom.relaxed.gpu.global.or.b64 _d593,[_d594],_d595;and.b32 _r1022,_r1093,_r70;setp.ne.b32 _p508,_r1022,0;cvt.u32.u64 _r1023,_d593;selp.b32 _r1024,-1,0,_p508;
+xor.b32 _r1025,_r1023,_r1024;shr.u32 _r1026,_r1025,_r1018;not.b32 _r72,_r1026;setp.eq.b32 _p509,_r72,0;mov.b32 _r1090,32;@_p509 bra _L327;add.s32 _r1027,_r72,-1;not.b32 _r1028,_r72;
+and.b32 _r1029,_r1028,_r1027;popc.b32 _r1090,_r1029;_L327: setp.eq.b32 _p510,_r1090,0;@_p510 bra _L304;add.s32 _r1093,_r1090,_r1093;sub.s32 _r1091,_r1093,_r59;bra.uni _L310;_L303: mov.b32 _r1088,0;
+bra.uni _L328;_L329: ld.relaxed.gpu.global.u64 _d560,[_d9];and.b64 _d561,_d560,1;setp.ne.b64 _p472,_d561,0;not.pred _p473,_p472;@_p473 bra _L302;_L328: .pragma "nounroll";mov.u64 _d39,%%globaltimer;
+sub.s64 _d40,_d39,_d621;ld.b64 _d555,[_d9+192];ld.b64 _d556,[_d555];shr.u64 _d557,_d556,3;setp.le.u64 _p469,_d40,_d557;@_p469 bra _L330;add.s32 _r1088,_r1088,1;setp.eq.b32 _p470,_r1088,8;
+mov.b64 _d621,_d39;@_p470 bra _L331;_L330: setp.gt.u64 _p471,_d40,32000;@_p471 bra _L332;bra.uni _L329;_L332: shr.u64 _d558,_d40,7;min.u64 _d559,_d558,4000;cvt.u32.u64 _r910,_d559;nanosleep.u32 _r910;
+bra.uni _L329;_L308: fence.acq_rel.sys;_L309: and.b32 _r1031,_r1093,65535;prmt.b32 _r1030,_r1031,0,0x123U;st.relaxed.sys.global.u32 [_d37],_r1030;setp.eq.b64 _p514,_d38,0;@_p514 bra _L306;
+@_p513 bra _L333;bra.uni _L334;_L333: fence.acq_rel.gpu;bra.uni _L335;_L334: fence.acq_rel.sys;_L335: shr.u32 _r1032,_r1030,8;prmt.b32 _r1033,_r57,0,0x123U;shr.u32 _r1034,_r1033,8;
+cvt.u64.u32 _d599,_r1034;shl.b64 _d600,_d599,32;cvt.u64.u32 _d601,_r1032;or.b64 _d598,_d600,_d601;st.mmio.relaxed.sys.global.u64 [_d38],_d598;_L306: sub.s32 _r1036,_r1093,_r60;
+mul.wide.u32 _d604,_r1036,8;not.b64 _d605,_d604;mov.u32 _r1035,%%lanemask_lt; shr.u32 _r1035,_r1035,31;cvt.u64.u32 _d606,_r1035;or.b64 _d603,_d606,_d605;
+atom.release.gpu.global.add.u64 _d602,[_d9],_d603;_L301: setp.eq.b32 _p515,_r1100,26;selp.b32 _r1037,0,_r1100,_p515;
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }st.shared.u32 [_r4],_r1037;_L70: selp.b32 _r1039,1,0,_p126;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1039,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1038,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1038,0,vote; }ld.shared.u32 _r1040,[_r4];
+{ .reg .pred part; setp.ne.u32 part,_r5,0; @part barrier.sync _r6,_r5; @!part barrier.sync 0; }setp.gt.u32 _p516,_r1040,25;selp.b32 _r1041,24,_r1040,_p516;setp.eq.b32 _p517,_r1041,0;
+selp.b32 _r1191,26,_r1041,_p517;bra.uni _L9;_L331: ld.relaxed.gpu.global.u64 _d622,[_d607];_L336: .pragma "nounroll";shr.u64 _d41,_d622,32;setp.ne.b64 _p474,_d41,0;@_p474 bra _L337;
+or.b64 _d562,_d622,25769803776;atom.release.gpu.global.cas.b64 _d42,[_d607],_d622,_d562;setp.eq.b64 _p478,_d42,_d622;mov.b32 _r1100,6;mov.b64 _d622,_d42;@_p478 bra _L338;bra.uni _L336;_L337:
+cvt.u32.u64 _r911,_d41;setp.gt.u64 _p475,_d622,111669149695;selp.b32 _r61,24,_r911,_p475;mov.b32 _r1100,7;setp.eq.b32 _p476,_r61,6;@_p476 bra _L338;setp.eq.b32 _p477,_r61,10;@_p477 bra _L338;
+mov.b32 _r1100,_r61;_L338: mov.b64 _d564,4;atom.relaxed.gpu.global.or.b64 _d563,[_d9],_d564;bra.uni _L301;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -3532,202 +3520,201 @@ setp.eq.b32 _p177,_r46,10;@_p177 bra _L145;mov.b32 _r506,_r46;_L145: mov.b64 _d2
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_block(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<230>;.reg .b16 _s<6>;.reg .b32 _r<549>;.reg .b64 _d<297>;mov.u32 _r72,%9;setp.ne.b32 _p2,_r72,0;mov.u32 _r73,%%ntid.x;mov.u32 _r74,%%ntid.y;mov.u32 _r75,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<230>;.reg .b16 _s<6>;.reg .b32 _r<542>;.reg .b64 _d<297>;mov.u32 _r72,%9;setp.ne.b32 _p2,_r72,0;mov.u32 _r73,%%ntid.x;mov.u32 _r74,%%ntid.y;mov.u32 _r75,%%tid.z;
 mov.u32 _r76,%%tid.y;mad.lo.s32 _r79,_r75,_r74,_r76;mov.u32 _r77,%%tid.x;mad.lo.s32 _r1,_r79,_r73,_r77;mul.lo.s32 _r80,_r74,_r73;mov.u32 _r78,%%ntid.z;mul.lo.s32 _r2,_r80,_r78;@_p2 bra _L0;
-bra.uni _L1;_L0: and.b32 _r82,_r1,-128;sub.s32 _r83,_r2,_r82;min.u32 _r84,_r83,128;and.b32 _r85,_r84,31;setp.eq.b32 _p3,_r85,0;and.b32 _r86,_r84,224;add.s32 _r87,_r86,32;selp.b32 _r507,_r84,_r87,_p3;
-shr.u32 _r88,_r1,7;sub.s32 _r508,15,_r88;and.b32 _r505,_r1,127;mov.u32 _r81,%8;shl.b32 _r89,_r88,3;add.s32 _r506,_r89,_r81;bra.uni _L2;_L1: mov.b32 _r91,1;mov.b32 _r507,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r91,0; setp.ne.u32 part,_r507,0;@part barrier.red.popc.u32 _r90,_r507,_r507,vote; @!part barrier.red.popc.u32 _r90,0,vote; }setp.eq.b32 _p4,_r90,_r2;
-mov.b32 _r505,_r1;@_p4 bra _L3;mov.b32 _r93,-1;{ .reg .pred vote; setp.ne.u32 vote,_r91,0; vote.sync.ballot.b32 _r92,vote,_r93; }mov.u32 _r94,%%lanemask_lt;and.b32 _r95,_r94,_r92;popc.b32 _r505,_r95;
-setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r98,0;mov.b32 _r503,_r98;mov.b32 _r504,_r98;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r504;selp.b32 _r97,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r97,0; setp.ne.u32 part,_r98,0;@part barrier.red.popc.u32 _r96,_r98,_r98,vote; @!part barrier.red.popc.u32 _r96,0,vote; }setp.lt.u32 _p7,_r504,_r3;
-selp.b32 _r99,_r96,0,_p7;add.s32 _r505,_r99,_r505;add.s32 _r504,_r504,1;add.s32 _r503,_r503,32;setp.lt.u32 _p8,_r503,_r2;@_p8 bra _L4;_L3: mov.u32 _r506,%8;mov.b32 _r508,_r507;_L2: mov.b32 _r101,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r101,0; setp.ne.u32 part,_r507,0;@part barrier.red.popc.u32 _r100,_r508,_r507,vote; @!part barrier.red.popc.u32 _r100,0,vote; }setp.ne.b32 _p9,_r505,0;
-@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r101,0; setp.ne.u32 part,_r507,0;@part barrier.red.popc.u32 _r102,_r508,_r507,vote; @!part barrier.red.popc.u32 _r102,0,vote; }
-bra.uni _L7;_L6: mov.b32 _r69,%5;add.s32 _r103,_r69,-1;setp.gt.u32 _p10,_r103,7;mov.b32 _r548,1;@_p10 bra _L8;mov.b64 _d1,%1;mov.b64 _d2,%2;shr.u64 _d45,_d2,59;setp.ne.b64 _p11,_d45,7;
-setp.ne.b64 _p12,_d45,0;selp.b32 _r104,11,1,_p12;selp.b32 _r548,_r104,1,_p11;and.b64 _d46,_d2,-72057594037927936;setp.ne.b64 _p13,_d46,4467570830351532032;setp.eq.b64 _p14,_d1,0;
-or.pred _p15,_p13,_p14;@_p15 bra _L8;mov.b32 _r71,%7;mov.b32 _r70,%6;mov.b64 _d43,%3;ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d1];add.s64 _d51,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];
-add.s64 _d54,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d52,_d53},[_d54];cvt.u64.u32 _d3,_r69;shr.u64 _d55,_d50,41;cvt.u32.u64 _r105,_d55;cvt.u32.u64 _r106,_d2;setp.eq.b32 _p16,_r105,_r106;
-shr.u64 _d56,_d50,40;cvt.u32.u64 _r107,_d56;shl.b32 _r108,_r106,1;setp.eq.b32 _p17,_r107,_r108;selp.b32 _r109,3,1,_p17;setp.ge.u64 _p18,_d48,_d43;sub.s64 _d57,_d48,_d43;setp.ge.u64 _p19,_d57,_d3;
-selp.b32 _r110,_r109,2,_p16;and.b32 _r111,_r71,-10;setp.eq.b32 _p20,_r111,0;shr.u64 _d58,_d2,48;cvt.u32.u64 _r112,_d58;and.b32 _r113,_r112,255;setp.gt.u32 _p21,_r70,_r113;selp.b32 _r114,5,26,_p21;
-selp.b32 _r115,_r114,1,_p20;selp.b32 _r116,_r115,_r110,_p17;selp.b32 _r117,_r116,_r110,_p19;selp.b32 _r548,_r117,_r110,_p18;setp.ne.b32 _p22,_r548,26;@_p22 bra _L8;
-{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d50; }setp.eq.b64 _p23,_d52,0;and.b32 _r118,_r4,40;setp.ne.b32 _p24,_r118,0;mov.b32 _r548,25;and.pred _p25,_p23,_p24;@_p25 bra _L8;cvt.u32.u64 _r509,_d50;
-setp.ne.b64 _p26,_d52,0;mul.wide.u32 _d59,_r70,640;add.s64 _d4,_d49,_d59;add.s64 _d6,_d52,_d43;selp.b64 _d7,_d6,0,_p26;and.b32 _r119,_r4,128;setp.ne.b32 _p27,_r119,0;@_p27 bra _L9;bra.uni _L10;_L9:
-shl.b32 _r120,_r70,2;and.b32 _r121,_r120,12;or.b32 _r122,_r121,48;cvt.u64.u32 _d60,_r122;add.s64 _d61,_d1,_d60;ld.relaxed.gpu.global.u32 _r509,[_d61];_L10: mov.b64 _d44,%4;and.b32 _r5,_r71,1;
-setp.eq.b64 _p28,_d7,0;add.s64 _d285,_d4,384;@_p28 bra _L11;ld.relaxed.gpu.global.u64 _d62,[_d285];{ .reg .b32 tmp; mov.b64 {tmp,_r123},_d62; }setp.gt.u64 _p29,_d62,111669149695;
-selp.b32 _r43,24,_r123,_p29;setp.eq.b32 _p30,_r43,0;@_p30 bra _L12;mov.b32 _r548,7;setp.eq.b32 _p31,_r43,6;@_p31 bra _L13;setp.eq.b32 _p32,_r43,10;@_p32 bra _L13;mov.b32 _r548,_r43;bra.uni _L13;_L11:
-add.s64 _d67,_d4,128;ld.global.v4.u32 {_r126,_r127,_r128,_r129},[_d67];add.s64 _d68,_d4,144;ld.global.v4.u32 {_r130,_r131,_r132,_r133},[_d68];add.s64 _d69,_d4,160;
-ld.global.v4.u32 {_r510,_r10,_r511,_r134},[_d69];cvt.u64.u32 _d73,_r126;cvt.u64.u32 _d74,_r127;shl.b64 _d75,_d74,32;or.b64 _d286,_d75,_d73;cvt.u64.u32 _d76,_r128;cvt.u64.u32 _d77,_r129;
-shl.b64 _d78,_d77,32;or.b64 _d12,_d78,_d76;cvt.u64.u32 _d79,_r130;cvt.u64.u32 _d80,_r131;shl.b64 _d81,_d80,32;or.b64 _d13,_d81,_d79;cvt.u64.u32 _d82,_r132;cvt.u64.u32 _d83,_r133;shl.b64 _d84,_d83,32;
-or.b64 _d14,_d84,_d82;mov.u32 _r135,%%lanemask_lt; shr.u32 _r135,_r135,31;cvt.u64.u32 _d9,_r135;or.b64 _d71,_d9,4294967304;atom.relaxed.gpu.global.add.u64 _d70,[_d4],_d71;
-ld.acquire.gpu.global.u64 _d72,[_d285];{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d70; }setp.gt.u64 _p41,_d72,4294967295;cvt.u32.u64 _r136,_d72;sub.s32 _r8,_r7,_r510;add.s32 _r9,_r8,1;
-sub.s32 _r137,_r136,_r9;setp.lt.s32 _p42,_r137,0;or.pred _p1,_p41,_p42;mov.b32 _r512,0;not.pred _p43,_p1;@_p43 bra _L14;mov.b32 _r513,0;mov.b64 _d287,100000;_L15: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d85,[_d4];cvt.u32.u64 _r138,_d85;shr.u32 _r139,_r138,3;setp.ne.b32 _p44,_r139,0;{ .reg .b32 tmp; mov.b64 {tmp,_r140},_d85; }sub.s32 _r141,_r140,_r139;and.b32 _r142,_r141,31;
-setp.eq.b32 _p45,_r142,0;selp.b32 _r143,-31,0,_p45;selp.b32 _r144,_r143,0,_p44;not.b32 _r145,_r8;add.s32 _r146,_r140,_r145;sub.s32 _r147,_r146,_r139;add.s32 _r148,_r147,_r144;
-setp.gt.s32 _p46,_r148,-1;mov.b32 _r526,26;@_p46 bra _L16;ld.b64 _d15,[_d4+136];ld.v2.b64 {_d16,_d17},[_d4+144];ld.v4.b32 {_r11,_r12,_r13,_r149},[_d4+160];mov.b64 _d87,2;
-atom.release.gpu.global.or.b64 _d86,[_d4],_d87;and.b64 _d88,_d86,2;setp.ne.b64 _p47,_d88,0;@_p47 bra _L16;and.b64 _d89,_d86,1;setp.ne.b64 _p48,_d89,0;not.pred _p49,_p48;@_p49 bra _L17;
-mov.u64 _d288,%%globaltimer;ld.relaxed.gpu.global.u64 _d90,[_d4];and.b64 _d91,_d90,1;setp.ne.b64 _p50,_d91,0;not.pred _p51,_p50;@_p51 bra _L17;bra.uni _L18;_L17: mov.b64 _d103,3;
-atom.acquire.gpu.global.xor.b64 _d102,[_d4],_d103;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d102; }cvt.u32.u64 _r152,_d102;shr.u32 _r153,_r152,3;sub.s32 _r15,_r14,_r153;shr.u64 _d104,_d102,2;
-and.b64 _d105,_d104,1;setp.ne.b64 _p62,_d105,0;setp.eq.b32 _p63,_r153,0;or.pred _p64,_p62,_p63;mov.b32 _r519,_r15;@_p64 bra _L19;bra.uni _L20;_L19: setp.eq.b32 _p95,_r519,_r15;@_p95 bra _L21;
-and.b32 _r35,_r13,1;setp.eq.b32 _p96,_r35,0;@_p96 bra _L22;bra.uni _L23;_L22: fence.acq_rel.gpu;bra.uni _L24;_L25: setp.eq.b32 _p93,_r516,0;@_p93 bra _L19;add.s32 _r519,_r516,_r519;
-sub.s32 _r517,_r519,_r14;_L26: setp.lt.s32 _p94,_r517,0;@_p94 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";add.s32 _r17,_r11,-1;and.b32 _r154,_r519,_r17;shr.u32 _r155,_r154,5;
-mul.wide.u32 _d122,_r155,8;add.s64 _d107,_d15,_d122;ld.relaxed.gpu.global.u64 _d106,[_d107];add.s32 _r156,_r519,32;and.b32 _r157,_r156,_r17;shr.u32 _r158,_r157,5;mul.wide.u32 _d123,_r158,8;
-add.s64 _d109,_d15,_d123;ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r159,_r519,64;and.b32 _r160,_r159,_r17;shr.u32 _r161,_r160,5;mul.wide.u32 _d124,_r161,8;add.s64 _d111,_d15,_d124;
-ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r162,_r519,96;and.b32 _r163,_r162,_r17;shr.u32 _r164,_r163,5;mul.wide.u32 _d125,_r164,8;add.s64 _d113,_d15,_d125;
-ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r165,_r519,128;and.b32 _r166,_r165,_r17;shr.u32 _r167,_r166,5;mul.wide.u32 _d126,_r167,8;add.s64 _d115,_d15,_d126;
-ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r168,_r519,160;and.b32 _r169,_r168,_r17;shr.u32 _r170,_r169,5;mul.wide.u32 _d127,_r170,8;add.s64 _d117,_d15,_d127;
-ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r171,_r519,192;and.b32 _r172,_r171,_r17;shr.u32 _r173,_r172,5;mul.wide.u32 _d128,_r173,8;add.s64 _d119,_d15,_d128;
-ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r174,_r519,224;and.b32 _r175,_r174,_r17;shr.u32 _r176,_r175,5;mul.wide.u32 _d129,_r176,8;add.s64 _d121,_d15,_d129;
-ld.relaxed.gpu.global.u64 _d120,[_d121];cvt.u32.u64 _r177,_d106;max.u32 _r25,_r11,32;and.b32 _r178,_r519,_r25;setp.ne.b32 _p65,_r178,0;selp.b32 _r179,-1,0,_p65;xor.b32 _r180,_r177,_r179;
-and.b32 _r181,_r519,31;shr.u32 _r182,_r180,_r181;not.b32 _r26,_r182;setp.eq.b32 _p66,_r26,0;mov.b32 _r515,32;@_p66 bra _L27;add.s32 _r183,_r26,-1;not.b32 _r184,_r26;and.b32 _r185,_r184,_r183;
-popc.b32 _r515,_r185;_L27: and.b32 _r24,_r519,-32;add.s32 _r519,_r515,_r519;sub.s32 _r186,_r519,_r24;add.s32 _r187,_r186,-32;setp.lt.s32 _p67,_r187,0;@_p67 bra _L28;cvt.u32.u64 _r188,_d108;
-and.b32 _r189,_r519,_r25;setp.ne.b32 _p68,_r189,0;selp.b32 _r190,-1,0,_p68;xor.b32 _r191,_r188,_r190;and.b32 _r192,_r519,31;shr.u32 _r193,_r191,_r192;not.b32 _r28,_r193;setp.eq.b32 _p69,_r28,0;
-mov.b32 _r518,32;@_p69 bra _L29;add.s32 _r194,_r28,-1;not.b32 _r195,_r28;and.b32 _r196,_r195,_r194;popc.b32 _r518,_r196;_L29: add.s32 _r519,_r518,_r519;_L28: sub.s32 _r197,_r519,_r24;
-add.s32 _r198,_r197,-64;setp.lt.s32 _p70,_r198,0;@_p70 bra _L30;cvt.u32.u64 _r18,_d110;and.b32 _r199,_r519,_r25;setp.ne.b32 _p71,_r199,0;selp.b32 _r200,-1,0,_p71;xor.b32 _r201,_r18,_r200;
-and.b32 _r202,_r519,31;shr.u32 _r203,_r201,_r202;not.b32 _r29,_r203;setp.eq.b32 _p72,_r29,0;mov.b32 _r520,32;@_p72 bra _L31;add.s32 _r204,_r29,-1;not.b32 _r205,_r29;and.b32 _r206,_r205,_r204;
-popc.b32 _r520,_r206;_L31: add.s32 _r519,_r520,_r519;_L30: sub.s32 _r207,_r519,_r24;add.s32 _r208,_r207,-96;setp.lt.s32 _p73,_r208,0;@_p73 bra _L32;cvt.u32.u64 _r19,_d112;and.b32 _r209,_r519,_r25;
-setp.ne.b32 _p74,_r209,0;selp.b32 _r210,-1,0,_p74;xor.b32 _r211,_r19,_r210;and.b32 _r212,_r519,31;shr.u32 _r213,_r211,_r212;not.b32 _r30,_r213;setp.eq.b32 _p75,_r30,0;mov.b32 _r521,32;@_p75 bra _L33;
-add.s32 _r214,_r30,-1;not.b32 _r215,_r30;and.b32 _r216,_r215,_r214;popc.b32 _r521,_r216;_L33: add.s32 _r519,_r521,_r519;_L32: sub.s32 _r217,_r519,_r24;add.s32 _r218,_r217,-128;
-setp.lt.s32 _p76,_r218,0;@_p76 bra _L34;cvt.u32.u64 _r20,_d114;and.b32 _r219,_r519,_r25;setp.ne.b32 _p77,_r219,0;selp.b32 _r220,-1,0,_p77;xor.b32 _r221,_r20,_r220;and.b32 _r222,_r519,31;
-shr.u32 _r223,_r221,_r222;not.b32 _r31,_r223;setp.eq.b32 _p78,_r31,0;mov.b32 _r522,32;@_p78 bra _L35;add.s32 _r224,_r31,-1;not.b32 _r225,_r31;and.b32 _r226,_r225,_r224;popc.b32 _r522,_r226;_L35:
-add.s32 _r519,_r522,_r519;_L34: sub.s32 _r227,_r519,_r24;add.s32 _r228,_r227,-160;setp.lt.s32 _p79,_r228,0;@_p79 bra _L36;cvt.u32.u64 _r21,_d116;and.b32 _r229,_r519,_r25;setp.ne.b32 _p80,_r229,0;
-selp.b32 _r230,-1,0,_p80;xor.b32 _r231,_r21,_r230;and.b32 _r232,_r519,31;shr.u32 _r233,_r231,_r232;not.b32 _r32,_r233;setp.eq.b32 _p81,_r32,0;mov.b32 _r523,32;@_p81 bra _L37;add.s32 _r234,_r32,-1;
-not.b32 _r235,_r32;and.b32 _r236,_r235,_r234;popc.b32 _r523,_r236;_L37: add.s32 _r519,_r523,_r519;_L36: sub.s32 _r237,_r519,_r24;add.s32 _r238,_r237,-192;setp.lt.s32 _p82,_r238,0;@_p82 bra _L38;
-cvt.u32.u64 _r22,_d118;and.b32 _r239,_r519,_r25;setp.ne.b32 _p83,_r239,0;selp.b32 _r240,-1,0,_p83;xor.b32 _r241,_r22,_r240;and.b32 _r242,_r519,31;shr.u32 _r243,_r241,_r242;not.b32 _r33,_r243;
-setp.eq.b32 _p84,_r33,0;mov.b32 _r524,32;@_p84 bra _L39;add.s32 _r244,_r33,-1;not.b32 _r245,_r33;and.b32 _r246,_r245,_r244;popc.b32 _r524,_r246;_L39: add.s32 _r519,_r524,_r519;_L38:
-sub.s32 _r247,_r519,_r24;add.s32 _r248,_r247,-224;setp.lt.s32 _p85,_r248,0;@_p85 bra _L40;cvt.u32.u64 _r23,_d120;and.b32 _r249,_r519,_r25;setp.ne.b32 _p86,_r249,0;selp.b32 _r250,-1,0,_p86;
-xor.b32 _r251,_r23,_r250;and.b32 _r252,_r519,31;shr.u32 _r253,_r251,_r252;not.b32 _r34,_r253;setp.eq.b32 _p87,_r34,0;mov.b32 _r525,32;@_p87 bra _L41;add.s32 _r254,_r34,-1;not.b32 _r255,_r34;
-and.b32 _r256,_r255,_r254;popc.b32 _r525,_r256;_L41: add.s32 _r519,_r525,_r519;_L40: add.s32 _r257,_r24,256;setp.ne.b32 _p88,_r519,_r257;sub.s32 _r517,_r519,_r14;setp.lt.s32 _p89,_r517,0;
-and.pred _p90,_p88,_p89;@_p90 bra _L42;bra.uni _L26;_L42: and.b32 _r258,_r519,31;or.b32 _r259,_r258,32;mov.b64 _d133,1;shl.b64 _d132,_d133,_r259;and.b32 _r260,_r519,_r17;shr.u32 _r261,_r260,5;
-mul.wide.u32 _d134,_r261,8;add.s64 _d131,_d15,_d134;atom.relaxed.gpu.global.or.b64 _d130,[_d131],_d132;and.b32 _r262,_r519,_r25;setp.ne.b32 _p91,_r262,0;cvt.u32.u64 _r263,_d130;
-selp.b32 _r264,-1,0,_p91;xor.b32 _r265,_r263,_r264;shr.u32 _r266,_r265,_r258;not.b32 _r27,_r266;setp.eq.b32 _p92,_r27,0;mov.b32 _r516,32;@_p92 bra _L25;add.s32 _r267,_r27,-1;not.b32 _r268,_r27;
-and.b32 _r269,_r268,_r267;popc.b32 _r516,_r269;bra.uni _L25;_L18: mov.b32 _r514,0;bra.uni _L43;_L44: ld.relaxed.gpu.global.u64 _d97,[_d4];and.b64 _d98,_d97,1;setp.ne.b64 _p55,_d98,0;
+bra.uni _L1;_L0: and.b32 _r82,_r1,-128;sub.s32 _r83,_r2,_r82;min.u32 _r84,_r83,128;and.b32 _r85,_r84,31;setp.eq.b32 _p3,_r85,0;and.b32 _r86,_r84,224;add.s32 _r87,_r86,32;selp.b32 _r500,_r84,_r87,_p3;
+shr.u32 _r88,_r1,7;sub.s32 _r501,15,_r88;and.b32 _r498,_r1,127;mov.u32 _r81,%8;shl.b32 _r89,_r88,3;add.s32 _r499,_r89,_r81;bra.uni _L2;_L1: mov.b32 _r91,1;mov.b32 _r500,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r91,0; setp.ne.u32 part,_r500,0;@part barrier.red.popc.u32 _r90,_r500,_r500,vote; @!part barrier.red.popc.u32 _r90,0,vote; }setp.eq.b32 _p4,_r90,_r2;
+mov.b32 _r498,_r1;@_p4 bra _L3;mov.b32 _r93,-1;{ .reg .pred vote; setp.ne.u32 vote,_r91,0; vote.sync.ballot.b32 _r92,vote,_r93; }mov.u32 _r94,%%lanemask_lt;and.b32 _r95,_r94,_r92;popc.b32 _r498,_r95;
+setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r98,0;mov.b32 _r496,_r98;mov.b32 _r497,_r98;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r497;selp.b32 _r97,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r97,0; setp.ne.u32 part,_r98,0;@part barrier.red.popc.u32 _r96,_r98,_r98,vote; @!part barrier.red.popc.u32 _r96,0,vote; }setp.lt.u32 _p7,_r497,_r3;
+selp.b32 _r99,_r96,0,_p7;add.s32 _r498,_r99,_r498;add.s32 _r497,_r497,1;add.s32 _r496,_r496,32;setp.lt.u32 _p8,_r496,_r2;@_p8 bra _L4;_L3: mov.u32 _r499,%8;mov.b32 _r501,_r500;_L2:
+{ .reg .pred part; setp.ne.u32 part,_r500,0; @part barrier.sync _r501,_r500; @!part barrier.sync 0; }setp.ne.b32 _p9,_r498,0;@_p9 bra _L5;bra.uni _L6;_L5:
+{ .reg .pred part; setp.ne.u32 part,_r500,0; @part barrier.sync _r501,_r500; @!part barrier.sync 0; }bra.uni _L7;_L6: mov.b32 _r69,%5;add.s32 _r100,_r69,-1;setp.gt.u32 _p10,_r100,7;mov.b32 _r541,1;
+@_p10 bra _L8;mov.b64 _d1,%1;mov.b64 _d2,%2;shr.u64 _d45,_d2,59;setp.ne.b64 _p11,_d45,7;setp.ne.b64 _p12,_d45,0;selp.b32 _r101,11,1,_p12;selp.b32 _r541,_r101,1,_p11;
+and.b64 _d46,_d2,-72057594037927936;setp.ne.b64 _p13,_d46,4467570830351532032;setp.eq.b64 _p14,_d1,0;or.pred _p15,_p13,_p14;@_p15 bra _L8;mov.b32 _r71,%7;mov.b32 _r70,%6;mov.b64 _d43,%3;
+ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d1];add.s64 _d51,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];add.s64 _d54,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d52,_d53},[_d54];
+cvt.u64.u32 _d3,_r69;shr.u64 _d55,_d50,41;cvt.u32.u64 _r102,_d55;cvt.u32.u64 _r103,_d2;setp.eq.b32 _p16,_r102,_r103;shr.u64 _d56,_d50,40;cvt.u32.u64 _r104,_d56;shl.b32 _r105,_r103,1;
+setp.eq.b32 _p17,_r104,_r105;selp.b32 _r106,3,1,_p17;setp.ge.u64 _p18,_d48,_d43;sub.s64 _d57,_d48,_d43;setp.ge.u64 _p19,_d57,_d3;selp.b32 _r107,_r106,2,_p16;and.b32 _r108,_r71,-10;
+setp.eq.b32 _p20,_r108,0;shr.u64 _d58,_d2,48;cvt.u32.u64 _r109,_d58;and.b32 _r110,_r109,255;setp.gt.u32 _p21,_r70,_r110;selp.b32 _r111,5,26,_p21;selp.b32 _r112,_r111,1,_p20;
+selp.b32 _r113,_r112,_r107,_p17;selp.b32 _r114,_r113,_r107,_p19;selp.b32 _r541,_r114,_r107,_p18;setp.ne.b32 _p22,_r541,26;@_p22 bra _L8;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d50; }
+setp.eq.b64 _p23,_d52,0;and.b32 _r115,_r4,40;setp.ne.b32 _p24,_r115,0;mov.b32 _r541,25;and.pred _p25,_p23,_p24;@_p25 bra _L8;cvt.u32.u64 _r502,_d50;setp.ne.b64 _p26,_d52,0;mul.wide.u32 _d59,_r70,640;
+add.s64 _d4,_d49,_d59;add.s64 _d6,_d52,_d43;selp.b64 _d7,_d6,0,_p26;and.b32 _r116,_r4,128;setp.ne.b32 _p27,_r116,0;@_p27 bra _L9;bra.uni _L10;_L9: shl.b32 _r117,_r70,2;and.b32 _r118,_r117,12;
+or.b32 _r119,_r118,48;cvt.u64.u32 _d60,_r119;add.s64 _d61,_d1,_d60;ld.relaxed.gpu.global.u32 _r502,[_d61];_L10: mov.b64 _d44,%4;and.b32 _r5,_r71,1;setp.eq.b64 _p28,_d7,0;add.s64 _d285,_d4,384;
+@_p28 bra _L11;ld.relaxed.gpu.global.u64 _d62,[_d285];{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d62; }setp.gt.u64 _p29,_d62,111669149695;selp.b32 _r43,24,_r120,_p29;setp.eq.b32 _p30,_r43,0;@_p30 bra _L12;
+mov.b32 _r541,7;setp.eq.b32 _p31,_r43,6;@_p31 bra _L13;setp.eq.b32 _p32,_r43,10;@_p32 bra _L13;mov.b32 _r541,_r43;bra.uni _L13;_L11: add.s64 _d67,_d4,128;
+ld.global.v4.u32 {_r123,_r124,_r125,_r126},[_d67];add.s64 _d68,_d4,144;ld.global.v4.u32 {_r127,_r128,_r129,_r130},[_d68];add.s64 _d69,_d4,160;ld.global.v4.u32 {_r503,_r10,_r504,_r131},[_d69];
+cvt.u64.u32 _d73,_r123;cvt.u64.u32 _d74,_r124;shl.b64 _d75,_d74,32;or.b64 _d286,_d75,_d73;cvt.u64.u32 _d76,_r125;cvt.u64.u32 _d77,_r126;shl.b64 _d78,_d77,32;or.b64 _d12,_d78,_d76;
+cvt.u64.u32 _d79,_r127;cvt.u64.u32 _d80,_r128;shl.b64 _d81,_d80,32;or.b64 _d13,_d81,_d79;cvt.u64.u32 _d82,_r129;cvt.u64.u32 _d83,_r130;shl.b64 _d84,_d83,32;or.b64 _d14,_d84,_d82;
+mov.u32 _r132,%%lanemask_lt; shr.u32 _r132,_r132,31;cvt.u64.u32 _d9,_r132;or.b64 _d71,_d9,4294967304;atom.relaxed.gpu.global.add.u64 _d70,[_d4],_d71;ld.acquire.gpu.global.u64 _d72,[_d285];
+{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d70; }setp.gt.u64 _p41,_d72,4294967295;cvt.u32.u64 _r133,_d72;sub.s32 _r8,_r7,_r503;add.s32 _r9,_r8,1;sub.s32 _r134,_r133,_r9;setp.lt.s32 _p42,_r134,0;
+or.pred _p1,_p41,_p42;mov.b32 _r505,0;not.pred _p43,_p1;@_p43 bra _L14;mov.b32 _r506,0;mov.b64 _d287,100000;_L15: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d85,[_d4];cvt.u32.u64 _r135,_d85;
+shr.u32 _r136,_r135,3;setp.ne.b32 _p44,_r136,0;{ .reg .b32 tmp; mov.b64 {tmp,_r137},_d85; }sub.s32 _r138,_r137,_r136;and.b32 _r139,_r138,31;setp.eq.b32 _p45,_r139,0;selp.b32 _r140,-31,0,_p45;
+selp.b32 _r141,_r140,0,_p44;not.b32 _r142,_r8;add.s32 _r143,_r137,_r142;sub.s32 _r144,_r143,_r136;add.s32 _r145,_r144,_r141;setp.gt.s32 _p46,_r145,-1;mov.b32 _r519,26;@_p46 bra _L16;
+ld.b64 _d15,[_d4+136];ld.v2.b64 {_d16,_d17},[_d4+144];ld.v4.b32 {_r11,_r12,_r13,_r146},[_d4+160];mov.b64 _d87,2;atom.release.gpu.global.or.b64 _d86,[_d4],_d87;and.b64 _d88,_d86,2;
+setp.ne.b64 _p47,_d88,0;@_p47 bra _L16;and.b64 _d89,_d86,1;setp.ne.b64 _p48,_d89,0;not.pred _p49,_p48;@_p49 bra _L17;mov.u64 _d288,%%globaltimer;ld.relaxed.gpu.global.u64 _d90,[_d4];
+and.b64 _d91,_d90,1;setp.ne.b64 _p50,_d91,0;not.pred _p51,_p50;@_p51 bra _L17;bra.uni _L18;_L17: mov.b64 _d103,3;atom.acquire.gpu.global.xor.b64 _d102,[_d4],_d103;
+{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d102; }cvt.u32.u64 _r149,_d102;shr.u32 _r150,_r149,3;sub.s32 _r15,_r14,_r150;shr.u64 _d104,_d102,2;and.b64 _d105,_d104,1;setp.ne.b64 _p62,_d105,0;
+setp.eq.b32 _p63,_r150,0;or.pred _p64,_p62,_p63;mov.b32 _r512,_r15;@_p64 bra _L19;bra.uni _L20;_L19: setp.eq.b32 _p95,_r512,_r15;@_p95 bra _L21;and.b32 _r35,_r13,1;setp.eq.b32 _p96,_r35,0;
+@_p96 bra _L22;bra.uni _L23;_L22: fence.acq_rel.gpu;bra.uni _L24;_L25: setp.eq.b32 _p93,_r509,0;@_p93 bra _L19;add.s32 _r512,_r509,_r512;sub.s32 _r510,_r512,_r14;_L26: setp.lt.s32 _p94,_r510,0;
+@_p94 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";add.s32 _r17,_r11,-1;and.b32 _r151,_r512,_r17;shr.u32 _r152,_r151,5;mul.wide.u32 _d122,_r152,8;add.s64 _d107,_d15,_d122;
+ld.relaxed.gpu.global.u64 _d106,[_d107];add.s32 _r153,_r512,32;and.b32 _r154,_r153,_r17;shr.u32 _r155,_r154,5;mul.wide.u32 _d123,_r155,8;add.s64 _d109,_d15,_d123;
+ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r156,_r512,64;and.b32 _r157,_r156,_r17;shr.u32 _r158,_r157,5;mul.wide.u32 _d124,_r158,8;add.s64 _d111,_d15,_d124;
+ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r159,_r512,96;and.b32 _r160,_r159,_r17;shr.u32 _r161,_r160,5;mul.wide.u32 _d125,_r161,8;add.s64 _d113,_d15,_d125;
+ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r162,_r512,128;and.b32 _r163,_r162,_r17;shr.u32 _r164,_r163,5;mul.wide.u32 _d126,_r164,8;add.s64 _d115,_d15,_d126;
+ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r165,_r512,160;and.b32 _r166,_r165,_r17;shr.u32 _r167,_r166,5;mul.wide.u32 _d127,_r167,8;add.s64 _d117,_d15,_d127;
+ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r168,_r512,192;and.b32 _r169,_r168,_r17;shr.u32 _r170,_r169,5;mul.wide.u32 _d128,_r170,8;add.s64 _d119,_d15,_d128;
+ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r171,_r512,224;and.b32 _r172,_r171,_r17;shr.u32 _r173,_r172,5;mul.wide.u32 _d129,_r173,8;add.s64 _d121,_d15,_d129;
+ld.relaxed.gpu.global.u64 _d120,[_d121];cvt.u32.u64 _r174,_d106;max.u32 _r25,_r11,32;and.b32 _r175,_r512,_r25;setp.ne.b32 _p65,_r175,0;selp.b32 _r176,-1,0,_p65;xor.b32 _r177,_r174,_r176;
+and.b32 _r178,_r512,31;shr.u32 _r179,_r177,_r178;not.b32 _r26,_r179;setp.eq.b32 _p66,_r26,0;mov.b32 _r508,32;@_p66 bra _L27;add.s32 _r180,_r26,-1;not.b32 _r181,_r26;and.b32 _r182,_r181,_r180;
+popc.b32 _r508,_r182;_L27: and.b32 _r24,_r512,-32;add.s32 _r512,_r508,_r512;sub.s32 _r183,_r512,_r24;add.s32 _r184,_r183,-32;setp.lt.s32 _p67,_r184,0;@_p67 bra _L28;cvt.u32.u64 _r185,_d108;
+and.b32 _r186,_r512,_r25;setp.ne.b32 _p68,_r186,0;selp.b32 _r187,-1,0,_p68;xor.b32 _r188,_r185,_r187;and.b32 _r189,_r512,31;shr.u32 _r190,_r188,_r189;not.b32 _r28,_r190;setp.eq.b32 _p69,_r28,0;
+mov.b32 _r511,32;@_p69 bra _L29;add.s32 _r191,_r28,-1;not.b32 _r192,_r28;and.b32 _r193,_r192,_r191;popc.b32 _r511,_r193;_L29: add.s32 _r512,_r511,_r512;_L28: sub.s32 _r194,_r512,_r24;
+add.s32 _r195,_r194,-64;setp.lt.s32 _p70,_r195,0;@_p70 bra _L30;cvt.u32.u64 _r18,_d110;and.b32 _r196,_r512,_r25;setp.ne.b32 _p71,_r196,0;selp.b32 _r197,-1,0,_p71;xor.b32 _r198,_r18,_r197;
+and.b32 _r199,_r512,31;shr.u32 _r200,_r198,_r199;not.b32 _r29,_r200;setp.eq.b32 _p72,_r29,0;mov.b32 _r513,32;@_p72 bra _L31;add.s32 _r201,_r29,-1;not.b32 _r202,_r29;and.b32 _r203,_r202,_r201;
+popc.b32 _r513,_r203;_L31: add.s32 _r512,_r513,_r512;_L30: sub.s32 _r204,_r512,_r24;add.s32 _r205,_r204,-96;setp.lt.s32 _p73,_r205,0;@_p73 bra _L32;cvt.u32.u64 _r19,_d112;and.b32 _r206,_r512,_r25;
+setp.ne.b32 _p74,_r206,0;selp.b32 _r207,-1,0,_p74;xor.b32 _r208,_r19,_r207;and.b32 _r209,_r512,31;shr.u32 _r210,_r208,_r209;not.b32 _r30,_r210;setp.eq.b32 _p75,_r30,0;mov.b32 _r514,32;@_p75 bra _L33;
+add.s32 _r211,_r30,-1;not.b32 _r212,_r30;and.b32 _r213,_r212,_r211;popc.b32 _r514,_r213;_L33: add.s32 _r512,_r514,_r512;_L32: sub.s32 _r214,_r512,_r24;add.s32 _r215,_r214,-128;
+setp.lt.s32 _p76,_r215,0;@_p76 bra _L34;cvt.u32.u64 _r20,_d114;and.b32 _r216,_r512,_r25;setp.ne.b32 _p77,_r216,0;selp.b32 _r217,-1,0,_p77;xor.b32 _r218,_r20,_r217;and.b32 _r219,_r512,31;
+shr.u32 _r220,_r218,_r219;not.b32 _r31,_r220;setp.eq.b32 _p78,_r31,0;mov.b32 _r515,32;@_p78 bra _L35;add.s32 _r221,_r31,-1;not.b32 _r222,_r31;and.b32 _r223,_r222,_r221;popc.b32 _r515,_r223;_L35:
+add.s32 _r512,_r515,_r512;_L34: sub.s32 _r224,_r512,_r24;add.s32 _r225,_r224,-160;setp.lt.s32 _p79,_r225,0;@_p79 bra _L36;cvt.u32.u64 _r21,_d116;and.b32 _r226,_r512,_r25;setp.ne.b32 _p80,_r226,0;
+selp.b32 _r227,-1,0,_p80;xor.b32 _r228,_r21,_r227;and.b32 _r229,_r512,31;shr.u32 _r230,_r228,_r229;not.b32 _r32,_r230;setp.eq.b32 _p81,_r32,0;mov.b32 _r516,32;@_p81 bra _L37;add.s32 _r231,_r32,-1;
+not.b32 _r232,_r32;and.b32 _r233,_r232,_r231;popc.b32 _r516,_r233;_L37: add.s32 _r512,_r516,_r512;_L36: sub.s32 _r234,_r512,_r24;add.s32 _r235,_r234,-192;setp.lt.s32 _p82,_r235,0;@_p82 bra _L38;
+cvt.u32.u64 _r22,_d118;and.b32 _r236,_r512,_r25;setp.ne.b32 _p83,_r236,0;selp.b32 _r237,-1,0,_p83;xor.b32 _r238,_r22,_r237;and.b32 _r239,_r512,31;shr.u32 _r240,_r238,_r239;not.b32 _r33,_r240;
+setp.eq.b32 _p84,_r33,0;mov.b32 _r517,32;@_p84 bra _L39;add.s32 _r241,_r33,-1;not.b32 _r242,_r33;and.b32 _r243,_r242,_r241;popc.b32 _r517,_r243;_L39: add.s32 _r512,_r517,_r512;_L38:
+sub.s32 _r244,_r512,_r24;add.s32 _r245,_r244,-224;setp.lt.s32 _p85,_r245,0;@_p85 bra _L40;cvt.u32.u64 _r23,_d120;and.b32 _r246,_r512,_r25;setp.ne.b32 _p86,_r246,0;selp.b32 _r247,-1,0,_p86;
+xor.b32 _r248,_r23,_r247;and.b32 _r249,_r512,31;shr.u32 _r250,_r248,_r249;not.b32 _r34,_r250;setp.eq.b32 _p87,_r34,0;mov.b32 _r518,32;@_p87 bra _L41;add.s32 _r251,_r34,-1;not.b32 _r252,_r34;
+and.b32 _r253,_r252,_r251;popc.b32 _r518,_r253;_L41: add.s32 _r512,_r518,_r512;_L40: add.s32 _r254,_r24,256;setp.ne.b32 _p88,_r512,_r254;sub.s32 _r510,_r512,_r14;setp.lt.s32 _p89,_r510,0;
+and.pred _p90,_p88,_p89;@_p90 bra _L42;bra.uni _L26;_L42: and.b32 _r255,_r512,31;or.b32 _r256,_r255,32;mov.b64 _d133,1;shl.b64 _d132,_d133,_r256;and.b32 _r257,_r512,_r17;shr.u32 _r258,_r257,5;
+mul.wide.u32 _d134,_r258,8;add.s64 _d131,_d15,_d134;atom.relaxed.gpu.global.or.b64 _d130,[_d131],_d132;and.b32 _r259,_r512,_r25;setp.ne.b32 _p91,_r259,0;cvt.u32.u64 _r260,_d130;
+selp.b32 _r261,-1,0,_p91;xor.b32 _r262,_r260,_r261;shr.u32 _r263,_r262,_r255;not.b32 _r27,_r263;setp.eq.b32 _p92,_r27,0;mov.b32 _r509,32;@_p92 bra _L25;add.s32 _r264,_r27,-1;not.b32 _r265,_r27;
+and.b32 _r266,_r265,_r264;popc.b32 _r509,_r266;bra.uni _L25;_L18: mov.b32 _r507,0;bra.uni _L43;_L44: ld.relaxed.gpu.global.u64 _d97,[_d4];and.b64 _d98,_d97,1;setp.ne.b64 _p55,_d98,0;
 not.pred _p56,_p55;@_p56 bra _L17;_L43: .pragma "nounroll";mov.u64 _d18,%%globaltimer;sub.s64 _d19,_d18,_d288;ld.b64 _d92,[_d4+192];ld.b64 _d93,[_d92];shr.u64 _d94,_d93,3;setp.le.u64 _p52,_d19,_d94;
-@_p52 bra _L45;add.s32 _r514,_r514,1;setp.eq.b32 _p53,_r514,8;mov.b64 _d288,_d18;@_p53 bra _L46;_L45: setp.gt.u64 _p54,_d19,32000;@_p54 bra _L47;bra.uni _L44;_L47: shr.u64 _d95,_d19,7;
-min.u64 _d96,_d95,4000;cvt.u32.u64 _r150,_d96;nanosleep.u32 _r150;bra.uni _L44;_L23: fence.acq_rel.sys;_L24: and.b32 _r271,_r519,65535;prmt.b32 _r270,_r271,0,0x123U;
-st.relaxed.sys.global.u32 [_d16],_r270;setp.eq.b64 _p97,_d17,0;@_p97 bra _L21;@_p96 bra _L48;bra.uni _L49;_L48: fence.acq_rel.gpu;bra.uni _L50;_L49: fence.acq_rel.sys;_L50: shr.u32 _r272,_r270,8;
-prmt.b32 _r273,_r12,0,0x123U;shr.u32 _r274,_r273,8;cvt.u64.u32 _d136,_r274;shl.b64 _d137,_d136,32;cvt.u64.u32 _d138,_r272;or.b64 _d135,_d137,_d138;st.mmio.relaxed.sys.global.u64 [_d17],_d135;_L21:
-sub.s32 _r275,_r519,_r15;mul.wide.u32 _d141,_r275,8;not.b64 _d142,_d141;or.b64 _d140,_d142,_d9;atom.release.gpu.global.add.u64 _d139,[_d4],_d140;_L16: mov.u64 _d143,%%globaltimer;
-ld.b64 _d22,[_d4+192];mov.pred _p227,0;_L51: .pragma "nounroll";setp.ne.b32 _p98,_r526,26;mov.b32 _r529,_r526;@_p98 bra _L52;ld.acquire.gpu.global.u64 _d292,[_d285];setp.gt.u64 _p99,_d292,4294967295;
-cvt.u32.u64 _r276,_d292;sub.s32 _r527,_r276,_r9;setp.gt.s32 _p100,_r527,-1;or.pred _p101,_p99,_p100;@_p101 bra _L53;ld.b32 _r277,[_d4+168];and.b32 _r36,_r277,1;setp.eq.b32 _p102,_r36,0;
-add.s64 _d151,_d4,536;@_p102 bra _L54;bra.uni _L55;_L54: ld.b64 _d23,[_d4+176];add.s64 _d144,_d23,60;ld.acquire.sys.global.u32 _r281,[_d144];prmt.b32 _r37,_r281,0,0x123U;and.b32 _r282,_r37,240;
-setp.ne.b32 _p105,_r282,208;@_p105 bra _L56;add.s64 _d149,_d23,52;ld.relaxed.sys.global.u32 _r284,[_d149];ld.b64 _d24,[_d4+264];setp.eq.b64 _p107,_d24,0;@_p107 bra _L57;
-ld.acquire.sys.global.u32 _r286,[_d24];setp.ne.b32 _p108,_r286,0;mov.b64 _d290,34359738368;@_p108 bra _L58;_L57: shr.u32 _r285,_r284,24;cvt.u16.u32 _s1,_r285;add.s16 _s5,_s1,-18;
+@_p52 bra _L45;add.s32 _r507,_r507,1;setp.eq.b32 _p53,_r507,8;mov.b64 _d288,_d18;@_p53 bra _L46;_L45: setp.gt.u64 _p54,_d19,32000;@_p54 bra _L47;bra.uni _L44;_L47: shr.u64 _d95,_d19,7;
+min.u64 _d96,_d95,4000;cvt.u32.u64 _r147,_d96;nanosleep.u32 _r147;bra.uni _L44;_L23: fence.acq_rel.sys;_L24: and.b32 _r268,_r512,65535;prmt.b32 _r267,_r268,0,0x123U;
+st.relaxed.sys.global.u32 [_d16],_r267;setp.eq.b64 _p97,_d17,0;@_p97 bra _L21;@_p96 bra _L48;bra.uni _L49;_L48: fence.acq_rel.gpu;bra.uni _L50;_L49: fence.acq_rel.sys;_L50: shr.u32 _r269,_r267,8;
+prmt.b32 _r270,_r12,0,0x123U;shr.u32 _r271,_r270,8;cvt.u64.u32 _d136,_r271;shl.b64 _d137,_d136,32;cvt.u64.u32 _d138,_r269;or.b64 _d135,_d137,_d138;st.mmio.relaxed.sys.global.u64 [_d17],_d135;_L21:
+sub.s32 _r272,_r512,_r15;mul.wide.u32 _d141,_r272,8;not.b64 _d142,_d141;or.b64 _d140,_d142,_d9;atom.release.gpu.global.add.u64 _d139,[_d4],_d140;_L16: mov.u64 _d143,%%globaltimer;
+ld.b64 _d22,[_d4+192];mov.pred _p227,0;_L51: .pragma "nounroll";setp.ne.b32 _p98,_r519,26;mov.b32 _r522,_r519;@_p98 bra _L52;ld.acquire.gpu.global.u64 _d292,[_d285];setp.gt.u64 _p99,_d292,4294967295;
+cvt.u32.u64 _r273,_d292;sub.s32 _r520,_r273,_r9;setp.gt.s32 _p100,_r520,-1;or.pred _p101,_p99,_p100;@_p101 bra _L53;ld.b32 _r274,[_d4+168];and.b32 _r36,_r274,1;setp.eq.b32 _p102,_r36,0;
+add.s64 _d151,_d4,536;@_p102 bra _L54;bra.uni _L55;_L54: ld.b64 _d23,[_d4+176];add.s64 _d144,_d23,60;ld.acquire.sys.global.u32 _r278,[_d144];prmt.b32 _r37,_r278,0,0x123U;and.b32 _r279,_r37,240;
+setp.ne.b32 _p105,_r279,208;@_p105 bra _L56;add.s64 _d149,_d23,52;ld.relaxed.sys.global.u32 _r281,[_d149];ld.b64 _d24,[_d4+264];setp.eq.b64 _p107,_d24,0;@_p107 bra _L57;
+ld.acquire.sys.global.u32 _r283,[_d24];setp.ne.b32 _p108,_r283,0;mov.b64 _d290,34359738368;@_p108 bra _L58;_L57: shr.u32 _r282,_r281,24;cvt.u16.u32 _s1,_r282;add.s16 _s5,_s1,-18;
 setp.lt.u16 _p109,_s5,2;@_p109 bra _L59;mov.b64 _d290,34359738368;setp.eq.b16 _p110,_s1,240;@_p110 bra _L58;setp.ne.b16 _p111,_s1,21;@_p111 bra _L60;bra.uni _L58;_L60: mov.b64 _d290,30064771072;
-bra.uni _L58;_L55: ld.relaxed.gpu.global.u32 _r278,[_d151];setp.eq.b32 _p103,_r278,0;@_p103 bra _L61;bra.uni _L62;_L61: mov.b32 _r280,1;atom.relaxed.gpu.global.or.b32 _r279,[_d151],_r280;
-setp.eq.b32 _p104,_r279,0;@_p104 bra _L54;bra.uni _L62;_L56: add.s32 _r283,_r37,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r283; }cvt.u16.u64 _s3,_d292;setp.eq.b16 _p106,_s2,_s3;@_p106 bra _L63;
+bra.uni _L58;_L55: ld.relaxed.gpu.global.u32 _r275,[_d151];setp.eq.b32 _p103,_r275,0;@_p103 bra _L61;bra.uni _L62;_L61: mov.b32 _r277,1;atom.relaxed.gpu.global.or.b32 _r276,[_d151],_r277;
+setp.eq.b32 _p104,_r276,0;@_p104 bra _L54;bra.uni _L62;_L56: add.s32 _r280,_r37,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r280; }cvt.u16.u64 _s3,_d292;setp.eq.b16 _p106,_s2,_s3;@_p106 bra _L63;
 sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d145,_s4;add.s64 _d146,_d292,_d145;and.b64 _d148,_d146,4294967295;atom.release.gpu.global.cas.b64 _d147,[_d285],_d292,_d148;bra.uni _L63;_L59:
 mov.b64 _d290,38654705664;_L58: ld.relaxed.gpu.global.u64 _d291,[_d285];_L64: .pragma "nounroll";setp.gt.u64 _p112,_d291,4294967295;@_p112 bra _L63;or.b64 _d150,_d291,_d290;
-atom.release.gpu.global.cas.b64 _d25,[_d285],_d291,_d150;setp.eq.b64 _p113,_d25,_d291;mov.b64 _d291,_d25;@_p113 bra _L63;bra.uni _L64;_L63: @_p102 bra _L62;mov.b32 _r287,0;
-st.relaxed.gpu.global.u32 [_d151],_r287;_L62: ld.acquire.gpu.global.u64 _d292,[_d285];cvt.u32.u64 _r288,_d292;sub.s32 _r527,_r288,_r9;_L53: setp.lt.u64 _p114,_d292,4294967296;
-setp.lt.s32 _p115,_r527,0;mov.b32 _r529,26;and.pred _p116,_p114,_p115;@_p116 bra _L52;{ .reg .b32 tmp; mov.b64 {tmp,_r289},_d292; }setp.gt.u64 _p117,_d292,111669149695;selp.b32 _r38,24,_r289,_p117;
-mov.b32 _r528,7;setp.eq.b32 _p118,_r38,10;@_p118 bra _L65;setp.eq.b32 _p119,_r38,6;@_p119 bra _L65;setp.ne.b32 _p120,_r38,0;@_p120 bra _L66;mov.b32 _r528,26;bra.uni _L65;_L66: mov.b32 _r528,_r38;_L65:
-setp.eq.b32 _p121,_r528,26;selp.b32 _r529,0,_r528,_p121;_L52: setp.ne.b32 _p122,_r529,26;or.pred _p123,_p227,_p122;selp.b32 _r530,_r529,6,_p122;@_p123 bra _L67;mov.u64 _d152,%%globaltimer;
-sub.s64 _d26,_d152,_d143;min.u64 _d153,_d287,3000;setp.gt.u64 _p124,_d153,_d26;@_p124 bra _L68;shr.u64 _d154,_d152,17;cvt.u32.u64 _r290,_d154;or.b32 _r294,_r290,1;add.s64 _d155,_d22,32;
-ld.relaxed.gpu.global.u32 _r293,[_d155];sub.s32 _r291,_r293,_r294;setp.lt.u32 _p125,_r291,3;@_p125 bra _L68;setp.ne.b32 _p126,_r293,0;@_p126 bra _L69;bra.uni _L70;_L69:
-atom.relaxed.gpu.global.cas.b32 _r292,[_d155],_r293,_r294;setp.eq.b32 _p127,_r292,_r293;@_p127 bra _L70;bra.uni _L68;_L70: ld.b64 _d27,[_d22+24];setp.eq.b64 _p128,_d27,0;mov.pred _p228,0;
-@_p128 bra _L71;ld.relaxed.sys.global.u32 _r295,[_d27];setp.ne.b32 _p228,_r295,0;_L71: setp.eq.b32 _p129,_r293,0;xor.pred _p130,_p129,_p228;not.pred _p131,_p130;@_p131 bra _L72;
-selp.b32 _r296,0,_r294,_p228;st.relaxed.gpu.global.u32 [_d155],_r296;_L72: mov.b32 _r530,10;@_p228 bra _L67;_L68: setp.ge.u64 _p227,_d26,_d287;setp.lt.u64 _p132,_d26,32001;@_p132 bra _L51;
-shr.u64 _d156,_d26,7;min.u64 _d157,_d156,4000;cvt.u32.u64 _r297,_d157;nanosleep.u32 _r297;bra.uni _L51;_L67: mov.u64 _d158,%%globaltimer;sub.s64 _d161,_d158,_d143;setp.lt.u64 _p134,_d161,50000;
-@_p134 bra _L73;add.s64 _d160,_d4,528;atom.relaxed.gpu.global.add.u64 _d159,[_d160],_d161;_L73: setp.gt.u32 _p133,_r530,25;selp.b32 _r534,24,_r530,_p133;setp.eq.b32 _p135,_r534,0;mov.b32 _r512,0;
-@_p135 bra _L74;ld.b64 _d162,[_d4+184];setp.eq.b64 _p136,_d162,0;mov.b32 _r532,0;mov.b32 _r531,_r532;@_p136 bra _L75;ld.relaxed.sys.global.u32 _r531,[_d162];_L75: ld.b64 _d163,[_d4+192];
-ld.b64 _d164,[_d163+8];setp.eq.b64 _p137,_d164,0;@_p137 bra _L76;ld.relaxed.sys.global.u32 _r298,[_d164];shl.b32 _r299,_r298,4;and.b32 _r532,_r299,65520;_L76: ld.acquire.gpu.global.u64 _d165,[_d285];
-cvt.u32.u64 _r300,_d165;add.s32 _r301,_r531,_r300;shl.b32 _r302,_r301,17;or.b32 _r303,_r302,_r532;or.b32 _r533,_r303,65536;xor.b32 _r304,_r533,_r513;setp.gt.u32 _p138,_r304,65535;@_p138 bra _L77;
-setp.gt.u32 _p139,_r304,15;or.pred _p140,_p137,_p139;and.b32 _r305,_r513,15;selp.b32 _r306,1,0,_p140;add.s32 _r307,_r305,_r306;or.b32 _r533,_r307,_r533;_L77: shr.u32 _r308,_r533,3;
-and.b32 _r309,_r308,1;setp.ne.b32 _p141,_r309,0;setp.ne.b32 _p142,_r534,6;or.pred _p143,_p142,_p141;ld.b64 _d28,[_d4+192];@_p143 bra _L78;ld.b64 _d166,[_d28];shr.u64 _d287,_d166,3;mov.b32 _r513,_r533;
+atom.release.gpu.global.cas.b64 _d25,[_d285],_d291,_d150;setp.eq.b64 _p113,_d25,_d291;mov.b64 _d291,_d25;@_p113 bra _L63;bra.uni _L64;_L63: @_p102 bra _L62;mov.b32 _r284,0;
+st.relaxed.gpu.global.u32 [_d151],_r284;_L62: ld.acquire.gpu.global.u64 _d292,[_d285];cvt.u32.u64 _r285,_d292;sub.s32 _r520,_r285,_r9;_L53: setp.lt.u64 _p114,_d292,4294967296;
+setp.lt.s32 _p115,_r520,0;mov.b32 _r522,26;and.pred _p116,_p114,_p115;@_p116 bra _L52;{ .reg .b32 tmp; mov.b64 {tmp,_r286},_d292; }setp.gt.u64 _p117,_d292,111669149695;selp.b32 _r38,24,_r286,_p117;
+mov.b32 _r521,7;setp.eq.b32 _p118,_r38,10;@_p118 bra _L65;setp.eq.b32 _p119,_r38,6;@_p119 bra _L65;setp.ne.b32 _p120,_r38,0;@_p120 bra _L66;mov.b32 _r521,26;bra.uni _L65;_L66: mov.b32 _r521,_r38;_L65:
+setp.eq.b32 _p121,_r521,26;selp.b32 _r522,0,_r521,_p121;_L52: setp.ne.b32 _p122,_r522,26;or.pred _p123,_p227,_p122;selp.b32 _r523,_r522,6,_p122;@_p123 bra _L67;mov.u64 _d152,%%globaltimer;
+sub.s64 _d26,_d152,_d143;min.u64 _d153,_d287,3000;setp.gt.u64 _p124,_d153,_d26;@_p124 bra _L68;shr.u64 _d154,_d152,17;cvt.u32.u64 _r287,_d154;or.b32 _r291,_r287,1;add.s64 _d155,_d22,32;
+ld.relaxed.gpu.global.u32 _r290,[_d155];sub.s32 _r288,_r290,_r291;setp.lt.u32 _p125,_r288,3;@_p125 bra _L68;setp.ne.b32 _p126,_r290,0;@_p126 bra _L69;bra.uni _L70;_L69:
+atom.relaxed.gpu.global.cas.b32 _r289,[_d155],_r290,_r291;setp.eq.b32 _p127,_r289,_r290;@_p127 bra _L70;bra.uni _L68;_L70: ld.b64 _d27,[_d22+24];setp.eq.b64 _p128,_d27,0;mov.pred _p228,0;
+@_p128 bra _L71;ld.relaxed.sys.global.u32 _r292,[_d27];setp.ne.b32 _p228,_r292,0;_L71: setp.eq.b32 _p129,_r290,0;xor.pred _p130,_p129,_p228;not.pred _p131,_p130;@_p131 bra _L72;
+selp.b32 _r293,0,_r291,_p228;st.relaxed.gpu.global.u32 [_d155],_r293;_L72: mov.b32 _r523,10;@_p228 bra _L67;_L68: setp.ge.u64 _p227,_d26,_d287;setp.lt.u64 _p132,_d26,32001;@_p132 bra _L51;
+shr.u64 _d156,_d26,7;min.u64 _d157,_d156,4000;cvt.u32.u64 _r294,_d157;nanosleep.u32 _r294;bra.uni _L51;_L67: mov.u64 _d158,%%globaltimer;sub.s64 _d161,_d158,_d143;setp.lt.u64 _p134,_d161,50000;
+@_p134 bra _L73;add.s64 _d160,_d4,528;atom.relaxed.gpu.global.add.u64 _d159,[_d160],_d161;_L73: setp.gt.u32 _p133,_r523,25;selp.b32 _r527,24,_r523,_p133;setp.eq.b32 _p135,_r527,0;mov.b32 _r505,0;
+@_p135 bra _L74;ld.b64 _d162,[_d4+184];setp.eq.b64 _p136,_d162,0;mov.b32 _r525,0;mov.b32 _r524,_r525;@_p136 bra _L75;ld.relaxed.sys.global.u32 _r524,[_d162];_L75: ld.b64 _d163,[_d4+192];
+ld.b64 _d164,[_d163+8];setp.eq.b64 _p137,_d164,0;@_p137 bra _L76;ld.relaxed.sys.global.u32 _r295,[_d164];shl.b32 _r296,_r295,4;and.b32 _r525,_r296,65520;_L76: ld.acquire.gpu.global.u64 _d165,[_d285];
+cvt.u32.u64 _r297,_d165;add.s32 _r298,_r524,_r297;shl.b32 _r299,_r298,17;or.b32 _r300,_r299,_r525;or.b32 _r526,_r300,65536;xor.b32 _r301,_r526,_r506;setp.gt.u32 _p138,_r301,65535;@_p138 bra _L77;
+setp.gt.u32 _p139,_r301,15;or.pred _p140,_p137,_p139;and.b32 _r302,_r506,15;selp.b32 _r303,1,0,_p140;add.s32 _r304,_r302,_r303;or.b32 _r526,_r304,_r526;_L77: shr.u32 _r305,_r526,3;
+and.b32 _r306,_r305,1;setp.ne.b32 _p141,_r306,0;setp.ne.b32 _p142,_r527,6;or.pred _p143,_p142,_p141;ld.b64 _d28,[_d4+192];@_p143 bra _L78;ld.b64 _d166,[_d28];shr.u64 _d287,_d166,3;mov.b32 _r506,_r526;
 bra.uni _L15;_L46: ld.relaxed.gpu.global.u64 _d289,[_d285];_L79: .pragma "nounroll";shr.u64 _d20,_d289,32;setp.ne.b64 _p57,_d20,0;@_p57 bra _L80;or.b64 _d99,_d289,25769803776;
-atom.release.gpu.global.cas.b64 _d21,[_d285],_d289,_d99;setp.eq.b64 _p61,_d21,_d289;mov.b32 _r526,6;mov.b64 _d289,_d21;@_p61 bra _L81;bra.uni _L79;_L80: cvt.u32.u64 _r151,_d20;
-setp.gt.u64 _p58,_d289,111669149695;selp.b32 _r16,24,_r151,_p58;mov.b32 _r526,7;setp.eq.b32 _p59,_r16,6;@_p59 bra _L81;setp.eq.b32 _p60,_r16,10;@_p60 bra _L81;mov.b32 _r526,_r16;_L81: mov.b64 _d101,4;
-atom.relaxed.gpu.global.or.b64 _d100,[_d4],_d101;bra.uni _L16;_L12: mov.b32 _r548,26;_L13: setp.eq.b32 _p33,_r548,26;@_p33 bra _L82;bra.uni _L8;_L82: setp.eq.b32 _p34,_r69,4;@_p34 bra _L83;
+atom.release.gpu.global.cas.b64 _d21,[_d285],_d289,_d99;setp.eq.b64 _p61,_d21,_d289;mov.b32 _r519,6;mov.b64 _d289,_d21;@_p61 bra _L81;bra.uni _L79;_L80: cvt.u32.u64 _r148,_d20;
+setp.gt.u64 _p58,_d289,111669149695;selp.b32 _r16,24,_r148,_p58;mov.b32 _r519,7;setp.eq.b32 _p59,_r16,6;@_p59 bra _L81;setp.eq.b32 _p60,_r16,10;@_p60 bra _L81;mov.b32 _r519,_r16;_L81: mov.b64 _d101,4;
+atom.relaxed.gpu.global.or.b64 _d100,[_d4],_d101;bra.uni _L16;_L12: mov.b32 _r541,26;_L13: setp.eq.b32 _p33,_r541,26;@_p33 bra _L82;bra.uni _L8;_L82: setp.eq.b32 _p34,_r69,4;@_p34 bra _L83;
 setp.ne.b32 _p35,_r69,8;@_p35 bra _L84;and.b64 _d64,_d7,7;setp.ne.b64 _p37,_d64,0;@_p37 bra _L84;st.global.u64 [_d7],_d44;bra.uni _L85;_L83: and.b64 _d63,_d7,3;setp.eq.b64 _p36,_d63,0;@_p36 bra _L86;
-_L84: add.s64 _d35,_d7,_d3;setp.eq.b64 _p38,_d6,_d35;@_p38 bra _L85;_L87: .pragma "nounroll";cvt.u32.u64 _r125,_d44;st.global.u8 [_d6],_r125;add.s64 _d6,_d6,1;shr.u64 _d44,_d44,8;
-setp.ne.b64 _p39,_d35,_d6;@_p39 bra _L87;bra.uni _L85;_L78: ld.b64 _d167,[_d28+96];setp.eq.b64 _p144,_d167,0;@_p144 bra _L88;add.s64 _d168,_d28,104;mov.b32 _r311,1;
-atom.relaxed.gpu.global.add.u32 _r310,[_d168],_r311;add.s32 _r39,_r310,1;and.b32 _r40,_r39,15;shl.b32 _r313,_r311,_r40;add.s64 _d182,_d28,108;atom.acquire.gpu.global.or.b32 _r312,[_d182],_r313;
-and.b32 _r314,_r313,_r312;setp.ne.b32 _p145,_r314,0;@_p145 bra _L88;ld.b64 _d183,[_d28+96];mul.wide.u32 _d184,_r40,64;add.s64 _d169,_d183,_d184;mov.b64 _d170,0;st.relaxed.sys.global.u64 [_d169],_d170;
+_L84: add.s64 _d35,_d7,_d3;setp.eq.b64 _p38,_d6,_d35;@_p38 bra _L85;_L87: .pragma "nounroll";cvt.u32.u64 _r122,_d44;st.global.u8 [_d6],_r122;add.s64 _d6,_d6,1;shr.u64 _d44,_d44,8;
+setp.ne.b64 _p39,_d35,_d6;@_p39 bra _L87;bra.uni _L85;_L78: ld.b64 _d167,[_d28+96];setp.eq.b64 _p144,_d167,0;@_p144 bra _L88;add.s64 _d168,_d28,104;mov.b32 _r308,1;
+atom.relaxed.gpu.global.add.u32 _r307,[_d168],_r308;add.s32 _r39,_r307,1;and.b32 _r40,_r39,15;shl.b32 _r310,_r308,_r40;add.s64 _d182,_d28,108;atom.acquire.gpu.global.or.b32 _r309,[_d182],_r310;
+and.b32 _r311,_r310,_r309;setp.ne.b32 _p145,_r311,0;@_p145 bra _L88;ld.b64 _d183,[_d28+96];mul.wide.u32 _d184,_r40,64;add.s64 _d169,_d183,_d184;mov.b64 _d170,0;st.relaxed.sys.global.u64 [_d169],_d170;
 fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d171,[_d4];shr.u64 _d176,_d171,32;ld.acquire.gpu.global.u64 _d172,[_d285];and.b64 _d174,_d172,4294967295;add.s64 _d173,_d169,40;
 st.relaxed.sys.global.u64 [_d173],_d174;add.s64 _d175,_d169,32;st.relaxed.sys.global.u64 [_d175],_d176;add.s64 _d177,_d169,24;st.relaxed.sys.global.u64 [_d177],_d170;add.s64 _d178,_d169,16;
-st.relaxed.sys.global.u64 [_d178],_d4;shl.b32 _r322,_r534,16;or.b32 _r323,_r322,774;mov.u32 _r315,%%ctaid.x;mov.u32 _r316,%%ctaid.y;mov.u32 _r317,%%ctaid.z;mov.u32 _r318,%%nctaid.y;
-mad.lo.s32 _r324,_r318,_r317,_r316;mov.u32 _r319,%%nctaid.x;mad.lo.s32 _r325,_r324,_r319,_r315;cvt.u64.u32 _d185,_r325;shl.b64 _d186,_d185,32;cvt.u64.u32 _d187,_r323;or.b64 _d180,_d186,_d187;
-add.s64 _d179,_d169,8;st.relaxed.sys.global.u64 [_d179],_d180;cvt.u64.u32 _d181,_r39;st.release.sys.global.u64 [_d169],_d181;not.b32 _r321,_r313;atom.release.gpu.global.and.b32 _r320,[_d182],_r321;
-_L88: ld.relaxed.gpu.global.u64 _d293,[_d285];_L89: .pragma "nounroll";shr.u64 _d29,_d293,32;setp.ne.b64 _p146,_d29,0;@_p146 bra _L90;cvt.u64.u32 _d189,_r534;shl.b64 _d190,_d189,32;
-or.b64 _d188,_d293,_d190;atom.release.gpu.global.cas.b64 _d30,[_d285],_d293,_d188;setp.eq.b64 _p150,_d30,_d293;mov.b64 _d293,_d30;@_p150 bra _L91;bra.uni _L89;_L90: cvt.u32.u64 _r326,_d29;
-setp.gt.u64 _p147,_d293,111669149695;selp.b32 _r41,24,_r326,_p147;mov.b32 _r534,7;setp.eq.b32 _p148,_r41,6;@_p148 bra _L91;setp.eq.b32 _p149,_r41,10;@_p149 bra _L91;mov.b32 _r534,_r41;_L91:
-mov.b64 _d192,4;atom.relaxed.gpu.global.or.b64 _d191,[_d4],_d192;mov.b32 _r512,_r534;_L74: ld.v2.b64 {_d286,_d12},[_d4+128];ld.v2.b64 {_d13,_d14},[_d4+144];
-ld.v4.b32 {_r510,_r10,_r511,_r327},[_d4+160];_L14: setp.gt.u32 _p151,_r512,25;selp.b32 _r548,24,_r512,_p151;setp.eq.b32 _p152,_r548,0;mov.pred _p229,0;@_p152 bra _L92;bra.uni _L93;_L92:
-add.s64 _d5,_d47,_d43;cvt.u32.u64 _r6,_d44;shr.u64 _d8,_d44,32;and.b64 _d11,_d70,4294967295;add.s32 _r336,_r510,-1;and.b32 _r42,_r336,_r7;mul.wide.u32 _d196,_r42,64;add.s64 _d193,_d286,_d196;
-cvt.u32.u64 _r335,_d8;setp.lt.u32 _p153,_r69,13;setp.gt.u32 _p154,_r69,12;selp.b32 _r337,4,3,_p154;or.b32 _r338,_r69,-2147483648;prmt.b32 _r334,_r338,0,0x123U;shl.b32 _r339,_r7,8;
-and.b32 _r340,_r339,16776960;or.b32 _r341,_r340,8;cvt.u32.u64 _r342,_d5;{ .reg .b32 tmp; mov.b64 {tmp,_r343},_d5; }shl.b32 _r344,_r10,8;or.b32 _r345,_r344,_r337;prmt.b32 _r328,_r341,0,0x123U;
-prmt.b32 _r329,_r345,0,0x123U;mov.b32 _r330,134217728;mov.b32 _r346,0;st.global.v4.u32 [_d193],{_r328,_r329,_r330,_r346};add.s64 _d194,_d193,16;prmt.b32 _r331,_r343,0,0x123U;
-prmt.b32 _r332,_r342,0,0x123U;prmt.b32 _r333,_r509,0,0x123U;st.global.v4.u32 [_d194],{_r331,_r332,_r333,_r346};add.s64 _d195,_d193,32;st.global.v4.u32 [_d195],{_r334,_r6,_r335,_r346};@_p153 bra _L94;
-add.s64 _d197,_d193,48;st.global.v4.u32 [_d197],{_r346,_r346,_r346,_r346};_L94: shr.u64 _d10,_d70,32;setp.eq.b64 _p155,_d11,0;setp.eq.b32 _p156,_r5,0;and.pred _p157,_p156,_p155;and.b32 _r502,_r511,1;
-@_p157 bra _L95;setp.ne.b32 _p161,_r502,0;not.pred _p162,_p161;@_p162 bra _L96;bra.uni _L97;_L96: fence.acq_rel.gpu;bra.uni _L98;_L95: and.b64 _d198,_d70,-4294967296;add.s64 _d31,_d198,4294967304;
-or.b64 _d200,_d31,1;atom.relaxed.gpu.global.cas.b64 _d199,[_d4],_d31,_d200;setp.eq.b32 _p158,_r502,0;@_p158 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;bra.uni _L101;_L86: cvt.u32.u64 _r124,_d44;
-st.global.u32 [_d7],_r124;_L85: setp.ne.b32 _p40,_r5,0;mov.b32 _r548,26;@_p40 bra _L8;ld.relaxed.gpu.global.u64 _d65,[_d4];and.b64 _d66,_d65,4294967288;setp.ne.b64 _p229,_d66,0;bra.uni _L102;_L97:
-fence.acq_rel.sys;bra.uni _L98;_L100: fence.acq_rel.sys;_L101: setp.ne.b64 _p159,_d199,_d31;@_p159 bra _L98;cvt.u32.u64 _r348,_d10;and.b32 _r349,_r348,31;mov.b64 _d204,1;shl.b64 _d203,_d204,_r349;
-shr.u32 _r350,_r42,5;mul.wide.u32 _d205,_r350,8;add.s64 _d202,_d12,_d205;atom.relaxed.gpu.global.xor.b64 _d201,[_d202],_d203;{ .reg .b32 tmp; mov.b64 {tmp,_r351},_d31; }and.b32 _r352,_r351,65535;
-prmt.b32 _r347,_r352,0,0x123U;st.relaxed.sys.global.u32 [_d13],_r347;setp.eq.b64 _p160,_d14,0;@_p160 bra _L103;@_p158 bra _L104;bra.uni _L105;_L104: fence.acq_rel.gpu;bra.uni _L106;_L98:
-cvt.u32.u64 _r356,_d10;and.b32 _r357,_r356,31;mov.b64 _d215,1;shl.b64 _d214,_d215,_r357;shr.u32 _r358,_r42,5;mul.wide.u32 _d216,_r358,8;add.s64 _d213,_d12,_d216;
+st.relaxed.sys.global.u64 [_d178],_d4;shl.b32 _r319,_r527,16;or.b32 _r320,_r319,774;mov.u32 _r312,%%ctaid.x;mov.u32 _r313,%%ctaid.y;mov.u32 _r314,%%ctaid.z;mov.u32 _r315,%%nctaid.y;
+mad.lo.s32 _r321,_r315,_r314,_r313;mov.u32 _r316,%%nctaid.x;mad.lo.s32 _r322,_r321,_r316,_r312;cvt.u64.u32 _d185,_r322;shl.b64 _d186,_d185,32;cvt.u64.u32 _d187,_r320;or.b64 _d180,_d186,_d187;
+add.s64 _d179,_d169,8;st.relaxed.sys.global.u64 [_d179],_d180;cvt.u64.u32 _d181,_r39;st.release.sys.global.u64 [_d169],_d181;not.b32 _r318,_r310;atom.release.gpu.global.and.b32 _r317,[_d182],_r318;
+_L88: ld.relaxed.gpu.global.u64 _d293,[_d285];_L89: .pragma "nounroll";shr.u64 _d29,_d293,32;setp.ne.b64 _p146,_d29,0;@_p146 bra _L90;cvt.u64.u32 _d189,_r527;shl.b64 _d190,_d189,32;
+or.b64 _d188,_d293,_d190;atom.release.gpu.global.cas.b64 _d30,[_d285],_d293,_d188;setp.eq.b64 _p150,_d30,_d293;mov.b64 _d293,_d30;@_p150 bra _L91;bra.uni _L89;_L90: cvt.u32.u64 _r323,_d29;
+setp.gt.u64 _p147,_d293,111669149695;selp.b32 _r41,24,_r323,_p147;mov.b32 _r527,7;setp.eq.b32 _p148,_r41,6;@_p148 bra _L91;setp.eq.b32 _p149,_r41,10;@_p149 bra _L91;mov.b32 _r527,_r41;_L91:
+mov.b64 _d192,4;atom.relaxed.gpu.global.or.b64 _d191,[_d4],_d192;mov.b32 _r505,_r527;_L74: ld.v2.b64 {_d286,_d12},[_d4+128];ld.v2.b64 {_d13,_d14},[_d4+144];
+ld.v4.b32 {_r503,_r10,_r504,_r324},[_d4+160];_L14: setp.gt.u32 _p151,_r505,25;selp.b32 _r541,24,_r505,_p151;setp.eq.b32 _p152,_r541,0;mov.pred _p229,0;@_p152 bra _L92;bra.uni _L93;_L92:
+add.s64 _d5,_d47,_d43;cvt.u32.u64 _r6,_d44;shr.u64 _d8,_d44,32;and.b64 _d11,_d70,4294967295;add.s32 _r333,_r503,-1;and.b32 _r42,_r333,_r7;mul.wide.u32 _d196,_r42,64;add.s64 _d193,_d286,_d196;
+cvt.u32.u64 _r332,_d8;setp.lt.u32 _p153,_r69,13;setp.gt.u32 _p154,_r69,12;selp.b32 _r334,4,3,_p154;or.b32 _r335,_r69,-2147483648;prmt.b32 _r331,_r335,0,0x123U;shl.b32 _r336,_r7,8;
+and.b32 _r337,_r336,16776960;or.b32 _r338,_r337,8;cvt.u32.u64 _r339,_d5;{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d5; }shl.b32 _r341,_r10,8;or.b32 _r342,_r341,_r334;prmt.b32 _r325,_r338,0,0x123U;
+prmt.b32 _r326,_r342,0,0x123U;mov.b32 _r327,134217728;mov.b32 _r343,0;st.global.v4.u32 [_d193],{_r325,_r326,_r327,_r343};add.s64 _d194,_d193,16;prmt.b32 _r328,_r340,0,0x123U;
+prmt.b32 _r329,_r339,0,0x123U;prmt.b32 _r330,_r502,0,0x123U;st.global.v4.u32 [_d194],{_r328,_r329,_r330,_r343};add.s64 _d195,_d193,32;st.global.v4.u32 [_d195],{_r331,_r6,_r332,_r343};@_p153 bra _L94;
+add.s64 _d197,_d193,48;st.global.v4.u32 [_d197],{_r343,_r343,_r343,_r343};_L94: shr.u64 _d10,_d70,32;setp.eq.b64 _p155,_d11,0;setp.eq.b32 _p156,_r5,0;and.pred _p157,_p156,_p155;and.b32 _r495,_r504,1;
+@_p157 bra _L95;setp.ne.b32 _p161,_r495,0;not.pred _p162,_p161;@_p162 bra _L96;bra.uni _L97;_L96: fence.acq_rel.gpu;bra.uni _L98;_L95: and.b64 _d198,_d70,-4294967296;add.s64 _d31,_d198,4294967304;
+or.b64 _d200,_d31,1;atom.relaxed.gpu.global.cas.b64 _d199,[_d4],_d31,_d200;setp.eq.b32 _p158,_r495,0;@_p158 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;bra.uni _L101;_L86: cvt.u32.u64 _r121,_d44;
+st.global.u32 [_d7],_r121;_L85: setp.ne.b32 _p40,_r5,0;mov.b32 _r541,26;@_p40 bra _L8;ld.relaxed.gpu.global.u64 _d65,[_d4];and.b64 _d66,_d65,4294967288;setp.ne.b64 _p229,_d66,0;bra.uni _L102;_L97:
+fence.acq_rel.sys;bra.uni _L98;_L100: fence.acq_rel.sys;_L101: setp.ne.b64 _p159,_d199,_d31;@_p159 bra _L98;cvt.u32.u64 _r345,_d10;and.b32 _r346,_r345,31;mov.b64 _d204,1;shl.b64 _d203,_d204,_r346;
+shr.u32 _r347,_r42,5;mul.wide.u32 _d205,_r347,8;add.s64 _d202,_d12,_d205;atom.relaxed.gpu.global.xor.b64 _d201,[_d202],_d203;{ .reg .b32 tmp; mov.b64 {tmp,_r348},_d31; }and.b32 _r349,_r348,65535;
+prmt.b32 _r344,_r349,0,0x123U;st.relaxed.sys.global.u32 [_d13],_r344;setp.eq.b64 _p160,_d14,0;@_p160 bra _L103;@_p158 bra _L104;bra.uni _L105;_L104: fence.acq_rel.gpu;bra.uni _L106;_L98:
+cvt.u32.u64 _r353,_d10;and.b32 _r354,_r353,31;mov.b64 _d215,1;shl.b64 _d214,_d215,_r354;shr.u32 _r355,_r42,5;mul.wide.u32 _d216,_r355,8;add.s64 _d213,_d12,_d216;
 atom.relaxed.gpu.global.xor.b64 _d212,[_d213],_d214;shr.u64 _d217,_d212,32;and.b64 _d32,_d217,_d214;setp.ne.b64 _p163,_d32,0;@_p163 bra _L107;bra.uni _L108;_L107: shl.b64 _d218,_d32,32;
-not.b64 _d220,_d218;atom.relaxed.gpu.global.and.b64 _d219,[_d213],_d220;_L108: or.pred _p229,_p156,_p163;bra.uni _L109;_L105: fence.acq_rel.sys;_L106: shr.u32 _r353,_r347,8;
-prmt.b32 _r354,_r10,0,0x123U;shr.u32 _r355,_r354,8;cvt.u64.u32 _d207,_r355;shl.b64 _d208,_d207,32;cvt.u64.u32 _d209,_r353;or.b64 _d206,_d208,_d209;st.mmio.relaxed.sys.global.u64 [_d14],_d206;_L103:
-or.b64 _d211,_d9,-9;atom.release.gpu.global.add.u64 _d210,[_d4],_d211;mov.pred _p229,0;_L109: mov.b32 _r548,0;@_p43 bra _L93;ld.b32 _r359,[_d4+248];setp.eq.b32 _p164,_r359,0;@_p164 bra _L93;
-mov.u64 _d294,%%globaltimer;add.s64 _d226,_d4,544;ld.relaxed.gpu.global.u32 _r360,[_d226];setp.eq.b32 _p165,_r360,0;@_p165 bra _L93;mov.b32 _r535,0;bra.uni _L110;_L111:
-ld.relaxed.gpu.global.u32 _r362,[_d226];setp.eq.b32 _p169,_r362,0;mov.b32 _r548,0;@_p169 bra _L93;_L110: .pragma "nounroll";mov.u64 _d33,%%globaltimer;sub.s64 _d34,_d33,_d294;ld.b64 _d221,[_d4+192];
-ld.b64 _d222,[_d221];shr.u64 _d223,_d222,3;setp.le.u64 _p166,_d34,_d223;@_p166 bra _L112;add.s32 _r535,_r535,1;setp.eq.b32 _p167,_r535,8;mov.b32 _r548,0;mov.b64 _d294,_d33;@_p167 bra _L93;_L112:
-setp.gt.u64 _p168,_d34,32000;@_p168 bra _L113;bra.uni _L111;_L113: shr.u64 _d224,_d34,7;min.u64 _d225,_d224,4000;cvt.u32.u64 _r361,_d225;nanosleep.u32 _r361;bra.uni _L111;_L93:
-setp.eq.b32 _p170,_r548,0;@_p170 bra _L102;bra.uni _L8;_L102: mov.b32 _r548,26;@_p229 bra _L114;bra.uni _L8;_L114: ld.b64 _d36,[_d4+136];ld.v2.b64 {_d37,_d38},[_d4+144];
-ld.v4.b32 {_r44,_r45,_r46,_r363},[_d4+160];mov.b64 _d228,2;atom.release.gpu.global.or.b64 _d227,[_d4],_d228;and.b64 _d229,_d227,2;setp.ne.b64 _p171,_d229,0;@_p171 bra _L8;and.b64 _d230,_d227,1;
+not.b64 _d220,_d218;atom.relaxed.gpu.global.and.b64 _d219,[_d213],_d220;_L108: or.pred _p229,_p156,_p163;bra.uni _L109;_L105: fence.acq_rel.sys;_L106: shr.u32 _r350,_r344,8;
+prmt.b32 _r351,_r10,0,0x123U;shr.u32 _r352,_r351,8;cvt.u64.u32 _d207,_r352;shl.b64 _d208,_d207,32;cvt.u64.u32 _d209,_r350;or.b64 _d206,_d208,_d209;st.mmio.relaxed.sys.global.u64 [_d14],_d206;_L103:
+or.b64 _d211,_d9,-9;atom.release.gpu.global.add.u64 _d210,[_d4],_d211;mov.pred _p229,0;_L109: mov.b32 _r541,0;@_p43 bra _L93;ld.b32 _r356,[_d4+248];setp.eq.b32 _p164,_r356,0;@_p164 bra _L93;
+mov.u64 _d294,%%globaltimer;add.s64 _d226,_d4,544;ld.relaxed.gpu.global.u32 _r357,[_d226];setp.eq.b32 _p165,_r357,0;@_p165 bra _L93;mov.b32 _r528,0;bra.uni _L110;_L111:
+ld.relaxed.gpu.global.u32 _r359,[_d226];setp.eq.b32 _p169,_r359,0;mov.b32 _r541,0;@_p169 bra _L93;_L110: .pragma "nounroll";mov.u64 _d33,%%globaltimer;sub.s64 _d34,_d33,_d294;ld.b64 _d221,[_d4+192];
+ld.b64 _d222,[_d221];shr.u64 _d223,_d222,3;setp.le.u64 _p166,_d34,_d223;@_p166 bra _L112;add.s32 _r528,_r528,1;setp.eq.b32 _p167,_r528,8;mov.b32 _r541,0;mov.b64 _d294,_d33;@_p167 bra _L93;_L112:
+setp.gt.u64 _p168,_d34,32000;@_p168 bra _L113;bra.uni _L111;_L113: shr.u64 _d224,_d34,7;min.u64 _d225,_d224,4000;cvt.u32.u64 _r358,_d225;nanosleep.u32 _r358;bra.uni _L111;_L93:
+setp.eq.b32 _p170,_r541,0;@_p170 bra _L102;bra.uni _L8;_L102: mov.b32 _r541,26;@_p229 bra _L114;bra.uni _L8;_L114: ld.b64 _d36,[_d4+136];ld.v2.b64 {_d37,_d38},[_d4+144];
+ld.v4.b32 {_r44,_r45,_r46,_r360},[_d4+160];mov.b64 _d228,2;atom.release.gpu.global.or.b64 _d227,[_d4],_d228;and.b64 _d229,_d227,2;setp.ne.b64 _p171,_d229,0;@_p171 bra _L8;and.b64 _d230,_d227,1;
 setp.ne.b64 _p172,_d230,0;not.pred _p173,_p172;@_p173 bra _L115;mov.u64 _d295,%%globaltimer;ld.relaxed.gpu.global.u64 _d231,[_d4];and.b64 _d232,_d231,1;setp.ne.b64 _p174,_d232,0;not.pred _p175,_p174;
-@_p175 bra _L115;bra.uni _L116;_L115: mov.b64 _d244,3;atom.acquire.gpu.global.xor.b64 _d243,[_d4],_d244;{ .reg .b32 tmp; mov.b64 {tmp,_r47},_d243; }cvt.u32.u64 _r366,_d243;shr.u32 _r367,_r366,3;
-sub.s32 _r48,_r47,_r367;shr.u64 _d245,_d243,2;and.b64 _d246,_d245,1;setp.ne.b64 _p186,_d246,0;setp.eq.b32 _p187,_r367,0;or.pred _p188,_p186,_p187;mov.b32 _r541,_r48;@_p188 bra _L117;bra.uni _L118;
-_L117: setp.eq.b32 _p219,_r541,_r48;@_p219 bra _L119;and.b32 _r68,_r46,1;setp.eq.b32 _p220,_r68,0;@_p220 bra _L120;bra.uni _L121;_L120: fence.acq_rel.gpu;bra.uni _L122;_L123: setp.eq.b32 _p217,_r538,0;
-@_p217 bra _L117;add.s32 _r541,_r538,_r541;sub.s32 _r539,_r541,_r47;_L124: setp.lt.s32 _p218,_r539,0;@_p218 bra _L118;bra.uni _L117;_L118: .pragma "nounroll";add.s32 _r50,_r44,-1;
-and.b32 _r368,_r541,_r50;shr.u32 _r369,_r368,5;mul.wide.u32 _d263,_r369,8;add.s64 _d248,_d36,_d263;ld.relaxed.gpu.global.u64 _d247,[_d248];add.s32 _r370,_r541,32;and.b32 _r371,_r370,_r50;
-shr.u32 _r372,_r371,5;mul.wide.u32 _d264,_r372,8;add.s64 _d250,_d36,_d264;ld.relaxed.gpu.global.u64 _d249,[_d250];add.s32 _r373,_r541,64;and.b32 _r374,_r373,_r50;shr.u32 _r375,_r374,5;
-mul.wide.u32 _d265,_r375,8;add.s64 _d252,_d36,_d265;ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r376,_r541,96;and.b32 _r377,_r376,_r50;shr.u32 _r378,_r377,5;mul.wide.u32 _d266,_r378,8;
-add.s64 _d254,_d36,_d266;ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r379,_r541,128;and.b32 _r380,_r379,_r50;shr.u32 _r381,_r380,5;mul.wide.u32 _d267,_r381,8;add.s64 _d256,_d36,_d267;
-ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r382,_r541,160;and.b32 _r383,_r382,_r50;shr.u32 _r384,_r383,5;mul.wide.u32 _d268,_r384,8;add.s64 _d258,_d36,_d268;
-ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r385,_r541,192;and.b32 _r386,_r385,_r50;shr.u32 _r387,_r386,5;mul.wide.u32 _d269,_r387,8;add.s64 _d260,_d36,_d269;
-ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r388,_r541,224;and.b32 _r389,_r388,_r50;shr.u32 _r390,_r389,5;mul.wide.u32 _d270,_r390,8;add.s64 _d262,_d36,_d270;
-ld.relaxed.gpu.global.u64 _d261,[_d262];cvt.u32.u64 _r391,_d247;max.u32 _r58,_r44,32;and.b32 _r392,_r541,_r58;setp.ne.b32 _p189,_r392,0;selp.b32 _r393,-1,0,_p189;xor.b32 _r394,_r391,_r393;
-and.b32 _r395,_r541,31;shr.u32 _r396,_r394,_r395;not.b32 _r59,_r396;setp.eq.b32 _p190,_r59,0;mov.b32 _r537,32;@_p190 bra _L125;add.s32 _r397,_r59,-1;not.b32 _r398,_r59;and.b32 _r399,_r398,_r397;
-popc.b32 _r537,_r399;_L125: and.b32 _r57,_r541,-32;add.s32 _r541,_r537,_r541;sub.s32 _r400,_r541,_r57;add.s32 _r401,_r400,-32;setp.lt.s32 _p191,_r401,0;@_p191 bra _L126;cvt.u32.u64 _r402,_d249;
-and.b32 _r403,_r541,_r58;setp.ne.b32 _p192,_r403,0;selp.b32 _r404,-1,0,_p192;xor.b32 _r405,_r402,_r404;and.b32 _r406,_r541,31;shr.u32 _r407,_r405,_r406;not.b32 _r61,_r407;setp.eq.b32 _p193,_r61,0;
-mov.b32 _r540,32;@_p193 bra _L127;add.s32 _r408,_r61,-1;not.b32 _r409,_r61;and.b32 _r410,_r409,_r408;popc.b32 _r540,_r410;_L127: add.s32 _r541,_r540,_r541;_L126: sub.s32 _r411,_r541,_r57;
-add.s32 _r412,_r411,-64;setp.lt.s32 _p194,_r412,0;@_p194 bra _L128;cvt.u32.u64 _r51,_d251;and.b32 _r413,_r541,_r58;setp.ne.b32 _p195,_r413,0;selp.b32 _r414,-1,0,_p195;xor.b32 _r415,_r51,_r414;
-and.b32 _r416,_r541,31;shr.u32 _r417,_r415,_r416;not.b32 _r62,_r417;setp.eq.b32 _p196,_r62,0;mov.b32 _r542,32;@_p196 bra _L129;add.s32 _r418,_r62,-1;not.b32 _r419,_r62;and.b32 _r420,_r419,_r418;
-popc.b32 _r542,_r420;_L129: add.s32 _r541,_r542,_r541;_L128: sub.s32 _r421,_r541,_r57;add.s32 _r422,_r421,-96;setp.lt.s32 _p197,_r422,0;@_p197 bra _L130;cvt.u32.u64 _r52,_d253;
-and.b32 _r423,_r541,_r58;setp.ne.b32 _p198,_r423,0;selp.b32 _r424,-1,0,_p198;xor.b32 _r425,_r52,_r424;and.b32 _r426,_r541,31;shr.u32 _r427,_r425,_r426;not.b32 _r63,_r427;setp.eq.b32 _p199,_r63,0;
-mov.b32 _r543,32;@_p199 bra _L131;add.s32 _r428,_r63,-1;not.b32 _r429,_r63;and.b32 _r430,_r429,_r428;popc.b32 _r543,_r430;_L131: add.s32 _r541,_r543,_r541;_L130: sub.s32 _r431,_r541,_r57;
-add.s32 _r432,_r431,-128;setp.lt.s32 _p200,_r432,0;@_p200 bra _L132;cvt.u32.u64 _r53,_d255;and.b32 _r433,_r541,_r58;setp.ne.b32 _p201,_r433,0;selp.b32 _r434,-1,0,_p201;xor.b32 _r435,_r53,_r434;
-and.b32 _r436,_r541,31;shr.u32 _r437,_r435,_r436;not.b32 _r64,_r437;setp.eq.b32 _p202,_r64,0;mov.b32 _r544,32;@_p202 bra _L133;add.s32 _r438,_r64,-1;not.b32 _r439,_r64;and.b32 _r440,_r439,_r438;
-popc.b32 _r544,_r440;_L133: add.s32 _r541,_r544,_r541;_L132: sub.s32 _r441,_r541,_r57;add.s32 _r442,_r441,-160;setp.lt.s32 _p203,_r442,0;@_p203 bra _L134;cvt.u32.u64 _r54,_d257;
-and.b32 _r443,_r541,_r58;setp.ne.b32 _p204,_r443,0;selp.b32 _r444,-1,0,_p204;xor.b32 _r445,_r54,_r444;and.b32 _r446,_r541,31;shr.u32 _r447,_r445,_r446;not.b32 _r65,_r447;setp.eq.b32 _p205,_r65,0;
-mov.b32 _r545,32;@_p205 bra _L135;add.s32 _r448,_r65,-1;not.b32 _r449,_r65;and.b32 _r450,_r449,_r448;popc.b32 _r545,_r450;_L135: add.s32 _r541,_r545,_r541;_L134: sub.s32 _r451,_r541,_r57;
-add.s32 _r452,_r451,-192;setp.lt.s32 _p206,_r452,0;@_p206 bra _L136;cvt.u32.u64 _r55,_d259;and.b32 _r453,_r541,_r58;setp.ne.b32 _p207,_r453,0;selp.b32 _r454,-1,0,_p207;xor.b32 _r455,_r55,_r454;
-and.b32 _r456,_r541,31;shr.u32 _r457,_r455,_r456;not.b32 _r66,_r457;setp.eq.b32 _p208,_r66,0;mov.b32 _r546,32;@_p208 bra _L137;add.s32 _r458,_r66,-1;not.b32 _r459,_r66;and.b32 _r460,_r459,_r458;
-popc.b32 _r546,_r460;_L137: add.s32 _r541,_r546,_r541;_L136: sub.s32 _r461,_r541,_r57;add.s32 _r462,_r461,-224;setp.lt.s32 _p209,_r462,0;@_p209 bra _L138;cvt.u32.u64 _r56,_d261;
-and.b32 _r463,_r541,_r58;setp.ne.b32 _p210,_r463,0;selp.b32 _r464,-1,0,_p210;xor.b32 _r465,_r56,_r464;and.b32 _r466,_r541,31;shr.u32 _r467,_r465,_r466;not.b32 _r67,_r467;setp.eq.b32 _p211,_r67,0;
-mov.b32 _r547,32;@_p211 bra _L139;add.s32 _r468,_r67,-1;not.b32 _r469,_r67;and.b32 _r470,_r469,_r468;popc.b32 _r547,_r470;_L139: add.s32 _r541,_r547,_r541;_L138: add.s32 _r471,_r57,256;
-setp.ne.b32 _p212,_r541,_r471;sub.s32 _r539,_r541,_r47;setp.lt.s32 _p213,_r539,0;and.pred _p214,_p212,_p213;@_p214 bra _L140;bra.uni _L124;_L140: and.b32 _r472,_r541,31;or.b32 _r473,_r472,32;
-mov.b64 _d274,1;shl.b64 _d273,_d274,_r473;and.b32 _r474,_r541,_r50;shr.u32 _r475,_r474,5;mul.wide.u32 _d275,_r475,8;add.s64 _d272,_d36,_d275;atom.relaxed.gpu.global.or.b64 _d271,[_d272],_d273;
-and.b32 _r476,_r541,_r58;setp.ne.b32 _p215,_r476,0;cvt.u32.u64 _r477,_d271;selp.b32 _r478,-1,0,_p215;xor.b32 _r479,_r477,_r478;shr.u32 _r480,_r479,_r472;not.b32 _r60,_r480;setp.eq.b32 _p216,_r60,0;
-mov.b32 _r538,32;@_p216 bra _L123;add.s32 _r481,_r60,-1;not.b32 _r482,_r60;and.b32 _r483,_r482,_r481;popc.b32 _r538,_r483;bra.uni _L123;_L116: mov.b32 _r536,0;bra.uni _L141;_L142:
+@_p175 bra _L115;bra.uni _L116;_L115: mov.b64 _d244,3;atom.acquire.gpu.global.xor.b64 _d243,[_d4],_d244;{ .reg .b32 tmp; mov.b64 {tmp,_r47},_d243; }cvt.u32.u64 _r363,_d243;shr.u32 _r364,_r363,3;
+sub.s32 _r48,_r47,_r364;shr.u64 _d245,_d243,2;and.b64 _d246,_d245,1;setp.ne.b64 _p186,_d246,0;setp.eq.b32 _p187,_r364,0;or.pred _p188,_p186,_p187;mov.b32 _r534,_r48;@_p188 bra _L117;bra.uni _L118;
+_L117: setp.eq.b32 _p219,_r534,_r48;@_p219 bra _L119;and.b32 _r68,_r46,1;setp.eq.b32 _p220,_r68,0;@_p220 bra _L120;bra.uni _L121;_L120: fence.acq_rel.gpu;bra.uni _L122;_L123: setp.eq.b32 _p217,_r531,0;
+@_p217 bra _L117;add.s32 _r534,_r531,_r534;sub.s32 _r532,_r534,_r47;_L124: setp.lt.s32 _p218,_r532,0;@_p218 bra _L118;bra.uni _L117;_L118: .pragma "nounroll";add.s32 _r50,_r44,-1;
+and.b32 _r365,_r534,_r50;shr.u32 _r366,_r365,5;mul.wide.u32 _d263,_r366,8;add.s64 _d248,_d36,_d263;ld.relaxed.gpu.global.u64 _d247,[_d248];add.s32 _r367,_r534,32;and.b32 _r368,_r367,_r50;
+shr.u32 _r369,_r368,5;mul.wide.u32 _d264,_r369,8;add.s64 _d250,_d36,_d264;ld.relaxed.gpu.global.u64 _d249,[_d250];add.s32 _r370,_r534,64;and.b32 _r371,_r370,_r50;shr.u32 _r372,_r371,5;
+mul.wide.u32 _d265,_r372,8;add.s64 _d252,_d36,_d265;ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r373,_r534,96;and.b32 _r374,_r373,_r50;shr.u32 _r375,_r374,5;mul.wide.u32 _d266,_r375,8;
+add.s64 _d254,_d36,_d266;ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r376,_r534,128;and.b32 _r377,_r376,_r50;shr.u32 _r378,_r377,5;mul.wide.u32 _d267,_r378,8;add.s64 _d256,_d36,_d267;
+ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r379,_r534,160;and.b32 _r380,_r379,_r50;shr.u32 _r381,_r380,5;mul.wide.u32 _d268,_r381,8;add.s64 _d258,_d36,_d268;
+ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r382,_r534,192;and.b32 _r383,_r382,_r50;shr.u32 _r384,_r383,5;mul.wide.u32 _d269,_r384,8;add.s64 _d260,_d36,_d269;
+ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r385,_r534,224;and.b32 _r386,_r385,_r50;shr.u32 _r387,_r386,5;mul.wide.u32 _d270,_r387,8;add.s64 _d262,_d36,_d270;
+ld.relaxed.gpu.global.u64 _d261,[_d262];cvt.u32.u64 _r388,_d247;max.u32 _r58,_r44,32;and.b32 _r389,_r534,_r58;setp.ne.b32 _p189,_r389,0;selp.b32 _r390,-1,0,_p189;xor.b32 _r391,_r388,_r390;
+and.b32 _r392,_r534,31;shr.u32 _r393,_r391,_r392;not.b32 _r59,_r393;setp.eq.b32 _p190,_r59,0;mov.b32 _r530,32;@_p190 bra _L125;add.s32 _r394,_r59,-1;not.b32 _r395,_r59;and.b32 _r396,_r395,_r394;
+popc.b32 _r530,_r396;_L125: and.b32 _r57,_r534,-32;add.s32 _r534,_r530,_r534;sub.s32 _r397,_r534,_r57;add.s32 _r398,_r397,-32;setp.lt.s32 _p191,_r398,0;@_p191 bra _L126;cvt.u32.u64 _r399,_d249;
+and.b32 _r400,_r534,_r58;setp.ne.b32 _p192,_r400,0;selp.b32 _r401,-1,0,_p192;xor.b32 _r402,_r399,_r401;and.b32 _r403,_r534,31;shr.u32 _r404,_r402,_r403;not.b32 _r61,_r404;setp.eq.b32 _p193,_r61,0;
+mov.b32 _r533,32;@_p193 bra _L127;add.s32 _r405,_r61,-1;not.b32 _r406,_r61;and.b32 _r407,_r406,_r405;popc.b32 _r533,_r407;_L127: add.s32 _r534,_r533,_r534;_L126: sub.s32 _r408,_r534,_r57;
+add.s32 _r409,_r408,-64;setp.lt.s32 _p194,_r409,0;@_p194 bra _L128;cvt.u32.u64 _r51,_d251;and.b32 _r410,_r534,_r58;setp.ne.b32 _p195,_r410,0;selp.b32 _r411,-1,0,_p195;xor.b32 _r412,_r51,_r411;
+and.b32 _r413,_r534,31;shr.u32 _r414,_r412,_r413;not.b32 _r62,_r414;setp.eq.b32 _p196,_r62,0;mov.b32 _r535,32;@_p196 bra _L129;add.s32 _r415,_r62,-1;not.b32 _r416,_r62;and.b32 _r417,_r416,_r415;
+popc.b32 _r535,_r417;_L129: add.s32 _r534,_r535,_r534;_L128: sub.s32 _r418,_r534,_r57;add.s32 _r419,_r418,-96;setp.lt.s32 _p197,_r419,0;@_p197 bra _L130;cvt.u32.u64 _r52,_d253;
+and.b32 _r420,_r534,_r58;setp.ne.b32 _p198,_r420,0;selp.b32 _r421,-1,0,_p198;xor.b32 _r422,_r52,_r421;and.b32 _r423,_r534,31;shr.u32 _r424,_r422,_r423;not.b32 _r63,_r424;setp.eq.b32 _p199,_r63,0;
+mov.b32 _r536,32;@_p199 bra _L131;add.s32 _r425,_r63,-1;not.b32 _r426,_r63;and.b32 _r427,_r426,_r425;popc.b32 _r536,_r427;_L131: add.s32 _r534,_r536,_r534;_L130: sub.s32 _r428,_r534,_r57;
+add.s32 _r429,_r428,-128;setp.lt.s32 _p200,_r429,0;@_p200 bra _L132;cvt.u32.u64 _r53,_d255;and.b32 _r430,_r534,_r58;setp.ne.b32 _p201,_r430,0;selp.b32 _r431,-1,0,_p201;xor.b32 _r432,_r53,_r431;
+and.b32 _r433,_r534,31;shr.u32 _r434,_r432,_r433;not.b32 _r64,_r434;setp.eq.b32 _p202,_r64,0;mov.b32 _r537,32;@_p202 bra _L133;add.s32 _r435,_r64,-1;not.b32 _r436,_r64;and.b32 _r437,_r436,_r435;
+popc.b32 _r537,_r437;_L133: add.s32 _r534,_r537,_r534;_L132: sub.s32 _r438,_r534,_r57;add.s32 _r439,_r438,-160;setp.lt.s32 _p203,_r439,0;@_p203 bra _L134;cvt.u32.u64 _r54,_d257;
+and.b32 _r440,_r534,_r58;setp.ne.b32 _p204,_r440,0;selp.b32 _r441,-1,0,_p204;xor.b32 _r442,_r54,_r441;and.b32 _r443,_r534,31;shr.u32 _r444,_r442,_r443;not.b32 _r65,_r444;setp.eq.b32 _p205,_r65,0;
+mov.b32 _r538,32;@_p205 bra _L135;add.s32 _r445,_r65,-1;not.b32 _r446,_r65;and.b32 _r447,_r446,_r445;popc.b32 _r538,_r447;_L135: add.s32 _r534,_r538,_r534;_L134: sub.s32 _r448,_r534,_r57;
+add.s32 _r449,_r448,-192;setp.lt.s32 _p206,_r449,0;@_p206 bra _L136;cvt.u32.u64 _r55,_d259;and.b32 _r450,_r534,_r58;setp.ne.b32 _p207,_r450,0;selp.b32 _r451,-1,0,_p207;xor.b32 _r452,_r55,_r451;
+and.b32 _r453,_r534,31;shr.u32 _r454,_r452,_r453;not.b32 _r66,_r454;setp.eq.b32 _p208,_r66,0;mov.b32 _r539,32;@_p208 bra _L137;add.s32 _r455,_r66,-1;not.b32 _r456,_r66;and.b32 _r457,_r456,_r455;
+popc.b32 _r539,_r457;_L137: add.s32 _r534,_r539,_r534;_L136: sub.s32 _r458,_r534,_r57;add.s32 _r459,_r458,-224;setp.lt.s32 _p209,_r459,0;@_p209 bra _L138;cvt.u32.u64 _r56,_d261;
+and.b32 _r460,_r534,_r58;setp.ne.b32 _p210,_r460,0;selp.b32 _r461,-1,0,_p210;xor.b32 _r462,_r56,_r461;and.b32 _r463,_r534,31;shr.u32 _r464,_r462,_r463;not.b32 _r67,_r464;setp.eq.b32 _p211,_r67,0;
+mov.b32 _r540,32;@_p211 bra _L139;add.s32 _r465,_r67,-1;not.b32 _r466,_r67;and.b32 _r467,_r466,_r465;popc.b32 _r540,_r467;_L139: add.s32 _r534,_r540,_r534;_L138: add.s32 _r468,_r57,256;
+setp.ne.b32 _p212,_r534,_r468;sub.s32 _r532,_r534,_r47;setp.lt.s32 _p213,_r532,0;and.pred _p214,_p212,_p213;@_p214 bra _L140;bra.uni _L124;_L140: and.b32 _r469,_r534,31;or.b32 _r470,_r469,32;
+mov.b64 _d274,1;shl.b64 _d273,_d274,_r470;and.b32 _r471,_r534,_r50;shr.u32 _r472,_r471,5;mul.wide.u32 _d275,_r472,8;add.s64 _d272,_d36,_d275;atom.relaxed.gpu.global.or.b64 _d271,[_d272],_d273;
+and.b32 _r473,_r534,_r58;setp.ne.b32 _p215,_r473,0;cvt.u32.u64 _r474,_d271;selp.b32 _r475,-1,0,_p215;xor.b32 _r476,_r474,_r475;shr.u32 _r477,_r476,_r469;not.b32 _r60,_r477;setp.eq.b32 _p216,_r60,0;
+mov.b32 _r531,32;@_p216 bra _L123;add.s32 _r478,_r60,-1;not.b32 _r479,_r60;and.b32 _r480,_r479,_r478;popc.b32 _r531,_r480;bra.uni _L123;_L116: mov.b32 _r529,0;bra.uni _L141;_L142:
 ld.relaxed.gpu.global.u64 _d238,[_d4];and.b64 _d239,_d238,1;setp.ne.b64 _p179,_d239,0;not.pred _p180,_p179;@_p180 bra _L115;_L141: .pragma "nounroll";mov.u64 _d39,%%globaltimer;
-sub.s64 _d40,_d39,_d295;ld.b64 _d233,[_d4+192];ld.b64 _d234,[_d233];shr.u64 _d235,_d234,3;setp.le.u64 _p176,_d40,_d235;@_p176 bra _L143;add.s32 _r536,_r536,1;setp.eq.b32 _p177,_r536,8;
-mov.b64 _d295,_d39;@_p177 bra _L144;_L143: setp.gt.u64 _p178,_d40,32000;@_p178 bra _L145;bra.uni _L142;_L145: shr.u64 _d236,_d40,7;min.u64 _d237,_d236,4000;cvt.u32.u64 _r364,_d237;nanosleep.u32 _r364;
-bra.uni _L142;_L121: fence.acq_rel.sys;_L122: and.b32 _r485,_r541,65535;prmt.b32 _r484,_r485,0,0x123U;st.relaxed.sys.global.u32 [_d37],_r484;setp.eq.b64 _p221,_d38,0;@_p221 bra _L119;@_p220 bra _L146;
-bra.uni _L147;_L146: fence.acq_rel.gpu;bra.uni _L148;_L147: fence.acq_rel.sys;_L148: shr.u32 _r486,_r484,8;prmt.b32 _r487,_r45,0,0x123U;shr.u32 _r488,_r487,8;cvt.u64.u32 _d277,_r488;
-shl.b64 _d278,_d277,32;cvt.u64.u32 _d279,_r486;or.b64 _d276,_d278,_d279;st.mmio.relaxed.sys.global.u64 [_d38],_d276;_L119: sub.s32 _r490,_r541,_r48;mul.wide.u32 _d282,_r490,8;not.b64 _d283,_d282;
-mov.u32 _r489,%%lanemask_lt; shr.u32 _r489,_r489,31;cvt.u64.u32 _d284,_r489;or.b64 _d281,_d284,_d283;atom.release.gpu.global.add.u64 _d280,[_d4],_d281;_L8: setp.eq.b32 _p222,_r548,26;
-selp.b32 _r493,0,_r548,_p222;mov.b32 _r492,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r492,0; setp.ne.u32 part,_r507,0;
-@part barrier.red.popc.u32 _r491,_r508,_r507,vote; @!part barrier.red.popc.u32 _r491,0,vote; }st.shared.u32 [_r506],_r493;_L7: setp.eq.b32 _p223,_r505,0;selp.b32 _r495,1,0,_p223;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r495,0; setp.ne.u32 part,_r507,0;@part barrier.red.popc.u32 _r494,_r508,_r507,vote; @!part barrier.red.popc.u32 _r494,0,vote; }ld.shared.u32 _r496,[_r506];
-mov.b32 _r498,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r498,0; setp.ne.u32 part,_r507,0;@part barrier.red.popc.u32 _r497,_r508,_r507,vote; @!part barrier.red.popc.u32 _r497,0,vote; }
-setp.gt.u32 _p224,_r496,25;selp.b32 _r499,24,_r496,_p224;setp.eq.b32 _p225,_r499,0;selp.b32 _r500,26,_r499,_p225;setp.eq.b32 _p226,_r500,26;selp.b32 _r501,0,_r500,_p226;mov.b32 _v0,_r501;bra _end;
-_L144: ld.relaxed.gpu.global.u64 _d296,[_d285];_L149: .pragma "nounroll";shr.u64 _d41,_d296,32;setp.ne.b64 _p181,_d41,0;@_p181 bra _L150;or.b64 _d240,_d296,25769803776;
-atom.release.gpu.global.cas.b64 _d42,[_d285],_d296,_d240;setp.eq.b64 _p185,_d42,_d296;mov.b32 _r548,6;mov.b64 _d296,_d42;@_p185 bra _L151;bra.uni _L149;_L150: cvt.u32.u64 _r365,_d41;
-setp.gt.u64 _p182,_d296,111669149695;selp.b32 _r49,24,_r365,_p182;mov.b32 _r548,7;setp.eq.b32 _p183,_r49,6;@_p183 bra _L151;setp.eq.b32 _p184,_r49,10;@_p184 bra _L151;mov.b32 _r548,_r49;_L151:
-mov.b64 _d242,4;atom.relaxed.gpu.global.or.b64 _d241,[_d4],_d242;bra.uni _L8;_end: mov.b32 %0,_v0;})ptx"
+sub.s64 _d40,_d39,_d295;ld.b64 _d233,[_d4+192];ld.b64 _d234,[_d233];shr.u64 _d235,_d234,3;setp.le.u64 _p176,_d40,_d235;@_p176 bra _L143;add.s32 _r529,_r529,1;setp.eq.b32 _p177,_r529,8;
+mov.b64 _d295,_d39;@_p177 bra _L144;_L143: setp.gt.u64 _p178,_d40,32000;@_p178 bra _L145;bra.uni _L142;_L145: shr.u64 _d236,_d40,7;min.u64 _d237,_d236,4000;cvt.u32.u64 _r361,_d237;nanosleep.u32 _r361;
+bra.uni _L142;_L121: fence.acq_rel.sys;_L122: and.b32 _r482,_r534,65535;prmt.b32 _r481,_r482,0,0x123U;st.relaxed.sys.global.u32 [_d37],_r481;setp.eq.b64 _p221,_d38,0;@_p221 bra _L119;@_p220 bra _L146;
+bra.uni _L147;_L146: fence.acq_rel.gpu;bra.uni _L148;_L147: fence.acq_rel.sys;_L148: shr.u32 _r483,_r481,8;prmt.b32 _r484,_r45,0,0x123U;shr.u32 _r485,_r484,8;cvt.u64.u32 _d277,_r485;
+shl.b64 _d278,_d277,32;cvt.u64.u32 _d279,_r483;or.b64 _d276,_d278,_d279;st.mmio.relaxed.sys.global.u64 [_d38],_d276;_L119: sub.s32 _r487,_r534,_r48;mul.wide.u32 _d282,_r487,8;not.b64 _d283,_d282;
+mov.u32 _r486,%%lanemask_lt; shr.u32 _r486,_r486,31;cvt.u64.u32 _d284,_r486;or.b64 _d281,_d284,_d283;atom.release.gpu.global.add.u64 _d280,[_d4],_d281;_L8: setp.eq.b32 _p222,_r541,26;
+selp.b32 _r488,0,_r541,_p222;{ .reg .pred part; setp.ne.u32 part,_r500,0; @part barrier.sync _r501,_r500; @!part barrier.sync 0; }st.shared.u32 [_r499],_r488;_L7: setp.eq.b32 _p223,_r498,0;
+selp.b32 _r490,1,0,_p223;{ .reg .pred vote,part; setp.ne.u32 vote,_r490,0; setp.ne.u32 part,_r500,0;@part barrier.red.popc.u32 _r489,_r501,_r500,vote; @!part barrier.red.popc.u32 _r489,0,vote; }
+ld.shared.u32 _r491,[_r499];{ .reg .pred part; setp.ne.u32 part,_r500,0; @part barrier.sync _r501,_r500; @!part barrier.sync 0; }setp.gt.u32 _p224,_r491,25;selp.b32 _r492,24,_r491,_p224;
+setp.eq.b32 _p225,_r492,0;selp.b32 _r493,26,_r492,_p225;setp.eq.b32 _p226,_r493,26;selp.b32 _r494,0,_r493,_p226;mov.b32 _v0,_r494;bra _end;_L144: ld.relaxed.gpu.global.u64 _d296,[_d285];_L149:
+.pragma "nounroll";shr.u64 _d41,_d296,32;setp.ne.b64 _p181,_d41,0;@_p181 bra _L150;or.b64 _d240,_d296,25769803776;atom.release.gpu.global.cas.b64 _d42,[_d285],_d296,_d240;setp.eq.b64 _p185,_d42,_d296;
+mov.b32 _r541,6;mov.b64 _d296,_d42;@_p185 bra _L151;bra.uni _L149;_L150: cvt.u32.u64 _r362,_d41;setp.gt.u64 _p182,_d296,111669149695;selp.b32 _r49,24,_r362,_p182;mov.b32 _r541,7;
+setp.eq.b32 _p183,_r49,6;@_p183 bra _L151;setp.eq.b32 _p184,_r49,10;@_p184 bra _L151;mov.b32 _r541,_r49;_L151: mov.b64 _d242,4;atom.relaxed.gpu.global.or.b64 _d241,[_d4],_d242;bra.uni _L8;_end:
+mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -4107,58 +4094,59 @@ mov.b64 _d497,4;atom.relaxed.gpu.global.or.b64 _d496,[_d474],_d497;bra.uni _L2;_
 
 PEAL_DEVICE peal_status_t peal_put(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<65>;.reg .b32 _r<149>;.reg .b64 _d<78>;mov.b32 _r30,%14;mov.b32 _r29,%13;mov.b64 _d77,%12;mov.b64 _d13,%11;mov.b64 _d12,%6;mov.b64 _d2,%5;mov.b64 _d1,%2;mov.b64 _d15,%1;
-mov.b64 _d3,%8;mov.b64 _d4,%10;mov.b64 _d16,%7;add.s64 _d75,_d15,_d12;add.s64 _d76,_d16,_d13;setp.eq.b64 _p1,_d1,0;shr.u64 _d17,_d2,48;cvt.u32.u64 _r31,_d17;and.b32 _r1,_r31,255;
-setp.gt.u32 _p2,_r29,_r1;mov.b64 _d69,0;or.pred _p3,_p1,_p2;mov.b64 _d70,_d69;@_p3 bra _L0;mov.b64 _d14,%3;and.b64 _d18,_d14,-4;mul.wide.u32 _d19,_r29,640;add.s64 _d20,_d18,_d19;add.s64 _d21,_d20,384;
-ld.relaxed.gpu.global.u64 _d69,[_d20];ld.relaxed.gpu.global.u64 _d70,[_d21];_L0: sub.s64 _d22,_d75,_d76;max.u64 _d23,_d1,_d77;sub.s64 _d24,_d23,_d77;setp.lt.u64 _p4,_d12,_d24;max.u64 _d25,_d3,_d77;
-sub.s64 _d26,_d25,_d77;setp.lt.u64 _p5,_d13,_d26;and.pred _p6,_p4,_p5;xor.b64 _d27,_d4,_d2;and.b64 _d28,_d27,281470681743360;setp.eq.b64 _p7,_d28,0;and.pred _p8,_p7,_p6;setp.ge.u64 _p9,_d22,_d77;
-and.pred _p10,_p9,_p8;neg.s64 _d29,_d22;setp.le.u64 _p11,_d77,_d29;and.pred _p12,_p11,_p10;or.b64 _d5,_d76,_d75;or.b64 _d30,_d5,_d77;and.b32 _r2,_r30,2;setp.eq.b32 _p13,_r2,0;and.b64 _d31,_d30,15;
-setp.eq.b64 _p14,_d31,0;or.pred _p15,_p13,_p14;setp.lt.u32 _p16,_r30,16;and.pred _p17,_p16,_p15;and.pred _p18,_p12,_p17;not.pred _p19,_p18;or.pred _p20,_p2,_p19;@_p20 bra _L1;setp.eq.b64 _p21,_d77,8;
-and.b64 _d32,_d5,7;setp.eq.b64 _p22,_d32,0;and.pred _p23,_p21,_p22;and.b32 _r3,_r30,4;setp.eq.b32 _p24,_r3,0;and.pred _p25,_p23,_p24;@_p25 bra _L2;bra.uni _L3;_L2: ld.global.u64 _d67,[_d76];
-st.global.u64 [_d75],_d67;bra.uni _L4;_L3: @_p24 bra _L5;bra.uni _L4;_L5: setp.ne.b32 _p26,_r2,0;@_p26 bra _L6;_L7: .pragma "nounroll";min.u64 _d6,_d77,1073741824;sub.s64 _d39,_d76,_d75;
-cvt.u32.u64 _r36,_d39;and.b32 _r4,_r36,15;cvt.u32.u64 _r5,_d6;cvt.u32.u64 _r37,_d75;neg.s32 _r38,_r37;and.b32 _r6,_r38,15;setp.lt.u32 _p32,_r6,_r4;selp.b32 _r7,16,0,_p32;or.b32 _r39,_r7,_r6;
-min.u32 _r8,_r39,_r5;sub.s32 _r40,_r5,_r8;neg.s32 _r41,_r36;and.b32 _r9,_r41,15;max.u32 _r42,_r40,_r9;sub.s32 _r10,_r42,_r9;and.b32 _r11,_r10,-16;or.b64 _d41,_d6,_d76;or.b64 _d42,_d41,_d75;
-cvt.u32.u64 _r12,_d42;and.b32 _r43,_r12,7;setp.ne.b32 _p33,_r43,0;setp.eq.b32 _p64,_r5,_r11;@_p33 bra _L8;bra.uni _L9;_L8: and.b32 _r44,_r12,3;setp.eq.b32 _p34,_r44,0;@_p34 bra _L10;@_p64 bra _L11;
-add.s32 _r45,_r7,_r6;min.u32 _r46,_r45,_r5;sub.s32 _r47,_r5,_r46;min.u32 _r48,_r47,_r9;add.s32 _r49,_r48,_r46;sub.s32 _r50,_r5,_r49;and.b32 _r51,_r50,-16;sub.s32 _r52,_r5,_r51;max.u32 _r14,_r52,1;
-mov.b32 _r91,0;_L12: .pragma "nounroll";setp.lt.u32 _p35,_r91,_r8;selp.b32 _r54,0,_r11,_p35;add.s32 _r55,_r54,_r91;cvt.u64.u32 _d45,_r55;add.s64 _d44,_d75,_d45;add.s64 _d43,_d76,_d45;
-ld.global.u8 _r53,[_d43];st.global.u8 [_d44],_r53;add.s32 _r91,_r91,1;setp.eq.b32 _p36,_r14,_r91;@_p36 bra _L11;bra.uni _L12;_L9: @_p64 bra _L11;sub.s32 _r13,_r5,_r11;mov.b32 _r90,0;_L13:
-.pragma "nounroll";setp.lt.u32 _p39,_r90,_r8;selp.b32 _r59,0,_r11,_p39;add.s32 _r60,_r59,_r90;cvt.u64.u32 _d52,_r60;add.s64 _d51,_d75,_d52;add.s64 _d50,_d76,_d52;ld.global.u64 _d49,[_d50];
-st.global.u64 [_d51],_d49;add.s32 _r90,_r90,8;setp.lt.u32 _p40,_r90,_r13;@_p40 bra _L13;bra.uni _L11;_L10: @_p64 bra _L11;sub.s32 _r15,_r5,_r11;mov.b32 _r92,0;_L14: .pragma "nounroll";
-setp.lt.u32 _p37,_r92,_r8;selp.b32 _r57,0,_r11,_p37;add.s32 _r58,_r57,_r92;cvt.u64.u32 _d48,_r58;add.s64 _d47,_d75,_d48;add.s64 _d46,_d76,_d48;ld.global.u32 _r56,[_d46];st.global.u32 [_d47],_r56;
-add.s32 _r92,_r92,4;setp.lt.u32 _p38,_r92,_r15;@_p38 bra _L14;_L11: setp.ne.b32 _p41,_r4,0;@_p41 bra _L15;bra.uni _L16;_L15: setp.gt.s32 _p42,_r10,15;@_p42 bra _L17;bra.uni _L18;_L17:
-cvt.u64.u32 _d40,_r8;add.s64 _d74,_d75,_d40;add.s64 _d7,_d76,_d40;cvt.u32.u64 _r18,_d7;add.s32 _r61,_r7,_r6;cvt.u64.u32 _d53,_r61;min.u64 _d54,_d77,_d53;add.s64 _d55,_d76,_d54;and.b64 _d56,_d55,-16;
-add.s64 _d73,_d56,16;min.u32 _r62,_r61,_r5;sub.s32 _r63,_r5,_r62;min.u32 _r64,_r63,_r9;sub.s32 _r65,_r5,_r64;sub.s32 _r66,_r65,_r62;and.b32 _r67,_r66,-16;add.s32 _r110,_r67,-16;bra.uni _L19;_L20:
-add.s64 _d59,_d74,16;shf.r.wrap.b32 _r74,_r119,_r118,_r72;shf.r.wrap.b32 _r75,_r118,_r117,_r72;shf.r.wrap.b32 _r76,_r117,_r116,_r72;shf.r.wrap.b32 _r77,_r116,_r115,_r72;
-st.global.v4.u32 [_d59],{_r74,_r75,_r76,_r77};_L21: add.s64 _d74,_d74,32;add.s64 _d73,_d73,32;add.s32 _r20,_r110,-32;add.s32 _r78,_r110,-16;setp.gt.s32 _p48,_r78,0;mov.b32 _r110,_r20;@_p48 bra _L19;
-bra.uni _L18;_L19: .pragma "nounroll";add.s32 _r19,_r110,16;setp.gt.s32 _p43,_r19,0;mov.b32 _r136,0;mov.b32 _r130,_r136;mov.b32 _r131,_r136;mov.b32 _r132,_r136;mov.b32 _r133,_r136;mov.b32 _r134,_r136;
-mov.b32 _r135,_r136;mov.b32 _r124,_r136;mov.b32 _r129,_r136;@_p43 bra _L22;bra.uni _L23;_L22: add.s64 _d57,_d73,-16;ld.global.v4.u32 {_r129,_r124,_r135,_r134},[_d57];
-ld.global.v4.u32 {_r133,_r132,_r131,_r130},[_d73];_L23: setp.lt.s32 _p44,_r19,17;mov.b32 _r22,_r136;mov.b32 _r23,_r136;mov.b32 _r24,_r136;mov.b32 _r25,_r136;mov.b32 _r26,_r136;mov.b32 _r27,_r136;
-mov.b32 _r119,_r136;@_p44 bra _L24;ld.global.v4.u32 {_r119,_r27,_r26,_r25},[_d73];add.s64 _d58,_d73,16;ld.global.v4.u32 {_r24,_r23,_r22,_r136},[_d58];_L24: and.b32 _r28,_r18,8;setp.eq.b32 _p45,_r28,0;
-mov.b32 _r120,_r132;mov.b32 _r121,_r133;mov.b32 _r122,_r134;mov.b32 _r123,_r135;@_p45 bra _L25;mov.b32 _r120,_r130;mov.b32 _r121,_r131;mov.b32 _r122,_r132;mov.b32 _r123,_r133;mov.b32 _r124,_r134;
-mov.b32 _r129,_r135;_L25: and.b32 _r21,_r18,4;setp.eq.b32 _p46,_r21,0;mov.b32 _r125,_r121;mov.b32 _r126,_r122;mov.b32 _r127,_r123;mov.b32 _r128,_r124;@_p46 bra _L26;mov.b32 _r125,_r120;
-mov.b32 _r126,_r121;mov.b32 _r127,_r122;mov.b32 _r128,_r123;mov.b32 _r129,_r124;_L26: shl.b32 _r73,_r18,3;and.b32 _r72,_r73,24;shf.r.wrap.b32 _r68,_r129,_r128,_r72;
-shf.r.wrap.b32 _r69,_r128,_r127,_r72;shf.r.wrap.b32 _r70,_r127,_r126,_r72;shf.r.wrap.b32 _r71,_r126,_r125,_r72;st.global.v4.u32 [_d74],{_r68,_r69,_r70,_r71};setp.gt.s32 _p47,_r110,0;@_p47 bra _L27;
-bra.uni _L21;_L27: mov.b32 _r111,_r23;mov.b32 _r112,_r24;mov.b32 _r113,_r25;mov.b32 _r114,_r26;@_p45 bra _L28;mov.b32 _r111,_r136;mov.b32 _r112,_r22;mov.b32 _r113,_r23;mov.b32 _r114,_r24;
-mov.b32 _r27,_r25;mov.b32 _r119,_r26;_L28: mov.b32 _r115,_r112;mov.b32 _r116,_r113;mov.b32 _r117,_r114;mov.b32 _r118,_r27;@_p46 bra _L20;mov.b32 _r115,_r111;mov.b32 _r116,_r112;mov.b32 _r117,_r113;
-mov.b32 _r118,_r114;mov.b32 _r119,_r27;bra.uni _L20;_L16: setp.lt.s32 _p49,_r10,16;@_p49 bra _L18;add.s32 _r79,_r7,_r6;cvt.u64.u32 _d60,_r79;min.u64 _d8,_d77,_d60;min.u32 _r80,_r79,_r5;
-sub.s32 _r81,_r5,_r80;min.u32 _r82,_r81,_r9;sub.s32 _r83,_r5,_r82;sub.s32 _r84,_r83,_r80;and.b32 _r85,_r84,-16;add.s32 _r93,_r85,-48;mov.b64 _d71,_d76;mov.b64 _d72,_d75;bra.uni _L29;_L30:
-add.s64 _d72,_d72,64;add.s64 _d71,_d71,64;add.s32 _r17,_r93,-64;add.s32 _r88,_r93,-16;setp.gt.s32 _p57,_r88,0;mov.b32 _r93,_r17;@_p57 bra _L29;bra.uni _L18;_L29: .pragma "nounroll";
-add.s64 _d10,_d8,_d71;add.s32 _r16,_r93,48;setp.gt.s32 _p50,_r16,0;mov.b32 _r98,0;mov.b32 _r94,_r98;mov.b32 _r95,_r98;mov.b32 _r96,_r98;mov.b32 _r97,_r98;@_p50 bra _L31;bra.uni _L32;_L31:
-ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d10];_L32: setp.lt.s32 _p51,_r16,17;mov.b32 _r99,_r98;mov.b32 _r100,_r98;mov.b32 _r101,_r98;@_p51 bra _L33;add.s64 _d61,_d10,16;
-ld.global.v4.u32 {_r98,_r99,_r100,_r101},[_d61];_L33: setp.lt.s32 _p52,_r16,33;mov.b32 _r106,0;mov.b32 _r102,_r106;mov.b32 _r103,_r106;mov.b32 _r104,_r106;mov.b32 _r105,_r106;@_p52 bra _L34;
-add.s64 _d62,_d10,32;ld.global.v4.u32 {_r102,_r103,_r104,_r105},[_d62];_L34: setp.lt.s32 _p53,_r16,49;mov.b32 _r107,_r106;mov.b32 _r108,_r106;mov.b32 _r109,_r106;@_p53 bra _L35;add.s64 _d63,_d10,48;
-ld.global.v4.u32 {_r106,_r107,_r108,_r109},[_d63];_L35: add.s64 _d9,_d8,_d72;st.global.v4.u32 [_d9],{_r94,_r95,_r96,_r97};add.s32 _r86,_r93,32;setp.gt.s32 _p54,_r86,0;@_p54 bra _L36;bra.uni _L37;_L36:
-add.s64 _d64,_d9,16;st.global.v4.u32 [_d64],{_r98,_r99,_r100,_r101};_L37: add.s32 _r87,_r93,16;setp.lt.s32 _p55,_r87,1;@_p55 bra _L38;add.s64 _d65,_d9,32;
-st.global.v4.u32 [_d65],{_r102,_r103,_r104,_r105};_L38: setp.lt.s32 _p56,_r93,1;@_p56 bra _L30;add.s64 _d66,_d9,48;st.global.v4.u32 [_d66],{_r106,_r107,_r108,_r109};bra.uni _L30;_L18:
-sub.s64 _d77,_d77,_d6;setp.eq.b64 _p58,_d77,0;@_p58 bra _L4;add.s64 _d75,_d75,_d6;add.s64 _d76,_d76,_d6;bra.uni _L7;_L6: setp.lt.s64 _p27,_d77,1;@_p27 bra _L4;bra.uni _L39;_L4: mov.b64 _d69,_d69;
-mov.b64 _d70,_d70;and.b32 _r89,_r30,1;setp.ne.b32 _p59,_r89,0;setp.lt.u64 _p60,_d70,4294967296;and.b64 _d68,_d69,4294967288;setp.eq.b64 _p61,_d68,0;or.pred _p62,_p59,_p61;and.pred _p63,_p60,_p62;
-@_p63 bra _L40;_L1: mov.b32 _v0,0xffffffff;bra _end;_L40: mov.b32 _v0,0;bra _end;_L41: add.s64 _d75,_d75,64;mov.b64 _d75,_d75;add.s64 _d76,_d76,64;mov.b64 _d76,_d76;add.s64 _d11,_d77,-64;
-setp.gt.u64 _p31,_d77,64;mov.b64 _d77,_d11;@_p31 bra _L39;bra.uni _L4;_L39: .pragma "nounroll";ld.global.v4.u32 {_r32,_r33,_r34,_r35},[_d76];setp.gt.u64 _p28,_d77,16;mov.b32 _r141,0;
-mov.b32 _r137,_r141;mov.b32 _r138,_r141;mov.b32 _r139,_r141;mov.b32 _r140,_r141;@_p28 bra _L42;bra.uni _L43;_L42: add.s64 _d33,_d76,16;ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d33];_L43:
-setp.lt.u64 _p29,_d77,33;mov.b32 _r142,_r141;mov.b32 _r143,_r141;mov.b32 _r144,_r141;@_p29 bra _L44;add.s64 _d34,_d76,32;ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d34];_L44:
-setp.lt.u64 _p30,_d77,49;mov.b32 _r145,0;mov.b32 _r146,_r145;mov.b32 _r147,_r145;mov.b32 _r148,_r145;@_p30 bra _L45;add.s64 _d35,_d76,48;ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d35];_L45:
-st.global.v4.u32 [_d75],{_r32,_r33,_r34,_r35};@_p28 bra _L46;bra.uni _L47;_L46: add.s64 _d36,_d75,16;st.global.v4.u32 [_d36],{_r137,_r138,_r139,_r140};_L47: @_p29 bra _L48;add.s64 _d37,_d75,32;
-st.global.v4.u32 [_d37],{_r141,_r142,_r143,_r144};_L48: @_p30 bra _L41;add.s64 _d38,_d75,48;st.global.v4.u32 [_d38],{_r145,_r146,_r147,_r148};bra.uni _L41;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<64>;.reg .b32 _r<150>;.reg .b64 _d<78>;mov.b64 _d2,%5;mov.b64 _d1,%2;mov.b32 _r28,%13;setp.eq.b64 _p1,_d1,0;shr.u64 _d17,_d2,48;cvt.u32.u64 _r30,_d17;
+and.b32 _r31,_r30,255;setp.gt.u32 _p2,_r28,_r31;mov.b32 _r149,0;or.pred _p3,_p1,_p2;@_p3 bra _L0;mov.b64 _d15,%10;mov.b64 _d14,%8;mov.b64 _d13,%7;mov.b64 _d11,%3;mov.b64 _d10,%1;mov.b32 _r29,%14;
+mov.b64 _d77,%12;mov.b64 _d16,%11;mov.b64 _d12,%6;add.s64 _d75,_d10,_d12;add.s64 _d76,_d13,_d16;and.b64 _d20,_d11,-4;mul.wide.u32 _d21,_r28,640;add.s64 _d18,_d20,_d21;
+ld.relaxed.gpu.global.u64 _d68,[_d18];add.s64 _d19,_d18,384;ld.relaxed.gpu.global.u64 _d69,[_d19];sub.s64 _d22,_d75,_d76;max.u64 _d23,_d1,_d77;sub.s64 _d24,_d23,_d77;setp.lt.u64 _p4,_d12,_d24;
+max.u64 _d25,_d14,_d77;sub.s64 _d26,_d25,_d77;setp.lt.u64 _p5,_d16,_d26;and.pred _p6,_p5,_p4;xor.b64 _d27,_d15,_d2;and.b64 _d28,_d27,281470681743360;setp.eq.b64 _p7,_d28,0;and.pred _p8,_p7,_p6;
+setp.ge.u64 _p9,_d22,_d77;and.pred _p10,_p9,_p8;neg.s64 _d29,_d22;setp.le.u64 _p11,_d77,_d29;and.pred _p12,_p11,_p10;or.b64 _d3,_d76,_d75;or.b64 _d30,_d3,_d77;and.b32 _r1,_r29,2;
+setp.eq.b32 _p13,_r1,0;and.b64 _d31,_d30,15;setp.eq.b64 _p14,_d31,0;or.pred _p15,_p13,_p14;setp.lt.u32 _p16,_r29,16;and.pred _p17,_p16,_p15;and.pred _p18,_p12,_p17;not.pred _p19,_p18;@_p19 bra _L0;
+setp.eq.b64 _p20,_d77,8;and.b64 _d32,_d3,7;setp.eq.b64 _p21,_d32,0;and.pred _p22,_p20,_p21;and.b32 _r2,_r29,4;setp.eq.b32 _p23,_r2,0;and.pred _p24,_p22,_p23;@_p24 bra _L1;bra.uni _L2;_L1:
+ld.global.u64 _d67,[_d76];st.global.u64 [_d75],_d67;bra.uni _L3;_L2: @_p23 bra _L4;bra.uni _L3;_L4: setp.ne.b32 _p25,_r1,0;@_p25 bra _L5;_L6: .pragma "nounroll";min.u64 _d4,_d77,1073741824;
+sub.s64 _d39,_d76,_d75;cvt.u32.u64 _r36,_d39;and.b32 _r3,_r36,15;cvt.u32.u64 _r4,_d4;cvt.u32.u64 _r37,_d75;neg.s32 _r38,_r37;and.b32 _r5,_r38,15;setp.lt.u32 _p31,_r5,_r3;selp.b32 _r6,16,0,_p31;
+or.b32 _r39,_r6,_r5;min.u32 _r7,_r39,_r4;sub.s32 _r40,_r4,_r7;neg.s32 _r41,_r36;and.b32 _r8,_r41,15;max.u32 _r42,_r40,_r8;sub.s32 _r9,_r42,_r8;and.b32 _r10,_r9,-16;or.b64 _d41,_d4,_d76;
+or.b64 _d42,_d41,_d75;cvt.u32.u64 _r11,_d42;and.b32 _r43,_r11,7;setp.ne.b32 _p32,_r43,0;setp.eq.b32 _p63,_r4,_r10;@_p32 bra _L7;bra.uni _L8;_L7: and.b32 _r44,_r11,3;setp.eq.b32 _p33,_r44,0;
+@_p33 bra _L9;@_p63 bra _L10;add.s32 _r45,_r6,_r5;min.u32 _r46,_r45,_r4;sub.s32 _r47,_r4,_r46;min.u32 _r48,_r47,_r8;add.s32 _r49,_r48,_r46;sub.s32 _r50,_r4,_r49;and.b32 _r51,_r50,-16;
+sub.s32 _r52,_r4,_r51;max.u32 _r13,_r52,1;mov.b32 _r91,0;_L11: .pragma "nounroll";setp.lt.u32 _p34,_r91,_r7;selp.b32 _r54,0,_r10,_p34;add.s32 _r55,_r54,_r91;cvt.u64.u32 _d45,_r55;
+add.s64 _d44,_d75,_d45;add.s64 _d43,_d76,_d45;ld.global.u8 _r53,[_d43];st.global.u8 [_d44],_r53;add.s32 _r91,_r91,1;setp.eq.b32 _p35,_r13,_r91;@_p35 bra _L10;bra.uni _L11;_L8: @_p63 bra _L10;
+sub.s32 _r12,_r4,_r10;mov.b32 _r90,0;_L12: .pragma "nounroll";setp.lt.u32 _p38,_r90,_r7;selp.b32 _r59,0,_r10,_p38;add.s32 _r60,_r59,_r90;cvt.u64.u32 _d52,_r60;add.s64 _d51,_d75,_d52;
+add.s64 _d50,_d76,_d52;ld.global.u64 _d49,[_d50];st.global.u64 [_d51],_d49;add.s32 _r90,_r90,8;setp.lt.u32 _p39,_r90,_r12;@_p39 bra _L12;bra.uni _L10;_L9: @_p63 bra _L10;sub.s32 _r14,_r4,_r10;
+mov.b32 _r92,0;_L13: .pragma "nounroll";setp.lt.u32 _p36,_r92,_r7;selp.b32 _r57,0,_r10,_p36;add.s32 _r58,_r57,_r92;cvt.u64.u32 _d48,_r58;add.s64 _d47,_d75,_d48;add.s64 _d46,_d76,_d48;
+ld.global.u32 _r56,[_d46];st.global.u32 [_d47],_r56;add.s32 _r92,_r92,4;setp.lt.u32 _p37,_r92,_r14;@_p37 bra _L13;_L10: setp.ne.b32 _p40,_r3,0;@_p40 bra _L14;bra.uni _L15;_L14: setp.gt.s32 _p41,_r9,15;
+@_p41 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d40,_r7;add.s64 _d74,_d75,_d40;add.s64 _d5,_d76,_d40;cvt.u32.u64 _r17,_d5;add.s32 _r61,_r6,_r5;cvt.u64.u32 _d53,_r61;min.u64 _d54,_d77,_d53;
+add.s64 _d55,_d76,_d54;and.b64 _d56,_d55,-16;add.s64 _d73,_d56,16;min.u32 _r62,_r61,_r4;sub.s32 _r63,_r4,_r62;min.u32 _r64,_r63,_r8;sub.s32 _r65,_r4,_r64;sub.s32 _r66,_r65,_r62;and.b32 _r67,_r66,-16;
+add.s32 _r110,_r67,-16;bra.uni _L18;_L19: add.s64 _d59,_d74,16;shf.r.wrap.b32 _r74,_r119,_r118,_r72;shf.r.wrap.b32 _r75,_r118,_r117,_r72;shf.r.wrap.b32 _r76,_r117,_r116,_r72;
+shf.r.wrap.b32 _r77,_r116,_r115,_r72;st.global.v4.u32 [_d59],{_r74,_r75,_r76,_r77};_L20: add.s64 _d74,_d74,32;add.s64 _d73,_d73,32;add.s32 _r19,_r110,-32;add.s32 _r78,_r110,-16;
+setp.gt.s32 _p47,_r78,0;mov.b32 _r110,_r19;@_p47 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";add.s32 _r18,_r110,16;setp.gt.s32 _p42,_r18,0;mov.b32 _r136,0;mov.b32 _r130,_r136;mov.b32 _r131,_r136;
+mov.b32 _r132,_r136;mov.b32 _r133,_r136;mov.b32 _r134,_r136;mov.b32 _r135,_r136;mov.b32 _r124,_r136;mov.b32 _r129,_r136;@_p42 bra _L21;bra.uni _L22;_L21: add.s64 _d57,_d73,-16;
+ld.global.v4.u32 {_r129,_r124,_r135,_r134},[_d57];ld.global.v4.u32 {_r133,_r132,_r131,_r130},[_d73];_L22: setp.lt.s32 _p43,_r18,17;mov.b32 _r21,_r136;mov.b32 _r22,_r136;mov.b32 _r23,_r136;
+mov.b32 _r24,_r136;mov.b32 _r25,_r136;mov.b32 _r26,_r136;mov.b32 _r119,_r136;@_p43 bra _L23;ld.global.v4.u32 {_r119,_r26,_r25,_r24},[_d73];add.s64 _d58,_d73,16;
+ld.global.v4.u32 {_r23,_r22,_r21,_r136},[_d58];_L23: and.b32 _r27,_r17,8;setp.eq.b32 _p44,_r27,0;mov.b32 _r120,_r132;mov.b32 _r121,_r133;mov.b32 _r122,_r134;mov.b32 _r123,_r135;@_p44 bra _L24;
+mov.b32 _r120,_r130;mov.b32 _r121,_r131;mov.b32 _r122,_r132;mov.b32 _r123,_r133;mov.b32 _r124,_r134;mov.b32 _r129,_r135;_L24: and.b32 _r20,_r17,4;setp.eq.b32 _p45,_r20,0;mov.b32 _r125,_r121;
+mov.b32 _r126,_r122;mov.b32 _r127,_r123;mov.b32 _r128,_r124;@_p45 bra _L25;mov.b32 _r125,_r120;mov.b32 _r126,_r121;mov.b32 _r127,_r122;mov.b32 _r128,_r123;mov.b32 _r129,_r124;_L25: shl.b32 _r73,_r17,3;
+and.b32 _r72,_r73,24;shf.r.wrap.b32 _r68,_r129,_r128,_r72;shf.r.wrap.b32 _r69,_r128,_r127,_r72;shf.r.wrap.b32 _r70,_r127,_r126,_r72;shf.r.wrap.b32 _r71,_r126,_r125,_r72;
+st.global.v4.u32 [_d74],{_r68,_r69,_r70,_r71};setp.gt.s32 _p46,_r110,0;@_p46 bra _L26;bra.uni _L20;_L26: mov.b32 _r111,_r22;mov.b32 _r112,_r23;mov.b32 _r113,_r24;mov.b32 _r114,_r25;@_p44 bra _L27;
+mov.b32 _r111,_r136;mov.b32 _r112,_r21;mov.b32 _r113,_r22;mov.b32 _r114,_r23;mov.b32 _r26,_r24;mov.b32 _r119,_r25;_L27: mov.b32 _r115,_r112;mov.b32 _r116,_r113;mov.b32 _r117,_r114;mov.b32 _r118,_r26;
+@_p45 bra _L19;mov.b32 _r115,_r111;mov.b32 _r116,_r112;mov.b32 _r117,_r113;mov.b32 _r118,_r114;mov.b32 _r119,_r26;bra.uni _L19;_L15: setp.lt.s32 _p48,_r9,16;@_p48 bra _L17;add.s32 _r79,_r6,_r5;
+cvt.u64.u32 _d60,_r79;min.u64 _d6,_d77,_d60;min.u32 _r80,_r79,_r4;sub.s32 _r81,_r4,_r80;min.u32 _r82,_r81,_r8;sub.s32 _r83,_r4,_r82;sub.s32 _r84,_r83,_r80;and.b32 _r85,_r84,-16;add.s32 _r93,_r85,-48;
+mov.b64 _d71,_d76;mov.b64 _d72,_d75;bra.uni _L28;_L29: add.s64 _d72,_d72,64;add.s64 _d71,_d71,64;add.s32 _r16,_r93,-64;add.s32 _r88,_r93,-16;setp.gt.s32 _p56,_r88,0;mov.b32 _r93,_r16;@_p56 bra _L28;
+bra.uni _L17;_L28: .pragma "nounroll";add.s64 _d8,_d6,_d71;add.s32 _r15,_r93,48;setp.gt.s32 _p49,_r15,0;mov.b32 _r98,0;mov.b32 _r94,_r98;mov.b32 _r95,_r98;mov.b32 _r96,_r98;mov.b32 _r97,_r98;
+@_p49 bra _L30;bra.uni _L31;_L30: ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d8];_L31: setp.lt.s32 _p50,_r15,17;mov.b32 _r99,_r98;mov.b32 _r100,_r98;mov.b32 _r101,_r98;@_p50 bra _L32;
+add.s64 _d61,_d8,16;ld.global.v4.u32 {_r98,_r99,_r100,_r101},[_d61];_L32: setp.lt.s32 _p51,_r15,33;mov.b32 _r106,0;mov.b32 _r102,_r106;mov.b32 _r103,_r106;mov.b32 _r104,_r106;mov.b32 _r105,_r106;
+@_p51 bra _L33;add.s64 _d62,_d8,32;ld.global.v4.u32 {_r102,_r103,_r104,_r105},[_d62];_L33: setp.lt.s32 _p52,_r15,49;mov.b32 _r107,_r106;mov.b32 _r108,_r106;mov.b32 _r109,_r106;@_p52 bra _L34;
+add.s64 _d63,_d8,48;ld.global.v4.u32 {_r106,_r107,_r108,_r109},[_d63];_L34: add.s64 _d7,_d6,_d72;st.global.v4.u32 [_d7],{_r94,_r95,_r96,_r97};add.s32 _r86,_r93,32;setp.gt.s32 _p53,_r86,0;
+@_p53 bra _L35;bra.uni _L36;_L35: add.s64 _d64,_d7,16;st.global.v4.u32 [_d64],{_r98,_r99,_r100,_r101};_L36: add.s32 _r87,_r93,16;setp.lt.s32 _p54,_r87,1;@_p54 bra _L37;add.s64 _d65,_d7,32;
+st.global.v4.u32 [_d65],{_r102,_r103,_r104,_r105};_L37: setp.lt.s32 _p55,_r93,1;@_p55 bra _L29;add.s64 _d66,_d7,48;st.global.v4.u32 [_d66],{_r106,_r107,_r108,_r109};bra.uni _L29;_L17:
+sub.s64 _d77,_d77,_d4;setp.eq.b64 _p57,_d77,0;@_p57 bra _L3;add.s64 _d75,_d75,_d4;add.s64 _d76,_d76,_d4;bra.uni _L6;_L5: setp.lt.s64 _p26,_d77,1;@_p26 bra _L3;bra.uni _L38;_L3: mov.b64 _d68,_d68;
+mov.b64 _d69,_d69;and.b32 _r89,_r29,1;setp.ne.b32 _p58,_r89,0;setp.lt.u64 _p59,_d69,4294967296;and.b64 _d70,_d68,4294967288;setp.eq.b64 _p60,_d70,0;or.pred _p61,_p58,_p60;and.pred _p62,_p59,_p61;
+selp.b32 _r149,1,0,_p62;_L0: {.reg .pred _c;setp.ne.u32 _c,_r149,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;bra _end;_L39: add.s64 _d75,_d75,64;mov.b64 _d75,_d75;add.s64 _d76,_d76,64;
+mov.b64 _d76,_d76;add.s64 _d9,_d77,-64;setp.gt.u64 _p30,_d77,64;mov.b64 _d77,_d9;@_p30 bra _L38;bra.uni _L3;_L38: .pragma "nounroll";ld.global.v4.u32 {_r32,_r33,_r34,_r35},[_d76];
+setp.gt.u64 _p27,_d77,16;mov.b32 _r141,0;mov.b32 _r137,_r141;mov.b32 _r138,_r141;mov.b32 _r139,_r141;mov.b32 _r140,_r141;@_p27 bra _L40;bra.uni _L41;_L40: add.s64 _d33,_d76,16;
+ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d33];_L41: setp.lt.u64 _p28,_d77,33;mov.b32 _r142,_r141;mov.b32 _r143,_r141;mov.b32 _r144,_r141;@_p28 bra _L42;add.s64 _d34,_d76,32;
+ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d34];_L42: setp.lt.u64 _p29,_d77,49;mov.b32 _r145,0;mov.b32 _r146,_r145;mov.b32 _r147,_r145;mov.b32 _r148,_r145;@_p29 bra _L43;add.s64 _d35,_d76,48;
+ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d35];_L43: st.global.v4.u32 [_d75],{_r32,_r33,_r34,_r35};@_p27 bra _L44;bra.uni _L45;_L44: add.s64 _d36,_d75,16;
+st.global.v4.u32 [_d36],{_r137,_r138,_r139,_r140};_L45: @_p28 bra _L46;add.s64 _d37,_d75,32;st.global.v4.u32 [_d37],{_r141,_r142,_r143,_r144};_L46: @_p29 bra _L39;add.s64 _d38,_d75,48;
+st.global.v4.u32 [_d38],{_r145,_r146,_r147,_r148};bra.uni _L39;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -4169,82 +4157,82 @@ st.global.v4.u32 [_d37],{_r141,_r142,_r143,_r144};_L48: @_p30 bra _L41;add.s64 _
 
 PEAL_DEVICE peal_status_t peal_put_warp(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<86>;.reg .b32 _r<211>;.reg .b64 _d<120>;mov.b32 _r39,%14;mov.b32 _r38,%13;mov.b64 _d107,%12;mov.b64 _d24,%11;mov.b64 _d23,%6;mov.b64 _d2,%5;mov.b64 _d1,%2;mov.b64 _d26,%1;
-mov.b64 _d3,%8;mov.b64 _d4,%10;mov.b64 _d27,%7;mov.b32 _r40,1;mov.b32 _r41,-1;{ .reg .pred vote; setp.ne.u32 vote,_r40,0; vote.sync.ballot.b32 _r1,vote,_r41; }add.s64 _d5,_d26,_d23;
-add.s64 _d6,_d27,_d24;bar.warp.sync _r1;mov.u32 _r42,%%lanemask_lt;and.b32 _r43,_r42,_r1;setp.ne.b32 _p1,_r43,0;setp.eq.b64 _p2,_d1,0;shr.u64 _d28,_d2,48;cvt.u32.u64 _r44,_d28;and.b32 _r3,_r44,255;
-setp.gt.u32 _p3,_r38,_r3;or.pred _p4,_p2,_p1;mov.b64 _d105,0;or.pred _p5,_p3,_p4;mov.b64 _d106,_d105;@_p5 bra _L0;mov.b64 _d25,%3;and.b64 _d29,_d25,-4;mul.wide.u32 _d30,_r38,640;
-add.s64 _d31,_d29,_d30;add.s64 _d32,_d31,384;ld.relaxed.gpu.global.u64 _d105,[_d31];ld.relaxed.gpu.global.u64 _d106,[_d32];_L0: sub.s64 _d33,_d5,_d6;max.u64 _d34,_d1,_d107;sub.s64 _d35,_d34,_d107;
-setp.lt.u64 _p6,_d23,_d35;max.u64 _d36,_d3,_d107;sub.s64 _d37,_d36,_d107;setp.lt.u64 _p7,_d24,_d37;and.pred _p8,_p6,_p7;xor.b64 _d38,_d4,_d2;and.b64 _d39,_d38,281470681743360;setp.eq.b64 _p9,_d39,0;
-and.pred _p10,_p9,_p8;setp.ge.u64 _p11,_d33,_d107;and.pred _p12,_p11,_p10;neg.s64 _d40,_d33;setp.le.u64 _p13,_d107,_d40;and.pred _p14,_p13,_p12;or.b64 _d41,_d6,_d5;or.b64 _d42,_d41,_d107;
-and.b32 _r4,_r39,2;setp.eq.b32 _p15,_r4,0;and.b64 _d43,_d42,15;setp.eq.b64 _p16,_d43,0;or.pred _p17,_p15,_p16;setp.lt.u32 _p18,_r39,16;and.pred _p19,_p18,_p17;and.pred _p20,_p14,_p19;
-not.pred _p21,_p20;or.pred _p22,_p3,_p21;bar.warp.sync _r1;selp.b32 _r46,1,0,_p22;{ .reg .pred vote; setp.ne.u32 vote,_r46,0; vote.sync.ballot.b32 _r45,vote,_r1; }setp.ne.b32 _p23,_r45,0;
-@_p23 bra _L1;and.b32 _r47,_r39,4;setp.ne.b32 _p24,_r47,0;@_p24 bra _L2;popc.b32 _r2,_r43;setp.ne.b32 _p25,_r4,0;@_p25 bra _L3;setp.ne.b32 _p34,_r1,-1;@_p34 bra _L4;bra.uni _L5;_L4:
-shl.b32 _r145,_r2,2;shl.b32 _r147,_r2,3;popc.b32 _r26,_r1;shl.b32 _r27,_r26,2;shl.b32 _r28,_r26,3;mul.wide.u32 _d12,_r2,16;mul.wide.u32 _d13,_r26,16;_L6: .pragma "nounroll";
-min.u64 _d14,_d107,1073741824;sub.s64 _d50,_d6,_d5;cvt.u32.u64 _r57,_d50;and.b32 _r29,_r57,15;cvt.u32.u64 _r30,_d14;cvt.u32.u64 _r58,_d5;neg.s32 _r59,_r58;and.b32 _r31,_r59,15;
-setp.lt.u32 _p35,_r31,_r29;selp.b32 _r32,16,0,_p35;or.b32 _r60,_r32,_r31;min.u32 _r33,_r60,_r30;sub.s32 _r61,_r30,_r33;neg.s32 _r62,_r57;and.b32 _r63,_r62,15;max.u32 _r64,_r61,_r63;
-sub.s32 _r65,_r64,_r63;shr.u32 _r34,_r65,4;and.b32 _r35,_r65,-16;or.b64 _d52,_d14,_d6;or.b64 _d53,_d52,_d5;cvt.u32.u64 _r36,_d53;and.b32 _r66,_r36,7;setp.eq.b32 _p36,_r66,0;sub.s32 _r144,_r30,_r35;
-@_p36 bra _L7;and.b32 _r67,_r36,3;setp.eq.b32 _p37,_r67,0;@_p37 bra _L8;setp.ge.u32 _p38,_r2,_r144;mov.b32 _r185,_r2;@_p38 bra _L9;_L10: .pragma "nounroll";setp.lt.u32 _p39,_r185,_r33;
-selp.b32 _r69,0,_r35,_p39;add.s32 _r70,_r69,_r185;cvt.u64.u32 _d56,_r70;add.s64 _d55,_d5,_d56;add.s64 _d54,_d6,_d56;ld.global.u8 _r68,[_d54];st.global.u8 [_d55],_r68;add.s32 _r185,_r185,_r26;
-setp.lt.u32 _p40,_r185,_r144;@_p40 bra _L10;bra.uni _L9;_L7: setp.ge.u32 _p44,_r147,_r144;@_p44 bra _L9;mov.b32 _r184,_r147;_L11: .pragma "nounroll";setp.lt.u32 _p45,_r184,_r33;
-selp.b32 _r74,0,_r35,_p45;add.s32 _r75,_r74,_r184;cvt.u64.u32 _d63,_r75;add.s64 _d62,_d5,_d63;add.s64 _d61,_d6,_d63;ld.global.u64 _d60,[_d61];st.global.u64 [_d62],_d60;add.s32 _r184,_r184,_r28;
-setp.lt.u32 _p46,_r184,_r144;@_p46 bra _L11;bra.uni _L9;_L8: setp.ge.u32 _p41,_r145,_r144;@_p41 bra _L9;mov.b32 _r186,_r145;_L12: .pragma "nounroll";setp.lt.u32 _p42,_r186,_r33;
-selp.b32 _r72,0,_r35,_p42;add.s32 _r73,_r72,_r186;cvt.u64.u32 _d59,_r73;add.s64 _d58,_d5,_d59;add.s64 _d57,_d6,_d59;ld.global.u32 _r71,[_d57];st.global.u32 [_d58],_r71;add.s32 _r186,_r186,_r27;
-setp.lt.u32 _p43,_r186,_r144;@_p43 bra _L12;_L9: setp.ne.b32 _p47,_r29,0;shl.b32 _r142,_r26,4;sub.s32 _r143,_r34,_r2;@_p47 bra _L13;bra.uni _L14;_L13: shl.b32 _r188,_r143,4;setp.gt.s32 _p48,_r188,0;
-@_p48 bra _L15;bra.uni _L16;_L15: cvt.u64.u32 _d51,_r33;add.s64 _d15,_d6,_d51;cvt.u32.u64 _r37,_d15;add.s32 _r76,_r32,_r31;cvt.u64.u32 _d64,_r76;min.u64 _d65,_d107,_d64;add.s64 _d16,_d5,_d65;
-add.s64 _d66,_d6,_d65;and.b64 _d17,_d66,-16;mov.b64 _d113,_d12;bra.uni _L17;_L18: add.s64 _d18,_d16,_d113;shl.b32 _r90,_r37,3;and.b32 _r86,_r90,24;shf.r.wrap.b32 _r85,_r198,_r197,_r86;
-shf.r.wrap.b32 _r87,_r197,_r196,_r86;shf.r.wrap.b32 _r88,_r196,_r195,_r86;shf.r.wrap.b32 _r89,_r195,_r194,_r86;st.global.v4.u32 [_d18],{_r85,_r87,_r88,_r89};sub.s32 _r188,_r188,_r142;
-add.s64 _d113,_d113,_d13;setp.gt.s32 _p51,_r188,0;@_p51 bra _L17;bra.uni _L16;_L17: .pragma "nounroll";add.s64 _d67,_d17,_d113;ld.global.v4.u32 {_r198,_r193,_r77,_r78},[_d67];add.s64 _d68,_d67,16;
-ld.global.v4.u32 {_r79,_r80,_r81,_r82},[_d68];and.b32 _r83,_r37,8;setp.eq.b32 _p49,_r83,0;mov.b32 _r189,_r80;mov.b32 _r190,_r79;mov.b32 _r191,_r78;mov.b32 _r192,_r77;@_p49 bra _L19;mov.b32 _r189,_r82;
-mov.b32 _r190,_r81;mov.b32 _r191,_r80;mov.b32 _r192,_r79;mov.b32 _r193,_r78;mov.b32 _r198,_r77;_L19: and.b32 _r84,_r37,4;setp.eq.b32 _p50,_r84,0;mov.b32 _r194,_r190;mov.b32 _r195,_r191;
-mov.b32 _r196,_r192;mov.b32 _r197,_r193;@_p50 bra _L18;mov.b32 _r194,_r189;mov.b32 _r195,_r190;mov.b32 _r196,_r191;mov.b32 _r197,_r192;mov.b32 _r198,_r193;bra.uni _L18;_L14: shl.b32 _r187,_r143,4;
-setp.lt.s32 _p52,_r187,1;@_p52 bra _L16;add.s32 _r91,_r32,_r31;cvt.u64.u32 _d69,_r91;min.u64 _d70,_d107,_d69;add.s64 _d112,_d12,_d70;_L20: .pragma "nounroll";add.s64 _d72,_d5,_d112;
-add.s64 _d71,_d6,_d112;ld.global.v4.u32 {_r92,_r93,_r94,_r95},[_d71];st.global.v4.u32 [_d72],{_r92,_r93,_r94,_r95};sub.s32 _r187,_r187,_r142;add.s64 _d112,_d112,_d13;setp.gt.s32 _p53,_r187,0;
-@_p53 bra _L20;_L16: sub.s64 _d107,_d107,_d14;setp.eq.b64 _p54,_d107,0;@_p54 bra _L2;add.s64 _d5,_d5,_d14;add.s64 _d6,_d6,_d14;bra.uni _L6;_L3: setp.ne.b32 _p26,_r1,-1;@_p26 bra _L21;bra.uni _L22;
-_L21: mul.wide.u32 _d22,_r2,16;sub.s64 _d119,_d107,_d22;setp.lt.s64 _p27,_d119,1;@_p27 bra _L2;popc.b32 _r48,_r1;mul.wide.u32 _d21,_r48,16;add.s64 _d118,_d6,_d22;add.s64 _d117,_d5,_d22;_L23:
-.pragma "nounroll";ld.global.v4.u32 {_r49,_r50,_r51,_r52},[_d118];st.global.v4.u32 [_d117],{_r49,_r50,_r51,_r52};add.s64 _d117,_d117,_d21;mov.b64 _d117,_d117;add.s64 _d118,_d118,_d21;
-mov.b64 _d118,_d118;sub.s64 _d119,_d119,_d21;setp.gt.s64 _p28,_d119,0;@_p28 bra _L23;bra.uni _L2;_L5: mul.wide.u32 _d7,_r2,16;_L24: .pragma "nounroll";min.u64 _d8,_d107,1073741824;
-sub.s64 _d73,_d6,_d5;cvt.u32.u64 _r96,_d73;and.b32 _r5,_r96,15;cvt.u32.u64 _r6,_d8;cvt.u32.u64 _r97,_d5;neg.s32 _r98,_r97;and.b32 _r7,_r98,15;setp.lt.u32 _p55,_r7,_r5;selp.b32 _r8,16,0,_p55;
-or.b32 _r99,_r8,_r7;min.u32 _r9,_r99,_r6;sub.s32 _r100,_r6,_r9;neg.s32 _r101,_r96;and.b32 _r102,_r101,15;max.u32 _r103,_r100,_r102;sub.s32 _r104,_r103,_r102;and.b32 _r11,_r104,-16;or.b64 _d75,_d8,_d6;
-or.b64 _d76,_d75,_d5;cvt.u32.u64 _r12,_d76;and.b32 _r105,_r12,7;setp.eq.b32 _p56,_r105,0;@_p56 bra _L25;and.b32 _r106,_r12,3;setp.eq.b32 _p57,_r106,0;sub.s32 _r146,_r6,_r11;@_p57 bra _L26;
-setp.ge.u32 _p58,_r2,_r146;mov.b32 _r149,_r2;@_p58 bra _L27;_L28: .pragma "nounroll";setp.lt.u32 _p59,_r149,_r9;selp.b32 _r108,0,_r11,_p59;add.s32 _r109,_r108,_r149;cvt.u64.u32 _d79,_r109;
-add.s64 _d78,_d5,_d79;add.s64 _d77,_d6,_d79;ld.global.u8 _r107,[_d77];st.global.u8 [_d78],_r107;add.s32 _r149,_r149,32;setp.lt.u32 _p60,_r149,_r146;@_p60 bra _L28;bra.uni _L27;_L25:
-shl.b32 _r148,_r2,3;sub.s32 _r13,_r6,_r11;setp.ge.u32 _p64,_r148,_r13;@_p64 bra _L27;_L29: .pragma "nounroll";setp.lt.u32 _p65,_r148,_r9;selp.b32 _r113,0,_r11,_p65;add.s32 _r114,_r113,_r148;
-cvt.u64.u32 _d86,_r114;add.s64 _d85,_d5,_d86;add.s64 _d84,_d6,_d86;ld.global.u64 _d83,[_d84];st.global.u64 [_d85],_d83;add.s32 _r148,_r148,256;setp.lt.u32 _p66,_r148,_r13;@_p66 bra _L29;bra.uni _L27;
-_L26: shl.b32 _r150,_r2,2;setp.ge.u32 _p61,_r150,_r146;@_p61 bra _L27;_L30: .pragma "nounroll";setp.lt.u32 _p62,_r150,_r9;selp.b32 _r111,0,_r11,_p62;add.s32 _r112,_r111,_r150;cvt.u64.u32 _d82,_r112;
-add.s64 _d81,_d5,_d82;add.s64 _d80,_d6,_d82;ld.global.u32 _r110,[_d80];st.global.u32 [_d81],_r110;add.s32 _r150,_r150,128;setp.lt.u32 _p63,_r150,_r146;@_p63 bra _L30;_L27: shr.u32 _r10,_r104,4;
-setp.ne.b32 _p67,_r5,0;@_p67 bra _L31;bra.uni _L32;_L31: sub.s32 _r115,_r10,_r2;shl.b32 _r164,_r115,4;setp.gt.s32 _p68,_r164,0;@_p68 bra _L33;bra.uni _L34;_L33: cvt.u64.u32 _d74,_r9;
-add.s64 _d9,_d6,_d74;cvt.u32.u64 _r15,_d9;add.s32 _r116,_r8,_r7;cvt.u64.u32 _d87,_r116;min.u64 _d88,_d107,_d87;add.s64 _d111,_d5,_d88;add.s64 _d89,_d6,_d88;and.b64 _d110,_d89,-16;bra.uni _L35;_L36:
-add.s64 _d94,_d11,512;shf.r.wrap.b32 _r129,_r173,_r172,_r127;shf.r.wrap.b32 _r130,_r172,_r171,_r127;shf.r.wrap.b32 _r131,_r171,_r170,_r127;shf.r.wrap.b32 _r132,_r170,_r169,_r127;
-st.global.v4.u32 [_d94],{_r129,_r130,_r131,_r132};_L37: add.s32 _r16,_r164,-1024;add.s64 _d111,_d111,1024;add.s64 _d110,_d110,1024;setp.gt.u32 _p72,_r164,1024;mov.b32 _r164,_r16;@_p72 bra _L35;
-bra.uni _L34;_L35: .pragma "nounroll";add.s64 _d90,_d7,_d110;ld.global.v4.u32 {_r183,_r178,_r117,_r118},[_d90];add.s64 _d91,_d90,16;ld.global.v4.u32 {_r119,_r120,_r121,_r122},[_d91];
-setp.gt.u32 _p69,_r164,512;mov.b32 _r173,0;mov.b32 _r18,_r173;mov.b32 _r19,_r173;mov.b32 _r20,_r173;mov.b32 _r21,_r173;mov.b32 _r22,_r173;mov.b32 _r23,_r173;mov.b32 _r24,_r173;@_p69 bra _L38;
-bra.uni _L39;_L38: add.s64 _d92,_d90,512;ld.global.v4.u32 {_r173,_r18,_r19,_r20},[_d92];add.s64 _d93,_d90,528;ld.global.v4.u32 {_r21,_r22,_r23,_r24},[_d93];_L39: and.b32 _r25,_r15,8;
-setp.eq.b32 _p70,_r25,0;mov.b32 _r174,_r120;mov.b32 _r175,_r119;mov.b32 _r176,_r118;mov.b32 _r177,_r117;@_p70 bra _L40;mov.b32 _r174,_r122;mov.b32 _r175,_r121;mov.b32 _r176,_r120;mov.b32 _r177,_r119;
-mov.b32 _r178,_r118;mov.b32 _r183,_r117;_L40: and.b32 _r17,_r15,4;setp.eq.b32 _p71,_r17,0;mov.b32 _r179,_r175;mov.b32 _r180,_r176;mov.b32 _r181,_r177;mov.b32 _r182,_r178;@_p71 bra _L41;
-mov.b32 _r179,_r174;mov.b32 _r180,_r175;mov.b32 _r181,_r176;mov.b32 _r182,_r177;mov.b32 _r183,_r178;_L41: add.s64 _d11,_d7,_d111;shl.b32 _r128,_r15,3;and.b32 _r127,_r128,24;
-shf.r.wrap.b32 _r123,_r183,_r182,_r127;shf.r.wrap.b32 _r124,_r182,_r181,_r127;shf.r.wrap.b32 _r125,_r181,_r180,_r127;shf.r.wrap.b32 _r126,_r180,_r179,_r127;
-st.global.v4.u32 [_d11],{_r123,_r124,_r125,_r126};@_p69 bra _L42;bra.uni _L37;_L42: mov.b32 _r165,_r22;mov.b32 _r166,_r21;mov.b32 _r167,_r20;mov.b32 _r168,_r19;@_p70 bra _L43;mov.b32 _r165,_r24;
-mov.b32 _r166,_r23;mov.b32 _r167,_r22;mov.b32 _r168,_r21;mov.b32 _r18,_r20;mov.b32 _r173,_r19;_L43: mov.b32 _r169,_r166;mov.b32 _r170,_r167;mov.b32 _r171,_r168;mov.b32 _r172,_r18;@_p71 bra _L36;
-mov.b32 _r169,_r165;mov.b32 _r170,_r166;mov.b32 _r171,_r167;mov.b32 _r172,_r168;mov.b32 _r173,_r18;bra.uni _L36;_L32: sub.s32 _r133,_r10,_r2;shl.b32 _r151,_r133,4;setp.lt.s32 _p73,_r151,1;
-@_p73 bra _L34;add.s32 _r134,_r8,_r7;cvt.u64.u32 _d95,_r134;min.u64 _d96,_d107,_d95;add.s64 _d109,_d5,_d96;add.s64 _d108,_d6,_d96;bra.uni _L44;_L45: add.s32 _r14,_r151,-2048;add.s64 _d109,_d109,2048;
-add.s64 _d108,_d108,2048;setp.gt.u32 _p77,_r151,2048;mov.b32 _r151,_r14;@_p77 bra _L44;bra.uni _L34;_L44: .pragma "nounroll";add.s64 _d97,_d7,_d108;ld.global.v4.u32 {_r135,_r136,_r137,_r138},[_d97];
-setp.gt.u32 _p74,_r151,512;mov.b32 _r156,0;mov.b32 _r152,_r156;mov.b32 _r153,_r156;mov.b32 _r154,_r156;mov.b32 _r155,_r156;@_p74 bra _L46;bra.uni _L47;_L46: add.s64 _d98,_d97,512;
-ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d98];_L47: setp.lt.u32 _p75,_r151,1025;mov.b32 _r157,_r156;mov.b32 _r158,_r156;mov.b32 _r159,_r156;@_p75 bra _L48;add.s64 _d99,_d97,1024;
-ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d99];_L48: setp.lt.u32 _p76,_r151,1537;mov.b32 _r160,0;mov.b32 _r161,_r160;mov.b32 _r162,_r160;mov.b32 _r163,_r160;@_p76 bra _L49;add.s64 _d100,_d97,1536;
-ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d100];_L49: add.s64 _d10,_d7,_d109;st.global.v4.u32 [_d10],{_r135,_r136,_r137,_r138};@_p74 bra _L50;bra.uni _L51;_L50: add.s64 _d101,_d10,512;
-st.global.v4.u32 [_d101],{_r152,_r153,_r154,_r155};_L51: @_p75 bra _L52;add.s64 _d102,_d10,1024;st.global.v4.u32 [_d102],{_r156,_r157,_r158,_r159};_L52: @_p76 bra _L45;add.s64 _d103,_d10,1536;
-st.global.v4.u32 [_d103],{_r160,_r161,_r162,_r163};bra.uni _L45;_L34: sub.s64 _d107,_d107,_d8;setp.eq.b64 _p78,_d107,0;@_p78 bra _L2;add.s64 _d5,_d5,_d8;add.s64 _d6,_d6,_d8;bra.uni _L24;_L22:
-mul.wide.u32 _d19,_r2,16;sub.s64 _d116,_d107,_d19;setp.lt.s64 _p29,_d116,1;@_p29 bra _L2;add.s64 _d115,_d6,_d19;add.s64 _d114,_d5,_d19;bra.uni _L53;_L54: add.s64 _d114,_d114,2048;mov.b64 _d114,_d114;
-add.s64 _d115,_d115,2048;mov.b64 _d115,_d115;add.s64 _d20,_d116,-2048;setp.gt.u64 _p33,_d116,2048;mov.b64 _d116,_d20;@_p33 bra _L53;bra.uni _L2;_L53: .pragma "nounroll";
-ld.global.v4.u32 {_r53,_r54,_r55,_r56},[_d115];setp.gt.u64 _p30,_d116,512;mov.b32 _r203,0;mov.b32 _r199,_r203;mov.b32 _r200,_r203;mov.b32 _r201,_r203;mov.b32 _r202,_r203;@_p30 bra _L55;bra.uni _L56;
-_L55: add.s64 _d44,_d115,512;ld.global.v4.u32 {_r199,_r200,_r201,_r202},[_d44];_L56: setp.lt.u64 _p31,_d116,1025;mov.b32 _r204,_r203;mov.b32 _r205,_r203;mov.b32 _r206,_r203;@_p31 bra _L57;
-add.s64 _d45,_d115,1024;ld.global.v4.u32 {_r203,_r204,_r205,_r206},[_d45];_L57: setp.lt.u64 _p32,_d116,1537;mov.b32 _r207,0;mov.b32 _r208,_r207;mov.b32 _r209,_r207;mov.b32 _r210,_r207;@_p32 bra _L58;
-add.s64 _d46,_d115,1536;ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d46];_L58: st.global.v4.u32 [_d114],{_r53,_r54,_r55,_r56};@_p30 bra _L59;bra.uni _L60;_L59: add.s64 _d47,_d114,512;
-st.global.v4.u32 [_d47],{_r199,_r200,_r201,_r202};_L60: @_p31 bra _L61;add.s64 _d48,_d114,1024;st.global.v4.u32 [_d48],{_r203,_r204,_r205,_r206};_L61: @_p32 bra _L54;add.s64 _d49,_d114,1536;
-st.global.v4.u32 [_d49],{_r207,_r208,_r209,_r210};bra.uni _L54;_L2: mov.b64 _d105,_d105;mov.b64 _d106,_d106;and.b32 _r141,_r39,1;setp.ne.b32 _p79,_r141,0;not.pred _p80,_p79;
-setp.gt.u64 _p81,_d106,4294967295;and.b64 _d104,_d105,4294967288;setp.ne.b64 _p82,_d104,0;and.pred _p83,_p80,_p82;or.pred _p84,_p81,_p83;bar.warp.sync _r1;selp.b32 _r140,1,0,_p84;
-{ .reg .pred vote; setp.ne.u32 vote,_r140,0; vote.sync.ballot.b32 _r139,vote,_r1; }setp.eq.b32 _p85,_r139,0;@_p85 bra _L62;_L1: mov.b32 _v0,0xffffffff;bra _end;_L62: mov.b32 _v0,0;_end: mov.b32 %0,_v0;
-})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<85>;.reg .b32 _r<214>;.reg .b64 _d<120>;mov.b64 _d2,%5;mov.b64 _d1,%2;mov.b32 _r37,%13;mov.b32 _r39,1;mov.b32 _r40,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r39,0; vote.sync.ballot.b32 _r41,vote,_r40; }setp.eq.b64 _p1,_d1,0;shr.u64 _d28,_d2,48;cvt.u32.u64 _r44,_d28;and.b32 _r1,_r44,255;setp.gt.u32 _p2,_r37,_r1;
+or.pred _p3,_p1,_p2;bar.warp.sync _r41;selp.b32 _r43,1,0,_p3;{ .reg .pred vote; setp.ne.u32 vote,_r43,0; vote.sync.ballot.b32 _r42,vote,_r41; }setp.ne.b32 _p4,_r42,0;mov.b32 _r213,0;@_p4 bra _L0;
+mov.b64 _d26,%10;mov.b64 _d25,%8;mov.b64 _d24,%7;mov.b64 _d22,%3;mov.b64 _d21,%1;mov.b32 _r38,%14;mov.b64 _d107,%12;mov.b64 _d27,%11;mov.b64 _d23,%6;add.s64 _d3,_d21,_d23;add.s64 _d4,_d24,_d27;
+and.b64 _d31,_d22,-4;mul.wide.u32 _d32,_r37,640;add.s64 _d29,_d31,_d32;ld.relaxed.gpu.global.u64 _d104,[_d29];add.s64 _d30,_d29,384;ld.relaxed.gpu.global.u64 _d105,[_d30];sub.s64 _d33,_d3,_d4;
+max.u64 _d34,_d1,_d107;sub.s64 _d35,_d34,_d107;setp.lt.u64 _p5,_d23,_d35;max.u64 _d36,_d25,_d107;sub.s64 _d37,_d36,_d107;setp.lt.u64 _p6,_d27,_d37;and.pred _p7,_p5,_p6;xor.b64 _d38,_d26,_d2;
+and.b64 _d39,_d38,281470681743360;setp.eq.b64 _p8,_d39,0;and.pred _p9,_p8,_p7;setp.ge.u64 _p10,_d33,_d107;and.pred _p11,_p10,_p9;neg.s64 _d40,_d33;setp.le.u64 _p12,_d107,_d40;and.pred _p13,_p12,_p11;
+or.b64 _d41,_d4,_d3;or.b64 _d42,_d41,_d107;and.b32 _r2,_r38,2;setp.eq.b32 _p14,_r2,0;and.b64 _d43,_d42,15;setp.eq.b64 _p15,_d43,0;or.pred _p16,_p14,_p15;setp.lt.u32 _p17,_r38,16;
+and.pred _p18,_p17,_p16;and.pred _p19,_p13,_p18;not.pred _p20,_p19;or.pred _p21,_p2,_p20;selp.b32 _r46,1,0,_p21;{ .reg .pred vote; setp.ne.u32 vote,_r46,0; vote.sync.ballot.b32 _r45,vote,_r41; }
+setp.ne.b32 _p22,_r45,0;@_p22 bra _L0;and.b32 _r47,_r38,4;setp.ne.b32 _p23,_r47,0;@_p23 bra _L1;setp.ne.b32 _p24,_r2,0;mov.u32 _r48,%%lanemask_lt;and.b32 _r49,_r48,_r41;popc.b32 _r3,_r49;
+@_p24 bra _L2;setp.ne.b32 _p33,_r41,-1;@_p33 bra _L3;bra.uni _L4;_L3: shl.b32 _r147,_r3,2;shl.b32 _r149,_r3,3;popc.b32 _r25,_r41;shl.b32 _r26,_r25,2;shl.b32 _r27,_r25,3;mul.wide.u32 _d10,_r3,16;
+mul.wide.u32 _d11,_r25,16;_L5: .pragma "nounroll";min.u64 _d12,_d107,1073741824;sub.s64 _d50,_d4,_d3;cvt.u32.u64 _r59,_d50;and.b32 _r28,_r59,15;cvt.u32.u64 _r29,_d12;cvt.u32.u64 _r60,_d3;
+neg.s32 _r61,_r60;and.b32 _r30,_r61,15;setp.lt.u32 _p34,_r30,_r28;selp.b32 _r31,16,0,_p34;or.b32 _r62,_r31,_r30;min.u32 _r32,_r62,_r29;sub.s32 _r63,_r29,_r32;neg.s32 _r64,_r59;and.b32 _r65,_r64,15;
+max.u32 _r66,_r63,_r65;sub.s32 _r67,_r66,_r65;shr.u32 _r33,_r67,4;and.b32 _r34,_r67,-16;or.b64 _d52,_d12,_d4;or.b64 _d53,_d52,_d3;cvt.u32.u64 _r35,_d53;and.b32 _r68,_r35,7;setp.eq.b32 _p35,_r68,0;
+sub.s32 _r146,_r29,_r34;@_p35 bra _L6;and.b32 _r69,_r35,3;setp.eq.b32 _p36,_r69,0;@_p36 bra _L7;setp.ge.u32 _p37,_r3,_r146;mov.b32 _r187,_r3;@_p37 bra _L8;_L9: .pragma "nounroll";
+setp.lt.u32 _p38,_r187,_r32;selp.b32 _r71,0,_r34,_p38;add.s32 _r72,_r71,_r187;cvt.u64.u32 _d56,_r72;add.s64 _d55,_d3,_d56;add.s64 _d54,_d4,_d56;ld.global.u8 _r70,[_d54];st.global.u8 [_d55],_r70;
+add.s32 _r187,_r187,_r25;setp.lt.u32 _p39,_r187,_r146;@_p39 bra _L9;bra.uni _L8;_L6: setp.ge.u32 _p43,_r149,_r146;@_p43 bra _L8;mov.b32 _r186,_r149;_L10: .pragma "nounroll";
+setp.lt.u32 _p44,_r186,_r32;selp.b32 _r76,0,_r34,_p44;add.s32 _r77,_r76,_r186;cvt.u64.u32 _d63,_r77;add.s64 _d62,_d3,_d63;add.s64 _d61,_d4,_d63;ld.global.u64 _d60,[_d61];st.global.u64 [_d62],_d60;
+add.s32 _r186,_r186,_r27;setp.lt.u32 _p45,_r186,_r146;@_p45 bra _L10;bra.uni _L8;_L7: setp.ge.u32 _p40,_r147,_r146;@_p40 bra _L8;mov.b32 _r188,_r147;_L11: .pragma "nounroll";
+setp.lt.u32 _p41,_r188,_r32;selp.b32 _r74,0,_r34,_p41;add.s32 _r75,_r74,_r188;cvt.u64.u32 _d59,_r75;add.s64 _d58,_d3,_d59;add.s64 _d57,_d4,_d59;ld.global.u32 _r73,[_d57];st.global.u32 [_d58],_r73;
+add.s32 _r188,_r188,_r26;setp.lt.u32 _p42,_r188,_r146;@_p42 bra _L11;_L8: setp.ne.b32 _p46,_r28,0;shl.b32 _r144,_r25,4;sub.s32 _r145,_r33,_r3;@_p46 bra _L12;bra.uni _L13;_L12: shl.b32 _r190,_r145,4;
+setp.gt.s32 _p47,_r190,0;@_p47 bra _L14;bra.uni _L15;_L14: cvt.u64.u32 _d51,_r32;add.s64 _d13,_d4,_d51;cvt.u32.u64 _r36,_d13;add.s32 _r78,_r31,_r30;cvt.u64.u32 _d64,_r78;min.u64 _d65,_d107,_d64;
+add.s64 _d14,_d3,_d65;add.s64 _d66,_d4,_d65;and.b64 _d15,_d66,-16;mov.b64 _d113,_d10;bra.uni _L16;_L17: add.s64 _d16,_d14,_d113;shl.b32 _r92,_r36,3;and.b32 _r88,_r92,24;
+shf.r.wrap.b32 _r87,_r200,_r199,_r88;shf.r.wrap.b32 _r89,_r199,_r198,_r88;shf.r.wrap.b32 _r90,_r198,_r197,_r88;shf.r.wrap.b32 _r91,_r197,_r196,_r88;st.global.v4.u32 [_d16],{_r87,_r89,_r90,_r91};
+sub.s32 _r190,_r190,_r144;add.s64 _d113,_d113,_d11;setp.gt.s32 _p50,_r190,0;@_p50 bra _L16;bra.uni _L15;_L16: .pragma "nounroll";add.s64 _d67,_d15,_d113;
+ld.global.v4.u32 {_r200,_r195,_r79,_r80},[_d67];add.s64 _d68,_d67,16;ld.global.v4.u32 {_r81,_r82,_r83,_r84},[_d68];and.b32 _r85,_r36,8;setp.eq.b32 _p48,_r85,0;mov.b32 _r191,_r82;mov.b32 _r192,_r81;
+mov.b32 _r193,_r80;mov.b32 _r194,_r79;@_p48 bra _L18;mov.b32 _r191,_r84;mov.b32 _r192,_r83;mov.b32 _r193,_r82;mov.b32 _r194,_r81;mov.b32 _r195,_r80;mov.b32 _r200,_r79;_L18: and.b32 _r86,_r36,4;
+setp.eq.b32 _p49,_r86,0;mov.b32 _r196,_r192;mov.b32 _r197,_r193;mov.b32 _r198,_r194;mov.b32 _r199,_r195;@_p49 bra _L17;mov.b32 _r196,_r191;mov.b32 _r197,_r192;mov.b32 _r198,_r193;mov.b32 _r199,_r194;
+mov.b32 _r200,_r195;bra.uni _L17;_L13: shl.b32 _r189,_r145,4;setp.lt.s32 _p51,_r189,1;@_p51 bra _L15;add.s32 _r93,_r31,_r30;cvt.u64.u32 _d69,_r93;min.u64 _d70,_d107,_d69;add.s64 _d112,_d10,_d70;_L19:
+.pragma "nounroll";add.s64 _d72,_d3,_d112;add.s64 _d71,_d4,_d112;ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d71];st.global.v4.u32 [_d72],{_r94,_r95,_r96,_r97};sub.s32 _r189,_r189,_r144;
+add.s64 _d112,_d112,_d11;setp.gt.s32 _p52,_r189,0;@_p52 bra _L19;_L15: sub.s64 _d107,_d107,_d12;setp.eq.b64 _p53,_d107,0;@_p53 bra _L1;add.s64 _d3,_d3,_d12;add.s64 _d4,_d4,_d12;bra.uni _L5;_L2:
+setp.ne.b32 _p25,_r41,-1;@_p25 bra _L20;bra.uni _L21;_L20: mul.wide.u32 _d20,_r3,16;sub.s64 _d119,_d107,_d20;setp.lt.s64 _p26,_d119,1;@_p26 bra _L1;popc.b32 _r50,_r41;mul.wide.u32 _d19,_r50,16;
+add.s64 _d118,_d4,_d20;add.s64 _d117,_d3,_d20;_L22: .pragma "nounroll";ld.global.v4.u32 {_r51,_r52,_r53,_r54},[_d118];st.global.v4.u32 [_d117],{_r51,_r52,_r53,_r54};add.s64 _d117,_d117,_d19;
+mov.b64 _d117,_d117;add.s64 _d118,_d118,_d19;mov.b64 _d118,_d118;sub.s64 _d119,_d119,_d19;setp.gt.s64 _p27,_d119,0;@_p27 bra _L22;bra.uni _L1;_L4: mul.wide.u32 _d5,_r3,16;_L23: .pragma "nounroll";
+min.u64 _d6,_d107,1073741824;sub.s64 _d73,_d4,_d3;cvt.u32.u64 _r98,_d73;and.b32 _r4,_r98,15;cvt.u32.u64 _r5,_d6;cvt.u32.u64 _r99,_d3;neg.s32 _r100,_r99;and.b32 _r6,_r100,15;setp.lt.u32 _p54,_r6,_r4;
+selp.b32 _r7,16,0,_p54;or.b32 _r101,_r7,_r6;min.u32 _r8,_r101,_r5;sub.s32 _r102,_r5,_r8;neg.s32 _r103,_r98;and.b32 _r104,_r103,15;max.u32 _r105,_r102,_r104;sub.s32 _r106,_r105,_r104;
+and.b32 _r10,_r106,-16;or.b64 _d75,_d6,_d4;or.b64 _d76,_d75,_d3;cvt.u32.u64 _r11,_d76;and.b32 _r107,_r11,7;setp.eq.b32 _p55,_r107,0;@_p55 bra _L24;and.b32 _r108,_r11,3;setp.eq.b32 _p56,_r108,0;
+sub.s32 _r148,_r5,_r10;@_p56 bra _L25;setp.ge.u32 _p57,_r3,_r148;mov.b32 _r151,_r3;@_p57 bra _L26;_L27: .pragma "nounroll";setp.lt.u32 _p58,_r151,_r8;selp.b32 _r110,0,_r10,_p58;
+add.s32 _r111,_r110,_r151;cvt.u64.u32 _d79,_r111;add.s64 _d78,_d3,_d79;add.s64 _d77,_d4,_d79;ld.global.u8 _r109,[_d77];st.global.u8 [_d78],_r109;add.s32 _r151,_r151,32;setp.lt.u32 _p59,_r151,_r148;
+@_p59 bra _L27;bra.uni _L26;_L24: shl.b32 _r150,_r3,3;sub.s32 _r12,_r5,_r10;setp.ge.u32 _p63,_r150,_r12;@_p63 bra _L26;_L28: .pragma "nounroll";setp.lt.u32 _p64,_r150,_r8;selp.b32 _r115,0,_r10,_p64;
+add.s32 _r116,_r115,_r150;cvt.u64.u32 _d86,_r116;add.s64 _d85,_d3,_d86;add.s64 _d84,_d4,_d86;ld.global.u64 _d83,[_d84];st.global.u64 [_d85],_d83;add.s32 _r150,_r150,256;setp.lt.u32 _p65,_r150,_r12;
+@_p65 bra _L28;bra.uni _L26;_L25: shl.b32 _r152,_r3,2;setp.ge.u32 _p60,_r152,_r148;@_p60 bra _L26;_L29: .pragma "nounroll";setp.lt.u32 _p61,_r152,_r8;selp.b32 _r113,0,_r10,_p61;
+add.s32 _r114,_r113,_r152;cvt.u64.u32 _d82,_r114;add.s64 _d81,_d3,_d82;add.s64 _d80,_d4,_d82;ld.global.u32 _r112,[_d80];st.global.u32 [_d81],_r112;add.s32 _r152,_r152,128;setp.lt.u32 _p62,_r152,_r148;
+@_p62 bra _L29;_L26: shr.u32 _r9,_r106,4;setp.ne.b32 _p66,_r4,0;@_p66 bra _L30;bra.uni _L31;_L30: sub.s32 _r117,_r9,_r3;shl.b32 _r166,_r117,4;setp.gt.s32 _p67,_r166,0;@_p67 bra _L32;bra.uni _L33;_L32:
+cvt.u64.u32 _d74,_r8;add.s64 _d7,_d4,_d74;cvt.u32.u64 _r14,_d7;add.s32 _r118,_r7,_r6;cvt.u64.u32 _d87,_r118;min.u64 _d88,_d107,_d87;add.s64 _d111,_d3,_d88;add.s64 _d89,_d4,_d88;and.b64 _d110,_d89,-16;
+bra.uni _L34;_L35: add.s64 _d94,_d9,512;shf.r.wrap.b32 _r131,_r175,_r174,_r129;shf.r.wrap.b32 _r132,_r174,_r173,_r129;shf.r.wrap.b32 _r133,_r173,_r172,_r129;shf.r.wrap.b32 _r134,_r172,_r171,_r129;
+st.global.v4.u32 [_d94],{_r131,_r132,_r133,_r134};_L36: add.s32 _r15,_r166,-1024;add.s64 _d111,_d111,1024;add.s64 _d110,_d110,1024;setp.gt.u32 _p71,_r166,1024;mov.b32 _r166,_r15;@_p71 bra _L34;
+bra.uni _L33;_L34: .pragma "nounroll";add.s64 _d90,_d5,_d110;ld.global.v4.u32 {_r185,_r180,_r119,_r120},[_d90];add.s64 _d91,_d90,16;ld.global.v4.u32 {_r121,_r122,_r123,_r124},[_d91];
+setp.gt.u32 _p68,_r166,512;mov.b32 _r175,0;mov.b32 _r17,_r175;mov.b32 _r18,_r175;mov.b32 _r19,_r175;mov.b32 _r20,_r175;mov.b32 _r21,_r175;mov.b32 _r22,_r175;mov.b32 _r23,_r175;@_p68 bra _L37;
+bra.uni _L38;_L37: add.s64 _d92,_d90,512;ld.global.v4.u32 {_r175,_r17,_r18,_r19},[_d92];add.s64 _d93,_d90,528;ld.global.v4.u32 {_r20,_r21,_r22,_r23},[_d93];_L38: and.b32 _r24,_r14,8;
+setp.eq.b32 _p69,_r24,0;mov.b32 _r176,_r122;mov.b32 _r177,_r121;mov.b32 _r178,_r120;mov.b32 _r179,_r119;@_p69 bra _L39;mov.b32 _r176,_r124;mov.b32 _r177,_r123;mov.b32 _r178,_r122;mov.b32 _r179,_r121;
+mov.b32 _r180,_r120;mov.b32 _r185,_r119;_L39: and.b32 _r16,_r14,4;setp.eq.b32 _p70,_r16,0;mov.b32 _r181,_r177;mov.b32 _r182,_r178;mov.b32 _r183,_r179;mov.b32 _r184,_r180;@_p70 bra _L40;
+mov.b32 _r181,_r176;mov.b32 _r182,_r177;mov.b32 _r183,_r178;mov.b32 _r184,_r179;mov.b32 _r185,_r180;_L40: add.s64 _d9,_d5,_d111;shl.b32 _r130,_r14,3;and.b32 _r129,_r130,24;
+shf.r.wrap.b32 _r125,_r185,_r184,_r129;shf.r.wrap.b32 _r126,_r184,_r183,_r129;shf.r.wrap.b32 _r127,_r183,_r182,_r129;shf.r.wrap.b32 _r128,_r182,_r181,_r129;
+st.global.v4.u32 [_d9],{_r125,_r126,_r127,_r128};@_p68 bra _L41;bra.uni _L36;_L41: mov.b32 _r167,_r21;mov.b32 _r168,_r20;mov.b32 _r169,_r19;mov.b32 _r170,_r18;@_p69 bra _L42;mov.b32 _r167,_r23;
+mov.b32 _r168,_r22;mov.b32 _r169,_r21;mov.b32 _r170,_r20;mov.b32 _r17,_r19;mov.b32 _r175,_r18;_L42: mov.b32 _r171,_r168;mov.b32 _r172,_r169;mov.b32 _r173,_r170;mov.b32 _r174,_r17;@_p70 bra _L35;
+mov.b32 _r171,_r167;mov.b32 _r172,_r168;mov.b32 _r173,_r169;mov.b32 _r174,_r170;mov.b32 _r175,_r17;bra.uni _L35;_L31: sub.s32 _r135,_r9,_r3;shl.b32 _r153,_r135,4;setp.lt.s32 _p72,_r153,1;
+@_p72 bra _L33;add.s32 _r136,_r7,_r6;cvt.u64.u32 _d95,_r136;min.u64 _d96,_d107,_d95;add.s64 _d109,_d3,_d96;add.s64 _d108,_d4,_d96;bra.uni _L43;_L44: add.s32 _r13,_r153,-2048;add.s64 _d109,_d109,2048;
+add.s64 _d108,_d108,2048;setp.gt.u32 _p76,_r153,2048;mov.b32 _r153,_r13;@_p76 bra _L43;bra.uni _L33;_L43: .pragma "nounroll";add.s64 _d97,_d5,_d108;ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d97];
+setp.gt.u32 _p73,_r153,512;mov.b32 _r158,0;mov.b32 _r154,_r158;mov.b32 _r155,_r158;mov.b32 _r156,_r158;mov.b32 _r157,_r158;@_p73 bra _L45;bra.uni _L46;_L45: add.s64 _d98,_d97,512;
+ld.global.v4.u32 {_r154,_r155,_r156,_r157},[_d98];_L46: setp.lt.u32 _p74,_r153,1025;mov.b32 _r159,_r158;mov.b32 _r160,_r158;mov.b32 _r161,_r158;@_p74 bra _L47;add.s64 _d99,_d97,1024;
+ld.global.v4.u32 {_r158,_r159,_r160,_r161},[_d99];_L47: setp.lt.u32 _p75,_r153,1537;mov.b32 _r162,0;mov.b32 _r163,_r162;mov.b32 _r164,_r162;mov.b32 _r165,_r162;@_p75 bra _L48;add.s64 _d100,_d97,1536;
+ld.global.v4.u32 {_r162,_r163,_r164,_r165},[_d100];_L48: add.s64 _d8,_d5,_d109;st.global.v4.u32 [_d8],{_r137,_r138,_r139,_r140};@_p73 bra _L49;bra.uni _L50;_L49: add.s64 _d101,_d8,512;
+st.global.v4.u32 [_d101],{_r154,_r155,_r156,_r157};_L50: @_p74 bra _L51;add.s64 _d102,_d8,1024;st.global.v4.u32 [_d102],{_r158,_r159,_r160,_r161};_L51: @_p75 bra _L44;add.s64 _d103,_d8,1536;
+st.global.v4.u32 [_d103],{_r162,_r163,_r164,_r165};bra.uni _L44;_L33: sub.s64 _d107,_d107,_d6;setp.eq.b64 _p77,_d107,0;@_p77 bra _L1;add.s64 _d3,_d3,_d6;add.s64 _d4,_d4,_d6;bra.uni _L23;_L21:
+mul.wide.u32 _d17,_r3,16;sub.s64 _d116,_d107,_d17;setp.lt.s64 _p28,_d116,1;@_p28 bra _L1;add.s64 _d115,_d4,_d17;add.s64 _d114,_d3,_d17;bra.uni _L52;_L53: add.s64 _d114,_d114,2048;mov.b64 _d114,_d114;
+add.s64 _d115,_d115,2048;mov.b64 _d115,_d115;add.s64 _d18,_d116,-2048;setp.gt.u64 _p32,_d116,2048;mov.b64 _d116,_d18;@_p32 bra _L52;bra.uni _L1;_L52: .pragma "nounroll";
+ld.global.v4.u32 {_r55,_r56,_r57,_r58},[_d115];setp.gt.u64 _p29,_d116,512;mov.b32 _r205,0;mov.b32 _r201,_r205;mov.b32 _r202,_r205;mov.b32 _r203,_r205;mov.b32 _r204,_r205;@_p29 bra _L54;bra.uni _L55;
+_L54: add.s64 _d44,_d115,512;ld.global.v4.u32 {_r201,_r202,_r203,_r204},[_d44];_L55: setp.lt.u64 _p30,_d116,1025;mov.b32 _r206,_r205;mov.b32 _r207,_r205;mov.b32 _r208,_r205;@_p30 bra _L56;
+add.s64 _d45,_d115,1024;ld.global.v4.u32 {_r205,_r206,_r207,_r208},[_d45];_L56: setp.lt.u64 _p31,_d116,1537;mov.b32 _r209,0;mov.b32 _r210,_r209;mov.b32 _r211,_r209;mov.b32 _r212,_r209;@_p31 bra _L57;
+add.s64 _d46,_d115,1536;ld.global.v4.u32 {_r209,_r210,_r211,_r212},[_d46];_L57: st.global.v4.u32 [_d114],{_r55,_r56,_r57,_r58};@_p29 bra _L58;bra.uni _L59;_L58: add.s64 _d47,_d114,512;
+st.global.v4.u32 [_d47],{_r201,_r202,_r203,_r204};_L59: @_p30 bra _L60;add.s64 _d48,_d114,1024;st.global.v4.u32 [_d48],{_r205,_r206,_r207,_r208};_L60: @_p31 bra _L53;add.s64 _d49,_d114,1536;
+st.global.v4.u32 [_d49],{_r209,_r210,_r211,_r212};bra.uni _L53;_L1: mov.b64 _d104,_d104;mov.b64 _d105,_d105;and.b32 _r143,_r38,1;setp.ne.b32 _p78,_r143,0;not.pred _p79,_p78;
+setp.gt.u64 _p80,_d105,4294967295;and.b64 _d106,_d104,4294967288;setp.ne.b64 _p81,_d106,0;and.pred _p82,_p79,_p81;or.pred _p83,_p80,_p82;bar.warp.sync _r41;selp.b32 _r142,1,0,_p83;
+{ .reg .pred vote; setp.ne.u32 vote,_r142,0; vote.sync.ballot.b32 _r141,vote,_r41; }setp.eq.b32 _p84,_r141,0;selp.b32 _r213,1,0,_p84;_L0:
+{.reg .pred _c;setp.ne.u32 _c,_r213,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -4256,89 +4244,89 @@ setp.gt.u64 _p81,_d106,4294967295;and.b64 _d104,_d105,4294967288;setp.ne.b64 _p8
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block_view(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<105>;.reg .b32 _r<206>;.reg .b64 _d<130>;mov.b32 _r35,%14;mov.b64 _d110,%12;mov.b64 _d23,%11;mov.b64 _d22,%6;mov.b64 _d1,%1;mov.b64 _d5,%7;mov.u32 _r36,%15;
-setp.eq.b32 _p1,_r36,0;mov.u32 _r37,%%ntid.x;mov.u32 _r38,%%ntid.y;mov.u32 _r39,%%tid.z;mov.u32 _r40,%%tid.y;mad.lo.s32 _r43,_r39,_r38,_r40;mov.u32 _r41,%%tid.x;mad.lo.s32 _r142,_r43,_r37,_r41;
-mul.lo.s32 _r44,_r38,_r37;mov.u32 _r42,%%ntid.z;mul.lo.s32 _r141,_r44,_r42;mov.b32 _r139,0;mov.b32 _r140,_r139;@_p1 bra _L0;and.b32 _r45,_r142,-128;sub.s32 _r46,_r141,_r45;min.u32 _r141,_r46,128;
-and.b32 _r47,_r141,31;setp.eq.b32 _p2,_r47,0;and.b32 _r48,_r141,224;add.s32 _r49,_r48,32;selp.b32 _r139,_r141,_r49,_p2;shr.u32 _r50,_r142,7;sub.s32 _r140,15,_r50;and.b32 _r142,_r142,127;_L0:
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<105>;.reg .b32 _r<207>;.reg .b64 _d<130>;mov.b32 _r35,%14;mov.b64 _d110,%12;mov.b64 _d23,%11;mov.b64 _d22,%6;mov.b64 _d1,%1;mov.b64 _d5,%7;mov.u32 _r36,%15;
+setp.eq.b32 _p1,_r36,0;mov.u32 _r37,%%ntid.x;mov.u32 _r38,%%ntid.y;mov.u32 _r39,%%tid.z;mov.u32 _r40,%%tid.y;mad.lo.s32 _r43,_r39,_r38,_r40;mov.u32 _r41,%%tid.x;mad.lo.s32 _r143,_r43,_r37,_r41;
+mul.lo.s32 _r44,_r38,_r37;mov.u32 _r42,%%ntid.z;mul.lo.s32 _r142,_r44,_r42;mov.b32 _r140,0;mov.b32 _r141,_r140;@_p1 bra _L0;and.b32 _r45,_r143,-128;sub.s32 _r46,_r142,_r45;min.u32 _r142,_r46,128;
+and.b32 _r47,_r142,31;setp.eq.b32 _p2,_r47,0;and.b32 _r48,_r142,224;add.s32 _r49,_r48,32;selp.b32 _r140,_r142,_r49,_p2;shr.u32 _r50,_r143,7;sub.s32 _r141,15,_r50;and.b32 _r143,_r143,127;_L0:
 mov.b32 _r34,%13;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d6,%8;mov.b64 _d7,%10;add.s64 _d112,_d1,_d22;add.s64 _d111,_d5,_d23;and.b32 _r51,_r35,-2;setp.eq.b32 _p3,_r51,2;
-and.b32 _r52,_r141,31;setp.eq.b32 _p4,_r52,0;and.pred _p5,_p3,_p4;setp.lt.u64 _p6,_d110,1073741825;and.pred _p7,_p6,_p5;@_p7 bra _L1;bra.uni _L2;_L1: setp.ne.b64 _p68,_d2,0;setp.ne.b64 _p69,_d6,0;
-and.pred _p70,_p68,_p69;selp.b32 _r191,1,0,_p70;mov.b32 _r191,_r191;setp.lt.u32 _p71,_r142,288;@_p71 bra _L3;bra.uni _L4;_L3: mov.b32 _r114,_r142;mov.b32 _r114,_r114;setp.lt.u32 _p72,_r142,32;
+and.b32 _r52,_r142,31;setp.eq.b32 _p4,_r52,0;and.pred _p5,_p3,_p4;setp.lt.u64 _p6,_d110,1073741825;and.pred _p7,_p6,_p5;@_p7 bra _L1;bra.uni _L2;_L1: setp.ne.b64 _p68,_d2,0;setp.ne.b64 _p69,_d6,0;
+and.pred _p70,_p68,_p69;selp.b32 _r192,1,0,_p70;mov.b32 _r192,_r192;setp.lt.u32 _p71,_r143,288;@_p71 bra _L3;bra.uni _L4;_L3: mov.b32 _r114,_r143;mov.b32 _r114,_r114;setp.lt.u32 _p72,_r143,32;
 @_p72 bra _L5;bra.uni _L6;_L5: mov.b64 _d22,_d22;sub.s64 _d82,_d1,_d111;add.s64 _d83,_d82,_d22;max.u64 _d84,_d2,_d110;sub.s64 _d85,_d84,_d110;setp.lt.u64 _p78,_d22,_d85;shr.u64 _d86,_d4,48;
 cvt.u32.u64 _r118,_d86;and.b32 _r119,_r118,255;setp.le.u32 _p79,_r34,_r119;max.u64 _d87,_d6,_d110;sub.s64 _d88,_d87,_d110;setp.lt.u64 _p80,_d23,_d88;and.pred _p81,_p78,_p80;and.pred _p82,_p81,_p79;
 xor.b64 _d89,_d7,_d4;and.b64 _d90,_d89,281470681743360;setp.eq.b64 _p83,_d90,0;and.pred _p84,_p83,_p82;setp.ge.u64 _p85,_d83,_d110;and.pred _p86,_p85,_p84;neg.s64 _d91,_d83;
-setp.le.u64 _p87,_d110,_d91;and.pred _p88,_p87,_p86;or.b64 _d92,_d111,_d112;or.b64 _d93,_d92,_d110;and.b64 _d94,_d93,15;setp.eq.b64 _p89,_d94,0;and.pred _p90,_p89,_p88;selp.b32 _r191,1,0,_p90;
+setp.le.u64 _p87,_d110,_d91;and.pred _p88,_p87,_p86;or.b64 _d92,_d111,_d112;or.b64 _d93,_d92,_d110;and.b64 _d94,_d93,15;setp.eq.b64 _p89,_d94,0;and.pred _p90,_p89,_p88;selp.b32 _r192,1,0,_p90;
 bra.uni _L4;_L2: sub.s64 _d24,_d112,_d111;max.u64 _d25,_d2,_d110;sub.s64 _d26,_d25,_d110;setp.lt.u64 _p8,_d22,_d26;shr.u64 _d27,_d4,48;cvt.u32.u64 _r55,_d27;and.b32 _r56,_r55,255;
 setp.le.u32 _p9,_r34,_r56;max.u64 _d28,_d6,_d110;sub.s64 _d29,_d28,_d110;setp.lt.u64 _p10,_d23,_d29;and.pred _p11,_p8,_p10;and.pred _p12,_p11,_p9;xor.b64 _d30,_d7,_d4;
 and.b64 _d31,_d30,281470681743360;setp.eq.b64 _p13,_d31,0;and.pred _p14,_p13,_p12;setp.ge.u64 _p15,_d24,_d110;and.pred _p16,_p15,_p14;neg.s64 _d32,_d24;setp.le.u64 _p17,_d110,_d32;
 and.pred _p18,_p17,_p16;or.b64 _d33,_d111,_d112;or.b64 _d34,_d33,_d110;and.b32 _r1,_r35,2;setp.eq.b32 _p19,_r1,0;and.b64 _d35,_d34,15;setp.eq.b64 _p20,_d35,0;or.pred _p21,_p19,_p20;
-setp.lt.u32 _p22,_r35,16;and.pred _p23,_p22,_p21;and.pred _p24,_p23,_p18;selp.b32 _r54,1,0,_p24;{ .reg .pred vote,part; setp.ne.u32 vote,_r54,0; setp.ne.u32 part,_r139,0;
-@part barrier.red.popc.u32 _r53,_r140,_r139,vote; @!part barrier.red.popc.u32 _r53,0,vote; }setp.eq.b32 _p25,_r53,_r141;@_p25 bra _L7;bra.uni _L8;_L7: setp.ne.b32 _p26,_r142,0;mov.b64 _d108,0;
-mov.b64 _d109,_d108;@_p26 bra _L9;and.b64 _d36,_d3,-4;mul.wide.u32 _d37,_r34,640;add.s64 _d38,_d36,_d37;add.s64 _d39,_d38,384;ld.relaxed.gpu.global.u64 _d108,[_d38];
-ld.relaxed.gpu.global.u64 _d109,[_d39];_L9: and.b32 _r57,_r35,4;setp.ne.b32 _p27,_r57,0;@_p27 bra _L10;setp.ne.b32 _p28,_r1,0;shl.b32 _r134,_r141,5;mul.lo.s32 _r137,_r141,48;@_p28 bra _L11;
-shl.b32 _r2,_r142,2;shl.b32 _r3,_r141,2;shl.b32 _r4,_r142,3;shl.b32 _r5,_r141,3;shl.b32 _r64,_r142,4;cvt.u64.u32 _d8,_r64;shl.b32 _r65,_r141,4;cvt.u64.u32 _d9,_r65;mul.wide.u32 _d10,_r65,2;
-neg.s32 _r6,_r65;mul.wide.u32 _d11,_r65,4;mul.wide.u32 _d12,_r65,3;shl.b32 _r7,_r141,6;mul.lo.s32 _r8,_r141,-48;neg.s32 _r9,_r134;_L12: .pragma "nounroll";min.u64 _d13,_d110,1073741824;
+setp.lt.u32 _p22,_r35,16;and.pred _p23,_p22,_p21;and.pred _p24,_p23,_p18;selp.b32 _r54,1,0,_p24;{ .reg .pred vote,part; setp.ne.u32 vote,_r54,0; setp.ne.u32 part,_r140,0;
+@part barrier.red.popc.u32 _r53,_r141,_r140,vote; @!part barrier.red.popc.u32 _r53,0,vote; }setp.eq.b32 _p25,_r53,_r142;mov.pred _p104,0;@_p25 bra _L7;bra.uni _L8;_L7: setp.ne.b32 _p26,_r143,0;
+mov.b64 _d108,0;mov.b64 _d109,_d108;@_p26 bra _L9;and.b64 _d36,_d3,-4;mul.wide.u32 _d37,_r34,640;add.s64 _d38,_d36,_d37;add.s64 _d39,_d38,384;ld.relaxed.gpu.global.u64 _d108,[_d38];
+ld.relaxed.gpu.global.u64 _d109,[_d39];_L9: and.b32 _r57,_r35,4;setp.ne.b32 _p27,_r57,0;@_p27 bra _L10;setp.ne.b32 _p28,_r1,0;shl.b32 _r135,_r142,5;mul.lo.s32 _r138,_r142,48;@_p28 bra _L11;
+shl.b32 _r2,_r143,2;shl.b32 _r3,_r142,2;shl.b32 _r4,_r143,3;shl.b32 _r5,_r142,3;shl.b32 _r64,_r143,4;cvt.u64.u32 _d8,_r64;shl.b32 _r65,_r142,4;cvt.u64.u32 _d9,_r65;mul.wide.u32 _d10,_r65,2;
+neg.s32 _r6,_r65;mul.wide.u32 _d11,_r65,4;mul.wide.u32 _d12,_r65,3;shl.b32 _r7,_r142,6;mul.lo.s32 _r8,_r142,-48;neg.s32 _r9,_r135;_L12: .pragma "nounroll";min.u64 _d13,_d110,1073741824;
 sub.s64 _d47,_d111,_d112;cvt.u32.u64 _r66,_d47;and.b32 _r10,_r66,15;cvt.u32.u64 _r11,_d13;cvt.u32.u64 _r67,_d112;neg.s32 _r68,_r67;and.b32 _r12,_r68,15;setp.lt.u32 _p34,_r12,_r10;
 selp.b32 _r13,16,0,_p34;or.b32 _r69,_r13,_r12;min.u32 _r14,_r69,_r11;sub.s32 _r70,_r11,_r14;neg.s32 _r71,_r66;and.b32 _r72,_r71,15;max.u32 _r73,_r70,_r72;sub.s32 _r74,_r73,_r72;and.b32 _r16,_r74,-16;
-or.b64 _d49,_d13,_d111;or.b64 _d50,_d49,_d112;cvt.u32.u64 _r17,_d50;and.b32 _r75,_r17,7;setp.eq.b32 _p35,_r75,0;sub.s32 _r138,_r11,_r16;@_p35 bra _L13;and.b32 _r76,_r17,3;setp.eq.b32 _p36,_r76,0;
-@_p36 bra _L14;setp.ge.u32 _p37,_r142,_r138;mov.b32 _r144,_r142;@_p37 bra _L15;_L16: .pragma "nounroll";setp.lt.u32 _p38,_r144,_r14;selp.b32 _r78,0,_r16,_p38;add.s32 _r79,_r78,_r144;
-cvt.u64.u32 _d53,_r79;add.s64 _d52,_d112,_d53;add.s64 _d51,_d111,_d53;ld.global.u8 _r77,[_d51];st.global.u8 [_d52],_r77;add.s32 _r144,_r144,_r141;setp.lt.u32 _p39,_r144,_r138;@_p39 bra _L16;
-bra.uni _L15;_L13: setp.ge.u32 _p43,_r4,_r138;@_p43 bra _L15;mov.b32 _r143,_r4;_L17: .pragma "nounroll";setp.lt.u32 _p44,_r143,_r14;selp.b32 _r83,0,_r16,_p44;add.s32 _r84,_r83,_r143;
-cvt.u64.u32 _d60,_r84;add.s64 _d59,_d112,_d60;add.s64 _d58,_d111,_d60;ld.global.u64 _d57,[_d58];st.global.u64 [_d59],_d57;add.s32 _r143,_r143,_r5;setp.lt.u32 _p45,_r143,_r138;@_p45 bra _L17;
-bra.uni _L15;_L14: setp.ge.u32 _p40,_r2,_r138;@_p40 bra _L15;mov.b32 _r145,_r2;_L18: .pragma "nounroll";setp.lt.u32 _p41,_r145,_r14;selp.b32 _r81,0,_r16,_p41;add.s32 _r82,_r81,_r145;
-cvt.u64.u32 _d56,_r82;add.s64 _d55,_d112,_d56;add.s64 _d54,_d111,_d56;ld.global.u32 _r80,[_d54];st.global.u32 [_d55],_r80;add.s32 _r145,_r145,_r3;setp.lt.u32 _p42,_r145,_r138;@_p42 bra _L18;_L15:
-shr.u32 _r15,_r74,4;setp.ne.b32 _p46,_r10,0;sub.s32 _r135,_r15,_r142;cvt.u32.u64 _r136,_d9;@_p46 bra _L19;bra.uni _L20;_L19: shl.b32 _r159,_r135,4;setp.gt.s32 _p47,_r159,0;@_p47 bra _L21;bra.uni _L22;
+or.b64 _d49,_d13,_d111;or.b64 _d50,_d49,_d112;cvt.u32.u64 _r17,_d50;and.b32 _r75,_r17,7;setp.eq.b32 _p35,_r75,0;sub.s32 _r139,_r11,_r16;@_p35 bra _L13;and.b32 _r76,_r17,3;setp.eq.b32 _p36,_r76,0;
+@_p36 bra _L14;setp.ge.u32 _p37,_r143,_r139;mov.b32 _r145,_r143;@_p37 bra _L15;_L16: .pragma "nounroll";setp.lt.u32 _p38,_r145,_r14;selp.b32 _r78,0,_r16,_p38;add.s32 _r79,_r78,_r145;
+cvt.u64.u32 _d53,_r79;add.s64 _d52,_d112,_d53;add.s64 _d51,_d111,_d53;ld.global.u8 _r77,[_d51];st.global.u8 [_d52],_r77;add.s32 _r145,_r145,_r142;setp.lt.u32 _p39,_r145,_r139;@_p39 bra _L16;
+bra.uni _L15;_L13: setp.ge.u32 _p43,_r4,_r139;@_p43 bra _L15;mov.b32 _r144,_r4;_L17: .pragma "nounroll";setp.lt.u32 _p44,_r144,_r14;selp.b32 _r83,0,_r16,_p44;add.s32 _r84,_r83,_r144;
+cvt.u64.u32 _d60,_r84;add.s64 _d59,_d112,_d60;add.s64 _d58,_d111,_d60;ld.global.u64 _d57,[_d58];st.global.u64 [_d59],_d57;add.s32 _r144,_r144,_r5;setp.lt.u32 _p45,_r144,_r139;@_p45 bra _L17;
+bra.uni _L15;_L14: setp.ge.u32 _p40,_r2,_r139;@_p40 bra _L15;mov.b32 _r146,_r2;_L18: .pragma "nounroll";setp.lt.u32 _p41,_r146,_r14;selp.b32 _r81,0,_r16,_p41;add.s32 _r82,_r81,_r146;
+cvt.u64.u32 _d56,_r82;add.s64 _d55,_d112,_d56;add.s64 _d54,_d111,_d56;ld.global.u32 _r80,[_d54];st.global.u32 [_d55],_r80;add.s32 _r146,_r146,_r3;setp.lt.u32 _p42,_r146,_r139;@_p42 bra _L18;_L15:
+shr.u32 _r15,_r74,4;setp.ne.b32 _p46,_r10,0;sub.s32 _r136,_r15,_r143;cvt.u32.u64 _r137,_d9;@_p46 bra _L19;bra.uni _L20;_L19: shl.b32 _r160,_r136,4;setp.gt.s32 _p47,_r160,0;@_p47 bra _L21;bra.uni _L22;
 _L21: cvt.u64.u32 _d48,_r14;add.s64 _d14,_d111,_d48;cvt.u32.u64 _r18,_d14;add.s32 _r85,_r13,_r12;cvt.u64.u32 _d61,_r85;min.u64 _d62,_d110,_d61;add.s64 _d124,_d112,_d62;add.s64 _d123,_d124,_d9;
-add.s64 _d63,_d111,_d62;and.b64 _d122,_d63,-16;add.s64 _d121,_d9,_d122;bra.uni _L23;_L24: add.s64 _d68,_d8,_d123;shf.r.wrap.b32 _r99,_r168,_r167,_r96;shf.r.wrap.b32 _r100,_r167,_r166,_r96;
-shf.r.wrap.b32 _r101,_r166,_r165,_r96;shf.r.wrap.b32 _r102,_r165,_r164,_r96;st.global.v4.u32 [_d68],{_r99,_r100,_r101,_r102};_L25: add.s64 _d124,_d124,_d10;add.s64 _d123,_d123,_d10;
-add.s64 _d122,_d122,_d10;add.s64 _d121,_d121,_d10;sub.s32 _r159,_r159,_r134;setp.gt.s32 _p52,_r159,0;@_p52 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s64 _d64,_d8,_d122;
-ld.global.v4.u32 {_r178,_r173,_r86,_r87},[_d64];add.s64 _d65,_d64,16;ld.global.v4.u32 {_r88,_r89,_r90,_r91},[_d65];setp.gt.s32 _p48,_r159,_r136;mov.b32 _r20,0;mov.b32 _r21,_r20;mov.b32 _r22,_r20;
-mov.b32 _r23,_r20;mov.b32 _r24,_r20;mov.b32 _r25,_r20;mov.b32 _r26,_r20;mov.b32 _r168,_r20;@_p48 bra _L26;bra.uni _L27;_L26: add.s64 _d66,_d8,_d121;ld.global.v4.u32 {_r168,_r26,_r25,_r24},[_d66];
-add.s64 _d67,_d66,16;ld.global.v4.u32 {_r23,_r22,_r21,_r20},[_d67];_L27: and.b32 _r27,_r18,8;setp.eq.b32 _p49,_r27,0;mov.b32 _r169,_r89;mov.b32 _r170,_r88;mov.b32 _r171,_r87;mov.b32 _r172,_r86;
-@_p49 bra _L28;mov.b32 _r169,_r91;mov.b32 _r170,_r90;mov.b32 _r171,_r89;mov.b32 _r172,_r88;mov.b32 _r173,_r87;mov.b32 _r178,_r86;_L28: and.b32 _r19,_r18,4;setp.eq.b32 _p50,_r19,0;mov.b32 _r174,_r170;
-mov.b32 _r175,_r171;mov.b32 _r176,_r172;mov.b32 _r177,_r173;@_p50 bra _L29;mov.b32 _r174,_r169;mov.b32 _r175,_r170;mov.b32 _r176,_r171;mov.b32 _r177,_r172;mov.b32 _r178,_r173;_L29:
-add.s64 _d16,_d8,_d124;shl.b32 _r97,_r18,3;and.b32 _r96,_r97,24;shf.r.wrap.b32 _r92,_r178,_r177,_r96;shf.r.wrap.b32 _r93,_r177,_r176,_r96;shf.r.wrap.b32 _r94,_r176,_r175,_r96;
-shf.r.wrap.b32 _r95,_r175,_r174,_r96;st.global.v4.u32 [_d16],{_r92,_r93,_r94,_r95};add.s32 _r98,_r6,_r159;setp.gt.s32 _p51,_r98,0;@_p51 bra _L30;bra.uni _L25;_L30: mov.b32 _r160,_r22;
-mov.b32 _r161,_r23;mov.b32 _r162,_r24;mov.b32 _r163,_r25;@_p49 bra _L31;mov.b32 _r160,_r20;mov.b32 _r161,_r21;mov.b32 _r162,_r22;mov.b32 _r163,_r23;mov.b32 _r26,_r24;mov.b32 _r168,_r25;_L31:
-mov.b32 _r164,_r161;mov.b32 _r165,_r162;mov.b32 _r166,_r163;mov.b32 _r167,_r26;@_p50 bra _L24;mov.b32 _r164,_r160;mov.b32 _r165,_r161;mov.b32 _r166,_r162;mov.b32 _r167,_r163;mov.b32 _r168,_r26;
-bra.uni _L24;_L20: shl.b32 _r146,_r135,4;setp.lt.s32 _p53,_r146,1;@_p53 bra _L22;add.s32 _r103,_r13,_r12;cvt.u64.u32 _d69,_r103;min.u64 _d70,_d110,_d69;add.s64 _d120,_d112,_d70;
+add.s64 _d63,_d111,_d62;and.b64 _d122,_d63,-16;add.s64 _d121,_d9,_d122;bra.uni _L23;_L24: add.s64 _d68,_d8,_d123;shf.r.wrap.b32 _r99,_r169,_r168,_r96;shf.r.wrap.b32 _r100,_r168,_r167,_r96;
+shf.r.wrap.b32 _r101,_r167,_r166,_r96;shf.r.wrap.b32 _r102,_r166,_r165,_r96;st.global.v4.u32 [_d68],{_r99,_r100,_r101,_r102};_L25: add.s64 _d124,_d124,_d10;add.s64 _d123,_d123,_d10;
+add.s64 _d122,_d122,_d10;add.s64 _d121,_d121,_d10;sub.s32 _r160,_r160,_r135;setp.gt.s32 _p52,_r160,0;@_p52 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s64 _d64,_d8,_d122;
+ld.global.v4.u32 {_r179,_r174,_r86,_r87},[_d64];add.s64 _d65,_d64,16;ld.global.v4.u32 {_r88,_r89,_r90,_r91},[_d65];setp.gt.s32 _p48,_r160,_r137;mov.b32 _r20,0;mov.b32 _r21,_r20;mov.b32 _r22,_r20;
+mov.b32 _r23,_r20;mov.b32 _r24,_r20;mov.b32 _r25,_r20;mov.b32 _r26,_r20;mov.b32 _r169,_r20;@_p48 bra _L26;bra.uni _L27;_L26: add.s64 _d66,_d8,_d121;ld.global.v4.u32 {_r169,_r26,_r25,_r24},[_d66];
+add.s64 _d67,_d66,16;ld.global.v4.u32 {_r23,_r22,_r21,_r20},[_d67];_L27: and.b32 _r27,_r18,8;setp.eq.b32 _p49,_r27,0;mov.b32 _r170,_r89;mov.b32 _r171,_r88;mov.b32 _r172,_r87;mov.b32 _r173,_r86;
+@_p49 bra _L28;mov.b32 _r170,_r91;mov.b32 _r171,_r90;mov.b32 _r172,_r89;mov.b32 _r173,_r88;mov.b32 _r174,_r87;mov.b32 _r179,_r86;_L28: and.b32 _r19,_r18,4;setp.eq.b32 _p50,_r19,0;mov.b32 _r175,_r171;
+mov.b32 _r176,_r172;mov.b32 _r177,_r173;mov.b32 _r178,_r174;@_p50 bra _L29;mov.b32 _r175,_r170;mov.b32 _r176,_r171;mov.b32 _r177,_r172;mov.b32 _r178,_r173;mov.b32 _r179,_r174;_L29:
+add.s64 _d16,_d8,_d124;shl.b32 _r97,_r18,3;and.b32 _r96,_r97,24;shf.r.wrap.b32 _r92,_r179,_r178,_r96;shf.r.wrap.b32 _r93,_r178,_r177,_r96;shf.r.wrap.b32 _r94,_r177,_r176,_r96;
+shf.r.wrap.b32 _r95,_r176,_r175,_r96;st.global.v4.u32 [_d16],{_r92,_r93,_r94,_r95};add.s32 _r98,_r6,_r160;setp.gt.s32 _p51,_r98,0;@_p51 bra _L30;bra.uni _L25;_L30: mov.b32 _r161,_r22;
+mov.b32 _r162,_r23;mov.b32 _r163,_r24;mov.b32 _r164,_r25;@_p49 bra _L31;mov.b32 _r161,_r20;mov.b32 _r162,_r21;mov.b32 _r163,_r22;mov.b32 _r164,_r23;mov.b32 _r26,_r24;mov.b32 _r169,_r25;_L31:
+mov.b32 _r165,_r162;mov.b32 _r166,_r163;mov.b32 _r167,_r164;mov.b32 _r168,_r26;@_p50 bra _L24;mov.b32 _r165,_r161;mov.b32 _r166,_r162;mov.b32 _r167,_r163;mov.b32 _r168,_r164;mov.b32 _r169,_r26;
+bra.uni _L24;_L20: shl.b32 _r147,_r136,4;setp.lt.s32 _p53,_r147,1;@_p53 bra _L22;add.s32 _r103,_r13,_r12;cvt.u64.u32 _d69,_r103;min.u64 _d70,_d110,_d69;add.s64 _d120,_d112,_d70;
 add.s64 _d119,_d120,_d12;add.s64 _d118,_d120,_d10;add.s64 _d117,_d120,_d9;add.s64 _d116,_d111,_d70;add.s64 _d115,_d116,_d12;add.s64 _d114,_d116,_d10;add.s64 _d113,_d116,_d9;bra.uni _L32;_L33:
 add.s64 _d120,_d120,_d11;add.s64 _d119,_d119,_d11;add.s64 _d118,_d118,_d11;add.s64 _d117,_d117,_d11;add.s64 _d116,_d116,_d11;add.s64 _d115,_d115,_d11;add.s64 _d114,_d114,_d11;add.s64 _d113,_d113,_d11;
-sub.s32 _r146,_r146,_r7;setp.gt.s32 _p60,_r146,0;@_p60 bra _L32;bra.uni _L22;_L32: .pragma "nounroll";add.s64 _d71,_d8,_d116;ld.global.v4.u32 {_r104,_r105,_r106,_r107},[_d71];
-setp.gt.s32 _p54,_r146,_r136;mov.b32 _r151,0;mov.b32 _r147,_r151;mov.b32 _r148,_r151;mov.b32 _r149,_r151;mov.b32 _r150,_r151;@_p54 bra _L34;bra.uni _L35;_L34: add.s64 _d72,_d8,_d113;
-ld.global.v4.u32 {_r147,_r148,_r149,_r150},[_d72];_L35: setp.le.s32 _p55,_r146,_r134;mov.b32 _r152,_r151;mov.b32 _r153,_r151;mov.b32 _r154,_r151;@_p55 bra _L36;add.s64 _d73,_d8,_d114;
-ld.global.v4.u32 {_r151,_r152,_r153,_r154},[_d73];_L36: setp.le.s32 _p56,_r146,_r137;mov.b32 _r155,0;mov.b32 _r156,_r155;mov.b32 _r157,_r155;mov.b32 _r158,_r155;@_p56 bra _L37;add.s64 _d74,_d8,_d115;
-ld.global.v4.u32 {_r155,_r156,_r157,_r158},[_d74];_L37: add.s64 _d15,_d8,_d120;st.global.v4.u32 [_d15],{_r104,_r105,_r106,_r107};add.s32 _r108,_r6,_r146;setp.gt.s32 _p57,_r108,0;@_p57 bra _L38;
-bra.uni _L39;_L38: add.s64 _d75,_d8,_d117;st.global.v4.u32 [_d75],{_r147,_r148,_r149,_r150};_L39: add.s32 _r109,_r9,_r146;setp.lt.s32 _p58,_r109,1;@_p58 bra _L40;add.s64 _d76,_d8,_d118;
-st.global.v4.u32 [_d76],{_r151,_r152,_r153,_r154};_L40: add.s32 _r110,_r8,_r146;setp.lt.s32 _p59,_r110,1;@_p59 bra _L33;add.s64 _d77,_d8,_d119;st.global.v4.u32 [_d77],{_r155,_r156,_r157,_r158};
+sub.s32 _r147,_r147,_r7;setp.gt.s32 _p60,_r147,0;@_p60 bra _L32;bra.uni _L22;_L32: .pragma "nounroll";add.s64 _d71,_d8,_d116;ld.global.v4.u32 {_r104,_r105,_r106,_r107},[_d71];
+setp.gt.s32 _p54,_r147,_r137;mov.b32 _r152,0;mov.b32 _r148,_r152;mov.b32 _r149,_r152;mov.b32 _r150,_r152;mov.b32 _r151,_r152;@_p54 bra _L34;bra.uni _L35;_L34: add.s64 _d72,_d8,_d113;
+ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d72];_L35: setp.le.s32 _p55,_r147,_r135;mov.b32 _r153,_r152;mov.b32 _r154,_r152;mov.b32 _r155,_r152;@_p55 bra _L36;add.s64 _d73,_d8,_d114;
+ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d73];_L36: setp.le.s32 _p56,_r147,_r138;mov.b32 _r156,0;mov.b32 _r157,_r156;mov.b32 _r158,_r156;mov.b32 _r159,_r156;@_p56 bra _L37;add.s64 _d74,_d8,_d115;
+ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d74];_L37: add.s64 _d15,_d8,_d120;st.global.v4.u32 [_d15],{_r104,_r105,_r106,_r107};add.s32 _r108,_r6,_r147;setp.gt.s32 _p57,_r108,0;@_p57 bra _L38;
+bra.uni _L39;_L38: add.s64 _d75,_d8,_d117;st.global.v4.u32 [_d75],{_r148,_r149,_r150,_r151};_L39: add.s32 _r109,_r9,_r147;setp.lt.s32 _p58,_r109,1;@_p58 bra _L40;add.s64 _d76,_d8,_d118;
+st.global.v4.u32 [_d76],{_r152,_r153,_r154,_r155};_L40: add.s32 _r110,_r8,_r147;setp.lt.s32 _p59,_r110,1;@_p59 bra _L33;add.s64 _d77,_d8,_d119;st.global.v4.u32 [_d77],{_r156,_r157,_r158,_r159};
 bra.uni _L33;_L22: sub.s64 _d110,_d110,_d13;setp.eq.b64 _p61,_d110,0;@_p61 bra _L10;add.s64 _d112,_d112,_d13;add.s64 _d111,_d111,_d13;bra.uni _L12;_L6: shl.b32 _r115,_r114,7;add.s32 _r116,_r115,-4096;
 cvt.u32.u64 _r117,_d110;setp.lt.u32 _p73,_r116,_r117;mov.b64 _d23,_d23;setp.lt.u64 _p74,_d23,_d6;add.s64 _d79,_d23,_d110;mov.b64 _d6,_d6;setp.lt.u64 _p75,_d79,_d6;and.pred _p76,_p74,_p75;
-and.pred _p77,_p73,_p76;@_p77 bra _L41;bra.uni _L4;_L41: cvt.u64.u32 _d80,_r116;add.s64 _d81,_d111,_d80;prefetch.global.L2 [_d81];_L4: mov.b32 _r191,_r191;setp.ne.b32 _p91,_r191,0;
-selp.b32 _r121,1,0,_p91;{ .reg .pred vote,part; setp.ne.u32 vote,_r121,0; setp.ne.u32 part,_r139,0;@part barrier.red.popc.u32 _r120,_r140,_r139,vote; @!part barrier.red.popc.u32 _r120,0,vote; }
-setp.eq.b32 _p92,_r120,_r141;@_p92 bra _L42;bra.uni _L8;_L42: add.s32 _r122,_r142,1;setp.ne.b32 _p93,_r122,_r141;mov.b64 _d128,0;mov.b64 _d129,_d128;@_p93 bra _L43;and.b64 _d95,_d3,-4;
-mul.wide.u32 _d96,_r34,640;add.s64 _d97,_d95,_d96;add.s64 _d98,_d97,384;ld.relaxed.gpu.global.u64 _d129,[_d97];ld.relaxed.gpu.global.u64 _d128,[_d98];_L43: cvt.u32.u64 _r30,_d110;
-shl.b32 _r123,_r142,6;and.b32 _r31,_r123,-2048;shl.b32 _r124,_r142,4;and.b32 _r32,_r124,496;or.b32 _r193,_r31,_r32;setp.ge.u32 _p94,_r193,_r30;@_p94 bra _L44;shl.b32 _r33,_r141,6;
-sub.s32 _r125,_r30,_r32;sub.s32 _r192,_r125,_r31;bra.uni _L45;_L46: cvt.u32.u64 _r130,_d21;add.s32 _r193,_r130,_r33;sub.s32 _r192,_r192,_r33;setp.lt.u32 _p98,_r193,_r30;@_p98 bra _L45;bra.uni _L44;
-_L45: .pragma "nounroll";cvt.u64.u32 _d21,_r193;add.s64 _d99,_d111,_d21;ld.global.v4.u32 {_r126,_r127,_r128,_r129},[_d99];setp.gt.u32 _p95,_r192,512;mov.b32 _r198,0;mov.b32 _r194,_r198;
-mov.b32 _r195,_r198;mov.b32 _r196,_r198;mov.b32 _r197,_r198;@_p95 bra _L47;bra.uni _L48;_L47: add.s64 _d100,_d99,512;ld.global.v4.u32 {_r197,_r196,_r195,_r194},[_d100];_L48:
-setp.lt.u32 _p96,_r192,1025;mov.b32 _r199,_r198;mov.b32 _r200,_r198;mov.b32 _r201,_r198;@_p96 bra _L49;add.s64 _d101,_d99,1024;ld.global.v4.u32 {_r201,_r200,_r199,_r198},[_d101];_L49:
-setp.lt.u32 _p97,_r192,1537;mov.b32 _r202,0;mov.b32 _r203,_r202;mov.b32 _r204,_r202;mov.b32 _r205,_r202;@_p97 bra _L50;add.s64 _d102,_d99,1536;ld.global.v4.u32 {_r205,_r204,_r203,_r202},[_d102];_L50:
-add.s64 _d103,_d112,_d21;st.global.v4.u32 [_d103],{_r126,_r127,_r128,_r129};@_p95 bra _L51;bra.uni _L52;_L51: add.s64 _d104,_d103,512;st.global.v4.u32 [_d104],{_r197,_r196,_r195,_r194};_L52:
-@_p96 bra _L53;add.s64 _d105,_d103,1024;st.global.v4.u32 [_d105],{_r201,_r200,_r199,_r198};_L53: @_p97 bra _L46;add.s64 _d106,_d103,1536;st.global.v4.u32 [_d106],{_r205,_r204,_r203,_r202};
-bra.uni _L46;_L44: mov.b64 _d129,_d129;mov.b64 _d128,_d128;and.b32 _r133,_r35,1;setp.ne.b32 _p99,_r133,0;setp.lt.u64 _p100,_d128,4294967296;and.b64 _d107,_d129,4294967288;setp.eq.b64 _p101,_d107,0;
-or.pred _p102,_p99,_p101;and.pred _p103,_p100,_p102;selp.b32 _r132,1,0,_p103;{ .reg .pred vote,part; setp.ne.u32 vote,_r132,0; setp.ne.u32 part,_r139,0;
-@part barrier.red.popc.u32 _r131,_r140,_r139,vote; @!part barrier.red.popc.u32 _r131,0,vote; }setp.eq.b32 _p104,_r131,_r141;bra.uni _L54;_L11: shl.b32 _r59,_r142,4;cvt.u64.u32 _d18,_r59;
-sub.s64 _d127,_d110,_d18;setp.lt.s64 _p29,_d127,1;@_p29 bra _L10;shl.b32 _r58,_r141,4;cvt.u64.u32 _d17,_r58;add.s64 _d126,_d111,_d18;add.s64 _d125,_d112,_d18;shl.b64 _d19,_d17,2;bra.uni _L55;_L56:
-add.s64 _d125,_d46,_d17;mov.b64 _d125,_d125;add.s64 _d126,_d126,_d19;mov.b64 _d126,_d126;sub.s64 _d127,_d127,_d19;setp.gt.s64 _p33,_d127,0;@_p33 bra _L55;bra.uni _L10;_L55: .pragma "nounroll";
-cvt.u32.u64 _r28,_d17;min.u64 _d40,_d127,1073741824;cvt.u32.u64 _r29,_d40;ld.global.v4.u32 {_r60,_r61,_r62,_r63},[_d126];setp.lt.u32 _p30,_r28,_r29;mov.b32 _r183,0;mov.b32 _r179,_r183;
-mov.b32 _r180,_r183;mov.b32 _r181,_r183;mov.b32 _r182,_r183;@_p30 bra _L57;bra.uni _L58;_L57: add.s64 _d41,_d126,_d17;ld.global.v4.u32 {_r179,_r180,_r181,_r182},[_d41];_L58:
-setp.ge.u32 _p31,_r134,_r29;mov.b32 _r184,_r183;mov.b32 _r185,_r183;mov.b32 _r186,_r183;@_p31 bra _L59;shl.b64 _d43,_d17,1;add.s64 _d42,_d43,_d126;ld.global.v4.u32 {_r183,_r184,_r185,_r186},[_d42];
-_L59: setp.ge.u32 _p32,_r137,_r29;mov.b32 _r187,0;mov.b32 _r188,_r187;mov.b32 _r189,_r187;mov.b32 _r190,_r187;@_p32 bra _L60;mad.lo.s64 _d44,_d17,3,_d126;
-ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d44];_L60: st.global.v4.u32 [_d125],{_r60,_r61,_r62,_r63};add.s64 _d20,_d125,_d17;@_p30 bra _L61;bra.uni _L62;_L61:
-st.global.v4.u32 [_d20],{_r179,_r180,_r181,_r182};_L62: add.s64 _d45,_d20,_d17;@_p31 bra _L63;st.global.v4.u32 [_d45],{_r183,_r184,_r185,_r186};_L63: add.s64 _d46,_d45,_d17;@_p32 bra _L56;
-st.global.v4.u32 [_d46],{_r187,_r188,_r189,_r190};bra.uni _L56;_L10: mov.b64 _d108,_d108;mov.b64 _d109,_d109;and.b32 _r113,_r35,1;setp.ne.b32 _p62,_r113,0;not.pred _p63,_p62;
+and.pred _p77,_p73,_p76;@_p77 bra _L41;bra.uni _L4;_L41: cvt.u64.u32 _d80,_r116;add.s64 _d81,_d111,_d80;prefetch.global.L2 [_d81];_L4: mov.b32 _r192,_r192;setp.ne.b32 _p91,_r192,0;
+selp.b32 _r121,1,0,_p91;{ .reg .pred vote,part; setp.ne.u32 vote,_r121,0; setp.ne.u32 part,_r140,0;@part barrier.red.popc.u32 _r120,_r141,_r140,vote; @!part barrier.red.popc.u32 _r120,0,vote; }
+setp.eq.b32 _p92,_r120,_r142;mov.pred _p104,0;@_p92 bra _L42;bra.uni _L8;_L42: add.s32 _r122,_r143,1;setp.ne.b32 _p93,_r122,_r142;mov.b64 _d128,0;mov.b64 _d129,_d128;@_p93 bra _L43;
+and.b64 _d95,_d3,-4;mul.wide.u32 _d96,_r34,640;add.s64 _d97,_d95,_d96;add.s64 _d98,_d97,384;ld.relaxed.gpu.global.u64 _d128,[_d97];ld.relaxed.gpu.global.u64 _d129,[_d98];_L43: cvt.u32.u64 _r30,_d110;
+shl.b32 _r123,_r143,6;and.b32 _r31,_r123,-2048;shl.b32 _r124,_r143,4;and.b32 _r32,_r124,496;or.b32 _r194,_r31,_r32;setp.ge.u32 _p94,_r194,_r30;@_p94 bra _L44;shl.b32 _r33,_r142,6;
+sub.s32 _r125,_r30,_r32;sub.s32 _r193,_r125,_r31;bra.uni _L45;_L46: cvt.u32.u64 _r130,_d21;add.s32 _r194,_r130,_r33;sub.s32 _r193,_r193,_r33;setp.lt.u32 _p98,_r194,_r30;@_p98 bra _L45;bra.uni _L44;
+_L45: .pragma "nounroll";cvt.u64.u32 _d21,_r194;add.s64 _d99,_d111,_d21;ld.global.v4.u32 {_r126,_r127,_r128,_r129},[_d99];setp.gt.u32 _p95,_r193,512;mov.b32 _r199,0;mov.b32 _r195,_r199;
+mov.b32 _r196,_r199;mov.b32 _r197,_r199;mov.b32 _r198,_r199;@_p95 bra _L47;bra.uni _L48;_L47: add.s64 _d100,_d99,512;ld.global.v4.u32 {_r198,_r197,_r196,_r195},[_d100];_L48:
+setp.lt.u32 _p96,_r193,1025;mov.b32 _r200,_r199;mov.b32 _r201,_r199;mov.b32 _r202,_r199;@_p96 bra _L49;add.s64 _d101,_d99,1024;ld.global.v4.u32 {_r202,_r201,_r200,_r199},[_d101];_L49:
+setp.lt.u32 _p97,_r193,1537;mov.b32 _r203,0;mov.b32 _r204,_r203;mov.b32 _r205,_r203;mov.b32 _r206,_r203;@_p97 bra _L50;add.s64 _d102,_d99,1536;ld.global.v4.u32 {_r206,_r205,_r204,_r203},[_d102];_L50:
+add.s64 _d103,_d112,_d21;st.global.v4.u32 [_d103],{_r126,_r127,_r128,_r129};@_p95 bra _L51;bra.uni _L52;_L51: add.s64 _d104,_d103,512;st.global.v4.u32 [_d104],{_r198,_r197,_r196,_r195};_L52:
+@_p96 bra _L53;add.s64 _d105,_d103,1024;st.global.v4.u32 [_d105],{_r202,_r201,_r200,_r199};_L53: @_p97 bra _L46;add.s64 _d106,_d103,1536;st.global.v4.u32 [_d106],{_r206,_r205,_r204,_r203};
+bra.uni _L46;_L44: mov.b64 _d128,_d128;mov.b64 _d129,_d129;and.b32 _r133,_r35,1;setp.ne.b32 _p99,_r133,0;setp.lt.u64 _p100,_d129,4294967296;and.b64 _d107,_d128,4294967288;setp.eq.b64 _p101,_d107,0;
+or.pred _p102,_p99,_p101;and.pred _p103,_p100,_p102;selp.b32 _r132,1,0,_p103;{ .reg .pred vote,part; setp.ne.u32 vote,_r132,0; setp.ne.u32 part,_r140,0;
+@part barrier.red.popc.u32 _r131,_r141,_r140,vote; @!part barrier.red.popc.u32 _r131,0,vote; }setp.eq.b32 _p104,_r131,_r142;bra.uni _L8;_L11: shl.b32 _r59,_r143,4;cvt.u64.u32 _d18,_r59;
+sub.s64 _d127,_d110,_d18;setp.lt.s64 _p29,_d127,1;@_p29 bra _L10;shl.b32 _r58,_r142,4;cvt.u64.u32 _d17,_r58;add.s64 _d126,_d111,_d18;add.s64 _d125,_d112,_d18;shl.b64 _d19,_d17,2;bra.uni _L54;_L55:
+add.s64 _d125,_d46,_d17;mov.b64 _d125,_d125;add.s64 _d126,_d126,_d19;mov.b64 _d126,_d126;sub.s64 _d127,_d127,_d19;setp.gt.s64 _p33,_d127,0;@_p33 bra _L54;bra.uni _L10;_L54: .pragma "nounroll";
+cvt.u32.u64 _r28,_d17;min.u64 _d40,_d127,1073741824;cvt.u32.u64 _r29,_d40;ld.global.v4.u32 {_r60,_r61,_r62,_r63},[_d126];setp.lt.u32 _p30,_r28,_r29;mov.b32 _r184,0;mov.b32 _r180,_r184;
+mov.b32 _r181,_r184;mov.b32 _r182,_r184;mov.b32 _r183,_r184;@_p30 bra _L56;bra.uni _L57;_L56: add.s64 _d41,_d126,_d17;ld.global.v4.u32 {_r180,_r181,_r182,_r183},[_d41];_L57:
+setp.ge.u32 _p31,_r135,_r29;mov.b32 _r185,_r184;mov.b32 _r186,_r184;mov.b32 _r187,_r184;@_p31 bra _L58;shl.b64 _d43,_d17,1;add.s64 _d42,_d43,_d126;ld.global.v4.u32 {_r184,_r185,_r186,_r187},[_d42];
+_L58: setp.ge.u32 _p32,_r138,_r29;mov.b32 _r188,0;mov.b32 _r189,_r188;mov.b32 _r190,_r188;mov.b32 _r191,_r188;@_p32 bra _L59;mad.lo.s64 _d44,_d17,3,_d126;
+ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d44];_L59: st.global.v4.u32 [_d125],{_r60,_r61,_r62,_r63};add.s64 _d20,_d125,_d17;@_p30 bra _L60;bra.uni _L61;_L60:
+st.global.v4.u32 [_d20],{_r180,_r181,_r182,_r183};_L61: add.s64 _d45,_d20,_d17;@_p31 bra _L62;st.global.v4.u32 [_d45],{_r184,_r185,_r186,_r187};_L62: add.s64 _d46,_d45,_d17;@_p32 bra _L55;
+st.global.v4.u32 [_d46],{_r188,_r189,_r190,_r191};bra.uni _L55;_L10: mov.b64 _d108,_d108;mov.b64 _d109,_d109;and.b32 _r113,_r35,1;setp.ne.b32 _p62,_r113,0;not.pred _p63,_p62;
 setp.gt.u64 _p64,_d109,4294967295;and.b64 _d78,_d108,4294967288;setp.ne.b64 _p65,_d78,0;and.pred _p66,_p63,_p65;or.pred _p67,_p64,_p66;selp.b32 _r112,1,0,_p67;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r139,0;@part barrier.red.popc.u32 _r111,_r140,_r139,vote; @!part barrier.red.popc.u32 _r111,0,vote; }setp.eq.b32 _p104,_r111,0;_L54:
-@_p104 bra _L64;_L8: mov.b32 _v0,0xffffffff;bra _end;_L64: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r140,0;@part barrier.red.popc.u32 _r111,_r141,_r140,vote; @!part barrier.red.popc.u32 _r111,0,vote; }setp.eq.b32 _p104,_r111,0;_L8:
+selp.b32 _r134,1,0,_p104;{.reg .pred _c;setp.ne.u32 _c,_r134,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -4433,11 +4421,11 @@ st.relaxed.sys.global.u32 [_d9],_r192;setp.eq.b64 _p121,_d10,0;@_p121 bra _L25;@
 prmt.b32 _r195,_r5,0,0x123U;shr.u32 _r196,_r195,8;cvt.u64.u32 _d132,_r196;shl.b64 _d133,_d132,32;cvt.u64.u32 _d134,_r194;or.b64 _d131,_d133,_d134;st.mmio.relaxed.sys.global.u64 [_d10],_d131;_L25:
 sub.s32 _r198,_r207,_r8;mul.wide.u32 _d137,_r198,8;not.b64 _d138,_d137;mov.u32 _r197,%%lanemask_lt; shr.u32 _r197,_r197,31;cvt.u64.u32 _d139,_r197;or.b64 _d136,_d139,_d138;
 atom.release.gpu.global.add.u64 _d135,[_d75],_d136;mov.b32 _r214,_r68;_L16: setp.eq.b32 _p122,_r214,26;selp.b32 _r199,0,_r214,_p122;setp.eq.b32 _p123,_r199,0;selp.b32 _r201,26,_r199,_p123;_L7:
-setp.ne.b32 _p124,_r201,27;@_p124 bra _L55;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r215,0;bra.uni _L56;_L55: setp.eq.b32 _p125,_r201,26;selp.b32 _r215,0,_r201,_p125;_L56: mov.b32 _v0,_r215;bra _end;
-_L50: ld.relaxed.gpu.global.u64 _d147,[_d77];_L57: .pragma "nounroll";shr.u64 _d13,_d147,32;setp.ne.b64 _p81,_d13,0;@_p81 bra _L58;or.b64 _d95,_d147,25769803776;
-atom.release.gpu.global.cas.b64 _d14,[_d77],_d147,_d95;setp.eq.b64 _p85,_d14,_d147;mov.b32 _r214,6;mov.b64 _d147,_d14;@_p85 bra _L59;bra.uni _L57;_L58: cvt.u32.u64 _r73,_d13;
-setp.gt.u64 _p82,_d147,111669149695;selp.b32 _r9,24,_r73,_p82;mov.b32 _r214,7;setp.eq.b32 _p83,_r9,6;@_p83 bra _L59;setp.eq.b32 _p84,_r9,10;@_p84 bra _L59;mov.b32 _r214,_r9;_L59: mov.b64 _d97,4;
-atom.relaxed.gpu.global.or.b64 _d96,[_d75],_d97;bra.uni _L16;_end: mov.b32 %0,_v0;})ptx"
+setp.ne.b32 _p124,_r201,27;@_p124 bra _L55;mov.b32 _r215,0;{.reg .pred _c;setp.ne.u32 _c,_r215,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;bra.uni _L56;_L55: setp.eq.b32 _p125,_r201,26;
+selp.b32 _r215,0,_r201,_p125;_L56: mov.b32 _v0,_r215;bra _end;_L50: ld.relaxed.gpu.global.u64 _d147,[_d77];_L57: .pragma "nounroll";shr.u64 _d13,_d147,32;setp.ne.b64 _p81,_d13,0;@_p81 bra _L58;
+or.b64 _d95,_d147,25769803776;atom.release.gpu.global.cas.b64 _d14,[_d77],_d147,_d95;setp.eq.b64 _p85,_d14,_d147;mov.b32 _r214,6;mov.b64 _d147,_d14;@_p85 bra _L59;bra.uni _L57;_L58:
+cvt.u32.u64 _r73,_d13;setp.gt.u64 _p82,_d147,111669149695;selp.b32 _r9,24,_r73,_p82;mov.b32 _r214,7;setp.eq.b32 _p83,_r9,6;@_p83 bra _L59;setp.eq.b32 _p84,_r9,10;@_p84 bra _L59;mov.b32 _r214,_r9;_L59:
+mov.b64 _d97,4;atom.relaxed.gpu.global.or.b64 _d96,[_d75],_d97;bra.uni _L16;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)shared), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -4535,11 +4523,12 @@ prmt.b32 _r213,_r11,0,0x123U;shr.u32 _r214,_r213,8;cvt.u64.u32 _d141,_r214;shl.b
 sub.s32 _r216,_r231,_r14;mul.wide.u32 _d146,_r216,8;not.b64 _d147,_d146;mov.u32 _r215,%%lanemask_lt; shr.u32 _r215,_r215,31;cvt.u64.u32 _d148,_r215;or.b64 _d145,_d148,_d147;
 atom.release.gpu.global.add.u64 _d144,[_d84],_d145;mov.b32 _r238,_r86;_L21: setp.eq.b32 _p133,_r238,26;selp.b32 _r239,0,_r238,_p133;_L20: bar.warp.sync _r1;setp.eq.b32 _p134,_r1,0;mov.b32 _r240,32;
 @_p134 bra _L60;add.s32 _r217,_r1,-1;not.b32 _r218,_r1;and.b32 _r219,_r218,_r217;popc.b32 _r240,_r219;_L60: shfl.sync.idx.b32 _r220,_r239,_r240,31,_r1;setp.gt.u32 _p135,_r220,25;
-selp.b32 _r221,24,_r220,_p135;setp.eq.b32 _p136,_r221,0;selp.b32 _r241,26,_r221,_p136;_L9: setp.ne.b32 _p137,_r241,27;@_p137 bra _L61;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r242,0;bra.uni _L62;_L61:
-setp.eq.b32 _p138,_r241,26;selp.b32 _r242,0,_r241,_p138;_L62: mov.b32 _v0,_r242;bra _end;_L55: ld.relaxed.gpu.global.u64 _d155,[_d86];_L63: .pragma "nounroll";shr.u64 _d18,_d155,32;
-setp.ne.b64 _p92,_d18,0;@_p92 bra _L64;or.b64 _d104,_d155,25769803776;atom.release.gpu.global.cas.b64 _d19,[_d86],_d155,_d104;setp.eq.b64 _p96,_d19,_d155;mov.b32 _r238,6;mov.b64 _d155,_d19;
-@_p96 bra _L65;bra.uni _L63;_L64: cvt.u32.u64 _r91,_d18;setp.gt.u64 _p93,_d155,111669149695;selp.b32 _r15,24,_r91,_p93;mov.b32 _r238,7;setp.eq.b32 _p94,_r15,6;@_p94 bra _L65;setp.eq.b32 _p95,_r15,10;
-@_p95 bra _L65;mov.b32 _r238,_r15;_L65: mov.b64 _d106,4;atom.relaxed.gpu.global.or.b64 _d105,[_d84],_d106;bra.uni _L21;_end: mov.b32 %0,_v0;})ptx"
+selp.b32 _r221,24,_r220,_p135;setp.eq.b32 _p136,_r221,0;selp.b32 _r241,26,_r221,_p136;_L9: setp.ne.b32 _p137,_r241,27;@_p137 bra _L61;mov.b32 _r242,0;
+{.reg .pred _c;setp.ne.u32 _c,_r242,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;bra.uni _L62;_L61: setp.eq.b32 _p138,_r241,26;selp.b32 _r242,0,_r241,_p138;_L62: mov.b32 _v0,_r242;bra _end;_L55:
+ld.relaxed.gpu.global.u64 _d155,[_d86];_L63: .pragma "nounroll";shr.u64 _d18,_d155,32;setp.ne.b64 _p92,_d18,0;@_p92 bra _L64;or.b64 _d104,_d155,25769803776;
+atom.release.gpu.global.cas.b64 _d19,[_d86],_d155,_d104;setp.eq.b64 _p96,_d19,_d155;mov.b32 _r238,6;mov.b64 _d155,_d19;@_p96 bra _L65;bra.uni _L63;_L64: cvt.u32.u64 _r91,_d18;
+setp.gt.u64 _p93,_d155,111669149695;selp.b32 _r15,24,_r91,_p93;mov.b32 _r238,7;setp.eq.b32 _p94,_r15,6;@_p94 bra _L65;setp.eq.b32 _p95,_r15,10;@_p95 bra _L65;mov.b32 _r238,_r15;_L65: mov.b64 _d106,4;
+atom.relaxed.gpu.global.or.b64 _d105,[_d84],_d106;bra.uni _L21;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)shared), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -4551,23 +4540,23 @@ setp.ne.b64 _p92,_d18,0;@_p92 bra _L64;or.b64 _d104,_d155,25769803776;atom.relea
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_shared_block(peal_remote_view_t dst, uint64_t dst_offset, const void *shared, peal_local_view_t src, uint64_t src_offset, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<148>;.reg .b32 _r<275>;.reg .b64 _d<156>;mov.b32 _r33,%14;mov.b32 _r32,%13;mov.b64 _d25,%12;mov.b64 _d23,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d4,%5;mov.b64 _d5,%8;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<148>;.reg .b32 _r<267>;.reg .b64 _d<156>;mov.b32 _r33,%14;mov.b32 _r32,%13;mov.b64 _d25,%12;mov.b64 _d23,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d4,%5;mov.b64 _d5,%8;
 mov.b64 _d6,%9;mov.b64 _d7,%11;mov.u32 _r35,%17;setp.ne.b32 _p3,_r35,0;mov.u32 _r36,%%ntid.x;mov.u32 _r37,%%ntid.y;mov.u32 _r38,%%tid.z;mov.u32 _r39,%%tid.y;mad.lo.s32 _r42,_r38,_r37,_r39;
 mov.u32 _r40,%%tid.x;mad.lo.s32 _r1,_r42,_r36,_r40;mul.lo.s32 _r43,_r37,_r36;mov.u32 _r41,%%ntid.z;mul.lo.s32 _r2,_r43,_r41;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r45,_r1,-128;sub.s32 _r46,_r2,_r45;
-min.u32 _r256,_r46,128;and.b32 _r47,_r256,31;setp.eq.b32 _p4,_r47,0;and.b32 _r48,_r256,224;add.s32 _r49,_r48,32;selp.b32 _r254,_r256,_r49,_p4;shr.u32 _r50,_r1,7;sub.s32 _r255,15,_r50;
-and.b32 _r252,_r1,127;mov.u32 _r44,%16;shl.b32 _r51,_r50,3;add.s32 _r253,_r51,_r44;bra.uni _L2;_L1: mov.b32 _r52,1;mov.b32 _r254,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r52,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r256,_r254,_r254,vote; @!part barrier.red.popc.u32 _r256,0,vote; }setp.eq.b32 _p5,_r256,_r2;
-mov.b32 _r252,_r1;@_p5 bra _L3;mov.b32 _r54,-1;{ .reg .pred vote; setp.ne.u32 vote,_r52,0; vote.sync.ballot.b32 _r53,vote,_r54; }mov.u32 _r55,%%lanemask_lt;and.b32 _r56,_r55,_r53;popc.b32 _r252,_r56;
-setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r59,0;mov.b32 _r250,_r59;mov.b32 _r251,_r59;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r251;selp.b32 _r58,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r59,0;@part barrier.red.popc.u32 _r57,_r59,_r59,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.lt.u32 _p8,_r251,_r3;
-selp.b32 _r60,_r57,0,_p8;add.s32 _r252,_r60,_r252;add.s32 _r251,_r251,1;add.s32 _r250,_r250,32;setp.lt.u32 _p9,_r250,_r2;@_p9 bra _L4;_L3: mov.u32 _r253,%16;mov.b32 _r255,_r254;_L2: mov.b64 _d65,%4;
+min.u32 _r248,_r46,128;and.b32 _r47,_r248,31;setp.eq.b32 _p4,_r47,0;and.b32 _r48,_r248,224;add.s32 _r49,_r48,32;selp.b32 _r246,_r248,_r49,_p4;shr.u32 _r50,_r1,7;sub.s32 _r247,15,_r50;
+and.b32 _r244,_r1,127;mov.u32 _r44,%16;shl.b32 _r51,_r50,3;add.s32 _r245,_r51,_r44;bra.uni _L2;_L1: mov.b32 _r52,1;mov.b32 _r246,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r52,0; setp.ne.u32 part,_r246,0;@part barrier.red.popc.u32 _r248,_r246,_r246,vote; @!part barrier.red.popc.u32 _r248,0,vote; }setp.eq.b32 _p5,_r248,_r2;
+mov.b32 _r244,_r1;@_p5 bra _L3;mov.b32 _r54,-1;{ .reg .pred vote; setp.ne.u32 vote,_r52,0; vote.sync.ballot.b32 _r53,vote,_r54; }mov.u32 _r55,%%lanemask_lt;and.b32 _r56,_r55,_r53;popc.b32 _r244,_r56;
+setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r59,0;mov.b32 _r242,_r59;mov.b32 _r243,_r59;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r243;selp.b32 _r58,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r59,0;@part barrier.red.popc.u32 _r57,_r59,_r59,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.lt.u32 _p8,_r243,_r3;
+selp.b32 _r60,_r57,0,_p8;add.s32 _r244,_r60,_r244;add.s32 _r243,_r243,1;add.s32 _r242,_r242,32;setp.lt.u32 _p9,_r242,_r2;@_p9 bra _L4;_L3: mov.u32 _r245,%16;mov.b32 _r247,_r246;_L2: mov.b64 _d65,%4;
 cvt.u64.u32 _d8,_r32;max.u64 _d26,_d2,_d8;sub.s64 _d27,_d26,_d8;setp.lt.u64 _p11,_d23,_d27;shr.u64 _d28,_d4,48;cvt.u32.u64 _r61,_d28;and.b32 _r4,_r61,255;setp.le.u32 _p12,_r33,_r4;
 add.s64 _d150,_d1,_d23;add.s64 _d29,_d25,_d5;sub.s64 _d30,_d150,_d29;max.u64 _d31,_d6,_d8;sub.s64 _d32,_d31,_d8;setp.lt.u64 _p13,_d25,_d32;xor.b64 _d33,_d7,_d4;and.b64 _d9,_d33,281470681743360;
 setp.eq.b64 _p14,_d9,0;setp.ge.u64 _p15,_d30,_d8;and.pred _p16,_p15,_p13;neg.s64 _d34,_d30;setp.le.u64 _p17,_d8,_d34;and.pred _p18,_p17,_p16;and.pred _p19,_p11,_p18;and.pred _p20,_p14,_p19;
-mov.pred _p10,0;mov.pred _p147,_p10;mov.b32 _r259,0;@_p20 bra _L5;mov.b64 _d49,%10;shr.u64 _d35,_d4,59;setp.ne.b64 _p21,_d35,7;setp.ne.b64 _p22,_d35,0;selp.b32 _r62,11,1,_p22;
+mov.pred _p10,0;mov.pred _p147,_p10;mov.b32 _r251,0;@_p20 bra _L5;mov.b64 _d49,%10;shr.u64 _d35,_d4,59;setp.ne.b64 _p21,_d35,7;setp.ne.b64 _p22,_d35,0;selp.b32 _r62,11,1,_p22;
 selp.b32 _r63,_r62,1,_p21;and.b64 _d36,_d4,-72057594037927936;setp.eq.b64 _p23,_d36,4467570830351532032;setp.ne.b64 _p24,_d65,0;and.pred _p25,_p23,_p24;shr.u64 _d37,_d7,59;setp.ne.b64 _p26,_d37,7;
 setp.ne.b64 _p27,_d37,0;selp.b32 _r64,11,1,_p27;selp.b32 _r65,_r64,1,_p26;and.b64 _d38,_d7,-72057594037927936;setp.eq.b64 _p28,_d38,4395513236313604096;setp.ne.b64 _p29,_d49,0;and.pred _p30,_p28,_p29;
-selp.b32 _r66,26,_r65,_p30;selp.b32 _r259,_r66,_r63,_p25;and.pred _p31,_p25,_p30;mov.pred _p147,-1;not.pred _p32,_p31;mov.b64 _d150,0;@_p32 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d65];
+selp.b32 _r66,26,_r65,_p30;selp.b32 _r251,_r66,_r63,_p25;and.pred _p31,_p25,_p30;mov.pred _p147,-1;not.pred _p32,_p31;mov.b64 _d150,0;@_p32 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d65];
 add.s64 _d43,_d65,16;ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];add.s64 _d46,_d65,32;ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d46];{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d42; }
 ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d49];add.s64 _d52,_d49,16;ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];setp.eq.b64 _p33,_d44,0;add.s64 _d53,_d44,_d23;selp.b64 _d10,0,_d53,_p33;
 shr.u64 _d54,_d42,41;cvt.u32.u64 _r68,_d54;cvt.u32.u64 _r69,_d4;setp.eq.b32 _p34,_r68,_r69;shr.u64 _d55,_d42,40;cvt.u32.u64 _r70,_d55;shl.b32 _r71,_r69,1;setp.eq.b32 _p35,_r70,_r71;
@@ -4575,89 +4564,87 @@ selp.b32 _r72,3,1,_p35;setp.ge.u64 _p36,_d40,_d23;sub.s64 _d56,_d40,_d23;setp.ge
 cvt.u32.u64 _r74,_d57;cvt.u32.u64 _r75,_d7;setp.eq.b32 _p40,_r74,_r75;shr.u64 _d58,_d51,40;cvt.u32.u64 _r76,_d58;shl.b32 _r77,_r75,1;setp.eq.b32 _p41,_r76,_r77;and.pred _p42,_p39,_p40;
 and.pred _p43,_p38,_p41;or.pred _p44,_p43,_p42;selp.b32 _r78,3,1,_p44;setp.ge.u64 _p45,_d48,_d25;sub.s64 _d59,_d48,_d25;setp.ge.u64 _p46,_d59,_d8;selp.b32 _r79,_r78,2,_p40;selp.b32 _r80,26,_r79,_p44;
 selp.b32 _r81,_r80,_r79,_p46;selp.b32 _r82,_r81,_r79,_p45;selp.b32 _r83,_r82,_r73,_p35;selp.b32 _r84,_r83,_r73,_p37;selp.b32 _r85,_r84,_r73,_p36;selp.b32 _r5,_r85,1,_p14;and.b32 _r86,_r67,16;
-setp.ne.b32 _p47,_r86,0;add.s64 _d149,_d47,_d25;@_p47 bra _L6;mov.b32 _r257,26;bra.uni _L7;_L6: add.s64 _d60,_d45,_d23;sub.s64 _d61,_d60,_d149;setp.eq.b64 _p48,_d60,_d149;abs.s64 _d62,_d61;
-setp.ge.u64 _p49,_d62,_d8;selp.b32 _r87,26,1,_p49;selp.b32 _r257,26,_r87,_p48;_L7: setp.eq.b32 _p50,_r5,26;selp.b32 _r259,_r257,_r5,_p50;setp.ne.b32 _p51,_r259,26;mov.b64 _d150,0;@_p51 bra _L5;
-selp.b64 _d150,_d149,_d10,_p38;mov.pred _p147,_p10;mov.b32 _r259,0;_L5: mov.b32 _r34,%15;mov.b64 _d24,%7;and.pred _p1,_p12,_p11;mov.b32 _r258,1;@_p147 bra _L8;@_p1 bra _L9;
+setp.ne.b32 _p47,_r86,0;add.s64 _d149,_d47,_d25;@_p47 bra _L6;mov.b32 _r249,26;bra.uni _L7;_L6: add.s64 _d60,_d45,_d23;sub.s64 _d61,_d60,_d149;setp.eq.b64 _p48,_d60,_d149;abs.s64 _d62,_d61;
+setp.ge.u64 _p49,_d62,_d8;selp.b32 _r87,26,1,_p49;selp.b32 _r249,26,_r87,_p48;_L7: setp.eq.b32 _p50,_r5,26;selp.b32 _r251,_r249,_r5,_p50;setp.ne.b32 _p51,_r251,26;mov.b64 _d150,0;@_p51 bra _L5;
+selp.b64 _d150,_d149,_d10,_p38;mov.pred _p147,_p10;mov.b32 _r251,0;_L5: mov.b32 _r34,%15;mov.b64 _d24,%7;and.pred _p1,_p12,_p11;mov.b32 _r250,1;@_p147 bra _L8;@_p1 bra _L9;
 ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];add.s64 _d68,_d65,16;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d65,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
-setp.eq.b64 _p52,_d69,0;and.b64 _d72,_d67,171798691840;setp.ne.b64 _p53,_d72,0;mov.b32 _r259,25;and.pred _p54,_p52,_p53;@_p54 bra _L8;_L9: and.b32 _r88,_r34,-10;setp.eq.b32 _p55,_r88,0;
-selp.b32 _r89,26,1,_p55;selp.b32 _r259,_r89,5,_p12;and.pred _p56,_p12,_p55;not.pred _p58,_p56;@_p58 bra _L8;setp.eq.b64 _p57,_d24,0;selp.b32 _r259,1,26,_p57;selp.b32 _r258,1,0,_p57;_L8:
-)ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( { .reg .pred vote,part; setp.ne.u32 vote,_r258,0; setp.ne.u32 part,_r254,0;
-@part barrier.red.popc.u32 _r90,_r255,_r254,vote; @!part barrier.red.popc.u32 _r90,0,vote; }setp.ne.b32 _p59,_r90,0;and.b32 _r91,_r258,1;setp.ne.b32 _p2,_r91,0;@_p59 bra _L10;bra.uni _L11;_L10:
-selp.b32 _r273,_r259,26,_p2;{ .reg .pred vote,part; setp.ne.u32 vote,_r258,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r92,_r255,_r254,vote; @!part barrier.red.popc.u32 _r92,0,vote; }
-setp.eq.b32 _p60,_r92,0;@_p60 bra _L12;setp.ne.b32 _p61,_r252,0;@_p61 bra _L13;setp.eq.b32 _p62,_r273,26;selp.b32 _r93,2,_r273,_p62;st.shared.u32 [_r253],_r93;_L13: setp.eq.b32 _p63,_r252,0;
-selp.b32 _r95,1,0,_p63;{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r94,_r255,_r254,vote; @!part barrier.red.popc.u32 _r94,0,vote; }
-ld.shared.u32 _r96,[_r253];mov.b32 _r98,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r98,0; setp.ne.u32 part,_r254,0;
-@part barrier.red.popc.u32 _r97,_r255,_r254,vote; @!part barrier.red.popc.u32 _r97,0,vote; }setp.gt.u32 _p64,_r96,25;selp.b32 _r273,24,_r96,_p64;bra.uni _L12;_L11: cvt.u64.u32 _d11,_r256;
-cvt.u64.u32 _d151,_r252;selp.b64 _d80,0,_d150,_p2;or.b64 _d73,_d8,_d24;or.b64 _d12,_d73,_d80;and.b64 _d74,_d12,3;setp.eq.b64 _p65,_d74,0;@_p65 bra _L14;setp.ge.u32 _p66,_r252,_r32;@_p66 bra _L15;_L16:
-.pragma "nounroll";add.s64 _d75,_d80,_d151;add.s64 _d76,_d24,_d151;ld.b8 _r99,[_d76];st.global.u8 [_d75],_r99;add.s64 _d151,_d151,_d11;setp.lt.u64 _p67,_d151,_d8;@_p67 bra _L16;bra.uni _L15;_L14:
-and.b64 _d77,_d12,12;setp.eq.b64 _p68,_d77,0;@_p68 bra _L17;shl.b64 _d152,_d151,2;setp.ge.u64 _p69,_d152,_d8;@_p69 bra _L15;shl.b64 _d13,_d11,2;_L18: .pragma "nounroll";add.s64 _d78,_d80,_d152;
-add.s64 _d79,_d24,_d152;ld.b32 _r100,[_d79];st.global.u32 [_d78],_r100;add.s64 _d152,_d152,_d13;setp.lt.u64 _p70,_d152,_d8;@_p70 bra _L18;bra.uni _L15;_L17: mov.u32 _r101,0;
-)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d24; selp.u32 _r101,1,0,is; }") R"ptx( setp.ne.b32 _p71,_r101,0;@_p71 bra _L19;bra.uni _L20;_L19: setp.ne.b32 _p72,_r252,0;
-setp.eq.b32 _p73,_r32,0;or.pred _p74,_p73,_p72;@_p74 bra _L15;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx( )ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d24;") R"ptx(
-)ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d80],[from],_r32; }") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L15;
-_L20: shl.b64 _d153,_d151,4;setp.ge.u64 _p75,_d153,_d8;@_p75 bra _L15;shl.b64 _d14,_d11,4;add.s64 _d15,_d24,8;_L21: .pragma "nounroll";add.s64 _d81,_d80,_d153;add.s64 _d82,_d15,_d153;
-ld.v4.b32 {_r102,_r103,_r104,_r105},[_d82+-8];st.global.v4.u32 [_d81],{_r102,_r103,_r104,_r105};add.s64 _d153,_d153,_d14;setp.lt.u64 _p76,_d153,_d8;@_p76 bra _L21;_L15: not.pred _p77,_p1;
-selp.b32 _r107,1,0,_p77;{ .reg .pred vote,part; setp.ne.u32 vote,_r107,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r106,_r255,_r254,vote; @!part barrier.red.popc.u32 _r106,0,vote; }
-setp.eq.b32 _p78,_r106,0;mov.b32 _r273,27;@_p78 bra _L22;bra.uni _L12;_L22: setp.ne.b32 _p79,_r252,0;@_p79 bra _L23;bra.uni _L24;_L23: mov.b32 _r109,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r109,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r108,_r255,_r254,vote; @!part barrier.red.popc.u32 _r108,0,vote; }bra.uni _L25;_L24:
-mov.b64 _d3,%3;and.b64 _d87,_d3,-4;mul.wide.u32 _d88,_r33,640;add.s64 _d84,_d87,_d88;ld.relaxed.gpu.global.u64 _d83,[_d84];add.s64 _d86,_d84,384;ld.relaxed.gpu.global.u64 _d85,[_d86];
-and.b32 _r111,_r34,1;setp.ne.b32 _p80,_r111,0;setp.lt.u64 _p81,_d85,4294967296;and.b64 _d89,_d83,4294967288;setp.eq.b64 _p82,_d89,0;or.pred _p83,_p80,_p82;and.pred _p84,_p81,_p83;mov.b32 _r110,26;
-mov.b32 _r272,_r110;@_p84 bra _L26;ld.relaxed.gpu.global.u64 _d90,[_d86];{ .reg .b32 tmp; mov.b64 {tmp,_r112},_d90; }setp.gt.u64 _p85,_d90,111669149695;selp.b32 _r6,24,_r112,_p85;
-setp.eq.b32 _p86,_r6,0;@_p86 bra _L27;mov.b32 _r272,7;setp.eq.b32 _p87,_r6,10;@_p87 bra _L28;setp.ne.b32 _p88,_r6,6;@_p88 bra _L29;bra.uni _L28;_L29: mov.b32 _r272,_r6;bra.uni _L28;_L27:
-mov.b32 _r272,26;_L28: setp.eq.b32 _p89,_r272,26;@_p89 bra _L30;bra.uni _L26;_L30: ld.b64 _d16,[_d84+136];ld.v2.b64 {_d17,_d18},[_d84+144];ld.v4.b32 {_r7,_r8,_r9,_r113},[_d84+160];mov.b64 _d92,2;
-atom.release.gpu.global.or.b64 _d91,[_d84],_d92;and.b64 _d93,_d91,2;setp.ne.b64 _p90,_d93,0;mov.b32 _r272,_r110;@_p90 bra _L26;and.b64 _d94,_d91,1;setp.ne.b64 _p91,_d94,0;not.pred _p92,_p91;
-@_p92 bra _L31;mov.u64 _d154,%%globaltimer;ld.relaxed.gpu.global.u64 _d95,[_d84];and.b64 _d96,_d95,1;setp.ne.b64 _p93,_d96,0;not.pred _p94,_p93;@_p94 bra _L31;bra.uni _L32;_L31: mov.b64 _d108,3;
-atom.acquire.gpu.global.xor.b64 _d107,[_d84],_d108;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d107; }cvt.u32.u64 _r116,_d107;shr.u32 _r117,_r116,3;sub.s32 _r11,_r10,_r117;shr.u64 _d109,_d107,2;
-and.b64 _d110,_d109,1;setp.ne.b64 _p105,_d110,0;setp.eq.b32 _p106,_r117,0;or.pred _p107,_p105,_p106;mov.b32 _r265,_r11;@_p107 bra _L33;bra.uni _L34;_L33: setp.eq.b32 _p138,_r265,_r11;@_p138 bra _L35;
-and.b32 _r31,_r9,1;setp.eq.b32 _p139,_r31,0;@_p139 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;bra.uni _L38;_L39: setp.eq.b32 _p136,_r262,0;@_p136 bra _L33;add.s32 _r265,_r262,_r265;
-sub.s32 _r263,_r265,_r10;_L40: setp.lt.s32 _p137,_r263,0;@_p137 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";add.s32 _r13,_r7,-1;and.b32 _r118,_r265,_r13;shr.u32 _r119,_r118,5;
-mul.wide.u32 _d127,_r119,8;add.s64 _d112,_d16,_d127;ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r120,_r265,32;and.b32 _r121,_r120,_r13;shr.u32 _r122,_r121,5;mul.wide.u32 _d128,_r122,8;
-add.s64 _d114,_d16,_d128;ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r123,_r265,64;and.b32 _r124,_r123,_r13;shr.u32 _r125,_r124,5;mul.wide.u32 _d129,_r125,8;add.s64 _d116,_d16,_d129;
-ld.relaxed.gpu.global.u64 _d115,[_d116];add.s32 _r126,_r265,96;and.b32 _r127,_r126,_r13;shr.u32 _r128,_r127,5;mul.wide.u32 _d130,_r128,8;add.s64 _d118,_d16,_d130;
-ld.relaxed.gpu.global.u64 _d117,[_d118];add.s32 _r129,_r265,128;and.b32 _r130,_r129,_r13;shr.u32 _r131,_r130,5;mul.wide.u32 _d131,_r131,8;add.s64 _d120,_d16,_d131;
-ld.relaxed.gpu.global.u64 _d119,[_d120];add.s32 _r132,_r265,160;and.b32 _r133,_r132,_r13;shr.u32 _r134,_r133,5;mul.wide.u32 _d132,_r134,8;add.s64 _d122,_d16,_d132;
-ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r135,_r265,192;and.b32 _r136,_r135,_r13;shr.u32 _r137,_r136,5;mul.wide.u32 _d133,_r137,8;add.s64 _d124,_d16,_d133;
-ld.relaxed.gpu.global.u64 _d123,[_d124];add.s32 _r138,_r265,224;and.b32 _r139,_r138,_r13;shr.u32 _r140,_r139,5;mul.wide.u32 _d134,_r140,8;add.s64 _d126,_d16,_d134;
-ld.relaxed.gpu.global.u64 _d125,[_d126];cvt.u32.u64 _r141,_d111;max.u32 _r21,_r7,32;and.b32 _r142,_r265,_r21;setp.ne.b32 _p108,_r142,0;selp.b32 _r143,-1,0,_p108;xor.b32 _r144,_r141,_r143;
-and.b32 _r145,_r265,31;shr.u32 _r146,_r144,_r145;not.b32 _r22,_r146;setp.eq.b32 _p109,_r22,0;mov.b32 _r261,32;@_p109 bra _L41;add.s32 _r147,_r22,-1;not.b32 _r148,_r22;and.b32 _r149,_r148,_r147;
-popc.b32 _r261,_r149;_L41: and.b32 _r20,_r265,-32;add.s32 _r265,_r261,_r265;sub.s32 _r150,_r265,_r20;add.s32 _r151,_r150,-32;setp.lt.s32 _p110,_r151,0;@_p110 bra _L42;cvt.u32.u64 _r152,_d113;
-and.b32 _r153,_r265,_r21;setp.ne.b32 _p111,_r153,0;selp.b32 _r154,-1,0,_p111;xor.b32 _r155,_r152,_r154;and.b32 _r156,_r265,31;shr.u32 _r157,_r155,_r156;not.b32 _r24,_r157;setp.eq.b32 _p112,_r24,0;
-mov.b32 _r264,32;@_p112 bra _L43;add.s32 _r158,_r24,-1;not.b32 _r159,_r24;and.b32 _r160,_r159,_r158;popc.b32 _r264,_r160;_L43: add.s32 _r265,_r264,_r265;_L42: sub.s32 _r161,_r265,_r20;
-add.s32 _r162,_r161,-64;setp.lt.s32 _p113,_r162,0;@_p113 bra _L44;cvt.u32.u64 _r14,_d115;and.b32 _r163,_r265,_r21;setp.ne.b32 _p114,_r163,0;selp.b32 _r164,-1,0,_p114;xor.b32 _r165,_r14,_r164;
-and.b32 _r166,_r265,31;shr.u32 _r167,_r165,_r166;not.b32 _r25,_r167;setp.eq.b32 _p115,_r25,0;mov.b32 _r266,32;@_p115 bra _L45;add.s32 _r168,_r25,-1;not.b32 _r169,_r25;and.b32 _r170,_r169,_r168;
-popc.b32 _r266,_r170;_L45: add.s32 _r265,_r266,_r265;_L44: sub.s32 _r171,_r265,_r20;add.s32 _r172,_r171,-96;setp.lt.s32 _p116,_r172,0;@_p116 bra _L46;cvt.u32.u64 _r15,_d117;and.b32 _r173,_r265,_r21;
-setp.ne.b32 _p117,_r173,0;selp.b32 _r174,-1,0,_p117;xor.b32 _r175,_r15,_r174;and.b32 _r176,_r265,31;shr.u32 _r177,_r175,_r176;not.b32 _r26,_r177;setp.eq.b32 _p118,_r26,0;mov.b32 _r267,32;
-@_p118 bra _L47;add.s32 _r178,_r26,-1;not.b32 _r179,_r26;and.b32 _r180,_r179,_r178;popc.b32 _r267,_r180;_L47: add.s32 _r265,_r267,_r265;_L46: sub.s32 _r181,_r265,_r20;add.s32 _r182,_r181,-128;
-setp.lt.s32 _p119,_r182,0;@_p119 bra _L48;cvt.u32.u64 _r16,_d119;and.b32 _r183,_r265,_r21;setp.ne.b32 _p120,_r183,0;selp.b32 _r184,-1,0,_p120;xor.b32 _r185,_r16,_r184;and.b32 _r186,_r265,31;
-shr.u32 _r187,_r185,_r186;not.b32 _r27,_r187;setp.eq.b32 _p121,_r27,0;mov.b32 _r268,32;@_p121 bra _L49;add.s32 _r188,_r27,-1;not.b32 _r189,_r27;and.b32 _r190,_r189,_r188;popc.b32 _r268,_r190;_L49:
-add.s32 _r265,_r268,_r265;_L48: sub.s32 _r191,_r265,_r20;add.s32 _r192,_r191,-160;setp.lt.s32 _p122,_r192,0;@_p122 bra _L50;cvt.u32.u64 _r17,_d121;and.b32 _r193,_r265,_r21;setp.ne.b32 _p123,_r193,0;
-selp.b32 _r194,-1,0,_p123;xor.b32 _r195,_r17,_r194;and.b32 _r196,_r265,31;shr.u32 _r197,_r195,_r196;not.b32 _r28,_r197;setp.eq.b32 _p124,_r28,0;mov.b32 _r269,32;@_p124 bra _L51;add.s32 _r198,_r28,-1;
-not.b32 _r199,_r28;and.b32 _r200,_r199,_r198;popc.b32 _r269,_r200;_L51: add.s32 _r265,_r269,_r265;_L50: sub.s32 _r201,_r265,_r20;add.s32 _r202,_r201,-192;setp.lt.s32 _p125,_r202,0;@_p125 bra _L52;
-cvt.u32.u64 _r18,_d123;and.b32 _r203,_r265,_r21;setp.ne.b32 _p126,_r203,0;selp.b32 _r204,-1,0,_p126;xor.b32 _r205,_r18,_r204;and.b32 _r206,_r265,31;shr.u32 _r207,_r205,_r206;not.b32 _r29,_r207;
-setp.eq.b32 _p127,_r29,0;mov.b32 _r270,32;@_p127 bra _L53;add.s32 _r208,_r29,-1;not.b32 _r209,_r29;and.b32 _r210,_r209,_r208;popc.b32 _r270,_r210;_L53: add.s32 _r265,_r270,_r265;_L52:
-sub.s32 _r211,_r265,_r20;add.s32 _r212,_r211,-224;setp.lt.s32 _p128,_r212,0;@_p128 bra _L54;cvt.u32.u64 _r19,_d125;and.b32 _r213,_r265,_r21;setp.ne.b32 _p129,_r213,0;selp.b32 _r214,-1,0,_p129;
-xor.b32 _r215,_r19,_r214;and.b32 _r216,_r265,31;shr.u32 _r217,_r215,_r216;not.b32 _r30,_r217;setp.eq.b32 _p130,_r30,0;mov.b32 _r271,32;@_p130 bra _L55;add.s32 _r218,_r30,-1;not.b32 _r219,_r30;
-and.b32 _r220,_r219,_r218;popc.b32 _r271,_r220;_L55: add.s32 _r265,_r271,_r265;_L54: add.s32 _r221,_r20,256;setp.ne.b32 _p131,_r265,_r221;sub.s32 _r263,_r265,_r10;setp.lt.s32 _p132,_r263,0;
-and.pred _p133,_p131,_p132;@_p133 bra _L56;bra.uni _L40;_L56: and.b32 _r222,_r265,31;or.b32 _r223,_r222,32;mov.b64 _d138,1;shl.b64 _d137,_d138,_r223;and.b32 _r224,_r265,_r13;shr.u32 _r225,_r224,5;
-mul.wide.u32 _d139,_r225,8;add.s64 _d136,_d16,_d139;atom.relaxed.gpu.global.or.b64 _d135,[_d136],_d137;and.b32 _r226,_r265,_r21;setp.ne.b32 _p134,_r226,0;cvt.u32.u64 _r227,_d135;
-selp.b32 _r228,-1,0,_p134;xor.b32 _r229,_r227,_r228;shr.u32 _r230,_r229,_r222;not.b32 _r23,_r230;setp.eq.b32 _p135,_r23,0;mov.b32 _r262,32;@_p135 bra _L39;add.s32 _r231,_r23,-1;not.b32 _r232,_r23;
-and.b32 _r233,_r232,_r231;popc.b32 _r262,_r233;bra.uni _L39;_L32: mov.b32 _r260,0;bra.uni _L57;_L58: ld.relaxed.gpu.global.u64 _d102,[_d84];and.b64 _d103,_d102,1;setp.ne.b64 _p98,_d103,0;
+setp.eq.b64 _p52,_d69,0;and.b64 _d72,_d67,171798691840;setp.ne.b64 _p53,_d72,0;mov.b32 _r251,25;and.pred _p54,_p52,_p53;@_p54 bra _L8;_L9: and.b32 _r88,_r34,-10;setp.eq.b32 _p55,_r88,0;
+selp.b32 _r89,26,1,_p55;selp.b32 _r251,_r89,5,_p12;and.pred _p56,_p12,_p55;not.pred _p58,_p56;@_p58 bra _L8;setp.eq.b64 _p57,_d24,0;selp.b32 _r251,1,26,_p57;selp.b32 _r250,1,0,_p57;_L8:
+)ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( { .reg .pred vote,part; setp.ne.u32 vote,_r250,0; setp.ne.u32 part,_r246,0;
+@part barrier.red.popc.u32 _r90,_r247,_r246,vote; @!part barrier.red.popc.u32 _r90,0,vote; }setp.ne.b32 _p59,_r90,0;and.b32 _r91,_r250,1;setp.ne.b32 _p2,_r91,0;@_p59 bra _L10;bra.uni _L11;_L10:
+selp.b32 _r265,_r251,26,_p2;{ .reg .pred vote,part; setp.ne.u32 vote,_r250,0; setp.ne.u32 part,_r246,0;@part barrier.red.popc.u32 _r92,_r247,_r246,vote; @!part barrier.red.popc.u32 _r92,0,vote; }
+setp.eq.b32 _p60,_r92,0;@_p60 bra _L12;setp.ne.b32 _p61,_r244,0;@_p61 bra _L13;setp.eq.b32 _p62,_r265,26;selp.b32 _r93,2,_r265,_p62;st.shared.u32 [_r245],_r93;_L13: setp.eq.b32 _p63,_r244,0;
+selp.b32 _r95,1,0,_p63;{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r246,0;@part barrier.red.popc.u32 _r94,_r247,_r246,vote; @!part barrier.red.popc.u32 _r94,0,vote; }
+ld.shared.u32 _r96,[_r245];{ .reg .pred part; setp.ne.u32 part,_r246,0; @part barrier.sync _r247,_r246; @!part barrier.sync 0; }setp.gt.u32 _p64,_r96,25;selp.b32 _r265,24,_r96,_p64;bra.uni _L12;_L11:
+cvt.u64.u32 _d11,_r248;cvt.u64.u32 _d151,_r244;selp.b64 _d80,0,_d150,_p2;or.b64 _d73,_d8,_d24;or.b64 _d12,_d73,_d80;and.b64 _d74,_d12,3;setp.eq.b64 _p65,_d74,0;@_p65 bra _L14;
+setp.ge.u32 _p66,_r244,_r32;@_p66 bra _L15;_L16: .pragma "nounroll";add.s64 _d75,_d80,_d151;add.s64 _d76,_d24,_d151;ld.b8 _r97,[_d76];st.global.u8 [_d75],_r97;add.s64 _d151,_d151,_d11;
+setp.lt.u64 _p67,_d151,_d8;@_p67 bra _L16;bra.uni _L15;_L14: and.b64 _d77,_d12,12;setp.eq.b64 _p68,_d77,0;@_p68 bra _L17;shl.b64 _d152,_d151,2;setp.ge.u64 _p69,_d152,_d8;@_p69 bra _L15;
+shl.b64 _d13,_d11,2;_L18: .pragma "nounroll";add.s64 _d78,_d80,_d152;add.s64 _d79,_d24,_d152;ld.b32 _r98,[_d79];st.global.u32 [_d78],_r98;add.s64 _d152,_d152,_d13;setp.lt.u64 _p70,_d152,_d8;
+@_p70 bra _L18;bra.uni _L15;_L17: mov.u32 _r99,0;)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d24; selp.u32 _r99,1,0,is; }") R"ptx( setp.ne.b32 _p71,_r99,0;@_p71 bra _L19;bra.uni _L20;
+_L19: setp.ne.b32 _p72,_r244,0;setp.eq.b32 _p73,_r32,0;or.pred _p74,_p73,_p72;@_p74 bra _L15;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx(
+)ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d24;") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d80],[from],_r32; }") R"ptx(
+)ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L15;_L20: shl.b64 _d153,_d151,4;setp.ge.u64 _p75,_d153,_d8;@_p75 bra _L15;shl.b64 _d14,_d11,4;
+add.s64 _d15,_d24,8;_L21: .pragma "nounroll";add.s64 _d81,_d80,_d153;add.s64 _d82,_d15,_d153;ld.v4.b32 {_r100,_r101,_r102,_r103},[_d82+-8];st.global.v4.u32 [_d81],{_r100,_r101,_r102,_r103};
+add.s64 _d153,_d153,_d14;setp.lt.u64 _p76,_d153,_d8;@_p76 bra _L21;_L15: not.pred _p77,_p1;selp.b32 _r105,1,0,_p77;{ .reg .pred vote,part; setp.ne.u32 vote,_r105,0; setp.ne.u32 part,_r246,0;
+@part barrier.red.popc.u32 _r104,_r247,_r246,vote; @!part barrier.red.popc.u32 _r104,0,vote; }setp.eq.b32 _p78,_r104,0;mov.b32 _r265,27;@_p78 bra _L22;bra.uni _L12;_L22: setp.ne.b32 _p79,_r244,0;
+@_p79 bra _L23;bra.uni _L24;_L23: { .reg .pred part; setp.ne.u32 part,_r246,0; @part barrier.sync _r247,_r246; @!part barrier.sync 0; }bra.uni _L25;_L24: mov.b64 _d3,%3;and.b64 _d87,_d3,-4;
+mul.wide.u32 _d88,_r33,640;add.s64 _d84,_d87,_d88;ld.relaxed.gpu.global.u64 _d83,[_d84];add.s64 _d86,_d84,384;ld.relaxed.gpu.global.u64 _d85,[_d86];and.b32 _r107,_r34,1;setp.ne.b32 _p80,_r107,0;
+setp.lt.u64 _p81,_d85,4294967296;and.b64 _d89,_d83,4294967288;setp.eq.b64 _p82,_d89,0;or.pred _p83,_p80,_p82;and.pred _p84,_p81,_p83;mov.b32 _r106,26;mov.b32 _r264,_r106;@_p84 bra _L26;
+ld.relaxed.gpu.global.u64 _d90,[_d86];{ .reg .b32 tmp; mov.b64 {tmp,_r108},_d90; }setp.gt.u64 _p85,_d90,111669149695;selp.b32 _r6,24,_r108,_p85;setp.eq.b32 _p86,_r6,0;@_p86 bra _L27;mov.b32 _r264,7;
+setp.eq.b32 _p87,_r6,10;@_p87 bra _L28;setp.ne.b32 _p88,_r6,6;@_p88 bra _L29;bra.uni _L28;_L29: mov.b32 _r264,_r6;bra.uni _L28;_L27: mov.b32 _r264,26;_L28: setp.eq.b32 _p89,_r264,26;@_p89 bra _L30;
+bra.uni _L26;_L30: ld.b64 _d16,[_d84+136];ld.v2.b64 {_d17,_d18},[_d84+144];ld.v4.b32 {_r7,_r8,_r9,_r109},[_d84+160];mov.b64 _d92,2;atom.release.gpu.global.or.b64 _d91,[_d84],_d92;and.b64 _d93,_d91,2;
+setp.ne.b64 _p90,_d93,0;mov.b32 _r264,_r106;@_p90 bra _L26;and.b64 _d94,_d91,1;setp.ne.b64 _p91,_d94,0;not.pred _p92,_p91;@_p92 bra _L31;mov.u64 _d154,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d95,[_d84];and.b64 _d96,_d95,1;setp.ne.b64 _p93,_d96,0;not.pred _p94,_p93;@_p94 bra _L31;bra.uni _L32;_L31: mov.b64 _d108,3;
+atom.acquire.gpu.global.xor.b64 _d107,[_d84],_d108;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d107; }cvt.u32.u64 _r112,_d107;shr.u32 _r113,_r112,3;sub.s32 _r11,_r10,_r113;shr.u64 _d109,_d107,2;
+and.b64 _d110,_d109,1;setp.ne.b64 _p105,_d110,0;setp.eq.b32 _p106,_r113,0;or.pred _p107,_p105,_p106;mov.b32 _r257,_r11;@_p107 bra _L33;bra.uni _L34;_L33: setp.eq.b32 _p138,_r257,_r11;@_p138 bra _L35;
+and.b32 _r31,_r9,1;setp.eq.b32 _p139,_r31,0;@_p139 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;bra.uni _L38;_L39: setp.eq.b32 _p136,_r254,0;@_p136 bra _L33;add.s32 _r257,_r254,_r257;
+sub.s32 _r255,_r257,_r10;_L40: setp.lt.s32 _p137,_r255,0;@_p137 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";add.s32 _r13,_r7,-1;and.b32 _r114,_r257,_r13;shr.u32 _r115,_r114,5;
+mul.wide.u32 _d127,_r115,8;add.s64 _d112,_d16,_d127;ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r116,_r257,32;and.b32 _r117,_r116,_r13;shr.u32 _r118,_r117,5;mul.wide.u32 _d128,_r118,8;
+add.s64 _d114,_d16,_d128;ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r119,_r257,64;and.b32 _r120,_r119,_r13;shr.u32 _r121,_r120,5;mul.wide.u32 _d129,_r121,8;add.s64 _d116,_d16,_d129;
+ld.relaxed.gpu.global.u64 _d115,[_d116];add.s32 _r122,_r257,96;and.b32 _r123,_r122,_r13;shr.u32 _r124,_r123,5;mul.wide.u32 _d130,_r124,8;add.s64 _d118,_d16,_d130;
+ld.relaxed.gpu.global.u64 _d117,[_d118];add.s32 _r125,_r257,128;and.b32 _r126,_r125,_r13;shr.u32 _r127,_r126,5;mul.wide.u32 _d131,_r127,8;add.s64 _d120,_d16,_d131;
+ld.relaxed.gpu.global.u64 _d119,[_d120];add.s32 _r128,_r257,160;and.b32 _r129,_r128,_r13;shr.u32 _r130,_r129,5;mul.wide.u32 _d132,_r130,8;add.s64 _d122,_d16,_d132;
+ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r131,_r257,192;and.b32 _r132,_r131,_r13;shr.u32 _r133,_r132,5;mul.wide.u32 _d133,_r133,8;add.s64 _d124,_d16,_d133;
+ld.relaxed.gpu.global.u64 _d123,[_d124];add.s32 _r134,_r257,224;and.b32 _r135,_r134,_r13;shr.u32 _r136,_r135,5;mul.wide.u32 _d134,_r136,8;add.s64 _d126,_d16,_d134;
+ld.relaxed.gpu.global.u64 _d125,[_d126];cvt.u32.u64 _r137,_d111;max.u32 _r21,_r7,32;and.b32 _r138,_r257,_r21;setp.ne.b32 _p108,_r138,0;selp.b32 _r139,-1,0,_p108;xor.b32 _r140,_r137,_r139;
+and.b32 _r141,_r257,31;shr.u32 _r142,_r140,_r141;not.b32 _r22,_r142;setp.eq.b32 _p109,_r22,0;mov.b32 _r253,32;@_p109 bra _L41;add.s32 _r143,_r22,-1;not.b32 _r144,_r22;and.b32 _r145,_r144,_r143;
+popc.b32 _r253,_r145;_L41: and.b32 _r20,_r257,-32;add.s32 _r257,_r253,_r257;sub.s32 _r146,_r257,_r20;add.s32 _r147,_r146,-32;setp.lt.s32 _p110,_r147,0;@_p110 bra _L42;cvt.u32.u64 _r148,_d113;
+and.b32 _r149,_r257,_r21;setp.ne.b32 _p111,_r149,0;selp.b32 _r150,-1,0,_p111;xor.b32 _r151,_r148,_r150;and.b32 _r152,_r257,31;shr.u32 _r153,_r151,_r152;not.b32 _r24,_r153;setp.eq.b32 _p112,_r24,0;
+mov.b32 _r256,32;@_p112 bra _L43;add.s32 _r154,_r24,-1;not.b32 _r155,_r24;and.b32 _r156,_r155,_r154;popc.b32 _r256,_r156;_L43: add.s32 _r257,_r256,_r257;_L42: sub.s32 _r157,_r257,_r20;
+add.s32 _r158,_r157,-64;setp.lt.s32 _p113,_r158,0;@_p113 bra _L44;cvt.u32.u64 _r14,_d115;and.b32 _r159,_r257,_r21;setp.ne.b32 _p114,_r159,0;selp.b32 _r160,-1,0,_p114;xor.b32 _r161,_r14,_r160;
+and.b32 _r162,_r257,31;shr.u32 _r163,_r161,_r162;not.b32 _r25,_r163;setp.eq.b32 _p115,_r25,0;mov.b32 _r258,32;@_p115 bra _L45;add.s32 _r164,_r25,-1;not.b32 _r165,_r25;and.b32 _r166,_r165,_r164;
+popc.b32 _r258,_r166;_L45: add.s32 _r257,_r258,_r257;_L44: sub.s32 _r167,_r257,_r20;add.s32 _r168,_r167,-96;setp.lt.s32 _p116,_r168,0;@_p116 bra _L46;cvt.u32.u64 _r15,_d117;and.b32 _r169,_r257,_r21;
+setp.ne.b32 _p117,_r169,0;selp.b32 _r170,-1,0,_p117;xor.b32 _r171,_r15,_r170;and.b32 _r172,_r257,31;shr.u32 _r173,_r171,_r172;not.b32 _r26,_r173;setp.eq.b32 _p118,_r26,0;mov.b32 _r259,32;
+@_p118 bra _L47;add.s32 _r174,_r26,-1;not.b32 _r175,_r26;and.b32 _r176,_r175,_r174;popc.b32 _r259,_r176;_L47: add.s32 _r257,_r259,_r257;_L46: sub.s32 _r177,_r257,_r20;add.s32 _r178,_r177,-128;
+setp.lt.s32 _p119,_r178,0;@_p119 bra _L48;cvt.u32.u64 _r16,_d119;and.b32 _r179,_r257,_r21;setp.ne.b32 _p120,_r179,0;selp.b32 _r180,-1,0,_p120;xor.b32 _r181,_r16,_r180;and.b32 _r182,_r257,31;
+shr.u32 _r183,_r181,_r182;not.b32 _r27,_r183;setp.eq.b32 _p121,_r27,0;mov.b32 _r260,32;@_p121 bra _L49;add.s32 _r184,_r27,-1;not.b32 _r185,_r27;and.b32 _r186,_r185,_r184;popc.b32 _r260,_r186;_L49:
+add.s32 _r257,_r260,_r257;_L48: sub.s32 _r187,_r257,_r20;add.s32 _r188,_r187,-160;setp.lt.s32 _p122,_r188,0;@_p122 bra _L50;cvt.u32.u64 _r17,_d121;and.b32 _r189,_r257,_r21;setp.ne.b32 _p123,_r189,0;
+selp.b32 _r190,-1,0,_p123;xor.b32 _r191,_r17,_r190;and.b32 _r192,_r257,31;shr.u32 _r193,_r191,_r192;not.b32 _r28,_r193;setp.eq.b32 _p124,_r28,0;mov.b32 _r261,32;@_p124 bra _L51;add.s32 _r194,_r28,-1;
+not.b32 _r195,_r28;and.b32 _r196,_r195,_r194;popc.b32 _r261,_r196;_L51: add.s32 _r257,_r261,_r257;_L50: sub.s32 _r197,_r257,_r20;add.s32 _r198,_r197,-192;setp.lt.s32 _p125,_r198,0;@_p125 bra _L52;
+cvt.u32.u64 _r18,_d123;and.b32 _r199,_r257,_r21;setp.ne.b32 _p126,_r199,0;selp.b32 _r200,-1,0,_p126;xor.b32 _r201,_r18,_r200;and.b32 _r202,_r257,31;shr.u32 _r203,_r201,_r202;not.b32 _r29,_r203;
+setp.eq.b32 _p127,_r29,0;mov.b32 _r262,32;@_p127 bra _L53;add.s32 _r204,_r29,-1;not.b32 _r205,_r29;and.b32 _r206,_r205,_r204;popc.b32 _r262,_r206;_L53: add.s32 _r257,_r262,_r257;_L52:
+sub.s32 _r207,_r257,_r20;add.s32 _r208,_r207,-224;setp.lt.s32 _p128,_r208,0;@_p128 bra _L54;cvt.u32.u64 _r19,_d125;and.b32 _r209,_r257,_r21;setp.ne.b32 _p129,_r209,0;selp.b32 _r210,-1,0,_p129;
+xor.b32 _r211,_r19,_r210;and.b32 _r212,_r257,31;shr.u32 _r213,_r211,_r212;not.b32 _r30,_r213;setp.eq.b32 _p130,_r30,0;mov.b32 _r263,32;@_p130 bra _L55;add.s32 _r214,_r30,-1;not.b32 _r215,_r30;
+and.b32 _r216,_r215,_r214;popc.b32 _r263,_r216;_L55: add.s32 _r257,_r263,_r257;_L54: add.s32 _r217,_r20,256;setp.ne.b32 _p131,_r257,_r217;sub.s32 _r255,_r257,_r10;setp.lt.s32 _p132,_r255,0;
+and.pred _p133,_p131,_p132;@_p133 bra _L56;bra.uni _L40;_L56: and.b32 _r218,_r257,31;or.b32 _r219,_r218,32;mov.b64 _d138,1;shl.b64 _d137,_d138,_r219;and.b32 _r220,_r257,_r13;shr.u32 _r221,_r220,5;
+mul.wide.u32 _d139,_r221,8;add.s64 _d136,_d16,_d139;atom.relaxed.gpu.global.or.b64 _d135,[_d136],_d137;and.b32 _r222,_r257,_r21;setp.ne.b32 _p134,_r222,0;cvt.u32.u64 _r223,_d135;
+selp.b32 _r224,-1,0,_p134;xor.b32 _r225,_r223,_r224;shr.u32 _r226,_r225,_r218;not.b32 _r23,_r226;setp.eq.b32 _p135,_r23,0;mov.b32 _r254,32;@_p135 bra _L39;add.s32 _r227,_r23,-1;not.b32 _r228,_r23;
+and.b32 _r229,_r228,_r227;popc.b32 _r254,_r229;bra.uni _L39;_L32: mov.b32 _r252,0;bra.uni _L57;_L58: ld.relaxed.gpu.global.u64 _d102,[_d84];and.b64 _d103,_d102,1;setp.ne.b64 _p98,_d103,0;
 not.pred _p99,_p98;@_p99 bra _L31;_L57: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d154;ld.b64 _d97,[_d84+192];ld.b64 _d98,[_d97];shr.u64 _d99,_d98,3;setp.le.u64 _p95,_d20,_d99;
-@_p95 bra _L59;add.s32 _r260,_r260,1;setp.eq.b32 _p96,_r260,8;mov.b64 _d154,_d19;@_p96 bra _L60;_L59: setp.gt.u64 _p97,_d20,32000;@_p97 bra _L61;bra.uni _L58;_L61: shr.u64 _d100,_d20,7;
-min.u64 _d101,_d100,4000;cvt.u32.u64 _r114,_d101;nanosleep.u32 _r114;bra.uni _L58;_L37: fence.acq_rel.sys;_L38: and.b32 _r235,_r265,65535;prmt.b32 _r234,_r235,0,0x123U;
-st.relaxed.sys.global.u32 [_d17],_r234;setp.eq.b64 _p140,_d18,0;@_p140 bra _L35;@_p139 bra _L62;bra.uni _L63;_L62: fence.acq_rel.gpu;bra.uni _L64;_L63: fence.acq_rel.sys;_L64: shr.u32 _r236,_r234,8;
-prmt.b32 _r237,_r8,0,0x123U;shr.u32 _r238,_r237,8;cvt.u64.u32 _d141,_r238;shl.b64 _d142,_d141,32;cvt.u64.u32 _d143,_r236;or.b64 _d140,_d142,_d143;st.mmio.relaxed.sys.global.u64 [_d18],_d140;_L35:
-sub.s32 _r240,_r265,_r11;mul.wide.u32 _d146,_r240,8;not.b64 _d147,_d146;mov.u32 _r239,%%lanemask_lt; shr.u32 _r239,_r239,31;cvt.u64.u32 _d148,_r239;or.b64 _d145,_d148,_d147;
-atom.release.gpu.global.add.u64 _d144,[_d84],_d145;mov.b32 _r272,_r110;_L26: setp.eq.b32 _p141,_r272,26;selp.b32 _r243,0,_r272,_p141;mov.b32 _r242,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r242,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r241,_r255,_r254,vote; @!part barrier.red.popc.u32 _r241,0,vote; }st.shared.u32 [_r253],_r243;
-_L25: setp.eq.b32 _p142,_r252,0;selp.b32 _r245,1,0,_p142;{ .reg .pred vote,part; setp.ne.u32 vote,_r245,0; setp.ne.u32 part,_r254,0;
-@part barrier.red.popc.u32 _r244,_r255,_r254,vote; @!part barrier.red.popc.u32 _r244,0,vote; }ld.shared.u32 _r246,[_r253];mov.b32 _r248,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r248,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r247,_r255,_r254,vote; @!part barrier.red.popc.u32 _r247,0,vote; }setp.gt.u32 _p143,_r246,25;
-selp.b32 _r249,24,_r246,_p143;setp.eq.b32 _p144,_r249,0;selp.b32 _r273,26,_r249,_p144;_L12: setp.ne.b32 _p145,_r273,27;@_p145 bra _L65;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r274,0;bra.uni _L66;
-_L65: setp.eq.b32 _p146,_r273,26;selp.b32 _r274,0,_r273,_p146;_L66: mov.b32 _v0,_r274;bra _end;_L60: ld.relaxed.gpu.global.u64 _d155,[_d86];_L67: .pragma "nounroll";shr.u64 _d21,_d155,32;
-setp.ne.b64 _p100,_d21,0;@_p100 bra _L68;or.b64 _d104,_d155,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d86],_d155,_d104;setp.eq.b64 _p104,_d22,_d155;mov.b32 _r272,6;mov.b64 _d155,_d22;
-@_p104 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r115,_d21;setp.gt.u64 _p101,_d155,111669149695;selp.b32 _r12,24,_r115,_p101;mov.b32 _r272,7;setp.eq.b32 _p102,_r12,6;@_p102 bra _L69;
-setp.eq.b32 _p103,_r12,10;@_p103 bra _L69;mov.b32 _r272,_r12;_L69: mov.b64 _d106,4;atom.relaxed.gpu.global.or.b64 _d105,[_d84],_d106;bra.uni _L26;_end: mov.b32 %0,_v0;})ptx"
+@_p95 bra _L59;add.s32 _r252,_r252,1;setp.eq.b32 _p96,_r252,8;mov.b64 _d154,_d19;@_p96 bra _L60;_L59: setp.gt.u64 _p97,_d20,32000;@_p97 bra _L61;bra.uni _L58;_L61: shr.u64 _d100,_d20,7;
+min.u64 _d101,_d100,4000;cvt.u32.u64 _r110,_d101;nanosleep.u32 _r110;bra.uni _L58;_L37: fence.acq_rel.sys;_L38: and.b32 _r231,_r257,65535;prmt.b32 _r230,_r231,0,0x123U;
+st.relaxed.sys.global.u32 [_d17],_r230;setp.eq.b64 _p140,_d18,0;@_p140 bra _L35;@_p139 bra _L62;bra.uni _L63;_L62: fence.acq_rel.gpu;bra.uni _L64;_L63: fence.acq_rel.sys;_L64: shr.u32 _r232,_r230,8;
+prmt.b32 _r233,_r8,0,0x123U;shr.u32 _r234,_r233,8;cvt.u64.u32 _d141,_r234;shl.b64 _d142,_d141,32;cvt.u64.u32 _d143,_r232;or.b64 _d140,_d142,_d143;st.mmio.relaxed.sys.global.u64 [_d18],_d140;_L35:
+sub.s32 _r236,_r257,_r11;mul.wide.u32 _d146,_r236,8;not.b64 _d147,_d146;mov.u32 _r235,%%lanemask_lt; shr.u32 _r235,_r235,31;cvt.u64.u32 _d148,_r235;or.b64 _d145,_d148,_d147;
+atom.release.gpu.global.add.u64 _d144,[_d84],_d145;mov.b32 _r264,_r106;_L26: setp.eq.b32 _p141,_r264,26;selp.b32 _r237,0,_r264,_p141;
+{ .reg .pred part; setp.ne.u32 part,_r246,0; @part barrier.sync _r247,_r246; @!part barrier.sync 0; }st.shared.u32 [_r245],_r237;_L25: setp.eq.b32 _p142,_r244,0;selp.b32 _r239,1,0,_p142;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r246,0;@part barrier.red.popc.u32 _r238,_r247,_r246,vote; @!part barrier.red.popc.u32 _r238,0,vote; }ld.shared.u32 _r240,[_r245];
+{ .reg .pred part; setp.ne.u32 part,_r246,0; @part barrier.sync _r247,_r246; @!part barrier.sync 0; }setp.gt.u32 _p143,_r240,25;selp.b32 _r241,24,_r240,_p143;setp.eq.b32 _p144,_r241,0;
+selp.b32 _r265,26,_r241,_p144;_L12: setp.ne.b32 _p145,_r265,27;@_p145 bra _L65;mov.b32 _r266,0;{.reg .pred _c;setp.ne.u32 _c,_r266,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;bra.uni _L66;_L65:
+setp.eq.b32 _p146,_r265,26;selp.b32 _r266,0,_r265,_p146;_L66: mov.b32 _v0,_r266;bra _end;_L60: ld.relaxed.gpu.global.u64 _d155,[_d86];_L67: .pragma "nounroll";shr.u64 _d21,_d155,32;
+setp.ne.b64 _p100,_d21,0;@_p100 bra _L68;or.b64 _d104,_d155,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d86],_d155,_d104;setp.eq.b64 _p104,_d22,_d155;mov.b32 _r264,6;mov.b64 _d155,_d22;
+@_p104 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r111,_d21;setp.gt.u64 _p101,_d155,111669149695;selp.b32 _r12,24,_r111,_p101;mov.b32 _r264,7;setp.eq.b32 _p102,_r12,6;@_p102 bra _L69;
+setp.eq.b32 _p103,_r12,10;@_p103 bra _L69;mov.b32 _r264,_r12;_L69: mov.b64 _d106,4;atom.relaxed.gpu.global.or.b64 _d105,[_d84],_d106;bra.uni _L26;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)shared), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

@@ -27,7 +27,7 @@ impl Staging {
     /// The peer's counts start just below their wrap.
     fn new(chunks: u32, cap: u32) -> Rc<Self> {
         let count = || Word32::new(u32::MAX);
-        let free_word = Rc::new(FreeWord { free: Word64::new((1 << chunks) - 1), reclaimed: Word64::new(0) });
+        let free_word = Rc::new(FreeWord { free: Word64::new((1 << chunks) - 1), ..FreeWord::default() });
         let returned = Rc::new(([Word64::new(0)], count()));
         let empty = rig::context(0).staging;
         Rc::new(Self {

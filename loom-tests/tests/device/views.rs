@@ -4,7 +4,7 @@ use std::ptr::from_ref;
 use std::rc::Rc;
 
 use loom_tests::{models, together};
-use peal_device::internals::descriptor::Descriptor;
+use peal_device::internals::descriptor::{Descriptor, DescriptorFlags, gen_flags};
 use peal_device::internals::sys::{Order, Word64};
 use peal_device::{Compare, IN_PLACE, SignalOp, Thread};
 
@@ -20,9 +20,12 @@ struct Words {
     signal: Word64,
 }
 
-fn send(words: &Words) {
+fn send<const SAME_GPU: bool>(words: &Words) {
     let (rig, slot) = (Rig::new(Shape::new(2, 0)), 0_u64);
-    let descriptors = [mapped(&words.data, &rig.queue), mapped(&words.signal, &rig.queue)];
+    let mut flags = DescriptorFlags::MAPPED_ATOMICS;
+    flags.set(DescriptorFlags::SAME_GPU, SAME_GPU);
+    let import = |word| Descriptor { gen_flags: gen_flags(1, flags), ..mapped(word, &rig.queue) };
+    let descriptors = [import(&words.data), import(&words.signal)];
     let source = region(from_ref(&slot) as u64, 8, &rig.memory.context);
     // SAFETY: the descriptors, and all that they point to, outlive the views.
     unsafe {
@@ -43,7 +46,11 @@ fn receive(words: &Words) {
 }
 
 fn the_waiter_sees_the_data() {
-    together(&Rc::default(), &[send, receive]);
+    together(&Rc::default(), &[send::<false>, receive]);
+}
+
+fn a_waiter_on_the_same_gpu_sees_the_data() {
+    together(&Rc::default(), &[send::<true>, receive]);
 }
 
 #[derive(Default)]
@@ -81,7 +88,10 @@ fn a_packet_is_never_torn() {
 models! {
     a_packet_is_never_torn(3, 2) {}
     the_waiter_sees_the_data(3, 2) {
-        needs_the_fence: Omit(SIGNAL, "apply", "sys::fence") => "old data",
+        needs_the_fence: Omit(SIGNAL, "apply", "sys::fence(true)") => "old data",
         needs_the_acquire: Omit(WAIT, "try_wait_signal", "sys::acquire_polled") => "old data",
+    }
+    a_waiter_on_the_same_gpu_sees_the_data(3, 2) {
+        needs_the_fence: Omit(SIGNAL, "apply", "sys::fence(false)") => "old data",
     }
 }

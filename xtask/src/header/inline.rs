@@ -13,7 +13,7 @@ use super::module::{Function, in_word, words};
 /// Marks the one store through an out-parameter.
 pub const OUT_MARK: &str = "/* peal.out */";
 
-/// Marks the place at which a function hands over to the one that it names.
+/// Marks the place at which a function hands over to the one that it names, unless a register says that it is done.
 pub const CONTINUE_MARK: &str = "/* peal.continue_as ";
 /// The result with which a statement says that it has reached that mark.
 pub const CONTINUE: &str = "0xffffffff";
@@ -24,7 +24,12 @@ const LATER_MARKS: [(&str, &str); 2] = [("/* peal.sm_90 ", "PEAL_ON_SM_90_"), ("
 
 /// The name, without a level, of the function to which this one hands over, if it does.
 pub fn continues_as<'a>(function: &Function<'a>) -> Option<&'a str> {
-    function.body.iter().find_map(|line| line.strip_prefix(CONTINUE_MARK)?.strip_suffix(" */"))
+    function.body.iter().find_map(|line| Some(handover(line)?.0))
+}
+
+/// The function and the register that this line names, if it is that mark.
+fn handover(line: &str) -> Option<(&str, &str)> {
+    line.strip_prefix(CONTINUE_MARK)?.strip_suffix(" */")?.split_once(" unless ")
 }
 
 /// The register that this line sets to the address of the device crate's shared memory, if it does that.
@@ -141,9 +146,10 @@ impl<'a> Translator<'a> {
         if let Some(register) = line.strip_prefix(WARPGROUP_MARK).and_then(|rest| rest.strip_suffix(", 0;")) {
             return Ok(format!("mov.u32 {},%{};", self.rename(register)?, self.level_operand));
         }
-        if line.starts_with(CONTINUE_MARK) {
+        if let Some((_, is_done)) = handover(line) {
             ensure!(self.result == Some(Shape::Bits32), "only a function that returns a status can hand over");
-            return Ok(format!("mov.b32 _v0,{CONTINUE};bra _end;"));
+            let is_done = self.rename(is_done)?;
+            return Ok(format!("{{.reg .pred _c;setp.ne.u32 _c,{is_done},0;selp.b32 _v0,0,{CONTINUE},_c;}}bra _end;"));
         }
         for (mark, keep) in LATER_MARKS {
             if let Some(ptx) = line.strip_prefix(mark).and_then(|rest| rest.strip_suffix(" */")) {

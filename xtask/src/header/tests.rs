@@ -123,7 +123,7 @@ fn a_view_hands_over_to_the_handles_function_of_its_level() {
     let function = |symbol: &str, body| {
         module_of(body).replace(" f(", &format!(" {symbol}(")).replace("f_param", &format!("{symbol}_param"))
     };
-    let ptx = function("g_block__view", "/* peal.is_warpgroup */ mov.u32 %r1, 0;\n/* peal.continue_as g */")
+    let ptx = function("g_block__view", "/* peal.is_warpgroup */ mov.u32 %r1, 0;\n/* peal.continue_as g unless %r2 */")
         + &function("g_block", "ret;");
     let view = Signature::parse("int g_block(peal_local_view_t a, int b, long c)").unwrap();
     let handle = Signature::parse("int g_block(peal_local_t a, int number, long c)").unwrap();
@@ -131,7 +131,7 @@ fn a_view_hands_over_to_the_handles_function_of_its_level() {
     let text = wrapper::define_all(&Module::parse(&ptx).unwrap(), &signatures).unwrap();
     let order = [
         "template <bool WARPGROUP> PEAL_DEVICE int g_block(peal_local_t a, int number, long c) {",
-        "mov.u32 _r1,%5;mov.b32 _v0,0xffffffff;bra _end;",
+        "mov.u32 _r1,%5;{.reg .pred _c;setp.ne.u32 _c,_r2,0;selp.b32 _v0,0,0xffffffff,_c;}bra _end;",
         "\"r\"((unsigned)WARPGROUP)",
         "if (result_ == 0xffffffff) return peal_detail::g_block<WARPGROUP>(a.handle, 0, c);",
         "int g_warpgroup(peal_local_view_t a, int b, long c) {\n    return peal_detail::g_block_view<true>(a, b, c);",

@@ -66,7 +66,7 @@ settings! {
     requests: u32 = 1024, Count(1, 1 << 20);
     /// The most elements in one of the host's lists, and in all those that wait to be posted.
     list_length: u32 = 1 << 24, Count(1, u32::MAX);
-    /// Host memory that holds outgoing data, for each proxy thread, up to 1 GiB in all.
+    /// Host memory that holds outgoing data for the proxy.
     staging: u64 = 16 * MIB, Size(512 * KIB, GIB);
     /// Host memory that holds arrivals until they are applied, for each proxy thread.
     inbox: u64 = 4 * MIB, PowerOfTwo(Size(256 * KIB, 256 * MIB));

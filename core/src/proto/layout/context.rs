@@ -88,11 +88,11 @@ impl ContextMemory {
                 returned: self.returned_chunks().as_ptr(),
                 words,
                 cap: Word32::new(self.staging_share(0)),
-                reclaiming: Word32::new(0),
+                next_ticket: Word32::new(0),
             },
             failures: FailureLog::new(self.failure_records().as_ptr()),
         };
-        let all_free = (0..words).map(|_| FreeWord { free: Word64::new(u64::MAX), reclaimed: Word64::new(0) });
+        let all_free = (0..words).map(|_| FreeWord { free: Word64::new(u64::MAX), ..FreeWord::default() });
         // SAFETY: these are arrays of the local block, which no posting thread reads yet.
         unsafe {
             write_all::<_, _, 64>(store, free_words, all_free)?;

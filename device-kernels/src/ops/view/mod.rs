@@ -57,6 +57,13 @@ fn holds_once(limit: u64, offset: u64, bytes: u64) -> bool {
     (offset < limit) & (bytes as i64 >= 0) & (offset.wrapping_add(bytes) < sys::not_before_wide(limit))
 }
 
+/// Whether this thread loads the queue's state before a copy. A warp's lanes share one access. If only some loaded,
+/// ptxas would merge their registers with the others', and so wait for the loads before the copy.
+#[inline(always)]
+fn looks<T: Team>(team: T) -> bool {
+    !T::IS_BLOCK || team.leads()
+}
+
 impl RemoteHandle {
     /// Checks the import once. If it is not valid, each use of the view says why.
     ///
@@ -184,22 +191,15 @@ impl RemoteView {
                 return team.sync_all(glance.not_before().is_clear_for_put(rings_db(flags)));
             }
         }
-        // SAFETY: the view reaches the channel.
-        let glance = || unsafe { self.queue(channel) }.glance();
-        // Synchronising a warp costs little, so its glance can overlap the checks.
-        let mut found = Glance::IDLE;
-        if !T::IS_BLOCK {
-            team.sync();
-            if team.leads() & self.reaches(0, 0, channel) {
-                found = glance();
-            }
-        }
-        // Threads that each made the view can disagree, if the import went stale in between.
-        if !team.sync_all(is_valid(dst_offset)) {
+        // Threads that each made the view can disagree, if the import went stale in between. A warp's vote costs little,
+        // so it has two, and its glance overlaps the other checks.
+        if !team.sync_all(if T::IS_BLOCK { is_valid(dst_offset) } else { self.reaches(0, 0, channel) }) {
             return false;
         }
-        if T::IS_BLOCK & team.leads() {
-            found = glance();
+        // SAFETY: the view reaches the channel.
+        let found = if looks(team) { unsafe { self.queue(channel) }.glance() } else { Glance::IDLE };
+        if !T::IS_BLOCK && team.any(!is_valid(dst_offset)) {
+            return false;
         }
         // SAFETY: both ranges are checked, and the team is synchronised.
         let copied = unsafe { copy_word_or_more(team, to, from, bytes, flags) };

@@ -1,6 +1,6 @@
 //! Signals through views, alone or behind data.
 
-use super::{LocalView, MAPS_SIGNALS, RemoteView, SAME_GPU, holds, holds_once};
+use super::{LocalView, MAPS_SIGNALS, RemoteView, SAME_GPU, holds_once, looks};
 use crate::copy::write_value;
 use crate::descriptor::have_same_context;
 use crate::ops::transfer::{copy, is_one_word};
@@ -22,9 +22,8 @@ impl RemoteView {
     #[inline(always)]
     fn prepare(self, offset: u64, op: SignalOp, value: u64) -> MappedUpdate {
         let address = sys::not_before_wide(sys::unshared(self.pointer.wrapping_add(offset)));
-        let same_gpu = sys::not_before(sys::unshared(self.queues / SAME_GPU % 2) as u32);
         // The value is left alone: it may come from a load that the fence can overlap.
-        MappedUpdate { address, op, value, same_gpu }
+        MappedUpdate { address, op, value, same_gpu: self.queues & SAME_GPU != 0 }
     }
 
     /// Like [`Self::try_put`]. It updates the signal only if it finishes the call.
@@ -45,27 +44,32 @@ impl RemoteView {
         flags: u32,
     ) -> bool {
         let (to, from) = (self.pointer.wrapping_add(dst_offset), src.pointer.wrapping_add(src_offset));
-        // Fast path: a single thread's word is all latency, so only the checks that make each load safe come before
-        // it. Two aligned words cannot partly overlap.
+        // Fast path: a single thread's word is all latency, so only the checks that make its load safe come before
+        // that. Two aligned words cannot partly overlap.
         if is_one_word(team, 0, 0, bytes) & check_flags(flags).is_ok() {
             let is_loadable = holds_once(src.limit, src_offset, 8) & from.is_multiple_of(8);
-            // SAFETY: the source and the channel are checked, and the rest is before it is used.
+            // SAFETY: the source is checked, and the rest is before it is used.
             unsafe {
                 let word = sys::load_if(is_loadable, from);
-                if !(is_loadable & self.reaches(0, 0, sys::not_before(channel))) {
-                    return false;
-                }
-                let queue = self.queue(channel);
-                let (look, update) = (look_at(queue), signal.prepare(signal_offset, op, value));
-                if !(holds(self.limit, dst_offset, 8)
+                let update = signal.prepare(signal_offset, op, value);
+                if !(is_loadable
+                    & self.reaches(dst_offset, 8, channel)
                     & to.is_multiple_of(8)
                     & have_same_context(self.handle.tag, src.handle.tag)
                     & signal.can_signal(signal_offset, self))
                 {
                     return false;
                 }
-                u64::store(to, word);
-                return update.apply(queue, look);
+                let queue = self.queue(channel);
+                return update.apply(
+                    queue,
+                    #[inline(always)]
+                    || {
+                        u64::store(to, word);
+                        // After the store, because ptxas would make that wait for these loads as well as the word's.
+                        look_at(queue)
+                    },
+                );
             }
         }
         let is_valid = self.can_copy(dst_offset, src, src_offset, bytes, channel)
@@ -77,11 +81,11 @@ impl RemoteView {
         // SAFETY: the ranges, the signal and the channel are checked, and the team is synchronised.
         unsafe {
             let queue = self.queue(channel);
-            let look = if team.leads() { look_at(queue) } else { (Glance::IDLE, 0) };
+            let look = if looks(team) { look_at(queue) } else { (Glance::IDLE, 0) };
             let copied = copy(team, to, from, bytes, flags).is_ok();
             // The leader's fence now covers every thread's stores.
             team.sync();
-            !team.sync_any(team.leads() && !(copied && signal.prepare(signal_offset, op, value).apply(queue, look)))
+            !team.sync_any(team.leads() && !(copied && signal.prepare(signal_offset, op, value).apply(queue, || look)))
         }
     }
 
@@ -141,9 +145,8 @@ impl RemoteView {
             // SAFETY: the range, the signal and the channel are checked.
             unsafe {
                 let queue = self.queue(channel);
-                let look = look_at(queue);
                 write_value(self.pointer + dst_offset, value, bytes);
-                is_done = update.apply(queue, look);
+                is_done = update.apply(queue, || look_at(queue));
             }
         }
         team.sync_any(is_done)
@@ -197,7 +200,7 @@ impl RemoteView {
             // SAFETY: the signal and the channel are checked.
             unsafe {
                 let queue = self.queue(channel);
-                is_done = self.prepare(offset, op, value).apply(queue, look_at(queue));
+                is_done = self.prepare(offset, op, value).apply(queue, || look_at(queue));
             }
         }
         team.sync_any(is_done)
@@ -254,22 +257,33 @@ struct MappedUpdate {
     address: u64,
     op: SignalOp,
     value: u64,
-    /// 1 if the word is in this GPU's memory, and otherwise 0.
-    same_gpu: u32,
+    /// Whether the word is in this GPU's memory.
+    same_gpu: bool,
 }
 
 impl MappedUpdate {
-    /// Updates the signal, unless the queue has WQEs that it must follow. Returns whether it did.
+    /// Updates the signal, unless the queue has WQEs that it must follow. Returns whether it did. `look` runs just before
+    /// the fence, and after the branch that chooses its scope, so that a load for which `look` waits hides that branch.
     ///
     /// # Safety
     /// [`RemoteView::can_signal`] holds for the word, and `queue` is the channel's.
     #[inline(always)]
-    unsafe fn apply(self, queue: &Queue, (glance, is_far): Look) -> bool {
+    unsafe fn apply(self, queue: &Queue, look: impl Fn() -> Look) -> bool {
         let (Self { address, value, same_gpu, .. }, is_add) = (self, self.op == SignalOp::Add);
         // Pairs with the acquire of whoever waits on the word: every mapped put before this is in place. Its scope does
         // not depend on the look, so the look's loads overlap it.
-        sys::fence(same_gpu == 0);
-        let (glance, is_far) = (glance.not_before(), sys::not_before(is_far) & same_gpu);
+        let (glance, is_far) = if same_gpu {
+            let look = look();
+            sys::fence(false);
+            look
+        } else {
+            // Otherwise LLVM moves the look ahead of the branch.
+            let is_far = sys::not_before(0);
+            let (glance, _) = look();
+            sys::fence(true);
+            (glance, is_far)
+        };
+        let (glance, is_far) = (glance.not_before(), sys::not_before(is_far));
         let is_usual = sys::not_before(glance.unless_idle() | is_far) == 0;
         // SAFETY: the word is a checked, aligned one of a mapping. Likewise below.
         unsafe { sys::update_if(is_usual, is_add, address, value) };

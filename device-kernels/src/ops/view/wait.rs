@@ -41,23 +41,21 @@ impl LocalView {
     ) -> Option<u64> {
         let poll = |offset: u64| {
             let address = self.pointer.wrapping_add(offset);
-            if !(holds_once(self.limit, offset, 8) & address.is_multiple_of(8)) {
-                return (false, 0);
-            }
+            let (is_valid, mut seen) = (holds_once(self.limit, offset, 8) & address.is_multiple_of(8), 0);
             let mut left = eager_polls(team.paths(), timeout_ns);
-            loop {
+            // The loop has one exit, since each taken branch after the last poll delays the caller's answer.
+            let (mut goes_on, mut is_met) = (is_valid, false);
+            while goes_on {
                 // SAFETY: the word is checked.
-                let seen = unsafe { sys::poll(address) };
+                seen = unsafe { sys::poll(address) };
                 // Otherwise LLVM unrolls the loop.
                 left = sys::not_before(left - 1);
-                if compare.holds(seen, value) {
-                    // Pairs with the fence before each signal's update.
-                    sys::acquire_polled();
-                    return (true, seen);
-                } else if left == 0 {
-                    return (false, 0);
-                }
+                is_met = compare.holds(seen, value);
+                goes_on = !is_met & (left != 0);
             }
+            // Pairs with the fence before each signal's update.
+            sys::acquire_polled();
+            (is_met, seen)
         };
         team.enter();
         // A team's other threads would all run the checks, in the leader's way.
