@@ -35,8 +35,12 @@ struct PealWire {
     __device__ peal_status_t add(uint32_t rank, uint64_t signal, uint64_t value, uint32_t channel) const {
         return peal_signal_add(at[rank], signal, value, channel, 0);
     }
+    // As in the floor, only thread 0 learns the outcome.
     __device__ peal_status_t wait_block(uint64_t signal, uint64_t least, uint64_t *seen) const {
-        return peal_wait_signal_block(local, signal, PEAL_CMP_GE, least, PATIENCE_NS, seen);
+        const peal_status_t status =
+            threadIdx.x == 0 ? peal_wait_signal(local, signal, PEAL_CMP_GE, least, PATIENCE_NS, seen) : PEAL_OK;
+        __syncthreads();
+        return status;
     }
 };
 

@@ -43,14 +43,19 @@ template <Scope scope = Scope::GPU> __device__ void set(void *flag, uint64_t val
         asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
 
+// One acquire after the last poll is faster than one in each.
 template <Scope scope = Scope::GPU> __device__ uint64_t wait(const void *flag, uint64_t least) {
     uint64_t seen;
     do {
         if constexpr (scope == Scope::GPU)
-            asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(flag) : "memory");
+            asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(flag) : "memory");
         else
-            asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(seen) : "l"(flag) : "memory");
+            asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(seen) : "l"(flag) : "memory");
     } while (seen < least);
+    if constexpr (scope == Scope::GPU)
+        asm volatile("fence.acquire.gpu;" ::: "memory");
+    else
+        asm volatile("fence.acquire.sys;" ::: "memory");
     return seen;
 }
 
