@@ -70,6 +70,8 @@ void pcie_release(struct context *context, struct arrival **list, bool all) {
         struct arrival **first = &context->first[arrival->kind], **last = &context->last[arrival->kind];
         *list = arrival->next;
         arrival->made = now_ns();
+        // A write that passes others is due when they are. Otherwise a stream of such writes would stall them for ever.
+        if (arrival->is_relaxed && *first) arrival->made = (*first)->made, arrival->delay = (*first)->delay;
         model_options.relaxed_writes += arrival->is_relaxed;
         arrival->next = arrival->is_relaxed ? *first : NULL;
         *(*first && !arrival->is_relaxed ? &(*last)->next : first) = arrival;

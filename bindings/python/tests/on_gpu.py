@@ -104,6 +104,7 @@ def memory_is_a_tensor_and_a_handle_suits_cupy(sender, theirs, remote):
 def a_data_loader_forks_beside_a_context(sender, theirs, remote):
     assert sum(torch.utils.data.DataLoader(range(10), num_workers=1, multiprocessing_context="fork")) == 45
     remote.put(torch.full((4,), 5, dtype=torch.int32, device="cuda"))
+    remote.connection.flush()
     assert theirs[:5].tolist() == [5, 5, 5, 5, 0]
 
 

@@ -133,6 +133,23 @@ fn out_of_order_placement_is_asked_for_if_both_nics_have_it() {
     }
 }
 
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_signal_arrives_while_relaxed_writes_keep_passing_it() {
+    let rig = Rig::new(Hardware::default());
+    rig.nic.relaxes.store(1, SeqCst);
+    rig.nic.placement_ns.store(400_000_000, SeqCst);
+    let config = Config { relaxed_ordering: Mode::Yes, ..by(Path::Mlx5, CPU) };
+    let Pair { to, source, target, .. } = &Pair::new(&rig, &config);
+    to.put_signal(8, source, 0, 64, to, 0, SignalOp::Set, 1, 0, PROMPT).unwrap();
+    let started = std::time::Instant::now();
+    while target.wait_signal(0, crate::Compare::Eq, 1, std::time::Duration::from_millis(1)).is_err() {
+        assert!(started.elapsed() < PATIENCE, "later writes held the signal back for ever");
+        to.put(8, source, 0, 64, 0, PROMPT).unwrap();
+    }
+    assert!(rig.nic.relaxed_writes.load(SeqCst) > 1, "no write passed the signal");
+}
+
 /// Whether a signal set came before its data, on a NIC that reorders all it may.
 fn passes_data(rig: &Rig, path: Path) -> bool {
     [rig.nic.routes_adaptively, rig.nic.relaxes].iter().for_each(|option| option.store(1, SeqCst));
