@@ -156,7 +156,7 @@ impl InboxEntry {
             if !T::IS_BLOCK {
                 return copy::copy_congruent(share, T::LOADS_OVER_PCIE, to, from, bytes as u32);
             }
-            // With a constant stride the loads share one address, and a block of 1,024 does not spill. In a block of
+            // With a constant stride the loads share one address, and a block of 1,024 spills less. In a block of
             // less than a tile, each thread does several threads' parts.
             let mut rank = share.rank;
             while rank < TILE {
