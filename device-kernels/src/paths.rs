@@ -49,7 +49,6 @@ impl<T: Team> Team for WithPaths<T> {
     const IS_THREAD: bool = T::IS_THREAD;
     const IS_BLOCK: bool = T::IS_BLOCK;
     const LOADS_IN_FLIGHT: usize = T::LOADS_IN_FLIGHT;
-    const LOADS_OVER_PCIE: usize = T::LOADS_OVER_PCIE;
     const ADDRESSES_MEMORY: bool = T::ADDRESSES_MEMORY;
 
     #[inline(always)]

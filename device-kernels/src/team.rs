@@ -28,9 +28,6 @@ pub trait Team: Copy + Sealed {
     /// The 16-byte loads that each thread keeps in flight during a copy.
     #[doc(hidden)]
     const LOADS_IN_FLIGHT: usize = 4;
-    /// The same for the inbox's copies, where each load takes over a microsecond.
-    #[doc(hidden)]
-    const LOADS_OVER_PCIE: usize = Self::LOADS_IN_FLIGHT;
     /// Whether the threads can address every region. A host thread cannot address a GPU's.
     #[doc(hidden)]
     const ADDRESSES_MEMORY: bool = true;
@@ -401,7 +398,6 @@ impl Block {
 impl Team for Block {
     const ALONE: bool = false;
     const IS_BLOCK: bool = true;
-    const LOADS_OVER_PCIE: usize = copy::MOST_LOADS_IN_FLIGHT;
 
     #[inline(always)]
     fn rank(self) -> u32 {

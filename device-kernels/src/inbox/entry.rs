@@ -154,13 +154,19 @@ impl InboxEntry {
         unsafe {
             let [to, from, bytes, _] = self.read();
             if !T::IS_BLOCK {
-                return copy::copy_congruent(share, T::LOADS_OVER_PCIE, to, from, bytes as u32);
+                return copy::copy_congruent(share, T::LOADS_IN_FLIGHT, to, from, bytes as u32);
             }
-            // With a constant stride the loads share one address, and a block of 1,024 spills less. In a block of
-            // less than a tile, each thread does several threads' parts.
+            // Each load crosses PCIe, so a block keeps the most in flight. With a constant stride they share one
+            // address, which saves registers. In a block of less than a tile, each thread does several threads' parts.
             let mut rank = share.rank;
             while rank < TILE {
-                copy::copy_congruent(CopyShare { rank, size: TILE }, T::LOADS_OVER_PCIE, to, from, bytes as u32);
+                copy::copy_congruent(
+                    CopyShare { rank, size: TILE },
+                    copy::MOST_LOADS_IN_FLIGHT,
+                    to,
+                    from,
+                    bytes as u32,
+                );
                 rank += share.size;
             }
         }
