@@ -46,7 +46,8 @@ const SOURCES: &[Step] = &[
     ("loom", loom),
     ("python", python::check),
 ];
-const TESTS: &[Step] = &[("tests", tests)];
+/// These run the debug build's libraries or its command.
+const TESTS: &[Step] = &[("tests", tests), ("cluster", nics::cluster)];
 /// These replace the libraries and the command that the tests run.
 const AFTER_TESTS: &[Step] = &[
     ("toy-path", toy),
@@ -57,13 +58,9 @@ const AFTER_TESTS: &[Step] = &[
     ("install", installed::check),
     ("package", packaged::check),
 ];
-const NICS: &[Step] = &[
-    ("mlx5", nics::mlx5),
-    ("reordering", nics::reordering),
-    ("perftest", nics::perftest),
-    ("cluster", nics::cluster),
-    ("verbs", nics::verbs),
-];
+/// These run only their own test programs, and so may run beside those.
+const NICS: &[Step] =
+    &[("mlx5", nics::mlx5), ("reordering", nics::reordering), ("perftest", nics::perftest), ("verbs", nics::verbs)];
 
 /// The library's tests that only the `mlx5` step can run.
 const ON_THE_MODEL_NIC: &str = "api::tests::mlx5::";
