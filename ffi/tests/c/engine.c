@@ -95,6 +95,8 @@ static void eviction(pair_t pair) {
     ASSERT(strcmp(peal_connection_peer_name(pair.connection), peal_context_name(pair.target)) == 0);
     OK(peal_context_evict(pair.target, peer.id));
     while (peal_connection_check(pair.connection, NULL) == PEAL_OK) nap();
+    // The reason comes by the control connection, which the end of the data path can overtake.
+    while (peal_notify(pair.connection, "", 0) == PEAL_OK) nap();
     FAILS(peal_notify(pair.connection, "", 0), PEAL_PEER_LOST, "evicted");
 }
 
